@@ -1,0 +1,1 @@
+"""Distributional regression with neural terms, from a formula."""

@@ -1,0 +1,82 @@
+"""Clean rows, as every later layer receives them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+
+@dataclass(frozen=True)
+class Response:
+    """Each row says ``lower < Y <= upper``, or ``Y == lower`` where the two are equal.
+
+    Open bounds are infinite. A discrete value k (a count, or a level's position) is the interval
+    ``(k - 1, k]``, open below at 0 and open above at the last level. ``entry`` is the bound of left
+    truncation, -inf for a row without one. ``value`` is the number seen: the exact value, count,
+    level position or time of right censoring, and NaN for other censoring. ``observed`` is False
+    for censored rows.
+    """
+
+    lower: np.ndarray
+    upper: np.ndarray
+    entry: np.ndarray | None
+    value: np.ndarray
+    observed: np.ndarray
+
+
+@dataclass(frozen=True)
+class Factor:
+    """Positions in the training ``levels``. An unseen level of ``re(g)`` is -1."""
+
+    codes: np.ndarray
+    levels: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class LinearBlock:
+    """The design columns of one formulaic term, without an intercept.
+
+    A lone factor is never expanded by row. With dummy coding ``values`` is None and ``codes`` is
+    each row's column, or -1 for the reference level. With other contrasts ``values`` has a row per
+    level and ``codes`` picks it. For every other term ``codes`` is None and ``values`` has all rows.
+    ``numeric`` is False for columns that are made of factors alone.
+    """
+
+    label: str
+    names: tuple[str, ...]
+    values: np.ndarray | None
+    codes: np.ndarray | None
+    numeric: bool
+
+    def dense(self) -> np.ndarray:
+        """The columns with a row per observation."""
+        if self.values is None:
+            return np.equal.outer(np.asarray(self.codes), np.arange(len(self.names))).astype(float)
+        return self.values if self.codes is None else self.values[self.codes]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The usable rows of a frame, in the frame's order.
+
+    ``index`` is the caller's whole index and ``kept`` the positions of these rows in it.
+    ``variables`` holds the arguments of special terms under their expressions, as float64 columns
+    or factors, and the matrix of each ``lags`` term (lag 1 first) under the term's label.
+    ``linear`` has the keys ``location`` and ``scale``.
+    """
+
+    index: pd.Index
+    kept: np.ndarray
+    weights: np.ndarray
+    variables: dict[str, np.ndarray | Factor]
+    linear: dict[str, tuple[LinearBlock, ...]]
+    response: Response | None
+
+    def __len__(self) -> int:
+        return len(self.kept)
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        """Values of the kept rows on all the caller's rows, with NaN for the others."""
+        full = np.full((len(self.index), *values.shape[1:]), np.nan)
+        full[self.kept] = values
+        return full

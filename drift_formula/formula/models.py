@@ -1,0 +1,48 @@
+"""The table of named models: each is a base distribution, a flow and a sign."""
+
+from dataclasses import dataclass
+
+from drift_formula.records import record
+
+BASES = ("normal", "logistic", "gumbel_min", "gumbel_max")
+FLOWS = ("nn", "bernstein", "linear")
+
+
+@record("model")
+@dataclass(frozen=True)
+class ModelSpec:
+    """A row of the table, with the formula's options applied.
+
+    ``outcome`` is ``real``, ``positive`` (the flow acts on the log), ``ordinal``, ``binary`` or
+    ``count``. ``sign`` is -1 where effects are reported on the log-hazard scale. ``takes`` lists
+    the options that the formula may give.
+    """
+
+    name: str
+    base: str
+    flow: str
+    outcome: str
+    sign: int = 1
+    order: int | None = None
+    units: tuple[int, ...] | None = None
+    takes: tuple[str, ...] = ("base", "flow", "order", "units")
+
+
+MODELS = {
+    model.name: model
+    for model in (
+        ModelSpec("drift", "normal", "nn", "real"),
+        ModelSpec("boxcox", "normal", "bernstein", "real"),
+        ModelSpec("colr", "logistic", "bernstein", "real"),
+        ModelSpec("normal", "normal", "linear", "real"),
+        ModelSpec("cox", "gumbel_min", "bernstein", "positive", -1, takes=("flow", "order", "units")),
+        ModelSpec("weibull", "gumbel_min", "linear", "positive"),
+        ModelSpec("lognormal", "normal", "linear", "positive"),
+        ModelSpec("loglogistic", "logistic", "linear", "positive"),
+        ModelSpec("polr", "logistic", "thresholds", "ordinal", takes=("base",)),
+        ModelSpec("logit", "logistic", "linear", "binary", takes=("base",)),
+        ModelSpec("probit", "normal", "linear", "binary", takes=("base",)),
+        ModelSpec("count", "logistic", "nn", "count"),
+        ModelSpec("loair", "normal", "linear", "real", takes=()),
+    )
+}
