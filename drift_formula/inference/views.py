@@ -1,0 +1,195 @@
+"""Where the training rows lay, term by term: enough to draw an effect once the rows are gone.
+
+Of a numeric column only the two ends of its range are kept exactly. All else is binned.
+"""
+
+import math
+import re
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.data import Encoder, Sample
+from drift_formula.data.dataset import Factor
+from drift_formula.formula.spec import TermSpec
+from drift_formula.records import record
+
+CURVE_POINTS = 200
+# Every second bin of a rug is centred on a cell of a mask.
+MASK_CELLS = 64
+_RUG_BINS = 2 * MASK_CELLS - 1
+_LARGEST_GRID = 300_000
+_WITHOUT_VIEW = ("offset", "strata", "joint")
+_LOG = "log(2|10)?"
+
+
+@record("column_view")
+@dataclass(frozen=True)
+class ColumnView:
+    """One raw column, with the share of the training weight at each of its ``nodes``.
+
+    A factor has ``levels``, and its ``values`` are positions in them. A number that is used as a
+    factor, or is one of only two, has its distinct ``values``. Any other is ``continuous``: its
+    ``values`` are the ends of its range, and its nodes are evenly spaced between them, on the log
+    scale if the term takes its log. Dates and durations are in days.
+    """
+
+    name: str
+    values: np.ndarray
+    shares: np.ndarray
+    levels: tuple[str, ...] | None = None
+    continuous: bool = False
+    logarithmic: bool = False
+
+    def nodes(self, count: int = _RUG_BINS) -> np.ndarray:
+        """The distinct values, or this many points across the range."""
+        if not self.continuous:
+            return self.values
+        return (np.geomspace if self.logarithmic else np.linspace)(*self.values, count)
+
+    def typical(self) -> np.ndarray:
+        """The median node, or the commonest value, in an array of one."""
+        middle = np.searchsorted(np.cumsum(self.shares), 0.5)
+        return self.nodes()[[middle if self.continuous else self.shares.argmax()]]
+
+    def restore(self, encoder: Encoder, values: np.ndarray) -> pd.Series:
+        """These values as the user would give them."""
+        coded = values if self.levels is None else Factor(values, self.levels)
+        return encoder.restore(self.name, coded).reset_index(drop=True)
+
+
+@record("term_view")
+@dataclass(frozen=True)
+class TermView:
+    """A term's raw columns, continuous ones first.
+
+    ``label`` is the term's name in results, and ``kind`` is ``linear`` or the special term's.
+    ``mask`` has an axis per column and says which cells held a row. It is None where the columns
+    are too many to cross, and for ``deep``; then each is varied in turn with the others held at a
+    typical value.
+    """
+
+    label: str
+    part: str
+    kind: str
+    columns: tuple[ColumnView, ...]
+    by: str | None
+    mask: np.ndarray | None
+
+    @property
+    def continuous(self) -> tuple[ColumnView, ...]:
+        return tuple(column for column in self.columns if column.continuous)
+
+    def grid(self, encoder: Encoder) -> pd.DataFrame:
+        """Points across the training range, for each combination of levels that occurred.
+
+        The first column varies fastest, and the levels slowest.
+        """
+        if self.mask is None:
+            profiles = [self.profile(encoder, column) for column in self.columns]
+            return pd.concat(profiles, ignore_index=True)
+        dimensions = len(self.continuous)
+        count = CURVE_POINTS if dimensions == 1 else MASK_CELLS
+        occurred = self.mask.any(axis=tuple(range(dimensions)), keepdims=True)
+        shape = (count,) * dimensions + self.mask.shape[dimensions:]
+        positions = np.nonzero(np.broadcast_to(occurred, shape).T)[::-1]
+        return pd.DataFrame(
+            {
+                column.name: column.restore(encoder, column.nodes(count)[position])
+                for column, position in zip(self.columns, positions, strict=True)
+            }
+        )
+
+    def profile(self, encoder: Encoder, along: ColumnView) -> pd.DataFrame:
+        """One column across its range, and the others at a typical value."""
+        nodes = along.nodes(CURVE_POINTS)
+        return pd.DataFrame(
+            {
+                column.name: column.restore(
+                    encoder, nodes if column is along else column.typical().repeat(len(nodes))
+                )
+                for column in self.columns
+            }
+        )
+
+
+def describe_terms(sample: Sample) -> dict[str, TermView]:
+    """A view of each term that has an effect to show, under its label in results."""
+    encoder = sample.encoder
+
+    @cache
+    def binned(name: str, as_factor: bool, logged: bool) -> tuple[ColumnView, np.ndarray]:
+        return describe_column(sample, name, as_factor, logged)
+
+    views = {}
+    for part, prefix in (("location", ""), ("scale", "scale:")):
+        terms = getattr(encoder.formula, part)
+        special = {spec.label: spec for spec in terms.special}
+        for label in terms.labels:
+            spec = special.get(label) or TermSpec(label, "linear", ())
+            if spec.kind in _WITHOUT_VIEW:
+                continue
+            factors = {
+                expression.strip("`")
+                for expression in (*spec.arguments, spec.by)
+                if expression and isinstance(sample.rows.variables.get(expression), Factor)
+            }
+            described = [
+                binned(name, name in factors or _calls("C", name, label), _calls(_LOG, name, label))
+                for name in encoder.columns(part, label)
+            ]
+            described.sort(key=lambda pair: not pair[0].continuous)
+            columns = tuple(column for column, _ in described)
+            mask = None if spec.kind in ("deep", "lags") else _occupied(described)
+            views[prefix + label] = TermView(
+                prefix + label, part, spec.kind, columns, spec.by, mask
+            )
+    return views
+
+
+def _calls(function: str, name: str, label: str) -> bool:
+    """Whether the term applies the function to the bare column."""
+    return bool(re.search(rf"\b{function}\(`?{re.escape(name)}`?[,)]", label))
+
+
+def describe_column(
+    sample: Sample, name: str, as_factor: bool = False, logged: bool = False
+) -> tuple[ColumnView, np.ndarray]:
+    """A raw column's view, and the cell of a mask in which each kept row lies: -1 if missing."""
+    column = sample.encoder.column_values(sample.frame, name)
+    levels = column.levels if isinstance(column, Factor) else None
+    values, weights = column.codes if isinstance(column, Factor) else column, sample.rows.weights
+    if len(sample.rows) < len(values):
+        values = values[sample.rows.kept]
+    # A term such as I(np.isnan(x)) keeps rows in which its raw column is missing.
+    present = np.isfinite(values) if levels is None else values >= 0
+    if not present.all():
+        values, weights = values[present], weights[present]
+    low, high = (values.min(), values.max()) if len(values) else (0, 0)
+    continuous = levels is None and not as_factor and bool(((low < values) & (values < high)).any())
+    logged = continuous and logged and bool(0 < 10 * low < high)
+    if continuous:
+        distinct = np.array([low, high], dtype=float)
+        start, end = np.log(distinct) if logged else distinct
+        fraction = ((np.log(values) if logged else values) - start) / (end - start)
+        bins = (fraction * (_RUG_BINS - 1) + 0.5).astype(np.int32)
+    else:
+        bins, distinct = pd.factorize(values, sort=True)
+    shares = (np.bincount(bins, weights) / weights.sum()).astype(np.float32)
+    cells = np.full(len(present), -1, dtype=np.int32)
+    cells[present] = (bins + 1) // 2 if continuous else bins
+    return ColumnView(name, distinct, shares, levels, continuous, logged), cells
+
+
+def _occupied(described: list[tuple[ColumnView, np.ndarray]]) -> np.ndarray | None:
+    columns = [column for column, _ in described]
+    shape = [MASK_CELLS if column.continuous else len(column.values) for column in columns]
+    continuous = sum(column.continuous for column in columns)
+    if not columns or continuous > 2 or (len(columns) > 1 and math.prod(shape) > _LARGEST_GRID):
+        return None
+    # One spare cell on each axis takes the -1 of a missing value.
+    mask = np.zeros([size + 1 for size in shape], dtype=bool)
+    mask[tuple(cells for _, cells in described)] = True
+    return mask[tuple(slice(size) for size in shape)].copy()
