@@ -1,0 +1,74 @@
+"""What the benchmark scripts share: arguments, data files, splits and the London Brier score."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+RESULTS = Path(__file__).parent / "results"
+
+LONDON_TIMES = np.arange(1.0, 376.0)
+WINE_FEATURES = ("fixed_acidity", "volatile_acidity", "citric_acid", "residual_sugar", "chlorides")
+
+Split = tuple[np.ndarray, np.ndarray]
+
+
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    """A parser with the required ``--data DIR``, to which a script adds its own arguments."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", type=Path, required=True, help="folder of the data files")
+    return parser
+
+
+def read(data: Path, name: str) -> pd.DataFrame:
+    """A data file by its name without the ending, such as ``uci/concrete``."""
+    return pd.read_csv(data / f"{name}.csv.gz")
+
+
+def result_path(name: str) -> Path:
+    """Where to write a result."""
+    RESULTS.mkdir(exist_ok=True)
+    return RESULTS / name
+
+
+def report(table: pd.DataFrame, name: str) -> None:
+    """Print a table and keep it as ``results/<name>.csv``."""
+    print(table.to_string(float_format="{:.5g}".format))
+    table.to_csv(result_path(f"{name}.csv"))
+
+
+def features(frame: pd.DataFrame) -> list[str]:
+    """The covariates of a UCI table."""
+    return [name for name in frame.columns if name not in ("y", "fold")]
+
+
+def folds(frame: pd.DataFrame) -> list[Split]:
+    """Training and test positions from the ``fold`` column."""
+    labels = frame["fold"].to_numpy()
+    return [(np.flatnonzero(labels != k), np.flatnonzero(labels == k)) for k in np.unique(labels)]
+
+
+def wine(data: Path) -> tuple[pd.DataFrame, list[Split]]:
+    """The red wines with ``quality`` ordered, and the paper's 20 splits, usable as ``cv=``."""
+    frame = read(data, "wine_quality")
+    frame["quality"] = pd.Categorical(frame["quality"], ordered=True)
+    held_out = read(data, "wine_quality_test_rows").groupby("split")["row"]
+    every = np.arange(len(frame))
+    return frame, [(np.setdiff1d(every, rows), rows.to_numpy()) for _, rows in held_out]
+
+
+def london(data: Path) -> pd.DataFrame:
+    """The London fires without the four rows of the City of London."""
+    frame = read(data, "london_fire")
+    return frame[frame["district"] != "City of London"].reset_index(drop=True)
+
+
+def london_brier(distribution: Any, test: pd.DataFrame) -> float:
+    """The Brier score averaged over t = 1, ..., 375 s.
+
+    No call is censored before 1,000 s, so this needs no weights and none of the package's scores.
+    """
+    waiting = test["time"].to_numpy() > LONDON_TIMES[:, None]
+    return float(np.mean((waiting - distribution.sf(LONDON_TIMES[:, None])) ** 2))
