@@ -1,0 +1,121 @@
+"""One pandas column as plain arrays and values, and back with the same dtype."""
+
+import datetime
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas._libs.tslibs.timezones import get_timezone
+
+# The name of a layout, followed by the arguments of its entry in JOINS.
+Column = tuple[Any, ...]
+
+
+def split_column(values: pd.Series | pd.Index) -> Column:
+    """Take apart the values alone, without index or name."""
+    dtype, array = values.dtype, values.array
+    if isinstance(dtype, np.dtype):
+        plain = values.to_numpy()
+        return _split_objects(plain) if dtype.kind in "OS" else ("plain", plain)
+    if isinstance(dtype, pd.CategoricalDtype):
+        return "categorical", array.codes, dtype.categories, dtype.ordered
+    if isinstance(dtype, pd.DatetimeTZDtype):
+        return "zoned", array.tz_convert(None).to_numpy(), _zone_name(dtype.tz)
+    if isinstance(dtype, pd.PeriodDtype):
+        return "periods", array.asi8, dtype.name
+    if isinstance(dtype, pd.IntervalDtype):
+        return "intervals", array.left, array.right, array.closed
+    if isinstance(dtype, pd.SparseDtype):
+        return "sparse", split_column(pd.Series(array.to_dense())), dtype.fill_value
+    if isinstance(dtype, pd.ArrowDtype):
+        return _split_arrow(array)
+    if isinstance(dtype, pd.StringDtype):
+        name = f"string[{dtype.storage}]" if dtype.na_value is pd.NA else "str"
+        return "text", _split_objects(array.to_numpy(dtype=object, na_value=None)), name
+    if dtype.kind in "biuf":
+        return _split_nullable(array)
+    raise TypeError(f"A model file cannot hold the column {values.name!r} of dtype {dtype}.")
+
+
+def join_column(column: Column) -> pd.Series:
+    """The values, on a default index."""
+    layout, *parts = column
+    values = JOINS[layout](*parts)
+    # Without the dtype, pandas would infer a new one for objects.
+    return pd.Series(values, dtype=values.dtype, copy=False)
+
+
+def _split_objects(objects: np.ndarray) -> Column:
+    # Equality would merge 1 with True and keep NaNs apart, so all but text is told apart by repr.
+    keys = [item if type(item) is str else (type(item), repr(item)) for item in objects]
+    distinct = dict(zip(keys, objects, strict=True))
+    position = {key: code for code, key in enumerate(distinct)}
+    codes = np.array([position[key] for key in keys], dtype=np.min_scalar_type(len(distinct)))
+    return "objects", codes, tuple(distinct.values())
+
+
+def _split_nullable(array: Any) -> Column:
+    dtype = array.dtype.numpy_dtype
+    return "nullable", array.to_numpy(dtype=dtype, na_value=dtype.type(0)), array.isna()
+
+
+def _join_nullable(values: np.ndarray, missing: np.ndarray) -> Any:
+    classes = {"b": pd.arrays.BooleanArray, "f": pd.arrays.FloatingArray}
+    return classes.get(values.dtype.kind, pd.arrays.IntegerArray)(values, missing)
+
+
+def _zone_name(zone: Any) -> str:
+    """The zone's name, or its offset if it has none. str() cannot name dateutil's zones."""
+    name = get_timezone(zone)
+    return name if isinstance(name, str) else str(datetime.timezone(zone.utcoffset(None)))
+
+
+def _split_arrow(array: Any) -> Column:
+    import pyarrow as pa
+
+    kind = array.dtype.pyarrow_dtype
+    if pa.types.is_dictionary(kind):
+        whole = array.__arrow_array__().combine_chunks()
+        parts = (pd.arrays.ArrowExtensionArray(part) for part in (whole.indices, whole.dictionary))
+        return "arrow_dictionary", *map(_split_arrow, parts), kind.ordered
+    if pa.types.is_timestamp(kind):
+        ticks = pd.arrays.ArrowExtensionArray(array.__arrow_array__().cast(pa.int64()))
+        return "arrow", _split_nullable(ticks), "timestamp", kind.unit, kind.tz
+    objects = array.dtype.kind not in "biuf"
+    values = _split_objects(array.to_numpy(object, na_value=None)) if objects else None
+    if pa.types.is_decimal128(kind):
+        return "arrow", values, "decimal128", kind.precision, kind.scale
+    if kind.num_fields:
+        raise TypeError(f"A model file cannot hold a column of dtype {array.dtype}.")
+    return "arrow", values or _split_nullable(array), "alias", str(kind)
+
+
+def _join_arrow(values: Column, family: str, *arguments: Any) -> Any:
+    import pyarrow as pa
+
+    families = {"timestamp": pa.timestamp, "decimal128": pa.decimal128, "alias": pa.type_for_alias}
+    kind, plain = families[family](*arguments), join_column(values)
+    array = pa.array(plain, kind) if plain.dtype == object else pa.array(plain).cast(kind)
+    return pd.arrays.ArrowExtensionArray(array)
+
+
+def _join_arrow_dictionary(codes: Column, levels: Column, ordered: bool) -> Any:
+    import pyarrow as pa
+
+    parts = (pa.array(join_column(part)) for part in (codes, levels))
+    return pd.arrays.ArrowExtensionArray(pa.DictionaryArray.from_arrays(*parts, ordered=ordered))
+
+
+JOINS: dict[str, Any] = {
+    "plain": np.asarray,
+    "objects": lambda codes, distinct: np.fromiter(distinct, dtype=object)[codes],
+    "nullable": _join_nullable,
+    "text": lambda values, name: pd.Series(join_column(values), dtype=name),
+    "categorical": pd.Categorical.from_codes,
+    "zoned": lambda utc, zone: pd.DatetimeIndex(utc).tz_localize("UTC").tz_convert(zone),
+    "periods": lambda ordinals, name: pd.arrays.PeriodArray(ordinals, pd.PeriodDtype(name)),
+    "intervals": pd.arrays.IntervalArray.from_arrays,
+    "sparse": lambda values, fill: pd.arrays.SparseArray(join_column(values), fill_value=fill),
+    "arrow": _join_arrow,
+    "arrow_dictionary": _join_arrow_dictionary,
+}
