@@ -1,0 +1,111 @@
+"""Scoring rules for one predictive distribution a row.
+
+A distribution is anything that broadcasts like a frozen scipy distribution with parameters of
+shape (n,).
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr
+
+from drift_formula.data.dataset import Response
+
+BLOCK_CELLS = 2_000_000
+QUADRATURE_NODES = 40
+LONGEST_EXACT_SUM = 1000
+
+
+def blocks(nodes: int, rows: int) -> Iterator[slice]:
+    """Slices of a grid such that no grid-by-rows array is large."""
+    step = max(1, BLOCK_CELLS // max(rows, 1))
+    return (slice(start, start + step) for start in range(0, nodes, step))
+
+
+def log_survival(distribution: Any, bound: np.ndarray | None) -> Any:
+    """``log P(Y > bound)``, without handing an open bound to the distribution."""
+    if bound is None:
+        return 0.0
+    finite = np.isfinite(bound)
+    inside = distribution.logsf(np.where(finite, bound, 1.0))
+    return np.where(finite, inside, np.where(bound < 0, 0.0, -np.inf))
+
+
+def log_likelihood(distribution: Any, response: Response, discrete: bool) -> np.ndarray:
+    """The log density of exact values and the log probability of the others, given entry."""
+    lower, upper = response.lower, response.upper
+    exact = lower == upper
+    closed_below, closed_above = np.isfinite(lower), np.isfinite(upper)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        above = log_survival(distribution, lower)
+        by_survival = _log_difference(above, log_survival(distribution, upper))
+        by_cdf = _log_difference(
+            np.where(closed_above, distribution.logcdf(np.where(closed_above, upper, 1.0)), 0.0),
+            np.where(
+                closed_below, distribution.logcdf(np.where(closed_below, lower, 1.0)), -np.inf
+            ),
+        )
+        # Subtract in the nearer tail, where the two probabilities keep their digits.
+        values = np.where(above < np.log(0.5), by_survival, by_cdf)
+        if exact.any():
+            values = np.where(exact, distribution.logpdf(np.where(exact, lower, 1.0)), values)
+        if discrete:
+            # Far in a tail scipy's logcdf and logsf underflow long before its logpmf does.
+            seen = response.observed
+            values = np.where(seen, distribution.logpmf(np.where(seen, response.value, 0)), values)
+        return values - log_survival(distribution, response.entry)
+
+
+def _log_difference(larger: np.ndarray, smaller: np.ndarray) -> np.ndarray:
+    return np.where(np.isneginf(larger), larger, larger + np.log(-np.expm1(smaller - larger)))
+
+
+def continuous_ranked(distribution: Any, y: np.ndarray) -> np.ndarray:
+    """CRPS as twice the integral of the pinball loss over the quantile levels.
+
+    The integral is split at F(y), where the loss has its kink. Gauss-Legendre nodes are pushed to
+    the ends of each piece, where the quantile function is steepest.
+    """
+    nodes, masses = np.polynomial.legendre.leggauss(QUADRATURE_NODES)
+    unit = (nodes[:, None] + 1) / 2
+    share, masses = unit**2 * (3 - 2 * unit), 3 * masses[:, None] * unit * (1 - unit)
+    split = distribution.cdf(y)
+    total = np.zeros(len(y))
+    for start, width, side in ((0.0, split, 1.0), (split, 1 - split, 0.0)):
+        for block in blocks(QUADRATURE_NODES, len(y)):
+            level = np.clip(start + width * share[block], 1e-15, 1 - 1e-15)
+            pinball = (level - 1 + side) * (y - distribution.ppf(level))
+            total += 2 * width * np.sum(masses[block] * pinball, axis=0)
+    return total
+
+
+def discrete_ranked(distribution: Any, y: np.ndarray) -> np.ndarray:
+    """The sum over k = 0, 1, ... of ``(F(k) - [y <= k]) ** 2``."""
+    last = np.nanmax(np.maximum(y, distribution.ppf(np.full(len(y), 1 - 1e-6))), initial=0)
+    if last > LONGEST_EXACT_SUM:
+        return _ranked_between_quantiles(distribution, y)
+    support = np.arange(last + 1)[:, None]
+    total = np.zeros(len(y))
+    for block in blocks(len(support), len(y)):
+        total += np.sum((distribution.cdf(support[block]) - (y <= support[block])) ** 2, axis=0)
+    return total
+
+
+def _ranked_between_quantiles(distribution: Any, y: np.ndarray) -> np.ndarray:
+    """The same sum for large counts, with F taken as linear between each row's own quantiles.
+
+    A count that holds much of the probability is a knot, and so is the count below it.
+    """
+    levels = ndtr(np.linspace(-5, 5, 201))[:, None]
+    counts = np.vstack([np.broadcast_to(distribution.ppf(levels), (len(levels), len(y))), y])
+    knots = np.sort(np.maximum(np.vstack([counts - 1, counts]), 0), axis=0)
+    terms = (distribution.cdf(knots) - (y <= knots)) ** 2
+    return np.sum(np.diff(knots, axis=0) * (terms[1:] + terms[:-1]), axis=0) / 2 + (
+        (terms[0] + terms[-1]) / 2
+    )
+
+
+def covered(lower: np.ndarray, upper: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """1 where y is inside the closed interval, 0 where it is not, NaN where there is none."""
+    return np.where(np.isnan(lower) | np.isnan(upper), np.nan, (lower <= y) & (y <= upper))
