@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from drift_formula.exceptions import DataError
 from drift_formula.scoring import rules
-from drift_formula.scoring.arguments import Observations, as_distribution, numbers
+from drift_formula.scoring.arguments import Observations, as_distribution, numbers, own_numbers
 from drift_formula.scoring.brier import METHODS, Censoring, brier_rows, integrated_brier_rows
 from drift_formula.scoring.follow_up import FollowUp, censored_coverage
 from drift_formula.scoring.ranks import concordant_pairs
@@ -50,7 +50,7 @@ def log_score(
     >>> log_score(stats.expon(), [1.0, 3.0], event=[1, 0])
     -2.0
     """
-    distribution, discrete = as_distribution(distribution, y)
+    distribution, discrete, y = as_distribution(distribution, y)
     seen = Observations.of(y, weights, event, entry, discrete)
     return float(seen.mean(rules.log_likelihood(distribution, seen.response, discrete)))
 
@@ -74,7 +74,7 @@ def crps(distribution: Any, y: ArrayLike, *, weights: ArrayLike | None = None) -
     >>> round(crps(stats.norm(), [0.0]), 4)
     0.2337
     """
-    distribution, discrete = as_distribution(distribution, y)
+    distribution, discrete, y = as_distribution(distribution, y)
     seen = Observations.of(y, weights, discrete=discrete)
     rule = rules.discrete_ranked if discrete else rules.continuous_ranked
     return float(seen.mean(rule(distribution, seen.response.value)))
@@ -119,7 +119,7 @@ def rmse(prediction: ArrayLike, y: ArrayLike, *, weights: ArrayLike | None = Non
     >>> rmse([1.0, 5.0], [3.0, 3.0])
     2.0
     """
-    seen = Observations.of(y, weights)
+    seen = Observations.of(own_numbers(y), weights)
     errors = _points(prediction, "mean", len(seen.weights)) - seen.response.value
     return float(np.sqrt(seen.mean(errors**2)))
 
@@ -157,7 +157,7 @@ def coverage(
     """
     if not 0 < alpha < 1:
         raise ValueError(f"`alpha` must be between 0 and 1, but is {alpha}.")
-    distribution, discrete = as_distribution(distribution, y)
+    distribution, discrete, y = as_distribution(distribution, y)
     seen = Observations.of(y, weights, event, entry, discrete)
     if entry is None and seen.response.observed.all():
         lower, upper = distribution.ppf(alpha / 2), distribution.ppf(1 - alpha / 2)

@@ -78,20 +78,43 @@ class Observations:
         return np.average(values[..., used], axis=-1, weights=self.weights[used])
 
 
-def as_distribution(prediction: Any, y: Any) -> tuple[Any, bool]:
-    """The distribution that a prediction stands for, and whether it is discrete."""
-    if not hasattr(prediction, "logcdf"):
+def as_distribution(prediction: Any, y: Any) -> tuple[Any, bool, Any]:
+    """A prediction's distribution, whether it is discrete, and the outcomes on its scale."""
+    if getattr(prediction, "levels", None) is not None:
+        y = _positions(y, np.asarray(prediction.levels))
+        prediction = Categorical.of(prediction)
+    elif not hasattr(prediction, "logcdf"):
         prediction = _from_table(prediction, y)
     # The median is the one method that every distribution has and that shows its length.
     shape = np.shape(prediction.ppf(0.5))
-    if shape not in ((), (len(y),)):
-        raise DataError(f"The prediction has shape {shape} for {len(y)} observations.")
-    return prediction, bool(getattr(prediction, "discrete", hasattr(_family(prediction), "pmf")))
+    if shape not in ((), np.shape(y)[:1]):
+        raise DataError(f"The prediction has shape {shape}, but `y` has shape {np.shape(y)}.")
+    # A frozen scipy distribution has the methods of its kind on ``dist``.
+    counts = hasattr(getattr(prediction, "dist", prediction), "pmf")
+    return prediction, bool(getattr(prediction, "discrete", counts)), y
 
 
-def _family(distribution: Any) -> Any:
-    """A frozen scipy distribution has the methods of its kind on ``dist``."""
-    return getattr(distribution, "dist", distribution)
+def own_numbers(y: Any) -> Any:
+    """Categories that are increasing numbers stand for those numbers, as they do in a fit."""
+    categories = getattr(getattr(y, "dtype", None), "categories", None)
+    if categories is None or categories.dtype.kind not in "biuf":
+        return y
+    return np.asarray(y, dtype=float) if categories.is_monotonic_increasing else y
+
+
+def _positions(y: Any, levels: np.ndarray) -> np.ndarray:
+    y = own_numbers(y)
+    _check_categories(y, len(levels))
+    values = _complete(y, "y")
+    if not np.isin(values, levels).all():
+        raise DataError(f"`y` must hold only the model's levels, {levels.tolist()}.")
+    return np.searchsorted(levels, values)
+
+
+def _check_categories(y: Any, count: int) -> None:
+    categories = getattr(getattr(y, "dtype", None), "categories", range(count))
+    if len(categories) != count:
+        raise DataError(f"`y` has {len(categories)} categories, but the prediction has {count}.")
 
 
 def _from_table(prediction: Any, y: Any) -> Categorical:
@@ -103,6 +126,7 @@ def _from_table(prediction: Any, y: Any) -> Categorical:
     table = np.asarray(prediction, dtype=float)
     if np.any(table < 0) or np.any(np.abs(table.sum(axis=1) - 1) > 1e-5):
         raise DataError("Each row of class probabilities must be at least 0 and sum to 1.")
+    _check_categories(y, table.shape[1])
     if np.any(numbers(y, "y") >= table.shape[1]):
         raise DataError(
             f"`y` must be an ordered categorical or hold positions 0 to {table.shape[1] - 1}."

@@ -120,6 +120,6 @@ def integrated_brier_rows(
             failure * overlap(plain, rows.entry, rows.time, cells),
         )
         for method, weight in zip(METHODS, alive, strict=True):
-            sums[method] += (middle.T < at[:, None]) @ (failed + weight * (1 - survival) ** 2)
+            sums[method] += (at[:, None] > middle.T) @ (failed + weight * (1 - survival) ** 2)
     length = censoring.integral(censoring.scored > 0, at)[:, None]
     return {method: total / np.where(length > 0, length, np.nan) for method, total in sums.items()}

@@ -13,6 +13,11 @@ class Categorical:
     probabilities: np.ndarray
     discrete = True
 
+    @classmethod
+    def of(cls, distribution: Any) -> "Categorical":
+        """A fitted ordinal or binary distribution, whose ``levels`` need not be 0, 1, 2, ..."""
+        return cls(distribution.pmf(np.asarray(distribution.levels)[:, None]).T)
+
     def cdf(self, k: Any) -> np.ndarray:
         return self._total(np.less_equal, k)
 

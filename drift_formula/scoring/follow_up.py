@@ -78,7 +78,7 @@ def weight_before(values: np.ndarray, weights: np.ndarray, times: np.ndarray) ->
 
 
 def censored_coverage(distribution: Any, rows: FollowUp, alpha: float) -> float:
-    """The mass that the Kaplan-Meier curve of ``P(Y <= y | entry)`` puts in the central interval."""
+    """The mass in the central interval of the Kaplan-Meier curve of ``P(Y <= y | entry)``."""
     levels = -np.expm1(distribution.logsf(rows.time) - log_survival(distribution, rows.entry))
     rows = FollowUp(np.full(len(levels), -np.inf), levels, rows.event, rows.weights)
     rows = rows.take(rows.weights > 0)

@@ -35,7 +35,7 @@ def concordant_pairs(prediction: np.ndarray, response: Response, weights: np.nda
 def _later(
     times: np.ndarray, cutoffs: np.ndarray, rank: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
-    """Among rows with a time after each row's cutoff: the weight ranked above it, and all weight."""
+    """Among rows with a time after each row's cutoff: the weight ranked above it, and in all."""
     order = np.argsort(-times)
     stops = np.searchsorted(-times[order], -cutoffs)
     everything = np.concatenate([[0.0], np.cumsum(weights[order])])[stops]

@@ -1,0 +1,151 @@
+"""The table of baselines: which response each suits, and what its effects measure."""
+
+import difflib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from drift_formula.compare.fitted import FittedBaseline
+from drift_formula.compare.outcomes import (
+    BINARY,
+    CONTINUOUS,
+    COUNT,
+    ORDINAL,
+    SURVIVAL,
+    Outcome,
+    outcome_of,
+    response_of,
+)
+from drift_formula.data import Sample
+from drift_formula.exceptions import DataError
+
+
+@dataclass(frozen=True)
+class Scale:
+    """What a baseline's terms add up on.
+
+    ``link`` reads that quantity off any distribution, given a typical value of the response.
+    ``presets`` are the models, as name and base distribution, whose own effects are on this scale.
+    """
+
+    name: str
+    link: Callable[[Any, float], np.ndarray]
+    presets: tuple[tuple[str, str], ...] = ()
+
+    def is_of(self, sample: Sample) -> bool:
+        model = sample.encoder.model
+        return (model.name, model.base) in self.presets and (
+            model.name != "normal" or model.flow == "linear"
+        )
+
+
+def _mean(distribution: Any, middle: float) -> np.ndarray:
+    return distribution.mean()
+
+
+def _log_mean(distribution: Any, middle: float) -> np.ndarray:
+    return np.log(distribution.mean())
+
+
+def _log_odds(distribution: Any, middle: float) -> np.ndarray:
+    cut = distribution.levels[max(int(middle) - 1, 0)]
+    return distribution.logsf(cut) - distribution.logcdf(cut)
+
+
+def _log_cumulative_hazard(distribution: Any, middle: float) -> np.ndarray:
+    return np.log(-distribution.logsf(middle))
+
+
+MEAN = Scale("effect on the mean", _mean, (("normal", "normal"),))
+LOG_MEAN = Scale("effect on the log mean", _log_mean)
+LOG_ODDS = Scale("log odds ratio", _log_odds, (("polr", "logistic"), ("logit", "logistic")))
+LOG_HAZARD = Scale("log hazard ratio", _log_cumulative_hazard, (("cox", "gumbel_min"),))
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """``fitter`` is a module of this package and a function in it, imported on first use."""
+
+    name: str
+    outcome: Outcome
+    fitter: tuple[str, str]
+    scale: Scale | None
+    penalised: bool = False
+    default: bool = True
+
+    def fit(self, sample: Sample, uncertainty: bool = False) -> FittedBaseline:
+        from drift_formula.compare.design import Counterpart
+
+        formula = sample.encoder.formula
+        counterpart = Counterpart(
+            self.penalised,
+            smooth_lines=is_local(sample),
+            offsets=self.scale is not None and self.scale.is_of(sample),
+            uncertainty=uncertainty,
+        )
+        module, function = self.fitter
+        fitted = getattr(import_module(f"{__package__}.{module}"), function)(sample, counterpart)
+        omits = list(fitted.omits)
+        if fitted.effects is not None:
+            omits += ["scale terms"] * bool(formula.scale.labels)
+            omits += ["the zero intercept"] * (not formula.location.intercept)
+        omits += ["estimation uncertainty"] * (uncertainty and self.scale is not MEAN)
+        return replace(fitted, omits=tuple(dict.fromkeys(omits)))
+
+
+BASELINES = (
+    Baseline("ols", CONTINUOUS, ("gam", "fit_gaussian"), MEAN, default=False),
+    Baseline("gam", CONTINUOUS, ("gam", "fit_gaussian"), MEAN, penalised=True),
+    Baseline("gam", BINARY, ("gam", "fit_binomial"), LOG_ODDS, penalised=True),
+    Baseline("gam", COUNT, ("gam", "fit_poisson"), LOG_MEAN, penalised=True),
+    Baseline("polr", ORDINAL, ("polr", "fit_polr"), LOG_ODDS),
+    Baseline("polr", BINARY, ("polr", "fit_polr"), LOG_ODDS, default=False),
+    Baseline("pam", SURVIVAL, ("pam", "fit_pam"), LOG_HAZARD, penalised=True),
+    Baseline("km", SURVIVAL, ("km", "fit_km"), None),
+)
+
+
+def is_local(sample: Sample) -> bool:
+    """Whether the model is LoAIR, whose terms are written as linear but are not fitted so."""
+    return sample.encoder.model.name == "loair"
+
+
+def choose(names: Sequence[str], sample: Sample) -> tuple[tuple[Baseline, ...], Outcome]:
+    """The named baselines, or else the usual ones, and the kind of response to score them on."""
+    outcome = outcome_of(sample.encoder)
+    suitable = {row.name: row for row in BASELINES if row.outcome == outcome}
+    usual = [name for name, row in suitable.items() if row.default or is_local(sample)]
+    if outcome in (CONTINUOUS, SURVIVAL):
+        # A positive number can be read as a time that is never censored.
+        timed = {row.name: row for row in BASELINES if row.outcome == SURVIVAL}
+        response = response_of(sample.rows)
+        positive = np.all((response.upper > 0) & (np.nan_to_num(response.value, nan=1) > 0))
+        suitable = suitable | timed if positive else {} if outcome == SURVIVAL else suitable
+
+    offer = (
+        f"Baselines that suit it: {', '.join(map(repr, suitable))}."
+        if suitable
+        else "No baseline suits it, but `cross_validate` can score the model alone."
+    )
+    known = sorted({row.name for row in BASELINES})
+    for name in names or usual:
+        if not isinstance(name, str):
+            raise TypeError(
+                f"Baselines are named one by one, as in compare('pam', 'km'), not by a "
+                f"{type(name).__name__}. Held-out rows go in `test=`."
+            )
+        if name not in known:
+            near = difflib.get_close_matches(name.lower(), known, 1)
+            hint = f" Did you mean {near[0]!r}?" if near else ""
+            raise ValueError(
+                f"There is no baseline {name!r}.{hint} The response is {outcome.words}. {offer}"
+            )
+        if name not in suitable:
+            raise DataError(f"{name!r} does not suit a response that is {outcome.words}. {offer}")
+    chosen = tuple(suitable[name] for name in dict.fromkeys(names or usual))
+    if not chosen:
+        raise DataError(f"The response is {outcome.words}. {offer}")
+    return chosen, SURVIVAL if any(row.outcome == SURVIVAL for row in chosen) else outcome

@@ -1,0 +1,253 @@
+"""A formula's location terms as the columns and penalties of a classical model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from drift_formula.compare import splines
+from drift_formula.data import Sample
+from drift_formula.data.dataset import Dataset, Factor
+from drift_formula.formula.spec import Part, TermSpec
+
+BASIS_SIZE = 10
+ROWS_PER_FIXED_LEVEL = 20
+
+Column = Callable[[Dataset], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Counterpart:
+    """How a baseline reads the formula.
+
+    Unless ``penalised``, smooth terms become linear. With ``smooth_lines`` even linear terms become
+    splines, which is what stands beside LoAIR. ``offsets`` keep their coefficient of 1 only if the
+    baseline is on the model's own scale. A ``stratified`` baseline deals with strata itself.
+    With ``uncertainty`` the model's predictions include that of its estimates.
+    """
+
+    penalised: bool
+    smooth_lines: bool = False
+    offsets: bool = False
+    stratified: bool = False
+    uncertainty: bool = False
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some of a term's columns. ``penalties`` has one diagonal penalty a row."""
+
+    label: str
+    columns: Column
+    penalties: np.ndarray
+
+
+@dataclass(frozen=True)
+class Design:
+    """Columns centred on the training rows, without an intercept and without aliased columns."""
+
+    blocks: tuple[Block, ...]
+    offsets: tuple[str, ...]
+    omits: tuple[str, ...]
+    centre: np.ndarray
+    spread: np.ndarray
+    kept: np.ndarray
+    penalties: np.ndarray
+
+    @classmethod
+    def learn(cls, sample: Sample, counterpart: Counterpart) -> "Design":
+        rows = sample.rows
+        reader = _Reader(sample.encoder.formula.location, rows, counterpart)
+        reader.read()
+        columns = _stack(reader.blocks, rows)
+        penalties = block_diag(np.empty((0, 0)), *(block.penalties for block in reader.blocks))
+        penalties = penalties[penalties.any(axis=1)]
+        free = ~penalties.any(axis=0)
+        centre = np.average(columns, axis=0, weights=rows.weights)
+        spread = np.where(free, columns.std(axis=0), 1.0)
+        varies = ~free | (spread > 1e-13 * np.abs(centre))
+        spread[~varies] = np.inf
+        kept = ~free
+        kept[free] = _independent((columns[:, free] - centre[free]) / spread[free])
+        read = tuple(reader.blocks), tuple(reader.offsets), tuple(reader.omits)
+        return cls(*read, centre, spread, kept, penalties[:, kept])
+
+    def matrix(self, rows: Dataset) -> np.ndarray:
+        return ((_stack(self.blocks, rows) - self.centre) / self.spread)[:, self.kept]
+
+    def offset(self, rows: Dataset) -> np.ndarray:
+        return sum((_values(name, rows) for name in self.offsets), np.zeros(len(rows)))
+
+    def term_matrix(self, label: str, rows: Dataset) -> np.ndarray:
+        """The uncentred matrix with zeros in every other term's columns."""
+        columns = [
+            block.columns(rows)
+            if block.label == label
+            else np.zeros((len(rows), block.penalties.shape[1]))
+            for block in self.blocks
+        ]
+        return (np.hstack(columns) / self.spread)[:, self.kept]
+
+
+def _stack(blocks: Sequence[Block], rows: Dataset) -> np.ndarray:
+    return np.hstack([np.empty((len(rows), 0)), *(block.columns(rows) for block in blocks)])
+
+
+def _independent(standardised: np.ndarray) -> np.ndarray:
+    """Which columns the earlier ones do not explain, by sweeping their correlations."""
+    left = standardised.T @ standardised / len(standardised)
+    kept = np.zeros(len(left), dtype=bool)
+    for j in range(len(left)):
+        kept[j] = left[j, j] > 1e-10
+        if kept[j]:
+            left[j:, j:] -= np.outer(left[j:, j], left[j, j:] / left[j, j])
+    return kept
+
+
+def _values(name: str, rows: Dataset) -> np.ndarray:
+    """A special term's variable: its numbers, or a dummy for each level."""
+    values = rows.variables[name]
+    if isinstance(values, Factor):
+        return np.equal.outer(values.codes, np.arange(len(values.levels))).astype(float)
+    return values
+
+
+def _as_matrix(name: str, rows: Dataset) -> np.ndarray:
+    return _values(name, rows).reshape(len(rows), -1)
+
+
+def _linear(label: str, rows: Dataset) -> np.ndarray:
+    return next(block for block in rows.linear["location"] if block.label == label).dense()
+
+
+@dataclass
+class _Reader:
+    """Collects each term's counterpart, and in words what the counterpart leaves out."""
+
+    part: Part
+    rows: Dataset
+    counterpart: Counterpart
+    blocks: list[Block] = field(default_factory=list)
+    offsets: list[str] = field(default_factory=list)
+    omits: list[str] = field(default_factory=list)
+
+    def read(self) -> None:
+        smooth_lines = self.counterpart.smooth_lines and self.counterpart.penalised
+        for block in self.rows.linear["location"]:
+            columns = partial(_linear, block.label)
+            if smooth_lines and block.numeric and len(block.names) == 1:
+                self.add_spline(TermSpec(block.label, "s", (block.label,)), [columns])
+            else:
+                self.add_columns(block.label, columns)
+        for term in self.part.special:
+            _COUNTERPARTS[term.kind](self, term)
+
+    def add_columns(self, label: str, columns: Column, ridge: bool = False) -> None:
+        width = columns(self.rows).shape[1]
+        self.blocks.append(Block(label, columns, np.ones((int(ridge), width))))
+
+    def add_spline(self, term: TermSpec, inputs: Sequence[Column]) -> None:
+        """A spline or tensor product, for each level of ``by``, or their straight-line part."""
+        count = len(inputs)
+        penalised = self.counterpart.penalised
+        sizes = term.k or (BASIS_SIZE,) * count
+        margins = [
+            splines.cyclic(period, size)
+            if period and penalised
+            else splines.thin_plate(column(self.rows)[:, 0], size if penalised else 2)
+            for column, period, size in zip(
+                inputs, term.period or (None,) * count, sizes, strict=True
+            )
+        ]
+        by = None if term.by is None else self.rows.variables[term.by]
+        for level in range(len(by.levels) if isinstance(by, Factor) else 1):
+            self.blocks.append(self._spline(term, inputs, margins, level))
+
+    def _spline(
+        self, term: TermSpec, inputs: Sequence[Column], margins: list[splines.Margin], level: int
+    ) -> Block:
+        def tensor(rows: Dataset) -> np.ndarray:
+            basis = splines.tensor_columns(margins, [column(rows)[:, 0] for column in inputs])
+            return basis if term.by is None else basis * _as_matrix(term.by, rows)[:, [level]]
+
+        positions = splines.tensor_positions(margins)
+        penalties = np.stack([m.penalty[at] for m, at in zip(margins, positions, strict=True)])
+        order = np.count_nonzero(positions, axis=0)
+        lower = order == 0
+        for name, at, penalty in zip(term.arguments, positions, penalties, strict=True):
+            main = (order == 1) & (at > 0) & (term.by is None)
+            if len(margins) > 1 and self._has_curve(name):
+                lower |= main
+            elif term in self.part.special and (name,) in self.part.linear:
+                lower |= main & (penalty == 0)
+        own = ~lower & (self.counterpart.penalised | (order < 2))
+
+        # As in our own models, a smooth is orthogonal to the lower-order terms listed beside it.
+        weighted = tensor(self.rows) * np.sqrt(self.rows.weights)[:, None]
+        change = np.eye(len(order))[:, own]
+        change[lower] = -np.linalg.lstsq(weighted[:, lower], weighted[:, own], rcond=1e-8)[0]
+        return Block(term.label, lambda rows: tensor(rows) @ change, penalties[:, own])
+
+    def _has_curve(self, name: str) -> bool:
+        return any(
+            term.kind in ("nb", "s") and term.arguments == (name,) and term.by is None
+            for term in self.part.special
+        )
+
+    def smooth(self, term: TermSpec) -> None:
+        self.add_spline(term, [partial(_as_matrix, name) for name in term.arguments])
+        if not self.counterpart.penalised:
+            self.omits.append("smooth effects (made linear)")
+
+    def additive(self, term: TermSpec) -> None:
+        for name in term.arguments:
+            column = partial(_as_matrix, name)
+            if isinstance(self.rows.variables[name], Factor):
+                self.add_columns(term.label, column)
+            elif not self._has_curve(name):
+                self.add_spline(TermSpec(term.label, "s", (name,)), [column])
+        how = "additive" if self.counterpart.penalised else "linear"
+        self.omits.append(f"{term.label} (made {how})")
+
+    def random(self, term: TermSpec) -> None:
+        dummies = partial(_as_matrix, term.arguments[0])
+        if self.counterpart.penalised:
+            return self.add_columns(term.label, dummies, ridge=True)
+        shares = np.average(dummies(self.rows), axis=0, weights=self.rows.weights)
+        if self.rows.weights.sum() < ROWS_PER_FIXED_LEVEL * len(shares):
+            return self.omits.append(f"{term.label} (too few rows a level for fixed effects)")
+
+        def average_if_unseen(rows: Dataset) -> np.ndarray:
+            columns = dummies(rows)
+            return np.where(columns.any(axis=1, keepdims=True), columns - shares, 0)
+
+        self.add_columns(term.label, average_if_unseen)
+        return self.omits.append(f"{term.label} (made fixed effects)")
+
+    def lags(self, term: TermSpec) -> None:
+        self.add_columns(term.label, partial(_as_matrix, term.label), self.counterpart.penalised)
+
+    def offset(self, term: TermSpec) -> None:
+        if self.counterpart.offsets:
+            self.offsets.append(term.arguments[0])
+        else:
+            self.add_columns(term.label, partial(_as_matrix, term.arguments[0]))
+            self.omits.append(f"{term.label} (coefficient estimated)")
+
+    def strata(self, term: TermSpec) -> None:
+        if not self.counterpart.stratified:
+            for name in term.arguments:
+                self.add_columns(term.label, partial(_as_matrix, name))
+            self.omits.append(f"{term.label} (made a factor)")
+
+
+_COUNTERPARTS = {
+    **dict.fromkeys(("nb", "nb2", "s", "te"), _Reader.smooth),
+    **dict.fromkeys(("deep", "joint"), _Reader.additive),
+    "re": _Reader.random,
+    "lags": _Reader.lags,
+    "offset": _Reader.offset,
+    "strata": _Reader.strata,
+}

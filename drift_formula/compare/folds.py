@@ -1,0 +1,140 @@
+"""Turning ``cv`` into training and test rows."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.compare.outcomes import response_of
+from drift_formula.data import Sample
+from drift_formula.data.table import raw_column
+from drift_formula.exceptions import DataError
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Positions in the sample's frame, in time order for a model with lags.
+
+    ``shown`` is what the fitted model is given to predict: the test rows and their history.
+    """
+
+    train: np.ndarray
+    test: np.ndarray
+    shown: np.ndarray
+
+
+def lag_terms(sample: Sample) -> dict[tuple[str, str], int]:
+    """The number of lags of each ``lags`` term, by part and label."""
+    parts = {name: getattr(sample.encoder.formula, name) for name in ("location", "scale")}
+    return {
+        (name, term.label): term.lags
+        for name, part in parts.items()
+        for term in part.special
+        if term.lags
+    }
+
+
+def make_folds(sample: Sample, cv: Any, seed: int, groups: str | None) -> dict[Any, Fold]:
+    """The folds under their labels. Only rows that the model can use are tested."""
+    usable = np.zeros(len(sample.frame), dtype=bool)
+    usable[sample.rows.kept] = True
+    history = max(lag_terms(sample).values(), default=0)
+    order = sample.encoder.time_order(sample.frame) if history else np.arange(len(usable))
+    usable = usable[order]
+
+    # Splits are made of places in this order, and turned back into positions at the end.
+    if isinstance(cv, Integral) and history:
+        splits = _forward_splits(usable, _checked(int(cv), usable.sum() - 1, "rows"))
+    elif isinstance(cv, Integral):
+        splits = _splits_by_label(_random_labels(sample, int(cv), seed, groups))
+    elif isinstance(cv, str):
+        splits = _splits_by_label(raw_column(sample.frame, cv).iloc[order], forward=bool(history))
+    elif hasattr(cv, "split"):
+        frame = sample.frame.iloc[order]
+        y = sample.rows.spread(_target(sample))[order]
+        units = None if groups is None else pd.factorize(raw_column(frame, groups))[0]
+        splits = dict(enumerate(cv.split(frame, np.nan_to_num(y, nan=y[usable][0]), units)))
+    else:
+        splits = _given_splits(cv, order, len(sample.frame))
+
+    folds = {}
+    for label, (train, test) in splits.items():
+        train, test = np.sort(train), np.unique(test[usable[test]])
+        if np.intersect1d(train, test).size:
+            raise DataError(f"Fold {label!r} of `cv` has rows that it both trains and tests on.")
+        if not len(test) or not usable[train].any():
+            continue
+        if history and train[-1] > test[0]:
+            raise DataError(
+                f"Fold {label!r} of `cv` trains on rows that come after its test rows, so a model "
+                "with lags would see its future. Give `cv` a number, or use TimeSeriesSplit."
+            )
+        shown = np.arange(max(test[0] - history, 0), test[-1] + 1) if history else test
+        folds[label] = Fold(order[train], order[test], order[shown])
+    if not folds:
+        raise DataError("`cv` gives no fold that has both training rows and test rows.")
+    return folds
+
+
+def _checked(count: int, most: int, units: str) -> int:
+    if not 2 <= count <= most:
+        raise DataError(f"cv={count} must be from 2 to {most} folds, given the usable {units}.")
+    return count
+
+
+def _forward_splits(usable: np.ndarray, count: int) -> dict[Any, Any]:
+    """The later half of the series in blocks, each predicted from all that came before it."""
+    places = np.flatnonzero(usable)
+    blocks = np.array_split(places[-max(len(places) // 2, count) :], count)
+    return {label: (np.arange(block[0]), block) for label, block in enumerate(blocks)}
+
+
+def _target(sample: Sample) -> np.ndarray:
+    """What a splitter may stratify on: the response, or whether there was an event."""
+    response = response_of(sample.rows)
+    return response.observed.astype(float) if sample.encoder.censored else response.value
+
+
+def _random_labels(sample: Sample, count: int, seed: int, groups: str | None) -> pd.Series:
+    """Deal shuffled rows to the folds class by class, or deal whole groups."""
+    rng, rows = np.random.default_rng(seed), len(sample.rows)
+    if groups is None:
+        _checked(count, rows, "rows")
+        classes = _target(sample) * bool(sample.encoder.censored or sample.encoder.response_levels)
+        turn = np.argsort(np.lexsort((rng.random(rows), classes)))
+    else:
+        units = sample.labels(groups)
+        _checked(count, units.max() + 1, "groups")
+        turn = rng.permutation(units.max() + 1)[units]
+    return pd.Series(sample.rows.spread(turn % count)).astype("Int64")
+
+
+def _splits_by_label(labels: pd.Series, forward: bool = False) -> dict[Any, Any]:
+    """A row without a label is never tested."""
+    codes, names = pd.factorize(labels, sort=True)
+    splits = {}
+    for code, name in enumerate(names.tolist()):
+        test = np.flatnonzero(codes == code)
+        if forward and test[-1] - test[0] >= len(test):
+            raise DataError(
+                f"With lags, each fold of the column {labels.name!r} must be one stretch of time, "
+                f"and fold {name!r} is not. Give `cv` a number for forward splits."
+            )
+        splits[name] = np.arange(test[0]) if forward else np.flatnonzero(codes != code), test
+    return splits
+
+
+def _given_splits(cv: Any, order: np.ndarray, rows: int) -> dict[Any, Any]:
+    try:
+        pairs = [(np.arange(rows)[train], np.arange(rows)[test]) for train, test in cv]
+    except (TypeError, ValueError, IndexError) as error:
+        raise TypeError(
+            "`cv` must be a number of folds, the name of a fold column, a scikit-learn splitter, "
+            "or pairs of training and test positions within the data."
+        ) from error
+    return {
+        label: tuple(np.flatnonzero(np.isin(order, positions)) for positions in pair)
+        for label, pair in enumerate(pairs)
+    }

@@ -1,0 +1,117 @@
+"""Running fits through joblib, on whichever backend the caller has chosen."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from drift_formula.exceptions import warn
+from drift_formula.progress import progress_bar
+
+Warned = tuple[type[Warning], str]
+
+NAMED_IN_A_MESSAGE = 5
+
+# How a fit fails on its rows: our own errors are ValueErrors, as are numpy's of linear algebra,
+# and torch's are RuntimeErrors. A TypeError, from a wrong option say, is the caller's at once.
+FIT_FAILURES = (ValueError, ArithmeticError, RuntimeError, MemoryError)
+
+
+class _WarningRecorder:
+    """Keeps each thread's warnings apart, which ``catch_warnings`` cannot do alone.
+
+    A Dask worker runs several tasks at once in threads. The first to start redirects the process's
+    warnings, and the last to finish restores them.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._logs: dict[int, list[list[Warned]]] = {}
+        self._restore = ExitStack()
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Warned]]:
+        thread = threading.get_ident()
+        log: list[Warned] = []
+        with self._lock:
+            if not self._logs:
+                self._restore.enter_context(warnings.catch_warnings())
+                warnings.simplefilter("always", UserWarning)
+                warnings.simplefilter("always", RuntimeWarning)
+                warnings.showwarning = partial(self._record, warnings.showwarning)
+            self._logs.setdefault(thread, []).append(log)
+        try:
+            yield log
+        finally:
+            with self._lock:
+                self._logs[thread].pop()
+                if not self._logs[thread]:
+                    del self._logs[thread]
+                if not self._logs:
+                    self._restore.close()
+
+    def _record(self, show: Any, message: Any, category: type[Warning], *where: Any) -> None:
+        if logs := self._logs.get(threading.get_ident()):
+            logs[-1].append((category, str(message)))
+        else:
+            show(message, category, *where)
+
+
+_RECORDER = _WarningRecorder()
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    value: Any
+    error: Exception | None
+    warned: list[Warned]
+
+
+def _attempt(task: Callable[[], Any]) -> _Outcome:
+    with _RECORDER.recording() as warned:
+        try:
+            return _Outcome(task(), None, warned)
+        except FIT_FAILURES as error:
+            return _Outcome(None, error, warned)
+
+
+def run_all(
+    tasks: Mapping[Any, Callable[[], Any]], noun: str, n_jobs: int | None, progress: bool | None
+) -> tuple[dict[Any, Any], dict[Any, Exception]]:
+    """The values of the tasks that succeeded and the errors of the others, by the tasks' keys.
+
+    Warnings are raised again here, once each, with the keys of the tasks that gave them. If every
+    task fails, the first error is raised. Worker threads are limited by joblib and by Dask.
+    """
+    from joblib import Parallel, delayed
+
+    # Dask scatters a call's arguments to a worker, where they die with it. What is bound to the
+    # function stays in the task graph, so that the scheduler can run it again elsewhere.
+    calls = (delayed(partial(_attempt, task))() for task in tasks.values())
+    outcomes = {}
+    with progress_bar(f"{noun.capitalize()}s", len(tasks), progress) as bar:
+        finished = Parallel(n_jobs=n_jobs, batch_size=1, return_as="generator")(calls)
+        for key, outcome in zip(tasks, finished, strict=True):
+            outcomes[key] = outcome
+            bar.update()
+
+    errors = {key: done.error for key, done in outcomes.items() if done.error is not None}
+    if len(errors) == len(tasks):
+        raise next(iter(errors.values()))
+    sources: dict[Warned, list[Any]] = {}
+    for key, outcome in outcomes.items():
+        for warned in dict.fromkeys(outcome.warned):
+            sources.setdefault(warned, []).append(key)
+    for (category, message), keys in sources.items():
+        warn(message if len(tasks) == 1 else f"In {listed(noun, keys)}: {message}", category)
+    return {key: done.value for key, done in outcomes.items() if key not in errors}, errors
+
+
+def listed(noun: str, keys: list[Any]) -> str:
+    """Such as ``folds 0, 1, 2, 3, 4 and 5 more``."""
+    rest = len(keys) - NAMED_IN_A_MESSAGE
+    names = ", ".join(repr(key) for key in keys[:NAMED_IN_A_MESSAGE])
+    return f"{noun}{'s' * (len(keys) > 1)} {names}" + (f" and {rest} more" if rest > 0 else "")
