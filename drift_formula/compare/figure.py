@@ -62,13 +62,17 @@ def _name(model: str, overlay: Overlay) -> str:
     return f"{model} \N{MULTIPLICATION SIGN} {overlay.factor:.3g}" if rescaled else model
 
 
-def _legend(ax: Axes, term: TermOverlay, overlay: Overlay, looks: Looks, **without: str) -> None:
-    handles = [Line2D([], [], markersize=4, **looks[model] | without) for model in term.effects]
+def _without(look: dict[str, Any], feature: str) -> dict[str, Any]:
+    return look | {feature: ""}
+
+
+def _legend(ax: Axes, term: TermOverlay, overlay: Overlay, looks: Looks, without: str) -> None:
+    handles = [Line2D([], [], markersize=4, **_without(looks[model], without)) for model in term.effects]
     style.legend(ax, handles, [_name(model, overlay) for model in term.effects])
 
 
 def _along(column: pd.Series) -> np.ndarray:
-    return (column / pd.Timedelta(days=1) if column.dtype.kind == "m" else column).to_numpy()
+    return (column.dt.total_seconds() / 86_400 if column.dtype.kind == "m" else column).to_numpy()
 
 
 def _level_names(levels: pd.DataFrame) -> np.ndarray:
@@ -82,7 +86,7 @@ def _curves(term: TermOverlay, overlay: Overlay, looks: Looks, ax: Axes) -> None
     for level in distinct:
         rows = levels == level
         for model, (effect, half) in term.effects.items():
-            ax.plot(x[rows], effect[rows], label=model, **looks[model] | {"marker": ""})
+            ax.plot(x[rows], effect[rows], label=model, **_without(looks[model], "marker"))
             if len(distinct) <= 3:
                 band = (effect - half)[rows], (effect + half)[rows]
                 ax.fill_between(x[rows], *band, color=looks[model]["color"], alpha=0.15, lw=0)
@@ -92,7 +96,7 @@ def _curves(term: TermOverlay, overlay: Overlay, looks: Looks, ax: Axes) -> None
     if term.grid.dtypes.iloc[0].kind == "M":
         ax.tick_params(axis="x", labelrotation=30)
     style.label(ax, term.grid.columns[0], overlay.scale, term.view.label)
-    _legend(ax, term, overlay, looks, marker="")
+    _legend(ax, term, overlay, looks, without="marker")
 
 
 def _surface(term: TermOverlay, overlay: Overlay, model: str, ax: Axes) -> None:
@@ -110,20 +114,20 @@ def _surface(term: TermOverlay, overlay: Overlay, model: str, ax: Axes) -> None:
     x, z = (_along(term.grid[name]).reshape(shape) for name in term.grid)
     mesh = ax.pcolormesh(x, z, maps[model], cmap=style.DIVERGING, vmin=-limit, vmax=limit)
     ax.figure.colorbar(mesh, ax=ax, label=overlay.scale, extend="both")
-    style.label(ax, *term.grid.columns, f"{term.view.label}: {_name(model, overlay)}")
+    style.label(ax, term.grid.columns[0], term.grid.columns[1], f"{term.view.label}: {_name(model, overlay)}")
 
 
 def _levels(term: TermOverlay, overlay: Overlay, looks: Looks, ax: Axes) -> None:
     places = np.arange(len(term.grid))
     for i, (model, (effect, half)) in enumerate(term.effects.items()):
         dodge = 0.28 * (i - (len(term.effects) - 1) / 2)
-        look = looks[model] | {"linestyle": ""}
+        look = _without(looks[model], "linestyle")
         ax.errorbar(effect, places + dodge, xerr=half, markersize=3, lw=0.9, label=model, **look)
     ax.axvline(0, color=style.GREY, lw=0.6)
     ax.set_yticks(places, [style.wrapped(name, 28) for name in _level_names(term.grid)])
     ax.set_ylim(len(places) - 0.5, -0.5)
     style.label(ax, overlay.scale, title=term.view.label)
-    _legend(ax, term, overlay, looks, linestyle="")
+    _legend(ax, term, overlay, looks, without="linestyle")
 
 
 def _diagonal_scatter(ax: Axes, x: Any, y: Any, colour: str) -> None:
@@ -142,8 +146,8 @@ def _scores(scores: pd.Series, looks: Looks, ax: Axes) -> None:
     table = scores.unstack("model")[list(looks)].dropna(axis=1, how="all")
     places = np.arange(table.shape[1])
     ax.plot(places, table.T.to_numpy(), color=style.GREY, lw=0.6, alpha=0.5)
-    for place, model in enumerate(table):
-        ax.plot(np.full(len(table), place), table[model], **looks[model] | {"linestyle": ""})
+    for place, model in enumerate(table.columns):
+        ax.plot(np.full(len(table), place), table[model], **_without(looks[model], "linestyle"))
     ax.set_xticks(places, table.columns)
     ax.set_xlim(-0.5, len(places) - 0.5)
     better = "higher" if scores.name == "log_score" else "lower"

@@ -101,8 +101,8 @@ class Scorer:
             )
             scores["crps"] = scores["rps"] = RowScores.mean_of(ranked(distribution, y), weights)
             scores["rmse"] = RowScores.mean_of((point - y) ** 2, weights, power=0.5)
-            interval = distribution.ppf(np.array([[ALPHA / 2], [1 - ALPHA / 2]]))
-            scores["coverage"] = RowScores.mean_of(rules.covered(*interval, y=y), weights)
+            lower, upper = distribution.ppf(np.array([[ALPHA / 2], [1 - ALPHA / 2]]))
+            scores["coverage"] = RowScores.mean_of(rules.covered(lower, upper, y), weights)
 
         by_time, martingale = {}, None
         if self.censoring is not None:

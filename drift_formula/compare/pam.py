@@ -110,11 +110,12 @@ class PiecewiseExponential:
 
 
 def _cuts(rows: FollowUp) -> np.ndarray:
-    """At quantiles of the events, where the data are, and evenly, so that no interval is long."""
+    """At quantiles of the events, and evenly in time and in log time so that none is long."""
     levels = np.arange(1, CUTS_AT_QUANTILES) / CUTS_AT_QUANTILES
     dense = rows.take(rows.event).quantiles(levels)
     even = np.linspace(rows.start, rows.time.max(), EVEN_CUTS + 1)[1:]
-    return np.unique(np.concatenate([[0.0], dense, even]))
+    early = np.geomspace(rows.time[rows.event].min(), even[-1], EVEN_CUTS + 1)[1:-1]
+    return np.unique(np.concatenate([[0.0], dense, even, early]))
 
 
 def _strata(names: tuple[str, ...], rows: Dataset) -> np.ndarray:

@@ -13,7 +13,9 @@ from scipy import linalg
 from drift_formula.exceptions import ConvergenceWarning, warn
 
 MOST_STEPS = 100
-UPDATES_A_STEP = 20
+# Many updates a step are fast, but can cycle; one a step is steadier.
+FAST_STEPS = 15
+UPDATES_A_FAST_STEP = 20
 # Keeps a coefficient finite where the data push it to infinity, as for a level with no events.
 FAINT_RIDGE = 1e-7
 
@@ -35,6 +37,7 @@ class PenalisedFit:
     edf: float
 
 
+@np.errstate(over="ignore", invalid="ignore", divide="ignore")  # a trial step may overflow
 def fit_penalised(
     likelihood: Likelihood, penalties: np.ndarray, start: np.ndarray, nobs: float | None = None
 ) -> PenalisedFit:
@@ -50,9 +53,9 @@ def fit_penalised(
     # REML can have several optima. Like mgcv, start where a typical coefficient is half shrunk.
     weights = typical / np.exp(np.log(np.where(used, penalties, 1)).sum(axis=1) / used.sum(axis=1))
     shares = np.zeros(len(start))
-    for _ in range(MOST_STEPS):
+    for steps in range(MOST_STEPS):
         before = shares
-        for _ in range(UPDATES_A_STEP):
+        for _ in range(UPDATES_A_FAST_STEP if steps < FAST_STEPS else 1):
             ridge = weights @ penalties + FAINT_RIDGE
             inverse = _inverse(information + np.diag(ridge))
             step = inverse @ (score - ridge * params)
@@ -70,8 +73,7 @@ def fit_penalised(
         decrement = step @ (score - ridge * params) / dispersion
         objective = deviance + ridge @ params**2
         for _ in range(40):
-            with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-                deviance = likelihood.deviance(params + step)
+            deviance = likelihood.deviance(params + step)
             if deviance + ridge @ (params + step) ** 2 <= objective + 1e-10 * abs(objective):
                 break
             step = step / 2
@@ -89,6 +91,7 @@ def fit_penalised(
 
 
 def _inverse(matrix: np.ndarray) -> np.ndarray:
-    scale = np.sqrt(np.outer(np.diag(matrix), np.diag(matrix)))
+    root = np.sqrt(np.diag(matrix))
+    scale = np.outer(root, root)
     identity = np.eye(len(matrix))
     return linalg.cho_solve(linalg.cho_factor(matrix / scale + 1e-12 * identity), identity) / scale

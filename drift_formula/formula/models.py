@@ -35,7 +35,9 @@ MODELS = {
         ModelSpec("boxcox", "normal", "bernstein", "real"),
         ModelSpec("colr", "logistic", "bernstein", "real"),
         ModelSpec("normal", "normal", "linear", "real"),
-        ModelSpec("cox", "gumbel_min", "bernstein", "positive", -1, takes=("flow", "order", "units")),
+        ModelSpec(
+            "cox", "gumbel_min", "bernstein", "positive", -1, takes=("flow", "order", "units")
+        ),
         ModelSpec("weibull", "gumbel_min", "linear", "positive"),
         ModelSpec("lognormal", "normal", "linear", "positive"),
         ModelSpec("loglogistic", "logistic", "linear", "positive"),

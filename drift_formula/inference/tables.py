@@ -234,9 +234,9 @@ class _Numbers(_Table):
         lengths = [
             max(len(text) + blanks for text, blanks in cells) for cells in zip(*rows, strict=True)
         ]
-        numbers = sum(4.5 * length + 8 for length in lengths[1:])
+        numbers = sum(4.9 * length + 8 for length in lengths[1:])
         # Long labels wrap where the table would pass the article class's line of 345 points.
-        wrap = 345 - 4.5 * lengths[0] < numbers < 280
+        wrap = 345 - 4.5 * max(len(latex(row[0])) for row in self.data) < numbers < 280
         header, *body = (
             (r"\raggedright " if wrap else "")
             + " & ".join([latex(label), *(_latex_cell(*cell) for cell in cells)])

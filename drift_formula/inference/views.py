@@ -11,8 +11,7 @@ from functools import cache
 import numpy as np
 import pandas as pd
 
-from drift_formula.data import Encoder, Sample
-from drift_formula.data.dataset import Factor
+from drift_formula.data import Encoder, Factor, Sample
 from drift_formula.formula.spec import TermSpec
 from drift_formula.records import record
 
@@ -30,7 +29,7 @@ _LOG = "log(2|10)?"
 class ColumnView:
     """One raw column, with the share of the training weight at each of its ``nodes``.
 
-    A factor has ``levels``, and its ``values`` are positions in them. A number that is used as a
+    The ``values`` of a factor are positions in the encoder's levels. A number that is used as a
     factor, or is one of only two, has its distinct ``values``. Any other is ``continuous``: its
     ``values`` are the ends of its range, and its nodes are evenly spaced between them, on the log
     scale if the term takes its log. Dates and durations are in days.
@@ -39,7 +38,6 @@ class ColumnView:
     name: str
     values: np.ndarray
     shares: np.ndarray
-    levels: tuple[str, ...] | None = None
     continuous: bool = False
     logarithmic: bool = False
 
@@ -56,8 +54,7 @@ class ColumnView:
 
     def restore(self, encoder: Encoder, values: np.ndarray) -> pd.Series:
         """These values as the user would give them."""
-        coded = values if self.levels is None else Factor(values, self.levels)
-        return encoder.restore(self.name, coded).reset_index(drop=True)
+        return encoder.restore(self.name, values)
 
 
 @record("term_view")
@@ -159,16 +156,16 @@ def describe_column(
 ) -> tuple[ColumnView, np.ndarray]:
     """A raw column's view, and the cell of a mask in which each kept row lies: -1 if missing."""
     column = sample.encoder.column_values(sample.frame, name)
-    levels = column.levels if isinstance(column, Factor) else None
+    coded = isinstance(column, Factor)
     values, weights = column.codes if isinstance(column, Factor) else column, sample.rows.weights
     if len(sample.rows) < len(values):
         values = values[sample.rows.kept]
     # A term such as I(np.isnan(x)) keeps rows in which its raw column is missing.
-    present = np.isfinite(values) if levels is None else values >= 0
+    present = values >= 0 if coded else np.isfinite(values)
     if not present.all():
         values, weights = values[present], weights[present]
     low, high = (values.min(), values.max()) if len(values) else (0, 0)
-    continuous = levels is None and not as_factor and bool(((low < values) & (values < high)).any())
+    continuous = not (coded or as_factor) and bool(((low < values) & (values < high)).any())
     logged = continuous and logged and bool(0 < 10 * low < high)
     if continuous:
         distinct = np.array([low, high], dtype=float)
@@ -180,7 +177,7 @@ def describe_column(
     shares = (np.bincount(bins, weights) / weights.sum()).astype(np.float32)
     cells = np.full(len(present), -1, dtype=np.int32)
     cells[present] = (bins + 1) // 2 if continuous else bins
-    return ColumnView(name, distinct, shares, levels, continuous, logged), cells
+    return ColumnView(name, distinct, shares, continuous, logged), cells
 
 
 def _occupied(described: list[tuple[ColumnView, np.ndarray]]) -> np.ndarray | None:

@@ -2,7 +2,8 @@
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -21,6 +22,14 @@ DIVERGING = "RdBu_r"
 PANEL = (4.2, 3.2)
 
 AxesLike = Axes | Sequence[Axes] | np.ndarray | None
+
+
+@dataclass(frozen=True)
+class Panel:
+    """How to draw one panel, and how many rows of the figure it takes."""
+
+    draw: Callable[[Axes], None]
+    height: int = 1
 
 
 class _Figure(Figure):
@@ -91,6 +100,20 @@ def panels(
     return figure, [_tidy(figure.add_subplot(grid[place])) for place in places]
 
 
+def draw(parts: Sequence[Panel], ax: AxesLike, size: tuple[float, float] = PANEL) -> Figure:
+    """Draw each panel on its axes."""
+    figure, axes = panels(len(parts), ax, size, [part.height for part in parts])
+    try:
+        for part, one in zip(parts, axes, strict=True):
+            part.draw(one)
+    except BaseException:
+        # A notebook would show the empty figure under the error.
+        if ax is None:
+            plt.close(figure)
+        raise
+    return figure
+
+
 def _tidy(ax: Axes) -> Axes:
     ax.spines[["top", "right"]].set_visible(False)
     ax.tick_params(labelsize="small")
@@ -104,14 +127,20 @@ def label(ax: Axes, x: object = "", y: object = "", title: object = "") -> None:
     ax.set_title(wrapped(title), fontsize="medium")
 
 
-def legend(ax: Axes, handles: Sequence[Artist], names: Sequence[object], title: str = "") -> None:
+def legend(
+    ax: Axes,
+    handles: Sequence[Artist],
+    names: Sequence[object],
+    title: str = "",
+    beside: bool = False,
+) -> None:
     """A legend inside the panel while it is short, and beside it otherwise."""
-    beside = len(names) > 6
+    beside = beside or len(names) > 7
     ax.legend(
         handles,
         [wrapped(name, 40) for name in names],
         title=wrapped(title, 30) or None,
-        fontsize="x-small" if beside else "small",
+        fontsize="x-small" if len(names) > 7 else "small",
         title_fontsize="small",
         frameon=False,
         loc="center left" if beside else "best",

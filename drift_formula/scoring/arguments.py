@@ -21,7 +21,7 @@ def numbers(values: Any, name: str, rows: int | None = None) -> np.ndarray:
     if isinstance(column.dtype, pd.CategoricalDtype) and column.dtype.ordered:
         column = column.cat.codes.where(column.notna())
     elif column.dtype.kind == "m":
-        column = column / pd.Timedelta(days=1)
+        column = column.dt.total_seconds() / 86_400
     elif column.dtype.kind not in "biuf":
         raise DataError(
             f"`{name}` must hold numbers, durations or ordered categories, not {column.dtype}."

@@ -31,7 +31,8 @@ ordered <- MASS::polr(factor(grade) ~ x + z + g, rows, weights = w, Hess = TRUE,
                       control = list(reltol = 1e-14))
 # Unweighted: on the repeated rows REML has two optima, and mgcv finds either.
 cuts <- sort(unique(c(
-  quantile(with(rows, time[event == 1]), 1:39 / 40, type = 1), 0:20 / 20 * max(rows$time)
+  quantile(with(rows, time[event == 1]), 1:39 / 40, type = 1), 0:20 / 20 * max(rows$time),
+  with(rows, exp(seq(log(min(time[event == 1])), log(max(time)), length = 21)))[2:20]
 )))
 pieces <- survSplit(Surv(entry, time, event) ~ ., transform(rows, g = factor(g)), cut = cuts[-1],
                     episode = "i")

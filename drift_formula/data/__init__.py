@@ -1,0 +1,23 @@
+"""A formula and a table to clean rows, with every response as bounds."""
+
+from drift_formula.data.dataset import Dataset, Factor, LinearBlock, Response
+from drift_formula.data.encoder import Encoder
+from drift_formula.data.recipe import Recipe
+from drift_formula.data.sample import Sample, learn, plan, prepare
+from drift_formula.data.series import Tail
+from drift_formula.data.table import as_frame
+
+__all__ = [
+    "Dataset",
+    "Encoder",
+    "Factor",
+    "LinearBlock",
+    "Recipe",
+    "Response",
+    "Sample",
+    "Tail",
+    "as_frame",
+    "learn",
+    "plan",
+    "prepare",
+]

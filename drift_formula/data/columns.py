@@ -1,0 +1,263 @@
+"""One column of any dtype to float64 numbers, days, or levels."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.formula.spelling import listing, shorten
+from drift_formula.records import record
+
+_ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([ T]\d\d:\d\d.*)?)?")
+_OTHER_DATE = re.compile(
+    r"(\d{1,4}([./-])\d{1,2}\2\d{2,4}|\d{1,2}[ -][A-Za-z]{3,9}[ -]\d{2,4}"
+    r"|[A-Za-z]{3,9}\.? \d{1,2}, \d{4})([ T].*)?"
+)
+# Also with a decimal comma, thousands separators, a currency, a percent sign or "<".
+_NUMBER = re.compile(r"[<>(]?\s*[-+\u2212]?[$€£]?\s*[-+]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?[%€)-]?")
+_FEW_VALUES = 20
+_KINDS = {
+    **dict.fromkeys(("floating", "integer", "mixed-integer-float", "decimal", "empty"), "number"),
+    **dict.fromkeys(("datetime64", "datetime", "date", "period"), "date"),
+    **dict.fromkeys(("timedelta64", "timedelta"), "duration"),
+    **dict.fromkeys(("string", "mixed", "mixed-integer"), "text"),
+    "boolean": "bool",
+    "categorical": "factor",
+}
+
+
+@record("column")
+@dataclass(frozen=True)
+class Column:
+    """How a column is read. ``kind`` is ``number``, ``bool``, ``factor``, ``date`` or ``duration``.
+
+    ``levels`` are those of the training rows, and ``zone`` is the time zone of dates.
+    """
+
+    kind: str
+    levels: tuple[str, ...] = ()
+    ordered: bool = False
+    zone: str | None = None
+
+
+@dataclass(frozen=True)
+class Categories:
+    """A factor in its own levels, with -1 where it is missing, and the coding ``C`` asked for."""
+
+    codes: np.ndarray
+    levels: tuple[str, ...]
+    ordered: bool = False
+    contrast: str = "treatment"
+    base: str | None = None
+
+    def present(self) -> tuple[str, ...]:
+        """The levels that occur."""
+        seen = np.zeros(len(self.levels) + 1, dtype=bool)
+        seen[self.codes] = True
+        return tuple(level for level, occurs in zip(self.levels, seen, strict=False) if occurs)
+
+    def positions(self, levels: Sequence[str]) -> np.ndarray:
+        """Each row's position in other levels, or -1."""
+        if tuple(levels) == self.levels:
+            return self.codes
+        place = {level: position for position, level in enumerate(levels)}
+        return np.array([*(place.get(level, -1) for level in self.levels), -1])[self.codes]
+
+
+def level_name(value: Any) -> str:
+    """A value as a level: 2 and 2.0 are one level, and so are "a" and " a"."""
+    if isinstance(value, float | np.floating) and float(value).is_integer() and abs(value) < 1e16:
+        return str(int(value))
+    return str(value).strip()
+
+
+def name_rows(index: pd.Index, positions: np.ndarray) -> str:
+    """Rows in words: counted from 1, with their index labels."""
+    shown = positions[:5]
+    more = f" and {len(positions) - 5:,} more" if len(positions) > 5 else ""
+    noun = "row" if len(positions) == 1 else "rows"
+    return f"{noun} {listing((shown + 1).tolist())}{more} (index {listing(list(index[shown]))})"
+
+
+def to_categories(values: pd.Series | np.ndarray) -> Categories:
+    """Levels in a categorical's own order, and otherwise sorted. Blank text is missing."""
+    series = pd.Series(values, copy=False)
+    ordered = False
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        codes, ordered = series.cat.codes.to_numpy(), bool(series.cat.ordered)
+        names = levels = [level_name(value) for value in series.cat.categories]
+    else:
+        try:
+            codes, uniques = pd.factorize(series)
+        except (TypeError, NotImplementedError):
+            raise DataError(f"{series.name!r} holds lists or other compound values.") from None
+        textual = _held(series) == "text"
+        uniques = uniques if textual else pd.Index(uniques)
+        names = [level_name(value) for value in uniques.tolist()]
+        levels = sorted(names) if textual else [names[at] for at in uniques.argsort()]
+    distinct = tuple(level for level in dict.fromkeys(levels) if level)
+    raw = Categories(codes, tuple(names))
+    return Categories(raw.positions(distinct).astype(np.intp, copy=False), distinct, ordered)
+
+
+def _held(series: pd.Series) -> str:
+    """What a column holds, whichever of numpy, pandas or Arrow stores it."""
+    by_dtype = {"f": "number", "i": "number", "u": "number", "b": "bool", "M": "date"}
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        return "factor"
+    if series.dtype.kind in by_dtype or series.dtype.kind == "m":
+        return by_dtype.get(series.dtype.kind, "duration")
+    if isinstance(series.dtype, pd.ArrowDtype):
+        series = series.dropna().iloc[:100].astype(object)
+    inferred = pd.api.types.infer_dtype(series.dropna() if series.dtype == object else series)
+    return _KINDS.get(inferred, inferred)
+
+
+def describe(series: pd.Series, as_factor: bool) -> tuple[Column, str | None]:
+    """Decide how a training column is read, with a note if the summary should say so."""
+    name, held = series.name, _held(series)
+    if held == "factor" or (as_factor and held != "text"):
+        return Column("factor", ordered=bool(getattr(series.dtype, "ordered", False))), None
+    if held == "text":
+        held = "factor" if as_factor else _meaning_of_text(series)
+        if held == "number":
+            return Column(held), f"{name} holds numbers as text, which were read as numbers."
+    if held == "date":
+        zone = _to_dates(series).dt.tz
+        note = f"{name} is a date, measured in days since 1970-01-01{' UTC' if zone else ''}."
+        return Column(held, zone=_zone_name(zone) if zone else None), note
+    if held == "duration":
+        return Column(held), f"{name} is a duration, measured in days."
+    if held in ("number", "bool", "factor"):
+        return Column(held), None
+    raise DataError(
+        f"Column {name!r} holds {held} values, which are not numbers, dates or levels. Convert "
+        f"it to numbers, or write C({name}) to use it as a factor."
+    )
+
+
+def _zone_name(zone: Any) -> str:
+    name = str(zone)
+    return name if re.fullmatch(r"[A-Za-z][\w/+:-]*", name) else "UTC"
+
+
+def _meaning_of_text(series: pd.Series) -> str:
+    """Whether text spells numbers, dates or levels, judged on rows spread over the column."""
+    name, values = series.name, series.dropna()
+    texts = [str(value).strip() for value in values.iloc[:: len(values) // 2000 + 1]]
+    texts = [text for text in texts if text]
+    distinct = set(texts)
+
+    def mostly(pattern: re.Pattern[str]) -> bool:
+        fits = {text for text in distinct if pattern.fullmatch(text)}
+        # By distinct values too, for a column that is mostly one marker such as "n/a".
+        by_value = len(fits) > max(len(distinct) / 2, _FEW_VALUES)
+        return by_value or sum(text in fits for text in texts) > len(texts) / 2
+
+    if mostly(_ISO_DATE) or mostly(_OTHER_DATE):
+        return "date"
+    if texts and not mostly(_NUMBER):
+        return "factor"
+    to_numbers(series, Column("number"))
+    if 2 < len(distinct) <= _FEW_VALUES and all(text.isdecimal() for text in distinct):
+        warn(
+            f"Column {name!r} holds whole numbers as text, which were read as numbers. Convert "
+            f"it with pd.to_numeric, or write C({name}) if they are codes of levels.",
+            DataWarning,
+        )
+    return "number"
+
+
+def _text(series: pd.Series) -> pd.Series:
+    """Stripped text, with blanks as missing."""
+    text = series.astype(object).map(lambda value: str(value).strip(), na_action="ignore")
+    return text.astype(object).where(text.notna() & (text != ""), None)
+
+
+def _refuse_text(series: pd.Series, bad: pd.Series, wanted: str, advice: str) -> None:
+    if bad.any():
+        rows = np.flatnonzero(bad.to_numpy())
+        values = [shorten(repr(str(value))) for value in series.iloc[rows[:50]]]
+        raise DataError(
+            f"Column {series.name!r} should hold {wanted}, but has the text "
+            f"{listing(list(dict.fromkeys(values)), 3)} in {name_rows(series.index, rows)}. {advice}"
+        )
+
+
+def _to_dates(series: pd.Series) -> pd.Series:
+    if isinstance(series.dtype, pd.PeriodDtype):
+        return series.dt.to_timestamp()
+    if isinstance(series.dtype, pd.ArrowDtype) and series.dtype.kind == "M":
+        zone = getattr(series.dtype.pyarrow_dtype, "tz", None)
+        return series.astype(f"datetime64[us, {zone}]" if zone else "datetime64[us]")
+    if series.dtype.kind == "M":
+        return series
+    text = _text(series)
+    advice = "Only dates like 2024-01-31 are read from text; use pd.to_datetime(..., format=...)."
+    _refuse_text(
+        series, text.notna() & ~text.fillna("").str.match(_ISO_DATE.pattern), "dates", advice
+    )
+    zoned = text.dropna().str.contains(r":\d\d.*(?:Z|[-+]\d\d:?\d\d)$")
+    if zoned.any() and not zoned.all():
+        raise DataError(f"Column {series.name!r} mixes dates with and without a time zone.")
+    dates = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=bool(zoned.any()))
+    _refuse_text(series, text.notna() & dates.isna(), "dates", advice)
+    return dates
+
+
+def to_dates(series: pd.Series, column: Column) -> pd.Series:
+    """Dates in the training time zone."""
+    dates = _to_dates(series)
+    if (dates.dt.tz is None) != (column.zone is None):
+        had = f"in the time zone {column.zone}" if column.zone else "without a time zone"
+        raise DataError(f"Column {series.name!r} was fitted {had}. Use .dt.tz_localize to match.")
+    return dates.dt.tz_convert(column.zone) if column.zone else dates
+
+
+def to_numbers(series: pd.Series, column: Column) -> np.ndarray:
+    """float64 with NaN where missing. A float64 column is not copied, so it may be read-only."""
+    held = _held(series)
+    if held == "factor":
+        series = series.astype(object)
+        held = _held(series)
+    if held in ("number", "bool") and column.kind in ("number", "bool"):
+        if isinstance(series.dtype, np.dtype) and series.dtype != object:
+            return np.ascontiguousarray(series.to_numpy(), dtype=float)
+        return series.astype("Float64" if series.dtype != object else object).to_numpy(
+            dtype=float, na_value=np.nan
+        )
+    if series.isna().all():
+        return np.full(len(series), np.nan)
+    if column.kind == "date" and held in ("date", "text"):
+        dates = to_dates(series, column)
+        naive = dates.dt.tz_convert(None) if column.zone else dates
+        return (naive.to_numpy() - np.datetime64(0, "s")) / np.timedelta64(86400, "s")
+    if column.kind == "duration" and held == "duration":
+        return series.astype("timedelta64[us]").to_numpy() / np.timedelta64(86400, "s")
+    if held == "text" and column.kind in ("number", "bool"):
+        text = _text(series)
+        numbers = pd.to_numeric(text, errors="coerce")
+        advice = (
+            "Read the file with decimal=, thousands= or na_values=, or convert the column with "
+            f"pd.to_numeric. If these are levels, fit with C({series.name})."
+        )
+        _refuse_text(series, text.notna() & numbers.isna(), "numbers", advice)
+        return numbers.to_numpy(dtype=float)
+    raise DataError(
+        f"Column {series.name!r} held {column.kind} values in the fit, but holds {held} values here."
+    )
+
+
+def from_numbers(values: np.ndarray, column: Column) -> pd.Series:
+    """The inverse of ``to_numbers``, to the millisecond."""
+    if column.kind not in ("date", "duration"):
+        return pd.Series(values, dtype=float)
+    spans = np.round(np.asarray(values, dtype=float) * 86_400_000).astype("timedelta64[ms]")
+    if column.kind == "duration":
+        return pd.Series(spans)
+    dates = pd.Series(np.datetime64(0, "ms") + spans)
+    return dates.dt.tz_localize("UTC").dt.tz_convert(column.zone) if column.zone else dates

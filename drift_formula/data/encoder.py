@@ -1,0 +1,286 @@
+"""All that training learnt about the data, replayed on new rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.data.columns import (
+    Categories,
+    describe,
+    from_numbers,
+    level_name,
+    to_numbers,
+)
+from drift_formula.data.dataset import Dataset, Factor
+from drift_formula.data.evaluate import Scope, States, complete_rows
+from drift_formula.data.linear import FactorCoding, LinearTerm, encode_block, level_codes
+from drift_formula.data.recipe import Recipe
+from drift_formula.data.rows import Selection, select_rows
+from drift_formula.data.series import Tail, lag_matrix, time_order
+from drift_formula.data.table import Table, as_frame, has_column, raw_column
+from drift_formula.exceptions import DataError, FormulaError
+from drift_formula.formula.rules import term_expressions, terms_of
+from drift_formula.formula.spec import TermSpec
+from drift_formula.formula.spelling import listing, suggest
+from drift_formula.records import record
+
+Terms = dict[str, tuple[LinearTerm, ...]]
+
+
+@record("encoder")
+@dataclass(frozen=True)
+class Encoder(Recipe):
+    """Turns frames into the columns of one fitted model. It holds no training rows but ``tail``.
+
+    ``variables`` says how each argument of a special term is delivered: as a ``number``, a
+    ``factor``, or an ``indicator`` of the second of two levels.
+    """
+
+    states: States
+    factors: dict[str, FactorCoding]
+    variables: dict[str, str]
+    linear: Terms
+    tail: Tail | None
+    notes: tuple[str, ...] = ()
+    references: dict[str, str] | None = None
+
+    @property
+    def response_levels(self) -> tuple[str, ...]:
+        """The levels of an ordinal or binary response, lowest first."""
+        return self.coding.levels
+
+    @property
+    def censored(self) -> bool:
+        """Whether the response is ``Surv`` or ``Interval``."""
+        return self.formula.response.kind != "plain"
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """Every column that the model reads, with the response, weights and time."""
+        return tuple(self.schema)
+
+    def encode(self, frame: Any, response: bool = False) -> Dataset:
+        """New rows. Those with a missing value are left out of ``kept``."""
+        return self._encode(self._table(frame), self.special, self.linear, response)
+
+    def encode_term(self, part: str, label: str, frame: Any) -> Dataset:
+        """One term's variables or block, from that term's columns alone."""
+        self.columns(part, label)
+        special = [spec for spec in self.parts[part].special if spec.label == label]
+        linear = {name: tuple[LinearTerm, ...]() for name in self.linear}
+        linear[part] = tuple(term for term in self.linear[part] if term.label == label)
+        return self._encode(self._table(frame), special, linear, False)
+
+    def encode_future(self, newdata: Any, steps: int) -> Dataset:
+        """The rows after the training series, on ``tail.future_index(steps)``.
+
+        Lags of the response are left to the caller, who simulates them. Lags of other series are
+        in ``variables``, continued from the tail with ``newdata``.
+        """
+        if self.tail is None:
+            raise FormulaError("Only a model with a lags(...) term can forecast.")
+        for expression, values in self.tail.values.items():
+            if np.isnan(values).any():
+                raise DataError(
+                    f"A forecast starts from the last {len(values)} values of {expression}, and "
+                    "some are missing. Fill them, or fit the series up to its last complete stretch."
+                )
+        outcome = set(self.reads(*self.formula.response.arguments))
+        lags = [s for s in self.special if s.lags and not outcome & set(self.reads(*s.arguments))]
+        special = [spec for spec in self.special if not spec.lags]
+        needed = self._inputs(special, self.linear)
+        lagged = self.reads(*(spec.arguments[0] for spec in lags)) if steps > 1 else ()
+        table = Table(self._future_frame(newdata, steps, (*needed, *lagged)), self.schema)
+        for name in dict.fromkeys((*needed, *lagged)):
+            # The last step's value of a lagged series is never read.
+            if table.missing([name])[: steps - (name not in needed)].any():
+                raise DataError(f"The future values of {name!r} in newdata include missing ones.")
+        rows = self._encode(table, special, self.linear, False)
+        before = Scope(table, np.arange(steps - 1), self.context or {}, dict(self.states))
+        for spec in lags:
+            past = self.tail.values[spec.arguments[0]]
+            series = np.append(past, before.numbers(spec.arguments[0]) if steps > 1 else [])
+            places = len(past) + np.arange(steps)
+            rows.variables[spec.label] = lag_matrix(series, places, spec.lags or 0)
+        return rows
+
+    def _future_frame(self, newdata: Any, steps: int, needed: Sequence[str]) -> pd.DataFrame:
+        assert self.tail is not None
+        index = self.tail.future_index(steps)
+        frame = pd.DataFrame(index=index) if newdata is None else as_frame(newdata)
+        absent = [
+            repr(n) for n in dict.fromkeys(needed) if n != self.time and not has_column(frame, n)
+        ]
+        if absent:
+            raise DataError(
+                f"The forecast needs future values of {listing(absent)}: pass newdata with a row "
+                f"for each of the {steps} steps."
+            )
+        if len(frame) < steps:
+            raise DataError(f"newdata has {len(frame)} row(s), but the forecast has {steps} steps.")
+        if newdata is not None and self.time is not None and has_column(frame, self.time):
+            column, order = self.schema[self.time], self.time_order(frame)[:steps]
+            given = to_numbers(raw_column(frame, self.time), column)[order]
+            wanted = to_numbers(pd.Series(index), column)
+            slack = 0.05 * (wanted[0] - self.tail.clock.last)
+            if len(given) < steps or (np.abs(given - wanted) > slack).any():
+                raise DataError(
+                    f"The times in {self.time!r} of newdata must continue the fitted series, from "
+                    f"{index[0]} to {index[-1]}."
+                )
+            frame = frame.iloc[order]
+        frame = frame.iloc[:steps]
+        columns = {n: raw_column(frame, n).array for n in needed if has_column(frame, n)}
+        return pd.DataFrame(columns, index=index)
+
+    def time_order(self, frame: Any) -> np.ndarray:
+        """Row positions, earliest first. Rows without a time are left out."""
+        frame = as_frame(frame)
+        if self.time is None:
+            return np.arange(len(frame))
+        return time_order(raw_column(frame, self.time), self.schema[self.time])
+
+    def columns(self, part: str, label: str) -> tuple[str, ...]:
+        """The data columns that a term reads."""
+        for name, _, expressions in terms_of(self.parts[part]):
+            if name == label:
+                return self.reads(*expressions)
+        labels = self.parts[part].labels
+        raise FormulaError(
+            f"The {part} has no term {label!r}.{suggest(str(label), labels)} "
+            f"Its terms are {listing(labels, 20) or 'none'}."
+        )
+
+    def column_kind(self, name: str) -> str:
+        """``number`` (bools too), ``factor``, ``date`` or ``duration``."""
+        return self.schema[name].kind.replace("bool", "number")
+
+    def column_values(self, frame: Any, name: str) -> np.ndarray | Factor:
+        """All rows of a column: NaN where missing, or -1 where missing or unseen. Dates in days."""
+        values, levels = self._table(frame).column(name), self.schema[name].levels
+        return (
+            Factor(values.positions(levels), levels) if isinstance(values, Categories) else values
+        )
+
+    def restore(self, name: str, values: np.ndarray | Factor) -> pd.Series:
+        """The inverse of ``column_values``. A factor may also be given as its codes."""
+        column = self.schema[name]
+        if column.kind != "factor":
+            return from_numbers(np.asarray(values), column).rename(name)
+        factor = values if isinstance(values, Factor) else Factor(values, column.levels)
+        codes, levels = np.asarray(factor.codes, dtype=int), pd.Index(factor.levels)
+        return pd.Series(pd.Categorical.from_codes(codes, levels, column.ordered), name=name)
+
+    def unseen(self, frame: Any) -> np.ndarray:
+        """The rows with a level that ``encode`` refuses, of the response too if it is there."""
+        table = self._table(frame)
+        unseen = np.zeros(len(table), dtype=bool)
+        for expression in dict.fromkeys(self._closed_factors()):
+            scope = complete_rows(expression, table, self.context or {}, dict(self.states))
+            codes = scope.categories(expression).positions(self.factors[expression].levels)
+            unseen[scope.kept[codes < 0]] = True
+        outcome = self.reads(*self.formula.response.arguments)
+        if self.response_levels and all(has_column(table.frame, name) for name in outcome):
+            levels = self.response_reader(table).read(self.model, self.coding).levels
+            assert levels is not None
+            unseen |= (levels.codes >= 0) & (levels.positions(self.response_levels) < 0)
+        return unseen
+
+    def _closed_factors(self) -> Iterator[str]:
+        """The factors that cannot predict a new level: all but those of ``re``."""
+        for terms in self.linear.values():
+            for product in (product for term in terms for product in term.products):
+                yield from (expression for expression, mode in product if mode != "number")
+        for spec in self.special:
+            if spec.kind not in ("re", "lags"):
+                yield from (x for x in term_expressions(spec) if self.variables[x] != "number")
+
+    def response_values(self, at: Any) -> np.ndarray:
+        """Numbers, durations, dates or level names as floats on the scale of ``Response``."""
+        if np.ndim(at) > 1:
+            raise DataError("at must be one value or a flat list of values.")
+        series = pd.Series(
+            list(at) if isinstance(at, range | tuple) else at if np.ndim(at) else [at], name="at"
+        )
+        if levels := self.response_levels:
+            names = [level_name(value) for value in series]
+            same = {"0": "False", "1": "True", "False": "0", "True": "1"}
+            names = [
+                name
+                if name in levels
+                else same.get(name, name)
+                if same.get(name) in levels
+                else name
+                for name in names
+            ]
+            if others := [repr(name) for name in names if name not in levels]:
+                raise DataError(
+                    f"at has {listing(others)}, but the levels of {self.formula.response.label} "
+                    f"are {listing([repr(level) for level in levels])}."
+                )
+            return np.array([levels.index(name) for name in names], dtype=float)
+        column = describe(series, as_factor=False)[0]
+        kinds = {self.schema[name].kind for name in self.reads(*self.formula.response.arguments)}
+        if column.kind == "factor" or (
+            column.kind in ("date", "duration") and not kinds & {"date", "duration"}
+        ):
+            raise DataError(f"at must be numbers, in the units of {self.formula.response.label}.")
+        return to_numbers(series, column).copy()
+
+    def reference(self, part: str) -> str:
+        """The point at which a part's terms are centred, in words."""
+        return (self.references or {})[part]
+
+    def _table(self, frame: Any) -> Table:
+        return Table(as_frame(frame), self.schema)
+
+    def _inputs(self, special: Sequence[TermSpec], linear: Terms) -> tuple[str, ...]:
+        """The columns that a row itself needs for these terms."""
+        products = (p for terms in linear.values() for term in terms for p in term.products)
+        expressions = [expression for product in products for expression, _ in product]
+        expressions += [x for spec in special if not spec.lags for x in term_expressions(spec)]
+        return self.reads(*expressions)
+
+    def _encode(
+        self, table: Table, special: Sequence[TermSpec], linear: Terms, response: bool
+    ) -> Dataset:
+        states, lags = dict(self.states), [spec for spec in special if spec.lags]
+        columns, clock = self._inputs(special, linear), self.tail.clock if self.tail else None
+        selection = select_rows(self, table, columns, lags, states, response, clock)
+        scope = Scope(table, selection.kept, self.context or {}, states)
+        return self.assemble(scope, selection, special, linear)
+
+    def assemble(
+        self, scope: Scope, selection: Selection, special: Sequence[TermSpec], linear: Terms
+    ) -> Dataset:
+        """The values of these terms on selected rows."""
+        variables: dict[str, np.ndarray | Factor] = {}
+        for spec in special:
+            if spec.lags and selection.history:
+                variables[spec.label] = selection.history.matrix(spec, selection.kept)
+                continue
+            for expression in term_expressions(spec):
+                variables[expression] = self._variable(expression, scope, spec.kind == "re")
+        blocks = {
+            part: tuple(encode_block(term, scope, self.factors) for term in terms)
+            for part, terms in linear.items()
+        }
+        response = None
+        if selection.outcome is not None:
+            reader = self.response_reader(scope.table)
+            response = reader.bounds(selection.outcome, selection.kept, self.model, self.coding)
+        index = scope.table.frame.index
+        return Dataset(index, selection.kept, selection.weights, variables, blocks, response)
+
+    def _variable(self, expression: str, scope: Scope, new_levels: bool) -> np.ndarray | Factor:
+        if self.variables[expression] == "number":
+            return scope.numbers(expression)
+        coding = self.factors[expression]
+        if new_levels:
+            return Factor(scope.categories(expression).positions(coding.levels), coding.levels)
+        codes = level_codes(expression, scope, coding)
+        is_factor = self.variables[expression] == "factor"
+        return Factor(codes, coding.levels) if is_factor else codes.astype(float)

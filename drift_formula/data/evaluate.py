@@ -1,0 +1,328 @@
+"""The values of expressions on complete rows, by walking their checked syntax trees."""
+
+import ast
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from drift_formula import limits
+from drift_formula.data.columns import (
+    Categories,
+    describe,
+    from_numbers,
+    level_name,
+    name_rows,
+    to_categories,
+    to_numbers,
+)
+from drift_formula.data.table import Table, not_found
+from drift_formula.exceptions import DataError, FormulaError
+from drift_formula.formula import coding
+from drift_formula.formula.allowlist import COMPARISONS, FUNCTIONS, check, from_context
+from drift_formula.formula.constants import ARITHMETIC, CONSTANTS, Context, constant
+from drift_formula.formula.expressions import function_name, parse_expression, unquote
+from drift_formula.formula.spelling import listing, shorten, suggest
+
+States = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Basis:
+    """The columns of ``poly`` or a spline, and the suffixes of their names."""
+
+    values: np.ndarray
+    suffixes: tuple[str, ...]
+
+
+Value = np.ndarray | Categories | Basis
+
+
+@dataclass
+class Scope:
+    """Evaluates on the rows ``kept`` of a table, none of which lacks a column that is read.
+
+    ``states`` holds what each stateful call learnt, and gains those not yet in it. ``strict``
+    refuses a level that the formula names and the data lacks: on all rows that is a misspelling,
+    but in a fold it is chance.
+    """
+
+    table: Table
+    kept: np.ndarray
+    context: Context
+    states: States
+    strict: bool = False
+    _values: dict[str, Value] = dataclasses.field(default_factory=dict)
+
+    def value(self, expression: str, infinite: bool = False) -> Value:
+        """Numbers, bools, levels or a basis, with a row for each of ``kept``."""
+        if expression not in self._values:
+            check(expression, self.context)
+            with np.errstate(all="ignore"):
+                value = self._visit(parse_expression(expression))
+            if isinstance(value, int | float | np.generic):
+                value = np.full(len(self.kept), value, dtype=np.result_type(value))
+            if not isinstance(value, Value):
+                raise FormulaError(f"{shorten(expression)} does not give a value for each row.")
+            if not isinstance(value, Categories):
+                numbers = value.values if isinstance(value, Basis) else value
+                self._check_finite(numbers, expression, infinite)
+            self._values[expression] = value
+        return self._values[expression]
+
+    def numbers(self, expression: str, infinite: bool = False) -> np.ndarray:
+        """One float64 column."""
+        return self._as_numbers(self.value(expression, infinite), parse_expression(expression))
+
+    def categories(self, expression: str) -> Categories:
+        """Levels, whatever the expression gives."""
+        return self._as_categories(self.value(expression), parse_expression(expression))
+
+    def rows(self, marked: np.ndarray) -> str:
+        """Some of the kept rows, in words."""
+        return name_rows(self.table.frame.index, self.kept[marked])
+
+    def _check_finite(self, values: np.ndarray, expression: str, infinite: bool = False) -> None:
+        good = ~np.isnan(values) if infinite else np.isfinite(values)
+        if not good.all():
+            bad = ~good.reshape(len(good), -1).all(axis=1)
+            what = "undefined" if np.isnan(values[bad]).any() else "infinite"
+            raise DataError(
+                f"{shorten(expression)} is {what} in {self.rows(bad)}. Correct those rows, or set "
+                "them to NaN to leave them out."
+            )
+
+    def _as_numbers(self, value: Any, node: ast.expr) -> Any:
+        if isinstance(value, Categories):
+            levels = listing([repr(level) for level in value.levels], 4)
+            raise DataError(f"{shorten(ast.unparse(node))} must be numbers, but holds {levels}.")
+        if not isinstance(value, np.ndarray | np.generic | int | float):
+            raise FormulaError(f"{shorten(ast.unparse(node))} must be one column of numbers here.")
+        return np.asarray(value, dtype=float)[()]
+
+    def _as_categories(self, value: Any, node: ast.expr) -> Categories:
+        if isinstance(value, Categories):
+            return value
+        if not (isinstance(value, np.ndarray) and value.ndim == 1):
+            raise FormulaError(f"{shorten(ast.unparse(node))} cannot be used as a factor.")
+        self._check_finite(value, ast.unparse(node))
+        limits.check_coefficients(len(pd.unique(value)), shorten(ast.unparse(node)))
+        return to_categories(value)
+
+    def _operand(self, node: ast.expr) -> Any:
+        return self._as_numbers(self._visit(node), node)
+
+    def _visit(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Name(name) if unquote(name) in self.table.schema:
+                return self._column(unquote(name))
+            case ast.Name(name) if unquote(name) not in self.context and name not in CONSTANTS:
+                raise FormulaError(
+                    f"{name} was not a column in the fit, and is not in context={{...}}."
+                    if self.table.schema
+                    else not_found(self.table.frame, unquote(name))
+                )
+            case ast.BinOp(left, ast.BitAnd() | ast.BitOr() as op, right):
+                both = np.logical_and if isinstance(op, ast.BitAnd) else np.logical_or
+                return both(self._truth(left), self._truth(right))
+            case ast.BoolOp(op, values):
+                both = np.logical_and if isinstance(op, ast.And) else np.logical_or
+                return functools.reduce(both, map(self._truth, values))
+            case ast.UnaryOp(ast.Not() | ast.Invert(), operand):
+                return ~self._truth(operand)
+            case ast.UnaryOp(op, operand):
+                return ARITHMETIC[type(op)](self._operand(operand))
+            case ast.BinOp(left, op, right):
+                return ARITHMETIC[type(op)](self._operand(left), self._operand(right))
+            case ast.Compare(left, ops, others):
+                pairs = map(self._compare, [left, *others], ops, others)
+                return functools.reduce(np.logical_and, pairs)
+            case ast.Call():
+                return self._call(node)
+        value = constant(node, self.context)
+        return float(value) if type(value) is int else value
+
+    def _column(self, name: str) -> np.ndarray | Categories:
+        values = self.table.column(name)
+        rows = slice(None) if len(self.kept) == len(self.table) else self.kept
+        if isinstance(values, Categories):
+            return dataclasses.replace(values, codes=values.codes[rows])
+        values = values[rows]
+        is_bool = self.table.schema[name].kind == "bool" and np.isin(values, (0, 1)).all()
+        return values.astype(bool) if is_bool else values
+
+    def _truth(self, node: ast.expr) -> np.ndarray:
+        values = self._operand(node)
+        if np.ndim(values) == 0 or not np.isin(values, (0, 1)).all():
+            raise FormulaError(
+                f"{shorten(ast.unparse(node))} is not a condition. Put each comparison in "
+                "brackets, as in (x > 1) & (z < 2)."
+            )
+        return values == 1
+
+    def _compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> np.ndarray:
+        first = self._visit(left)
+        if isinstance(op, ast.In | ast.NotIn):
+            found = np.zeros(len(self.kept), dtype=bool)
+            for choice in constant(right, self.context):
+                found |= np.equal(*self._comparable(first, left, choice, right, False))
+            return found if isinstance(op, ast.In) else ~found
+        second, by_order = self._visit(right), not isinstance(op, ast.Eq | ast.NotEq)
+        if isinstance(first, str) or isinstance(second, Categories):
+            second, first = self._comparable(second, right, first, left, by_order)
+        else:
+            first, second = self._comparable(first, left, second, right, by_order)
+        return COMPARISONS[type(op)](first, second)
+
+    def _comparable(
+        self, value: Any, node: ast.expr, other: Any, other_node: ast.expr, by_order: bool
+    ) -> tuple[Any, Any]:
+        """Both sides of a comparison as numbers. Only ``other`` may be a level or a date as text."""
+        text = shorten(ast.unparse(node))
+        if isinstance(value, Categories) and isinstance(other, Categories) and not by_order:
+            return value.codes, other.positions(value.levels)
+        if isinstance(value, Categories) and isinstance(other, str | int | float):
+            level = level_name(other)
+            if by_order and not value.ordered:
+                raise DataError(f"{text} has levels of no known order, so only == and != apply.")
+            if self.strict or by_order:
+                _check_level(level, value, text)
+            return value.codes, value.levels.index(level) if level in value.levels else -2
+        column = self.table.schema.get(unquote(node.id)) if isinstance(node, ast.Name) else None
+        if column and isinstance(other, str):
+            if column.kind != "date":
+                raise DataError(f"{text} holds numbers, which cannot be compared with {other!r}.")
+            date = pd.Series([other], name=other)
+            written = describe(date, as_factor=False)[0]
+            other = to_numbers(date, written)[0] if written.kind == "date" else other
+            if column.zone and written.kind == "date" and not written.zone:
+                local = pd.Timestamp(date[0]).tz_localize(column.zone, True, "shift_forward")
+                other = local.timestamp() / 86400
+        return self._defined(value, node), self._defined(other, other_node)
+
+    def _defined(self, value: Any, node: ast.expr) -> Any:
+        """Numbers without NaN, which a comparison would quietly turn into False."""
+        numbers = self._as_numbers(value, node)
+        self._check_finite(np.broadcast_to(numbers, len(self.kept)), ast.unparse(node), True)
+        return numbers
+
+    def _call(self, call: ast.Call) -> Any:
+        name = str(function_name(call))
+        if from_context(name, self.context):
+            return self._call_context(name, call)
+        if name == "I":
+            return self._visit(call.args[0])
+        if name == "C":
+            return self._factor(coding.read_factor_call(call, self.context))
+        if name in coding.STATEFUL:
+            return self._transform(name, call)
+        arguments = [self._operand(argument) for argument in call.args]
+        try:
+            return np.asarray(FUNCTIONS[name][0](*arguments))[()]
+        except (TypeError, ValueError, OverflowError):
+            raise FormulaError(f"{shorten(ast.unparse(call))} has an invalid argument.") from None
+
+    def _factor(self, call: coding.FactorCall) -> Categories:
+        values, text = (
+            self._as_categories(self._visit(call.data), call.data),
+            ast.unparse(call.data),
+        )
+        if call.levels is not None:
+            levels = tuple(dict.fromkeys(map(level_name, call.levels)))
+            if others := [repr(level) for level in values.present() if level not in levels]:
+                raise DataError(f"{text} has the level {listing(others)}, which levels= lacks.")
+            values = Categories(values.positions(levels), levels, ordered=True)
+        base = None if call.base is None else level_name(call.base)
+        if self.strict and base is not None:
+            _check_level(base, values, text)
+        return dataclasses.replace(values, contrast=call.contrast, base=base)
+
+    def _transform(self, name: str, call: ast.Call) -> np.ndarray | Basis:
+        node, options = coding.read_transform_call(call, self.context)
+        key, x = ast.unparse(call), np.broadcast_to(self._operand(node), len(self.kept))
+        self._check_finite(x, ast.unparse(node))
+        limits.check_cells(len(x), coding.transform_width(options), shorten(key))
+        if key not in self.states and name != "center":
+            needed = options.get("degree", 1) + 1 if name == "poly" else 2
+            if len(pd.unique(x)) < needed:
+                raise DataError(f"{shorten(key)} needs at least {needed} distinct values.")
+        try:
+            values, suffixes, self.states[key] = coding.apply_transform(
+                name, x, options, self.states.get(key, {})
+            )
+        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+            raise DataError(f"{shorten(key)} cannot be computed: {error}") from None
+        return Basis(values, suffixes) if suffixes else values
+
+    def _call_context(self, name: str, call: ast.Call) -> Any:
+        """Call the user's function on Series, and read its result as a column."""
+        text = shorten(ast.unparse(call))
+        arguments = [self._for_user(node) for node in call.args]
+        options = {str(option.arg): self._for_user(option.value) for option in call.keywords}
+        try:
+            result = self.context[name](*arguments, **options)
+        except Exception as error:
+            raise DataError(f"{text} raised {type(error).__name__}: {error}") from error
+        shape = np.shape(result)
+        if shape[:1] != (len(self.kept),) or len(shape) > 2:
+            raise DataError(f"{text} must return a value, or a row of numbers, for each row.")
+        if len(shape) == 2:
+            limits.check_coefficients(shape[1], text)
+            suffixes = tuple(map(str, getattr(result, "columns", range(shape[1]))))
+            return Basis(np.asarray(result, dtype=float), suffixes)
+        series = pd.Series(result, name=text)
+        column = describe(series, as_factor=series.dtype.kind in "OUT")[0]
+        if column.kind != "factor":
+            return to_numbers(series, column)
+        values = to_categories(series)
+        self._check_finite(np.where(values.codes < 0, np.nan, 0), text)
+        return values
+
+    def _for_user(self, node: ast.expr) -> Any:
+        name = unquote(node.id) if isinstance(node, ast.Name) else None
+        if name is not None and name not in self.table.schema and name in self.context:
+            return self.context[name]
+        if isinstance(node, ast.Constant):
+            return node.value
+        value = self._visit(node)
+        if isinstance(value, Categories):
+            levels = pd.Index(value.levels)
+            return pd.Series(pd.Categorical.from_codes(value.codes, levels, value.ordered))
+        if name in self.table.schema and value.dtype != bool:
+            return from_numbers(value.copy(), self.table.schema[name])
+        if isinstance(value, Basis):
+            return value.values
+        return pd.Series(value, copy=True) if isinstance(value, np.ndarray) else value
+
+
+def _check_level(level: str, values: Categories, text: str) -> None:
+    if level not in values.levels:
+        raise DataError(
+            f"{text} has no level {shorten(level)!r}.{suggest(level, values.levels)} "
+            f"Its levels are {listing([repr(name) for name in values.levels])}."
+        )
+
+
+def columns_read(expression: str, table: Table, context: Context) -> tuple[str, ...]:
+    """The table's columns that an expression reads."""
+    return tuple(name for name in check(expression, context) if name in table.schema)
+
+
+def complete_rows(
+    expression: str, table: Table, context: Context, states: States, strict: bool = False
+) -> Scope:
+    """A scope on all rows for which one expression has its columns."""
+    kept = np.flatnonzero(~table.missing(columns_read(expression, table, context)))
+    return Scope(table, kept, context, states, strict)
+
+
+def with_gaps(scope: Scope, values: np.ndarray, gap: float = np.nan) -> np.ndarray:
+    """Values of a scope's rows on all the table's rows."""
+    if len(scope.kept) == len(scope.table):
+        return values
+    full = np.full(len(scope.table), gap)
+    full[scope.kept] = values
+    return full

@@ -1,0 +1,159 @@
+"""The design columns of formulaic's terms, from learnt levels and contrasts."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from drift_formula import limits
+from drift_formula.data.columns import Categories
+from drift_formula.data.dataset import LinearBlock
+from drift_formula.data.evaluate import Basis, Scope
+from drift_formula.exceptions import DataError
+from drift_formula.formula.coding import contrast_matrix, contrast_names, full_rank_products
+from drift_formula.formula.expressions import display
+from drift_formula.formula.parser import term_label
+from drift_formula.formula.spec import Part
+from drift_formula.formula.spelling import listing, shorten, suggest
+from drift_formula.records import record
+
+
+@record("factor_coding")
+@dataclass(frozen=True)
+class FactorCoding:
+    """A factor's training levels and its contrast. ``base`` is dummy coding's reference level."""
+
+    levels: tuple[str, ...]
+    contrast: str = "treatment"
+    base: str | None = None
+
+
+@record("linear_term")
+@dataclass(frozen=True)
+class LinearTerm:
+    """The columns of a term are those of its ``products``, side by side.
+
+    A product lists expressions, each with its coding: ``number``, ``full`` (a column per level) or
+    ``reduced`` (contrasts).
+    """
+
+    label: str
+    names: tuple[str, ...]
+    products: tuple[tuple[tuple[str, str], ...], ...]
+
+
+Factors = Mapping[str, FactorCoding]
+
+
+def learn_factor(expression: str, values: Categories) -> FactorCoding:
+    """The levels that occur. A reference level that does not occur gives way to the default."""
+    levels = values.present()
+    limits.check_coefficients(len(levels) - 1, f"{display(expression)} ({len(levels):,} levels)")
+    if values.contrast == "poly" and len(levels) > limits.MAX_DEGREE:
+        raise DataError(
+            f"{expression} has more levels than contr.poly's limit, {limits.MAX_DEGREE}."
+        )
+    if values.contrast not in ("treatment", "SAS"):
+        return FactorCoding(levels, values.contrast)
+    default = levels[-1 if values.contrast == "SAS" else 0]
+    return FactorCoding(levels, base=values.base if values.base in levels else default)
+
+
+def level_codes(expression: str, scope: Scope, coding: FactorCoding) -> np.ndarray:
+    """Positions in the training levels. A level that was not among them is refused."""
+    values = scope.categories(expression)
+    codes = values.positions(coding.levels)
+    if codes.min(initial=0) < 0:
+        unseen = Categories(values.codes[codes < 0], values.levels).present()
+        raise DataError(
+            f"{display(expression)} has the level {listing([repr(level) for level in unseen], 5)} "
+            f"in {scope.rows(codes < 0)}, which the fit did not see."
+            f"{suggest(unseen[0], coding.levels)} "
+            f"The fitted levels are {listing([repr(level) for level in coding.levels])}."
+        )
+    return codes
+
+
+def learn_terms(
+    part: Part, scope: Scope, factors: dict[str, FactorCoding]
+) -> tuple[LinearTerm, ...]:
+    """Each term's coding and column names. The factors met are added to ``factors``."""
+    categorical = set()
+    for expression in dict.fromkeys(itertools.chain(*part.linear)):
+        if isinstance(values := scope.value(expression), Categories):
+            categorical.add(expression)
+            factors[expression] = learn_factor(expression, values)
+    terms, widths = [], {}
+    found = full_rank_products(part.linear, categorical, part.intercept)
+    for term, ranked in zip(part.linear, found, strict=True):
+        label, names = term_label(term), list[str]()
+        products = tuple(
+            tuple(
+                (item, ("reduced" if reduced else "full") if item in categorical else "number")
+                for item, reduced in product
+            )
+            for product in ranked
+        )
+        for product in products:
+            parts = [_names(item, mode, scope, factors) for item, mode in product]
+            widths[label] = len(names) + math.prod(map(len, parts))
+            if (total := sum(widths.values())) > limits.MAX_COEFFICIENTS:
+                limits.check_coefficients(total, shorten(max(widths, key=widths.__getitem__)))
+            # As in formulaic, the first factor varies fastest.
+            names += [":".join(reversed(each)) for each in itertools.product(*reversed(parts))]
+        terms.append(LinearTerm(label, tuple(names), products))
+    return tuple(terms)
+
+
+def _names(expression: str, mode: str, scope: Scope, factors: Factors) -> list[str]:
+    name = display(expression)
+    if mode == "number":
+        value = scope.value(expression)
+        return [f"{name}[{end}]" for end in value.suffixes] if isinstance(value, Basis) else [name]
+    coding = factors[expression]
+    if mode == "full":
+        return [f"{name}[{level}]" for level in coding.levels]
+    return contrast_names(name, coding.contrast, coding.levels, coding.base)
+
+
+def encode_block(term: LinearTerm, scope: Scope, factors: Factors) -> LinearBlock:
+    """A term's columns on the scope's rows."""
+    items = [item for product in term.products for item in product]
+    if len(items) == 1:
+        return _single(term, *items[0], scope, factors)
+    limits.check_cells(len(scope.kept), len(term.names), shorten(term.label))
+    values, start = np.empty((len(scope.kept), len(term.names))), 0
+    for product in term.products:
+        blocks = [_single(term, expression, mode, scope, factors) for expression, mode in product]
+        width = math.prod(len(block.names) for block in blocks)
+        if width:
+            columns = blocks[0].dense()
+            for block in blocks[1:]:
+                outer = block.dense()[:, :, None] * columns[:, None, :]
+                columns = outer.reshape(len(outer), outer.shape[1] * outer.shape[2])
+            values[:, start : start + width] = columns
+        start += width
+    numeric = any(mode == "number" for _, mode in items)
+    return LinearBlock(term.label, term.names, values, None, numeric)
+
+
+def _single(
+    term: LinearTerm, expression: str, mode: str, scope: Scope, factors: Factors
+) -> LinearBlock:
+    names = tuple(_names(expression, mode, scope, factors))
+    if mode == "number":
+        value = scope.value(expression)
+        values = value.values if isinstance(value, Basis) else scope.numbers(expression)[:, None]
+        return LinearBlock(term.label, names, values, None, True)
+    coding = factors[expression]
+    codes = level_codes(expression, scope, coding)
+    if mode == "full":
+        return LinearBlock(term.label, names, None, codes, False)
+    if coding.base is None:
+        matrix = contrast_matrix(coding.contrast, len(coding.levels))
+        return LinearBlock(term.label, names, matrix, codes, False)
+    base, positions = coding.levels.index(coding.base), np.arange(len(coding.levels))
+    column = np.where(positions == base, -1, positions - (positions > base))
+    return LinearBlock(term.label, names, None, column[codes], False)

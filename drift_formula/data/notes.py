@@ -1,0 +1,87 @@
+"""The sentences in which a summary says what was done to the data."""
+
+import numpy as np
+
+from drift_formula.data.columns import Categories
+from drift_formula.data.dataset import Dataset
+from drift_formula.data.encoder import Encoder
+from drift_formula.data.evaluate import Scope
+from drift_formula.data.rows import Selection
+from drift_formula.formula.expressions import display
+from drift_formula.formula.spelling import listing
+
+REASONS = {
+    "early": "at the start of the series, which only supplies lags",
+    "missing": "with missing values",
+    "history": "whose lags include a missing value",
+    "uninformative": "censored at time 0 or without any bound",
+    "weightless": "of weight 0",
+}
+
+
+def count_rows(count: int) -> str:
+    """``1 row`` or ``2 rows``."""
+    return f"{count:,} row" + "s" * (count != 1)
+
+
+def write_notes(encoder: Encoder, scope: Scope, selection: Selection) -> tuple[str, ...]:
+    """Rows dropped, the response's coding, and how columns were read."""
+    notes = []
+    for reason, count in selection.dropped.items():
+        which = REASONS[reason]
+        if count and reason == "missing":
+            gaps = [name for name in encoder.schema if scope.table.missing([name]).any()]
+            which += f" (in {listing(gaps, 5)})"
+        if count:
+            notes.append(f"{count_rows(count)} {which} {'was' if count == 1 else 'were'} dropped.")
+    notes += _response_notes(encoder, scope, selection)
+    notes += encoder.column_notes
+    for expression, coding in encoder.factors.items():
+        name, values = display(expression), scope.value(expression)
+        if len(coding.levels) == 1:
+            notes.append(f"{name} has one level, {coding.levels[0]}, so it has no effect.")
+        elif isinstance(values, Categories) and values.base not in (None, coding.base):
+            notes.append(f"{name} has no row of {values.base}; its reference is {coding.base}.")
+        if encoder.variables.get(expression) == "indicator" and len(coding.levels) == 2:
+            notes.append(f"In smooth terms {name} is 1 for {coding.levels[1]}, and otherwise 0.")
+    return tuple(notes)
+
+
+def _response_notes(encoder: Encoder, scope: Scope, selection: Selection) -> list[str]:
+    spec, coding, notes = encoder.formula.response, encoder.coding, []
+    if spec.kind == "surv":
+        expression = spec.arguments[-1]
+        is_bool = getattr(scope.value(expression), "dtype", None) == np.bool_
+        event, censored = (True, False) if is_bool else (coding.event, coding.event - 1)
+        notes.append(
+            f"Event coding of {display(expression)}: {event} is an event, {censored} is censored."
+        )
+    if encoder.model.outcome == "binary":
+        notes.append(f"The model is for the probability that {spec.label} is {coding.levels[-1]}.")
+    if coding.zero_bound is not None and selection.outcome is not None:
+        zero = selection.outcome.upper[selection.kept] == 0
+        if zero.any():
+            notes.append(
+                f"An event at time 0, in {scope.rows(zero)}, is treated as left-censored at "
+                f"{coding.zero_bound:.4g}, half the smallest positive time."
+            )
+    return notes
+
+
+def describe_reference(encoder: Encoder, rows: Dataset, part: str) -> str:
+    """Numeric columns at their training mean, and factors at their reference level."""
+    phrases, weights = [], rows.weights / rows.weights.sum()
+    for term, block in zip(encoder.linear[part], rows.linear[part], strict=True):
+        if block.numeric and len(block.names) == 1:
+            phrases.append(f"{block.names[0]} = {(weights @ block.dense())[0]:.4g} (mean)")
+        elif block.numeric:
+            phrases.append(f"{term.label} at the mean of its columns")
+        else:
+            for expression, _ in (item for product in term.products for item in product):
+                base = encoder.factors[expression].base
+                where = "averaged over its levels" if base is None else f"= {base}"
+                phrases.append(f"{display(expression)} {where}")
+    for spec in encoder.parts[part].special:
+        if spec.kind not in ("strata", "joint", "offset"):
+            phrases.append(f"{spec.label} at its mean effect")
+    return listing(list(dict.fromkeys(phrases)), 20)

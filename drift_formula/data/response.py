@@ -1,0 +1,271 @@
+"""Every response to exact values, censoring bounds and truncation bounds."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from drift_formula import limits
+from drift_formula.data.columns import Categories, name_rows, to_categories
+from drift_formula.data.dataset import Response
+from drift_formula.data.evaluate import Scope, States, complete_rows, with_gaps
+from drift_formula.data.table import Table
+from drift_formula.exceptions import DataError
+from drift_formula.formula.constants import Context
+from drift_formula.formula.models import MODELS, ModelSpec
+from drift_formula.formula.spec import ResponseSpec
+from drift_formula.formula.spelling import listing
+from drift_formula.records import record
+
+DISCRETE = ("ordinal", "binary")
+
+
+@record("response_coding")
+@dataclass(frozen=True)
+class ResponseCoding:
+    """What is learnt about the response once, from the whole frame.
+
+    ``event`` is the code of an event in ``Surv``. ``zero_bound`` is the time before which an event
+    recorded at 0 is taken to lie. ``states`` belongs to stateful calls in the response.
+    """
+
+    levels: tuple[str, ...] = ()
+    event: int = 1
+    zero_bound: float | None = None
+    states: States = dataclasses.field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The response on all rows of a table, before it is known which are kept.
+
+    A discrete response has ``levels``. Any other has bounds, which are equal for an exact value
+    and NaN where ``missing``.
+    """
+
+    missing: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+    entry: np.ndarray | None = None
+    levels: Categories | None = None
+
+
+@dataclass(frozen=True)
+class ResponseReader:
+    """Reads one formula's response from one table."""
+
+    spec: ResponseSpec
+    table: Table
+    context: Context
+    states: States
+
+    def _scope(self, expression: str) -> Scope:
+        return complete_rows(expression, self.table, self.context, self.states)
+
+    def _numbers(self, expression: str, infinite: bool = False) -> np.ndarray:
+        scope = self._scope(expression)
+        return with_gaps(scope, scope.numbers(expression, infinite))
+
+    def _refuse(self, bad: np.ndarray, problem: str, advice: str = "") -> None:
+        if bad.any():
+            rows = name_rows(self.table.frame.index, np.flatnonzero(bad))
+            raise DataError(f"{self.spec.label} {problem} in {rows}. {advice}".strip())
+
+    def default_model(self) -> ModelSpec:
+        """The model that the response chooses when the formula names none."""
+        if self.spec.kind != "plain":
+            return MODELS["cox" if self.spec.kind == "surv" else "drift"]
+        value = self._scope(self.spec.arguments[0]).value(self.spec.arguments[0])
+        if isinstance(value, Categories):
+            return MODELS["polr"]
+        binary = isinstance(value, np.ndarray) and ((value == 0) | (value == 1)).all()
+        return MODELS["logit" if binary else "drift"]
+
+    def learn(self, model: ModelSpec) -> ResponseCoding:
+        """The coding of levels and events."""
+        if model.outcome in DISCRETE:
+            return ResponseCoding(self._learn_levels(model), states=self.states)
+        event = 1
+        if self.spec.kind == "surv" and (self._events() == 2).any():
+            event = 2
+        coding = ResponseCoding(event=event, states=self.states)
+        if model.outcome != "positive" or model.flow == "linear":
+            return coding
+        outcome = self.read(model, coding)
+        smallest = min(
+            np.min(b, where=b > 0, initial=np.inf) for b in (outcome.lower, outcome.upper)
+        )
+        return dataclasses.replace(coding, zero_bound=float(smallest) / 2)
+
+    def _learn_levels(self, model: ModelSpec) -> tuple[str, ...]:
+        expression = self.spec.arguments[0]
+        scope = self._scope(expression)
+        values = scope.categories(expression)
+        levels = values.present()
+        if isinstance(scope.value(expression), Categories) and not values.ordered:
+            shown = listing([repr(level) for level in levels])
+            two = (
+                f" For an event, write I({expression} == {levels[1]!r})."
+                if len(levels) == 2
+                else ""
+            )
+            raise DataError(
+                f"The response {self.spec.label} has the levels {shown}, whose order is not "
+                f"known. List them from lowest to highest: data[{self.spec.label!r}] = "
+                f"pd.Categorical(data[{self.spec.label!r}], categories=[...], ordered=True).{two}"
+            )
+        if model.outcome == "binary" and len(levels) > 2:
+            raise DataError(
+                f"{model.name} needs a response with two values, and {self.spec.label} has "
+                f"{len(levels):,}: {listing(levels)}. Use polr, or a condition such as I(y > 0)."
+            )
+        limits.check_coefficients(len(levels), f"the levels of {self.spec.label}")
+        return levels
+
+    def _events(self) -> np.ndarray:
+        """The event codes, which are all 0 or 1, or all 1 or 2."""
+        *times, expression = self.spec.arguments
+        scope = self._scope(expression)
+        value = scope.value(expression)
+        if isinstance(value, Categories):
+            codes = value.present()
+            example = repr(codes[-1]) if codes else "..."
+        else:
+            events = scope.numbers(expression)
+            seen = pd.unique(events)
+            if set(seen[:3]) <= {0, 1} or set(seen[:3]) <= {1, 2}:
+                return with_gaps(scope, events)
+            codes = to_categories(seen[:1000]).levels
+            example = codes[-1]
+        raise DataError(
+            f"The event {expression} must be coded 0/1, 1/2 or False/True, but has the values "
+            f"{listing(codes)}. Say which is the event, as in "
+            f"Surv({', '.join(times)}, {expression} == {example})."
+        )
+
+    def read(self, model: ModelSpec, coding: ResponseCoding) -> Outcome:
+        """The response as the data gives it."""
+        if self.spec.kind == "surv":
+            return self._read_surv(model, coding)
+        if self.spec.kind == "interval":
+            lower, upper = (self._numbers(bound, infinite=True) for bound in self.spec.arguments)
+            missing = np.isnan(lower) & np.isnan(upper)
+            lower = np.where(np.isnan(lower) & ~missing, -np.inf, lower)
+            upper = np.where(np.isnan(upper) & ~missing, np.inf, upper)
+            empty = (lower > upper) | (lower == np.inf) | (upper == -np.inf)
+            self._refuse(empty, "has a lower bound above its upper bound")
+            return Outcome(missing, lower, upper)
+        expression = self.spec.arguments[0]
+        scope = self._scope(expression)
+        if model.outcome in DISCRETE:
+            values = scope.categories(expression)
+            # 0/1 and False/True are the same two levels.
+            same = {"0": "False", "1": "True", "False": "0", "True": "1"}
+            names = [
+                n if n in coding.levels or same.get(n) not in coding.levels else same[n]
+                for n in values.levels
+            ]
+            levels = Categories(with_gaps(scope, values.codes, -1), tuple(names))
+            return Outcome(levels.codes < 0, np.empty(0), np.empty(0), levels=levels)
+        if isinstance(value := scope.value(expression), Categories):
+            raise DataError(
+                f"{model.name} needs numbers, but the response {self.spec.label} holds the levels "
+                f"{listing([repr(level) for level in value.levels], 4)}. For ordered levels use polr."
+            )
+        numbers = self._numbers(expression)
+        return Outcome(np.isnan(numbers), numbers, numbers)
+
+    def _read_surv(self, model: ModelSpec, coding: ResponseCoding) -> Outcome:
+        *first, time = (self._numbers(argument) for argument in self.spec.arguments[:-1])
+        events, expression = self._events(), self.spec.arguments[-1]
+        missing = np.isnan(time) | np.isnan(events)
+        event = coding.event
+        if (
+            event == 2
+            and getattr(self._scope(expression).value(expression), "dtype", None) == np.bool_
+        ):
+            event = 1
+        self._refuse(
+            (events > event) | (events < event - 1),
+            f"was fitted with {expression} coded {event - 1}/{event}, but has other codes",
+        )
+        entry = first[0] if first else None
+        if entry is not None:
+            missing |= np.isnan(entry)
+            if model.outcome == "positive":
+                self._refuse(entry < 0, "has a negative entry time")
+                entry = np.where(entry == 0, -np.inf, entry)
+            self._refuse(entry >= time, "has an entry time that is not before its time")
+        time = np.where(missing, np.nan, time)
+        return Outcome(missing, time, np.where((events == event) | missing, time, np.inf), entry)
+
+    def bounds(
+        self, outcome: Outcome, kept: np.ndarray, model: ModelSpec, coding: ResponseCoding
+    ) -> Response:
+        """The kept rows as the likelihood takes them."""
+        rows = slice(None) if len(kept) == len(self.table) else kept
+
+        def refuse(bad: np.ndarray, problem: str, advice: str = "") -> None:
+            if bad.any():
+                self._refuse(np.isin(np.arange(len(self.table)), kept[bad]), problem, advice)
+
+        if outcome.levels is not None:
+            value = outcome.levels.positions(coding.levels)[rows].astype(float)
+            if (value < 0).any():
+                level = outcome.levels.levels[outcome.levels.codes[kept[value < 0][0]]]
+                known = f"The fitted levels are {listing(coding.levels)}."
+                refuse(
+                    value < 0, f"has a level that the fit did not see, such as {level!r},", known
+                )
+            return _discrete(value, len(coding.levels) - 1)
+        lower, upper = outcome.lower[rows], outcome.upper[rows]
+        if model.outcome == "count":
+            refuse((lower < 0) | (lower != np.round(lower)), "is not a count (0, 1, 2, ...)")
+            return _discrete(lower, np.inf)
+        if model.outcome == "positive":
+            negative = (upper < 0) | ((lower < 0) & np.isfinite(lower))
+            refuse(negative, "is negative", f"{model.name} is a model for positive values.")
+            if coding.zero_bound is None:
+                advice = (
+                    f"{model.name} takes the log of time. Give such rows a small positive time, "
+                    "use Interval(lower, upper), or use cox."
+                )
+                refuse(upper == 0, "has an event at time zero", advice)
+            else:
+                upper = np.where(upper == 0, coding.zero_bound, upper)
+            lower = np.where(lower == 0, -np.inf, lower)
+        observed = lower == upper
+        value = lower if observed.all() else np.where(observed | (upper == np.inf), lower, np.nan)
+        entry = None if outcome.entry is None else outcome.entry[rows]
+        truncated = entry is not None and np.isfinite(entry).any()
+        return Response(lower, upper, entry if truncated else None, value, observed)
+
+
+def _discrete(value: np.ndarray, last: float) -> Response:
+    lower, upper = np.where(value == 0, -np.inf, value - 1), np.where(value == last, np.inf, value)
+    return Response(lower, upper, None, value, np.ones(len(value), dtype=bool))
+
+
+def uninformative(outcome: Outcome, model: ModelSpec) -> np.ndarray:
+    """The rows whose bounds rule nothing out, such as those censored at time 0."""
+    if outcome.levels is not None:
+        return np.zeros(len(outcome.missing), dtype=bool)
+    open_below = outcome.lower == -np.inf
+    if model.outcome == "positive":
+        open_below |= outcome.lower == 0
+    return open_below & (outcome.upper == np.inf)
+
+
+def check_informative(response: Response, label: str) -> None:
+    """Refuse a training response from which no distribution can be learnt."""
+    if not np.isfinite(response.upper).any() and not response.observed.any():
+        raise DataError(f"{label} has no events: all {len(response.upper):,} rows are censored.")
+    if not np.isfinite(response.lower).any() and not response.observed.any():
+        raise DataError(f"{label} has no lower bound in any row: all are left-censored.")
+    lower, upper = response.lower, response.upper
+    same_time = lower.min() == lower.max() and (
+        response.observed.any() or upper.min() == upper.max()
+    )
+    if same_time:
+        raise DataError(f"The response {label} is constant over the {len(lower):,} usable row(s).")

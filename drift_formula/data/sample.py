@@ -1,0 +1,187 @@
+"""A formula and a table to the training rows, and the encoder that replays them."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from drift_formula import limits
+from drift_formula.data.columns import Categories, Column, name_rows, to_categories
+from drift_formula.data.dataset import Dataset
+from drift_formula.data.encoder import Encoder
+from drift_formula.data.evaluate import Scope
+from drift_formula.data.linear import FactorCoding, LinearTerm, learn_factor, learn_terms
+from drift_formula.data.notes import REASONS, count_rows, describe_reference, write_notes
+from drift_formula.data.recipe import GROUPING, Recipe, write_recipe
+from drift_formula.data.response import check_informative
+from drift_formula.data.rows import History, Selection, select_rows
+from drift_formula.data.series import Tail, row_clock
+from drift_formula.data.table import Table, as_frame, raw_column
+from drift_formula.exceptions import DataError
+from drift_formula.formula.constants import Context
+from drift_formula.formula.expressions import display
+from drift_formula.formula.rules import term_expressions, terms_of
+from drift_formula.formula.spelling import listing, shorten
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A private copy of the caller's table, its usable rows, and what was learnt from them."""
+
+    frame: pd.DataFrame
+    encoder: Encoder
+    rows: Dataset
+
+    def on(self, frame: Any) -> "Sample":
+        """The same model on other rows, such as a fold. See ``learn``."""
+        return learn(self.encoder, frame)
+
+    def labels(self, column: str) -> np.ndarray:
+        """Integer codes, from 0 without gaps, of a column on the kept rows."""
+        if not isinstance(column, str):
+            raise DataError(f"Expected the name of a column, not a {type(column).__name__}.")
+        codes = to_categories(raw_column(self.frame, column)).codes[self.rows.kept]
+        if (codes < 0).any():
+            rows = name_rows(self.frame.index, self.rows.kept[codes < 0])
+            raise DataError(f"Column {column!r} is missing in {rows}.")
+        return np.unique(codes, return_inverse=True)[1]
+
+
+def prepare(
+    formula: str,
+    data: Any,
+    family: str | None = None,
+    weights: str | None = None,
+    time: str | None = None,
+    context: Context | None = None,
+) -> Sample:
+    """Check a formula against a table, and encode the usable rows.
+
+    >>> sample = prepare("y ~ x + g", {"y": [1.5, 2, 4], "x": [1, 2, 3], "g": ["a", "b", "a"]})
+    >>> [block.names for block in sample.rows.linear["location"]]
+    [('x',), ('g[T.b]',)]
+    """
+    frame = as_frame(data, private=True)
+    return _learn(*write_recipe(formula, frame, family, weights, time, context))
+
+
+def plan(
+    formula: str,
+    data: Any,
+    family: str | None = None,
+    weights: str | None = None,
+    time: str | None = None,
+    context: Context | None = None,
+) -> Recipe:
+    """The first half of ``prepare``, for a table that is only fitted in groups."""
+    return write_recipe(formula, as_frame(data), family, weights, time, context)[0]
+
+
+def learn(recipe: Recipe, data: Any) -> Sample:
+    """Follow a recipe on these rows, learning factor levels and stateful transforms from them.
+
+    The response keeps its coding and order. An ordinal level that these rows lack has no
+    threshold to estimate, so it is left out, and ``Encoder.unseen`` marks new rows that have it.
+    """
+    return _learn(recipe, Table(as_frame(data, private=True), recipe.schema))
+
+
+def _learn(recipe: Recipe, table: Table) -> Sample:
+    lags = [spec for spec in recipe.special if spec.lags]
+    terms = [term for part in recipe.parts.values() for term in terms_of(part)]
+    columns = recipe.reads(*(x for _, kind, each in terms if kind != "lags" for x in each))
+    states = dict(recipe.coding.states)
+    selection = select_rows(recipe, table, columns, lags, states, response=True)
+    if not len(selection.kept):
+        raise DataError(_why_no_rows(table, selection))
+    scope = Scope(table, selection.kept, recipe.context or {}, states)
+    factors: dict[str, FactorCoding] = {}
+    linear = {name: learn_terms(part, scope, factors) for name, part in recipe.parts.items()}
+    variables = _learn_variables(recipe, scope, factors)
+    _check_size(recipe, linear, factors)
+    fields = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(Recipe)}
+    fields["schema"] = {
+        name: _with_levels(name, scope, column) for name, column in recipe.schema.items()
+    }
+    if selection.outcome and (levels := selection.outcome.levels):
+        present = Categories(levels.codes[selection.kept], levels.levels).present()
+        kept_levels = tuple(level for level in recipe.coding.levels if level in present)
+        fields["coding"] = dataclasses.replace(recipe.coding, levels=kept_levels)
+    tail = selection.history and _tail(recipe, table, selection.history)
+    encoder = Encoder(
+        **fields, states=states, factors=factors, variables=variables, linear=linear, tail=tail
+    )
+    rows = encoder.assemble(scope, selection, recipe.special, linear)
+    assert rows.response is not None
+    check_informative(rows.response, recipe.formula.response.label)
+    notes = write_notes(encoder, scope, selection)
+    references = {part: describe_reference(encoder, rows, part) for part in recipe.parts}
+    return Sample(
+        table.frame, dataclasses.replace(encoder, notes=notes, references=references), rows
+    )
+
+
+def _why_no_rows(table: Table, selection: Selection) -> str:
+    if not len(table):
+        return "The data has no rows."
+    causes = [f"{count_rows(n)} {REASONS[why]}" for why, n in selection.dropped.items() if n]
+    empty = [repr(name) for name in table.schema if table.missing([name]).all()]
+    hint = f" Every value of {listing(empty)} is missing." if empty else ""
+    return f"No rows are left to fit, after dropping {' and '.join(causes)}.{hint}"
+
+
+def _with_levels(name: str, scope: Scope, column: Column) -> Column:
+    """A column with the levels of the kept rows. Ordered levels all stay, to keep their order."""
+    if column.kind != "factor":
+        return column
+    values = scope.table.column(name)
+    assert isinstance(values, Categories)
+    if not column.ordered and len(scope.kept) < len(scope.table):
+        values = Categories(values.codes[scope.kept], values.levels)
+    return dataclasses.replace(column, levels=values.levels if column.ordered else values.present())
+
+
+def _learn_variables(
+    recipe: Recipe, scope: Scope, factors: dict[str, FactorCoding]
+) -> dict[str, str]:
+    variables: dict[str, str] = {}
+    for spec in (spec for spec in recipe.special if not spec.lags):
+        for expression in term_expressions(spec):
+            grouping = spec.kind in GROUPING or expression == spec.by
+            if not grouping and not isinstance(scope.value(expression), Categories):
+                variables[expression] = "number"
+                continue
+            factors[expression] = coding = learn_factor(expression, scope.categories(expression))
+            if grouping or spec.kind in ("deep", "joint"):
+                variables.setdefault(expression, "factor")
+            elif len(coding.levels) <= 2 and spec.kind != "offset":
+                variables[expression] = "indicator"
+            else:
+                raise DataError(
+                    f"{spec.label} needs numbers, but {display(expression)} holds the levels "
+                    f"{listing([repr(level) for level in coding.levels], 4)}. Use a factor as an "
+                    "ordinary term, in re(g), or in by=g."
+                )
+    return variables
+
+
+def _check_size(
+    recipe: Recipe, linear: dict[str, tuple[LinearTerm, ...]], factors: dict[str, FactorCoding]
+) -> None:
+    """Count the coefficients that are known already. Bases of default size add to them later."""
+    sizes = [(len(term.names), term.label) for terms in linear.values() for term in terms]
+    for spec in recipe.special:
+        groups = spec.arguments if spec.kind == "re" else [spec.by] if spec.by else []
+        levels = math.prod(len(factors[expression].levels) for expression in groups)
+        sizes.append((levels * math.prod(spec.k or ()) * (spec.lags or 1), spec.label))
+    if sizes:
+        limits.check_coefficients(sum(size for size, _ in sizes), shorten(max(sizes)[1]))
+
+
+def _tail(recipe: Recipe, table: Table, history: History) -> Tail:
+    longest = max(spec.lags or 0 for spec in recipe.special)
+    values = {expression: series[-longest:].copy() for expression, series in history.series.items()}
+    return Tail(values, history.clock or row_clock(table.frame.index))

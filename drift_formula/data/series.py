@@ -1,0 +1,172 @@
+"""Rows in time order: the step between them, their lags, and the times that come next."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.data.columns import Column, from_numbers, name_rows, to_dates, to_numbers
+from drift_formula.exceptions import DataError
+from drift_formula.records import record
+
+_DAY = 86_400
+
+
+@record("clock")
+@dataclass(frozen=True)
+class Clock:
+    """Consecutive rows lie ``step`` ``unit``s apart.
+
+    ``unit`` is ``number``, ``second``, ``day``, ``business day``, ``month`` or ``month end``. The
+    calendar units follow local time, so that a change of summer time is no gap. ``last`` is the
+    last training time as ``column`` reads it, and ``period`` the frequency of pandas periods.
+    """
+
+    name: str | None
+    column: Column
+    unit: str
+    step: float
+    last: float
+    period: str | None = None
+
+    def future(self, steps: int) -> pd.Index:
+        """The times after the last."""
+        ahead = self.step * np.arange(1, steps + 1)
+        if self.column.kind not in ("date", "duration"):
+            times = self.last + ahead
+            whole = (times == np.round(times)).all()
+            return pd.Index(times.astype(np.int64) if whole else times, name=self.name)
+        last = from_numbers(np.array([self.last]), self.column).iloc[0]
+        if self.unit == "second":
+            index = pd.Index(last + pd.to_timedelta(ahead, unit="s").round("ms"))
+        else:
+            offset = {
+                "day": lambda count: pd.DateOffset(days=count),
+                "business day": pd.offsets.BDay,
+                "month": lambda count: pd.DateOffset(months=count),
+                "month end": pd.offsets.MonthEnd,
+            }[self.unit]
+            local = pd.DatetimeIndex([last.tz_localize(None) + offset(int(n)) for n in ahead])
+            index = local.tz_localize(last.tz, np.ones(steps, dtype=bool), "shift_forward")
+        return (pd.DatetimeIndex(index).to_period(self.period) if self.period else index).rename(
+            self.name
+        )
+
+
+@record("tail")
+@dataclass(frozen=True)
+class Tail:
+    """The end of the training series: each lagged expression's last values, oldest first."""
+
+    values: dict[str, np.ndarray]
+    clock: Clock
+
+    def future_index(self, steps: int) -> pd.Index:
+        """The times, or row numbers, of the next rows."""
+        return self.clock.future(steps)
+
+
+def time_order(series: pd.Series, column: Column) -> np.ndarray:
+    """The positions of the rows that have a time, earliest first."""
+    times = to_numbers(series, column)
+    if np.isinf(times).any():
+        rows = name_rows(series.index, np.flatnonzero(np.isinf(times)))
+        raise DataError(f"The time column {series.name!r} is infinite in {rows}.")
+    return np.argsort(times, kind="stable")[: np.count_nonzero(~np.isnan(times))]
+
+
+def _ticks(series: pd.Series, column: Column) -> dict[str, np.ndarray]:
+    """Sorted times in each unit that can express them, coarsest first."""
+    numbers = to_numbers(series, column)
+    if column.kind not in ("date", "duration"):
+        return {"number": numbers}
+    ticks = {}
+    if column.kind == "date":
+        local = pd.DatetimeIndex(to_dates(series, column)).tz_localize(None)
+        if (local - local.normalize()).nunique() == 1:
+            days = local.to_numpy().astype("datetime64[D]")
+            months = days.astype("datetime64[M]").astype(float)
+            if local.is_month_end.all():
+                ticks["month end"] = months
+            if local.day.nunique() == 1:
+                ticks["month"] = months
+            ticks["day"] = days.astype(float)
+            if np.is_busday(days).all():
+                ticks["business day"] = np.busday_count("1970-01-01", days).astype(float)
+    return {**ticks, "second": np.round(numbers * _DAY, 5)}
+
+
+def _irregular(ticks: np.ndarray, step: float) -> np.ndarray:
+    # The tolerance admits times such as 1949.083, 1949.167, 1949.25.
+    return np.flatnonzero(np.abs(np.diff(ticks) - step) > 0.02 * step)
+
+
+def _usual_step(ticks: np.ndarray) -> float:
+    gaps = np.diff(ticks)
+    step = np.quantile(gaps, 0.5, method="lower")
+    return float(step if len(_irregular(ticks, step)) else (ticks[-1] - ticks[0]) / len(gaps))
+
+
+def read_clock(
+    series: pd.Series, column: Column, fitted: Clock | None = None
+) -> tuple[np.ndarray, Clock]:
+    """The rows in time order, and their clock. A gap, a repeat or a new step is refused."""
+    order, name = time_order(series, column), str(series.name)
+    ordered = series.iloc[order]
+    if len(order) < 2:
+        return order, fitted or Clock(name, Column("number"), "number", 1.0, 0.0)
+    ticks = _ticks(ordered, column)
+    if len(repeats := np.flatnonzero(np.diff(list(ticks.values())[-1]) == 0)):
+        at = repeats[0]
+        raise DataError(
+            f"The time column {name!r} has a duplicate: {ordered.iloc[at]} is in "
+            f"{name_rows(series.index, order[at : at + 2])}. lags needs one series with one row "
+            "per time; for several series use fit_groups."
+        )
+    if fitted:
+        unit, step = fitted.unit, fitted.step
+    else:
+        steps = {unit: _usual_step(values) for unit, values in ticks.items()}
+        unit = min(steps, key=lambda unit: len(_irregular(ticks[unit], steps[unit])))
+        step = steps[unit]
+    wrong = _irregular(ticks[unit], step) if unit in ticks else np.zeros(1, dtype=int)
+    if len(wrong):
+        usual = f"{step:g}" if unit == "number" else f"{step:g} {unit}(s)"
+        raise DataError(
+            f"The time column {name!r} has a gap or another step between {ordered.iloc[wrong[0]]} "
+            f"and {ordered.iloc[wrong[0] + 1]}, where its step {'in the fit ' if fitted else ''}is "
+            f"{usual}. lags needs equal steps: add any absent times as rows of missing values."
+        )
+    period = series.dt.freq.freqstr if isinstance(series.dtype, pd.PeriodDtype) else None
+    period = period and str(series.dtype)[len("period[") : -1]
+    last = float(to_numbers(ordered.iloc[-1:], column)[0])
+    return order, Clock(name, column, unit, step, last, period)
+
+
+def row_clock(index: pd.Index) -> Clock:
+    """The clock of rows that are taken in order: their index if it is regular, else their count."""
+    is_time = isinstance(index, pd.DatetimeIndex | pd.PeriodIndex)
+    if (is_time or index.dtype.kind in "iu") and index.is_monotonic_increasing:
+        zone = getattr(index, "tz", None)
+        column = Column("date", zone=str(zone) if zone else None) if is_time else Column("number")
+        try:
+            clock = read_clock(pd.Series(index), column)[1]
+        except DataError:
+            pass
+        else:
+            name = index.name if isinstance(index.name, str) else None
+            return Clock(name, column, clock.unit, clock.step, clock.last, clock.period)
+    return Clock(None, Column("number"), "number", 1.0, len(index) - 1.0)
+
+
+def lag_matrix(series: np.ndarray, places: np.ndarray, lags: int) -> np.ndarray:
+    """Lags 1 to ``lags`` of a series in time order, for rows at these places in it."""
+    if not len(places):
+        return np.empty((0, lags))
+    return np.lib.stride_tricks.sliding_window_view(series, lags)[:, ::-1][places - lags]
+
+
+def lacks_history(series: np.ndarray, lags: int) -> np.ndarray:
+    """The places in a series whose ``lags`` earlier values include a missing one."""
+    missing_before = np.concatenate([[0], np.cumsum(np.isnan(series))])[:-1]
+    return missing_before > missing_before[np.maximum(np.arange(len(series)) - lags, 0)]

@@ -1,0 +1,108 @@
+"""The caller's table as a private frame, whose columns are cleaned when first read."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.data.columns import Categories, Column, to_categories, to_numbers
+from drift_formula.exceptions import DataError
+from drift_formula.formula.spelling import listing, shorten, suggest
+
+_COPY_ON_WRITE = int(pd.__version__.partition(".")[0]) >= 3
+
+
+def as_frame(data: Any, private: bool = False) -> pd.DataFrame:
+    """A pandas frame with text column names. A ``private`` one ignores later edits of ``data``."""
+    if isinstance(data, pd.DataFrame):
+        frame = data.copy(deep=private and not _COPY_ON_WRITE)
+    elif isinstance(data, Mapping):
+        one_row = all(pd.api.types.is_scalar(value) for value in data.values())
+        try:
+            frame = pd.DataFrame(dict(data), index=[0] if one_row else None)
+        except (ValueError, TypeError) as error:
+            raise DataError(f"The dict is not a table of equally long columns: {error}") from None
+    else:
+        frame = data.to_pandas() if hasattr(data, "to_pandas") else None  # type: ignore[assignment]
+    if not isinstance(frame, pd.DataFrame):
+        hint = " For one row, write frame.iloc[[0]]." if isinstance(data, pd.Series) else ""
+        raise DataError(
+            "The data must be a pandas or Polars DataFrame, an Arrow table or a dict of columns, "
+            f"not a {type(data).__name__}.{hint}"
+        )
+    if not all(isinstance(name, str) for name in frame.columns):
+        frame.columns = pd.Index([str(name) for name in frame.columns])
+    return frame
+
+
+def has_column(frame: pd.DataFrame, name: str) -> bool:
+    """Whether a name is a column or a level of the index."""
+    return name in frame.columns or name in frame.index.names
+
+
+def not_found(frame: pd.DataFrame, name: str) -> str:
+    """The message for a column that the frame lacks."""
+    names = list(frame.columns)
+    hint = suggest(name, names)
+    if len(names) == 1 and any(separator in names[0] for separator in ";\t|,"):
+        hint = " The file seems to have been read with the wrong sep=."
+    elif not hint and any(column.startswith("Unnamed: ") for column in names[1:]):
+        hint = " The file may have lines above its header; see skiprows=."
+    columns = listing([repr(column) for column in names], 12) or "none"
+    return f"The data has no column {shorten(name)!r}.{hint} Its columns are {columns}."
+
+
+def raw_column(frame: pd.DataFrame, name: str) -> pd.Series:
+    """A column as the caller gave it."""
+    if not has_column(frame, name):
+        raise DataError(not_found(frame, name))
+    if name not in frame.columns:
+        return pd.Series(frame.index.get_level_values(name), index=frame.index, name=name)
+    series = frame[name]
+    if isinstance(series, pd.DataFrame):
+        raise DataError(f"The data has {series.shape[1]} columns named {name!r}.")
+    if isinstance(series.dtype, pd.SparseDtype):
+        return series.sparse.to_dense()
+    if isinstance(series.dtype, pd.ArrowDtype) and hasattr(series.dtype.pyarrow_dtype, "ordered"):
+        return series.array.__arrow_array__().to_pandas().set_axis(frame.index).rename(name)
+    return series
+
+
+class Table:
+    """A frame read by position through a schema. Columns that nothing reads are never touched."""
+
+    def __init__(self, frame: pd.DataFrame, schema: Mapping[str, Column]) -> None:
+        self.frame = frame
+        self.schema = schema
+        self._cleaned: dict[str, np.ndarray | Categories] = {}
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    def column(self, name: str) -> np.ndarray | Categories:
+        """All rows of a column."""
+        if name not in self._cleaned:
+            series, column = raw_column(self.frame, name), self.schema[name]
+            if column.kind == "factor":
+                self._cleaned[name] = _in_training_order(to_categories(series), column)
+            else:
+                self._cleaned[name] = to_numbers(series, column)
+        return self._cleaned[name]
+
+    def missing(self, names: Iterable[str]) -> np.ndarray:
+        """The rows that lack a value in any of these columns."""
+        missing = np.zeros(len(self), dtype=bool)
+        for name in names:
+            values = self.column(name)
+            missing |= values.codes < 0 if isinstance(values, Categories) else np.isnan(values)
+        return missing
+
+
+def _in_training_order(values: Categories, column: Column) -> Categories:
+    """Levels that were ordered in the fit keep that order, however new data holds them."""
+    if not (column.ordered and column.levels):
+        return dataclasses.replace(values, ordered=column.ordered)
+    levels = tuple(dict.fromkeys((*column.levels, *values.present())))
+    return Categories(values.positions(levels), levels, len(levels) == len(column.levels))

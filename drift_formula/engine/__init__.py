@@ -1,0 +1,1 @@
+"""Tensors into estimates: base distributions, flows, one likelihood and its optimisers."""

@@ -1,0 +1,96 @@
+"""Base distributions: parameter-free, log-concave, and accurate far into both tails."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+Function = Callable[[Tensor], Tensor]
+
+
+def log1mexp(x: Tensor) -> Tensor:
+    """log(1 - exp(x)) for x <= 0, with each branch kept off the other's pole."""
+    near = torch.log(-torch.expm1(x.clamp(-0.7, 0)))
+    far = torch.log1p(-torch.exp(x.clamp(max=-0.6)))
+    return torch.where(x > -0.69, near, far)
+
+
+@dataclass(frozen=True)
+class Base:
+    """``score`` and ``curvature`` are the first two derivatives of ``logpdf``.
+
+    ``tail_rates`` are the limits of the score's size on the left and on the right.
+    """
+
+    logpdf: Function
+    score: Function
+    curvature: Function
+    logcdf: Function
+    logsf: Function
+    ppf: Function
+    isf: Function
+    tail_rates: tuple[float, float]
+
+    def log_between(self, lower: Tensor, upper: Tensor) -> Tensor:
+        """log P(lower < Z <= upper), through the tail in which the difference keeps its digits."""
+        right = lower + upper > 0
+        outer = torch.where(right, self.logsf(lower), self.logcdf(upper))
+        inner = torch.where(right, self.logsf(upper), self.logcdf(lower))
+        return outer + log1mexp((inner - outer).nan_to_num(nan=0.0, neginf=-math.inf))
+
+    def mirrored(self) -> "Base":
+        """The distribution of -Z."""
+        return Base(
+            logpdf=lambda z: self.logpdf(-z),
+            score=lambda z: -self.score(-z),
+            curvature=lambda z: self.curvature(-z),
+            logcdf=lambda z: self.logsf(-z),
+            logsf=lambda z: self.logcdf(-z),
+            ppf=lambda p: -self.isf(p),
+            isf=lambda p: -self.ppf(p),
+            tail_rates=self.tail_rates[::-1],
+        )
+
+
+def _gumbel_logcdf(z: Tensor) -> Tensor:
+    return torch.where(z < -36, z, log1mexp(-z.clamp(-37, 700).exp()))
+
+
+_GUMBEL_MIN = Base(
+    logpdf=lambda z: z.clamp(max=1e300) - z.exp(),
+    score=lambda z: 1 - z.exp(),
+    curvature=lambda z: -z.exp(),
+    logcdf=_gumbel_logcdf,
+    logsf=lambda z: -z.exp(),
+    ppf=lambda p: torch.log(-torch.log1p(-p)),
+    isf=lambda p: torch.log(-torch.log(p)),
+    tail_rates=(1.0, math.inf),
+)
+
+BASES = {
+    "normal": Base(
+        logpdf=lambda z: -0.5 * (z * z + math.log(2 * math.pi)),
+        score=torch.neg,
+        curvature=lambda z: torch.full_like(z, -1.0),
+        logcdf=torch.special.log_ndtr,
+        logsf=lambda z: torch.special.log_ndtr(-z),
+        ppf=torch.special.ndtri,
+        isf=lambda p: -torch.special.ndtri(p),
+        tail_rates=(math.inf, math.inf),
+    ),
+    "logistic": Base(
+        logpdf=lambda z: 2 * logsigmoid(z.abs()) - z.abs(),
+        score=lambda z: 1 - 2 * z.sigmoid(),
+        curvature=lambda z: -2 * z.sigmoid() * (-z).sigmoid(),
+        logcdf=logsigmoid,
+        logsf=lambda z: logsigmoid(-z),
+        ppf=torch.logit,
+        isf=lambda p: -torch.logit(p),
+        tail_rates=(1.0, 1.0),
+    ),
+    "gumbel_min": _GUMBEL_MIN,
+    "gumbel_max": _GUMBEL_MIN.mirrored(),
+}

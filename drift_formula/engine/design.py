@@ -1,0 +1,177 @@
+"""Design matrices that are never expanded by row unless they are small."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+Rows = Tensor | slice
+
+CHUNK = 4096  # rows whose dense products stay in cache
+WIDE = 48  # dummies beyond this many are cheaper by index at any size
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Columns whose row i is ``table[index[i]]``.
+
+    Without an index the table has every row. Without a table the columns are dummies, and the
+    index ``width`` stands for a row of zeros.
+    """
+
+    table: Tensor | None
+    index: Tensor | None
+    width: int
+
+    @classmethod
+    def of(cls, table: Tensor, index: Tensor | None = None) -> "Columns":
+        return cls(table, index, table.shape[1])
+
+    @classmethod
+    def dummies(cls, codes: Tensor, width: int) -> "Columns":
+        """A negative code is a row of zeros."""
+        return cls(None, codes.masked_fill(codes < 0, width), width)
+
+    @property
+    def cells(self) -> int:
+        return self.width + 1 if self.table is None else len(self.table)
+
+    def take(self, rows: Rows) -> "Columns":
+        if self.index is not None:
+            return replace(self, index=self.index[rows])
+        return self if self.table is None else replace(self, table=self.table[rows])
+
+    def select(self, mask: Tensor) -> "Columns":
+        """The columns where ``mask`` is True. Dummies go all together or not at all."""
+        if self.table is None or mask.all():
+            return replace(self, width=int(mask.sum()))
+        return Columns.of(self.table[:, mask], self.index)
+
+    def to(self, device: torch.device) -> "Columns":
+        table, index = (None if t is None else t.to(device) for t in (self.table, self.index))
+        return Columns(table, index, self.width)
+
+    def dense(self) -> Tensor:
+        if self.table is None:
+            assert self.index is not None
+            levels = torch.arange(self.width, device=self.index.device)
+            return (self.index[:, None] == levels).double()
+        return self.table if self.index is None else self.table.index_select(0, self.index)
+
+    def times(self, coefficients: Tensor) -> Tensor:
+        """X b, for a vector b or a matrix with a column per draw."""
+        if self.table is None:
+            by_cell = torch.cat([coefficients, coefficients.new_zeros(1, *coefficients.shape[1:])])
+        else:
+            by_cell = self.table @ coefficients
+        return by_cell if self.index is None else by_cell.index_select(0, self.index)
+
+    def by_cell(self, values: Tensor) -> Tensor:
+        return values if self.index is None else torch.bincount(self.index, values, self.cells)
+
+    def contract(self, by_cell: Tensor) -> Tensor:
+        """table' v, for v with a row per cell."""
+        return by_cell[: self.width] if self.table is None else self.table.T @ by_cell
+
+    def cross(self, other: "Columns", weights: Tensor) -> Tensor:
+        """X' diag(weights) Z."""
+        if self.index is other.index and self.table is not None and other.table is not None:
+            return _dense_cross(self.table, other.table, self.by_cell(weights))
+        if self is other:
+            return torch.diag(self.contract(self.by_cell(weights)))
+        if self.index is not None and other.index is not None:
+            pairs = self.cells * other.cells
+            if pairs <= 3 * len(weights) or (self.table is None and other.table is None):
+                pair = torch.add(other.index, self.index, alpha=other.cells)
+                sums = torch.bincount(pair, weights, pairs).view(self.cells, other.cells)
+                if self.width < other.width:
+                    return other.contract(self.contract(sums).T).T
+                return self.contract(other.contract(sums.T).T)
+        # The rows of the narrower table are summed into the cells of the other side.
+        if self.index is None or other.table is None:
+            return other.cross(self, weights).T
+        if self.table is not None and other.index is not None and self.width < other.width:
+            return other.cross(self, weights).T
+        source = torch.arange(len(weights), device=weights.device) if other.index is None else other.index
+        links = torch.sparse_coo_tensor(
+            torch.stack([self.index, source]), weights, (self.cells, other.cells), check_invariants=False
+        )
+        return self.contract(links @ other.table)
+
+
+def _dense_cross(left: Tensor, right: Tensor, weights: Tensor) -> Tensor:
+    total = left.new_zeros(left.shape[1], right.shape[1])
+    # A symmetric product needs only its upper blocks.
+    half = left.shape[1] // 2 if left is right and left.shape[1] > 64 else 0
+    for a, b, w in zip(left.split(CHUNK), right.split(CHUNK), weights.split(CHUNK), strict=True):
+        weighted = b * w[:, None]
+        total[:half] += a[:, :half].T @ weighted
+        total[half:, half:] += a[:, half:].T @ weighted[:, half:]
+    total[half:, :half] = total[:half, half:].T
+    return total
+
+
+@dataclass(frozen=True)
+class Design:
+    """Blocks of columns side by side, and an offset with a value per row."""
+
+    blocks: tuple[Columns, ...]
+    offset: Tensor
+
+    @classmethod
+    def of(cls, blocks: Sequence[Columns], offset: Tensor, expand: bool = False) -> "Design":
+        """Neighbouring dense blocks are merged. ``expand`` makes all but wide dummies dense."""
+
+        def dense(block: Columns) -> bool:
+            return block.index is None or (expand and (block.table is not None or block.width < WIDE))
+
+        merged: list[Columns] = []
+        for is_dense, run in groupby((block for block in blocks if block.width), dense):
+            if is_dense:
+                merged.append(Columns.of(torch.cat([block.dense() for block in run], dim=1)))
+            else:
+                merged.extend(run)
+        return cls(tuple(merged), offset)
+
+    @property
+    def width(self) -> int:
+        return sum(block.width for block in self.blocks)
+
+    def spans(self) -> Iterator[tuple[Columns, slice]]:
+        start = 0
+        for block in self.blocks:
+            yield block, slice(start, start + block.width)
+            start += block.width
+
+    def take(self, rows: Rows) -> "Design":
+        return Design(tuple(block.take(rows) for block in self.blocks), self.offset[rows])
+
+    def to(self, device: torch.device) -> "Design":
+        return Design(tuple(block.to(device) for block in self.blocks), self.offset.to(device))
+
+    def dense(self) -> Tensor:
+        nothing = self.offset.new_zeros(len(self.offset), 0)
+        return torch.cat([nothing, *(block.dense() for block in self.blocks)], dim=1)
+
+    def times(self, coefficients: Tensor) -> Tensor:
+        """X b, without the offset."""
+        total = self.offset.new_zeros(len(self.offset), *coefficients.shape[1:])
+        for block, span in self.spans():
+            total += block.times(coefficients[span])
+        return total
+
+    def transposed_times(self, values: Tensor) -> Tensor:
+        parts = [block.contract(block.by_cell(values)) for block in self.blocks]
+        return torch.cat([values.new_zeros(0), *parts])
+
+    def cross(self, other: "Design", weights: Tensor) -> Tensor:
+        total = weights.new_zeros(self.width, other.width)
+        for left, rows in self.spans():
+            for right, columns in other.spans():
+                if self is other and columns.start < rows.start:
+                    total[rows, columns] = total[columns, rows].T
+                else:
+                    total[rows, columns] = left.cross(right, weights)
+        return total

@@ -1,0 +1,181 @@
+"""Penalised Newton, with the penalty strengths tuned between steps."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from drift_formula.engine.penalty import SETTLED, Penalties, cholesky, inverse_root, solve
+from drift_formula.engine.problem import Problem
+from drift_formula.records import record
+
+MAX_STEPS = 200
+TUNED_STEPS = 80  # after these the strengths are held, so that the steps can converge
+PILOT_ROWS = 12_000
+
+
+@record("estimate")
+@dataclass(frozen=True)
+class Estimate:
+    """``covariance`` is the inverse penalised information, given the ``strengths``.
+
+    ``active`` is False for aliased parameters, which stay 0. ``escaping`` marks those whose
+    optimum is at infinity. ``failure`` says why the steps stopped short, or is empty.
+    """
+
+    theta: Tensor
+    covariance: Tensor
+    penalties: Penalties
+    strengths: Tensor
+    active: Tensor
+    escaping: Tensor
+    steps: int
+    failure: str
+
+    @property
+    def precision(self) -> Tensor:
+        return self.strengths @ self.penalties.shapes
+
+    @property
+    def edf(self) -> Tensor:
+        """Effective degrees of freedom of each parameter."""
+        return (1 - self.covariance.diagonal() * self.precision).clamp(0, 1) * self.active
+
+    def cpu(self) -> "Estimate":
+        tensors = {name: v.cpu() for name, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, penalties=self.penalties.to(torch.device("cpu")), **tensors)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where the steps begin. A NaN strength is chosen from the first information."""
+
+    theta: Tensor
+    strengths: Tensor
+    active: Tensor
+
+
+def maximise(
+    problem: Problem,
+    penalties: Penalties,
+    start: Start,
+    tick: Callable[[], object] = lambda: None,
+    tolerance: float | None = None,
+    ridge: float = 0.0,
+) -> Estimate:
+    """Maximise the penalised likelihood and its Laplace evidence.
+
+    ``tolerance`` bounds the Newton decrement, which is the squared length of the remaining step in
+    standard errors. ``ridge`` ties the parameters loosely to their start.
+    """
+    theta, strengths, active = start.theta, start.strengths, start.active
+    location, flow = problem.span("location"), problem.span("flow")
+    smooth = bool(penalties.shapes[:, : flow.start].any())
+    restricted = bool(penalties.shapes[:, location].any()) and len(problem.censoring.exact) > 0
+    rough = tolerance is not None
+    tolerance = tolerance or (1e-3 if smooth else 1e-5 if len(penalties) else 1e-8)
+    rounds = 8 if len(theta) < 300 else 4 if len(theta) < 1000 else 1
+    share: Tensor | float = 1.0
+    escaping = torch.zeros_like(active)
+    failure = f"it was still moving after {MAX_STEPS} Newton steps"
+    decrement, length, close = math.inf, 1.0, False
+
+    for steps in range(1, MAX_STEPS + 1):
+        tick()
+        # The observed information converges faster, but is reliable only near the optimum.
+        observed = close and "scale" in problem.designs and (not smooth or steps > TUNED_STEPS)
+        value, gradient, information = problem.derivatives(theta, share, observed)
+        if not (math.isfinite(value) and information.isfinite().all()):
+            failure = "the likelihood is not finite"
+            factor = torch.diag(torch.full_like(theta, math.nan))
+            strengths = strengths.nan_to_num(1.0)
+            break
+        gradient, information = _restrict(gradient, information, active)
+        gradient -= ridge * (theta - start.theta)
+        information.diagonal().add_(ridge)
+        if steps == 1:
+            strengths = torch.where(strengths.isnan(), penalties.initial(information), strengths)
+        trusted = length == 1 and (steps > 1 or not start.strengths.isnan().all())
+        tuned = rounds if steps <= TUNED_STEPS and (trusted or steps > 10) else 0
+        strengths, factor, slope = penalties.tune(strengths, theta, gradient, information, tuned)
+        precision = strengths @ penalties.shapes
+        step = solve(factor, gradient - precision * theta)
+        decrement = float(step @ (gradient - precision * theta))
+        settled = not len(penalties) or steps > TUNED_STEPS or (tuned and slope < 2 * SETTLED)
+
+        if rough and decrement < tolerance and tuned:
+            theta, failure = problem.move(theta, step), ""
+            break
+        if decrement < tolerance and settled and (close or smooth or "scale" not in problem.designs):
+            escaping = _escaping(problem, theta, step) & (precision == 0)
+            # Towards infinity the steps stay long while the gain vanishes.
+            if not escaping.any() or decrement < 1e-9:
+                theta, failure = problem.move(theta, step), ""
+                break
+        close = decrement < 1
+
+        current = value - 0.5 * float(precision @ theta.square())
+        moved, length = _line_search(problem, theta, step, precision, share, current)
+        if moved is None:
+            failure = "" if decrement < 1e-2 else "no step improves the likelihood"
+            break
+        theta = moved
+        if restricted and steps <= TUNED_STEPS:
+            root = inverse_root(factor[location, location]) * active[location, None]
+            edf = (active[location] * (1 - root.square().sum(1) * precision[location])).sum()
+            share = problem.shares(theta, root, float(edf))
+
+    root = inverse_root(factor) * active[:, None]
+    if not failure and not rough and not cholesky(information + torch.diag(precision))[1]:
+        failure = "" if escaping.any() else "the likelihood is flat or curves upwards at the end"
+    return Estimate(theta, root @ root.T, penalties, strengths, active, escaping, steps, failure)
+
+
+def pilot(problem: Problem, penalties: Penalties, start: Start) -> Start:
+    """For many rows, a start from a subsample, in which early steps are cheap."""
+    if len(problem) < 4 * PILOT_ROWS or len(start.theta) > 1000:
+        return start
+    chosen = torch.randint(len(problem), (PILOT_ROWS,), generator=torch.Generator().manual_seed(0))
+    subsample = problem.take(chosen.to(start.theta.device))
+    subsample = replace(subsample, weights=subsample.weights / subsample.weights.mean())
+    # The ridge holds a level that the subsample lacks or separates.
+    found = maximise(subsample, penalties, start, tolerance=10.0, ridge=0.05)
+    if found.failure or not problem.value(found.theta) > problem.value(start.theta):
+        return start
+    return Start(found.theta, found.strengths, start.active)
+
+
+def _restrict(gradient: Tensor, information: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
+    if active.all():
+        return gradient, information
+    return gradient * active, information * active * active[:, None] + torch.diag(1.0 * ~active)
+
+
+def _line_search(
+    problem: Problem,
+    theta: Tensor,
+    step: Tensor,
+    precision: Tensor,
+    share: Tensor | float,
+    current: float,
+) -> tuple[Tensor | None, float]:
+    for halvings in range(40):
+        moved = problem.move(theta, step * 0.5**halvings)
+        value = problem.value(moved, share) - 0.5 * float(precision @ moved.square())
+        if math.isfinite(value) and value >= current - 1e-13 * abs(current):
+            return moved, 0.5**halvings
+    return None, 0.0
+
+
+def _escaping(problem: Problem, theta: Tensor, step: Tensor) -> Tensor:
+    """The parameters along which a step that gains almost nothing still moves some row."""
+    escaping = torch.zeros_like(theta, dtype=torch.bool)
+    for name in {"location", "scale"} & problem.designs.keys():
+        span = problem.span(name)
+        if step[span].numel() and step[span].abs().max() > 1e-3:
+            moves = (batch.designs[name].times(step[span]).abs().max() for batch in problem.batches)
+            if max(moves) > 0.02:
+                escaping[span] = step[span].abs() > 0.01 * step[span].abs().max()
+    return escaping

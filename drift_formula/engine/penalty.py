@@ -1,0 +1,116 @@
+"""Diagonal Gaussian priors, and the choice of their strengths by marginal likelihood."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from drift_formula.records import record
+
+SETTLED = 0.05  # slope of twice the log evidence, per unit of log strength
+WIDEST = 400  # a penalty on more coefficients than this has a well-determined strength
+
+
+def cholesky(matrix: Tensor) -> tuple[Tensor, bool]:
+    """A Cholesky factor, damped if need be, and whether the matrix was positive definite."""
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    definite, damping = not failed, 1e-12
+    size = matrix.diagonal().abs().clamp(min=1e-12)
+    while failed and damping < 1e8:
+        factor, failed = torch.linalg.cholesky_ex(matrix + torch.diag(damping * size))
+        damping *= 30
+    return (torch.diag(size.sqrt()) if failed else factor), definite
+
+
+def solve(factor: Tensor, vector: Tensor) -> Tensor:
+    half = torch.linalg.solve_triangular(factor, vector[:, None], upper=False)
+    return torch.linalg.solve_triangular(factor.T, half, upper=True)[:, 0]
+
+
+def inverse_root(factor: Tensor) -> Tensor:
+    """The upper triangular R with R R' = (L L')^-1."""
+    identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
+    return torch.linalg.solve_triangular(factor.T, identity, upper=True)
+
+
+@record("penalties")
+@dataclass(frozen=True)
+class Penalties:
+    """The prior precision is ``strengths @ shapes``, a row of ``shapes`` per penalty.
+
+    ``rates`` gives each prior sd, strength^(-1/2), an exponential prior. A rate of 0 leaves the
+    choice to the evidence alone.
+    """
+
+    shapes: Tensor
+    rates: Tensor
+
+    def __len__(self) -> int:
+        return len(self.rates)
+
+    def to(self, device: torch.device) -> "Penalties":
+        return Penalties(self.shapes.to(device), self.rates.to(device))
+
+    def initial(self, information: Tensor) -> Tensor:
+        """Strengths that leave about a fifth of each penalty's coefficients free."""
+        diagonal = information.diagonal().abs().clamp(min=1e-8)
+        ratios = [diagonal[shape > 0] / shape[shape > 0] for shape in self.shapes]
+        return diagonal.new_tensor([float(ratio.quantile(0.8)) for ratio in ratios])
+
+    def tune(
+        self, strengths: Tensor, theta: Tensor, gradient: Tensor, information: Tensor, rounds: int
+    ) -> tuple[Tensor, Tensor, float]:
+        """MacKay's updates on the quadratic model about ``theta``.
+
+        Returns the strengths, the Cholesky factor of the penalised information at them, and the
+        steepest slope of the evidence before any update.
+        """
+        steepest = 0.0
+        for done in range(rounds + 1):
+            precision = strengths @ self.shapes
+            factor, _ = cholesky(information + torch.diag(precision))
+            if done == rounds or not len(self):
+                break
+            mode = theta + solve(factor, gradient - precision * theta)
+            variance = inverse_root(factor).square().sum(1)
+            explained = (1 / precision.clamp(min=1e-300) - variance).clamp(min=0) * (precision > 0)
+            freedom = strengths * (self.shapes @ explained) + self.rates / strengths.sqrt()
+            size = strengths * (self.shapes @ mode.square())
+            slope = float(((freedom - size) / (1 + 0.02 * size)).abs().max())
+            steepest = steepest if done else slope
+            if slope < SETTLED:
+                break
+            # A penalty whose coefficients are already held at zero is left where it is.
+            ratio = ((freedom + 1e-4) / (size + 1e-4)).clamp(0.05, 20)
+            strengths = (strengths * ratio).clamp(1e-12, 1e20)
+        return strengths, factor, steepest
+
+    def widening(self, strengths: Tensor, theta: Tensor, covariance: Tensor) -> Tensor:
+        """What not knowing the strengths adds to the covariance.
+
+        Each strength in turn is integrated out on a grid, under a flat prior on the prior sd.
+        Without this, a term that the evidence shrinks to a line gets the band of a line.
+        """
+        added = torch.zeros_like(covariance)
+        precision = strengths @ self.shapes
+        for shape, strength in zip(self.shapes, strengths, strict=True):
+            own = shape.nonzero()[:, 0]
+            if len(own) > WIDEST:
+                continue
+            weight = (strength * shape[own]).sqrt()
+            scaled = weight[:, None] * covariance[own][:, own] * weight
+            held, axes = torch.linalg.eigh(scaled)
+            held = held.clamp(1e-12, 1 - 1e-12)
+            mode = axes.T @ (weight * theta[own])
+            # The strength times `factors` multiplies the precision along each axis by `gain`.
+            factors = torch.linspace(-20, 6, 105, dtype=theta.dtype).exp()[:, None]
+            gain = 1 + (factors - 1) * held
+            prior = 1 + (factors - 1) * strength * shape[own] / precision[own]
+            evidence = (mode.square() / held * (1 / gain - 1) - gain.log() + prior.log()).sum(1)
+            posterior = (0.5 * (evidence - factors[:, 0].log())).softmax(0)
+            shifts = mode * (1 / gain - 1)
+            spread = (posterior @ (held * (1 / gain - 1))).clamp(min=0)
+            extra = shifts.T @ (posterior[:, None] * shifts) + torch.diag(spread)
+            reach = covariance[:, own] @ (weight[:, None] * axes / held)
+            added += reach @ extra @ reach.T
+        return added

@@ -1,0 +1,65 @@
+"""A multilayer perceptron as plain tensors, so that it can be saved and trained as an ensemble."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from drift_formula.records import record
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": torch.relu,
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "softplus": functional.softplus,
+    "elu": functional.elu,
+    "gelu": functional.gelu,
+    "silu": functional.silu,
+}
+
+
+@record("perceptron")
+@dataclass(frozen=True)
+class Perceptron:
+    """Hidden layers only. The tensors of an ensemble have a leading axis of members."""
+
+    weights: tuple[Tensor, ...]
+    biases: tuple[Tensor, ...]
+    activation: str
+
+    @classmethod
+    def random(
+        cls,
+        sizes: tuple[int, ...],
+        activation: str,
+        generator: torch.Generator,
+        members: tuple[int, ...] = (),
+        gain: float = 1.0,
+    ) -> "Perceptron":
+        """For inputs of unit variance. ``sizes`` starts with their number."""
+
+        def uniform(rows: int, columns: int, bound: float) -> Tensor:
+            return (2 * torch.rand(*members, rows, columns, generator=generator) - 1) * bound
+
+        fans = list(pairwise(sizes))
+        weights = tuple(uniform(a, b, gain * math.sqrt(3 / a)) for a, b in fans)
+        return cls(weights, tuple(uniform(1, b, gain / math.sqrt(a)) for a, b in fans), activation)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.weights + self.biases
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Perceptron":
+        weights, biases = (tuple(map(function, part)) for part in (self.weights, self.biases))
+        return replace(self, weights=weights, biases=biases)
+
+    def __call__(self, x: Tensor, dropout: float = 0.0) -> Tensor:
+        x = x.to(self.weights[0].dtype)
+        for weight, bias in zip(self.weights, self.biases, strict=True):
+            x = ACTIVATIONS[self.activation](x @ weight + bias)
+            x = functional.dropout(x, dropout) if dropout else x
+        return x

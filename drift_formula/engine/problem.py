@@ -1,0 +1,148 @@
+"""The log-likelihood of a data set as a function of all parameters: location, scale, flow."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from drift_formula.engine import likelihood
+from drift_formula.engine.bases import Base
+from drift_formula.engine.design import CHUNK, Design, Rows
+from drift_formula.engine.likelihood import Censoring, Channels, Pairs
+from drift_formula.engine.monotone import Monotone
+
+BATCH = 250_000  # rows differentiated at once, which bounds the memory
+ROW_LEVERAGE = 5000  # beyond this many rows leverages are small, and their mean serves
+
+
+@dataclass(frozen=True)
+class Problem:
+    """``designs`` has a design per channel of the likelihood. The flow's share their weights."""
+
+    base: Base
+    designs: dict[str, Design]
+    kind: Tensor
+    truncated: Tensor
+    weights: Tensor
+    monotone: Monotone
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    @cached_property
+    def censoring(self) -> Censoring:
+        return Censoring.of(self.kind, self.truncated)
+
+    @cached_property
+    def batches(self) -> tuple["Problem", ...]:
+        count = -(-len(self) // BATCH)
+        if count == 1:
+            return (self,)
+        size = -(-len(self) // count)
+        return tuple(self.take(slice(at, at + size)) for at in range(0, len(self), size))
+
+    def span(self, channel: str) -> slice:
+        """Where a channel's parameters lie."""
+        location = self.designs["location"].width
+        scale = location + (self.designs["scale"].width if "scale" in self.designs else 0)
+        spans = {"location": slice(0, location), "scale": slice(location, scale)}
+        return spans.get(channel, slice(scale, scale + len(self.monotone.positive)))
+
+    def take(self, rows: Rows) -> "Problem":
+        return replace(
+            self,
+            designs={name: design.take(rows) for name, design in self.designs.items()},
+            kind=self.kind[rows],
+            truncated=self.truncated[rows],
+            weights=self.weights[rows],
+        )
+
+    def to(self, device: torch.device) -> "Problem":
+        designs = {name: design.to(device) for name, design in self.designs.items()}
+        kind, truncated, weights = (t.to(device) for t in (self.kind, self.truncated, self.weights))
+        return Problem(self.base, designs, kind, truncated, weights, self.monotone.to(device))
+
+    def move(self, theta: Tensor, step: Tensor) -> Tensor:
+        flow = self.span("flow")
+        moved = theta + step
+        moved[flow] = self.monotone.move(theta[flow], step[flow])
+        return moved
+
+    def channels(self, theta: Tensor) -> Channels:
+        flow = self.span("flow")
+        linear = torch.cat([theta[: flow.start], self.monotone.weights(theta[flow])])
+        return {
+            name: design.times(linear[self.span(name)]).add_(design.offset)
+            for name, design in self.designs.items()
+        }
+
+    def value(self, theta: Tensor, share: Tensor | float = 1.0) -> float:
+        return sum(
+            float(b.weights @ likelihood.log_likelihood(b.base, b.censoring, b.channels(theta), share))
+            for b in self.batches
+        )
+
+    def row_derivatives(
+        self, theta: Tensor, share: Tensor | float = 1.0, observed: bool = False
+    ) -> tuple[Tensor, Channels, Pairs]:
+        channels = self.channels(theta)
+        return likelihood.derivatives(self.base, self.censoring, channels, share, observed)
+
+    def derivatives(
+        self, theta: Tensor, share: Tensor | float = 1.0, observed: bool = False
+    ) -> tuple[float, Tensor, Tensor]:
+        """The log-likelihood, its gradient, and the observed or Gauss-Newton information."""
+        value, gradient = 0.0, torch.zeros_like(theta)
+        information = theta.new_zeros(len(theta), len(theta))
+        for batch in self.batches:
+            values, first, second = batch.row_derivatives(theta, share, observed)
+            value += float(batch.weights @ values)
+            for name, design in batch.designs.items():
+                gradient[self.span(name)] += design.transposed_times(batch.weights * first[name])
+            for (a, b), bend in second.items():
+                if batch.designs[a].width and batch.designs[b].width:
+                    block = batch.designs[a].cross(batch.designs[b], batch.weights * bend)
+                    information[self.span(a), self.span(b)] += block
+                    if a != b:
+                        information[self.span(b), self.span(a)] += block.T
+
+        flow, rotation = self.span("flow"), self.monotone.rotation
+        jacobian = self.monotone.jacobian(theta[flow])
+        information[:, flow] = information[:, flow] @ jacobian
+        information[flow] = jacobian.T @ information[flow]
+        # The exponential's own curvature counts only where it adds information.
+        bend = -gradient[flow] * self.monotone.weights(theta[flow]) * self.monotone.positive
+        information[flow, flow] += rotation.T @ (bend.clamp(min=0)[:, None] * rotation)
+        gradient[flow] = gradient[flow] @ jacobian
+        return value, gradient, information
+
+    def scores(self, theta: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Each row's gradient, unweighted, a chunk of rows at a time."""
+        flow = self.span("flow")
+        jacobian = self.monotone.jacobian(theta[flow])
+        for start in range(0, len(self), CHUNK):
+            rows = slice(start, start + CHUNK)
+            chunk = self.take(rows)
+            _, first, _ = chunk.row_derivatives(theta)
+            scores = theta.new_zeros(len(chunk), len(theta))
+            for name, design in chunk.designs.items():
+                scores[:, self.span(name)] += first[name][:, None] * design.dense()
+            scores[:, flow] = scores[:, flow] @ jacobian
+            yield rows, scores
+
+    def shares(self, theta: Tensor, root: Tensor, edf: float) -> Tensor | float:
+        """One less each row's leverage on the location, as the weight of its Jacobian term.
+
+        A flexible location leaves residuals that are too small, and sigma or the flow would follow
+        them. These weights give the restricted-likelihood equations instead: sum(z^2) equals
+        n - edf, not n. ``root @ root.T`` is the covariance of the location given the rest.
+        """
+        total = float(self.weights.sum())
+        varies = "scale" in self.designs and self.designs["scale"].width > 1
+        if not varies or max(total, len(self)) > ROW_LEVERAGE:
+            return max(1 - edf / total, 0.02)
+        information = self.row_derivatives(theta)[2]["location", "location"]
+        leverage = self.designs["location"].times(root).square().sum(1) * information
+        return (1 - leverage).clamp(0.02, 1)

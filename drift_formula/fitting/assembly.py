@@ -1,0 +1,213 @@
+"""The terms and the flow of a formula, laid over its training rows."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drift_formula.data import Sample
+from drift_formula.data.dataset import Dataset
+from drift_formula.engine.bases import BASES
+from drift_formula.engine.design import Columns, Design
+from drift_formula.engine.device import REAL, real
+from drift_formula.engine.likelihood import Bounds
+from drift_formula.engine.newton import Estimate, Start
+from drift_formula.engine.penalty import Penalties
+from drift_formula.engine.problem import Problem
+from drift_formula.fitting.fit import PARTS, Fit
+from drift_formula.formula.models import ModelSpec
+from drift_formula.formula.spec import Part, TermSpec
+from drift_formula.limits import check_coefficients
+from drift_formula.terms.cells import EXACT_ROWS
+from drift_formula.terms.deep import learn_deep
+from drift_formula.terms.gates import Gates, Joint, Strata
+from drift_formula.terms.linear import Intercept, Linear, learn_lags, learn_random, on_rows
+from drift_formula.terms.predictor import Predictor
+from drift_formula.terms.reference import LaidReference, learn_reference, response_bounds
+from drift_formula.terms.smooth import learn_network, learn_spline
+from drift_formula.terms.term import Block, Setting, numbers
+
+TERMS: dict[str, Callable[[TermSpec, Setting], list[Block]]] = {
+    "nb": learn_network,
+    "nb2": learn_network,
+    "s": learn_spline,
+    "te": learn_spline,
+    "re": learn_random,
+    "lags": learn_lags,
+    "deep": learn_deep,
+}
+GATES: dict[str, Callable[[str, tuple[str, ...], Dataset], Gates]] = {
+    "strata": Strata.learn,
+    "joint": Joint.learn,
+}
+# The rate of the exponential prior on the size of each penalised effect. Chance patterns cost
+# far more in log sigma than in the location, so the scale is shrunk harder.
+RATES = {"location": 0.0, "scale": 10.0}
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """``bare`` holds each part's unit and offsets, and ``blocks`` its terms."""
+
+    model: ModelSpec
+    rows: Dataset
+    bounds: Bounds
+    bare: dict[str, Predictor]
+    blocks: dict[str, tuple[Block, ...]]
+    laid: LaidReference
+    flow_designs: dict[str, Design]
+    device: torch.device
+
+    def each(self) -> Iterator[tuple[str, int, Block, slice]]:
+        """Each block with its part, its position there, and the span of its coefficients."""
+        start = 0
+        for part in PARTS:
+            for position, block in enumerate(self.blocks[part]):
+                yield part, position, block, slice(start, start + block.term.width)
+                start += block.term.width
+
+    def with_block(self, part: str, position: int, block: Block) -> "Assembly":
+        blocks = (*self.blocks[part][:position], block, *self.blocks[part][position + 1 :])
+        return replace(self, blocks=self.blocks | {part: blocks})
+
+    def predictor(self, part: str) -> Predictor:
+        return replace(self.bare[part], terms=tuple(block.term for block in self.blocks[part]))
+
+    def design(self, blocks: list[Columns], offset: Tensor) -> Design:
+        return Design.of(blocks, offset, expand=len(self.rows) <= EXACT_ROWS)
+
+    @cached_property
+    def problem(self) -> Problem:
+        designs = {
+            part: self.design([b.columns for b in self.blocks[part]], self.bare[part].offset(self.rows))
+            for part in PARTS
+            if part == "location" or self.blocks[part] or self.bare[part].offsets
+        }
+        problem = Problem(
+            BASES[self.model.base],
+            designs | self.flow_designs,
+            self.bounds.kind,
+            self.bounds.truncated,
+            real(self.rows.weights),
+            self.laid.reference.monotone,
+        )
+        return problem if self.device.type == "cpu" else problem.to(self.device)
+
+    def _shapes(self) -> list[Tensor]:
+        return [*(block.term.penalties for _, _, block, _ in self.each()), self.laid.penalties]
+
+    @cached_property
+    def penalties(self) -> Penalties:
+        rates = [RATES[part] for part, _, block, _ in self.each() for _ in block.term.penalties]
+        rates += [0.0] * len(self.laid.penalties)
+        return Penalties(torch.block_diag(*self._shapes()), torch.tensor(rates, dtype=REAL))
+
+    def start(self) -> Start:
+        """No effects, and a flow that matches the response."""
+        active = [self._identified(part) for part in PARTS]
+        theta = torch.cat([torch.zeros(sum(map(len, active)), dtype=REAL), self.laid.start])
+        strengths = torch.full((len(self.penalties),), torch.nan, dtype=REAL)
+        return Start(theta, strengths, torch.cat([*active, torch.ones(len(self.laid.start), dtype=torch.bool)]))
+
+    def resume(self, before: "Assembly", estimate: Estimate) -> Start:
+        """An earlier estimate as a start, where terms have since gained columns or penalties."""
+        old, new = before._shapes(), self._shapes()
+
+        def padded(values: Tensor, axis: int, fill: float) -> Tensor:
+            pieces = values.split([shape.shape[axis] for shape in old])
+            pairs = zip(pieces, new, strict=True)
+            pad = torch.nn.functional.pad
+            return torch.cat([pad(p, (0, shape.shape[axis] - len(p)), value=fill) for p, shape in pairs])
+
+        return Start(padded(estimate.theta, 1, 0), padded(estimate.strengths, 0, 1), padded(estimate.active, 1, True))
+
+    def fitted(self, estimate: Estimate, method: str) -> Fit:
+        predictors = {part: self.predictor(part) for part in PARTS}
+        return Fit(self.model, predictors, self.laid.reference, estimate, method)
+
+    def _identified(self, part: str) -> Tensor:
+        """False for each unpenalised column that is a combination of those before it."""
+        blocks = self.blocks[part]
+        masks = [~block.term.penalties.any(0) for block in blocks]
+        identified = torch.ones(sum(map(len, masks)), dtype=torch.bool)
+        # A smooth's line gives way to a linear term, wherever the two were typed.
+        order = sorted(range(len(blocks)), key=lambda j: blocks[j].term.kind == "smooth")
+        starts = [0, *accumulate(map(len, masks))]
+        positions = [starts[j] + masks[j].nonzero()[:, 0] for j in order]
+        columns = [blocks[j].columns.select(masks[j]) for j in order]
+        if not any(block.width for block in columns):
+            return identified
+        # A learnt flow brings a constant of its own, and one for each stratum.
+        reference, implied = self.laid.reference, []
+        if not reference.fixed:
+            strata = [g for g in reference.gates if isinstance(g, Strata)]
+            implied = [Intercept().columns(self.rows)]
+            implied += [Columns.dummies(g.codes(self.rows), len(g.seen)) for g in strata]
+        weights = real(self.rows.weights)
+        design = self.design([*implied, *columns], weights)
+        gram = design.cross(design, weights / weights.sum())
+        identified[torch.cat(positions)] = _independent(gram)[sum(b.width for b in implied) :]
+        return identified
+
+
+def _independent(gram: Tensor) -> Tensor:
+    """With a tiny ridge, a dependent column's Cholesky pivot is about the ridge itself."""
+    sizes = gram.diagonal().sqrt()
+    present = sizes > 1e-13
+    correlation = gram / (sizes * sizes[:, None]).clamp(min=1e-300) * present * present[:, None]
+    for ridge in (1e-13, 1e-11, 1e-9):
+        factor, failed = torch.linalg.cholesky_ex(correlation + ridge * torch.eye(len(gram), dtype=REAL))
+        if not failed:
+            break
+    return present & (factor.diagonal().square() > 300 * ridge)
+
+
+def is_fixed(sample: Sample) -> bool:
+    """Whether the flow has no parameters, so that the location and the scale have intercepts."""
+    model, special = sample.encoder.model, sample.encoder.formula.location.special
+    return model.flow == "linear" and model.sign == 1 and not any(s.kind in GATES for s in special)
+
+
+def intercepts(sample: Sample) -> dict[str, bool]:
+    # With two levels the data cannot tell sigma from the size of the effects.
+    fixed, binary = is_fixed(sample), sample.encoder.model.outcome == "binary"
+    return {"location": fixed and sample.encoder.formula.location.intercept, "scale": fixed and not binary}
+
+
+def assemble(sample: Sample, generator: torch.Generator, device: torch.device) -> Assembly:
+    encoder, rows = sample.encoder, sample.rows
+    model, formula, constant = encoder.model, encoder.formula, intercepts(sample)
+    fixed, bounds = is_fixed(sample), response_bounds(rows)
+    centred = {"location": constant["location"] or not fixed, "scale": True}
+    gates = tuple(
+        GATES[spec.kind](spec.label, spec.arguments, rows) for spec in formula.location.special if spec.kind in GATES
+    )
+    laid = learn_reference(model, rows, bounds, len(encoder.response_levels), gates, fixed, centred["location"])
+    units = {"location": laid.reference.flow.axis.spread if fixed else float(model.sign), "scale": 1.0}
+
+    bare, blocks = {}, {}
+    for part in PARTS:
+        terms: Part = getattr(formula, part)
+        smooths = [s for s in terms.special if s.kind in ("nb", "s") and s.by is None]
+        straight = [*terms.linear, *(s.arguments for s in smooths if s.period is None)]
+        curved = frozenset(s.arguments[0] for s in smooths)
+        setting = Setting(rows, part, frozenset(map(frozenset, straight)), curved, encoder.context, generator)
+        blocks[part] = (on_rows(Intercept(), rows),) * constant[part] + _blocks(terms, setting, centred[part])
+        offsets = tuple(spec.arguments[0] for spec in terms.special if spec.kind == "offset")
+        means = (np.average(numbers(rows, name), weights=rows.weights) for name in offsets)
+        bare[part] = Predictor((), units[part], offsets, float(sum(means)) * centred[part])
+    widths = [(block.term.width, block.term.label) for part in PARTS for block in blocks[part]]
+    check_coefficients(sum(width for width, _ in widths) + len(laid.start), max(widths, default=(0, "the flow"))[1])
+    return Assembly(model, rows, bounds, bare, blocks, laid, laid.reference.designs(bounds, rows), device)
+
+
+def _blocks(terms: Part, setting: Setting, centred: bool) -> tuple[Block, ...]:
+    """The blocks of the linear terms in formulaic's order, then the others as typed."""
+    rows = setting.rows
+    linear = [on_rows(Linear.learn(block, setting, centred), rows) for block in rows.linear[setting.part]]
+    special = [b for spec in terms.special if spec.kind in TERMS for b in TERMS[spec.kind](spec, setting)]
+    return (*linear, *special)

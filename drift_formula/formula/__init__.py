@@ -1,0 +1,1 @@
+"""Formula text to a frozen ``Formula``. The only user of formulaic."""

@@ -1,0 +1,138 @@
+"""The one check that every expression passes before it is evaluated, typed or loaded."""
+
+import ast
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from drift_formula.exceptions import FormulaError
+from drift_formula.formula.coding import STATEFUL, read_factor_call, read_transform_call
+from drift_formula.formula.constants import ARITHMETIC, CONSTANTS, Context, constant
+from drift_formula.formula.expressions import (
+    function_name,
+    parse_expression,
+    unquote,
+    walk_names,
+)
+from drift_formula.formula.spelling import shorten, suggest
+
+SPECIAL = ("nb", "nb2", "s", "te", "re", "deep", "lags", "offset", "strata", "joint")
+COMPARISONS: dict[type, np.ufunc] = {
+    ast.Eq: np.equal,
+    ast.NotEq: np.not_equal,
+    ast.Lt: np.less,
+    ast.LtE: np.less_equal,
+    ast.Gt: np.greater,
+    ast.GtE: np.greater_equal,
+}
+
+
+def _round(x: Any, digits: float = 0) -> Any:
+    return np.round(x, int(digits))
+
+
+_UFUNCS = """abs sqrt cbrt square exp exp2 expm1 log log2 log10 log1p sign floor ceil sin cos tan
+arcsin arccos arctan sinh cosh tanh arcsinh arctanh deg2rad rad2deg minimum maximum power hypot
+arctan2 mod"""
+# Each function with the numbers of arguments it takes. All act row by row, so that a row's value
+# never depends on which other rows are predicted with it.
+_ROWWISE: dict[str, tuple[Callable[..., Any], tuple[int, ...]]] = {
+    **{name: (getattr(np, name), (getattr(np, name).nin,)) for name in _UFUNCS.split()},
+    "clip": (np.clip, (3,)),
+    "where": (np.where, (3,)),
+    "round": (_round, (1, 2)),
+}
+FUNCTIONS = {
+    **_ROWWISE,
+    **{f"np.{name}": entry for name, entry in _ROWWISE.items()},
+    "exp10": (lambda x: np.power(10.0, x), (1,)),
+}
+_INSTEAD = {
+    **dict.fromkeys(("factor", "as.factor"), "C(g)"),
+    **dict.fromkeys(("mean", "np.mean", "std", "np.std", "sd"), "center(x) or scale(x)"),
+    **dict.fromkeys(("frailty", "random"), "re(g)"),
+    **dict.fromkeys(("pspline", "lo"), "s(x)"),
+    **dict.fromkeys(("min", "max", "pmin", "pmax"), "minimum(x, z) or maximum(x, z)"),
+    "cluster": 'fit(cov_type="cluster", groups="column")',
+    "ifelse": "where(condition, a, b)",
+    "lag": "lags(x, p)",
+    "ns": "cr(x, df=4)",
+    "ti": "s(x) + s(z) + te(x, z)",
+    "Q": "backticks, as in `dose mg`",
+}
+
+
+def check(expression: str, context: Context) -> tuple[str, ...]:
+    """Refuse all but arithmetic, comparisons and known functions, and list the names read."""
+    return tuple(dict.fromkeys(names_read(parse_expression(expression), context)))
+
+
+def names_read(node: ast.expr, context: Context) -> Iterator[str]:
+    """Check a tree, and yield each use of a name that may be a column."""
+    operands: list[ast.expr] = []
+    match node:
+        case ast.Name(name):
+            if name not in CONSTANTS:
+                yield unquote(name)
+        case ast.BinOp(op=ast.BitXor()):
+            raise FormulaError(f"Write a power with **, not ^, in {shorten(ast.unparse(node))}.")
+        case ast.Constant() | ast.BinOp() if not any(walk_names(node)):
+            constant(node, context)
+        case ast.BinOp(left, op, right) if type(op) in (*ARITHMETIC, ast.BitAnd, ast.BitOr):
+            operands = [left, right]
+        case ast.UnaryOp(operand=operand):
+            operands = [operand]
+        case ast.BoolOp(values=values):
+            operands = values
+        case ast.Compare(left, [ast.In() | ast.NotIn()], [choices]):
+            if not isinstance(constant(choices, context), tuple):
+                raise FormulaError(f"`in` needs a list, in {shorten(ast.unparse(node))}.")
+            operands = [left]
+        case ast.Compare(left, ops, others) if all(type(op) in COMPARISONS for op in ops):
+            operands = [left, *others]
+        case ast.Call(func=ast.Name()):
+            operands = _arguments(node, context)
+        case _:
+            raise FormulaError(
+                f"{shorten(ast.unparse(node))} is not allowed in a formula, which may hold column "
+                "names, constants, arithmetic, comparisons and calls of known functions. Compute "
+                "it as a column, or pass a function in context={...}."
+            )
+    for operand in operands:
+        yield from names_read(operand, context)
+
+
+def from_context(name: str | None, context: Context) -> bool:
+    """Whether a call goes to the caller's function. The formula's own words cannot be replaced."""
+    return name not in (*SPECIAL, "C", "I") and callable(context.get(str(name)))
+
+
+def _arguments(call: ast.Call, context: Context) -> list[ast.expr]:
+    name, text = str(function_name(call)), shorten(ast.unparse(call))
+    if from_context(name, context) and all(option.arg for option in call.keywords):
+        given = [*call.args, *(option.value for option in call.keywords)]
+        for node in given:
+            if isinstance(node, ast.List | ast.Tuple):
+                constant(node, context)
+        return [node for node in given if not isinstance(node, ast.List | ast.Tuple)]
+    if name == "C":
+        return [read_factor_call(call, context).data]
+    if name in STATEFUL:
+        return [read_transform_call(call, context)[0]]
+    if name == "I" or name in FUNCTIONS:
+        counts = (1,) if name == "I" else FUNCTIONS[name][1]
+        if call.keywords or len(call.args) not in counts:
+            wanted = " or ".join(map(str, counts))
+            raise FormulaError(f"{name} takes {wanted} unnamed argument(s), unlike in {text}.")
+        return call.args
+    if name in SPECIAL:
+        raise FormulaError(f"{text} is a term of its own, and cannot stand inside an expression.")
+    if name in ("Surv", "Interval"):
+        raise FormulaError(f"{text} can only be the whole response, at the start of the formula.")
+    known = [*FUNCTIONS, *STATEFUL, *SPECIAL, "Surv", "Interval", "C", "I", *context]
+    hint = f" Use {_INSTEAD[name]}." if name in _INSTEAD else suggest(name, known)
+    raise FormulaError(
+        f"{shorten(name)} in {text} is not a known term or function.{hint} "
+        "A function of your own goes in context={...}, also when a model is loaded."
+    )

@@ -1,0 +1,173 @@
+"""What formulaic supplies once levels are known: contrasts, full rank and stateful transforms."""
+
+import ast
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import formulaic
+import numpy as np
+import pandas as pd
+from formulaic.transforms import TRANSFORMS
+from formulaic.transforms.contrasts import ContrastsRegistry
+
+from drift_formula import limits
+from drift_formula.exceptions import FormulaError
+from drift_formula.formula.constants import Context, bind, constant, is_number, one_of, whole_number
+from drift_formula.formula.expressions import function_name
+from drift_formula.formula.spelling import shorten
+
+_BOUNDS = ("lower_bound", "upper_bound")
+# The options of each stateful transform, in formulaic's order.
+STATEFUL = {
+    "poly": ("degree", "raw"),
+    "center": (),
+    "scale": ("center", "scale", "ddof"),
+    "standardize": ("center", "rescale", "ddof"),
+    "bs": ("df", "knots", "degree"),
+    "cr": ("df", "knots"),
+    "cc": ("df", "knots"),
+}
+_KEYWORDS = {
+    "bs": (*_BOUNDS, "extrapolation"),
+    "cr": (*_BOUNDS, "constraints", "extrapolation"),
+    "cc": (*_BOUNDS, "constraints", "extrapolation"),
+}
+CONTRASTS = {
+    **{f"contr.{name}": name for name in ("treatment", "SAS", "sum", "helmert", "diff", "poly")},
+    **{name: name.lower() for name in ("Treatment", "Sum", "Helmert", "Diff", "Poly")},
+}
+
+
+@dataclass(frozen=True)
+class FactorCall:
+    """What ``C(...)`` asks for. ``base`` and ``levels`` are as typed, so not always text."""
+
+    data: ast.expr
+    contrast: str
+    base: Any
+    levels: tuple[Any, ...] | None
+
+
+def read_factor_call(call: ast.Call, context: Context) -> FactorCall:
+    """The arguments of ``C(g, contrasts, levels=)``."""
+    text = shorten(ast.unparse(call))
+    bound = bind(call, ("data", "contrasts"), ("levels",))
+    if "data" not in bound:
+        raise FormulaError(f"{text} needs a column, as in C(g).")
+    levels = constant(bound["levels"], context) if "levels" in bound else None
+    if not (levels is None or isinstance(levels, tuple)):
+        raise FormulaError(f"levels in {text} must be a list, as in levels=['a', 'b'].")
+    node = bound.get("contrasts", ast.Name("contr.treatment"))
+    name = function_name(node) or ast.unparse(node)
+    contrast, base = CONTRASTS[one_of(name, f"The contrast in {text}", list(CONTRASTS))], None
+    if isinstance(node, ast.Call):
+        takes = {"contr.treatment": ["base"], "contr.SAS": ["base"], "Treatment": ["reference"]}
+        for value in bind(node, takes.get(name, [])).values():
+            base = constant(value, context)
+    return FactorCall(bound["data"], contrast, base, levels)
+
+
+def contrast_names(name: str, contrast: str, levels: Sequence[str], base: str | None) -> list[str]:
+    """formulaic's names for a factor's columns beside an intercept."""
+    options = {"base": base} if contrast == "treatment" else {}
+    coder = getattr(ContrastsRegistry, contrast)(**options)
+    template = coder.get_factor_format(levels, reduced_rank=True)
+    fields = coder.get_coding_column_names(list(levels), reduced_rank=True)
+    return [template.format(name=name, field=field) for field in fields]
+
+
+def contrast_matrix(contrast: str, size: int) -> np.ndarray:
+    """A row per level, for contrasts other than dummy coding."""
+    if size < 2:
+        return np.empty((size, 0))
+    coder = getattr(ContrastsRegistry, contrast)()
+    return coder.get_coding_matrix(list(range(size))).to_numpy(dtype=float, copy=True)
+
+
+def full_rank_products(
+    terms: Sequence[tuple[str, ...]], factors: set[str], intercept: bool
+) -> list[list[list[tuple[str, bool]]]]:
+    """For each term, the products of columns that it adds to the terms before it.
+
+    A product lists its expressions, each with whether it drops a level. formulaic decides that
+    from which expressions are ``factors`` alone, so two stand-in rows are all it is shown.
+    """
+    products = {term: [[(item, item in factors) for item in term]] for term in terms}
+    involved = [term for term in terms if factors.intersection(term)]
+    if involved and not (intercept and all(len(term) == 1 for term in involved)):
+        items = list(dict.fromkeys(item for term in involved for item in term))
+        word = {item: f"v{position}" for position, item in enumerate(items)}
+        rows = pd.DataFrame(
+            {word[i]: pd.Categorical(["a", "b"]) if i in factors else [0.0, 1.0] for i in items}
+        )
+        written = ["1"] * intercept + [":".join(word[item] for item in term) for term in involved]
+        matrix = formulaic.Formula(written, _ordering="none").get_model_matrix(rows, output="numpy")
+        for term, found in zip(involved, matrix.model_spec.structure[intercept:], strict=True):
+            products[term] = [
+                [(items[int(part.factor.expr[1:])], part.reduced) for part in product.factors]
+                for product in found.scoped_terms
+            ]
+    return [products[term] for term in terms]
+
+
+def read_transform_call(call: ast.Call, context: Context) -> tuple[ast.expr, dict[str, Any]]:
+    """The argument and the checked options of a stateful transform."""
+    name, text = str(function_name(call)), shorten(ast.unparse(call))
+    bound = bind(call, ("x", *STATEFUL[name]), _KEYWORDS.get(name, ()))
+    if "x" not in bound:
+        raise FormulaError(f"{text} needs a column, as in {name}(x).")
+    options = {key: constant(node, context) for key, node in bound.items() if key != "x"}
+    for key, value in options.items():
+        what = f"{key} in {text}"
+        if key in ("degree", "df"):
+            most = limits.MAX_DEGREE if key == "degree" else limits.MAX_BASIS
+            options[key] = whole_number(value, what, 1, most)
+        elif key == "knots":
+            if not (isinstance(value, tuple) and all(map(is_number, value))):
+                raise FormulaError(f"{what} must be a list of numbers.")
+            whole_number(len(value), f"The number of {what}", 1, limits.MAX_BASIS)
+            options[key] = sorted(value)
+        elif key == "extrapolation":
+            one_of(value, what, ("extend", "clip", "zero", "raise"))
+        elif key == "constraints":
+            one_of(value, what, ("center",))
+        elif not (is_number(value) or isinstance(value, bool)):
+            raise FormulaError(f"{what} must be a number, True or False.")
+    if name == "bs":
+        # Held-out rows often lie a little beyond the training range.
+        options.setdefault("extrapolation", "extend")
+    return bound["x"], options
+
+
+def transform_width(options: Mapping[str, Any]) -> int:
+    """An upper bound on the number of columns that a transform makes."""
+    return options.get("df") or len(options.get("knots", ())) + options.get("degree", 3)
+
+
+def apply_transform(
+    name: str, x: np.ndarray, options: Mapping[str, Any], state: Mapping[str, Any]
+) -> tuple[np.ndarray, tuple[str, ...], dict[str, Any]]:
+    """A transform's values, its column suffixes, and its state as a model file can hold it.
+
+    An empty ``state`` is learnt from ``x``. Any other is replayed.
+    """
+    learnt = dict(state)
+    result = TRANSFORMS[name](x, **options, _state=learnt)
+    fields = getattr(getattr(result, "__formulaic_metadata__", None), "column_names", None)
+    result = getattr(result, "__wrapped__", result)
+    if isinstance(result, dict):
+        fields, result = list(result), np.column_stack(list(result.values()))
+    elif result.ndim == 2 and not fields:
+        fields = range(result.shape[1])
+    suffixes = tuple(map(str, fields or ()))
+    return result, suffixes, {key: _storable(value) for key, value in learnt.items()}
+
+
+def _storable(value: Any) -> Any:
+    if isinstance(value, dict):
+        # poly keys its recurrence by 0, 1, 2, ..., which a tuple serves as well.
+        value = [value[degree] for degree in range(len(value))]
+    if isinstance(value, list | tuple):
+        return tuple(map(float, value))
+    return value.item() if isinstance(value, np.ndarray | np.generic) and not value.ndim else value

@@ -1,0 +1,157 @@
+"""Formula text, in either spelling, to a ``Formula``."""
+
+import ast
+from collections.abc import Sequence
+
+from drift_formula import limits
+from drift_formula.exceptions import FormulaError
+from drift_formula.formula.allowlist import SPECIAL, check
+from drift_formula.formula.constants import Context, bind
+from drift_formula.formula.expansion import expand
+from drift_formula.formula.expressions import Mask, display, function_name, parse_expression
+from drift_formula.formula.models import MODELS, ModelSpec
+from drift_formula.formula.spec import Formula, Part, ResponseSpec, TermSpec
+from drift_formula.formula.special import model_name, read_model, read_term
+from drift_formula.formula.spelling import shorten, suggest
+
+_SPELLINGS = "Write 'response ~ location | scale' or 'response | location | scale ~ model'."
+
+
+def parse(
+    text: str,
+    family: str | None = None,
+    columns: Sequence[str] = (),
+    context: Context | None = None,
+) -> Formula:
+    """Read and check a formula. ``columns`` are those that a dot may stand for.
+
+    >>> formula = parse("Surv(t, e) | nb(hour, period=24) + a*b ~ cox")
+    >>> formula.model.name, formula.location.labels
+    ('cox', ('nb(hour, period=24)', 'a', 'b', 'a:b'))
+    """
+    if not isinstance(text, str):
+        raise FormulaError(f"The formula must be text, not a {type(text).__name__}. {_SPELLINGS}")
+    context, mask = context or {}, Mask()
+    sides = _split(mask.hide(text), "~")
+    if len(sides) != 2:
+        raise FormulaError(f"A formula has exactly one ~. {_SPELLINGS}")
+    first, *parts = _split(sides[0], "|")
+    model = None if family is None else _family(family, context)
+    if parts:
+        named = _right_side(sides[1], mask, context)
+        if model not in (None, named):
+            raise FormulaError(f"The formula and family={family!r} name different models.")
+        model = named
+    else:
+        parts = _split(sides[1], "|")
+    if len(parts) > 2:
+        raise FormulaError(f"There are at most two parts, location and scale. {_SPELLINGS}")
+    if not all(part.strip() for part in (first, *parts)):
+        raise FormulaError(f"A part of the formula is empty; 1 means no terms. {_SPELLINGS}")
+    response = _response(first.strip(), mask, context)
+    used = {name for argument in response.arguments for name in check(argument, context)}
+    dot = [name for name in columns if name not in used]
+    location = _part(parts[0], mask, dot, context)
+    scale = _part(parts[1], mask, dot, context) if parts[1:] else Part()
+    return Formula(text, response, location, scale, model)
+
+
+def _split(masked: str, separator: str) -> list[str]:
+    """Split at the separators that are outside all brackets."""
+    pieces, start, depth = [], 0, 0
+    for position, character in enumerate(masked):
+        depth += (character in "([{") - (character in ")]}")
+        if character == separator and not depth:
+            pieces.append(masked[start:position])
+            start = position + 1
+    return [*pieces, masked[start:]]
+
+
+def _family(family: str, context: Context) -> ModelSpec:
+    node = parse_expression(family) if isinstance(family, str) and family.strip() else None
+    name = model_name(node) if node else repr(family)
+    if node is None or name not in MODELS:
+        raise FormulaError(
+            f"family must name a model, and {shorten(name)} is none.{suggest(name, MODELS)} "
+            f"The models are {', '.join(MODELS)}."
+        )
+    return read_model(node, context)
+
+
+def _right_side(masked: str, mask: Mask, context: Context) -> ModelSpec:
+    name = masked.partition("(")[0].strip()
+    if name in MODELS and model_name(node := mask.tree(masked)) == name:
+        return read_model(node, context)
+    raise FormulaError(
+        f"With a | left of ~, the right side names the model, and "
+        f"{shorten(mask.show(masked).strip())!r} is none.{suggest(name, MODELS)} The models are "
+        f"{', '.join(MODELS)}. For strata, as in tram's y | g ~ x, write y ~ x + strata(g)."
+    )
+
+
+def _response(masked: str, mask: Mask, context: Context) -> ResponseSpec:
+    braced = masked.startswith("{") and masked.endswith("}")
+    node = mask.tree(masked[1:-1] if braced else masked)
+    label, function = ast.unparse(node), function_name(node)
+    if isinstance(node, ast.Call) and function in ("Surv", "Interval"):
+        names: tuple[str, ...] = ("lower", "upper")
+        usage = "Interval(lower, upper)"
+        if function == "Surv":
+            names = ("entry", "time", "event")[len(node.args) + len(node.keywords) < 3 :]
+            usage = "Surv(time, event) or Surv(entry, time, event)"
+            if len(node.args) < 3 and any(option.arg == "entry" for option in node.keywords):
+                names = ("time", "event", "entry")
+        bound = bind(node, names)
+        if len(bound) < len(names):
+            raise FormulaError(f"{shorten(label)} lacks an argument. Write {usage}.")
+        order = [name for name in ("entry", "time", "event", "lower", "upper") if name in bound]
+        return ResponseSpec(label, function.lower(), tuple(ast.unparse(bound[n]) for n in order))
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add) and not braced:
+        raise FormulaError(f"A model has one response. For a sum, write I({shorten(label)}).")
+    return ResponseSpec(display(label), "plain", (label,))
+
+
+def _part(masked: str, mask: Mask, dot: Sequence[str], context: Context) -> Part:
+    terms, intercept = expand(masked, mask, dot if "." in masked else ())
+    special = {term: spec for term in terms if (spec := _special(term, context))}
+    # A dot leaves out what the part already holds as strata or as a random effect.
+    grouping = {
+        name
+        for spec in special.values()
+        if spec.kind in ("strata", "joint", "re")
+        for argument in spec.arguments
+        for name in check(argument, context)
+    }
+    if "." in masked and grouping.intersection(dot):
+        return _part(masked, mask, [name for name in dot if name not in grouping], context)
+    labels = tuple(term_label(term) for term in terms)
+    if len(set(labels)) < len(labels):
+        twice = next(label for label in labels if labels.count(label) > 1)
+        raise FormulaError(f"Two terms would both be called {twice}. Rename the column.")
+    linear = tuple(term for term in terms if term not in special)
+    return Part(linear, tuple(special.values()), labels, intercept)
+
+
+def term_label(term: Sequence[str]) -> str:
+    """The label of a term, from its factors' expressions."""
+    return ":".join(map(display, term))
+
+
+def _special(term: tuple[str, ...], context: Context) -> TermSpec | None:
+    """The term's spec if it is a special one. A linear term is only checked."""
+    label = shorten(term_label(term))
+    if len(term) > limits.MAX_INTERACTION:
+        raise FormulaError(f"{label} has more factors than the limit, {limits.MAX_INTERACTION}.")
+    for expression in term:
+        node = parse_expression(expression)
+        if isinstance(node, ast.Call) and function_name(node) in SPECIAL:
+            if len(term) == 1:
+                return read_term(node, context)
+            raise FormulaError(
+                f"{shorten(expression)} cannot be part of the interaction {label}. For a curve "
+                "per level write s(x, by=g) or nb(x, by=g), for a surface te(x, z) or nb2(x, z), "
+                "and for a slope per stratum x:g + strata(g)."
+            )
+        if not check(expression, context):
+            raise FormulaError(f"{shorten(expression)} reads no column, so it cannot be a term.")
+    return None

@@ -1,0 +1,37 @@
+"""The stated limits. Each lies well above real use, and is checked before the work it bounds."""
+
+from drift_formula.exceptions import DataError
+
+MAX_FORMULA_LENGTH = 20_000  # characters
+MAX_NESTING = 30  # brackets within brackets
+MAX_DEPTH = 100  # operations within operations, in one expression
+MAX_TERMS = 2_000  # in the location or the scale, once `.`, `*` and `**` are expanded
+MAX_INTERACTION = 6  # factors in one interaction
+MAX_COEFFICIENTS = 5_000
+MAX_DEGREE = 50  # of poly, bs and contr.poly
+MAX_BASIS = 500  # df= of a formulaic spline, and k= of s and te
+MAX_ORDER = 100  # of a Bernstein flow
+MAX_LAGS = 2_000
+MAX_LAYERS = 16
+MAX_UNITS = 2_048  # in one layer
+MAX_NUMERIC_BY = 20  # distinct numbers that by= reads as levels
+MAX_CELLS = 500_000_000  # rows times columns of one term that is held row by row (4 GB)
+
+
+def check_coefficients(count: int, culprit: str) -> None:
+    """Refuse a model of ``count`` coefficients, naming the term that has most of them."""
+    if count > MAX_COEFFICIENTS:
+        raise DataError(
+            f"The model would have {count:,} coefficients, and the limit is "
+            f"{MAX_COEFFICIENTS:,}. The largest share comes from {culprit}. If that is an "
+            "identifier, leave it out; otherwise merge rare levels or use a smaller basis."
+        )
+
+
+def check_cells(rows: int, columns: int, culprit: str) -> None:
+    """Refuse a term whose columns would not fit in memory."""
+    if rows * columns > MAX_CELLS:
+        raise DataError(
+            f"{culprit} needs {columns:,} columns for each of {rows:,} rows, and the limit for "
+            f"one term is {MAX_CELLS:,} values."
+        )

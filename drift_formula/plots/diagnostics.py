@@ -1,0 +1,191 @@
+"""Checks of a fit through its quantile residuals.
+
+Each is drawn at random within its row's interval of censoring or discreteness, so under the model
+they are standard normal for every kind of response, and one set of plots serves all.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from scipy import special
+
+from drift_formula.data import Factor, as_frame
+from drift_formula.exceptions import DataError
+from drift_formula.inference.views import ColumnView
+from drift_formula.plots import marks, style
+from drift_formula.plots.covariates import (
+    Results,
+    Terms,
+    chosen_views,
+    covariates,
+    longest_lag,
+)
+
+_MOST_ROWS = 200_000
+_MOST_POINTS = 2_000
+_MOST_COVARIATES = 14
+_BAND = {"color": "0.87", "linewidth": 0}
+_Z = special.ndtri(0.975)
+
+
+def plot_diagnostics(
+    results: Results,
+    newdata: object = None,
+    terms: Terms = None,
+    ax: style.AxesLike = None,
+    seed: int = 0,
+) -> Figure:
+    """A worm plot, a PIT histogram, and the residuals against each covariate of the terms."""
+    frame = results._sample.frame if newdata is None else as_frame(newdata)
+    rows = results._encoder.encode(frame, response=True)
+    chosen = rows.kept[_by_weight(rows.weights, np.random.default_rng(seed))]
+    lag = longest_lag(results)
+    if lag:
+        series = results.residuals("quantile", frame, seed=seed).to_numpy()
+        residuals = series[chosen]
+    else:
+        # The copies of a weighted row are randomised separately, as the people in it would be.
+        residuals = results.residuals("quantile", frame.iloc[chosen], seed=seed).to_numpy()
+    # A row the model calls impossible must stay in sight, at the edge of the plot.
+    residuals = np.clip(residuals, -40, 40)
+    note = f"a sample of {len(chosen):,}" if rows.weights.sum() > _MOST_ROWS else f"{len(chosen):,}"
+    panels = [
+        style.Panel(partial(_worm, residuals, f"{note} {'' if newdata is None else 'new '}rows")),
+        style.Panel(partial(_histogram, residuals)),
+    ]
+    if lag:
+        panels.append(
+            style.Panel(partial(_autocorrelation, series[results._encoder.time_order(frame)], lag))
+        )
+    columns = covariates(results)
+    if terms is not None:
+        asked = (c.name for view in chosen_views(results, terms) for c in view.columns)
+        columns = {name: columns[name] for name in asked if name in columns}
+    shown = list(columns.values())[: _MOST_COVARIATES if terms is None else None]
+    picked = frame.iloc[chosen]
+    panels += [_against(results, column, picked, residuals) for column in shown]
+    figure = style.draw(panels, ax)
+    if len(shown) < len(columns) and ax is None:
+        title = f"The first {len(shown)} of {len(columns)} covariates. Choose others with terms=."
+        figure.suptitle(title, fontsize="medium")
+    return figure
+
+
+def _by_weight(weights: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Each row's position as often as its weight says, thinned if that makes too many."""
+    if not len(weights):
+        raise DataError("No row is complete, so there are no residuals to plot.")
+    total = weights.sum()
+    count = min(round(max(total, total**2 / (weights**2).sum())), _MOST_ROWS)
+    # A step through shuffled rows, since one through sorted rows could keep time with a cycle.
+    order = random.permutation(len(weights))
+    steps = (np.arange(count) + 0.5) * total / count
+    return order[np.searchsorted(np.cumsum(weights[order]), steps)]
+
+
+def _worm(residuals: np.ndarray, rows: str, ax: Axes) -> None:
+    n = len(residuals)
+    rank = np.arange(1, n + 1)
+    if n > _MOST_POINTS:
+        # Even steps in the normal quantile keep every point of the tails.
+        edge = special.ndtri(1 - 0.5 / n)
+        steps = special.ndtr(np.linspace(-edge, edge, _MOST_POINTS))
+        rank = np.unique(np.rint(n * steps + 0.5).astype(int))
+    expected = special.ndtri((rank - 0.5) / n)
+    # The kth of n uniform values is Beta(k, n + 1 - k).
+    lower, upper = special.ndtri(special.betaincinv(rank, n + 1 - rank, [[0.025], [0.975]]))
+    ax.fill_between(expected, lower - expected, upper - expected, **_BAND)
+    marks.zero_line(ax)
+    worm = np.sort(residuals)[rank - 1] - expected
+    ax.plot(expected, worm, ".", color=style.PALETTE[0], markersize=3, rasterized=True)
+    style.label(ax, "normal quantile", "residual minus normal quantile", f"Worm plot, {rows}")
+
+
+def _histogram(residuals: np.ndarray, ax: Axes) -> None:
+    n = len(residuals)
+    bins = int(np.clip(np.sqrt(n) / 2, 4, 20))
+    heights, edges = np.histogram(special.ndtr(residuals), bins, (0, 1), density=True)
+    margin = _Z * np.sqrt((bins - 1) / n)
+    ax.fill_between([0, 1], max(1 - margin, 0), 1 + margin, **_BAND)
+    ax.bar(edges[:-1], heights, 1 / bins, align="edge", color=style.PALETTE[0], alpha=0.5, ec="w")
+    ax.axhline(1, color=style.GREY, linewidth=0.6)
+    ax.set_xlim(0, 1)
+    style.label(ax, "probability integral transform", "density", "PIT histogram")
+
+
+def _autocorrelation(series: np.ndarray, lag: int, ax: Axes) -> None:
+    usable = np.isfinite(series)
+    centred = np.where(usable, series - series[usable].mean(), 0)
+    lags = np.arange(1, min(max(lag, 24), usable.sum() // 2) + 1)
+    correlations = [centred[k:] @ centred[:-k] / (centred @ centred) for k in lags]
+    margin = _Z / np.sqrt(usable.sum())
+    ax.fill_between([0, len(lags) + 1], -margin, margin, **_BAND)
+    marks.zero_line(ax)
+    ax.vlines(lags, 0, correlations, color=style.PALETTE[0])
+    style.label(ax, "lag", "correlation", "Autocorrelation of residuals")
+
+
+def _against(
+    results: Results, column: ColumnView, frame: pd.DataFrame, residuals: np.ndarray
+) -> style.Panel:
+    values = results._encoder.column_values(frame, column.name)
+    x = values.codes if isinstance(values, Factor) else values
+    present = x >= 0 if isinstance(values, Factor) else np.isfinite(x)
+    x, residuals = x[present], residuals[present]
+    restore = partial(column.restore, results._encoder)
+    if column.continuous:
+        return style.Panel(partial(_scatter, column, restore, x, residuals))
+    levels, codes, counts = np.unique(x, return_inverse=True, return_counts=True)
+    mean, margin = np.bincount(codes, residuals) / counts, _Z / np.sqrt(counts)
+    means = pd.DataFrame({"mean": mean, "lower": mean - margin, "upper": mean + margin})
+
+    def draw(ax: Axes) -> None:
+        title = f"Residuals by {column.name}"
+        if len(levels) > marks.MOST_NAMES:
+            marks.ranked(ax, means)
+            style.label(ax, f"{len(levels):,} levels, ranked", "mean quantile residual", title)
+        else:
+            marks.intervals(ax, [marks.value_name(level) for level in restore(levels)], means)
+            style.label(ax, "mean quantile residual", "", title)
+
+    return style.Panel(draw, marks.rows_for(len(levels)))
+
+
+def _scatter(
+    column: ColumnView,
+    restore: Callable[[np.ndarray], pd.Series],
+    x: np.ndarray,
+    residuals: np.ndarray,
+    ax: Axes,
+) -> None:
+    # The rows come shuffled, so the first are a fair sample. The extremes are always drawn.
+    points = (np.arange(len(x)) < _MOST_POINTS) | (np.abs(residuals) > 3.5)
+    values = restore(x[points])
+    opacity = float(np.clip(12 / np.sqrt(points.sum()), 0.2, 0.7))
+    dots = {"color": "0.45", "markersize": 3.5, "mew": 0, "alpha": opacity, "rasterized": True}
+    ax.plot(marks.positions(values), residuals[points], "o", **dots)
+    centres, mean, se, sd = _smooth(x, residuals)
+    at = marks.positions(restore(centres))
+    for level in (-1, 0, 1):
+        ax.axhline(level, color="0.2", linewidth=0.5, linestyle=":" if level else "-")
+    marks.curve(ax, at, pd.DataFrame({0: mean, 1: mean - _Z * se, 2: mean + _Z * se}))
+    ax.plot(at, np.column_stack([mean - sd, mean + sd]), "--", color=style.PALETTE[1], lw=1.1)
+    name = marks.mark_axis(ax, "x", values, column.logarithmic)
+    style.label(ax, name, "quantile residual", f"Residuals by {column.name}: mean ± sd")
+
+
+def _smooth(x: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Running mean, its standard error and running sd, by a normal kernel in the rank of x."""
+    edges = np.unique(np.quantile(x, np.linspace(0, 1, 101)))
+    _, bins = np.unique(np.searchsorted(edges, x), return_inverse=True)
+    counts = np.bincount(bins)
+    rank = (np.cumsum(counts) - counts / 2) / len(x)
+    kernel = np.exp(-0.5 * (np.subtract.outer(rank, rank) / (0.3 * len(x) ** -0.2)) ** 2)
+    mass = kernel @ counts
+    mean, square = (kernel @ np.bincount(bins, residuals**power) / mass for power in (1, 2))
+    sd = np.sqrt(np.maximum(square - mean**2, 0))
+    return np.bincount(bins, x) / counts, mean, np.sqrt(kernel**2 @ counts) / mass, sd

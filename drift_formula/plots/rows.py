@@ -1,0 +1,139 @@
+"""The rows whose distributions are drawn."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from matplotlib.ticker import MaxNLocator
+
+from drift_formula.data import as_frame
+from drift_formula.exceptions import DataError
+from drift_formula.inference.views import ColumnView
+from drift_formula.plots.covariates import (
+    Results,
+    covariates,
+    has_rows,
+    longest_lag,
+    unknown,
+)
+from drift_formula.plots.marks import value_name
+
+_MOST_ROWS = 50
+_MOST_POINTS = 3_000
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows to predict, the positions of those to show, and what to call them.
+
+    ``title`` heads the names and ``note`` the plot. Along a ``continuous`` covariate, ``values``
+    holds it, and ``observed`` the training responses indexed by it if it is the only one.
+    """
+
+    frame: pd.DataFrame
+    shown: np.ndarray
+    names: list[str]
+    title: str = ""
+    note: str = ""
+    continuous: bool = False
+    logarithmic: bool = False
+    observed: pd.Series | None = None
+
+    @property
+    def values(self) -> pd.Series:
+        return self.frame[self.title]
+
+
+def chosen_rows(results: Results, newdata: object) -> Rows:
+    """The caller's rows, or else three training rows that span the predictions."""
+    if newdata is None and not results._views and not covariates(results):
+        return Rows(pd.DataFrame(index=[0]), np.array([0]), [""])
+    frame = results._sample.frame if newdata is None else as_frame(newdata)
+    total, note = len(frame), ""
+    if lag := longest_lag(results):
+        last = lag + (3 if newdata is None else _MOST_ROWS)
+        frame = frame.iloc[results._encoder.time_order(frame)[-last:]]
+        note = "the last rows, each one step ahead" if len(frame) < total else ""
+    elif newdata is None:
+        kept = results._sample.rows.kept
+        frame = frame.iloc[kept[:: 1 + len(kept) // _MOST_POINTS]]
+        order = np.argsort(results.distribution(frame).median(), kind="stable")
+        frame = frame.iloc[order[(np.array([0.1, 0.5, 0.9]) * len(order)).astype(int)]]
+        names = [
+            f"{rank} (row {value_name(label)})"
+            for rank, label in zip(("low", "middle", "high"), frame.index, strict=True)
+        ]
+        note = "training rows at the 10th, 50th and 90th centile of the predicted median"
+        return Rows(frame, np.arange(3), names, note=note)
+    elif total > _MOST_ROWS:
+        frame = frame.iloc[np.linspace(0, total - 1, _MOST_ROWS).astype(int)]
+        note = f"{_MOST_ROWS} of {total:,} rows"
+    shown = results._encoder.encode(frame).kept
+    if not len(shown):
+        raise DataError("No row of newdata is complete, so there is no distribution to plot.")
+    return Rows(frame, shown, *_names(results, frame.iloc[shown]), note)
+
+
+def _names(results: Results, frame: pd.DataFrame) -> tuple[list[str], str]:
+    """The rows' own labels if they are words, else the covariates in which they differ."""
+    read = {column.name for view in results._views.values() for column in view.columns}
+    formula = results._encoder.formula
+    read |= {name.strip("`") for spec in formula.location.special for name in spec.arguments}
+    varying = [name for name in frame.columns if name in read and frame[name].nunique() > 1]
+    if frame.index.dtype.kind in "iu" and 0 < len(varying) <= 3 and not longest_lag(results):
+        values = frame[varying].itertuples(index=False)
+        return [", ".join(map(value_name, row)) for row in values], ", ".join(varying)
+    title = frame.index.name or ("row" if frame.index.dtype.kind in "iu" else "")
+    return [value_name(label) for label in frame.index], str(title)
+
+
+def rows_along(results: Results, newdata: object, along: str, steps: int) -> Rows:
+    """Copies of one row, with this column running over its training range or its levels."""
+    if longest_lag(results):
+        raise ValueError("along= cannot make up the history that lags need. Pass newdata alone.")
+    encoder, columns = results._encoder, covariates(results)
+    if along not in columns:
+        raise unknown("covariate", along, columns)
+    given = pd.DataFrame(index=[0]) if newdata is None else as_frame(newdata)
+    if len(given) != 1:
+        raise DataError(
+            f"With along=, newdata is one row of values to hold fixed, but it has {len(given)}."
+        )
+    column = columns.pop(along)
+    values = column.restore(encoder, _nodes(results, column, steps))
+    held = {
+        name: given[name] if name in given else other.restore(encoder, other.typical())
+        for name, other in columns.items()
+    }
+    copies = np.zeros(len(values), dtype=int)
+    fixed = {name: one.iloc[copies].reset_index(drop=True) for name, one in held.items()}
+    note = ", ".join(f"{name} = {value_name(one.iloc[0])}" for name, one in held.items())
+    alone = column.continuous and not columns and not encoder.censored and has_rows(results)
+    return Rows(
+        pd.DataFrame({along: values, **fixed}),
+        np.arange(len(values)),
+        [value_name(value) for value in values],
+        along,
+        note and f"at {note}",
+        column.continuous,
+        column.logarithmic,
+        _observed(results, column) if alone else None,
+    )
+
+
+def _nodes(results: Results, column: ColumnView, steps: int) -> np.ndarray:
+    """Where each value gets a name of its own, round numbers read best."""
+    plain = results._encoder.column_kind(column.name) == "number" and not column.logarithmic
+    if not (column.continuous and plain and steps < _MOST_ROWS):
+        return column.nodes(steps)
+    low, high = column.values
+    ticks = MaxNLocator(steps, steps=[1, 2, 4, 5, 10]).tick_values(low, high)
+    slack = 0.01 * (high - low)
+    return ticks[(low - slack <= ticks) & (ticks <= high + slack)]
+
+
+def _observed(results: Results, column: ColumnView) -> pd.Series:
+    rows, encoder = results._sample.rows, results._encoder
+    some = np.random.default_rng(0).permutation(len(rows))[:_MOST_POINTS]
+    x = encoder.column_values(results._sample.frame.iloc[rows.kept[some]], column.name)
+    return pd.Series(rows.response.value[some], index=column.restore(encoder, x))

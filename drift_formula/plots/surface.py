@@ -1,0 +1,60 @@
+"""An effect of two covariates as a map."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+from scipy import ndimage
+
+from drift_formula.plots.marks import mark_axis, positions
+from drift_formula.plots.style import DIVERGING, label, wrapped
+
+_ZOOM = 4
+
+
+def near_data(occupied: np.ndarray) -> np.ndarray:
+    """The cells that held rows, with a margin and the gaps that sparseness alone would leave.
+
+    The result is on a finer grid, so that its outline is smooth.
+    """
+    reach = np.clip(1.6 * len(occupied) / np.sqrt(occupied.sum()), 3, 9)
+    pad = int(reach) + 2
+    widened = ndimage.distance_transform_edt(~np.pad(occupied, pad)) <= reach
+    depth = ndimage.distance_transform_edt(widened)[pad:-pad, pad:-pad]
+    return ndimage.zoom(ndimage.gaussian_filter(depth, 0.7), _ZOOM, order=1) > reach / 2
+
+
+def draw_map(
+    ax: Axes,
+    nodes: list[pd.Series],
+    logarithmic: list[bool],
+    effect: np.ndarray,
+    limit: float,
+    title: str,
+    scale: str,
+) -> None:
+    """Draw a masked effect, whose axes follow ``nodes``, with colours from -limit to limit."""
+    names = [str(values.name).lower() for values in nodes]
+    if names[0].startswith("lat") and names[1].startswith(("lon", "lng")):
+        nodes, logarithmic, names, effect = nodes[::-1], logarithmic[::-1], names[::-1], effect.T
+    x, y = map(positions, nodes)
+    mesh = ax.pcolormesh(x, y, effect.T, cmap=DIVERGING, vmin=-limit, vmax=limit, rasterized=True)
+    levels = MaxNLocator(8, symmetric=True).tick_values(-limit, limit)
+    if ((effect.min() < levels) & (levels < effect.max())).any():
+        ax.contour(x, y, effect.T, levels, colors="0.2", linewidths=0.35)
+    # White is an effect of zero, so the ground where nothing is known must be another colour.
+    ax.set_facecolor("0.88")
+    if names[0].startswith(("lon", "lng")) and names[1].startswith("lat") and abs(y).max() <= 90:
+        ax.set_aspect(1 / np.cos(np.radians(y.mean())))
+    sides = zip("xy", nodes, logarithmic, strict=True)
+    label(ax, *(mark_axis(ax, *side) for side in sides), title)
+    bar = ax.figure.colorbar(mesh, cax=ax.inset_axes((1.03, 0, 0.04, 1)))
+    bar.set_label(wrapped(scale, 36))
+    bar.ax.tick_params(labelsize="small")
+    bar.outline.set_visible(False)
+
+
+def masked(effect: np.ndarray, occupied: np.ndarray) -> np.ma.MaskedArray:
+    """The effect on the finer grid, hidden far from the data."""
+    fine = ndimage.zoom(effect, _ZOOM, order=1)
+    return np.ma.masked_array(fine, ~near_data(occupied) | np.isnan(fine))

@@ -1,0 +1,69 @@
+"""One HTML page with a fit's summary, effects and diagnostics. It needs no other file."""
+
+import base64
+import html
+import io
+import os
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+from matplotlib.figure import Figure
+
+from drift_formula.plots import plot_diagnostics, plot_effects
+from drift_formula.plots.covariates import Results, has_rows
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1b1b1b; background: white;
+  max-width: 72rem; margin: 2rem auto; padding: 0 1.5rem; }
+h1 { font-size: 1.6rem; margin-bottom: 0.3rem; }
+h2 { font-size: 1.2rem; margin-top: 2.2rem; border-bottom: 1px solid #ddd; break-after: avoid; }
+code { overflow-wrap: anywhere; }
+section { overflow-x: auto; }
+section > p { color: #555; max-width: 60em; }
+img { max-width: 100%; height: auto; }
+"""
+_EFFECTS = (
+    "Each term over its training range, with pointwise 95% limits. Ticks under a curve show where "
+    "the rows lay, a map is grey where there were none, and a hollow dot is a reference level."
+)
+_DIAGNOSTICS = (
+    "If the model is right, the quantile residuals are standard normal: the worm and the histogram "
+    "stay mostly within their grey 95% bands, and against each covariate the mean is near 0 and "
+    "the dashed lines are near -1 and 1. Residuals of censored or discrete rows are drawn at "
+    "random within their intervals."
+)
+_NO_ROWS = (
+    "Diagnostics need the training rows, and this model was saved without them. "
+    "Save it with data=True, or call plot_diagnostics(newdata)."
+)
+
+
+def write_report(results: Results, path: str | os.PathLike[str]) -> None:
+    """Write the page, with its figures inside it."""
+    formula = html.escape(results._encoder.formula.text)
+    sections = {"Summary": results.summary().as_html()}
+    if results._views:
+        sections["Effects"] = f"<p>{_EFFECTS}</p>{_image(plot_effects(results), 'Partial effects')}"
+    if has_rows(results):
+        image = _image(plot_diagnostics(results), "Plots of quantile residuals")
+        sections["Diagnostics"] = f"<p>{_DIAGNOSTICS}</p>{image}"
+    else:
+        sections["Diagnostics"] = f"<p>{_NO_ROWS}</p>"
+    lines = [
+        '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>{formula}</title>\n<style>{_STYLE}</style>\n</head>\n<body>",
+        f"<h1>Model report</h1>\n<code>{formula}</code>",
+        *(f"<section>\n<h2>{title}</h2>\n{body}\n</section>" for title, body in sections.items()),
+        "</body>\n</html>\n",
+    ]
+    Path(path).write_text("\n".join(lines), encoding="utf-8")
+
+
+def _image(figure: Figure, description: str) -> str:
+    # Closed first, so that neither a notebook nor a later plt.show() displays it.
+    plt.close(figure)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=160, facecolor="white")
+    source = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
+    return f'<img alt="{description}" width="{96 * figure.get_figwidth():.0f}" src="{source}">'

@@ -1,0 +1,1 @@
+"""A term and the training data into a basis or network with its penalty, replayable on new data."""

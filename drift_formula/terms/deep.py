@@ -1,0 +1,167 @@
+"""``deep(...)``: one network of all its inputs, as an ensemble of copies."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from drift_formula.data.dataset import Dataset
+from drift_formula.engine.design import Columns
+from drift_formula.engine.device import REAL
+from drift_formula.engine.perceptron import Perceptron
+from drift_formula.exceptions import FormulaError
+from drift_formula.formula.spec import TermSpec
+from drift_formula.records import FROM_CONTEXT, record
+from drift_formula.terms.inputs import Inputs
+from drift_formula.terms.predictor import Predictor
+from drift_formula.terms.term import Block, Setting, Term
+
+MEMBERS = 5
+UNITS = (64, 64)
+
+
+class Ensemble:
+    """Networks of one architecture. A call gives (members, rows)."""
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """All that training changes."""
+        raise NotImplementedError
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Ensemble":
+        """A copy with ``function`` applied to each tensor."""
+        raise NotImplementedError
+
+    def first(self) -> "Ensemble":
+        """The ensemble of the first member alone."""
+        return self.map(lambda tensor: tensor[:1])
+
+    def trainable(self, device: torch.device) -> "Ensemble":
+        return self.map(lambda t: t.detach().to(device, copy=True).requires_grad_())
+
+    def __call__(self, x: Tensor, training: bool = False) -> Tensor:
+        raise NotImplementedError
+
+
+@record("perceptrons")
+@dataclass(frozen=True)
+class Perceptrons(Ensemble):
+    hidden: Perceptron
+    output: Tensor
+    dropout: float
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.output, *self.hidden.tensors)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Perceptrons":
+        return Perceptrons(self.hidden.map(function), function(self.output), self.dropout)
+
+    def __call__(self, x: Tensor, training: bool = False) -> Tensor:
+        last = self.hidden(x, self.dropout * training)
+        return (last @ self.output[:, 1:] + self.output[:, :1])[..., 0].to(REAL)
+
+
+@record("modules")
+@dataclass(frozen=True)
+class Modules(Ensemble):
+    """Copies of the weights of the caller's module, which is itself never changed."""
+
+    name: str
+    states: tuple[dict[str, Tensor], ...]
+    context: Mapping[str, Any] | None = field(metadata=FROM_CONTEXT)
+
+    @property
+    def module(self) -> torch.nn.Module:
+        module = (self.context or {}).get(self.name)
+        if not isinstance(module, torch.nn.Module):
+            raise FormulaError(f"net={self.name} needs context={{{self.name!r}: a torch module}}.")
+        return module
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(tensor for state in self.states for tensor in state.values())
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Modules":
+        states = tuple({name: function(t) for name, t in state.items()} for state in self.states)
+        return replace(self, states=states)
+
+    def first(self) -> "Modules":
+        return replace(self, states=self.states[:1])
+
+    def trainable(self, device: torch.device) -> "Modules":
+        moved = self.map(lambda t: t.detach().to(device, copy=True))
+        for name, parameter in self.module.named_parameters():
+            for state in moved.states:
+                state[name].requires_grad_(parameter.requires_grad)
+        return moved
+
+    def __call__(self, x: Tensor, training: bool = False) -> Tensor:
+        module = copy.deepcopy(self.module).train(training)
+        x = x.to(next((t.dtype for t in self.tensors if t.is_floating_point()), REAL))
+        try:
+            outputs = [torch.func.functional_call(module, state, (x,)) for state in self.states]
+            return torch.stack(outputs).reshape(len(outputs), len(x)).to(REAL)
+        except (RuntimeError, TypeError) as error:
+            raise FormulaError(
+                f"net={self.name} must turn rows of {x.shape[1]} inputs into one number each: {error}"
+            ) from None
+
+
+@record("deep")
+@dataclass(frozen=True)
+class Deep(Term):
+    """One column: ``gain`` times the ensemble's mean, less its projection on the terms ``beside``.
+
+    ``edf`` is how much better the network fits rows that it has seen than rows that it has not.
+    """
+
+    kind: ClassVar[str] = "deep"
+    label: str
+    inputs: Inputs
+    ensemble: Ensemble
+    gain: float = 1.0
+    beside: Predictor | None = None
+    overlap: Tensor | None = None
+    centre: float = 0.0
+    edf: float = 0.0
+
+    @property
+    def penalties(self) -> Tensor:
+        return torch.ones(1, 1, dtype=REAL)
+
+    def features(self, rows: Dataset) -> Tensor:
+        """The inputs with about unit variance."""
+        return (self.inputs(rows) - 0.5) * 4
+
+    def outputs(self, rows: Dataset) -> Tensor:
+        """Each member's output, (members, rows)."""
+        with torch.no_grad():
+            return self.gain * torch.cat([self.ensemble(x) for x in self.features(rows).split(8192)], 1)
+
+    def projection(self, rows: Dataset) -> Tensor | float:
+        if self.beside is None or self.overlap is None:
+            return self.centre
+        return self.centre + self.beside.evaluate(rows, self.overlap[:, None])[:, 0]
+
+    def columns(self, rows: Dataset) -> Columns:
+        return Columns.of((self.outputs(rows).mean(0) - self.projection(rows))[:, None])
+
+
+def learn_deep(spec: TermSpec, setting: Setting) -> list[Block]:
+    """The untrained term, whose column is zero until its network has been trained."""
+    rows = setting.rows
+    inputs = Inputs.learn(spec.arguments, rows)
+    ensemble: Ensemble
+    if spec.net is None:
+        sizes = (inputs(rows).shape[1], *(spec.units or UNITS))
+        hidden = Perceptron.random(sizes, spec.activation or "relu", setting.generator, (MEMBERS,))
+        ensemble = Perceptrons(hidden, torch.zeros(MEMBERS, sizes[-1] + 1, 1), spec.dropout or 0.0)
+    else:
+        module = Modules(spec.net, (), setting.context).module
+        state = dict(module.named_parameters()) | dict(module.named_buffers())
+        ensemble = Modules(spec.net, (state,) * MEMBERS, setting.context).map(lambda t: t.detach().cpu().clone())
+    return [Block(Deep(spec.label, inputs, ensemble), Columns.of(torch.zeros(len(rows), 1, dtype=REAL)))]

@@ -1,0 +1,43 @@
+"""The inputs of a network of several variables, each brought to a common range."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from drift_formula.data.dataset import Dataset, Factor
+from drift_formula.engine.axis import Axis, tally
+from drift_formula.engine.design import Columns
+from drift_formula.engine.device import REAL, real, whole
+from drift_formula.records import record
+from drift_formula.terms.term import factor, numbers
+
+
+@record("inputs")
+@dataclass(frozen=True)
+class Inputs:
+    """A number becomes its position on the axis's ruler, within 0 and 1, and a factor dummies."""
+
+    arguments: tuple[str, ...]
+    axes: tuple[Axis | None, ...]
+
+    @classmethod
+    def learn(cls, arguments: tuple[str, ...], rows: Dataset) -> "Inputs":
+        def axis(values: object) -> Axis | None:
+            if isinstance(values, Factor):
+                return None
+            fine = Axis.of(*tally(values, rows.weights))  # type: ignore[arg-type]
+            # A ruler of few marks does not carry the sample's noise into the network.
+            return Axis(fine.centre, fine.spread, fine.at(torch.linspace(0, 1, 7, dtype=REAL)))
+
+        return cls(arguments, tuple(axis(rows.variables[name]) for name in arguments))
+
+    def __call__(self, rows: Dataset) -> Tensor:
+        parts = []
+        for name, axis in zip(self.arguments, self.axes, strict=True):
+            if axis is None:
+                groups = factor(rows, name)
+                parts.append(Columns.dummies(whole(groups.codes), len(groups.levels)).dense())
+            else:
+                parts.append(axis.position(axis.standardise(real(numbers(rows, name))))[:, None])
+        return torch.cat(parts, 1)

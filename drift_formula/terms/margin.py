@@ -1,0 +1,70 @@
+"""One variable's share of a smooth term: its features, cut to their leading directions."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from drift_formula.engine.axis import Axis
+from drift_formula.engine.device import REAL
+from drift_formula.records import record
+from drift_formula.terms.cells import Cells
+from drift_formula.terms.features import Features
+
+
+@record("margin")
+@dataclass(frozen=True)
+class Margin:
+    """Orthonormal columns: a constant, a line unless cyclic, then ever rougher curves.
+
+    The curves are the leading singular vectors of the Jacobian with respect to the output weights,
+    scaled by their prior. ``roughness`` is each column's prior precision, 0 for the first two.
+    Past each end of the axis the columns continue at ``slopes``.
+    """
+
+    axis: Axis
+    features: Features
+    projection: Tensor
+    roughness: Tensor
+    slopes: Tensor
+
+    @classmethod
+    def learn(
+        cls, axis: Axis, features: Features, cells: Cells, curves: int, continued: bool
+    ) -> "Margin":
+        u, shares = cells.points[:, 0], cells.weights / cells.weights.sum()
+        mean = shares @ u
+        sd = (shares @ (u - mean).square()).sqrt()
+        plain = torch.tensor([[1.0, -mean / sd], [0.0, 1 / sd]], dtype=REAL)
+        plain = plain[:, : 1 if axis.period is not None or len(u) < 2 else 2]
+        straight = torch.stack([torch.ones_like(u), u], 1) @ plain
+
+        prior = features.prior()
+        jacobian = features(u) @ prior
+        fitted = (straight * shares[:, None]).T @ jacobian
+        residual = shares.sqrt()[:, None] * (jacobian - straight @ fitted)
+        _, sizes, directions = torch.linalg.svd(residual, full_matrices=False)
+        floor = 1e-7 * (shares @ jacobian.square()).sum().sqrt()
+        count = min(curves, int((sizes > floor).sum()))
+        leading = directions[:count].T / sizes[:count]
+
+        projection = torch.block_diag(plain, prior @ leading)
+        projection[:2, plain.shape[1] :] = -plain @ fitted @ leading
+        variances = sizes[:count].square()
+        roughness = torch.cat([plain.new_zeros(plain.shape[1]), variances.sum() / variances])
+        margin = cls(axis, features, projection, roughness, plain.new_zeros(2, len(roughness)))
+        if not continued or len(u) < 2:
+            return margin
+        # A secant over the outer stretch is steadier than the slope at the very end.
+        outer, inner = (axis.at(torch.tensor(at, dtype=REAL)) for at in ([0, 1], [0.03, 0.97]))
+        return replace(margin, slopes=(margin(outer) - margin(inner)) / (outer - inner)[:, None])
+
+    def __call__(self, u: Tensor, combination: Tensor | None = None) -> Tensor:
+        """The columns at u, or, more cheaply, their product with ``combination``."""
+        projection, slopes = self.projection, self.slopes
+        if combination is not None:
+            projection, slopes = projection @ combination, slopes @ combination
+        inside = u.clamp(*self.axis.ends)
+        beyond = u - inside
+        plain = torch.stack([torch.ones_like(u), inside, beyond.clamp(max=0), beyond.clamp(min=0)], 1)
+        return torch.addmm(plain @ torch.cat([projection[:2], slopes]), self.features(inside), projection[2:])

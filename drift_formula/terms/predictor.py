@@ -1,0 +1,56 @@
+"""The location or the log scale: terms side by side, and their offsets."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from drift_formula.data.dataset import Dataset
+from drift_formula.engine.design import Design
+from drift_formula.engine.device import REAL, real
+from drift_formula.records import record
+from drift_formula.terms.term import Term, numbers, take_rows
+
+_ROWS = 8192  # rows whose hidden layers stay in cache
+
+
+@record("predictor")
+@dataclass(frozen=True)
+class Predictor:
+    """An effect in the data's units is ``unit`` times the engine's.
+
+    ``offsets`` are expressions in the data's units, whose sum is centred at ``offset_centre``.
+    """
+
+    terms: tuple[Term, ...]
+    unit: float
+    offsets: tuple[str, ...]
+    offset_centre: float
+
+    @property
+    def width(self) -> int:
+        return sum(term.width for term in self.terms)
+
+    def spans(self, start: int = 0) -> Iterator[tuple[Term, slice]]:
+        for term in self.terms:
+            yield term, slice(start, start + term.width)
+            start += term.width
+
+    def offset(self, rows: Dataset) -> Tensor:
+        if not self.offsets:
+            return torch.zeros((), dtype=REAL).expand(len(rows))
+        total = sum(numbers(rows, expression) for expression in self.offsets)
+        return real((total - self.offset_centre) / self.unit)
+
+    def design(self, rows: Dataset) -> Design:
+        return Design(tuple(term.columns(rows) for term in self.terms), self.offset(rows))
+
+    def evaluate(self, rows: Dataset, coefficients: Tensor) -> Tensor:
+        """(rows, draws), for coefficients with a column per draw."""
+        total = self.offset(rows)[:, None].repeat(1, coefficients.shape[1])
+        for start in range(0, len(rows) if self.terms else 0, _ROWS):
+            chunk = take_rows(rows, slice(start, start + _ROWS))
+            for term, span in self.spans():
+                total[start : start + _ROWS] += term.effect(chunk, coefficients[span])
+        return total

@@ -1,0 +1,235 @@
+"""Smooth terms of one or two variables. Centring, overlap and ``by=`` are done here for all."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drift_formula.data.dataset import Dataset
+from drift_formula.engine.axis import Axis, tally
+from drift_formula.engine.design import Columns
+from drift_formula.engine.device import REAL, real, whole
+from drift_formula.formula.spec import TermSpec
+from drift_formula.limits import check_coefficients
+from drift_formula.records import record
+from drift_formula.terms.cells import EXACT_ROWS, Cells, cell_codes
+from drift_formula.terms.features import Features, HiddenLayer, NetworkFeatures, Splines
+from drift_formula.terms.margin import Margin
+from drift_formula.terms.term import Block, Setting, Term, factor, numbers
+
+# By the number of variables: hidden units of each width, and cells along each axis for many rows.
+UNITS = {1: (3, 6, 12, 27), 2: (2, 4, 8, 16)}
+RESOLUTION = {1: 512, 2: 128}
+# By part and number of variables: the most columns of a network, and the default k of a spline.
+NETWORK_COLUMNS = {("location", 1): 25, ("location", 2): 110, ("scale", 1): 11, ("scale", 2): 40}
+SPLINE_K = {("location", 1): 20, ("location", 2): 8, ("scale", 1): 10, ("scale", 2): 5}
+
+
+class Learnt:
+    """Columns from hidden weights that were learnt from the outcome."""
+
+    width: int
+
+    def __call__(self, u: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+@record("smooth")
+@dataclass(frozen=True)
+class Smooth(Term):
+    """Products of the margins' columns, then any learnt columns.
+
+    ``own`` and ``lower`` have a row per product, holding its column in each margin. The ``lower``
+    ones, which are the constant and what other terms cover, are regressed out with coefficients
+    ``overlap``. With ``by``, the term is zero outside its ``level``.
+    """
+
+    kind: ClassVar[str] = "smooth"
+    label: str
+    arguments: tuple[str, ...]
+    margins: tuple[Margin, ...]
+    own: Tensor
+    lower: Tensor
+    overlap: Tensor
+    shrink_lines: bool
+    by: str | None = None
+    level: int = 0
+    learnt: Learnt | None = None
+
+    @cached_property
+    def penalties(self) -> Tensor:
+        """One for the roughness along each variable, and one each for lines and learnt columns."""
+        shapes = [m.roughness[index] for m, index in zip(self.margins, self.own.T, strict=True)]
+        if self.shrink_lines:
+            shapes.append((torch.stack(shapes).sum(0) == 0).to(REAL))
+        fixed = torch.stack(shapes)
+        learnt = torch.ones(1, self.learnt.width if self.learnt else 0, dtype=REAL)
+        stacked = torch.block_diag(fixed, learnt)
+        return stacked[stacked.any(1)]
+
+    def points(self, rows: Dataset) -> Tensor:
+        pairs = zip(self.margins, self.arguments, strict=True)
+        return torch.stack([m.axis.standardise(real(numbers(rows, a))) for m, a in pairs], 1)
+
+    def _learnt(self, u: Tensor) -> Tensor:
+        if self.learnt is None:
+            return u.new_zeros(len(u), 0)
+        inside = [column.clamp(*m.axis.ends) for m, column in zip(self.margins, u.T, strict=True)]
+        return self.learnt(torch.stack(inside, 1))
+
+    def raw(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """The term's columns before centring, and the lower ones."""
+        tables = [margin(column) for margin, column in zip(self.margins, u.T, strict=True)]
+
+        def products(index: Tensor) -> Tensor:
+            first, *rest = (t.T.index_select(0, i) for t, i in zip(tables, index.T, strict=True))
+            return math.prod(rest, start=first).T
+
+        return torch.cat([products(self.own), self._learnt(u)], 1), products(self.lower)
+
+    def table(self, u: Tensor) -> Tensor:
+        own, lower = self.raw(u)
+        return torch.addmm(own, lower, self.overlap, alpha=-1)
+
+    def columns(self, rows: Dataset) -> Columns:
+        return Columns.of(self.in_level(rows, self.table(self.points(rows))))
+
+    def effect(self, rows: Dataset, coefficients: Tensor) -> Tensor:
+        if coefficients.shape[1] > 1:
+            return super().effect(rows, coefficients)
+        # For one set of coefficients, contracting a margin at a time never forms the columns.
+        u, count = self.points(rows), len(self.own)
+        grid = u.new_zeros([len(margin.roughness) for margin in self.margins])
+        grid[tuple(self.own.T)] = coefficients[:count, 0]
+        grid[tuple(self.lower.T)] = -self.overlap @ coefficients[:, 0]
+        values = self.margins[0](u[:, 0], grid.view(len(grid), -1))
+        if len(self.margins) == 2:
+            values = (values * self.margins[1](u[:, 1])).sum(1, keepdim=True)
+        return self.in_level(rows, values + self._learnt(u) @ coefficients[count:])
+
+    def in_level(self, rows: Dataset, values: Tensor) -> Tensor:
+        if self.by is None:
+            return values
+        return values * real(factor(rows, self.by).codes == self.level)[:, None]
+
+    def on_cells(self, cells: Cells) -> Block:
+        """The term made orthogonal to its lower columns over these cells."""
+        own, lower = self.raw(cells.points)
+        weighted = lower.T * (cells.weights / cells.weights.sum())
+        overlap = torch.linalg.pinv(weighted @ lower, rtol=1e-12, hermitian=True) @ (weighted @ own)
+        table = torch.addmm(own, lower, overlap, alpha=-1)
+        if self.by is not None:  # the other levels' rows point at a last cell of zeros
+            table = torch.cat([table, table.new_zeros(1, table.shape[1])])
+        return Block(replace(self, overlap=overlap), Columns.of(table, cells.index), cells)
+
+
+def learn_network(spec: TermSpec, setting: Setting) -> list[Block]:
+    dimensions = len(spec.arguments)
+
+    def features(axis: Axis, _: int) -> Features:
+        if spec.units is None and spec.activation is None:
+            return HiddenLayer.along(axis, UNITS[dimensions])
+        units, activation = spec.units or (48,), spec.activation or "tanh"
+        return NetworkFeatures.along(axis, units, activation, setting.generator)
+
+    most = NETWORK_COLUMNS[setting.part, dimensions]
+    most = min(most, max(25, int(2.5 * math.sqrt(setting.rows.weights.sum()))))
+    return _learn(spec, setting, features, [most - 1 if dimensions == 1 else 12] * dimensions, most)
+
+
+def learn_spline(spec: TermSpec, setting: Setting) -> list[Block]:
+    sizes = spec.k or (SPLINE_K[setting.part, len(spec.arguments)],) * len(spec.arguments)
+    return _learn(spec, setting, lambda axis, j: Splines.along(axis, sizes[j]), sizes, math.prod(sizes))
+
+
+def _learn(
+    spec: TermSpec,
+    setting: Setting,
+    features: Callable[[Axis, int], Features],
+    curves: Sequence[int],
+    most: int,
+) -> list[Block]:
+    rows = setting.rows
+    values = [numbers(rows, argument) for argument in spec.arguments]
+    tallies = [tally(column, rows.weights) for column in values]
+    periods = spec.period or (None,) * len(values)
+    axes = [
+        Axis.of(*seen) if period is None else Axis.cyclic(float(seen[0][0]), period)
+        for seen, period in zip(tallies, periods, strict=True)
+    ]
+    if any(axis.ends[0] == axis.ends[1] for axis in axes):
+        networks: list[Features] = [HiddenLayer.along(axis, (1,)) for axis in axes]
+    else:
+        networks = [features(axis, j) for j, axis in enumerate(axes)]
+    points = [axis.standardise(real(column)) for axis, column in zip(axes, values, strict=True)]
+    codes = []
+    if len(rows) > EXACT_ROWS:
+        count = RESOLUTION[len(axes)]
+        for u, axis, (distinct, _) in zip(points, axes, tallies, strict=True):
+            few = axis.standardise(real(distinct)).unique() if len(distinct) <= count else None
+            codes.append(cell_codes(u, axis, count, few))
+
+    groups = factor(rows, spec.by) if spec.by else None
+    check_coefficients(most * (len(groups.levels) if groups else 1), spec.label)
+    blocks = []
+    for level in range(len(groups.levels) if groups else 1):
+        inside = whole(np.flatnonzero(groups.codes == level)) if groups else None
+        if inside is not None and not len(inside):
+            continue
+        cells = _cells(points, real(rows.weights), codes, inside)
+        margins = tuple(
+            Margin.learn(
+                axis,
+                networks[j],
+                Cells(cells.points[:, j : j + 1], cells.weights).coarser([axis], max(256, 4 * curves[j])),
+                curves[j],
+                continued=setting.part == "location",
+            )
+            for j, axis in enumerate(axes)
+        )
+        own, lower = _products(spec, setting, margins, most)
+        shrunk = setting.part == "scale"
+        smooth = Smooth(spec.label, spec.arguments, margins, own, lower, own[:0], shrunk, spec.by, level)
+        blocks.append(smooth.on_cells(cells))
+    return blocks
+
+
+def _cells(points: list[Tensor], weights: Tensor, codes: list[Tensor], inside: Tensor | None) -> Cells:
+    """The cells of the rows ``inside``, or of all."""
+    if inside is None:
+        return Cells.of(points, weights, codes) if codes else Cells(torch.stack(points, 1), weights)
+    cells = _cells([u[inside] for u in points], weights[inside], [c[inside] for c in codes], None)
+    index = torch.full((len(weights),), len(cells.weights))
+    index[inside] = torch.arange(len(inside)) if cells.index is None else cells.index
+    return replace(cells, index=index)
+
+
+def _products(
+    spec: TermSpec, setting: Setting, margins: tuple[Margin, ...], most: int
+) -> tuple[Tensor, Tensor]:
+    """The smoothest products that are the term's own, and those that other terms cover."""
+    roughness = [margin.roughness.tolist() for margin in margins]
+    # A curve per level differs from the common one, so only a term without `by` gives way.
+    beside = spec.by is None
+
+    def covered(index: tuple[int, ...]) -> bool:
+        used = [j for j, column in enumerate(index) if column]
+        names = frozenset(spec.arguments[j] for j in used)
+        if all(roughness[j][index[j]] == 0 for j in used):
+            if not used or (beside and names in setting.straight):
+                return True
+        return beside and len(margins) > len(used) == 1 and names <= setting.curved
+
+    every = sorted(product(*(range(len(r)) for r in roughness)), key=lambda i: math.hypot(*i))
+    own = [index for index in every if not covered(index)]
+    # Ties at the cut go together, so that neither variable is favoured.
+    reach = math.hypot(*own[most]) if len(own) > most else math.inf
+    kept = [index for index in own if math.hypot(*index) < reach]
+    lower = [index for index in every if covered(index)]
+    return whole(kept).view(-1, len(margins)), whole(lower)

@@ -1,0 +1,92 @@
+"""Cross-validation of a formula."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from drift_formula.compare import tables
+from drift_formula.compare.folds import make_folds
+from drift_formula.compare.held_out import Plan, score_folds, warn_of_unseen
+from drift_formula.compare.outcomes import outcome_of
+from drift_formula.data import as_frame, learn, plan
+from drift_formula.groups import hide_from_dot
+from drift_formula.model import model_of
+
+
+def cross_validate(
+    formula: str,
+    data: Any,
+    cv: Any = 10,
+    *,
+    family: str | None = None,
+    weights: str | None = None,
+    time: str | None = None,
+    context: Mapping[str, Any] | None = None,
+    groups: str | None = None,
+    uncertainty: bool = False,
+    at: Any = None,
+    seed: int = 0,
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> pd.DataFrame:
+    """Fit a formula on each fold's training rows, and score it on the fold's test rows.
+
+    Everything but the coding of the response is learnt inside the fold. A test row with a level
+    that its training rows lack is left out, counted and warned of. A fold that cannot be fitted is
+    warned of and has NaN scores.
+
+    Parameters
+    ----------
+    formula, data, family, weights, time, context
+        As for `drift`.
+    cv : int, str, scikit-learn splitter or iterable of (train, test) positions, default 10
+        A number gives random folds, balanced on events or on the response's levels. With ``lags``
+        it gives forward splits: the later half of the series in that many blocks, each predicted
+        one step ahead by a fit to all before it. A str names a column of fold labels, which ``.``
+        in the formula then leaves out.
+    groups : str, optional
+        A column whose rows stay together in a fold, such as a patient's. ``.`` leaves it out.
+    uncertainty : bool, default False
+        Whether predictions include the uncertainty of the estimates.
+    at : float or duration, optional
+        For survival times, the horizon of ``ibs``. By default the third quartile of follow-up.
+    seed : int, default 0
+        Of the folds and of each fit.
+    n_jobs : int, optional
+        As in joblib, whose ``parallel_config`` chooses the backend.
+    progress : bool, optional
+        By default a bar appears once the work has taken a few seconds.
+    **options
+        For ``fit``.
+
+    Returns
+    -------
+    DataFrame
+        A row per fold, and a column for each function of `drift_formula.scores` that applies.
+        ``rows`` were scored, and ``left_out`` had a new level.
+
+    Examples
+    --------
+    >>> import numpy as np, pandas as pd
+    >>> rng = np.random.default_rng(0)
+    >>> data = pd.DataFrame({"x": rng.normal(size=300)})
+    >>> data["y"] = data["x"] + rng.normal(size=300)
+    >>> cross_validate("y | x ~ normal", data, cv=3)["rmse"].round().tolist()
+    [1.0, 1.0, 1.0]
+    """
+    frame = as_frame(data)
+    labels = [name for name in (cv, groups) if isinstance(name, str)]
+    recipe = plan(formula, hide_from_dot(frame, labels), family, weights, time, context)
+    sample = learn(recipe, frame)
+    folds = make_folds(sample, cv, seed, groups)
+    scoring = Plan.of(sample, (), outcome_of(sample.encoder), uncertainty, at)
+    if options.get("cov_type") == "cluster":
+        options["groups"] = groups
+    scored, _ = score_folds(
+        model_of(sample), options | {"seed": seed}, folds, scoring, n_jobs, progress
+    )
+    warn_of_unseen(scored)
+    table = tables.by_fold(scored).droplevel("model").reindex(pd.Index(list(folds), name="fold"))
+    return table.fillna({"rows": 0, "left_out": 0}).astype({"rows": int, "left_out": int})

@@ -1,0 +1,126 @@
+import copy
+import json
+import pickle
+import runpy
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from drift_formula import DataError, FormulaError, load
+from drift_formula.formula.models import MODELS
+from drift_formula.storage.archive import read_archive, write_archive
+
+HERE = Path(__file__).parent
+made = SimpleNamespace(**runpy.run_path(str(HERE / "make_fixtures.py")))
+TRAINING, NEW = made.as_frame(made.simulate(300, 0)), made.as_frame(made.simulate(6, 1))
+each_kind = pytest.mark.parametrize("name", made.FORMULAS)
+
+# The fits are made once, so parallel runs should keep this file's tests on one worker.
+pytestmark = pytest.mark.xdist_group("saved_models")
+
+
+@pytest.fixture(scope="module")
+def fits():
+    return {name: made.fit(name, TRAINING) for name in made.FORMULAS}
+
+
+@pytest.fixture(scope="module")
+def folder(fits, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    for name, results in fits.items():
+        results.save(folder / name)
+    return folder
+
+
+def test_the_fixtures_cover_every_model():
+    assert set(MODELS) <= set(made.FORMULAS)
+
+
+@each_kind
+def test_a_file_of_format_1_still_gives_its_numbers(name):
+    expected = json.loads((made.FOLDER / f"{name}.json").read_text())
+    results = load(made.FOLDER / f"{name}.drift", made.make_context())
+    for key, values in made.numbers(results, made.as_frame(expected["rows"])).items():
+        np.testing.assert_allclose(values, expected["numbers"][key], 1e-5, 1e-7, err_msg=key)
+    assert "Formula" in str(results.summary())
+
+
+def test_a_file_of_format_1_still_gives_its_rows():
+    scores = load(made.FOLDER / "with_data.drift").loglikeobs()
+    np.testing.assert_allclose(scores, json.loads((made.FOLDER / "with_data.json").read_text()))
+    assert scores.index[-1] == pd.Timestamp("2020-02-29")
+
+
+NEW_PROCESS = """
+import sys
+import make_fixtures as made
+from drift_formula import load
+
+rows = made.as_frame(made.simulate(6, 1))
+for path in sys.argv[1:]:
+    print(made.appearance(load(path, made.make_context()), rows))
+"""
+
+
+def test_a_new_process_gives_identical_predictions_summary_and_effect_plots(fits, folder):
+    command = [sys.executable, "-c", NEW_PROCESS, *(folder / name for name in fits)]
+    lines = subprocess.check_output(command, cwd=HERE, text=True).splitlines()
+    for (name, results), line in zip(fits.items(), lines, strict=True):
+        assert line == made.appearance(results, NEW), name
+
+
+@each_kind
+def test_a_default_file_holds_no_training_rows(name, folder):
+    with zipfile.ZipFile(folder / name) as file:
+        text = file.read("model.json").decode()
+    content = (folder / name).read_bytes()
+    assert '"frame":[' not in text or name == "lags"
+    for column in "x", "z", "y", "time", "entry":
+        # A lags model keeps the last values of its series, to forecast from.
+        values = TRAINING[column].iloc[: 0 if (name, column) == ("lags", "y") else None]
+        found = [v for v in values if np.float64(v).tobytes() in content or repr(v) in text]
+        assert set(found) <= {values.min(), values.max()}, column
+    with pytest.raises(DataError, match="data=True"):
+        load(folder / name, made.make_context()).loglikeobs()
+
+
+@each_kind
+def test_a_file_with_data_scores_its_own_rows(name, fits, tmp_path):
+    fits[name].save(tmp_path / "full", data=True)
+    loaded = load(tmp_path / "full", made.make_context())
+    pd.testing.assert_series_equal(loaded.loglikeobs(), fits[name].loglikeobs(), rtol=1e-12)
+
+
+@each_kind
+def test_pickle_and_deepcopy_predict_the_same(name, fits, monkeypatch):
+    # Pickle finds the context's function by the name of its module.
+    monkeypatch.setitem(sys.modules, made.doubled.__module__, made)
+    for twin in pickle.loads(pickle.dumps(fits[name])), copy.deepcopy(fits[name]):
+        assert twin.predict(NEW).equals(fits[name].predict(NEW))
+
+
+@pytest.mark.parametrize(("name", "missing"), [("loglogistic", "doubled"), ("deep_net", "network")])
+def test_a_missing_context_is_named(folder, name, missing):
+    with pytest.raises((FormulaError, DataError), match=missing):
+        load(folder / name).predict(NEW)
+
+
+@pytest.mark.parametrize(
+    ("name", "expression"), [("probit", "log(z)"), ("loair", "log(z)"), ("normal", "scale(z)")]
+)
+def test_code_put_in_a_saved_formula_is_refused_and_not_run(folder, tmp_path, name, expression):
+    marker = tmp_path / "marker"
+    with (folder / name).open("rb") as file:
+        tree, arrays = read_archive(folder / name, file)
+    code = f"__import__('pathlib').Path({marker.as_posix()!r}).touch()"
+    edited = json.loads(json.dumps(tree).replace(expression, code))
+    write_archive(tmp_path / "edited", edited, list(arrays.values()))
+    with pytest.raises((FormulaError, DataError)):
+        load(tmp_path / "edited").predict(NEW)
+    assert not marker.exists()
