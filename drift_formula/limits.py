@@ -15,6 +15,7 @@ MAX_LAGS = 2_000
 MAX_LAYERS = 16
 MAX_UNITS = 2_048  # in one layer
 MAX_NUMERIC_BY = 20  # distinct numbers that by= reads as levels
+MAX_SIMULATED = 50_000_000  # steps times paths of a forecast
 MAX_CELLS = 500_000_000  # rows times columns of one term that is held row by row (4 GB)
 
 

@@ -67,7 +67,9 @@ def _without(look: dict[str, Any], feature: str) -> dict[str, Any]:
 
 
 def _legend(ax: Axes, term: TermOverlay, overlay: Overlay, looks: Looks, without: str) -> None:
-    handles = [Line2D([], [], markersize=4, **_without(looks[model], without)) for model in term.effects]
+    handles = [
+        Line2D([], [], markersize=4, **_without(looks[model], without)) for model in term.effects
+    ]
     style.legend(ax, handles, [_name(model, overlay) for model in term.effects])
 
 
@@ -114,7 +116,12 @@ def _surface(term: TermOverlay, overlay: Overlay, model: str, ax: Axes) -> None:
     x, z = (_along(term.grid[name]).reshape(shape) for name in term.grid)
     mesh = ax.pcolormesh(x, z, maps[model], cmap=style.DIVERGING, vmin=-limit, vmax=limit)
     ax.figure.colorbar(mesh, ax=ax, label=overlay.scale, extend="both")
-    style.label(ax, term.grid.columns[0], term.grid.columns[1], f"{term.view.label}: {_name(model, overlay)}")
+    style.label(
+        ax,
+        term.grid.columns[0],
+        term.grid.columns[1],
+        f"{term.view.label}: {_name(model, overlay)}",
+    )
 
 
 def _levels(term: TermOverlay, overlay: Overlay, looks: Looks, ax: Axes) -> None:

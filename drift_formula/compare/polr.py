@@ -47,7 +47,12 @@ def fit_polr(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
     model.case_weights = rows.weights / rows.weights.mean()
     with np.errstate(over="ignore", invalid="ignore"):
         params = model.fit(
-            method="bfgs", maxiter=2000, gtol=1e-7, disp=False, warn_convergence=False, skip_hessian=True
+            method="bfgs",
+            maxiter=2000,
+            gtol=1e-7,
+            disp=False,
+            warn_convergence=False,
+            skip_hessian=True,
         ).params
     if not np.abs(model.score(params)).max() < 1e-4 * len(y):
         warn(

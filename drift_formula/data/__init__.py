@@ -3,7 +3,7 @@
 from drift_formula.data.dataset import Dataset, Factor, LinearBlock, Response
 from drift_formula.data.encoder import Encoder
 from drift_formula.data.recipe import Recipe
-from drift_formula.data.sample import Sample, learn, plan, prepare
+from drift_formula.data.sample import Sample, learn, plan, prepare, require_rows
 from drift_formula.data.series import Tail
 from drift_formula.data.table import as_frame
 
@@ -20,4 +20,5 @@ __all__ = [
     "learn",
     "plan",
     "prepare",
+    "require_rows",
 ]

@@ -165,6 +165,12 @@ class Encoder(Recipe):
             Factor(values.positions(levels), levels) if isinstance(values, Categories) else values
         )
 
+    def evaluate(self, expression: str, frame: Any) -> np.ndarray:
+        """One of the formula's numeric expressions, on rows that have all its columns."""
+        table = self._table(frame)
+        scope = Scope(table, np.arange(len(table)), self.context or {}, dict(self.states))
+        return scope.numbers(expression)
+
     def restore(self, name: str, values: np.ndarray | Factor) -> pd.Series:
         """The inverse of ``column_values``. A factor may also be given as its codes."""
         column = self.schema[name]

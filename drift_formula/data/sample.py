@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -26,6 +26,8 @@ from drift_formula.formula.expressions import display
 from drift_formula.formula.rules import term_expressions, terms_of
 from drift_formula.formula.spelling import listing, shorten
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -39,6 +41,16 @@ class Sample:
         """The same model on other rows, such as a fold. See ``learn``."""
         return learn(self.encoder, frame)
 
+    @classmethod
+    def restored(cls, frame: pd.DataFrame, encoder: Encoder) -> "Sample":
+        """The sample whose ``read_columns`` these are."""
+        return cls(frame, encoder, encoder.encode(frame, response=True))
+
+    def read_columns(self, *others: str | None) -> pd.DataFrame:
+        """The columns that the model reads, and these others."""
+        wanted = {*self.encoder.inputs, *others}
+        return self.frame[[name for name in self.frame.columns if name in wanted]]
+
     def labels(self, column: str) -> np.ndarray:
         """Integer codes, from 0 without gaps, of a column on the kept rows."""
         if not isinstance(column, str):
@@ -48,6 +60,16 @@ class Sample:
             rows = name_rows(self.frame.index, self.rows.kept[codes < 0])
             raise DataError(f"Column {column!r} is missing in {rows}.")
         return np.unique(codes, return_inverse=True)[1]
+
+
+def require_rows(holder: T | None) -> T:
+    """What holds the training rows, which loaded results may lack."""
+    if holder is None:
+        raise DataError(
+            "This needs the training rows, and these results were saved without them. "
+            "Pass newdata where that is possible, or save with data=True."
+        )
+    return holder
 
 
 def prepare(

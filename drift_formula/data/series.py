@@ -29,9 +29,9 @@ class Clock:
     last: float
     period: str | None = None
 
-    def future(self, steps: int) -> pd.Index:
-        """The times after the last."""
-        ahead = self.step * np.arange(1, steps + 1)
+    def times(self, steps: np.ndarray) -> pd.Index:
+        """The times so many steps after the last."""
+        ahead = self.step * steps
         if self.column.kind not in ("date", "duration"):
             times = self.last + ahead
             whole = (times == np.round(times)).all()
@@ -47,7 +47,7 @@ class Clock:
                 "month end": pd.offsets.MonthEnd,
             }[self.unit]
             local = pd.DatetimeIndex([last.tz_localize(None) + offset(int(n)) for n in ahead])
-            index = local.tz_localize(last.tz, np.ones(steps, dtype=bool), "shift_forward")
+            index = local.tz_localize(last.tz, np.ones(len(steps), dtype=bool), "shift_forward")
         return (pd.DatetimeIndex(index).to_period(self.period) if self.period else index).rename(
             self.name
         )
@@ -63,7 +63,7 @@ class Tail:
 
     def future_index(self, steps: int) -> pd.Index:
         """The times, or row numbers, of the next rows."""
-        return self.clock.future(steps)
+        return self.clock.times(np.arange(1, steps + 1))
 
 
 def time_order(series: pd.Series, column: Column) -> np.ndarray:

@@ -94,9 +94,15 @@ class Conditional:
         goal = torch.where(right, -self.base.logsf(z), self.base.logcdf(z))
         for _ in range(45):
             middle = (low + high) / 2
-            u = self.flow.standardise(self.flow.restore(middle)) if self.flow.support.discrete else middle
+            u = (
+                self.flow.standardise(self.flow.restore(middle))
+                if self.flow.support.discrete
+                else middle
+            )
             latent = self._latent(u)[0]
-            level = torch.where(right, -_mix(self.base.logsf(latent)), _mix(self.base.logcdf(latent)))
+            level = torch.where(
+                right, -_mix(self.base.logsf(latent)), _mix(self.base.logcdf(latent))
+            )
             reached = level >= goal - 1e-12
             low, high = low.where(reached, middle), middle.where(reached, high)
         return self.flow.restore(high)
@@ -132,7 +138,9 @@ class Conditional:
         if isinstance(self.flow.support, Levels):
             k = torch.arange(self.flow.support.count, dtype=REAL)
         else:
-            far = self.flow.restore(self._standardised(self.base.isf(torch.tensor([[1e-12]], dtype=REAL))))
+            far = self.flow.restore(
+                self._standardised(self.base.isf(torch.tensor([[1e-12]], dtype=REAL)))
+            )
             last = min(float(far.detach().max()) + 2, 1e15)
             k = torch.logspace(0, math.log10(last), int(150 * math.log(last)), dtype=REAL)
             k = torch.cat([k.new_zeros(1), k.round().unique()])

@@ -94,9 +94,16 @@ class Columns:
             return other.cross(self, weights).T
         if self.table is not None and other.index is not None and self.width < other.width:
             return other.cross(self, weights).T
-        source = torch.arange(len(weights), device=weights.device) if other.index is None else other.index
+        source = (
+            torch.arange(len(weights), device=weights.device)
+            if other.index is None
+            else other.index
+        )
         links = torch.sparse_coo_tensor(
-            torch.stack([self.index, source]), weights, (self.cells, other.cells), check_invariants=False
+            torch.stack([self.index, source]),
+            weights,
+            (self.cells, other.cells),
+            check_invariants=False,
         )
         return self.contract(links @ other.table)
 
@@ -109,7 +116,8 @@ def _dense_cross(left: Tensor, right: Tensor, weights: Tensor) -> Tensor:
         weighted = b * w[:, None]
         total[:half] += a[:, :half].T @ weighted
         total[half:, half:] += a[:, half:].T @ weighted[:, half:]
-    total[half:, :half] = total[:half, half:].T
+    if half:
+        total[half:, :half] = total[:half, half:].T
     return total
 
 
@@ -125,7 +133,9 @@ class Design:
         """Neighbouring dense blocks are merged. ``expand`` makes all but wide dummies dense."""
 
         def dense(block: Columns) -> bool:
-            return block.index is None or (expand and (block.table is not None or block.width < WIDE))
+            return block.index is None or (
+                expand and (block.table is not None or block.width < WIDE)
+            )
 
         merged: list[Columns] = []
         for is_dense, run in groupby((block for block in blocks if block.width), dense):

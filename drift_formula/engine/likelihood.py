@@ -70,6 +70,10 @@ class Bounds:
             points["entry"] = torch.where(truncated, entry, first)
         return cls(kind, truncated, points)
 
+    def take(self, rows: slice) -> "Bounds":
+        points = {name: values[rows] for name, values in self.points.items()}
+        return Bounds(self.kind[rows], self.truncated[rows], points)
+
     def censoring(self) -> Censoring:
         return Censoring.of(self.kind, self.truncated)
 
@@ -77,7 +81,9 @@ class Bounds:
 def _latent(channels: Channels) -> tuple[Channels, Tensor | float]:
     precision = (-channels["scale"]).exp() if "scale" in channels else 1.0
     present = [name for name in BOUNDS if name in channels]
-    return {name: (channels[name] - channels["location"]) * precision for name in present}, precision
+    return {
+        name: (channels[name] - channels["location"]) * precision for name in present
+    }, precision
 
 
 def _pick(values: Tensor, rows: Tensor) -> Tensor:
@@ -87,7 +93,11 @@ def _pick(values: Tensor, rows: Tensor) -> Tensor:
 def _log_mass(base: Base, rows: Censoring, z: Channels) -> Tensor:
     """The part of the log-likelihood that the row's own bounds give."""
     mass = torch.zeros_like(z["first"])
-    for kind, term in ((rows.exact, base.logpdf), (rows.above, base.logsf), (rows.below, base.logcdf)):
+    for kind, term in (
+        (rows.exact, base.logpdf),
+        (rows.above, base.logsf),
+        (rows.below, base.logcdf),
+    ):
         if len(kind):
             mass.index_copy_(-1, kind, term(_pick(z["first"], kind)))
     if len(rows.between):
@@ -97,7 +107,12 @@ def _log_mass(base: Base, rows: Censoring, z: Channels) -> Tensor:
 
 
 def _complete(
-    base: Base, rows: Censoring, channels: Channels, z: Channels, mass: Tensor, share: Tensor | float
+    base: Base,
+    rows: Censoring,
+    channels: Channels,
+    z: Channels,
+    mass: Tensor,
+    share: Tensor | float,
 ) -> Tensor:
     if len(rows.exact):
         stretch = channels["slope"].log() - channels.get("scale", 0.0)

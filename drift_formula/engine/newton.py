@@ -22,7 +22,8 @@ class Estimate:
     """``covariance`` is the inverse penalised information, given the ``strengths``.
 
     ``active`` is False for aliased parameters, which stay 0. ``escaping`` marks those whose
-    optimum is at infinity. ``failure`` says why the steps stopped short, or is empty.
+    optimum is at infinity. ``failure`` says why the steps stopped short, or is empty. The
+    unpenalised ``information`` is dropped once the terms have been tested.
     """
 
     theta: Tensor
@@ -33,6 +34,7 @@ class Estimate:
     escaping: Tensor
     steps: int
     failure: str
+    information: Tensor | None = None
 
     @property
     def precision(self) -> Tensor:
@@ -108,7 +110,11 @@ def maximise(
         if rough and decrement < tolerance and tuned:
             theta, failure = problem.move(theta, step), ""
             break
-        if decrement < tolerance and settled and (close or smooth or "scale" not in problem.designs):
+        if (
+            decrement < tolerance
+            and settled
+            and (close or smooth or "scale" not in problem.designs)
+        ):
             escaping = _escaping(problem, theta, step) & (precision == 0)
             # Towards infinity the steps stay long while the gain vanishes.
             if not escaping.any() or decrement < 1e-9:
@@ -130,7 +136,9 @@ def maximise(
     root = inverse_root(factor) * active[:, None]
     if not failure and not rough and not cholesky(information + torch.diag(precision))[1]:
         failure = "" if escaping.any() else "the likelihood is flat or curves upwards at the end"
-    return Estimate(theta, root @ root.T, penalties, strengths, active, escaping, steps, failure)
+    return Estimate(
+        theta, root @ root.T, penalties, strengths, active, escaping, steps, failure, information
+    )
 
 
 def pilot(problem: Problem, penalties: Penalties, start: Start) -> Start:

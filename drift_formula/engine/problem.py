@@ -80,7 +80,9 @@ class Problem:
 
     def value(self, theta: Tensor, share: Tensor | float = 1.0) -> float:
         return sum(
-            float(b.weights @ likelihood.log_likelihood(b.base, b.censoring, b.channels(theta), share))
+            float(
+                b.weights @ likelihood.log_likelihood(b.base, b.censoring, b.channels(theta), share)
+            )
             for b in self.batches
         )
 

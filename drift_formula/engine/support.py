@@ -68,7 +68,9 @@ class Counts(Support):
 
     def forward(self, y: Tensor) -> Tensor:
         y = y.floor()
-        return y.clamp(-1, self.largest).log1p() + (y - self.largest).clamp(min=0) / (1 + self.largest)
+        return y.clamp(-1, self.largest).log1p() + (y - self.largest).clamp(min=0) / (
+            1 + self.largest
+        )
 
     def backward(self, t: Tensor) -> Tensor:
         knee = math.log1p(self.largest)

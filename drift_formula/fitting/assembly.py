@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drift_formula.data import Sample
+from drift_formula.data import Encoder, Sample
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.bases import BASES
 from drift_formula.engine.design import Columns, Design
@@ -83,7 +83,9 @@ class Assembly:
     @cached_property
     def problem(self) -> Problem:
         designs = {
-            part: self.design([b.columns for b in self.blocks[part]], self.bare[part].offset(self.rows))
+            part: self.design(
+                [b.columns for b in self.blocks[part]], self.bare[part].offset(self.rows)
+            )
             for part in PARTS
             if part == "location" or self.blocks[part] or self.bare[part].offsets
         }
@@ -111,7 +113,11 @@ class Assembly:
         active = [self._identified(part) for part in PARTS]
         theta = torch.cat([torch.zeros(sum(map(len, active)), dtype=REAL), self.laid.start])
         strengths = torch.full((len(self.penalties),), torch.nan, dtype=REAL)
-        return Start(theta, strengths, torch.cat([*active, torch.ones(len(self.laid.start), dtype=torch.bool)]))
+        return Start(
+            theta,
+            strengths,
+            torch.cat([*active, torch.ones(len(self.laid.start), dtype=torch.bool)]),
+        )
 
     def resume(self, before: "Assembly", estimate: Estimate) -> Start:
         """An earlier estimate as a start, where terms have since gained columns or penalties."""
@@ -121,9 +127,15 @@ class Assembly:
             pieces = values.split([shape.shape[axis] for shape in old])
             pairs = zip(pieces, new, strict=True)
             pad = torch.nn.functional.pad
-            return torch.cat([pad(p, (0, shape.shape[axis] - len(p)), value=fill) for p, shape in pairs])
+            return torch.cat(
+                [pad(p, (0, shape.shape[axis] - len(p)), value=fill) for p, shape in pairs]
+            )
 
-        return Start(padded(estimate.theta, 1, 0), padded(estimate.strengths, 0, 1), padded(estimate.active, 1, True))
+        return Start(
+            padded(estimate.theta, 1, 0),
+            padded(estimate.strengths, 0, 1),
+            padded(estimate.active, 1, True),
+        )
 
     def fitted(self, estimate: Estimate, method: str) -> Fit:
         predictors = {part: self.predictor(part) for part in PARTS}
@@ -160,34 +172,43 @@ def _independent(gram: Tensor) -> Tensor:
     present = sizes > 1e-13
     correlation = gram / (sizes * sizes[:, None]).clamp(min=1e-300) * present * present[:, None]
     for ridge in (1e-13, 1e-11, 1e-9):
-        factor, failed = torch.linalg.cholesky_ex(correlation + ridge * torch.eye(len(gram), dtype=REAL))
+        factor, failed = torch.linalg.cholesky_ex(
+            correlation + ridge * torch.eye(len(gram), dtype=REAL)
+        )
         if not failed:
             break
     return present & (factor.diagonal().square() > 300 * ridge)
 
 
-def is_fixed(sample: Sample) -> bool:
+def is_fixed(encoder: Encoder) -> bool:
     """Whether the flow has no parameters, so that the location and the scale have intercepts."""
-    model, special = sample.encoder.model, sample.encoder.formula.location.special
+    model, special = encoder.model, encoder.formula.location.special
     return model.flow == "linear" and model.sign == 1 and not any(s.kind in GATES for s in special)
 
 
-def intercepts(sample: Sample) -> dict[str, bool]:
+def intercepts(encoder: Encoder) -> dict[str, bool]:
     # With two levels the data cannot tell sigma from the size of the effects.
-    fixed, binary = is_fixed(sample), sample.encoder.model.outcome == "binary"
-    return {"location": fixed and sample.encoder.formula.location.intercept, "scale": fixed and not binary}
+    fixed, binary = is_fixed(encoder), encoder.model.outcome == "binary"
+    return {"location": fixed and encoder.formula.location.intercept, "scale": fixed and not binary}
 
 
 def assemble(sample: Sample, generator: torch.Generator, device: torch.device) -> Assembly:
     encoder, rows = sample.encoder, sample.rows
-    model, formula, constant = encoder.model, encoder.formula, intercepts(sample)
-    fixed, bounds = is_fixed(sample), response_bounds(rows)
+    model, formula, constant = encoder.model, encoder.formula, intercepts(encoder)
+    fixed, bounds = is_fixed(encoder), response_bounds(rows)
     centred = {"location": constant["location"] or not fixed, "scale": True}
     gates = tuple(
-        GATES[spec.kind](spec.label, spec.arguments, rows) for spec in formula.location.special if spec.kind in GATES
+        GATES[spec.kind](spec.label, spec.arguments, rows)
+        for spec in formula.location.special
+        if spec.kind in GATES
     )
-    laid = learn_reference(model, rows, bounds, len(encoder.response_levels), gates, fixed, centred["location"])
-    units = {"location": laid.reference.flow.axis.spread if fixed else float(model.sign), "scale": 1.0}
+    laid = learn_reference(
+        model, rows, bounds, len(encoder.response_levels), gates, fixed, centred["location"]
+    )
+    units = {
+        "location": laid.reference.flow.axis.spread if fixed else float(model.sign),
+        "scale": 1.0,
+    }
 
     bare, blocks = {}, {}
     for part in PARTS:
@@ -195,19 +216,31 @@ def assemble(sample: Sample, generator: torch.Generator, device: torch.device) -
         smooths = [s for s in terms.special if s.kind in ("nb", "s") and s.by is None]
         straight = [*terms.linear, *(s.arguments for s in smooths if s.period is None)]
         curved = frozenset(s.arguments[0] for s in smooths)
-        setting = Setting(rows, part, frozenset(map(frozenset, straight)), curved, encoder.context, generator)
-        blocks[part] = (on_rows(Intercept(), rows),) * constant[part] + _blocks(terms, setting, centred[part])
+        setting = Setting(
+            rows, part, frozenset(map(frozenset, straight)), curved, encoder.context, generator
+        )
+        blocks[part] = (on_rows(Intercept(), rows),) * constant[part] + _blocks(
+            terms, setting, centred[part]
+        )
         offsets = tuple(spec.arguments[0] for spec in terms.special if spec.kind == "offset")
         means = (np.average(numbers(rows, name), weights=rows.weights) for name in offsets)
         bare[part] = Predictor((), units[part], offsets, float(sum(means)) * centred[part])
     widths = [(block.term.width, block.term.label) for part in PARTS for block in blocks[part]]
-    check_coefficients(sum(width for width, _ in widths) + len(laid.start), max(widths, default=(0, "the flow"))[1])
-    return Assembly(model, rows, bounds, bare, blocks, laid, laid.reference.designs(bounds, rows), device)
+    check_coefficients(
+        sum(width for width, _ in widths) + len(laid.start), max(widths, default=(0, "the flow"))[1]
+    )
+    return Assembly(
+        model, rows, bounds, bare, blocks, laid, laid.reference.designs(bounds, rows), device
+    )
 
 
 def _blocks(terms: Part, setting: Setting, centred: bool) -> tuple[Block, ...]:
     """The blocks of the linear terms in formulaic's order, then the others as typed."""
     rows = setting.rows
-    linear = [on_rows(Linear.learn(block, setting, centred), rows) for block in rows.linear[setting.part]]
-    special = [b for spec in terms.special if spec.kind in TERMS for b in TERMS[spec.kind](spec, setting)]
+    linear = [
+        on_rows(Linear.learn(block, setting, centred), rows) for block in rows.linear[setting.part]
+    ]
+    special = [
+        b for spec in terms.special if spec.kind in TERMS for b in TERMS[spec.kind](spec, setting)
+    ]
     return (*linear, *special)

@@ -20,7 +20,9 @@ def warn_of_ties(sample: Sample) -> None:
     effective = 1 / np.sum(shares**2)
     label = sample.encoder.formula.response.label
     if effective < 60 and counts.sum() > 12 * effective and shares.max() < 0.3:
-        found = f"{label} has heavy ties: {len(values)} distinct values in {counts.sum():,.0f} rows."
+        found = (
+            f"{label} has heavy ties: {len(values)} distinct values in {counts.sum():,.0f} rows."
+        )
     elif shares.max() > 0.1 and counts.max() >= 15:
         found = (
             f"{label} has ties that form a point mass: "
@@ -40,7 +42,9 @@ def convergence_problem(fit: Fit) -> str:
     """Why the fit cannot be trusted, or nothing."""
     estimate = fit.estimate
     escaped = [placed.label for placed in fit.placed() if estimate.escaping[placed.span].any()]
-    named = [label for label in dict.fromkeys(escaped) if not label.endswith("Intercept")] or escaped
+    named = [
+        label for label in dict.fromkeys(escaped) if not label.endswith("Intercept")
+    ] or escaped
     if named:
         return (
             f"The likelihood keeps rising as the effect of {', '.join(named)} goes to infinity: the "

@@ -87,7 +87,9 @@ class Fit:
         given = estimate.covariance if self.robust is None else self.robust
         if self.method == "adam" or not given.isfinite().all():
             return given
-        return given + estimate.penalties.widening(estimate.strengths, estimate.theta, estimate.covariance)
+        return given + estimate.penalties.widening(
+            estimate.strengths, estimate.theta, estimate.covariance
+        )
 
     @cached_property
     def draws(self) -> Tensor:
@@ -105,8 +107,11 @@ class Fit:
     def conditional(self, rows: Dataset, uncertainty: bool = False) -> Conditional:
         theta = self.draws if uncertainty else self.estimate.theta[None]
         location, log_scale = (
-            self.predictors[part].evaluate(rows, theta[:, self.span(part)].T).T[:, None] for part in PARTS
+            self.predictors[part].evaluate(rows, theta[:, self.span(part)].T).T[:, None]
+            for part in PARTS
         )
         weights = self.reference.weights(theta[:, self.span("flow")], rows)
         log_scale = log_scale.clamp(-200, 200)
-        return Conditional(BASES[self.model.base], self.reference.flow, location, log_scale, weights)
+        return Conditional(
+            BASES[self.model.base], self.reference.flow, location, log_scale, weights
+        )

@@ -46,7 +46,10 @@ class Working:
         table = torch.cat([self.basis, extra], 1)
         shapes = torch.nn.functional.pad(self.penalties.shapes, (0, extra.shape[1]))
         ridge = torch.cat([torch.full_like(self.basis[0], 1e-8), torch.ones_like(extra[0])])
-        gram, pull = table.T @ (table * self.information[:, None]) + torch.diag(ridge), self.pull @ table
+        gram, pull = (
+            table.T @ (table * self.information[:, None]) + torch.diag(ridge),
+            self.pull @ table,
+        )
         penalties = Penalties(shapes, self.penalties.rates)
         strengths, factor, _ = penalties.tune(strengths, 0 * pull, pull, gram, rounds)
         coefficients, precision = solve(factor, pull), strengths @ shapes
@@ -95,7 +98,10 @@ def learn_hidden_layer(
     if not isinstance(term, Smooth) or cells is None or not len(term.own):
         return None
     features = term.margins[0].features
-    if not isinstance(features, HiddenLayer | NetworkFeatures) or min(len(m.roughness) for m in term.margins) < 5:
+    if (
+        not isinstance(features, HiddenLayer | NetworkFeatures)
+        or min(len(m.roughness) for m in term.margins) < 5
+    ):
         return None
     work = _working(term, cells, block.columns.table @ coefficients, rate, rows)  # type: ignore[operator]
     strengths = strengths[: len(work.penalties)]
@@ -120,13 +126,17 @@ def _working(
     fine = cells.total(weights * information)
     summed = coarse.total(fine)
     effect = coarse.total(fine * effect[: len(fine)]) / summed
-    moments = torch.stack([total(gradient**2), total(gradient * information), total(information**2)])
+    moments = torch.stack(
+        [total(gradient**2), total(gradient * information), total(information**2)]
+    )
     fixed = replace(term, learnt=None, overlap=term.overlap[:, : len(term.own)])
     own, lower = fixed.raw(coarse.points)
     shapes = torch.nn.functional.pad(fixed.penalties, (0, lower.shape[1]))
     penalties = Penalties(shapes, torch.full_like(shapes[:, 0], rate))
     pull = total(gradient) + summed * effect
-    return Working(coarse.points, summed, pull, effect, moments, torch.cat([own, lower], 1), penalties)
+    return Working(
+        coarse.points, summed, pull, effect, moments, torch.cat([own, lower], 1), penalties
+    )
 
 
 def _grow_units(term: Smooth, work: Working, strengths: Tensor) -> Units | None:
@@ -141,28 +151,39 @@ def _grow_units(term: Smooth, work: Working, strengths: Tensor) -> Units | None:
     current = work.solve(kept.values(u), strengths, rounds=3)
 
     while len(kept.forms) < MOST_UNITS:
-        explained = torch.linalg.solve_triangular(current.factor, current.table.T @ weighted, upper=False)
+        explained = torch.linalg.solve_triangular(
+            current.factor, current.table.T @ weighted, upper=False
+        )
         room = (sizes - explained.square().sum(0)).clamp(min=1e-9 * sizes + 1e-300)
         scores = (work.pull - work.information * current.fitted) @ table
         best = int((scores**2 / room).argmax())
         if scores[best] ** 2 / room[best] < 1.3 * price:
             break
-        direction = table[:, best] - current.table @ solve(current.factor, weighted[:, best] @ current.table)
+        direction = table[:, best] - current.table @ solve(
+            current.factor, weighted[:, best] @ current.table
+        )
         added = replace(pool.pick(slice(best, best + 1)), heights=(scores / room)[best, None])
         units, trial = _train_units(kept.joined(added), term, work, current.strengths)
-        if not (trial.evidence - current.evidence) / work.dispersion(direction, trial.fitted) > price:
+        if (
+            not (trial.evidence - current.evidence) / work.dispersion(direction, trial.fitted)
+            > price
+        ):
             break
         kept, current = units, trial
     return kept if len(kept.forms) > before else None
 
 
-def _train_units(units: Units, term: Smooth, work: Working, strengths: Tensor) -> tuple[Units, Solution]:
+def _train_units(
+    units: Units, term: Smooth, work: Working, strengths: Tensor
+) -> tuple[Units, Solution]:
     """Gauss-Newton steps on the hidden weights, through the network's Jacobian."""
     u, count, fixed = work.points, len(units.forms), work.basis.shape[1]
     current = work.solve(units.values(u), strengths, rounds=5)
     for _ in range(12):
         linearised = work.solve(units(u), current.strengths)
-        step = torch.tensordot(linearised.coefficients[fixed + count :].clamp(-2, 2), units.strides(), 1)
+        step = torch.tensordot(
+            linearised.coefficients[fixed + count :].clamp(-2, 2), units.strides(), 1
+        )
         for length in (1.0, 0.4, 0.1):
             moved = _held(replace(units, settings=units.settings + length * step), term, u)
             trial = work.solve(moved.values(u), current.strengths)
@@ -211,7 +232,9 @@ def _train_surface(
     def losses() -> Tensor:
         values = size * surface(work.points)[:, 0]
         # The fixed columns take whatever they can of the network's output.
-        values = values - start.table @ solve(start.factor, (seen.information * values) @ start.table)
+        values = values - start.table @ solve(
+            start.factor, (seen.information * values) @ start.table
+        )
         return work.information * (residual - values) ** 2 / 2
 
     with torch.enable_grad():

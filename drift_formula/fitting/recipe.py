@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import pandas as pd
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -59,7 +59,7 @@ class _Network:
 
 def fit_by_adam(
     assembly: Assembly, recipe: Recipe, generator: torch.Generator, tick: Callable[[], object]
-) -> tuple[Assembly, Estimate, pd.DataFrame]:
+) -> tuple[Assembly, Estimate, np.ndarray]:
     assembly, networks = _with_networks(_with_paper_flow(assembly, generator), generator)
     problem, start, reference = assembly.problem, assembly.start(), assembly.laid.reference
     flow, span = reference.flow, problem.span("flow")
@@ -83,10 +83,14 @@ def fit_by_adam(
         for (part, _), network in networks.items():
             channels[part] = channels[part] + network.output(rows, training)
         if positive:
-            weights = mixing[rows] @ reference.monotone.weights(theta[span]).view(mixing.shape[1], -1)
+            weights = mixing[rows] @ reference.monotone.weights(theta[span]).view(
+                mixing.shape[1], -1
+            )
             for name, u in points.items():
                 values, slopes = flow.evaluate(u[None, rows], weights[None])
-                channels |= {name: values[0, 0]} | ({"slope": slopes[0, 0]} if name == "first" else {})
+                channels |= {name: values[0, 0]} | (
+                    {"slope": slopes[0, 0]} if name == "first" else {}
+                )
         each = log_likelihood(batch.base, batch.censoring, channels) + stretch[rows]
         return -(each @ batch.weights) / batch.weights.sum()
 
@@ -98,7 +102,9 @@ def fit_by_adam(
         return float(value.detach()) * len(rows)
 
     adam = Adam([tensor for tensor in tensors if tensor.requires_grad], recipe.learning_rate)
-    history, stopping = _epochs(len(problem), recipe, tensors, step, lambda rows: loss(rows, False), generator, tick)
+    history, stopping = _epochs(
+        len(problem), recipe, tensors, step, lambda rows: loss(rows, False), generator, tick
+    )
     for tensor in tensors:
         tensor.requires_grad_(False)
     failure = ""
@@ -106,7 +112,10 @@ def fit_by_adam(
         failure = "the loss is not finite; try a smaller learning_rate"
     elif stopping.waited < recipe.patience:
         failure = f"early stopping had not been reached after {recipe.epochs} epochs"
-    return (*_conclude(assembly, networks, theta, strengths, start.active, len(history), failure), history)
+    return (
+        *_conclude(assembly, networks, theta, strengths, start.active, len(history), failure),
+        history,
+    )
 
 
 def _epochs(
@@ -117,10 +126,12 @@ def _epochs(
     loss: Callable[[Tensor], Tensor],
     generator: torch.Generator,
     tick: Callable[[], object],
-) -> tuple[pd.DataFrame, EarlyStopping]:
+) -> tuple[np.ndarray, EarlyStopping]:
     held = math.ceil(recipe.validation_split * count)
     if held >= count:
-        raise DataError(f"validation_split={recipe.validation_split} leaves none of the {count} rows to train on.")
+        raise DataError(
+            f"validation_split={recipe.validation_split} leaves none of the {count} rows to train on."
+        )
     validation, training = torch.randperm(count, generator=generator).split([held, count - held])
     stopping, losses = EarlyStopping(tensors, recipe.patience, tolerance=1e-5), []
     with torch.enable_grad(), torch.random.fork_rng([]):
@@ -130,24 +141,31 @@ def _epochs(
             shuffled = training[torch.randperm(len(training), generator=generator)]
             mean = sum(step(rows) for rows in shuffled.split(recipe.batch_size)) / len(training)
             with torch.no_grad():
-                judged = sum(float(loss(rows)) * len(rows) for rows in validation.split(8192)) / held if held else mean
+                judged = (
+                    sum(float(loss(rows)) * len(rows) for rows in validation.split(8192)) / held
+                    if held
+                    else mean
+                )
             losses.append((mean, judged if held else math.nan))
             if stopping.update(judged):
                 break
     stopping.restore()
-    epochs = pd.RangeIndex(1, len(losses) + 1, name="epoch")
-    return pd.DataFrame(losses, epochs, ["training", "validation"]), stopping
+    return np.array(losses), stopping
 
 
 def _with_paper_flow(assembly: Assembly, generator: torch.Generator) -> Assembly:
     reference = assembly.laid.reference
     if not isinstance(reference.flow.shape, MonotoneNetwork):
         return assembly
-    shape = MonotoneNetwork.random(reference.flow.axis, assembly.model.units or FLOW_UNITS, generator)
+    shape = MonotoneNetwork.random(
+        reference.flow.axis, assembly.model.units or FLOW_UNITS, generator
+    )
     monotone, penalties = parametrise(shape, reference.gates)
     reference = replace(reference, flow=replace(reference.flow, shape=shape), monotone=monotone)
     laid = LaidReference(reference, penalties, monotone.parameters(monotone.positive.to(REAL)))
-    return replace(assembly, laid=laid, flow_designs=reference.designs(assembly.bounds, assembly.rows))
+    return replace(
+        assembly, laid=laid, flow_designs=reference.designs(assembly.bounds, assembly.rows)
+    )
 
 
 def _with_networks(
@@ -160,14 +178,19 @@ def _with_networks(
         term = block.term
         if isinstance(term, Deep):
             networks[part, position] = _deep(term, assembly)
-        elif isinstance(term, Smooth) and isinstance(term.margins[0].features, HiddenLayer | NetworkFeatures):
+        elif isinstance(term, Smooth) and isinstance(
+            term.margins[0].features, HiddenLayer | NetworkFeatures
+        ):
             term, networks[part, position] = _surface(term, block, assembly, generator)
             bare = bare.with_block(part, position, Block(term, zeros))
     return bare, networks
 
 
 def _deep(term: Deep, assembly: Assembly) -> _Network:
-    ensemble, features = term.ensemble.first().trainable(assembly.device), term.features(assembly.rows)
+    ensemble, features = (
+        term.ensemble.first().trainable(assembly.device),
+        term.features(assembly.rows),
+    )
     term = replace(term, ensemble=ensemble, edf=math.nan)
     return _Network(
         ensemble.tensors,
@@ -176,7 +199,9 @@ def _deep(term: Deep, assembly: Assembly) -> _Network:
     )
 
 
-def _surface(term: Smooth, block: Block, assembly: Assembly, generator: torch.Generator) -> tuple[Smooth, _Network]:
+def _surface(
+    term: Smooth, block: Block, assembly: Assembly, generator: torch.Generator
+) -> tuple[Smooth, _Network]:
     assert block.cells is not None
     cells, axes = block.cells, [margin.axis for margin in term.margins]
     features = tuple(
@@ -196,7 +221,9 @@ def _surface(term: Smooth, block: Block, assembly: Assembly, generator: torch.Ge
     inside = term.in_level(assembly.rows, torch.ones(len(points), 1, dtype=REAL))[:, 0]
 
     def output(rows: Tensor, training: bool) -> Tensor:
-        own, summary = surface(torch.cat([points[rows], coarse.points]))[:, 0].split([len(rows), len(root)])
+        own, summary = surface(torch.cat([points[rows], coarse.points]))[:, 0].split(
+            [len(rows), len(root)]
+        )
         return (own - lower[rows] @ (regression @ summary)) * inside[rows]
 
     return term, _Network(surface.tensors, output, lambda: term.on_cells(cells))
@@ -220,23 +247,32 @@ def _conclude(
         assembly, theta[spans[key]] = assembly.with_block(*key, network.finish()), 1.0
         strengths[penalties.shapes[:, spans[key]].any(1)] = 1.0
     strengths[penalties.shapes[:, assembly.problem.span("flow")].any(1)] = 0.01
-    estimate = Estimate(theta, theta.new_zeros(0), penalties, strengths, active, ~active & active, epochs, failure)
+    estimate = Estimate(
+        theta, theta.new_zeros(0), penalties, strengths, active, ~active & active, epochs, failure
+    )
     for key in networks:
         term = assembly.blocks[key[0]][key[1]].term
         if isinstance(term, Deep):
             assembly = _move_overlap(assembly, estimate, key, term)
     information = assembly.problem.derivatives(theta)[2] * active * active[:, None]
-    root = inverse_root(cholesky(information + torch.diag(estimate.precision + ~active))[0]) * active[:, None]
-    return assembly, replace(estimate, covariance=root @ root.T)
+    root = (
+        inverse_root(cholesky(information + torch.diag(estimate.precision + ~active))[0])
+        * active[:, None]
+    )
+    return assembly, replace(estimate, covariance=root @ root.T, information=information)
 
 
-def _move_overlap(assembly: Assembly, estimate: Estimate, key: tuple[str, int], term: Deep) -> Assembly:
+def _move_overlap(
+    assembly: Assembly, estimate: Estimate, key: tuple[str, int], term: Deep
+) -> Assembly:
     """Hand the structured terms their share of a deep network, leaving every prediction as it is."""
     part, position = key
     term = orthogonalised(term, assembly, estimate, part)
     assert term.overlap is not None
     spans = [s for p, _, b, s in assembly.each() if p == part and not isinstance(b.term, Deep)]
-    for span, share in zip(spans, term.overlap.split([s.stop - s.start for s in spans]), strict=True):
+    for span, share in zip(
+        spans, term.overlap.split([s.stop - s.start for s in spans]), strict=True
+    ):
         estimate.theta[span] += share
     term = replace(term, centre=0.0)
     return assembly.with_block(part, position, Block(term, term.columns(assembly.rows)))

@@ -9,12 +9,8 @@ from drift_formula.engine.newton import Estimate
 from drift_formula.engine.problem import Problem
 
 
-def sandwich(problem: Problem, estimate: Estimate, clusters: np.ndarray | None) -> Tensor:
-    """V (M + S) V, for the covariance M of the scores.
-
-    The penalty S stays in the middle, so that bands still allow for smoothing bias. A row of
-    weight 2 is two rows, both in its cluster.
-    """
+def score_covariance(problem: Problem, estimate: Estimate, clusters: np.ndarray | None) -> Tensor:
+    """The empirical covariance M of the scores. A row of weight 2 is two rows of one cluster."""
     theta = estimate.theta.to(problem.weights.device)
     index = None if clusters is None else whole(clusters).to(theta.device)
     totals = theta.new_zeros(len(theta) if index is None else int(index.max()) + 1, len(theta))
@@ -24,5 +20,9 @@ def sandwich(problem: Problem, estimate: Estimate, clusters: np.ndarray | None) 
             totals += weighted.T @ scores
         else:
             totals.index_add_(0, index[rows], weighted)
-    meat = (totals if index is None else totals.T @ totals).cpu()
+    return (totals if index is None else totals.T @ totals).cpu()
+
+
+def sandwich(estimate: Estimate, meat: Tensor) -> Tensor:
+    """V (M + S) V. The penalty S stays in the middle, so that bands allow for smoothing bias."""
     return estimate.covariance @ (meat + torch.diag(estimate.precision)) @ estimate.covariance

@@ -35,10 +35,16 @@ Refit = Callable[[Assembly, Assembly, Estimate], Estimate]
 
 
 def train_networks(
-    assembly: Assembly, estimate: Estimate, refit: Refit, generator: torch.Generator, tick: Callable[[], object]
+    assembly: Assembly,
+    estimate: Estimate,
+    refit: Refit,
+    generator: torch.Generator,
+    tick: Callable[[], object],
 ) -> tuple[Assembly, Estimate]:
     """Train each deep term in turn. ``refit(new, old, estimate)`` runs the Newton engine."""
-    deep = [(part, j, span) for part, j, block, span in assembly.each() if isinstance(block.term, Deep)]
+    deep = [
+        (part, j, span) for part, j, block, span in assembly.each() if isinstance(block.term, Deep)
+    ]
     folds = torch.randperm(len(assembly.rows), generator=generator) % MEMBERS
     for part, position, span in deep:
         term = assembly.blocks[part][position].term
@@ -54,11 +60,19 @@ def train_networks(
         unseen = outputs.gather(0, folds[None])[0] - projection
         trained = assembly.with_block(part, position, Block(term, Columns.of(unseen[:, None])))
         loose = (assembly.penalties.shapes[:, span] > 0).any(1)
-        found = refit(trained, assembly, replace(estimate, strengths=estimate.strengths.masked_fill(loose, 1.0)))
+        found = refit(
+            trained,
+            assembly,
+            replace(estimate, strengths=estimate.strengths.masked_fill(loose, 1.0)),
+        )
         if found.theta[span] > 0:
-            seen = trained.with_block(part, position, Block(term, Columns.of((outputs.mean(0) - projection)[:, None])))
+            seen = trained.with_block(
+                part, position, Block(term, Columns.of((outputs.mean(0) - projection)[:, None]))
+            )
             theta = found.theta.to(assembly.device)
-            term = replace(term, edf=max(seen.problem.value(theta) - trained.problem.value(theta), 0.0))
+            term = replace(
+                term, edf=max(seen.problem.value(theta) - trained.problem.value(theta), 0.0)
+            )
             assembly = trained.with_block(part, position, Block(term, Columns.of(unseen[:, None])))
             estimate = found
     return assembly, estimate
@@ -75,7 +89,11 @@ def _train(
     tick: Callable[[], object],
 ) -> Ensemble:
     device, count = problem.weights.device, len(problem)
-    ensemble, features, folds = term.ensemble.trainable(device), features.to(device), folds.to(device)
+    ensemble, features, folds = (
+        term.ensemble.trainable(device),
+        features.to(device),
+        folds.to(device),
+    )
     members = torch.arange(MEMBERS, device=device)[:, None]
     weights = problem.weights / problem.weights.mean()
 
@@ -90,7 +108,9 @@ def _train(
     judged = torch.randperm(count, generator=generator)[:16384].to(device)
     adam = Adam([t for t in ensemble.tensors if t.requires_grad], LEARNING_RATE, WEIGHT_DECAY)
     with torch.no_grad():
-        stopping = EarlyStopping(ensemble.tensors, PATIENCE, float(loss(judged, False)), tolerance=2e-4)
+        stopping = EarlyStopping(
+            ensemble.tensors, PATIENCE, float(loss(judged, False)), tolerance=2e-4
+        )
     cuts = 0
     # Dropout draws from torch's global generator, which is put back afterwards.
     with torch.enable_grad(), torch.random.fork_rng(range(torch.cuda.device_count())):
@@ -115,15 +135,25 @@ def _train(
 def orthogonalised(term: Deep, assembly: Assembly, estimate: Estimate, part: str) -> Deep:
     """The term less its regression on the structured terms, smooth ones under their penalties."""
     rows = assembly.rows
-    beside = [(b, span) for p, _, b, span in assembly.each() if p == part and not isinstance(b.term, Deep)]
+    beside = [
+        (b, span) for p, _, b, span in assembly.each() if p == part and not isinstance(b.term, Deep)
+    ]
     constant = [] if assembly.laid.reference.fixed else [Intercept().columns(rows)]
     weights = assembly.problem.weights.cpu()
     design = Design.of([*constant, *(block.columns for block, _ in beside)], weights)
-    information = assembly.problem.row_derivatives(estimate.theta.to(assembly.device))[2][part, part]
+    information = assembly.problem.row_derivatives(estimate.theta.to(assembly.device))[2][
+        part, part
+    ]
     weights = weights * (weights @ information.cpu() / weights.sum()).clamp(min=1e-12)
-    precision = torch.cat([weights.new_zeros(len(constant)), *(estimate.precision[s] for _, s in beside)])
-    active = torch.cat([torch.ones(len(constant), dtype=torch.bool), *(estimate.active[s] for _, s in beside)])
-    gram = design.cross(design, weights) * active * active[:, None] + torch.diag(precision + ~active)
+    precision = torch.cat(
+        [weights.new_zeros(len(constant)), *(estimate.precision[s] for _, s in beside)]
+    )
+    active = torch.cat(
+        [torch.ones(len(constant), dtype=torch.bool), *(estimate.active[s] for _, s in beside)]
+    )
+    gram = design.cross(design, weights) * active * active[:, None] + torch.diag(
+        precision + ~active
+    )
     pull = design.transposed_times(weights * term.outputs(rows).mean(0)) * active
     overlap = solve(cholesky(gram)[0], pull)
     predictor = Predictor(tuple(block.term for block, _ in beside), 1.0, (), 0.0)

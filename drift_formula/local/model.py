@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from drift_formula.data import Encoder, Sample
+from drift_formula.data import Encoder, Sample, require_rows
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.device import resolve_device
-from drift_formula.exceptions import DataError
-from drift_formula.local.design import check_formula, read_columns
+from drift_formula.local.design import check_formula
 from drift_formula.local.fitted import LoairFit, fit_loair
 from drift_formula.local.intervals import LoairPrediction
 from drift_formula.local.training import Settings
@@ -106,12 +105,7 @@ class LoairResults:
     @property
     def model(self) -> LoairModel:
         """The model that was fitted."""
-        if self._model is None:
-            raise DataError(
-                "This needs the training rows, and these results were saved without them. "
-                "Pass newdata where that is possible, or save with data=True."
-            )
-        return self._model
+        return require_rows(self._model)
 
     @property
     def _sample(self) -> Sample:
@@ -258,7 +252,7 @@ class LoairResults:
         write(path, self._state(data))
 
     def _state(self, data: bool) -> "_Saved":
-        return _Saved(self._fit, read_columns(self._sample) if data else None)
+        return _Saved(self._fit, self._sample.read_columns() if data else None)
 
 
 @record("loair_results")
@@ -270,5 +264,4 @@ class _Saved:
     def restore(self) -> LoairResults:
         if self.frame is None:
             return LoairResults(self.fit, None)
-        rows = self.fit.encoder.encode(self.frame, response=True)
-        return LoairResults(self.fit, LoairModel(Sample(self.frame, self.fit.encoder, rows)))
+        return LoairResults(self.fit, LoairModel(Sample.restored(self.frame, self.fit.encoder)))

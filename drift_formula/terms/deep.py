@@ -140,7 +140,9 @@ class Deep(Term):
     def outputs(self, rows: Dataset) -> Tensor:
         """Each member's output, (members, rows)."""
         with torch.no_grad():
-            return self.gain * torch.cat([self.ensemble(x) for x in self.features(rows).split(8192)], 1)
+            return self.gain * torch.cat(
+                [self.ensemble(x) for x in self.features(rows).split(8192)], 1
+            )
 
     def projection(self, rows: Dataset) -> Tensor | float:
         if self.beside is None or self.overlap is None:
@@ -163,5 +165,9 @@ def learn_deep(spec: TermSpec, setting: Setting) -> list[Block]:
     else:
         module = Modules(spec.net, (), setting.context).module
         state = dict(module.named_parameters()) | dict(module.named_buffers())
-        ensemble = Modules(spec.net, (state,) * MEMBERS, setting.context).map(lambda t: t.detach().cpu().clone())
-    return [Block(Deep(spec.label, inputs, ensemble), Columns.of(torch.zeros(len(rows), 1, dtype=REAL)))]
+        ensemble = Modules(spec.net, (state,) * MEMBERS, setting.context).map(
+            lambda t: t.detach().cpu().clone()
+        )
+    return [
+        Block(Deep(spec.label, inputs, ensemble), Columns.of(torch.zeros(len(rows), 1, dtype=REAL)))
+    ]

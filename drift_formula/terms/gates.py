@@ -122,7 +122,9 @@ class Joint(Gates):
 
     def roughness(self) -> Tensor:
         """A graph Laplacian between neighbouring centres, to the power 3/2."""
-        links = (-0.5 * (torch.cdist(self.centres, self.centres) / self.width).square()).exp() + 1e-4
+        links = (
+            -0.5 * (torch.cdist(self.centres, self.centres) / self.width).square()
+        ).exp() + 1e-4
         values, vectors = torch.linalg.eigh(torch.diag(links.sum(1)) - links)
         return vectors * values.clamp(min=0) ** 1.5 @ vectors.T
 

@@ -66,5 +66,9 @@ class Margin:
             projection, slopes = projection @ combination, slopes @ combination
         inside = u.clamp(*self.axis.ends)
         beyond = u - inside
-        plain = torch.stack([torch.ones_like(u), inside, beyond.clamp(max=0), beyond.clamp(min=0)], 1)
-        return torch.addmm(plain @ torch.cat([projection[:2], slopes]), self.features(inside), projection[2:])
+        plain = torch.stack(
+            [torch.ones_like(u), inside, beyond.clamp(max=0), beyond.clamp(min=0)], 1
+        )
+        return torch.addmm(
+            plain @ torch.cat([projection[:2], slopes]), self.features(inside), projection[2:]
+        )

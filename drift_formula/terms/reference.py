@@ -45,7 +45,9 @@ class Reference:
 
     def mixing(self, rows: Dataset) -> Tensor:
         """Each row's weight on each gate: one row for all if there are none."""
-        return reduce(row_products, (gates(rows) for gates in self.gates), torch.ones(1, 1, dtype=REAL))
+        return reduce(
+            row_products, (gates(rows) for gates in self.gates), torch.ones(1, 1, dtype=REAL)
+        )
 
     def weights(self, theta: Tensor, rows: Dataset) -> Tensor:
         """(draws, rows, basis functions), for ``theta`` with a row per draw."""
@@ -72,7 +74,9 @@ class Reference:
                 designs["slope"] = slopes
         return designs
 
-    def _tables(self, u: Tensor, rows: Dataset, rounded: bool) -> tuple[list[Tensor], Tensor | None]:
+    def _tables(
+        self, u: Tensor, rows: Dataset, rounded: bool
+    ) -> tuple[list[Tensor], Tensor | None]:
         mixing, index = self.mixing(rows), None
         if len(rows) > EXACT_ROWS:
             distinct, counts = tally(u.numpy(), rows.weights)
@@ -81,7 +85,9 @@ class Reference:
             axis = Axis.of(distinct, counts)
             codes = cell_codes(axis.standardise(u), axis, count, axis.standardise(real(distinct)))
             values = [u, *mixing.unbind(1)] if self.gates else [u]
-            cells = Cells.of(values, real(rows.weights), [codes, *(g.codes(rows) for g in self.gates)])
+            cells = Cells.of(
+                values, real(rows.weights), [codes, *(g.codes(rows) for g in self.gates)]
+            )
             u, index = cells.points[:, 0], cells.index
             mixing = cells.points[:, 1:] if self.gates else mixing
         return [row_products(mixing, table) for table in self.flow.shape.basis(u)], index
@@ -135,7 +141,13 @@ class LaidReference:
 
 
 def learn_reference(
-    model: ModelSpec, rows: Dataset, bounds: Bounds, levels: int, gates: tuple[Gates, ...], fixed: bool, centred: bool
+    model: ModelSpec,
+    rows: Dataset,
+    bounds: Bounds,
+    levels: int,
+    gates: tuple[Gates, ...],
+    fixed: bool,
+    centred: bool,
 ) -> LaidReference:
     # Censoring bounds stretch the axis, but the observed values decide where it is fine.
     known = (bounds.kind == EXACT) | (bounds.kind == BETWEEN)
@@ -158,7 +170,11 @@ def learn_reference(
         mean, sd = (float(value) for value in mean_and_sd(t, weights.numpy()))
         axis = Axis(mean * centred, sd, torch.linspace(-1, 1, 129, dtype=REAL))
         ends = axis.standardise(real(distinct[[0, -1]]))
-        axis = replace(axis, marks=torch.linspace(*ends, 129, dtype=REAL)) if len(distinct) > 1 else axis
+        axis = (
+            replace(axis, marks=torch.linspace(*ends, 129, dtype=REAL))
+            if len(distinct) > 1
+            else axis
+        )
     else:
         axis = Axis.of(distinct, counts)
     u = axis.standardise(real(distinct))
@@ -170,7 +186,9 @@ def learn_reference(
     flow = Flow(support, axis, shape)
     if fixed:
         empty = torch.zeros(0, 0, dtype=REAL)
-        return LaidReference(Reference(flow, (), Monotone(empty, empty.sum(0).bool()), True), empty, empty.sum(0))
+        return LaidReference(
+            Reference(flow, (), Monotone(empty, empty.sum(0).bool()), True), empty, empty.sum(0)
+        )
 
     check_coefficients(count * shape.size, " and ".join(g.label for g in gates) or "the flow")
     monotone, penalties = parametrise(shape, gates)
@@ -178,7 +196,9 @@ def learn_reference(
     if support.discrete:  # a discrete value's flow is at the top of its step
         latent = BASES[model.base].ppf(_cumulative(u, bounds, flow, real(rows.weights)))
     start = _matching_weights(flow, u, latent, real(counts)).repeat(count)
-    return LaidReference(Reference(flow, gates, monotone, False), penalties, monotone.parameters(start))
+    return LaidReference(
+        Reference(flow, gates, monotone, False), penalties, monotone.parameters(start)
+    )
 
 
 def _cumulative(u: Tensor, bounds: Bounds, flow: Flow, weights: Tensor) -> Tensor:
@@ -192,7 +212,11 @@ def _cumulative(u: Tensor, bounds: Bounds, flow: Flow, weights: Tensor) -> Tenso
 
 def _matching_weights(flow: Flow, u: Tensor, latent: Tensor, counts: Tensor) -> Tensor:
     """Weights at which h roughly follows the latent quantiles of the response."""
-    nodes = flow.axis.at(torch.linspace(0, 1, 65, dtype=REAL)) if flow.shape.smooth else flow.support.cuts  # type: ignore[attr-defined]
+    nodes = (
+        flow.axis.at(torch.linspace(0, 1, 65, dtype=REAL))
+        if flow.shape.smooth
+        else flow.support.cuts
+    )  # type: ignore[attr-defined]
     target = real(np.interp(nodes.numpy(), u.numpy(), latent.numpy()))
     table = flow.shape.basis(nodes)[0][:, 1:]
     rises = table.diff(dim=0).clamp(min=0)
@@ -204,9 +228,7 @@ def _matching_weights(flow: Flow, u: Tensor, latent: Tensor, counts: Tensor) -> 
     return torch.cat([(target[middle] - table[middle] @ slopes)[None], slopes])
 
 
-def parametrise(
-    shape: Shape, gates: tuple[Gates, ...]
-) -> tuple[Monotone, Tensor]:
+def parametrise(shape: Shape, gates: tuple[Gates, ...]) -> tuple[Monotone, Tensor]:
     """The rotation in which the penalties on the flows' roughness and differences are diagonal."""
     rising, spectra = shape.size - 1, [torch.linalg.eigh(g.roughness()) for g in gates]
     modes = torch.arange(rising, dtype=REAL)
@@ -217,7 +239,10 @@ def parametrise(
     is_rising = (torch.arange(shape.size) > 0).to(REAL)
 
     def spread(along: int | None, weights: Tensor) -> Tensor:
-        parts = [v.where(v > 1e-9 * v.max(), 0.0) if j == along else v * 0 + 1 for j, (v, _) in enumerate(spectra)]
+        parts = [
+            v.where(v > 1e-9 * v.max(), 0.0) if j == along else v * 0 + 1
+            for j, (v, _) in enumerate(spectra)
+        ]
         return reduce(torch.kron, [*parts, weights])
 
     bends = torch.cat([modes.new_zeros(1), modes ** (2 * ROUGHNESS)])

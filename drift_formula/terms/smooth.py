@@ -145,7 +145,9 @@ def learn_network(spec: TermSpec, setting: Setting) -> list[Block]:
 
 def learn_spline(spec: TermSpec, setting: Setting) -> list[Block]:
     sizes = spec.k or (SPLINE_K[setting.part, len(spec.arguments)],) * len(spec.arguments)
-    return _learn(spec, setting, lambda axis, j: Splines.along(axis, sizes[j]), sizes, math.prod(sizes))
+    return _learn(
+        spec, setting, lambda axis, j: Splines.along(axis, sizes[j]), sizes, math.prod(sizes)
+    )
 
 
 def _learn(
@@ -187,7 +189,9 @@ def _learn(
             Margin.learn(
                 axis,
                 networks[j],
-                Cells(cells.points[:, j : j + 1], cells.weights).coarser([axis], max(256, 4 * curves[j])),
+                Cells(cells.points[:, j : j + 1], cells.weights).coarser(
+                    [axis], max(256, 4 * curves[j])
+                ),
                 curves[j],
                 continued=setting.part == "location",
             )
@@ -195,12 +199,16 @@ def _learn(
         )
         own, lower = _products(spec, setting, margins, most)
         shrunk = setting.part == "scale"
-        smooth = Smooth(spec.label, spec.arguments, margins, own, lower, own[:0], shrunk, spec.by, level)
+        smooth = Smooth(
+            spec.label, spec.arguments, margins, own, lower, own[:0], shrunk, spec.by, level
+        )
         blocks.append(smooth.on_cells(cells))
     return blocks
 
 
-def _cells(points: list[Tensor], weights: Tensor, codes: list[Tensor], inside: Tensor | None) -> Cells:
+def _cells(
+    points: list[Tensor], weights: Tensor, codes: list[Tensor], inside: Tensor | None
+) -> Cells:
     """The cells of the rows ``inside``, or of all."""
     if inside is None:
         return Cells.of(points, weights, codes) if codes else Cells(torch.stack(points, 1), weights)

@@ -97,7 +97,9 @@ def candidates(axes: Sequence[Axis], u: Tensor, covered: Sequence[bool]) -> tupl
             for count in counts if form == BUMP or axis.period is None else ():
                 centres, lengths = axis.place(count)
                 kinds.append(torch.full((count,), form))
-                weights.append(torch.stack([centres, (lengths / 2).log(), (0.8 * lengths).log()], 1))
+                weights.append(
+                    torch.stack([centres, (lengths / 2).log(), (0.8 * lengths).log()], 1)
+                )
         forms.append(torch.cat(kinds))
         settings.append(torch.cat(weights))
         tables.append(_along(column, forms[-1], settings[-1], axis.period is not None).T)

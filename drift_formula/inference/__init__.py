@@ -1,0 +1,1 @@
+"""Estimates into tests, predictive distributions, effects, residuals and tables."""

@@ -1,0 +1,230 @@
+"""The fitted distribution of each row, with the manners of a frozen scipy distribution."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from drift_formula.data import Encoder
+from drift_formula.engine.conditional import Conditional
+from drift_formula.engine.device import real
+from drift_formula.exceptions import DataWarning, warn
+
+_AT_ONCE = 2_000_000  # values held by one step
+_TAIL = 0.05
+
+
+def level_numbers(encoder: Encoder) -> np.ndarray | None:
+    """An ordinal response's own numbers if it has rising ones, and otherwise 0, 1, 2, ..."""
+    levels = encoder.response_levels
+    if not levels:
+        return None
+    numbers = pd.to_numeric(pd.Series(levels), errors="coerce").to_numpy(dtype=float)
+    usable = np.isfinite(numbers).all() and (np.diff(numbers) > 0).all()
+    return (
+        numbers
+        if usable and encoder.model.outcome == "ordinal"
+        else np.arange(len(levels), dtype=float)
+    )
+
+
+def row_chunks(conditional: Conditional, points: int, inverts: bool = False) -> Iterator[slice]:
+    """Rows few enough for the flow's basis at so many points each to stay small."""
+    draws, own, size = conditional.weights.shape
+    cost = max(points, 1) * draws * size + draws * 515 * (inverts and own > 1)
+    step = max(1, _AT_ONCE // cost)
+    return (slice(start, start + step) for start in range(0, len(conditional), step))
+
+
+def expectation(
+    conditional: Conditional, levels: np.ndarray | None, order: int = 1, about: Any = 0.0
+) -> Tensor:
+    """E (Y - about)^order, where an ordinal response takes the values ``levels``."""
+    if levels is None:
+        return conditional.moment(order, about)
+    probabilities = conditional.logpdf(real(np.arange(len(levels)))[:, None]).exp()
+    return (probabilities * (real(levels)[:, None] - about) ** order).sum(0)
+
+
+def warn_of_tail(conditional: Conditional, open_ends: tuple[bool, bool]) -> None:
+    """Past the last censoring time the data say nothing, and a mean depends on all that lies there."""
+    if not any(open_ends) or not len(conditional):
+        return
+    flow = conditional.flow
+    low, high = (flow.restore(real([[end]])) for end in flow.axis.ends)
+    beyond = (
+        open_ends[0] * conditional.logcdf(low).exp() + open_ends[1] * conditional.logsf(high).exp()
+    )
+    if count := int((beyond > _TAIL).sum()):
+        warn(
+            f"The mean rests on the extrapolated tail: in {count:,} of {len(conditional):,} rows, "
+            f"over {_TAIL:.0%} of the probability (up to {float(beyond.max()):.0%}) lies past the "
+            "range in which the response was followed. Prefer the median or a survival probability.",
+            DataWarning,
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Distribution:
+    """A distribution for each row, as ``results.distribution`` returns it.
+
+    Arguments broadcast against the rows, which lie along the last axis, as in scipy: give a column
+    such as ``y[:, None]`` to evaluate every row at every value. Rows with a missing covariate give
+    NaN. An ordinal response takes the values in `levels`.
+
+    Examples
+    --------
+    >>> from drift_formula import drift
+    >>> data = {"x": [0, 0, 1, 1], "y": [-1.0, 1.0, 4.0, 6.0]}
+    >>> law = drift("y | x ~ normal", data).fit().distribution({"x": [0, 1]})
+    >>> law.cdf([0, 6]).round(3).tolist(), law.std().round(3).tolist()
+    ([0.5, 0.841], [1.0, 1.0])
+    """
+
+    _conditional: Conditional
+    _kept: np.ndarray
+    _rows: int
+    _levels: np.ndarray | None
+    _open_ends: tuple[bool, bool]
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __repr__(self) -> str:
+        return (
+            f"<{'Discrete' if self.discrete else 'Continuous'} distribution of {self._rows:,} rows>"
+        )
+
+    @property
+    def discrete(self) -> bool:
+        """Whether the response is a count or a level."""
+        return self._conditional.flow.support.discrete
+
+    @property
+    def levels(self) -> np.ndarray | None:
+        """The number of each ordinal level: its own if all are rising numbers, else its position."""
+        return None if self._levels is None else self._levels.copy()
+
+    def _map(
+        self, function: Callable[[Conditional, Tensor], Tensor], x: ArrayLike, inverts: bool = False
+    ) -> np.ndarray:
+        values = np.asarray(x, dtype=float)
+        shape = np.broadcast_shapes(values.shape, (self._rows,))
+        shared = self._rows == 1 or values.shape[-1:] in ((), (1,))
+        points = (
+            values.reshape(-1, 1) if shared else values.reshape(math.prod(shape[:-1]), self._rows)
+        )
+        result = np.full((len(points), self._rows), np.nan)
+        for start in range(0, len(points), 4096):
+            some = slice(start, start + 4096)
+            for rows in row_chunks(self._conditional, len(points[some]), inverts):
+                at = real(points[some] if shared else points[some, self._kept[rows]])
+                result[some, self._kept[rows]] = function(self._conditional.take(rows), at).numpy()
+        return result.reshape(shape)
+
+    def _positions(self, y: ArrayLike) -> np.ndarray:
+        """Values on the engine's scale. One between two levels is half a step above the lower."""
+        values = np.asarray(y, dtype=float)
+        if self._levels is None:
+            return values
+        below = np.searchsorted(self._levels, values, "right") - 1.0
+        return np.where(np.isnan(values), np.nan, below + 0.5 * ~np.isin(values, self._levels))
+
+    def _quantile(self, z: Tensor) -> np.ndarray:
+        found = self._map(Conditional.at_latent, z.numpy(), inverts=True)
+        found = np.where(np.isnan(z.numpy()), np.nan, found)
+        return (
+            found
+            if self._levels is None
+            else np.interp(found, np.arange(len(self._levels)), self._levels)
+        )
+
+    def logcdf(self, y: ArrayLike) -> np.ndarray:
+        """log P(Y <= y)."""
+        return self._map(Conditional.logcdf, self._positions(y))
+
+    def logsf(self, y: ArrayLike) -> np.ndarray:
+        """log P(Y > y)."""
+        return self._map(Conditional.logsf, self._positions(y))
+
+    def logpdf(self, y: ArrayLike) -> np.ndarray:
+        """The log density, or for a discrete response the log probability."""
+        return self._map(Conditional.logpdf, self._positions(y))
+
+    def cdf(self, y: ArrayLike) -> np.ndarray:
+        """P(Y <= y)."""
+        return np.exp(self.logcdf(y))
+
+    def sf(self, y: ArrayLike) -> np.ndarray:
+        """P(Y > y)."""
+        return np.exp(self.logsf(y))
+
+    def pdf(self, y: ArrayLike) -> np.ndarray:
+        """The density, or for a discrete response the probability."""
+        return np.exp(self.logpdf(y))
+
+    logpmf, pmf = logpdf, pdf
+
+    def ppf(self, q: ArrayLike) -> np.ndarray:
+        """The smallest y with P(Y <= y) >= q."""
+        return self._quantile(self._conditional.base.ppf(torch.tensor(np.asarray(q, dtype=float))))
+
+    def isf(self, q: ArrayLike) -> np.ndarray:
+        """The smallest y with P(Y > y) <= q."""
+        return self._quantile(self._conditional.base.isf(torch.tensor(np.asarray(q, dtype=float))))
+
+    def median(self) -> np.ndarray:
+        """The quantile of order one half."""
+        return self.ppf(0.5)
+
+    def interval(self, confidence: float) -> tuple[np.ndarray, np.ndarray]:
+        """The central interval that holds this much of each distribution."""
+        if not 0 <= confidence <= 1:
+            raise ValueError(f"confidence must lie between 0 and 1, not {confidence!r}.")
+        return self.ppf((1 - confidence) / 2), self.isf((1 - confidence) / 2)
+
+    def support(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest possible value."""
+        return self.interval(1.0)
+
+    def _moment(self, order: int, about: np.ndarray) -> np.ndarray:
+        result = np.full(self._rows, np.nan)
+        for rows in row_chunks(
+            self._conditional, 330 if self._levels is None else len(self._levels), True
+        ):
+            kept = self._kept[rows]
+            result[kept] = expectation(
+                self._conditional.take(rows), self._levels, order, real(about[kept])
+            )
+        return result
+
+    def mean(self) -> np.ndarray:
+        """The mean. It warns where censoring leaves it resting on an extrapolated tail."""
+        warn_of_tail(self._conditional, self._open_ends)
+        return self._moment(1, np.zeros(self._rows))
+
+    def var(self) -> np.ndarray:
+        """The variance."""
+        mean = self.mean()
+        return np.where(np.isinf(mean), np.inf, self._moment(2, np.nan_to_num(mean, posinf=0)))
+
+    def std(self) -> np.ndarray:
+        """The standard deviation."""
+        return np.sqrt(self.var())
+
+    def rvs(
+        self, size: int | tuple[int, ...] | None = None, random_state: Any = None
+    ) -> np.ndarray:
+        """Random values: one for each row, or an array of this size whose last axis is the rows."""
+        shape = (self._rows,) if size is None else tuple(np.atleast_1d(size))
+        if self._rows != 1 and shape[-1] != self._rows:
+            raise ValueError(
+                f"size must end in the number of rows, as in ({shape[0]}, {self._rows})."
+            )
+        return self.ppf(np.random.default_rng(random_state).uniform(1e-300, 1, shape))

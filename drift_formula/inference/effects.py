@@ -1,0 +1,149 @@
+"""One term's effect at chosen points, with its band."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from drift_formula.data import Encoder, as_frame
+from drift_formula.data.table import has_column, raw_column
+from drift_formula.engine.design import Design
+from drift_formula.engine.device import REAL
+from drift_formula.exceptions import DataError, FormulaError
+from drift_formula.fitting.fit import Fit, Placed, full_label
+from drift_formula.formula.spelling import listing, suggest
+from drift_formula.inference.coefficients import critical_value
+from drift_formula.inference.views import TermView
+from drift_formula.terms.deep import Deep
+from drift_formula.terms.linear import Lags
+
+_DRAWS = 10_000
+Views = Mapping[str, TermView]
+
+
+def find_view(views: Views, term: str) -> TermView:
+    """The view of a term, named as in ``term_tests`` or by a column that only it reads."""
+    found = [
+        v for label, v in views.items() if label.replace(" ", "") == str(term).replace(" ", "")
+    ]
+    found = found or [v for v in views.values() if [c.name for c in v.columns] == [term]]
+    if len(found) != 1:
+        raise FormulaError(
+            f"There is no term {term!r} with an effect to show.{suggest(str(term), views)} "
+            f"The terms are {listing(list(views), 20) or 'none'}."
+        )
+    return found[0]
+
+
+def partial_effect(
+    fit: Fit,
+    encoder: Encoder,
+    views: Views,
+    term: str,
+    at: Any,
+    alpha: float,
+    simultaneous: bool,
+    reference: Any,
+) -> pd.DataFrame:
+    view = find_view(views, term)
+    placed, critical = fit.by_label()[view.label], critical_value(alpha)
+    first = placed[0].term
+    if isinstance(first, Lags) and at is None:
+        points = pd.DataFrame({"lag": np.arange(1, first.width + 1)})
+        design = torch.eye(first.width, dtype=REAL) / first.spread
+    else:
+        frame = view.grid(encoder) if at is None else _points(view, at)
+        names = [column.name for column in view.columns]
+        design = _design(encoder, views, placed, frame)
+        points = pd.DataFrame({name: raw_column(frame, name).array for name in names}, frame.index)
+    if reference is not None:
+        contrast = _design(encoder, views, placed, _points(view, reference))
+        if len(contrast) != 1 or contrast.isnan().any():
+            raise DataError(f"reference must be one complete row of the variables of {view.label}.")
+        design = design - contrast
+
+    estimate, span = fit.estimate, slice(placed[0].span.start, placed[-1].span.stop)
+    design, covariance = design * fit.predictors[view.part].unit, fit.covariance[span, span]
+    effect = design @ estimate.theta[span]
+    sparse = view.kind == "re" and not design.isnan().any()
+    se = (
+        ((design.to_sparse() if sparse else design) @ covariance * design)
+        .sum(1)
+        .clamp(min=0)
+        .sqrt()
+    )
+    if view.kind == "re":  # a level that was not seen has the whole prior's uncertainty
+        se[~design.any(1) & (reference is None)] = estimate.precision[span][0] ** -0.5 * abs(
+            fit.predictors[view.part].unit
+        )
+    if view.kind == "linear":
+        effect[design[:, ~estimate.active[span]].any(1)] = math.nan
+    se[effect.isnan() | design[:, estimate.escaping[span]].any(1) | fit.is_trained(first)] = (
+        math.nan
+    )
+    if simultaneous:
+        critical = max(critical, _simultaneous(design, covariance, se, alpha))
+    values = {
+        "effect": effect,
+        "se": se,
+        "lower": effect - critical * se,
+        "upper": effect + critical * se,
+    }
+    # A covariate called "effect" or "se" gives way.
+    points = points.rename(columns={name: f"{name}_" for name in values})
+    return points.assign(**{name: column.numpy() for name, column in values.items()})
+
+
+def _points(view: TermView, at: Any) -> pd.DataFrame:
+    """A table, or for a term of one column just its values."""
+    if len(view.columns) == 1 and not (isinstance(at, Mapping) or hasattr(at, "columns")):
+        return pd.Series(at).to_frame(view.columns[0].name)
+    return as_frame(at)
+
+
+def _design(encoder: Encoder, views: Views, placed: list[Placed], frame: pd.DataFrame) -> Tensor:
+    """The term's columns on every row of the frame, with NaN where a value is missing."""
+    part, term = placed[0].part, placed[0].term
+    rows = encoder.encode_term(part, term.label, frame)
+    if isinstance(term, Deep):
+        own = rows.spread(term.outputs(rows).mean(0).numpy())
+        return torch.from_numpy(own - _projection(encoder, views, part, term, frame))[:, None]
+    design = Design(tuple(p.term.columns(rows) for p in placed), torch.zeros(len(rows), dtype=REAL))
+    return torch.from_numpy(rows.spread(design.dense().numpy()))
+
+
+def _projection(
+    encoder: Encoder, views: Views, part: str, deep: Deep, frame: pd.DataFrame
+) -> np.ndarray:
+    """The structured terms' share of a network. Columns that the frame lacks are held typical."""
+    total = np.full(len(frame), deep.centre)
+    if deep.beside is None or deep.overlap is None:
+        return total
+    for term, span in deep.beside.spans():
+        view = views.get(full_label(part, term.label))
+        if term.kind == "intercept":
+            total += float(deep.overlap[span])
+        elif view is not None and view.kind != "lags":
+            absent = [column for column in view.columns if not has_column(frame, column.name)]
+            held = {
+                c.name: c.restore(encoder, c.typical().repeat(len(frame))).array for c in absent
+            }
+            rows = encoder.encode_term(part, term.label, frame.assign(**held))
+            total += rows.spread(term.effect(rows, deep.overlap[span, None])[:, 0].numpy())
+    return total
+
+
+def _simultaneous(design: Tensor, covariance: Tensor, se: Tensor, alpha: float) -> float:
+    """The quantile of the largest standardised error over the points, by seeded simulation."""
+    usable = se > 0
+    if not usable.any():
+        return 0.0
+    values, vectors = torch.linalg.eigh(covariance)
+    root = (design[usable] / se[usable, None]) @ (vectors * values.clamp(min=0).sqrt())
+    noise = torch.randn(_DRAWS, len(values), generator=torch.Generator().manual_seed(0), dtype=REAL)
+    largest = torch.cat([(some @ root.T).abs().amax(1) for some in noise.split(500)])
+    return float(largest.quantile(1 - alpha))

@@ -1,0 +1,151 @@
+"""Score tests that a term shifts the whole latent distribution by the same amount.
+
+The alternative adds x G(y) to the flow, for each column x of the term. For an ordinal response the
+functions G give each threshold its own effect. Otherwise G makes the log hazard ratio linear in
+the marginal distribution function of time, which is the default of R's ``cox.zph``.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from drift_formula.data import Dataset
+from drift_formula.engine.bases import BASES
+from drift_formula.engine.design import CHUNK, Columns, Design
+from drift_formula.engine.device import REAL, real
+from drift_formula.engine.likelihood import Bounds
+from drift_formula.engine.monotone import Monotone
+from drift_formula.engine.problem import Problem
+from drift_formula.engine.support import Levels
+from drift_formula.fitting.fit import PARTS, Fit
+from drift_formula.inference.significance import chi_squared
+from drift_formula.limits import check_coefficients
+from drift_formula.terms.reference import response_bounds, row_products
+from drift_formula.terms.term import mean_and_sd, take_rows
+
+_MOST_CONTRASTS = 10
+
+
+def check_proportionality(fit: Fit, rows: Dataset) -> pd.DataFrame:
+    support = fit.reference.flow.support
+    if isinstance(support, Levels) and support.count < 3:
+        raise ValueError(
+            "A response with two levels has one threshold, so there is nothing to check."
+        )
+    covariates = _covariates(fit, rows)
+    if not covariates:
+        raise ValueError("The location has no term whose proportionality could be checked.")
+    x = torch.cat(list(covariates.values()), 1)
+    centre, spread = mean_and_sd(x, rows.weights)
+    x = x.sub_(centre).div_(spread)
+    functions = min(support.count - 2, _MOST_CONTRASTS) if isinstance(support, Levels) else 1
+    check_coefficients(x.shape[1] * functions, "the test of proportionality")
+
+    estimate, count = fit.estimate, len(fit.estimate.theta)
+    theta = torch.nn.functional.pad(estimate.theta, (0, x.shape[1] * functions))
+    gradient, information = torch.zeros_like(theta), theta.new_zeros(len(theta), len(theta))
+    bounds, risks = response_bounds(rows), _risks(fit, rows)
+    for start in range(0, len(rows), CHUNK):
+        chunk = slice(start, start + CHUNK)
+        problem = _extended(
+            fit, take_rows(rows, chunk), bounds.take(chunk), x[chunk], risks, functions
+        )
+        _, first, second = problem.derivatives(theta)
+        gradient, information = gradient + first, information + second
+
+    active = estimate.active.nonzero()[:, 0]
+    own = information[active][:, active] + torch.diag(estimate.precision[active])
+    regression = torch.linalg.solve(own, information[active, count:]).T
+    score = (
+        gradient[count:]
+        - regression @ (gradient[:count] - estimate.precision * estimate.theta)[active]
+    )
+    covariance = information[count:, count:] - regression @ information[active, count:]
+
+    widths = [block.shape[1] * functions for block in covariates.values()]
+    spans = dict(zip(covariates, torch.arange(len(score)).split(widths), strict=True))
+    tests = [_test(score[index], covariance[index][:, index]) for index in spans.values()]
+    table = [*tests, _test(score, covariance)]
+    return pd.DataFrame(
+        table, pd.Index([*spans, "global"], name="term"), ["statistic", "df", "pvalue"]
+    )
+
+
+def _test(score: Tensor, covariance: Tensor) -> tuple[float, float, float]:
+    values, vectors = torch.linalg.eigh(covariance)
+    usable = values > 1e-9 * values.max()
+    found = chi_squared(
+        0, float(((score @ vectors).square() / values)[usable].sum()), float(usable.sum())
+    )
+    return found.statistic, found.df, found.pvalue
+
+
+def _covariates(fit: Fit, rows: Dataset) -> dict[str, Tensor]:
+    """A linear term's columns, and any other's fitted effect. Random effects are not tested."""
+    estimate, found = fit.estimate, {}
+    for label, placed in fit.by_label().items():
+        term, span = placed[0].term, placed[0].span
+        if placed[0].part != "location" or term.kind == "random":
+            continue
+        if term.kind == "linear":
+            block = term.columns(rows).dense()[:, (estimate.active & ~estimate.escaping)[span]]
+        else:
+            block = torch.stack(
+                [p.term.effect(rows, estimate.theta[p.span, None]) for p in placed]
+            ).sum(0)
+        if block.any():
+            found[label] = block
+    return found
+
+
+def _risks(fit: Fit, rows: Dataset) -> tuple[Tensor, Tensor]:
+    """Quantiles of the location, and the mean of the rows' flow weights."""
+    conditional = fit.conditional(rows)
+    order = conditional.location.flatten().argsort()
+    shares = np.cumsum(rows.weights[order.numpy()]) / rows.weights.sum()
+    chosen = order[np.searchsorted(shares, (np.arange(15) + 0.5) / 15)]
+    weights = conditional.weights[0].expand(len(rows), -1)
+    return conditional.location.flatten()[chosen], real(rows.weights / rows.weights.sum()) @ weights
+
+
+def _trend(
+    fit: Fit, u: Tensor, risks: tuple[Tensor, Tensor], functions: int
+) -> tuple[Tensor, Tensor]:
+    """G and its slope at the standardised values u."""
+    flow, (locations, weights) = fit.reference.flow, risks
+    if isinstance(flow.support, Levels):
+        angles = torch.pi * (u[:, None] + 0.5) / (flow.support.count - 1)
+        values = torch.cos(angles * torch.arange(1, functions + 1))
+        return values, torch.zeros_like(values)
+    # The mean of 1 - S(t) up to y, weighted by the hazard, is 1 - (1 - exp(-H)) / H.
+    h, slope = (table @ weights for table in flow.shape.basis(u))
+    hazard = (h[:, None] - locations).clamp(-30, 30).exp()
+    mean = -torch.expm1(-hazard) / hazard
+    return 1 - mean.mean(1, keepdim=True), (mean - (-hazard).exp()).mean(1, keepdim=True) * slope[
+        :, None
+    ]
+
+
+def _extended(
+    fit: Fit, rows: Dataset, bounds: Bounds, x: Tensor, risks: tuple[Tensor, Tensor], functions: int
+) -> Problem:
+    """The fitted model's likelihood on these rows, with the alternative's columns in its flow."""
+    reference, added = fit.reference, x.shape[1] * functions
+    designs = {part: fit.predictors[part].design(rows) for part in PARTS}
+    designs = {
+        part: Design.of(design.blocks, design.offset, True) for part, design in designs.items()
+    }
+    for name, design in reference.designs(bounds, rows).items():
+        u = reference.flow.standardise(bounds.points["first" if name == "slope" else name])
+        trend = _trend(fit, u, risks, functions)[name == "slope"]
+        designs[name] = replace(design, blocks=(*design.blocks, Columns.of(row_products(x, trend))))
+    monotone = Monotone(
+        torch.block_diag(reference.monotone.rotation, torch.eye(added, dtype=REAL)),
+        torch.nn.functional.pad(reference.monotone.positive, (0, added)),
+    )
+    return Problem(
+        BASES[fit.model.base], designs, bounds.kind, bounds.truncated, real(rows.weights), monotone
+    )

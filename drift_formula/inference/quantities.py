@@ -1,0 +1,182 @@
+"""What can be predicted, each on a scale where normal confidence limits stay in range."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from drift_formula.data import Encoder
+from drift_formula.engine.bases import log1mexp
+from drift_formula.engine.conditional import Conditional
+from drift_formula.engine.device import real
+from drift_formula.engine.support import Levels
+from drift_formula.exceptions import DataError
+from drift_formula.formula.spelling import listing, suggest
+from drift_formula.inference.distribution import expectation
+
+Evaluate = Callable[[Conditional, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """``value`` gives (points, rows). Its limits are ``restore`` of ``link`` plus or minus a margin.
+
+    ``takes`` is what ``at`` holds: ``values`` of the response, ``probabilities``, or nothing.
+    """
+
+    takes: str
+    value: Evaluate
+    link: Evaluate
+    restore: Callable[[Conditional, Tensor], Tensor]
+
+
+def _latent(conditional: Conditional, y: Tensor) -> Tensor:
+    return conditional.latent(y)[0]
+
+
+def _of_latent(function: Callable[[Any, Tensor], Tensor], value: Evaluate) -> Quantity:
+    return Quantity("values", value, _latent, lambda c, z: function(c.base, z))
+
+
+def _of_log(log: Evaluate) -> Quantity:
+    """A density or a hazard, which for a discrete response is a probability."""
+
+    def link(conditional: Conditional, y: Tensor) -> Tensor:
+        logs = log(conditional, y)
+        return (
+            logs - log1mexp(logs.clamp(max=-1e-300)) if conditional.flow.support.discrete else logs
+        )
+
+    return Quantity(
+        "values",
+        lambda c, y: log(c, y).exp(),
+        link,
+        lambda c, value: value.sigmoid() if c.flow.support.discrete else value.exp(),
+    )
+
+
+def _log_hazard(conditional: Conditional, y: Tensor) -> Tensor:
+    discrete = conditional.flow.support.discrete
+    logs = conditional.logpdf(y) - conditional.logsf(y - 1 if discrete else y)
+    return logs.clamp(max=0) if discrete else logs
+
+
+def _quantile(conditional: Conditional, p: Tensor) -> Tensor:
+    return conditional.at_latent(conditional.base.ppf(p))
+
+
+def _quantile_link(conditional: Conditional, p: Tensor) -> Tensor:
+    """The latent quantile, moving with the parameters as the latent value at the estimate does."""
+    with torch.no_grad():
+        y = _quantile(conditional, p)
+    if isinstance(support := conditional.flow.support, Levels):
+        y = y.clamp(max=support.count - 2)
+    z = _latent(conditional, y).nan_to_num(0.0, 0.0, 0.0)
+    return conditional.base.ppf(p) + z - z.detach()
+
+
+def mean_of(levels: np.ndarray | None) -> Quantity:
+    """The mean, with limits on the logit scale between two ends, and on the log scale above one."""
+
+    def value(conditional: Conditional, _: Tensor) -> Tensor:
+        return expectation(conditional, levels)[None]
+
+    def link(conditional: Conditional, at: Tensor) -> Tensor:
+        mean = value(conditional, at)
+        if levels is not None:
+            return ((mean - levels[0]) / (levels[-1] - levels[0])).logit(1e-15)
+        return mean.log() if conditional.flow.support.limits[0] == 0 else mean
+
+    def restore(conditional: Conditional, linked: Tensor) -> Tensor:
+        if levels is not None:
+            return levels[0] + (levels[-1] - levels[0]) * linked.sigmoid()
+        return linked.exp() if conditional.flow.support.limits[0] == 0 else linked
+
+    return Quantity("", value, link, restore)
+
+
+QUANTILE = Quantity("probabilities", _quantile, _quantile_link, Conditional.at_latent)
+DENSITY = _of_log(Conditional.logpdf)
+QUANTITIES = {
+    "median": QUANTILE,
+    "quantile": QUANTILE,
+    "cdf": _of_latent(lambda base, z: base.logcdf(z).exp(), lambda c, y: c.logcdf(y).exp()),
+    "survival": _of_latent(lambda base, z: base.logsf(z).exp(), lambda c, y: c.logsf(y).exp()),
+    "density": DENSITY,
+    "hazard": _of_log(_log_hazard),
+    "cumhazard": _of_latent(lambda base, z: base.logsf(z).abs(), lambda c, y: c.logsf(y).abs()),
+    "probabilities": DENSITY,
+}
+WHICH = ("mean", *QUANTITIES, "location", "scale")
+
+
+@dataclass(frozen=True)
+class Request:
+    """A checked ``which`` and ``at``. ``labels`` is None where the answer is one value a row."""
+
+    which: str
+    points: Tensor
+    labels: pd.Index | None
+    at: pd.Index
+
+    @classmethod
+    def of(cls, encoder: Encoder, which: str | None, at: Any, largest: float) -> "Request":
+        outcome = encoder.model.outcome
+        if which is None:
+            which = (
+                "probabilities"
+                if outcome == "ordinal"
+                else "median"
+                if encoder.censored
+                else "mean"
+            )
+        if which not in WHICH:
+            hint = suggest(str(which), WHICH)
+            raise ValueError(
+                f"which={which!r} is not known.{hint} Choose from {listing(WHICH, 20)}."
+            )
+        if which == "probabilities" and outcome in ("real", "positive"):
+            raise ValueError(f"{encoder.model.name} is continuous: ask for its density or its cdf.")
+        takes = QUANTITIES[which].takes if which in QUANTITIES and which != "median" else ""
+        if not takes:
+            if at is not None:
+                raise ValueError(
+                    f"which={which!r} takes no at=. Say what to predict there, as in which='cdf'."
+                )
+            return cls(which, real([[0.5]]), None, pd.Index([np.nan]))
+        if at is None and takes == "values" and encoder.response_levels:
+            at = level_labels(encoder)
+        elif at is None and takes == "values" and outcome == "count":
+            at = np.arange(min(int(largest), 1000) + 1)
+        elif at is None:
+            raise ValueError(f"which={which!r} needs at=, the {takes} at which to evaluate it.")
+        points = encoder.response_values(at) if takes == "values" else _probabilities(at)
+        labels = pd.Index(list(at) if np.ndim(at) else [at])
+        return cls(which, real(points)[:, None], labels if np.ndim(at) else None, labels)
+
+
+def _probabilities(at: Any) -> np.ndarray:
+    try:
+        points = np.atleast_1d(np.asarray(at, dtype=float))
+    except (TypeError, ValueError):
+        points = np.array([np.nan])
+    if points.ndim > 1 or not ((points >= 0) & (points <= 1)).all():
+        raise DataError(f"For quantiles, at must hold probabilities between 0 and 1, not {at!r}.")
+    return points
+
+
+def level_labels(encoder: Encoder) -> pd.Index:
+    """The response's levels as its column held them: bools, numbers or text."""
+    levels = pd.Index(encoder.response_levels)
+    if set(levels) <= {"False", "True"}:
+        return pd.Index(levels == "True")
+    try:
+        numbers = pd.Index(pd.to_numeric(levels))
+    except ValueError:
+        return levels
+    spelt = [f"{number:.15g}" for number in numbers]
+    return numbers if spelt == list(levels) else levels

@@ -1,0 +1,163 @@
+"""Tests that a whole term is zero.
+
+A penalised term is tested through its score at zero, with the other terms profiled out. That score
+does not depend on how much the term itself was smoothed, nor on any hidden weights that it learnt,
+so neither can make the p-value too small.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor
+
+from drift_formula.engine.penalty import cholesky, solve
+from drift_formula.fitting.fit import Fit, Placed
+from drift_formula.records import record
+from drift_formula.terms.deep import Deep
+from drift_formula.terms.smooth import Smooth
+from drift_formula.terms.units import Units
+
+# The Bonferroni factor of a learnt unit: the distinct places and widths that its search can reach,
+# times 20, so that this route to a small p-value spends a twentieth of the level.
+_SEARCHED = 20 * 3000
+_GRID = 1000
+
+
+@record("term_test")
+@dataclass(frozen=True)
+class TermTest:
+    edf: float
+    statistic: float = math.nan
+    df: float = math.nan
+    pvalue: float = math.nan
+
+
+def chi_squared(edf: float, statistic: float, df: float) -> TermTest:
+    return TermTest(edf, statistic, df, float(special.chdtrc(df, statistic)) if df else math.nan)
+
+
+def examine_terms(fit: Fit, information: Tensor, meat: Tensor) -> dict[str, TermTest]:
+    """Each term's test. ``meat`` is the covariance of the scores: the information, or robust."""
+    estimate, tests = fit.estimate, {}
+    for label, placed in fit.by_label().items():
+        index, term = _smoothest_first(placed), placed[0].term
+        index = index[estimate.active[index]]
+        edf = float(estimate.edf[index].sum())
+        if fit.is_trained(term):
+            tests[label] = TermTest(edf * term.edf if isinstance(term, Deep) else math.nan)
+        elif not len(index) or not estimate.covariance.diagonal().isfinite().all():
+            tests[label] = TermTest(edf)
+        elif term.kind == "linear":
+            tests[label] = _wald(fit, index, edf)
+        elif estimate.escaping[index].any():
+            tests[label] = TermTest(edf)
+        elif term.kind == "random":
+            tests[label] = _variance_component(fit, index, information, edf)
+        else:
+            tests[label] = _smooth(fit, placed, index, meat, edf)
+    return tests
+
+
+def _smoothest_first(placed: list[Placed]) -> Tensor:
+    """The positions of a term's coefficients: levels in turn, and learnt columns last."""
+    keyed = [
+        (isinstance(p.term, Smooth) and j >= len(p.term.own), j, p.span.start + j)
+        for p in placed
+        for j in range(p.term.width)
+    ]
+    return torch.tensor([position for *_, position in sorted(keyed)], dtype=torch.int64)
+
+
+def _wald(fit: Fit, index: Tensor, edf: float) -> TermTest:
+    index = index[~fit.estimate.escaping[index]]
+    if len(index) < round(edf):
+        return TermTest(edf)
+    parts = _whitened(fit.estimate.theta[index], fit.covariance[index][:, index])
+    return chi_squared(edf, float(parts.square().sum()), float(len(parts)))
+
+
+def _whitened(values: Tensor, covariance: Tensor) -> Tensor:
+    """Independent standard normal parts, in order, without those that earlier ones determine."""
+    sizes = covariance.diagonal().clamp(min=1e-300).sqrt()
+    correlation = covariance / sizes / sizes[:, None]
+    correlation.diagonal().add_(1e-10)
+    factor = cholesky(correlation)[0]
+    parts = torch.linalg.solve_triangular(factor, (values / sizes)[:, None], upper=False)[:, 0]
+    return parts[factor.diagonal().square() > 1e-7]
+
+
+def _smooth(fit: Fit, placed: list[Placed], index: Tensor, meat: Tensor, edf: float) -> TermTest:
+    """Neyman's smooth test on the leading 1, 3, 7, ... columns, adjusted for taking the best."""
+    estimate = fit.estimate
+    factor = cholesky(estimate.covariance[index][:, index])[0]
+    score = solve(factor, estimate.theta[index])
+    profile = torch.cholesky_solve(estimate.covariance[index], factor)
+    others = estimate.precision.index_fill(0, index, 0.0)
+    covariance = profile @ meat @ profile.T + (profile * others) @ profile.T
+
+    smooths = [(p.term, p.span) for p in placed if isinstance(p.term, Smooth)]
+    learnt = sum(term.width - len(term.own) for term, _ in smooths)
+    fixed = slice(len(index) - learnt)
+    sums = _whitened(score[fixed], covariance[fixed, fixed]).square().cumsum(0).numpy()
+    if not len(sums):
+        return TermTest(edf)
+    first = len(placed) * max((len(term.margins) for term, _ in smooths), default=1)
+    ranks = [first * (2**j - 1) for j in range(1, 12) if 1.5 * first * (2**j - 1) < len(sums)]
+    ranks = [*ranks, len(sums)]
+    tests = [chi_squared(edf, float(sums[rank - 1]), float(rank)) for rank in ranks]
+    best = min(tests, key=lambda test: (test.pvalue, -test.statistic))
+    best = TermTest(edf, best.statistic, best.df, smallest_of_nested(best.pvalue, ranks))
+
+    for term, span in smooths:
+        if isinstance(term.learnt, Units):
+            count, start = len(term.learnt.forms), span.start + len(term.own)
+            own = ((index >= start) & (index < start + count)).nonzero()[:, 0]
+            statistic = float(_whitened(score[own], covariance[own][:, own]).square().sum())
+            pvalue = float(special.chdtrc(count, statistic)) * len(placed) * _SEARCHED**count
+            if pvalue < best.pvalue:
+                best = TermTest(edf, statistic, float(count), pvalue)
+    return best
+
+
+def smallest_of_nested(pvalue: float, ranks: list[int]) -> float:
+    """The chance that any of the nested chi-squared sums of these ranks has so small a p-value."""
+    if len(ranks) == 1 or not 1e-9 < pvalue < 0.999:
+        return min(pvalue * len(ranks), max(pvalue, 0.999)) if pvalue < 0.5 else pvalue
+    limits = special.chdtri(ranks, pvalue)
+    total, sums, mass = 0.0, np.zeros(1), np.ones(1)
+    step = limits[-1] / _GRID
+    for df, limit in zip(np.diff([0, *ranks]), limits, strict=True):
+        total += mass @ special.chdtrc(df, np.maximum(limit - sums, 0))
+        # The mass that has stayed under every limit so far, on a grid of the running sum.
+        grid = np.arange(int(limit / step) + 2) * step
+        added = -np.diff(
+            special.chdtrc(df, np.maximum(np.append(grid, grid[-1] + step) - step / 2, 0))
+        )
+        inside = np.clip((limit - grid) / step + 0.5, 0, 1)
+        sums, mass = grid, np.convolve(mass, added)[: len(grid)] * inside
+    return float(min(total, 1.0))
+
+
+def _variance_component(fit: Fit, index: Tensor, information: Tensor, edf: float) -> TermTest:
+    """The score test that a random effect has no variance, by Satterthwaite's approximation."""
+    estimate = fit.estimate
+    others = estimate.active.index_fill(0, index, False).nonzero()[:, 0]
+    factor = cholesky(information[others][:, others] + torch.diag(estimate.precision[others]))[0]
+    shared = torch.linalg.solve_triangular(factor, information[others][:, index], upper=False)
+    covariance = information[index][:, index].addmm_(shared.T, shared, alpha=-1)
+    theta = estimate.theta[index]
+    score = covariance @ theta + estimate.precision[index] * theta
+    mean, spread = float(covariance.trace()), float(covariance.square().sum())
+    if mean < 1e-8 * float(information.diagonal()[index].sum()):
+        return TermTest(edf)
+    return chi_squared(edf, float(score @ score) * mean / spread, mean**2 / spread)
+
+
+def testing_df(fit: Fit) -> float:
+    """The trace of 2F - F^2 over the terms, which is the mean of a likelihood ratio under null."""
+    estimate, terms = fit.estimate, slice(fit.span("flow").start)
+    shrunk = (estimate.covariance[terms].square() @ estimate.precision) * estimate.precision[terms]
+    return float(((1 - shrunk) * estimate.active[terms]).sum())

@@ -1,0 +1,46 @@
+"""What results hold apart from the training rows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from drift_formula.data import Encoder
+from drift_formula.fitting.fit import Fit
+from drift_formula.inference.significance import TermTest
+from drift_formula.inference.views import TermView
+from drift_formula.records import record
+from drift_formula.terms.deep import Deep
+
+
+@record("drift_state")
+@dataclass(frozen=True)
+class State:
+    """``counts`` has the weight of each kind of row, and ``history`` Adam's two losses by epoch."""
+
+    fit: Fit
+    encoder: Encoder
+    views: dict[str, TermView]
+    tests: dict[str, TermTest]
+    counts: dict[str, float]
+    options: dict[str, Any]
+    history: np.ndarray | None
+
+    @property
+    def open_ends(self) -> tuple[bool, bool]:
+        return self.counts["Left-censored"] > 0, self.counts["Right-censored"] > 0
+
+    @property
+    def edf(self) -> float:
+        """Of the whole model. A network counts for its optimism, which Adam leaves unknown."""
+        fit, total = self.fit, float(self.fit.estimate.edf.sum())
+        for placed in fit.placed():
+            if fit.is_trained(placed.term):
+                own = placed.term.edf if isinstance(placed.term, Deep) else np.nan
+                total += (own - 1) * float(fit.estimate.edf[placed.span].sum())
+        return total
+
+    @property
+    def networks(self) -> list[str]:
+        """The terms that inference takes as given."""
+        return [label for label, p in self.fit.by_label().items() if self.fit.is_trained(p[0].term)]

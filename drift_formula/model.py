@@ -1,0 +1,157 @@
+"""A formula with its data, ready to fit."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from drift_formula.data import Encoder, Sample, prepare, require_rows
+from drift_formula.inference.coefficients import coefficient_names
+from drift_formula.inference.state import State
+from drift_formula.local import LoairModel
+from drift_formula.records import record
+from drift_formula.results import DriftResults
+from drift_formula.results.estimation import Options, estimate
+
+
+class DriftModel:
+    """A model that is ready to fit. Build it with `drift`."""
+
+    def __init__(self, source: Sample | Encoder) -> None:
+        self._training = source if isinstance(source, Sample) else None
+        self._encoder = source.encoder if isinstance(source, Sample) else source
+
+    def __repr__(self) -> str:
+        return f"<DriftModel {self.formula!r}>"
+
+    @property
+    def _sample(self) -> Sample:
+        return require_rows(self._training)
+
+    @property
+    def formula(self) -> str:
+        """The formula as it was given."""
+        return self._encoder.formula.text
+
+    @property
+    def endog_names(self) -> str:
+        """The response."""
+        return self._encoder.formula.response.label
+
+    @property
+    def exog_names(self) -> list[str]:
+        """The names of the linear coefficients."""
+        return coefficient_names(self._encoder)
+
+    def fit(
+        self,
+        *,
+        seed: int = 0,
+        cov_type: str = "nonrobust",
+        groups: str | None = None,
+        device: str = "cpu",
+        progress: bool | None = None,
+        method: str = "newton",
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        learning_rate: float | None = None,
+        validation_split: float | None = None,
+        patience: int | None = None,
+    ) -> DriftResults:
+        """Fit the model. Nothing needs tuning, and the same call gives the same numbers.
+
+        Parameters
+        ----------
+        seed : int, default 0
+            Of the random weights and batches of ``deep``, of ``units=`` and of Adam.
+        cov_type : {"nonrobust", "HC0", "cluster"}
+            The model's own covariance, the sandwich, or the sandwich by ``groups``.
+        groups : str, optional
+            The column of clusters.
+        device : {"cpu", "cuda"}
+            Where the work is done. The results live on the CPU.
+        progress : bool, optional
+            Whether to show a progress bar. By default one appears if the fit proves long.
+        method : {"newton", "adam"}
+            Penalised Newton with automatic smoothing, or the DRIFT paper's minibatch training.
+        epochs, batch_size, learning_rate, validation_split, patience
+            For Adam only. By default 1000, 128, 0.001, 0.1 and 50 epochs.
+
+        Returns
+        -------
+        DriftResults
+        """
+        adam = {
+            "epochs": epochs,
+            "batch_size": batch_size,
+            "learning_rate": learning_rate,
+            "validation_split": validation_split,
+            "patience": patience,
+        }
+        given = {name: value for name, value in adam.items() if value is not None}
+        options = Options(method, seed, cov_type, groups, str(device or "cpu"), given)
+        return DriftResults(self, estimate(self._sample, options, progress))
+
+    def _saved(self, state: State, llf: float, data: bool) -> "_Saved":
+        return _Saved(
+            state, llf, self._sample.read_columns(state.options["groups"]) if data else None
+        )
+
+
+@record("drift_results")
+@dataclass(frozen=True)
+class _Saved:
+    state: State
+    llf: float
+    frame: pd.DataFrame | None
+
+    def restore(self) -> DriftResults:
+        encoder = self.state.encoder
+        source = encoder if self.frame is None else Sample.restored(self.frame, encoder)
+        return DriftResults(DriftModel(source), self.state, self.llf)
+
+
+def model_of(sample: Sample) -> Any:
+    """The model that a sample's formula names."""
+    return LoairModel(sample) if sample.encoder.model.name == "loair" else DriftModel(sample)
+
+
+def drift(
+    formula: str,
+    data: Any,
+    family: str | None = None,
+    weights: str | None = None,
+    time: str | None = None,
+    context: Mapping[str, Any] | None = None,
+) -> DriftModel:
+    """Build a distributional regression model from a formula.
+
+    Parameters
+    ----------
+    formula : str
+        ``response | location [| scale] ~ model``, or ``response ~ location [| scale]``.
+    data : DataFrame
+        A pandas, Polars or Arrow table, or a dict of columns. It is never changed.
+    family : str, optional
+        The model of the second spelling, such as ``"cox"``. By default the response chooses it.
+    weights : str, optional
+        A column of frequency weights: weight 2 is the row twice.
+    time : str, optional
+        The column that orders the rows for ``lags``.
+    context : dict, optional
+        Functions, constants and torch modules that the formula may use.
+
+    Returns
+    -------
+    DriftModel
+        Call its ``fit()``. For the model ``loair`` it is a `LoairModel`.
+
+    Examples
+    --------
+    >>> from drift_formula import drift
+    >>> data = {"x": [0, 0, 1, 1], "y": [0.0, 2.0, 4.0, 6.0]}
+    >>> drift("y | x ~ normal", data).fit().params[["Intercept", "x"]].round(3).tolist()
+    [1.0, 4.0]
+    """
+    return model_of(prepare(formula, data, family, weights, time, context))

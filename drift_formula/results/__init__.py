@@ -1,0 +1,138 @@
+"""The results that users hold. Every method hands its work to a layer below."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from drift_formula.results.estimates import Estimates
+from drift_formula.results.predictions import Predictions
+from drift_formula.storage import write
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from drift_formula.compare import Comparison
+
+__all__ = ["DriftResults"]
+
+Terms = str | Sequence[str] | None
+
+
+class DriftResults(Estimates, Predictions):
+    """A fitted model, as ``drift(...).fit()`` returns it. It cannot be changed.
+
+    Every ``newdata`` defaults to the training rows. What comes back is on its index, with NaN for
+    rows that have a missing value. Every plot takes ``ax``, an Axes for each of its panels, and
+    returns the matplotlib ``Figure``.
+
+    Examples
+    --------
+    >>> from drift_formula import drift
+    >>> from drift_formula.datasets import simulate_fire_calls
+    >>> results = drift("Surv(time, event) | nb(hour) ~ cox", simulate_fire_calls(1000)).fit()
+    >>> bool(results.term_tests().loc["nb(hour)", "pvalue"] < 0.001)
+    True
+    """
+
+    def __repr__(self) -> str:
+        return f"<DriftResults {self._encoder.formula.text!r}, {self.nobs:,.10g} observations>"
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
+    def plot_effects(
+        self,
+        terms: Terms = None,
+        ax: Any = None,
+        *,
+        alpha: float = 0.05,
+        simultaneous: bool = False,
+    ) -> "Figure":
+        """A panel for each term, or for those in ``terms``, as `partial_effect` gives it."""
+        from drift_formula import plots
+
+        return plots.plot_effects(self, terms, ax, alpha, simultaneous)
+
+    def plot_distribution(
+        self,
+        newdata: Any = None,
+        which: str | None = None,
+        *,
+        along: str | None = None,
+        at: Any = None,
+        alpha: float = 0.05,
+        ax: Any = None,
+    ) -> "Figure":
+        """The distributions of chosen rows, or of one row as a covariate varies.
+
+        Parameters
+        ----------
+        newdata : DataFrame, optional
+            The rows to draw: by default three that span the predictions. With ``along``, one row
+            of values to hold fixed; columns that it lacks are held at a typical value.
+        which : str, optional
+            ``density``, ``cdf``, ``survival``, ``hazard``, ``cumhazard``, ``log_cumhazard`` or
+            ``probabilities``, and with ``along`` also ``centiles`` or ``ridgeline``.
+        along : str, optional
+            A column to vary over its training range.
+        at : list, optional
+            The values of the response, or the probabilities of the centiles.
+        """
+        from drift_formula import plots
+
+        return plots.plot_distribution(self, newdata, which, along, at, alpha, ax)
+
+    def plot_diagnostics(
+        self, newdata: Any = None, terms: Terms = None, ax: Any = None, *, seed: int = 0
+    ) -> "Figure":
+        """A worm plot, a PIT histogram, and quantile residuals against each covariate."""
+        from drift_formula import plots
+
+        return plots.plot_diagnostics(self, newdata, terms, ax, seed)
+
+    def plot_history(self, ax: Any = None) -> "Figure":
+        """The losses in `history`, with the epoch whose weights were kept."""
+        from drift_formula import plots
+
+        return plots.plot_history(self.history, ax)
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained HTML page with the summary, effects and diagnostics."""
+        from drift_formula.report import write_report
+
+        write_report(self, path)
+
+    def compare(
+        self,
+        *baselines: str,
+        test: Any = None,
+        cv: Any = 5,
+        uncertainty: bool = False,
+        at: Any = None,
+        seed: int = 0,
+        n_jobs: int | None = None,
+        progress: bool | None = None,
+    ) -> "Comparison":
+        """Score this model and classical ones on the same held-out rows.
+
+        Parameters
+        ----------
+        *baselines : {"polr", "gam", "ols", "pam", "km"}
+            By default those that suit the response.
+        test : DataFrame, optional
+            Rows to score. Without them, every model is refitted on the folds of ``cv``.
+        cv, uncertainty, at, seed, n_jobs, progress
+            As in `cross_validate`.
+
+        Returns
+        -------
+        Comparison
+            With ``table``, ``summary()`` and ``plot()``.
+        """
+        from drift_formula.compare import compare
+
+        return compare(self, baselines, test, cv, n_jobs, progress, seed, uncertainty, at)
+
+    def save(self, path: str | os.PathLike[str], data: bool = False) -> None:
+        """Write one file for `load`. It holds the training rows only if ``data`` is True."""
+        write(path, self.model._saved(self._state, self.llf, data))

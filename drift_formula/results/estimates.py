@@ -1,0 +1,229 @@
+"""The results' methods that describe the model: estimates, tests and effects."""
+
+import math
+from dataclasses import asdict
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.fitting.checks import convergence_problem
+from drift_formula.inference import coefficients, effects, proportionality, significance
+from drift_formula.inference.constraints import constrained
+from drift_formula.inference.residuals import log_likelihoods
+from drift_formula.results.base import Fitted
+
+if TYPE_CHECKING:
+    from statsmodels.iolib.summary import Summary
+
+
+class Estimates(Fitted):
+    @cached_property
+    def _linear(self) -> coefficients.Estimates:
+        return coefficients.coefficients(self._fit, self._encoder)
+
+    def _column(self, name: str) -> pd.Series:
+        return self._linear.table()[name].rename(None)
+
+    @property
+    def params(self) -> pd.Series:
+        """The linear coefficients, in the data's units. A collinear column's is NaN."""
+        return self._column("coef")
+
+    @property
+    def bse(self) -> pd.Series:
+        """Their standard errors. One whose estimate runs off to infinity has none."""
+        return self._column("std err")
+
+    @property
+    def tvalues(self) -> pd.Series:
+        """Their z statistics."""
+        return self._column("z")
+
+    @property
+    def pvalues(self) -> pd.Series:
+        """Their two-sided p-values."""
+        return self._column("P>|z|")
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Their confidence limits, in the columns 0 and 1."""
+        return self._linear.table(alpha).iloc[:, -2:].set_axis([0, 1], axis="columns")
+
+    def cov_params(self) -> pd.DataFrame:
+        """Their covariance matrix."""
+        return pd.DataFrame(
+            self._linear.covariance, self._linear.names, self._linear.names, copy=True
+        )
+
+    @property
+    def thresholds(self) -> pd.Series:
+        """The cut-points of ``polr``, for each stratum if there are strata."""
+        found = coefficients.thresholds(self._fit, self._encoder)
+        if found is None:
+            raise AttributeError("Only polr has thresholds, and only without joint().")
+        return pd.Series(found.values, found.names)
+
+    @property
+    def random_sd(self) -> pd.Series:
+        """The standard deviation of each ``re`` term."""
+        return coefficients.random_sd(self._fit)
+
+    @cached_property
+    def llf(self) -> float:
+        """The log-likelihood at the estimates, without the penalties."""
+        if self._llf is not None:
+            return self._llf
+        rows = self._sample.rows
+        return float(rows.weights @ log_likelihoods(self._fit.conditional(rows), rows))
+
+    @property
+    def nobs(self) -> float:
+        """The number of rows used, or their total weight."""
+        return self._state.counts["Observations"]
+
+    @property
+    def edf(self) -> float:
+        """The effective number of parameters, with the flow's. NaN for networks fitted by Adam."""
+        return self._state.edf
+
+    @property
+    def aic(self) -> float:
+        """Akaike's criterion, from `edf`."""
+        return 2 * self.edf - 2 * self.llf
+
+    @property
+    def bic(self) -> float:
+        """Schwarz's criterion, from `edf` and `nobs`."""
+        return math.log(self.nobs) * self.edf - 2 * self.llf
+
+    @property
+    def converged(self) -> bool:
+        """Whether the fit reached a finite optimum."""
+        return not convergence_problem(self._fit)
+
+    def summary(self, alpha: float = 0.05) -> "Summary":
+        """A statsmodels ``Summary``, with ``as_text()``, ``as_html()`` and ``as_latex()``."""
+        from drift_formula.inference.summary import summarise
+
+        criteria = {"Log-likelihood": self.llf, "AIC": self.aic, "BIC": self.bic}
+        return summarise(self._state, self._linear, criteria, alpha)
+
+    def term_tests(self) -> pd.DataFrame:
+        """Each term's ``edf``, and the ``statistic``, ``df`` and ``pvalue`` of a test that it is 0.
+
+        A factor is tested jointly. A network trained by gradient steps has no test.
+        """
+        tests, columns = self._state.tests, ["edf", "statistic", "df", "pvalue"]
+        index = pd.Index(list(tests), name="term")
+        return pd.DataFrame(map(asdict, tests.values()), index, columns, dtype=float)
+
+    def t_test(self, r_matrix: Any) -> Any:
+        """A z test of each constraint on `params`, such as ``"x1 = x2, x3 = 0"``, as in statsmodels."""
+        return constrained("t_test", self._linear, r_matrix, use_t=False)
+
+    def wald_test(self, r_matrix: Any, scalar: bool = True) -> Any:
+        """The joint chi-squared test of constraints on `params`, as in statsmodels."""
+        return constrained("wald_test", self._linear, r_matrix, use_f=False, scalar=scalar)
+
+    def compare_lr_test(self, restricted: "Estimates") -> tuple[float, float, float]:
+        """The likelihood ratio against a nested model: the statistic, its p-value and its df.
+
+        With penalised terms the df are effective ones and the test is approximate. For one whole
+        term, `term_tests` is better calibrated.
+        """
+        ours, theirs = self._state, restricted._state
+        if ours.encoder.formula.response != theirs.encoder.formula.response or ours.counts | {
+            "Clusters": 0
+        } != theirs.counts | {"Clusters": 0}:
+            raise DataError(
+                "A likelihood ratio needs the same response and rows in both fits. These have "
+                f"{self.nobs:g} and {restricted.nobs:g} observations; drop rows with missing values first."
+            )
+        shapes = [(f.model.base, f.model.flow, f.model.outcome) for f in (ours.fit, theirs.fit)]
+        if shapes[0] != shapes[1] or ours.networks or theirs.networks:
+            raise ValueError(
+                "A likelihood ratio needs the same model in both fits, and no deep term or network "
+                "trained by Adam. Compare their AIC, or their scores from cross_validate."
+            )
+        df = significance.testing_df(ours.fit) - significance.testing_df(theirs.fit)
+        statistic = 2 * (self.llf - restricted.llf)
+        if (
+            df < 1e-6
+            or ours.fit.reference.monotone.positive.shape
+            != theirs.fit.reference.monotone.positive.shape
+        ):
+            raise ValueError(
+                "The restricted model must have fewer degrees of freedom, and the same strata: call "
+                "full.compare_lr_test(restricted)."
+            )
+        if ours.options["cov_type"] != "nonrobust":
+            warn("A likelihood ratio ignores the robust covariance. Prefer wald_test.", DataWarning)
+        df = max(round(df, 9), 1.0)
+        return statistic, significance.chi_squared(0, max(statistic, 0), df).pvalue, df
+
+    def check_proportionality(self) -> pd.DataFrame:
+        """Score tests of proportional hazards for ``cox``, or of proportional odds for ``polr``.
+
+        For other models the test is that a term shifts the whole latent distribution equally.
+
+        Returns
+        -------
+        DataFrame
+            ``statistic``, ``df`` and ``pvalue`` for each location term, and ``global``.
+        """
+        return proportionality.check_proportionality(self._fit, self._sample.rows)
+
+    def partial_effect(
+        self,
+        term: str,
+        at: Any = None,
+        alpha: float = 0.05,
+        *,
+        simultaneous: bool = False,
+        reference: Any = None,
+    ) -> pd.DataFrame:
+        """One term's contribution to the location or the log scale.
+
+        Smooth and numeric terms have mean 0 over the training rows, and a factor is 0 at its
+        reference level. For ``lags`` without ``at``, it is the coefficient of each lag.
+
+        Parameters
+        ----------
+        term : str
+            As in `term_tests`: ``"nb(x)"``, ``"district"`` or ``"scale:nb(x)"``.
+        at : DataFrame, optional
+            Values of the term's variables. By default a grid over their training range.
+        alpha : float, default 0.05
+        simultaneous : bool, default False
+            Whether the band is to hold at all these points at once.
+        reference : value, dict or DataFrame of one row, optional
+            A point whose effect is subtracted. For ``cox``, the exponentials of the effect and its
+            limits are then a hazard-ratio curve.
+
+        Returns
+        -------
+        DataFrame
+            The term's variables, then ``effect``, ``se``, ``lower`` and ``upper``.
+
+        Examples
+        --------
+        >>> from drift_formula import drift
+        >>> data = {"x": [0, 0, 1, 1], "y": [-1.0, 1.0, 4.0, 6.0]}
+        >>> drift("y | x ~ normal", data).fit().partial_effect("x", [2], reference=0).round(2)
+           x  effect   se  lower  upper
+        0  2    10.0  2.0   6.08  13.92
+        """
+        return effects.partial_effect(
+            self._fit, self._encoder, self._views, term, at, alpha, simultaneous, reference
+        )
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """The ``training`` and ``validation`` loss by epoch, for ``method="adam"``."""
+        losses = self._state.history
+        if losses is None:
+            raise AttributeError('Only a fit with method="adam" has a training history.')
+        epochs = pd.RangeIndex(1, len(losses) + 1, name="epoch")
+        return pd.DataFrame(np.array(losses), epochs, ["training", "validation"])

@@ -1,0 +1,165 @@
+"""The results' methods that describe rows."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.formula.spelling import listing, suggest
+from drift_formula.inference import residuals
+from drift_formula.inference.distribution import Distribution, level_numbers, warn_of_tail
+from drift_formula.inference.forecast import Forecast, simulate
+from drift_formula.inference.prediction import Prediction
+from drift_formula.inference.quantities import Request
+from drift_formula.results.base import Fitted
+
+
+class Predictions(Fitted):
+    def predict(
+        self,
+        newdata: Any = None,
+        which: str | None = None,
+        at: Any = None,
+        *,
+        uncertainty: bool = False,
+    ) -> pd.Series | pd.DataFrame:
+        """Predict a feature of each row's distribution.
+
+        Parameters
+        ----------
+        newdata : DataFrame, optional
+            By default the training rows. A row with a missing covariate gives NaN.
+        which : str, optional
+            ``mean``, ``median``, ``quantile``, ``cdf``, ``survival``, ``density``, ``hazard``,
+            ``cumhazard``, ``probabilities``, ``location`` or ``scale``. By default the
+            probabilities of an ordinal response, the median of a censored one, and else the mean.
+        at : value or list of values, optional
+            Probabilities for ``quantile``, and otherwise values or levels of the response.
+        uncertainty : bool, default False
+            Whether to average the distribution over the uncertainty of the estimates.
+
+        Returns
+        -------
+        Series or DataFrame
+            On the index of ``newdata``, with a column for each value if ``at`` is a list.
+
+        Examples
+        --------
+        >>> from drift_formula import drift
+        >>> data = {"x": [0, 0, 1, 1], "y": [-1.0, 1.0, 4.0, 6.0]}
+        >>> drift("y | x ~ normal", data).fit().predict({"x": [1]}, "cdf", at=[5, 6]).round(3)
+             5      6
+        0  0.5  0.841
+        """
+        return self._prediction(newdata, which, at, uncertainty).predicted
+
+    def get_prediction(
+        self, newdata: Any = None, which: str | None = None, at: Any = None
+    ) -> Prediction:
+        """As `predict`, with confidence limits from the result's ``summary_frame(alpha)``."""
+        if networks := self._state.networks:
+            warn(
+                f"These limits take the network of {listing(networks)} as given, so they are too "
+                "narrow. For intervals of a new response, use distribution().interval().",
+                DataWarning,
+            )
+        return self._prediction(newdata, which, at, False)
+
+    def _prediction(
+        self, newdata: Any, which: str | None, at: Any, uncertainty: bool
+    ) -> Prediction:
+        largest = getattr(self._fit.reference.flow.support, "largest", 0.0)
+        request, rows = Request.of(self._encoder, which, at, largest), self._rows(newdata)
+        conditional = self._fit.conditional(
+            rows, uncertainty and request.which not in ("location", "scale")
+        )
+        if request.which == "mean":
+            warn_of_tail(conditional, self._state.open_ends)
+        return Prediction(self._fit, self._encoder, rows, request, conditional)
+
+    def distribution(self, newdata: Any = None, uncertainty: bool = False) -> Distribution:
+        """The distribution of each row, as one object that acts like a frozen scipy distribution.
+
+        With ``uncertainty`` it is a mixture over draws of the estimates, and so a little wider.
+        """
+        rows = self._rows(newdata)
+        conditional, levels = self._fit.conditional(rows, uncertainty), level_numbers(self._encoder)
+        return Distribution(conditional, rows.kept, len(rows.index), levels, self._state.open_ends)
+
+    def loglikeobs(self, newdata: Any = None, uncertainty: bool = False) -> pd.Series:
+        """The log-likelihood of each row's response, unweighted, and NaN for a row left out."""
+        rows = self._rows(newdata, response=True)
+        values = residuals.log_likelihoods(self._fit.conditional(rows, uncertainty), rows)
+        return pd.Series(rows.spread(values), rows.index, name="loglike")
+
+    def log_score(self, newdata: Any = None, uncertainty: bool = False) -> float:
+        """The mean of `loglikeobs`, weighted if the rows have the weights column."""
+        rows = self._rows(newdata, response=True)
+        if not len(rows):
+            raise DataError(
+                "No row can be scored: each lacks a value, or the history for its lags."
+            )
+        values = residuals.log_likelihoods(self._fit.conditional(rows, uncertainty), rows)
+        return float(np.average(values, weights=rows.weights))
+
+    def residuals(self, kind: str = "quantile", newdata: Any = None, *, seed: int = 0) -> pd.Series:
+        """Residuals of the training rows or of held-out ones, on the caller's index.
+
+        Parameters
+        ----------
+        kind : str
+            ``quantile``: standard normal under the model, randomised within the interval of a
+            censored or discrete row. ``martingale``: events less the cumulative hazard.
+            ``cox_snell``: that cumulative hazard. ``deviance``. ``score``: the derivative of the
+            row's log-likelihood by its location. ``response``: the response less its prediction.
+        newdata : DataFrame, optional
+            Rows with their responses.
+        seed : int, default 0
+            Of the randomisation.
+
+        Examples
+        --------
+        >>> from drift_formula import drift
+        >>> data = {"x": [0, 0, 1, 1], "y": [-1.0, 1.0, 4.0, 6.0]}
+        >>> drift("y | x ~ normal", data).fit().residuals("response").round(3).tolist()
+        [-1.0, 1.0, -1.0, 1.0]
+        """
+        if kind not in residuals.KINDS:
+            hint = suggest(str(kind), residuals.KINDS)
+            raise ValueError(
+                f"There are no {kind!r} residuals.{hint} Choose from {listing(list(residuals.KINDS))}."
+            )
+        rows = self._rows(newdata, response=True)
+        values = residuals.residuals(self._fit, self._encoder, rows, kind, seed)
+        return pd.Series(rows.spread(values), rows.index, name=kind)
+
+    def forecast(
+        self,
+        steps: int,
+        newdata: Any = None,
+        *,
+        paths: int = 1000,
+        seed: int = 0,
+        uncertainty: bool = False,
+    ) -> Forecast:
+        """Simulate the series onwards from its end, for a model with ``lags``.
+
+        Parameters
+        ----------
+        steps : int
+        newdata : DataFrame, optional
+            Future values of any other covariates, a row for each step.
+        paths : int, default 1000
+        seed : int, default 0
+        uncertainty : bool, default False
+            Whether each path has its own draw of the estimates.
+
+        Returns
+        -------
+        Forecast
+            With ``paths``, ``quantiles()`` and ``plot()``.
+        """
+        return simulate(
+            self._fit, self._encoder, self.model._training, steps, newdata, paths, seed, uncertainty
+        )
