@@ -94,7 +94,9 @@ def full_rank_products(
     from which expressions are ``factors`` alone, so two stand-in rows are all it is shown.
     """
     products = {term: [[(item, item in factors) for item in term]] for term in terms}
-    involved = [term for term in terms if factors.intersection(term)]
+    # A term of numbers alone matters where it is the margin of another, as x is of x:g.
+    margins = {frozenset(term) - factors for term in terms if factors.intersection(term)}
+    involved = [term for term in terms if frozenset(term) - factors in margins]
     if involved and not (intercept and all(len(term) == 1 for term in involved)):
         items = list(dict.fromkeys(item for term in involved for item in term))
         word = {item: f"v{position}" for position, item in enumerate(items)}
