@@ -214,10 +214,9 @@ def assemble(sample: Sample, generator: torch.Generator, device: torch.device) -
     for part in PARTS:
         terms: Part = getattr(formula, part)
         smooths = [s for s in terms.special if s.kind in ("nb", "s") and s.by is None]
-        straight = [*terms.linear, *(s.arguments for s in smooths if s.period is None)]
         curved = frozenset(s.arguments[0] for s in smooths)
         setting = Setting(
-            rows, part, frozenset(map(frozenset, straight)), curved, encoder.context, generator
+            rows, part, frozenset(map(frozenset, terms.linear)), curved, encoder.context, generator
         )
         blocks[part] = (on_rows(Intercept(), rows),) * constant[part] + _blocks(
             terms, setting, centred[part]
