@@ -37,11 +37,15 @@ class Counterpart:
 
 @dataclass(frozen=True)
 class Block:
-    """Some of a term's columns. ``penalties`` has one diagonal penalty a row."""
+    """Some of a term's columns. ``penalties`` has one diagonal penalty a row.
+
+    The effect of a ``centred`` block is shown with mean 0, as our own numeric terms' are.
+    """
 
     label: str
     columns: Column
     penalties: np.ndarray
+    centred: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,14 +85,13 @@ class Design:
         return sum((_values(name, rows) for name in self.offsets), np.zeros(len(rows)))
 
     def term_matrix(self, label: str, rows: Dataset) -> np.ndarray:
-        """The uncentred matrix with zeros in every other term's columns."""
-        columns = [
-            block.columns(rows)
-            if block.label == label
-            else np.zeros((len(rows), block.penalties.shape[1]))
-            for block in self.blocks
-        ]
-        return (np.hstack(columns) / self.spread)[:, self.kept]
+        """The columns of a term's effect, with zeros in every other term's."""
+        columns, start = np.zeros((len(rows), len(self.centre))), 0
+        for block in self.blocks:
+            span = slice(start, start := start + block.penalties.shape[1])
+            if block.label == label:
+                columns[:, span] = block.columns(rows) - block.centred * self.centre[span]
+        return (columns / self.spread)[:, self.kept]
 
 
 def _stack(blocks: Sequence[Block], rows: Dataset) -> np.ndarray:
@@ -140,13 +143,15 @@ class _Reader:
             if smooth_lines and block.numeric and len(block.names) == 1:
                 self.add_spline(TermSpec(block.label, "s", (block.label,)), [columns])
             else:
-                self.add_columns(block.label, columns)
+                self.add_columns(block.label, columns, centred=block.numeric)
         for term in self.part.special:
             _COUNTERPARTS[term.kind](self, term)
 
-    def add_columns(self, label: str, columns: Column, ridge: bool = False) -> None:
+    def add_columns(
+        self, label: str, columns: Column, ridge: bool = False, centred: bool = False
+    ) -> None:
         width = columns(self.rows).shape[1]
-        self.blocks.append(Block(label, columns, np.ones((int(ridge), width))))
+        self.blocks.append(Block(label, columns, np.ones((int(ridge), width)), centred))
 
     def add_spline(self, term: TermSpec, inputs: Sequence[Column]) -> None:
         """A spline or tensor product, for each level of ``by``, or their straight-line part."""

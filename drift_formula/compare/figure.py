@@ -1,6 +1,5 @@
 """Drawing a comparison: effects overlaid, scores by fold, and residuals against each other."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,16 +10,15 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from drift_formula.compare.overlay import Overlay, TermOverlay
-from drift_formula.inference.views import MASK_CELLS
-from drift_formula.plots import style
+from drift_formula.inference.views import CURVE_POINTS, within_rows
+from drift_formula.plots import marks, style, surface
+from drift_formula.plots.style import Panel
 
-MOST_LEVELS = 45
-LEVELS_A_ROW = 18
+MOST_CURVE_PANELS = 8
 MARKERS = "osD^v"
 SCORES_SHOWN = ("log_score", "ibs", "rps", "crps")
 
 Looks = dict[str, dict[str, Any]]
-Panel = tuple[Callable[[Axes], None], int]
 
 
 def draw_comparison(
@@ -37,24 +35,31 @@ def draw_comparison(
     }
     panels = [panel for term in overlay.terms for panel in _term_panels(term, overlay, looks)]
     shown = [name for name in SCORES_SHOWN if name in folds][:2]
-    panels += [(partial(_scores, folds[name], looks), 1) for name in shown]
+    panels += [Panel(partial(_scores, folds[name], looks)) for name in shown]
     if residuals is not None:
-        panels += [(partial(_residuals, residuals, model, looks), 1) for model in models[1:]]
-    figure, axes = style.panels(len(panels), ax, heights=[height for _, height in panels])
-    for (draw, _), one in zip(panels, axes, strict=True):
-        draw(one)
-    return figure
+        panels += [Panel(partial(_residuals, residuals, model, looks)) for model in models[1:]]
+    return style.draw(panels, ax)
 
 
 def _term_panels(term: TermOverlay, overlay: Overlay, looks: Looks) -> list[Panel]:
-    continuous, columns = len(term.view.continuous), len(term.view.columns)
-    if term.view.kind == "lags" or continuous == 1:
-        return [(partial(_curves, term, overlay, looks), 1)]
-    if continuous == columns == 2:
-        return [(partial(_surface, term, overlay, model), 1) for model in term.effects]
-    if not continuous and len(term.grid) <= MOST_LEVELS:
-        return [(partial(_levels, term, overlay, looks), 1 + (len(term.grid) > LEVELS_A_ROW))]
-    return [(partial(_against, term, overlay, model, looks), 1) for model in list(term.effects)[1:]]
+    view, continuous = term.view, len(term.view.continuous)
+    if view.kind == "lags":
+        return [Panel(partial(_curves, term, overlay, looks, term.grid.index, view.label))]
+    if continuous == 1 and len(masks := view.masks()) <= MOST_CURVE_PANELS:
+        panels = []
+        for level, name in enumerate(marks.level_names(term.grid.iloc[::CURVE_POINTS, 1:])):
+            rows = level * CURVE_POINTS + np.flatnonzero(within_rows(masks[level]))
+            title = f"{view.label}: {name}" if name else view.label
+            panels.append(Panel(partial(_curves, term, overlay, looks, rows, title)))
+        return panels
+    if continuous == len(view.columns) == 2:
+        values = np.concatenate([effect["effect"] for effect in term.effects.values()])
+        titles = [f"{view.label}: {_name(model, overlay)}" for model in term.effects]
+        masks = view.masks() * len(titles)
+        return surface.maps(view, overlay.encoder, values, masks, titles, overlay.scale)
+    if not continuous and len(term.grid) <= marks.MOST_NAMES:
+        return [Panel(partial(_levels, term, overlay, looks), marks.rows_for(len(term.grid)))]
+    return [Panel(partial(_against, term, overlay, m, looks)) for m in list(term.effects)[1:]]
 
 
 def _name(model: str, overlay: Overlay) -> str:
@@ -73,66 +78,28 @@ def _legend(ax: Axes, term: TermOverlay, overlay: Overlay, looks: Looks, without
     style.legend(ax, handles, [_name(model, overlay) for model in term.effects])
 
 
-def _along(column: pd.Series) -> np.ndarray:
-    return (column.dt.total_seconds() / 86_400 if column.dtype.kind == "m" else column).to_numpy()
-
-
-def _level_names(levels: pd.DataFrame) -> np.ndarray:
-    return np.array([", ".join(map(str, row)) for row in levels.to_numpy(dtype=object)])
-
-
-def _curves(term: TermOverlay, overlay: Overlay, looks: Looks, ax: Axes) -> None:
-    """A curve per model, and per level of any factor in the term, which is named at its end."""
-    x, levels = _along(term.grid.iloc[:, 0]), _level_names(term.grid.iloc[:, 1:])
-    distinct = pd.unique(levels)
-    for level in distinct:
-        rows = levels == level
-        for model, (effect, half) in term.effects.items():
-            ax.plot(x[rows], effect[rows], label=model, **_without(looks[model], "marker"))
-            if len(distinct) <= 3:
-                band = (effect - half)[rows], (effect + half)[rows]
-                ax.fill_between(x[rows], *band, color=looks[model]["color"], alpha=0.15, lw=0)
-        if level and len(distinct) <= 12:
-            end = x[rows][-1], term.effects["drift"][0][rows][-1]
-            ax.annotate(style.wrapped(level, 20), end, ha="right", va="bottom", fontsize="x-small")
-    if term.grid.dtypes.iloc[0].kind == "M":
-        ax.tick_params(axis="x", labelrotation=30)
-    style.label(ax, term.grid.columns[0], overlay.scale, term.view.label)
+def _curves(
+    term: TermOverlay, overlay: Overlay, looks: Looks, rows: Any, title: str, ax: Axes
+) -> None:
+    x = term.grid.iloc[rows, 0]
+    marks.zero_line(ax)
+    for model, values in term.effects.items():
+        colour, dashes = looks[model]["color"], looks[model]["linestyle"]
+        marks.curve(ax, marks.positions(x), values.iloc[rows], colour, dashes).set_label(model)
+    marks.keep_curves_legible(ax, pd.concat(values.iloc[rows] for values in term.effects.values()))
+    log = term.view.kind != "lags" and term.view.columns[0].logarithmic
+    style.label(ax, marks.mark_axis(ax, "x", x, log), overlay.scale, title)
     _legend(ax, term, overlay, looks, without="marker")
 
 
-def _surface(term: TermOverlay, overlay: Overlay, model: str, ax: Axes) -> None:
-    """Blank where no training row lies in or beside a cell. All models share the colours."""
-    from scipy.ndimage import binary_dilation
-
-    shape = MASK_CELLS, MASK_CELLS
-    near = binary_dilation(np.asarray(term.view.mask).T, np.ones((3, 3)))
-    maps = {
-        name: np.ma.masked_where(~near, effect.reshape(shape))
-        for name, (effect, _) in term.effects.items()
-    }
-    # A few cells at the edge of the data should not wash out all the others.
-    limit = np.nanquantile(np.abs(np.concatenate([m.compressed() for m in maps.values()])), 0.99)
-    x, z = (_along(term.grid[name]).reshape(shape) for name in term.grid)
-    mesh = ax.pcolormesh(x, z, maps[model], cmap=style.DIVERGING, vmin=-limit, vmax=limit)
-    ax.figure.colorbar(mesh, ax=ax, label=overlay.scale, extend="both")
-    style.label(
-        ax,
-        term.grid.columns[0],
-        term.grid.columns[1],
-        f"{term.view.label}: {_name(model, overlay)}",
-    )
-
-
 def _levels(term: TermOverlay, overlay: Overlay, looks: Looks, ax: Axes) -> None:
-    places = np.arange(len(term.grid))
-    for i, (model, (effect, half)) in enumerate(term.effects.items()):
-        dodge = 0.28 * (i - (len(term.effects) - 1) / 2)
+    for i, (model, values) in enumerate(term.effects.items()):
+        places = np.arange(len(term.grid)) + 0.26 * (i - (len(term.effects) - 1) / 2)
+        ax.hlines(places, values["lower"], values["upper"], color=looks[model]["color"], lw=1)
         look = _without(looks[model], "linestyle")
-        ax.errorbar(effect, places + dodge, xerr=half, markersize=3, lw=0.9, label=model, **look)
-    ax.axvline(0, color=style.GREY, lw=0.6)
-    ax.set_yticks(places, [style.wrapped(name, 28) for name in _level_names(term.grid)])
-    ax.set_ylim(len(places) - 0.5, -0.5)
+        ax.plot(values["effect"], places, markersize=3.5, label=model, **look)
+    ax.axvline(0, color=style.GREY, lw=0.6, zorder=1)
+    marks.name_rows(ax, marks.level_names(term.grid))
     style.label(ax, overlay.scale, title=term.view.label)
     _legend(ax, term, overlay, looks, without="linestyle")
 
@@ -144,7 +111,8 @@ def _diagonal_scatter(ax: Axes, x: Any, y: Any, colour: str) -> None:
 
 def _against(term: TermOverlay, overlay: Overlay, model: str, looks: Looks, ax: Axes) -> None:
     """For a term with too many levels or variables to lay out."""
-    _diagonal_scatter(ax, term.effects[model][0], term.effects["drift"][0], looks[model]["color"])
+    theirs, own = (term.effects[name]["effect"] for name in (model, "drift"))
+    _diagonal_scatter(ax, theirs, own, looks[model]["color"])
     style.label(ax, model, _name("drift", overlay), f"{term.view.label}: {overlay.scale}")
 
 
@@ -157,6 +125,7 @@ def _scores(scores: pd.Series, looks: Looks, ax: Axes) -> None:
         ax.plot(np.full(len(table), place), table[model], **_without(looks[model], "linestyle"))
     ax.set_xticks(places, table.columns)
     ax.set_xlim(-0.5, len(places) - 0.5)
+    ax.ticklabel_format(axis="y", useOffset=False)
     better = "higher" if scores.name == "log_score" else "lower"
     title = "Held-out score" + " by fold" * (len(table) > 1)
     style.label(ax, y=f"{scores.name} ({better} is better)", title=title)

@@ -11,6 +11,7 @@ from scipy.special import ndtri
 from drift_formula.compare.baselines import Baseline, Scale, is_local
 from drift_formula.compare.fitted import Effects
 from drift_formula.compare.outcomes import ALPHA, response_of
+from drift_formula.data import Encoder
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.inference.views import TermView
 from drift_formula.scoring.follow_up import FollowUp
@@ -18,17 +19,18 @@ from drift_formula.scoring.follow_up import FollowUp
 
 @dataclass(frozen=True)
 class TermOverlay:
-    """Each model's effect and the half-width of its band, at the rows of ``grid``."""
+    """Each model's ``effect`` and its ``lower`` and ``upper`` limit, at the rows of ``grid``."""
 
     view: TermView
     grid: pd.DataFrame
-    effects: dict[str, tuple[np.ndarray, np.ndarray]]
+    effects: dict[str, pd.DataFrame]
 
 
 @dataclass(frozen=True)
 class Overlay:
     """``factor`` is what the model's own effects were multiplied by."""
 
+    encoder: Encoder
     scale: str = ""
     factor: float = 1.0
     terms: tuple[TermOverlay, ...] = ()
@@ -52,11 +54,11 @@ def overlay(
             f"{', '.join(views) or 'none'}."
         )
     if scale is None or not labels:
-        return Overlay()
+        return Overlay(sample.encoder)
     factor = 1.0 if scale.is_of(sample) else _conversion(results, scale)
     fits = {row.name: row.fit(sample).effects for row in baselines if row.scale is scale}
     overlays = tuple(_term(results, views[label], factor, fits) for label in labels)
-    return Overlay(scale.name, factor, overlays)
+    return Overlay(sample.encoder, scale.name, factor, overlays)
 
 
 def _conversion(results: Any, scale: Scale) -> float:
@@ -94,10 +96,15 @@ def _term(
     else:
         grid = view.grid(results._encoder)
         rows = results._encoder.encode_term("location", view.label, grid)
-    z = ndtri(1 - ALPHA / 2)
-    effects = {"drift": (factor * own["effect"].to_numpy(), z * abs(factor) * own["se"].to_numpy())}
+    effects = {
+        "drift": _band(factor * own["effect"].to_numpy(), abs(factor) * own["se"].to_numpy())
+    }
     for name, fit in fits.items():
         if fit is not None and any(block.label == view.label for block in fit.design.blocks):
-            effect, error = fit.of_term(view.label, rows)
-            effects[name] = rows.spread(effect), z * rows.spread(error)
+            effects[name] = _band(*map(rows.spread, fit.of_term(view.label, rows)))
     return TermOverlay(view, grid, effects)
+
+
+def _band(effect: np.ndarray, error: np.ndarray) -> pd.DataFrame:
+    half = ndtri(1 - ALPHA / 2) * error
+    return pd.DataFrame({"effect": effect, "lower": effect - half, "upper": effect + half})

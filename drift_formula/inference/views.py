@@ -79,6 +79,12 @@ class TermView:
     def continuous(self) -> tuple[ColumnView, ...]:
         return tuple(column for column in self.columns if column.continuous)
 
+    def masks(self) -> list[np.ndarray]:
+        """The cells that held rows, for each combination of levels in the order of `grid`."""
+        assert self.mask is not None
+        sheets = self.mask.T.reshape(-1, *self.mask.shape[: len(self.continuous)])
+        return [sheet.T for sheet in sheets if sheet.any()]
+
     def grid(self, encoder: Encoder) -> pd.DataFrame:
         """Points across the training range, for each combination of levels that occurred.
 
@@ -110,6 +116,12 @@ class TermView:
                 for column in self.columns
             }
         )
+
+
+def within_rows(mask: np.ndarray) -> np.ndarray:
+    """Which points of a curve lie between the first and the last cell that held a row."""
+    cell, held = np.rint(np.linspace(0, MASK_CELLS - 1, CURVE_POINTS)), np.flatnonzero(mask)
+    return (held[0] <= cell) & (cell <= held[-1])
 
 
 def describe_terms(sample: Sample) -> dict[str, TermView]:

@@ -64,7 +64,11 @@ class LoairFit:
         response = pd.Series(_response(rows), index, name=self.encoder.formula.response.label)
         design = pd.DataFrame(self.design(rows), index, self.names)
         if self.encoder.weights is None:
-            return OLS(response, design).fit(method="qr")
+            model = OLS(response, design)
+            # statsmodels' own rank depends on the columns' units, and these are all estimable.
+            model.df_resid = len(design) - len(self.names)
+            model.df_model = len(self.names) - model.k_constant
+            return model.fit(method="qr")
         return GLM(response, design, freq_weights=rows.weights).fit(use_t=True, wls_method="qr")
 
     def log_densities(self, rows: Dataset) -> pd.Series:

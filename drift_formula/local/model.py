@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from drift_formula.data import Encoder, Sample, require_rows
+from drift_formula.data import Encoder, Sample, as_frame, require_rows
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.device import resolve_device
 from drift_formula.local.design import check_formula
@@ -178,7 +178,7 @@ class LoairResults:
         For ``log(x)`` or ``x + I(x**2)`` that is one column, ``x``. Dates and durations are in
         days. Factors have no derivative, and no column.
         """
-        return self._fit.slopes(self._sample.frame if newdata is None else newdata)
+        return self._fit.slopes(self._sample.frame if newdata is None else as_frame(newdata))
 
     def distribution(self, newdata: Any = None, uncertainty: bool = False) -> Any:
         """A frozen scipy normal per row, whose standard deviation is the held-out RMSE.

@@ -165,9 +165,7 @@ def _scatter(
     # The rows come shuffled, so the first are a fair sample. The extremes are always drawn.
     points = (np.arange(len(x)) < _MOST_POINTS) | (np.abs(residuals) > 3.5)
     values = restore(x[points])
-    opacity = float(np.clip(12 / np.sqrt(points.sum()), 0.2, 0.7))
-    dots = {"color": "0.45", "markersize": 3.5, "mew": 0, "alpha": opacity, "rasterized": True}
-    ax.plot(marks.positions(values), residuals[points], "o", **dots)
+    marks.cloud(ax, marks.positions(values), residuals[points])
     centres, mean, se, sd = _smooth(x, residuals)
     at = marks.positions(restore(centres))
     for level in (-1, 0, 1):

@@ -193,11 +193,13 @@ def _centiles(ax: Axes, results: Results, rows: Rows, at: Sequence, alpha: float
         return
     x = marks.positions(rows.values)
     if rows.observed is not None:
-        seen = {"color": "0.55", "markersize": 2.5, "mew": 0, "alpha": 0.45, "rasterized": True}
-        ax.plot(
-            marks.positions(rows.observed.index), rows.observed.to_numpy(), "o", zorder=0, **seen
-        )
-    lines = [marks.curve(ax, x, pd.DataFrame(v), c) for v, c in zip(values, colours, strict=True)]
+        marks.cloud(ax, marks.positions(rows.observed.index), rows.observed.to_numpy())
+    # The bands of neighbouring centiles overlap, so only the outer two and the middle have one.
+    banded = {0, len(levels) // 2, len(levels) - 1}
+    lines = [
+        marks.curve(ax, x, pd.DataFrame(limits), colour, band=rank in banded)
+        for rank, (limits, colour) in enumerate(zip(values, colours, strict=True))
+    ]
     style.legend(ax, lines[::-1], names[::-1], "centile", beside=True)
     style.label(
         ax, marks.mark_axis(ax, "x", rows.values, rows.logarithmic), _response_name(results)

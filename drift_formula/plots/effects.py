@@ -11,7 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from drift_formula.data import Encoder
-from drift_formula.inference.views import CURVE_POINTS, MASK_CELLS, ColumnView, TermView
+from drift_formula.inference.views import (
+    CURVE_POINTS,
+    MASK_CELLS,
+    ColumnView,
+    TermView,
+    within_rows,
+)
 from drift_formula.plots import marks, style, surface
 from drift_formula.plots.covariates import Results, Terms, chosen_views
 
@@ -60,22 +66,16 @@ def _panels(term: _Term) -> Iterator[style.Panel]:
         grid = view.grid(term.encoder)
         values, dimensions = term.at(grid), len(view.continuous)
         step = (1, CURVE_POINTS, MASK_CELLS**2)[dimensions]
-        names = _level_names(grid.iloc[::step, dimensions:])
-        # The cells that held rows, for each combination of levels in the order of the grid.
-        masks = [
-            mask.T for mask in view.mask.T.reshape(-1, *view.mask.shape[:dimensions]) if mask.any()
-        ]
+        names, masks = marks.level_names(grid.iloc[::step, dimensions:]), view.masks()
         if dimensions == 0:
             yield _levels(term, view.label, names, values)
         elif dimensions == 1:
             yield style.Panel(partial(_curves, term, names, masks, values))
         else:
-            yield from _maps(term, names, masks, values)
-
-
-def _level_names(levels: pd.DataFrame) -> list[str]:
-    columns = [[marks.value_name(value) for value in column] for _, column in levels.items()]
-    return [", ".join(row) for row in zip(*columns, strict=True)] or [""]
+            titles = [f"{view.label}: {name}" if name else view.label for name in names]
+            yield from surface.maps(
+                view, term.encoder, values["effect"].to_numpy(), masks, titles, term.scale
+            )
 
 
 def _levels(term: _Term, title: str, names: list[str], values: pd.DataFrame) -> style.Panel:
@@ -103,40 +103,17 @@ def _curves(
 ) -> None:
     column, *factors = term.view.columns
     x = marks.positions(column.restore(term.encoder, column.nodes(CURVE_POINTS)))
-    cell = np.rint(np.linspace(0, MASK_CELLS - 1, CURVE_POINTS))
-    lines = []
+    lines, drawn = [], []
     for level, (mask, colour) in enumerate(zip(masks, style.colours(len(names)), strict=True)):
-        # Each level's curve stops where its own rows do.
-        held = np.flatnonzero(mask)
-        shown = np.flatnonzero((held[0] <= cell) & (cell <= held[-1]))
+        shown = np.flatnonzero(within_rows(mask))
         limits = values.iloc[level * CURVE_POINTS + shown]
+        drawn.append(limits)
         dashes = style.LINES[level % len(style.LINES)]
         lines.append(marks.curve(ax, x[shown], limits, colour, dashes, len(names) <= _MOST_BANDS))
     if factors and len(names) <= marks.MOST_NAMES:
         style.legend(ax, lines, names, ", ".join(factor.name for factor in factors))
+    marks.keep_curves_legible(ax, pd.concat(drawn))
     _frame_curve(ax, term, column, term.view.label)
-
-
-def _maps(
-    term: _Term, names: list[str], masks: list[np.ndarray], values: pd.DataFrame
-) -> Iterator[style.Panel]:
-    sheets = values["effect"].to_numpy().reshape(-1, MASK_CELLS, MASK_CELLS)
-    effects = [surface.masked(sheet.T, mask) for sheet, mask in zip(sheets, masks, strict=True)]
-    limit = max(np.abs(effect).filled(0).max() for effect in effects) or 1.0
-    columns = term.view.continuous
-    nodes = [c.restore(term.encoder, c.nodes(len(effects[0]))) for c in columns]
-    for name, effect in zip(names, effects, strict=True):
-        yield style.Panel(
-            partial(
-                surface.draw_map,
-                nodes=nodes,
-                logarithmic=[column.logarithmic for column in columns],
-                effect=effect,
-                limit=limit,
-                title=f"{term.view.label}: {name}" if name else term.view.label,
-                scale=term.scale,
-            )
-        )
 
 
 def _profile(term: _Term, column: ColumnView) -> style.Panel:
@@ -146,7 +123,7 @@ def _profile(term: _Term, column: ColumnView) -> style.Panel:
     if len(term.view.columns) > 1:
         title += f" along {column.name}, others typical"
     if not column.continuous:
-        return _levels(term, title, _level_names(points[[column.name]]), values)
+        return _levels(term, title, marks.level_names(points[[column.name]]), values)
 
     def draw(ax: Axes) -> None:
         marks.curve(ax, marks.positions(points[column.name]), values)

@@ -8,8 +8,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 
-from drift_formula.plots.style import GREY, PALETTE, plain
+from drift_formula.plots.style import GREY, PALETTE, RUG, plain
 
 # Beyond this many levels the names cannot be read, and the levels are ranked instead.
 MOST_NAMES = 60
@@ -37,6 +38,8 @@ def mark_axis(ax: Axes, which: str, values: pd.Series | pd.Index, log: bool = Fa
         axis.set_major_formatter(ConciseDateFormatter(locator))
     elif log:
         getattr(ax, f"set_{which}scale")("log")
+    elif which == "x":
+        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     return f"{name} (days)" if values.dtype.kind == "m" else name
 
 
@@ -49,6 +52,12 @@ def value_name(value: object) -> str:
     if isinstance(value, float | np.floating):
         return f"{value:.0f}" if 1e3 <= abs(value) < 1e15 else f"{value:.4g}"
     return str(value)
+
+
+def level_names(levels: pd.DataFrame) -> list[str]:
+    """A name for each row's combination of levels."""
+    columns = [[value_name(value) for value in column] for _, column in levels.items()]
+    return [", ".join(row) for row in zip(*columns, strict=True)] or [""]
 
 
 def zero_line(ax: Axes) -> None:
@@ -70,13 +79,29 @@ def curve(
     return ax.plot(x, estimate, color=colour, linestyle=linestyle, linewidth=1.6)[0]
 
 
+def cloud(ax: Axes, x: np.ndarray, y: np.ndarray) -> None:
+    """Grey dots, fainter the more there are, which curves are drawn over."""
+    opacity = float(np.clip(12 / np.sqrt(max(len(x), 1)), 0.2, 0.7))
+    ax.plot(x, y, "o", color="0.45", markersize=3.5, mew=0, alpha=opacity, rasterized=True)
+
+
+def keep_curves_legible(ax: Axes, values: pd.DataFrame) -> None:
+    """Let a band that flares where there are few rows leave the panel, not flatten the curves."""
+    estimate, lower, upper = values.dropna().to_numpy(dtype=float).T
+    if len(estimate):
+        reach = 1.5 * max(np.ptp(estimate), np.median(upper - lower))
+        low, high = ax.get_ylim()
+        if reach > 0:
+            ax.set_ylim(max(low, estimate.min() - reach), min(high, estimate.max() + reach))
+
+
 def rug(ax: Axes, x: np.ndarray, shares: np.ndarray) -> None:
     """A tick under the curve for each bin that held rows, taller where it held more."""
     held = shares > 0
-    heights = 0.012 + 0.048 * shares[held] / shares.max()
+    heights = RUG * (0.2 + 0.8 * shares[held] / shares.max())
     low, high = ax.get_ylim()
     ax.vlines(x[held], 0, heights, transform=ax.get_xaxis_transform(), color=GREY, linewidth=0.8)
-    ax.set_ylim(low - 0.06 * (high - low), high)
+    ax.set_ylim(low - RUG * (high - low), high)
 
 
 def rows_for(names: int) -> int:
@@ -89,7 +114,8 @@ def name_rows(ax: Axes, names: Sequence[str]) -> None:
     lines = 2 if len(names) <= 8 else 1
     short = [name if len(name) <= 36 * lines else f"{name[:22]}…{name[-13:]}" for name in names]
     ax.set_yticks(range(len(names)), [plain(textwrap.fill(name, 36)) for name in short])
-    ax.set_ylim(len(names) - 0.4, -0.6)
+    margin = max(0.6, (5 - len(names)) / 2)
+    ax.set_ylim(len(names) - 1 + margin, -margin)
     ax.tick_params(axis="y", length=0, labelsize="small" if len(names) <= 12 else 7.5)
     ax.grid(axis="y", color="0.92", linewidth=0.6)
     ax.set_axisbelow(True)

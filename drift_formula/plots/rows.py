@@ -57,13 +57,15 @@ def chosen_rows(results: Results, newdata: object) -> Rows:
     elif newdata is None:
         kept = results._sample.rows.kept
         frame = frame.iloc[kept[:: 1 + len(kept) // _MOST_POINTS]]
-        order = np.argsort(results.distribution(frame).median(), kind="stable")
+        law = results.distribution(frame)
+        by_mean = law.discrete and not results._encoder.censored  # most medians are then tied
+        order = np.argsort(law.mean() if by_mean else law.median(), kind="stable")
         frame = frame.iloc[order[(np.array([0.1, 0.5, 0.9]) * len(order)).astype(int)]]
         names = [
             f"{rank} (row {value_name(label)})"
             for rank, label in zip(("low", "middle", "high"), frame.index, strict=True)
         ]
-        note = "training rows at the 10th, 50th and 90th centile of the predicted median"
+        note = "training rows at the 10th, 50th and 90th centile of the predictions"
         return Rows(frame, np.arange(3), names, note=note)
     elif total > _MOST_ROWS:
         frame = frame.iloc[np.linspace(0, total - 1, _MOST_ROWS).astype(int)]

@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -20,6 +21,8 @@ GREY = "#666666"
 SEQUENTIAL = "viridis"
 DIVERGING = "RdBu_r"
 PANEL = (4.2, 3.2)
+# The share of a panel's height that is kept for a rug.
+RUG = 0.06
 
 AxesLike = Axes | Sequence[Axes] | np.ndarray | None
 
@@ -32,17 +35,20 @@ class Panel:
     height: int = 1
 
 
-class _Figure(Figure):
-    """A figure that a notebook shows once.
+def _close_if_inline(figure: Figure, **options: object) -> dict[str, object]:
+    if "inline" in plt.get_backend():
+        plt.close(figure)
+    return {}
+
+
+def _shown_once(figure: Figure) -> Figure:
+    """The figure, which a notebook will now show once.
 
     The inline backend shows every open figure when a cell ends, and the cell's value as well. So
     the figure leaves pyplot's list when it is shown as a value. It can still be changed and saved.
     """
-
-    def _repr_mimebundle_(self, **options: object) -> dict[str, object]:
-        if "inline" in plt.get_backend():
-            plt.close(self)
-        return {}
+    vars(figure)["_repr_mimebundle_"] = partial(_close_if_inline, figure)
+    return figure
 
 
 def plain(text: object) -> str:
@@ -61,12 +67,7 @@ def colours(count: int, ordered: bool = False) -> list[str]:
     """The palette while it lasts, and for ordered or many series a ramp from dark to light."""
     if count <= len(PALETTE) and not ordered:
         return list(PALETTE[:count])
-    return [to_hex(colour) for colour in colormaps[SEQUENTIAL](np.linspace(0, 0.9, count))]
-
-
-def new_figure(width: float, height: float) -> Figure:
-    """An empty figure, in inches, that ``plt.show()`` knows of."""
-    return plt.figure(figsize=(width, height), layout="constrained", FigureClass=_Figure)
+    return [to_hex(colour) for colour in colormaps[SEQUENTIAL](np.linspace(0, 0.85, count))]
 
 
 def panels(
@@ -83,21 +84,25 @@ def panels(
                 f"This plot has {count} panels, but ax= holds {len(axes)}. "
                 "Pass that many axes, or choose fewer panels."
             )
-        return axes[0].figure.figure, [_tidy(one) for one in axes[:count]]
-    heights = heights or [1] * count
-    cells = sum(heights)
-    columns = min(count, 2 if cells == 4 else 3 if cells <= 12 else 4)
-    filled, places = [0] * columns, []
-    for height in heights:
-        # Short panels stack beside a tall one, rather than leaving a hole under each.
-        fits = [c for c in range(columns) if filled[c] + height <= max(heights)]
-        column = fits[0] if fits and cells <= 3 * max(heights) else filled.index(min(filled))
-        places.append((slice(filled[column], filled[column] + height), column))
-        filled[column] += height
-    columns = sum(map(bool, filled))
-    figure = new_figure(size[0] * columns, size[1] * max(filled))
-    grid = figure.add_gridspec(max(filled), columns)
-    return figure, [_tidy(figure.add_subplot(grid[place])) for place in places]
+        return _shown_once(axes[0].figure.figure), [_tidy(one) for one in axes[:count]]
+    places = _places(heights or [1] * count)
+    rows, columns = max(span.stop for span, _ in places), 1 + max(column for _, column in places)
+    figure = plt.figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    grid = figure.add_gridspec(rows, columns)
+    return _shown_once(figure), [_tidy(figure.add_subplot(grid[place])) for place in places]
+
+
+def _places(heights: Sequence[int]) -> list[tuple[slice, int]]:
+    """Each panel's rows and column. Tall panels go to the right, and the others flow around."""
+    cells, tallest = sum(heights), max(heights)
+    columns = 2 if cells == 4 else 3 if cells <= 12 else 4
+    filled, places = [0] * min(columns, math.ceil(cells / tallest)), {}
+    for panel in sorted(range(len(heights)), key=lambda panel: heights[panel] == 1):
+        shortest = [column for column, rows in enumerate(filled) if rows == min(filled)]
+        column = shortest[0 if heights[panel] == 1 else -1]
+        places[panel] = slice(filled[column], filled[column] + heights[panel]), column
+        filled[column] += heights[panel]
+    return [places[panel] for panel in range(len(heights))]
 
 
 def draw(parts: Sequence[Panel], ax: AxesLike, size: tuple[float, float] = PANEL) -> Figure:
@@ -144,6 +149,6 @@ def legend(
         title_fontsize="small",
         frameon=False,
         loc="center left" if beside else "best",
-        bbox_to_anchor=(1, 0.5) if beside else None,
+        bbox_to_anchor=(1, 0.5) if beside else (0, RUG, 1, 1 - RUG),
         ncols=math.ceil(len(names) / 17),
     )

@@ -1,18 +1,42 @@
 """An effect of two covariates as a map."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from scipy import ndimage
 
+from drift_formula.data import Encoder
+from drift_formula.inference.views import MASK_CELLS, TermView
 from drift_formula.plots.marks import mark_axis, positions
-from drift_formula.plots.style import DIVERGING, label, wrapped
+from drift_formula.plots.style import DIVERGING, Panel, label, wrapped
 
 _ZOOM = 4
 
 
-def near_data(occupied: np.ndarray) -> np.ndarray:
+def maps(
+    view: TermView,
+    encoder: Encoder,
+    values: np.ndarray,
+    masks: list[np.ndarray],
+    titles: list[str],
+    scale: str,
+) -> list[Panel]:
+    """A panel for each square of the view's grid in ``values``, all with the same colours."""
+    sheets = values.reshape(-1, MASK_CELLS, MASK_CELLS)
+    effects = [_masked(sheet.T, mask) for sheet, mask in zip(sheets, masks, strict=True)]
+    limit = max(np.abs(effect).filled(0).max() for effect in effects) or 1.0
+    nodes = [c.restore(encoder, c.nodes(len(effects[0]))) for c in view.continuous]
+    logarithmic = [column.logarithmic for column in view.continuous]
+    return [
+        Panel(partial(_draw_map, nodes, logarithmic, effect, limit, title, scale))
+        for title, effect in zip(titles, effects, strict=True)
+    ]
+
+
+def _near_data(occupied: np.ndarray) -> np.ndarray:
     """The cells that held rows, with a margin and the gaps that sparseness alone would leave.
 
     The result is on a finer grid, so that its outline is smooth.
@@ -24,14 +48,14 @@ def near_data(occupied: np.ndarray) -> np.ndarray:
     return ndimage.zoom(ndimage.gaussian_filter(depth, 0.7), _ZOOM, order=1) > reach / 2
 
 
-def draw_map(
-    ax: Axes,
+def _draw_map(
     nodes: list[pd.Series],
     logarithmic: list[bool],
     effect: np.ndarray,
     limit: float,
     title: str,
     scale: str,
+    ax: Axes,
 ) -> None:
     """Draw a masked effect, whose axes follow ``nodes``, with colours from -limit to limit."""
     names = [str(values.name).lower() for values in nodes]
@@ -54,7 +78,7 @@ def draw_map(
     bar.outline.set_visible(False)
 
 
-def masked(effect: np.ndarray, occupied: np.ndarray) -> np.ma.MaskedArray:
+def _masked(effect: np.ndarray, occupied: np.ndarray) -> np.ma.MaskedArray:
     """The effect on the finer grid, hidden far from the data."""
     fine = ndimage.zoom(effect, _ZOOM, order=1)
-    return np.ma.masked_array(fine, ~near_data(occupied) | np.isnan(fine))
+    return np.ma.masked_array(fine, ~_near_data(occupied) | np.isnan(fine))

@@ -13,7 +13,8 @@ from scipy.special import ndtr
 from drift_formula.data.dataset import Response
 
 BLOCK_CELLS = 2_000_000
-QUADRATURE_NODES = 40
+QUADRATURE_NODES = 12
+CRPS_LEVELS = ndtr(np.array([-4.5, -3, -2, -1, 0, 1, 2, 3, 4.5]))
 LONGEST_EXACT_SUM = 1000
 
 
@@ -62,21 +63,19 @@ def _log_difference(larger: np.ndarray, smaller: np.ndarray) -> np.ndarray:
 
 
 def continuous_ranked(distribution: Any, y: np.ndarray) -> np.ndarray:
-    """CRPS as twice the integral of the pinball loss over the quantile levels.
+    """CRPS, the integral of ``(F(t) - [y <= t]) ** 2``.
 
-    The integral is split at F(y), where the loss has its kink. Gauss-Legendre nodes are pushed to
-    the ends of each piece, where the quantile function is steepest.
+    It is taken by Gauss-Legendre between y and a few of each row's own quantiles. They are few
+    because a mixture's quantile costs as much as dozens of values of its cdf.
     """
+    quantiles = np.broadcast_to(distribution.ppf(CRPS_LEVELS[:, None]), (len(CRPS_LEVELS), len(y)))
+    knots = np.sort(np.vstack([quantiles, y]), axis=0)
     nodes, masses = np.polynomial.legendre.leggauss(QUADRATURE_NODES)
-    unit = (nodes[:, None] + 1) / 2
-    share, masses = unit**2 * (3 - 2 * unit), 3 * masses[:, None] * unit * (1 - unit)
-    split = distribution.cdf(y)
     total = np.zeros(len(y))
-    for start, width, side in ((0.0, split, 1.0), (split, 1 - split, 0.0)):
+    for start, half in zip(knots, np.diff(knots, axis=0) / 2, strict=False):
         for block in blocks(QUADRATURE_NODES, len(y)):
-            level = np.clip(start + width * share[block], 1e-15, 1 - 1e-15)
-            pinball = (level - 1 + side) * (y - distribution.ppf(level))
-            total += 2 * width * np.sum(masses[block] * pinball, axis=0)
+            below = distribution.cdf(start + half * (nodes[block, None] + 1))
+            total += half * (masses[block] @ (below - (y <= start)) ** 2)
     return total
 
 

@@ -20,7 +20,7 @@ def survival(rows):
 
 def curves(figure, title):
     (ax,) = (ax for ax in figure.axes if ax.get_title() == title)
-    return {line.get_label(): line.get_ydata() for line in ax.lines}, ax
+    return {line.get_label(): line.get_ydata() for line in ax.lines[1:]}, ax
 
 
 def test_differences_are_paired_row_by_row(rows):
@@ -169,7 +169,8 @@ def test_every_kind_of_term_gets_its_panels(rows):
     formula = "y | te(x, z, k=4) + s(u, by=g) + re(id) + lags(y, 3) ~ normal"
     figure = drift(formula, frame).fit().compare("gam", test=frame[:60]).plot()
     titles = {ax.get_title() for ax in figure.axes}
-    assert titles >= {"te(x, z, k=4): drift", "te(x, z, k=4): gam", "s(u, by=g)", "g", "lags(y, 3)"}
+    assert titles >= {"te(x, z, k=4): drift", "te(x, z, k=4): gam", "g", "lags(y, 3)"}
+    assert titles >= {f"s(u, by=g): {level}" for level in "abc"}
 
 
 def test_the_plot_takes_axes_and_names_the_terms_it_has(survival):

@@ -17,7 +17,11 @@ def pixels(figure):
 
 def test_each_term_has_a_panel_on_the_scale_of_its_effect(fire_fit):
     hour, place, district = fire_fit.plot_effects().axes
-    assert [ax.get_title() for ax in (hour, place, district)] == list(fire_fit.term_tests().index)
+    assert [ax.get_title() for ax in (hour, place, district)] == [
+        "nb(hour)",
+        "nb2(lat, lon)",
+        "district",
+    ]
     assert hour.get_ylabel() == district.get_xlabel() == "log hazard ratio"
     assert (hour.get_xlabel(), place.get_xlabel(), place.get_ylabel()) == ("hour", "lon", "lat")
 
