@@ -200,6 +200,7 @@ def _centiles(ax: Axes, results: Results, rows: Rows, at: Sequence, alpha: float
         marks.curve(ax, x, pd.DataFrame(limits), colour, band=rank in banded)
         for rank, (limits, colour) in enumerate(zip(values, colours, strict=True))
     ]
+    ax.locator_params(axis="y", integer=results._encoder.model.outcome == "count")
     style.legend(ax, lines[::-1], names[::-1], "centile", beside=True)
     style.label(
         ax, marks.mark_axis(ax, "x", rows.values, rows.logarithmic), _response_name(results)

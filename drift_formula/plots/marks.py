@@ -39,7 +39,7 @@ def mark_axis(ax: Axes, which: str, values: pd.Series | pd.Index, log: bool = Fa
     elif log:
         getattr(ax, f"set_{which}scale")("log")
     elif which == "x":
-        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axis.set_major_locator(MaxNLocator(7, steps=[1, 2, 2.5, 5, 10]))
     return f"{name} (days)" if values.dtype.kind == "m" else name
 
 
@@ -119,6 +119,7 @@ def name_rows(ax: Axes, names: Sequence[str]) -> None:
     ax.tick_params(axis="y", length=0, labelsize="small" if len(names) <= 12 else 7.5)
     ax.grid(axis="y", color="0.92", linewidth=0.6)
     ax.set_axisbelow(True)
+    ax.locator_params(axis="x", nbins=6)
 
 
 def intervals(ax: Axes, names: Sequence[str], values: pd.DataFrame) -> None:

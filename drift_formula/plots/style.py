@@ -88,7 +88,7 @@ def panels(
     places = _places(heights or [1] * count)
     rows, columns = max(span.stop for span, _ in places), 1 + max(column for _, column in places)
     figure = plt.figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
-    grid = figure.add_gridspec(rows, columns)
+    grid = figure.add_gridspec(rows, columns, hspace=0.07, wspace=0.04)
     return _shown_once(figure), [_tidy(figure.add_subplot(grid[place])) for place in places]
 
 
