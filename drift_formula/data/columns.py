@@ -1,6 +1,8 @@
 """One column of any dtype to float64 numbers, days, or levels."""
 
+import datetime
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,18 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from drift_formula.data.text import FEW_VALUES, ISO_DATE, TRUTH, meaning
 from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.formula.expressions import quote
 from drift_formula.formula.spelling import listing, shorten
 from drift_formula.records import record
 
-_ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([ T]\d\d:\d\d.*)?)?")
-_OTHER_DATE = re.compile(
-    r"(\d{1,4}([./-])\d{1,2}\2\d{2,4}|\d{1,2}[ -][A-Za-z]{3,9}[ -]\d{2,4}"
-    r"|[A-Za-z]{3,9}\.? \d{1,2}, \d{4})([ T].*)?"
-)
-# Also with a decimal comma, thousands separators, a currency, a percent sign or "<".
-_NUMBER = re.compile(r"[<>(]?\s*[-+\u2212]?[$€£]?\s*[-+]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?[%€)-]?")
-_FEW_VALUES = 20
 _KINDS = {
     **dict.fromkeys(("floating", "integer", "mixed-integer-float", "decimal", "empty"), "number"),
     **dict.fromkeys(("datetime64", "datetime", "date", "period"), "date"),
@@ -70,9 +66,18 @@ class Categories:
 
 def level_name(value: Any) -> str:
     """A value as a level: 2 and 2.0 are one level, and so are "a" and " a"."""
-    if isinstance(value, float | np.floating) and float(value).is_integer() and abs(value) < 1e16:
-        return str(int(value))
-    return str(value).strip()
+    if isinstance(value, float | np.floating):
+        number = float(value)
+        return str(int(number)) if number.is_integer() and abs(number) < 1e16 else str(value)
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return unicodedata.normalize("NFC", str(value).strip())
+
+
+def narrow_float(series: pd.Series) -> type[np.floating] | None:
+    """The type of a float32 or float16 column, in which 0.1 is not float64's 0.1."""
+    dtype = getattr(series.dtype, "numpy_dtype", series.dtype)
+    return dtype.type if isinstance(dtype, np.dtype) and dtype.char in "ef" else None
 
 
 def name_rows(index: pd.Index, positions: np.ndarray) -> str:
@@ -94,17 +99,18 @@ def to_categories(values: pd.Series | np.ndarray) -> Categories:
         try:
             codes, uniques = pd.factorize(series)
         except (TypeError, NotImplementedError):
-            raise DataError(f"{series.name!r} holds lists or other compound values.") from None
-        textual = _held(series) == "text"
+            raise DataError(f"Column {series.name!r} holds lists or the like.") from None
+        textual = kind_held(series) == "text"
         uniques = uniques if textual else pd.Index(uniques)
-        names = [level_name(value) for value in uniques.tolist()]
+        narrow = narrow_float(series)
+        names = [level_name(narrow(value) if narrow else value) for value in uniques.tolist()]
         levels = sorted(names) if textual else [names[at] for at in uniques.argsort()]
     distinct = tuple(level for level in dict.fromkeys(levels) if level)
     raw = Categories(codes, tuple(names))
     return Categories(raw.positions(distinct).astype(np.intp, copy=False), distinct, ordered)
 
 
-def _held(series: pd.Series) -> str:
+def kind_held(series: pd.Series) -> str:
     """What a column holds, whichever of numpy, pandas or Arrow stores it."""
     by_dtype = {"f": "number", "i": "number", "u": "number", "b": "bool", "M": "date"}
     if isinstance(series.dtype, pd.CategoricalDtype):
@@ -119,7 +125,7 @@ def _held(series: pd.Series) -> str:
 
 def describe(series: pd.Series, as_factor: bool) -> tuple[Column, str | None]:
     """Decide how a training column is read, with a note if the summary should say so."""
-    name, held = series.name, _held(series)
+    name, held = series.name, kind_held(series)
     if held == "factor" or (as_factor and held != "text"):
         return Column("factor", ordered=bool(getattr(series.dtype, "ordered", False))), None
     if held == "text":
@@ -136,40 +142,34 @@ def describe(series: pd.Series, as_factor: bool) -> tuple[Column, str | None]:
         return Column(held), None
     raise DataError(
         f"Column {name!r} holds {held} values, which are not numbers, dates or levels. Convert "
-        f"it to numbers, or write C({name}) to use it as a factor."
+        f"it to numbers, or write {_as_factor(series)} to use it as a factor."
     )
 
 
 def _zone_name(zone: Any) -> str:
-    name = str(zone)
-    return name if re.fullmatch(r"[A-Za-z][\w/+:-]*", name) else "UTC"
+    """The name under which pandas finds a zone again. dateutil's zones print as a file."""
+    found = re.fullmatch(r"(?:tzfile\('(?:.*zoneinfo/)?)?([A-Za-z][\w/+:-]*)(?:'\))?", str(zone))
+    return found[1] if found else "UTC"
 
 
 def _meaning_of_text(series: pd.Series) -> str:
     """Whether text spells numbers, dates or levels, judged on rows spread over the column."""
     name, values = series.name, series.dropna()
     texts = [str(value).strip() for value in values.iloc[:: len(values) // 2000 + 1]]
-    texts = [text for text in texts if text]
-    distinct = set(texts)
+    kind, distinct = meaning([text for text in texts if text]), set(texts) - {""}
+    if kind == "number":
+        to_numbers(series, Column("number"))
+        if 2 < len(distinct) <= FEW_VALUES and all(text.isdecimal() for text in distinct):
+            warn(
+                f"Column {name!r} holds whole numbers as text, which were read as numbers. Convert "
+                f"it with pd.to_numeric, or write {_as_factor(series)} if they are levels.",
+                DataWarning,
+            )
+    return kind
 
-    def mostly(pattern: re.Pattern[str]) -> bool:
-        fits = {text for text in distinct if pattern.fullmatch(text)}
-        # By distinct values too, for a column that is mostly one marker such as "n/a".
-        by_value = len(fits) > max(len(distinct) / 2, _FEW_VALUES)
-        return by_value or sum(text in fits for text in texts) > len(texts) / 2
 
-    if mostly(_ISO_DATE) or mostly(_OTHER_DATE):
-        return "date"
-    if texts and not mostly(_NUMBER):
-        return "factor"
-    to_numbers(series, Column("number"))
-    if 2 < len(distinct) <= _FEW_VALUES and all(text.isdecimal() for text in distinct):
-        warn(
-            f"Column {name!r} holds whole numbers as text, which were read as numbers. Convert "
-            f"it with pd.to_numeric, or write C({name}) if they are codes of levels.",
-            DataWarning,
-        )
-    return "number"
+def _as_factor(series: pd.Series) -> str:
+    return f"C({quote(str(series.name))})"
 
 
 def _text(series: pd.Series) -> pd.Series:
@@ -181,10 +181,11 @@ def _text(series: pd.Series) -> pd.Series:
 def _refuse_text(series: pd.Series, bad: pd.Series, wanted: str, advice: str) -> None:
     if bad.any():
         rows = np.flatnonzero(bad.to_numpy())
-        values = [shorten(repr(str(value))) for value in series.iloc[rows[:50]]]
+        values = dict.fromkeys(shorten(repr(str(value))) for value in series.iloc[rows[:5]])
         raise DataError(
-            f"Column {series.name!r} should hold {wanted}, but has the text "
-            f"{listing(list(dict.fromkeys(values)), 3)} in {name_rows(series.index, rows)}. {advice}"
+            f"Column {series.name!r} should hold {wanted}, but has text such as "
+            f"{listing(list(values)[:3])} in {name_rows(series.index, rows)}. {advice} "
+            f"If these are levels, fit with {_as_factor(series)}."
         )
 
 
@@ -193,15 +194,15 @@ def _to_dates(series: pd.Series) -> pd.Series:
         return series.dt.to_timestamp()
     if isinstance(series.dtype, pd.ArrowDtype) and series.dtype.kind == "M":
         zone = getattr(series.dtype.pyarrow_dtype, "tz", None)
-        return series.astype(f"datetime64[us, {zone}]" if zone else "datetime64[us]")
+        return series.astype(pd.DatetimeTZDtype("us", zone) if zone else np.dtype("datetime64[us]"))
     if series.dtype.kind == "M":
         return series
     text = _text(series)
     advice = "Only dates like 2024-01-31 are read from text; use pd.to_datetime(..., format=...)."
     _refuse_text(
-        series, text.notna() & ~text.fillna("").str.match(_ISO_DATE.pattern), "dates", advice
+        series, text.notna() & ~text.fillna("").str.match(ISO_DATE.pattern), "dates", advice
     )
-    zoned = text.dropna().str.contains(r":\d\d.*(?:Z|[-+]\d\d:?\d\d)$")
+    zoned = text.dropna().str.contains(r":\d\d.*(?:Z|[-+]\d\d(?::?\d\d)?)$")
     if zoned.any() and not zoned.all():
         raise DataError(f"Column {series.name!r} mixes dates with and without a time zone.")
     dates = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=bool(zoned.any()))
@@ -218,18 +219,29 @@ def to_dates(series: pd.Series, column: Column) -> pd.Series:
     return dates.dt.tz_convert(column.zone) if column.zone else dates
 
 
+def typed_days(dates: pd.Series, column: Column) -> np.ndarray:
+    """Dates that the user typed, as days. Without a zone they are in the column's local time."""
+    dates = _to_dates(dates)
+    if column.zone and dates.dt.tz is None:
+        summer = np.ones(len(dates), dtype=bool)
+        dates = dates.dt.tz_localize(column.zone, ambiguous=summer, nonexistent="shift_forward")
+    return to_numbers(dates, column)
+
+
 def to_numbers(series: pd.Series, column: Column) -> np.ndarray:
     """float64 with NaN where missing. A float64 column is not copied, so it may be read-only."""
-    held = _held(series)
+    held = kind_held(series)
     if held == "factor":
         series = series.astype(object)
-        held = _held(series)
+        held = kind_held(series)
     if held in ("number", "bool") and column.kind in ("number", "bool"):
         if isinstance(series.dtype, np.dtype) and series.dtype != object:
             return np.ascontiguousarray(series.to_numpy(), dtype=float)
-        return series.astype("Float64" if series.dtype != object else object).to_numpy(
-            dtype=float, na_value=np.nan
-        )
+        try:
+            plain = series if series.dtype == object else series.astype("Float64")
+            return plain.to_numpy(dtype=float, na_value=np.nan)
+        except (OverflowError, ValueError):
+            raise DataError(f"Column {series.name!r} holds numbers beyond float64.") from None
     if series.isna().all():
         return np.full(len(series), np.nan)
     if column.kind == "date" and held in ("date", "text"):
@@ -241,14 +253,13 @@ def to_numbers(series: pd.Series, column: Column) -> np.ndarray:
     if held == "text" and column.kind in ("number", "bool"):
         text = _text(series)
         numbers = pd.to_numeric(text, errors="coerce")
-        advice = (
-            "Read the file with decimal=, thousands= or na_values=, or convert the column with "
-            f"pd.to_numeric. If these are levels, fit with C({series.name})."
-        )
+        if column.kind == "bool":
+            numbers = numbers.fillna(text.str.casefold().map(TRUTH))
+        advice = "Read the file with decimal=, thousands= or na_values=, or convert the column."
         _refuse_text(series, text.notna() & numbers.isna(), "numbers", advice)
         return numbers.to_numpy(dtype=float)
     raise DataError(
-        f"Column {series.name!r} held {column.kind} values in the fit, but holds {held} values here."
+        f"Column {series.name!r} held {column.kind} values in the fit, but {held} values here."
     )
 
 

@@ -38,7 +38,7 @@ class LinearBlock:
 
     A lone factor is never expanded by row. With dummy coding ``values`` is None and ``codes`` is
     each row's column, or -1 for the reference level. With other contrasts ``values`` has a row per
-    level and ``codes`` picks it. For every other term ``codes`` is None and ``values`` has all rows.
+    level and ``codes`` picks it. For other terms ``codes`` is None and ``values`` has all rows.
     ``numeric`` is False for columns that are made of factors alone.
     """
 

@@ -1,6 +1,6 @@
 """All that training learnt about the data, replayed on new rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +13,18 @@ from drift_formula.data.columns import (
     from_numbers,
     level_name,
     to_numbers,
+    typed_days,
 )
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.evaluate import Scope, States, complete_rows
 from drift_formula.data.linear import FactorCoding, LinearTerm, encode_block, level_codes
 from drift_formula.data.recipe import Recipe
+from drift_formula.data.response import fitted_name
 from drift_formula.data.rows import Selection, select_rows
 from drift_formula.data.series import Tail, lag_matrix, time_order
 from drift_formula.data.table import Table, as_frame, has_column, raw_column
 from drift_formula.exceptions import DataError, FormulaError
+from drift_formula.formula.expressions import bare_name
 from drift_formula.formula.rules import term_expressions, terms_of
 from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.spelling import listing, suggest
@@ -86,7 +89,7 @@ class Encoder(Recipe):
             if np.isnan(values).any():
                 raise DataError(
                     f"A forecast starts from the last {len(values)} values of {expression}, and "
-                    "some are missing. Fill them, or fit the series up to its last complete stretch."
+                    "some are missing. Fill them, or end the series at its last complete stretch."
                 )
         outcome = set(self.reads(*self.formula.response.arguments))
         lags = [s for s in self.special if s.lags and not outcome & set(self.reads(*s.arguments))]
@@ -206,32 +209,23 @@ class Encoder(Recipe):
 
     def response_values(self, at: Any) -> np.ndarray:
         """Numbers, durations, dates or level names as floats on the scale of ``Response``."""
-        if np.ndim(at) > 1:
-            raise DataError("at must be one value or a flat list of values.")
-        series = pd.Series(
-            list(at) if isinstance(at, range | tuple) else at if np.ndim(at) else [at], name="at"
-        )
+        series = _flat(at)
         if levels := self.response_levels:
-            names = [level_name(value) for value in series]
-            same = {"0": "False", "1": "True", "False": "0", "True": "1"}
-            names = [
-                name
-                if name in levels
-                else same.get(name, name)
-                if same.get(name) in levels
-                else name
-                for name in names
-            ]
+            names = [fitted_name(level_name(value), levels) for value in series]
             if others := [repr(name) for name in names if name not in levels]:
                 raise DataError(
                     f"at has {listing(others)}, but the levels of {self.formula.response.label} "
                     f"are {listing([repr(level) for level in levels])}."
                 )
             return np.array([levels.index(name) for name in names], dtype=float)
-        column = describe(series, as_factor=False)[0]
-        kinds = {self.schema[name].kind for name in self.reads(*self.formula.response.arguments)}
-        if column.kind == "factor" or (
-            column.kind in ("date", "duration") and not kinds & {"date", "duration"}
+        column, arguments = describe(series, as_factor=False)[0], self.formula.response.arguments
+        given = [self.schema.get(bare_name(argument) or "") for argument in arguments]
+        dates = [each for each in given if each and each.kind == "date"]
+        if column.kind == "date" and dates:
+            return typed_days(series, dates[0])
+        in_days = any(self.schema[n].kind in ("date", "duration") for n in self.reads(*arguments))
+        if column.kind in ("factor", "date") or (
+            column.kind == "duration" and (dates or not in_days)
         ):
             raise DataError(f"at must be numbers, in the units of {self.formula.response.label}.")
         return to_numbers(series, column).copy()
@@ -290,3 +284,14 @@ class Encoder(Recipe):
         codes = level_codes(expression, scope, coding)
         is_factor = self.variables[expression] == "factor"
         return Factor(codes, coding.levels) if is_factor else codes.astype(float)
+
+
+def _flat(at: Any) -> pd.Series:
+    """One value, or a list of them, as a Series."""
+    if isinstance(at, np.ndarray) and at.ndim == 1 and at.dtype != object:
+        return pd.Series(at, name="at")
+    is_list = pd.api.types.is_list_like
+    values = list(at) if is_list(at) else [at[()] if isinstance(at, np.ndarray) else at]
+    if isinstance(at, Mapping | pd.DataFrame | set) or any(map(is_list, values)):
+        raise DataError("at must be one value or a flat list of values.")
+    return pd.Series(values, name="at")

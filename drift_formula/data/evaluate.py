@@ -16,10 +16,13 @@ from drift_formula.data.columns import (
     from_numbers,
     level_name,
     name_rows,
+    narrow_float,
     to_categories,
     to_numbers,
+    typed_days,
 )
-from drift_formula.data.table import Table, not_found
+from drift_formula.data.table import Table, not_found, raw_column
+from drift_formula.data.text import ISO_DATE
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula import coding
 from drift_formula.formula.allowlist import COMPARISONS, FUNCTIONS, check, from_context
@@ -151,8 +154,7 @@ class Scope:
         if isinstance(values, Categories):
             return dataclasses.replace(values, codes=values.codes[rows])
         values = values[rows]
-        is_bool = self.table.schema[name].kind == "bool" and np.isin(values, (0, 1)).all()
-        return values.astype(bool) if is_bool else values
+        return values.astype(bool) if self.table.schema[name].kind == "bool" else values
 
     def _truth(self, node: ast.expr) -> np.ndarray:
         values = self._operand(node)
@@ -171,7 +173,7 @@ class Scope:
                 found |= np.equal(*self._comparable(first, left, choice, right, False))
             return found if isinstance(op, ast.In) else ~found
         second, by_order = self._visit(right), not isinstance(op, ast.Eq | ast.NotEq)
-        if isinstance(first, str) or isinstance(second, Categories):
+        if isinstance(first, str | int | float) or isinstance(second, Categories):
             second, first = self._comparable(second, right, first, left, by_order)
         else:
             first, second = self._comparable(first, left, second, right, by_order)
@@ -180,7 +182,7 @@ class Scope:
     def _comparable(
         self, value: Any, node: ast.expr, other: Any, other_node: ast.expr, by_order: bool
     ) -> tuple[Any, Any]:
-        """Both sides of a comparison as numbers. Only ``other`` may be a level or a date as text."""
+        """Both sides of a comparison as numbers. Only ``other`` may be a typed level or date."""
         text = shorten(ast.unparse(node))
         if isinstance(value, Categories) and isinstance(other, Categories) and not by_order:
             return value.codes, other.positions(value.levels)
@@ -191,17 +193,23 @@ class Scope:
             if self.strict or by_order:
                 _check_level(level, value, text)
             return value.codes, value.levels.index(level) if level in value.levels else -2
-        column = self.table.schema.get(unquote(node.id)) if isinstance(node, ast.Name) else None
-        if column and isinstance(other, str):
-            if column.kind != "date":
-                raise DataError(f"{text} holds numbers, which cannot be compared with {other!r}.")
-            date = pd.Series([other], name=other)
-            written = describe(date, as_factor=False)[0]
-            other = to_numbers(date, written)[0] if written.kind == "date" else other
-            if column.zone and written.kind == "date" and not written.zone:
-                local = pd.Timestamp(date[0]).tz_localize(column.zone, True, "shift_forward")
-                other = local.timestamp() / 86400
+        if isinstance(node, ast.Name) and unquote(node.id) in self.table.schema:
+            other = self._as_stored(other, unquote(node.id))
         return self._defined(value, node), self._defined(other, other_node)
+
+    def _as_stored(self, value: Any, name: str) -> Any:
+        """A constant as this column would hold it."""
+        column = self.table.schema[name]
+        if column.kind == "date" and isinstance(value, str) and ISO_DATE.fullmatch(value):
+            return typed_days(pd.Series([value], name=name), column)[0]
+        if isinstance(value, str) or (column.kind == "date" and isinstance(value, int | float)):
+            wanted = {"date": "a date such as '2024-01-31'", "duration": "a number of days"}
+            raise DataError(
+                f"{name} cannot be compared with {shorten(repr(value))}. "
+                f"It needs {wanted.get(column.kind, 'a number')}."
+            )
+        narrow = narrow_float(raw_column(self.table.frame, name))
+        return float(narrow(value)) if narrow and isinstance(value, float) else value
 
     def _defined(self, value: Any, node: ast.expr) -> Any:
         """Numbers without NaN, which a comparison would quietly turn into False."""
@@ -266,13 +274,17 @@ class Scope:
             result = self.context[name](*arguments, **options)
         except Exception as error:
             raise DataError(f"{text} raised {type(error).__name__}: {error}") from error
-        shape = np.shape(result)
+        try:
+            shape = np.shape(result)
+            matrix = np.asarray(result, dtype=float) if len(shape) == 2 else None
+        except (TypeError, ValueError):
+            shape, matrix = (), None
         if shape[:1] != (len(self.kept),) or len(shape) > 2:
             raise DataError(f"{text} must return a value, or a row of numbers, for each row.")
-        if len(shape) == 2:
+        if matrix is not None:
             limits.check_coefficients(shape[1], text)
             suffixes = tuple(map(str, getattr(result, "columns", range(shape[1]))))
-            return Basis(np.asarray(result, dtype=float), suffixes)
+            return Basis(matrix, suffixes)
         series = pd.Series(result, name=text)
         column = describe(series, as_factor=series.dtype.kind in "OUT")[0]
         if column.kind != "factor":
@@ -291,7 +303,7 @@ class Scope:
         if isinstance(value, Categories):
             levels = pd.Index(value.levels)
             return pd.Series(pd.Categorical.from_codes(value.codes, levels, value.ordered))
-        if name in self.table.schema and value.dtype != bool:
+        if name is not None and name in self.table.schema and value.dtype != bool:
             return from_numbers(value.copy(), self.table.schema[name])
         if isinstance(value, Basis):
             return value.values

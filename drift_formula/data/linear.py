@@ -11,6 +11,7 @@ from drift_formula import limits
 from drift_formula.data.columns import Categories
 from drift_formula.data.dataset import LinearBlock
 from drift_formula.data.evaluate import Basis, Scope
+from drift_formula.data.text import FEW_VALUES
 from drift_formula.exceptions import DataError
 from drift_formula.formula.coding import contrast_matrix, contrast_names, full_rank_products
 from drift_formula.formula.expressions import display
@@ -85,6 +86,11 @@ def learn_terms(
         if isinstance(values := scope.value(expression), Categories):
             categorical.add(expression)
             factors[expression] = learn_factor(expression, values)
+            if len(factors[expression].levels) == len(scope.kept) > FEW_VALUES:
+                raise DataError(
+                    f"{display(expression)} has another level in each of the {len(scope.kept):,} "
+                    "rows, so it would fit them exactly. If it is an identifier, leave it out."
+                )
     terms, widths = [], {}
     found = full_rank_products(part.linear, categorical, part.intercept)
     for term, ranked in zip(part.linear, found, strict=True):

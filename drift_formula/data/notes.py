@@ -7,6 +7,7 @@ from drift_formula.data.dataset import Dataset
 from drift_formula.data.encoder import Encoder
 from drift_formula.data.evaluate import Scope
 from drift_formula.data.rows import Selection
+from drift_formula.data.text import TRUTH
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spelling import listing
 
@@ -51,7 +52,10 @@ def _response_notes(encoder: Encoder, scope: Scope, selection: Selection) -> lis
     spec, coding, notes = encoder.formula.response, encoder.coding, []
     if spec.kind == "surv":
         expression = spec.arguments[-1]
-        is_bool = getattr(scope.value(expression), "dtype", None) == np.bool_
+        value = scope.value(expression)
+        is_bool = getattr(value, "dtype", None) == np.bool_ or (
+            isinstance(value, Categories) and value.present()[0].casefold() in TRUTH
+        )
         event, censored = (True, False) if is_bool else (coding.event, coding.event - 1)
         notes.append(
             f"Event coding of {display(expression)}: {event} is an event, {censored} is censored."

@@ -26,7 +26,7 @@ from drift_formula.formula.expressions import (
 )
 from drift_formula.formula.models import MODELS, ModelSpec
 from drift_formula.formula.parser import parse
-from drift_formula.formula.rules import check_model, check_terms, terms_of
+from drift_formula.formula.rules import Reads, check_model, check_terms, terms_of
 from drift_formula.formula.spec import Formula, Part, TermSpec
 from drift_formula.formula.spelling import listing
 from drift_formula.records import FROM_CONTEXT, record
@@ -93,7 +93,7 @@ def write_recipe(
     _check_columns(table, weights, time)
 
     def reads(expression: str) -> tuple[str, ...]:
-        return tuple(name for name in check(expression, context) if name in schema)
+        return tuple(name for name in check(expression, context or {}) if name in schema)
 
     if not any(map(reads, formula.response.arguments[-2:])):
         raise FormulaError(f"The response {formula.response.label} reads no column of the data.")
@@ -104,6 +104,7 @@ def write_recipe(
     reader = ResponseReader(formula.response, table, context, {})
     model = formula.model or reader.default_model()
     check_model(formula, model)
+    _check_dates(formula, model, schema, reads)
     used = {name for text in _expressions(formula) for name in walk_names(parse_expression(text))}
     used |= {str(spec.net) for part in (formula.location, formula.scale) for spec in part.special}
     formula = dataclasses.replace(
@@ -195,6 +196,33 @@ def _check_columns(table: Table, weights: str | None, time: str | None) -> None:
             )
 
 
+def _check_dates(
+    formula: Formula, model: ModelSpec, schema: dict[str, Column], reads: Reads
+) -> None:
+    """Dates all become days, so this is the last point at which their misuse shows."""
+    response = formula.response
+    times = response.arguments[:-1] if response.kind == "surv" else response.arguments
+    for together in (times, *((expression,) for expression in _expressions(formula))):
+        dates = [name for x in together for name in reads(x) if schema[name].kind == "date"]
+        zoned = {schema[name].zone is not None: name for name in dates}
+        if len(zoned) == 2:
+            raise DataError(
+                f"{zoned[True]!r} has a time zone and {zoned[False]!r} has none, so they cannot be "
+                "used together. Give it one with .dt.tz_localize."
+            )
+    columns = [name for name in map(bare_name, times) if name is not None and name in schema]
+    dates = [name for name in columns if schema[name].kind == "date"]
+    if dates and len(dates) < len(columns):
+        raise DataError(f"{response.label} mixes the date {dates[0]!r} with a time that is none.")
+    calendar = len(response.arguments) == 3 and model.flow != "linear"
+    if dates and model.outcome == "positive" and not calendar:
+        warn(
+            f"{dates[-1]!r} is a date, so {model.name} counts time from 1970-01-01. For the time "
+            "since each row's own start, subtract it, as in Surv(end - start, event).",
+            DataWarning,
+        )
+
+
 def _with_groups(part: Part, formula: Formula, table: Table, context: Context) -> Part:
     """Add the factor of each ``by=``, and keep a variable's two uses under two keys."""
     everywhere = (*formula.location.special, *formula.scale.special)
@@ -224,7 +252,7 @@ def _main_effect(
     scope = complete_rows(by, table, context, {})
     name, value = bare_name(by), scope.value(by)
     numeric = not isinstance(value, Categories)
-    if name in table.schema:
+    if name is not None and name in table.schema:
         numeric |= raw_column(table.frame, name).dtype.kind in "iufMm"
     count = (
         len(value.levels) if isinstance(value, Categories) else len(pd.unique(scope.numbers(by)))

@@ -7,18 +7,22 @@ import numpy as np
 import pandas as pd
 
 from drift_formula import limits
-from drift_formula.data.columns import Categories, name_rows, to_categories
+from drift_formula.data.columns import Categories, kind_held, name_rows, to_categories
 from drift_formula.data.dataset import Response
 from drift_formula.data.evaluate import Scope, States, complete_rows, with_gaps
-from drift_formula.data.table import Table
+from drift_formula.data.table import Table, raw_column
+from drift_formula.data.text import TRUTH
 from drift_formula.exceptions import DataError
 from drift_formula.formula.constants import Context
+from drift_formula.formula.expressions import bare_name, display, factor_source
 from drift_formula.formula.models import MODELS, ModelSpec
 from drift_formula.formula.spec import ResponseSpec
 from drift_formula.formula.spelling import listing
 from drift_formula.records import record
 
 DISCRETE = ("ordinal", "binary")
+_EVENT_CODES = {**TRUTH, "0": 0.0, "1": 1.0, "2": 2.0}
+_SAME_LEVEL = {"0": "False", "1": "True", "False": "0", "True": "1"}
 
 
 @record("response_coding")
@@ -96,6 +100,8 @@ class ResponseReader:
         smallest = min(
             np.min(b, where=b > 0, initial=np.inf) for b in (outcome.lower, outcome.upper)
         )
+        if smallest == np.inf and not outcome.missing.all():
+            raise DataError(f"{self.spec.label} has no positive time, which {model.name} needs.")
         return dataclasses.replace(coding, zero_bound=float(smallest) / 2)
 
     def _learn_levels(self, model: ModelSpec) -> tuple[str, ...]:
@@ -110,10 +116,11 @@ class ResponseReader:
                 if len(levels) == 2
                 else ""
             )
+            column = f"data[{display(factor_source(expression))!r}]"
             raise DataError(
                 f"The response {self.spec.label} has the levels {shown}, whose order is not "
-                f"known. List them from lowest to highest: data[{self.spec.label!r}] = "
-                f"pd.Categorical(data[{self.spec.label!r}], categories=[...], ordered=True).{two}"
+                f"known. List them from lowest to highest: {column} = "
+                f"pd.Categorical({column}, categories=[...], ordered=True).{two}"
             )
         if model.outcome == "binary" and len(levels) > 2:
             raise DataError(
@@ -130,11 +137,15 @@ class ResponseReader:
         value = scope.value(expression)
         if isinstance(value, Categories):
             codes = value.present()
+            spelt = [_EVENT_CODES.get(level.casefold(), np.nan) for level in value.levels]
+            events = np.array(spelt)[value.codes]
+            if _are_event_codes(pd.unique(events)):
+                return with_gaps(scope, events)
             example = repr(codes[-1]) if codes else "..."
         else:
             events = scope.numbers(expression)
             seen = pd.unique(events)
-            if set(seen[:3]) <= {0, 1} or set(seen[:3]) <= {1, 2}:
+            if _are_event_codes(seen):
                 return with_gaps(scope, events)
             codes = to_categories(seen[:1000]).levels
             example = codes[-1]
@@ -160,18 +171,14 @@ class ResponseReader:
         scope = self._scope(expression)
         if model.outcome in DISCRETE:
             values = scope.categories(expression)
-            # 0/1 and False/True are the same two levels.
-            same = {"0": "False", "1": "True", "False": "0", "True": "1"}
-            names = [
-                n if n in coding.levels or same.get(n) not in coding.levels else same[n]
-                for n in values.levels
-            ]
+            names = [fitted_name(level, coding.levels) for level in values.levels]
             levels = Categories(with_gaps(scope, values.codes, -1), tuple(names))
             return Outcome(levels.codes < 0, np.empty(0), np.empty(0), levels=levels)
         if isinstance(value := scope.value(expression), Categories):
+            shown = listing([repr(level) for level in value.levels], 4)
             raise DataError(
                 f"{model.name} needs numbers, but the response {self.spec.label} holds the levels "
-                f"{listing([repr(level) for level in value.levels], 4)}. For ordered levels use polr."
+                f"{shown}. For ordered levels use polr."
             )
         numbers = self._numbers(expression)
         return Outcome(np.isnan(numbers), numbers, numbers)
@@ -180,11 +187,8 @@ class ResponseReader:
         *first, time = (self._numbers(argument) for argument in self.spec.arguments[:-1])
         events, expression = self._events(), self.spec.arguments[-1]
         missing = np.isnan(time) | np.isnan(events)
-        event = coding.event
-        if (
-            event == 2
-            and getattr(self._scope(expression).value(expression), "dtype", None) == np.bool_
-        ):
+        event, name = coding.event, bare_name(expression)
+        if event == 2 and name and kind_held(raw_column(self.table.frame, name)) == "bool":
             event = 1
         self._refuse(
             (events > event) | (events < event - 1),
@@ -240,6 +244,15 @@ class ResponseReader:
         entry = None if outcome.entry is None else outcome.entry[rows]
         truncated = entry is not None and np.isfinite(entry).any()
         return Response(lower, upper, entry if truncated else None, value, observed)
+
+
+def fitted_name(name: str, levels: tuple[str, ...]) -> str:
+    """A level as the fit spelt it: 0/1 and False/True are the same two levels."""
+    return _SAME_LEVEL[name] if name not in levels and _SAME_LEVEL.get(name) in levels else name
+
+
+def _are_event_codes(distinct: np.ndarray) -> bool:
+    return set(distinct[:3]) <= {0, 1} or set(distinct[:3]) <= {1, 2}
 
 
 def _discrete(value: np.ndarray, last: float) -> Response:

@@ -1,5 +1,6 @@
 """A formula and a table to the training rows, and the encoder that replays them."""
 
+import collections
 import dataclasses
 import math
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from drift_formula.data.response import check_informative
 from drift_formula.data.rows import History, Selection, select_rows
 from drift_formula.data.series import Tail, row_clock
 from drift_formula.data.table import Table, as_frame, raw_column
-from drift_formula.exceptions import DataError
+from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.constants import Context
 from drift_formula.formula.expressions import display
 from drift_formula.formula.rules import term_expressions, terms_of
@@ -124,6 +125,7 @@ def _learn(recipe: Recipe, table: Table) -> Sample:
     linear = {name: learn_terms(part, scope, factors) for name, part in recipe.parts.items()}
     variables = _learn_variables(recipe, scope, factors)
     _check_size(recipe, linear, factors)
+    _check_names(recipe, linear)
     fields = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(Recipe)}
     fields["schema"] = {
         name: _with_levels(name, scope, column) for name, column in recipe.schema.items()
@@ -132,7 +134,7 @@ def _learn(recipe: Recipe, table: Table) -> Sample:
         present = Categories(levels.codes[selection.kept], levels.levels).present()
         kept_levels = tuple(level for level in recipe.coding.levels if level in present)
         fields["coding"] = dataclasses.replace(recipe.coding, levels=kept_levels)
-    tail = selection.history and _tail(recipe, table, selection.history)
+    tail = _tail(recipe, table, selection.history) if selection.history else None
     encoder = Encoder(
         **fields, states=states, factors=factors, variables=variables, linear=linear, tail=tail
     )
@@ -201,6 +203,16 @@ def _check_size(
         sizes.append((levels * math.prod(spec.k or ()) * (spec.lags or 1), spec.label))
     if sizes:
         limits.check_coefficients(sum(size for size, _ in sizes), shorten(max(sizes)[1]))
+
+
+def _check_names(recipe: Recipe, linear: dict[str, tuple[LinearTerm, ...]]) -> None:
+    """A coefficient is looked up by its name, which a column called Intercept would share."""
+    names = ["Intercept"] * recipe.formula.location.intercept + ["scale:Intercept"]
+    names += [name for term in linear["location"] for name in term.names]
+    names += [f"scale:{name}" for term in linear["scale"] for name in term.names]
+    name, count = collections.Counter(names).most_common(1)[0]
+    if count > 1:
+        raise FormulaError(f"Two coefficients would both be called {name}. Rename the column.")
 
 
 def _tail(recipe: Recipe, table: Table, history: History) -> Tail:

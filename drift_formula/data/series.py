@@ -1,15 +1,35 @@
 """Rows in time order: the step between them, their lags, and the times that come next."""
 
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from drift_formula.data.columns import Column, from_numbers, name_rows, to_dates, to_numbers
-from drift_formula.exceptions import DataError
+from drift_formula.data.columns import (
+    Column,
+    describe,
+    from_numbers,
+    name_rows,
+    to_dates,
+    to_numbers,
+)
+from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.records import record
 
 _DAY = 86_400
+_MILLISECOND = 1e-3
+# So many of each calendar unit, as a pandas offset.
+_CALENDAR: dict[str, Callable[[int], Any]] = {
+    "day": lambda count: pd.DateOffset(days=count),
+    "business day": pd.offsets.BDay,
+    "month": lambda count: pd.DateOffset(months=count),
+    "month end": pd.offsets.MonthEnd,
+    "business month start": pd.offsets.BMonthBegin,
+    "business month end": pd.offsets.BMonthEnd,
+}
 
 
 @record("clock")
@@ -17,9 +37,9 @@ _DAY = 86_400
 class Clock:
     """Consecutive rows lie ``step`` ``unit``s apart.
 
-    ``unit`` is ``number``, ``second``, ``day``, ``business day``, ``month`` or ``month end``. The
-    calendar units follow local time, so that a change of summer time is no gap. ``last`` is the
-    last training time as ``column`` reads it, and ``period`` the frequency of pandas periods.
+    ``unit`` is ``number``, ``second`` or a calendar unit. Those follow local time, so that a
+    change of summer time is no gap. ``last`` is the last training time as ``column`` reads it, and
+    ``period`` the frequency of pandas periods.
     """
 
     name: str | None
@@ -40,12 +60,7 @@ class Clock:
         if self.unit == "second":
             index = pd.Index(last + pd.to_timedelta(ahead, unit="s").round("ms"))
         else:
-            offset = {
-                "day": lambda count: pd.DateOffset(days=count),
-                "business day": pd.offsets.BDay,
-                "month": lambda count: pd.DateOffset(months=count),
-                "month end": pd.offsets.MonthEnd,
-            }[self.unit]
+            offset = _CALENDAR[self.unit]
             local = pd.DatetimeIndex([last.tz_localize(None) + offset(int(n)) for n in ahead])
             index = local.tz_localize(last.tz, np.ones(len(steps), dtype=bool), "shift_forward")
         return (pd.DatetimeIndex(index).to_period(self.period) if self.period else index).rename(
@@ -93,6 +108,10 @@ def _ticks(series: pd.Series, column: Column) -> dict[str, np.ndarray]:
             ticks["day"] = days.astype(float)
             if np.is_busday(days).all():
                 ticks["business day"] = np.busday_count("1970-01-01", days).astype(float)
+                for unit, side in (("business month start", -1), ("business month end", 1)):
+                    beside = np.busday_offset(days, side).astype("datetime64[M]").astype(float)
+                    if (beside != months).all():
+                        ticks[unit] = months
     return {**ticks, "second": np.round(numbers * _DAY, 5)}
 
 
@@ -116,8 +135,14 @@ def read_clock(
     if len(order) < 2:
         return order, fitted or Clock(name, Column("number"), "number", 1.0, 0.0)
     ticks = _ticks(ordered, column)
-    if len(repeats := np.flatnonzero(np.diff(list(ticks.values())[-1]) == 0)):
+    gaps = np.diff(list(ticks.values())[-1])
+    if len(repeats := np.flatnonzero(gaps <= (0.9 * _MILLISECOND if "second" in ticks else 0))):
         at = repeats[0]
+        if gaps[at] or ("second" in ticks and ordered.iloc[at] != ordered.iloc[at + 1]):
+            raise DataError(
+                f"The time column {name!r} has steps below a millisecond, as at "
+                f"{ordered.iloc[at]}. Give such times as numbers."
+            )
         raise DataError(
             f"The time column {name!r} has a duplicate: {ordered.iloc[at]} is in "
             f"{name_rows(series.index, order[at : at + 2])}. lags needs one series with one row "
@@ -135,27 +160,29 @@ def read_clock(
         raise DataError(
             f"The time column {name!r} has a gap or another step between {ordered.iloc[wrong[0]]} "
             f"and {ordered.iloc[wrong[0] + 1]}, where its step {'in the fit ' if fitted else ''}is "
-            f"{usual}. lags needs equal steps: add any absent times as rows of missing values."
+            f"{usual}. lags needs equal steps: add any absent times as rows of missing values, "
+            "give local times their time zone, or give months as periods."
         )
-    period = series.dt.freq.freqstr if isinstance(series.dtype, pd.PeriodDtype) else None
-    period = period and str(series.dtype)[len("period[") : -1]
+    is_period = isinstance(series.dtype, pd.PeriodDtype)
+    period = str(series.dtype)[len("period[") : -1] if is_period else None
     last = float(to_numbers(ordered.iloc[-1:], column)[0])
     return order, Clock(name, column, unit, step, last, period)
 
 
 def row_clock(index: pd.Index) -> Clock:
     """The clock of rows that are taken in order: their index if it is regular, else their count."""
-    is_time = isinstance(index, pd.DatetimeIndex | pd.PeriodIndex)
-    if (is_time or index.dtype.kind in "iu") and index.is_monotonic_increasing:
-        zone = getattr(index, "tz", None)
-        column = Column("date", zone=str(zone) if zone else None) if is_time else Column("number")
-        try:
-            clock = read_clock(pd.Series(index), column)[1]
-        except DataError:
-            pass
-        else:
-            name = index.name if isinstance(index.name, str) else None
-            return Clock(name, column, clock.unit, clock.step, clock.last, clock.period)
+    is_time = isinstance(index, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex)
+    if is_time and not index.dropna().is_monotonic_increasing:
+        warn(
+            "lags takes the rows in order, but the times in the index do not rise, so a row may "
+            "see its future. Sort the rows, or name the time with time=.",
+            DataWarning,
+        )
+    elif (is_time or index.dtype.kind in "iu") and index.is_monotonic_increasing:
+        times = pd.Series(index)
+        with contextlib.suppress(DataError):
+            clock = read_clock(times, describe(times, as_factor=False)[0])[1]
+            return replace(clock, name=index.name if isinstance(index.name, str) else None)
     return Clock(None, Column("number"), "number", 1.0, len(index) - 1.0)
 
 

@@ -1,17 +1,23 @@
 """The caller's table as a private frame, whose columns are cleaned when first read."""
 
 import dataclasses
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from drift_formula.data.columns import Categories, Column, to_categories, to_numbers
+from drift_formula.data.columns import Categories, Column, name_rows, to_categories, to_numbers
 from drift_formula.exceptions import DataError
 from drift_formula.formula.spelling import listing, shorten, suggest
 
 _COPY_ON_WRITE = int(pd.__version__.partition(".")[0]) >= 3
+_NOT_A_TABLE = {
+    "Series": " For one row, write frame.iloc[[0]].",
+    "LazyFrame": " Call its collect() first.",
+    "str": " Read a file first, as with pd.read_csv.",
+}
 
 
 def as_frame(data: Any, private: bool = False) -> pd.DataFrame:
@@ -25,15 +31,28 @@ def as_frame(data: Any, private: bool = False) -> pd.DataFrame:
         except (ValueError, TypeError) as error:
             raise DataError(f"The dict is not a table of equally long columns: {error}") from None
     else:
-        frame = data.to_pandas() if hasattr(data, "to_pandas") else None  # type: ignore[assignment]
-    if not isinstance(frame, pd.DataFrame):
-        hint = " For one row, write frame.iloc[[0]]." if isinstance(data, pd.Series) else ""
-        raise DataError(
-            "The data must be a pandas or Polars DataFrame, an Arrow table or a dict of columns, "
-            f"not a {type(data).__name__}.{hint}"
-        )
+        frame = _converted(data)
     if not all(isinstance(name, str) for name in frame.columns):
         frame.columns = pd.Index([str(name) for name in frame.columns])
+    return frame
+
+
+def _converted(data: Any) -> pd.DataFrame:
+    kind = type(data).__name__
+    try:
+        frame = data.to_pandas() if hasattr(data, "to_pandas") else None
+    except (ImportError, NotImplementedError, TypeError, ValueError) as error:
+        raise DataError(f"The {kind} cannot be converted to pandas: {error}") from None
+    if not isinstance(frame, pd.DataFrame):
+        raise DataError(
+            "The data must be a pandas or Polars DataFrame, an Arrow table or a dict of columns, "
+            f"not a {kind}.{_NOT_A_TABLE.get(kind, '')}"
+        )
+    if type(data).__module__.startswith("polars"):
+        # A Polars Categorical lists its levels as it met them, which no reference should rest on.
+        for name, dtype in frame.dtypes.items():
+            if isinstance(dtype, pd.CategoricalDtype) and not dtype.ordered:
+                frame[name] = frame[name].cat.reorder_categories(sorted(dtype.categories))
     return frame
 
 
@@ -50,6 +69,9 @@ def not_found(frame: pd.DataFrame, name: str) -> str:
         hint = " The file seems to have been read with the wrong sep=."
     elif not hint and any(column.startswith("Unnamed: ") for column in names[1:]):
         hint = " The file may have lines above its header; see skiprows=."
+    for column in names:
+        if unicodedata.normalize("NFKC", column) == unicodedata.normalize("NFKC", name):
+            hint = f" It has {column!a}, which looks like {name!a} but has other characters."
     columns = listing([repr(column) for column in names], 12) or "none"
     return f"The data has no column {shorten(name)!r}.{hint} Its columns are {columns}."
 
@@ -59,12 +81,16 @@ def raw_column(frame: pd.DataFrame, name: str) -> pd.Series:
     if not has_column(frame, name):
         raise DataError(not_found(frame, name))
     if name not in frame.columns:
+        if frame.index.names.count(name) > 1:
+            raise DataError(f"The index has several levels named {name!r}.")
         return pd.Series(frame.index.get_level_values(name), index=frame.index, name=name)
     series = frame[name]
     if isinstance(series, pd.DataFrame):
         raise DataError(f"The data has {series.shape[1]} columns named {name!r}.")
     if isinstance(series.dtype, pd.SparseDtype):
-        return series.sparse.to_dense()
+        return pd.Series(np.asarray(series), frame.index, name=name)
+    if isinstance(series.dtype, np.dtype) and not series.dtype.isnative:
+        return series.astype(series.dtype.newbyteorder("="))
     if isinstance(series.dtype, pd.ArrowDtype) and hasattr(series.dtype.pyarrow_dtype, "ordered"):
         return series.array.__arrow_array__().to_pandas().set_axis(frame.index).rename(name)
     return series
@@ -88,7 +114,10 @@ class Table:
             if column.kind == "factor":
                 self._cleaned[name] = _in_training_order(to_categories(series), column)
             else:
-                self._cleaned[name] = to_numbers(series, column)
+                self._cleaned[name] = values = to_numbers(series, column)
+                if column.kind == "bool" and (other := np.abs(values * (values - 1)) > 0).any():
+                    rows = name_rows(series.index, np.flatnonzero(other))
+                    raise DataError(f"Column {name!r} must be True or False, unlike in {rows}.")
         return self._cleaned[name]
 
     def missing(self, names: Iterable[str]) -> np.ndarray:
