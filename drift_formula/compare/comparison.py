@@ -133,8 +133,8 @@ class Comparison:
         """The models' partial effects on one scale, their scores, and for survival their residuals.
 
         The effects are those of fits to all the model's rows, with pointwise 95% bands. They are on
-        the first baseline's scale. Where the model's own is another, its effects are multiplied by
-        the slope of the one on the other, and the legend gives that factor.
+        the first baseline's scale. Where the model's own is another, its effects are converted to
+        their average consequence over the training rows, and the legend says so.
 
         Parameters
         ----------

@@ -63,8 +63,7 @@ def _term_panels(term: TermOverlay, overlay: Overlay, looks: Looks) -> list[Pane
 
 
 def _name(model: str, overlay: Overlay) -> str:
-    rescaled = model == "drift" and overlay.factor != 1
-    return f"{model} \N{MULTIPLICATION SIGN} {overlay.factor:.3g}" if rescaled else model
+    return f"{model}, converted" if model == "drift" and overlay.converted else model
 
 
 def _without(look: dict[str, Any], feature: str) -> dict[str, Any]:

@@ -23,9 +23,10 @@ class Effects:
     def predictor(self, rows: Dataset) -> np.ndarray:
         return self.design.matrix(rows) @ self.params + self.design.offset(rows)
 
-    def of_term(self, label: str, rows: Dataset) -> tuple[np.ndarray, np.ndarray]:
-        """A term's effect and its standard error."""
+    def of_term(self, label: str, rows: Dataset, contrast: bool) -> tuple[np.ndarray, np.ndarray]:
+        """A term's effect and its standard error, with ``contrast`` against the first row's."""
         matrix = self.design.term_matrix(label, rows)
+        matrix = matrix - matrix[0] if contrast else matrix
         return matrix @ self.params, np.sqrt(variances(matrix, self.covariance))
 
 

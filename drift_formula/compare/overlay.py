@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
-from drift_formula.compare.baselines import Baseline, Scale, is_local
+from drift_formula.compare.baselines import Baseline, is_local
+from drift_formula.compare.conversion import Conversion
 from drift_formula.compare.fitted import Effects
-from drift_formula.compare.outcomes import ALPHA, response_of
+from drift_formula.compare.outcomes import ALPHA
 from drift_formula.data import Encoder
-from drift_formula.data.dataset import Dataset, Factor
+from drift_formula.data.dataset import Dataset
 from drift_formula.inference.views import TermView
-from drift_formula.scoring.follow_up import FollowUp
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class TermOverlay:
 
 @dataclass(frozen=True)
 class Overlay:
-    """``factor`` is what the model's own effects were multiplied by."""
+    """``converted`` says that the model's own effects are on another scale than this."""
 
     encoder: Encoder
     scale: str = ""
-    factor: float = 1.0
+    converted: bool = False
     terms: tuple[TermOverlay, ...] = ()
 
 
@@ -55,37 +55,14 @@ def overlay(
         )
     if scale is None or not labels:
         return Overlay(sample.encoder)
-    factor = 1.0 if scale.is_of(sample) else _conversion(results, scale)
+    conversion = None if scale.is_of(sample) else Conversion.of(results, scale)
     fits = {row.name: row.fit(sample).effects for row in baselines if row.scale is scale}
-    overlays = tuple(_term(results, views[label], factor, fits) for label in labels)
-    return Overlay(sample.encoder, scale.name, factor, overlays)
-
-
-def _conversion(results: Any, scale: Scale) -> float:
-    """The slope of the baseline's additive quantity on the model's location, over its own rows.
-
-    It is exact where the one is linear in the other, as the log hazard is in a Weibull model's
-    location. What else shapes a row's distribution, its scale and its stratum, is held fixed.
-    """
-    rows, formula = results._sample.rows, results._encoder.formula
-    middle = float(FollowUp.of(response_of(rows), rows.weights).quantiles(0.5))
-    with np.errstate(divide="ignore"):
-        target = scale.link(results.distribution(), middle)[rows.kept]
-    location, sigma = (
-        results.predict(which=which).to_numpy()[rows.kept] for which in ("location", "scale")
-    )
-    columns = [location, np.ones(len(rows)), np.log(sigma / sigma[0])]
-    for name in (n for t in formula.location.special if t.kind == "strata" for n in t.arguments):
-        stratum = rows.variables[name]
-        assert isinstance(stratum, Factor)
-        columns += [stratum.codes == level for level in range(len(stratum.levels))]
-    usable = np.isfinite(target)
-    weighted = (np.column_stack([*columns, target]) * np.sqrt(rows.weights)[:, None])[usable]
-    return float(np.linalg.lstsq(weighted[:, :-1], weighted[:, -1], rcond=1e-10)[0][0])
+    overlays = tuple(_term(results, views[label], conversion, fits) for label in labels)
+    return Overlay(sample.encoder, scale.name, conversion is not None, overlays)
 
 
 def _term(
-    results: Any, view: TermView, factor: float, fits: dict[str, Effects | None]
+    results: Any, view: TermView, conversion: Conversion | None, fits: dict[str, Effects | None]
 ) -> TermOverlay:
     own = results.partial_effect(view.label)
     if view.kind == "lags":
@@ -96,12 +73,13 @@ def _term(
     else:
         grid = view.grid(results._encoder)
         rows = results._encoder.encode_term("location", view.label, grid)
-    effects = {
-        "drift": _band(factor * own["effect"].to_numpy(), abs(factor) * own["se"].to_numpy())
-    }
+    if contrast := view.wants_reference(own):
+        own = results.partial_effect(view.label, reference=grid[:1])
+    band = _band(own["effect"].to_numpy(), own["se"].to_numpy())
+    effects = {"drift": band if conversion is None else conversion.apply(results, view, band)}
     for name, fit in fits.items():
         if fit is not None and any(block.label == view.label for block in fit.design.blocks):
-            effects[name] = _band(*map(rows.spread, fit.of_term(view.label, rows)))
+            effects[name] = _band(*map(rows.spread, fit.of_term(view.label, rows, contrast)))
     return TermOverlay(view, grid, effects)
 
 

@@ -79,6 +79,11 @@ class TermView:
     def continuous(self) -> tuple[ColumnView, ...]:
         return tuple(column for column in self.columns if column.continuous)
 
+    def wants_reference(self, effect: pd.DataFrame) -> bool:
+        """Whether this is a centred effect of two values, which reads better as their contrast."""
+        two = len(self.columns) == 1 and len(effect) == 2 and self.kind not in ("re", "lags")
+        return two and bool((effect["lower"] < effect["upper"]).all())
+
     def masks(self) -> list[np.ndarray]:
         """The cells that held rows, for each combination of levels in the order of `grid`."""
         assert self.mask is not None

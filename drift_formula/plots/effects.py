@@ -34,8 +34,8 @@ class _Term:
     effect: Callable[..., pd.DataFrame]
     scale: str
 
-    def at(self, points: pd.DataFrame) -> pd.DataFrame:
-        return self.effect(at=points)[_LIMITS].reset_index(drop=True)
+    def at(self, points: pd.DataFrame, reference: pd.DataFrame | None = None) -> pd.DataFrame:
+        return self.effect(at=points, reference=reference)[_LIMITS].reset_index(drop=True)
 
 
 def plot_effects(
@@ -65,6 +65,8 @@ def _panels(term: _Term) -> Iterator[style.Panel]:
     else:
         grid = view.grid(term.encoder)
         values, dimensions = term.at(grid), len(view.continuous)
+        if view.wants_reference(values):
+            values = term.at(grid, reference=grid[:1])
         step = (1, CURVE_POINTS, MASK_CELLS**2)[dimensions]
         names, masks = marks.level_names(grid.iloc[::step, dimensions:]), view.masks()
         if dimensions == 0:
@@ -136,5 +138,6 @@ def _lags(term: _Term, values: pd.DataFrame, ax: Axes) -> None:
     marks.zero_line(ax)
     ax.vlines(values["lag"], values["lower"], values["upper"], color=style.PALETTE[0], alpha=0.5)
     ax.plot(values["lag"], values["effect"], "o", color=style.PALETTE[0], markersize=3)
+    ax.set_xlim(0.3, len(values) + 0.7)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     style.label(ax, "lag", f"{term.scale}, per unit", term.view.label)

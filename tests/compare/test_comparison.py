@@ -164,6 +164,14 @@ def test_overlaid_effects_agree_in_scale_sign_and_level(rows, formula):
         assert np.abs(own - theirs).mean() < 0.2 * theirs.std()
 
 
+def test_a_skewed_response_has_its_effect_converted_to_the_bent_mean(rows):
+    frame = rows.assign(y=np.exp(rows.x + rows.z / 2))
+    figure = drift("y | s(x) ~ lognormal", frame).fit().compare("gam", test=frame).plot()
+    lines, ax = curves(figure, "s(x)")
+    assert np.abs(lines["drift"] - lines["gam"]).mean() < 0.1 * lines["gam"].std()
+    assert ax.get_legend().get_texts()[0].get_text() == "drift, converted"
+
+
 def test_every_kind_of_term_gets_its_panels(rows):
     frame = rows.assign(u=np.cos(np.arange(400)), id=np.arange(400) % 50)
     formula = "y | te(x, z, k=4) + s(u, by=g) + re(id) + lags(y, 3) ~ normal"

@@ -82,6 +82,14 @@ def test_each_level_has_a_curve_over_its_own_range(data, curves):
         assert_allclose(line.get_xdata()[[0, -1]], [x.min(), x.max()], atol=0.02)
 
 
+def test_a_column_of_zeros_and_ones_is_drawn_as_its_coefficient(data):
+    results = drift("y | treated ~ normal", data.assign(treated=(data.x > 0.3) * 1)).fit()
+    (ax,) = results.plot_effects().axes
+    reference, treated = (segment[:, 0] for segment in ax.collections[0].get_segments())
+    assert_allclose(reference, 0)
+    assert_allclose(treated, results.conf_int().loc["treated"])
+
+
 def test_dates_many_levels_lags_and_scale_terms_are_drawn(data, curves):
     results = drift("y | s(day) + re(site) + lags(y, 4) | z ~ normal", data).fit()
     day, site, lags, scale = results.plot_effects().axes

@@ -1,0 +1,88 @@
+"""A model's effects on a baseline's scale, where its own scale is another."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.compare.baselines import Scale
+from drift_formula.compare.outcomes import response_of
+from drift_formula.data.dataset import Factor
+from drift_formula.inference.views import TermView
+from drift_formula.scoring.follow_up import FollowUp
+
+MOST_ROWS = 5_000
+KNOTS = 8
+POINTS = 200
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """The baseline's quantity, such as the mean, as a broken line in the model's location.
+
+    It is fitted to the model's predictions for the training rows in ``frame``, and is exact where
+    the one is linear in the other, as the log hazard is in a Weibull model's location.
+    """
+
+    frame: pd.DataFrame
+    weights: np.ndarray
+    location: np.ndarray
+    knots: np.ndarray
+    slopes: np.ndarray
+
+    @classmethod
+    def of(cls, results: Any, scale: Scale) -> "Conversion":
+        rows = results._sample.rows
+        some = np.random.default_rng(0).permutation(len(rows))[:MOST_ROWS]
+        kept, weights = rows.kept[some], rows.weights[some]
+        middle = float(FollowUp.of(response_of(rows), rows.weights).quantiles(0.5))
+        with np.errstate(divide="ignore"):
+            target = scale.link(results.distribution(), middle)[kept]
+        location = results.predict(which="location").to_numpy()[kept]
+        knots = np.unique(np.quantile(location, np.linspace(0, 1, KNOTS + 2), method="lower"))[1:-1]
+        held = [column[some] for column in _held_fixed(results)]
+        table = np.column_stack([_hinges(location, knots), *held, target])
+        table = (table * np.sqrt(weights)[:, None])[np.isfinite(target)]
+        slopes = np.linalg.lstsq(table[:, :-1], table[:, -1], rcond=1e-10)[0][: len(knots) + 1]
+        return cls(results._sample.frame.iloc[kept], weights, location, knots, slopes)
+
+    def apply(self, results: Any, view: TermView, band: pd.DataFrame) -> pd.DataFrame:
+        """The mean of the quantity over the rows, were this term's effect each value in ``band``.
+
+        The result is 0 where the effect has a reference level, and otherwise has mean 0.
+        """
+        own = np.zeros(len(self.frame))
+        if view.kind != "lags":
+            own = results.partial_effect(view.label, self.frame)["effect"].fillna(0).to_numpy()
+        values = np.concatenate([band.to_numpy().ravel(), own, [0.0]])
+        shifts = np.unique(np.nanquantile(values, np.linspace(0, 1, POINTS)))
+        rest, shares = self.location - own, self.weights / self.weights.sum()
+        means = [shares @ _hinges(rest + shift, self.knots) @ self.slopes for shift in shifts]
+        has_reference = (band["lower"] == band["upper"]).any()
+        origin = shares @ np.interp(own * (not has_reference), shifts, means)
+        effect, *limits = np.interp(band.to_numpy(), shifts, means).T - origin
+        lower, upper = np.sort(limits, axis=0)
+        return pd.DataFrame({"effect": effect, "lower": lower, "upper": upper})
+
+
+def _hinges(x: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    return np.column_stack([x, np.maximum(x[:, None] - knots, 0)])
+
+
+def _held_fixed(results: Any) -> list[np.ndarray]:
+    """A constant, the strata, and the scale unless it moves with the location's own columns."""
+    rows, views = results._sample.rows, results._views.values()
+    columns = [np.ones(len(rows))]
+    location, scale = (
+        {column.name for view in views if view.part == part for column in view.columns}
+        for part in ("location", "scale")
+    )
+    if location.isdisjoint(scale):
+        columns.append(np.log(results.predict(which="scale").to_numpy()[rows.kept]))
+    terms = results._encoder.formula.location.special
+    for name in (name for term in terms if term.kind == "strata" for name in term.arguments):
+        stratum = rows.variables[name]
+        assert isinstance(stratum, Factor)
+        columns += [stratum.codes == level for level in range(len(stratum.levels))]
+    return columns
