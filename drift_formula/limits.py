@@ -9,11 +9,13 @@ MAX_TERMS = 2_000  # in the location or the scale, once `.`, `*` and `**` are ex
 MAX_INTERACTION = 6  # factors in one interaction
 MAX_COEFFICIENTS = 5_000
 MAX_DEGREE = 50  # of poly, bs and contr.poly
-MAX_BASIS = 500  # df= of a formulaic spline, and k= of s and te
+MAX_BASIS = 500  # df= of a formulaic spline, k= of s and te, and a layer of nb, nb2 or a flow
 MAX_ORDER = 100  # of a Bernstein flow
 MAX_LAGS = 2_000
 MAX_LAYERS = 16
-MAX_UNITS = 2_048  # in one layer
+MAX_UNITS = 2_048  # in one layer of deep
+MAX_DEEP_WEIGHTS = 10_000_000  # between the hidden layers of deep
+MAX_BASIS_WEIGHTS = 100_000  # between those of nb, nb2 or a flow, which Newton's method fits
 MAX_NUMERIC_BY = 20  # distinct numbers that by= reads as levels
 MAX_SIMULATED = 50_000_000  # steps times paths of a forecast
 MAX_CELLS = 500_000_000  # rows times columns of one term that is held row by row (4 GB)

@@ -252,7 +252,7 @@ class Scope:
         node, options = coding.read_transform_call(call, self.context)
         key, x = ast.unparse(call), np.broadcast_to(self._operand(node), len(self.kept))
         self._check_finite(x, ast.unparse(node))
-        limits.check_cells(len(x), coding.transform_width(options), shorten(key))
+        limits.check_cells(len(x), coding.transform_width(call, self.context), shorten(key))
         if key not in self.states and name != "center":
             needed = options.get("degree", 1) + 1 if name == "poly" else 2
             if len(pd.unique(x)) < needed:

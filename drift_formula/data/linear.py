@@ -13,8 +13,13 @@ from drift_formula.data.dataset import LinearBlock
 from drift_formula.data.evaluate import Basis, Scope
 from drift_formula.data.text import FEW_VALUES
 from drift_formula.exceptions import DataError
-from drift_formula.formula.coding import contrast_matrix, contrast_names, full_rank_products
-from drift_formula.formula.expressions import display
+from drift_formula.formula.coding import (
+    contrast_matrix,
+    contrast_names,
+    full_rank_products,
+    transform_width,
+)
+from drift_formula.formula.expressions import display, parse_expression
 from drift_formula.formula.parser import term_label
 from drift_formula.formula.spec import Part
 from drift_formula.formula.spelling import listing, shorten, suggest
@@ -81,8 +86,12 @@ def learn_terms(
     part: Part, scope: Scope, factors: dict[str, FactorCoding]
 ) -> tuple[LinearTerm, ...]:
     """Each term's coding and column names. The factors met are added to ``factors``."""
+    expressions = dict.fromkeys(itertools.chain(*part.linear))
+    sizes = [(transform_width(parse_expression(x), scope.context), x) for x in expressions]
+    if sizes:
+        limits.check_coefficients(sum(size for size, _ in sizes), shorten(max(sizes)[1]))
     categorical = set()
-    for expression in dict.fromkeys(itertools.chain(*part.linear)):
+    for expression in expressions:
         if isinstance(values := scope.value(expression), Categories):
             categorical.add(expression)
             factors[expression] = learn_factor(expression, values)

@@ -14,6 +14,7 @@ from drift_formula.data.columns import Categories, Column, describe
 from drift_formula.data.evaluate import complete_rows
 from drift_formula.data.response import ResponseCoding, ResponseReader
 from drift_formula.data.table import Table, has_column, not_found, raw_column
+from drift_formula.data.text import appearance
 from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
 from drift_formula.formula.allowlist import check, names_read
 from drift_formula.formula.constants import Context
@@ -186,12 +187,12 @@ def _check_columns(table: Table, weights: str | None, time: str | None) -> None:
         assert isinstance(values, Categories)
         spellings = collections.defaultdict(list)
         for level in values.levels:
-            spellings[level.casefold()].append(repr(level))
+            spellings[appearance(level)].append(repr(level))
         if alike := [" and ".join(each) for each in spellings.values() if len(each) > 1]:
             warn(
-                f"Column {name!r} has levels that differ only in letter case, and are kept apart: "
-                f"{listing(alike, 3)}. Merge them with .str.lower(), or confirm that they differ "
-                'with .astype("category").',
+                f"Column {name!r} has levels that differ only in letter case, spacing or a full "
+                f"stop, and are kept apart: {listing(alike, 3)}. Merge them, as with .str.lower(), "
+                'or confirm that they differ with .astype("category").',
                 DataWarning,
             )
 

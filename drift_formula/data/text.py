@@ -1,6 +1,7 @@
 """What a column of text is meant to hold: numbers, dates or levels."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 FEW_VALUES = 20
@@ -16,7 +17,7 @@ _NUMBER = re.compile(
 )
 # "12 mg", "USD 1.50", "08:30", "3 days 01:00:00". A few of these are levels, such as doses.
 _MEASURE = re.compile(
-    r"[-+]?\d[\d.,]*\s*(?:[^\W\d]|°)[\w/°]{0,11}( [\d:.+]+)?"
+    r"[-+]?\d[\d.,]*(?:\s+[^\W\d_]|\s*[a-z°µ])[\w/°]{0,11}( [\d:.+]+)?"
     r"|[A-Z]{3}\s?-?\d[\d,]*[.,]\d+|\d{1,3}:\d\d(:[\d.]+)?( ?[AaPp][Mm])?"
 )
 
@@ -48,6 +49,12 @@ def meaning(texts: Sequence[str]) -> str:
         numbers |= measures
     bands = len(distinct) <= FEW_VALUES and all(text[0] in "<>" for text in numbers)
     return "number" if mostly(numbers) and not bands else "factor"
+
+
+def appearance(level: str) -> str:
+    """A level without what is easily overlooked: case, spacing, letter forms and a full stop."""
+    letters = unicodedata.normalize("NFKC", level).casefold()
+    return " ".join("".join(c if c.isprintable() else " " for c in letters).split()).rstrip(".")
 
 
 def _is_season(text: str) -> bool:

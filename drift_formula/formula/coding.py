@@ -142,9 +142,13 @@ def read_transform_call(call: ast.Call, context: Context) -> tuple[ast.expr, dic
     return bound["x"], options
 
 
-def transform_width(options: Mapping[str, Any]) -> int:
-    """An upper bound on the number of columns that a transform makes."""
-    return options.get("df") or len(options.get("knots", ())) + options.get("degree", 3)
+def transform_width(node: ast.expr, context: Context) -> int:
+    """About how many columns an expression gives, known before they are made."""
+    name = function_name(node)
+    if not isinstance(node, ast.Call) or name not in STATEFUL or callable(context.get(name)):
+        return 1
+    options = read_transform_call(node, context)[1]
+    return options.get("df") or len(options.get("knots", ())) + options.get("degree", 1)
 
 
 def apply_transform(

@@ -1,6 +1,7 @@
 """The options of a call: constants, typed or taken from the context, and their valid ranges."""
 
 import ast
+import itertools
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -112,7 +113,7 @@ def whole_number(value: Any, what: str, least: int, most: int) -> int:
     if not (is_number(value) and value == int(value) and least <= value <= most):
         raise FormulaError(
             f"{what} must be a whole number from {least} to the limit of {most:,}, "
-            f"not {shorten(repr(value))}."
+            f"not {shorten(repr(value).removesuffix('.0'))}."
         )
     return int(value)
 
@@ -127,8 +128,13 @@ def one_of(value: Any, what: str, known: Sequence[str]) -> str:
     return value
 
 
-def layer_sizes(value: Any, where: str) -> tuple[int, ...]:
+def layer_sizes(value: Any, where: str, deep: bool = False) -> tuple[int, ...]:
     """The option ``units=``: one width, or a width per hidden layer."""
     sizes = value if isinstance(value, tuple) else (value,)
     whole_number(len(sizes), f"The number of layers in {where}", 1, limits.MAX_LAYERS)
-    return tuple(whole_number(size, f"units in {where}", 1, limits.MAX_UNITS) for size in sizes)
+    widest = limits.MAX_UNITS if deep else limits.MAX_BASIS
+    most = limits.MAX_DEEP_WEIGHTS if deep else limits.MAX_BASIS_WEIGHTS
+    sizes = tuple(whole_number(size, f"units in {where}", 1, widest) for size in sizes)
+    if (weights := sum(a * b for a, b in itertools.pairwise(sizes))) > most:
+        raise FormulaError(f"{where} has {weights:,} hidden weights, and the limit is {most:,}.")
+    return sizes

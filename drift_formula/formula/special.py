@@ -50,7 +50,7 @@ def read_term(call: ast.Call, context: Context) -> TermSpec:
         variables, what = call.args[:1], f"The number of lags in {shorten(label)}"
         options["lags"] = whole_number(constant(call.args[1], context), what, 1, limits.MAX_LAGS)
     for name, node in given.items():
-        options[name] = _option(name, node, len(variables), shorten(label), context)
+        options[name] = _option(name, node, kind, shorten(label), context)
     if "net" in options and len(options) > 1:
         raise FormulaError(f"{shorten(label)} is given a network, so it takes no other options.")
     arguments = tuple(map(ast.unparse, variables))
@@ -63,8 +63,8 @@ def read_term(call: ast.Call, context: Context) -> TermSpec:
     return TermSpec(label, kind, arguments, **options)
 
 
-def _option(name: str, node: ast.expr, count: int, label: str, context: Context) -> Any:
-    what = f"{name} in {label}"
+def _option(name: str, node: ast.expr, kind: str, label: str, context: Context) -> Any:
+    what, count = f"{name} in {label}", _SIGNATURES[kind][0] or 1
     if name == "by":
         return ast.unparse(node)
     if name == "net":
@@ -74,7 +74,7 @@ def _option(name: str, node: ast.expr, count: int, label: str, context: Context)
         return key
     value = constant(node, context)
     if name == "units":
-        return layer_sizes(value, label)
+        return layer_sizes(value, label, deep=kind == "deep")
     if name == "activation":
         return one_of(value, what, ACTIVATIONS)
     if name == "dropout":

@@ -1,0 +1,117 @@
+"""Rows in time order: their lags, their step, and the times that follow."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_array_equal
+
+from drift_formula import DataError, DataWarning
+from drift_formula.data import prepare
+
+FORMULA = "y | lags(y, 2) ~ normal"
+DAILY = pd.date_range("2021-03-01", periods=33)
+REGULAR = {
+    **{
+        step: pd.date_range("2021-01-01", periods=33, freq=step)
+        for step in ("ms", "15min", "h", "D", "B", "W", "MS", "ME", "BMS", "BME", "QE", "YS")
+    },
+    **{
+        f"period {step}": pd.period_range("2021-01-01", periods=33, freq=step)
+        for step in ("h", "W", "M", "2M", "Q-MAR")
+    },
+    "mid-month": pd.date_range("2021-01-01", periods=33, freq="MS") + pd.Timedelta(days=14),
+    "days over summer time": DAILY.tz_localize("Europe/London"),
+    "days into summer time": pd.date_range(end="2021-03-29", periods=33, tz="Europe/London"),
+    "dateutil zone": DAILY.tz_localize("dateutil/Europe/London"),
+    "hours out of summer time": pd.date_range("2021-10-29 19:00", None, 33, "h", "Europe/London"),
+    "durations": pd.to_timedelta(np.arange(33), unit="h"),
+    "years": pd.Index(np.arange(1990, 2023)),
+}
+
+
+def series(times):
+    return pd.DataFrame({"when": times, "y": np.arange(len(times), dtype=float)})
+
+
+@pytest.mark.parametrize("times", REGULAR.values(), ids=REGULAR)
+def test_shuffled_rows_get_their_own_past_and_the_forecast_continues_the_times(times):
+    data = series(times[:30])
+    shuffled = prepare(FORMULA, data.sample(frac=1, random_state=0), time="when")
+    for sample in (shuffled, prepare(FORMULA, data.set_index("when"))):
+        y = sample.rows.response.value
+        assert sorted(y) == list(range(2, 30))
+        assert_array_equal(sample.rows.variables["lags(y, 2)"], np.c_[y - 1, y - 2])
+        assert list(map(str, sample.encoder.tail.future_index(3))) == list(map(str, times[30:]))
+    assert_array_equal(shuffled.encoder.encode(series(times)[-4:]).kept, [2, 3])
+
+
+def test_rounded_fractions_of_a_year_are_regular():
+    tail = prepare(FORMULA, series((1949 + np.arange(24) / 12).round(3)), time="when").encoder.tail
+    assert tail.future_index(1)[0] == pytest.approx(1951, abs=1e-3)
+
+
+def test_without_a_regular_index_the_forecast_counts_rows():
+    tail = prepare(FORMULA, series(DAILY.delete(5)).set_index("when")).encoder.tail
+    assert tail.future_index(2).tolist() == [32, 33]
+
+
+def test_an_index_that_runs_backwards_warns():
+    with pytest.warns(DataWarning, match="see its future"):
+        prepare(FORMULA, series(DAILY[::-1]).set_index("when"))
+
+
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        (DAILY.delete(9), "gap.*2021-03-09.*2021-03-11"),
+        (DAILY.insert(9, DAILY[9]), "duplicate: 2021-03-10.*rows 10, 11"),
+        (REGULAR["MS"].delete(2), r"gap.*2021-02-01.*2021-04-01.*1 month"),
+        (REGULAR["years"].delete(1), "gap.*1990 and 1992"),
+        (REGULAR["hours out of summer time"].tz_localize(None), "duplicate: 2021-10-31 01:00"),
+        (pd.date_range("2021-01-01", periods=9, freq="us"), "below a millisecond"),
+        (list("abcdef"), "must hold numbers, dates or periods"),
+    ],
+)
+def test_irregular_times_are_named(times, message):
+    with pytest.raises(DataError, match=f"'when'.*{message}"):
+        prepare(FORMULA, series(times), time="when")
+
+
+def test_new_data_keeps_the_fitted_step():
+    encoder = prepare(FORMULA, series(DAILY), time="when").encoder
+    with pytest.raises(DataError, match="step in the fit is 1 day"):
+        encoder.encode(series(REGULAR["W"]))
+
+
+def test_a_missing_value_drops_the_rows_that_look_back_on_it():
+    data = series(DAILY[:9])
+    data.loc[4, "y"] = np.nan
+    assert_array_equal(prepare(FORMULA, data, time="when").rows.kept, [2, 3, 7, 8])
+
+
+@pytest.fixture
+def with_covariate():
+    data = series(DAILY).assign(x=lambda d: 10 * d.y)
+    return prepare("y | x + lags(x, 2) ~ normal", data[:30], time="when").encoder, data[30:]
+
+
+def test_future_covariates_continue_their_lags_in_time_order(with_covariate):
+    encoder, future = with_covariate
+    rows = encoder.encode_future(future[::-1], 3)
+    assert_array_equal(rows.variables["lags(x, 2)"], [[290, 280], [300, 290], [310, 300]])
+    assert list(rows.index) == list(DAILY[30:])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda d: None, "needs future values of 'x'"),
+        (lambda d: d[:2], "has 2 row"),
+        (lambda d: d.assign(x=np.nan), "'x' in newdata include missing"),
+        (lambda d: d.assign(when=DAILY[:3]), "must continue the fitted series"),
+    ],
+)
+def test_future_rows_must_be_complete_and_next_in_time(with_covariate, change, message):
+    encoder, future = with_covariate
+    with pytest.raises(DataError, match=message):
+        encoder.encode_future(change(future), 3)
