@@ -74,7 +74,7 @@ def level_name(value: Any) -> str:
     return unicodedata.normalize("NFC", str(value).strip())
 
 
-def narrow_float(series: pd.Series) -> type[np.floating] | None:
+def narrow_float(series: pd.Series) -> type | None:
     """The type of a float32 or float16 column, in which 0.1 is not float64's 0.1."""
     dtype = getattr(series.dtype, "numpy_dtype", series.dtype)
     return dtype.type if isinstance(dtype, np.dtype) and dtype.char in "ef" else None

@@ -253,10 +253,10 @@ class Scope:
         key, x = ast.unparse(call), np.broadcast_to(self._operand(node), len(self.kept))
         self._check_finite(x, ast.unparse(node))
         limits.check_cells(len(x), coding.transform_width(call, self.context), shorten(key))
-        if key not in self.states and name != "center":
-            needed = options.get("degree", 1) + 1 if name == "poly" else 2
+        if key not in self.states:
+            needed = {"poly": options.get("degree", 1) + 1, "center": 1}.get(name, 2)
             if len(pd.unique(x)) < needed:
-                raise DataError(f"{shorten(key)} needs at least {needed} distinct values.")
+                raise DataError(f"{shorten(key)} needs at least {needed} distinct value(s).")
         try:
             values, suffixes, self.states[key] = coding.apply_transform(
                 name, x, options, self.states.get(key, {})

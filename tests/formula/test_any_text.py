@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from drift_formula import DataError, DataWarning, FormulaError, drift
@@ -129,6 +129,7 @@ def check(text):
 
 @SEEDED
 @given(formulas)
+@example("Surv(y, center(empty)) ~ 1")
 def test_a_formula_from_the_grammar_gives_a_model_or_our_error(text):
     check(text)
 
