@@ -1,6 +1,11 @@
 """What the benchmark scripts share: arguments, data files, splits and the London Brier score."""
 
 import argparse
+import json
+import subprocess
+import time
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -72,3 +77,36 @@ def london_brier(distribution: Any, test: pd.DataFrame) -> float:
     """
     waiting = test["time"].to_numpy() > LONDON_TIMES[:, None]
     return float(np.mean((waiting - distribution.sf(LONDON_TIMES[:, None])) ** 2))
+
+
+def resume(name: str, tasks: dict[tuple, Callable[[], dict]], keys: list[str]) -> pd.DataFrame:
+    """Run the tasks that ``results/<name>.jsonl`` lacks, and return a row for each task.
+
+    Each is written as it ends, so a run can be stopped and started again.
+    """
+    path = result_path(f"{name}.jsonl")
+    path.touch()
+
+    def finished() -> dict[tuple, dict]:
+        rows = map(json.loads, path.read_text().splitlines())
+        return {tuple(row[key] for key in keys): row for row in rows}
+
+    done = finished()
+    for key, task in tasks.items():
+        if key not in done:
+            start = time.process_time()
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                row = task()
+            row |= {"warnings": len(caught), "cpu_seconds": time.process_time() - start}
+            with path.open("a") as file:
+                file.write(json.dumps(dict(zip(keys, key, strict=True)) | row, default=float) + "\n")
+    done = finished()
+    return pd.DataFrame([done[key] for key in tasks])
+
+
+def run_r(script: str, frame: pd.DataFrame, *arguments: object) -> Any:
+    """The JSON that one of the R scripts here prints, given a table on its standard input."""
+    command = ["Rscript", str(Path(__file__).with_name(script)), *map(str, arguments)]
+    table = frame.to_csv(index=False)
+    return json.loads(subprocess.check_output(command, input=table, text=True))

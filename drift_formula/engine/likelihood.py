@@ -10,6 +10,9 @@ at an exact value. With z = (h - mu) / sigma at each bound, a row contributes
     between    log(F(z2) - F(z1))
 
 less log(1 - F(z at entry)) if it is left-truncated. Rows run along the last axis.
+
+At tied values a flexible sigma could shrink without limit. While fitting, such a row has a ``blur``,
+the variance of its rounding, and loses blur * (slope / sigma)^2 / 2, which bounds its density.
 """
 
 from dataclasses import dataclass
@@ -116,7 +119,10 @@ def _complete(
 ) -> Tensor:
     if len(rows.exact):
         stretch = channels["slope"].log() - channels.get("scale", 0.0)
-        mass = mass.index_add(-1, rows.exact, _pick(share * stretch, rows.exact))
+        term = share * stretch
+        if "blur" in channels:
+            term = term - channels["blur"] * (2 * stretch).exp() / 2
+        mass = mass.index_add(-1, rows.exact, _pick(term, rows.exact))
     if len(rows.entered):
         mass = mass.index_add(-1, rows.entered, -base.logsf(_pick(z["entry"], rows.entered)))
     return mass
@@ -206,4 +212,11 @@ def derivatives(
         if not observed and "slope" in channels:
             information["scale", "scale"] += jacobian
             information["scale", "slope"] = -gradient["slope"]
+    if "blur" in channels and "slope" in channels:
+        by_slope = channels["blur"] * squared * channels["slope"]
+        gradient["slope"] = gradient["slope"] - by_slope
+        gradient["scale"] += by_slope * channels["slope"]
+        information["slope", "slope"] += channels["blur"] * squared
+        information["scale", "scale"] += 2 * by_slope * channels["slope"]
+        information["scale", "slope"] = information.get(("scale", "slope"), 0) - 2 * by_slope
     return _complete(base, rows, channels, z, mass, share), gradient, information

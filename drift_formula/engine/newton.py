@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -87,7 +88,7 @@ def maximise(
     for steps in range(1, MAX_STEPS + 1):
         tick()
         # The observed information converges faster, but is reliable only near the optimum.
-        observed = close and "scale" in problem.designs and (not smooth or steps > TUNED_STEPS)
+        observed = close and "scale" in problem.designs and not smooth
         value, gradient, information = problem.derivatives(theta, share, observed)
         if not (math.isfinite(value) and information.isfinite().all()):
             failure = "the likelihood is not finite"
@@ -99,7 +100,7 @@ def maximise(
         information.diagonal().add_(ridge)
         if steps == 1:
             strengths = torch.where(strengths.isnan(), penalties.initial(information), strengths)
-        trusted = length == 1 and (steps > 1 or not start.strengths.isnan().all())
+        trusted = length > 0.4 and (steps > 1 or not start.strengths.isnan().all())
         tuned = rounds if steps <= TUNED_STEPS and (trusted or steps > 10) else 0
         strengths, factor, slope = penalties.tune(strengths, theta, gradient, information, tuned)
         precision = strengths @ penalties.shapes
@@ -107,6 +108,12 @@ def maximise(
         decrement = float(step @ (gradient - precision * theta))
         settled = not len(penalties) or steps > TUNED_STEPS or (tuned and slope < 2 * SETTLED)
 
+        if __import__("os").environ.get("TR"):
+            print(
+                steps,
+                f"{value:.3f} dec {decrement:.2g} len {length} slope {slope:.2g}",
+                strengths.log().numpy().round(1)[-8:],
+            )
         if rough and decrement < tolerance and tuned:
             theta, failure = problem.move(theta, step), ""
             break
@@ -123,15 +130,17 @@ def maximise(
         close = decrement < 1
 
         current = value - 0.5 * float(precision @ theta.square())
-        moved, length = _line_search(problem, theta, step, precision, share, current)
-        if moved is None:
+        objective = partial(_penalised, problem, theta, step, precision, share)
+        if not (length := _line_search(objective, current, decrement)):
             failure = "" if decrement < 1e-2 else "no step improves the likelihood"
             break
-        theta = moved
+        theta = problem.move(theta, step * length)
         if restricted and steps <= TUNED_STEPS:
             root = inverse_root(factor[location, location]) * active[location, None]
             edf = (active[location] * (1 - root.square().sum(1) * precision[location])).sum()
-            share = problem.shares(theta, root, float(edf))
+            # Leverages and sigma feed on each other, so late changes are damped.
+            found = problem.shares(theta, root, float(edf))
+            share = found if steps < 6 else (share + found) / 2
 
     root = inverse_root(factor) * active[:, None]
     if not failure and not rough and not cholesky(information + torch.diag(precision))[1]:
@@ -161,20 +170,30 @@ def _restrict(gradient: Tensor, information: Tensor, active: Tensor) -> tuple[Te
     return gradient * active, information * active * active[:, None] + torch.diag(1.0 * ~active)
 
 
-def _line_search(
+def _line_search(objective: Callable[[float], float], current: float, decrement: float) -> float:
+    """A step length that gains a fair share of what the quadratic model promises, or 0."""
+    length = 1.0
+    for _ in range(40):
+        gain = objective(length) - current
+        if gain >= 0.2 * length * decrement - 1e-13 * abs(current):
+            return length
+        # The top of the parabola through what is known, within safe bounds.
+        top = decrement * length / (2 * (decrement * length - gain)) if math.isfinite(gain) else 0
+        length *= max(top, 0.25)
+    return 0.0
+
+
+def _penalised(
     problem: Problem,
     theta: Tensor,
     step: Tensor,
     precision: Tensor,
     share: Tensor | float,
-    current: float,
-) -> tuple[Tensor | None, float]:
-    for halvings in range(40):
-        moved = problem.move(theta, step * 0.5**halvings)
-        value = problem.value(moved, share) - 0.5 * float(precision @ moved.square())
-        if math.isfinite(value) and value >= current - 1e-13 * abs(current):
-            return moved, 0.5**halvings
-    return None, 0.0
+    length: float,
+) -> float:
+    moved = problem.move(theta, step * length)
+    value = problem.value(moved, share) - 0.5 * float(precision @ moved.square())
+    return value if math.isfinite(value) else -math.inf
 
 
 def _escaping(problem: Problem, theta: Tensor, step: Tensor) -> Tensor:

@@ -76,38 +76,42 @@ class Penalties:
             explained = (1 / precision.clamp(min=1e-300) - variance).clamp(min=0) * (precision > 0)
             freedom = strengths * (self.shapes @ explained) + self.rates / strengths.sqrt()
             size = strengths * (self.shapes @ mode.square())
-            slope = float(((freedom - size) / (1 + 0.02 * size)).abs().max())
+            slopes = ((freedom - size) / (1 + 0.02 * size)).abs()
+            slope = float(slopes.max())
             steepest = steepest if done else slope
             if slope < SETTLED:
                 break
             # A penalty whose coefficients are already held at zero is left where it is.
             ratio = ((freedom + 1e-4) / (size + 1e-4)).clamp(0.05, 20)
+            ratio[(slopes < SETTLED / 5) & (ratio > 1.1)] = 1
             strengths = (strengths * ratio).clamp(1e-12, 1e20)
         return strengths, factor, steepest
 
     def widening(self, strengths: Tensor, theta: Tensor, covariance: Tensor) -> Tensor:
         """What not knowing the strengths adds to the covariance.
 
-        Each strength in turn is integrated out on a grid, under a flat prior on the prior sd.
+        Each strength in turn is integrated out on a grid, under a wide exponential prior on its sd.
         Without this, a term that the evidence shrinks to a line gets the band of a line.
         """
         added = torch.zeros_like(covariance)
         precision = strengths @ self.shapes
-        for shape, strength in zip(self.shapes, strengths, strict=True):
+        for shape, strength, rate in zip(self.shapes, strengths, self.rates, strict=True):
             own = shape.nonzero()[:, 0]
             if len(own) > WIDEST:
                 continue
             weight = (strength * shape[own]).sqrt()
             scaled = weight[:, None] * covariance[own][:, own] * weight
             held, axes = torch.linalg.eigh(scaled)
-            held = held.clamp(1e-12, 1 - 1e-12)
-            mode = axes.T @ (weight * theta[own])
+            mode = axes.T @ (weight * theta[own]) * (held < 1)
+            held = held.clamp(1e-12, 1).masked_fill(held >= 1, 1e-12)
             # The strength times `factors` multiplies the precision along each axis by `gain`.
             factors = torch.linspace(-20, 6, 105, dtype=theta.dtype).exp()[:, None]
             gain = 1 + (factors - 1) * held
             prior = 1 + (factors - 1) * strength * shape[own] / precision[own]
             evidence = (mode.square() / held * (1 / gain - 1) - gain.log() + prior.log()).sum(1)
-            posterior = (0.5 * (evidence - factors[:, 0].log())).softmax(0)
+            sd = (strength * factors[:, 0]).rsqrt()
+            decay = rate + 1 / (3 * strength.rsqrt() + 0.3)
+            posterior = (0.5 * evidence + sd.log() - decay * sd).softmax(0)
             shifts = mode * (1 / gain - 1)
             spread = (posterior @ (held * (1 / gain - 1))).clamp(min=0)
             extra = shifts.T @ (posterior[:, None] * shifts) + torch.diag(spread)

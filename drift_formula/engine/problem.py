@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations_with_replacement
 
 import torch
 from torch import Tensor
@@ -27,6 +28,7 @@ class Problem:
     truncated: Tensor
     weights: Tensor
     monotone: Monotone
+    blur: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -57,12 +59,14 @@ class Problem:
             kind=self.kind[rows],
             truncated=self.truncated[rows],
             weights=self.weights[rows],
+            blur=None if self.blur is None else self.blur[rows],
         )
 
     def to(self, device: torch.device) -> "Problem":
         designs = {name: design.to(device) for name, design in self.designs.items()}
         kind, truncated, weights = (t.to(device) for t in (self.kind, self.truncated, self.weights))
-        return Problem(self.base, designs, kind, truncated, weights, self.monotone.to(device))
+        blur = None if self.blur is None else self.blur.to(device)
+        return Problem(self.base, designs, kind, truncated, weights, self.monotone.to(device), blur)
 
     def move(self, theta: Tensor, step: Tensor) -> Tensor:
         flow = self.span("flow")
@@ -73,10 +77,11 @@ class Problem:
     def channels(self, theta: Tensor) -> Channels:
         flow = self.span("flow")
         linear = torch.cat([theta[: flow.start], self.monotone.weights(theta[flow])])
-        return {
+        channels = {
             name: design.times(linear[self.span(name)]).add_(design.offset)
             for name, design in self.designs.items()
         }
+        return channels if self.blur is None else channels | {"blur": self.blur}
 
     def value(self, theta: Tensor, share: Tensor | float = 1.0) -> float:
         return sum(
@@ -103,22 +108,40 @@ class Problem:
             value += float(batch.weights @ values)
             for name, design in batch.designs.items():
                 gradient[self.span(name)] += design.transposed_times(batch.weights * first[name])
-            for (a, b), bend in second.items():
-                if batch.designs[a].width and batch.designs[b].width:
-                    block = batch.designs[a].cross(batch.designs[b], batch.weights * bend)
-                    information[self.span(a), self.span(b)] += block
-                    if a != b:
-                        information[self.span(b), self.span(a)] += block.T
+            batch._accumulate(information, second)
 
         flow, rotation = self.span("flow"), self.monotone.rotation
-        jacobian = self.monotone.jacobian(theta[flow])
-        information[:, flow] = information[:, flow] @ jacobian
-        information[flow] = jacobian.T @ information[flow]
+        self._through_monotone(information, theta)
         # The exponential's own curvature counts only where it adds information.
         bend = -gradient[flow] * self.monotone.weights(theta[flow]) * self.monotone.positive
         information[flow, flow] += rotation.T @ (bend.clamp(min=0)[:, None] * rotation)
-        gradient[flow] = gradient[flow] @ jacobian
+        gradient[flow] = gradient[flow] @ self.monotone.jacobian(theta[flow])
         return value, gradient, information
+
+    def outer_product(self, theta: Tensor) -> Tensor:
+        """The sum over rows of each one's gradient times itself."""
+        total = theta.new_zeros(len(theta), len(theta))
+        for batch in self.batches:
+            first = batch.row_derivatives(theta)[1]
+            pairs = combinations_with_replacement(batch.designs, 2)
+            batch._accumulate(total, {(a, b): first[a] * first[b] for a, b in pairs})
+        self._through_monotone(total, theta)
+        return total
+
+    def _accumulate(self, total: Tensor, pairs: Pairs) -> None:
+        for (a, b), values in pairs.items():
+            if self.designs[a].width and self.designs[b].width:
+                block = self.designs[a].cross(self.designs[b], self.weights * values)
+                total[self.span(a), self.span(b)] += block
+                if a != b:
+                    total[self.span(b), self.span(a)] += block.T
+
+    def _through_monotone(self, matrix: Tensor, theta: Tensor) -> None:
+        """Turn a quadratic form in the flow's weights into one in its parameters, in place."""
+        flow = self.span("flow")
+        jacobian = self.monotone.jacobian(theta[flow])
+        matrix[:, flow] = matrix[:, flow] @ jacobian
+        matrix[flow] = jacobian.T @ matrix[flow]
 
     def scores(self, theta: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Each row's gradient, unweighted, a chunk of rows at a time."""

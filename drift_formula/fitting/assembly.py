@@ -27,7 +27,12 @@ from drift_formula.terms.deep import learn_deep
 from drift_formula.terms.gates import Gates, Joint, Strata
 from drift_formula.terms.linear import Intercept, Linear, learn_lags, learn_random, on_rows
 from drift_formula.terms.predictor import Predictor
-from drift_formula.terms.reference import LaidReference, learn_reference, response_bounds
+from drift_formula.terms.reference import (
+    LaidReference,
+    learn_reference,
+    response_bounds,
+    rounding_variance,
+)
 from drift_formula.terms.smooth import learn_network, learn_spline
 from drift_formula.terms.term import Block, Setting, numbers
 
@@ -60,6 +65,7 @@ class Assembly:
     blocks: dict[str, tuple[Block, ...]]
     laid: LaidReference
     flow_designs: dict[str, Design]
+    blur: Tensor | None
     device: torch.device
 
     def each(self) -> Iterator[tuple[str, int, Block, slice]]:
@@ -96,6 +102,7 @@ class Assembly:
             self.bounds.truncated,
             real(self.rows.weights),
             self.laid.reference.monotone,
+            self.blur,
         )
         return problem if self.device.type == "cpu" else problem.to(self.device)
 
@@ -141,6 +148,13 @@ class Assembly:
         predictors = {part: self.predictor(part) for part in PARTS}
         return Fit(self.model, predictors, self.laid.reference, estimate, method)
 
+    def constants(self) -> list[Columns]:
+        """The columns that a learnt flow implies: a constant, and one for each stratum."""
+        reference = self.laid.reference
+        strata = [g for g in reference.gates if isinstance(g, Strata)]
+        dummies = [Columns.dummies(g.codes(self.rows), g.count) for g in strata]
+        return [] if reference.fixed else [Intercept().columns(self.rows), *dummies]
+
     def _identified(self, part: str) -> Tensor:
         """False for each unpenalised column that is a combination of those before it."""
         blocks = self.blocks[part]
@@ -153,12 +167,7 @@ class Assembly:
         columns = [blocks[j].columns.select(masks[j]) for j in order]
         if not any(block.width for block in columns):
             return identified
-        # A learnt flow brings a constant of its own, and one for each stratum.
-        reference, implied = self.laid.reference, []
-        if not reference.fixed:
-            strata = [g for g in reference.gates if isinstance(g, Strata)]
-            implied = [Intercept().columns(self.rows)]
-            implied += [Columns.dummies(g.codes(self.rows), len(g.seen)) for g in strata]
+        implied = self.constants()
         weights = real(self.rows.weights)
         design = self.design([*implied, *columns], weights)
         gram = design.cross(design, weights / weights.sum())
@@ -228,9 +237,10 @@ def assemble(sample: Sample, generator: torch.Generator, device: torch.device) -
     check_coefficients(
         sum(width for width, _ in widths) + len(laid.start), max(widths, default=(0, "the flow"))[1]
     )
-    return Assembly(
-        model, rows, bounds, bare, blocks, laid, laid.reference.designs(bounds, rows), device
-    )
+    flexible = any(len(block.term.penalties) for block in blocks["scale"])
+    blur = rounding_variance(laid.reference.flow, bounds, rows) if flexible else None
+    designs = laid.reference.designs(bounds, rows)
+    return Assembly(model, rows, bounds, bare, blocks, laid, designs, blur, device)
 
 
 def _blocks(terms: Part, setting: Setting, centred: bool) -> tuple[Block, ...]:

@@ -61,11 +61,12 @@ class Working:
     def dispersion(self, direction: Tensor, fitted: Tensor) -> float:
         """How much noisier the rows along a direction are than the model says, and at least 1.
 
-        Dividing evidence by this keeps a single outlier from earning a unit of its own.
+        It is taken halfway to the model's own, since the residuals hold any signal too. Dividing
+        evidence by it keeps a few surprising rows from earning a unit of their own.
         """
         change = fitted - self.effect
         squares = self.moments[0] - 2 * change * self.moments[1] + change**2 * self.moments[2]
-        return max(1.0, float(squares @ direction**2 / (self.information @ direction**2)))
+        return max(1.0, (1 + float(squares @ direction**2 / (self.information @ direction**2))) / 2)
 
 
 @dataclass(frozen=True)
@@ -165,7 +166,7 @@ def _grow_units(term: Smooth, work: Working, strengths: Tensor) -> Units | None:
         added = replace(pool.pick(slice(best, best + 1)), heights=(scores / room)[best, None])
         units, trial = _train_units(kept.joined(added), term, work, current.strengths)
         if (
-            not (trial.evidence - current.evidence) / work.dispersion(direction, trial.fitted)
+            not (trial.evidence - current.evidence) / work.dispersion(direction, current.fitted)
             > price
         ):
             break

@@ -1,28 +1,55 @@
-"""Sandwich covariances, which hold when the model's variance or independence does not."""
+"""Estimates of the scores' covariance other than the observed information."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from drift_formula.engine.axis import Axis, tally
 from drift_formula.engine.device import whole
 from drift_formula.engine.newton import Estimate
 from drift_formula.engine.problem import Problem
+from drift_formula.fitting.assembly import Assembly
+from drift_formula.terms.cells import EXACT_ROWS, cell_codes
 
 
 def score_covariance(problem: Problem, estimate: Estimate, clusters: np.ndarray | None) -> Tensor:
     """The empirical covariance M of the scores. A row of weight 2 is two rows of one cluster."""
     theta = estimate.theta.to(problem.weights.device)
-    index = None if clusters is None else whole(clusters).to(theta.device)
-    totals = theta.new_zeros(len(theta) if index is None else int(index.max()) + 1, len(theta))
+    if clusters is None:
+        return problem.outer_product(theta).cpu()
+    index = whole(clusters).to(theta.device)
+    totals = theta.new_zeros(int(index.max()) + 1, len(theta))
     for rows, scores in problem.scores(theta):
-        weighted = scores * problem.weights[rows, None]
-        if index is None:
-            totals += weighted.T @ scores
-        else:
-            totals.index_add_(0, index[rows], weighted)
-    return (totals if index is None else totals.T @ totals).cpu()
+        totals.index_add_(0, index[rows], scores * problem.weights[rows, None])
+    return (totals.T @ totals).cpu()
 
 
 def sandwich(estimate: Estimate, meat: Tensor) -> Tensor:
     """V (M + S) V. The penalty S stays in the middle, so that bands allow for smoothing bias."""
     return estimate.covariance @ (meat + torch.diag(estimate.precision)) @ estimate.covariance
+
+
+def expected_information(assembly: Assembly, estimate: Estimate) -> Tensor | None:
+    """The location's information, with each row's averaged over rows of a similar location.
+
+    A wiggly column rests on few rows, whose observed information can by chance be far too small.
+    Among many rows that does not happen, and the result is None.
+    """
+    problem, rows = assembly.problem, assembly.rows
+    penalised = estimate.penalties.shapes[:, problem.span("location")].any()
+    if len(rows) > EXACT_ROWS or not penalised or not estimate.covariance.isfinite().all():
+        return None
+    theta = estimate.theta.to(assembly.device)
+    channels, weights = problem.channels(theta), problem.weights.cpu()
+    location = channels["location"].cpu()
+    variance = (2 * channels["scale"].cpu()).exp() if "scale" in channels else 1.0
+    observed = problem.row_derivatives(theta)[2]["location", "location"].cpu() * variance
+    axis = Axis.of(*tally(location.numpy(), rows.weights))
+    cells = cell_codes(axis.standardise(location), axis, int(weights.sum() ** 0.5 / 3) + 1)
+    means = torch.bincount(cells, weights * observed) / torch.bincount(cells, weights)
+    constants = assembly.constants()
+    design = assembly.design([*constants, *(b.columns for b in assembly.blocks["location"])], weights)
+    gram = design.cross(design, weights * means[cells].clamp(min=0) / variance)
+    count = sum(block.width for block in constants)
+    shared = torch.linalg.pinv(gram[:count, :count], hermitian=True) @ gram[:count, count:]
+    return gram[count:, count:] - gram[count:, :count] @ shared

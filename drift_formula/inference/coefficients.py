@@ -185,7 +185,7 @@ def effect_scale(fit: Fit, encoder: Encoder, part: str) -> str:
         return "log scale"
     if fit.reference.fixed and model.outcome in ("real", "positive"):
         name = response.arguments[-2].strip("`") if response.kind == "surv" else response.label
-        return f"{'log ' * (model.outcome == 'positive')}{name}"
+        return f"effect on {'log ' * (model.outcome == 'positive')}{name}"
     if model.sign < 0:
         return "log hazard at the reference scale" if fit.has_scale_terms else "log hazard ratio"
     if model.base == "logistic" and not fit.has_scale_terms:

@@ -18,6 +18,7 @@ from drift_formula.engine.design import CHUNK, Columns, Design
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.likelihood import Bounds
 from drift_formula.engine.monotone import Monotone
+from drift_formula.engine.penalty import cholesky
 from drift_formula.engine.problem import Problem
 from drift_formula.engine.support import Levels
 from drift_formula.fitting.fit import PARTS, Fit
@@ -44,8 +45,14 @@ def check_proportionality(fit: Fit, rows: Dataset) -> pd.DataFrame:
     functions = min(support.count - 2, _MOST_CONTRASTS) if isinstance(support, Levels) else 1
     check_coefficients(x.shape[1] * functions, "the test of proportionality")
 
+    # A penalised effect is free to grow under both hypotheses, or its shrinkage would be tested too.
+    shrunk = [
+        fit.by_label()[label][0].term.kind != "linear"
+        for label, block in covariates.items()
+        for _ in block.T
+    ]
     estimate, count = fit.estimate, len(fit.estimate.theta)
-    theta = torch.nn.functional.pad(estimate.theta, (0, x.shape[1] * functions))
+    theta = torch.nn.functional.pad(estimate.theta, (0, x.shape[1] * (functions + 1)))
     gradient, information = torch.zeros_like(theta), theta.new_zeros(len(theta), len(theta))
     bounds, risks = response_bounds(rows), _risks(fit, rows)
     for start in range(0, len(rows), CHUNK):
@@ -56,14 +63,15 @@ def check_proportionality(fit: Fit, rows: Dataset) -> pd.DataFrame:
         _, first, second = problem.derivatives(theta)
         gradient, information = gradient + first, information + second
 
-    active = estimate.active.nonzero()[:, 0]
-    own = information[active][:, active] + torch.diag(estimate.precision[active])
-    regression = torch.linalg.solve(own, information[active, count:]).T
-    score = (
-        gradient[count:]
-        - regression @ (gradient[:count] - estimate.precision * estimate.theta)[active]
-    )
-    covariance = information[count:, count:] - regression @ information[active, count:]
+    gradient[:count] -= estimate.precision * estimate.theta
+    information.diagonal()[:count] += estimate.precision
+    free = torch.cat([estimate.active, torch.tensor(shrunk)]).nonzero()[:, 0]
+    tested = slice(count + x.shape[1], None)
+    nuisance = information[free][:, free]
+    nuisance.diagonal().mul_(1 + 1e-9)
+    regression = torch.cholesky_solve(information[free, tested], cholesky(nuisance)[0]).T
+    score = gradient[tested] - regression @ gradient[free]
+    covariance = information[tested, tested] - regression @ information[free, tested]
 
     widths = [block.shape[1] * functions for block in covariates.values()]
     spans = dict(zip(covariates, torch.arange(len(score)).split(widths), strict=True))
@@ -133,7 +141,7 @@ def _extended(
     fit: Fit, rows: Dataset, bounds: Bounds, x: Tensor, risks: tuple[Tensor, Tensor], functions: int
 ) -> Problem:
     """The fitted model's likelihood on these rows, with the alternative's columns in its flow."""
-    reference, added = fit.reference, x.shape[1] * functions
+    reference, added = fit.reference, x.shape[1] * (functions + 1)
     designs = {part: fit.predictors[part].design(rows) for part in PARTS}
     designs = {
         part: Design.of(design.blocks, design.offset, True) for part, design in designs.items()
@@ -141,7 +149,13 @@ def _extended(
     for name, design in reference.designs(bounds, rows).items():
         u = reference.flow.standardise(bounds.points["first" if name == "slope" else name])
         trend = _trend(fit, u, risks, functions)[name == "slope"]
-        designs[name] = replace(design, blocks=(*design.blocks, Columns.of(row_products(x, trend))))
+        designs[name] = replace(
+            design,
+            blocks=(
+                *design.blocks,
+                Columns.of(torch.cat([x * (name != "slope"), row_products(x, trend)], 1)),
+            ),
+        )
     monotone = Monotone(
         torch.block_diag(reference.monotone.rotation, torch.eye(added, dtype=REAL)),
         torch.nn.functional.pad(reference.monotone.positive, (0, added)),

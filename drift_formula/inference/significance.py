@@ -13,6 +13,7 @@ import torch
 from scipy import special
 from torch import Tensor
 
+from drift_formula.engine.newton import Estimate
 from drift_formula.engine.penalty import cholesky, solve
 from drift_formula.fitting.fit import Fit, Placed
 from drift_formula.records import record
@@ -39,8 +40,36 @@ def chi_squared(edf: float, statistic: float, df: float) -> TermTest:
     return TermTest(edf, statistic, df, float(special.chdtrc(df, statistic)) if df else math.nan)
 
 
-def examine_terms(fit: Fit, information: Tensor, meat: Tensor) -> dict[str, TermTest]:
-    """Each term's test. ``meat`` is the covariance of the scores: the information, or robust."""
+@dataclass(frozen=True)
+class ScoreSpreads:
+    """Estimates of the covariance of the scores. ``expected`` covers the location alone."""
+
+    observed: Tensor
+    expected: Tensor | None
+    robust: Tensor | None
+
+    def of_term(self, estimate: Estimate, index: Tensor) -> list[Tensor]:
+        """Those for one term's scores, once the other terms have been fitted."""
+        if self.robust is None:
+            found = [_profiled(self.observed, estimate, index)]
+        else:
+            factor = cholesky(estimate.covariance[index][:, index])[0]
+            profile = torch.cholesky_solve(estimate.covariance[index], factor)
+            others = estimate.precision.index_fill(0, index, 0.0)
+            found = [profile @ self.robust @ profile.T + (profile * others) @ profile.T]
+        if self.expected is not None and index[0] < len(self.expected):
+            found.append(_profiled(self.expected, estimate, index))
+        return found
+
+
+def _profiled(information: Tensor, estimate: Estimate, index: Tensor) -> Tensor:
+    others = estimate.active[: len(information)].index_fill(0, index, False).nonzero()[:, 0]
+    factor = cholesky(information[others][:, others] + torch.diag(estimate.precision[others]))[0]
+    shared = torch.linalg.solve_triangular(factor, information[others][:, index], upper=False)
+    return information[index][:, index].addmm_(shared.T, shared, alpha=-1)
+
+
+def examine_terms(fit: Fit, spreads: ScoreSpreads) -> dict[str, TermTest]:
     estimate, tests = fit.estimate, {}
     for label, placed in fit.by_label().items():
         index, term = _smoothest_first(placed), placed[0].term
@@ -55,9 +84,9 @@ def examine_terms(fit: Fit, information: Tensor, meat: Tensor) -> dict[str, Term
         elif estimate.escaping[index].any():
             tests[label] = TermTest(edf)
         elif term.kind == "random":
-            tests[label] = _variance_component(fit, index, information, edf)
+            tests[label] = _variance_component(fit, index, spreads.observed, edf)
         else:
-            tests[label] = _smooth(fit, placed, index, meat, edf)
+            tests[label] = _smooth(fit, placed, index, spreads.of_term(estimate, index), edf)
     return tests
 
 
@@ -76,32 +105,32 @@ def _wald(fit: Fit, index: Tensor, edf: float) -> TermTest:
     if len(index) < round(edf):
         return TermTest(edf)
     parts = _whitened(fit.estimate.theta[index], fit.covariance[index][:, index])
-    return chi_squared(edf, float(parts.square().sum()), float(len(parts)))
+    return chi_squared(edf, float(parts.square().nansum()), float(parts.isfinite().sum()))
 
 
 def _whitened(values: Tensor, covariance: Tensor) -> Tensor:
-    """Independent standard normal parts, in order, without those that earlier ones determine."""
+    """Independent standard normal parts, in order. One that earlier ones determine is NaN."""
     sizes = covariance.diagonal().clamp(min=1e-300).sqrt()
     correlation = covariance / sizes / sizes[:, None]
     correlation.diagonal().add_(1e-10)
     factor = cholesky(correlation)[0]
     parts = torch.linalg.solve_triangular(factor, (values / sizes)[:, None], upper=False)[:, 0]
-    return parts[factor.diagonal().square() > 1e-7]
+    return parts.masked_fill(factor.diagonal().square() < 1e-7, math.nan)
 
 
-def _smooth(fit: Fit, placed: list[Placed], index: Tensor, meat: Tensor, edf: float) -> TermTest:
+def _running_sums(score: Tensor, covariances: list[Tensor], chosen: Tensor) -> np.ndarray:
+    """Chi-squared on 1, 2, ... df: at each, the smallest that any of the covariances gives."""
+    parts = torch.stack([_whitened(score[chosen], c[chosen][:, chosen]) for c in covariances])
+    return parts[:, ~parts.isnan().any(0)].square().cumsum(1).amin(0).numpy()
+
+
+def _smooth(fit: Fit, placed: list[Placed], index: Tensor, covariances: list[Tensor], edf: float) -> TermTest:
     """Neyman's smooth test on the leading 1, 3, 7, ... columns, adjusted for taking the best."""
     estimate = fit.estimate
-    factor = cholesky(estimate.covariance[index][:, index])[0]
-    score = solve(factor, estimate.theta[index])
-    profile = torch.cholesky_solve(estimate.covariance[index], factor)
-    others = estimate.precision.index_fill(0, index, 0.0)
-    covariance = profile @ meat @ profile.T + (profile * others) @ profile.T
-
+    score = solve(cholesky(estimate.covariance[index][:, index])[0], estimate.theta[index])
     smooths = [(p.term, p.span) for p in placed if isinstance(p.term, Smooth)]
     learnt = sum(term.width - len(term.own) for term, _ in smooths)
-    fixed = slice(len(index) - learnt)
-    sums = _whitened(score[fixed], covariance[fixed, fixed]).square().cumsum(0).numpy()
+    sums = _running_sums(score, covariances, torch.arange(len(index) - learnt))
     if not len(sums):
         return TermTest(edf)
     first = len(placed) * max((len(term.margins) for term, _ in smooths), default=1)
@@ -115,7 +144,7 @@ def _smooth(fit: Fit, placed: list[Placed], index: Tensor, meat: Tensor, edf: fl
         if isinstance(term.learnt, Units):
             count, start = len(term.learnt.forms), span.start + len(term.own)
             own = ((index >= start) & (index < start + count)).nonzero()[:, 0]
-            statistic = float(_whitened(score[own], covariance[own][:, own]).square().sum())
+            statistic = float(_running_sums(score, covariances, own).max(initial=0))
             pvalue = float(special.chdtrc(count, statistic)) * len(placed) * _SEARCHED**count
             if pvalue < best.pvalue:
                 best = TermTest(edf, statistic, float(count), pvalue)
@@ -144,10 +173,7 @@ def smallest_of_nested(pvalue: float, ranks: list[int]) -> float:
 def _variance_component(fit: Fit, index: Tensor, information: Tensor, edf: float) -> TermTest:
     """The score test that a random effect has no variance, by Satterthwaite's approximation."""
     estimate = fit.estimate
-    others = estimate.active.index_fill(0, index, False).nonzero()[:, 0]
-    factor = cholesky(information[others][:, others] + torch.diag(estimate.precision[others]))[0]
-    shared = torch.linalg.solve_triangular(factor, information[others][:, index], upper=False)
-    covariance = information[index][:, index].addmm_(shared.T, shared, alpha=-1)
+    covariance = _profiled(information, estimate, index)
     theta = estimate.theta[index]
     score = covariance @ theta + estimate.precision[index] * theta
     mean, spread = float(covariance.trace()), float(covariance.square().sum())

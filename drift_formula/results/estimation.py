@@ -12,9 +12,9 @@ from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.fitting.assembly import assemble
 from drift_formula.fitting.checks import warn_of_convergence, warn_of_ties
 from drift_formula.fitting.recipe import Recipe, fit_by_adam
-from drift_formula.fitting.robust import sandwich, score_covariance
+from drift_formula.fitting.robust import expected_information, sandwich, score_covariance
 from drift_formula.fitting.stages import fit_by_newton
-from drift_formula.inference.significance import examine_terms
+from drift_formula.inference.significance import ScoreSpreads, examine_terms
 from drift_formula.inference.state import State
 from drift_formula.inference.views import describe_terms
 from drift_formula.progress import progress_bar
@@ -65,18 +65,20 @@ def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
             assembly, found, history = fit_by_adam(assembly, recipe, generator, bar.update)
         else:
             assembly, found = fit_by_newton(assembly, generator, bar.update)
-        information = meat = found.information
-        assert information is not None and meat is not None
-        fit = assembly.fitted(replace(found, information=None), options.method)
+        fit, meat = assembly.fitted(replace(found, information=None), options.method), None
         if options.cov_type != "nonrobust":
             meat = score_covariance(assembly.problem, found, clusters)
             fit = replace(fit, robust=sandwich(found, meat))
+        assert found.information is not None
+        spreads = ScoreSpreads(found.information, expected_information(assembly, found), meat)
         del assembly
-        tests = examine_terms(fit, information, meat)
+        tests = examine_terms(fit, spreads)
     warn_of_convergence(fit)
+    views = describe_terms(sample)
+    tests = {label: tests[label] for label in (*views, *tests) if label in tests}
     counts = _count_rows(sample) | {"Clusters": 0.0 if clusters is None else clusters.max() + 1.0}
     return State(
-        fit, sample.encoder, describe_terms(sample), tests, counts, options.keywords(), history
+        fit, sample.encoder, views, tests, counts, options.keywords(), history
     )
 
 

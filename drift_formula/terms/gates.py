@@ -20,6 +20,8 @@ from drift_formula.terms.cells import occupied
 from drift_formula.terms.inputs import Inputs
 from drift_formula.terms.term import factor
 
+_MOST_GATES = 24
+
 
 class Gates:
     """``smooth`` gates tie their flows' levels together as well as their shapes."""
@@ -101,11 +103,12 @@ class Joint(Gates):
     @classmethod
     def learn(cls, label: str, arguments: tuple[str, ...], rows: Dataset) -> "Joint":
         inputs = Inputs.learn(arguments, rows)
+        most = min(max(1 + 8 * len(arguments), int(rows.weights.sum() ** (1 / 3))), _MOST_GATES)
         # Rounding to a lattice makes the choice independent of the order of the rows.
-        points = real(np.unique(np.floor(inputs(rows).numpy() * 16 + 0.501) / 16, axis=0))
+        points = real(np.unique(np.floor(inputs(rows).numpy() * 128 + 0.501) / 128, axis=0))
         chosen = [0]
         nearest = (points - points[0]).norm(dim=1)
-        while len(chosen) < min(1 + 8 * len(arguments), 20) and nearest.max() > 0:
+        while len(chosen) < most and nearest.max() > 0:
             chosen.append(int(nearest.argmax()))
             nearest = nearest.minimum((points - points[chosen[-1]]).norm(dim=1))
         centres = points[chosen]

@@ -9,6 +9,8 @@ from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.engine.axis import Axis, tally
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL, real, whole
+from drift_formula.exceptions import DataError
+from drift_formula.limits import MAX_INPUTS, check_cells
 from drift_formula.records import record
 from drift_formula.terms.term import factor, numbers
 
@@ -30,6 +32,13 @@ class Inputs:
             # A ruler of few marks does not carry the sample's noise into the network.
             return Axis(fine.centre, fine.spread, fine.at(torch.linspace(0, 1, 7, dtype=REAL)))
 
+        levels = [len(v.levels) if isinstance(v, Factor) else 1 for v in map(rows.variables.get, arguments)]
+        if sum(levels) > MAX_INPUTS:
+            raise DataError(
+                f"A network of {', '.join(arguments)} would have {sum(levels):,} inputs, one for each "
+                f"number or level, and the limit is {MAX_INPUTS:,}. Use re() for a large factor."
+            )
+        check_cells(len(rows), sum(levels), f"A network of {', '.join(arguments)}")
         return cls(arguments, tuple(axis(rows.variables[name]) for name in arguments))
 
     def __call__(self, rows: Dataset) -> Tensor:

@@ -104,6 +104,22 @@ def response_bounds(rows: Dataset) -> Bounds:
     return Bounds.of(real(response.lower), real(response.upper), entry)
 
 
+def rounding_variance(flow: Flow, bounds: Bounds, rows: Dataset) -> Tensor | None:
+    """Each repeated exact value as uniform over the gap to its nearest neighbour, in units of u."""
+    exact = (bounds.kind == EXACT).numpy()
+    u = flow.standardise(bounds.points["first"]).numpy()[exact]
+    distinct, index = np.unique(u, return_inverse=True)
+    counts = np.bincount(index, rows.weights[exact])
+    if len(distinct) < 2 or counts.max() <= 2:
+        return None
+    gaps = np.diff(distinct)
+    nearest = np.minimum(np.append(gaps, np.inf), np.append(np.inf, gaps))
+    variances = np.zeros(len(rows))
+    # A pair may be chance, and a lone value in a thin tail has a wide gap that is no rounding.
+    variances[exact] = (nearest**2 / 12 * np.clip(1 - 2 / counts, 0, 1))[index]
+    return real(variances)
+
+
 def _bernstein(model: ModelSpec, axis: Axis, ends: tuple[float, float], size: int) -> Shape:
     return Bernstein(model.order or size + size // 4, ends)
 
@@ -179,7 +195,11 @@ def learn_reference(
         axis = Axis.of(distinct, counts)
     u = axis.standardise(real(distinct))
     low, high = np.interp([0.002, 0.998], ranks, u.numpy()) if len(distinct) > 1 else axis.ends
-    size = min(max(8, 200 // count), 24 if weights.sum() > 150 else 12, max(len(distinct), 3))
+    size = min(
+        max(8, (200 if len(rows) <= EXACT_ROWS else 400) // count),
+        24 if weights.sum() > 150 else 12,
+        max(len(distinct), 3),
+    )
     shape = SHAPES[model.flow](model, axis, (float(low), float(high)), size)
     if isinstance(support, Levels) and not fixed:
         shape = Thresholds(support.count - 1, axis.ends)

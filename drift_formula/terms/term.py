@@ -85,7 +85,9 @@ def mean_and_sd(values: Tensor, weights: np.ndarray) -> tuple[Tensor, Tensor]:
     """Of each column. A constant one gets its exact value and an sd of 1."""
     shares = real(weights / weights.sum())
     mean = values[0] + shares @ (values - values[0])
-    sd = (shares @ (values - mean).square()).sqrt()
+    deviations = values - mean
+    size = deviations.abs().amax(0).clamp(min=1e-300)  # squares of 1e200 would overflow
+    sd = size * (shares @ deviations.div_(size).square_()).sqrt()
     return mean, sd.masked_fill(sd <= 1e-14 * mean.abs(), 1.0)
 
 
