@@ -56,7 +56,7 @@ _DISTRICT_EFFECTS = 0.35 * np.sin(_ORDER**2)
 def _boundary(angle: np.ndarray) -> np.ndarray:
     """The distance from the centre to the city's edge."""
     waves = ((0.13, 2, 1.2), (0.12, 3, 0.5), (0.08, 5, 2.0), (0.04, 9, 0.0))
-    return 1 + sum(size * np.sin(turns * angle + phase) for size, turns, phase in waves)
+    return 1 + np.sum([size * np.sin(turns * angle + phase) for size, turns, phase in waves], 0)
 
 
 def simulate_fire_calls(n: int = 5000, seed: int = 0) -> pd.DataFrame:

@@ -90,7 +90,7 @@ def fit_groups(
         raise DataError("by= takes the name of a column, or a list of names.")
     frame = as_frame(data)
     keys = pd.DataFrame({name: raw_column(frame, name).array for name in names})
-    recipe = plan(formula, hide_from_dot(frame, list(keys)), family, weights, time, context)
+    recipe = plan(formula, hide_from_dot(frame, names), family, weights, time, context)
     if ungrouped := int(keys.isna().any(axis=1).sum()):
         if ungrouped == len(keys):
             raise DataError(f"Every row has a missing value in by={by!r}.")
@@ -122,4 +122,5 @@ def hide_from_dot(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
     columns = [name for name in dict.fromkeys(names) if name in frame.columns]
     if not columns:
         return frame
-    return frame.rename_axis(index=dict.fromkeys(columns)).set_index(columns, append=True)
+    levels = [None if name in columns else name for name in frame.index.names]
+    return frame.set_axis(frame.index.set_names(levels)).set_index(columns, append=True)

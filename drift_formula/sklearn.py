@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from drift_formula.compare.outcomes import response_of
 from drift_formula.data import as_frame
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.expressions import bare_name
@@ -94,7 +95,7 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
             return float(np.average(values, weights=sample_weight))
         if y is None:
             rows = self.results_._encoder.encode(frame, response=True)
-            y = rows.spread(rows.response.value)
+            y = rows.spread(response_of(rows).value)
         return float(r2_score(y, self.predict(X), sample_weight=sample_weight))
 
     def __sklearn_tags__(self) -> Any:
@@ -136,7 +137,8 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
         if response.kind != "plain":
             if not (hasattr(y, "columns") or getattr(getattr(y, "dtype", None), "names", None)):
                 raise DataError(f"For {response.label}, y must be a frame with those columns.")
-            return dict(as_frame(y if hasattr(y, "columns") else pd.DataFrame(y)).items())
+            frame = as_frame(y if hasattr(y, "columns") else pd.DataFrame(y))
+            return {name: frame[name] for name in frame.columns}
         name = bare_name(response.arguments[0])
         if name is None:
             raise FormulaError(

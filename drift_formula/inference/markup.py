@@ -45,7 +45,7 @@ def _character(character: str) -> str:
         return _SYMBOLS[character]
     if " " <= character <= "~" or character in _BUILT_IN:
         return character
-    letter, *marks = unicodedata.normalize("NFD", character)
+    letter, *marks = list(unicodedata.normalize("NFD", character))
     if letter.isascii() and letter.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:
         return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
     return _GREEK.get(character, f"{{[}}U+{ord(character):04X}{{]}}")

@@ -13,6 +13,7 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from numbers import Real
+from typing import Any
 
 import pandas as pd
 from statsmodels.iolib.summary import Summary
@@ -47,7 +48,7 @@ def _format_statistic(value: float) -> str:
 
 
 def _cells(name: str, column: pd.Series) -> list[str]:
-    form: Callable[[float], str] = format_number
+    form: Callable[[Any], str] = format_number
     if name in _P_VALUES:
         form = _format_p_value
     elif pd.api.types.is_integer_dtype(column) or pd.api.types.is_bool_dtype(column):
@@ -267,6 +268,9 @@ def _wrap(text: str, width: int, first: str = "", rest: str = "  ") -> list[str]
 
 class _Summary(Summary):
     """A statsmodels summary whose notes, in ``extra_txt``, are one to a line."""
+
+    def __repr__(self) -> str:
+        return self.as_text()
 
     def _notes(self) -> list[str]:
         return (self.extra_txt or "").splitlines()

@@ -45,7 +45,8 @@ class ColumnView:
         """The distinct values, or this many points across the range."""
         if not self.continuous:
             return self.values
-        return (np.geomspace if self.logarithmic else np.linspace)(*self.values, count)
+        low, high = self.values
+        return (np.geomspace if self.logarithmic else np.linspace)(low, high, count)
 
     def typical(self) -> np.ndarray:
         """The median node, or the commonest value, in an array of one."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import linalg
@@ -43,7 +44,7 @@ def least_squares(
     # Centring keeps a column that lies far from zero, such as a date, apart from the intercept.
     centre = np.append(weights @ design, weights @ response) / nobs * intercept
     centre[0] = 0.0
-    triangle = np.empty((0, len(centre)))
+    triangle: Any = np.empty((0, len(centre)))
     for rows in chunks(len(design)):
         block = np.column_stack([design[rows], response[rows]]) - centre
         block *= np.sqrt(weights[rows, None])

@@ -33,8 +33,14 @@ def plot_coefficients(
     handles, names = axes[0].get_legend_handles_labels()
     if ax is None:
         columns = 3 if figure.get_figwidth() > style.PANEL[0] else 2
-        place = "outside lower center"
-        figure.legend(handles, names, loc=place, ncols=columns, frameon=False, fontsize="small")
+        figure.legend(
+            handles,
+            names,
+            loc="outside lower center",
+            ncols=columns,
+            frameon=False,
+            fontsize="small",
+        )
     else:
         style.legend(axes[0], handles, names)
     return figure
@@ -56,7 +62,8 @@ def _chosen(spreads: Sequence[CoefficientSpread], terms: str | Sequence[str] | N
 def _draw_cloud(ax: Axes, spreads: Sequence[CoefficientSpread], ranges: np.ndarray) -> None:
     (spread,), ((estimate, lowest, highest),) = spreads, ranges
     opacity = 0.3 + 0.7 * np.sqrt(spread.shares / spread.shares.max())
-    ax.scatter(*spread.points.T, s=7, color=LOCAL, alpha=opacity, linewidths=0, zorder=3)
+    x, y = spread.points.T
+    ax.scatter(x, y, s=7, color=LOCAL, alpha=opacity, linewidths=0, zorder=3)
     # A legend would take its opacity from the first point.
     ax.plot([], [], "o", color=LOCAL, markersize=4, label="local coefficient")
     ax.axhline(estimate, color=OLS, linestyle="--", linewidth=1.2, label="OLS estimate", zorder=4)

@@ -6,6 +6,7 @@ they are standard normal for every kind of response, and one set of plots serves
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,7 +29,7 @@ from drift_formula.plots.covariates import (
 _MOST_ROWS = 200_000
 _MOST_POINTS = 2_000
 _MOST_COVARIATES = 14
-_BAND = {"color": "0.87", "linewidth": 0}
+_BAND: dict[str, Any] = {"color": "0.87", "linewidth": 0}
 _Z = special.ndtri(0.975)
 
 

@@ -214,8 +214,7 @@ def _ridgeline(ax: Axes, results: Results, rows: Rows, y: np.ndarray) -> None:
     colours = style.colours(len(heights), ordered=True)
     for row in reversed(range(len(heights))):
         depth, top = 3 - row / len(heights), row + heights[row]
-        fill = {"facecolor": colours[row], "alpha": 0.75, "linewidth": 0}
-        ax.fill_between(y, row, top, zorder=depth, **fill)
+        ax.fill_between(y, row, top, zorder=depth, facecolor=colours[row], alpha=0.75, lw=0)
         ax.plot(y, top, color="0.15", linewidth=0.6, zorder=depth)
     ticks = range(0, len(heights), 2 if rows.continuous else 1 + len(heights) // marks.MOST_NAMES)
     ax.set_yticks(ticks, [style.plain(rows.names[row]) for row in ticks])

@@ -50,7 +50,7 @@ def value_name(value: object) -> str:
     if isinstance(value, pd.Timedelta):
         return f"{value / pd.Timedelta(days=1):.4g} days"
     if isinstance(value, float | np.floating):
-        return f"{value:.0f}" if 1e3 <= abs(value) < 1e15 else f"{value:.4g}"
+        return f"{value:.0f}" if 1e3 <= abs(float(value)) < 1e15 else f"{value:.4g}"
     return str(value)
 
 

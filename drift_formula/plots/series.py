@@ -3,6 +3,7 @@
 from typing import Any
 
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -17,7 +18,7 @@ def plot_forecast(forecast: Any, ax: style.AxesLike = None) -> Figure:
     past, x = forecast.history, marks.positions(forecast.paths.index)
     # A single step would be a line and a fan of no width.
     marker = "o" if len(x) == 1 else ""
-    handles = [
+    handles: list[Artist] = [
         *panel.plot(marks.positions(past.index), past.to_numpy(), color="0.15", linewidth=1.1),
         *panel.plot(x, forecast.quantiles([0.5]).to_numpy(), color="#003A5C", marker=marker),
     ]
@@ -48,7 +49,7 @@ def plot_history(history: pd.DataFrame, ax: style.AxesLike = None) -> Figure:
         for name, colour, dashes in zip(names, style.PALETTE, style.LINES, strict=False)
     ]
     if "validation" in losses:
-        best = losses["validation"].idxmin()
+        best = losses.index[int(losses["validation"].argmin())]
         handles.append(panel.axvline(best, color=style.GREY, linewidth=0.8, linestyle=":"))
         names.append(f"best epoch, {best}")
     panel.xaxis.set_major_locator(MaxNLocator(integer=True))

@@ -71,7 +71,8 @@ def _draw_map(
     if names[0].startswith(("lon", "lng")) and names[1].startswith("lat") and abs(y).max() <= 90:
         ax.set_aspect(1 / np.cos(np.radians(y.mean())))
     sides = zip("xy", nodes, logarithmic, strict=True)
-    label(ax, *(mark_axis(ax, *side) for side in sides), title)
+    across, up = (mark_axis(ax, *side) for side in sides)
+    label(ax, across, up, title)
     bar = ax.figure.colorbar(mesh, cax=ax.inset_axes((1.03, 0, 0.04, 1)))
     bar.set_label(wrapped(scale, 36))
     bar.ax.tick_params(labelsize="small")

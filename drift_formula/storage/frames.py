@@ -52,12 +52,12 @@ def split_index(index: pd.Index) -> list[Any]:
     step = index.freq if isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex) else None
     # A frequency with its own holidays has no name to be rebuilt from.
     named = step is not None and to_offset(step.freqstr) == step
-    return [index.name, split_column(index), index.freqstr if named else None]
+    return [index.name, split_column(index), step.freqstr if step is not None and named else None]
 
 
 def join_index(name: Any, column: Column, frequency: str | None) -> pd.Index:
     values = join_column(column)
-    index = pd.Index(values, dtype=values.dtype, tupleize_cols=False).set_names([name])
+    index: Any = pd.Index(values, dtype=values.dtype, tupleize_cols=False).set_names([name])
     return type(index)(index, freq=frequency) if frequency else index
 
 

@@ -30,8 +30,8 @@ def fit(name, formula, data=ROWS, uncertainty=False, **options):
 
 
 def slope_of_z(fitted, encoder):
-    rows = encoder.encode_term("location", "z", pd.DataFrame({"z": [1.0]}))
-    return np.concatenate(fitted.effects.of_term("z", rows))
+    rows = encoder.encode_term("location", "z", pd.DataFrame({"z": [0.0, 1.0]}))
+    return np.array(fitted.effects.of_term("z", rows, contrast=True))[:, 1]
 
 
 @pytest.mark.parametrize(

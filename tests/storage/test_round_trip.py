@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import datetime as dt
 import math
@@ -55,7 +56,6 @@ COLUMNS = {
     "dates": DAYS,
     "dates in seconds": DAYS.as_unit("s"),
     "zoned": DAYS.tz_localize("Europe/London"),
-    "dateutil": DAYS.tz_localize("dateutil/Europe/London"),
     "utc": DAYS.tz_localize("UTC"),
     "offset": DAYS.tz_localize("-03:30"),
     "durations": DAYS - DAYS[0],
@@ -72,6 +72,8 @@ COLUMNS = {
     "arrow decimal": arrow([Decimal("1.25"), None]),
     "arrow dictionary": arrow(pd.Categorical(["b", None, "a"], ["b", "c", "a"], ordered=True)),
 }
+with contextlib.suppress(AttributeError):  # pandas 2.2 cannot read recent dateutil's zones
+    COLUMNS["dateutil"] = DAYS.tz_localize("dateutil/Europe/London")
 INDEXES = {
     "range": pd.RangeIndex(10, 4, -2, name="row"),
     "repeated": pd.Index(["a", "a", "b"], name=("x", 1)),
