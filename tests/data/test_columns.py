@@ -45,7 +45,6 @@ DATES = {
 }
 ZONED = {
     "named": lambda d: d.dt.tz_convert("Europe/London"),
-    "dateutil": lambda d: d.dt.tz_convert("dateutil/Asia/Tokyo"),
     "fixed": lambda d: d.dt.tz_convert(datetime.timezone(datetime.timedelta(hours=5.5))),
     "arrow": lambda d: d.astype(pd.ArrowDtype(pa.timestamp("us", "Europe/Paris"))),
     "text": lambda d: d.dt.strftime("%Y-%m-%dT%H:%M:%SZ"),

@@ -22,7 +22,6 @@ REGULAR = {
     "mid-month": pd.date_range("2021-01-01", periods=33, freq="MS") + pd.Timedelta(days=14),
     "days over summer time": DAILY.tz_localize("Europe/London"),
     "days into summer time": pd.date_range(end="2021-03-29", periods=33, tz="Europe/London"),
-    "dateutil zone": DAILY.tz_localize("dateutil/Europe/London"),
     "hours out of summer time": pd.date_range("2021-10-29 19:00", None, 33, "h", "Europe/London"),
     "durations": pd.to_timedelta(np.arange(33), unit="h"),
     "years": pd.Index(np.arange(1990, 2023)),
@@ -43,6 +42,13 @@ def test_shuffled_rows_get_their_own_past_and_the_forecast_continues_the_times(t
         assert_array_equal(sample.rows.variables["lags(y, 2)"], np.c_[y - 1, y - 2])
         assert list(map(str, sample.encoder.tail.future_index(3))) == list(map(str, times[30:]))
     assert_array_equal(shuffled.encoder.encode(series(times)[-4:]).kept, [2, 3])
+
+
+@pytest.mark.skipif(pd.__version__ < "3", reason="pandas 2 itself can fail on dateutil's zones")
+def test_a_zone_from_dateutil_keeps_its_summer_time():
+    data = series(DAILY.tz_localize("dateutil/Europe/London"))
+    tail = prepare(FORMULA, data, time="when").encoder.tail
+    assert str(tail.future_index(1)[0]) == "2021-04-03 00:00:00+01:00"
 
 
 def test_rounded_fractions_of_a_year_are_regular():
