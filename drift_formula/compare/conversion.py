@@ -42,9 +42,15 @@ class Conversion:
         location = results.predict(which="location").to_numpy()[kept]
         knots = np.unique(np.quantile(location, np.linspace(0, 1, KNOTS + 2), method="lower"))[1:-1]
         held = [column[some] for column in _held_fixed(results)]
-        table = np.column_stack([_hinges(location, knots), *held, target])
+        table = np.column_stack([*held, _hinges(location, knots), target])
         table = (table * np.sqrt(weights)[:, None])[np.isfinite(target)]
-        slopes = np.linalg.lstsq(table[:, :-1], table[:, -1], rcond=1e-10)[0][: len(knots) + 1]
+        bent, bent_error = _least_squares(table[:, :-1], table[:, -1])
+        line, line_error = _least_squares(table[:, : len(held) + 1], table[:, -1])
+        # By BIC. What else shapes the rows, such as joint(), is noise that the bends would follow.
+        if bent_error * len(table) ** (len(knots) / len(table)) < line_error:
+            slopes = bent[len(held) :]
+        else:
+            knots, slopes = knots[:0], line[-1:]
         return cls(results._sample.frame.iloc[kept], weights, location, knots, slopes)
 
     def apply(self, results: Any, view: TermView, band: pd.DataFrame) -> pd.DataFrame:
@@ -68,6 +74,11 @@ class Conversion:
 
 def _hinges(x: np.ndarray, knots: np.ndarray) -> np.ndarray:
     return np.column_stack([x, np.maximum(x[:, None] - knots, 0)])
+
+
+def _least_squares(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
+    coefficients = np.linalg.lstsq(x, y, rcond=1e-10)[0]
+    return coefficients, float(np.sum((y - x @ coefficients) ** 2))
 
 
 def _held_fixed(results: Any) -> list[np.ndarray]:

@@ -88,6 +88,8 @@ def _curves(
     marks.keep_curves_legible(ax, pd.concat(values.iloc[rows] for values in term.effects.values()))
     log = term.view.kind != "lags" and term.view.columns[0].logarithmic
     style.label(ax, marks.mark_axis(ax, "x", x, log), overlay.scale, title)
+    if term.view.kind == "lags":
+        ax.locator_params(axis="x", integer=True)
     _legend(ax, term, overlay, looks, without="marker")
 
 

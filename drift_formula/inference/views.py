@@ -20,7 +20,7 @@ CURVE_POINTS = 200
 MASK_CELLS = 64
 _RUG_BINS = 2 * MASK_CELLS - 1
 _LARGEST_GRID = 300_000
-_WITHOUT_VIEW = ("offset", "strata", "joint")
+WITHOUT_VIEW = ("offset", "strata", "joint")
 _LOG = "log(2|10)?"
 
 
@@ -144,7 +144,7 @@ def describe_terms(sample: Sample) -> dict[str, TermView]:
         special = {spec.label: spec for spec in terms.special}
         for label in terms.labels:
             spec = special.get(label) or TermSpec(label, "linear", ())
-            if spec.kind in _WITHOUT_VIEW:
+            if spec.kind in WITHOUT_VIEW:
                 continue
             factors = {
                 expression.strip("`")

@@ -5,7 +5,7 @@ from typing import Any
 
 from drift_formula.exceptions import DataError
 from drift_formula.formula.spelling import listing, suggest
-from drift_formula.inference.views import ColumnView, TermView, describe_column
+from drift_formula.inference.views import WITHOUT_VIEW, ColumnView, TermView, describe_column
 
 # Results sit above this package, which therefore cannot name their class.
 Results = Any
@@ -16,7 +16,8 @@ def unknown(what: str, name: object, known: Iterable[str]) -> ValueError:
     """The error for a name that is not among the known ones."""
     names = list(known)
     hint = suggest(str(name), names)
-    return ValueError(f"There is no {what} {name!r}.{hint} Choose from: {listing(names, 20)}.")
+    choice = f"Choose from: {listing(names, 20)}." if names else "The model has none."
+    return ValueError(f"There is no {what} {name!r}.{hint} {choice}")
 
 
 def chosen_views(results: Results, terms: Terms) -> list[TermView]:
@@ -35,22 +36,32 @@ def chosen_views(results: Results, terms: Terms) -> list[TermView]:
 
 
 def covariates(results: Results) -> dict[str, ColumnView]:
-    """Every raw column that the predictors read in the row itself, so not through ``lags``."""
+    """Every raw column that the predictors read in the row itself, so not through ``lags``.
+
+    Those of ``offset``, ``strata`` and ``joint`` are known only from the training rows.
+    """
     columns: dict[str, ColumnView] = {}
     for view in results._views.values():
         for column in view.columns if view.kind != "lags" else ():
             # A column that any term takes as a factor can only be given its training values.
             if column.name not in columns or not column.continuous:
                 columns[column.name] = column
-    for part in ("location", "scale"):
-        for spec in getattr(results._encoder.formula, part).special:
-            if spec.kind in ("offset", "strata", "joint"):
-                for name in results._encoder.columns(part, spec.label):
-                    if name not in columns:
-                        columns[name], _ = describe_column(
-                            results._sample, name, spec.kind == "strata"
-                        )
+    for name, kind in without_view(results).items() if has_rows(results) else ():
+        if name not in columns:
+            columns[name], _ = describe_column(results._sample, name, kind == "strata")
     return columns
+
+
+def without_view(results: Results) -> dict[str, str]:
+    """The raw columns of terms that have no effect to show, each with its term's kind."""
+    encoder = results._encoder
+    return {
+        name: spec.kind
+        for part in ("location", "scale")
+        for spec in getattr(encoder.formula, part).special
+        if spec.kind in WITHOUT_VIEW
+        for name in encoder.columns(part, spec.label)
+    }
 
 
 def longest_lag(results: Results) -> int:

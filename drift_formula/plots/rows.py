@@ -15,6 +15,7 @@ from drift_formula.plots.covariates import (
     has_rows,
     longest_lag,
     unknown,
+    without_view,
 )
 from drift_formula.plots.marks import value_name
 
@@ -46,7 +47,7 @@ class Rows:
 
 def chosen_rows(results: Results, newdata: object) -> Rows:
     """The caller's rows, or else three training rows that span the predictions."""
-    if newdata is None and not results._views and not covariates(results):
+    if newdata is None and not results._views and not results._encoder.special:
         return Rows(pd.DataFrame(index=[0]), np.array([0]), [""])
     frame = results._sample.frame if newdata is None else as_frame(newdata)
     total, note = len(frame), ""
@@ -94,6 +95,8 @@ def rows_along(results: Results, newdata: object, along: str, steps: int) -> Row
     if longest_lag(results):
         raise ValueError("along= cannot make up the history that lags need. Pass newdata alone.")
     encoder, columns = results._encoder, covariates(results)
+    if along not in columns and along in without_view(results):
+        raise DataError(f"The range of {along!r} is known only to a model saved with data=True.")
     if along not in columns:
         raise unknown("covariate", along, columns)
     given = pd.DataFrame(index=[0]) if newdata is None else as_frame(newdata)
@@ -103,10 +106,9 @@ def rows_along(results: Results, newdata: object, along: str, steps: int) -> Row
         )
     column = columns.pop(along)
     values = column.restore(encoder, _nodes(results, column, steps))
-    held = {
-        name: given[name] if name in given else other.restore(encoder, other.typical())
-        for name, other in columns.items()
-    }
+    held = {name: other.restore(encoder, other.typical()) for name, other in columns.items()}
+    read = [*columns, *without_view(results)]
+    held |= {name: given[name] for name in read if name in given and name != along}
     copies = np.zeros(len(values), dtype=int)
     fixed = {name: one.iloc[copies].reset_index(drop=True) for name, one in held.items()}
     note = ", ".join(f"{name} = {value_name(one.iloc[0])}" for name, one in held.items())

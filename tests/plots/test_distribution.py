@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from drift_formula import DataError, drift
+from drift_formula import DataError, drift, load
 
 
 @pytest.fixture(scope="module")
@@ -114,3 +114,14 @@ def test_a_wrong_request_is_explained_and_leaves_no_figure(normal_fit, options, 
 def test_along_takes_one_row(normal_fit, data):
     with pytest.raises(DataError, match="one row"):
         normal_fit.plot_distribution(data, along="x")
+
+
+def test_a_stratified_model_saved_without_rows_is_drawn_from_new_ones(data, curves, tmp_path):
+    results = drift("y | x + strata(g) ~ boxcox", data).fit()
+    results.save(tmp_path / "model")
+    loaded, row = load(tmp_path / "model"), data[["g"]][:1]
+    own, theirs = (one.plot_distribution(row, along="x").axes[0] for one in (results, loaded))
+    assert_allclose(curves(own)[0].get_ydata(), curves(theirs)[0].get_ydata())
+    assert len(loaded.plot_diagnostics(data).axes) == 3
+    with pytest.raises(ValueError, match="data=True"):
+        loaded.plot_distribution(along="g")
