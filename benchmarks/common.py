@@ -16,6 +16,8 @@ RESULTS = Path(__file__).parent / "results"
 
 LONDON_TIMES = np.arange(1.0, 376.0)
 WINE_FEATURES = ("fixed_acidity", "volatile_acidity", "citric_acid", "residual_sugar", "chlorides")
+COVID_TERMS = "nb(day) + nb(log(population)) + nb(temperature) + nb(humidity) + nb2(latitude, longitude)"
+NEARLY_CONSTANT = (1, 3, 130, 141, 346, 347)
 
 Split = tuple[np.ndarray, np.ndarray]
 
@@ -68,6 +70,18 @@ def london(data: Path) -> pd.DataFrame:
     """The London fires without the four rows of the City of London."""
     frame = read(data, "london_fire")
     return frame[frame["district"] != "City of London"].reset_index(drop=True)
+
+
+def covid(data: Path) -> pd.DataFrame:
+    """County-days, with the ``day`` of the year and the paper's outcome ``y``."""
+    frame = read(data, "covid_us")
+    frame["day"] = pd.to_datetime(frame.pop("date")).dt.dayofyear
+    return frame.assign(y=np.log1p(1000 * frame["new_confirmed"] / frame["population"]))
+
+
+def electricity(data: Path) -> pd.DataFrame:
+    """Each client's first 264 hours: 48 for lags, 192 to fit and 24 to score."""
+    return read(data, "electricity").groupby("client").head(264)
 
 
 def london_brier(distribution: Any, test: pd.DataFrame) -> float:

@@ -108,12 +108,6 @@ def maximise(
         decrement = float(step @ (gradient - precision * theta))
         settled = not len(penalties) or steps > TUNED_STEPS or (tuned and slope < 2 * SETTLED)
 
-        if __import__("os").environ.get("TR"):
-            print(
-                steps,
-                f"{value:.3f} dec {decrement:.2g} len {length} slope {slope:.2g}",
-                strengths.log().numpy().round(1)[-8:],
-            )
         if rough and decrement < tolerance and tuned:
             theta, failure = problem.move(theta, step), ""
             break

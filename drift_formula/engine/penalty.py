@@ -8,6 +8,7 @@ from torch import Tensor
 from drift_formula.records import record
 
 SETTLED = 0.05  # slope of twice the log evidence, per unit of log strength
+STIFFEST = 1e20
 WIDEST = 400  # a penalty on more coefficients than this has a well-determined strength
 
 
@@ -39,23 +40,24 @@ class Penalties:
     """The prior precision is ``strengths @ shapes``, a row of ``shapes`` per penalty.
 
     ``rates`` gives each prior sd, strength^(-1/2), an exponential prior. A rate of 0 leaves the
-    choice to the evidence alone.
+    choice to the evidence alone. No strength passes its entry in ``ceilings``.
     """
 
     shapes: Tensor
     rates: Tensor
+    ceilings: Tensor
 
     def __len__(self) -> int:
         return len(self.rates)
 
     def to(self, device: torch.device) -> "Penalties":
-        return Penalties(self.shapes.to(device), self.rates.to(device))
+        return Penalties(self.shapes.to(device), self.rates.to(device), self.ceilings.to(device))
 
     def initial(self, information: Tensor) -> Tensor:
         """Strengths that leave about a fifth of each penalty's coefficients free."""
         diagonal = information.diagonal().abs().clamp(min=1e-8)
         ratios = [diagonal[shape > 0] / shape[shape > 0] for shape in self.shapes]
-        return diagonal.new_tensor([float(ratio.quantile(0.8)) for ratio in ratios])
+        return diagonal.new_tensor([float(ratio.quantile(0.8)) for ratio in ratios]).minimum(self.ceilings)
 
     def tune(
         self, strengths: Tensor, theta: Tensor, gradient: Tensor, information: Tensor, rounds: int
@@ -76,7 +78,8 @@ class Penalties:
             explained = (1 / precision.clamp(min=1e-300) - variance).clamp(min=0) * (precision > 0)
             freedom = strengths * (self.shapes @ explained) + self.rates / strengths.sqrt()
             size = strengths * (self.shapes @ mode.square())
-            slopes = ((freedom - size) / (1 + 0.02 * size)).abs()
+            rising = (freedom - size) / (1 + 0.02 * size)
+            slopes = rising.abs() * ((rising < 0) | (strengths < self.ceilings))
             slope = float(slopes.max())
             steepest = steepest if done else slope
             if slope < SETTLED:
@@ -84,7 +87,7 @@ class Penalties:
             # A penalty whose coefficients are already held at zero is left where it is.
             ratio = ((freedom + 1e-4) / (size + 1e-4)).clamp(0.05, 20)
             ratio[(slopes < SETTLED / 5) & (ratio > 1.1)] = 1
-            strengths = (strengths * ratio).clamp(1e-12, 1e20)
+            strengths = (strengths * ratio).clamp(min=1e-12).minimum(self.ceilings)
         return strengths, factor, steepest
 
     def widening(self, strengths: Tensor, theta: Tensor, covariance: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from drift_formula.engine.design import Columns, Design
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.likelihood import Bounds
 from drift_formula.engine.newton import Estimate, Start
-from drift_formula.engine.penalty import Penalties
+from drift_formula.engine.penalty import STIFFEST, Penalties
 from drift_formula.engine.problem import Problem
 from drift_formula.fitting.fit import PARTS, Fit
 from drift_formula.formula.models import ModelSpec
@@ -52,6 +52,9 @@ GATES: dict[str, Callable[[str, tuple[str, ...], Dataset], Gates]] = {
 # The rate of the exponential prior on the size of each penalised effect. Chance patterns cost
 # far more in log sigma than in the location, so the scale is shrunk harder.
 RATES = {"location": 0.0, "scale": 10.0}
+# The most smoothing of a free flow, which leaves it about six degrees of freedom. The evidence
+# often asks for a near-Weibull baseline, whose coefficients stray from the partial likelihood's.
+FREE_FLOW = 0.05
 
 
 @dataclass(frozen=True)
@@ -112,8 +115,10 @@ class Assembly:
     @cached_property
     def penalties(self) -> Penalties:
         rates = [RATES[part] for part, _, block, _ in self.each() for _ in block.term.penalties]
-        rates += [0.0] * len(self.laid.penalties)
-        return Penalties(torch.block_diag(*self._shapes()), torch.tensor(rates, dtype=REAL))
+        free = self.model.free_flow and not any(g.smooth for g in self.laid.reference.gates)
+        flow = [FREE_FLOW if free else STIFFEST] * len(self.laid.penalties)
+        ceilings = real([STIFFEST] * len(rates) + flow)
+        return Penalties(torch.block_diag(*self._shapes()), real(rates + [0.0] * len(flow)), ceilings)
 
     def start(self) -> Start:
         """No effects, and a flow that matches the response."""

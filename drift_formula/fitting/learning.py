@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.adam import Adam, EarlyStopping
-from drift_formula.engine.penalty import Penalties, cholesky, solve
+from drift_formula.engine.penalty import STIFFEST, Penalties, cholesky, solve
 from drift_formula.terms.cells import Cells
 from drift_formula.terms.features import HiddenLayer, NetworkFeatures
 from drift_formula.terms.smooth import Learnt, Smooth
@@ -50,7 +50,7 @@ class Working:
             table.T @ (table * self.information[:, None]) + torch.diag(ridge),
             self.pull @ table,
         )
-        penalties = Penalties(shapes, self.penalties.rates)
+        penalties = replace(self.penalties, shapes=shapes)
         strengths, factor, _ = penalties.tune(strengths, 0 * pull, pull, gram, rounds)
         coefficients, precision = solve(factor, pull), strengths @ shapes
         fit = float(pull @ coefficients) / 2
@@ -133,7 +133,7 @@ def _working(
     fixed = replace(term, learnt=None, overlap=term.overlap[:, : len(term.own)])
     own, lower = fixed.raw(coarse.points)
     shapes = torch.nn.functional.pad(fixed.penalties, (0, lower.shape[1]))
-    penalties = Penalties(shapes, torch.full_like(shapes[:, 0], rate))
+    penalties = Penalties(shapes, *(torch.full_like(shapes[:, 0], v) for v in (rate, STIFFEST)))
     pull = total(gradient) + summed * effect
     return Working(
         coarse.points, summed, pull, effect, moments, torch.cat([own, lower], 1), penalties

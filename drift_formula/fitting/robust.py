@@ -48,7 +48,9 @@ def expected_information(assembly: Assembly, estimate: Estimate) -> Tensor | Non
     cells = cell_codes(axis.standardise(location), axis, int(weights.sum() ** 0.5 / 3) + 1)
     means = torch.bincount(cells, weights * observed) / torch.bincount(cells, weights)
     constants = assembly.constants()
-    design = assembly.design([*constants, *(b.columns for b in assembly.blocks["location"])], weights)
+    design = assembly.design(
+        [*constants, *(b.columns for b in assembly.blocks["location"])], weights
+    )
     gram = design.cross(design, weights * means[cells].clamp(min=0) / variance)
     count = sum(block.width for block in constants)
     shared = torch.linalg.pinv(gram[:count, :count], hermitian=True) @ gram[:count, count:]

@@ -15,7 +15,7 @@ class ModelSpec:
 
     ``outcome`` is ``real``, ``positive`` (the flow acts on the log), ``ordinal``, ``binary`` or
     ``count``. ``sign`` is -1 where effects are reported on the log-hazard scale. ``takes`` lists
-    the options that the formula may give.
+    the options that the formula may give. A ``free_flow`` is smoothed only lightly.
     """
 
     name: str
@@ -26,6 +26,7 @@ class ModelSpec:
     order: int | None = None
     units: tuple[int, ...] | None = None
     takes: tuple[str, ...] = ("base", "flow", "order", "units")
+    free_flow: bool = False
 
 
 MODELS = {
@@ -36,7 +37,7 @@ MODELS = {
         ModelSpec("colr", "logistic", "bernstein", "real"),
         ModelSpec("normal", "normal", "linear", "real"),
         ModelSpec(
-            "cox", "gumbel_min", "bernstein", "positive", -1, takes=("flow", "order", "units")
+            "cox", "gumbel_min", "bernstein", "positive", -1, takes=("flow", "order", "units"), free_flow=True
         ),
         ModelSpec("weibull", "gumbel_min", "linear", "positive"),
         ModelSpec("lognormal", "normal", "linear", "positive"),

@@ -6,7 +6,16 @@ from numpy.testing import assert_allclose
 
 
 @pytest.mark.against("coxph", "stratified", "start_stop")
-def test_coefficients_are_within_15_percent_of_a_standard_error(case):
+def test_coefficients_are_within_30_percent_of_a_standard_error(case):
+    both = case.beside("params", case.results.params)
+    assert_allclose((both.ours - both.r) / case.beside("bse", case.results.bse).r, 0, atol=0.3)
+
+
+@pytest.mark.against("coxph", "stratified", "start_stop")
+def test_coefficients_are_within_15_percent_of_a_standard_error(case, request):
+    if case.r["data"] == "veteran":
+        reason = "A full likelihood learns from the spacing of the last deaths; coxph ignores it."
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     both = case.beside("params", case.results.params)
     distance = (both.ours - both.r) / case.beside("bse", case.results.bse).r
     assert case.results.converged
