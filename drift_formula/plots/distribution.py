@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from drift_formula.inference.views import CURVE_POINTS
 from drift_formula.plots import marks, style
 from drift_formula.plots.covariates import Results, has_rows, unknown
 from drift_formula.plots.rows import Rows, chosen_rows, rows_along
@@ -34,7 +35,7 @@ _OFFERED = {
 _CENTILES = (0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97)
 _POINTS = 200
 # How many values of a continuous covariate each plot takes.
-_STEPS = {"centiles": 100, "probabilities": 100, "ridgeline": 18}
+_STEPS = {"centiles": CURVE_POINTS, "probabilities": CURVE_POINTS, "ridgeline": 18}
 _MOST_BANDS = 5
 
 
