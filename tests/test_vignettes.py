@@ -14,7 +14,7 @@ def check_outputs(notebook):
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         assert cell.execution_count, cell.source
         pictures = sum("image/png" in output.get("data", ()) for output in cell.outputs)
-        assert pictures == len(re.findall(r"\w\.plot(?:_\w+)?\(", cell.source)), cell.source
+        assert pictures == len(re.findall(r"\.plot_\w+\(|\w\.plot\(", cell.source)), cell.source
         assert not [output for output in cell.outputs if output.get("name") == "stderr"]
 
 
