@@ -71,7 +71,9 @@ class Flow:
         for _ in range(polish):
             values, slopes = self.evaluate(u.detach(), weights)
             miss = values - finite
-            u = (u.detach() - miss / slopes.detach().clamp(min=1e-300)).clamp(low, high)
+            change = miss / slopes.detach().clamp(min=1e-300)
+            # The last term is zero, and carries the implicit derivative past the clamp.
+            u = (u - change).detach().clamp(low, high) + (change.detach() - change)
             if not miss.numel() or miss.abs().max() < 1e-7:
                 break
         return torch.where(target.isfinite(), u, target)

@@ -113,7 +113,7 @@ class Penalties:
             prior = 1 + (factors - 1) * strength * shape[own] / precision[own]
             evidence = (mode.square() / held * (1 / gain - 1) - gain.log() + prior.log()).sum(1)
             sd = (strength * factors[:, 0]).rsqrt()
-            decay = rate + 1 / (3 * strength.rsqrt() + 0.3)
+            decay = rate + 1 / (3 * strength.rsqrt() + 2)
             posterior = (0.5 * evidence + sd.log() - decay * sd).softmax(0)
             shifts = mode * (1 / gain - 1)
             spread = (posterior @ (held * (1 / gain - 1))).clamp(min=0)

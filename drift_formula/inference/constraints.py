@@ -12,7 +12,9 @@ def _holder(names: list[str], values: np.ndarray, covariance: np.ndarray) -> Any
     from statsmodels.base.model import LikelihoodModelResults  # slow to import
 
     model = SimpleNamespace(data=SimpleNamespace(cov_names=names, param_names=names))
-    return LikelihoodModelResults(model, values, covariance)
+    holder = LikelihoodModelResults(model, values, covariance)
+    holder.df_resid = np.inf
+    return holder
 
 
 def constrained(method: str, linear: Estimates, constraints: Any, **options: Any) -> Any:

@@ -77,9 +77,7 @@ def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
     views = describe_terms(sample)
     tests = {label: tests[label] for label in (*views, *tests) if label in tests}
     counts = _count_rows(sample) | {"Clusters": 0.0 if clusters is None else clusters.max() + 1.0}
-    return State(
-        fit, sample.encoder, views, tests, counts, options.keywords(), history
-    )
+    return State(fit, sample.encoder, views, tests, counts, options.keywords(), history)
 
 
 def _clusters(sample: Sample, column: str) -> np.ndarray:

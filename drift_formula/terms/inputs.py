@@ -32,7 +32,10 @@ class Inputs:
             # A ruler of few marks does not carry the sample's noise into the network.
             return Axis(fine.centre, fine.spread, fine.at(torch.linspace(0, 1, 7, dtype=REAL)))
 
-        levels = [len(v.levels) if isinstance(v, Factor) else 1 for v in map(rows.variables.get, arguments)]
+        levels = [
+            len(v.levels) if isinstance(v, Factor) else 1
+            for v in map(rows.variables.get, arguments)
+        ]
         if sum(levels) > MAX_INPUTS:
             raise DataError(
                 f"A network of {', '.join(arguments)} would have {sum(levels):,} inputs, one for each "

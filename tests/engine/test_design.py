@@ -1,0 +1,49 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+from drift_formula import drift
+from drift_formula.engine.design import Columns, Design
+
+
+def test_products_by_cell_are_those_of_the_dense_matrix():
+    rng, n = np.random.default_rng(0), 300
+
+    def table(cells, width):
+        return torch.tensor(rng.normal(size=(cells, width)))
+
+    def codes(low, high):
+        return torch.tensor(rng.integers(low, high, n))
+
+    blocks = [
+        Columns.of(table(n, 70)),
+        Columns.of(table(5, 2), codes(0, 5)),
+        Columns.of(table(90, 6), codes(0, 90)),
+        Columns.of(table(80, 3), codes(0, 80)),
+        Columns.dummies(codes(-1, 4), 4),
+        Columns.dummies(codes(-1, 60), 60),
+    ]
+    weights = table(n, 1)[:, 0]
+    for left, right in itertools.product(blocks, repeat=2):
+        assert_allclose(
+            left.cross(right, weights), left.dense().T * weights @ right.dense(), atol=1e-10
+        )
+    design, coefficients = Design(tuple(blocks), weights), table(145, 2)
+    assert_allclose(design.times(coefficients), design.dense() @ coefficients, atol=1e-10)
+    assert_allclose(design.transposed_times(weights), weights @ design.dense(), atol=1e-10)
+
+
+def test_gathering_many_rows_into_cells_barely_changes_the_fit():
+    rng, n = np.random.default_rng(0), 20_001
+    x, u, v, z = rng.uniform(size=(4, n))
+    time = rng.weibull(2, n) * np.exp(-(np.sin(6 * x) + u * v + z / 2) / 2)
+    rows = {"time": time, "event": rng.uniform(size=n) < 0.8, "x": x, "u": u, "v": v, "z": z}
+    formula = "Surv(time, event) | z + nb(x) + nb2(u, v) ~ cox"
+    binned = drift(formula, rows).fit()
+    exact = drift(formula, {name: values[1:] for name, values in rows.items()}).fit()
+    assert abs(binned.params["z"] - exact.params["z"]) < 0.1 * exact.bse["z"]
+    assert binned.bse["z"] == pytest.approx(exact.bse["z"], rel=0.005)
+    assert binned.log_score() == pytest.approx(exact.log_score(rows), abs=1e-4)

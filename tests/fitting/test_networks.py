@@ -1,0 +1,76 @@
+"""Terms that are trained by gradient steps: deep, and everything under method="adam"."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+from drift_formula import ConvergenceWarning, DataWarning, drift
+
+
+@pytest.fixture(scope="module")
+def rows():
+    rng, n = np.random.default_rng(0), 1200
+    x, u, v = rng.uniform(-1, 1, (3, n))
+    return pd.DataFrame({"x": x, "u": u, "v": v, "y": 2 * x + 3 * u * v + rng.normal(0, 0.3, n)})
+
+
+def test_deep_finds_an_interaction_and_leaves_the_coefficient_its_meaning(rows):
+    training, test = rows[:800], rows[800:]
+    results = drift("y | x + deep(x, u, v) ~ normal", training).fit()
+    effect = results.partial_effect("deep(x, u, v)", training)["effect"]
+    assert results.log_score(test) > -0.35
+    assert_allclose([effect.mean(), np.cov(effect, training.x)[0, 1]], 0, atol=1e-6)
+    assert_allclose(
+        results.predict(),
+        results.params["Intercept"] + results.params["x"] * training.x + effect,
+        atol=1e-5,
+    )
+    assert results.params["x"] == pytest.approx(np.polyfit(training.x, training.y, 1)[0], abs=0.05)
+    assert "conditional on the network" in " ".join(str(results.summary()).split())
+    assert np.isnan(results.term_tests().pvalue["deep(x, u, v)"])
+    with pytest.warns(DataWarning, match="as given"):
+        results.get_prediction(test)
+
+
+def test_deep_in_the_scale_finds_where_the_noise_is(rows):
+    noisy = rows.assign(
+        y=np.exp(2 * rows.u * rows.v) * np.random.default_rng(1).normal(size=len(rows))
+    )
+    results = drift("y | 1 | deep(u, v, units=(16,), dropout=0.05) ~ normal", noisy).fit()
+    assert np.corrcoef(np.log(results.predict(which="scale")), rows.u * rows.v)[0, 1] > 0.9
+
+
+def test_the_callers_module_is_trained_as_a_copy_and_the_seed_decides(rows):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        net = torch.nn.Sequential(torch.nn.Linear(2, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
+    before, state = net[0].weight.clone(), torch.get_rng_state()
+    model = drift("y | x + deep(u, v, net=net) ~ normal", rows[:300], context={"net": net})
+    first, second = model.fit(), model.fit()
+    assert first.log_score(rows[300:]) > -0.5
+    assert first.llf == second.llf
+    assert torch.equal(net[0].weight, before) and torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_papers_recipe_comes_near_newton_and_keeps_its_best_epoch(simulated):
+    formula = "y | nb(x, units=(64, 64, 32), activation='relu') + g | z ~ drift(units=(10, 10))"
+    model = drift(formula, simulated)
+    results = model.fit(method="adam", learning_rate=0.01, patience=15, validation_split=0.2)
+    assert results.log_score() == pytest.approx(model.fit().log_score(), abs=0.06)
+    assert len(results.history) - results.history["validation"].idxmin() <= 15
+    assert len(results.plot_history().axes) == 1
+    assert "epochs of Adam" in str(results.summary())
+    assert results.partial_effect("x", [0.1, 0.9])["effect"].diff()[1] > 1
+
+
+@pytest.mark.parametrize(
+    "formula",
+    ["Surv(time, event) | nb2(x, z) + strata(g) ~ cox", "grade | x + deep(x, z) + re(site) ~ polr"],
+)
+def test_adam_warns_when_it_runs_out_of_epochs(simulated, formula):
+    with pytest.warns(ConvergenceWarning, match="3 epochs"):
+        results = drift(formula, simulated).fit(method="adam", epochs=3)
+    assert not results.converged
+    assert results.history["training"].is_monotonic_decreasing
