@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 import torch
+from scipy import sparse
 from torch import Tensor
 
 Rows = Tensor | slice
@@ -94,18 +95,20 @@ class Columns:
             return other.cross(self, weights).T
         if self.table is not None and other.index is not None and self.width < other.width:
             return other.cross(self, weights).T
-        source = (
-            torch.arange(len(weights), device=weights.device)
-            if other.index is None
-            else other.index
-        )
-        links = torch.sparse_coo_tensor(
-            torch.stack([self.index, source]),
-            weights,
-            (self.cells, other.cells),
-            check_invariants=False,
-        )
-        return self.contract(links @ other.table)
+        source = other.index
+        if source is None:
+            source = torch.arange(len(weights), device=weights.device)
+        return self.contract(_scatter(self.index, source, weights, self.cells, other.table))
+
+
+def _scatter(target: Tensor, source: Tensor, weights: Tensor, cells: int, table: Tensor) -> Tensor:
+    """For each target cell, the weighted sum of its rows of the table."""
+    shape = cells, len(table)
+    if weights.is_cpu:  # where scipy's sparse product is three times as fast as torch's
+        links = sparse.coo_array((weights.numpy(), (target.numpy(), source.numpy())), shape)
+        return torch.from_numpy(links @ table.numpy())
+    places = torch.stack([target, source])
+    return torch.sparse_coo_tensor(places, weights, shape, check_invariants=False) @ table
 
 
 def _dense_cross(left: Tensor, right: Tensor, weights: Tensor) -> Tensor:

@@ -130,10 +130,8 @@ def maximise(
             break
         theta = problem.move(theta, step * length)
         if restricted and steps <= TUNED_STEPS:
-            root = inverse_root(factor[location, location]) * active[location, None]
-            edf = (active[location] * (1 - root.square().sum(1) * precision[location])).sum()
             # Leverages and sigma feed on each other, so late changes are damped.
-            found = problem.shares(theta, root, float(edf))
+            found = problem.shares(theta, factor[location, location], precision[location], active[location])
             share = found if steps < 6 else (share + found) / 2
 
     root = inverse_root(factor) * active[:, None]

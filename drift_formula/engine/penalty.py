@@ -1,5 +1,6 @@
 """Diagonal Gaussian priors, and the choice of their strengths by marginal likelihood."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -30,8 +31,25 @@ def solve(factor: Tensor, vector: Tensor) -> Tensor:
 
 def inverse_root(factor: Tensor) -> Tensor:
     """The upper triangular R with R R' = (L L')^-1."""
-    identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
-    return torch.linalg.solve_triangular(factor.T, identity, upper=True)
+    if len(factor) <= 256:
+        identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
+        return torch.linalg.solve_triangular(factor.T, identity, upper=True)
+    # By halves, which skips the zeros and so does a third of the work.
+    half = len(factor) // 2
+    root = torch.block_diag(inverse_root(factor[:half, :half]), inverse_root(factor[half:, half:]))
+    right = torch.linalg.solve_triangular(factor[half:, half:], factor[half:, :half], upper=False)
+    root[:half, half:] = -torch.linalg.solve_triangular(factor[:half, :half].T, right.T, upper=True)
+    return root
+
+
+def freedom_left(factor: Tensor, precision: Tensor) -> Tensor:
+    """Each coefficient's effective degrees of freedom, from the penalised information's factor."""
+    own = precision.nonzero()[:, 0]
+    if 4 * len(own) > len(factor):
+        return (1 - inverse_root(factor).square().sum(1) * precision).clamp(min=0)
+    chosen = (torch.arange(len(factor), device=own.device)[:, None] == own).to(factor.dtype)
+    variances = torch.linalg.solve_triangular(factor, chosen, upper=False).square().sum(0)
+    return (1 - chosen @ variances * precision).clamp(min=0)
 
 
 @record("penalties")
@@ -74,8 +92,7 @@ class Penalties:
             if done == rounds or not len(self):
                 break
             mode = theta + solve(factor, gradient - precision * theta)
-            variance = inverse_root(factor).square().sum(1)
-            explained = (1 / precision.clamp(min=1e-300) - variance).clamp(min=0) * (precision > 0)
+            explained = freedom_left(factor, precision) / precision.where(precision > 0, math.inf)
             freedom = strengths * (self.shapes @ explained) + self.rates / strengths.sqrt()
             size = strengths * (self.shapes @ mode.square())
             rising = (freedom - size) / (1 + 0.02 * size)

@@ -13,6 +13,7 @@ from drift_formula.engine.bases import Base
 from drift_formula.engine.design import CHUNK, Design, Rows
 from drift_formula.engine.likelihood import Censoring, Channels, Pairs
 from drift_formula.engine.monotone import Monotone
+from drift_formula.engine.penalty import freedom_left, inverse_root
 
 BATCH = 250_000  # rows differentiated at once, which bounds the memory
 ROW_LEVERAGE = 5000  # beyond this many rows leverages are small, and their mean serves
@@ -157,17 +158,18 @@ class Problem:
             scores[:, flow] = scores[:, flow] @ jacobian
             yield rows, scores
 
-    def shares(self, theta: Tensor, root: Tensor, edf: float) -> Tensor | float:
+    def shares(self, theta: Tensor, factor: Tensor, precision: Tensor, active: Tensor) -> Tensor | float:
         """One less each row's leverage on the location, as the weight of its Jacobian term.
 
         A flexible location leaves residuals that are too small, and sigma or the flow would follow
         them. These weights give the restricted-likelihood equations instead: sum(z^2) equals
-        n - edf, not n. ``root @ root.T`` is the covariance of the location given the rest.
+        n - edf, not n. ``factor`` is that of the location's penalised information.
         """
         total = float(self.weights.sum())
         varies = "scale" in self.designs and self.designs["scale"].width > 1
         if not varies or max(total, len(self)) > ROW_LEVERAGE:
-            return max(1 - edf / total, 0.02)
+            return max(1 - float(freedom_left(factor, precision)[active].sum()) / total, 0.02)
+        root = inverse_root(factor) * active[:, None]
         information = self.row_derivatives(theta)[2]["location", "location"]
         leverage = self.designs["location"].times(root).square().sum(1) * information
         return (1 - leverage).clamp(0.02, 1)

@@ -29,6 +29,8 @@ def summarise(
         logs = linear.log_ratios(fit, estimates, name).table(alpha)
         with np.errstate(over="ignore"):
             ratios = np.exp(logs.iloc[:, [0, 4, 5]]).rename(columns={"coef": name})
+        if name == "time ratio" and not state.encoder.censored:
+            name, ratios = "median ratio", ratios.rename(columns={name: "median ratio"})
         tables.append((f"{name.capitalize()}s", ratios))
     if (cuts := linear.thresholds(fit, state.encoder)) is not None:
         tables.append(("Thresholds", cuts.table(alpha).drop(columns=["z", "P>|z|"])))
