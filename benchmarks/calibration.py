@@ -47,7 +47,9 @@ def simulate(model: str, n: int, seed: int) -> pd.DataFrame:
         censoring = rng.uniform(0, 2.95, n)
         return rows.assign(y=np.minimum(time, censoring), event=1 * (time <= censoring))
     if model == "polr":
-        return rows.assign(y=1 + np.digitize(location + rng.logistic(size=n), [-0.8, 0.3, 1.2, 2.3]))
+        return rows.assign(
+            y=1 + np.digitize(location + rng.logistic(size=n), [-0.8, 0.3, 1.2, 2.3])
+        )
     latent = location + np.exp(log_scale) * rng.normal(size=n)
     return rows.assign(y=latent + np.exp(latent / 2), latent=latent)
 
@@ -77,9 +79,14 @@ def run(model: str, n: int, terms: str, seed: int) -> dict[str, float]:
         return np.asarray((table["lower"] <= truth) & (truth <= table["upper"]))
 
     def band(label: str, truth: pd.Series, **options: bool) -> np.ndarray:
-        return covered(results.partial_effect(label, rows[:300], **options), (truth - truth.mean())[:300])
+        return covered(
+            results.partial_effect(label, rows[:300], **options), (truth - truth.mean())[:300]
+        )
 
-    limits, pvalues = results.conf_int().set_axis(["lower", "upper"], axis=1), results.term_tests()["pvalue"]
+    limits, pvalues = (
+        results.conf_int().set_axis(["lower", "upper"], axis=1),
+        results.term_tests()["pvalue"],
+    )
     truths = effects(rows, n)
     at, survival = true_survival(model, rows[:50], n)
     row = {
@@ -89,7 +96,9 @@ def run(model: str, n: int, terms: str, seed: int) -> dict[str, float]:
         "weak curve": band(names["c"], truths["c"] / unit).mean(),
         "surface": band(names["f, g"], truths["f, g"] / unit).mean(),
         "simultaneous": band(names["a"], truths["a"] / unit, simultaneous=True).all(),
-        "survival": covered(results.get_prediction(rows[:50], "survival", at).summary_frame(), survival.ravel()).mean(),
+        "survival": covered(
+            results.get_prediction(rows[:50], "survival", at).summary_frame(), survival.ravel()
+        ).mean(),
         "null curve": pvalues[names["b"]] < 0.05,
         "null surface": pvalues[names["d, e"]] < 0.05,
         "power": pvalues[names["c"]] < 0.05,

@@ -16,7 +16,9 @@ RESULTS = Path(__file__).parent / "results"
 
 LONDON_TIMES = np.arange(1.0, 376.0)
 WINE_FEATURES = ("fixed_acidity", "volatile_acidity", "citric_acid", "residual_sugar", "chlorides")
-COVID_TERMS = "nb(day) + nb(log(population)) + nb(temperature) + nb(humidity) + nb2(latitude, longitude)"
+COVID_TERMS = (
+    "nb(day) + nb(log(population)) + nb(temperature) + nb(humidity) + nb2(latitude, longitude)"
+)
 NEARLY_CONSTANT = (1, 3, 130, 141, 346, 347)
 
 Split = tuple[np.ndarray, np.ndarray]
@@ -114,7 +116,9 @@ def resume(name: str, tasks: dict[tuple, Callable[[], dict]], keys: list[str]) -
                 row = task()
             row |= {"warnings": len(caught), "cpu_seconds": time.process_time() - start}
             with path.open("a") as file:
-                file.write(json.dumps(dict(zip(keys, key, strict=True)) | row, default=float) + "\n")
+                file.write(
+                    json.dumps(dict(zip(keys, key, strict=True)) | row, default=float) + "\n"
+                )
     done = finished()
     return pd.DataFrame([done[key] for key in tasks])
 

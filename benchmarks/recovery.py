@@ -27,7 +27,11 @@ def run(truth, seed: int) -> dict[str, float]:
     results = drift("y | nb(x) ~ normal", {"x": x, "y": truth(x) + rng.normal(0, 0.5, 1000)}).fit()
     found = results.partial_effect("nb(x)", grid)
     errors = found["effect"] - (truth(grid) - truth(x).mean())
-    return {"rmse": np.sqrt(np.mean(errors**2)), "coverage": np.mean(errors.abs() < 1.96 * found["se"]), "edf": results.term_tests()["edf"].iloc[0]}
+    return {
+        "rmse": np.sqrt(np.mean(errors**2)),
+        "coverage": np.mean(errors.abs() < 1.96 * found["se"]),
+        "edf": results.term_tests()["edf"].iloc[0],
+    }
 
 
 if __name__ == "__main__":

@@ -59,7 +59,9 @@ def table(case: str, data: Path) -> pd.DataFrame:
 
 
 def survival_times(log_hazard: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    times = np.expm1(rng.exponential(size=len(log_hazard)) / np.exp(log_hazard).clip(0.05)) ** (1 / 3)
+    times = np.expm1(rng.exponential(size=len(log_hazard)) / np.exp(log_hazard).clip(0.05)) ** (
+        1 / 3
+    )
     censoring = rng.uniform(0, 4, len(times))
     return {"time": np.minimum(times, censoring), "event": 1 * (times <= censoring)}
 
@@ -176,7 +178,9 @@ def main() -> None:
             found = pd.DataFrame({n: alone(growth, n) for n in sizes}).T
         elif case == "levels":
             terms = {"C(g)": 2000, "re(g)": 3000}
-            found = pd.DataFrame({f"{t}, {n}": alone(many_levels, t, n) for t, n in terms.items()}).T
+            found = pd.DataFrame(
+                {f"{t}, {n}": alone(many_levels, t, n) for t, n in terms.items()}
+            ).T
         else:
             found = side_by_side(case, given.data, given.repeats)
         common.report(found, f"speed_{case}")

@@ -131,7 +131,9 @@ def maximise(
         theta = problem.move(theta, step * length)
         if restricted and steps <= TUNED_STEPS:
             # Leverages and sigma feed on each other, so late changes are damped.
-            found = problem.shares(theta, factor[location, location], precision[location], active[location])
+            found = problem.shares(
+                theta, factor[location, location], precision[location], active[location]
+            )
             share = found if steps < 6 else (share + found) / 2
 
     root = inverse_root(factor) * active[:, None]

@@ -75,7 +75,9 @@ class Penalties:
         """Strengths that leave about a fifth of each penalty's coefficients free."""
         diagonal = information.diagonal().abs().clamp(min=1e-8)
         ratios = [diagonal[shape > 0] / shape[shape > 0] for shape in self.shapes]
-        return diagonal.new_tensor([float(ratio.quantile(0.8)) for ratio in ratios]).minimum(self.ceilings)
+        return diagonal.new_tensor([float(ratio.quantile(0.8)) for ratio in ratios]).minimum(
+            self.ceilings
+        )
 
     def tune(
         self, strengths: Tensor, theta: Tensor, gradient: Tensor, information: Tensor, rounds: int

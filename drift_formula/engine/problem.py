@@ -158,7 +158,9 @@ class Problem:
             scores[:, flow] = scores[:, flow] @ jacobian
             yield rows, scores
 
-    def shares(self, theta: Tensor, factor: Tensor, precision: Tensor, active: Tensor) -> Tensor | float:
+    def shares(
+        self, theta: Tensor, factor: Tensor, precision: Tensor, active: Tensor
+    ) -> Tensor | float:
         """One less each row's leverage on the location, as the weight of its Jacobian term.
 
         A flexible location leaves residuals that are too small, and sigma or the flow would follow

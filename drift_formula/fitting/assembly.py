@@ -51,7 +51,7 @@ GATES: dict[str, Callable[[str, tuple[str, ...], Dataset], Gates]] = {
 }
 # The rate of the exponential prior on the size of each penalised effect. Chance patterns cost
 # far more in log sigma than in the location, so the scale is shrunk harder.
-RATES = {"location": 0.0, "scale": 10.0}
+RATES = {"location": 0.0, "scale": 1.5}
 # The most smoothing of a free flow, which leaves it about six degrees of freedom. The evidence
 # often asks for a near-Weibull baseline, whose coefficients stray from the partial likelihood's.
 FREE_FLOW = 0.05
@@ -118,7 +118,9 @@ class Assembly:
         free = self.model.free_flow and not any(g.smooth for g in self.laid.reference.gates)
         flow = [FREE_FLOW if free else STIFFEST] * len(self.laid.penalties)
         ceilings = real([STIFFEST] * len(rates) + flow)
-        return Penalties(torch.block_diag(*self._shapes()), real(rates + [0.0] * len(flow)), ceilings)
+        return Penalties(
+            torch.block_diag(*self._shapes()), real(rates + [0.0] * len(flow)), ceilings
+        )
 
     def start(self) -> Start:
         """No effects, and a flow that matches the response."""

@@ -22,7 +22,7 @@ MOST_UNITS = 6
 # By the number of variables: cells along each axis, and the log evidence that a unit must bring.
 # The price covers the search, so that pure noise buys a unit in under 1% of fits.
 CELLS = {1: 1024, 2: 32}
-PRICE = {1: 7.0, 2: 9.0}
+PRICE = {1: 11.0, 2: 12.5}
 
 
 @dataclass(frozen=True)
@@ -247,6 +247,6 @@ def _train_surface(
                 break
             adam.step(each[~held].sum() / initial)
     stopping.restore()
-    if not initial - stopping.best_loss > PRICE[1] / 2:
+    if not initial - stopping.best_loss > PRICE[1] / 3:
         return None
     return replace(surface.map(Tensor.detach), output=size * surface.output.detach())

@@ -37,7 +37,13 @@ MODELS = {
         ModelSpec("colr", "logistic", "bernstein", "real"),
         ModelSpec("normal", "normal", "linear", "real"),
         ModelSpec(
-            "cox", "gumbel_min", "bernstein", "positive", -1, takes=("flow", "order", "units"), free_flow=True
+            "cox",
+            "gumbel_min",
+            "bernstein",
+            "positive",
+            -1,
+            takes=("flow", "order", "units"),
+            free_flow=True,
         ),
         ModelSpec("weibull", "gumbel_min", "linear", "positive"),
         ModelSpec("lognormal", "normal", "linear", "positive"),

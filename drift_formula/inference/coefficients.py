@@ -178,6 +178,17 @@ def log_ratios(fit: Fit, linear: Estimates, name: str) -> Estimates:
     return Estimates(linear.names[rows], values, covariance)
 
 
+def ratios(fit: Fit, encoder: Encoder, linear: Estimates, alpha: float) -> dict[str, pd.DataFrame]:
+    """Each kind of ratio that holds, with its limits."""
+    found = {}
+    for name in ratio_names(fit):
+        logs = log_ratios(fit, linear, name).table(alpha).iloc[:, [0, 4, 5]]
+        shown = "median ratio" if name == "time ratio" and not encoder.censored else name
+        with np.errstate(over="ignore"):
+            found[shown] = logs.set_axis([shown, "lower", "upper"], axis=1).apply(np.exp)
+    return found
+
+
 def effect_scale(fit: Fit, encoder: Encoder, part: str) -> str:
     """What a part's effects are measured in."""
     model, response = fit.model, encoder.formula.response

@@ -1,8 +1,7 @@
 """Paths simulated from a model with lags, each step drawn given the path so far."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,53 +17,6 @@ from drift_formula.inference.distribution import level_numbers
 from drift_formula.limits import MAX_SIMULATED
 from drift_formula.terms.term import take_rows
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Forecast:
-    """Simulated futures, as ``results.forecast`` returns them.
-
-    Attributes
-    ----------
-    paths : DataFrame
-        A row per future time and a column per path.
-    history : Series
-        The last values of the response.
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> from drift_formula import drift
-    >>> data = {"y": np.random.default_rng(0).normal(size=100).cumsum()}
-    >>> drift("y | lags(y, 2) ~ normal", data).fit().forecast(3).quantiles([0.1, 0.9]).shape
-    (3, 2)
-    """
-
-    paths: pd.DataFrame
-    history: pd.Series
-
-    def quantiles(self, at: Sequence[float] = (0.025, 0.1, 0.5, 0.9, 0.975)) -> pd.DataFrame:
-        """A row per future time and a column per probability."""
-        return self.paths.quantile(list(np.atleast_1d(at)), axis="columns").T
-
-    def mean(self) -> pd.Series:
-        """The mean of the paths at each future time."""
-        return self.paths.mean(axis="columns")
-
-    def plot(self, ax: Any = None) -> "Figure":
-        """A fan chart: the history, the median, and the central 50%, 80% and 95%."""
-        from drift_formula.plots import plot_forecast
-
-        return plot_forecast(self, ax)
-
-    def __repr__(self) -> str:
-        return f"Forecast from {self.paths.shape[1]:,} paths\n{self.quantiles()}"
-
-    def _repr_html_(self) -> str:
-        return self.quantiles().to_html(float_format="{:.5g}".format, max_rows=60)
-
 
 def simulate(
     fit: Fit,
@@ -75,7 +27,8 @@ def simulate(
     paths: int,
     seed: int,
     uncertainty: bool,
-) -> Forecast:
+) -> tuple[pd.DataFrame, pd.Series]:
+    """The paths, a column each, and the history that they continue."""
     for name, value in (("steps", steps), ("paths", paths)):
         if not (isinstance(value, int | np.integer) and value > 0):
             raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
@@ -103,7 +56,7 @@ def simulate(
             latest = _lagged(encoder, expression, simulated[step])
             recent[expression] = np.column_stack([latest, past[:, :-1]])
     table = pd.DataFrame(simulated, future.index, pd.RangeIndex(paths, name="path"))
-    return Forecast(table, _history(encoder, sample, steps))
+    return table, _history(encoder, sample, steps)
 
 
 def _one_draw_each(conditional: Conditional) -> Conditional:

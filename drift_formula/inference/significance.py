@@ -26,6 +26,9 @@ from drift_formula.terms.units import Units
 _SEARCHED = 20 * 3000
 _GRID = 1000
 
+# A score vector and its covariance.
+Score = tuple[Tensor, Tensor]
+
 
 @record("term_test")
 @dataclass(frozen=True)
@@ -48,17 +51,20 @@ class ScoreSpreads:
     expected: Tensor | None
     robust: Tensor | None
 
-    def of_term(self, estimate: Estimate, index: Tensor) -> list[Tensor]:
-        """Those for one term's scores, once the other terms have been fitted."""
+    def of_term(self, estimate: Estimate, index: Tensor) -> list[Score]:
+        """One term's score at zero, once the other terms have been fitted, by each estimate."""
+        theta, precision = estimate.theta[index], estimate.precision[index]
+        factor = cholesky(estimate.covariance[index][:, index])[0]
         if self.robust is None:
-            found = [_profiled(self.observed, estimate, index)]
+            covariance = _profiled(self.observed, estimate, index)
         else:
-            factor = cholesky(estimate.covariance[index][:, index])[0]
             profile = torch.cholesky_solve(estimate.covariance[index], factor)
             others = estimate.precision.index_fill(0, index, 0.0)
-            found = [profile @ self.robust @ profile.T + (profile * others) @ profile.T]
+            covariance = profile @ self.robust @ profile.T + (profile * others) @ profile.T
+        found = [(solve(factor, theta), covariance)]
         if self.expected is not None and index[0] < len(self.expected):
-            found.append(_profiled(self.expected, estimate, index))
+            covariance = _profiled(self.expected, estimate, index)
+            found.append((covariance @ theta + precision * theta, covariance))
         return found
 
 
@@ -86,7 +92,7 @@ def examine_terms(fit: Fit, spreads: ScoreSpreads) -> dict[str, TermTest]:
         elif term.kind == "random":
             tests[label] = _variance_component(fit, index, spreads.observed, edf)
         else:
-            tests[label] = _smooth(fit, placed, index, spreads.of_term(estimate, index), edf)
+            tests[label] = _smooth(placed, index, spreads.of_term(estimate, index), edf)
     return tests
 
 
@@ -118,19 +124,17 @@ def _whitened(values: Tensor, covariance: Tensor) -> Tensor:
     return parts.masked_fill(factor.diagonal().square() < 1e-7, math.nan)
 
 
-def _running_sums(score: Tensor, covariances: list[Tensor], chosen: Tensor) -> np.ndarray:
-    """Chi-squared on 1, 2, ... df: at each, the smallest that any of the covariances gives."""
-    parts = torch.stack([_whitened(score[chosen], c[chosen][:, chosen]) for c in covariances])
+def _running_sums(scores: list[Score], chosen: Tensor) -> np.ndarray:
+    """Chi-squared on 1, 2, ... df: at each, the smallest that any of the scores gives."""
+    parts = torch.stack([_whitened(u[chosen], c[chosen][:, chosen]) for u, c in scores])
     return parts[:, ~parts.isnan().any(0)].square().cumsum(1).amin(0).numpy()
 
 
-def _smooth(fit: Fit, placed: list[Placed], index: Tensor, covariances: list[Tensor], edf: float) -> TermTest:
+def _smooth(placed: list[Placed], index: Tensor, scores: list[Score], edf: float) -> TermTest:
     """Neyman's smooth test on the leading 1, 3, 7, ... columns, adjusted for taking the best."""
-    estimate = fit.estimate
-    score = solve(cholesky(estimate.covariance[index][:, index])[0], estimate.theta[index])
     smooths = [(p.term, p.span) for p in placed if isinstance(p.term, Smooth)]
     learnt = sum(term.width - len(term.own) for term, _ in smooths)
-    sums = _running_sums(score, covariances, torch.arange(len(index) - learnt))
+    sums = _running_sums(scores, torch.arange(len(index) - learnt))
     if not len(sums):
         return TermTest(edf)
     first = len(placed) * max((len(term.margins) for term, _ in smooths), default=1)
@@ -144,7 +148,7 @@ def _smooth(fit: Fit, placed: list[Placed], index: Tensor, covariances: list[Ten
         if isinstance(term.learnt, Units):
             count, start = len(term.learnt.forms), span.start + len(term.own)
             own = ((index >= start) & (index < start + count)).nonzero()[:, 0]
-            statistic = float(_running_sums(score, covariances, own).max(initial=0))
+            statistic = float(_running_sums(scores, own).max(initial=0))
             pvalue = float(special.chdtrc(count, statistic)) * len(placed) * _SEARCHED**count
             if pvalue < best.pvalue:
                 best = TermTest(edf, statistic, float(count), pvalue)

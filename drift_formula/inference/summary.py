@@ -25,13 +25,10 @@ def summarise(
 ) -> Summary:
     fit, table = state.fit, estimates.table(alpha)
     tables = [(f"Coefficients ({linear.effect_scale(fit, state.encoder, 'location')})", table)]
-    for name in linear.ratio_names(fit):
-        logs = linear.log_ratios(fit, estimates, name).table(alpha)
-        with np.errstate(over="ignore"):
-            ratios = np.exp(logs.iloc[:, [0, 4, 5]]).rename(columns={"coef": name})
-        if name == "time ratio" and not state.encoder.censored:
-            name, ratios = "median ratio", ratios.rename(columns={name: "median ratio"})
-        tables.append((f"{name.capitalize()}s", ratios))
+    for name, ratios in linear.ratios(fit, state.encoder, estimates, alpha).items():
+        tables.append(
+            (f"{name.capitalize()}s", ratios.set_axis([name, *table.columns[-2:]], axis=1))
+        )
     if (cuts := linear.thresholds(fit, state.encoder)) is not None:
         tables.append(("Thresholds", cuts.table(alpha).drop(columns=["z", "P>|z|"])))
     terms = fit.by_label()
@@ -40,7 +37,7 @@ def summarise(
         for label, test in state.tests.items()
         if terms[label][0].term.kind != "linear" or terms[label][0].term.width > 1
     }
-    tables.append(("Terms", pd.DataFrame(tests).T.rename(columns={"pvalue": "p-value"})))
+    tables.append(("Terms", _whole_df(pd.DataFrame(tests).T).rename(columns={"pvalue": "p-value"})))
     levels = {label: placed[0].term.width for label, placed in terms.items()}
     spread = linear.random_sd(fit).to_frame("std dev")
     tables.append(
@@ -51,6 +48,11 @@ def summarise(
         *((name, format_number(v)) for name, v in criteria.items() if not math.isnan(v)),
     ]
     return make_summary("DRIFT regression results", facts, tables, list(_notes(state, estimates)))
+
+
+def _whole_df(tests: pd.DataFrame) -> pd.DataFrame:
+    whole = "df" in tests and (tests["df"].dropna() % 1 == 0).all()
+    return tests.astype({"df": "Int64"}) if whole else tests
 
 
 def _facts(state: State) -> Iterator[tuple[str, str]]:

@@ -57,6 +57,21 @@ class Estimates(Fitted):
             self._linear.covariance, self._linear.names, self._linear.names, copy=True
         )
 
+    def ratios(self, kind: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
+        """The summary's hazard, odds or time ratios, with their limits ``lower`` and ``upper``.
+
+        ``kind`` chooses where a model has two, as in ``"hazard"`` for ``weibull``.
+        """
+        found = coefficients.ratios(self._fit, self._encoder, self._linear, alpha)
+        for name, table in found.items():
+            if kind in (None, name, name.removesuffix(" ratio")):
+                return table
+        if not found:
+            raise ValueError(
+                "No ratio is constant here: that rules out scale terms and a normal base."
+            )
+        raise ValueError(f"kind={kind!r} does not hold here. This model has: {', '.join(found)}.")
+
     @property
     def thresholds(self) -> pd.Series:
         """The cut-points of ``polr``, for each stratum if there are strata."""

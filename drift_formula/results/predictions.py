@@ -9,10 +9,11 @@ from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference import residuals
 from drift_formula.inference.distribution import Distribution, level_numbers, warn_of_tail
-from drift_formula.inference.forecast import Forecast, simulate
+from drift_formula.inference.forecast import simulate
 from drift_formula.inference.prediction import Prediction
 from drift_formula.inference.quantities import Request
 from drift_formula.results.base import Fitted
+from drift_formula.results.forecast import Forecast
 
 
 class Predictions(Fitted):
@@ -160,6 +161,5 @@ class Predictions(Fitted):
         Forecast
             With ``paths``, ``quantiles()`` and ``plot()``.
         """
-        return simulate(
-            self._fit, self._encoder, self.model._training, steps, newdata, paths, seed, uncertainty
-        )
+        known = self._fit, self._encoder, self.model._training
+        return Forecast(*simulate(*known, steps, newdata, paths, seed, uncertainty))

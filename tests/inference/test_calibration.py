@@ -104,3 +104,12 @@ def test_crossing_hazards_are_blamed_on_their_term():
         .pvalue.gt(0.01)
         .all()
     )
+
+
+def test_an_effect_that_dwarfs_the_noise_is_significant_under_a_learnt_flow():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=200)
+    results = drift(
+        "y | nb(x) ~ drift", {"x": x, "y": np.exp(3 * x + rng.normal(0, 0.01, 200))}
+    ).fit()
+    assert results.term_tests().pvalue["nb(x)"] < 1e-20

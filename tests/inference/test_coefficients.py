@@ -97,6 +97,7 @@ def test_the_summary_shows_the_ratios_that_hold(rows, formula, ratios):
     assert isinstance(summary, Summary)
     assert [table.title for table in summary.tables if table.title.endswith("ratios")] == ratios
     if ratios:
+        assert_allclose(results.ratios().loc["x"].iloc[1:], np.exp(results.conf_int().loc["x"]))
         assert f"{np.exp(results.params['x']):.4f}" in words(results)
     assert ("reference point: z =" in words(results)) == ("| z" in formula)
 
