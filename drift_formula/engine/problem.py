@@ -170,7 +170,9 @@ class Problem:
         total = float(self.weights.sum())
         varies = "scale" in self.designs and self.designs["scale"].width > 1
         if not varies or max(total, len(self)) > ROW_LEVERAGE:
-            return max(1 - float(freedom_left(factor, precision)[active].sum()) / total, 0.02)
+            # The exact rows make up for the censored ones, whose likelihood has no Jacobian.
+            bearing = max(float(self.weights[self.censoring.exact].sum()), 2 * total / 3)
+            return max(1 - float(freedom_left(factor, precision)[active].sum()) / bearing, 0.02)
         root = inverse_root(factor) * active[:, None]
         information = self.row_derivatives(theta)[2]["location", "location"]
         leverage = self.designs["location"].times(root).square().sum(1) * information
