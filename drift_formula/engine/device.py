@@ -23,9 +23,9 @@ def resolve_device(name: str | torch.device | None) -> torch.device:
 
 def real(values: ArrayLike) -> Tensor:
     """A float64 tensor, sharing memory where the array allows it."""
-    return torch.from_numpy(np.require(values, np.float64, "CW"))
+    return torch.from_numpy(np.require(values, np.float64, ["C", "W"]))
 
 
 def whole(values: ArrayLike) -> Tensor:
     """An int64 tensor, sharing memory where the array allows it."""
-    return torch.from_numpy(np.require(values, np.int64, "CW"))
+    return torch.from_numpy(np.require(values, np.int64, ["C", "W"]))

@@ -11,7 +11,7 @@ at an exact value. With z = (h - mu) / sigma at each bound, a row contributes
 
 less log(1 - F(z at entry)) if it is left-truncated. Rows run along the last axis.
 
-At tied values a flexible sigma could shrink without limit. While fitting, such a row has a ``blur``,
+At tied values a flexible sigma could shrink without limit. So in a fit such a row has a ``blur``,
 the variance of its rounding, and loses blur * (slope / sigma)^2 / 2, which bounds its density.
 """
 

@@ -25,14 +25,10 @@ from drift_formula.limits import check_coefficients
 from drift_formula.terms.cells import EXACT_ROWS
 from drift_formula.terms.deep import learn_deep
 from drift_formula.terms.gates import Gates, Joint, Strata
+from drift_formula.terms.laying import LaidReference, learn_reference
 from drift_formula.terms.linear import Intercept, Linear, learn_lags, learn_random, on_rows
 from drift_formula.terms.predictor import Predictor
-from drift_formula.terms.reference import (
-    LaidReference,
-    learn_reference,
-    response_bounds,
-    rounding_variance,
-)
+from drift_formula.terms.reference import response_bounds, rounding_variance
 from drift_formula.terms.smooth import learn_network, learn_spline
 from drift_formula.terms.term import Block, Setting, numbers
 

@@ -47,8 +47,8 @@ def convergence_problem(fit: Fit) -> str:
     ] or escaped
     if named:
         return (
-            f"The likelihood keeps rising as the effect of {', '.join(named)} goes to infinity: the "
-            "response is separated, or a level has no events. No standard error or p-value is "
+            f"The likelihood keeps rising as the effect of {', '.join(named)} goes to infinity: "
+            "the response is separated, or a level has no events. No standard error or p-value is "
             "given there. Merge sparse levels, or shrink them with re()."
         )
     if not estimate.failure:

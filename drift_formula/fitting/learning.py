@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.adam import Adam, EarlyStopping
-from drift_formula.engine.penalty import STIFFEST, Penalties, cholesky, solve
+from drift_formula.engine.penalty import STIFFEST, Penalties, solve
 from drift_formula.terms.cells import Cells
 from drift_formula.terms.features import HiddenLayer, NetworkFeatures
 from drift_formula.terms.smooth import Learnt, Smooth
@@ -88,7 +88,7 @@ def learn_hidden_layer(
     coefficients: Tensor,
     strengths: Tensor,
     rate: float,
-    rows: tuple[Tensor, Tensor, Tensor],
+    rows: tuple[Tensor, ...],
     generator: torch.Generator,
 ) -> Block | None:
     """The block with a learnt hidden layer, or None if its present one serves as well.
@@ -115,7 +115,7 @@ def learn_hidden_layer(
 
 
 def _working(
-    term: Smooth, cells: Cells, effect: Tensor, rate: float, rows: tuple[Tensor, Tensor, Tensor]
+    term: Smooth, cells: Cells, effect: Tensor, rate: float, rows: tuple[Tensor, ...]
 ) -> Working:
     weights, gradient, information = rows
     information = information.clamp(min=1e-12)

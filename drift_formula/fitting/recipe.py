@@ -20,7 +20,7 @@ from drift_formula.fitting.assembly import Assembly
 from drift_formula.fitting.stacking import orthogonalised
 from drift_formula.terms.deep import Deep
 from drift_formula.terms.features import HiddenLayer, NetworkFeatures
-from drift_formula.terms.reference import LaidReference, parametrise
+from drift_formula.terms.laying import LaidReference, parametrise
 from drift_formula.terms.smooth import Smooth
 from drift_formula.terms.surface import Surface
 from drift_formula.terms.term import Block
@@ -68,7 +68,8 @@ def fit_by_adam(
     precision = strengths @ assembly.penalties.shapes
     precision[span] = 0
     theta = start.theta.clone().requires_grad_()
-    shape, positive, tensors = flow.shape, (), [theta]
+    shape, tensors = flow.shape, [theta]
+    positive: tuple[Tensor, ...] = ()
     if isinstance(shape, MonotoneNetwork):
         positive = shape.weights
         tensors += [tensor.requires_grad_() for tensor in (*shape.weights, *shape.biases)]
@@ -130,7 +131,7 @@ def _epochs(
     held = math.ceil(recipe.validation_split * count)
     if held >= count:
         raise DataError(
-            f"validation_split={recipe.validation_split} leaves none of the {count} rows to train on."
+            f"validation_split={recipe.validation_split} leaves none of {count} rows to train on."
         )
     validation, training = torch.randperm(count, generator=generator).split([held, count - held])
     stopping, losses = EarlyStopping(tensors, recipe.patience, tolerance=1e-5), []
@@ -265,7 +266,7 @@ def _conclude(
 def _move_overlap(
     assembly: Assembly, estimate: Estimate, key: tuple[str, int], term: Deep
 ) -> Assembly:
-    """Hand the structured terms their share of a deep network, leaving every prediction as it is."""
+    """Hand the structured terms their share of a deep network, which changes no prediction."""
     part, position = key
     term = orthogonalised(term, assembly, estimate, part)
     assert term.overlap is not None

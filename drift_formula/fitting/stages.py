@@ -65,6 +65,6 @@ def _learn(assembly: Assembly, estimate: Estimate, generator: torch.Generator) -
         strengths = estimate.strengths[assembly.penalties.shapes[:, span].any(1)]
         better = learn_hidden_layer(
             block, estimate.theta[span], strengths, RATES[part], rows[part], generator
-        )  # type: ignore[arg-type]
+        )
         learnt = learnt if better is None else learnt.with_block(part, position, better)
     return learnt

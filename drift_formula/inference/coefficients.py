@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -82,7 +83,7 @@ def response_unit(fit: Fit, part: str) -> float:
 
 
 def coefficients(fit: Fit, encoder: Encoder) -> Estimates:
-    estimate, positions, factors = fit.estimate, [], []
+    estimate, positions, factors = fit.estimate, list[int](), list[float]()
     constants: dict[int, tuple[float, Tensor]] = {}
     for placed in fit.placed():
         term, unit = placed.term, fit.predictors[placed.part].unit
@@ -119,9 +120,7 @@ def thresholds(fit: Fit, encoder: Encoder) -> Estimates | None:
         return None
     table = reference.flow.shape.basis(support.cuts)[0]
     strata = [f"{name}: " for g in reference.gates if isinstance(g, Strata) for name in g.names]
-    names = [
-        f"{s}{a}|{b}" for s in strata or [""] for a, b in zip(levels, levels[1:], strict=False)
-    ]
+    names = [f"{s}{a}|{b}" for s in strata or [""] for a, b in pairwise(levels)]
     theta, flow = fit.estimate.theta, fit.span("flow")
     table = torch.block_diag(*[table] * max(len(strata), 1))
     centre, slopes = origin(fit, "location")

@@ -53,7 +53,7 @@ def expectation(
 
 
 def warn_of_tail(conditional: Conditional, open_ends: tuple[bool, bool]) -> None:
-    """Past the last censoring time the data say nothing, and a mean depends on all that lies there."""
+    """Past the last censoring time the data say nothing, yet a mean depends on what lies there."""
     if not any(open_ends) or not len(conditional):
         return
     flow = conditional.flow
@@ -65,7 +65,7 @@ def warn_of_tail(conditional: Conditional, open_ends: tuple[bool, bool]) -> None
         warn(
             f"The mean rests on the extrapolated tail: in {count:,} of {len(conditional):,} rows, "
             f"over {_TAIL:.0%} of the probability (up to {float(beyond.max()):.0%}) lies past the "
-            "range in which the response was followed. Prefer the median or a survival probability.",
+            "range that was followed up. Prefer the median or a survival probability.",
             DataWarning,
         )
 
@@ -108,7 +108,7 @@ class Distribution:
 
     @property
     def levels(self) -> np.ndarray | None:
-        """The number of each ordinal level: its own if all are rising numbers, else its position."""
+        """Each ordinal level's number: its own if all are rising numbers, else its position."""
         return None if self._levels is None else self._levels.copy()
 
     def _map(

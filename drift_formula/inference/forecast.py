@@ -86,7 +86,7 @@ def _lagged(encoder: Encoder, expression: str, values: np.ndarray) -> np.ndarray
         return values
     if column is None or coded or encoder.reads(expression) != (column,):
         raise FormulaError(
-            f"A forecast cannot get {expression} from simulated values of {response.label}. Lag the "
+            f"A forecast cannot get {expression} from simulations of {response.label}. Lag the "
             "response as it is written, or make it a column and lag functions of that alone."
         )
     return encoder.evaluate(expression, {column: values})

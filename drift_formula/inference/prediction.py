@@ -143,7 +143,7 @@ class Prediction:
     def _linked(self, conditional: Conditional, rows: Dataset) -> tuple[Tensor, Tensor]:
         """The quantity on its link scale and its standard error, each (points, rows)."""
         fit, points, count = self._fit, self._request.points, len(conditional)
-        # Each pair of a point and a row gets parameters of its own, so one pass gives all gradients.
+        # Each pair of a point and a row gets its own parameters, so one pass gives all gradients.
         pairs = conditional.take(torch.arange(count).repeat(len(points)))
         leaves = [pairs.location, pairs.log_scale, pairs.weights.expand(1, len(pairs), -1)]
         with torch.enable_grad():

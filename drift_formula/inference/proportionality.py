@@ -45,7 +45,7 @@ def check_proportionality(fit: Fit, rows: Dataset) -> pd.DataFrame:
     functions = min(support.count - 2, _MOST_CONTRASTS) if isinstance(support, Levels) else 1
     check_coefficients(x.shape[1] * functions, "the test of proportionality")
 
-    # A penalised effect is free to grow under both hypotheses, or its shrinkage would be tested too.
+    # A penalised effect is free to grow under both hypotheses, or its shrinkage would be tested.
     shrunk = [
         fit.by_label()[label][0].term.kind != "linear"
         for label, block in covariates.items()

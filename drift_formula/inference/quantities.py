@@ -23,7 +23,7 @@ Evaluate = Callable[[Conditional, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Quantity:
-    """``value`` gives (points, rows). Its limits are ``restore`` of ``link`` plus or minus a margin.
+    """``value`` gives (points, rows). Its limits are those of ``link``, through ``restore``.
 
     ``takes`` is what ``at`` holds: ``values`` of the response, ``probabilities``, or nothing.
     """
@@ -175,7 +175,7 @@ def level_labels(encoder: Encoder) -> pd.Index:
     if set(levels) <= {"False", "True"}:
         return pd.Index(levels == "True")
     try:
-        numbers = pd.Index(pd.to_numeric(levels))
+        numbers = pd.Index(pd.to_numeric(levels.tolist()))
     except ValueError:
         return levels
     spelt = [f"{number:.15g}" for number in numbers]

@@ -113,7 +113,7 @@ def _likeliest(base: Base, width: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _response(rows: _Rows) -> Tensor:
-    """From the mean, or if censored from the median. A censored row stands at its bound or middle."""
+    """From the mean, or if censored the median. A censored row stands at its bound or middle."""
     conditional, levels = rows.conditional, level_numbers(rows.encoder)
     if conditional.flow.support.discrete:
         value = rows.upper.where(rows.upper.isfinite(), rows.lower + 1)

@@ -98,7 +98,8 @@ def _notes(state: State, estimates: Estimates) -> Iterator[str]:
     ]
     aliased += [p.label for p in fit.placed() if p.term.kind == "smooth" and not p.term.width]
     if aliased:
-        yield f"Not estimable, being constant or collinear with earlier terms: {listing(aliased, 20)}."
+        names = listing(aliased, 20)
+        yield f"Not estimable, being constant or collinear with earlier terms: {names}."
     if any(p.term.kind in ("smooth", "lags") and not fit.is_trained(p.term) for p in fit.placed()):
         yield (
             "A penalised term's statistic is chi-squared on its df smoothest components; its "

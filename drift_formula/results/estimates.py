@@ -135,7 +135,7 @@ class Estimates(Fitted):
         return pd.DataFrame(map(asdict, tests.values()), index, columns, dtype=float)
 
     def t_test(self, r_matrix: Any) -> Any:
-        """A z test of each constraint on `params`, such as ``"x1 = x2, x3 = 0"``, as in statsmodels."""
+        """A z test of each constraint on `params`, such as ``"a = b, c = 0"``, as in statsmodels."""
         return constrained("t_test", self._linear, r_matrix, use_t=False)
 
     def wald_test(self, r_matrix: Any, scalar: bool = True) -> Any:
@@ -154,7 +154,8 @@ class Estimates(Fitted):
         } != theirs.counts | {"Clusters": 0}:
             raise DataError(
                 "A likelihood ratio needs the same response and rows in both fits. These have "
-                f"{self.nobs:g} and {restricted.nobs:g} observations; drop rows with missing values first."
+                f"{self.nobs:g} and {restricted.nobs:g} observations; "
+                "drop rows with missing values first."
             )
         shapes = [(f.model.base, f.model.flow, f.model.outcome) for f in (ours.fit, theirs.fit)]
         if shapes[0] != shapes[1] or ours.networks or theirs.networks:
@@ -170,8 +171,8 @@ class Estimates(Fitted):
             != theirs.fit.reference.monotone.positive.shape
         ):
             raise ValueError(
-                "The restricted model must have fewer degrees of freedom, and the same strata: call "
-                "full.compare_lr_test(restricted)."
+                "The restricted model must have fewer degrees of freedom, and the same strata: "
+                "call full.compare_lr_test(restricted)."
             )
         if ours.options["cov_type"] != "nonrobust":
             warn("A likelihood ratio ignores the robust covariance. Prefer wald_test.", DataWarning)

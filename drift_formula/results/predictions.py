@@ -128,9 +128,8 @@ class Predictions(Fitted):
         """
         if kind not in residuals.KINDS:
             hint = suggest(str(kind), residuals.KINDS)
-            raise ValueError(
-                f"There are no {kind!r} residuals.{hint} Choose from {listing(list(residuals.KINDS))}."
-            )
+            kinds = listing(list(residuals.KINDS))
+            raise ValueError(f"There are no {kind!r} residuals.{hint} Choose from {kinds}.")
         rows = self._rows(newdata, response=True)
         values = residuals.residuals(self._fit, self._encoder, rows, kind, seed)
         return pd.Series(rows.spread(values), rows.index, name=kind)

@@ -107,7 +107,7 @@ class Modules(Ensemble):
             return torch.stack(outputs).reshape(len(outputs), len(x)).to(REAL)
         except (RuntimeError, TypeError) as error:
             raise FormulaError(
-                f"net={self.name} must turn rows of {x.shape[1]} inputs into one number each: {error}"
+                f"net={self.name} must turn each row of {x.shape[1]} inputs into a number: {error}"
             ) from None
 
 

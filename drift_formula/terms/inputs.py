@@ -38,7 +38,7 @@ class Inputs:
         ]
         if sum(levels) > MAX_INPUTS:
             raise DataError(
-                f"A network of {', '.join(arguments)} would have {sum(levels):,} inputs, one for each "
+                f"A network of {', '.join(arguments)} would have {sum(levels):,} inputs, one per "
                 f"number or level, and the limit is {MAX_INPUTS:,}. Use re() for a large factor."
             )
         check_cells(len(rows), sum(levels), f"A network of {', '.join(arguments)}")

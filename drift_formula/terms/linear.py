@@ -101,9 +101,8 @@ class Lags(Term):
 
     @property
     def penalties(self) -> Tensor:
-        """The prior variance falls as 1 / lag^2 towards a floor, and the data set both levels."""
-        lag = torch.arange(1, len(self.centre) + 1, dtype=REAL)
-        return torch.stack([torch.ones_like(lag)]) * len(lag)
+        """One ridge, scaled so that its prior sd is the size of the whole term."""
+        return torch.full((1, len(self.centre)), len(self.centre), dtype=REAL)
 
     def columns(self, rows: Dataset) -> Columns:
         values = real(numbers(rows, self.label))

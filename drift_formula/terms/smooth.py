@@ -229,9 +229,9 @@ def _products(
     def covered(index: tuple[int, ...]) -> bool:
         used = [j for j, column in enumerate(index) if column]
         names = frozenset(spec.arguments[j] for j in used)
-        if all(roughness[j][index[j]] == 0 for j in used):
-            if not used or (beside and names in setting.straight):
-                return True
+        straight = all(roughness[j][index[j]] == 0 for j in used)
+        if not used or (straight and beside and names in setting.straight):
+            return True
         return beside and len(margins) > len(used) == 1 and names <= setting.curved
 
     every = sorted(product(*(range(len(r)) for r in roughness)), key=lambda i: math.hypot(*i))

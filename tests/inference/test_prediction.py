@@ -37,7 +37,7 @@ def test_limits_surround_the_prediction_and_stay_in_range(any_fit):
             == pd.DataFrame(any_fit.predict(NEW, which, at)).dropna().to_numpy().ravel().tolist()
         )
         limits = long[["lower", "estimate", "upper"]]
-        assert (limits.isna().T == (long.row == "q")).all(axis=None), which
+        assert ((long.row == "q") == limits.isna().T).all(axis=None), which
         limits = limits.dropna()
         assert ((limits.lower <= limits.estimate) & (limits.estimate <= limits.upper)).all(), which
         if which in RANGES:

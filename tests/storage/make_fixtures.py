@@ -67,7 +67,7 @@ def simulate(count, seed):
         "x": x,
         "z": z,
         "g": np.array(["a", "b", "c"])[g],
-        "site": [f"site {number}" for number in rng.integers(8, size=count)],
+        "site": [f"site {number}" for number in rng.integers(12, size=count)],
         "w": rng.integers(1, 3, count),
         "y": y,
         "lower": np.floor(y),
