@@ -19,8 +19,8 @@ import drift_formula.sklearn
 from drift_formula.compare import Comparison
 from drift_formula.groups import GroupResults
 from drift_formula.inference.distribution import Distribution
-from drift_formula.inference.forecast import Forecast
 from drift_formula.inference.prediction import Prediction
+from drift_formula.results.forecast import Forecast
 
 DOCS = Path(__file__).resolve().parent
 RETURNED = (Prediction, Distribution, Forecast, Comparison, GroupResults)

@@ -1,4 +1,4 @@
-"""The README and the manual: their examples run, their links lead somewhere, and they are current."""
+"""The README and the manual: their examples run, their links resolve, and they are current."""
 
 import re
 import runpy

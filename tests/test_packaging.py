@@ -21,7 +21,7 @@ def python(*arguments, **options):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """A folder with the wheel installed. It is built from a copy, as a build leaves files behind."""
+    """A folder with the wheel installed. It is built from a copy, as a build leaves files."""
     source, wheels, site = map(tmp_path_factory.mktemp, ("source", "wheels", "site"))
     shutil.copytree(ROOT / "drift_formula", source / "drift_formula")
     for name in ("setup.cfg", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
