@@ -28,7 +28,7 @@ LONDON = {
     "cox": "Surv(time, event) | nb(hour) + nb2(lat, lon) + district ~ cox",
     "drift": f"Surv(time, event) | {PLACE} + district | {PLACE} ~ drift",
 }
-ARIMA_CLIENTS = range(5, 370, 20)
+ARIMA_CLIENTS = range(5, 370, 60)
 
 
 def scored(formula: str, frame: pd.DataFrame, split: common.Split) -> dict[str, float]:
@@ -89,7 +89,7 @@ def electricity(data: Path, only: list[str]) -> pd.DataFrame:
 
 
 def arima(data: Path, only: list[str]) -> pd.DataFrame:
-    """The peer of ``electricity``, on every twentieth client since it is slow."""
+    """The peer of ``electricity``, on every sixtieth client since it is slow."""
     series = common.electricity(data).groupby("client")
     tasks = {
         (client,): partial(common.run_r, "speed.R", series.get_group(client), "electricity", 1)
@@ -175,6 +175,7 @@ def uci(data: Path, only: list[str]) -> pd.DataFrame:
             tasks |= {
                 (name, *key, j): partial(scored, formula, frame, s) for j, s in enumerate(splits)
             }
+    tasks = dict(sorted(tasks.items(), key=lambda task: list(MODELS).index(task[0][2])))
     rows = common.resume("uci", tasks, ["data", "predictor", "model", "fold"])
     groups = rows.groupby(["data", "predictor", "model"], sort=False)
     table = groups["log_score"].agg(["mean", "sem", "min"])

@@ -70,6 +70,18 @@ class Conditional:
         logs = self.base.logpdf(z) + slopes.log() - self.log_scale + self.flow.log_stretch(y)
         return _mix(logs.masked_fill(z.isinf(), -math.inf))
 
+    def log_hazard(self, y: Tensor) -> Tensor:
+        """Of a continuous response. Far out, log density less log survival would lose all digits."""
+        z, slopes = self._latent(self.flow.standardise(y))
+        survival, far = self.base.logsf(z), self.base.logsf(z) < -1e8
+        # There the base's hazard has become the size of its score.
+        own = torch.where(
+            far, self.base.score(z.where(far, 1.0)).abs().log(), self.base.logpdf(z) - survival
+        )
+        logs = own + slopes.log() - self.log_scale + self.flow.log_stretch(y)
+        logs = logs.masked_fill(z == -math.inf, -math.inf)
+        return logs[0] if len(logs) == 1 else (logs + survival.log_softmax(0)).logsumexp(0)
+
     def loglik(self, bounds: Bounds) -> Tensor:
         """The log-likelihood of each row's response. ``bounds`` are on the response's scale."""
         channels = {"location": self.location[:, 0], "scale": self.log_scale[:, 0]}

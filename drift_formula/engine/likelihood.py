@@ -11,8 +11,9 @@ at an exact value. With z = (h - mu) / sigma at each bound, a row contributes
 
 less log(1 - F(z at entry)) if it is left-truncated. Rows run along the last axis.
 
-At tied values a flexible sigma could shrink without limit. So in a fit such a row has a ``blur``,
-the variance of its rounding, and loses blur * (slope / sigma)^2 / 2, which bounds its density.
+Three optional channels adjust it during a fit with penalised terms. ``share`` weights log(slope),
+and ``leverage`` adds itself times log sigma: see `Problem.restriction`. ``blur`` is the variance of
+a tied value's rounding. Such a row loses blur * (slope / sigma)^2 / 2, so sigma cannot collapse.
 """
 
 from dataclasses import dataclass
@@ -109,31 +110,22 @@ def _log_mass(base: Base, rows: Censoring, z: Channels) -> Tensor:
     return mass
 
 
-def _complete(
-    base: Base,
-    rows: Censoring,
-    channels: Channels,
-    z: Channels,
-    mass: Tensor,
-    share: Tensor | float,
-) -> Tensor:
+def _complete(base: Base, rows: Censoring, channels: Channels, z: Channels, mass: Tensor) -> Tensor:
     if len(rows.exact):
-        stretch = channels["slope"].log() - channels.get("scale", 0.0)
-        term = share * stretch
+        log_slope, log_scale = channels["slope"].log(), channels.get("scale", 0.0)
+        term = channels.get("share", 1.0) * log_slope - log_scale
         if "blur" in channels:
-            term = term - channels["blur"] * (2 * stretch).exp() / 2
+            term = term - channels["blur"] * (2 * (log_slope - log_scale)).exp() / 2
         mass = mass.index_add(-1, rows.exact, _pick(term, rows.exact))
     if len(rows.entered):
         mass = mass.index_add(-1, rows.entered, -base.logsf(_pick(z["entry"], rows.entered)))
-    return mass
+    return mass + channels["leverage"] * channels["scale"] if "leverage" in channels else mass
 
 
-def log_likelihood(
-    base: Base, rows: Censoring, channels: Channels, share: Tensor | float = 1.0
-) -> Tensor:
-    """The log-likelihood of each row. ``share`` weights the Jacobian term: see `Problem.shares`."""
+def log_likelihood(base: Base, rows: Censoring, channels: Channels) -> Tensor:
+    """The log-likelihood of each row."""
     z, _ = _latent(channels)
-    return _complete(base, rows, channels, z, _log_mass(base, rows, z), share)
+    return _complete(base, rows, channels, z, _log_mass(base, rows, z))
 
 
 def _latent_derivatives(
@@ -173,7 +165,6 @@ def derivatives(
     base: Base,
     rows: Censoring,
     channels: Channels,
-    share: Tensor | float = 1.0,
     observed: bool = True,
 ) -> tuple[Tensor, Channels, Pairs]:
     """Each row's log-likelihood, gradient and information (negative Hessian) in its channels.
@@ -198,13 +189,15 @@ def derivatives(
         information["location", name] = -squared * across(name, dict.fromkeys(z, 1.0))
     information["location", "location"] = -sum((information["location", b] for b in z), zero)
 
-    jacobian = zero.index_fill(0, rows.exact, 1.0) * share
+    jacobian = zero.index_fill(0, rows.exact, 1.0)
     if "slope" in channels:
-        gradient["slope"] = jacobian / channels["slope"]
+        gradient["slope"] = jacobian * channels.get("share", 1.0) / channels["slope"]
         information["slope", "slope"] = gradient["slope"] / channels["slope"]
     if "scale" in channels:
         pull = {name: across(name, dict(z)) - (dz[name] if observed else 0) for name in z}
-        gradient["scale"] = -sum((dz[name] * z[name] for name in z), jacobian)
+        gradient["scale"] = channels.get("leverage", 0.0) - sum(
+            (dz[name] * z[name] for name in z), jacobian
+        )
         for name in z:
             information["scale", name] = -precision * pull[name]
         information["location", "scale"] = precision * sum(pull.values(), zero)
@@ -219,4 +212,4 @@ def derivatives(
         information["slope", "slope"] += channels["blur"] * squared
         information["scale", "scale"] += 2 * by_slope * channels["slope"]
         information["scale", "slope"] = information.get(("scale", "slope"), 0) - 2 * by_slope
-    return _complete(base, rows, channels, z, mass, share), gradient, information
+    return _complete(base, rows, channels, z, mass), gradient, information

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from drift_formula.engine.likelihood import Channels
 from drift_formula.engine.penalty import SETTLED, Penalties, cholesky, inverse_root, solve
 from drift_formula.engine.problem import Problem
 from drift_formula.records import record
@@ -76,11 +77,11 @@ def maximise(
     theta, strengths, active = start.theta, start.strengths, start.active
     location, flow = problem.span("location"), problem.span("flow")
     smooth = bool(penalties.shapes[:, : flow.start].any())
-    restricted = bool(penalties.shapes[:, location].any()) and len(problem.censoring.exact) > 0
+    restricted = bool(penalties.shapes[:, location].any())
     rough = tolerance is not None
     tolerance = tolerance or (1e-3 if smooth else 1e-5 if len(penalties) else 1e-8)
     rounds = 8 if len(theta) < 300 else 4 if len(theta) < 1000 else 1
-    share: Tensor | float = 1.0
+    restriction: Channels = {}
     escaping = torch.zeros_like(active)
     failure = f"it was still moving after {MAX_STEPS} Newton steps"
     decrement, length, close = math.inf, 1.0, False
@@ -89,7 +90,7 @@ def maximise(
         tick()
         # The observed information converges faster, but is reliable only near the optimum.
         observed = close and "scale" in problem.designs and not smooth
-        value, gradient, information = problem.derivatives(theta, share, observed)
+        value, gradient, information = problem.derivatives(theta, restriction, observed)
         if not (math.isfinite(value) and information.isfinite().all()):
             failure = "the likelihood is not finite"
             factor = torch.diag(torch.full_like(theta, math.nan))
@@ -124,17 +125,20 @@ def maximise(
         close = decrement < 1
 
         current = value - 0.5 * float(precision @ theta.square())
-        objective = partial(_penalised, problem, theta, step, precision, share)
+        objective = partial(_penalised, problem, theta, step, precision, restriction)
         if not (length := _line_search(objective, current, decrement)):
             failure = "" if decrement < 1e-2 else "no step improves the likelihood"
             break
         theta = problem.move(theta, step * length)
         if restricted and steps <= TUNED_STEPS:
             # Leverages and sigma feed on each other, so late changes are damped.
-            found = problem.shares(
+            found = problem.restriction(
                 theta, factor[location, location], precision[location], active[location]
             )
-            share = found if steps < 6 else (share + found) / 2
+            restriction = {
+                name: value if steps < 6 else (value + restriction[name]) / 2
+                for name, value in found.items()
+            }
 
     root = inverse_root(factor) * active[:, None]
     if not failure and not rough and not cholesky(information + torch.diag(precision))[1]:
@@ -182,11 +186,11 @@ def _penalised(
     theta: Tensor,
     step: Tensor,
     precision: Tensor,
-    share: Tensor | float,
+    restriction: Channels,
     length: float,
 ) -> float:
     moved = problem.move(theta, step * length)
-    value = problem.value(moved, share) - 0.5 * float(precision @ moved.square())
+    value = problem.value(moved, restriction) - 0.5 * float(precision @ moved.square())
     return value if math.isfinite(value) else -math.inf
 
 

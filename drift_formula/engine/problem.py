@@ -30,6 +30,7 @@ class Problem:
     weights: Tensor
     monotone: Monotone
     blur: Tensor | None = None
+    smooth: Tensor | bool = False  # which of the location's columns belong to smooth terms
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -67,7 +68,8 @@ class Problem:
         designs = {name: design.to(device) for name, design in self.designs.items()}
         kind, truncated, weights = (t.to(device) for t in (self.kind, self.truncated, self.weights))
         blur = None if self.blur is None else self.blur.to(device)
-        return Problem(self.base, designs, kind, truncated, weights, self.monotone.to(device), blur)
+        monotone, smooth = self.monotone.to(device), torch.as_tensor(self.smooth, device=device)
+        return Problem(self.base, designs, kind, truncated, weights, monotone, blur, smooth)
 
     def move(self, theta: Tensor, step: Tensor) -> Tensor:
         flow = self.span("flow")
@@ -75,37 +77,38 @@ class Problem:
         moved[flow] = self.monotone.move(theta[flow], step[flow])
         return moved
 
-    def channels(self, theta: Tensor) -> Channels:
+    def channels(self, theta: Tensor, restriction: Channels | None = None) -> Channels:
         flow = self.span("flow")
         linear = torch.cat([theta[: flow.start], self.monotone.weights(theta[flow])])
         channels = {
             name: design.times(linear[self.span(name)]).add_(design.offset)
             for name, design in self.designs.items()
         }
-        return channels if self.blur is None else channels | {"blur": self.blur}
+        return channels | ({} if self.blur is None else {"blur": self.blur}) | (restriction or {})
 
-    def value(self, theta: Tensor, share: Tensor | float = 1.0) -> float:
+    def value(self, theta: Tensor, restriction: Channels | None = None) -> float:
         return sum(
             float(
-                b.weights @ likelihood.log_likelihood(b.base, b.censoring, b.channels(theta), share)
+                b.weights
+                @ likelihood.log_likelihood(b.base, b.censoring, b.channels(theta, restriction))
             )
             for b in self.batches
         )
 
     def row_derivatives(
-        self, theta: Tensor, share: Tensor | float = 1.0, observed: bool = False
+        self, theta: Tensor, restriction: Channels | None = None, observed: bool = False
     ) -> tuple[Tensor, Channels, Pairs]:
-        channels = self.channels(theta)
-        return likelihood.derivatives(self.base, self.censoring, channels, share, observed)
+        channels = self.channels(theta, restriction)
+        return likelihood.derivatives(self.base, self.censoring, channels, observed)
 
     def derivatives(
-        self, theta: Tensor, share: Tensor | float = 1.0, observed: bool = False
+        self, theta: Tensor, restriction: Channels | None = None, observed: bool = False
     ) -> tuple[float, Tensor, Tensor]:
         """The log-likelihood, its gradient, and the observed or Gauss-Newton information."""
         value, gradient = 0.0, torch.zeros_like(theta)
         information = theta.new_zeros(len(theta), len(theta))
         for batch in self.batches:
-            values, first, second = batch.row_derivatives(theta, share, observed)
+            values, first, second = batch.row_derivatives(theta, restriction, observed)
             value += float(batch.weights @ values)
             for name, design in batch.designs.items():
                 gradient[self.span(name)] += design.transposed_times(batch.weights * first[name])
@@ -158,22 +161,40 @@ class Problem:
             scores[:, flow] = scores[:, flow] @ jacobian
             yield rows, scores
 
-    def shares(
+    def restriction(
         self, theta: Tensor, factor: Tensor, precision: Tensor, active: Tensor
-    ) -> Tensor | float:
-        """One less each row's leverage on the location, as the weight of its Jacobian term.
+    ) -> Channels:
+        """The channels that integrate the location out of the likelihood, as REML does.
 
         A flexible location leaves residuals that are too small, and sigma or the flow would follow
-        them. These weights give the restricted-likelihood equations instead: sum(z^2) equals
-        n - edf, not n. ``factor`` is that of the location's penalised information.
+        them. The determinant of its information, whose Cholesky ``factor`` this takes, gives each
+        row its leverage times log sigma. A learnt flow's Jacobian gives up the ``share`` of the
+        unpenalised columns. Penalties act on that flow's scale and so hold it back themselves,
+        which is all that a random effect needs. Smooth terms in small samples still inflate the
+        coefficients, so they count too, up to a tenth of the rows. With delayed entry either
+        channel could be driven up without limit, so there is none.
         """
-        total = float(self.weights.sum())
-        varies = "scale" in self.designs and self.designs["scale"].width > 1
-        if not varies or max(total, len(self)) > ROW_LEVERAGE:
-            # The exact rows make up for the censored ones, whose likelihood has no Jacobian.
-            bearing = max(float(self.weights[self.censoring.exact].sum()), 2 * total / 3)
-            return max(1 - float(freedom_left(factor, precision)[active].sum()) / bearing, 0.02)
-        root = inverse_root(factor) * active[:, None]
-        information = self.row_derivatives(theta)[2]["location", "location"]
-        leverage = self.designs["location"].times(root).square().sum(1) * information
-        return (1 - leverage).clamp(0.02, 1)
+        rows, learnt, found = self.censoring, len(self.monotone.positive) > 0, {}
+        total, exact = self.weights.sum(), self.weights[rows.exact].sum()
+        bounded = exact + self.weights[rows.between].sum() * (not learnt)
+        if len(rows.entered) or not bounded:
+            return {}
+        freedom = freedom_left(factor, precision) * active
+        if learnt:
+            # Exact rows bear the share of censored ones, whose likelihood has no Jacobian.
+            bearing = exact.maximum(2 * total / 3)
+            curves = freedom[self.smooth & (precision > 0)].sum() / bearing
+            spent = freedom[precision == 0].sum() / bearing + curves.clamp(max=0.1)
+            found["share"] = (1 - spent).clamp(min=0.5)
+        if "scale" not in self.designs:
+            return found
+        if self.designs["scale"].width + learnt < 2 or max(total, len(self)) > ROW_LEVERAGE:
+            leverage = freedom.sum() / total
+        else:
+            root = inverse_root(factor) * active[:, None]
+            information = self.row_derivatives(theta)[2]["location", "location"]
+            leverage = (self.designs["location"].times(root).square().sum(1) * information).clamp(
+                0, 0.98
+            )
+        excess = (leverage * self.weights).sum() / (0.98 * bounded)
+        return found | {"leverage": leverage / excess.clamp(min=1)}

@@ -1,9 +1,8 @@
 """The terms and the flow of a formula, laid over its training rows."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from drift_formula.engine.likelihood import Bounds
 from drift_formula.engine.newton import Estimate, Start
 from drift_formula.engine.penalty import STIFFEST, Penalties
 from drift_formula.engine.problem import Problem
+from drift_formula.fitting.aliasing import Alias, identified
 from drift_formula.fitting.fit import PARTS, Fit
 from drift_formula.formula.models import ModelSpec
 from drift_formula.formula.spec import Part, TermSpec
@@ -55,7 +55,9 @@ FREE_FLOW = 0.05
 
 @dataclass(frozen=True)
 class Assembly:
-    """``bare`` holds each part's unit and offsets, and ``blocks`` its terms."""
+    """``bare`` holds each part's unit and offsets, ``blocks`` its terms, and ``within`` what
+    they do within a cell of rows, where that matters.
+    """
 
     model: ModelSpec
     rows: Dataset
@@ -66,6 +68,7 @@ class Assembly:
     flow_designs: dict[str, Design]
     blur: Tensor | None
     device: torch.device
+    within: dict[str, Tensor] = field(default_factory=dict)
 
     def each(self) -> Iterator[tuple[str, int, Block, slice]]:
         """Each block with its part, its position there, and the span of its coefficients."""
@@ -88,9 +91,7 @@ class Assembly:
     @cached_property
     def problem(self) -> Problem:
         designs = {
-            part: self.design(
-                [b.columns for b in self.blocks[part]], self.bare[part].offset(self.rows)
-            )
+            part: self.design([b.columns for b in self.blocks[part]], self._offset(part))
             for part in PARTS
             if part == "location" or self.blocks[part] or self.bare[part].offsets
         }
@@ -102,8 +103,20 @@ class Assembly:
             real(self.rows.weights),
             self.laid.reference.monotone,
             self.blur,
+            torch.tensor(
+                [
+                    b.term.kind == "smooth"
+                    for b in self.blocks["location"]
+                    for _ in range(b.term.width)
+                ],
+                dtype=torch.bool,
+            ),
         )
         return problem if self.device.type == "cpu" else problem.to(self.device)
+
+    def _offset(self, part: str) -> Tensor:
+        offset = self.bare[part].offset(self.rows)
+        return offset + self.within[part] if part in self.within else offset
 
     def _shapes(self) -> list[Tensor]:
         return [*(block.term.penalties for _, _, block, _ in self.each()), self.laid.penalties]
@@ -120,7 +133,8 @@ class Assembly:
 
     def start(self) -> Start:
         """No effects, and a flow that matches the response."""
-        active = [self._identified(part) for part in PARTS]
+        constants = self.laid.reference.constants(self.rows)
+        active = [identified(self.blocks[part], constants, self.rows) for part in PARTS]
         theta = torch.cat([torch.zeros(sum(map(len, active)), dtype=REAL), self.laid.start])
         strengths = torch.full((len(self.penalties),), torch.nan, dtype=REAL)
         return Start(
@@ -148,48 +162,14 @@ class Assembly:
         )
 
     def fitted(self, estimate: Estimate, method: str) -> Fit:
-        predictors = {part: self.predictor(part) for part in PARTS}
-        return Fit(self.model, predictors, self.laid.reference, estimate, method)
-
-    def constants(self) -> list[Columns]:
-        """The columns that a learnt flow implies: a constant, and one for each stratum."""
-        reference = self.laid.reference
-        strata = [g for g in reference.gates if isinstance(g, Strata)]
-        dummies = [Columns.dummies(g.codes(self.rows), g.count) for g in strata]
-        return [] if reference.fixed else [Intercept().columns(self.rows), *dummies]
-
-    def _identified(self, part: str) -> Tensor:
-        """False for each unpenalised column that is a combination of those before it."""
-        blocks = self.blocks[part]
-        masks = [~block.term.penalties.any(0) for block in blocks]
-        identified = torch.ones(sum(map(len, masks)), dtype=torch.bool)
-        # A smooth's line gives way to a linear term, wherever the two were typed.
-        order = sorted(range(len(blocks)), key=lambda j: blocks[j].term.kind == "smooth")
-        starts = [0, *accumulate(map(len, masks))]
-        positions = [starts[j] + masks[j].nonzero()[:, 0] for j in order]
-        columns = [blocks[j].columns.select(masks[j]) for j in order]
-        if not any(block.width for block in columns):
-            return identified
-        implied = self.constants()
-        weights = real(self.rows.weights)
-        design = self.design([*implied, *columns], weights)
-        gram = design.cross(design, weights / weights.sum())
-        identified[torch.cat(positions)] = _independent(gram)[sum(b.width for b in implied) :]
-        return identified
-
-
-def _independent(gram: Tensor) -> Tensor:
-    """With a tiny ridge, a dependent column's Cholesky pivot is about the ridge itself."""
-    sizes = gram.diagonal().sqrt()
-    present = sizes > 1e-13
-    correlation = gram / (sizes * sizes[:, None]).clamp(min=1e-300) * present * present[:, None]
-    for ridge in (1e-13, 1e-11, 1e-9):
-        factor, failed = torch.linalg.cholesky_ex(
-            correlation + ridge * torch.eye(len(gram), dtype=REAL)
-        )
-        if not failed:
-            break
-    return present & (factor.diagonal().square() > 300 * ridge)
+        predictors, reference = {part: self.predictor(part) for part in PARTS}, self.laid.reference
+        fit = Fit(self.model, predictors, reference, estimate, method, {})
+        aliases = {
+            part: Alias.of(self.blocks[part], reference.constants(self.rows), self.rows, active)
+            for part in PARTS
+            if not (active := estimate.active[fit.span(part)]).all()
+        }
+        return replace(fit, aliases=aliases)
 
 
 def is_fixed(encoder: Encoder) -> bool:

@@ -1,10 +1,16 @@
 """Warnings about a fit that ran but may mislead."""
 
+import math
+from dataclasses import replace
+
 import numpy as np
 
 from drift_formula.data import Sample
 from drift_formula.engine.axis import tally
+from drift_formula.engine.newton import Estimate
+from drift_formula.engine.support import Levels
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
+from drift_formula.fitting.assembly import Assembly
 from drift_formula.fitting.fit import Fit
 
 
@@ -59,9 +65,72 @@ def convergence_problem(fit: Fit) -> str:
         else "The model may fit some rows exactly, or have too many terms for the data: try fewer, "
         "above all in the scale."
     )
+    scale = [
+        p.label
+        for p in fit.placed()
+        if p.part == "scale" and (estimate.theta[p.span].abs() > 15).any()
+    ]
+    if scale:
+        advice = (
+            f"Sigma collapses along {', '.join(scale)}, as it does where rows are fitted exactly."
+        )
     return f"The fit did not converge: {estimate.failure}. {advice}"
 
 
-def warn_of_convergence(fit: Fit) -> None:
+def with_separation(assembly: Assembly, estimate: Estimate) -> Estimate:
+    """Penalised terms never escape, yet they too can classify every row, and then all effects do."""
+    problem, location = assembly.problem, assembly.problem.span("location")
+    if (
+        not isinstance(assembly.laid.reference.flow.support, Levels)
+        or not estimate.precision[location].any()
+    ):
+        return estimate
+    theta = estimate.theta.to(assembly.device)
+    if not all(batch.row_derivatives(theta)[0].min() > math.log(0.5) for batch in problem.batches):
+        return estimate
+    escaping = estimate.escaping.clone()
+    escaping[location] = estimate.active[location]
+    return replace(estimate, escaping=escaping)
+
+
+def warn_of_fit(fit: Fit) -> None:
     if problem := convergence_problem(fit):
         warn(problem, ConvergenceWarning)
+    if any(alias.gap > 1e-8 for alias in fit.aliases.values()):
+        dropped = [p.label for p in fit.placed() if not fit.estimate.active[p.span].all()]
+        warn(
+            f"Columns of {', '.join(dropped)} were dropped as collinear, though only nearly so. "
+            "If they matter, centre their variables first, or use poly().",
+            DataWarning,
+        )
+    if (
+        fit.model.flow == "linear"
+        and fit.model.sign > 0
+        and fit.reference.gates
+        and not fit.reference.flow.support.discrete
+    ):
+        warn(
+            f"With {fit.reference.gates[0].label}, {fit.model.name} has no Intercept, and its effects "
+            "and offsets are in units of sigma. To keep the response's units with a sigma for each "
+            "level, write y | x + g | g.",
+            DataWarning,
+        )
+
+
+def warn_of_early_stop(assembly: Assembly, estimate: Estimate) -> None:
+    """Adam's standard errors are those of the optimum, which early stopping may have left far off."""
+    gradient = assembly.problem.derivatives(estimate.theta)[1] - estimate.precision * estimate.theta
+    distance = (
+        (estimate.covariance @ gradient / estimate.covariance.diagonal().sqrt()).nan_to_num().abs()
+    )
+    short = [
+        b.term.label
+        for _, _, b, span in assembly.each()
+        if b.term.kind == "linear" and (distance[span] > 2).any()
+    ]
+    if short and not estimate.failure:
+        warn(
+            f"Adam stopped early with {', '.join(short)} over two standard errors from the optimum. "
+            "For coefficients to report, use the default method.",
+            DataWarning,
+        )

@@ -13,6 +13,8 @@ from drift_formula.engine.conditional import Conditional
 from drift_formula.engine.device import REAL
 from drift_formula.engine.newton import Estimate
 from drift_formula.engine.penalty import cholesky
+from drift_formula.exceptions import DataWarning, warn
+from drift_formula.fitting.aliasing import Alias
 from drift_formula.formula.models import ModelSpec
 from drift_formula.records import record
 from drift_formula.terms.predictor import Predictor
@@ -50,6 +52,7 @@ class Fit:
     reference: Reference
     estimate: Estimate
     method: str
+    aliases: dict[str, Alias]
     robust: Tensor | None = None
 
     def span(self, part: str) -> slice:
@@ -97,14 +100,31 @@ class Fit:
         theta, flow = self.estimate.theta, self.span("flow")
         generator = torch.Generator().manual_seed(0)
         noise = torch.randn(DRAWS // 2, len(theta), generator=generator, dtype=REAL)
-        # Along a parameter that runs off to infinity the normal approximation says nothing.
-        usable = self.estimate.active & ~self.estimate.escaping
-        steps = torch.cat([noise, -noise]) @ cholesky(self.covariance)[0].T * usable
+        covariance, held = self.covariance, self.estimate.escaping
+        if held.any():
+            # Towards infinity the normal approximation says nothing, so condition on the estimate.
+            factor = cholesky(covariance[held][:, held])[0]
+            shared = torch.linalg.solve_triangular(factor, covariance[held], upper=False)
+            covariance = covariance - shared.T @ shared
+        free = self.estimate.active & ~held
+        steps = theta.new_zeros(DRAWS, len(theta))
+        steps[:, free] = (
+            torch.cat([noise, -noise])[:, free] @ cholesky(covariance[free][:, free])[0].T
+        )
         draws = theta + steps
-        draws[:, flow] = self.reference.monotone.move(theta[flow], steps[:, flow])
+        draws[:, flow] = self.reference.perturbed(theta[flow], steps[:, flow])
         return draws
 
     def conditional(self, rows: Dataset, uncertainty: bool = False) -> Conditional:
+        for part, alias in self.aliases.items():
+            if count := alias.violations(
+                self.predictors[part], self.reference.constants(rows), rows
+            ):
+                warn(
+                    f"{count:,} row(s) cannot be predicted from this fit: their {part} depends on "
+                    "columns that were dropped as collinear, so the result there is arbitrary.",
+                    DataWarning,
+                )
         theta = self.draws if uncertainty else self.estimate.theta[None]
         location, log_scale = (
             self.predictors[part].evaluate(rows, theta[:, self.span(part)].T).T[:, None]

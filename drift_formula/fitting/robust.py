@@ -47,7 +47,7 @@ def expected_information(assembly: Assembly, estimate: Estimate) -> Tensor | Non
     axis = Axis.of(*tally(location.numpy(), rows.weights))
     cells = cell_codes(axis.standardise(location), axis, int(weights.sum() ** 0.5 / 3) + 1)
     means = torch.bincount(cells, weights * observed) / torch.bincount(cells, weights)
-    constants = assembly.constants()
+    constants = assembly.laid.reference.constants(rows)
     design = assembly.design(
         [*constants, *(b.columns for b in assembly.blocks["location"])], weights
     )

@@ -9,7 +9,10 @@ from drift_formula.engine.newton import Estimate, Start, maximise, pilot
 from drift_formula.fitting.assembly import RATES, Assembly
 from drift_formula.fitting.learning import learn_hidden_layer
 from drift_formula.fitting.stacking import train_networks
+from drift_formula.fitting.unbinning import rounding_matters, unbinned
 from drift_formula.terms.cells import EXACT_ROWS
+
+_UNBINNINGS = 8
 
 
 def fit_by_newton(
@@ -29,7 +32,7 @@ def fit_by_newton(
         return run(new, new.resume(old, estimate))
 
     large = len(assembly.rows) > EXACT_ROWS
-    rough = large and any(block.cells for _, _, block, _ in assembly.each())
+    rough = binned = large and any(block.cells for _, _, block, _ in assembly.each())
     estimate = run(assembly, assembly.start(), rough, first=True)
     for _ in range(1 if large else 2):
         learnt = assembly if estimate.failure else _learn(assembly, estimate, generator)
@@ -41,6 +44,12 @@ def fit_by_newton(
         assembly, estimate, rough = learnt, found, False
     if rough:
         estimate = refit(assembly, assembly, estimate)
+    if binned and not estimate.failure and rounding_matters(assembly, estimate):
+        for _ in range(_UNBINNINGS):
+            assembly, before = unbinned(assembly, estimate), estimate.theta
+            estimate = refit(assembly, assembly, estimate)
+            if ((estimate.theta - before).square() <= 0.01 * estimate.covariance.diagonal()).all():
+                break
     if not estimate.theta.isfinite().all():
         return assembly, estimate
     assembly, stacked = train_networks(assembly, estimate, refit, generator, tick)

@@ -138,7 +138,8 @@ def random_sd(fit: Fit) -> pd.Series:
         for p in fit.placed()
         if p.term.kind == "random"
     }
-    return pd.Series(spreads, dtype=float)
+    # Adam keeps the strengths that it starts from, so it has no estimate.
+    return pd.Series(spreads, dtype=float) * (math.nan if fit.method == "adam" else 1)
 
 
 # When a ratio describes a location effect: by base distribution, support, and whether h is fixed.

@@ -223,8 +223,6 @@ class Distribution:
     ) -> np.ndarray:
         """Random values: one for each row, or an array of this size whose last axis is the rows."""
         shape = (self._rows,) if size is None else tuple(np.atleast_1d(size))
-        if self._rows != 1 and shape[-1] != self._rows:
-            raise ValueError(
-                f"size must end in the number of rows, as in ({shape[0]}, {self._rows})."
-            )
+        if self._rows != 1 and shape[-1:] != (self._rows,):
+            raise ValueError(f"size must end in the number of rows, as in (100, {self._rows}).")
         return self.ppf(np.random.default_rng(random_state).uniform(1e-300, 1, shape))

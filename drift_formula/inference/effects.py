@@ -60,11 +60,12 @@ def partial_effect(
         names = [column.name for column in view.columns]
         design = _design(encoder, views, placed, frame)
         points = pd.DataFrame({name: raw_column(frame, name).array for name in names}, frame.index)
+    unseen = 1.0 * ~design.any(1)
     if reference is not None:
         contrast = _design(encoder, views, placed, _points(view, reference))
         if len(contrast) != 1 or contrast.isnan().any():
             raise DataError(f"reference must be one complete row of the variables of {view.label}.")
-        design = design - contrast
+        design, unseen = design - contrast, (unseen - 1.0 * ~contrast.any(1)).abs()
 
     estimate, span = fit.estimate, slice(placed[0].span.start, placed[-1].span.stop)
     design, covariance = design * fit.predictors[view.part].unit, fit.covariance[span, span]
@@ -76,10 +77,9 @@ def partial_effect(
         .clamp(min=0)
         .sqrt()
     )
-    if view.kind == "re":  # a level that was not seen has the whole prior's uncertainty
-        se[~design.any(1) & (reference is None)] = estimate.precision[span][0] ** -0.5 * abs(
-            fit.predictors[view.part].unit
-        )
+    if view.kind == "re":  # a level that was not seen adds the whole prior's uncertainty
+        variance = fit.predictors[view.part].unit ** 2 / estimate.precision[span][0]
+        se = (se.square() + variance * unseen).sqrt()
     if view.kind == "linear":
         effect[design[:, ~estimate.active[span]].any(1)] = math.nan
     se[effect.isnan() | design[:, estimate.escaping[span]].any(1) | fit.is_trained(first)] = (

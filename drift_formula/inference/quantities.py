@@ -60,9 +60,9 @@ def _of_log(log: Evaluate) -> Quantity:
 
 
 def _log_hazard(conditional: Conditional, y: Tensor) -> Tensor:
-    discrete = conditional.flow.support.discrete
-    logs = conditional.logpdf(y) - conditional.logsf(y - 1 if discrete else y)
-    return logs.clamp(max=0) if discrete else logs
+    if conditional.flow.support.discrete:
+        return (conditional.logpdf(y) - conditional.logsf(y - 1)).clamp(max=0)
+    return conditional.log_hazard(y)
 
 
 def _quantile(conditional: Conditional, p: Tensor) -> Tensor:
@@ -150,11 +150,13 @@ class Request:
             return cls(which, real([[0.5]]), None, pd.Index([np.nan]))
         if at is None and takes == "values" and encoder.response_levels:
             at = level_labels(encoder)
-        elif at is None and takes == "values" and outcome == "count":
-            at = np.arange(min(int(largest), 1000) + 1)
+        elif at is None and takes == "values" and outcome == "count" and largest <= 1000:
+            at = np.arange(int(largest) + 1)
         elif at is None:
             raise ValueError(f"which={which!r} needs at=, the {takes} at which to evaluate it.")
         points = encoder.response_values(at) if takes == "values" else _probabilities(at)
+        if not len(points):
+            raise ValueError("at is empty.")
         labels = pd.Index(list(at) if np.ndim(at) else [at])
         return cls(which, real(points)[:, None], labels if np.ndim(at) else None, labels)
 

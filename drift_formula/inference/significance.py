@@ -111,7 +111,12 @@ def _wald(fit: Fit, index: Tensor, edf: float) -> TermTest:
     if len(index) < round(edf):
         return TermTest(edf)
     parts = _whitened(fit.estimate.theta[index], fit.covariance[index][:, index])
-    return chi_squared(edf, float(parts.square().nansum()), float(parts.isfinite().sum()))
+    # A clustered covariance has no more rank than clusters, and then there is no test.
+    return (
+        TermTest(edf)
+        if parts.isnan().any()
+        else chi_squared(edf, float(parts @ parts), float(len(parts)))
+    )
 
 
 def _whitened(values: Tensor, covariance: Tensor) -> Tensor:
@@ -184,10 +189,3 @@ def _variance_component(fit: Fit, index: Tensor, information: Tensor, edf: float
     if mean < 1e-8 * float(information.diagonal()[index].sum()):
         return TermTest(edf)
     return chi_squared(edf, float(score @ score) * mean / spread, mean**2 / spread)
-
-
-def testing_df(fit: Fit) -> float:
-    """The trace of 2F - F^2 over the terms, which is the mean of a likelihood ratio under null."""
-    estimate, terms = fit.estimate, slice(fit.span("flow").start)
-    shrunk = (estimate.covariance[terms].square() @ estimate.precision) * estimate.precision[terms]
-    return float(((1 - shrunk) * estimate.active[terms]).sum())

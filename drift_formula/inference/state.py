@@ -23,6 +23,7 @@ class State:
     views: dict[str, TermView]
     tests: dict[str, TermTest]
     counts: dict[str, float]
+    fingerprint: float
     options: dict[str, Any]
     history: np.ndarray | None
 

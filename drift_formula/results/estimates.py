@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.fitting.checks import convergence_problem
-from drift_formula.inference import coefficients, effects, proportionality, significance
+from drift_formula.inference import coefficients, effects, proportionality
 from drift_formula.inference.constraints import constrained
+from drift_formula.inference.nested import likelihood_ratio
 from drift_formula.inference.residuals import log_likelihoods
 from drift_formula.results.base import Fitted
 
@@ -135,7 +135,7 @@ class Estimates(Fitted):
         return pd.DataFrame(map(asdict, tests.values()), index, columns, dtype=float)
 
     def t_test(self, r_matrix: Any) -> Any:
-        """A z test of each constraint on `params`, such as ``"a = b, c = 0"``, as in statsmodels."""
+        """A z test of each constraint on `params`, like ``"a = b, c = 0"``, as in statsmodels."""
         return constrained("t_test", self._linear, r_matrix, use_t=False)
 
     def wald_test(self, r_matrix: Any, scalar: bool = True) -> Any:
@@ -148,36 +148,11 @@ class Estimates(Fitted):
         With penalised terms the df are effective ones and the test is approximate. For one whole
         term, `term_tests` is better calibrated.
         """
-        ours, theirs = self._state, restricted._state
-        if ours.encoder.formula.response != theirs.encoder.formula.response or ours.counts | {
-            "Clusters": 0
-        } != theirs.counts | {"Clusters": 0}:
-            raise DataError(
-                "A likelihood ratio needs the same response and rows in both fits. These have "
-                f"{self.nobs:g} and {restricted.nobs:g} observations; "
-                "drop rows with missing values first."
+        if not isinstance(restricted, Estimates):
+            raise TypeError(
+                f"restricted must be results of drift, not {type(restricted).__name__}."
             )
-        shapes = [(f.model.base, f.model.flow, f.model.outcome) for f in (ours.fit, theirs.fit)]
-        if shapes[0] != shapes[1] or ours.networks or theirs.networks:
-            raise ValueError(
-                "A likelihood ratio needs the same model in both fits, and no deep term or network "
-                "trained by Adam. Compare their AIC, or their scores from cross_validate."
-            )
-        df = significance.testing_df(ours.fit) - significance.testing_df(theirs.fit)
-        statistic = 2 * (self.llf - restricted.llf)
-        if (
-            df < 1e-6
-            or ours.fit.reference.monotone.positive.shape
-            != theirs.fit.reference.monotone.positive.shape
-        ):
-            raise ValueError(
-                "The restricted model must have fewer degrees of freedom, and the same strata: "
-                "call full.compare_lr_test(restricted)."
-            )
-        if ours.options["cov_type"] != "nonrobust":
-            warn("A likelihood ratio ignores the robust covariance. Prefer wald_test.", DataWarning)
-        df = max(round(df, 9), 1.0)
-        return statistic, significance.chi_squared(0, max(statistic, 0), df).pvalue, df
+        return likelihood_ratio(self._state, restricted._state, self.llf - restricted.llf)
 
     def check_proportionality(self) -> pd.DataFrame:
         """Score tests of proportional hazards for ``cox``, or of proportional odds for ``polr``.

@@ -10,7 +10,12 @@ from drift_formula.data import Sample
 from drift_formula.engine.device import resolve_device
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.fitting.assembly import assemble
-from drift_formula.fitting.checks import warn_of_convergence, warn_of_ties
+from drift_formula.fitting.checks import (
+    warn_of_early_stop,
+    warn_of_fit,
+    warn_of_ties,
+    with_separation,
+)
 from drift_formula.fitting.recipe import Recipe, fit_by_adam
 from drift_formula.fitting.robust import expected_information, sandwich, score_covariance
 from drift_formula.fitting.stages import fit_by_newton
@@ -63,8 +68,10 @@ def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
         assembly = assemble(sample, generator, device)
         if options.method == "adam":
             assembly, found, history = fit_by_adam(assembly, recipe, generator, bar.update)
+            warn_of_early_stop(assembly, found)
         else:
             assembly, found = fit_by_newton(assembly, generator, bar.update)
+            found = with_separation(assembly, found)
         fit, meat = assembly.fitted(replace(found, information=None), options.method), None
         if options.cov_type != "nonrobust":
             meat = score_covariance(assembly.problem, found, clusters)
@@ -73,11 +80,13 @@ def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
         spreads = ScoreSpreads(found.information, expected_information(assembly, found), meat)
         del assembly
         tests = examine_terms(fit, spreads)
-    warn_of_convergence(fit)
+    warn_of_fit(fit)
     views = describe_terms(sample)
     tests = {label: tests[label] for label in (*views, *tests) if label in tests}
     counts = _count_rows(sample) | {"Clusters": 0.0 if clusters is None else clusters.max() + 1.0}
-    return State(fit, sample.encoder, views, tests, counts, options.keywords(), history)
+    return State(
+        fit, sample.encoder, views, tests, counts, _fingerprint(sample), options.keywords(), history
+    )
 
 
 def _clusters(sample: Sample, column: str) -> np.ndarray:
@@ -90,6 +99,14 @@ def _clusters(sample: Sample, column: str) -> np.ndarray:
             DataWarning,
         )
     return clusters
+
+
+def _fingerprint(sample: Sample) -> float:
+    """A number that two fits share if they have the same responses, in any order."""
+    response = sample.rows.response
+    assert response is not None
+    bounds = np.nan_to_num([response.lower, response.upper], posinf=1.0, neginf=2.0)
+    return float(np.cos(bounds).sum(0) @ sample.rows.weights)
 
 
 def _count_rows(sample: Sample) -> dict[str, float]:

@@ -39,12 +39,33 @@ class Reference:
             row_products, (gates(rows) for gates in self.gates), torch.ones(1, 1, dtype=REAL)
         )
 
+    def constants(self, rows: Dataset) -> list[Columns]:
+        """The columns that a learnt flow implies: a constant, and one for each stratum."""
+        dummies = [Columns.dummies(g.codes(rows), g.count) for g in self.gates if not g.smooth]
+        return [] if self.fixed else [Columns.of(torch.ones(len(rows), 1, dtype=REAL)), *dummies]
+
     def weights(self, theta: Tensor, rows: Dataset) -> Tensor:
         """(draws, rows, basis functions), for ``theta`` with a row per draw."""
         if self.fixed:
             return theta.new_tensor([0.0, 1.0]).expand(len(theta), 1, 2)
         weights = self.monotone.weights(theta).view(len(theta), -1, self.flow.shape.size)
         return self.mixing(rows) @ weights
+
+    def perturbed(self, theta: Tensor, steps: Tensor) -> Tensor:
+        """Parameters whose flows follow these steps to first order, and still increase.
+
+        A weight that the data barely fix is kept within 90% of its estimate on either side. The
+        constants make up for that at the middle of the response.
+        """
+        if self.fixed:
+            return steps
+        monotone, middle = self.monotone, self.flow.shape.basis(theta.new_zeros(()))[0]
+        weights, wanted = monotone.weights(theta), steps @ monotone.jacobian(theta).T
+        reach = (0.9 * weights).abs().clamp(min=1e-300)
+        change = torch.where(monotone.positive, reach * (wanted / reach).tanh(), wanted)
+        missed = (wanted - change).view(len(steps), -1, len(middle)) @ middle
+        change[:, :: len(middle)] += missed
+        return monotone.parameters(weights + change)
 
     def designs(self, bounds: Bounds, rows: Dataset) -> dict[str, Design]:
         """The design of each of the flow's channels on the training rows."""
@@ -71,7 +92,7 @@ class Reference:
         if len(rows) > EXACT_ROWS:
             distinct, counts = tally(u.numpy(), rows.weights)
             rounded = rounded and not self.flow.support.discrete
-            count = (512 if self.gates else 4096) if rounded else len(distinct)
+            count = min(max(512, 8192 // mixing.shape[1]), 4096) if rounded else len(distinct)
             axis = Axis.of(distinct, counts)
             codes = cell_codes(axis.standardise(u), axis, count, axis.standardise(real(distinct)))
             values = [u, *mixing.unbind(1)] if self.gates else [u]

@@ -40,10 +40,11 @@ def test_row_derivatives_agree_with_autograd(base, seed, scaled, blurred):
         "slope": draws[4].exp(),
     } | ({"scale": draws[5] / 3} if scaled else {})
     blur = {"blur": draws[6].exp() * (torch.arange(8) % 4 == 0)} if scaled and blurred else {}
-    _, gradient, information = derivatives(BASES[base], rows, channels | blur, 0.8)
+    blur |= {"share": 0.8} | ({"leverage": draws[6].sigmoid()} if scaled else {})
+    _, gradient, information = derivatives(BASES[base], rows, channels | blur)
 
     leaves = {name: values.clone().requires_grad_() for name, values in channels.items()}
-    total = log_likelihood(BASES[base], rows, leaves | blur, 0.8).sum()
+    total = log_likelihood(BASES[base], rows, leaves | blur).sum()
     firsts = torch.autograd.grad(total, list(leaves.values()), create_graph=True)
     for a, first in zip(leaves, firsts, strict=True):
         assert_allclose(gradient[a], first.detach(), 1e-6, 1e-8, err_msg=a)

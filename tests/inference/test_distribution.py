@@ -27,10 +27,6 @@ def test_every_distribution_is_proper_and_its_parts_agree(any_fit, uncertainty):
     assert_allclose(law.cdf(quantiles), LEVELS + 0 * quantiles, rtol=1e-5)
     # Each stretch between two quantiles gets an even grid of its own.
     knots = law.ppf(stats.norm.cdf(np.linspace(-6, 6, 25))[:, None])
-    if uncertainty:  # some draws have a tail too long for any grid, so check the body
-        body = np.linspace(knots[8], knots[16], 400)
-        assert_allclose(np.trapezoid(law.pdf(body), body, axis=0), 0.9545, atol=1e-3)
-        return
     y = np.linspace(knots[:-1], knots[1:], 25, axis=1).reshape(-1, len(law))
     density = law.pdf(y)
     assert_allclose(np.trapezoid(density, y, axis=0), 1, atol=1e-3)
@@ -109,3 +105,8 @@ def test_uncertainty_widens_the_normal_model_by_the_error_of_its_mean(simulated)
     limits = results.get_prediction(NEW).summary_frame()
     added = results.distribution(NEW, True).var() - results.distribution(NEW).var()
     assert added[2] == pytest.approx(((limits.upper - limits.lower)[2] / 3.92) ** 2, rel=0.25)
+
+
+def test_uncertainty_hardly_moves_the_middle_of_a_distribution(any_fit):
+    plain, mixed = (any_fit.distribution(NEW[:2], uncertainty) for uncertainty in (False, True))
+    assert_allclose(mixed.cdf(plain.median()), plain.cdf(plain.median()), atol=0.02)

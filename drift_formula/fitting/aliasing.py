@@ -1,0 +1,92 @@
+"""Collinear columns: which are dropped, and which new rows can be predicted without them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from drift_formula.data import Dataset
+from drift_formula.engine.design import Columns, Design
+from drift_formula.engine.device import REAL, real
+from drift_formula.engine.penalty import cholesky, solve
+from drift_formula.records import record
+from drift_formula.terms.cells import EXACT_ROWS
+from drift_formula.terms.predictor import Predictor
+from drift_formula.terms.term import Block
+
+
+def _gram(columns: Sequence[Columns], rows: Dataset) -> tuple[Design, Tensor, Tensor]:
+    shares = real(rows.weights / rows.weights.sum())
+    design = Design.of(columns, shares, expand=len(rows) <= EXACT_ROWS)
+    return design, shares, design.cross(design, shares)
+
+
+def identified(blocks: Sequence[Block], constants: list[Columns], rows: Dataset) -> Tensor:
+    """False for each unpenalised column that is a combination of those before it."""
+    masks = [~block.term.penalties.any(0) for block in blocks]
+    kept = torch.ones(sum(map(len, masks)), dtype=torch.bool)
+    # A smooth's line gives way to a linear term, wherever the two were typed.
+    order = sorted(range(len(blocks)), key=lambda j: blocks[j].term.kind == "smooth")
+    starts = [0, *accumulate(map(len, masks))]
+    positions = [starts[j] + masks[j].nonzero()[:, 0] for j in order]
+    columns = [blocks[j].columns.select(masks[j]) for j in order]
+    if any(block.width for block in columns):
+        independent = _independent(_gram([*constants, *columns], rows)[2])
+        kept[torch.cat(positions)] = independent[sum(block.width for block in constants) :]
+    return kept
+
+
+def _independent(gram: Tensor) -> Tensor:
+    """With a tiny ridge, a dependent column's Cholesky pivot is about the ridge itself."""
+    sizes = gram.diagonal().sqrt()
+    present = sizes > 1e-13
+    correlation = gram / (sizes * sizes[:, None]).clamp(min=1e-300) * present * present[:, None]
+    for ridge in (1e-13, 1e-11, 1e-9):
+        factor, failed = torch.linalg.cholesky_ex(
+            correlation + ridge * torch.eye(len(gram), dtype=REAL)
+        )
+        if not failed:
+            break
+    return present & (factor.diagonal().square() > 300 * ridge)
+
+
+@record("alias")
+@dataclass(frozen=True)
+class Alias:
+    """A random combination of the dropped columns, less its regression on the kept ones.
+
+    It is within ``gap`` of zero on every training row. Where it is not, a prediction would depend
+    on which columns were dropped.
+    """
+
+    coefficients: Tensor
+    constants: Tensor
+    gap: float
+
+    @classmethod
+    def of(
+        cls, blocks: Sequence[Block], constants: list[Columns], rows: Dataset, active: Tensor
+    ) -> "Alias":
+        design, shares, gram = _gram([*constants, *(block.columns for block in blocks)], rows)
+        count = len(gram) - len(active)
+        free = torch.cat([~block.term.penalties.any(0) for block in blocks]) & active
+        kept = torch.cat([_independent(gram[:count, :count]), free]).nonzero()[:, 0]
+        noise = torch.rand(len(active), generator=torch.Generator().manual_seed(0), dtype=REAL)
+        combination = torch.cat([gram.new_zeros(count), (1 + noise) * ~active])
+        factor = cholesky(gram[kept][:, kept])[0]
+        for _ in range(3):  # refined on the rows, since the Gram matrix has half their digits
+            combination[kept] -= solve(
+                factor, design.transposed_times(shares * design.times(combination))[kept]
+            )
+        return cls(
+            combination[count:], combination[:count], float(design.times(combination).abs().max())
+        )
+
+    def violations(self, predictor: Predictor, constants: list[Columns], rows: Dataset) -> int:
+        """How many of these rows break the training rows' collinearity."""
+        offset = predictor.offset(rows)
+        values = predictor.evaluate(rows, self.coefficients[:, None])[:, 0] - offset
+        values += Design(tuple(constants), offset).times(self.constants)
+        return int((values.abs() > 10 * self.gap + 1e-6).sum())
