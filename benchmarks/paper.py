@@ -28,7 +28,7 @@ LONDON = {
     "cox": "Surv(time, event) | nb(hour) + nb2(lat, lon) + district ~ cox",
     "drift": f"Surv(time, event) | {PLACE} + district | {PLACE} ~ drift",
 }
-ARIMA_CLIENTS = range(5, 370, 60)
+ARIMA_CLIENTS = range(5, 126, 20)
 
 
 def scored(formula: str, frame: pd.DataFrame, split: common.Split) -> dict[str, float]:
@@ -89,7 +89,7 @@ def electricity(data: Path, only: list[str]) -> pd.DataFrame:
 
 
 def arima(data: Path, only: list[str]) -> pd.DataFrame:
-    """The peer of ``electricity``, on every sixtieth client since it is slow."""
+    """The peer of ``electricity``, on seven clients since it is slow."""
     series = common.electricity(data).groupby("client")
     tasks = {
         (client,): partial(common.run_r, "speed.R", series.get_group(client), "electricity", 1)

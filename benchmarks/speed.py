@@ -40,7 +40,7 @@ TARGETS = {
     "covid": (1.0, "mean log-likelihood"),
     "electricity": (0.02, "held-out log-score"),
 }
-CLIENTS = (5, 185, 365)
+CLIENTS = (5, 25, 45)
 
 
 def table(case: str, data: Path) -> pd.DataFrame:

@@ -71,7 +71,7 @@ class Conditional:
         return _mix(logs.masked_fill(z.isinf(), -math.inf))
 
     def log_hazard(self, y: Tensor) -> Tensor:
-        """Of a continuous response. Far out, log density less log survival would lose all digits."""
+        """Of a continuous response. Far out, log density less log survival loses all digits."""
         z, slopes = self._latent(self.flow.standardise(y))
         survival, far = self.base.logsf(z), self.base.logsf(z) < -1e8
         # There the base's hazard has become the size of its score.

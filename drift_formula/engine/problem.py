@@ -188,7 +188,7 @@ class Problem:
             found["share"] = (1 - spent).clamp(min=0.5)
         if "scale" not in self.designs:
             return found
-        if self.designs["scale"].width + learnt < 2 or max(total, len(self)) > ROW_LEVERAGE:
+        if self.designs["scale"].width + learnt < 2 or max(float(total), len(self)) > ROW_LEVERAGE:
             leverage = freedom.sum() / total
         else:
             root = inverse_root(factor) * active[:, None]

@@ -78,7 +78,7 @@ def convergence_problem(fit: Fit) -> str:
 
 
 def with_separation(assembly: Assembly, estimate: Estimate) -> Estimate:
-    """Penalised terms never escape, yet they too can classify every row, and then all effects do."""
+    """Penalised terms never escape, yet they can classify every row, and then all effects do."""
     problem, location = assembly.problem, assembly.problem.span("location")
     if (
         not isinstance(assembly.laid.reference.flow.support, Levels)
@@ -110,15 +110,15 @@ def warn_of_fit(fit: Fit) -> None:
         and not fit.reference.flow.support.discrete
     ):
         warn(
-            f"With {fit.reference.gates[0].label}, {fit.model.name} has no Intercept, and its effects "
-            "and offsets are in units of sigma. To keep the response's units with a sigma for each "
-            "level, write y | x + g | g.",
+            f"With {fit.reference.gates[0].label}, {fit.model.name} has no Intercept, and its "
+            "effects and offsets are in units of sigma. To keep the response's units with a sigma "
+            "for each level, write y | x + g | g.",
             DataWarning,
         )
 
 
 def warn_of_early_stop(assembly: Assembly, estimate: Estimate) -> None:
-    """Adam's standard errors are those of the optimum, which early stopping may have left far off."""
+    """Adam's standard errors are those of the optimum, which early stopping may leave far off."""
     gradient = assembly.problem.derivatives(estimate.theta)[1] - estimate.precision * estimate.theta
     distance = (
         (estimate.covariance @ gradient / estimate.covariance.diagonal().sqrt()).nan_to_num().abs()
@@ -130,7 +130,7 @@ def warn_of_early_stop(assembly: Assembly, estimate: Estimate) -> None:
     ]
     if short and not estimate.failure:
         warn(
-            f"Adam stopped early with {', '.join(short)} over two standard errors from the optimum. "
-            "For coefficients to report, use the default method.",
+            f"Adam stopped early with {', '.join(short)} over two standard errors from the "
+            "optimum. For coefficients to report, use the default method.",
             DataWarning,
         )

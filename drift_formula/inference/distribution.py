@@ -52,20 +52,21 @@ def expectation(
     return (probabilities * (real(levels)[:, None] - about) ** order).sum(0)
 
 
-def warn_of_tail(conditional: Conditional, open_ends: tuple[bool, bool]) -> None:
-    """Past the last censoring time the data say nothing, yet a mean depends on what lies there."""
-    if not any(open_ends) or not len(conditional):
-        return
+def warn_of_tail(conditional: Conditional, open_ends: tuple[bool, bool], means: np.ndarray) -> None:
+    """Past the last response or censoring time the data say nothing, yet a mean depends on it."""
     flow = conditional.flow
     low, high = (flow.restore(real([[end]])) for end in flow.axis.ends)
-    beyond = (
-        open_ends[0] * conditional.logcdf(low).exp() + open_ends[1] * conditional.logsf(high).exp()
-    )
-    if count := int((beyond > _TAIL).sum()):
+    dragged = (real(means) > high[0]) & flow.support.exponential
+    if not (any(open_ends) or dragged.any()) or not len(conditional):
+        return
+    below, above = conditional.logcdf(low)[0].exp(), conditional.logsf(high)[0].exp()
+    # Either censoring hides much of the probability, or a thin tail holds most of the mean.
+    resting = (open_ends[0] * below + open_ends[1] * above > _TAIL) | (dragged & (above < _TAIL))
+    if count := int(resting.sum()):
         warn(
-            f"The mean rests on the extrapolated tail: in {count:,} of {len(conditional):,} rows, "
-            f"over {_TAIL:.0%} of the probability (up to {float(beyond.max()):.0%}) lies past the "
-            "range that was followed up. Prefer the median or a survival probability.",
+            f"The mean rests on the extrapolated tail in {count:,} of {len(conditional):,} rows: "
+            "much of it comes from past the range in which the response was seen. Prefer the "
+            "median or a survival probability.",
             DataWarning,
         )
 
@@ -205,9 +206,10 @@ class Distribution:
         return result
 
     def mean(self) -> np.ndarray:
-        """The mean. It warns where censoring leaves it resting on an extrapolated tail."""
-        warn_of_tail(self._conditional, self._open_ends)
-        return self._moment(1, np.zeros(self._rows))
+        """The mean. It warns where it rests on an extrapolated tail."""
+        means = self._moment(1, np.zeros(self._rows))
+        warn_of_tail(self._conditional, self._open_ends, means[self._kept])
+        return means
 
     def var(self) -> np.ndarray:
         """The variance."""

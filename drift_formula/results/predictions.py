@@ -75,9 +75,10 @@ class Predictions(Fitted):
         conditional = self._fit.conditional(
             rows, uncertainty and request.which not in ("location", "scale")
         )
+        prediction = Prediction(self._fit, self._encoder, rows, request, conditional)
         if request.which == "mean":
-            warn_of_tail(conditional, self._state.open_ends)
-        return Prediction(self._fit, self._encoder, rows, request, conditional)
+            warn_of_tail(conditional, self._state.open_ends, prediction._estimates[:, 0])
+        return prediction
 
     def distribution(self, newdata: Any = None, uncertainty: bool = False) -> Distribution:
         """The distribution of each row, as one object that acts like a frozen scipy distribution.

@@ -110,3 +110,9 @@ def test_uncertainty_widens_the_normal_model_by_the_error_of_its_mean(simulated)
 def test_uncertainty_hardly_moves_the_middle_of_a_distribution(any_fit):
     plain, mixed = (any_fit.distribution(NEW[:2], uncertainty) for uncertainty in (False, True))
     assert_allclose(mixed.cdf(plain.median()), plain.cdf(plain.median()), atol=0.02)
+
+
+def test_a_mean_that_a_thin_tail_drags_past_all_responses_warns():
+    times = np.exp(1.5 * np.random.default_rng(0).logistic(size=400))
+    with pytest.warns(DataWarning, match="extrapolated tail"):
+        assert drift("t | 1 ~ loglogistic", {"t": times}).fit().distribution().mean()[0] == np.inf

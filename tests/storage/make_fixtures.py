@@ -36,6 +36,8 @@ FORMULAS = {
     "deep_net": "y | deep(x, z, net=network) ~ normal",
     "joint": "y | z + joint(x) ~ drift",
     "lags": "y | lags(y, 2) | lags(y, 2) ~ normal",
+    "step": "I(y + 6 * (x > 0.5)) | z + I(2 * z) + nb(x) ~ normal",
+    "adam": "y | nb(x, units=(4, 4)) ~ drift",
     "loair": "y | x + log(z) + g ~ loair",
     "loair_separate": "y | x + z ~ loair",
 }
@@ -43,6 +45,7 @@ MODEL_OPTIONS = {"lags": {"time": "when"}, "probit": {"weights": "w"}}
 FIT_OPTIONS = {
     "loair": {"units": (8, 4)},
     "loair_separate": {"units": (8, 4), "architecture": "separate", "level": 0.99},
+    "adam": {"method": "adam", "learning_rate": 0.05, "patience": 3},
     "weibull": {"cov_type": "cluster", "groups": "site"},
 }
 

@@ -22,7 +22,10 @@ TRAINING, NEW = made.as_frame(made.simulate(300, 0)), made.as_frame(made.simulat
 each_kind = pytest.mark.parametrize("name", made.FORMULAS)
 
 # The fits are made once, so parallel runs should keep this file's tests on one worker.
-pytestmark = pytest.mark.xdist_group("saved_models")
+pytestmark = [
+    pytest.mark.xdist_group("saved_models"),
+    pytest.mark.filterwarnings("ignore:These limits"),
+]
 
 
 @pytest.fixture(scope="module")
