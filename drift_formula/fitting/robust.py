@@ -41,7 +41,7 @@ def expected_information(assembly: Assembly, estimate: Estimate) -> Tensor | Non
         return None
     theta = estimate.theta.to(assembly.device)
     channels, weights = problem.channels(theta), problem.weights.cpu()
-    location = channels["location"].cpu()
+    location = channels["location"].cpu().round(decimals=8)  # so that copies of a row are tied
     variance = (2 * channels["scale"].cpu()).exp() if "scale" in channels else 1.0
     observed = problem.row_derivatives(theta)[2]["location", "location"].cpu() * variance
     axis = Axis.of(*tally(location.numpy(), rows.weights))

@@ -1,4 +1,4 @@
-"""The GPU path's bookkeeping, without a GPU: a mock that refuses to mix the two devices' tensors."""
+"""The GPU path's bookkeeping, without a GPU: a mock that refuses to mix devices."""
 
 import numpy as np
 import pytest
