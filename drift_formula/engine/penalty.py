@@ -124,8 +124,9 @@ class Penalties:
             weight = (strength * shape[own]).sqrt()
             scaled = weight[:, None] * covariance[own][:, own] * weight
             held, axes = torch.linalg.eigh(scaled)
-            mode = axes.T @ (weight * theta[own]) * (held < 1)
-            held = held.clamp(1e-12, 1).masked_fill(held >= 1, 1e-12)
+            # Along an axis without information, or with less than none, the data pull nowhere.
+            mode = axes.T @ (weight * theta[own]) * (held < 1 - 1e-12)
+            held = held.clamp(1e-12, 1)
             # The strength times `factors` multiplies the precision along each axis by `gain`.
             factors = torch.linspace(-20, 6, 105, dtype=theta.dtype).exp()[:, None]
             gain = 1 + (factors - 1) * held
