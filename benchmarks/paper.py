@@ -170,7 +170,9 @@ def uci(data: Path, only: list[str]) -> pd.DataFrame:
         }
         if name in TIED:
             frame = frame.assign(censored=frame["y"].where(frame["y"] > 0))
-            formulas = {("structured", "DRIFT"): TIED[name].format(terms=terms)}
+            # The structured terms separate the wine cultivars, so that table gets a network too.
+            kinds = {"structured": terms} | ({"deep": deep} if name == "wine" else {})
+            formulas = {(k, "DRIFT"): TIED[name].format(terms=v) for k, v in kinds.items()}
         for key, formula in formulas.items():
             tasks |= {
                 (name, *key, j): partial(scored, formula, frame, s) for j, s in enumerate(splits)

@@ -45,7 +45,7 @@ class Placed:
 @record("fit")
 @dataclass(frozen=True)
 class Fit:
-    """``robust`` is the sandwich form of the estimate's covariance, where one was asked for."""
+    """``robust`` replaces the estimate's covariance: a sandwich, or one widened for overfitting."""
 
     model: ModelSpec
     predictors: dict[str, Predictor]

@@ -55,3 +55,16 @@ def expected_information(assembly: Assembly, estimate: Estimate) -> Tensor | Non
     count = sum(block.width for block in constants)
     shared = torch.linalg.pinv(gram[:count, :count], hermitian=True) @ gram[:count, count:]
     return gram[count:, count:] - gram[count:, :count] @ shared
+
+
+def overfitting(assembly: Assembly, estimate: Estimate) -> float:
+    """n / (n - edf), by which smooth terms inflate variances for a discrete response.
+
+    For a continuous one, `Problem.restriction` has already allowed for it.
+    """
+    problem = assembly.problem
+    smooth, location = torch.as_tensor(problem.smooth).cpu(), problem.span("location")
+    if not assembly.laid.reference.flow.support.discrete or not smooth.any():
+        return 1.0
+    spent = float(estimate.edf[location][smooth | (estimate.precision[location] == 0)].sum())
+    return 1 / max(1 - spent / assembly.rows.weights.sum(), 0.5)

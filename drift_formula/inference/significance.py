@@ -50,6 +50,7 @@ class ScoreSpreads:
     observed: Tensor
     expected: Tensor | None
     robust: Tensor | None
+    inflation: float
 
     def of_term(self, estimate: Estimate, index: Tensor) -> list[Score]:
         """One term's score at zero, once the other terms have been fitted, by each estimate."""
@@ -65,7 +66,7 @@ class ScoreSpreads:
         if self.expected is not None and index[0] < len(self.expected):
             covariance = _profiled(self.expected, estimate, index)
             found.append((covariance @ theta + precision * theta, covariance))
-        return found
+        return [(score, self.inflation * covariance) for score, covariance in found]
 
 
 def _profiled(information: Tensor, estimate: Estimate, index: Tensor) -> Tensor:

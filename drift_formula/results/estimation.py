@@ -17,7 +17,12 @@ from drift_formula.fitting.checks import (
     with_separation,
 )
 from drift_formula.fitting.recipe import Recipe, fit_by_adam
-from drift_formula.fitting.robust import expected_information, sandwich, score_covariance
+from drift_formula.fitting.robust import (
+    expected_information,
+    overfitting,
+    sandwich,
+    score_covariance,
+)
 from drift_formula.fitting.stages import fit_by_newton
 from drift_formula.inference.significance import ScoreSpreads, examine_terms
 from drift_formula.inference.state import State
@@ -73,11 +78,16 @@ def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
             assembly, found = fit_by_newton(assembly, generator, bar.update)
             found = with_separation(assembly, found)
         fit, meat = assembly.fitted(replace(found, information=None), options.method), None
+        factor = 1.0
         if options.cov_type != "nonrobust":
             meat = score_covariance(assembly.problem, found, clusters)
             fit = replace(fit, robust=sandwich(found, meat))
+        elif (factor := overfitting(assembly, found)) > 1:
+            fit = replace(fit, robust=factor * found.covariance)
         assert found.information is not None
-        spreads = ScoreSpreads(found.information, expected_information(assembly, found), meat)
+        spreads = ScoreSpreads(
+            found.information, expected_information(assembly, found), meat, factor
+        )
         del assembly
         tests = examine_terms(fit, spreads)
     warn_of_fit(fit)
