@@ -68,9 +68,10 @@ def covid(data: Path, only: list[str]) -> pd.DataFrame:
             if j < len(row):
                 results.plot_effects(term, row[j])
                 found = found.sort_values(found.columns[0])
-                # The latent scale has no unit, so mgcv's curve is stretched to its size.
+                # mgcv's curve is centred like ours, and stretched to fit the latent scale.
                 size = 1 if model == "normal" else found["effect"].std() / found["mgcv"].std()
-                row[j].plot(found.iloc[:, 0], size * found["mgcv"], "--", color="#D55E00")
+                curve = size * (found["mgcv"] - found["mgcv"].mean()) + found["effect"].mean()
+                row[j].plot(found.iloc[:, 0], curve, "--", color="#D55E00")
     figure.suptitle("normal (above) and drift (below), with mgcv dashed")
     figure.savefig(common.result_path("covid.png"), dpi=110)
     return pd.DataFrame(table).T
