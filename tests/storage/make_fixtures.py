@@ -2,21 +2,34 @@
 
     python tests/storage/make_fixtures.py
 
-A file that exists is never written again: it stands for the files that users hold.
+A file that exists is never written again: it stands for the files that users hold. Only a version
+of the package that writes format 1, such as commit ce06d67, can add one.
+
+format_1/wide holds each fit of format_1_cases.py without and with its rows, and its answers to all
+of questions.py that the model can answer.
 """
 
 import hashlib
 import json
+import runpy
+import tempfile
+import warnings
+import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import torch
 
-from drift_formula import drift
+from drift_formula import DataError, drift, load
 
-FOLDER = Path(__file__).parent / "format_1"
+HERE = Path(__file__).parent
+FOLDER = HERE / "format_1"
+WIDE = FOLDER / "wide"
+cases = SimpleNamespace(**runpy.run_path(str(HERE / "format_1_cases.py")))
+asked = SimpleNamespace(**runpy.run_path(str(HERE / "questions.py")))
 
 # Every model, every kind of term and response, and every transform that learns from the data.
 FORMULAS = {
@@ -58,7 +71,7 @@ def make_context():
     with torch.random.fork_rng():
         torch.manual_seed(0)
         layers = torch.nn.Linear(2, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1)
-    return {"doubled": doubled, "network": torch.nn.Sequential(*layers)}
+    return {"doubled": doubled, "unit": 2.5, "network": torch.nn.Sequential(*layers)}
 
 
 def simulate(count, seed):
@@ -118,8 +131,89 @@ def appearance(results, frame):
     return json.dumps([numbers(results, frame), str(results.summary()), pixels])
 
 
+def format_of(path):
+    with zipfile.ZipFile(path) as file:
+        return json.loads(file.read("header.json"))["version"]
+
+
+def require_format_1():
+    with tempfile.TemporaryDirectory() as folder:
+        fit("probit", as_frame(simulate(60, 0))).save(path := Path(folder, "probe"))
+        if (version := format_of(path)) != 1:
+            raise SystemExit(f"This package writes format {version}, so it cannot add to format 1.")
+
+
+def fit_case(name, frame):
+    formula, model_options, fit_options = cases.CASES[name]
+    frame = frame.set_index(cases.INDEX[name]) if name in cases.INDEX else frame
+    return drift(formula, frame, context=make_context(), **model_options).fit(**fit_options)
+
+
+def answered(calls):
+    """The answers to the calls that this model has and does not refuse."""
+    answers = {}
+    for question, call in calls.items():
+        try:
+            if (value := call()) is not None:
+                answers[question] = asked.as_answer(value)
+        except (AttributeError, TypeError, ValueError) as error:
+            print(f"  no {question}: {error}")
+    return answers
+
+
+def needs_rows(call):
+    try:
+        call()
+    except DataError as error:
+        if "data=True" in str(error):
+            return True
+        raise
+    return False
+
+
+def write_case(name, training, rows):
+    """The answers are those of the fit itself, before it was saved."""
+    results = fit_case(name, training)
+    terms = list(results.term_tests().index) if hasattr(results, "term_tests") else []
+    setting = {"terms": terms, "at": cases.AT.get(name, [1, 2])}
+    calls = asked.questions(results, rows, **setting)
+    # A refit is the optimiser's answer and not the file's, so only an exact optimum is compared.
+    if name not in cases.NESTED.values():
+        del calls["training refit"]
+    answers = answered(calls)
+    results.save(WIDE / f"{name}.drift")
+    results.save(WIDE / f"{name}.data.drift", data=True)
+    bare = asked.questions(load(WIDE / f"{name}.drift", make_context()), rows, **setting)
+    summary = results.summary()
+    expected = {
+        "setting": setting,
+        "answers": answers,
+        "need_rows": [question for question in answers if needs_rows(bare[question])],
+        "facts": [[str(cell).strip(" :") for cell in row] for row in summary.tables[0].data],
+        "notes": (summary.extra_txt or "").splitlines(),
+    }
+    if name in cases.NESTED:
+        nested = fit_case(cases.NESTED[name], training)
+        expected["lr_test"] = list(results.compare_lr_test(nested))
+    (WIDE / f"{name}.json").write_text(json.dumps(expected, separators=(",", ":")) + "\n")
+
+
+def write_wide():
+    if not (path := WIDE / "rows.json").exists():
+        path.write_text(json.dumps(simulate(6, 1)) + "\n")
+    rows = asked.new_rows(json.loads(path.read_text()), as_frame)
+    for name in cases.CASES:
+        if not (WIDE / f"{name}.drift").exists():
+            print(name)
+            training = asked.widen(as_frame(simulate(cases.ROW_COUNTS.get(name, 120), 0)))
+            with warnings.catch_warnings(action="ignore"):
+                write_case(name, training, rows)
+
+
 def main():
-    FOLDER.mkdir(exist_ok=True)
+    require_format_1()
+    WIDE.mkdir(parents=True, exist_ok=True)
+    write_wide()
     training, rows = as_frame(simulate(300, 0)), simulate(6, 1)
     for name in FORMULAS:
         if not (path := FOLDER / f"{name}.drift").exists():

@@ -45,21 +45,6 @@ def test_the_fixtures_cover_every_model():
     assert set(MODELS) <= set(made.FORMULAS)
 
 
-@each_kind
-def test_a_file_of_format_1_still_gives_its_numbers(name):
-    expected = json.loads((made.FOLDER / f"{name}.json").read_text())
-    results = load(made.FOLDER / f"{name}.drift", made.make_context())
-    for key, values in made.numbers(results, made.as_frame(expected["rows"])).items():
-        np.testing.assert_allclose(values, expected["numbers"][key], 1e-5, 1e-7, err_msg=key)
-    assert "Formula" in str(results.summary())
-
-
-def test_a_file_of_format_1_still_gives_its_rows():
-    scores = load(made.FOLDER / "with_data.drift").loglikeobs()
-    np.testing.assert_allclose(scores, json.loads((made.FOLDER / "with_data.json").read_text()))
-    assert scores.index[-1] == pd.Timestamp("2020-02-29")
-
-
 NEW_PROCESS = """
 import sys
 import make_fixtures as made
