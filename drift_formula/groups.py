@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from drift_formula.data import Recipe, as_frame, learn, plan
+from drift_formula.data import Specification, as_frame, learn, plan
 from drift_formula.data.table import raw_column
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.model import model_of
@@ -90,7 +90,7 @@ def fit_groups(
         raise DataError("by= takes the name of a column, or a list of names.")
     frame = as_frame(data)
     keys = pd.DataFrame({name: raw_column(frame, name).array for name in names})
-    recipe = plan(formula, hide_from_dot(frame, names), family, weights, time, context)
+    specification = plan(formula, hide_from_dot(frame, names), family, weights, time, context)
     if ungrouped := int(keys.isna().any(axis=1).sum()):
         if ungrouped == len(keys):
             raise DataError(f"Every row has a missing value in by={by!r}.")
@@ -99,7 +99,7 @@ def fit_groups(
     options["progress"] = False
     tasks = {
         values[0] if isinstance(by, str) else values: partial(
-            _fit_group, recipe, frame.iloc[rows.index], options
+            _fit_group, specification, frame.iloc[rows.index], options
         )
         for values, rows in keys.groupby(list(keys), observed=True)
     }
@@ -113,8 +113,8 @@ def fit_groups(
     return GroupResults(results, failures)
 
 
-def _fit_group(recipe: Recipe, frame: pd.DataFrame, options: dict[str, Any]) -> Any:
-    return model_of(learn(recipe, frame)).fit(**options)
+def _fit_group(specification: Specification, frame: pd.DataFrame, options: dict[str, Any]) -> Any:
+    return model_of(learn(specification, frame)).fit(**options)
 
 
 def hide_from_dot(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:

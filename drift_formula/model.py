@@ -7,12 +7,12 @@ from typing import Any
 import pandas as pd
 
 from drift_formula.data import Encoder, Sample, prepare, require_rows
+from drift_formula.estimation import Options, estimate
 from drift_formula.inference.coefficients import coefficient_names
 from drift_formula.inference.state import State
 from drift_formula.local import LoairModel
 from drift_formula.records import record
 from drift_formula.results import DriftResults
-from drift_formula.results.estimation import Options, estimate
 
 
 class DriftModel:

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from drift_formula.compare import tables
+from drift_formula.compare import score_tables
 from drift_formula.compare.folds import make_folds
 from drift_formula.compare.held_out import Plan, score_folds, warn_of_unseen
 from drift_formula.compare.outcomes import outcome_of
@@ -78,8 +78,8 @@ def cross_validate(
     """
     frame = as_frame(data)
     labels = [name for name in (cv, groups) if isinstance(name, str)]
-    recipe = plan(formula, hide_from_dot(frame, labels), family, weights, time, context)
-    sample = learn(recipe, frame)
+    specification = plan(formula, hide_from_dot(frame, labels), family, weights, time, context)
+    sample = learn(specification, frame)
     folds = make_folds(sample, cv, seed, groups)
     scoring = Plan.of(sample, (), outcome_of(sample.encoder), uncertainty, at)
     if options.get("cov_type") == "cluster":
@@ -88,5 +88,7 @@ def cross_validate(
         model_of(sample), options | {"seed": seed}, folds, scoring, n_jobs, progress
     )
     warn_of_unseen(scored)
-    table = tables.by_fold(scored).droplevel("model").reindex(pd.Index(list(folds), name="fold"))
+    table = (
+        score_tables.by_fold(scored).droplevel("model").reindex(pd.Index(list(folds), name="fold"))
+    )
     return table.fillna({"rows": 0, "left_out": 0}).astype({"rows": int, "left_out": int})

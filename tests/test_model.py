@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from drift_formula import ConvergenceWarning, DataWarning, drift
 from drift_formula.datasets import fire_call_effects, simulate_fire_calls
 from drift_formula.engine import newton
-from drift_formula.engine.problem import Problem
+from drift_formula.engine.objective import Problem
 
 
 def test_the_headline_formula_recovers_the_simulated_effects():

@@ -77,7 +77,7 @@ class Baseline:
     default: bool = True
 
     def fit(self, sample: Sample, uncertainty: bool = False) -> FittedBaseline:
-        from drift_formula.compare.design import Counterpart
+        from drift_formula.compare.counterparts import Counterpart
 
         formula = sample.encoder.formula
         counterpart = Counterpart(

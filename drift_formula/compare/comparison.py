@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from drift_formula.compare import tables
+from drift_formula.compare import score_tables
 from drift_formula.compare.baselines import choose
 from drift_formula.compare.folds import lag_terms, make_folds
 from drift_formula.compare.held_out import Plan, score_folds, score_rows, warn_of_unseen
@@ -41,7 +41,7 @@ class Comparison:
     _results: Any
     _plan: Plan
     _scorer: Scorer
-    _folds: tables.Folds
+    _folds: score_tables.Folds
     _index: pd.Index
     _clusters: np.ndarray | None
     _held_out: str
@@ -54,24 +54,24 @@ class Comparison:
         error of that paired difference. ``rows`` were scored and ``left_out`` had a level that
         their training rows lack. ``omits`` says what a baseline leaves out of the formula.
         """
-        return tables.by_model(self._folds, self._clusters)
+        return score_tables.by_model(self._folds, self._clusters)
 
     @property
     def folds(self) -> pd.DataFrame:
         """The scores by fold and model."""
-        return tables.by_fold(self._folds)
+        return score_tables.by_fold(self._folds)
 
     @property
     def brier(self) -> pd.DataFrame:
         """Brier scores at each time and integrated up to it, Graf's and reweighted, by model."""
         self._require_survival("brier")
-        return tables.by_time(self._folds)
+        return score_tables.by_time(self._folds)
 
     @property
     def residuals(self) -> pd.DataFrame:
         """Martingale residuals of the held-out rows, on their index, with a column per model."""
         self._require_survival("residuals")
-        return tables.martingale(self._folds, self._index)
+        return score_tables.martingale(self._folds, self._index)
 
     def _require_survival(self, name: str) -> None:
         if self._scorer.censoring is None:
@@ -79,7 +79,7 @@ class Comparison:
 
     def summary(self) -> "Summary":
         """The scores and their differences, as a statsmodels ``Summary``."""
-        from drift_formula.inference.tables import make_summary
+        from drift_formula.display.tables import make_summary
 
         table, names = self.table, list(self._plan.outcome.scores)
         own, *baselines = table.index

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 
 from drift_formula.compare.overlay import Overlay, TermOverlay
 from drift_formula.inference.views import CURVE_POINTS, within_rows
-from drift_formula.plots import marks, style, surface
+from drift_formula.plots import maps, marks, style
 from drift_formula.plots.style import Panel
 
 MOST_CURVE_PANELS = 8
@@ -56,7 +56,7 @@ def _term_panels(term: TermOverlay, overlay: Overlay, looks: Looks) -> list[Pane
         values = np.concatenate([effect["effect"] for effect in term.effects.values()])
         titles = [f"{view.label}: {_name(model, overlay)}" for model in term.effects]
         masks = view.masks() * len(titles)
-        return surface.maps(view, overlay.encoder, values, masks, titles, overlay.scale)
+        return maps.maps(view, overlay.encoder, values, masks, titles, overlay.scale)
     if not continuous and len(term.grid) <= marks.MOST_NAMES:
         return [Panel(partial(_levels, term, overlay, looks), marks.rows_for(len(term.grid)))]
     return [Panel(partial(_against, term, overlay, m, looks)) for m in list(term.effects)[1:]]

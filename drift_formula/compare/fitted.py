@@ -9,7 +9,7 @@ import numpy as np
 from drift_formula.data.dataset import Dataset
 
 if TYPE_CHECKING:
-    from drift_formula.compare.design import Design
+    from drift_formula.compare.counterparts import Design
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from scipy.special import expit
 from statsmodels.genmod import families
 from statsmodels.genmod.generalized_linear_model import GLM
 
-from drift_formula.compare.design import Counterpart, Design
+from drift_formula.compare.counterparts import Counterpart, Design
 from drift_formula.compare.fitted import Effects, FittedBaseline, variances, with_intercept
 from drift_formula.compare.outcomes import response_of
-from drift_formula.compare.smoothing import fit_penalised
+from drift_formula.compare.penalised_glm import fit_penalised
 from drift_formula.data import Sample
 from drift_formula.data.dataset import Dataset
 from drift_formula.scoring.categorical import Categorical

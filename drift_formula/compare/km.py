@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from statsmodels.duration.survfunc import SurvfuncRight
 
-from drift_formula.compare.design import Counterpart
+from drift_formula.compare.counterparts import Counterpart
 from drift_formula.compare.fitted import FittedBaseline
 from drift_formula.compare.outcomes import response_of
 from drift_formula.data import Sample

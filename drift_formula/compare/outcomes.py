@@ -12,7 +12,7 @@ from drift_formula.scoring import rules
 from drift_formula.scoring.brier import Censoring, brier_rows, integrated_brier_rows
 from drift_formula.scoring.follow_up import FollowUp
 from drift_formula.scoring.ranks import concordant_pairs
-from drift_formula.scoring.rows import RowScores
+from drift_formula.scoring.row_scores import RowScores
 
 ALPHA = 0.05
 

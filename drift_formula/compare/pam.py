@@ -7,10 +7,10 @@ import numpy as np
 from scipy import linalg, sparse
 from statsmodels.genmod.families import Poisson
 
-from drift_formula.compare.design import Counterpart, Design
+from drift_formula.compare.counterparts import Counterpart, Design
 from drift_formula.compare.fitted import Effects, FittedBaseline
 from drift_formula.compare.outcomes import response_of
-from drift_formula.compare.smoothing import fit_penalised
+from drift_formula.compare.penalised_glm import fit_penalised
 from drift_formula.compare.splines import thin_plate
 from drift_formula.data import Sample
 from drift_formula.data.dataset import Dataset, Factor

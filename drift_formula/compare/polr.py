@@ -5,7 +5,7 @@ from scipy.special import expit
 from statsmodels.miscmodels.ordinal_model import OrderedModel
 from statsmodels.tools.numdiff import approx_fprime
 
-from drift_formula.compare.design import Counterpart, Design
+from drift_formula.compare.counterparts import Counterpart, Design
 from drift_formula.compare.fitted import Effects, FittedBaseline
 from drift_formula.compare.outcomes import response_of
 from drift_formula.data import Sample

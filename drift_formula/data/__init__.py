@@ -2,9 +2,9 @@
 
 from drift_formula.data.dataset import Dataset, Factor, LinearBlock, Response
 from drift_formula.data.encoder import Encoder
-from drift_formula.data.recipe import Recipe
 from drift_formula.data.sample import Sample, learn, plan, prepare, require_rows
 from drift_formula.data.series import Tail
+from drift_formula.data.specification import Specification
 from drift_formula.data.table import as_frame
 
 __all__ = [
@@ -12,9 +12,9 @@ __all__ = [
     "Encoder",
     "Factor",
     "LinearBlock",
-    "Recipe",
     "Response",
     "Sample",
+    "Specification",
     "Tail",
     "as_frame",
     "learn",

@@ -1,6 +1,6 @@
 """Clean rows, as every later layer receives them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,11 @@ class Response:
     entry: np.ndarray | None
     value: np.ndarray
     observed: np.ndarray
+
+    def take(self, chosen: slice | np.ndarray) -> "Response":
+        entry = None if self.entry is None else self.entry[chosen]
+        lower, upper = self.lower[chosen], self.upper[chosen]
+        return Response(lower, upper, entry, self.value[chosen], self.observed[chosen])
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,11 @@ class LinearBlock:
             return np.equal.outer(np.asarray(self.codes), np.arange(len(self.names))).astype(float)
         return self.values if self.codes is None else self.values[self.codes]
 
+    def take(self, chosen: slice | np.ndarray) -> "LinearBlock":
+        if self.codes is not None:
+            return replace(self, codes=self.codes[chosen])
+        return self if self.values is None else replace(self, values=self.values[chosen])
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -62,7 +72,8 @@ class Dataset:
     ``index`` is the caller's whole index and ``kept`` the positions of these rows in it.
     ``variables`` holds the arguments of special terms under their expressions, as float64 columns
     or factors, and the matrix of each ``lags`` term (lag 1 first) under the term's label.
-    ``linear`` has the keys ``location`` and ``scale``.
+    ``linear`` has the keys ``location`` and ``scale``. ``trials`` are those of a ``Binomial``
+    response, where the frame has them.
     """
 
     index: pd.Index
@@ -71,9 +82,38 @@ class Dataset:
     variables: dict[str, np.ndarray | Factor]
     linear: dict[str, tuple[LinearBlock, ...]]
     response: Response | None
+    trials: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.kept)
+
+    def numbers(self, expression: str) -> np.ndarray:
+        values = self.variables[expression]
+        assert not isinstance(values, Factor)
+        return values
+
+    def factor(self, expression: str) -> Factor:
+        values = self.variables[expression]
+        assert isinstance(values, Factor)
+        return values
+
+    @property
+    def outcomes(self) -> Response:
+        """The response of rows that were encoded with it."""
+        assert self.response is not None
+        return self.response
+
+    def take(self, chosen: slice | np.ndarray) -> "Dataset":
+        """Some of the rows."""
+        variables = {
+            name: replace(v, codes=v.codes[chosen]) if isinstance(v, Factor) else v[chosen]
+            for name, v in self.variables.items()
+        }
+        linear = {part: tuple(b.take(chosen) for b in each) for part, each in self.linear.items()}
+        response = None if self.response is None else self.response.take(chosen)
+        trials = None if self.trials is None else self.trials[chosen]
+        kept, weights = self.kept[chosen], self.weights[chosen]
+        return Dataset(self.index, kept, weights, variables, linear, response, trials)
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """Values of the kept rows on all the caller's rows, with NaN for the others."""

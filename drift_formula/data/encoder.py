@@ -17,15 +17,15 @@ from drift_formula.data.columns import (
 )
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.evaluate import Scope, States, complete_rows
-from drift_formula.data.linear import FactorCoding, LinearTerm, encode_block, level_codes
-from drift_formula.data.recipe import Recipe
+from drift_formula.data.model_matrix import FactorCoding, LinearTerm, encode_block, level_codes
 from drift_formula.data.response import fitted_name
-from drift_formula.data.rows import Selection, select_rows
+from drift_formula.data.selection import Selection, select_rows
 from drift_formula.data.series import Tail, lag_matrix, time_order
+from drift_formula.data.specification import Specification
 from drift_formula.data.table import Table, as_frame, has_column, raw_column
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.expressions import bare_name
-from drift_formula.formula.rules import term_expressions, terms_of
+from drift_formula.formula.restrictions import term_expressions, terms_of
 from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.records import record
@@ -35,7 +35,7 @@ Terms = dict[str, tuple[LinearTerm, ...]]
 
 @record("encoder")
 @dataclass(frozen=True)
-class Encoder(Recipe):
+class Encoder(Specification):
     """Turns frames into the columns of one fitted model. It holds no training rows but ``tail``.
 
     ``variables`` says how each argument of a special term is delivered: as a ``number``, a

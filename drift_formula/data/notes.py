@@ -6,7 +6,7 @@ from drift_formula.data.columns import Categories
 from drift_formula.data.dataset import Dataset
 from drift_formula.data.encoder import Encoder
 from drift_formula.data.evaluate import Scope
-from drift_formula.data.rows import Selection
+from drift_formula.data.selection import Selection
 from drift_formula.data.text import TRUTH
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spelling import listing

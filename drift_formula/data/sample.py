@@ -14,17 +14,17 @@ from drift_formula.data.columns import Categories, Column, name_rows, to_categor
 from drift_formula.data.dataset import Dataset
 from drift_formula.data.encoder import Encoder
 from drift_formula.data.evaluate import Scope
-from drift_formula.data.linear import FactorCoding, LinearTerm, learn_factor, learn_terms
+from drift_formula.data.model_matrix import FactorCoding, LinearTerm, learn_factor, learn_terms
 from drift_formula.data.notes import REASONS, count_rows, describe_reference, write_notes
-from drift_formula.data.recipe import GROUPING, Recipe, write_recipe
 from drift_formula.data.response import check_informative
-from drift_formula.data.rows import History, Selection, select_rows
+from drift_formula.data.selection import History, Selection, select_rows
 from drift_formula.data.series import Tail, row_clock
+from drift_formula.data.specification import GROUPING, Specification, specify
 from drift_formula.data.table import Table, as_frame, raw_column
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.constants import Context
 from drift_formula.formula.expressions import display
-from drift_formula.formula.rules import term_expressions, terms_of
+from drift_formula.formula.restrictions import term_expressions, terms_of
 from drift_formula.formula.spelling import listing, shorten
 
 T = TypeVar("T")
@@ -88,7 +88,7 @@ def prepare(
     [('x',), ('g[T.b]',)]
     """
     frame = as_frame(data, private=True)
-    return _learn(*write_recipe(formula, frame, family, weights, time, context))
+    return _learn(*specify(formula, frame, family, weights, time, context))
 
 
 def plan(
@@ -98,51 +98,54 @@ def plan(
     weights: str | None = None,
     time: str | None = None,
     context: Context | None = None,
-) -> Recipe:
+) -> Specification:
     """The first half of ``prepare``, for a table that is only fitted in groups."""
-    return write_recipe(formula, as_frame(data), family, weights, time, context)[0]
+    return specify(formula, as_frame(data), family, weights, time, context)[0]
 
 
-def learn(recipe: Recipe, data: Any) -> Sample:
+def learn(specification: Specification, data: Any) -> Sample:
     """Follow a recipe on these rows, learning factor levels and stateful transforms from them.
 
     The response keeps its coding and order. An ordinal level that these rows lack has no
     threshold to estimate, so it is left out, and ``Encoder.unseen`` marks new rows that have it.
     """
-    return _learn(recipe, Table(as_frame(data, private=True), recipe.schema))
+    return _learn(specification, Table(as_frame(data, private=True), specification.schema))
 
 
-def _learn(recipe: Recipe, table: Table) -> Sample:
-    lags = [spec for spec in recipe.special if spec.lags]
-    terms = [term for part in recipe.parts.values() for term in terms_of(part)]
-    columns = recipe.reads(*(x for _, kind, each in terms if kind != "lags" for x in each))
-    states = dict(recipe.coding.states)
-    selection = select_rows(recipe, table, columns, lags, states, response=True)
+def _learn(specification: Specification, table: Table) -> Sample:
+    lags = [spec for spec in specification.special if spec.lags]
+    terms = [term for part in specification.parts.values() for term in terms_of(part)]
+    columns = specification.reads(*(x for _, kind, each in terms if kind != "lags" for x in each))
+    states = dict(specification.coding.states)
+    selection = select_rows(specification, table, columns, lags, states, response=True)
     if not len(selection.kept):
         raise DataError(_why_no_rows(table, selection))
-    scope = Scope(table, selection.kept, recipe.context or {}, states)
+    scope = Scope(table, selection.kept, specification.context or {}, states)
     factors: dict[str, FactorCoding] = {}
-    linear = {name: learn_terms(part, scope, factors) for name, part in recipe.parts.items()}
-    variables = _learn_variables(recipe, scope, factors)
-    _check_size(recipe, linear, factors)
-    _check_names(recipe, linear)
-    fields = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(Recipe)}
+    linear = {name: learn_terms(part, scope, factors) for name, part in specification.parts.items()}
+    variables = _learn_variables(specification, scope, factors)
+    _check_size(specification, linear, factors)
+    _check_names(specification, linear)
+    fields = {
+        field.name: getattr(specification, field.name)
+        for field in dataclasses.fields(Specification)
+    }
     fields["schema"] = {
-        name: _with_levels(name, scope, column) for name, column in recipe.schema.items()
+        name: _with_levels(name, scope, column) for name, column in specification.schema.items()
     }
     if selection.outcome and (levels := selection.outcome.levels):
         present = Categories(levels.codes[selection.kept], levels.levels).present()
-        kept_levels = tuple(level for level in recipe.coding.levels if level in present)
-        fields["coding"] = dataclasses.replace(recipe.coding, levels=kept_levels)
-    tail = _tail(recipe, table, selection.history) if selection.history else None
+        kept_levels = tuple(level for level in specification.coding.levels if level in present)
+        fields["coding"] = dataclasses.replace(specification.coding, levels=kept_levels)
+    tail = _tail(specification, table, selection.history) if selection.history else None
     encoder = Encoder(
         **fields, states=states, factors=factors, variables=variables, linear=linear, tail=tail
     )
-    rows = encoder.assemble(scope, selection, recipe.special, linear)
+    rows = encoder.assemble(scope, selection, specification.special, linear)
     assert rows.response is not None
-    check_informative(rows.response, recipe.formula.response.label)
+    check_informative(rows.response, specification.formula.response.label)
     notes = write_notes(encoder, scope, selection)
-    references = {part: describe_reference(encoder, rows, part) for part in recipe.parts}
+    references = {part: describe_reference(encoder, rows, part) for part in specification.parts}
     return Sample(
         table.frame, dataclasses.replace(encoder, notes=notes, references=references), rows
     )
@@ -169,10 +172,10 @@ def _with_levels(name: str, scope: Scope, column: Column) -> Column:
 
 
 def _learn_variables(
-    recipe: Recipe, scope: Scope, factors: dict[str, FactorCoding]
+    specification: Specification, scope: Scope, factors: dict[str, FactorCoding]
 ) -> dict[str, str]:
     variables: dict[str, str] = {}
-    for spec in (spec for spec in recipe.special if not spec.lags):
+    for spec in (spec for spec in specification.special if not spec.lags):
         for expression in term_expressions(spec):
             grouping = spec.kind in GROUPING or expression == spec.by
             if not grouping and not isinstance(scope.value(expression), Categories):
@@ -193,11 +196,13 @@ def _learn_variables(
 
 
 def _check_size(
-    recipe: Recipe, linear: dict[str, tuple[LinearTerm, ...]], factors: dict[str, FactorCoding]
+    specification: Specification,
+    linear: dict[str, tuple[LinearTerm, ...]],
+    factors: dict[str, FactorCoding],
 ) -> None:
     """Count the coefficients that are known already. Bases of default size add to them later."""
     sizes = [(len(term.names), term.label) for terms in linear.values() for term in terms]
-    for spec in recipe.special:
+    for spec in specification.special:
         groups = spec.arguments if spec.kind == "re" else [spec.by] if spec.by else []
         levels = math.prod(len(factors[expression].levels) for expression in groups)
         sizes.append((levels * math.prod(spec.k or ()) * (spec.lags or 1), spec.label))
@@ -205,9 +210,9 @@ def _check_size(
         limits.check_coefficients(sum(size for size, _ in sizes), shorten(max(sizes)[1]))
 
 
-def _check_names(recipe: Recipe, linear: dict[str, tuple[LinearTerm, ...]]) -> None:
+def _check_names(specification: Specification, linear: dict[str, tuple[LinearTerm, ...]]) -> None:
     """A coefficient is looked up by its name, which a column called Intercept would share."""
-    names = ["Intercept"] * recipe.formula.location.intercept + ["scale:Intercept"]
+    names = ["Intercept"] * specification.formula.location.intercept + ["scale:Intercept"]
     names += [name for term in linear["location"] for name in term.names]
     names += [f"scale:{name}" for term in linear["scale"] for name in term.names]
     name, count = collections.Counter(names).most_common(1)[0]
@@ -215,7 +220,7 @@ def _check_names(recipe: Recipe, linear: dict[str, tuple[LinearTerm, ...]]) -> N
         raise FormulaError(f"Two coefficients would both be called {name}. Rename the column.")
 
 
-def _tail(recipe: Recipe, table: Table, history: History) -> Tail:
-    longest = max(spec.lags or 0 for spec in recipe.special)
+def _tail(specification: Specification, table: Table, history: History) -> Tail:
+    longest = max(spec.lags or 0 for spec in specification.special)
     values = {expression: series[-longest:].copy() for expression, series in history.series.items()}
     return Tail(values, history.clock or row_clock(table.frame.index))

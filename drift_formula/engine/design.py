@@ -36,7 +36,7 @@ class Columns:
         return cls(None, codes.masked_fill(codes < 0, width), width)
 
     @property
-    def cells(self) -> int:
+    def bins(self) -> int:
         return self.width + 1 if self.table is None else len(self.table)
 
     def take(self, rows: Rows) -> "Columns":
@@ -64,33 +64,33 @@ class Columns:
     def times(self, coefficients: Tensor) -> Tensor:
         """X b, for a vector b or a matrix with a column per draw."""
         if self.table is None:
-            by_cell = torch.cat([coefficients, coefficients.new_zeros(1, *coefficients.shape[1:])])
+            by_bin = torch.cat([coefficients, coefficients.new_zeros(1, *coefficients.shape[1:])])
         else:
-            by_cell = self.table @ coefficients
-        return by_cell if self.index is None else by_cell.index_select(0, self.index)
+            by_bin = self.table @ coefficients
+        return by_bin if self.index is None else by_bin.index_select(0, self.index)
 
-    def by_cell(self, values: Tensor) -> Tensor:
-        return values if self.index is None else torch.bincount(self.index, values, self.cells)
+    def by_bin(self, values: Tensor) -> Tensor:
+        return values if self.index is None else torch.bincount(self.index, values, self.bins)
 
-    def contract(self, by_cell: Tensor) -> Tensor:
-        """table' v, for v with a row per cell."""
-        return by_cell[: self.width] if self.table is None else self.table.T @ by_cell
+    def contract(self, by_bin: Tensor) -> Tensor:
+        """table' v, for v with a row per bin."""
+        return by_bin[: self.width] if self.table is None else self.table.T @ by_bin
 
     def cross(self, other: "Columns", weights: Tensor) -> Tensor:
         """X' diag(weights) Z."""
         if self.index is other.index and self.table is not None and other.table is not None:
-            return _dense_cross(self.table, other.table, self.by_cell(weights))
+            return _dense_cross(self.table, other.table, self.by_bin(weights))
         if self is other:
-            return torch.diag(self.contract(self.by_cell(weights)))
+            return torch.diag(self.contract(self.by_bin(weights)))
         if self.index is not None and other.index is not None:
-            pairs = self.cells * other.cells
+            pairs = self.bins * other.bins
             if pairs <= 3 * len(weights) or (self.table is None and other.table is None):
-                pair = torch.add(other.index, self.index, alpha=other.cells)
-                sums = torch.bincount(pair, weights, pairs).view(self.cells, other.cells)
+                pair = torch.add(other.index, self.index, alpha=other.bins)
+                sums = torch.bincount(pair, weights, pairs).view(self.bins, other.bins)
                 if self.width < other.width:
                     return other.contract(self.contract(sums).T).T
                 return self.contract(other.contract(sums.T).T)
-        # The rows of the narrower table are summed into the cells of the other side.
+        # The rows of the narrower table are summed into the bins of the other side.
         if self.index is None or other.table is None:
             return other.cross(self, weights).T
         if self.table is not None and other.index is not None and self.width < other.width:
@@ -98,12 +98,12 @@ class Columns:
         source = other.index
         if source is None:
             source = torch.arange(len(weights), device=weights.device)
-        return self.contract(_scatter(self.index, source, weights, self.cells, other.table))
+        return self.contract(_scatter(self.index, source, weights, self.bins, other.table))
 
 
-def _scatter(target: Tensor, source: Tensor, weights: Tensor, cells: int, table: Tensor) -> Tensor:
-    """For each target cell, the weighted sum of its rows of the table."""
-    shape = cells, len(table)
+def _scatter(target: Tensor, source: Tensor, weights: Tensor, bins: int, table: Tensor) -> Tensor:
+    """For each target bin, the weighted sum of its rows of the table."""
+    shape = bins, len(table)
     if weights.is_cpu:  # where scipy's sparse product is three times as fast as torch's
         links = sparse.coo_array((weights.numpy(), (target.numpy(), source.numpy())), shape)
         return torch.from_numpy(links @ table.numpy())
@@ -125,14 +125,14 @@ def _dense_cross(left: Tensor, right: Tensor, weights: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Design:
+class DesignMatrix:
     """Blocks of columns side by side, and an offset with a value per row."""
 
     blocks: tuple[Columns, ...]
     offset: Tensor
 
     @classmethod
-    def of(cls, blocks: Sequence[Columns], offset: Tensor, expand: bool = False) -> "Design":
+    def of(cls, blocks: Sequence[Columns], offset: Tensor, expand: bool = False) -> "DesignMatrix":
         """Neighbouring dense blocks are merged. ``expand`` makes all but wide dummies dense."""
 
         def dense(block: Columns) -> bool:
@@ -158,11 +158,13 @@ class Design:
             yield block, slice(start, start + block.width)
             start += block.width
 
-    def take(self, rows: Rows) -> "Design":
-        return Design(tuple(block.take(rows) for block in self.blocks), self.offset[rows])
+    def take(self, rows: Rows) -> "DesignMatrix":
+        return DesignMatrix(tuple(block.take(rows) for block in self.blocks), self.offset[rows])
 
-    def to(self, device: torch.device) -> "Design":
-        return Design(tuple(block.to(device) for block in self.blocks), self.offset.to(device))
+    def to(self, device: torch.device) -> "DesignMatrix":
+        return DesignMatrix(
+            tuple(block.to(device) for block in self.blocks), self.offset.to(device)
+        )
 
     def dense(self) -> Tensor:
         nothing = self.offset.new_zeros(len(self.offset), 0)
@@ -176,10 +178,10 @@ class Design:
         return total
 
     def transposed_times(self, values: Tensor) -> Tensor:
-        parts = [block.contract(block.by_cell(values)) for block in self.blocks]
+        parts = [block.contract(block.by_bin(values)) for block in self.blocks]
         return torch.cat([values.new_zeros(0), *parts])
 
-    def cross(self, other: "Design", weights: Tensor) -> Tensor:
+    def cross(self, other: "DesignMatrix", weights: Tensor) -> Tensor:
         total = weights.new_zeros(self.width, other.width)
         for left, rows in self.spans():
             for right, columns in other.spans():

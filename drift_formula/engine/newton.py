@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from drift_formula.engine.likelihood import Channels
+from drift_formula.engine.objective import Problem
 from drift_formula.engine.penalty import SETTLED, Penalties, cholesky, inverse_root, solve
-from drift_formula.engine.problem import Problem
+from drift_formula.families.censored_likelihood import Predictors
 from drift_formula.records import record
 
 MAX_STEPS = 200
@@ -31,16 +31,16 @@ class Estimate:
     theta: Tensor
     covariance: Tensor
     penalties: Penalties
-    strengths: Tensor
+    smoothing: Tensor
     active: Tensor
-    escaping: Tensor
+    separated: Tensor
     steps: int
     failure: str
     information: Tensor | None = None
 
     @property
     def precision(self) -> Tensor:
-        return self.strengths @ self.penalties.shapes
+        return self.smoothing @ self.penalties.shapes
 
     @property
     def edf(self) -> Tensor:
@@ -57,7 +57,7 @@ class Start:
     """Where the steps begin. A NaN strength is chosen from the first information."""
 
     theta: Tensor
-    strengths: Tensor
+    smoothing: Tensor
     active: Tensor
 
 
@@ -74,15 +74,15 @@ def maximise(
     ``tolerance`` bounds the Newton decrement, which is the squared length of the remaining step in
     standard errors. ``ridge`` ties the parameters loosely to their start.
     """
-    theta, strengths, active = start.theta, start.strengths, start.active
+    theta, smoothing, active = start.theta, start.smoothing, start.active
     location, flow = problem.span("location"), problem.span("flow")
     smooth = bool(penalties.shapes[:, : flow.start].any())
     restricted = bool(penalties.shapes[:, location].any())
     rough = tolerance is not None
     tolerance = tolerance or (1e-3 if smooth else 1e-5 if len(penalties) else 1e-8)
     rounds = 8 if len(theta) < 300 else 4 if len(theta) < 1000 else 1
-    restriction: Channels = {}
-    escaping = torch.zeros_like(active)
+    restriction: Predictors = {}
+    separated = torch.zeros_like(active)
     failure = f"it was still moving after {MAX_STEPS} Newton steps"
     decrement, length, close = math.inf, 1.0, False
 
@@ -94,17 +94,17 @@ def maximise(
         if not (math.isfinite(value) and information.isfinite().all()):
             failure = "the likelihood is not finite"
             factor = torch.diag(torch.full_like(theta, math.nan))
-            strengths = strengths.nan_to_num(1.0)
+            smoothing = smoothing.nan_to_num(1.0)
             break
         gradient, information = _restrict(gradient, information, active)
         gradient -= ridge * (theta - start.theta)
         information.diagonal().add_(ridge)
         if steps == 1:
-            strengths = torch.where(strengths.isnan(), penalties.initial(information), strengths)
-        trusted = length > 0.4 and (steps > 1 or not start.strengths.isnan().all())
+            smoothing = torch.where(smoothing.isnan(), penalties.initial(information), smoothing)
+        trusted = length > 0.4 and (steps > 1 or not start.smoothing.isnan().all())
         tuned = rounds if steps <= TUNED_STEPS and (trusted or steps > 10) else 0
-        strengths, factor, slope = penalties.tune(strengths, theta, gradient, information, tuned)
-        precision = strengths @ penalties.shapes
+        smoothing, factor, slope = penalties.tune(smoothing, theta, gradient, information, tuned)
+        precision = smoothing @ penalties.shapes
         step = solve(factor, gradient - precision * theta)
         decrement = float(step @ (gradient - precision * theta))
         settled = not len(penalties) or steps > TUNED_STEPS or (tuned and slope < 2 * SETTLED)
@@ -117,9 +117,9 @@ def maximise(
             and settled
             and (close or smooth or "scale" not in problem.designs)
         ):
-            escaping = _escaping(problem, theta, step) & (precision == 0)
+            separated = _separated(problem, theta, step) & (precision == 0)
             # Towards infinity the steps stay long while the gain vanishes.
-            if not escaping.any() or decrement < 1e-9:
+            if not separated.any() or decrement < 1e-9:
                 theta, failure = problem.move(theta, step), ""
                 break
         close = decrement < 1
@@ -142,9 +142,9 @@ def maximise(
 
     root = inverse_root(factor) * active[:, None]
     if not failure and not rough and not cholesky(information + torch.diag(precision))[1]:
-        failure = "" if escaping.any() else "the likelihood is flat or curves upwards at the end"
+        failure = "" if separated.any() else "the likelihood is flat or curves upwards at the end"
     return Estimate(
-        theta, root @ root.T, penalties, strengths, active, escaping, steps, failure, information
+        theta, root @ root.T, penalties, smoothing, active, separated, steps, failure, information
     )
 
 
@@ -159,7 +159,7 @@ def pilot(problem: Problem, penalties: Penalties, start: Start) -> Start:
     found = maximise(subsample, penalties, start, tolerance=10.0, ridge=0.05)
     if found.failure or not problem.value(found.theta) > problem.value(start.theta):
         return start
-    return Start(found.theta, found.strengths, start.active)
+    return Start(found.theta, found.smoothing, start.active)
 
 
 def _restrict(gradient: Tensor, information: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
@@ -186,7 +186,7 @@ def _penalised(
     theta: Tensor,
     step: Tensor,
     precision: Tensor,
-    restriction: Channels,
+    restriction: Predictors,
     length: float,
 ) -> float:
     moved = problem.move(theta, step * length)
@@ -194,13 +194,13 @@ def _penalised(
     return value if math.isfinite(value) else -math.inf
 
 
-def _escaping(problem: Problem, theta: Tensor, step: Tensor) -> Tensor:
+def _separated(problem: Problem, theta: Tensor, step: Tensor) -> Tensor:
     """The parameters along which a step that gains almost nothing still moves some row."""
-    escaping = torch.zeros_like(theta, dtype=torch.bool)
+    separated = torch.zeros_like(theta, dtype=torch.bool)
     for name in {"location", "scale"} & problem.designs.keys():
         span = problem.span(name)
         if step[span].numel() and step[span].abs().max() > 1e-3:
             moves = (batch.designs[name].times(step[span]).abs().max() for batch in problem.batches)
             if max(moves) > 0.02:
-                escaping[span] = step[span].abs() > 0.01 * step[span].abs().max()
-    return escaping
+                separated[span] = step[span].abs() > 0.01 * step[span].abs().max()
+    return separated

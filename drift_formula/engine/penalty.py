@@ -80,7 +80,7 @@ class Penalties:
         )
 
     def tune(
-        self, strengths: Tensor, theta: Tensor, gradient: Tensor, information: Tensor, rounds: int
+        self, smoothing: Tensor, theta: Tensor, gradient: Tensor, information: Tensor, rounds: int
     ) -> tuple[Tensor, Tensor, float]:
         """MacKay's updates on the quadratic model about ``theta``.
 
@@ -89,16 +89,16 @@ class Penalties:
         """
         steepest = 0.0
         for done in range(rounds + 1):
-            precision = strengths @ self.shapes
+            precision = smoothing @ self.shapes
             factor, _ = cholesky(information + torch.diag(precision))
             if done == rounds or not len(self):
                 break
             mode = theta + solve(factor, gradient - precision * theta)
             explained = freedom_left(factor, precision) / precision.where(precision > 0, math.inf)
-            freedom = strengths * (self.shapes @ explained) + self.rates / strengths.sqrt()
-            size = strengths * (self.shapes @ mode.square())
+            freedom = smoothing * (self.shapes @ explained) + self.rates / smoothing.sqrt()
+            size = smoothing * (self.shapes @ mode.square())
             rising = (freedom - size) / (1 + 0.02 * size)
-            slopes = rising.abs() * ((rising < 0) | (strengths < self.ceilings))
+            slopes = rising.abs() * ((rising < 0) | (smoothing < self.ceilings))
             slope = float(slopes.max())
             steepest = steepest if done else slope
             if slope < SETTLED:
@@ -106,18 +106,18 @@ class Penalties:
             # A penalty whose coefficients are already held at zero is left where it is.
             ratio = ((freedom + 1e-4) / (size + 1e-4)).clamp(0.05, 20)
             ratio[(slopes < SETTLED / 5) & (ratio > 1.1)] = 1
-            strengths = (strengths * ratio).clamp(min=1e-12).minimum(self.ceilings)
-        return strengths, factor, steepest
+            smoothing = (smoothing * ratio).clamp(min=1e-12).minimum(self.ceilings)
+        return smoothing, factor, steepest
 
-    def widening(self, strengths: Tensor, theta: Tensor, covariance: Tensor) -> Tensor:
+    def widening(self, smoothing: Tensor, theta: Tensor, covariance: Tensor) -> Tensor:
         """What not knowing the strengths adds to the covariance.
 
         Each strength in turn is integrated out on a grid, under a wide exponential prior on its sd.
         Without this, a term that the evidence shrinks to a line gets the band of a line.
         """
         added = torch.zeros_like(covariance)
-        precision = strengths @ self.shapes
-        for shape, strength, rate in zip(self.shapes, strengths, self.rates, strict=True):
+        precision = smoothing @ self.shapes
+        for shape, strength, rate in zip(self.shapes, smoothing, self.rates, strict=True):
             own = shape.nonzero()[:, 0]
             if len(own) > WIDEST:
                 continue

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset
-from drift_formula.engine.design import Columns, Design
+from drift_formula.engine.binning import EXACT_ROWS
+from drift_formula.engine.design import Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.penalty import cholesky, solve
 from drift_formula.records import record
-from drift_formula.terms.cells import EXACT_ROWS
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.term import Block
 
 
-def _gram(columns: Sequence[Columns], rows: Dataset) -> tuple[Design, Tensor, Tensor]:
+def _gram(columns: Sequence[Columns], rows: Dataset) -> tuple[DesignMatrix, Tensor, Tensor]:
     shares = real(rows.weights / rows.weights.sum())
-    design = Design.of(columns, shares, expand=len(rows) <= EXACT_ROWS)
+    design = DesignMatrix.of(columns, shares, expand=len(rows) <= EXACT_ROWS)
     return design, shares, design.cross(design, shares)
 
 
@@ -28,7 +28,7 @@ def identified(blocks: Sequence[Block], constants: list[Columns], rows: Dataset)
     masks = [~block.term.penalties.any(0) for block in blocks]
     kept = torch.ones(sum(map(len, masks)), dtype=torch.bool)
     # A smooth's line gives way to a linear term, wherever the two were typed.
-    order = sorted(range(len(blocks)), key=lambda j: blocks[j].term.kind == "smooth")
+    order = sorted(range(len(blocks)), key=lambda j: blocks[j].term.curved)
     starts = [0, *accumulate(map(len, masks))]
     positions = [starts[j] + masks[j].nonzero()[:, 0] for j in order]
     columns = [blocks[j].columns.select(masks[j]) for j in order]
@@ -88,5 +88,5 @@ class Alias:
         """How many of these rows break the training rows' collinearity."""
         offset = predictor.offset(rows)
         values = predictor.evaluate(rows, self.coefficients[:, None])[:, 0] - offset
-        values += Design(tuple(constants), offset).times(self.constants)
+        values += DesignMatrix(tuple(constants), offset).times(self.constants)
         return int((values.abs() > 10 * self.gap + 1e-6).sum())

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from drift_formula.data import Sample
-from drift_formula.engine.axis import tally
 from drift_formula.engine.newton import Estimate
-from drift_formula.engine.support import Levels
+from drift_formula.engine.spacing import tally
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
-from drift_formula.fitting.assembly import Assembly
 from drift_formula.fitting.fit import Fit
+from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.flows.support import Levels
 
 
 def warn_of_ties(sample: Sample) -> None:
@@ -47,10 +47,10 @@ def warn_of_ties(sample: Sample) -> None:
 def convergence_problem(fit: Fit) -> str:
     """Why the fit cannot be trusted, or nothing."""
     estimate = fit.estimate
-    escaped = [placed.label for placed in fit.placed() if estimate.escaping[placed.span].any()]
+    separated = [placed.label for placed in fit.placed() if estimate.separated[placed.span].any()]
     named = [
-        label for label in dict.fromkeys(escaped) if not label.endswith("Intercept")
-    ] or escaped
+        label for label in dict.fromkeys(separated) if not label.endswith("Intercept")
+    ] or separated
     if named:
         return (
             f"The likelihood keeps rising as the effect of {', '.join(named)} goes to infinity: "
@@ -77,7 +77,7 @@ def convergence_problem(fit: Fit) -> str:
     return f"The fit did not converge: {estimate.failure}. {advice}"
 
 
-def with_separation(assembly: Assembly, estimate: Estimate) -> Estimate:
+def with_separation(assembly: ModelDesign, estimate: Estimate) -> Estimate:
     """Penalised terms never escape, yet they can classify every row, and then all effects do."""
     problem, location = assembly.problem, assembly.problem.span("location")
     if (
@@ -88,9 +88,9 @@ def with_separation(assembly: Assembly, estimate: Estimate) -> Estimate:
     theta = estimate.theta.to(assembly.device)
     if not all(batch.row_derivatives(theta)[0].min() > math.log(0.5) for batch in problem.batches):
         return estimate
-    escaping = estimate.escaping.clone()
-    escaping[location] = estimate.active[location]
-    return replace(estimate, escaping=escaping)
+    separated = estimate.separated.clone()
+    separated[location] = estimate.active[location]
+    return replace(estimate, separated=separated)
 
 
 def warn_of_fit(fit: Fit) -> None:
@@ -106,18 +106,18 @@ def warn_of_fit(fit: Fit) -> None:
     if (
         fit.model.flow == "linear"
         and fit.model.sign > 0
-        and fit.reference.gates
+        and fit.reference.flow_terms
         and not fit.reference.flow.support.discrete
     ):
         warn(
-            f"With {fit.reference.gates[0].label}, {fit.model.name} has no Intercept, and its "
+            f"With {fit.reference.flow_terms[0].label}, {fit.model.name} has no Intercept, and its "
             "effects and offsets are in units of sigma. To keep the response's units with a sigma "
             "for each level, write y | x + g | g.",
             DataWarning,
         )
 
 
-def warn_of_early_stop(assembly: Assembly, estimate: Estimate) -> None:
+def warn_of_early_stop(assembly: ModelDesign, estimate: Estimate) -> None:
     """Adam's standard errors are those of the optimum, which early stopping may leave far off."""
     gradient = assembly.problem.derivatives(estimate.theta)[1] - estimate.precision * estimate.theta
     distance = (
@@ -126,7 +126,7 @@ def warn_of_early_stop(assembly: Assembly, estimate: Estimate) -> None:
     short = [
         b.term.label
         for _, _, b, span in assembly.each()
-        if b.term.kind == "linear" and (distance[span] > 2).any()
+        if b.term.test == "wald" and (distance[span] > 2).any()
     ]
     if short and not estimate.failure:
         warn(

@@ -8,17 +8,18 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.bases import BASES
-from drift_formula.engine.conditional import Conditional
 from drift_formula.engine.device import REAL
 from drift_formula.engine.newton import Estimate
 from drift_formula.engine.penalty import cholesky
 from drift_formula.exceptions import DataWarning, warn
+from drift_formula.families.conditional import Conditional
+from drift_formula.families.transformation import Reference
 from drift_formula.fitting.aliasing import Alias
+from drift_formula.flows.bases import BASES
 from drift_formula.formula.models import ModelSpec
 from drift_formula.records import record
+from drift_formula.terms.linear import Intercept
 from drift_formula.terms.predictor import Predictor
-from drift_formula.terms.reference import Reference
 from drift_formula.terms.term import Term
 
 PARTS = ("location", "scale")
@@ -70,18 +71,18 @@ class Fit:
     def by_label(self) -> dict[str, list[Placed]]:
         grouped: dict[str, list[Placed]] = {}
         for placed in self.placed():
-            if placed.term.kind != "intercept":
+            if not isinstance(placed.term, Intercept):
                 grouped.setdefault(placed.label, []).append(placed)
         return grouped
 
     @property
     def has_scale_terms(self) -> bool:
         scale = self.predictors["scale"]
-        return bool(scale.offsets) or any(term.kind != "intercept" for term in scale.terms)
+        return bool(scale.offsets) or any(not isinstance(term, Intercept) for term in scale.terms)
 
     def is_trained(self, term: Term) -> bool:
         """Whether the term is a network trained by gradient steps, whose error is not known."""
-        return term.kind == "deep" or (self.method == "adam" and term.kind == "smooth")
+        return term.trained or (self.method == "adam" and term.curved)
 
     @cached_property
     def covariance(self) -> Tensor:
@@ -91,7 +92,7 @@ class Fit:
         if self.method == "adam" or not given.isfinite().all():
             return given
         return given + estimate.penalties.widening(
-            estimate.strengths, estimate.theta, estimate.covariance
+            estimate.smoothing, estimate.theta, estimate.covariance
         )
 
     @cached_property
@@ -100,7 +101,7 @@ class Fit:
         theta, flow = self.estimate.theta, self.span("flow")
         generator = torch.Generator().manual_seed(0)
         noise = torch.randn(DRAWS // 2, len(theta), generator=generator, dtype=REAL)
-        covariance, held = self.covariance, self.estimate.escaping
+        covariance, held = self.covariance, self.estimate.separated
         if held.any():
             # Towards infinity the normal approximation says nothing, so condition on the estimate.
             factor = cholesky(covariance[held][:, held])[0]

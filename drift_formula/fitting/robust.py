@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drift_formula.engine.axis import Axis, tally
+from drift_formula.engine.binning import EXACT_ROWS, bin_codes
 from drift_formula.engine.device import whole
 from drift_formula.engine.newton import Estimate
-from drift_formula.engine.problem import Problem
-from drift_formula.fitting.assembly import Assembly
-from drift_formula.terms.cells import EXACT_ROWS, cell_codes
+from drift_formula.engine.objective import Problem
+from drift_formula.engine.spacing import Spacing, tally
+from drift_formula.fitting.model_design import ModelDesign
 
 
 def score_covariance(problem: Problem, estimate: Estimate, clusters: np.ndarray | None) -> Tensor:
@@ -29,7 +29,7 @@ def sandwich(estimate: Estimate, meat: Tensor) -> Tensor:
     return estimate.covariance @ (meat + torch.diag(estimate.precision)) @ estimate.covariance
 
 
-def expected_information(assembly: Assembly, estimate: Estimate) -> Tensor | None:
+def expected_information(assembly: ModelDesign, estimate: Estimate) -> Tensor | None:
     """The location's information, with each row's averaged over rows of a similar location.
 
     A wiggly column rests on few rows, whose observed information can by chance be far too small.
@@ -40,24 +40,24 @@ def expected_information(assembly: Assembly, estimate: Estimate) -> Tensor | Non
     if len(rows) > EXACT_ROWS or not penalised or not estimate.covariance.isfinite().all():
         return None
     theta = estimate.theta.to(assembly.device)
-    channels, weights = problem.channels(theta), problem.weights.cpu()
-    location = channels["location"].cpu().round(decimals=8)  # so that copies of a row are tied
-    variance = (2 * channels["scale"].cpu()).exp() if "scale" in channels else 1.0
+    eta, weights = problem.eta(theta), problem.weights.cpu()
+    location = eta["location"].cpu().round(decimals=8)  # so that copies of a row are tied
+    variance = (2 * eta["scale"].cpu()).exp() if "scale" in eta else 1.0
     observed = problem.row_derivatives(theta)[2]["location", "location"].cpu() * variance
-    axis = Axis.of(*tally(location.numpy(), rows.weights))
-    cells = cell_codes(axis.standardise(location), axis, int(weights.sum() ** 0.5 / 3) + 1)
-    means = torch.bincount(cells, weights * observed) / torch.bincount(cells, weights)
+    spacing = Spacing.of(*tally(location.numpy(), rows.weights))
+    bins = bin_codes(spacing.standardise(location), spacing, int(weights.sum() ** 0.5 / 3) + 1)
+    means = torch.bincount(bins, weights * observed) / torch.bincount(bins, weights)
     constants = assembly.laid.reference.constants(rows)
     design = assembly.design(
         [*constants, *(b.columns for b in assembly.blocks["location"])], weights
     )
-    gram = design.cross(design, weights * means[cells].clamp(min=0) / variance)
+    gram = design.cross(design, weights * means[bins].clamp(min=0) / variance)
     count = sum(block.width for block in constants)
     shared = torch.linalg.pinv(gram[:count, :count], hermitian=True) @ gram[:count, count:]
     return gram[count:, count:] - gram[count:, :count] @ shared
 
 
-def overfitting(assembly: Assembly, estimate: Estimate) -> float:
+def overfitting(assembly: ModelDesign, estimate: Estimate) -> float:
     """n / (n - edf), by which smooth terms inflate variances for a discrete response.
 
     For a continuous one, `Problem.restriction` has already allowed for it.

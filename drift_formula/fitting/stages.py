@@ -5,34 +5,36 @@ from dataclasses import replace
 
 import torch
 
+from drift_formula.engine.binning import EXACT_ROWS
 from drift_formula.engine.newton import Estimate, Start, maximise, pilot
-from drift_formula.fitting.assembly import RATES, Assembly
-from drift_formula.fitting.learning import learn_hidden_layer
-from drift_formula.fitting.stacking import train_networks
-from drift_formula.fitting.unbinning import rounding_matters, unbinned
-from drift_formula.terms.cells import EXACT_ROWS
+from drift_formula.fitting.binning_error import rounding_matters, unbinned
+from drift_formula.fitting.deep_networks import train_networks
+from drift_formula.fitting.hidden_layers import learn_hidden_layer
+from drift_formula.fitting.model_design import RATES, ModelDesign
 
 _UNBINNINGS = 8
 
 
 def fit_by_newton(
-    assembly: Assembly, generator: torch.Generator, tick: Callable[[], object]
-) -> tuple[Assembly, Estimate]:
+    assembly: ModelDesign, generator: torch.Generator, tick: Callable[[], object]
+) -> tuple[ModelDesign, Estimate]:
     device = assembly.device
 
-    def run(assembly: Assembly, start: Start, rough: bool = False, first: bool = False) -> Estimate:
+    def run(
+        assembly: ModelDesign, start: Start, rough: bool = False, first: bool = False
+    ) -> Estimate:
         penalties = assembly.penalties.to(device)
-        start = Start(start.theta.to(device), start.strengths.to(device), start.active.to(device))
+        start = Start(start.theta.to(device), start.smoothing.to(device), start.active.to(device))
         start = pilot(assembly.problem, penalties, start) if first else start
         # A rough fit is close enough for learning, whose result needs a new fit anyway.
         tolerance = 1e-3 * len(assembly.rows) if rough else None
         return maximise(assembly.problem, penalties, start, tick, tolerance).cpu()
 
-    def refit(new: Assembly, old: Assembly, estimate: Estimate) -> Estimate:
+    def refit(new: ModelDesign, old: ModelDesign, estimate: Estimate) -> Estimate:
         return run(new, new.resume(old, estimate))
 
     large = len(assembly.rows) > EXACT_ROWS
-    rough = binned = large and any(block.cells for _, _, block, _ in assembly.each())
+    rough = binned = large and any(block.bins for _, _, block, _ in assembly.each())
     estimate = run(assembly, assembly.start(), rough, first=True)
     for _ in range(1 if large else 2):
         learnt = assembly if estimate.failure else _learn(assembly, estimate, generator)
@@ -56,9 +58,9 @@ def fit_by_newton(
     return assembly, replace(stacked, steps=max(stacked.steps, estimate.steps))
 
 
-def _learn(assembly: Assembly, estimate: Estimate, generator: torch.Generator) -> Assembly:
+def _learn(assembly: ModelDesign, estimate: Estimate, generator: torch.Generator) -> ModelDesign:
     """The assembly with every hidden layer that is worth learning, or itself if none is."""
-    smooths = [entry for entry in assembly.each() if entry[2].cells]
+    smooths = [entry for entry in assembly.each() if entry[2].bins]
     if not smooths:
         return assembly
     problem, parts = assembly.problem, {part for part, *_ in smooths}
@@ -71,9 +73,9 @@ def _learn(assembly: Assembly, estimate: Estimate, generator: torch.Generator) -
 
     learnt = assembly
     for part, position, block, span in smooths:
-        strengths = estimate.strengths[assembly.penalties.shapes[:, span].any(1)]
+        smoothing = estimate.smoothing[assembly.penalties.shapes[:, span].any(1)]
         better = learn_hidden_layer(
-            block, estimate.theta[span], strengths, RATES[part], rows[part], generator
+            block, estimate.theta[span], smoothing, RATES[part], rows[part], generator
         )
         learnt = learnt if better is None else learnt.with_block(part, position, better)
     return learnt

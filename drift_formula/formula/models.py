@@ -15,7 +15,8 @@ class ModelSpec:
 
     ``outcome`` is ``real``, ``positive`` (the flow acts on the log), ``ordinal``, ``binary`` or
     ``count``. ``sign`` is -1 where effects are reported on the log-hazard scale. ``takes`` lists
-    the options that the formula may give. A ``free_flow`` is smoothed only lightly.
+    the options that the formula may give. A ``free_flow`` is smoothed only lightly. ``family``
+    is the file of ``families/`` with its likelihood. Only a transformation has a base and a flow.
     """
 
     name: str
@@ -27,6 +28,12 @@ class ModelSpec:
     units: tuple[int, ...] | None = None
     takes: tuple[str, ...] = ("base", "flow", "order", "units")
     free_flow: bool = False
+    family: str = "transformation"
+
+    @property
+    def has_intercept(self) -> bool:
+        """False where a learnt flow holds the constant."""
+        return self.flow in ("", "linear") and self.sign == 1
 
 
 MODELS = {

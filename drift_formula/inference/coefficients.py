@@ -12,11 +12,11 @@ from scipy import special
 from torch import Tensor
 
 from drift_formula.data import Encoder
-from drift_formula.engine.support import Levels
-from drift_formula.fitting.assembly import intercepts
 from drift_formula.fitting.fit import PARTS, Fit, full_label
-from drift_formula.terms.gates import Strata
+from drift_formula.fitting.model_design import intercepts
+from drift_formula.flows.support import Levels
 from drift_formula.terms.linear import Intercept, Linear
+from drift_formula.terms.strata import Strata
 
 
 def critical_value(alpha: float) -> float:
@@ -78,8 +78,10 @@ def origin(fit: Fit, part: str) -> tuple[float, Tensor]:
 
 def response_unit(fit: Fit, part: str) -> float:
     """What the standardisation of the response took from a fixed flow's location or log scale."""
-    axis = fit.reference.flow.axis
-    return {"location": axis.centre, "scale": math.log(axis.spread)}[part] * fit.reference.fixed
+    spacing = fit.reference.flow.spacing
+    return {"location": spacing.centre, "scale": math.log(spacing.spread)}[
+        part
+    ] * fit.reference.fixed
 
 
 def coefficients(fit: Fit, encoder: Encoder) -> Estimates:
@@ -104,7 +106,7 @@ def coefficients(fit: Fit, encoder: Encoder) -> Estimates:
     values = report(estimate.theta[:, None])[:, 0]
     for row, (constant, _) in constants.items():
         values[row] += constant
-    unknown = (~estimate.active | estimate.escaping)[index]
+    unknown = (~estimate.active | estimate.separated)[index]
     covariance = report(report(fit.covariance).T).masked_fill(unknown | unknown[:, None], math.nan)
     values = values.masked_fill(~estimate.active[index], math.nan)
     return Estimates(pd.Index(coefficient_names(encoder)), values.numpy(), covariance.numpy())
@@ -116,10 +118,12 @@ def thresholds(fit: Fit, encoder: Encoder) -> Estimates | None:
     support = reference.flow.support
     if reference.fixed or not isinstance(support, Levels):
         return None
-    if not all(isinstance(gates, Strata) for gates in reference.gates):
+    if not all(isinstance(flow_terms, Strata) for flow_terms in reference.flow_terms):
         return None
     table = reference.flow.shape.basis(support.cuts)[0]
-    strata = [f"{name}: " for g in reference.gates if isinstance(g, Strata) for name in g.names]
+    strata = [
+        f"{name}: " for g in reference.flow_terms if isinstance(g, Strata) for name in g.names
+    ]
     names = [f"{s}{a}|{b}" for s in strata or [""] for a, b in pairwise(levels)]
     theta, flow = fit.estimate.theta, fit.span("flow")
     table = torch.block_diag(*[table] * max(len(strata), 1))
@@ -136,7 +140,7 @@ def random_sd(fit: Fit) -> pd.Series:
     spreads = {
         p.label: abs(fit.predictors[p.part].unit) * float(fit.estimate.precision[p.span][0]) ** -0.5
         for p in fit.placed()
-        if p.term.kind == "random"
+        if p.term.random
     }
     # Adam keeps the strengths that it starts from, so it has no estimate.
     return pd.Series(spreads, dtype=float) * (math.nan if fit.method == "adam" else 1)

@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from drift_formula.data import Encoder
-from drift_formula.engine.conditional import Conditional
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataWarning, warn
+from drift_formula.families.conditional import Conditional
 
 _AT_ONCE = 2_000_000  # values held by one step
 _TAIL = 0.05
@@ -55,7 +55,7 @@ def expectation(
 def warn_of_tail(conditional: Conditional, open_ends: tuple[bool, bool], means: np.ndarray) -> None:
     """Past the last response or censoring time the data say nothing, yet a mean depends on it."""
     flow = conditional.flow
-    low, high = (flow.restore(real([[end]])) for end in flow.axis.ends)
+    low, high = (flow.restore(real([[end]])) for end in flow.spacing.ends)
     dragged = (real(means) > high[0]) & flow.support.exponential
     if not (any(open_ends) or dragged.any()) or not len(conditional):
         return

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from drift_formula.data import Encoder, as_frame
 from drift_formula.data.table import has_column, raw_column
-from drift_formula.engine.design import Design
+from drift_formula.engine.design import DesignMatrix
 from drift_formula.engine.device import REAL
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.fitting.fit import Fit, Placed, full_label
@@ -19,7 +19,8 @@ from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference.coefficients import critical_value
 from drift_formula.inference.views import TermView
 from drift_formula.terms.deep import Deep
-from drift_formula.terms.linear import Lags
+from drift_formula.terms.lags import Lags
+from drift_formula.terms.linear import Intercept
 
 _DRAWS = 10_000
 Views = Mapping[str, TermView]
@@ -82,7 +83,7 @@ def partial_effect(
         se = (se.square() + variance * unseen).sqrt()
     if view.kind == "linear":
         effect[design[:, ~estimate.active[span]].any(1)] = math.nan
-    se[effect.isnan() | design[:, estimate.escaping[span]].any(1) | fit.is_trained(first)] = (
+    se[effect.isnan() | design[:, estimate.separated[span]].any(1) | fit.is_trained(first)] = (
         math.nan
     )
     if simultaneous:
@@ -112,7 +113,9 @@ def _design(encoder: Encoder, views: Views, placed: list[Placed], frame: pd.Data
     if isinstance(term, Deep):
         own = rows.spread(term.outputs(rows).mean(0).numpy())
         return torch.from_numpy(own - _projection(encoder, views, part, term, frame))[:, None]
-    design = Design(tuple(p.term.columns(rows) for p in placed), torch.zeros(len(rows), dtype=REAL))
+    design = DesignMatrix(
+        tuple(p.term.columns(rows) for p in placed), torch.zeros(len(rows), dtype=REAL)
+    )
     return torch.from_numpy(rows.spread(design.dense().numpy()))
 
 
@@ -125,7 +128,7 @@ def _projection(
         return total
     for term, span in deep.beside.spans():
         view = views.get(full_label(part, term.label))
-        if term.kind == "intercept":
+        if isinstance(term, Intercept):
             total += float(deep.overlap[span])
         elif view is not None and view.kind != "lags":
             absent = [column for column in view.columns if not has_column(frame, column.name)]

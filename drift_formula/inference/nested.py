@@ -42,14 +42,14 @@ def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float
 
 
 def _kind(fit: Fit) -> tuple[object, ...]:
-    gates = [gates.label for gates in fit.reference.gates]
+    flow_terms = [flow_terms.label for flow_terms in fit.reference.flow_terms]
     return (
         fit.model.base,
         fit.model.flow,
         fit.model.outcome,
         fit.model.order,
         fit.model.units,
-        gates,
+        flow_terms,
     )
 
 

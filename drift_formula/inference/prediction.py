@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder
-from drift_formula.engine.conditional import Conditional
+from drift_formula.families.conditional import Conditional
 from drift_formula.fitting.fit import PARTS, Fit
 from drift_formula.inference.coefficients import critical_value, origin, response_unit
 from drift_formula.inference.distribution import level_numbers, row_chunks
@@ -22,7 +22,6 @@ from drift_formula.inference.quantities import (
     level_labels,
     mean_of,
 )
-from drift_formula.terms.term import take_rows
 
 _CELLS = 400_000  # pairs of a row and a point or a parameter in one step
 
@@ -121,7 +120,7 @@ class Prediction:
         for start in range(0, len(estimates), size):
             rows = slice(start, start + size)
             conditional = self._conditional.take(rows)
-            linked, errors = self._linked(conditional, take_rows(self._rows, rows))
+            linked, errors = self._linked(conditional, self._rows.take(rows))
             for side, sign in enumerate((-1, 1)):
                 limits[side, rows] = self._quantity.restore(
                     conditional, linked + sign * critical * errors

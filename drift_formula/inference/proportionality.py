@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset
-from drift_formula.engine.bases import BASES
-from drift_formula.engine.design import CHUNK, Columns, Design
+from drift_formula.engine.design import CHUNK, Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.likelihood import Bounds
-from drift_formula.engine.monotone import Monotone
+from drift_formula.engine.objective import Problem
 from drift_formula.engine.penalty import cholesky
-from drift_formula.engine.problem import Problem
-from drift_formula.engine.support import Levels
+from drift_formula.families.censored_likelihood import Bounds
+from drift_formula.families.transformation import response_bounds, row_products
 from drift_formula.fitting.fit import PARTS, Fit
+from drift_formula.flows.bases import BASES
+from drift_formula.flows.monotone import Monotone
+from drift_formula.flows.support import Levels
 from drift_formula.inference.significance import chi_squared
 from drift_formula.limits import check_coefficients
-from drift_formula.terms.reference import response_bounds, row_products
-from drift_formula.terms.term import mean_and_sd, take_rows
+from drift_formula.terms.term import mean_and_sd
 
 _MOST_CONTRASTS = 10
 
@@ -47,7 +47,7 @@ def check_proportionality(fit: Fit, rows: Dataset) -> pd.DataFrame:
 
     # A penalised effect is free to grow under both hypotheses, or its shrinkage would be tested.
     shrunk = [
-        fit.by_label()[label][0].term.kind != "linear"
+        fit.by_label()[label][0].term.test != "wald"
         for label, block in covariates.items()
         for _ in block.T
     ]
@@ -57,9 +57,7 @@ def check_proportionality(fit: Fit, rows: Dataset) -> pd.DataFrame:
     bounds, risks = response_bounds(rows), _risks(fit, rows)
     for start in range(0, len(rows), CHUNK):
         chunk = slice(start, start + CHUNK)
-        problem = _extended(
-            fit, take_rows(rows, chunk), bounds.take(chunk), x[chunk], risks, functions
-        )
+        problem = _extended(fit, rows.take(chunk), bounds.take(chunk), x[chunk], risks, functions)
         _, first, second = problem.derivatives(theta)
         gradient, information = gradient + first, information + second
 
@@ -96,10 +94,10 @@ def _covariates(fit: Fit, rows: Dataset) -> dict[str, Tensor]:
     estimate, found = fit.estimate, {}
     for label, placed in fit.by_label().items():
         term, span = placed[0].term, placed[0].span
-        if placed[0].part != "location" or term.kind == "random":
+        if placed[0].part != "location" or term.random:
             continue
-        if term.kind == "linear":
-            block = term.columns(rows).dense()[:, (estimate.active & ~estimate.escaping)[span]]
+        if term.test == "wald":
+            block = term.columns(rows).dense()[:, (estimate.active & ~estimate.separated)[span]]
         else:
             block = torch.stack(
                 [p.term.effect(rows, estimate.theta[p.span, None]) for p in placed]
@@ -144,7 +142,8 @@ def _extended(
     reference, added = fit.reference, x.shape[1] * (functions + 1)
     designs = {part: fit.predictors[part].design(rows) for part in PARTS}
     designs = {
-        part: Design.of(design.blocks, design.offset, True) for part, design in designs.items()
+        part: DesignMatrix.of(design.blocks, design.offset, True)
+        for part, design in designs.items()
     }
     for name, design in reference.designs(bounds, rows).items():
         u = reference.flow.standardise(bounds.points["first" if name == "slope" else name])

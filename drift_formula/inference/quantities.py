@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Encoder
-from drift_formula.engine.bases import log1mexp
-from drift_formula.engine.conditional import Conditional
 from drift_formula.engine.device import real
-from drift_formula.engine.support import Levels
 from drift_formula.exceptions import DataError
+from drift_formula.families.conditional import Conditional
+from drift_formula.flows.bases import log1mexp
+from drift_formula.flows.support import Levels
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference.distribution import expectation
 

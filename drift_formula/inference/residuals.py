@@ -14,13 +14,13 @@ from scipy import special
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder
-from drift_formula.engine.bases import Base
-from drift_formula.engine.conditional import Conditional
 from drift_formula.engine.device import real
-from drift_formula.engine.likelihood import Bounds
+from drift_formula.families.censored_likelihood import Bounds
+from drift_formula.families.conditional import Conditional
+from drift_formula.families.transformation import response_bounds
 from drift_formula.fitting.fit import Fit
+from drift_formula.flows.bases import Base
 from drift_formula.inference.distribution import expectation, level_numbers, row_chunks
-from drift_formula.terms.reference import response_bounds
 
 
 def log_likelihoods(conditional: Conditional, rows: Dataset) -> np.ndarray:

@@ -18,8 +18,8 @@ from drift_formula.engine.penalty import cholesky, solve
 from drift_formula.fitting.fit import Fit, Placed
 from drift_formula.records import record
 from drift_formula.terms.deep import Deep
+from drift_formula.terms.learnt_units import Units
 from drift_formula.terms.smooth import Smooth
-from drift_formula.terms.units import Units
 
 # The Bonferroni factor of a learnt unit: the distinct places and widths that its search can reach,
 # times 20, so that this route to a small p-value spends a twentieth of the level.
@@ -86,11 +86,11 @@ def examine_terms(fit: Fit, spreads: ScoreSpreads) -> dict[str, TermTest]:
             tests[label] = TermTest(edf * term.edf if isinstance(term, Deep) else math.nan)
         elif not len(index) or not estimate.covariance.diagonal().isfinite().all():
             tests[label] = TermTest(edf)
-        elif term.kind == "linear":
+        elif term.test == "wald":
             tests[label] = _wald(fit, index, edf)
-        elif estimate.escaping[index].any():
+        elif estimate.separated[index].any():
             tests[label] = TermTest(edf)
-        elif term.kind == "random":
+        elif term.random:
             tests[label] = _variance_component(fit, index, spreads.observed, edf)
         else:
             tests[label] = _smooth(placed, index, spreads.of_term(estimate, index), edf)
@@ -108,7 +108,7 @@ def _smoothest_first(placed: list[Placed]) -> Tensor:
 
 
 def _wald(fit: Fit, index: Tensor, edf: float) -> TermTest:
-    index = index[~fit.estimate.escaping[index]]
+    index = index[~fit.estimate.separated[index]]
     if len(index) < round(edf):
         return TermTest(edf)
     parts = _whitened(fit.estimate.theta[index], fit.covariance[index][:, index])

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from drift_formula.data import prepare
-from drift_formula.local.model import LoairModel, LoairResults
+from drift_formula.local.local_model import LoairModel, LoairResults
 
 __all__ = ["LoairModel", "LoairResults", "loair"]
 

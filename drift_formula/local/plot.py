@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from drift_formula.local.fitted import LoairFit
+from drift_formula.local.local_fit import LoairFit
 from drift_formula.local.spread import CoefficientSpread
 from drift_formula.plots import style
 

@@ -98,7 +98,7 @@ class DriftResults(Estimates, Predictions):
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page with the summary, effects and diagnostics."""
-        from drift_formula.report import write_report
+        from drift_formula.display.report import write_report
 
         write_report(self, path)
 

@@ -120,7 +120,7 @@ class Estimates(Fitted):
 
     def summary(self, alpha: float = 0.05) -> "Summary":
         """A statsmodels ``Summary``, with ``as_text()``, ``as_html()`` and ``as_latex()``."""
-        from drift_formula.inference.summary import summarise
+        from drift_formula.display.summary import summarise
 
         criteria = {"Log-likelihood": self.llf, "AIC": self.aic, "BIC": self.bic}
         return summarise(self._state, self._linear, criteria, alpha)

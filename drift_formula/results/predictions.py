@@ -9,9 +9,9 @@ from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference import residuals
 from drift_formula.inference.distribution import Distribution, level_numbers, warn_of_tail
-from drift_formula.inference.forecast import simulate
 from drift_formula.inference.prediction import Prediction
 from drift_formula.inference.quantities import Request
+from drift_formula.inference.simulation import simulate
 from drift_formula.results.base import Fitted
 from drift_formula.results.forecast import Forecast
 

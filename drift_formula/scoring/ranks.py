@@ -3,7 +3,7 @@
 import numpy as np
 
 from drift_formula.data.dataset import Response
-from drift_formula.scoring.rows import RowScores
+from drift_formula.scoring.row_scores import RowScores
 
 
 def concordant_pairs(prediction: np.ndarray, response: Response, weights: np.ndarray) -> RowScores:

@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 from pandas.tseries.frequencies import to_offset
 
-from drift_formula.storage.columns import Column, join_column, split_column
+from drift_formula.storage.dtypes import Column, join_column, split_column
 
 
 def split_frame(frame: pd.DataFrame) -> list[Any]:

@@ -119,7 +119,8 @@ class Deep(Term):
     ``edf`` is how much better the network fits rows that it has seen than rows that it has not.
     """
 
-    kind: ClassVar[str] = "deep"
+    trained: ClassVar[bool] = True
+    test: ClassVar[str] = ""
     label: str
     inputs: Inputs
     ensemble: Ensemble
@@ -132,6 +133,10 @@ class Deep(Term):
     @property
     def penalties(self) -> Tensor:
         return torch.ones(1, 1, dtype=REAL)
+
+    @property
+    def optimism(self) -> float:
+        return self.edf
 
     def features(self, rows: Dataset) -> Tensor:
         """The inputs with about unit variance."""
@@ -153,7 +158,7 @@ class Deep(Term):
         return Columns.of((self.outputs(rows).mean(0) - self.projection(rows))[:, None])
 
 
-def learn_deep(spec: TermSpec, setting: Setting) -> list[Block]:
+def learn(spec: TermSpec, setting: Setting) -> list[Block]:
     """The untrained term, whose column is zero until its network has been trained."""
     rows = setting.rows
     inputs = Inputs.learn(spec.arguments, rows)

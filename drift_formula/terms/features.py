@@ -8,10 +8,10 @@ import torch
 from scipy.interpolate import BSpline
 from torch import Tensor
 
-from drift_formula.engine.axis import Axis
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.perceptron import Perceptron
-from drift_formula.engine.shapes import tanh
+from drift_formula.engine.spacing import Spacing
+from drift_formula.flows.shapes import tanh
 from drift_formula.records import record
 
 # A unit's prior sd is its width to this power, which gives a cubic smoothing spline's spectrum.
@@ -49,11 +49,11 @@ class HiddenLayer(Features):
     cyclic: bool
 
     @classmethod
-    def along(cls, axis: Axis, counts: tuple[int, ...]) -> "HiddenLayer":
-        placed = [axis.place(count) for count in counts]
+    def along(cls, spacing: Spacing, counts: tuple[int, ...]) -> "HiddenLayer":
+        placed = [spacing.place(count) for count in counts]
         centres, widths = (torch.cat(parts) for parts in zip(*placed, strict=True))
         amplitudes = torch.cat([torch.full((c,), c**-AMPLITUDE, dtype=REAL) for c in counts])
-        return cls(centres, widths, amplitudes, axis.period is not None)
+        return cls(centres, widths, amplitudes, spacing.period is not None)
 
     def __call__(self, u: Tensor) -> Tensor:
         if self.cyclic:
@@ -76,13 +76,13 @@ class NetworkFeatures(Features):
 
     @classmethod
     def along(
-        cls, axis: Axis, units: tuple[int, ...], activation: str, generator: torch.Generator
+        cls, spacing: Spacing, units: tuple[int, ...], activation: str, generator: torch.Generator
     ) -> "NetworkFeatures":
-        cyclic = axis.period is not None
+        cyclic = spacing.period is not None
         network = Perceptron.random((1 + cyclic, *units), activation, generator, gain=1.4)
         network = network.map(Tensor.double)
         if not cyclic:  # the first layer bends at points spread along the ruler
-            network.biases[0][:] = -network.weights[0] * axis.place(units[0])[0]
+            network.biases[0][:] = -network.weights[0] * spacing.place(units[0])[0]
         return cls(network, cyclic)
 
     def __call__(self, u: Tensor) -> Tensor:
@@ -104,10 +104,10 @@ class Splines(Features):
     cyclic: bool
 
     @classmethod
-    def along(cls, axis: Axis, count: int) -> "Splines":
-        cyclic, degree = axis.period is not None, min(3, count - 1)
+    def along(cls, spacing: Spacing, count: int) -> "Splines":
+        cyclic, degree = spacing.period is not None, min(3, count - 1)
         spans = count if cyclic else count - degree
-        knots = axis.at(torch.arange(-degree, spans + degree + 1, dtype=REAL) / spans)
+        knots = spacing.at(torch.arange(-degree, spans + degree + 1, dtype=REAL) / spans)
         return cls(knots.numpy(), degree, cyclic)
 
     def __call__(self, u: Tensor) -> Tensor:

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset, Factor
-from drift_formula.engine.axis import Axis, tally
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL, real, whole
+from drift_formula.engine.spacing import Spacing, tally
 from drift_formula.exceptions import DataError
 from drift_formula.limits import MAX_INPUTS, check_cells
 from drift_formula.records import record
-from drift_formula.terms.term import factor, numbers
 
 
 @record("inputs")
@@ -21,16 +20,16 @@ class Inputs:
     """A number becomes its position on the axis's ruler, within 0 and 1, and a factor dummies."""
 
     arguments: tuple[str, ...]
-    axes: tuple[Axis | None, ...]
+    spacings: tuple[Spacing | None, ...]
 
     @classmethod
     def learn(cls, arguments: tuple[str, ...], rows: Dataset) -> "Inputs":
-        def axis(values: object) -> Axis | None:
+        def spacing(values: object) -> Spacing | None:
             if isinstance(values, Factor):
                 return None
-            fine = Axis.of(*tally(values, rows.weights))  # type: ignore[arg-type]
+            fine = Spacing.of(*tally(values, rows.weights))  # type: ignore[arg-type]
             # A ruler of few marks does not carry the sample's noise into the network.
-            return Axis(fine.centre, fine.spread, fine.at(torch.linspace(0, 1, 7, dtype=REAL)))
+            return Spacing(fine.centre, fine.spread, fine.at(torch.linspace(0, 1, 7, dtype=REAL)))
 
         levels = [
             len(v.levels) if isinstance(v, Factor) else 1
@@ -42,14 +41,16 @@ class Inputs:
                 f"number or level, and the limit is {MAX_INPUTS:,}. Use re() for a large factor."
             )
         check_cells(len(rows), sum(levels), f"A network of {', '.join(arguments)}")
-        return cls(arguments, tuple(axis(rows.variables[name]) for name in arguments))
+        return cls(arguments, tuple(spacing(rows.variables[name]) for name in arguments))
 
     def __call__(self, rows: Dataset) -> Tensor:
         parts = []
-        for name, axis in zip(self.arguments, self.axes, strict=True):
-            if axis is None:
-                groups = factor(rows, name)
+        for name, spacing in zip(self.arguments, self.spacings, strict=True):
+            if spacing is None:
+                groups = rows.factor(name)
                 parts.append(Columns.dummies(whole(groups.codes), len(groups.levels)).dense())
             else:
-                parts.append(axis.position(axis.standardise(real(numbers(rows, name))))[:, None])
+                parts.append(
+                    spacing.position(spacing.standardise(real(rows.numbers(name))))[:, None]
+                )
         return torch.cat(parts, 1)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from drift_formula.engine.axis import Axis
+from drift_formula.engine.binning import Bins
 from drift_formula.engine.device import REAL
+from drift_formula.engine.spacing import Spacing
 from drift_formula.records import record
-from drift_formula.terms.cells import Cells
 from drift_formula.terms.features import Features
 
 
@@ -22,7 +22,7 @@ class Margin:
     Past each end of the axis the columns continue at ``slopes``.
     """
 
-    axis: Axis
+    spacing: Spacing
     features: Features
     projection: Tensor
     roughness: Tensor
@@ -30,13 +30,13 @@ class Margin:
 
     @classmethod
     def learn(
-        cls, axis: Axis, features: Features, cells: Cells, curves: int, continued: bool
+        cls, spacing: Spacing, features: Features, bins: Bins, curves: int, continued: bool
     ) -> "Margin":
-        u, shares = cells.points[:, 0], cells.weights / cells.weights.sum()
+        u, shares = bins.points[:, 0], bins.weights / bins.weights.sum()
         mean = shares @ u
         sd = (shares @ (u - mean).square()).sqrt()
         plain = torch.tensor([[1.0, -mean / sd], [0.0, 1 / sd]], dtype=REAL)
-        plain = plain[:, : 1 if axis.period is not None or len(u) < 2 else 2]
+        plain = plain[:, : 1 if spacing.period is not None or len(u) < 2 else 2]
         straight = torch.stack([torch.ones_like(u), u], 1) @ plain
 
         prior = features.prior()
@@ -52,11 +52,11 @@ class Margin:
         projection[:2, plain.shape[1] :] = -plain @ fitted @ leading
         variances = sizes[:count].square()
         roughness = torch.cat([plain.new_zeros(plain.shape[1]), variances.sum() / variances])
-        margin = cls(axis, features, projection, roughness, plain.new_zeros(2, len(roughness)))
+        margin = cls(spacing, features, projection, roughness, plain.new_zeros(2, len(roughness)))
         if not continued or len(u) < 2:
             return margin
         # A secant over the outer stretch is steadier than the slope at the very end.
-        outer, inner = (axis.at(torch.tensor(at, dtype=REAL)) for at in ([0, 1], [0.03, 0.97]))
+        outer, inner = (spacing.at(torch.tensor(at, dtype=REAL)) for at in ([0, 1], [0.03, 0.97]))
         return replace(margin, slopes=(margin(outer) - margin(inner)) / (outer - inner)[:, None])
 
     def __call__(self, u: Tensor, combination: Tensor | None = None) -> Tensor:
@@ -64,7 +64,7 @@ class Margin:
         projection, slopes = self.projection, self.slopes
         if combination is not None:
             projection, slopes = projection @ combination, slopes @ combination
-        inside = u.clamp(*self.axis.ends)
+        inside = u.clamp(*self.spacing.ends)
         beyond = u - inside
         plain = torch.stack(
             [torch.ones_like(u), inside, beyond.clamp(max=0), beyond.clamp(min=0)], 1

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.design import Design
+from drift_formula.engine.design import DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.records import record
-from drift_formula.terms.term import Term, numbers, take_rows
+from drift_formula.terms.term import Term
 
 _ROWS = 8192  # rows whose hidden layers stay in cache
 
@@ -40,17 +40,17 @@ class Predictor:
     def offset(self, rows: Dataset) -> Tensor:
         if not self.offsets:
             return torch.zeros((), dtype=REAL).expand(len(rows))
-        total = sum(numbers(rows, expression) for expression in self.offsets)
+        total = sum(rows.numbers(expression) for expression in self.offsets)
         return real((total - self.offset_centre) / self.unit)
 
-    def design(self, rows: Dataset) -> Design:
-        return Design(tuple(term.columns(rows) for term in self.terms), self.offset(rows))
+    def design(self, rows: Dataset) -> DesignMatrix:
+        return DesignMatrix(tuple(term.columns(rows) for term in self.terms), self.offset(rows))
 
     def evaluate(self, rows: Dataset, coefficients: Tensor) -> Tensor:
         """(rows, draws), for coefficients with a column per draw."""
         total = self.offset(rows)[:, None].repeat(1, coefficients.shape[1])
         for start in range(0, len(rows) if self.terms else 0, _ROWS):
-            chunk = take_rows(rows, slice(start, start + _ROWS))
+            chunk = rows.take(slice(start, start + _ROWS))
             for term, span in self.spans():
                 total[start : start + _ROWS] += term.effect(chunk, coefficients[span])
         return total

@@ -12,29 +12,30 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.axis import Axis, tally
+from drift_formula.engine.binning import EXACT_ROWS, Bins, bin_codes
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL, real, whole
+from drift_formula.engine.spacing import Spacing, tally
 from drift_formula.formula.spec import TermSpec
 from drift_formula.limits import check_coefficients
 from drift_formula.records import record
-from drift_formula.terms.cells import EXACT_ROWS, Cells, cell_codes
-from drift_formula.terms.features import Features, HiddenLayer, NetworkFeatures, Splines
+from drift_formula.terms.features import Features, HiddenLayer
 from drift_formula.terms.margin import Margin
-from drift_formula.terms.term import Block, Setting, Term, factor, numbers
+from drift_formula.terms.term import Block, Setting, Term
 
-# By the number of variables: hidden units of each width, and cells along each axis for many rows.
-UNITS = {1: (3, 6, 12, 27), 2: (2, 4, 8, 16)}
+# By the number of variables: bins along each axis for many rows.
 RESOLUTION = {1: 512, 2: 128}
-# By part and number of variables: the most columns of a network, and the default k of a spline.
-NETWORK_COLUMNS = {("location", 1): 25, ("location", 2): 110, ("scale", 1): 11, ("scale", 2): 40}
-SPLINE_K = {("location", 1): 20, ("location", 2): 8, ("scale", 1): 10, ("scale", 2): 5}
 
 
 class Learnt:
     """Columns from hidden weights that were learnt from the outcome."""
 
     width: int
+
+    @property
+    def units(self) -> int:
+        """How many of the leading columns were picked by a search whose size is known."""
+        return 0
 
     def __call__(self, u: Tensor) -> Tensor:
         raise NotImplementedError
@@ -50,7 +51,7 @@ class Smooth(Term):
     ``overlap``. With ``by``, the term is zero outside its ``level``.
     """
 
-    kind: ClassVar[str] = "smooth"
+    curved: ClassVar[bool] = True
     label: str
     arguments: tuple[str, ...]
     margins: tuple[Margin, ...]
@@ -73,14 +74,24 @@ class Smooth(Term):
         stacked = torch.block_diag(fixed, learnt)
         return stacked[stacked.any(1)]
 
+    @property
+    def searched(self) -> tuple[int, int]:
+        return (self.learnt.width, self.learnt.units) if self.learnt else (0, 0)
+
+    @property
+    def dimensions(self) -> int:
+        return len(self.arguments)
+
     def points(self, rows: Dataset) -> Tensor:
         pairs = zip(self.margins, self.arguments, strict=True)
-        return torch.stack([m.axis.standardise(real(numbers(rows, a))) for m, a in pairs], 1)
+        return torch.stack([m.spacing.standardise(real(rows.numbers(a))) for m, a in pairs], 1)
 
     def _learnt(self, u: Tensor) -> Tensor:
         if self.learnt is None:
             return u.new_zeros(len(u), 0)
-        inside = [column.clamp(*m.axis.ends) for m, column in zip(self.margins, u.T, strict=True)]
+        inside = [
+            column.clamp(*m.spacing.ends) for m, column in zip(self.margins, u.T, strict=True)
+        ]
         return self.learnt(torch.stack(inside, 1))
 
     def raw(self, u: Tensor) -> tuple[Tensor, Tensor]:
@@ -116,106 +127,87 @@ class Smooth(Term):
     def in_level(self, rows: Dataset, values: Tensor) -> Tensor:
         if self.by is None:
             return values
-        return values * real(factor(rows, self.by).codes == self.level)[:, None]
+        return values * real(rows.factor(self.by).codes == self.level)[:, None]
 
-    def on_cells(self, cells: Cells) -> Block:
-        """The term made orthogonal to its lower columns over these cells."""
-        own, lower = self.raw(cells.points)
-        weighted = lower.T * (cells.weights / cells.weights.sum())
+    def on_bins(self, bins: Bins) -> Block:
+        """The term made orthogonal to its lower columns over these bins."""
+        own, lower = self.raw(bins.points)
+        weighted = lower.T * (bins.weights / bins.weights.sum())
         overlap = torch.linalg.pinv(weighted @ lower, rtol=1e-12, hermitian=True) @ (weighted @ own)
         table = torch.addmm(own, lower, overlap, alpha=-1)
-        if self.by is not None:  # the other levels' rows point at a last cell of zeros
+        if self.by is not None:  # the other levels' rows point at a last bin of zeros
             table = torch.cat([table, table.new_zeros(1, table.shape[1])])
-        return Block(replace(self, overlap=overlap), Columns.of(table, cells.index), cells)
+        return Block(replace(self, overlap=overlap), Columns.of(table, bins.index), bins)
 
 
-def learn_network(spec: TermSpec, setting: Setting) -> list[Block]:
-    dimensions = len(spec.arguments)
-
-    def features(axis: Axis, _: int) -> Features:
-        if spec.units is None and spec.activation is None:
-            return HiddenLayer.along(axis, UNITS[dimensions])
-        units, activation = spec.units or (48,), spec.activation or "tanh"
-        return NetworkFeatures.along(axis, units, activation, setting.generator)
-
-    most = NETWORK_COLUMNS[setting.part, dimensions]
-    most = min(most, max(25, int(2.5 * math.sqrt(setting.rows.weights.sum()))))
-    return _learn(spec, setting, features, [most - 1 if dimensions == 1 else 12] * dimensions, most)
-
-
-def learn_spline(spec: TermSpec, setting: Setting) -> list[Block]:
-    sizes = spec.k or (SPLINE_K[setting.part, len(spec.arguments)],) * len(spec.arguments)
-    return _learn(
-        spec, setting, lambda axis, j: Splines.along(axis, sizes[j]), sizes, math.prod(sizes)
-    )
-
-
-def _learn(
+def learn_smooth(
     spec: TermSpec,
     setting: Setting,
-    features: Callable[[Axis, int], Features],
+    features: Callable[[Spacing, int], Features],
     curves: Sequence[int],
     most: int,
 ) -> list[Block]:
     rows = setting.rows
-    values = [numbers(rows, argument) for argument in spec.arguments]
+    values = [rows.numbers(argument) for argument in spec.arguments]
     tallies = [tally(column, rows.weights) for column in values]
     periods = spec.period or (None,) * len(values)
-    axes = [
-        Axis.of(*seen) if period is None else Axis.cyclic(float(seen[0][0]), period)
+    spacings = [
+        Spacing.of(*seen) if period is None else Spacing.cyclic(float(seen[0][0]), period)
         for seen, period in zip(tallies, periods, strict=True)
     ]
-    if any(axis.ends[0] == axis.ends[1] for axis in axes):
-        networks: list[Features] = [HiddenLayer.along(axis, (1,)) for axis in axes]
+    if any(spacing.ends[0] == spacing.ends[1] for spacing in spacings):
+        networks: list[Features] = [HiddenLayer.along(spacing, (1,)) for spacing in spacings]
     else:
-        networks = [features(axis, j) for j, axis in enumerate(axes)]
-    points = [axis.standardise(real(column)) for axis, column in zip(axes, values, strict=True)]
+        networks = [features(spacing, j) for j, spacing in enumerate(spacings)]
+    points = [
+        spacing.standardise(real(column)) for spacing, column in zip(spacings, values, strict=True)
+    ]
     codes = []
     if len(rows) > EXACT_ROWS:
-        count = RESOLUTION[len(axes)]
-        for u, axis, (distinct, _) in zip(points, axes, tallies, strict=True):
-            few = axis.standardise(real(distinct)).unique() if len(distinct) <= count else None
-            codes.append(cell_codes(u, axis, count, few))
+        count = RESOLUTION[len(spacings)]
+        for u, spacing, (distinct, _) in zip(points, spacings, tallies, strict=True):
+            few = spacing.standardise(real(distinct)).unique() if len(distinct) <= count else None
+            codes.append(bin_codes(u, spacing, count, few))
 
-    groups = factor(rows, spec.by) if spec.by else None
+    groups = rows.factor(spec.by) if spec.by else None
     check_coefficients(most * (len(groups.levels) if groups else 1), spec.label)
     blocks = []
     for level in range(len(groups.levels) if groups else 1):
         inside = whole(np.flatnonzero(groups.codes == level)) if groups else None
         if inside is not None and not len(inside):
             continue
-        cells = _cells(points, real(rows.weights), codes, inside)
+        bins = _bins(points, real(rows.weights), codes, inside)
         margins = tuple(
             Margin.learn(
-                axis,
+                spacing,
                 networks[j],
-                Cells(cells.points[:, j : j + 1], cells.weights).coarser(
-                    [axis], max(256, 4 * curves[j])
+                Bins(bins.points[:, j : j + 1], bins.weights).coarser(
+                    [spacing], max(256, 4 * curves[j])
                 ),
                 curves[j],
                 continued=setting.part == "location",
             )
-            for j, axis in enumerate(axes)
+            for j, spacing in enumerate(spacings)
         )
         own, lower = _products(spec, setting, margins, most)
         shrunk = setting.part == "scale"
         smooth = Smooth(
             spec.label, spec.arguments, margins, own, lower, own[:0], shrunk, spec.by, level
         )
-        blocks.append(smooth.on_cells(cells))
+        blocks.append(smooth.on_bins(bins))
     return blocks
 
 
-def _cells(
+def _bins(
     points: list[Tensor], weights: Tensor, codes: list[Tensor], inside: Tensor | None
-) -> Cells:
-    """The cells of the rows ``inside``, or of all."""
+) -> Bins:
+    """The bins of the rows ``inside``, or of all."""
     if inside is None:
-        return Cells.of(points, weights, codes) if codes else Cells(torch.stack(points, 1), weights)
-    cells = _cells([u[inside] for u in points], weights[inside], [c[inside] for c in codes], None)
-    index = torch.full((len(weights),), len(cells.weights))
-    index[inside] = torch.arange(len(inside)) if cells.index is None else cells.index
-    return replace(cells, index=index)
+        return Bins.of(points, weights, codes) if codes else Bins(torch.stack(points, 1), weights)
+    bins = _bins([u[inside] for u in points], weights[inside], [c[inside] for c in codes], None)
+    index = torch.full((len(weights),), len(bins.weights))
+    index[inside] = torch.arange(len(inside)) if bins.index is None else bins.index
+    return replace(bins, index=index)
 
 
 def _products(

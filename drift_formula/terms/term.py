@@ -1,26 +1,35 @@
 """What every term of the location or the scale can do."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from drift_formula.data.dataset import Dataset, Factor, LinearBlock
+from drift_formula.data.dataset import Dataset
+from drift_formula.engine.binning import Bins
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL, real
-from drift_formula.terms.cells import Cells
 
 
 class Term:
     """Columns that can be made again for new rows, and a diagonal prior on their coefficients.
 
-    Several terms share a ``label`` where the formula's term has a curve per level.
+    Several terms share a ``label`` where the formula's term has a curve per level. Fitting and
+    inference read what follows, and never a term's name. ``test`` is how it is tested: ``wald``,
+    ``smooth``, ``variance`` or not at all. The coefficients of a ``parametric`` term are reported,
+    and of a ``random`` one their sd. A ``curved`` term's line gives way to a linear term, and a
+    ``trained`` one is a network whose error is not known.
     """
 
-    kind: ClassVar[str]
+    test: ClassVar[str] = "smooth"
+    parametric: ClassVar[bool] = False
+    random: ClassVar[bool] = False
+    curved: ClassVar[bool] = False
+    trained: ClassVar[bool] = False
     label: str
 
     @property
@@ -39,6 +48,28 @@ class Term:
         """The columns times coefficients that have a column per draw."""
         return self.columns(rows).times(coefficients)
 
+    def on(self, rows: Dataset) -> "Block":
+        return Block(self, self.columns(rows))
+
+    def profile(self) -> tuple[dict[str, np.ndarray], Tensor] | None:
+        """Points and columns that show the effect, where a grid of its variables would not."""
+        return None
+
+    @property
+    def dimensions(self) -> int:
+        """How many columns share the lowest roughness."""
+        return 1
+
+    @property
+    def searched(self) -> tuple[int, int]:
+        """How many last columns were learnt from the outcome, and how many of them are units."""
+        return 0, 0
+
+    @property
+    def optimism(self) -> float:
+        """The degrees of freedom that a trained network spends, if they are known."""
+        return math.nan
+
 
 def unpenalised(width: int) -> Tensor:
     return torch.zeros(0, width, dtype=REAL)
@@ -46,11 +77,11 @@ def unpenalised(width: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Block:
-    """A term with its columns on the training rows, and the cells at which it was evaluated."""
+    """A term with its columns on the training rows, and the bins at which it was evaluated."""
 
     term: Term
     columns: Columns
-    cells: Cells | None = None
+    bins: Bins | None = None
 
 
 @dataclass(frozen=True)
@@ -69,18 +100,6 @@ class Setting:
     generator: torch.Generator
 
 
-def numbers(rows: Dataset, expression: str) -> np.ndarray:
-    values = rows.variables[expression]
-    assert not isinstance(values, Factor)
-    return values
-
-
-def factor(rows: Dataset, expression: str) -> Factor:
-    values = rows.variables[expression]
-    assert isinstance(values, Factor)
-    return values
-
-
 def mean_and_sd(values: Tensor, weights: np.ndarray) -> tuple[Tensor, Tensor]:
     """Of each column. A constant one gets its exact value and an sd of 1."""
     shares = real(weights / weights.sum())
@@ -89,19 +108,3 @@ def mean_and_sd(values: Tensor, weights: np.ndarray) -> tuple[Tensor, Tensor]:
     size = deviations.abs().amax(0).clamp(min=1e-300)  # squares of 1e200 would overflow
     sd = size * (shares @ deviations.div_(size).square_()).sqrt()
     return mean, sd.masked_fill(sd <= 1e-14 * mean.abs(), 1.0)
-
-
-def take_rows(rows: Dataset, chosen: slice | np.ndarray) -> Dataset:
-    """Some of the rows, without their response."""
-
-    def block(linear: LinearBlock) -> LinearBlock:
-        if linear.codes is not None:
-            return replace(linear, codes=linear.codes[chosen])
-        return linear if linear.values is None else replace(linear, values=linear.values[chosen])
-
-    variables = {
-        name: replace(v, codes=v.codes[chosen]) if isinstance(v, Factor) else v[chosen]
-        for name, v in rows.variables.items()
-    }
-    linear = {part: tuple(map(block, blocks)) for part, blocks in rows.linear.items()}
-    return Dataset(rows.index, rows.kept[chosen], rows.weights[chosen], variables, linear, None)

@@ -6,14 +6,14 @@ import torch
 from numpy.testing import assert_allclose
 
 from drift_formula import drift
-from drift_formula.engine.design import Columns, Design
+from drift_formula.engine.design import Columns, DesignMatrix
 
 
 def test_products_by_cell_are_those_of_the_dense_matrix():
     rng, n = np.random.default_rng(0), 300
 
-    def table(cells, width):
-        return torch.tensor(rng.normal(size=(cells, width)))
+    def table(bins, width):
+        return torch.tensor(rng.normal(size=(bins, width)))
 
     def codes(low, high):
         return torch.tensor(rng.integers(low, high, n))
@@ -31,7 +31,7 @@ def test_products_by_cell_are_those_of_the_dense_matrix():
         assert_allclose(
             left.cross(right, weights), left.dense().T * weights @ right.dense(), atol=1e-10
         )
-    design, coefficients = Design(tuple(blocks), weights), table(145, 2)
+    design, coefficients = DesignMatrix(tuple(blocks), weights), table(145, 2)
     assert_allclose(design.times(coefficients), design.dense() @ coefficients, atol=1e-10)
     assert_allclose(design.transposed_times(weights), weights @ design.dense(), atol=1e-10)
 

@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from drift_formula.data import prepare
-from drift_formula.engine.bases import BASES
-from drift_formula.engine.likelihood import Censoring, derivatives, log_likelihood
-from drift_formula.fitting.assembly import assemble
+from drift_formula.families.censored_likelihood import Censoring, derivatives, log_likelihood
+from drift_formula.fitting.model_design import assemble
+from drift_formula.flows.bases import BASES
 
 SCIPY = {
     "normal": stats.norm,
@@ -32,19 +32,19 @@ def test_base_distributions_are_scipys_far_into_both_tails(name):
 def test_row_derivatives_agree_with_autograd(base, seed, scaled, blurred):
     draws = torch.tensor(np.random.default_rng(seed).normal(size=(7, 8)))
     rows = Censoring.of(torch.arange(8) % 4, torch.arange(8) > 3)
-    channels = {
+    eta = {
         "location": draws[0],
         "first": draws[1],
         "second": draws[1] + draws[2].exp(),
         "entry": draws[1] - draws[3].exp(),
         "slope": draws[4].exp(),
     } | ({"scale": draws[5] / 3} if scaled else {})
-    blur = {"blur": draws[6].exp() * (torch.arange(8) % 4 == 0)} if scaled and blurred else {}
-    blur |= {"share": 0.8} | ({"leverage": draws[6].sigmoid()} if scaled else {})
-    _, gradient, information = derivatives(BASES[base], rows, channels | blur)
+    rounding = {"rounding": draws[6].exp() * (torch.arange(8) % 4 == 0)} if scaled and blurred else {}
+    rounding |= {"share": 0.8} | ({"leverage": draws[6].sigmoid()} if scaled else {})
+    _, gradient, information = derivatives(BASES[base], rows, eta | rounding)
 
-    leaves = {name: values.clone().requires_grad_() for name, values in channels.items()}
-    total = log_likelihood(BASES[base], rows, leaves | blur).sum()
+    leaves = {name: values.clone().requires_grad_() for name, values in eta.items()}
+    total = log_likelihood(BASES[base], rows, leaves | rounding).sum()
     firsts = torch.autograd.grad(total, list(leaves.values()), create_graph=True)
     for a, first in zip(leaves, firsts, strict=True):
         assert_allclose(gradient[a], first.detach(), 1e-6, 1e-8, err_msg=a)
@@ -72,9 +72,7 @@ def test_the_assembled_gradient_and_information_agree_with_autograd(simulated, f
     _, gradient, information = problem.derivatives(theta, observed=True)
 
     def total(theta):
-        return problem.weights @ log_likelihood(
-            problem.base, problem.censoring, problem.channels(theta)
-        )
+        return problem.weights @ log_likelihood(problem.base, problem.censoring, problem.eta(theta))
 
     assert_allclose(gradient, torch.autograd.functional.jacobian(total, theta), 1e-7, 1e-8)
     terms = slice(problem.span("flow").start)

@@ -7,7 +7,7 @@ import pytest
 from drift_formula import FormulaError
 from drift_formula.formula.models import MODELS
 from drift_formula.formula.parser import parse
-from drift_formula.formula.rules import check_model
+from drift_formula.formula.restrictions import check_model
 
 
 @pytest.mark.parametrize("model", [*MODELS, "cox(flow='nn', units=(4, 4))", "colr(order=5)"])

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from statsmodels.iolib.summary import Summary
 
-from drift_formula.inference.tables import format_number, make_summary
+from drift_formula.display.tables import format_number, make_summary
 
 NAMES = [
     "<b>bold</b> & co",

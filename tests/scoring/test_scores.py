@@ -13,7 +13,7 @@ from drift_formula import scores
 from drift_formula.exceptions import DataError
 from drift_formula.scoring.arguments import Observations
 from drift_formula.scoring.ranks import concordant_pairs
-from drift_formula.scoring.rows import RowScores, standard_error
+from drift_formula.scoring.row_scores import RowScores, standard_error
 
 R = json.loads(Path(__file__).with_name("references.json").read_text())
 ROWS = pd.DataFrame(R["rows"])

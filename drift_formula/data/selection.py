@@ -1,0 +1,110 @@
+"""Which rows of a table are usable, and why the others are not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from drift_formula import limits
+from drift_formula.data.columns import name_rows
+from drift_formula.data.evaluate import States, complete_rows, with_gaps
+from drift_formula.data.response import Outcome, uninformative
+from drift_formula.data.series import Clock, lacks_history, lag_matrix, read_clock
+from drift_formula.data.specification import Specification
+from drift_formula.data.table import Table, has_column, raw_column
+from drift_formula.exceptions import DataError
+from drift_formula.formula.spec import TermSpec
+
+
+@dataclass(frozen=True)
+class History:
+    """Each lagged expression in time order, and each row's place in that order (-1 for none)."""
+
+    series: dict[str, np.ndarray]
+    places: np.ndarray
+    clock: Clock | None
+
+    def matrix(self, spec: TermSpec, kept: np.ndarray) -> np.ndarray:
+        """The lags of the kept rows, lag 1 first."""
+        limits.check_cells(len(kept), spec.lags or 0, spec.label)
+        return lag_matrix(self.series[spec.arguments[0]], self.places[kept], spec.lags or 0)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The kept rows and their weights. ``dropped`` counts the others under their first reason."""
+
+    kept: np.ndarray
+    weights: np.ndarray
+    dropped: dict[str, int]
+    outcome: Outcome | None
+    history: History | None
+
+
+def select_rows(
+    specification: Specification,
+    table: Table,
+    columns: Sequence[str],
+    lags: Sequence[TermSpec],
+    states: States,
+    response: bool,
+    clock: Clock | None = None,
+) -> Selection:
+    """The rows that have these columns, the history of these lags and, if asked, a response."""
+    reasons = {"missing": table.missing(columns)}
+    outcome = history = weights = None
+    if lags:
+        history = _history(specification, table, lags, states, clock)
+        timed = history.places >= 0
+        early = timed & (history.places < max(spec.lags or 0 for spec in lags))
+        reasons = {"early": early, "missing": reasons["missing"] | ~timed}
+        reasons["history"] = np.zeros(len(table), dtype=bool)
+        for spec in lags:
+            broken = lacks_history(history.series[spec.arguments[0]], spec.lags or 0)
+            reasons["history"][timed] |= broken[history.places[timed]]
+    if response:
+        outcome = specification.response_reader(table).read(
+            specification.model, specification.coding
+        )
+        reasons["missing"] |= outcome.missing
+        reasons["uninformative"] = uninformative(outcome, specification.model)
+        if specification.weights is not None and has_column(table.frame, specification.weights):
+            weights = _weights(table, specification.weights)
+            reasons["missing"] |= np.isnan(weights)
+            reasons["weightless"] = weights == 0
+    usable, dropped = np.ones(len(table), dtype=bool), {}
+    for reason, marked in reasons.items():
+        dropped[reason] = int(np.count_nonzero(marked & usable))
+        usable &= ~marked
+    kept = np.flatnonzero(usable)
+    weights = np.ones(len(kept)) if weights is None else weights[kept]
+    return Selection(kept, weights, dropped, outcome, history)
+
+
+def _weights(table: Table, name: str) -> np.ndarray:
+    weights = np.asarray(table.column(name))
+    for problem, bad in (("negative", weights < 0), ("infinite", weights == np.inf)):
+        if bad.any():
+            rows = name_rows(table.frame.index, np.flatnonzero(bad))
+            raise DataError(f"The weights column {name!r} is {problem} in {rows}.")
+    return weights
+
+
+def _history(
+    specification: Specification,
+    table: Table,
+    lags: Sequence[TermSpec],
+    states: States,
+    clock: Clock | None,
+) -> History:
+    order = np.arange(len(table))
+    if specification.time is not None:
+        times = raw_column(table.frame, specification.time)
+        order, clock = read_clock(times, specification.schema[specification.time], clock)
+    places = np.full(len(table), -1)
+    places[order] = np.arange(len(order))
+    series = {}
+    for expression in dict.fromkeys(spec.arguments[0] for spec in lags):
+        scope = complete_rows(expression, table, specification.context or {}, states)
+        series[expression] = with_gaps(scope, scope.numbers(expression))[order]
+    return History(series, places, clock)

@@ -1,0 +1,273 @@
+"""What is decided once, from the whole frame, and then holds for every fold and group."""
+
+import ast
+import collections
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from drift_formula import limits
+from drift_formula.data.columns import Categories, Column, describe
+from drift_formula.data.evaluate import complete_rows
+from drift_formula.data.response import ResponseCoding, ResponseReader
+from drift_formula.data.table import Table, has_column, not_found, raw_column
+from drift_formula.data.text import appearance
+from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
+from drift_formula.formula.allowlist import check, names_read
+from drift_formula.formula.constants import Context
+from drift_formula.formula.expressions import (
+    bare_name,
+    display,
+    factor_source,
+    parse_expression,
+    walk_names,
+)
+from drift_formula.formula.models import MODELS, ModelSpec
+from drift_formula.formula.parser import parse
+from drift_formula.formula.restrictions import Reads, check_model, check_terms, terms_of
+from drift_formula.formula.spec import Formula, Part, TermSpec
+from drift_formula.formula.spelling import listing
+from drift_formula.records import FROM_CONTEXT, record
+
+GROUPING = ("re", "strata")
+
+
+@record("recipe")
+@dataclass(frozen=True)
+class Specification:
+    """The formula with its model, the kind of each column it reads, and the response's coding."""
+
+    formula: Formula
+    model: ModelSpec
+    context: Context = dataclasses.field(metadata=FROM_CONTEXT)
+    weights: str | None
+    time: str | None
+    schema: dict[str, Column]
+    coding: ResponseCoding
+    column_notes: tuple[str, ...]
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        """The location and the scale, by name."""
+        return {"location": self.formula.location, "scale": self.formula.scale}
+
+    @property
+    def special(self) -> tuple[TermSpec, ...]:
+        """The special terms of both parts."""
+        return (*self.formula.location.special, *self.formula.scale.special)
+
+    def reads(self, *expressions: str) -> tuple[str, ...]:
+        """The columns that these expressions read."""
+        names = (name for text in expressions for name in check(text, self.context or {}))
+        return tuple(name for name in dict.fromkeys(names) if name in self.schema)
+
+    def response_reader(self, table: Table) -> ResponseReader:
+        """The reader of the response in a table."""
+        states = dict(self.coding.states)
+        return ResponseReader(self.formula.response, table, self.context or {}, states)
+
+
+def specify(
+    text: str,
+    frame: pd.DataFrame,
+    family: str | None,
+    weights: str | None,
+    time: str | None,
+    context: Context | None,
+) -> tuple[Specification, Table]:
+    """Check a formula against a frame. The table holds the columns cleaned on the way."""
+    if not (context is None or isinstance(context, Mapping)):
+        raise FormulaError(f"context must be a dict of names, not a {type(context).__name__}.")
+    context = {name: value for name, value in (context or {}).items() if isinstance(name, str)}
+    for option, name in (("weights", weights), ("time", time)):
+        if not (name is None or isinstance(name, str)):
+            raise DataError(f"{option}= takes the name of a column, not a {type(name).__name__}.")
+    others = [name for name in frame.columns if name not in (weights, time)]
+    formula = parse(text, family, others, context)
+    if not len(frame):
+        raise DataError("The data has no rows.")
+    schema, notes = _read_schema(formula, frame, context, [weights, time])
+    table = Table(frame, schema)
+    _check_columns(table, weights, time)
+
+    def reads(expression: str) -> tuple[str, ...]:
+        return tuple(name for name in check(expression, context or {}) if name in schema)
+
+    if not any(map(reads, formula.response.arguments[-2:])):
+        raise FormulaError(f"The response {formula.response.label} reads no column of the data.")
+    check_terms(formula, reads)
+    for expression in dict.fromkeys(_expressions(formula)):
+        if not isinstance(parse_expression(expression), ast.Name) and _may_name_level(expression):
+            complete_rows(expression, table, context, {}, strict=True).value(expression, True)
+    reader = ResponseReader(formula.response, table, context, {})
+    model = formula.model or reader.default_model()
+    check_model(formula, model)
+    _check_dates(formula, model, schema, reads)
+    used = {name for text in _expressions(formula) for name in walk_names(parse_expression(text))}
+    used |= {str(spec.net) for part in (formula.location, formula.scale) for spec in part.special}
+    formula = dataclasses.replace(
+        formula,
+        location=_with_groups(formula.location, formula, table, context),
+        scale=_with_groups(formula.scale, formula, table, context),
+    )
+    # Only what the formula names is kept, so that a context of globals() still pickles.
+    context = {name: value for name, value in context.items() if name in used}
+    return Specification(
+        formula, model, context, weights, time, schema, reader.learn(model), notes
+    ), table
+
+
+def _expressions(formula: Formula) -> Iterator[str]:
+    yield from formula.response.arguments
+    for part in (formula.location, formula.scale):
+        for _, _, expressions in terms_of(part):
+            yield from expressions
+
+
+def _may_name_level(expression: str) -> bool:
+    nodes = list(ast.walk(parse_expression(expression)))
+    return (
+        any(isinstance(node, ast.Compare) for node in nodes)
+        or "(" in expression[2:].partition(",")[2]
+    )
+
+
+def _grouping(spec: TermSpec) -> tuple[str, ...]:
+    """The expressions of a term that are always factors."""
+    return spec.arguments if spec.kind in GROUPING else (spec.by,) if spec.by else ()
+
+
+def _read_schema(
+    formula: Formula, frame: pd.DataFrame, context: Context, extra: list[str | None]
+) -> tuple[dict[str, Column], tuple[str, ...]]:
+    """How each column is read. One that only ever groups rows is a factor, whatever it holds."""
+    uses: collections.Counter[str] = collections.Counter()
+    grouping: collections.Counter[str | None] = collections.Counter()
+    for expression in _expressions(formula):
+        uses.update(names_read(parse_expression(expression), context))
+        if (source := factor_source(expression)) != expression:
+            grouping[bare_name(source)] += 1
+    for spec in (*formula.location.special, *formula.scale.special):
+        grouping.update(map(bare_name, _grouping(spec)))
+    for name in uses:
+        if not has_column(frame, name) and name not in context:
+            hint = f" For the model {name}, write y | x ~ {name}." if name in MODELS else ""
+            raise FormulaError(not_found(frame, name) + hint)
+    given = [name for name in extra if name is not None]
+    schema, notes = {}, []
+    for name in dict.fromkeys([*(name for name in uses if has_column(frame, name)), *given]):
+        as_factor = uses[name] == grouping[name] and name not in given
+        schema[name], note = describe(raw_column(frame, name), as_factor)
+        if note and name in uses:
+            notes.append(note)
+    return schema, tuple(notes)
+
+
+def _check_columns(table: Table, weights: str | None, time: str | None) -> None:
+    if weights is not None and table.schema[weights].kind not in ("number", "bool"):
+        raise DataError(f"The weights column {weights!r} must hold numbers.")
+    if time is not None and table.schema[time].kind == "factor":
+        raise DataError(
+            f"The time column {time!r} must hold numbers, dates or periods. Convert it with "
+            "pd.to_datetime or pd.PeriodIndex."
+        )
+    for name, column in table.schema.items():
+        if column.kind != "factor":
+            continue
+        series = raw_column(table.frame, name)
+        if isinstance(series.dtype, pd.CategoricalDtype):
+            continue
+        if len(series) > 2 * limits.MAX_COEFFICIENTS:
+            # An identifier shows in the first rows, long before all of them are read.
+            head = series.iloc[: 10 * limits.MAX_COEFFICIENTS].astype(str).nunique()
+            if head > 2 * limits.MAX_COEFFICIENTS:
+                limits.check_coefficients(head, f"{name} (at least {head:,} levels)")
+        values = table.column(name)
+        assert isinstance(values, Categories)
+        spellings = collections.defaultdict(list)
+        for level in values.levels:
+            spellings[appearance(level)].append(repr(level))
+        if alike := [" and ".join(each) for each in spellings.values() if len(each) > 1]:
+            warn(
+                f"Column {name!r} has levels that differ only in letter case, spacing or a full "
+                f"stop, and are kept apart: {listing(alike, 3)}. Merge them, as with .str.lower(), "
+                'or confirm that they differ with .astype("category").',
+                DataWarning,
+            )
+
+
+def _check_dates(
+    formula: Formula, model: ModelSpec, schema: dict[str, Column], reads: Reads
+) -> None:
+    """Dates all become days, so this is the last point at which their misuse shows."""
+    response = formula.response
+    times = response.arguments[:-1] if response.kind == "surv" else response.arguments
+    for together in (times, *((expression,) for expression in _expressions(formula))):
+        dates = [name for x in together for name in reads(x) if schema[name].kind == "date"]
+        zoned = {schema[name].zone is not None: name for name in dates}
+        if len(zoned) == 2:
+            raise DataError(
+                f"{zoned[True]!r} has a time zone and {zoned[False]!r} has none, so they cannot be "
+                "used together. Give it one with .dt.tz_localize."
+            )
+    columns = [name for name in map(bare_name, times) if name is not None and name in schema]
+    dates = [name for name in columns if schema[name].kind == "date"]
+    if dates and len(dates) < len(columns):
+        raise DataError(f"{response.label} mixes the date {dates[0]!r} with a time that is none.")
+    calendar = len(response.arguments) == 3 and model.flow != "linear"
+    if dates and model.outcome == "positive" and not calendar:
+        warn(
+            f"{dates[-1]!r} is a date, so {model.name} counts time from 1970-01-01. For the time "
+            "since each row's own start, subtract it, as in Surv(end - start, event).",
+            DataWarning,
+        )
+
+
+def _with_groups(part: Part, formula: Formula, table: Table, context: Context) -> Part:
+    """Add the factor of each ``by=``, and keep a variable's two uses under two keys."""
+    everywhere = (*formula.location.special, *formula.scale.special)
+    as_number = {x for s in everywhere if s.kind not in (*GROUPING, "lags") for x in s.arguments}
+    in_flow = {x for s in everywhere if s.kind in ("strata", "joint") for x in s.arguments}
+    linear, labels, special = list(part.linear), list(part.labels), []
+    for spec in part.special:
+        if spec.by and factor_source(spec.by) not in map(factor_source, in_flow):
+            added = _main_effect(spec, linear, table, context)
+            if added:
+                linear.insert(sum(len(term) == 1 for term in linear), (added,))
+                labels.insert(labels.index(spec.label), display(added))
+        changes: dict[str, Any] = {}
+        if spec.by in as_number:
+            changes["by"] = f"C({spec.by})"
+        if spec.kind in GROUPING:
+            changes["arguments"] = tuple(f"C({x})" if x in as_number else x for x in spec.arguments)
+        special.append(dataclasses.replace(spec, **changes))
+    return Part(tuple(linear), tuple(special), tuple(labels), part.intercept)
+
+
+def _main_effect(
+    spec: TermSpec, linear: list[tuple[str, ...]], table: Table, context: Context
+) -> str | None:
+    """The term that gives each level of ``by`` its own mean, unless one is there already."""
+    by = str(spec.by)
+    scope = complete_rows(by, table, context, {})
+    name, value = bare_name(by), scope.value(by)
+    numeric = not isinstance(value, Categories)
+    if name is not None and name in table.schema:
+        numeric |= raw_column(table.frame, name).dtype.kind in "iufMm"
+    count = (
+        len(value.levels) if isinstance(value, Categories) else len(pd.unique(scope.numbers(by)))
+    )
+    if numeric and count > limits.MAX_NUMERIC_BY:
+        raise DataError(
+            f"by= in {spec.label} needs a factor, and {by} has {count:,} distinct numbers. For a "
+            f"surface use te or nb2. If they are codes of levels, write by=C({by})."
+        )
+    main = [term[0] for term in linear if len(term) == 1]
+    if any(factor_source(item) == factor_source(by) and item != by for item in main):
+        return None
+    if by in main and (isinstance(value, Categories) or count <= 2):
+        return None
+    return f"C({by})" if numeric else by

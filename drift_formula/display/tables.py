@@ -1,0 +1,317 @@
+"""Summaries as text, HTML and LaTeX.
+
+statsmodels' own writers escape nothing in HTML and too little in LaTeX, so these subclasses keep
+its interface and write the three forms themselves.
+"""
+
+import csv
+import html
+import io
+import math
+import textwrap
+import unicodedata
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from numbers import Real
+from typing import Any
+
+import pandas as pd
+from statsmodels.iolib.summary import Summary
+from statsmodels.iolib.table import SimpleTable
+
+from drift_formula.display.latex import latex
+
+_P_VALUES = ("P>|z|", "P>|t|", "p-value", "pvalue")
+_STATISTICS = ("z", "t", "statistic", "chi2", "edf", "df")
+_WIDTH = 78
+# A fact longer than this has a line to itself.
+_HALF = 37
+_RULE = "1px solid currentColor"
+
+
+def format_number(value: float) -> str:
+    """Four decimals, unless that would leave under three significant digits or over nine."""
+    size = abs(value)
+    if size == 0 or 0.01 <= size < 1e3:
+        return f"{value:z.4f}"
+    if 1e-4 <= size < 0.01:
+        return f"{value:#.3g}"
+    return f"{value:.2f}" if 1e3 <= size < 1e7 else f"{value:.3e}"
+
+
+def _format_p_value(value: float) -> str:
+    return "<0.0001" if value < 1e-4 else f"{value:.4f}"
+
+
+def _format_statistic(value: float) -> str:
+    return f"{value:z.2f}" if abs(value) < 1e7 else format_number(value)
+
+
+def _cells(name: str, column: pd.Series) -> list[str]:
+    form: Callable[[Any], str] = format_number
+    if name in _P_VALUES:
+        form = _format_p_value
+    elif pd.api.types.is_integer_dtype(column) or pd.api.types.is_bool_dtype(column):
+        form = str
+    elif name in _STATISTICS:
+        form = _format_statistic
+    return [
+        "" if pd.isna(value) else form(value) if isinstance(value, Real) else _line(value)
+        for value in column
+    ]
+
+
+def _line(value: object) -> str:
+    return " ".join(str(value).split())
+
+
+def _width(text: str) -> int:
+    """Columns taken in a terminal."""
+    wide = sum(unicodedata.east_asian_width(mark) in "WF" for mark in text)
+    return len(text) + wide - sum(unicodedata.combining(mark) > 0 for mark in text)
+
+
+def _decimals(cell: str) -> float:
+    """How many characters run from a number's point to its end. NaN for what is no number."""
+    try:
+        float(cell.removeprefix("<"))
+    except ValueError:
+        return math.nan
+    return len(cell) - cell.index(".") if "." in cell else 0
+
+
+def _padding(column: Sequence[str]) -> list[int]:
+    """The blanks after each cell that bring the decimal points into line."""
+    tails = [_decimals(cell) for cell in column]
+    longest = max((tail for tail in tails if not math.isnan(tail)), default=0)
+    return [0 if math.isnan(tail) else int(longest - tail) for tail in tails]
+
+
+def _html_cell(tag: str, text: str, align: str, style: str = "", span: int = 1) -> str:
+    spanning = f' colspan="{span}"' if span > 1 else ""
+    style = f"text-align:{align};padding:0.15em 0.6em;{style}"
+    return f'<{tag}{spanning} style="{style}">{html.escape(text)}</{tag}>'
+
+
+class _Table(SimpleTable):
+    """What the two layouts share. ``data`` holds the cells as printed."""
+
+    def _html_rows(self) -> str:
+        raise NotImplementedError
+
+    def _tabular(self) -> tuple[list[str], list[str]]:
+        """LaTeX's type of each column, and the rows."""
+        raise NotImplementedError
+
+    def as_html(self) -> str:
+        style = "caption-side:top;text-align:left;font-weight:bold;color:inherit;padding:0.3em 0"
+        caption = f'<caption style="{style}">{html.escape(self.title)}</caption>\n'
+        return (
+            '<table class="simpletable" style="border-collapse:collapse;margin:0 0 1.2em;'
+            f'font-variant-numeric:tabular-nums;border-top:{_RULE};border-bottom:{_RULE}">\n'
+            f"{caption if self.title else ''}{self._html_rows()}\n</table>"
+        )
+
+    def as_latex_tabular(self, center: bool = True) -> str:
+        columns, rows = self._tabular()
+        if self.title:
+            caption = rf"\multicolumn{{{len(columns)}}}{{@{{}}l}}{{\textbf{{{latex(self.title)}}}}}"
+            heading = [caption + r" \\"]
+        else:
+            heading = []
+        lines = [
+            rf"\begin{{tabular}}{{@{{}}{''.join(columns)}@{{}}}}",
+            *heading,
+            r"\toprule",
+            *rows,
+        ]
+        text = "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
+        opening = r"\begin{center}\small\setlength{\tabcolsep}{4pt}"
+        return "\n".join([opening, text, r"\end{center}"]) if center else text
+
+    def as_csv(self) -> str:
+        text = io.StringIO()
+        csv.writer(text, lineterminator="\n").writerows(self.data)
+        return text.getvalue()
+
+    def _repr_latex_(self) -> str:
+        return self.as_latex_tabular()
+
+
+class _Facts(_Table):
+    """Names and values, two to a line."""
+
+    def __init__(self, title: str, facts: Sequence[tuple[str, str]]) -> None:
+        pairs = [[_line(name).removesuffix(":") + ":", _line(value)] for name, value in facts]
+        super().__init__(pairs or [["", ""]], title=_line(title))
+
+    def _layout(self) -> tuple[list[list[str]], list[list[str]]]:
+        """The facts that need a whole line, and the others read down two columns."""
+        long = [pair for pair in self.data if _width(" ".join(pair)) > _HALF]
+        short = [pair for pair in self.data if pair not in long]
+        half = (len(short) + 1) // 2
+        lines = zip_longest(short[:half], short[half:], fillvalue=["", ""])
+        return long, [left + right for left, right in lines]
+
+    def as_text(self, width: int = _WIDTH) -> str:
+        long, short = self._layout()
+        indent = max((len(name) for name, _ in long), default=0) + 1
+        lines = [self.title.center(width).rstrip(), "=" * width]
+        for name, value in long:
+            lines += _wrap(value, width, name.ljust(indent), " " * indent)
+        half = (width - 4) // 2
+        for row in short:
+            sides = [a + " " * (half - _width(a + b)) + b for a, b in (row[:2], row[2:])]
+            lines.append((" " * (width - 2 * half)).join(sides).rstrip())
+        return "\n".join([*lines, "=" * width])
+
+    def _html_rows(self) -> str:
+        long, short = self._layout()
+        rows = [_html_cell("th", a, "left") + _html_cell("td", b, "left", span=3) for a, b in long]
+        for row in short:
+            cells = zip(("th", "td") * 2, row, strict=True)
+            rows.append("".join(_html_cell(tag, text, "left") for tag, text in cells))
+        return "\n".join(f"<tr>{row}</tr>" for row in rows)
+
+    def _tabular(self) -> tuple[list[str], list[str]]:
+        long, short = self._layout()
+        wide = r"\multicolumn{3}{p{0.7\linewidth}@{}}"
+        rows = [rf"{latex(name)} & {wide}{{\raggedright {latex(value)}}}" for name, value in long]
+        rows += [" & ".join(map(_latex_cell, row)) for row in short]
+        return ["l"] * 4, [row + r" \\" for row in rows]
+
+
+class _Numbers(_Table):
+    """A frame, with its index as the first column."""
+
+    def __init__(self, caption: str, frame: pd.DataFrame) -> None:
+        labels = [
+            ", ".join(map(_line, label)) if isinstance(label, tuple) else _line(label)
+            for label in frame.index
+        ]
+        columns = [[_line(name), *_cells(str(name), column)] for name, column in frame.items()]
+        rows = zip(["", *labels], *columns, strict=True)
+        super().__init__([list(row) for row in rows], title=_line(caption))
+
+    def _padded(self) -> list[list[tuple[str, int]]]:
+        labels, *columns = zip(*self.data, strict=True)
+        padded = [zip(cells, [0, *_padding(cells[1:])], strict=True) for cells in columns]
+        return [[(label, 0), *cells] for label, *cells in zip(labels, *padded, strict=True)]
+
+    def _text_rows(self, width: int) -> list[str]:
+        rows = [[text + " " * blanks for text, blanks in row] for row in self._padded()]
+        first, *widths = (max(map(_width, column)) for column in zip(*rows, strict=True))
+        gap = min(max((width - first - sum(widths)) // max(len(widths), 1), 2), 6)
+        first = max(first, width - sum(widths) - gap * len(widths))
+        return [
+            label
+            + " " * (first - _width(label))
+            + "".join(" " * (gap + w - _width(c)) + c for c, w in zip(cells, widths, strict=True))
+            for label, *cells in rows
+        ]
+
+    def as_text(self, width: int = _WIDTH) -> str:
+        header, *body = self._text_rows(width)
+        rule = "-" * _width(header)
+        lines = [self.title, rule, header, rule, *body, rule]
+        return "\n".join(line.rstrip() for line in lines if line)
+
+    def _html_rows(self) -> str:
+        header, *body = self._padded()
+        top = "".join(_html_cell("th", t, "right", f"border-bottom:{_RULE}") for t, _ in header)
+        rows = [
+            _html_cell("th", label, "left", "font-weight:normal")
+            + "".join(
+                _html_cell("td", text, "right", f"padding-right:calc(0.6em + {blanks}ch)")
+                for text, blanks in cells
+            )
+            for (label, _), *cells in body
+        ]
+        lines = "\n".join(f"<tr>{row}</tr>" for row in rows)
+        return f"<thead><tr>{top}</tr></thead>\n<tbody>\n{lines}\n</tbody>"
+
+    def _tabular(self) -> tuple[list[str], list[str]]:
+        rows = self._padded()
+        lengths = [
+            max(len(text) + blanks for text, blanks in cells) for cells in zip(*rows, strict=True)
+        ]
+        numbers = sum(4.9 * length + 8 for length in lengths[1:])
+        # Long labels wrap where the table would pass the article class's line of 345 points.
+        wrap = 345 - 4.5 * max(len(latex(row[0])) for row in self.data) < numbers < 280
+        header, *body = (
+            (r"\raggedright " if wrap else "")
+            + " & ".join([latex(label), *(_latex_cell(*cell) for cell in cells)])
+            + r" \\"
+            for (label, _), *cells in rows
+        )
+        first = rf"p{{\dimexpr\linewidth-{numbers + 5:.0f}pt}}" if wrap else "l"
+        return [first] + ["r"] * (len(lengths) - 1), [header, r"\midrule", *body]
+
+
+def _latex_cell(text: str, blanks: int = 0) -> str:
+    if math.isnan(_decimals(text)):
+        return latex(text)
+    number = text.replace("-", "$-$").replace("<", "$<$")
+    return number + (rf"\phantom{{{'0' * blanks}}}" if blanks else "")
+
+
+def _wrap(text: str, width: int, first: str = "", rest: str = "  ") -> list[str]:
+    return textwrap.wrap(
+        text,
+        width,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+class _Summary(Summary):
+    """A statsmodels summary whose notes, in ``extra_txt``, are one to a line."""
+
+    def __repr__(self) -> str:
+        return self.as_text()
+
+    def _notes(self) -> list[str]:
+        return (self.extra_txt or "").splitlines()
+
+    def as_text(self) -> str:
+        width = max(_width(line) for table in self.tables for line in table.as_text().split("\n"))
+        notes = "\n".join(line for note in self._notes() for line in _wrap(note, width))
+        return "\n\n".join([*(table.as_text(width) for table in self.tables), notes]).rstrip()
+
+    def as_html(self) -> str:
+        style = "margin:0.2em 0;font-size:90%;max-width:60em"
+        # The classes keep a notebook's MathJax from reading the text between two dollar signs.
+        parts = ['<div class="tex2jax_ignore mathjax_ignore">']
+        parts += [table.as_html() for table in self.tables]
+        parts += [f'<p style="{style}">{html.escape(note)}</p>' for note in self._notes()]
+        return "\n".join([*parts, "</div>"])
+
+    def as_latex(self) -> str:
+        parts = [table.as_latex_tabular() for table in self.tables]
+        parts += [rf"{{\noindent\footnotesize {latex(note)}\par}}" for note in self._notes()]
+        return "\n".join(parts)
+
+    def as_csv(self) -> str:
+        notes = io.StringIO()
+        csv.writer(notes, lineterminator="\n").writerows([note] for note in self._notes())
+        return "\n".join([*(table.as_csv() for table in self.tables), notes.getvalue()])
+
+
+def make_summary(
+    title: str,
+    facts: Sequence[tuple[str, str]],
+    tables: Sequence[tuple[str, pd.DataFrame]],
+    notes: Sequence[str],
+) -> Summary:
+    """The facts under the title, each frame that has rows under its caption, then the notes.
+
+    Integer columns are printed whole, test statistics and degrees of freedom to two decimals, and
+    NaN as a blank. The LaTeX needs the booktabs package.
+    """
+    summary = _Summary()
+    summary.tables = [_Facts(title, facts)]
+    summary.tables += [_Numbers(caption, frame) for caption, frame in tables if len(frame)]
+    summary.extra_txt = "\n".join(map(_line, notes)) or None
+    return summary

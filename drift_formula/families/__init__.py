@@ -1,0 +1,1 @@
+"""Each family's likelihood, predictive distribution and labels. They know nothing of smoothing."""

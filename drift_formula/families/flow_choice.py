@@ -1,0 +1,180 @@
+"""A reference flow chosen from the model's row of the table, and laid over the response."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drift_formula.data.dataset import Dataset
+from drift_formula.engine.binning import EXACT_ROWS
+from drift_formula.engine.device import REAL, real
+from drift_formula.engine.spacing import Spacing, tally
+from drift_formula.families.censored_likelihood import ABOVE, BETWEEN, EXACT, UNKNOWN, Bounds
+from drift_formula.families.transformation import Reference
+from drift_formula.flows.bases import BASES
+from drift_formula.flows.flow import Flow
+from drift_formula.flows.monotone import Monotone
+from drift_formula.flows.shapes import Bernstein, Line, MonotoneNetwork, Shape, Thresholds
+from drift_formula.flows.support import Counts, Levels, Positive, Support
+from drift_formula.formula.models import ModelSpec
+from drift_formula.limits import check_coefficients
+from drift_formula.terms.flow_term import FlowTerm
+from drift_formula.terms.term import mean_and_sd
+
+ROUGHNESS = 1.5  # power of the first-difference penalty on the flow's log slopes
+
+
+def _bernstein(model: ModelSpec, spacing: Spacing, ends: tuple[float, float], size: int) -> Shape:
+    return Bernstein(model.order or size + size // 4, ends)
+
+
+def _network(model: ModelSpec, spacing: Spacing, ends: tuple[float, float], size: int) -> Shape:
+    return MonotoneNetwork.along(spacing, model.units or (size,))
+
+
+SHAPES: dict[str, Callable[[ModelSpec, Spacing, tuple[float, float], int], Shape]] = {
+    "linear": lambda *_: Line(),
+    "bernstein": _bernstein,
+    "nn": _network,
+}
+SUPPORTS: dict[str, Callable[[int, float], Support]] = {
+    "real": lambda levels, largest: Support(),
+    "positive": lambda levels, largest: Positive(),
+    "count": lambda levels, largest: Counts(largest),
+    "ordinal": lambda levels, largest: Levels(levels),
+    "binary": lambda levels, largest: Levels(2),
+}
+
+
+@dataclass(frozen=True)
+class LaidReference:
+    """A reference with its penalties, and a start that matches the response's distribution."""
+
+    reference: Reference
+    penalties: Tensor
+    start: Tensor
+
+
+def learn_reference(
+    model: ModelSpec,
+    rows: Dataset,
+    bounds: Bounds,
+    levels: int,
+    flow_terms: tuple[FlowTerm, ...],
+    fixed: bool,
+    centred: bool,
+) -> LaidReference:
+    y, weights, total = _points(bounds, real(rows.weights))
+    support = SUPPORTS[model.outcome](levels, float(y.max()))
+    t = support.forward(y)
+    distinct, counts = tally(t.numpy(), weights.numpy())
+    ranks = (np.cumsum(counts) - counts / 2) / counts.sum()
+    count = math.prod(g.count for g in flow_terms)
+
+    if isinstance(support, Levels):
+        spacing = Spacing(0.0, 1.0, torch.linspace(0, support.count - 2, 129, dtype=REAL))
+    elif model.flow == "linear" or len(distinct) < 2:
+        spacing = _even_spacing(distinct, counts, centred)
+    else:
+        spacing = Spacing.of(distinct, counts)
+    u = spacing.standardise(real(distinct))
+    if fixed:
+        empty = torch.zeros(0, 0, dtype=REAL)
+        reference = Reference(
+            Flow(support, spacing, Line()), (), Monotone(empty, empty.sum(0).bool()), True
+        )
+        return LaidReference(reference, empty, empty.sum(0))
+
+    shape: Shape
+    if isinstance(support, Levels):
+        shape = Thresholds(support.count - 1, spacing.ends)
+    else:
+        low, high = np.interp([0.002, 0.998], ranks, u.numpy()) if len(u) > 1 else spacing.ends
+        budget = 200 if len(rows) <= EXACT_ROWS else 400
+        size = min(max(8, budget // count), 24 if total > 150 else 12, max(len(u), 3))
+        shape = SHAPES[model.flow](model, spacing, (float(low), float(high)), size)
+    check_coefficients(count * shape.size, " and ".join(g.label for g in flow_terms) or "the flow")
+    flow, (monotone, penalties) = Flow(support, spacing, shape), parametrise(shape, flow_terms)
+    # A discrete value's flow is at the top of its step.
+    shares = _cumulative(u, bounds, flow, real(rows.weights)) if support.discrete else real(ranks)
+    start = _matching_weights(flow, u, BASES[model.base].ppf(shares)).repeat(count)
+    return LaidReference(
+        Reference(flow, flow_terms, monotone, False), penalties, monotone.parameters(start)
+    )
+
+
+def _points(bounds: Bounds, weights: Tensor) -> tuple[Tensor, Tensor, float]:
+    """The finite bounds, their pull on the axis, and their whole weight.
+
+    Censoring bounds stretch the axis, but the observed values decide where it is fine.
+    """
+    used, between = bounds.kind != UNKNOWN, bounds.kind == BETWEEN
+    pull = weights.where((bounds.kind == EXACT) | between, 0.1 * weights)
+    first = bounds.points["first"]
+    y = torch.cat([first[used], bounds.points.get("second", first)[between]])
+    return (
+        y,
+        torch.cat([pull[used], pull[between]]),
+        float(weights[used].sum() + weights[between].sum()),
+    )
+
+
+def _even_spacing(distinct: np.ndarray, counts: np.ndarray, centred: bool) -> Spacing:
+    mean, sd = (float(value) for value in mean_and_sd(real(distinct), counts))
+    centre = mean * centred
+    low, high = (distinct[[0, -1]] - centre) / sd if len(distinct) > 1 else (-1, 1)
+    return Spacing(centre, sd, torch.linspace(low, high, 129, dtype=REAL))
+
+
+def _cumulative(u: Tensor, bounds: Bounds, flow: Flow, weights: Tensor) -> Tensor:
+    """The share of rows known to lie at or below each of the values u."""
+    upper = flow.standardise(bounds.points.get("second", bounds.points["first"]))
+    position = torch.bucketize(upper, u) + (bounds.kind == ABOVE)
+    shares = torch.bincount(position, weights, len(u) + 1).cumsum(0)[: len(u)] / weights.sum()
+    margin = 0.5 / max(float(weights.sum()), 2.0)
+    return shares.clamp(margin, 1 - margin)
+
+
+def _matching_weights(flow: Flow, u: Tensor, latent: Tensor) -> Tensor:
+    """Weights at which h roughly follows the latent quantiles of the response."""
+    ruler = flow.spacing.at(torch.linspace(0, 1, 65, dtype=REAL))
+    nodes = flow.support.cuts if isinstance(flow.support, Levels) else ruler
+    target = real(np.interp(nodes.numpy(), u.numpy(), latent.numpy()))
+    table = flow.shape.basis(nodes)[0][:, 1:]
+    rises = table.diff(dim=0).clamp(min=0)
+    # Each function takes its share of the rise that is wanted wherever it rises.
+    shares = rises / rises.sum(1, keepdim=True).clamp(min=1e-300)
+    slopes = (target.diff().clamp(min=1e-2) @ shares) / rises.sum(0).clamp(min=1e-300)
+    slopes = slopes.masked_fill(slopes <= 0, 1.0)
+    middle = len(nodes) // 2
+    return torch.cat([(target[middle] - table[middle] @ slopes)[None], slopes])
+
+
+def parametrise(shape: Shape, flow_terms: tuple[FlowTerm, ...]) -> tuple[Monotone, Tensor]:
+    """The rotation in which the penalties on the flows' roughness and differences are diagonal."""
+    rising, spectra = shape.size - 1, [torch.linalg.eigh(g.roughness()) for g in flow_terms]
+    modes = torch.arange(rising, dtype=REAL)
+    # The cosines are the eigenvectors of the first-difference penalty.
+    cosines = torch.cos((modes[:, None] + 0.5) * modes * math.pi / max(rising, 1))
+    within = torch.block_diag(torch.ones(1, 1, dtype=REAL), cosines / cosines.norm(dim=0))
+    rotation = reduce(torch.kron, [*(vectors.contiguous() for _, vectors in spectra), within])
+    is_rising = (torch.arange(shape.size) > 0).to(REAL)
+
+    def spread(along: int | None, weights: Tensor) -> Tensor:
+        parts = [
+            v.where(v > 1e-9 * v.max(), 0.0) if j == along else v * 0 + 1
+            for j, (v, _) in enumerate(spectra)
+        ]
+        return reduce(torch.kron, [*parts, weights])
+
+    bends = torch.cat([modes.new_zeros(1), modes ** (2 * ROUGHNESS)])
+    shapes = [spread(None, bends * shape.smooth)]
+    for j, group in enumerate(flow_terms):
+        shapes.append(spread(j, is_rising * (group.smooth or (shape.smooth and rising > 1))))
+        shapes.append(spread(j, (1 - is_rising) * group.smooth))
+    penalties = torch.stack(shapes)
+    return Monotone(rotation, spread(None, is_rising) > 0), penalties[penalties.any(1)]

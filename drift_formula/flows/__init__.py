@@ -1,0 +1,1 @@
+"""Increasing functions of the response, and the base distributions that they map it to."""

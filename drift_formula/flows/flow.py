@@ -1,0 +1,79 @@
+"""The inverse reference flow h: a support, a standardisation and a shape."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from drift_formula.engine.device import REAL
+from drift_formula.engine.spacing import Spacing
+from drift_formula.flows.shapes import Shape
+from drift_formula.flows.support import Levels, Support
+from drift_formula.records import record
+
+
+@record("flow")
+@dataclass(frozen=True)
+class Flow:
+    """h(y) = basis(u) @ weights, at the standardised value u.
+
+    Values are laid out as (points, rows), weights as (draws, rows, basis functions), and results
+    as (draws, points, rows). Values and weights that all rows share have one row.
+    """
+
+    support: Support
+    spacing: Spacing
+    shape: Shape
+
+    def standardise(self, y: Tensor) -> Tensor:
+        return self.spacing.standardise(self.support.forward(y))
+
+    def restore(self, u: Tensor) -> Tensor:
+        return self.support.backward(self.spacing.centre + self.spacing.spread * u)
+
+    def log_stretch(self, y: Tensor) -> Tensor:
+        """log du/dy."""
+        return self.support.log_stretch(y) - math.log(self.spacing.spread)
+
+    def evaluate(self, u: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """h and dh/du, for u with or without a leading axis of draws."""
+        finite = u.nan_to_num(0.0, 0.0, 0.0)
+        pattern = "smnk,snk->smn" if u.dim() == 3 else "mnk,snk->smn"
+        values, slopes = (torch.einsum(pattern, part, weights) for part in self.shape.basis(finite))
+        return torch.where(u.isfinite(), values, u), slopes
+
+    @cached_property
+    def nodes(self) -> Tensor:
+        """Values of u between which h is nearly straight. The outer pairs lie in its tails."""
+        low, high = self.spacing.ends
+        reach = max(high - low, 1.0)
+        ruler = self.spacing.at(torch.linspace(0, 1, 513, dtype=REAL))
+        return torch.cat([ruler[:1] - reach, ruler, ruler[-1:] + reach]).unique()
+
+    def invert(self, target: Tensor, weights: Tensor, polish: int = 4) -> Tensor:
+        """The u at which h reaches ``target``: from a table, then by Newton steps."""
+        if isinstance(self.support, Levels):
+            cuts = self.evaluate(self.support.cuts[:, None], weights)[0]
+            return (cuts[:, None] < target[:, :, None] - 1e-10).sum(2).to(REAL)
+        nodes, finite = self.nodes, target.nan_to_num(0.0, 0.0, 0.0)
+        table = (weights.detach() @ self.shape.basis(nodes)[0].T).cummax(-1).values
+        sought = finite.detach().mT.reshape(*table.shape[:2], -1).contiguous()
+        upper = torch.searchsorted(table, sought).clamp(1, len(nodes) - 1)
+        start, end = table.gather(-1, upper - 1), table.gather(-1, upper)
+        fraction = (sought - start) / (end - start).clamp(min=1e-300)
+        fraction, upper = (t.reshape(finite.mT.shape).mT for t in (fraction, upper))
+        low, high = nodes[upper - 1], nodes[upper]
+        u = low + fraction * (high - low)
+        low = low.masked_fill(upper == 1, -math.inf)
+        high = high.masked_fill(upper == len(nodes) - 1, math.inf)
+        for _ in range(polish):
+            values, slopes = self.evaluate(u.detach(), weights)
+            miss = values - finite
+            change = miss / slopes.detach().clamp(min=1e-300)
+            # The last term is zero, and carries the implicit derivative past the clamp.
+            u = (u - change).detach().clamp(low, high) + (change.detach() - change)
+            if not miss.numel() or miss.abs().max() < 1e-7:
+                break
+        return torch.where(target.isfinite(), u, target)

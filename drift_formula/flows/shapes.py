@@ -1,0 +1,137 @@
+"""Increasing functions whose positive combinations are the flows.
+
+Each shape gives its ``basis`` at standardised values: a constant and then the rising functions,
+with their slopes. Equal weights on the rising functions make a straight line. Beyond ``ends`` every
+function continues linearly, so the flow is unbounded and the density integrates to 1.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from drift_formula.engine.device import REAL
+from drift_formula.engine.spacing import Spacing
+from drift_formula.records import record
+
+
+def tanh(x: Tensor) -> Tensor:
+    """tanh through the logistic function, which torch computes in under half the time."""
+    return 2 * torch.sigmoid(2 * x) - 1
+
+
+class Shape:
+    """``smooth`` shapes have a roughness penalty on the logarithms of neighbouring weights."""
+
+    smooth: ClassVar[bool] = True
+    ends: tuple[float, float]
+
+    @property
+    def size(self) -> int:
+        """The number of basis functions, with the constant."""
+        return self.basis(torch.zeros((), dtype=REAL))[0].shape[-1]
+
+    def rising(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    def basis(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        inside = u.clamp(*self.ends)
+        values, slopes = self.rising(inside)
+        values = torch.addcmul(values, (u - inside)[..., None], slopes)
+        ones = torch.ones_like(u)[..., None]
+        return torch.cat([ones, values], -1), torch.cat([0 * ones, slopes], -1)
+
+
+@record("line")
+@dataclass(frozen=True)
+class Line(Shape):
+    ends: tuple[float, float] = (-1.0, 1.0)
+
+    def rising(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        return u[..., None], torch.ones_like(u)[..., None]
+
+
+@record("thresholds")
+@dataclass(frozen=True)
+class Thresholds(Shape):
+    """A free cut-point at each of the positions 0, 1, ..., ``cuts`` - 1."""
+
+    smooth: ClassVar[bool] = False
+    cuts: int
+    ends: tuple[float, float]
+
+    def rising(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        values = (u[..., None] > torch.arange(self.cuts - 1, dtype=REAL) + 0.5).to(REAL)
+        return values, torch.zeros_like(values)
+
+
+@record("bernstein")
+@dataclass(frozen=True)
+class Bernstein(Shape):
+    """A Bernstein polynomial, written in the increments of its coefficients."""
+
+    order: int
+    ends: tuple[float, float]
+
+    def rising(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        length = self.ends[1] - self.ends[0]
+        t = ((u - self.ends[0]) / length).clamp(1e-15, 1 - 1e-15)[..., None]
+        k = torch.arange(self.order, dtype=REAL)
+        binomial = torch.lgamma(k[-1] + 1) - torch.lgamma(k + 1) - torch.lgamma(k[-1] - k + 1)
+        slopes = torch.exp(torch.addcmul(binomial + k[-1] * torch.log1p(-t), k, t.logit()))
+        # The integral of polynomial k is t times itself plus all the later ones, over the order.
+        later = slopes @ (k[:, None] > k).to(REAL)
+        return torch.addcmul(later, t, slopes) * (length / self.order), slopes
+
+
+@record("monotone_network")
+@dataclass(frozen=True)
+class MonotoneNetwork(Shape):
+    """Layers of tanh units with positive weights, whose last layer is the basis."""
+
+    weights: tuple[Tensor, ...]
+    biases: tuple[Tensor, ...]
+    heights: Tensor
+    ends: tuple[float, float]
+
+    @classmethod
+    def along(cls, spacing: Spacing, units: tuple[int, ...]) -> "MonotoneNetwork":
+        """Each layer's units are spread along the ruler, as seen through the layers before."""
+        weights, biases = [], []
+        mixing, seen = torch.ones(1, dtype=REAL), spacing
+        for count in units:
+            centres, widths = seen.place(count, beyond=1.0 if count > 5 else -0.5)
+            weights.append(mixing[:, None] / widths)
+            biases.append(-centres / widths)
+            mixing = widths / 2
+            seen = replace(seen, marks=tanh((seen.marks[:, None] - centres) / widths) @ mixing)
+        return cls(tuple(weights), tuple(biases), mixing, spacing.ends)._straightened(spacing.marks)
+
+    @classmethod
+    def random(
+        cls, spacing: Spacing, units: tuple[int, ...], generator: torch.Generator
+    ) -> "MonotoneNetwork":
+        """The paper's equation 3: weights uniform on (0, 3 / max(fan in, fan out))."""
+        fans = pairwise((1, *units, 1))
+        *weights, last = (
+            torch.rand(fan, generator=generator, dtype=REAL) * 3 / max(fan) for fan in fans
+        )
+        biases = tuple(weight.new_zeros(weight.shape[1]) for weight in weights)
+        return cls(tuple(weights), biases, last[:, 0], spacing.ends)
+
+    def _straightened(self, marks: Tensor) -> "MonotoneNetwork":
+        """Heights at which the units add up to a line over ``marks``, by Richardson-Lucy steps."""
+        slopes = self.rising(marks)[1]
+        gains = torch.ones_like(self.heights)
+        for _ in range(10):
+            gains = gains * (slopes.T @ (1 / (slopes @ gains))) / slopes.sum(0).clamp(min=1e-300)
+        return replace(self, heights=self.heights * gains.clamp(min=1e-3))
+
+    def rising(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        values, slopes = u[..., None], torch.ones_like(u)[..., None]
+        for weight, bias in zip(self.weights, self.biases, strict=True):
+            values = tanh(values @ weight + bias)
+            slopes = (slopes @ weight) * (1 + 1e-15 - values * values)
+        return values * self.heights, slopes * self.heights

@@ -1,0 +1,103 @@
+"""Paths simulated from a model with lags, each step drawn given the path so far."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from drift_formula.data import Encoder, Sample
+from drift_formula.engine.device import real
+from drift_formula.exceptions import DataWarning, FormulaError, warn
+from drift_formula.families.conditional import Conditional
+from drift_formula.fitting.fit import Fit
+from drift_formula.formula.expressions import bare_name
+from drift_formula.inference.distribution import level_numbers
+from drift_formula.limits import MAX_SIMULATED
+
+
+def simulate(
+    fit: Fit,
+    encoder: Encoder,
+    sample: Sample | None,
+    steps: int,
+    newdata: Any,
+    paths: int,
+    seed: int,
+    uncertainty: bool,
+) -> tuple[pd.DataFrame, pd.Series]:
+    """The paths, a column each, and the history that they continue."""
+    for name, value in (("steps", steps), ("paths", paths)):
+        if not (isinstance(value, int | np.integer) and value > 0):
+            raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
+    if steps * paths > MAX_SIMULATED:
+        raise ValueError(
+            f"steps times paths is {steps * paths:,}, and the limit is {MAX_SIMULATED:,}."
+        )
+    future, tail = encoder.encode_future(newdata, steps), encoder.tail
+    assert tail is not None
+    own = [spec for spec in encoder.special if spec.lags and spec.label not in future.variables]
+    recent = {s.arguments[0]: np.tile(tail.values[s.arguments[0]][::-1], (paths, 1)) for s in own}
+    random, levels = np.random.default_rng(seed), level_numbers(encoder)
+    simulated = np.empty((steps, paths))
+    for step in range(steps):
+        rows = future.take(np.full(paths, step))
+        rows.variables.update({s.label: recent[s.arguments[0]][:, : s.lags] for s in own})
+        conditional = _one_draw_each(fit.conditional(rows, uncertainty))
+        y = conditional.at_latent(conditional.base.ppf(real(random.uniform(1e-300, 1, (1, paths)))))
+        simulated[step] = y[0].numpy() if levels is None else levels[y[0].long().numpy()]
+        if not np.isfinite(simulated[step]).all():
+            warn(f"The paths explode, so the forecast is NaN from step {step + 1} on.", DataWarning)
+            simulated[step:] = np.nan
+            break
+        for expression, past in recent.items():
+            latest = _lagged(encoder, expression, simulated[step])
+            recent[expression] = np.column_stack([latest, past[:, :-1]])
+    table = pd.DataFrame(simulated, future.index, pd.RangeIndex(paths, name="path"))
+    return table, _history(encoder, sample, steps)
+
+
+def _one_draw_each(conditional: Conditional) -> Conditional:
+    """Each path keeps one draw of the parameters through all its steps."""
+    if len(conditional.location) == 1:
+        return conditional
+    path = torch.arange(len(conditional))
+    draw = path % len(conditional.location)
+    weights = conditional.weights.expand(-1, len(path), -1)[draw, path][None]
+    location, log_scale = (
+        t[draw, 0, path][None, None] for t in (conditional.location, conditional.log_scale)
+    )
+    return replace(conditional, location=location, log_scale=log_scale, weights=weights)
+
+
+def _lagged(encoder: Encoder, expression: str, values: np.ndarray) -> np.ndarray:
+    """A lagged expression of the response, from simulated responses."""
+    response = encoder.formula.response
+    column = bare_name(response.arguments[0]) if response.kind == "plain" else None
+    coded = encoder.model.outcome == "binary" and set(encoder.response_levels) - {
+        "0",
+        "1",
+        "False",
+        "True",
+    }
+    if response.arguments == (expression,) and not coded:
+        return values
+    if column is None or coded or encoder.reads(expression) != (column,):
+        raise FormulaError(
+            f"A forecast cannot get {expression} from simulations of {response.label}. Lag the "
+            "response as it is written, or make it a column and lag functions of that alone."
+        )
+    return encoder.evaluate(expression, {column: values})
+
+
+def _history(encoder: Encoder, sample: Sample | None, steps: int) -> pd.Series:
+    response, tail = encoder.formula.response, encoder.tail
+    assert tail is not None
+    values = tail.values.get(response.arguments[0], np.empty(0))
+    if sample is not None and sample.rows.response is not None:
+        order, levels = encoder.time_order(sample.frame), level_numbers(encoder)
+        seen = sample.rows.response.value
+        values = sample.rows.spread(seen if levels is None else levels[seen.astype(int)])[order]
+        values = values[-max(4 * steps, 50) :]
+    return pd.Series(values, tail.clock.times(np.arange(1 - len(values), 1)), name=response.label)

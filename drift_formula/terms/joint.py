@@ -1,0 +1,65 @@
+"""``joint(x, z)``: a flow that changes smoothly with the features."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drift_formula.data.dataset import Dataset
+from drift_formula.engine.binning import occupied
+from drift_formula.engine.device import real
+from drift_formula.formula.spec import TermSpec
+from drift_formula.records import record
+from drift_formula.terms.flow_term import FlowTerm
+from drift_formula.terms.inputs import Inputs
+
+_MOST_FLOWS = 24
+
+
+@record("joint")
+@dataclass(frozen=True)
+class Joint(FlowTerm):
+    """A softmax layer on the features, whose units are centred across the training rows."""
+
+    smooth: ClassVar[bool] = True
+    label: str
+    inputs: Inputs
+    centres: Tensor
+    width: float
+
+    @property
+    def count(self) -> int:
+        return len(self.centres)
+
+    def __call__(self, rows: Dataset) -> Tensor:
+        logits = self.inputs(rows) @ self.centres.T - self.centres.square().sum(1) / 2
+        return (logits / self.width**2).softmax(1)
+
+    def roughness(self) -> Tensor:
+        """A graph Laplacian between neighbouring centres, to the power 3/2."""
+        links = (
+            -0.5 * (torch.cdist(self.centres, self.centres) / self.width).square()
+        ).exp() + 1e-4
+        values, vectors = torch.linalg.eigh(torch.diag(links.sum(1)) - links)
+        return vectors * values.clamp(min=0) ** 1.5 @ vectors.T
+
+    def codes(self, rows: Dataset) -> Tensor:
+        return occupied((self.inputs(rows) * 64).round().long().unbind(1))
+
+
+def learn(spec: TermSpec, rows: Dataset) -> Joint:
+    label, arguments = spec.label, spec.arguments
+    inputs = Inputs.learn(arguments, rows)
+    most = min(max(1 + 8 * len(arguments), int(rows.weights.sum() ** (1 / 3))), _MOST_FLOWS)
+    # Rounding to a lattice makes the choice independent of the order of the rows.
+    points = real(np.unique(np.floor(inputs(rows).numpy() * 128 + 0.501) / 128, axis=0))
+    chosen = [0]
+    nearest = (points - points[0]).norm(dim=1)
+    while len(chosen) < most and nearest.max() > 0:
+        chosen.append(int(nearest.argmax()))
+        nearest = nearest.minimum((points - points[chosen[-1]]).norm(dim=1))
+    centres = points[chosen]
+    gaps = torch.cdist(centres, centres).fill_diagonal_(2.0).amin(1)
+    return Joint(label, inputs, centres, 0.6 * float(gaps.clamp(max=0.5).median()))

@@ -1,0 +1,48 @@
+"""``lags(y, p)``: the past values of a series, shrunk together."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drift_formula.data.dataset import Dataset
+from drift_formula.engine.design import Columns
+from drift_formula.engine.device import REAL, real
+from drift_formula.formula.spec import TermSpec
+from drift_formula.records import record
+from drift_formula.terms.term import Block, Setting, Term, mean_and_sd
+
+
+@record("lags")
+@dataclass(frozen=True)
+class Lags(Term):
+    """Lags 1 to p on one scale, held within ``limits`` where these are given."""
+
+    label: str
+    argument: str
+    centre: Tensor
+    spread: float
+    limits: tuple[float, float] | None
+
+    @property
+    def penalties(self) -> Tensor:
+        """One ridge, scaled so that its prior sd is the size of the whole term."""
+        return torch.full((1, len(self.centre)), len(self.centre), dtype=REAL)
+
+    def columns(self, rows: Dataset) -> Columns:
+        values = real(rows.numbers(self.label))
+        held = values if self.limits is None else values.clamp(*self.limits)
+        return Columns.of((held - self.centre) / self.spread)
+
+    def profile(self) -> tuple[dict[str, np.ndarray], Tensor]:
+        return {"lag": np.arange(1, self.width + 1)}, torch.eye(
+            self.width, dtype=REAL
+        ) / self.spread
+
+
+def learn(spec: TermSpec, setting: Setting) -> list[Block]:
+    values = real(setting.rows.numbers(spec.label))
+    centre, sd = mean_and_sd(values, setting.rows.weights)
+    limits = (float(values.min()), float(values.max())) if setting.part == "scale" else None
+    return [Lags(spec.label, spec.arguments[0], centre, float(sd.mean()), limits).on(setting.rows)]

@@ -1,0 +1,30 @@
+"""``nb(x)`` and ``nb2(x, z)``: neural basis functions."""
+
+import math
+
+from drift_formula.engine.spacing import Spacing
+from drift_formula.formula.spec import TermSpec
+from drift_formula.terms.features import Features, HiddenLayer, NetworkFeatures
+from drift_formula.terms.smooth import learn_smooth
+from drift_formula.terms.term import Block, Setting
+
+# By the number of variables: hidden units of each width.
+UNITS = {1: (3, 6, 12, 27), 2: (2, 4, 8, 16)}
+# By part and number of variables: the most columns.
+NETWORK_COLUMNS = {("location", 1): 25, ("location", 2): 110, ("scale", 1): 11, ("scale", 2): 40}
+
+
+def learn(spec: TermSpec, setting: Setting) -> list[Block]:
+    dimensions = len(spec.arguments)
+
+    def features(spacing: Spacing, _: int) -> Features:
+        if spec.units is None and spec.activation is None:
+            return HiddenLayer.along(spacing, UNITS[dimensions])
+        units, activation = spec.units or (48,), spec.activation or "tanh"
+        return NetworkFeatures.along(spacing, units, activation, setting.generator)
+
+    most = NETWORK_COLUMNS[setting.part, dimensions]
+    most = min(most, max(25, int(2.5 * math.sqrt(setting.rows.weights.sum()))))
+    return learn_smooth(
+        spec, setting, features, [most - 1 if dimensions == 1 else 12] * dimensions, most
+    )

@@ -1,0 +1,18 @@
+"""``s(x)`` and ``te(x, z)``: penalised B-splines."""
+
+import math
+
+from drift_formula.formula.spec import TermSpec
+from drift_formula.terms.features import Splines
+from drift_formula.terms.smooth import learn_smooth
+from drift_formula.terms.term import Block, Setting
+
+# By part and number of variables: the default k.
+SPLINE_K = {("location", 1): 20, ("location", 2): 8, ("scale", 1): 10, ("scale", 2): 5}
+
+
+def learn(spec: TermSpec, setting: Setting) -> list[Block]:
+    sizes = spec.k or (SPLINE_K[setting.part, len(spec.arguments)],) * len(spec.arguments)
+    return learn_smooth(
+        spec, setting, lambda spacing, j: Splines.along(spacing, sizes[j]), sizes, math.prod(sizes)
+    )
