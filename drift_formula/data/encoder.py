@@ -1,7 +1,7 @@
 """All that training learnt about the data, replayed on new rows."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,13 @@ class Encoder(Specification):
     @property
     def censored(self) -> bool:
         """Whether the response is ``Surv`` or ``Interval``."""
-        return self.formula.response.kind != "plain"
+        return self.formula.response.censored
+
+    @property
+    def trial_columns(self) -> tuple[str, ...]:
+        """The columns that give the trials of ``Binomial``."""
+        trials = self.formula.response.trials
+        return self.reads(trials) if trials else ()
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -67,7 +73,8 @@ class Encoder(Specification):
 
     def encode(self, frame: Any, response: bool = False) -> Dataset:
         """New rows. Those with a missing value are left out of ``kept``."""
-        return self._encode(self._table(frame), self.special, self.linear, response)
+        table = self._table(frame)
+        return self._with_trials(self._encode(table, self.special, self.linear, response), table)
 
     def encode_term(self, part: str, label: str, frame: Any) -> Dataset:
         """One term's variables or block, from that term's columns alone."""
@@ -91,17 +98,17 @@ class Encoder(Specification):
                     f"A forecast starts from the last {len(values)} values of {expression}, and "
                     "some are missing. Fill them, or end the series at its last complete stretch."
                 )
-        outcome = set(self.reads(*self.formula.response.arguments))
+        outcome = set(self.reads(*self.formula.response.outcomes))
         lags = [s for s in self.special if s.lags and not outcome & set(self.reads(*s.arguments))]
         special = [spec for spec in self.special if not spec.lags]
-        needed = self._inputs(special, self.linear)
+        needed = (*self._inputs(special, self.linear), *self.trial_columns)
         lagged = self.reads(*(spec.arguments[0] for spec in lags)) if steps > 1 else ()
         table = Table(self._future_frame(newdata, steps, (*needed, *lagged)), self.schema)
         for name in dict.fromkeys((*needed, *lagged)):
             # The last step's value of a lagged series is never read.
             if table.missing([name])[: steps - (name not in needed)].any():
                 raise DataError(f"The future values of {name!r} in newdata include missing ones.")
-        rows = self._encode(table, special, self.linear, False)
+        rows = self._with_trials(self._encode(table, special, self.linear, False), table)
         before = Scope(table, np.arange(steps - 1), self.context or {}, dict(self.states))
         for spec in lags:
             past = self.tail.values[spec.arguments[0]]
@@ -253,6 +260,10 @@ class Encoder(Specification):
         scope = Scope(table, selection.kept, self.context or {}, states)
         return self.assemble(scope, selection, special, linear)
 
+    def _with_trials(self, rows: Dataset, table: Table) -> Dataset:
+        trials = self.response_reader(table).trials()
+        return rows if trials is None else replace(rows, trials=trials[rows.kept])
+
     def assemble(
         self, scope: Scope, selection: Selection, special: Sequence[TermSpec], linear: Terms
     ) -> Dataset:
@@ -268,12 +279,14 @@ class Encoder(Specification):
             part: tuple(encode_block(term, scope, self.factors) for term in terms)
             for part, terms in linear.items()
         }
-        response = None
+        response = trials = None
         if selection.outcome is not None:
             reader = self.response_reader(scope.table)
             response = reader.bounds(selection.outcome, selection.kept, self.model, self.coding)
-        index = scope.table.frame.index
-        return Dataset(index, selection.kept, selection.weights, variables, blocks, response)
+            if selection.outcome.trials is not None:
+                trials = selection.outcome.trials[selection.kept]
+        index, kept = scope.table.frame.index, selection.kept
+        return Dataset(index, kept, selection.weights, variables, blocks, response, trials)
 
     def _variable(self, expression: str, scope: Scope, new_levels: bool) -> np.ndarray | Factor:
         if self.variables[expression] == "number":

@@ -6,18 +6,10 @@ from drift_formula.data.columns import Categories
 from drift_formula.data.dataset import Dataset
 from drift_formula.data.encoder import Encoder
 from drift_formula.data.evaluate import Scope
-from drift_formula.data.selection import Selection
+from drift_formula.data.selection import MISSING, Selection
 from drift_formula.data.text import TRUTH
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spelling import listing
-
-REASONS = {
-    "early": "at the start of the series, which only supplies lags",
-    "missing": "with missing values",
-    "history": "whose lags include a missing value",
-    "uninformative": "censored at time 0 or without any bound",
-    "weightless": "of weight 0",
-}
 
 
 def count_rows(count: int) -> str:
@@ -28,9 +20,8 @@ def count_rows(count: int) -> str:
 def write_notes(encoder: Encoder, scope: Scope, selection: Selection) -> tuple[str, ...]:
     """Rows dropped, the response's coding, and how columns were read."""
     notes = []
-    for reason, count in selection.dropped.items():
-        which = REASONS[reason]
-        if count and reason == "missing":
+    for which, count in selection.dropped.items():
+        if count and which == MISSING:
             gaps = [name for name in encoder.schema if scope.table.missing([name]).any()]
             which += f" (in {listing(gaps, 5)})"
         if count:

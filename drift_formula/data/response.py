@@ -8,9 +8,9 @@ import pandas as pd
 
 from drift_formula import limits
 from drift_formula.data.columns import Categories, kind_held, name_rows, to_categories
-from drift_formula.data.dataset import Response
-from drift_formula.data.evaluate import Scope, States, complete_rows, with_gaps
-from drift_formula.data.table import Table, raw_column
+from drift_formula.data.dataset import Dataset, Response
+from drift_formula.data.evaluate import Scope, States, columns_read, complete_rows, with_gaps
+from drift_formula.data.table import Table, has_column, raw_column
 from drift_formula.data.text import TRUTH
 from drift_formula.exceptions import DataError
 from drift_formula.formula.constants import Context
@@ -21,6 +21,7 @@ from drift_formula.formula.spelling import listing
 from drift_formula.records import record
 
 DISCRETE = ("ordinal", "binary")
+_DEFAULT_MODELS = {"surv": "cox", "interval": "drift", "binomial": "logit"}
 _EVENT_CODES = {**TRUTH, "0": 0.0, "1": 1.0, "2": 2.0}
 _SAME_LEVEL = {"0": "False", "1": "True", "False": "0", "True": "1"}
 
@@ -53,6 +54,7 @@ class Outcome:
     upper: np.ndarray
     entry: np.ndarray | None = None
     levels: Categories | None = None
+    trials: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class ResponseReader:
     def default_model(self) -> ModelSpec:
         """The model that the response chooses when the formula names none."""
         if self.spec.kind != "plain":
-            return MODELS["cox" if self.spec.kind == "surv" else "drift"]
+            return MODELS[_DEFAULT_MODELS[self.spec.kind]]
         value = self._scope(self.spec.arguments[0]).value(self.spec.arguments[0])
         if isinstance(value, Categories):
             return MODELS["polr"]
@@ -168,6 +170,12 @@ class ResponseReader:
             self._refuse(empty, "has a lower bound above its upper bound")
             return Outcome(missing, lower, upper)
         expression = self.spec.arguments[0]
+        if self.spec.trials:
+            successes = self._counts(expression, "has successes that are")
+            trials = self._counts(self.spec.trials, "has trials that are")
+            advice = "Its second argument is the number of trials, not of failures."
+            self._refuse(successes > trials, "has more successes than trials", advice)
+            return Outcome(np.isnan(successes + trials), successes, successes, trials=trials)
         scope = self._scope(expression)
         if model.outcome in DISCRETE:
             values = scope.categories(expression)
@@ -182,6 +190,22 @@ class ResponseReader:
             )
         numbers = self._numbers(expression)
         return Outcome(np.isnan(numbers), numbers, numbers)
+
+    def trials(self) -> np.ndarray | None:
+        """The trials of ``Binomial`` on all rows, if the table has their columns."""
+        if self.spec.trials is None:
+            return None
+        needed = columns_read(self.spec.trials, self.table, self.context)
+        if not all(has_column(self.table.frame, name) for name in needed):
+            return None
+        return self._counts(self.spec.trials, "has trials that are")
+
+    def _counts(self, expression: str, subject: str) -> np.ndarray:
+        values = self._numbers(expression)
+        # A share times its trials misses the whole number by rounding: 0.07 * 100 > 7.
+        fractional = np.abs(values - np.round(values)) > 1e-12 * values
+        self._refuse((values < 0) | fractional, f"{subject} not counts (0, 1, 2, ...)")
+        return np.round(values)
 
     def _read_surv(self, model: ModelSpec, coding: ResponseCoding) -> Outcome:
         *first, time = (self._numbers(argument) for argument in self.spec.arguments[:-1])
@@ -261,17 +285,28 @@ def _discrete(value: np.ndarray, last: float) -> Response:
 
 
 def uninformative(outcome: Outcome, model: ModelSpec) -> np.ndarray:
-    """The rows whose bounds rule nothing out, such as those censored at time 0."""
+    """The rows whose bounds rule nothing out: censored at time 0, say, or without trials."""
     if outcome.levels is not None:
         return np.zeros(len(outcome.missing), dtype=bool)
+    if outcome.trials is not None:
+        return outcome.trials == 0
     open_below = outcome.lower == -np.inf
     if model.outcome == "positive":
         open_below |= outcome.lower == 0
     return open_below & (outcome.upper == np.inf)
 
 
-def check_informative(response: Response, label: str) -> None:
+def check_informative(rows: Dataset, model: ModelSpec, label: str) -> None:
     """Refuse a training response from which no distribution can be learnt."""
+    response = rows.outcomes
+    if model.family != "transformation":
+        # A rate or a probability is estimable from equal counts, unless it lies on its bound.
+        for name, bound in (("0", 0), ("all of its trials", rows.trials)):
+            if bound is not None and (response.value == bound).all():
+                raise DataError(
+                    f"{label} counts {name} in each of the {len(rows):,} usable row(s)."
+                )
+        return
     if not np.isfinite(response.upper).any() and not response.observed.any():
         raise DataError(f"{label} has no events: all {len(response.upper):,} rows are censored.")
     if not np.isfinite(response.lower).any() and not response.observed.any():

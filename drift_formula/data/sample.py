@@ -15,7 +15,7 @@ from drift_formula.data.dataset import Dataset
 from drift_formula.data.encoder import Encoder
 from drift_formula.data.evaluate import Scope
 from drift_formula.data.model_matrix import FactorCoding, LinearTerm, learn_factor, learn_terms
-from drift_formula.data.notes import REASONS, count_rows, describe_reference, write_notes
+from drift_formula.data.notes import count_rows, describe_reference, write_notes
 from drift_formula.data.response import check_informative
 from drift_formula.data.selection import History, Selection, select_rows
 from drift_formula.data.series import Tail, row_clock
@@ -142,8 +142,7 @@ def _learn(specification: Specification, table: Table) -> Sample:
         **fields, states=states, factors=factors, variables=variables, linear=linear, tail=tail
     )
     rows = encoder.assemble(scope, selection, specification.special, linear)
-    assert rows.response is not None
-    check_informative(rows.response, specification.formula.response.label)
+    check_informative(rows, specification.model, specification.formula.response.label)
     notes = write_notes(encoder, scope, selection)
     references = {part: describe_reference(encoder, rows, part) for part in specification.parts}
     return Sample(
@@ -154,7 +153,7 @@ def _learn(specification: Specification, table: Table) -> Sample:
 def _why_no_rows(table: Table, selection: Selection) -> str:
     if not len(table):
         return "The data has no rows."
-    causes = [f"{count_rows(n)} {REASONS[why]}" for why, n in selection.dropped.items() if n]
+    causes = [f"{count_rows(n)} {why}" for why, n in selection.dropped.items() if n]
     empty = [repr(name) for name in table.schema if table.missing([name]).all()]
     hint = f" Every value of {listing(empty)} is missing." if empty else ""
     return f"No rows are left to fit, after dropping {' and '.join(causes)}.{hint}"

@@ -15,6 +15,8 @@ from drift_formula.data.table import Table, has_column, raw_column
 from drift_formula.exceptions import DataError
 from drift_formula.formula.spec import TermSpec
 
+MISSING = "with missing values"
+
 
 @dataclass(frozen=True)
 class History:
@@ -51,27 +53,34 @@ def select_rows(
     clock: Clock | None = None,
 ) -> Selection:
     """The rows that have these columns, the history of these lags and, if asked, a response."""
-    reasons = {"missing": table.missing(columns)}
+    reasons = {MISSING: table.missing(columns)}
     outcome = history = weights = None
     if lags:
         history = _history(specification, table, lags, states, clock)
         timed = history.places >= 0
         early = timed & (history.places < max(spec.lags or 0 for spec in lags))
-        reasons = {"early": early, "missing": reasons["missing"] | ~timed}
-        reasons["history"] = np.zeros(len(table), dtype=bool)
+        incomplete = np.zeros(len(table), dtype=bool)
         for spec in lags:
             broken = lacks_history(history.series[spec.arguments[0]], spec.lags or 0)
-            reasons["history"][timed] |= broken[history.places[timed]]
+            incomplete[timed] |= broken[history.places[timed]]
+        reasons = {
+            "at the start of the series, which only supplies lags": early,
+            MISSING: reasons[MISSING] | ~timed,
+            "whose lags include a missing value": incomplete,
+        }
     if response:
         outcome = specification.response_reader(table).read(
             specification.model, specification.coding
         )
-        reasons["missing"] |= outcome.missing
-        reasons["uninformative"] = uninformative(outcome, specification.model)
+        reasons[MISSING] |= outcome.missing
+        empty = (
+            "censored at time 0 or without any bound" if outcome.trials is None else "of 0 trials"
+        )
+        reasons[empty] = uninformative(outcome, specification.model)
         if specification.weights is not None and has_column(table.frame, specification.weights):
             weights = _weights(table, specification.weights)
-            reasons["missing"] |= np.isnan(weights)
-            reasons["weightless"] = weights == 0
+            reasons[MISSING] |= np.isnan(weights)
+            reasons["of weight 0"] = weights == 0
     usable, dropped = np.ones(len(table), dtype=bool), {}
     for reason, marked in reasons.items():
         dropped[reason] = int(np.count_nonzero(marked & usable))

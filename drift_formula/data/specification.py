@@ -27,7 +27,7 @@ from drift_formula.formula.expressions import (
 )
 from drift_formula.formula.models import MODELS, ModelSpec
 from drift_formula.formula.parser import parse
-from drift_formula.formula.restrictions import Reads, check_model, check_terms, terms_of
+from drift_formula.formula.restrictions import Reads, check_terms, model_for, terms_of
 from drift_formula.formula.spec import Formula, Part, TermSpec
 from drift_formula.formula.spelling import listing
 from drift_formula.records import FROM_CONTEXT, record
@@ -96,15 +96,14 @@ def specify(
     def reads(expression: str) -> tuple[str, ...]:
         return tuple(name for name in check(expression, context or {}) if name in schema)
 
-    if not any(map(reads, formula.response.arguments[-2:])):
+    if not any(map(reads, formula.response.outcomes)):
         raise FormulaError(f"The response {formula.response.label} reads no column of the data.")
     check_terms(formula, reads)
     for expression in dict.fromkeys(_expressions(formula)):
         if not isinstance(parse_expression(expression), ast.Name) and _may_name_level(expression):
             complete_rows(expression, table, context, {}, strict=True).value(expression, True)
     reader = ResponseReader(formula.response, table, context, {})
-    model = formula.model or reader.default_model()
-    check_model(formula, model)
+    model = model_for(formula, formula.model or reader.default_model())
     _check_dates(formula, model, schema, reads)
     used = {name for text in _expressions(formula) for name in walk_names(parse_expression(text))}
     used |= {str(spec.net) for part in (formula.location, formula.scale) for spec in part.special}

@@ -18,6 +18,12 @@ from drift_formula.formula.expressions import (
 from drift_formula.formula.spelling import shorten, suggest
 
 SPECIAL = ("nb", "nb2", "s", "te", "re", "deep", "lags", "offset", "strata", "joint")
+# Each response that is a call, with its arguments. Surv may also have an entry time.
+RESPONSES = {
+    "Surv": ("time", "event"),
+    "Interval": ("lower", "upper"),
+    "Binomial": ("successes", "trials"),
+}
 COMPARISONS: dict[type, np.ufunc] = {
     ast.Eq: np.equal,
     ast.NotEq: np.not_equal,
@@ -54,6 +60,7 @@ _INSTEAD = {
     **dict.fromkeys(("frailty", "random"), "re(g)"),
     **dict.fromkeys(("pspline", "lo"), "s(x)"),
     **dict.fromkeys(("min", "max", "pmin", "pmax"), "minimum(x, z) or maximum(x, z)"),
+    "cbind": "Binomial(successes, trials)",
     "cluster": 'fit(cov_type="cluster", groups="column")',
     "ifelse": "where(condition, a, b)",
     "lag": "lags(x, p)",
@@ -128,9 +135,9 @@ def _arguments(call: ast.Call, context: Context) -> list[ast.expr]:
         return call.args
     if name in SPECIAL:
         raise FormulaError(f"{text} is a term of its own, and cannot stand inside an expression.")
-    if name in ("Surv", "Interval"):
+    if name in RESPONSES:
         raise FormulaError(f"{text} can only be the whole response, at the start of the formula.")
-    known = [*FUNCTIONS, *STATEFUL, *SPECIAL, "Surv", "Interval", "C", "I", *context]
+    known = [*FUNCTIONS, *STATEFUL, *SPECIAL, *RESPONSES, "C", "I", *context]
     hint = f" Use {_INSTEAD[name]}." if name in _INSTEAD else suggest(name, known)
     raise FormulaError(
         f"{shorten(name)} in {text} is not a known term or function.{hint} "

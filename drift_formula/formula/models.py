@@ -17,6 +17,7 @@ class ModelSpec:
     ``count``. ``sign`` is -1 where effects are reported on the log-hazard scale. ``takes`` lists
     the options that the formula may give. A ``free_flow`` is smoothed only lightly. ``family``
     is the file of ``families/`` with its likelihood. Only a transformation has a base and a flow.
+    A model that takes no scale part names its relative ``with_scale``.
     """
 
     name: str
@@ -29,6 +30,7 @@ class ModelSpec:
     takes: tuple[str, ...] = ("base", "flow", "order", "units")
     free_flow: bool = False
     family: str = "transformation"
+    with_scale: str = ""
 
     @property
     def has_intercept(self) -> bool:
@@ -59,6 +61,8 @@ MODELS = {
         ModelSpec("logit", "logistic", "linear", "binary", takes=("base",)),
         ModelSpec("probit", "normal", "linear", "binary", takes=("base",)),
         ModelSpec("count", "logistic", "nn", "count"),
+        ModelSpec("poisson", "", "", "count", takes=(), family="poisson", with_scale="negbin"),
+        ModelSpec("negbin", "", "", "count", takes=(), family="negative_binomial"),
         ModelSpec("loair", "normal", "linear", "real", takes=()),
     )
 }

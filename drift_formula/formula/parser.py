@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from drift_formula import limits
 from drift_formula.exceptions import FormulaError
-from drift_formula.formula.allowlist import SPECIAL, check
+from drift_formula.formula.allowlist import RESPONSES, SPECIAL, check
 from drift_formula.formula.constants import Context, bind
 from drift_formula.formula.expansion import expand
 from drift_formula.formula.expressions import Mask, display, function_name, parse_expression
@@ -93,18 +93,19 @@ def _response(masked: str, mask: Mask, context: Context) -> ResponseSpec:
     braced = masked.startswith("{") and masked.endswith("}")
     node = mask.tree(masked[1:-1] if braced else masked)
     label, function = ast.unparse(node), function_name(node)
-    if isinstance(node, ast.Call) and function in ("Surv", "Interval"):
-        names: tuple[str, ...] = ("lower", "upper")
-        usage = "Interval(lower, upper)"
+    if isinstance(node, ast.Call) and function in RESPONSES:
+        names: tuple[str, ...] = RESPONSES[function]
+        usage = f"{function}({', '.join(names)})"
         if function == "Surv":
-            names = ("entry", "time", "event")[len(node.args) + len(node.keywords) < 3 :]
-            usage = "Surv(time, event) or Surv(entry, time, event)"
+            usage += " or Surv(entry, time, event)"
             if len(node.args) < 3 and any(option.arg == "entry" for option in node.keywords):
-                names = ("time", "event", "entry")
+                names = (*names, "entry")
+            elif len(node.args) + len(node.keywords) > 2:
+                names = ("entry", *names)
         bound = bind(node, names)
         if len(bound) < len(names):
             raise FormulaError(f"{shorten(label)} lacks an argument. Write {usage}.")
-        order = [name for name in ("entry", "time", "event", "lower", "upper") if name in bound]
+        order = [name for name in ("entry", *RESPONSES[function]) if name in bound]
         return ResponseSpec(label, function.lower(), tuple(ast.unparse(bound[n]) for n in order))
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add) and not braced:
         raise FormulaError(f"A model has one response. For a sum, write I({shorten(label)}).")

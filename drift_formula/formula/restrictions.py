@@ -1,5 +1,6 @@
 """Which terms may stand together, and with which model."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 
 from drift_formula.exceptions import FormulaError
@@ -28,8 +29,8 @@ def check_terms(formula: Formula, reads: Reads) -> None:
     """Refuse terms that cannot be told apart from the response or from the reference flow."""
     if not formula.scale.intercept:
         raise FormulaError("The scale always has its intercept, so it takes no `0 +` or `- 1`.")
-    # The entry time is known beforehand, and so is `before` in I(after - before).
-    outcomes = [set(reads(argument)) for argument in formula.response.arguments[-2:]]
+    # A term may read some of an outcome's columns, such as `before` in I(after - before).
+    outcomes = [set(reads(argument)) for argument in formula.response.outcomes]
     for part in (formula.location, formula.scale):
         for label, kind, expressions in terms_of(part):
             columns = {name for expression in expressions for name in reads(expression)}
@@ -66,22 +67,33 @@ def _check_main_effects(formula: Formula, flow: TermSpec, reads: Reads) -> None:
                 )
 
 
-def check_model(formula: Formula, model: ModelSpec) -> None:
-    """Refuse what this model cannot honour."""
-    if not formula.location.intercept and not (model.flow == "linear" and model.sign == 1):
-        fixed = ", ".join(name for name, row in MODELS.items() if row.flow == "linear")
+def model_for(formula: Formula, model: ModelSpec) -> ModelSpec:
+    """The model as it applies to this formula's response. Refuses what it cannot honour."""
+    if formula.response.trials:
+        if model.outcome != "binary":
+            binary = " or ".join(name for name, row in MODELS.items() if row.outcome == "binary")
+            raise FormulaError(f"{formula.response.label} is for {binary}, not for {model.name}.")
+        model = dataclasses.replace(model, family="binomial", outcome="count")
+    if model.with_scale and formula.scale.labels:
+        raise FormulaError(
+            f"{model.name} takes no scale part, as its mean fixes its variance. Use "
+            f"{model.with_scale}, whose dispersion may depend on {formula.scale.labels[0]}."
+        )
+    if not formula.location.intercept and not model.has_intercept:
+        fixed = ", ".join(name for name, row in MODELS.items() if row.has_intercept)
         raise FormulaError(
             f"`0 +` and `- 1` cannot be honoured: in {model.name} the intercept is part of the "
             f"learnt flow. The models with an intercept to remove are {fixed}."
         )
-    if formula.response.kind != "plain" and model.outcome not in ("real", "positive"):
+    if formula.response.censored and model.outcome not in ("real", "positive"):
         raise FormulaError(
             f"{model.name} is for a discrete response, and {formula.response.label} is a censored "
             "one. Use a continuous model, such as cox, weibull or drift."
         )
     for spec in (*formula.location.special, *formula.scale.special):
-        if spec.kind == "offset" and model.outcome == "count":
+        if spec.kind == "offset" and (model.outcome, model.family) == ("count", "transformation"):
             raise FormulaError(
-                f"count takes no {spec.label}: a shift on its latent scale is no exposure. "
-                f"Use {spec.arguments[0]} as an ordinary term."
+                f"{model.name} takes no {spec.label}: a shift on its latent scale is no exposure. "
+                f"Use poisson or negbin, or {spec.arguments[0]} as an ordinary term."
             )
+    return model

@@ -9,11 +9,26 @@ from drift_formula.records import record
 @record("response_spec")
 @dataclass(frozen=True)
 class ResponseSpec:
-    """``kind`` is ``plain``, ``surv`` or ``interval``; ``arguments`` are expressions."""
+    """``kind`` is ``plain``, ``surv``, ``interval`` or ``binomial``, of these expressions."""
 
     label: str
     kind: str
     arguments: tuple[str, ...]
+
+    @property
+    def censored(self) -> bool:
+        """Whether it is ``Surv`` or ``Interval``."""
+        return self.kind in ("surv", "interval")
+
+    @property
+    def trials(self) -> str | None:
+        """The second argument of ``Binomial``."""
+        return self.arguments[1] if self.kind == "binomial" else None
+
+    @property
+    def outcomes(self) -> tuple[str, ...]:
+        """The arguments that are not known beforehand, as an entry time and the trials are."""
+        return self.arguments[:1] if self.trials else self.arguments[-2:]
 
 
 @record("term_spec")

@@ -7,7 +7,7 @@ import pytest
 from drift_formula import FormulaError
 from drift_formula.formula.models import MODELS
 from drift_formula.formula.parser import parse
-from drift_formula.formula.restrictions import check_model
+from drift_formula.formula.restrictions import model_for
 
 
 @pytest.mark.parametrize("model", [*MODELS, "cox(flow='nn', units=(4, 4))", "colr(order=5)"])
@@ -106,10 +106,10 @@ def test_the_formula_and_family_must_agree():
     [
         ("y | 0 + x ~ cox", "cannot be honoured"),
         ("Surv(t, e) | x ~ polr", "censored"),
-        ("y | offset(log(n)) ~ count", r"Use log\(n\) as an ordinary term"),
+        ("y | offset(log(n)) ~ count", r"poisson or negbin, or log\(n\) as an ordinary"),
     ],
 )
 def test_a_model_refuses_what_it_cannot_honour(text, message):
     formula = parse(text)
     with pytest.raises(FormulaError, match=message):
-        check_model(formula, formula.model)
+        model_for(formula, formula.model)
