@@ -53,6 +53,7 @@ class TermSpec:
     dropout: float | None = None
     net: str | None = None
     lags: int | None = None
+    tensor: bool = False
 
 
 @record("part")

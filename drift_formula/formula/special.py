@@ -26,7 +26,7 @@ ACTIVATIONS = ("relu", "tanh", "sigmoid", "softplus", "elu", "gelu", "silu")
 # Each kind's number of variables (None for any), its options, and an example.
 _SIGNATURES: dict[str, tuple[int | None, tuple[str, ...], str]] = {
     "nb": (1, ("period", "by", "units", "activation"), "nb(x), or nb2(x, z) for two"),
-    "nb2": (2, ("period", "by", "units", "activation"), "nb2(x, z)"),
+    "nb2": (2, ("period", "by", "units", "activation", "tensor"), "nb2(x, z)"),
     "s": (1, ("k", "period", "by"), "s(x, k=10), or te(x, z) for two"),
     "te": (2, ("k", "period", "by"), "te(x, z)"),
     "re": (1, (), "re(g)"),
@@ -77,6 +77,10 @@ def _option(name: str, node: ast.expr, kind: str, label: str, context: Context) 
         return layer_sizes(value, label, deep=kind == "deep")
     if name == "activation":
         return one_of(value, what, ACTIVATIONS)
+    if name == "tensor":
+        if not isinstance(value, bool):
+            raise FormulaError(f"{what} must be True or False.")
+        return value
     if name == "dropout":
         if not (is_number(value) and 0 <= value < 1):
             raise FormulaError(f"{what} must be at least 0 and below 1.")
