@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from drift_formula.data import Specification, as_frame, learn, plan
+from drift_formula.data import Specification, as_frame, learn, specify
 from drift_formula.data.table import raw_column
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.model import model_of
@@ -90,7 +90,7 @@ def fit_groups(
         raise DataError("by= takes the name of a column, or a list of names.")
     frame = as_frame(data)
     keys = pd.DataFrame({name: raw_column(frame, name).array for name in names})
-    specification = plan(formula, hide_from_dot(frame, names), family, weights, time, context)
+    specification, _ = specify(formula, hide_from_dot(frame, names), family, weights, time, context)
     if ungrouped := int(keys.isna().any(axis=1).sum()):
         if ungrouped == len(keys):
             raise DataError(f"Every row has a missing value in by={by!r}.")

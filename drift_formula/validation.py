@@ -9,7 +9,7 @@ from drift_formula.compare import score_tables
 from drift_formula.compare.folds import make_folds
 from drift_formula.compare.held_out import Plan, score_folds, warn_of_unseen
 from drift_formula.compare.outcomes import outcome_of
-from drift_formula.data import as_frame, learn, plan
+from drift_formula.data import as_frame, learn, specify
 from drift_formula.groups import hide_from_dot
 from drift_formula.model import model_of
 
@@ -78,7 +78,9 @@ def cross_validate(
     """
     frame = as_frame(data)
     labels = [name for name in (cv, groups) if isinstance(name, str)]
-    specification = plan(formula, hide_from_dot(frame, labels), family, weights, time, context)
+    specification, _ = specify(
+        formula, hide_from_dot(frame, labels), family, weights, time, context
+    )
     sample = learn(specification, frame)
     folds = make_folds(sample, cv, seed, groups)
     scoring = Plan.of(sample, (), outcome_of(sample.encoder), uncertainty, at)

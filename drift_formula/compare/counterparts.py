@@ -145,7 +145,7 @@ class _Reader:
             else:
                 self.add_columns(block.label, columns, centred=block.numeric)
         for term in self.part.special:
-            _COUNTERPARTS[term.kind](self, term)
+            getattr(self, term.traits.counterpart)(term)
 
     def add_columns(
         self, label: str, columns: Column, ridge: bool = False, centred: bool = False
@@ -197,7 +197,7 @@ class _Reader:
 
     def _has_curve(self, name: str) -> bool:
         return any(
-            term.kind in ("nb", "s") and term.arguments == (name,) and term.by is None
+            term.traits.curve and term.arguments == (name,) and term.by is None
             for term in self.part.special
         )
 
@@ -231,28 +231,18 @@ class _Reader:
         self.add_columns(term.label, average_if_unseen)
         return self.omits.append(f"{term.label} (made fixed effects)")
 
-    def lags(self, term: TermSpec) -> None:
+    def ridge(self, term: TermSpec) -> None:
         self.add_columns(term.label, partial(_as_matrix, term.label), self.counterpart.penalised)
 
-    def offset(self, term: TermSpec) -> None:
+    def shift(self, term: TermSpec) -> None:
         if self.counterpart.offsets:
             self.offsets.append(term.arguments[0])
         else:
             self.add_columns(term.label, partial(_as_matrix, term.arguments[0]))
             self.omits.append(f"{term.label} (coefficient estimated)")
 
-    def strata(self, term: TermSpec) -> None:
+    def factors(self, term: TermSpec) -> None:
         if not self.counterpart.stratified:
             for name in term.arguments:
                 self.add_columns(term.label, partial(_as_matrix, name))
             self.omits.append(f"{term.label} (made a factor)")
-
-
-_COUNTERPARTS = {
-    **dict.fromkeys(("nb", "nb2", "s", "te"), _Reader.smooth),
-    **dict.fromkeys(("deep", "joint"), _Reader.additive),
-    "re": _Reader.random,
-    "lags": _Reader.lags,
-    "offset": _Reader.offset,
-    "strata": _Reader.strata,
-}

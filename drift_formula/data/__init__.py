@@ -2,9 +2,9 @@
 
 from drift_formula.data.dataset import Dataset, Factor, LinearBlock, Response
 from drift_formula.data.encoder import Encoder
-from drift_formula.data.sample import Sample, learn, plan, prepare, require_rows
+from drift_formula.data.sample import Sample, learn, prepare, require_rows
 from drift_formula.data.series import Tail
-from drift_formula.data.specification import Specification
+from drift_formula.data.specification import Specification, specify
 from drift_formula.data.table import as_frame
 
 __all__ = [
@@ -18,7 +18,7 @@ __all__ = [
     "Tail",
     "as_frame",
     "learn",
-    "plan",
     "prepare",
     "require_rows",
+    "specify",
 ]

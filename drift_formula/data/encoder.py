@@ -25,7 +25,6 @@ from drift_formula.data.specification import Specification
 from drift_formula.data.table import Table, as_frame, has_column, raw_column
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.expressions import bare_name
-from drift_formula.formula.restrictions import term_expressions, terms_of
 from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.records import record
@@ -155,9 +154,9 @@ class Encoder(Specification):
 
     def columns(self, part: str, label: str) -> tuple[str, ...]:
         """The data columns that a term reads."""
-        for name, _, expressions in terms_of(self.parts[part]):
-            if name == label:
-                return self.reads(*expressions)
+        for term in self.parts[part].terms:
+            if term.label == label:
+                return self.reads(*term.expressions)
         labels = self.parts[part].labels
         raise FormulaError(
             f"The {part} has no term {label!r}.{suggest(str(label), labels)} "
@@ -206,13 +205,13 @@ class Encoder(Specification):
         return unseen
 
     def _closed_factors(self) -> Iterator[str]:
-        """The factors that cannot predict a new level: all but those of ``re``."""
+        """The factors that cannot predict a new level: all but those of random terms."""
         for terms in self.linear.values():
             for product in (product for term in terms for product in term.products):
                 yield from (expression for expression, mode in product if mode != "number")
         for spec in self.special:
-            if spec.kind not in ("re", "lags"):
-                yield from (x for x in term_expressions(spec) if self.variables[x] != "number")
+            if not (spec.traits.random or spec.lags):
+                yield from (x for x in spec.expressions if self.variables[x] != "number")
 
     def response_values(self, at: Any) -> np.ndarray:
         """Numbers, durations, dates or level names as floats on the scale of ``Response``."""
@@ -248,7 +247,7 @@ class Encoder(Specification):
         """The columns that a row itself needs for these terms."""
         products = (p for terms in linear.values() for term in terms for p in term.products)
         expressions = [expression for product in products for expression, _ in product]
-        expressions += [x for spec in special if not spec.lags for x in term_expressions(spec)]
+        expressions += [x for spec in special if not spec.lags for x in spec.expressions]
         return self.reads(*expressions)
 
     def _encode(
@@ -273,8 +272,8 @@ class Encoder(Specification):
             if spec.lags and selection.history:
                 variables[spec.label] = selection.history.matrix(spec, selection.kept)
                 continue
-            for expression in term_expressions(spec):
-                variables[expression] = self._variable(expression, scope, spec.kind == "re")
+            for expression in spec.expressions:
+                variables[expression] = self._variable(expression, scope, spec.traits.random)
         blocks = {
             part: tuple(encode_block(term, scope, self.factors) for term in terms)
             for part, terms in linear.items()

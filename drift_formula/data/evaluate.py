@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import functools
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -318,16 +319,17 @@ def _check_level(level: str, values: Categories, text: str) -> None:
         )
 
 
-def columns_read(expression: str, table: Table, context: Context) -> tuple[str, ...]:
-    """The table's columns that an expression reads."""
-    return tuple(name for name in check(expression, context) if name in table.schema)
+def columns_read(schema: Container[str], context: Context, *expressions: str) -> tuple[str, ...]:
+    """The columns that these expressions read, each once."""
+    names = (name for expression in expressions for name in check(expression, context))
+    return tuple(name for name in dict.fromkeys(names) if name in schema)
 
 
 def complete_rows(
     expression: str, table: Table, context: Context, states: States, strict: bool = False
 ) -> Scope:
     """A scope on all rows for which one expression has its columns."""
-    kept = np.flatnonzero(~table.missing(columns_read(expression, table, context)))
+    kept = np.flatnonzero(~table.missing(columns_read(table.schema, context, expression)))
     return Scope(table, kept, context, states, strict)
 
 

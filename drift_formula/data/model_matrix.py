@@ -20,8 +20,7 @@ from drift_formula.formula.coding import (
     transform_width,
 )
 from drift_formula.formula.expressions import display, parse_expression
-from drift_formula.formula.parser import term_label
-from drift_formula.formula.spec import Part
+from drift_formula.formula.spec import Part, term_label
 from drift_formula.formula.spelling import listing, shorten, suggest
 from drift_formula.records import record
 

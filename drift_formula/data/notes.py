@@ -77,6 +77,6 @@ def describe_reference(encoder: Encoder, rows: Dataset, part: str) -> str:
                 where = "averaged over its levels" if base is None else f"= {base}"
                 phrases.append(f"{display(expression)} {where}")
     for spec in encoder.parts[part].special:
-        if spec.kind not in ("strata", "joint", "offset"):
+        if spec.traits.enters == "columns":
             phrases.append(f"{spec.label} at its mean effect")
     return listing(list(dict.fromkeys(phrases)), 20)

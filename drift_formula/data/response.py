@@ -15,12 +15,11 @@ from drift_formula.data.text import TRUTH
 from drift_formula.exceptions import DataError
 from drift_formula.formula.constants import Context
 from drift_formula.formula.expressions import bare_name, display, factor_source
-from drift_formula.formula.models import MODELS, ModelSpec
+from drift_formula.formula.models import DISCRETE, MODELS, ModelSpec
 from drift_formula.formula.spec import ResponseSpec
 from drift_formula.formula.spelling import listing
 from drift_formula.records import record
 
-DISCRETE = ("ordinal", "binary")
 _DEFAULT_MODELS = {"surv": "cox", "interval": "drift", "binomial": "logit"}
 _EVENT_CODES = {**TRUTH, "0": 0.0, "1": 1.0, "2": 2.0}
 _SAME_LEVEL = {"0": "False", "1": "True", "False": "0", "True": "1"}
@@ -195,7 +194,7 @@ class ResponseReader:
         """The trials of ``Binomial`` on all rows, if the table has their columns."""
         if self.spec.trials is None:
             return None
-        needed = columns_read(self.spec.trials, self.table, self.context)
+        needed = columns_read(self.table.schema, self.context, self.spec.trials)
         if not all(has_column(self.table.frame, name) for name in needed):
             return None
         return self._counts(self.spec.trials, "has trials that are")
@@ -299,7 +298,7 @@ def uninformative(outcome: Outcome, model: ModelSpec) -> np.ndarray:
 def check_informative(rows: Dataset, model: ModelSpec, label: str) -> None:
     """Refuse a training response from which no distribution can be learnt."""
     response = rows.outcomes
-    if model.family != "transformation":
+    if not model.transforms:
         # A rate or a probability is estimable from equal counts, unless it lies on its bound.
         for name, bound in (("0", 0), ("all of its trials", rows.trials)):
             if bound is not None and (response.value == bound).all():

@@ -19,12 +19,11 @@ from drift_formula.data.notes import count_rows, describe_reference, write_notes
 from drift_formula.data.response import check_informative
 from drift_formula.data.selection import History, Selection, select_rows
 from drift_formula.data.series import Tail, row_clock
-from drift_formula.data.specification import GROUPING, Specification, specify
+from drift_formula.data.specification import Specification, specify
 from drift_formula.data.table import Table, as_frame, raw_column
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.constants import Context
 from drift_formula.formula.expressions import display
-from drift_formula.formula.restrictions import term_expressions, terms_of
 from drift_formula.formula.spelling import listing, shorten
 
 T = TypeVar("T")
@@ -91,20 +90,8 @@ def prepare(
     return _learn(*specify(formula, frame, family, weights, time, context))
 
 
-def plan(
-    formula: str,
-    data: Any,
-    family: str | None = None,
-    weights: str | None = None,
-    time: str | None = None,
-    context: Context | None = None,
-) -> Specification:
-    """The first half of ``prepare``, for a table that is only fitted in groups."""
-    return specify(formula, as_frame(data), family, weights, time, context)[0]
-
-
 def learn(specification: Specification, data: Any) -> Sample:
-    """Follow a recipe on these rows, learning factor levels and stateful transforms from them.
+    """Follow a specification on these rows, learning factor levels and stateful transforms.
 
     The response keeps its coding and order. An ordinal level that these rows lack has no
     threshold to estimate, so it is left out, and ``Encoder.unseen`` marks new rows that have it.
@@ -114,8 +101,8 @@ def learn(specification: Specification, data: Any) -> Sample:
 
 def _learn(specification: Specification, table: Table) -> Sample:
     lags = [spec for spec in specification.special if spec.lags]
-    terms = [term for part in specification.parts.values() for term in terms_of(part)]
-    columns = specification.reads(*(x for _, kind, each in terms if kind != "lags" for x in each))
+    terms = [term for term in specification.formula.terms if not term.lags]
+    columns = specification.reads(*(x for term in terms for x in term.expressions))
     states = dict(specification.coding.states)
     selection = select_rows(specification, table, columns, lags, states, response=True)
     if not len(selection.kept):
@@ -175,15 +162,15 @@ def _learn_variables(
 ) -> dict[str, str]:
     variables: dict[str, str] = {}
     for spec in (spec for spec in specification.special if not spec.lags):
-        for expression in term_expressions(spec):
-            grouping = spec.kind in GROUPING or expression == spec.by
+        for expression in spec.expressions:
+            grouping = expression in spec.grouping
             if not grouping and not isinstance(scope.value(expression), Categories):
                 variables[expression] = "number"
                 continue
             factors[expression] = coding = learn_factor(expression, scope.categories(expression))
-            if grouping or spec.kind in ("deep", "joint"):
+            if grouping or spec.traits.reads == "either":
                 variables.setdefault(expression, "factor")
-            elif len(coding.levels) <= 2 and spec.kind != "offset":
+            elif len(coding.levels) <= 2 and spec.traits.reads == "indicators":
                 variables[expression] = "indicator"
             else:
                 raise DataError(
@@ -202,7 +189,7 @@ def _check_size(
     """Count the coefficients that are known already. Bases of default size add to them later."""
     sizes = [(len(term.names), term.label) for terms in linear.values() for term in terms]
     for spec in specification.special:
-        groups = spec.arguments if spec.kind == "re" else [spec.by] if spec.by else []
+        groups = spec.grouping if spec.traits.enters == "columns" else ()
         levels = math.prod(len(factors[expression].levels) for expression in groups)
         sizes.append((levels * math.prod(spec.k or ()) * (spec.lags or 1), spec.label))
     if sizes:
@@ -220,6 +207,6 @@ def _check_names(specification: Specification, linear: dict[str, tuple[LinearTer
 
 
 def _tail(specification: Specification, table: Table, history: History) -> Tail:
-    longest = max(spec.lags or 0 for spec in specification.special)
+    longest = specification.longest_lag
     values = {expression: series[-longest:].copy() for expression, series in history.series.items()}
     return Tail(values, history.clock or row_clock(table.frame.index))

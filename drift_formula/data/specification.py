@@ -5,18 +5,19 @@ import collections
 import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from drift_formula import limits
 from drift_formula.data.columns import Categories, Column, describe
-from drift_formula.data.evaluate import complete_rows
+from drift_formula.data.evaluate import columns_read, complete_rows
 from drift_formula.data.response import ResponseCoding, ResponseReader
 from drift_formula.data.table import Table, has_column, not_found, raw_column
 from drift_formula.data.text import appearance
 from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
-from drift_formula.formula.allowlist import check, names_read
+from drift_formula.formula.allowlist import names_read
 from drift_formula.formula.constants import Context
 from drift_formula.formula.expressions import (
     bare_name,
@@ -27,12 +28,10 @@ from drift_formula.formula.expressions import (
 )
 from drift_formula.formula.models import MODELS, ModelSpec
 from drift_formula.formula.parser import parse
-from drift_formula.formula.restrictions import Reads, check_terms, model_for, terms_of
+from drift_formula.formula.restrictions import Reads, check_terms, model_for
 from drift_formula.formula.spec import Formula, Part, TermSpec
 from drift_formula.formula.spelling import listing
 from drift_formula.records import FROM_CONTEXT, record
-
-GROUPING = ("re", "strata")
 
 
 @record("recipe")
@@ -57,12 +56,16 @@ class Specification:
     @property
     def special(self) -> tuple[TermSpec, ...]:
         """The special terms of both parts."""
-        return (*self.formula.location.special, *self.formula.scale.special)
+        return self.formula.special
+
+    @property
+    def longest_lag(self) -> int:
+        """How many earlier rows a row needs."""
+        return max((spec.lags or 0 for spec in self.special), default=0)
 
     def reads(self, *expressions: str) -> tuple[str, ...]:
         """The columns that these expressions read."""
-        names = (name for text in expressions for name in check(text, self.context or {}))
-        return tuple(name for name in dict.fromkeys(names) if name in self.schema)
+        return columns_read(self.schema, self.context or {}, *expressions)
 
     def response_reader(self, table: Table) -> ResponseReader:
         """The reader of the response in a table."""
@@ -73,10 +76,10 @@ class Specification:
 def specify(
     text: str,
     frame: pd.DataFrame,
-    family: str | None,
-    weights: str | None,
-    time: str | None,
-    context: Context | None,
+    family: str | None = None,
+    weights: str | None = None,
+    time: str | None = None,
+    context: Context | None = None,
 ) -> tuple[Specification, Table]:
     """Check a formula against a frame. The table holds the columns cleaned on the way."""
     if not (context is None or isinstance(context, Mapping)):
@@ -92,11 +95,8 @@ def specify(
     schema, notes = _read_schema(formula, frame, context, [weights, time])
     table = Table(frame, schema)
     _check_columns(table, weights, time)
-
-    def reads(expression: str) -> tuple[str, ...]:
-        return tuple(name for name in check(expression, context or {}) if name in schema)
-
-    if not any(map(reads, formula.response.outcomes)):
+    reads = partial(columns_read, schema, context)
+    if not reads(*formula.response.outcomes):
         raise FormulaError(f"The response {formula.response.label} reads no column of the data.")
     check_terms(formula, reads)
     for expression in dict.fromkeys(_expressions(formula)):
@@ -106,7 +106,7 @@ def specify(
     model = model_for(formula, formula.model or reader.default_model())
     _check_dates(formula, model, schema, reads)
     used = {name for text in _expressions(formula) for name in walk_names(parse_expression(text))}
-    used |= {str(spec.net) for part in (formula.location, formula.scale) for spec in part.special}
+    used |= {str(spec.net) for spec in formula.special}
     formula = dataclasses.replace(
         formula,
         location=_with_groups(formula.location, formula, table, context),
@@ -121,9 +121,8 @@ def specify(
 
 def _expressions(formula: Formula) -> Iterator[str]:
     yield from formula.response.arguments
-    for part in (formula.location, formula.scale):
-        for _, _, expressions in terms_of(part):
-            yield from expressions
+    for term in formula.terms:
+        yield from term.expressions
 
 
 def _may_name_level(expression: str) -> bool:
@@ -132,11 +131,6 @@ def _may_name_level(expression: str) -> bool:
         any(isinstance(node, ast.Compare) for node in nodes)
         or "(" in expression[2:].partition(",")[2]
     )
-
-
-def _grouping(spec: TermSpec) -> tuple[str, ...]:
-    """The expressions of a term that are always factors."""
-    return spec.arguments if spec.kind in GROUPING else (spec.by,) if spec.by else ()
 
 
 def _read_schema(
@@ -149,8 +143,8 @@ def _read_schema(
         uses.update(names_read(parse_expression(expression), context))
         if (source := factor_source(expression)) != expression:
             grouping[bare_name(source)] += 1
-    for spec in (*formula.location.special, *formula.scale.special):
-        grouping.update(map(bare_name, _grouping(spec)))
+    for spec in formula.special:
+        grouping.update(map(bare_name, spec.grouping))
     for name in uses:
         if not has_column(frame, name) and name not in context:
             hint = f" For the model {name}, write y | x ~ {name}." if name in MODELS else ""
@@ -205,7 +199,7 @@ def _check_dates(
     response = formula.response
     times = response.arguments[:-1] if response.kind == "surv" else response.arguments
     for together in (times, *((expression,) for expression in _expressions(formula))):
-        dates = [name for x in together for name in reads(x) if schema[name].kind == "date"]
+        dates = [name for name in reads(*together) if schema[name].kind == "date"]
         zoned = {schema[name].zone is not None: name for name in dates}
         if len(zoned) == 2:
             raise DataError(
@@ -227,9 +221,9 @@ def _check_dates(
 
 def _with_groups(part: Part, formula: Formula, table: Table, context: Context) -> Part:
     """Add the factor of each ``by=``, and keep a variable's two uses under two keys."""
-    everywhere = (*formula.location.special, *formula.scale.special)
-    as_number = {x for s in everywhere if s.kind not in (*GROUPING, "lags") for x in s.arguments}
-    in_flow = {x for s in everywhere if s.kind in ("strata", "joint") for x in s.arguments}
+    uses = [(x, spec.traits) for spec in formula.special for x in spec.arguments]
+    as_number = {x for x, kind in uses if not (kind.groups or kind.lagged)}
+    in_flow = {x for x, kind in uses if kind.enters == "flow"}
     linear, labels, special = list(part.linear), list(part.labels), []
     for spec in part.special:
         if spec.by and factor_source(spec.by) not in map(factor_source, in_flow):
@@ -240,7 +234,7 @@ def _with_groups(part: Part, formula: Formula, table: Table, context: Context) -
         changes: dict[str, Any] = {}
         if spec.by in as_number:
             changes["by"] = f"C({spec.by})"
-        if spec.kind in GROUPING:
+        if spec.traits.groups:
             changes["arguments"] = tuple(f"C({x})" if x in as_number else x for x in spec.arguments)
         special.append(dataclasses.replace(spec, **changes))
     return Part(tuple(linear), tuple(special), tuple(labels), part.intercept)

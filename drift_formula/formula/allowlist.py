@@ -16,8 +16,8 @@ from drift_formula.formula.expressions import (
     walk_names,
 )
 from drift_formula.formula.spelling import shorten, suggest
+from drift_formula.formula.term_kinds import KINDS
 
-SPECIAL = ("nb", "nb2", "s", "te", "re", "deep", "lags", "offset", "strata", "joint")
 # Each response that is a call, with its arguments. Surv may also have an entry time.
 RESPONSES = {
     "Surv": ("time", "event"),
@@ -112,7 +112,7 @@ def names_read(node: ast.expr, context: Context) -> Iterator[str]:
 
 def from_context(name: str | None, context: Context) -> bool:
     """Whether a call goes to the caller's function. The formula's own words cannot be replaced."""
-    return name not in (*SPECIAL, "C", "I") and callable(context.get(str(name)))
+    return name not in (*KINDS, "C", "I") and callable(context.get(str(name)))
 
 
 def _arguments(call: ast.Call, context: Context) -> list[ast.expr]:
@@ -133,11 +133,11 @@ def _arguments(call: ast.Call, context: Context) -> list[ast.expr]:
             wanted = " or ".join(map(str, counts))
             raise FormulaError(f"{name} takes {wanted} unnamed argument(s), unlike in {text}.")
         return call.args
-    if name in SPECIAL:
+    if name in KINDS:
         raise FormulaError(f"{text} is a term of its own, and cannot stand inside an expression.")
     if name in RESPONSES:
         raise FormulaError(f"{text} can only be the whole response, at the start of the formula.")
-    known = [*FUNCTIONS, *STATEFUL, *SPECIAL, *RESPONSES, "C", "I", *context]
+    known = [*FUNCTIONS, *STATEFUL, *KINDS, *RESPONSES, "C", "I", *context]
     hint = f" Use {_INSTEAD[name]}." if name in _INSTEAD else suggest(name, known)
     raise FormulaError(
         f"{shorten(name)} in {text} is not a known term or function.{hint} "

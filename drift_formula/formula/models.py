@@ -6,6 +6,7 @@ from drift_formula.records import record
 
 BASES = ("normal", "logistic", "gumbel_min", "gumbel_max")
 FLOWS = ("nn", "bernstein", "linear")
+DISCRETE = ("ordinal", "binary")
 
 
 @record("model")
@@ -36,6 +37,28 @@ class ModelSpec:
     def has_intercept(self) -> bool:
         """False where a learnt flow holds the constant."""
         return self.flow in ("", "linear") and self.sign == 1
+
+    @property
+    def transforms(self) -> bool:
+        """Whether it is a transformation model, with a flow to a base distribution."""
+        return self.family == "transformation"
+
+    @property
+    def additive_in(self) -> str:
+        """What the location's terms add up to, where the scale is constant."""
+        if not self.base:
+            return "log mean"
+        if self.sign < 0:
+            return "log hazard"
+        if self.base == "logistic" and (self.outcome in DISCRETE or not self.transforms):
+            return "log odds"
+        plain = (self.base, self.flow, self.outcome) == ("normal", "linear", "real")
+        return "mean" if plain else "latent location"
+
+    @property
+    def local(self) -> bool:
+        """Whether it is LoAIR, whose terms are written as linear but are not fitted so."""
+        return self.name == "loair"
 
 
 MODELS = {

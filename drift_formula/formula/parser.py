@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 from drift_formula import limits
 from drift_formula.exceptions import FormulaError
-from drift_formula.formula.allowlist import RESPONSES, SPECIAL, check
+from drift_formula.formula.allowlist import RESPONSES, check
 from drift_formula.formula.constants import Context, bind
 from drift_formula.formula.expansion import expand
 from drift_formula.formula.expressions import Mask, display, function_name, parse_expression
 from drift_formula.formula.models import MODELS, ModelSpec
-from drift_formula.formula.spec import Formula, Part, ResponseSpec, TermSpec
+from drift_formula.formula.spec import Formula, Part, ResponseSpec, TermSpec, term_label
 from drift_formula.formula.special import model_name, read_model, read_term
 from drift_formula.formula.spelling import shorten, suggest
+from drift_formula.formula.term_kinds import KINDS
 
 _SPELLINGS = "Write 'response ~ location | scale' or 'response | location | scale ~ model'."
 
@@ -119,7 +120,7 @@ def _part(masked: str, mask: Mask, dot: Sequence[str], context: Context) -> Part
     grouping = {
         name
         for spec in special.values()
-        if spec.kind in ("strata", "joint", "re")
+        if spec.traits.groups or spec.traits.enters == "flow"
         for argument in spec.arguments
         for name in check(argument, context)
     }
@@ -133,11 +134,6 @@ def _part(masked: str, mask: Mask, dot: Sequence[str], context: Context) -> Part
     return Part(linear, tuple(special.values()), labels, intercept)
 
 
-def term_label(term: Sequence[str]) -> str:
-    """The label of a term, from its factors' expressions."""
-    return ":".join(map(display, term))
-
-
 def _special(term: tuple[str, ...], context: Context) -> TermSpec | None:
     """The term's spec if it is a special one. A linear term is only checked."""
     label = shorten(term_label(term))
@@ -145,7 +141,7 @@ def _special(term: tuple[str, ...], context: Context) -> TermSpec | None:
         raise FormulaError(f"{label} has more factors than the limit, {limits.MAX_INTERACTION}.")
     for expression in term:
         node = parse_expression(expression)
-        if isinstance(node, ast.Call) and function_name(node) in SPECIAL:
+        if isinstance(node, ast.Call) and function_name(node) in KINDS:
             if len(term) == 1:
                 return read_term(node, context)
             raise FormulaError(

@@ -1,28 +1,15 @@
 """Which terms may stand together, and with which model."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.models import MODELS, ModelSpec
-from drift_formula.formula.parser import term_label
-from drift_formula.formula.spec import Formula, Part, TermSpec
+from drift_formula.formula.spec import Formula, TermSpec
+from drift_formula.formula.term_kinds import LINEAR
 
-# The columns that an expression reads.
-Reads = Callable[[str], tuple[str, ...]]
-
-
-def term_expressions(spec: TermSpec) -> tuple[str, ...]:
-    """A special term's arguments, and its ``by``."""
-    return spec.arguments if spec.by is None else (*spec.arguments, spec.by)
-
-
-def terms_of(part: Part) -> Iterator[tuple[str, str, tuple[str, ...]]]:
-    """Each term's label, kind (``linear`` or that of a special term) and expressions."""
-    for term in part.linear:
-        yield term_label(term), "linear", term
-    for spec in part.special:
-        yield spec.label, spec.kind, term_expressions(spec)
+# The columns that some expressions read.
+Reads = Callable[..., tuple[str, ...]]
 
 
 def check_terms(formula: Formula, reads: Reads) -> None:
@@ -31,40 +18,35 @@ def check_terms(formula: Formula, reads: Reads) -> None:
         raise FormulaError("The scale always has its intercept, so it takes no `0 +` or `- 1`.")
     # A term may read some of an outcome's columns, such as `before` in I(after - before).
     outcomes = [set(reads(argument)) for argument in formula.response.outcomes]
-    for part in (formula.location, formula.scale):
-        for label, kind, expressions in terms_of(part):
-            columns = {name for expression in expressions for name in reads(expression)}
-            if kind != "lags" and any(outcome and outcome <= columns for outcome in outcomes):
-                raise FormulaError(
-                    f"The term {label} reads the response, {formula.response.label}, which cannot "
-                    "explain itself. For its past values write lags(y, p)."
-                )
-    for spec in formula.scale.special:
-        if spec.kind in ("strata", "joint"):
-            raise FormulaError(f"{spec.label} belongs in the location part, not in the scale.")
-    for kind in ("strata", "joint"):
-        specs = [spec for spec in formula.location.special if spec.kind == kind]
-        if len(specs) > 1:
-            arguments = ", ".join(argument for spec in specs for argument in spec.arguments)
+    for term in formula.terms:
+        columns = set() if term.traits.lagged else set(reads(*term.expressions))
+        if any(outcome and outcome <= columns for outcome in outcomes):
             raise FormulaError(
-                f"Write one {kind} term with all its variables: {kind}({arguments})."
+                f"The term {term.label} reads the response, {formula.response.label}, which cannot "
+                "explain itself. For its past values write lags(y, p)."
             )
-        for spec in specs:
-            _check_main_effects(formula, spec, reads)
+    for flow in (spec for spec in formula.special if spec.traits.enters == "flow"):
+        if flow in formula.scale.special:
+            raise FormulaError(f"{flow.label} belongs in the location part, not in the scale.")
+        alike = [spec for spec in formula.location.special if spec.kind == flow.kind]
+        if len(alike) > 1:
+            arguments = ", ".join(argument for spec in alike for argument in spec.arguments)
+            raise FormulaError(
+                f"Write one {flow.kind} term with all its variables: {flow.kind}({arguments})."
+            )
+        _check_main_effects(formula, flow, reads)
 
 
 def _check_main_effects(formula: Formula, flow: TermSpec, reads: Reads) -> None:
-    inside = {name for argument in flow.arguments for name in reads(argument)}
-    for part in (formula.location, formula.scale):
-        effects = [(term_label(term), term[0]) for term in part.linear if len(term) == 1]
-        effects += [(s.label, s.arguments[0]) for s in part.special if s.kind in ("nb", "s", "re")]
-        for label, expression in effects:
-            if set(reads(expression)) <= inside:
-                raise FormulaError(
-                    f"{', '.join(reads(expression))} is both in {flow.label} and in the main "
-                    f"effect {label}. {flow.label} already lets the whole distribution change "
-                    "with it, so drop one of the two."
-                )
+    for term in formula.terms:
+        main = term.traits is LINEAR or term.traits.curve or term.traits.random
+        columns = reads(*term.arguments)
+        if main and len(term.arguments) == 1 and set(columns) <= set(reads(*flow.arguments)):
+            raise FormulaError(
+                f"{', '.join(columns)} is both in {flow.label} and in the main effect "
+                f"{term.label}. {flow.label} already lets the whole distribution change with it, "
+                "so drop one of the two."
+            )
 
 
 def model_for(formula: Formula, model: ModelSpec) -> ModelSpec:
@@ -90,8 +72,8 @@ def model_for(formula: Formula, model: ModelSpec) -> ModelSpec:
             f"{model.name} is for a discrete response, and {formula.response.label} is a censored "
             "one. Use a continuous model, such as cox, weibull or drift."
         )
-    for spec in (*formula.location.special, *formula.scale.special):
-        if spec.kind == "offset" and (model.outcome, model.family) == ("count", "transformation"):
+    for spec in formula.special:
+        if spec.traits.enters == "offset" and model.outcome == "count" and model.transforms:
             raise FormulaError(
                 f"{model.name} takes no {spec.label}: a shift on its latent scale is no exposure. "
                 f"Use poisson or negbin, or {spec.arguments[0]} as an ordinary term."

@@ -1,8 +1,11 @@
 """A parsed formula: what was asked for, before any data is seen."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from drift_formula.formula.expressions import display
 from drift_formula.formula.models import ModelSpec
+from drift_formula.formula.term_kinds import LINEAR, TermKind, kind_named
 from drift_formula.records import record
 
 
@@ -34,12 +37,11 @@ class ResponseSpec:
 @record("term_spec")
 @dataclass(frozen=True)
 class TermSpec:
-    """A term that formulaic does not encode.
+    """A term, whose ``kind`` names its row in the table of terms.
 
-    ``kind`` is ``nb``, ``nb2``, ``s``, ``te``, ``re``, ``deep``, ``lags``, ``offset``, ``strata``
-    or ``joint``. ``label`` is the term as typed, with spacing normalised. ``arguments`` and ``by``
-    are expressions, and the keys of their values in ``Dataset.variables``. ``period`` and ``k``
-    have one entry per argument. ``net`` is a name in the context.
+    ``label`` is the term as typed, with spacing normalised. ``arguments`` and ``by`` are
+    expressions, and the keys of their values in ``Dataset.variables``. ``period`` and ``k`` have
+    one entry per argument. ``net`` is a name in the context.
     """
 
     label: str
@@ -54,6 +56,20 @@ class TermSpec:
     net: str | None = None
     lags: int | None = None
     tensor: bool = False
+
+    @property
+    def traits(self) -> TermKind:
+        return kind_named(self.kind)
+
+    @property
+    def expressions(self) -> tuple[str, ...]:
+        """Its arguments, and its ``by``."""
+        return self.arguments if self.by is None else (*self.arguments, self.by)
+
+    @property
+    def grouping(self) -> tuple[str, ...]:
+        """The expressions that are factors, whatever they hold."""
+        return self.expressions[0 if self.traits.groups else len(self.arguments) :]
 
 
 @record("part")
@@ -70,6 +86,16 @@ class Part:
     labels: tuple[str, ...] = ()
     intercept: bool = True
 
+    @property
+    def terms(self) -> tuple[TermSpec, ...]:
+        """The linear terms, then the special ones."""
+        return (*(TermSpec(term_label(t), LINEAR.name, t) for t in self.linear), *self.special)
+
+    @property
+    def strata(self) -> tuple[str, ...]:
+        """The factors whose levels have flows of their own."""
+        return tuple(x for spec in self.special if spec.traits.stratifies for x in spec.arguments)
+
 
 @record("formula")
 @dataclass(frozen=True)
@@ -81,3 +107,18 @@ class Formula:
     location: Part
     scale: Part
     model: ModelSpec | None
+
+    @property
+    def special(self) -> tuple[TermSpec, ...]:
+        """The special terms of both parts."""
+        return (*self.location.special, *self.scale.special)
+
+    @property
+    def terms(self) -> tuple[TermSpec, ...]:
+        """All terms of both parts."""
+        return (*self.location.terms, *self.scale.terms)
+
+
+def term_label(term: Sequence[str]) -> str:
+    """The label of a term, from its factors' expressions."""
+    return ":".join(map(display, term))

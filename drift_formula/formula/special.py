@@ -20,51 +20,40 @@ from drift_formula.formula.expressions import function_name, unquote
 from drift_formula.formula.models import BASES, FLOWS, MODELS, ModelSpec
 from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.spelling import shorten
+from drift_formula.formula.term_kinds import KINDS, TermKind
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "softplus", "elu", "gelu", "silu")
-
-# Each kind's number of variables (None for any), its options, and an example.
-_SIGNATURES: dict[str, tuple[int | None, tuple[str, ...], str]] = {
-    "nb": (1, ("period", "by", "units", "activation"), "nb(x), or nb2(x, z) for two"),
-    "nb2": (2, ("period", "by", "units", "activation", "tensor"), "nb2(x, z)"),
-    "s": (1, ("k", "period", "by"), "s(x, k=10), or te(x, z) for two"),
-    "te": (2, ("k", "period", "by"), "te(x, z)"),
-    "re": (1, (), "re(g)"),
-    "deep": (None, ("units", "activation", "dropout", "net"), "deep(x1, x2)"),
-    "lags": (2, (), "lags(x, 24)"),
-    "offset": (1, (), "offset(log(n))"),
-    "strata": (None, (), "strata(g)"),
-    "joint": (None, (), "joint(x1, x2)"),
-}
 
 
 def read_term(call: ast.Call, context: Context) -> TermSpec:
     """Check a special term's arguments and options."""
-    kind, label = str(function_name(call)), ast.unparse(call)
-    count, takes, example = _SIGNATURES[kind]
-    given = bind(ast.Call(call.func, [], call.keywords), (), takes)
-    if not call.args or count not in (None, len(call.args)):
-        raise FormulaError(f"{shorten(label)} has the wrong number of arguments. Write {example}.")
+    kind, label = KINDS[str(function_name(call))], ast.unparse(call)
+    given = bind(ast.Call(call.func, [], call.keywords), (), kind.options)
+    if not call.args or kind.count not in (None, len(call.args)):
+        raise FormulaError(
+            f"{shorten(label)} has the wrong number of arguments. Write {kind.usage}."
+        )
     variables, options = call.args, dict[str, Any]()
-    if kind == "lags":
+    if kind.lagged:
         variables, what = call.args[:1], f"The number of lags in {shorten(label)}"
         options["lags"] = whole_number(constant(call.args[1], context), what, 1, limits.MAX_LAGS)
     for name, node in given.items():
         options[name] = _option(name, node, kind, shorten(label), context)
     if "net" in options and len(options) > 1:
         raise FormulaError(f"{shorten(label)} is given a network, so it takes no other options.")
-    arguments = tuple(map(ast.unparse, variables))
-    used = [*arguments, *([options["by"]] if "by" in options else [])]
-    if len(set(used)) < len(used):
+    spec = TermSpec(label, kind.name, tuple(map(ast.unparse, variables)), **options)
+    if len(set(spec.expressions)) < len(spec.expressions):
         raise FormulaError(f"{shorten(label)} names the same variable twice.")
-    for expression in used:
+    for expression in spec.expressions:
         if not check(expression, context):
-            raise FormulaError(f"{expression} in {shorten(label)} is no column. Write {example}.")
-    return TermSpec(label, kind, arguments, **options)
+            raise FormulaError(
+                f"{expression} in {shorten(label)} is no column. Write {kind.usage}."
+            )
+    return spec
 
 
-def _option(name: str, node: ast.expr, kind: str, label: str, context: Context) -> Any:
-    what, count = f"{name} in {label}", _SIGNATURES[kind][0] or 1
+def _option(name: str, node: ast.expr, kind: TermKind, label: str, context: Context) -> Any:
+    what, count = f"{name} in {label}", kind.count or 1
     if name == "by":
         return ast.unparse(node)
     if name == "net":
@@ -74,7 +63,7 @@ def _option(name: str, node: ast.expr, kind: str, label: str, context: Context) 
         return key
     value = constant(node, context)
     if name == "units":
-        return layer_sizes(value, label, deep=kind == "deep")
+        return layer_sizes(value, label, deep="net" in kind.options)
     if name == "activation":
         return one_of(value, what, ACTIVATIONS)
     if name == "tensor":

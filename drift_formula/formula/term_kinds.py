@@ -1,4 +1,4 @@
-"""The table of terms that formulaic does not encode. No other module tests a term's name."""
+"""The table of terms. No other module tests a term's name."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,30 +6,111 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class TermKind:
-    """``module`` is the file of ``terms/`` whose ``learn`` builds the term from the training rows.
+    """What every layer needs to know of a kind of term, apart from how its columns are made.
 
-    A term ``enters`` its part as columns with coefficients, as an offset, or through the flow.
+    ``module`` is the file of ``terms/`` whose ``learn`` builds it from the training rows. It is
+    called with ``count`` arguments (None for any number) and these ``options``, as in ``usage``.
+    It ``enters`` its part as columns with coefficients, as an offset, or through the flow.
+
+    It ``reads`` its variables as ``numbers``; as ``indicators``, which are numbers or factors of
+    two levels; as ``levels``, whatever they hold; as ``either``; or as a ``series``, of which a row
+    sees only the past. Its ``view`` is a ``grid`` across its columns, a ``profile`` along each in
+    turn, or a coefficient for each of its ``steps`` back. ``counterpart`` is the method of
+    ``compare/counterparts.py`` that stands in for it in a classical model.
+
     A ``curve`` is one variable's whole smooth main effect, to which surfaces beside it give way.
+    The levels of a ``random`` term are draws from one distribution, so a new one can be predicted.
     """
 
     name: str
     module: str = ""
+    usage: str = ""
+    count: int | None = 1
+    options: tuple[str, ...] = ()
     enters: Literal["columns", "offset", "flow"] = "columns"
+    reads: Literal["numbers", "indicators", "levels", "either", "series"] = "indicators"
+    view: Literal["grid", "profile", "steps"] | None = "grid"
+    counterpart: Literal["smooth", "additive", "random", "ridge", "shift", "factors"] = "smooth"
     curve: bool = False
+    random: bool = False
 
+    @property
+    def groups(self) -> bool:
+        """Whether its arguments are always factors."""
+        return self.reads == "levels"
+
+    @property
+    def lagged(self) -> bool:
+        """Whether it reads earlier rows, and nothing of the row itself."""
+        return self.reads == "series"
+
+    @property
+    def stratifies(self) -> bool:
+        """Whether each combination of its levels has a flow of its own."""
+        return self.groups and self.enters == "flow"
+
+
+# Whatever formulaic encodes. It is written without a call, so it is not among the KINDS.
+LINEAR = TermKind("linear", "linear", count=None, reads="either")
+
+_NEURAL = ("period", "by", "units", "activation")
+_SPLINE = ("k", "period", "by")
 
 KINDS = {
     kind.name: kind
     for kind in (
-        TermKind("nb", "neural", curve=True),
-        TermKind("nb2", "neural"),
-        TermKind("s", "spline", curve=True),
-        TermKind("te", "spline"),
-        TermKind("re", "random_effects"),
-        TermKind("deep", "deep"),
-        TermKind("lags", "lags"),
-        TermKind("offset", enters="offset"),
-        TermKind("strata", "strata", enters="flow"),
-        TermKind("joint", "joint", enters="flow"),
+        TermKind("nb", "neural", "nb(x), or nb2(x, z) for two", 1, _NEURAL, curve=True),
+        TermKind("nb2", "neural", "nb2(x, z)", 2, (*_NEURAL, "tensor")),
+        TermKind("s", "spline", "s(x, k=10), or te(x, z) for two", 1, _SPLINE, curve=True),
+        TermKind("te", "spline", "te(x, z)", 2, _SPLINE),
+        TermKind(
+            "re", "random_effects", "re(g)", reads="levels", counterpart="random", random=True
+        ),
+        TermKind(
+            "deep",
+            "deep",
+            "deep(x1, x2)",
+            None,
+            ("units", "activation", "dropout", "net"),
+            reads="either",
+            view="profile",
+            counterpart="additive",
+        ),
+        TermKind(
+            "lags", "lags", "lags(x, 24)", 2, reads="series", view="steps", counterpart="ridge"
+        ),
+        TermKind(
+            "offset",
+            usage="offset(log(n))",
+            enters="offset",
+            reads="numbers",
+            view=None,
+            counterpart="shift",
+        ),
+        TermKind(
+            "strata",
+            "strata",
+            "strata(g)",
+            None,
+            enters="flow",
+            reads="levels",
+            view=None,
+            counterpart="factors",
+        ),
+        TermKind(
+            "joint",
+            "joint",
+            "joint(x1, x2)",
+            None,
+            enters="flow",
+            reads="either",
+            view=None,
+            counterpart="additive",
+        ),
     )
 }
+
+
+def kind_named(name: str) -> TermKind:
+    """The row of a term, linear or not."""
+    return LINEAR if name == LINEAR.name else KINDS[name]
