@@ -19,7 +19,6 @@ import pandas as pd
 
 from drift_formula import drift
 from drift_formula.compare.baselines import choose
-from drift_formula.compare.outcomes import response_of
 from drift_formula.data import prepare
 from drift_formula.scoring.rules import log_likelihood
 
@@ -34,7 +33,7 @@ def held_out(name: str, formula: str, frame: pd.DataFrame, splits: list[common.S
     for train, test in splits:
         training = sample.on(frame.iloc[train])
         rows = training.encoder.encode(frame.iloc[test], response=True)
-        yield baseline.fit(training).predict(rows), response_of(rows), frame.iloc[test]
+        yield baseline.fit(training).predict(rows), rows.outcomes, frame.iloc[test]
 
 
 def mean_log_score(name: str, formula: str, frame: pd.DataFrame, splits: list) -> float:

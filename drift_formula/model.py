@@ -1,17 +1,12 @@
 """A formula with its data, ready to fit."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
-
-import pandas as pd
 
 from drift_formula.data import Encoder, Sample, prepare, require_rows
 from drift_formula.estimation import Options, estimate
 from drift_formula.inference.coefficients import coefficient_names
-from drift_formula.inference.state import State
 from drift_formula.local import LoairModel
-from drift_formula.records import record
 from drift_formula.results import DriftResults
 
 
@@ -91,30 +86,12 @@ class DriftModel:
         }
         given = {name: value for name, value in adam.items() if value is not None}
         options = Options(method, seed, cov_type, groups, str(device or "cpu"), given)
-        return DriftResults(self, estimate(self._sample, options, progress))
-
-    def _saved(self, state: State, llf: float, data: bool) -> "_Saved":
-        return _Saved(
-            state, llf, self._sample.read_columns(state.options["groups"]) if data else None
-        )
-
-
-@record("drift_results")
-@dataclass(frozen=True)
-class _Saved:
-    state: State
-    llf: float
-    frame: pd.DataFrame | None
-
-    def restore(self) -> DriftResults:
-        encoder = self.state.encoder
-        source = encoder if self.frame is None else Sample.restored(self.frame, encoder)
-        return DriftResults(DriftModel(source), self.state, self.llf)
+        return DriftResults(self, estimate(self._sample, options, progress), self._sample)
 
 
 def model_of(sample: Sample) -> Any:
     """The model that a sample's formula names."""
-    return LoairModel(sample) if sample.encoder.model.name == "loair" else DriftModel(sample)
+    return LoairModel(sample) if sample.encoder.model.local else DriftModel(sample)
 
 
 def drift(

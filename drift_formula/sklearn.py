@@ -10,12 +10,11 @@ from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from drift_formula.compare.outcomes import response_of
-from drift_formula.data import as_frame
+from drift_formula.data import as_frame, prepare
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.expressions import bare_name
 from drift_formula.formula.parser import parse
-from drift_formula.model import drift
+from drift_formula.model import model_of
 
 __all__ = ["DriftRegressor"]
 
@@ -78,8 +77,9 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
         """
         frame = self._rows(self._features(X, reset=True), y, sample_weight)
         weights = None if sample_weight is None else _WEIGHTS
-        model = drift(self.formula, frame, self.family, weights, context=self.context)
-        self.results_ = model.fit(**(self.fit_options or {}))
+        sample = prepare(self.formula, frame, self.family, weights, context=self.context)
+        self._encoder = sample.encoder
+        self.results_ = model_of(sample).fit(**(self.fit_options or {}))
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -94,8 +94,8 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
             values = self.results_.loglikeobs(frame).to_numpy()
             return float(np.average(values, weights=sample_weight))
         if y is None:
-            rows = self.results_._encoder.encode(frame, response=True)
-            y = rows.spread(response_of(rows).value)
+            rows = self._encoder.encode(frame, response=True)
+            y = rows.spread(rows.outcomes.value)
         return float(r2_score(y, self.predict(X), sample_weight=sample_weight))
 
     def __sklearn_tags__(self) -> Any:
@@ -105,8 +105,7 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
 
     def _has_mean(self) -> bool:
         check_is_fitted(self, "results_")
-        encoder = self.results_._encoder
-        return not (encoder.censored or encoder.model.outcome == "ordinal")
+        return not (self._encoder.censored or self._encoder.model.outcome == "ordinal")
 
     def _features(self, X: Any, reset: bool = False) -> pd.DataFrame:
         if hasattr(X, "columns"):

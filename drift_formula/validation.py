@@ -87,7 +87,7 @@ def cross_validate(
     if options.get("cov_type") == "cluster":
         options["groups"] = groups
     scored, _ = score_folds(
-        model_of(sample), options | {"seed": seed}, folds, scoring, n_jobs, progress
+        model_of, sample, options | {"seed": seed}, folds, scoring, n_jobs, progress
     )
     warn_of_unseen(scored)
     table = (

@@ -1,6 +1,5 @@
 """The table of baselines: which response each suits, and what its effects measure."""
 
-import difflib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -17,29 +16,26 @@ from drift_formula.compare.outcomes import (
     SURVIVAL,
     Outcome,
     outcome_of,
-    response_of,
 )
 from drift_formula.data import Sample
 from drift_formula.exceptions import DataError
+from drift_formula.formula.spelling import suggest
 
 
 @dataclass(frozen=True)
 class Scale:
-    """What a baseline's terms add up on.
+    """The ``quantity`` that a baseline's terms add up to, and the ``name`` of an effect on it.
 
     ``link`` reads that quantity off any distribution, given a typical value of the response.
-    ``presets`` are the models, as name and base distribution, whose own effects are on this scale.
     """
 
+    quantity: str
     name: str
     link: Callable[[Any, float], np.ndarray]
-    presets: tuple[tuple[str, str], ...] = ()
 
     def is_of(self, sample: Sample) -> bool:
-        model = sample.encoder.model
-        return (model.name, model.base) in self.presets and (
-            model.name != "normal" or model.flow == "linear"
-        )
+        """Whether the model's own effects are on this scale."""
+        return sample.encoder.model.additive_in == self.quantity
 
 
 def _mean(distribution: Any, middle: float) -> np.ndarray:
@@ -59,10 +55,10 @@ def _log_cumulative_hazard(distribution: Any, middle: float) -> np.ndarray:
     return np.log(-distribution.logsf(middle))
 
 
-MEAN = Scale("effect on the mean", _mean, (("normal", "normal"),))
-LOG_MEAN = Scale("effect on the log mean", _log_mean)
-LOG_ODDS = Scale("log odds ratio", _log_odds, (("polr", "logistic"), ("logit", "logistic")))
-LOG_HAZARD = Scale("log hazard ratio", _log_cumulative_hazard, (("cox", "gumbel_min"),))
+MEAN = Scale("mean", "effect on the mean", _mean)
+LOG_MEAN = Scale("log mean", "effect on the log mean", _log_mean)
+LOG_ODDS = Scale("log odds", "log odds ratio", _log_odds)
+LOG_HAZARD = Scale("log hazard", "log hazard ratio", _log_cumulative_hazard)
 
 
 @dataclass(frozen=True)
@@ -82,7 +78,7 @@ class Baseline:
         formula = sample.encoder.formula
         counterpart = Counterpart(
             self.penalised,
-            smooth_lines=is_local(sample),
+            smooth_lines=sample.encoder.model.local,
             offsets=self.scale is not None and self.scale.is_of(sample),
             uncertainty=uncertainty,
         )
@@ -108,20 +104,15 @@ BASELINES = (
 )
 
 
-def is_local(sample: Sample) -> bool:
-    """Whether the model is LoAIR, whose terms are written as linear but are not fitted so."""
-    return sample.encoder.model.name == "loair"
-
-
 def choose(names: Sequence[str], sample: Sample) -> tuple[tuple[Baseline, ...], Outcome]:
     """The named baselines, or else the usual ones, and the kind of response to score them on."""
     outcome = outcome_of(sample.encoder)
     suitable = {row.name: row for row in BASELINES if row.outcome == outcome}
-    usual = [name for name, row in suitable.items() if row.default or is_local(sample)]
+    usual = [name for name, row in suitable.items() if row.default or sample.encoder.model.local]
     if outcome in (CONTINUOUS, SURVIVAL):
         # A positive number can be read as a time that is never censored.
         timed = {row.name: row for row in BASELINES if row.outcome == SURVIVAL}
-        response = response_of(sample.rows)
+        response = sample.rows.outcomes
         positive = np.all((response.upper > 0) & (np.nan_to_num(response.value, nan=1) > 0))
         suitable = suitable | timed if positive else {} if outcome == SURVIVAL else suitable
 
@@ -138,8 +129,7 @@ def choose(names: Sequence[str], sample: Sample) -> tuple[tuple[Baseline, ...], 
                 f"{type(name).__name__}. Held-out rows go in `test=`."
             )
         if name not in known:
-            near = difflib.get_close_matches(name.lower(), known, 1)
-            hint = f" Did you mean {near[0]!r}?" if near else ""
+            hint = suggest(name, known)
             raise ValueError(
                 f"There is no baseline {name!r}.{hint} The response is {outcome.words}. {offer}"
             )

@@ -9,11 +9,12 @@ import pandas as pd
 
 from drift_formula.compare import score_tables
 from drift_formula.compare.baselines import choose
-from drift_formula.compare.folds import lag_terms, make_folds
+from drift_formula.compare.folds import make_folds
 from drift_formula.compare.held_out import Plan, score_folds, score_rows, warn_of_unseen
 from drift_formula.compare.outcomes import ALPHA, Scorer
 from drift_formula.data.table import as_frame, has_column, raw_column
 from drift_formula.exceptions import DataError
+from drift_formula.inference.fitted_model import FittedModel
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,7 +39,7 @@ class Comparison:
     {'drift': 1.0, 'ols': 3.0, 'gam': 1.0}
     """
 
-    _results: Any
+    _fitted: FittedModel
     _plan: Plan
     _scorer: Scorer
     _folds: score_tables.Folds
@@ -83,7 +84,7 @@ class Comparison:
 
         table, names = self.table, list(self._plan.outcome.scores)
         own, *baselines = table.index
-        encoder = self._results._encoder
+        encoder = self._fitted.encoder
         facts = [
             ("Formula", encoder.formula.text),
             ("Model", encoder.model.name),
@@ -146,7 +147,7 @@ class Comparison:
         from drift_formula.compare.figure import draw_comparison
         from drift_formula.compare.overlay import overlay
 
-        effects = overlay(self._results, self._plan.baselines, terms)
+        effects = overlay(self._fitted, self._plan.baselines, terms)
         residuals = None if self._scorer.censoring is None else self.residuals
         return draw_comparison(effects, self.folds[list(self._plan.outcome.scores)], residuals, ax)
 
@@ -158,25 +159,27 @@ class Comparison:
 
 
 def compare(
-    results: Any,
-    baselines: Sequence[str] = (),
-    test: Any = None,
-    cv: Any = 5,
-    n_jobs: int | None = None,
-    progress: bool | None = None,
-    seed: int = 0,
+    fitted: FittedModel,
+    baselines: Sequence[str],
+    test: Any,
+    cv: Any,
+    n_jobs: int | None,
+    progress: bool | None,
+    seed: int,
     uncertainty: bool = False,
     at: Any = None,
 ) -> Comparison:
     """Score the results beside baselines, on ``test`` or else refitted on each fold of ``cv``."""
-    sample = results._sample
+    results, sample, options = fitted.results, fitted.sample, fitted.options
     plan = Plan.of(sample, *choose(baselines, sample), uncertainty, at)
-    groups = results._options.get("groups")
+    groups = options.get("groups")
     if test is None:
         frame = sample.frame
         folds = make_folds(sample, cv, seed, groups)
-        scored, scorer = score_folds(results.model, results._options, folds, plan, n_jobs, progress)
-        kind = "forward split" if lag_terms(sample) else "fold"
+        scored, scorer = score_folds(
+            type(results.model), sample, options, folds, plan, n_jobs, progress
+        )
+        kind = "forward split" if sample.encoder.longest_lag else "fold"
         held_out = f"{len(scored)} {kind}{'s' * (len(scored) > 1)}"
         if len(scored) < len(folds):
             held_out += f" ({len(folds) - len(scored)} more failed)"
@@ -184,9 +187,10 @@ def compare(
         if not (isinstance(cv, int) and cv == 5) and cv is not None:
             raise DataError("Give held-out rows in `test` or folds in `cv`, not both.")
         frame = as_frame(test)
-        scores, scorer = score_rows(results, frame, np.ones(len(frame), dtype=bool), plan)
+        scores, scorer = score_rows(results, sample, frame, np.ones(len(frame), dtype=bool), plan)
         scored, held_out = {"test": scores}, f"{len(frame):,} test rows"
     warn_of_unseen(scored)
-    clustered = groups is not None and has_column(frame, groups)
-    clusters = pd.factorize(raw_column(frame, groups))[0] if clustered else None
-    return Comparison(results, plan, scorer, scored, frame.index, clusters, held_out)
+    clusters = None
+    if groups is not None and has_column(frame, groups):
+        clusters = pd.factorize(raw_column(frame, groups))[0]
+    return Comparison(fitted, plan, scorer, scored, frame.index, clusters, held_out)

@@ -1,14 +1,12 @@
 """A model's effects on a baseline's scale, where its own scale is another."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from drift_formula.compare.baselines import Scale
-from drift_formula.compare.outcomes import response_of
-from drift_formula.data.dataset import Factor
+from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.views import TermView
 from drift_formula.scoring.follow_up import FollowUp
 
@@ -32,16 +30,16 @@ class Conversion:
     slopes: np.ndarray
 
     @classmethod
-    def of(cls, results: Any, scale: Scale) -> "Conversion":
-        rows = results._sample.rows
+    def of(cls, fitted: FittedModel, scale: Scale) -> "Conversion":
+        rows = fitted.sample.rows
         some = np.random.default_rng(0).permutation(len(rows))[:MOST_ROWS]
         kept, weights = rows.kept[some], rows.weights[some]
-        middle = float(FollowUp.of(response_of(rows), rows.weights).quantiles(0.5))
+        middle = float(FollowUp.of(rows.outcomes, rows.weights).quantiles(0.5))
         with np.errstate(divide="ignore"):
-            target = scale.link(results.distribution(), middle)[kept]
-        location = results.predict(which="location").to_numpy()[kept]
+            target = scale.link(fitted.results.distribution(), middle)[kept]
+        location = fitted.results.predict(which="location").to_numpy()[kept]
         knots = np.unique(np.quantile(location, np.linspace(0, 1, KNOTS + 2), method="lower"))[1:-1]
-        held = [column[some] for column in _held_fixed(results)]
+        held = [column[some] for column in _held_fixed(fitted)]
         table = np.column_stack([*held, _hinges(location, knots), target])
         table = (table * np.sqrt(weights)[:, None])[np.isfinite(target)]
         bent, bent_error = _least_squares(table[:, :-1], table[:, -1])
@@ -51,16 +49,18 @@ class Conversion:
             slopes = bent[len(held) :]
         else:
             knots, slopes = knots[:0], line[-1:]
-        return cls(results._sample.frame.iloc[kept], weights, location, knots, slopes)
+        return cls(fitted.sample.frame.iloc[kept], weights, location, knots, slopes)
 
-    def apply(self, results: Any, view: TermView, band: pd.DataFrame) -> pd.DataFrame:
+    def apply(self, fitted: FittedModel, view: TermView, band: pd.DataFrame) -> pd.DataFrame:
         """The mean of the quantity over the rows, were this term's effect each value in ``band``.
 
         The result is 0 where the effect has a reference level, and otherwise has mean 0.
         """
         own = np.zeros(len(self.frame))
-        if view.kind != "lags":
-            own = results.partial_effect(view.label, self.frame)["effect"].fillna(0).to_numpy()
+        if not view.stepwise:
+            own = (
+                fitted.results.partial_effect(view.label, self.frame)["effect"].fillna(0).to_numpy()
+            )
         values = np.concatenate([band.to_numpy().ravel(), own, [0.0]])
         shifts = np.unique(np.nanquantile(values, np.linspace(0, 1, POINTS)))
         rest, shares = self.location - own, self.weights / self.weights.sum()
@@ -81,19 +81,16 @@ def _least_squares(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
     return coefficients, float(np.sum((y - x @ coefficients) ** 2))
 
 
-def _held_fixed(results: Any) -> list[np.ndarray]:
+def _held_fixed(fitted: FittedModel) -> list[np.ndarray]:
     """A constant, the strata, and the scale unless it moves with the location's own columns."""
-    rows, views = results._sample.rows, results._views.values()
+    rows, views = fitted.sample.rows, fitted.views.values()
     columns = [np.ones(len(rows))]
     location, scale = (
         {column.name for view in views if view.part == part for column in view.columns}
         for part in ("location", "scale")
     )
     if location.isdisjoint(scale):
-        columns.append(np.log(results.predict(which="scale").to_numpy()[rows.kept]))
-    terms = results._encoder.formula.location.special
-    for name in (name for term in terms if term.kind == "strata" for name in term.arguments):
-        stratum = rows.variables[name]
-        assert isinstance(stratum, Factor)
+        columns.append(np.log(fitted.results.predict(which="scale").to_numpy()[rows.kept]))
+    for stratum in map(rows.factor, fitted.encoder.formula.location.strata):
         columns += [stratum.codes == level for level in range(len(stratum.levels))]
     return columns

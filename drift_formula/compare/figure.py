@@ -43,7 +43,7 @@ def draw_comparison(
 
 def _term_panels(term: TermOverlay, overlay: Overlay, looks: Looks) -> list[Panel]:
     view, continuous = term.view, len(term.view.continuous)
-    if view.kind == "lags":
+    if view.stepwise:
         return [Panel(partial(_curves, term, overlay, looks, term.grid.index, view.label))]
     if continuous == 1 and len(masks := view.masks()) <= MOST_CURVE_PANELS:
         panels = []
@@ -86,9 +86,9 @@ def _curves(
         colour, dashes = looks[model]["color"], looks[model]["linestyle"]
         marks.curve(ax, marks.positions(x), values.iloc[rows], colour, dashes).set_label(model)
     marks.keep_curves_legible(ax, pd.concat(values.iloc[rows] for values in term.effects.values()))
-    log = term.view.kind != "lags" and term.view.columns[0].logarithmic
+    log = not term.view.stepwise and term.view.columns[0].logarithmic
     style.label(ax, marks.mark_axis(ax, "x", x, log), overlay.scale, title)
-    if term.view.kind == "lags":
+    if term.view.stepwise:
         ax.locator_params(axis="x", integer=True)
     _legend(ax, term, overlay, looks, without="marker")
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from drift_formula.compare.outcomes import response_of
 from drift_formula.data import Sample
 from drift_formula.data.table import raw_column
 from drift_formula.exceptions import DataError
@@ -25,22 +24,11 @@ class Fold:
     shown: np.ndarray
 
 
-def lag_terms(sample: Sample) -> dict[tuple[str, str], int]:
-    """The number of lags of each ``lags`` term, by part and label."""
-    parts = {name: getattr(sample.encoder.formula, name) for name in ("location", "scale")}
-    return {
-        (name, term.label): term.lags
-        for name, part in parts.items()
-        for term in part.special
-        if term.lags
-    }
-
-
 def make_folds(sample: Sample, cv: Any, seed: int, groups: str | None) -> dict[Any, Fold]:
     """The folds under their labels. Only rows that the model can use are tested."""
     usable = np.zeros(len(sample.frame), dtype=bool)
     usable[sample.rows.kept] = True
-    history = max(lag_terms(sample).values(), default=0)
+    history = sample.encoder.longest_lag
     order = sample.encoder.time_order(sample.frame) if history else np.arange(len(usable))
     usable = usable[order]
 
@@ -93,7 +81,7 @@ def _forward_splits(usable: np.ndarray, count: int) -> dict[Any, Any]:
 
 def _target(sample: Sample) -> np.ndarray:
     """What a splitter may stratify on: the response, or whether there was an event."""
-    response = response_of(sample.rows)
+    response = sample.rows.outcomes
     return response.observed.astype(float) if sample.encoder.censored else response.value
 
 

@@ -12,7 +12,6 @@ from statsmodels.genmod.generalized_linear_model import GLM
 
 from drift_formula.compare.counterparts import Counterpart, Design
 from drift_formula.compare.fitted import Effects, FittedBaseline, variances, with_intercept
-from drift_formula.compare.outcomes import response_of
 from drift_formula.compare.penalised_glm import fit_penalised
 from drift_formula.data import Sample
 from drift_formula.data.dataset import Dataset
@@ -43,7 +42,7 @@ def _likelihood(
 def fit_gaussian(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
     """With ``uncertainty`` the variance of the estimated mean is added to the residual variance."""
     design, rows = Design.learn(sample, counterpart), sample.rows
-    y = response_of(rows).value - design.offset(rows)
+    y = rows.outcomes.value - design.offset(rows)
     centre, unit = y.mean(), y.std() or 1.0
     likelihood = _likelihood(
         families.Gaussian(), (y - centre) / unit, design, rows, np.zeros(len(y))
@@ -83,7 +82,7 @@ def _fit_discrete(
     omits: tuple[str, ...],
 ) -> FittedBaseline:
     design, rows = Design.learn(sample, counterpart), sample.rows
-    y, offset = response_of(rows).value, design.offset(rows)
+    y, offset = rows.outcomes.value, design.offset(rows)
     penalties = with_intercept(design.penalties, 0.0)
     start = np.zeros(penalties.shape[1])
     start[0] = family.link(np.average(y, weights=rows.weights)) - offset.mean()

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from drift_formula.compare.baselines import Baseline, is_local
-from drift_formula.compare.folds import Fold, lag_terms
-from drift_formula.compare.outcomes import ModelScores, Outcome, Scorer, response_at, response_of
+from drift_formula.compare.baselines import Baseline
+from drift_formula.compare.folds import Fold
+from drift_formula.compare.outcomes import ModelScores, Outcome, Scorer
 from drift_formula.data import Sample
 from drift_formula.data.dataset import Dataset
 from drift_formula.exceptions import DataError, DataWarning, warn
@@ -55,7 +55,7 @@ class Plan:
         return cls(baselines, outcome, uncertainty, times)
 
     def scorer(self, rows: Dataset, chosen: np.ndarray) -> Scorer:
-        response = response_at(response_of(rows), chosen)
+        response = rows.outcomes.take(chosen)
         return Scorer.of(self.outcome, response, rows.weights[chosen], self.at)
 
 
@@ -83,9 +83,9 @@ def _scorable(
     """The frame to predict, its rows, those scored, their positions, and how many are unseen."""
     encoder = training.encoder
     unseen = np.asarray(encoder.unseen(frame))
-    if lags := lag_terms(training):
+    if lagged := [spec.arguments[0] for spec in encoder.special if spec.lags]:
         # The row is still history for those after it, so it stays and loses its other values.
-        series = {name for term in lags for name in encoder.columns(*term)} | {encoder.time}
+        series = {*encoder.reads(*lagged), encoder.time}
         others = [name for name in encoder.inputs if name in frame and name not in series]
         source = np.arange(len(frame))
         frame = frame.assign(**{name: frame[name].where(~unseen) for name in others})
@@ -103,20 +103,24 @@ def _scorable(
 
 
 def score_rows(
-    results: Any, frame: pd.DataFrame, tested: np.ndarray, plan: Plan, scorer: Scorer | None = None
+    results: Any,
+    training: Sample,
+    frame: pd.DataFrame,
+    tested: np.ndarray,
+    plan: Plan,
+    scorer: Scorer | None = None,
 ) -> tuple[FoldScores, Scorer]:
     """Score fitted results, and baselines fitted on the same rows, on the rows marked as tested."""
-    training = results._sample
     frame, rows, chosen, positions, unseen = _scorable(training, frame, tested)
     scorer = scorer or plan.scorer(rows, chosen)
-    response, weights = response_at(response_of(rows), chosen), rows.weights[chosen]
+    response, weights = rows.outcomes.take(chosen), rows.weights[chosen]
 
     own = results.distribution(frame, uncertainty=plan.uncertainty)
     if training.encoder.response_levels:
         own = Categorical.of(own)
     log_score = results.loglikeobs(frame, uncertainty=plan.uncertainty).to_numpy()
     own, log_score = _SomeRows(own, rows.kept[chosen], len(frame)), log_score[rows.kept[chosen]]
-    name = "loair" if is_local(training) else "drift"
+    name = "loair" if training.encoder.model.local else "drift"
     models, omits = {name: scorer.score(own, log_score, response, weights)}, {}
     for baseline in plan.baselines:
         fitted = baseline.fit(training, plan.uncertainty)
@@ -132,17 +136,23 @@ def score_rows(
 
 
 def _score_fold(
-    model: Any, options: dict[str, Any], fold: Fold, plan: Plan, scorer: Scorer
+    model_of: Callable[[Sample], Any],
+    sample: Sample,
+    options: dict[str, Any],
+    fold: Fold,
+    plan: Plan,
+    scorer: Scorer,
 ) -> FoldScores:
-    sample = model._sample
-    results = type(model)(sample.on(sample.frame.iloc[fold.train])).fit(**options)
+    training = sample.on(sample.frame.iloc[fold.train])
+    results = model_of(training).fit(**options)
     shown, tested = sample.frame.iloc[fold.shown], np.isin(fold.shown, fold.test)
-    scores, _ = score_rows(results, shown, tested, plan, scorer)
+    scores, _ = score_rows(results, training, shown, tested, plan, scorer)
     return replace(scores, positions=fold.shown[scores.positions])
 
 
 def score_folds(
-    model: Any,
+    model_of: Callable[[Sample], Any],
+    sample: Sample,
     options: dict[str, Any],
     folds: dict[Any, Fold],
     plan: Plan,
@@ -150,12 +160,12 @@ def score_folds(
     progress: bool | None,
 ) -> tuple[dict[Any, FoldScores], Scorer]:
     """Refit and score each fold. One that fails is reported, and left out for every model."""
-    rows = model._sample.rows
+    rows = sample.rows
     tested = np.concatenate([fold.test for fold in folds.values()])
     scorer = plan.scorer(rows, np.flatnonzero(np.isin(rows.kept, tested)))
     options = options | {"progress": False}
     tasks = {
-        label: partial(_score_fold, model, options, fold, plan, scorer)
+        label: partial(_score_fold, model_of, sample, options, fold, plan, scorer)
         for label, fold in folds.items()
     }
     scored, errors = run_all(tasks, "fold", n_jobs, progress)

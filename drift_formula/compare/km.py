@@ -8,7 +8,6 @@ from statsmodels.duration.survfunc import SurvfuncRight
 
 from drift_formula.compare.counterparts import Counterpart
 from drift_formula.compare.fitted import FittedBaseline
-from drift_formula.compare.outcomes import response_of
 from drift_formula.data import Sample
 from drift_formula.scoring.follow_up import FollowUp
 
@@ -27,7 +26,7 @@ class SurvivalSteps:
 
 
 def fit_km(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
-    times = FollowUp.of(response_of(sample.rows), sample.rows.weights)
+    times = FollowUp.of(sample.rows.outcomes, sample.rows.weights)
     entry = np.maximum(times.entry, 0)
     curve = SurvfuncRight(times.time, times.event * 1.0, entry=entry, freq_weights=times.weights)
     # Where all at risk fail, statsmodels gives 0 and then goes on from 1e-16. Keeping the curve

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from drift_formula.data import Encoder
-from drift_formula.data.dataset import Dataset, Response
+from drift_formula.data.dataset import Response
 from drift_formula.scoring import rules
 from drift_formula.scoring.brier import Censoring, brier_rows, integrated_brier_rows
 from drift_formula.scoring.follow_up import FollowUp
@@ -42,16 +42,6 @@ def outcome_of(encoder: Encoder) -> Outcome:
     if not encoder.censored:
         return plain
     return SURVIVAL if encoder.formula.response.kind == "surv" and not plain.discrete else BOUNDED
-
-
-def response_of(rows: Dataset) -> Response:
-    assert rows.response is not None
-    return rows.response
-
-
-def response_at(response: Response, positions: np.ndarray) -> Response:
-    fields = vars(response).items()
-    return Response(**{name: None if v is None else v[positions] for name, v in fields})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

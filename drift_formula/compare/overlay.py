@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
-from drift_formula.compare.baselines import Baseline, is_local
+from drift_formula.compare.baselines import Baseline
 from drift_formula.compare.conversion import Conversion
 from drift_formula.compare.fitted import Effects
 from drift_formula.compare.outcomes import ALPHA
 from drift_formula.data import Encoder
 from drift_formula.data.dataset import Dataset
+from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.views import TermView
 
 
@@ -37,15 +37,15 @@ class Overlay:
 
 
 def overlay(
-    results: Any, baselines: Sequence[Baseline], terms: str | Sequence[str] | None
+    fitted: FittedModel, baselines: Sequence[Baseline], terms: str | Sequence[str] | None
 ) -> Overlay:
-    sample = results._sample
+    sample = fitted.sample
     scale = next((baseline.scale for baseline in baselines if baseline.scale), None)
-    shared = {} if scale is None or is_local(sample) else results._views
+    shared = {} if scale is None or sample.encoder.model.local else fitted.views
     views = {
         label: view
         for label, view in shared.items()
-        if view.part == "location" and (view.mask is not None or view.kind == "lags")
+        if view.part == "location" and (view.mask is not None or view.stepwise)
     }
     labels = list(views) if terms is None else [terms] if isinstance(terms, str) else list(terms)
     if unknown := [label for label in labels if label not in views]:
@@ -55,28 +55,31 @@ def overlay(
         )
     if scale is None or not labels:
         return Overlay(sample.encoder)
-    conversion = None if scale.is_of(sample) else Conversion.of(results, scale)
+    conversion = None if scale.is_of(sample) else Conversion.of(fitted, scale)
     fits = {row.name: row.fit(sample).effects for row in baselines if row.scale is scale}
-    overlays = tuple(_term(results, views[label], conversion, fits) for label in labels)
+    overlays = tuple(_term(fitted, views[label], conversion, fits) for label in labels)
     return Overlay(sample.encoder, scale.name, conversion is not None, overlays)
 
 
 def _term(
-    results: Any, view: TermView, conversion: Conversion | None, fits: dict[str, Effects | None]
+    fitted: FittedModel,
+    view: TermView,
+    conversion: Conversion | None,
+    fits: dict[str, Effects | None],
 ) -> TermOverlay:
-    own = results.partial_effect(view.label)
-    if view.kind == "lags":
+    own = fitted.results.partial_effect(view.label)
+    if view.stepwise:
         grid, lags = own[["lag"]], len(own)
         rows = Dataset(
             own.index, np.arange(lags), np.ones(lags), {view.label: np.eye(lags)}, {}, None
         )
     else:
-        grid = view.grid(results._encoder)
-        rows = results._encoder.encode_term("location", view.label, grid)
+        grid = view.grid(fitted.encoder)
+        rows = fitted.encoder.encode_term("location", view.label, grid)
     if contrast := view.wants_reference(own):
-        own = results.partial_effect(view.label, reference=grid[:1])
+        own = fitted.results.partial_effect(view.label, reference=grid[:1])
     band = _band(own["effect"].to_numpy(), own["se"].to_numpy())
-    effects = {"drift": band if conversion is None else conversion.apply(results, view, band)}
+    effects = {"drift": band if conversion is None else conversion.apply(fitted, view, band)}
     for name, fit in fits.items():
         if fit is not None and any(block.label == view.label for block in fit.design.blocks):
             effects[name] = _band(*map(rows.spread, fit.of_term(view.label, rows, contrast)))

@@ -9,11 +9,10 @@ from statsmodels.genmod.families import Poisson
 
 from drift_formula.compare.counterparts import Counterpart, Design
 from drift_formula.compare.fitted import Effects, FittedBaseline
-from drift_formula.compare.outcomes import response_of
 from drift_formula.compare.penalised_glm import fit_penalised
 from drift_formula.compare.splines import thin_plate
 from drift_formula.data import Sample
-from drift_formula.data.dataset import Dataset, Factor
+from drift_formula.data.dataset import Dataset
 from drift_formula.exceptions import DataError
 from drift_formula.scoring.follow_up import FollowUp
 
@@ -121,8 +120,7 @@ def _cuts(rows: FollowUp) -> np.ndarray:
 def _strata(names: tuple[str, ...], rows: Dataset) -> np.ndarray:
     """One code for each combination of the factors' levels."""
     codes = np.zeros(len(rows), dtype=int)
-    for factor in (rows.variables[name] for name in names):
-        assert isinstance(factor, Factor)
+    for factor in map(rows.factor, names):
         codes = codes * len(factor.levels) + factor.codes
     return codes
 
@@ -130,9 +128,8 @@ def _strata(names: tuple[str, ...], rows: Dataset) -> np.ndarray:
 def fit_pam(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
     """Each stratum's log baseline hazard is a penalised spline in log time."""
     design, rows = Design.learn(sample, replace(counterpart, stratified=True)), sample.rows
-    terms = sample.encoder.formula.location.special
-    strata = tuple(name for term in terms if term.kind == "strata" for name in term.arguments)
-    times = FollowUp.of(response_of(rows), rows.weights)
+    strata = sample.encoder.formula.location.strata
+    times = FollowUp.of(rows.outcomes, rows.weights)
     cuts = _cuts(times)
     log_time = np.log((np.maximum(cuts[:-1], times.start) + cuts[1:]) / 2)
     spline = thin_plate(log_time, BASELINE_SIZE)

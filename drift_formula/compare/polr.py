@@ -7,7 +7,6 @@ from statsmodels.tools.numdiff import approx_fprime
 
 from drift_formula.compare.counterparts import Counterpart, Design
 from drift_formula.compare.fitted import Effects, FittedBaseline
-from drift_formula.compare.outcomes import response_of
 from drift_formula.data import Sample
 from drift_formula.data.dataset import Dataset
 from drift_formula.exceptions import ConvergenceWarning, warn
@@ -39,7 +38,7 @@ class _WeightedOrderedModel(OrderedModel):
 
 def fit_polr(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
     design, rows = Design.learn(sample, counterpart), sample.rows
-    y, matrix = response_of(rows).value.astype(int), design.matrix(rows)
+    y, matrix = rows.outcomes.value.astype(int), design.matrix(rows)
     width = matrix.shape[1]
     model = _WeightedOrderedModel(
         y, matrix if width else None, design.offset(rows), distr="logit", hasconst=False

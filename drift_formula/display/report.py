@@ -9,8 +9,8 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
+from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.plots import plot_diagnostics, plot_effects
-from drift_formula.plots.covariates import Results, has_rows
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1b1b1b; background: white;
@@ -38,14 +38,14 @@ _NO_ROWS = (
 )
 
 
-def write_report(results: Results, path: str | os.PathLike[str]) -> None:
+def write_report(fitted: FittedModel, path: str | os.PathLike[str]) -> None:
     """Write the page, with its figures inside it."""
-    formula = html.escape(results._encoder.formula.text)
-    sections = {"Summary": results.summary().as_html()}
-    if results._views:
-        sections["Effects"] = f"<p>{_EFFECTS}</p>{_image(plot_effects(results), 'Partial effects')}"
-    if has_rows(results):
-        image = _image(plot_diagnostics(results), "Plots of quantile residuals")
+    formula = html.escape(fitted.encoder.formula.text)
+    sections = {"Summary": fitted.results.summary().as_html()}
+    if fitted.views:
+        sections["Effects"] = f"<p>{_EFFECTS}</p>{_image(plot_effects(fitted), 'Partial effects')}"
+    if fitted.training is not None:
+        image = _image(plot_diagnostics(fitted), "Plots of quantile residuals")
         sections["Diagnostics"] = f"<p>{_DIAGNOSTICS}</p>{image}"
     else:
         sections["Diagnostics"] = f"<p>{_NO_ROWS}</p>"

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Encoder, Factor, Sample
-from drift_formula.formula.spec import TermSpec
+from drift_formula.formula.term_kinds import LINEAR, TermKind, kind_named
 from drift_formula.records import record
 
 CURVE_POINTS = 200
@@ -20,7 +20,6 @@ CURVE_POINTS = 200
 MASK_CELLS = 64
 _RUG_BINS = 2 * MASK_CELLS - 1
 _LARGEST_GRID = 300_000
-WITHOUT_VIEW = ("offset", "strata", "joint")
 _LOG = "log(2|10)?"
 
 
@@ -63,10 +62,10 @@ class ColumnView:
 class TermView:
     """A term's raw columns, continuous ones first.
 
-    ``label`` is the term's name in results, and ``kind`` is ``linear`` or the special term's.
+    ``label`` is the term's name in results, and ``kind`` names its row in the table of terms.
     ``mask`` has an axis per column and says which cells held a row. It is None where the columns
-    are too many to cross, and for ``deep``; then each is varied in turn with the others held at a
-    typical value.
+    are too many to cross or the view is no grid; a profile then varies each in turn, with the
+    others held at a typical value.
     """
 
     label: str
@@ -77,12 +76,25 @@ class TermView:
     mask: np.ndarray | None
 
     @property
+    def traits(self) -> TermKind:
+        return kind_named(self.kind)
+
+    @property
+    def stepwise(self) -> bool:
+        """Whether the effect is a coefficient for each lag, and no function of the columns."""
+        return self.traits.view == "steps"
+
+    @property
     def continuous(self) -> tuple[ColumnView, ...]:
         return tuple(column for column in self.columns if column.continuous)
 
     def wants_reference(self, effect: pd.DataFrame) -> bool:
         """Whether this is a centred effect of two values, which reads better as their contrast."""
-        two = len(self.columns) == 1 and len(effect) == 2 and self.kind not in ("re", "lags")
+        two = (
+            len(self.columns) == 1
+            and len(effect) == 2
+            and not (self.traits.random or self.stepwise)
+        )
         return two and bool((effect["lower"] < effect["upper"]).all())
 
     def masks(self) -> list[np.ndarray]:
@@ -140,16 +152,16 @@ def describe_terms(sample: Sample) -> dict[str, TermView]:
 
     views = {}
     for part, prefix in (("location", ""), ("scale", "scale:")):
-        terms = getattr(encoder.formula, part)
-        special = {spec.label: spec for spec in terms.special}
-        for label in terms.labels:
-            spec = special.get(label) or TermSpec(label, "linear", ())
-            if spec.kind in WITHOUT_VIEW:
+        terms = {spec.label: spec for spec in encoder.parts[part].terms}
+        for label in encoder.parts[part].labels:
+            spec = terms[label]
+            if spec.traits.view is None:
                 continue
             factors = {
                 expression.strip("`")
-                for expression in (*spec.arguments, spec.by)
-                if expression and isinstance(sample.rows.variables.get(expression), Factor)
+                for expression in spec.expressions
+                if spec.traits is not LINEAR
+                and isinstance(sample.rows.variables.get(expression), Factor)
             }
             described = [
                 binned(name, name in factors or _calls("C", name, label), _calls(_LOG, name, label))
@@ -157,7 +169,7 @@ def describe_terms(sample: Sample) -> dict[str, TermView]:
             ]
             described.sort(key=lambda pair: not pair[0].continuous)
             columns = tuple(column for column, _ in described)
-            mask = None if spec.kind in ("deep", "lags") else _occupied(described)
+            mask = _occupied(described) if spec.traits.view == "grid" else None
             views[prefix + label] = TermView(
                 prefix + label, part, spec.kind, columns, spec.by, mask
             )

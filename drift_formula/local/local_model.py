@@ -12,6 +12,7 @@ import pandas as pd
 from drift_formula.data import Encoder, Sample, as_frame, require_rows
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.device import resolve_device
+from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.local.intervals import LoairPrediction
 from drift_formula.local.local_design import check_formula
 from drift_formula.local.local_fit import LoairFit, fit_loair
@@ -245,7 +246,8 @@ class LoairResults:
         """
         from drift_formula.compare import compare
 
-        return compare(self, baselines, test, cv, n_jobs, progress, seed)
+        fitted = FittedModel(self, self._encoder, self._sample, self._options)
+        return compare(fitted, baselines, test, cv, n_jobs, progress, seed)
 
     def save(self, path: str | os.PathLike[str], data: bool = False) -> None:
         """Write one file for ``drift_formula.load``, with the training rows only if ``data``."""

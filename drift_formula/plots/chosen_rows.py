@@ -8,12 +8,10 @@ from matplotlib.ticker import MaxNLocator
 
 from drift_formula.data import as_frame
 from drift_formula.exceptions import DataError
+from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.views import ColumnView
 from drift_formula.plots.covariates import (
-    Results,
     covariates,
-    has_rows,
-    longest_lag,
     unknown,
     without_view,
 )
@@ -45,21 +43,21 @@ class Rows:
         return self.frame[self.title]
 
 
-def chosen_rows(results: Results, newdata: object) -> Rows:
+def chosen_rows(fitted: FittedModel, newdata: object) -> Rows:
     """The caller's rows, or else three training rows that span the predictions."""
-    if newdata is None and not results._views and not results._encoder.special:
+    if newdata is None and not fitted.views and not fitted.encoder.special:
         return Rows(pd.DataFrame(index=[0]), np.array([0]), [""])
-    frame = results._sample.frame if newdata is None else as_frame(newdata)
+    frame = fitted.sample.frame if newdata is None else as_frame(newdata)
     total, note = len(frame), ""
-    if lag := longest_lag(results):
+    if lag := fitted.encoder.longest_lag:
         last = lag + (3 if newdata is None else _MOST_ROWS)
-        frame = frame.iloc[results._encoder.time_order(frame)[-last:]]
+        frame = frame.iloc[fitted.encoder.time_order(frame)[-last:]]
         note = "the last rows, each one step ahead" if len(frame) < total else ""
     elif newdata is None:
-        kept = results._sample.rows.kept
+        kept = fitted.sample.rows.kept
         frame = frame.iloc[kept[:: 1 + len(kept) // _MOST_POINTS]]
-        law = results.distribution(frame)
-        by_mean = law.discrete and not results._encoder.censored  # most medians are then tied
+        law = fitted.results.distribution(frame)
+        by_mean = law.discrete and not fitted.encoder.censored  # most medians are then tied
         order = np.argsort(law.mean() if by_mean else law.median(), kind="stable")
         frame = frame.iloc[order[(np.array([0.1, 0.5, 0.9]) * len(order)).astype(int)]]
         names = [
@@ -71,31 +69,31 @@ def chosen_rows(results: Results, newdata: object) -> Rows:
     elif total > _MOST_ROWS:
         frame = frame.iloc[np.linspace(0, total - 1, _MOST_ROWS).astype(int)]
         note = f"{_MOST_ROWS} of {total:,} rows"
-    shown = results._encoder.encode(frame).kept
+    shown = fitted.encoder.encode(frame).kept
     if not len(shown):
         raise DataError("No row of newdata is complete, so there is no distribution to plot.")
-    return Rows(frame, shown, *_names(results, frame.iloc[shown]), note)
+    return Rows(frame, shown, *_names(fitted, frame.iloc[shown]), note)
 
 
-def _names(results: Results, frame: pd.DataFrame) -> tuple[list[str], str]:
+def _names(fitted: FittedModel, frame: pd.DataFrame) -> tuple[list[str], str]:
     """The rows' own labels if they are words, else the covariates in which they differ."""
-    read = {column.name for view in results._views.values() for column in view.columns}
-    formula = results._encoder.formula
+    read = {column.name for view in fitted.views.values() for column in view.columns}
+    formula = fitted.encoder.formula
     read |= {name.strip("`") for spec in formula.location.special for name in spec.arguments}
     varying = [name for name in frame.columns if name in read and frame[name].nunique() > 1]
-    if frame.index.dtype.kind in "iu" and 0 < len(varying) <= 3 and not longest_lag(results):
+    if frame.index.dtype.kind in "iu" and 0 < len(varying) <= 3 and not fitted.encoder.longest_lag:
         values = frame[varying].itertuples(index=False)
         return [", ".join(map(value_name, row)) for row in values], ", ".join(varying)
     title = frame.index.name or ("row" if frame.index.dtype.kind in "iu" else "")
     return [value_name(label) for label in frame.index], str(title)
 
 
-def rows_along(results: Results, newdata: object, along: str, steps: int) -> Rows:
+def rows_along(fitted: FittedModel, newdata: object, along: str, steps: int) -> Rows:
     """Copies of one row, with this column running over its training range or its levels."""
-    if longest_lag(results):
+    if fitted.encoder.longest_lag:
         raise ValueError("along= cannot make up the history that lags need. Pass newdata alone.")
-    encoder, columns = results._encoder, covariates(results)
-    if along not in columns and along in without_view(results):
+    encoder, columns = fitted.encoder, covariates(fitted)
+    if along not in columns and along in without_view(fitted):
         raise DataError(f"The range of {along!r} is known only to a model saved with data=True.")
     if along not in columns:
         raise unknown("covariate", along, columns)
@@ -105,14 +103,16 @@ def rows_along(results: Results, newdata: object, along: str, steps: int) -> Row
             f"With along=, newdata is one row of values to hold fixed, but it has {len(given)}."
         )
     column = columns.pop(along)
-    values = column.restore(encoder, _nodes(results, column, steps))
+    values = column.restore(encoder, _nodes(fitted, column, steps))
     held = {name: other.restore(encoder, other.typical()) for name, other in columns.items()}
-    read = [*columns, *without_view(results)]
+    read = [*columns, *without_view(fitted)]
     held |= {name: given[name] for name in read if name in given and name != along}
     copies = np.zeros(len(values), dtype=int)
     fixed = {name: one.iloc[copies].reset_index(drop=True) for name, one in held.items()}
     note = ", ".join(f"{name} = {value_name(one.iloc[0])}" for name, one in held.items())
-    alone = column.continuous and not columns and not encoder.censored and has_rows(results)
+    alone = (
+        column.continuous and not columns and not encoder.censored and fitted.training is not None
+    )
     return Rows(
         pd.DataFrame({along: values, **fixed}),
         np.arange(len(values)),
@@ -121,13 +121,13 @@ def rows_along(results: Results, newdata: object, along: str, steps: int) -> Row
         note and f"at {note}",
         column.continuous,
         column.logarithmic,
-        _observed(results, column) if alone else None,
+        _observed(fitted, column) if alone else None,
     )
 
 
-def _nodes(results: Results, column: ColumnView, steps: int) -> np.ndarray:
+def _nodes(fitted: FittedModel, column: ColumnView, steps: int) -> np.ndarray:
     """Where each value gets a name of its own, round numbers read best."""
-    plain = results._encoder.column_kind(column.name) == "number" and not column.logarithmic
+    plain = fitted.encoder.column_kind(column.name) == "number" and not column.logarithmic
     if not (column.continuous and plain and steps < _MOST_ROWS):
         return column.nodes(steps)
     low, high = column.values
@@ -136,8 +136,8 @@ def _nodes(results: Results, column: ColumnView, steps: int) -> np.ndarray:
     return ticks[(low - slack <= ticks) & (ticks <= high + slack)]
 
 
-def _observed(results: Results, column: ColumnView) -> pd.Series:
-    rows, encoder = results._sample.rows, results._encoder
+def _observed(fitted: FittedModel, column: ColumnView) -> pd.Series:
+    rows, encoder = fitted.sample.rows, fitted.encoder
     some = np.random.default_rng(0).permutation(len(rows))[:_MOST_POINTS]
-    x = encoder.column_values(results._sample.frame.iloc[rows.kept[some]], column.name)
-    return pd.Series(rows.response.value[some], index=column.restore(encoder, x))
+    x = encoder.column_values(fitted.sample.frame.iloc[rows.kept[some]], column.name)
+    return pd.Series(rows.outcomes.value[some], index=encoder.restore(column.name, x))

@@ -16,14 +16,13 @@ from scipy import special
 
 from drift_formula.data import Factor, as_frame
 from drift_formula.exceptions import DataError
+from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.views import ColumnView
 from drift_formula.plots import marks, style
 from drift_formula.plots.covariates import (
-    Results,
     Terms,
     chosen_views,
     covariates,
-    longest_lag,
 )
 
 _MOST_ROWS = 200_000
@@ -34,23 +33,23 @@ _Z = special.ndtri(0.975)
 
 
 def plot_diagnostics(
-    results: Results,
+    fitted: FittedModel,
     newdata: object = None,
     terms: Terms = None,
     ax: style.AxesLike = None,
     seed: int = 0,
 ) -> Figure:
     """A worm plot, a PIT histogram, and the residuals against each covariate of the terms."""
-    frame = results._sample.frame if newdata is None else as_frame(newdata)
-    rows = results._encoder.encode(frame, response=True)
+    frame = fitted.sample.frame if newdata is None else as_frame(newdata)
+    rows = fitted.encoder.encode(frame, response=True)
     chosen = rows.kept[_by_weight(rows.weights, np.random.default_rng(seed))]
-    lag = longest_lag(results)
+    lag = fitted.encoder.longest_lag
     if lag:
-        series = results.residuals("quantile", frame, seed=seed).to_numpy()
+        series = fitted.results.residuals("quantile", frame, seed=seed).to_numpy()
         residuals = series[chosen]
     else:
         # The copies of a weighted row are randomised separately, as the people in it would be.
-        residuals = results.residuals("quantile", frame.iloc[chosen], seed=seed).to_numpy()
+        residuals = fitted.results.residuals("quantile", frame.iloc[chosen], seed=seed).to_numpy()
     # A row the model calls impossible must stay in sight, at the edge of the plot.
     residuals = np.clip(residuals, -40, 40)
     note = f"a sample of {len(chosen):,}" if rows.weights.sum() > _MOST_ROWS else f"{len(chosen):,}"
@@ -60,15 +59,15 @@ def plot_diagnostics(
     ]
     if lag:
         panels.append(
-            style.Panel(partial(_autocorrelation, series[results._encoder.time_order(frame)], lag))
+            style.Panel(partial(_autocorrelation, series[fitted.encoder.time_order(frame)], lag))
         )
-    columns = covariates(results)
+    columns = covariates(fitted)
     if terms is not None:
-        asked = (c.name for view in chosen_views(results, terms) for c in view.columns)
+        asked = (c.name for view in chosen_views(fitted, terms) for c in view.columns)
         columns = {name: columns[name] for name in asked if name in columns}
     shown = list(columns.values())[: _MOST_COVARIATES if terms is None else None]
     picked = frame.iloc[chosen]
-    panels += [_against(results, column, picked, residuals) for column in shown]
+    panels += [_against(fitted, column, picked, residuals) for column in shown]
     figure = style.draw(panels, ax)
     if len(shown) < len(columns) and ax is None:
         title = f"The first {len(shown)} of {len(columns)} covariates. Choose others with terms=."
@@ -131,13 +130,13 @@ def _autocorrelation(series: np.ndarray, lag: int, ax: Axes) -> None:
 
 
 def _against(
-    results: Results, column: ColumnView, frame: pd.DataFrame, residuals: np.ndarray
+    fitted: FittedModel, column: ColumnView, frame: pd.DataFrame, residuals: np.ndarray
 ) -> style.Panel:
-    values = results._encoder.column_values(frame, column.name)
+    values = fitted.encoder.column_values(frame, column.name)
     x = values.codes if isinstance(values, Factor) else values
     present = x >= 0 if isinstance(values, Factor) else np.isfinite(x)
     x, residuals = x[present], residuals[present]
-    restore = partial(column.restore, results._encoder)
+    restore = partial(column.restore, fitted.encoder)
     if column.continuous:
         return style.Panel(partial(_scatter, column, restore, x, residuals))
     levels, codes, counts = np.unique(x, return_inverse=True, return_counts=True)

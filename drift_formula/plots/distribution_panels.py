@@ -9,10 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.views import CURVE_POINTS
 from drift_formula.plots import marks, style
 from drift_formula.plots.chosen_rows import Rows, chosen_rows, rows_along
-from drift_formula.plots.covariates import Results, has_rows, unknown
+from drift_formula.plots.covariates import unknown
 
 _LIMITS = ["estimate", "lower", "upper"]
 _CURVES = {
@@ -40,7 +41,7 @@ _MOST_BANDS = 5
 
 
 def plot_distribution(
-    results: Results,
+    fitted: FittedModel,
     newdata: object = None,
     which: str | None = None,
     along: str | None = None,
@@ -49,7 +50,7 @@ def plot_distribution(
     ax: style.AxesLike = None,
 ) -> Figure:
     """Draw ``which`` for each row of ``newdata``, or for one row as the column ``along`` varies."""
-    encoder = results._encoder
+    encoder = fitted.encoder
     offered = _OFFERED[encoder.model.outcome]
     if which is None and along is not None:
         which = offered[-1]
@@ -61,42 +62,42 @@ def plot_distribution(
         raise ValueError(f'which="{which}" needs a covariate: pass along="column".')
     classes = bool(encoder.response_levels)
     if along is None:
-        rows = chosen_rows(results, newdata)
+        rows = chosen_rows(fitted, newdata)
     else:
         steps = 6 if which == "probabilities" and not classes else _STEPS.get(which, 6)
-        rows = rows_along(results, newdata, along, steps)
+        rows = rows_along(fitted, newdata, along, steps)
 
     def draw(panel: Axes) -> None:
         if which == "centiles":
-            _centiles(panel, results, rows, _CENTILES if at is None else at, alpha)
+            _centiles(panel, fitted, rows, _CENTILES if at is None else at, alpha)
         elif classes:
-            _classes(panel, results, rows, alpha)
+            _classes(panel, fitted, rows, alpha)
         elif which == "ridgeline":
-            _ridgeline(panel, results, rows, _response_grid(results, rows, at))
+            _ridgeline(panel, fitted, rows, _response_grid(fitted, rows, at))
         else:
-            _curves(panel, results, rows, which, _response_grid(results, rows, at), alpha)
+            _curves(panel, fitted, rows, which, _response_grid(fitted, rows, at), alpha)
         panel.set_title(style.wrapped(rows.note, 70), fontsize="small")
 
     tall = which in ("centiles", "ridgeline") and len(rows.names) > 18 and not rows.continuous
     return style.draw([style.Panel(draw)], ax, size=(6.0, 7.0 if tall else 4.0))
 
 
-def _response_name(results: Results) -> str:
-    response = results._encoder.formula.response
+def _response_name(fitted: FittedModel) -> str:
+    response = fitted.encoder.formula.response
     return response.arguments[-2].strip("`") if response.kind == "surv" else response.label
 
 
-def _response_grid(results: Results, rows: Rows, at: Sequence[object] | None) -> np.ndarray:
+def _response_grid(fitted: FittedModel, rows: Rows, at: Sequence[object] | None) -> np.ndarray:
     """Where nearly all the probability lies, but not past the end of follow-up."""
-    encoder = results._encoder
+    encoder = fitted.encoder
     if at is not None:
         return encoder.response_values(at)
-    ends = results.distribution(rows.frame).ppf(np.array([[0.002], [0.998]]))
+    ends = fitted.results.distribution(rows.frame).ppf(np.array([[0.002], [0.998]]))
     low, high = np.nanmin(ends), np.nanmax(ends)
     if encoder.model.outcome == "count":
         return np.unique(np.rint(np.linspace(low, high, _POINTS)))
-    if encoder.censored and has_rows(results):
-        response = results._sample.rows.response
+    if encoder.censored and fitted.training is not None:
+        response = fitted.sample.rows.outcomes
         bounds = np.concatenate([response.lower, response.upper])
         last = bounds[np.isfinite(bounds)].max()
         low, high = (low, min(high, last)) if low < last else (low, high)
@@ -105,9 +106,11 @@ def _response_grid(results: Results, rows: Rows, at: Sequence[object] | None) ->
     return np.linspace(low, high, _POINTS)
 
 
-def _predictions(results: Results, rows: Rows, which: str, at: object, alpha: float) -> np.ndarray:
+def _predictions(
+    fitted: FittedModel, rows: Rows, which: str, at: object, alpha: float
+) -> np.ndarray:
     """An array of rows by points by (estimate, lower, upper)."""
-    long = results.get_prediction(rows.frame, which, at).summary_frame(alpha)
+    long = fitted.results.get_prediction(rows.frame, which, at).summary_frame(alpha)
     return long[_LIMITS].to_numpy(dtype=float).reshape(len(rows.frame), -1, 3)[rows.shown]
 
 
@@ -139,14 +142,14 @@ def _dots(ax: Axes, x: np.ndarray, values: np.ndarray, rows: Rows) -> None:
 
 
 def _curves(
-    ax: Axes, results: Results, rows: Rows, which: str, y: np.ndarray, alpha: float
+    ax: Axes, fitted: FittedModel, rows: Rows, which: str, y: np.ndarray, alpha: float
 ) -> None:
     asked = {"log_cumhazard": "cumhazard", "probabilities": "density"}.get(which, which)
-    values = _predictions(results, rows, asked, y, alpha)
+    values = _predictions(fitted, rows, asked, y, alpha)
     if which == "log_cumhazard":
         # Below this no sample has events to speak of, and the axis would show only the tail.
         values = np.log(np.where(values[..., :1] > 1e-4, np.maximum(values, 1e-300), np.nan))
-    if results._encoder.model.outcome == "count":
+    if fitted.encoder.model.outcome == "count":
         _dots(ax, y, values, rows)
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     else:
@@ -157,12 +160,12 @@ def _curves(
     elif which != "log_cumhazard":
         # A band that flares where there is no data must not flatten the curves.
         ax.set_ylim(0, min(ax.get_ylim()[1], 1.6 * np.nanmax(values[..., 0])))
-    style.label(ax, _response_name(results), _CURVES.get(which, "probability"))
+    style.label(ax, _response_name(fitted), _CURVES.get(which, "probability"))
 
 
-def _classes(ax: Axes, results: Results, rows: Rows, alpha: float) -> None:
-    levels, response = results._encoder.response_levels, _response_name(results)
-    values = _predictions(results, rows, "probabilities", None, alpha)
+def _classes(ax: Axes, fitted: FittedModel, rows: Rows, alpha: float) -> None:
+    levels, response = fitted.encoder.response_levels, _response_name(fitted)
+    values = _predictions(fitted, rows, "probabilities", None, alpha)
     if rows.continuous:
         x, colours = marks.positions(rows.values), style.colours(len(levels), ordered=True)
         lines = [
@@ -178,9 +181,9 @@ def _classes(ax: Axes, results: Results, rows: Rows, alpha: float) -> None:
     ax.set_ylim(0, min(ax.get_ylim()[1], 1.02))
 
 
-def _centiles(ax: Axes, results: Results, rows: Rows, at: Sequence, alpha: float) -> None:
+def _centiles(ax: Axes, fitted: FittedModel, rows: Rows, at: Sequence, alpha: float) -> None:
     levels = np.sort(np.atleast_1d(at).astype(float))
-    values = _predictions(results, rows, "quantile", levels, alpha).swapaxes(0, 1)
+    values = _predictions(fitted, rows, "quantile", levels, alpha).swapaxes(0, 1)
     names = [f"{100 * level:g}%" for level in levels]
     colours = style.colours(len(levels), ordered=True)
     if not rows.continuous:
@@ -190,7 +193,7 @@ def _centiles(ax: Axes, results: Results, rows: Rows, at: Sequence, alpha: float
             dots += ax.plot(limits[:, 0], y, "o", color=colour, markersize=4)
         marks.name_rows(ax, rows.names)
         style.legend(ax, dots, names, "centile", beside=True)
-        style.label(ax, _response_name(results), rows.title)
+        style.label(ax, _response_name(fitted), rows.title)
         return
     x = marks.positions(rows.values)
     if rows.observed is not None:
@@ -201,15 +204,13 @@ def _centiles(ax: Axes, results: Results, rows: Rows, at: Sequence, alpha: float
         marks.curve(ax, x, pd.DataFrame(limits), colour, band=rank in banded)
         for rank, (limits, colour) in enumerate(zip(values, colours, strict=True))
     ]
-    ax.locator_params(axis="y", integer=results._encoder.model.outcome == "count")
+    ax.locator_params(axis="y", integer=fitted.encoder.model.outcome == "count")
     style.legend(ax, lines[::-1], names[::-1], "centile", beside=True)
-    style.label(
-        ax, marks.mark_axis(ax, "x", rows.values, rows.logarithmic), _response_name(results)
-    )
+    style.label(ax, marks.mark_axis(ax, "x", rows.values, rows.logarithmic), _response_name(fitted))
 
 
-def _ridgeline(ax: Axes, results: Results, rows: Rows, y: np.ndarray) -> None:
-    densities = results.predict(rows.frame, "density", y).to_numpy()
+def _ridgeline(ax: Axes, fitted: FittedModel, rows: Rows, y: np.ndarray) -> None:
+    densities = fitted.results.predict(rows.frame, "density", y).to_numpy()
     # One factor for all, so that heights can be compared.
     heights = 2.2 * densities / np.nanquantile(densities.max(axis=1), 0.75)
     colours = style.colours(len(heights), ordered=True)
@@ -220,4 +221,4 @@ def _ridgeline(ax: Axes, results: Results, rows: Rows, y: np.ndarray) -> None:
     ticks = range(0, len(heights), 2 if rows.continuous else 1 + len(heights) // marks.MOST_NAMES)
     ax.set_yticks(ticks, [style.plain(rows.names[row]) for row in ticks])
     ax.margins(x=0, y=0.01)
-    style.label(ax, _response_name(results), rows.title)
+    style.label(ax, _response_name(fitted), rows.title)

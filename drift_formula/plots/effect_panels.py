@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from drift_formula.data import Encoder
+from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.views import (
     CURVE_POINTS,
     MASK_CELLS,
@@ -19,7 +20,7 @@ from drift_formula.inference.views import (
     within_rows,
 )
 from drift_formula.plots import maps, marks, style
-from drift_formula.plots.covariates import Results, Terms, chosen_views
+from drift_formula.plots.covariates import Terms, chosen_views
 
 _LIMITS = ["effect", "lower", "upper"]
 _MOST_BANDS = 5
@@ -39,7 +40,7 @@ class _Term:
 
 
 def plot_effects(
-    results: Results,
+    fitted: FittedModel,
     terms: Terms = None,
     ax: style.AxesLike = None,
     alpha: float = 0.05,
@@ -47,9 +48,11 @@ def plot_effects(
 ) -> Figure:
     """Draw each term over its training range, with limits at level ``1 - alpha``."""
     panels: list[style.Panel] = []
-    for view in chosen_views(results, terms):
-        effect = partial(results.partial_effect, view.label, alpha=alpha, simultaneous=simultaneous)
-        panels += _panels(_Term(view, results._encoder, effect, results._effect_scale(view.part)))
+    for view in chosen_views(fitted, terms):
+        effect = partial(
+            fitted.results.partial_effect, view.label, alpha=alpha, simultaneous=simultaneous
+        )
+        panels += _panels(_Term(view, fitted.encoder, effect, fitted.scales[view.part]))
     if not panels:
         raise ValueError("There is no term to plot. plot_distribution() shows the fit itself.")
     return style.draw(panels, ax)
@@ -57,7 +60,7 @@ def plot_effects(
 
 def _panels(term: _Term) -> Iterator[style.Panel]:
     view = term.view
-    if view.kind == "lags":
+    if view.stepwise:
         yield style.Panel(partial(_lags, term, term.effect()))
     elif view.mask is None:
         for column in view.columns:
@@ -86,7 +89,7 @@ def _levels(term: _Term, title: str, names: list[str], values: pd.DataFrame) -> 
             marks.ranked(ax, values)
             style.label(ax, f"{len(names):,} levels, ranked by effect", term.scale, title)
         else:
-            order = values.sort_values("effect").index if term.view.kind == "re" else values.index
+            order = values.sort_values("effect").index if term.view.traits.random else values.index
             marks.intervals(ax, [names[row] for row in order], values.loc[order])
             style.label(ax, term.scale, "", title)
 

@@ -2,8 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import pandas as pd
+
+from drift_formula.data import Sample
+from drift_formula.inference.state import State
+from drift_formula.records import record
 from drift_formula.results.estimates import Estimates
 from drift_formula.results.predictions import Predictions
 from drift_formula.storage import write
@@ -51,7 +57,7 @@ class DriftResults(Estimates, Predictions):
         """A panel for each term, or for those in ``terms``, as `partial_effect` gives it."""
         from drift_formula import plots
 
-        return plots.plot_effects(self, terms, ax, alpha, simultaneous)
+        return plots.plot_effects(self._fitted, terms, ax, alpha, simultaneous)
 
     def plot_distribution(
         self,
@@ -80,7 +86,7 @@ class DriftResults(Estimates, Predictions):
         """
         from drift_formula import plots
 
-        return plots.plot_distribution(self, newdata, which, along, at, alpha, ax)
+        return plots.plot_distribution(self._fitted, newdata, which, along, at, alpha, ax)
 
     def plot_diagnostics(
         self, newdata: Any = None, terms: Terms = None, ax: Any = None, *, seed: int = 0
@@ -88,7 +94,7 @@ class DriftResults(Estimates, Predictions):
         """A worm plot, a PIT histogram, and quantile residuals against each covariate."""
         from drift_formula import plots
 
-        return plots.plot_diagnostics(self, newdata, terms, ax, seed)
+        return plots.plot_diagnostics(self._fitted, newdata, terms, ax, seed)
 
     def plot_history(self, ax: Any = None) -> "Figure":
         """The losses in `history`, with the epoch whose weights were kept."""
@@ -100,7 +106,7 @@ class DriftResults(Estimates, Predictions):
         """Write one self-contained HTML page with the summary, effects and diagnostics."""
         from drift_formula.display.report import write_report
 
-        write_report(self, path)
+        write_report(self._fitted, path)
 
     def compare(
         self,
@@ -131,8 +137,26 @@ class DriftResults(Estimates, Predictions):
         """
         from drift_formula.compare import compare
 
-        return compare(self, baselines, test, cv, n_jobs, progress, seed, uncertainty, at)
+        return compare(self._fitted, baselines, test, cv, n_jobs, progress, seed, uncertainty, at)
 
     def save(self, path: str | os.PathLike[str], data: bool = False) -> None:
         """Write one file for `load`. It holds the training rows only if ``data`` is True."""
-        write(path, self.model._saved(self._state, self.llf, data))
+        frame = self._sample.read_columns(self._state.options["groups"]) if data else None
+        write(path, Saved(self._state, self.llf, frame))
+
+
+@record("drift_results")
+@dataclass(frozen=True)
+class Saved:
+    """What a model file holds."""
+
+    state: State
+    llf: float
+    frame: pd.DataFrame | None
+
+    def restore(self) -> DriftResults:
+        from drift_formula.model import DriftModel
+
+        encoder = self.state.encoder
+        sample = None if self.frame is None else Sample.restored(self.frame, encoder)
+        return DriftResults(DriftModel(sample or encoder), self.state, sample, self.llf)

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from drift_formula.data import Dataset, Encoder, Sample
+from drift_formula.data import Dataset, Encoder, Sample, require_rows
 from drift_formula.fitting.fit import Fit
 from drift_formula.inference.coefficients import effect_scale
+from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.state import State
 from drift_formula.inference.views import TermView
 
@@ -14,10 +15,13 @@ class Fitted:
 
     model: Any
     _state: State
+    _training: Sample | None
     _llf: float | None
 
-    def __init__(self, model: Any, state: State, llf: float | None = None) -> None:
-        vars(self).update(model=model, _state=state, _llf=llf)
+    def __init__(
+        self, model: Any, state: State, training: Sample | None = None, llf: float | None = None
+    ) -> None:
+        vars(self).update(model=model, _state=state, _training=training, _llf=llf)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("Results cannot be changed. Fit the model again.")
@@ -32,18 +36,17 @@ class Fitted:
 
     @property
     def _sample(self) -> Sample:
-        return self.model._sample
+        return require_rows(self._training)
 
     @property
     def _views(self) -> dict[str, TermView]:
         return self._state.views
 
     @property
-    def _options(self) -> dict[str, Any]:
-        return dict(self._state.options)
-
-    def _effect_scale(self, part: str) -> str:
-        return effect_scale(self._fit, self._encoder, part)
+    def _fitted(self) -> FittedModel:
+        encoder, options = self._encoder, dict(self._state.options)
+        scales = {part: effect_scale(self._fit, encoder, part) for part in encoder.parts}
+        return FittedModel(self, encoder, self._training, options, self._views, scales)
 
     def _rows(self, newdata: Any, response: bool = False) -> Dataset:
         return self._sample.rows if newdata is None else self._encoder.encode(newdata, response)

@@ -161,5 +161,5 @@ class Predictions(Fitted):
         Forecast
             With ``paths``, ``quantiles()`` and ``plot()``.
         """
-        known = self._fit, self._encoder, self.model._training
+        known = self._fit, self._encoder, self._training
         return Forecast(*simulate(*known, steps, newdata, paths, seed, uncertainty))

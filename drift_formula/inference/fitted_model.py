@@ -1,0 +1,27 @@
+"""What results hand to the plots, the report and the comparison."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from drift_formula.data import Encoder, Sample, require_rows
+from drift_formula.inference.views import TermView
+
+
+@dataclass(frozen=True)
+class FittedModel:
+    """``results``, of which only public methods are called, and what those do not tell.
+
+    ``training`` is None for a model that was saved without its rows. ``options`` are the arguments
+    of its ``fit``, and ``scales`` says in words what each part's effects are measured in.
+    """
+
+    results: Any
+    encoder: Encoder
+    training: Sample | None
+    options: dict[str, Any]
+    views: dict[str, TermView] = field(default_factory=dict)
+    scales: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def sample(self) -> Sample:
+        return require_rows(self.training)
