@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Any
 
 import numpy as np
+from scipy.special import logit
 
 from drift_formula.compare.fitted import FittedBaseline
 from drift_formula.compare.outcomes import (
@@ -13,6 +14,7 @@ from drift_formula.compare.outcomes import (
     CONTINUOUS,
     COUNT,
     ORDINAL,
+    SUCCESSES,
     SURVIVAL,
     Outcome,
     outcome_of,
@@ -26,7 +28,7 @@ from drift_formula.formula.spelling import suggest
 class Scale:
     """The ``quantity`` that a baseline's terms add up to, and the ``name`` of an effect on it.
 
-    ``link`` reads that quantity off any distribution, given a typical value of the response.
+    ``link`` reads that quantity off any results' training rows, given a typical response.
     """
 
     quantity: str
@@ -38,21 +40,24 @@ class Scale:
         return sample.encoder.model.additive_in == self.quantity
 
 
-def _mean(distribution: Any, middle: float) -> np.ndarray:
-    return distribution.mean()
+def _mean(results: Any, middle: float) -> np.ndarray:
+    return results.distribution().mean()
 
 
-def _log_mean(distribution: Any, middle: float) -> np.ndarray:
-    return np.log(distribution.mean())
+def _log_mean(results: Any, middle: float) -> np.ndarray:
+    return np.log(_mean(results, middle))
 
 
-def _log_odds(distribution: Any, middle: float) -> np.ndarray:
+def _log_odds(results: Any, middle: float) -> np.ndarray:
+    distribution = results.distribution()
+    if distribution.levels is None:
+        return logit(results.predict().to_numpy())  # of a success in one trial
     cut = distribution.levels[max(int(middle) - 1, 0)]
     return distribution.logsf(cut) - distribution.logcdf(cut)
 
 
-def _log_cumulative_hazard(distribution: Any, middle: float) -> np.ndarray:
-    return np.log(-distribution.logsf(middle))
+def _log_cumulative_hazard(results: Any, middle: float) -> np.ndarray:
+    return np.log(-results.distribution().logsf(middle))
 
 
 MEAN = Scale("mean", "effect on the mean", _mean)
@@ -63,7 +68,10 @@ LOG_HAZARD = Scale("log hazard", "log hazard ratio", _log_cumulative_hazard)
 
 @dataclass(frozen=True)
 class Baseline:
-    """``fitter`` is a module of this package and a function in it, imported on first use."""
+    """``fitter`` is a module of this package and a function in it, imported on first use.
+
+    A row that names a ``family`` is for its models alone, in place of an earlier row of that name.
+    """
 
     name: str
     outcome: Outcome
@@ -71,6 +79,7 @@ class Baseline:
     scale: Scale | None
     penalised: bool = False
     default: bool = True
+    family: str = ""
 
     def fit(self, sample: Sample, uncertainty: bool = False) -> FittedBaseline:
         from drift_formula.compare.counterparts import Counterpart
@@ -97,6 +106,10 @@ BASELINES = (
     Baseline("gam", CONTINUOUS, ("gam", "fit_gaussian"), MEAN, penalised=True),
     Baseline("gam", BINARY, ("gam", "fit_binomial"), LOG_ODDS, penalised=True),
     Baseline("gam", COUNT, ("gam", "fit_poisson"), LOG_MEAN, penalised=True),
+    Baseline(
+        "gam", COUNT, ("gam", "fit_negative_binomial"), LOG_MEAN, True, family="negative_binomial"
+    ),
+    Baseline("gam", SUCCESSES, ("gam", "fit_binomial"), LOG_ODDS, penalised=True),
     Baseline("polr", ORDINAL, ("polr", "fit_polr"), LOG_ODDS),
     Baseline("polr", BINARY, ("polr", "fit_polr"), LOG_ODDS, default=False),
     Baseline("pam", SURVIVAL, ("pam", "fit_pam"), LOG_HAZARD, penalised=True),
@@ -106,8 +119,8 @@ BASELINES = (
 
 def choose(names: Sequence[str], sample: Sample) -> tuple[tuple[Baseline, ...], Outcome]:
     """The named baselines, or else the usual ones, and the kind of response to score them on."""
-    outcome = outcome_of(sample.encoder)
-    suitable = {row.name: row for row in BASELINES if row.outcome == outcome}
+    outcome, families = outcome_of(sample.encoder), ("", sample.encoder.model.family)
+    suitable = {r.name: r for r in BASELINES if r.outcome == outcome and r.family in families}
     usual = [name for name, row in suitable.items() if row.default or sample.encoder.model.local]
     if outcome in (CONTINUOUS, SURVIVAL):
         # A positive number can be read as a time that is never censored.

@@ -36,7 +36,7 @@ class Conversion:
         kept, weights = rows.kept[some], rows.weights[some]
         middle = float(FollowUp.of(rows.outcomes, rows.weights).quantiles(0.5))
         with np.errstate(divide="ignore"):
-            target = scale.link(fitted.results.distribution(), middle)[kept]
+            target = scale.link(fitted.results, middle)[kept]
         location = fitted.results.predict(which="location").to_numpy()[kept]
         knots = np.unique(np.quantile(location, np.linspace(0, 1, KNOTS + 2), method="lower"))[1:-1]
         held = [column[some] for column in _held_fixed(fitted)]
@@ -58,9 +58,8 @@ class Conversion:
         """
         own = np.zeros(len(self.frame))
         if not view.stepwise:
-            own = (
-                fitted.results.partial_effect(view.label, self.frame)["effect"].fillna(0).to_numpy()
-            )
+            effects = fitted.results.partial_effect(view.label, self.frame)
+            own = effects["effect"].fillna(0).to_numpy()
         values = np.concatenate([band.to_numpy().ravel(), own, [0.0]])
         shifts = np.unique(np.nanquantile(values, np.linspace(0, 1, POINTS)))
         rest, shares = self.location - own, self.weights / self.weights.sum()
@@ -89,7 +88,7 @@ def _held_fixed(fitted: FittedModel) -> list[np.ndarray]:
         {column.name for view in views if view.part == part for column in view.columns}
         for part in ("location", "scale")
     )
-    if location.isdisjoint(scale):
+    if fitted.encoder.formula.scale.labels and location.isdisjoint(scale):
         columns.append(np.log(fitted.results.predict(which="scale").to_numpy()[rows.kept]))
     for stratum in map(rows.factor, fitted.encoder.formula.location.strata):
         columns += [stratum.codes == level for level in range(len(stratum.levels))]

@@ -1,21 +1,25 @@
 """The generalised additive baselines, and least squares as the one with no smooth terms."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy import stats
+from scipy import optimize, stats
 from scipy.special import expit
 from statsmodels.genmod import families
 from statsmodels.genmod.generalized_linear_model import GLM
 
 from drift_formula.compare.counterparts import Counterpart, Design
 from drift_formula.compare.fitted import Effects, FittedBaseline, variances, with_intercept
-from drift_formula.compare.penalised_glm import fit_penalised
+from drift_formula.compare.penalised_glm import MOST_STEPS, PenalisedFit, fit_penalised
 from drift_formula.data import Sample
 from drift_formula.data.dataset import Dataset
+from drift_formula.exceptions import ConvergenceWarning, warn
 from drift_formula.scoring.categorical import Categorical
+
+# Below this range statsmodels' log-likelihood loses its digits, and above it all counts are 0.
+ALPHA_RANGE = (1e-7, 1e5)
 
 
 @dataclass(frozen=True)
@@ -61,35 +65,76 @@ def fit_gaussian(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
 
 
 def fit_binomial(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
-    def classes(predictor: np.ndarray) -> Categorical:
-        return Categorical(expit(np.column_stack([-predictor, predictor])))
+    def outcomes(predictor: np.ndarray, new: Dataset) -> Any:
+        if sample.rows.trials is None:
+            return Categorical(expit(np.column_stack([-predictor, predictor])))
+        return stats.binom(new.trials, expit(predictor))
 
-    return _fit_discrete(families.Binomial(), classes, sample, counterpart, ())
+    design = Design.learn(sample, counterpart)
+    return _baseline(_fit_discrete(families.Binomial(), design, sample.rows), design, outcomes)
 
 
 def fit_poisson(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
-    def counts(predictor: np.ndarray) -> Any:
-        return stats.poisson(np.exp(predictor))
+    design = Design.learn(sample, counterpart)
+    fit = _fit_discrete(families.Poisson(), design, sample.rows)
+    omits = ("overdispersion",) * sample.encoder.model.transforms
+    return _baseline(fit, design, lambda predictor, _: stats.poisson(np.exp(predictor)), omits)
 
-    return _fit_discrete(families.Poisson(), counts, sample, counterpart, ("overdispersion",))
+
+def fit_negative_binomial(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
+    """The variance is ``mean + alpha * mean**2``. Fits alternate with updates of alpha."""
+    design, rows, alpha = Design.learn(sample, counterpart), sample.rows, 1.0
+    for _ in range(MOST_STEPS):
+        fit = _fit_discrete(families.NegativeBinomial(alpha=alpha), design, rows)
+        last, alpha = alpha, _dispersion(fit, design, rows, alpha)
+        # Judged by the variance of the largest count, as log alpha may be heading for -inf.
+        if abs(alpha - last) < 1e-3 * (alpha + 1 / rows.outcomes.value.max()):
+            break
+    else:
+        warn("The baseline's dispersion had not settled.", ConvergenceWarning)
+
+    def counts(predictor: np.ndarray, new: Dataset) -> Any:
+        return stats.nbinom(1 / alpha, expit(-predictor - np.log(alpha)))
+
+    return _baseline(fit, design, counts)
 
 
-def _fit_discrete(
-    family: families.Family,
-    distribution: Callable[[np.ndarray], Any],
-    sample: Sample,
-    counterpart: Counterpart,
-    omits: tuple[str, ...],
-) -> FittedBaseline:
-    design, rows = Design.learn(sample, counterpart), sample.rows
+def _dispersion(fit: PenalisedFit, design: Design, rows: Dataset, alpha: float) -> float:
+    """The REML estimate given the means: the log-likelihood less half of ``log det(X'WX + S)``.
+
+    Near the current ``alpha`` that determinant changes as ``sum(leverage * log(W))`` does.
+    """
+    matrix = with_intercept(design.matrix(rows))
+    mean = np.exp(matrix @ fit.params + design.offset(rows))
+    leverage = rows.weights * mean / (1 + alpha * mean) * variances(matrix, fit.covariance)
+
+    def loss(log_alpha: float) -> float:
+        family = families.NegativeBinomial(alpha=np.exp(log_alpha))
+        likelihood = family.loglike(rows.outcomes.value, mean, freq_weights=rows.weights)
+        return -likelihood - leverage @ np.log1p(family.alpha * mean) / 2
+
+    return float(np.exp(optimize.minimize_scalar(loss, bounds=np.log(ALPHA_RANGE)).x))
+
+
+def _fit_discrete(family: families.Family, design: Design, rows: Dataset) -> PenalisedFit:
     y, offset = rows.outcomes.value, design.offset(rows)
+    if rows.trials is not None:
+        y, rows = y / rows.trials, replace(rows, weights=rows.weights * rows.trials)
     penalties = with_intercept(design.penalties, 0.0)
     start = np.zeros(penalties.shape[1])
     start[0] = family.link(np.average(y, weights=rows.weights)) - offset.mean()
-    fit = fit_penalised(_likelihood(family, y, design, rows, offset), penalties, start)
+    return fit_penalised(_likelihood(family, y, design, rows, offset), penalties, start)
+
+
+def _baseline(
+    fit: PenalisedFit,
+    design: Design,
+    distribution: Callable[[np.ndarray, Dataset], Any],
+    omits: tuple[str, ...] = (),
+) -> FittedBaseline:
     effects = Effects(design, fit.params[1:], fit.covariance[1:, 1:])
     return FittedBaseline(
-        lambda new: distribution(fit.params[0] + effects.predictor(new)),
+        lambda new: distribution(fit.params[0] + effects.predictor(new), new),
         effects,
         design.omits + omits,
     )

@@ -113,7 +113,7 @@ def score_rows(
     """Score fitted results, and baselines fitted on the same rows, on the rows marked as tested."""
     frame, rows, chosen, positions, unseen = _scorable(training, frame, tested)
     scorer = scorer or plan.scorer(rows, chosen)
-    response, weights = rows.outcomes.take(chosen), rows.weights[chosen]
+    scored = rows.take(chosen)
 
     own = results.distribution(frame, uncertainty=plan.uncertainty)
     if training.encoder.response_levels:
@@ -121,18 +121,18 @@ def score_rows(
     log_score = results.loglikeobs(frame, uncertainty=plan.uncertainty).to_numpy()
     own, log_score = _SomeRows(own, rows.kept[chosen], len(frame)), log_score[rows.kept[chosen]]
     name = "loair" if training.encoder.model.local else "drift"
-    models, omits = {name: scorer.score(own, log_score, response, weights)}, {}
+    models, omits = {name: scorer.score(own, log_score, scored)}, {}
     for baseline in plan.baselines:
         fitted = baseline.fit(training, plan.uncertainty)
         distribution = _SomeRows(fitted.predict(rows), chosen, len(rows))
         log_score = (
-            log_likelihood(distribution, response, plan.outcome.discrete)
+            log_likelihood(distribution, scored.outcomes, plan.outcome.discrete)
             if hasattr(distribution, "logcdf")
             else np.full(len(chosen), np.nan)
         )
-        models[baseline.name] = scorer.score(distribution, log_score, response, weights)
+        models[baseline.name] = scorer.score(distribution, log_score, scored)
         omits[baseline.name] = fitted.omits
-    return FoldScores(positions, weights, unseen, models, omits), scorer
+    return FoldScores(positions, scored.weights, unseen, models, omits), scorer
 
 
 def _score_fold(

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from drift_formula.data import Encoder
-from drift_formula.data.dataset import Response
+from drift_formula.data.dataset import Dataset, Response
 from drift_formula.scoring import rules
 from drift_formula.scoring.brier import Censoring, brier_rows, integrated_brier_rows
 from drift_formula.scoring.follow_up import FollowUp
-from drift_formula.scoring.ranks import concordant_pairs
+from drift_formula.scoring.ranks import concordant_pairs, concordant_trials
 from drift_formula.scoring.row_scores import RowScores
 
 ALPHA = 0.05
@@ -29,6 +29,7 @@ class Outcome:
 
 CONTINUOUS = Outcome("continuous", ("log_score", "crps", "rmse", "coverage", "concordance"))
 COUNT = Outcome("a count", ("log_score", "crps", "rps", "rmse", "coverage", "concordance"), True)
+SUCCESSES = Outcome("successes out of trials", COUNT.scores, True)
 ORDINAL = Outcome("ordinal", ("log_score", "rps", "concordance"), True)
 BINARY = Outcome("binary", ("log_score", "rps", "concordance"), True)
 SURVIVAL = Outcome("a right-censored time", ("log_score", "ibs", "concordance"), censored=True)
@@ -38,6 +39,8 @@ _DISCRETE = {"count": COUNT, "ordinal": ORDINAL, "binary": BINARY}
 
 
 def outcome_of(encoder: Encoder) -> Outcome:
+    if encoder.formula.response.trials:
+        return SUCCESSES
     plain = _DISCRETE.get(encoder.model.outcome, CONTINUOUS)
     if not encoder.censored:
         return plain
@@ -78,13 +81,15 @@ class Scorer:
             raise ValueError(f"`at` is for survival times, and this response is {outcome.words}.")
         return cls(outcome, middle, np.empty(0), None)
 
-    def score(
-        self, distribution: Any, log_score: np.ndarray, response: Response, weights: np.ndarray
-    ) -> ModelScores:
+    def score(self, distribution: Any, log_score: np.ndarray, scored: Dataset) -> ModelScores:
+        response, weights = scored.outcomes, scored.weights
         y, outcome = response.value, self.outcome
         scores = {"log_score": RowScores.mean_of(log_score, weights)}
         point = distribution.logsf(self.middle) if outcome.censored else distribution.mean()
-        scores["concordance"] = concordant_pairs(point, response, weights)
+        if scored.trials is None:
+            scores["concordance"] = concordant_pairs(point, response, weights)
+        else:
+            scores["concordance"] = concordant_trials(point, y, scored.trials, weights)
         if not outcome.censored:
             ranked: Callable = (
                 rules.discrete_ranked if outcome.discrete else rules.continuous_ranked

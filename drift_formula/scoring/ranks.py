@@ -32,6 +32,19 @@ def concordant_pairs(prediction: np.ndarray, response: Response, weights: np.nda
     return RowScores(total, count, weights, degree=2)
 
 
+def concordant_trials(
+    mean: np.ndarray, successes: np.ndarray, trials: np.ndarray, weights: np.ndarray
+) -> RowScores:
+    """The area under the ROC curve of the single trials, summed over the trials of each row."""
+    # Single precision restores the ties that multiplying by unequal trials and dividing broke.
+    probability = np.tile((mean / trials).astype(np.float32), 2)
+    y, counts = np.repeat([0.0, 1.0], len(trials)), np.stack([trials - successes, successes])
+    response = Response(y, y, None, y, np.ones(len(y), dtype=bool))
+    pairs = concordant_pairs(probability, response, (counts * weights).ravel())
+    total, count = (np.sum(counts * v.reshape(2, -1), axis=0) for v in (pairs.total, pairs.count))
+    return RowScores(total, count, weights, degree=2)
+
+
 def _later(
     times: np.ndarray, cutoffs: np.ndarray, rank: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:

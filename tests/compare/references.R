@@ -20,6 +20,10 @@ failure <- (rows$entry^1.5 + rexp(n) / exp(signal - 1))^(1 / 1.5)
 censoring <- rows$entry + runif(n, 0, 3)
 rows$time <- round(pmin(failure, censoring) + 0.01, 2)
 rows$event <- as.numeric(failure <= censoring)
+rows$exposure <- round(exp(rnorm(n)), 2)
+rows$spread <- rnbinom(n, size = 2, mu = rows$exposure * exp(signal))
+rows$trials <- sample(1:20, n, TRUE)
+rows$hits <- rbinom(n, rows$trials, plogis(signal - 1))
 repeated <- rows[rep(seq_len(n), rows$w), ]
 first <- rows[1:20, ]
 
@@ -27,6 +31,7 @@ additive <- function(formula, family, data = rows) {
   fit <- gam(formula, family, data, method = "REML")
   list(mean = as.vector(predict(fit, first, type = "response")), sd = sqrt(fit$sig2))
 }
+negbin <- gam(spread ~ s(x) + z + g + offset(log(exposure)), nb(), repeated, method = "REML")
 ordered <- MASS::polr(factor(grade) ~ x + z + g, rows, weights = w, Hess = TRUE,
                       control = list(reltol = 1e-14))
 # Unweighted: on the repeated rows REML has two optima, and mgcv finds either.
@@ -52,6 +57,12 @@ cat(jsonlite::toJSON(list(
   random = additive(y ~ s(x) + s(g, bs = "re"), gaussian(), transform(rows, g = factor(g))),
   poisson = additive(count ~ s(x) + z + g, poisson()),
   binomial = additive(yes ~ s(x) + g + offset(z), binomial()),
+  rate = additive(spread ~ s(x) + g + offset(log(exposure)), poisson()),
+  grouped = additive(cbind(hits, trials - hits) ~ s(x) + z + g, binomial(), repeated),
+  negbin = list(
+    mean = as.vector(predict(negbin, first, type = "response")),
+    theta = negbin$family$getTheta(TRUE)
+  ),
   polr = list(
     probabilities = unname(predict(ordered, first, type = "probs")),
     slope = coef(ordered)[["z"]], error = sqrt(vcov(ordered)["z", "z"])

@@ -53,6 +53,30 @@ def test_gam_matches_mgcv(case, formula, weights, tolerance):
         np.testing.assert_allclose(law.std(), R[case]["sd"], atol=tolerance / 5)
 
 
+def test_a_poisson_gam_keeps_the_exposure_and_omits_nothing():
+    fitted, predict, _ = fit("gam", "spread | nb(x) + g + offset(log(exposure)) ~ poisson")
+    np.testing.assert_allclose(predict().mean(), R["rate"]["mean"], rtol=0.005)
+    assert not fitted.omits
+
+
+def test_a_weighted_negative_binomial_gam_matches_mgcv():
+    law = fit("gam", "spread | nb(x) + z + g + offset(log(exposure)) ~ negbin", weights="w")[1]()
+    np.testing.assert_allclose(law.mean(), R["negbin"]["mean"], rtol=0.005)
+    theta = law.mean() ** 2 / (law.var() - law.mean())
+    np.testing.assert_allclose(theta, R["negbin"]["theta"], rtol=0.005)
+
+
+def test_a_negative_binomial_gam_of_underdispersed_counts_is_the_poisson_one():
+    negbin, poisson = (fit("gam", f"grade | nb(x) ~ {name}")[1]() for name in ("negbin", "poisson"))
+    np.testing.assert_allclose(negbin.pmf(2), poisson.pmf(2), rtol=1e-3)
+
+
+@pytest.mark.parametrize("model", ["logit", "probit"])
+def test_a_weighted_gam_of_successes_matches_mgcv(model):
+    law = fit("gam", f"Binomial(hits, trials) | nb(x) + z + g ~ {model}", weights="w")[1]()
+    np.testing.assert_allclose(law.mean() / FIRST.trials, R["grouped"]["mean"], atol=0.001)
+
+
 def test_ols_matches_statsmodels_with_and_without_uncertainty():
     expected = smf.ols("y ~ x * g + z", ROWS).fit()
     formula = "y | nb(x, by=g) + s(z) + I(2 * z) ~ normal"

@@ -12,7 +12,7 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 from drift_formula import scores
 from drift_formula.exceptions import DataError
 from drift_formula.scoring.arguments import Observations
-from drift_formula.scoring.ranks import concordant_pairs
+from drift_formula.scoring.ranks import concordant_pairs, concordant_trials
 from drift_formula.scoring.row_scores import RowScores, standard_error
 
 R = json.loads(Path(__file__).with_name("references.json").read_text())
@@ -211,3 +211,14 @@ def test_standard_error_of_a_mean_is_the_usual_one_and_repeats_add_nothing():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(DataError, match=message):
         call()
+
+
+def test_the_concordance_of_grouped_trials_is_the_auc_of_the_single_ones():
+    rng = np.random.default_rng(0)
+    trials, weights = rng.integers(1, 50, 40), rng.integers(1, 4, 40)
+    probability = rng.choice([0.1, 0.3, 0.7], 40)
+    successes = rng.binomial(trials, probability)
+    grouped = concordant_trials(probability * trials, successes, trials, weights)
+    counts = np.r_[successes * weights, (trials - successes) * weights]
+    y, scored = np.repeat([1, 0], 40), np.tile(probability, 2)
+    assert grouped.value == pytest.approx(roc_auc_score(y, scored, sample_weight=counts))
