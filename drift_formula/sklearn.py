@@ -70,8 +70,8 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
         ----------
         X : DataFrame or array of shape (rows, features)
         y : array, DataFrame or None
-            The response. For ``Surv`` or ``Interval`` it is a frame or structured array of the
-            columns named there. Left out, the response is read from ``X``.
+            The response. For ``Surv``, ``Interval`` or ``Binomial`` it is a frame or structured
+            array of the columns named there. Left out, the response is read from ``X``.
         sample_weight : array, optional
             Frequency weights.
         """
@@ -83,12 +83,14 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """The mean, or the median of a censored or ordinal response."""
-        which = "mean" if self._has_mean() else "median"
+        """The mean; the median if censored or ordinal; for ``Binomial`` the success probability."""
+        which: str | None = "mean" if self._has_mean() else "median"
+        if self._encoder.formula.response.trials:
+            which = None
         return np.asarray(self.results_.predict(self._features(X), which=which))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """R-squared, or the log-score of a censored or ordinal response. Higher is better."""
+        """R-squared, or the log-score of a censored, ordinal or ``Binomial`` response."""
         has_mean, frame = self._has_mean(), self._rows(self._features(X), y, sample_weight)
         if not has_mean:
             values = self.results_.loglikeobs(frame).to_numpy()
@@ -105,7 +107,8 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
 
     def _has_mean(self) -> bool:
         check_is_fitted(self, "results_")
-        return not (self._encoder.censored or self._encoder.model.outcome == "ordinal")
+        encoder = self._encoder
+        return encoder.formula.response.kind == "plain" and encoder.model.outcome != "ordinal"
 
     def _features(self, X: Any, reset: bool = False) -> pd.DataFrame:
         if hasattr(X, "columns"):

@@ -32,6 +32,10 @@ _DIAGNOSTICS = (
     "the dashed lines are near -1 and 1. Residuals of censored or discrete rows are drawn at "
     "random within their intervals."
 )
+_ROOTOGRAM = (
+    " The rootogram hangs the frequency of each count from the expected curve: a bar that ends "
+    "below the band was seen too often, and one that ends above it too seldom."
+)
 _NO_ROWS = (
     "Diagnostics need the training rows, and this model was saved without them. "
     "Save it with data=True, or call plot_diagnostics(newdata)."
@@ -46,7 +50,8 @@ def write_report(fitted: FittedModel, path: str | os.PathLike[str]) -> None:
         sections["Effects"] = f"<p>{_EFFECTS}</p>{_image(plot_effects(fitted), 'Partial effects')}"
     if fitted.training is not None:
         image = _image(plot_diagnostics(fitted), "Plots of quantile residuals")
-        sections["Diagnostics"] = f"<p>{_DIAGNOSTICS}</p>{image}"
+        words = _DIAGNOSTICS + _ROOTOGRAM * (fitted.encoder.model.outcome == "count")
+        sections["Diagnostics"] = f"<p>{words}</p>{image}"
     else:
         sections["Diagnostics"] = f"<p>{_NO_ROWS}</p>"
     lines = [

@@ -29,6 +29,11 @@ class ResponseSpec:
         return self.arguments[1] if self.kind == "binomial" else None
 
     @property
+    def measured(self) -> str:
+        """What an axis of its values is called: the time, the successes, or the whole label."""
+        return self.outcomes[0].strip("`") if self.kind in ("surv", "binomial") else self.label
+
+    @property
     def outcomes(self) -> tuple[str, ...]:
         """The arguments that are not known beforehand, as an entry time and the trials are."""
         return self.arguments[:1] if self.trials else self.arguments[-2:]

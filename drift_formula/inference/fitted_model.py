@@ -25,3 +25,7 @@ class FittedModel:
     @property
     def sample(self) -> Sample:
         return require_rows(self.training)
+
+    @property
+    def measured(self) -> str:
+        return self.encoder.formula.response.measured

@@ -7,14 +7,11 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from drift_formula.data import as_frame
+from drift_formula.data.table import has_column, raw_column
 from drift_formula.exceptions import DataError
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.views import ColumnView
-from drift_formula.plots.covariates import (
-    covariates,
-    unknown,
-    without_view,
-)
+from drift_formula.plots.covariates import covariates, unknown, without_view
 from drift_formula.plots.marks import value_name
 
 _MOST_ROWS = 50
@@ -46,8 +43,17 @@ class Rows:
 def chosen_rows(fitted: FittedModel, newdata: object) -> Rows:
     """The caller's rows, or else three training rows that span the predictions."""
     if newdata is None and not fitted.views and not fitted.encoder.special:
-        return Rows(pd.DataFrame(index=[0]), np.array([0]), [""])
+        frame, note = _with_trials(fitted, pd.DataFrame(index=[0]))
+        return Rows(frame, np.array([0]), [""], note=note)
     frame = fitted.sample.frame if newdata is None else as_frame(newdata)
+    if newdata is None:
+        # Rows are compared at equal trials, unless a term reads them.
+        read = fitted.encoder.reads(
+            *(x for t in fitted.encoder.formula.terms for x in t.expressions)
+        )
+        if set(read).isdisjoint(fitted.encoder.trial_columns):
+            frame = frame.drop(columns=list(fitted.encoder.trial_columns), errors="ignore")
+    frame, held = _with_trials(fitted, frame)
     total, note = len(frame), ""
     if lag := fitted.encoder.longest_lag:
         last = lag + (3 if newdata is None else _MOST_ROWS)
@@ -65,14 +71,40 @@ def chosen_rows(fitted: FittedModel, newdata: object) -> Rows:
             for rank, label in zip(("low", "middle", "high"), frame.index, strict=True)
         ]
         note = "training rows at the 10th, 50th and 90th centile of the predictions"
-        return Rows(frame, np.arange(3), names, note=note)
+        return Rows(frame, np.arange(3), names, note=f"{note}, {held}".strip(", "))
     elif total > _MOST_ROWS:
         frame = frame.iloc[np.linspace(0, total - 1, _MOST_ROWS).astype(int)]
         note = f"{_MOST_ROWS} of {total:,} rows"
     shown = fitted.encoder.encode(frame).kept
     if not len(shown):
         raise DataError("No row of newdata is complete, so there is no distribution to plot.")
-    return Rows(frame, shown, *_names(fitted, frame.iloc[shown]), note)
+    return Rows(frame, shown, *_names(fitted, frame.iloc[shown]), f"{note}, {held}".strip(", "))
+
+
+def _typical_trials(fitted: FittedModel, given: pd.DataFrame) -> dict[str, pd.Series]:
+    """The columns of trials that are not given, from the training row with the median trials."""
+    absent = [name for name in fitted.encoder.trial_columns if not has_column(given, name)]
+    if not absent:
+        return {}
+    if fitted.training is None:
+        raise DataError(
+            f"Typical trials are known only to a model saved with data=True. Give {absent[0]!r} "
+            "in newdata."
+        )
+    rows = fitted.sample.rows
+    middle = rows.kept[np.argsort(np.asarray(rows.trials))[len(rows) // 2]]
+    return {name: raw_column(fitted.sample.frame, name).iloc[[middle]] for name in absent}
+
+
+def _with_trials(fitted: FittedModel, frame: pd.DataFrame) -> tuple[pd.DataFrame, str]:
+    """The rows, with typical trials if they have none, and a note of that."""
+    held = _typical_trials(fitted, frame)
+    return frame.assign(**{name: one.iloc[0] for name, one in held.items()}), _note(held)
+
+
+def _note(held: dict[str, pd.Series]) -> str:
+    values = ", ".join(f"{name} = {value_name(one.iloc[0])}" for name, one in held.items())
+    return values and f"at {values}"
 
 
 def _names(fitted: FittedModel, frame: pd.DataFrame) -> tuple[list[str], str]:
@@ -88,8 +120,11 @@ def _names(fitted: FittedModel, frame: pd.DataFrame) -> tuple[list[str], str]:
     return [value_name(label) for label in frame.index], str(title)
 
 
-def rows_along(fitted: FittedModel, newdata: object, along: str, steps: int) -> Rows:
-    """Copies of one row, with this column running over its training range or its levels."""
+def rows_along(fitted: FittedModel, newdata: object, along: str, steps: int, counted: bool) -> Rows:
+    """Copies of one row, with this column running over its training range or its levels.
+
+    The successes of ``Binomial`` are ``counted`` in typical trials, or else shown as a share.
+    """
     if fitted.encoder.longest_lag:
         raise ValueError("along= cannot make up the history that lags need. Pass newdata alone.")
     encoder, columns = fitted.encoder, covariates(fitted)
@@ -103,25 +138,26 @@ def rows_along(fitted: FittedModel, newdata: object, along: str, steps: int) -> 
             f"With along=, newdata is one row of values to hold fixed, but it has {len(given)}."
         )
     column = columns.pop(along)
-    values = column.restore(encoder, _nodes(fitted, column, steps))
+    nodes, trials = _nodes(fitted, column, steps), encoder.trial_columns
+    values = column.restore(encoder, np.unique(nodes.round()) if along in trials else nodes)
     held = {name: other.restore(encoder, other.typical()) for name, other in columns.items()}
-    read = [*columns, *without_view(fitted)]
+    held |= {name: one.round() for name, one in held.items() if name in trials}
+    read = [*columns, *without_view(fitted), *(trials if counted else ())]
+    if counted:
+        held |= _typical_trials(fitted, given.assign(**dict.fromkeys([along, *held], 0)))
     held |= {name: given[name] for name in read if name in given and name != along}
     copies = np.zeros(len(values), dtype=int)
     fixed = {name: one.iloc[copies].reset_index(drop=True) for name, one in held.items()}
-    note = ", ".join(f"{name} = {value_name(one.iloc[0])}" for name, one in held.items())
-    alone = (
-        column.continuous and not columns and not encoder.censored and fitted.training is not None
-    )
+    alone = column.continuous and not (columns or encoder.censored or (trials and counted))
     return Rows(
         pd.DataFrame({along: values, **fixed}),
         np.arange(len(values)),
         [value_name(value) for value in values],
         along,
-        note and f"at {note}",
+        _note(held),
         column.continuous,
         column.logarithmic,
-        _observed(fitted, column) if alone else None,
+        _observed(fitted, column) if alone and fitted.training is not None else None,
     )
 
 
@@ -140,4 +176,5 @@ def _observed(fitted: FittedModel, column: ColumnView) -> pd.Series:
     rows, encoder = fitted.sample.rows, fitted.encoder
     some = np.random.default_rng(0).permutation(len(rows))[:_MOST_POINTS]
     x = encoder.column_values(fitted.sample.frame.iloc[rows.kept[some]], column.name)
-    return pd.Series(rows.outcomes.value[some], index=encoder.restore(column.name, x))
+    y = rows.outcomes.value / (1 if rows.trials is None else rows.trials)
+    return pd.Series(y[some], index=encoder.restore(column.name, x))

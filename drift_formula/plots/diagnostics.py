@@ -19,16 +19,13 @@ from drift_formula.exceptions import DataError
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.views import ColumnView
 from drift_formula.plots import marks, style
-from drift_formula.plots.covariates import (
-    Terms,
-    chosen_views,
-    covariates,
-)
+from drift_formula.plots.covariates import Terms, chosen_views, covariates
+from drift_formula.plots.rootogram import rootogram
 
 _MOST_ROWS = 200_000
 _MOST_POINTS = 2_000
 _MOST_COVARIATES = 14
-_BAND: dict[str, Any] = {"color": "0.87", "linewidth": 0}
+_BAND: dict[str, Any] = {"color": style.BAND, "linewidth": 0}
 _Z = special.ndtri(0.975)
 
 
@@ -39,34 +36,34 @@ def plot_diagnostics(
     ax: style.AxesLike = None,
     seed: int = 0,
 ) -> Figure:
-    """A worm plot, a PIT histogram, and the residuals against each covariate of the terms."""
+    """A worm plot, a PIT histogram, a rootogram of counts, and the residuals by each covariate."""
     frame = fitted.sample.frame if newdata is None else as_frame(newdata)
     rows = fitted.encoder.encode(frame, response=True)
     chosen = rows.kept[_by_weight(rows.weights, np.random.default_rng(seed))]
-    lag = fitted.encoder.longest_lag
-    if lag:
-        series = fitted.results.residuals("quantile", frame, seed=seed).to_numpy()
-        residuals = series[chosen]
-    else:
-        # The copies of a weighted row are randomised separately, as the people in it would be.
-        residuals = fitted.results.residuals("quantile", frame.iloc[chosen], seed=seed).to_numpy()
+    lag, model, picked = fitted.encoder.longest_lag, fitted.encoder.model, frame.iloc[chosen]
+    # The copies of a weighted row are randomised separately, as the people in it would be.
+    asked, places = (frame, chosen) if lag else (picked, np.arange(len(chosen)))
+    series = fitted.results.residuals("quantile", asked, seed=seed).to_numpy()
     # A row the model calls impossible must stay in sight, at the edge of the plot.
-    residuals = np.clip(residuals, -40, 40)
+    residuals = np.clip(series[places], -40, 40)
     note = f"a sample of {len(chosen):,}" if rows.weights.sum() > _MOST_ROWS else f"{len(chosen):,}"
     panels = [
         style.Panel(partial(_worm, residuals, f"{note} {'' if newdata is None else 'new '}rows")),
         style.Panel(partial(_histogram, residuals)),
     ]
+    # Callers lay out their own axes for `count` without a place for it.
+    if model.outcome == "count" and (ax is None or not model.transforms):
+        counts, law = rows.spread(rows.outcomes.value)[chosen], fitted.results.distribution(asked)
+        panels.append(style.Panel(partial(rootogram, counts, law, places, fitted.measured)))
     if lag:
         panels.append(
             style.Panel(partial(_autocorrelation, series[fitted.encoder.time_order(frame)], lag))
         )
     columns = covariates(fitted)
     if terms is not None:
-        asked = (c.name for view in chosen_views(fitted, terms) for c in view.columns)
-        columns = {name: columns[name] for name in asked if name in columns}
+        read = (c.name for view in chosen_views(fitted, terms) for c in view.columns)
+        columns = {name: columns[name] for name in read if name in columns}
     shown = list(columns.values())[: _MOST_COVARIATES if terms is None else None]
-    picked = frame.iloc[chosen]
     panels += [_against(fitted, column, picked, residuals) for column in shown]
     figure = style.draw(panels, ax)
     if len(shown) < len(columns) and ax is None:

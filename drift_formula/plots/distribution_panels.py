@@ -33,10 +33,14 @@ _OFFERED = {
     "ordinal": ("probabilities",),
     "binary": ("probabilities",),
 }
+_NEED_COVARIATE = ("centiles", "ridgeline", "proportion")
 _CENTILES = (0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97)
 _POINTS = 200
 # How many values of a continuous covariate each plot takes.
-_STEPS = {"centiles": CURVE_POINTS, "probabilities": CURVE_POINTS, "ridgeline": 18}
+_STEPS = {
+    "ridgeline": 18,
+    **dict.fromkeys(("centiles", "probabilities", "proportion"), CURVE_POINTS),
+}
 _MOST_BANDS = 5
 
 
@@ -51,25 +55,29 @@ def plot_distribution(
 ) -> Figure:
     """Draw ``which`` for each row of ``newdata``, or for one row as the column ``along`` varies."""
     encoder = fitted.encoder
-    offered = _OFFERED[encoder.model.outcome]
+    offered = _OFFERED[encoder.model.outcome] + ("proportion",) * bool(
+        encoder.formula.response.trials
+    )
     if which is None and along is not None:
         which = offered[-1]
     elif which is None:
         which = "survival" if encoder.censored and "hazard" in offered else offered[0]
     if which not in offered:
         raise unknown(f"{encoder.model.name} plot", which, offered)
-    if along is None and which in ("centiles", "ridgeline"):
+    if along is None and which in _NEED_COVARIATE:
         raise ValueError(f'which="{which}" needs a covariate: pass along="column".')
     classes = bool(encoder.response_levels)
     if along is None:
         rows = chosen_rows(fitted, newdata)
     else:
         steps = 6 if which == "probabilities" and not classes else _STEPS.get(which, 6)
-        rows = rows_along(fitted, newdata, along, steps)
+        rows = rows_along(fitted, newdata, along, steps, counted=which != "proportion")
 
     def draw(panel: Axes) -> None:
         if which == "centiles":
             _centiles(panel, fitted, rows, _CENTILES if at is None else at, alpha)
+        elif which == "proportion":
+            _proportion(panel, fitted, rows, alpha)
         elif classes:
             _classes(panel, fitted, rows, alpha)
         elif which == "ridgeline":
@@ -78,13 +86,8 @@ def plot_distribution(
             _curves(panel, fitted, rows, which, _response_grid(fitted, rows, at), alpha)
         panel.set_title(style.wrapped(rows.note, 70), fontsize="small")
 
-    tall = which in ("centiles", "ridgeline") and len(rows.names) > 18 and not rows.continuous
+    tall = which in _NEED_COVARIATE and len(rows.names) > 18 and not rows.continuous
     return style.draw([style.Panel(draw)], ax, size=(6.0, 7.0 if tall else 4.0))
-
-
-def _response_name(fitted: FittedModel) -> str:
-    response = fitted.encoder.formula.response
-    return response.arguments[-2].strip("`") if response.kind == "surv" else response.label
 
 
 def _response_grid(fitted: FittedModel, rows: Rows, at: Sequence[object] | None) -> np.ndarray:
@@ -107,7 +110,7 @@ def _response_grid(fitted: FittedModel, rows: Rows, at: Sequence[object] | None)
 
 
 def _predictions(
-    fitted: FittedModel, rows: Rows, which: str, at: object, alpha: float
+    fitted: FittedModel, rows: Rows, which: str | None, at: object, alpha: float
 ) -> np.ndarray:
     """An array of rows by points by (estimate, lower, upper)."""
     long = fitted.results.get_prediction(rows.frame, which, at).summary_frame(alpha)
@@ -160,11 +163,11 @@ def _curves(
     elif which != "log_cumhazard":
         # A band that flares where there is no data must not flatten the curves.
         ax.set_ylim(0, min(ax.get_ylim()[1], 1.6 * np.nanmax(values[..., 0])))
-    style.label(ax, _response_name(fitted), _CURVES.get(which, "probability"))
+    style.label(ax, fitted.measured, _CURVES.get(which, "probability"))
 
 
 def _classes(ax: Axes, fitted: FittedModel, rows: Rows, alpha: float) -> None:
-    levels, response = fitted.encoder.response_levels, _response_name(fitted)
+    levels, response = fitted.encoder.response_levels, fitted.measured
     values = _predictions(fitted, rows, "probabilities", None, alpha)
     if rows.continuous:
         x, colours = marks.positions(rows.values), style.colours(len(levels), ordered=True)
@@ -181,6 +184,20 @@ def _classes(ax: Axes, fitted: FittedModel, rows: Rows, alpha: float) -> None:
     ax.set_ylim(0, min(ax.get_ylim()[1], 1.02))
 
 
+def _proportion(ax: Axes, fitted: FittedModel, rows: Rows, alpha: float) -> None:
+    """The probability of a success, which is what ``Binomial`` predicts by default."""
+    limits = pd.DataFrame(_predictions(fitted, rows, None, None, alpha)[:, 0])
+    name = f"{fitted.measured} per trial"
+    if not rows.continuous:
+        marks.intervals(ax, rows.names, limits)
+        style.label(ax, name, rows.title)
+        return
+    if rows.observed is not None:
+        marks.cloud(ax, marks.positions(rows.observed.index), rows.observed.to_numpy())
+    marks.curve(ax, marks.positions(rows.values), limits)
+    style.label(ax, marks.mark_axis(ax, "x", rows.values, rows.logarithmic), name)
+
+
 def _centiles(ax: Axes, fitted: FittedModel, rows: Rows, at: Sequence, alpha: float) -> None:
     levels = np.sort(np.atleast_1d(at).astype(float))
     values = _predictions(fitted, rows, "quantile", levels, alpha).swapaxes(0, 1)
@@ -193,7 +210,7 @@ def _centiles(ax: Axes, fitted: FittedModel, rows: Rows, at: Sequence, alpha: fl
             dots += ax.plot(limits[:, 0], y, "o", color=colour, markersize=4)
         marks.name_rows(ax, rows.names)
         style.legend(ax, dots, names, "centile", beside=True)
-        style.label(ax, _response_name(fitted), rows.title)
+        style.label(ax, fitted.measured, rows.title)
         return
     x = marks.positions(rows.values)
     if rows.observed is not None:
@@ -206,7 +223,7 @@ def _centiles(ax: Axes, fitted: FittedModel, rows: Rows, at: Sequence, alpha: fl
     ]
     ax.locator_params(axis="y", integer=fitted.encoder.model.outcome == "count")
     style.legend(ax, lines[::-1], names[::-1], "centile", beside=True)
-    style.label(ax, marks.mark_axis(ax, "x", rows.values, rows.logarithmic), _response_name(fitted))
+    style.label(ax, marks.mark_axis(ax, "x", rows.values, rows.logarithmic), fitted.measured)
 
 
 def _ridgeline(ax: Axes, fitted: FittedModel, rows: Rows, y: np.ndarray) -> None:
@@ -221,4 +238,4 @@ def _ridgeline(ax: Axes, fitted: FittedModel, rows: Rows, y: np.ndarray) -> None
     ticks = range(0, len(heights), 2 if rows.continuous else 1 + len(heights) // marks.MOST_NAMES)
     ax.set_yticks(ticks, [style.plain(rows.names[row]) for row in ticks])
     ax.margins(x=0, y=0.01)
-    style.label(ax, _response_name(fitted), rows.title)
+    style.label(ax, fitted.measured, rows.title)

@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 LINES = ("-", "--", "-.", ":")
 GREY = "#666666"
+BAND = "0.87"
 SEQUENTIAL = "viridis"
 DIVERGING = "RdBu_r"
 PANEL = (4.2, 3.2)

@@ -78,7 +78,8 @@ class DriftResults(Estimates, Predictions):
             of values to hold fixed; columns that it lacks are held at a typical value.
         which : str, optional
             ``density``, ``cdf``, ``survival``, ``hazard``, ``cumhazard``, ``log_cumhazard`` or
-            ``probabilities``, and with ``along`` also ``centiles`` or ``ridgeline``.
+            ``probabilities``, and with ``along`` also ``centiles``, ``ridgeline`` or, for
+            ``Binomial``, ``proportion``.
         along : str, optional
             A column to vary over its training range.
         at : list, optional
@@ -91,7 +92,7 @@ class DriftResults(Estimates, Predictions):
     def plot_diagnostics(
         self, newdata: Any = None, terms: Terms = None, ax: Any = None, *, seed: int = 0
     ) -> "Figure":
-        """A worm plot, a PIT histogram, and quantile residuals against each covariate."""
+        """A worm plot, a PIT histogram, a rootogram of counts, and residuals by each covariate."""
         from drift_formula import plots
 
         return plots.plot_diagnostics(self._fitted, newdata, terms, ax, seed)
