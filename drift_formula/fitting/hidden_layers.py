@@ -23,6 +23,8 @@ MOST_UNITS = 6
 # The price covers the search, so that pure noise buys a unit in under 1% of fits.
 BINS = {1: 1024, 2: 32}
 PRICE = {1: 11.0, 2: 12.5}
+# What a richer basis must bring, where there is no search: a Bayes factor of 20.
+RICHER_PRICE = 3.0
 
 
 @dataclass(frozen=True)
@@ -96,22 +98,28 @@ def learn_hidden_layer(
     ``rows`` has each row's weight, and its gradient and information in the term's part.
     """
     term, bins = block.term, block.bins
-    if not isinstance(term, Smooth) or bins is None or not len(term.own):
+    if not isinstance(term, Smooth) or bins is None or not term.width:
         return None
     features = term.margins[0].features
-    if (
-        not isinstance(features, HiddenLayer | NetworkFeatures)
-        or min(len(m.roughness) for m in term.margins) < 5
-    ):
+    if not isinstance(features, HiddenLayer | NetworkFeatures) or not term.continuous:
         return None
-    work = _working(term, bins, block.columns.table @ coefficients, rate, rows)  # type: ignore[operator]
+    effect = block.columns.table @ coefficients  # type: ignore[operator]
+    work = _working(term, bins, effect, rate, rows)
     smoothing = smoothing[: len(work.penalties)]
+    if richer := term.richer():
+        wider = _working(richer, bins, effect, rate, rows)
+        start = torch.cat([smoothing, smoothing[-1].repeat(len(wider.penalties) - len(smoothing))])
+        plain = work.solve(work.basis[:, :0], smoothing, rounds=20)
+        trial = wider.solve(work.basis[:, :0], start, rounds=20)
+        if trial.evidence - plain.evidence > RICHER_PRICE:
+            term, work, smoothing = richer, wider, trial.smoothing
     learnt: Learnt | None
     if isinstance(features, HiddenLayer):
         learnt = _grow_units(term, work, smoothing)
     else:
         learnt = None if term.learnt else _train_surface(term, work, smoothing, generator)
-    return None if learnt is None else replace(term, learnt=learnt).on_bins(bins)
+    term = replace(term, learnt=learnt) if learnt else term
+    return None if term is block.term else term.on_bins(bins)
 
 
 def _working(
@@ -130,7 +138,7 @@ def _working(
     moments = torch.stack(
         [total(gradient**2), total(gradient * information), total(information**2)]
     )
-    fixed = replace(term, learnt=None, overlap=term.overlap[:, : len(term.own)])
+    fixed = replace(term, learnt=None)
     own, lower = fixed.raw(coarse.points)
     shapes = torch.nn.functional.pad(fixed.penalties, (0, lower.shape[1]))
     penalties = Penalties(shapes, *(torch.full_like(shapes[:, 0], v) for v in (rate, STIFFEST)))

@@ -213,7 +213,7 @@ def _surface(
         for margin in term.margins
     )
     surface = Surface.over(features).map(lambda tensor: tensor.clone().requires_grad_())
-    term = replace(term, own=term.own[:0], learnt=surface)
+    term = term.trained_as(surface)
     # Each step centres the network on a coarse summary of all rows, not on its minibatch.
     coarse = bins.coarser(spacings, 64 if len(spacings) == 1 else 12)
     points = term.points(assembly.rows)

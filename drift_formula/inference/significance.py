@@ -18,7 +18,6 @@ from drift_formula.engine.penalty import cholesky, solve
 from drift_formula.fitting.fit import Fit, Placed
 from drift_formula.records import record
 from drift_formula.terms.deep import Deep
-from drift_formula.terms.learnt_units import Units
 from drift_formula.terms.smooth import Smooth
 
 # The Bonferroni factor of a learnt unit: the distinct places and widths that its search can reach,
@@ -100,7 +99,7 @@ def examine_terms(fit: Fit, spreads: ScoreSpreads) -> dict[str, TermTest]:
 def _smoothest_first(placed: list[Placed]) -> Tensor:
     """The positions of a term's coefficients: levels in turn, and learnt columns last."""
     keyed = [
-        (isinstance(p.term, Smooth) and j >= len(p.term.own), j, p.span.start + j)
+        (j >= p.term.width - p.term.searched[0], j, p.span.start + j)
         for p in placed
         for j in range(p.term.width)
     ]
@@ -139,7 +138,7 @@ def _running_sums(scores: list[Score], chosen: Tensor) -> np.ndarray:
 def _smooth(placed: list[Placed], index: Tensor, scores: list[Score], edf: float) -> TermTest:
     """Neyman's smooth test on the leading 1, 3, 7, ... columns, adjusted for taking the best."""
     smooths = [(p.term, p.span) for p in placed if isinstance(p.term, Smooth)]
-    learnt = sum(term.width - len(term.own) for term, _ in smooths)
+    learnt = sum(term.searched[0] for term, _ in smooths)
     sums = _running_sums(scores, torch.arange(len(index) - learnt))
     if not len(sums):
         return TermTest(edf)
@@ -151,8 +150,8 @@ def _smooth(placed: list[Placed], index: Tensor, scores: list[Score], edf: float
     best = TermTest(edf, best.statistic, best.df, smallest_of_nested(best.pvalue, ranks))
 
     for term, span in smooths:
-        if isinstance(term.learnt, Units):
-            count, start = len(term.learnt.forms), span.start + len(term.own)
+        if count := term.searched[1]:
+            start = span.stop - term.searched[0]
             own = ((index >= start) & (index < start + count)).nonzero()[:, 0]
             statistic = float(_running_sums(scores, own).max(initial=0))
             pvalue = float(special.chdtrc(count, statistic)) * len(placed) * _SEARCHED**count

@@ -5,6 +5,7 @@ import math
 from drift_formula.engine.spacing import Spacing
 from drift_formula.formula.spec import TermSpec
 from drift_formula.terms.features import Features, HiddenLayer, NetworkFeatures
+from drift_formula.terms.radial import Radial
 from drift_formula.terms.smooth import learn_smooth
 from drift_formula.terms.term import Block, Setting
 
@@ -25,6 +26,7 @@ def learn(spec: TermSpec, setting: Setting) -> list[Block]:
 
     most = NETWORK_COLUMNS[setting.part, dimensions]
     most = min(most, max(25, int(2.5 * math.sqrt(setting.rows.weights.sum()))))
-    return learn_smooth(
-        spec, setting, features, [most - 1 if dimensions == 1 else 12] * dimensions, most
-    )
+    curves = [most - 1 if dimensions == 1 else 12] * dimensions
+    tensor = spec.tensor or spec.units or spec.activation or any(spec.period or ())
+    recast = Radial.of if dimensions == 2 and not tensor else None
+    return learn_smooth(spec, setting, features, curves, most, recast)

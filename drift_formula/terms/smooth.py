@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import product
 from typing import ClassVar
@@ -63,15 +63,20 @@ class Smooth(Term):
     level: int = 0
     learnt: Learnt | None = None
 
+    def roughness(self, index: Tensor) -> Tensor:
+        """Of these products, a row along each variable."""
+        return torch.stack([m.roughness[i] for m, i in zip(self.margins, index.T, strict=True)])
+
+    def fixed_penalties(self) -> Tensor:
+        """One for the roughness along each variable, and one for the lines."""
+        shapes = self.roughness(self.own)
+        lines = (shapes.sum(0, keepdim=True) == 0).to(REAL)
+        return torch.cat([shapes, lines]) if self.shrink_lines else shapes
+
     @cached_property
     def penalties(self) -> Tensor:
-        """One for the roughness along each variable, and one each for lines and learnt columns."""
-        shapes = [m.roughness[index] for m, index in zip(self.margins, self.own.T, strict=True)]
-        if self.shrink_lines:
-            shapes.append((torch.stack(shapes).sum(0) == 0).to(REAL))
-        fixed = torch.stack(shapes)
         learnt = torch.ones(1, self.learnt.width if self.learnt else 0, dtype=REAL)
-        stacked = torch.block_diag(fixed, learnt)
+        stacked = torch.block_diag(self.fixed_penalties(), learnt)
         return stacked[stacked.any(1)]
 
     @property
@@ -82,27 +87,44 @@ class Smooth(Term):
     def dimensions(self) -> int:
         return len(self.arguments)
 
+    @property
+    def continuous(self) -> bool:
+        """Whether each variable has the five values that it takes to place a unit among them."""
+        return min(len(margin.roughness) for margin in self.margins) >= 5
+
+    def richer(self) -> "Smooth | None":
+        """The term with more columns, which are kept only if the evidence asks for them."""
+        return None
+
+    def trained_as(self, network: Learnt) -> "Smooth":
+        """The term with this network for its only column."""
+        shared = {field.name: getattr(self, field.name) for field in fields(Smooth)}
+        return replace(Smooth(**shared), own=self.own[:0], learnt=network)
+
     def points(self, rows: Dataset) -> Tensor:
         pairs = zip(self.margins, self.arguments, strict=True)
         return torch.stack([m.spacing.standardise(real(rows.numbers(a))) for m, a in pairs], 1)
 
-    def _learnt(self, u: Tensor) -> Tensor:
-        if self.learnt is None:
+    def within_range(self, u: Tensor) -> Tensor:
+        return u.clamp(*real([margin.spacing.ends for margin in self.margins]).T)
+
+    def products(self, u: Tensor, index: Tensor) -> Tensor:
+        if not len(index):
             return u.new_zeros(len(u), 0)
-        inside = [
-            column.clamp(*m.spacing.ends) for m, column in zip(self.margins, u.T, strict=True)
-        ]
-        return self.learnt(torch.stack(inside, 1))
+        parts = zip(self.margins, u.T, index.T, strict=True)
+        first, *rest = (margin(column).T.index_select(0, i) for margin, column, i in parts)
+        return math.prod(rest, start=first).T
+
+    def further(self, u: Tensor, combination: Tensor | None = None) -> Tensor:
+        """The columns after the ``own`` products, or their product with ``combination``."""
+        values = self.learnt(self.within_range(u)) if self.learnt else u.new_zeros(len(u), 0)
+        return values if combination is None else values @ combination
 
     def raw(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """The term's columns before centring, and the lower ones."""
-        tables = [margin(column) for margin, column in zip(self.margins, u.T, strict=True)]
-
-        def products(index: Tensor) -> Tensor:
-            first, *rest = (t.T.index_select(0, i) for t, i in zip(tables, index.T, strict=True))
-            return math.prod(rest, start=first).T
-
-        return torch.cat([products(self.own), self._learnt(u)], 1), products(self.lower)
+        products = self.products(u, torch.cat([self.own, self.lower]))
+        own, lower = products.tensor_split([len(self.own)], 1)
+        return torch.cat([own, self.further(u)], 1), lower
 
     def table(self, u: Tensor) -> Tensor:
         own, lower = self.raw(u)
@@ -122,7 +144,7 @@ class Smooth(Term):
         values = self.margins[0](u[:, 0], grid.view(len(grid), -1))
         if len(self.margins) == 2:
             values = (values * self.margins[1](u[:, 1])).sum(1, keepdim=True)
-        return self.in_level(rows, values + self._learnt(u) @ coefficients[count:])
+        return self.in_level(rows, values + self.further(u, coefficients[count:]))
 
     def in_level(self, rows: Dataset, values: Tensor) -> Tensor:
         if self.by is None:
@@ -146,6 +168,7 @@ def learn_smooth(
     features: Callable[[Spacing, int], Features],
     curves: Sequence[int],
     most: int,
+    recast: Callable[[Smooth, Bins], Smooth] | None = None,
 ) -> list[Block]:
     rows = setting.rows
     values = [rows.numbers(argument) for argument in spec.arguments]
@@ -194,7 +217,7 @@ def learn_smooth(
         smooth = Smooth(
             spec.label, spec.arguments, margins, own, lower, own[:0], shrunk, spec.by, level
         )
-        blocks.append(smooth.on_bins(bins))
+        blocks.append((recast(smooth, bins) if recast else smooth).on_bins(bins))
     return blocks
 
 

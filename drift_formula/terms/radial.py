@@ -1,0 +1,130 @@
+"""``nb2(x, z)`` as a layer of radial units, which prefers no direction."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from drift_formula.engine.binning import Bins
+from drift_formula.engine.device import REAL, real
+from drift_formula.engine.spacing import Spacing, tally
+from drift_formula.records import record
+from drift_formula.terms.smooth import Smooth
+
+CENTRES = 16  # along each side of the plane, which gives over two units for each column
+# The units' eigenvalues fall as rank^-1.5. To this power they fall as rank^-2.25, between the
+# spectra of a thin-plate spline and of a Matérn 3/2 process.
+DECAY = 1.5
+FAR = 4.0  # standard deviations from the middle, beyond which a row is an outlier
+
+
+def _plane(u: Tensor, origin: Tensor, whitening: Tensor) -> Tensor:
+    """The whitened points, whose distance from the origin turns logarithmic far out."""
+    v = (u - origin) @ whitening
+    r = (v.norm(dim=1, keepdim=True) / FAR).clamp(min=1e-12)
+    return v * (r.asinh() / r)
+
+
+def _units(v: Tensor, centres: Tensor) -> Tensor:
+    """exp(-r / 2) at a distance r, with its tip rounded over half the gap between centres."""
+    squares = torch.addmm(centres.square().sum(1) + 0.1**2, v, centres.T, alpha=-2)
+    return squares.add_(v.square().sum(1, keepdim=True)).sqrt_().mul_(-0.5).exp_()
+
+
+@record("radial")
+@dataclass(frozen=True, kw_only=True)
+class Radial(Smooth):
+    """The two lines, the radial columns, the ``axial`` products if ``aligned``, any learnt units.
+
+    ``whitening`` takes the variables to a plane where they are uncorrelated and of unit variance,
+    so that neither their units nor their axes matter. A unit stands at each of the ``centres``
+    there. ``projection`` cuts the units to their leading directions, each of prior ``precision``.
+    """
+
+    origin: Tensor
+    whitening: Tensor
+    centres: Tensor
+    projection: Tensor
+    precision: Tensor
+    axial: Tensor
+    aligned: bool = False
+
+    @classmethod
+    def of(cls, tensor: Smooth, bins: Bins) -> Smooth:
+        """Radial units in place of the curved products, unless a variable has too few values."""
+        if not tensor.continuous:
+            return tensor
+        straight, (origin, whitening) = tensor.own.sum(1) == 1, _whitening(bins)
+        plane = Bins(_plane(bins.points, origin, whitening), bins.weights)
+        rulers = [Spacing.of(*tally(v.numpy(), bins.weights.numpy())) for v in plane.points.T]
+        centres, cells = plane.coarser(rulers, CENTRES).points, plane.coarser(rulers, 2 * CENTRES)
+
+        # The Nyström approximation to the kernel's eigenfunctions, less what other columns cover.
+        u = torch.stack([cells.total(bins.weights * c) / cells.weights for c in bins.points.T], 1)
+        shares = (cells.weights / cells.weights.sum()).sqrt()[:, None]
+        covered = shares * tensor.products(u, torch.cat([tensor.lower, tensor.own[straight]]))
+        values = shares * _units(_plane(u, origin, whitening), centres)
+        values -= covered @ (torch.linalg.pinv(covered, rtol=1e-6) @ values)
+        root = torch.linalg.cholesky(
+            _units(centres, centres) + 1e-9 * torch.eye(len(centres), dtype=REAL)
+        )
+        jacobian = torch.linalg.solve_triangular(root, values.T, upper=False)
+        sizes, directions = torch.linalg.eigh(jacobian @ jacobian.T)
+        kept = (sizes > 1e-9).nonzero()[:, 0].flip(0)[: int((~straight).sum())]
+        if not len(kept):
+            return tensor
+        leading, variances = directions[:, kept] / sizes[kept].sqrt(), sizes[kept] ** DECAY
+        return cls(
+            **vars(replace(tensor, own=tensor.own[straight])),
+            origin=origin,
+            whitening=whitening,
+            centres=centres,
+            projection=torch.linalg.solve_triangular(root.T, leading, upper=True),
+            precision=variances.sum() / variances,
+            axial=tensor.own[~straight],
+        )
+
+    @property
+    def _added(self) -> Tensor:
+        return self.axial if self.aligned else self.axial[:0]
+
+    def fixed_penalties(self) -> Tensor:
+        added = self.roughness(self._added)
+        return torch.block_diag(super().fixed_penalties(), self.precision[None], added)
+
+    @property
+    def searched(self) -> tuple[int, int]:
+        width, units = super().searched
+        return len(self._added) + width, 0 if self.aligned else units
+
+    def richer(self) -> Smooth | None:
+        return None if self.aligned or self.learnt else replace(self, aligned=True)
+
+    def further(self, u: Tensor, combination: Tensor | None = None) -> Tensor:
+        u = self.within_range(u)  # only the lines continue beyond the data
+        units = _units(_plane(u, self.origin, self.whitening), self.centres)
+        rest = torch.cat([self.products(u, self._added), super().further(u)], 1)
+        if combination is None:
+            return torch.cat([units @ self.projection, rest], 1)
+        count = len(self.precision)
+        return units @ (self.projection @ combination[:count]) + rest @ combination[count:]
+
+
+def _whitening(bins: Bins) -> tuple[Tensor, Tensor]:
+    """The mean and an inverse root of the covariance, with Huber's weights on outliers."""
+    v = bins.points  # standardised by quantiles, which is a robust start
+    for _ in range(4):
+        weights = bins.weights / (v.square().sum(1) / FAR**2).clamp(min=1)
+        origin = weights @ bins.points / weights.sum()
+        covariance = torch.cov(bins.points.T, correction=0, aweights=weights)
+        sd = covariance.diagonal().sqrt()
+        sizes, axes = torch.linalg.eigh(covariance / sd / sd[:, None])
+        # The floor keeps the rounding of two all but equal variables from becoming a direction.
+        whitening = axes / sizes.clamp(min=0.01).sqrt() @ axes.T / sd[:, None]
+        v = (bins.points - origin) @ whitening
+    # The fourth moment turns with the points, so the grid of centres follows them and not the axes.
+    moment = (weights * torch.complex(*_plane(bins.points, origin, whitening).T) ** 4).sum()
+    angle = float((-moment).angle()) / 4
+    cos, sin = math.cos(angle), math.sin(angle)
+    return origin, whitening @ real([[cos, -sin], [sin, cos]])
