@@ -1,6 +1,6 @@
 """A sample and the options of ``fit`` into the state that results hold."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,18 +8,18 @@ import torch
 
 from drift_formula.data import Sample
 from drift_formula.engine.device import resolve_device
-from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.exceptions import ConvergenceWarning, DataError, DataWarning, warn
 from drift_formula.fitting.checks import (
+    cautions,
+    convergence_problem,
     warn_of_early_stop,
-    warn_of_fit,
     warn_of_ties,
     with_separation,
 )
 from drift_formula.fitting.minibatch import Schedule, fit_by_adam
-from drift_formula.fitting.model_design import assemble
+from drift_formula.fitting.model_design import build_design
 from drift_formula.fitting.robust import (
     expected_information,
-    overfitting,
     sandwich,
     score_covariance,
 )
@@ -70,33 +70,34 @@ def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
     generator, history = torch.Generator().manual_seed(int(options.seed)), None
     total = schedule.epochs if options.method == "adam" else None
     with torch.no_grad(), progress_bar("Fitting", total, progress) as bar:
-        assembly = assemble(sample, generator, device)
+        design = build_design(sample, generator, device)
         if options.method == "adam":
-            assembly, found, history = fit_by_adam(assembly, schedule, generator, bar.update)
-            warn_of_early_stop(assembly, found)
+            design, found, history = fit_by_adam(design, schedule, generator, bar.update)
+            warn_of_early_stop(design, found)
         else:
-            assembly, found = fit_by_newton(assembly, generator, bar.update)
-            found = with_separation(assembly, found)
-        fit, meat = assembly.fitted(replace(found, information=None), options.method), None
-        factor = 1.0
+            design, found = fit_by_newton(design, generator, bar.update)
+            found = with_separation(design, found)
+        covariance, meat = found.covariance, None
         if options.cov_type != "nonrobust":
-            meat = score_covariance(assembly.problem, found, clusters)
-            fit = replace(fit, robust=sandwich(found, meat))
-        elif (factor := overfitting(assembly, found)) > 1:
-            fit = replace(fit, robust=factor * found.covariance)
-        assert found.information is not None
-        spreads = ScoreSpreads(
-            found.information, expected_information(assembly, found), meat, factor
-        )
-        del assembly
+            meat = score_covariance(design.objective, found, clusters)
+            covariance = sandwich(found, meat)
+        if options.method != "adam" and covariance.isfinite().all():
+            given = found.smoothing, found.theta, found.covariance
+            covariance = covariance + found.penalties.widening(*given)
+        fit = design.fitted(found, covariance, options.method)
+        spreads = ScoreSpreads(found, expected_information(design, found), meat)
+        del design
         tests = examine_terms(fit, spreads)
-    warn_of_fit(fit)
+        notes = tuple(cautions(fit, sample.rows))
+    if problem := convergence_problem(fit):
+        warn(problem, ConvergenceWarning)
+    for note in notes:
+        warn(note, DataWarning)
     views = describe_terms(sample)
     tests = {label: tests[label] for label in (*views, *tests) if label in tests}
     counts = _count_rows(sample) | {"Clusters": 0.0 if clusters is None else clusters.max() + 1.0}
-    return State(
-        fit, sample.encoder, views, tests, counts, _fingerprint(sample), options.keywords(), history
-    )
+    known = views, tests, counts, _fingerprint(sample), options.keywords()
+    return State(fit, sample.encoder, *known, history, notes)
 
 
 def _clusters(sample: Sample, column: str) -> np.ndarray:

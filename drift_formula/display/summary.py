@@ -9,14 +9,12 @@ import pandas as pd
 from statsmodels.iolib.summary import Summary
 
 from drift_formula.display.tables import format_number, make_summary
-from drift_formula.fitting.checks import convergence_problem
+from drift_formula.fitting.checks import convergence_problem, limits_reached
 from drift_formula.formula.spelling import listing
 from drift_formula.inference import coefficients as linear
 from drift_formula.inference.coefficients import Estimates
 from drift_formula.inference.state import State
 
-_BASES = {"gumbel_min": "minimum extreme value", "gumbel_max": "maximum extreme value"}
-_FLOWS = {"nn": "monotone network", "bernstein": "Bernstein"}
 _COVARIANCES = {"nonrobust": "model-based", "HC0": "robust (HC0)"}
 
 
@@ -24,7 +22,7 @@ def summarise(
     state: State, estimates: Estimates, criteria: dict[str, float], alpha: float
 ) -> Summary:
     fit, table = state.fit, estimates.table(alpha)
-    tables = [(f"Coefficients ({linear.effect_scale(fit, state.encoder, 'location')})", table)]
+    tables = [(f"Coefficients ({fit.family.effect_scale(state.encoder, 'location')})", table)]
     for name, ratios in linear.ratios(fit, state.encoder, estimates, alpha).items():
         tables.append(
             (f"{name.capitalize()}s", ratios.set_axis([name, *table.columns[-2:]], axis=1))
@@ -56,12 +54,9 @@ def _whole_df(tests: pd.DataFrame) -> pd.DataFrame:
 
 
 def _facts(state: State) -> Iterator[tuple[str, str]]:
-    fit, model, counts, options = state.fit, state.fit.model, state.counts, state.options
-    flow = (
-        f"{_FLOWS.get(model.flow, model.flow)} flow{' of the log' * (model.outcome == 'positive')}"
-    )
+    fit, model, counts, options = state.fit, state.fit.family.model, state.counts, state.options
     yield "Formula", state.encoder.formula.text
-    yield "Model", f"{model.name} ({_BASES.get(model.base, model.base)} base, {flow})"
+    yield "Model", f"{model.name} ({fit.family.description})"
     yield "Observations", f"{counts['Observations']:,.10g}"
     for name, count in counts.items():
         if count and name not in ("Observations", "Clusters"):
@@ -70,7 +65,7 @@ def _facts(state: State) -> Iterator[tuple[str, str]]:
         yield "Weights", state.encoder.weights
     clustered = f"{counts['Clusters']:,.0f} clusters of {options['groups']}"
     yield "Covariance", _COVARIANCES.get(options["cov_type"], clustered)
-    steps = f"{fit.estimate.steps} {'epochs of Adam' if fit.method == 'adam' else 'Newton steps'}"
+    steps = f"{fit.steps} {'epochs of Adam' if fit.method == 'adam' else 'Newton steps'}"
     yield "Converged", "NO" if convergence_problem(fit) else f"yes, {steps}"
     if not math.isnan(state.edf):
         yield "Effective df", f"{state.edf:.2f}"
@@ -80,27 +75,21 @@ def _notes(state: State, estimates: Estimates) -> Iterator[str]:
     fit, encoder = state.fit, state.encoder
     if problem := convergence_problem(fit):
         yield problem
+    yield from state.cautions
     yield from encoder.notes
-    if fit.model.sign < 0:
-        yield "A positive effect raises the hazard, and so shortens the time."
-    elif fit.predictors["location"].width:
-        yield "A positive location effect moves the response up."
-    if fit.has_scale_terms and not (fit.reference.fixed and encoder.model.outcome != "binary"):
-        point = encoder.reference("scale") or "the mean offset"
-        yield f"Location effects are in units of sigma at the scale's reference point: {point}."
-    if any(name.startswith("scale:") for name in estimates.names):
-        yield "Coefficients named scale: are effects on log sigma."
+    yield from fit.family.notes(encoder)
+    yield from limits_reached(fit).values()
     aliased = [*estimates.names[np.isnan(estimates.values)]]
     aliased += [
         f"the straight part of {p.label}"
-        for p in fit.placed()
-        if p.term.curved and not fit.estimate.active[p.span].all()
+        for p in fit.layout
+        if p.term.curved and not fit.active[p.span].all()
     ]
-    aliased += [p.label for p in fit.placed() if p.term.curved and not p.term.width]
+    aliased += [p.label for p in fit.layout if p.term.curved and not p.term.width]
     if aliased:
         names = listing(aliased, 20)
         yield f"Not estimable, being constant or collinear with earlier terms: {names}."
-    if any(p.term.test == "smooth" and not fit.is_trained(p.term) for p in fit.placed()):
+    if any(p.term.test == "smooth" and not fit.is_trained(p.term) for p in fit.layout):
         yield (
             "A penalised term's statistic is chi-squared on its df smoothest components; its "
             "p-value allows for that choice of df."

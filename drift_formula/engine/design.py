@@ -100,6 +100,24 @@ class Columns:
             source = torch.arange(len(weights), device=weights.device)
         return self.contract(_scatter(self.index, source, weights, self.bins, other.table))
 
+    def row_forms(self, other: "Columns", matrix: Tensor) -> Tensor:
+        """x' M z for each row."""
+        if self.table is None and other.table is None:
+            return torch.nn.functional.pad(matrix, (0, 1, 0, 1))[self.index, other.index]
+        if other.table is None or (self.table is not None and self.width < other.width):
+            return other.row_forms(self, matrix.T)
+        left = replace(self, index=None).times(matrix)
+        if self.index is other.index:
+            return Columns.of((left * other.table).sum(1)[:, None], self.index).dense()[:, 0]
+        mixed, count = Columns.of(left, self.index), len(left if self.index is None else self.index)
+        if self.index is not None and other.index is not None and self.bins * other.bins <= 3 * count:
+            pair = torch.add(other.index, self.index, alpha=other.bins)
+            return (left @ other.table.T).flatten().index_select(0, pair)
+        chunks = (slice(start, start + CHUNK) for start in range(0, count, CHUNK))
+        return torch.cat(
+            [torch.linalg.vecdot(mixed.take(c).dense(), other.take(c).dense()) for c in chunks]
+        )
+
 
 def _scatter(target: Tensor, source: Tensor, weights: Tensor, bins: int, table: Tensor) -> Tensor:
     """For each target bin, the weighted sum of its rows of the table."""
@@ -189,4 +207,14 @@ class DesignMatrix:
                     total[rows, columns] = total[columns, rows].T
                 else:
                     total[rows, columns] = left.cross(right, weights)
+        return total
+
+    def row_forms(self, other: "DesignMatrix", matrix: Tensor) -> Tensor:
+        """x' M z for each row. With ``other`` the design itself, M must be symmetric."""
+        total = matrix.new_zeros(len(self.offset))
+        for left, rows in self.spans():
+            for right, columns in other.spans():
+                if self is not other or columns.start >= rows.start:
+                    twice = self is other and columns != rows
+                    total.add_(left.row_forms(right, matrix[rows, columns]), alpha=1 + twice)
         return total

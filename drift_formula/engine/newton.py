@@ -1,206 +1,116 @@
-"""Penalised Newton, with the penalty strengths tuned between steps."""
+"""The posterior mode for given smoothing parameters, by Newton's method."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from drift_formula.engine.objective import Problem
-from drift_formula.engine.penalty import SETTLED, Penalties, cholesky, inverse_root, solve
-from drift_formula.families.censored_likelihood import Predictors
-from drift_formula.records import record
+from drift_formula.engine.linear_algebra import cholesky, restrict, solve
+from drift_formula.engine.objective import Expansion, Objective
+from drift_formula.engine.penalty import Penalties
 
 MAX_STEPS = 200
-TUNED_STEPS = 80  # after these the strengths are held, so that the steps can converge
-PILOT_ROWS = 12_000
+LONGEST = 3.0  # step in an outer coefficient, which acts through an exponential
 
 
-@record("estimate")
 @dataclass(frozen=True)
-class Estimate:
-    """``covariance`` is the inverse penalised information, given the ``strengths``.
+class Mode:
+    """The mode lies a ``step`` from the point ``at``.
 
-    ``active`` is False for aliased parameters, which stay 0. ``escaping`` marks those whose
-    optimum is at infinity. ``failure`` says why the steps stopped short, or is empty. The
-    unpenalised ``information`` is dropped once the terms have been tested.
+    ``decrement`` is the step's squared length in standard errors, and ``factor`` the Cholesky
+    factor of the matrix that gave it. ``failure`` says why the steps stopped short, or is empty.
     """
 
-    theta: Tensor
-    covariance: Tensor
+    at: Expansion
+    factor: Tensor
+    step: Tensor
+    decrement: float
+    failure: str = ""
+
+
+@dataclass
+class Newton:
+    """The objective under the fixed priors. ``ridge`` ties all parameters to ``anchor``."""
+
+    objective: Objective
     penalties: Penalties
-    smoothing: Tensor
-    active: Tensor
-    separated: Tensor
-    steps: int
-    failure: str
-    information: Tensor | None = None
+    tick: Callable[[], object]
+    anchor: Tensor
+    ridge: float = 0.0
+    steps: int = 0
 
-    @property
-    def precision(self) -> Tensor:
-        return self.smoothing @ self.penalties.shapes
+    def _prior(self, theta: Tensor) -> tuple[float, Tensor]:
+        """The fixed priors' log density and its gradient."""
+        outer, away = self.penalties.outer, theta - self.anchor
+        pull, gradient = self.penalties.fixed @ theta[outer], -self.ridge * away
+        value = float(gradient @ away - pull @ theta[outer]) / 2
+        gradient[outer] -= pull
+        return value, gradient
 
-    @property
-    def edf(self) -> Tensor:
-        """Effective degrees of freedom of each parameter."""
-        return (1 - self.covariance.diagonal() * self.precision).clamp(0, 1) * self.active
+    def expand(self, theta: Tensor) -> Expansion:
+        self.tick()
+        self.steps += 1
+        at, (value, gradient) = self.objective.expand(theta), self._prior(theta)
+        self.penalties.add_fixed(at.information).diagonal().add_(self.ridge)
+        return replace(at, value=at.value + value, gradient=at.gradient + gradient)
 
-    def cpu(self) -> "Estimate":
-        tensors = {name: v.cpu() for name, v in vars(self).items() if isinstance(v, Tensor)}
-        return replace(self, penalties=self.penalties.to(torch.device("cpu")), **tensors)  # type: ignore[arg-type]
-
-
-@dataclass(frozen=True)
-class Start:
-    """Where the steps begin. A NaN strength is chosen from the first information."""
-
-    theta: Tensor
-    smoothing: Tensor
-    active: Tensor
-
-
-def maximise(
-    problem: Problem,
-    penalties: Penalties,
-    start: Start,
-    tick: Callable[[], object] = lambda: None,
-    tolerance: float | None = None,
-    ridge: float = 0.0,
-) -> Estimate:
-    """Maximise the penalised likelihood and its Laplace evidence.
-
-    ``tolerance`` bounds the Newton decrement, which is the squared length of the remaining step in
-    standard errors. ``ridge`` ties the parameters loosely to their start.
-    """
-    theta, smoothing, active = start.theta, start.smoothing, start.active
-    location, flow = problem.span("location"), problem.span("flow")
-    smooth = bool(penalties.shapes[:, : flow.start].any())
-    restricted = bool(penalties.shapes[:, location].any())
-    rough = tolerance is not None
-    tolerance = tolerance or (1e-3 if smooth else 1e-5 if len(penalties) else 1e-8)
-    rounds = 8 if len(theta) < 300 else 4 if len(theta) < 1000 else 1
-    restriction: Predictors = {}
-    separated = torch.zeros_like(active)
-    failure = f"it was still moving after {MAX_STEPS} Newton steps"
-    decrement, length, close = math.inf, 1.0, False
-
-    for steps in range(1, MAX_STEPS + 1):
-        tick()
-        # The observed information converges faster, but is reliable only near the optimum.
-        observed = close and "scale" in problem.designs and not smooth
-        value, gradient, information = problem.derivatives(theta, restriction, observed)
-        if not (math.isfinite(value) and information.isfinite().all()):
-            failure = "the likelihood is not finite"
-            factor = torch.diag(torch.full_like(theta, math.nan))
-            smoothing = smoothing.nan_to_num(1.0)
-            break
-        gradient, information = _restrict(gradient, information, active)
-        gradient -= ridge * (theta - start.theta)
-        information.diagonal().add_(ridge)
-        if steps == 1:
-            smoothing = torch.where(smoothing.isnan(), penalties.initial(information), smoothing)
-        trusted = length > 0.4 and (steps > 1 or not start.smoothing.isnan().all())
-        tuned = rounds if steps <= TUNED_STEPS and (trusted or steps > 10) else 0
-        smoothing, factor, slope = penalties.tune(smoothing, theta, gradient, information, tuned)
-        precision = smoothing @ penalties.shapes
-        step = solve(factor, gradient - precision * theta)
-        decrement = float(step @ (gradient - precision * theta))
-        settled = not len(penalties) or steps > TUNED_STEPS or (tuned and slope < 2 * SETTLED)
-
-        if rough and decrement < tolerance and tuned:
-            theta, failure = problem.move(theta, step), ""
-            break
-        if (
-            decrement < tolerance
-            and settled
-            and (close or smooth or "scale" not in problem.designs)
-        ):
-            separated = _separated(problem, theta, step) & (precision == 0)
-            # Towards infinity the steps stay long while the gain vanishes.
-            if not separated.any() or decrement < 1e-9:
-                theta, failure = problem.move(theta, step), ""
+    def find_mode(
+        self, at: Expansion, precision: Tensor, free: Tensor, tolerance: float, most: int = 0
+    ) -> Mode:
+        """Move the ``free`` parameters until the decrement is within ``tolerance``."""
+        most = most or MAX_STEPS
+        for left in reversed(range(most)):
+            if not (math.isfinite(at.value) and at.information.isfinite().all()):
+                unknown = torch.full_like(at.information, math.nan)
+                return Mode(at, unknown, 0 * unknown[0], math.inf, "the likelihood is not finite")
+            gradient = (at.gradient - precision * at.theta) * free
+            mode = newton_step(at, precision, gradient, free, self.penalties.outer)
+            if mode.decrement < tolerance:
+                return mode
+            if not left:
                 break
-        close = decrement < 1
+            if not (length := self._line_search(mode, precision)):
+                # Rounding in the sum over rows can hide so small a gain.
+                failure = "" if mode.decrement < 1e-2 else "no step improves the likelihood"
+                return replace(mode, step=0 * mode.step, decrement=0.0, failure=failure)
+            at = self.expand(self.objective.move(at.theta, mode.step * length))
+        return replace(mode, failure=f"it was still moving after {most} Newton steps")
 
-        current = value - 0.5 * float(precision @ theta.square())
-        objective = partial(_penalised, problem, theta, step, precision, restriction)
-        if not (length := _line_search(objective, current, decrement)):
-            failure = "" if decrement < 1e-2 else "no step improves the likelihood"
-            break
-        theta = problem.move(theta, step * length)
-        if restricted and steps <= TUNED_STEPS:
-            # Leverages and sigma feed on each other, so late changes are damped.
-            found = problem.restriction(
-                theta, factor[location, location], precision[location], active[location]
-            )
-            restriction = {
-                name: value if steps < 6 else (value + restriction[name]) / 2
-                for name, value in found.items()
-            }
-
-    root = inverse_root(factor) * active[:, None]
-    if not failure and not rough and not cholesky(information + torch.diag(precision))[1]:
-        failure = "" if separated.any() else "the likelihood is flat or curves upwards at the end"
-    return Estimate(
-        theta, root @ root.T, penalties, smoothing, active, separated, steps, failure, information
-    )
+    def _line_search(self, mode: Mode, precision: Tensor) -> float:
+        """A step length that gains a fair share of what the quadratic model promises, or 0."""
+        current, length = mode.at.value - float(precision @ mode.at.theta.square()) / 2, 1.0
+        for _ in range(40):
+            moved = self.objective.move(mode.at.theta, mode.step * length)
+            prior = self._prior(moved)[0] - float(precision @ moved.square()) / 2
+            gain, promise = self.objective.value(moved) + prior - current, length * mode.decrement
+            if math.isfinite(gain) and gain >= 0.2 * promise - 1e-13 * abs(current):
+                return length
+            # The top of the parabola through what is known, within safe bounds.
+            length *= max(promise / (2 * (promise - gain)) if math.isfinite(gain) else 0, 0.25)
+        return 0.0
 
 
-def pilot(problem: Problem, penalties: Penalties, start: Start) -> Start:
-    """For many rows, a start from a subsample, in which early steps are cheap."""
-    if len(problem) < 4 * PILOT_ROWS or len(start.theta) > 1000:
-        return start
-    chosen = torch.randint(len(problem), (PILOT_ROWS,), generator=torch.Generator().manual_seed(0))
-    subsample = problem.take(chosen.to(start.theta.device))
-    subsample = replace(subsample, weights=subsample.weights / subsample.weights.mean())
-    # The ridge holds a level that the subsample lacks or separates.
-    found = maximise(subsample, penalties, start, tolerance=10.0, ridge=0.05)
-    if found.failure or not problem.value(found.theta) > problem.value(start.theta):
-        return start
-    return Start(found.theta, found.smoothing, start.active)
-
-
-def _restrict(gradient: Tensor, information: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
-    if active.all():
-        return gradient, information
-    return gradient * active, information * active * active[:, None] + torch.diag(1.0 * ~active)
-
-
-def _line_search(objective: Callable[[float], float], current: float, decrement: float) -> float:
-    """A step length that gains a fair share of what the quadratic model promises, or 0."""
-    length = 1.0
-    for _ in range(40):
-        gain = objective(length) - current
-        if gain >= 0.2 * length * decrement - 1e-13 * abs(current):
-            return length
-        # The top of the parabola through what is known, within safe bounds.
-        top = decrement * length / (2 * (decrement * length - gain)) if math.isfinite(gain) else 0
-        length *= max(top, 0.25)
-    return 0.0
-
-
-def _penalised(
-    problem: Problem,
-    theta: Tensor,
-    step: Tensor,
+def newton_step(
+    at: Expansion,
     precision: Tensor,
-    restriction: Predictors,
-    length: float,
-) -> float:
-    moved = problem.move(theta, step * length)
-    value = problem.value(moved, restriction) - 0.5 * float(precision @ moved.square())
-    return value if math.isfinite(value) else -math.inf
+    gradient: Tensor,
+    free: Tensor,
+    outer: Tensor,
+    damping: Tensor | float = 0.0,
+) -> Mode:
+    """By the observed information near a maximum, and by the guarded one elsewhere."""
 
+    def step(observed: bool) -> tuple[Mode, bool]:
+        matrix = at.matrix(precision + (not observed) * outer * gradient.abs() / LONGEST, observed)
+        factor, definite = cholesky(restrict(matrix.add_(damping), free))
+        found = solve(factor, gradient)
+        return Mode(at, factor, found, float(found @ gradient)), definite
 
-def _separated(problem: Problem, theta: Tensor, step: Tensor) -> Tensor:
-    """The parameters along which a step that gains almost nothing still moves some row."""
-    separated = torch.zeros_like(theta, dtype=torch.bool)
-    for name in {"location", "scale"} & problem.designs.keys():
-        span = problem.span(name)
-        if step[span].numel() and step[span].abs().max() > 1e-3:
-            moves = (batch.designs[name].times(step[span]).abs().max() for batch in problem.batches)
-            if max(moves) > 0.02:
-                separated[span] = step[span].abs() > 0.01 * step[span].abs().max()
-    return separated
+    exact, definite = step(True)
+    definite = definite and not (exact.step * outer).abs().gt(LONGEST).any()
+    # The posterior's bulk lies within a decrement of about the number of parameters.
+    if (definite and exact.decrement < len(gradient)) or not len(at.excess):
+        return exact
+    return step(False)[0]

@@ -1,49 +1,30 @@
-"""The one likelihood, for exact, discrete, censored and truncated responses.
+"""The likelihood of a transformation model, for exact, discrete, censored and truncated rows.
 
-A row's log-likelihood depends on a few scalars, its *channels*: ``location`` (mu), ``scale``
-(log sigma), the flow h at its bounds ``first``, ``second`` and ``entry``, and the flow's ``slope``
-at an exact value. With z = (h - mu) / sigma at each bound, a row contributes
+Its predictors are ``location`` (mu), ``scale`` (log sigma), the flow h at a row's bounds ``first``,
+``second`` and ``entry``, and the flow's ``slope`` at an exact value. With z = (h - mu) / sigma at
+each bound, a row contributes
 
     exact      log f(z1) + log(slope / sigma)
     above      log(1 - F(z1))
     below      log F(z1)
     between    log(F(z2) - F(z1))
 
-less log(1 - F(z at entry)) if it is left-truncated. Rows run along the last axis.
-
-Three optional channels adjust it during a fit with penalised terms. ``share`` weights log(slope),
-and ``leverage`` adds itself times log sigma: see `Problem.restriction`. ``blur`` is the variance of
-a tied value's rounding. Such a row loses blur * (slope / sigma)^2 / 2, so sigma cannot collapse.
+less log(1 - F(z at entry)) if it is left-truncated.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from drift_formula.data.dataset import Response
+from drift_formula.engine.device import real
+from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDerivatives
 from drift_formula.flows.bases import Base
-
-Predictors = dict[str, Tensor]
-Pairs = dict[tuple[str, str], Tensor]
 
 BOUNDS = ("first", "second", "entry")
 EXACT, ABOVE, BELOW, BETWEEN, UNKNOWN = range(5)
-
-
-@dataclass(frozen=True)
-class Censoring:
-    """The positions of the rows of each kind."""
-
-    exact: Tensor
-    above: Tensor
-    below: Tensor
-    between: Tensor
-    entered: Tensor
-
-    @classmethod
-    def of(cls, kind: Tensor, truncated: Tensor) -> "Censoring":
-        masks = [kind == code for code in (EXACT, ABOVE, BELOW, BETWEEN)]
-        return cls(*(mask.nonzero()[:, 0] for mask in (*masks, truncated)))
 
 
 @dataclass(frozen=True)
@@ -58,7 +39,9 @@ class Bounds:
     points: Predictors
 
     @classmethod
-    def of(cls, lower: Tensor, upper: Tensor, entry: Tensor | None) -> "Bounds":
+    def of(cls, response: Response) -> "Bounds":
+        lower, upper = real(response.lower), real(response.upper)
+        entry = None if response.entry is None else real(response.entry)
         open_below, open_above = lower.isinf(), upper.isinf()
         kind = torch.full(lower.shape, BETWEEN, dtype=torch.int8)
         kind[lower == upper] = EXACT
@@ -74,12 +57,9 @@ class Bounds:
             points["entry"] = torch.where(truncated, entry, first)
         return cls(kind, truncated, points)
 
-    def take(self, rows: slice) -> "Bounds":
-        points = {name: values[rows] for name, values in self.points.items()}
-        return Bounds(self.kind[rows], self.truncated[rows], points)
 
-    def censoring(self) -> Censoring:
-        return Censoring.of(self.kind, self.truncated)
+def _pick(values: Tensor, rows: Tensor) -> Tensor:
+    return values if len(rows) == values.shape[-1] else values.index_select(-1, rows)
 
 
 def _latent(eta: Predictors) -> tuple[Predictors, Tensor | float]:
@@ -88,126 +68,129 @@ def _latent(eta: Predictors) -> tuple[Predictors, Tensor | float]:
     return {name: (eta[name] - eta["location"]) * precision for name in present}, precision
 
 
-def _pick(values: Tensor, rows: Tensor) -> Tensor:
-    return values if len(rows) == values.shape[-1] else values.index_select(-1, rows)
+@dataclass(frozen=True)
+class Censored(Likelihood):
+    """``share`` weights log(slope). ``rounding`` is the variance of a tied value's rounding: such
+    a row loses rounding * (slope / sigma)^2 / 2, so that sigma cannot collapse on it."""
 
+    base: Base
+    kind: Tensor
+    truncated: Tensor
+    rounding: Tensor | None = None
+    share: float = 1.0
 
-def _log_mass(base: Base, rows: Censoring, z: Predictors) -> Tensor:
-    """The part of the log-likelihood that the row's own bounds give."""
-    mass = torch.zeros_like(z["first"])
-    for kind, term in (
-        (rows.exact, base.logpdf),
-        (rows.above, base.logsf),
-        (rows.below, base.logcdf),
-    ):
-        if len(kind):
-            mass.index_copy_(-1, kind, term(_pick(z["first"], kind)))
-    if len(rows.between):
-        ends = (_pick(z[name], rows.between) for name in ("first", "second"))
-        mass.index_copy_(-1, rows.between, base.log_between(*ends))
-    return mass
+    @cached_property
+    def _rows(self) -> list[Tensor]:
+        """The positions of the rows of each kind."""
+        return [(self.kind == code).nonzero()[:, 0] for code in (EXACT, ABOVE, BELOW, BETWEEN)]
 
+    @cached_property
+    def _entered(self) -> Tensor:
+        return self.truncated.nonzero()[:, 0]
 
-def _complete(base: Base, rows: Censoring, eta: Predictors, z: Predictors, mass: Tensor) -> Tensor:
-    if len(rows.exact):
-        log_slope, log_scale = eta["slope"].log(), eta.get("scale", 0.0)
-        term = eta.get("share", 1.0) * log_slope - log_scale
-        if "rounding" in eta:
-            term = term - eta["rounding"] * (2 * (log_slope - log_scale)).exp() / 2
-        mass = mass.index_add(-1, rows.exact, _pick(term, rows.exact))
-    if len(rows.entered):
-        mass = mass.index_add(-1, rows.entered, -base.logsf(_pick(z["entry"], rows.entered)))
-    return mass + eta["leverage"] * eta["scale"] if "leverage" in eta else mass
+    def _log_mass(self, z: Predictors) -> Tensor:
+        """The part of the log-likelihood that the row's own bounds give."""
+        base, mass, (*others, between) = self.base, torch.zeros_like(z["first"]), self._rows
+        for rows, term in zip(others, (base.logpdf, base.logsf, base.logcdf), strict=True):
+            if len(rows):
+                mass.index_copy_(-1, rows, term(_pick(z["first"], rows)))
+        if len(between):
+            ends = (_pick(z[name], between) for name in ("first", "second"))
+            mass.index_copy_(-1, between, base.log_between(*ends))
+        return mass
 
+    def _complete(self, eta: Predictors, z: Predictors, mass: Tensor) -> Tensor:
+        if len(exact := self._rows[EXACT]):
+            log_slope, log_scale = eta["slope"].log(), eta.get("scale", 0.0)
+            term = self.share * log_slope - log_scale
+            if self.rounding is not None:
+                term = term - self.rounding * (2 * (log_slope - log_scale)).exp() / 2
+            mass = mass.index_add(-1, exact, _pick(term, exact))
+        if len(entered := self._entered):
+            mass = mass.index_add(-1, entered, -self.base.logsf(_pick(z["entry"], entered)))
+        return mass
 
-def log_likelihood(base: Base, rows: Censoring, eta: Predictors) -> Tensor:
-    """The log-likelihood of each row."""
-    z, _ = _latent(eta)
-    return _complete(base, rows, eta, z, _log_mass(base, rows, z))
+    def log(self, eta: Predictors) -> Tensor:
+        z, _ = _latent(eta)
+        return self._complete(eta, z, self._log_mass(z))
 
+    def _by_latent(self, z: Predictors, mass: Tensor) -> tuple[Predictors, Pairs]:
+        """Gradient and negative Hessian of each row with respect to its latent bounds."""
+        base, (exact, above, below, between) = self.base, self._rows
+        gradient = {name: torch.zeros_like(mass) for name in z}
+        information = {(name, name): torch.zeros_like(mass) for name in z}
 
-def _latent_derivatives(
-    base: Base, rows: Censoring, z: Predictors, mass: Tensor
-) -> tuple[Predictors, Pairs]:
-    """Gradient and negative Hessian of each row with respect to its latent bounds."""
-    gradient = {name: torch.zeros_like(mass) for name in z}
-    information = {(name, name): torch.zeros_like(mass) for name in z}
+        def bound(name: str, rows: Tensor, log_mass: Tensor, side: int, sign: int = 1) -> None:
+            at = _pick(z[name], rows)
+            ratio = side * (base.logpdf(at) - log_mass).exp()
+            bend = torch.where(ratio == 0, ratio, ratio * (ratio - base.score(at)))
+            gradient[name].index_copy_(0, rows, sign * ratio)
+            information[name, name].index_copy_(0, rows, sign * bend)
 
-    def bound(name: str, kind: Tensor, log_mass: Tensor, side: int, sign: int = 1) -> None:
-        at = _pick(z[name], kind)
-        ratio = side * (base.logpdf(at) - log_mass).exp()
-        bend = torch.where(ratio == 0, ratio, ratio * (ratio - base.score(at)))
-        gradient[name].index_copy_(0, kind, sign * ratio)
-        information[name, name].index_copy_(0, kind, sign * bend)
+        if len(exact):
+            at = _pick(z["first"], exact)
+            gradient["first"].index_copy_(0, exact, base.score(at))
+            information["first", "first"].index_copy_(0, exact, -base.curvature(at))
+        for name, rows, side in (
+            ("first", above, -1),
+            ("first", below, 1),
+            ("first", between, -1),
+            ("second", between, 1),
+        ):
+            if len(rows):
+                bound(name, rows, _pick(mass, rows), side)
+        if "second" in z:
+            information["first", "second"] = gradient["first"] * gradient["second"]
+        if len(entered := self._entered):
+            bound("entry", entered, base.logsf(_pick(z["entry"], entered)), -1, sign=-1)
+        return gradient, information
 
-    if len(rows.exact):
-        at = _pick(z["first"], rows.exact)
-        gradient["first"].index_copy_(0, rows.exact, base.score(at))
-        information["first", "first"].index_copy_(0, rows.exact, -base.curvature(at))
-    for name, kind, side in (
-        ("first", rows.above, -1),
-        ("first", rows.below, 1),
-        ("first", rows.between, -1),
-        ("second", rows.between, 1),
-    ):
-        if len(kind):
-            bound(name, kind, _pick(mass, kind), side)
-    if "second" in z:
-        information["first", "second"] = gradient["first"] * gradient["second"]
-    if len(rows.entered):
-        bound("entry", rows.entered, base.logsf(_pick(z["entry"], rows.entered)), -1, sign=-1)
-    return gradient, information
+    def derivatives(self, eta: Predictors) -> RowDerivatives:
+        """The information is the Gauss-Newton form, which stays positive where sigma is modelled
+        and has the expectation of the observed one."""
+        z, precision = _latent(eta)
+        mass = self._log_mass(z)
+        dz, dzz = self._by_latent(z, mass)
+        zero, squared = torch.zeros_like(mass), precision * precision
 
+        def across(name: str, values: dict[str, Tensor | float]) -> Tensor:
+            pairs = [(b if a == name else a, v) for (a, b), v in dzz.items() if name in (a, b)]
+            return sum((v * values[other] for other, v in pairs), zero)
 
-def derivatives(
-    base: Base,
-    rows: Censoring,
-    eta: Predictors,
-    observed: bool = True,
-) -> tuple[Tensor, Predictors, Pairs]:
-    """Each row's log-likelihood, gradient and information (negative Hessian) in its channels.
-
-    The information holds each unordered pair of channels once. Unless ``observed``, it is the
-    Gauss-Newton form, which has the same expectation and stays positive where sigma is modelled.
-    """
-    z, precision = _latent(eta)
-    mass = _log_mass(base, rows, z)
-    dz, dzz = _latent_derivatives(base, rows, z, mass)
-    zero = torch.zeros_like(mass)
-
-    def across(name: str, values: dict[str, Tensor | float]) -> Tensor:
-        pairs = [(b if a == name else a, v) for (a, b), v in dzz.items() if name in (a, b)]
-        return sum((v * values[other] for other, v in pairs), zero)
-
-    squared = precision * precision
-    gradient = {name: precision * value for name, value in dz.items()}
-    gradient["location"] = -sum(gradient.values(), zero)
-    information = {pair: squared * value for pair, value in dzz.items()}
-    for name in z:
-        information["location", name] = -squared * across(name, dict.fromkeys(z, 1.0))
-    information["location", "location"] = -sum((information["location", b] for b in z), zero)
-
-    jacobian = zero.index_fill(0, rows.exact, 1.0)
-    if "slope" in eta:
-        gradient["slope"] = jacobian * eta.get("share", 1.0) / eta["slope"]
-        information["slope", "slope"] = gradient["slope"] / eta["slope"]
-    if "scale" in eta:
-        pull = {name: across(name, dict(z)) - (dz[name] if observed else 0) for name in z}
-        gradient["scale"] = eta.get("leverage", 0.0) - sum(
-            (dz[name] * z[name] for name in z), jacobian
-        )
+        gradient = {name: precision * value for name, value in dz.items()}
+        gradient["location"] = -sum(gradient.values(), zero)
+        information = {pair: squared * value for pair, value in dzz.items()}
         for name in z:
-            information["scale", name] = -precision * pull[name]
-        information["location", "scale"] = precision * sum(pull.values(), zero)
-        information["scale", "scale"] = sum((pull[name] * z[name] for name in z), zero)
-        if not observed and "slope" in eta:
-            information["scale", "scale"] += jacobian
+            information["location", name] = -squared * across(name, dict.fromkeys(z, 1.0))
+        information["location", "location"] = -sum((information["location", b] for b in z), zero)
+
+        exact, excess = zero.index_fill(0, self._rows[EXACT], 1.0), Pairs()
+        if "slope" in eta:
+            gradient["slope"] = exact * self.share / eta["slope"]
+            information["slope", "slope"] = gradient["slope"] / eta["slope"]
+        if "scale" in eta:
+            pull = {name: across(name, dict(z)) for name in z}
+            gradient["scale"] = -sum((dz[name] * z[name] for name in z), exact)
+            for name in z:
+                information["scale", name] = -precision * pull[name]
+                excess["scale", name] = gradient[name]
+            information["location", "scale"] = precision * sum(pull.values(), zero)
+            information["scale", "scale"] = sum((pull[name] * z[name] for name in z), exact)
+            excess["location", "scale"] = gradient["location"]
+            excess["scale", "scale"] = gradient["scale"]
+        if "scale" in eta and "slope" in eta:
             information["scale", "slope"] = -gradient["slope"]
-    if "rounding" in eta and "slope" in eta:
-        by_slope = eta["rounding"] * squared * eta["slope"]
-        gradient["slope"] = gradient["slope"] - by_slope
-        gradient["scale"] += by_slope * eta["slope"]
-        information["slope", "slope"] += eta["rounding"] * squared
-        information["scale", "scale"] += 2 * by_slope * eta["slope"]
-        information["scale", "slope"] = information.get(("scale", "slope"), 0) - 2 * by_slope
-    return _complete(base, rows, eta, z, mass), gradient, information
+            excess["scale", "slope"] = gradient["slope"]
+            if self.rounding is not None:
+                tied = self.rounding * squared * eta["slope"]
+                gradient["slope"] = gradient["slope"] - tied
+                gradient["scale"] = gradient["scale"] + tied * eta["slope"]
+                for pair, added in (
+                    (("slope", "slope"), tied / eta["slope"]),
+                    (("scale", "scale"), tied * eta["slope"]),
+                    (("scale", "slope"), -tied),
+                ):
+                    information[pair] = information[pair] + added
+                    if pair[0] == "scale":
+                        excess[pair] = excess[pair] + added
+        return RowDerivatives(self._complete(eta, z, mass), gradient, information, excess)

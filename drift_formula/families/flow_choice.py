@@ -1,23 +1,21 @@
-"""A reference flow chosen from the model's row of the table, and laid over the response."""
+"""A flow chosen from the model's row of the table and fitted to the range of the response."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from drift_formula.data.dataset import Dataset
+from drift_formula.data import Sample
 from drift_formula.engine.binning import EXACT_ROWS
 from drift_formula.engine.device import REAL, real
+from drift_formula.engine.monotone import Monotone
 from drift_formula.engine.spacing import Spacing, tally
 from drift_formula.families.censored_likelihood import ABOVE, BETWEEN, EXACT, UNKNOWN, Bounds
-from drift_formula.families.transformation import Reference
 from drift_formula.flows.bases import BASES
 from drift_formula.flows.flow import Flow
-from drift_formula.flows.monotone import Monotone
 from drift_formula.flows.shapes import Bernstein, Line, MonotoneNetwork, Shape, Thresholds
 from drift_formula.flows.support import Counts, Levels, Positive, Support
 from drift_formula.formula.models import ModelSpec
@@ -50,61 +48,38 @@ SUPPORTS: dict[str, Callable[[int, float], Support]] = {
 }
 
 
-@dataclass(frozen=True)
-class LaidReference:
-    """A reference with its penalties, and a start that matches the response's distribution."""
-
-    reference: Reference
-    penalties: Tensor
-    start: Tensor
-
-
-def learn_reference(
-    model: ModelSpec,
-    rows: Dataset,
-    bounds: Bounds,
-    levels: int,
-    flow_terms: tuple[FlowTerm, ...],
-    fixed: bool,
-    centred: bool,
-) -> LaidReference:
+def choose_flow(sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> tuple[Flow, Tensor]:
+    """The flow, and weights at which it roughly matches the response's distribution."""
+    encoder, model, rows = sample.encoder, sample.encoder.model, sample.rows
+    bounds = Bounds.of(rows.outcomes)
     y, weights, total = _points(bounds, real(rows.weights))
-    support = SUPPORTS[model.outcome](levels, float(y.max()))
-    t = support.forward(y)
-    distinct, counts = tally(t.numpy(), weights.numpy())
+    support = SUPPORTS[model.outcome](len(encoder.response_levels), float(y.max()))
+    distinct, counts = tally(support.forward(y).numpy(), weights.numpy())
     ranks = (np.cumsum(counts) - counts / 2) / counts.sum()
-    count = math.prod(g.count for g in flow_terms)
+    count = math.prod(term.count for term in flow_terms)
 
     if isinstance(support, Levels):
         spacing = Spacing(0.0, 1.0, torch.linspace(0, support.count - 2, 129, dtype=REAL))
     elif model.flow == "linear" or len(distinct) < 2:
+        centred = encoder.formula.location.intercept or bool(flow_terms)
         spacing = _even_spacing(distinct, counts, centred)
     else:
         spacing = Spacing.of(distinct, counts)
     u = spacing.standardise(real(distinct))
-    if fixed:
-        empty = torch.zeros(0, 0, dtype=REAL)
-        reference = Reference(
-            Flow(support, spacing, Line()), (), Monotone(empty, empty.sum(0).bool()), True
-        )
-        return LaidReference(reference, empty, empty.sum(0))
 
-    shape: Shape
-    if isinstance(support, Levels):
+    shape: Shape = Line()
+    if isinstance(support, Levels) and (flow_terms or not model.has_intercept):
         shape = Thresholds(support.count - 1, spacing.ends)
-    else:
+    elif not isinstance(support, Levels):
         low, high = np.interp([0.002, 0.998], ranks, u.numpy()) if len(u) > 1 else spacing.ends
         budget = 200 if len(rows) <= EXACT_ROWS else 400
         size = min(max(8, budget // count), 24 if total > 150 else 12, max(len(u), 3))
         shape = SHAPES[model.flow](model, spacing, (float(low), float(high)), size)
-    check_coefficients(count * shape.size, " and ".join(g.label for g in flow_terms) or "the flow")
-    flow, (monotone, penalties) = Flow(support, spacing, shape), parametrise(shape, flow_terms)
+    check_coefficients(count * shape.size, " and ".join(t.label for t in flow_terms) or "the flow")
+    flow = Flow(support, spacing, shape)
     # A discrete value's flow is at the top of its step.
     shares = _cumulative(u, bounds, flow, real(rows.weights)) if support.discrete else real(ranks)
-    start = _matching_weights(flow, u, BASES[model.base].ppf(shares)).repeat(count)
-    return LaidReference(
-        Reference(flow, flow_terms, monotone, False), penalties, monotone.parameters(start)
-    )
+    return flow, _matching_weights(flow, u, BASES[model.base].ppf(shares)).repeat(count)
 
 
 def _points(bounds: Bounds, weights: Tensor) -> tuple[Tensor, Tensor, float]:

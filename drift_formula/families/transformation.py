@@ -1,137 +1,231 @@
-"""A model's reference flow, and its designs on rows with a response."""
+"""Transformation models: P(Y <= y) = F((h(y) - mu) / sigma), for a base F and a flow h."""
 
-from dataclasses import dataclass
-from functools import reduce
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from drift_formula.data.dataset import Dataset
-from drift_formula.engine.binning import EXACT_ROWS, Bins, bin_codes
+from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.engine.design import Columns, DesignMatrix
-from drift_formula.engine.device import REAL, real
-from drift_formula.engine.spacing import Spacing, tally
-from drift_formula.families.censored_likelihood import EXACT, Bounds
+from drift_formula.engine.device import REAL
+from drift_formula.engine.monotone import Monotone
+from drift_formula.engine.penalty import STIFFEST
+from drift_formula.engine.row_sum import Predictors
+from drift_formula.families.censored_likelihood import EXACT, Bounds, Censored
+from drift_formula.families.conditional import Conditional
+from drift_formula.families.family import Family, Hidden, Ratio, Setup
+from drift_formula.families.flow_choice import choose_flow, parametrise
+from drift_formula.families.flow_design import flow_designs, mixing, rounding_variance
+from drift_formula.families.transformed import Transformed
+from drift_formula.flows.bases import BASES
 from drift_formula.flows.flow import Flow
-from drift_formula.flows.monotone import Monotone
+from drift_formula.flows.shapes import MonotoneNetwork
+from drift_formula.flows.support import Levels, Support
 from drift_formula.records import record
 from drift_formula.terms.flow_term import FlowTerm
 
+# The most smoothing of a free flow, which leaves it about six degrees of freedom. The evidence
+# often asks for a near-Weibull baseline, whose coefficients stray from the partial likelihood's.
+FREE_FLOW = 0.05
+PAPER_UNITS = (10, 10)
 
-@record("reference")
+_BASES = {"gumbel_min": "minimum extreme value", "gumbel_max": "maximum extreme value"}
+_FLOWS = {"nn": "monotone network", "bernstein": "Bernstein"}
+
+
+def _is_fixed(encoder: Encoder) -> bool:
+    varies = any(spec.traits.enters == "flow" for spec in encoder.formula.location.special)
+    return encoder.model.has_intercept and not varies
+
+
+@record("transformation")
 @dataclass(frozen=True)
-class Reference:
-    """The flow, with a set of weights for each gate.
+class Transformation(Family):
+    """The own parameters give a flow for each combination of the ``flow_terms``' weights.
 
-    A ``fixed`` flow is the standardised response itself and has no parameters: the location and
-    the scale have intercepts instead.
+    A fixed flow is the standardised response itself and has no parameters: the location and the
+    scale have intercepts instead.
     """
 
     flow: Flow
     flow_terms: tuple[FlowTerm, ...]
     monotone: Monotone
-    fixed: bool
 
-    def mixing(self, rows: Dataset) -> Tensor:
-        """Each row's weight on each gate: one row for all if there are none."""
-        return reduce(
-            row_products,
-            (flow_terms(rows) for flow_terms in self.flow_terms),
-            torch.ones(1, 1, dtype=REAL),
+    @classmethod
+    def intercepts(cls, encoder: Encoder) -> dict[str, bool]:
+        # With two levels the data cannot tell sigma from the size of the effects.
+        fixed, binary = _is_fixed(encoder), encoder.model.outcome == "binary"
+        location = fixed and encoder.formula.location.intercept
+        return {"location": location, "scale": fixed and not binary}
+
+    @classmethod
+    def learn(cls, sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> Setup:
+        encoder, model = sample.encoder, sample.encoder.model
+        flow, weights = choose_flow(sample, flow_terms)
+        if _is_fixed(encoder):
+            return Setup(cls(model, flow, (), Monotone.free(0)))
+        monotone, penalties = parametrise(flow.shape, flow_terms)
+        free = model.free_flow and not any(term.smooth for term in flow_terms)
+        family, ceiling = cls(model, flow, flow_terms, monotone), FREE_FLOW if free else STIFFEST
+        return Setup(family, monotone.parameters(weights), penalties, ceiling)
+
+    def for_adam(self, setup: Setup, rows: Dataset, seed: torch.Generator) -> tuple[Setup, Hidden]:
+        """A monotone network becomes the paper's, with random weights that are all trained."""
+        bounds, flow = Bounds.of(rows.outcomes), self.flow
+        stretch = flow.log_stretch(bounds.points["first"]).where(bounds.kind == EXACT, 0.0)
+        if not isinstance(flow.shape, MonotoneNetwork):
+            return setup, Hidden(stretch)
+        shape = MonotoneNetwork.random(flow.spacing, self.model.units or PAPER_UNITS, seed)
+        flow, (monotone, penalties) = (
+            replace(flow, shape=shape),
+            parametrise(shape, self.flow_terms),
         )
+        points = {name: flow.standardise(y) for name, y in bounds.points.items()}
+        shares = mixing(self.flow_terms, rows).expand(len(rows), -1)
+
+        def predictors(own: Tensor, chosen: Tensor) -> Predictors:
+            weights, eta = shares[chosen] @ monotone.weights(own).view(-1, shape.size), Predictors()
+            for name, u in points.items():
+                values, slopes = flow.evaluate(u[None, chosen], weights[None])
+                eta[name] = values[0, 0]
+                eta.setdefault("slope", slopes[0, 0])
+            return eta
+
+        start = monotone.parameters(monotone.positive.to(REAL))
+        setup = Setup(replace(self, flow=flow, monotone=monotone), start, penalties, setup.ceiling)
+        return setup, Hidden(stretch, (*shape.weights, *shape.biases), shape.weights, predictors)
+
+    def likelihood(self, rows: Dataset, flexible: bool = False, share: float = 1.0) -> Censored:
+        bounds = Bounds.of(rows.outcomes)
+        rounding = rounding_variance(self.flow, bounds, rows) if flexible else None
+        share = share if self.holds_intercept and not bounds.truncated.any() else 1.0
+        return Censored(BASES[self.model.base], bounds.kind, bounds.truncated, rounding, share)
+
+    def designs(self, rows: Dataset) -> dict[str, DesignMatrix]:
+        return flow_designs(self.flow, self.flow_terms, not self.holds_intercept, rows)
 
     def constants(self, rows: Dataset) -> list[Columns]:
-        """The columns that a learnt flow implies: a constant, and one for each stratum."""
-        dummies = [Columns.dummies(g.codes(rows), g.count) for g in self.flow_terms if not g.smooth]
-        return [] if self.fixed else [Columns.of(torch.ones(len(rows), 1, dtype=REAL)), *dummies]
+        strata = [Columns.dummies(t.codes(rows), t.count) for t in self.flow_terms if not t.smooth]
+        return [Columns.of(torch.ones(len(rows), 1, dtype=REAL)), *strata] * self.holds_intercept
 
-    def weights(self, theta: Tensor, rows: Dataset) -> Tensor:
-        """(draws, rows, basis functions), for ``theta`` with a row per draw."""
-        if self.fixed:
-            return theta.new_tensor([0.0, 1.0]).expand(len(theta), 1, 2)
-        weights = self.monotone.weights(theta).view(len(theta), -1, self.flow.shape.size)
-        return self.mixing(rows) @ weights
+    @property
+    def transform(self) -> Monotone:
+        return self.monotone
 
-    def perturbed(self, theta: Tensor, steps: Tensor) -> Tensor:
-        """Parameters whose flows follow these steps to first order, and still increase.
+    @property
+    def holds_intercept(self) -> bool:
+        return len(self.monotone.positive) > 0
 
-        A weight that the data barely fix is kept within 90% of its estimate on either side. The
-        constants make up for that at the middle of the response.
-        """
-        if self.fixed:
+    @property
+    def varies_with(self) -> tuple[FlowTerm, ...]:
+        return self.flow_terms
+
+    def unit(self, part: str) -> float:
+        if part == "scale":
+            return 1.0
+        return float(self.model.sign) if self.holds_intercept else self.flow.spacing.spread
+
+    def origin(self, part: str) -> float:
+        spacing = self.flow.spacing
+        origin = spacing.centre if part == "location" else math.log(spacing.spread)
+        return 0.0 if self.holds_intercept else origin
+
+    @property
+    def support(self) -> Support:
+        return self.flow.support
+
+    def conditional(
+        self, rows: Dataset, location: Tensor, log_scale: Tensor, own: Tensor
+    ) -> Conditional:
+        weights = own.new_tensor([0.0, 1.0]).expand(len(own), 1, 2)
+        if self.holds_intercept:
+            weights = self.monotone.weights(own).view(len(own), -1, self.flow.shape.size)
+            weights = mixing(self.flow_terms, rows) @ weights
+        base = BASES[self.model.base]
+        return Transformed(base, self.support, location, log_scale, weights, self.flow)
+
+    def perturbed(self, own: Tensor, steps: Tensor) -> Tensor:
+        """The flows still increase: a weight that the data barely fix is kept within 90% of its
+        estimate on either side. The constants make up for that at the middle of the response."""
+        if not self.holds_intercept:
             return steps
-        monotone, middle = self.monotone, self.flow.shape.basis(theta.new_zeros(()))[0]
-        weights, wanted = monotone.weights(theta), steps @ monotone.jacobian(theta).T
+        monotone, middle = self.monotone, self.flow.shape.basis(own.new_zeros(()))[0]
+        weights, wanted = monotone.weights(own), steps @ monotone.jacobian(own).T
         reach = (0.9 * weights).abs().clamp(min=1e-300)
         change = torch.where(monotone.positive, reach * (wanted / reach).tanh(), wanted)
         missed = (wanted - change).view(len(steps), -1, len(middle)) @ middle
         change[:, :: len(middle)] += missed
         return monotone.parameters(weights + change)
 
-    def designs(self, bounds: Bounds, rows: Dataset) -> dict[str, DesignMatrix]:
-        """The design of each of the flow's channels on the training rows."""
-        designs = {}
-        zero = torch.zeros((), dtype=REAL).expand(len(rows))
-        exact = bool((bounds.kind == EXACT).any())
-        for name, y in bounds.points.items():
-            u = self.flow.standardise(y)
-            if self.fixed:
-                values, slopes = DesignMatrix((), u), DesignMatrix((), zero + 1)
-            else:
-                # The two ends of an interval must never share a bin.
-                tables, index = self._tables(u, rows, rounded="second" not in bounds.points)
-                values, slopes = (
-                    DesignMatrix((Columns.of(table, index),), zero) for table in tables
-                )
-            designs[name] = values
-            if exact and name == "first":
-                designs["slope"] = slopes
-        return designs
+    def own_gradient(self, rows: Dataset, own: Tensor, by_weight: Tensor) -> Tensor:
+        if not self.holds_intercept:
+            return by_weight[..., :0]
+        by_flow = mixing(self.flow_terms, rows)[:, :, None] * by_weight[:, :, None]
+        return by_flow.flatten(2) @ self.monotone.jacobian(own)
 
-    def _tables(
-        self, u: Tensor, rows: Dataset, rounded: bool
-    ) -> tuple[list[Tensor], Tensor | None]:
-        mixing, index = self.mixing(rows), None
-        if len(rows) > EXACT_ROWS:
-            distinct, counts = tally(u.numpy(), rows.weights)
-            rounded = rounded and not self.flow.support.discrete
-            count = min(max(512, 8192 // mixing.shape[1]), 4096) if rounded else len(distinct)
-            spacing = Spacing.of(distinct, counts)
-            codes = bin_codes(
-                spacing.standardise(u), spacing, count, spacing.standardise(real(distinct))
+    def cut_points(self, levels: tuple[str, ...]) -> tuple[list[str], Tensor] | None:
+        blended = any(term.smooth for term in self.flow_terms)
+        if not (self.holds_intercept and isinstance(self.support, Levels)) or blended:
+            return None
+        strata = [f"{name}: " for term in self.flow_terms for name in term.names] or [""]
+        table = torch.block_diag(*[self.flow.shape.basis(self.support.cuts)[0]] * len(strata))
+        return [f"{stratum}{a}|{b}" for stratum in strata for a, b in pairwise(levels)], table
+
+    @property
+    def description(self) -> str:
+        base, flow, logged = self.model.base, self.model.flow, self.model.outcome == "positive"
+        return (
+            f"{_BASES.get(base, base)} base, {_FLOWS.get(flow, flow)} flow{' of the log' * logged}"
+        )
+
+    def effect_scale(self, encoder: Encoder, part: str) -> str:
+        model, response, scaled = self.model, encoder.formula.response, encoder.formula.scale.labels
+        if part == "scale":
+            return "log scale"
+        if not (self.holds_intercept or self.support.discrete):
+            name = response.arguments[-2].strip("`") if response.kind == "surv" else response.label
+            return f"effect on {'log ' * (model.outcome == 'positive')}{name}"
+        if model.sign < 0:
+            return "log hazard at the reference scale" if scaled else "log hazard ratio"
+        return "log odds ratio" if model.base == "logistic" and not scaled else "latent location"
+
+    def ratios(self, encoder: Encoder) -> dict[str, Ratio]:
+        model, found = self.model, {}
+        if model.outcome == "positive" and not self.holds_intercept:
+            found["time ratio" if encoder.censored else "median ratio"] = Ratio()
+        if model.base == "gumbel_min":
+            # Moving the response up lowers its hazard, unless effects are log hazards already.
+            found["hazard ratio"] = Ratio(-model.sign, latent=True)
+        if model.base == "logistic":
+            found["odds ratio"] = Ratio(latent=True)
+        return {} if encoder.formula.scale.labels else found
+
+    def notes(self, encoder: Encoder) -> Iterator[str]:
+        formula, constant = encoder.formula, self.intercepts(encoder)
+        if self.model.sign < 0:
+            yield "A positive effect raises the hazard, and so shortens the time."
+        elif constant["location"] or any(
+            t.traits.enters == "columns" for t in formula.location.terms
+        ):
+            yield "A positive location effect moves the response up."
+        if formula.scale.labels and not constant["scale"]:
+            point = encoder.reference("scale") or "the mean offset"
+            yield f"Location effects are in units of sigma at the scale's reference point: {point}."
+        if constant["scale"] or formula.scale.linear:
+            yield "Coefficients named scale: are effects on log sigma."
+
+    def cautions(
+        self, fitted: Callable[[], Conditional], rows: Dataset, edf: float
+    ) -> Iterator[str]:
+        if self.model.has_intercept and self.flow_terms and not self.support.discrete:
+            yield (
+                f"With {self.flow_terms[0].label}, {self.model.name} has no Intercept, and its "
+                "effects and offsets are in units of sigma. To keep the response's units with a "
+                "sigma for each level, write y | x + g | g."
             )
-            values = [u, *mixing.unbind(1)] if self.flow_terms else [u]
-            bins = Bins.of(
-                values, real(rows.weights), [codes, *(g.codes(rows) for g in self.flow_terms)]
-            )
-            u, index = bins.points[:, 0], bins.index
-            mixing = bins.points[:, 1:] if self.flow_terms else mixing
-        return [row_products(mixing, table) for table in self.flow.shape.basis(u)], index
 
 
-def row_products(left: Tensor, right: Tensor) -> Tensor:
-    return (left[:, :, None] * right[:, None, :]).flatten(1)
-
-
-def response_bounds(rows: Dataset) -> Bounds:
-    response = rows.response
-    assert response is not None
-    entry = None if response.entry is None else real(response.entry)
-    return Bounds.of(real(response.lower), real(response.upper), entry)
-
-
-def rounding_variance(flow: Flow, bounds: Bounds, rows: Dataset) -> Tensor | None:
-    """Each repeated exact value as uniform over the gap to its nearest neighbour, in units of u."""
-    exact = (bounds.kind == EXACT).numpy()
-    u = flow.standardise(bounds.points["first"]).numpy()[exact]
-    distinct, index = np.unique(u, return_inverse=True)
-    counts = np.bincount(index, rows.weights[exact])
-    if len(distinct) < 2 or counts.max() <= 2:
-        return None
-    gaps = np.diff(distinct)
-    nearest = np.minimum(np.append(gaps, np.inf), np.append(np.inf, gaps))
-    variances = np.zeros(len(rows))
-    # A pair may be chance, and a lone value in a thin tail has a wide gap that is no rounding.
-    variances[exact] = (nearest**2 / 12 * np.clip(1 - 2 / counts, 0, 1))[index]
-    return real(variances)
+FAMILY = Transformation

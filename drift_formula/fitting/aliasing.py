@@ -11,7 +11,7 @@ from drift_formula.data import Dataset
 from drift_formula.engine.binning import EXACT_ROWS
 from drift_formula.engine.design import Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.penalty import cholesky, solve
+from drift_formula.engine.linear_algebra import cholesky, solve
 from drift_formula.records import record
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.term import Block

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drift_formula.engine.newton import Estimate
+from drift_formula.engine.optimiser import Estimate
 from drift_formula.fitting.model_design import ModelDesign
 
 _CHECKED_ROWS = 20_000
@@ -20,40 +20,40 @@ _NOISE = (
 _SHIFT = 0.25  # standard errors by which rounding may move a linear coefficient
 
 
-def _errors(assembly: ModelDesign, theta: Tensor, chosen: np.ndarray | slice) -> dict[str, Tensor]:
+def _errors(design: ModelDesign, theta: Tensor, chosen: np.ndarray | slice) -> dict[str, Tensor]:
     """Each part's exact value on the chosen rows, less the one that the engine sees."""
-    rows, problem = assembly.rows.take(chosen), assembly.problem
-    index = chosen if isinstance(chosen, slice) else torch.from_numpy(chosen).to(assembly.device)
-    seen = problem.take(index).eta(theta.to(assembly.device))
+    rows, objective = design.rows.take(chosen), design.objective
+    index = chosen if isinstance(chosen, slice) else torch.from_numpy(chosen).to(design.device)
+    seen = objective.take(index).eta(theta.to(design.device))
     return {
-        part: assembly.predictor(part).evaluate(rows, theta[problem.span(part), None])[:, 0]
+        part: design.predictor(part).evaluate(rows, theta[objective.layout.span(part), None])[:, 0]
         - seen[part].cpu()
-        for part, blocks in assembly.blocks.items()
+        for part, blocks in design.blocks.items()
         if any(block.bins for block in blocks)
     }
 
 
-def rounding_matters(assembly: ModelDesign, estimate: Estimate) -> bool:
+def rounding_matters(design: ModelDesign, estimate: Estimate) -> bool:
     """Judged on a sample of the rows, allowing for that sample's own noise."""
-    count = len(assembly.rows)
+    count = len(design.rows)
     chosen = np.random.default_rng(0).integers(count, size=_CHECKED_ROWS)
-    some = assembly.problem.take(torch.from_numpy(chosen).to(assembly.device)).to(
-        torch.device("cpu")
-    )
-    information = some.row_derivatives(estimate.theta)[2]
+    some = design.objective.take(torch.from_numpy(chosen).to(design.device)).to(torch.device("cpu"))
+    information = some.by_row(estimate.theta).information
     pull, noise = torch.zeros_like(estimate.theta), 0.0
-    for part, errors in _errors(assembly, estimate.theta, chosen).items():
+    for part, errors in _errors(design, estimate.theta, chosen).items():
         weighted = some.weights * information[part, part] * errors
         noise += float(weighted @ errors / some.weights.sum())
-        pull[some.span(part)] = some.designs[part].transposed_times(weighted) * count / len(some)
+        pull[some.layout.span(part)] = (
+            some.designs[part].transposed_times(weighted) * count / len(some)
+        )
     shifts = (estimate.covariance @ pull / estimate.covariance.diagonal().sqrt()).nan_to_num().abs()
     chance = (noise * float(some.weights.mean()) * count / len(some)) ** 0.5
-    linear = [shifts[span] for _, _, block, span in assembly.each() if block.term.test == "wald"]
+    linear = [shifts[placed.span] for placed in design.layout if placed.term.test == "wald"]
     return noise > _NOISE or any((shift > _SHIFT + 4 * chance).any() for shift in linear)
 
 
-def unbinned(assembly: ModelDesign, estimate: Estimate) -> ModelDesign:
-    """The assembly whose predictors are exact at this estimate."""
-    errors = _errors(assembly, estimate.theta, slice(None))
-    within = {part: assembly.within.get(part, 0) + values for part, values in errors.items()}
-    return replace(assembly, within=within)
+def unbinned(design: ModelDesign, estimate: Estimate) -> ModelDesign:
+    """The design whose predictors are exact at this estimate."""
+    errors = _errors(design, estimate.theta, slice(None))
+    within = {part: design.within.get(part, 0) + values for part, values in errors.items()}
+    return replace(design, within=within)

@@ -1,17 +1,18 @@
 """Warnings about a fit that ran but may mislead."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from drift_formula.data import Sample
-from drift_formula.engine.newton import Estimate
+from drift_formula.data import Dataset, Sample
+from drift_formula.engine.optimiser import Estimate
 from drift_formula.engine.spacing import tally
-from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
+from drift_formula.exceptions import DataWarning, warn
 from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.model_design import ModelDesign
-from drift_formula.flows.support import Levels
+from drift_formula.terms.linear import Intercept
 
 
 def warn_of_ties(sample: Sample) -> None:
@@ -44,20 +45,28 @@ def warn_of_ties(sample: Sample) -> None:
     )
 
 
+def limits_reached(fit: Fit) -> dict[str, str]:
+    """The parts whose intercept ran off to a limit at which the family is sound, and what it is."""
+    found = {
+        placed.part: fit.family.limit(placed.part, float(fit.theta[placed.span]))
+        for placed in fit.layout
+        if isinstance(placed.term, Intercept) and fit.separated[placed.span]
+    }
+    return {part: meaning for part, meaning in found.items() if meaning}
+
+
 def convergence_problem(fit: Fit) -> str:
     """Why the fit cannot be trusted, or nothing."""
-    estimate = fit.estimate
-    separated = [placed.label for placed in fit.placed() if estimate.separated[placed.span].any()]
-    named = [
-        label for label in dict.fromkeys(separated) if not label.endswith("Intercept")
-    ] or separated
-    if named:
+    sound = limits_reached(fit)
+    separated = [p for p in fit.layout if fit.separated[p.span].any() and p.part not in sound]
+    effects = [p for p in separated if not isinstance(p.term, Intercept)] or separated
+    if named := ", ".join(dict.fromkeys(placed.label for placed in effects)):
         return (
-            f"The likelihood keeps rising as the effect of {', '.join(named)} goes to infinity: "
+            f"The likelihood keeps rising as the effect of {named} goes to infinity: "
             "the response is separated, or a level has no events. No standard error or p-value is "
             "given there. Merge sparse levels, or shrink them with re()."
         )
-    if not estimate.failure:
+    if not fit.failure:
         return ""
     advice = (
         "Raise epochs or learning_rate."
@@ -66,67 +75,50 @@ def convergence_problem(fit: Fit) -> str:
         "above all in the scale."
     )
     scale = [
-        p.label
-        for p in fit.placed()
-        if p.part == "scale" and (estimate.theta[p.span].abs() > 15).any()
+        p.label for p in fit.layout if p.part == "scale" and fit.theta[p.span].abs().gt(15).any()
     ]
     if scale:
         advice = (
             f"Sigma collapses along {', '.join(scale)}, as it does where rows are fitted exactly."
         )
-    return f"The fit did not converge: {estimate.failure}. {advice}"
+    return f"The fit did not converge: {fit.failure}. {advice}"
 
 
-def with_separation(assembly: ModelDesign, estimate: Estimate) -> Estimate:
+def with_separation(design: ModelDesign, estimate: Estimate) -> Estimate:
     """Penalised terms never escape, yet they can classify every row, and then all effects do."""
-    problem, location = assembly.problem, assembly.problem.span("location")
-    if (
-        not isinstance(assembly.laid.reference.flow.support, Levels)
-        or not estimate.precision[location].any()
+    location, theta = design.layout.mask("location"), estimate.theta.to(design.device)
+    if not design.family.support.discrete or not estimate.precision[location].any():
+        return estimate
+    if not all(
+        b.likelihood.log(b.eta(theta)).min() > math.log(0.5) for b in design.objective.batches
     ):
         return estimate
-    theta = estimate.theta.to(assembly.device)
-    if not all(batch.row_derivatives(theta)[0].min() > math.log(0.5) for batch in problem.batches):
-        return estimate
-    separated = estimate.separated.clone()
-    separated[location] = estimate.active[location]
-    return replace(estimate, separated=separated)
+    return replace(estimate, separated=estimate.active.where(location, estimate.separated))
 
 
-def warn_of_fit(fit: Fit) -> None:
-    if problem := convergence_problem(fit):
-        warn(problem, ConvergenceWarning)
+def cautions(fit: Fit, rows: Dataset) -> Iterator[str]:
+    """Why a fit that converged may still mislead."""
     if any(alias.gap > 1e-8 for alias in fit.aliases.values()):
-        dropped = [p.label for p in fit.placed() if not fit.estimate.active[p.span].all()]
-        warn(
+        dropped = [p.label for p in fit.layout if not fit.active[p.span].all()]
+        yield (
             f"Columns of {', '.join(dropped)} were dropped as collinear, though only nearly so. "
-            "If they matter, centre their variables first, or use poly().",
-            DataWarning,
+            "If they matter, centre their variables first, or use poly()."
         )
-    if (
-        fit.model.flow == "linear"
-        and fit.model.sign > 0
-        and fit.reference.flow_terms
-        and not fit.reference.flow.support.discrete
-    ):
-        warn(
-            f"With {fit.reference.flow_terms[0].label}, {fit.model.name} has no Intercept, and its "
-            "effects and offsets are in units of sigma. To keep the response's units with a sigma "
-            "for each level, write y | x + g | g.",
-            DataWarning,
-        )
+    yield from fit.family.cautions(lambda: fit.conditional(rows), rows, float(fit.edf.sum()))
 
 
-def warn_of_early_stop(assembly: ModelDesign, estimate: Estimate) -> None:
+def warn_of_early_stop(design: ModelDesign, estimate: Estimate) -> None:
     """Adam's standard errors are those of the optimum, which early stopping may leave far off."""
-    gradient = assembly.problem.derivatives(estimate.theta)[1] - estimate.precision * estimate.theta
+    gradient = (
+        design.objective.expand(estimate.theta).gradient - estimate.precision * estimate.theta
+    )
     distance = (
         (estimate.covariance @ gradient / estimate.covariance.diagonal().sqrt()).nan_to_num().abs()
     )
     short = [
-        b.term.label
-        for _, _, b, span in assembly.each()
-        if b.term.test == "wald" and (distance[span] > 2).any()
+        p.term.label
+        for p in design.layout
+        if p.term.test == "wald" and distance[p.span].gt(2).any()
     ]
     if short and not estimate.failure:
         warn(

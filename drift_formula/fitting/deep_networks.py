@@ -14,10 +14,9 @@ from torch import Tensor
 
 from drift_formula.engine.adam import Adam, EarlyStopping
 from drift_formula.engine.design import Columns, DesignMatrix
-from drift_formula.engine.newton import Estimate
-from drift_formula.engine.objective import Problem
-from drift_formula.engine.penalty import cholesky, solve
-from drift_formula.families.censored_likelihood import Censoring, Predictors, log_likelihood
+from drift_formula.engine.linear_algebra import cholesky, restrict, solve
+from drift_formula.engine.optimiser import Estimate, Start
+from drift_formula.engine.row_sum import Predictors, RowSum
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.terms.deep import MEMBERS, Deep, Ensemble
 from drift_formula.terms.linear import Intercept
@@ -35,74 +34,69 @@ Refit = Callable[[ModelDesign, ModelDesign, Estimate], Estimate]
 
 
 def train_networks(
-    assembly: ModelDesign,
+    design: ModelDesign,
     estimate: Estimate,
     refit: Refit,
     generator: torch.Generator,
     tick: Callable[[], object],
 ) -> tuple[ModelDesign, Estimate]:
     """Train each deep term in turn. ``refit(new, old, estimate)`` runs the Newton engine."""
-    deep = [
-        (part, j, span) for part, j, block, span in assembly.each() if isinstance(block.term, Deep)
-    ]
-    folds = torch.randperm(len(assembly.rows), generator=generator) % MEMBERS
-    for part, position, span in deep:
-        term = assembly.blocks[part][position].term
-        assert isinstance(term, Deep)
-        eta = assembly.problem.eta(estimate.theta.to(assembly.device))
-        if part == "location" and "scale" in eta:
+    folds = torch.randperm(len(design.rows), generator=generator) % MEMBERS
+    for placed in design.layout:
+        if not isinstance(term := placed.term, Deep):
+            continue
+        eta, part = design.objective.eta(estimate.theta.to(design.device)), placed.part
+        if part == "location" and "scale" in eta and not design.likelihood.expected:
             term = replace(term, gain=float(eta["scale"].median().exp()))
-        features = term.features(assembly.rows)
-        ensemble = _train(term, features, assembly.problem, eta, part, folds, generator, tick)
-        term = orthogonalised(replace(term, ensemble=ensemble), assembly, estimate, part)
+        features = term.features(design.rows)
+        ensemble = _train(term, features, design.objective, eta, part, folds, generator, tick)
+        term = orthogonalised(replace(term, ensemble=ensemble), design, estimate, part)
 
-        outputs, projection = term.outputs(assembly.rows), term.projection(assembly.rows)
-        unseen = outputs.gather(0, folds[None])[0] - projection
-        trained = assembly.with_block(part, position, Block(term, Columns.of(unseen[:, None])))
-        loose = (assembly.penalties.shapes[:, span] > 0).any(1)
-        found = refit(
-            trained,
-            assembly,
-            replace(estimate, smoothing=estimate.smoothing.masked_fill(loose, 1.0)),
+        outputs, projection = term.outputs(design.rows), term.projection(design.rows)
+        unseen, seen = (
+            Columns.of((values - projection)[:, None])
+            for values in (outputs.gather(0, folds[None])[0], outputs.mean(0))
         )
-        if found.theta[span] > 0:
-            seen = trained.with_block(
-                part, position, Block(term, Columns.of((outputs.mean(0) - projection)[:, None]))
+        trained = design.with_block(placed, Block(term, unseen))
+        loose = design.penalties.shapes[:, placed.span].any(1)
+        start = replace(estimate, smoothing=estimate.smoothing.masked_fill(loose, 1.0))
+        found = refit(trained, design, start)
+        if found.theta[placed.span] > 0:
+            theta, familiar = (
+                found.theta.to(design.device),
+                design.with_block(placed, Block(term, seen)),
             )
-            theta = found.theta.to(assembly.device)
-            term = replace(
-                term, edf=max(seen.problem.value(theta) - trained.problem.value(theta), 0.0)
-            )
-            assembly = trained.with_block(part, position, Block(term, Columns.of(unseen[:, None])))
+            optimism = familiar.objective.value(theta) - trained.objective.value(theta)
+            design = design.with_block(placed, Block(replace(term, edf=max(optimism, 0.0)), unseen))
             estimate = found
-    return assembly, estimate
+    return design, estimate
 
 
 def _train(
     term: Deep,
     features: Tensor,
-    problem: Problem,
+    objective: RowSum,
     eta: Predictors,
     part: str,
     folds: Tensor,
     generator: torch.Generator,
     tick: Callable[[], object],
 ) -> Ensemble:
-    device, count = problem.weights.device, len(problem)
+    device, count = objective.weights.device, len(objective)
     ensemble, features, folds = (
         term.ensemble.trainable(device),
         features.to(device),
         folds.to(device),
     )
     members = torch.arange(MEMBERS, device=device)[:, None]
-    weights = problem.weights / problem.weights.mean()
+    weights = objective.weights / objective.weights.mean()
 
     def loss(rows: Tensor, training: bool) -> Tensor:
         shifted = {name: values[rows].expand(MEMBERS, -1) for name, values in eta.items()}
         shifted[part] = shifted[part] + term.gain * ensemble(features[rows], training)
-        censoring = Censoring.of(problem.kind[rows], problem.truncated[rows])
+        likelihood = objective.likelihood.map(lambda values: values[rows])
         counted = weights[rows] * ((folds[rows] != members) == training)
-        return -(log_likelihood(problem.base, censoring, shifted) * counted).sum() / len(rows)
+        return -(likelihood.log(shifted) * counted).sum() / len(rows)
 
     size = min(max(128, count // 64), 2048)
     judged = torch.randperm(count, generator=generator)[:16384].to(device)
@@ -132,30 +126,25 @@ def _train(
     return ensemble.map(lambda tensor: tensor.detach().cpu())
 
 
-def orthogonalised(term: Deep, assembly: ModelDesign, estimate: Estimate, part: str) -> Deep:
+def orthogonalised(term: Deep, design: ModelDesign, estimate: Start, part: str) -> Deep:
     """The term less its regression on the structured terms, smooth ones under their penalties."""
-    rows = assembly.rows
-    beside = [
-        (b, span) for p, _, b, span in assembly.each() if p == part and not isinstance(b.term, Deep)
-    ]
-    constant = [] if assembly.laid.reference.fixed else [Intercept().columns(rows)]
-    weights = assembly.problem.weights.cpu()
-    design = DesignMatrix.of([*constant, *(block.columns for block, _ in beside)], weights)
-    information = assembly.problem.row_derivatives(estimate.theta.to(assembly.device))[2][
-        part, part
-    ]
+    rows, weights = design.rows, design.objective.weights.cpu()
+    beside = [(p, block) for p, block in design.each() if p.part == part and not p.term.trained]
+    constant = [Intercept().columns(rows)] * design.family.holds_intercept
+    matrix = DesignMatrix.of([*constant, *(block.columns for _, block in beside)], weights)
+    information = design.objective.by_row(estimate.theta.to(design.device)).information[part, part]
     weights = weights * (weights @ information.cpu() / weights.sum()).clamp(min=1e-12)
-    precision = torch.cat(
-        [weights.new_zeros(len(constant)), *(estimate.precision[s] for _, s in beside)]
-    )
-    active = torch.cat(
-        [torch.ones(len(constant), dtype=torch.bool), *(estimate.active[s] for _, s in beside)]
-    )
-    gram = design.cross(design, weights) * active * active[:, None] + torch.diag(
-        precision + ~active
-    )
-    pull = design.transposed_times(weights * term.outputs(rows).mean(0)) * active
+
+    def gathered(values: Tensor, fill: float) -> Tensor:
+        return torch.cat(
+            [values.new_full([len(constant)], fill), *(values[p.span] for p, _ in beside)]
+        )
+
+    precision = gathered(estimate.smoothing @ design.penalties.shapes, 0.0)
+    active = gathered(estimate.active, True)
+    gram = restrict(matrix.cross(matrix, weights) + torch.diag(precision), active)
+    pull = matrix.transposed_times(weights * term.outputs(rows).mean(0)) * active
     overlap = solve(cholesky(gram)[0], pull)
-    predictor = Predictor(tuple(block.term for block, _ in beside), 1.0, (), 0.0)
+    predictor = Predictor(tuple(placed.term for placed, _ in beside), 1.0, (), 0.0)
     centre = float(overlap[: len(constant)].sum())
     return replace(term, beside=predictor, overlap=overlap[len(constant) :], centre=centre)

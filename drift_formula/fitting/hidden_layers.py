@@ -1,7 +1,7 @@
 """Learning a neural term's hidden layer, and keeping it only where the evidence improves.
 
 With the rest of the model held at its fit, a term faces weighted least squares on a few hundred
-bins. That problem is small enough to search, and to judge by its exact marginal likelihood.
+bins. That objective is small enough to search, and to judge by its exact marginal likelihood.
 """
 
 from dataclasses import dataclass, replace
@@ -11,7 +11,9 @@ from torch import Tensor
 
 from drift_formula.engine.adam import Adam, EarlyStopping
 from drift_formula.engine.binning import Bins
-from drift_formula.engine.penalty import STIFFEST, Penalties, solve
+from drift_formula.engine.linear_algebra import solve
+from drift_formula.engine.penalty import STIFFEST, Penalties
+from drift_formula.engine.working_model import WorkingModel
 from drift_formula.terms.features import HiddenLayer, NetworkFeatures
 from drift_formula.terms.learnt_units import Units, candidates
 from drift_formula.terms.smooth import Learnt, Smooth
@@ -53,11 +55,9 @@ class Working:
             self.pull @ table,
         )
         penalties = replace(self.penalties, shapes=shapes)
-        smoothing, factor, _ = penalties.tune(smoothing, 0 * pull, pull, gram, rounds)
-        coefficients, precision = solve(factor, pull), smoothing @ shapes
+        model = WorkingModel(0 * pull, pull, gram, penalties, smoothing)
+        smoothing, factor, coefficients, evidence = model.climb(model.solve(smoothing), rounds)
         fit = float(pull @ coefficients) / 2
-        occam = precision[precision > 0].log().sum() / 2 - factor.diagonal().log().sum()
-        evidence = fit + float(occam - (penalties.rates / smoothing.sqrt()).sum())
         return Solution(table, coefficients, factor, smoothing, fit, evidence)
 
     def dispersion(self, direction: Tensor, fitted: Tensor) -> float:
@@ -141,7 +141,8 @@ def _working(
     fixed = replace(term, learnt=None)
     own, lower = fixed.raw(coarse.points)
     shapes = torch.nn.functional.pad(fixed.penalties, (0, lower.shape[1]))
-    penalties = Penalties(shapes, *(torch.full_like(shapes[:, 0], v) for v in (rate, STIFFEST)))
+    rates, ceilings = (torch.full_like(shapes[:, 0], value) for value in (rate, STIFFEST))
+    penalties = Penalties(shapes, rates, ceilings, shapes[0] < 0, shapes[:0, :0])
     pull = total(gradient) + summed * effect
     return Working(
         coarse.points, summed, pull, effect, moments, torch.cat([own, lower], 1), penalties

@@ -1,4 +1,4 @@
-"""The paper's recipe: every weight trained by Adam on minibatches, with early stopping."""
+"""The paper's training: every weight trained by Adam on minibatches, with early stopping."""
 
 import math
 from collections.abc import Callable
@@ -11,22 +11,18 @@ from torch import Tensor
 from drift_formula.engine.adam import Adam, EarlyStopping
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL
-from drift_formula.engine.newton import Estimate
-from drift_formula.engine.penalty import cholesky, inverse_root
+from drift_formula.engine.layout import OWN, Placed
+from drift_formula.engine.optimiser import Estimate, Start
 from drift_formula.exceptions import DataError
-from drift_formula.families.censored_likelihood import EXACT, log_likelihood
-from drift_formula.families.flow_choice import LaidReference, parametrise
 from drift_formula.fitting.deep_networks import orthogonalised
 from drift_formula.fitting.model_design import ModelDesign
-from drift_formula.flows.shapes import MonotoneNetwork
 from drift_formula.terms.deep import Deep
 from drift_formula.terms.features import HiddenLayer, NetworkFeatures
 from drift_formula.terms.smooth import Smooth
-from drift_formula.terms.term import Block
+from drift_formula.terms.term import Block, Term
 from drift_formula.terms.trained_surface import Surface
 
-# The paper's architectures: the flow, and a term's networks by its number of variables.
-FLOW_UNITS = (10, 10)
+# The paper's networks for a term, by its number of variables.
 TERM_UNITS = {1: (64, 64, 32), 2: (64, 64, 5)}
 
 
@@ -52,60 +48,51 @@ class Schedule:
 class _Network:
     """A term under training: its value on chosen rows, and its block once trained."""
 
+    placed: Placed[Term]
     tensors: tuple[Tensor, ...]
     output: Callable[[Tensor, bool], Tensor]
     finish: Callable[[], Block]
 
 
+_Training = tuple[tuple[Tensor, ...], Callable[[Tensor, bool], Tensor], Callable[[], Block]]
+
+
 def fit_by_adam(
-    assembly: ModelDesign,
+    design: ModelDesign,
     schedule: Schedule,
     generator: torch.Generator,
     tick: Callable[[], object],
 ) -> tuple[ModelDesign, Estimate, np.ndarray]:
-    assembly, networks = _with_networks(_with_paper_flow(assembly, generator), generator)
-    problem, start, reference = assembly.problem, assembly.start(), assembly.laid.reference
-    flow, span = reference.flow, problem.span("flow")
-    # Splines, random effects and lags keep the strengths that Newton would start from.
-    smoothing = assembly.penalties.initial(problem.derivatives(start.theta)[2])
-    precision = smoothing @ assembly.penalties.shapes
-    precision[span] = 0
-    theta = start.theta.clone().requires_grad_()
-    shape, tensors = flow.shape, [theta]
-    positive: tuple[Tensor, ...] = ()
-    if isinstance(shape, MonotoneNetwork):
-        positive = shape.weights
-        tensors += [tensor.requires_grad_() for tensor in (*shape.weights, *shape.biases)]
-    tensors += [tensor for network in networks.values() for tensor in network.tensors]
-    points = {name: flow.standardise(y) for name, y in assembly.bounds.points.items()}
-    stretch = flow.log_stretch(assembly.bounds.points["first"]).where(problem.kind == EXACT, 0.0)
-    mixing = reference.mixing(assembly.rows).expand(len(problem), -1)
+    setup, hidden = design.family.for_adam(design.setup, design.rows, generator)
+    design = replace(design, setup=setup, own_designs=setup.family.designs(design.rows))
+    design, networks = _with_networks(design, generator)
+    objective, start, own = design.objective, design.start(), design.layout.span(OWN)
+    # Splines, random effects and lags keep the smoothing that Newton would start from.
+    smoothing = design.penalties.initial(objective.expand(start.theta).information)
+    precision = smoothing @ design.penalties.shapes
+    precision[own] = 0
+    theta = start.theta.clone()
+    tensors = [tensor.requires_grad_() for tensor in (theta, *hidden.tensors)]
+    tensors += [tensor for network in networks for tensor in network.tensors]
 
     def loss(rows: Tensor, training: bool) -> Tensor:
-        batch = problem.take(rows)
-        eta = batch.eta(theta * start.active)
-        for (part, _), network in networks.items():
-            eta[part] = eta[part] + network.output(rows, training)
-        if positive:
-            weights = mixing[rows] @ reference.monotone.weights(theta[span]).view(
-                mixing.shape[1], -1
-            )
-            for name, u in points.items():
-                values, slopes = flow.evaluate(u[None, rows], weights[None])
-                eta |= {name: values[0, 0]} | ({"slope": slopes[0, 0]} if name == "first" else {})
-        each = log_likelihood(batch.base, batch.censoring, eta) + stretch[rows]
+        batch = objective.take(rows)
+        eta = batch.eta(theta * start.active) | hidden.predictors(theta[own], rows)
+        for network in networks:
+            eta[network.placed.part] = eta[network.placed.part] + network.output(rows, training)
+        each = batch.likelihood.log(eta) + hidden.constant[rows]
         return -(each @ batch.weights) / batch.weights.sum()
 
     def step(rows: Tensor) -> float:
         value = loss(rows, True)
-        adam.step(value + precision @ theta.square() / (2 * problem.weights.sum()))
-        for weight in positive:
+        adam.step(value + precision @ theta.square() / (2 * objective.weights.sum()))
+        for weight in hidden.positive:
             weight.detach().clamp_(min=1e-6)
         return float(value.detach()) * len(rows)
 
     adam = Adam([tensor for tensor in tensors if tensor.requires_grad], schedule.learning_rate)
     history, stopping = _epochs(
-        len(problem), schedule, tensors, step, lambda rows: loss(rows, False), generator, tick
+        len(objective), schedule, tensors, step, lambda rows: loss(rows, False), generator, tick
     )
     for tensor in tensors:
         tensor.requires_grad_(False)
@@ -114,10 +101,9 @@ def fit_by_adam(
         failure = "the loss is not finite; try a smaller learning_rate"
     elif stopping.waited < schedule.patience:
         failure = f"early stopping had not been reached after {schedule.epochs} epochs"
-    return (
-        *_conclude(assembly, networks, theta, smoothing, start.active, len(history), failure),
-        history,
-    )
+    found = Start(theta * start.active, smoothing, start.active)
+    design, estimate = _conclude(design, networks, found)
+    return design, replace(estimate, steps=len(history), failure=failure), history
 
 
 def _epochs(
@@ -155,55 +141,40 @@ def _epochs(
     return np.array(losses), stopping
 
 
-def _with_paper_flow(assembly: ModelDesign, generator: torch.Generator) -> ModelDesign:
-    reference = assembly.laid.reference
-    if not isinstance(reference.flow.shape, MonotoneNetwork):
-        return assembly
-    shape = MonotoneNetwork.random(
-        reference.flow.spacing, assembly.model.units or FLOW_UNITS, generator
-    )
-    monotone, penalties = parametrise(shape, reference.flow_terms)
-    reference = replace(reference, flow=replace(reference.flow, shape=shape), monotone=monotone)
-    laid = LaidReference(reference, penalties, monotone.parameters(monotone.positive.to(REAL)))
-    return replace(
-        assembly, laid=laid, flow_designs=reference.designs(assembly.bounds, assembly.rows)
-    )
-
-
 def _with_networks(
-    assembly: ModelDesign, generator: torch.Generator
-) -> tuple[ModelDesign, dict[tuple[str, int], _Network]]:
+    design: ModelDesign, generator: torch.Generator
+) -> tuple[ModelDesign, list[_Network]]:
     """Each network's block becomes one column of zeros, which its output replaces at the end."""
-    networks, bare = {}, assembly
-    zeros = Columns.of(torch.zeros(len(assembly.rows), 1, dtype=REAL))
-    for part, position, block, _ in assembly.each():
-        term = block.term
+    networks, zeros = [], Columns.of(torch.zeros(len(design.rows), 1, dtype=REAL))
+    for j, (placed, block) in enumerate(list(design.each())):
+        term = placed.term
         if isinstance(term, Deep):
-            networks[part, position] = _deep(term, assembly)
+            networks.append(_Network(list(design.layout)[j], *_deep(term, design)))
         elif isinstance(term, Smooth) and isinstance(
             term.margins[0].features, HiddenLayer | NetworkFeatures
         ):
-            term, networks[part, position] = _surface(term, block, assembly, generator)
-            bare = bare.with_block(part, position, Block(term, zeros))
-    return bare, networks
+            term, training = _surface(term, block, design, generator)
+            design = design.with_block(placed, Block(term, zeros))
+            networks.append(_Network(list(design.layout)[j], *training))
+    return design, networks
 
 
-def _deep(term: Deep, assembly: ModelDesign) -> _Network:
+def _deep(term: Deep, design: ModelDesign) -> _Training:
     ensemble, features = (
-        term.ensemble.first().trainable(assembly.device),
-        term.features(assembly.rows),
+        term.ensemble.first().trainable(design.device),
+        term.features(design.rows),
     )
     term = replace(term, ensemble=ensemble, edf=math.nan)
-    return _Network(
+    return (
         ensemble.tensors,
         lambda rows, training: ensemble(features[rows], training)[0],
-        lambda: Block(term, term.columns(assembly.rows)),
+        lambda: Block(term, term.columns(design.rows)),
     )
 
 
 def _surface(
-    term: Smooth, block: Block, assembly: ModelDesign, generator: torch.Generator
-) -> tuple[Smooth, _Network]:
+    term: Smooth, block: Block, design: ModelDesign, generator: torch.Generator
+) -> tuple[Smooth, _Training]:
     assert block.bins is not None
     bins, spacings = block.bins, [margin.spacing for margin in term.margins]
     features = tuple(
@@ -216,11 +187,11 @@ def _surface(
     term = term.trained_as(surface)
     # Each step centres the network on a coarse summary of all rows, not on its minibatch.
     coarse = bins.coarser(spacings, 64 if len(spacings) == 1 else 12)
-    points = term.points(assembly.rows)
+    points = term.points(design.rows)
     lower, coarse_lower = (term.raw(u)[1].detach() for u in (points, coarse.points))
     root = coarse.weights.sqrt()
     regression = torch.linalg.pinv(coarse_lower * root[:, None], rtol=1e-6) * root
-    inside = term.in_level(assembly.rows, torch.ones(len(points), 1, dtype=REAL))[:, 0]
+    inside = term.in_level(design.rows, torch.ones(len(points), 1, dtype=REAL))[:, 0]
 
     def output(rows: Tensor, training: bool) -> Tensor:
         own, summary = surface(torch.cat([points[rows], coarse.points]))[:, 0].split(
@@ -228,53 +199,29 @@ def _surface(
         )
         return (own - lower[rows] @ (regression @ summary)) * inside[rows]
 
-    return term, _Network(surface.tensors, output, lambda: term.on_bins(bins))
+    return term, (surface.tensors, output, lambda: term.on_bins(bins))
 
 
 def _conclude(
-    assembly: ModelDesign,
-    networks: dict[tuple[str, int], _Network],
-    theta: Tensor,
-    smoothing: Tensor,
-    active: Tensor,
-    epochs: int,
-    failure: str,
+    design: ModelDesign, networks: list[_Network], found: Start
 ) -> tuple[ModelDesign, Estimate]:
     """The trained weights as an estimate, with a covariance that takes the networks as given."""
-    theta, reference = theta * active, assembly.laid.reference
-    assembly = replace(assembly, flow_designs=reference.designs(assembly.bounds, assembly.rows))
-    spans = {(part, position): span for part, position, _, span in assembly.each()}
-    penalties, smoothing = assembly.penalties, smoothing.clone()
-    for key, network in networks.items():
-        assembly, theta[spans[key]] = assembly.with_block(*key, network.finish()), 1.0
-        smoothing[penalties.shapes[:, spans[key]].any(1)] = 1.0
-    smoothing[penalties.shapes[:, assembly.problem.span("flow")].any(1)] = 0.01
-    estimate = Estimate(
-        theta, theta.new_zeros(0), penalties, smoothing, active, ~active & active, epochs, failure
-    )
-    for key in networks:
-        term = assembly.blocks[key[0]][key[1]].term
-        if isinstance(term, Deep):
-            assembly = _move_overlap(assembly, estimate, key, term)
-    information = assembly.problem.derivatives(theta)[2] * active * active[:, None]
-    root = (
-        inverse_root(cholesky(information + torch.diag(estimate.precision + ~active))[0])
-        * active[:, None]
-    )
-    return assembly, replace(estimate, covariance=root @ root.T, information=information)
-
-
-def _move_overlap(
-    assembly: ModelDesign, estimate: Estimate, key: tuple[str, int], term: Deep
-) -> ModelDesign:
-    """Hand the structured terms their share of a deep network, which changes no prediction."""
-    part, position = key
-    term = orthogonalised(term, assembly, estimate, part)
-    assert term.overlap is not None
-    spans = [s for p, _, b, s in assembly.each() if p == part and not isinstance(b.term, Deep)]
-    for span, share in zip(
-        spans, term.overlap.split([s.stop - s.start for s in spans]), strict=True
-    ):
-        estimate.theta[span] += share
-    term = replace(term, centre=0.0)
-    return assembly.with_block(part, position, Block(term, term.columns(assembly.rows)))
+    design = replace(design, own_designs=design.family.designs(design.rows))
+    penalties, theta, smoothing = design.penalties, found.theta, found.smoothing
+    for network in networks:
+        placed = network.placed
+        design, theta[placed.span] = design.with_block(placed, network.finish()), 1.0
+        smoothing[penalties.shapes[:, placed.span].any(1)] = 1.0
+    smoothing[penalties.shapes[:, design.layout.span(OWN)].any(1)] = 0.01
+    for placed in design.layout:
+        if isinstance(placed.term, Deep):
+            # Handing the structured terms their share of the network changes no prediction.
+            term = replace(orthogonalised(placed.term, design, found, placed.part), centre=0.0)
+            beside = design.layout.mask(placed.part)
+            for other in design.layout:
+                beside[other.span] &= not other.term.trained
+            assert term.overlap is not None
+            theta[beside] += term.overlap
+            design = design.with_block(placed, term.on(design.rows))
+    at = design.objective.expand(theta)
+    return design, Estimate.at(replace(at, excess=at.guard), found, penalties)

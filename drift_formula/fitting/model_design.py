@@ -1,5 +1,6 @@
-"""The terms and the flow of a formula, laid over its training rows."""
+"""A formula's terms and family on its training rows, as the engine takes them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,132 +11,127 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drift_formula.data import Encoder, Sample
-from drift_formula.data.dataset import Dataset
+from drift_formula.data import Dataset, Sample
 from drift_formula.engine.binning import EXACT_ROWS
 from drift_formula.engine.design import Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.newton import Estimate, Start
-from drift_formula.engine.objective import Problem
+from drift_formula.engine.layout import OWN, PARTS, Layout, Placed
+from drift_formula.engine.optimiser import Estimate, Start
 from drift_formula.engine.penalty import STIFFEST, Penalties
-from drift_formula.families.censored_likelihood import Bounds
-from drift_formula.families.flow_choice import LaidReference, learn_reference
-from drift_formula.families.transformation import response_bounds, rounding_variance
+from drift_formula.engine.row_sum import Likelihood, RowSum
+from drift_formula.families.family import Family, Setup, family_of
 from drift_formula.fitting.aliasing import Alias, identified
-from drift_formula.fitting.fit import PARTS, Fit
-from drift_formula.flows.bases import BASES
-from drift_formula.formula.models import ModelSpec
+from drift_formula.fitting.fit import Fit
 from drift_formula.formula.spec import Part, TermSpec
-from drift_formula.formula.term_kinds import KINDS
 from drift_formula.limits import check_coefficients
+from drift_formula.terms.flow_term import Intercepts
 from drift_formula.terms.linear import Intercept, Linear
 from drift_formula.terms.predictor import Predictor
-from drift_formula.terms.term import Block, Setting
+from drift_formula.terms.term import Block, Setting, Term
 
-# The rate of the exponential prior on the size of each penalised effect. Chance patterns cost
-# far more in log sigma than in the location, so the scale is shrunk harder.
-RATES = {"location": 0.0, "scale": 1.5}
-# The most smoothing of a free flow, which leaves it about six degrees of freedom. The evidence
-# often asks for a near-Weibull baseline, whose coefficients stray from the partial likelihood's.
-FREE_FLOW = 0.05
+# The rate of the gamma prior on the size of each penalised effect. Chance patterns cost far more
+# in log sigma than in the location, so the scale is shrunk harder.
+RATES = {"location": 0.003, "scale": 1.5, OWN: 0.003}
+import os
+
+SCALE_SD = float(
+    os.environ.get("SD", 1)
+)  # the prior sd of a linear effect on log sigma, in a model with penalties
+SCALE_SLACK = float(
+    os.environ.get("SLACK", math.log(2))
+)  # by which a new row's log sigma may pass those of the training rows
 
 
 @dataclass(frozen=True)
 class ModelDesign:
     """``bare`` holds each part's unit and offsets, ``blocks`` its terms, and ``within`` what
-    they do within a bin of rows, where that matters.
+    they do within a bin of rows, where that matters. ``active`` is False for aliased columns.
     """
 
-    model: ModelSpec
     rows: Dataset
-    bounds: Bounds
+    setup: Setup
+    likelihood: Likelihood
+    own_designs: dict[str, DesignMatrix]
     bare: dict[str, Predictor]
     blocks: dict[str, tuple[Block, ...]]
-    laid: LaidReference
-    flow_designs: dict[str, DesignMatrix]
-    rounding: Tensor | None
     device: torch.device
     within: dict[str, Tensor] = field(default_factory=dict)
 
-    def each(self) -> Iterator[tuple[str, int, Block, slice]]:
-        """Each block with its part, its position there, and the span of its coefficients."""
-        start = 0
-        for part in PARTS:
-            for position, block in enumerate(self.blocks[part]):
-                yield part, position, block, slice(start, start + block.term.width)
-                start += block.term.width
+    @property
+    def family(self) -> Family:
+        return self.setup.family
 
-    def with_block(self, part: str, position: int, block: Block) -> "ModelDesign":
-        blocks = (*self.blocks[part][:position], block, *self.blocks[part][position + 1 :])
-        return replace(self, blocks=self.blocks | {part: blocks})
+    @cached_property
+    def layout(self) -> Layout[Term]:
+        return Layout({part: self.predictor(part).terms for part in PARTS}, len(self.setup.start))
+
+    def each(self) -> Iterator[tuple[Placed[Term], Block]]:
+        return ((placed, self.blocks[placed.part][placed.position]) for placed in self.layout)
+
+    def with_block(self, placed: Placed[Term], block: Block) -> "ModelDesign":
+        blocks = list(self.blocks[placed.part])
+        blocks[placed.position] = block
+        return replace(self, blocks=self.blocks | {placed.part: tuple(blocks)})
 
     def predictor(self, part: str) -> Predictor:
         return replace(self.bare[part], terms=tuple(block.term for block in self.blocks[part]))
 
-    def design(self, blocks: list[Columns], offset: Tensor) -> DesignMatrix:
+    def matrix(self, blocks: list[Columns], offset: Tensor) -> DesignMatrix:
         return DesignMatrix.of(blocks, offset, expand=len(self.rows) <= EXACT_ROWS)
 
     @cached_property
-    def problem(self) -> Problem:
+    def objective(self) -> RowSum:
         designs = {
-            part: self.design([b.columns for b in self.blocks[part]], self._offset(part))
+            part: self.matrix([block.columns for block in self.blocks[part]], self._offset(part))
             for part in PARTS
             if part == "location" or self.blocks[part] or self.bare[part].offsets
         }
-        problem = Problem(
-            BASES[self.model.base],
-            designs | self.flow_designs,
-            self.bounds.kind,
-            self.bounds.truncated,
-            real(self.rows.weights),
-            self.laid.reference.monotone,
-            self.rounding,
-            torch.tensor(
-                [b.term.curved for b in self.blocks["location"] for _ in range(b.term.width)],
-                dtype=torch.bool,
-            ),
+        weights, transform = real(self.rows.weights), self.family.transform
+        objective = RowSum(
+            self.likelihood, designs | self.own_designs, weights, self.layout, transform
         )
-        return problem if self.device.type == "cpu" else problem.to(self.device)
+        return objective if self.device.type == "cpu" else objective.to(self.device)
 
     def _offset(self, part: str) -> Tensor:
         offset = self.bare[part].offset(self.rows)
         return offset + self.within[part] if part in self.within else offset
 
     def _shapes(self) -> list[Tensor]:
-        return [*(block.term.penalties for _, _, block, _ in self.each()), self.laid.penalties]
+        return [*(placed.term.penalties for placed in self.layout), self.setup.penalties]
 
     @cached_property
     def penalties(self) -> Penalties:
-        rates = [RATES[part] for part, _, block, _ in self.each() for _ in block.term.penalties]
-        free = self.model.free_flow and not any(g.smooth for g in self.laid.reference.flow_terms)
-        flow = [FREE_FLOW if free else STIFFEST] * len(self.laid.penalties)
-        ceilings = real([STIFFEST] * len(rates) + flow)
-        return Penalties(
-            torch.block_diag(*self._shapes()), real(rates + [0.0] * len(flow)), ceilings
-        )
+        """A model without any penalty has no prior on its scale either, and so equals R's."""
+        rates = [RATES[placed.part] for placed in self.layout for _ in placed.term.penalties]
+        own, shapes = len(self.setup.penalties), torch.block_diag(*self._shapes())
+        weak = (block.term.weak_prior(block.columns) for block in self.blocks["scale"])
+        fixed = torch.block_diag(shapes[:0, :0], *weak) * bool(len(shapes)) / SCALE_SD**2
+        ceilings = real([STIFFEST] * len(rates) + [self.setup.ceiling] * own)
+        outer = self.layout.mask("scale")
+        return Penalties(shapes, real(rates + [RATES[OWN]] * own), ceilings, outer, fixed)
 
     def start(self) -> Start:
-        """No effects, and a flow that matches the response."""
-        constants = self.laid.reference.constants(self.rows)
-        active = [identified(self.blocks[part], constants, self.rows) for part in PARTS]
-        theta = torch.cat([torch.zeros(sum(map(len, active)), dtype=REAL), self.laid.start])
-        smoothing = torch.full((len(self.penalties),), torch.nan, dtype=REAL)
-        return Start(
-            theta,
-            smoothing,
-            torch.cat([*active, torch.ones(len(self.laid.start), dtype=torch.bool)]),
-        )
+        """No effects, and intercepts or own parameters that match the response."""
+        layout, constants = self.layout, self.family.constants(self.rows)
+        theta, active = torch.zeros(layout.size, dtype=REAL), layout.mask(OWN)
+        theta[layout.span(OWN)] = self.setup.start
+        for part in PARTS:
+            active[layout.span(part)] = identified(self.blocks[part], constants, self.rows)
+        for placed in layout:
+            if isinstance(placed.term, Intercept):
+                theta[placed.span] = self.setup.intercepts.get(placed.part, 0.0)
+        return Start(theta, torch.full((len(self.penalties),), torch.nan, dtype=REAL), active)
 
-    def resume(self, before: "ModelDesign", estimate: Estimate) -> Start:
+    def resume(self, before: "ModelDesign", estimate: Start) -> Start:
         """An earlier estimate as a start, where terms have since gained columns or penalties."""
         old, new = before._shapes(), self._shapes()
 
-        def padded(values: Tensor, spacing: int, fill: float) -> Tensor:
-            pieces = values.split([shape.shape[spacing] for shape in old])
+        def padded(values: Tensor, axis: int, fill: float) -> Tensor:
+            pieces = values.split([shape.shape[axis] for shape in old])
             pairs = zip(pieces, new, strict=True)
             pad = torch.nn.functional.pad
             return torch.cat(
-                [pad(p, (0, shape.shape[spacing] - len(p)), value=fill) for p, shape in pairs]
+                [pad(p, (0, shape.shape[axis] - len(p)), value=fill) for p, shape in pairs]
             )
 
         return Start(
@@ -144,85 +140,73 @@ class ModelDesign:
             padded(estimate.active, 1, True),
         )
 
-    def fitted(self, estimate: Estimate, method: str) -> Fit:
-        predictors, reference = {part: self.predictor(part) for part in PARTS}, self.laid.reference
-        fit = Fit(self.model, predictors, reference, estimate, method, {})
+    def fitted(self, estimate: Estimate, covariance: Tensor, method: str) -> Fit:
+        span, rows, precision = self.layout.span, self.rows, estimate.precision
         aliases = {
-            part: Alias.of(self.blocks[part], reference.constants(self.rows), self.rows, active)
+            part: Alias.of(self.blocks[part], self.family.constants(rows), rows, active)
             for part in PARTS
-            if not (active := estimate.active[fit.span(part)]).all()
+            if not (active := estimate.active[span(part)]).all()
         }
-        return replace(fit, aliases=aliases)
+        scale_range = -math.inf, math.inf
+        if len(self.penalties) and self.blocks["scale"]:
+            theta = estimate.theta[span("scale")].to(self.device)
+            seen = self.objective.designs["scale"].times(theta).cpu()
+            scale_range = float(seen.min()) - SCALE_SLACK, float(seen.max()) + SCALE_SLACK
+        # The trace of 2F - F^2 over the terms, where F maps the unpenalised estimate to this one.
+        kept = 1 - (estimate.covariance.square() @ precision) * precision
+        return Fit(
+            self.family,
+            {part: self.predictor(part) for part in PARTS},
+            aliases,
+            scale_range,
+            estimate.theta,
+            covariance,
+            precision,
+            estimate.edf,
+            estimate.active,
+            estimate.separated,
+            float(kept[estimate.active & ~self.layout.mask(OWN)].sum()),
+            method,
+            estimate.steps,
+            estimate.failure,
+        )
 
 
-def is_fixed(encoder: Encoder) -> bool:
-    """Whether the flow has no parameters, so that the location and the scale have intercepts."""
-    model, special = encoder.model, encoder.formula.location.special
-    return (
-        model.flow == "linear"
-        and model.sign == 1
-        and not any(KINDS[s.kind].enters == "flow" for s in special)
-    )
-
-
-def intercepts(encoder: Encoder) -> dict[str, bool]:
-    # With two levels the data cannot tell sigma from the size of the effects.
-    fixed, binary = is_fixed(encoder), encoder.model.outcome == "binary"
-    return {"location": fixed and encoder.formula.location.intercept, "scale": fixed and not binary}
-
-
-def assemble(sample: Sample, generator: torch.Generator, device: torch.device) -> ModelDesign:
+def build_design(sample: Sample, generator: torch.Generator, device: torch.device) -> ModelDesign:
     encoder, rows = sample.encoder, sample.rows
-    model, formula, constant = encoder.model, encoder.formula, intercepts(encoder)
-    fixed, bounds = is_fixed(encoder), response_bounds(rows)
-    centred = {"location": constant["location"] or not fixed, "scale": True}
-    flow_terms = tuple(
-        _learn(spec, rows) for spec in formula.location.special if KINDS[spec.kind].enters == "flow"
-    )
-    laid = learn_reference(
-        model, rows, bounds, len(encoder.response_levels), flow_terms, fixed, centred["location"]
-    )
-    units = {
-        "location": laid.reference.flow.spacing.spread if fixed else float(model.sign),
-        "scale": 1.0,
-    }
-
-    bare, blocks = {}, {}
-    for part in PARTS:
-        terms: Part = getattr(formula, part)
-        smooths = [s for s in terms.special if s.kind in ("nb", "s") and s.by is None]
-        curved = frozenset(s.arguments[0] for s in smooths)
-        setting = Setting(
-            rows, part, frozenset(map(frozenset, terms.linear)), curved, encoder.context, generator
-        )
-        blocks[part] = (Intercept().on(rows),) * constant[part] + _blocks(
-            terms, setting, centred[part]
-        )
-        offsets = tuple(spec.arguments[0] for spec in terms.special if spec.kind == "offset")
+    kind, special = family_of(encoder.model), encoder.formula.location.special
+    flow_terms = tuple(_learn(spec, rows) for spec in special if spec.traits.enters == "flow")
+    setup, constant = kind.learn(sample, flow_terms), kind.intercepts(encoder)
+    family, bare, blocks = setup.family, {}, {}
+    for part, terms in encoder.parts.items():
+        centred = constant[part] or family.holds_intercept or part == "scale"
+        curved = frozenset(s.arguments[0] for s in terms.special if s.traits.curve and s.by is None)
+        straight = frozenset(map(frozenset, terms.linear))
+        setting = Setting(rows, part, straight, curved, encoder.context, generator)
+        blocks[part] = (*[Intercept().on(rows)] * constant[part], *_blocks(terms, setting, centred))
+        if not family.varies_with and (constant[part] or part == "location"):
+            blocks[part] += tuple(Intercepts.of(term).on(rows) for term in flow_terms)
+        offsets = tuple(s.arguments[0] for s in terms.special if s.traits.enters == "offset")
         means = (np.average(rows.numbers(name), weights=rows.weights) for name in offsets)
-        bare[part] = Predictor((), units[part], offsets, float(sum(means)) * centred[part])
+        bare[part] = Predictor((), family.unit(part), offsets, float(sum(means)) * centred)
     widths = [(block.term.width, block.term.label) for part in PARTS for block in blocks[part]]
-    check_coefficients(
-        sum(width for width, _ in widths) + len(laid.start), max(widths, default=(0, "the flow"))[1]
-    )
-    flexible = any(len(block.term.penalties) for block in blocks["scale"])
-    rounding = rounding_variance(laid.reference.flow, bounds, rows) if flexible else None
-    designs = laid.reference.designs(bounds, rows)
-    return ModelDesign(model, rows, bounds, bare, blocks, laid, designs, rounding, device)
+    total, widest = sum(width for width, _ in widths), max(widths, default=(0, "the flow"))[1]
+    check_coefficients(total + len(setup.start), widest)
+    flexible = {part: any(len(block.term.penalties) for block in blocks[part]) for part in PARTS}
+    unpenalised = sum(int((~block.term.penalties.any(0)).sum()) for block in blocks["location"])
+    share = max(1 - unpenalised / rows.weights.sum(), 0.5) if flexible["location"] else 1.0
+    share = 1.0 if os.environ.get("NOSHARE") else share
+    likelihood = family.likelihood(rows, flexible["scale"], share)
+    return ModelDesign(rows, setup, likelihood, family.designs(rows), bare, blocks, device)
 
 
-def _blocks(terms: Part, setting: Setting, centred: bool) -> tuple[Block, ...]:
+def _blocks(terms: Part, setting: Setting, centred: bool) -> list[Block]:
     """The blocks of the linear terms in formulaic's order, then the others as typed."""
     rows = setting.rows
     linear = [Linear.learn(block, setting, centred).on(rows) for block in rows.linear[setting.part]]
-    special = [
-        b
-        for spec in terms.special
-        if KINDS[spec.kind].enters == "columns"
-        for b in _learn(spec, setting)
-    ]
-    return (*linear, *special)
+    special = (_learn(spec, setting) for spec in terms.special if spec.traits.enters == "columns")
+    return [*linear, *(block for blocks in special for block in blocks)]
 
 
 def _learn(spec: TermSpec, where: Setting | Dataset) -> Any:
-    return import_module(f"drift_formula.terms.{KINDS[spec.kind].module}").learn(spec, where)
+    return import_module(f"drift_formula.terms.{spec.traits.module}").learn(spec, where)

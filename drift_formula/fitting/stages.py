@@ -6,76 +6,89 @@ from dataclasses import replace
 import torch
 
 from drift_formula.engine.binning import EXACT_ROWS
-from drift_formula.engine.newton import Estimate, Start, maximise, pilot
+from drift_formula.engine.optimiser import Estimate, Start, approach, maximise
 from drift_formula.fitting.binning_error import rounding_matters, unbinned
 from drift_formula.fitting.deep_networks import train_networks
 from drift_formula.fitting.hidden_layers import learn_hidden_layer
 from drift_formula.fitting.model_design import RATES, ModelDesign
 
+PILOT_ROWS = 12_000
 _UNBINNINGS = 8
+
+Tick = Callable[[], object]
 
 
 def fit_by_newton(
-    assembly: ModelDesign, generator: torch.Generator, tick: Callable[[], object]
+    design: ModelDesign, generator: torch.Generator, tick: Tick
 ) -> tuple[ModelDesign, Estimate]:
-    device = assembly.device
+    device = design.device
 
-    def run(
-        assembly: ModelDesign, start: Start, rough: bool = False, first: bool = False
-    ) -> Estimate:
-        penalties = assembly.penalties.to(device)
-        start = Start(start.theta.to(device), start.smoothing.to(device), start.active.to(device))
-        start = pilot(assembly.problem, penalties, start) if first else start
+    def refit(new: ModelDesign, old: ModelDesign, start: Start) -> Estimate:
+        start = new.resume(old, start).to(device)
+        return maximise(new.objective, new.penalties.to(device), start, tick).cpu()
+
+    start = _pilot(design, tick)
+    if len(design.rows) > EXACT_ROWS and any(block.bins for _, block in design.each()):
         # A rough fit is close enough for learning, whose result needs a new fit anyway.
-        tolerance = 1e-3 * len(assembly.rows) if rough else None
-        return maximise(assembly.problem, penalties, start, tick, tolerance).cpu()
-
-    def refit(new: ModelDesign, old: ModelDesign, estimate: Estimate) -> Estimate:
-        return run(new, new.resume(old, estimate))
-
-    large = len(assembly.rows) > EXACT_ROWS
-    rough = binned = large and any(block.bins for _, _, block, _ in assembly.each())
-    estimate = run(assembly, assembly.start(), rough, first=True)
-    for _ in range(1 if large else 2):
-        learnt = assembly if estimate.failure else _learn(assembly, estimate, generator)
-        if learnt is assembly:
-            break
-        found = refit(learnt, assembly, estimate)
-        if found.failure:
-            break
-        assembly, estimate, rough = learnt, found, False
-    if rough:
-        estimate = refit(assembly, assembly, estimate)
-    if binned and not estimate.failure and rounding_matters(assembly, estimate):
-        for _ in range(_UNBINNINGS):
-            assembly, before = unbinned(assembly, estimate), estimate.theta
-            estimate = refit(assembly, assembly, estimate)
+        given = design.objective, design.penalties.to(device), start.to(device), tick
+        start = approach(*given, gain=5e-4 * len(design.rows)).to(torch.device("cpu"))
+        learnt = _learn(design, start, generator)
+        estimate = refit(learnt, design, start)
+        if estimate.failure and learnt is not design:
+            learnt, estimate = design, refit(design, design, start)
+        design = learnt
+        matters = not estimate.failure and rounding_matters(design, estimate)
+        for _ in range(_UNBINNINGS * matters):
+            design, before = unbinned(design, estimate), estimate.theta
+            estimate = refit(design, design, estimate)
             if ((estimate.theta - before).square() <= 0.01 * estimate.covariance.diagonal()).all():
                 break
+    else:
+        estimate = refit(design, design, start)
+        for _ in range(2):
+            learnt = design if estimate.failure else _learn(design, estimate, generator)
+            if learnt is design or (found := refit(learnt, design, estimate)).failure:
+                break
+            design, estimate = learnt, found
     if not estimate.theta.isfinite().all():
-        return assembly, estimate
-    assembly, stacked = train_networks(assembly, estimate, refit, generator, tick)
-    return assembly, replace(stacked, steps=max(stacked.steps, estimate.steps))
+        return design, estimate
+    design, stacked = train_networks(design, estimate, refit, generator, tick)
+    return design, replace(stacked, steps=max(stacked.steps, estimate.steps))
 
 
-def _learn(assembly: ModelDesign, estimate: Estimate, generator: torch.Generator) -> ModelDesign:
-    """The assembly with every hidden layer that is worth learning, or itself if none is."""
-    smooths = [entry for entry in assembly.each() if entry[2].bins]
-    if not smooths:
-        return assembly
-    problem, parts = assembly.problem, {part for part, *_ in smooths}
+def _pilot(design: ModelDesign, tick: Tick) -> Start:
+    """For many rows, a start from a subsample, in which early steps are cheap."""
+    objective, start = design.objective, design.start()
+    if len(objective) < 4 * PILOT_ROWS or len(start.theta) > 1000:
+        return start
+    chosen = torch.randint(
+        len(objective), (PILOT_ROWS,), generator=torch.Generator().manual_seed(0)
+    )
+    some = objective.take(chosen.to(design.device))
+    some, begun = replace(some, weights=some.weights / some.weights.mean()), start.to(design.device)
+    # The ridge holds a level that the subsample lacks or separates.
+    found = approach(some, design.penalties.to(design.device), begun, tick, gain=5.0, ridge=0.05)
+    better = objective.value(found.theta) > objective.value(begun.theta)
+    return found.to(torch.device("cpu")) if better else start
+
+
+def _learn(design: ModelDesign, estimate: Start, generator: torch.Generator) -> ModelDesign:
+    """The design with every hidden layer that is worth learning, or itself if none is."""
+    smooths = [(placed, block) for placed, block in design.each() if block.bins]
+    if not smooths or estimate.smoothing.isnan().any():
+        return design
+    objective, parts = design.objective, {placed.part for placed, _ in smooths}
     pieces: dict[str, list[torch.Tensor]] = {part: [] for part in parts}
-    for batch in problem.batches:
-        _, gradient, information = batch.row_derivatives(estimate.theta.to(assembly.device))
+    for batch in objective.batches:
+        _, gradient, information, _ = batch.by_row(estimate.theta.to(design.device))
         for part in parts:
             pieces[part].append(torch.stack([gradient[part], information[part, part]]).cpu())
-    rows = {part: (problem.weights.cpu(), *torch.cat(found, 1)) for part, found in pieces.items()}
+    rows = {part: (objective.weights.cpu(), *torch.cat(found, 1)) for part, found in pieces.items()}
 
-    learnt = assembly
-    for part, position, block, span in smooths:
-        smoothing = estimate.smoothing[assembly.penalties.shapes[:, span].any(1)]
-        better = learn_hidden_layer(
-            block, estimate.theta[span], smoothing, RATES[part], rows[part], generator
-        )
-        learnt = learnt if better is None else learnt.with_block(part, position, better)
+    learnt = design
+    for placed, block in smooths:
+        part, theta = placed.part, estimate.theta[placed.span]
+        smoothing = estimate.smoothing[design.penalties.shapes[:, placed.span].any(1)]
+        better = learn_hidden_layer(block, theta, smoothing, RATES[part], rows[part], generator)
+        learnt = learnt if better is None else learnt.with_block(placed, better)
     return learnt

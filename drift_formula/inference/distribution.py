@@ -1,7 +1,7 @@
 """The fitted distribution of each row, with the manners of a frozen scipy distribution."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +37,7 @@ def level_numbers(encoder: Encoder) -> np.ndarray | None:
 def row_chunks(conditional: Conditional, points: int, inverts: bool = False) -> Iterator[slice]:
     """Rows few enough for the flow's basis at so many points each to stay small."""
     draws, own, size = conditional.weights.shape
-    cost = max(points, 1) * draws * size + draws * 515 * (inverts and own > 1)
+    cost = max(points, 1) * draws * max(size, 4) + draws * 515 * (inverts and own > 1)
     step = max(1, _AT_ONCE // cost)
     return (slice(start, start + step) for start in range(0, len(conditional), step))
 
@@ -54,9 +54,10 @@ def expectation(
 
 def warn_of_tail(conditional: Conditional, open_ends: tuple[bool, bool], means: np.ndarray) -> None:
     """Past the last response or censoring time the data say nothing, yet a mean depends on it."""
-    flow = conditional.flow
-    low, high = (flow.restore(real([[end]])) for end in flow.spacing.ends)
-    dragged = (real(means) > high[0]) & flow.support.exponential
+    if conditional.seen is None:
+        return
+    low, high = conditional.seen[:, None, None]
+    dragged = (real(means) > high[0]) & conditional.support.exponential
     if not (any(open_ends) or dragged.any()) or not len(conditional):
         return
     below, above = conditional.logcdf(low)[0].exp(), conditional.logsf(high)[0].exp()
@@ -105,16 +106,14 @@ class Distribution:
     @property
     def discrete(self) -> bool:
         """Whether the response is a count or a level."""
-        return self._conditional.flow.support.discrete
+        return self._conditional.support.discrete
 
     @property
     def levels(self) -> np.ndarray | None:
         """Each ordinal level's number: its own if all are rising numbers, else its position."""
         return None if self._levels is None else self._levels.copy()
 
-    def _map(
-        self, function: Callable[[Conditional, Tensor], Tensor], x: ArrayLike, inverts: bool = False
-    ) -> np.ndarray:
+    def _map(self, method: str, x: ArrayLike, inverts: bool = False) -> np.ndarray:
         values = np.asarray(x, dtype=float)
         shape = np.broadcast_shapes(values.shape, (self._rows,))
         shared = self._rows == 1 or values.shape[-1:] in ((), (1,))
@@ -126,7 +125,7 @@ class Distribution:
             some = slice(start, start + 4096)
             for rows in row_chunks(self._conditional, len(points[some]), inverts):
                 at = real(points[some] if shared else points[some, self._kept[rows]])
-                result[some, self._kept[rows]] = function(self._conditional.take(rows), at).numpy()
+                result[some, self._kept[rows]] = getattr(self._conditional.take(rows), method)(at)
         return result.reshape(shape)
 
     def _positions(self, y: ArrayLike) -> np.ndarray:
@@ -138,7 +137,7 @@ class Distribution:
         return np.where(np.isnan(values), np.nan, below + 0.5 * ~np.isin(values, self._levels))
 
     def _quantile(self, z: Tensor) -> np.ndarray:
-        found = self._map(Conditional.at_latent, z.numpy(), inverts=True)
+        found = self._map("at_latent", z.numpy(), inverts=True)
         found = np.where(np.isnan(z.numpy()), np.nan, found)
         return (
             found
@@ -148,15 +147,15 @@ class Distribution:
 
     def logcdf(self, y: ArrayLike) -> np.ndarray:
         """log P(Y <= y)."""
-        return self._map(Conditional.logcdf, self._positions(y))
+        return self._map("logcdf", self._positions(y))
 
     def logsf(self, y: ArrayLike) -> np.ndarray:
         """log P(Y > y)."""
-        return self._map(Conditional.logsf, self._positions(y))
+        return self._map("logsf", self._positions(y))
 
     def logpdf(self, y: ArrayLike) -> np.ndarray:
         """The log density, or for a discrete response the log probability."""
-        return self._map(Conditional.logpdf, self._positions(y))
+        return self._map("logpdf", self._positions(y))
 
     def cdf(self, y: ArrayLike) -> np.ndarray:
         """P(Y <= y)."""

@@ -13,14 +13,15 @@ from drift_formula.data import Encoder, as_frame
 from drift_formula.data.table import has_column, raw_column
 from drift_formula.engine.design import DesignMatrix
 from drift_formula.engine.device import REAL
+from drift_formula.engine.layout import Placed, full_label
 from drift_formula.exceptions import DataError, FormulaError
-from drift_formula.fitting.fit import Fit, Placed, full_label
+from drift_formula.fitting.fit import Fit
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference.coefficients import critical_value
 from drift_formula.inference.views import TermView
 from drift_formula.terms.deep import Deep
-from drift_formula.terms.lags import Lags
 from drift_formula.terms.linear import Intercept
+from drift_formula.terms.term import Term
 
 _DRAWS = 10_000
 Views = Mapping[str, TermView]
@@ -53,9 +54,8 @@ def partial_effect(
     view = find_view(views, term)
     placed, critical = fit.by_label()[view.label], critical_value(alpha)
     first = placed[0].term
-    if isinstance(first, Lags) and at is None:
-        points = pd.DataFrame({"lag": np.arange(1, first.width + 1)})
-        design = torch.eye(first.width, dtype=REAL) / first.spread
+    if at is None and (profile := first.profile()):
+        points, design = pd.DataFrame(profile[0]), profile[1]
     else:
         frame = view.grid(encoder) if at is None else _points(view, at)
         names = [column.name for column in view.columns]
@@ -68,24 +68,22 @@ def partial_effect(
             raise DataError(f"reference must be one complete row of the variables of {view.label}.")
         design, unseen = design - contrast, (unseen - 1.0 * ~contrast.any(1)).abs()
 
-    estimate, span = fit.estimate, slice(placed[0].span.start, placed[-1].span.stop)
+    span = slice(placed[0].span.start, placed[-1].span.stop)
     design, covariance = design * fit.predictors[view.part].unit, fit.covariance[span, span]
-    effect = design @ estimate.theta[span]
-    sparse = view.kind == "re" and not design.isnan().any()
+    effect = design @ fit.theta[span]
+    sparse = first.random and not design.isnan().any()
     se = (
         ((design.to_sparse() if sparse else design) @ covariance * design)
         .sum(1)
         .clamp(min=0)
         .sqrt()
     )
-    if view.kind == "re":  # a level that was not seen adds the whole prior's uncertainty
-        variance = fit.predictors[view.part].unit ** 2 / estimate.precision[span][0]
+    if first.random:  # a level that was not seen adds the whole prior's uncertainty
+        variance = fit.predictors[view.part].unit ** 2 / fit.precision[span][0]
         se = (se.square() + variance * unseen).sqrt()
-    if view.kind == "linear":
-        effect[design[:, ~estimate.active[span]].any(1)] = math.nan
-    se[effect.isnan() | design[:, estimate.separated[span]].any(1) | fit.is_trained(first)] = (
-        math.nan
-    )
+    if first.parametric:
+        effect[design[:, ~fit.active[span]].any(1)] = math.nan
+    se[effect.isnan() | design[:, fit.separated[span]].any(1) | fit.is_trained(first)] = math.nan
     if simultaneous:
         critical = max(critical, _simultaneous(design, covariance, se, alpha))
     values = {
@@ -106,7 +104,9 @@ def _points(view: TermView, at: Any) -> pd.DataFrame:
     return as_frame(at)
 
 
-def _design(encoder: Encoder, views: Views, placed: list[Placed], frame: pd.DataFrame) -> Tensor:
+def _design(
+    encoder: Encoder, views: Views, placed: list[Placed[Term]], frame: pd.DataFrame
+) -> Tensor:
     """The term's columns on every row of the frame, with NaN where a value is missing."""
     part, term = placed[0].part, placed[0].term
     rows = encoder.encode_term(part, term.label, frame)
@@ -130,7 +130,7 @@ def _projection(
         view = views.get(full_label(part, term.label))
         if isinstance(term, Intercept):
             total += float(deep.overlap[span])
-        elif view is not None and view.kind != "lags":
+        elif view is not None and not view.traits.lagged:
             absent = [column for column in view.columns if not has_column(frame, column.name)]
             held = {
                 c.name: c.restore(encoder, c.typical().repeat(len(frame))).array for c in absent

@@ -22,7 +22,7 @@ def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float
             "A likelihood ratio needs the same model, strata and joint term in both fits, and no "
             "network trained by gradient steps. Compare their AIC, or cross_validate them."
         )
-    df = _testing_df(full.fit) - _testing_df(restricted.fit)
+    df = full.fit.testing_df - restricted.fit.testing_df
     if df < 1e-6:
         raise ValueError(
             "The restricted model must have fewer degrees of freedom: call "
@@ -42,23 +42,9 @@ def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float
 
 
 def _kind(fit: Fit) -> tuple[object, ...]:
-    flow_terms = [flow_terms.label for flow_terms in fit.reference.flow_terms]
-    return (
-        fit.model.base,
-        fit.model.flow,
-        fit.model.outcome,
-        fit.model.order,
-        fit.model.units,
-        flow_terms,
-    )
+    model, varying = fit.family.model, [term.label for term in fit.family.varies_with]
+    return model.family, model.base, model.flow, model.outcome, model.order, model.units, varying
 
 
 def _reads(state: State) -> set[tuple[str, str]]:
     return {(view.part, column.name) for view in state.views.values() for column in view.columns}
-
-
-def _testing_df(fit: Fit) -> float:
-    """The trace of 2F - F^2 over the terms, which is the mean of a likelihood ratio under null."""
-    estimate, terms = fit.estimate, slice(fit.span("flow").start)
-    shrunk = (estimate.covariance[terms].square() @ estimate.precision) * estimate.precision[terms]
-    return float(((1 - shrunk) * estimate.active[terms]).sum())

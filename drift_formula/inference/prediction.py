@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder
+from drift_formula.engine.layout import OWN, PARTS
 from drift_formula.families.conditional import Conditional
-from drift_formula.fitting.fit import PARTS, Fit
-from drift_formula.inference.coefficients import critical_value, origin, response_unit
+from drift_formula.fitting.fit import Fit
+from drift_formula.inference.coefficients import critical_value, origin
 from drift_formula.inference.distribution import level_numbers, row_chunks
 from drift_formula.inference.quantities import (
     QUANTILE,
@@ -28,14 +29,14 @@ _CELLS = 400_000  # pairs of a row and a point or a parameter in one step
 
 def _uncentring(fit: Fit, part: str) -> tuple[float, Tensor]:
     """A learnt flow holds the location's centring. The scale keeps its reference point."""
-    if part == "location" and not fit.reference.fixed:
+    if part == "location" and fit.family.holds_intercept:
         return origin(fit, part)
-    return response_unit(fit, part), torch.zeros_like(fit.estimate.theta)
+    return fit.family.origin(part), torch.zeros_like(fit.theta)
 
 
 def _predictor(fit: Fit, part: str) -> Quantity:
     constant, slopes = _uncentring(fit, part)
-    shift, unit = constant + float(slopes @ fit.estimate.theta), fit.predictors[part].unit
+    shift, unit = constant + float(slopes @ fit.theta), fit.predictors[part].unit
 
     def link(conditional: Conditional, _: Tensor) -> Tensor:
         values = conditional.location if part == "location" else conditional.log_scale
@@ -116,7 +117,7 @@ class Prediction:
         """
         critical, estimates = critical_value(alpha), self._estimates
         limits = np.empty((2, *estimates.shape))
-        size = _CELLS // max(len(self._fit.estimate.theta), 20 * self._effort) + 1
+        size = _CELLS // max(len(self._fit.theta), 20 * self._effort) + 1
         for start in range(0, len(estimates), size):
             rows = slice(start, start + size)
             conditional = self._conditional.take(rows)
@@ -151,24 +152,23 @@ class Prediction:
             linked = self._quantity.link(pairs, points.repeat_interleave(count)[None])
             gradients = torch.autograd.grad(linked.sum(), leaves, materialize_grads=True)
         linked = linked.detach().view(len(points), count)
-        location, scale, weights = (g.view(len(points), count, -1) for g in gradients)
+        location, scale, weights = (
+            g.view(len(points), count, g.numel() // linked.numel()) for g in gradients
+        )
 
-        theta, covariance, flow = fit.estimate.theta, fit.covariance, fit.span("flow")
+        theta, covariance, own = fit.theta, fit.covariance, fit.layout.span(OWN)
         designs = [theta.new_zeros(count, len(theta)) for _ in PARTS]
         for design, part in zip(designs, PARTS, strict=True):
-            design[:, fit.span(part)] = fit.predictors[part].design(rows).dense()
+            design[:, fit.layout.span(part)] = fit.predictors[part].design(rows).dense()
         if self._request.which == "location":
             designs[0] += _uncentring(fit, "location")[1] / fit.predictors["location"].unit
-        by_flow = weights[..., :0]
-        if not fit.reference.fixed:
-            by_gate = fit.reference.mixing(rows)[:, :, None] * weights[:, :, None]
-            by_flow = by_gate.flatten(2) @ fit.reference.monotone.jacobian(theta[flow])
+        by_own = fit.family.own_gradient(rows, theta[own], weights)
 
-        variance = (by_flow @ covariance[flow, flow] * by_flow).sum(2)
+        variance = (by_own @ covariance[own, own] * by_own).sum(2)
         for gradient, design in zip((location, scale), designs, strict=True):
             if design.any():
                 spread = design @ covariance
-                variance += 2 * gradient[..., 0] * (by_flow * spread[:, flow]).sum(2)
+                variance += 2 * gradient[..., 0] * (by_own * spread[:, own]).sum(2)
                 for other, beside in zip((location, scale), designs, strict=True):
                     variance += (gradient * other)[..., 0] * (spread * beside).sum(1)
         # Outside the support the answer is certain.

@@ -15,13 +15,15 @@ from torch import Tensor
 from drift_formula.data import Dataset
 from drift_formula.engine.design import CHUNK, Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.objective import Problem
-from drift_formula.engine.penalty import cholesky
+from drift_formula.engine.layout import PARTS
+from drift_formula.engine.linear_algebra import cholesky
+from drift_formula.engine.monotone import Monotone
+from drift_formula.engine.row_sum import RowSum
 from drift_formula.families.censored_likelihood import Bounds
-from drift_formula.families.transformation import response_bounds, row_products
-from drift_formula.fitting.fit import PARTS, Fit
-from drift_formula.flows.bases import BASES
-from drift_formula.flows.monotone import Monotone
+from drift_formula.families.flow_design import row_products
+from drift_formula.families.transformation import Transformation
+from drift_formula.fitting.fit import Fit
+from drift_formula.flows.flow import Flow
 from drift_formula.flows.support import Levels
 from drift_formula.inference.significance import chi_squared
 from drift_formula.limits import check_coefficients
@@ -29,9 +31,16 @@ from drift_formula.terms.term import mean_and_sd
 
 _MOST_CONTRASTS = 10
 
+Risks = tuple[Tensor, Tensor]
+
 
 def check_proportionality(fit: Fit, rows: Dataset) -> pd.DataFrame:
-    support = fit.reference.flow.support
+    if not isinstance(family := fit.family, Transformation):
+        raise ValueError(
+            f"{family.model.name} has no flow along which an effect could change. For counts, "
+            "check the model count."
+        )
+    support = family.support
     if isinstance(support, Levels) and support.count < 3:
         raise ValueError(
             "A response with two levels has one threshold, so there is nothing to check."
@@ -51,19 +60,18 @@ def check_proportionality(fit: Fit, rows: Dataset) -> pd.DataFrame:
         for label, block in covariates.items()
         for _ in block.T
     ]
-    estimate, count = fit.estimate, len(fit.estimate.theta)
-    theta = torch.nn.functional.pad(estimate.theta, (0, x.shape[1] * (functions + 1)))
+    count = len(fit.theta)
+    theta = torch.nn.functional.pad(fit.theta, (0, x.shape[1] * (functions + 1)))
     gradient, information = torch.zeros_like(theta), theta.new_zeros(len(theta), len(theta))
-    bounds, risks = response_bounds(rows), _risks(fit, rows)
+    risks = _risks(fit, rows)
     for start in range(0, len(rows), CHUNK):
         chunk = slice(start, start + CHUNK)
-        problem = _extended(fit, rows.take(chunk), bounds.take(chunk), x[chunk], risks, functions)
-        _, first, second = problem.derivatives(theta)
-        gradient, information = gradient + first, information + second
+        at = _extended(fit, family, rows.take(chunk), x[chunk], risks, functions).expand(theta)
+        gradient, information = gradient + at.gradient, information + at.matrix(0 * theta, False)
 
-    gradient[:count] -= estimate.precision * estimate.theta
-    information.diagonal()[:count] += estimate.precision
-    free = torch.cat([estimate.active, torch.tensor(shrunk)]).nonzero()[:, 0]
+    gradient[:count] -= fit.precision * fit.theta
+    information.diagonal()[:count] += fit.precision
+    free = torch.cat([fit.active, torch.tensor(shrunk)]).nonzero()[:, 0]
     tested = slice(count + x.shape[1], None)
     nuisance = information[free][:, free]
     nuisance.diagonal().mul_(1 + 1e-9)
@@ -91,23 +99,23 @@ def _test(score: Tensor, covariance: Tensor) -> tuple[float, float, float]:
 
 def _covariates(fit: Fit, rows: Dataset) -> dict[str, Tensor]:
     """A linear term's columns, and any other's fitted effect. Random effects are not tested."""
-    estimate, found = fit.estimate, {}
+    found = {}
     for label, placed in fit.by_label().items():
         term, span = placed[0].term, placed[0].span
         if placed[0].part != "location" or term.random:
             continue
         if term.test == "wald":
-            block = term.columns(rows).dense()[:, (estimate.active & ~estimate.separated)[span]]
+            block = term.columns(rows).dense()[:, (fit.active & ~fit.separated)[span]]
         else:
-            block = torch.stack(
-                [p.term.effect(rows, estimate.theta[p.span, None]) for p in placed]
-            ).sum(0)
+            block = torch.stack([p.term.effect(rows, fit.theta[p.span, None]) for p in placed]).sum(
+                0
+            )
         if block.any():
             found[label] = block
     return found
 
 
-def _risks(fit: Fit, rows: Dataset) -> tuple[Tensor, Tensor]:
+def _risks(fit: Fit, rows: Dataset) -> Risks:
     """Quantiles of the location, and the mean of the rows' flow weights."""
     conditional = fit.conditional(rows)
     order = conditional.location.flatten().argsort()
@@ -117,11 +125,9 @@ def _risks(fit: Fit, rows: Dataset) -> tuple[Tensor, Tensor]:
     return conditional.location.flatten()[chosen], real(rows.weights / rows.weights.sum()) @ weights
 
 
-def _trend(
-    fit: Fit, u: Tensor, risks: tuple[Tensor, Tensor], functions: int
-) -> tuple[Tensor, Tensor]:
+def _trend(flow: Flow, u: Tensor, risks: Risks, functions: int) -> tuple[Tensor, Tensor]:
     """G and its slope at the standardised values u."""
-    flow, (locations, weights) = fit.reference.flow, risks
+    locations, weights = risks
     if isinstance(flow.support, Levels):
         angles = torch.pi * (u[:, None] + 0.5) / (flow.support.count - 1)
         values = torch.cos(angles * torch.arange(1, functions + 1))
@@ -136,29 +142,20 @@ def _trend(
 
 
 def _extended(
-    fit: Fit, rows: Dataset, bounds: Bounds, x: Tensor, risks: tuple[Tensor, Tensor], functions: int
-) -> Problem:
+    fit: Fit, family: Transformation, rows: Dataset, x: Tensor, risks: Risks, functions: int
+) -> RowSum:
     """The fitted model's likelihood on these rows, with the alternative's columns in its flow."""
-    reference, added = fit.reference, x.shape[1] * (functions + 1)
+    bounds, added = Bounds.of(rows.outcomes), x.shape[1] * (functions + 1)
     designs = {part: fit.predictors[part].design(rows) for part in PARTS}
-    designs = {
-        part: DesignMatrix.of(design.blocks, design.offset, True)
-        for part, design in designs.items()
-    }
-    for name, design in reference.designs(bounds, rows).items():
-        u = reference.flow.standardise(bounds.points["first" if name == "slope" else name])
-        trend = _trend(fit, u, risks, functions)[name == "slope"]
-        designs[name] = replace(
-            design,
-            blocks=(
-                *design.blocks,
-                Columns.of(torch.cat([x * (name != "slope"), row_products(x, trend)], 1)),
-            ),
-        )
+    designs = {part: DesignMatrix.of(d.blocks, d.offset, True) for part, d in designs.items()}
+    for name, design in family.designs(rows).items():
+        u = family.flow.standardise(bounds.points["first" if name == "slope" else name])
+        trend = _trend(family.flow, u, risks, functions)[name == "slope"]
+        columns = torch.cat([x * (name != "slope"), row_products(x, trend)], 1)
+        designs[name] = replace(design, blocks=(*design.blocks, Columns.of(columns)))
     monotone = Monotone(
-        torch.block_diag(reference.monotone.rotation, torch.eye(added, dtype=REAL)),
-        torch.nn.functional.pad(reference.monotone.positive, (0, added)),
+        torch.block_diag(family.monotone.rotation, torch.eye(added, dtype=REAL)),
+        torch.nn.functional.pad(family.monotone.positive, (0, added)),
     )
-    return Problem(
-        BASES[fit.model.base], designs, bounds.kind, bounds.truncated, real(rows.weights), monotone
-    )
+    layout = replace(fit.layout, own=fit.layout.own + added)
+    return RowSum(family.likelihood(rows), designs, real(rows.weights), layout, monotone)

@@ -47,22 +47,14 @@ def _of_log(log: Evaluate) -> Quantity:
 
     def link(conditional: Conditional, y: Tensor) -> Tensor:
         logs = log(conditional, y)
-        return (
-            logs - log1mexp(logs.clamp(max=-1e-300)) if conditional.flow.support.discrete else logs
-        )
+        return logs - log1mexp(logs.clamp(max=-1e-300)) if conditional.support.discrete else logs
 
     return Quantity(
         "values",
         lambda c, y: log(c, y).exp(),
         link,
-        lambda c, value: value.sigmoid() if c.flow.support.discrete else value.exp(),
+        lambda c, value: value.sigmoid() if c.support.discrete else value.exp(),
     )
-
-
-def _log_hazard(conditional: Conditional, y: Tensor) -> Tensor:
-    if conditional.flow.support.discrete:
-        return (conditional.logpdf(y) - conditional.logsf(y - 1)).clamp(max=0)
-    return conditional.log_hazard(y)
 
 
 def _quantile(conditional: Conditional, p: Tensor) -> Tensor:
@@ -73,7 +65,7 @@ def _quantile_link(conditional: Conditional, p: Tensor) -> Tensor:
     """The latent quantile, moving with the parameters as the latent value at the estimate does."""
     with torch.no_grad():
         y = _quantile(conditional, p)
-    if isinstance(support := conditional.flow.support, Levels):
+    if isinstance(support := conditional.support, Levels):
         y = y.clamp(max=support.count - 2)
     z = _latent(conditional, y).nan_to_num(0.0, 0.0, 0.0)
     return conditional.base.ppf(p) + z - z.detach()
@@ -89,27 +81,33 @@ def mean_of(levels: np.ndarray | None) -> Quantity:
         mean = value(conditional, at)
         if levels is not None:
             return ((mean - levels[0]) / (levels[-1] - levels[0])).logit(1e-15)
-        return mean.log() if conditional.flow.support.limits[0] == 0 else mean
+        return mean.log() if conditional.support.limits[0] == 0 else mean
 
     def restore(conditional: Conditional, linked: Tensor) -> Tensor:
         if levels is not None:
             return levels[0] + (levels[-1] - levels[0]) * linked.sigmoid()
-        return linked.exp() if conditional.flow.support.limits[0] == 0 else linked
+        return linked.exp() if conditional.support.limits[0] == 0 else linked
 
     return Quantity("", value, link, restore)
 
 
-QUANTILE = Quantity("probabilities", _quantile, _quantile_link, Conditional.at_latent)
-DENSITY = _of_log(Conditional.logpdf)
+QUANTILE = Quantity("probabilities", _quantile, _quantile_link, lambda c, z: c.at_latent(z))
+DENSITY = _of_log(lambda c, y: c.logpdf(y))
 QUANTITIES = {
     "median": QUANTILE,
     "quantile": QUANTILE,
     "cdf": _of_latent(lambda base, z: base.logcdf(z).exp(), lambda c, y: c.logcdf(y).exp()),
     "survival": _of_latent(lambda base, z: base.logsf(z).exp(), lambda c, y: c.logsf(y).exp()),
     "density": DENSITY,
-    "hazard": _of_log(_log_hazard),
+    "hazard": _of_log(lambda c, y: c.log_hazard(y)),
     "cumhazard": _of_latent(lambda base, z: base.logsf(z).abs(), lambda c, y: c.logsf(y).abs()),
     "probabilities": DENSITY,
+    "proportion": Quantity(
+        "",
+        lambda c, _: c.proportion(),
+        lambda c, _: c.proportion().logit(1e-300),
+        lambda _, linked: linked.sigmoid(),
+    ),
 }
 WHICH = ("mean", *QUANTITIES, "location", "scale")
 
@@ -127,13 +125,12 @@ class Request:
     def of(cls, encoder: Encoder, which: str | None, at: Any, largest: float) -> "Request":
         outcome = encoder.model.outcome
         if which is None:
-            which = (
-                "probabilities"
-                if outcome == "ordinal"
-                else "median"
-                if encoder.censored
-                else "mean"
-            )
+            usual = {
+                "probabilities": outcome == "ordinal",
+                "median": encoder.censored,
+                "proportion": encoder.formula.response.trials,
+            }
+            which = next((name for name, applies in usual.items() if applies), "mean")
         if which not in WHICH:
             hint = suggest(str(which), WHICH)
             raise ValueError(

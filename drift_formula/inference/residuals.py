@@ -14,19 +14,18 @@ from scipy import special
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder
+from drift_formula.data.dataset import Response
 from drift_formula.engine.device import real
 from drift_formula.families.censored_likelihood import Bounds
 from drift_formula.families.conditional import Conditional
-from drift_formula.families.transformation import response_bounds
 from drift_formula.fitting.fit import Fit
-from drift_formula.flows.bases import Base
 from drift_formula.inference.distribution import expectation, level_numbers, row_chunks
 
 
 def log_likelihoods(conditional: Conditional, rows: Dataset) -> np.ndarray:
-    bounds, values = response_bounds(rows), np.empty(len(rows))
+    values = np.empty(len(rows))
     for chunk in row_chunks(conditional, 1):
-        values[chunk] = conditional.take(chunk).loglik(bounds.take(chunk))
+        values[chunk] = conditional.take(chunk).loglik(rows.outcomes.take(chunk))
     return values
 
 
@@ -37,24 +36,23 @@ class _Rows:
     fit: Fit
     encoder: Encoder
     conditional: Conditional
-    bounds: Bounds
-    lower: Tensor
-    upper: Tensor
-    entry: Tensor
-    observed: Tensor
+    response: Response
     chance: Tensor
+
+    @property
+    def bounds(self) -> tuple[Tensor, Tensor]:
+        return real(self.response.lower), real(self.response.upper)
 
     def cumulative_hazards(self) -> tuple[Tensor, Tensor]:
         """At the lower and the upper bound."""
-        entry, lower, upper = (
-            -self.conditional.logsf(y[None])[0] for y in (self.entry, self.lower, self.upper)
-        )
+        entered = real([-math.inf] if self.response.entry is None else self.response.entry)
+        entry, lower, upper = (-self.conditional.logsf(y[None])[0] for y in (entered, *self.bounds))
         return (lower - entry).clamp(min=0), upper - entry
 
     @property
     def ended(self) -> Tensor:
         """1 unless right-censored."""
-        return (self.observed | self.upper.isfinite()).double()
+        return real(self.response.observed | np.isfinite(self.response.upper))
 
 
 def _martingale(rows: _Rows) -> Tensor:
@@ -79,7 +77,7 @@ def _quantile(rows: _Rows) -> Tensor:
 def _score(rows: _Rows) -> Tensor:
     with torch.enable_grad():
         location = rows.conditional.location.clone().requires_grad_()
-        total = replace(rows.conditional, location=location).loglik(rows.bounds).sum()
+        total = replace(rows.conditional, location=location).loglik(rows.response).sum()
         return torch.autograd.grad(total, location)[0][0, 0] / rows.fit.predictors["location"].unit
 
 
@@ -89,37 +87,19 @@ def _deviance(rows: _Rows) -> Tensor:
         martingale = _martingale(rows)
         gain = -martingale - torch.xlogy(rows.ended, rows.ended - martingale)
         return martingale.sign() * (2 * gain.clamp(min=0)).sqrt()
-    base = rows.conditional.base
-    lower, upper = (rows.conditional.latent(y[None])[0, 0] for y in (rows.lower, rows.upper))
-    best = _likeliest(base, (upper - lower).nan_to_num(0.0, 1e3).clamp(max=1e3))
-    gain = torch.where(
-        lower == upper,
-        base.logpdf(0 * lower) - base.logpdf(lower),
-        base.log_between(*best)
-        - base.log_between(lower.clamp(-1e100, 700), upper.clamp(-700, 1e100)),
-    )
     side = _score(rows) * rows.fit.predictors["location"].unit
-    return side.sign() * (2 * gain.clamp(min=0)).sqrt()
-
-
-def _likeliest(base: Base, width: Tensor) -> tuple[Tensor, Tensor]:
-    """The interval of this width with most probability, whose ends have the same density."""
-    low, high = -width, torch.zeros_like(width)
-    for _ in range(40):
-        middle = (low + high) / 2
-        rising = base.logpdf(middle + width) > base.logpdf(middle)
-        low, high = middle.where(rising, low), high.where(rising, middle)
-    return low, low + width
+    return side.sign() * (2 * rows.conditional.shortfall(rows.response).clamp(min=0)).sqrt()
 
 
 def _response(rows: _Rows) -> Tensor:
     """From the mean, or if censored the median. A censored row stands at its bound or middle."""
     conditional, levels = rows.conditional, level_numbers(rows.encoder)
-    if conditional.flow.support.discrete:
-        value = rows.upper.where(rows.upper.isfinite(), rows.lower + 1)
+    lower, upper = rows.bounds
+    if conditional.support.discrete:
+        value = upper.where(upper.isfinite(), lower + 1)
         value = value if levels is None else real(levels)[value.long()]
     else:
-        points = rows.bounds.points
+        points = Bounds.of(rows.response).points
         value = (points["first"] + points.get("second", points["first"])) / 2
     if rows.encoder.censored:
         return value - conditional.at_latent(conditional.base.ppf(real([[0.5]])))[0]
@@ -137,17 +117,10 @@ KINDS: dict[str, Callable[[_Rows], Tensor]] = {
 
 
 def residuals(fit: Fit, encoder: Encoder, rows: Dataset, kind: str, seed: int) -> np.ndarray:
-    response, conditional, bounds = rows.response, fit.conditional(rows), response_bounds(rows)
-    assert response is not None
-    entry = np.full(len(rows), -np.inf) if response.entry is None else response.entry
-    columns = [real(values) for values in (response.lower, response.upper, entry)]
+    conditional, values = fit.conditional(rows), np.empty(len(rows))
     # The stream is not that of a plain default_rng(seed), which may have simulated these very rows.
-    chance = np.random.default_rng([seed, 1]).uniform(1e-300, 1, len(rows))
-    columns += [torch.tensor(response.observed), real(chance)]
-    values = np.empty(len(rows))
+    chance = real(np.random.default_rng([seed, 1]).uniform(1e-300, 1, len(rows)))
     for chunk in row_chunks(conditional, 330 if kind == "response" else 1, kind == "response"):
-        some = _Rows(
-            fit, encoder, conditional.take(chunk), bounds.take(chunk), *(c[chunk] for c in columns)
-        )
-        values[chunk] = KINDS[kind](some)
+        known = conditional.take(chunk), rows.outcomes.take(chunk), chance[chunk]
+        values[chunk] = KINDS[kind](_Rows(fit, encoder, *known))
     return values

@@ -13,12 +13,12 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from drift_formula.engine.newton import Estimate
-from drift_formula.engine.penalty import cholesky, solve
-from drift_formula.fitting.fit import Fit, Placed
+from drift_formula.engine.layout import Placed
+from drift_formula.engine.linear_algebra import cholesky, profiled
+from drift_formula.engine.optimiser import Estimate
+from drift_formula.fitting.fit import Fit
 from drift_formula.records import record
-from drift_formula.terms.deep import Deep
-from drift_formula.terms.smooth import Smooth
+from drift_formula.terms.term import Term
 
 # The Bonferroni factor of a learnt unit: the distinct places and widths that its search can reach,
 # times 20, so that this route to a small p-value spends a twentieth of the level.
@@ -46,57 +46,54 @@ def chi_squared(edf: float, statistic: float, df: float) -> TermTest:
 class ScoreSpreads:
     """Estimates of the covariance of the scores. ``expected`` covers the location alone."""
 
-    observed: Tensor
+    estimate: Estimate
     expected: Tensor | None
     robust: Tensor | None
-    inflation: float
 
-    def of_term(self, estimate: Estimate, index: Tensor) -> list[Score]:
-        """One term's score at zero, once the other terms have been fitted, by each estimate."""
-        theta, precision = estimate.theta[index], estimate.precision[index]
-        factor = cholesky(estimate.covariance[index][:, index])[0]
-        if self.robust is None:
-            covariance = _profiled(self.observed, estimate, index)
-        else:
-            profile = torch.cholesky_solve(estimate.covariance[index], factor)
-            others = estimate.precision.index_fill(0, index, 0.0)
+    def score(self, information: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A term's score at zero once the others have been fitted, its covariance by this
+        information, and the matrix that takes all scores to it."""
+        estimate, theta = self.estimate, self.estimate.theta[index]
+        others = estimate.active[: len(information)].index_fill(0, index, False)
+        ridge = estimate.precision[: len(information)]
+        covariance, regression = profiled(information, index, others, ridge)
+        profile = information.new_zeros(len(information), len(index))
+        profile[others], profile[index, torch.arange(len(index))] = -regression, 1.0
+        return covariance @ theta + ridge[index] * theta, covariance, profile.T
+
+    def of_term(self, index: Tensor) -> list[Score]:
+        """One term's score and its covariance, by each estimate."""
+        score, covariance, profile = self.score(self.estimate.information, index)
+        if self.robust is not None:
+            others = self.estimate.precision.index_fill(0, index, 0.0)
             covariance = profile @ self.robust @ profile.T + (profile * others) @ profile.T
-        found = [(solve(factor, theta), covariance)]
-        if self.expected is not None and index[0] < len(self.expected):
-            covariance = _profiled(self.expected, estimate, index)
-            found.append((covariance @ theta + precision * theta, covariance))
-        return [(score, self.inflation * covariance) for score, covariance in found]
-
-
-def _profiled(information: Tensor, estimate: Estimate, index: Tensor) -> Tensor:
-    others = estimate.active[: len(information)].index_fill(0, index, False).nonzero()[:, 0]
-    factor = cholesky(information[others][:, others] + torch.diag(estimate.precision[others]))[0]
-    shared = torch.linalg.solve_triangular(factor, information[others][:, index], upper=False)
-    return information[index][:, index].addmm_(shared.T, shared, alpha=-1)
+        if self.expected is None or index[0] >= len(self.expected):
+            return [(score, covariance)]
+        return [(score, covariance), self.score(self.expected, index)[:2]]
 
 
 def examine_terms(fit: Fit, spreads: ScoreSpreads) -> dict[str, TermTest]:
-    estimate, tests = fit.estimate, {}
+    tests = {}
     for label, placed in fit.by_label().items():
         index, term = _smoothest_first(placed), placed[0].term
-        index = index[estimate.active[index]]
-        edf = float(estimate.edf[index].sum())
+        index = index[fit.active[index]]
+        edf = float(fit.edf[index].sum())
         if fit.is_trained(term):
-            tests[label] = TermTest(edf * term.edf if isinstance(term, Deep) else math.nan)
-        elif not len(index) or not estimate.covariance.diagonal().isfinite().all():
+            tests[label] = TermTest(edf * term.optimism)
+        elif not (term.test and len(index) and fit.covariance.diagonal().isfinite().all()):
             tests[label] = TermTest(edf)
         elif term.test == "wald":
             tests[label] = _wald(fit, index, edf)
-        elif estimate.separated[index].any():
+        elif fit.separated[index].any():
             tests[label] = TermTest(edf)
-        elif term.random:
-            tests[label] = _variance_component(fit, index, spreads.observed, edf)
+        elif term.test == "variance":
+            tests[label] = _variance_component(spreads, index, edf)
         else:
-            tests[label] = _smooth(placed, index, spreads.of_term(estimate, index), edf)
+            tests[label] = _smooth(placed, index, spreads.of_term(index), edf)
     return tests
 
 
-def _smoothest_first(placed: list[Placed]) -> Tensor:
+def _smoothest_first(placed: list[Placed[Term]]) -> Tensor:
     """The positions of a term's coefficients: levels in turn, and learnt columns last."""
     keyed = [
         (j >= p.term.width - p.term.searched[0], j, p.span.start + j)
@@ -107,10 +104,10 @@ def _smoothest_first(placed: list[Placed]) -> Tensor:
 
 
 def _wald(fit: Fit, index: Tensor, edf: float) -> TermTest:
-    index = index[~fit.estimate.separated[index]]
+    index = index[~fit.separated[index]]
     if len(index) < round(edf):
         return TermTest(edf)
-    parts = _whitened(fit.estimate.theta[index], fit.covariance[index][:, index])
+    parts = _whitened(fit.theta[index], fit.covariance[index][:, index])
     # A clustered covariance has no more rank than clusters, and then there is no test.
     return (
         TermTest(edf)
@@ -135,23 +132,22 @@ def _running_sums(scores: list[Score], chosen: Tensor) -> np.ndarray:
     return parts[:, ~parts.isnan().any(0)].square().cumsum(1).amin(0).numpy()
 
 
-def _smooth(placed: list[Placed], index: Tensor, scores: list[Score], edf: float) -> TermTest:
+def _smooth(placed: list[Placed[Term]], index: Tensor, scores: list[Score], edf: float) -> TermTest:
     """Neyman's smooth test on the leading 1, 3, 7, ... columns, adjusted for taking the best."""
-    smooths = [(p.term, p.span) for p in placed if isinstance(p.term, Smooth)]
-    learnt = sum(term.searched[0] for term, _ in smooths)
+    learnt = sum(p.term.searched[0] for p in placed)
     sums = _running_sums(scores, torch.arange(len(index) - learnt))
     if not len(sums):
         return TermTest(edf)
-    first = len(placed) * max((len(term.margins) for term, _ in smooths), default=1)
+    first = len(placed) * placed[0].term.dimensions
     ranks = [first * (2**j - 1) for j in range(1, 12) if 1.5 * first * (2**j - 1) < len(sums)]
     ranks = [*ranks, len(sums)]
     tests = [chi_squared(edf, float(sums[rank - 1]), float(rank)) for rank in ranks]
     best = min(tests, key=lambda test: (test.pvalue, -test.statistic))
     best = TermTest(edf, best.statistic, best.df, smallest_of_nested(best.pvalue, ranks))
 
-    for term, span in smooths:
-        if count := term.searched[1]:
-            start = span.stop - term.searched[0]
+    for p in placed:
+        start, count = p.span.stop - p.term.searched[0], p.term.searched[1]
+        if count:
             own = ((index >= start) & (index < start + count)).nonzero()[:, 0]
             statistic = float(_running_sums(scores, own).max(initial=0))
             pvalue = float(special.chdtrc(count, statistic)) * len(placed) * _SEARCHED**count
@@ -179,12 +175,10 @@ def smallest_of_nested(pvalue: float, ranks: list[int]) -> float:
     return float(min(total, 1.0))
 
 
-def _variance_component(fit: Fit, index: Tensor, information: Tensor, edf: float) -> TermTest:
+def _variance_component(spreads: ScoreSpreads, index: Tensor, edf: float) -> TermTest:
     """The score test that a random effect has no variance, by Satterthwaite's approximation."""
-    estimate = fit.estimate
-    covariance = _profiled(information, estimate, index)
-    theta = estimate.theta[index]
-    score = covariance @ theta + estimate.precision[index] * theta
+    information = spreads.estimate.information
+    score, covariance, _ = spreads.score(information, index)
     mean, spread = float(covariance.trace()), float(covariance.square().sum())
     if mean < 1e-8 * float(information.diagonal()[index].sum()):
         return TermTest(edf)

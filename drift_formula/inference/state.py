@@ -10,13 +10,15 @@ from drift_formula.fitting.fit import Fit
 from drift_formula.inference.significance import TermTest
 from drift_formula.inference.views import TermView
 from drift_formula.records import record
-from drift_formula.terms.deep import Deep
 
 
 @record("drift_state")
 @dataclass(frozen=True)
 class State:
-    """``counts`` has the weight of each kind of row, and ``history`` Adam's two losses by epoch."""
+    """``counts`` has the weight of each kind of row, and ``history`` Adam's two losses by epoch.
+
+    ``cautions`` are the fit's warnings, which the summary repeats.
+    """
 
     fit: Fit
     encoder: Encoder
@@ -26,6 +28,7 @@ class State:
     fingerprint: float
     options: dict[str, Any]
     history: np.ndarray | None
+    cautions: tuple[str, ...]
 
     @property
     def open_ends(self) -> tuple[bool, bool]:
@@ -34,11 +37,10 @@ class State:
     @property
     def edf(self) -> float:
         """Of the whole model. A network counts for its optimism, which Adam leaves unknown."""
-        fit, total = self.fit, float(self.fit.estimate.edf.sum())
-        for placed in fit.placed():
+        fit, total = self.fit, float(self.fit.edf.sum())
+        for placed in fit.layout:
             if fit.is_trained(placed.term):
-                own = placed.term.edf if isinstance(placed.term, Deep) else np.nan
-                total += (own - 1) * float(fit.estimate.edf[placed.span].sum())
+                total += (placed.term.optimism - 1) * float(fit.edf[placed.span].sum())
         return total
 
     @property

@@ -4,7 +4,6 @@ from typing import Any
 
 from drift_formula.data import Dataset, Encoder, Sample, require_rows
 from drift_formula.fitting.fit import Fit
-from drift_formula.inference.coefficients import effect_scale
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.state import State
 from drift_formula.inference.views import TermView
@@ -45,7 +44,7 @@ class Fitted:
     @property
     def _fitted(self) -> FittedModel:
         encoder, options = self._encoder, dict(self._state.options)
-        scales = {part: effect_scale(self._fit, encoder, part) for part in encoder.parts}
+        scales = {part: self._fit.family.effect_scale(encoder, part) for part in encoder.parts}
         return FittedModel(self, encoder, self._training, options, self._views, scales)
 
     def _rows(self, newdata: Any, response: bool = False) -> Dataset:

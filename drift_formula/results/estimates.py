@@ -58,7 +58,7 @@ class Estimates(Fitted):
         )
 
     def ratios(self, kind: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
-        """The summary's hazard, odds or time ratios, with their limits ``lower`` and ``upper``.
+        """The summary's hazard, odds, rate or time ratios, with limits ``lower`` and ``upper``.
 
         ``kind`` chooses where a model has two, as in ``"hazard"`` for ``weibull``.
         """

@@ -33,8 +33,9 @@ class Predictions(Fitted):
             By default the training rows. A row with a missing covariate gives NaN.
         which : str, optional
             ``mean``, ``median``, ``quantile``, ``cdf``, ``survival``, ``density``, ``hazard``,
-            ``cumhazard``, ``probabilities``, ``location`` or ``scale``. By default the
-            probabilities of an ordinal response, the median of a censored one, and else the mean.
+            ``cumhazard``, ``probabilities``, ``proportion``, ``location`` or ``scale``. By default
+            the probabilities of an ordinal response, the median of a censored one, the proportion
+            of successes of ``Binomial``, and else the mean.
         at : value or list of values, optional
             Probabilities for ``quantile``, and otherwise values or levels of the response.
         uncertainty : bool, default False
@@ -70,14 +71,16 @@ class Predictions(Fitted):
     def _prediction(
         self, newdata: Any, which: str | None, at: Any, uncertainty: bool
     ) -> Prediction:
-        largest = getattr(self._fit.reference.flow.support, "largest", 0.0)
+        largest = getattr(self._fit.family.support, "largest", 0.0)
         request, rows = Request.of(self._encoder, which, at, largest), self._rows(newdata)
         conditional = self._fit.conditional(
             rows, uncertainty and request.which not in ("location", "scale")
         )
         prediction = Prediction(self._fit, self._encoder, rows, request, conditional)
         if request.which == "mean":
-            warn_of_tail(conditional, self._state.open_ends, prediction._estimates[:, 0])
+            warn_of_tail(
+                conditional, self._state.open_ends, prediction.predicted.to_numpy()[rows.kept]
+            )
         return prediction
 
     def distribution(self, newdata: Any = None, uncertainty: bool = False) -> Distribution:

@@ -4,11 +4,16 @@ Each row's flow is a mixture of increasing flows, with weights that are positive
 is therefore increasing in the response whatever the features, as the paper's Proposition 1 asks.
 """
 
+from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
+from drift_formula.engine.design import Columns
+from drift_formula.records import record
+from drift_formula.terms.term import Term
 
 
 class FlowTerm:
@@ -32,3 +37,32 @@ class FlowTerm:
     def codes(self, rows: Dataset) -> Tensor:
         """Bins of rows whose weights are nearly the same."""
         raise NotImplementedError
+
+
+@record("intercepts")
+@dataclass(frozen=True)
+class Intercepts(Term):
+    """What a flow term is to a family without a flow: an intercept that changes in its way.
+
+    The ``contrasts`` sum to zero, and have the prior precisions ``roughness``.
+    """
+
+    test: ClassVar[str] = ""
+    label: str
+    varying: FlowTerm
+    contrasts: Tensor
+    roughness: Tensor
+
+    @classmethod
+    def of(cls, term: FlowTerm) -> "Intercepts":
+        values, vectors = torch.linalg.eigh(term.roughness())
+        return cls(term.label, term, vectors[:, 1:], values[1:] * term.smooth)
+
+    @property
+    def penalties(self) -> Tensor:
+        return self.roughness[None][: int(self.roughness.any())]
+
+    def columns(self, rows: Dataset) -> Columns:
+        if self.varying.smooth:
+            return Columns.of(self.varying(rows) @ self.contrasts)
+        return Columns.of(self.contrasts, self.varying.codes(rows))

@@ -60,3 +60,13 @@ class Linear(Term):
             return Columns.dummies(whole(block.codes), self.width)  # type: ignore[arg-type]
         index = None if block.codes is None else whole(block.codes)
         return Columns.of((real(block.values) - self.centre).div_(self.spread), index)
+
+    def weak_prior(self, columns: Columns) -> Tensor:
+        """Of each standardised number's slope, or of each level's distance from their mean."""
+        identity = torch.eye(self.width, dtype=REAL)
+        if columns.table is None:
+            return identity - 1 / (self.width + 1)
+        if self.centre.any() or (self.spread != 1).any():
+            return identity
+        levels = columns.table.unique(dim=0)
+        return (levels - levels.mean(0)).T @ (levels - levels.mean(0))

@@ -32,7 +32,8 @@ class Predictor:
     def width(self) -> int:
         return sum(term.width for term in self.terms)
 
-    def spans(self, start: int = 0) -> Iterator[tuple[Term, slice]]:
+    def spans(self) -> Iterator[tuple[Term, slice]]:
+        start = 0
         for term in self.terms:
             yield term, slice(start, start + term.width)
             start += term.width

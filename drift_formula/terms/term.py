@@ -48,6 +48,10 @@ class Term:
         """The columns times coefficients that have a column per draw."""
         return self.columns(rows).times(coefficients)
 
+    def weak_prior(self, columns: Columns) -> Tensor:
+        """The precision at which unpenalised effects are about 1, however they are coded."""
+        return torch.zeros(self.width, self.width, dtype=REAL)
+
     def on(self, rows: Dataset) -> "Block":
         return Block(self, self.columns(rows))
 

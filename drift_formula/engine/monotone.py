@@ -1,10 +1,11 @@
-"""Free parameters into flow weights that keep the flow increasing."""
+"""Free parameters into weights of which some are positive, as keeps a flow increasing."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from drift_formula.engine.device import REAL
 from drift_formula.records import record
 
 
@@ -20,6 +21,11 @@ class Monotone:
     rotation: Tensor
     positive: Tensor
 
+    @classmethod
+    def free(cls, count: int) -> "Monotone":
+        """Weights that are the parameters themselves."""
+        return cls(torch.eye(count, dtype=REAL), torch.zeros(count, dtype=torch.bool))
+
     def to(self, device: torch.device) -> "Monotone":
         return Monotone(self.rotation.to(device), self.positive.to(device))
 
@@ -32,6 +38,19 @@ class Monotone:
 
     def jacobian(self, theta: Tensor) -> Tensor:
         return torch.where(self.positive, self.weights(theta), 1.0)[:, None] * self.rotation
+
+    def curvature(self, theta: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """What the exponential adds to the negative Hessian, given the gradient by the weights,
+        and the positive part of that."""
+        bend = (-gradient * self.weights(theta) * self.positive)[:, None]
+        return (
+            self.rotation.T @ (bend * self.rotation),
+            self.rotation.T @ (bend.clamp(min=0) * self.rotation),
+        )
+
+    def trace_gradient(self, product: Tensor) -> Tensor:
+        """The gradient of tr(C J' H J) / 2 through the Jacobian J, given the product C J' H J."""
+        return ((self.rotation @ product * self.rotation).sum(1) * self.positive) @ self.rotation
 
     def move(self, theta: Tensor, step: Tensor) -> Tensor:
         """Take a step along which the weights, not their logarithms, change linearly.

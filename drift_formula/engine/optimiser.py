@@ -1,0 +1,191 @@
+"""The fit: Newton's method for the coefficients, within an ascent of the marginal likelihood."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from drift_formula.engine.laplace import Ascent, Laplace
+from drift_formula.engine.linear_algebra import cholesky, inverse, restrict
+from drift_formula.engine.newton import Newton
+from drift_formula.engine.objective import Expansion, Objective
+from drift_formula.engine.penalty import Penalties
+
+MAX_ROUNDS = 200
+# Bounds on the squared length, in standard errors, of the last step. That step is still taken.
+EXACT, CLOSE = 1e-8, 1e-3
+import os
+
+DEBUG = os.environ.get("DEBUG")
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where the steps begin. A NaN smoothing parameter is chosen from the first information.
+
+    ``active`` is False for aliased parameters, which stay 0.
+    """
+
+    theta: Tensor
+    smoothing: Tensor
+    active: Tensor
+
+    def to(self, device: torch.device) -> "Start":
+        return Start(self.theta.to(device), self.smoothing.to(device), self.active.to(device))
+
+
+@dataclass(frozen=True)
+class Estimate(Start):
+    """``covariance`` is the inverse of the observed information and the prior precision.
+
+    ``separated`` marks the parameters whose optimum is at infinity, and ``edf`` has each one's
+    effective degrees of freedom. ``failure`` says why the steps stopped short, or is empty.
+    ``gains`` is what each accepted step added to the marginal likelihood.
+    """
+
+    penalties: Penalties
+    information: Tensor
+    covariance: Tensor
+    edf: Tensor
+    separated: Tensor
+    steps: int = 0
+    failure: str = ""
+    gains: tuple[float, ...] = ()
+
+    @classmethod
+    def at(cls, at: Expansion, start: Start, penalties: Penalties) -> "Estimate":
+        """The estimate ``start``, with the curvature found ``at`` a point beside it."""
+        precision, active = start.smoothing @ penalties.shapes, start.active
+        factor, definite = cholesky(restrict(at.matrix(precision, True), active))
+        covariance = steady = inverse(factor, active)
+        if len(at.excess) and (precision.any() or not definite):
+            steady = inverse(cholesky(restrict(at.matrix(precision, False), active))[0], active)
+        edf = (1 - steady.diagonal() * precision).clamp(0, 1) * active
+        # Outer coefficients maximise the marginal likelihood, where this one need not be concave.
+        flat = not definite and not (len(penalties) and penalties.outer.any())
+        failure = "the likelihood is flat or curves upwards at the end" * flat
+        known = penalties, at.information, covariance if definite else steady, edf
+        return cls(start.theta, start.smoothing, active, *known, active & ~active, 0, failure)
+
+    @property
+    def precision(self) -> Tensor:
+        return self.smoothing @ self.penalties.shapes
+
+    def cpu(self) -> "Estimate":
+        tensors = {name: v.cpu() for name, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, penalties=self.penalties.to(torch.device("cpu")), **tensors)  # type: ignore[arg-type]
+
+
+def maximise(
+    objective: Objective, penalties: Penalties, start: Start, tick: Callable[[], object]
+) -> Estimate:
+    """The maximum of the likelihood, or with penalties that of the marginal likelihood."""
+    newton, gains = Newton(objective, penalties, tick, start.theta), list[float]()
+    at, smoothing = _begin(newton, start)
+    free = start.active & ~penalties.outer if len(penalties) else start.active
+    mode = newton.find_mode(at, smoothing @ penalties.shapes, free, 1 if len(penalties) else EXACT)
+    point, last, failure = Laplace(penalties, smoothing, start.active, mode), mode, mode.failure
+    if len(penalties) and not failure:
+        ascent, failure = _ascend(newton, point, free, gains)
+        point, last = ascent.point, ascent.newton
+
+    # Towards infinity the steps stay long while the gain vanishes.
+    separated = objective.drifting(last.step) & point.improper
+    if separated.any() and not failure:
+        inner = newton.find_mode(last.at, point.precision, free, EXACT / 10)
+        separated &= objective.drifting(inner.step).where(free, last.step.abs() > 0.3)
+        last, failure = inner, inner.failure
+    theta = last.at.theta if failure else objective.move(last.at.theta, last.step)
+    found = Estimate.at(last.at, Start(theta, point.smoothing, start.active), penalties)
+    separated &= not failure
+    failure = failure or ("" if separated.any() else found.failure)
+    return replace(
+        found, separated=separated, steps=newton.steps, failure=failure, gains=tuple(gains)
+    )
+
+
+def approach(
+    objective: Objective,
+    penalties: Penalties,
+    start: Start,
+    tick: Callable[[], object],
+    gain: float,
+    ridge: float = 0.0,
+) -> Start:
+    """A cheap start for `maximise`: unchecked steps, until one promises less than ``gain``.
+
+    ``ridge`` ties the parameters loosely to where they began.
+    """
+    newton = Newton(objective, penalties, tick, start.theta, ridge)
+    (at, smoothing), active, found = _begin(newton, start), start.active, start
+    for _ in range(6):
+        mode = newton.find_mode(at, smoothing @ penalties.shapes, active, 2 * gain, 30)
+        if mode.failure:
+            return found
+        found = Start(objective.move(mode.at.theta, mode.step), smoothing, active)
+        if not len(penalties):
+            break
+        joint = replace(penalties, outer=active & ~active, fixed=penalties.fixed[:0, :0])
+        ascent = Ascent(objective, Laplace(joint, smoothing, active, mode), 0 * mode.step)
+        smoothing, theta, promise = ascent.propose(1.0)
+        if promise < gain:
+            return Start(theta, smoothing, active)
+        at = newton.expand(theta)
+    return found
+
+
+def _begin(newton: Newton, start: Start) -> tuple[Expansion, Tensor]:
+    at = newton.expand(start.theta)
+    guess = newton.penalties.initial(at.information.nan_to_num(1.0, 1.0, 1.0))
+    return at, torch.where(start.smoothing.isnan(), guess, start.smoothing)
+
+
+def _ascend(newton: Newton, point: Laplace, free: Tensor, gains: list[float]) -> tuple[Ascent, str]:
+    """Trust-region steps, each kept only if it raises V, until the gradient of V is small.
+
+    A mode is found only as precisely as is needed to judge the step at hand.
+    """
+    objective, shapes = newton.objective, point.penalties.shapes
+
+    def ascent_from(point: Laplace) -> Ascent:
+        return Ascent(objective, point, objective.trace_gradient(point.mode.at, point.covariance))
+
+    ascent, trust = ascent_from(point), 1.0
+    for _ in range(MAX_ROUNDS):
+        point = ascent.point
+        if DEBUG:
+            print(
+                f"steps {newton.steps} V {point.value(ascent.drift):.5f} steep {ascent.steepness:.3g} inner {point.mode.decrement:.2g} all {ascent.newton.decrement:.2g} trust {trust:.3g}",
+                point.smoothing.log().numpy().round(1)[:12],
+            )
+        if ascent.steepness < 1 and ascent.newton.decrement < CLOSE:
+            return ascent, ""
+        smoothing, theta, promise = ascent.propose(trust)
+        if promise > point.mode.decrement / 100:
+            at, tolerance = newton.expand(theta), min(max(promise / 10, EXACT), 1)
+            mode = newton.find_mode(at, smoothing @ shapes, free, tolerance, 30)
+            trial = replace(point, smoothing=smoothing, mode=mode)
+            gain = (
+                -math.inf if mode.failure else trial.value(ascent.drift) - point.value(ascent.drift)
+            )
+            if DEBUG:
+                print(f"     promise {promise:.3g} gain {gain:.3g} {mode.failure}")
+            if gain > 0:
+                gains.append(gain)
+                ascent = ascent_from(trial)
+                trust = min(2 * trust, 1.0) if gain > promise / 4 else trust / 2
+                continue
+        if point.mode.decrement > max(min(promise / 100, CLOSE / 10), EXACT):
+            tolerance = max(min(promise / 100, CLOSE / 10), EXACT)
+            mode = newton.find_mode(point.mode.at, point.precision, free, tolerance)
+            if mode.failure:
+                return ascent, mode.failure
+            ascent = ascent_from(replace(point, mode=mode))
+        elif (trust := trust / 4) < 1e-5:
+            return (
+                ascent,
+                "no step raises the marginal likelihood, though its gradient is not small",
+            )
+    return ascent, f"the smoothing was still changing after {MAX_ROUNDS} steps"

@@ -1,0 +1,212 @@
+"""The objective of independent rows: a weighted sum of terms that depend on a few predictors."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from itertools import combinations_with_replacement
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from drift_formula.engine.design import CHUNK, DesignMatrix, Rows
+from drift_formula.engine.layout import OWN, Layout
+from drift_formula.engine.monotone import Monotone
+from drift_formula.engine.objective import Expansion, Objective
+
+BATCH = 250_000  # rows differentiated at once, which bounds the memory
+
+Predictors = dict[str, Tensor]
+Pairs = dict[tuple[str, str], Tensor]  # each unordered pair of predictors at most once
+L = TypeVar("L", bound="Likelihood")
+
+
+class RowDerivatives(NamedTuple):
+    """Each row's share of an `Expansion`, by its predictors."""
+
+    values: Tensor
+    gradient: Predictors
+    information: Pairs
+    excess: Pairs
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """Each row's log-likelihood, given its predictors. Tensors have the rows on their last axis.
+
+    An ``expected`` information does not depend on the response.
+    """
+
+    expected: ClassVar[bool] = False
+
+    def log(self, eta: Predictors) -> Tensor:
+        raise NotImplementedError
+
+    def derivatives(self, eta: Predictors) -> RowDerivatives:
+        raise NotImplementedError
+
+    def information(self, eta: Predictors) -> Pairs:
+        """That of `derivatives`, in a form that autograd can differentiate."""
+        return self.derivatives(eta).information
+
+    def map(self: L, function: Callable[[Tensor], Tensor]) -> L:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        changed: dict[str, Any] = {
+            k: function(v) for k, v in values.items() if isinstance(v, Tensor)
+        }
+        return replace(self, **changed)
+
+
+@dataclass(frozen=True)
+class RowSum(Objective):
+    """``designs`` has one for each predictor. The family's own act on ``monotone``'s weights."""
+
+    likelihood: Likelihood
+    designs: dict[str, DesignMatrix]
+    weights: Tensor
+    layout: Layout[Any]
+    monotone: Monotone
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    @cached_property
+    def batches(self) -> tuple["RowSum", ...]:
+        count = -(-len(self) // BATCH)
+        if count == 1:
+            return (self,)
+        size = -(-len(self) // count)
+        return tuple(self.take(slice(at, at + size)) for at in range(0, len(self), size))
+
+    def take(self, rows: Rows) -> "RowSum":
+        designs = {name: design.take(rows) for name, design in self.designs.items()}
+        likelihood = self.likelihood.map(lambda values: values[rows])
+        return RowSum(likelihood, designs, self.weights[rows], self.layout, self.monotone)
+
+    def to(self, device: torch.device) -> "RowSum":
+        designs = {name: design.to(device) for name, design in self.designs.items()}
+        likelihood, weights = self.likelihood.map(lambda t: t.to(device)), self.weights.to(device)
+        return RowSum(likelihood, designs, weights, self.layout, self.monotone.to(device))
+
+    @property
+    def _own(self) -> slice:
+        return self.layout.span(OWN)
+
+    def move(self, theta: Tensor, step: Tensor) -> Tensor:
+        moved = theta + step
+        moved[self._own] = self.monotone.move(theta[self._own], step[self._own])
+        return moved
+
+    def eta(self, theta: Tensor) -> Predictors:
+        linear = torch.cat([theta[: self._own.start], self.monotone.weights(theta[self._own])])
+        return {
+            name: design.times(linear[self.layout.span(name)]).add_(design.offset)
+            for name, design in self.designs.items()
+        }
+
+    def value(self, theta: Tensor) -> float:
+        return sum(float(b.weights @ b.likelihood.log(b.eta(theta))) for b in self.batches)
+
+    def by_row(self, theta: Tensor) -> RowDerivatives:
+        return self.likelihood.derivatives(self.eta(theta))
+
+    def expand(self, theta: Tensor) -> Expansion:
+        value, gradient, own = 0.0, torch.zeros_like(theta), self._own
+        information, excess = theta.new_zeros(len(theta), len(theta)), None
+        for batch in self.batches:
+            rows = batch.by_row(theta)
+            value += float(batch.weights @ rows.values)
+            batch.add_vector(gradient, rows.gradient)
+            batch.add_matrix(information, rows.information)
+            if rows.excess:
+                excess = torch.zeros_like(information) if excess is None else excess
+                batch.add_matrix(excess, rows.excess)
+
+        jacobian = self.monotone.jacobian(theta[own])
+        bend, guard = self.monotone.curvature(theta[own], gradient[own])
+        if excess is not None:
+            _transformed(excess, own, jacobian)[own, own] += bend
+        gradient[own] = gradient[own] @ jacobian
+        information = _transformed(information, own, jacobian)
+        return Expansion(
+            theta, value, gradient, information, bend if excess is None else excess, guard
+        )
+
+    def trace_gradient(self, at: Expansion, covariance: Tensor) -> Tensor:
+        own, span, gradient = self._own, self.layout.span, torch.zeros_like(at.theta)
+        jacobian = self.monotone.jacobian(at.theta[own])
+        spread = _transformed(covariance.clone(), own, jacobian.T)
+        for batch in self.batches:
+            with torch.enable_grad():
+                eta = {name: t.requires_grad_() for name, t in batch.eta(at.theta).items()}
+                varying = {
+                    pair: values
+                    for pair, values in batch.likelihood.information(eta).items()
+                    if values.requires_grad
+                }
+            if not varying:
+                break
+            variances = [
+                batch.designs[a].row_forms(batch.designs[b], spread[span(a), span(b)])
+                / (1 + (a == b))
+                for a, b in varying
+            ]
+            slopes = torch.autograd.grad(
+                list(varying.values()), list(eta.values()), variances, materialize_grads=True
+            )
+            by_row = (slope.nan_to_num(0.0, 0.0, 0.0) for slope in slopes)
+            batch.add_vector(gradient, dict(zip(eta, by_row, strict=True)))
+        stretching = self.monotone.trace_gradient(covariance[own] @ at.information[:, own])
+        gradient[own] = gradient[own] @ jacobian + stretching
+        return gradient
+
+    def drifting(self, step: Tensor) -> Tensor:
+        drifting = torch.zeros_like(step, dtype=torch.bool)
+        for name in self.layout.terms.keys() & self.designs.keys():
+            sizes = step[span := self.layout.span(name)].abs()
+            moves = (batch.designs[name].times(step[span]).abs().max() for batch in self.batches)
+            if sizes.gt(1e-3).any() and max(moves) > 0.02:
+                drifting[span] = sizes > 0.01 * sizes.max()
+        return drifting
+
+    def outer_product(self, theta: Tensor) -> Tensor:
+        """The sum over rows of each one's gradient times itself."""
+        total = theta.new_zeros(len(theta), len(theta))
+        for batch in self.batches:
+            first = batch.by_row(theta).gradient
+            pairs = combinations_with_replacement(batch.designs, 2)
+            batch.add_matrix(total, {(a, b): first[a] * first[b] for a, b in pairs})
+        return _transformed(total, self._own, self.monotone.jacobian(theta[self._own]))
+
+    def scores(self, theta: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Each row's gradient, unweighted, a chunk of rows at a time."""
+        jacobian = self.monotone.jacobian(theta[self._own])
+        for start in range(0, len(self), CHUNK):
+            chunk = self.take(rows := slice(start, start + CHUNK))
+            first, scores = chunk.by_row(theta).gradient, theta.new_zeros(len(chunk), len(theta))
+            for name, design in chunk.designs.items():
+                scores[:, self.layout.span(name)] += first[name][:, None] * design.dense()
+            scores[:, self._own] = scores[:, self._own] @ jacobian
+            yield rows, scores
+
+    def add_vector(self, total: Tensor, by_row: Predictors) -> None:
+        """Add the weighted sum of X' v over predictors."""
+        for name, design in self.designs.items():
+            total[self.layout.span(name)] += design.transposed_times(self.weights * by_row[name])
+
+    def add_matrix(self, total: Tensor, pairs: Pairs) -> None:
+        """Add the weighted sum of X' diag(v) Z over pairs of predictors."""
+        span = self.layout.span
+        for (a, b), values in pairs.items():
+            if self.designs[a].width and self.designs[b].width:
+                block = self.designs[a].cross(self.designs[b], self.weights * values)
+                total[span(a), span(b)] += block
+                if a != b:
+                    total[span(b), span(a)] += block.T
+
+
+def _transformed(matrix: Tensor, span: slice, jacobian: Tensor) -> Tensor:
+    """J' M J in place, where J is the identity outside the span."""
+    matrix[:, span] = matrix[:, span] @ jacobian
+    matrix[span] = jacobian.T @ matrix[span]
+    return matrix

@@ -1,0 +1,90 @@
+"""Smoothing parameters for a quadratic log-likelihood, whose marginal likelihood is exact."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from drift_formula.engine.linear_algebra import cholesky, solve
+from drift_formula.engine.penalty import Penalties
+
+# A slope counts as zero below this, in nats for a standard error of the log smoothing parameter,
+# or for one unit if that is less. It is half the prior's slope, so a flat stretch is no optimum.
+SETTLED = 0.01
+LONGEST = 3.0  # step in a log smoothing parameter: the curvature changes e-fold over about one
+
+
+class Solution(NamedTuple):
+    smoothing: Tensor
+    factor: Tensor
+    mode: Tensor
+    evidence: float
+
+
+def unsettled(slopes: Tensor, curvatures: Tensor, at_ceiling: Tensor) -> float:
+    """The steepest slope that no bound stops, as a multiple of `SETTLED`."""
+    steepness = slopes.abs() / curvatures.clamp(min=1).sqrt()
+    return float(steepness.masked_fill(at_ceiling & (slopes > 0), 0.0).max()) / SETTLED
+
+
+@dataclass(frozen=True)
+class WorkingModel:
+    """The log-likelihood ``gradient @ d - d @ information @ d / 2`` at ``centre + d``.
+
+    It may stand for one that is not quadratic. Then ``correction`` is what its slopes lack at the
+    smoothing parameters ``anchor``, which fades with the distance from them.
+    """
+
+    centre: Tensor
+    gradient: Tensor
+    information: Tensor
+    penalties: Penalties
+    anchor: Tensor
+    correction: Tensor | float = 0.0
+
+    def _bend(self, smoothing: Tensor) -> Tensor:
+        return ((smoothing / self.anchor).log() / 2).tanh()
+
+    def solve(self, smoothing: Tensor) -> Solution:
+        precision = smoothing @ self.penalties.shapes
+        factor, definite = cholesky(self.information + torch.diag(precision))
+        step = solve(factor, pull := self.gradient - precision * self.centre)
+        fit = (pull @ step - precision @ self.centre.square()) / 2 - factor.diagonal().log().sum()
+        fit += (2 * self.correction * self._bend(smoothing)).sum()
+        evidence = float(fit) + self.penalties.log_prior(smoothing) if definite else -math.inf
+        return Solution(smoothing, factor, self.centre + step, evidence)
+
+    def derivatives(self, at: Solution) -> tuple[Tensor, Tensor]:
+        """The gradient and the negative Hessian of the log evidence, by log smoothing."""
+        penalties, covariance = self.penalties, torch.cholesky_inverse(at.factor)
+        parts = at.smoothing[:, None] * penalties.shapes
+        shares, pulls = parts / parts.sum(0).clamp(min=1e-300), parts * at.mode
+        squares = covariance.diagonal() + at.mode.square()
+        own = (parts @ squares - shares.sum(1)) / 2 + penalties.rates * at.smoothing.rsqrt() / 4
+        curvature = torch.diag(own) + shares @ shares.T / 2 - pulls @ covariance @ pulls.T
+        curvature -= parts @ covariance.square_() @ parts.T / 2
+        fading = 1 - self._bend(at.smoothing).square()
+        return penalties.slopes(at.smoothing, squares) + self.correction * fading, curvature
+
+    def climb(self, at: Solution, rounds: int, reach: float = math.inf) -> Solution:
+        """Newton steps that raise the evidence, within a factor exp(reach) of the anchor."""
+        low = self.anchor * math.exp(-reach)
+        high = (self.anchor * math.exp(reach)).minimum(self.penalties.ceilings)
+        for _ in range(rounds if len(self.penalties) else 0):
+            slopes, curvature = self.derivatives(at)
+            free = torch.where(slopes > 0, at.smoothing < high, at.smoothing > low)
+            if unsettled(slopes * free, curvature.diagonal(), ~free) < 0.2:
+                break
+            values, axes = torch.linalg.eigh(curvature * free * free[:, None])
+            damping = torch.diag(slopes.abs() / LONGEST + 1e-6)
+            step = torch.linalg.solve(axes * values.abs() @ axes.T + damping, slopes * free)
+            for length in (1, 0.3, 0.1, 0.01):
+                trial = self.solve((at.smoothing * (length * step).exp()).clamp(low, high))
+                if trial.evidence > at.evidence:
+                    break
+            else:
+                break
+            at = trial
+        return at

@@ -1,0 +1,175 @@
+"""What a family of distributions owns. Nothing above this layer knows which one it has."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from drift_formula.data import Dataset, Encoder, Sample
+from drift_formula.engine.design import Columns, DesignMatrix
+from drift_formula.engine.device import REAL
+from drift_formula.engine.monotone import Monotone
+from drift_formula.engine.penalty import STIFFEST
+from drift_formula.engine.row_sum import Likelihood, Predictors
+from drift_formula.families.conditional import Conditional
+from drift_formula.flows.support import Support
+from drift_formula.formula.models import ModelSpec
+from drift_formula.terms.flow_term import FlowTerm
+
+
+class Ratio(NamedTuple):
+    """exp(``sign`` times a location coefficient), which is first divided by sigma if ``latent``."""
+
+    sign: int = 1
+    latent: bool = False
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A family learnt from the training rows, and what only its fit needs.
+
+    ``start`` and ``penalties`` are those of its own parameters, whose smoothing stays under
+    ``ceiling``. ``intercepts`` has a start for any part's intercept that is far from 0.
+    """
+
+    family: "Family"
+    start: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=REAL))
+    penalties: Tensor = field(default_factory=lambda: torch.zeros(0, 0, dtype=REAL))
+    ceiling: float = STIFFEST
+    intercepts: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Hidden:
+    """A family's hidden weights under minibatch training, of which some must stay ``positive``.
+
+    ``predictors`` gives those that they change, from the own parameters and some rows' positions.
+    ``constant`` is what each row's log-likelihood has beyond the `Likelihood`.
+    """
+
+    constant: Tensor
+    tensors: tuple[Tensor, ...] = ()
+    positive: tuple[Tensor, ...] = ()
+    predictors: Callable[[Tensor, Tensor], Predictors] = lambda own, rows: {}
+
+
+@dataclass(frozen=True)
+class Family:
+    """A likelihood in a location, a log scale, and any parameters of its own.
+
+    The defaults are those of a family that has none.
+    """
+
+    model: ModelSpec
+
+    # Before the fit.
+
+    @classmethod
+    def intercepts(cls, encoder: Encoder) -> dict[str, bool]:
+        """Which parts have an intercept."""
+        return {"location": encoder.formula.location.intercept, "scale": False}
+
+    @classmethod
+    def learn(cls, sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> Setup:
+        raise NotImplementedError
+
+    def for_adam(self, setup: Setup, rows: Dataset, seed: torch.Generator) -> tuple[Setup, Hidden]:
+        """The family as minibatch training takes it."""
+        return setup, Hidden(torch.zeros(len(rows), dtype=REAL))
+
+    # The likelihood.
+
+    def likelihood(self, rows: Dataset, flexible: bool = False, share: float = 1.0) -> Likelihood:
+        """``flexible`` says that the scale has penalised terms, and ``share`` is that of the rows
+        which the location's unpenalised columns leave to estimate the own parameters."""
+        raise NotImplementedError
+
+    def designs(self, rows: Dataset) -> dict[str, DesignMatrix]:
+        """The design of each predictor that the own parameters give."""
+        return {}
+
+    def constants(self, rows: Dataset) -> list[Columns]:
+        """The columns that the own parameters imply, for which a part has no need."""
+        return []
+
+    @property
+    def transform(self) -> Monotone:
+        """From the own parameters to the weights of their designs."""
+        return Monotone.free(0)
+
+    @property
+    def holds_intercept(self) -> bool:
+        """Whether the own parameters stand in for the intercepts."""
+        return False
+
+    @property
+    def varies_with(self) -> tuple[FlowTerm, ...]:
+        """The terms along which the own parameters change."""
+        return ()
+
+    def unit(self, part: str) -> float:
+        """An effect in the data's units, over the engine's."""
+        return 1.0
+
+    def origin(self, part: str) -> float:
+        """The part's value in the data's units, where the engine's is 0."""
+        return 0.0
+
+    # The fitted distribution.
+
+    @property
+    def support(self) -> Support:
+        raise NotImplementedError
+
+    def conditional(
+        self, rows: Dataset, location: Tensor, log_scale: Tensor, own: Tensor
+    ) -> Conditional:
+        """``own`` has the own parameters, with a row per draw."""
+        raise NotImplementedError
+
+    def perturbed(self, own: Tensor, steps: Tensor) -> Tensor:
+        """Own parameters that follow these steps to first order."""
+        return own + steps
+
+    def own_gradient(self, rows: Dataset, own: Tensor, by_weight: Tensor) -> Tensor:
+        """A gradient by the conditional's weights, (points, rows, weights), by own parameters."""
+        return by_weight[..., :0]
+
+    def cut_points(self, levels: tuple[str, ...]) -> tuple[list[str], Tensor] | None:
+        """The names of any thresholds, and the matrix that gives them from the own weights."""
+        return None
+
+    # In words.
+
+    @property
+    def description(self) -> str:
+        raise NotImplementedError
+
+    def effect_scale(self, encoder: Encoder, part: str) -> str:
+        """What a part's effects are measured in."""
+        raise NotImplementedError
+
+    def ratios(self, encoder: Encoder) -> dict[str, Ratio]:
+        """The ratios that are the same for all rows."""
+        return {}
+
+    def notes(self, encoder: Encoder) -> Iterator[str]:
+        """How to read the coefficients."""
+        yield from ()
+
+    def cautions(
+        self, fitted: Callable[[], Conditional], rows: Dataset, edf: float
+    ) -> Iterator[str]:
+        """Why a fit to these rows may mislead."""
+        yield from ()
+
+    def limit(self, part: str, intercept: float) -> str:
+        """What it means if a part's intercept runs off this way, where the model is sound there."""
+        return ""
+
+
+def family_of(model: ModelSpec) -> type[Family]:
+    return import_module(f"drift_formula.families.{model.family}").FAMILY

@@ -1,0 +1,81 @@
+"""A flow's basis at the bounds of the training rows."""
+
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drift_formula.data.dataset import Dataset
+from drift_formula.engine.binning import EXACT_ROWS, Bins, bin_codes
+from drift_formula.engine.design import Columns, DesignMatrix
+from drift_formula.engine.device import REAL, real
+from drift_formula.engine.spacing import Spacing, tally
+from drift_formula.families.censored_likelihood import EXACT, Bounds
+from drift_formula.flows.flow import Flow
+from drift_formula.terms.flow_term import FlowTerm
+
+
+def row_products(left: Tensor, right: Tensor) -> Tensor:
+    return (left[:, :, None] * right[:, None, :]).flatten(1)
+
+
+def mixing(terms: tuple[FlowTerm, ...], rows: Dataset) -> Tensor:
+    """Each row's weight on each flow: one row for all if there is one flow."""
+    return reduce(row_products, (term(rows) for term in terms), torch.ones(1, 1, dtype=REAL))
+
+
+def flow_designs(
+    flow: Flow, terms: tuple[FlowTerm, ...], fixed: bool, rows: Dataset
+) -> dict[str, DesignMatrix]:
+    """The design of the flow at each bound, and of its slope."""
+    designs, bounds = {}, Bounds.of(rows.outcomes)
+    zero = torch.zeros((), dtype=REAL).expand(len(rows))
+    for name, y in bounds.points.items():
+        u = flow.standardise(y)
+        if fixed:
+            values, slopes = DesignMatrix((), u), DesignMatrix((), zero + 1)
+        else:
+            # The two ends of an interval must never share a bin.
+            rounded = "second" not in bounds.points and not flow.support.discrete
+            u, shares, index = _binned(u, terms, rows, rounded)
+            values, slopes = (
+                DesignMatrix((Columns.of(row_products(shares, table), index),), zero)
+                for table in flow.shape.basis(u)
+            )
+        designs[name] = values
+        if name == "first" and (bounds.kind == EXACT).any():
+            designs["slope"] = slopes
+    return designs
+
+
+def _binned(
+    u: Tensor, terms: tuple[FlowTerm, ...], rows: Dataset, rounded: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Each bin's value and weights on the flows, and each row's bin."""
+    shares = mixing(terms, rows)
+    if len(rows) <= EXACT_ROWS:
+        return u, shares, None
+    distinct, counts = tally(u.numpy(), rows.weights)
+    count = min(max(512, 8192 // shares.shape[1]), 4096) if rounded else len(distinct)
+    spacing = Spacing.of(distinct, counts)
+    codes = bin_codes(spacing.standardise(u), spacing, count, spacing.standardise(real(distinct)))
+    values = [u, *shares.unbind(1)] if terms else [u]
+    bins = Bins.of(values, real(rows.weights), [codes, *(term.codes(rows) for term in terms)])
+    return bins.points[:, 0], bins.points[:, 1:] if terms else shares, bins.index
+
+
+def rounding_variance(flow: Flow, bounds: Bounds, rows: Dataset) -> Tensor | None:
+    """Each repeated exact value as uniform over the gap to its nearest neighbour, in units of u."""
+    exact = (bounds.kind == EXACT).numpy()
+    u = flow.standardise(bounds.points["first"]).numpy()[exact]
+    distinct, index = np.unique(u, return_inverse=True)
+    counts = np.bincount(index, rows.weights[exact])
+    if len(distinct) < 2 or counts.max() <= 2:
+        return None
+    gaps = np.diff(distinct)
+    nearest = np.minimum(np.append(gaps, np.inf), np.append(np.inf, gaps))
+    variances = np.zeros(len(rows))
+    # A pair may be chance, and a lone value in a thin tail has a wide gap that is no rounding.
+    variances[exact] = (nearest**2 / 12 * np.clip(1 - 2 / counts, 0, 1))[index]
+    return real(variances)

@@ -1,0 +1,159 @@
+"""The fitted distribution of a transformation model: P(Y <= y) = F((h(y) - mu) / sigma)."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from drift_formula.data.dataset import Response
+from drift_formula.engine.device import REAL, real
+from drift_formula.families.censored_likelihood import EXACT, Bounds, Censored
+from drift_formula.families.conditional import Conditional, mix
+from drift_formula.flows.bases import Base
+from drift_formula.flows.flow import Flow
+from drift_formula.flows.support import Levels
+
+_FARTHEST = 1e-24  # tail probability at which quadrature stops
+
+
+@dataclass(frozen=True)
+class Transformed(Conditional):
+    """``weights`` are those of the flow's basis."""
+
+    flow: Flow
+
+    @property
+    def seen(self) -> Tensor:
+        return self.flow.restore(real(self.flow.spacing.ends))
+
+    def _latent(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        values, slopes = self.flow.evaluate(u, self.weights)
+        finite = values.isfinite()  # infinities stay out of the product, whose gradient they spoil
+        z = (values.where(finite, 0.0) - self.location) * (-self.log_scale).exp()
+        return z.where(finite, values), slopes
+
+    def latent(self, y: Tensor) -> Tensor:
+        return self._latent(self.flow.standardise(y))[0]
+
+    def logpdf(self, y: Tensor) -> Tensor:
+        z, slopes = self._latent(self.flow.standardise(y))
+        if self.support.discrete:
+            low, high = self.support.limits
+            impossible = (y > y.floor()) | (y < low) | (y > high)
+            below = self.latent(y - 1).clamp(-1e100, 700)
+            logs = self.base.log_between(below, z.clamp(-700, 1e100)).where(~z.isnan(), z)
+            return mix(logs).masked_fill(impossible, -math.inf)
+        logs = self.base.logpdf(z) + slopes.log() - self.log_scale + self.flow.log_stretch(y)
+        return mix(logs.masked_fill(z.isinf(), -math.inf))
+
+    def log_hazard(self, y: Tensor) -> Tensor:
+        if self.support.discrete:
+            return super().log_hazard(y)
+        # Far out, log density less log survival loses all digits.
+        z, slopes = self._latent(self.flow.standardise(y))
+        survival, far = self.base.logsf(z), self.base.logsf(z) < -1e8
+        # There the base's hazard has become the size of its score.
+        own = torch.where(
+            far, self.base.score(z.where(far, 1.0)).abs().log(), self.base.logpdf(z) - survival
+        )
+        logs = own + slopes.log() - self.log_scale + self.flow.log_stretch(y)
+        logs = logs.masked_fill(z == -math.inf, -math.inf)
+        return logs[0] if len(logs) == 1 else (logs + survival.log_softmax(0)).logsumexp(0)
+
+    def loglik(self, response: Response) -> Tensor:
+        bounds = Bounds.of(response)
+        eta = {"location": self.location[:, 0], "scale": self.log_scale[:, 0]}
+        for name, y in bounds.points.items():
+            values, slopes = self.flow.evaluate(self.flow.standardise(y[None]), self.weights)
+            eta[name] = values[:, 0]
+            eta.setdefault("slope", slopes[:, 0])
+        stretch = self.flow.log_stretch(bounds.points["first"]).where(bounds.kind == EXACT, 0.0)
+        return mix(Censored(self.base, bounds.kind, bounds.truncated).log(eta)) + stretch
+
+    def shortfall(self, response: Response) -> Tensor:
+        base = self.base
+        lower, upper = (self.latent(real(y)[None])[0, 0] for y in (response.lower, response.upper))
+        best = _likeliest(base, (upper - lower).nan_to_num(0.0, 1e3).clamp(max=1e3))
+        return torch.where(
+            lower == upper,
+            base.logpdf(0 * lower) - base.logpdf(lower),
+            base.log_between(*best)
+            - base.log_between(lower.clamp(-1e100, 700), upper.clamp(-700, 1e100)),
+        )
+
+    def _standardised(self, z: Tensor, polish: int = 4) -> Tensor:
+        return self.flow.invert(self.location + self.log_scale.exp() * z, self.weights, polish)
+
+    def at_latent(self, z: Tensor) -> Tensor:
+        each = self._standardised(z)
+        if len(each) == 1:
+            return self.flow.restore(each[0])
+        # A mixture's quantile lies among those of its parts.
+        low, high = each.amin(0), each.amax(0)
+        right = z > 0
+        goal = torch.where(right, -self.base.logsf(z), self.base.logcdf(z))
+        for _ in range(45):
+            middle = (low + high) / 2
+            u = (
+                self.flow.standardise(self.flow.restore(middle))
+                if self.support.discrete
+                else middle
+            )
+            latent = self._latent(u)[0]
+            level = torch.where(right, -mix(self.base.logsf(latent)), mix(self.base.logcdf(latent)))
+            reached = level >= goal - 1e-12
+            low, high = low.where(reached, middle), middle.where(reached, high)
+        return self.flow.restore(high)
+
+    def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
+        if self.support.discrete:
+            return self._discrete_moment(order, about)
+        reach = torch.tensor(_FARTHEST, dtype=REAL)
+        low, high = (float(end.asinh()) for end in (self.base.ppf(reach), self.base.isf(reach)))
+        # The trapezoid rule in asinh(z), with added nodes wherever the flow bends.
+        single = len(self.location) == 1
+        t = torch.linspace(low, high, 200 if single else 60, dtype=REAL)[None, :, None]
+        if single and self.flow.shape.size > 2:
+            bends = self._latent(self.flow.nodes[::4, None])[0].detach().asinh().clamp(low, high)
+            t = torch.cat([t.expand(1, -1, len(self)), bends], 1).sort(1).values
+        z = t.sinh()
+        y = self.flow.restore(self._standardised(z, polish=int(self.location.requires_grad)))
+        density = self.base.logpdf(z).exp()
+        integrand = (y - about) ** order * density
+        total = torch.trapezoid(integrand * t.cosh(), t, dim=1)
+        total = total / torch.trapezoid(density * t.cosh(), t, dim=1)
+        if self.support.exponential and math.isfinite(self.base.tail_rates[1]):
+            # A power-law tail: the rest of the integral is closed, and may be infinite.
+            slopes = self.flow.evaluate(self.flow.nodes[-1:, None], self.weights)[1]
+            growth = order * self.flow.spacing.spread * self.log_scale.exp() / slopes
+            decay = (self.base.tail_rates[1] - growth)[:, 0]
+            total = (total + integrand[:, -1] / decay).masked_fill(decay <= 0, math.inf)
+        return total.mean(0)
+
+    def _discrete_moment(self, order: int, about: Tensor | float) -> Tensor:
+        """g(0) + the sum of (g(k + 1) - g(k)) P(Y > k), with large k thinned geometrically."""
+        if isinstance(self.support, Levels):
+            k = torch.arange(self.support.count, dtype=REAL)
+        else:
+            far = self.flow.restore(
+                self._standardised(self.base.isf(torch.tensor([[1e-12]], dtype=REAL)))
+            )
+            last = min(float(far.detach().max()) + 2, 1e15)
+            k = torch.logspace(0, math.log10(last), int(150 * math.log(last)), dtype=REAL)
+            k = torch.cat([k.new_zeros(1), k.round().unique()])
+        starts, ends = k[:-1, None], k[1:, None]
+        middle = (starts + ends - 1) / 2
+        survival = (self.logsf(middle.floor()).exp() + self.logsf(middle.ceil()).exp()) / 2
+        rises = (ends - about) ** order - (starts - about) ** order
+        return (-about) ** order + (rises * survival).sum(0)
+
+
+def _likeliest(base: Base, width: Tensor) -> tuple[Tensor, Tensor]:
+    """The interval of this width with most probability, whose ends have the same density."""
+    low, high = -width, torch.zeros_like(width)
+    for _ in range(40):
+        middle = (low + high) / 2
+        rising = base.logpdf(middle + width) > base.logpdf(middle)
+        low, high = middle.where(rising, low), high.where(rising, middle)
+    return low, low + width
