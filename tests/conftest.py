@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -45,10 +47,14 @@ def simulated():
         "y > 1 | nb2(x, z) ~ logit",
         "y > 1 | x ~ probit",
         "visits | x + g ~ count",
+        "visits | x + strata(g) ~ poisson",
+        "visits | nb(x) + offset(z / 9) | g ~ negbin",
     ],
 )
 def any_fit(request, simulated):
     """One fit of each model, between them with most kinds of term."""
     from drift_formula import drift
 
-    return drift(request.param, simulated).fit()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The counts are overdispersed")
+        return drift(request.param, simulated).fit()

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from drift_formula import ConvergenceWarning, DataWarning, drift
 from drift_formula.datasets import fire_call_effects, simulate_fire_calls
 from drift_formula.engine import newton
-from drift_formula.engine.objective import Problem
+from drift_formula.engine.row_sum import RowSum
 
 
 def test_the_headline_formula_recovers_the_simulated_effects():
@@ -75,7 +75,7 @@ def test_an_interrupt_leaves_the_model_usable(simulated, monkeypatch):
 
     model = drift("y | nb(x) ~ drift", simulated)
     with monkeypatch.context() as patch:
-        patch.setattr(Problem, "value", interrupt)
+        patch.setattr(RowSum, "value", interrupt)
         with pytest.raises(KeyboardInterrupt):
             model.fit()
     assert model.fit().llf == drift("y | nb(x) ~ drift", simulated).fit().llf

@@ -110,7 +110,11 @@ class Columns:
         if self.index is other.index:
             return Columns.of((left * other.table).sum(1)[:, None], self.index).dense()[:, 0]
         mixed, count = Columns.of(left, self.index), len(left if self.index is None else self.index)
-        if self.index is not None and other.index is not None and self.bins * other.bins <= 3 * count:
+        if (
+            self.index is not None
+            and other.index is not None
+            and self.bins * other.bins <= 3 * count
+        ):
             pair = torch.add(other.index, self.index, alpha=other.bins)
             return (left @ other.table.T).flatten().index_select(0, pair)
         chunks = (slice(start, start + CHUNK) for start in range(0, count, CHUNK))

@@ -36,7 +36,7 @@ class NegativeBinomial(CountFamily):
         """Arranged to keep its digits as alpha goes to 0, where it becomes Poisson's."""
         location, size = eta["location"], (-eta["scale"]).exp()
         rising = (k + size - 0.5) * (k / size).log1p() - k + _stirling(k + size) - _stirling(size)
-        spread = -torch.nn.functional.logsigmoid(-location - eta["scale"])
+        spread = (location + eta["scale"]).clamp(max=300).exp().log1p()
         return rising + k * location - (k + size) * spread
 
     def fisher(self, eta: Predictors) -> Pairs:

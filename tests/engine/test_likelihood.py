@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,8 +9,11 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from drift_formula.data import prepare
-from drift_formula.families.censored_likelihood import Censoring, derivatives, log_likelihood
-from drift_formula.fitting.model_design import assemble
+from drift_formula.engine.newton import Newton
+from drift_formula.engine.optimiser import maximise
+from drift_formula.engine.penalty import SHAPE
+from drift_formula.families.censored_likelihood import Censored
+from drift_formula.fitting.model_design import build_design
 from drift_formula.flows.bases import BASES
 
 SCIPY = {
@@ -27,11 +32,26 @@ def test_base_distributions_are_scipys_far_into_both_tails(name):
         assert_allclose(ours, getattr(SCIPY[name], method)(at), 1e-9, 1e-15, err_msg=method)
 
 
+def assert_derivatives(likelihood, eta):
+    _, gradient, information, excess = likelihood.derivatives(eta)
+    leaves = {name: values.clone().requires_grad_() for name, values in eta.items()}
+    firsts = torch.autograd.grad(
+        likelihood.log(leaves).sum(), [*leaves.values()], create_graph=True
+    )
+    for a, first in zip(leaves, firsts, strict=True):
+        assert_allclose(gradient[a], first.detach(), 1e-6, 1e-8, err_msg=a)
+        seconds = torch.autograd.grad(
+            first.sum(), list(leaves.values()), retain_graph=True, materialize_grads=True
+        )
+        for b, second in zip(leaves, seconds, strict=True):
+            ours = sum(p.get((a, b), p.get((b, a), 0 * second)) for p in (information, excess))
+            assert_allclose(ours, -second.detach(), 1e-5, 1e-6, err_msg=f"{a}, {b}")
+
+
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.sampled_from(sorted(BASES)), st.integers(0, 10**6), st.booleans(), st.booleans())
-def test_row_derivatives_agree_with_autograd(base, seed, scaled, blurred):
+def test_row_derivatives_agree_with_autograd(base, seed, scaled, tied):
     draws = torch.tensor(np.random.default_rng(seed).normal(size=(7, 8)))
-    rows = Censoring.of(torch.arange(8) % 4, torch.arange(8) > 3)
     eta = {
         "location": draws[0],
         "first": draws[1],
@@ -39,46 +59,83 @@ def test_row_derivatives_agree_with_autograd(base, seed, scaled, blurred):
         "entry": draws[1] - draws[3].exp(),
         "slope": draws[4].exp(),
     } | ({"scale": draws[5] / 3} if scaled else {})
-    rounding = {"rounding": draws[6].exp() * (torch.arange(8) % 4 == 0)} if scaled and blurred else {}
-    rounding |= {"share": 0.8} | ({"leverage": draws[6].sigmoid()} if scaled else {})
-    _, gradient, information = derivatives(BASES[base], rows, eta | rounding)
-
-    leaves = {name: values.clone().requires_grad_() for name, values in eta.items()}
-    total = log_likelihood(BASES[base], rows, leaves | rounding).sum()
-    firsts = torch.autograd.grad(total, list(leaves.values()), create_graph=True)
-    for a, first in zip(leaves, firsts, strict=True):
-        assert_allclose(gradient[a], first.detach(), 1e-6, 1e-8, err_msg=a)
-        seconds = torch.autograd.grad(
-            first.sum(), list(leaves.values()), retain_graph=True, materialize_grads=True
-        )
-        for b, second in zip(leaves, seconds, strict=True):
-            ours = information.get((a, b), information.get((b, a), 0 * second))
-            assert_allclose(ours, -second.detach(), 1e-5, 1e-6, err_msg=f"{a}, {b}")
+    kind, truncated = torch.arange(8) % 4, torch.arange(8) > 3
+    rounding = draws[6].exp() * (kind == 0) if scaled and tied else None
+    assert_derivatives(Censored(BASES[base], kind, truncated, rounding, 0.8), eta)
 
 
-@pytest.mark.parametrize(
-    "formula",
-    [
-        "y | nb(x) + g | z ~ drift",
-        "Surv(entry, time, event) | x + strata(g) ~ cox",
-        "grade | s(x, by=g) + re(site) | z ~ polr",
-    ],
-)
-def test_the_assembled_gradient_and_information_agree_with_autograd(simulated, formula):
-    assembly = assemble(
-        prepare(formula, simulated, weights="w"), torch.Generator(), torch.device("cpu")
-    )
-    problem, theta = assembly.problem, assembly.start().theta + 0.02
-    _, gradient, information = problem.derivatives(theta, observed=True)
+FORMULAS = [
+    "y | nb(x) + g | z ~ drift",
+    "y | s(x) | s(z) + g ~ normal",
+    "Surv(entry, time, event) | x + strata(g) ~ cox",
+    "Surv(time, event) | re(site) ~ cox",
+    "grade | s(x, by=g) + re(site) | z ~ polr",
+    "visits | s(x) + re(site) ~ poisson",
+    "visits | s(x) | s(z) ~ negbin",
+    "Binomial(w - 1, w + site % 3) | s(x) | z ~ probit",
+]
+
+
+def design_of(formula, rows):
+    return build_design(prepare(formula, rows, weights="w"), torch.Generator(), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_the_gradient_and_information_agree_with_autograd(simulated, formula):
+    design = design_of(formula, simulated)
+    objective, theta = design.objective, design.start().theta + 0.02
+    at = objective.expand(theta)
 
     def total(theta):
-        return problem.weights @ log_likelihood(problem.base, problem.censoring, problem.eta(theta))
+        return objective.weights @ objective.likelihood.log(objective.eta(theta))
 
-    assert_allclose(gradient, torch.autograd.functional.jacobian(total, theta), 1e-7, 1e-8)
-    terms = slice(problem.span("flow").start)
+    assert_allclose(at.gradient, torch.autograd.functional.jacobian(total, theta), 1e-7, 1e-8)
     hessian = torch.autograd.functional.hessian(total, theta, vectorize=True)
-    assert_allclose(information[terms], -hessian[terms], 1e-6, 1e-6)
-    scores = torch.cat([rows for _, rows in problem.scores(theta)])
-    assert_allclose(
-        problem.outer_product(theta), scores.T @ (scores * problem.weights[:, None]), 1e-8, 1e-8
-    )
+    assert_allclose(at.matrix(0 * theta, observed=True), -hessian, 1e-6, 1e-6)
+    scores = torch.cat([rows for _, rows in objective.scores(theta)])
+    squares = scores.T @ (scores * objective.weights[:, None])
+    assert_allclose(objective.outer_product(theta), squares, 1e-8, 1e-8)
+
+
+@pytest.mark.parametrize("copies", [1, 51])
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_the_fit_is_a_maximum_of_the_documented_criterion(simulated, formula, copies):
+    """With 51 copies the rows are binned. Their weights keep the information as it was."""
+    rows = simulated.loc[simulated.index.repeat(copies)]
+    design = design_of(formula, rows)
+    objective, penalties = design.objective, design.penalties
+    objective = replace(objective, weights=objective.weights / copies)
+    found = maximise(objective, penalties, design.start(), lambda: None)
+    assert not found.failure
+    assert len(found.gains) > 0
+    assert min(found.gains) > 0
+
+    def criterion(theta, smoothing):
+        newton, precision = (
+            Newton(objective, penalties, lambda: None, theta),
+            smoothing @ penalties.shapes,
+        )
+        at = newton.find_mode(
+            newton.expand(theta), precision, found.active & ~penalties.outer, 1e-12
+        ).at
+        prior = penalties.add_fixed(torch.diag(precision)).diagonal()
+        kept = found.active & ((prior > 0) | ~penalties.outer)
+        matrix = at.information + torch.diag(precision + 1e-3 * (precision == 0))
+        size = smoothing.rsqrt()
+        return float(
+            at.value
+            - precision @ at.theta.square() / 2
+            + precision[precision > 0].log().sum() / 2
+            - matrix[kept][:, kept].logdet() / 2
+            + (SHAPE * size.log() - penalties.rates * size).sum()
+        )
+
+    best, generator = criterion(found.theta, found.smoothing), torch.Generator().manual_seed(0)
+    errors = found.covariance.diagonal().sqrt() * penalties.outer
+    for _ in range(2):
+        turn, push = (
+            torch.randn(len(t), generator=generator) / 50 for t in (found.smoothing, errors)
+        )
+        for sign in (-1, 1):
+            smoothing = (found.smoothing * (sign * turn).exp()).minimum(penalties.ceilings)
+            assert criterion(found.theta + sign * push * errors, smoothing) < best + 1e-3

@@ -52,10 +52,8 @@ def test_standard_errors_are_those_of_numerical_derivatives(any_fit):
     at = None if law.discrete else law.median()
 
     def moved(step):
-        estimate = replace(state.fit.estimate, theta=state.fit.estimate.theta + step)
-        return DriftResults(
-            any_fit.model, replace(state, fit=replace(state.fit, estimate=estimate))
-        )
+        fit = replace(state.fit, theta=state.fit.theta + step)
+        return DriftResults(any_fit.model, replace(state, fit=fit))
 
     neighbours = [moved(1e-5 * step) for step in (vectors * values.clamp(min=0).sqrt()).T]
     for which, points in ("cdf", at), ("density", at), ("mean", None), ("location", None):
