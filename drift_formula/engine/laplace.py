@@ -10,6 +10,7 @@ out of the determinant, so for a normal response V is the restricted likelihood.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from drift_formula.engine.linear_algebra import cholesky, inverse, profiled, res
 from drift_formula.engine.newton import Mode, newton_step
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.penalty import Penalties
-from drift_formula.engine.working_model import WorkingModel, unsettled
+from drift_formula.engine.working_model import WorkingModel, metric, unsettled
 
 # The precision, in the determinant alone, of a coefficient without a prior. An effect of 30 on a
 # standardised column is as good as infinite, so separation cannot raise V without limit.
@@ -70,6 +71,14 @@ class Laplace:
         rest = self.precision @ at.theta.square() / 2 + self.factor.diagonal().log().sum()
         prior = self.penalties.log_prior(self.smoothing)
         return at.value + self.mode.decrement / 2 + prior - float(rest + drift @ step)
+
+
+class Proposal(NamedTuple):
+    """``promise`` is the gain in V that the working model expects."""
+
+    smoothing: Tensor
+    theta: Tensor
+    promise: float
 
 
 @dataclass(frozen=True)
@@ -129,27 +138,45 @@ class Ascent:
         return self._working(0.0)
 
     @cached_property
+    def _derivatives(self) -> tuple[Tensor, Tensor]:
+        return self._undamped.derivatives(self._undamped.solve(self.point.smoothing))
+
+    @cached_property
     def steepness(self) -> float:
         """The largest slope of V by a log smoothing parameter, as a multiple of the tolerance."""
-        model, smoothing = self._undamped, self.point.smoothing
-        slopes, curvature = model.derivatives(model.solve(smoothing))
-        return unsettled(slopes, curvature.diagonal(), smoothing >= model.penalties.ceilings)
+        at_ceiling = self.point.smoothing >= self.point.penalties.ceilings
+        return unsettled(self._derivatives[0], self._derivatives[1].diagonal(), at_ceiling)
 
-    def propose(self, trust: float) -> tuple[Tensor, Tensor, float]:
-        """Smoothing parameters, coefficients, and the gain in V that the working model promises.
+    def propose(self, trust: float, missing: Tensor) -> Proposal:
+        """The best step by the working model, with the curvature that it is ``missing`` added.
 
         A ``trust`` below 1 shortens the step, in the smoothing and in the outer coefficients.
         """
         point, at, outer = self.point, self.point.mode.at, self.point.penalties.outer
         damping: Tensor | float = 0.0
-        model = self._undamped
+        model, (slopes, curvature) = self._undamped, self._derivatives
         if trust < 1 and outer.any():
             matrix = at.information + torch.diag(point.precision)
             model = self._working(damping := matrix * (outer & outer[:, None]) * (1 / trust - 1))
+        stiffness = missing + metric(slopes, curvature + missing) * (1 / trust - 1)
+        model = replace(model, stiffness=stiffness)
         # A round costs the cube of the coefficients, and soon more than a pass over the rows.
         rounds = 12 if len(model.centre) < 1000 else 2
-        found = model.climb(start := model.solve(point.smoothing), rounds, REACH * trust)
+        found = model.climb(start := model.solve(point.smoothing), rounds, REACH * trust**0.5)
         step = self._step(found.smoothing @ point.penalties.shapes, damping).step
         outward = self._step(point.precision, damping).decrement - point.mode.decrement
         promise = found.evidence - start.evidence + max(outward, 0) / 2
-        return found.smoothing, self.objective.move(at.theta, step), promise
+        return Proposal(found.smoothing, self.objective.move(at.theta, step), promise)
+
+    def learn(self, after: "Ascent", missing: Tensor) -> Tensor:
+        """The missing curvature, by the symmetric rank-one update from the slopes after a step.
+
+        The working model holds the information constant, where V lets it follow the mode.
+        """
+        model, smoothing = self._undamped, after.point.smoothing
+        step = (smoothing / self.point.smoothing).log()
+        surprise = model.derivatives(model.solve(smoothing))[0] - after._derivatives[0] - missing @ step
+        sizes = metric(*after._derivatives).diagonal().sqrt()
+        if not abs(along := surprise @ step) > 0.1 * (surprise / sizes).norm() * (step * sizes).norm():
+            return missing
+        return missing + torch.outer(surprise, surprise) / along

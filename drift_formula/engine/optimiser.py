@@ -18,6 +18,7 @@ MAX_ROUNDS = 200
 EXACT, CLOSE = 1e-8, 1e-3
 import os
 
+LOCAL = float(os.environ.get("LOCAL", 2))
 DEBUG = os.environ.get("DEBUG")
 
 
@@ -129,7 +130,7 @@ def approach(
             break
         joint = replace(penalties, outer=active & ~active, fixed=penalties.fixed[:0, :0])
         ascent = Ascent(objective, Laplace(joint, smoothing, active, mode), 0 * mode.step)
-        smoothing, theta, promise = ascent.propose(1.0)
+        smoothing, theta, promise = ascent.propose(1.0, torch.diag(0 * smoothing))
         if promise < gain:
             return Start(theta, smoothing, active)
         at = newton.expand(theta)
@@ -153,6 +154,7 @@ def _ascend(newton: Newton, point: Laplace, free: Tensor, gains: list[float]) ->
         return Ascent(objective, point, objective.trace_gradient(point.mode.at, point.covariance))
 
     ascent, trust = ascent_from(point), 1.0
+    missing = torch.diag(0 * point.smoothing)
     for _ in range(MAX_ROUNDS):
         point = ascent.point
         if DEBUG:
@@ -162,7 +164,7 @@ def _ascend(newton: Newton, point: Laplace, free: Tensor, gains: list[float]) ->
             )
         if ascent.steepness < 1 and ascent.newton.decrement < CLOSE:
             return ascent, ""
-        smoothing, theta, promise = ascent.propose(trust)
+        smoothing, theta, promise = ascent.propose(trust, missing)
         if promise > point.mode.decrement / 100:
             at, tolerance = newton.expand(theta), min(max(promise / 10, EXACT), 1)
             mode = newton.find_mode(at, smoothing @ shapes, free, tolerance, 30)
@@ -174,8 +176,9 @@ def _ascend(newton: Newton, point: Laplace, free: Tensor, gains: list[float]) ->
                 print(f"     promise {promise:.3g} gain {gain:.3g} {mode.failure}")
             if gain > 0:
                 gains.append(gain)
-                ascent = ascent_from(trial)
-                trust = min(2 * trust, 1.0) if gain > promise / 4 else trust / 2
+                before, ascent = ascent, ascent_from(trial)
+                missing = before.learn(ascent, missing) if promise < LOCAL else 0 * missing
+                trust = min(trust / max(2 - gain / promise, 0.4), 1.0)
                 continue
         if point.mode.decrement > max(min(promise / 100, CLOSE / 10), EXACT):
             tolerance = max(min(promise / 100, CLOSE / 10), EXACT)

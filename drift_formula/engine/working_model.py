@@ -29,12 +29,19 @@ def unsettled(slopes: Tensor, curvatures: Tensor, at_ceiling: Tensor) -> float:
     return float(steepness.masked_fill(at_ceiling & (slopes > 0), 0.0).max()) / SETTLED
 
 
+def metric(slopes: Tensor, curvature: Tensor) -> Tensor:
+    """A positive curvature for Newton's step, under which no step is much over `LONGEST`."""
+    values, axes = torch.linalg.eigh(curvature)
+    return axes * values.abs() @ axes.T + torch.diag(slopes.abs() / LONGEST + 1e-6)
+
+
 @dataclass(frozen=True)
 class WorkingModel:
     """The log-likelihood ``gradient @ d - d @ information @ d / 2`` at ``centre + d``.
 
     It may stand for one that is not quadratic. Then ``correction`` is what its slopes lack at the
-    smoothing parameters ``anchor``, which fades with the distance from them.
+    smoothing parameters ``anchor``, which fades with the distance from them, and ``stiffness`` is
+    a curvature that holds the log smoothing parameters near there.
     """
 
     centre: Tensor
@@ -43,16 +50,22 @@ class WorkingModel:
     penalties: Penalties
     anchor: Tensor
     correction: Tensor | float = 0.0
+    stiffness: Tensor | None = None
 
-    def _bend(self, smoothing: Tensor) -> Tensor:
-        return ((smoothing / self.anchor).log() / 2).tanh()
+    def _adjustment(self, smoothing: Tensor) -> tuple[Tensor, Tensor]:
+        """What the correction and the stiffness add to the log evidence, and to its gradient."""
+        away = (smoothing / self.anchor).log()
+        bend = (away / 2).tanh()
+        pull = 0 * away if self.stiffness is None else self.stiffness @ away
+        value = (2 * self.correction * bend - pull * away / 2).sum()
+        return value, self.correction * (1 - bend.square()) - pull
 
     def solve(self, smoothing: Tensor) -> Solution:
         precision = smoothing @ self.penalties.shapes
         factor, definite = cholesky(self.information + torch.diag(precision))
         step = solve(factor, pull := self.gradient - precision * self.centre)
         fit = (pull @ step - precision @ self.centre.square()) / 2 - factor.diagonal().log().sum()
-        fit += (2 * self.correction * self._bend(smoothing)).sum()
+        fit += self._adjustment(smoothing)[0]
         evidence = float(fit) + self.penalties.log_prior(smoothing) if definite else -math.inf
         return Solution(smoothing, factor, self.centre + step, evidence)
 
@@ -65,8 +78,8 @@ class WorkingModel:
         own = (parts @ squares - shares.sum(1)) / 2 + penalties.rates * at.smoothing.rsqrt() / 4
         curvature = torch.diag(own) + shares @ shares.T / 2 - pulls @ covariance @ pulls.T
         curvature -= parts @ covariance.square_() @ parts.T / 2
-        fading = 1 - self._bend(at.smoothing).square()
-        return penalties.slopes(at.smoothing, squares) + self.correction * fading, curvature
+        slopes = penalties.slopes(at.smoothing, squares) + self._adjustment(at.smoothing)[1]
+        return slopes, curvature if self.stiffness is None else curvature + self.stiffness
 
     def climb(self, at: Solution, rounds: int, reach: float = math.inf) -> Solution:
         """Newton steps that raise the evidence, within a factor exp(reach) of the anchor."""
@@ -77,9 +90,7 @@ class WorkingModel:
             free = torch.where(slopes > 0, at.smoothing < high, at.smoothing > low)
             if unsettled(slopes * free, curvature.diagonal(), ~free) < 0.2:
                 break
-            values, axes = torch.linalg.eigh(curvature * free * free[:, None])
-            damping = torch.diag(slopes.abs() / LONGEST + 1e-6)
-            step = torch.linalg.solve(axes * values.abs() @ axes.T + damping, slopes * free)
+            step = torch.linalg.solve(metric(slopes, curvature * free * free[:, None]), slopes * free)
             for length in (1, 0.3, 0.1, 0.01):
                 trial = self.solve((at.smoothing * (length * step).exp()).clamp(low, high))
                 if trial.evidence > at.evidence:

@@ -14,6 +14,7 @@ from drift_formula.engine.design import Rows
 from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Predictors
 from drift_formula.families.conditional import Conditional, mix
+from drift_formula.flows.bases import log1mexp
 
 _STEP = 1e-6  # of a central difference in a predictor
 
@@ -83,7 +84,7 @@ class CountDistribution(Conditional):
         if (far := logs < -600).any():
             # Where a tail underflows, its terms fall off nearly geometrically.
             first, second = (self._log_mass(k + (side > 0) + j * side, eta) for j in (0, 1))
-            logs = logs.where(~far, first - (second - first).exp().nan_to_num().neg().log1p())
+            logs = logs.where(~far, first - log1mexp((second - first).nan_to_num(-1e9).clamp(max=-1e-9)))
         scores = -side * real(special.ndtri_exp(logs.numpy()))
         return scores.masked_fill(above, math.inf).masked_fill(below, -math.inf)
 
