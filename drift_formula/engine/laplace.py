@@ -96,50 +96,57 @@ class Ascent:
         return solve(point.mode.factor, self.drift * (point.active & ~point.penalties.outer))
 
     @cached_property
-    def _gradient(self) -> Tensor:
-        """The likelihood's, and for the outer coefficients also the determinant's."""
-        at, outer = self.point.mode.at, self.point.penalties.outer
-        if not outer.any():
-            return at.gradient
-        return at.gradient + outer * (at.matrix(0 * self.drift, True) @ self._response - self.drift)
+    def _outward(self) -> Tensor:
+        """The gradient of V by the outer coefficients, and zero for the others."""
+        point, at, outer = self.point, self.point.mode.at, self.point.penalties.outer
+        own = at.gradient - point.precision * at.theta - self.drift
+        return (own + at.matrix(0 * own, True) @ self._response) * (outer & point.active)
 
-    def _working(self, damping: Tensor | float) -> WorkingModel:
-        """The quadratic model in the penalised coefficients, with the slopes of V at the point."""
-        point, at, penalties = self.point, self.point.mode.at, self.point.penalties
-        kept, others = point.precision > 0, point.active & (point.precision == 0)
-        information, regression = profiled(at.information + damping, kept, others, point.floored)
-        gradient = self._gradient[kept] - self._gradient[others] @ regression
-        reduced = replace(penalties, shapes=penalties.shapes[:, kept])
-        model = WorkingModel(at.theta[kept], gradient, information, reduced, point.smoothing)
-        # The model has the right slopes if its mode and its covariance are those of V.
-        near = model.solve(point.smoothing)
-        squares = torch.cholesky_inverse(near.factor).diagonal() + near.mode.square()
-        shifted = at.theta + self._step(point.precision, damping).step
-        exact = point.covariance.diagonal() + shifted.square() - 2 * self._response * shifted
-        correction = penalties.slopes(point.smoothing, exact) - reduced.slopes(
-            point.smoothing, squares
-        )
-        return replace(model, correction=correction)
+    def _gradient(self, trust: float) -> Tensor:
+        """The likelihood's, changed so that the outer coefficients go this share of their way."""
+        point, at = self.point, self.point.mode.at
+        resting = point.precision * at.theta + trust * self._outward
+        return resting.where(point.penalties.outer, at.gradient)
 
-    def _step(self, precision: Tensor, damping: Tensor | float) -> Mode:
-        at, active = self.point.mode.at, self.point.active
-        if precision is self.point.precision and not self.point.penalties.outer.any():
-            return self.point.mode
-        gradient = (self._gradient - precision * at.theta) * active
-        return newton_step(at, precision, gradient, active, self.point.penalties.outer, damping)
+    def _step(self, precision: Tensor, trust: float) -> Mode:
+        point, outer = self.point, self.point.penalties.outer
+        if precision is point.precision and not outer.any():
+            return point.mode
+        gradient = (self._gradient(trust) - precision * point.mode.at.theta) * point.active
+        return newton_step(point.mode.at, precision, gradient, point.active, outer)
 
     @cached_property
     def newton(self) -> Mode:
         """The step of all coefficients to the maximum of V, at these smoothing parameters."""
-        return self._step(self.point.precision, 0.0)
+        return self._step(self.point.precision, 1.0)
 
     @cached_property
-    def _undamped(self) -> WorkingModel:
-        return self._working(0.0)
+    def _profiled(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        point = self.point
+        kept, others = point.precision > 0, point.active & (point.precision == 0)
+        return kept, others, *profiled(point.mode.at.information, kept, others, point.floored)
+
+    def _model(self, trust: float, missing: Tensor, stiffness: Tensor) -> WorkingModel:
+        """The quadratic model in the penalised coefficients, with the slopes of V at the point."""
+        point, theta, penalties = self.point, self.point.mode.at.theta, self.point.penalties
+        (kept, others, information, regression), full = self._profiled, self._gradient(trust)
+        gradient = full[kept] - full[others] @ regression
+        reduced = replace(penalties, shapes=penalties.shapes[:, kept])
+        model = WorkingModel(theta[kept], gradient, information, reduced, point.smoothing)
+        mode = theta + self.newton.step - (1 - trust) * (self.newton.step - point.mode.step)
+        squares = point.covariance.diagonal() + mode.square() - 2 * self._response * mode
+        own = model.derivatives(model.solve(point.smoothing))[0]
+        correction = penalties.slopes(point.smoothing, squares) - own
+        return replace(model, adjustment=(correction, missing, stiffness))
+
+    @cached_property
+    def _plain(self) -> WorkingModel:
+        nothing = torch.diag(0 * self.point.smoothing)
+        return self._model(1.0, nothing, nothing)
 
     @cached_property
     def _derivatives(self) -> tuple[Tensor, Tensor]:
-        return self._undamped.derivatives(self._undamped.solve(self.point.smoothing))
+        return self._plain.derivatives(self._plain.solve(self.point.smoothing))
 
     @cached_property
     def steepness(self) -> float:
@@ -152,31 +159,25 @@ class Ascent:
 
         A ``trust`` below 1 shortens the step, in the smoothing and in the outer coefficients.
         """
-        point, at, outer = self.point, self.point.mode.at, self.point.penalties.outer
-        damping: Tensor | float = 0.0
-        model, (slopes, curvature) = self._undamped, self._derivatives
-        if trust < 1 and outer.any():
-            matrix = at.information + torch.diag(point.precision)
-            model = self._working(damping := matrix * (outer & outer[:, None]) * (1 / trust - 1))
-        stiffness = missing + metric(slopes, curvature + missing) * (1 / trust - 1)
-        model = replace(model, stiffness=stiffness)
+        point, (slopes, curvature) = self.point, self._derivatives
+        model = self._model(trust, missing, metric(slopes, curvature + missing) * (1 / trust - 1))
         # A round costs the cube of the coefficients, and soon more than a pass over the rows.
         rounds = 12 if len(model.centre) < 1000 else 2
         found = model.climb(start := model.solve(point.smoothing), rounds, REACH * trust**0.5)
-        step = self._step(found.smoothing @ point.penalties.shapes, damping).step
-        outward = self._step(point.precision, damping).decrement - point.mode.decrement
-        promise = found.evidence - start.evidence + max(outward, 0) / 2
-        return Proposal(found.smoothing, self.objective.move(at.theta, step), promise)
+        step = self._step(found.smoothing @ point.penalties.shapes, trust).step
+        outward = trust * max(self.newton.decrement - point.mode.decrement, 0) / 2
+        theta = self.objective.move(point.mode.at.theta, step)
+        return Proposal(found.smoothing, theta, found.evidence - start.evidence + outward)
 
     def learn(self, after: "Ascent", missing: Tensor) -> Tensor:
         """The missing curvature, by the symmetric rank-one update from the slopes after a step.
 
         The working model holds the information constant, where V lets it follow the mode.
         """
-        model, smoothing = self._undamped, after.point.smoothing
-        step = (smoothing / self.point.smoothing).log()
-        surprise = model.derivatives(model.solve(smoothing))[0] - after._derivatives[0] - missing @ step
-        sizes = metric(*after._derivatives).diagonal().sqrt()
-        if not abs(along := surprise @ step) > 0.1 * (surprise / sizes).norm() * (step * sizes).norm():
+        step = 2 * ((after.point.smoothing / self.point.smoothing).log() / 2).tanh()
+        expected = self._plain.derivatives(self._plain.solve(after.point.smoothing))[0]
+        surprise = expected - after._derivatives[0] - missing @ step
+        sizes, along = metric(*after._derivatives).diagonal().sqrt(), surprise @ step
+        if not abs(along) > 0.1 * (surprise / sizes).norm() * (step * sizes).norm():
             return missing
         return missing + torch.outer(surprise, surprise) / along

@@ -93,18 +93,13 @@ class Newton:
 
 
 def newton_step(
-    at: Expansion,
-    precision: Tensor,
-    gradient: Tensor,
-    free: Tensor,
-    outer: Tensor,
-    damping: Tensor | float = 0.0,
+    at: Expansion, precision: Tensor, gradient: Tensor, free: Tensor, outer: Tensor
 ) -> Mode:
     """By the observed information near a maximum, and by the guarded one elsewhere."""
 
     def step(observed: bool) -> tuple[Mode, bool]:
         matrix = at.matrix(precision + (not observed) * outer * gradient.abs() / LONGEST, observed)
-        factor, definite = cholesky(restrict(matrix.add_(damping), free))
+        factor, definite = cholesky(restrict(matrix, free))
         found = solve(factor, gradient)
         return Mode(at, factor, found, float(found @ gradient)), definite
 

@@ -165,6 +165,7 @@ def _ascend(newton: Newton, point: Laplace, free: Tensor, gains: list[float]) ->
         if ascent.steepness < 1 and ascent.newton.decrement < CLOSE:
             return ascent, ""
         smoothing, theta, promise = ascent.propose(trust, missing)
+        gain = 0.0
         if promise > point.mode.decrement / 100:
             at, tolerance = newton.expand(theta), min(max(promise / 10, EXACT), 1)
             mode = newton.find_mode(at, smoothing @ shapes, free, tolerance, 30)
@@ -180,8 +181,8 @@ def _ascend(newton: Newton, point: Laplace, free: Tensor, gains: list[float]) ->
                 missing = before.learn(ascent, missing) if promise < LOCAL else 0 * missing
                 trust = min(trust / max(2 - gain / promise, 0.4), 1.0)
                 continue
-        if point.mode.decrement > max(min(promise / 100, CLOSE / 10), EXACT):
-            tolerance = max(min(promise / 100, CLOSE / 10), EXACT)
+        tolerance = max(min(promise / 100, CLOSE / 10), EXACT)
+        if point.mode.decrement > max(tolerance, gain**2):
             mode = newton.find_mode(point.mode.at, point.precision, free, tolerance)
             if mode.failure:
                 return ascent, mode.failure

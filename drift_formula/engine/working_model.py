@@ -39,9 +39,9 @@ def metric(slopes: Tensor, curvature: Tensor) -> Tensor:
 class WorkingModel:
     """The log-likelihood ``gradient @ d - d @ information @ d / 2`` at ``centre + d``.
 
-    It may stand for one that is not quadratic. Then ``correction`` is what its slopes lack at the
-    smoothing parameters ``anchor``, which fades with the distance from them, and ``stiffness`` is
-    a curvature that holds the log smoothing parameters near there.
+    It may stand for one that is not quadratic. Then ``adjustment`` has the slopes and the
+    curvature that it lacks at the smoothing parameters ``anchor``, which both fade with the
+    distance from there, and a further curvature that keeps steps short.
     """
 
     centre: Tensor
@@ -49,23 +49,24 @@ class WorkingModel:
     information: Tensor
     penalties: Penalties
     anchor: Tensor
-    correction: Tensor | float = 0.0
-    stiffness: Tensor | None = None
+    adjustment: tuple[Tensor, Tensor, Tensor] | None = None
 
-    def _adjustment(self, smoothing: Tensor) -> tuple[Tensor, Tensor]:
-        """What the correction and the stiffness add to the log evidence, and to its gradient."""
-        away = (smoothing / self.anchor).log()
-        bend = (away / 2).tanh()
-        pull = 0 * away if self.stiffness is None else self.stiffness @ away
-        value = (2 * self.correction * bend - pull * away / 2).sum()
-        return value, self.correction * (1 - bend.square()) - pull
+    def _adjusted(self, smoothing: Tensor) -> tuple[Tensor | float, Tensor | float, Tensor | float]:
+        """What the adjustment adds to the log evidence, its gradient and its curvature."""
+        if self.adjustment is None:
+            return 0.0, 0.0, 0.0
+        (correction, missing, stiffness), away = self.adjustment, (smoothing / self.anchor).log()
+        near, fading = 2 * (away / 2).tanh(), (away / 2).cosh() ** -2
+        value = (correction - missing @ near / 2) @ near - away @ stiffness @ away / 2
+        gradient = (correction - missing @ near) * fading - stiffness @ away
+        return value, gradient, fading[:, None] * missing * fading + stiffness
 
     def solve(self, smoothing: Tensor) -> Solution:
         precision = smoothing @ self.penalties.shapes
         factor, definite = cholesky(self.information + torch.diag(precision))
         step = solve(factor, pull := self.gradient - precision * self.centre)
         fit = (pull @ step - precision @ self.centre.square()) / 2 - factor.diagonal().log().sum()
-        fit += self._adjustment(smoothing)[0]
+        fit += self._adjusted(smoothing)[0]
         evidence = float(fit) + self.penalties.log_prior(smoothing) if definite else -math.inf
         return Solution(smoothing, factor, self.centre + step, evidence)
 
@@ -78,8 +79,8 @@ class WorkingModel:
         own = (parts @ squares - shares.sum(1)) / 2 + penalties.rates * at.smoothing.rsqrt() / 4
         curvature = torch.diag(own) + shares @ shares.T / 2 - pulls @ covariance @ pulls.T
         curvature -= parts @ covariance.square_() @ parts.T / 2
-        slopes = penalties.slopes(at.smoothing, squares) + self._adjustment(at.smoothing)[1]
-        return slopes, curvature if self.stiffness is None else curvature + self.stiffness
+        _, steeper, stiffer = self._adjusted(at.smoothing)
+        return penalties.slopes(at.smoothing, squares) + steeper, curvature + stiffer
 
     def climb(self, at: Solution, rounds: int, reach: float = math.inf) -> Solution:
         """Newton steps that raise the evidence, within a factor exp(reach) of the anchor."""
