@@ -3,10 +3,10 @@
 from drift_formula import datasets, scores
 from drift_formula.exceptions import ConvergenceWarning, DataError, DataWarning, FormulaError
 from drift_formula.groups import fit_groups
+from drift_formula.loading import load
 from drift_formula.local import LoairModel, LoairResults, loair
 from drift_formula.model import DriftModel, drift
 from drift_formula.results import DriftResults
-from drift_formula.storage import load
 from drift_formula.validation import cross_validate
 
 __version__ = "0.1.0"

@@ -15,12 +15,12 @@ TREES = {
     for path in sorted(SOURCE.rglob("*.py"))
 }
 
-HELPERS = {"exceptions", "limits", "records", "progress", "parallel"}
+HELPERS = {"exceptions", "limits", "progress", "parallel"}
 # What each package or top-level module may import, with all that those may import in turn.
 BELOW = {
     **{name: [] for name in (*HELPERS, "engine", "formula", "storage", "datasets")},
-    "data": ["formula"],
-    "flows": ["engine"],
+    "data": ["formula", "storage"],
+    "flows": ["engine", "storage"],
     "terms": ["flows", "data"],
     "families": ["terms"],
     "fitting": ["families"],
@@ -31,10 +31,10 @@ BELOW = {
     "plots": ["inference"],
     "display": ["plots"],
     "compare": ["display", "scoring"],
-    "local": ["compare", "storage"],
-    # A model's fit gives results, and loaded results need their model.
-    "results": ["compare", "storage", "model"],
+    "local": ["compare"],
+    "results": ["compare"],
     "model": ["results", "estimation", "local"],
+    "loading": ["model"],
     "groups": ["model"],
     "validation": ["groups"],
     "sklearn": ["model"],
@@ -50,7 +50,6 @@ PENDING = {
     "local/training.py",
     "results/estimates.py",
     "results/predictions.py",
-    "storage/dtypes.py",
 }
 
 
@@ -159,10 +158,11 @@ def test_only_its_table_tests_the_name_of_a_term_or_model(table, names, field):
 
 
 def test_only_its_table_lists_the_names_of_terms():
+    """Some records of format 1 are named as terms are, and no term will ever join them."""
     wrong = [
         f"{path}:{node.lineno}"
         for path, node in nodes(ast.Tuple, ast.List, ast.Set, ast.Dict)
-        if path.name != "term_kinds.py" and len(texts(node) & {*KINDS}) > 1
+        if path.name not in ("term_kinds.py", "format_1.py") and len(texts(node) & {*KINDS}) > 1
     ]
     assert not wrong
 

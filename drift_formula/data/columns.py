@@ -14,7 +14,6 @@ from drift_formula.data.text import FEW_VALUES, ISO_DATE, TRUTH, meaning
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.expressions import quote
 from drift_formula.formula.spelling import listing, shorten
-from drift_formula.records import record
 
 _KINDS = {
     **dict.fromkeys(("floating", "integer", "mixed-integer-float", "decimal", "empty"), "number"),
@@ -26,7 +25,6 @@ _KINDS = {
 }
 
 
-@record("column")
 @dataclass(frozen=True)
 class Column:
     """How a column is read. ``kind`` is ``number``, ``bool``, ``factor``, ``date`` or ``duration``.

@@ -27,12 +27,10 @@ from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.expressions import bare_name
 from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.spelling import listing, suggest
-from drift_formula.records import record
 
 Terms = dict[str, tuple[LinearTerm, ...]]
 
 
-@record("encoder")
 @dataclass(frozen=True)
 class Encoder(Specification):
     """Turns frames into the columns of one fitted model. It holds no training rows but ``tail``.

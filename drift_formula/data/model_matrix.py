@@ -22,10 +22,8 @@ from drift_formula.formula.coding import (
 from drift_formula.formula.expressions import display, parse_expression
 from drift_formula.formula.spec import Part, term_label
 from drift_formula.formula.spelling import listing, shorten, suggest
-from drift_formula.records import record
 
 
-@record("factor_coding")
 @dataclass(frozen=True)
 class FactorCoding:
     """A factor's training levels and its contrast. ``base`` is dummy coding's reference level."""
@@ -35,7 +33,6 @@ class FactorCoding:
     base: str | None = None
 
 
-@record("linear_term")
 @dataclass(frozen=True)
 class LinearTerm:
     """The columns of a term are those of its ``products``, side by side.

@@ -18,14 +18,12 @@ from drift_formula.formula.expressions import bare_name, display, factor_source
 from drift_formula.formula.models import DISCRETE, MODELS, ModelSpec
 from drift_formula.formula.spec import ResponseSpec
 from drift_formula.formula.spelling import listing
-from drift_formula.records import record
 
 _DEFAULT_MODELS = {"surv": "cox", "interval": "drift", "binomial": "logit"}
 _EVENT_CODES = {**TRUTH, "0": 0.0, "1": 1.0, "2": 2.0}
 _SAME_LEVEL = {"0": "False", "1": "True", "False": "0", "True": "1"}
 
 
-@record("response_coding")
 @dataclass(frozen=True)
 class ResponseCoding:
     """What is learnt about the response once, from the whole frame.

@@ -17,7 +17,6 @@ from drift_formula.data.columns import (
     to_numbers,
 )
 from drift_formula.exceptions import DataError, DataWarning, warn
-from drift_formula.records import record
 
 _DAY = 86_400
 _MILLISECOND = 1e-3
@@ -32,7 +31,6 @@ _CALENDAR: dict[str, Callable[[int], Any]] = {
 }
 
 
-@record("clock")
 @dataclass(frozen=True)
 class Clock:
     """Consecutive rows lie ``step`` ``unit``s apart.
@@ -68,7 +66,6 @@ class Clock:
         )
 
 
-@record("tail")
 @dataclass(frozen=True)
 class Tail:
     """The end of the training series: each lagged expression's last values, oldest first."""

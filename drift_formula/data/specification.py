@@ -31,17 +31,15 @@ from drift_formula.formula.parser import parse
 from drift_formula.formula.restrictions import Reads, check_terms, model_for
 from drift_formula.formula.spec import Formula, Part, TermSpec
 from drift_formula.formula.spelling import listing
-from drift_formula.records import FROM_CONTEXT, record
 
 
-@record("recipe")
 @dataclass(frozen=True)
 class Specification:
     """The formula with its model, the kind of each column it reads, and the response's coding."""
 
     formula: Formula
     model: ModelSpec
-    context: Context = dataclasses.field(metadata=FROM_CONTEXT)
+    context: Context
     weights: str | None
     time: str | None
     schema: dict[str, Column]

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.device import REAL
-from drift_formula.records import record
 
 
-@record("monotone")
 @dataclass(frozen=True)
 class Monotone:
     """Weights are ``rotation @ theta``, exponentiated where ``positive``.

@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from drift_formula.records import record
-
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "tanh": torch.tanh,
@@ -22,7 +20,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-@record("perceptron")
 @dataclass(frozen=True)
 class Perceptron:
     """Hidden layers only. The tensors of an ensemble have a leading axis of members."""

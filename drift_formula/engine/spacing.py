@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.device import real
-from drift_formula.records import record
 
 LEVELS = np.linspace(0, 1, 129)
 
@@ -21,7 +20,6 @@ def tally(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return distinct, np.bincount(index, weights)
 
 
-@record("axis")
 @dataclass(frozen=True)
 class Spacing:
     """The standardised variable u = (x - centre) / spread, and a ruler along it.

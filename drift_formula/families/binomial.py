@@ -14,10 +14,8 @@ from drift_formula.exceptions import DataError
 from drift_formula.families.counting import CountFamily
 from drift_formula.families.family import Ratio
 from drift_formula.flows.bases import BASES
-from drift_formula.records import record
 
 
-@record("binomial")
 @dataclass(frozen=True)
 class Binomial(CountFamily):
     remedy: ClassVar[str] = 'Add re() of a column that numbers the rows, or use cov_type="HC0".'

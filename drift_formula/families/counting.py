@@ -17,6 +17,7 @@ from drift_formula.families.count_distribution import CountDistribution, CountLa
 from drift_formula.families.family import Family, Ratio, Setup
 from drift_formula.flows.bases import BASES
 from drift_formula.flows.support import Counts, Support
+from drift_formula.storage.forms import PLAIN, Form
 from drift_formula.terms.flow_term import FlowTerm
 
 
@@ -62,6 +63,7 @@ class CountFamily(Family, CountLaw):
 
     canonical: ClassVar[bool] = False
     remedy: ClassVar[str] = ""
+    saved: ClassVar[dict[str, Form]] = {"largest": PLAIN}
     largest: float
 
     def fisher(self, eta: Predictors) -> Pairs:

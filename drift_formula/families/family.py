@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from drift_formula.engine.row_sum import Likelihood, Predictors
 from drift_formula.families.conditional import Conditional
 from drift_formula.flows.support import Support
 from drift_formula.formula.models import ModelSpec
+from drift_formula.storage.forms import Form
 from drift_formula.terms.flow_term import FlowTerm
 
 
@@ -60,9 +61,11 @@ class Hidden:
 class Family:
     """A likelihood in a location, a log scale, and any parameters of its own.
 
-    The defaults are those of a family that has none.
+    The defaults are those of a family that has none. ``saved`` has the form in a model file of
+    each field that it adds.
     """
 
+    saved: ClassVar[dict[str, Form]] = {}
     model: ModelSpec
 
     # Before the fit.

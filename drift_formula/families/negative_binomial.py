@@ -12,7 +12,6 @@ from torch import Tensor
 from drift_formula.data import Encoder
 from drift_formula.engine.row_sum import Pairs, Predictors
 from drift_formula.families.counting import CountFamily
-from drift_formula.records import record
 
 
 def _stirling(x: Tensor) -> Tensor:
@@ -25,7 +24,6 @@ def _stirling(x: Tensor) -> Tensor:
     return torch.where(x < 30, exact, series)
 
 
-@record("negative_binomial")
 @dataclass(frozen=True)
 class NegativeBinomial(CountFamily):
     @classmethod

@@ -9,10 +9,8 @@ from torch import Tensor
 
 from drift_formula.engine.row_sum import Pairs, Predictors
 from drift_formula.families.counting import CountFamily
-from drift_formula.records import record
 
 
-@record("poisson")
 @dataclass(frozen=True)
 class Poisson(CountFamily):
     canonical: ClassVar[bool] = True

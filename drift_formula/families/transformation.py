@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -22,10 +23,12 @@ from drift_formula.families.flow_design import flow_designs, mixing, rounding_va
 from drift_formula.families.transformed import Transformed
 from drift_formula.flows.bases import BASES
 from drift_formula.flows.flow import Flow
+from drift_formula.flows.saved_flows import FLOW, MONOTONE
 from drift_formula.flows.shapes import MonotoneNetwork
 from drift_formula.flows.support import Levels, Support
-from drift_formula.records import record
+from drift_formula.storage.forms import Form
 from drift_formula.terms.flow_term import FlowTerm
+from drift_formula.terms.saved_terms import Terms
 
 # The most smoothing of a free flow, which leaves it about six degrees of freedom. The evidence
 # often asks for a near-Weibull baseline, whose coefficients stray from the partial likelihood's.
@@ -41,7 +44,6 @@ def _is_fixed(encoder: Encoder) -> bool:
     return encoder.model.has_intercept and not varies
 
 
-@record("transformation")
 @dataclass(frozen=True)
 class Transformation(Family):
     """The own parameters give a flow for each combination of the ``flow_terms``' weights.
@@ -50,6 +52,11 @@ class Transformation(Family):
     scale have intercepts instead.
     """
 
+    saved: ClassVar[dict[str, Form]] = {
+        "flow": FLOW,
+        "flow_terms": Terms(of_flow=True),
+        "monotone": MONOTONE,
+    }
     flow: Flow
     flow_terms: tuple[FlowTerm, ...]
     monotone: Monotone

@@ -12,7 +12,6 @@ from drift_formula.engine.binning import EXACT_ROWS
 from drift_formula.engine.design import Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.linear_algebra import cholesky, solve
-from drift_formula.records import record
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.term import Block
 
@@ -52,7 +51,6 @@ def _independent(gram: Tensor) -> Tensor:
     return present & (factor.diagonal().square() > 300 * ridge)
 
 
-@record("alias")
 @dataclass(frozen=True)
 class Alias:
     """A random combination of the dropped columns, less its regression on the kept ones.

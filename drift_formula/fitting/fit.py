@@ -14,7 +14,6 @@ from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.conditional import Conditional
 from drift_formula.families.family import Family
 from drift_formula.fitting.aliasing import Alias
-from drift_formula.records import record
 from drift_formula.terms.linear import Intercept
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.term import Term
@@ -22,7 +21,6 @@ from drift_formula.terms.term import Term
 DRAWS = 200
 
 
-@record("fit")
 @dataclass(frozen=True)
 class Fit:
     """The parameters ``theta`` lie as `layout` says, and so do the other tensors.

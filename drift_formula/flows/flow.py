@@ -11,10 +11,8 @@ from drift_formula.engine.device import REAL
 from drift_formula.engine.spacing import Spacing
 from drift_formula.flows.shapes import Shape
 from drift_formula.flows.support import Levels, Support
-from drift_formula.records import record
 
 
-@record("flow")
 @dataclass(frozen=True)
 class Flow:
     """h(y) = basis(u) @ weights, at the standardised value u.

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from drift_formula.engine.device import REAL
 from drift_formula.engine.spacing import Spacing
-from drift_formula.records import record
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -44,7 +43,6 @@ class Shape:
         return torch.cat([ones, values], -1), torch.cat([0 * ones, slopes], -1)
 
 
-@record("line")
 @dataclass(frozen=True)
 class Line(Shape):
     ends: tuple[float, float] = (-1.0, 1.0)
@@ -53,7 +51,6 @@ class Line(Shape):
         return u[..., None], torch.ones_like(u)[..., None]
 
 
-@record("thresholds")
 @dataclass(frozen=True)
 class Thresholds(Shape):
     """A free cut-point at each of the positions 0, 1, ..., ``cuts`` - 1."""
@@ -67,7 +64,6 @@ class Thresholds(Shape):
         return values, torch.zeros_like(values)
 
 
-@record("bernstein")
 @dataclass(frozen=True)
 class Bernstein(Shape):
     """A Bernstein polynomial, written in the increments of its coefficients."""
@@ -86,7 +82,6 @@ class Bernstein(Shape):
         return torch.addcmul(later, t, slopes) * (length / self.order), slopes
 
 
-@record("monotone_network")
 @dataclass(frozen=True)
 class MonotoneNetwork(Shape):
     """Layers of tanh units with positive weights, whose last layer is the basis."""

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.device import REAL
-from drift_formula.records import record
 
 
-@record("real_line")
 @dataclass(frozen=True)
 class Support:
     """The real line. ``forward`` maps values to the flow's scale t, and ``backward`` returns."""
@@ -35,7 +33,6 @@ class Support:
         return torch.zeros_like(y)
 
 
-@record("positive_line")
 @dataclass(frozen=True)
 class Positive(Support):
     exponential: ClassVar[bool] = True
@@ -54,7 +51,6 @@ class Positive(Support):
         return (-y.clamp(min=0).log()).masked_fill(y <= 0, -math.inf)
 
 
-@record("counts")
 @dataclass(frozen=True)
 class Counts(Support):
     """log(1 + y) up to ``largest`` and its tangent beyond, so that every moment is finite."""
@@ -79,7 +75,6 @@ class Counts(Support):
         return (y * (1 - 1e-9) - 1e-9).ceil().clamp(min=0).abs()
 
 
-@record("levels")
 @dataclass(frozen=True)
 class Levels(Support):
     """The positions 0, 1, ..., ``count`` - 1."""

@@ -2,14 +2,11 @@
 
 from dataclasses import dataclass
 
-from drift_formula.records import record
-
 BASES = ("normal", "logistic", "gumbel_min", "gumbel_max")
 FLOWS = ("nn", "bernstein", "linear")
 DISCRETE = ("ordinal", "binary")
 
 
-@record("model")
 @dataclass(frozen=True)
 class ModelSpec:
     """A row of the table, with the formula's options applied.

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from drift_formula.formula.expressions import display
 from drift_formula.formula.models import ModelSpec
 from drift_formula.formula.term_kinds import LINEAR, TermKind, kind_named
-from drift_formula.records import record
 
 
-@record("response_spec")
 @dataclass(frozen=True)
 class ResponseSpec:
     """``kind`` is ``plain``, ``surv``, ``interval`` or ``binomial``, of these expressions."""
@@ -39,7 +37,6 @@ class ResponseSpec:
         return self.arguments[:1] if self.trials else self.arguments[-2:]
 
 
-@record("term_spec")
 @dataclass(frozen=True)
 class TermSpec:
     """A term, whose ``kind`` names its row in the table of terms.
@@ -77,7 +74,6 @@ class TermSpec:
         return self.expressions[0 if self.traits.groups else len(self.arguments) :]
 
 
-@record("part")
 @dataclass(frozen=True)
 class Part:
     """The location or the scale.
@@ -102,7 +98,6 @@ class Part:
         return tuple(x for spec in self.special if spec.traits.stratifies for x in spec.arguments)
 
 
-@record("formula")
 @dataclass(frozen=True)
 class Formula:
     """``model`` is None where the response is left to choose it."""

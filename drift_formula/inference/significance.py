@@ -17,7 +17,6 @@ from drift_formula.engine.layout import Placed
 from drift_formula.engine.linear_algebra import cholesky, profiled
 from drift_formula.engine.optimiser import Estimate
 from drift_formula.fitting.fit import Fit
-from drift_formula.records import record
 from drift_formula.terms.term import Term
 
 # The Bonferroni factor of a learnt unit: the distinct places and widths that its search can reach,
@@ -29,7 +28,6 @@ _GRID = 1000
 Score = tuple[Tensor, Tensor]
 
 
-@record("term_test")
 @dataclass(frozen=True)
 class TermTest:
     edf: float

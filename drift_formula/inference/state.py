@@ -9,10 +9,8 @@ from drift_formula.data import Encoder
 from drift_formula.fitting.fit import Fit
 from drift_formula.inference.significance import TermTest
 from drift_formula.inference.views import TermView
-from drift_formula.records import record
 
 
-@record("drift_state")
 @dataclass(frozen=True)
 class State:
     """``counts`` has the weight of each kind of row, and ``history`` Adam's two losses by epoch.

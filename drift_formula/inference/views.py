@@ -13,7 +13,6 @@ import pandas as pd
 
 from drift_formula.data import Encoder, Factor, Sample
 from drift_formula.formula.term_kinds import LINEAR, TermKind, kind_named
-from drift_formula.records import record
 
 CURVE_POINTS = 200
 # Every second bin of a rug is centred on a cell of a mask.
@@ -23,7 +22,6 @@ _LARGEST_GRID = 300_000
 _LOG = "log(2|10)?"
 
 
-@record("column_view")
 @dataclass(frozen=True)
 class ColumnView:
     """One raw column, with the share of the training weight at each of its ``nodes``.
@@ -57,7 +55,6 @@ class ColumnView:
         return encoder.restore(self.name, values)
 
 
-@record("term_view")
 @dataclass(frozen=True)
 class TermView:
     """A term's raw columns, continuous ones first.

@@ -9,10 +9,8 @@ from scipy import special
 from drift_formula.local.least_squares import LeastSquares, chunks
 from drift_formula.local.network import MetaLearner
 from drift_formula.local.training import Rows, Settings, train
-from drift_formula.records import record
 
 
-@record("loair_regression")
 @dataclass(frozen=True)
 class LocalRegression:
     """Every method takes the estimable design columns, and works in double precision.

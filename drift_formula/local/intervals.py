@@ -8,13 +8,11 @@ import pandas as pd
 from scipy import special
 
 from drift_formula.exceptions import DataWarning, warn
-from drift_formula.records import record
 
 # More absolute errors than this are thinned, evenly in rank.
 KEPT_ERRORS = 2000
 
 
-@record("loair_held_out")
 @dataclass(frozen=True)
 class HeldOutErrors:
     """Absolute errors in rising order, and the total weight of the rows up to each."""

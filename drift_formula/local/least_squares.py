@@ -8,13 +8,11 @@ import numpy as np
 from scipy import linalg
 
 from drift_formula.exceptions import DataError
-from drift_formula.records import record
 
 # A column is aliased if the earlier columns leave less than this share of its length, as in R's lm.
 ALIAS_TOLERANCE = 1e-7
 
 
-@record("loair_least_squares")
 @dataclass(frozen=True)
 class LeastSquares:
     """``estimable`` marks the design columns that the estimates and their errors belong to."""

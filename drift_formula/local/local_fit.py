@@ -23,10 +23,8 @@ from drift_formula.local.local_design import (
 )
 from drift_formula.local.spread import CoefficientSpread
 from drift_formula.local.training import Settings
-from drift_formula.records import record
 
 
-@record("loair_fit")
 @dataclass(frozen=True)
 class LoairFit:
     """``columns`` names the whole design, and ``spreads`` has an entry per estimable column.

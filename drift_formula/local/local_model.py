@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -16,8 +16,8 @@ from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.local.intervals import LoairPrediction
 from drift_formula.local.local_design import check_formula
 from drift_formula.local.local_fit import LoairFit, fit_loair
+from drift_formula.local.saved_loair import describe
 from drift_formula.local.training import Settings
-from drift_formula.records import record
 from drift_formula.storage import write
 
 
@@ -251,19 +251,4 @@ class LoairResults:
 
     def save(self, path: str | os.PathLike[str], data: bool = False) -> None:
         """Write one file for ``drift_formula.load``, with the training rows only if ``data``."""
-        write(path, self._state(data))
-
-    def _state(self, data: bool) -> "_Saved":
-        return _Saved(self._fit, self._sample.read_columns() if data else None)
-
-
-@record("loair_results")
-@dataclass(frozen=True)
-class _Saved:
-    fit: LoairFit
-    frame: pd.DataFrame | None
-
-    def restore(self) -> LoairResults:
-        if self.frame is None:
-            return LoairResults(self.fit, None)
-        return LoairResults(self.fit, LoairModel(Sample.restored(self.frame, self.fit.encoder)))
+        write(path, describe(self._fit, self._sample.read_columns() if data else None))

@@ -7,14 +7,11 @@ from itertools import pairwise
 
 import torch
 
-from drift_formula.records import record
-
 # The paper's smoothing constants: probability = (sigmoid + EPSILON) / (1 + TAU).
 EPSILON = 1e-6
 TAU = 1e-5
 
 
-@record("loair_network")
 @dataclass(frozen=True)
 class MetaLearner:
     """A stack of perceptrons of one shape: a single one if shared, else one per coefficient.

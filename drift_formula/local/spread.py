@@ -4,13 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from drift_formula.records import record
-
 BINS = 128
 QUANTILES = (0.05, 0.5, 0.95)
 
 
-@record("loair_spread")
 @dataclass(frozen=True)
 class CoefficientSpread:
     """One local coefficient, over the rows where its column is not zero.

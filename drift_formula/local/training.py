@@ -12,7 +12,6 @@ from drift_formula.engine.adam import Adam, EarlyStopping
 from drift_formula.exceptions import ConvergenceWarning, DataError, warn
 from drift_formula.local.network import MetaLearner, layer_shapes, start_at_ols
 from drift_formula.progress import progress_bar
-from drift_formula.records import record
 
 # Training keeps six copies of the weights, so this many take 1.2 GB.
 MAX_WEIGHTS = 50_000_000
@@ -29,7 +28,6 @@ FLOOR = 0.05
 AVERAGED_STEPS = 100
 
 
-@record("loair_settings")
 @dataclass(frozen=True)
 class Settings:
     """The options of ``LoairModel.fit`` that shape the result."""

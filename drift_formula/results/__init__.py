@@ -2,16 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import pandas as pd
-
-from drift_formula.data import Sample
-from drift_formula.inference.state import State
-from drift_formula.records import record
 from drift_formula.results.estimates import Estimates
 from drift_formula.results.predictions import Predictions
+from drift_formula.results.saved_results import describe
 from drift_formula.storage import write
 
 if TYPE_CHECKING:
@@ -143,21 +138,4 @@ class DriftResults(Estimates, Predictions):
     def save(self, path: str | os.PathLike[str], data: bool = False) -> None:
         """Write one file for `load`. It holds the training rows only if ``data`` is True."""
         frame = self._sample.read_columns(self._state.options["groups"]) if data else None
-        write(path, Saved(self._state, self.llf, frame))
-
-
-@record("drift_results")
-@dataclass(frozen=True)
-class Saved:
-    """What a model file holds."""
-
-    state: State
-    llf: float
-    frame: pd.DataFrame | None
-
-    def restore(self) -> DriftResults:
-        from drift_formula.model import DriftModel
-
-        encoder = self.state.encoder
-        sample = None if self.frame is None else Sample.restored(self.frame, encoder)
-        return DriftResults(DriftModel(sample or encoder), self.state, sample, self.llf)
+        write(path, describe(self._state, self.llf, frame))

@@ -16,7 +16,7 @@ from numpy.lib import format as npy
 from drift_formula.exceptions import DataError
 
 FORMAT = "drift_formula"
-VERSION = 1
+VERSION = 2
 MAX_UNPACKED_BYTES = 4 * 2**30
 
 # Booleans, numbers, dates and durations. Arrays of objects would need pickle.
@@ -48,15 +48,15 @@ def write_archive(path: Path, tree: Any, arrays: Sequence[np.ndarray]) -> None:
         draft.replace(path)
 
 
-def read_archive(path: Path, file: IO[bytes]) -> tuple[Any, dict[int, np.ndarray]]:
-    """The JSON tree and the arrays by number. ``path`` names the open ``file`` in errors."""
+def read_archive(path: Path, file: IO[bytes]) -> tuple[int, Any, dict[int, np.ndarray]]:
+    """The format's version, the JSON tree and the arrays. ``path`` names ``file`` in errors."""
     size = file.seek(0, os.SEEK_END)
     _check_size(path, size)
     with zipfile.ZipFile(file) as archive:
         members = archive.infolist()
         unpacked = sum(member.file_size for member in members)
         _check_size(path, unpacked)
-        _check_version(path, archive)
+        version = _version(path, archive)
         if unpacked > size or any(member.compress_type != zipfile.ZIP_STORED for member in members):
             raise ValueError("it has been repacked, or claims to hold more than its own size")
         if _digest(file) != file.read():
@@ -65,7 +65,7 @@ def read_archive(path: Path, file: IO[bytes]) -> tuple[Any, dict[int, np.ndarray
             number: _read_array(archive, f"arrays/{number}.npy")
             for number in range(len(members) - 2)
         }
-        return json.loads(archive.read("model.json")), arrays
+        return version, json.loads(archive.read("model.json")), arrays
 
 
 def _check_size(path: Path, size: int) -> None:
@@ -76,7 +76,7 @@ def _check_size(path: Path, size: int) -> None:
         )
 
 
-def _check_version(path: Path, archive: zipfile.ZipFile) -> None:
+def _version(path: Path, archive: zipfile.ZipFile) -> int:
     """This comes before the other checks, which a later format is free to change."""
     member = archive.getinfo("header.json")
     # zipfile bounds what one read inflates for these two methods only.
@@ -91,6 +91,7 @@ def _check_version(path: Path, archive: zipfile.ZipFile) -> None:
             f"{str(path)!r} was saved by a newer drift_formula, in format version "
             f"{header['version']}. This one reads up to version {VERSION}: upgrade it."
         )
+    return header["version"]
 
 
 def _digest(file: IO[bytes]) -> bytes:

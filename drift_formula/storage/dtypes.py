@@ -1,11 +1,11 @@
 """One pandas column as plain arrays and values, and back with the same dtype."""
 
 import datetime
+import re
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas._libs.tslibs.timezones import get_timezone
 
 # The name of a layout, followed by the arguments of its entry in JOINS.
 Column = tuple[Any, ...]
@@ -65,9 +65,11 @@ def _join_nullable(values: np.ndarray, missing: np.ndarray) -> Any:
 
 
 def _zone_name(zone: Any) -> str:
-    """The zone's name, or its offset if it has none. str() cannot name dateutil's zones."""
-    name = get_timezone(zone)
-    return name if isinstance(name, str) else str(datetime.timezone(zone.utcoffset(None)))
+    """The zone's name, or its offset if it has none. dateutil's zones print as their file."""
+    if found := re.fullmatch(r"tzfile\('(?:.*zoneinfo/)?(.*)'\)", str(zone)):
+        return f"dateutil/{found[1]}"
+    name = getattr(zone, "key", None) or getattr(zone, "zone", None)
+    return name or str(datetime.timezone(zone.utcoffset(None)))
 
 
 def _split_arrow(array: Any) -> Column:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -14,9 +14,10 @@ from drift_formula.engine.device import REAL
 from drift_formula.engine.perceptron import Perceptron
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.spec import TermSpec
-from drift_formula.records import FROM_CONTEXT, record
+from drift_formula.storage.forms import KNOWN, PLAIN, TENSOR, Derived, Each, Fields, OneOf, plain
 from drift_formula.terms.inputs import Inputs
 from drift_formula.terms.predictor import Predictor
+from drift_formula.terms.saved_terms import INPUTS, PERCEPTRON, PREDICTOR
 from drift_formula.terms.term import Block, Setting, Term
 
 MEMBERS = 5
@@ -46,7 +47,6 @@ class Ensemble:
         raise NotImplementedError
 
 
-@record("perceptrons")
 @dataclass(frozen=True)
 class Perceptrons(Ensemble):
     hidden: Perceptron
@@ -65,14 +65,13 @@ class Perceptrons(Ensemble):
         return (last @ self.output[:, 1:] + self.output[:, :1])[..., 0].to(REAL)
 
 
-@record("modules")
 @dataclass(frozen=True)
 class Modules(Ensemble):
     """Copies of the weights of the caller's module, which is itself never changed."""
 
     name: str
     states: tuple[dict[str, Tensor], ...]
-    context: Mapping[str, Any] | None = field(metadata=FROM_CONTEXT)
+    context: Mapping[str, Any] | None
 
     @property
     def module(self) -> torch.nn.Module:
@@ -111,7 +110,6 @@ class Modules(Ensemble):
             ) from None
 
 
-@record("deep")
 @dataclass(frozen=True)
 class Deep(Term):
     """One column: ``gain`` times the ensemble's mean, less its projection on the terms ``beside``.
@@ -176,3 +174,18 @@ def learn(spec: TermSpec, setting: Setting) -> list[Block]:
     return [
         Block(Deep(spec.label, inputs, ensemble), Columns.of(torch.zeros(len(rows), 1, dtype=REAL)))
     ]
+
+
+_NET = Derived(lambda known: known["spec"].net)
+SAVED = Fields(
+    Deep,
+    label=KNOWN,
+    inputs=INPUTS,
+    ensemble=OneOf(
+        perceptrons=Fields(Perceptrons, hidden=PERCEPTRON, output=TENSOR, dropout=PLAIN),
+        module=Fields(Modules, name=_NET, states=Each(Each(TENSOR)), context=KNOWN),
+    ),
+    beside=PREDICTOR,
+    overlap=TENSOR,
+    **plain("gain", "centre", "edf"),
+)

@@ -12,7 +12,6 @@ from drift_formula.engine.device import REAL, real
 from drift_formula.engine.perceptron import Perceptron
 from drift_formula.engine.spacing import Spacing
 from drift_formula.flows.shapes import tanh
-from drift_formula.records import record
 
 # A unit's prior sd is its width to this power, which gives a cubic smoothing spline's spectrum.
 AMPLITUDE = 1.5
@@ -38,7 +37,6 @@ def bump(gap: Tensor, widths: Tensor, reach: Tensor) -> Tensor:
     return (tanh((gap + reach) / widths) - tanh((gap - reach) / widths)) / 2
 
 
-@record("hidden_layer")
 @dataclass(frozen=True)
 class HiddenLayer(Features):
     """The default network's tanh units: a few wide ones, and ever more narrow ones."""
@@ -66,7 +64,6 @@ class HiddenLayer(Features):
         return torch.diag(self.amplitudes)
 
 
-@record("network_features")
 @dataclass(frozen=True)
 class NetworkFeatures(Features):
     """The last hidden layer of a perceptron of the user's choice."""
@@ -94,7 +91,6 @@ class NetworkFeatures(Features):
         return torch.eye(self.network.biases[-1].shape[-1], dtype=REAL)
 
 
-@record("splines")
 @dataclass(frozen=True)
 class Splines(Features):
     """B-splines with knots along the ruler, under a penalty on second differences."""

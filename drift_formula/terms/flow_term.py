@@ -12,7 +12,6 @@ from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design import Columns
-from drift_formula.records import record
 from drift_formula.terms.term import Term
 
 
@@ -39,7 +38,6 @@ class FlowTerm:
         raise NotImplementedError
 
 
-@record("intercepts")
 @dataclass(frozen=True)
 class Intercepts(Term):
     """What a flow term is to a family without a flow: an intercept that changes in its way.

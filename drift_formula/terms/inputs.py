@@ -11,10 +11,8 @@ from drift_formula.engine.device import REAL, real, whole
 from drift_formula.engine.spacing import Spacing, tally
 from drift_formula.exceptions import DataError
 from drift_formula.limits import MAX_INPUTS, check_cells
-from drift_formula.records import record
 
 
-@record("inputs")
 @dataclass(frozen=True)
 class Inputs:
     """A number becomes its position on the axis's ruler, within 0 and 1, and a factor dummies."""

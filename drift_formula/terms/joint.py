@@ -11,14 +11,14 @@ from drift_formula.data.dataset import Dataset
 from drift_formula.engine.binning import occupied
 from drift_formula.engine.device import real
 from drift_formula.formula.spec import TermSpec
-from drift_formula.records import record
+from drift_formula.storage.forms import KNOWN, PLAIN, TENSOR, Fields
 from drift_formula.terms.flow_term import FlowTerm
 from drift_formula.terms.inputs import Inputs
+from drift_formula.terms.saved_terms import INPUTS
 
 _MOST_FLOWS = 24
 
 
-@record("joint")
 @dataclass(frozen=True)
 class Joint(FlowTerm):
     """A softmax layer on the features, whose units are centred across the training rows."""
@@ -63,3 +63,6 @@ def learn(spec: TermSpec, rows: Dataset) -> Joint:
     centres = points[chosen]
     gaps = torch.cdist(centres, centres).fill_diagonal_(2.0).amin(1)
     return Joint(label, inputs, centres, 0.6 * float(gaps.clamp(max=0.5).median()))
+
+
+SAVED = Fields(Joint, label=KNOWN, inputs=INPUTS, centres=TENSOR, width=PLAIN)

@@ -10,11 +10,11 @@ from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL, real
 from drift_formula.formula.spec import TermSpec
-from drift_formula.records import record
+from drift_formula.storage.forms import KNOWN, TENSOR, Fields, plain
+from drift_formula.terms.saved_terms import ARGUMENT
 from drift_formula.terms.term import Block, Setting, Term, mean_and_sd
 
 
-@record("lags")
 @dataclass(frozen=True)
 class Lags(Term):
     """Lags 1 to p on one scale, held within ``limits`` where these are given."""
@@ -46,3 +46,6 @@ def learn(spec: TermSpec, setting: Setting) -> list[Block]:
     centre, sd = mean_and_sd(values, setting.rows.weights)
     limits = (float(values.min()), float(values.max())) if setting.part == "scale" else None
     return [Lags(spec.label, spec.arguments[0], centre, float(sd.mean()), limits).on(setting.rows)]
+
+
+SAVED = Fields(Lags, label=KNOWN, argument=ARGUMENT, centre=TENSOR, **plain("spread", "limits"))

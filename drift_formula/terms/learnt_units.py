@@ -10,7 +10,6 @@ from torch import Tensor
 from drift_formula.engine.device import REAL
 from drift_formula.engine.spacing import Spacing
 from drift_formula.flows.shapes import tanh
-from drift_formula.records import record
 from drift_formula.terms.features import bump, distance
 from drift_formula.terms.smooth import Learnt
 
@@ -29,7 +28,6 @@ def _along(u: Tensor, forms: Tensor, settings: Tensor, cyclic: bool) -> Tensor:
     return values
 
 
-@record("learnt_units")
 @dataclass(frozen=True)
 class Units(Learnt):
     """Each unit is a product over the variables of a constant, a tanh step or a pair of them.

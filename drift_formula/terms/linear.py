@@ -9,11 +9,9 @@ from torch import Tensor
 from drift_formula.data.dataset import Dataset, LinearBlock
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL, real, whole
-from drift_formula.records import record
 from drift_formula.terms.term import Setting, Term, mean_and_sd, unpenalised
 
 
-@record("intercept")
 @dataclass(frozen=True)
 class Intercept(Term):
     parametric: ClassVar[bool] = True
@@ -28,7 +26,6 @@ class Intercept(Term):
         return Columns.of(torch.ones(len(rows), 1, dtype=REAL))
 
 
-@record("linear")
 @dataclass(frozen=True)
 class Linear(Term):
     """One of formulaic's terms. Columns with numbers in them are standardised; dummies are not."""

@@ -8,11 +8,9 @@ from torch import Tensor
 from drift_formula.engine.binning import Bins
 from drift_formula.engine.device import REAL
 from drift_formula.engine.spacing import Spacing
-from drift_formula.records import record
 from drift_formula.terms.features import Features
 
 
-@record("margin")
 @dataclass(frozen=True)
 class Margin:
     """Orthonormal columns: a constant, a line unless cyclic, then ever rougher curves.

@@ -4,8 +4,10 @@ import math
 
 from drift_formula.engine.spacing import Spacing
 from drift_formula.formula.spec import TermSpec
+from drift_formula.storage.forms import PLAIN, Fields, OneOf, tensors
 from drift_formula.terms.features import Features, HiddenLayer, NetworkFeatures
 from drift_formula.terms.radial import Radial
+from drift_formula.terms.saved_terms import SMOOTH
 from drift_formula.terms.smooth import learn_smooth
 from drift_formula.terms.term import Block, Setting
 
@@ -30,3 +32,9 @@ def learn(spec: TermSpec, setting: Setting) -> list[Block]:
     tensor = spec.tensor or spec.units or spec.activation or any(spec.period or ())
     recast = Radial.of if dimensions == 2 and not tensor else None
     return learn_smooth(spec, setting, features, curves, most, recast)
+
+
+_RADIAL = tensors("origin", "whitening", "centres", "projection", "precision", "axial")
+SAVED = OneOf(
+    "basis", products=SMOOTH, radial=Fields(Radial, **SMOOTH.forms, **_RADIAL, aligned=PLAIN)
+)

@@ -9,13 +9,11 @@ from torch import Tensor
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design import DesignMatrix
 from drift_formula.engine.device import REAL, real
-from drift_formula.records import record
 from drift_formula.terms.term import Term
 
 _ROWS = 8192  # rows whose hidden layers stay in cache
 
 
-@record("predictor")
 @dataclass(frozen=True)
 class Predictor:
     """An effect in the data's units is ``unit`` times the engine's.

@@ -9,7 +9,6 @@ from torch import Tensor
 from drift_formula.engine.binning import Bins
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.spacing import Spacing, tally
-from drift_formula.records import record
 from drift_formula.terms.smooth import Smooth
 
 CENTRES = 16  # along each side of the plane, which gives over two units for each column
@@ -32,7 +31,6 @@ def _units(v: Tensor, centres: Tensor) -> Tensor:
     return squares.add_(v.square().sum(1, keepdim=True)).sqrt_().mul_(-0.5).exp_()
 
 
-@record("radial")
 @dataclass(frozen=True, kw_only=True)
 class Radial(Smooth):
     """The two lines, the radial columns, the ``axial`` products if ``aligned``, any learnt units.

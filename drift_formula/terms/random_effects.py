@@ -10,11 +10,11 @@ from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL, whole
 from drift_formula.formula.spec import TermSpec
-from drift_formula.records import record
+from drift_formula.storage.forms import KNOWN, Derived, Fields
+from drift_formula.terms.saved_terms import ARGUMENT
 from drift_formula.terms.term import Block, Setting, Term
 
 
-@record("random")
 @dataclass(frozen=True)
 class Random(Term):
     """An intercept per level, all from one normal distribution."""
@@ -37,3 +37,7 @@ def learn(spec: TermSpec, setting: Setting) -> list[Block]:
     (argument,) = spec.arguments
     levels = setting.rows.factor(argument).levels
     return [Random(spec.label, argument, len(levels)).on(setting.rows)]
+
+
+_LEVELS = Derived(lambda known: len(known["data"].factors[known["argument"]].levels))
+SAVED = Fields(Random, label=KNOWN, argument=ARGUMENT, levels=_LEVELS)

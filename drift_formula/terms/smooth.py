@@ -18,7 +18,6 @@ from drift_formula.engine.device import REAL, real, whole
 from drift_formula.engine.spacing import Spacing, tally
 from drift_formula.formula.spec import TermSpec
 from drift_formula.limits import check_coefficients
-from drift_formula.records import record
 from drift_formula.terms.features import Features, HiddenLayer
 from drift_formula.terms.margin import Margin
 from drift_formula.terms.term import Block, Setting, Term
@@ -41,7 +40,6 @@ class Learnt:
         raise NotImplementedError
 
 
-@record("smooth")
 @dataclass(frozen=True)
 class Smooth(Term):
     """Products of the margins' columns, then any learnt columns.

@@ -3,7 +3,9 @@
 import math
 
 from drift_formula.formula.spec import TermSpec
+from drift_formula.storage.forms import OneOf
 from drift_formula.terms.features import Splines
+from drift_formula.terms.saved_terms import SMOOTH
 from drift_formula.terms.smooth import learn_smooth
 from drift_formula.terms.term import Block, Setting
 
@@ -16,3 +18,6 @@ def learn(spec: TermSpec, setting: Setting) -> list[Block]:
     return learn_smooth(
         spec, setting, lambda spacing, j: Splines.along(spacing, sizes[j]), sizes, math.prod(sizes)
     )
+
+
+SAVED = OneOf("basis", products=SMOOTH)

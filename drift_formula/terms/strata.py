@@ -12,8 +12,9 @@ from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL, whole
 from drift_formula.exceptions import DataError
 from drift_formula.formula.spec import TermSpec
-from drift_formula.records import record
+from drift_formula.storage.forms import KNOWN, PLAIN, Fields
 from drift_formula.terms.flow_term import FlowTerm
+from drift_formula.terms.saved_terms import ARGUMENTS
 
 
 def _combinations(arguments: tuple[str, ...], rows: Dataset) -> np.ndarray:
@@ -21,7 +22,6 @@ def _combinations(arguments: tuple[str, ...], rows: Dataset) -> np.ndarray:
     return np.ravel_multi_index([f.codes for f in factors], [len(f.levels) for f in factors])
 
 
-@record("strata")
 @dataclass(frozen=True)
 class Strata(FlowTerm):
     """A flow for each combination of levels that was ``seen``."""
@@ -59,3 +59,6 @@ def learn(spec: TermSpec, rows: Dataset) -> Strata:
     label, arguments = spec.label, spec.arguments
     seen, first = np.unique(_combinations(arguments, rows), return_index=True)
     return Strata(label, arguments, seen, tuple(_name(arguments, rows, row) for row in first))
+
+
+SAVED = Fields(Strata, label=KNOWN, arguments=ARGUMENTS, seen=PLAIN, names=PLAIN)

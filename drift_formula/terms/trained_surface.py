@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.device import REAL
-from drift_formula.records import record
 from drift_formula.terms.features import NetworkFeatures
 from drift_formula.terms.smooth import Learnt
 
 
-@record("surface")
 @dataclass(frozen=True)
 class Surface(Learnt):
     """A linear output on one network's last layer, or on the tensor product of two."""

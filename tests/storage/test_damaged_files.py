@@ -10,10 +10,10 @@ import zipfile
 import numpy as np
 import pytest
 
-from drift_formula.exceptions import DataError
-from drift_formula.storage import archive, load, read, write
+from drift_formula import DataError, load
+from drift_formula.storage import archive, read, write
 
-HEADER = {"format": "drift_formula", "version": 1}
+HEADER = {"format": "drift_formula", "version": 2}
 
 
 def build(path, tree, *arrays, header=HEADER, compression=zipfile.ZIP_STORED):
@@ -43,7 +43,7 @@ def path(tmp_path):
 
 
 def test_a_file_built_from_the_documented_format_is_read(path):
-    build(path, {"tuple": [1.5, {"array": 0}]}, npy(np.arange(3)))
+    build(path, [1.5, {"$array": 0}], npy(np.arange(3)))
     number, array = read(path)
     assert (number, array.tolist()) == (1.5, [0, 1, 2])
 
@@ -76,8 +76,8 @@ def test_an_edit_that_keeps_the_zip_valid_fails_the_checksum(path):
 
 
 def test_a_newer_format_asks_for_an_upgrade(path):
-    build(path, 1, header=HEADER | {"version": 2}, compression=zipfile.ZIP_DEFLATED)
-    with pytest.raises(DataError, match=r"newer drift_formula, in format version 2.*upgrade"):
+    build(path, 1, header=HEADER | {"version": 3}, compression=zipfile.ZIP_DEFLATED)
+    with pytest.raises(DataError, match=r"newer drift_formula, in format version 3.*upgrade"):
         load(path)
 
 
@@ -92,19 +92,25 @@ def test_other_files_are_told_apart_from_models(path):
 
 
 @pytest.mark.parametrize(
-    ("tree", "message"),
+    ("version", "tree", "message"),
     [
-        ({"record": ["pathlib.Path", {}]}, "unknown record 'pathlib.Path'"),
-        ({"eval": ["1"]}, "unknown kind 'eval'"),
-        ({"record": ["model", {"name": "cox"}]}, "does not have the fields"),
-        ([1, 2], "what kind"),
-        ({"tuple": [{"array": 0}, {"array": 0}]}, "altered"),
-        pytest.param('{"tuple":[' * 100_000, "altered", id="deep nesting"),
+        (2, {"$eval": ["1"]}, "holds 'eval', which this drift_formula does not know"),
+        (2, {"model": {"name": "cox"}}, "altered"),
+        (2, {"model": {"name": "pathlib.Path"}}, "holds 'pathlib.Path'"),
+        (2, {"model": {}, "class": "pathlib.Path"}, "holds the entry 'class'"),
+        (2, [{"$array": 0}, {"$array": 0}], "altered"),
+        pytest.param(2, "[" * 100_000, "altered", id="deep nesting"),
+        (1, {"record": ["pathlib.Path", {}]}, "altered"),
+        (1, {"eval": ["1"]}, "altered"),
+        (1, {"record": ["model", {"name": "cox"}]}, "altered"),
+        (1, [1, 2], "altered"),
+        (1, {"tuple": [{"array": 0}, {"array": 0}]}, "altered"),
+        pytest.param(1, '{"tuple":[' * 100_000, "altered", id="deep nesting in format 1"),
     ],
 )
-def test_only_known_values_are_built(path, tree, message):
+def test_only_known_values_are_built(path, version, tree, message):
     with pytest.raises(DataError, match=message):
-        read(build(path, tree, npy(np.zeros(1))))
+        load(build(path, tree, npy(np.zeros(1)), header=HEADER | {"version": version}))
 
 
 def test_a_pickled_array_is_not_unpickled(path):
@@ -115,7 +121,7 @@ def test_a_pickled_array_is_not_unpickled(path):
             return marker.touch, ()
 
     with pytest.raises(DataError, match="not numbers"):
-        read(build(path, {"array": 0}, npy(np.array([Touch()]))))
+        read(build(path, {"$array": 0}, npy(np.array([Touch()]))))
     assert not marker.exists()
 
 
@@ -138,8 +144,7 @@ def test_a_file_too_large_to_read_is_not_written(path):
 
 CAPPED_READER = """
 import resource, sys
-from drift_formula.exceptions import DataError
-from drift_formula.storage import load
+from drift_formula import DataError, load
 
 with open("/proc/self/statm") as file:
     cap = int(file.read().split()[0]) * resource.getpagesize() + 32 * 2**20
@@ -155,12 +160,12 @@ for path in sys.argv[1:]:
 @pytest.mark.skipif(sys.platform != "linux", reason="the memory cap is Linux's")
 def test_files_that_claim_huge_contents_are_refused_under_a_memory_cap(tmp_path):
     zeros = npy(np.zeros(2**23))
-    bomb = build(tmp_path / "bomb", {"array": 0}, zeros, compression=zipfile.ZIP_DEFLATED)
+    bomb = build(tmp_path / "bomb", {"$array": 0}, zeros, compression=zipfile.ZIP_DEFLATED)
 
     header = io.BytesIO()
     claim = {"descr": "<f8", "fortran_order": False, "shape": (10**6, 10**6)}
     np.lib.format.write_array_header_1_0(header, claim)
-    shape = build(tmp_path / "shape", {"array": 0}, header.getvalue())
+    shape = build(tmp_path / "shape", {"$array": 0}, header.getvalue())
 
     sizes = build(tmp_path / "sizes", 1)
     content = bytearray(sizes.read_bytes())

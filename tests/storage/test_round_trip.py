@@ -13,18 +13,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 
+from drift_formula.data.saved_data import MODEL
 from drift_formula.formula.models import MODELS
-from drift_formula.records import FROM_CONTEXT, RECORDS
 from drift_formula.storage import read, write
+from drift_formula.storage.forms import KNOWN, PLAIN, TENSOR, Fields
 
 
 @pytest.fixture(scope="module")
 def again(tmp_path_factory):
     path = tmp_path_factory.mktemp("files") / "value.drift"
 
-    def round_trip(value, context=None):
+    def round_trip(value):
         write(path, value)
-        return read(path, context)
+        return read(path)
 
     return round_trip
 
@@ -119,7 +120,8 @@ def test_nested_values_come_back_as_they_were(again, tree):
 
 
 def test_values_that_json_lacks_come_back_as_they_were(again):
-    values = (math.inf, -math.inf, math.nan, -0.0, 5e-324, 2**80, {"array": 0}, [()])
+    values = (math.inf, -math.inf, math.nan, -0.0, 5e-324, 2**80, [()])
+    values += ({"$array": 0}, {"$dict": {"$": 1}}, {"$a": 1, "$b": 2})
     assert repr(again(values)) == repr(values)
 
 
@@ -134,25 +136,36 @@ def test_arrays_come_back_bit_for_bit(again, array):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_tensors_come_back_detached_on_the_cpu(again, dtype):
     tensor = torch.arange(6, dtype=dtype).reshape(2, 3).requires_grad_().T / 7
-    loaded = again(tensor)
+    loaded = TENSOR.read(again(TENSOR.write(tensor, {})), {})
     torch.testing.assert_close(loaded, tensor, rtol=0, atol=0)
     assert not loaded.requires_grad
 
 
-def test_records_are_rebuilt(again):
-    assert again(MODELS) == MODELS
+@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+def test_models_are_rebuilt(again, model):
+    assert MODEL.read(again(MODEL.write(model, {})), {}) == model
 
 
 @dataclasses.dataclass(frozen=True)
 class Holder:
-    size: int
-    context: dict = dataclasses.field(metadata=FROM_CONTEXT)
+    count: int
+    context: dict
+    note: str | None = None
+    unit: float | None = 1.0
 
 
-def test_the_context_is_not_written_and_is_filled_from_the_readers(again, monkeypatch):
-    monkeypatch.setitem(RECORDS, "holder", Holder)
-    assert again(Holder(3, {"f": print}), {"f": abs}) == Holder(3, {"f": abs})
-    assert again(Holder(3, {"f": print})) == Holder(3, {})
+HOLDER = Fields(Holder, size=PLAIN.at("count"), context=KNOWN, note=PLAIN, unit=PLAIN)
+
+
+def test_a_form_writes_its_keys_and_not_the_attributes_or_what_is_known():
+    stored = HOLDER.write(Holder(3, {"f": print}, unit=None), {})
+    assert stored == {"size": 3, "unit": None}
+    assert HOLDER.read(stored, {"context": {"f": abs}}) == Holder(3, {"f": abs}, unit=None)
+
+
+def test_a_field_that_its_form_lacks_is_not_lost_in_silence():
+    with pytest.raises(TypeError, match="Holder does not match its fields"):
+        Fields(Holder, count=PLAIN, context=KNOWN, note=PLAIN).write(Holder(3, {}), {})
 
 
 @pytest.mark.parametrize("value", [Holder(1, {}), print, {1: 2}, np.array([None]), {3}])

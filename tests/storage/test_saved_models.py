@@ -68,7 +68,7 @@ def test_a_default_file_holds_no_training_rows(name, folder):
     with zipfile.ZipFile(folder / name) as file:
         text = file.read("model.json").decode()
     content = (folder / name).read_bytes()
-    assert '"frame":[' not in text or name == "lags"
+    assert '"$frame":[' not in text or name == "lags"
     for column in "x", "z", "y", "time", "entry":
         # A lags model keeps the last values of its series, to forecast from.
         values = TRAINING[column].iloc[: 0 if (name, column) == ("lags", "y") else None]
@@ -105,7 +105,7 @@ def test_a_missing_context_is_named(folder, name, missing):
 def test_code_put_in_a_saved_formula_is_refused_and_not_run(folder, tmp_path, name, expression):
     marker = tmp_path / "marker"
     with (folder / name).open("rb") as file:
-        tree, arrays = read_archive(folder / name, file)
+        _, tree, arrays = read_archive(folder / name, file)
     code = f"__import__('pathlib').Path({marker.as_posix()!r}).touch()"
     edited = json.loads(json.dumps(tree).replace(expression, code))
     write_archive(tmp_path / "edited", edited, list(arrays.values()))

@@ -1,10 +1,9 @@
-"""Records and their fields as a JSON tree, with the arrays set aside.
+"""A description as a JSON tree, with the arrays set aside.
 
-None, bools, integers, finite floats and text stand for themselves. Everything else is an object
-with one key, which names its kind.
+None, bools, integers, finite floats, text, tuples and dicts stand for themselves. Anything else is
+an object with one key: a dollar sign and its kind.
 """
 
-import dataclasses
 import datetime
 import decimal
 import math
@@ -13,11 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
 
-from drift_formula.records import FROM_CONTEXT, RECORDS
 from drift_formula.storage import frames
 from drift_formula.storage.archive import ARRAY_KINDS
+from drift_formula.storage.forms import look_up
 
 
 class Kind(NamedTuple):
@@ -35,9 +33,7 @@ def _iso(cls: Any) -> Kind:
 # The first match is taken, so a subclass stands before its base.
 KINDS = {
     "float": Kind(float, lambda value: [repr(value)], float),
-    "tuple": Kind(tuple, list, lambda *items: items),
     "list": Kind(list, list, lambda *items: list(items)),
-    "tensor": Kind(torch.Tensor, lambda value: [value.numpy(force=True)], torch.from_numpy),
     "frame": Kind(pd.DataFrame, frames.split_frame, frames.join_frame),
     "series": Kind(pd.Series, frames.split_series, frames.join_series),
     "range_index": Kind(pd.RangeIndex, frames.split_range, frames.join_range),
@@ -71,46 +67,36 @@ def encode(value: Any, arrays: list[np.ndarray]) -> Any:
         return value
     if isinstance(value, float) and math.isfinite(value):
         return value
+    if isinstance(value, tuple):
+        return [encode(item, arrays) for item in value]
     if isinstance(value, np.ndarray) and value.dtype.kind in ARRAY_KINDS:
         arrays.append(value)
-        return {"array": len(arrays) - 1}
+        return {"$array": len(arrays) - 1}
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {"dict": {key: encode(item, arrays) for key, item in value.items()}}
+        tree = {key: encode(item, arrays) for key, item in value.items()}
+        return {"$dict": tree} if _kind(tree) else tree
     for name, kind in KINDS.items():
         if isinstance(value, kind.cls):
-            return {name: [encode(part, arrays) for part in kind.split(value)]}
-    for name, cls in RECORDS.items():
-        if type(value) is cls:
-            fields = {field: encode(getattr(value, field), arrays) for field in _fields(cls, False)}
-            return {"record": [name, fields]}
+            return {f"${name}": [encode(part, arrays) for part in kind.split(value)]}
     raise TypeError(f"A model file cannot hold this {type(value).__name__}: {value!r:.80}")
 
 
-def decode(node: Any, arrays: dict[int, np.ndarray], context: Mapping[str, Any]) -> Any:
+def decode(node: Any, arrays: dict[int, np.ndarray]) -> Any:
     """The value of a tree. Each array is handed out once, so a small file cannot multiply one."""
-    if not isinstance(node, dict | list):
+    if isinstance(node, list):
+        return tuple(decode(item, arrays) for item in node)
+    if not isinstance(node, dict):
         return node
-    if not isinstance(node, dict) or len(node) != 1:
-        raise ValueError("a value does not say what kind it is")
-    ((name, content),) = node.items()
-    if name == "array":
+    kind = _kind(node)
+    content = node[kind] if kind else node
+    if kind == "$array":
         return arrays.pop(content)
-    if name == "dict":
-        return {key: decode(item, arrays, context) for key, item in content.items()}
-    if name in KINDS:
-        return KINDS[name].join(*(decode(part, arrays, context) for part in content))
-    if name != "record":
-        raise ValueError(f"it holds a value of the unknown kind {name!r:.80}")
-    name, stored = content
-    if name not in RECORDS:
-        raise ValueError(f"it holds the unknown record {name!r:.80}")
-    cls = RECORDS[name]
-    if set(stored) != set(_fields(cls, False)):
-        raise ValueError(f"the record {name!r} does not have the fields it should")
-    fields = {field: decode(item, arrays, context) for field, item in stored.items()}
-    return cls(**fields, **dict.fromkeys(_fields(cls, True), context))
+    if kind in ("", "$dict"):
+        return {key: decode(item, arrays) for key, item in content.items()}
+    return look_up(KINDS, kind[1:]).join(*decode(content, arrays))
 
 
-def _fields(cls: type, from_context: bool) -> list[str]:
-    fields = (field for field in dataclasses.fields(cls) if field.init)
-    return [field.name for field in fields if (field.metadata == FROM_CONTEXT) == from_context]
+def _kind(node: dict[str, Any]) -> str:
+    """The only key of an object that is no dict, or nothing."""
+    key = next(iter(node), "")
+    return key if len(node) == 1 and key.startswith("$") else ""

@@ -1,0 +1,71 @@
+"""How a model file describes the model, its formula and the coding of its data."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from drift_formula.data.columns import Column
+from drift_formula.data.encoder import Encoder
+from drift_formula.data.model_matrix import FactorCoding, LinearTerm
+from drift_formula.data.response import ResponseCoding
+from drift_formula.data.sample import Sample
+from drift_formula.data.series import Clock, Tail
+from drift_formula.formula.models import MODELS, ModelSpec
+from drift_formula.formula.spec import Formula, Part, ResponseSpec, TermSpec
+from drift_formula.storage.forms import KNOWN, PLAIN, Derived, Each, Fields, Form, look_up, plain
+
+MODEL = Fields(
+    ModelSpec,
+    **plain("name", "family", "base", "flow", "outcome", "sign", "order", "units"),
+    # These are rules for fitting, and change no answer of a fit.
+    takes=Derived(lambda known: look_up(MODELS, known["name"]).takes),
+    free_flow=Derived(lambda known: MODELS[known["name"]].free_flow),
+    with_scale=Derived(lambda known: MODELS[known["name"]].with_scale),
+)
+
+_OPTIONS = plain("by", "period", "k", "units", "activation", "dropout", "net", "lags", "tensor")
+_TERM = Fields(TermSpec, **plain("label", "kind", "arguments"), **_OPTIONS)
+_PART = Fields(Part, **plain("linear", "labels", "intercept"), special=Each(_TERM))
+FORMULA = Fields(
+    Formula,
+    text=PLAIN,
+    response=Fields(ResponseSpec, **plain("label", "kind", "arguments")),
+    location=_PART,
+    scale=_PART,
+    model=KNOWN,
+)
+
+_COLUMN = Fields(Column, **plain("kind", "levels", "ordered", "zone"))
+_CLOCK = Fields(Clock, **plain("name", "unit", "step", "last", "period"), column=_COLUMN)
+_RESPONSE = Fields(
+    ResponseCoding, **plain("levels", "event", "zero_bound"), transforms=PLAIN.at("states")
+)
+DATA = Fields(
+    Encoder,
+    model=KNOWN,
+    formula=KNOWN,
+    context=KNOWN,
+    **plain("weights", "time", "variables", "references", "notes", "column_notes"),
+    columns=Each(_COLUMN).at("schema"),
+    response=_RESPONSE.at("coding"),
+    transforms=PLAIN.at("states"),
+    factors=Each(Fields(FactorCoding, **plain("levels", "contrast", "base"))),
+    linear=Each(Each(Fields(LinearTerm, **plain("label", "names", "products")))),
+    tail=Fields(Tail, values=PLAIN, clock=_CLOCK),
+)
+
+# What every file starts with.
+SECTIONS: dict[str, Form] = {"model": MODEL, "formula": FORMULA, "data": DATA, "rows": PLAIN}
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The sections that every file has. ``rows`` is None unless it was saved with its data."""
+
+    model: ModelSpec
+    formula: Formula
+    data: Encoder
+    rows: pd.DataFrame | None
+
+    def sample(self) -> Sample | None:
+        return None if self.rows is None else Sample.restored(self.rows, self.data)

@@ -1,0 +1,64 @@
+"""Saved results, opened again."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from drift_formula.exceptions import DataError
+from drift_formula.local import LoairModel, LoairResults
+from drift_formula.local.saved_loair import LOAIR, SavedLoair
+from drift_formula.model import DriftModel
+from drift_formula.results import DriftResults
+from drift_formula.results.saved_results import DRIFT
+from drift_formula.storage import read
+
+
+def load(path: str | os.PathLike[str], context: Mapping[str, Any] | None = None) -> Any:
+    """Open results that were written by their ``save`` method.
+
+    The file holds only arrays and JSON, and no code in it is run.
+
+    Parameters
+    ----------
+    path : str or path
+        The saved file.
+    context : dict, optional
+        The functions, constants and torch modules that the formula took from ``context`` when it
+        was fitted. These are never saved, so they must be given again.
+
+    Returns
+    -------
+    DriftResults or LoairResults
+        Results with the same predictions, summary and effect plots. Methods that need the
+        training rows work only if the file was saved with ``data=True``.
+
+    Raises
+    ------
+    DataError
+        If the file is cut short, altered, too large, or from a newer version of the package.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> import pandas as pd
+    >>> from drift_formula import drift, load
+    >>> data = pd.DataFrame({"x": [1, 2, 3, 4, 5, 6], "y": [1.2, 1.9, 3.4, 3.8, 5.3, 5.9]})
+    >>> results = drift("y | x ~ normal", data).fit()
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     results.save(pathlib.Path(folder, "model.drift"))
+    ...     loaded = load(pathlib.Path(folder, "model.drift"))
+    >>> loaded.predict(data).equals(results.predict(data))
+    True
+    """
+
+    def build(description: Any) -> Any:
+        if not (isinstance(description, dict) and "model" in description):
+            raise DataError(f"{os.fspath(path)!r} does not hold fitted results.")
+        form = LOAIR if "loair" in description else DRIFT
+        return form.read(description, {"context": dict(context or {})})
+
+    saved = read(path, build)
+    sample = saved.sample()
+    if isinstance(saved, SavedLoair):
+        return LoairResults(saved.loair, None if sample is None else LoairModel(sample))
+    return DriftResults(DriftModel(sample or saved.data), saved.summary, sample, saved.llf)

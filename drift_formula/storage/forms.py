@@ -1,0 +1,141 @@
+"""Forms, which say how objects are described in a model file and built again from it.
+
+A form's keys belong to the file format, and its classes and attributes do not. To rename an
+attribute, keep its key and add ``.at("new_name")``.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+# By key, all that has been described before a value and around it.
+Known = Mapping[str, Any]
+
+
+class UnknownContentError(ValueError):
+    """A sound file that holds something which this version has no form for."""
+
+
+class Form:
+    """A value as it is: a number, text, an array, a frame, or tuples and dicts of them."""
+
+    attribute: str | None = None
+
+    def at(self, attribute: str) -> "Form":
+        """This form, for an attribute that is not named as its key is."""
+        form = copy.copy(self)
+        form.attribute = attribute
+        return form
+
+    def write(self, value: Any, known: Known) -> Any:
+        return value
+
+    def read(self, stored: Any, known: Known) -> Any:
+        return stored
+
+
+class AsArray(Form):
+    def write(self, value: torch.Tensor, known: Known) -> Any:
+        return value.numpy(force=True)
+
+    def read(self, stored: Any, known: Known) -> torch.Tensor:
+        return torch.from_numpy(stored)
+
+
+class Derived(Form):
+    """Not stored, as a rule gives it. Without one, it is what is known under the same key."""
+
+    def __init__(self, rule: Callable[[Known], Any] | None = None) -> None:
+        self.rule = rule
+
+
+PLAIN, TENSOR, KNOWN = Form(), AsArray(), Derived()
+
+
+class Each(Form):
+    """A tuple or a dict of one form. Each item of a dict knows its own name as ``name``."""
+
+    def __init__(self, form: Form, name: str = "") -> None:
+        self.form, self.name = form, name
+
+    def _each(self, convert: Callable[[Any, Known], Any], items: Any, known: Known) -> Any:
+        if isinstance(items, Mapping):
+            return {key: convert(item, {**known, self.name: key}) for key, item in items.items()}
+        return tuple(None if item is None else convert(item, known) for item in items)
+
+    def write(self, value: Any, known: Known) -> Any:
+        return self._each(self.form.write, value, known)
+
+    def read(self, stored: Any, known: Known) -> Any:
+        return self._each(self.form.read, stored, known)
+
+
+class Fields(Form):
+    """An instance of ``cls``, with a key for each field. An absent key is the field's default."""
+
+    def __init__(self, cls: type, /, **forms: Form) -> None:
+        self.cls, self.forms = cls, forms
+
+    def write(self, value: Any, known: Known) -> dict[str, Any]:
+        defaults = {field.name: field.default for field in dataclasses.fields(value)}
+        attributes = {key: form.attribute or key for key, form in self.forms.items()}
+        if type(value) is not self.cls or set(defaults) != set(attributes.values()):
+            raise TypeError(f"The saved form of {type(value).__name__} does not match its fields.")
+        stored, known = {}, dict(known)
+        for key, form in self.forms.items():
+            item = getattr(value, attributes[key])
+            if not (isinstance(form, Derived) or item is None is defaults[attributes[key]]):
+                stored[key] = None if item is None else form.write(item, known)
+            known[key] = item
+        return stored
+
+    def read(self, stored: Any, known: Known) -> Any:
+        for key in stored.keys() - self.forms.keys():
+            raise UnknownContentError(f"the entry {key!r:.80}")
+        values, known = {}, dict(known)
+        for key, form in self.forms.items():
+            if isinstance(form, Derived):
+                known[key] = form.rule(known) if form.rule else known[key]
+            elif key in stored:
+                known[key] = None if stored[key] is None else form.read(stored[key], known)
+            else:
+                continue
+            values[form.attribute or key] = known[key]
+        return self.cls(**values)
+
+
+class OneOf(Form):
+    """One of several classes, told apart by the name under ``key``."""
+
+    def __init__(self, key: str = "kind", /, **forms: Fields) -> None:
+        self.key, self.forms = key, forms
+
+    def write(self, value: Any, known: Known) -> dict[str, Any]:
+        for name, form in self.forms.items():
+            if type(value) is form.cls:
+                return {self.key: name, **form.write(value, known)}
+        raise TypeError(f"{type(value).__name__} has no saved form.")
+
+    def read(self, stored: Any, known: Known) -> Any:
+        rest = dict(stored)
+        return look_up(self.forms, rest.pop(self.key)).read(rest, known)
+
+
+def plain(*keys: str) -> dict[str, Form]:
+    """Keys whose values are stored as they are."""
+    return dict.fromkeys(keys, PLAIN)
+
+
+def tensors(*keys: str) -> dict[str, Form]:
+    """Keys whose values are tensors."""
+    return dict.fromkeys(keys, TENSOR)
+
+
+def look_up(table: Mapping[str, Any], name: str) -> Any:
+    """The row of a table that a file names."""
+    if name not in table:
+        raise UnknownContentError(f"{name!r:.80}")
+    return table[name]

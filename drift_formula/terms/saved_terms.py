@@ -1,0 +1,104 @@
+"""How a model file describes terms. Each is found by its kind, as ``SAVED`` in that kind's file."""
+
+from importlib import import_module
+from typing import Any
+
+from drift_formula.engine.perceptron import Perceptron
+from drift_formula.flows.saved_flows import SPACING
+from drift_formula.formula.term_kinds import KINDS, LINEAR
+from drift_formula.storage.forms import (
+    KNOWN,
+    PLAIN,
+    TENSOR,
+    Derived,
+    Each,
+    Fields,
+    Form,
+    Known,
+    OneOf,
+    look_up,
+    plain,
+    tensors,
+)
+from drift_formula.terms.features import HiddenLayer, NetworkFeatures, Splines
+from drift_formula.terms.flow_term import Intercepts
+from drift_formula.terms.inputs import Inputs
+from drift_formula.terms.learnt_units import Units
+from drift_formula.terms.linear import Intercept, Linear
+from drift_formula.terms.margin import Margin
+from drift_formula.terms.predictor import Predictor
+from drift_formula.terms.smooth import Smooth
+from drift_formula.terms.trained_surface import Surface
+
+# A term's form knows the ``part`` that it stands in, and the formula's ``spec`` of it.
+ARGUMENTS = Derived(lambda known: known["spec"].arguments)
+ARGUMENT = Derived(lambda known: known["spec"].arguments[0])
+
+_INTERCEPT = "intercept"
+_ORDINARY = {
+    _INTERCEPT: Fields(Intercept, label=KNOWN),
+    LINEAR.name: Fields(Linear, label=KNOWN, part=KNOWN, names=PLAIN, centre=TENSOR, spread=TENSOR),
+}
+
+
+class Terms(Form):
+    """The terms of a part. Those that enter a flow are intercepts, unless they are ``of_flow``."""
+
+    def __init__(self, of_flow: bool = False) -> None:
+        self.of_flow = of_flow
+
+    def form(self, kind: str) -> Form:
+        if kind in _ORDINARY:
+            return _ORDINARY[kind]
+        traits = look_up(KINDS, kind)
+        form = import_module(f"{__package__}.{traits.module}").SAVED
+        if traits.enters != "flow" or self.of_flow:
+            return form
+        return Fields(Intercepts, label=KNOWN, varying=form, **tensors("contrasts", "roughness"))
+
+    def write(self, value: Any, known: Known) -> Any:
+        specs, stored = _specs(known), []
+        for term in value:
+            kind = _INTERCEPT if isinstance(term, Intercept) else specs[term.label].kind
+            stored.append({"kind": kind, "label": term.label} | self.form(kind).write(term, known))
+        return tuple(stored)
+
+    def read(self, stored: Any, known: Known) -> Any:
+        specs, terms = _specs(known), []
+        for rest in map(dict, stored):
+            kind, label = rest.pop("kind"), rest.pop("label")
+            given = {**known, "label": label, "spec": specs.get(label)}
+            terms.append(self.form(kind).read(rest, given))
+        return tuple(terms)
+
+
+def _specs(known: Known) -> dict[str, Any]:
+    return {spec.label: spec for spec in known["data"].parts[known.get("part", "location")].terms}
+
+
+PREDICTOR = Fields(Predictor, terms=Terms(), **plain("unit", "offsets", "offset_centre"))
+INPUTS = Fields(Inputs, arguments=ARGUMENTS, spacings=Each(SPACING))
+PERCEPTRON = Fields(Perceptron, weights=Each(TENSOR), biases=Each(TENSOR), activation=PLAIN)
+
+_FEATURES = OneOf(
+    hidden_layer=Fields(HiddenLayer, **tensors("centres", "widths", "amplitudes"), cyclic=PLAIN),
+    perceptron=Fields(NetworkFeatures, network=PERCEPTRON, cyclic=PLAIN),
+    splines=Fields(Splines, **plain("knots", "degree", "cyclic")),
+)
+_MARGIN = Fields(
+    Margin, spacing=SPACING, features=_FEATURES, **tensors("projection", "roughness", "slopes")
+)
+_LEARNT = OneOf(
+    units=Fields(Units, **tensors("forms", "settings", "heights"), cyclic=PLAIN),
+    networks=Fields(Surface, networks=Each(_FEATURES), output=TENSOR, width=Derived(lambda _: 1)),
+)
+SMOOTH = Fields(
+    Smooth,
+    label=KNOWN,
+    arguments=ARGUMENTS,
+    by=Derived(lambda known: known["spec"].by),
+    **plain("level", "shrink_lines"),
+    margins=Each(_MARGIN),
+    **tensors("own", "lower", "overlap"),
+    learnt=_LEARNT,
+)
