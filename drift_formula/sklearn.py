@@ -84,9 +84,9 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The mean; the median if censored or ordinal; for ``Binomial`` the success probability."""
-        which: str | None = "mean" if self._has_mean() else "median"
+        which = "mean" if self._has_mean() else "median"
         if self._encoder.formula.response.trials:
-            which = None
+            which = "proportion"
         return np.asarray(self.results_.predict(self._features(X), which=which))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:

@@ -52,7 +52,7 @@ def simulate(
             simulated[step:] = np.nan
             break
         for expression, past in recent.items():
-            latest = _lagged(encoder, expression, simulated[step])
+            latest = _lagged(encoder, expression, simulated[step], rows.trials)
             recent[expression] = np.column_stack([latest, past[:, :-1]])
     table = pd.DataFrame(simulated, future.index, pd.RangeIndex(paths, name="path"))
     return table, _history(encoder, sample, steps)
@@ -71,24 +71,26 @@ def _one_draw_each(conditional: Conditional) -> Conditional:
     return replace(conditional, location=location, log_scale=log_scale, weights=weights)
 
 
-def _lagged(encoder: Encoder, expression: str, values: np.ndarray) -> np.ndarray:
+def _lagged(
+    encoder: Encoder, expression: str, values: np.ndarray, trials: np.ndarray | None
+) -> np.ndarray:
     """A lagged expression of the response, from simulated responses."""
     response = encoder.formula.response
-    column = bare_name(response.arguments[0]) if response.kind == "plain" else None
+    known = dict(zip(map(bare_name, response.arguments), (values, trials), strict=False))
     coded = encoder.model.outcome == "binary" and set(encoder.response_levels) - {
         "0",
         "1",
         "False",
         "True",
     }
-    if response.arguments == (expression,) and not coded:
+    if response.outcomes == (expression,) and not coded:
         return values
-    if column is None or coded or encoder.reads(expression) != (column,):
+    if response.censored or coded or not set(encoder.reads(expression)) <= set(known):
         raise FormulaError(
             f"A forecast cannot get {expression} from simulations of {response.label}. Lag the "
             "response as it is written, or make it a column and lag functions of that alone."
         )
-    return encoder.evaluate(expression, {column: values})
+    return encoder.evaluate(expression, known)
 
 
 def _history(encoder: Encoder, sample: Sample | None, steps: int) -> pd.Series:

@@ -110,7 +110,7 @@ def _response_grid(fitted: FittedModel, rows: Rows, at: Sequence[object] | None)
 
 
 def _predictions(
-    fitted: FittedModel, rows: Rows, which: str | None, at: object, alpha: float
+    fitted: FittedModel, rows: Rows, which: str, at: object, alpha: float
 ) -> np.ndarray:
     """An array of rows by points by (estimate, lower, upper)."""
     long = fitted.results.get_prediction(rows.frame, which, at).summary_frame(alpha)
@@ -185,8 +185,8 @@ def _classes(ax: Axes, fitted: FittedModel, rows: Rows, alpha: float) -> None:
 
 
 def _proportion(ax: Axes, fitted: FittedModel, rows: Rows, alpha: float) -> None:
-    """The probability of a success, which is what ``Binomial`` predicts by default."""
-    limits = pd.DataFrame(_predictions(fitted, rows, None, None, alpha)[:, 0])
+    """The probability of a success."""
+    limits = pd.DataFrame(_predictions(fitted, rows, "proportion", None, alpha)[:, 0])
     name = f"{fitted.measured} per trial"
     if not rows.continuous:
         marks.intervals(ax, rows.names, limits)
