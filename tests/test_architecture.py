@@ -42,12 +42,10 @@ BELOW = {
 
 # Files that are yet to follow the rules. The list only shrinks.
 PENDING = {
-    "engine/adam.py",
     "engine/newton.py",
     "engine/objective.py",
     "fitting/model_design.py",
     "inference/effects.py",
-    "local/training.py",
     "results/estimates.py",
     "results/predictions.py",
 }

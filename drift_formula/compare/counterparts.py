@@ -10,6 +10,7 @@ from scipy.linalg import block_diag
 from drift_formula.compare import splines
 from drift_formula.data import Sample
 from drift_formula.data.dataset import Dataset, Factor
+from drift_formula.engine.collinearity import independent_by_gram
 from drift_formula.formula.spec import Part, TermSpec
 
 BASIS_SIZE = 10
@@ -74,7 +75,8 @@ class Design:
         varies = ~free | (spread > 1e-13 * np.abs(centre))
         spread[~varies] = np.inf
         kept = ~free
-        kept[free] = _independent((columns[:, free] - centre[free]) / spread[free])
+        standardised = (columns[:, free] - centre[free]) / spread[free]
+        kept[free] = independent_by_gram(standardised.T @ standardised / len(rows))
         read = tuple(reader.blocks), tuple(reader.offsets), tuple(reader.omits)
         return cls(*read, centre, spread, kept, penalties[:, kept])
 
@@ -96,17 +98,6 @@ class Design:
 
 def _stack(blocks: Sequence[Block], rows: Dataset) -> np.ndarray:
     return np.hstack([np.empty((len(rows), 0)), *(block.columns(rows) for block in blocks)])
-
-
-def _independent(standardised: np.ndarray) -> np.ndarray:
-    """Which columns the earlier ones do not explain, by sweeping their correlations."""
-    left = standardised.T @ standardised / len(standardised)
-    kept = np.zeros(len(left), dtype=bool)
-    for j in range(len(left)):
-        kept[j] = left[j, j] > 1e-10
-        if kept[j]:
-            left[j:, j:] -= np.outer(left[j:, j], left[j, j:] / left[j, j])
-    return kept
 
 
 def _values(name: str, rows: Dataset) -> np.ndarray:

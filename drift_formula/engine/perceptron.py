@@ -22,7 +22,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Perceptron:
-    """Hidden layers only. The tensors of an ensemble have a leading axis of members."""
+    """Layers that share an activation. An ensemble's tensors have a leading axis of members."""
 
     weights: tuple[Tensor, ...]
     biases: tuple[Tensor, ...]
@@ -54,9 +54,21 @@ class Perceptron:
         weights, biases = (tuple(map(function, part)) for part in (self.weights, self.biases))
         return replace(self, weights=weights, biases=biases)
 
-    def __call__(self, x: Tensor, dropout: float = 0.0) -> Tensor:
+    def __call__(
+        self, x: Tensor, dropout: float = 0.0, generator: torch.Generator | None = None
+    ) -> Tensor:
+        """The last layer's units. With a ``generator``, each unit is subject to ``dropout``."""
         x = x.to(self.weights[0].dtype)
         for weight, bias in zip(self.weights, self.biases, strict=True):
-            x = ACTIVATIONS[self.activation](x @ weight + bias)
-            x = functional.dropout(x, dropout) if dropout else x
+            x = ACTIVATIONS[self.activation](affine(x, weight, bias))
+            if dropout and generator is not None:
+                kept = torch.rand(x.shape, generator=generator).ge_(dropout).div_(1 - dropout)
+                x = x * kept.to(x.device)
         return x
+
+
+def affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """``x @ weight + bias`` as one operation, for one network or for each of an ensemble."""
+    if weight.dim() == 2:
+        return torch.addmm(bias, x, weight)
+    return torch.baddbmm(bias, x.expand(len(weight), -1, -1), weight)

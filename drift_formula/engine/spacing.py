@@ -9,6 +9,7 @@ from torch import Tensor
 from drift_formula.engine.device import real
 
 LEVELS = np.linspace(0, 1, 129)
+END = 1 / 32  # the share of a ruler that sets its pace beyond each end
 
 
 def tally(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -51,6 +52,16 @@ class Spacing:
     def cyclic(cls, start: float, period: float) -> "Spacing":
         return cls(start, period, real(LEVELS.copy()), period)
 
+    @classmethod
+    def even(cls, centre: float, spread: float, low: float, high: float) -> "Spacing":
+        """A linear ruler from u = ``low`` to ``high``."""
+        return cls(centre, spread, real(np.linspace(low, high, len(LEVELS))))
+
+    @property
+    def levels(self) -> np.ndarray:
+        """Each mark's position along the ruler."""
+        return np.linspace(0, 1, len(self.marks))
+
     @property
     def ends(self) -> tuple[float, float]:
         return float(self.marks[0]), float(self.marks[-1])
@@ -61,14 +72,14 @@ class Spacing:
 
     def at(self, levels: Tensor) -> Tensor:
         """u at positions along the ruler, which runs from 0 to 1 and continues at its end pace."""
-        marks = self.marks.numpy()
-        inside = real(np.interp(levels.numpy(), LEVELS, marks))
-        below, above = (marks[4] - marks[0]) / LEVELS[4], (marks[-1] - marks[-5]) / LEVELS[4]
+        ruler = self.levels, self.marks.numpy()
+        inside = real(np.interp(levels.numpy(), *ruler))
+        below, _, above = np.diff(np.interp([0, END, 1 - END, 1], *ruler)) / END
         return inside + below * levels.clamp(max=0) + above * (levels - 1).clamp(min=0)
 
     def position(self, u: Tensor) -> Tensor:
         """The inverse of `at`, held within 0 and 1."""
-        return real(np.interp(u.numpy(), self.marks.numpy(), np.linspace(0, 1, len(self.marks))))
+        return real(np.interp(u.numpy(), self.marks.numpy(), self.levels))
 
     def place(self, count: int, beyond: float = -0.5) -> tuple[Tensor, Tensor]:
         """Centres at equal steps of the ruler, the outermost ``beyond`` steps past its ends, and

@@ -59,7 +59,7 @@ def choose_flow(sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> tuple[Flow,
     count = math.prod(term.count for term in flow_terms)
 
     if isinstance(support, Levels):
-        spacing = Spacing(0.0, 1.0, torch.linspace(0, support.count - 2, 129, dtype=REAL))
+        spacing = Spacing.even(0.0, 1.0, 0, support.count - 2)
     elif model.flow == "linear" or len(distinct) < 2:
         centred = encoder.formula.location.intercept or bool(flow_terms)
         spacing = _even_spacing(distinct, counts, centred)
@@ -102,7 +102,7 @@ def _even_spacing(distinct: np.ndarray, counts: np.ndarray, centred: bool) -> Sp
     mean, sd = (float(value) for value in mean_and_sd(real(distinct), counts))
     centre = mean * centred
     low, high = (distinct[[0, -1]] - centre) / sd if len(distinct) > 1 else (-1, 1)
-    return Spacing(centre, sd, torch.linspace(low, high, 129, dtype=REAL))
+    return Spacing.even(centre, sd, low, high)
 
 
 def _cumulative(u: Tensor, bounds: Bounds, flow: Flow, weights: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from drift_formula.data import Dataset
 from drift_formula.engine.binning import EXACT_ROWS
+from drift_formula.engine.collinearity import independent_by_gram
 from drift_formula.engine.design import Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.linear_algebra import cholesky, solve
@@ -38,17 +39,7 @@ def identified(blocks: Sequence[Block], constants: list[Columns], rows: Dataset)
 
 
 def _independent(gram: Tensor) -> Tensor:
-    """With a tiny ridge, a dependent column's Cholesky pivot is about the ridge itself."""
-    sizes = gram.diagonal().sqrt()
-    present = sizes > 1e-13
-    correlation = gram / (sizes * sizes[:, None]).clamp(min=1e-300) * present * present[:, None]
-    for ridge in (1e-13, 1e-11, 1e-9):
-        factor, failed = torch.linalg.cholesky_ex(
-            correlation + ridge * torch.eye(len(gram), dtype=REAL)
-        )
-        if not failed:
-            break
-    return present & (factor.diagonal().square() > 300 * ridge)
+    return torch.from_numpy(independent_by_gram(gram.numpy()))
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,13 @@ again on each row's prediction by the member that never saw it. So sigma reflect
 rows, and a network that has learnt nothing gets a coefficient near zero.
 """
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from drift_formula.engine.adam import Adam, EarlyStopping
+from drift_formula.engine.adam import minimise
 from drift_formula.engine.design import Columns, DesignMatrix
 from drift_formula.engine.linear_algebra import cholesky, restrict, solve
 from drift_formula.engine.optimiser import Estimate, Start
@@ -26,7 +25,7 @@ from drift_formula.terms.term import Block
 LEARNING_RATE = 0.01
 WEIGHT_DECAY = 0.02
 MOST_STEPS = 6000
-CHECK_EVERY = 40  # steps, or an epoch if that is longer
+CHECK_EVERY = 40  # steps
 PATIENCE = 5  # checks without gain, after which the learning rate falls
 CUTS = 3
 
@@ -93,37 +92,38 @@ def _train(
 
     def loss(rows: Tensor, training: bool) -> Tensor:
         shifted = {name: values[rows].expand(MEMBERS, -1) for name, values in eta.items()}
-        shifted[part] = shifted[part] + term.gain * ensemble(features[rows], training)
+        output = ensemble(features[rows], generator if training else None)
+        shifted[part] = shifted[part] + term.gain * output
         likelihood = objective.likelihood.map(lambda values: values[rows])
         counted = weights[rows] * ((folds[rows] != members) == training)
         return -(likelihood.log(shifted) * counted).sum() / len(rows)
 
     size = min(max(128, count // 64), 2048)
     judged = torch.randperm(count, generator=generator)[:16384].to(device)
-    adam = Adam([t for t in ensemble.tensors if t.requires_grad], LEARNING_RATE, WEIGHT_DECAY)
-    with torch.no_grad():
-        stopping = EarlyStopping(
-            ensemble.tensors, PATIENCE, float(loss(judged, False)), tolerance=2e-4
-        )
-    cuts = 0
-    # Dropout draws from torch's global generator, which is put back afterwards.
-    with torch.enable_grad(), torch.random.fork_rng(range(torch.cuda.device_count())):
-        torch.manual_seed(int(torch.randint(2**31, (), generator=generator)))
-        for check in range(MOST_STEPS // CHECK_EVERY):
-            tick()
-            # Early checks come sooner: on few rows the best network may be only steps away.
-            steps = min(CHECK_EVERY, 5 * (check + 1))
-            for rows in torch.randint(count, (steps, size), generator=generator).to(device):
-                adam.step(loss(rows, True))
-            with torch.no_grad():
-                stalled = stopping.update(float(loss(judged, False)))
-            if stalled and (cuts := cuts + 1) > CUTS:
-                break
-            if stalled:
-                stopping.restore()
-                stopping.waited, adam.learning_rate = 0, adam.learning_rate / math.e
-    stopping.restore()
-    return ensemble.map(lambda tensor: tensor.detach().cpu())
+
+    def between_checks(check: int) -> Iterator[Tensor]:
+        tick()
+        # Early checks come sooner: on few rows the best network may be only steps away.
+        batches = torch.randint(count, (min(CHECK_EVERY, 5 * check), size), generator=generator)
+        return (loss(rows, True) for rows in batches.to(device))
+
+    @torch.no_grad()
+    def validate() -> float:
+        return float(loss(judged, False))
+
+    minimise(
+        ensemble.tensors,
+        between_checks,
+        validate,
+        epochs=MOST_STEPS // CHECK_EVERY,
+        learning_rate=LEARNING_RATE,
+        patience=PATIENCE,
+        start=validate(),
+        tolerance=2e-4,
+        weight_decay=WEIGHT_DECAY,
+        cuts=CUTS,
+    )
+    return ensemble.map(Tensor.cpu)
 
 
 def orthogonalised(term: Deep, design: ModelDesign, estimate: Start, part: str) -> Deep:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from drift_formula.engine.adam import Adam, EarlyStopping
+from drift_formula.engine.adam import minimise
 from drift_formula.engine.binning import Bins
 from drift_formula.engine.linear_algebra import solve
 from drift_formula.engine.penalty import STIFFEST, Penalties
@@ -243,23 +243,30 @@ def _train_surface(
     networks = tuple(m.features for m in term.margins if isinstance(m.features, NetworkFeatures))
     surface = Surface.over(networks).map(lambda tensor: tensor.clone().requires_grad_())
 
-    def losses() -> Tensor:
+    each = residual
+
+    @torch.enable_grad()
+    def validate() -> float:
+        """The loss of the held bins. That of the others is kept for the next step."""
+        nonlocal each
         values = size * surface(work.points)[:, 0]
         # The fixed columns take whatever they can of the network's output.
         values = values - start.table @ solve(
             start.factor, (seen.information * values) @ start.table
         )
-        return work.information * (residual - values) ** 2 / 2
+        each = work.information * (residual - values) ** 2 / 2
+        return float(each.detach()[held].sum())
 
-    with torch.enable_grad():
-        initial = float(losses()[held].sum().detach())
-        adam, stopping = Adam(surface.tensors, 0.02), EarlyStopping(surface.tensors, 100, initial)
-        for _ in range(600):
-            each = losses()
-            if stopping.update(float(each[held].sum().detach())):
-                break
-            adam.step(each[~held].sum() / initial)
-    stopping.restore()
-    if not initial - stopping.best_loss > PRICE[1] / 3:
+    initial = validate()
+    stop = minimise(
+        surface.tensors,
+        lambda _: [each[~held].sum() / initial],
+        validate,
+        epochs=600,
+        learning_rate=0.02,
+        patience=100,
+        start=initial,
+    )
+    if not initial - stop.loss > PRICE[1] / 3:
         return None
-    return replace(surface.map(Tensor.detach), output=size * surface.output.detach())
+    return replace(surface, output=size * surface.output)

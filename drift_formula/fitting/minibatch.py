@@ -1,14 +1,14 @@
 """The paper's training: every weight trained by Adam on minibatches, with early stopping."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from drift_formula.engine.adam import Adam, EarlyStopping
+from drift_formula.engine.adam import Stop, minimise
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL
 from drift_formula.engine.layout import OWN, Placed
@@ -83,62 +83,67 @@ def fit_by_adam(
         each = batch.likelihood.log(eta) + hidden.constant[rows]
         return -(each @ batch.weights) / batch.weights.sum()
 
-    def step(rows: Tensor) -> float:
-        value = loss(rows, True)
-        adam.step(value + precision @ theta.square() / (2 * objective.weights.sum()))
-        for weight in hidden.positive:
-            weight.detach().clamp_(min=1e-6)
-        return float(value.detach()) * len(rows)
+    def penalty() -> Tensor:
+        return precision @ theta.square() / (2 * objective.weights.sum())
 
-    adam = Adam([tensor for tensor in tensors if tensor.requires_grad], schedule.learning_rate)
-    history, stopping = _epochs(
-        len(objective), schedule, tensors, step, lambda rows: loss(rows, False), generator, tick
+    history, stop = _train(
+        len(objective), schedule, tensors, hidden.positive, loss, penalty, generator, tick
     )
-    for tensor in tensors:
-        tensor.requires_grad_(False)
     failure = ""
-    if not math.isfinite(stopping.best_loss):
+    if not math.isfinite(stop.loss):
         failure = "the loss is not finite; try a smaller learning_rate"
-    elif stopping.waited < schedule.patience:
+    elif not stop.early:
         failure = f"early stopping had not been reached after {schedule.epochs} epochs"
     found = Start(theta * start.active, smoothing, start.active)
     design, estimate = _conclude(design, networks, found)
     return design, replace(estimate, steps=len(history), failure=failure), history
 
 
-def _epochs(
+def _train(
     count: int,
     schedule: Schedule,
     tensors: list[Tensor],
-    step: Callable[[Tensor], float],
-    loss: Callable[[Tensor], Tensor],
+    positive: Sequence[Tensor],
+    loss: Callable[[Tensor, bool], Tensor],
+    penalty: Callable[[], Tensor],
     generator: torch.Generator,
     tick: Callable[[], object],
-) -> tuple[np.ndarray, EarlyStopping]:
+) -> tuple[np.ndarray, Stop]:
+    """Also gives each epoch's mean loss on the training rows and on the validation rows."""
     held = math.ceil(schedule.validation_split * count)
     if held >= count:
         raise DataError(
             f"validation_split={schedule.validation_split} leaves none of {count} rows to train on."
         )
     validation, training = torch.randperm(count, generator=generator).split([held, count - held])
-    stopping, losses = EarlyStopping(tensors, schedule.patience, tolerance=1e-5), []
-    with torch.enable_grad(), torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(int(torch.randint(2**31, (), generator=generator)))
-        for _ in range(schedule.epochs):
-            tick()
-            shuffled = training[torch.randperm(len(training), generator=generator)]
-            mean = sum(step(rows) for rows in shuffled.split(schedule.batch_size)) / len(training)
-            with torch.no_grad():
-                judged = (
-                    sum(float(loss(rows)) * len(rows) for rows in validation.split(8192)) / held
-                    if held
-                    else mean
-                )
-            losses.append((mean, judged if held else math.nan))
-            if stopping.update(judged):
-                break
-    stopping.restore()
-    return np.array(losses), stopping
+    history: list[list[float]] = []
+
+    def epoch(_: int) -> Iterator[Tensor]:
+        tick()
+        history.append([0.0, math.nan])
+        shuffled = training[torch.randperm(len(training), generator=generator)]
+        for rows in shuffled.split(schedule.batch_size):
+            yield (value := loss(rows, True)) + penalty()
+            history[-1][0] += float(value.detach()) * len(rows) / len(training)
+            for weight in positive:
+                weight.detach().clamp_(min=1e-6)
+
+    def validate() -> float:
+        if held:
+            total = sum(float(loss(rows, False)) * len(rows) for rows in validation.split(8192))
+            history[-1][1] = total / held
+        return history[-1][bool(held)]
+
+    stop = minimise(
+        tensors,
+        epoch,
+        validate,
+        epochs=schedule.epochs,
+        learning_rate=schedule.learning_rate,
+        patience=schedule.patience,
+        tolerance=1e-5,
+    )
+    return np.array(history), stop
 
 
 def _with_networks(
@@ -149,7 +154,7 @@ def _with_networks(
     for j, (placed, block) in enumerate(list(design.each())):
         term = placed.term
         if isinstance(term, Deep):
-            networks.append(_Network(list(design.layout)[j], *_deep(term, design)))
+            networks.append(_Network(list(design.layout)[j], *_deep(term, design, generator)))
         elif isinstance(term, Smooth) and isinstance(
             term.margins[0].features, HiddenLayer | NetworkFeatures
         ):
@@ -159,7 +164,7 @@ def _with_networks(
     return design, networks
 
 
-def _deep(term: Deep, design: ModelDesign) -> _Training:
+def _deep(term: Deep, design: ModelDesign, generator: torch.Generator) -> _Training:
     ensemble, features = (
         term.ensemble.first().trainable(design.device),
         term.features(design.rows),
@@ -167,7 +172,7 @@ def _deep(term: Deep, design: ModelDesign) -> _Training:
     term = replace(term, ensemble=ensemble, edf=math.nan)
     return (
         ensemble.tensors,
-        lambda rows, training: ensemble(features[rows], training)[0],
+        lambda rows, training: ensemble(features[rows], generator if training else None)[0],
         lambda: Block(term, term.columns(design.rows)),
     )
 

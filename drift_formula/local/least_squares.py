@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
+from drift_formula.engine.collinearity import independent
 from drift_formula.exceptions import DataError
-
-# A column is aliased if the earlier columns leave less than this share of its length, as in R's lm.
-ALIAS_TOLERANCE = 1e-7
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ def least_squares(
         block *= np.sqrt(weights[rows, None])
         triangle = np.linalg.qr(np.vstack([triangle, block]), mode="r")
 
-    estimable = _independent(triangle[:, :-1], np.abs(centre[:-1]) * np.sqrt(nobs))
+    estimable = independent(triangle[:, :-1], rounding=1e-13 * np.abs(centre[:-1]) * np.sqrt(nobs))
     count = int(estimable.sum())
     if count == 0:
         raise DataError("Every column of the design is zero, so loair has nothing to estimate.")
@@ -75,18 +73,3 @@ def least_squares(
     )
     squares = [((design[rows, estimable] @ root) ** 2).sum(1) for rows in chunks(len(design))]
     return fit, weights * np.concatenate(squares)
-
-
-def _independent(columns: np.ndarray, removed: np.ndarray) -> np.ndarray:
-    """Gram-Schmidt from the left. ``removed`` is the length that centring took from each column."""
-    basis = np.empty((len(columns), len(columns)))
-    independent = np.zeros(columns.shape[1], dtype=bool)
-    for position, column in enumerate(columns.T):
-        earlier = basis[: independent.sum()]
-        rest = column - earlier @ column @ earlier
-        rest -= earlier @ rest @ earlier
-        rounding = 1e-13 * removed[position]
-        if np.linalg.norm(rest) > ALIAS_TOLERANCE * np.linalg.norm(column) + rounding:
-            basis[len(earlier)] = rest / np.linalg.norm(rest)
-            independent[position] = True
-    return independent

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
+
+from drift_formula.engine.perceptron import Perceptron, affine
 
 # The paper's smoothing constants: probability = (sigmoid + EPSILON) / (1 + TAU).
 EPSILON = 1e-6
@@ -28,10 +29,6 @@ class MetaLearner:
     highest: float
 
     @property
-    def parameters(self) -> list[torch.Tensor]:
-        return [*self.weights, *self.biases]
-
-    @property
     def chunk_rows(self) -> int:
         """How many rows keep the widest layer's values to about a million numbers."""
         widest = max(len(weight) * weight.shape[2] for weight in self.weights)
@@ -39,12 +36,8 @@ class MetaLearner:
 
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         """The normal quantile of each coefficient's percentile, as (rows, coefficients)."""
-        values = inputs.expand(len(self.weights[0]), -1, -1)
-        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
-            values = torch.baddbmm(
-                bias, torch.nn.functional.silu(values) if layer else values, weight
-            )
-        outputs = values.transpose(0, 1).flatten(1)
+        hidden = Perceptron(self.weights[:-1], self.biases[:-1], "silu")(inputs)
+        outputs = affine(hidden, self.weights[-1], self.biases[-1]).transpose(0, 1).flatten(1)
         # The paper's equations 5 and 6 in terms of 2p - 1, which keeps its precision around the
         # OLS estimate: sigmoid(2a) = (1 + tanh a) / 2, and the quantile is sqrt(2) erfinv(2p - 1).
         middle, reach = self.lowest + self.highest - 1, self.highest - self.lowest
@@ -70,28 +63,24 @@ def percentile_range(level: float | None) -> tuple[float, float]:
     return (1 - level) / 2, (1 + level) / 2
 
 
-def layer_shapes(
+def layer_sizes(
     coefficients: int, units: Sequence[int], architecture: str
-) -> list[tuple[int, int, int]]:
-    """Each layer's number of networks, inputs and outputs."""
+) -> tuple[int, tuple[int, ...]]:
+    """The number of networks, and the widths of each from its inputs to its outputs."""
     networks = {"shared": 1, "separate": coefficients}[architecture]
-    sizes = [coefficients, *units, coefficients // networks]
-    return [(networks, inputs, outputs) for inputs, outputs in pairwise(sizes)]
+    return networks, (coefficients, *units, coefficients // networks)
 
 
 def start_at_ols(
-    shapes: Sequence[tuple[int, int, int]],
+    units: Sequence[int],
+    architecture: str,
     gains: torch.Tensor,
     level: float | None,
     generator: torch.Generator,
 ) -> MetaLearner:
     """Random hidden layers under an output layer of zeros, which moves no coefficient."""
-
-    def uniform(shape: tuple[int, ...], bound: float) -> torch.Tensor:
-        return torch.empty(shape, dtype=torch.float32).uniform_(-bound, bound, generator=generator)
-
-    weights = tuple(uniform(shape, math.sqrt(3 / shape[1])) for shape in shapes)
-    biases = tuple(uniform((count, 1, outputs), inputs**-0.5) for count, inputs, outputs in shapes)
-    weights[-1].zero_()
-    biases[-1].zero_()
-    return MetaLearner(weights, biases, gains, *percentile_range(level))
+    networks, sizes = layer_sizes(len(gains), units, architecture)
+    layers = Perceptron.random(sizes, "silu", generator, (networks,))
+    layers.weights[-1].zero_()
+    layers.biases[-1].zero_()
+    return MetaLearner(layers.weights, layers.biases, gains, *percentile_range(level))

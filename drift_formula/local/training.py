@@ -1,19 +1,21 @@
 """Training the meta-learner on what least squares leaves unexplained."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from numbers import Integral, Real
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from drift_formula.engine.adam import Adam, EarlyStopping
+from drift_formula.engine.adam import minimise
 from drift_formula.exceptions import ConvergenceWarning, DataError, warn
-from drift_formula.local.network import MetaLearner, layer_shapes, start_at_ols
+from drift_formula.local.network import MetaLearner, layer_sizes, start_at_ols
 from drift_formula.progress import progress_bar
 
-# Training keeps six copies of the weights, so this many take 1.2 GB.
+# Training keeps up to eight copies of the weights, so this many take 1.6 GB.
 MAX_WEIGHTS = 50_000_000
 # Beyond this level single precision cannot tell the percentile from 1.
 MAX_LEVEL = 0.999999
@@ -70,7 +72,8 @@ class Settings:
 
     def check_size(self, coefficients: int) -> None:
         """Refuse networks too large to train."""
-        count = sum(map(math.prod, layer_shapes(coefficients, self.units, self.architecture)))
+        networks, sizes = layer_sizes(coefficients, self.units, self.architecture)
+        count = networks * sum(map(math.prod, pairwise(sizes)))
         if count > MAX_WEIGHTS:
             raise DataError(
                 f"The {self.architecture} architecture with units={self.units} needs {count:,} "
@@ -102,6 +105,7 @@ class Rows(NamedTuple):
         errors = residuals - torch.linalg.vecdot(network(inputs), reach)
         return errors.square() @ weights
 
+    @torch.no_grad()
     def error(self, network: MetaLearner, positions: torch.Tensor) -> float:
         """The weighted mean squared error at these positions."""
         total = sum(self.squares(network, part) for part in positions.split(network.chunk_rows))
@@ -112,48 +116,50 @@ def train(
     rows: Rows, settings: Settings, progress: bool | None
 ) -> tuple[MetaLearner, np.ndarray, int]:
     """The best network, the training and validation errors from epoch 0, and the best epoch."""
-    device, (count, coefficients) = rows.inputs.device, rows.inputs.shape
+    device, count = rows.inputs.device, len(rows.inputs)
     training, validation = (torch.from_numpy(part).to(device) for part in settings.split(count))
     batch_size = settings.batch_size or _batch_size(len(training))
     generator = torch.Generator().manual_seed(int(settings.seed))
-    shapes = layer_shapes(coefficients, settings.units, settings.architecture)
-    averaged = start_at_ols(shapes, _gains(rows.reach), settings.level, generator)
-    averaged, network = (averaged.copy(device, torch.float32) for _ in range(2))
-    parameters = [tensor.requires_grad_() for tensor in network.parameters]
-    adam = Adam(parameters, settings.learning_rate)
+    network = start_at_ols(
+        settings.units, settings.architecture, _gains(rows.reach), settings.level, generator
+    ).copy(device, torch.float32)
+    history = [[rows.error(network, training), rows.error(network, validation)]]
 
-    history = [(rows.error(averaged, training), rows.error(averaged, validation))]
-    patience = max(MIN_PATIENCE_EPOCHS, PATIENCE_STEPS // math.ceil(len(training) / batch_size))
-    # The start is a candidate too, so the result is never worse than OLS on the validation rows.
-    start = math.log(history[0][1] + FLOOR)
-    stopping = EarlyStopping(averaged.parameters, patience, start, TOLERANCE)
-    steps, training_weight = 0, rows.weights[training].sum()
-    with progress_bar("LoAIR", None, progress) as bar, torch.enable_grad():
-        for _ in range(settings.epochs):
-            order = torch.randperm(len(training), generator=generator).to(device)
-            total = torch.zeros_like(training_weight)
-            for batch in training[order].split(int(batch_size)):
-                squares = rows.squares(network, batch)
-                adam.step(squares)
-                steps += 1
-                with torch.no_grad():
-                    total += squares
-                    # A young mean is short, or it would cling to the start.
-                    share = max(1 / AVERAGED_STEPS, 10 / (steps + 10))
-                    torch._foreach_lerp_(averaged.parameters, parameters, share)
-            history.append((float(total / training_weight), rows.error(averaged, validation)))
-            bar.set_postfix_str(f"validation error {history[-1][1]:.3g} of OLS's", refresh=False)
-            bar.update()
-            if stopping.update(math.log(history[-1][1] + FLOOR)):
-                break
-        else:
-            warn(
-                f"LoAIR reached epochs={settings.epochs} before its validation error settled. "
-                f"The best epoch so far, {stopping.best_epoch}, is kept; more may do better.",
-                ConvergenceWarning,
-            )
-    stopping.restore()
-    return averaged.copy("cpu", torch.float32), np.array(history), stopping.best_epoch
+    def epoch(_: int) -> Iterator[torch.Tensor]:
+        order = torch.randperm(len(training), generator=generator).to(device)
+        total = rows.weights.new_zeros(())
+        for batch in training[order].split(int(batch_size)):
+            yield (squares := rows.squares(network, batch))
+            total += squares.detach()
+        history.append([float(total / rows.weights[training].sum())])
+
+    def validate() -> float:
+        history[-1].append(error := rows.error(network, validation))
+        bar.set_postfix_str(f"validation error {error:.3g} of OLS's", refresh=False)
+        bar.update()
+        return math.log(error + FLOOR)
+
+    steps = math.ceil(len(training) / batch_size)
+    with progress_bar("LoAIR", None, progress) as bar:
+        stop = minimise(
+            [tensor.requires_grad_() for tensor in network.weights + network.biases],
+            epoch,
+            validate,
+            epochs=settings.epochs,
+            learning_rate=settings.learning_rate,
+            patience=max(MIN_PATIENCE_EPOCHS, PATIENCE_STEPS // steps),
+            # With the start as a candidate, no result is worse than OLS on the validation rows.
+            start=math.log(history[0][1] + FLOOR),
+            tolerance=TOLERANCE,
+            averaged_steps=AVERAGED_STEPS,
+        )
+    if not stop.early:
+        warn(
+            f"LoAIR reached epochs={settings.epochs} before its validation error settled. "
+            f"The best epoch so far, {stop.epoch}, is kept; more may do better.",
+            ConvergenceWarning,
+        )
+    return network.copy("cpu", torch.float32), np.array(history), stop.epoch
 
 
 def _batch_size(count: int) -> int:

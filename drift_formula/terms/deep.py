@@ -1,7 +1,8 @@
 """``deep(...)``: one network of all its inputs, as an ensemble of copies."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL
-from drift_formula.engine.perceptron import Perceptron
+from drift_formula.engine.perceptron import Perceptron, affine
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import KNOWN, PLAIN, TENSOR, Derived, Each, Fields, OneOf, plain
@@ -25,7 +26,8 @@ UNITS = (64, 64)
 
 
 class Ensemble:
-    """Networks of one architecture. A call gives (members, rows)."""
+    """Networks of one architecture. A call gives (members, rows), in training if it has a
+    generator to draw from."""
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -43,7 +45,7 @@ class Ensemble:
     def trainable(self, device: torch.device) -> "Ensemble":
         return self.map(lambda t: t.detach().to(device, copy=True).requires_grad_())
 
-    def __call__(self, x: Tensor, training: bool = False) -> Tensor:
+    def __call__(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
         raise NotImplementedError
 
 
@@ -60,9 +62,9 @@ class Perceptrons(Ensemble):
     def map(self, function: Callable[[Tensor], Tensor]) -> "Perceptrons":
         return Perceptrons(self.hidden.map(function), function(self.output), self.dropout)
 
-    def __call__(self, x: Tensor, training: bool = False) -> Tensor:
-        last = self.hidden(x, self.dropout * training)
-        return (last @ self.output[:, 1:] + self.output[:, :1])[..., 0].to(REAL)
+    def __call__(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        last = self.hidden(x, self.dropout, generator)
+        return affine(last, self.output[:, 1:], self.output[:, :1])[..., 0].to(REAL)
 
 
 @dataclass(frozen=True)
@@ -98,16 +100,28 @@ class Modules(Ensemble):
                 state[name].requires_grad_(parameter.requires_grad)
         return moved
 
-    def __call__(self, x: Tensor, training: bool = False) -> Tensor:
-        module = copy.deepcopy(self.module).train(training)
+    def __call__(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        module = copy.deepcopy(self.module).train(generator is not None)
         x = x.to(next((t.dtype for t in self.tensors if t.is_floating_point()), REAL))
         try:
-            outputs = [torch.func.functional_call(module, state, (x,)) for state in self.states]
+            with nullcontext() if generator is None else _seeded(generator, x.device):
+                outputs = [torch.func.functional_call(module, state, (x,)) for state in self.states]
             return torch.stack(outputs).reshape(len(outputs), len(x)).to(REAL)
         except (RuntimeError, TypeError) as error:
             raise FormulaError(
                 f"net={self.name} must turn each row of {x.shape[1]} inputs into a number: {error}"
             ) from None
+
+
+@contextmanager
+def _seeded(generator: torch.Generator, device: torch.device) -> Iterator[None]:
+    """A module's own dropout can draw only from torch's global generator, so that is borrowed."""
+    seed, on_gpu = int(torch.randint(2**31, (), generator=generator)), device.type == "cuda"
+    with torch.random.fork_rng([device] * on_gpu):
+        torch.default_generator.manual_seed(seed)
+        if on_gpu:
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        yield
 
 
 @dataclass(frozen=True)

@@ -54,8 +54,6 @@ class MockGPU(TorchFunctionMode):
 @pytest.fixture
 def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    fork = torch.random.fork_rng
-    monkeypatch.setattr(torch.random, "fork_rng", lambda *_, **__: fork([]))
     return MockGPU()
 
 
@@ -65,7 +63,7 @@ def gpu(monkeypatch):
         ("Surv(time, event) | nb(x) + g + re(site) | nb(z) ~ cox", 1, {"cov_type": "HC0"}),
         ("grade | s(x) + strata(g) ~ polr", 1, {"cov_type": "cluster", "groups": "site"}),
         ("grade | nb(z) + te(x, z, k=4) + g ~ polr", 121, {}),
-        ("y | x + deep(x, z, units=(4,)) ~ normal", 1, {}),
+        ("y | x + deep(x, z, units=(4,), dropout=0.1) ~ normal", 1, {}),
         ("y | x + z ~ loair", 1, {"units": (4,)}),
     ],
 )

@@ -45,7 +45,9 @@ def test_deep_in_the_scale_finds_where_the_noise_is(rows):
 def test_the_callers_module_is_trained_as_a_copy_and_the_seed_decides(rows):
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        net = torch.nn.Sequential(torch.nn.Linear(2, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
+        net = torch.nn.Sequential(
+            torch.nn.Linear(2, 16), torch.nn.Tanh(), torch.nn.Dropout(0.02), torch.nn.Linear(16, 1)
+        )
     before, state = net[0].weight.clone(), torch.get_rng_state()
     model = drift("y | x + deep(u, v, net=net) ~ normal", rows[:300], context={"net": net})
     first, second = model.fit(), model.fit()

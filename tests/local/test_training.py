@@ -5,8 +5,8 @@ import torch
 from scipy import special, stats
 
 from drift_formula.exceptions import DataError
-from drift_formula.local import loair, training
-from drift_formula.local.network import layer_shapes, start_at_ols
+from drift_formula.local import loair
+from drift_formula.local.network import start_at_ols
 
 
 def rmse(errors):
@@ -16,8 +16,8 @@ def rmse(errors):
 @pytest.mark.parametrize("architecture", ["shared", "separate"])
 def test_the_batched_networks_compute_the_papers_equations_one_by_one(architecture):
     generator = torch.Generator().manual_seed(0)
-    shapes = layer_shapes(3, (5, 4), architecture)
-    network = start_at_ols(shapes, torch.ones(3), None, generator).copy("cpu", torch.float64)
+    network = start_at_ols((5, 4), architecture, torch.ones(3), None, generator)
+    network = network.copy("cpu", torch.float64)
     inputs = torch.randn(7, 3, generator=generator, dtype=torch.float64)
     assert network(inputs).abs().max() < 1e-15
 
@@ -78,13 +78,13 @@ def test_the_seed_alone_decides_the_fit_and_global_state_is_untouched(fit_briefl
 
 
 def test_an_interrupt_leaves_the_model_usable(fit_briefly, curved, monkeypatch):
-    def interrupt(*arguments):
+    def interrupt(*arguments, **options):
         raise KeyboardInterrupt
 
     model = loair("y ~ x", curved)
     before = fit_briefly(model).predict()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(training.EarlyStopping, "update", interrupt)
+        patch.setattr(torch.autograd, "grad", interrupt)
         model.fit()
     assert fit_briefly(model).predict().equals(before)
 
