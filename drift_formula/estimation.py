@@ -126,6 +126,7 @@ def _count_rows(sample: Sample) -> dict[str, float]:
     below, above = np.isinf(response.lower), np.isinf(response.upper)
     kinds = {
         "Events": response.observed & sample.encoder.censored,
+        "On a bound": response.observed & (below | above) & bool(sample.encoder.model.support),
         "Right-censored": ~response.observed & above,
         "Left-censored": ~response.observed & below,
         "Interval-censored": ~(response.observed | above | below),

@@ -14,7 +14,7 @@ class Response:
     ``(k - 1, k]``, open below at 0 and open above at the last level. ``entry`` is the bound of left
     truncation, -inf for a row without one. ``value`` is the number seen: the exact value, count,
     level position or time of right censoring, and NaN for other censoring. ``observed`` is False
-    for censored rows.
+    for censored rows. A value on a bound of the support is observed, and open beyond that bound.
     """
 
     lower: np.ndarray

@@ -93,7 +93,7 @@ class ResponseReader:
         if self.spec.kind == "surv" and (self._events() == 2).any():
             event = 2
         coding = ResponseCoding(event=event, states=self.states)
-        if model.outcome != "positive" or model.flow == "linear":
+        if model.outcome != "positive" or model.flow == "linear" or model.support:
             return coding
         outcome = self.read(model, coding)
         smallest = min(
@@ -248,7 +248,12 @@ class ResponseReader:
         if model.outcome == "count":
             refuse((lower < 0) | (lower != np.round(lower)), "is not a count (0, 1, 2, ...)")
             return _discrete(lower, np.inf)
-        if model.outcome == "positive":
+        if model.support:
+            low, high = model.support
+            censored_below = np.isfinite(lower) & (lower < low) & (upper >= high)
+            outside = (upper < low) | (lower > high) | censored_below
+            refuse(outside, f"is outside its support, {low:g} to {high:g},")
+        elif model.outcome == "positive":
             negative = (upper < 0) | ((lower < 0) & np.isfinite(lower))
             refuse(negative, "is negative", f"{model.name} is a model for positive values.")
             if coding.zero_bound is None:
@@ -263,6 +268,11 @@ class ResponseReader:
         observed = lower == upper
         value = lower if observed.all() else np.where(observed | (upper == np.inf), lower, np.nan)
         entry = None if outcome.entry is None else outcome.entry[rows]
+        if model.support:
+            # A row that reaches a bound is open beyond it. To be on the top is to exceed all else.
+            lower = np.where(lower <= low, -np.inf, np.minimum(lower, np.nextafter(high, low)))
+            upper = np.where(upper >= high, np.inf, upper)
+            entry = None if entry is None else np.where(entry <= low, -np.inf, entry)
         truncated = entry is not None and np.isfinite(entry).any()
         return Response(lower, upper, entry if truncated else None, value, observed)
 
@@ -287,10 +297,9 @@ def uninformative(outcome: Outcome, model: ModelSpec) -> np.ndarray:
         return np.zeros(len(outcome.missing), dtype=bool)
     if outcome.trials is not None:
         return outcome.trials == 0
-    open_below = outcome.lower == -np.inf
-    if model.outcome == "positive":
-        open_below |= outcome.lower == 0
-    return open_below & (outcome.upper == np.inf)
+    low, high = model.support or (0 if model.outcome == "positive" else -np.inf, np.inf)
+    open_below = (outcome.lower == low) | (outcome.lower == -np.inf)
+    return open_below & (outcome.upper >= high)
 
 
 def check_informative(rows: Dataset, model: ModelSpec, label: str) -> None:
@@ -309,6 +318,8 @@ def check_informative(rows: Dataset, model: ModelSpec, label: str) -> None:
     if not np.isfinite(response.lower).any() and not response.observed.any():
         raise DataError(f"{label} has no lower bound in any row: all are left-censored.")
     lower, upper = response.lower, response.upper
+    if model.support and np.isin(response.value, model.support).all():
+        raise DataError(f"{label} is on a bound in every row. For two values use logit.")
     same_time = lower.min() == lower.max() and (
         response.observed.any() or upper.min() == upper.max()
     )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import reduce
+from itertools import product
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from drift_formula.families.censored_likelihood import ABOVE, BETWEEN, EXACT, UN
 from drift_formula.flows.bases import BASES
 from drift_formula.flows.flow import Flow
 from drift_formula.flows.shapes import Bernstein, Line, MonotoneNetwork, Shape, Thresholds
-from drift_formula.flows.support import Counts, Levels, Positive, Support
+from drift_formula.flows.support import Bounded, Counts, Levels, Positive, Support
 from drift_formula.formula.models import ModelSpec
 from drift_formula.limits import check_coefficients
 from drift_formula.terms.flow_term import FlowTerm
@@ -54,6 +55,8 @@ def choose_flow(sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> tuple[Flow,
     bounds = Bounds.of(rows.outcomes)
     y, weights, total = _points(bounds, real(rows.weights))
     support = SUPPORTS[model.outcome](len(encoder.response_levels), float(y.max()))
+    if model.support:
+        support = _bounded(*model.support, *tally(bounds.points["first"].numpy(), rows.weights))
     distinct, counts = tally(support.forward(y).numpy(), weights.numpy())
     ranks = (np.cumsum(counts) - counts / 2) / counts.sum()
     count = math.prod(term.count for term in flow_terms)
@@ -96,6 +99,35 @@ def _points(bounds: Bounds, weights: Tensor) -> tuple[Tensor, Tensor, float]:
         torch.cat([pull[used], pull[between]]),
         float(weights[used].sum() + weights[between].sum()),
     )
+
+
+def _bounded(low: float, high: float, distinct: np.ndarray, counts: np.ndarray) -> Bounded:
+    """A bound that no row is on gets a close pole, which leaves it well under one row in n.
+
+    For any other the margin is that which makes the values inside look most nearly normal: wide
+    for a censored normal variable, and narrow for skewed costs.
+    """
+    reached = distinct[0] <= low, distinct[-1] >= math.nextafter(high, low)
+    inside = slice(int(reached[0]), max(len(distinct) - int(reached[1]), 1 + int(reached[0])))
+    ranks, values = ((np.cumsum(counts) - counts / 2) / counts.sum())[inside], distinct[inside]
+    levels = np.linspace(ranks[0], ranks[-1], 67)[1:-1]
+    y = real(np.interp(levels, ranks, values))
+    span = min(values[-1] - low, high - values[0])
+    margins = [
+        np.geomspace(gap, 100 * span, 16) if on else [min(gap, span) / 10]
+        for on, gap in zip(reached, (values[0] - low, high - values[-1]), strict=True)
+    ]
+    candidates = [
+        Bounded(low, high, (float(a), float(b)), float(4 * (span + max(a, b))))
+        for a, b in product(*margins)
+    ]
+    return candidates[_most_normal(torch.stack([c.forward(y) for c in candidates]), levels)]
+
+
+def _most_normal(quantiles: Tensor, levels: np.ndarray) -> int:
+    """Which row of quantiles has the straightest normal quantile plot."""
+    normal = BASES["normal"].ppf(real(levels))
+    return int((quantiles @ (normal - normal.mean()) / quantiles.std(1)).nan_to_num().argmax())
 
 
 def _even_spacing(distinct: np.ndarray, counts: np.ndarray, centred: bool) -> Spacing:

@@ -184,9 +184,10 @@ class Transformation(Family):
     @property
     def description(self) -> str:
         base, flow, logged = self.model.base, self.model.flow, self.model.outcome == "positive"
-        return (
-            f"{_BASES.get(base, base)} base, {_FLOWS.get(flow, flow)} flow{' of the log' * logged}"
-        )
+        ending = " of the log" * logged
+        if self.model.support:
+            ending = " from {:g} to {:g}".format(*self.model.support)
+        return f"{_BASES.get(base, base)} base, {_FLOWS.get(flow, flow)} flow{ending}"
 
     def effect_scale(self, encoder: Encoder, part: str) -> str:
         model, response, scaled = self.model, encoder.formula.response, encoder.formula.scale.labels

@@ -12,7 +12,7 @@ from drift_formula.families.censored_likelihood import EXACT, Bounds, Censored
 from drift_formula.families.conditional import Conditional, mix
 from drift_formula.flows.bases import Base
 from drift_formula.flows.flow import Flow
-from drift_formula.flows.support import Levels
+from drift_formula.flows.support import Bounded, Levels
 
 _FARTHEST = 1e-24  # tail probability at which quadrature stops
 
@@ -45,7 +45,18 @@ class Transformed(Conditional):
             logs = self.base.log_between(below, z.clamp(-700, 1e100)).where(~z.isnan(), z)
             return mix(logs).masked_fill(impossible, -math.inf)
         logs = self.base.logpdf(z) + slopes.log() - self.log_scale + self.flow.log_stretch(y)
-        return mix(logs.masked_fill(z.isinf(), -math.inf))
+        logs = logs.masked_fill(z.isinf(), -math.inf)
+        if (on_bound := self.support.has_mass(y)).any():
+            ends = self._latent_bounds()
+            lowest = y == self.support.limits[0]
+            masses = self.base.logcdf(ends[:, :1]), self.base.logsf(ends[:, -1:])
+            logs = torch.where(lowest, *masses).where(on_bound, logs)
+        return mix(logs)
+
+    def _latent_bounds(self) -> Tensor:
+        """The latent values beyond which a row is on a bound: one for each closed end."""
+        ends = real([self.support.limits[0], self.support.below_top])
+        return self.latent(ends[real(self.support.limits).isfinite(), None])
 
     def log_hazard(self, y: Tensor) -> Tensor:
         if self.support.discrete:
@@ -59,7 +70,10 @@ class Transformed(Conditional):
         )
         logs = own + slopes.log() - self.log_scale + self.flow.log_stretch(y)
         logs = logs.masked_fill(z == -math.inf, -math.inf)
-        return logs[0] if len(logs) == 1 else (logs + survival.log_softmax(0)).logsumexp(0)
+        logs = logs[0] if len(logs) == 1 else (logs + survival.log_softmax(0)).logsumexp(0)
+        if (on_bound := self.support.has_mass(y)).any():
+            logs = self.logpdf(y).where(y == self.support.limits[0], 0.0).where(on_bound, logs)
+        return logs
 
     def loglik(self, response: Response) -> Tensor:
         bounds = Bounds.of(response)
@@ -117,6 +131,11 @@ class Transformed(Conditional):
         if single and self.flow.shape.size > 2:
             bends = self._latent(self.flow.nodes[::4, None])[0].detach().asinh().clamp(low, high)
             t = torch.cat([t.expand(1, -1, len(self)), bends], 1).sort(1).values
+        if isinstance(self.support, Bounded):
+            # The slope of y jumps at a bound, so there is a node on either side.
+            ends = self._latent_bounds().detach().asinh()
+            kinks = torch.cat([ends - 1e-5, ends + 1e-5], 1).clamp(low, high)
+            t = torch.cat([t.expand(len(kinks), -1, len(self)), kinks], 1).sort(1).values
         z = t.sinh()
         y = self.flow.restore(self._standardised(z, polish=int(self.location.requires_grad)))
         density = self.base.logpdf(z).exp()
@@ -129,7 +148,8 @@ class Transformed(Conditional):
             growth = order * self.flow.spacing.spread * self.log_scale.exp() / slopes
             decay = (self.base.tail_rates[1] - growth)[:, 0]
             total = (total + integrand[:, -1] / decay).masked_fill(decay <= 0, math.inf)
-        return total.mean(0)
+        least, most = (end - about for end in real(self.support.limits))
+        return total.mean(0).clamp(least, most) if order == 1 else total.mean(0)
 
     def _discrete_moment(self, order: int, about: Tensor | float) -> Tensor:
         """g(0) + the sum of (g(k + 1) - g(k)) P(Y > k), with large k thinned geometrically."""

@@ -26,20 +26,31 @@ def warn_of_ties(sample: Sample) -> None:
     shares = counts / counts.sum()
     effective = 1 / np.sum(shares**2)
     label = sample.encoder.formula.response.label
-    if effective < 60 and counts.sum() > 12 * effective and shares.max() < 0.3:
+    # Where the values inside are not tied, the fault lies with the least or the greatest alone.
+    heaped = shares[[0, -1]] > max(0.02, 3 * shares[1:-1].max(initial=0))
+    heavy = effective < 60 and counts.sum() > 12 * effective
+    if heavy and shares.max() < 0.3 and not heaped.any():
         found = (
             f"{label} has heavy ties: {len(values)} distinct values in {counts.sum():,.0f} rows."
         )
-    elif shares.max() > 0.1 and counts.max() >= 15:
+    elif heavy or (shares.max() > 0.1 and counts.max() >= 15):
         found = (
             f"{label} has ties that form a point mass: "
             f"{shares.max():.0%} of its values are {values[shares.argmax()]:g}."
         )
     else:
         return
+    model, advice = sample.encoder.model, ""
+    heaped |= shares[[0, -1]] == shares.max()
+    if heaped.any() and len(values) > 2 and not model.support:
+        low, high = (
+            f"{y:.15g}" if h else None for y, h in zip(values[[0, -1]], heaped, strict=True)
+        )
+        name = model.name if model.takes_support else "drift"
+        advice = f"If the response cannot go beyond that, write {name}(support=({low}, {high})). "
     warn(
         f"{found} A continuous density describes this badly, and its log-score means little. "
-        "Use polr for levels, count for counts, or Interval(lower, upper) for rounded or "
+        f"{advice}Use polr for levels, count for counts, or Interval(lower, upper) for rounded or "
         "censored values.",
         DataWarning,
     )

@@ -6,8 +6,10 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from drift_formula.engine.device import REAL
+from drift_formula.flows.bases import log1mexp
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,15 @@ class Support:
         """log dt/dy."""
         return torch.zeros_like(y)
 
+    def has_mass(self, y: Tensor) -> Tensor:
+        """Where a distribution gives a probability, and not a density."""
+        return torch.full_like(y, self.discrete, dtype=torch.bool)
+
+    @property
+    def below_top(self) -> float:
+        """The greatest value that can be exceeded."""
+        return math.nextafter(self.limits[1], -math.inf)
+
 
 @dataclass(frozen=True)
 class Positive(Support):
@@ -49,6 +60,58 @@ class Positive(Support):
 
     def log_stretch(self, y: Tensor) -> Tensor:
         return (-y.clamp(min=0).log()).masked_fill(y <= 0, -math.inf)
+
+
+@dataclass(frozen=True)
+class Bounded(Support):
+    """The range from ``low`` to ``high``, either of which may be infinite.
+
+    t is the logit of y's place between two poles, which lie ``margins`` beyond the bounds. With one
+    bound it is the log of the distance from the pole, and turns straight past ``reach`` so that
+    every moment is finite. t is finite on a bound, which takes all the probability beyond it.
+    """
+
+    low: float
+    high: float
+    margins: tuple[float, float]
+    reach: float
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return self.low, self.high
+
+    def _distances(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        y = y.nan_to_num(math.nan).clamp(self.low, self.high)
+        return y - self.low + self.margins[0], self.high - y + self.margins[1]
+
+    def forward(self, y: Tensor) -> Tensor:
+        above, below = self._distances(y)
+        if math.isfinite(self.high - self.low):
+            t = above.log() - below.log()
+        else:
+            d = above.minimum(below) / self.reach
+            t = (d + log1mexp(-d)) * (1 if math.isfinite(self.low) else -1)
+        t = t.masked_fill((y < self.low) | y.isneginf(), -math.inf)
+        return t.masked_fill(y >= self.high, math.inf)
+
+    def backward(self, t: Tensor) -> Tensor:
+        width = self.high - self.low + sum(self.margins)
+        if math.isfinite(width):
+            above, below, lower = width * t.sigmoid(), width * (-t).sigmoid(), t < 0
+        else:
+            above, below = -self.reach * logsigmoid(-t), -self.reach * logsigmoid(t)
+            lower = torch.tensor(math.isfinite(self.low))
+        ends = self.low + (above - self.margins[0]), self.high - (below - self.margins[1])
+        return torch.where(lower, *ends).clamp(self.low, self.high)
+
+    def log_stretch(self, y: Tensor) -> Tensor:
+        above, below = self._distances(y)
+        if math.isfinite(self.high - self.low):
+            return (1 / above + 1 / below).log()
+        return -log1mexp(-above.minimum(below) / self.reach) - math.log(self.reach)
+
+    def has_mass(self, y: Tensor) -> Tensor:
+        return y.isfinite() & ((y == self.low) | (y == self.high))
 
 
 @dataclass(frozen=True)
@@ -85,6 +148,10 @@ class Levels(Support):
     @property
     def limits(self) -> tuple[float, float]:
         return 0.0, self.count - 1.0
+
+    @property
+    def below_top(self) -> float:
+        return self.count - 2.0
 
     @property
     def cuts(self) -> Tensor:

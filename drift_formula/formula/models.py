@@ -15,7 +15,8 @@ class ModelSpec:
     ``count``. ``sign`` is -1 where effects are reported on the log-hazard scale. ``takes`` lists
     the options that the formula may give. A ``free_flow`` is smoothed only lightly. ``family``
     is the file of ``families/`` with its likelihood. Only a transformation has a base and a flow.
-    A model that takes no scale part names its relative ``with_scale``.
+    A model that takes no scale part names its relative ``with_scale``. ``support`` has the bounds
+    at which the response is censored, with an infinite one for an open end.
     """
 
     name: str
@@ -25,15 +26,21 @@ class ModelSpec:
     sign: int = 1
     order: int | None = None
     units: tuple[int, ...] | None = None
-    takes: tuple[str, ...] = ("base", "flow", "order", "units")
+    takes: tuple[str, ...] = ("base", "flow", "order", "units", "support")
     free_flow: bool = False
     family: str = "transformation"
     with_scale: str = ""
+    support: tuple[float, float] | None = None
 
     @property
     def has_intercept(self) -> bool:
         """False where a learnt flow holds the constant."""
         return self.flow in ("", "linear") and self.sign == 1
+
+    @property
+    def takes_support(self) -> bool:
+        """Whether it learns a flow of a continuous response."""
+        return self.outcome in ("real", "positive") and self.flow != "linear"
 
     @property
     def transforms(self) -> bool:
@@ -71,7 +78,7 @@ MODELS = {
             "bernstein",
             "positive",
             -1,
-            takes=("flow", "order", "units"),
+            takes=("flow", "order", "units", "support"),
             free_flow=True,
         ),
         ModelSpec("weibull", "gumbel_min", "linear", "positive"),

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import math
 from typing import Any
 
 from drift_formula import limits
@@ -103,6 +104,8 @@ def read_model(node: ast.expr, context: Context) -> ModelSpec:
             options[name] = whole_number(value, what, 1, limits.MAX_ORDER)
         elif name == "units":
             options[name] = layer_sizes(value, label)
+        elif name == "support":
+            options[name] = _support(value, what, 0 if model.outcome == "positive" else -math.inf)
         else:
             options[name] = one_of(value, what, BASES if name == "base" else FLOWS)
     model = dataclasses.replace(model, **options)
@@ -111,4 +114,23 @@ def read_model(node: ast.expr, context: Context) -> ModelSpec:
             raise FormulaError(
                 f'{name}= belongs to flow="{flow}", and {label} has flow="{model.flow}".'
             )
+    if "support" in options and not model.takes_support:
+        raise FormulaError(
+            f"{label} learns no flow of a continuous response, so it takes no support=. Use drift, "
+            "boxcox, colr or cox. For a tobit, give normal the response Interval(lower, upper)."
+        )
     return model
+
+
+def _support(value: Any, what: str, least: float) -> tuple[float, float] | None:
+    """The two bounds, or None if both ends are open."""
+    pair = value if isinstance(value, tuple) and len(value) == 2 else (math.nan, math.nan)
+    low, high = (end if x is None else x for x, end in zip(pair, (least, math.inf), strict=True))
+    if not (all(is_number(x) or x in (-math.inf, math.inf) for x in (low, high)) and low < high):
+        raise FormulaError(
+            f"{what} must be a lower and a higher bound, with None for an open end, as in "
+            "support=(0, None) or support=(0, 1)."
+        )
+    if low < least:
+        raise FormulaError(f"{what} cannot start below 0, as the model is for positive values.")
+    return None if math.isinf(low) and math.isinf(high) else (float(low), float(high))

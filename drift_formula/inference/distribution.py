@@ -154,7 +154,7 @@ class Distribution:
         return self._map("logsf", self._positions(y))
 
     def logpdf(self, y: ArrayLike) -> np.ndarray:
-        """The log density, or for a discrete response the log probability."""
+        """The log density, or the log probability of a discrete value or of a bound."""
         return self._map("logpdf", self._positions(y))
 
     def cdf(self, y: ArrayLike) -> np.ndarray:
@@ -166,7 +166,7 @@ class Distribution:
         return np.exp(self.logsf(y))
 
     def pdf(self, y: ArrayLike) -> np.ndarray:
-        """The density, or for a discrete response the probability."""
+        """The density, or the probability of a discrete value or of a bound."""
         return np.exp(self.logpdf(y))
 
     logpmf, pmf = logpdf, pdf

@@ -43,7 +43,8 @@ def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float
 
 def _kind(fit: Fit) -> tuple[object, ...]:
     model, varying = fit.family.model, [term.label for term in fit.family.varies_with]
-    return model.family, model.base, model.flow, model.outcome, model.order, model.units, varying
+    flow = model.flow, model.order, model.units, model.support
+    return model.family, model.base, model.outcome, flow, varying
 
 
 def _reads(state: State) -> set[tuple[str, str]]:

@@ -42,10 +42,10 @@ def _predictor(fit: Fit, part: str) -> Quantity:
         values = conditional.location if part == "location" else conditional.log_scale
         return shift + unit * values.mean(0)
 
-    def restore(_: Conditional, linked: Tensor) -> Tensor:
+    def restore(_: Conditional, linked: Tensor, at: Tensor) -> Tensor:
         return linked if part == "location" else linked.exp()
 
-    return Quantity("", lambda c, at: restore(c, link(c, at)), link, restore)
+    return Quantity("", lambda c, at: restore(c, link(c, at), at), link, restore)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -124,7 +124,7 @@ class Prediction:
             linked, errors = self._linked(conditional, self._rows.take(rows))
             for side, sign in enumerate((-1, 1)):
                 limits[side, rows] = self._quantity.restore(
-                    conditional, linked + sign * critical * errors
+                    conditional, linked + sign * critical * errors, self._request.points
                 ).T
         # A falling link swaps the limits, and rounding must not put the estimate outside them.
         columns = {

@@ -1,5 +1,6 @@
 """What can be predicted, each on a scale where normal confidence limits stay in range."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,6 @@ from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError
 from drift_formula.families.conditional import Conditional
 from drift_formula.flows.bases import log1mexp
-from drift_formula.flows.support import Levels
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference.distribution import expectation
 
@@ -26,12 +26,13 @@ class Quantity:
     """``value`` gives (points, rows). Its limits are those of ``link``, through ``restore``.
 
     ``takes`` is what ``at`` holds: ``values`` of the response, ``probabilities``, or nothing.
+    ``restore`` is given the linked values, and then those points.
     """
 
     takes: str
     value: Evaluate
     link: Evaluate
-    restore: Callable[[Conditional, Tensor], Tensor]
+    restore: Callable[[Conditional, Tensor, Tensor], Tensor]
 
 
 def _latent(conditional: Conditional, y: Tensor) -> Tensor:
@@ -39,21 +40,22 @@ def _latent(conditional: Conditional, y: Tensor) -> Tensor:
 
 
 def _of_latent(function: Callable[[Any, Tensor], Tensor], value: Evaluate) -> Quantity:
-    return Quantity("values", value, _latent, lambda c, z: function(c.base, z))
+    return Quantity("values", value, _latent, lambda c, z, _: function(c.base, z))
 
 
 def _of_log(log: Evaluate) -> Quantity:
-    """A density or a hazard, which for a discrete response is a probability."""
+    """A density or a hazard, which at a value that has mass is a probability."""
 
     def link(conditional: Conditional, y: Tensor) -> Tensor:
         logs = log(conditional, y)
-        return logs - log1mexp(logs.clamp(max=-1e-300)) if conditional.support.discrete else logs
+        mass = conditional.support.has_mass(y)
+        return logs - log1mexp(logs.clamp(max=-1e-300).where(mass, -math.inf))
 
     return Quantity(
         "values",
         lambda c, y: log(c, y).exp(),
         link,
-        lambda c, value: value.sigmoid() if c.support.discrete else value.exp(),
+        lambda c, value, y: value.sigmoid().where(c.support.has_mass(y), value.exp()),
     )
 
 
@@ -64,34 +66,40 @@ def _quantile(conditional: Conditional, p: Tensor) -> Tensor:
 def _quantile_link(conditional: Conditional, p: Tensor) -> Tensor:
     """The latent quantile, moving with the parameters as the latent value at the estimate does."""
     with torch.no_grad():
-        y = _quantile(conditional, p)
-    if isinstance(support := conditional.support, Levels):
-        y = y.clamp(max=support.count - 2)
+        y = _quantile(conditional, p).clamp(max=conditional.support.below_top)
     z = _latent(conditional, y).nan_to_num(0.0, 0.0, 0.0)
     return conditional.base.ppf(p) + z - z.detach()
 
 
 def mean_of(levels: np.ndarray | None) -> Quantity:
-    """The mean, with limits on the logit scale between two ends, and on the log scale above one."""
+    """The mean, with limits on the logit scale between two ends, and on the log scale from one."""
+
+    def ends(conditional: Conditional) -> tuple[float, float]:
+        return conditional.support.limits if levels is None else (levels[0], levels[-1])
 
     def value(conditional: Conditional, _: Tensor) -> Tensor:
         return expectation(conditional, levels)[None]
 
     def link(conditional: Conditional, at: Tensor) -> Tensor:
-        mean = value(conditional, at)
-        if levels is not None:
-            return ((mean - levels[0]) / (levels[-1] - levels[0])).logit(1e-15)
-        return mean.log() if conditional.support.limits[0] == 0 else mean
+        mean, (low, high) = value(conditional, at), ends(conditional)
+        if math.isfinite(high - low):
+            return ((mean - low) / (high - low)).logit(1e-15)
+        if math.isfinite(high):
+            return (high - mean).log()
+        return (mean - low).log() if math.isfinite(low) else mean
 
-    def restore(conditional: Conditional, linked: Tensor) -> Tensor:
-        if levels is not None:
-            return levels[0] + (levels[-1] - levels[0]) * linked.sigmoid()
-        return linked.exp() if conditional.support.limits[0] == 0 else linked
+    def restore(conditional: Conditional, linked: Tensor, _: Tensor) -> Tensor:
+        low, high = ends(conditional)
+        if math.isfinite(high - low):
+            return (low + (high - low) * linked.sigmoid()).clamp(max=high)
+        if math.isfinite(high):
+            return high - linked.exp()
+        return low + linked.exp() if math.isfinite(low) else linked
 
     return Quantity("", value, link, restore)
 
 
-QUANTILE = Quantity("probabilities", _quantile, _quantile_link, lambda c, z: c.at_latent(z))
+QUANTILE = Quantity("probabilities", _quantile, _quantile_link, lambda c, z, _: c.at_latent(z))
 DENSITY = _of_log(lambda c, y: c.logpdf(y))
 QUANTITIES = {
     "median": QUANTILE,
@@ -106,7 +114,7 @@ QUANTITIES = {
         "",
         lambda c, _: c.proportion(),
         lambda c, _: c.proportion().logit(1e-300),
-        lambda _, linked: linked.sigmoid(),
+        lambda c, linked, _: linked.sigmoid(),
     ),
 }
 WHICH = ("mean", *QUANTITIES, "location", "scale")

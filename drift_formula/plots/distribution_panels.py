@@ -81,9 +81,11 @@ def plot_distribution(
         elif classes:
             _classes(panel, fitted, rows, alpha)
         elif which == "ridgeline":
-            _ridgeline(panel, fitted, rows, _response_grid(fitted, rows, at))
+            _ridgeline(panel, fitted, rows, _inside(fitted, _response_grid(fitted, rows, at)))
         else:
             _curves(panel, fitted, rows, which, _response_grid(fitted, rows, at), alpha)
+        if which in ("density", "ridgeline"):
+            _bound_masses(panel, fitted, rows)
         panel.set_title(style.wrapped(rows.note, 70), fontsize="small")
 
     tall = which in _NEED_COVARIATE and len(rows.names) > 18 and not rows.continuous
@@ -107,6 +109,25 @@ def _response_grid(fitted: FittedModel, rows: Rows, at: Sequence[object] | None)
     if encoder.model.outcome == "positive":
         low = min(low, high / _POINTS) if encoder.censored else low
     return np.linspace(low, high, _POINTS)
+
+
+def _inside(fitted: FittedModel, y: np.ndarray) -> np.ndarray:
+    """The points that have a density, as a bound has a probability instead."""
+    inside = y[~np.isin(y, fitted.encoder.model.support or ())]
+    return inside if len(inside) else y
+
+
+def _bound_masses(ax: Axes, fitted: FittedModel, rows: Rows) -> None:
+    """Name the probabilities that a plot of densities cannot show."""
+    bounds = [bound for bound in fitted.encoder.model.support or () if np.isfinite(bound)]
+    lines = []
+    for bound in bounds:
+        masses = fitted.results.distribution(rows.frame).pdf(bound)[rows.shown]
+        shown = masses if len(masses) <= _MOST_BANDS else masses[[0, -1]]
+        values = (", " if shown is masses else " ... ").join(f"{mass:.0%}" for mass in shown)
+        lines += [f"probability of {bound:g}: {values}"] * bool(masses.max() > 0.005)
+    if lines:
+        ax.set_xlabel("\n".join([ax.get_xlabel(), "; ".join(lines)]))
 
 
 def _predictions(
@@ -148,6 +169,7 @@ def _curves(
     ax: Axes, fitted: FittedModel, rows: Rows, which: str, y: np.ndarray, alpha: float
 ) -> None:
     asked = {"log_cumhazard": "cumhazard", "probabilities": "density"}.get(which, which)
+    y = y if which in ("cdf", "survival") else _inside(fitted, y)
     values = _predictions(fitted, rows, asked, y, alpha)
     if which == "log_cumhazard":
         # Below this no sample has events to speak of, and the axis would show only the tail.
