@@ -16,7 +16,7 @@ from drift_formula.storage.forms import KNOWN, PLAIN, Derived, Each, Fields, For
 
 MODEL = Fields(
     ModelSpec,
-    **plain("name", "family", "base", "flow", "outcome", "sign", "order", "units"),
+    **plain("name", "family", "base", "flow", "outcome", "sign", "order", "units", "support"),
     # These are rules for fitting, and change no answer of a fit.
     takes=Derived(lambda known: look_up(MODELS, known["name"]).takes),
     free_flow=Derived(lambda known: MODELS[known["name"]].free_flow),

@@ -16,10 +16,7 @@ from drift_formula.engine.penalty import Penalties
 MAX_ROUNDS = 200
 # Bounds on the squared length, in standard errors, of the last step. That step is still taken.
 EXACT, CLOSE = 1e-8, 1e-3
-import os
-
-LOCAL = float(os.environ.get("LOCAL", 2))
-DEBUG = os.environ.get("DEBUG")
+LOCAL = 2.0  # nats: a step that promises more says little of the curvature where it ends
 
 
 @dataclass(frozen=True)
@@ -157,11 +154,6 @@ def _ascend(newton: Newton, point: Laplace, free: Tensor, gains: list[float]) ->
     missing = torch.diag(0 * point.smoothing)
     for _ in range(MAX_ROUNDS):
         point = ascent.point
-        if DEBUG:
-            print(
-                f"steps {newton.steps} V {point.value(ascent.drift):.5f} steep {ascent.steepness:.3g} inner {point.mode.decrement:.2g} all {ascent.newton.decrement:.2g} trust {trust:.3g}",
-                point.smoothing.log().numpy().round(1)[:12],
-            )
         if ascent.steepness < 1 and ascent.newton.decrement < CLOSE:
             return ascent, ""
         smoothing, theta, promise = ascent.propose(trust, missing)
@@ -173,8 +165,6 @@ def _ascend(newton: Newton, point: Laplace, free: Tensor, gains: list[float]) ->
             gain = (
                 -math.inf if mode.failure else trial.value(ascent.drift) - point.value(ascent.drift)
             )
-            if DEBUG:
-                print(f"     promise {promise:.3g} gain {gain:.3g} {mode.failure}")
             if gain > 0:
                 gains.append(gain)
                 before, ascent = ascent, ascent_from(trial)

@@ -91,7 +91,9 @@ class WorkingModel:
             free = torch.where(slopes > 0, at.smoothing < high, at.smoothing > low)
             if unsettled(slopes * free, curvature.diagonal(), ~free) < 0.2:
                 break
-            step = torch.linalg.solve(metric(slopes, curvature * free * free[:, None]), slopes * free)
+            step = torch.linalg.solve(
+                metric(slopes, curvature * free * free[:, None]), slopes * free
+            )
             for length in (1, 0.3, 0.1, 0.01):
                 trial = self.solve((at.smoothing * (length * step).exp()).clamp(low, high))
                 if trial.evidence > at.evidence:

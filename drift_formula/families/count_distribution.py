@@ -84,7 +84,9 @@ class CountDistribution(Conditional):
         if (far := logs < -600).any():
             # Where a tail underflows, its terms fall off nearly geometrically.
             first, second = (self._log_mass(k + (side > 0) + j * side, eta) for j in (0, 1))
-            logs = logs.where(~far, first - log1mexp((second - first).nan_to_num(-1e9).clamp(max=-1e-9)))
+            logs = logs.where(
+                ~far, first - log1mexp((second - first).nan_to_num(-1e9).clamp(max=-1e-9))
+            )
         scores = -side * real(special.ndtri_exp(logs.numpy()))
         return scores.masked_fill(above, math.inf).masked_fill(below, -math.inf)
 

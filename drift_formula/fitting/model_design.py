@@ -32,14 +32,8 @@ from drift_formula.terms.term import Block, Setting, Term
 # The rate of the gamma prior on the size of each penalised effect. Chance patterns cost far more
 # in log sigma than in the location, so the scale is shrunk harder.
 RATES = {"location": 0.003, "scale": 1.5, OWN: 0.003}
-import os
-
-SCALE_SD = float(
-    os.environ.get("SD", 1)
-)  # the prior sd of a linear effect on log sigma, in a model with penalties
-SCALE_SLACK = float(
-    os.environ.get("SLACK", math.log(2))
-)  # by which a new row's log sigma may pass those of the training rows
+SCALE_SD = 1.0  # the prior sd of a linear effect on log sigma, in a model with penalties
+SCALE_SLACK = math.log(2)  # by which a new row's log sigma may pass those of the training rows
 
 
 @dataclass(frozen=True)
@@ -195,7 +189,6 @@ def build_design(sample: Sample, generator: torch.Generator, device: torch.devic
     flexible = {part: any(len(block.term.penalties) for block in blocks[part]) for part in PARTS}
     unpenalised = sum(int((~block.term.penalties.any(0)).sum()) for block in blocks["location"])
     share = max(1 - unpenalised / rows.weights.sum(), 0.5) if flexible["location"] else 1.0
-    share = 1.0 if os.environ.get("NOSHARE") else share
     likelihood = family.likelihood(rows, flexible["scale"], share)
     return ModelDesign(rows, setup, likelihood, family.designs(rows), bare, blocks, device)
 

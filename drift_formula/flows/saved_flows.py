@@ -4,7 +4,7 @@ from drift_formula.engine.monotone import Monotone
 from drift_formula.engine.spacing import Spacing
 from drift_formula.flows.flow import Flow
 from drift_formula.flows.shapes import Bernstein, Line, MonotoneNetwork, Thresholds
-from drift_formula.flows.support import Counts, Levels, Positive, Support
+from drift_formula.flows.support import Bounded, Counts, Levels, Positive, Support
 from drift_formula.storage.forms import PLAIN, TENSOR, Each, Fields, OneOf, plain
 
 SPACING = Fields(Spacing, **plain("centre", "spread", "period"), marks=TENSOR)
@@ -13,6 +13,7 @@ MONOTONE = Fields(Monotone, rotation=TENSOR, positive=TENSOR)
 _SUPPORT = OneOf(
     real_line=Fields(Support),
     positive_line=Fields(Positive),
+    bounded=Fields(Bounded, **plain("low", "high", "margins", "reach")),
     counts=Fields(Counts, largest=PLAIN),
     levels=Fields(Levels, count=PLAIN),
 )

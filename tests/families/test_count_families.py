@@ -196,8 +196,18 @@ def test_a_level_without_events_warns(counts, model):
     "response", ["claims | {} ~ poisson", "claims | {} ~ negbin", "Binomial(hits, n) ~ {}"]
 )
 @pytest.mark.parametrize(
-    "term", ["nb2(x, z)", "te(x, z)", "s(x, by=g)", "re(g)", "deep(x, z, units=(8,))", "joint(x)", "strata(g)", "0 + g"]
-)  # fmt: skip
+    "term",
+    [
+        "nb2(x, z)",
+        "te(x, z)",
+        "s(x, by=g)",
+        "re(g)",
+        "deep(x, z, units=(8,))",
+        "joint(x)",
+        "strata(g)",
+        "0 + g",
+    ],
+)
 def test_every_term_improves_on_the_intercept(counts, response, term):
     rows = counts[:500]
     results, empty = (drift(response.format(each), rows).fit() for each in (term, "1"))
