@@ -88,9 +88,9 @@ def decode(node: Any, arrays: dict[int, np.ndarray]) -> Any:
     if not isinstance(node, dict):
         return node
     kind = _kind(node)
-    content = node[kind] if kind else node
     if kind == "$array":
-        return arrays.pop(content)
+        return arrays.pop(node[kind])
+    content = node[kind] if kind else node
     if kind in ("", "$dict"):
         return {key: decode(item, arrays) for key, item in content.items()}
     return look_up(KINDS, kind[1:]).join(*decode(content, arrays))

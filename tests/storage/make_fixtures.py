@@ -54,6 +54,14 @@ FORMULAS = {
     "loair": "y | x + log(z) + g ~ loair",
     "loair_separate": "y | x + z ~ loair",
 }
+# What format 1 could not hold.
+LATER = {
+    "poisson": "visits | s(x, k=5) + g + offset(log(time)) ~ poisson",
+    "negbin": "visits | x + re(site) | z ~ negbin",
+    "binomial": "Binomial(w - 1, w + 1) | x + g ~ probit",
+    "support": "maximum(y - 1, 0) | x + g ~ drift(support=(0, None))",
+    "tensor": "y | nb2(x, z, tensor=True, units=3) ~ normal",
+}
 MODEL_OPTIONS = {"lags": {"time": "when"}, "probit": {"weights": "w"}}
 FIT_OPTIONS = {
     "loair": {"units": (8, 4)},
@@ -104,7 +112,8 @@ def as_frame(columns):
 
 
 def fit(name, frame):
-    model = drift(FORMULAS[name], frame, context=make_context(), **MODEL_OPTIONS.get(name, {}))
+    formula = (FORMULAS | LATER)[name]
+    model = drift(formula, frame, context=make_context(), **MODEL_OPTIONS.get(name, {}))
     return model.fit(**FIT_OPTIONS.get(name, {}))
 
 

@@ -19,18 +19,19 @@ from drift_formula.storage.archive import read_archive, write_archive
 HERE = Path(__file__).parent
 made = SimpleNamespace(**runpy.run_path(str(HERE / "make_fixtures.py")))
 TRAINING, NEW = made.as_frame(made.simulate(300, 0)), made.as_frame(made.simulate(6, 1))
-each_kind = pytest.mark.parametrize("name", made.FORMULAS)
+NAMES = [*made.FORMULAS, *made.LATER]
+each_kind = pytest.mark.parametrize("name", NAMES)
 
 # The fits are made once, so parallel runs should keep this file's tests on one worker.
 pytestmark = [
     pytest.mark.xdist_group("saved_models"),
-    pytest.mark.filterwarnings("ignore:These limits"),
+    pytest.mark.filterwarnings("ignore:These limits", "ignore:The counts are overdispersed"),
 ]
 
 
 @pytest.fixture(scope="module")
 def fits():
-    return {name: made.fit(name, TRAINING) for name in made.FORMULAS}
+    return {name: made.fit(name, TRAINING) for name in NAMES}
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,7 @@ def folder(fits, tmp_path_factory):
 
 
 def test_the_fixtures_cover_every_model():
-    assert set(MODELS) <= set(made.FORMULAS)
+    assert set(MODELS) <= set(NAMES)
 
 
 NEW_PROCESS = """
