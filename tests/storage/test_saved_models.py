@@ -46,6 +46,36 @@ def test_the_fixtures_cover_every_model():
     assert set(MODELS) <= set(NAMES)
 
 
+# Entries whose own keys are names, and those that hold frames or the states of transforms.
+NAMED = {"variables", "references", "columns", "factors", "linear", "predictors", "aliases"}
+NAMED |= {"tests", "views", "values", "states", "deviations", "counts"}
+OPAQUE = {"transforms", "rows"}
+
+
+def keys_of(node, holder="", named=False):
+    """Each key as `holder(kind).key`, where the holder is the key above it."""
+    if isinstance(node, list):
+        return {key for item in node for key in keys_of(item, holder, holder == "states")}
+    if not isinstance(node, dict) or holder in OPAQUE or next(iter(node), "").startswith("$"):
+        return set()
+    if named:
+        return {key for item in node.values() for key in keys_of(item, holder)}
+    kind = f"({node['kind']})" if "kind" in node and holder not in NAMED else ""
+    below = (keys_of(item, key, key in NAMED) for key, item in node.items())
+    return {f"{holder}{kind}.{key}" for key in node}.union(*below)
+
+
+def test_no_key_of_format_2_is_renamed_or_dropped(folder):
+    """Keys may be added. See "Changing the format" in docs/file-format.md."""
+    written = set()
+    for name in NAMES:
+        with zipfile.ZipFile(folder / name) as file:
+            written |= keys_of(json.loads(file.read("model.json")))
+    pinned = json.loads((HERE / "format_2_keys.json").read_text())
+    lost = {f"{holder}.{key}" for holder, keys in pinned.items() for key in keys.split()} - written
+    assert not lost
+
+
 NEW_PROCESS = """
 import sys
 import make_fixtures as made
