@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.linear_algebra import cholesky, inverse, profiled, restrict, solve
-from drift_formula.engine.newton import Mode, newton_step
+from drift_formula.engine.newton import Mode, newton_step, step_by
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.penalty import Penalties
 from drift_formula.engine.working_model import WorkingModel, metric, unsettled
@@ -108,17 +108,21 @@ class Ascent:
         resting = point.precision * at.theta + trust * self._outward
         return resting.where(point.penalties.outer, at.gradient)
 
-    def _step(self, precision: Tensor, trust: float) -> Mode:
-        point, outer = self.point, self.point.penalties.outer
-        if precision is point.precision and not outer.any():
-            return point.mode
-        gradient = (self._gradient(trust) - precision * point.mode.at.theta) * point.active
-        return newton_step(point.mode.at, precision, gradient, point.active, outer)
-
     @cached_property
     def newton(self) -> Mode:
         """The step of all coefficients to the maximum of V, at these smoothing parameters."""
-        return self._step(self.point.precision, 1.0)
+        point, at, outer = self.point, self.point.mode.at, self.point.penalties.outer
+        if not outer.any():
+            return point.mode
+        gradient = (self._gradient(1.0) - point.precision * at.theta) * point.active
+        return newton_step(at, point.precision, gradient, point.active, outer)
+
+    def _step(self, precision: Tensor, trust: float) -> Tensor:
+        """By the same matrix as `newton` where it can be, as the slopes of V assume."""
+        point, at = self.point, self.point.mode.at
+        given = at, precision, (self._gradient(trust) - precision * at.theta) * point.active
+        mode, definite = step_by(*given, point.active, self.newton.damping)
+        return (mode if definite else newton_step(*given, point.active, point.penalties.outer)).step
 
     @cached_property
     def _profiled(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -133,8 +137,9 @@ class Ascent:
         gradient = full[kept] - full[others] @ regression
         reduced = replace(penalties, shapes=penalties.shapes[:, kept])
         model = WorkingModel(theta[kept], gradient, information, reduced, point.smoothing)
-        mode = theta + self.newton.step - (1 - trust) * (self.newton.step - point.mode.step)
-        squares = point.covariance.diagonal() + mode.square() - 2 * self._response * mode
+        mode, untaken = theta + self.newton.step, (1 - trust) * (self.newton.step - point.mode.step)
+        squares = point.covariance.diagonal() + mode.square() - untaken.square()
+        squares -= 2 * self._response * (mode - untaken)
         own = model.derivatives(model.solve(point.smoothing))[0]
         correction = penalties.slopes(point.smoothing, squares) - own
         return replace(model, adjustment=(correction, missing, stiffness))
@@ -164,8 +169,8 @@ class Ascent:
         # A round costs the cube of the coefficients, and soon more than a pass over the rows.
         rounds = 12 if len(model.centre) < 1000 else 2
         found = model.climb(start := model.solve(point.smoothing), rounds, REACH * trust**0.5)
-        step = self._step(found.smoothing @ point.penalties.shapes, trust).step
-        outward = trust * max(self.newton.decrement - point.mode.decrement, 0) / 2
+        step = self._step(found.smoothing @ point.penalties.shapes, trust)
+        outward = trust * (2 - trust) * max(self.newton.decrement - point.mode.decrement, 0) / 2
         theta = self.objective.move(point.mode.at.theta, step)
         return Proposal(found.smoothing, theta, found.evidence - start.evidence + outward)
 

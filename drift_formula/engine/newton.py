@@ -20,7 +20,8 @@ class Mode:
     """The mode lies a ``step`` from the point ``at``.
 
     ``decrement`` is the step's squared length in standard errors, and ``factor`` the Cholesky
-    factor of the matrix that gave it. ``failure`` says why the steps stopped short, or is empty.
+    factor of the matrix that gave it: the observed information, or the guarded one plus a diagonal
+    ``damping``. ``failure`` says why the steps stopped short, or is empty.
     """
 
     at: Expansion
@@ -28,6 +29,7 @@ class Mode:
     step: Tensor
     decrement: float
     failure: str = ""
+    damping: Tensor | None = None
 
 
 @dataclass
@@ -92,20 +94,23 @@ class Newton:
         return 0.0
 
 
+def step_by(
+    at: Expansion, precision: Tensor, gradient: Tensor, free: Tensor, damping: Tensor | None
+) -> tuple[Mode, bool]:
+    """Newton's step, and whether its matrix is positive definite."""
+    matrix = at.matrix(precision, True) if damping is None else at.matrix(precision + damping, False)
+    factor, definite = cholesky(restrict(matrix, free))
+    step = solve(factor, gradient)
+    return Mode(at, factor, step, float(step @ gradient), damping=damping), definite
+
+
 def newton_step(
     at: Expansion, precision: Tensor, gradient: Tensor, free: Tensor, outer: Tensor
 ) -> Mode:
     """By the observed information near a maximum, and by the guarded one elsewhere."""
-
-    def step(observed: bool) -> tuple[Mode, bool]:
-        matrix = at.matrix(precision + (not observed) * outer * gradient.abs() / LONGEST, observed)
-        factor, definite = cholesky(restrict(matrix, free))
-        found = solve(factor, gradient)
-        return Mode(at, factor, found, float(found @ gradient)), definite
-
-    exact, definite = step(True)
+    exact, definite = step_by(at, precision, gradient, free, None)
     definite = definite and not (exact.step * outer).abs().gt(LONGEST).any()
     # The posterior's bulk lies within a decrement of about the number of parameters.
     if (definite and exact.decrement < len(gradient)) or not len(at.excess):
         return exact
-    return step(False)[0]
+    return step_by(at, precision, gradient, free, outer * gradient.abs() / LONGEST)[0]

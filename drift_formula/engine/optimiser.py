@@ -169,7 +169,8 @@ def _ascend(newton: Newton, point: Laplace, free: Tensor, gains: list[float]) ->
                 gains.append(gain)
                 before, ascent = ascent, ascent_from(trial)
                 missing = before.learn(ascent, missing) if promise < LOCAL else 0 * missing
-                trust = min(trust / max(2 - gain / promise, 0.4), 1.0)
+                # The trust that would have been best, were V a parabola along the step.
+                trust = min(trust / max(2 - (2 - trust) * gain / promise, 0.25), 1.0)
                 continue
         tolerance = max(min(promise / 100, CLOSE / 10), EXACT)
         if point.mode.decrement > max(tolerance, gain**2):
