@@ -25,8 +25,8 @@ MOST_UNITS = 6
 # The price covers the search, so that pure noise buys a unit in under 1% of fits.
 BINS = {1: 1024, 2: 32}
 PRICE = {1: 11.0, 2: 12.5}
-# What a richer basis must bring, where there is no search: a Bayes factor of 20.
-RICHER_PRICE = 3.0
+# What the tensor product must bring to join radial units, with no search: a Bayes factor of 20.
+AXES_PRICE = 3.0
 
 
 @dataclass(frozen=True)
@@ -106,12 +106,13 @@ def learn_hidden_layer(
     effect = block.columns.table @ coefficients  # type: ignore[operator]
     work = _working(term, bins, effect, rate, rows)
     smoothing = smoothing[: len(work.penalties)]
-    if richer := term.richer():
+    if term.isotropic and not term.learnt:
+        richer = term.along_axes()
         wider = _working(richer, bins, effect, rate, rows)
         start = torch.cat([smoothing, smoothing[-1].repeat(len(wider.penalties) - len(smoothing))])
         plain = work.solve(work.basis[:, :0], smoothing, rounds=20)
         trial = wider.solve(work.basis[:, :0], start, rounds=20)
-        if trial.evidence - plain.evidence > RICHER_PRICE:
+        if trial.evidence - plain.evidence > AXES_PRICE:
             term, work, smoothing = richer, wider, trial.smoothing
     learnt: Learnt | None
     if isinstance(features, HiddenLayer):
@@ -159,7 +160,8 @@ def _grow_units(term: Smooth, work: Working, smoothing: Tensor) -> Units | None:
     weighted = table * work.information[:, None]
     sizes = (weighted * table).sum(0)
     kept = term.learnt if isinstance(term.learnt, Units) else pool.pick(slice(0))
-    before, price = len(kept.forms), PRICE[len(spacings)]
+    # A unit is a rectangle, so on a surface that has shown no axes it must earn its price twice.
+    before, price = len(kept.forms), PRICE[len(spacings)] * (2 if term.isotropic else 1)
     current = work.solve(kept.values(u), smoothing, rounds=3)
 
     while len(kept.forms) < MOST_UNITS:

@@ -16,6 +16,9 @@ CENTRES = 16  # along each side of the plane, which gives over two units for eac
 # spectra of a thin-plate spline and of a Matérn 3/2 process.
 DECAY = 1.5
 FAR = 4.0  # standard deviations from the middle, beyond which a row is an outlier
+# The length of the secant that continues a surface: the whole range of a uniform variable. An edge
+# has few rows at each height, so a shorter one would carry its ripples far out.
+SECANT = 2.5
 
 
 def _plane(u: Tensor, origin: Tensor, whitening: Tensor) -> Tensor:
@@ -96,11 +99,29 @@ class Radial(Smooth):
         width, units = super().searched
         return len(self._added) + width, 0 if self.aligned else units
 
-    def richer(self) -> Smooth | None:
-        return None if self.aligned or self.learnt else replace(self, aligned=True)
+    @property
+    def isotropic(self) -> bool:
+        return not self.aligned
+
+    def along_axes(self) -> Smooth:
+        return replace(self, aligned=True)
 
     def further(self, u: Tensor, combination: Tensor | None = None) -> Tensor:
-        u = self.within_range(u)  # only the lines continue beyond the data
+        """Beyond the data the columns go on along a secant, if the margins' columns do."""
+        inside = self.within_range(u)
+        held = self._inside(inside, combination)
+        values = held.clone()
+        for j, margin in enumerate(self.margins):
+            beyond, along = (u - inside)[:, j], torch.arange(2) == j
+            if (out := beyond != 0).any() and margin.slopes.any():
+                low, high = margin.spacing.ends
+                edge = inside[out]
+                inner = (edge[:, j] - SECANT * beyond[out].sign()).clamp(low, high)
+                rise = held[out] - self._inside(inner[:, None].where(along, edge), combination)
+                values[out] += rise * (beyond[out] / (edge[:, j] - inner))[:, None]
+        return values
+
+    def _inside(self, u: Tensor, combination: Tensor | None) -> Tensor:
         units = _units(_plane(u, self.origin, self.whitening), self.centres)
         rest = torch.cat([self.products(u, self._added), super().further(u)], 1)
         if combination is None:

@@ -90,9 +90,14 @@ class Smooth(Term):
         """Whether each variable has the five values that it takes to place a unit among them."""
         return min(len(margin.roughness) for margin in self.margins) >= 5
 
-    def richer(self) -> "Smooth | None":
-        """The term with more columns, which are kept only if the evidence asks for them."""
-        return None
+    @property
+    def isotropic(self) -> bool:
+        """Whether it is a surface that prefers no direction."""
+        return False
+
+    def along_axes(self) -> "Smooth":
+        """The term with its tensor product, which an ``isotropic`` one lacks."""
+        return self
 
     def trained_as(self, network: Learnt) -> "Smooth":
         """The term with this network for its only column."""
