@@ -76,8 +76,7 @@ def crps(distribution: Any, y: ArrayLike, *, weights: ArrayLike | None = None) -
     """
     distribution, discrete, y = as_distribution(distribution, y)
     seen = Observations.of(y, weights, discrete=discrete)
-    rule = rules.discrete_ranked if discrete else rules.continuous_ranked
-    return float(seen.mean(rule(distribution, seen.response.value)))
+    return float(seen.mean(rules.ranked(distribution, seen.response.value, discrete)))
 
 
 def rps(distribution: Any, y: ArrayLike, *, weights: ArrayLike | None = None) -> float:
@@ -160,8 +159,7 @@ def coverage(
     distribution, discrete, y = as_distribution(distribution, y)
     seen = Observations.of(y, weights, event, entry, discrete)
     if entry is None and seen.response.observed.all():
-        lower, upper = distribution.ppf(alpha / 2), distribution.ppf(1 - alpha / 2)
-        return float(seen.mean(rules.covered(lower, upper, seen.response.value)))
+        return float(seen.mean(rules.covered(distribution, seen.response.value, alpha)))
     if discrete:
         raise DataError(
             "Coverage under censoring or delayed entry needs a continuous distribution."

@@ -5,9 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from drift_formula.compare import score_tables
 from drift_formula.compare.folds import make_folds
-from drift_formula.compare.held_out import Plan, score_folds, warn_of_unseen
+from drift_formula.compare.held_out import Plan, by_fold, score_folds, warn_of_unseen
 from drift_formula.compare.outcomes import outcome_of
 from drift_formula.data import as_frame, learn, specify
 from drift_formula.groups import hide_from_dot
@@ -83,14 +82,10 @@ def cross_validate(
     )
     sample = learn(specification, frame)
     folds = make_folds(sample, cv, seed, groups)
-    scoring = Plan.of(sample, (), outcome_of(sample.encoder), uncertainty, at)
+    plan = Plan((), outcome_of(sample.encoder), uncertainty, at)
     if options.get("cov_type") == "cluster":
         options["groups"] = groups
-    scored, _ = score_folds(
-        model_of, sample, options | {"seed": seed}, folds, scoring, n_jobs, progress
-    )
+    scored = score_folds(model_of, sample, options | {"seed": seed}, folds, plan, n_jobs, progress)
     warn_of_unseen(scored)
-    table = (
-        score_tables.by_fold(scored).droplevel("model").reindex(pd.Index(list(folds), name="fold"))
-    )
+    table = by_fold(scored, plan.outcome).droplevel("model").reindex(list(folds))
     return table.fillna({"rows": 0, "left_out": 0}).astype({"rows": int, "left_out": int})

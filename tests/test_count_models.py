@@ -124,8 +124,8 @@ def test_the_gam_of_the_same_family_scores_and_draws_alike(fits, name):
     for score in ("log_score", "rps", "rmse", "concordance"):
         assert gam[score] == pytest.approx(own[score], rel=0.02)
     assert not gam["omits"]
-    curves = {line.get_label(): line.get_ydata() for line in comparison.plot().axes[0].lines}
-    assert_allclose(curves["drift"], curves["gam"], atol=0.15)
+    ours, theirs = (line.get_ydata() for line in comparison.plot().axes[0].lines[:2])
+    assert_allclose(ours, theirs, atol=0.15)
 
 
 def test_scores_of_a_fit_are_those_of_scipys_distribution(fits, rows):

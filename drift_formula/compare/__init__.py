@@ -1,4 +1,4 @@
-"""Scoring a model beside classical baselines. statsmodels' models load only when one is fitted."""
+"""Scoring a model beside classical baselines. statsmodels' models load only with a comparison."""
 
 from drift_formula.compare.comparison import Comparison, compare
 

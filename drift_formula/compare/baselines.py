@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from importlib import import_module
-from typing import Any
 
 import numpy as np
-from scipy.special import logit
 
-from drift_formula.compare.fitted import FittedBaseline
+from drift_formula.compare import gam
+from drift_formula.compare.counterparts import Design, FittedBaseline
+from drift_formula.compare.km import fit_km
 from drift_formula.compare.outcomes import (
     BINARY,
     CONTINUOUS,
@@ -19,101 +18,53 @@ from drift_formula.compare.outcomes import (
     Outcome,
     outcome_of,
 )
+from drift_formula.compare.pam import fit_pam
+from drift_formula.compare.polr import fit_polr
 from drift_formula.data import Sample
 from drift_formula.exceptions import DataError
 from drift_formula.formula.spelling import suggest
 
 
 @dataclass(frozen=True)
-class Scale:
-    """The ``quantity`` that a baseline's terms add up to, and the ``name`` of an effect on it.
-
-    ``link`` reads that quantity off any results' training rows, given a typical response.
-    """
-
-    quantity: str
-    name: str
-    link: Callable[[Any, float], np.ndarray]
-
-    def is_of(self, sample: Sample) -> bool:
-        """Whether the model's own effects are on this scale."""
-        return sample.encoder.model.additive_in == self.quantity
-
-
-def _mean(results: Any, middle: float) -> np.ndarray:
-    return results.distribution().mean()
-
-
-def _log_mean(results: Any, middle: float) -> np.ndarray:
-    return np.log(_mean(results, middle))
-
-
-def _log_odds(results: Any, middle: float) -> np.ndarray:
-    distribution = results.distribution()
-    if distribution.levels is None:
-        return logit(results.predict().to_numpy())  # of a success in one trial
-    cut = distribution.levels[max(int(middle) - 1, 0)]
-    return distribution.logsf(cut) - distribution.logcdf(cut)
-
-
-def _log_cumulative_hazard(results: Any, middle: float) -> np.ndarray:
-    return np.log(-results.distribution().logsf(middle))
-
-
-MEAN = Scale("mean", "effect on the mean", _mean)
-LOG_MEAN = Scale("log mean", "effect on the log mean", _log_mean)
-LOG_ODDS = Scale("log odds", "log odds ratio", _log_odds)
-LOG_HAZARD = Scale("log hazard", "log hazard ratio", _log_cumulative_hazard)
-
-
-@dataclass(frozen=True)
 class Baseline:
-    """``fitter`` is a module of this package and a function in it, imported on first use.
+    """``scale`` is what its terms add up to, in the words of a model's ``additive_in``.
 
     A row that names a ``family`` is for its models alone, in place of an earlier row of that name.
     """
 
     name: str
     outcome: Outcome
-    fitter: tuple[str, str]
-    scale: Scale | None
-    penalised: bool = False
+    fitter: Callable[..., FittedBaseline]
+    scale: str = ""
+    penalised: bool = True
     default: bool = True
     family: str = ""
 
     def fit(self, sample: Sample, uncertainty: bool = False) -> FittedBaseline:
-        from drift_formula.compare.counterparts import Counterpart
-
-        formula = sample.encoder.formula
-        counterpart = Counterpart(
-            self.penalised,
-            smooth_lines=sample.encoder.model.local,
-            offsets=self.scale is not None and self.scale.is_of(sample),
-            uncertainty=uncertainty,
-        )
-        module, function = self.fitter
-        fitted = getattr(import_module(f"{__package__}.{module}"), function)(sample, counterpart)
-        omits = list(fitted.omits)
-        if fitted.effects is not None:
-            omits += ["scale terms"] * bool(formula.scale.labels)
-            omits += ["the zero intercept"] * (not formula.location.intercept)
-        omits += ["estimation uncertainty"] * (uncertainty and self.scale is not MEAN)
+        if self.scale:
+            design = Design.learn(sample, self.penalised, self.scale)
+            fitted = self.fitter(sample, design)
+            omits = design.omits + fitted.omits
+        else:
+            fitted, omits = self.fitter(sample), ("all covariates",)
+        if uncertainty and fitted.predict_uncertain:
+            fitted = replace(fitted, predict=fitted.predict_uncertain)
+        elif uncertainty:
+            omits += ("estimation uncertainty",)
         return replace(fitted, omits=tuple(dict.fromkeys(omits)))
 
 
 BASELINES = (
-    Baseline("ols", CONTINUOUS, ("gam", "fit_gaussian"), MEAN, default=False),
-    Baseline("gam", CONTINUOUS, ("gam", "fit_gaussian"), MEAN, penalised=True),
-    Baseline("gam", BINARY, ("gam", "fit_binomial"), LOG_ODDS, penalised=True),
-    Baseline("gam", COUNT, ("gam", "fit_poisson"), LOG_MEAN, penalised=True),
-    Baseline(
-        "gam", COUNT, ("gam", "fit_negative_binomial"), LOG_MEAN, True, family="negative_binomial"
-    ),
-    Baseline("gam", SUCCESSES, ("gam", "fit_binomial"), LOG_ODDS, penalised=True),
-    Baseline("polr", ORDINAL, ("polr", "fit_polr"), LOG_ODDS),
-    Baseline("polr", BINARY, ("polr", "fit_polr"), LOG_ODDS, default=False),
-    Baseline("pam", SURVIVAL, ("pam", "fit_pam"), LOG_HAZARD, penalised=True),
-    Baseline("km", SURVIVAL, ("km", "fit_km"), None),
+    Baseline("ols", CONTINUOUS, gam.fit_gaussian, "mean", penalised=False, default=False),
+    Baseline("gam", CONTINUOUS, gam.fit_gaussian, "mean"),
+    Baseline("gam", BINARY, gam.fit_binomial, "log odds"),
+    Baseline("gam", SUCCESSES, gam.fit_binomial, "log odds"),
+    Baseline("gam", COUNT, gam.fit_poisson, "log mean"),
+    Baseline("gam", COUNT, gam.fit_negative_binomial, "log mean", family="negative_binomial"),
+    Baseline("polr", ORDINAL, fit_polr, "log odds", penalised=False),
+    Baseline("polr", BINARY, fit_polr, "log odds", penalised=False, default=False),
+    Baseline("pam", SURVIVAL, fit_pam, "log hazard"),
+    Baseline("km", SURVIVAL, fit_km),
 )
 
 

@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from drift_formula.compare import score_tables
-from drift_formula.compare.baselines import choose
+from drift_formula.compare import held_out
 from drift_formula.compare.folds import make_folds
-from drift_formula.compare.held_out import Plan, score_folds, score_rows, warn_of_unseen
-from drift_formula.compare.outcomes import ALPHA, Scorer
+from drift_formula.compare.outcomes import ALPHA, SURVIVAL, Scores
 from drift_formula.data.table import as_frame, has_column, raw_column
 from drift_formula.exceptions import DataError
 from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.scoring.row_scores import RowScores, standard_error
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -40,12 +39,24 @@ class Comparison:
     """
 
     _fitted: FittedModel
-    _plan: Plan
-    _scorer: Scorer
-    _folds: score_tables.Folds
+    _plan: held_out.Plan
+    _folds: dict[Any, held_out.FoldScores]
     _index: pd.Index
     _clusters: np.ndarray | None
     _held_out: str
+
+    @property
+    def _positions(self) -> np.ndarray:
+        return np.concatenate([fold.positions for fold in self._folds.values()])
+
+    @property
+    def _pooled(self) -> dict[str, Scores]:
+        """Each model's scores over the rows of all folds."""
+        folds = [fold.models for fold in self._folds.values()]
+        return {
+            model: {key: RowScores.pooled([fold[model][key] for fold in folds]) for key in scores}
+            for model, scores in folds[0].items()
+        }
 
     @property
     def table(self) -> pd.DataFrame:
@@ -55,27 +66,53 @@ class Comparison:
         error of that paired difference. ``rows`` were scored and ``left_out`` had a level that
         their training rows lack. ``omits`` says what a baseline leaves out of the formula.
         """
-        return score_tables.by_model(self._folds, self._clusters)
+        names, folds, positions = self._plan.outcome.scores, self._folds.values(), self._positions
+        clustered = self._clusters is not None
+        units = positions if self._clusters is None else self._clusters[positions]
+        pooled, rows = self._pooled, {}
+        own = next(iter(pooled.values()))
+        for model, scores in pooled.items():
+            row: dict[str, Any] = {name: scores[name].value for name in names}
+            for name in names:
+                row[f"{name}_diff"] = row[f"{name}_se"] = np.nan
+                if scores is not own:
+                    with np.errstate(invalid="ignore"):
+                        paired = scores[name].influence() - own[name].influence()
+                    row[f"{name}_diff"] = row[name] - own[name].value
+                    row[f"{name}_se"] = standard_error(paired, own[name].weights, units, clustered)
+            omits = (words for fold in folds for words in fold.omits.get(model, ()))
+            rows[model] = row | {
+                "rows": len(positions),
+                "left_out": sum(fold.unseen for fold in folds),
+                "omits": "; ".join(dict.fromkeys(omits)),
+            }
+        return pd.DataFrame.from_dict(rows, orient="index").rename_axis("model")
 
     @property
     def folds(self) -> pd.DataFrame:
         """The scores by fold and model."""
-        return score_tables.by_fold(self._folds)
+        return held_out.by_fold(self._folds, self._plan.outcome)
 
     @property
     def brier(self) -> pd.DataFrame:
         """Brier scores at each time and integrated up to it, Graf's and reweighted, by model."""
         self._require_survival("brier")
-        return score_tables.by_time(self._folds)
+        rows: dict[tuple[str, float], dict[str, float]] = {}
+        for model, scores in self._pooled.items():
+            for name, time in (key for key in scores if isinstance(key, tuple)):
+                rows.setdefault((model, time), {})[name] = scores[name, time].value
+        return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["model", "time"])
 
     @property
     def residuals(self) -> pd.DataFrame:
         """Martingale residuals of the held-out rows, on their index, with a column per model."""
         self._require_survival("residuals")
-        return score_tables.martingale(self._folds, self._index)
+        columns = {model: scores["martingale"].total for model, scores in self._pooled.items()}
+        positions = self._positions
+        return pd.DataFrame(columns, self._index[positions]).iloc[positions.argsort(kind="stable")]
 
     def _require_survival(self, name: str) -> None:
-        if self._scorer.censoring is None:
+        if self._plan.outcome != SURVIVAL:
             raise AttributeError(f"Only a comparison of survival times has `{name}`.")
 
     def summary(self) -> "Summary":
@@ -105,7 +142,7 @@ class Comparison:
             ("Held-out scores", table[names].rename_axis(None)),
             (f"Paired differences, baseline minus {own}", differences),
         ]
-        if self._scorer.censoring is not None:
+        if self._plan.outcome == SURVIVAL:
             brier = self.brier
             frames.append(
                 ("Brier scores", brier.set_axis([f"{m}, t = {t:g}" for m, t in brier.index]))
@@ -122,9 +159,8 @@ class Comparison:
         if "coverage" in names:
             notes.append(f"Coverage is that of central {1 - ALPHA:.0%} prediction intervals.")
         if "ibs" in names:
-            notes.append(
-                f"ibs is Graf's Brier score, averaged up to t = {self._scorer.times[-1]:g}."
-            )
+            _, last = self.brier.index[-1]
+            notes.append(f"ibs is Graf's Brier score, averaged up to t = {last:g}.")
         notes += [f"{model} omits: {words}." for model, words in table["omits"].items() if words]
         units = "rows" if self._clusters is None else "clusters"
         notes.append(f"Standard errors take the fits as given and the {units} as independent.")
@@ -144,12 +180,10 @@ class Comparison:
         ax : Axes or sequence of Axes, optional
             One for each panel.
         """
-        from drift_formula.compare.figure import draw_comparison
-        from drift_formula.compare.overlay import overlay
+        from drift_formula.compare.overlay import draw_comparison
 
-        effects = overlay(self._fitted, self._plan.baselines, terms)
-        residuals = None if self._scorer.censoring is None else self.residuals
-        return draw_comparison(effects, self.folds[list(self._plan.outcome.scores)], residuals, ax)
+        residuals = self.residuals if self._plan.outcome == SURVIVAL else None
+        return draw_comparison(self._fitted, self._plan.baselines, terms, self.folds, residuals, ax)
 
     def __repr__(self) -> str:
         return self.summary().as_text()
@@ -170,27 +204,27 @@ def compare(
     at: Any = None,
 ) -> Comparison:
     """Score the results beside baselines, on ``test`` or else refitted on each fold of ``cv``."""
+    from drift_formula.compare.baselines import choose
+
     results, sample, options = fitted.results, fitted.sample, fitted.options
-    plan = Plan.of(sample, *choose(baselines, sample), uncertainty, at)
+    plan = held_out.Plan(*choose(baselines, sample), uncertainty, at)
     groups = options.get("groups")
     if test is None:
-        frame = sample.frame
-        folds = make_folds(sample, cv, seed, groups)
-        scored, scorer = score_folds(
-            type(results.model), sample, options, folds, plan, n_jobs, progress
-        )
+        frame, folds = sample.frame, make_folds(sample, cv, seed, groups)
+        model = type(results.model)
+        scored = held_out.score_folds(model, sample, options, folds, plan, n_jobs, progress)
         kind = "forward split" if sample.encoder.longest_lag else "fold"
-        held_out = f"{len(scored)} {kind}{'s' * (len(scored) > 1)}"
+        words = f"{len(scored)} {kind}{'s' * (len(scored) > 1)}"
         if len(scored) < len(folds):
-            held_out += f" ({len(folds) - len(scored)} more failed)"
+            words += f" ({len(folds) - len(scored)} more failed)"
     else:
         if not (isinstance(cv, int) and cv == 5) and cv is not None:
             raise DataError("Give held-out rows in `test` or folds in `cv`, not both.")
         frame = as_frame(test)
-        scores, scorer = score_rows(results, sample, frame, np.ones(len(frame), dtype=bool), plan)
-        scored, held_out = {"test": scores}, f"{len(frame):,} test rows"
-    warn_of_unseen(scored)
+        every, words = np.ones(len(frame), dtype=bool), f"{len(frame):,} test rows"
+        scored = {"test": held_out.score_rows(results, sample, frame, every, plan)}
+    held_out.warn_of_unseen(scored)
     clusters = None
     if groups is not None and has_column(frame, groups):
         clusters = pd.factorize(raw_column(frame, groups))[0]
-    return Comparison(fitted, plan, scorer, scored, frame.index, clusters, held_out)
+    return Comparison(fitted, plan, scored, frame.index, clusters, words)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from scipy.special import logit
 
-from drift_formula.compare.baselines import Scale
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.views import TermView
 from drift_formula.scoring.follow_up import FollowUp
@@ -30,13 +30,11 @@ class Conversion:
     slopes: np.ndarray
 
     @classmethod
-    def of(cls, fitted: FittedModel, scale: Scale) -> "Conversion":
+    def of(cls, fitted: FittedModel, scale: str) -> "Conversion":
         rows = fitted.sample.rows
         some = np.random.default_rng(0).permutation(len(rows))[:MOST_ROWS]
         kept, weights = rows.kept[some], rows.weights[some]
-        middle = float(FollowUp.of(rows.outcomes, rows.weights).quantiles(0.5))
-        with np.errstate(divide="ignore"):
-            target = scale.link(fitted.results, middle)[kept]
+        target = _quantity(fitted, scale)[kept]
         location = fitted.results.predict(which="location").to_numpy()[kept]
         knots = np.unique(np.quantile(location, np.linspace(0, 1, KNOTS + 2), method="lower"))[1:-1]
         held = [column[some] for column in _held_fixed(fitted)]
@@ -51,7 +49,7 @@ class Conversion:
             knots, slopes = knots[:0], line[-1:]
         return cls(fitted.sample.frame.iloc[kept], weights, location, knots, slopes)
 
-    def apply(self, fitted: FittedModel, view: TermView, band: pd.DataFrame) -> pd.DataFrame:
+    def apply(self, fitted: FittedModel, view: TermView, band: np.ndarray) -> np.ndarray:
         """The mean of the quantity over the rows, were this term's effect each value in ``band``.
 
         The result is 0 where the effect has a reference level, and otherwise has mean 0.
@@ -60,15 +58,29 @@ class Conversion:
         if not view.stepwise:
             effects = fitted.results.partial_effect(view.label, self.frame)
             own = effects["effect"].fillna(0).to_numpy()
-        values = np.concatenate([band.to_numpy().ravel(), own, [0.0]])
+        values = np.concatenate([band.ravel(), own, [0.0]])
         shifts = np.unique(np.nanquantile(values, np.linspace(0, 1, POINTS)))
         rest, shares = self.location - own, self.weights / self.weights.sum()
         means = [shares @ _hinges(rest + shift, self.knots) @ self.slopes for shift in shifts]
-        has_reference = (band["lower"] == band["upper"]).any()
+        has_reference = (band[:, 1] == band[:, 2]).any()
         origin = shares @ np.interp(own * (not has_reference), shifts, means)
-        effect, *limits = np.interp(band.to_numpy(), shifts, means).T - origin
-        lower, upper = np.sort(limits, axis=0)
-        return pd.DataFrame({"effect": effect, "lower": lower, "upper": upper})
+        effect, *limits = np.interp(band, shifts, means).T - origin
+        return np.column_stack([effect, *np.sort(limits, axis=0)])
+
+
+@np.errstate(divide="ignore")
+def _quantity(fitted: FittedModel, scale: str) -> np.ndarray:
+    """What a baseline's terms add up to, by the model. Odds and hazards are at the median."""
+    rows, law = fitted.sample.rows, fitted.results.distribution()
+    middle = float(FollowUp.of(rows.outcomes, rows.weights).quantiles(0.5))
+    if scale == "log hazard":
+        return np.log(-law.logsf(middle))
+    if scale != "log odds":
+        return law.mean() if scale == "mean" else np.log(law.mean())
+    if law.levels is None:
+        return logit(fitted.results.predict().to_numpy())  # of a success in one trial
+    cut = law.levels[max(int(middle) - 1, 0)]
+    return law.logsf(cut) - law.logcdf(cut)
 
 
 def _hinges(x: np.ndarray, knots: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -11,29 +12,13 @@ from drift_formula.compare import splines
 from drift_formula.data import Sample
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.engine.collinearity import independent_by_gram
+from drift_formula.formula.models import ModelSpec
 from drift_formula.formula.spec import Part, TermSpec
 
 BASIS_SIZE = 10
 ROWS_PER_FIXED_LEVEL = 20
 
 Column = Callable[[Dataset], np.ndarray]
-
-
-@dataclass(frozen=True)
-class Counterpart:
-    """How a baseline reads the formula.
-
-    Unless ``penalised``, smooth terms become linear. With ``smooth_lines`` even linear terms become
-    splines, which is what stands beside LoAIR. ``offsets`` keep their coefficient of 1 only if the
-    baseline is on the model's own scale. A ``stratified`` baseline deals with strata itself.
-    With ``uncertainty`` the model's predictions include that of its estimates.
-    """
-
-    penalised: bool
-    smooth_lines: bool = False
-    offsets: bool = False
-    stratified: bool = False
-    uncertainty: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,10 +47,12 @@ class Design:
     penalties: np.ndarray
 
     @classmethod
-    def learn(cls, sample: Sample, counterpart: Counterpart) -> "Design":
-        rows = sample.rows
-        reader = _Reader(sample.encoder.formula.location, rows, counterpart)
+    def learn(cls, sample: Sample, penalised: bool, scale: str) -> "Design":
+        """For a baseline whose terms add up to ``scale``. Unless ``penalised``, all are linear."""
+        rows, encoder = sample.rows, sample.encoder
+        reader = _Reader(encoder.formula.location, rows, encoder.model, penalised, scale)
         reader.read()
+        reader.omits += ["scale terms"] * bool(encoder.formula.scale.labels)
         columns = _stack(reader.blocks, rows)
         penalties = block_diag(np.empty((0, 0)), *(block.penalties for block in reader.blocks))
         penalties = penalties[penalties.any(axis=1)]
@@ -96,6 +83,42 @@ class Design:
         return (columns / self.spread)[:, self.kept]
 
 
+@dataclass(frozen=True)
+class Effects:
+    """The coefficients of a design's columns, on the baseline's own scale."""
+
+    design: Design
+    params: np.ndarray
+    covariance: np.ndarray
+
+    def predictor(self, rows: Dataset) -> np.ndarray:
+        return self.design.matrix(rows) @ self.params + self.design.offset(rows)
+
+    def of_term(self, label: str, rows: Dataset, contrast: bool) -> tuple[np.ndarray, np.ndarray]:
+        """A term's effect and its standard error, with ``contrast`` against the first row's."""
+        matrix = self.design.term_matrix(label, rows)
+        matrix = matrix - matrix[0] if contrast else matrix
+        return matrix @ self.params, np.sqrt(variances(matrix, self.covariance))
+
+
+@dataclass(frozen=True)
+class FittedBaseline:
+    """``predict`` gives the rows' distribution, and ``omits`` says what was left out.
+
+    Where there is one, ``predict_uncertain`` includes the uncertainty of the estimates.
+    """
+
+    predict: Callable[[Dataset], Any]
+    effects: Effects | None
+    omits: tuple[str, ...] = ()
+    predict_uncertain: Callable[[Dataset], Any] | None = None
+
+
+def variances(matrix: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """The diagonal of ``X V X'``."""
+    return np.maximum(np.sum(matrix @ covariance * matrix, axis=1), 0)
+
+
 def _stack(blocks: Sequence[Block], rows: Dataset) -> np.ndarray:
     return np.hstack([np.empty((len(rows), 0)), *(block.columns(rows) for block in blocks)])
 
@@ -122,13 +145,15 @@ class _Reader:
 
     part: Part
     rows: Dataset
-    counterpart: Counterpart
+    model: ModelSpec
+    penalised: bool
+    scale: str
     blocks: list[Block] = field(default_factory=list)
     offsets: list[str] = field(default_factory=list)
     omits: list[str] = field(default_factory=list)
 
     def read(self) -> None:
-        smooth_lines = self.counterpart.smooth_lines and self.counterpart.penalised
+        smooth_lines = self.penalised and self.model.local  # LoAIR's lines bend too
         for block in self.rows.linear["location"]:
             columns = partial(_linear, block.label)
             if smooth_lines and block.numeric and len(block.names) == 1:
@@ -137,6 +162,7 @@ class _Reader:
                 self.add_columns(block.label, columns, centred=block.numeric)
         for term in self.part.special:
             getattr(self, term.traits.counterpart)(term)
+        self.omits += ["the zero intercept"] * (not self.part.intercept)
 
     def add_columns(
         self, label: str, columns: Column, ridge: bool = False, centred: bool = False
@@ -147,12 +173,11 @@ class _Reader:
     def add_spline(self, term: TermSpec, inputs: Sequence[Column]) -> None:
         """A spline or tensor product, for each level of ``by``, or their straight-line part."""
         count = len(inputs)
-        penalised = self.counterpart.penalised
         sizes = term.k or (BASIS_SIZE,) * count
         margins = [
             splines.cyclic(period, size)
-            if period and penalised
-            else splines.thin_plate(column(self.rows)[:, 0], size if penalised else 2)
+            if period and self.penalised
+            else splines.thin_plate(column(self.rows)[:, 0], size if self.penalised else 2)
             for column, period, size in zip(
                 inputs, term.period or (None,) * count, sizes, strict=True
             )
@@ -178,7 +203,7 @@ class _Reader:
                 lower |= main
             elif term in self.part.special and (name,) in self.part.linear:
                 lower |= main & (penalty == 0)
-        own = ~lower & (self.counterpart.penalised | (order < 2))
+        own = ~lower & (self.penalised | (order < 2))
 
         # As in our own models, a smooth is orthogonal to the lower-order terms listed beside it.
         weighted = tensor(self.rows) * np.sqrt(self.rows.weights)[:, None]
@@ -194,7 +219,7 @@ class _Reader:
 
     def smooth(self, term: TermSpec) -> None:
         self.add_spline(term, [partial(_as_matrix, name) for name in term.arguments])
-        if not self.counterpart.penalised:
+        if not self.penalised:
             self.omits.append("smooth effects (made linear)")
 
     def additive(self, term: TermSpec) -> None:
@@ -204,12 +229,12 @@ class _Reader:
                 self.add_columns(term.label, column)
             elif not self._has_curve(name):
                 self.add_spline(TermSpec(term.label, "s", (name,)), [column])
-        how = "additive" if self.counterpart.penalised else "linear"
+        how = "additive" if self.penalised else "linear"
         self.omits.append(f"{term.label} (made {how})")
 
     def random(self, term: TermSpec) -> None:
         dummies = partial(_as_matrix, term.arguments[0])
-        if self.counterpart.penalised:
+        if self.penalised:
             return self.add_columns(term.label, dummies, ridge=True)
         shares = np.average(dummies(self.rows), axis=0, weights=self.rows.weights)
         if self.rows.weights.sum() < ROWS_PER_FIXED_LEVEL * len(shares):
@@ -223,17 +248,17 @@ class _Reader:
         return self.omits.append(f"{term.label} (made fixed effects)")
 
     def ridge(self, term: TermSpec) -> None:
-        self.add_columns(term.label, partial(_as_matrix, term.label), self.counterpart.penalised)
+        self.add_columns(term.label, partial(_as_matrix, term.label), self.penalised)
 
     def shift(self, term: TermSpec) -> None:
-        if self.counterpart.offsets:
+        if self.model.additive_in == self.scale:
             self.offsets.append(term.arguments[0])
         else:
             self.add_columns(term.label, partial(_as_matrix, term.arguments[0]))
             self.omits.append(f"{term.label} (coefficient estimated)")
 
     def factors(self, term: TermSpec) -> None:
-        if not self.counterpart.stratified:
+        if self.scale != "log hazard":  # where each stratum has a baseline hazard instead
             for name in term.arguments:
                 self.add_columns(term.label, partial(_as_matrix, name))
             self.omits.append(f"{term.label} (made a factor)")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,7 @@ from scipy.special import expit
 from statsmodels.genmod import families
 from statsmodels.genmod.generalized_linear_model import GLM
 
-from drift_formula.compare.counterparts import Counterpart, Design
-from drift_formula.compare.fitted import Effects, FittedBaseline, variances, with_intercept
+from drift_formula.compare.counterparts import Design, Effects, FittedBaseline, variances
 from drift_formula.compare.penalised_glm import MOST_STEPS, PenalisedFit, fit_penalised
 from drift_formula.data import Sample
 from drift_formula.data.dataset import Dataset
@@ -36,54 +36,39 @@ class _Likelihood:
         return score, -self.model.hessian(params, scale=1.0, observed=False)
 
 
-def _likelihood(
-    family: families.Family, y: np.ndarray, design: Design, rows: Dataset, offset: np.ndarray
-) -> _Likelihood:
-    matrix = with_intercept(design.matrix(rows))
-    return _Likelihood(GLM(y, matrix, family, offset, freq_weights=rows.weights, hasconst=True))
-
-
-def fit_gaussian(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
-    """With ``uncertainty`` the variance of the estimated mean is added to the residual variance."""
-    design, rows = Design.learn(sample, counterpart), sample.rows
+def fit_gaussian(sample: Sample, design: Design) -> FittedBaseline:
+    rows = sample.rows
     y = rows.outcomes.value - design.offset(rows)
     centre, unit = y.mean(), y.std() or 1.0
-    likelihood = _likelihood(
-        families.Gaussian(), (y - centre) / unit, design, rows, np.zeros(len(y))
-    )
-    penalties = with_intercept(design.penalties, 0.0)
-    fit = fit_penalised(likelihood, penalties, np.zeros(penalties.shape[1]), rows.weights.sum())
+    fit = _fit(families.Gaussian(), design, rows, (y - centre) / unit, 0 * y, rows.weights.sum())
     effects = Effects(design, unit * fit.params[1:], unit**2 * fit.covariance[1:, 1:])
 
-    def predict(new: Dataset) -> Any:
-        matrix = with_intercept(design.matrix(new))
-        variance = fit.dispersion + counterpart.uncertainty * variances(matrix, fit.covariance)
-        mean = centre + unit * (matrix @ fit.params) + design.offset(new)
-        return stats.norm(mean, unit * np.sqrt(variance))
+    def predict(new: Dataset, uncertain: bool = False) -> Any:
+        added = variances(_matrix(design, new), fit.covariance) if uncertain else 0
+        mean = centre + unit * fit.params[0] + effects.predictor(new)
+        return stats.norm(mean, unit * np.sqrt(fit.dispersion + added))
 
-    return FittedBaseline(predict, effects, design.omits)
+    return FittedBaseline(predict, effects, predict_uncertain=partial(predict, uncertain=True))
 
 
-def fit_binomial(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
+def fit_binomial(sample: Sample, design: Design) -> FittedBaseline:
     def outcomes(predictor: np.ndarray, new: Dataset) -> Any:
         if sample.rows.trials is None:
             return Categorical(expit(np.column_stack([-predictor, predictor])))
         return stats.binom(new.trials, expit(predictor))
 
-    design = Design.learn(sample, counterpart)
     return _baseline(_fit_discrete(families.Binomial(), design, sample.rows), design, outcomes)
 
 
-def fit_poisson(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
-    design = Design.learn(sample, counterpart)
+def fit_poisson(sample: Sample, design: Design) -> FittedBaseline:
     fit = _fit_discrete(families.Poisson(), design, sample.rows)
-    omits = ("overdispersion",) * sample.encoder.model.transforms
-    return _baseline(fit, design, lambda predictor, _: stats.poisson(np.exp(predictor)), omits)
+    fitted = _baseline(fit, design, lambda predictor, _: stats.poisson(np.exp(predictor)))
+    return replace(fitted, omits=("overdispersion",) * sample.encoder.model.transforms)
 
 
-def fit_negative_binomial(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
+def fit_negative_binomial(sample: Sample, design: Design) -> FittedBaseline:
     """The variance is ``mean + alpha * mean**2``. Fits alternate with updates of alpha."""
-    design, rows, alpha = Design.learn(sample, counterpart), sample.rows, 1.0
+    rows, alpha = sample.rows, 1.0
     for _ in range(MOST_STEPS):
         fit = _fit_discrete(families.NegativeBinomial(alpha=alpha), design, rows)
         last, alpha = alpha, _dispersion(fit, design, rows, alpha)
@@ -92,11 +77,9 @@ def fit_negative_binomial(sample: Sample, counterpart: Counterpart) -> FittedBas
             break
     else:
         warn("The baseline's dispersion had not settled.", ConvergenceWarning)
-
-    def counts(predictor: np.ndarray, new: Dataset) -> Any:
-        return stats.nbinom(1 / alpha, expit(-predictor - np.log(alpha)))
-
-    return _baseline(fit, design, counts)
+    return _baseline(
+        fit, design, lambda eta, _: stats.nbinom(1 / alpha, expit(-eta - np.log(alpha)))
+    )
 
 
 def _dispersion(fit: PenalisedFit, design: Design, rows: Dataset, alpha: float) -> float:
@@ -104,7 +87,7 @@ def _dispersion(fit: PenalisedFit, design: Design, rows: Dataset, alpha: float) 
 
     Near the current ``alpha`` that determinant changes as ``sum(leverage * log(W))`` does.
     """
-    matrix = with_intercept(design.matrix(rows))
+    matrix = _matrix(design, rows)
     mean = np.exp(matrix @ fit.params + design.offset(rows))
     leverage = rows.weights * mean / (1 + alpha * mean) * variances(matrix, fit.covariance)
 
@@ -116,25 +99,33 @@ def _dispersion(fit: PenalisedFit, design: Design, rows: Dataset, alpha: float) 
     return float(np.exp(optimize.minimize_scalar(loss, bounds=np.log(ALPHA_RANGE)).x))
 
 
-def _fit_discrete(family: families.Family, design: Design, rows: Dataset) -> PenalisedFit:
-    y, offset = rows.outcomes.value, design.offset(rows)
-    if rows.trials is not None:
-        y, rows = y / rows.trials, replace(rows, weights=rows.weights * rows.trials)
-    penalties = with_intercept(design.penalties, 0.0)
-    start = np.zeros(penalties.shape[1])
+def _matrix(design: Design, rows: Dataset) -> np.ndarray:
+    """The design after a column for the intercept."""
+    return np.insert(design.matrix(rows), 0, 1.0, axis=1)
+
+
+def _fit(
+    family: families.Family,
+    design: Design,
+    rows: Dataset,
+    y: np.ndarray,
+    offset: np.ndarray,
+    nobs: float | None = None,
+) -> PenalisedFit:
+    model = GLM(y, _matrix(design, rows), family, offset, freq_weights=rows.weights, hasconst=True)
+    start = np.zeros(model.exog.shape[1])
     start[0] = family.link(np.average(y, weights=rows.weights)) - offset.mean()
-    return fit_penalised(_likelihood(family, y, design, rows, offset), penalties, start)
+    return fit_penalised(_Likelihood(model), np.insert(design.penalties, 0, 0, axis=1), start, nobs)
+
+
+def _fit_discrete(family: families.Family, design: Design, rows: Dataset) -> PenalisedFit:
+    trials = 1 if rows.trials is None else rows.trials
+    each = replace(rows, weights=rows.weights * trials)
+    return _fit(family, design, each, rows.outcomes.value / trials, design.offset(rows))
 
 
 def _baseline(
-    fit: PenalisedFit,
-    design: Design,
-    distribution: Callable[[np.ndarray, Dataset], Any],
-    omits: tuple[str, ...] = (),
+    fit: PenalisedFit, design: Design, law: Callable[[np.ndarray, Dataset], Any]
 ) -> FittedBaseline:
     effects = Effects(design, fit.params[1:], fit.covariance[1:, 1:])
-    return FittedBaseline(
-        lambda new: distribution(fit.params[0] + effects.predictor(new), new),
-        effects,
-        design.omits + omits,
-    )
+    return FittedBaseline(lambda new: law(fit.params[0] + effects.predictor(new), new), effects)

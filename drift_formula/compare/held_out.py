@@ -1,22 +1,23 @@
 """Fitting on some rows, and scoring the model and its baselines on the same other rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from drift_formula.compare.baselines import Baseline
 from drift_formula.compare.folds import Fold
-from drift_formula.compare.outcomes import ModelScores, Outcome, Scorer
-from drift_formula.data import Sample
-from drift_formula.data.dataset import Dataset
+from drift_formula.compare.outcomes import Outcome, Scorer, Scores
+from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.parallel import listed, run_all
 from drift_formula.scoring.categorical import Categorical
 from drift_formula.scoring.rules import log_likelihood
+
+if TYPE_CHECKING:
+    from drift_formula.compare.baselines import Baseline
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,8 @@ class FoldScores:
     """
 
     positions: np.ndarray
-    weights: np.ndarray
     unseen: int
-    models: dict[str, ModelScores]
+    models: dict[str, Scores]
     omits: dict[str, tuple[str, ...]]
 
 
@@ -37,26 +37,10 @@ class FoldScores:
 class Plan:
     """What every fold does. ``at`` are the times of the Brier scores, if the caller gave any."""
 
-    baselines: tuple[Baseline, ...]
+    baselines: Sequence["Baseline"]
     outcome: Outcome
     uncertainty: bool
-    at: np.ndarray | None
-
-    @classmethod
-    def of(
-        cls,
-        sample: Sample,
-        baselines: tuple[Baseline, ...],
-        outcome: Outcome,
-        uncertainty: bool,
-        at: Any,
-    ) -> "Plan":
-        times = None if at is None else np.atleast_1d(sample.encoder.response_values(at))
-        return cls(baselines, outcome, uncertainty, times)
-
-    def scorer(self, rows: Dataset, chosen: np.ndarray) -> Scorer:
-        response = rows.outcomes.take(chosen)
-        return Scorer.of(self.outcome, response, rows.weights[chosen], self.at)
+    at: Any
 
 
 class _SomeRows:
@@ -78,10 +62,9 @@ class _SomeRows:
 
 
 def _scorable(
-    training: Sample, frame: pd.DataFrame, tested: np.ndarray
-) -> tuple[pd.DataFrame, Dataset, np.ndarray, np.ndarray, int]:
-    """The frame to predict, its rows, those scored, their positions, and how many are unseen."""
-    encoder = training.encoder
+    encoder: Encoder, frame: pd.DataFrame, tested: np.ndarray
+) -> tuple[pd.DataFrame, Dataset, np.ndarray, int]:
+    """The frame to predict, its rows to score, their positions, and how many are unseen."""
     unseen = np.asarray(encoder.unseen(frame))
     if lagged := [spec.arguments[0] for spec in encoder.special if spec.lags]:
         # The row is still history for those after it, so it stays and loses its other values.
@@ -99,7 +82,7 @@ def _scorable(
     wanted = tested[source[rows.kept]]
     if not wanted.any():
         raise DataError("No test row can be scored: each has a missing value or a new level.")
-    return frame, rows, np.flatnonzero(wanted), source[rows.kept[wanted]], count
+    return frame, rows.take(np.flatnonzero(wanted)), source[rows.kept[wanted]], count
 
 
 def score_rows(
@@ -109,30 +92,24 @@ def score_rows(
     tested: np.ndarray,
     plan: Plan,
     scorer: Scorer | None = None,
-) -> tuple[FoldScores, Scorer]:
+) -> FoldScores:
     """Score fitted results, and baselines fitted on the same rows, on the rows marked as tested."""
-    frame, rows, chosen, positions, unseen = _scorable(training, frame, tested)
-    scorer = scorer or plan.scorer(rows, chosen)
-    scored = rows.take(chosen)
-
-    own = results.distribution(frame, uncertainty=plan.uncertainty)
-    if training.encoder.response_levels:
-        own = Categorical.of(own)
-    log_score = results.loglikeobs(frame, uncertainty=plan.uncertainty).to_numpy()
-    own, log_score = _SomeRows(own, rows.kept[chosen], len(frame)), log_score[rows.kept[chosen]]
-    name = "loair" if training.encoder.model.local else "drift"
-    models, omits = {name: scorer.score(own, log_score, scored)}, {}
+    encoder = training.encoder
+    frame, rows, positions, unseen = _scorable(encoder, frame, tested)
+    scorer = scorer or Scorer.of(encoder, plan.outcome, rows, plan.at)
+    law = results.distribution(frame, uncertainty=plan.uncertainty)
+    law = _SomeRows(Categorical.of(law) if encoder.response_levels else law, rows.kept, len(frame))
+    log_score = results.loglikeobs(frame, uncertainty=plan.uncertainty).to_numpy()[rows.kept]
+    models = {"loair" if encoder.model.local else "drift": scorer.score(law, log_score, rows)}
+    omits = {}
     for baseline in plan.baselines:
         fitted = baseline.fit(training, plan.uncertainty)
-        distribution = _SomeRows(fitted.predict(rows), chosen, len(rows))
-        log_score = (
-            log_likelihood(distribution, scored.outcomes, plan.outcome.discrete)
-            if hasattr(distribution, "logcdf")
-            else np.full(len(chosen), np.nan)
-        )
-        models[baseline.name] = scorer.score(distribution, log_score, scored)
+        law, log_score = fitted.predict(rows), np.full(len(rows), np.nan)
+        if hasattr(law, "logcdf"):
+            log_score = log_likelihood(law, rows.outcomes, plan.outcome.discrete)
+        models[baseline.name] = scorer.score(law, log_score, rows)
         omits[baseline.name] = fitted.omits
-    return FoldScores(positions, scored.weights, unseen, models, omits), scorer
+    return FoldScores(positions, unseen, models, omits)
 
 
 def _score_fold(
@@ -146,7 +123,7 @@ def _score_fold(
     training = sample.on(sample.frame.iloc[fold.train])
     results = model_of(training).fit(**options)
     shown, tested = sample.frame.iloc[fold.shown], np.isin(fold.shown, fold.test)
-    scores, _ = score_rows(results, training, shown, tested, plan, scorer)
+    scores = score_rows(results, training, shown, tested, plan, scorer)
     return replace(scores, positions=fold.shown[scores.positions])
 
 
@@ -158,11 +135,11 @@ def score_folds(
     plan: Plan,
     n_jobs: int | None,
     progress: bool | None,
-) -> tuple[dict[Any, FoldScores], Scorer]:
+) -> dict[Any, FoldScores]:
     """Refit and score each fold. One that fails is reported, and left out for every model."""
-    rows = sample.rows
     tested = np.concatenate([fold.test for fold in folds.values()])
-    scorer = plan.scorer(rows, np.flatnonzero(np.isin(rows.kept, tested)))
+    rows = sample.rows.take(np.flatnonzero(np.isin(sample.rows.kept, tested)))
+    scorer = Scorer.of(sample.encoder, plan.outcome, rows, plan.at)
     options = options | {"progress": False}
     tasks = {
         label: partial(_score_fold, model_of, sample, options, fold, plan, scorer)
@@ -175,7 +152,7 @@ def score_folds(
             f"The first error was: {next(iter(errors.values()))}",
             DataWarning,
         )
-    return scored, scorer
+    return scored
 
 
 def warn_of_unseen(scored: dict[Any, FoldScores]) -> None:
@@ -185,3 +162,14 @@ def warn_of_unseen(scored: dict[Any, FoldScores]) -> None:
             f"{'were' if count > 1 else 'was'} left out of every score. See the column 'left_out'.",
             DataWarning,
         )
+
+
+def by_fold(scored: dict[Any, FoldScores], outcome: Outcome) -> pd.DataFrame:
+    """A row for each fold and model."""
+    rows = {
+        (label, model): {name: scores[name].value for name in outcome.scores}
+        | {"rows": len(fold.positions), "left_out": fold.unseen}
+        for label, fold in scored.items()
+        for model, scores in fold.models.items()
+    }
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["fold", "model"])

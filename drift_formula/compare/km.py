@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from statsmodels.duration.survfunc import SurvfuncRight
 
-from drift_formula.compare.counterparts import Counterpart
-from drift_formula.compare.fitted import FittedBaseline
+from drift_formula.compare.counterparts import FittedBaseline
 from drift_formula.data import Sample
 from drift_formula.scoring.follow_up import FollowUp
 
@@ -25,7 +24,7 @@ class SurvivalSteps:
         return np.log(self.survival)[passed] + np.zeros(self.rows)
 
 
-def fit_km(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
+def fit_km(sample: Sample) -> FittedBaseline:
     times = FollowUp.of(sample.rows.outcomes, sample.rows.weights)
     entry = np.maximum(times.entry, 0)
     curve = SurvfuncRight(times.time, times.event * 1.0, entry=entry, freq_weights=times.weights)
@@ -33,6 +32,4 @@ def fit_km(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
     # positive and falling lets it be conditioned on a later entry.
     survival = np.maximum(np.append(1.0, curve.surv_prob), np.finfo(float).tiny)
     survival = np.maximum.accumulate(survival[::-1])[::-1]
-    return FittedBaseline(
-        lambda new: SurvivalSteps(curve.surv_times, survival, len(new)), None, ("all covariates",)
-    )
+    return FittedBaseline(lambda new: SurvivalSteps(curve.surv_times, survival, len(new)), None)

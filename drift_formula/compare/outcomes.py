@@ -1,13 +1,12 @@
 """The kinds of response, and the scores that apply to each."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from drift_formula.data import Encoder
-from drift_formula.data.dataset import Dataset, Response
+from drift_formula.data.dataset import Dataset
 from drift_formula.scoring import rules
 from drift_formula.scoring.brier import Censoring, brier_rows, integrated_brier_rows
 from drift_formula.scoring.follow_up import FollowUp
@@ -15,6 +14,9 @@ from drift_formula.scoring.ranks import concordant_pairs, concordant_trials
 from drift_formula.scoring.row_scores import RowScores
 
 ALPHA = 0.05
+
+# One model's scores by name. Survival adds "martingale", and the Brier scores by name and time.
+Scores = dict[Any, RowScores]
 
 
 @dataclass(frozen=True)
@@ -48,15 +50,6 @@ def outcome_of(encoder: Encoder) -> Outcome:
 
 
 @dataclass(frozen=True)
-class ModelScores:
-    """One model's scores on some rows. Those ``by_time`` are keyed by name and time."""
-
-    scores: dict[str, RowScores]
-    by_time: dict[tuple[str, float], RowScores]
-    martingale: np.ndarray | None
-
-
-@dataclass(frozen=True)
 class Scorer:
     """What is fixed once from all the held-out rows, so that every fold is scored alike.
 
@@ -70,47 +63,38 @@ class Scorer:
     censoring: Censoring | None
 
     @classmethod
-    def of(
-        cls, outcome: Outcome, response: Response, weights: np.ndarray, at: np.ndarray | None
-    ) -> "Scorer":
-        rows = FollowUp.of(response, weights)
+    def of(cls, encoder: Encoder, outcome: Outcome, scored: Dataset, at: Any) -> "Scorer":
+        """``at`` are the times of the Brier scores, if the caller gave any."""
+        rows = FollowUp.of(scored.outcomes, scored.weights)
         middle = float(rows.quantiles(0.5))
         if "ibs" in outcome.scores:
-            return cls(outcome, middle, np.unique(rows.horizons(at)), Censoring.of(rows))
+            times = rows.horizons(at if at is None else np.atleast_1d(encoder.response_values(at)))
+            return cls(outcome, middle, np.unique(times), Censoring.of(rows))
         if at is not None:
             raise ValueError(f"`at` is for survival times, and this response is {outcome.words}.")
         return cls(outcome, middle, np.empty(0), None)
 
-    def score(self, distribution: Any, log_score: np.ndarray, scored: Dataset) -> ModelScores:
+    def score(self, distribution: Any, log_score: np.ndarray, scored: Dataset) -> Scores:
         response, weights = scored.outcomes, scored.weights
         y, outcome = response.value, self.outcome
-        scores = {"log_score": RowScores.mean_of(log_score, weights)}
+        by_row: dict[Any, np.ndarray] = {"log_score": log_score}
         point = distribution.logsf(self.middle) if outcome.censored else distribution.mean()
-        if scored.trials is None:
-            scores["concordance"] = concordant_pairs(point, response, weights)
-        else:
-            scores["concordance"] = concordant_trials(point, y, scored.trials, weights)
         if not outcome.censored:
-            ranked: Callable = (
-                rules.discrete_ranked if outcome.discrete else rules.continuous_ranked
-            )
-            scores["crps"] = scores["rps"] = RowScores.mean_of(ranked(distribution, y), weights)
-            scores["rmse"] = RowScores.mean_of((point - y) ** 2, weights, power=0.5)
-            lower, upper = distribution.ppf(np.array([[ALPHA / 2], [1 - ALPHA / 2]]))
-            scores["coverage"] = RowScores.mean_of(rules.covered(lower, upper, y), weights)
-
-        by_time, martingale = {}, None
+            by_row["crps"] = by_row["rps"] = rules.ranked(distribution, y, outcome.discrete)
+            by_row["coverage"] = rules.covered(distribution, y, ALPHA)
         if self.censoring is not None:
             rows = FollowUp.of(response, weights)
-            by_time = {
-                (name + ("" if method == "graf" else f"_{method}"), time): RowScores.mean_of(
-                    values, weights
-                )
-                for name, rule in (("brier", brier_rows), ("ibs", integrated_brier_rows))
-                for method, losses in rule(distribution, rows, self.censoring, self.times).items()
-                for time, values in zip(self.times, losses, strict=True)
-            }
-            scores["ibs"] = by_time["ibs", self.times[-1]]
+            for name, rule in (("brier", brier_rows), ("ibs", integrated_brier_rows)):
+                for method, losses in rule(distribution, rows, self.censoring, self.times).items():
+                    column = name if method == "graf" else f"{name}_{method}"
+                    by_row |= {(column, t): row for t, row in zip(self.times, losses, strict=True)}
+            by_row["ibs"] = by_row["ibs", self.times[-1]]
             exposure = rules.log_survival(distribution, response.entry)
-            martingale = rows.event + distribution.logsf(rows.time) - exposure
-        return ModelScores({name: scores[name] for name in outcome.scores}, by_time, martingale)
+            by_row["martingale"] = rows.event + distribution.logsf(rows.time) - exposure
+
+        scores = {name: RowScores.mean_of(values, weights) for name, values in by_row.items()}
+        if not outcome.censored:
+            scores["rmse"] = RowScores.mean_of((point - y) ** 2, weights, power=0.5)
+        if scored.trials is None:
+            return scores | {"concordance": concordant_pairs(point, response, weights)}
+        return scores | {"concordance": concordant_trials(point, y, scored.trials, weights)}

@@ -7,8 +7,7 @@ import numpy as np
 from scipy import linalg, sparse
 from statsmodels.genmod.families import Poisson
 
-from drift_formula.compare.counterparts import Counterpart, Design
-from drift_formula.compare.fitted import Effects, FittedBaseline
+from drift_formula.compare.counterparts import Design, Effects, FittedBaseline
 from drift_formula.compare.penalised_glm import fit_penalised
 from drift_formula.compare.splines import thin_plate
 from drift_formula.data import Sample
@@ -125,10 +124,9 @@ def _strata(names: tuple[str, ...], rows: Dataset) -> np.ndarray:
     return codes
 
 
-def fit_pam(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
+def fit_pam(sample: Sample, design: Design) -> FittedBaseline:
     """Each stratum's log baseline hazard is a penalised spline in log time."""
-    design, rows = Design.learn(sample, replace(counterpart, stratified=True)), sample.rows
-    strata = sample.encoder.formula.location.strata
+    rows, strata = sample.rows, sample.encoder.formula.location.strata
     times = FollowUp.of(rows.outcomes, rows.weights)
     cuts = _cuts(times)
     log_time = np.log((np.maximum(cuts[:-1], times.start) + cuts[1:]) / 2)
@@ -157,4 +155,4 @@ def fit_pam(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
         stratum = np.searchsorted(present, codes)
         return PiecewiseExponential(cuts, log_hazards, stratum, effects.predictor(new))
 
-    return FittedBaseline(predict, effects, design.omits)
+    return FittedBaseline(predict, effects)

@@ -34,7 +34,6 @@ class PenalisedFit:
     params: np.ndarray
     covariance: np.ndarray
     dispersion: float
-    edf: float
 
 
 @np.errstate(over="ignore", invalid="ignore", divide="ignore")  # a trial step may overflow
@@ -87,7 +86,7 @@ def fit_penalised(
             "worse than it could.",
             ConvergenceWarning,
         )
-    return PenalisedFit(params, dispersion * inverse, dispersion, float(shares.sum()))
+    return PenalisedFit(params, dispersion * inverse, dispersion)
 
 
 def _inverse(matrix: np.ndarray) -> np.ndarray:

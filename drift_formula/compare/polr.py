@@ -5,8 +5,7 @@ from scipy.special import expit
 from statsmodels.miscmodels.ordinal_model import OrderedModel
 from statsmodels.tools.numdiff import approx_fprime
 
-from drift_formula.compare.counterparts import Counterpart, Design
-from drift_formula.compare.fitted import Effects, FittedBaseline
+from drift_formula.compare.counterparts import Design, Effects, FittedBaseline
 from drift_formula.data import Sample
 from drift_formula.data.dataset import Dataset
 from drift_formula.exceptions import ConvergenceWarning, warn
@@ -36,10 +35,9 @@ class _WeightedOrderedModel(OrderedModel):
         return np.atleast_2d(approx_fprime(params, self.score, centered=True))
 
 
-def fit_polr(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
-    design, rows = Design.learn(sample, counterpart), sample.rows
-    y, matrix = rows.outcomes.value.astype(int), design.matrix(rows)
-    width = matrix.shape[1]
+def fit_polr(sample: Sample, design: Design) -> FittedBaseline:
+    rows, matrix = sample.rows, design.matrix(sample.rows)
+    y, width = rows.outcomes.value.astype(int), matrix.shape[1]
     model = _WeightedOrderedModel(
         y, matrix if width else None, design.offset(rows), distr="logit", hasconst=False
     )
@@ -69,4 +67,4 @@ def fit_polr(sample: Sample, counterpart: Counterpart) -> FittedBaseline:
             expit(latent[:, 1:]) * expit(-latent[:, :-1]) * -np.expm1(-np.diff(cuts))
         )
 
-    return FittedBaseline(predict, effects, design.omits)
+    return FittedBaseline(predict, effects)

@@ -1,6 +1,9 @@
 """Local coefficients over the OLS estimate and the range that they may move in."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,57 +12,54 @@ from matplotlib.figure import Figure
 from drift_formula.local.local_fit import LoairFit
 from drift_formula.local.spread import CoefficientSpread
 from drift_formula.plots import style
+from drift_formula.plots.covariates import Terms, unknown
 
 LOCAL, OLS = style.PALETTE[:2]
 # How many labelled lines fit in a panel of the usual height.
 LINES_PER_PANEL = 16
 
 
-def plot_coefficients(
-    fit: LoairFit, terms: str | Sequence[str] | None, ax: style.AxesLike
-) -> Figure:
+def plot_coefficients(fit: LoairFit, terms: Terms, ax: style.AxesLike) -> Figure:
     """A panel per numeric column, and one for all the indicators of a term."""
     groups: dict[str, list[int]] = {}
     for position in _chosen(fit.spreads, terms):
         spread = fit.spreads[position]
         groups.setdefault(spread.name if spread.feature else spread.term, []).append(position)
-    heights = [min(4, 1 + (len(group) - 1) // LINES_PER_PANEL) for group in groups.values()]
-    figure, axes = style.panels(len(groups), ax, heights=heights)
     ranges = np.column_stack([fit.regression.ols.estimates, *fit.regression.bounds()])
-    for panel, group in zip(axes, groups.values(), strict=True):
+    panels = []
+    for group in groups.values():
         spreads = [fit.spreads[position] for position in group]
         draw = _draw_cloud if spreads[0].feature else _draw_levels
-        draw(panel, spreads, ranges[group])
-    handles, names = axes[0].get_legend_handles_labels()
+        height = min(4, math.ceil(len(group) / LINES_PER_PANEL))
+        panels.append(style.Panel(partial(draw, spreads, ranges[group]), height))
+    figure = style.draw(panels, ax)
+    first = figure.axes[0] if ax is None else np.ravel(np.asarray(ax))[0]
+    entries = first.get_legend_handles_labels()
     if ax is None:
-        columns = 3 if figure.get_figwidth() > style.PANEL[0] else 2
-        figure.legend(
-            handles,
-            names,
-            loc="outside lower center",
-            ncols=columns,
-            frameon=False,
-            fontsize="small",
-        )
+        look: dict[str, Any] = {
+            "loc": "outside lower center",
+            "frameon": False,
+            "fontsize": "small",
+        }
+        figure.legend(*entries, ncols=3 if figure.get_figwidth() > style.PANEL[0] else 2, **look)
     else:
-        style.legend(axes[0], handles, names)
+        style.legend(first, *entries)
     return figure
 
 
-def _chosen(spreads: Sequence[CoefficientSpread], terms: str | Sequence[str] | None) -> list[int]:
+def _chosen(spreads: Sequence[CoefficientSpread], terms: Terms) -> list[int]:
     if terms is None:
         return list(range(len(spreads)))
     chosen: list[int] = []
     for term in [terms] if isinstance(terms, str) else list(terms) or [""]:
         found = [at for at, spread in enumerate(spreads) if term in (spread.term, spread.name)]
         if not found:
-            known = ", ".join(dict.fromkeys(spread.term for spread in spreads))
-            raise ValueError(f"There is no term {term!r} to plot. The terms are: {known}.")
+            raise unknown("term", term, dict.fromkeys(spread.term for spread in spreads))
         chosen += found
     return list(dict.fromkeys(chosen))
 
 
-def _draw_cloud(ax: Axes, spreads: Sequence[CoefficientSpread], ranges: np.ndarray) -> None:
+def _draw_cloud(spreads: Sequence[CoefficientSpread], ranges: np.ndarray, ax: Axes) -> None:
     (spread,), ((estimate, lowest, highest),) = spreads, ranges
     opacity = 0.3 + 0.7 * np.sqrt(spread.shares / spread.shares.max())
     x, y = spread.points.T
@@ -71,7 +71,7 @@ def _draw_cloud(ax: Axes, spreads: Sequence[CoefficientSpread], ranges: np.ndarr
     style.label(ax, spread.feature, "local coefficient", spread.name)
 
 
-def _draw_levels(ax: Axes, spreads: Sequence[CoefficientSpread], ranges: np.ndarray) -> None:
+def _draw_levels(spreads: Sequence[CoefficientSpread], ranges: np.ndarray, ax: Axes) -> None:
     lines, (estimates, lowest, highest) = np.arange(len(spreads)), ranges.T
     low, median, high = np.transpose([spread.quantiles for spread in spreads])
     ax.hlines(lines, low, high, color=LOCAL)

@@ -138,18 +138,9 @@ def _against(
         return style.Panel(partial(_scatter, column, restore, x, residuals))
     levels, codes, counts = np.unique(x, return_inverse=True, return_counts=True)
     mean, margin = np.bincount(codes, residuals) / counts, _Z / np.sqrt(counts)
-    means = pd.DataFrame({"mean": mean, "lower": mean - margin, "upper": mean + margin})
-
-    def draw(ax: Axes) -> None:
-        title = f"Residuals by {column.name}"
-        if len(levels) > marks.MOST_NAMES:
-            marks.ranked(ax, means)
-            style.label(ax, f"{len(levels):,} levels, ranked", "mean quantile residual", title)
-        else:
-            marks.intervals(ax, [marks.value_name(level) for level in restore(levels)], means)
-            style.label(ax, "mean quantile residual", "", title)
-
-    return style.Panel(draw, marks.rows_for(len(levels)))
+    names = [marks.value_name(level) for level in restore(levels)]
+    band, title = marks.band(mean, margin), f"Residuals by {column.name}"
+    return marks.levels_panel(names, {"": band}, "mean quantile residual", title)
 
 
 def _scatter(
@@ -167,7 +158,7 @@ def _scatter(
     at = marks.positions(restore(centres))
     for level in (-1, 0, 1):
         ax.axhline(level, color="0.2", linewidth=0.5, linestyle=":" if level else "-")
-    marks.curve(ax, at, pd.DataFrame({0: mean, 1: mean - _Z * se, 2: mean + _Z * se}))
+    marks.curves(ax, at, [marks.band(mean, _Z * se)])
     ax.plot(at, np.column_stack([mean - sd, mean + sd]), "--", color=style.PALETTE[1], lw=1.1)
     name = marks.mark_axis(ax, "x", values, column.logarithmic)
     style.label(ax, name, "quantile residual", f"Residuals by {column.name}: mean ± sd")

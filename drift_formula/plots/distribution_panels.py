@@ -1,13 +1,11 @@
 """Fitted distributions, for chosen rows or along a covariate."""
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.lines import Line2D
 
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.views import CURVE_POINTS
@@ -41,7 +39,6 @@ _STEPS = {
     "ridgeline": 18,
     **dict.fromkeys(("centiles", "probabilities", "proportion"), CURVE_POINTS),
 }
-_MOST_BANDS = 5
 
 
 def plot_distribution(
@@ -123,7 +120,7 @@ def _bound_masses(ax: Axes, fitted: FittedModel, rows: Rows) -> None:
     lines = []
     for bound in bounds:
         masses = fitted.results.distribution(rows.frame).pdf(bound)[rows.shown]
-        shown = masses if len(masses) <= _MOST_BANDS else masses[[0, -1]]
+        shown = masses if len(masses) <= marks.MOST_BANDS else masses[[0, -1]]
         values = (", " if shown is masses else " ... ").join(f"{mass:.0%}" for mass in shown)
         lines += [f"probability of {bound:g}: {values}"] * bool(masses.max() > 0.005)
     if lines:
@@ -138,31 +135,9 @@ def _predictions(
     return long[_LIMITS].to_numpy(dtype=float).reshape(len(rows.frame), -1, 3)[rows.shown]
 
 
-def _lines(
-    ax: Axes, x: np.ndarray, values: np.ndarray, names: Sequence[str], title: str, ordered: bool
-) -> None:
-    band = len(names) <= _MOST_BANDS
-    lines = [
-        marks.curve(ax, x, pd.DataFrame(limits), colour, "-" if ordered else dashes, band)
-        for limits, colour, dashes in zip(
-            values, style.colours(len(names), ordered), itertools.cycle(style.LINES)
-        )
-    ]
-    if 1 < len(names) <= 34:
-        style.legend(ax, lines, names, title)
-
-
-def _dots(ax: Axes, x: np.ndarray, values: np.ndarray, rows: Rows) -> None:
-    """Each row's estimates and intervals, side by side at each x."""
-    count, dots = len(values), []
-    shifts = (np.arange(count) - (count - 1) / 2) * min(0.15, 0.7 / count)
-    series = zip(values, shifts, style.colours(count, rows.continuous), itertools.cycle("os^Dv"))
-    for limits, shift, colour, marker in series:
-        ax.vlines(x + shift, limits[:, 1], limits[:, 2], color=colour, linewidth=1.2)
-        size = 4.5 if len(x) < 25 else 2.5
-        dots += ax.plot(x + shift, limits[:, 0], marker, color=colour, markersize=size)
-    if 1 < count <= 34:
-        style.legend(ax, dots, rows.names, rows.title)
+def _name_rows(ax: Axes, lines: list[Line2D], rows: Rows) -> None:
+    if len(lines) > 1:
+        style.legend(ax, lines, rows.names, rows.title)
 
 
 def _curves(
@@ -174,11 +149,10 @@ def _curves(
     if which == "log_cumhazard":
         # Below this no sample has events to speak of, and the axis would show only the tail.
         values = np.log(np.where(values[..., :1] > 1e-4, np.maximum(values, 1e-300), np.nan))
-    if fitted.encoder.model.outcome == "count":
-        _dots(ax, y, values, rows)
-        ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    else:
-        _lines(ax, y, values, rows.names, rows.title, rows.continuous)
+    counts = fitted.encoder.model.outcome == "count"
+    lines = (marks.dots if counts else marks.curves)(ax, y, values, rows.continuous)
+    _name_rows(ax, lines, rows)
+    if not counts:
         ax.margins(x=0)
     if which in ("cdf", "survival"):
         ax.set_ylim(0, 1.02)
@@ -192,15 +166,12 @@ def _classes(ax: Axes, fitted: FittedModel, rows: Rows, alpha: float) -> None:
     levels, response = fitted.encoder.response_levels, fitted.measured
     values = _predictions(fitted, rows, "probabilities", None, alpha)
     if rows.continuous:
-        x, colours = marks.positions(rows.values), style.colours(len(levels), ordered=True)
-        lines = [
-            marks.curve(ax, x, pd.DataFrame(limits), colour)
-            for limits, colour in zip(values.swapaxes(0, 1), colours, strict=True)
-        ]
+        x, every = marks.positions(rows.values), range(len(levels))
+        lines = marks.curves(ax, x, values.swapaxes(0, 1), ordered=True, shaded=every)
         style.legend(ax, lines, levels, response, beside=True)
         style.label(ax, marks.mark_axis(ax, "x", rows.values, rows.logarithmic), "probability")
     else:
-        _dots(ax, np.arange(len(levels)), values, rows)
+        _name_rows(ax, marks.dots(ax, np.arange(len(levels)), values), rows)
         ax.set_xticks(range(len(levels)), [style.wrapped(level, 14) for level in levels])
         style.label(ax, response, "probability")
     ax.set_ylim(0, min(ax.get_ylim()[1], 1.02))
@@ -208,44 +179,33 @@ def _classes(ax: Axes, fitted: FittedModel, rows: Rows, alpha: float) -> None:
 
 def _proportion(ax: Axes, fitted: FittedModel, rows: Rows, alpha: float) -> None:
     """The probability of a success."""
-    limits = pd.DataFrame(_predictions(fitted, rows, "proportion", None, alpha)[:, 0])
-    name = f"{fitted.measured} per trial"
-    if not rows.continuous:
-        marks.intervals(ax, rows.names, limits)
-        style.label(ax, name, rows.title)
-        return
-    if rows.observed is not None:
-        marks.cloud(ax, marks.positions(rows.observed.index), rows.observed.to_numpy())
-    marks.curve(ax, marks.positions(rows.values), limits)
-    style.label(ax, marks.mark_axis(ax, "x", rows.values, rows.logarithmic), name)
+    values = _predictions(fitted, rows, "proportion", None, alpha)
+    _along(ax, rows, values, f"{fitted.measured} per trial")
 
 
 def _centiles(ax: Axes, fitted: FittedModel, rows: Rows, at: Sequence, alpha: float) -> None:
     levels = np.sort(np.atleast_1d(at).astype(float))
-    values = _predictions(fitted, rows, "quantile", levels, alpha).swapaxes(0, 1)
-    names = [f"{100 * level:g}%" for level in levels]
-    colours = style.colours(len(levels), ordered=True)
+    values = _predictions(fitted, rows, "quantile", levels, alpha)
+    lines, names = _along(ax, rows, values, fitted.measured), [f"{100 * p:g}%" for p in levels]
+    if rows.continuous:
+        ax.locator_params(axis="y", integer=fitted.encoder.model.outcome == "count")
+        lines, names = lines[::-1], names[::-1]
+    style.legend(ax, lines, names, "centile", beside=True)
+
+
+def _along(ax: Axes, rows: Rows, values: np.ndarray, name: str) -> list[Line2D]:
+    """Each point's predictions against the covariate, over the training rows if they are known."""
+    bands, count = values.swapaxes(0, 1), values.shape[1]
     if not rows.continuous:
-        y, dots = np.arange(len(rows.names)), []
-        for limits, colour in zip(values, colours, strict=True):
-            ax.hlines(y, limits[:, 1], limits[:, 2], color=colour, linewidth=1.2)
-            dots += ax.plot(limits[:, 0], y, "o", color=colour, markersize=4)
-        marks.name_rows(ax, rows.names)
-        style.legend(ax, dots, names, "centile", beside=True)
-        style.label(ax, fitted.measured, rows.title)
-        return
-    x = marks.positions(rows.values)
+        style.label(ax, name, rows.title)
+        return marks.intervals(ax, rows.names, bands, ordered=count > 1)
     if rows.observed is not None:
         marks.cloud(ax, marks.positions(rows.observed.index), rows.observed.to_numpy())
     # The bands of neighbouring centiles overlap, so only the outer two and the middle have one.
-    banded = {0, len(levels) // 2, len(levels) - 1}
-    lines = [
-        marks.curve(ax, x, pd.DataFrame(limits), colour, band=rank in banded)
-        for rank, (limits, colour) in enumerate(zip(values, colours, strict=True))
-    ]
-    ax.locator_params(axis="y", integer=fitted.encoder.model.outcome == "count")
-    style.legend(ax, lines[::-1], names[::-1], "centile", beside=True)
-    style.label(ax, marks.mark_axis(ax, "x", rows.values, rows.logarithmic), fitted.measured)
+    shaded = {0, count // 2, count - 1}
+    lines = marks.curves(ax, marks.positions(rows.values), bands, count > 1, shaded)
+    style.label(ax, marks.mark_axis(ax, "x", rows.values, rows.logarithmic), name)
+    return lines
 
 
 def _ridgeline(ax: Axes, fitted: FittedModel, rows: Rows, y: np.ndarray) -> None:

@@ -1,7 +1,9 @@
 """Curves, rugs and intervals: the marks that several plots are made of."""
 
+import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import cycle
 
 import numpy as np
 import pandas as pd
@@ -10,11 +12,16 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from drift_formula.plots.style import GREY, PALETTE, RUG, plain
+from drift_formula.plots import style
+from drift_formula.plots.style import GREY, PALETTE, RUG, Panel
 
 # Beyond this many levels the names cannot be read, and the levels are ranked instead.
 MOST_NAMES = 60
+MOST_BANDS = 5
 _NAMES_PER_ROW = 18
+
+# Three columns: estimates, their lower limits and their upper limits.
+Band = np.ndarray
 
 
 def positions(values: pd.Series | pd.Index) -> np.ndarray:
@@ -64,19 +71,52 @@ def zero_line(ax: Axes) -> None:
     ax.axhline(0, color=GREY, linewidth=0.6, zorder=1)
 
 
-def curve(
+def band(estimate: np.ndarray, margin: np.ndarray) -> np.ndarray:
+    return np.column_stack([estimate, estimate - margin, estimate + margin])
+
+
+def curves(
     ax: Axes,
     x: np.ndarray,
-    values: pd.DataFrame,
-    colour: str = PALETTE[0],
-    linestyle: str = "-",
-    band: bool = True,
-) -> Line2D:
-    """A line and its band, from three columns: the estimate, the lower limit and the upper."""
-    estimate, lower, upper = values.to_numpy(dtype=float).T
-    if band:
-        ax.fill_between(x, lower, upper, color=colour, alpha=0.18, linewidth=0)
-    return ax.plot(x, estimate, color=colour, linestyle=linestyle, linewidth=1.6)[0]
+    bands: Collection[Band],
+    ordered: bool = False,
+    shaded: Collection[int] | None = None,
+) -> list[Line2D]:
+    """A line for each band. ``shaded`` says which show their limits: by default all, if few."""
+    if shaded is None:
+        shaded = range(len(bands) if len(bands) <= MOST_BANDS else 0)
+    looks = zip(
+        style.colours(len(bands), ordered), cycle(style.LINES[:1] if ordered else style.LINES)
+    )
+    lines = []
+    for rank, (band, (colour, dashes)) in enumerate(zip(bands, looks, strict=True)):
+        estimate, lower, upper = band.T
+        if rank in shaded:
+            ax.fill_between(x, lower, upper, color=colour, alpha=0.18, linewidth=0)
+        lines += ax.plot(x, estimate, color=colour, linestyle=dashes, linewidth=1.6)
+    return lines
+
+
+def _side_by_side(bands: Collection[Band], ordered: bool) -> Iterable[tuple]:
+    """Each band's three columns, with a shift, a colour and a marker of its own."""
+    count = len(bands)
+    shifts = (np.arange(count) - (count - 1) / 2) * min(0.2, 0.7 / count)
+    return zip(
+        map(np.transpose, bands),
+        shifts,
+        style.colours(count, ordered),
+        cycle(style.MARKERS[:1] if ordered else style.MARKERS),
+    )
+
+
+def dots(ax: Axes, x: np.ndarray, bands: Collection[Band], ordered: bool = False) -> list[Line2D]:
+    """Estimates on upright intervals, side by side at each whole number x."""
+    lines, size = [], 4.5 if len(x) < 25 else 2.5
+    for (estimate, lower, upper), shift, colour, marker in _side_by_side(bands, ordered):
+        ax.vlines(x + shift, lower, upper, color=colour, linewidth=1.2)
+        lines += ax.plot(x + shift, estimate, marker, color=colour, markersize=size)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return lines
 
 
 def cloud(ax: Axes, x: np.ndarray, y: np.ndarray) -> None:
@@ -85,9 +125,9 @@ def cloud(ax: Axes, x: np.ndarray, y: np.ndarray) -> None:
     ax.plot(x, y, "o", color="0.45", markersize=3.5, mew=0, alpha=opacity, rasterized=True)
 
 
-def keep_curves_legible(ax: Axes, values: pd.DataFrame) -> None:
+def keep_curves_legible(ax: Axes, bands: np.ndarray) -> None:
     """Let a band that flares where there are few rows leave the panel, not flatten the curves."""
-    estimate, lower, upper = values.dropna().to_numpy(dtype=float).T
+    estimate, lower, upper = bands[~np.isnan(bands).any(axis=-1)].T
     if len(estimate):
         reach = 1.5 * max(np.ptp(estimate), np.median(upper - lower))
         low, high = ax.get_ylim()
@@ -104,16 +144,11 @@ def rug(ax: Axes, x: np.ndarray, shares: np.ndarray) -> None:
     ax.set_ylim(low - RUG * (high - low), high)
 
 
-def rows_for(names: int) -> int:
-    """How many rows of panels it takes to show this many names legibly."""
-    return 1 if names > MOST_NAMES else -(-names // _NAMES_PER_ROW)
-
-
 def name_rows(ax: Axes, names: Sequence[str]) -> None:
     """Write names down the y axis, the first at the top."""
     lines = 2 if len(names) <= 8 else 1
     short = [name if len(name) <= 36 * lines else f"{name[:22]}…{name[-13:]}" for name in names]
-    ax.set_yticks(range(len(names)), [plain(textwrap.fill(name, 36)) for name in short])
+    ax.set_yticks(range(len(names)), [style.plain(textwrap.fill(name, 36)) for name in short])
     margin = max(0.6, (5 - len(names)) / 2)
     ax.set_ylim(len(names) - 1 + margin, -margin)
     ax.tick_params(axis="y", length=0, labelsize="small" if len(names) <= 12 else 7.5)
@@ -122,23 +157,43 @@ def name_rows(ax: Axes, names: Sequence[str]) -> None:
     ax.locator_params(axis="x", nbins=6)
 
 
-def intervals(ax: Axes, names: Sequence[str], values: pd.DataFrame) -> None:
-    """A dot and a line for each name. A reference level, which has no interval, is hollow."""
-    estimate, lower, upper = values.to_numpy(dtype=float).T
-    rows, fixed = np.arange(len(names)), lower == upper
-    ax.axvline(0, color=GREY, linewidth=0.6, zorder=1)
-    ax.hlines(rows, lower, upper, color=PALETTE[0], linewidth=1.3)
-    for chosen, face in ((~fixed, PALETTE[0]), (fixed, "white")):
-        ax.plot(estimate[chosen], rows[chosen], "o", color=PALETTE[0], markersize=4.5, mfc=face)
-    for row in rows[np.isnan(estimate)]:
-        ax.text(0, row, " not estimable", va="center", fontsize="x-small", color=GREY)
+def intervals(
+    ax: Axes, names: Sequence[str], bands: Collection[Band], ordered: bool = False
+) -> list[Line2D]:
+    """A dot and a line for each name. A reference level, which has no interval, is hollow.
+
+    ``ordered`` bands, such as centiles, share a line and have no reference.
+    """
+    lines = []
+    for (estimate, lower, upper), shift, colour, marker in _side_by_side(bands, ordered):
+        rows = np.arange(len(names)) + (0 if ordered else shift)
+        fixed = (lower == upper) & (not ordered)
+        ax.hlines(rows, lower, upper, color=colour, linewidth=1.3)
+        lines += ax.plot(estimate, rows, marker, color=colour, markersize=4.5)
+        ax.plot(estimate[fixed], rows[fixed], marker, color=colour, markersize=4.5, mfc="white")
+        for row in rows[np.isnan(estimate)]:
+            ax.text(0, row, " not estimable", va="center", fontsize="x-small", color=GREY)
     name_rows(ax, names)
+    return lines
 
 
-def ranked(ax: Axes, values: pd.DataFrame) -> None:
-    """Many estimates in rising order, each on its interval."""
-    estimate, lower, upper = values.sort_values(values.columns[0]).to_numpy(dtype=float).T
-    rank = np.arange(1, len(values) + 1)
-    zero_line(ax)
-    ax.fill_between(rank, lower, upper, step="mid", color=PALETTE[0], alpha=0.25, linewidth=0)
-    ax.plot(rank, estimate, ".", color=PALETTE[0], markersize=2, rasterized=True)
+def levels_panel(names: Sequence[str], bands: dict[str, Band], scale: str, title: str) -> Panel:
+    """An interval for each level and band. Levels too many to name are ranked by the first."""
+
+    def named(ax: Axes) -> None:
+        lines = intervals(ax, names, bands.values())
+        ax.axvline(0, color=GREY, linewidth=0.6, zorder=1)
+        style.legend(ax, lines, list(bands))
+        style.label(ax, scale, "", title)
+
+    def ranked(ax: Axes) -> None:
+        band, rank = next(iter(bands.values())), np.arange(1, len(names) + 1)
+        estimate, lower, upper = band[np.argsort(band[:, 0])].T
+        zero_line(ax)
+        ax.fill_between(rank, lower, upper, step="mid", color=PALETTE[0], alpha=0.25, linewidth=0)
+        ax.plot(rank, estimate, ".", color=PALETTE[0], markersize=2, rasterized=True)
+        style.label(ax, f"{len(names):,} levels, ranked", scale, title)
+
+    if len(names) > MOST_NAMES:
+        return Panel(ranked)
+    return Panel(named, math.ceil(len(names) / _NAMES_PER_ROW))

@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 PALETTE = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 LINES = ("-", "--", "-.", ":")
+MARKERS = "os^Dv"
 GREY = "#666666"
 BAND = "0.87"
 SEQUENTIAL = "viridis"
@@ -24,6 +25,7 @@ DIVERGING = "RdBu_r"
 PANEL = (4.2, 3.2)
 # The share of a panel's height that is kept for a rug.
 RUG = 0.06
+_LEGEND_ROWS = 17
 
 AxesLike = Axes | Sequence[Axes] | np.ndarray | None
 
@@ -71,26 +73,23 @@ def colours(count: int, ordered: bool = False) -> list[str]:
     return [to_hex(colour) for colour in colormaps[SEQUENTIAL](np.linspace(0, 0.85, count))]
 
 
-def panels(
-    count: int,
-    ax: AxesLike = None,
-    size: tuple[float, float] = PANEL,
-    heights: Sequence[int] | None = None,
+def _axes(
+    heights: Sequence[int], ax: AxesLike, size: tuple[float, float]
 ) -> tuple[Figure, list[Axes]]:
     """The caller's axes, or new ones. A panel may be several rows high."""
     if ax is not None:
         axes = list(np.ravel(np.asarray(ax, dtype=object)))
-        if len(axes) < count:
+        if len(axes) < len(heights):
             raise ValueError(
-                f"This plot has {count} panels, but ax= holds {len(axes)}. "
+                f"This plot has {len(heights)} panels, but ax= holds {len(axes)}. "
                 "Pass that many axes, or choose fewer panels."
             )
-        return _shown_once(axes[0].figure.figure), [_tidy(one) for one in axes[:count]]
-    places = _places(heights or [1] * count)
+        return axes[0].figure.figure, axes
+    places = _places(heights)
     rows, columns = max(span.stop for span, _ in places), 1 + max(column for _, column in places)
     figure = plt.figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     grid = figure.add_gridspec(rows, columns, hspace=0.07, wspace=0.04)
-    return _shown_once(figure), [_tidy(figure.add_subplot(grid[place])) for place in places]
+    return figure, [figure.add_subplot(grid[place]) for place in places]
 
 
 def _places(heights: Sequence[int]) -> list[tuple[slice, int]]:
@@ -108,22 +107,18 @@ def _places(heights: Sequence[int]) -> list[tuple[slice, int]]:
 
 def draw(parts: Sequence[Panel], ax: AxesLike, size: tuple[float, float] = PANEL) -> Figure:
     """Draw each panel on its axes."""
-    figure, axes = panels(len(parts), ax, size, [part.height for part in parts])
+    figure, axes = _axes([part.height for part in parts], ax, size)
     try:
-        for part, one in zip(parts, axes, strict=True):
+        for part, one in zip(parts, axes, strict=False):
+            one.spines[["top", "right"]].set_visible(False)
+            one.tick_params(labelsize="small")
             part.draw(one)
     except BaseException:
         # A notebook would show the empty figure under the error.
         if ax is None:
             plt.close(figure)
         raise
-    return figure
-
-
-def _tidy(ax: Axes) -> Axes:
-    ax.spines[["top", "right"]].set_visible(False)
-    ax.tick_params(labelsize="small")
-    return ax
+    return _shown_once(figure)
 
 
 def label(ax: Axes, x: object = "", y: object = "", title: object = "") -> None:
@@ -141,6 +136,8 @@ def legend(
     beside: bool = False,
 ) -> None:
     """A legend inside the panel while it is short, and beside it otherwise."""
+    if list(names) == [""] or len(names) > 2 * _LEGEND_ROWS:
+        return
     beside = beside or len(names) > 7
     ax.legend(
         handles,
@@ -151,5 +148,5 @@ def legend(
         frameon=False,
         loc="center left" if beside else "best",
         bbox_to_anchor=(1, 0.5) if beside else (0, RUG, 1, 1 - RUG),
-        ncols=math.ceil(len(names) / 17),
+        ncols=math.ceil(len(names) / _LEGEND_ROWS),
     )

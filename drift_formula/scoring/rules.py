@@ -62,7 +62,12 @@ def _log_difference(larger: np.ndarray, smaller: np.ndarray) -> np.ndarray:
     return np.where(np.isneginf(larger), larger, larger + np.log(-np.expm1(smaller - larger)))
 
 
-def continuous_ranked(distribution: Any, y: np.ndarray) -> np.ndarray:
+def ranked(distribution: Any, y: np.ndarray, discrete: bool) -> np.ndarray:
+    """The ranked probability score, or its continuous form."""
+    return (_discrete_ranked if discrete else _continuous_ranked)(distribution, y)
+
+
+def _continuous_ranked(distribution: Any, y: np.ndarray) -> np.ndarray:
     """CRPS, the integral of ``(F(t) - [y <= t]) ** 2``.
 
     It is taken by Gauss-Legendre between y and a few of each row's own quantiles. They are few
@@ -79,7 +84,7 @@ def continuous_ranked(distribution: Any, y: np.ndarray) -> np.ndarray:
     return total
 
 
-def discrete_ranked(distribution: Any, y: np.ndarray) -> np.ndarray:
+def _discrete_ranked(distribution: Any, y: np.ndarray) -> np.ndarray:
     """The sum over k = 0, 1, ... of ``(F(k) - [y <= k]) ** 2``."""
     last = np.nanmax(np.maximum(y, distribution.ppf(np.full(len(y), 1 - 1e-6))), initial=0)
     if last > LONGEST_EXACT_SUM:
@@ -105,6 +110,7 @@ def _ranked_between_quantiles(distribution: Any, y: np.ndarray) -> np.ndarray:
     )
 
 
-def covered(lower: np.ndarray, upper: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """1 where y is inside the closed interval, 0 where it is not, NaN where there is none."""
+def covered(distribution: Any, y: np.ndarray, alpha: float) -> np.ndarray:
+    """1 where y is inside the closed central interval, 0 where it is not, NaN without one."""
+    lower, upper = distribution.ppf(np.array([[alpha / 2], [1 - alpha / 2]]))
     return np.where(np.isnan(lower) | np.isnan(upper), np.nan, (lower <= y) & (y <= upper))

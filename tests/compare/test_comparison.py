@@ -20,7 +20,8 @@ def survival(rows):
 
 def curves(figure, title):
     (ax,) = (ax for ax in figure.axes if ax.get_title() == title)
-    return {line.get_label(): line.get_ydata() for line in ax.lines[1:]}, ax
+    names = [text.get_text() for text in ax.get_legend().get_texts()]
+    return {name: line.get_ydata() for name, line in zip(names, ax.lines, strict=False)}, ax
 
 
 def test_differences_are_paired_row_by_row(rows):
@@ -141,9 +142,10 @@ def test_the_overlay_puts_a_time_ratio_on_the_hazard_scale(survival):
     results, comparison = survival
     lines, ax = curves(comparison.plot(), "s(x)")
     sigma = np.exp(results.params["scale:Intercept"])
-    np.testing.assert_allclose(lines["drift"], -results.partial_effect("s(x)")["effect"] / sigma)
+    own = lines["drift, converted"]
+    np.testing.assert_allclose(own, -results.partial_effect("s(x)")["effect"] / sigma)
     assert ax.get_ylabel() == "log hazard ratio"
-    assert np.abs(lines["drift"] - lines["pam"]).mean() < 0.1
+    assert np.abs(own - lines["pam"]).mean() < 0.1
 
 
 @pytest.mark.parametrize(
@@ -167,9 +169,8 @@ def test_overlaid_effects_agree_in_scale_sign_and_level(rows, formula):
 def test_a_skewed_response_has_its_effect_converted_to_the_bent_mean(rows):
     frame = rows.assign(y=np.exp(rows.x + rows.z / 2))
     figure = drift("y | s(x) ~ lognormal", frame).fit().compare("gam", test=frame).plot()
-    lines, ax = curves(figure, "s(x)")
-    assert np.abs(lines["drift"] - lines["gam"]).mean() < 0.1 * lines["gam"].std()
-    assert ax.get_legend().get_texts()[0].get_text() == "drift, converted"
+    lines, _ = curves(figure, "s(x)")
+    assert np.abs(lines["drift, converted"] - lines["gam"]).mean() < 0.1 * lines["gam"].std()
 
 
 def test_every_kind_of_term_gets_its_panels(rows):

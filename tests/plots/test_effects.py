@@ -79,7 +79,8 @@ def test_each_level_has_a_curve_over_its_own_range(data, curves):
     (ax,) = drift("y | s(x, by=g) ~ normal", data).fit().plot_effects("x").axes
     assert [text.get_text() for text in ax.get_legend().get_texts()] == ["early", "late"]
     for line, (_, x) in zip(curves(ax), data.groupby("g").x, strict=True):
-        assert_allclose(line.get_xdata()[[0, -1]], [x.min(), x.max()], atol=0.02)
+        drawn = line.get_xdata()[np.isfinite(line.get_ydata())]
+        assert_allclose(drawn[[0, -1]], [x.min(), x.max()], atol=0.02)
 
 
 def test_a_column_of_zeros_and_ones_is_drawn_as_its_coefficient(data):
