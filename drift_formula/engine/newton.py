@@ -98,7 +98,9 @@ def step_by(
     at: Expansion, precision: Tensor, gradient: Tensor, free: Tensor, damping: Tensor | None
 ) -> tuple[Mode, bool]:
     """Newton's step, and whether its matrix is positive definite."""
-    matrix = at.matrix(precision, True) if damping is None else at.matrix(precision + damping, False)
+    matrix = (
+        at.matrix(precision, True) if damping is None else at.matrix(precision + damping, False)
+    )
     factor, definite = cholesky(restrict(matrix, free))
     step = solve(factor, gradient)
     return Mode(at, factor, step, float(step @ gradient), damping=damping), definite

@@ -82,11 +82,8 @@ def _train(
     tick: Callable[[], object],
 ) -> Ensemble:
     device, count = objective.weights.device, len(objective)
-    ensemble, features, folds = (
-        term.ensemble.trainable(device),
-        features.to(device),
-        folds.to(device),
-    )
+    ensemble = term.ensemble.trainable(device)
+    features, folds = features.to(device), folds.to(device)
     members = torch.arange(MEMBERS, device=device)[:, None]
     weights = objective.weights / objective.weights.mean()
 

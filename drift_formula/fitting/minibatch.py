@@ -11,7 +11,7 @@ from torch import Tensor
 from drift_formula.engine.adam import Stop, minimise
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL
-from drift_formula.engine.layout import OWN, Placed
+from drift_formula.engine.layout import OWN
 from drift_formula.engine.optimiser import Estimate, Start
 from drift_formula.exceptions import DataError
 from drift_formula.fitting.deep_networks import orthogonalised
@@ -19,7 +19,7 @@ from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.terms.deep import Deep
 from drift_formula.terms.features import HiddenLayer, NetworkFeatures
 from drift_formula.terms.smooth import Smooth
-from drift_formula.terms.term import Block, Term
+from drift_formula.terms.term import Block
 from drift_formula.terms.trained_surface import Surface
 
 # The paper's networks for a term, by its number of variables.
@@ -48,13 +48,9 @@ class Schedule:
 class _Network:
     """A term under training: its value on chosen rows, and its block once trained."""
 
-    placed: Placed[Term]
     tensors: tuple[Tensor, ...]
     output: Callable[[Tensor, bool], Tensor]
     finish: Callable[[], Block]
-
-
-_Training = tuple[tuple[Tensor, ...], Callable[[Tensor, bool], Tensor], Callable[[], Block]]
 
 
 def fit_by_adam(
@@ -71,15 +67,15 @@ def fit_by_adam(
     smoothing = design.penalties.initial(objective.expand(start.theta).information)
     precision = smoothing @ design.penalties.shapes
     precision[own] = 0
-    theta = start.theta.clone()
+    theta, parts = start.theta.clone(), [placed.part for placed in design.layout]
     tensors = [tensor.requires_grad_() for tensor in (theta, *hidden.tensors)]
-    tensors += [tensor for network in networks for tensor in network.tensors]
+    tensors += [tensor for network in networks.values() for tensor in network.tensors]
 
     def loss(rows: Tensor, training: bool) -> Tensor:
         batch = objective.take(rows)
         eta = batch.eta(theta * start.active) | hidden.predictors(theta[own], rows)
-        for network in networks:
-            eta[network.placed.part] = eta[network.placed.part] + network.output(rows, training)
+        for j, network in networks.items():
+            eta[parts[j]] = eta[parts[j]] + network.output(rows, training)
         each = batch.likelihood.log(eta) + hidden.constant[rows]
         return -(each @ batch.weights) / batch.weights.sum()
 
@@ -148,38 +144,37 @@ def _train(
 
 def _with_networks(
     design: ModelDesign, generator: torch.Generator
-) -> tuple[ModelDesign, list[_Network]]:
-    """Each network's block becomes one column of zeros, which its output replaces at the end."""
-    networks, zeros = [], Columns.of(torch.zeros(len(design.rows), 1, dtype=REAL))
+) -> tuple[ModelDesign, dict[int, _Network]]:
+    """Each network's block becomes one column of zeros, which its output replaces at the end.
+
+    The networks are keyed by their terms' positions in the layout.
+    """
+    networks, zeros = {}, Columns.of(torch.zeros(len(design.rows), 1, dtype=REAL))
     for j, (placed, block) in enumerate(list(design.each())):
         term = placed.term
         if isinstance(term, Deep):
-            networks.append(_Network(list(design.layout)[j], *_deep(term, design, generator)))
+            networks[j] = _deep(term, design, generator)
         elif isinstance(term, Smooth) and isinstance(
             term.margins[0].features, HiddenLayer | NetworkFeatures
         ):
-            term, training = _surface(term, block, design, generator)
+            term, networks[j] = _surface(term, block, design, generator)
             design = design.with_block(placed, Block(term, zeros))
-            networks.append(_Network(list(design.layout)[j], *training))
     return design, networks
 
 
-def _deep(term: Deep, design: ModelDesign, generator: torch.Generator) -> _Training:
-    ensemble, features = (
-        term.ensemble.first().trainable(design.device),
-        term.features(design.rows),
-    )
+def _deep(term: Deep, design: ModelDesign, generator: torch.Generator) -> _Network:
+    ensemble, features = term.ensemble.trainable(design.device, 1), term.features(design.rows)
     term = replace(term, ensemble=ensemble, edf=math.nan)
-    return (
+    return _Network(
         ensemble.tensors,
         lambda rows, training: ensemble(features[rows], generator if training else None)[0],
-        lambda: Block(term, term.columns(design.rows)),
+        lambda: term.on(design.rows),
     )
 
 
 def _surface(
     term: Smooth, block: Block, design: ModelDesign, generator: torch.Generator
-) -> tuple[Smooth, _Training]:
+) -> tuple[Smooth, _Network]:
     assert block.bins is not None
     bins, spacings = block.bins, [margin.spacing for margin in term.margins]
     features = tuple(
@@ -204,17 +199,17 @@ def _surface(
         )
         return (own - lower[rows] @ (regression @ summary)) * inside[rows]
 
-    return term, (surface.tensors, output, lambda: term.on_bins(bins))
+    return term, _Network(surface.tensors, output, lambda: term.on_bins(bins))
 
 
 def _conclude(
-    design: ModelDesign, networks: list[_Network], found: Start
+    design: ModelDesign, networks: dict[int, _Network], found: Start
 ) -> tuple[ModelDesign, Estimate]:
     """The trained weights as an estimate, with a covariance that takes the networks as given."""
     design = replace(design, own_designs=design.family.designs(design.rows))
     penalties, theta, smoothing = design.penalties, found.theta, found.smoothing
-    for network in networks:
-        placed = network.placed
+    for j, network in networks.items():
+        placed = list(design.layout)[j]
         design, theta[placed.span] = design.with_block(placed, network.finish()), 1.0
         smoothing[penalties.shapes[:, placed.span].any(1)] = 1.0
     smoothing[penalties.shapes[:, design.layout.span(OWN)].any(1)] = 0.01

@@ -1,7 +1,6 @@
 """All that a LoAIR fit learnt, with no training rows, and the steps that learn it."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -53,37 +52,6 @@ class LoairFit:
         """Values of the estimable columns, on all the columns."""
         return pd.Series(values.copy(), self.names).reindex(self.columns)
 
-    def statsmodels_fit(self, rows: Dataset) -> Any:
-        """The same least squares by statsmodels, which keeps several copies of the design."""
-        from statsmodels.genmod.generalized_linear_model import GLM
-        from statsmodels.regression.linear_model import OLS
-
-        index = rows.index[rows.kept]
-        response = pd.Series(_response(rows), index, name=self.encoder.formula.response.label)
-        design = pd.DataFrame(self.design(rows), index, self.names)
-        if self.encoder.weights is None:
-            model = OLS(response, design)
-            # statsmodels' own rank depends on the columns' units, and these are all estimable.
-            model.df_resid = len(design) - len(self.names)
-            model.df_model = len(self.names) - model.k_constant
-            return model.fit(method="qr")
-        return GLM(response, design, freq_weights=rows.weights).fit(use_t=True, wls_method="qr")
-
-    def log_densities(self, rows: Dataset) -> pd.Series:
-        """Of a normal around each prediction, with the held-out RMSE as its deviation."""
-        z = (rows.spread(_response(rows)) - self.predict(rows)) / self.held_out.rmse
-        return (-(z**2 + np.log(2 * np.pi)) / 2 - np.log(self.held_out.rmse)).rename("loglike")
-
-    def predict(self, rows: Dataset) -> pd.Series:
-        """Predictions on the caller's index."""
-        values = self.regression.predict(self.design(rows))
-        return pd.Series(rows.spread(values), rows.index, name="mean")
-
-    def coefficients(self, rows: Dataset) -> pd.DataFrame:
-        """Local coefficients on the caller's index."""
-        values = self.regression.coefficients(self.design(rows))
-        return pd.DataFrame(rows.spread(values), rows.index, self.names, copy=False)
-
     def slopes(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Derivatives by the numeric data columns, on the frame's index."""
         rows = self.encoder.encode(frame)
@@ -102,17 +70,12 @@ class LoairFit:
         return pd.DataFrame(slopes, rows.index)
 
 
-def _response(rows: Dataset) -> np.ndarray:
-    assert rows.response is not None
-    return rows.response.value.copy()
-
-
 def fit_loair(
     sample: Sample, settings: Settings, device: torch.device, progress: bool | None
 ) -> LoairFit:
     """Least squares on all rows, then the network on all but the validation rows."""
     encoder, rows = sample.encoder, sample.rows
-    response, weights = _response(rows), rows.weights
+    response, weights = rows.outcomes.value, rows.weights
     columns = design_columns(encoder, rows)
     settings.check_size(len(columns))
     design = design_matrix(encoder, rows)

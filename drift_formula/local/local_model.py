@@ -119,6 +119,14 @@ class LoairResults:
     def _rows(self, newdata: Any, response: bool = False) -> Dataset:
         return self._sample.rows if newdata is None else self._encoder.encode(newdata, response)
 
+    def _means(self, rows: Dataset) -> np.ndarray:
+        return self._fit.regression.predict(self._fit.design(rows))
+
+    def _log_densities(self, rows: Dataset) -> np.ndarray:
+        from scipy.stats import norm
+
+        return norm.logpdf(rows.outcomes.value, self._means(rows), self._fit.held_out.rmse)
+
     @property
     def nobs(self) -> float:
         """The number of rows used, or their total weight."""
@@ -140,7 +148,19 @@ class LoairResults:
 
         With weights it is a Gaussian ``GLM``, since ``WLS`` has no frequency weights.
         """
-        return self._fit.statsmodels_fit(self._sample.rows)
+        from statsmodels.genmod.generalized_linear_model import GLM
+        from statsmodels.regression.linear_model import OLS
+
+        rows, names = self._sample.rows, self._fit.names
+        index, label = rows.index[rows.kept], self._encoder.formula.response.label
+        response = pd.Series(rows.outcomes.value, index, name=label, copy=True)
+        design = pd.DataFrame(self._fit.design(rows), index, names)
+        if self._encoder.weights is not None:
+            return GLM(response, design, freq_weights=rows.weights).fit(use_t=True, wls_method="qr")
+        model = OLS(response, design)
+        # statsmodels' own rank depends on the columns' units, and these are all estimable.
+        model.df_resid, model.df_model = len(design) - len(names), len(names) - model.k_constant
+        return model.fit(method="qr")
 
     @property
     def history(self) -> pd.DataFrame:
@@ -156,7 +176,8 @@ class LoairResults:
 
     def predict(self, newdata: Any = None) -> pd.Series:
         """The predicted mean of the response."""
-        return self._fit.predict(self._rows(newdata))
+        rows = self._rows(newdata)
+        return pd.Series(rows.spread(self._means(rows)), rows.index, name="mean")
 
     def get_prediction(self, newdata: Any = None) -> LoairPrediction:
         """Predictions, whose ``summary_frame(alpha)`` has intervals for a new response.
@@ -171,7 +192,9 @@ class LoairResults:
         Their products with the row of the design sum to the prediction. They are not slopes, since
         they move with the features themselves, and they depend on where each feature's zero lies.
         """
-        return self._fit.coefficients(self._rows(newdata))
+        rows = self._rows(newdata)
+        values = self._fit.regression.coefficients(self._fit.design(rows))
+        return pd.DataFrame(rows.spread(values), rows.index, self._fit.names, copy=False)
 
     def local_slopes(self, newdata: Any = None) -> pd.DataFrame:
         """The derivative of each row's prediction by each numeric data column.
@@ -192,14 +215,13 @@ class LoairResults:
 
     def loglikeobs(self, newdata: Any = None, uncertainty: bool = False) -> pd.Series:
         """The log density of each row's response under ``distribution``."""
-        return self._fit.log_densities(self._rows(newdata, response=True))
+        rows = self._rows(newdata, response=True)
+        return pd.Series(rows.spread(self._log_densities(rows)), rows.index, name="loglike")
 
     def log_score(self, newdata: Any = None, uncertainty: bool = False) -> float:
         """The weighted mean of ``loglikeobs``."""
         rows = self._rows(newdata, response=True)
-        return float(
-            np.average(self._fit.log_densities(rows).iloc[rows.kept], weights=rows.weights)
-        )
+        return float(np.average(self._log_densities(rows), weights=rows.weights))
 
     def plot_effects(self, terms: str | Sequence[str] | None = None, ax: Any = None) -> Any:
         """Each local coefficient against its feature, over the OLS estimate and its range.

@@ -25,32 +25,10 @@ MEMBERS = 5
 UNITS = (64, 64)
 
 
-class Ensemble:
-    """Networks of one architecture. A call gives (members, rows), in training if it has a
-    generator to draw from."""
-
-    @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        """All that training changes."""
-        raise NotImplementedError
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Ensemble":
-        """A copy with ``function`` applied to each tensor."""
-        raise NotImplementedError
-
-    def first(self) -> "Ensemble":
-        """The ensemble of the first member alone."""
-        return self.map(lambda tensor: tensor[:1])
-
-    def trainable(self, device: torch.device) -> "Ensemble":
-        return self.map(lambda t: t.detach().to(device, copy=True).requires_grad_())
-
-    def __call__(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        raise NotImplementedError
-
-
 @dataclass(frozen=True)
-class Perceptrons(Ensemble):
+class Perceptrons:
+    """Networks of one architecture, whose tensors have a leading axis of members."""
+
     hidden: Perceptron
     output: Tensor
     dropout: float
@@ -62,13 +40,17 @@ class Perceptrons(Ensemble):
     def map(self, function: Callable[[Tensor], Tensor]) -> "Perceptrons":
         return Perceptrons(self.hidden.map(function), function(self.output), self.dropout)
 
+    def trainable(self, device: torch.device, members: int = MEMBERS) -> "Perceptrons":
+        """A copy of the first members, for training."""
+        return self.map(lambda t: t[:members].detach().to(device, copy=True).requires_grad_())
+
     def __call__(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
         last = self.hidden(x, self.dropout, generator)
         return affine(last, self.output[:, 1:], self.output[:, :1])[..., 0].to(REAL)
 
 
 @dataclass(frozen=True)
-class Modules(Ensemble):
+class Modules:
     """Copies of the weights of the caller's module, which is itself never changed."""
 
     name: str
@@ -90,11 +72,9 @@ class Modules(Ensemble):
         states = tuple({name: function(t) for name, t in state.items()} for state in self.states)
         return replace(self, states=states)
 
-    def first(self) -> "Modules":
-        return replace(self, states=self.states[:1])
-
-    def trainable(self, device: torch.device) -> "Modules":
-        moved = self.map(lambda t: t.detach().to(device, copy=True))
+    def trainable(self, device: torch.device, members: int = MEMBERS) -> "Modules":
+        first = replace(self, states=self.states[:members])
+        moved = first.map(lambda t: t.detach().to(device, copy=True))
         for name, parameter in self.module.named_parameters():
             for state in moved.states:
                 state[name].requires_grad_(parameter.requires_grad)
@@ -111,6 +91,10 @@ class Modules(Ensemble):
             raise FormulaError(
                 f"net={self.name} must turn each row of {x.shape[1]} inputs into a number: {error}"
             ) from None
+
+
+# A call gives (members, rows), in training if it has a generator to draw from.
+Ensemble = Perceptrons | Modules
 
 
 @contextmanager
