@@ -1,9 +1,8 @@
 """A formula and a table to clean rows, with every response as bounds."""
 
-from drift_formula.data.dataset import Dataset, Factor, LinearBlock, Response
+from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.encoder import Encoder
 from drift_formula.data.sample import Sample, learn, prepare, require_rows
-from drift_formula.data.series import Tail
 from drift_formula.data.specification import Specification, specify
 from drift_formula.data.table import as_frame
 
@@ -11,11 +10,8 @@ __all__ = [
     "Dataset",
     "Encoder",
     "Factor",
-    "LinearBlock",
-    "Response",
     "Sample",
     "Specification",
-    "Tail",
     "as_frame",
     "learn",
     "prepare",

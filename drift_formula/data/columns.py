@@ -3,18 +3,19 @@
 import datetime
 import re
 import unicodedata
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from drift_formula.data.dataset import Factor
 from drift_formula.data.text import FEW_VALUES, ISO_DATE, TRUTH, meaning
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.expressions import quote
-from drift_formula.formula.spelling import listing, shorten
+from drift_formula.formula.spelling import listing, quoted
 
+_BY_DTYPE = {**dict.fromkeys("fiu", "number"), "b": "bool", "M": "date", "m": "duration"}
 _KINDS = {
     **dict.fromkeys(("floating", "integer", "mixed-integer-float", "decimal", "empty"), "number"),
     **dict.fromkeys(("datetime64", "datetime", "date", "period"), "date"),
@@ -37,29 +38,10 @@ class Column:
     ordered: bool = False
     zone: str | None = None
 
-
-@dataclass(frozen=True)
-class Categories:
-    """A factor in its own levels, with -1 where it is missing, and the coding ``C`` asked for."""
-
-    codes: np.ndarray
-    levels: tuple[str, ...]
-    ordered: bool = False
-    contrast: str = "treatment"
-    base: str | None = None
-
-    def present(self) -> tuple[str, ...]:
-        """The levels that occur."""
-        seen = np.zeros(len(self.levels) + 1, dtype=bool)
-        seen[self.codes] = True
-        return tuple(level for level, occurs in zip(self.levels, seen, strict=False) if occurs)
-
-    def positions(self, levels: Sequence[str]) -> np.ndarray:
-        """Each row's position in other levels, or -1."""
-        if tuple(levels) == self.levels:
-            return self.codes
-        place = {level: position for position, level in enumerate(levels)}
-        return np.array([*(place.get(level, -1) for level in self.levels), -1])[self.codes]
+    @property
+    def in_days(self) -> bool:
+        """Whether it holds dates or durations."""
+        return self.kind in ("date", "duration")
 
 
 def level_name(value: Any) -> str:
@@ -70,6 +52,13 @@ def level_name(value: Any) -> str:
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
     return unicodedata.normalize("NFC", str(value).strip())
+
+
+def refuse_rows(index: pd.Index, marked: np.ndarray, problem: str, advice: str = "") -> None:
+    """Name the marked rows, if there are any, after the ``problem`` that they have."""
+    if marked.any():
+        rows = name_rows(index, np.flatnonzero(marked))
+        raise DataError(f"{problem} in {rows}. {advice}".strip())
 
 
 def narrow_float(series: pd.Series) -> type | None:
@@ -86,7 +75,7 @@ def name_rows(index: pd.Index, positions: np.ndarray) -> str:
     return f"{noun} {listing((shown + 1).tolist())}{more} (index {listing(list(index[shown]))})"
 
 
-def to_categories(values: pd.Series | np.ndarray) -> Categories:
+def to_factor(values: pd.Series | np.ndarray) -> Factor:
     """Levels in a categorical's own order, and otherwise sorted. Blank text is missing."""
     series = pd.Series(values, copy=False)
     ordered = False
@@ -104,17 +93,14 @@ def to_categories(values: pd.Series | np.ndarray) -> Categories:
         names = [level_name(narrow(value) if narrow else value) for value in uniques.tolist()]
         levels = sorted(names) if textual else [names[at] for at in uniques.argsort()]
     distinct = tuple(level for level in dict.fromkeys(levels) if level)
-    raw = Categories(codes, tuple(names))
-    return Categories(raw.positions(distinct).astype(np.intp, copy=False), distinct, ordered)
+    positions = Factor(codes, tuple(names)).positions(distinct)
+    return Factor(positions.astype(np.intp, copy=False), distinct, ordered)
 
 
 def kind_held(series: pd.Series) -> str:
     """What a column holds, whichever of numpy, pandas or Arrow stores it."""
-    by_dtype = {"f": "number", "i": "number", "u": "number", "b": "bool", "M": "date"}
-    if isinstance(series.dtype, pd.CategoricalDtype):
-        return "factor"
-    if series.dtype.kind in by_dtype or series.dtype.kind == "m":
-        return by_dtype.get(series.dtype.kind, "duration")
+    if series.dtype.kind in _BY_DTYPE:
+        return _BY_DTYPE[series.dtype.kind]
     if isinstance(series.dtype, pd.ArrowDtype):
         series = series.dropna().iloc[:100].astype(object)
     inferred = pd.api.types.infer_dtype(series.dropna() if series.dtype == object else series)
@@ -177,14 +163,10 @@ def _text(series: pd.Series) -> pd.Series:
 
 
 def _refuse_text(series: pd.Series, bad: pd.Series, wanted: str, advice: str) -> None:
-    if bad.any():
-        rows = np.flatnonzero(bad.to_numpy())
-        values = dict.fromkeys(shorten(repr(str(value))) for value in series.iloc[rows[:5]])
-        raise DataError(
-            f"Column {series.name!r} should hold {wanted}, but has text such as "
-            f"{listing(list(values)[:3])} in {name_rows(series.index, rows)}. {advice} "
-            f"If these are levels, fit with {_as_factor(series)}."
-        )
+    values = list(dict.fromkeys(map(str, series[bad.to_numpy()].iloc[:5])))[:3]
+    problem = f"Column {series.name!r} should hold {wanted}, but has text such as {quoted(values)}"
+    advice += f" If these are levels, fit with {_as_factor(series)}."
+    refuse_rows(series.index, bad.to_numpy(), problem, advice)
 
 
 def _to_dates(series: pd.Series) -> pd.Series:
@@ -263,7 +245,7 @@ def to_numbers(series: pd.Series, column: Column) -> np.ndarray:
 
 def from_numbers(values: np.ndarray, column: Column) -> pd.Series:
     """The inverse of ``to_numbers``, to the millisecond."""
-    if column.kind not in ("date", "duration"):
+    if not column.in_days:
         return pd.Series(values, dtype=float)
     spans = np.round(np.asarray(values, dtype=float) * 86_400_000).astype("timedelta64[ms]")
     if column.kind == "duration":

@@ -1,5 +1,6 @@
 """Clean rows, as every later layer receives them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -31,10 +32,33 @@ class Response:
 
 @dataclass(frozen=True)
 class Factor:
-    """Positions in the training ``levels``. An unseen level of ``re(g)`` is -1."""
+    """Positions in ``levels``, or -1 if missing or unseen, and the coding ``C`` asked for."""
 
     codes: np.ndarray
     levels: tuple[str, ...]
+    ordered: bool = False
+    contrast: str = "treatment"
+    base: str | None = None
+
+    def __getitem__(self, chosen: slice | np.ndarray) -> "Factor":
+        return replace(self, codes=self.codes[chosen])
+
+    def present(self) -> tuple[str, ...]:
+        """The levels that occur."""
+        seen = np.zeros(len(self.levels) + 1, dtype=bool)
+        seen[self.codes] = True
+        return tuple(level for level, occurs in zip(self.levels, seen, strict=False) if occurs)
+
+    def positions(self, levels: Sequence[str]) -> np.ndarray:
+        """Each row's position in other levels, or -1."""
+        if tuple(levels) == self.levels:
+            return self.codes
+        place = {level: position for position, level in enumerate(levels)}
+        return np.array([*(place.get(level, -1) for level in self.levels), -1])[self.codes]
+
+    def to_series(self) -> pd.Series:
+        """The factor as pandas holds it."""
+        return pd.Series(pd.Categorical.from_codes(self.codes, pd.Index(self.levels), self.ordered))
 
 
 @dataclass(frozen=True)
@@ -105,10 +129,7 @@ class Dataset:
 
     def take(self, chosen: slice | np.ndarray) -> "Dataset":
         """Some of the rows."""
-        variables = {
-            name: replace(v, codes=v.codes[chosen]) if isinstance(v, Factor) else v[chosen]
-            for name, v in self.variables.items()
-        }
+        variables = {name: values[chosen] for name, values in self.variables.items()}
         linear = {part: tuple(b.take(chosen) for b in each) for part, each in self.linear.items()}
         response = None if self.response is None else self.response.take(chosen)
         trials = None if self.trials is None else self.trials[chosen]

@@ -7,26 +7,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from drift_formula.data.columns import (
-    Categories,
-    describe,
-    from_numbers,
-    level_name,
-    to_numbers,
-    typed_days,
-)
+from drift_formula.data.columns import describe, from_numbers, level_name, to_numbers, typed_days
 from drift_formula.data.dataset import Dataset, Factor
-from drift_formula.data.evaluate import Scope, States, complete_rows
+from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.model_matrix import FactorCoding, LinearTerm, encode_block, level_codes
-from drift_formula.data.response import fitted_name
+from drift_formula.data.response import ResponseReader, fitted_name
 from drift_formula.data.selection import Selection, select_rows
-from drift_formula.data.series import Tail, lag_matrix, time_order
+from drift_formula.data.series import SeriesEnd, lag_matrix, time_order
 from drift_formula.data.specification import Specification
-from drift_formula.data.table import Table, as_frame, has_column, raw_column
+from drift_formula.data.table import States, Table, as_frame, has_column, raw_column
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.expressions import bare_name
 from drift_formula.formula.spec import TermSpec
-from drift_formula.formula.spelling import listing, suggest
+from drift_formula.formula.spelling import listing, quoted, suggest
 
 Terms = dict[str, tuple[LinearTerm, ...]]
 
@@ -43,7 +36,7 @@ class Encoder(Specification):
     factors: dict[str, FactorCoding]
     variables: dict[str, str]
     linear: Terms
-    tail: Tail | None
+    tail: SeriesEnd | None
     notes: tuple[str, ...] = ()
     references: dict[str, str] | None = None
 
@@ -70,8 +63,7 @@ class Encoder(Specification):
 
     def encode(self, frame: Any, response: bool = False) -> Dataset:
         """New rows. Those with a missing value are left out of ``kept``."""
-        table = self._table(frame)
-        return self._with_trials(self._encode(table, self.special, self.linear, response), table)
+        return self._with_trials(self._table(frame), self.special, response)
 
     def encode_term(self, part: str, label: str, frame: Any) -> Dataset:
         """One term's variables or block, from that term's columns alone."""
@@ -100,13 +92,14 @@ class Encoder(Specification):
         special = [spec for spec in self.special if not spec.lags]
         needed = (*self._inputs(special, self.linear), *self.trial_columns)
         lagged = self.reads(*(spec.arguments[0] for spec in lags)) if steps > 1 else ()
-        table = Table(self._future_frame(newdata, steps, (*needed, *lagged)), self.schema)
-        for name in dict.fromkeys((*needed, *lagged)):
+        columns = list(dict.fromkeys((*needed, *lagged)))
+        table = self._table(self._future_frame(newdata, steps, columns))
+        for name in columns:
             # The last step's value of a lagged series is never read.
             if table.missing([name])[: steps - (name not in needed)].any():
                 raise DataError(f"The future values of {name!r} in newdata include missing ones.")
-        rows = self._with_trials(self._encode(table, special, self.linear, False), table)
-        before = Scope(table, np.arange(steps - 1), self.context or {}, dict(self.states))
+        rows = self._with_trials(table, special, False)
+        before = ModelFrame(table, np.arange(steps - 1))
         for spec in lags:
             past = self.tail.values[spec.arguments[0]]
             series = np.append(past, before.numbers(spec.arguments[0]) if steps > 1 else [])
@@ -118,12 +111,9 @@ class Encoder(Specification):
         assert self.tail is not None
         index = self.tail.future_index(steps)
         frame = pd.DataFrame(index=index) if newdata is None else as_frame(newdata)
-        absent = [
-            repr(n) for n in dict.fromkeys(needed) if n != self.time and not has_column(frame, n)
-        ]
-        if absent:
+        if absent := [name for name in needed if name != self.time and not has_column(frame, name)]:
             raise DataError(
-                f"The forecast needs future values of {listing(absent)}: pass newdata with a row "
+                f"The forecast needs future values of {quoted(absent)}: pass newdata with a row "
                 f"for each of the {steps} steps."
             )
         if len(frame) < steps:
@@ -168,15 +158,12 @@ class Encoder(Specification):
     def column_values(self, frame: Any, name: str) -> np.ndarray | Factor:
         """All rows of a column: NaN where missing, or -1 where missing or unseen. Dates in days."""
         values, levels = self._table(frame).column(name), self.schema[name].levels
-        return (
-            Factor(values.positions(levels), levels) if isinstance(values, Categories) else values
-        )
+        return Factor(values.positions(levels), levels) if isinstance(values, Factor) else values
 
     def evaluate(self, expression: str, frame: Any) -> np.ndarray:
         """One of the formula's numeric expressions, on rows that have all its columns."""
         table = self._table(frame)
-        scope = Scope(table, np.arange(len(table)), self.context or {}, dict(self.states))
-        return scope.numbers(expression)
+        return ModelFrame(table, np.arange(len(table))).numbers(expression)
 
     def restore(self, name: str, values: np.ndarray | Factor) -> pd.Series:
         """The inverse of ``column_values``. A factor may also be given as its codes."""
@@ -184,20 +171,20 @@ class Encoder(Specification):
         if column.kind != "factor":
             return from_numbers(np.asarray(values), column).rename(name)
         factor = values if isinstance(values, Factor) else Factor(values, column.levels)
-        codes, levels = np.asarray(factor.codes, dtype=int), pd.Index(factor.levels)
-        return pd.Series(pd.Categorical.from_codes(codes, levels, column.ordered), name=name)
+        codes = np.asarray(factor.codes, dtype=int)
+        return Factor(codes, factor.levels, column.ordered).to_series().rename(name)
 
     def unseen(self, frame: Any) -> np.ndarray:
         """The rows with a level that ``encode`` refuses, of the response too if it is there."""
         table = self._table(frame)
         unseen = np.zeros(len(table), dtype=bool)
         for expression in dict.fromkeys(self._closed_factors()):
-            scope = complete_rows(expression, table, self.context or {}, dict(self.states))
-            codes = scope.categories(expression).positions(self.factors[expression].levels)
-            unseen[scope.kept[codes < 0]] = True
-        outcome = self.reads(*self.formula.response.arguments)
-        if self.response_levels and all(has_column(table.frame, name) for name in outcome):
-            levels = self.response_reader(table).read(self.model, self.coding).levels
+            data = ModelFrame.complete(table, expression)
+            codes = data.factor(expression).positions(self.factors[expression].levels)
+            unseen[data.kept[codes < 0]] = True
+        if self.response_levels and table.has(*self.formula.response.arguments):
+            reader = ResponseReader(self.formula.response, table)
+            levels = reader.read(self.model, self.coding).levels
             assert levels is not None
             unseen |= (levels.codes >= 0) & (levels.positions(self.response_levels) < 0)
         return unseen
@@ -216,10 +203,10 @@ class Encoder(Specification):
         series = _flat(at)
         if levels := self.response_levels:
             names = [fitted_name(level_name(value), levels) for value in series]
-            if others := [repr(name) for name in names if name not in levels]:
+            if others := [name for name in names if name not in levels]:
                 raise DataError(
-                    f"at has {listing(others)}, but the levels of {self.formula.response.label} "
-                    f"are {listing([repr(level) for level in levels])}."
+                    f"at has {quoted(others)}, but the levels of {self.formula.response.label} "
+                    f"are {quoted(levels)}."
                 )
             return np.array([levels.index(name) for name in names], dtype=float)
         column, arguments = describe(series, as_factor=False)[0], self.formula.response.arguments
@@ -227,7 +214,7 @@ class Encoder(Specification):
         dates = [each for each in given if each and each.kind == "date"]
         if column.kind == "date" and dates:
             return typed_days(series, dates[0])
-        in_days = any(self.schema[n].kind in ("date", "duration") for n in self.reads(*arguments))
+        in_days = any(self.schema[n].in_days for n in self.reads(*arguments))
         if column.kind in ("factor", "date") or (
             column.kind == "duration" and (dates or not in_days)
         ):
@@ -239,7 +226,7 @@ class Encoder(Specification):
         return (self.references or {})[part]
 
     def _table(self, frame: Any) -> Table:
-        return Table(as_frame(frame), self.schema)
+        return Table(as_frame(frame), self.schema, self.context, dict(self.states))
 
     def _inputs(self, special: Sequence[TermSpec], linear: Terms) -> tuple[str, ...]:
         """The columns that a row itself needs for these terms."""
@@ -251,18 +238,18 @@ class Encoder(Specification):
     def _encode(
         self, table: Table, special: Sequence[TermSpec], linear: Terms, response: bool
     ) -> Dataset:
-        states, lags = dict(self.states), [spec for spec in special if spec.lags]
+        lags = [spec for spec in special if spec.lags]
         columns, clock = self._inputs(special, linear), self.tail.clock if self.tail else None
-        selection = select_rows(self, table, columns, lags, states, response, clock)
-        scope = Scope(table, selection.kept, self.context or {}, states)
-        return self.assemble(scope, selection, special, linear)
+        selection = select_rows(self, table, columns, lags, response, clock)
+        return self.assemble(ModelFrame(table, selection.kept), selection, special, linear)
 
-    def _with_trials(self, rows: Dataset, table: Table) -> Dataset:
-        trials = self.response_reader(table).trials()
+    def _with_trials(self, table: Table, special: Sequence[TermSpec], response: bool) -> Dataset:
+        rows = self._encode(table, special, self.linear, response)
+        trials = ResponseReader(self.formula.response, table).trials()
         return rows if trials is None else replace(rows, trials=trials[rows.kept])
 
     def assemble(
-        self, scope: Scope, selection: Selection, special: Sequence[TermSpec], linear: Terms
+        self, data: ModelFrame, selection: Selection, special: Sequence[TermSpec], linear: Terms
     ) -> Dataset:
         """The values of these terms on selected rows."""
         variables: dict[str, np.ndarray | Factor] = {}
@@ -271,27 +258,27 @@ class Encoder(Specification):
                 variables[spec.label] = selection.history.matrix(spec, selection.kept)
                 continue
             for expression in spec.expressions:
-                variables[expression] = self._variable(expression, scope, spec.traits.random)
+                variables[expression] = self._variable(expression, data, spec.traits.random)
         blocks = {
-            part: tuple(encode_block(term, scope, self.factors) for term in terms)
+            part: tuple(encode_block(term, data, self.factors) for term in terms)
             for part, terms in linear.items()
         }
         response = trials = None
         if selection.outcome is not None:
-            reader = self.response_reader(scope.table)
-            response = reader.bounds(selection.outcome, selection.kept, self.model, self.coding)
+            reader = ResponseReader(self.formula.response, data.table)
+            response = reader.bounds(selection.outcome, data, self.model, self.coding)
             if selection.outcome.trials is not None:
                 trials = selection.outcome.trials[selection.kept]
-        index, kept = scope.table.frame.index, selection.kept
+        index, kept = data.table.frame.index, selection.kept
         return Dataset(index, kept, selection.weights, variables, blocks, response, trials)
 
-    def _variable(self, expression: str, scope: Scope, new_levels: bool) -> np.ndarray | Factor:
+    def _variable(self, expression: str, data: ModelFrame, new_levels: bool) -> np.ndarray | Factor:
         if self.variables[expression] == "number":
-            return scope.numbers(expression)
+            return data.numbers(expression)
         coding = self.factors[expression]
         if new_levels:
-            return Factor(scope.categories(expression).positions(coding.levels), coding.levels)
-        codes = level_codes(expression, scope, coding)
+            return Factor(data.factor(expression).positions(coding.levels), coding.levels)
+        codes = level_codes(expression, data, coding)
         is_factor = self.variables[expression] == "factor"
         return Factor(codes, coding.levels) if is_factor else codes.astype(float)
 

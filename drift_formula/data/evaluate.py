@@ -3,35 +3,32 @@
 import ast
 import dataclasses
 import functools
-from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import pandas as pd
 
 from drift_formula import limits
 from drift_formula.data.columns import (
-    Categories,
     describe,
     from_numbers,
     level_name,
-    name_rows,
     narrow_float,
-    to_categories,
+    refuse_rows,
+    to_factor,
     to_numbers,
     typed_days,
 )
-from drift_formula.data.table import Table, not_found, raw_column
+from drift_formula.data.dataset import Factor
+from drift_formula.data.table import Table, raw_column
 from drift_formula.data.text import ISO_DATE
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula import coding
 from drift_formula.formula.allowlist import COMPARISONS, FUNCTIONS, check, from_context
 from drift_formula.formula.constants import ARITHMETIC, CONSTANTS, Context, constant
-from drift_formula.formula.expressions import function_name, parse_expression, unquote
-from drift_formula.formula.spelling import listing, shorten, suggest
-
-States = dict[str, dict[str, Any]]
+from drift_formula.formula.expressions import as_text, function_name, parse_expression, unquote
+from drift_formula.formula.spelling import quoted, shorten, suggest
 
 
 @dataclass(frozen=True)
@@ -42,24 +39,43 @@ class Basis:
     suffixes: tuple[str, ...]
 
 
-Value = np.ndarray | Categories | Basis
+Value = np.ndarray | Factor | Basis
+Rows = TypeVar("Rows", bound=np.ndarray | Factor)
 
 
 @dataclass
-class Scope:
-    """Evaluates on the rows ``kept`` of a table, none of which lacks a column that is read.
+class ModelFrame:
+    """The values of expressions on the rows ``kept``, none of which lacks a column that is read.
 
-    ``states`` holds what each stateful call learnt, and gains those not yet in it. ``strict``
-    refuses a level that the formula names and the data lacks: on all rows that is a misspelling,
-    but in a fold it is chance.
+    ``strict`` refuses a level that the formula names and the data lacks: on all rows that is a
+    misspelling, but in a fold it is chance.
     """
 
     table: Table
     kept: np.ndarray
-    context: Context
-    states: States
     strict: bool = False
     _values: dict[str, Value] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def complete(cls, table: Table, expression: str, strict: bool = False) -> "ModelFrame":
+        """On all rows for which one expression has its columns."""
+        return cls(table, np.flatnonzero(~table.missing(table.reads(expression))), strict)
+
+    @property
+    def context(self) -> Context:
+        return self.table.context
+
+    def select(self, values: Rows) -> Rows:
+        """Values of all the table's rows on the kept ones."""
+        return values if len(self.kept) == len(self.table) else cast(Rows, values[self.kept])
+
+    def with_gaps(self, values: np.ndarray, gap: float = np.nan) -> np.ndarray:
+        """Values of the kept rows on all the table's rows."""
+        if len(self.kept) == len(self.table):
+            return values
+        full = np.full(len(self.table), gap)
+        full[self.kept] = values
+        return full
 
     def value(self, expression: str, infinite: bool = False) -> Value:
         """Numbers, bools, levels or a basis, with a row for each of ``kept``."""
@@ -71,7 +87,7 @@ class Scope:
                 value = np.full(len(self.kept), value, dtype=np.result_type(value))
             if not isinstance(value, Value):
                 raise FormulaError(f"{shorten(expression)} does not give a value for each row.")
-            if not isinstance(value, Categories):
+            if not isinstance(value, Factor):
                 numbers = value.values if isinstance(value, Basis) else value
                 self._check_finite(numbers, expression, infinite)
             self._values[expression] = value
@@ -81,40 +97,39 @@ class Scope:
         """One float64 column."""
         return self._as_numbers(self.value(expression, infinite), parse_expression(expression))
 
-    def categories(self, expression: str) -> Categories:
+    def factor(self, expression: str) -> Factor:
         """Levels, whatever the expression gives."""
-        return self._as_categories(self.value(expression), parse_expression(expression))
+        return self._as_factor(self.value(expression), parse_expression(expression))
 
-    def rows(self, marked: np.ndarray) -> str:
-        """Some of the kept rows, in words."""
-        return name_rows(self.table.frame.index, self.kept[marked])
+    def refuse(self, marked: np.ndarray, problem: str, advice: str = "") -> None:
+        """Name those of the kept rows that have a problem, if there are any."""
+        refuse_rows(self.table.frame.index, self.with_gaps(marked, False), problem, advice)
 
     def _check_finite(self, values: np.ndarray, expression: str, infinite: bool = False) -> None:
         good = ~np.isnan(values) if infinite else np.isfinite(values)
         if not good.all():
+            what = "undefined" if np.isnan(values).any() else "infinite"
+            advice = "Correct those rows, or set them to NaN to leave them out."
             bad = ~good.reshape(len(good), -1).all(axis=1)
-            what = "undefined" if np.isnan(values[bad]).any() else "infinite"
-            raise DataError(
-                f"{shorten(expression)} is {what} in {self.rows(bad)}. Correct those rows, or set "
-                "them to NaN to leave them out."
-            )
+            self.refuse(bad, f"{shorten(expression)} is {what}", advice)
 
     def _as_numbers(self, value: Any, node: ast.expr) -> Any:
-        if isinstance(value, Categories):
-            levels = listing([repr(level) for level in value.levels], 4)
-            raise DataError(f"{shorten(ast.unparse(node))} must be numbers, but holds {levels}.")
+        if isinstance(value, Factor):
+            raise DataError(
+                f"{as_text(node)} must be numbers, but holds {quoted(value.levels, 4)}."
+            )
         if not isinstance(value, np.ndarray | np.generic | int | float):
-            raise FormulaError(f"{shorten(ast.unparse(node))} must be one column of numbers here.")
+            raise FormulaError(f"{as_text(node)} must be one column of numbers here.")
         return np.asarray(value, dtype=float)[()]
 
-    def _as_categories(self, value: Any, node: ast.expr) -> Categories:
-        if isinstance(value, Categories):
+    def _as_factor(self, value: Any, node: ast.expr) -> Factor:
+        if isinstance(value, Factor):
             return value
         if not (isinstance(value, np.ndarray) and value.ndim == 1):
-            raise FormulaError(f"{shorten(ast.unparse(node))} cannot be used as a factor.")
+            raise FormulaError(f"{as_text(node)} cannot be used as a factor.")
         self._check_finite(value, ast.unparse(node))
-        limits.check_coefficients(len(pd.unique(value)), shorten(ast.unparse(node)))
-        return to_categories(value)
+        limits.check_coefficients(len(pd.unique(value)), as_text(node))
+        return to_factor(value)
 
     def _operand(self, node: ast.expr) -> Any:
         return self._as_numbers(self._visit(node), node)
@@ -124,11 +139,7 @@ class Scope:
             case ast.Name(name) if unquote(name) in self.table.schema:
                 return self._column(unquote(name))
             case ast.Name(name) if unquote(name) not in self.context and name not in CONSTANTS:
-                raise FormulaError(
-                    f"{name} was not a column in the fit, and is not in context={{...}}."
-                    if self.table.schema
-                    else not_found(self.table.frame, unquote(name))
-                )
+                raise FormulaError(f"{name} is no column of the fit, nor in context={{...}}.")
             case ast.BinOp(left, ast.BitAnd() | ast.BitOr() as op, right):
                 both = np.logical_and if isinstance(op, ast.BitAnd) else np.logical_or
                 return both(self._truth(left), self._truth(right))
@@ -149,19 +160,15 @@ class Scope:
         value = constant(node, self.context)
         return float(value) if type(value) is int else value
 
-    def _column(self, name: str) -> np.ndarray | Categories:
-        values = self.table.column(name)
-        rows = slice(None) if len(self.kept) == len(self.table) else self.kept
-        if isinstance(values, Categories):
-            return dataclasses.replace(values, codes=values.codes[rows])
-        values = values[rows]
+    def _column(self, name: str) -> np.ndarray | Factor:
+        values: Any = self.select(self.table.column(name))
         return values.astype(bool) if self.table.schema[name].kind == "bool" else values
 
     def _truth(self, node: ast.expr) -> np.ndarray:
         values = self._operand(node)
         if np.ndim(values) == 0 or not np.isin(values, (0, 1)).all():
             raise FormulaError(
-                f"{shorten(ast.unparse(node))} is not a condition. Put each comparison in "
+                f"{as_text(node)} is not a condition. Put each comparison in "
                 "brackets, as in (x > 1) & (z < 2)."
             )
         return values == 1
@@ -174,7 +181,7 @@ class Scope:
                 found |= np.equal(*self._comparable(first, left, choice, right, False))
             return found if isinstance(op, ast.In) else ~found
         second, by_order = self._visit(right), not isinstance(op, ast.Eq | ast.NotEq)
-        if isinstance(first, str | int | float) or isinstance(second, Categories):
+        if isinstance(first, str | int | float) or isinstance(second, Factor):
             second, first = self._comparable(second, right, first, left, by_order)
         else:
             first, second = self._comparable(first, left, second, right, by_order)
@@ -184,10 +191,10 @@ class Scope:
         self, value: Any, node: ast.expr, other: Any, other_node: ast.expr, by_order: bool
     ) -> tuple[Any, Any]:
         """Both sides of a comparison as numbers. Only ``other`` may be a typed level or date."""
-        text = shorten(ast.unparse(node))
-        if isinstance(value, Categories) and isinstance(other, Categories) and not by_order:
+        text = as_text(node)
+        if isinstance(value, Factor) and isinstance(other, Factor) and not by_order:
             return value.codes, other.positions(value.levels)
-        if isinstance(value, Categories) and isinstance(other, str | int | float):
+        if isinstance(value, Factor) and isinstance(other, str | int | float):
             level = level_name(other)
             if by_order and not value.ordered:
                 raise DataError(f"{text} has levels of no known order, so only == and != apply.")
@@ -232,18 +239,15 @@ class Scope:
         try:
             return np.asarray(FUNCTIONS[name][0](*arguments))[()]
         except (TypeError, ValueError, OverflowError):
-            raise FormulaError(f"{shorten(ast.unparse(call))} has an invalid argument.") from None
+            raise FormulaError(f"{as_text(call)} has an invalid argument.") from None
 
-    def _factor(self, call: coding.FactorCall) -> Categories:
-        values, text = (
-            self._as_categories(self._visit(call.data), call.data),
-            ast.unparse(call.data),
-        )
+    def _factor(self, call: coding.FactorCall) -> Factor:
+        values, text = self._as_factor(self._visit(call.data), call.data), as_text(call.data)
         if call.levels is not None:
             levels = tuple(dict.fromkeys(map(level_name, call.levels)))
-            if others := [repr(level) for level in values.present() if level not in levels]:
-                raise DataError(f"{text} has the level {listing(others)}, which levels= lacks.")
-            values = Categories(values.positions(levels), levels, ordered=True)
+            if others := [level for level in values.present() if level not in levels]:
+                raise DataError(f"{text} has the level {quoted(others)}, which levels= lacks.")
+            values = Factor(values.positions(levels), levels, ordered=True)
         base = None if call.base is None else level_name(call.base)
         if self.strict and base is not None:
             _check_level(base, values, text)
@@ -254,13 +258,13 @@ class Scope:
         key, x = ast.unparse(call), np.broadcast_to(self._operand(node), len(self.kept))
         self._check_finite(x, ast.unparse(node))
         limits.check_cells(len(x), coding.transform_width(call, self.context), shorten(key))
-        if key not in self.states:
+        if key not in self.table.states:
             needed = {"poly": options.get("degree", 1) + 1, "center": 1}.get(name, 2)
             if len(pd.unique(x)) < needed:
                 raise DataError(f"{shorten(key)} needs at least {needed} distinct value(s).")
         try:
-            values, suffixes, self.states[key] = coding.apply_transform(
-                name, x, options, self.states.get(key, {})
+            values, suffixes, self.table.states[key] = coding.apply_transform(
+                name, x, options, self.table.states.get(key, {})
             )
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:
             raise DataError(f"{shorten(key)} cannot be computed: {error}") from None
@@ -268,7 +272,7 @@ class Scope:
 
     def _call_context(self, name: str, call: ast.Call) -> Any:
         """Call the user's function on Series, and read its result as a column."""
-        text = shorten(ast.unparse(call))
+        text = as_text(call)
         arguments = [self._for_user(node) for node in call.args]
         options = {str(option.arg): self._for_user(option.value) for option in call.keywords}
         try:
@@ -284,13 +288,12 @@ class Scope:
             raise DataError(f"{text} must return a value, or a row of numbers, for each row.")
         if matrix is not None:
             limits.check_coefficients(shape[1], text)
-            suffixes = tuple(map(str, getattr(result, "columns", range(shape[1]))))
-            return Basis(matrix, suffixes)
+            return Basis(matrix, tuple(map(str, getattr(result, "columns", range(shape[1])))))
         series = pd.Series(result, name=text)
         column = describe(series, as_factor=series.dtype.kind in "OUT")[0]
         if column.kind != "factor":
             return to_numbers(series, column)
-        values = to_categories(series)
+        values = to_factor(series)
         self._check_finite(np.where(values.codes < 0, np.nan, 0), text)
         return values
 
@@ -301,9 +304,8 @@ class Scope:
         if isinstance(node, ast.Constant):
             return node.value
         value = self._visit(node)
-        if isinstance(value, Categories):
-            levels = pd.Index(value.levels)
-            return pd.Series(pd.Categorical.from_codes(value.codes, levels, value.ordered))
+        if isinstance(value, Factor):
+            return value.to_series()
         if name is not None and name in self.table.schema and value.dtype != bool:
             return from_numbers(value.copy(), self.table.schema[name])
         if isinstance(value, Basis):
@@ -311,32 +313,9 @@ class Scope:
         return pd.Series(value, copy=True) if isinstance(value, np.ndarray) else value
 
 
-def _check_level(level: str, values: Categories, text: str) -> None:
+def _check_level(level: str, values: Factor, text: str) -> None:
     if level not in values.levels:
         raise DataError(
             f"{text} has no level {shorten(level)!r}.{suggest(level, values.levels)} "
-            f"Its levels are {listing([repr(name) for name in values.levels])}."
+            f"Its levels are {quoted(values.levels)}."
         )
-
-
-def columns_read(schema: Container[str], context: Context, *expressions: str) -> tuple[str, ...]:
-    """The columns that these expressions read, each once."""
-    names = (name for expression in expressions for name in check(expression, context))
-    return tuple(name for name in dict.fromkeys(names) if name in schema)
-
-
-def complete_rows(
-    expression: str, table: Table, context: Context, states: States, strict: bool = False
-) -> Scope:
-    """A scope on all rows for which one expression has its columns."""
-    kept = np.flatnonzero(~table.missing(columns_read(table.schema, context, expression)))
-    return Scope(table, kept, context, states, strict)
-
-
-def with_gaps(scope: Scope, values: np.ndarray, gap: float = np.nan) -> np.ndarray:
-    """Values of a scope's rows on all the table's rows."""
-    if len(scope.kept) == len(scope.table):
-        return values
-    full = np.full(len(scope.table), gap)
-    full[scope.kept] = values
-    return full

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from drift_formula import limits
-from drift_formula.data.columns import Categories
-from drift_formula.data.dataset import LinearBlock
-from drift_formula.data.evaluate import Basis, Scope
+from drift_formula.data.dataset import Factor, LinearBlock
+from drift_formula.data.evaluate import Basis, ModelFrame
 from drift_formula.data.text import FEW_VALUES
 from drift_formula.exceptions import DataError
 from drift_formula.formula.coding import (
@@ -21,7 +20,7 @@ from drift_formula.formula.coding import (
 )
 from drift_formula.formula.expressions import display, parse_expression
 from drift_formula.formula.spec import Part, term_label
-from drift_formula.formula.spelling import listing, shorten, suggest
+from drift_formula.formula.spelling import quoted, shorten, suggest
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class LinearTerm:
 Factors = Mapping[str, FactorCoding]
 
 
-def learn_factor(expression: str, values: Categories) -> FactorCoding:
+def learn_factor(expression: str, values: Factor) -> FactorCoding:
     """The levels that occur. A reference level that does not occur gives way to the default."""
     levels = values.present()
     limits.check_coefficients(len(levels) - 1, f"{display(expression)} ({len(levels):,} levels)")
@@ -63,37 +62,36 @@ def learn_factor(expression: str, values: Categories) -> FactorCoding:
     return FactorCoding(levels, base=values.base if values.base in levels else default)
 
 
-def level_codes(expression: str, scope: Scope, coding: FactorCoding) -> np.ndarray:
+def level_codes(expression: str, data: ModelFrame, coding: FactorCoding) -> np.ndarray:
     """Positions in the training levels. A level that was not among them is refused."""
-    values = scope.categories(expression)
+    values = data.factor(expression)
     codes = values.positions(coding.levels)
     if codes.min(initial=0) < 0:
-        unseen = Categories(values.codes[codes < 0], values.levels).present()
-        raise DataError(
-            f"{display(expression)} has the level {listing([repr(level) for level in unseen], 5)} "
-            f"in {scope.rows(codes < 0)}, which the fit did not see."
-            f"{suggest(unseen[0], coding.levels)} "
-            f"The fitted levels are {listing([repr(level) for level in coding.levels])}."
+        unseen = values[codes < 0].present()
+        data.refuse(
+            codes < 0,
+            f"{display(expression)} has the level {quoted(unseen, 5)}, which the fit did not see,",
+            f"The fitted levels are {quoted(coding.levels)}.{suggest(unseen[0], coding.levels)}",
         )
     return codes
 
 
 def learn_terms(
-    part: Part, scope: Scope, factors: dict[str, FactorCoding]
+    part: Part, data: ModelFrame, factors: dict[str, FactorCoding]
 ) -> tuple[LinearTerm, ...]:
     """Each term's coding and column names. The factors met are added to ``factors``."""
     expressions = dict.fromkeys(itertools.chain(*part.linear))
-    sizes = [(transform_width(parse_expression(x), scope.context), x) for x in expressions]
+    sizes = [(transform_width(parse_expression(x), data.context), x) for x in expressions]
     if sizes:
         limits.check_coefficients(sum(size for size, _ in sizes), shorten(max(sizes)[1]))
     categorical = set()
     for expression in expressions:
-        if isinstance(values := scope.value(expression), Categories):
+        if isinstance(values := data.value(expression), Factor):
             categorical.add(expression)
             factors[expression] = learn_factor(expression, values)
-            if len(factors[expression].levels) == len(scope.kept) > FEW_VALUES:
+            if len(factors[expression].levels) == len(data.kept) > FEW_VALUES:
                 raise DataError(
-                    f"{display(expression)} has another level in each of the {len(scope.kept):,} "
+                    f"{display(expression)} has another level in each of the {len(data.kept):,} "
                     "rows, so it would fit them exactly. If it is an identifier, leave it out."
                 )
     terms, widths = [], {}
@@ -108,7 +106,7 @@ def learn_terms(
             for product in ranked
         )
         for product in products:
-            parts = [_names(item, mode, scope, factors) for item, mode in product]
+            parts = [_names(item, mode, data, factors) for item, mode in product]
             widths[label] = len(names) + math.prod(map(len, parts))
             if (total := sum(widths.values())) > limits.MAX_COEFFICIENTS:
                 limits.check_coefficients(total, shorten(max(widths, key=widths.__getitem__)))
@@ -118,10 +116,10 @@ def learn_terms(
     return tuple(terms)
 
 
-def _names(expression: str, mode: str, scope: Scope, factors: Factors) -> list[str]:
+def _names(expression: str, mode: str, data: ModelFrame, factors: Factors) -> list[str]:
     name = display(expression)
     if mode == "number":
-        value = scope.value(expression)
+        value = data.value(expression)
         return [f"{name}[{end}]" for end in value.suffixes] if isinstance(value, Basis) else [name]
     coding = factors[expression]
     if mode == "full":
@@ -129,15 +127,15 @@ def _names(expression: str, mode: str, scope: Scope, factors: Factors) -> list[s
     return contrast_names(name, coding.contrast, coding.levels, coding.base)
 
 
-def encode_block(term: LinearTerm, scope: Scope, factors: Factors) -> LinearBlock:
-    """A term's columns on the scope's rows."""
+def encode_block(term: LinearTerm, data: ModelFrame, factors: Factors) -> LinearBlock:
+    """A term's columns on the kept rows."""
     items = [item for product in term.products for item in product]
     if len(items) == 1:
-        return _single(term, *items[0], scope, factors)
-    limits.check_cells(len(scope.kept), len(term.names), shorten(term.label))
-    values, start = np.empty((len(scope.kept), len(term.names))), 0
+        return _single(term, *items[0], data, factors)
+    limits.check_cells(len(data.kept), len(term.names), shorten(term.label))
+    values, start = np.empty((len(data.kept), len(term.names))), 0
     for product in term.products:
-        blocks = [_single(term, expression, mode, scope, factors) for expression, mode in product]
+        blocks = [_single(term, expression, mode, data, factors) for expression, mode in product]
         width = math.prod(len(block.names) for block in blocks)
         if width:
             columns = blocks[0].dense()
@@ -151,15 +149,15 @@ def encode_block(term: LinearTerm, scope: Scope, factors: Factors) -> LinearBloc
 
 
 def _single(
-    term: LinearTerm, expression: str, mode: str, scope: Scope, factors: Factors
+    term: LinearTerm, expression: str, mode: str, data: ModelFrame, factors: Factors
 ) -> LinearBlock:
-    names = tuple(_names(expression, mode, scope, factors))
+    names = tuple(_names(expression, mode, data, factors))
     if mode == "number":
-        value = scope.value(expression)
-        values = value.values if isinstance(value, Basis) else scope.numbers(expression)[:, None]
+        value = data.value(expression)
+        values = value.values if isinstance(value, Basis) else data.numbers(expression)[:, None]
         return LinearBlock(term.label, names, values, None, True)
     coding = factors[expression]
-    codes = level_codes(expression, scope, coding)
+    codes = level_codes(expression, data, coding)
     if mode == "full":
         return LinearBlock(term.label, names, None, codes, False)
     if coding.base is None:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from drift_formula.data.columns import Categories
-from drift_formula.data.dataset import Dataset
+from drift_formula.data.columns import name_rows
+from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.encoder import Encoder
-from drift_formula.data.evaluate import Scope
+from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.selection import MISSING, Selection
 from drift_formula.data.text import TRUTH
 from drift_formula.formula.expressions import display
@@ -17,35 +17,35 @@ def count_rows(count: int) -> str:
     return f"{count:,} row" + "s" * (count != 1)
 
 
-def write_notes(encoder: Encoder, scope: Scope, selection: Selection) -> tuple[str, ...]:
+def write_notes(encoder: Encoder, data: ModelFrame, selection: Selection) -> tuple[str, ...]:
     """Rows dropped, the response's coding, and how columns were read."""
     notes = []
     for which, count in selection.dropped.items():
         if count and which == MISSING:
-            gaps = [name for name in encoder.schema if scope.table.missing([name]).any()]
+            gaps = [name for name in encoder.schema if data.table.missing([name]).any()]
             which += f" (in {listing(gaps, 5)})"
         if count:
             notes.append(f"{count_rows(count)} {which} {'was' if count == 1 else 'were'} dropped.")
-    notes += _response_notes(encoder, scope, selection)
+    notes += _response_notes(encoder, data, selection)
     notes += encoder.column_notes
     for expression, coding in encoder.factors.items():
-        name, values = display(expression), scope.value(expression)
+        name, values = display(expression), data.value(expression)
         if len(coding.levels) == 1:
             notes.append(f"{name} has one level, {coding.levels[0]}, so it has no effect.")
-        elif isinstance(values, Categories) and values.base not in (None, coding.base):
+        elif isinstance(values, Factor) and values.base not in (None, coding.base):
             notes.append(f"{name} has no row of {values.base}; its reference is {coding.base}.")
         if encoder.variables.get(expression) == "indicator" and len(coding.levels) == 2:
             notes.append(f"In smooth terms {name} is 1 for {coding.levels[1]}, and otherwise 0.")
     return tuple(notes)
 
 
-def _response_notes(encoder: Encoder, scope: Scope, selection: Selection) -> list[str]:
+def _response_notes(encoder: Encoder, data: ModelFrame, selection: Selection) -> list[str]:
     spec, coding, notes = encoder.formula.response, encoder.coding, []
     if spec.kind == "surv":
         expression = spec.arguments[-1]
-        value = scope.value(expression)
+        value = data.value(expression)
         is_bool = getattr(value, "dtype", None) == np.bool_ or (
-            isinstance(value, Categories) and value.present()[0].casefold() in TRUTH
+            isinstance(value, Factor) and value.present()[0].casefold() in TRUTH
         )
         event, censored = (True, False) if is_bool else (coding.event, coding.event - 1)
         notes.append(
@@ -54,10 +54,11 @@ def _response_notes(encoder: Encoder, scope: Scope, selection: Selection) -> lis
     if encoder.model.outcome == "binary":
         notes.append(f"The model is for the probability that {spec.label} is {coding.levels[-1]}.")
     if coding.zero_bound is not None and selection.outcome is not None:
-        zero = selection.outcome.upper[selection.kept] == 0
-        if zero.any():
+        zero = data.kept[data.select(selection.outcome.upper) == 0]
+        if len(zero):
+            rows = name_rows(data.table.frame.index, zero)
             notes.append(
-                f"An event at time 0, in {scope.rows(zero)}, is treated as left-censored at "
+                f"An event at time 0, in {rows}, is treated as left-censored at "
                 f"{coding.zero_bound:.4g}, half the smallest positive time."
             )
     return notes

@@ -7,17 +7,16 @@ import numpy as np
 import pandas as pd
 
 from drift_formula import limits
-from drift_formula.data.columns import Categories, kind_held, name_rows, to_categories
-from drift_formula.data.dataset import Dataset, Response
-from drift_formula.data.evaluate import Scope, States, columns_read, complete_rows, with_gaps
-from drift_formula.data.table import Table, has_column, raw_column
+from drift_formula.data.columns import kind_held, refuse_rows, to_factor
+from drift_formula.data.dataset import Dataset, Factor, Response
+from drift_formula.data.evaluate import ModelFrame
+from drift_formula.data.table import States, Table, raw_column
 from drift_formula.data.text import TRUTH
 from drift_formula.exceptions import DataError
-from drift_formula.formula.constants import Context
 from drift_formula.formula.expressions import bare_name, display, factor_source
 from drift_formula.formula.models import DISCRETE, MODELS, ModelSpec
 from drift_formula.formula.spec import ResponseSpec
-from drift_formula.formula.spelling import listing
+from drift_formula.formula.spelling import listing, quoted
 
 _DEFAULT_MODELS = {"surv": "cox", "interval": "drift", "binomial": "logit"}
 _EVENT_CODES = {**TRUTH, "0": 0.0, "1": 1.0, "2": 2.0}
@@ -39,7 +38,7 @@ class ResponseCoding:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RawResponse:
     """The response on all rows of a table, before it is known which are kept.
 
     A discrete response has ``levels``. Any other has bounds, which are equal for an exact value
@@ -50,7 +49,7 @@ class Outcome:
     lower: np.ndarray
     upper: np.ndarray
     entry: np.ndarray | None = None
-    levels: Categories | None = None
+    levels: Factor | None = None
     trials: np.ndarray | None = None
 
 
@@ -60,27 +59,21 @@ class ResponseReader:
 
     spec: ResponseSpec
     table: Table
-    context: Context
-    states: States
-
-    def _scope(self, expression: str) -> Scope:
-        return complete_rows(expression, self.table, self.context, self.states)
 
     def _numbers(self, expression: str, infinite: bool = False) -> np.ndarray:
-        scope = self._scope(expression)
-        return with_gaps(scope, scope.numbers(expression, infinite))
+        data = ModelFrame.complete(self.table, expression)
+        return data.with_gaps(data.numbers(expression, infinite))
 
     def _refuse(self, bad: np.ndarray, problem: str, advice: str = "") -> None:
-        if bad.any():
-            rows = name_rows(self.table.frame.index, np.flatnonzero(bad))
-            raise DataError(f"{self.spec.label} {problem} in {rows}. {advice}".strip())
+        refuse_rows(self.table.frame.index, bad, f"{self.spec.label} {problem}", advice)
 
     def default_model(self) -> ModelSpec:
         """The model that the response chooses when the formula names none."""
         if self.spec.kind != "plain":
             return MODELS[_DEFAULT_MODELS[self.spec.kind]]
-        value = self._scope(self.spec.arguments[0]).value(self.spec.arguments[0])
-        if isinstance(value, Categories):
+        (expression,) = self.spec.arguments
+        value = ModelFrame.complete(self.table, expression).value(expression)
+        if isinstance(value, Factor):
             return MODELS["polr"]
         binary = isinstance(value, np.ndarray) and ((value == 0) | (value == 1)).all()
         return MODELS["logit" if binary else "drift"]
@@ -88,11 +81,9 @@ class ResponseReader:
     def learn(self, model: ModelSpec) -> ResponseCoding:
         """The coding of levels and events."""
         if model.outcome in DISCRETE:
-            return ResponseCoding(self._learn_levels(model), states=self.states)
-        event = 1
-        if self.spec.kind == "surv" and (self._events() == 2).any():
-            event = 2
-        coding = ResponseCoding(event=event, states=self.states)
+            return ResponseCoding(self._learn_levels(model), states=self.table.states)
+        event = 2 if self.spec.kind == "surv" and (self._events() == 2).any() else 1
+        coding = ResponseCoding(event=event, states=self.table.states)
         if model.outcome != "positive" or model.flow == "linear" or model.support:
             return coding
         outcome = self.read(model, coding)
@@ -105,20 +96,15 @@ class ResponseReader:
 
     def _learn_levels(self, model: ModelSpec) -> tuple[str, ...]:
         expression = self.spec.arguments[0]
-        scope = self._scope(expression)
-        values = scope.categories(expression)
+        data = ModelFrame.complete(self.table, expression)
+        values = data.factor(expression)
         levels = values.present()
-        if isinstance(scope.value(expression), Categories) and not values.ordered:
-            shown = listing([repr(level) for level in levels])
-            two = (
-                f" For an event, write I({expression} == {levels[1]!r})."
-                if len(levels) == 2
-                else ""
-            )
+        if isinstance(data.value(expression), Factor) and not values.ordered:
+            two = f" For an event, write I({expression} == {levels[-1]!r})." * (len(levels) == 2)
             column = f"data[{display(factor_source(expression))!r}]"
             raise DataError(
-                f"The response {self.spec.label} has the levels {shown}, whose order is not "
-                f"known. List them from lowest to highest: {column} = "
+                f"The response {self.spec.label} has the levels {quoted(levels)}, whose order is "
+                f"not known. List them from lowest to highest: {column} = "
                 f"pd.Categorical({column}, categories=[...], ordered=True).{two}"
             )
         if model.outcome == "binary" and len(levels) > 2:
@@ -132,29 +118,25 @@ class ResponseReader:
     def _events(self) -> np.ndarray:
         """The event codes, which are all 0 or 1, or all 1 or 2."""
         *times, expression = self.spec.arguments
-        scope = self._scope(expression)
-        value = scope.value(expression)
-        if isinstance(value, Categories):
-            codes = value.present()
+        data = ModelFrame.complete(self.table, expression)
+        value = data.value(expression)
+        if isinstance(value, Factor):
             spelt = [_EVENT_CODES.get(level.casefold(), np.nan) for level in value.levels]
             events = np.array(spelt)[value.codes]
-            if _are_event_codes(pd.unique(events)):
-                return with_gaps(scope, events)
-            example = repr(codes[-1]) if codes else "..."
         else:
-            events = scope.numbers(expression)
-            seen = pd.unique(events)
-            if _are_event_codes(seen):
-                return with_gaps(scope, events)
-            codes = to_categories(seen[:1000]).levels
-            example = codes[-1]
+            events = data.numbers(expression)
+        seen = pd.unique(events)
+        if set(seen[:3]) <= {0, 1} or set(seen[:3]) <= {1, 2}:
+            return data.with_gaps(events)
+        codes = (value if isinstance(value, Factor) else to_factor(seen[:1000])).present()
+        example = repr(codes[-1]) if isinstance(value, Factor) else codes[-1]
         raise DataError(
             f"The event {expression} must be coded 0/1, 1/2 or False/True, but has the values "
             f"{listing(codes)}. Say which is the event, as in "
             f"Surv({', '.join(times)}, {expression} == {example})."
         )
 
-    def read(self, model: ModelSpec, coding: ResponseCoding) -> Outcome:
+    def read(self, model: ModelSpec, coding: ResponseCoding) -> RawResponse:
         """The response as the data gives it."""
         if self.spec.kind == "surv":
             return self._read_surv(model, coding)
@@ -165,35 +147,31 @@ class ResponseReader:
             upper = np.where(np.isnan(upper) & ~missing, np.inf, upper)
             empty = (lower > upper) | (lower == np.inf) | (upper == -np.inf)
             self._refuse(empty, "has a lower bound above its upper bound")
-            return Outcome(missing, lower, upper)
+            return RawResponse(missing, lower, upper)
         expression = self.spec.arguments[0]
         if self.spec.trials:
             successes = self._counts(expression, "has successes that are")
             trials = self._counts(self.spec.trials, "has trials that are")
             advice = "Its second argument is the number of trials, not of failures."
             self._refuse(successes > trials, "has more successes than trials", advice)
-            return Outcome(np.isnan(successes + trials), successes, successes, trials=trials)
-        scope = self._scope(expression)
+            return RawResponse(np.isnan(successes + trials), successes, successes, trials=trials)
+        data = ModelFrame.complete(self.table, expression)
         if model.outcome in DISCRETE:
-            values = scope.categories(expression)
+            values = data.factor(expression)
             names = [fitted_name(level, coding.levels) for level in values.levels]
-            levels = Categories(with_gaps(scope, values.codes, -1), tuple(names))
-            return Outcome(levels.codes < 0, np.empty(0), np.empty(0), levels=levels)
-        if isinstance(value := scope.value(expression), Categories):
-            shown = listing([repr(level) for level in value.levels], 4)
+            levels = Factor(data.with_gaps(values.codes, -1), tuple(names))
+            return RawResponse(levels.codes < 0, np.empty(0), np.empty(0), levels=levels)
+        if isinstance(value := data.value(expression), Factor):
             raise DataError(
                 f"{model.name} needs numbers, but the response {self.spec.label} holds the levels "
-                f"{shown}. For ordered levels use polr."
+                f"{quoted(value.levels, 4)}. For ordered levels use polr."
             )
         numbers = self._numbers(expression)
-        return Outcome(np.isnan(numbers), numbers, numbers)
+        return RawResponse(np.isnan(numbers), numbers, numbers)
 
     def trials(self) -> np.ndarray | None:
         """The trials of ``Binomial`` on all rows, if the table has their columns."""
-        if self.spec.trials is None:
-            return None
-        needed = columns_read(self.table.schema, self.context, self.spec.trials)
-        if not all(has_column(self.table.frame, name) for name in needed):
+        if self.spec.trials is None or not self.table.has(self.spec.trials):
             return None
         return self._counts(self.spec.trials, "has trials that are")
 
@@ -204,7 +182,7 @@ class ResponseReader:
         self._refuse((values < 0) | fractional, f"{subject} not counts (0, 1, 2, ...)")
         return np.round(values)
 
-    def _read_surv(self, model: ModelSpec, coding: ResponseCoding) -> Outcome:
+    def _read_surv(self, model: ModelSpec, coding: ResponseCoding) -> RawResponse:
         *first, time = (self._numbers(argument) for argument in self.spec.arguments[:-1])
         events, expression = self._events(), self.spec.arguments[-1]
         missing = np.isnan(time) | np.isnan(events)
@@ -223,28 +201,26 @@ class ResponseReader:
                 entry = np.where(entry == 0, -np.inf, entry)
             self._refuse(entry >= time, "has an entry time that is not before its time")
         time = np.where(missing, np.nan, time)
-        return Outcome(missing, time, np.where((events == event) | missing, time, np.inf), entry)
+        return RawResponse(
+            missing, time, np.where((events == event) | missing, time, np.inf), entry
+        )
 
     def bounds(
-        self, outcome: Outcome, kept: np.ndarray, model: ModelSpec, coding: ResponseCoding
+        self, outcome: RawResponse, data: ModelFrame, model: ModelSpec, coding: ResponseCoding
     ) -> Response:
         """The kept rows as the likelihood takes them."""
-        rows = slice(None) if len(kept) == len(self.table) else kept
 
         def refuse(bad: np.ndarray, problem: str, advice: str = "") -> None:
-            if bad.any():
-                self._refuse(np.isin(np.arange(len(self.table)), kept[bad]), problem, advice)
+            data.refuse(bad, f"{self.spec.label} {problem}", advice)
 
         if outcome.levels is not None:
-            value = outcome.levels.positions(coding.levels)[rows].astype(float)
-            if (value < 0).any():
-                level = outcome.levels.levels[outcome.levels.codes[kept[value < 0][0]]]
-                known = f"The fitted levels are {listing(coding.levels)}."
-                refuse(
-                    value < 0, f"has a level that the fit did not see, such as {level!r},", known
-                )
+            levels = data.select(outcome.levels)
+            value = levels.positions(coding.levels).astype(float)
+            for level in levels[value < 0].present():
+                problem = f"has a level that the fit did not see, such as {level!r},"
+                refuse(value < 0, problem, f"The fitted levels are {listing(coding.levels)}.")
             return _discrete(value, len(coding.levels) - 1)
-        lower, upper = outcome.lower[rows], outcome.upper[rows]
+        lower, upper = data.select(outcome.lower), data.select(outcome.upper)
         if model.outcome == "count":
             refuse((lower < 0) | (lower != np.round(lower)), "is not a count (0, 1, 2, ...)")
             return _discrete(lower, np.inf)
@@ -267,7 +243,7 @@ class ResponseReader:
             lower = np.where(lower == 0, -np.inf, lower)
         observed = lower == upper
         value = lower if observed.all() else np.where(observed | (upper == np.inf), lower, np.nan)
-        entry = None if outcome.entry is None else outcome.entry[rows]
+        entry = None if outcome.entry is None else data.select(outcome.entry)
         if model.support:
             # A row that reaches a bound is open beyond it. To be on the top is to exceed all else.
             lower = np.where(lower <= low, -np.inf, np.minimum(lower, np.nextafter(high, low)))
@@ -282,16 +258,12 @@ def fitted_name(name: str, levels: tuple[str, ...]) -> str:
     return _SAME_LEVEL[name] if name not in levels and _SAME_LEVEL.get(name) in levels else name
 
 
-def _are_event_codes(distinct: np.ndarray) -> bool:
-    return set(distinct[:3]) <= {0, 1} or set(distinct[:3]) <= {1, 2}
-
-
 def _discrete(value: np.ndarray, last: float) -> Response:
     lower, upper = np.where(value == 0, -np.inf, value - 1), np.where(value == last, np.inf, value)
     return Response(lower, upper, None, value, np.ones(len(value), dtype=bool))
 
 
-def uninformative(outcome: Outcome, model: ModelSpec) -> np.ndarray:
+def uninformative(outcome: RawResponse, model: ModelSpec) -> np.ndarray:
     """The rows whose bounds rule nothing out: censored at time 0, say, or without trials."""
     if outcome.levels is not None:
         return np.zeros(len(outcome.missing), dtype=bool)

@@ -10,21 +10,21 @@ import numpy as np
 import pandas as pd
 
 from drift_formula import limits
-from drift_formula.data.columns import Categories, Column, name_rows, to_categories
-from drift_formula.data.dataset import Dataset
+from drift_formula.data.columns import Column, name_rows, to_factor
+from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.encoder import Encoder
-from drift_formula.data.evaluate import Scope
+from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.model_matrix import FactorCoding, LinearTerm, learn_factor, learn_terms
 from drift_formula.data.notes import count_rows, describe_reference, write_notes
 from drift_formula.data.response import check_informative
 from drift_formula.data.selection import History, Selection, select_rows
-from drift_formula.data.series import Tail, row_clock
+from drift_formula.data.series import SeriesEnd, row_clock
 from drift_formula.data.specification import Specification, specify
 from drift_formula.data.table import Table, as_frame, raw_column
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.constants import Context
 from drift_formula.formula.expressions import display
-from drift_formula.formula.spelling import listing, shorten
+from drift_formula.formula.spelling import quoted, shorten
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ class Sample:
         """Integer codes, from 0 without gaps, of a column on the kept rows."""
         if not isinstance(column, str):
             raise DataError(f"Expected the name of a column, not a {type(column).__name__}.")
-        codes = to_categories(raw_column(self.frame, column)).codes[self.rows.kept]
+        codes = to_factor(raw_column(self.frame, column)).codes[self.rows.kept]
         if (codes < 0).any():
             rows = name_rows(self.frame.index, self.rows.kept[codes < 0])
             raise DataError(f"Column {column!r} is missing in {rows}.")
@@ -96,7 +96,8 @@ def learn(specification: Specification, data: Any) -> Sample:
     The response keeps its coding and order. An ordinal level that these rows lack has no
     threshold to estimate, so it is left out, and ``Encoder.unseen`` marks new rows that have it.
     """
-    return _learn(specification, Table(as_frame(data, private=True), specification.schema))
+    frame = as_frame(data, private=True)
+    return _learn(specification, Table(frame, specification.schema, specification.context))
 
 
 def _learn(specification: Specification, table: Table) -> Sample:
@@ -104,33 +105,31 @@ def _learn(specification: Specification, table: Table) -> Sample:
     terms = [term for term in specification.formula.terms if not term.lags]
     columns = specification.reads(*(x for term in terms for x in term.expressions))
     states = dict(specification.coding.states)
-    selection = select_rows(specification, table, columns, lags, states, response=True)
+    table = dataclasses.replace(table, states=states)
+    selection = select_rows(specification, table, columns, lags, response=True)
     if not len(selection.kept):
         raise DataError(_why_no_rows(table, selection))
-    scope = Scope(table, selection.kept, specification.context or {}, states)
+    data = ModelFrame(table, selection.kept)
     factors: dict[str, FactorCoding] = {}
-    linear = {name: learn_terms(part, scope, factors) for name, part in specification.parts.items()}
-    variables = _learn_variables(specification, scope, factors)
+    linear = {name: learn_terms(part, data, factors) for name, part in specification.parts.items()}
+    variables = _learn_variables(specification, data, factors)
     _check_size(specification, linear, factors)
     _check_names(specification, linear)
-    fields = {
-        field.name: getattr(specification, field.name)
-        for field in dataclasses.fields(Specification)
-    }
+    fields = {name: getattr(specification, name) for name in Specification.__dataclass_fields__}
     fields["schema"] = {
-        name: _with_levels(name, scope, column) for name, column in specification.schema.items()
+        name: _with_levels(name, data, column) for name, column in specification.schema.items()
     }
     if selection.outcome and (levels := selection.outcome.levels):
-        present = Categories(levels.codes[selection.kept], levels.levels).present()
+        present = data.select(levels).present()
         kept_levels = tuple(level for level in specification.coding.levels if level in present)
         fields["coding"] = dataclasses.replace(specification.coding, levels=kept_levels)
     tail = _tail(specification, table, selection.history) if selection.history else None
     encoder = Encoder(
         **fields, states=states, factors=factors, variables=variables, linear=linear, tail=tail
     )
-    rows = encoder.assemble(scope, selection, specification.special, linear)
+    rows = encoder.assemble(data, selection, specification.special, linear)
     check_informative(rows, specification.model, specification.formula.response.label)
-    notes = write_notes(encoder, scope, selection)
+    notes = write_notes(encoder, data, selection)
     references = {part: describe_reference(encoder, rows, part) for part in specification.parts}
     return Sample(
         table.frame, dataclasses.replace(encoder, notes=notes, references=references), rows
@@ -141,33 +140,32 @@ def _why_no_rows(table: Table, selection: Selection) -> str:
     if not len(table):
         return "The data has no rows."
     causes = [f"{count_rows(n)} {why}" for why, n in selection.dropped.items() if n]
-    empty = [repr(name) for name in table.schema if table.missing([name]).all()]
-    hint = f" Every value of {listing(empty)} is missing." if empty else ""
+    empty = [name for name in table.schema if table.missing([name]).all()]
+    hint = f" Every value of {quoted(empty)} is missing." if empty else ""
     return f"No rows are left to fit, after dropping {' and '.join(causes)}.{hint}"
 
 
-def _with_levels(name: str, scope: Scope, column: Column) -> Column:
+def _with_levels(name: str, data: ModelFrame, column: Column) -> Column:
     """A column with the levels of the kept rows. Ordered levels all stay, to keep their order."""
     if column.kind != "factor":
         return column
-    values = scope.table.column(name)
-    assert isinstance(values, Categories)
-    if not column.ordered and len(scope.kept) < len(scope.table):
-        values = Categories(values.codes[scope.kept], values.levels)
-    return dataclasses.replace(column, levels=values.levels if column.ordered else values.present())
+    values = data.table.column(name)
+    assert isinstance(values, Factor)
+    levels = values.levels if column.ordered else data.select(values).present()
+    return dataclasses.replace(column, levels=levels)
 
 
 def _learn_variables(
-    specification: Specification, scope: Scope, factors: dict[str, FactorCoding]
+    specification: Specification, data: ModelFrame, factors: dict[str, FactorCoding]
 ) -> dict[str, str]:
     variables: dict[str, str] = {}
     for spec in (spec for spec in specification.special if not spec.lags):
         for expression in spec.expressions:
             grouping = expression in spec.grouping
-            if not grouping and not isinstance(scope.value(expression), Categories):
+            if not grouping and not isinstance(data.value(expression), Factor):
                 variables[expression] = "number"
                 continue
-            factors[expression] = coding = learn_factor(expression, scope.categories(expression))
+            factors[expression] = coding = learn_factor(expression, data.factor(expression))
             if grouping or spec.traits.reads == "either":
                 variables.setdefault(expression, "factor")
             elif len(coding.levels) <= 2 and spec.traits.reads == "indicators":
@@ -175,7 +173,7 @@ def _learn_variables(
             else:
                 raise DataError(
                     f"{spec.label} needs numbers, but {display(expression)} holds the levels "
-                    f"{listing([repr(level) for level in coding.levels], 4)}. Use a factor as an "
+                    f"{quoted(coding.levels, 4)}. Use a factor as an "
                     "ordinary term, in re(g), or in by=g."
                 )
     return variables
@@ -206,7 +204,7 @@ def _check_names(specification: Specification, linear: dict[str, tuple[LinearTer
         raise FormulaError(f"Two coefficients would both be called {name}. Rename the column.")
 
 
-def _tail(specification: Specification, table: Table, history: History) -> Tail:
+def _tail(specification: Specification, table: Table, history: History) -> SeriesEnd:
     longest = specification.longest_lag
     values = {expression: series[-longest:].copy() for expression, series in history.series.items()}
-    return Tail(values, history.clock or row_clock(table.frame.index))
+    return SeriesEnd(values, history.clock or row_clock(table.frame.index))

@@ -9,7 +9,7 @@ from drift_formula.data.encoder import Encoder
 from drift_formula.data.model_matrix import FactorCoding, LinearTerm
 from drift_formula.data.response import ResponseCoding
 from drift_formula.data.sample import Sample
-from drift_formula.data.series import Clock, Tail
+from drift_formula.data.series import SeriesEnd, TimeAxis
 from drift_formula.formula.models import MODELS, ModelSpec
 from drift_formula.formula.spec import Formula, Part, ResponseSpec, TermSpec
 from drift_formula.storage.forms import KNOWN, PLAIN, Derived, Each, Fields, Form, look_up, plain
@@ -36,7 +36,7 @@ FORMULA = Fields(
 )
 
 _COLUMN = Fields(Column, **plain("kind", "levels", "ordered", "zone"))
-_CLOCK = Fields(Clock, **plain("name", "unit", "step", "last", "period"), column=_COLUMN)
+_CLOCK = Fields(TimeAxis, **plain("name", "unit", "step", "last", "period"), column=_COLUMN)
 _RESPONSE = Fields(
     ResponseCoding, **plain("levels", "event", "zero_bound"), transforms=PLAIN.at("states")
 )
@@ -51,7 +51,7 @@ DATA = Fields(
     transforms=PLAIN.at("states"),
     factors=Each(Fields(FactorCoding, **plain("levels", "contrast", "base"))),
     linear=Each(Each(Fields(LinearTerm, **plain("label", "names", "products")))),
-    tail=Fields(Tail, values=PLAIN, clock=_CLOCK),
+    tail=Fields(SeriesEnd, values=PLAIN, clock=_CLOCK),
 )
 
 # What every file starts with.

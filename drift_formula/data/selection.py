@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from drift_formula import limits
-from drift_formula.data.columns import name_rows
-from drift_formula.data.evaluate import States, complete_rows, with_gaps
-from drift_formula.data.response import Outcome, uninformative
-from drift_formula.data.series import Clock, lacks_history, lag_matrix, read_clock
+from drift_formula.data.columns import refuse_rows
+from drift_formula.data.evaluate import ModelFrame
+from drift_formula.data.response import RawResponse, ResponseReader, uninformative
+from drift_formula.data.series import TimeAxis, lacks_history, lag_matrix, read_clock
 from drift_formula.data.specification import Specification
 from drift_formula.data.table import Table, has_column, raw_column
-from drift_formula.exceptions import DataError
 from drift_formula.formula.spec import TermSpec
 
 MISSING = "with missing values"
@@ -24,7 +23,7 @@ class History:
 
     series: dict[str, np.ndarray]
     places: np.ndarray
-    clock: Clock | None
+    clock: TimeAxis | None
 
     def matrix(self, spec: TermSpec, kept: np.ndarray) -> np.ndarray:
         """The lags of the kept rows, lag 1 first."""
@@ -39,7 +38,7 @@ class Selection:
     kept: np.ndarray
     weights: np.ndarray
     dropped: dict[str, int]
-    outcome: Outcome | None
+    outcome: RawResponse | None
     history: History | None
 
 
@@ -48,15 +47,14 @@ def select_rows(
     table: Table,
     columns: Sequence[str],
     lags: Sequence[TermSpec],
-    states: States,
     response: bool,
-    clock: Clock | None = None,
+    clock: TimeAxis | None = None,
 ) -> Selection:
     """The rows that have these columns, the history of these lags and, if asked, a response."""
     reasons = {MISSING: table.missing(columns)}
     outcome = history = weights = None
     if lags:
-        history = _history(specification, table, lags, states, clock)
+        history = _history(specification, table, lags, clock)
         timed = history.places >= 0
         early = timed & (history.places < max(spec.lags or 0 for spec in lags))
         incomplete = np.zeros(len(table), dtype=bool)
@@ -69,9 +67,8 @@ def select_rows(
             "whose lags include a missing value": incomplete,
         }
     if response:
-        outcome = specification.response_reader(table).read(
-            specification.model, specification.coding
-        )
+        reader = ResponseReader(specification.formula.response, table)
+        outcome = reader.read(specification.model, specification.coding)
         reasons[MISSING] |= outcome.missing
         empty = (
             "censored at time 0 or without any bound" if outcome.trials is None else "of 0 trials"
@@ -93,18 +90,12 @@ def select_rows(
 def _weights(table: Table, name: str) -> np.ndarray:
     weights = np.asarray(table.column(name))
     for problem, bad in (("negative", weights < 0), ("infinite", weights == np.inf)):
-        if bad.any():
-            rows = name_rows(table.frame.index, np.flatnonzero(bad))
-            raise DataError(f"The weights column {name!r} is {problem} in {rows}.")
+        refuse_rows(table.frame.index, bad, f"The weights column {name!r} is {problem}")
     return weights
 
 
 def _history(
-    specification: Specification,
-    table: Table,
-    lags: Sequence[TermSpec],
-    states: States,
-    clock: Clock | None,
+    specification: Specification, table: Table, lags: Sequence[TermSpec], clock: TimeAxis | None
 ) -> History:
     order = np.arange(len(table))
     if specification.time is not None:
@@ -114,6 +105,6 @@ def _history(
     places[order] = np.arange(len(order))
     series = {}
     for expression in dict.fromkeys(spec.arguments[0] for spec in lags):
-        scope = complete_rows(expression, table, specification.context or {}, states)
-        series[expression] = with_gaps(scope, scope.numbers(expression))[order]
+        data = ModelFrame.complete(table, expression)
+        series[expression] = data.with_gaps(data.numbers(expression))[order]
     return History(series, places, clock)

@@ -13,6 +13,7 @@ from drift_formula.data.columns import (
     describe,
     from_numbers,
     name_rows,
+    refuse_rows,
     to_dates,
     to_numbers,
 )
@@ -32,7 +33,7 @@ _CALENDAR: dict[str, Callable[[int], Any]] = {
 
 
 @dataclass(frozen=True)
-class Clock:
+class TimeAxis:
     """Consecutive rows lie ``step`` ``unit``s apart.
 
     ``unit`` is ``number``, ``second`` or a calendar unit. Those follow local time, so that a
@@ -50,7 +51,7 @@ class Clock:
     def times(self, steps: np.ndarray) -> pd.Index:
         """The times so many steps after the last."""
         ahead = self.step * steps
-        if self.column.kind not in ("date", "duration"):
+        if not self.column.in_days:
             times = self.last + ahead
             whole = (times == np.round(times)).all()
             return pd.Index(times.astype(np.int64) if whole else times, name=self.name)
@@ -67,11 +68,11 @@ class Clock:
 
 
 @dataclass(frozen=True)
-class Tail:
+class SeriesEnd:
     """The end of the training series: each lagged expression's last values, oldest first."""
 
     values: dict[str, np.ndarray]
-    clock: Clock
+    clock: TimeAxis
 
     def future_index(self, steps: int) -> pd.Index:
         """The times, or row numbers, of the next rows."""
@@ -81,16 +82,14 @@ class Tail:
 def time_order(series: pd.Series, column: Column) -> np.ndarray:
     """The positions of the rows that have a time, earliest first."""
     times = to_numbers(series, column)
-    if np.isinf(times).any():
-        rows = name_rows(series.index, np.flatnonzero(np.isinf(times)))
-        raise DataError(f"The time column {series.name!r} is infinite in {rows}.")
+    refuse_rows(series.index, np.isinf(times), f"The time column {series.name!r} is infinite")
     return np.argsort(times, kind="stable")[: np.count_nonzero(~np.isnan(times))]
 
 
 def _ticks(series: pd.Series, column: Column) -> dict[str, np.ndarray]:
     """Sorted times in each unit that can express them, coarsest first."""
     numbers = to_numbers(series, column)
-    if column.kind not in ("date", "duration"):
+    if not column.in_days:
         return {"number": numbers}
     ticks = {}
     if column.kind == "date":
@@ -124,13 +123,13 @@ def _usual_step(ticks: np.ndarray) -> float:
 
 
 def read_clock(
-    series: pd.Series, column: Column, fitted: Clock | None = None
-) -> tuple[np.ndarray, Clock]:
+    series: pd.Series, column: Column, fitted: TimeAxis | None = None
+) -> tuple[np.ndarray, TimeAxis]:
     """The rows in time order, and their clock. A gap, a repeat or a new step is refused."""
     order, name = time_order(series, column), str(series.name)
     ordered = series.iloc[order]
     if len(order) < 2:
-        return order, fitted or Clock(name, Column("number"), "number", 1.0, 0.0)
+        return order, fitted or TimeAxis(name, Column("number"), "number", 1.0, 0.0)
     ticks = _ticks(ordered, column)
     gaps = np.diff(list(ticks.values())[-1])
     if len(repeats := np.flatnonzero(gaps <= (0.9 * _MILLISECOND if "second" in ticks else 0))):
@@ -163,10 +162,10 @@ def read_clock(
     is_period = isinstance(series.dtype, pd.PeriodDtype)
     period = str(series.dtype)[len("period[") : -1] if is_period else None
     last = float(to_numbers(ordered.iloc[-1:], column)[0])
-    return order, Clock(name, column, unit, step, last, period)
+    return order, TimeAxis(name, column, unit, step, last, period)
 
 
-def row_clock(index: pd.Index) -> Clock:
+def row_clock(index: pd.Index) -> TimeAxis:
     """The clock of rows that are taken in order: their index if it is regular, else their count."""
     is_time = isinstance(index, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex)
     if is_time and not index.dropna().is_monotonic_increasing:
@@ -180,7 +179,7 @@ def row_clock(index: pd.Index) -> Clock:
         with contextlib.suppress(DataError):
             clock = read_clock(times, describe(times, as_factor=False)[0])[1]
             return replace(clock, name=index.name if isinstance(index.name, str) else None)
-    return Clock(None, Column("number"), "number", 1.0, len(index) - 1.0)
+    return TimeAxis(None, Column("number"), "number", 1.0, len(index) - 1.0)
 
 
 def lag_matrix(series: np.ndarray, places: np.ndarray, lags: int) -> np.ndarray:

@@ -5,30 +5,32 @@ import collections
 import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from drift_formula import limits
-from drift_formula.data.columns import Categories, Column, describe
-from drift_formula.data.evaluate import columns_read, complete_rows
+from drift_formula.data.columns import Column, describe
+from drift_formula.data.dataset import Factor
+from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.response import ResponseCoding, ResponseReader
 from drift_formula.data.table import Table, has_column, not_found, raw_column
 from drift_formula.data.text import appearance
 from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
-from drift_formula.formula.allowlist import names_read
+from drift_formula.formula.allowlist import columns_read, names_read
+from drift_formula.formula.coding import CONTRASTS
 from drift_formula.formula.constants import Context
 from drift_formula.formula.expressions import (
     bare_name,
     display,
     factor_source,
+    function_name,
     parse_expression,
     walk_names,
 )
 from drift_formula.formula.models import MODELS, ModelSpec
 from drift_formula.formula.parser import parse
-from drift_formula.formula.restrictions import Reads, check_terms, model_for
+from drift_formula.formula.restrictions import check_terms, model_for
 from drift_formula.formula.spec import Formula, Part, TermSpec
 from drift_formula.formula.spelling import listing
 
@@ -63,12 +65,7 @@ class Specification:
 
     def reads(self, *expressions: str) -> tuple[str, ...]:
         """The columns that these expressions read."""
-        return columns_read(self.schema, self.context or {}, *expressions)
-
-    def response_reader(self, table: Table) -> ResponseReader:
-        """The reader of the response in a table."""
-        states = dict(self.coding.states)
-        return ResponseReader(self.formula.response, table, self.context or {}, states)
+        return columns_read(self.schema, self.context, *expressions)
 
 
 def specify(
@@ -91,30 +88,28 @@ def specify(
     if not len(frame):
         raise DataError("The data has no rows.")
     schema, notes = _read_schema(formula, frame, context, [weights, time])
-    table = Table(frame, schema)
+    table = Table(frame, schema, context)
     _check_columns(table, weights, time)
-    reads = partial(columns_read, schema, context)
-    if not reads(*formula.response.outcomes):
+    if not table.reads(*formula.response.outcomes):
         raise FormulaError(f"The response {formula.response.label} reads no column of the data.")
-    check_terms(formula, reads)
+    check_terms(formula, table.reads)
     for expression in dict.fromkeys(_expressions(formula)):
-        if not isinstance(parse_expression(expression), ast.Name) and _may_name_level(expression):
-            complete_rows(expression, table, context, {}, strict=True).value(expression, True)
-    reader = ResponseReader(formula.response, table, context, {})
+        if _may_name_level(expression):
+            ModelFrame.complete(table, expression, strict=True).value(expression, True)
+    reader = ResponseReader(formula.response, dataclasses.replace(table, states={}))
     model = model_for(formula, formula.model or reader.default_model())
-    _check_dates(formula, model, schema, reads)
+    _check_dates(formula, model, table)
     used = {name for text in _expressions(formula) for name in walk_names(parse_expression(text))}
     used |= {str(spec.net) for spec in formula.special}
     formula = dataclasses.replace(
         formula,
-        location=_with_groups(formula.location, formula, table, context),
-        scale=_with_groups(formula.scale, formula, table, context),
+        location=_with_groups(formula.location, formula, table),
+        scale=_with_groups(formula.scale, formula, table),
     )
     # Only what the formula names is kept, so that a context of globals() still pickles.
     context = {name: value for name, value in context.items() if name in used}
-    return Specification(
-        formula, model, context, weights, time, schema, reader.learn(model), notes
-    ), table
+    coding = reader.learn(model)
+    return Specification(formula, model, context, weights, time, schema, coding, notes), table
 
 
 def _expressions(formula: Formula) -> Iterator[str]:
@@ -124,11 +119,8 @@ def _expressions(formula: Formula) -> Iterator[str]:
 
 
 def _may_name_level(expression: str) -> bool:
-    nodes = list(ast.walk(parse_expression(expression)))
-    return (
-        any(isinstance(node, ast.Compare) for node in nodes)
-        or "(" in expression[2:].partition(",")[2]
-    )
+    nodes = ast.walk(parse_expression(expression))
+    return any(isinstance(node, ast.Compare) or function_name(node) in CONTRASTS for node in nodes)
 
 
 def _read_schema(
@@ -177,7 +169,7 @@ def _check_columns(table: Table, weights: str | None, time: str | None) -> None:
             if head > 2 * limits.MAX_COEFFICIENTS:
                 limits.check_coefficients(head, f"{name} (at least {head:,} levels)")
         values = table.column(name)
-        assert isinstance(values, Categories)
+        assert isinstance(values, Factor)
         spellings = collections.defaultdict(list)
         for level in values.levels:
             spellings[appearance(level)].append(repr(level))
@@ -190,14 +182,12 @@ def _check_columns(table: Table, weights: str | None, time: str | None) -> None:
             )
 
 
-def _check_dates(
-    formula: Formula, model: ModelSpec, schema: dict[str, Column], reads: Reads
-) -> None:
+def _check_dates(formula: Formula, model: ModelSpec, table: Table) -> None:
     """Dates all become days, so this is the last point at which their misuse shows."""
-    response = formula.response
+    response, schema = formula.response, table.schema
     times = response.arguments[:-1] if response.kind == "surv" else response.arguments
     for together in (times, *((expression,) for expression in _expressions(formula))):
-        dates = [name for name in reads(*together) if schema[name].kind == "date"]
+        dates = [name for name in table.reads(*together) if schema[name].kind == "date"]
         zoned = {schema[name].zone is not None: name for name in dates}
         if len(zoned) == 2:
             raise DataError(
@@ -217,7 +207,7 @@ def _check_dates(
         )
 
 
-def _with_groups(part: Part, formula: Formula, table: Table, context: Context) -> Part:
+def _with_groups(part: Part, formula: Formula, table: Table) -> Part:
     """Add the factor of each ``by=``, and keep a variable's two uses under two keys."""
     uses = [(x, spec.traits) for spec in formula.special for x in spec.arguments]
     as_number = {x for x, kind in uses if not (kind.groups or kind.lagged)}
@@ -225,7 +215,7 @@ def _with_groups(part: Part, formula: Formula, table: Table, context: Context) -
     linear, labels, special = list(part.linear), list(part.labels), []
     for spec in part.special:
         if spec.by and factor_source(spec.by) not in map(factor_source, in_flow):
-            added = _main_effect(spec, linear, table, context)
+            added = _main_effect(spec, linear, table)
             if added:
                 linear.insert(sum(len(term) == 1 for term in linear), (added,))
                 labels.insert(labels.index(spec.label), display(added))
@@ -238,19 +228,15 @@ def _with_groups(part: Part, formula: Formula, table: Table, context: Context) -
     return Part(tuple(linear), tuple(special), tuple(labels), part.intercept)
 
 
-def _main_effect(
-    spec: TermSpec, linear: list[tuple[str, ...]], table: Table, context: Context
-) -> str | None:
+def _main_effect(spec: TermSpec, linear: list[tuple[str, ...]], table: Table) -> str | None:
     """The term that gives each level of ``by`` its own mean, unless one is there already."""
     by = str(spec.by)
-    scope = complete_rows(by, table, context, {})
-    name, value = bare_name(by), scope.value(by)
-    numeric = not isinstance(value, Categories)
+    data = ModelFrame.complete(table, by)
+    name, value = bare_name(by), data.value(by)
+    numeric = not isinstance(value, Factor)
     if name is not None and name in table.schema:
         numeric |= raw_column(table.frame, name).dtype.kind in "iufMm"
-    count = (
-        len(value.levels) if isinstance(value, Categories) else len(pd.unique(scope.numbers(by)))
-    )
+    count = len(value.levels) if isinstance(value, Factor) else len(pd.unique(data.numbers(by)))
     if numeric and count > limits.MAX_NUMERIC_BY:
         raise DataError(
             f"by= in {spec.label} needs a factor, and {by} has {count:,} distinct numbers. For a "
@@ -259,6 +245,6 @@ def _main_effect(
     main = [term[0] for term in linear if len(term) == 1]
     if any(factor_source(item) == factor_source(by) and item != by for item in main):
         return None
-    if by in main and (isinstance(value, Categories) or count <= 2):
+    if by in main and (isinstance(value, Factor) or count <= 2):
         return None
     return f"C({by})" if numeric else by

@@ -1,16 +1,22 @@
 """The caller's table as a private frame, whose columns are cleaned when first read."""
 
-import dataclasses
 import unicodedata
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from drift_formula.data.columns import Categories, Column, name_rows, to_categories, to_numbers
+from drift_formula.data.columns import Column, refuse_rows, to_factor, to_numbers
+from drift_formula.data.dataset import Factor
 from drift_formula.exceptions import DataError
-from drift_formula.formula.spelling import listing, shorten, suggest
+from drift_formula.formula.allowlist import columns_read
+from drift_formula.formula.constants import Context
+from drift_formula.formula.spelling import quoted, shorten, suggest
+
+# What each stateful call, such as center(x), has learnt.
+States = dict[str, dict[str, Any]]
 
 _COPY_ON_WRITE = int(pd.__version__.partition(".")[0]) >= 3
 _NOT_A_TABLE = {
@@ -72,7 +78,7 @@ def not_found(frame: pd.DataFrame, name: str) -> str:
     for column in names:
         if unicodedata.normalize("NFKC", column) == unicodedata.normalize("NFKC", name):
             hint = f" It has {column!a}, which looks like {name!a} but has other characters."
-    columns = listing([repr(column) for column in names], 12) or "none"
+    columns = quoted(names, 12) or "none"
     return f"The data has no column {shorten(name)!r}.{hint} Its columns are {columns}."
 
 
@@ -96,42 +102,55 @@ def raw_column(frame: pd.DataFrame, name: str) -> pd.Series:
     return series
 
 
+@dataclass(frozen=True)
 class Table:
-    """A frame read by position through a schema. Columns that nothing reads are never touched."""
+    """A frame read by position through a schema. Columns that nothing reads are never touched.
 
-    def __init__(self, frame: pd.DataFrame, schema: Mapping[str, Column]) -> None:
-        self.frame = frame
-        self.schema = schema
-        self._cleaned: dict[str, np.ndarray | Categories] = {}
+    ``states`` gains each stateful call that is evaluated on it for the first time.
+    """
+
+    frame: pd.DataFrame
+    schema: Mapping[str, Column]
+    context: Context
+    states: States = field(default_factory=dict)
+    _cleaned: dict[str, np.ndarray | Factor] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.frame)
 
-    def column(self, name: str) -> np.ndarray | Categories:
+    def column(self, name: str) -> np.ndarray | Factor:
         """All rows of a column."""
         if name not in self._cleaned:
             series, column = raw_column(self.frame, name), self.schema[name]
             if column.kind == "factor":
-                self._cleaned[name] = _in_training_order(to_categories(series), column)
+                self._cleaned[name] = _in_training_order(to_factor(series), column)
             else:
                 self._cleaned[name] = values = to_numbers(series, column)
-                if column.kind == "bool" and (other := np.abs(values * (values - 1)) > 0).any():
-                    rows = name_rows(series.index, np.flatnonzero(other))
-                    raise DataError(f"Column {name!r} must be True or False, unlike in {rows}.")
+                if column.kind == "bool":
+                    problem = f"Column {name!r} must be True or False, unlike"
+                    refuse_rows(series.index, np.abs(values * (values - 1)) > 0, problem)
         return self._cleaned[name]
+
+    def reads(self, *expressions: str) -> tuple[str, ...]:
+        """The columns that these expressions read."""
+        return columns_read(self.schema, self.context, *expressions)
+
+    def has(self, *expressions: str) -> bool:
+        """Whether the frame has all the columns of these expressions."""
+        return all(has_column(self.frame, name) for name in self.reads(*expressions))
 
     def missing(self, names: Iterable[str]) -> np.ndarray:
         """The rows that lack a value in any of these columns."""
         missing = np.zeros(len(self), dtype=bool)
         for name in names:
             values = self.column(name)
-            missing |= values.codes < 0 if isinstance(values, Categories) else np.isnan(values)
+            missing |= values.codes < 0 if isinstance(values, Factor) else np.isnan(values)
         return missing
 
 
-def _in_training_order(values: Categories, column: Column) -> Categories:
+def _in_training_order(values: Factor, column: Column) -> Factor:
     """Levels that were ordered in the fit keep that order, however new data holds them."""
     if not (column.ordered and column.levels):
-        return dataclasses.replace(values, ordered=column.ordered)
+        return replace(values, ordered=column.ordered)
     levels = tuple(dict.fromkeys((*column.levels, *values.present())))
-    return Categories(values.positions(levels), levels, len(levels) == len(column.levels))
+    return Factor(values.positions(levels), levels, len(levels) == len(column.levels))

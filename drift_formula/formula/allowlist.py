@@ -1,7 +1,7 @@
 """The one check that every expression passes before it is evaluated, typed or loaded."""
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from drift_formula.exceptions import FormulaError
 from drift_formula.formula.coding import STATEFUL, read_factor_call, read_transform_call
 from drift_formula.formula.constants import ARITHMETIC, CONSTANTS, Context, constant
 from drift_formula.formula.expressions import (
+    as_text,
     function_name,
     parse_expression,
     unquote,
@@ -75,6 +76,12 @@ def check(expression: str, context: Context) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names_read(parse_expression(expression), context)))
 
 
+def columns_read(columns: Container[str], context: Context, *expressions: str) -> tuple[str, ...]:
+    """The columns that these expressions read, each once."""
+    names = (name for expression in expressions for name in check(expression, context))
+    return tuple(name for name in dict.fromkeys(names) if name in columns)
+
+
 def names_read(node: ast.expr, context: Context) -> Iterator[str]:
     """Check a tree, and yield each use of a name that may be a column."""
     operands: list[ast.expr] = []
@@ -83,7 +90,7 @@ def names_read(node: ast.expr, context: Context) -> Iterator[str]:
             if name not in CONSTANTS:
                 yield unquote(name)
         case ast.BinOp(op=ast.BitXor()):
-            raise FormulaError(f"Write a power with **, not ^, in {shorten(ast.unparse(node))}.")
+            raise FormulaError(f"Write a power with **, not ^, in {as_text(node)}.")
         case ast.Constant() | ast.BinOp() if not any(walk_names(node)):
             constant(node, context)
         case ast.BinOp(left, op, right) if type(op) in (*ARITHMETIC, ast.BitAnd, ast.BitOr):
@@ -94,7 +101,7 @@ def names_read(node: ast.expr, context: Context) -> Iterator[str]:
             operands = values
         case ast.Compare(left, [ast.In() | ast.NotIn()], [choices]):
             if not isinstance(constant(choices, context), tuple):
-                raise FormulaError(f"`in` needs a list, in {shorten(ast.unparse(node))}.")
+                raise FormulaError(f"`in` needs a list, in {as_text(node)}.")
             operands = [left]
         case ast.Compare(left, ops, others) if all(type(op) in COMPARISONS for op in ops):
             operands = [left, *others]
@@ -102,7 +109,7 @@ def names_read(node: ast.expr, context: Context) -> Iterator[str]:
             operands = _arguments(node, context)
         case _:
             raise FormulaError(
-                f"{shorten(ast.unparse(node))} is not allowed in a formula, which may hold column "
+                f"{as_text(node)} is not allowed in a formula, which may hold column "
                 "names, constants, arithmetic, comparisons and calls of known functions. Compute "
                 "it as a column, or pass a function in context={...}."
             )
@@ -116,7 +123,7 @@ def from_context(name: str | None, context: Context) -> bool:
 
 
 def _arguments(call: ast.Call, context: Context) -> list[ast.expr]:
-    name, text = str(function_name(call)), shorten(ast.unparse(call))
+    name, text = str(function_name(call)), as_text(call)
     if from_context(name, context) and all(option.arg for option in call.keywords):
         given = [*call.args, *(option.value for option in call.keywords)]
         for node in given:

@@ -14,8 +14,7 @@ from formulaic.transforms.contrasts import ContrastsRegistry
 from drift_formula import limits
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.constants import Context, bind, constant, is_number, one_of, whole_number
-from drift_formula.formula.expressions import function_name
-from drift_formula.formula.spelling import shorten
+from drift_formula.formula.expressions import as_text, function_name
 
 _BOUNDS = ("lower_bound", "upper_bound")
 # The options of each stateful transform, in formulaic's order.
@@ -51,7 +50,7 @@ class FactorCall:
 
 def read_factor_call(call: ast.Call, context: Context) -> FactorCall:
     """The arguments of ``C(g, contrasts, levels=)``."""
-    text = shorten(ast.unparse(call))
+    text = as_text(call)
     bound = bind(call, ("data", "contrasts"), ("levels",))
     if "data" not in bound:
         raise FormulaError(f"{text} needs a column, as in C(g).")
@@ -115,7 +114,7 @@ def full_rank_products(
 
 def read_transform_call(call: ast.Call, context: Context) -> tuple[ast.expr, dict[str, Any]]:
     """The argument and the checked options of a stateful transform."""
-    name, text = str(function_name(call)), shorten(ast.unparse(call))
+    name, text = str(function_name(call)), as_text(call)
     bound = bind(call, ("x", *STATEFUL[name]), _KEYWORDS.get(name, ()))
     if "x" not in bound:
         raise FormulaError(f"{text} needs a column, as in {name}(x).")

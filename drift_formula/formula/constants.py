@@ -11,7 +11,7 @@ import numpy as np
 
 from drift_formula import limits
 from drift_formula.exceptions import FormulaError
-from drift_formula.formula.expressions import function_name, unquote
+from drift_formula.formula.expressions import as_text, function_name, unquote
 from drift_formula.formula.spelling import listing, shorten, suggest
 
 Context = Mapping[str, Any]
@@ -49,7 +49,7 @@ def constant(node: ast.expr, context: Context) -> Any:
         case ast.BinOp(left, op, right) if type(op) in ARITHMETIC:
             return _calculate(node, op, [constant(left, context), constant(right, context)])
     raise FormulaError(
-        f"{shorten(ast.unparse(node))} must be a constant: a number, text in quotes, a list, or "
+        f"{as_text(node)} must be a constant: a number, text in quotes, a list, or "
         "a name given in context={...}."
     )
 
@@ -64,18 +64,18 @@ def _plain(value: Any, node: ast.expr) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     raise FormulaError(
-        f"{shorten(ast.unparse(node))} is a {type(value).__name__}, which a formula cannot use as "
+        f"{as_text(node)} is a {type(value).__name__}, which a formula cannot use as "
         "a value. Values that differ by row belong in a column of the data."
     )
 
 
 def _calculate(node: ast.expr, op: ast.AST, operands: list[Any]) -> float:
     if not all(isinstance(operand, numbers.Real) for operand in operands):
-        raise FormulaError(f"Arithmetic needs numbers: {shorten(ast.unparse(node))}.")
+        raise FormulaError(f"Arithmetic needs numbers: {as_text(node)}.")
     with np.errstate(all="ignore"):
         value = float(ARITHMETIC[type(op)](*map(float, operands)))
     if not math.isfinite(value) and all(map(math.isfinite, operands)):
-        raise FormulaError(f"{shorten(ast.unparse(node))} is too large, or is not a number.")
+        raise FormulaError(f"{as_text(node)} is too large, or is not a number.")
     return value
 
 
@@ -86,13 +86,11 @@ def bind(
     function = function_name(call)
     if len(call.args) > len(positional):
         usage = ", ".join([*positional, *(f"{name}=" for name in named)])
-        raise FormulaError(
-            f"{shorten(ast.unparse(call))} has too many arguments. It is {function}({usage})."
-        )
+        raise FormulaError(f"{as_text(call)} has too many arguments. It is {function}({usage}).")
     bound = dict(zip(positional, call.args, strict=False))
     for option in call.keywords:
         if option.arg in bound:
-            raise FormulaError(f"{shorten(ast.unparse(call))} is given {option.arg} twice.")
+            raise FormulaError(f"{as_text(call)} is given {option.arg} twice.")
         if option.arg is None or option.arg not in (*positional, *named):
             known = [name for name in (*positional, *named) if name not in bound]
             raise FormulaError(

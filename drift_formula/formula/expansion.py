@@ -11,21 +11,23 @@ from formulaic.parser.types import ASTNode, Factor
 
 from drift_formula import limits
 from drift_formula.exceptions import FormulaError
-from drift_formula.formula.expressions import Mask, quote, too_deep
+from drift_formula.formula.expressions import Placeholders, quote, too_deep
 from drift_formula.formula.spelling import shorten
 
 # formulaic forms every product before it drops repeats, so this bounds its work.
 _MAX_PRODUCTS = 10 * limits.MAX_TERMS
 
 
-def expand(masked: str, mask: Mask, dot: Sequence[str]) -> tuple[list[tuple[str, ...]], bool]:
+def expand(
+    masked: str, words: Placeholders, dot: Sequence[str]
+) -> tuple[list[tuple[str, ...]], bool]:
     """One part's terms, each as its factors' expressions, and whether it keeps its intercept."""
     parser = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.NONE)
     context = {
-        "__formulaic_variables_available__": [mask.hide_name(name) for name in dot],
+        "__formulaic_variables_available__": [words.hide_name(name) for name in dot],
         "__formulaic_variables_used_lhs__": [],
     }
-    shown = shorten(mask.show(masked).strip())
+    shown = shorten(words.show(masked).strip())
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = parser.get_ast(masked, context=context)
@@ -38,17 +40,17 @@ def expand(masked: str, mask: Mask, dot: Sequence[str]) -> tuple[list[tuple[str,
     except Exception as error:  # formulaic reports some malformed text by whatever breaks first
         reason = str(error).partition("\n")[0] if isinstance(error, FormulaicError) else ""
         raise FormulaError(
-            f"Cannot read the terms {shown!r}. {shorten(mask.show(reason), 200)}".strip()
+            f"Cannot read the terms {shown!r}. {shorten(words.show(reason), 200)}".strip()
             + " A column name with spaces or symbols goes in backticks, and arithmetic in I(...)."
         ) from None
     found = [term for term in terms if [factor.expr for factor in term.factors] != ["1"]]
     if len(found) > limits.MAX_TERMS:
         raise _too_many()
-    expanded = [tuple(_expression(factor, mask) for factor in term.factors) for term in found]
+    expanded = [tuple(_expression(factor, words) for factor in term.factors) for term in found]
     return sorted(expanded, key=len), len(found) < len(terms)
 
 
-def _expression(factor: Factor, mask: Mask) -> str:
+def _expression(factor: Factor, words: Placeholders) -> str:
     if factor.eval_method is Factor.EvalMethod.LITERAL:
         raise FormulaError(
             f"The number {shorten(factor.expr)} cannot be part of a term. Arithmetic goes in "
@@ -56,7 +58,7 @@ def _expression(factor: Factor, mask: Mask) -> str:
         )
     if factor.eval_method is Factor.EvalMethod.LOOKUP and not factor.expr.isidentifier():
         return quote(factor.expr)
-    return ast.unparse(mask.tree(factor.expr))
+    return ast.unparse(words.tree(factor.expr))
 
 
 def _too_many() -> FormulaError:

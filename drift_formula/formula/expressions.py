@@ -7,6 +7,7 @@ dotted name such as ``np.log`` or ``ph.ecog`` is then one name, and no tree has 
 
 import ast
 import functools
+import itertools
 import keyword
 import re
 import warnings
@@ -36,25 +37,25 @@ def unquote(text: str) -> str:
     return text[1:-1].replace("``", "`") if text.startswith("`") else text
 
 
-class Mask:
+class Placeholders:
     """The placeholders of one text."""
 
     def __init__(self) -> None:
-        self._placeholders: dict[tuple[bool, str], str] = {}
+        self._words: dict[tuple[bool, str], str] = {}
         self._hidden: dict[str, tuple[bool, str]] = {}
 
     def hide(self, text: str) -> str:
         """The text on one line, with plain ASCII names and no quotes."""
-        _check_length(text)
+        if len(text) > limits.MAX_FORMULA_LENGTH:
+            raise FormulaError(
+                f"The formula has {len(text):,} characters, and the limit is "
+                f"{limits.MAX_FORMULA_LENGTH:,}. A dot stands for all other columns: y ~ ."
+            )
         masked = " ".join(_PIECE.sub(self._hide_piece, text).split())
-        depth = 0
-        for character in masked:
-            depth += (character in "([{") - (character in ")]}")
-            if depth > limits.MAX_NESTING:
-                raise FormulaError(f"Brackets are nested past the limit of {limits.MAX_NESTING}.")
-            if depth < 0:
-                break
-        if depth:
+        depths = [0, *bracket_depths(masked)]
+        if max(depths) > limits.MAX_NESTING:
+            raise FormulaError(f"Brackets are nested past the limit of {limits.MAX_NESTING}.")
+        if min(depths) < 0 or depths[-1]:
             raise FormulaError(f"The brackets in {shorten(text)!r} do not pair up.")
         return masked
 
@@ -73,7 +74,7 @@ class Mask:
         return _PLACEHOLDER.sub(original, masked)
 
     def _placeholder(self, is_string: bool, text: str) -> str:
-        word = self._placeholders.setdefault((is_string, text), f"_masked{len(self._hidden)}")
+        word = self._words.setdefault((is_string, text), f"_masked{len(self._hidden)}")
         self._hidden[word] = (is_string, text)
         return word
 
@@ -112,17 +113,14 @@ class Mask:
         raise too_deep()
 
 
+def bracket_depths(masked: str) -> Iterator[int]:
+    """How many brackets are open after each character."""
+    return itertools.accumulate((each in "([{") - (each in ")]}") for each in masked)
+
+
 def too_deep() -> FormulaError:
     """The refusal of an expression with too long a chain of operations."""
     return FormulaError(f"An expression chains more operations than the limit, {limits.MAX_DEPTH}.")
-
-
-def _check_length(text: str) -> None:
-    if len(text) > limits.MAX_FORMULA_LENGTH:
-        raise FormulaError(
-            f"The formula has {len(text):,} characters, and the limit is "
-            f"{limits.MAX_FORMULA_LENGTH:,}. A dot stands for all other columns: y ~ ."
-        )
 
 
 def _syntax_tree(code: str, shown: str) -> ast.expr:
@@ -141,8 +139,13 @@ def _syntax_tree(code: str, shown: str) -> ast.expr:
 @functools.lru_cache(maxsize=4096)
 def parse_expression(text: str) -> ast.expr:
     """The syntax tree of an expression. It is shared, so it must not be changed."""
-    mask = Mask()
-    return mask.tree(mask.hide(text))
+    words = Placeholders()
+    return words.tree(words.hide(text))
+
+
+def as_text(node: ast.expr) -> str:
+    """A tree as a message shows it."""
+    return shorten(ast.unparse(node))
 
 
 def function_name(node: ast.AST) -> str | None:
@@ -172,8 +175,5 @@ def factor_source(expression: str) -> str:
 
 
 def walk_names(node: ast.AST) -> Iterator[str]:
-    """Every name in a tree, of values and of functions, from left to right."""
-    if isinstance(node, ast.Name):
-        yield unquote(node.id)
-    for child in ast.iter_child_nodes(node):
-        yield from walk_names(child)
+    """Every name in a tree, of values and of functions."""
+    return (unquote(each.id) for each in ast.walk(node) if isinstance(each, ast.Name))

@@ -2,13 +2,20 @@
 
 import ast
 from collections.abc import Sequence
+from itertools import pairwise
 
 from drift_formula import limits
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.allowlist import RESPONSES, check
 from drift_formula.formula.constants import Context, bind
 from drift_formula.formula.expansion import expand
-from drift_formula.formula.expressions import Mask, display, function_name, parse_expression
+from drift_formula.formula.expressions import (
+    Placeholders,
+    bracket_depths,
+    display,
+    function_name,
+    parse_expression,
+)
 from drift_formula.formula.models import MODELS, ModelSpec
 from drift_formula.formula.spec import Formula, Part, ResponseSpec, TermSpec, term_label
 from drift_formula.formula.special import model_name, read_model, read_term
@@ -32,14 +39,14 @@ def parse(
     """
     if not isinstance(text, str):
         raise FormulaError(f"The formula must be text, not a {type(text).__name__}. {_SPELLINGS}")
-    context, mask = context or {}, Mask()
-    sides = _split(mask.hide(text), "~")
+    context, words = context or {}, Placeholders()
+    sides = _split(words.hide(text), "~")
     if len(sides) != 2:
         raise FormulaError(f"A formula has exactly one ~. {_SPELLINGS}")
     first, *parts = _split(sides[0], "|")
     model = None if family is None else _family(family, context)
     if parts:
-        named = _right_side(sides[1], mask, context)
+        named = _right_side(sides[1], words, context)
         if model not in (None, named):
             raise FormulaError(f"The formula and family={family!r} name different models.")
         model = named
@@ -49,23 +56,19 @@ def parse(
         raise FormulaError(f"There are at most two parts, location and scale. {_SPELLINGS}")
     if not all(part.strip() for part in (first, *parts)):
         raise FormulaError(f"A part of the formula is empty; 1 means no terms. {_SPELLINGS}")
-    response = _response(first.strip(), mask, context)
+    response = _response(first.strip(), words, context)
     used = {name for argument in response.arguments for name in check(argument, context)}
     dot = [name for name in columns if name not in used]
-    location = _part(parts[0], mask, dot, context)
-    scale = _part(parts[1], mask, dot, context) if parts[1:] else Part()
+    location = _part(parts[0], words, dot, context)
+    scale = _part(parts[1], words, dot, context) if parts[1:] else Part()
     return Formula(text, response, location, scale, model)
 
 
 def _split(masked: str, separator: str) -> list[str]:
     """Split at the separators that are outside all brackets."""
-    pieces, start, depth = [], 0, 0
-    for position, character in enumerate(masked):
-        depth += (character in "([{") - (character in ")]}")
-        if character == separator and not depth:
-            pieces.append(masked[start:position])
-            start = position + 1
-    return [*pieces, masked[start:]]
+    depths = enumerate(bracket_depths(masked))
+    cuts = [at for at, depth in depths if masked[at] == separator and not depth]
+    return [masked[start + 1 : end] for start, end in pairwise([-1, *cuts, len(masked)])]
 
 
 def _family(family: str, context: Context) -> ModelSpec:
@@ -79,20 +82,20 @@ def _family(family: str, context: Context) -> ModelSpec:
     return read_model(node, context)
 
 
-def _right_side(masked: str, mask: Mask, context: Context) -> ModelSpec:
+def _right_side(masked: str, words: Placeholders, context: Context) -> ModelSpec:
     name = masked.partition("(")[0].strip()
-    if name in MODELS and model_name(node := mask.tree(masked)) == name:
+    if name in MODELS and model_name(node := words.tree(masked)) == name:
         return read_model(node, context)
     raise FormulaError(
         f"With a | left of ~, the right side names the model, and "
-        f"{shorten(mask.show(masked).strip())!r} is none.{suggest(name, MODELS)} The models are "
+        f"{shorten(words.show(masked).strip())!r} is none.{suggest(name, MODELS)} The models are "
         f"{', '.join(MODELS)}. For strata, as in tram's y | g ~ x, write y ~ x + strata(g)."
     )
 
 
-def _response(masked: str, mask: Mask, context: Context) -> ResponseSpec:
+def _response(masked: str, words: Placeholders, context: Context) -> ResponseSpec:
     braced = masked.startswith("{") and masked.endswith("}")
-    node = mask.tree(masked[1:-1] if braced else masked)
+    node = words.tree(masked[1:-1] if braced else masked)
     label, function = ast.unparse(node), function_name(node)
     if isinstance(node, ast.Call) and function in RESPONSES:
         names: tuple[str, ...] = RESPONSES[function]
@@ -113,8 +116,8 @@ def _response(masked: str, mask: Mask, context: Context) -> ResponseSpec:
     return ResponseSpec(display(label), "plain", (label,))
 
 
-def _part(masked: str, mask: Mask, dot: Sequence[str], context: Context) -> Part:
-    terms, intercept = expand(masked, mask, dot if "." in masked else ())
+def _part(masked: str, words: Placeholders, dot: Sequence[str], context: Context) -> Part:
+    terms, intercept = expand(masked, words, dot if "." in masked else ())
     special = {term: spec for term in terms if (spec := _special(term, context))}
     # A dot leaves out what the part already holds as strata or as a random effect.
     grouping = {
@@ -125,7 +128,7 @@ def _part(masked: str, mask: Mask, dot: Sequence[str], context: Context) -> Part
         for name in check(argument, context)
     }
     if "." in masked and grouping.intersection(dot):
-        return _part(masked, mask, [name for name in dot if name not in grouping], context)
+        return _part(masked, words, [name for name in dot if name not in grouping], context)
     labels = tuple(term_label(term) for term in terms)
     if len(set(labels)) < len(labels):
         twice = next(label for label in labels if labels.count(label) > 1)

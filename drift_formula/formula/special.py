@@ -17,7 +17,7 @@ from drift_formula.formula.constants import (
     one_of,
     whole_number,
 )
-from drift_formula.formula.expressions import function_name, unquote
+from drift_formula.formula.expressions import as_text, function_name, unquote
 from drift_formula.formula.models import BASES, FLOWS, MODELS, ModelSpec
 from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.spelling import shorten
@@ -97,7 +97,7 @@ def read_model(node: ast.expr, context: Context) -> ModelSpec:
     model = MODELS[model_name(node)]
     if not isinstance(node, ast.Call):
         return model
-    label, options = shorten(ast.unparse(node)), dict[str, Any]()
+    label, options = as_text(node), dict[str, Any]()
     for name, given in bind(node, (), model.takes).items():
         value, what = constant(given, context), f"{name} in {label}"
         if name == "order":

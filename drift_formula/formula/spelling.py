@@ -17,6 +17,11 @@ def listing(items: Sequence[object], most: int = 8) -> str:
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
+def quoted(names: Sequence[str], most: int = 8) -> str:
+    """A listing of names or levels, each in quotes."""
+    return listing([repr(name) for name in names], most)
+
+
 def shorten(text: str, most: int = 80) -> str:
     """Text cut to a length that suits a message."""
     return text if len(text) <= most else text[: most - 3] + "..."
