@@ -7,6 +7,7 @@ from itertools import product
 
 import numpy as np
 import torch
+from scipy import special
 from torch import Tensor
 
 from drift_formula.data import Sample
@@ -19,27 +20,16 @@ from drift_formula.flows.bases import BASES
 from drift_formula.flows.flow import Flow
 from drift_formula.flows.shapes import Bernstein, Line, MonotoneNetwork, Shape, Thresholds
 from drift_formula.flows.support import Bounded, Counts, Levels, Positive, Support
-from drift_formula.formula.models import ModelSpec
 from drift_formula.limits import check_coefficients
 from drift_formula.terms.flow_term import FlowTerm
 from drift_formula.terms.term import mean_and_sd
 
 ROUGHNESS = 1.5  # power of the first-difference penalty on the flow's log slopes
+# A plain polynomial follows a log-normal of log sd 0.6, whose quantile plot loses this correlation.
+WARP_GAIN = 0.04
+FENCE = 2.5  # lengths of the middle 90% from its centre: eight standard deviations of a normal
 
 
-def _bernstein(model: ModelSpec, spacing: Spacing, ends: tuple[float, float], size: int) -> Shape:
-    return Bernstein(model.order or size + size // 4, ends)
-
-
-def _network(model: ModelSpec, spacing: Spacing, ends: tuple[float, float], size: int) -> Shape:
-    return MonotoneNetwork.along(spacing, model.units or (size,))
-
-
-SHAPES: dict[str, Callable[[ModelSpec, Spacing, tuple[float, float], int], Shape]] = {
-    "linear": lambda *_: Line(),
-    "bernstein": _bernstein,
-    "nn": _network,
-}
 SUPPORTS: dict[str, Callable[[int, float], Support]] = {
     "real": lambda levels, largest: Support(),
     "positive": lambda levels, largest: Positive(),
@@ -73,16 +63,39 @@ def choose_flow(sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> tuple[Flow,
     shape: Shape = Line()
     if isinstance(support, Levels) and (flow_terms or not model.has_intercept):
         shape = Thresholds(support.count - 1, spacing.ends)
-    elif not isinstance(support, Levels):
-        low, high = np.interp([0.002, 0.998], ranks, u.numpy()) if len(u) > 1 else spacing.ends
+    elif not isinstance(support, Levels) and model.flow != "linear":
         budget = 200 if len(rows) <= EXACT_ROWS else 400
         size = min(max(8, budget // count), 24 if total > 150 else 12, max(len(u), 3))
-        shape = SHAPES[model.flow](model, spacing, (float(low), float(high)), size)
+        if model.flow == "nn":
+            shape = MonotoneNetwork.along(spacing, model.units or (size,))
+        else:
+            shape = _bernstein(model.order or size + size // 4, u.numpy(), ranks)
     check_coefficients(count * shape.size, " and ".join(t.label for t in flow_terms) or "the flow")
     flow = Flow(support, spacing, shape)
     # A discrete value's flow is at the top of its step.
     shares = _cumulative(u, bounds, flow, real(rows.weights)) if support.discrete else real(ranks)
     return flow, _matching_weights(flow, u, BASES[model.base].ppf(shares)).repeat(count)
+
+
+def _bernstein(order: int, u: np.ndarray, ranks: np.ndarray) -> Bernstein:
+    """A polynomial in u, or in an asinh of it where that makes the values far more nearly normal.
+
+    Outliers are left to the straight tails, so that they do not stretch its interval.
+    """
+    if len(u) < 4:
+        return Bernstein(order, (float(u[0]), float(u[-1])))
+    levels = ranks[1] + (ranks[-2] - ranks[1]) * np.linspace(0.05, 0.95, 65)
+    bulk = np.interp(levels, ranks, u)
+    centres = np.interp([0, 0.1, 0.5, 0.9, 1], ranks, u)
+    warps = list(product(centres.tolist(), np.geomspace(4, 1e-6, 23).tolist()))
+    fits = _normality(np.stack([bulk, *(np.arcsinh((bulk - c) / s) for c, s in warps)]), levels)
+    best = int(fits[1:].argmax())
+    warp = warps[best] if order > 2 and fits[1 + best] - fits[0] > WARP_GAIN else None
+    v = u if warp is None else np.arcsinh((u - warp[0]) / warp[1])
+    low, high = np.interp(levels[[0, -1]], ranks, v)
+    near = np.abs(v - (low + high) / 2) <= FENCE * (high - low)
+    ends = np.interp([0.002, 0.998], ranks[near], u[near])
+    return Bernstein(order, (float(ends[0]), float(ends[1])), warp)
 
 
 def _points(bounds: Bounds, weights: Tensor) -> tuple[Tensor, Tensor, float]:
@@ -121,13 +134,13 @@ def _bounded(low: float, high: float, distinct: np.ndarray, counts: np.ndarray) 
         Bounded(low, high, (float(a), float(b)), float(4 * (span + max(a, b))))
         for a, b in product(*margins)
     ]
-    return candidates[_most_normal(torch.stack([c.forward(y) for c in candidates]), levels)]
+    return candidates[_normality(np.stack([c.forward(y) for c in candidates]), levels).argmax()]
 
 
-def _most_normal(quantiles: Tensor, levels: np.ndarray) -> int:
-    """Which row of quantiles has the straightest normal quantile plot."""
-    normal = BASES["normal"].ppf(real(levels))
-    return int((quantiles @ (normal - normal.mean()) / quantiles.std(1)).nan_to_num().argmax())
+def _normality(quantiles: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """For each row of quantiles, the correlation in its normal quantile plot."""
+    rows = real(np.vstack([special.ndtri(levels), quantiles]))
+    return torch.corrcoef(rows)[0, 1:].nan_to_num().numpy()
 
 
 def _even_spacing(distinct: np.ndarray, counts: np.ndarray, centred: bool) -> Spacing:

@@ -20,7 +20,7 @@ _SUPPORT = OneOf(
 _SHAPE = OneOf(
     line=Fields(Line, ends=PLAIN),
     thresholds=Fields(Thresholds, cuts=PLAIN, ends=PLAIN),
-    bernstein=Fields(Bernstein, order=PLAIN, ends=PLAIN),
+    bernstein=Fields(Bernstein, order=PLAIN, ends=PLAIN, warp=PLAIN),
     monotone_network=Fields(
         MonotoneNetwork, weights=Each(TENSOR), biases=Each(TENSOR), heights=TENSOR, ends=PLAIN
     ),

@@ -5,6 +5,7 @@ with their slopes. Equal weights on the rising functions make a straight line. B
 function continues linearly, so the flow is unbounded and the density integrates to 1.
 """
 
+import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import ClassVar
@@ -66,14 +67,30 @@ class Thresholds(Shape):
 
 @dataclass(frozen=True)
 class Bernstein(Shape):
-    """A Bernstein polynomial, written in the increments of its coefficients."""
+    """A Bernstein polynomial, written in the increments of its coefficients.
+
+    With a ``warp`` (c, s) it is a polynomial in asinh((u - c) / s), which is fine near c and
+    logarithmic far from it. Its equal weights make a line only roughly.
+    """
 
     order: int
     ends: tuple[float, float]
+    warp: tuple[float, float] | None = None
 
     def rising(self, u: Tensor) -> tuple[Tensor, Tensor]:
-        length = self.ends[1] - self.ends[0]
-        t = ((u - self.ends[0]) / length).clamp(1e-15, 1 - 1e-15)[..., None]
+        if self.warp is None:
+            return self._polynomial(u, *self.ends)
+        centre, width = self.warp
+        low, high = (math.asinh((end - centre) / width) for end in self.ends)
+        v = (u - centre) / width
+        values, slopes = self._polynomial(v.asinh(), low, high)
+        # Each function is scaled by du/dasinh at its peak.
+        heights = torch.linspace(low, high, self.order, dtype=REAL).cosh()
+        return values * width * heights, slopes * heights * (1 + v * v).rsqrt()[..., None]
+
+    def _polynomial(self, u: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
+        length = high - low
+        t = ((u - low) / length).clamp(1e-15, 1 - 1e-15)[..., None]
         k = torch.arange(self.order, dtype=REAL)
         binomial = torch.lgamma(k[-1] + 1) - torch.lgamma(k + 1) - torch.lgamma(k[-1] - k + 1)
         slopes = torch.exp(torch.addcmul(binomial + k[-1] * torch.log1p(-t), k, t.logit()))

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 from numpy.testing import assert_allclose
-from scipy import signal, stats
+from scipy import integrate, signal, stats
 
-from drift_formula import drift
+from drift_formula import drift, load
 
 
 def test_joint_lets_one_mode_split_into_two():
@@ -44,3 +45,47 @@ def test_an_offset_is_a_coefficient_of_one(simulated):
         for left in ("y | x + offset(z + 5)", "I(y - z - 5) | x")
     )
     assert_allclose([*offset.params, offset.llf], [*moved.params, moved.llf], rtol=1e-6)
+
+
+def latent(noise, n):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=n)
+    return pd.DataFrame({"x": x, "y": x + noise.rvs(size=n, random_state=rng)})
+
+
+@pytest.mark.parametrize(("model", "noise"), [("boxcox", stats.norm), ("colr", stats.logistic)])
+@pytest.mark.parametrize(
+    "distort",
+    [
+        lambda y: np.exp(2 * y),
+        lambda y: 5 - np.exp(-2 * y),
+        lambda y: np.sinh(1.5 * y),
+        lambda y: y.mask(y == y.max(), 1e6),
+        lambda y: y.mask(y == y.min(), -999),
+    ],
+    ids=["right skew", "left skew", "heavy tails", "high outlier", "low outlier"],
+)
+def test_a_bernstein_slope_depends_on_little_but_the_ranks(model, noise, distort):
+    rows = latent(noise, 300)
+    plain, results = (
+        drift(f"y | x ~ {model}", rows.assign(y=y)).fit() for y in (rows.y, distort(rows.y))
+    )
+    assert results.converged
+    assert abs(results.params["x"] - plain.params["x"]) < 0.5 * plain.bse["x"]
+
+
+def test_a_skewed_bernstein_flow_is_near_the_truth_proper_and_saved(tmp_path):
+    rows = latent(stats.norm, 1000).assign(y=lambda d: np.exp(2 * d.y))
+    drift("y | x ~ boxcox", rows).fit().save(tmp_path / "model.drift")
+    law = load(tmp_path / "model.drift").distribution({"x": [0.0]})
+    y = np.geomspace(1e-3, 1e3, 2001)[:, None]
+    assert_allclose(law.cdf(y), stats.lognorm.cdf(y, 2), atol=0.03)
+    area = integrate.cumulative_simpson(law.pdf(y), x=y, axis=0)
+    assert_allclose(area, law.cdf(y[1:]) - law.cdf(y[0]), atol=1e-6)
+    assert_allclose(law.ppf(law.cdf(y)), y, rtol=1e-5)
+
+
+def test_a_polynomial_of_order_one_is_the_normal_model_however_skewed_the_rows():
+    rows = latent(stats.norm, 300).assign(y=lambda d: np.exp(d.y))
+    line, normal = (drift(f"y | x ~ {m}", rows).fit() for m in ("boxcox(order=1)", "normal"))
+    assert_allclose(line.llf, normal.llf, rtol=1e-8)
