@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import sparse
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import r2_score
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
 from drift_formula.data import as_frame, prepare
 from drift_formula.exceptions import DataError, FormulaError
@@ -25,7 +25,7 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
     """Fit a formula in a ``Pipeline``, ``cross_val_score`` or ``GridSearchCV``.
 
     The columns of an array are called ``x0``, ``x1``, ..., so ``"y ~ ."`` can follow any
-    transformer.
+    transformer. A feature that has the response's name, but not its values, is called ``y_``.
 
     Parameters
     ----------
@@ -73,9 +73,17 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
             The response. For ``Surv``, ``Interval`` or ``Binomial`` it is a frame or structured
             array of the columns named there. Left out, the response is read from ``X``.
         sample_weight : array, optional
-            Frequency weights.
+            Whole numbers are frequencies: weight 2 is the row twice. Of other weights only the
+            ratios matter.
         """
-        frame = self._rows(self._features(X, reset=True), y, sample_weight)
+        frame = self._features(X, reset=True)
+        added = self._response(frame, y)
+        shared = [name for name in added if name in frame]
+        others = [name for name in shared if not _same(frame[name], added[name])]
+        self._renamed = {name: _unused(name, frame) for name in others}
+        if sample_weight is not None:
+            added[_WEIGHTS] = _frequencies(sample_weight)
+        frame = _beside(frame.rename(columns=self._renamed), added)
         weights = None if sample_weight is None else _WEIGHTS
         sample = prepare(self.formula, frame, self.family, weights, context=self.context)
         self._encoder = sample.encoder
@@ -84,15 +92,16 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The mean; the median if censored or ordinal; for ``Binomial`` the success probability."""
-        which = "mean" if self._has_mean() else "median"
-        if self._encoder.formula.response.trials:
-            which = "proportion"
-        return np.asarray(self.results_.predict(self._features(X), which=which))
+        frame = self._features(X)
+        if self._encoder.model.local or self._encoder.formula.response.trials:
+            return np.asarray(self.results_.predict(frame))
+        return np.asarray(self.results_.predict(frame, "mean" if self._has_mean() else "median"))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """R-squared, or the log-score of a censored, ordinal or ``Binomial`` response."""
-        has_mean, frame = self._has_mean(), self._rows(self._features(X), y, sample_weight)
-        if not has_mean:
+        frame = self._features(X)
+        frame = _beside(frame, self._response(frame, y))
+        if not self._has_mean():
             values = self.results_.loglikeobs(frame).to_numpy()
             return float(np.average(values, weights=sample_weight))
         if y is None:
@@ -103,52 +112,73 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.categorical = tags.input_tags.string = tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = True  # such a row is not fitted, and is predicted as NaN
+        tags.target_tags.required = False
         return tags
 
     def _has_mean(self) -> bool:
-        check_is_fitted(self, "results_")
         encoder = self._encoder
         return encoder.formula.response.kind == "plain" and encoder.model.outcome != "ordinal"
 
     def _features(self, X: Any, reset: bool = False) -> pd.DataFrame:
+        if not reset:
+            check_is_fitted(self, "results_")
         if hasattr(X, "columns"):
             frame = as_frame(X)
         else:
-            X = X.toarray() if sparse.issparse(X) else np.asarray(X)
-            if X.ndim != 2:
-                raise DataError(f"X must have rows and columns, but has shape {X.shape}.")
+            least = 2 if reset else 1
+            X = check_array(X, True, dtype=None, ensure_all_finite=False, ensure_min_samples=least)
+            X = X.toarray() if sparse.issparse(X) else X
             frame = pd.DataFrame(X, columns=[f"x{j}" for j in range(X.shape[1])]).infer_objects()
         if reset or not hasattr(X, "columns"):
             # Columns with names are found by name, so only an array's width has to be checked.
             validate_data(self, X, reset=reset, skip_check_array=True)
             frame.columns = getattr(self, "feature_names_in_", frame.columns)
-        return frame
+        return frame if reset else frame.rename(columns=self._renamed)
 
-    def _rows(self, frame: pd.DataFrame, y: Any, sample_weight: Any) -> pd.DataFrame:
-        """The features with the response and weights beside them, matched by position."""
-        added = {} if sample_weight is None else {_WEIGHTS: sample_weight}
-        if y is not None:
-            added |= self._response(list(frame.columns), y)
-        for name, values in added.items():
-            if len(values) != len(frame):
-                raise DataError(f"X has {len(frame)} rows, but {name} has {len(values)}.")
-        return frame.assign(**{name: pd.Series(v).array for name, v in added.items()})
-
-    def _response(self, columns: list[str], y: Any) -> dict[str, Any]:
-        response = parse(self.formula, self.family, columns, self.context).response
+    def _response(self, frame: pd.DataFrame, y: Any) -> dict[str, pd.Series]:
+        """The columns that ``y`` fills."""
+        if y is None:
+            return {}
+        response = parse(self.formula, self.family, list(frame.columns), self.context).response
+        y = y if hasattr(y, "shape") else np.asarray(y)
         if response.kind != "plain":
-            if not (hasattr(y, "columns") or getattr(getattr(y, "dtype", None), "names", None)):
+            if not (hasattr(y, "columns") or getattr(y.dtype, "names", None)):
                 raise DataError(f"For {response.label}, y must be a frame with those columns.")
-            frame = as_frame(y if hasattr(y, "columns") else pd.DataFrame(y))
-            return {name: frame[name] for name in frame.columns}
+            table = as_frame(y if hasattr(y, "columns") else pd.DataFrame(y))
+            return {name: table[name] for name in table.columns}
         name = bare_name(response.arguments[0])
         if name is None:
             raise FormulaError(
                 f"With y given, the response must be a name, not {response.label}, or predictions "
                 "would not be on y's scale. Use scikit-learn's TransformedTargetRegressor."
             )
-        if np.ndim(y) == 2 and np.shape(y)[1] == 1:
-            return {name: pd.DataFrame(y).iloc[:, 0]}
-        if np.ndim(y) != 1:
-            raise DataError(f"y must be one column, but has shape {np.shape(y)}.")
-        return {name: y}
+        if not y.shape or y.shape[1:] not in ((), (1,)):
+            raise DataError(f"y must be one column, but has shape {y.shape}.")
+        if hasattr(y, "columns"):
+            return {name: as_frame(y).iloc[:, 0]}
+        return {name: pd.Series(column_or_1d(y, warn=True) if y.shape[1:] else y)}
+
+
+def _same(first: pd.Series, second: pd.Series) -> bool:
+    return pd.Index(first, dtype=object).equals(pd.Index(second, dtype=object))
+
+
+def _unused(name: str, frame: pd.DataFrame) -> str:
+    return _unused(f"{name}_", frame) if name in frame else name
+
+
+def _frequencies(sample_weight: Any) -> pd.Series:
+    """Weights that are not whole are given a mean of 1, so that they count as the rows do."""
+    weights = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
+    if weights.ndim != 1 or weights.min() < 0 or not weights.any():
+        raise DataError("sample_weight must be one column, with none negative and not all zero.")
+    return pd.Series(weights / weights[weights > 0].mean() if (weights % 1).any() else weights)
+
+
+def _beside(frame: pd.DataFrame, columns: dict[str, pd.Series]) -> pd.DataFrame:
+    """The features with these columns beside them, matched by position."""
+    for name, values in columns.items():
+        if len(values) != len(frame):
+            raise DataError(f"X has {len(frame)} rows, but {name} has {len(values)}.")
+    return frame.assign(**{name: values.array for name, values in columns.items()})

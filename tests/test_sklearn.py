@@ -12,8 +12,9 @@ from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from drift_formula import DataError, FormulaError, cross_validate, drift
+from drift_formula import DataError, FormulaError, cross_validate, drift, loair
 from drift_formula.sklearn import DriftRegressor
 
 RNG = np.random.default_rng(0)
@@ -48,6 +49,45 @@ def test_weights_and_response_are_matched_by_position_and_x_is_unchanged():
     np.testing.assert_allclose(ours.predict(features), theirs.predict(features), atol=1e-5)
     assert ours.score(features, Y, weights) == pytest.approx(theirs.score(features, Y, weights))
     assert list(features) == ["x"]
+
+
+# Some checks fit exactly, with more features than rows, of which a fit rightly warns.
+@pytest.mark.filterwarnings("ignore::drift_formula.ConvergenceWarning")
+@pytest.mark.filterwarnings("ignore::drift_formula.DataWarning")
+@parametrize_with_checks([DriftRegressor("y ~ .", family="normal")])
+def test_it_passes_the_checks_of_scikit_learn(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("unit", [1 / 150, 1000.5])
+def test_of_fractional_weights_only_the_ratios_matter(unit):
+    weights, model = 0.5 + np.arange(150) % 2, DriftRegressor("y | s(x) + g ~ normal")
+    expected = drift(model.formula, X.assign(y=Y, w=weights), weights="w").fit().predict()
+    np.testing.assert_allclose(model.fit(X, Y, unit * weights).predict(X), expected, atol=1e-6)
+
+
+def test_a_feature_may_have_the_name_of_the_response():
+    features = pd.DataFrame({"x": X.x, "y": X.x**2, "y_": X.g == "b"})
+    ours = DriftRegressor("y ~ .", family="normal").fit(features, Y)
+    theirs = LinearRegression().fit(features, Y)
+    np.testing.assert_allclose(ours.predict(features), theirs.predict(features), atol=1e-5)
+    assert ours.score(features, Y) == pytest.approx(theirs.score(features, Y))
+    with pytest.raises(FormulaError, match="response"):
+        DriftRegressor("y ~ x + y").fit(features, Y)
+
+
+def test_the_response_left_among_the_features_is_not_one_of_them():
+    y = np.where(np.arange(150) == 3, np.nan, Y)
+    model = DriftRegressor("y ~ .", family="normal").fit(X.assign(y=y), y)
+    np.testing.assert_allclose(model.predict(X), clone(model).fit(X, y).predict(X))
+
+
+@pytest.mark.filterwarnings("ignore:LoAIR reached epochs")
+def test_loair_predicts_and_scores():
+    model = DriftRegressor("y ~ .", family="loair", fit_options={"epochs": 5}).fit(X, Y)
+    expected = loair("y ~ x + g", X.assign(y=Y)).fit(epochs=5).predict()
+    np.testing.assert_allclose(model.predict(X), expected)
+    assert model.score(X, Y) == pytest.approx(1 - np.mean((Y - expected) ** 2) / np.var(Y))
 
 
 def test_a_clone_is_unfitted_and_a_pickle_is_not():
