@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from drift_formula.engine.device import on_cpu
 from drift_formula.exceptions import DataError
 from drift_formula.local import LoairModel, LoairResults
 from drift_formula.local.saved_loair import LOAIR, SavedLoair
@@ -13,6 +14,7 @@ from drift_formula.results.saved_results import DRIFT
 from drift_formula.storage import read
 
 
+@on_cpu
 def load(path: str | os.PathLike[str], context: Mapping[str, Any] | None = None) -> Any:
     """Open results that were written by their ``save`` method.
 

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from drift_formula.data import Encoder, Sample, prepare, require_rows
+from drift_formula.engine.device import on_cpu
 from drift_formula.estimation import Options, estimate
 from drift_formula.inference.coefficients import coefficient_names
 from drift_formula.local import LoairModel
 from drift_formula.results import DriftResults
 
 
+@on_cpu
 class DriftModel:
     """A model that is ready to fit. Build it with `drift`."""
 

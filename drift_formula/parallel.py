@@ -86,8 +86,13 @@ def run_all(
     Warnings are raised again here, once each, with the keys of the tasks that gave them. If every
     task fails, the first error is raised. Worker threads are limited by joblib and by Dask.
     """
-    from joblib import Parallel, delayed
+    from joblib.parallel import MultiprocessingBackend, Parallel, delayed, get_active_backend
 
+    if isinstance(get_active_backend()[0], MultiprocessingBackend):
+        raise ValueError(
+            "joblib's 'multiprocessing' backend is not supported, as torch can hang in a forked "
+            "process. Use 'loky', which is the default, 'threading' or 'dask'."
+        )
     # Dask scatters a call's arguments to a worker, where they die with it. What is bound to the
     # function stays in the task graph, so that the scheduler can run it again elsewhere.
     calls = (delayed(partial(_attempt, task))() for task in tasks.values())

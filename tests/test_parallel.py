@@ -52,3 +52,9 @@ def test_progress_is_shown_only_when_asked_for_or_long(capsys):
     assert not capsys.readouterr().err
     run_all({0: int}, "fold", None, True)
     assert "Folds" in capsys.readouterr().err
+
+
+def test_the_forking_backend_is_refused_by_name():
+    refusal = pytest.raises(ValueError, match=r"'multiprocessing' backend.*Use 'loky'")
+    with refusal, joblib.parallel_config(backend="multiprocessing"):
+        run_all({0: int}, "fold", 2, False)

@@ -28,7 +28,7 @@ class _Adam:
 
     def step(self, gradients: Iterable[Tensor], rate: float, decay: float) -> None:
         self.steps += 1
-        gradient = torch.cat([each.flatten() for each in gradients])
+        gradient = torch.cat([each.flatten() for each in gradients]).detach()
         self.velocity.lerp_(gradient, 1 - MOMENTUM)
         self.squares.lerp_(gradient.square_(), 1 - MEMORY)
         correction = math.sqrt(1 - MEMORY**self.steps)

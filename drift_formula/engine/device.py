@@ -1,11 +1,44 @@
 """Where tensors live, and how arrays become them."""
 
+import inspect
+from contextlib import nullcontext
+from functools import cached_property, wraps
+from typing import Any, TypeVar, cast
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 REAL = torch.float64
+
+T = TypeVar("T")
+
+
+def on_cpu(entry: T) -> T:
+    """Shield a public function, or a class's public members, from ``torch.set_default_device``.
+
+    The tensors made within are then on the CPU unless they name a device.
+    """
+    if inspect.isclass(entry):
+        for owner in entry.__mro__:
+            for name, member in list(vars(owner).items()):
+                if not name.startswith("_"):
+                    setattr(owner, name, on_cpu(member))
+    elif isinstance(entry, property):
+        return cast(T, property(on_cpu(entry.fget)))
+    elif isinstance(entry, cached_property):
+        entry.func = on_cpu(entry.func)
+    elif inspect.isfunction(function := entry):
+
+        @wraps(function)
+        def shielded(*arguments: Any, **options: Any) -> Any:
+            # The context slows every operation, so it is entered only where it changes something.
+            with nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
+                return function(*arguments, **options)
+
+        return cast(T, shielded)
+    return entry
 
 
 def resolve_device(name: str | torch.device | None) -> torch.device:

@@ -22,7 +22,7 @@ from drift_formula.terms.smooth import Smooth
 from drift_formula.terms.term import Block
 from drift_formula.terms.trained_surface import Surface
 
-# The paper's networks for a term, by its number of variables.
+# By a term's number of variables. The paper has 64-64-31, and 5 more units for a surface.
 TERM_UNITS = {1: (64, 64, 32), 2: (64, 64, 5)}
 
 

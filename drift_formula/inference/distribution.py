@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from drift_formula.data import Encoder
-from drift_formula.engine.device import real
+from drift_formula.engine.device import on_cpu, real
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.conditional import Conditional
 
@@ -72,6 +72,7 @@ def warn_of_tail(conditional: Conditional, open_ends: tuple[bool, bool], means: 
         )
 
 
+@on_cpu
 @dataclass(frozen=True, eq=False, repr=False)
 class Distribution:
     """A distribution for each row, as ``results.distribution`` returns it.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder
+from drift_formula.engine.device import on_cpu
 from drift_formula.engine.layout import OWN, PARTS
 from drift_formula.families.conditional import Conditional
 from drift_formula.fitting.fit import Fit
@@ -48,6 +49,7 @@ def _predictor(fit: Fit, part: str) -> Quantity:
     return Quantity("", lambda c, at: restore(c, link(c, at), at), link, restore)
 
 
+@on_cpu
 @dataclass(frozen=True, eq=False, repr=False)
 class Prediction:
     """Predictions with confidence limits, as ``results.get_prediction`` returns them.
@@ -153,7 +155,7 @@ class Prediction:
             gradients = torch.autograd.grad(linked.sum(), leaves, materialize_grads=True)
         linked = linked.detach().view(len(points), count)
         location, scale, weights = (
-            g.view(len(points), count, g.numel() // linked.numel()) for g in gradients
+            g.detach().view(len(points), count, g.numel() // linked.numel()) for g in gradients
         )
 
         theta, covariance, own = fit.theta, fit.covariance, fit.layout.span(OWN)

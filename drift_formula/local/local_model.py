@@ -11,7 +11,7 @@ import pandas as pd
 
 from drift_formula.data import Encoder, Sample, as_frame, require_rows
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.device import resolve_device
+from drift_formula.engine.device import on_cpu, resolve_device
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.local.intervals import LoairPrediction
 from drift_formula.local.local_design import check_formula
@@ -21,6 +21,7 @@ from drift_formula.local.training import Settings
 from drift_formula.storage import write
 
 
+@on_cpu
 class LoairModel:
     """A LoAIR regression that is ready to fit. Build it with :func:`loair`."""
 
@@ -85,6 +86,7 @@ class LoairModel:
         return LoairResults(fit, self, device)
 
 
+@on_cpu
 class LoairResults:
     """A fitted LoAIR regression, as :func:`loair` shows.
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from drift_formula.engine.device import on_cpu
 from drift_formula.results.estimates import Estimates
 from drift_formula.results.predictions import Predictions
 from drift_formula.results.saved_results import describe
@@ -19,6 +20,7 @@ __all__ = ["DriftResults"]
 Terms = str | Sequence[str] | None
 
 
+@on_cpu
 class DriftResults(Estimates, Predictions):
     """A fitted model, as ``drift(...).fit()`` returns it. It cannot be changed.
 

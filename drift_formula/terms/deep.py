@@ -1,6 +1,7 @@
 """``deep(...)``: one network of all its inputs, as an ensemble of copies."""
 
 import copy
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ from drift_formula.terms.term import Block, Setting, Term
 
 MEMBERS = 5
 UNITS = (64, 64)
+_GLOBAL_GENERATOR = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ Ensemble = Perceptrons | Modules
 def _seeded(generator: torch.Generator, device: torch.device) -> Iterator[None]:
     """A module's own dropout can draw only from torch's global generator, so that is borrowed."""
     seed, on_gpu = int(torch.randint(2**31, (), generator=generator)), device.type == "cuda"
-    with torch.random.fork_rng([device] * on_gpu):
+    with _GLOBAL_GENERATOR, torch.random.fork_rng([device] * on_gpu):
         torch.default_generator.manual_seed(seed)
         if on_gpu:
             torch.cuda.default_generators[device.index].manual_seed(seed)

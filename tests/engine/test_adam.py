@@ -37,6 +37,13 @@ def test_adam_takes_the_steps_of_torch_adamw(dtypes):
     torch.testing.assert_close(ours, theirs)
 
 
+def test_a_tensor_that_the_loss_does_not_use_stays_as_it_is():
+    used, unused = (torch.ones(2, requires_grad=True) for _ in range(2))
+    options = {"epochs": 1, "learning_rate": 0.5, "patience": 1}
+    minimise([used, unused], lambda _: [used.sum()], lambda: 0.0, **options)
+    assert torch.cat([used, unused]).tolist() == pytest.approx([0.5, 0.5, 1, 1])
+
+
 def climb(losses, **options):
     """Under a constant gradient each step adds the learning rate. A buffer counts the epochs."""
     weight, buffer = torch.zeros(1, dtype=torch.float64, requires_grad=True), torch.zeros(1)

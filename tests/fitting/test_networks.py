@@ -1,5 +1,7 @@
 """Terms that are trained by gradient steps: deep, and everything under method="adam"."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -54,6 +56,21 @@ def test_the_callers_module_is_trained_as_a_copy_and_the_seed_decides(rows):
     assert first.log_score(rows[300:]) > -0.5
     assert first.llf == second.llf
     assert torch.equal(net[0].weight, before) and torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.filterwarnings("ignore:.*2 epochs")
+@pytest.mark.parametrize("options", ["units=(4,), dropout=0.3", "net=net"])
+def test_dropout_gives_fits_on_threads_the_numbers_of_one_alone(rows, options):
+    net = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Dropout(0.3), torch.nn.Linear(4, 1))
+    model = drift(f"y | deep(u, v, {options}) ~ normal", rows, context={"net": net})
+
+    def fit(_):
+        return model.fit(method="adam", epochs=2, batch_size=32).llf
+
+    state = torch.get_rng_state()
+    with ThreadPoolExecutor(3) as pool:
+        assert set(pool.map(fit, range(3))) == {fit(0)}
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_the_papers_recipe_comes_near_newton_and_keeps_its_best_epoch(simulated):
