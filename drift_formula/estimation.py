@@ -81,9 +81,6 @@ def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
         if options.cov_type != "nonrobust":
             meat = score_covariance(design.objective, found, clusters)
             covariance = sandwich(found, meat)
-        if options.method != "adam" and covariance.isfinite().all():
-            given = found.smoothing, found.theta, found.covariance
-            covariance = covariance + found.penalties.widening(*given)
         fit = design.fitted(found, covariance, options.method)
         spreads = ScoreSpreads(found, expected_information(design, found), meat)
         del design

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 STIFFEST = 1e20
-WIDEST = 400  # a penalty on more coefficients than this has a well-determined smoothing parameter
 # The shape of the gamma prior on each term's size. Past the data's resolution the likelihood is
 # flat in the smoothing parameter, and this slope leads back. It costs a term of no effect about
 # as many degrees of freedom.
@@ -59,36 +58,3 @@ class Penalties:
         precision = smoothing @ self.shapes
         surplus = (1 / precision - squares).where(precision > 0, 0.0)
         return (smoothing * (self.shapes @ surplus) + self.rates * smoothing.rsqrt() - SHAPE) / 2
-
-    def widening(self, smoothing: Tensor, theta: Tensor, covariance: Tensor) -> Tensor:
-        """What not knowing the smoothing parameters adds to the covariance.
-
-        Each in turn is integrated out on a grid, under a wide exponential prior on its sd.
-        Without this, a term that the evidence shrinks to a line gets the band of a line.
-        """
-        added = torch.zeros_like(covariance)
-        precision = smoothing @ self.shapes
-        for shape, amount, rate in zip(self.shapes, smoothing, self.rates, strict=True):
-            own = shape.nonzero()[:, 0]
-            if len(own) > WIDEST:
-                continue
-            weight = (amount * shape[own]).sqrt()
-            scaled = weight[:, None] * covariance[own][:, own] * weight
-            held, axes = torch.linalg.eigh(scaled)
-            # Along an axis without information, or with less than none, the data pull nowhere.
-            mode = axes.T @ (weight * theta[own]) * (held < 1 - 1e-12)
-            held = held.clamp(1e-12, 1)
-            # The amount times `factors` multiplies the precision along each axis by `gain`.
-            factors = torch.linspace(-20, 6, 105, dtype=theta.dtype).exp()[:, None]
-            gain = 1 + (factors - 1) * held
-            prior = 1 + (factors - 1) * amount * shape[own] / precision[own]
-            evidence = (mode.square() / held * (1 / gain - 1) - gain.log() + prior.log()).sum(1)
-            sd = (amount * factors[:, 0]).rsqrt()
-            decay = rate + 1 / (3 * amount.rsqrt() + 2)
-            posterior = (0.5 * evidence + sd.log() - decay * sd).softmax(0)
-            shifts = mode * (1 / gain - 1)
-            spread = (posterior @ (held * (1 / gain - 1))).clamp(min=0)
-            extra = shifts.T @ (posterior[:, None] * shifts) + torch.diag(spread)
-            reach = covariance[:, own] @ (weight[:, None] * axes / held)
-            added += reach @ extra @ reach.T
-        return added

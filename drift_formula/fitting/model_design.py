@@ -19,6 +19,7 @@ from drift_formula.engine.layout import OWN, PARTS, Layout, Placed
 from drift_formula.engine.optimiser import Estimate, Start
 from drift_formula.engine.penalty import STIFFEST, Penalties
 from drift_formula.engine.row_sum import Likelihood, RowSum
+from drift_formula.engine.smoothing_error import smoothing_error
 from drift_formula.families.family import Family, Setup, family_of
 from drift_formula.fitting.aliasing import Alias, identified
 from drift_formula.fitting.fit import Fit
@@ -135,7 +136,13 @@ class ModelDesign:
         )
 
     def fitted(self, estimate: Estimate, covariance: Tensor, method: str) -> Fit:
+        """``covariance`` takes the smoothing as given."""
         span, rows, precision = self.layout.span, self.rows, estimate.precision
+        if method != "adam" and len(self.penalties) and covariance.isfinite().all():
+            curved = torch.zeros_like(estimate.active)
+            for placed in self.layout:
+                curved[placed.span] = placed.term.curved
+            covariance = covariance + smoothing_error(estimate, curved)
         aliases = {
             part: Alias.of(self.blocks[part], self.family.constants(rows), rows, active)
             for part in PARTS

@@ -131,17 +131,21 @@ def _running_sums(scores: list[Score], chosen: Tensor) -> np.ndarray:
 
 
 def _smooth(placed: list[Placed[Term]], index: Tensor, scores: list[Score], edf: float) -> TermTest:
-    """Neyman's smooth test on the leading 1, 3, 7, ... columns, adjusted for taking the best."""
+    """Neyman's smooth test on the leading 1, 2, 4, ... columns, adjusted for taking the best.
+
+    Simple shapes are the likelier ones, so a rank's share of the level falls as its square root.
+    """
     learnt = sum(p.term.searched[0] for p in placed)
     sums = _running_sums(scores, torch.arange(len(index) - learnt))
     if not len(sums):
         return TermTest(edf)
     first = len(placed) * placed[0].term.dimensions
-    ranks = [first * (2**j - 1) for j in range(1, 12) if 1.5 * first * (2**j - 1) < len(sums)]
-    ranks = [*ranks, len(sums)]
-    tests = [chi_squared(edf, float(sums[rank - 1]), float(rank)) for rank in ranks]
-    best = min(tests, key=lambda test: (test.pvalue, -test.statistic))
-    best = TermTest(edf, best.statistic, best.df, smallest_of_nested(best.pvalue, ranks))
+    ranks = np.array([*(r for r in first * 2 ** np.arange(12) if 1.5 * r < len(sums)), len(sums)])
+    statistics, shares = sums[ranks - 1], (ranks[0] / ranks) ** 0.5
+    weighted = special.chdtrc(ranks, statistics) / shares
+    j = np.lexsort((-statistics, weighted))[0]
+    pvalue = any_of_nested(weighted[j] * shares, ranks)
+    best = TermTest(edf, float(statistics[j]), float(ranks[j]), pvalue)
 
     for p in placed:
         start, count = p.span.stop - p.term.searched[0], p.term.searched[1]
@@ -154,11 +158,11 @@ def _smooth(placed: list[Placed[Term]], index: Tensor, scores: list[Score], edf:
     return best
 
 
-def smallest_of_nested(pvalue: float, ranks: list[int]) -> float:
-    """The chance that any of the nested chi-squared sums of these ranks has so small a p-value."""
-    if len(ranks) == 1 or not 1e-9 < pvalue < 0.999:
-        return min(pvalue * len(ranks), max(pvalue, 0.999)) if pvalue < 0.5 else pvalue
-    limits = special.chdtri(ranks, pvalue)
+def any_of_nested(levels: np.ndarray, ranks: np.ndarray) -> float:
+    """The chance that any of the nested chi-squared sums of these ranks reaches its level."""
+    if len(ranks) == 1 or not 1e-9 < levels[0] < 0.999:
+        return float(min(levels.sum(), max(levels[0], 0.999)))
+    limits = special.chdtri(ranks, levels)
     total, sums, mass = 0.0, np.zeros(1), np.ones(1)
     step = limits[-1] / _GRID
     for df, limit in zip(np.diff([0, *ranks]), limits, strict=True):

@@ -6,7 +6,7 @@ import pytest
 from scipy import special, stats
 
 from drift_formula import drift
-from drift_formula.inference.significance import smallest_of_nested
+from drift_formula.inference.significance import any_of_nested
 
 RESPONSES = {"cox": "Surv(y, event)", "polr": "y", "drift": "y"}
 
@@ -46,21 +46,27 @@ def one_run(model, seed):
     }
 
 
-@pytest.mark.parametrize("model", RESPONSES)
-def test_intervals_cover_and_tests_keep_their_level(model):
-    rates = pd.DataFrame(one_run(model, seed) for seed in range(50)).mean()
-    assert rates["interval"] >= 0.86
-    assert rates[["band", "survival"]].between(0.91, 0.995).all()
-    assert rates[["null", "proportional"]].le(0.14).all()
-    assert rates["power"] > 0.7
+def test_intervals_cover_and_tests_keep_their_level():
+    runs = {model: pd.DataFrame(one_run(model, seed) for seed in range(150)) for model in RESPONSES}
+    each, pooled = pd.concat(runs).groupby(level=0).mean(), pd.concat(runs).mean()
+    assert each[["band", "survival"]].stack().between(0.93, 0.98).all(), each
+    assert each["power"].gt(0.9).all()
+    assert 0.93 <= pooled["band"] <= 0.97
+    # A rate of 5% in 450 runs has a standard error of one point, and in 150 of 1.8.
+    assert 0.93 <= pooled["interval"] <= 0.97
+    assert pooled[["null", "proportional"]].between(0.03, 0.07).all(), pooled
+    assert each["interval"].ge(0.91).all() and each[["null", "proportional"]].le(0.09).all(
+        axis=None
+    )
 
 
 @pytest.mark.parametrize("smallest", [0.5, 0.02, 0.002])
 def test_the_adjustment_for_the_best_rank_matches_a_simulation(smallest):
-    ranks = [1, 3, 7, 25]
+    ranks = np.array([1, 2, 4, 25])
+    levels = smallest / np.sqrt(ranks)
     sums = np.random.default_rng(0).chisquare(np.diff([0, *ranks]), (400_000, 4)).cumsum(1)
-    rate = (sums > stats.chi2.isf(smallest, ranks)).any(1).mean()
-    assert smallest_of_nested(smallest, ranks) == pytest.approx(rate, rel=0.05)
+    rate = (sums > stats.chi2.isf(levels, ranks)).any(1).mean()
+    assert any_of_nested(levels, ranks) == pytest.approx(rate, rel=0.05)
 
 
 def test_a_random_effect_is_found_and_a_null_one_seldom_is():
