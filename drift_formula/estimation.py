@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from drift_formula.data import Sample
+from drift_formula.data.weights import weight_cautions
 from drift_formula.engine.device import resolve_device
 from drift_formula.exceptions import ConvergenceWarning, DataError, DataWarning, warn
 from drift_formula.fitting.checks import (
@@ -86,6 +87,9 @@ def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
         del design
         tests = examine_terms(fit, spreads)
         notes = tuple(cautions(fit, sample.rows))
+    notes += tuple(
+        weight_cautions(sample.rows.weights, sample.encoder.weights, clusters is not None)
+    )
     if problem := convergence_problem(fit):
         warn(problem, ConvergenceWarning)
     for note in notes:

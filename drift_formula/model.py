@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from drift_formula.data import Encoder, Sample, prepare, require_rows
+from drift_formula.data.weights import check_weight_type
 from drift_formula.engine.device import on_cpu
 from drift_formula.estimation import Options, estimate
 from drift_formula.inference.coefficients import coefficient_names
@@ -103,6 +104,8 @@ def drift(
     weights: str | None = None,
     time: str | None = None,
     context: Mapping[str, Any] | None = None,
+    *,
+    weight_type: str = "frequency",
 ) -> DriftModel:
     """Build a distributional regression model from a formula.
 
@@ -120,6 +123,8 @@ def drift(
         The column that orders the rows for ``lags``.
     context : dict, optional
         Functions, constants and torch modules that the formula may use.
+    weight_type : {"frequency"}
+        What the weights mean. Any other kind is refused, with a recipe for survey weights.
 
     Returns
     -------
@@ -133,4 +138,5 @@ def drift(
     >>> drift("y | x ~ normal", data).fit().params[["Intercept", "x"]].round(3).tolist()
     [1.0, 4.0]
     """
+    check_weight_type(weight_type)
     return model_of(prepare(formula, data, family, weights, time, context))

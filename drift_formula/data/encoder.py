@@ -118,18 +118,7 @@ class Encoder(Specification):
             )
         if len(frame) < steps:
             raise DataError(f"newdata has {len(frame)} row(s), but the forecast has {steps} steps.")
-        if newdata is not None and self.time is not None and has_column(frame, self.time):
-            column, order = self.schema[self.time], self.time_order(frame)[:steps]
-            given = to_numbers(raw_column(frame, self.time), column)[order]
-            wanted = to_numbers(pd.Series(index), column)
-            slack = 0.05 * (wanted[0] - self.tail.clock.last)
-            if len(given) < steps or (np.abs(given - wanted) > slack).any():
-                raise DataError(
-                    f"The times in {self.time!r} of newdata must continue the fitted series, from "
-                    f"{index[0]} to {index[-1]}."
-                )
-            frame = frame.iloc[order]
-        frame = frame.iloc[:steps]
+        frame = self.tail.next_rows(frame, steps)
         columns = {n: raw_column(frame, n).array for n in needed if has_column(frame, n)}
         return pd.DataFrame(columns, index=index)
 

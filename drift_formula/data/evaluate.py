@@ -27,7 +27,13 @@ from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula import coding
 from drift_formula.formula.allowlist import COMPARISONS, FUNCTIONS, check, from_context
 from drift_formula.formula.constants import ARITHMETIC, CONSTANTS, Context, constant
-from drift_formula.formula.expressions import as_text, function_name, parse_expression, unquote
+from drift_formula.formula.expressions import (
+    as_text,
+    function_name,
+    parse_expression,
+    unquote,
+    walk_names,
+)
 from drift_formula.formula.spelling import quoted, shorten, suggest
 
 
@@ -134,6 +140,15 @@ class ModelFrame:
     def _operand(self, node: ast.expr) -> Any:
         return self._as_numbers(self._visit(node), node)
 
+    def _operands(self, nodes: list[ast.expr]) -> list[Any]:
+        """Numbers, where a typed date beside a column of dates is in that column's days."""
+        values, schema = [self._visit(node) for node in nodes], self.table.schema
+        if any(isinstance(value, str) for value in values):
+            names = (name for node in nodes for name in walk_names(node) if name in schema)
+            if date := next((name for name in names if schema[name].kind == "date"), None):
+                values = [self._as_stored(v, date) if isinstance(v, str) else v for v in values]
+        return list(map(self._as_numbers, values, nodes))
+
     def _visit(self, node: ast.expr) -> Any:
         match node:
             case ast.Name(name) if unquote(name) in self.table.schema:
@@ -150,6 +165,8 @@ class ModelFrame:
                 return ~self._truth(operand)
             case ast.UnaryOp(op, operand):
                 return ARITHMETIC[type(op)](self._operand(operand))
+            case ast.BinOp(left, ast.Sub(), right):
+                return np.subtract(*self._operands([left, right]))
             case ast.BinOp(left, op, right):
                 return ARITHMETIC[type(op)](self._operand(left), self._operand(right))
             case ast.Compare(left, ops, others):
@@ -233,9 +250,11 @@ class ModelFrame:
             return self._visit(call.args[0])
         if name == "C":
             return self._factor(coding.read_factor_call(call, self.context))
+        if name == "interaction":
+            return self._combinations(call)
         if name in coding.STATEFUL:
             return self._transform(name, call)
-        arguments = [self._operand(argument) for argument in call.args]
+        arguments = self._operands(call.args)
         try:
             return np.asarray(FUNCTIONS[name][0](*arguments))[()]
         except (TypeError, ValueError, OverflowError):
@@ -252,6 +271,16 @@ class ModelFrame:
         if self.strict and base is not None:
             _check_level(base, values, text)
         return dataclasses.replace(values, contrast=call.contrast, base=base)
+
+    def _combinations(self, call: ast.Call) -> Factor:
+        """A level such as ``a:x`` for each combination that occurs."""
+        factors = [self._as_factor(self._visit(node), node) for node in call.args]
+        rows = np.column_stack([factor.codes for factor in factors])
+        seen, codes = np.unique(rows, axis=0, return_inverse=True)
+        # A colon within a level is escaped, so that no two combinations share a name.
+        names = [[level.replace(":", "\\:") for level in factor.levels] for factor in factors]
+        levels = (":".join(own[code] for own, code in zip(names, row, strict=True)) for row in seen)
+        return Factor(codes.ravel(), tuple(levels))
 
     def _transform(self, name: str, call: ast.Call) -> np.ndarray | Basis:
         node, options = coding.read_transform_call(call, self.context)

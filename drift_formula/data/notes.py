@@ -6,15 +6,31 @@ from drift_formula.data.columns import name_rows
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.encoder import Encoder
 from drift_formula.data.evaluate import ModelFrame
-from drift_formula.data.selection import MISSING, Selection
+from drift_formula.data.selection import MISSING, MISSING_LAGS, Selection
+from drift_formula.data.table import Table
 from drift_formula.data.text import TRUTH
+from drift_formula.exceptions import DataWarning, warn
 from drift_formula.formula.expressions import display
-from drift_formula.formula.spelling import listing
+from drift_formula.formula.spelling import listing, quoted
 
 
 def count_rows(count: int) -> str:
     """``1 row`` or ``2 rows``."""
     return f"{count:,} row" + "s" * (count != 1)
+
+
+def warn_if_most_are_missing(table: Table, selection: Selection) -> None:
+    """A fit to the smaller part of the rows may describe another population."""
+    lost = selection.dropped[MISSING] + selection.dropped.get(MISSING_LAGS, 0)
+    if lost > len(selection.kept):
+        gaps = {name: table.missing([name]).sum() for name in table.schema}
+        worst = [name for name, count in gaps.items() if 2 * count >= max(gaps.values())]
+        # Without counts, the warnings of many groups are one.
+        warn(
+            f"Most rows were dropped for missing values, above all in {quoted(worst, 5)}. Fill "
+            "them or leave the column out. If this is meant, drop those rows first.",
+            DataWarning,
+        )
 
 
 def write_notes(encoder: Encoder, data: ModelFrame, selection: Selection) -> tuple[str, ...]:

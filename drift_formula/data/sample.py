@@ -15,12 +15,18 @@ from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.encoder import Encoder
 from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.model_matrix import FactorCoding, LinearTerm, learn_factor, learn_terms
-from drift_formula.data.notes import count_rows, describe_reference, write_notes
+from drift_formula.data.notes import (
+    count_rows,
+    describe_reference,
+    warn_if_most_are_missing,
+    write_notes,
+)
 from drift_formula.data.response import check_informative
 from drift_formula.data.selection import History, Selection, select_rows
 from drift_formula.data.series import SeriesEnd, row_clock
 from drift_formula.data.specification import Specification, specify
 from drift_formula.data.table import Table, as_frame, raw_column
+from drift_formula.data.weights import refuse_shares
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.constants import Context
 from drift_formula.formula.expressions import display
@@ -39,7 +45,7 @@ class Sample:
 
     def on(self, frame: Any) -> "Sample":
         """The same model on other rows, such as a fold. See ``learn``."""
-        return learn(self.encoder, frame)
+        return learn(self.encoder, frame, again=True)
 
     @classmethod
     def restored(cls, frame: pd.DataFrame, encoder: Encoder) -> "Sample":
@@ -90,17 +96,18 @@ def prepare(
     return _learn(*specify(formula, frame, family, weights, time, context))
 
 
-def learn(specification: Specification, data: Any) -> Sample:
+def learn(specification: Specification, data: Any, again: bool = False) -> Sample:
     """Follow a specification on these rows, learning factor levels and stateful transforms.
 
     The response keeps its coding and order. An ordinal level that these rows lack has no
     threshold to estimate, so it is left out, and ``Encoder.unseen`` marks new rows that have it.
+    Rows that are read ``again`` were warned of the first time.
     """
     frame = as_frame(data, private=True)
-    return _learn(specification, Table(frame, specification.schema, specification.context))
+    return _learn(specification, Table(frame, specification.schema, specification.context), again)
 
 
-def _learn(specification: Specification, table: Table) -> Sample:
+def _learn(specification: Specification, table: Table, again: bool = False) -> Sample:
     lags = [spec for spec in specification.special if spec.lags]
     terms = [term for term in specification.formula.terms if not term.lags]
     columns = specification.reads(*(x for term in terms for x in term.expressions))
@@ -109,6 +116,9 @@ def _learn(specification: Specification, table: Table) -> Sample:
     selection = select_rows(specification, table, columns, lags, response=True)
     if not len(selection.kept):
         raise DataError(_why_no_rows(table, selection))
+    refuse_shares(selection.weights, specification.weights)
+    if not again:
+        warn_if_most_are_missing(table, selection)
     data = ModelFrame(table, selection.kept)
     factors: dict[str, FactorCoding] = {}
     linear = {name: learn_terms(part, data, factors) for name, part in specification.parts.items()}

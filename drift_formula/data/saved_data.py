@@ -36,7 +36,9 @@ FORMULA = Fields(
 )
 
 _COLUMN = Fields(Column, **plain("kind", "levels", "ordered", "zone"))
-_CLOCK = Fields(TimeAxis, **plain("name", "unit", "step", "last", "period"), column=_COLUMN)
+_CLOCK = Fields(
+    TimeAxis, **plain("name", "unit", "step", "last", "period", "calendar"), column=_COLUMN
+)
 _RESPONSE = Fields(
     ResponseCoding, **plain("levels", "event", "zero_bound"), transforms=PLAIN.at("states")
 )

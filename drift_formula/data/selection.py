@@ -6,15 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from drift_formula import limits
-from drift_formula.data.columns import refuse_rows
 from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.response import RawResponse, ResponseReader, uninformative
-from drift_formula.data.series import TimeAxis, lacks_history, lag_matrix, read_clock
+from drift_formula.data.series import (
+    TimeAxis,
+    lacks_history,
+    lag_matrix,
+    read_clock,
+    warn_if_unsorted,
+)
 from drift_formula.data.specification import Specification
 from drift_formula.data.table import Table, has_column, raw_column
+from drift_formula.data.weights import read_weights
 from drift_formula.formula.spec import TermSpec
 
 MISSING = "with missing values"
+MISSING_LAGS = "whose lags include a missing value"
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,7 @@ def select_rows(
         reasons = {
             "at the start of the series, which only supplies lags": early,
             MISSING: reasons[MISSING] | ~timed,
-            "whose lags include a missing value": incomplete,
+            MISSING_LAGS: incomplete,
         }
     if response:
         reader = ResponseReader(specification.formula.response, table)
@@ -75,7 +82,7 @@ def select_rows(
         )
         reasons[empty] = uninformative(outcome, specification.model)
         if specification.weights is not None and has_column(table.frame, specification.weights):
-            weights = _weights(table, specification.weights)
+            weights = read_weights(table, specification.weights)
             reasons[MISSING] |= np.isnan(weights)
             reasons["of weight 0"] = weights == 0
     usable, dropped = np.ones(len(table), dtype=bool), {}
@@ -87,13 +94,6 @@ def select_rows(
     return Selection(kept, weights, dropped, outcome, history)
 
 
-def _weights(table: Table, name: str) -> np.ndarray:
-    weights = np.asarray(table.column(name))
-    for problem, bad in (("negative", weights < 0), ("infinite", weights == np.inf)):
-        refuse_rows(table.frame.index, bad, f"The weights column {name!r} is {problem}")
-    return weights
-
-
 def _history(
     specification: Specification, table: Table, lags: Sequence[TermSpec], clock: TimeAxis | None
 ) -> History:
@@ -101,6 +101,8 @@ def _history(
     if specification.time is not None:
         times = raw_column(table.frame, specification.time)
         order, clock = read_clock(times, specification.schema[specification.time], clock)
+    else:
+        warn_if_unsorted(table.frame.index)
     places = np.full(len(table), -1)
     places[order] = np.arange(len(order))
     series = {}

@@ -7,16 +7,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.tseries.frequencies import to_offset
 
 from drift_formula.data.columns import (
     Column,
     describe,
     from_numbers,
+    kind_held,
     name_rows,
     refuse_rows,
     to_dates,
     to_numbers,
 )
+from drift_formula.data.table import has_column, raw_column
 from drift_formula.exceptions import DataError, DataWarning, warn
 
 _DAY = 86_400
@@ -30,6 +33,19 @@ _CALENDAR: dict[str, Callable[[int], Any]] = {
     "business month start": pd.offsets.BMonthBegin,
     "business month end": pd.offsets.BMonthEnd,
 }
+_OWN_CALENDARS = (
+    pd.offsets.CustomBusinessDay,
+    pd.offsets.CustomBusinessMonthBegin,
+    pd.offsets.CustomBusinessMonthEnd,
+    pd.offsets.BusinessHour,
+    pd.offsets.SemiMonthBegin,
+    pd.offsets.SemiMonthEnd,
+    pd.offsets.WeekOfMonth,
+    pd.offsets.LastWeekOfMonth,
+    pd.offsets.FY5253,
+    pd.offsets.FY5253Quarter,
+)
+TIME_INDEXES = (pd.DatetimeIndex, pd.PeriodIndex, pd.TimedeltaIndex)
 
 
 @dataclass(frozen=True)
@@ -38,7 +54,8 @@ class TimeAxis:
 
     ``unit`` is ``number``, ``second`` or a calendar unit. Those follow local time, so that a
     change of summer time is no gap. ``last`` is the last training time as ``column`` reads it, and
-    ``period`` the frequency of pandas periods.
+    ``period`` the frequency of pandas periods. ``calendar`` holds the name and options of an
+    index's own frequency, such as its holidays, for the unit ``calendar step``.
     """
 
     name: str | None
@@ -47,6 +64,7 @@ class TimeAxis:
     step: float
     last: float
     period: str | None = None
+    calendar: dict[str, Any] | None = None
 
     def times(self, steps: np.ndarray) -> pd.Index:
         """The times so many steps after the last."""
@@ -59,12 +77,41 @@ class TimeAxis:
         if self.unit == "second":
             index = pd.Index(last + pd.to_timedelta(ahead, unit="s").round("ms"))
         else:
-            offset = _CALENDAR[self.unit]
-            local = pd.DatetimeIndex([last.tz_localize(None) + offset(int(n)) for n in ahead])
+            local = self._local_times(last.tz_localize(None), ahead.astype(int))
             index = local.tz_localize(last.tz, np.ones(len(steps), dtype=bool), "shift_forward")
         return (pd.DatetimeIndex(index).to_period(self.period) if self.period else index).rename(
             self.name
         )
+
+    def _local_times(self, last: pd.Timestamp, ahead: np.ndarray) -> pd.DatetimeIndex:
+        if self.calendar is None:
+            return pd.DatetimeIndex([last + _CALENDAR[self.unit](int(n)) for n in ahead])
+        offset, back = _offset(self.calendar), -int(ahead.min(initial=0))
+        count = back + ahead.max(initial=0) + 1
+        # Only a step forward turns a closing time into the next opening time.
+        first = last - (back + 1) * offset + offset
+        return pd.date_range(first, periods=count, freq=offset)[back + ahead]
+
+
+def _calendar(index: pd.Index) -> dict[str, Any] | None:
+    """The frequency of an index, if it is one that the dates alone would not give away."""
+    offset: Any = getattr(index, "freq", None)
+    if not isinstance(offset, _OWN_CALENDARS):
+        return None
+    options: dict[str, Any] = {"name": offset.freqstr}
+    if (days := getattr(offset, "calendar", None)) is not None:
+        options["weekmask"] = tuple(days.weekmask.tolist())
+        options["holidays"] = tuple(map(str, days.holidays))
+    for name in sorted({"start", "end"}.intersection(offset.kwds)):
+        options[name] = tuple(f"{time:%H:%M}" for time in offset.kwds[name])
+    return options
+
+
+def _offset(calendar: dict[str, Any]) -> Any:
+    """The inverse of ``_calendar``."""
+    options = dict(calendar)
+    plain = to_offset(options.pop("name"))
+    return type(plain)(plain.n, **options) if options else plain
 
 
 @dataclass(frozen=True)
@@ -78,6 +125,28 @@ class SeriesEnd:
         """The times, or row numbers, of the next rows."""
         return self.clock.times(np.arange(1, steps + 1))
 
+    def next_rows(self, frame: pd.DataFrame, steps: int) -> pd.DataFrame:
+        """The rows of the next steps: by their times if they have any, and otherwise as listed."""
+        name, column, wanted = self.clock.name, self.clock.column, self.future_index(steps)
+        dated = isinstance(frame.index, TIME_INDEXES)
+        if name is not None and has_column(frame, name):
+            times = raw_column(frame, name)
+        elif column.in_days and (dated or kind_held(frame.index.to_series()) == column.kind):
+            times = frame.index.to_series(name="index")
+        else:
+            # Row numbers count as times only if they start where the series ends.
+            numbered = frame.index.dtype.kind in "iuf" and frame.index.min() == wanted[0]
+            return (frame.sort_index(kind="stable") if dated or numbered else frame).iloc[:steps]
+        order = time_order(times, column)[:steps]
+        given, due = to_numbers(times, column)[order], to_numbers(pd.Series(wanted), column)
+        slack = 0.05 * np.diff(due, prepend=self.clock.last).min()
+        if len(given) < steps or (np.abs(given - due) > slack).any():
+            raise DataError(
+                f"The times in {times.name!r} of newdata must continue the fitted series, from "
+                f"{wanted[0]} to {wanted[-1]}."
+            )
+        return frame.iloc[order]
+
 
 def time_order(series: pd.Series, column: Column) -> np.ndarray:
     """The positions of the rows that have a time, earliest first."""
@@ -86,7 +155,9 @@ def time_order(series: pd.Series, column: Column) -> np.ndarray:
     return np.argsort(times, kind="stable")[: np.count_nonzero(~np.isnan(times))]
 
 
-def _ticks(series: pd.Series, column: Column) -> dict[str, np.ndarray]:
+def _ticks(
+    series: pd.Series, column: Column, calendar: dict[str, Any] | None
+) -> dict[str, np.ndarray]:
     """Sorted times in each unit that can express them, coarsest first."""
     numbers = to_numbers(series, column)
     if not column.in_days:
@@ -94,6 +165,10 @@ def _ticks(series: pd.Series, column: Column) -> dict[str, np.ndarray]:
     ticks = {}
     if column.kind == "date":
         local = pd.DatetimeIndex(to_dates(series, column)).tz_localize(None)
+        if calendar:
+            places = pd.date_range(local[0], local[-1], freq=_offset(calendar)).get_indexer(local)
+            if (places >= 0).all():
+                ticks["calendar step"] = places.astype(float)
         if (local - local.normalize()).nunique() == 1:
             days = local.to_numpy().astype("datetime64[D]")
             months = days.astype("datetime64[M]").astype(float)
@@ -130,7 +205,8 @@ def read_clock(
     ordered = series.iloc[order]
     if len(order) < 2:
         return order, fitted or TimeAxis(name, Column("number"), "number", 1.0, 0.0)
-    ticks = _ticks(ordered, column)
+    calendar = fitted.calendar if fitted else _calendar(series.index)
+    ticks = _ticks(ordered, column, calendar)
     gaps = np.diff(list(ticks.values())[-1])
     if len(repeats := np.flatnonzero(gaps <= (0.9 * _MILLISECOND if "second" in ticks else 0))):
         at = repeats[0]
@@ -162,20 +238,26 @@ def read_clock(
     is_period = isinstance(series.dtype, pd.PeriodDtype)
     period = str(series.dtype)[len("period[") : -1] if is_period else None
     last = float(to_numbers(ordered.iloc[-1:], column)[0])
-    return order, TimeAxis(name, column, unit, step, last, period)
+    return order, TimeAxis(
+        name, column, unit, step, last, period, calendar if unit == "calendar step" else None
+    )
 
 
-def row_clock(index: pd.Index) -> TimeAxis:
-    """The clock of rows that are taken in order: their index if it is regular, else their count."""
-    is_time = isinstance(index, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex)
-    if is_time and not index.dropna().is_monotonic_increasing:
+def warn_if_unsorted(index: pd.Index) -> None:
+    """For rows that are taken in order."""
+    if isinstance(index, TIME_INDEXES) and not index.dropna().is_monotonic_increasing:
         warn(
             "lags takes the rows in order, but the times in the index do not rise, so a row may "
             "see its future. Sort the rows, or name the time with time=.",
             DataWarning,
         )
-    elif (is_time or index.dtype.kind in "iu") and index.is_monotonic_increasing:
-        times = pd.Series(index)
+
+
+def row_clock(index: pd.Index) -> TimeAxis:
+    """The clock of rows that are taken in order: their index if it is regular, else their count."""
+    is_time = isinstance(index, TIME_INDEXES) or index.dtype.kind in "iu"
+    if is_time and index.is_monotonic_increasing:
+        times = index.to_series()
         with contextlib.suppress(DataError):
             clock = read_clock(times, describe(times, as_factor=False)[0])[1]
             return replace(clock, name=index.name if isinstance(index.name, str) else None)

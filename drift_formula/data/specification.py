@@ -13,6 +13,7 @@ from drift_formula import limits
 from drift_formula.data.columns import Column, describe
 from drift_formula.data.dataset import Factor
 from drift_formula.data.evaluate import ModelFrame
+from drift_formula.data.powers import centre_powers
 from drift_formula.data.response import ResponseCoding, ResponseReader
 from drift_formula.data.table import Table, has_column, not_found, raw_column
 from drift_formula.data.text import appearance
@@ -28,6 +29,7 @@ from drift_formula.formula.expressions import (
     parse_expression,
     walk_names,
 )
+from drift_formula.formula.grouping import combined
 from drift_formula.formula.models import MODELS, ModelSpec
 from drift_formula.formula.parser import parse
 from drift_formula.formula.restrictions import check_terms, model_for
@@ -101,11 +103,10 @@ def specify(
     _check_dates(formula, model, table)
     used = {name for text in _expressions(formula) for name in walk_names(parse_expression(text))}
     used |= {str(spec.net) for spec in formula.special}
-    formula = dataclasses.replace(
-        formula,
-        location=_with_groups(formula.location, formula, table),
-        scale=_with_groups(formula.scale, formula, table),
-    )
+    location, centred = centre_powers(_with_groups(formula.location, formula, table), table)
+    scale, also_centred = centre_powers(_with_groups(formula.scale, formula, table), table)
+    formula = dataclasses.replace(formula, location=location, scale=scale)
+    notes += tuple(dict.fromkeys(centred + also_centred))
     # Only what the formula names is kept, so that a context of globals() still pickles.
     context = {name: value for name, value in context.items() if name in used}
     coding = reader.learn(model)
@@ -133,6 +134,8 @@ def _read_schema(
         uses.update(names_read(parse_expression(expression), context))
         if (source := factor_source(expression)) != expression:
             grouping[bare_name(source)] += 1
+        elif len(factors := combined(expression)) > 1:
+            grouping.update(map(bare_name, factors))
     for spec in formula.special:
         grouping.update(map(bare_name, spec.grouping))
     for name in uses:

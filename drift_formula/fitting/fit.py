@@ -29,6 +29,7 @@ class Fit:
     aliased parameters, and ``separated`` True for those whose optimum is at infinity.
     ``testing_df`` is the mean of the terms' likelihood ratio if they have no effect. Predictions
     keep the scale's terms within ``scale_range``. ``failure`` says why the steps stopped short.
+    ``draws_new_groups`` is False for files of format 1, whose answers leave that variance out.
     """
 
     family: Family
@@ -45,6 +46,7 @@ class Fit:
     method: str
     steps: int
     failure: str
+    draws_new_groups: bool = True
 
     @cached_property
     def layout(self) -> Layout[Term]:
@@ -83,6 +85,24 @@ class Fit:
         draws[:, own] = self.family.perturbed(theta[own], steps[:, own])
         return draws
 
+    def new_groups(self, rows: Dataset) -> list[tuple[Placed[Term], Tensor]]:
+        """Each random term that meets a level without a coefficient, and the rows that have one."""
+        random = (placed for placed in self.layout if placed.term.random)
+        marked = ((p, 1 - p.term.effect(rows, self.theta.new_ones(p.term.width))) for p in random)
+        return [(placed, unseen) for placed, unseen in marked if unseen.any()]
+
+    def warn_of_new_groups(self, rows: Dataset, uncertainty: bool) -> None:
+        if uncertainty and self.draws_new_groups:
+            return
+        if labels := ", ".join(placed.label for placed, _ in self.new_groups(rows)):
+            remedy = "Pass" if self.draws_new_groups else "Fit the model again and pass"
+            warn(
+                f"Some rows have a level of {labels} that the fit did not see, whose effect is "
+                f"taken as 0, so their spread is too small. {remedy} uncertainty=True to average "
+                "over the effects that a new group may have.",
+                DataWarning,
+            )
+
     def conditional(self, rows: Dataset, uncertainty: bool = False) -> Conditional:
         for part, alias in self.aliases.items():
             if count := alias.violations(self.predictors[part], self.family.constants(rows), rows):
@@ -96,6 +116,18 @@ class Fit:
             self.predictors[part].evaluate(rows, theta[:, span(part)].T).T[:, None]
             for part in PARTS
         )
+        for placed, unseen in (
+            self.new_groups(rows) if uncertainty and self.draws_new_groups else ()
+        ):
+            effects = _normal_scores(placed.span.start) / self.precision[placed.span][0].sqrt()
+            (location if placed.part == "location" else log_scale)[:, 0] += effects.outer(unseen)
         offset, (low, high) = self.predictors["scale"].offset(rows), self.scale_range
         log_scale = log_scale.clamp(offset + low, offset + high).clamp(-200, 200)
         return self.family.conditional(rows, location, log_scale, theta[:, span(OWN)])
+
+
+def _normal_scores(seed: int) -> Tensor:
+    """Evenly spaced quantiles of the standard normal distribution, one for each draw, shuffled."""
+    order = torch.randperm(DRAWS, generator=torch.Generator().manual_seed(seed))
+    scores = torch.special.ndtri((order.to(REAL) + 0.5) / DRAWS)
+    return scores / scores.std(correction=0)

@@ -16,7 +16,8 @@ from drift_formula.formula.expressions import (
     unquote,
     walk_names,
 )
-from drift_formula.formula.spelling import shorten, suggest
+from drift_formula.formula.from_r import function_hint
+from drift_formula.formula.spelling import shorten
 from drift_formula.formula.term_kinds import KINDS
 
 # Each response that is a call, with its arguments. Surv may also have an entry time.
@@ -54,20 +55,6 @@ FUNCTIONS = {
     **_ROWWISE,
     **{f"np.{name}": entry for name, entry in _ROWWISE.items()},
     "exp10": (lambda x: np.power(10.0, x), (1,)),
-}
-_INSTEAD = {
-    **dict.fromkeys(("factor", "as.factor"), "C(g)"),
-    **dict.fromkeys(("mean", "np.mean", "std", "np.std", "sd"), "center(x) or scale(x)"),
-    **dict.fromkeys(("frailty", "random"), "re(g)"),
-    **dict.fromkeys(("pspline", "lo"), "s(x)"),
-    **dict.fromkeys(("min", "max", "pmin", "pmax"), "minimum(x, z) or maximum(x, z)"),
-    "cbind": "Binomial(successes, trials)",
-    "cluster": 'fit(cov_type="cluster", groups="column")',
-    "ifelse": "where(condition, a, b)",
-    "lag": "lags(x, p)",
-    "ns": "cr(x, df=4)",
-    "ti": "s(x) + s(z) + te(x, z)",
-    "Q": "backticks, as in `dose mg`",
 }
 
 
@@ -132,6 +119,10 @@ def _arguments(call: ast.Call, context: Context) -> list[ast.expr]:
         return [node for node in given if not isinstance(node, ast.List | ast.Tuple)]
     if name == "C":
         return [read_factor_call(call, context).data]
+    if name == "interaction":
+        if call.keywords or len(call.args) < 2:
+            raise FormulaError(f"{text} needs two or more factors, as in interaction(a, b).")
+        return call.args
     if name in STATEFUL:
         return [read_transform_call(call, context)[0]]
     if name == "I" or name in FUNCTIONS:
@@ -144,9 +135,8 @@ def _arguments(call: ast.Call, context: Context) -> list[ast.expr]:
         raise FormulaError(f"{text} is a term of its own, and cannot stand inside an expression.")
     if name in RESPONSES:
         raise FormulaError(f"{text} can only be the whole response, at the start of the formula.")
-    known = [*FUNCTIONS, *STATEFUL, *KINDS, *RESPONSES, "C", "I", *context]
-    hint = f" Use {_INSTEAD[name]}." if name in _INSTEAD else suggest(name, known)
+    known = [*FUNCTIONS, *STATEFUL, *KINDS, *RESPONSES, "C", "I", "interaction", *context]
     raise FormulaError(
-        f"{shorten(name)} in {text} is not a known term or function.{hint} "
+        f"{shorten(name)} in {text} is not a known term or function.{function_hint(name, known)} "
         "A function of your own goes in context={...}, also when a model is loaded."
     )

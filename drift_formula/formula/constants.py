@@ -1,6 +1,7 @@
 """The options of a call: constants, typed or taken from the context, and their valid ranges."""
 
 import ast
+import datetime
 import itertools
 import math
 import numbers
@@ -55,6 +56,8 @@ def constant(node: ast.expr, context: Context) -> Any:
 
 
 def _plain(value: Any, node: ast.expr) -> Any:
+    if isinstance(value, datetime.date | np.datetime64):
+        return str(value)
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list | tuple | range):

@@ -1,6 +1,7 @@
 """formulaic's term algebra (``a*b``, ``(a + b)**2``, ``.``, ``- 1``), within the stated limits."""
 
 import ast
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -39,15 +40,23 @@ def expand(
         raise too_deep() from None
     except Exception as error:  # formulaic reports some malformed text by whatever breaks first
         reason = str(error).partition("\n")[0] if isinstance(error, FormulaicError) else ""
+        reason = shorten(words.show(reason), 200)
         raise FormulaError(
-            f"Cannot read the terms {shown!r}. {shorten(words.show(reason), 200)}".strip()
-            + " A column name with spaces or symbols goes in backticks, and arithmetic in I(...)."
+            f"Cannot read the terms {shown!r}. {reason}".strip() + _advice(masked, reason)
         ) from None
     found = [term for term in terms if [factor.expr for factor in term.factors] != ["1"]]
     if len(found) > limits.MAX_TERMS:
         raise _too_many()
     expanded = [tuple(_expression(factor, words) for factor in term.factors) for term in found]
     return sorted(expanded, key=len), len(found) < len(terms)
+
+
+def _advice(masked: str, reason: str) -> str:
+    if "`|`" in reason:
+        return " Write lme4's (1 | g) as re(g), and (1 | a/b) as re(a/b)."
+    if re.search(r"\bby ?=[^,)]*:", masked):
+        return " For each combination of two factors write by=interaction(a, b)."
+    return " A column name with spaces or symbols goes in backticks, and arithmetic in I(...)."
 
 
 def _expression(factor: Factor, words: Placeholders) -> str:

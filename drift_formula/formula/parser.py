@@ -16,10 +16,12 @@ from drift_formula.formula.expressions import (
     function_name,
     parse_expression,
 )
+from drift_formula.formula.from_r import model_hint
+from drift_formula.formula.grouping import expand_nesting
 from drift_formula.formula.models import MODELS, ModelSpec
 from drift_formula.formula.spec import Formula, Part, ResponseSpec, TermSpec, term_label
 from drift_formula.formula.special import model_name, read_model, read_term
-from drift_formula.formula.spelling import shorten, suggest
+from drift_formula.formula.spelling import shorten
 from drift_formula.formula.term_kinds import KINDS
 
 _SPELLINGS = "Write 'response ~ location | scale' or 'response | location | scale ~ model'."
@@ -72,11 +74,14 @@ def _split(masked: str, separator: str) -> list[str]:
 
 
 def _family(family: str, context: Context) -> ModelSpec:
-    node = parse_expression(family) if isinstance(family, str) and family.strip() else None
-    name = model_name(node) if node else repr(family)
+    if isinstance(family, str):
+        node = parse_expression(family if family.strip() else repr(family))
+        name = model_name(node)
+    else:  # such as a family of statsmodels, or its class
+        node, name = None, getattr(family, "__name__", type(family).__name__)
     if node is None or name not in MODELS:
         raise FormulaError(
-            f"family must name a model, and {shorten(name)} is none.{suggest(name, MODELS)} "
+            f"family must name a model, and {shorten(name)} is none.{model_hint(name, MODELS)} "
             f"The models are {', '.join(MODELS)}."
         )
     return read_model(node, context)
@@ -88,8 +93,8 @@ def _right_side(masked: str, words: Placeholders, context: Context) -> ModelSpec
         return read_model(node, context)
     raise FormulaError(
         f"With a | left of ~, the right side names the model, and "
-        f"{shorten(words.show(masked).strip())!r} is none.{suggest(name, MODELS)} The models are "
-        f"{', '.join(MODELS)}. For strata, as in tram's y | g ~ x, write y ~ x + strata(g)."
+        f"{shorten(words.show(masked).strip())!r} is none.{model_hint(name, MODELS)} The models "
+        f"are {', '.join(MODELS)}. For strata, as in tram's y | g ~ x, write y ~ x + strata(g)."
     )
 
 
@@ -117,8 +122,15 @@ def _response(masked: str, words: Placeholders, context: Context) -> ResponseSpe
 
 
 def _part(masked: str, words: Placeholders, dot: Sequence[str], context: Context) -> Part:
-    terms, intercept = expand(masked, words, dot if "." in masked else ())
+    terms, intercept = expand(expand_nesting(masked), words, dot if "." in masked else ())
     special = {term: spec for term in terms if (spec := _special(term, context))}
+    strata = [term for term, spec in special.items() if spec.traits.stratifies]
+    if len(strata) > 1:
+        # As in R, each combination of their levels is a stratum.
+        factors = dict.fromkeys(x for term in strata for x in special[term].arguments)
+        merged = (f"{special[strata[0]].kind}({', '.join(factors)})",)
+        terms = list(dict.fromkeys(merged if term in strata else term for term in terms))
+        special = {term: spec for term in terms if (spec := _special(term, context))}
     # A dot leaves out what the part already holds as strata or as a random effect.
     grouping = {
         name
@@ -129,7 +141,7 @@ def _part(masked: str, words: Placeholders, dot: Sequence[str], context: Context
     }
     if "." in masked and grouping.intersection(dot):
         return _part(masked, words, [name for name in dot if name not in grouping], context)
-    labels = tuple(term_label(term) for term in terms)
+    labels = tuple(special[term].label if term in special else term_label(term) for term in terms)
     if len(set(labels)) < len(labels):
         twice = next(label for label in labels if labels.count(label) > 1)
         raise FormulaError(f"Two terms would both be called {twice}. Rename the column.")

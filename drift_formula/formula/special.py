@@ -18,6 +18,7 @@ from drift_formula.formula.constants import (
     whole_number,
 )
 from drift_formula.formula.expressions import as_text, function_name, unquote
+from drift_formula.formula.grouping import combined, refuse_arithmetic
 from drift_formula.formula.models import BASES, FLOWS, MODELS, ModelSpec
 from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.spelling import shorten
@@ -50,6 +51,12 @@ def read_term(call: ast.Call, context: Context) -> TermSpec:
             raise FormulaError(
                 f"{expression} in {shorten(label)} is no column. Write {kind.usage}."
             )
+    for expression in spec.grouping:
+        refuse_arithmetic(expression, shorten(label), context)
+    if kind.random:
+        return dataclasses.replace(
+            spec, label=f"{kind.name}({':'.join(combined(*spec.arguments))})"
+        )
     return spec
 
 

@@ -37,6 +37,7 @@ def simulate(
         )
     future, tail = encoder.encode_future(newdata, steps), encoder.tail
     assert tail is not None
+    fit.warn_of_new_groups(future, uncertainty)
     own = [spec for spec in encoder.special if spec.lags and spec.label not in future.variables]
     recent = {s.arguments[0]: np.tile(tail.values[s.arguments[0]][::-1], (paths, 1)) for s in own}
     random, levels = np.random.default_rng(seed), level_numbers(encoder)
@@ -55,7 +56,26 @@ def simulate(
             latest = _lagged(encoder, expression, simulated[step], rows.trials)
             recent[expression] = np.column_stack([latest, past[:, :-1]])
     table = pd.DataFrame(simulated, future.index, pd.RangeIndex(paths, name="path"))
+    if own and conditional.seen is not None:
+        _warn_if_range_is_left(encoder, table, *conditional.seen.tolist())
     return table, _history(encoder, sample, steps)
+
+
+def _warn_if_range_is_left(encoder: Encoder, paths: pd.DataFrame, low: float, high: float) -> None:
+    """A series that grows mostly varies more as it does, which the fitted rows cannot show.
+
+    A response that is transformed already is taken to have been put on a scale that suits it.
+    """
+    y, medians = encoder.formula.response.arguments[0], paths.median(axis="columns")
+    outside = medians.index[(medians < low) | (medians > high)]
+    if len(outside) and bare_name(y):
+        remedy = f"log({y}) on lags(log({y}), p)" if low > 0 else f"the differences of {y}"
+        warn(
+            f"At {outside[0]} the forecast leaves the range that was fitted, {low:.4g} to "
+            f"{high:.4g}. If the spread of {y} changes with its level, the intervals mislead: "
+            f"model {remedy} instead.",
+            DataWarning,
+        )
 
 
 def _one_draw_each(conditional: Conditional) -> Conditional:

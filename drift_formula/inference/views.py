@@ -12,13 +12,16 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Encoder, Factor, Sample
+from drift_formula.formula.grouping import combined
 from drift_formula.formula.term_kinds import LINEAR, TermKind, kind_named
+from drift_formula.limits import MAX_COEFFICIENTS
 
 CURVE_POINTS = 200
 # Every second bin of a rug is centred on a cell of a mask.
 MASK_CELLS = 64
 _RUG_BINS = 2 * MASK_CELLS - 1
 _LARGEST_GRID = 300_000
+_MOST_COMBINATIONS = MAX_COEFFICIENTS**2 // 4  # of levels alone: those of any re(a/b)
 _LOG = "log(2|10)?"
 
 
@@ -155,8 +158,9 @@ def describe_terms(sample: Sample) -> dict[str, TermView]:
             if spec.traits.view is None:
                 continue
             factors = {
-                expression.strip("`")
+                name.strip("`")
                 for expression in spec.expressions
+                for name in combined(expression)
                 if spec.traits is not LINEAR
                 and isinstance(sample.rows.variables.get(expression), Factor)
             }
@@ -211,7 +215,8 @@ def _occupied(described: list[tuple[ColumnView, np.ndarray]]) -> np.ndarray | No
     columns = [column for column, _ in described]
     shape = [MASK_CELLS if column.continuous else len(column.values) for column in columns]
     continuous = sum(column.continuous for column in columns)
-    if not columns or continuous > 2 or (len(columns) > 1 and math.prod(shape) > _LARGEST_GRID):
+    most = _LARGEST_GRID if continuous else _MOST_COMBINATIONS
+    if not columns or continuous > 2 or (len(columns) > 1 and math.prod(shape) > most):
         return None
     # One spare cell on each axis takes the -1 of a missing value.
     mask = np.zeros([size + 1 for size in shape], dtype=bool)

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from drift_formula.data import Dataset
 from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.families.conditional import Conditional
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference import residuals
 from drift_formula.inference.distribution import Distribution, level_numbers, warn_of_tail
@@ -39,7 +41,8 @@ class Predictions(Fitted):
         at : value or list of values, optional
             Probabilities for ``quantile``, and otherwise values or levels of the response.
         uncertainty : bool, default False
-            Whether to average the distribution over the uncertainty of the estimates.
+            Whether to average the distribution over the uncertainty of the estimates, and over the
+            effect of a level of ``re`` that the fit did not see.
 
         Returns
         -------
@@ -73,9 +76,11 @@ class Predictions(Fitted):
     ) -> Prediction:
         largest = getattr(self._fit.family.support, "largest", 0.0)
         request, rows = Request.of(self._encoder, which, at, largest), self._rows(newdata)
-        conditional = self._fit.conditional(
-            rows, uncertainty and request.which not in ("location", "scale")
-        )
+        spread = request.which not in ("location", "scale")
+        if spread and (uncertainty or request.which != self._encoder.model.additive_in):
+            conditional = self._conditional(rows, uncertainty)
+        else:
+            conditional = self._fit.conditional(rows)
         prediction = Prediction(self._fit, self._encoder, rows, request, conditional)
         if request.which == "mean":
             warn_of_tail(
@@ -83,19 +88,23 @@ class Predictions(Fitted):
             )
         return prediction
 
+    def _conditional(self, rows: Dataset, uncertainty: bool) -> Conditional:
+        self._fit.warn_of_new_groups(rows, uncertainty)
+        return self._fit.conditional(rows, uncertainty)
+
     def distribution(self, newdata: Any = None, uncertainty: bool = False) -> Distribution:
         """The distribution of each row, as one object that acts like a frozen scipy distribution.
 
         With ``uncertainty`` it is a mixture over draws of the estimates, and so a little wider.
         """
         rows = self._rows(newdata)
-        conditional, levels = self._fit.conditional(rows, uncertainty), level_numbers(self._encoder)
+        conditional, levels = self._conditional(rows, uncertainty), level_numbers(self._encoder)
         return Distribution(conditional, rows.kept, len(rows.index), levels, self._state.open_ends)
 
     def loglikeobs(self, newdata: Any = None, uncertainty: bool = False) -> pd.Series:
         """The log-likelihood of each row's response, unweighted, and NaN for a row left out."""
         rows = self._rows(newdata, response=True)
-        values = residuals.log_likelihoods(self._fit.conditional(rows, uncertainty), rows)
+        values = residuals.log_likelihoods(self._conditional(rows, uncertainty), rows)
         return pd.Series(rows.spread(values), rows.index, name="loglike")
 
     def log_score(self, newdata: Any = None, uncertainty: bool = False) -> float:
@@ -105,7 +114,7 @@ class Predictions(Fitted):
             raise DataError(
                 "No row can be scored: each lacks a value, or the history for its lags."
             )
-        values = residuals.log_likelihoods(self._fit.conditional(rows, uncertainty), rows)
+        values = residuals.log_likelihoods(self._conditional(rows, uncertainty), rows)
         return float(np.average(values, weights=rows.weights))
 
     def residuals(self, kind: str = "quantile", newdata: Any = None, *, seed: int = 0) -> pd.Series:
@@ -153,7 +162,8 @@ class Predictions(Fitted):
         ----------
         steps : int
         newdata : DataFrame, optional
-            Future values of any other covariates, a row for each step.
+            Future values of any other covariates, a row for each step. Rows that have times, in
+            the index or in the fit's time column, are matched by them.
         paths : int, default 1000
         seed : int, default 0
         uncertainty : bool, default False

@@ -61,7 +61,7 @@ _ESTIMATES = Fields(
     predictors=KNOWN,
     coefficients=TENSOR.at("theta"),
     **tensors("covariance", "precision", "edf", "active", "separated"),
-    **plain("scale_range", "testing_df", "method", "steps", "failure"),
+    **plain("scale_range", "testing_df", "method", "steps", "failure", "draws_new_groups"),
     aliases=Each(Fields(Alias, **tensors("coefficients", "constants"), gap=PLAIN)),
 )
 _COLUMN = Fields(ColumnView, **plain("name", "values", "shares", "continuous", "logarithmic"))

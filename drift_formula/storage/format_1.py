@@ -112,6 +112,7 @@ def _estimates(fit: Record) -> Record:
     return {
         "aliases": fit["aliases"],
         "scale_range": (-math.inf, math.inf),
+        "draws_new_groups": False,
         "coefficients": theta,
         "covariance": covariance,
         "precision": precision,

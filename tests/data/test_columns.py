@@ -201,6 +201,35 @@ def test_a_date_is_only_compared_with_a_date(frame, condition):
         prepare(f"y ~ I({condition})", frame.assign(day=EPOCH + days(frame.x)))
 
 
+@pytest.mark.parametrize("zone", [None, "Asia/Tokyo"])
+@pytest.mark.parametrize(
+    "term",
+    [
+        "maximum(day - '2020-02-01', 0)",
+        "I(maximum(day, '2020-02-01') - '2020-02-01')",
+        "I(-minimum('2020-02-01' - day, 0))",
+        "maximum(day - start, 0)",
+    ],
+)
+def test_a_date_less_a_typed_date_is_the_days_between(design, frame, term, zone):
+    frame["day"] = pd.date_range("2020-01-30", periods=len(frame), tz=zone)
+    columns = design(f"y ~ {term}", frame, context={"start": pd.Timestamp("2020-02-01", tz=zone)})
+    np.testing.assert_allclose(columns.iloc[:5, 0], [0, 0, 0, 1, 2], atol=1e-9)
+
+
+def test_a_column_that_costs_most_rows_is_named(frame):
+    frame["z"] = frame.z.where(frame.index < 20)
+    with pytest.warns(DataWarning, match="Most rows.* in 'z'\\.") as caught:
+        sample = prepare("y ~ x + z", frame)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert len(sample.on(frame[1:]).rows) == 19
+
+
+def test_a_few_gaps_that_cost_most_rows_their_lags_warn(frame):
+    with pytest.warns(DataWarning, match="Most rows.* in 'y'"):
+        prepare("y ~ lags(y, 6)", frame.assign(y=frame.y.mask(frame.index % 10 == 9)))
+
+
 def test_dates_and_durations_have_their_unit_noted(frame):
     notes = prepare(
         "y ~ x + k", frame.assign(x=EPOCH + days(frame.x), k=days(frame.k))

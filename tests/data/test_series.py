@@ -121,3 +121,57 @@ def test_future_rows_must_be_complete_and_next_in_time(with_covariate, change, m
     encoder, future = with_covariate
     with pytest.raises(DataError, match=message):
         encoder.encode_future(change(future), 3)
+
+
+HOLIDAYS = ["2021-01-06", "2021-02-16"]
+CALENDARS = [
+    pd.offsets.CustomBusinessDay(holidays=HOLIDAYS),
+    pd.offsets.CustomBusinessDay(holidays=HOLIDAYS[1:]),
+    pd.offsets.CustomBusinessDay(2, weekmask="Sun Mon Tue Wed Thu"),
+    pd.offsets.CustomBusinessDay(weekmask="1111110"),
+    pd.offsets.CustomBusinessDay(weekmask=[1, 1, 1, 1, 1, 1, 0]),
+    pd.offsets.CustomBusinessDay(calendar=np.busdaycalendar("1111110", HOLIDAYS)),
+    pd.offsets.CustomBusinessMonthBegin(holidays=["2023-08-01"]),
+    pd.offsets.BusinessHour(start=["08:00", "14:00"], end=["12:00", "18:00"]),
+    pd.offsets.CustomBusinessHour(holidays=HOLIDAYS),
+    pd.offsets.SemiMonthEnd(),
+    pd.offsets.WeekOfMonth(week=2, weekday=4),
+]
+
+
+@pytest.mark.parametrize("time", [None, "when"])
+@pytest.mark.parametrize("calendar", CALENDARS, ids=str)
+def test_a_forecast_continues_the_calendar_of_the_index(calendar, time):
+    times = pd.date_range("2021-01-01", periods=45, freq=calendar, name="when", tz="Asia/Tokyo")
+    for count in range(26, 35):
+        data = pd.DataFrame({"y": np.arange(count)}, times[:count])
+        clock = prepare(FORMULA, data, time=time).encoder.tail.clock
+        assert list(clock.times(np.arange(1 - count, 46 - count))) == list(times)
+
+
+@pytest.mark.parametrize("kind", ["D", "period M", "durations", "years"])
+@pytest.mark.parametrize("name", [None, "when"])
+def test_future_rows_are_matched_by_their_index(kind, name):
+    data = pd.DataFrame({"y": np.arange(33.0), "x": np.arange(33) % 7}, REGULAR[kind].rename(name))
+    encoder = prepare("y | x + lags(y, 2) ~ normal", data[:29], time=name).encoder
+    for future in (data[29:][::-1], data[29:].reset_index(drop=True)):
+        rows = encoder.encode_future(future, 3)
+        assert rows.linear["location"][0].dense()[:, 0].tolist() == [1, 2, 3]
+    if name or kind != "years":
+        with pytest.raises(DataError, match="must continue the fitted series"):
+            encoder.encode_future(data[30:], 3)
+
+
+def test_future_dates_in_the_index_stand_for_the_time_column(with_covariate):
+    encoder, future = with_covariate
+    dated = future.set_index("when").rename_axis(None)
+    assert encoder.encode_future(dated[::-1], 3).variables["lags(x, 2)"][2, 0] == 310
+    with pytest.raises(DataError, match="must continue the fitted series"):
+        encoder.encode_future(dated.shift(1, "D"), 3)
+
+
+def test_new_rows_whose_index_runs_backwards_warn():
+    data = series(DAILY).set_index("when")
+    encoder = prepare(FORMULA, data).encoder
+    with pytest.warns(DataWarning, match="see its future"):
+        encoder.encode(data[::-1])

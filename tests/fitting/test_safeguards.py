@@ -71,7 +71,7 @@ def test_a_row_that_breaks_a_collinearity_warns(simulated, model):
 def test_a_column_that_is_only_nearly_collinear_warns(simulated):
     years = simulated.assign(year=2000 + 5 * simulated.x)
     with pytest.warns(DataWarning, match="only nearly"):
-        drift("y | year + I(year**2) + I(year**3) ~ normal", years).fit()
+        drift("y | poly(year, 3, raw=True) ~ normal", years).fit()
 
 
 def test_separation_by_a_smooth_warns(simulated):

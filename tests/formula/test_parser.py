@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+from statsmodels.genmod import families
 
 from drift_formula import FormulaError
 from drift_formula.formula.models import MODELS
@@ -89,6 +90,19 @@ def test_options_are_constants_typed_or_from_the_context(term, options):
         ("y ~ deep(x, net=mine)", "torch module"),
         ("y ~ stratum(g)", "Did you mean 'strata'"),
         ("y ~ factor(g)", r"Use C\(g\)"),
+        ("y ~ ns(x, 3)", r"Use cr\(x, df=3"),
+        ("y ~ rcs(x, 4)", r"Use cr\(x, df=3.*4 knots"),
+        ("y ~ pspline(x)", r"Use s\(x\)"),
+        ("cbind(k, n - k) ~ x", r"Binomial\(k, n\)"),
+        ("y ~ x + cluster(id)", 'cov_type="cluster"'),
+        ("y ~ x + frailty(id)", r"Use re\(g\)"),
+        ("y ~ x + tt(x)", r"Surv\(start, stop, event\)"),
+        ("y ~ x + (1 | g)", r"as re\(g\)"),
+        ("y ~ s(x, by=a:b)", r"by=interaction\(a, b\)"),
+        ("y | x ~ binomial", "Use logit"),
+        ("y ~ re(a * b)", r"re\(a/b\)"),
+        ("y ~ strata(a + b)", r"strata\(a, b\)"),
+        ("y ~ s(x, by=a / b)", r"by=interaction\(a, b\)"),
     ],
 )
 def test_a_wrong_formula_names_the_cause(text, message):
@@ -113,3 +127,28 @@ def test_a_model_refuses_what_it_cannot_honour(text, message):
     formula = parse(text)
     with pytest.raises(FormulaError, match=message):
         model_for(formula, formula.model)
+
+
+@pytest.mark.parametrize(
+    ("family", "ours"),
+    [("binomial", "logit"), ("gaussian", "normal"), (families.NegativeBinomial, "negbin")],
+)
+def test_another_packages_family_is_answered_with_ours(family, ours):
+    with pytest.raises(FormulaError, match=f"Use {ours}"):
+        parse("y ~ x", family)
+
+
+@pytest.mark.parametrize(
+    ("terms", "labels"),
+    [
+        ("re(a/b)", ["re(a)", "re(a:b)"]),
+        ("re(a) + re(a : b)", ["re(a)", "re(a:b)"]),
+        ("re(a/b/`c d`) - re(a)", ["re(a:b)", "re(a:b:`c d`)"]),
+        ("re(a / 10) + re(I(a / b))", ["re(a / 10)", "re(I(a / b))"]),
+        ("strata(a) + x + strata(b, a)", ["strata(a, b)", "x"]),
+        ("strata(a:b)", ["strata(a, b)"]),
+        ("strata(a/b)", ["strata(a, b)"]),
+    ],
+)
+def test_groups_are_combined_and_never_divided(terms, labels):
+    assert list(parse(f"y ~ {terms}").location.labels) == labels

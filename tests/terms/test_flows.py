@@ -32,13 +32,6 @@ def test_strata_of_polr_reproduce_each_levels_frequencies(simulated):
     assert_allclose(stats.logistic.cdf(results.thresholds["b: d|c"]), observed.loc["b", "d"])
 
 
-def test_an_unseen_level_of_a_random_effect_predicts_zero(simulated):
-    results = drift("y | x + re(g) ~ normal", simulated).fit()
-    assert_allclose(results.predict({"x": [0], "g": ["new"]}), results.params["Intercept"])
-    unseen = results.partial_effect("re(g)", ["new"]).iloc[0]
-    assert_allclose([unseen.effect, unseen.se], [0, results.random_sd.iloc[0]])
-
-
 def test_an_offset_is_a_coefficient_of_one(simulated):
     offset, moved = (
         drift(f"{left} ~ normal", simulated).fit()

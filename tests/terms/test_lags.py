@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from scipy import signal
 from statsmodels.tsa.ar_model import AutoReg
 
-from drift_formula import DataError, FormulaError, drift
+from drift_formula import DataError, DataWarning, FormulaError, drift, load
 
 
 @pytest.fixture(scope="module")
@@ -58,3 +58,21 @@ def test_a_stretch_of_zeros_does_not_let_the_scale_collapse(series):
     outage = series[:264].assign(y=lambda d: d.y.mask((d.index > 130) & (d.index < 240), 0))
     results = drift("y ~ lags(y, 48) | lags(y, 48)", outage[:240]).fit()
     assert results.log_score(outage[192:], uncertainty=True) > -10
+
+
+@pytest.mark.parametrize("model", ["drift", "normal"])
+def test_a_series_that_outgrows_its_range_is_told_to_take_logs(model):
+    rng, month = np.random.default_rng(0), np.arange(132)
+    y = 100 * np.exp(month / 80 + np.sin(month * np.pi / 6) / 5 + rng.normal(0, 0.03, 132))
+    with pytest.warns(DataWarning, match=r"leaves the range.*log\(y\)") as caught:
+        drift(f"y | lags(y, 13) ~ {model}", {"y": y[:120]}).fit().forecast(12)
+    assert [warning.filename for warning in caught] == [__file__]
+    logged = drift(f"log(y) | lags(log(y), 13) ~ {model}", {"y": y[:120]}).fit()
+    low, high = np.exp(logged.forecast(12).quantiles([0.025, 0.975]).to_numpy().T)
+    assert ((low < y[120:]) & (y[120:] < high)).sum() >= 11
+
+
+def test_a_saved_model_keeps_its_holidays(series, tmp_path):
+    days = pd.bdate_range("2021-10-01", periods=63, freq="C", holidays=["2021-12-27"])
+    drift("y | lags(y, 2) ~ normal", series[:60].set_axis(days[:60])).fit().save(tmp_path / "m")
+    assert list(load(tmp_path / "m").forecast(3).paths.index) == list(days[60:])

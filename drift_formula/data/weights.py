@@ -1,0 +1,55 @@
+"""Frequency weights, and the signs that a column holds weights of another kind."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from drift_formula.data.columns import refuse_rows
+from drift_formula.data.table import Table
+from drift_formula.exceptions import DataError
+
+# Standard errors that are too small by this factor make a 95% interval cover 88%.
+_MISLEADING = 1.25
+_COUNT_ROWS = 'Weights count rows, as weight_type="frequency" is the only kind.'
+_REMEDY = (
+    "Divide survey or inverse-probability weights by their mean, and fit with "
+    'cov_type="cluster" and groups= a column that names each sampled unit.'
+)
+
+
+def check_weight_type(weight_type: str) -> None:
+    if weight_type != "frequency":
+        raise ValueError(f"weight_type={weight_type!r} is not available. {_COUNT_ROWS} {_REMEDY}")
+
+
+def read_weights(table: Table, name: str) -> np.ndarray:
+    """All rows of the column, with NaN where it is missing."""
+    weights = np.asarray(table.column(name))
+    for problem, bad in (("negative", weights < 0), ("infinite", weights == np.inf)):
+        refuse_rows(table.frame.index, bad, f"The weights column {name!r} is {problem}")
+    return weights
+
+
+def refuse_shares(weights: np.ndarray, name: str | None) -> None:
+    """Weights that add up to less than two rows leave nothing to estimate a spread from."""
+    if weights.sum() < min(2, len(weights)):
+        raise DataError(
+            f"The weights in {name!r} add up to {weights.sum():.3g} over {len(weights):,} rows, "
+            f"so they are not frequencies. {_COUNT_ROWS} {_REMEDY}"
+        )
+
+
+def weight_cautions(weights: np.ndarray, name: str | None, clustered: bool) -> Iterator[str]:
+    """Fractions are seldom frequencies, which matters if sampling weights give other errors.
+
+    Those rest on Kish's effective number of rows. Clustered errors do not depend on the size of
+    the weights, but smoothing and likelihood ratios still do.
+    """
+    total = weights.sum()
+    effective = len(weights) if clustered else total**2 / (weights @ weights)
+    factor = np.sqrt(max(total / effective, effective / total))
+    if factor > _MISLEADING and not np.allclose(weights, weights.round(), rtol=1e-9, atol=1e-6):
+        yield (
+            f"The weights in {name!r} are not whole numbers. Unless they are frequencies, they "
+            f"misstate the size of the sample, and so errors and tests. {_COUNT_ROWS} {_REMEDY}"
+        )
