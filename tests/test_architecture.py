@@ -40,21 +40,10 @@ BELOW = {
     "sklearn": ["model"],
 }
 
-# Files that are yet to follow the rules. The list only shrinks.
-PENDING = {
-    "engine/newton.py",
-    "engine/objective.py",
-    "fitting/model_design.py",
-    "inference/effects.py",
-    "results/estimates.py",
-    "results/predictions.py",
-}
-
 
 def nodes(*kinds):
     for path, tree in TREES.items():
-        if path.as_posix() not in PENDING:
-            yield from ((path, node) for node in ast.walk(tree) if isinstance(node, kinds))
+        yield from ((path, node) for node in ast.walk(tree) if isinstance(node, kinds))
 
 
 def imported(node):

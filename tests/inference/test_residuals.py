@@ -71,3 +71,15 @@ def test_those_of_cox_are_functions_of_the_cumulative_hazard(simulated):
 def test_an_unknown_kind_lists_the_kinds(simulated):
     with pytest.raises(ValueError, match="martingale"):
         drift("y ~ x", simulated).fit().residuals("martingal")
+
+
+def test_weibull_deviance_residuals_are_survregs_with_the_sign_of_coxphs():
+    rows = {
+        "t": [2, 5, 3, 9, 14, 7, 20, 4],
+        "e": [1, 1, 0, 1, 1, 0, 1, 1],
+        "x": [0, 1, 0, 1, 1, 0, 1, 0],
+    }
+    # In R: residuals(survreg(Surv(t, e) ~ x, rows), "deviance")
+    survreg = [-1.7003, -1.5263, 0.6650, -0.7177, 0.1033, 1.6012, 0.9780, -0.7924]
+    ours = drift("Surv(t, e) | x ~ weibull", rows).fit().residuals("deviance")
+    assert_allclose(-ours, survreg, atol=1e-4)
