@@ -14,7 +14,6 @@ from drift_formula.fitting.checks import (
     cautions,
     convergence_problem,
     warn_of_early_stop,
-    warn_of_ties,
     with_separation,
 )
 from drift_formula.fitting.minibatch import Schedule, fit_by_adam
@@ -67,7 +66,6 @@ class Options:
 def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
     device, schedule = resolve_device(options.device), Schedule(**options.adam)
     clusters = None if options.groups is None else _clusters(sample, options.groups)
-    warn_of_ties(sample)
     generator, history = torch.Generator().manual_seed(int(options.seed)), None
     total = schedule.epochs if options.method == "adam" else None
     with torch.no_grad(), progress_bar("Fitting", total, progress) as bar:
@@ -86,7 +84,7 @@ def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
         spreads = ScoreSpreads(found, expected_information(design, found), meat)
         del design
         tests = examine_terms(fit, spreads)
-        notes = tuple(cautions(fit, sample.rows))
+        notes = tuple(cautions(fit, sample, found.covariance))
     notes += tuple(
         weight_cautions(sample.rows.weights, sample.encoder.weights, clusters is not None)
     )

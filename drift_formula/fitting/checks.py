@@ -5,55 +5,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+from torch import Tensor
 
 from drift_formula.data import Dataset, Sample
+from drift_formula.data.dataset import Response
+from drift_formula.engine.device import real
 from drift_formula.engine.optimiser import Estimate
-from drift_formula.engine.spacing import tally
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.fitting.partial_likelihood import baseline_cautions
+from drift_formula.formula.models import ModelSpec
 from drift_formula.terms.linear import Intercept
 
-
-def warn_of_ties(sample: Sample) -> None:
-    """A density fitted to repeated values rewards itself for spiking at them."""
-    response = sample.rows.response
-    assert response is not None
-    exact = response.lower == response.upper
-    if not exact.any():
-        return
-    values, counts = tally(response.lower[exact], np.ones(exact.sum()))
-    shares = counts / counts.sum()
-    effective = 1 / np.sum(shares**2)
-    label = sample.encoder.formula.response.label
-    # Where the values inside are not tied, the fault lies with the least or the greatest alone.
-    heaped = shares[[0, -1]] > max(0.02, 3 * shares[1:-1].max(initial=0))
-    heavy = effective < 60 and counts.sum() > 12 * effective
-    if heavy and shares.max() < 0.3 and not heaped.any():
-        found = (
-            f"{label} has heavy ties: {len(values)} distinct values in {counts.sum():,.0f} rows."
-        )
-    elif heavy or (shares.max() > 0.1 and counts.max() >= 15):
-        found = (
-            f"{label} has ties that form a point mass: "
-            f"{shares.max():.0%} of its values are {values[shares.argmax()]:g}."
-        )
-    else:
-        return
-    model, advice = sample.encoder.model, ""
-    heaped |= shares[[0, -1]] == shares.max()
-    if heaped.any() and len(values) > 2 and not model.support:
-        low, high = (
-            f"{y:.15g}" if h else None for y, h in zip(values[[0, -1]], heaped, strict=True)
-        )
-        name = model.name if model.takes_support else "drift"
-        advice = f"If the response cannot go beyond that, write {name}(support=({low}, {high})). "
-    warn(
-        f"{found} A continuous density describes this badly, and its log-score means little. "
-        f"{advice}Use polr for levels, count for counts, or Interval(lower, upper) for rounded or "
-        "censored values.",
-        DataWarning,
-    )
+RANGE_ROWS = 2000  # enough to tell the share of rows whose predictions leave the range
+RANGE_SHARE = 0.005  # fewer are the odd rows at the edge of any large table
 
 
 def limits_reached(fit: Fit) -> dict[str, str]:
@@ -107,8 +73,13 @@ def with_separation(design: ModelDesign, estimate: Estimate) -> Estimate:
     return replace(estimate, separated=estimate.active.where(location, estimate.separated))
 
 
-def cautions(fit: Fit, rows: Dataset) -> Iterator[str]:
-    """Why a fit that converged may still mislead."""
+def cautions(fit: Fit, sample: Sample, covariance: Tensor) -> Iterator[str]:
+    """Why a fit that converged may still mislead. ``covariance`` is the model's own."""
+    rows, label = sample.rows, sample.encoder.formula.response.measured
+    if found := _ties(sample) or _leaves_range(fit, rows, label):
+        yield found
+    if fit.family.model.free_flow and fit.family.model.takes_support:
+        yield from baseline_cautions(fit, rows, covariance)
     if any(alias.gap > 1e-8 for alias in fit.aliases.values()):
         dropped = [p.label for p in fit.layout if not fit.active[p.span].all()]
         yield (
@@ -116,6 +87,69 @@ def cautions(fit: Fit, rows: Dataset) -> Iterator[str]:
             "If they matter, centre their variables first, or use poly()."
         )
     yield from fit.family.cautions(lambda: fit.conditional(rows), rows, float(fit.edf.sum()))
+
+
+def _ties(sample: Sample) -> str:
+    """A density fitted to repeated values rewards itself for spiking at them."""
+    response = sample.rows.outcomes
+    exact = response.lower == response.upper
+    if not exact.any():
+        return ""
+    values, counts = np.unique(response.lower[exact], return_counts=True)
+    shares = counts / counts.sum()
+    effective = 1 / np.sum(shares**2)
+    # Where the values inside are not tied, the fault lies with the least or the greatest alone.
+    heaped = shares[[0, -1]] > max(0.02, 3 * shares[1:-1].max(initial=0))
+    heavy = effective < 60 and counts.sum() > 12 * effective
+    if heavy and shares.max() < 0.3 and not heaped.any():
+        found = f"heavy ties: {len(values)} distinct values in {counts.sum():,.0f} rows"
+    elif heavy or (shares.max() > 0.1 and counts.max() >= 15):
+        mode = values[shares.argmax()]
+        found = f"ties that form a point mass: {shares.max():.0%} of its exact values are {mode:g}"
+    else:
+        return ""
+    model, advice = sample.encoder.model, ""
+    heaped |= shares[[0, -1]] == shares.max()
+    if heaped.any() and len(values) > 2 and not model.support:
+        ends = np.where(heaped, values[[0, -1]], _natural_range(response))
+        advice = _support_advice(model, *ends) + " "
+    return (
+        f"{sample.encoder.formula.response.label} has {found}. A continuous density describes "
+        f"this badly, and its log-score means little. {advice}Use polr for levels, count for "
+        "counts, or Interval(lower, upper) for rounded or censored values."
+    )
+
+
+def _natural_range(response: Response) -> tuple[float, float]:
+    """That of a proportion or of an amount, if the values keep within it."""
+    if response.lower.min() < 0:
+        return -math.inf, math.inf
+    return 0.0, 1.0 if response.upper.max() <= 1 else math.inf
+
+
+def _support_advice(model: ModelSpec, *bounds: float) -> str:
+    name = model.name if model.takes_support else "drift"
+    written = ", ".join("None" if math.isinf(y) else f"{y:.15g}" for y in bounds)
+    return f"If the response is bounded there, write {name}(support=({written}))."
+
+
+def _leaves_range(fit: Fit, rows: Dataset, label: str) -> str:
+    """Whether a learnt flow predicts negative values of a positive response, or shares over 1."""
+    model, (low, high) = fit.family.model, _natural_range(rows.outcomes)
+    unbounded = model.takes_support and model.outcome == "real" and not model.support
+    if not unbounded or math.isinf(low) or fit.failure:
+        return ""
+    some = rows.take(slice(None, None, math.ceil(len(rows) / RANGE_ROWS)))
+    law = fit.conditional(some)
+    outside = law.logcdf(real([[low]])).exp() + law.logsf(real([[high]])).exp()
+    affected = np.average((outside[0] > 0.01).numpy(), weights=some.weights)
+    if affected <= RANGE_SHARE:
+        return ""
+    where = "below 0" if math.isinf(high) else "outside 0 to 1"
+    return (
+        f"{label} is never {where}, yet the fit gives that a chance of over 1% in "
+        f"{affected:.1%} of the rows. {_support_advice(model, low, high)}"
+    )
 
 
 def warn_of_early_stop(design: ModelDesign, estimate: Estimate) -> None:

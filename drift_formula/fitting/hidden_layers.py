@@ -16,6 +16,7 @@ from drift_formula.engine.penalty import STIFFEST, Penalties
 from drift_formula.engine.working_model import WorkingModel
 from drift_formula.terms.features import HiddenLayer, NetworkFeatures
 from drift_formula.terms.learnt_units import Units, candidates
+from drift_formula.terms.radial import Radial
 from drift_formula.terms.smooth import Learnt, Smooth
 from drift_formula.terms.term import Block
 from drift_formula.terms.trained_surface import Surface
@@ -50,10 +51,8 @@ class Working:
         table = torch.cat([self.basis, extra], 1)
         shapes = torch.nn.functional.pad(self.penalties.shapes, (0, extra.shape[1]))
         ridge = torch.cat([torch.full_like(self.basis[0], 1e-8), torch.ones_like(extra[0])])
-        gram, pull = (
-            table.T @ (table * self.information[:, None]) + torch.diag(ridge),
-            self.pull @ table,
-        )
+        gram = table.T @ (table * self.information[:, None]) + torch.diag(ridge)
+        pull = self.pull @ table
         penalties = replace(self.penalties, shapes=shapes)
         model = WorkingModel(0 * pull, pull, gram, penalties, smoothing)
         smoothing, factor, coefficients, evidence = model.climb(model.solve(smoothing), rounds)
@@ -106,8 +105,8 @@ def learn_hidden_layer(
     effect = block.columns.table @ coefficients  # type: ignore[operator]
     work = _working(term, bins, effect, rate, rows)
     smoothing = smoothing[: len(work.penalties)]
-    if term.isotropic and not term.learnt:
-        richer = term.along_axes()
+    if isinstance(term, Radial) and not term.aligned and not term.learnt:
+        richer = replace(term, aligned=True)
         wider = _working(richer, bins, effect, rate, rows)
         start = torch.cat([smoothing, smoothing[-1].repeat(len(wider.penalties) - len(smoothing))])
         plain = work.solve(work.basis[:, :0], smoothing, rounds=20)
@@ -153,18 +152,17 @@ def _working(
 def _grow_units(term: Smooth, work: Working, smoothing: Tensor) -> Units | None:
     """Add the most promising unit, train all the added ones, and repeat while that pays."""
     spacings, u = [margin.spacing for margin in term.margins], work.points
-    covered = [
-        len(spacings) > 1 and bool((term.lower[:, j] > 1).any()) for j in range(len(spacings))
-    ]
+    covered = (term.lower > 1).any(0).tolist()
     pool, table = candidates(spacings, u, covered)
     weighted = table * work.information[:, None]
     sizes = (weighted * table).sum(0)
     kept = term.learnt if isinstance(term.learnt, Units) else pool.pick(slice(0))
     # A unit is a rectangle, so on a surface that has shown no axes it must earn its price twice.
-    before, price = len(kept.forms), PRICE[len(spacings)] * (2 if term.isotropic else 1)
+    isotropic = isinstance(term, Radial) and not term.aligned
+    before, price = kept.units, PRICE[len(spacings)] * (2 if isotropic else 1)
     current = work.solve(kept.values(u), smoothing, rounds=3)
 
-    while len(kept.forms) < MOST_UNITS:
+    while kept.units < MOST_UNITS:
         explained = torch.linalg.solve_triangular(
             current.factor, current.table.T @ weighted, upper=False
         )
@@ -178,13 +176,11 @@ def _grow_units(term: Smooth, work: Working, smoothing: Tensor) -> Units | None:
         )
         added = replace(pool.pick(slice(best, best + 1)), heights=(scores / room)[best, None])
         units, trial = _train_units(kept.joined(added), term, work, current.smoothing)
-        if (
-            not (trial.evidence - current.evidence) / work.dispersion(direction, current.fitted)
-            > price
-        ):
+        gain = (trial.evidence - current.evidence) / work.dispersion(direction, current.fitted)
+        if not gain > price:
             break
         kept, current = units, trial
-    return kept if len(kept.forms) > before else None
+    return kept if kept.units > before else None
 
 
 def _train_units(
@@ -243,7 +239,7 @@ def _train_surface(
     residual = work.pull / work.information - start.fitted
     size = float((work.information @ residual**2 / work.information.sum()).sqrt())
     networks = tuple(m.features for m in term.margins if isinstance(m.features, NetworkFeatures))
-    surface = Surface.over(networks).map(lambda tensor: tensor.clone().requires_grad_())
+    surface = Surface.over(networks)
 
     each = residual
 

@@ -183,7 +183,7 @@ def _surface(
         else NetworkFeatures.along(margin.spacing, TERM_UNITS[len(spacings)], "relu", generator)
         for margin in term.margins
     )
-    surface = Surface.over(features).map(lambda tensor: tensor.clone().requires_grad_())
+    surface = Surface.over(features)
     term = term.trained_as(surface)
     # Each step centres the network on a coarse summary of all rows, not on its minibatch.
     coarse = bins.coarser(spacings, 64 if len(spacings) == 1 else 12)

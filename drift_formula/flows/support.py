@@ -18,10 +18,11 @@ class Support:
 
     discrete: ClassVar[bool] = False
     exponential: ClassVar[bool] = False  # whether values grow exponentially with t
+    least: ClassVar[float] = -math.inf
 
     @property
     def limits(self) -> tuple[float, float]:
-        return -math.inf, math.inf
+        return self.least, math.inf
 
     def forward(self, y: Tensor) -> Tensor:
         """t at which the flow gives P(Y <= y): infinite outside the support."""
@@ -47,10 +48,7 @@ class Support:
 @dataclass(frozen=True)
 class Positive(Support):
     exponential: ClassVar[bool] = True
-
-    @property
-    def limits(self) -> tuple[float, float]:
-        return 0.0, math.inf
+    least: ClassVar[float] = 0.0
 
     def forward(self, y: Tensor) -> Tensor:
         return y.clamp(min=0).log()
@@ -119,11 +117,8 @@ class Counts(Support):
     """log(1 + y) up to ``largest`` and its tangent beyond, so that every moment is finite."""
 
     discrete: ClassVar[bool] = True
+    least: ClassVar[float] = 0.0
     largest: float
-
-    @property
-    def limits(self) -> tuple[float, float]:
-        return 0.0, math.inf
 
     def forward(self, y: Tensor) -> Tensor:
         y = y.floor()

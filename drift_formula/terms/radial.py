@@ -99,13 +99,6 @@ class Radial(Smooth):
         width, units = super().searched
         return len(self._added) + width, 0 if self.aligned else units
 
-    @property
-    def isotropic(self) -> bool:
-        return not self.aligned
-
-    def along_axes(self) -> Smooth:
-        return replace(self, aligned=True)
-
     def further(self, u: Tensor, combination: Tensor | None = None) -> Tensor:
         """Beyond the data the columns go on along a secant, if the margins' columns do."""
         inside = self.within_range(u)

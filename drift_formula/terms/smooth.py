@@ -90,15 +90,6 @@ class Smooth(Term):
         """Whether each variable has the five values that it takes to place a unit among them."""
         return min(len(margin.roughness) for margin in self.margins) >= 5
 
-    @property
-    def isotropic(self) -> bool:
-        """Whether it is a surface that prefers no direction."""
-        return False
-
-    def along_axes(self) -> "Smooth":
-        """The term with its tensor product, which an ``isotropic`` one lacks."""
-        return self
-
     def trained_as(self, network: Learnt) -> "Smooth":
         """The term with this network for its only column."""
         shared = {field.name: getattr(self, field.name) for field in fields(Smooth)}
@@ -129,12 +120,9 @@ class Smooth(Term):
         own, lower = products.tensor_split([len(self.own)], 1)
         return torch.cat([own, self.further(u)], 1), lower
 
-    def table(self, u: Tensor) -> Tensor:
-        own, lower = self.raw(u)
-        return torch.addmm(own, lower, self.overlap, alpha=-1)
-
     def columns(self, rows: Dataset) -> Columns:
-        return Columns.of(self.in_level(rows, self.table(self.points(rows))))
+        own, lower = self.raw(self.points(rows))
+        return Columns.of(self.in_level(rows, torch.addmm(own, lower, self.overlap, alpha=-1)))
 
     def effect(self, rows: Dataset, coefficients: Tensor) -> Tensor:
         if coefficients.shape[1] > 1:

@@ -1,6 +1,6 @@
 """A smooth term whose whole network is trained by gradient steps."""
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,17 +21,17 @@ class Surface(Learnt):
 
     @classmethod
     def over(cls, networks: tuple[NetworkFeatures, ...]) -> "Surface":
-        """The surface that is zero everywhere. Each layer gains a constant, for main effects."""
+        """A surface of zero, on trainable copies. Each layer gains a constant, for main effects."""
         sizes = [len(network.prior()) + 1 for network in networks]
-        return cls(networks, torch.zeros(sizes, dtype=REAL).view(sizes[0], -1))
+        copies = tuple(replace(f, network=f.network.map(Tensor.clone)) for f in networks)
+        surface = cls(copies, torch.zeros(sizes[0], math.prod(sizes[1:]), dtype=REAL))
+        for tensor in surface.tensors:
+            tensor.requires_grad_()
+        return surface
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         return (self.output, *(t for features in self.networks for t in features.network.tensors))
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Surface":
-        networks = tuple(replace(f, network=f.network.map(function)) for f in self.networks)
-        return Surface(networks, function(self.output))
 
     def __call__(self, u: Tensor) -> Tensor:
         first, *rest = (

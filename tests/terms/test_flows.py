@@ -40,12 +40,16 @@ def test_an_offset_is_a_coefficient_of_one(simulated):
     assert_allclose([*offset.params, offset.llf], [*moved.params, moved.llf], rtol=1e-6)
 
 
+MAY_LEAVE_RANGE = pytest.mark.filterwarnings("ignore:y is never below 0")
+
+
 def latent(noise, n):
     rng = np.random.default_rng(0)
     x = rng.normal(size=n)
     return pd.DataFrame({"x": x, "y": x + noise.rvs(size=n, random_state=rng)})
 
 
+@MAY_LEAVE_RANGE
 @pytest.mark.parametrize(("model", "noise"), [("boxcox", stats.norm), ("colr", stats.logistic)])
 @pytest.mark.parametrize(
     "distort",
@@ -67,6 +71,7 @@ def test_a_bernstein_slope_depends_on_little_but_the_ranks(model, noise, distort
     assert abs(results.params["x"] - plain.params["x"]) < 0.5 * plain.bse["x"]
 
 
+@MAY_LEAVE_RANGE
 def test_a_skewed_bernstein_flow_is_near_the_truth_proper_and_saved(tmp_path):
     rows = latent(stats.norm, 1000).assign(y=lambda d: np.exp(2 * d.y))
     drift("y | x ~ boxcox", rows).fit().save(tmp_path / "model.drift")
@@ -78,6 +83,7 @@ def test_a_skewed_bernstein_flow_is_near_the_truth_proper_and_saved(tmp_path):
     assert_allclose(law.ppf(law.cdf(y)), y, rtol=1e-5)
 
 
+@MAY_LEAVE_RANGE
 def test_a_polynomial_of_order_one_is_the_normal_model_however_skewed_the_rows():
     rows = latent(stats.norm, 300).assign(y=lambda d: np.exp(d.y))
     line, normal = (drift(f"y | x ~ {m}", rows).fit() for m in ("boxcox(order=1)", "normal"))
