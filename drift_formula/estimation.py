@@ -1,35 +1,33 @@
 """A sample and the options of ``fit`` into the state that results hold."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 
 from drift_formula.data import Sample
+from drift_formula.data.columns import name_rows
 from drift_formula.data.weights import weight_cautions
 from drift_formula.engine.device import resolve_device
 from drift_formula.exceptions import ConvergenceWarning, DataError, DataWarning, warn
-from drift_formula.fitting.checks import (
-    cautions,
-    convergence_problem,
-    warn_of_early_stop,
-    with_separation,
-)
+from drift_formula.fitting import checks, robust
 from drift_formula.fitting.minibatch import Schedule, fit_by_adam
 from drift_formula.fitting.model_design import build_design
-from drift_formula.fitting.robust import (
-    expected_information,
-    sandwich,
-    score_covariance,
-)
+from drift_formula.fitting.runaway import hold_runaway_thresholds
 from drift_formula.fitting.stages import fit_by_newton
+from drift_formula.inference.cautions import autocorrelation, latent_offset
+from drift_formula.inference.nested import fingerprints
 from drift_formula.inference.significance import ScoreSpreads, examine_terms
-from drift_formula.inference.state import State
+from drift_formula.inference.state import State, cluster_columns
 from drift_formula.inference.views import describe_terms
 from drift_formula.progress import progress_bar
 
+_COVARIANCES = {"nonrobust": "model-based", "HC0": "robust (HC0)", "cluster": "", "HAC": "HAC"}
 _FEW_CLUSTERS = 10
+_FEW_TIMES = 30  # an autocorrelation then has a standard error of 0.2
 
 
 @dataclass(frozen=True)
@@ -37,21 +35,22 @@ class Options:
     method: str
     seed: int
     cov_type: str
-    groups: str | None
+    groups: str | Sequence[str] | None
+    maxlags: int | None
     device: str
     adam: dict[str, Any]
 
     def __post_init__(self) -> None:
-        for name, known in (
-            ("method", ("newton", "adam")),
-            ("cov_type", ("nonrobust", "HC0", "cluster")),
-        ):
+        for name, known in ("method", ("newton", "adam")), ("cov_type", tuple(_COVARIANCES)):
             if getattr(self, name) not in known:
                 raise ValueError(f"{name} must be one of {known}, not {getattr(self, name)!r}.")
-        if not (isinstance(self.seed, int | np.integer) and 0 <= self.seed < 2**63):
-            raise ValueError(f"seed must be a whole number from 0 up, not {self.seed!r}.")
-        if (self.cov_type == "cluster") != (self.groups is not None):
+        for name, value in ("seed", self.seed), ("maxlags", self.maxlags or 0):
+            if not (isinstance(value, int | np.integer) and 0 <= value < 2**63):
+                raise ValueError(f"{name} must be a whole number from 0 up, not {value!r}.")
+        if (self.cov_type == "cluster") != bool(cluster_columns(self.groups)):
             raise ValueError('cov_type="cluster" and groups="column" go together.')
+        if self.maxlags is not None and self.cov_type != "HAC":
+            raise ValueError('maxlags can only be given with cov_type="HAC".')
         if self.adam and self.method != "adam":
             raise ValueError(f'{", ".join(self.adam)} can only be given with method="adam".')
         if self.method == "adam" and self.device != "cpu":
@@ -60,63 +59,103 @@ class Options:
     def keywords(self) -> dict[str, Any]:
         """The arguments of ``fit`` that give these options again."""
         plain = {name: value for name, value in vars(self).items() if name != "adam"}
-        return plain | self.adam | {"seed": int(self.seed)}
+        groups = tuple(self.groups) if isinstance(self.groups, list) else self.groups
+        return plain | self.adam | {"seed": int(self.seed), "groups": groups}
 
 
 def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
     device, schedule = resolve_device(options.device), Schedule(**options.adam)
-    clusters = None if options.groups is None else _clusters(sample, options.groups)
+    columns, serial = cluster_columns(options.groups), options.cov_type == "HAC"
+    clusters, periods = [_clusters(sample, name) for name in columns], _periods(sample, serial)
     generator, history = torch.Generator().manual_seed(int(options.seed)), None
     total = schedule.epochs if options.method == "adam" else None
     with torch.no_grad(), progress_bar("Fitting", total, progress) as bar:
         design = build_design(sample, generator, device)
         if options.method == "adam":
             design, found, history = fit_by_adam(design, schedule, generator, bar.update)
-            warn_of_early_stop(design, found)
+            checks.warn_of_early_stop(design, found)
         else:
             design, found = fit_by_newton(design, generator, bar.update)
-            found = with_separation(design, found)
-        covariance, meat = found.covariance, None
-        if options.cov_type != "nonrobust":
-            meat = score_covariance(design.objective, found, clusters)
-            covariance = sandwich(found, meat)
-        fit = design.fitted(found, covariance, options.method)
-        spreads = ScoreSpreads(found, expected_information(design, found), meat)
+            found = checks.with_separation(design, found)
+        found, runaway = hold_runaway_thresholds(design, found, sample.encoder.response_levels)
+        meat, notes = None, [*_too_few(columns, clusters, periods if serial else None)]
+        if options.cov_type != "nonrobust" and found.covariance.isfinite().all():
+            if serial and periods is not None:
+                meat = robust.serial(design.objective, found, periods, options.maxlags)
+            else:
+                meat = robust.clustered(design.objective, found, clusters)
+        if periods is not None and not (serial or clusters):
+            residuals = robust.location_totals(design.objective, found, periods)[1]
+            notes += autocorrelation(residuals, sample.encoder.time or "the index")
+        covariance = found.covariance if meat is None else robust.sandwich(found, meat)
+        fit = replace(design.fitted(found, covariance, options.method), runaway=runaway)
+        spreads = ScoreSpreads(found, robust.expected_information(design, found), meat)
         del design
         tests = examine_terms(fit, spreads)
-        notes = tuple(cautions(fit, sample, found.covariance))
-    notes += tuple(
-        weight_cautions(sample.rows.weights, sample.encoder.weights, clusters is not None)
-    )
-    if problem := convergence_problem(fit):
+        notes += [*checks.cautions(fit, sample, found.covariance), *latent_offset(fit)]
+    notes += weight_cautions(sample.rows.weights, sample.encoder.weights, bool(clusters))
+    if problem := checks.convergence_problem(fit):
         warn(problem, ConvergenceWarning)
     for note in notes:
         warn(note, DataWarning)
     views = describe_terms(sample)
-    tests = {label: tests[label] for label in (*views, *tests) if label in tests}
-    counts = _count_rows(sample) | {"Clusters": 0.0 if clusters is None else clusters.max() + 1.0}
-    known = views, tests, counts, _fingerprint(sample), options.keywords()
-    return State(fit, sample.encoder, *known, history, notes)
+    offsets = [name for predictor in fit.predictors.values() for name in predictor.offsets]
+    return State(
+        fit=fit,
+        encoder=sample.encoder,
+        views=views,
+        tests={label: tests[label] for label in (*views, *tests) if label in tests},
+        counts=_count_rows(sample),
+        fingerprints=fingerprints(sample.rows, offsets),
+        options=options.keywords(),
+        errors=_describe_errors(options, clusters),
+        history=history,
+        cautions=tuple(notes),
+    )
 
 
 def _clusters(sample: Sample, column: str) -> np.ndarray:
-    clusters = sample.labels(column)
-    if (count := clusters.max() + 1) < 2:
+    if (clusters := sample.labels(column)).max() == 0:
         raise DataError(f"Clustered errors need several clusters, and {column!r} has one.")
-    if count < _FEW_CLUSTERS:
-        warn(
-            f"With only {count} clusters in {column!r}, clustered errors are too small.",
-            DataWarning,
-        )
     return clusters
 
 
-def _fingerprint(sample: Sample) -> float:
-    """A number that two fits share if they have the same responses, in any order."""
-    response = sample.rows.response
-    assert response is not None
-    bounds = np.nan_to_num([response.lower, response.upper], posinf=1.0, neginf=2.0)
-    return float(np.cos(bounds).sum(0) @ sample.rows.weights)
+def _periods(sample: Sample, needed: bool) -> np.ndarray | None:
+    """Each row's rank in time: by ``time=``, by an index of times, or if needed by position."""
+    encoder, index, kept = sample.encoder, sample.frame.index, sample.rows.kept
+    times: Any = kept
+    if encoder.time is not None:
+        times = encoder.column_values(sample.frame, encoder.time)[kept]
+    elif isinstance(index, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex):
+        times = index[kept]
+    elif not needed:
+        return None
+    periods = pd.factorize(times, sort=True)[0]
+    if needed and (periods.min() < 0 or periods.max() < 2):
+        fault = f"{name_rows(index, kept[periods < 0])} have none" if periods.min() < 0 else ""
+        raise DataError(
+            f"HAC errors need a time for each row, and in {encoder.time or 'the index'} "
+            f"{fault or 'there are fewer than three times'}."
+        )
+    return periods if periods.min() == 0 else None
+
+
+def _too_few(
+    columns: Sequence[str], clusters: list[np.ndarray], periods: np.ndarray | None
+) -> Iterator[str]:
+    for column, codes in zip(columns, clusters, strict=True):
+        if (count := codes.max() + 1) < _FEW_CLUSTERS:
+            yield f"With only {count} clusters in {column!r}, clustered errors are too small."
+    if periods is not None and (count := periods.max() + 1) < _FEW_TIMES:
+        yield f"With only {count} distinct times, HAC errors are too small."
+
+
+def _describe_errors(options: Options, clusters: list[np.ndarray]) -> str:
+    if options.maxlags is not None:
+        return f"HAC, {options.maxlags} lags"
+    ways = zip(cluster_columns(options.groups), clusters, strict=True)
+    described = [f"{codes.max() + 1:,} clusters of {column}" for column, codes in ways]
+    return ", ".join(described) or _COVARIANCES[options.cov_type]
 
 
 def _count_rows(sample: Sample) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """A formula with its data, ready to fit."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from drift_formula.data import Encoder, Sample, prepare, require_rows
@@ -47,7 +47,8 @@ class DriftModel:
         *,
         seed: int = 0,
         cov_type: str = "nonrobust",
-        groups: str | None = None,
+        groups: str | Sequence[str] | None = None,
+        maxlags: int | None = None,
         device: str = "cpu",
         progress: bool | None = None,
         method: str = "newton",
@@ -63,10 +64,14 @@ class DriftModel:
         ----------
         seed : int, default 0
             Of the random weights and batches of ``deep``, of ``units=`` and of Adam.
-        cov_type : {"nonrobust", "HC0", "cluster"}
-            The model's own covariance, the sandwich, or the sandwich by ``groups``.
-        groups : str, optional
-            The column of clusters.
+        cov_type : {"nonrobust", "HC0", "cluster", "HAC"}
+            The model's own covariance, or the sandwich for rows that are independent, in clusters,
+            or correlated in time.
+        groups : str or list of str, optional
+            The column of clusters, or several for multi-way clusters.
+        maxlags : int, optional
+            For Newey and West's HAC errors with this many lags. By default the dependence is
+            estimated as an autoregression, which the test of a trend needs.
         device : {"cpu", "cuda"}
             Where the work is done. The results live on the CPU.
         progress : bool, optional
@@ -88,7 +93,7 @@ class DriftModel:
             "patience": patience,
         }
         given = {name: value for name, value in adam.items() if value is not None}
-        options = Options(method, seed, cov_type, groups, str(device or "cpu"), given)
+        options = Options(method, seed, cov_type, groups, maxlags, str(device or "cpu"), given)
         return DriftResults(self, estimate(self._sample, options, progress), self._sample)
 
 
@@ -120,7 +125,7 @@ def drift(
     weights : str, optional
         A column of frequency weights: weight 2 is the row twice.
     time : str, optional
-        The column that orders the rows for ``lags``.
+        The column that orders the rows for ``lags`` and for HAC errors.
     context : dict, optional
         Functions, constants and torch modules that the formula may use.
     weight_type : {"frequency"}

@@ -208,7 +208,7 @@ def compare(
 
     results, sample, options = fitted.results, fitted.sample, fitted.options
     plan = held_out.Plan(*choose(baselines, sample), uncertainty, at)
-    groups = options.get("groups")
+    groups = fitted.groups
     if test is None:
         frame, folds = sample.frame, make_folds(sample, cv, seed, groups)
         model = type(results.model)

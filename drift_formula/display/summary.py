@@ -14,8 +14,7 @@ from drift_formula.formula.spelling import listing
 from drift_formula.inference import coefficients as linear
 from drift_formula.inference.coefficients import Estimates
 from drift_formula.inference.state import State
-
-_COVARIANCES = {"nonrobust": "model-based", "HC0": "robust (HC0)"}
+from drift_formula.inference.views import marginal_to
 
 
 def summarise(
@@ -24,9 +23,10 @@ def summarise(
     fit, table = state.fit, estimates.table(alpha)
     tables = [(f"Coefficients ({fit.family.effect_scale(state.encoder, 'location')})", table)]
     for name, ratios in linear.ratios(fit, state.encoder, estimates, alpha).items():
-        tables.append(
-            (f"{name.capitalize()}s", ratios.set_axis([name, *table.columns[-2:]], axis=1))
-        )
+        if len(ratios):
+            ratios = ratios.set_axis([name, *table.columns[-2:]], axis=1)
+            tables.append((f"{name.capitalize()}s", ratios))
+    joined = _side_by_side(tables) if len(tables) > 1 else None
     if (cuts := linear.thresholds(fit, state.encoder)) is not None:
         tables.append(("Thresholds", cuts.table(alpha).drop(columns=["z", "P>|z|"])))
     terms = fit.by_label()
@@ -45,7 +45,20 @@ def summarise(
         *_facts(state),
         *((name, format_number(v)) for name, v in criteria.items() if not math.isnan(v)),
     ]
-    return make_summary("DRIFT regression results", facts, tables, list(_notes(state, estimates)))
+    notes = list(_notes(state, estimates))
+    return make_summary("DRIFT regression results", facts, tables, notes, joined)
+
+
+def _side_by_side(tables: list[tuple[str, pd.DataFrame]]) -> tuple[int, str, pd.DataFrame]:
+    """The coefficients and their ratios. There is room for the limits of only the first ratio."""
+    (caption, coefficients), *ratios = tables
+    frames, captions = [coefficients.iloc[:, :-2]], [caption]
+    for title, frame in ratios:
+        name, first = frame.columns[0], len(frames) == 1
+        initials = "".join(word[0] for word in name.upper().split())
+        frames.append(frame.rename(columns={name: initials}).iloc[:, : 3 if first else 1])
+        captions.append(f"{title} ({initials}){' with limits' * first}")
+    return len(tables), ". ".join(captions), pd.concat(frames, axis=1)
 
 
 def _whole_df(tests: pd.DataFrame) -> pd.DataFrame:
@@ -54,21 +67,35 @@ def _whole_df(tests: pd.DataFrame) -> pd.DataFrame:
 
 
 def _facts(state: State) -> Iterator[tuple[str, str]]:
-    fit, model, counts, options = state.fit, state.fit.family.model, state.counts, state.options
+    fit, model, counts = state.fit, state.fit.family.model, state.counts
     yield "Formula", state.encoder.formula.text
     yield "Model", f"{model.name} ({fit.family.description})"
     yield "Observations", f"{counts['Observations']:,.10g}"
     for name, count in counts.items():
-        if count and name not in ("Observations", "Clusters"):
+        if count and name != "Observations":
             yield name, f"{count:,.10g}"
     if state.encoder.weights:
         yield "Weights", state.encoder.weights
-    clustered = f"{counts['Clusters']:,.0f} clusters of {options['groups']}"
-    yield "Covariance", _COVARIANCES.get(options["cov_type"], clustered)
+    yield "Covariance", state.errors
     steps = f"{fit.steps} {'epochs of Adam' if fit.method == 'adam' else 'Newton steps'}"
     yield "Converged", "NO" if convergence_problem(fit) else f"yes, {steps}"
     if not math.isnan(state.edf):
         yield "Effective df", f"{state.edf:.2f}"
+
+
+def _unadjusted(state: State) -> Iterator[str]:
+    """A curve per level is centred on that level's rows, wherever along the curve they lie."""
+    for view in state.views.values():
+        if view.by is None or not view.continuous:
+            continue
+        along = listing([column.name for column in view.continuous])
+        for other in marginal_to(state.views, view):
+            if not other.continuous:
+                yield (
+                    f"{other.label} is not adjusted for {along}: {view.label} has mean 0 in each "
+                    f"level. To compare levels at the same {along}, call "
+                    f"partial_effect({view.label!r}, at, reference=) with a row of each."
+                )
 
 
 def _notes(state: State, estimates: Estimates) -> Iterator[str]:
@@ -79,6 +106,7 @@ def _notes(state: State, estimates: Estimates) -> Iterator[str]:
     yield from encoder.notes
     yield from fit.family.notes(encoder)
     yield from limits_reached(fit).values()
+    yield from _unadjusted(state)
     aliased = [*estimates.names[np.isnan(estimates.values)]]
     aliased += [
         f"the straight part of {p.label}"

@@ -96,6 +96,11 @@ def _html_cell(tag: str, text: str, align: str, style: str = "", span: int = 1) 
 class _Table(SimpleTable):
     """What the two layouts share. ``data`` holds the cells as printed."""
 
+    @property
+    def _separation(self) -> int:
+        """LaTeX's points on either side of a cell."""
+        return 4 if len(self.data[0]) < 8 else 2
+
     def _html_rows(self) -> str:
         raise NotImplementedError
 
@@ -126,7 +131,7 @@ class _Table(SimpleTable):
             *rows,
         ]
         text = "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
-        opening = r"\begin{center}\small\setlength{\tabcolsep}{4pt}"
+        opening = rf"\begin{{center}}\small\setlength{{\tabcolsep}}{{{self._separation}pt}}"
         return "\n".join([opening, text, r"\end{center}"]) if center else text
 
     def as_csv(self) -> str:
@@ -235,7 +240,7 @@ class _Numbers(_Table):
         lengths = [
             max(len(text) + blanks for text, blanks in cells) for cells in zip(*rows, strict=True)
         ]
-        numbers = sum(4.9 * length + 8 for length in lengths[1:])
+        numbers = sum(4.9 * length + 2 * self._separation for length in lengths[1:])
         # Long labels wrap where the table would pass the article class's line of 345 points.
         wrap = 345 - 4.5 * max(len(latex(row[0])) for row in self.data) < numbers < 280
         header, *body = (
@@ -267,7 +272,13 @@ def _wrap(text: str, width: int, first: str = "", rest: str = "  ") -> list[str]
 
 
 class _Summary(Summary):
-    """A statsmodels summary whose notes, in ``extra_txt``, are one to a line."""
+    """A statsmodels summary whose notes, in ``extra_txt``, are one to a line.
+
+    Its ``parts``, which share their rows, are printed side by side as the one table ``joined``.
+    """
+
+    parts: Sequence[_Numbers] = ()
+    joined: _Numbers
 
     def __repr__(self) -> str:
         return self.as_text()
@@ -275,21 +286,29 @@ class _Summary(Summary):
     def _notes(self) -> list[str]:
         return (self.extra_txt or "").splitlines()
 
+    def _printed(self) -> list[_Table]:
+        end = 1 + len(self.parts)
+        # The caller may have changed the list of tables.
+        if not self.parts or [*map(id, self.tables[1:end])] != [*map(id, self.parts)]:
+            return self.tables
+        return [self.tables[0], self.joined, *self.tables[end:]]
+
     def as_text(self) -> str:
-        width = max(_width(line) for table in self.tables for line in table.as_text().split("\n"))
+        tables = self._printed()
+        width = max(_width(line) for table in tables for line in table.as_text().split("\n"))
         notes = "\n".join(line for note in self._notes() for line in _wrap(note, width))
-        return "\n\n".join([*(table.as_text(width) for table in self.tables), notes]).rstrip()
+        return "\n\n".join([*(table.as_text(width) for table in tables), notes]).rstrip()
 
     def as_html(self) -> str:
         style = "margin:0.2em 0;font-size:90%;max-width:60em"
         # The classes keep a notebook's MathJax from reading the text between two dollar signs.
         parts = ['<div class="tex2jax_ignore mathjax_ignore">']
-        parts += [table.as_html() for table in self.tables]
+        parts += [table.as_html() for table in self._printed()]
         parts += [f'<p style="{style}">{html.escape(note)}</p>' for note in self._notes()]
         return "\n".join([*parts, "</div>"])
 
     def as_latex(self) -> str:
-        parts = [table.as_latex_tabular() for table in self.tables]
+        parts = [table.as_latex_tabular() for table in self._printed()]
         parts += [rf"{{\noindent\footnotesize {latex(note)}\par}}" for note in self._notes()]
         return "\n".join(parts)
 
@@ -304,14 +323,18 @@ def make_summary(
     facts: Sequence[tuple[str, str]],
     tables: Sequence[tuple[str, pd.DataFrame]],
     notes: Sequence[str],
+    joined: tuple[int, str, pd.DataFrame] | None = None,
 ) -> Summary:
     """The facts under the title, each frame that has rows under its caption, then the notes.
 
     Integer columns are printed whole, test statistics and degrees of freedom to two decimals, and
-    NaN as a blank. The LaTeX needs the booktabs package.
+    NaN as a blank. The LaTeX needs the booktabs package. ``joined`` has a count of the first
+    tables, and the caption and frame that are printed in their place.
     """
     summary = _Summary()
     summary.tables = [_Facts(title, facts)]
     summary.tables += [_Numbers(caption, frame) for caption, frame in tables if len(frame)]
     summary.extra_txt = "\n".join(map(_line, notes)) or None
+    if joined:
+        summary.parts, summary.joined = summary.tables[1 : 1 + joined[0]], _Numbers(*joined[1:])
     return summary

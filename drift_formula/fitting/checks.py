@@ -43,6 +43,12 @@ def convergence_problem(fit: Fit) -> str:
             "the response is separated, or a level has no events. No standard error or p-value is "
             "given there. Merge sparse levels, or shrink them with re()."
         )
+    if fit.runaway:
+        return (
+            f"The response is separated at the thresholds {', '.join(fit.runaway)}: their stratum "
+            "has no row on one side, so they go to infinity and have no standard error. Merge "
+            "those levels, or write the stratum as an ordinary term."
+        )
     if not fit.failure:
         return ""
     advice = (

@@ -30,6 +30,7 @@ class Fit:
     ``testing_df`` is the mean of the terms' likelihood ratio if they have no effect. Predictions
     keep the scale's terms within ``scale_range``. ``failure`` says why the steps stopped short.
     ``draws_new_groups`` is False for files of format 1, whose answers leave that variance out.
+    ``runaway`` names the thresholds at infinity.
     """
 
     family: Family
@@ -47,6 +48,7 @@ class Fit:
     steps: int
     failure: str
     draws_new_groups: bool = True
+    runaway: tuple[str, ...] = ()
 
     @cached_property
     def layout(self) -> Layout[Term]:

@@ -1,27 +1,96 @@
 """Estimates of the scores' covariance other than the observed information."""
 
+from collections.abc import Iterable
+from functools import reduce
+from itertools import combinations
+
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from drift_formula.engine.binning import EXACT_ROWS, bin_codes
-from drift_formula.engine.device import whole
+from drift_formula.engine.device import real, whole
+from drift_formula.engine.linear_algebra import cholesky
 from drift_formula.engine.optimiser import Estimate
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.engine.spacing import Spacing, tally
 from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.fitting.serial import (
+    WorkingRegression,
+    innovation_scores,
+    newey_west,
+    prewhitened,
+)
 
 
-def score_covariance(objective: RowSum, estimate: Estimate, clusters: np.ndarray | None) -> Tensor:
-    """The empirical covariance M of the scores. A row of weight 2 is two rows of one cluster."""
+def _totals(chunks: Iterable[tuple[slice, Tensor]], weights: Tensor, codes: np.ndarray) -> Tensor:
+    """The weighted sum of the rows with each code. A row of weight 2 is two rows of that code."""
+    index, totals = whole(codes).to(weights.device), None
+    for rows, values in chunks:
+        if totals is None:
+            totals = values.new_zeros(int(codes.max()) + 1, values.shape[1])
+        totals.index_add_(0, index[rows], values * weights[rows, None])
+    assert totals is not None
+    return totals.cpu()
+
+
+def _scores(objective: RowSum, estimate: Estimate, codes: np.ndarray) -> Tensor:
     theta = estimate.theta.to(objective.weights.device)
-    if clusters is None:
-        return objective.outer_product(theta).cpu()
-    index = whole(clusters).to(theta.device)
-    totals = theta.new_zeros(int(index.max()) + 1, len(theta))
-    for rows, scores in objective.scores(theta):
-        totals.index_add_(0, index[rows], scores * objective.weights[rows, None])
-    return (totals.T @ totals).cpu()
+    return _totals(objective.scores(theta), objective.weights, codes)
+
+
+def clustered(objective: RowSum, estimate: Estimate, clusters: list[np.ndarray]) -> Tensor:
+    """The covariance M of the scores, where rows that share any cluster may be correlated."""
+    if not clusters:
+        return objective.outer_product(estimate.theta.to(objective.weights.device)).cpu()
+    meat = torch.zeros_like(estimate.covariance)
+    for size in range(1, len(clusters) + 1):
+        for ways in combinations(clusters, size):
+            cells = reduce(lambda a, b: pd.factorize(a * (b.max() + 1) + b)[0], ways)
+            totals = _scores(objective, estimate, cells)
+            meat -= (-1) ** size * totals.T @ totals
+    if len(clusters) == 1:
+        return meat
+    # A difference of covariances can have negative variances, which are raised to 0. On the scale
+    # of the information, that does not depend on how the terms are coded.
+    factor = cholesky(estimate.information + torch.diag(estimate.precision))[0]
+    half = torch.linalg.solve_triangular(factor, meat, upper=False)
+    values, vectors = torch.linalg.eigh(torch.linalg.solve_triangular(factor, half.T, upper=False))
+    root = factor @ vectors * values.clamp(min=0).sqrt()
+    return root @ root.T
+
+
+def location_totals(objective: RowSum, estimate: Estimate, periods: np.ndarray) -> np.ndarray:
+    """Each period's weight, and its sums of the location's score and information."""
+    rows = objective.by_row(estimate.theta.to(objective.weights.device))
+    score, information = rows.gradient["location"], rows.information["location", "location"]
+    columns = torch.stack([torch.ones_like(score), score, information.expand_as(score)], 1)
+    return _totals([(slice(None), columns)], objective.weights, periods).numpy().T
+
+
+def serial(
+    objective: RowSum, estimate: Estimate, periods: np.ndarray, maxlags: int | None
+) -> Tensor:
+    """The covariance M of the scores, where rows close in time may be correlated."""
+    scores = _scores(objective, estimate, periods).numpy()
+    if maxlags is not None:
+        return real(newey_west(scores, maxlags))
+    sizes, residuals, information = location_totals(objective, estimate, periods)
+    design, span = objective.designs["location"].dense(), objective.layout.span("location")
+    # Each score is a column times the period's mean residual, and a remainder.
+    columns = np.outer(sizes, residuals @ scores / max(residuals @ residuals, 1e-300))
+    columns[:, span] = _totals([(slice(None), design)], objective.weights, periods).numpy()
+    means, errors = columns[:, span] / sizes[:, None], residuals / sizes
+    fitted = means @ estimate.theta[span].numpy() * information.sum() / sizes.sum()
+    working = WorkingRegression(
+        np.column_stack([means, np.ones(len(sizes))]),
+        fitted + errors,
+        np.pad(estimate.penalties.shapes[:, span].numpy(), ((0, 0), (0, 1))),
+        estimate.smoothing.numpy() / information.mean(),
+    )
+    white = innovation_scores(columns, working) + prewhitened(scores - columns * errors[:, None])
+    return real(white.T @ white)
 
 
 def sandwich(estimate: Estimate, meat: Tensor) -> Tensor:

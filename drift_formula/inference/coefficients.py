@@ -111,6 +111,8 @@ def thresholds(fit: Fit, encoder: Encoder) -> Estimates | None:
     jacobian = slopes.repeat(len(values), 1)
     jacobian[:, own] = table @ transform.jacobian(fit.theta[own])
     covariance = jacobian @ fit.covariance @ jacobian.T
+    unknown = torch.tensor([name in fit.runaway for name in names])
+    covariance = covariance.masked_fill(unknown | unknown[:, None], math.nan)
     return Estimates(pd.Index(names), values.numpy(), covariance.numpy())
 
 

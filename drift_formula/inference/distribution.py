@@ -73,6 +73,23 @@ def warn_of_tail(conditional: Conditional, open_ends: tuple[bool, bool], means: 
 
 
 @on_cpu
+def warn_of_follow_up(
+    conditional: Conditional, open_ends: tuple[bool, bool], what: str, values: np.ndarray
+) -> None:
+    """``values`` are quantiles, with a row for each of the conditional's."""
+    if conditional.seen is None or not any(open_ends):
+        return
+    low, high = conditional.seen.tolist()
+    beyond = (open_ends[0] & (values < low)) | (open_ends[1] & (values > high))
+    if count := int((beyond & ~np.isin(values, conditional.support.limits)).any(1).sum()):
+        warn(
+            f"The {what} is not reached within follow-up in {count:,} of {len(values):,} rows: the "
+            f"response was seen from {low:.6g} to {high:.6g}, and beyond that it is extrapolated. "
+            'Prefer which="survival" within that range.',
+            DataWarning,
+        )
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Distribution:
     """A distribution for each row, as ``results.distribution`` returns it.
@@ -181,8 +198,10 @@ class Distribution:
         return self._quantile(self._conditional.base.isf(torch.tensor(np.asarray(q, dtype=float))))
 
     def median(self) -> np.ndarray:
-        """The quantile of order one half."""
-        return self.ppf(0.5)
+        """The quantile of order one half. It warns where that lies past follow-up."""
+        medians = self.ppf(0.5)
+        warn_of_follow_up(self._conditional, self._open_ends, "median", medians[self._kept, None])
+        return medians
 
     def interval(self, confidence: float) -> tuple[np.ndarray, np.ndarray]:
         """The central interval that holds this much of each distribution."""

@@ -14,11 +14,11 @@ from drift_formula.data.table import has_column, raw_column
 from drift_formula.engine.design import DesignMatrix
 from drift_formula.engine.device import REAL
 from drift_formula.engine.layout import Placed, full_label
-from drift_formula.exceptions import DataError, FormulaError
+from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
 from drift_formula.fitting.fit import Fit
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference.coefficients import critical_value
-from drift_formula.inference.views import TermView
+from drift_formula.inference.views import TermView, marginal_to
 from drift_formula.terms.deep import Deep
 from drift_formula.terms.linear import Intercept
 from drift_formula.terms.term import Term
@@ -51,25 +51,29 @@ def partial_effect(
     simultaneous: bool,
     reference: Any,
 ) -> pd.DataFrame:
-    view = find_view(views, term)
-    placed, critical = fit.by_label()[view.label], critical_value(alpha)
-    first = placed[0].term
+    view, critical, by_label = find_view(views, term), critical_value(alpha), fit.by_label()
+    counted = [view] if reference is None else [view, *_counted_beside(views, view)]
+    groups = [by_label[each.label] for each in counted]
+    first = groups[0][0].term
+
+    def columns(frame: pd.DataFrame) -> Tensor:
+        return torch.cat([_design(encoder, views, placed, frame) for placed in groups], 1)
+
     if at is None and (profile := first.profile()):
         points, design = pd.DataFrame(profile[0]), profile[1]
     else:
         frame = view.grid(encoder) if at is None else _points(view, at)
-        names = [column.name for column in view.columns]
-        design = _design(encoder, views, placed, frame)
+        names, design = [column.name for column in view.columns], columns(frame)
         points = pd.DataFrame({name: raw_column(frame, name).array for name in names}, frame.index)
     unseen = 1.0 * ~design.any(1)
     if reference is not None:
-        contrast = _design(encoder, views, placed, _points(view, reference))
+        contrast = columns(_points(view, reference))
         if len(contrast) != 1 or contrast.isnan().any():
             raise DataError(f"reference must be one complete row of the variables of {view.label}.")
         design, unseen = design - contrast, (unseen - 1.0 * ~contrast.any(1)).abs()
 
-    span = slice(placed[0].span.start, placed[-1].span.stop)
-    design, covariance = design * fit.predictors[view.part].unit, fit.covariance[span, span]
+    span = torch.cat([torch.arange(each[0].span.start, each[-1].span.stop) for each in groups])
+    design, covariance = design * fit.predictors[view.part].unit, fit.covariance[span][:, span]
     effect = design @ fit.theta[span]
     sparse = first.random and not design.isnan().any()
     se = (
@@ -83,7 +87,8 @@ def partial_effect(
         se = (se.square() + variance * unseen).sqrt()
     if first.parametric:
         effect[design[:, ~fit.active[span]].any(1)] = math.nan
-    se[effect.isnan() | design[:, fit.separated[span]].any(1) | fit.is_trained(first)] = math.nan
+    trained = any(fit.is_trained(placed[0].term) for placed in groups)
+    se[effect.isnan() | design[:, fit.separated[span]].any(1) | trained] = math.nan
     if simultaneous:
         critical = max(critical, _simultaneous(design, covariance, se, alpha))
     values = {
@@ -95,6 +100,20 @@ def partial_effect(
     # A covariate called "effect" or "se" gives way.
     points = points.rename(columns={name: f"{name}_" for name in values})
     return points.assign(**{name: column.numpy() for name, column in values.items()})
+
+
+def _counted_beside(views: Views, view: TermView) -> list[TermView]:
+    """Curves by level are centred one by one, so they compare only with their main effects."""
+    others = marginal_to(views, view)
+    if view.by is not None:
+        return others
+    if others and not view.stepwise:
+        warn(
+            f"This is the effect of {view.label} alone, without {listing([v.label for v in others])}"
+            f' of the same variables. For the whole difference, use predict(which="{view.part}").',
+            DataWarning,
+        )
+    return []
 
 
 def _points(view: TermView, at: Any) -> pd.DataFrame:

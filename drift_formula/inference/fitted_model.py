@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from drift_formula.data import Encoder, Sample, require_rows
+from drift_formula.inference.state import cluster_columns
 from drift_formula.inference.views import TermView
 
 
@@ -25,6 +26,11 @@ class FittedModel:
     @property
     def sample(self) -> Sample:
         return require_rows(self.training)
+
+    @property
+    def groups(self) -> str | None:
+        """The column of clusters, or the first of several."""
+        return next(iter(cluster_columns(self.options.get("groups"))), None)
 
     @property
     def measured(self) -> str:

@@ -1,22 +1,21 @@
 """The likelihood ratio of two nested fits."""
 
-import math
+from collections.abc import Iterable, Iterator
 
+import numpy as np
+
+from drift_formula.data import Dataset
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.fitting.fit import Fit
+from drift_formula.formula.spelling import listing
+from drift_formula.formula.term_kinds import LINEAR
 from drift_formula.inference.significance import chi_squared
 from drift_formula.inference.state import State
 
 
 def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float, float, float]:
     """The statistic, its p-value and its df."""
-    sizes = [state.counts["Observations"] for state in (full, restricted)]
-    same = math.isclose(full.fingerprint, restricted.fingerprint, abs_tol=1e-9 * sizes[0])
-    if not (same and math.isclose(*sizes)):
-        raise DataError(
-            "A likelihood ratio needs the same response and rows in both fits, and these differ. "
-            f"They have {sizes[0]:g} and {sizes[1]:g} observations. Drop incomplete rows first."
-        )
+    _require_same_rows(full, restricted)
     if _kind(full.fit) != _kind(restricted.fit) or full.networks or restricted.networks:
         raise ValueError(
             "A likelihood ratio needs the same model, strata and joint term in both fits, and no "
@@ -28,17 +27,83 @@ def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float
             "The restricted model must have fewer degrees of freedom: call "
             "full.compare_lr_test(restricted)."
         )
-    # A derived column, such as merged levels, can be nested all the same.
-    if others := sorted({name for _, name in _reads(restricted) - _reads(full)}):
-        warn(
-            f"Only the restricted model has {', '.join(others)}. Unless that follows from the full "
-            "model's terms, the two are not nested and this test is void.",
-            DataWarning,
-        )
-    if full.options["cov_type"] != "nonrobust":
-        warn("A likelihood ratio ignores the robust covariance. Prefer wald_test.", DataWarning)
+    _require_nested_offsets(full, restricted)
+    for doubt in _doubts(full, restricted, gain):
+        warn(doubt, DataWarning)
     df = max(round(df, 9), 1.0)
     return 2 * gain, chi_squared(0, max(2 * gain, 0), df).pvalue, df
+
+
+def fingerprints(rows: Dataset, offsets: Iterable[str]) -> dict[str, float]:
+    """Numbers that two fits share if they have the same values, in any order of the rows."""
+    response = rows.outcomes
+    bounds = np.nan_to_num([response.lower, response.upper], posinf=1.0, neginf=2.0)
+    beside = {"entry times": response.entry, "trials": rows.trials}
+    beside |= {f"offset({expression})": rows.numbers(expression) for expression in offsets}
+    each = {"responses or weights": np.cos(bounds).sum(0)} | {
+        name: np.cos(np.nan_to_num(values, neginf=0.0) + bounds.sum(0))
+        for name, values in beside.items()
+        if values is not None
+    }
+    return {name: float(values @ rows.weights) for name, values in each.items()}
+
+
+def _require_same_rows(full: State, restricted: State) -> None:
+    slack = 1e-9 * full.counts["Observations"]
+    differences = [
+        f"{name.lower()} ({count:g} and {restricted.counts[name]:g})"
+        for name, count in full.counts.items()
+        if abs(count - restricted.counts.get(name, count)) > slack
+    ] or [
+        name
+        for name, mark in full.fingerprints.items()
+        if abs(mark - restricted.fingerprints.get(name, mark)) > slack
+    ]
+    if differences:
+        raise DataError(
+            "A likelihood ratio needs the same response and rows in both fits, and these differ "
+            f"in their {listing(differences)}. Drop incomplete rows first, and write the same "
+            "response in both formulas."
+        )
+
+
+def _unshared_offsets(full: State, restricted: State) -> Iterator[tuple[str, str]]:
+    """The part and expression of each offset that one fit lacks, and the full has no slope for."""
+    for part, predictor in full.fit.predictors.items():
+        free = {
+            term.expressions[0]
+            for term in full.encoder.parts[part].terms
+            if len(term.expressions) == 1 and (term.traits.curve or term.traits is LINEAR)
+        }
+        for offset in sorted({*predictor.offsets} ^ {*restricted.fit.predictors[part].offsets}):
+            if offset not in free:
+                yield part, offset
+
+
+def _require_nested_offsets(full: State, restricted: State) -> None:
+    for part, offset in _unshared_offsets(full, restricted):
+        columns = full.encoder.reads(offset) or restricted.encoder.reads(offset)
+        if not _reads(full).issuperset((part, name) for name in columns):
+            raise ValueError(
+                f"Only one fit has offset({offset}) in its {part}, so they are not nested. Give "
+                f"it to both, or give the full model {offset} as a term."
+            )
+
+
+def _doubts(full: State, restricted: State, gain: float) -> Iterator[str]:
+    # A derived column, such as merged levels, can be nested all the same.
+    others = sorted({name for _, name in _reads(restricted) - _reads(full)})
+    if others := others + [f"offset({x})" for _, x in _unshared_offsets(full, restricted)]:
+        yield (
+            f"Only one fit has {', '.join(others)}. Unless that follows from the full model's "
+            "terms, the two are not nested and this test is void."
+        )
+    elif any(state.fit.failure or state.fit.method == "adam" for state in (full, restricted)):
+        yield "A fit stopped short of its maximum, so this likelihood ratio is void."
+    elif gain < -1e-3 and not full.fit.precision.any():
+        yield "The full model fits worse, so the two are not nested and this test is void."
+    if full.options["cov_type"] != "nonrobust":
+        yield "A likelihood ratio ignores the robust covariance. Prefer wald_test."
 
 
 def _kind(fit: Fit) -> tuple[object, ...]:

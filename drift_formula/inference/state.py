@@ -11,11 +11,18 @@ from drift_formula.inference.significance import TermTest
 from drift_formula.inference.views import TermView
 
 
+def cluster_columns(groups: Any) -> tuple[Any, ...]:
+    """The option ``groups`` as a tuple."""
+    if isinstance(groups, list | tuple):
+        return tuple(groups)
+    return () if groups is None else (groups,)
+
+
 @dataclass(frozen=True)
 class State:
     """``counts`` has the weight of each kind of row, and ``history`` Adam's two losses by epoch.
 
-    ``cautions`` are the fit's warnings, which the summary repeats.
+    ``errors`` names the covariance. ``cautions`` are the fit's warnings, which the summary repeats.
     """
 
     fit: Fit
@@ -23,8 +30,9 @@ class State:
     views: dict[str, TermView]
     tests: dict[str, TermTest]
     counts: dict[str, float]
-    fingerprint: float
+    fingerprints: dict[str, float]
     options: dict[str, Any]
+    errors: str
     history: np.ndarray | None
     cautions: tuple[str, ...]
 

@@ -5,6 +5,7 @@ Of a numeric column only the two ends of its range are kept exactly. All else is
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -134,6 +135,17 @@ class TermView:
                 for column in self.columns
             }
         )
+
+
+def marginal_to(views: Mapping[str, TermView], view: TermView) -> list[TermView]:
+    """The other terms of a term's part that read no columns but its own."""
+    names = {column.name for column in view.columns}
+    return [
+        other
+        for other in views.values()
+        if other is not view and other.part == view.part and not other.stepwise
+        if other.columns and names.issuperset(column.name for column in other.columns)
+    ]
 
 
 def within_rows(mask: np.ndarray) -> np.ndarray:

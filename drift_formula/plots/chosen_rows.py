@@ -64,7 +64,7 @@ def chosen_rows(fitted: FittedModel, newdata: object) -> Rows:
         frame = frame.iloc[kept[:: 1 + len(kept) // _MOST_POINTS]]
         law = fitted.results.distribution(frame)
         by_mean = law.discrete and not fitted.encoder.censored  # most medians are then tied
-        order = np.argsort(law.mean() if by_mean else law.median(), kind="stable")
+        order = np.argsort(law.mean() if by_mean else law.ppf(0.5), kind="stable")
         frame = frame.iloc[order[(np.array([0.1, 0.5, 0.9]) * len(order)).astype(int)]]
         names = [
             f"{rank} (row {value_name(label)})"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from drift_formula.engine.device import on_cpu
+from drift_formula.inference.state import cluster_columns
 from drift_formula.results.estimates import Estimates
 from drift_formula.results.predictions import Predictions
 from drift_formula.results.saved_results import describe
@@ -139,5 +140,6 @@ class DriftResults(Estimates, Predictions):
 
     def save(self, path: str | os.PathLike[str], data: bool = False) -> None:
         """Write one file for `load`. It holds the training rows only if ``data`` is True."""
-        frame = self._sample.read_columns(self._state.options["groups"]) if data else None
+        groups = cluster_columns(self._state.options["groups"])
+        frame = self._sample.read_columns(*groups) if data else None
         write(path, describe(self._state, self.llf, frame))

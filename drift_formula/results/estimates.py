@@ -191,7 +191,8 @@ class Estimates(Fitted):
             Whether the band is to hold at all these points at once.
         reference : value, dict or DataFrame of one row, optional
             A point whose effect is subtracted. For ``cox``, the exponentials of the effect and its
-            limits are then a hazard-ratio curve.
+            limits are then a hazard-ratio curve. For a term with ``by=``, the result is the whole
+            difference between the points, with the main effects of its variables.
 
         Returns
         -------

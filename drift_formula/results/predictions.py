@@ -6,11 +6,18 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Dataset
+from drift_formula.engine.layout import PARTS
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.families.conditional import Conditional
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference import residuals
-from drift_formula.inference.distribution import Distribution, level_numbers, warn_of_tail
+from drift_formula.inference.cautions import warn_of_distant_rows
+from drift_formula.inference.distribution import (
+    Distribution,
+    level_numbers,
+    warn_of_follow_up,
+    warn_of_tail,
+)
 from drift_formula.inference.prediction import Prediction
 from drift_formula.inference.quantities import Request
 from drift_formula.inference.simulation import simulate
@@ -75,29 +82,35 @@ class Predictions(Fitted):
         self, newdata: Any, which: str | None, at: Any, uncertainty: bool
     ) -> Prediction:
         largest = getattr(self._fit.family.support, "largest", 0.0)
-        request, rows = Request.of(self._encoder, which, at, largest), self._rows(newdata)
-        spread = request.which not in ("location", "scale")
-        if spread and (uncertainty or request.which != self._encoder.model.additive_in):
+        request, rows = Request.of(self._encoder, which, at, largest), self._predicted(newdata)
+        which, open_ends = request.which, self._state.open_ends
+        if which not in PARTS and (uncertainty or which != self._encoder.model.additive_in):
             conditional = self._conditional(rows, uncertainty)
         else:
             conditional = self._fit.conditional(rows)
         prediction = Prediction(self._fit, self._encoder, rows, request, conditional)
-        if request.which == "mean":
-            warn_of_tail(
-                conditional, self._state.open_ends, prediction.predicted.to_numpy()[rows.kept]
-            )
+        if which == "mean":
+            warn_of_tail(conditional, open_ends, prediction.predicted.to_numpy()[rows.kept])
+        elif which in ("median", "quantile") and not self._encoder.response_levels:
+            values = pd.DataFrame(prediction.predicted).to_numpy()[rows.kept]
+            warn_of_follow_up(conditional, open_ends, which, values)
         return prediction
 
     def _conditional(self, rows: Dataset, uncertainty: bool) -> Conditional:
         self._fit.warn_of_new_groups(rows, uncertainty)
         return self._fit.conditional(rows, uncertainty)
+    def _predicted(self, newdata: Any) -> Dataset:
+        rows = self._rows(newdata)
+        if newdata is not None:
+            warn_of_distant_rows(self._fit, rows)
+        return rows
 
     def distribution(self, newdata: Any = None, uncertainty: bool = False) -> Distribution:
         """The distribution of each row, as one object that acts like a frozen scipy distribution.
 
         With ``uncertainty`` it is a mixture over draws of the estimates, and so a little wider.
         """
-        rows = self._rows(newdata)
+        rows = self._predicted(newdata)
         conditional, levels = self._conditional(rows, uncertainty), level_numbers(self._encoder)
         return Distribution(conditional, rows.kept, len(rows.index), levels, self._state.open_ends)
 

@@ -61,7 +61,8 @@ _ESTIMATES = Fields(
     predictors=KNOWN,
     coefficients=TENSOR.at("theta"),
     **tensors("covariance", "precision", "edf", "active", "separated"),
-    **plain("scale_range", "testing_df", "method", "steps", "failure", "draws_new_groups"),
+    **plain("scale_range", "testing_df", "method", "steps", "failure"),
+    **plain("draws_new_groups", "runaway"),
     aliases=Each(Fields(Alias, **tensors("coefficients", "constants"), gap=PLAIN)),
 )
 _COLUMN = Fields(ColumnView, **plain("name", "values", "shares", "continuous", "logarithmic"))
@@ -72,7 +73,7 @@ _SUMMARY = Fields(
     data=KNOWN.at("encoder"),
     tests=Each(Fields(TermTest, **plain("edf", "statistic", "df", "pvalue"))),
     views=Each(_VIEW, name="label"),
-    **plain("counts", "fingerprint", "options", "history", "cautions"),
+    **plain("counts", "fingerprints", "options", "errors", "history", "cautions"),
 )
 DRIFT = Fields(
     SavedDrift,

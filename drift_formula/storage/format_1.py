@@ -70,7 +70,7 @@ def upgrade(tree: Any, arrays: dict[int, np.ndarray]) -> Record:
         "family": family | {"monotone": reference["monotone"]},
         "predictors": fit["predictors"],
         "estimates": _estimates(fit),
-        "summary": fitted | {"cautions": ()},
+        "summary": _summary(fitted),
         "llf": saved["llf"],
     }
 
@@ -97,6 +97,15 @@ def _value(node: Any, arrays: dict[int, np.ndarray], terms: list[Record]) -> Any
     if name in _TERMS:
         terms.append(record)
     return record
+
+
+def _summary(state: Record) -> Record:
+    options, clusters = state["options"], state["counts"].pop("Clusters")
+    errors = {"nonrobust": "model-based", "HC0": "robust (HC0)"}.get(
+        options["cov_type"], f"{clusters:,.0f} clusters of {options['groups']}"
+    )
+    fingerprints = {"responses or weights": state.pop("fingerprint")}
+    return state | {"fingerprints": fingerprints, "errors": errors, "cautions": ()}
 
 
 def _estimates(fit: Record) -> Record:

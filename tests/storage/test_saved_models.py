@@ -48,7 +48,7 @@ def test_the_fixtures_cover_every_model():
 
 # Entries whose own keys are names, and those that hold frames or the states of transforms.
 NAMED = {"variables", "references", "columns", "factors", "linear", "predictors", "aliases"}
-NAMED |= {"tests", "views", "values", "states", "deviations", "counts"}
+NAMED |= {"tests", "views", "values", "states", "deviations", "counts", "fingerprints"}
 OPAQUE = {"transforms", "rows"}
 
 

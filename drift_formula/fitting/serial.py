@@ -1,0 +1,96 @@
+"""The covariance of the scores of rows that follow each other in time.
+
+A curve in time absorbs the slow part of correlated noise, so its residuals hide the very variance
+that its test needs, at any number of lags. The noise is therefore taken to be an autoregression,
+whose order and coefficients are estimated together with a new smoothing. The scores are then
+written as sums of its uncorrelated innovations, of any variance.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg, signal
+
+_ROUNDS = 50
+_SETTLED = 1e-3  # the change in the log of the long-run sd at which the rounds end
+_PERSISTENT = 0.9  # to start from, as a start from independence stays with its wiggly curve
+
+
+@dataclass(frozen=True)
+class WorkingRegression:
+    """The location as least squares, with the prior precision ``smoothing @ shapes``."""
+
+    design: np.ndarray
+    response: np.ndarray
+    shapes: np.ndarray
+    smoothing: np.ndarray
+
+
+def newey_west(scores: np.ndarray, maxlags: int) -> np.ndarray:
+    """The sum of the scores' cross products, with Bartlett's weights on the lags."""
+    total = scores.T @ scores
+    for lag in range(1, min(maxlags + 1, len(scores))):
+        product = (1 - lag / (maxlags + 1)) * scores[lag:].T @ scores[:-lag]
+        total += product + product.T
+    return total
+
+
+def prewhitened(scores: np.ndarray) -> np.ndarray:
+    """Each column as the innovations of its own AR(1), scaled to have the same sum."""
+    rho = (scores[1:] * scores[:-1]).sum(0) / (scores**2).sum(0).clip(1e-300)
+    return np.vstack([scores[:1], scores[1:] - rho * scores[:-1]]) / (1 - rho)
+
+
+def innovation_scores(columns: np.ndarray, working: WorkingRegression) -> np.ndarray:
+    """Uncorrelated rows whose sum is that of the columns times the regression's errors."""
+    taps, errors = _fit_noise(working)
+    reach = signal.lfilter([1], taps, columns[::-1], axis=0)[::-1]
+    return reach * signal.lfilter(taps, [1], errors)[:, None]
+
+
+def _fit_noise(working: WorkingRegression) -> tuple[np.ndarray, np.ndarray]:
+    """The filter that whitens the errors, and the errors, by EM steps of REML."""
+    x, y, shapes, smoothing = working.design, working.response, working.shapes, working.smoothing
+    count, ridge = len(y), 1e-9 * (x**2).sum(0) + 1e-100  # for aliased columns
+    lags = range(min(int(10 * np.log10(count)), count // 10) + 1)  # R's orders, given ten rows each
+    taps = np.array([1, -_PERSISTENT])
+    for _ in range(_ROUNDS):
+        white_x, white_y = (signal.lfilter(taps, [1], values, axis=0) for values in (x, y))
+        precision = smoothing @ shapes
+        covariance = np.linalg.inv(white_x.T @ white_x + np.diag(precision + ridge))
+        theta = covariance @ (white_x.T @ white_y)
+        squares = np.sum((white_y - white_x @ theta) ** 2) + precision @ theta**2
+        edf = 1 - (precision + ridge) * covariance.diagonal()
+        variance = squares / max(count - edf[precision == 0].sum(), 1)
+        # The step of Wood and Fasiolo, and the errors' products as expected given the data.
+        free = shapes @ ((precision > 0) * (1 / (precision + ridge) - covariance.diagonal()))
+        wanted = variance * free / (shapes @ theta**2 + 1e-300)
+        smoothing = wanted.clip(smoothing / 10, smoothing * 10)
+        errors, spread = y - x @ theta, variance * x @ covariance
+        products = [
+            errors[lag:] @ errors[: count - lag] + np.vdot(spread[lag:], x[: count - lag])
+            for lag in lags
+        ]
+        before, taps = taps.sum(), _autoregression(np.array(products), count)
+        if abs(np.log(taps.sum() / before)) < _SETTLED:
+            break
+    inflation = np.sqrt(count / max(count - edf.sum(), 1))
+    return _cautious(taps, np.array(products), count), errors * inflation
+
+
+def _autoregression(products: np.ndarray, count: int) -> np.ndarray:
+    """The Yule-Walker filter of the order that has the least AIC."""
+    filters = [np.ones(1)] + [
+        np.append(1, -linalg.solve_toeplitz(products[:order], products[1 : order + 1]))
+        for order in range(1, len(products))
+    ]
+    return min(filters, key=lambda f: count * np.log(f @ products[: len(f)]) + 2 * len(f))
+
+
+def _cautious(taps: np.ndarray, products: np.ndarray, count: int) -> np.ndarray:
+    """The filter with one more standard error of persistence, which allows for its estimation."""
+    if (order := len(taps) - 1) == 0:
+        return taps
+    direction = linalg.solve_toeplitz(products[:order], np.ones(order))
+    gap, se = taps.sum(), np.sqrt(direction.sum() * (taps @ products[: order + 1]) / count)
+    return taps - np.append(0, direction / direction.sum()) * gap * se / (gap + se)

@@ -1,0 +1,65 @@
+"""Why a fit that converged, or a prediction from it, may still mislead."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import special
+
+from drift_formula.data import Dataset
+from drift_formula.exceptions import DataWarning, warn
+from drift_formula.fitting.fit import Fit
+from drift_formula.formula.expressions import display
+from drift_formula.terms.smooth import Smooth
+
+# In widths of the training range. Held-out rows of a skewed column often pass its end by less.
+_FAR = 0.5
+
+
+def latent_offset(fit: Fit) -> Iterator[str]:
+    """A log hazard or a threshold has units of its own. The scale of a learnt flow has none."""
+    model, offsets = fit.family.model, fit.predictors["location"].offsets
+    if offsets and model.flow in ("nn", "bernstein") and model.sign > 0:
+        yield (
+            f"offset({display(offsets[0])}) shifts the latent scale that {model.name} learns, and "
+            "not the response or its log, so it is no exposure. For rates use poisson or negbin. "
+            "Otherwise write it as an ordinary term."
+        )
+
+
+def autocorrelation(totals: np.ndarray, time: str) -> Iterator[str]:
+    """Of residuals in time order, where it is clear (p < 0.001) and makes errors a tenth too small.
+
+    It is weighed against the products' own spread, so an outlier or two cannot make it clear.
+    """
+    products = totals[1:] * totals[:-1]
+    clear = products.sum() > -special.ndtri(0.001) * np.linalg.norm(products)
+    if clear and (rho := products.sum() / (totals @ totals)) > 0.1:
+        yield (
+            f"The residuals are autocorrelated along {time}, by {rho:.2f} at lag 1, so errors are "
+            'too small and trends look significant. Use fit(cov_type="HAC"), or model the '
+            "dependence with lags()."
+        )
+
+
+def warn_of_distant_rows(fit: Fit, rows: Dataset) -> None:
+    """A curve is continued past its data by rule, and its band knows nothing of bends there."""
+    found: dict[str, str] = {}
+    distant = np.zeros(len(rows), dtype=bool)
+    for placed in fit.layout:
+        if not isinstance(term := placed.term, Smooth):
+            continue
+        for argument, margin, u in zip(
+            term.arguments, term.margins, term.points(rows).numpy().T, strict=True
+        ):
+            low, high = margin.spacing.ends
+            beyond = np.maximum(low - u, u - high) > _FAR * (high - low)
+            if margin.spacing.period is None and beyond.any():
+                found.setdefault(argument, f"{display(argument)} in {placed.label}")
+                distant |= beyond
+    if found:
+        warn(
+            f"{distant.sum():,} of {len(rows):,} rows lie far outside the training range of "
+            f"{', '.join(found.values())}. The data say nothing of the curve there, and its limits "
+            "do not allow for that. Check the units, or predict within the range.",
+            DataWarning,
+        )
