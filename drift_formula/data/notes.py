@@ -11,6 +11,7 @@ from drift_formula.data.table import Table
 from drift_formula.data.text import TRUTH
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.formula.expressions import display
+from drift_formula.formula.models import LEARNT
 from drift_formula.formula.spelling import listing, quoted
 
 
@@ -80,14 +81,33 @@ def _response_notes(encoder: Encoder, data: ModelFrame, selection: Selection) ->
     return notes
 
 
+def averaged_factors(encoder: Encoder, rows: Dataset) -> set[str]:
+    """The scale's factors whose reference level is too rare to be the unit of location effects.
+
+    Under 20 rows its sigma is uncertain by over 16%, and every effect and test would share that.
+    A model without a learnt flow or a penalised term keeps the level, as R does.
+    """
+    special = (spec for part in encoder.parts.values() for spec in part.special)
+    if encoder.model.flow not in LEARNT and all(s.traits.enters != "columns" for s in special):
+        return set()
+    few, found = min(20, rows.weights.sum() / 10), set()
+    for block in rows.linear.get("scale", ()):
+        if block.values is None and 0 < rows.weights @ (np.asarray(block.codes) < 0) < few:
+            found.add(block.label)
+    return found
+
+
 def describe_reference(encoder: Encoder, rows: Dataset, part: str) -> str:
     """Numeric columns at their training mean, and factors at their reference level."""
     phrases, weights = [], rows.weights / rows.weights.sum()
+    averaged = averaged_factors(encoder, rows) if part == "scale" else ()
     for term, block in zip(encoder.linear[part], rows.linear[part], strict=True):
         if block.numeric and len(block.names) == 1:
             phrases.append(f"{block.names[0]} = {(weights @ block.dense())[0]:.4g} (mean)")
         elif block.numeric:
             phrases.append(f"{term.label} at the mean of its columns")
+        elif block.label in averaged:
+            phrases.append(f"{term.label} at its mean effect")
         else:
             for expression, _ in (item for product in term.products for item in product):
                 base = encoder.factors[expression].base

@@ -105,7 +105,9 @@ class Ascent:
     def _gradient(self, trust: float) -> Tensor:
         """The likelihood's, changed so that the outer coefficients go this share of their way."""
         point, at = self.point, self.point.mode.at
-        resting = point.precision * at.theta + trust * self._outward
+        # The inner coefficients always go all their way, and that shifts the outer gradient.
+        pushed = at.matrix(0 * at.theta, True) @ point.mode.step if trust < 1 else 0
+        resting = point.precision * at.theta + trust * self._outward + (1 - trust) * pushed
         return resting.where(point.penalties.outer, at.gradient)
 
     @cached_property

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset, Sample
+from drift_formula.data.notes import averaged_factors
 from drift_formula.engine.binning import EXACT_ROWS
 from drift_formula.engine.design import Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
@@ -99,7 +100,7 @@ class ModelDesign:
         """A model without any penalty has no prior on its scale either, and so equals R's."""
         rates = [RATES[placed.part] for placed in self.layout for _ in placed.term.penalties]
         own, shapes = len(self.setup.penalties), torch.block_diag(*self._shapes())
-        weak = (block.term.weak_prior(block.columns) for block in self.blocks["scale"])
+        weak = (block.term.weak_prior(self.rows) for block in self.blocks["scale"])
         fixed = torch.block_diag(shapes[:0, :0], *weak) * bool(len(shapes)) / SCALE_SD**2
         ceilings = real([STIFFEST] * len(rates) + [self.setup.ceiling] * own)
         outer = self.layout.mask("scale")
@@ -184,6 +185,8 @@ def build_design(sample: Sample, generator: torch.Generator, device: torch.devic
         curved = frozenset(s.arguments[0] for s in terms.special if s.traits.curve and s.by is None)
         straight = frozenset(map(frozenset, terms.linear))
         setting = Setting(rows, part, straight, curved, encoder.context, generator)
+        if part == "scale" and not constant[part]:
+            setting = replace(setting, averaged=frozenset(averaged_factors(encoder, rows)))
         blocks[part] = (*[Intercept().on(rows)] * constant[part], *_blocks(terms, setting, centred))
         if not family.varies_with and (constant[part] or part == "location"):
             blocks[part] += tuple(Intercepts.of(term).on(rows) for term in flow_terms)

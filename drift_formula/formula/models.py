@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 BASES = ("normal", "logistic", "gumbel_min", "gumbel_max")
-FLOWS = ("nn", "bernstein", "linear")
+LEARNT = ("nn", "bernstein")
+FLOWS = (*LEARNT, "linear")
 DISCRETE = ("ordinal", "binary")
 
 

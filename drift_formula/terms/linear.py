@@ -28,7 +28,7 @@ class Intercept(Term):
 
 @dataclass(frozen=True)
 class Linear(Term):
-    """One of formulaic's terms. Columns with numbers in them are standardised; dummies are not."""
+    """One of formulaic's terms. Numbers are standardised, and dummies are centred on request."""
 
     parametric: ClassVar[bool] = True
     test: ClassVar[str] = "wald"
@@ -45,25 +45,34 @@ class Linear(Term):
         if block.numeric:
             mean, spread = mean_and_sd(real(block.dense()), setting.rows.weights)
             centre, spread = (mean, spread) if centred else (centre, spread.hypot(mean))
+        elif block.label in setting.averaged:
+            shares = real(setting.rows.weights / setting.rows.weights.sum())
+            dummies = Columns.dummies(whole(block.codes), len(centre))  # type: ignore[arg-type]
+            centre = dummies.contract(dummies.by_bin(shares))
         return cls(block.label, setting.part, block.names, centre, spread)
 
     @property
     def penalties(self) -> Tensor:
         return unpenalised(len(self.names))
 
-    def columns(self, rows: Dataset) -> Columns:
-        (block,) = (block for block in rows.linear[self.part] if block.label == self.label)
-        if block.values is None:
-            return Columns.dummies(whole(block.codes), self.width)  # type: ignore[arg-type]
-        index = None if block.codes is None else whole(block.codes)
-        return Columns.of((real(block.values) - self.centre).div_(self.spread), index)
+    def _block(self, rows: Dataset) -> LinearBlock:
+        return next(block for block in rows.linear[self.part] if block.label == self.label)
 
-    def weak_prior(self, columns: Columns) -> Tensor:
+    def columns(self, rows: Dataset) -> Columns:
+        if (block := self._block(rows)).values is not None:
+            index = None if block.codes is None else whole(block.codes)
+            return Columns.of((real(block.values) - self.centre).div_(self.spread), index)
+        dummies = Columns.dummies(whole(block.codes), self.width)  # type: ignore[arg-type]
+        if not self.centre.any():
+            return dummies
+        return Columns.of(torch.eye(dummies.bins, self.width) - self.centre, dummies.index)
+
+    def weak_prior(self, rows: Dataset) -> Tensor:
         """Of each standardised number's slope, or of each level's distance from their mean."""
-        identity = torch.eye(self.width, dtype=REAL)
-        if columns.table is None:
+        block, identity = self._block(rows), torch.eye(self.width, dtype=REAL)
+        if block.values is None:
             return identity - 1 / (self.width + 1)
-        if self.centre.any() or (self.spread != 1).any():
+        if block.numeric:
             return identity
-        levels = columns.table.unique(dim=0)
+        levels = real(block.values).unique(dim=0)
         return (levels - levels.mean(0)).T @ (levels - levels.mean(0))

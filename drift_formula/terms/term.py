@@ -48,7 +48,7 @@ class Term:
         """The columns times coefficients that have a column per draw."""
         return self.columns(rows).times(coefficients)
 
-    def weak_prior(self, columns: Columns) -> Tensor:
+    def weak_prior(self, rows: Dataset) -> Tensor:
         """The precision at which unpenalised effects are about 1, however they are coded."""
         return torch.zeros(self.width, self.width, dtype=REAL)
 
@@ -93,7 +93,7 @@ class Setting:
     """Where a term stands: its rows, its part, and what the terms beside it already cover.
 
     ``straight`` holds the sets of expressions whose product is a linear term, and ``curved`` the
-    expressions that have a smooth of their own.
+    expressions that have a smooth of their own. ``averaged`` factors are centred at their mean.
     """
 
     rows: Dataset
@@ -102,6 +102,7 @@ class Setting:
     curved: frozenset[str]
     context: Mapping[str, Any] | None
     generator: torch.Generator
+    averaged: frozenset[str] = frozenset()
 
 
 def mean_and_sd(values: Tensor, weights: np.ndarray) -> tuple[Tensor, Tensor]:
