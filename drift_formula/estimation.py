@@ -18,7 +18,7 @@ from drift_formula.fitting.minibatch import Schedule, fit_by_adam
 from drift_formula.fitting.model_design import build_design
 from drift_formula.fitting.runaway import hold_runaway_thresholds
 from drift_formula.fitting.stages import fit_by_newton
-from drift_formula.inference.cautions import autocorrelation, latent_offset
+from drift_formula.inference.cautions import autocorrelation, latent_offset, trends_with_fixed_lags
 from drift_formula.inference.nested import fingerprints
 from drift_formula.inference.significance import ScoreSpreads, examine_terms
 from drift_formula.inference.state import State, cluster_columns
@@ -78,7 +78,7 @@ def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
             design, found = fit_by_newton(design, generator, bar.update)
             found = checks.with_separation(design, found)
         found, runaway = hold_runaway_thresholds(design, found, sample.encoder.response_levels)
-        meat, notes = None, [*_too_few(columns, clusters, periods if serial else None)]
+        meat, notes = None, [*_too_few(options, clusters, periods if serial else None)]
         if options.cov_type != "nonrobust" and found.covariance.isfinite().all():
             if serial and periods is not None:
                 meat = robust.serial(design.objective, found, periods, options.maxlags)
@@ -93,6 +93,8 @@ def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
         del design
         tests = examine_terms(fit, spreads)
         notes += [*checks.cautions(fit, sample, found.covariance), *latent_offset(fit)]
+    if options.maxlags is not None and periods is not None:
+        notes += trends_with_fixed_lags(fit, sample.rows, periods)
     notes += weight_cautions(sample.rows.weights, sample.encoder.weights, bool(clusters))
     if problem := checks.convergence_problem(fit):
         warn(problem, ConvergenceWarning)
@@ -141,13 +143,17 @@ def _periods(sample: Sample, needed: bool) -> np.ndarray | None:
 
 
 def _too_few(
-    columns: Sequence[str], clusters: list[np.ndarray], periods: np.ndarray | None
+    options: Options, clusters: list[np.ndarray], periods: np.ndarray | None
 ) -> Iterator[str]:
-    for column, codes in zip(columns, clusters, strict=True):
+    for column, codes in zip(cluster_columns(options.groups), clusters, strict=True):
         if (count := codes.max() + 1) < _FEW_CLUSTERS:
             yield f"With only {count} clusters in {column!r}, clustered errors are too small."
-    if periods is not None and (count := periods.max() + 1) < _FEW_TIMES:
+    if periods is None:
+        return
+    if (count := periods.max() + 1) < _FEW_TIMES:
         yield f"With only {count} distinct times, HAC errors are too small."
+    elif 1.5 * count < _FEW_CLUSTERS * (options.maxlags or 0):  # the df of Bartlett's window
+        yield f"With {options.maxlags} lags of {count} times, HAC errors are too small. Use fewer."
 
 
 def _describe_errors(options: Options, clusters: list[np.ndarray]) -> str:

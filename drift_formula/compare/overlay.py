@@ -80,7 +80,8 @@ def _bands(
     fits: dict[str, Effects | None],
 ) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
     """A term's grid, and the band there of each model that has the term."""
-    grid, own, contrast = on_grid(view, fitted.encoder, fitted.results.partial_effect)
+    alone = partial(fitted.results.partial_effect, view.label)
+    grid, own, contrast = on_grid(view, fitted.encoder, alone)
     if view.stepwise:
         each = np.eye(len(grid))
         rows = Dataset(grid.index, np.arange(len(grid)), each.sum(1), {view.label: each}, {}, None)

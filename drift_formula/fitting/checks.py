@@ -12,6 +12,7 @@ from drift_formula.data.dataset import Response
 from drift_formula.engine.device import real
 from drift_formula.engine.optimiser import Estimate
 from drift_formula.exceptions import DataWarning, warn
+from drift_formula.families.conditional import Conditional
 from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.partial_likelihood import baseline_cautions
@@ -20,6 +21,7 @@ from drift_formula.terms.linear import Intercept
 
 RANGE_ROWS = 2000  # enough to tell the share of rows whose predictions leave the range
 RANGE_SHARE = 0.005  # fewer are the odd rows at the edge of any large table
+EXACT = 300  # the location's interquartile range in sigmas, at an R squared of about 0.99998
 
 
 def limits_reached(fit: Fit) -> dict[str, str]:
@@ -82,7 +84,7 @@ def with_separation(design: ModelDesign, estimate: Estimate) -> Estimate:
 def cautions(fit: Fit, sample: Sample, covariance: Tensor) -> Iterator[str]:
     """Why a fit that converged may still mislead. ``covariance`` is the model's own."""
     rows, label = sample.rows, sample.encoder.formula.response.measured
-    if found := _ties(sample) or _leaves_range(fit, rows, label):
+    if found := _ties(sample) or _learnt_flow(fit, rows, label):
         yield found
     if fit.family.model.free_flow and fit.family.model.takes_support:
         yield from baseline_cautions(fit, rows, covariance)
@@ -139,14 +141,33 @@ def _support_advice(model: ModelSpec, *bounds: float) -> str:
     return f"If the response is bounded there, write {name}(support=({written}))."
 
 
-def _leaves_range(fit: Fit, rows: Dataset, label: str) -> str:
-    """Whether a learnt flow predicts negative values of a positive response, or shares over 1."""
-    model, (low, high) = fit.family.model, _natural_range(rows.outcomes)
-    unbounded = model.takes_support and model.outcome == "real" and not model.support
-    if not unbounded or math.isinf(low) or fit.failure:
+def _learnt_flow(fit: Fit, rows: Dataset, label: str) -> str:
+    if not fit.family.model.takes_support or fit.failure:
         return ""
     some = rows.take(slice(None, None, math.ceil(len(rows) / RANGE_ROWS)))
     law = fit.conditional(some)
+    return _exact(law, label) or _leaves_range(fit.family.model, law, some, rows, label)
+
+
+def _exact(law: Conditional, label: str) -> str:
+    """Without noise a linear flow's sigma collapses, but a learnt flow's own error stops that."""
+    quartiles = law.location.quantile(real([0.25, 0.75]))
+    if not quartiles.diff() > EXACT * law.log_scale.median().exp():
+        return ""
+    return (
+        f"{label} is almost exactly a function of its covariates, so effects, which are in units "
+        f"of the noise, and intervals mean little. Leave out any column that {label} was computed "
+        "from, or that was computed from it."
+    )
+
+
+def _leaves_range(
+    model: ModelSpec, law: Conditional, some: Dataset, rows: Dataset, label: str
+) -> str:
+    """Whether a learnt flow predicts negative values of a positive response, or shares over 1."""
+    low, high = _natural_range(rows.outcomes)
+    if model.outcome != "real" or model.support or math.isinf(low):
+        return ""
     outside = law.logcdf(real([[low]])).exp() + law.logsf(real([[high]])).exp()
     affected = np.average((outside[0] > 0.01).numpy(), weights=some.weights)
     if affected <= RANGE_SHARE:

@@ -22,6 +22,7 @@ from drift_formula.fitting.serial import (
     newey_west,
     prewhitened,
 )
+from drift_formula.terms.lags import Lags
 
 
 def _totals(chunks: Iterable[tuple[slice, Tensor]], weights: Tensor, codes: np.ndarray) -> Tensor:
@@ -83,11 +84,14 @@ def serial(
     columns[:, span] = _totals([(slice(None), design)], objective.weights, periods).numpy()
     means, errors = columns[:, span] / sizes[:, None], residuals / sizes
     fitted = means @ estimate.theta[span].numpy() * information.sum() / sizes.sum()
+    lagged = [isinstance(p.term, Lags) for p in objective.layout for _ in range(p.term.width)]
+    regressors = means[:, (estimate.precision[span] == 0).numpy() | np.array(lagged[span], bool)]
     working = WorkingRegression(
         np.column_stack([means, np.ones(len(sizes))]),
         fitted + errors,
         np.pad(estimate.penalties.shapes[:, span].numpy(), ((0, 0), (0, 1))),
         estimate.smoothing.numpy() / information.mean(),
+        regressors,
     )
     white = innovation_scores(columns, working) + prewhitened(scores - columns * errors[:, None])
     return real(white.T @ white)

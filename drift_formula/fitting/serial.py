@@ -18,12 +18,17 @@ _PERSISTENT = 0.9  # to start from, as a start from independence stays with its 
 
 @dataclass(frozen=True)
 class WorkingRegression:
-    """The location as least squares, with the prior precision ``smoothing @ shapes``."""
+    """The location as least squares, with the prior precision ``smoothing @ shapes``.
+
+    The errors are by definition uncorrelated with the ``regressors``. Without that, a lagged
+    response would hand its effect over to the noise.
+    """
 
     design: np.ndarray
     response: np.ndarray
     shapes: np.ndarray
     smoothing: np.ndarray
+    regressors: np.ndarray
 
 
 def newey_west(scores: np.ndarray, maxlags: int) -> np.ndarray:
@@ -53,7 +58,7 @@ def _fit_noise(working: WorkingRegression) -> tuple[np.ndarray, np.ndarray]:
     x, y, shapes, smoothing = working.design, working.response, working.shapes, working.smoothing
     count, ridge = len(y), 1e-9 * (x**2).sum(0) + 1e-100  # for aliased columns
     lags = range(min(int(10 * np.log10(count)), count // 10) + 1)  # R's orders, given ten rows each
-    taps = np.array([1, -_PERSISTENT])
+    taps, basis = np.array([1, -_PERSISTENT]), linalg.orth(working.regressors)
     for _ in range(_ROUNDS):
         white_x, white_y = (signal.lfilter(taps, [1], values, axis=0) for values in (x, y))
         precision = smoothing @ shapes
@@ -67,6 +72,7 @@ def _fit_noise(working: WorkingRegression) -> tuple[np.ndarray, np.ndarray]:
         wanted = variance * free / (shapes @ theta**2 + 1e-300)
         smoothing = wanted.clip(smoothing / 10, smoothing * 10)
         errors, spread = y - x @ theta, variance * x @ covariance
+        errors -= basis @ (basis.T @ errors)
         products = [
             errors[lag:] @ errors[: count - lag] + np.vdot(spread[lag:], x[: count - lag])
             for lag in lags

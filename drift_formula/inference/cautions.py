@@ -41,6 +41,23 @@ def autocorrelation(totals: np.ndarray, time: str) -> Iterator[str]:
         )
 
 
+def trends_with_fixed_lags(fit: Fit, rows: Dataset, periods: np.ndarray) -> Iterator[str]:
+    """A curve in time absorbs the slow noise, which no sum of residuals' products gets back."""
+    order = np.argsort(periods)
+    trends = {
+        placed.label: None
+        for placed in fit.layout
+        if isinstance(placed.term, Smooth)
+        for steps in np.diff(placed.term.points(rows).numpy()[order].T)
+        if (steps >= 0).all() or (steps <= 0).all()
+    }
+    if trends:
+        yield (
+            f"{', '.join(trends)} follows the noise along time, so with maxlags= its band is too "
+            "narrow and its p-value too small. Leave maxlags out."
+        )
+
+
 def warn_of_distant_rows(fit: Fit, rows: Dataset) -> None:
     """A curve is continued past its data by rule, and its band knows nothing of bends there."""
     found: dict[str, str] = {}

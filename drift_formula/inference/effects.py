@@ -50,11 +50,12 @@ def partial_effect(
     alpha: float,
     simultaneous: bool,
     reference: Any,
+    combined: bool,
 ) -> pd.DataFrame:
     view, critical, by_label = find_view(views, term), critical_value(alpha), fit.by_label()
-    counted = [view] if reference is None else [view, *_counted_beside(views, view)]
+    counted = [view, *_counted_beside(views, view, combined, reference is not None)]
     groups = [by_label[each.label] for each in counted]
-    first = groups[0][0].term
+    first, every = groups[0][0].term, [placed for group in groups for placed in group]
 
     def columns(frame: pd.DataFrame) -> Tensor:
         return torch.cat([_design(encoder, views, placed, frame) for placed in groups], 1)
@@ -72,7 +73,7 @@ def partial_effect(
             raise DataError(f"reference must be one complete row of the variables of {view.label}.")
         design, unseen = design - contrast, (unseen - 1.0 * ~contrast.any(1)).abs()
 
-    span = torch.cat([torch.arange(each[0].span.start, each[-1].span.stop) for each in groups])
+    span = torch.cat([torch.arange(placed.span.start, placed.span.stop) for placed in every])
     design, covariance = design * fit.predictors[view.part].unit, fit.covariance[span][:, span]
     effect = design @ fit.theta[span]
     sparse = first.random and not design.isnan().any()
@@ -85,9 +86,9 @@ def partial_effect(
     if first.random:  # a level that was not seen adds the whole prior's uncertainty
         variance = fit.predictors[view.part].unit ** 2 / fit.precision[span][0]
         se = (se.square() + variance * unseen).sqrt()
-    if first.parametric:
-        effect[design[:, ~fit.active[span]].any(1)] = math.nan
-    trained = any(fit.is_trained(placed[0].term) for placed in groups)
+    parametric = torch.tensor([p.term.parametric for p in every for _ in range(p.term.width)])
+    effect[design[:, parametric & ~fit.active[span]].any(1)] = math.nan
+    trained = any(fit.is_trained(placed.term) for placed in every)
     se[effect.isnan() | design[:, fit.separated[span]].any(1) | trained] = math.nan
     if simultaneous:
         critical = max(critical, _simultaneous(design, covariance, se, alpha))
@@ -102,15 +103,16 @@ def partial_effect(
     return points.assign(**{name: column.numpy() for name, column in values.items()})
 
 
-def _counted_beside(views: Views, view: TermView) -> list[TermView]:
+def _counted_beside(views: Views, view: TermView, combined: bool, compared: bool) -> list[TermView]:
     """Curves by level are centred one by one, so they compare only with their main effects."""
-    others = marginal_to(views, view)
-    if view.by is not None:
+    others = [] if view.stepwise else marginal_to(views, view)
+    if combined or (compared and view.by is not None):
         return others
-    if others and not view.stepwise:
+    if compared and others:
+        labels = listing([other.label for other in others])
         warn(
-            f"This is the effect of {view.label} alone, without {listing([v.label for v in others])}"
-            f' of the same variables. For the whole difference, use predict(which="{view.part}").',
+            f"This is the effect of {view.label} alone, without {labels} of the same variables. "
+            "For the whole difference, pass combined=True.",
             DataWarning,
         )
     return []

@@ -40,7 +40,7 @@ def fingerprints(rows: Dataset, offsets: Iterable[str]) -> dict[str, float]:
     bounds = np.nan_to_num([response.lower, response.upper], posinf=1.0, neginf=2.0)
     beside = {"entry times": response.entry, "trials": rows.trials}
     beside |= {f"offset({expression})": rows.numbers(expression) for expression in offsets}
-    each = {"responses or weights": np.cos(bounds).sum(0)} | {
+    each = {"responses or weights": np.cos(bounds).sum(0), "signs": np.sin(bounds).sum(0)} | {
         name: np.cos(np.nan_to_num(values, neginf=0.0) + bounds.sum(0))
         for name, values in beside.items()
         if values is not None
@@ -58,7 +58,7 @@ def _require_same_rows(full: State, restricted: State) -> None:
         name
         for name, mark in full.fingerprints.items()
         if abs(mark - restricted.fingerprints.get(name, mark)) > slack
-    ]
+    ][:1]  # each fingerprint also moves with those before it
     if differences:
         raise DataError(
             "A likelihood ratio needs the same response and rows in both fits, and these differ "

@@ -1,7 +1,7 @@
 """A panel for each term's partial effect, as one model has it or as several do."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -10,12 +10,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from drift_formula.data import Encoder
+from drift_formula.formula.term_kinds import LINEAR
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.views import (
     CURVE_POINTS,
     MASK_CELLS,
     ColumnView,
     TermView,
+    marginal_to,
     within_rows,
 )
 from drift_formula.plots import maps, marks, style
@@ -34,9 +36,18 @@ def plot_effects(
 ) -> Figure:
     """Draw each term over its training range, with limits at level ``1 - alpha``."""
     panels: list[Panel] = []
+    titles = set()
+    limits = partial(fitted.results.partial_effect, alpha=alpha, simultaneous=simultaneous)
     for view in chosen_views(fitted, terms):
-        effect = partial(fitted.results.partial_effect, alpha=alpha, simultaneous=simultaneous)
-        term = TermPanels(view, fitted.encoder, fitted.scales[view.part])
+        # Alone, a product or a power depends on where its variables have their zeros.
+        beside = marginal_to(fitted.views, view) if view.traits is LINEAR else []
+        effect = partial(limits, view.label, combined=bool(beside))
+        summed = {each.label for each in (view, *beside)}
+        title = " + ".join(label for label in fitted.views if label in summed)
+        if title in titles and ax is None:  # the powers of one column share a panel
+            continue
+        titles.add(title)
+        term = TermPanels(replace(view, label=title), fitted.encoder, fitted.scales[view.part])
         if view.mask is None and not view.stepwise:
             panels += term.profiles(effect)
         else:
@@ -51,10 +62,10 @@ def on_grid(
     view: TermView, encoder: Encoder, effect: Callable[..., pd.DataFrame]
 ) -> tuple[pd.DataFrame, np.ndarray, bool]:
     """The points to draw, the band there, and whether it is a contrast with the first point."""
-    values = effect(view.label)
+    values = effect()
     grid = values[["lag"]] if view.stepwise else view.grid(encoder)
     if contrast := view.wants_reference(values):
-        values = effect(view.label, reference=grid[:1])
+        values = effect(reference=grid[:1])
     return grid, values[LIMITS].to_numpy(), contrast
 
 
@@ -99,7 +110,7 @@ class TermPanels:
         label, columns = self.view.label, self.view.columns
         for column in columns:
             points = self.view.profile(self.encoder, column)
-            band = effect(label, points)[LIMITS].to_numpy()
+            band = effect(points)[LIMITS].to_numpy()
             title = label if len(label) <= 40 else f"{label[:38]}…)"
             title += f" along {column.name}, others typical" * (len(columns) > 1)
             if column.continuous:

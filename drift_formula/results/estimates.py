@@ -174,6 +174,7 @@ class Estimates(Fitted):
         *,
         simultaneous: bool = False,
         reference: Any = None,
+        combined: bool = False,
     ) -> pd.DataFrame:
         """One term's contribution to the location or the log scale.
 
@@ -193,6 +194,8 @@ class Estimates(Fitted):
             A point whose effect is subtracted. For ``cox``, the exponentials of the effect and its
             limits are then a hazard-ratio curve. For a term with ``by=``, the result is the whole
             difference between the points, with the main effects of its variables.
+        combined : bool, default False
+            Whether to add the terms that read only this term's variables: ``x + g`` to ``x:g``.
 
         Returns
         -------
@@ -207,9 +210,8 @@ class Estimates(Fitted):
            x  effect   se  lower  upper
         0  2    10.0  2.0   6.08  13.92
         """
-        return effects.partial_effect(
-            self._fit, self._encoder, self._views, term, at, alpha, simultaneous, reference
-        )
+        asked = term, at, alpha, simultaneous, reference, combined
+        return effects.partial_effect(self._fit, self._encoder, self._views, *asked)
 
     @property
     def history(self) -> pd.DataFrame:

@@ -99,6 +99,7 @@ class Predictions(Fitted):
     def _conditional(self, rows: Dataset, uncertainty: bool) -> Conditional:
         self._fit.warn_of_new_groups(rows, uncertainty)
         return self._fit.conditional(rows, uncertainty)
+
     def _predicted(self, newdata: Any) -> Dataset:
         rows = self._rows(newdata)
         if newdata is not None:

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from statsmodels.iolib.summary import Summary
 
+from drift_formula import drift
 from drift_formula.display.tables import format_number, make_summary
 
 NAMES = [
@@ -98,3 +99,19 @@ def test_numbers_of_any_size_keep_three_significant_digits():
     printed = [format_number(value) for value in values]
     np.testing.assert_allclose([float(text) for text in printed], values, rtol=5e-3)
     assert max(map(len, printed)) <= 11
+
+
+def test_a_coefficient_is_printed_once_and_the_tables_hold_its_ratios_apart(simulated):
+    results = drift("Surv(time, event) | g ~ weibull", simulated).fit()
+    summary = pickle.loads(pickle.dumps(results.summary()))
+    assert summary.as_text().count("g[T.b]") == summary.as_html().count("g[T.b]") == 1
+    (line,) = (line for line in summary.as_text().splitlines() if line.startswith("g[T.b]"))
+    ratios = [*results.ratios("time").loc["g[T.b]"], results.ratios("hazard").loc["g[T.b]"].iloc[0]]
+    assert line.split()[-4:] == [format_number(value) for value in ratios]
+    assert [table.data[0][1:] for table in summary.tables[1:4]] == [
+        ["coef", "std err", "z", "P>|z|", "[0.025", "0.975]"],
+        ["time ratio", "[0.025", "0.975]"],
+        ["hazard ratio", "[0.025", "0.975]"],
+    ]
+    del summary.tables[2:]
+    assert "HR" not in summary.as_text()

@@ -3,6 +3,7 @@ import itertools
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
@@ -105,3 +106,20 @@ def test_a_product_of_three_numbers_is_sliced_along_each(data, curves):
     axes = drift("y | x:z:visits ~ normal", data).fit().plot_effects().axes
     assert [ax.get_xlabel() for ax in axes] == ["x", "z", "visits"]
     assert all(len(curves(ax)) == 1 for ax in axes)
+
+
+def test_a_product_is_drawn_with_its_main_effects_as_a_line_per_level(data, curves):
+    ax = drift("y | x * g ~ normal", data).fit().plot_effects().axes[-1]
+    assert ax.get_title() == "x + g + x:g"
+    drawn = [
+        np.polyfit(*pd.DataFrame(line.get_xydata()).dropna().values.T, 1) for line in curves(ax)
+    ]
+    separate = np.array([np.polyfit(rows.x, rows.y, 1) for _, rows in data.groupby("g")])
+    assert_allclose(np.transpose(drawn)[0], separate[:, 0])
+    assert_allclose(drawn[1] - drawn[0], separate[1] - separate[0])
+
+
+def test_the_powers_of_a_column_are_drawn_as_one_curve(data, curves):
+    (ax,) = drift("y | x + I(x**2) ~ normal", data).fit().plot_effects().axes
+    drawn = np.polyfit(*curves(ax)[0].get_xydata().T, 2)
+    assert_allclose(drawn[:2], np.polyfit(data.x, data.y, 2)[:2])
