@@ -49,3 +49,9 @@ class Fitted:
 
     def _rows(self, newdata: Any, response: bool = False) -> Dataset:
         return self._sample.rows if newdata is None else self._encoder.encode(newdata, response)
+
+
+def state_of(results: object) -> State:
+    if not isinstance(results, Fitted):
+        raise TypeError(f"Expected the results of drift, not {type(results).__name__}.")
+    return results._state

@@ -13,7 +13,7 @@ from drift_formula.inference import coefficients, effects, proportionality
 from drift_formula.inference.constraints import constrained
 from drift_formula.inference.nested import likelihood_ratio
 from drift_formula.inference.residuals import log_likelihoods
-from drift_formula.results.base import Fitted
+from drift_formula.results.base import Fitted, state_of
 
 if TYPE_CHECKING:
     from statsmodels.iolib.summary import Summary
@@ -148,11 +148,7 @@ class Estimates(Fitted):
         With penalised terms the df are effective ones and the test is approximate. For one whole
         term, `term_tests` is better calibrated.
         """
-        if not isinstance(restricted, Estimates):
-            raise TypeError(
-                f"restricted must be results of drift, not {type(restricted).__name__}."
-            )
-        return likelihood_ratio(self._state, restricted._state, self.llf - restricted.llf)
+        return likelihood_ratio(self._state, state_of(restricted), self.llf - restricted.llf)
 
     def check_proportionality(self) -> pd.DataFrame:
         """Score tests of proportional hazards for ``cox``, or of proportional odds for ``polr``.
