@@ -14,6 +14,7 @@ from drift_formula.data import Sample
 from drift_formula.data.dataset import Dataset
 from drift_formula.exceptions import DataError
 from drift_formula.scoring.follow_up import FollowUp
+from drift_formula.terms.strata import combinations
 
 CUTS_AT_QUANTILES = 40
 EVEN_CUTS = 20
@@ -116,14 +117,6 @@ def _cuts(rows: FollowUp) -> np.ndarray:
     return np.unique(np.concatenate([[0.0], dense, even, early]))
 
 
-def _strata(names: tuple[str, ...], rows: Dataset) -> np.ndarray:
-    """One code for each combination of the factors' levels."""
-    codes = np.zeros(len(rows), dtype=int)
-    for factor in map(rows.factor, names):
-        codes = codes * len(factor.levels) + factor.codes
-    return codes
-
-
 def fit_pam(sample: Sample, design: Design) -> FittedBaseline:
     """Each stratum's log baseline hazard is a penalised spline in log time."""
     rows, strata = sample.rows, sample.encoder.formula.location.strata
@@ -131,7 +124,7 @@ def fit_pam(sample: Sample, design: Design) -> FittedBaseline:
     cuts = _cuts(times)
     log_time = np.log((np.maximum(cuts[:-1], times.start) + cuts[1:]) / 2)
     spline = thin_plate(log_time, BASELINE_SIZE)
-    present, stratum = np.unique(_strata(strata, rows), return_inverse=True)
+    present, stratum = np.unique(combinations(strata, rows), return_inverse=True)
     each = np.eye(len(present))
     baseline = np.kron(each, spline.evaluate(log_time))
     data = PiecewiseData.split(times, cuts, stratum, baseline, design.matrix(rows))
@@ -147,7 +140,7 @@ def fit_pam(sample: Sample, design: Design) -> FittedBaseline:
     effects = Effects(design, fit.params[width:], fit.covariance[width:, width:])
 
     def predict(new: Dataset) -> PiecewiseExponential:
-        codes = _strata(strata, new)
+        codes = combinations(strata, new)
         if not np.isin(codes, present).all():
             raise DataError(
                 f"A combination of the strata {', '.join(strata)} has no training rows."

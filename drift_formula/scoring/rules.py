@@ -4,10 +4,11 @@ A distribution is anything that broadcasts like a frozen scipy distribution with
 shape (n,).
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from scipy import integrate
 from scipy.special import ndtr
 
 from drift_formula.data.dataset import Response
@@ -24,29 +25,27 @@ def blocks(nodes: int, rows: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, nodes, step))
 
 
-def log_survival(distribution: Any, bound: np.ndarray | None) -> Any:
-    """``log P(Y > bound)``, without handing an open bound to the distribution."""
-    if bound is None:
-        return 0.0
+def _log_tail(function: Callable[..., Any], bound: np.ndarray, certain_at: float) -> np.ndarray:
+    """A ``logcdf`` or ``logsf``, which is never handed an open bound."""
     finite = np.isfinite(bound)
-    inside = distribution.logsf(np.where(finite, bound, 1.0))
-    return np.where(finite, inside, np.where(bound < 0, 0.0, -np.inf))
+    inside = function(np.where(finite, bound, 1.0))
+    return np.where(finite, inside, np.where(bound == certain_at, 0.0, -np.inf))
+
+
+def log_survival(distribution: Any, bound: np.ndarray | None) -> Any:
+    """``log P(Y > bound)``, where no bound is an open one below."""
+    return 0.0 if bound is None else _log_tail(distribution.logsf, bound, -np.inf)
 
 
 def log_likelihood(distribution: Any, response: Response, discrete: bool) -> np.ndarray:
     """The log density of exact values and the log probability of the others, given entry."""
     lower, upper = response.lower, response.upper
     exact = lower == upper
-    closed_below, closed_above = np.isfinite(lower), np.isfinite(upper)
     with np.errstate(divide="ignore", invalid="ignore"):
         above = log_survival(distribution, lower)
         by_survival = _log_difference(above, log_survival(distribution, upper))
-        by_cdf = _log_difference(
-            np.where(closed_above, distribution.logcdf(np.where(closed_above, upper, 1.0)), 0.0),
-            np.where(
-                closed_below, distribution.logcdf(np.where(closed_below, lower, 1.0)), -np.inf
-            ),
-        )
+        below = _log_tail(distribution.logcdf, upper, np.inf)
+        by_cdf = _log_difference(below, _log_tail(distribution.logcdf, lower, np.inf))
         # Subtract in the nearer tail, where the two probabilities keep their digits.
         values = np.where(above < np.log(0.5), by_survival, by_cdf)
         if exact.any():
@@ -105,9 +104,7 @@ def _ranked_between_quantiles(distribution: Any, y: np.ndarray) -> np.ndarray:
     counts = np.vstack([np.broadcast_to(distribution.ppf(levels), (len(levels), len(y))), y])
     knots = np.sort(np.maximum(np.vstack([counts - 1, counts]), 0), axis=0)
     terms = (distribution.cdf(knots) - (y <= knots)) ** 2
-    return np.sum(np.diff(knots, axis=0) * (terms[1:] + terms[:-1]), axis=0) / 2 + (
-        (terms[0] + terms[-1]) / 2
-    )
+    return integrate.trapezoid(terms, knots, axis=0) + (terms[0] + terms[-1]) / 2
 
 
 def covered(distribution: Any, y: np.ndarray, alpha: float) -> np.ndarray:

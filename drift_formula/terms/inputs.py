@@ -15,7 +15,7 @@ from drift_formula.limits import MAX_INPUTS, check_cells
 
 @dataclass(frozen=True)
 class Inputs:
-    """A number becomes its position on the axis's ruler, within 0 and 1, and a factor dummies."""
+    """A number becomes its position along its `Spacing`, from 0 to 1, and a factor dummies."""
 
     arguments: tuple[str, ...]
     spacings: tuple[Spacing | None, ...]

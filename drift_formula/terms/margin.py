@@ -17,7 +17,7 @@ class Margin:
 
     The curves are the leading singular vectors of the Jacobian with respect to the output weights,
     scaled by their prior. ``roughness`` is each column's prior precision, 0 for the first two.
-    Past each end of the axis the columns continue at ``slopes``.
+    Past each end of the training range the columns continue at ``slopes``.
     """
 
     spacing: Spacing

@@ -17,8 +17,10 @@ from drift_formula.terms.flow_term import FlowTerm
 from drift_formula.terms.saved_terms import ARGUMENTS
 
 
-def _combinations(arguments: tuple[str, ...], rows: Dataset) -> np.ndarray:
-    factors = [rows.factor(name) for name in arguments]
+def combinations(arguments: tuple[str, ...], rows: Dataset) -> np.ndarray:
+    """One code for each combination of the factors' levels."""
+    if not (factors := [rows.factor(name) for name in arguments]):
+        return np.zeros(len(rows), dtype=int)
     return np.ravel_multi_index([f.codes for f in factors], [len(f.levels) for f in factors])
 
 
@@ -37,7 +39,7 @@ class Strata(FlowTerm):
         return len(self.seen)
 
     def codes(self, rows: Dataset) -> Tensor:
-        found = _combinations(self.arguments, rows)
+        found = combinations(self.arguments, rows)
         for row in np.flatnonzero(~np.isin(found, self.seen))[:1]:
             name = _name(self.arguments, rows, row)
             raise DataError(f"{self.label} has no stratum {name!r}: no training row was in it.")
@@ -57,7 +59,7 @@ def _name(arguments: tuple[str, ...], rows: Dataset, row: int) -> str:
 
 def learn(spec: TermSpec, rows: Dataset) -> Strata:
     label, arguments = spec.label, spec.arguments
-    seen, first = np.unique(_combinations(arguments, rows), return_index=True)
+    seen, first = np.unique(combinations(arguments, rows), return_index=True)
     return Strata(label, arguments, seen, tuple(_name(arguments, rows, row) for row in first))
 
 

@@ -38,7 +38,7 @@ class Term:
 
     @property
     def penalties(self) -> Tensor:
-        """A row per penalty: the prior precision of each coefficient at strength 1."""
+        """A row per penalty: the prior precisions at a smoothing parameter of 1."""
         raise NotImplementedError
 
     def columns(self, rows: Dataset) -> Columns:
