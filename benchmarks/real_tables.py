@@ -48,8 +48,9 @@ def formulas(task: Task, train: pd.DataFrame, counts: str = "negbin") -> tuple[s
 
 
 def log_scores(test: pd.DataFrame, results: Any) -> dict[str, float]:
-    scores = np.asarray(results.loglikeobs(test))
-    return {"log_score": scores.mean(), "worst_row": scores.min() - np.median(scores)}
+    results.distribution(test)  # for the warnings that a user who predicts these rows would get
+    scores = results.loglikeobs(test)
+    return {"log_score": results.log_score(test), "worst_row": scores.min() - scores.median()}
 
 
 def run(task: Task, counts: str = "negbin", limit: float = LIMIT) -> dict[str, Any]:
