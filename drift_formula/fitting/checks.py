@@ -1,6 +1,7 @@
 """Warnings about a fit that ran but may mislead."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -157,7 +158,7 @@ def _exact(law: Conditional, label: str) -> str:
     return (
         f"{label} is almost exactly a function of its covariates, so effects, which are in units "
         f"of the noise, and intervals mean little. Leave out any column that {label} was computed "
-        "from, or that was computed from it."
+        "from, or that was computed from it. With few rows, use simpler terms."
     )
 
 
@@ -166,7 +167,8 @@ def _leaves_range(
 ) -> str:
     """Whether a learnt flow predicts negative values of a positive response, or shares over 1."""
     low, high = _natural_range(rows.outcomes)
-    if model.outcome != "real" or model.support or math.isinf(low):
+    logged = re.fullmatch(r"(\w+\.)?log(2|10)?\([^()]*\)", label)  # 0 is no bound of a log
+    if model.outcome != "real" or model.support or math.isinf(low) or logged:
         return ""
     outside = law.logcdf(real([[low]])).exp() + law.logsf(real([[high]])).exp()
     affected = np.average((outside[0] > 0.01).numpy(), weights=some.weights)

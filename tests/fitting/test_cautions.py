@@ -34,6 +34,7 @@ def test_a_proportion_that_is_predicted_above_one_names_both_bounds():
     rows = pd.DataFrame({"x": x, "y": 0.5 + 0.5 * x - 0.2 * noise})
     warned("y | x ~ colr", rows, r"outside 0 to 1.*colr\(support=\(0, 1\)\)")
     assert drift("I(y + 5) | x ~ colr", rows).fit().converged
+    assert drift("log(z) | x ~ colr", rows.assign(z=np.exp(rows.y))).fit().converged
 
 
 def test_ties_stay_in_the_summary_and_name_the_support_once():
