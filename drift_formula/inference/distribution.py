@@ -72,7 +72,6 @@ def warn_of_tail(conditional: Conditional, open_ends: tuple[bool, bool], means: 
         )
 
 
-@on_cpu
 def warn_of_follow_up(
     conditional: Conditional, open_ends: tuple[bool, bool], what: str, values: np.ndarray
 ) -> None:
@@ -90,6 +89,7 @@ def warn_of_follow_up(
         )
 
 
+@on_cpu
 @dataclass(frozen=True, eq=False, repr=False)
 class Distribution:
     """A distribution for each row, as ``results.distribution`` returns it.
