@@ -91,6 +91,15 @@ def test_successes_are_drawn_at_the_median_trials_or_at_those_given(fits, rows):
     assert f"trials = {np.sort(rows.trials)[200]}" in centiles.get_title()
 
 
+@pytest.mark.parametrize("term", ["strata(g)", "joint(z)"])
+def test_a_dispersion_that_varies_with_a_flow_term_is_saved(term, tmp_path):
+    rng = np.random.default_rng(0)
+    rows = {"g": rng.choice(["a", "b"], 300), "z": rng.normal(size=300)}
+    fit = drift(f"k | {term} ~ negbin", rows | {"k": rng.negative_binomial(2, 0.3, 300)}).fit()
+    fit.save(tmp_path / "model")
+    assert_allclose(load(tmp_path / "model").predict(rows, "scale"), fit.predict(rows, "scale"))
+
+
 def test_the_proportion_is_drawn_without_trials_or_training_rows(fits, tmp_path):
     fits["logit"].save(tmp_path / "model")
     loaded = load(tmp_path / "model")

@@ -38,14 +38,16 @@ class Start:
 class Estimate(Start):
     """``covariance`` is the inverse of the observed information and the prior precision.
 
-    ``separated`` marks the parameters whose optimum is at infinity, and ``edf`` has each one's
-    effective degrees of freedom. ``failure`` says why the steps stopped short, or is empty.
-    ``gains`` is what each accepted step added to the marginal likelihood.
+    ``steady`` is the same by the guarded information, which is never negative. ``separated`` marks
+    the parameters whose optimum is at infinity, and ``edf`` has each one's effective degrees of
+    freedom. ``failure`` says why the steps stopped short, or is empty. ``gains`` is what each
+    accepted step added to the marginal likelihood.
     """
 
     penalties: Penalties
     information: Tensor
     covariance: Tensor
+    steady: Tensor
     edf: Tensor
     separated: Tensor
     steps: int = 0
@@ -64,7 +66,7 @@ class Estimate(Start):
         # Outer coefficients maximise the marginal likelihood, where this one need not be concave.
         flat = not definite and not (len(penalties) and penalties.outer.any())
         failure = "the likelihood is flat or curves upwards at the end" * flat
-        known = penalties, at.information, covariance if definite else steady, edf
+        known = penalties, at.information, covariance if definite else steady, steady, edf
         return cls(start.theta, start.smoothing, active, *known, active & ~active, 0, failure)
 
     @property

@@ -28,12 +28,14 @@ def _integrated(estimate: Estimate, j: int, own: Tensor) -> Tensor:
 
     Without this, a term that the evidence shrinks to a line gets the band of a line, and the usual
     expansion about the maximum does not mend that. The prior on the term's size is exponential.
+    The observed information will not do: it can vanish by chance along an axis where the score
+    does not, and the evidence for less smoothing then has no bound.
     """
-    smoothing, covariance = estimate.smoothing[j], estimate.covariance
+    smoothing, covariance = estimate.smoothing[j], estimate.steady
     precision = smoothing * estimate.penalties.shapes[j, own]
     weight = precision.sqrt()
     held, axes = torch.linalg.eigh(weight[:, None] * covariance[own][:, own] * weight)
-    # Along an axis without information, or with less than none, the data pull nowhere.
+    # Along an axis without information the data pull nowhere.
     mode = axes.T @ (weight * estimate.theta[own]) * (held < 1 - 1e-12)
     held = held.clamp(1e-12, 1)
     # The smoothing parameter times `factors` multiplies the precision along each axis by `gain`.

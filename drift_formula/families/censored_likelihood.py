@@ -21,6 +21,7 @@ from torch import Tensor
 from drift_formula.data.dataset import Response
 from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDerivatives
+from drift_formula.families.delayed_entry import information_at_risk
 from drift_formula.flows.bases import Base
 
 BOUNDS = ("first", "second", "entry")
@@ -181,16 +182,24 @@ class Censored(Likelihood):
         if "scale" in eta and "slope" in eta:
             information["scale", "slope"] = -gradient["slope"]
             excess["scale", "slope"] = gradient["slope"]
-            if self.rounding is not None:
-                tied = self.rounding * squared * eta["slope"]
-                gradient["slope"] = gradient["slope"] - tied
-                gradient["scale"] = gradient["scale"] + tied * eta["slope"]
-                for pair, added in (
-                    (("slope", "slope"), tied / eta["slope"]),
-                    (("scale", "scale"), tied * eta["slope"]),
-                    (("scale", "slope"), -tied),
-                ):
-                    information[pair] = information[pair] + added
-                    if pair[0] == "scale":
-                        excess[pair] = excess[pair] + added
+        if len(self._entered):
+            rows = self.truncated & (self.kind <= ABOVE)
+            positive = information_at_risk(self.base, eta, z, precision, self.kind == EXACT)
+            for pair, values in positive.items():
+                pair = pair[::-1] if pair[::-1] in information else pair
+                before = information.get(pair, zero)
+                information[pair] = values.where(rows, before)
+                excess[pair] = excess.get(pair, zero) + before - information[pair]
+        if "scale" in eta and "slope" in eta and self.rounding is not None:
+            tied = self.rounding * squared * eta["slope"]
+            gradient["slope"] = gradient["slope"] - tied
+            gradient["scale"] = gradient["scale"] + tied * eta["slope"]
+            for pair, added in (
+                (("slope", "slope"), tied / eta["slope"]),
+                (("scale", "scale"), tied * eta["slope"]),
+                (("scale", "slope"), -tied),
+            ):
+                information[pair] = information[pair] + added
+                if pair[0] == "scale":
+                    excess[pair] = excess[pair] + added
         return RowDerivatives(self._complete(eta, z, mass), gradient, information, excess)

@@ -17,6 +17,7 @@ from drift_formula.engine.penalty import STIFFEST
 from drift_formula.engine.row_sum import Predictors
 from drift_formula.families.censored_likelihood import EXACT, Bounds, Censored
 from drift_formula.families.conditional import Conditional
+from drift_formula.families.delayed_entry import before_first_entry
 from drift_formula.families.family import Family, Hidden, Ratio, Setup
 from drift_formula.families.flow_choice import choose_flow, parametrise
 from drift_formula.families.flow_design import flow_designs, mixing, rounding_variance
@@ -228,6 +229,7 @@ class Transformation(Family):
     def cautions(
         self, fitted: Callable[[], Conditional], rows: Dataset, edf: float
     ) -> Iterator[str]:
+        yield from before_first_entry(fitted, rows)
         if self.model.has_intercept and self.flow_terms and not self.support.discrete:
             yield (
                 f"With {self.flow_terms[0].label}, {self.model.name} has no Intercept, and its "

@@ -73,7 +73,9 @@ class Terms(Form):
 
 
 def _specs(known: Known) -> dict[str, Any]:
-    return {spec.label: spec for spec in known["data"].parts[known.get("part", "location")].terms}
+    parts = known["data"].parts
+    shared = [spec for spec in parts["location"].terms if spec.traits.enters == "flow"]
+    return {spec.label: spec for spec in (*shared, *parts[known.get("part", "location")].terms)}
 
 
 PREDICTOR = Fields(Predictor, terms=Terms(), **plain("unit", "offsets", "offset_centre"))

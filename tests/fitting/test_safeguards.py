@@ -37,10 +37,9 @@ def test_cox_with_delayed_entry_and_a_penalised_term_follows_the_partial_likelih
         "z": rng.uniform(size=n),
         "g": rng.integers(20, size=n),
     }
-    ours, theirs = (
-        drift(f"Surv(entry, age, dead) ~ x + {term}", rows).fit(),
-        PHReg(age, x, entry=entry).fit(),
-    )
+    with pytest.warns(DataWarning, match="No row is at risk before 60"):
+        ours = drift(f"Surv(entry, age, dead) ~ x + {term}", rows).fit()
+    theirs = PHReg(age, x, entry=entry).fit()
     assert ours.params["x"] == pytest.approx(theirs.params[0], abs=0.5 * theirs.bse[0])
 
 

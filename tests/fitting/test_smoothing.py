@@ -92,3 +92,14 @@ def test_a_frailty_with_few_events_does_not_collapse():
         rows = {"time": np.minimum(time, end), "event": time <= end, "group": group}
         found.append(drift("Surv(time, event) | re(group) ~ cox", rows).fit().random_sd.iloc[0])
     assert_allclose(np.median(found), 1, rtol=0.2)
+
+
+def test_unknown_smoothing_of_the_scale_does_not_blow_up_other_errors():
+    formula = "Surv(time, event) | nb(x) + nb(z) + g | nb(x) + nb(z) + g ~ weibull"
+    for seed in range(25, 40):
+        rng = np.random.default_rng(seed)
+        x, z, g = rng.uniform(-1, 1, 120), rng.normal(size=120), rng.integers(0, 2, 120)
+        time = np.exp((x + g) / 2) * rng.exponential(size=120) ** 0.7
+        end = rng.exponential(1.5, 120)
+        rows = {"x": x, "z": z, "g": g, "time": np.minimum(time, end), "event": time < end}
+        assert 0.1 < drift(formula, rows).fit().bse["g"] < 0.4  # its sampling sd is about 0.2
