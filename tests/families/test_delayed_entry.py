@@ -37,7 +37,8 @@ def test_the_information_is_positive_and_has_the_hessians_expectation(name):
         )
         return halves + halves.mT
 
-    assert torch.linalg.eigvalsh(matrices(rows.information)).min() > -1e-6  # rounding, in entries of 1e9
+    lowest = torch.linalg.eigvalsh(matrices(rows.information)).min()
+    assert lowest > -1e-6  # rounding, in entries of 1e9
     assert_allclose(matrices(rows.excess).mean(0), 0, atol=2e-3)
 
 
