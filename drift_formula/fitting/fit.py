@@ -89,8 +89,7 @@ class Fit:
 
     def new_groups(self, rows: Dataset) -> list[tuple[Placed[Term], Tensor]]:
         """Each random term that meets a level without a coefficient, and the rows that have one."""
-        random = (placed for placed in self.layout if placed.term.random)
-        marked = ((p, 1 - p.term.effect(rows, self.theta.new_ones(p.term.width))) for p in random)
+        marked = ((placed, placed.term.unseen(rows)) for placed in self.layout)
         return [(placed, unseen) for placed, unseen in marked if unseen.any()]
 
     def warn_of_new_groups(self, rows: Dataset, uncertainty: bool) -> None:

@@ -186,7 +186,8 @@ def build_design(sample: Sample, generator: torch.Generator, device: torch.devic
         straight = frozenset(map(frozenset, terms.linear))
         setting = Setting(rows, part, straight, curved, encoder.context, generator)
         if part == "scale" and not constant[part]:
-            setting = replace(setting, averaged=frozenset(averaged_factors(encoder, rows)))
+            averaged = averaged_factors(encoder, rows) | {spec.label for spec in terms.special}
+            setting = replace(setting, averaged=frozenset(averaged))
         blocks[part] = (*[Intercept().on(rows)] * constant[part], *_blocks(terms, setting, centred))
         if not family.varies_with and (constant[part] or part == "location"):
             blocks[part] += tuple(Intercepts.of(term).on(rows) for term in flow_terms)

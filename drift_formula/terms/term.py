@@ -48,6 +48,10 @@ class Term:
         """The columns times coefficients that have a column per draw."""
         return self.columns(rows).times(coefficients)
 
+    def unseen(self, rows: Dataset) -> Tensor:
+        """1 for each row whose group has no coefficient, and 0 for the others."""
+        return torch.zeros(len(rows), dtype=REAL)
+
     def weak_prior(self, rows: Dataset) -> Tensor:
         """The precision at which unpenalised effects are about 1, however they are coded."""
         return torch.zeros(self.width, self.width, dtype=REAL)
@@ -93,7 +97,7 @@ class Setting:
     """Where a term stands: its rows, its part, and what the terms beside it already cover.
 
     ``straight`` holds the sets of expressions whose product is a linear term, and ``curved`` the
-    expressions that have a smooth of their own. ``averaged`` factors are centred at their mean.
+    expressions that have a smooth of their own. ``averaged`` terms are centred at their mean.
     """
 
     rows: Dataset

@@ -57,6 +57,22 @@ def test_a_rare_reference_level_in_the_scale_gives_the_fit_of_a_common_one(tmp_p
         assert_allclose(ours, common.predict(renamed, "quantile", [0.1, 0.9]), atol=0.02)
 
 
+def test_random_effects_in_the_scale_leave_the_location_its_precision(tmp_path):
+    rng = np.random.default_rng(0)
+    x, g = rng.normal(size=600), rng.integers(2, size=600)
+    latent = x + np.exp(g - 0.5) * rng.logistic(size=600)
+    rows = pd.DataFrame({"y": np.digitize(latent, [-1.5, 0, 1.5]), "x": x, "g": g})
+    random, fixed = (drift(f"y | x | {term} ~ polr", rows).fit() for term in ("re(g)", "g"))
+    assert random.params["x"] == pytest.approx(fixed.params["x"], rel=0.03)
+    assert random.bse["x"] == pytest.approx(fixed.bse["x"], rel=0.03)
+    random.save(tmp_path / "random.drift")
+    loaded = load(tmp_path / "random.drift")
+    assert_allclose(loaded.predict(rows, "scale"), fixed.predict(rows, "scale"), rtol=0.03)
+    assert loaded.predict({"x": [0], "g": [7]}, "scale").iloc[0] == 1
+    with pytest.warns(UserWarning, match="did not see"):
+        loaded.predict({"x": [0], "g": [7]})
+
+
 def test_short_steps_converge_along_a_ridge_between_the_scale_and_the_flow(monkeypatch):
     """With sigma fixed on one row, the others' can grow with the location and the flow."""
     monkeypatch.setattr(model_design, "averaged_factors", lambda *_: set())
