@@ -112,7 +112,7 @@ def write_readme() -> None:
             results = runpy.run_path(str(DOCS.parent / "examples" / "fire_calls.py"))["res"]
         with Image.open("effects.png") as picture:
             picture.convert("RGB").quantize(256).save(DOCS / "images/effects.png", optimize=True)
-    facts, coefficients, _, terms, *_ = str(results.summary()).split("\n\n")
+    facts, coefficients, terms, *_ = str(results.summary()).split("\n\n")
     table = "\n\n".join([facts, "\n".join([*coefficients.splitlines()[:6], "..."]), terms])
     readme = DOCS.parent / "README.md"
     before, _, rest = readme.read_text(encoding="utf-8").partition("```text\n")
