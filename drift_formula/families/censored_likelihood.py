@@ -72,13 +72,15 @@ def _latent(eta: Predictors) -> tuple[Predictors, Tensor | float]:
 @dataclass(frozen=True)
 class Censored(Likelihood):
     """``share`` weights log(slope). ``rounding`` is the variance of a tied value's rounding: such
-    a row loses rounding * (slope / sigma)^2 / 2, so that sigma cannot collapse on it."""
+    a row loses rounding * (slope / sigma)^2 / 2, so that sigma cannot collapse on it. Without
+    ``definite``, a row that enters late has its own Gauss-Newton form, which can be negative."""
 
     base: Base
     kind: Tensor
     truncated: Tensor
     rounding: Tensor | None = None
     share: float = 1.0
+    definite: bool = True
 
     @cached_property
     def _rows(self) -> list[Tensor]:
@@ -182,7 +184,7 @@ class Censored(Likelihood):
         if "scale" in eta and "slope" in eta:
             information["scale", "slope"] = -gradient["slope"]
             excess["scale", "slope"] = gradient["slope"]
-        if len(self._entered):
+        if self.definite and len(self._entered):
             rows = self.truncated & (self.kind <= ABOVE)
             positive = information_at_risk(self.base, eta, z, precision, self.kind == EXACT)
             for pair, values in positive.items():

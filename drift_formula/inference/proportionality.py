@@ -30,6 +30,7 @@ from drift_formula.limits import check_coefficients
 from drift_formula.terms.term import mean_and_sd
 
 _MOST_CONTRASTS = 10
+_NEGLIGIBLE = 1e-9  # a variance, over the largest
 
 Risks = tuple[Tensor, Tensor]
 
@@ -60,24 +61,12 @@ def check_proportionality(fit: Fit, rows: Dataset) -> pd.DataFrame:
         for label, block in covariates.items()
         for _ in block.T
     ]
-    count = len(fit.theta)
-    theta = torch.nn.functional.pad(fit.theta, (0, x.shape[1] * (functions + 1)))
-    gradient, information = torch.zeros_like(theta), theta.new_zeros(len(theta), len(theta))
-    risks = _risks(fit, rows)
-    for start in range(0, len(rows), CHUNK):
-        chunk = slice(start, start + CHUNK)
-        at = _extended(fit, family, rows.take(chunk), x[chunk], risks, functions).expand(theta)
-        gradient, information = gradient + at.gradient, information + at.matrix(0 * theta, False)
-
-    gradient[:count] -= fit.precision * fit.theta
-    information.diagonal()[:count] += fit.precision
     free = torch.cat([fit.active, torch.tensor(shrunk)]).nonzero()[:, 0]
-    tested = slice(count + x.shape[1], None)
-    nuisance = information[free][:, free]
-    nuisance.diagonal().mul_(1 + 1e-9)
-    regression = torch.cholesky_solve(information[free, tested], cholesky(nuisance)[0]).T
-    score = gradient[tested] - regression @ gradient[free]
-    covariance = information[tested, tested] - regression @ information[free, tested]
+    # Under delayed entry the observed information, which cox.zph takes, can be negative.
+    for definite in (False, True):
+        score, covariance, valid = _efficient_score(fit, family, rows, x, functions, free, definite)
+        if valid or rows.outcomes.entry is None:
+            break
 
     widths = [block.shape[1] * functions for block in covariates.values()]
     spans = dict(zip(covariates, torch.arange(len(score)).split(widths), strict=True))
@@ -88,9 +77,41 @@ def check_proportionality(fit: Fit, rows: Dataset) -> pd.DataFrame:
     )
 
 
+def _efficient_score(
+    fit: Fit,
+    family: Transformation,
+    rows: Dataset,
+    x: Tensor,
+    functions: int,
+    free: Tensor,
+    definite: bool,
+) -> tuple[Tensor, Tensor, bool]:
+    """The score given the free parameters, its covariance, and whether that is positive."""
+    count, risks = len(fit.theta), _risks(fit, rows)
+    theta = torch.nn.functional.pad(fit.theta, (0, x.shape[1] * (functions + 1)))
+    gradient, information = torch.zeros_like(theta), theta.new_zeros(len(theta), len(theta))
+    for start in range(0, len(rows), CHUNK):
+        chunk = slice(start, start + CHUNK)
+        extended = _extended(fit, family, rows.take(chunk), x[chunk], risks, functions, definite)
+        at = extended.expand(theta)
+        gradient, information = gradient + at.gradient, information + at.matrix(0 * theta, False)
+
+    gradient[:count] -= fit.precision * fit.theta
+    information.diagonal()[:count] += fit.precision
+    tested = slice(count + x.shape[1], None)
+    nuisance = information[free][:, free]
+    nuisance.diagonal().mul_(1 + 1e-9)
+    factor, positive = cholesky(nuisance)
+    regression = torch.cholesky_solve(information[free, tested], factor).T
+    covariance = information[tested, tested] - regression @ information[free, tested]
+    values = torch.linalg.eigvalsh(covariance)
+    valid = positive and bool(values[0] > -_NEGLIGIBLE * values[-1])
+    return gradient[tested] - regression @ gradient[free], covariance, valid
+
+
 def _test(score: Tensor, covariance: Tensor) -> tuple[float, float, float]:
     values, vectors = torch.linalg.eigh(covariance)
-    usable = values > 1e-9 * values.max()
+    usable = values > _NEGLIGIBLE * values.max()
     found = chi_squared(
         0, float(((score @ vectors).square() / values)[usable].sum()), float(usable.sum())
     )
@@ -142,7 +163,13 @@ def _trend(flow: Flow, u: Tensor, risks: Risks, functions: int) -> tuple[Tensor,
 
 
 def _extended(
-    fit: Fit, family: Transformation, rows: Dataset, x: Tensor, risks: Risks, functions: int
+    fit: Fit,
+    family: Transformation,
+    rows: Dataset,
+    x: Tensor,
+    risks: Risks,
+    functions: int,
+    definite: bool,
 ) -> RowSum:
     """The fitted model's likelihood on these rows, with the alternative's columns in its flow."""
     bounds, added = Bounds.of(rows.outcomes), x.shape[1] * (functions + 1)
@@ -158,4 +185,5 @@ def _extended(
         torch.nn.functional.pad(family.monotone.positive, (0, added)),
     )
     layout = replace(fit.layout, own=fit.layout.own + added)
-    return RowSum(family.likelihood(rows), designs, real(rows.weights), layout, monotone)
+    likelihood = replace(family.likelihood(rows), definite=definite)
+    return RowSum(likelihood, designs, real(rows.weights), layout, monotone)

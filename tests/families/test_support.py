@@ -106,10 +106,9 @@ def test_confidence_limits_stay_in_range_and_match_a_tobit(case):
     assert ((limits >= 0) & (limits <= 1)).all(axis=None)
     censored = rows.assign(lo=rows.y.where(rows.y > low), up=rows.y.where(rows.y < high))
     known = drift("Interval(lo, up) | x ~ normal", censored).fit()
-    ours, theirs = (
-        fit.get_prediction(NEW, "median").summary_frame()[["lower", "upper"]]
-        for fit in (results, known)
-    )
+    ours = results.get_prediction(NEW, "median").summary_frame()[["lower", "upper"]]
+    with pytest.warns(UserWarning, match="median is not reached"):
+        theirs = known.get_prediction(NEW, "median").summary_frame()[["lower", "upper"]]
     assert_allclose(ours, theirs.clip(low, high), atol=0.06)
 
 

@@ -12,7 +12,7 @@ LEVELS = np.array([1e-9, 0.01, 0.3, 0.5, 0.99, 1 - 1e-9])[:, None]
 TAIL = "ignore:The mean rests"
 
 
-@pytest.mark.filterwarnings(TAIL)
+@pytest.mark.filterwarnings(TAIL, "ignore:1 of 3 rows lie far outside")
 @pytest.mark.parametrize("uncertainty", [False, True])
 def test_every_distribution_is_proper_and_its_parts_agree(any_fit, uncertainty):
     law = any_fit.distribution(NEW[:2] if uncertainty else NEW, uncertainty)

@@ -26,6 +26,7 @@ def lung():
         ("time | age + strata(sex)", "time | 1", "same model, strata"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:No row is at risk")
 def test_unlike_fits_are_refused_by_their_difference(lung, full, restricted, message):
     one, other = (drift(f"{formula} ~ cox", lung).fit() for formula in (full, restricted))
     with pytest.raises(ValueError, match=message):

@@ -75,6 +75,7 @@ def unlike(case, seed=0):
         "equal",
     ],
 )
+@pytest.mark.filterwarnings("ignore:1 of 500 rows lie far outside")
 def test_unlike_variables_are_fitted_about_as_well_as_by_the_tensor_product(case):
     samples = [unlike(case, seed) for seed in range(3)]
     radial, tensor = (
@@ -85,6 +86,7 @@ def test_unlike_variables_are_fitted_about_as_well_as_by_the_tensor_product(case
 
 
 @pytest.mark.parametrize("waves", [0, 1])
+@pytest.mark.filterwarnings("ignore:3 of 3 rows lie far outside")
 def test_far_outside_the_location_is_a_plane_and_the_scale_is_held(ring, waves):
     rows = ring.assign(y=ring.y + waves * np.cos(20 * ring.x) * np.cos(3 * ring.z))
     results = fit(rows, "nb2(x, z) | nb2(x, z)")

@@ -92,7 +92,8 @@ def test_the_scale_is_recovered_and_held_beyond_the_range():
     results = drift(
         "y | 1 | nb(x) ~ normal", {"x": x, "y": np.exp(np.sin(3 * x)) * rng.normal(size=2000)}
     ).fit()
-    scale = results.predict({"x": [0.1, 0.5, 2, 9]}, "scale")
+    with pytest.warns(UserWarning, match="2 of 4 rows lie far outside"):
+        scale = results.predict({"x": [0.1, 0.5, 2, 9]}, "scale")
     assert_allclose(scale[:2], np.exp(np.sin([0.3, 1.5])), rtol=0.12)
     assert scale[2] == pytest.approx(scale[3])
 
