@@ -68,3 +68,15 @@ def test_probability_before_the_first_entry_warns():
     rows = pd.DataFrame({"entry": entry, "time": time, "event": 1})[time > entry]
     with pytest.warns(DataWarning, match="No row is at risk before 1.0"):
         drift("Surv(entry, time, event) | 1 ~ weibull", rows).fit()
+
+
+@pytest.mark.filterwarnings("ignore::drift_formula.DataWarning")
+@pytest.mark.parametrize("seed", [1, 4, 7])
+def test_proportionality_is_tested_where_the_observed_information_is_negative(seed):
+    rng = np.random.default_rng(seed)
+    (x, z), entry = rng.normal(size=(2, 150)), rng.uniform(0, 2, 150)
+    time = np.exp(x + rng.normal(size=150))
+    rows = pd.DataFrame({"x": x, "z": z, "entry": entry, "time": time, "event": 1})[time > entry]
+    table = drift("Surv(entry, time, event) | x + z ~ boxcox", rows).fit().check_proportionality()
+    assert table.df.tolist() == [1, 1, 2]
+    assert (table.pvalue > 0.01).all()
