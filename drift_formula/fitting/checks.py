@@ -73,7 +73,9 @@ def convergence_problem(fit: Fit) -> str:
 def with_separation(design: ModelDesign, estimate: Estimate) -> Estimate:
     """Penalised terms never escape, yet they can classify every row, and then all effects do."""
     location, theta = design.layout.mask("location"), estimate.theta.to(design.device)
-    if not design.family.support.discrete or not estimate.precision[location].any():
+    response = design.rows.outcomes
+    has_densities = (response.lower == response.upper).any()
+    if has_densities or not estimate.precision[location].any():
         return estimate
     if not all(
         b.likelihood.log(b.eta(theta)).min() > math.log(0.5) for b in design.objective.batches

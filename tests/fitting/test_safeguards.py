@@ -81,6 +81,15 @@ def test_separation_by_a_smooth_warns(simulated):
     assert results.term_tests().pvalue.isna().all()
 
 
+@pytest.mark.parametrize("model", ["drift", "normal"])
+def test_intervals_that_a_smooth_predicts_without_fail_are_separated(model):
+    x = np.random.default_rng(0).uniform(0, 5, 400)
+    rows = pd.DataFrame({"x": x, "start": np.floor(x**1.2)})
+    with pytest.warns(ConvergenceWarning, match=r"nb\(x\).*separated"):
+        results = drift(f"Interval(start, start + 1) | nb(x) ~ {model}", rows).fit()
+    assert results.term_tests().pvalue.isna().all()
+
+
 def test_a_reference_level_without_events_spoils_no_other_levels_uncertainty(simulated):
     with pytest.warns(ConvergenceWarning, match="g"):
         results = drift(
