@@ -76,20 +76,29 @@ class Columns:
         """table' v, for v with a row per bin."""
         return by_bin[: self.width] if self.table is None else self.table.T @ by_bin
 
+    def _pairs(self, other: "Columns") -> Tensor | None:
+        """Each row's pair of bins, if a grid of all pairs is cheaper than going row by row.
+
+        A row costs the width of the narrower table, and a cell of the grid about 8 such columns.
+        """
+        if self.index is None or other.index is None:
+            return None
+        widths = [side.width for side in (self, other) if side.table is not None]
+        if widths and self.bins * other.bins > max(3, min(widths) / 8) * len(self.index):
+            return None
+        return torch.add(other.index, self.index, alpha=other.bins)
+
     def cross(self, other: "Columns", weights: Tensor) -> Tensor:
         """X' diag(weights) Z."""
         if self.index is other.index and self.table is not None and other.table is not None:
             return _dense_cross(self.table, other.table, self.by_bin(weights))
         if self is other:
             return torch.diag(self.contract(self.by_bin(weights)))
-        if self.index is not None and other.index is not None:
-            pairs = self.bins * other.bins
-            if pairs <= 3 * len(weights) or (self.table is None and other.table is None):
-                pair = torch.add(other.index, self.index, alpha=other.bins)
-                sums = torch.bincount(pair, weights, pairs).view(self.bins, other.bins)
-                if self.width < other.width:
-                    return other.contract(self.contract(sums).T).T
-                return self.contract(other.contract(sums.T).T)
+        if (pairs := self._pairs(other)) is not None:
+            sums = torch.bincount(pairs, weights, self.bins * other.bins).view(self.bins, -1)
+            if self.width < other.width:
+                return other.contract(self.contract(sums).T).T
+            return self.contract(other.contract(sums.T).T)
         # The rows of the narrower table are summed into the bins of the other side.
         if self.index is None or other.table is None:
             return other.cross(self, weights).T
@@ -106,20 +115,17 @@ class Columns:
             return torch.nn.functional.pad(matrix, (0, 1, 0, 1))[self.index, other.index]
         if other.table is None or (self.table is not None and self.width < other.width):
             return other.row_forms(self, matrix.T)
+        if self.index is other.index and self.table is not None:
+            chunks = zip(self.table.split(CHUNK), other.table.split(CHUNK), strict=True)
+            forms = torch.cat([(a @ matrix).mul_(b).sum(1) for a, b in chunks])
+            return forms if self.index is None else forms.index_select(0, self.index)
         left = replace(self, index=None).times(matrix)
-        if self.index is other.index:
-            return Columns.of((left * other.table).sum(1)[:, None], self.index).dense()[:, 0]
+        if (pairs := self._pairs(other)) is not None:
+            return (left @ other.table.T).flatten().index_select(0, pairs)
         mixed, count = Columns.of(left, self.index), len(left if self.index is None else self.index)
-        if (
-            self.index is not None
-            and other.index is not None
-            and self.bins * other.bins <= 3 * count
-        ):
-            pair = torch.add(other.index, self.index, alpha=other.bins)
-            return (left @ other.table.T).flatten().index_select(0, pair)
-        chunks = (slice(start, start + CHUNK) for start in range(0, count, CHUNK))
+        spans = (slice(start, start + CHUNK) for start in range(0, count, CHUNK))
         return torch.cat(
-            [torch.linalg.vecdot(mixed.take(c).dense(), other.take(c).dense()) for c in chunks]
+            [torch.linalg.vecdot(mixed.take(c).dense(), other.take(c).dense()) for c in spans]
         )
 
 

@@ -12,6 +12,7 @@ from drift_formula.engine.spacing import Spacing, tally
 from drift_formula.terms.smooth import Smooth
 
 CENTRES = 16  # along each side of the plane, which gives over two units for each column
+ROWS = 2048  # whose units stay in cache
 # The units' eigenvalues fall as rank^-1.5. To this power they fall as rank^-2.25, between the
 # spectra of a thin-plate spline and of a Matérn 3/2 process.
 DECAY = 1.5
@@ -30,8 +31,12 @@ def _plane(u: Tensor, origin: Tensor, whitening: Tensor) -> Tensor:
 
 def _units(v: Tensor, centres: Tensor) -> Tensor:
     """exp(-r / 2) at a distance r, with its tip rounded over half the gap between centres."""
-    squares = torch.addmm(centres.square().sum(1) + 0.1**2, v, centres.T, alpha=-2)
-    return squares.add_(v.square().sum(1, keepdim=True)).sqrt_().mul_(-0.5).exp_()
+    # One product gives every squared distance, in the units that make the rest a power of 2.
+    left = torch.column_stack([v, v.square().sum(1), v.new_ones(len(v))])
+    right = torch.column_stack(
+        [-2 * centres, v.new_ones(len(centres)), centres.square().sum(1) + 0.1**2]
+    )
+    return (left @ (right.T / math.log(4) ** 2)).sqrt_().neg_().exp2_()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,12 +120,17 @@ class Radial(Smooth):
         return values
 
     def _inside(self, u: Tensor, combination: Tensor | None) -> Tensor:
-        units = _units(_plane(u, self.origin, self.whitening), self.centres)
-        rest = torch.cat([self.products(u, self._added), super().further(u)], 1)
+        projection, learnt = self.projection, super().further(u)
         if combination is None:
-            return torch.cat([units @ self.projection, rest], 1)
-        count = len(self.precision)
-        return units @ (self.projection @ combination[:count]) + rest @ combination[count:]
+            rest = torch.cat([self.products(u, self._added), learnt], 1)
+        else:
+            sizes = len(self.precision), len(self._added), learnt.shape[1]
+            of_units, of_products, of_learnt = combination.split(sizes)
+            projection = projection @ of_units
+            rest = self.combined(u, self._added, of_products) + learnt @ of_learnt
+        chunks = _plane(u, self.origin, self.whitening).split(ROWS)
+        radial = torch.cat([_units(v, self.centres) @ projection for v in chunks])
+        return torch.cat([radial, rest], 1) if combination is None else radial + rest
 
 
 def _whitening(bins: Bins) -> tuple[Tensor, Tensor]:

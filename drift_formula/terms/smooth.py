@@ -127,15 +127,21 @@ class Smooth(Term):
     def effect(self, rows: Dataset, coefficients: Tensor) -> Tensor:
         if coefficients.shape[1] > 1:
             return super().effect(rows, coefficients)
-        # For one set of coefficients, contracting a margin at a time never forms the columns.
         u, count = self.points(rows), len(self.own)
+        weights = torch.cat([coefficients[:count], -self.overlap @ coefficients])
+        values = self.combined(u, torch.cat([self.own, self.lower]), weights)
+        return self.in_level(rows, values + self.further(u, coefficients[count:]))
+
+    def combined(self, u: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        """``products @ weights`` for one column of weights, without forming the products."""
+        if not len(index):
+            return u.new_zeros(len(u), 1)
         grid = u.new_zeros([len(margin.roughness) for margin in self.margins])
-        grid[tuple(self.own.T)] = coefficients[:count, 0]
-        grid[tuple(self.lower.T)] = -self.overlap @ coefficients[:, 0]
+        grid[tuple(index.T)] = weights[:, 0]
         values = self.margins[0](u[:, 0], grid.view(len(grid), -1))
         if len(self.margins) == 2:
             values = (values * self.margins[1](u[:, 1])).sum(1, keepdim=True)
-        return self.in_level(rows, values + self.further(u, coefficients[count:]))
+        return values
 
     def in_level(self, rows: Dataset, values: Tensor) -> Tensor:
         if self.by is None:
