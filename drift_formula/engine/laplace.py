@@ -19,7 +19,7 @@ from drift_formula.engine.linear_algebra import cholesky, inverse, profiled, res
 from drift_formula.engine.newton import Mode, newton_step, step_by
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.penalty import Penalties
-from drift_formula.engine.working_model import WorkingModel, metric, unsettled
+from drift_formula.engine.working_model import Spread, WorkingModel, metric, unsettled
 
 # The precision, in the determinant alone, of a coefficient without a prior. An effect of 30 on a
 # standardised column is as good as infinite, so separation cannot raise V without limit.
@@ -132,18 +132,27 @@ class Ascent:
         kept, others = point.precision > 0, point.active & (point.precision == 0)
         return kept, others, *profiled(point.mode.at.information, kept, others, point.floored)
 
-    def _model(self, trust: float, missing: Tensor, stiffness: Tensor) -> WorkingModel:
-        """The quadratic model in the penalised coefficients, with the slopes of V at the point."""
+    def _quadratic(self, trust: float) -> WorkingModel:
+        """The quadratic model in the penalised coefficients."""
         point, theta, penalties = self.point, self.point.mode.at.theta, self.point.penalties
         (kept, others, information, regression), full = self._profiled, self._gradient(trust)
         gradient = full[kept] - full[others] @ regression
         reduced = replace(penalties, shapes=penalties.shapes[:, kept])
-        model = WorkingModel(theta[kept], gradient, information, reduced, point.smoothing)
-        mode, untaken = theta + self.newton.step, (1 - trust) * (self.newton.step - point.mode.step)
+        return WorkingModel(theta[kept], gradient, information, reduced, point.smoothing)
+
+    @cached_property
+    def _spread(self) -> Spread:
+        return self._quadratic(1.0).solve(self.point.smoothing).spread
+
+    def _model(self, trust: float, missing: Tensor, stiffness: Tensor) -> WorkingModel:
+        """The quadratic model with the slopes of V at the point."""
+        point, model = self.point, self._quadratic(trust)
+        mode = point.mode.at.theta + self.newton.step
+        untaken = (1 - trust) * (self.newton.step - point.mode.step)
         squares = point.covariance.diagonal() + mode.square() - untaken.square()
         squares -= 2 * self._response * (mode - untaken)
-        own = model.derivatives(model.solve(point.smoothing))[0]
-        correction = penalties.slopes(point.smoothing, squares) - own
+        own = model.derivatives(model.solve_by(self._spread))[0]
+        correction = point.penalties.slopes(point.smoothing, squares) - own
         return replace(model, adjustment=(correction, missing, stiffness))
 
     @cached_property
@@ -153,7 +162,7 @@ class Ascent:
 
     @cached_property
     def _derivatives(self) -> tuple[Tensor, Tensor]:
-        return self._plain.derivatives(self._plain.solve(self.point.smoothing))
+        return self._plain.derivatives(self._plain.solve_by(self._spread))
 
     @cached_property
     def steepness(self) -> float:
@@ -170,11 +179,12 @@ class Ascent:
         model = self._model(trust, missing, metric(slopes, curvature + missing) * (1 / trust - 1))
         # A round costs the cube of the coefficients, and soon more than a pass over the rows.
         rounds = 12 if len(model.centre) < 1000 else 2
-        found = model.climb(start := model.solve(point.smoothing), rounds, REACH * trust**0.5)
-        step = self._step(found.smoothing @ point.penalties.shapes, trust)
+        found = model.climb(start := model.solve_by(self._spread), rounds, REACH * trust**0.5)
+        smoothing = found.spread.smoothing
+        step = self._step(smoothing @ point.penalties.shapes, trust)
         outward = trust * (2 - trust) * max(self.newton.decrement - point.mode.decrement, 0) / 2
         theta = self.objective.move(point.mode.at.theta, step)
-        return Proposal(found.smoothing, theta, found.evidence - start.evidence + outward)
+        return Proposal(smoothing, theta, found.evidence - start.evidence + outward)
 
     def learn(self, after: "Ascent", missing: Tensor) -> Tensor:
         """The missing curvature, by the symmetric rank-one update from the slopes after a step.

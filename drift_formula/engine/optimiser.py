@@ -169,8 +169,9 @@ def _ascend(newton: Newton, point: Laplace, free: Tensor, gains: list[float]) ->
             )
             if gain > 0:
                 gains.append(gain)
-                before, ascent = ascent, ascent_from(trial)
-                missing = before.learn(ascent, missing) if promise < LOCAL else 0 * missing
+                after = ascent_from(trial)
+                missing = ascent.learn(after, missing) if promise < LOCAL else 0 * missing
+                ascent = after
                 # The trust that would have been best, were V a parabola along the step.
                 trust = min(trust / max(2 - (2 - trust) * gain / promise, 0.25), 1.0)
                 continue

@@ -151,9 +151,10 @@ class RowSum(Objective):
                 / (1 + (a == b))
                 for a, b in varying
             ]
-            slopes = torch.autograd.grad(
-                list(varying.values()), list(eta.values()), variances, materialize_grads=True
-            )
+            # Given `grad_outputs` in place of a sum, torch spends a second on importing sympy.
+            with torch.enable_grad():
+                trace = torch.stack(list(map(torch.dot, varying.values(), variances))).sum()
+            slopes = torch.autograd.grad(trace, list(eta.values()), materialize_grads=True)
             by_row = (slope.nan_to_num(0.0, 0.0, 0.0) for slope in slopes)
             batch.add_vector(gradient, dict(zip(eta, by_row, strict=True)))
         stretching = self.monotone.trace_gradient(covariance[own] @ at.information[:, own])

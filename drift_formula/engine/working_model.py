@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -16,9 +17,25 @@ SETTLED = 0.01
 LONGEST = 3.0  # step in a log smoothing parameter: the curvature changes e-fold over about one
 
 
-class Solution(NamedTuple):
+@dataclass(frozen=True)
+class Spread:
+    """The posterior precision's factor at some smoothing parameters, which is the costly part."""
+
     smoothing: Tensor
+    shapes: Tensor
     factor: Tensor
+    definite: bool
+
+    @cached_property
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The diagonal of the covariance C, and tr(C S_j C S_k) for each pair of penalties."""
+        covariance = torch.cholesky_inverse(self.factor)
+        variances, parts = covariance.diagonal().clone(), self.smoothing[:, None] * self.shapes
+        return variances, parts @ covariance.square_() @ parts.T
+
+
+class Solution(NamedTuple):
+    spread: Spread
     mode: Tensor
     evidence: float
 
@@ -62,40 +79,45 @@ class WorkingModel:
         return value, gradient, fading[:, None] * missing * fading + stiffness
 
     def solve(self, smoothing: Tensor) -> Solution:
+        shapes = self.penalties.shapes
+        matrix = self.information.clone()
+        matrix.diagonal().add_(smoothing @ shapes)
+        return self.solve_by(Spread(smoothing, shapes, *cholesky(matrix)))
+
+    def solve_by(self, spread: Spread) -> Solution:
+        """With the spread of any model that has this information."""
+        smoothing, factor = spread.smoothing, spread.factor
         precision = smoothing @ self.penalties.shapes
-        factor, definite = cholesky(self.information + torch.diag(precision))
         step = solve(factor, pull := self.gradient - precision * self.centre)
         fit = (pull @ step - precision @ self.centre.square()) / 2 - factor.diagonal().log().sum()
-        fit += self._adjusted(smoothing)[0]
-        evidence = float(fit) + self.penalties.log_prior(smoothing) if definite else -math.inf
-        return Solution(smoothing, factor, self.centre + step, evidence)
+        evidence = float(fit + self._adjusted(smoothing)[0]) + self.penalties.log_prior(smoothing)
+        return Solution(spread, self.centre + step, evidence if spread.definite else -math.inf)
 
     def derivatives(self, at: Solution) -> tuple[Tensor, Tensor]:
         """The gradient and the negative Hessian of the log evidence, by log smoothing."""
-        penalties, covariance = self.penalties, torch.cholesky_inverse(at.factor)
-        parts = at.smoothing[:, None] * penalties.shapes
-        shares, pulls = parts / parts.sum(0).clamp(min=1e-300), parts * at.mode
-        squares = covariance.diagonal() + at.mode.square()
-        own = (parts @ squares - shares.sum(1)) / 2 + penalties.rates * at.smoothing.rsqrt() / 4
-        curvature = torch.diag(own) + shares @ shares.T / 2 - pulls @ covariance @ pulls.T
-        curvature -= parts @ covariance.square_() @ parts.T / 2
-        _, steeper, stiffer = self._adjusted(at.smoothing)
-        return penalties.slopes(at.smoothing, squares) + steeper, curvature + stiffer
+        penalties, smoothing = self.penalties, at.spread.smoothing
+        parts, (variances, traces) = smoothing[:, None] * penalties.shapes, at.spread.moments
+        shares, squares = parts / parts.sum(0).clamp(min=1e-300), variances + at.mode.square()
+        pulls = torch.linalg.solve_triangular(at.spread.factor, (parts * at.mode).T, upper=False)
+        own = (parts @ squares - shares.sum(1)) / 2 + penalties.rates * smoothing.rsqrt() / 4
+        curvature = torch.diag(own) + (shares @ shares.T - traces) / 2 - pulls.T @ pulls
+        _, steeper, stiffer = self._adjusted(smoothing)
+        return penalties.slopes(smoothing, squares) + steeper, curvature + stiffer
 
     def climb(self, at: Solution, rounds: int, reach: float = math.inf) -> Solution:
         """Newton steps that raise the evidence, within a factor exp(reach) of the anchor."""
         low = self.anchor * math.exp(-reach)
         high = (self.anchor * math.exp(reach)).minimum(self.penalties.ceilings)
         for _ in range(rounds if len(self.penalties) else 0):
-            slopes, curvature = self.derivatives(at)
-            free = torch.where(slopes > 0, at.smoothing < high, at.smoothing > low)
+            smoothing, (slopes, curvature) = at.spread.smoothing, self.derivatives(at)
+            free = torch.where(slopes > 0, smoothing < high, smoothing > low)
             if unsettled(slopes * free, curvature.diagonal(), ~free) < 0.2:
                 break
             step = torch.linalg.solve(
                 metric(slopes, curvature * free * free[:, None]), slopes * free
             )
             for length in (1, 0.3, 0.1, 0.01):
-                trial = self.solve((at.smoothing * (length * step).exp()).clamp(low, high))
+                trial = self.solve((smoothing * (length * step).exp()).clamp(low, high))
                 if trial.evidence > at.evidence:
                     break
             else:

@@ -55,9 +55,9 @@ class Working:
         pull = self.pull @ table
         penalties = replace(self.penalties, shapes=shapes)
         model = WorkingModel(0 * pull, pull, gram, penalties, smoothing)
-        smoothing, factor, coefficients, evidence = model.climb(model.solve(smoothing), rounds)
+        spread, coefficients, evidence = model.climb(model.solve(smoothing), rounds)
         fit = float(pull @ coefficients) / 2
-        return Solution(table, coefficients, factor, smoothing, fit, evidence)
+        return Solution(table, coefficients, spread.factor, spread.smoothing, fit, evidence)
 
     def dispersion(self, direction: Tensor, fitted: Tensor) -> float:
         """How much noisier the rows along a direction are than the model says, and at least 1.

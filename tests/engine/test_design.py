@@ -25,13 +25,17 @@ def test_products_by_cell_are_those_of_the_dense_matrix():
         Columns.of(table(80, 3), codes(0, 80)),
         Columns.dummies(codes(-1, 4), 4),
         Columns.dummies(codes(-1, 60), 60),
+        Columns.of(table(25, 55), codes(0, 25)),
     ]
     weights = table(n, 1)[:, 0]
     for left, right in itertools.product(blocks, repeat=2):
         assert_allclose(
             left.cross(right, weights), left.dense().T * weights @ right.dense(), atol=1e-10
         )
-    design, coefficients = DesignMatrix(tuple(blocks), weights), table(145, 2)
+        matrix = table(left.width, right.width)
+        forms = (left.dense() @ matrix * right.dense()).sum(1)
+        assert_allclose(left.row_forms(right, matrix), forms, atol=1e-10)
+    design, coefficients = DesignMatrix(tuple(blocks), weights), table(200, 2)
     assert_allclose(design.times(coefficients), design.dense() @ coefficients, atol=1e-10)
     assert_allclose(design.transposed_times(weights), weights @ design.dense(), atol=1e-10)
 
