@@ -98,6 +98,17 @@ def test_far_outside_the_location_is_a_plane_and_the_scale_is_held(ring, waves):
     assert scale[0] == pytest.approx(0.5, rel=0.2)
 
 
+@pytest.mark.filterwarnings("ignore:.* rows lie far outside")
+def test_a_surface_with_every_kind_of_column_predicts_what_its_effect_shows():
+    x, z = np.random.default_rng(0).uniform(size=(2, 3000))
+    rows = sample(x, z, np.sin(9 * x) + 2 * ((x > 0.5) & (z > 0.4)), sd=0.3)
+    results, wider = fit(rows), rows[["x", "z"]] * 1.4 - 0.2
+    surface = results._fit.predictors["location"].terms[-1]
+    assert surface.aligned and surface.learnt
+    level = results.predict(wider) - results.partial_effect("nb2(x, z)", wider)["effect"]
+    assert np.ptp(level) < 1e-9
+
+
 def test_beside_its_curves_a_surface_holds_the_interaction_alone(ring):
     product = np.sin(6 * ring.x) * np.sin(5 * ring.z)
     rows = sample(ring.x, ring.z, np.cos(7 * ring.x) + 2 * ring.z + product)
