@@ -28,6 +28,7 @@ MOST_STEPS = 6000
 CHECK_EVERY = 40  # steps
 PATIENCE = 5  # checks without gain, after which the learning rate falls
 CUTS = 3
+GRID = 2.0**-16  # far below a predictor's error, and far above that of its arithmetic
 
 Refit = Callable[[ModelDesign, ModelDesign, Estimate], Estimate]
 
@@ -44,7 +45,7 @@ def train_networks(
     for placed in design.layout:
         if not isinstance(term := placed.term, Deep):
             continue
-        eta, part = design.objective.eta(estimate.theta.to(design.device)), placed.part
+        eta, part = _rounded(design.objective, estimate.theta.to(design.device)), placed.part
         if part == "location" and "scale" in eta and not design.likelihood.expected:
             term = replace(term, gain=float(eta["scale"].median().exp()))
         features = term.features(design.rows)
@@ -69,6 +70,18 @@ def train_networks(
             design = design.with_block(placed, Block(replace(term, edf=max(optimism, 0.0)), unseen))
             estimate = found
     return design, estimate
+
+
+def _rounded(objective: RowSum, theta: Tensor) -> Predictors:
+    """The predictors without their last digits, which vary with the number of threads.
+
+    Training would amplify those into another network. A row whose likelihood needs them, as a
+    very narrow interval does, keeps them.
+    """
+    eta = objective.eta(theta)
+    coarse = {name: (values / GRID).round() * GRID for name, values in eta.items()}
+    harmless = (objective.likelihood.log(coarse) - objective.likelihood.log(eta)).abs() < 0.1
+    return {name: coarse[name].where(harmless, values) for name, values in eta.items()}
 
 
 def _train(

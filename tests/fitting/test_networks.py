@@ -36,6 +36,19 @@ def test_deep_finds_an_interaction_and_leaves_the_coefficient_its_meaning(rows):
         results.get_prediction(test)
 
 
+def test_training_does_not_amplify_the_last_digits_of_the_structured_fit(rows):
+    few, formula = rows[:300], "y | x + deep(x, u, v) | u ~ drift"
+    jitter = np.random.default_rng(1).normal(0, 1e-10, len(few))
+    one, other = (drift(formula, few.assign(y=few.y + e)).fit() for e in (0, jitter))
+    assert_allclose(one.predict(), other.predict(), atol=1e-8)
+
+
+def test_deep_keeps_intervals_that_are_very_narrow(rows):
+    narrow = rows.assign(upper=rows.y + 1e-6)
+    results = drift("Interval(y, upper) | x + deep(x, u, v) ~ normal", narrow).fit()
+    assert np.std(results.predict() - 2 * rows.x - 3 * rows.u * rows.v) < 0.15
+
+
 def test_deep_in_the_scale_finds_where_the_noise_is(rows):
     noisy = rows.assign(
         y=np.exp(2 * rows.u * rows.v) * np.random.default_rng(1).normal(size=len(rows))
