@@ -132,27 +132,23 @@ class Ascent:
         kept, others = point.precision > 0, point.active & (point.precision == 0)
         return kept, others, *profiled(point.mode.at.information, kept, others, point.floored)
 
-    def _quadratic(self, trust: float) -> WorkingModel:
-        """The quadratic model in the penalised coefficients."""
+    @cached_property
+    def _spread(self) -> Spread:
+        point, (kept, _, information, _) = self.point, self._profiled
+        return Spread.of(information, point.penalties.shapes[:, kept], point.smoothing)
+
+    def _model(self, trust: float, missing: Tensor, stiffness: Tensor) -> WorkingModel:
+        """The quadratic model in the penalised coefficients, with the slopes of V at the point."""
         point, theta, penalties = self.point, self.point.mode.at.theta, self.point.penalties
         (kept, others, information, regression), full = self._profiled, self._gradient(trust)
         gradient = full[kept] - full[others] @ regression
-        reduced = replace(penalties, shapes=penalties.shapes[:, kept])
-        return WorkingModel(theta[kept], gradient, information, reduced, point.smoothing)
-
-    @cached_property
-    def _spread(self) -> Spread:
-        return self._quadratic(1.0).solve(self.point.smoothing).spread
-
-    def _model(self, trust: float, missing: Tensor, stiffness: Tensor) -> WorkingModel:
-        """The quadratic model with the slopes of V at the point."""
-        point, model = self.point, self._quadratic(trust)
-        mode = point.mode.at.theta + self.newton.step
-        untaken = (1 - trust) * (self.newton.step - point.mode.step)
+        reduced = replace(penalties, shapes=self._spread.shapes)
+        model = WorkingModel(theta[kept], gradient, information, reduced, point.smoothing)
+        mode, untaken = theta + self.newton.step, (1 - trust) * (self.newton.step - point.mode.step)
         squares = point.covariance.diagonal() + mode.square() - untaken.square()
         squares -= 2 * self._response * (mode - untaken)
         own = model.derivatives(model.solve_by(self._spread))[0]
-        correction = point.penalties.slopes(point.smoothing, squares) - own
+        correction = penalties.slopes(point.smoothing, squares) - own
         return replace(model, adjustment=(correction, missing, stiffness))
 
     @cached_property

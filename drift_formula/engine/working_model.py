@@ -26,6 +26,12 @@ class Spread:
     factor: Tensor
     definite: bool
 
+    @classmethod
+    def of(cls, information: Tensor, shapes: Tensor, smoothing: Tensor) -> "Spread":
+        matrix = information.clone()
+        matrix.diagonal().add_(smoothing @ shapes)
+        return cls(smoothing, shapes, *cholesky(matrix))
+
     @cached_property
     def moments(self) -> tuple[Tensor, Tensor]:
         """The diagonal of the covariance C, and tr(C S_j C S_k) for each pair of penalties."""
@@ -79,10 +85,7 @@ class WorkingModel:
         return value, gradient, fading[:, None] * missing * fading + stiffness
 
     def solve(self, smoothing: Tensor) -> Solution:
-        shapes = self.penalties.shapes
-        matrix = self.information.clone()
-        matrix.diagonal().add_(smoothing @ shapes)
-        return self.solve_by(Spread(smoothing, shapes, *cholesky(matrix)))
+        return self.solve_by(Spread.of(self.information, self.penalties.shapes, smoothing))
 
     def solve_by(self, spread: Spread) -> Solution:
         """With the spread of any model that has this information."""
