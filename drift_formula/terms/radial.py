@@ -120,17 +120,19 @@ class Radial(Smooth):
         return values
 
     def _inside(self, u: Tensor, combination: Tensor | None) -> Tensor:
-        projection, learnt = self.projection, super().further(u)
+        learnt = super().further(u)
         if combination is None:
-            rest = torch.cat([self.products(u, self._added), learnt], 1)
-        else:
-            sizes = len(self.precision), len(self._added), learnt.shape[1]
-            of_units, of_products, of_learnt = combination.split(sizes)
-            projection = projection @ of_units
-            rest = self.combined(u, self._added, of_products) + learnt @ of_learnt
+            radial = self._radial(u, self.projection)
+            return torch.cat([radial, self.products(u, self._added), learnt], 1)
+        sizes = len(self.precision), len(self._added), learnt.shape[1]
+        of_units, of_products, of_learnt = combination.split(sizes)
+        rest = self.combined(u, self._added, of_products) + learnt @ of_learnt
+        return self._radial(u, self.projection @ of_units) + rest
+
+    def _radial(self, u: Tensor, weights: Tensor) -> Tensor:
+        """``units @ weights``, without holding the units of all rows."""
         chunks = _plane(u, self.origin, self.whitening).split(ROWS)
-        radial = torch.cat([_units(v, self.centres) @ projection for v in chunks])
-        return torch.cat([radial, rest], 1) if combination is None else radial + rest
+        return torch.cat([_units(v, self.centres) @ weights for v in chunks])
 
 
 def _whitening(bins: Bins) -> tuple[Tensor, Tensor]:
