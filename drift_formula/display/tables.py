@@ -10,7 +10,7 @@ import io
 import math
 import textwrap
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 from numbers import Real
 from typing import Any
@@ -19,14 +19,16 @@ import pandas as pd
 from statsmodels.iolib.summary import Summary
 from statsmodels.iolib.table import SimpleTable
 
-from drift_formula.display.latex import latex
+from drift_formula.display.latex import LINE, PAGE, ems, even_runs, latex, line_count, paragraph
 
 _P_VALUES = ("P>|z|", "P>|t|", "p-value", "pvalue")
 _STATISTICS = ("z", "t", "statistic", "chi2", "edf", "df")
 _WIDTH = 78
 # A fact longer than this has a line to itself.
 _HALF = 37
-_RULE = "1px solid currentColor"
+RULE = "1px solid currentColor"
+# LaTeX's ems between columns, as a rule and at the least, and the fewest that wrapped labels need.
+_GAP, _TIGHT, _NARROWEST = 0.8, 0.45, 6.5
 
 
 def format_number(value: float) -> str:
@@ -65,7 +67,7 @@ def _line(value: object) -> str:
     return " ".join(str(value).split())
 
 
-def _width(text: str) -> int:
+def text_width(text: str) -> int:
     """Columns taken in a terminal."""
     wide = sum(unicodedata.east_asian_width(mark) in "WF" for mark in text)
     return len(text) + wide - sum(unicodedata.combining(mark) > 0 for mark in text)
@@ -96,16 +98,11 @@ def _html_cell(tag: str, text: str, align: str, style: str = "", span: int = 1) 
 class _Table(SimpleTable):
     """What the two layouts share. ``data`` holds the cells as printed."""
 
-    @property
-    def _separation(self) -> int:
-        """LaTeX's points on either side of a cell."""
-        return 4 if len(self.data[0]) < 8 else 2
-
     def _html_rows(self) -> str:
         raise NotImplementedError
 
-    def _tabular(self) -> tuple[list[str], list[str]]:
-        """LaTeX's type of each column, and the rows."""
+    def _tabulars(self) -> Iterator[tuple[float, list[str], list[str]]]:
+        """For each part that LaTeX prints: its width in ems, the type of each column, the rows."""
         raise NotImplementedError
 
     def as_html(self) -> str:
@@ -113,26 +110,29 @@ class _Table(SimpleTable):
         caption = f'<caption style="{style}">{html.escape(self.title)}</caption>\n'
         return (
             '<table class="simpletable" style="border-collapse:collapse;margin:0 0 1.2em;'
-            f'font-variant-numeric:tabular-nums;border-top:{_RULE};border-bottom:{_RULE}">\n'
+            f'font-variant-numeric:tabular-nums;border-top:{RULE};border-bottom:{RULE}">\n'
             f"{caption if self.title else ''}{self._html_rows()}\n</table>"
         )
 
     def as_latex_tabular(self, center: bool = True) -> str:
-        columns, rows = self._tabular()
-        if self.title:
-            caption = rf"\multicolumn{{{len(columns)}}}{{@{{}}l}}{{\textbf{{{latex(self.title)}}}}}"
-            heading = [caption + r" \\"]
-        else:
-            heading = []
-        lines = [
-            rf"\begin{{tabular}}{{@{{}}{''.join(columns)}@{{}}}}",
-            *heading,
-            r"\toprule",
-            *rows,
-        ]
-        text = "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
-        opening = rf"\begin{{center}}\small\setlength{{\tabcolsep}}{{{self._separation}pt}}"
-        return "\n".join([opening, text, r"\end{center}"]) if center else text
+        parts: list[str] = []
+        for width, columns, rows in self._tabulars():
+            title = f"{self.title} (continued)" if parts else self.title
+            room, kind = max(width, LINE["small"] / 2), "l"
+            if ems(title, bold=True) > room:
+                kind, title = f"p{{{room:.1f}em}}", paragraph(title, room, bold=True)
+            else:
+                title = latex(title, bold=True)
+            heading = rf"\multicolumn{{{len(columns)}}}{{@{{}}{kind}@{{}}}}{{{title}}} \\"
+            lines = [
+                rf"\begin{{center}}\small\setlength{{\tabcolsep}}{{{_GAP / 2}em}}" * center,
+                rf"\begin{{tabular}}{{@{{}}{''.join(columns)}@{{}}}}",
+                heading * bool(self.title),
+                *(r"\toprule", *rows, r"\bottomrule", r"\end{tabular}"),
+                r"\end{center}" * center,
+            ]
+            parts.append("\n".join(filter(None, lines)))
+        return "\n\n".join(parts)
 
     def as_csv(self) -> str:
         text = io.StringIO()
@@ -152,7 +152,7 @@ class _Facts(_Table):
 
     def _layout(self) -> tuple[list[list[str]], list[list[str]]]:
         """The facts that need a whole line, and the others read down two columns."""
-        long = [pair for pair in self.data if _width(" ".join(pair)) > _HALF]
+        long = [pair for pair in self.data if text_width(" ".join(pair)) > _HALF]
         short = [pair for pair in self.data if pair not in long]
         half = (len(short) + 1) // 2
         lines = zip_longest(short[:half], short[half:], fillvalue=["", ""])
@@ -166,7 +166,7 @@ class _Facts(_Table):
             lines += _wrap(value, width, name.ljust(indent), " " * indent)
         half = (width - 4) // 2
         for row in short:
-            sides = [a + " " * (half - _width(a + b)) + b for a, b in (row[:2], row[2:])]
+            sides = [a + " " * (half - text_width(a + b)) + b for a, b in (row[:2], row[2:])]
             lines.append((" " * (width - 2 * half)).join(sides).rstrip())
         return "\n".join([*lines, "=" * width])
 
@@ -178,12 +178,19 @@ class _Facts(_Table):
             rows.append("".join(_html_cell(tag, text, "left") for tag, text in cells))
         return "\n".join(f"<tr>{row}</tr>" for row in rows)
 
-    def _tabular(self) -> tuple[list[str], list[str]]:
-        long, short = self._layout()
-        wide = r"\multicolumn{3}{p{0.7\linewidth}@{}}"
-        rows = [rf"{latex(name)} & {wide}{{\raggedright {latex(value)}}}" for name, value in long]
+    def _tabulars(self) -> Iterator[tuple[float, list[str], list[str]]]:
+        (long, short), line = self._layout(), LINE["small"]
+        names = max(ems(name) for name, _ in self.data) + _GAP
+        beside = list(zip(*short, strict=True))[1:]
+        if names + sum(max(map(_cell_ems, column)) + _GAP for column in beside) > line:
+            long, short = self.data, []
+        wide = rf"\multicolumn{{3}}{{p{{\dimexpr\linewidth-{names + 0.1:.1f}em}}@{{}}}}"
+        rows = [
+            rf"{latex(name)} & {wide}{{\raggedright {latex(value, line - names)}}}"
+            for name, value in long
+        ]
         rows += [" & ".join(map(_latex_cell, row)) for row in short]
-        return ["l"] * 4, [row + r" \\" for row in rows]
+        yield line, ["l"] * 4, [row + r" \\" for row in rows]
 
 
 class _Numbers(_Table):
@@ -205,25 +212,27 @@ class _Numbers(_Table):
 
     def _text_rows(self, width: int) -> list[str]:
         rows = [[text + " " * blanks for text, blanks in row] for row in self._padded()]
-        first, *widths = (max(map(_width, column)) for column in zip(*rows, strict=True))
+        first, *widths = (max(map(text_width, column)) for column in zip(*rows, strict=True))
         gap = min(max((width - first - sum(widths)) // max(len(widths), 1), 2), 6)
         first = max(first, width - sum(widths) - gap * len(widths))
         return [
             label
-            + " " * (first - _width(label))
-            + "".join(" " * (gap + w - _width(c)) + c for c, w in zip(cells, widths, strict=True))
+            + " " * (first - text_width(label))
+            + "".join(
+                " " * (gap + w - text_width(c)) + c for c, w in zip(cells, widths, strict=True)
+            )
             for label, *cells in rows
         ]
 
     def as_text(self, width: int = _WIDTH) -> str:
         header, *body = self._text_rows(width)
-        rule = "-" * _width(header)
+        rule = "-" * text_width(header)
         lines = [self.title, rule, header, rule, *body, rule]
         return "\n".join(line.rstrip() for line in lines if line)
 
     def _html_rows(self) -> str:
         header, *body = self._padded()
-        top = "".join(_html_cell("th", t, "right", f"border-bottom:{_RULE}") for t, _ in header)
+        top = "".join(_html_cell("th", t, "right", f"border-bottom:{RULE}") for t, _ in header)
         rows = [
             _html_cell("th", label, "left", "font-weight:normal")
             + "".join(
@@ -235,22 +244,38 @@ class _Numbers(_Table):
         lines = "\n".join(f"<tr>{row}</tr>" for row in rows)
         return f"<thead><tr>{top}</tr></thead>\n<tbody>\n{lines}\n</tbody>"
 
-    def _tabular(self) -> tuple[list[str], list[str]]:
-        rows = self._padded()
-        lengths = [
-            max(len(text) + blanks for text, blanks in cells) for cells in zip(*rows, strict=True)
-        ]
-        numbers = sum(4.9 * length + 2 * self._separation for length in lengths[1:])
-        # Long labels wrap where the table would pass the article class's line of 345 points.
-        wrap = 345 - 4.5 * max(len(latex(row[0])) for row in self.data) < numbers < 280
-        header, *body = (
-            (r"\raggedright " if wrap else "")
-            + " & ".join([latex(label), *(_latex_cell(*cell) for cell in cells)])
-            + r" \\"
-            for (label, _), *cells in rows
-        )
-        first = rf"p{{\dimexpr\linewidth-{numbers + 5:.0f}pt}}" if wrap else "l"
-        return [first] + ["r"] * (len(lengths) - 1), [header, r"\midrule", *body]
+    def _tabulars(self) -> Iterator[tuple[float, list[str], list[str]]]:
+        """Long labels wrap, and the numbers close up. What still does not fit goes on below."""
+        aligned, line, layouts = self._padded(), LINE["small"], []
+        flush = [[(text, 0) for text, _ in row] for row in aligned]
+        for table, gap in (aligned, _GAP), (aligned, _TIGHT), (flush, _TIGHT):
+            sizes = zip(*([_cell_ems(*cell) for cell in row] for row in table), strict=True)
+            labels, *widths = (max(column) + gap * bool(at) for at, column in enumerate(sizes))
+            layouts.append((even_runs(widths, line - min(labels, _NARROWEST)), table, gap, widths))
+        runs, (header, *body), gap, widths = min(layouts, key=lambda layout: len(layout[0]))
+        for chosen in runs:
+            numbers = sum(widths[chosen])
+            room, first = line - numbers, rf"p{{\dimexpr\linewidth-{numbers + 0.1:.1f}em}}"
+            top, *rows = (
+                " & ".join(
+                    [
+                        paragraph(label, room) if labels > room else latex(label),
+                        *(_latex_cell(*cell) for cell in cells[chosen]),
+                    ]
+                )
+                + r" \\"
+                for (label, _), *cells in (header, *body)
+            )
+            columns = [first if labels > room else "l"]
+            columns += ["r" if gap == _GAP else rf"@{{\hspace{{{gap}em}}}}r"] * len(widths[chosen])
+            heights = [line_count(label, room) for (label, _), *_ in body]
+            for run in even_runs(heights, PAGE):
+                yield min(labels + numbers, line), columns, [top, r"\midrule", *rows[run]]
+
+
+def _cell_ems(text: str, blanks: int = 0) -> float:
+    number = not math.isnan(_decimals(text))
+    return ems((text.replace("-", "\N{MINUS SIGN}") if number else text) + "0" * blanks)
 
 
 def _latex_cell(text: str, blanks: int = 0) -> str:
@@ -295,7 +320,7 @@ class _Summary(Summary):
 
     def as_text(self) -> str:
         tables = self._printed()
-        width = max(_width(line) for table in tables for line in table.as_text().split("\n"))
+        width = max(text_width(line) for table in tables for line in table.as_text().split("\n"))
         notes = "\n".join(line for note in self._notes() for line in _wrap(note, width))
         return "\n\n".join([*(table.as_text(width) for table in tables), notes]).rstrip()
 
@@ -309,7 +334,8 @@ class _Summary(Summary):
 
     def as_latex(self) -> str:
         parts = [table.as_latex_tabular() for table in self._printed()]
-        parts += [rf"{{\noindent\footnotesize {latex(note)}\par}}" for note in self._notes()]
+        notes = (latex(note, LINE["small"] / 2) for note in self._notes())
+        parts += [rf"{{\noindent\footnotesize\raggedright {note}\par}}" for note in notes]
         return "\n".join(parts)
 
     def as_csv(self) -> str:
