@@ -34,6 +34,7 @@ BELOW = {
     "local": ["compare"],
     "results": ["compare"],
     "model": ["results", "estimation", "local"],
+    "publication": ["model"],
     "loading": ["model"],
     "groups": ["model"],
     "validation": ["groups"],

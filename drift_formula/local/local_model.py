@@ -276,3 +276,7 @@ class LoairResults:
     def save(self, path: str | os.PathLike[str], data: bool = False) -> None:
         """Write one file for ``drift_formula.load``, with the training rows only if ``data``."""
         write(path, describe(self._fit, self._sample.read_columns() if data else None))
+
+
+def fit_of(results: LoairResults) -> LoairFit:
+    return results._fit

@@ -31,13 +31,13 @@ def summarise(fit: LoairFit, alpha: float) -> Any:
         ("Epoch kept", f"{regression.best_epoch} of {len(errors) - 1}"),
     ]
     tables = [
-        ("Least squares", _least_squares(fit, alpha)),
+        ("Least squares", least_squares_table(fit, alpha)),
         ("Local coefficients, and the limits that they can reach", _spreads(fit)),
     ]
     return make_summary("Locally adaptive regression (LoAIR)", facts, tables, _notes(fit))
 
 
-def _least_squares(fit: LoairFit, alpha: float) -> pd.DataFrame:
+def least_squares_table(fit: LoairFit, alpha: float) -> pd.DataFrame:
     ols = fit.regression.ols
     t = ols.estimates / np.where(ols.errors > 0, ols.errors, np.nan)
     margin = special.stdtrit(ols.df_resid, 1 - alpha / 2) * ols.errors

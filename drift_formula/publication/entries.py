@@ -1,0 +1,233 @@
+"""What each model has to say in a table, in numbers, under the names that the formula gave."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from drift_formula.data import Encoder
+from drift_formula.data.model_matrix import LinearTerm
+from drift_formula.engine.layout import full_label
+from drift_formula.fitting.checks import convergence_problem
+from drift_formula.formula.expressions import display, factor_source
+from drift_formula.formula.grouping import combined
+from drift_formula.formula.spec import TermSpec
+from drift_formula.inference.state import State
+from drift_formula.inference.views import marginal_to
+from drift_formula.local import LoairResults
+from drift_formula.local.local_model import fit_of
+from drift_formula.local.local_summary import least_squares_table
+from drift_formula.publication.pooling import (
+    PooledResults,
+    events,
+    log_ratios,
+    pooled_log_ratios,
+    unconverged,
+)
+from drift_formula.results.base import state_of
+
+NUMBERS = ["estimate", "lower", "upper", "pvalue"]
+INTERCEPT = "Intercept"
+
+
+class Level(NamedTuple):
+    """A factor's level, ``against`` another in an interaction, or one column of a basis."""
+
+    variable: str
+    name: str
+    against: str | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One row of one model. ``name`` is the term's or the coefficient's in the results.
+
+    ``kind`` is ``heading``, ``reference`` or ``estimate``, or says what other number ``estimate``
+    is: an ``edf``, an ``SD``, a ``count`` or a ``statistic``.
+    """
+
+    kind: str
+    name: str
+    levels: tuple[Level, ...] = ()
+    estimate: float = math.nan
+    lower: float = math.nan
+    upper: float = math.nan
+    pvalue: float = math.nan
+
+
+@dataclass(frozen=True)
+class Block:
+    """A term, with its own row first. ``nature`` says in a word what it is, unless it is linear."""
+
+    part: str
+    label: str
+    variables: tuple[str, ...]
+    entries: tuple[Entry, ...]
+    nature: str = ""
+    by: str | None = None
+
+
+@dataclass(frozen=True)
+class ModelColumn:
+    """``ratio`` names the location's ratios, if they are shown. ``scales`` says what each part's
+    coefficients are. ``unadjusted`` has each factor that is not adjusted for a curve's variables.
+    """
+
+    encoder: Encoder
+    ratio: str
+    scales: dict[str, str]
+    blocks: tuple[Block, ...]
+    totals: dict[str, float]
+    errors: str = ""
+    remarks: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()
+    unadjusted: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+def variable(expression: str) -> str:
+    """What a reader knows an expression by: ``g`` for ``C(g, ...)``."""
+    return display(factor_source(expression))
+
+
+def _levels(encoder: Encoder, term: LinearTerm, name: str) -> tuple[Level, ...]:
+    """A column's name taken apart, by the first of the term's products that could have made it."""
+    for product in sorted(term.products, key=len, reverse=True):
+        pattern = ":".join(re.escape(display(x)) + r"(?:\[(.*)\])?" for x, _ in product)
+        if not (match := re.fullmatch(pattern, name, re.DOTALL)):
+            continue
+        levels = []
+        for (expression, mode), text in zip(product, match.groups(), strict=True):
+            base = encoder.factors[expression].base if mode == "reduced" else None
+            if text is not None:
+                levels.append(Level(variable(expression), text[2:] if base else text, base))
+        return tuple(levels)
+    return (Level(term.label, name),)
+
+
+def _linear_entries(
+    encoder: Encoder, part: str, term: LinearTerm, numbers: pd.DataFrame, pvalue: float
+) -> list[Entry]:
+    names = [full_label(part, name) for name in term.names]
+    entries = [
+        Entry("estimate", name, _levels(encoder, term, column), *row)
+        for name, column, row in zip(names, term.names, numbers.loc[names].to_numpy(), strict=True)
+    ]
+    if len(entries) == 1 and not entries[0].levels:
+        return entries
+    items = [item for product in term.products for item in product]
+    if len(items) == 1 and items[0][1] == "reduced":
+        coding, name = encoder.factors[items[0][0]], variable(items[0][0])
+        if coding.base is not None:
+            entries = [replace(e, levels=(Level(name, e.levels[0].name),)) for e in entries]
+            reference = Entry("reference", "", (Level(name, coding.base),))
+            entries.insert(coding.levels.index(coding.base), reference)
+    # The joint test of a single coefficient would only repeat its own.
+    joint = pvalue if len(term.names) > 1 else math.nan
+    return [Entry("heading", full_label(part, term.label), pvalue=joint), *entries]
+
+
+def _special_block(part: str, spec: TermSpec, tests: pd.DataFrame, spreads: pd.Series) -> Block:
+    name, traits = full_label(part, spec.label), spec.traits
+    edf, pvalue = tests.reindex([name])[["edf", "pvalue"]].to_numpy()[0]
+    entry, nature = Entry("edf", name, estimate=edf, pvalue=pvalue), "smooth"
+    if traits.random:
+        entry, nature = replace(entry, kind="SD", estimate=spreads[name]), "random effect"
+    elif traits.lagged:
+        nature = f"{spec.lags} lag" + "s" * (spec.lags != 1)
+    elif traits.view == "profile":
+        nature = "network"
+    variables = tuple(variable(x) for argument in spec.arguments for x in combined(argument))
+    return Block(part, spec.label, variables, (entry,), nature, spec.by and variable(spec.by))
+
+
+def _blocks(
+    encoder: Encoder, numbers: pd.DataFrame, tests: pd.DataFrame, spreads: pd.Series
+) -> Iterator[Block]:
+    for part, written in encoder.parts.items():
+        constant = full_label(part, INTERCEPT)
+        if constant in numbers.index and (part == "location" or written.labels):
+            entry = Entry("estimate", constant, (), *numbers.loc[[constant]].to_numpy()[0])
+            yield Block(part, INTERCEPT, (), (entry,))
+        linear = {term.label: term for term in encoder.linear[part]}
+        for spec in sorted(written.terms, key=lambda spec: written.labels.index(spec.label)):
+            if spec.label in linear:
+                pvalue = tests["pvalue"].get(full_label(part, spec.label), math.nan)
+                entries = _linear_entries(encoder, part, linear[spec.label], numbers, pvalue)
+                yield Block(part, spec.label, tuple(map(variable, spec.arguments)), tuple(entries))
+            elif spec.traits.enters == "columns":
+                yield _special_block(part, spec, tests, spreads)
+
+
+def _numbers(results: Any, ratio: str, alpha: float) -> pd.DataFrame:
+    """The coefficients, with ratios in place of the location's if there is a kind to show."""
+    columns = [results.params, results.conf_int(alpha), results.pvalues]
+    numbers = pd.concat(columns, axis=1).set_axis(NUMBERS, axis=1)
+    if ratio:
+        # A ratio that involves sigma has a test of its own, which agrees with its limits.
+        if isinstance(results, PooledResults):
+            own = pooled_log_ratios(results, ratio)[1].table()["P>|t|"]
+        else:
+            logs = log_ratios(results, ratio)
+            own = (-(logs[ratio] / logs["se"]).abs()).apply(special.ndtr) * 2
+        ratios = results.ratios(ratio, alpha).assign(pvalue=own.fillna(numbers["pvalue"]))
+        numbers.loc[ratios.index] = ratios.to_numpy()
+        numbers = numbers.drop(INTERCEPT, errors="ignore")
+    # An estimate without limits is where the optimiser stopped on its way to infinity.
+    return numbers.where(numbers["lower"].notna(), axis=0)
+
+
+def _unadjusted(state: State) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """A curve per level has mean 0 in each, which leaves the levels' own effects unadjusted."""
+    for view in state.views.values():
+        others = marginal_to(state.views, view)
+        if view.by is not None and view.continuous and not all(o.continuous for o in others):
+            yield variable(view.by), tuple(column.name for column in view.continuous)
+
+
+def _totals(results: Any, states: Sequence[State]) -> dict[str, float]:
+    totals = {"Observations": results.nobs}
+    counts = {"Events": events, "Trials": lambda state: state.counts.get("Trials")}
+    for name, count in counts.items():
+        if counted := [value for value in map(count, states) if value]:
+            totals[name] = float(np.mean(counted))
+    return totals
+
+
+def _loair_column(results: LoairResults, alpha: float) -> ModelColumn:
+    fit, nothing = fit_of(results), pd.DataFrame(columns=["edf", "pvalue"])
+    numbers = least_squares_table(fit, alpha).iloc[:, [0, 4, 5, 3]].set_axis(NUMBERS, axis=1)
+    blocks = tuple(_blocks(fit.encoder, numbers, nothing, pd.Series()))
+    remark = "least-squares estimates, around which the local coefficients vary"
+    return ModelColumn(fit.encoder, "", {}, blocks, _totals(results, ()), remarks=(remark,))
+
+
+def column_of(results: Any, ratios: bool | str, alpha: float) -> ModelColumn:
+    """A model that lacks the kind of ratio asked for shows its own first kind."""
+    if isinstance(results, LoairResults):
+        return _loair_column(results, alpha)
+    pooled = isinstance(results, PooledResults)
+    fits = results.results if pooled else (results,)
+    state, *_ = states = [state_of(each) for each in fits]
+    family, encoder = state.fit.family, state.encoder
+    kinds = list(family.ratios(encoder)) if ratios else []
+    ratio = next(iter([k for k in kinds if ratios in (k, k.removesuffix(" ratio"))] + kinds), "")
+    spreads = pd.concat([each.random_sd for each in fits], axis=1).mean(axis=1, skipna=False)
+    blocks = _blocks(encoder, _numbers(results, ratio, alpha), results.term_tests(), spreads)
+    problem = unconverged(fits) if pooled else convergence_problem(state.fit)
+    cautions = dict.fromkeys([problem, *(text for each in states for text in each.cautions)])
+    return ModelColumn(
+        encoder,
+        ratio,
+        {part: family.effect_scale(encoder, part) for part in encoder.parts},
+        tuple(blocks),
+        _totals(results, states),
+        state.errors if state.errors != "model-based" else "",
+        (f"pooled over {len(fits)} imputations",) * pooled,
+        tuple(filter(None, cautions)),
+        dict(_unadjusted(state)),
+    )

@@ -1,0 +1,117 @@
+"""The notes under a table of models."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from drift_formula.data import Encoder
+from drift_formula.formula.models import MODELS, ModelSpec
+from drift_formula.publication.alignment import Row
+from drift_formula.publication.entries import Block, ModelColumn, variable
+from drift_formula.publication.wording import NOT_ESTIMABLE, Labels, cell
+
+_ABBREVIATIONS = {
+    "edf": "effective degrees of freedom",
+    "SD": "standard deviation",
+    NOT_ESTIMABLE: "not estimable",
+}
+# A model that is not here goes by its name in the formula.
+_TITLES = {
+    "drift": "Transformation model",
+    "boxcox": "Box-Cox type transformation model",
+    "colr": "Continuous outcome logistic regression",
+    "normal": "Normal regression",
+    "cox": "Cox regression with a smooth baseline",
+    "coxph": "Cox regression",
+    "clogit": "Conditional logistic regression",
+    "finegray": "Fine-Gray regression",
+    "weibull": "Weibull regression",
+    "lognormal": "Log-normal regression",
+    "loglogistic": "Log-logistic regression",
+    "polr": "Ordinal logistic regression",
+    "logit": "Logistic regression",
+    "probit": "Probit regression",
+    "count": "Count transformation model",
+    "poisson": "Poisson regression",
+    "negbin": "Negative binomial regression",
+    "loair": "Locally adaptive regression",
+}
+
+
+def _title(model: ModelSpec) -> str:
+    if model.base != MODELS[model.name].base:
+        return f"Transformation model with a {model.base} base"
+    return _TITLES.get(model.name, f"The model {model.name}")
+
+
+def _has_conditional_effects(encoder: Encoder) -> bool:
+    """Whether a term is part of an interaction, whose other variables it takes at their zero."""
+    dummies = all(coding.base is not None for coding in encoder.factors.values())
+    parts = ([*map(set, part.linear)] for part in encoder.parts.values())
+    return dummies and any(a < b for terms in parts for b in terms if len(b) > 1 for a in terms)
+
+
+def initials(ratio: str) -> str:
+    return "".join(word[0] for word in ratio.upper().split())
+
+
+def in_words(names: Sequence[str]) -> str:
+    """``a, b and c``."""
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def by_model(names: Sequence[str], notes: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Each note once, after the names of the models that it is about, unless that is all."""
+    for text in dict.fromkeys(text for each in notes for text in each):
+        about = [name for name, each in zip(names, notes, strict=True) if text in each]
+        yield text if len(about) == len(names) else f"{in_words(about)}: {text}"
+
+
+def abbreviations(rows: Sequence[Row], ratios: Sequence[str]) -> str:
+    entries = [entry for row in rows for entry in row.entries if entry]
+    used = {cell(entry, False, 0).value.partition(" ")[0] for entry in entries}
+    meanings = {short: words for short, words in _ABBREVIATIONS.items() if short in used}
+    meanings |= {"CI": "confidence interval"} | {initials(ratio): ratio for ratio in ratios}
+    return (
+        "; ".join(f"{short}, {meanings[short]}" for short in sorted(meanings, key=str.lower)) + "."
+    )
+
+
+def describe(column: ModelColumn, hidden: Sequence[Block], labels: Labels) -> Iterator[str]:
+    """What a reader must know of a model that its rows do not show."""
+    encoder, response = column.encoder, column.encoder.formula.response
+
+    def named(expressions: Iterable[str]) -> str:
+        return in_words([labels.expression(variable(x), encoder.schema) for x in expressions])
+
+    outcome = labels.expression(response.label, encoder.schema)
+    if encoder.model.outcome == "binary" and encoder.response_levels[-1] != "True":
+        outcome += f" = {labels.level(response.label, encoder.response_levels[-1])}"
+    clauses = [f"{_title(encoder.model)} for {outcome}"]
+    for spec in encoder.special:
+        if spec.traits.stratifies:
+            clauses.append(f"stratified by {named(spec.arguments)}")
+        elif spec.traits.enters == "flow" and not any(b.label == spec.label for b in column.blocks):
+            clauses.append(f"with a distribution that changes along {named(spec.arguments)}")
+        elif spec.traits.enters == "offset":
+            clauses.append(f"with the offset {named(spec.arguments)}")
+    if encoder.weights:
+        clauses.append(f"weighted by {labels.of(encoder.weights) or encoder.weights}")
+    if others := [labels.term(block, encoder.schema) for block in hidden if block.variables]:
+        clauses.append(f"also adjusted for {in_words(list(dict.fromkeys(others)))}")
+    yield ", ".join([*clauses, *column.remarks]) + "."
+    if not column.ratio and column.scales:
+        scale = column.scales["location"].replace(response.label, outcome)
+        yield f"Estimates: {scale}."
+    for term in encoder.linear["location"]:
+        if [mode for product in term.products for _, mode in product] == ["full"]:
+            factor = named([term.products[0][0][0]])
+            yield f"There is no intercept, so the rows of {factor} are not comparisons."
+    if _has_conditional_effects(encoder):
+        yield "A main effect holds where what it interacts with is 0 or at its reference level."
+    if column.errors:
+        yield f"Standard errors: {column.errors}."
+    for factor, along in column.unadjusted.items():
+        factor, curve = (
+            in_words([labels.expression(x, encoder.schema) for x in each])
+            for each in ([factor], along)
+        )
+        yield f"The rows of {factor} are not adjusted for {curve}: each level's curve has mean 0."

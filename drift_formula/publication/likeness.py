@@ -1,0 +1,82 @@
+"""Whether fits estimate the same quantities, so that they may be pooled."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from drift_formula.exceptions import DataError
+from drift_formula.formula.expressions import display
+from drift_formula.formula.spelling import listing, shorten
+from drift_formula.inference.state import State
+
+_SAME_CALL = "Fit each imputed table with the same call."
+_SAME_LEVELS = "Give the column the same categories in each table, and merge those that are rare."
+_SAME_ROWS = "Each table should hold the same rows, with nothing left missing."
+_SAME_BASIS = (
+    "It learns that from the rows. Fix it in the formula, as in I((x - 50) / 10), "
+    "poly(x, 2, raw=True), or a spline's knots=, lower_bound= and upper_bound=."
+)
+
+
+def _features(state: State) -> Iterator[tuple[str, Any, str]]:
+    """What must be shared, and what to do if it is not. A dict or tuple is compared by item."""
+    encoder = state.encoder
+    yield "response", encoder.formula.response.label, _SAME_CALL
+    yield "model", encoder.model.name, _SAME_CALL
+    for option, value in vars(encoder.model).items():
+        yield f"model's {option}", str(value), _SAME_CALL
+    for name, part in encoder.parts.items():
+        yield f"{name} terms", {*part.labels, *["Intercept"] * part.intercept}, _SAME_CALL
+    yield "weights", encoder.weights, _SAME_CALL
+    yield "weight_type", getattr(encoder, "weight_type", None), _SAME_CALL
+    for option in ("method", "cov_type", "groups", "strata", "maxlags"):
+        yield option, state.options.get(option), _SAME_CALL
+    yield "response's levels", [*encoder.response_levels], _SAME_LEVELS
+    products = (p for terms in encoder.linear.values() for term in terms for p in term.products)
+    for expression, mode in sorted({item for product in products for item in product}):
+        name = display(expression)
+        yield f"kind of {name}", "a number" if mode == "number" else "a factor", _SAME_CALL
+        if mode != "number":
+            coding = encoder.factors[expression]
+            # Other contrasts than dummies depend on the order of the levels.
+            levels = [*coding.levels] if coding.base is None else {*coding.levels}
+            yield f"levels of {name}", levels, _SAME_LEVELS
+            yield f"reference level of {name}", coding.base, _SAME_LEVELS
+    for call, learnt in sorted((encoder.states | encoder.coding.states).items()):
+        for name, value in learnt.items():
+            yield f"{name} of {call}", value, _SAME_BASIS
+    yield "number of observations", state.counts["Observations"], _SAME_ROWS
+
+
+def _same(a: Any, b: Any) -> bool:
+    if np.asarray(a).dtype.kind == np.asarray(b).dtype.kind == "f" and np.shape(a) == np.shape(b):
+        # The order of the rows moves the last digits of a sum.
+        return np.allclose(a, b, rtol=1e-9, atol=1e-12)
+    return bool(a == b)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, set | list | tuple):
+        items = sorted(value) if isinstance(value, set) else value
+        return listing([_shown(item) for item in items], 6) or "none"
+    if isinstance(value, float):
+        return f"{value:,.7g}"
+    return "none" if value is None else shorten(str(value))
+
+
+def require_alike(states: Sequence[State]) -> None:
+    """Name the first thing in which a fit differs from the first fit."""
+    first = list(_features(states[0]))
+    for number, state in enumerate(states[1:], 2):
+        for (name, ours, advice), (_, theirs, _) in zip(first, _features(state), strict=True):
+            if _same(ours, theirs):
+                continue
+            difference = f"{_shown(ours)} against {_shown(theirs)}"
+            if isinstance(ours, set):
+                extras = (1, ours - theirs), (number, theirs - ours)
+                difference = ", and ".join(f"only fit {n} has {_shown(x)}" for n, x in extras if x)
+            raise DataError(
+                f"Fits 1 and {number} cannot be pooled, as they differ in the {name}: "
+                f"{difference}. {advice}"
+            )

@@ -1,0 +1,121 @@
+"""Rubin's rules, and the tests of several parameters that go with them.
+
+Arrays have a row per imputation. ``complete`` is the df that there would be with nothing missing.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from drift_formula.inference.coefficients import critical_value
+
+# An F statistic, its two df and its p-value.
+FTest = tuple[float, float, float, float]
+NO_TEST = (math.nan,) * 4
+
+
+def barnard_rubin(share: np.ndarray | float, count: int, complete: float) -> np.ndarray:
+    """The df of an estimate that owes this share of its variance to the missing values."""
+    observed = (1 - share) * complete / (1 + 2 / (complete + 1)) if complete < math.inf else np.inf
+    with np.errstate(divide="ignore"):
+        return 1 / (np.square(share) / (count - 1) + np.divide(1, observed))
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """Estimates with a t distribution. One that any imputation lacks is NaN."""
+
+    names: pd.Index
+    values: np.ndarray
+    errors: np.ndarray
+    df: np.ndarray
+    share: np.ndarray
+
+    @classmethod
+    def of(
+        cls, names: pd.Index, values: np.ndarray, errors: np.ndarray, complete: float
+    ) -> "Pooled":
+        count = len(values)
+        between = (1 + 1 / count) * values.var(0, ddof=1)
+        total = np.square(errors).mean(0) + between
+        share = between / np.where(total == 0, 1, total)
+        df = barnard_rubin(share, count, complete)
+        return cls(names, values.mean(0), np.sqrt(total), df, share)
+
+    @property
+    def missing_information(self) -> np.ndarray:
+        return self.share + (1 - self.share) * 2 / (self.df + 3)
+
+    def table(self, alpha: float = 0.05) -> pd.DataFrame:
+        critical_value(alpha)  # refuses one out of range
+        margin = -special.stdtrit(self.df, alpha / 2) * self.errors
+        with np.errstate(divide="ignore", invalid="ignore"):
+            t = self.values / self.errors
+        columns = {
+            "coef": self.values,
+            "std err": self.errors,
+            "t": t,
+            "P>|t|": 2 * special.stdtr(self.df, -np.abs(t)),
+            f"[{alpha / 2:g}": self.values - margin,
+            f"{1 - alpha / 2:g}]": self.values + margin,
+        }
+        return pd.DataFrame(columns, self.names)
+
+
+def _f_test(statistic: float, k: float, df: float) -> FTest:
+    if df == math.inf:
+        return statistic, k, df, float(special.chdtrc(k, k * statistic))
+    return statistic, k, df, float(special.fdtrc(k, df, statistic))
+
+
+def joint_wald(values: np.ndarray, covariances: np.ndarray, complete: float) -> FTest:
+    """The test D1 of Li, Raghunathan and Rubin (1991) that all these coefficients are 0."""
+    count, k = values.shape
+    within = covariances.mean(0)
+    if not k or not (np.isfinite(within).all() and within.diagonal().all()):
+        return NO_TEST
+    sizes = np.sqrt(within.diagonal())
+    within, values = within / np.outer(sizes, sizes), values / sizes
+    # A clustered covariance has no more rank than clusters, and then there is no test.
+    if np.linalg.eigvalsh(within)[0] < 1e-8:
+        return NO_TEST
+    mean, between = values.mean(0), np.atleast_2d(np.cov(values, rowvar=False))
+    increase = (1 + 1 / count) * float(np.linalg.solve(within, between).trace()) / k
+    statistic = float(mean @ np.linalg.solve(within, mean)) / (k * (1 + increase))
+    return _f_test(statistic, k, _denominator_df(increase, k, count, complete))
+
+
+def _denominator_df(increase: float, k: int, count: int, complete: float) -> float:
+    """Reiter's (2007), and where that is not defined Marchenko and Reiter's (2009).
+
+    For one coefficient it is Barnard and Rubin's, so that the test is that coefficient's own.
+    """
+    t, most = k * (count - 1), float(barnard_rubin(0.0, count, complete))
+    a = increase * t / (t - 2) if t > 4 else math.inf
+    if k == 1 or most <= 4 * (1 + a):
+        single = float(barnard_rubin(increase / (1 + increase), count, complete))
+        return min((k + 1) / 2 * single, most)
+    if complete == math.inf:
+        return 4 + (t - 4) * (1 + 1 / a) ** 2 if a else math.inf
+    two, four = most - 2 * (1 + a), most - 4 * (1 + a)
+    terms = (
+        two / ((1 + a) ** 2 * four)
+        + (8 * two / four + 4) / ((1 + a) * four)
+        + 4 / (two * four)
+        + (16 * two / four + 8) / four**2
+    )
+    return 4 + 1 / (1 / four + a**2 * terms / (t - 4))
+
+
+def from_p_values(pvalues: np.ndarray, k: int) -> FTest:
+    """The test D2 of Li, Meng, Raghunathan and Rubin (1991), each p-value as chi-squared on k."""
+    if np.isnan(pvalues).any():
+        return NO_TEST
+    count, statistics = len(pvalues), special.chdtri(k, pvalues.clip(1e-300, 1))
+    increase = (1 + 1 / count) * float(np.sqrt(statistics).var(ddof=1))
+    statistic = (statistics.mean() / k - increase * (count + 1) / (count - 1)) / (1 + increase)
+    df = k ** (-3 / count) * (count - 1) * (1 + 1 / increase) ** 2 if increase > 1e-8 else math.inf
+    return _f_test(max(float(statistic), 0.0), k, df)
