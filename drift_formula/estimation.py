@@ -14,6 +14,7 @@ from drift_formula.data.weights import weight_cautions
 from drift_formula.engine.device import resolve_device
 from drift_formula.exceptions import ConvergenceWarning, DataError, DataWarning, warn
 from drift_formula.fitting import checks, robust
+from drift_formula.fitting.baseline_check import baseline_cautions
 from drift_formula.fitting.minibatch import Schedule, fit_by_adam
 from drift_formula.fitting.model_design import build_design
 from drift_formula.fitting.runaway import hold_runaway_thresholds
@@ -21,7 +22,7 @@ from drift_formula.fitting.stages import fit_by_newton
 from drift_formula.inference.cautions import autocorrelation, latent_offset, trends_with_fixed_lags
 from drift_formula.inference.nested import fingerprints
 from drift_formula.inference.significance import ScoreSpreads, examine_terms
-from drift_formula.inference.state import State, cluster_columns
+from drift_formula.inference.state import CausesState, State, cluster_columns, of_cause
 from drift_formula.inference.views import describe_terms
 from drift_formula.progress import progress_bar
 
@@ -64,11 +65,46 @@ class Options:
 
 
 def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
+    if not sample.encoder.by_cause:
+        state = _estimate(sample, options, progress)[0]
+    else:
+        state = _estimate_causes(sample, options, progress)
+    for prefix, each in state.parts.items():
+        if problem := checks.convergence_problem(each.fit):
+            warn(of_cause(prefix, problem), ConvergenceWarning)
+    for note in state.cautions:
+        warn(note, DataWarning)
+    return state
+
+
+def _estimate_causes(sample: Sample, options: Options, progress: bool | None) -> State:
+    """The likelihood is a product over causes. Only a sandwich sees that they share their rows."""
+    if options.cov_type == "HAC":
+        raise ValueError(
+            'Causes takes no HAC errors. Use cov_type="cluster" with periods as groups.'
+        )
+    found = {c: _estimate(sample.of_cause(c), options, progress) for c in sample.encoder.causes}
+    states = {cause: state for cause, (state, _) in found.items()}
+    own = [state.fit.covariance for state in states.values()]
+    covariance, apart = torch.block_diag(*own), torch.block_diag(*map(torch.ones_like, own)) == 0
+    for ways in zip(*(influences for _, influences in found.values()), strict=False):
+        table = torch.cat([influence for _, influence in ways], 1)
+        covariance += ways[0][0] * table.T @ table * apart
+    counts = _count_rows(sample) | {
+        f"Events of cause {cause}": state.counts["Events"] for cause, state in states.items()
+    }
+    return CausesState.of(sample.encoder, states, covariance, counts)
+
+
+def _estimate(
+    sample: Sample, options: Options, progress: bool | None
+) -> tuple[State, list[tuple[int, torch.Tensor]]]:
+    """Also, for one of several causes, each unit's effect on the parameters under a sandwich."""
     device, schedule = resolve_device(options.device), Schedule(**options.adam)
     columns, serial = cluster_columns(options.groups), options.cov_type == "HAC"
     clusters, periods = [_clusters(sample, name) for name in columns], _periods(sample, serial)
     generator, history = torch.Generator().manual_seed(int(options.seed)), None
-    total = schedule.epochs if options.method == "adam" else None
+    total, model = schedule.epochs if options.method == "adam" else None, sample.encoder.model
     with torch.no_grad(), progress_bar("Fitting", total, progress) as bar:
         design = build_design(sample, generator, device)
         if options.method == "adam":
@@ -79,30 +115,31 @@ def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
             found = checks.with_separation(design, found)
         found, runaway = hold_runaway_thresholds(design, found, sample.encoder.response_levels)
         meat, notes = None, [*_too_few(options, clusters, periods if serial else None)]
-        if options.cov_type != "nonrobust" and found.covariance.isfinite().all():
+        influences, wanted = [], options.cov_type != "nonrobust" or design.family.needs_sandwich
+        if wanted and found.covariance.isfinite().all():
             if serial and periods is not None:
-                meat = robust.serial(design.objective, found, periods, options.maxlags)
+                meat = robust.serial(design, found, periods, options.maxlags)
             else:
-                meat = robust.clustered(design.objective, found, clusters)
+                meat = robust.clustered(design, found, clusters)
+            if model.cause is not None and not model.subdistribution:
+                ways = robust.unit_scores(design, found, clusters)
+                influences = [(sign, scores @ found.covariance) for sign, scores in ways]
         if periods is not None and not (serial or clusters):
-            residuals = robust.location_totals(design.objective, found, periods)[1]
+            residuals = robust.location_totals(design.independent(found.theta), found, periods)[1]
             notes += autocorrelation(residuals, sample.encoder.time or "the index")
         covariance = found.covariance if meat is None else robust.sandwich(found, meat)
         fit = replace(design.fitted(found, covariance, options.method), runaway=runaway)
         spreads = ScoreSpreads(found, robust.expected_information(design, found), meat)
+        notes += baseline_cautions(fit, design, found)
         del design
         tests = examine_terms(fit, spreads)
-        notes += [*checks.cautions(fit, sample, found.covariance), *latent_offset(fit)]
+        notes += [*checks.cautions(fit, sample), *latent_offset(fit)]
     if options.maxlags is not None and periods is not None:
         notes += trends_with_fixed_lags(fit, sample.rows, periods)
     notes += weight_cautions(sample.rows.weights, sample.encoder.weights, bool(clusters))
-    if problem := checks.convergence_problem(fit):
-        warn(problem, ConvergenceWarning)
-    for note in notes:
-        warn(note, DataWarning)
     views = describe_terms(sample)
     offsets = [name for predictor in fit.predictors.values() for name in predictor.offsets]
-    return State(
+    state = State(
         fit=fit,
         encoder=sample.encoder,
         views=views,
@@ -110,10 +147,11 @@ def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
         counts=_count_rows(sample),
         fingerprints=fingerprints(sample.rows, offsets),
         options=options.keywords(),
-        errors=_describe_errors(options, clusters),
+        errors=_describe_errors(options, clusters, wanted),
         history=history,
         cautions=tuple(notes),
     )
+    return state, influences
 
 
 def _clusters(sample: Sample, column: str) -> np.ndarray:
@@ -156,7 +194,9 @@ def _too_few(
         yield f"With {options.maxlags} lags of {count} times, HAC errors are too small. Use fewer."
 
 
-def _describe_errors(options: Options, clusters: list[np.ndarray]) -> str:
+def _describe_errors(options: Options, clusters: list[np.ndarray], sandwich: bool) -> str:
+    if sandwich and options.cov_type == "nonrobust":
+        return "sandwich"
     if options.maxlags is not None:
         return f"HAC, {options.maxlags} lags"
     ways = zip(cluster_columns(options.groups), clusters, strict=True)
@@ -168,13 +208,17 @@ def _count_rows(sample: Sample) -> dict[str, float]:
     response, weights = sample.rows.response, sample.rows.weights
     assert response is not None
     below, above = np.isinf(response.lower), np.isinf(response.upper)
+    competing = ~response.observed & above & (response.cause is not None and response.cause > 0)
     kinds = {
         "Events": response.observed & sample.encoder.censored,
         "On a bound": response.observed & (below | above) & bool(sample.encoder.model.support),
-        "Right-censored": ~response.observed & above,
+        "Competing events": competing,
+        "Right-censored": ~response.observed & above & ~competing,
         "Left-censored": ~response.observed & below,
         "Interval-censored": ~(response.observed | above | below),
         "Delayed entry": np.isfinite(-np.inf if response.entry is None else response.entry),
     }
     counts = {name: float(weights.sum(where=marked)) for name, marked in kinds.items()}
+    if response.cause is None:
+        del counts["Competing events"]
     return {"Observations": float(weights.sum())} | counts

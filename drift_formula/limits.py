@@ -18,6 +18,7 @@ MAX_DEEP_WEIGHTS = 10_000_000  # between the hidden layers of deep
 MAX_BASIS_WEIGHTS = 100_000  # between those of nb, nb2 or a flow, which Newton's method fits
 MAX_INPUTS = 1_000  # numbers and levels that enter one deep or joint term
 MAX_NUMERIC_BY = 20  # distinct numbers that by= reads as levels
+MAX_CAUSES = 20  # in Causes, each of which is a fit
 MAX_SIMULATED = 50_000_000  # steps times paths of a forecast
 MAX_CELLS = 500_000_000  # rows times columns of one term that is held row by row (4 GB)
 

@@ -9,8 +9,8 @@ from drift_formula.exceptions import DataError
 from drift_formula.local import LoairModel, LoairResults
 from drift_formula.local.saved_loair import LOAIR, SavedLoair
 from drift_formula.model import DriftModel
-from drift_formula.results import DriftResults
-from drift_formula.results.saved_results import DRIFT
+from drift_formula.results.by_cause import results_of
+from drift_formula.results.saved_results import CAUSES, DRIFT
 from drift_formula.storage import read
 
 
@@ -56,11 +56,11 @@ def load(path: str | os.PathLike[str], context: Mapping[str, Any] | None = None)
     def build(description: Any) -> Any:
         if not (isinstance(description, dict) and "model" in description):
             raise DataError(f"{os.fspath(path)!r} does not hold fitted results.")
-        form = LOAIR if "loair" in description else DRIFT
+        form = LOAIR if "loair" in description else CAUSES if "causes" in description else DRIFT
         return form.read(description, {"context": dict(context or {})})
 
     saved = read(path, build)
     sample = saved.sample()
     if isinstance(saved, SavedLoair):
         return LoairResults(saved.loair, None if sample is None else LoairModel(sample))
-    return DriftResults(DriftModel(sample or saved.data), saved.summary, sample, saved.llf)
+    return results_of(DriftModel(sample or saved.data), saved.summary, sample, saved.llf)

@@ -10,6 +10,7 @@ from drift_formula.estimation import Options, estimate
 from drift_formula.inference.coefficients import coefficient_names
 from drift_formula.local import LoairModel
 from drift_formula.results import DriftResults
+from drift_formula.results.by_cause import results_of
 
 
 @on_cpu
@@ -94,7 +95,7 @@ class DriftModel:
         }
         given = {name: value for name, value in adam.items() if value is not None}
         options = Options(method, seed, cov_type, groups, maxlags, str(device or "cpu"), given)
-        return DriftResults(self, estimate(self._sample, options, progress), self._sample)
+        return results_of(self, estimate(self._sample, options, progress), self._sample)
 
 
 def model_of(sample: Sample) -> Any:

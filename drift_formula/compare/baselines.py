@@ -70,6 +70,10 @@ BASELINES = (
 
 def choose(names: Sequence[str], sample: Sample) -> tuple[tuple[Baseline, ...], Outcome]:
     """The named baselines, or else the usual ones, and the kind of response to score them on."""
+    if sample.encoder.causes:
+        raise DataError(
+            "No baseline has competing risks. Use validate(), cross_validate() or kaplan_meier()."
+        )
     outcome, families = outcome_of(sample.encoder), ("", sample.encoder.model.family)
     suitable = {r.name: r for r in BASELINES if r.outcome == outcome and r.family in families}
     usual = [name for name, row in suitable.items() if row.default or sample.encoder.model.local]

@@ -257,6 +257,9 @@ class _Reader:
             self.add_columns(term.label, partial(_as_matrix, term.arguments[0]))
             self.omits.append(f"{term.label} (coefficient estimated)")
 
+    def constant(self, term: TermSpec) -> None:
+        self.omits.append(f"{term.label} (made constant)")
+
     def factors(self, term: TermSpec) -> None:
         if self.scale != "log hazard":  # where each stratum has a baseline hazard instead
             for name in term.arguments:

@@ -99,7 +99,9 @@ def score_rows(
     scorer = scorer or Scorer.of(encoder, plan.outcome, rows, plan.at)
     law = results.distribution(frame, uncertainty=plan.uncertainty)
     law = _SomeRows(Categorical.of(law) if encoder.response_levels else law, rows.kept, len(frame))
-    log_score = results.loglikeobs(frame, uncertainty=plan.uncertainty).to_numpy()[rows.kept]
+    log_score = np.full(len(rows), np.nan)
+    if not encoder.model.stepwise:
+        log_score = results.loglikeobs(frame, uncertainty=plan.uncertainty).to_numpy()[rows.kept]
     models = {"loair" if encoder.model.local else "drift": scorer.score(law, log_score, rows)}
     omits = {}
     for baseline in plan.baselines:

@@ -44,6 +44,8 @@ def outcome_of(encoder: Encoder) -> Outcome:
     if encoder.formula.response.trials:
         return SUCCESSES
     plain = _DISCRETE.get(encoder.model.outcome, CONTINUOUS)
+    if encoder.model.stepwise:
+        return SURVIVAL
     if not encoder.censored:
         return plain
     return SURVIVAL if encoder.formula.response.kind == "surv" and not plain.discrete else BOUNDED
@@ -65,6 +67,11 @@ class Scorer:
     @classmethod
     def of(cls, encoder: Encoder, outcome: Outcome, scored: Dataset, at: Any) -> "Scorer":
         """``at`` are the times of the Brier scores, if the caller gave any."""
+        if encoder.model.matched or encoder.model.subdistribution:
+            raise ValueError(
+                f"{encoder.model.name} does not model a row's whole distribution, which these "
+                "scores need."
+            )
         rows = FollowUp.of(scored.outcomes, scored.weights)
         middle = float(rows.quantiles(0.5))
         if "ibs" in outcome.scores:

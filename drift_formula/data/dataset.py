@@ -16,6 +16,7 @@ class Response:
     truncation, -inf for a row without one. ``value`` is the number seen: the exact value, count,
     level position or time of right censoring, and NaN for other censoring. ``observed`` is False
     for censored rows. A value on a bound of the support is observed, and open beyond that bound.
+    For ``Causes``, ``cause`` is each row's place among them from 1, and 0 if it is censored.
     """
 
     lower: np.ndarray
@@ -23,11 +24,20 @@ class Response:
     entry: np.ndarray | None
     value: np.ndarray
     observed: np.ndarray
+    cause: np.ndarray | None = None
+
+    @property
+    def exact(self) -> np.ndarray:
+        return self.lower == self.upper
 
     def take(self, chosen: slice | np.ndarray) -> "Response":
-        entry = None if self.entry is None else self.entry[chosen]
-        lower, upper = self.lower[chosen], self.upper[chosen]
-        return Response(lower, upper, entry, self.value[chosen], self.observed[chosen])
+        return replace(self, **{k: v[chosen] for k, v in vars(self).items() if v is not None})
+
+    def of_cause(self, place: int) -> "Response":
+        """With the events of all other causes as censored."""
+        own = self.cause == place
+        upper, value = np.where(own, self.upper, np.inf), np.where(own, self.value, self.lower)
+        return replace(self, upper=upper, value=value, observed=self.observed & own)
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,19 @@ class Encoder(Specification):
         """Every column that the model reads, with the response, weights and time."""
         return tuple(self.schema)
 
+    @property
+    def causes(self) -> tuple[str, ...]:
+        """Those of ``Causes`` that the model gives an incidence for."""
+        return (self.coding.causes or ()) if self.model.cause is None else (self.model.cause,)
+
+    @property
+    def by_cause(self) -> bool:
+        """Whether the model is a fit for each cause."""
+        return self.formula.response.competing and self.model.cause is None
+
+    def of_cause(self, cause: str) -> "Encoder":
+        return replace(self, model=replace(self.model, cause=cause))
+
     def encode(self, frame: Any, response: bool = False) -> Dataset:
         """New rows. Those with a missing value are left out of ``kept``."""
         return self._with_trials(self._table(frame), self.special, response)
@@ -179,25 +192,25 @@ class Encoder(Specification):
         return unseen
 
     def _closed_factors(self) -> Iterator[str]:
-        """The factors that cannot predict a new level: all but those of random terms."""
+        """The factors that cannot predict a new level: see `takes_new_levels`."""
         for terms in self.linear.values():
             for product in (product for term in terms for product in term.products):
                 yield from (expression for expression, mode in product if mode != "number")
         for spec in self.special:
-            if not (spec.traits.random or spec.lags):
+            if not (self.takes_new_levels(spec) or spec.lags):
                 yield from (x for x in spec.expressions if self.variables[x] != "number")
 
-    def response_values(self, at: Any) -> np.ndarray:
+    def response_values(self, at: Any, name: str = "at") -> np.ndarray:
         """Numbers, durations, dates or level names as floats on the scale of ``Response``."""
         series = _flat(at)
         if levels := self.response_levels:
             names = [fitted_name(level_name(value), levels) for value in series]
-            if others := [name for name in names if name not in levels]:
+            if others := [each for each in names if each not in levels]:
                 raise DataError(
-                    f"at has {quoted(others)}, but the levels of {self.formula.response.label} "
+                    f"{name} has {quoted(others)}, but the levels of {self.formula.response.label} "
                     f"are {quoted(levels)}."
                 )
-            return np.array([levels.index(name) for name in names], dtype=float)
+            return np.array([levels.index(each) for each in names], dtype=float)
         column, arguments = describe(series, as_factor=False)[0], self.formula.response.arguments
         given = [self.schema.get(bare_name(argument) or "") for argument in arguments]
         dates = [each for each in given if each and each.kind == "date"]
@@ -207,7 +220,9 @@ class Encoder(Specification):
         if column.kind in ("factor", "date") or (
             column.kind == "duration" and (dates or not in_days)
         ):
-            raise DataError(f"at must be numbers, in the units of {self.formula.response.label}.")
+            raise DataError(
+                f"{name} must be numbers, in the units of {self.formula.response.label}."
+            )
         return to_numbers(series, column).copy()
 
     def reference(self, part: str) -> str:
@@ -247,7 +262,9 @@ class Encoder(Specification):
                 variables[spec.label] = selection.history.matrix(spec, selection.kept)
                 continue
             for expression in spec.expressions:
-                variables[expression] = self._variable(expression, data, spec.traits.random)
+                variables[expression] = self._variable(
+                    expression, data, self.takes_new_levels(spec)
+                )
         blocks = {
             part: tuple(encode_block(term, data, self.factors) for term in terms)
             for part, terms in linear.items()

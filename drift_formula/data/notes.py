@@ -58,7 +58,12 @@ def write_notes(encoder: Encoder, data: ModelFrame, selection: Selection) -> tup
 
 def _response_notes(encoder: Encoder, data: ModelFrame, selection: Selection) -> list[str]:
     spec, coding, notes = encoder.formula.response, encoder.coding, []
-    if spec.kind == "surv":
+    if coding.causes:
+        notes.append(
+            f"Event coding of {display(spec.arguments[-1])}: the causes are "
+            f"{listing(coding.causes, 20)}, and {spec.censoring} is censored."
+        )
+    elif spec.kind == "surv":
         expression = spec.arguments[-1]
         value = data.value(expression)
         is_bool = getattr(value, "dtype", None) == np.bool_ or (

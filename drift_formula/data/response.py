@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula import limits
+from drift_formula.data.causes import learn_causes, read_causes
 from drift_formula.data.columns import kind_held, refuse_rows, to_factor
 from drift_formula.data.dataset import Dataset, Factor, Response
 from drift_formula.data.evaluate import ModelFrame
@@ -29,12 +30,14 @@ class ResponseCoding:
 
     ``event`` is the code of an event in ``Surv``. ``zero_bound`` is the time before which an event
     recorded at 0 is taken to lie. ``states`` belongs to stateful calls in the response.
+    ``causes`` are the codes of ``Causes`` that are events.
     """
 
     levels: tuple[str, ...] = ()
     event: int = 1
     zero_bound: float | None = None
     states: States = dataclasses.field(default_factory=dict)
+    causes: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class RawResponse:
     entry: np.ndarray | None = None
     levels: Factor | None = None
     trials: np.ndarray | None = None
+    cause: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -82,9 +86,12 @@ class ResponseReader:
         """The coding of levels and events."""
         if model.outcome in DISCRETE:
             return ResponseCoding(self._learn_levels(model), states=self.table.states)
-        event = 2 if self.spec.kind == "surv" and (self._events() == 2).any() else 1
-        coding = ResponseCoding(event=event, states=self.table.states)
-        if model.outcome != "positive" or model.flow == "linear" or model.support:
+        coding = ResponseCoding(states=self.table.states)
+        if self.spec.competing:
+            coding = dataclasses.replace(coding, causes=learn_causes(self.spec, self.table, model))
+        elif self.spec.kind == "surv" and (self._events() == 2).any():
+            coding = dataclasses.replace(coding, event=2)
+        if model.outcome != "positive" or not model.takes_support or model.support:
             return coding
         outcome = self.read(model, coding)
         smallest = min(
@@ -130,10 +137,14 @@ class ResponseReader:
             return data.with_gaps(events)
         codes = (value if isinstance(value, Factor) else to_factor(seen[:1000])).present()
         example = repr(codes[-1]) if isinstance(value, Factor) else codes[-1]
+        competing = (
+            f" For competing risks, write Causes({times[-1]}, {expression}, censored=...)."
+            * (len(codes) > 2)
+        )
         raise DataError(
             f"The event {expression} must be coded 0/1, 1/2 or False/True, but has the values "
             f"{listing(codes)}. Say which is the event, as in "
-            f"Surv({', '.join(times)}, {expression} == {example})."
+            f"Surv({', '.join(times)}, {expression} == {example}).{competing}"
         )
 
     def read(self, model: ModelSpec, coding: ResponseCoding) -> RawResponse:
@@ -184,7 +195,9 @@ class ResponseReader:
 
     def _read_surv(self, model: ModelSpec, coding: ResponseCoding) -> RawResponse:
         *first, time = (self._numbers(argument) for argument in self.spec.arguments[:-1])
-        events, expression = self._events(), self.spec.arguments[-1]
+        cause = None if coding.causes is None else read_causes(self.spec, self.table, coding.causes)
+        events = self._events() if cause is None else np.sign(cause)
+        expression = self.spec.arguments[-1]
         missing = np.isnan(time) | np.isnan(events)
         event, name = coding.event, bare_name(expression)
         if event == 2 and name and kind_held(raw_column(self.table.frame, name)) == "bool":
@@ -201,9 +214,8 @@ class ResponseReader:
                 entry = np.where(entry == 0, -np.inf, entry)
             self._refuse(entry >= time, "has an entry time that is not before its time")
         time = np.where(missing, np.nan, time)
-        return RawResponse(
-            missing, time, np.where((events == event) | missing, time, np.inf), entry
-        )
+        upper = np.where((events == event) | missing, time, np.inf)
+        return RawResponse(missing, time, upper, entry, cause=cause)
 
     def bounds(
         self, outcome: RawResponse, data: ModelFrame, model: ModelSpec, coding: ResponseCoding
@@ -232,15 +244,15 @@ class ResponseReader:
         elif model.outcome == "positive":
             negative = (upper < 0) | ((lower < 0) & np.isfinite(lower))
             refuse(negative, "is negative", f"{model.name} is a model for positive values.")
-            if coding.zero_bound is None:
+            if coding.zero_bound is not None:
+                upper = np.where(upper == 0, coding.zero_bound, upper)
+            elif not model.stepwise:
                 advice = (
                     f"{model.name} takes the log of time. Give such rows a small positive time, "
                     "use Interval(lower, upper), or use cox."
                 )
                 refuse(upper == 0, "has an event at time zero", advice)
-            else:
-                upper = np.where(upper == 0, coding.zero_bound, upper)
-            lower = np.where(lower == 0, -np.inf, lower)
+            lower = lower if model.stepwise else np.where(lower == 0, -np.inf, lower)
         observed = lower == upper
         value = lower if observed.all() else np.where(observed | (upper == np.inf), lower, np.nan)
         entry = None if outcome.entry is None else data.select(outcome.entry)
@@ -250,7 +262,11 @@ class ResponseReader:
             upper = np.where(upper >= high, np.inf, upper)
             entry = None if entry is None else np.where(entry <= low, -np.inf, entry)
         truncated = entry is not None and np.isfinite(entry).any()
-        return Response(lower, upper, entry if truncated else None, value, observed)
+        cause = None if outcome.cause is None else data.select(outcome.cause).astype(int)
+        response = Response(lower, upper, entry if truncated else None, value, observed, cause)
+        if model.cause is None or coding.causes is None:
+            return response
+        return response.of_cause(coding.causes.index(model.cause) + 1)
 
 
 def fitted_name(name: str, levels: tuple[str, ...]) -> str:
@@ -265,7 +281,7 @@ def _discrete(value: np.ndarray, last: float) -> Response:
 
 def uninformative(outcome: RawResponse, model: ModelSpec) -> np.ndarray:
     """The rows whose bounds rule nothing out: censored at time 0, say, or without trials."""
-    if outcome.levels is not None:
+    if outcome.levels is not None or model.stepwise:
         return np.zeros(len(outcome.missing), dtype=bool)
     if outcome.trials is not None:
         return outcome.trials == 0
@@ -277,7 +293,7 @@ def uninformative(outcome: RawResponse, model: ModelSpec) -> np.ndarray:
 def check_informative(rows: Dataset, model: ModelSpec, label: str) -> None:
     """Refuse a training response from which no distribution can be learnt."""
     response = rows.outcomes
-    if not model.transforms:
+    if not (model.transforms or model.partial):
         # A rate or a probability is estimable from equal counts, unless it lies on its bound.
         for name, bound in (("0", 0), ("all of its trials", rows.trials)):
             if bound is not None and (response.value == bound).all():
@@ -295,5 +311,5 @@ def check_informative(rows: Dataset, model: ModelSpec, label: str) -> None:
     same_time = lower.min() == lower.max() and (
         response.observed.any() or upper.min() == upper.max()
     )
-    if same_time:
+    if same_time and not model.stepwise:
         raise DataError(f"The response {label} is constant over the {len(lower):,} usable row(s).")

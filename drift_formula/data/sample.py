@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula import limits
+from drift_formula.data.causes import require_each_cause
 from drift_formula.data.columns import Column, name_rows, to_factor
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.encoder import Encoder
@@ -46,6 +47,12 @@ class Sample:
     def on(self, frame: Any) -> "Sample":
         """The same model on other rows, such as a fold. See ``learn``."""
         return learn(self.encoder, frame, again=True)
+
+    def of_cause(self, cause: str) -> "Sample":
+        """With the other causes of ``Causes`` as censored."""
+        place = (self.encoder.coding.causes or ()).index(cause) + 1
+        rows = dataclasses.replace(self.rows, response=self.rows.outcomes.of_cause(place))
+        return Sample(self.frame, self.encoder.of_cause(cause), rows)
 
     @classmethod
     def restored(cls, frame: pd.DataFrame, encoder: Encoder) -> "Sample":
@@ -133,6 +140,8 @@ def _learn(specification: Specification, table: Table, again: bool = False) -> S
         present = data.select(levels).present()
         kept_levels = tuple(level for level in specification.coding.levels if level in present)
         fields["coding"] = dataclasses.replace(specification.coding, levels=kept_levels)
+    if selection.outcome and selection.outcome.cause is not None:
+        require_each_cause(specification.coding.causes or (), data.select(selection.outcome.cause))
     tail = _tail(specification, table, selection.history) if selection.history else None
     encoder = Encoder(
         **fields, states=states, factors=factors, variables=variables, linear=linear, tail=tail

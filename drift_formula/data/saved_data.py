@@ -17,6 +17,7 @@ from drift_formula.storage.forms import KNOWN, PLAIN, Derived, Each, Fields, For
 MODEL = Fields(
     ModelSpec,
     **plain("name", "family", "base", "flow", "outcome", "sign", "order", "units", "support"),
+    **plain("ties", "cause"),
     # These are rules for fitting, and change no answer of a fit.
     takes=Derived(lambda known: look_up(MODELS, known["name"]).takes),
     free_flow=Derived(lambda known: MODELS[known["name"]].free_flow),
@@ -29,7 +30,7 @@ _PART = Fields(Part, **plain("linear", "labels", "intercept"), special=Each(_TER
 FORMULA = Fields(
     Formula,
     text=PLAIN,
-    response=Fields(ResponseSpec, **plain("label", "kind", "arguments")),
+    response=Fields(ResponseSpec, **plain("label", "kind", "arguments", "censoring")),
     location=_PART,
     scale=_PART,
     model=KNOWN,
@@ -40,7 +41,9 @@ _CLOCK = Fields(
     TimeAxis, **plain("name", "unit", "step", "last", "period", "calendar"), column=_COLUMN
 )
 _RESPONSE = Fields(
-    ResponseCoding, **plain("levels", "event", "zero_bound"), transforms=PLAIN.at("states")
+    ResponseCoding,
+    **plain("levels", "event", "zero_bound", "causes"),
+    transforms=PLAIN.at("states"),
 )
 DATA = Fields(
     Encoder,

@@ -65,6 +65,10 @@ class Specification:
         """How many earlier rows a row needs."""
         return max((spec.lags or 0 for spec in self.special), default=0)
 
+    def takes_new_levels(self, spec: TermSpec) -> bool:
+        """Whether a row can be predicted with a level of this term that the fit did not see."""
+        return spec.traits.random or (spec.traits.stratifies and self.model.matched)
+
     def reads(self, *expressions: str) -> tuple[str, ...]:
         """The columns that these expressions read."""
         return columns_read(self.schema, self.context, *expressions)
@@ -91,7 +95,8 @@ def specify(
         raise DataError("The data has no rows.")
     schema, notes = _read_schema(formula, frame, context, [weights, time])
     table = Table(frame, schema, context)
-    _check_columns(table, weights, time)
+    partial = formula.model is not None and formula.model.partial
+    _check_columns(table, weights, time, table.reads(*formula.location.strata) if partial else ())
     if not table.reads(*formula.response.outcomes):
         raise FormulaError(f"The response {formula.response.label} reads no column of the data.")
     check_terms(formula, table.reads)
@@ -110,6 +115,8 @@ def specify(
     # Only what the formula names is kept, so that a context of globals() still pickles.
     context = {name: value for name, value in context.items() if name in used}
     coding = reader.learn(model)
+    if model.subdistribution and coding.causes:
+        model = dataclasses.replace(model, cause=model.cause or coding.causes[0])
     return Specification(formula, model, context, weights, time, schema, coding, notes), table
 
 
@@ -152,7 +159,10 @@ def _read_schema(
     return schema, tuple(notes)
 
 
-def _check_columns(table: Table, weights: str | None, time: str | None) -> None:
+def _check_columns(
+    table: Table, weights: str | None, time: str | None, free: tuple[str, ...]
+) -> None:
+    """The levels of the ``free`` columns take no coefficients."""
     if weights is not None and table.schema[weights].kind not in ("number", "bool"):
         raise DataError(f"The weights column {weights!r} must hold numbers.")
     if time is not None and table.schema[time].kind == "factor":
@@ -166,7 +176,7 @@ def _check_columns(table: Table, weights: str | None, time: str | None) -> None:
         series = raw_column(table.frame, name)
         if isinstance(series.dtype, pd.CategoricalDtype):
             continue
-        if len(series) > 2 * limits.MAX_COEFFICIENTS:
+        if len(series) > 2 * limits.MAX_COEFFICIENTS and name not in free:
             # An identifier shows in the first rows, long before all of them are read.
             head = series.iloc[: 10 * limits.MAX_COEFFICIENTS].astype(str).nunique()
             if head > 2 * limits.MAX_COEFFICIENTS:
@@ -211,17 +221,20 @@ def _check_dates(formula: Formula, model: ModelSpec, table: Table) -> None:
 
 
 def _with_groups(part: Part, formula: Formula, table: Table) -> Part:
-    """Add the factor of each ``by=``, and keep a variable's two uses under two keys."""
+    """Add the main effects that terms imply, and keep a variable's two uses under two keys."""
     uses = [(x, spec.traits) for spec in formula.special for x in spec.arguments]
     as_number = {x for x, kind in uses if not (kind.groups or kind.lagged)}
     in_flow = {x for x, kind in uses if kind.enters == "flow"}
     linear, labels, special = list(part.linear), list(part.labels), []
     for spec in part.special:
+        added = None
         if spec.by and factor_source(spec.by) not in map(factor_source, in_flow):
             added = _main_effect(spec, linear, table)
-            if added:
-                linear.insert(sum(len(term) == 1 for term in linear), (added,))
-                labels.insert(labels.index(spec.label), display(added))
+        elif spec.traits.varies and spec.arguments not in linear:
+            added = spec.arguments[0]
+        if added:
+            linear.insert(sum(len(term) == 1 for term in linear), (added,))
+            labels.insert(labels.index(spec.label), display(added))
         changes: dict[str, Any] = {}
         if spec.by in as_number:
             changes["by"] = f"C({spec.by})"

@@ -1,6 +1,7 @@
 """What a fit's summary says."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
 
@@ -13,40 +14,70 @@ from drift_formula.fitting.checks import convergence_problem, limits_reached
 from drift_formula.formula.spelling import listing
 from drift_formula.inference import coefficients as linear
 from drift_formula.inference.coefficients import Estimates
-from drift_formula.inference.state import State
+from drift_formula.inference.state import State, of_cause
+from drift_formula.inference.varying_curves import curve_design, varying_terms
 from drift_formula.inference.views import marginal_to
 
 
 def summarise(
     state: State, estimates: Estimates, criteria: dict[str, float], alpha: float
 ) -> Summary:
-    fit, table = state.fit, estimates.table(alpha)
-    tables = [(f"Coefficients ({fit.family.effect_scale(state.encoder, 'location')})", table)]
-    for name, ratios in linear.ratios(fit, state.encoder, estimates, alpha).items():
+    table = estimates.table(alpha)
+    scale = state.fit.family.effect_scale(state.encoder, "location")
+    found: dict[str, list[pd.DataFrame]] = defaultdict(list)
+    notes = [
+        of_cause(prefix, problem)
+        for prefix, part in state.parts.items()
+        if (problem := convergence_problem(part.fit))
+    ]
+    notes += state.cautions
+    for prefix, part in state.parts.items():
+        own = linear.coefficients(part.fit, part.encoder) if prefix else estimates
+        for title, frame in _tables(part, own, table.columns[-2:], alpha):
+            found[title].append(frame.add_prefix(prefix, axis=0))
+        notes += _notes(part, own)
+    tables = [(f"Coefficients ({scale})", table)]
+    tables += [(title, pd.concat(frames)) for title, frames in found.items()]
+    ratios = [pair for pair in tables if pair[0].endswith(" ratios")]
+    joined = _side_by_side([tables[0], *ratios]) if ratios else None
+    facts = [
+        *_facts(state),
+        *((name, format_number(v)) for name, v in criteria.items() if not math.isnan(v)),
+    ]
+    if state.encoder.by_cause:
+        notes.append(
+            "Each cause has its own hazard, and an effect on that is not one on its incidence."
+        )
+    return make_summary("DRIFT regression results", facts, tables, [*dict.fromkeys(notes)], joined)
+
+
+def _tables(
+    state: State, estimates: Estimates, limits: pd.Index, alpha: float
+) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Those that follow one fit's coefficients."""
+    fit, encoder, terms = state.fit, state.encoder, state.fit.by_label()
+    for name, ratios in linear.ratios(fit, encoder, estimates, alpha).items():
         if len(ratios):
-            ratios = ratios.set_axis([name, *table.columns[-2:]], axis=1)
-            tables.append((f"{name.capitalize()}s", ratios))
-    joined = _side_by_side(tables) if len(tables) > 1 else None
-    if (cuts := linear.thresholds(fit, state.encoder)) is not None:
-        tables.append(("Thresholds", cuts.table(alpha).drop(columns=["z", "P>|z|"])))
-    terms = fit.by_label()
+            yield f"{name.capitalize()}s", ratios.set_axis([name, *limits], axis=1)
+    if (cuts := linear.thresholds(fit, encoder)) is not None:
+        yield "Thresholds", cuts.table(alpha).drop(columns=["z", "P>|z|"])
+    for placed in varying_terms(fit).values() if encoder.response_levels else ():
+        points, design, span = curve_design(fit, encoder, placed, None)
+        unknown = design[:, fit.separated[span]].any(1)[:, None]
+        covariance = (design @ fit.covariance[span][:, span] @ design.T).masked_fill(
+            unknown, math.nan
+        )
+        names = pd.Index(points.iloc[:, 0] + " at " + points.iloc[:, 1])
+        by_threshold = Estimates(names, (design @ fit.theta[span]).numpy(), covariance.numpy())
+        yield "Effects by threshold", by_threshold.table(alpha)
     tests = {
         label: asdict(test)
         for label, test in state.tests.items()
         if terms[label][0].term.test != "wald" or terms[label][0].term.width > 1
     }
-    tables.append(("Terms", _whole_df(pd.DataFrame(tests).T).rename(columns={"pvalue": "p-value"})))
-    levels = {label: placed[0].term.width for label, placed in terms.items()}
+    yield "Terms", _whole_df(pd.DataFrame(tests).T).rename(columns={"pvalue": "p-value"})
     spread = linear.random_sd(fit).to_frame("std dev")
-    tables.append(
-        ("Random effects", spread.assign(levels=[levels[label] for label in spread.index]))
-    )
-    facts = [
-        *_facts(state),
-        *((name, format_number(v)) for name, v in criteria.items() if not math.isnan(v)),
-    ]
-    notes = list(_notes(state, estimates))
-    return make_summary("DRIFT regression results", facts, tables, notes, joined)
+    yield "Random effects", spread.assign(levels=[terms[k][0].term.width for k in spread.index])
 
 
 def _side_by_side(tables: list[tuple[str, pd.DataFrame]]) -> tuple[int, str, pd.DataFrame]:
@@ -77,8 +108,10 @@ def _facts(state: State) -> Iterator[tuple[str, str]]:
     if state.encoder.weights:
         yield "Weights", state.encoder.weights
     yield "Covariance", state.errors
-    steps = f"{fit.steps} {'epochs of Adam' if fit.method == 'adam' else 'Newton steps'}"
-    yield "Converged", "NO" if convergence_problem(fit) else f"yes, {steps}"
+    fits = [part.fit for part in state.parts.values()]
+    kind = "epochs of Adam" if fit.method == "adam" else "Newton steps"
+    steps = f"{sum(each.steps for each in fits)} {kind}"
+    yield "Converged", "NO" if any(map(convergence_problem, fits)) else f"yes, {steps}"
     if not math.isnan(state.edf):
         yield "Effective df", f"{state.edf:.2f}"
 
@@ -100,13 +133,16 @@ def _unadjusted(state: State) -> Iterator[str]:
 
 def _notes(state: State, estimates: Estimates) -> Iterator[str]:
     fit, encoder = state.fit, state.encoder
-    if problem := convergence_problem(fit):
-        yield problem
-    yield from state.cautions
     yield from encoder.notes
     yield from fit.family.notes(encoder)
     yield from limits_reached(fit).values()
     yield from _unadjusted(state)
+    for term in fit.predictors["location"].varying:
+        over = "thresholds" if encoder.response_levels else "events" if encoder.censored else "rows"
+        yield (
+            f"The coefficient of {term.main.label} is its mean over the {over}, and the test of "
+            f"{term.label} is that it is constant."
+        )
     aliased = [*estimates.names[np.isnan(estimates.values)]]
     aliased += [
         f"the straight part of {p.label}"

@@ -107,7 +107,7 @@ class Columns:
         source = other.index
         if source is None:
             source = torch.arange(len(weights), device=weights.device)
-        return self.contract(_scatter(self.index, source, weights, self.bins, other.table))
+        return self.contract(scatter(self.index, source, weights, self.bins, other.table))
 
     def row_forms(self, other: "Columns", matrix: Tensor) -> Tensor:
         """x' M z for each row."""
@@ -129,12 +129,15 @@ class Columns:
         )
 
 
-def _scatter(target: Tensor, source: Tensor, weights: Tensor, bins: int, table: Tensor) -> Tensor:
+def scatter(
+    target: Tensor, source: Tensor, weights: Tensor | None, bins: int, table: Tensor
+) -> Tensor:
     """For each target bin, the weighted sum of its rows of the table."""
     shape = bins, len(table)
+    weights = table.new_ones(len(source)) if weights is None else weights
     if weights.is_cpu:  # where scipy's sparse product is three times as fast as torch's
         links = sparse.coo_array((weights.numpy(), (target.numpy(), source.numpy())), shape)
-        return torch.from_numpy(links @ table.numpy())
+        return torch.from_numpy((links @ table.numpy()).reshape(bins, table.shape[1]))
     places = torch.stack([target, source])
     return torch.sparse_coo_tensor(places, weights, shape, check_invariants=False) @ table
 
@@ -188,6 +191,11 @@ class DesignMatrix:
 
     def take(self, rows: Rows) -> "DesignMatrix":
         return DesignMatrix(tuple(block.take(rows) for block in self.blocks), self.offset[rows])
+
+    def repeated(self, rows: Tensor) -> "DesignMatrix":
+        """`take`, without a copy of the columns."""
+        blocks = (replace(b, index=rows) if b.index is None else b.take(rows) for b in self.blocks)
+        return DesignMatrix(tuple(blocks), self.offset[rows])
 
     def to(self, device: torch.device) -> "DesignMatrix":
         return DesignMatrix(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 PARTS = ("location", "scale")
 OWN = "own"
+VARYING = "varying "  # before the name of a predictor, what the varying terms add to it
 
 
 class Sized(Protocol):
@@ -18,6 +19,9 @@ class Sized(Protocol):
 
     @property
     def width(self) -> int: ...
+
+    @property
+    def varies(self) -> bool: ...
 
 
 T = TypeVar("T", bound=Sized)
@@ -43,7 +47,10 @@ class Placed(Generic[T]):
 
 @dataclass(frozen=True)
 class Layout(Generic[T]):
-    """The terms of each part in turn, and then the family's ``own`` parameters."""
+    """The terms of each part in turn, and then the family's ``own`` parameters.
+
+    Terms whose effect varies along the response are the location's last.
+    """
 
     terms: Mapping[str, Sequence[T]]
     own: int
@@ -68,6 +75,9 @@ class Layout(Generic[T]):
 
     def span(self, predictor: str) -> slice:
         """A predictor that is no part is the family's, and those all share its own parameters."""
+        if predictor.startswith(VARYING):
+            stop = self._spans[PARTS[0]].stop
+            return slice(stop - sum(t.width for t in self.terms[PARTS[0]] if t.varies), stop)
         return self._spans.get(predictor, self._spans[OWN])
 
     def mask(self, predictor: str) -> Tensor:

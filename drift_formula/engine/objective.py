@@ -1,8 +1,15 @@
 """What the optimiser knows of a log-likelihood."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
+
+from drift_formula.engine.design import Columns
+
+if TYPE_CHECKING:
+    from drift_formula.engine.row_sum import RowSum
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,9 @@ class Objective:
     def expand(self, theta: Tensor) -> Expansion:
         raise NotImplementedError
 
+    def gradient(self, theta: Tensor) -> Tensor:
+        return self.expand(theta).gradient
+
     def trace_gradient(self, at: Expansion, covariance: Tensor) -> Tensor:
         """The gradient of tr(covariance information) / 2, with the covariance held fixed."""
         raise NotImplementedError
@@ -50,3 +60,26 @@ class Objective:
     def drifting(self, step: Tensor) -> Tensor:
         """The parameters by which this step moves some row's predictor noticeably."""
         raise NotImplementedError
+
+    def variation(self, theta: Tensor) -> Tensor | None:
+        """The information that tells which columns are aliased, unless their Gram matrix does."""
+        return None
+
+    def independent(self, theta: Tensor) -> "RowSum":
+        """Independent rows whose predictors have this objective's gradient at theta."""
+        raise NotImplementedError
+
+    def score_totals(self, theta: Tensor, groups: Columns) -> Tensor:
+        """The weighted sum of the rows' scores in each of these dummies' groups."""
+        raise NotImplementedError
+
+    def unit_scores(self, theta: Tensor) -> Tensor:
+        """The scores of the independent units, such that their products add to a covariance."""
+        weights = self.independent(theta).weights
+        rows = Columns.dummies(torch.arange(len(weights), device=theta.device), len(weights))
+        return self.score_totals(theta, rows) / weights.sqrt()[:, None]
+
+    def outer_product(self, theta: Tensor) -> Tensor:
+        """The sum over independent units of each one's score times itself."""
+        scores = self.unit_scores(theta)
+        return scores.T @ scores

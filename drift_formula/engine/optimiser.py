@@ -16,6 +16,7 @@ from drift_formula.engine.penalty import Penalties
 MAX_ROUNDS = 200
 # Bounds on the squared length, in standard errors, of the last step. That step is still taken.
 EXACT, CLOSE = 1e-8, 1e-3
+FINE = 1e-6  # the longest last step of a fit without penalties, so that errors have six digits too
 LOCAL = 2.0  # nats: a step that promises more says little of the curvature where it ends
 
 
@@ -97,6 +98,8 @@ def maximise(
         inner = newton.find_mode(last.at, point.precision, free, EXACT / 10)
         separated &= objective.drifting(inner.step).where(free, last.step.abs() > 0.3)
         last, failure = inner, inner.failure
+    elif not (failure or len(penalties)) and last.step.abs().gt(FINE).any():
+        last = newton.find_mode(newton.expand(objective.move(last.at.theta, last.step)), point.precision, free, EXACT)
     theta = last.at.theta if failure else objective.move(last.at.theta, last.step)
     found = Estimate.at(last.at, Start(theta, point.smoothing, start.active), penalties)
     separated &= not failure

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from drift_formula.engine.design import CHUNK, DesignMatrix, Rows
+from drift_formula.engine.design import CHUNK, Columns, DesignMatrix, Rows
 from drift_formula.engine.layout import OWN, Layout
 from drift_formula.engine.monotone import Monotone
 from drift_formula.engine.objective import Expansion, Objective
@@ -163,21 +163,30 @@ class RowSum(Objective):
 
     def drifting(self, step: Tensor) -> Tensor:
         drifting = torch.zeros_like(step, dtype=torch.bool)
-        for name in self.layout.terms.keys() & self.designs.keys():
+        for name in (name for name in self.designs if self.layout.span(name) != self._own):
             sizes = step[span := self.layout.span(name)].abs()
             moves = (batch.designs[name].times(step[span]).abs().max() for batch in self.batches)
             if sizes.gt(1e-3).any() and max(moves) > 0.02:
-                drifting[span] = sizes > 0.01 * sizes.max()
+                drifting[span] |= sizes > 0.01 * sizes.max()
         return drifting
 
     def outer_product(self, theta: Tensor) -> Tensor:
-        """The sum over rows of each one's gradient times itself."""
         total = theta.new_zeros(len(theta), len(theta))
         for batch in self.batches:
             first = batch.by_row(theta).gradient
             pairs = combinations_with_replacement(batch.designs, 2)
             batch.add_matrix(total, {(a, b): first[a] * first[b] for a, b in pairs})
         return _transformed(total, self._own, self.monotone.jacobian(theta[self._own]))
+
+    def independent(self, theta: Tensor) -> "RowSum":
+        return self
+
+    def score_totals(self, theta: Tensor, groups: Columns) -> Tensor:
+        totals = theta.new_zeros(groups.width, len(theta))
+        assert groups.index is not None
+        for rows, scores in self.scores(theta):
+            totals.index_add_(0, groups.index[rows], scores * self.weights[rows, None])
+        return totals
 
     def scores(self, theta: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Each row's gradient, unweighted, a chunk of rows at a time."""

@@ -65,5 +65,5 @@ def before_first_entry(fitted: Callable[[], Conditional], rows: Dataset) -> Iter
         yield (
             f"No row is at risk before {first:.6g}, so the data cannot tell the {unseen:.0%} of "
             "the probability that the fit puts there. Medians, means and survival probabilities "
-            f"rest on it: divide the last by survival at {first:.6g}, or count time from there."
+            f"rest on it: predict with given={first:.6g}, or count time from there."
         )

@@ -11,10 +11,14 @@ from torch import Tensor
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.engine.design import Columns, DesignMatrix
 from drift_formula.engine.device import REAL
+from drift_formula.engine.layout import OWN
 from drift_formula.engine.monotone import Monotone
+from drift_formula.engine.objective import Objective
 from drift_formula.engine.penalty import STIFFEST
-from drift_formula.engine.row_sum import Likelihood, Predictors
+from drift_formula.engine.row_sum import Likelihood, Predictors, RowSum
+from drift_formula.engine.tape import Tape
 from drift_formula.families.conditional import Conditional
+from drift_formula.flows.response_basis import ResponseBasis
 from drift_formula.flows.support import Support
 from drift_formula.formula.models import ModelSpec
 from drift_formula.storage.forms import Form
@@ -62,10 +66,13 @@ class Family:
     """A likelihood in a location, a log scale, and any parameters of its own.
 
     The defaults are those of a family that has none. ``saved`` has the form in a model file of
-    each field that it adds.
+    each field that it adds. Its distributions take the parameters that it ``follows``, beside the
+    two predictors. One that ``needs_sandwich`` has no likelihood whose curvature gives errors.
     """
 
     saved: ClassVar[dict[str, Form]] = {}
+    follows: ClassVar[str] = OWN
+    needs_sandwich: ClassVar[bool] = False
     model: ModelSpec
 
     # Before the fit.
@@ -83,7 +90,19 @@ class Family:
         """The family as minibatch training takes it."""
         return setup, Hidden(torch.zeros(len(rows), dtype=REAL))
 
+    def response_basis(self, setup: Setup, rows: Dataset) -> ResponseBasis | None:
+        """The functions of the response along which an effect may vary."""
+        return None
+
     # The likelihood.
+
+    def objective(self, rows: Dataset, independent: RowSum) -> Objective:
+        """That of all rows, given their designs and each one's `likelihood`."""
+        return independent
+
+    def fitted(self, rows: Dataset, objective: Objective, theta: Tensor) -> "Family":
+        """With what it can estimate only once the parameters are known."""
+        return self
 
     def likelihood(self, rows: Dataset, flexible: bool = False, share: float = 1.0) -> Likelihood:
         """``flexible`` says that the scale has penalised terms, and ``share`` is that of the rows
@@ -130,16 +149,18 @@ class Family:
     def conditional(
         self, rows: Dataset, location: Tensor, log_scale: Tensor, own: Tensor
     ) -> Conditional:
-        """``own`` has the own parameters, with a row per draw."""
+        """``own`` has the parameters that it ``follows``, with a row per draw."""
         raise NotImplementedError
 
     def perturbed(self, own: Tensor, steps: Tensor) -> Tensor:
         """Own parameters that follow these steps to first order."""
         return own + steps
 
-    def own_gradient(self, rows: Dataset, own: Tensor, by_weight: Tensor) -> Tensor:
-        """A gradient by the conditional's weights, (points, rows, weights), by own parameters."""
-        return by_weight[..., :0]
+    def watched(
+        self, conditional: Conditional, rows: Dataset, own: Tensor, span: slice, tape: Tape
+    ) -> Conditional:
+        """The conditional, with its dependence on ``own``, which lie in this span, on the tape."""
+        return conditional
 
     def cut_points(self, levels: tuple[str, ...]) -> tuple[list[str], Tensor] | None:
         """The names of any thresholds, and the matrix that gives them from the own weights."""

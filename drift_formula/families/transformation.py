@@ -11,10 +11,12 @@ from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.engine.design import Columns, DesignMatrix
-from drift_formula.engine.device import REAL
+from drift_formula.engine.device import REAL, real
 from drift_formula.engine.monotone import Monotone
 from drift_formula.engine.penalty import STIFFEST
 from drift_formula.engine.row_sum import Predictors
+from drift_formula.engine.spacing import tally
+from drift_formula.engine.tape import Tape
 from drift_formula.families.censored_likelihood import EXACT, Bounds, Censored
 from drift_formula.families.conditional import Conditional
 from drift_formula.families.delayed_entry import before_first_entry
@@ -22,8 +24,10 @@ from drift_formula.families.family import Family, Hidden, Ratio, Setup
 from drift_formula.families.flow_choice import choose_flow, parametrise
 from drift_formula.families.flow_design import flow_designs, mixing, rounding_variance
 from drift_formula.families.transformed import Transformed
+from drift_formula.families.varying_effects import periods_of
 from drift_formula.flows.bases import BASES
 from drift_formula.flows.flow import Flow
+from drift_formula.flows.response_basis import FlowModes, ResponseBasis
 from drift_formula.flows.saved_flows import FLOW, MONOTONE
 from drift_formula.flows.shapes import MonotoneNetwork
 from drift_formula.flows.support import Levels, Support
@@ -106,6 +110,16 @@ class Transformation(Family):
         setup = Setup(replace(self, flow=flow, monotone=monotone), start, penalties, setup.ceiling)
         return setup, Hidden(stretch, (*shape.weights, *shape.biases), shape.weights, predictors)
 
+    def response_basis(self, setup: Setup, rows: Dataset) -> ResponseBasis:
+        if self.model.sign < 0:
+            return periods_of(rows)
+        weights = torch.tensor([0.0, 1.0], dtype=REAL)
+        if self.holds_intercept:
+            weights = self.monotone.weights(setup.start)[: self.flow.shape.size]
+        bounds = Bounds.of(rows.outcomes)
+        y, counts = tally(bounds.points["first"].numpy(), rows.weights)
+        return FlowModes.of(self.flow, weights, real(y), real(counts))
+
     def likelihood(self, rows: Dataset, flexible: bool = False, share: float = 1.0) -> Censored:
         bounds = Bounds.of(rows.outcomes)
         rounding = rounding_variance(self.flow, bounds, rows) if flexible else None
@@ -168,11 +182,14 @@ class Transformation(Family):
         change[:, :: len(middle)] += missed
         return monotone.parameters(weights + change)
 
-    def own_gradient(self, rows: Dataset, own: Tensor, by_weight: Tensor) -> Tensor:
+    def watched(
+        self, conditional: Conditional, rows: Dataset, own: Tensor, span: slice, tape: Tape
+    ) -> Conditional:
         if not self.holds_intercept:
-            return by_weight[..., :0]
-        by_flow = mixing(self.flow_terms, rows)[:, :, None] * by_weight[:, :, None]
-        return by_flow.flatten(2) @ self.monotone.jacobian(own)
+            return conditional
+        through = span, mixing(self.flow_terms, rows), self.monotone.jacobian(own)
+        weights = tape.watch(conditional.weights.expand(1, len(rows), -1), *through)
+        return replace(conditional, weights=weights)
 
     def cut_points(self, levels: tuple[str, ...]) -> tuple[list[str], Tensor] | None:
         blended = any(term.smooth for term in self.flow_terms)

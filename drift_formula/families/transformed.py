@@ -1,7 +1,7 @@
 """The fitted distribution of a transformation model: P(Y <= y) = F((h(y) - mu) / sigma)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,9 +19,13 @@ _FARTHEST = 1e-24  # tail probability at which quadrature stops
 
 @dataclass(frozen=True)
 class Transformed(Conditional):
-    """``weights`` are those of the flow's basis."""
+    """``weights`` are those of the flow's basis.
+
+    ``mended`` is the most probability that had to be moved to make each row's flow rise.
+    """
 
     flow: Flow
+    mended: Tensor | None = None
 
     @property
     def seen(self) -> Tensor:
@@ -58,9 +62,7 @@ class Transformed(Conditional):
         ends = real([self.support.limits[0], self.support.below_top])
         return self.latent(ends[real(self.support.limits).isfinite(), None])
 
-    def log_hazard(self, y: Tensor) -> Tensor:
-        if self.support.discrete:
-            return super().log_hazard(y)
+    def log_rates(self, y: Tensor) -> Tensor:
         # Far out, log density less log survival loses all digits.
         z, slopes = self._latent(self.flow.standardise(y))
         survival, far = self.base.logsf(z), self.base.logsf(z) < -1e8
@@ -69,11 +71,48 @@ class Transformed(Conditional):
             far, self.base.score(z.where(far, 1.0)).abs().log(), self.base.logpdf(z) - survival
         )
         logs = own + slopes.log() - self.log_scale + self.flow.log_stretch(y)
-        logs = logs.masked_fill(z == -math.inf, -math.inf)
-        logs = logs[0] if len(logs) == 1 else (logs + survival.log_softmax(0)).logsumexp(0)
+        return logs.masked_fill(z == -math.inf, -math.inf)
+
+    def log_hazard(self, y: Tensor) -> Tensor:
+        if self.support.discrete:
+            return super().log_hazard(y)
+        logs = self.mixed_rate(y)
         if (on_bound := self.support.has_mass(y)).any():
             logs = self.logpdf(y).where(y == self.support.limits[0], 0.0).where(on_bound, logs)
         return logs
+
+    def rising(self, weights: Tensor) -> "Transformed":
+        """With these weights for each row, mended where its flow would fall.
+
+        There negative weights become almost 0, and the constant keeps the row's bulk in place.
+        """
+        table, slopes = self.flow.shape.basis(self.flow.nodes[::8])
+        if isinstance(self.support, Levels):
+            table, slopes = (
+                self.flow.shape.basis(self.support.cuts)[0],
+                torch.eye(table.shape[1])[1:],
+            )
+        falls = (weights[..., 1:] <= 0).any(2)
+        falls[falls.clone()] = (weights[falls].detach() @ slopes.to(weights).T <= 0).any(1)
+        if not falls.any():
+            return replace(self, weights=weights)
+        wanted = weights[falls]
+        mended = wanted[:, 1:].maximum(1e-6 * wanted[:, 1:].detach().abs().amax(1, True))
+        location, log_scale = (
+            t[:, 0].detach()[falls, None] for t in (self.location, self.log_scale)
+        )
+        z = (wanted.detach() @ table.T - location) * (-log_scale).exp()
+        bulk = self.base.logpdf(z.clamp(-30, 30)).softmax(1)
+        constant = wanted[:, 0] + (bulk @ table[:, 1:] * (wanted[:, 1:] - mended)).sum(1)
+        found = weights.index_put((falls,), torch.cat([constant[:, None], mended], 1))
+        before, after = (
+            self.base.logcdf((w.detach() @ table.T - location) * (-log_scale).exp()).exp()
+            for w in (wanted, found[falls])
+        )
+        moved = torch.zeros_like(falls, dtype=REAL).index_put(
+            (falls,), (after - before).abs().amax(1)
+        )
+        return replace(self, weights=found, mended=moved.mean(0))
 
     def loglik(self, response: Response) -> Tensor:
         bounds = Bounds.of(response)

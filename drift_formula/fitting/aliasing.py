@@ -15,6 +15,7 @@ from drift_formula.engine.device import REAL, real
 from drift_formula.engine.linear_algebra import cholesky, solve
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.term import Block
+from drift_formula.terms.varying import Varying
 
 
 def _gram(columns: Sequence[Columns], rows: Dataset) -> tuple[DesignMatrix, Tensor, Tensor]:
@@ -23,18 +24,33 @@ def _gram(columns: Sequence[Columns], rows: Dataset) -> tuple[DesignMatrix, Tens
     return design, shares, design.cross(design, shares)
 
 
-def identified(blocks: Sequence[Block], constants: list[Columns], rows: Dataset) -> Tensor:
-    """False for each unpenalised column that is a combination of those before it."""
+def identified(
+    blocks: Sequence[Block], constants: list[Columns], rows: Dataset, variation: Tensor | None
+) -> Tensor:
+    """False for each unpenalised column that is a combination of those before it.
+
+    An objective's ``variation`` stands in for the Gram matrix of the columns and the constants.
+    """
     masks = [~block.term.penalties.any(0) for block in blocks]
     kept = torch.ones(sum(map(len, masks)), dtype=torch.bool)
     # A smooth's line gives way to a linear term, wherever the two were typed.
     order = sorted(range(len(blocks)), key=lambda j: blocks[j].term.curved)
+    order = [
+        j for j in order if masks[j].any() and (variation is not None or not blocks[j].term.varies)
+    ]
+    if not order:
+        return kept
     starts = [0, *accumulate(map(len, masks))]
-    positions = [starts[j] + masks[j].nonzero()[:, 0] for j in order]
+    positions = torch.cat([starts[j] + masks[j].nonzero()[:, 0] for j in order])
+    if variation is not None:
+        kept[positions] = _independent(variation.cpu()[positions][:, positions])
+        return kept
     columns = [blocks[j].columns.select(masks[j]) for j in order]
-    if any(block.width for block in columns):
-        independent = _independent(_gram([*constants, *columns], rows)[2])
-        kept[torch.cat(positions)] = independent[sum(block.width for block in constants) :]
+    kept[positions] = _independent(_gram([*constants, *columns], rows)[2])[-len(positions) :]
+    # An effect that cannot be estimated cannot vary.
+    by_label = {block.term.label: kept[starts[j] : starts[j + 1]] for j, block in enumerate(blocks)}
+    for term in (block.term for block in blocks if isinstance(block.term, Varying)):
+        by_label[term.label].view(-1, term.dimensions)[:] = by_label[term.main.label]
     return kept
 
 
@@ -60,7 +76,7 @@ class Alias:
     ) -> "Alias":
         design, shares, gram = _gram([*constants, *(block.columns for block in blocks)], rows)
         count = len(gram) - len(active)
-        free = torch.cat([~block.term.penalties.any(0) for block in blocks]) & active
+        free = torch.cat([~b.term.penalties.any(0) & (not b.term.varies) for b in blocks]) & active
         kept = torch.cat([_independent(gram[:count, :count]), free]).nonzero()[:, 0]
         noise = torch.rand(len(active), generator=torch.Generator().manual_seed(0), dtype=REAL)
         combination = torch.cat([gram.new_zeros(count), (1 + noise) * ~active])

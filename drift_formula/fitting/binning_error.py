@@ -22,7 +22,7 @@ _SHIFT = 0.25  # standard errors by which rounding may move a linear coefficient
 
 def _errors(design: ModelDesign, theta: Tensor, chosen: np.ndarray | slice) -> dict[str, Tensor]:
     """Each part's exact value on the chosen rows, less the one that the engine sees."""
-    rows, objective = design.rows.take(chosen), design.objective
+    rows, objective = design.rows.take(chosen), design.row_sum
     index = chosen if isinstance(chosen, slice) else torch.from_numpy(chosen).to(design.device)
     seen = objective.take(index).eta(theta.to(design.device))
     return {
@@ -37,7 +37,8 @@ def rounding_matters(design: ModelDesign, estimate: Estimate) -> bool:
     """Judged on a sample of the rows, allowing for that sample's own noise."""
     count = len(design.rows)
     chosen = np.random.default_rng(0).integers(count, size=_CHECKED_ROWS)
-    some = design.objective.take(torch.from_numpy(chosen).to(design.device)).to(torch.device("cpu"))
+    some = design.independent(estimate.theta).take(torch.from_numpy(chosen).to(design.device))
+    some = some.to(torch.device("cpu"))
     information = some.by_row(estimate.theta).information
     pull, noise = torch.zeros_like(estimate.theta), 0.0
     for part, errors in _errors(design, estimate.theta, chosen).items():

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-from torch import Tensor
 
 from drift_formula.data import Dataset, Sample
 from drift_formula.data.dataset import Response
@@ -14,9 +13,8 @@ from drift_formula.engine.device import real
 from drift_formula.engine.optimiser import Estimate
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.conditional import Conditional
-from drift_formula.fitting.fit import Fit
+from drift_formula.fitting.fit import Fit, crossings
 from drift_formula.fitting.model_design import ModelDesign
-from drift_formula.fitting.partial_likelihood import baseline_cautions
 from drift_formula.formula.models import ModelSpec
 from drift_formula.terms.linear import Intercept
 
@@ -74,37 +72,43 @@ def with_separation(design: ModelDesign, estimate: Estimate) -> Estimate:
     """Penalised terms never escape, yet they can classify every row, and then all effects do."""
     location, theta = design.layout.mask("location"), estimate.theta.to(design.device)
     response = design.rows.outcomes
-    has_densities = (response.lower == response.upper).any()
+    has_densities = response.exact.any()
     if has_densities or not estimate.precision[location].any():
         return estimate
-    if not all(
-        b.likelihood.log(b.eta(theta)).min() > math.log(0.5) for b in design.objective.batches
-    ):
+    batches = design.independent(theta).batches
+    if not all(b.likelihood.log(b.eta(theta)).min() > math.log(0.5) for b in batches):
         return estimate
     return replace(estimate, separated=estimate.active.where(location, estimate.separated))
 
 
-def cautions(fit: Fit, sample: Sample, covariance: Tensor) -> Iterator[str]:
-    """Why a fit that converged may still mislead. ``covariance`` is the model's own."""
+def cautions(fit: Fit, sample: Sample) -> Iterator[str]:
+    """Why a fit that converged may still mislead."""
     rows, label = sample.rows, sample.encoder.formula.response.measured
     if found := _ties(sample) or _learnt_flow(fit, rows, label):
         yield found
-    if fit.family.model.free_flow and fit.family.model.takes_support:
-        yield from baseline_cautions(fit, rows, covariance)
-    if any(alias.gap > 1e-8 for alias in fit.aliases.values()):
-        dropped = [p.label for p in fit.layout if not fit.active[p.span].all()]
+    dropped = [p.label for p in fit.layout if not fit.active[p.span].all()]
+    if dropped and fit.family.model.partial:
+        yield (
+            f"Columns of {', '.join(dropped)} were dropped: among the rows that are compared, in "
+            "one stratum and at one time, they are constant or collinear with earlier terms."
+        )
+    elif any(alias.gap > 1e-8 for alias in fit.aliases.values()):
         yield (
             f"Columns of {', '.join(dropped)} were dropped as collinear, though only nearly so. "
             "If they matter, centre their variables first, or use poly()."
         )
-    yield from fit.family.cautions(lambda: fit.conditional(rows), rows, float(fit.edf.sum()))
+    if fit.predictors["location"].varying and not fit.failure:
+        yield from crossings(fit.conditional(rows, quiet=True))
+    yield from fit.family.cautions(
+        lambda: fit.conditional(rows, quiet=True), rows, float(fit.edf.sum())
+    )
 
 
 def _ties(sample: Sample) -> str:
     """A density fitted to repeated values rewards itself for spiking at them."""
     response = sample.rows.outcomes
-    exact = response.lower == response.upper
-    if not exact.any():
+    exact = response.exact
+    if not exact.any() or sample.encoder.model.stepwise:
         return ""
     values, counts = np.unique(response.lower[exact], return_counts=True)
     shares = counts / counts.sum()
@@ -124,6 +128,8 @@ def _ties(sample: Sample) -> str:
     if heaped.any() and len(values) > 2 and not model.support:
         ends = np.where(heaped, values[[0, -1]], _natural_range(response))
         advice = _support_advice(model, *ends) + " "
+    if model.sign < 0:
+        advice += "For hazard ratios use coxph, which allows for ties. "
     return (
         f"{sample.encoder.formula.response.label} has {found}. A continuous density describes "
         f"this badly, and its log-score means little. {advice}Use polr for levels, count for "
@@ -148,7 +154,7 @@ def _learnt_flow(fit: Fit, rows: Dataset, label: str) -> str:
     if not fit.family.model.takes_support or fit.failure:
         return ""
     some = rows.take(slice(None, None, math.ceil(len(rows) / RANGE_ROWS)))
-    law = fit.conditional(some)
+    law = fit.conditional(some, quiet=True)
     return _exact(law, label) or _leaves_range(fit.family.model, law, some, rows, label)
 
 

@@ -45,11 +45,12 @@ def train_networks(
     for placed in design.layout:
         if not isinstance(term := placed.term, Deep):
             continue
-        eta, part = _rounded(design.objective, estimate.theta.to(design.device)), placed.part
+        rows, part = design.independent(estimate.theta), placed.part
+        eta = _rounded(rows, estimate.theta.to(design.device))
         if part == "location" and "scale" in eta and not design.likelihood.expected:
             term = replace(term, gain=float(eta["scale"].median().exp()))
         features = term.features(design.rows)
-        ensemble = _train(term, features, design.objective, eta, part, folds, generator, tick)
+        ensemble = _train(term, features, rows, eta, part, folds, generator, tick)
         term = orthogonalised(replace(term, ensemble=ensemble), design, estimate, part)
 
         outputs, projection = term.outputs(design.rows), term.projection(design.rows)
@@ -138,11 +139,16 @@ def _train(
 
 def orthogonalised(term: Deep, design: ModelDesign, estimate: Start, part: str) -> Deep:
     """The term less its regression on the structured terms, smooth ones under their penalties."""
-    rows, weights = design.rows, design.objective.weights.cpu()
-    beside = [(p, block) for p, block in design.each() if p.part == part and not p.term.trained]
+    rows, weights = design.rows, design.row_sum.weights.cpu()
+    beside = [
+        (p, block)
+        for p, block in design.each()
+        if p.part == part and not (p.term.trained or p.term.varies)
+    ]
     constant = [Intercept().columns(rows)] * design.family.holds_intercept
     matrix = DesignMatrix.of([*constant, *(block.columns for _, block in beside)], weights)
-    information = design.objective.by_row(estimate.theta.to(design.device)).information[part, part]
+    theta = estimate.theta.to(design.device)
+    information = design.independent(theta).by_row(theta).information[part, part]
     weights = weights * (weights @ information.cpu() / weights.sum()).clamp(min=1e-12)
 
     def gathered(values: Tensor, fill: float) -> Tensor:

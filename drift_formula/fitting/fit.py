@@ -1,7 +1,9 @@
 """All that training learnt, and its replay on new rows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -10,15 +12,36 @@ from drift_formula.data.dataset import Dataset
 from drift_formula.engine.device import REAL
 from drift_formula.engine.layout import OWN, PARTS, Layout, Placed
 from drift_formula.engine.linear_algebra import cholesky
+from drift_formula.engine.tape import Tape
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.conditional import Conditional
 from drift_formula.families.family import Family
+from drift_formula.families.varying_effects import varied
 from drift_formula.fitting.aliasing import Alias
+from drift_formula.flows.support import Levels
 from drift_formula.terms.linear import Intercept
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.term import Term
+from drift_formula.terms.varying import Varying
 
 DRAWS = 200
+_TURN = 7  # draws by which the fits of two causes are out of step
+_MENDED = 0.005  # of a row's probability: less is a bend in a tail that the row hardly reaches
+
+
+class Predictive(Protocol):
+    """What gives rows their distributions: a `Fit`, or one for each of several causes."""
+
+    @property
+    def covariance(self) -> Tensor: ...
+
+    def warn_of_new_groups(self, rows: Dataset, uncertainty: bool) -> None: ...
+
+    def conditional(
+        self, rows: Dataset, uncertainty: bool = False, quiet: bool = False
+    ) -> Conditional: ...
+
+    def taped(self, rows: Dataset, copies: int = 1) -> tuple[Conditional, list[Tape]]: ...
 
 
 @dataclass(frozen=True)
@@ -104,27 +127,90 @@ class Fit:
                 DataWarning,
             )
 
-    def conditional(self, rows: Dataset, uncertainty: bool = False) -> Conditional:
-        for part, alias in self.aliases.items():
-            if count := alias.violations(self.predictors[part], self.family.constants(rows), rows):
-                warn(
-                    f"{count:,} row(s) cannot be predicted from this fit: their {part} depends on "
-                    "columns that were dropped as collinear, so the result there is arbitrary.",
-                    DataWarning,
-                )
-        theta, span = self.draws if uncertainty else self.theta[None], self.layout.span
-        location, log_scale = (
-            self.predictors[part].evaluate(rows, theta[:, span(part)].T).T[:, None]
-            for part in PARTS
-        )
+    def conditional(
+        self, rows: Dataset, uncertainty: bool = False, quiet: bool = False, turn: int = 0
+    ) -> Conditional:
+        """The rows' distributions. Fits that differ in ``turn`` have unrelated draws."""
+        theta = self.draws.roll(turn * _TURN, 0) if uncertainty else self.theta[None]
+        location, log_scale = self._predicted(rows, theta)
         for placed, unseen in (
             self.new_groups(rows) if uncertainty and self.draws_new_groups else ()
         ):
-            effects = _normal_scores(placed.span.start) / self.precision[placed.span][0].sqrt()
+            scores = _normal_scores(placed.span.start + turn * _TURN)
+            effects = scores / self.precision[placed.span][0].sqrt()
             (location if placed.part == "location" else log_scale)[:, 0] += effects.outer(unseen)
+        log_scale = self._within_range(rows, log_scale)
+        own = theta[:, self.layout.span(self.family.follows)]
+        found = self._varied(self.family.conditional(rows, location, log_scale, own), rows, theta)
+        for caution in () if quiet else (*self._collinear(rows), *crossings(found)):
+            warn(caution, DataWarning)
+        return found
+
+    def taped(self, rows: Dataset, copies: int = 1) -> tuple[Conditional, list[Tape]]:
+        """The distributions of so many copies of the rows, and the record of their parameters."""
+        index, theta, span = torch.arange(len(rows)).repeat(copies), self.theta, self.layout.span
+        tape, (location, log_scale) = (
+            Tape(len(theta), len(index)),
+            self._predicted(rows, theta[None]),
+        )
+        predicted = location, self._within_range(rows, log_scale)
+        location, log_scale = (
+            tape.watch(
+                values[..., index], span(part), self.predictors[part].design(rows).dense()[index]
+            )
+            for part, values in zip(PARTS, predicted, strict=True)
+        )
+        rows, own = rows.take(index.numpy()), span(self.family.follows)
+        found = self.family.conditional(rows, location, log_scale, theta[None, own])
+        found = self.family.watched(found, rows, theta[own], own, tape)
+        return self._varied(found, rows, theta[None], tape), [tape]
+
+    def _predicted(self, rows: Dataset, theta: Tensor) -> tuple[Tensor, ...]:
+        return tuple(
+            self.predictors[part].evaluate(rows, theta[:, self.layout.span(part)].T).T[:, None]
+            for part in PARTS
+        )
+
+    def _within_range(self, rows: Dataset, log_scale: Tensor) -> Tensor:
         offset, (low, high) = self.predictors["scale"].offset(rows), self.scale_range
-        log_scale = log_scale.clamp(offset + low, offset + high).clamp(-200, 200)
-        return self.family.conditional(rows, location, log_scale, theta[:, span(OWN)])
+        return log_scale.clamp(offset + low, offset + high).clamp(-200, 200)
+
+    def _varied(
+        self, conditional: Conditional, rows: Dataset, theta: Tensor, tape: Tape | None = None
+    ) -> Conditional:
+        parts = []
+        for placed in self.layout:
+            if isinstance(term := placed.term, Varying):
+                loadings, basis = term.loadings(rows, theta[:, placed.span]), term.basis
+                if tape is not None:
+                    # The tape has a column's functions together, and theta a function's columns.
+                    order = torch.arange(term.width).view(-1, term.dimensions).T.flatten()
+                    jacobian = torch.eye(term.width, dtype=REAL)[order]
+                    loadings = tape.watch(loadings, placed.span, term.covariates(rows), jacobian)
+                parts.append(loadings)
+        return varied(conditional, basis, torch.stack(parts).sum(0)) if parts else conditional
+
+    def _collinear(self, rows: Dataset) -> Iterator[str]:
+        # Without a baseline, a location only compares rows of one stratum.
+        for part, alias in () if self.family.model.matched else self.aliases.items():
+            if count := alias.violations(self.predictors[part], self.family.constants(rows), rows):
+                yield (
+                    f"{count:,} row(s) cannot be predicted from this fit: their {part} depends on "
+                    "columns that were dropped as collinear, so the result there is arbitrary."
+                )
+
+
+def crossings(conditional: Conditional) -> Iterator[str]:
+    """A caution, where varying effects would have given rows a negative probability."""
+    mended = getattr(conditional, "mended", None)
+    least = 0.0 if isinstance(conditional.support, Levels) else _MENDED
+    if mended is not None and (count := int((mended > least).sum())):
+        yield (
+            f"In {count:,} of {len(mended):,} rows the varying effects would make a probability "
+            f"negative, as thresholds or quantiles cross. It is set to 0, which moves up to "
+            f"{float(mended.max()):.2g} of a row's probability. Merge sparse levels, predict "
+            "within the training range, or use a scale part or joint(), which cannot cross."
+        )
 
 
 def _normal_scores(seed: int) -> Tensor:

@@ -16,6 +16,7 @@ from drift_formula.engine.optimiser import Estimate, Start
 from drift_formula.exceptions import DataError
 from drift_formula.fitting.deep_networks import orthogonalised
 from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.formula.spelling import listing
 from drift_formula.terms.deep import Deep
 from drift_formula.terms.features import HiddenLayer, NetworkFeatures
 from drift_formula.terms.smooth import Smooth
@@ -59,10 +60,16 @@ def fit_by_adam(
     generator: torch.Generator,
     tick: Callable[[], object],
 ) -> tuple[ModelDesign, Estimate, np.ndarray]:
+    if design.objective is not design.row_sum:
+        varying = [term.label for term in design.predictor("location").varying]
+        raise ValueError(
+            f'method="adam" cannot fit {listing(varying) or design.family.model.name}, which needs '
+            "the other rows or the fitted flow for each row's likelihood. Use the default method."
+        )
     setup, hidden = design.family.for_adam(design.setup, design.rows, generator)
     design = replace(design, setup=setup, own_designs=setup.family.designs(design.rows))
     design, networks = _with_networks(design, generator)
-    objective, start, own = design.objective, design.start(), design.layout.span(OWN)
+    objective, start, own = design.row_sum, design.start(), design.layout.span(OWN)
     # Splines, random effects and lags keep the smoothing that Newton would start from.
     smoothing = design.penalties.initial(objective.expand(start.theta).information)
     precision = smoothing @ design.penalties.shapes

@@ -17,11 +17,13 @@ from drift_formula.engine.binning import EXACT_ROWS
 from drift_formula.engine.design import Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.layout import OWN, PARTS, Layout, Placed
+from drift_formula.engine.objective import Objective
 from drift_formula.engine.optimiser import Estimate, Start
 from drift_formula.engine.penalty import STIFFEST, Penalties
 from drift_formula.engine.row_sum import Likelihood, RowSum
 from drift_formula.engine.smoothing_error import smoothing_error
 from drift_formula.families.family import Family, Setup, family_of
+from drift_formula.families.varying_effects import objective_of
 from drift_formula.fitting.aliasing import Alias, identified
 from drift_formula.fitting.fit import Fit
 from drift_formula.formula.spec import Part, TermSpec
@@ -76,9 +78,10 @@ class ModelDesign:
         return DesignMatrix.of(blocks, offset, expand=len(self.rows) <= EXACT_ROWS)
 
     @cached_property
-    def objective(self) -> RowSum:
+    def row_sum(self) -> RowSum:
+        """The rows' designs, weights and likelihoods, of which the family makes its objective."""
         designs = {
-            part: self.matrix([block.columns for block in self.blocks[part]], self._offset(part))
+            part: self._design(part)
             for part in PARTS
             if part == "location" or self.blocks[part] or self.bare[part].offsets
         }
@@ -88,9 +91,21 @@ class ModelDesign:
         )
         return objective if self.device.type == "cpu" else objective.to(self.device)
 
-    def _offset(self, part: str) -> Tensor:
-        offset = self.bare[part].offset(self.rows)
-        return offset + self.within[part] if part in self.within else offset
+    @cached_property
+    def objective(self) -> Objective:
+        varying = self.predictor("location").varying
+        return objective_of(self.family, self.rows, self.row_sum, varying)
+
+    def independent(self, theta: Tensor) -> RowSum:
+        """Independent rows that stand for the objective near theta."""
+        return self.objective.independent(theta.to(self.device))
+
+    def _design(self, part: str) -> DesignMatrix:
+        offset, blocks = self.bare[part].offset(self.rows), self.blocks[part]
+        offset = offset + self.within[part] if part in self.within else offset
+        steady = self.matrix([block.columns for block in blocks if not block.term.varies], offset)
+        apart = tuple(block.columns for block in blocks if block.term.varies)
+        return replace(steady, blocks=steady.blocks + apart)
 
     def _shapes(self) -> list[Tensor]:
         return [*(placed.term.penalties for placed in self.layout), self.setup.penalties]
@@ -111,8 +126,10 @@ class ModelDesign:
         layout, constants = self.layout, self.family.constants(self.rows)
         theta, active = torch.zeros(layout.size, dtype=REAL), layout.mask(OWN)
         theta[layout.span(OWN)] = self.setup.start
+        variation = self.objective.variation(theta.to(self.device))
         for part in PARTS:
-            active[layout.span(part)] = identified(self.blocks[part], constants, self.rows)
+            blocks = self.blocks[part]
+            active[layout.span(part)] = identified(blocks, constants, self.rows, variation)
         for placed in layout:
             if isinstance(placed.term, Intercept):
                 theta[placed.span] = self.setup.intercepts.get(placed.part, 0.0)
@@ -152,12 +169,12 @@ class ModelDesign:
         scale_range = -math.inf, math.inf
         if len(self.penalties) and self.blocks["scale"]:
             theta = estimate.theta[span("scale")].to(self.device)
-            seen = self.objective.designs["scale"].times(theta).cpu()
+            seen = self.row_sum.designs["scale"].times(theta).cpu()
             scale_range = float(seen.min()) - SCALE_SLACK, float(seen.max()) + SCALE_SLACK
         # The trace of 2F - F^2 over the terms, where F maps the unpenalised estimate to this one.
         kept = 1 - (estimate.covariance.square() @ precision) * precision
         return Fit(
-            self.family,
+            self.family.fitted(rows, self.objective, estimate.theta.to(self.device)),
             {part: self.predictor(part) for part in PARTS},
             aliases,
             scale_range,
@@ -185,12 +202,15 @@ def build_design(sample: Sample, generator: torch.Generator, device: torch.devic
         curved = frozenset(s.arguments[0] for s in terms.special if s.traits.curve and s.by is None)
         straight = frozenset(map(frozenset, terms.linear))
         setting = Setting(rows, part, straight, curved, encoder.context, generator)
+        if any(spec.traits.varies for spec in terms.special):
+            setting = replace(setting, along=family.response_basis(setup, rows))
         if part == "scale" and not constant[part]:
             averaged = averaged_factors(encoder, rows) | {spec.label for spec in terms.special}
             setting = replace(setting, averaged=frozenset(averaged))
         blocks[part] = (*[Intercept().on(rows)] * constant[part], *_blocks(terms, setting, centred))
         if not family.varies_with and (constant[part] or part == "location"):
             blocks[part] += tuple(Intercepts.of(term).on(rows) for term in flow_terms)
+        blocks[part] = tuple(sorted(blocks[part], key=lambda block: block.term.varies))
         offsets = tuple(s.arguments[0] for s in terms.special if s.traits.enters == "offset")
         means = (np.average(rows.numbers(name), weights=rows.weights) for name in offsets)
         bare[part] = Predictor((), family.unit(part), offsets, float(sum(means)) * centred)

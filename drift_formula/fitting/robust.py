@@ -1,6 +1,6 @@
 """Estimates of the scores' covariance other than the observed information."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from itertools import combinations
 
@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.binning import EXACT_ROWS, bin_codes
+from drift_formula.engine.design import Columns
 from drift_formula.engine.device import real, whole
 from drift_formula.engine.linear_algebra import cholesky
+from drift_formula.engine.objective import Objective
 from drift_formula.engine.optimiser import Estimate
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.engine.spacing import Spacing, tally
@@ -36,21 +38,32 @@ def _totals(chunks: Iterable[tuple[slice, Tensor]], weights: Tensor, codes: np.n
     return totals.cpu()
 
 
-def _scores(objective: RowSum, estimate: Estimate, codes: np.ndarray) -> Tensor:
-    theta = estimate.theta.to(objective.weights.device)
-    return _totals(objective.scores(theta), objective.weights, codes)
+def _scores(
+    objective: Objective, estimate: Estimate, codes: np.ndarray, device: torch.device
+) -> Tensor:
+    groups = Columns.dummies(whole(codes), int(codes.max()) + 1).to(device)
+    return objective.score_totals(estimate.theta.to(device), groups).cpu()
 
 
-def clustered(objective: RowSum, estimate: Estimate, clusters: list[np.ndarray]) -> Tensor:
-    """The covariance M of the scores, where rows that share any cluster may be correlated."""
+def unit_scores(
+    design: ModelDesign, estimate: Estimate, clusters: list[np.ndarray]
+) -> Iterator[tuple[int, Tensor]]:
+    """Tables of scores with a row per unit, whose signed products add up to their covariance."""
     if not clusters:
-        return objective.outer_product(estimate.theta.to(objective.weights.device)).cpu()
-    meat = torch.zeros_like(estimate.covariance)
+        yield 1, design.objective.unit_scores(estimate.theta.to(design.device)).cpu()
     for size in range(1, len(clusters) + 1):
         for ways in combinations(clusters, size):
             cells = reduce(lambda a, b: pd.factorize(a * (b.max() + 1) + b)[0], ways)
-            totals = _scores(objective, estimate, cells)
-            meat -= (-1) ** size * totals.T @ totals
+            yield -((-1) ** size), _scores(design.objective, estimate, cells, design.device)
+
+
+def clustered(design: ModelDesign, estimate: Estimate, clusters: list[np.ndarray]) -> Tensor:
+    """The covariance M of the scores, where rows that share any cluster may be correlated."""
+    if not clusters:
+        return design.objective.outer_product(estimate.theta.to(design.device)).cpu()
+    meat = torch.zeros_like(estimate.covariance)
+    for sign, totals in unit_scores(design, estimate, clusters):
+        meat += sign * totals.T @ totals
     if len(clusters) == 1:
         return meat
     # A difference of covariances can have negative variances, which are raised to 0. On the scale
@@ -71,12 +84,13 @@ def location_totals(objective: RowSum, estimate: Estimate, periods: np.ndarray) 
 
 
 def serial(
-    objective: RowSum, estimate: Estimate, periods: np.ndarray, maxlags: int | None
+    model: ModelDesign, estimate: Estimate, periods: np.ndarray, maxlags: int | None
 ) -> Tensor:
     """The covariance M of the scores, where rows close in time may be correlated."""
-    scores = _scores(objective, estimate, periods).numpy()
+    scores = _scores(model.objective, estimate, periods, model.device).numpy()
     if maxlags is not None:
         return real(newey_west(scores, maxlags))
+    objective = model.independent(estimate.theta)
     sizes, residuals, information = location_totals(objective, estimate, periods)
     design, span = objective.designs["location"].dense(), objective.layout.span("location")
     # Each score is a column times the period's mean residual, and a remainder.
@@ -109,13 +123,13 @@ def expected_information(design: ModelDesign, estimate: Estimate) -> Tensor | No
     A wiggly column rests on few rows, whose observed information can by chance be far too small.
     Among many rows that does not happen, and the result is None.
     """
-    objective, rows = design.objective, design.rows
+    objective, rows = design.row_sum, design.rows
     penalised = estimate.penalties.shapes[:, objective.layout.span("location")].any()
     if objective.likelihood.expected or len(rows) > EXACT_ROWS or not penalised:
         return None
-    if not estimate.covariance.isfinite().all():
+    if not (isinstance(design.objective, RowSum) and estimate.covariance.isfinite().all()):
         return None
-    theta = estimate.theta.to(design.device)
+    theta, objective = estimate.theta.to(design.device), design.objective
     eta, weights = objective.eta(theta), objective.weights.cpu()
     location = eta["location"].cpu().round(decimals=8)  # so that copies of a row are tied
     variance = (2 * eta["scale"].cpu()).exp() if "scale" in eta else 1.0

@@ -7,6 +7,7 @@ import torch
 
 from drift_formula.engine.binning import EXACT_ROWS
 from drift_formula.engine.optimiser import Estimate, Start, approach, maximise
+from drift_formula.engine.row_sum import RowSum
 from drift_formula.fitting.binning_error import rounding_matters, unbinned
 from drift_formula.fitting.deep_networks import train_networks
 from drift_formula.fitting.hidden_layers import learn_hidden_layer
@@ -59,7 +60,9 @@ def fit_by_newton(
 def _pilot(design: ModelDesign, tick: Tick) -> Start:
     """For many rows, a start from a subsample, in which early steps are cheap."""
     objective, start = design.objective, design.start()
-    if len(objective) < 4 * PILOT_ROWS or len(start.theta) > 1000:
+    if not isinstance(objective, RowSum) or len(objective) < 4 * PILOT_ROWS:
+        return start
+    if len(start.theta) > 1000:
         return start
     chosen = torch.randint(
         len(objective), (PILOT_ROWS,), generator=torch.Generator().manual_seed(0)
@@ -77,7 +80,7 @@ def _learn(design: ModelDesign, estimate: Start, generator: torch.Generator) -> 
     smooths = [(placed, block) for placed, block in design.each() if block.bins]
     if not smooths or estimate.smoothing.isnan().any():
         return design
-    objective, parts = design.objective, {placed.part for placed, _ in smooths}
+    objective, parts = design.independent(estimate.theta), {placed.part for placed, _ in smooths}
     pieces: dict[str, list[torch.Tensor]] = {part: [] for part in parts}
     for batch in objective.batches:
         _, gradient, information, _ = batch.by_row(estimate.theta.to(design.device))

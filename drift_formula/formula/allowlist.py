@@ -20,9 +20,10 @@ from drift_formula.formula.from_r import function_hint
 from drift_formula.formula.spelling import shorten
 from drift_formula.formula.term_kinds import KINDS
 
-# Each response that is a call, with its arguments. Surv may also have an entry time.
+# Each response that is a call, with its arguments. Surv and Causes may also have an entry time.
 RESPONSES = {
     "Surv": ("time", "event"),
+    "Causes": ("time", "status"),
     "Interval": ("lower", "upper"),
     "Binomial": ("successes", "trials"),
 }

@@ -5,6 +5,7 @@ import datetime
 import itertools
 import math
 import numbers
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -127,6 +128,14 @@ def one_of(value: Any, what: str, known: Sequence[str]) -> str:
             f"The choices are {', '.join(map(repr, known))}."
         )
     return value
+
+
+def code_name(value: Any, what: str) -> str:
+    """An option that names one of a column's values, spelt as its level is."""
+    if value is None or isinstance(value, tuple):
+        raise FormulaError(f"{what} must be one number, or text in quotes.")
+    whole = is_number(value) and value == int(value)
+    return unicodedata.normalize("NFC", str(int(value) if whole else value).strip())
 
 
 def layer_sizes(value: Any, where: str, deep: bool = False) -> tuple[int, ...]:

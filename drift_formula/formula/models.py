@@ -1,11 +1,13 @@
 """The table of named models: each is a base distribution, a flow and a sign."""
 
 from dataclasses import dataclass
+from typing import Any
 
 BASES = ("normal", "logistic", "gumbel_min", "gumbel_max")
 LEARNT = ("nn", "bernstein")
 FLOWS = (*LEARNT, "linear")
 DISCRETE = ("ordinal", "binary")
+TIES = ("efron", "breslow")
 
 
 @dataclass(frozen=True)
@@ -15,7 +17,8 @@ class ModelSpec:
     ``outcome`` is ``real``, ``positive`` (the flow acts on the log), ``ordinal``, ``binary`` or
     ``count``. ``sign`` is -1 where effects are reported on the log-hazard scale. ``takes`` lists
     the options that the formula may give. A ``free_flow`` is smoothed only lightly. ``family``
-    is the file of ``families/`` with its likelihood. Only a transformation has a base and a flow.
+    is the file of ``families/`` with its likelihood. The flow of a partial likelihood is ``steps``,
+    or ``none`` where it cannot be estimated. ``cause`` is the event, of those in ``Causes``.
     A model that takes no scale part names its relative ``with_scale``. ``support`` has the bounds
     at which the response is censored, with an infinite one for an open end.
     """
@@ -32,6 +35,8 @@ class ModelSpec:
     family: str = "transformation"
     with_scale: str = ""
     support: tuple[float, float] | None = None
+    ties: str | None = None
+    cause: str | None = None
 
     @property
     def has_intercept(self) -> bool:
@@ -41,7 +46,27 @@ class ModelSpec:
     @property
     def takes_support(self) -> bool:
         """Whether it learns a flow of a continuous response."""
-        return self.outcome in ("real", "positive") and self.flow != "linear"
+        return self.outcome in ("real", "positive") and self.flow in LEARNT
+
+    @property
+    def partial(self) -> bool:
+        """Whether its likelihood compares rows within sets, and so leaves their baseline out."""
+        return self.flow in ("steps", "none")
+
+    @property
+    def stepwise(self) -> bool:
+        """Whether its hazard is a jump at each time of an event, so that it has no density."""
+        return self.flow == "steps"
+
+    @property
+    def matched(self) -> bool:
+        """Whether it has no baseline at all, so that no row has a distribution of its own."""
+        return self.flow == "none"
+
+    @property
+    def subdistribution(self) -> bool:
+        """Whether it models one cause's incidence, and leaves the others out."""
+        return "cause" in self.takes
 
     @property
     def transforms(self) -> bool:
@@ -66,6 +91,8 @@ class ModelSpec:
         return self.name == "loair"
 
 
+_STEPS: dict[str, Any] = {"base": "gumbel_min", "flow": "steps", "outcome": "positive", "sign": -1}
+
 MODELS = {
     model.name: model
     for model in (
@@ -82,12 +109,15 @@ MODELS = {
             takes=("flow", "order", "units", "support"),
             free_flow=True,
         ),
+        ModelSpec("coxph", **_STEPS, takes=("ties",), family="proportional_hazards", ties="efron"),
+        ModelSpec("finegray", **_STEPS, takes=("cause",), family="fine_gray", ties="breslow"),
         ModelSpec("weibull", "gumbel_min", "linear", "positive"),
         ModelSpec("lognormal", "normal", "linear", "positive"),
         ModelSpec("loglogistic", "logistic", "linear", "positive"),
         ModelSpec("polr", "logistic", "thresholds", "ordinal", takes=("base",)),
         ModelSpec("logit", "logistic", "linear", "binary", takes=("base",)),
         ModelSpec("probit", "normal", "linear", "binary", takes=("base",)),
+        ModelSpec("clogit", "logistic", "none", "binary", takes=(), family="matched_sets"),
         ModelSpec("count", "logistic", "nn", "count"),
         ModelSpec("poisson", "", "", "count", takes=(), family="poisson", with_scale="negbin"),
         ModelSpec("negbin", "", "", "count", takes=(), family="negative_binomial"),

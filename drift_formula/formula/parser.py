@@ -7,7 +7,7 @@ from itertools import pairwise
 from drift_formula import limits
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.allowlist import RESPONSES, check
-from drift_formula.formula.constants import Context, bind
+from drift_formula.formula.constants import Context, bind, code_name, constant
 from drift_formula.formula.expansion import expand
 from drift_formula.formula.expressions import (
     Placeholders,
@@ -15,6 +15,7 @@ from drift_formula.formula.expressions import (
     display,
     function_name,
     parse_expression,
+    walk_names,
 )
 from drift_formula.formula.from_r import model_hint
 from drift_formula.formula.grouping import expand_nesting
@@ -102,6 +103,8 @@ def _response(masked: str, words: Placeholders, context: Context) -> ResponseSpe
     braced = masked.startswith("{") and masked.endswith("}")
     node = words.tree(masked[1:-1] if braced else masked)
     label, function = ast.unparse(node), function_name(node)
+    if isinstance(node, ast.Call) and function == "Causes":
+        return _causes(node, context)
     if isinstance(node, ast.Call) and function in RESPONSES:
         names: tuple[str, ...] = RESPONSES[function]
         usage = f"{function}({', '.join(names)})"
@@ -119,6 +122,20 @@ def _response(masked: str, words: Placeholders, context: Context) -> ResponseSpe
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add) and not braced:
         raise FormulaError(f"A model has one response. For a sum, write I({shorten(label)}).")
     return ResponseSpec(display(label), "plain", (label,))
+
+
+def _causes(call: ast.Call, context: Context) -> ResponseSpec:
+    label, names = ast.unparse(call), RESPONSES["Causes"]
+    usage = "Write Causes(time, status, censored=0), with entry= for rows that enter late."
+    bound = bind(call, (*names, "censored"), ("entry",))
+    code = bound.get("censored", ast.Constant(0))
+    if not bound.keys() >= set(names):
+        raise FormulaError(f"{shorten(label)} lacks an argument. {usage}")
+    if set(walk_names(code)) - set(context):
+        raise FormulaError(f"censored in {shorten(label)} is a code, and no column. {usage}")
+    arguments = tuple(ast.unparse(bound[name]) for name in ("entry", *names) if name in bound)
+    censoring = code_name(constant(code, context), f"censored in {shorten(label)}")
+    return ResponseSpec(label, "surv", arguments, censoring)
 
 
 def _part(masked: str, words: Placeholders, dot: Sequence[str], context: Context) -> Part:

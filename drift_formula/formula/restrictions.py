@@ -25,6 +25,8 @@ def check_terms(formula: Formula, reads: Reads) -> None:
                 f"The term {term.label} reads the response, {formula.response.label}, which cannot "
                 "explain itself. For its past values write lags(y, p)."
             )
+    for spec in (spec for spec in formula.scale.special if spec.traits.varies):
+        raise FormulaError(f"{spec.label} belongs in the location part, not in the scale.")
     for flow in (spec for spec in formula.special if spec.traits.enters == "flow"):
         if flow in formula.scale.special:
             raise FormulaError(f"{flow.label} belongs in the location part, not in the scale.")
@@ -39,7 +41,9 @@ def check_terms(formula: Formula, reads: Reads) -> None:
 
 def _check_main_effects(formula: Formula, flow: TermSpec, reads: Reads) -> None:
     for term in formula.terms:
-        main = term.traits is LINEAR or term.traits.curve or term.traits.random
+        main = (
+            term.traits is LINEAR or term.traits.curve or term.traits.random or term.traits.varies
+        )
         columns = reads(*term.arguments)
         if main and len(term.arguments) == 1 and set(columns) <= set(reads(*flow.arguments)):
             raise FormulaError(
@@ -52,10 +56,16 @@ def _check_main_effects(formula: Formula, flow: TermSpec, reads: Reads) -> None:
 def model_for(formula: Formula, model: ModelSpec) -> ModelSpec:
     """The model as it applies to this formula's response. Refuses what it cannot honour."""
     if formula.response.trials:
-        if model.outcome != "binary":
-            binary = " or ".join(name for name, row in MODELS.items() if row.outcome == "binary")
+        if model.outcome != "binary" or model.partial:
+            rows = (row for row in MODELS.values() if row.outcome == "binary" and not row.partial)
+            binary = " or ".join(row.name for row in rows)
             raise FormulaError(f"{formula.response.label} is for {binary}, not for {model.name}.")
         model = dataclasses.replace(model, family="binomial", outcome="count")
+    _check_causes(formula, model)
+    if model.partial:
+        _check_partial(formula, model)
+    for spec in (spec for spec in formula.special if spec.traits.varies):
+        _check_varying(spec, formula, model)
     if model.with_scale and formula.scale.labels:
         raise FormulaError(
             f"{model.name} takes no scale part, as its mean fixes its variance. Use "
@@ -79,3 +89,54 @@ def model_for(formula: Formula, model: ModelSpec) -> ModelSpec:
                 f"Use poisson or negbin, or {spec.arguments[0]} as an ordinary term."
             )
     return model
+
+
+def _check_causes(formula: Formula, model: ModelSpec) -> None:
+    response = formula.response
+    if model.subdistribution and not response.competing:
+        raise FormulaError(f"{model.name} needs the response Causes(time, status).")
+    if model.subdistribution and len(response.arguments) > 2:
+        raise FormulaError(
+            f"{model.name} takes no entry times, as its weights allow for censoring alone. Use a "
+            "hazard for each cause, by coxph or cox."
+        )
+    if response.competing and model.outcome != "positive":
+        timed = ", ".join(name for name, row in MODELS.items() if row.outcome == "positive")
+        raise FormulaError(f"{response.label} needs a model of times: {timed}.")
+
+
+def _check_partial(formula: Formula, model: ModelSpec) -> None:
+    """A partial likelihood knows only the order of events within each stratum."""
+    whole = "logit" if model.matched else "cox"
+    if formula.scale.labels:
+        raise FormulaError(
+            f"{model.name} takes no scale part: its baseline cancels only if all rows have one "
+            f"scale. Use {whole}."
+        )
+    if formula.response.kind == "interval" and model.stepwise:
+        raise FormulaError(
+            f"{model.name} needs the order of the events, which intervals do not give. Use {whole}."
+        )
+    for spec in formula.special:
+        if spec.traits.enters == "flow" and not spec.traits.stratifies:
+            raise FormulaError(
+                f"{model.name} has no flow for {spec.label} to change. Use strata(g), or {whole}."
+            )
+
+
+def _check_varying(spec: TermSpec, formula: Formula, model: ModelSpec) -> None:
+    if model.subdistribution:
+        problem = "fixes its weights once for all times", "a hazard for each cause, by coxph"
+    elif model.outcome == "binary":
+        problem = "has one threshold", f"{spec.arguments[0]} as an ordinary term"
+    elif model.local or not model.base:
+        problem = "has no flow along which an effect could change", "count, drift or a scale part"
+    elif model.sign < 0 and formula.scale.labels:
+        problem = "with a scale part has hazard ratios that change already", "one of the two"
+    elif model.sign < 0 and formula.response.kind == "interval":
+        problem = "needs the period of each event, which intervals do not give", "colr or weibull"
+    else:
+        return
+    raise FormulaError(
+        f"{spec.label} cannot be fitted: {model.name} {problem[0]}. Use {problem[1]}."
+    )

@@ -10,11 +10,19 @@ from drift_formula.formula.term_kinds import LINEAR, TermKind, kind_named
 
 @dataclass(frozen=True)
 class ResponseSpec:
-    """``kind`` is ``plain``, ``surv``, ``interval`` or ``binomial``, of these expressions."""
+    """``kind`` is ``plain``, ``surv``, ``interval`` or ``binomial``, of these expressions.
+
+    ``Causes`` is a ``surv`` with ``censoring``, the code of its rows that had no event.
+    """
 
     label: str
     kind: str
     arguments: tuple[str, ...]
+    censoring: str | None = None
+
+    @property
+    def competing(self) -> bool:
+        return self.censoring is not None
 
     @property
     def censored(self) -> bool:

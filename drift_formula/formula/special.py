@@ -11,6 +11,7 @@ from drift_formula.formula.allowlist import check
 from drift_formula.formula.constants import (
     Context,
     bind,
+    code_name,
     constant,
     is_number,
     layer_sizes,
@@ -19,7 +20,7 @@ from drift_formula.formula.constants import (
 )
 from drift_formula.formula.expressions import as_text, function_name, unquote
 from drift_formula.formula.grouping import combined, refuse_arithmetic
-from drift_formula.formula.models import BASES, FLOWS, MODELS, ModelSpec
+from drift_formula.formula.models import BASES, FLOWS, MODELS, TIES, ModelSpec
 from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.spelling import shorten
 from drift_formula.formula.term_kinds import KINDS, TermKind
@@ -113,8 +114,10 @@ def read_model(node: ast.expr, context: Context) -> ModelSpec:
             options[name] = layer_sizes(value, label)
         elif name == "support":
             options[name] = _support(value, what, 0 if model.outcome == "positive" else -math.inf)
+        elif name == "cause":
+            options[name] = code_name(value, what)
         else:
-            options[name] = one_of(value, what, BASES if name == "base" else FLOWS)
+            options[name] = one_of(value, what, {"base": BASES, "flow": FLOWS, "ties": TIES}[name])
     model = dataclasses.replace(model, **options)
     for name, flow in (("order", "bernstein"), ("units", "nn")):
         if name in options and model.flow != flow:

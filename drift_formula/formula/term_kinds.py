@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+Counterpart = Literal["smooth", "additive", "random", "ridge", "shift", "factors", "constant"]
+
 
 @dataclass(frozen=True)
 class TermKind:
@@ -20,6 +22,7 @@ class TermKind:
 
     A ``curve`` is one variable's whole smooth main effect, to which surfaces beside it give way.
     The levels of a ``random`` term are draws from one distribution, so a new one can be predicted.
+    A term that ``varies`` is what its variable's linear effect gains or loses along the response.
     """
 
     name: str
@@ -30,9 +33,10 @@ class TermKind:
     enters: Literal["columns", "offset", "flow"] = "columns"
     reads: Literal["numbers", "indicators", "levels", "either", "series"] = "indicators"
     view: Literal["grid", "profile", "steps"] | None = "grid"
-    counterpart: Literal["smooth", "additive", "random", "ridge", "shift", "factors"] = "smooth"
+    counterpart: Counterpart = "smooth"
     curve: bool = False
     random: bool = False
+    varies: bool = False
 
     @property
     def groups(self) -> bool:
@@ -78,6 +82,15 @@ KINDS = {
         ),
         TermKind(
             "lags", "lags", "lags(x, 24)", 2, reads="series", view="steps", counterpart="ridge"
+        ),
+        TermKind(
+            "varying",
+            "varying",
+            "varying(x)",
+            reads="either",
+            view=None,
+            counterpart="constant",
+            varies=True,
         ),
         TermKind(
             "offset",

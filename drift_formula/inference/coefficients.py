@@ -1,6 +1,7 @@
 """The linear coefficients, thresholds and ratios, in the data's own units."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,9 @@ from drift_formula.data import Encoder
 from drift_formula.engine.layout import OWN, PARTS, full_label
 from drift_formula.families.family import Ratio, family_of
 from drift_formula.fitting.fit import Fit
+from drift_formula.inference.state import CausesState
 from drift_formula.terms.linear import Intercept, Linear
+from drift_formula.terms.varying import Varying
 
 
 def critical_value(alpha: float) -> float:
@@ -52,6 +55,9 @@ class Estimates:
 
 
 def coefficient_names(encoder: Encoder) -> list[str]:
+    if encoder.by_cause:
+        names = coefficient_names(encoder.of_cause(encoder.causes[0]))
+        return [f"{cause}:{name}" for cause in encoder.causes for name in names]
     constant = family_of(encoder.model).intercepts(encoder)
     return [
         full_label(part, name)
@@ -74,6 +80,28 @@ def origin(fit: Fit, part: str) -> tuple[float, Tensor]:
 
 
 def coefficients(fit: Fit, encoder: Encoder) -> Estimates:
+    return _estimates([fit], fit.covariance, encoder)
+
+
+def of_causes(state: CausesState) -> Estimates:
+    return _estimates([each.fit for each in state.causes.values()], state.covariance, state.encoder)
+
+
+def _estimates(fits: list[Fit], covariance: Tensor, encoder: Encoder) -> Estimates:
+    maps, values, unknown = zip(*map(_reported, fits), strict=True)
+
+    def report(by_parameter: Tensor) -> Tensor:
+        pieces = by_parameter.split([len(fit.theta) for fit in fits])
+        return torch.cat([each(piece) for each, piece in zip(maps, pieces, strict=True)])
+
+    blank = torch.cat(unknown)
+    covariance = report(report(covariance).T).masked_fill(blank | blank[:, None], math.nan)
+    names = pd.Index(coefficient_names(encoder))
+    return Estimates(names, torch.cat(values).numpy(), covariance.numpy())
+
+
+def _reported(fit: Fit) -> tuple[Callable[[Tensor], Tensor], Tensor, Tensor]:
+    """The map from the parameters to the coefficients, their values, and which have no error."""
     positions, factors = list[int](), list[float]()
     constants: dict[int, tuple[float, Tensor]] = {}
     for placed in fit.layout:
@@ -96,9 +124,7 @@ def coefficients(fit: Fit, encoder: Encoder) -> Estimates:
     for row, (constant, _) in constants.items():
         values[row] += constant
     unknown = (~fit.active | fit.separated)[index]
-    covariance = report(report(fit.covariance).T).masked_fill(unknown | unknown[:, None], math.nan)
-    values = values.masked_fill(~fit.active[index], math.nan)
-    return Estimates(pd.Index(coefficient_names(encoder)), values.numpy(), covariance.numpy())
+    return report, values.masked_fill(~fit.active[index], math.nan), unknown
 
 
 def thresholds(fit: Fit, encoder: Encoder) -> Estimates | None:
@@ -110,6 +136,16 @@ def thresholds(fit: Fit, encoder: Encoder) -> Estimates | None:
     values = table @ transform.weights(fit.theta[own]) + centre + slopes @ fit.theta
     jacobian = slopes.repeat(len(values), 1)
     jacobian[:, own] = table @ transform.jacobian(fit.theta[own])
+    for placed in fit.layout:
+        if isinstance(term := placed.term, Varying):
+            # The thresholds are those where its variable is 0, and not at its mean.
+            along = term.basis.functions(term.basis.points).repeat(
+                len(names) // len(term.basis.points), 1
+            )
+            jacobian[:, placed.span] = torch.kron(
+                along, (term.main.centre / term.main.spread)[None]
+            )
+            values += jacobian[:, placed.span] @ fit.theta[placed.span]
     covariance = jacobian @ fit.covariance @ jacobian.T
     unknown = torch.tensor([name in fit.runaway for name in names])
     covariance = covariance.masked_fill(unknown | unknown[:, None], math.nan)

@@ -37,9 +37,18 @@ def level_numbers(encoder: Encoder) -> np.ndarray | None:
 def row_chunks(conditional: Conditional, points: int, inverts: bool = False) -> Iterator[slice]:
     """Rows few enough for the flow's basis at so many points each to stay small."""
     draws, own, size = conditional.weights.shape
-    cost = max(points, 1) * draws * max(size, 4) + draws * 515 * (inverts and own > 1)
+    cost = (max(points, 1) + conditional.effort) * draws * max(size, 4) + draws * 515 * (
+        inverts and own > 1
+    )
     step = max(1, _AT_ONCE // cost)
     return (slice(start, start + step) for start in range(0, len(conditional), step))
+
+
+def integral_points(conditional: Conditional) -> int:
+    """About how many points an integral over a row's distribution takes."""
+    if not len(conditional) or not conditional.stepwise:
+        return 330 * (1 + 2 * len(getattr(conditional, "causes", ())))
+    return 2 * len(conditional.take(slice(1000)).knots())
 
 
 def expectation(
@@ -76,15 +85,40 @@ def warn_of_follow_up(
     conditional: Conditional, open_ends: tuple[bool, bool], what: str, values: np.ndarray
 ) -> None:
     """``values`` are quantiles, with a row for each of the conditional's."""
-    if conditional.seen is None or not any(open_ends):
+    if conditional.seen is None or not (any(open_ends) or conditional.stepwise):
         return
     low, high = conditional.seen.tolist()
+    if conditional.stepwise:
+        if count := int(np.isinf(values).any(1).sum()):
+            warn(
+                f"The {what} is not reached within follow-up, which ends at {high:.6g}, in "
+                f"{count:,} of {len(values):,} rows, and is given there as inf. Prefer "
+                'which="survival" or "rmst" within that range.',
+                DataWarning,
+            )
+        return
     beyond = (open_ends[0] & (values < low)) | (open_ends[1] & (values > high))
     if count := int((beyond & ~np.isin(values, conditional.support.limits)).any(1).sum()):
         warn(
             f"The {what} is not reached within follow-up in {count:,} of {len(values):,} rows: the "
             f"response was seen from {low:.6g} to {high:.6g}, and beyond that it is extrapolated. "
             'Prefer which="survival" within that range.',
+            DataWarning,
+        )
+
+
+def warn_of_late_times(conditional: Conditional, times: Tensor, name: str) -> None:
+    """``times`` are (points, rows or 1). No row was followed past its stratum's last time."""
+    if (ends := conditional.follow_up) is None or not len(conditional):
+        return
+    times, ends = torch.broadcast_tensors(times, ends * (1 + 1e-9 * ends.sign()))
+    if (late := (times > ends) & times.isfinite()).any():
+        how = "stays at its last value" if conditional.stepwise else "is extrapolated"
+        where = " in some rows' stratum" * bool(ends.max() > ends[late].min())
+        warn(
+            f"{name}={float(times[late].min()):.6g} is past follow-up, which ends at "
+            f"{float(ends[late].min()):.6g}{where}. The data say nothing of the curve there, and "
+            f"it {how}.",
             DataWarning,
         )
 

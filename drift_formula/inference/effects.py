@@ -18,6 +18,7 @@ from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
 from drift_formula.fitting.fit import Fit
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference.coefficients import critical_value
+from drift_formula.inference.varying_curves import curve_design, varying_terms
 from drift_formula.inference.views import TermView, marginal_to
 from drift_formula.terms.deep import Deep
 from drift_formula.terms.linear import Intercept
@@ -52,7 +53,18 @@ def partial_effect(
     reference: Any,
     combined: bool,
 ) -> pd.DataFrame:
-    view, critical, by_label = find_view(views, term), critical_value(alpha), fit.by_label()
+    for label, placed in varying_terms(fit).items():
+        if label.replace(" ", "") == str(term).replace(" ", ""):
+            if reference is not None:
+                raise ValueError(f"{label} is a coefficient along the response, with no reference.")
+            points, design, span = curve_design(fit, encoder, placed, at)
+            covariance = fit.covariance[span][:, span]
+            se = torch.linalg.vecdot(design @ covariance, design).clamp(min=0).sqrt()
+            se[design[:, fit.separated[span]].any(1)] = math.nan
+            return _banded(
+                points, design @ fit.theta[span], se, design, covariance, alpha, simultaneous
+            )
+    view, by_label = find_view(views, term), fit.by_label()
     counted = [view, *_counted_beside(views, view, combined, reference is not None)]
     groups = [by_label[each.label] for each in counted]
     first, every = groups[0][0].term, [placed for group in groups for placed in group]
@@ -90,6 +102,19 @@ def partial_effect(
     effect[design[:, parametric & ~fit.active[span]].any(1)] = math.nan
     trained = any(fit.is_trained(placed.term) for placed in every)
     se[effect.isnan() | design[:, fit.separated[span]].any(1) | trained] = math.nan
+    return _banded(points, effect, se, design, covariance, alpha, simultaneous)
+
+
+def _banded(
+    points: pd.DataFrame,
+    effect: Tensor,
+    se: Tensor,
+    design: Tensor,
+    covariance: Tensor,
+    alpha: float,
+    simultaneous: bool,
+) -> pd.DataFrame:
+    critical = critical_value(alpha)
     if simultaneous:
         critical = max(critical, _simultaneous(design, covariance, se, alpha))
     values = {

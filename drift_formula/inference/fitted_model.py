@@ -14,6 +14,7 @@ class FittedModel:
 
     ``training`` is None for a model that was saved without its rows. ``options`` are the arguments
     of its ``fit``, and ``scales`` says in words what each part's effects are measured in.
+    ``causes`` has the same for each cause's hazard, where there is one for each.
     """
 
     results: Any
@@ -22,6 +23,12 @@ class FittedModel:
     options: dict[str, Any]
     views: dict[str, TermView] = field(default_factory=dict)
     scales: dict[str, str] = field(default_factory=dict)
+    causes: dict[str, "FittedModel"] = field(default_factory=dict)
+
+    @property
+    def parts(self) -> dict[str, "FittedModel"]:
+        """Each fit, under the prefix of its names."""
+        return {f"{cause}:": each for cause, each in self.causes.items()} or {"": self}
 
     @property
     def sample(self) -> Sample:

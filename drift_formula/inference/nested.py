@@ -16,12 +16,20 @@ from drift_formula.inference.state import State
 def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float, float, float]:
     """The statistic, its p-value and its df."""
     _require_same_rows(full, restricted)
-    if _kind(full.fit) != _kind(restricted.fit) or full.networks or restricted.networks:
+    alike = (
+        _kind(full.fit) == _kind(restricted.fit) and full.parts.keys() == restricted.parts.keys()
+    )
+    if not alike or full.networks or restricted.networks:
         raise ValueError(
             "A likelihood ratio needs the same model, strata and joint term in both fits, and no "
             "network trained by gradient steps. Compare their AIC, or cross_validate them."
         )
-    df = full.fit.testing_df - restricted.fit.testing_df
+    if full.fit.family.needs_sandwich:
+        raise ValueError(
+            f"The weighted likelihood of {full.encoder.model.name} has no such test. Use t_test."
+        )
+    df = sum(s.fit.testing_df for s in full.parts.values())
+    df -= sum(s.fit.testing_df for s in restricted.parts.values())
     if df < 1e-6:
         raise ValueError(
             "The restricted model must have fewer degrees of freedom: call "
@@ -98,7 +106,11 @@ def _doubts(full: State, restricted: State, gain: float) -> Iterator[str]:
             f"Only one fit has {', '.join(others)}. Unless that follows from the full model's "
             "terms, the two are not nested and this test is void."
         )
-    elif any(state.fit.failure or state.fit.method == "adam" for state in (full, restricted)):
+    elif any(
+        part.fit.failure or part.fit.method == "adam"
+        for state in (full, restricted)
+        for part in state.parts.values()
+    ):
         yield "A fit stopped short of its maximum, so this likelihood ratio is void."
     elif gain < -1e-3 and not full.fit.precision.any():
         yield "The full model fits worse, so the two are not nested and this test is void."
@@ -108,7 +120,7 @@ def _doubts(full: State, restricted: State, gain: float) -> Iterator[str]:
 
 def _kind(fit: Fit) -> tuple[object, ...]:
     model, varying = fit.family.model, [term.label for term in fit.family.varies_with]
-    flow = model.flow, model.order, model.units, model.support
+    flow = model.flow, model.order, model.units, model.support, model.ties
     return model.family, model.base, model.outcome, flow, varying
 
 

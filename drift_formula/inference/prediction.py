@@ -1,6 +1,6 @@
 """Predictions, and their confidence limits by the delta method."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,22 +10,26 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder
-from drift_formula.engine.device import on_cpu
-from drift_formula.engine.layout import OWN, PARTS
+from drift_formula.engine.device import on_cpu, real
+from drift_formula.engine.layout import PARTS
 from drift_formula.families.conditional import Conditional
-from drift_formula.fitting.fit import Fit
+from drift_formula.families.hazards import Given
+from drift_formula.fitting.fit import Fit, Predictive
 from drift_formula.inference.coefficients import critical_value, origin
-from drift_formula.inference.distribution import level_numbers, row_chunks
+from drift_formula.inference.delta import row_errors
+from drift_formula.inference.distribution import integral_points, level_numbers, row_chunks
 from drift_formula.inference.quantities import (
     QUANTILE,
     QUANTITIES,
+    Evaluate,
     Quantity,
     Request,
     level_labels,
     mean_of,
 )
+from drift_formula.inference.step_quantiles import band_crossings
 
-_CELLS = 400_000  # pairs of a row and a point or a parameter in one step
+_CELLS = 1_000_000  # pairs of a row and a point, times the numbers that each holds, in one step
 
 
 def _uncentring(fit: Fit, part: str) -> tuple[float, Tensor]:
@@ -63,11 +67,12 @@ class Prediction:
     0    0 NaN       5.0   3.61   6.39
     """
 
-    _fit: Fit
+    _fit: Predictive
     _encoder: Encoder
     _rows: Dataset
     _request: Request
     _conditional: Conditional
+    _given: Tensor | None = None
 
     def __repr__(self) -> str:
         return f"<Prediction of the {self._request.which} for {len(self._rows.index):,} rows>"
@@ -77,19 +82,22 @@ class Prediction:
         which = self._request.which
         if which == "mean":
             return mean_of(level_numbers(self._encoder))
-        return _predictor(self._fit, which) if which in PARTS else QUANTITIES[which]
+        if which in PARTS and isinstance(self._fit, Fit):
+            return _predictor(self._fit, which)
+        return self._request.quantity
 
-    @property
-    def _effort(self) -> int:
-        """The points at which a row's flow is evaluated."""
-        return 330 if self._request.which == "mean" else len(self._request.points)
+    @cached_property
+    def _knots(self) -> int:
+        """The points at which a row's flow is evaluated, beyond those that were asked for."""
+        return integral_points(self._conditional) if self._quantity.integral else 0
 
     @cached_property
     def _estimates(self) -> np.ndarray:
         """(kept rows, points)."""
         conditional, points, quantity = self._conditional, self._request.points, self._quantity
         values = np.empty((len(conditional), len(points)))
-        for rows in row_chunks(conditional, self._effort, quantity.takes != "values"):
+        inverts = quantity.takes != "values" or quantity.integral
+        for rows in row_chunks(conditional, len(points) + self._knots, inverts):
             values[rows] = quantity.value(conditional.take(rows), points).T
         return values
 
@@ -119,15 +127,11 @@ class Prediction:
         """
         critical, estimates = critical_value(alpha), self._estimates
         limits = np.empty((2, *estimates.shape))
-        size = _CELLS // max(len(self._fit.theta), 20 * self._effort) + 1
+        effort = 20 * (1 + self._knots + self._conditional.effort)
+        size = _CELLS // (max(len(self._fit.covariance), effort) * len(self._request.points)) + 1
         for start in range(0, len(estimates), size):
             rows = slice(start, start + size)
-            conditional = self._conditional.take(rows)
-            linked, errors = self._linked(conditional, self._rows.take(rows))
-            for side, sign in enumerate((-1, 1)):
-                limits[side, rows] = self._quantity.restore(
-                    conditional, linked + sign * critical * errors, self._request.points
-                ).T
+            limits[:, rows] = torch.stack(self._limits(rows, critical)).mT
         # A falling link swaps the limits, and rounding must not put the estimate outside them.
         columns = {
             "estimate": estimates,
@@ -142,36 +146,35 @@ class Prediction:
         shown = {name: self._shown(self._rows.spread(v).ravel()) for name, v in columns.items()}
         return pd.DataFrame(keys | shown)
 
-    def _linked(self, conditional: Conditional, rows: Dataset) -> tuple[Tensor, Tensor]:
-        """The quantity on its link scale and its standard error, each (points, rows)."""
-        fit, points, count = self._fit, self._request.points, len(conditional)
-        # Each pair of a point and a row gets its own parameters, so one pass gives all gradients.
-        pairs = conditional.take(torch.arange(count).repeat(len(points)))
-        leaves = [pairs.location, pairs.log_scale, pairs.weights.expand(1, len(pairs), -1)]
-        with torch.enable_grad():
-            leaves = [leaf.clone().requires_grad_() for leaf in leaves]
-            pairs = replace(pairs, location=leaves[0], log_scale=leaves[1], weights=leaves[2])
-            linked = self._quantity.link(pairs, points.repeat_interleave(count)[None])
-            gradients = torch.autograd.grad(linked.sum(), leaves, materialize_grads=True)
-        linked = linked.detach().view(len(points), count)
-        location, scale, weights = (
-            g.detach().view(len(points), count, g.numel() // linked.numel()) for g in gradients
-        )
+    def _limits(self, chosen: slice, critical: float) -> tuple[Tensor, Tensor]:
+        conditional, points = self._conditional.take(chosen), self._request.points
+        if conditional.stepwise and self._quantity is QUANTILE:
 
-        theta, covariance, own = fit.theta, fit.covariance, fit.layout.span(OWN)
-        designs = [theta.new_zeros(count, len(theta)) for _ in PARTS]
-        for design, part in zip(designs, PARTS, strict=True):
-            design[:, fit.layout.span(part)] = fit.predictors[part].design(rows).dense()
-        if self._request.which == "location":
-            designs[0] += _uncentring(fit, "location")[1] / fit.predictors["location"].unit
-        by_own = fit.family.own_gradient(rows, theta[own], weights)
+            def band(y: Tensor) -> tuple[Tensor, Tensor]:
+                hazards, errors = self._linked(chosen, QUANTITIES["cumhazard"].link, y)
+                return hazards, critical * errors
 
-        variance = (by_own @ covariance[own, own] * by_own).sum(2)
-        for gradient, design in zip((location, scale), designs, strict=True):
-            if design.any():
-                spread = design @ covariance
-                variance += 2 * gradient[..., 0] * (by_own * spread[:, own]).sum(2)
-                for other, beside in zip((location, scale), designs, strict=True):
-                    variance += (gradient * other)[..., 0] * (spread * beside).sum(1)
+            return band_crossings(conditional, points, band)
+        linked, errors = self._linked(chosen, self._quantity.link, points)
+        low, high = (linked + sign * critical * errors for sign in (-1, 1))
+        restore = self._quantity.restore
+        return restore(conditional, low, points), restore(conditional, high, points)
+
+    def _linked(self, chosen: slice, link: Evaluate, points: Tensor) -> tuple[Tensor, Tensor]:
+        """A quantity on its link scale and its standard error, each (points, rows)."""
+        rows = self._rows.take(chosen)
+        if self._request.which == "location" and isinstance(fit := self._fit, Fit):
+            design = _uncentring(fit, "location")[1].repeat(len(rows), 1)
+            predictor, span = fit.predictors["location"], fit.layout.span("location")
+            design[:, span] += predictor.unit * predictor.design(rows).dense()
+            variances = torch.linalg.vecdot(design @ fit.covariance, design)[None]
+            return real(self._estimates[chosen]).T, variances.clamp(min=0).sqrt()
+
+        def of_pairs(pairs: Conditional) -> Tensor:
+            if self._given is not None:
+                pairs = Given.of(pairs, self._given[:, chosen].repeat(1, len(points)))
+            return link(pairs, points.expand(-1, len(rows)).reshape(1, -1))
+
+        linked, errors = row_errors(self._fit, rows, len(points), of_pairs)
         # Outside the support the answer is certain.
-        return linked, variance.clamp(min=0).sqrt().masked_fill(linked.isinf(), 0.0)
+        return linked, errors.masked_fill(linked.isinf(), 0.0)

@@ -2,7 +2,8 @@
 
 The alternative adds x G(y) to the flow, for each column x of the term. For an ordinal response the
 functions G give each threshold its own effect. Otherwise G makes the log hazard ratio linear in
-the marginal distribution function of time, which is the default of R's ``cox.zph``.
+the marginal distribution function of time, which is the default of R's ``cox.zph``. A step baseline
+has no flow, and gets that very test.
 """
 
 from dataclasses import replace
@@ -12,19 +13,24 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from drift_formula.data import Dataset
+from drift_formula.data import Dataset, Encoder
 from drift_formula.engine.design import CHUNK, Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.layout import PARTS
 from drift_formula.engine.linear_algebra import cholesky
 from drift_formula.engine.monotone import Monotone
+from drift_formula.engine.objective import Objective
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.families.censored_likelihood import Bounds
 from drift_formula.families.flow_design import row_products
 from drift_formula.families.transformation import Transformation
+from drift_formula.families.varying_effects import objective_of
 from drift_formula.fitting.fit import Fit
 from drift_formula.flows.flow import Flow
 from drift_formula.flows.support import Levels
+from drift_formula.formula.expressions import display
+from drift_formula.formula.spelling import listing
+from drift_formula.inference.schoenfeld import effect_columns, trend_scores
 from drift_formula.inference.significance import chi_squared
 from drift_formula.limits import check_coefficients
 from drift_formula.terms.term import mean_and_sd
@@ -36,17 +42,52 @@ Risks = tuple[Tensor, Tensor]
 
 
 def check_proportionality(fit: Fit, rows: Dataset) -> pd.DataFrame:
+    """A term that varies already is not tested."""
+    family, varying = fit.family, fit.predictors["location"].varying
+    if family.model.stepwise or (varying and family.model.sign < 0):
+        widths, score, covariance = trend_scores(fit, rows)
+    else:
+        widths, score, covariance = _flow_scores(fit, rows)
+    spans = dict(zip(widths, torch.arange(len(score)).split(list(widths.values())), strict=True))
+    spans = {k: v for k, v in spans.items() if all(k != term.main.label for term in varying)}
+    if not spans:
+        raise ValueError("Every effect varies already. term_tests() has the tests of constancy.")
+    spans["global"] = torch.cat(list(spans.values()))
+    table = [_test(score[index], covariance[index][:, index]) for index in spans.values()]
+    return pd.DataFrame(table, pd.Index(list(spans), name="term"), ["statistic", "df", "pvalue"])
+
+
+def remedy(tests: pd.DataFrame, encoder: Encoder) -> str:
+    """What to do about the terms whose proportionality is rejected at 5%, if there are any."""
+    rejected = [label for label in tests.index[tests["pvalue"] < 0.05] if label != "global"]
+    if not rejected and not tests["pvalue"].iloc[-1] < 0.05:
+        return ""
+    specs = {spec.label: spec for spec in encoder.formula.location.terms}
+    worst = rejected or [tests["pvalue"].iloc[:-1].idxmin()]
+    names = dict.fromkeys(display(x) for label in worst for x in specs[label].arguments)
+    terms = " + ".join(f"varying({name})" for name in names)
+    model, which = encoder.model, f"for {listing(rejected)}" if rejected else "overall"
+    which += f" in cause {model.cause}" * bool(model.cause)
+    terms += ", in a hazard for each cause," * model.subdistribution
+    return (
+        f"Proportionality is rejected at the 5% level {which}. Write {terms} to let an effect "
+        f"change along {encoder.formula.response.measured}, or strata() for a factor whose effect "
+        "is of no interest."
+    )
+
+
+def _flow_scores(fit: Fit, rows: Dataset) -> tuple[dict[str, int], Tensor, Tensor]:
     if not isinstance(family := fit.family, Transformation):
+        advice = " For counts, check the model count." * (family.model.outcome == "count")
         raise ValueError(
-            f"{family.model.name} has no flow along which an effect could change. For counts, "
-            "check the model count."
+            f"{family.model.name} has no flow along which an effect could change.{advice}"
         )
     support = family.support
     if isinstance(support, Levels) and support.count < 3:
         raise ValueError(
             "A response with two levels has one threshold, so there is nothing to check."
         )
-    covariates = _covariates(fit, rows)
+    covariates = effect_columns(fit, rows)
     if not covariates:
         raise ValueError("The location has no term whose proportionality could be checked.")
     x = torch.cat(list(covariates.values()), 1)
@@ -68,13 +109,8 @@ def check_proportionality(fit: Fit, rows: Dataset) -> pd.DataFrame:
         if valid or rows.outcomes.entry is None:
             break
 
-    widths = [block.shape[1] * functions for block in covariates.values()]
-    spans = dict(zip(covariates, torch.arange(len(score)).split(widths), strict=True))
-    tests = [_test(score[index], covariance[index][:, index]) for index in spans.values()]
-    table = [*tests, _test(score, covariance)]
-    return pd.DataFrame(
-        table, pd.Index([*spans, "global"], name="term"), ["statistic", "df", "pvalue"]
-    )
+    widths = {label: block.shape[1] * functions for label, block in covariates.items()}
+    return widths, score, covariance
 
 
 def _efficient_score(
@@ -118,27 +154,9 @@ def _test(score: Tensor, covariance: Tensor) -> tuple[float, float, float]:
     return found.statistic, found.df, found.pvalue
 
 
-def _covariates(fit: Fit, rows: Dataset) -> dict[str, Tensor]:
-    """A linear term's columns, and any other's fitted effect. Random effects are not tested."""
-    found = {}
-    for label, placed in fit.by_label().items():
-        term, span = placed[0].term, placed[0].span
-        if placed[0].part != "location" or term.random:
-            continue
-        if term.test == "wald":
-            block = term.columns(rows).dense()[:, (fit.active & ~fit.separated)[span]]
-        else:
-            block = torch.stack([p.term.effect(rows, fit.theta[p.span, None]) for p in placed]).sum(
-                0
-            )
-        if block.any():
-            found[label] = block
-    return found
-
-
 def _risks(fit: Fit, rows: Dataset) -> Risks:
     """Quantiles of the location, and the mean of the rows' flow weights."""
-    conditional = fit.conditional(rows)
+    conditional = fit.conditional(rows, quiet=True)
     order = conditional.location.flatten().argsort()
     shares = np.cumsum(rows.weights[order.numpy()]) / rows.weights.sum()
     chosen = order[np.searchsorted(shares, (np.arange(15) + 0.5) / 15)]
@@ -170,7 +188,7 @@ def _extended(
     risks: Risks,
     functions: int,
     definite: bool,
-) -> RowSum:
+) -> Objective:
     """The fitted model's likelihood on these rows, with the alternative's columns in its flow."""
     bounds, added = Bounds.of(rows.outcomes), x.shape[1] * (functions + 1)
     designs = {part: fit.predictors[part].design(rows) for part in PARTS}
@@ -186,4 +204,5 @@ def _extended(
     )
     layout = replace(fit.layout, own=fit.layout.own + added)
     likelihood = replace(family.likelihood(rows), definite=definite)
-    return RowSum(likelihood, designs, real(rows.weights), layout, monotone)
+    independent = RowSum(likelihood, designs, real(rows.weights), layout, monotone)
+    return objective_of(family, rows, independent, fit.predictors["location"].varying)

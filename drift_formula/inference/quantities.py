@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Encoder
+from drift_formula.data.causes import find_cause
 from drift_formula.engine.device import real
+from drift_formula.engine.layout import PARTS
 from drift_formula.exceptions import DataError
 from drift_formula.families.conditional import Conditional
 from drift_formula.flows.bases import log1mexp
@@ -26,13 +28,15 @@ class Quantity:
     """``value`` gives (points, rows). Its limits are those of ``link``, through ``restore``.
 
     ``takes`` is what ``at`` holds: ``values`` of the response, ``probabilities``, or nothing.
-    ``restore`` is given the linked values, and then those points.
+    ``restore`` is given the linked values, and then those points. An ``integral`` evaluates each
+    row's distribution at all its knots.
     """
 
     takes: str
     value: Evaluate
     link: Evaluate
     restore: Callable[[Conditional, Tensor, Tensor], Tensor]
+    integral: bool = False
 
 
 def _latent(conditional: Conditional, y: Tensor) -> Tensor:
@@ -40,7 +44,15 @@ def _latent(conditional: Conditional, y: Tensor) -> Tensor:
 
 
 def _of_latent(function: Callable[[Any, Tensor], Tensor], value: Evaluate) -> Quantity:
-    return Quantity("values", value, _latent, lambda c, z, _: function(c.base, z))
+    """The limits of a step curve are those of its cumulative hazard, as in R's survfit."""
+
+    def link(conditional: Conditional, y: Tensor) -> Tensor:
+        return conditional.hazards(y)[0] if conditional.stepwise else _latent(conditional, y)
+
+    def restore(conditional: Conditional, z: Tensor, _: Tensor) -> Tensor:
+        return function(conditional.base, z.clamp(min=0).log() if conditional.stepwise else z)
+
+    return Quantity("values", value, link, restore)
 
 
 def _of_log(log: Evaluate) -> Quantity:
@@ -96,7 +108,31 @@ def mean_of(levels: np.ndarray | None) -> Quantity:
             return high - linked.exp()
         return low + linked.exp() if math.isfinite(low) else linked
 
-    return Quantity("", value, link, restore)
+    return Quantity("", value, link, restore, integral=True)
+
+
+def incidence_of(cause: int) -> Quantity:
+    """Of the cause at this position."""
+    return Quantity(
+        "values",
+        lambda c, y: c.incidence(y, cause),
+        lambda c, y: c.incidence(y, cause).logit(),
+        lambda c, linked, _: linked.sigmoid(),
+        integral=True,
+    )
+
+
+def _restricted_link(conditional: Conditional, limit: Tensor) -> Tensor:
+    """The logit between the least value and the limit, or else the log of what is lost."""
+    mean, low = conditional.restricted_moment(limit), conditional.support.limits[0]
+    lost = (limit - mean).clamp(min=0).log()
+    return lost - (mean - low).log() if math.isfinite(low) else lost
+
+
+def _restricted(conditional: Conditional, linked: Tensor, limit: Tensor) -> Tensor:
+    low = conditional.support.limits[0]
+    lost = (limit - low) * linked.sigmoid() if math.isfinite(low) else linked.exp()
+    return limit - lost.nan_to_num(0.0, math.inf)
 
 
 QUANTILE = Quantity("probabilities", _quantile, _quantile_link, lambda c, z, _: c.at_latent(z))
@@ -110,6 +146,10 @@ QUANTITIES = {
     "hazard": _of_log(lambda c, y: c.log_hazard(y)),
     "cumhazard": _of_latent(lambda base, z: base.logsf(z).abs(), lambda c, y: c.logsf(y).abs()),
     "probabilities": DENSITY,
+    "rmst": Quantity(
+        "values", lambda c, t: c.restricted_moment(t), _restricted_link, _restricted, integral=True
+    ),
+    "incidence": incidence_of(0),
     "proportion": Quantity(
         "",
         lambda c, _: c.proportion(),
@@ -122,18 +162,31 @@ WHICH = ("mean", *QUANTITIES, "location", "scale")
 
 @dataclass(frozen=True)
 class Request:
-    """A checked ``which`` and ``at``. ``labels`` is None where the answer is one value a row."""
+    """A checked ``which`` and ``at``. ``labels`` is None where the answer is one value a row.
+
+    ``cause`` is a position among the model's causes.
+    """
 
     which: str
     points: Tensor
     labels: pd.Index | None
     at: pd.Index
+    cause: int = 0
+
+    @property
+    def quantity(self) -> Quantity:
+        """Unless it is the mean or a predictor."""
+        return incidence_of(self.cause) if self.which == "incidence" else QUANTITIES[self.which]
 
     @classmethod
-    def of(cls, encoder: Encoder, which: str | None, at: Any, largest: float) -> "Request":
+    def of(
+        cls, encoder: Encoder, which: str | None, at: Any, largest: float, cause: Any = None
+    ) -> "Request":
         outcome = encoder.model.outcome
         if which is None:
             usual = {
+                "incidence": encoder.model.subdistribution or cause is not None,
+                "location": encoder.model.matched,
                 "probabilities": outcome == "ordinal",
                 "median": encoder.censored,
                 "proportion": encoder.formula.response.trials,
@@ -146,13 +199,14 @@ class Request:
             )
         if which == "probabilities" and outcome in ("real", "positive"):
             raise ValueError(f"{encoder.model.name} is continuous: ask for its density or its cdf.")
+        place = _place_of(encoder, which, cause)
         takes = QUANTITIES[which].takes if which in QUANTITIES and which != "median" else ""
         if not takes:
             if at is not None:
                 raise ValueError(
                     f"which={which!r} takes no at=. Say what to predict there, as in which='cdf'."
                 )
-            return cls(which, real([[0.5]]), None, pd.Index([np.nan]))
+            return cls(which, real([[0.5]]), None, pd.Index([np.nan]), place)
         if at is None and takes == "values" and encoder.response_levels:
             at = level_labels(encoder)
         elif at is None and takes == "values" and outcome == "count" and largest <= 1000:
@@ -162,8 +216,37 @@ class Request:
         points = encoder.response_values(at) if takes == "values" else _probabilities(at)
         if not len(points):
             raise ValueError("at is empty.")
+        least = -np.inf if outcome == "real" else 0
+        if which == "rmst" and not ((least < points) & (points < np.inf)).all():
+            raise DataError(f"The restricted mean needs a finite horizon above 0, not at={at!r}.")
         labels = pd.Index(list(at) if np.ndim(at) else [at])
-        return cls(which, real(points)[:, None], labels if np.ndim(at) else None, labels)
+        return cls(which, real(points)[:, None], labels if np.ndim(at) else None, labels, place)
+
+
+def _place_of(encoder: Encoder, which: str, cause: Any) -> int:
+    """The position of the cause, once the model is known to have this quantity."""
+    model, causes = encoder.model, encoder.causes
+    if not causes and (which == "incidence" or cause is not None):
+        raise ValueError(
+            "Only the response Causes(time, status) has causes and their incidence. With one kind "
+            'of event, ask for which="cdf".'
+        )
+    if which == "rmst" and encoder.response_levels:
+        raise ValueError('Levels have no restricted mean. Ask for which="cdf".')
+    if model.subdistribution and which not in ("incidence", "cumhazard", "location"):
+        raise ValueError(
+            f"{model.name} models the incidence of cause {model.cause} alone, so it has no "
+            f"{which}. "
+            'Ask for which="incidence", or fit a hazard for each cause with coxph.'
+        )
+    if not causes or (cause is None and which not in ("incidence", *PARTS)):
+        return 0
+    if which not in ("incidence", "hazard", "cumhazard", *PARTS):
+        raise ValueError(
+            f"The {which} is that of the first event of any cause, so it takes no cause=. For one "
+            'cause, ask for which="incidence".'
+        )
+    return find_cause(cause, causes, "cause=")
 
 
 def _probabilities(at: Any) -> np.ndarray:

@@ -6,7 +6,7 @@ model the cumulative hazard at the response is a unit exponential, counted from 
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -18,7 +18,9 @@ from drift_formula.data.dataset import Response
 from drift_formula.engine.device import real
 from drift_formula.families.censored_likelihood import Bounds
 from drift_formula.families.conditional import Conditional
+from drift_formula.families.hazards import Hazards
 from drift_formula.fitting.fit import Fit
+from drift_formula.fitting.partial_view import about_fit
 from drift_formula.inference.distribution import expectation, level_numbers, row_chunks
 
 
@@ -43,12 +45,6 @@ class _Rows:
     def bounds(self) -> tuple[Tensor, Tensor]:
         return real(self.response.lower), real(self.response.upper)
 
-    def cumulative_hazards(self) -> tuple[Tensor, Tensor]:
-        """At the lower and the upper bound."""
-        entered = real([-math.inf] if self.response.entry is None else self.response.entry)
-        entry, lower, upper = (-self.conditional.logsf(y[None])[0] for y in (entered, *self.bounds))
-        return (lower - entry).clamp(min=0), upper - entry
-
     @property
     def ended(self) -> Tensor:
         """1 unless right-censored."""
@@ -56,10 +52,7 @@ class _Rows:
 
 
 def _martingale(rows: _Rows) -> Tensor:
-    """One less the expected cumulative hazard at the response, given its bounds."""
-    lower, upper = rows.cumulative_hazards()
-    gap = (upper - lower).nan_to_num(0.0, 700.0).clamp(1e-300, 700)
-    return gap / gap.expm1() - lower
+    return rows.conditional.martingale(rows.response)
 
 
 def _cox_snell(rows: _Rows) -> Tensor:
@@ -67,7 +60,7 @@ def _cox_snell(rows: _Rows) -> Tensor:
 
 
 def _quantile(rows: _Rows) -> Tensor:
-    lower, upper = rows.cumulative_hazards()
+    lower, upper = rows.conditional.accrued(rows.response)
     drawn = lower - torch.log1p(
         rows.chance * (lower - upper).nan_to_num(0.0, neginf=-math.inf).expm1()
     )
@@ -75,15 +68,12 @@ def _quantile(rows: _Rows) -> Tensor:
 
 
 def _score(rows: _Rows) -> Tensor:
-    with torch.enable_grad():
-        location = rows.conditional.location.clone().requires_grad_()
-        total = replace(rows.conditional, location=location).loglik(rows.response).sum()
-        return torch.autograd.grad(total, location)[0][0, 0] / rows.fit.predictors["location"].unit
+    return rows.conditional.score(rows.response) / rows.fit.predictors["location"].unit
 
 
 def _deviance(rows: _Rows) -> Tensor:
     """Therneau's for survival times. Otherwise against the location that suits the row best."""
-    if rows.encoder.formula.response.kind == "surv":
+    if rows.encoder.formula.response.kind == "surv" or isinstance(rows.conditional, Hazards):
         martingale = _martingale(rows)
         gain = -martingale - torch.xlogy(rows.ended, rows.ended - martingale)
         return martingale.sign() * (2 * gain.clamp(min=0)).sqrt()
@@ -101,8 +91,9 @@ def _response(rows: _Rows) -> Tensor:
     else:
         points = Bounds.of(rows.response).points
         value = (points["first"] + points.get("second", points["first"])) / 2
-    if rows.encoder.censored:
-        return value - conditional.at_latent(conditional.base.ppf(real([[0.5]])))[0]
+    if rows.encoder.censored or conditional.stepwise:
+        median = conditional.at_latent(conditional.base.ppf(real([[0.5]])))[0]
+        return value - median.masked_fill(median.isinf(), math.nan)
     return value - expectation(conditional, levels)
 
 
@@ -114,6 +105,23 @@ KINDS: dict[str, Callable[[_Rows], Tensor]] = {
     "score": _score,
     "response": _response,
 }
+
+
+def has_row_residuals(encoder: Encoder) -> bool:
+    """Whether the fit gives each row's response a distribution."""
+    return not (encoder.model.matched or encoder.model.subdistribution)
+
+
+def compared_residuals(fit: Fit, rows: Dataset, kind: str) -> np.ndarray:
+    """Observed less expected events, among the training rows that each row was compared with."""
+    if kind not in ("martingale", "score"):
+        raise ValueError(
+            f"{fit.family.model.name} does not model a row's whole response, so it has no {kind} "
+            'residuals. Ask for "martingale", which are the observed less the expected events.'
+        )
+    objective, theta = about_fit(fit, fit.family, rows)
+    gradient = objective.independent(theta).by_row(theta).gradient["location"]
+    return (gradient / fit.predictors["location"].unit).numpy()
 
 
 def residuals(fit: Fit, encoder: Encoder, rows: Dataset, kind: str, seed: int) -> np.ndarray:

@@ -65,7 +65,8 @@ class ScoreSpreads:
         if self.robust is not None:
             others = self.estimate.precision.index_fill(0, index, 0.0)
             covariance = profile @ self.robust @ profile.T + (profile * others) @ profile.T
-        if self.expected is None or index[0] >= len(self.expected):
+        # The expected information covers the location, in which varying terms have no column.
+        if self.expected is None or not self.expected.diagonal()[index[0] :][:1].any():
             return [(score, covariance)]
         return [(score, covariance), self.score(self.expected, index)[:2]]
 
@@ -80,7 +81,7 @@ def examine_terms(fit: Fit, spreads: ScoreSpreads) -> dict[str, TermTest]:
             tests[label] = TermTest(edf * term.optimism)
         elif not (term.test and len(index) and fit.covariance.diagonal().isfinite().all()):
             tests[label] = TermTest(edf)
-        elif term.test == "wald":
+        elif term.test in ("wald", "joint"):
             tests[label] = _wald(fit, index, edf)
         elif fit.separated[index].any():
             tests[label] = TermTest(edf)

@@ -35,6 +35,8 @@ def simulate(
         raise ValueError(
             f"steps times paths is {steps * paths:,}, and the limit is {MAX_SIMULATED:,}."
         )
+    if encoder.model.partial and encoder.tail is not None:
+        raise ValueError(f"{encoder.model.name} has no whole distribution to simulate from.")
     future, tail = encoder.encode_future(newdata, steps), encoder.tail
     assert tail is not None
     fit.warn_of_new_groups(future, uncertainty)

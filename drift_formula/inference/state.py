@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from drift_formula.data import Encoder
-from drift_formula.fitting.fit import Fit
+from drift_formula.fitting.cause_fits import CauseFits
+from drift_formula.fitting.fit import Fit, Predictive
 from drift_formula.inference.significance import TermTest
 from drift_formula.inference.views import TermView
 
@@ -41,6 +43,15 @@ class State:
         return self.counts["Left-censored"] > 0, self.counts["Right-censored"] > 0
 
     @property
+    def parts(self) -> dict[str, "State"]:
+        """The state of each fit, under the prefix of its names."""
+        return {"": self}
+
+    @property
+    def predictive(self) -> Predictive:
+        return self.fit
+
+    @property
     def edf(self) -> float:
         """Of the whole model. A network counts for its optimism, which Adam leaves unknown."""
         fit, total = self.fit, float(self.fit.edf.sum())
@@ -53,3 +64,51 @@ class State:
     def networks(self) -> list[str]:
         """The terms that inference takes as given."""
         return [label for label, p in self.fit.by_label().items() if self.fit.is_trained(p[0].term)]
+
+
+def of_cause(prefix: str, sentence: str) -> str:
+    return f"Cause {prefix} {sentence}" if prefix else sentence
+
+
+@dataclass(frozen=True)
+class CausesState(State):
+    """Of a fit for each cause. ``fit``, ``views`` and ``history`` are the first cause's.
+
+    ``covariance`` is that of all their parameters.
+    """
+
+    causes: dict[str, State]
+    covariance: Tensor
+
+    @classmethod
+    def of(
+        cls,
+        encoder: Encoder,
+        causes: dict[str, State],
+        covariance: Tensor,
+        counts: dict[str, float],
+    ) -> "CausesState":
+        each = [(f"{cause}:", state) for cause, state in causes.items()]
+        shared = set.intersection(*(set(state.cautions) for state in causes.values()))
+        cautions = (
+            c if c in shared else of_cause(p, c) for p, state in each for c in state.cautions
+        )
+        joined: dict[str, Any] = {
+            "encoder": encoder,
+            "counts": counts,
+            "tests": {p + label: test for p, state in each for label, test in state.tests.items()},
+            "cautions": tuple(dict.fromkeys(cautions)),
+        }
+        return cls(**vars(each[0][1]) | joined, causes=causes, covariance=covariance)
+
+    @property
+    def parts(self) -> dict[str, State]:
+        return {f"{cause}:": state for cause, state in self.causes.items()}
+
+    @property
+    def predictive(self) -> Predictive:
+        return CauseFits(tuple(state.fit for state in self.causes.values()), self.covariance)
+
+    @property
+    def edf(self) -> float:
+        return sum(state.edf for state in self.causes.values())

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from drift_formula.exceptions import warn
 from drift_formula.fitting.checks import convergence_problem
+from drift_formula.fitting.partial_view import about_fit
 from drift_formula.inference import coefficients, effects, proportionality
 from drift_formula.inference.constraints import constrained
 from drift_formula.inference.nested import likelihood_ratio
@@ -87,11 +89,14 @@ class Estimates(Fitted):
 
     @cached_property
     def llf(self) -> float:
-        """The log-likelihood at the estimates, without the penalties."""
+        """The log-likelihood at the estimates, without the penalties. It may be a partial one."""
         if self._llf is not None:
             return self._llf
         rows = self._sample.rows
-        return float(rows.weights @ log_likelihoods(self._fit.conditional(rows), rows))
+        if self._encoder.model.partial:
+            objective, theta = about_fit(self._fit, self._fit.family, rows)
+            return objective.value(theta)
+        return float(rows.weights @ log_likelihoods(self._fit.conditional(rows, quiet=True), rows))
 
     @property
     def nobs(self) -> float:
@@ -110,8 +115,9 @@ class Estimates(Fitted):
 
     @property
     def bic(self) -> float:
-        """Schwarz's criterion, from `edf` and `nobs`."""
-        return math.log(self.nobs) * self.edf - 2 * self.llf
+        """Schwarz's criterion, from `edf` and `nobs`, or a partial likelihood's events."""
+        events = self._state.counts["Events"] if self._encoder.model.stepwise else 0
+        return math.log(events or self.nobs) * self.edf - 2 * self.llf
 
     @property
     def converged(self) -> bool:
@@ -151,16 +157,20 @@ class Estimates(Fitted):
         return likelihood_ratio(self._state, state_of(restricted), self.llf - restricted.llf)
 
     def check_proportionality(self) -> pd.DataFrame:
-        """Score tests of proportional hazards for ``cox``, or of proportional odds for ``polr``.
+        """Score tests of proportional hazards as in R's ``cox.zph``, or of proportional odds.
 
-        For other models the test is that a term shifts the whole latent distribution equally.
+        For other models the test is that a term shifts the whole latent distribution equally. A
+        rejection at 5% comes with a warning that names the ``varying`` term to add.
 
         Returns
         -------
         DataFrame
             ``statistic``, ``df`` and ``pvalue`` for each location term, and ``global``.
         """
-        return proportionality.check_proportionality(self._fit, self._sample.rows)
+        tests = proportionality.check_proportionality(self._fit, self._sample.rows)
+        if remedy := proportionality.remedy(tests, self._encoder):
+            warn(remedy, UserWarning)
+        return tests
 
     def partial_effect(
         self,
@@ -175,7 +185,9 @@ class Estimates(Fitted):
         """One term's contribution to the location or the log scale.
 
         Smooth and numeric terms have mean 0 over the training rows, and a factor is 0 at its
-        reference level. For ``lags`` without ``at``, it is the coefficient of each lag.
+        reference level. For ``lags`` without ``at``, it is the coefficient of each lag. For
+        ``varying(x)`` it is the whole coefficient of x along the response, and ``at`` holds values
+        of the response.
 
         Parameters
         ----------

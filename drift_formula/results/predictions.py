@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from drift_formula.data import Dataset
+from drift_formula.data import Dataset, as_frame
 from drift_formula.engine.layout import PARTS
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.families.conditional import Conditional
@@ -16,10 +16,13 @@ from drift_formula.inference.distribution import (
     Distribution,
     level_numbers,
     warn_of_follow_up,
+    warn_of_late_times,
     warn_of_tail,
 )
+from drift_formula.inference.landmarks import known_to_exceed, past
 from drift_formula.inference.prediction import Prediction
 from drift_formula.inference.quantities import Request
+from drift_formula.inference.schoenfeld import scaled_residuals
 from drift_formula.inference.simulation import simulate
 from drift_formula.results.base import Fitted
 from drift_formula.results.forecast import Forecast
@@ -33,6 +36,8 @@ class Predictions(Fitted):
         at: Any = None,
         *,
         uncertainty: bool = False,
+        given: Any = None,
+        cause: Any = None,
     ) -> pd.Series | pd.DataFrame:
         """Predict a feature of each row's distribution.
 
@@ -42,14 +47,21 @@ class Predictions(Fitted):
             By default the training rows. A row with a missing covariate gives NaN.
         which : str, optional
             ``mean``, ``median``, ``quantile``, ``cdf``, ``survival``, ``density``, ``hazard``,
-            ``cumhazard``, ``probabilities``, ``proportion``, ``location`` or ``scale``. By default
-            the probabilities of an ordinal response, the median of a censored one, the proportion
-            of successes of ``Binomial``, and else the mean.
+            ``cumhazard``, ``rmst`` (the mean restricted to ``at``), ``incidence``,
+            ``probabilities``, ``proportion``, ``location`` or ``scale``. By default the
+            probabilities of an ordinal response, the median of a censored one, the proportion of
+            successes of ``Binomial``, and else the mean.
         at : value or list of values, optional
             Probabilities for ``quantile``, and otherwise values or levels of the response.
         uncertainty : bool, default False
             Whether to average the distribution over the uncertainty of the estimates, and over the
             effect of a level of ``re`` that the fit did not see.
+        given : value or str, optional
+            A value that each row is known to exceed, or the column of such values: the time that
+            it has survived so far. ``at`` and the answer stay on the original clock.
+        cause : value, optional
+            For ``Causes``, the one whose ``incidence``, hazard or location is wanted. All else is
+            of the first event of any cause.
 
         Returns
         -------
@@ -64,10 +76,16 @@ class Predictions(Fitted):
              5      6
         0  0.5  0.841
         """
-        return self._prediction(newdata, which, at, uncertainty).predicted
+        return self._prediction(newdata, which, at, uncertainty, given, cause).predicted
 
     def get_prediction(
-        self, newdata: Any = None, which: str | None = None, at: Any = None
+        self,
+        newdata: Any = None,
+        which: str | None = None,
+        at: Any = None,
+        *,
+        given: Any = None,
+        cause: Any = None,
     ) -> Prediction:
         """As `predict`, with confidence limits from the result's ``summary_frame(alpha)``."""
         if networks := self._state.networks:
@@ -76,34 +94,46 @@ class Predictions(Fitted):
                 "narrow. For intervals of a new response, use distribution().interval().",
                 DataWarning,
             )
-        return self._prediction(newdata, which, at, False)
+        return self._prediction(newdata, which, at, False, given, cause)
 
     def _prediction(
-        self, newdata: Any, which: str | None, at: Any, uncertainty: bool
+        self, newdata: Any, which: str | None, at: Any, uncertainty: bool, given: Any, cause: Any
     ) -> Prediction:
-        largest = getattr(self._fit.family.support, "largest", 0.0)
-        request, rows = Request.of(self._encoder, which, at, largest), self._predicted(newdata)
-        which, open_ends = request.which, self._state.open_ends
-        if which not in PARTS and (uncertainty or which != self._encoder.model.additive_in):
-            conditional = self._conditional(rows, uncertainty)
-        else:
-            conditional = self._fit.conditional(rows)
-        prediction = Prediction(self._fit, self._encoder, rows, request, conditional)
+        state, encoder = self._state, self._encoder
+        largest = getattr(state.fit.family.support, "largest", 0.0)
+        request, rows = Request.of(encoder, which, at, largest, cause), self._predicted(newdata)
+        which, fit, start = request.which, state.predictive, None
+        if which in PARTS or (cause is not None and which != "incidence"):
+            fit = list(state.parts.values())[request.cause].fit
+        if given is not None:
+            frame = self._sample.frame if newdata is None else as_frame(newdata)
+            rows, start = known_to_exceed(encoder, frame, rows, given, which)
+        if which not in PARTS and (uncertainty or which != encoder.model.additive_in):
+            fit.warn_of_new_groups(rows, uncertainty)
+        conditional = fit.conditional(rows, uncertainty and which not in PARTS)
+        timed = encoder.formula.response.kind == "surv" or conditional.stepwise
+        if timed and which not in ("mean", "median", "quantile", *PARTS):
+            warn_of_late_times(conditional, request.points, "at")
+        if start is not None:
+            if timed:
+                warn_of_late_times(conditional, start, "given")
+            conditional = past(conditional, start, rows)
+        prediction = Prediction(fit, encoder, rows, request, conditional, start)
         if which == "mean":
-            warn_of_tail(conditional, open_ends, prediction.predicted.to_numpy()[rows.kept])
-        elif which in ("median", "quantile") and not self._encoder.response_levels:
+            warn_of_tail(conditional, state.open_ends, prediction.predicted.to_numpy()[rows.kept])
+        elif which in ("median", "quantile") and not encoder.response_levels:
             values = pd.DataFrame(prediction.predicted).to_numpy()[rows.kept]
-            warn_of_follow_up(conditional, open_ends, which, values)
+            warn_of_follow_up(conditional, state.open_ends, which, values)
         return prediction
 
     def _conditional(self, rows: Dataset, uncertainty: bool) -> Conditional:
-        self._fit.warn_of_new_groups(rows, uncertainty)
-        return self._fit.conditional(rows, uncertainty)
+        self._state.predictive.warn_of_new_groups(rows, uncertainty)
+        return self._state.predictive.conditional(rows, uncertainty)
 
     def _predicted(self, newdata: Any) -> Dataset:
         rows = self._rows(newdata)
         if newdata is not None:
-            warn_of_distant_rows(self._fit, rows)
+            warn_of_distant_rows(self._state.fit, rows)
         return rows
 
     def distribution(self, newdata: Any = None, uncertainty: bool = False) -> Distribution:
@@ -111,27 +141,33 @@ class Predictions(Fitted):
 
         With ``uncertainty`` it is a mixture over draws of the estimates, and so a little wider.
         """
+        if not residuals.has_row_residuals(self._encoder):
+            raise ValueError(
+                f"{self._encoder.model.name} does not model a row's whole distribution."
+            )
         rows = self._predicted(newdata)
         conditional, levels = self._conditional(rows, uncertainty), level_numbers(self._encoder)
         return Distribution(conditional, rows.kept, len(rows.index), levels, self._state.open_ends)
 
     def loglikeobs(self, newdata: Any = None, uncertainty: bool = False) -> pd.Series:
         """The log-likelihood of each row's response, unweighted, and NaN for a row left out."""
-        rows = self._rows(newdata, response=True)
-        values = residuals.log_likelihoods(self._conditional(rows, uncertainty), rows)
+        rows, values = self._log_likelihoods(newdata, uncertainty)
         return pd.Series(rows.spread(values), rows.index, name="loglike")
+
+    def _log_likelihoods(self, newdata: Any, uncertainty: bool) -> tuple[Dataset, np.ndarray]:
+        rows = self._rows(newdata, response=True)
+        return rows, residuals.log_likelihoods(self._conditional(rows, uncertainty), rows)
 
     def log_score(self, newdata: Any = None, uncertainty: bool = False) -> float:
         """The mean of `loglikeobs`, weighted if the rows have the weights column."""
-        rows = self._rows(newdata, response=True)
+        rows, values = self._log_likelihoods(newdata, uncertainty)
         if not len(rows):
             raise DataError(
                 "No row can be scored: each lacks a value, or the history for its lags."
             )
-        values = residuals.log_likelihoods(self._conditional(rows, uncertainty), rows)
         return float(np.average(values, weights=rows.weights))
 
-    def residuals(self, kind: str = "quantile", newdata: Any = None, *, seed: int = 0) -> pd.Series:
+    def residuals(self, kind: str = "quantile", newdata: Any = None, *, seed: int = 0) -> Any:
         """Residuals of the training rows or of held-out ones, on the caller's index.
 
         Parameters
@@ -141,6 +177,8 @@ class Predictions(Fitted):
             censored or discrete row. ``martingale``: events less the cumulative hazard.
             ``cox_snell``: that cumulative hazard. ``deviance``. ``score``: the derivative of the
             row's log-likelihood by its location. ``response``: the response less its prediction.
+            ``schoenfeld``: scaled, as a DataFrame with a row for each event, on its time. With
+            ``Causes``, each kind is given for each cause.
         newdata : DataFrame, optional
             Rows with their responses.
         seed : int, default 0
@@ -153,12 +191,21 @@ class Predictions(Fitted):
         >>> drift("y | x ~ normal", data).fit().residuals("response").round(3).tolist()
         [-1.0, 1.0, -1.0, 1.0]
         """
-        if kind not in residuals.KINDS:
-            hint = suggest(str(kind), residuals.KINDS)
-            kinds = listing(list(residuals.KINDS))
-            raise ValueError(f"There are no {kind!r} residuals.{hint} Choose from {kinds}.")
+        if kind not in (kinds := [*residuals.KINDS, "schoenfeld"]):
+            hint, known = suggest(str(kind), kinds), listing(kinds, 10)
+            raise ValueError(f"There are no {kind!r} residuals.{hint} Choose from {known}.")
+        by_row = kind != "schoenfeld" and residuals.has_row_residuals(self._encoder)
+        if not by_row and newdata is not None:
+            raise ValueError(
+                "These residuals compare the training rows with each other, and take no newdata."
+            )
         rows = self._rows(newdata, response=True)
-        values = residuals.residuals(self._fit, self._encoder, rows, kind, seed)
+        if kind == "schoenfeld":
+            return scaled_residuals(self._fit, rows)[0]
+        if by_row:
+            values = residuals.residuals(self._fit, self._encoder, rows, kind, seed)
+        else:
+            values = residuals.compared_residuals(self._fit, rows, kind)
         return pd.Series(rows.spread(values), rows.index, name=kind)
 
     def forecast(

@@ -4,19 +4,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
+from torch import Tensor
 
+from drift_formula.data import Encoder
 from drift_formula.data.saved_data import SECTIONS, Saved
 from drift_formula.families.family import Family, family_of
 from drift_formula.fitting.aliasing import Alias
 from drift_formula.fitting.fit import Fit
 from drift_formula.formula.models import ModelSpec
 from drift_formula.inference.significance import TermTest
-from drift_formula.inference.state import State
+from drift_formula.inference.state import CausesState, State
 from drift_formula.inference.views import ColumnView, TermView
 from drift_formula.storage.forms import (
     KNOWN,
     PLAIN,
     TENSOR,
+    Derived,
     Each,
     Fields,
     Form,
@@ -75,18 +78,63 @@ _SUMMARY = Fields(
     views=Each(_VIEW, name="label"),
     **plain("counts", "fingerprints", "options", "errors", "history", "cautions"),
 )
-DRIFT = Fields(
-    SavedDrift,
+_FITTED = {
+    "family": OwnFields(),
+    "predictors": Each(PREDICTOR, name="part"),
+    "estimates": _ESTIMATES,
+    "summary": _SUMMARY,
+}
+DRIFT = Fields(SavedDrift, **SECTIONS, **_FITTED, llf=PLAIN)
+
+
+@dataclass(frozen=True)
+class SavedCause:
+    data: Encoder
+    model: ModelSpec
+    family: Family
+    predictors: dict[str, Predictor]
+    estimates: Fit
+    summary: State
+
+
+@dataclass(frozen=True)
+class SavedCauses(Saved):
+    causes: dict[str, SavedCause]
+    covariance: Tensor
+    counts: dict[str, float]
+    llf: float
+
+    @property
+    def summary(self) -> State:
+        states = {cause: saved.summary for cause, saved in self.causes.items()}
+        return CausesState.of(self.data, states, self.covariance, self.counts)
+
+
+_CAUSE = Fields(
+    SavedCause,
+    data=Derived(lambda known: known["data"].of_cause(known["cause"])),
+    model=Derived(lambda known: known["data"].model),
+    **_FITTED,
+)
+CAUSES = Fields(
+    SavedCauses,
     **SECTIONS,
-    family=OwnFields(),
-    predictors=Each(PREDICTOR, name="part"),
-    estimates=_ESTIMATES,
-    summary=_SUMMARY,
-    llf=PLAIN,
+    causes=Each(_CAUSE, name="cause"),
+    covariance=TENSOR,
+    **plain("counts", "llf"),
 )
 
 
+def _fitted(state: State) -> tuple[Family, dict[str, Predictor], Fit, State]:
+    return state.fit.family, state.fit.predictors, state.fit, state
+
+
 def describe(state: State, llf: float, rows: pd.DataFrame | None) -> dict[str, Any]:
-    data, fit = state.encoder, state.fit
-    fitted = fit.family, fit.predictors, fit, state, llf
-    return DRIFT.write(SavedDrift(data.model, data.formula, data, rows, *fitted), {})
+    shared = state.encoder.model, state.encoder.formula, state.encoder, rows
+    if not isinstance(state, CausesState):
+        return DRIFT.write(SavedDrift(*shared, *_fitted(state), llf), {})
+    causes = {
+        cause: SavedCause(each.encoder, each.encoder.model, *_fitted(each))
+        for cause, each in state.causes.items()
+    }
+    return CAUSES.write(SavedCauses(*shared, causes, state.covariance, state.counts, llf), {})

@@ -10,6 +10,7 @@ from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design import DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.terms.term import Term
+from drift_formula.terms.varying import Varying
 
 _ROWS = 8192  # rows whose hidden layers stay in cache
 
@@ -29,6 +30,10 @@ class Predictor:
     @property
     def width(self) -> int:
         return sum(term.width for term in self.terms)
+
+    @property
+    def varying(self) -> list[Varying]:
+        return [term for term in self.terms if isinstance(term, Varying)]
 
     def spans(self) -> Iterator[tuple[Term, slice]]:
         start = 0

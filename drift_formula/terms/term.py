@@ -13,6 +13,7 @@ from drift_formula.data.dataset import Dataset
 from drift_formula.engine.binning import Bins
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL, real
+from drift_formula.flows.response_basis import ResponseBasis
 
 
 class Term:
@@ -20,9 +21,11 @@ class Term:
 
     Several terms share a ``label`` where the formula's term has a curve per level. Fitting and
     inference read what follows, and never a term's name. ``test`` is how it is tested: ``wald``,
-    ``smooth``, ``variance`` or not at all. The coefficients of a ``parametric`` term are reported,
-    and of a ``random`` one their sd. A ``curved`` term's line gives way to a linear term, and a
-    ``trained`` one is a network whose error is not known.
+    ``joint`` (the same, for no linear term), ``smooth``, ``variance`` or not at all. The
+    coefficients of a ``parametric`` term are reported, and of a ``random`` one their sd. A
+    ``curved`` term's line gives way to a linear term, and a ``trained`` one is a network whose
+    error is not known. One that ``varies`` along the response adds nothing to a row's location:
+    the family applies it.
     """
 
     test: ClassVar[str] = "smooth"
@@ -30,6 +33,7 @@ class Term:
     random: ClassVar[bool] = False
     curved: ClassVar[bool] = False
     trained: ClassVar[bool] = False
+    varies: ClassVar[bool] = False
     label: str
 
     @property
@@ -98,6 +102,7 @@ class Setting:
 
     ``straight`` holds the sets of expressions whose product is a linear term, and ``curved`` the
     expressions that have a smooth of their own. ``averaged`` terms are centred at their mean.
+    ``along`` has the functions of the response by which an effect may vary.
     """
 
     rows: Dataset
@@ -107,6 +112,7 @@ class Setting:
     context: Mapping[str, Any] | None
     generator: torch.Generator
     averaged: frozenset[str] = frozenset()
+    along: ResponseBasis | None = None
 
 
 def mean_and_sd(values: Tensor, weights: np.ndarray) -> tuple[Tensor, Tensor]:

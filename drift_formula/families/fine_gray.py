@@ -1,0 +1,47 @@
+"""Fine and Gray's model: proportional hazards for one cause's cumulative incidence."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from drift_formula.data import Dataset, Encoder
+from drift_formula.engine.objective import Objective
+from drift_formula.engine.row_sum import RowSum
+from drift_formula.engine.subdistribution import Subdistribution
+from drift_formula.families.family import Ratio
+from drift_formula.families.proportional_hazards import ProportionalHazards
+
+
+@dataclass(frozen=True)
+class FineGray(ProportionalHazards):
+    """Its distribution is that of the time to the cause, which is infinite after any other."""
+
+    needs_sandwich: ClassVar[bool] = True
+
+    def objective(self, rows: Dataset, independent: RowSum) -> Objective:
+        response, sets = rows.outcomes, self._sets(rows, independent)
+        return Subdistribution.of(
+            independent, sets, response.lower, np.asarray(response.cause) == 0
+        )
+
+    @property
+    def description(self) -> str:
+        return f"subdistribution hazard of cause {self.model.cause}"
+
+    def effect_scale(self, encoder: Encoder, part: str) -> str:
+        return "log subdistribution hazard ratio"
+
+    def ratios(self, encoder: Encoder) -> dict[str, Ratio]:
+        return {"subdistribution hazard ratio": Ratio()}
+
+    def notes(self, encoder: Encoder) -> Iterator[str]:
+        yield f"A positive effect raises the cumulative incidence of cause {self.model.cause}."
+        yield (
+            "Censoring is taken not to depend on the covariates. The log-likelihood is a weighted "
+            "partial one, which gives no likelihood-ratio test."
+        )
+
+
+FAMILY = FineGray

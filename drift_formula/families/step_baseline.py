@@ -1,0 +1,165 @@
+"""Breslow's or Efron's baseline hazard: a jump at each time of an event in each stratum."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag, pad
+
+from drift_formula.engine.device import REAL, real, whole
+from drift_formula.engine.partial_likelihood import AtRisk
+from drift_formula.engine.risk_sets import TIED
+from drift_formula.storage.forms import Fields, tensors
+
+KNOTS = 2048  # the most times at which an integral over one stratum's curve is evaluated
+_MEANS = 1_000_000  # numbers that a stratum keeps before later jumps share their slopes
+
+
+@dataclass(frozen=True)
+class StepBaseline:
+    """The jumps at a location of 0, in order of ``strata`` and ``times``.
+
+    Each has a variance given the coefficients, and the share that Efron's method ``spared`` the
+    rows which had an event there. Row ``runs[k]`` of ``slopes`` is the gradient of jump k's
+    logarithm by the coefficients, which are ``estimate``. Each stratum is followed to its ``ends``.
+
+    A place is 1 more than the position of a row's last jump so far, and 0 before its first.
+    """
+
+    strata: Tensor
+    times: Tensor
+    jumps: Tensor
+    variances: Tensor
+    spared: Tensor
+    runs: Tensor
+    slopes: Tensor
+    estimate: Tensor
+    ends: Tensor
+
+    @classmethod
+    def of(cls, at: AtRisk, theta: Tensor, ends: Tensor) -> "StepBaseline":
+        sets = at.sets
+        jumps, level = sets.by_set(at.jumps), at.least[sets.set_strata].exp()
+        spared = sets.by_set(at.jumps * sets.spared) / jumps
+        variances = sets.by_set(at.jumps / at.sizes) * level.square()
+        slopes = (sets.by_set(at.means * at.jumps[:, None]) * level[:, None]).cpu()
+        strata, jumps = sets.set_strata.cpu(), (jumps * level).cpu()
+        # Past `exact` jumps, a run is 1 / exact of those before it, over which slopes barely move.
+        exact = max(1000, _MEANS // max(len(theta), 1))
+        rank = (torch.arange(len(strata)) - torch.searchsorted(strata, strata)).to(REAL)
+        steps = rank.where(rank < exact, (exact * (1 + (rank / exact).log())).floor())
+        runs = ((steps.diff(prepend=steps[:1] - 1) != 0) | (rank == 0)).cumsum(0) - 1
+        slopes = slopes.new_zeros(int(runs[-1]) + 1, len(theta)).index_add_(0, runs, slopes)
+        slopes /= torch.bincount(runs, jumps)[:, None]
+        known = sets.times.cpu(), jumps, variances.cpu(), spared.cpu()
+        return cls(strata, *known, runs, slopes, theta.cpu(), ends)
+
+    @cached_property
+    def _distinct(self) -> Tensor:
+        return self.times.unique()
+
+    def _keys(self, strata: Tensor, y: Tensor) -> Tensor:
+        ranks = torch.bucketize(y.contiguous(), self._distinct, right=True)
+        return strata * (len(self._distinct) + 1) + ranks
+
+    @cached_property
+    def _own_keys(self) -> Tensor:
+        return self._keys(self.strata, self.times)
+
+    @cached_property
+    def _starts(self) -> Tensor:
+        """The position of each stratum's first jump, and then the number of jumps."""
+        return torch.searchsorted(self.strata, torch.arange(len(self.ends) + 1))
+
+    def places(self, strata: Tensor, y: Tensor) -> Tensor:
+        passed = torch.bucketize(self._keys(strata, y), self._own_keys, right=True)
+        return passed * (passed > self._starts[strata])
+
+    def reaching(self, strata: Tensor, goal: Tensor) -> Tensor:
+        """The first time at which the cumulative hazard reaches the goal, which may be infinite."""
+        low, end = (self._starts[strata + j].expand(goal.shape) for j in (0, 1))
+        high, hazards = end, pad(self._sums[0, 1:], (0, 1), value=np.inf)
+        for _ in range(int(self._starts.diff().max()).bit_length()):
+            middle = (low + high) // 2
+            reached = hazards[middle] >= goal
+            low, high = low.where(reached, (middle + 1).minimum(high)), middle.where(reached, high)
+        return pad(self.times, (0, 1))[high].masked_fill(high == end, np.inf).masked_fill(goal <= 0, 0.0)
+
+    def tie(self, strata: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        places = self.places(strata, y)
+        last = pad(self.times, (1, 0), value=-np.inf)[places]
+        on = (y - last <= TIED * y.abs()) & y.isfinite()
+        return last.nextafter(real(-np.inf)).where(on, y), pad(self.spared, (1, 0))[places] * on
+
+    def knots(self, strata: Tensor) -> Tensor:
+        """For each row, a time before 0 and its stratum's times, thinned if they are many."""
+        first, counts = self._starts[strata], self._starts.diff()[strata]
+        most = min(int(counts.max()), KNOTS) if len(counts) else 0
+        steps = -(-torch.arange(most + 1)[:, None] * counts // max(most, 1))
+        return pad(self.times, (1, 0), value=-1e-300)[(first + steps) * (steps > 0)]
+
+    def _running(self, values: Tensor, strata: Tensor) -> Tensor:
+        """Sums down the rows within each stratum, after a row of zeros."""
+        if len(self.ends) == 1 or not values.numel():
+            return pad(values.cumsum(0), (0, 0, 1, 0))
+        sums = pd.DataFrame(values.numpy()).groupby(strata.numpy(), sort=False).cumsum()
+        return pad(real(sums.to_numpy()), (0, 0, 1, 0))
+
+    @cached_property
+    def _sums(self) -> Tensor:
+        """The cumulative hazard and its variance, by place."""
+        return self._running(torch.stack([self.jumps, self.variances], 1), self.strata).T
+
+    def cumulative(self, theta: Tensor) -> Tensor:
+        """(draws, places), where any draws of the coefficients each get a draw of the jumps."""
+        if len(theta) == 1:
+            return self._sums[:1]
+        spread = (self.variances / self.jumps.square()).log1p()[:, None]
+        generator = torch.Generator().manual_seed(len(self.jumps))
+        noise = torch.randn(len(spread), len(theta), generator=generator, dtype=REAL)
+        logs = (self.slopes @ (theta - self.estimate).T)[self.runs] + noise * spread.sqrt()
+        return self._running(self.jumps[:, None] * (logs - spread / 2).exp(), self.strata).T
+
+    @cached_property
+    def _log_slopes(self) -> tuple[Tensor, Tensor]:
+        """The gradient of the log cumulative hazard at each run's end, and each place's run."""
+        sizes = torch.bincount(self.runs, self.jumps)[:, None]
+        strata = self.strata[torch.searchsorted(self.runs, torch.arange(len(sizes)))]
+        totals = self._running(sizes, strata).clamp(min=1e-300)
+        return self._running(self.slopes * sizes, strata) / totals, pad(self.runs + 1, (1, 0))
+
+    def by_row(self, places: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
+        (table, runs), (hazards, variances) = self._log_slopes, self._sums
+        following = gradients.new_zeros(places.shape[1], 0)
+        if table.shape[1]:
+            shares = (gradients * hazards[places]).T.contiguous()
+            following = embedding_bag(runs[places].T, table, mode="sum", per_sample_weights=shares)
+        # A jump counts for every lookup from its place on.
+        places, order = places.sort(0, descending=True)
+        later = gradients.gather(0, order).cumsum(0)
+        return following, (later.square() * -pad(variances[places], (0, 0, 0, 1)).diff(dim=0)).sum(
+            0
+        )
+
+    def in_total(self, places: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
+        table, runs = self._log_slopes
+        by_place = torch.bincount(places.flatten(), gradients.flatten(), len(runs))
+        following = torch.bincount(runs, by_place * self._sums[0], len(table)) @ table
+        later = self._running(by_place[1:, None].flip(0), self.strata.flip(0))[1:, 0].flip(0)
+        return following, later * self.variances.sqrt()
+
+
+def last_times(strata: np.ndarray, times: np.ndarray) -> Tensor:
+    """The end of follow-up in each stratum."""
+    start = torch.zeros(int(strata.max()) + 1, dtype=REAL)
+    return start.scatter_reduce_(0, whole(strata), real(times), "amax")
+
+
+SAVED_BASELINE = Fields(
+    StepBaseline,
+    **tensors("strata", "times", "jumps", "variances", "spared"),
+    **tensors("runs", "slopes", "estimate", "ends"),
+)

@@ -1,0 +1,134 @@
+"""How a family applies effects that vary along the response.
+
+In a hazard model they are log hazard ratios that change from period to period, so every row's
+hazard stays positive. In any other they join the location: F((h(y) - mu - x g(y)) / sigma).
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drift_formula.data.dataset import Dataset, Response
+from drift_formula.engine.binning import EXACT_ROWS
+from drift_formula.engine.design import Columns, DesignMatrix
+from drift_formula.engine.device import whole
+from drift_formula.engine.episodes import Episodes
+from drift_formula.engine.layout import VARYING
+from drift_formula.engine.objective import Objective
+from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDerivatives, RowSum
+from drift_formula.families.censored_likelihood import Bounds
+from drift_formula.families.conditional import Conditional
+from drift_formula.families.family import Family
+from drift_formula.families.flow_design import row_products
+from drift_formula.families.hazards import Spliced
+from drift_formula.families.transformed import Transformed
+from drift_formula.flows.response_basis import FlowModes, Periods, ResponseBasis
+from drift_formula.limits import check_cells
+from drift_formula.terms.varying import Varying
+
+# A row costs half as many episodes. With 20, an effect that crosses its whole range in a straight
+# line is never further than 2.5% of that range from its steps.
+PERIODS, FEWEST_PERIODS = 50, 20
+
+
+def periods_of(rows: Dataset) -> Periods:
+    ended = np.isfinite(rows.outcomes.upper)
+    count = np.clip(EXACT_ROWS * 2 // len(rows), FEWEST_PERIODS, PERIODS)
+    return Periods.of(rows.outcomes.upper[ended], rows.weights[ended], int(count))
+
+
+def objective_of(
+    family: Family, rows: Dataset, independent: RowSum, terms: Sequence[Varying]
+) -> Objective:
+    """The family's objective with these terms, which are the last blocks of the location."""
+    if not terms:
+        return family.objective(rows, independent)
+    if isinstance(basis := terms[0].basis, Periods):
+        return _by_period(family, rows, independent, terms, basis)
+    assert isinstance(basis, FlowModes)
+    designs, zero = dict(independent.designs), torch.zeros(len(rows)).to(independent.weights)
+    check_cells(len(rows), sum(term.width for term in terms), terms[0].label)
+    for bound, y in Bounds.of(rows.outcomes).points.items():
+        tables = basis.flow.shape.basis(basis.flow.standardise(y))
+        for name, table in zip((bound, "slope"), tables, strict=True):
+            if name in designs and VARYING + name not in designs:
+                columns = [row_products(-table @ basis.table, t.covariates(rows)) for t in terms]
+                block = Columns.of(torch.cat(columns, 1)).to(zero.device)
+                designs[VARYING + name] = DesignMatrix((block,), zero)
+    return replace(independent, likelihood=Added(independent.likelihood), designs=designs)
+
+
+def _by_period(
+    family: Family, rows: Dataset, independent: RowSum, terms: Sequence[Varying], basis: Periods
+) -> Episodes:
+    origin, period, response = _episodes(rows.outcomes, basis.cuts.numpy())
+    check_cells(len(origin), sum(term.width for term in terms) + 20, terms[0].label)
+    episodes, device = replace(rows.take(origin), response=response), independent.weights.device
+    origin_, functions = whole(origin).to(device), basis.table[whole(period)]
+    location = independent.designs["location"].repeated(origin_)
+    own = (Columns.of(row_products(functions, t.covariates(episodes))).to(device) for t in terms)
+    designs = {name: design.to(device) for name, design in family.designs(episodes).items()}
+    designs["location"] = replace(location, blocks=(*location.blocks[: -len(terms)], *own))
+    likelihood = family.likelihood(episodes).map(lambda values: values.to(device))
+    split = replace(
+        independent, likelihood=likelihood, designs=designs, weights=independent.weights[origin_]
+    )
+    return Episodes(independent, family.objective(episodes, split), origin_)
+
+
+def _episodes(response: Response, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray, Response]:
+    """Each episode's row, period and response."""
+    entry = np.full(len(response.lower), -np.inf) if response.entry is None else response.entry
+    last = np.searchsorted(cuts, response.lower)
+    first = np.minimum(np.searchsorted(cuts, entry, "right"), last)
+    origin = np.repeat(np.arange(len(last)), lengths := last - first + 1)
+    period = np.arange(len(origin)) - (np.cumsum(lengths) - lengths - first)[origin]
+    whole_row, ends = response.take(origin), np.concatenate([[-np.inf], cuts, [np.inf]])
+    final = period == last[origin]
+    lower = np.where(final, whole_row.lower, ends[period + 1])
+    upper, begun = np.where(final, whole_row.upper, np.inf), np.maximum(entry[origin], ends[period])
+    return origin, period, Response(lower, upper, begun, lower, whole_row.observed & final)
+
+
+@dataclass(frozen=True)
+class Added(Likelihood):
+    """A likelihood, some of whose predictors are the sum of two."""
+
+    inner: Likelihood
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Added":
+        return Added(self.inner.map(function))
+
+    def _sums(self, eta: Predictors) -> Predictors:
+        plain = (name for name in eta if not name.startswith(VARYING))
+        return {name: eta[name] + eta.get(VARYING + name, 0.0) for name in plain}
+
+    def log(self, eta: Predictors) -> Tensor:
+        return self.inner.log(self._sums(eta))
+
+    def derivatives(self, eta: Predictors) -> RowDerivatives:
+        values, gradient, information, excess = self.inner.derivatives(self._sums(eta))
+
+        def spread(pairs: Pairs) -> Pairs:
+            names = {a: [name for name in (a, VARYING + a) if name in eta] for a in gradient}
+            return {
+                (left, right): each
+                for (a, b), each in pairs.items()
+                for left in names[a]
+                for right in names[b]
+                if a != b or left == a or right != b
+            }
+
+        by_name = {name: gradient[name.removeprefix(VARYING)] for name in eta}
+        return RowDerivatives(values, by_name, spread(information), spread(excess))
+
+
+def varied(conditional: Conditional, basis: ResponseBasis, loadings: Tensor) -> Conditional:
+    """The rows' distributions with their ``loadings``, (draws, rows, functions), on the basis."""
+    if isinstance(basis, Periods):
+        return Spliced.of(conditional, basis, loadings)
+    assert isinstance(conditional, Transformed)
+    return conditional.rising(conditional.weights - loadings @ basis.table.T)

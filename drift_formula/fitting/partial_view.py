@@ -1,0 +1,60 @@
+"""A fitted model's partial likelihood, whether or not that is what it maximised."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drift_formula.data import Dataset
+from drift_formula.engine.design import Columns, DesignMatrix
+from drift_formula.engine.device import real
+from drift_formula.engine.layout import Layout
+from drift_formula.engine.monotone import Monotone
+from drift_formula.engine.objective import Objective
+from drift_formula.engine.row_sum import Likelihood, RowSum
+from drift_formula.families.family import Family
+from drift_formula.families.proportional_hazards import ProportionalHazards
+from drift_formula.families.varying_effects import objective_of
+from drift_formula.fitting.fit import Fit
+
+
+def partial_family(fit: Fit, rows: Dataset) -> Family | None:
+    """The family whose partial likelihood has this fit's effects, if there is one."""
+    family, scale, response = fit.family, fit.predictors["scale"], rows.outcomes
+    if family.model.partial:
+        return family
+    if family.model.sign > 0 or scale.width or scale.offsets:
+        return None
+    # Only an event before all others has a known place in their order without an exact time.
+    unplaced = np.isfinite(response.upper) & ~response.exact
+    first = np.min(response.lower, where=np.isfinite(response.lower), initial=np.inf)
+    if any(term.smooth for term in family.varies_with) or (response.upper[unplaced] > first).any():
+        return None
+    return ProportionalHazards(replace(family.model, ties="efron"), family.varies_with)
+
+
+@dataclass(frozen=True)
+class _Added:
+    label: str
+    width: int
+    varies: bool = False
+
+
+def about_fit(
+    fit: Fit, family: Family, rows: Dataset, added: Tensor | None = None
+) -> tuple[Objective, Tensor]:
+    """The family's objective, with the fitted location as an offset, and its parameters at the fit.
+
+    They are a zero for each ``added`` column, and then the coefficients of the varying terms.
+    """
+    predictor, theta = fit.predictors["location"], fit.theta[fit.layout.span("location")]
+    location, varying = predictor.evaluate(rows, theta[:, None])[:, 0], predictor.varying
+    added = location.new_zeros(len(rows), 0) if added is None else added
+    blocks = (*[Columns.of(added)] * bool(added.shape[1]), *(t.columns(rows) for t in varying))
+    layout = Layout({"location": [_Added("", added.shape[1]), *varying]}, 0)  # type: ignore[type-var]
+    designs = {"location": DesignMatrix(blocks, location)}
+    independent = RowSum(Likelihood(), designs, real(rows.weights), layout, Monotone.free(0))
+    own = theta[len(theta) - sum(term.width for term in varying) :]
+    parameters = torch.nn.functional.pad(own, (added.shape[1], 0))
+    return objective_of(family, rows, independent, varying), parameters

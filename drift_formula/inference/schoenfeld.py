@@ -1,0 +1,131 @@
+"""Schoenfeld's residuals, and Grambsch and Therneau's test that they have no trend in time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from drift_formula.data import Dataset
+from drift_formula.engine.linear_algebra import cholesky
+from drift_formula.engine.partial_likelihood import AtRisk, PartialLikelihood
+from drift_formula.families.proportional_hazards import risk_sets
+from drift_formula.fitting.fit import Fit
+from drift_formula.fitting.partial_view import about_fit, partial_family
+from drift_formula.terms.linear import Linear
+
+
+def effect_columns(fit: Fit, rows: Dataset) -> dict[str, Tensor]:
+    """A linear term's columns, and any other's fitted effect. Random effects are left out."""
+    found = {}
+    for label, placed in fit.by_label().items():
+        term, span = placed[0].term, placed[0].span
+        if placed[0].part != "location" or term.random:
+            continue
+        if term.test == "wald":
+            block = term.columns(rows).dense()[:, (fit.active & ~fit.separated)[span]]
+        else:
+            effects = [p.term.effect(rows, fit.theta[p.span, None]) for p in placed]
+            block = torch.stack(effects).sum(0)
+        if block.any():
+            found[label] = block
+    return found
+
+
+def has_risk_sets(fit: Fit, rows: Dataset) -> bool:
+    return not fit.family.model.matched and partial_family(fit, rows) is not None
+
+
+@dataclass(frozen=True)
+class _Events:
+    """The risk sets at the fit. Their columns are the ``effects``, and then the varying terms'."""
+
+    at: AtRisk
+    effects: dict[str, Tensor]
+    theta: Tensor
+    precision: Tensor
+    free: Tensor
+
+    @classmethod
+    def of(cls, fit: Fit, rows: Dataset) -> "_Events":
+        family, effects = partial_family(fit, rows), effect_columns(fit, rows)
+        if family is None or not has_risk_sets(fit, rows):
+            raise ValueError(
+                "Schoenfeld residuals need proportional hazards and the order of the events: use "
+                "coxph, or cox without a scale part, joint() or Interval."
+            )
+        if not effects:
+            raise ValueError("The location has no term whose proportionality could be checked.")
+        columns = torch.cat(list(effects.values()), 1)
+        objective, theta = about_fit(fit, family, rows, columns)
+        partial = getattr(objective, "split", objective)
+        assert isinstance(partial, PartialLikelihood)
+        stop, count = fit.layout.span("location").stop, columns.shape[1]
+        varying = slice(stop - len(theta) + count, stop)
+        precision = torch.nn.functional.pad(fit.precision[varying], (count, 0))
+        free = torch.nn.functional.pad(fit.active[varying], (count, 0), value=True)
+        return cls(partial.at(theta), effects, theta, precision, free)
+
+    @property
+    def count(self) -> int:
+        return sum(block.shape[1] for block in self.effects.values())
+
+    def information(self, factors: Tensor | None = None) -> Tensor:
+        return torch.sub(*self.at.spread(factors))
+
+    def scores(self) -> tuple[Tensor, Tensor]:
+        """The rows that had an event, in the order of their sets, and the score of each."""
+        own = self.at.sets.own
+        ended = own.argsort(stable=True)[int((own < 0).sum()) :]
+        return ended, self.at.rivals.take(ended).dense() - self.at.design.take(ended).dense()
+
+
+def time_scale(rows: Dataset, times: Tensor) -> Tensor:
+    """One less the Kaplan-Meier curve of all rows, just before each of these times."""
+    sets = risk_sets(rows, (), "breslow")
+    lost = sets.weights / sets.total(torch.from_numpy(rows.weights.copy()))
+    survival = torch.nn.functional.pad((1 - lost).clamp(min=0).cumprod(0), (1, 0), value=1.0)
+    return 1 - survival[torch.bucketize(times, sets.times)]
+
+
+def scaled_residuals(fit: Fit, rows: Dataset) -> tuple[pd.DataFrame, np.ndarray]:
+    """Each event's estimate of the coefficients at its time, and the event's weight."""
+    events, by_label = _Events.of(fit, rows), fit.by_label()
+    (ended, scores), count = events.scores(), events.count
+    times, weights = events.at.sets.times[events.at.sets.own[ended]], events.at.weights[ended]
+    factor = cholesky(events.information()[:count, :count])[0]
+    steps = torch.cholesky_solve(scores[:, :count].T, factor).T * weights.sum()
+    widths, columns = [block.shape[1] for block in events.effects.values()], {}
+    for label, step in zip(events.effects, steps.split(widths, 1), strict=True):
+        term, span = by_label[label][0].term, by_label[label][0].span
+        if not isinstance(term, Linear):
+            columns[label] = 1 + step[:, 0]
+            continue
+        theta, kept = fit.theta[span].expand(len(times), -1), (fit.active & ~fit.separated)[span]
+        for placed in fit.layout:
+            if (other := placed.term).varies and other.main.label == label:  # type: ignore[attr-defined]
+                along = other.basis.functions(times)  # type: ignore[attr-defined]
+                theta = theta + along @ fit.theta[placed.span].view(-1, term.width)
+        values = (theta[:, kept] + step) * fit.predictors["location"].unit / term.spread[kept]
+        columns |= dict(zip(np.array(term.names)[kept.numpy()], values.T, strict=True))
+    table = {str(name): values.numpy() for name, values in columns.items()}
+    return pd.DataFrame(table, pd.Index(times.numpy(), name="time")), weights.numpy()
+
+
+def trend_scores(fit: Fit, rows: Dataset) -> tuple[dict[str, int], Tensor, Tensor]:
+    """Each effect's width, the scores of their products with time, and the scores' covariance."""
+    events = _Events.of(fit, rows)
+    sets, count, free = events.at.sets, events.count, events.free
+    clock = time_scale(rows, sets.times)
+    clock -= clock[sets.sets] @ sets.weights / sets.weights.sum()
+    ended, scores = events.scores()
+    scores *= events.at.weights[ended, None]
+    level = (scores.sum(0) - events.precision * events.theta)[free]
+    nuisance = (events.information() + torch.diag(events.precision))[free][:, free]
+    shared = events.information(clock[sets.sets])[free, :count]
+    regression = torch.cholesky_solve(shared, cholesky(nuisance)[0]).T
+    covariance = events.information(clock[sets.sets].square())[:count, :count]
+    widths = {label: block.shape[1] for label, block in events.effects.items()}
+    trend = clock[sets.own[ended]] @ scores[:, :count]
+    return widths, trend - regression @ level, covariance - regression @ shared

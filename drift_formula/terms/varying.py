@@ -1,0 +1,85 @@
+"""``varying(x)``: what the linear effect of x gains or loses along the response."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from drift_formula.data.dataset import Dataset
+from drift_formula.engine.design import Columns
+from drift_formula.engine.device import REAL
+from drift_formula.exceptions import DataError
+from drift_formula.flows.response_basis import FlowModes, Periods, ResponseBasis
+from drift_formula.flows.saved_flows import FLOW
+from drift_formula.formula.expressions import display
+from drift_formula.formula.spec import TermSpec
+from drift_formula.storage.forms import KNOWN, Fields, OneOf, plain, tensors
+from drift_formula.terms.linear import Linear
+from drift_formula.terms.term import Block, Setting, Term, mean_and_sd
+
+
+@dataclass(frozen=True)
+class Varying(Term):
+    """Each function of the ``basis`` in turn, times each column of the ``main`` effect.
+
+    Those columns are centred, so the baseline is that of an average row. The test of the term is
+    one of a constant effect.
+    """
+
+    varies: ClassVar[bool] = True
+    label: str
+    main: Linear
+    basis: ResponseBasis
+
+    @property
+    def dimensions(self) -> int:
+        return self.main.width
+
+    @property
+    def penalties(self) -> Tensor:
+        roughness = self.basis.roughness.repeat_interleave(self.main.width)
+        return roughness[None][: int(roughness.any())]
+
+    def columns(self, rows: Dataset) -> Columns:
+        first = torch.zeros(len(rows), dtype=torch.int64)
+        return Columns.of(torch.zeros(1, self.width, dtype=REAL), first)
+
+    def covariates(self, rows: Dataset) -> Tensor:
+        return self.main.columns(rows).dense()
+
+    def loadings(self, rows: Dataset, coefficients: Tensor) -> Tensor:
+        """(draws, rows, functions), for coefficients with a row per draw."""
+        return self.covariates(rows) @ coefficients.view(len(coefficients), -1, self.main.width).mT
+
+
+class FreelyVarying(Varying):
+    """Without a penalty, as by threshold."""
+
+    test: ClassVar[str] = "joint"
+
+
+def learn(spec: TermSpec, setting: Setting) -> list[Block]:
+    rows, basis, name = setting.rows, setting.along, display(spec.arguments[0])
+    if basis is None or not len(basis.roughness):
+        raise DataError(
+            f"{spec.label} needs a response with three or more levels, or events at two or more "
+            f"times. Write {name} as an ordinary term."
+        )
+    block = next(block for block in rows.linear[setting.part] if block.label == name)
+    main = Linear.learn(block, setting, True)
+    if not block.numeric:
+        mean = mean_and_sd(main.columns(rows).dense(), rows.weights)[0]
+        main = Linear(main.label, main.part, main.names, mean, main.spread)
+    return [(Varying if basis.roughness.any() else FreelyVarying)(spec.label, main, basis).on(rows)]
+
+
+_FORMS = {
+    "label": KNOWN,
+    "main": Fields(Linear, **plain("label", "names"), part=KNOWN, **tensors("centre", "spread")),
+    "basis": OneOf(
+        periods=Fields(Periods, **tensors("table", "roughness", "cuts", "middles")),
+        flow_modes=Fields(FlowModes, **tensors("table", "roughness"), flow=FLOW),
+    ),
+}
+SAVED = OneOf("form", smooth=Fields(Varying, **_FORMS), free=Fields(FreelyVarying, **_FORMS))
