@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from drift_formula.display.latex import even_runs
-from drift_formula.display.tables import text_width
+from drift_formula.display.typesetting import text_width
 
 # In characters: a line and its labels at the most, the notes at the least, and between models.
-_LINE, _LABELS, _NOTES, _BETWEEN = 100, 36, 60, 3
+_LINE, _LABELS, _NOTES, _BETWEEN = 120, 36, 60, 3
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import html
 import re
 
 from drift_formula.display.grid import Grid, Line
-from drift_formula.display.tables import RULE
+from drift_formula.display.typesetting import RULE
 
 # What opens markup within a line, in CommonMark or in the dialects of GitHub, pandoc and Jupyter.
 _INLINE = re.compile(r"""[\\`*_\[\]{}|~^$@#"']|(?<=-)-|(?<=\.)\.""")

@@ -9,7 +9,6 @@ import html
 import io
 import math
 import textwrap
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from itertools import zip_longest
 from numbers import Real
@@ -20,13 +19,13 @@ from statsmodels.iolib.summary import Summary
 from statsmodels.iolib.table import SimpleTable
 
 from drift_formula.display.latex import LINE, PAGE, ems, even_runs, latex, line_count, paragraph
+from drift_formula.display.typesetting import RULE, one_line, text_width
 
 _P_VALUES = ("P>|z|", "P>|t|", "p-value", "pvalue")
-_STATISTICS = ("z", "t", "statistic", "chi2", "edf", "df")
+_STATISTICS = ("z", "t", "statistic", "chi2", "F", "edf", "df", "df denom")
 _WIDTH = 78
 # A fact longer than this has a line to itself.
 _HALF = 37
-RULE = "1px solid currentColor"
 # LaTeX's ems between columns, as a rule and at the least, and the fewest that wrapped labels need.
 _GAP, _TIGHT, _NARROWEST = 0.8, 0.45, 6.5
 
@@ -58,19 +57,9 @@ def _cells(name: str, column: pd.Series) -> list[str]:
     elif name in _STATISTICS:
         form = _format_statistic
     return [
-        "" if pd.isna(value) else form(value) if isinstance(value, Real) else _line(value)
+        "" if pd.isna(value) else form(value) if isinstance(value, Real) else one_line(value)
         for value in column
     ]
-
-
-def _line(value: object) -> str:
-    return " ".join(str(value).split())
-
-
-def text_width(text: str) -> int:
-    """Columns taken in a terminal."""
-    wide = sum(unicodedata.east_asian_width(mark) in "WF" for mark in text)
-    return len(text) + wide - sum(unicodedata.combining(mark) > 0 for mark in text)
 
 
 def _decimals(cell: str) -> float:
@@ -147,8 +136,8 @@ class _Facts(_Table):
     """Names and values, two to a line."""
 
     def __init__(self, title: str, facts: Sequence[tuple[str, str]]) -> None:
-        pairs = [[_line(name).removesuffix(":") + ":", _line(value)] for name, value in facts]
-        super().__init__(pairs or [["", ""]], title=_line(title))
+        pairs = [[one_line(name).removesuffix(":") + ":", one_line(value)] for name, value in facts]
+        super().__init__(pairs or [["", ""]], title=one_line(title))
 
     def _layout(self) -> tuple[list[list[str]], list[list[str]]]:
         """The facts that need a whole line, and the others read down two columns."""
@@ -198,12 +187,12 @@ class _Numbers(_Table):
 
     def __init__(self, caption: str, frame: pd.DataFrame) -> None:
         labels = [
-            ", ".join(map(_line, label)) if isinstance(label, tuple) else _line(label)
+            ", ".join(map(one_line, label)) if isinstance(label, tuple) else one_line(label)
             for label in frame.index
         ]
-        columns = [[_line(name), *_cells(str(name), column)] for name, column in frame.items()]
+        columns = [[one_line(name), *_cells(str(name), column)] for name, column in frame.items()]
         rows = zip(["", *labels], *columns, strict=True)
-        super().__init__([list(row) for row in rows], title=_line(caption))
+        super().__init__([list(row) for row in rows], title=one_line(caption))
 
     def _padded(self) -> list[list[tuple[str, int]]]:
         labels, *columns = zip(*self.data, strict=True)
@@ -360,7 +349,7 @@ def make_summary(
     summary = _Summary()
     summary.tables = [_Facts(title, facts)]
     summary.tables += [_Numbers(caption, frame) for caption, frame in tables if len(frame)]
-    summary.extra_txt = "\n".join(map(_line, notes)) or None
+    summary.extra_txt = "\n".join(map(one_line, notes)) or None
     if joined:
         summary.parts, summary.joined = summary.tables[1 : 1 + joined[0]], _Numbers(*joined[1:])
     return summary

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from scipy import special
 from drift_formula.data import Encoder
 from drift_formula.data.model_matrix import LinearTerm
 from drift_formula.engine.layout import full_label
-from drift_formula.fitting.checks import convergence_problem
+from drift_formula.fitting.checks import convergence_problem, limits_reached
 from drift_formula.formula.expressions import display, factor_source
 from drift_formula.formula.grouping import combined
 from drift_formula.formula.spec import TermSpec
@@ -21,7 +21,6 @@ from drift_formula.inference.state import State
 from drift_formula.inference.views import marginal_to
 from drift_formula.local import LoairResults
 from drift_formula.local.local_model import fit_of
-from drift_formula.local.local_summary import least_squares_table
 from drift_formula.publication.pooling import (
     PooledResults,
     events,
@@ -33,6 +32,7 @@ from drift_formula.results.base import state_of
 
 NUMBERS = ["estimate", "lower", "upper", "pvalue"]
 INTERCEPT = "Intercept"
+Table = TypeVar("Table", pd.Series, pd.DataFrame)
 
 
 class Level(NamedTuple):
@@ -76,6 +76,7 @@ class Block:
 class ModelColumn:
     """``ratio`` names the location's ratios, if they are shown. ``scales`` says what each part's
     coefficients are. ``unadjusted`` has each factor that is not adjusted for a curve's variables.
+    ``cause`` is the one of ``Causes`` that the column is about.
     """
 
     encoder: Encoder
@@ -87,6 +88,7 @@ class ModelColumn:
     remarks: tuple[str, ...] = ()
     cautions: tuple[str, ...] = ()
     unadjusted: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    cause: str | None = None
 
 
 def variable(expression: str) -> str:
@@ -131,12 +133,21 @@ def _linear_entries(
     return [Entry("heading", full_label(part, term.label), pvalue=joint), *entries]
 
 
-def _special_block(part: str, spec: TermSpec, tests: pd.DataFrame, spreads: pd.Series) -> Block:
+def _special_block(
+    encoder: Encoder, part: str, spec: TermSpec, tests: pd.DataFrame, spreads: pd.Series
+) -> Block:
     name, traits = full_label(part, spec.label), spec.traits
     edf, pvalue = tests.reindex([name])[["edf", "pvalue"]].to_numpy()[0]
     entry, nature = Entry("edf", name, estimate=edf, pvalue=pvalue), "smooth"
     if traits.random:
         entry, nature = replace(entry, kind="SD", estimate=spreads[name]), "random effect"
+    elif traits.varies:
+        along = "by threshold" if encoder.response_levels else "along the response"
+        timed = encoder.formula.response.kind == "surv" or encoder.model.sign < 0
+        entry, nature = (
+            Entry("heading", name, pvalue=pvalue),
+            f"change {'over time' if timed else along}",
+        )
     elif traits.lagged:
         nature = f"{spec.lags} lag" + "s" * (spec.lags != 1)
     elif traits.view == "profile":
@@ -160,7 +171,7 @@ def _blocks(
                 entries = _linear_entries(encoder, part, linear[spec.label], numbers, pvalue)
                 yield Block(part, spec.label, tuple(map(variable, spec.arguments)), tuple(entries))
             elif spec.traits.enters == "columns":
-                yield _special_block(part, spec, tests, spreads)
+                yield _special_block(encoder, part, spec, tests, spreads)
 
 
 def _numbers(results: Any, ratio: str, alpha: float) -> pd.DataFrame:
@@ -176,7 +187,6 @@ def _numbers(results: Any, ratio: str, alpha: float) -> pd.DataFrame:
             own = (-(logs[ratio] / logs["se"]).abs()).apply(special.ndtr) * 2
         ratios = results.ratios(ratio, alpha).assign(pvalue=own.fillna(numbers["pvalue"]))
         numbers.loc[ratios.index] = ratios.to_numpy()
-        numbers = numbers.drop(INTERCEPT, errors="ignore")
     # An estimate without limits is where the optimiser stopped on its way to infinity.
     return numbers.where(numbers["lower"].notna(), axis=0)
 
@@ -190,44 +200,63 @@ def _unadjusted(state: State) -> Iterator[tuple[str, tuple[str, ...]]]:
 
 
 def _totals(results: Any, states: Sequence[State]) -> dict[str, float]:
+    """Where the response was imputed, the counts are means."""
     totals = {"Observations": results.nobs}
-    counts = {"Events": events, "Trials": lambda state: state.counts.get("Trials")}
-    for name, count in counts.items():
-        if counted := [value for value in map(count, states) if value]:
-            totals[name] = float(np.mean(counted))
+    others = ("Trials", *["Competing events"] * states[0].encoder.model.subdistribution)
+    counts = [{"Events": events(s)} | {name: s.counts.get(name) for name in others} for s in states]
+    for name, first in counts[0].items():
+        if first:
+            totals[name] = float(np.mean([each[name] or 0 for each in counts]))
     return totals
 
 
 def _loair_column(results: LoairResults, alpha: float) -> ModelColumn:
+    from drift_formula.local.local_summary import least_squares_table
+
     fit, nothing = fit_of(results), pd.DataFrame(columns=["edf", "pvalue"])
     numbers = least_squares_table(fit, alpha).iloc[:, [0, 4, 5, 3]].set_axis(NUMBERS, axis=1)
     blocks = tuple(_blocks(fit.encoder, numbers, nothing, pd.Series()))
     remark = "least-squares estimates, around which the local coefficients vary"
-    return ModelColumn(fit.encoder, "", {}, blocks, _totals(results, ()), remarks=(remark,))
+    return ModelColumn(
+        fit.encoder, "", {}, blocks, {"Observations": results.nobs}, remarks=(remark,)
+    )
 
 
-def column_of(results: Any, ratios: bool | str, alpha: float) -> ModelColumn:
-    """A model that lacks the kind of ratio asked for shows its own first kind."""
+def _under(prefix: str, table: Table) -> Table:
+    """The rows of one cause, without its prefix."""
+    own = table[np.array([name.startswith(prefix) for name in table.index], dtype=bool)]
+    return own.set_axis([name.removeprefix(prefix) for name in own.index], axis=0)
+
+
+def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[ModelColumn]:
+    """A column for each cause. A model that lacks the ratio asked for shows its own first kind."""
     if isinstance(results, LoairResults):
-        return _loair_column(results, alpha)
+        yield _loair_column(results, alpha)
+        return
     pooled = isinstance(results, PooledResults)
     fits = results.results if pooled else (results,)
-    state, *_ = states = [state_of(each) for each in fits]
-    family, encoder = state.fit.family, state.encoder
+    whole, *_ = wholes = [state_of(each) for each in fits]
+    family, encoder = whole.fit.family, whole.encoder
     kinds = list(family.ratios(encoder)) if ratios else []
     ratio = next(iter([k for k in kinds if ratios in (k, k.removesuffix(" ratio"))] + kinds), "")
+    numbers, tests = _numbers(results, ratio, alpha), results.term_tests()
     spreads = pd.concat([each.random_sd for each in fits], axis=1).mean(axis=1, skipna=False)
-    blocks = _blocks(encoder, _numbers(results, ratio, alpha), results.term_tests(), spreads)
-    problem = unconverged(fits) if pooled else convergence_problem(state.fit)
-    cautions = dict.fromkeys([problem, *(text for each in states for text in each.cautions)])
-    return ModelColumn(
-        encoder,
-        ratio,
-        {part: family.effect_scale(encoder, part) for part in encoder.parts},
-        tuple(blocks),
-        _totals(results, states),
-        state.errors if state.errors != "model-based" else "",
-        (f"pooled over {len(fits)} imputations",) * pooled,
-        tuple(filter(None, cautions)),
-        dict(_unadjusted(state)),
-    )
+    for prefix, state in whole.parts.items():
+        own = _under(prefix, numbers).drop([INTERCEPT] * bool(ratio), errors="ignore")
+        states = [each.parts[prefix] for each in wholes]
+        cautions = [unconverged(fits) if pooled else convergence_problem(state.fit)]
+        cautions += [
+            text for s in states for text in (*s.cautions, *limits_reached(s.fit).values())
+        ]
+        yield ModelColumn(
+            encoder,
+            ratio,
+            {part: family.effect_scale(encoder, part) for part in encoder.parts},
+            tuple(_blocks(encoder, own, _under(prefix, tests), _under(prefix, spreads))),
+            _totals(results, states),
+            state.errors if state.errors != "model-based" else "",
+            (f"pooled over {len(fits)} imputations",) * pooled,
+            tuple(filter(None, dict.fromkeys(cautions))),
+            dict(_unadjusted(state)),
+            state.encoder.model.cause,
+        )

@@ -85,11 +85,16 @@ def describe(column: ModelColumn, hidden: Sequence[Block], labels: Labels) -> It
     outcome = labels.expression(response.label, encoder.schema)
     if encoder.model.outcome == "binary" and encoder.response_levels[-1] != "True":
         outcome += f" = {labels.level(response.label, encoder.response_levels[-1])}"
+    if encoder.by_cause:
+        outcome = f"the hazard of each cause of {outcome}"
+    elif column.cause is not None:
+        outcome = f"the incidence of {labels.cause(encoder, column.cause)} in {outcome}"
     clauses = [f"{_title(encoder.model)} for {outcome}"]
     for spec in encoder.special:
         if spec.traits.stratifies:
-            clauses.append(f"stratified by {named(spec.arguments)}")
-        elif spec.traits.enters == "flow" and not any(b.label == spec.label for b in column.blocks):
+            how = "matched" if encoder.model.matched else "stratified"
+            clauses.append(f"{how} by {named(spec.arguments)}")
+        elif spec.traits.enters == "flow":
             clauses.append(f"with a distribution that changes along {named(spec.arguments)}")
         elif spec.traits.enters == "offset":
             clauses.append(f"with the offset {named(spec.arguments)}")
@@ -99,7 +104,9 @@ def describe(column: ModelColumn, hidden: Sequence[Block], labels: Labels) -> It
         clauses.append(f"also adjusted for {in_words(list(dict.fromkeys(others)))}")
     yield ", ".join([*clauses, *column.remarks]) + "."
     if not column.ratio and column.scales:
-        scale = column.scales["location"].replace(response.label, outcome)
+        scale, measured = column.scales["location"], response.measured
+        if scale in (f"effect on {measured}", f"effect on log {measured}"):
+            scale = scale.removesuffix(measured) + labels.expression(measured, encoder.schema)
         yield f"Estimates: {scale}."
     for term in encoder.linear["location"]:
         if [mode for product in term.products for _, mode in product] == ["full"]:
@@ -107,6 +114,12 @@ def describe(column: ModelColumn, hidden: Sequence[Block], labels: Labels) -> It
             yield f"There is no intercept, so the rows of {factor} are not comparisons."
     if _has_conditional_effects(encoder):
         yield "A main effect holds where what it interacts with is 0 or at its reference level."
+    if varying := [x for spec in encoder.special if spec.traits.varies for x in spec.arguments]:
+        over = "thresholds" if encoder.response_levels else "events" if encoder.censored else "rows"
+        yield (
+            f"The effect of {named(varying)} may change: the estimate is its average over the "
+            f"{over}, and the row of its change tests that it is constant."
+        )
     if column.errors:
         yield f"Standard errors: {column.errors}."
     for factor, along in column.unadjusted.items():

@@ -20,7 +20,7 @@ _SAME_BASIS = (
 
 
 def _features(state: State) -> Iterator[tuple[str, Any, str]]:
-    """What must be shared, and what to do if it is not. A dict or tuple is compared by item."""
+    """What must be shared, and what to do if it is not. A set's order does not count."""
     encoder = state.encoder
     yield "response", encoder.formula.response.label, _SAME_CALL
     yield "model", encoder.model.name, _SAME_CALL
@@ -33,16 +33,16 @@ def _features(state: State) -> Iterator[tuple[str, Any, str]]:
     for option in ("method", "cov_type", "groups", "strata", "maxlags"):
         yield option, state.options.get(option), _SAME_CALL
     yield "response's levels", [*encoder.response_levels], _SAME_LEVELS
+    yield "causes", [*encoder.causes], _SAME_LEVELS
     products = (p for terms in encoder.linear.values() for term in terms for p in term.products)
     for expression, mode in sorted({item for product in products for item in product}):
         name = display(expression)
         yield f"kind of {name}", "a number" if mode == "number" else "a factor", _SAME_CALL
         if mode != "number":
             coding = encoder.factors[expression]
-            # Other contrasts than dummies depend on the order of the levels.
-            levels = [*coding.levels] if coding.base is None else {*coding.levels}
-            yield f"levels of {name}", levels, _SAME_LEVELS
+            yield f"levels of {name}", {*coding.levels}, _SAME_LEVELS
             yield f"reference level of {name}", coding.base, _SAME_LEVELS
+            yield f"order of the levels of {name}", [*coding.levels], _SAME_LEVELS
     for call, learnt in sorted((encoder.states | encoder.coding.states).items()):
         for name, value in learnt.items():
             yield f"{name} of {call}", value, _SAME_BASIS

@@ -12,15 +12,16 @@ import pandas as pd
 from drift_formula.display.grid import Cell, Grid, Line, as_text
 from drift_formula.display.grid_latex import as_latex
 from drift_formula.display.grid_markup import as_html, as_markdown
+from drift_formula.display.typesetting import one_line
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import critical_value
 from drift_formula.local import LoairModel, LoairResults
 from drift_formula.model import DriftModel
 from drift_formula.publication.alignment import Row, align, choose_terms, share_terms
-from drift_formula.publication.entries import NUMBERS, Entry, ModelColumn, column_of
+from drift_formula.publication.entries import NUMBERS, Entry, ModelColumn, columns_of
 from drift_formula.publication.footnotes import abbreviations, by_model, describe, initials
 from drift_formula.publication.pooling import PooledResults
-from drift_formula.publication.wording import Labels, cell, one_line
+from drift_formula.publication.wording import Labels, cell
 from drift_formula.results import DriftResults
 
 _STATISTICS = {"llf": "Log-likelihood", "edf": "Effective df", "aic": "AIC", "bic": "BIC"}
@@ -106,7 +107,8 @@ def table(
     Parameters
     ----------
     *results
-        Fitted, loaded, pooled or LoAIR results, or one list of them, or one dict by name.
+        Fitted, loaded, pooled or LoAIR results, or one list of them, or one dict by name. A fit
+        of ``Causes`` has a column for each cause.
     names : list of str, optional
         A heading for each model.
     labels : dict, optional
@@ -156,7 +158,8 @@ def table(
     _check_options(statistics, digits, ratios)
     critical_value(alpha)  # refuses one out of range
     interval = f"({100 * (1 - alpha):g}% CI)"
-    columns = [column_of(each, ratios, alpha) for each in fits]
+    models = [[*columns_of(each, ratios, alpha)] for each in fits]
+    columns = [column for model in models for column in model]
     kinds = [*dict.fromkeys(column.ratio for column in columns if column.ratio)]
     if isinstance(ratios, str) and not {ratios, f"{ratios} ratio"}.intersection(kinds):
         raise ValueError(
@@ -164,8 +167,8 @@ def table(
         )
     words, shared = Labels(labels, levels), share_terms(columns)
     shown = shared if terms is None else choose_terms(shared, columns, _as_list(terms))
-    rows = [*align(shown, columns, words), *_totals(columns, fits, statistics, words)]
-    headings = given or _default_names(columns, words)
+    rows = [*align(shown, columns, words), *_totals(models, fits, statistics, words)]
+    headings = _headings(models, given, words)
     hidden = [blocks for blocks in shared if blocks not in shown]
     described = [
         " ".join(describe(column, [b for blocks in hidden if (b := blocks[model])], words))
@@ -174,6 +177,8 @@ def table(
     words.warn_of_unused()
     if notes is None:
         notes = [*by_model(headings, [[text] for text in described]), abbreviations(rows, kinds)]
+        if statistics and len(columns) > len(models):
+            notes.append("A likelihood's statistics, under its first cause, are of all its causes.")
     notes = [*_as_list(notes), *by_model(headings, [column.cautions for column in columns])]
     grid = Grid(
         one_line(caption or ""),
@@ -225,24 +230,48 @@ def _check_options(statistics: Sequence[str], digits: Any, ratios: Any) -> None:
         raise ValueError(f'ratios must be True, False or a kind such as "hazard", not {ratios!r}.')
 
 
-def _default_names(columns: Sequence[ModelColumn], words: Labels) -> list[str]:
-    """The responses if they tell the models apart, and otherwise numbers."""
-    if len(columns) == 1:
-        return [""]
-    names = [words.expression(c.encoder.formula.response.label, c.encoder.schema) for c in columns]
-    return names if len({*names}) == len(names) else [f"Model {n + 1}" for n in range(len(names))]
+def _headings(models: Sequence[list[ModelColumn]], names: list[str], words: Labels) -> list[str]:
+    """By default the responses if they tell the models apart, and otherwise numbers."""
+
+    def response(column: ModelColumn) -> str:
+        encoder = column.encoder
+        if column.cause is not None and not encoder.by_cause:
+            return words.cause(encoder, column.cause)
+        return words.expression(encoder.formula.response.label, encoder.schema)
+
+    if not names:
+        names = [response(model[0]) for model in models] if models[1:] else [""]
+        if len({*names}) < len(names) or any(model[1:] for model in models if models[1:]):
+            names = [f"Model {number + 1}" for number in range(len(names))]
+    headings = [
+        ", ".join(filter(None, [name, words.cause(c.encoder, str(c.cause)) * c.encoder.by_cause]))
+        for name, model in zip(names, models, strict=True)
+        for c in model
+    ]
+    headings = [re.sub(r"^cause (?=\d+$)", "Cause ", heading) for heading in headings]
+    if len({*headings}) < len(headings):
+        raise ValueError(f"The columns need different headings, not {listing(headings)}.")
+    return headings
 
 
 def _totals(
-    columns: Sequence[ModelColumn], fits: Sequence[Any], statistics: Sequence[str], words: Labels
+    models: Sequence[list[ModelColumn]],
+    fits: Sequence[Any],
+    statistics: Sequence[str],
+    words: Labels,
 ) -> Iterator[Row]:
+    columns = [column for model in models for column in model]
     found = {
         ("count", name): [column.totals.get(name) for column in columns]
         for column in columns
         for name in column.totals
     }
     for name in statistics:
-        found["statistic", _STATISTICS[name]] = [getattr(each, name, None) for each in fits]
+        found["statistic", _STATISTICS[name]] = [
+            None if at else getattr(results, name, None)
+            for results, model in zip(fits, models, strict=True)
+            for at in range(len(model))
+        ]
     for (kind, name), values in found.items():
         entries = (None if value is None else Entry(kind, name, (), value) for value in values)
         yield Row("", words.of(name) or name, None, tuple(entries))

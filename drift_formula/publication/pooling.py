@@ -14,7 +14,6 @@ from drift_formula.engine.layout import full_label
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import critical_value
-from drift_formula.inference.effects import find_view
 from drift_formula.inference.state import State
 from drift_formula.local import LoairResults
 from drift_formula.publication.likeness import require_alike
@@ -48,7 +47,8 @@ def events(state: State) -> float | None:
     counts, encoder = state.counts, state.encoder
     if encoder.formula.response.kind == "interval" and encoder.model.outcome != "positive":
         return None
-    return sum(counts[kind] for kind in ("Events", "Left-censored", "Interval-censored")) or None
+    kinds = ("Events", "Left-censored", "Interval-censored", "Successes")
+    return sum(counts.get(kind, 0) for kind in kinds) or None
 
 
 def _complete_df(state: State) -> float:
@@ -56,12 +56,14 @@ def _complete_df(state: State) -> float:
         strata = re.findall(r"([\d,]+) strata", state.errors) or ["1"]
         units, means = (min(int(n.replace(",", "")) for n in each) for each in (clusters, strata))
         return units - means
-    if state.encoder.model.sign < 0:
+    if state.encoder.model.sign < 0 or state.encoder.model.matched:
         # A hazard model learns from its events, and its baseline costs none of them.
         return (events(state) or 0) - float(np.nansum([t.edf for t in state.tests.values()]))
     # Adam leaves a network's df unknown.
     return state.counts["Observations"] - (
-        float(state.fit.edf.sum()) if math.isnan(state.edf) else state.edf
+        sum(float(s.fit.edf.sum()) for s in state.parts.values())
+        if math.isnan(state.edf)
+        else state.edf
     )
 
 
@@ -90,6 +92,16 @@ class PooledResults:
     def _linear(self) -> Pooled:
         errors = np.array([each.bse[self._names] for each in self._results])
         return Pooled.of(self._names, self._values, errors, self._complete)
+
+    @cached_property
+    def _terms(self) -> dict[str, list[str]]:
+        """The coefficients of each linear term."""
+        return {
+            cause + full_label(part, term.label): [cause + full_label(part, n) for n in term.names]
+            for cause in self._state.parts
+            for part, terms in self._state.encoder.linear.items()
+            for term in terms
+        }
 
     @property
     def results(self) -> tuple[DriftResults, ...]:
@@ -162,11 +174,7 @@ class PooledResults:
         combined instead, by the rule D2, which is rougher.
         """
         tests = [each.term_tests() for each in self._results]
-        linear = {
-            full_label(part, term.label): [full_label(part, name) for name in term.names]
-            for part, terms in self._state.encoder.linear.items()
-            for term in terms
-        }
+        linear = self._terms
         rows = {}
         for label in tests[0].index:
             edf, pvalues = np.array([test.loc[label, ["edf", "pvalue"]] for test in tests]).T
@@ -181,6 +189,20 @@ class PooledResults:
         columns = ["edf", "statistic", "df", "df_denom", "pvalue"]
         return pd.DataFrame([*rows.values()], tests[0].index, columns, dtype=float)
 
+    def _points(self, effect: pd.DataFrame) -> Any:
+        """Where one fit drew an effect. Lags and thresholds are the same in all, and need none."""
+        points = effect.iloc[:, : -len(_EFFECT)]
+        names = [
+            name.removesuffix("_") if name[:-1] in _EFFECT else name for name in points.columns
+        ]
+        if names[0] == "coefficient" and names[0] not in self._state.encoder.schema:
+            return None if self._state.encoder.response_levels else points.iloc[:, 1].unique()
+        return (
+            points.set_axis(names, axis=1)
+            if self._state.encoder.schema.keys() >= {*names}
+            else None
+        )
+
     def partial_effect(
         self,
         term: str,
@@ -194,9 +216,8 @@ class PooledResults:
 
         Each fit centres a curve on its own rows. With ``reference`` they share one zero.
         """
-        view = find_view(self._state.views, term)
-        if at is None and not view.stepwise:
-            at = view.grid(self._state.encoder)
+        if at is None:
+            at = self._points(self._results[0].partial_effect(term))
         first, *_ = frames = [
             each.partial_effect(term, at, alpha, reference=reference, combined=combined)
             for each in self._results
@@ -217,7 +238,7 @@ class PooledResults:
             ratios = self.ratios(name, alpha).set_axis([name, *linear.columns[-2:]], axis=1)
             tables.append((f"{name.capitalize()}s", ratios))
         tests = self.term_tests().astype({"df": "Int64"})
-        tests = tests[~tests.index.isin(self._names)]
+        tests = tests.drop([term for term, names in self._terms.items() if len(names) == 1])
         tables += [
             ("Terms", tests.set_axis(["edf", "F", "df", "df denom", "p-value"], axis=1)),
             ("Missing information", pd.DataFrame({"fraction": self.fmi, "df": self.df})),
@@ -239,7 +260,10 @@ class PooledResults:
         yield from filter(None, [unconverged(self._results)])
         yield from dict.fromkeys(text for each in self._results for text in state_of(each).cautions)
         yield "Rubin's rules, with Barnard and Rubin's degrees of freedom."
+        yield from state.encoder.notes
         yield from state.fit.family.notes(state.encoder)
+        for spec in (spec for spec in state.encoder.special if spec.traits.varies):
+            yield f"{spec.label} tests that its effect is constant. The coefficient is its mean."
         if lacking := [*self._names[np.isnan(self._linear.errors)]]:
             yield f"Not estimable in at least one fit: {listing(lacking, 20)}."
         penalised = [s.label for s in state.encoder.special if s.traits.enters == "columns"]

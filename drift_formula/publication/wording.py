@@ -5,11 +5,15 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import pandas as pd
+
+from drift_formula.data import Encoder
 from drift_formula.data.columns import level_name
 from drift_formula.display.grid import Cell
+from drift_formula.display.typesetting import cause_name, one_line
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.formula.spelling import suggest
-from drift_formula.publication.entries import Block, Entry
+from drift_formula.publication.entries import Block, Entry, variable
 
 NOT_ESTIMABLE = "NE"
 _TIMES = " \N{MULTIPLICATION SIGN} "
@@ -17,8 +21,10 @@ _TIMES = " \N{MULTIPLICATION SIGN} "
 _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|`([^`]*)`|(?<![\w.])([^\W\d]\w*+)(?!\(|=[^=])""")
 
 
-def one_line(text: object) -> str:
-    return " ".join(str(text).split())
+def _filled(labels: Mapping[Any, Any]) -> list[tuple[Any, str]]:
+    """A codebook's blank is no label."""
+    given = ((key, one_line(text)) for key, text in labels.items() if pd.isna(text) is not True)
+    return [(key, text) for key, text in given if text]
 
 
 class Labels:
@@ -26,6 +32,7 @@ class Labels:
 
     def __init__(self, labels: Any, levels: Any) -> None:
         labels, levels = ({} if each is None else each for each in (labels, levels))
+        labels = labels.to_dict() if isinstance(labels, pd.Series) else labels
         if not isinstance(labels, Mapping) or any(isinstance(v, Mapping) for v in labels.values()):
             raise TypeError(
                 'labels must be like {"age": "Age, years"}. For a factor\'s levels use levels=.'
@@ -34,9 +41,9 @@ class Labels:
             isinstance(levels, Mapping) and all(isinstance(v, Mapping) for v in levels.values())
         ):
             raise TypeError('levels must be like {"sex": {1: "Male", 2: "Female"}}.')
-        self._labels = {squeezed(key): (str(key), one_line(text)) for key, text in labels.items()}
+        self._labels = {squeezed(key): (str(key), text) for key, text in _filled(labels)}
         self._levels = {
-            str(name): {level_name(level): one_line(text) for level, text in each.items()}
+            str(name): {level_name(level): text for level, text in _filled(each)}
             for name, each in levels.items()
         }
         self._asked: set[str] = set()
@@ -72,6 +79,11 @@ class Labels:
     def level(self, name: str, level: str) -> str:
         self._levels_asked.setdefault(name, set()).add(level)
         return self._levels.get(name, {}).get(level, one_line(level))
+
+    def cause(self, encoder: Encoder, code: str) -> str:
+        """A cause is a level of the status column."""
+        status = variable(encoder.formula.response.arguments[-1])
+        return self._levels.get(status, {}).get(code, cause_name(one_line(code)))
 
     def detail(self, entries: Sequence[Entry]) -> str:
         """The label of a row that these models' entries share."""

@@ -62,7 +62,7 @@ def test_names_stay_text_in_html(marked):
 
 def test_columns_line_up_in_text(marked):
     lines = [line for line in str(marked).splitlines() if " to " in line and "年" not in line]
-    assert len({len(line) for line in lines}) == 1 and max(map(len, lines)) <= 100
+    assert len({len(line) for line in lines}) == 1 and max(map(len, lines)) <= 120
 
 
 @pytest.mark.skipif(not shutil.which("pandoc"), reason="needs pandoc")

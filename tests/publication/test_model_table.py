@@ -102,8 +102,8 @@ def test_levels_that_look_like_names_are_told_apart(simulated):
 def test_labels_reach_every_place_where_a_column_enters(fit):
     results = fit("y | C(w) * x + log(x) + s(z, by=g) + re(site) | x ~ normal")
     labels = {"x": "Dose", "w": "Stage", "z": "Age", "y": "Pain", "re( site )": "Centre"}
-    labels |= {"g[T.c]": "The third", "Observations": "Patients", "unused": "Other"}
-    shown = table(results, labels=labels, levels={"w": {1: "I", 2.0: "II", "3": "III"}})
+    labels |= {"g[T.c]": "The third", "Observations": "Patients", "unused": "Other", "g": np.nan}
+    shown = table(results, labels=pd.Series(labels), levels={"w": {1: "I", 2.0: "II", "3": "III"}})
     assert {
         ("Stage", "I"),
         ("Stage \N{MULTIPLICATION SIGN} Dose", "III vs I"),
@@ -154,6 +154,33 @@ def test_loair_shows_its_least_squares_and_says_so(simulated, tmp_path):
     numbers = shown.to_frame(numeric=True).dropna()
     assert_allclose(numbers, np.c_[theirs.params, theirs.conf_int(), theirs.pvalues][[0, 3, 1, 2]])
     assert "least-squares estimates" in shown.notes[0]
+
+
+def test_each_cause_has_a_column_with_its_own_numbers_and_events(simulated, tmp_path):
+    frame = simulated.assign(status=simulated.event * (1 + (simulated.z > 0.5)))
+    hazards = drift("Causes(time, status) | x + g ~ coxph", frame).fit()
+    incidence = drift("Causes(time, status) | x ~ finegray(cause=2)", frame).fit()
+    hazards.save(tmp_path / "model.drift")
+    names = {"Cox": load(tmp_path / "model.drift"), "Fine-Gray": incidence}
+    shown = table(names, levels={"status": {1: "relapse"}})
+    numbers = shown.to_frame(numeric=True)
+    assert [*numbers.columns.unique(0)] == ["Cox, relapse", "Cox, cause 2", "Fine-Gray"]
+    wanted = [*hazards.ratios().loc[["1:x", "2:x"]].to_numpy(), incidence.ratios().loc["x"]]
+    assert_allclose(numbers.loc["x", ""].to_numpy().reshape(3, 4)[:, :3], wanted)
+    assert numbers.loc[("g", ""), ("Cox, cause 2", "pvalue")] == hazards.term_tests().pvalue["2:g"]
+    counts = frame.status.value_counts().astype(str)
+    assert rows(shown)["Events", ""][::2] == [counts[1], counts[2], counts[2]]
+    assert rows(shown)["Competing events", ""][::2] == ["", "", counts[1]]
+    assert "SHR, subdistribution hazard ratio" in shown.notes[-1]
+
+
+def test_a_varying_effect_shows_its_average_and_the_test_that_it_is_constant(fit):
+    results = fit("Surv(time, event) | varying(x) + z ~ coxph")
+    shown = table(results)
+    assert [term for term, _ in rows(shown)][:3] == ["x", "x (change over time)", "z"]
+    pvalue = results.term_tests().loc["varying(x)", "pvalue"]
+    assert rows(shown)["x (change over time)", ""] == ["", f"{pvalue:.3f}"]
+    assert "average over the events" in shown.notes[0]
 
 
 def test_groups_and_responses_name_their_columns(fit, simulated):

@@ -40,7 +40,7 @@ def assert_equals_mice(pooled, theirs):
 
 
 @pytest.mark.filterwarnings("ignore:The counts are overdispersed")
-@pytest.mark.parametrize("model", [m for m in R["fits"] if m != "coxph"])
+@pytest.mark.parametrize("model", R["fits"])
 def test_pooled_fits_equal_those_of_mice(model):
     assert_equals_mice(pool(fits(R["fits"][model]["formula"])), R["fits"][model])
 
@@ -98,6 +98,19 @@ def test_a_curve_is_pooled_point_by_point_and_has_a_test():
     own = [one.term_tests().loc["s(x)", "pvalue"] for one in each]
     assert np.median(own) < pooled.term_tests().loc["s(x)", "pvalue"] < 0.05
     assert "The coefficients of s(x) are not pooled" in str(pooled.summary())
+
+
+def test_causes_are_pooled_as_each_cause_would_be_alone():
+    tables = [rows.assign(status=rows.event * (1 + rows.sick)) for rows in TABLES[:3]]
+    both = pool(fits("Causes(time, status) | varying(x) + g ~ coxph", tables), 50)
+    alone = pool(fits("Surv(time, status == 2) | varying(x) + g ~ coxph", tables), 50)
+    assert_allclose(both.term_tests().filter(like="2:", axis=0), alone.term_tests(), 1e-5)
+    assert_allclose(table(both).to_frame(True)["Cause 2"], table(alone).to_frame(True), 1e-5)
+    curves = both.partial_effect("2:varying(x)"), alone.partial_effect("varying(x)")
+    assert_allclose(*(curve.iloc[:, 1:] for curve in curves), 1e-5)
+    assert "2:g[T.b]" in str(both.summary())
+    with pytest.raises(DataError, match="cause: 1 against 2"):
+        pool(fits(f"Causes(time, status) | x ~ finegray(cause={k})", tables[:1])[0] for k in (1, 2))
 
 
 def test_stacked_loaded_and_reordered_fits_pool_alike(logistic, tmp_path):

@@ -1,0 +1,20 @@
+"""What summaries and tables of models share in setting their text."""
+
+import unicodedata
+
+RULE = "1px solid currentColor"
+
+
+def one_line(value: object) -> str:
+    return " ".join(str(value).split())
+
+
+def text_width(text: str) -> int:
+    """Columns taken in a terminal."""
+    wide = sum(unicodedata.east_asian_width(mark) in "WF" for mark in text)
+    return len(text) + wide - sum(unicodedata.combining(mark) > 0 for mark in text)
+
+
+def cause_name(code: str) -> str:
+    """``cause 2``, but ``relapse``."""
+    return f"cause {code}" if code.lstrip("-").isdigit() else code
