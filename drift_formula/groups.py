@@ -50,6 +50,7 @@ def fit_groups(
     weights: str | None = None,
     time: str | None = None,
     context: Mapping[str, Any] | None = None,
+    weight_type: str = "frequency",
     n_jobs: int | None = None,
     progress: bool | None = None,
     **options: Any,
@@ -61,7 +62,7 @@ def fit_groups(
 
     Parameters
     ----------
-    formula, data, family, weights, time, context
+    formula, data, family, weights, time, context, weight_type
         As for `drift`. Times need only be distinct within a group.
     by : str or list of str
         The columns that define the groups, which ``.`` in the formula leaves out.
@@ -90,7 +91,9 @@ def fit_groups(
         raise DataError("by= takes the name of a column, or a list of names.")
     frame = as_frame(data)
     keys = pd.DataFrame({name: raw_column(frame, name).array for name in names})
-    specification, _ = specify(formula, hide_from_dot(frame, names), family, weights, time, context)
+    specification, _ = specify(
+        formula, hide_from_dot(frame, names), family, weights, time, context, weight_type
+    )
     if ungrouped := int(keys.isna().any(axis=1).sum()):
         if ungrouped == len(keys):
             raise DataError(f"Every row has a missing value in by={by!r}.")

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from drift_formula.data import Encoder, Sample, prepare, require_rows
-from drift_formula.data.weights import check_weight_type
 from drift_formula.engine.device import on_cpu
 from drift_formula.estimation import Options, estimate
 from drift_formula.inference.coefficients import coefficient_names
@@ -49,6 +48,7 @@ class DriftModel:
         seed: int = 0,
         cov_type: str = "nonrobust",
         groups: str | Sequence[str] | None = None,
+        strata: str | None = None,
         maxlags: int | None = None,
         device: str = "cpu",
         progress: bool | None = None,
@@ -70,6 +70,8 @@ class DriftModel:
             or correlated in time.
         groups : str or list of str, optional
             The column of clusters, or several for multi-way clusters.
+        strata : str, optional
+            With sampling weights, the column of the survey's strata. ``groups`` are its units.
         maxlags : int, optional
             For Newey and West's HAC errors with this many lags. By default the dependence is
             estimated as an autoregression, which the test of a trend needs.
@@ -94,7 +96,9 @@ class DriftModel:
             "patience": patience,
         }
         given = {name: value for name, value in adam.items() if value is not None}
-        options = Options(method, seed, cov_type, groups, maxlags, str(device or "cpu"), given)
+        options = Options(
+            method, seed, cov_type, groups, maxlags, str(device or "cpu"), given, strata
+        )
         return results_of(self, estimate(self._sample, options, progress), self._sample)
 
 
@@ -124,13 +128,14 @@ def drift(
     family : str, optional
         The model of the second spelling, such as ``"cox"``. By default the response chooses it.
     weights : str, optional
-        A column of frequency weights: weight 2 is the row twice.
+        A column of weights.
     time : str, optional
         The column that orders the rows for ``lags`` and for HAC errors.
     context : dict, optional
         Functions, constants and torch modules that the formula may use.
-    weight_type : {"frequency"}
-        What the weights mean. Any other kind is refused, with a recipe for survey weights.
+    weight_type : {"frequency", "sampling"}
+        A frequency of 2 is the row twice. Survey and inverse-probability weights are ``sampling``
+        weights: their size does not matter, and all errors are design-based.
 
     Returns
     -------
@@ -144,5 +149,4 @@ def drift(
     >>> drift("y | x ~ normal", data).fit().params[["Intercept", "x"]].round(3).tolist()
     [1.0, 4.0]
     """
-    check_weight_type(weight_type)
-    return model_of(prepare(formula, data, family, weights, time, context))
+    return model_of(prepare(formula, data, family, weights, time, context, weight_type))

@@ -22,6 +22,7 @@ def cross_validate(
     weights: str | None = None,
     time: str | None = None,
     context: Mapping[str, Any] | None = None,
+    weight_type: str = "frequency",
     groups: str | None = None,
     uncertainty: bool = False,
     at: Any = None,
@@ -38,7 +39,7 @@ def cross_validate(
 
     Parameters
     ----------
-    formula, data, family, weights, time, context
+    formula, data, family, weights, time, context, weight_type
         As for `drift`.
     cv : int, str, scikit-learn splitter or iterable of (train, test) positions, default 10
         A number gives random folds, balanced on events or on the response's levels. With ``lags``
@@ -78,7 +79,7 @@ def cross_validate(
     frame = as_frame(data)
     labels = [name for name in (cv, groups) if isinstance(name, str)]
     specification, _ = specify(
-        formula, hide_from_dot(frame, labels), family, weights, time, context
+        formula, hide_from_dot(frame, labels), family, weights, time, context, weight_type
     )
     sample = learn(specification, frame)
     folds = make_folds(sample, cv, seed, groups)

@@ -20,6 +20,7 @@ from drift_formula.inference.views import TermView
 from drift_formula.plots import marks, style
 from drift_formula.plots.covariates import Terms, unknown
 from drift_formula.plots.effect_panels import TermPanels, on_grid
+from drift_formula.plots.marks import Scale
 from drift_formula.plots.style import Panel
 
 # For the levels of a term, by its number of continuous columns: how many can be laid out.
@@ -66,7 +67,7 @@ def _effect_panels(fitted: FittedModel, baselines: Sequence[Baseline], terms: Te
     for view in (views[label] for label in labels):
         grid, bands = _bands(fitted, view, conversion, fits)
         if view.stepwise or len(view.masks()) <= MOST_LEVELS[len(view.continuous)]:
-            panels += TermPanels(view, fitted.encoder, measure).panels(grid, bands)
+            panels += TermPanels(view, fitted.encoder, Scale(measure)).panels(grid, bands)
         else:
             effects = pd.DataFrame({name: band[:, 0] for name, band in bands.items()})
             panels += _against(effects, f"{view.label}: {measure}")

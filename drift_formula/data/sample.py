@@ -92,6 +92,7 @@ def prepare(
     weights: str | None = None,
     time: str | None = None,
     context: Context | None = None,
+    weight_type: str = "frequency",
 ) -> Sample:
     """Check a formula against a table, and encode the usable rows.
 
@@ -100,7 +101,7 @@ def prepare(
     [('x',), ('g[T.b]',)]
     """
     frame = as_frame(data, private=True)
-    return _learn(*specify(formula, frame, family, weights, time, context))
+    return _learn(*specify(formula, frame, family, weights, time, context, weight_type))
 
 
 def learn(specification: Specification, data: Any, again: bool = False) -> Sample:
@@ -123,7 +124,8 @@ def _learn(specification: Specification, table: Table, again: bool = False) -> S
     selection = select_rows(specification, table, columns, lags, response=True)
     if not len(selection.kept):
         raise DataError(_why_no_rows(table, selection))
-    refuse_shares(selection.weights, specification.weights)
+    if not specification.sampled:
+        refuse_shares(selection.weights, specification.weights)
     if not again:
         warn_if_most_are_missing(table, selection)
     data = ModelFrame(table, selection.kept)

@@ -50,7 +50,7 @@ DATA = Fields(
     model=KNOWN,
     formula=KNOWN,
     context=KNOWN,
-    **plain("weights", "time", "variables", "references", "notes", "column_notes"),
+    **plain("weights", "weight_type", "time", "variables", "references", "notes", "column_notes"),
     columns=Each(_COLUMN).at("schema"),
     response=_RESPONSE.at("coding"),
     transforms=PLAIN.at("states"),

@@ -17,7 +17,7 @@ from drift_formula.data.series import (
 )
 from drift_formula.data.specification import Specification
 from drift_formula.data.table import Table, has_column, raw_column
-from drift_formula.data.weights import read_weights
+from drift_formula.data.weights import effective, read_weights
 from drift_formula.formula.spec import TermSpec
 
 MISSING = "with missing values"
@@ -91,6 +91,7 @@ def select_rows(
         usable &= ~marked
     kept = np.flatnonzero(usable)
     weights = np.ones(len(kept)) if weights is None else weights[kept]
+    weights = effective(weights) if specification.sampled else weights
     return Selection(kept, weights, dropped, outcome, history)
 
 

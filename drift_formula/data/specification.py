@@ -17,6 +17,7 @@ from drift_formula.data.powers import centre_powers
 from drift_formula.data.response import ResponseCoding, ResponseReader
 from drift_formula.data.table import Table, has_column, not_found, raw_column
 from drift_formula.data.text import appearance
+from drift_formula.data.weights import WEIGHT_TYPES
 from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
 from drift_formula.formula.allowlist import columns_read, names_read
 from drift_formula.formula.coding import CONTRASTS
@@ -49,6 +50,12 @@ class Specification:
     schema: dict[str, Column]
     coding: ResponseCoding
     column_notes: tuple[str, ...]
+    weight_type: str = dataclasses.field(default="frequency", kw_only=True)
+
+    @property
+    def sampled(self) -> bool:
+        """Whether the rows are a weighted sample, whose errors follow from its design."""
+        return self.weight_type == "sampling"
 
     @property
     def parts(self) -> dict[str, Part]:
@@ -81,8 +88,11 @@ def specify(
     weights: str | None = None,
     time: str | None = None,
     context: Context | None = None,
+    weight_type: str = "frequency",
 ) -> tuple[Specification, Table]:
     """Check a formula against a frame. The table holds the columns cleaned on the way."""
+    if weight_type not in WEIGHT_TYPES:
+        raise ValueError(f"weight_type must be one of {WEIGHT_TYPES}, not {weight_type!r}.")
     if not (context is None or isinstance(context, Mapping)):
         raise FormulaError(f"context must be a dict of names, not a {type(context).__name__}.")
     context = {name: value for name, value in (context or {}).items() if isinstance(name, str)}
@@ -117,7 +127,10 @@ def specify(
     coding = reader.learn(model)
     if model.subdistribution and coding.causes:
         model = dataclasses.replace(model, cause=model.cause or coding.causes[0])
-    return Specification(formula, model, context, weights, time, schema, coding, notes), table
+    if weight_type != "frequency" and (model.local or model.matched):
+        raise ValueError(f"{model.name} counts rows, and takes no weight_type={weight_type!r}.")
+    found = formula, model, context, weights, time, schema, coding, notes
+    return Specification(*found, weight_type=weight_type), table
 
 
 def _expressions(formula: Formula) -> Iterator[str]:

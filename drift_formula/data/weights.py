@@ -1,4 +1,4 @@
-"""Frequency weights, and the signs that a column holds weights of another kind."""
+"""The two kinds of weights, and the signs that a column holds the other kind."""
 
 from collections.abc import Iterator
 
@@ -8,18 +8,19 @@ from drift_formula.data.columns import refuse_rows
 from drift_formula.data.table import Table
 from drift_formula.exceptions import DataError
 
+WEIGHT_TYPES = ("frequency", "sampling")
 # Standard errors that are too small by this factor make a 95% interval cover 88%.
 _MISLEADING = 1.25
-_COUNT_ROWS = 'Weights count rows, as weight_type="frequency" is the only kind.'
-_REMEDY = (
-    "Divide survey or inverse-probability weights by their mean, and fit with "
-    'cov_type="cluster" and groups= a column that names each sampled unit.'
-)
+_REMEDY = 'For survey or inverse-probability weights, pass weight_type="sampling".'
 
 
-def check_weight_type(weight_type: str) -> None:
-    if weight_type != "frequency":
-        raise ValueError(f"weight_type={weight_type!r} is not available. {_COUNT_ROWS} {_REMEDY}")
+def effective(weights: np.ndarray) -> np.ndarray:
+    """Sampling weights that add up to Kish's effective number of rows.
+
+    A mean then has the variance that it would have with so many rows, which smoothing relies on.
+    """
+    shares = weights / weights.max(initial=0)
+    return shares * (shares.sum() / (shares @ shares)) if len(shares) else shares
 
 
 def read_weights(table: Table, name: str) -> np.ndarray:
@@ -35,7 +36,7 @@ def refuse_shares(weights: np.ndarray, name: str | None) -> None:
     if weights.sum() < min(2, len(weights)):
         raise DataError(
             f"The weights in {name!r} add up to {weights.sum():.3g} over {len(weights):,} rows, "
-            f"so they are not frequencies. {_COUNT_ROWS} {_REMEDY}"
+            f"so they are not frequencies. {_REMEDY}"
         )
 
 
@@ -51,5 +52,5 @@ def weight_cautions(weights: np.ndarray, name: str | None, clustered: bool) -> I
     if factor > _MISLEADING and not np.allclose(weights, weights.round(), rtol=1e-9, atol=1e-6):
         yield (
             f"The weights in {name!r} are not whole numbers. Unless they are frequencies, they "
-            f"misstate the size of the sample, and so errors and tests. {_COUNT_ROWS} {_REMEDY}"
+            f"misstate the size of the sample, and so errors and tests. {_REMEDY}"
         )

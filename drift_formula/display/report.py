@@ -4,12 +4,18 @@ import base64
 import html
 import io
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import pandas as pd
 from matplotlib.figure import Figure
 
+from drift_formula.display.tables import make_summary
 from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.inference.proportionality import check_proportionality, remedy
+from drift_formula.inference.residuals import has_row_residuals
+from drift_formula.inference.schoenfeld import has_risk_sets
 from drift_formula.plots import plot_diagnostics, plot_effects
 
 _STYLE = """
@@ -36,6 +42,11 @@ _ROOTOGRAM = (
     " The rootogram hangs the frequency of each count from the expected curve: a bar that ends "
     "below the band was seen too often, and one that ends above it too seldom."
 )
+_SCHOENFELD = (
+    " Schoenfeld residuals scatter about the coefficient at each time: if hazards are "
+    "proportional, their running mean follows the dashed line."
+)
+_PROPORTIONALITY = "Score tests that each effect is constant"
 _NO_ROWS = (
     "Diagnostics need the training rows, and this model was saved without them. "
     "Save it with data=True, or call plot_diagnostics(newdata)."
@@ -48,12 +59,9 @@ def write_report(fitted: FittedModel, path: str | os.PathLike[str]) -> None:
     sections = {"Summary": fitted.results.summary().as_html()}
     if fitted.views:
         sections["Effects"] = f"<p>{_EFFECTS}</p>{_image(plot_effects(fitted), 'Partial effects')}"
-    if fitted.training is not None:
-        image = _image(plot_diagnostics(fitted), "Plots of quantile residuals")
-        words = _DIAGNOSTICS + _ROOTOGRAM * (fitted.encoder.model.outcome == "count")
-        sections["Diagnostics"] = f"<p>{words}</p>{image}"
-    else:
-        sections["Diagnostics"] = f"<p>{_NO_ROWS}</p>"
+    sections |= (
+        {"Diagnostics": f"<p>{_NO_ROWS}</p>"} if fitted.training is None else _checks(fitted)
+    )
     lines = [
         '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
@@ -63,6 +71,29 @@ def write_report(fitted: FittedModel, path: str | os.PathLike[str]) -> None:
         "</body>\n</html>\n",
     ]
     Path(path).write_text("\n".join(lines), encoding="utf-8")
+
+
+def _checks(fitted: FittedModel) -> dict[str, str]:
+    encoder, sections, tests, advice = fitted.encoder, {}, [], []
+    for prefix, part in fitted.parts.items():
+        # Hazards and odds are said to be proportional. Other models claim no more than a shift.
+        claimed = encoder.model.sign < 0 or encoder.model.outcome == "ordinal"
+        if claimed and part.fit is not None:
+            with suppress(ValueError):  # where there is no effect or no threshold to test
+                found = check_proportionality(part.fit, part.sample.rows)
+                tests.append(found.add_prefix(prefix, axis=0))
+                advice.append(remedy(found, part.encoder))
+    hazards = any(p.fit and has_risk_sets(p.fit, p.sample.rows) for p in fitted.parts.values())
+    if hazards or has_row_residuals(encoder):
+        words = _DIAGNOSTICS * has_row_residuals(encoder) + _SCHOENFELD * hazards
+        words += _ROOTOGRAM * (encoder.model.outcome == "count")
+        image = _image(plot_diagnostics(fitted), "Plots of residuals")
+        sections["Diagnostics"] = f"<p>{words}</p>{image}"
+    if tests:
+        table = pd.concat(tests).astype({"df": int}).rename(columns={"pvalue": "p-value"})
+        shown = make_summary("", [], [(_PROPORTIONALITY, table)], list(filter(None, advice)))
+        sections["Proportionality"] = shown.as_html()
+    return sections
 
 
 def _image(figure: Figure, description: str) -> str:

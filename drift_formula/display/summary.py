@@ -32,7 +32,7 @@ def summarise(
     ]
     notes += state.cautions
     for prefix, part in state.parts.items():
-        own = linear.coefficients(part.fit, part.encoder) if prefix else estimates
+        own = linear.coefficients(part) if prefix else estimates
         for title, frame in _tables(part, own, table.columns[-2:], alpha):
             found[title].append(frame.add_prefix(prefix, axis=0))
         notes += _notes(part, own)
@@ -106,7 +106,7 @@ def _facts(state: State) -> Iterator[tuple[str, str]]:
         if count and name != "Observations":
             yield name, f"{count:,.10g}"
     if state.encoder.weights:
-        yield "Weights", state.encoder.weights
+        yield "Weights", state.encoder.weights + " (sampling)" * state.encoder.sampled
     yield "Covariance", state.errors
     fits = [part.fit for part in state.parts.values()]
     kind = "epochs of Adam" if fit.method == "adam" else "Newton steps"
@@ -135,6 +135,8 @@ def _notes(state: State, estimates: Estimates) -> Iterator[str]:
     fit, encoder = state.fit, state.encoder
     yield from encoder.notes
     yield from fit.family.notes(encoder)
+    if estimates.df is not None:
+        yield f"The coefficients' limits and p-values are from Student's t on {estimates.df:,} df."
     yield from limits_reached(fit).values()
     yield from _unadjusted(state)
     for term in fit.predictors["location"].varying:

@@ -99,7 +99,9 @@ def maximise(
         separated &= objective.drifting(inner.step).where(free, last.step.abs() > 0.3)
         last, failure = inner, inner.failure
     elif not (failure or len(penalties)) and last.step.abs().gt(FINE).any():
-        last = newton.find_mode(newton.expand(objective.move(last.at.theta, last.step)), point.precision, free, EXACT)
+        last = newton.find_mode(
+            newton.expand(objective.move(last.at.theta, last.step)), point.precision, free, EXACT
+        )
     theta = last.at.theta if failure else objective.move(last.at.theta, last.step)
     found = Estimate.at(last.at, Start(theta, point.smoothing, start.active), penalties)
     separated &= not failure

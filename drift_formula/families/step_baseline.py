@@ -86,7 +86,11 @@ class StepBaseline:
             middle = (low + high) // 2
             reached = hazards[middle] >= goal
             low, high = low.where(reached, (middle + 1).minimum(high)), middle.where(reached, high)
-        return pad(self.times, (0, 1))[high].masked_fill(high == end, np.inf).masked_fill(goal <= 0, 0.0)
+        return (
+            pad(self.times, (0, 1))[high]
+            .masked_fill(high == end, np.inf)
+            .masked_fill(goal <= 0, 0.0)
+        )
 
     def tie(self, strata: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         places = self.places(strata, y)

@@ -13,10 +13,10 @@ from drift_formula.engine.binning import EXACT_ROWS, bin_codes
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import real, whole
 from drift_formula.engine.linear_algebra import cholesky
-from drift_formula.engine.objective import Objective
 from drift_formula.engine.optimiser import Estimate
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.engine.spacing import Spacing, tally
+from drift_formula.fitting.dependence import Dependence
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.serial import (
     WorkingRegression,
@@ -24,6 +24,7 @@ from drift_formula.fitting.serial import (
     newey_west,
     prewhitened,
 )
+from drift_formula.limits import check_cells
 from drift_formula.terms.lags import Lags
 
 
@@ -38,33 +39,39 @@ def _totals(chunks: Iterable[tuple[slice, Tensor]], weights: Tensor, codes: np.n
     return totals.cpu()
 
 
-def _scores(
-    objective: Objective, estimate: Estimate, codes: np.ndarray, device: torch.device
-) -> Tensor:
-    groups = Columns.dummies(whole(codes), int(codes.max()) + 1).to(device)
-    return objective.score_totals(estimate.theta.to(device), groups).cpu()
+def _scores(design: ModelDesign, estimate: Estimate, codes: np.ndarray, count: int = 0) -> Tensor:
+    """Their totals for each of ``count`` codes, or for as many as there are."""
+    groups = Columns.dummies(whole(codes), count or int(codes.max()) + 1).to(design.device)
+    check_cells(groups.width, len(estimate.theta), "The table of the units' scores")
+    return design.objective.score_totals(estimate.theta.to(design.device), groups).cpu()
 
 
 def unit_scores(
-    design: ModelDesign, estimate: Estimate, clusters: list[np.ndarray]
+    design: ModelDesign, estimate: Estimate, dependence: Dependence
 ) -> Iterator[tuple[int, Tensor]]:
     """Tables of scores with a row per unit, whose signed products add up to their covariance."""
+    clusters = list(dependence.clusters.values())
+    if (survey := dependence.survey) is not None:
+        yield 1, survey.centred(_scores(design, estimate, survey.units, len(survey.strata)))
+        return
     if not clusters:
         yield 1, design.objective.unit_scores(estimate.theta.to(design.device)).cpu()
     for size in range(1, len(clusters) + 1):
         for ways in combinations(clusters, size):
             cells = reduce(lambda a, b: pd.factorize(a * (b.max() + 1) + b)[0], ways)
-            yield -((-1) ** size), _scores(design.objective, estimate, cells, design.device)
+            yield -((-1) ** size), _scores(design, estimate, cells)
 
 
-def clustered(design: ModelDesign, estimate: Estimate, clusters: list[np.ndarray]) -> Tensor:
-    """The covariance M of the scores, where rows that share any cluster may be correlated."""
-    if not clusters:
+def score_covariance(design: ModelDesign, estimate: Estimate, dependence: Dependence) -> Tensor:
+    """The covariance M of the scores. Rows that share any cluster may be correlated."""
+    if dependence.serial and dependence.periods is not None:
+        return _serial(design, estimate, dependence.periods, dependence.maxlags)
+    if not (dependence.clusters or dependence.survey):
         return design.objective.outer_product(estimate.theta.to(design.device)).cpu()
     meat = torch.zeros_like(estimate.covariance)
-    for sign, totals in unit_scores(design, estimate, clusters):
+    for sign, totals in unit_scores(design, estimate, dependence):
         meat += sign * totals.T @ totals
-    if len(clusters) == 1:
+    if len(dependence.clusters) < 2:
         return meat
     # A difference of covariances can have negative variances, which are raised to 0. On the scale
     # of the information, that does not depend on how the terms are coded.
@@ -83,11 +90,11 @@ def location_totals(objective: RowSum, estimate: Estimate, periods: np.ndarray) 
     return _totals([(slice(None), columns)], objective.weights, periods).numpy().T
 
 
-def serial(
+def _serial(
     model: ModelDesign, estimate: Estimate, periods: np.ndarray, maxlags: int | None
 ) -> Tensor:
     """The covariance M of the scores, where rows close in time may be correlated."""
-    scores = _scores(model.objective, estimate, periods, model.device).numpy()
+    scores = _scores(model, estimate, periods).numpy()
     if maxlags is not None:
         return real(newey_west(scores, maxlags))
     objective = model.independent(estimate.theta)
@@ -127,8 +134,10 @@ def expected_information(design: ModelDesign, estimate: Estimate) -> Tensor | No
     penalised = estimate.penalties.shapes[:, objective.layout.span("location")].any()
     if objective.likelihood.expected or len(rows) > EXACT_ROWS or not penalised:
         return None
-    if not (isinstance(design.objective, RowSum) and estimate.covariance.isfinite().all()):
+    if not estimate.covariance.isfinite().all():
         return None
+    if not isinstance(design.objective, RowSum):  # whose information is a mean over sets already
+        return estimate.information
     theta, objective = estimate.theta.to(design.device), design.objective
     eta, weights = objective.eta(theta), objective.weights.cpu()
     location = eta["location"].cpu().round(decimals=8)  # so that copies of a row are tied

@@ -14,25 +14,29 @@ from drift_formula.data import Encoder
 from drift_formula.engine.layout import OWN, PARTS, full_label
 from drift_formula.families.family import Ratio, family_of
 from drift_formula.fitting.fit import Fit
-from drift_formula.inference.state import CausesState
+from drift_formula.inference.state import State
 from drift_formula.terms.linear import Intercept, Linear
 from drift_formula.terms.varying import Varying
 
 
-def critical_value(alpha: float) -> float:
+def critical_value(alpha: float, df: int | None = None) -> float:
     """How many standard errors two-sided limits of level ``1 - alpha`` lie from the estimate."""
     if not 0 < alpha < 1:
         raise ValueError(f"alpha must lie between 0 and 1, not {alpha!r}.")
-    return float(-special.ndtri(alpha / 2))
+    return -float(special.ndtri(alpha / 2) if df is None else special.stdtrit(df, alpha / 2))
 
 
 @dataclass(frozen=True)
 class Estimates:
-    """Named values with a normal sampling distribution. What cannot be estimated is NaN."""
+    """Named values with a normal sampling distribution. What cannot be estimated is NaN.
+
+    With ``df``, the covariance is itself an estimate, and the distribution is Student's.
+    """
 
     names: pd.Index
     values: np.ndarray
     covariance: np.ndarray
+    df: int | None = None
 
     @property
     def errors(self) -> np.ndarray:
@@ -40,14 +44,15 @@ class Estimates:
 
     def table(self, alpha: float = 0.05) -> pd.DataFrame:
         """The columns of a statsmodels coefficient table."""
-        margin = critical_value(alpha) * self.errors
+        margin = critical_value(alpha, self.df) * self.errors
         with np.errstate(divide="ignore", invalid="ignore"):
             z = self.values / self.errors
         columns = {
             "coef": self.values,
             "std err": self.errors,
             "z": z,
-            "P>|z|": 2 * special.ndtr(-np.abs(z)),
+            "P>|z|": 2
+            * (special.ndtr(-abs(z)) if self.df is None else special.stdtr(self.df, -abs(z))),
             f"[{alpha / 2:g}": self.values - margin,
             f"{1 - alpha / 2:g}]": self.values + margin,
         }
@@ -79,15 +84,8 @@ def origin(fit: Fit, part: str) -> tuple[float, Tensor]:
     return predictor.offset_centre, slopes
 
 
-def coefficients(fit: Fit, encoder: Encoder) -> Estimates:
-    return _estimates([fit], fit.covariance, encoder)
-
-
-def of_causes(state: CausesState) -> Estimates:
-    return _estimates([each.fit for each in state.causes.values()], state.covariance, state.encoder)
-
-
-def _estimates(fits: list[Fit], covariance: Tensor, encoder: Encoder) -> Estimates:
+def coefficients(state: State) -> Estimates:
+    fits = [part.fit for part in state.parts.values()]
     maps, values, unknown = zip(*map(_reported, fits), strict=True)
 
     def report(by_parameter: Tensor) -> Tensor:
@@ -95,9 +93,19 @@ def _estimates(fits: list[Fit], covariance: Tensor, encoder: Encoder) -> Estimat
         return torch.cat([each(piece) for each, piece in zip(maps, pieces, strict=True)])
 
     blank = torch.cat(unknown)
-    covariance = report(report(covariance).T).masked_fill(blank | blank[:, None], math.nan)
-    names = pd.Index(coefficient_names(encoder))
-    return Estimates(names, torch.cat(values).numpy(), covariance.numpy())
+    covariance = report(report(state.predictive.covariance).T)
+    covariance.masked_fill_(blank | blank[:, None], math.nan)
+    names = pd.Index(coefficient_names(state.encoder))
+    return Estimates(names, torch.cat(values).numpy(), covariance.numpy(), _residual_df(state))
+
+
+def _residual_df(state: State) -> int | None:
+    """As in R's svyglm, the design's less one for each slope, unless that would leave none."""
+    if state.design_df is None:
+        return None
+    fit = state.fit
+    slopes = sum(int(fit.active[p.span].sum()) for p in fit.layout if isinstance(p.term, Linear))
+    return state.design_df - slopes * (slopes < state.design_df)
 
 
 def _reported(fit: Fit) -> tuple[Callable[[Tensor], Tensor], Tensor, Tensor]:
@@ -147,7 +155,9 @@ def thresholds(fit: Fit, encoder: Encoder) -> Estimates | None:
             )
             values += jacobian[:, placed.span] @ fit.theta[placed.span]
     covariance = jacobian @ fit.covariance @ jacobian.T
-    unknown = torch.tensor([name in fit.runaway for name in names])
+    # A varying effect at infinity takes the thresholds of an average row with it.
+    lost = any(placed.term.varies and fit.separated[placed.span].any() for placed in fit.layout)
+    unknown = torch.tensor([lost or name in fit.runaway for name in names])
     covariance = covariance.masked_fill(unknown | unknown[:, None], math.nan)
     return Estimates(pd.Index(names), values.numpy(), covariance.numpy())
 
@@ -174,7 +184,7 @@ def _log_ratios(fit: Fit, linear: Estimates, ratio: Ratio) -> Estimates:
         mixed = np.outer(cross, linear.values[rows])
         added = np.outer(values, values) * linear.covariance[-1, -1] - mixed - mixed.T
         values, covariance = values / sigma, (covariance + added) / sigma**2
-    return Estimates(linear.names[rows], values, covariance)
+    return Estimates(linear.names[rows], values, covariance, linear.df)
 
 
 def ratios(fit: Fit, encoder: Encoder, linear: Estimates, alpha: float) -> dict[str, pd.DataFrame]:

@@ -8,12 +8,14 @@ import numpy as np
 from drift_formula.inference.coefficients import Estimates
 
 
-def _holder(names: list[str], values: np.ndarray, covariance: np.ndarray) -> Any:
+def _holder(
+    names: list[str], values: np.ndarray, covariance: np.ndarray, df: int | None = None
+) -> Any:
     from statsmodels.base.model import LikelihoodModelResults  # slow to import
 
     model = SimpleNamespace(data=SimpleNamespace(cov_names=names, param_names=names))
     holder = LikelihoodModelResults(model, values, covariance)
-    holder.df_resid = np.inf
+    holder.df_resid = df or np.inf
     return holder
 
 
@@ -34,5 +36,5 @@ def constrained(method: str, linear: Estimates, constraints: Any, **options: Any
             "The constraints use a coefficient that has no standard error. Those are: "
             f"{', '.join(linear.names[unknown])}."
         )
-    holder = _holder(names, values, np.nan_to_num(linear.covariance))
+    holder = _holder(names, values, np.nan_to_num(linear.covariance), linear.df)
     return getattr(holder, method)(constraints, **options)

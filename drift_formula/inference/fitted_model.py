@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from drift_formula.data import Encoder, Sample, require_rows
+from drift_formula.fitting.fit import Fit
 from drift_formula.inference.state import cluster_columns
 from drift_formula.inference.views import TermView
 
@@ -14,7 +15,7 @@ class FittedModel:
 
     ``training`` is None for a model that was saved without its rows. ``options`` are the arguments
     of its ``fit``, and ``scales`` says in words what each part's effects are measured in.
-    ``causes`` has the same for each cause's hazard, where there is one for each.
+    Where there is no one ``fit``, as each cause has a hazard, ``causes`` has the same for each.
     """
 
     results: Any
@@ -23,6 +24,7 @@ class FittedModel:
     options: dict[str, Any]
     views: dict[str, TermView] = field(default_factory=dict)
     scales: dict[str, str] = field(default_factory=dict)
+    fit: Fit | None = None
     causes: dict[str, "FittedModel"] = field(default_factory=dict)
 
     @property

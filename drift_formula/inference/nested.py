@@ -24,9 +24,10 @@ def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float
             "A likelihood ratio needs the same model, strata and joint term in both fits, and no "
             "network trained by gradient steps. Compare their AIC, or cross_validate them."
         )
-    if full.fit.family.needs_sandwich:
+    if full.fit.family.needs_sandwich or full.encoder.sampled or restricted.encoder.sampled:
         raise ValueError(
-            f"The weighted likelihood of {full.encoder.model.name} has no such test. Use t_test."
+            "Sampling or censoring weights give no likelihood, and so no likelihood ratio. Use "
+            "wald_test or term_tests."
         )
     df = sum(s.fit.testing_df for s in full.parts.values())
     df -= sum(s.fit.testing_df for s in restricted.parts.values())

@@ -1,6 +1,8 @@
 """Schoenfeld's residuals, and Grambsch and Therneau's test that they have no trend in time."""
 
 from dataclasses import dataclass
+from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset
+from drift_formula.engine.device import real
 from drift_formula.engine.linear_algebra import cholesky
 from drift_formula.engine.partial_likelihood import AtRisk, PartialLikelihood
 from drift_formula.families.proportional_hazards import risk_sets
@@ -34,7 +37,10 @@ def effect_columns(fit: Fit, rows: Dataset) -> dict[str, Tensor]:
 
 
 def has_risk_sets(fit: Fit, rows: Dataset) -> bool:
-    return not fit.family.model.matched and partial_family(fit, rows) is not None
+    """Whether the fit has effects on a hazard, and the events have an order."""
+    effects = any(not (t.random or t.varies) and t.width for t in fit.predictors["location"].terms)
+    known = effects and bool((fit.active & ~fit.separated)[fit.layout.span("location")].any())
+    return known and not fit.family.model.matched and partial_family(fit, rows) is not None
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class _Events:
     @classmethod
     def of(cls, fit: Fit, rows: Dataset) -> "_Events":
         family, effects = partial_family(fit, rows), effect_columns(fit, rows)
-        if family is None or not has_risk_sets(fit, rows):
+        if family is None or family.model.matched:
             raise ValueError(
                 "Schoenfeld residuals need proportional hazards and the order of the events: use "
                 "coxph, or cox without a scale part, joint() or Interval."
@@ -81,36 +87,49 @@ class _Events:
         return ended, self.at.rivals.take(ended).dense() - self.at.design.take(ended).dense()
 
 
-def time_scale(rows: Dataset, times: Tensor) -> Tensor:
+def time_scale(rows: Dataset, times: Tensor | np.ndarray) -> Tensor:
     """One less the Kaplan-Meier curve of all rows, just before each of these times."""
     sets = risk_sets(rows, (), "breslow")
-    lost = sets.weights / sets.total(torch.from_numpy(rows.weights.copy()))
+    lost = sets.weights / sets.total(real(rows.weights))
     survival = torch.nn.functional.pad((1 - lost).clamp(min=0).cumprod(0), (1, 0), value=1.0)
-    return 1 - survival[torch.bucketize(times, sets.times)]
+    return 1 - survival[torch.bucketize(real(times), sets.times)]
 
 
-def scaled_residuals(fit: Fit, rows: Dataset) -> tuple[pd.DataFrame, np.ndarray]:
-    """Each event's estimate of the coefficients at its time, and the event's weight."""
+class Scaled(NamedTuple):
+    """``terms`` has the term of each column of the table, and ``weights`` are the events'."""
+
+    table: pd.DataFrame
+    terms: dict[str, str]
+    weights: np.ndarray
+
+
+def scaled_residuals(fit: Fit, rows: Dataset) -> Scaled:
+    """Each event's estimate of the coefficients at its time.
+
+    For any term but a linear one, it is the estimate of a factor on its fitted effect.
+    """
     events, by_label = _Events.of(fit, rows), fit.by_label()
     (ended, scores), count = events.scores(), events.count
     times, weights = events.at.sets.times[events.at.sets.own[ended]], events.at.weights[ended]
     factor = cholesky(events.information()[:count, :count])[0]
     steps = torch.cholesky_solve(scores[:, :count].T, factor).T * weights.sum()
     widths, columns = [block.shape[1] for block in events.effects.values()], {}
+    terms, curves = dict[str, str](), {t.main.label: t for t in fit.predictors["location"].varying}
     for label, step in zip(events.effects, steps.split(widths, 1), strict=True):
         term, span = by_label[label][0].term, by_label[label][0].span
         if not isinstance(term, Linear):
-            columns[label] = 1 + step[:, 0]
+            columns[label], terms[label] = 1 + step[:, 0], label
             continue
         theta, kept = fit.theta[span].expand(len(times), -1), (fit.active & ~fit.separated)[span]
-        for placed in fit.layout:
-            if (other := placed.term).varies and other.main.label == label:  # type: ignore[attr-defined]
-                along = other.basis.functions(times)  # type: ignore[attr-defined]
-                theta = theta + along @ fit.theta[placed.span].view(-1, term.width)
+        if label in curves:
+            changes = fit.theta[by_label[curves[label].label][0].span].view(-1, term.width)
+            theta = theta + curves[label].basis.functions(times) @ changes
         values = (theta[:, kept] + step) * fit.predictors["location"].unit / term.spread[kept]
-        columns |= dict(zip(np.array(term.names)[kept.numpy()], values.T, strict=True))
-    table = {str(name): values.numpy() for name, values in columns.items()}
-    return pd.DataFrame(table, pd.Index(times.numpy(), name="time")), weights.numpy()
+        names = list(compress(term.names, kept))
+        columns |= dict(zip(names, values.T, strict=True))
+        terms |= dict.fromkeys(names, label)
+    table = {name: values.numpy() for name, values in columns.items()}
+    return Scaled(pd.DataFrame(table, pd.Index(times.numpy(), name="time")), terms, weights.numpy())
 
 
 def trend_scores(fit: Fit, rows: Dataset) -> tuple[dict[str, int], Tensor, Tensor]:

@@ -42,11 +42,15 @@ def chi_squared(edf: float, statistic: float, df: float) -> TermTest:
 
 @dataclass(frozen=True)
 class ScoreSpreads:
-    """Estimates of the covariance of the scores. ``expected`` covers the location alone."""
+    """Estimates of the covariance of the scores. ``expected`` covers the location alone.
+
+    ``df`` is the degrees of freedom of the robust one, where they are counted.
+    """
 
     estimate: Estimate
     expected: Tensor | None
     robust: Tensor | None
+    df: int | None = None
 
     def score(self, information: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A term's score at zero once the others have been fitted, its covariance by this
@@ -82,13 +86,13 @@ def examine_terms(fit: Fit, spreads: ScoreSpreads) -> dict[str, TermTest]:
         elif not (term.test and len(index) and fit.covariance.diagonal().isfinite().all()):
             tests[label] = TermTest(edf)
         elif term.test in ("wald", "joint"):
-            tests[label] = _wald(fit, index, edf)
+            tests[label] = _wald(fit, index, edf, spreads.df)
         elif fit.separated[index].any():
             tests[label] = TermTest(edf)
         elif term.test == "variance":
             tests[label] = _variance_component(spreads, index, edf)
         else:
-            tests[label] = _smooth(placed, index, spreads.of_term(index), edf)
+            tests[label] = _smooth(placed, index, spreads.of_term(index), edf, spreads.df)
     return tests
 
 
@@ -102,17 +106,29 @@ def _smoothest_first(placed: list[Placed[Term]]) -> Tensor:
     return torch.tensor([position for *_, position in sorted(keyed)], dtype=torch.int64)
 
 
-def _wald(fit: Fit, index: Tensor, edf: float) -> TermTest:
+def _as_known(sums: np.ndarray, df: int | None) -> np.ndarray:
+    """Hotelling's statistics of ranks 1, 2, ... as chi-squared ones that have the same p-values.
+
+    Ranks beyond the ``df`` of the estimated covariance have no test.
+    """
+    if df is None:
+        return sums
+    sums = sums[:df]
+    ranks = np.arange(1, len(sums) + 1)
+    pvalues = special.fdtrc(ranks, df - ranks + 1, sums * (df - ranks + 1) / (df * ranks))
+    return np.minimum(special.chdtri(ranks, pvalues), sums)
+
+
+def _wald(fit: Fit, index: Tensor, edf: float, df: int | None) -> TermTest:
     index = index[~fit.separated[index]]
     if len(index) < round(edf):
         return TermTest(edf)
     parts = _whitened(fit.theta[index], fit.covariance[index][:, index])
     # A clustered covariance has no more rank than clusters, and then there is no test.
-    return (
-        TermTest(edf)
-        if parts.isnan().any()
-        else chi_squared(edf, float(parts @ parts), float(len(parts)))
-    )
+    sums = _as_known(parts.square().cumsum(0).numpy(), df)
+    if parts.isnan().any() or len(sums) < len(parts):
+        return TermTest(edf)
+    return chi_squared(edf, float(sums[-1]), float(len(parts)))
 
 
 def _whitened(values: Tensor, covariance: Tensor) -> Tensor:
@@ -125,19 +141,21 @@ def _whitened(values: Tensor, covariance: Tensor) -> Tensor:
     return parts.masked_fill(factor.diagonal().square() < 1e-7, math.nan)
 
 
-def _running_sums(scores: list[Score], chosen: Tensor) -> np.ndarray:
+def _running_sums(scores: list[Score], chosen: Tensor, df: int | None) -> np.ndarray:
     """Chi-squared on 1, 2, ... df: at each, the smallest that any of the scores gives."""
     parts = torch.stack([_whitened(u[chosen], c[chosen][:, chosen]) for u, c in scores])
-    return parts[:, ~parts.isnan().any(0)].square().cumsum(1).amin(0).numpy()
+    return _as_known(parts[:, ~parts.isnan().any(0)].square().cumsum(1).amin(0).numpy(), df)
 
 
-def _smooth(placed: list[Placed[Term]], index: Tensor, scores: list[Score], edf: float) -> TermTest:
+def _smooth(
+    placed: list[Placed[Term]], index: Tensor, scores: list[Score], edf: float, df: int | None
+) -> TermTest:
     """Neyman's smooth test on the leading 1, 2, 4, ... columns, adjusted for taking the best.
 
     Simple shapes are the likelier ones, so a rank's share of the level falls as its square root.
     """
     learnt = sum(p.term.searched[0] for p in placed)
-    sums = _running_sums(scores, torch.arange(len(index) - learnt))
+    sums = _running_sums(scores, torch.arange(len(index) - learnt), df)
     if not len(sums):
         return TermTest(edf)
     first = len(placed) * placed[0].term.dimensions
@@ -152,7 +170,7 @@ def _smooth(placed: list[Placed[Term]], index: Tensor, scores: list[Score], edf:
         start, count = p.span.stop - p.term.searched[0], p.term.searched[1]
         if count:
             own = ((index >= start) & (index < start + count)).nonzero()[:, 0]
-            statistic = float(_running_sums(scores, own).max(initial=0))
+            statistic = float(_running_sums(scores, own, df).max(initial=0))
             pvalue = float(special.chdtrc(count, statistic)) * len(placed) * _SEARCHED**count
             if pvalue < best.pvalue:
                 best = TermTest(edf, statistic, float(count), pvalue)

@@ -1,6 +1,6 @@
 """What results hold apart from the training rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ class State:
     """``counts`` has the weight of each kind of row, and ``history`` Adam's two losses by epoch.
 
     ``errors`` names the covariance. ``cautions`` are the fit's warnings, which the summary repeats.
+    ``design_df`` is a survey's sampling units less its strata.
     """
 
     fit: Fit
@@ -37,6 +38,7 @@ class State:
     errors: str
     history: np.ndarray | None
     cautions: tuple[str, ...]
+    design_df: int | None = field(default=None, kw_only=True)
 
     @property
     def open_ends(self) -> tuple[bool, bool]:
@@ -50,6 +52,11 @@ class State:
     @property
     def predictive(self) -> Predictive:
         return self.fit
+
+    @property
+    def design_columns(self) -> tuple[str | None, ...]:
+        """Those that the options of the fit name."""
+        return (*cluster_columns(self.options["groups"]), self.options.get("strata"))
 
     @property
     def edf(self) -> float:

@@ -62,9 +62,7 @@ def chosen_rows(fitted: FittedModel, newdata: object) -> Rows:
     elif newdata is None:
         kept = fitted.sample.rows.kept
         frame = frame.iloc[kept[:: 1 + len(kept) // _MOST_POINTS]]
-        law = fitted.results.distribution(frame)
-        by_mean = law.discrete and not fitted.encoder.censored  # most medians are then tied
-        order = np.argsort(law.mean() if by_mean else law.ppf(0.5), kind="stable")
+        order = np.argsort(_typical_outcomes(fitted, frame), kind="stable")
         frame = frame.iloc[order[(np.array([0.1, 0.5, 0.9]) * len(order)).astype(int)]]
         names = [
             f"{rank} (row {value_name(label)})"
@@ -79,6 +77,16 @@ def chosen_rows(fitted: FittedModel, newdata: object) -> Rows:
     if not len(shown):
         raise DataError("No row of newdata is complete, so there is no distribution to plot.")
     return Rows(frame, shown, *_names(fitted, frame.iloc[shown]), f"{note}, {held}".strip(", "))
+
+
+def _typical_outcomes(fitted: FittedModel, frame: pd.DataFrame) -> np.ndarray:
+    if fitted.encoder.model.subdistribution:
+        return fitted.results.predict(frame, "location").to_numpy()
+    law = fitted.results.distribution(frame)
+    if fitted.encoder.model.stepwise:  # whose medians may all be infinite
+        return law.logsf(np.median(fitted.sample.rows.outcomes.lower))
+    by_mean = law.discrete and not fitted.encoder.censored  # most medians are then tied
+    return law.mean() if by_mean else law.ppf(0.5)
 
 
 def _typical_trials(fitted: FittedModel, given: pd.DataFrame) -> dict[str, pd.Series]:

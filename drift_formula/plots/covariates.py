@@ -1,6 +1,6 @@
 """Which terms and columns a plot is asked for."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.formula.term_kinds import TermKind
@@ -16,6 +16,33 @@ def unknown(what: str, name: object, known: Iterable[str]) -> ValueError:
     hint = suggest(str(name), names)
     choice = f"Choose from: {listing(names, 20)}." if names else "The model has none."
     return ValueError(f"There is no {what} {name!r}.{hint} {choice}")
+
+
+def by_cause(fitted: FittedModel, terms: Terms) -> Iterator[tuple[str, FittedModel, Terms]]:
+    """Each fit with its prefix, and its share of the terms. One without a prefix is for all."""
+    names, prefixes = (
+        [terms] if isinstance(terms, str) else terms,
+        tuple(filter(None, fitted.parts)),
+    )
+    for prefix, part in fitted.parts.items():
+        own = [
+            t.removeprefix(prefix)
+            for t in names or ()
+            if t.startswith(prefix) or not t.startswith(prefixes)
+        ]
+        if own or not names:
+            yield prefix, part, own if names else names
+
+
+def chosen_varying(fitted: FittedModel, terms: Terms) -> tuple[dict[str, str], Terms]:
+    """The named terms that vary along the response, with their main effects, and the others."""
+    varying = fitted.fit.predictors["location"].varying if fitted.fit else []
+    mains = {term.label: term.main.label for term in varying}
+    if terms is None:
+        return mains, None
+    names = [terms] if isinstance(terms, str) else terms
+    chosen = {label: main for label, main in mains.items() if label in names or main in names}
+    return chosen, [name for name in names if name not in {*chosen, *chosen.values()}]
 
 
 def chosen_views(fitted: FittedModel, terms: Terms) -> list[TermView]:
@@ -56,6 +83,6 @@ def without_view(fitted: FittedModel) -> dict[str, TermKind]:
     return {
         name: spec.traits
         for spec in encoder.special
-        if spec.traits.view is None
+        if spec.traits.view is None and not spec.traits.varies
         for name in encoder.reads(*spec.expressions)
     }

@@ -17,10 +17,13 @@ from scipy import special
 from drift_formula.data import Factor, as_frame
 from drift_formula.exceptions import DataError
 from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.inference.residuals import has_row_residuals
 from drift_formula.inference.views import ColumnView
 from drift_formula.plots import marks, style
-from drift_formula.plots.covariates import Terms, chosen_views, covariates
+from drift_formula.plots.covariates import Terms, by_cause, chosen_varying, chosen_views, covariates
 from drift_formula.plots.rootogram import rootogram
+from drift_formula.plots.running_mean import running_mean
+from drift_formula.plots.schoenfeld_panels import schoenfeld_panels
 
 _MOST_ROWS = 200_000
 _MOST_POINTS = 2_000
@@ -36,7 +39,35 @@ def plot_diagnostics(
     ax: style.AxesLike = None,
     seed: int = 0,
 ) -> Figure:
-    """A worm plot, a PIT histogram, a rootogram of counts, and the residuals by each covariate."""
+    """A worm plot, a PIT histogram, a rootogram of counts, the residuals by each covariate, and
+    the Schoenfeld residuals of a hazard model's training rows."""
+    panels, title, model = [], "", fitted.encoder.model
+    for prefix, part, own in by_cause(fitted, terms):
+        varying, others = chosen_varying(part, own)
+        own = None if others is None else [*others, *varying.values()]
+        found = list[style.Panel]()
+        if has_row_residuals(part.encoder):
+            found, title = _panels(part, newdata, own, ax is None, seed)
+        # Callers lay out their own axes for `cox` without a place for these.
+        if newdata is None and (ax is None or model.stepwise):
+            labels = None if own is None else [view.label for view in chosen_views(part, own)]
+            found += schoenfeld_panels(part, labels)
+        panels += [style.of_cause(prefix, panel) for panel in found]
+    if not panels:
+        raise ValueError(
+            f"{model.name} does not model a row's whole response, so there is nothing to plot "
+            'here. See residuals("martingale").'
+        )
+    figure = style.draw(panels, ax)
+    if title and ax is None:
+        figure.suptitle(title, fontsize="medium")
+    return figure
+
+
+def _panels(
+    fitted: FittedModel, newdata: object, terms: Terms, free: bool, seed: int
+) -> tuple[list[style.Panel], str]:
+    """Those of quantile residuals, and a title if some covariates are left out."""
     frame = fitted.sample.frame if newdata is None else as_frame(newdata)
     rows = fitted.encoder.encode(frame, response=True)
     chosen = rows.kept[_by_weight(rows.weights, np.random.default_rng(seed))]
@@ -52,7 +83,7 @@ def plot_diagnostics(
         style.Panel(partial(_histogram, residuals)),
     ]
     # Callers lay out their own axes for `count` without a place for it.
-    if model.outcome == "count" and (ax is None or not model.transforms):
+    if model.outcome == "count" and (free or not model.transforms):
         counts, law = rows.spread(rows.outcomes.value)[chosen], fitted.results.distribution(asked)
         panels.append(style.Panel(partial(rootogram, counts, law, places, fitted.measured)))
     if lag:
@@ -65,11 +96,8 @@ def plot_diagnostics(
         columns = {name: columns[name] for name in read if name in columns}
     shown = list(columns.values())[: _MOST_COVARIATES if terms is None else None]
     panels += [_against(fitted, column, picked, residuals) for column in shown]
-    figure = style.draw(panels, ax)
-    if len(shown) < len(columns) and ax is None:
-        title = f"The first {len(shown)} of {len(columns)} covariates. Choose others with terms=."
-        figure.suptitle(title, fontsize="medium")
-    return figure
+    title = f"The first {len(shown)} of {len(columns)} covariates. Choose others with terms=."
+    return panels, title * (len(shown) < len(columns))
 
 
 def _by_weight(weights: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -154,7 +182,7 @@ def _scatter(
     points = (np.arange(len(x)) < _MOST_POINTS) | (np.abs(residuals) > 3.5)
     values = restore(x[points])
     marks.cloud(ax, marks.positions(values), residuals[points])
-    centres, mean, se, sd = _smooth(x, residuals)
+    centres, mean, se, sd = running_mean(x, residuals, np.ones(len(x)))
     at = marks.positions(restore(centres))
     for level in (-1, 0, 1):
         ax.axhline(level, color="0.2", linewidth=0.5, linestyle=":" if level else "-")
@@ -162,16 +190,3 @@ def _scatter(
     ax.plot(at, np.column_stack([mean - sd, mean + sd]), "--", color=style.PALETTE[1], lw=1.1)
     name = marks.mark_axis(ax, "x", values, column.logarithmic)
     style.label(ax, name, "quantile residual", f"Residuals by {column.name}: mean ± sd")
-
-
-def _smooth(x: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Running mean, its standard error and running sd, by a normal kernel in the rank of x."""
-    edges = np.unique(np.quantile(x, np.linspace(0, 1, 101)))
-    _, bins = np.unique(np.searchsorted(edges, x), return_inverse=True)
-    counts = np.bincount(bins)
-    rank = (np.cumsum(counts) - counts / 2) / len(x)
-    kernel = np.exp(-0.5 * (np.subtract.outer(rank, rank) / (0.3 * len(x) ** -0.2)) ** 2)
-    mass = kernel @ counts
-    mean, square = (kernel @ np.bincount(bins, residuals**power) / mass for power in (1, 2))
-    sd = np.sqrt(np.maximum(square - mean**2, 0))
-    return np.bincount(bins, x) / counts, mean, np.sqrt(kernel**2 @ counts) / mass, sd

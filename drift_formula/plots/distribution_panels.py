@@ -1,12 +1,14 @@
 """Fitted distributions, for chosen rows or along a covariate."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from drift_formula.data import Encoder
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.views import CURVE_POINTS
 from drift_formula.plots import marks, style
@@ -31,6 +33,7 @@ _OFFERED = {
     "ordinal": ("probabilities",),
     "binary": ("probabilities",),
 }
+_STEPWISE = ("survival", "cdf", "cumhazard", "log_cumhazard", "centiles")
 _NEED_COVARIATE = ("centiles", "ridgeline", "proportion")
 _CENTILES = (0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97)
 _POINTS = 200
@@ -49,13 +52,14 @@ def plot_distribution(
     at: Sequence[object] | None = None,
     alpha: float = 0.05,
     ax: style.AxesLike = None,
+    cause: object = None,
 ) -> Figure:
     """Draw ``which`` for each row of ``newdata``, or for one row as the column ``along`` varies."""
     encoder = fitted.encoder
-    offered = _OFFERED[encoder.model.outcome] + ("proportion",) * bool(
-        encoder.formula.response.trials
-    )
-    if which is None and along is not None:
+    offered = _offered(encoder)
+    if which is None and (encoder.causes or encoder.model.stepwise):
+        which = offered[0]
+    elif which is None and along is not None:
         which = offered[-1]
     elif which is None:
         which = "survival" if encoder.censored and "hazard" in offered else offered[0]
@@ -70,7 +74,7 @@ def plot_distribution(
         steps = 6 if which == "probabilities" and not classes else _STEPS.get(which, 6)
         rows = rows_along(fitted, newdata, along, steps, counted=which != "proportion")
 
-    def draw(panel: Axes) -> None:
+    def draw(cause: object, panel: Axes) -> None:
         if which == "centiles":
             _centiles(panel, fitted, rows, _CENTILES if at is None else at, alpha)
         elif which == "proportion":
@@ -80,13 +84,27 @@ def plot_distribution(
         elif which == "ridgeline":
             _ridgeline(panel, fitted, rows, _inside(fitted, _response_grid(fitted, rows, at)))
         else:
-            _curves(panel, fitted, rows, which, _response_grid(fitted, rows, at), alpha)
+            _curves(panel, fitted, rows, which, _response_grid(fitted, rows, at), alpha, cause)
         if which in ("density", "ridgeline"):
             _bound_masses(panel, fitted, rows)
         panel.set_title(style.wrapped(rows.note, 70), fontsize="small")
 
     tall = which in _NEED_COVARIATE and len(rows.names) > 18 and not rows.continuous
-    return style.draw([style.Panel(draw)], ax, size=(6.0, 7.0 if tall else 4.0))
+    if cause is not None and which not in ("incidence", "hazard", "cumhazard", "log_cumhazard"):
+        raise ValueError(f'A plot of the {which} takes no cause=. Ask for which="incidence".')
+    causes = encoder.causes if which == "incidence" and cause is None else (cause,)
+    panels = [style.Panel(partial(draw, each)) for each in causes]
+    return style.draw(panels, ax, size=(6.0 if len(panels) == 1 else 5.0, 7.0 if tall else 4.0))
+
+
+def _offered(encoder: Encoder) -> tuple[str, ...]:
+    model = encoder.model
+    if model.matched:
+        raise ValueError(f"{model.name} gives no row a distribution. See plot_effects().")
+    own = _STEPWISE if model.stepwise else _OFFERED[model.outcome]
+    own = () if model.subdistribution else own
+    trials = bool(encoder.formula.response.trials)
+    return ("incidence",) * bool(encoder.causes) + own + ("proportion",) * trials
 
 
 def _response_grid(fitted: FittedModel, rows: Rows, at: Sequence[object] | None) -> np.ndarray:
@@ -94,6 +112,8 @@ def _response_grid(fitted: FittedModel, rows: Rows, at: Sequence[object] | None)
     encoder = fitted.encoder
     if at is not None:
         return encoder.response_values(at)
+    if encoder.model.stepwise or encoder.causes:
+        return _follow_up(fitted, rows)
     ends = fitted.results.distribution(rows.frame).ppf(np.array([[0.002], [0.998]]))
     low, high = np.nanmin(ends), np.nanmax(ends)
     if encoder.model.outcome == "count":
@@ -106,6 +126,19 @@ def _response_grid(fitted: FittedModel, rows: Rows, at: Sequence[object] | None)
     if encoder.model.outcome == "positive":
         low = min(low, high / _POINTS) if encoder.censored else low
     return np.linspace(low, high, _POINTS)
+
+
+def _follow_up(fitted: FittedModel, rows: Rows) -> np.ndarray:
+    """Times from 0 to where the first of these rows' strata ends, with any jumps among them."""
+    shown = fitted.encoder.encode(rows.frame)
+    laws = [part.fit.conditional(shown, quiet=True) for part in fitted.parts.values() if part.fit]
+    assert laws[0].follow_up is not None
+    times = np.linspace(0, float(laws[0].follow_up.min()), _POINTS)
+    if not laws[0].stepwise:
+        return times[1:]
+    jumps = np.unique(np.concatenate([each.knots().flatten() for each in laws]))
+    jumps = jumps[(jumps > 0) & (jumps < times[-1])]
+    return np.concatenate([[0], jumps[:: 1 + len(jumps) // (2 * _POINTS)], times[-1:]])
 
 
 def _inside(fitted: FittedModel, y: np.ndarray) -> np.ndarray:
@@ -128,10 +161,10 @@ def _bound_masses(ax: Axes, fitted: FittedModel, rows: Rows) -> None:
 
 
 def _predictions(
-    fitted: FittedModel, rows: Rows, which: str, at: object, alpha: float
+    fitted: FittedModel, rows: Rows, which: str, at: object, alpha: float, cause: object = None
 ) -> np.ndarray:
     """An array of rows by points by (estimate, lower, upper)."""
-    long = fitted.results.get_prediction(rows.frame, which, at).summary_frame(alpha)
+    long = fitted.results.get_prediction(rows.frame, which, at, cause=cause).summary_frame(alpha)
     return long[_LIMITS].to_numpy(dtype=float).reshape(len(rows.frame), -1, 3)[rows.shown]
 
 
@@ -141,11 +174,19 @@ def _name_rows(ax: Axes, lines: list[Line2D], rows: Rows) -> None:
 
 
 def _curves(
-    ax: Axes, fitted: FittedModel, rows: Rows, which: str, y: np.ndarray, alpha: float
+    ax: Axes,
+    fitted: FittedModel,
+    rows: Rows,
+    which: str,
+    y: np.ndarray,
+    alpha: float,
+    cause: object,
 ) -> None:
     asked = {"log_cumhazard": "cumhazard", "probabilities": "density"}.get(which, which)
     y = y if which in ("cdf", "survival") else _inside(fitted, y)
-    values = _predictions(fitted, rows, asked, y, alpha)
+    values = _predictions(fitted, rows, asked, y, alpha, cause)
+    if fitted.encoder.model.stepwise:
+        y, values = y.repeat(2)[1:], values.repeat(2, axis=1)[:, :-1]
     if which == "log_cumhazard":
         # Below this no sample has events to speak of, and the axis would show only the tail.
         values = np.log(np.where(values[..., :1] > 1e-4, np.maximum(values, 1e-300), np.nan))
@@ -159,7 +200,8 @@ def _curves(
     elif which != "log_cumhazard":
         # A band that flares where there is no data must not flatten the curves.
         ax.set_ylim(0, min(ax.get_ylim()[1], 1.6 * np.nanmax(values[..., 0])))
-    style.label(ax, fitted.measured, _CURVES.get(which, "probability"))
+    name = "cumulative incidence" if which == "incidence" else _CURVES.get(which, "probability")
+    style.label(ax, fitted.measured, name if cause is None else f"{name} of cause {cause}")
 
 
 def _classes(ax: Axes, fitted: FittedModel, rows: Rows, alpha: float) -> None:

@@ -21,8 +21,10 @@ from drift_formula.inference.views import (
     within_rows,
 )
 from drift_formula.plots import maps, marks, style
-from drift_formula.plots.covariates import Terms, chosen_views
+from drift_formula.plots.covariates import Terms, by_cause, chosen_varying, chosen_views
+from drift_formula.plots.marks import Scale
 from drift_formula.plots.style import Panel
+from drift_formula.plots.varying_panels import varying_panels
 
 LIMITS = ["effect", "lower", "upper"]
 
@@ -33,29 +35,65 @@ def plot_effects(
     ax: style.AxesLike = None,
     alpha: float = 0.05,
     simultaneous: bool = False,
+    ratio: bool = False,
 ) -> Figure:
     """Draw each term over its training range, with limits at level ``1 - alpha``."""
+    panels = [
+        style.of_cause(prefix, panel)
+        for prefix, part, own in by_cause(fitted, terms)
+        for panel in _panels(part, own, ax is None, alpha, simultaneous, ratio)
+    ]
+    if not panels:
+        raise ValueError("There is no term to plot. plot_distribution() shows the fit itself.")
+    return style.draw(panels, ax)
+
+
+def _scale(fitted: FittedModel, part: str, ratio: bool) -> Scale:
+    if not ratio or part == "scale" or fitted.fit is None:
+        return Scale(fitted.scales[part])
+    family = fitted.fit.family
+    # A ratio that must first be divided by an estimated sigma would need that error too.
+    unit = not family.intercepts(fitted.encoder)["scale"]
+    for name, kind in family.ratios(fitted.encoder).items():
+        if kind.sign > 0 and (unit or not kind.latent):
+            return Scale(name, ratio=True)
+    raise ValueError(
+        f"The effects of this model are no log ratios, but on the scale {fitted.scales[part]!r}. "
+        "For the outcome's own units, see plot_average."
+    )
+
+
+def _panels(
+    fitted: FittedModel, terms: Terms, free: bool, alpha: float, simultaneous: bool, ratio: bool
+) -> list[Panel]:
+    """A ``free`` layout is ours, and not that of the caller's axes."""
     panels: list[Panel] = []
     titles = set()
     limits = partial(fitted.results.partial_effect, alpha=alpha, simultaneous=simultaneous)
-    for view in chosen_views(fitted, terms):
+    varying, others = chosen_varying(fitted, terms)
+    for view in chosen_views(fitted, others):
+        if terms is None and view.label in varying.values():  # the mean of a curve that follows
+            continue
         # Alone, a product or a power depends on where its variables have their zeros.
         beside = marginal_to(fitted.views, view) if view.traits is LINEAR else []
         effect = partial(limits, view.label, combined=bool(beside))
         summed = {each.label for each in (view, *beside)}
         title = " + ".join(label for label in fitted.views if label in summed)
-        if title in titles and ax is None:  # the powers of one column share a panel
+        if title in titles and free:  # the powers of one column share a panel
             continue
         titles.add(title)
-        term = TermPanels(replace(view, label=title), fitted.encoder, fitted.scales[view.part])
+        term = TermPanels(
+            replace(view, label=title), fitted.encoder, _scale(fitted, view.part, ratio)
+        )
         if view.mask is None and not view.stepwise:
             panels += term.profiles(effect)
         else:
             grid, band, _ = on_grid(view, fitted.encoder, effect)
             panels += term.panels(grid, {"": band})
-    if not panels:
-        raise ValueError("There is no term to plot. plot_distribution() shows the fit itself.")
-    return style.draw(panels, ax)
+    for label in varying:
+        scale = _scale(fitted, "location", ratio or fitted.encoder.model.sign < 0)
+        panels += varying_panels(fitted, label, scale, alpha, simultaneous)
+    return panels
 
 
 def on_grid(
@@ -75,7 +113,7 @@ class TermPanels:
 
     view: TermView
     encoder: Encoder
-    scale: str
+    scale: Scale
 
     def panels(self, grid: pd.DataFrame, bands: dict[str, np.ndarray]) -> list[Panel]:
         """Of each model's band on the view's grid."""
@@ -126,15 +164,17 @@ class TermPanels:
         self, column: ColumnView, bands: np.ndarray, names: list[str], by: str, title: str, ax: Axes
     ) -> None:
         x = marks.positions(column.restore(self.encoder, column.nodes(CURVE_POINTS)))
+        bands = self.scale.shown(bands)
         style.legend(ax, marks.curves(ax, x, bands), names, by)
+        self.scale.mark(ax, "y")
         marks.keep_curves_legible(ax, bands)
         nodes = column.restore(self.encoder, column.nodes())
-        marks.zero_line(ax)
-        style.label(ax, marks.mark_axis(ax, "x", nodes, column.logarithmic), self.scale, title)
+        style.label(ax, marks.mark_axis(ax, "x", nodes, column.logarithmic), self.scale.name, title)
         marks.rug(ax, marks.positions(nodes), column.shares)
 
     def _lags(self, lags: np.ndarray, bands: dict[str, np.ndarray], ax: Axes) -> None:
-        marks.zero_line(ax)
-        style.legend(ax, marks.dots(ax, lags, bands.values()), list(bands))
+        self.scale.mark(ax, "y")
+        shown = [self.scale.shown(band) for band in bands.values()]
+        style.legend(ax, marks.dots(ax, lags, shown), list(bands))
         ax.set_xlim(0.3, len(lags) + 0.7)
-        style.label(ax, "lag", f"{self.scale}, per unit", self.view.label)
+        style.label(ax, "lag", f"{self.scale.name}, per unit", self.view.label)

@@ -5,12 +5,13 @@ from functools import partial
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize
 from matplotlib.ticker import MaxNLocator
 from scipy import ndimage
 
 from drift_formula.data import Encoder
 from drift_formula.inference.views import MASK_CELLS, TermView
-from drift_formula.plots.marks import mark_axis, positions
+from drift_formula.plots.marks import Scale, mark_axis, plain_ratios, positions
 from drift_formula.plots.style import DIVERGING, Panel, label, wrapped
 
 _ZOOM = 4
@@ -22,7 +23,7 @@ def maps(
     values: np.ndarray,
     masks: list[np.ndarray],
     titles: list[str],
-    scale: str,
+    scale: Scale,
 ) -> list[Panel]:
     """A panel for each square of the view's grid in ``values``, all with the same colours."""
     sheets = values.reshape(-1, MASK_CELLS, MASK_CELLS)
@@ -54,7 +55,7 @@ def _draw_map(
     effect: np.ndarray,
     limit: float,
     title: str,
-    scale: str,
+    scale: Scale,
     ax: Axes,
 ) -> None:
     """Draw a masked effect, whose axes follow ``nodes``, with colours from -limit to limit."""
@@ -62,7 +63,8 @@ def _draw_map(
     if names[0].startswith("lat") and names[1].startswith(("lon", "lng")):
         nodes, logarithmic, names, effect = nodes[::-1], logarithmic[::-1], names[::-1], effect.T
     x, y = map(positions, nodes)
-    mesh = ax.pcolormesh(x, y, effect.T, cmap=DIVERGING, vmin=-limit, vmax=limit, rasterized=True)
+    colours = (LogNorm if scale.ratio else Normalize)(*scale.shown(np.array([-limit, limit])))
+    mesh = ax.pcolormesh(x, y, scale.shown(effect.T), cmap=DIVERGING, norm=colours, rasterized=True)
     levels = MaxNLocator(8, symmetric=True).tick_values(-limit, limit)
     if ((effect.min() < levels) & (levels < effect.max())).any():
         ax.contour(x, y, effect.T, levels, colors="0.2", linewidths=0.35)
@@ -74,7 +76,9 @@ def _draw_map(
     across, up = (mark_axis(ax, *side) for side in sides)
     label(ax, across, up, title)
     bar = ax.figure.colorbar(mesh, cax=ax.inset_axes((1.03, 0, 0.04, 1)))
-    bar.set_label(wrapped(scale, 36))
+    bar.set_label(wrapped(scale.name, 36))
+    if scale.ratio:
+        plain_ratios(bar.ax.yaxis)
     bar.ax.tick_params(labelsize="small")
     bar.outline.set_visible(False)
 

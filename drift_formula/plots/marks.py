@@ -3,14 +3,17 @@
 import math
 import textwrap
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from drift_formula.plots import style
 from drift_formula.plots.style import GREY, PALETTE, RUG, Panel
@@ -71,6 +74,43 @@ def zero_line(ax: Axes) -> None:
     ax.axhline(0, color=GREY, linewidth=0.6, zorder=1)
 
 
+@dataclass(frozen=True)
+class Scale:
+    """What effects are measured in. A ``ratio`` is their exponential, on a logarithmic axis."""
+
+    name: str
+    ratio: bool = False
+
+    def shown(self, effects: np.ndarray) -> np.ndarray:
+        return np.exp(effects.clip(-30, 30)) if self.ratio else effects
+
+    def mark(self, ax: Axes, which: str) -> None:
+        """Make that axis one of effects, with a line where there is none."""
+        line = ax.axhline if which == "y" else ax.axvline
+        line(float(self.ratio), color=GREY, linewidth=0.6, zorder=1)
+        if self.ratio:
+            getattr(ax, f"set_{which}scale")("log")
+            plain_ratios(getattr(ax, f"{which}axis"))
+
+
+class _RatioTicks(LogLocator):
+    """Round numbers over a narrow range, and 1, 2 and 5 or the powers of ten over wider ones."""
+
+    def tick_values(self, vmin: float, vmax: float) -> Any:
+        if vmax < 5 * vmin:
+            ticks = np.asarray(MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(vmin, vmax))
+            return ticks[ticks > 0]
+        return LogLocator(10, (1, 2, 5) if vmax < 500 * vmin else (1,), numticks=8).tick_values(
+            vmin, vmax
+        )
+
+
+def plain_ratios(axis: Axis) -> None:
+    axis.set_major_locator(_RatioTicks())
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_locator(NullLocator())
+
+
 def band(estimate: np.ndarray, margin: np.ndarray) -> np.ndarray:
     return np.column_stack([estimate, estimate - margin, estimate + margin])
 
@@ -127,21 +167,28 @@ def cloud(ax: Axes, x: np.ndarray, y: np.ndarray) -> None:
 
 def keep_curves_legible(ax: Axes, bands: np.ndarray) -> None:
     """Let a band that flares where there are few rows leave the panel, not flatten the curves."""
-    estimate, lower, upper = bands[~np.isnan(bands).any(axis=-1)].T
+    forward, back = _evenly(ax)
+    estimate, lower, upper = forward(bands[~np.isnan(bands).any(axis=-1)]).T
     if len(estimate):
         reach = 1.5 * max(np.ptp(estimate), np.median(upper - lower))
-        low, high = ax.get_ylim()
+        low, high = forward(ax.get_ylim())
         if reach > 0:
-            ax.set_ylim(max(low, estimate.min() - reach), min(high, estimate.max() + reach))
+            ax.set_ylim(back([max(low, estimate.min() - reach), min(high, estimate.max() + reach)]))
+
+
+def _evenly(ax: Axes) -> tuple[Any, Any]:
+    """To and from the scale on which the y axis is even."""
+    return (np.log, np.exp) if ax.get_yscale() == "log" else (np.asarray, np.asarray)
 
 
 def rug(ax: Axes, x: np.ndarray, shares: np.ndarray) -> None:
     """A tick under the curve for each bin that held rows, taller where it held more."""
     held = shares > 0
     heights = RUG * (0.2 + 0.8 * shares[held] / shares.max())
-    low, high = ax.get_ylim()
+    forward, back = _evenly(ax)
+    low, high = forward(ax.get_ylim())
     ax.vlines(x[held], 0, heights, transform=ax.get_xaxis_transform(), color=GREY, linewidth=0.8)
-    ax.set_ylim(low - RUG * (high - low), high)
+    ax.set_ylim(back([low - RUG * (high - low), high]))
 
 
 def name_rows(ax: Axes, names: Sequence[str]) -> None:
@@ -172,27 +219,33 @@ def intervals(
         lines += ax.plot(estimate, rows, marker, color=colour, markersize=4.5)
         ax.plot(estimate[fixed], rows[fixed], marker, color=colour, markersize=4.5, mfc="white")
         for row in rows[np.isnan(estimate)]:
-            ax.text(0, row, " not estimable", va="center", fontsize="x-small", color=GREY)
+            place = 0.02, row, "not estimable"
+            across = ax.get_yaxis_transform()
+            ax.text(*place, transform=across, va="center", fontsize="x-small", color=GREY)
     name_rows(ax, names)
     return lines
 
 
-def levels_panel(names: Sequence[str], bands: dict[str, Band], scale: str, title: str) -> Panel:
+def levels_panel(
+    names: Sequence[str], bands: dict[str, Band], scale: Scale | str, title: str
+) -> Panel:
     """An interval for each level and band. Levels too many to name are ranked by the first."""
+    axis = Scale(scale) if isinstance(scale, str) else scale
+    bands = {name: axis.shown(band) for name, band in bands.items()}
 
     def named(ax: Axes) -> None:
         lines = intervals(ax, names, bands.values())
-        ax.axvline(0, color=GREY, linewidth=0.6, zorder=1)
+        axis.mark(ax, "x")
         style.legend(ax, lines, list(bands))
-        style.label(ax, scale, "", title)
+        style.label(ax, axis.name, "", title)
 
     def ranked(ax: Axes) -> None:
         band, rank = next(iter(bands.values())), np.arange(1, len(names) + 1)
         estimate, lower, upper = band[np.argsort(band[:, 0])].T
-        zero_line(ax)
+        axis.mark(ax, "y")
         ax.fill_between(rank, lower, upper, step="mid", color=PALETTE[0], alpha=0.25, linewidth=0)
         ax.plot(rank, estimate, ".", color=PALETTE[0], markersize=2, rasterized=True)
-        style.label(ax, f"{len(names):,} levels, ranked", scale, title)
+        style.label(ax, f"{len(names):,} levels, ranked", axis.name, title)
 
     if len(names) > MOST_NAMES:
         return Panel(ranked)

@@ -38,6 +38,17 @@ class Panel:
     height: int = 1
 
 
+def of_cause(prefix: str, panel: Panel) -> Panel:
+    """The panel, with a cause's prefix before its title if there is one."""
+
+    def draw(ax: Axes) -> None:
+        panel.draw(ax)
+        title = ax.get_title().replace("\n", " ").replace(r"\$", "$")
+        ax.set_title(wrapped(f"Cause {prefix} {title}"), fontsize="medium")
+
+    return Panel(draw, panel.height) if prefix else panel
+
+
 def _close_if_inline(figure: Figure, **options: object) -> dict[str, object]:
     if "inline" in plt.get_backend():
         plt.close(figure)

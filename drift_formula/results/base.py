@@ -45,7 +45,7 @@ class Fitted:
     def _fitted(self) -> FittedModel:
         encoder, options = self._encoder, dict(self._state.options)
         scales = {part: self._fit.family.effect_scale(encoder, part) for part in encoder.parts}
-        return FittedModel(self, encoder, self._training, options, self._views, scales)
+        return FittedModel(self, encoder, self._training, options, self._views, scales, self._fit)
 
     def _rows(self, newdata: Any, response: bool = False) -> Dataset:
         return self._sample.rows if newdata is None else self._encoder.encode(newdata, response)

@@ -11,7 +11,6 @@ from drift_formula.data import Sample
 from drift_formula.engine.device import on_cpu
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.spelling import listing
-from drift_formula.inference import coefficients
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.state import CausesState, State
 from drift_formula.results import DriftResults
@@ -40,12 +39,10 @@ class CausesResults(DriftResults):
     @property
     def _fitted(self) -> FittedModel:
         causes = {cause: results._fitted for cause, results in self._causes.items()}
-        shared: dict[str, Any] = {
-            "encoder": self._encoder,
-            "training": self._training,
-            "causes": causes,
-        }
-        return replace(next(iter(causes.values())), results=self, **shared)
+        first, encoder, training = next(iter(causes.values())), self._encoder, self._training
+        return replace(
+            first, results=self, encoder=encoder, training=training, fit=None, causes=causes
+        )
 
     def _stacked(self, table: Callable[[DriftResults], Table]) -> Table:
         each = [
@@ -53,10 +50,6 @@ class CausesResults(DriftResults):
             for cause, results in self._causes.items()
         ]
         return pd.concat(each)
-
-    @cached_property
-    def _linear(self) -> coefficients.Estimates:
-        return coefficients.of_causes(self._state)
 
     def ratios(self, kind: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         return self._stacked(lambda results: results.ratios(kind, alpha))

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Estimates(Fitted):
     @cached_property
     def _linear(self) -> coefficients.Estimates:
-        return coefficients.coefficients(self._fit, self._encoder)
+        return coefficients.coefficients(self._state)
 
     def _column(self, name: str) -> pd.Series:
         return self._linear.table()[name].rename(None)
@@ -100,7 +100,7 @@ class Estimates(Fitted):
 
     @property
     def nobs(self) -> float:
-        """The number of rows used, or their total weight."""
+        """The number of rows used, or their total frequency weight."""
         return self._state.counts["Observations"]
 
     @property
@@ -110,14 +110,14 @@ class Estimates(Fitted):
 
     @property
     def aic(self) -> float:
-        """Akaike's criterion, from `edf`."""
-        return 2 * self.edf - 2 * self.llf
+        """Akaike's criterion, from `edf`. NaN with sampling weights, which give no likelihood."""
+        return math.nan if self._encoder.sampled else 2 * self.edf - 2 * self.llf
 
     @property
     def bic(self) -> float:
         """Schwarz's criterion, from `edf` and `nobs`, or a partial likelihood's events."""
         events = self._state.counts["Events"] if self._encoder.model.stepwise else 0
-        return math.log(events or self.nobs) * self.edf - 2 * self.llf
+        return self.aic + (math.log(events or self.nobs) - 2) * self.edf
 
     @property
     def converged(self) -> bool:
@@ -129,6 +129,7 @@ class Estimates(Fitted):
         from drift_formula.display.summary import summarise
 
         criteria = {"Log-likelihood": self.llf, "AIC": self.aic, "BIC": self.bic}
+        criteria = {} if self._encoder.sampled else criteria
         return summarise(self._state, self._linear, criteria, alpha)
 
     def term_tests(self) -> pd.DataFrame:
@@ -142,11 +143,13 @@ class Estimates(Fitted):
 
     def t_test(self, r_matrix: Any) -> Any:
         """A z test of each constraint on `params`, like ``"a = b, c = 0"``, as in statsmodels."""
-        return constrained("t_test", self._linear, r_matrix, use_t=False)
+        return constrained("t_test", self._linear, r_matrix, use_t=self._linear.df is not None)
 
     def wald_test(self, r_matrix: Any, scalar: bool = True) -> Any:
         """The joint chi-squared test of constraints on `params`, as in statsmodels."""
-        return constrained("wald_test", self._linear, r_matrix, use_f=False, scalar=scalar)
+        return constrained(
+            "wald_test", self._linear, r_matrix, use_f=self._linear.df is not None, scalar=scalar
+        )
 
     def compare_lr_test(self, restricted: "Estimates") -> tuple[float, float, float]:
         """The likelihood ratio against a nested model: the statistic, its p-value and its df.

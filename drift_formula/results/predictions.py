@@ -201,7 +201,7 @@ class Predictions(Fitted):
             )
         rows = self._rows(newdata, response=True)
         if kind == "schoenfeld":
-            return scaled_residuals(self._fit, rows)[0]
+            return scaled_residuals(self._fit, rows).table
         if by_row:
             values = residuals.residuals(self._fit, self._encoder, rows, kind, seed)
         else:

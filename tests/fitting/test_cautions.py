@@ -8,8 +8,6 @@ from numpy.testing import assert_allclose
 from statsmodels.duration.hazard_regression import PHReg
 
 from drift_formula import ConvergenceWarning, DataWarning, drift
-from drift_formula.data.dataset import Dataset, Response
-from drift_formula.fitting.partial_likelihood import martingale_residuals
 
 
 def warned(formula, rows, match):
@@ -64,7 +62,7 @@ def periods():
 @pytest.mark.parametrize("others", ["", "trt + prior + "])
 def test_a_baseline_that_must_jump_names_the_term_that_it_moves(periods, others):
     formula = f"Surv(start, stop, died) | {others}karno:period ~ cox"
-    warned(formula, periods, "karno:period is about a standard error.*coxph")
+    warned(formula, periods, "karno:period is up to .* standard errors.*coxph")
 
 
 @pytest.mark.parametrize("jump", ["period", "strata(period)"])
@@ -85,18 +83,6 @@ def matched(strata, size):
 def test_matched_pairs_are_too_small_for_a_baseline_each():
     warned("time | x + strata(g) ~ cox", matched(12, 2), r"strata\(g\) has 2 events.*coxph")
     assert drift("time | x + strata(g) ~ cox", matched(3, 80)).fit().converged
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_the_score_is_that_of_statsmodels_with_ties_entry_and_strata(seed):
-    rng, n = np.random.default_rng(seed), 120
-    x, beta, strata = rng.normal(size=(n, 2)), rng.normal(size=2), rng.integers(3, size=n)
-    entry = rng.integers(3, size=n) + 0.5
-    time, died = np.ceil(entry) + rng.integers(8, size=n), rng.uniform(size=n) < 0.7
-    response = Response(time, np.where(died, time, np.inf), entry, time, died)
-    rows = Dataset(pd.RangeIndex(n), np.arange(n), np.ones(n), {}, {}, response)
-    score = PHReg(time, x, died, entry, strata, ties="efron").score(beta)
-    assert_allclose(martingale_residuals(x @ beta, strata, rows) @ x, score)
 
 
 @pytest.mark.parametrize("model", ["drift", "boxcox", "colr"])

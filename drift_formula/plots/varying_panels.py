@@ -1,0 +1,43 @@
+"""A varying effect along the response: a hazard ratio over time, or a coefficient by threshold."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.plots import marks, style
+from drift_formula.plots.marks import Scale
+
+
+def varying_panels(
+    fitted: FittedModel, label: str, scale: Scale, alpha: float, simultaneous: bool
+) -> Iterator[style.Panel]:
+    """One for each of the term's coefficients, with its mean as a dashed line."""
+    effects = fitted.results.partial_effect(label, alpha=alpha, simultaneous=simultaneous)
+    p, params = fitted.results.term_tests().loc[label, "pvalue"], fitted.results.params
+    test = "" if np.isnan(p) else ", constancy p " + ("< 0.001" if p < 0.001 else f"= {p:.2g}")
+    names = effects["coefficient"]
+    for name in names.unique():
+        title = (label if label == f"varying({name})" else f"{label}: {name}") + test
+        yield style.Panel(partial(_draw, effects[names == name], params[name], scale, title))
+
+
+def _draw(effects: pd.DataFrame, mean: float, scale: Scale, title: str, ax: Axes) -> None:
+    along, band = effects.iloc[:, 1], effects[["effect", "lower", "upper"]].to_numpy()
+    if pd.api.types.is_numeric_dtype(along):
+        marks.curves(ax, along.to_numpy(), [scale.shown(band)])
+        scale.mark(ax, "y")
+        marks.keep_curves_legible(ax, scale.shown(band)[None])
+        marks.mark_axis(ax, "x", along)
+    else:
+        marks.dots(ax, np.arange(len(band)), [scale.shown(band)])
+        scale.mark(ax, "y")
+        ax.set_xticks(range(len(band)), [style.wrapped(name, 14) for name in along])
+        ax.set_xlim(-0.5, len(band) - 0.5)
+    ax.axhline(
+        float(scale.shown(np.array(mean))), color=style.PALETTE[1], linestyle="--", linewidth=1
+    )
+    style.label(ax, along.name, scale.name, title)
