@@ -51,7 +51,6 @@ Factors = Mapping[str, FactorCoding]
 def learn_factor(expression: str, values: Factor) -> FactorCoding:
     """The levels that occur. A reference level that does not occur gives way to the default."""
     levels = values.present()
-    limits.check_coefficients(len(levels) - 1, f"{display(expression)} ({len(levels):,} levels)")
     if values.contrast == "poly" and len(levels) > limits.MAX_DEGREE:
         raise DataError(
             f"{expression} has more levels than contr.poly's limit, {limits.MAX_DEGREE}."
@@ -89,6 +88,8 @@ def learn_terms(
         if isinstance(values := data.value(expression), Factor):
             categorical.add(expression)
             factors[expression] = learn_factor(expression, values)
+            count = len(factors[expression].levels)
+            limits.check_coefficients(count - 1, f"{display(expression)} ({count:,} levels)")
             if len(factors[expression].levels) == len(data.kept) > FEW_VALUES:
                 raise DataError(
                     f"{display(expression)} has another level in each of the {len(data.kept):,} "

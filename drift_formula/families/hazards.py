@@ -248,4 +248,5 @@ class Given(Derived):
         before, after = (
             self.inner.incidence(t, cause) for t in (self.start, y.maximum(self.start))
         )
-        return ((after - before) * (-self.inner.logsf(self.start)).exp()).clamp(0, 1)
+        found = (after - before) * (-self.inner.logsf(self.start)).exp()
+        return found.clamp(0, 1) * (y > self.start)

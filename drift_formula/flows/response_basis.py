@@ -12,6 +12,7 @@ from drift_formula.engine.spacing import Spacing, tally
 from drift_formula.flows.flow import Flow
 from drift_formula.flows.support import Levels
 
+SHOWN = 0.98  # of the events: the last few can take half the time axis, and say little of it
 FUNCTIONS = 8  # the penalty seldom leaves an effect more than four degrees of freedom
 
 
@@ -35,11 +36,13 @@ class ResponseBasis:
 class Periods(ResponseBasis):
     """Functions that are constant from one of the ``cuts`` up to and at the next.
 
-    They are shown as curves through the periods' ``middles``.
+    They are shown as curves through the periods' ``middles``, of which the first ``shown`` hold
+    nearly all events.
     """
 
     cuts: Tensor
     middles: Tensor
+    shown: int
 
     @classmethod
     def of(cls, times: np.ndarray, weights: np.ndarray, count: int) -> "Periods":
@@ -58,11 +61,12 @@ class Periods(ResponseBasis):
         # The sign of an eigenvector is chance.
         table = table[:, kept] * table[-1, kept].sign() * count**0.5
         table -= shares @ table / shares.sum()
-        return cls(table, roughness[kept] / roughness[2], cuts, middles)
+        shown = int((shares.cumsum(0) < SHOWN * shares.sum()).sum()) + 1
+        return cls(table, roughness[kept] / roughness[2], cuts, middles, max(shown, 2))
 
     @property
     def points(self) -> Tensor:
-        return self.middles
+        return self.middles[: self.shown]
 
     def functions(self, y: Tensor) -> Tensor:
         columns = [np.interp(y, self.middles, column) for column in self.table.T]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design import Columns
+from drift_formula.limits import check_coefficients
 from drift_formula.terms.term import Term
 
 
@@ -53,6 +54,7 @@ class Intercepts(Term):
 
     @classmethod
     def of(cls, term: FlowTerm) -> "Intercepts":
+        check_coefficients(term.count - 1, term.label)
         values, vectors = torch.linalg.eigh(term.roughness())
         return cls(term.label, term, vectors[:, 1:], values[1:] * term.smooth)
 

@@ -78,7 +78,9 @@ _FORMS = {
     "label": KNOWN,
     "main": Fields(Linear, **plain("label", "names"), part=KNOWN, **tensors("centre", "spread")),
     "basis": OneOf(
-        periods=Fields(Periods, **tensors("table", "roughness", "cuts", "middles")),
+        periods=Fields(
+            Periods, **tensors("table", "roughness", "cuts", "middles"), **plain("shown")
+        ),
         flow_modes=Fields(FlowModes, **tensors("table", "roughness"), flow=FLOW),
     ),
 }
