@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from drift_formula.data import Encoder
 from drift_formula.data.model_matrix import LinearTerm
@@ -183,8 +182,7 @@ def _numbers(results: Any, ratio: str, alpha: float) -> pd.DataFrame:
         if isinstance(results, PooledResults):
             own = pooled_log_ratios(results, ratio)[1].table()["P>|t|"]
         else:
-            logs = log_ratios(results, ratio)
-            own = (-(logs[ratio] / logs["se"]).abs()).apply(special.ndtr) * 2
+            own = log_ratios(results, ratio)["pvalue"]
         ratios = results.ratios(ratio, alpha).assign(pvalue=own.fillna(numbers["pvalue"]))
         numbers.loc[ratios.index] = ratios.to_numpy()
     # An estimate without limits is where the optimiser stopped on its way to infinity.

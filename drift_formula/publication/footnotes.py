@@ -99,7 +99,8 @@ def describe(column: ModelColumn, hidden: Sequence[Block], labels: Labels) -> It
         elif spec.traits.enters == "offset":
             clauses.append(f"with the offset {named(spec.arguments)}")
     if encoder.weights:
-        clauses.append(f"weighted by {labels.of(encoder.weights) or encoder.weights}")
+        weights = labels.of(encoder.weights) or encoder.weights
+        clauses.append(f"with the {encoder.weight_type} weights {weights}")
     if others := [labels.term(block, encoder.schema) for block in hidden if block.variables]:
         clauses.append(f"also adjusted for {in_words(list(dict.fromkeys(others)))}")
     yield ", ".join([*clauses, *column.remarks]) + "."

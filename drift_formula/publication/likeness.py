@@ -29,7 +29,7 @@ def _features(state: State) -> Iterator[tuple[str, Any, str]]:
     for name, part in encoder.parts.items():
         yield f"{name} terms", {*part.labels, *["Intercept"] * part.intercept}, _SAME_CALL
     yield "weights", encoder.weights, _SAME_CALL
-    yield "weight_type", getattr(encoder, "weight_type", None), _SAME_CALL
+    yield "weight_type", encoder.weight_type, _SAME_CALL
     for option in ("method", "cov_type", "groups", "strata", "maxlags"):
         yield option, state.options.get(option), _SAME_CALL
     yield "response's levels", [*encoder.response_levels], _SAME_LEVELS

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from drift_formula.engine.layout import full_label
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
 from drift_formula.formula.spelling import listing
-from drift_formula.inference.coefficients import critical_value
+from drift_formula.inference.coefficients import coefficients, critical_value
 from drift_formula.inference.state import State
 from drift_formula.local import LoairResults
 from drift_formula.publication.likeness import require_alike
@@ -28,17 +29,20 @@ _EFFECT = ["effect", "se", "lower", "upper"]
 
 
 def log_ratios(results: DriftResults, kind: str | None) -> pd.DataFrame:
-    """The log of each ratio, under the name of its kind, and its standard error ``se``."""
+    """The log of each ratio, under the name of its kind, with its ``se`` and ``pvalue``."""
     with np.errstate(divide="ignore"):
         logs = results.ratios(kind, 0.05).apply(np.log)
-    logs = logs.where(np.isfinite(logs))
-    return logs.iloc[:, :1].assign(se=(logs["upper"] - logs["lower"]) / (2 * critical_value(0.05)))
+    logs, df = logs.where(np.isfinite(logs)), coefficients(state_of(results)).df
+    errors = (logs["upper"] - logs["lower"]) / (2 * critical_value(0.05, df))
+    below = -(logs.iloc[:, 0] / errors).abs().to_numpy()
+    tail = special.ndtr(below) if df is None else special.stdtr(df, below)
+    return logs.iloc[:, :1].assign(se=errors, pvalue=2 * tail)
 
 
 def pooled_log_ratios(pooled: "PooledResults", kind: str | None) -> tuple[str, Pooled]:
     """The name of the kind, and its logs pooled."""
     first, *_ = frames = [log_ratios(results, kind) for results in pooled.results]
-    values, errors = np.array([frame.loc[first.index] for frame in frames]).transpose(2, 0, 1)
+    values, errors, _ = np.array([frame.loc[first.index] for frame in frames]).transpose(2, 0, 1)
     return first.columns[0], Pooled.of(first.index, values, errors, pooled.df_complete)
 
 
@@ -52,19 +56,16 @@ def events(state: State) -> float | None:
 
 
 def _complete_df(state: State) -> float:
-    if clusters := re.findall(r"([\d,]+) clusters", state.errors):
-        strata = re.findall(r"([\d,]+) strata", state.errors) or ["1"]
-        units, means = (min(int(n.replace(",", "")) for n in each) for each in (clusters, strata))
-        return units - means
+    if (survey := coefficients(state).df) is not None:
+        return survey
+    if clusters := re.findall(r"([\d,]+) clusters of ", state.errors):
+        return min(int(count.replace(",", "")) for count in clusters) - 1
     if state.encoder.model.sign < 0 or state.encoder.model.matched:
         # A hazard model learns from its events, and its baseline costs none of them.
         return (events(state) or 0) - float(np.nansum([t.edf for t in state.tests.values()]))
     # Adam leaves a network's df unknown.
-    return state.counts["Observations"] - (
-        sum(float(s.fit.edf.sum()) for s in state.parts.values())
-        if math.isnan(state.edf)
-        else state.edf
-    )
+    counted = sum(float(part.fit.edf.sum()) for part in state.parts.values())
+    return state.counts["Observations"] - (counted if math.isnan(state.edf) else state.edf)
 
 
 class PooledResults:
@@ -298,7 +299,8 @@ def pool(
     df_complete : float, optional
         The degrees of freedom with nothing missing. By default the observations less the
         parameters, for a hazard model the events less the coefficients, and with clustered errors
-        the clusters less one. ``math.inf`` gives Rubin's df for large samples.
+        the clusters less one. A survey has those of its own limits. ``math.inf`` gives Rubin's df
+        for large samples.
 
     Returns
     -------

@@ -44,6 +44,7 @@ def test_a_logistic_table_holds_the_numbers_of_statsmodels():
     assert_allclose(numbers.dropna(), wanted[[3, 1, 2, 4]], 1e-4)
     joint = theirs.wald_test("C(race)[T.2] = 0, C(race)[T.3] = 0", scalar=True).pvalue
     assert rows(shown)["race", ""] == ["", f"{joint:.3f}"]
+    assert rows(shown)["Events", ""][0] == str(births["low"].sum())
     assert rows(shown)["race", "1"] == ["Reference", ""]
     assert rows(shown)["smoke", ""][0] == "{:.2f} ({:.2f} to {:.2f})".format(*wanted[3, :3])
     assert [*shown.to_frame().columns] == [("Model 1", "OR (90% CI)"), ("Model 1", "p")]

@@ -85,6 +85,22 @@ def test_the_complete_df_count_events_or_clusters():
     assert pool(fits("y | x ~ normal", cov_type="cluster", groups="site")).df_complete == 14
 
 
+def test_a_survey_has_the_df_of_its_design_and_is_not_pooled_with_frequencies():
+    tables = [rows.assign(w=1 + rows.site % 4, area=rows.site % 3) for rows in TABLES[:2]]
+    design = {"cov_type": "cluster", "groups": "site", "strata": "area"}
+    each = [
+        drift("sick ~ x", rows, weights="w", weight_type="sampling").fit(**design)
+        for rows in tables
+    ]
+    shown = table(pool(each))
+    assert pool(each).df_complete == 15 - 3 - 1 and "sampling weights w" in shown.notes[0]
+    assert shown.to_frame().iloc[-2:, 0].tolist() == ["90", str(tables[0].sick.sum())]
+    assert_allclose(pool(each).ratios().iloc[:, 1:], np.exp(pool(each).conf_int())[1:])
+    assert table(each[0]).to_frame(True).iloc[0, 3] == pytest.approx(each[0].pvalues["x"])
+    with pytest.raises(DataError, match="weight_type: sampling against frequency"):
+        pool([each[0], drift("sick ~ x", tables[1], weights="w").fit()])
+
+
 def test_a_curve_is_pooled_point_by_point_and_has_a_test():
     each, at = fits("y | s(x) + g ~ normal"), pd.DataFrame({"x": [-1.0, 0.0, 1.0]})
     pooled = pool(each)
