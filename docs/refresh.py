@@ -20,10 +20,13 @@ from drift_formula.compare import Comparison
 from drift_formula.groups import GroupResults
 from drift_formula.inference.distribution import Distribution
 from drift_formula.inference.prediction import Prediction
+from drift_formula.nonparametric import KaplanMeier
+from drift_formula.publication import ModelTable, PooledResults
 from drift_formula.results.forecast import Forecast
 
 DOCS = Path(__file__).resolve().parent
 RETURNED = (Prediction, Distribution, Forecast, Comparison, GroupResults)
+RETURNED += (KaplanMeier, ModelTable, PooledResults)
 
 
 def api() -> str:

@@ -6,6 +6,7 @@ from drift_formula.groups import fit_groups
 from drift_formula.loading import load
 from drift_formula.local import LoairModel, LoairResults, loair
 from drift_formula.model import DriftModel, drift
+from drift_formula.nonparametric import kaplan_meier
 from drift_formula.publication import pool, table
 from drift_formula.results import DriftResults
 from drift_formula.validation import cross_validate
@@ -25,6 +26,7 @@ __all__ = [
     "datasets",
     "drift",
     "fit_groups",
+    "kaplan_meier",
     "load",
     "loair",
     "pool",

@@ -35,6 +35,7 @@ BELOW = {
     "results": ["compare"],
     "model": ["results", "estimation", "local"],
     "publication": ["model"],
+    "nonparametric": ["display"],
     "loading": ["model"],
     "groups": ["model"],
     "validation": ["groups"],

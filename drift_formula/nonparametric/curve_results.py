@@ -1,0 +1,269 @@
+"""The curves that users hold."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.data import Factor
+from drift_formula.data.columns import level_name
+from drift_formula.exceptions import DataWarning, warn
+from drift_formula.formula.spelling import listing
+from drift_formula.inference.coefficients import critical_value
+from drift_formula.nonparametric.grouped_times import GroupedTimes
+from drift_formula.nonparametric.product_limit import (
+    LIMITS,
+    AtRisk,
+    Curves,
+    band,
+    crossing,
+    estimate,
+)
+from drift_formula.nonparametric.rank_tests import LogRank, gray, log_rank
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from statsmodels.iolib.summary import Summary
+
+_TEST = ["statistic", "df", "pvalue"]
+
+
+def _as_given(levels: Sequence[str]) -> pd.Index:
+    """Levels that spell numbers or truth values as those, so that ``table.sex == 1`` finds rows."""
+    if {*levels} <= {"False", "True"}:
+        return pd.Index([level == "True" for level in levels])
+    numbers = pd.to_numeric(pd.Series(levels), errors="coerce")
+    same = numbers.notna().all() and [*map(level_name, numbers)] == [*levels]
+    return pd.Index(numbers if same else levels)
+
+
+class KaplanMeier:
+    """The curves of `kaplan_meier`.
+
+    Each frame starts with the groups' columns, and for ``Causes`` with ``cause``. Its estimate is
+    called ``survival``, or for ``Causes`` ``incidence``.
+    """
+
+    def __init__(self, data: GroupedTimes, limits: str, alpha: float) -> None:
+        if limits not in LIMITS:
+            raise ValueError(f"limits must be one of {LIMITS}, not {limits!r}.")
+        self._data, self._limits, self._alpha = data, limits, alpha
+        self._critical, self._rows = critical_value(alpha), data.rows.split(data.rows.group)
+        self._curves = [estimate(rows, len(data.causes)) for rows in self._rows]
+        self._cautions = tuple(self._gaps())
+        for caution in self._cautions:
+            warn(caution, DataWarning)
+
+    def __repr__(self) -> str:
+        count = self._data.rows.counts.sum()
+        return f"<KaplanMeier {self._data.formula!r}, {count:,.10g} observations>"
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
+    def _gaps(self) -> Iterator[str]:
+        """With late entries, all who are at risk can leave before the next have come."""
+        for name, rows, curves in zip(self._data.names, self._rows, self._curves, strict=True):
+            if not rows.delayed:
+                continue
+            order = np.argsort(rows.entry)
+            reached = np.maximum.accumulate(rows.time[order])[:-1]
+            gaps = reached[rows.entry[order][1:] > reached]
+            ended = curves.times[:-1][curves.survival[:-1] == 0]
+            if len(ended) or len(gaps):
+                problem = "all who were at risk failed" if len(ended) else "no one was at risk just"
+                when = f"at {ended[0]:g}" if len(ended) else f"after {gaps[0]:g}"
+                yield (
+                    f"In the curve of {name}, {problem} {when}, before later rows entered, so it "
+                    "means little from there on. Start the curves at a later time, with given=."
+                )
+
+    def _framed(self, columns: list[list[dict[str, Any]]]) -> pd.DataFrame:
+        """One frame of some columns for each group and each of its curves."""
+        frames = [pd.DataFrame(each) for curves in columns for each in curves]
+        curve = np.repeat(np.arange(len(frames)), [*map(len, frames)])
+        group, cause = np.divmod(curve, len(columns[0]))
+        frame = pd.concat(frames, ignore_index=True)
+        if self._data.causes:
+            frame.insert(0, "cause", Factor(cause, self._data.causes).to_series())
+        # A group's column that is called "time" or "events" gives way.
+        levels = self._data.groups.rename(columns={name: f"{name}_" for name in frame.columns})
+        frame = pd.concat([levels.iloc[group].reset_index(drop=True), frame], axis=1)
+        for name, column in frame.select_dtypes("category").items():
+            frame[name] = column.cat.rename_categories([*_as_given([*column.cat.categories])])
+        return frame
+
+    def _estimates(self, values: np.ndarray, errors: np.ndarray) -> dict[str, np.ndarray]:
+        lower, upper = band(values, errors, self._limits, self._critical)
+        name = "incidence" if self._data.causes else "survival"
+        return {name: values, "se": errors, "lower": lower, "upper": upper}
+
+    def _steps(self, curves: Curves) -> list[dict[str, np.ndarray]]:
+        return [
+            {"time": curves.times, "at_risk": curves.at_risk, "events": events}
+            | {"censored": curves.censored, **self._estimates(values, errors)}
+            for events, values, errors in zip(
+                curves.events, curves.values, curves.errors, strict=True
+            )
+        ]
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each ``time`` at which some rows leave.
+
+        It has those ``at_risk`` just before, the ``events`` and the ``censored`` at that time, and
+        the estimate just after, with its ``se``, ``lower`` and ``upper``.
+        """
+        return self._framed([*map(self._steps, self._curves)])
+
+    def _at_risk(self, times: np.ndarray) -> list[np.ndarray]:
+        grid, places = np.unique(times, return_inverse=True)
+        return [AtRisk.of(grid, r.entry, r.time).total(r.counts)[places] for r in self._rows]
+
+    def at(self, times: Any) -> pd.DataFrame:
+        """The curves at chosen times, with those ``at_risk`` and the ``events`` so far.
+
+        Past a group's follow-up its estimate is NaN, with a warning, unless no one survived it.
+        """
+        times, columns = self._data.clock(times), []
+        start = np.full((len(self._data.causes) or 1, 1), float(not self._data.causes))
+        for name, curves, at_risk in zip(
+            self._data.names, self._curves, self._at_risk(times), strict=True
+        ):
+            passed, end = curves.times.searchsorted(times, "right"), curves.times[-1]
+            if (late := (times > end) & (curves.survival[-1] > 0)).any():
+                warn(
+                    f"Follow-up of {name} ends at {end:g}, so there is no estimate at "
+                    f"{listing([f'{time:g}' for time in times[late]])}.",
+                    DataWarning,
+                )
+            events, values, errors = (
+                np.hstack([first, steps])[:, passed]
+                for first, steps in (
+                    (0 * start, curves.events.cumsum(1)),
+                    (start, curves.values),
+                    (0 * start, curves.errors),
+                )
+            )
+            values[:, late] = errors[:, late] = np.nan
+            columns.append(
+                [
+                    {"time": times, "at_risk": at_risk, "events": count, **self._estimates(*rest)}
+                    for count, *rest in zip(events, values, errors, strict=True)
+                ]
+            )
+        return self._framed(columns)
+
+    def quantiles(self, probabilities: Any = 0.5) -> pd.DataFrame:
+        """The ``time`` by which each ``probability`` of the event is reached, with its limits.
+
+        Those are where the curve's limits reach it. What is not reached within follow-up is NaN.
+        """
+        wanted = np.ravel(probabilities)
+        if not (len(wanted) and wanted.dtype.kind == "f" and ((wanted > 0) & (wanted < 1)).all()):
+            raise ValueError(f"probabilities must lie between 0 and 1, not {probabilities!r}.")
+
+        def reached(steps: dict[str, np.ndarray]) -> dict[str, Any]:
+            falling = (
+                [1 - steps[name] for name in ("incidence", "upper", "lower")]
+                if self._data.causes
+                else [steps[name] for name in ("survival", "lower", "upper")]
+            )
+            found = ([crossing(steps["time"], each, 1 - p) for p in wanted] for each in falling)
+            return {"probability": wanted} | dict(
+                zip(("time", "lower", "upper"), found, strict=True)
+            )
+
+        return self._framed([[*map(reached, self._steps(curves))] for curves in self._curves])
+
+    @cached_property
+    def _log_ranks(self) -> list[LogRank]:
+        if len(self._curves) < 2:
+            raise AttributeError("There is one group, so there is nothing to test.")
+        causes = range(1, (len(self._data.causes) or 1) + 1)
+        tests = [log_rank(self._data.rows, len(self._curves), cause) for cause in causes]
+        if not any(test.df for test in tests):
+            warn(
+                "No event has two groups at risk in one stratum, so there is no test.", DataWarning
+            )
+        return tests
+
+    @property
+    def logrank(self) -> Any:
+        """The log-rank test, with its ``statistic``, ``df`` and ``pvalue``.
+
+        It also has each group's ``observed`` and ``expected`` events. For ``Causes`` it is a
+        DataFrame with a row per cause, which tests that cause's hazard.
+        """
+        if not self._data.causes:
+            return self._log_ranks[0]
+        rows = [(test.statistic, test.df, test.pvalue) for test in self._log_ranks]
+        return pd.DataFrame(rows, _as_given(self._data.causes).rename("cause"), _TEST)
+
+    @property
+    def gray(self) -> pd.DataFrame:
+        """Gray's test of each cause's incidence: its ``statistic``, ``df`` and ``pvalue``."""
+        rows, causes, groups = self._data.rows, self._data.causes, len(self._curves)
+        if not causes or groups < 2:
+            raise AttributeError("Gray's test needs the response Causes(...) and several groups.")
+        if rows.delayed or rows.sampled:
+            raise AttributeError(
+                "Gray's test allows for neither entry times nor sampling weights. logrank does, "
+                "and compares each cause's hazard."
+            )
+        tests = [gray(rows, groups, cause + 1) for cause in range(len(causes))]
+        return pd.DataFrame(tests, _as_given(causes).rename("cause"), _TEST)
+
+    def summary(self, at: Any = None) -> "Summary":
+        """Each group's counts and median with its limits, the tests, and the curves ``at`` times.
+
+        For ``Causes`` there are no medians, and ``at`` defaults to the end of the shortest
+        follow-up. It is a statsmodels ``Summary``, with ``as_html()`` and ``as_latex()``.
+        """
+        from drift_formula.nonparametric.curve_summary import summarise
+
+        method = f"{100 * (1 - self._alpha):g}%, {self._limits}"
+        return summarise(self, self._data, self._curves, at, method, self._cautions)
+
+    def plot(
+        self,
+        which: str | None = None,
+        *,
+        cause: Any = None,
+        at: Any = None,
+        bands: bool = True,
+        censoring: bool = True,
+        at_risk: bool = True,
+        pvalue: bool = True,
+        ax: Any = None,
+    ) -> "Figure":
+        """The curves, with the numbers at risk under the time axis.
+
+        Parameters
+        ----------
+        which : {"survival", "incidence"}, optional
+            The incidence of ``Surv`` is one less its survival. ``Causes`` has only incidence.
+        cause : optional
+            One of ``Causes``. By default each has a panel.
+        at : list, optional
+            The ticks of the time axis, where those at risk are counted. The plot ends at the last.
+        bands, censoring, at_risk, pvalue : bool, default True
+            Whether to draw the pointwise limits, a tick at each censored time, the numbers at
+            risk, and the p-value of the log-rank test or of Gray's.
+        ax : Axes or sequence of Axes, optional
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
+        from drift_formula.nonparametric.curve_plot import Drawing
+
+        steps, ticks = (
+            [*map(self._steps, self._curves)],
+            None if at is None else self._data.clock(at),
+        )
+        counter = self._at_risk if at_risk else None
+        drawing = Drawing(self._data, steps, ticks, counter, bands, censoring)
+        return drawing.figure(which, cause, self if pvalue else None, ax)

@@ -1,0 +1,201 @@
+"""A formula and a table to the times, groups and strata that curves are estimated from."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.data import Dataset, Encoder, as_frame, learn, specify
+from drift_formula.data.columns import describe, name_rows
+from drift_formula.data.table import has_column, raw_column
+from drift_formula.data.weights import weight_cautions
+from drift_formula.engine.risk_sets import tied_together
+from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
+from drift_formula.formula.constants import Context
+from drift_formula.formula.expressions import bare_name, display, factor_source
+from drift_formula.formula.parser import parse
+from drift_formula.formula.spec import Formula
+from drift_formula.formula.spelling import listing
+
+MAX_CURVES = 100
+# Like a partial likelihood, the curves take times as they are, with ties and events at 0.
+_READ_AS = "coxph"
+_USAGE = 'Write "Surv(time, event) ~ g", or ~ 1 for one curve.'
+
+
+@dataclass(frozen=True)
+class Times:
+    """Rows that are at risk from just after ``entry`` to ``time``.
+
+    ``cause`` is 0 where that time is censored, and otherwise counts the causes from 1. ``sampled``
+    says that the weights are not frequencies.
+    """
+
+    entry: np.ndarray
+    time: np.ndarray
+    cause: np.ndarray
+    weights: np.ndarray
+    group: np.ndarray
+    stratum: np.ndarray
+    sampled: bool
+
+    @property
+    def counts(self) -> np.ndarray:
+        """How many subjects each row stands for in the sample."""
+        return np.ones(len(self.time)) if self.sampled else self.weights
+
+    @property
+    def delayed(self) -> bool:
+        return bool(np.isfinite(self.entry).any())
+
+    def take(self, chosen: np.ndarray) -> "Times":
+        arrays = {k: v[chosen] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
+        return Times(**arrays, sampled=self.sampled)
+
+    def split(self, codes: np.ndarray) -> list["Times"]:
+        """The rows of each code that occurs, in the codes' order."""
+        order = np.argsort(codes, kind="stable")
+        return [*map(self.take, np.split(order, np.flatnonzero(np.diff(codes[order])) + 1))]
+
+
+@dataclass(frozen=True)
+class GroupedTimes:
+    """``groups`` and ``strata`` have a row of levels for each code."""
+
+    formula: str
+    encoder: Encoder
+    rows: Times
+    groups: pd.DataFrame
+    strata: pd.DataFrame
+    given: float | None
+    notes: tuple[str, ...]
+
+    @property
+    def causes(self) -> tuple[str, ...]:
+        """Empty for ``Surv``."""
+        return self.encoder.coding.causes or ()
+
+    @property
+    def origin(self) -> float:
+        return max(float(self.rows.entry.min()), self.given or 0.0)
+
+    @property
+    def names(self) -> list[str]:
+        """Each group in words, as in ``sex = 1, arm = b``."""
+        return in_words(self.groups) if len(self.groups.columns) else ["All"]
+
+    def clock(self, at: Any, name: str = "at") -> np.ndarray:
+        """Times as the user gives them, as numbers."""
+        times, start = self.encoder.response_values(at), self.given or 0.0
+        if not len(times) or (bad := [*times[~(times >= start) | np.isinf(times)]]):
+            found = listing([f"{time:g}" for time in bad]) if len(times) else "none"
+            raise DataError(f"{name} takes finite times from {start:g} on, but has {found}.")
+        return times
+
+
+def in_words(levels: pd.DataFrame) -> list[str]:
+    pairs = (zip(levels.columns, row, strict=True) for row in levels.to_numpy())
+    return [", ".join(f"{name} = {level}" for name, level in each) for each in pairs]
+
+
+def _factors(formula: Formula) -> tuple[list[str], list[str]]:
+    """The expressions that part the curves, and those that stratify the tests."""
+    if formula.response.kind != "surv":
+        raise FormulaError(
+            f"kaplan_meier needs Surv(...) or Causes(...), not {formula.response.label}. {_USAGE}"
+        )
+    if formula.model is not None or formula.scale.labels:
+        raise FormulaError(f"kaplan_meier has no model and no scale part. {_USAGE}")
+    for spec in formula.location.special:
+        if not spec.traits.stratifies:
+            raise FormulaError(
+                f"kaplan_meier takes groups and strata(), and {spec.label} is neither. For curves "
+                "that are adjusted for a covariate, fit a model and call its plot_average."
+            )
+    groups = [*dict.fromkeys(x for term in formula.location.linear for x in term)]
+    strata = [*formula.location.strata]
+    if both := [x for x in groups if factor_source(x) in map(factor_source, strata)]:
+        raise FormulaError(f"{display(both[0])} cannot be both a group and a stratum.")
+    return (groups, strata) if groups else (strata, [])
+
+
+def _combinations(rows: Dataset, expressions: list[str]) -> tuple[np.ndarray, pd.DataFrame]:
+    """A code for each combination of levels that occurs, and a row of its levels."""
+    codes = np.zeros(len(rows), dtype=np.int64)
+    for factor in map(rows.factor, expressions):
+        codes = pd.factorize(codes * len(factor.levels) + factor.codes, sort=True)[0]
+    first = np.zeros(codes.max() + 1, dtype=int)
+    first[codes] = np.arange(len(codes))
+    levels = {display(factor_source(x)): rows.factor(x)[first].to_series() for x in expressions}
+    return codes, pd.DataFrame(levels, index=range(len(first)))
+
+
+def _tied(rows: Dataset, label: str) -> tuple[np.ndarray, np.ndarray]:
+    """The entries and times, with those that differ only by rounding made equal."""
+    response = rows.outcomes
+    entry = np.full(len(rows), -np.inf) if response.entry is None else response.entry.copy()
+    late = np.isfinite(entry)
+    time, entry[late] = np.split(tied_together(np.append(response.lower, entry[late])), [len(rows)])
+    if (empty := entry >= time).any():
+        raise DataError(
+            f"{label} has an entry time that differs from its time only by rounding, in "
+            f"{name_rows(rows.index, rows.kept[empty])}."
+        )
+    return entry, time
+
+
+def read_times(
+    text: str, data: Any, weights: str | None, context: Context | None, weight_type: str, given: Any
+) -> GroupedTimes:
+    if not isinstance(text, str) or "~" not in text:
+        raise FormulaError(f"kaplan_meier takes a formula and then the data. {_USAGE}")
+    frame = as_frame(data)
+    formula = parse(text, None, [name for name in frame.columns if name != weights], context)
+    groups, strata = _factors(formula)
+    # As strata, the columns are read as levels whatever they hold.
+    right = f"strata({', '.join(dict.fromkeys(groups + strata))})" if groups else "1"
+    written = f"{formula.response.label} ~ {right}"
+    for name in map(bare_name, formula.response.arguments[:-1]):
+        if (
+            name
+            and has_column(frame, name)
+            and describe(raw_column(frame, name), False)[0].kind == "date"
+        ):
+            raise DataError(
+                f"{name!r} is a date, and a curve needs the time since each row's own start, as "
+                "in Surv(end - start, event)."
+            )
+    specification, _ = specify(written, frame, _READ_AS, weights, None, context, weight_type)
+    named = replace(specification.model, name="kaplan_meier")
+    sample = learn(replace(specification, model=named), frame)
+    rows, encoder, notes = sample.rows, sample.encoder, sample.encoder.notes
+    landmark = None if given is None else _landmark(encoder, rows, given)
+    if landmark is not None:
+        (codes, everyone), left = _combinations(rows, groups), rows.outcomes.lower > landmark
+        if (gone := np.bincount(codes, left) == 0).any():
+            names = listing(in_words(everyone[gone]))
+            warn(f"No one is left after {landmark:g} in {names}, which has no curve.", DataWarning)
+        rows = rows.take(left)
+    (group, levels), (stratum, layers) = _combinations(rows, groups), _combinations(rows, strata)
+    if len(levels) > MAX_CURVES:
+        widest = max(levels.columns, key=lambda name: levels[name].nunique())
+        raise DataError(
+            f"There would be {len(levels):,} curves, and the limit is {MAX_CURVES}. Most come from "
+            f"{widest}. Cut a number into groups first, as with I(x > 60) or pd.qcut."
+        )
+    entry, time = _tied(rows, formula.response.label)
+    entry[entry <= (landmark or 0.0)] = -np.inf
+    cause = rows.outcomes.observed * 1 if rows.outcomes.cause is None else rows.outcomes.cause
+    for caution in () if encoder.sampled else weight_cautions(rows.weights, weights, False):
+        warn(caution, DataWarning)
+        notes += (caution,)
+    times = Times(entry, time, cause, rows.weights, group, stratum, encoder.sampled)
+    return GroupedTimes(text, encoder, times, levels, layers, landmark, notes)
+
+
+def _landmark(encoder: Encoder, rows: Dataset, given: Any) -> float:
+    times, end = encoder.response_values(given), rows.outcomes.lower.max()
+    if len(times) != 1 or not 0 <= times[0] < end:
+        raise DataError(f"given must be one time before follow-up ends at {end:g}, not {given!r}.")
+    return float(times[0])

@@ -1,0 +1,126 @@
+"""Tests that groups have the same hazard, or the same incidence of a cause."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from drift_formula.nonparametric.grouped_times import Times
+from drift_formula.nonparametric.product_limit import AtRisk
+
+
+@dataclass(frozen=True)
+class LogRank:
+    """The log-rank test: a chi-squared ``statistic``, its ``df`` and its ``pvalue``.
+
+    ``observed`` and ``expected`` have the events of each group, in the order of the curves.
+    """
+
+    statistic: float
+    df: int
+    pvalue: float
+    observed: tuple[float, ...]
+    expected: tuple[float, ...]
+
+
+def _chi_squared(score: np.ndarray, covariance: np.ndarray) -> tuple[float, int, float]:
+    """On as many df as there are contrasts between groups that were ever at risk together."""
+    sizes = np.sqrt(covariance.diagonal().clip(0))
+    kept = sizes > 1e-7 * max(sizes.max(), 1.0)
+    scaled = covariance[kept][:, kept] / np.outer(sizes[kept], sizes[kept])
+    values, vectors = np.linalg.eigh(scaled)
+    df = int((informed := values > 1e-9).sum())
+    if not df:
+        return math.nan, 0, math.nan
+    statistic = float(
+        (((score[kept] / sizes[kept]) @ vectors[:, informed]) ** 2 / values[informed]).sum()
+    )
+    return statistic, df, float(special.chdtrc(df, statistic))
+
+
+def _by_group(sets: AtRisk, rows: Times, weights: np.ndarray, groups: int) -> np.ndarray:
+    """The weight at risk, with a row per group. Where no row is, it is exactly 0."""
+    members = (1.0 * (rows.group == group) for group in range(groups))
+    return np.array([sets.total(weights * each) * (sets.total(each) > 0) for each in members])
+
+
+def _stratum_after_stratum(rows: Times) -> tuple[np.ndarray, np.ndarray]:
+    """The entries and times as ranks on one axis, on which no two strata overlap."""
+    values, ranks = np.unique(np.append(rows.entry, rows.time), return_inverse=True)
+    entry, time = ranks.reshape(2, -1) + rows.stratum * len(values)
+    return entry, time
+
+
+def log_rank(rows: Times, groups: int, cause: int) -> LogRank:
+    """Other causes count as censoring. For sampled rows it is the robust score test."""
+    (entry, time), failed = _stratum_after_stratum(rows), rows.cause == cause
+    weights = rows.weights / rows.weights.mean() if rows.sampled else rows.weights
+    sets = AtRisk.of(np.unique(time[failed]), entry, time)
+    exposed, events = _by_group(sets, rows, weights, groups), sets.leaving(weights * failed)
+    total = exposed.sum(0)
+    shares, observed = exposed / total, np.bincount(rows.group, weights * failed, groups)
+    if rows.sampled:
+        residuals = np.empty((groups, len(time)))
+        for group, share in enumerate(shares):
+            member, own = rows.group == group, np.append(0.0, share)[sets.stop]
+            expected = member * sets.along(events / total) - sets.along(share * events / total)
+            residuals[group] = weights * (failed * (member - own) - expected)
+        covariance = residuals @ residuals.T
+    else:
+        spread = events * _untied(events, total)
+        covariance = np.diag(shares @ spread) - (shares * spread) @ shares.T
+    expected = shares @ events
+    test = _chi_squared(observed - expected, covariance)
+    return LogRank(*test, tuple(observed.tolist()), tuple(expected.tolist()))
+
+
+def _untied(events: np.ndarray, exposed: np.ndarray) -> np.ndarray:
+    """The share of its variance that a count keeps where several events are drawn at once."""
+    return 1 - _over((events - 1).clip(0), exposed - 1)
+
+
+def gray(rows: Times, groups: int, cause: int) -> tuple[float, int, float]:
+    """Gray's (1988) test that the groups have the same incidence of a cause."""
+    score, covariance = np.zeros(groups), np.zeros((groups, groups))
+    for stratum in rows.split(rows.stratum):
+        if (stratum.cause == cause).any():
+            own, spread = _gray_score(stratum, groups, cause)
+            score, covariance = score + own, covariance + spread
+    return _chi_squared(score, covariance)
+
+
+def _over(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """A ratio that is 0 where there is no one left to divide by."""
+    return np.divide(a, b, where=b > 0, out=np.zeros(np.broadcast(a, b).shape))
+
+
+def _gray_score(rows: Times, groups: int, cause: int) -> tuple[np.ndarray, np.ndarray]:
+    """Matrices have a row per group and a column per time. ``reach`` is Gray's h: how many of a
+    group would be under observation if no event removed any."""
+    sets = AtRisk.of(np.unique(rows.time[rows.cause > 0]), rows.entry, rows.time)
+    exposed = _by_group(sets, rows, rows.weights, groups)
+    own, other = (
+        np.array([sets.leaving(rows.weights * (marked & (rows.group == g))) for g in range(groups)])
+        for marked in (rows.cause == cause, (rows.cause > 0) & (rows.cause != cause))
+    )
+    survival = np.cumprod(1 - _over(own + other, exposed), 1)
+    before = np.pad(survival[:, :-1], ((0, 0), (1, 0)), constant_values=1.0)
+    jumps, reach, events = before * _over(own, exposed), _over(exposed, before), own.sum(0)
+    candidates = reach * (1 - jumps.cumsum(1) + jumps)
+    score = (own - events * _over(candidates, candidates.sum(0))).sum(1)
+
+    # The incidence that all groups share under the hypothesis, and its hazard.
+    total = reach.sum(0)
+    shared = events / total
+    remaining = 1 - shared.cumsum()
+    hazard, covariance = _over(shared, remaining + shared), np.zeros((groups, groups))
+    for group in range(groups):
+        now = reach[group] * ((np.arange(groups) == group)[:, None] - reach / total)
+        later = (now * hazard).sum(1, keepdims=True) - (now * hazard).cumsum(1)
+        ratio = _over(remaining, survival[group])
+        by_own, by_other = now + (1 - ratio) * later, ratio * later
+        of_own = _over(shared, reach[group]) * _untied(events, total * before[group])
+        of_other = _over(other[group], reach[group] ** 2) * _untied(other[group], exposed[group])
+        covariance += (by_own * of_own) @ by_own.T + (by_other * of_other) @ by_other.T
+    return score, covariance
