@@ -85,7 +85,7 @@ def examine_terms(fit: Fit, spreads: ScoreSpreads) -> dict[str, TermTest]:
             tests[label] = TermTest(edf * term.optimism)
         elif not (term.test and len(index) and fit.covariance.diagonal().isfinite().all()):
             tests[label] = TermTest(edf)
-        elif term.test in ("wald", "joint"):
+        elif term.test in ("wald", "whole"):
             tests[label] = _wald(fit, index, edf, spreads.df)
         elif fit.separated[index].any():
             tests[label] = TermTest(edf)

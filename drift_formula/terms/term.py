@@ -21,7 +21,7 @@ class Term:
 
     Several terms share a ``label`` where the formula's term has a curve per level. Fitting and
     inference read what follows, and never a term's name. ``test`` is how it is tested: ``wald``,
-    ``joint`` (the same, for no linear term), ``smooth``, ``variance`` or not at all. The
+    ``whole`` (the same, for no linear term), ``smooth``, ``variance`` or not at all. The
     coefficients of a ``parametric`` term are reported, and of a ``random`` one their sd. A
     ``curved`` term's line gives way to a linear term, and a ``trained`` one is a network whose
     error is not known. One that ``varies`` along the response adds nothing to a row's location:

@@ -56,7 +56,7 @@ class Varying(Term):
 class FreelyVarying(Varying):
     """Without a penalty, as by threshold."""
 
-    test: ClassVar[str] = "joint"
+    test: ClassVar[str] = "whole"
 
 
 def learn(spec: TermSpec, setting: Setting) -> list[Block]:
