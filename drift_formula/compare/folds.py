@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Sample
-from drift_formula.data.table import raw_column
+from drift_formula.data.table import has_column, raw_column
 from drift_formula.exceptions import DataError
 
 
@@ -24,8 +24,13 @@ class Fold:
     shown: np.ndarray
 
 
-def make_folds(sample: Sample, cv: Any, seed: int, groups: str | None) -> dict[Any, Fold]:
-    """The folds under their labels. Only rows that the model can use are tested."""
+def make_folds(
+    sample: Sample, cv: Any, seed: int, groups: str | None, strata: str | None = None
+) -> dict[Any, Fold]:
+    """The folds under their labels. Only rows that the model can use are tested.
+
+    A survey's ``strata`` may each number their ``groups`` alike.
+    """
     usable = np.zeros(len(sample.frame), dtype=bool)
     usable[sample.rows.kept] = True
     history = sample.encoder.longest_lag
@@ -36,13 +41,13 @@ def make_folds(sample: Sample, cv: Any, seed: int, groups: str | None) -> dict[A
     if isinstance(cv, Integral) and history:
         splits = _forward_splits(usable, _checked(int(cv), usable.sum() - 1, "rows"))
     elif isinstance(cv, Integral):
-        splits = _splits_by_label(_random_labels(sample, int(cv), seed, groups))
+        splits = _splits_by_label(_random_labels(sample, int(cv), seed, groups, strata))
     elif isinstance(cv, str):
         splits = _splits_by_label(raw_column(sample.frame, cv).iloc[order], forward=bool(history))
     elif hasattr(cv, "split"):
         frame = sample.frame.iloc[order]
         y = sample.rows.spread(_target(sample))[order]
-        units = None if groups is None else pd.factorize(raw_column(frame, groups))[0]
+        units = None if groups is None else cluster_codes(frame, groups, strata)
         splits = dict(enumerate(cv.split(frame, np.nan_to_num(y, nan=y[usable][0]), units)))
     else:
         splits = _given_splits(cv, order, len(sample.frame))
@@ -66,6 +71,15 @@ def make_folds(sample: Sample, cv: Any, seed: int, groups: str | None) -> dict[A
     return folds
 
 
+def cluster_codes(frame: pd.DataFrame, groups: str, strata: str | None = None) -> np.ndarray:
+    """Each row's cluster, within its stratum if the frame has those, or -1 if it has none."""
+    codes = pd.factorize(raw_column(frame, groups))[0]
+    if strata is None or not has_column(frame, strata):
+        return codes
+    layers = pd.factorize(raw_column(frame, strata))[0]
+    return np.where((codes < 0) | (layers < 0), -1, layers * len(frame) + codes)
+
+
 def _checked(count: int, most: int, units: str) -> int:
     if not 2 <= count <= most:
         raise DataError(f"cv={count} must be from 2 to {most} folds, given the usable {units}.")
@@ -85,7 +99,9 @@ def _target(sample: Sample) -> np.ndarray:
     return response.observed.astype(float) if sample.encoder.censored else response.value
 
 
-def _random_labels(sample: Sample, count: int, seed: int, groups: str | None) -> pd.Series:
+def _random_labels(
+    sample: Sample, count: int, seed: int, groups: str | None, strata: str | None
+) -> pd.Series:
     """Deal shuffled rows to the folds class by class, or deal whole groups."""
     rng, rows = np.random.default_rng(seed), len(sample.rows)
     if groups is None:
@@ -94,6 +110,8 @@ def _random_labels(sample: Sample, count: int, seed: int, groups: str | None) ->
         turn = np.argsort(np.lexsort((rng.random(rows), classes)))
     else:
         units = sample.labels(groups)
+        if strata is not None:
+            units = np.unique(sample.labels(strata) * rows + units, return_inverse=True)[1]
         _checked(count, units.max() + 1, "groups")
         turn = rng.permutation(units.max() + 1)[units]
     return pd.Series(sample.rows.spread(turn % count)).astype("Int64")

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from drift_formula.engine.device import on_cpu
-from drift_formula.inference.state import cluster_columns
+from drift_formula.results.averaging import Averages
 from drift_formula.results.estimates import Estimates
 from drift_formula.results.predictions import Predictions
+from drift_formula.results.publishing import Publishing
 from drift_formula.results.saved_results import describe
 from drift_formula.storage import write
 
@@ -22,7 +23,7 @@ Terms = str | Sequence[str] | None
 
 
 @on_cpu
-class DriftResults(Estimates, Predictions):
+class DriftResults(Publishing, Estimates, Predictions, Averages):
     """A fitted model, as ``drift(...).fit()`` returns it. It cannot be changed.
 
     Every ``newdata`` defaults to the training rows. What comes back is on its index, with NaN for
@@ -51,11 +52,15 @@ class DriftResults(Estimates, Predictions):
         *,
         alpha: float = 0.05,
         simultaneous: bool = False,
+        ratio: bool = False,
     ) -> "Figure":
-        """A panel for each term, or for those in ``terms``, as `partial_effect` gives it."""
+        """A panel for each term, or for those in ``terms``, as `partial_effect` gives it.
+
+        With ``ratio``, location effects are drawn as hazard, odds, rate or time ratios.
+        """
         from drift_formula import plots
 
-        return plots.plot_effects(self._fitted, terms, ax, alpha, simultaneous)
+        return plots.plot_effects(self._fitted, terms, ax, alpha, simultaneous, ratio)
 
     def plot_distribution(
         self,
@@ -64,6 +69,7 @@ class DriftResults(Estimates, Predictions):
         *,
         along: str | None = None,
         at: Any = None,
+        cause: Any = None,
         alpha: float = 0.05,
         ax: Any = None,
     ) -> "Figure":
@@ -75,22 +81,27 @@ class DriftResults(Estimates, Predictions):
             The rows to draw: by default three that span the predictions. With ``along``, one row
             of values to hold fixed; columns that it lacks are held at a typical value.
         which : str, optional
-            ``density``, ``cdf``, ``survival``, ``hazard``, ``cumhazard``, ``log_cumhazard`` or
-            ``probabilities``, and with ``along`` also ``centiles``, ``ridgeline`` or, for
-            ``Binomial``, ``proportion``.
+            ``density``, ``cdf``, ``survival``, ``hazard``, ``cumhazard``, ``log_cumhazard``,
+            ``incidence`` or ``probabilities``, and with ``along`` also ``centiles``, ``ridgeline``
+            or, for ``Binomial``, ``proportion``.
         along : str, optional
             A column to vary over its training range.
         at : list, optional
             The values of the response, or the probabilities of the centiles.
+        cause : optional
+            For ``Causes``, the one to draw. By default each has a panel.
         """
         from drift_formula import plots
 
-        return plots.plot_distribution(self._fitted, newdata, which, along, at, alpha, ax)
+        return plots.plot_distribution(self._fitted, newdata, which, along, at, alpha, ax, cause)
 
     def plot_diagnostics(
         self, newdata: Any = None, terms: Terms = None, ax: Any = None, *, seed: int = 0
     ) -> "Figure":
-        """A worm plot, a PIT histogram, a rootogram of counts, and residuals by each covariate."""
+        """A worm plot, a PIT histogram, a rootogram of counts, and residuals by each covariate.
+
+        A hazard model also shows its Schoenfeld residuals, with their test.
+        """
         from drift_formula import plots
 
         return plots.plot_diagnostics(self._fitted, newdata, terms, ax, seed)
@@ -140,6 +151,5 @@ class DriftResults(Estimates, Predictions):
 
     def save(self, path: str | os.PathLike[str], data: bool = False) -> None:
         """Write one file for `load`. It holds the training rows only if ``data`` is True."""
-        groups = cluster_columns(self._state.options["groups"])
-        frame = self._sample.read_columns(*groups) if data else None
+        frame = self._sample.read_columns(*self._state.design_columns) if data else None
         write(path, describe(self._state, self.llf, frame))

@@ -32,9 +32,7 @@ class FollowUp:
 
     def quantiles(self, levels: Any) -> np.ndarray:
         """Of the times at which follow-up ended, by event or by censoring."""
-        order = np.argsort(self.time)
-        share = np.cumsum(self.weights[order]) / self.weights.sum()
-        return self.time[order][np.searchsorted(share, np.asarray(levels) - 1e-12)]
+        return weighted_quantiles(self.time, self.weights, levels)
 
     def horizons(self, at: np.ndarray | None) -> np.ndarray:
         """The times to score at: those given, or else the quartiles of follow-up."""
@@ -69,6 +67,13 @@ class FollowUp:
         )
         share = left / (at_risk if of_events else at_risk + left)
         return times, np.where(share > 1 - 1e-9, 1.0, share)
+
+
+def weighted_quantiles(values: np.ndarray, weights: np.ndarray, levels: Any) -> np.ndarray:
+    """The smallest values that have so much of the weight at or below them."""
+    order = np.argsort(values)
+    share = np.cumsum(weights[order]) / weights.sum()
+    return values[order][np.searchsorted(share[:-1], np.asarray(levels) - 1e-12)]
 
 
 def weight_before(values: np.ndarray, weights: np.ndarray, times: np.ndarray) -> np.ndarray:

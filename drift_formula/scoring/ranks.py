@@ -37,10 +37,17 @@ def concordant_trials(
 ) -> RowScores:
     """The area under the ROC curve of the single trials, summed over the trials of each row."""
     # Single precision restores the ties that multiplying by unequal trials and dividing broke.
-    probability = np.tile((mean / trials).astype(np.float32), 2)
-    y, counts = np.repeat([0.0, 1.0], len(trials)), np.stack([trials - successes, successes])
+    probability = (mean / trials).astype(np.float32)
+    return concordant_classes(probability, successes, trials - successes, weights)
+
+
+def concordant_classes(
+    risk: np.ndarray, cases: np.ndarray, controls: np.ndarray, weights: np.ndarray
+) -> RowScores:
+    """The area under the ROC curve, where each row counts for so many cases and controls."""
+    y, counts = np.repeat([0.0, 1.0], len(risk)), np.stack([controls, cases])
     response = Response(y, y, None, y, np.ones(len(y), dtype=bool))
-    pairs = concordant_pairs(probability, response, (counts * weights).ravel())
+    pairs = concordant_pairs(np.tile(risk, 2), response, (counts * weights).ravel())
     total, count = (np.sum(counts * v.reshape(2, -1), axis=0) for v in (pairs.total, pairs.count))
     return RowScores(total, count, weights, degree=2)
 

@@ -1,0 +1,203 @@
+"""Averages over rows and their contrasts, as tables."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import special
+
+from drift_formula.data.columns import level_name
+from drift_formula.engine.device import real
+from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.formula.spelling import listing
+from drift_formula.inference.cautions import warn_of_distant_rows
+from drift_formula.inference.coefficients import coefficients, critical_value
+from drift_formula.inference.distribution import level_numbers
+from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.inference.mixture import Average, Mixture
+from drift_formula.inference.population import Population, Setting, check_count, settings_of
+from drift_formula.inference.quantities import QUANTILE, QUANTITIES, Request, level_labels
+from drift_formula.inference.state import State
+
+_OF_ROWS_ONLY = ("location", "scale", "terms")
+_UNSEEN = 0.05  # of the probability, past which a mean is said to rest on the extrapolated tail
+
+
+@dataclass(frozen=True)
+class Averaging:
+    """One quantity, to be averaged over any rows.
+
+    ``df`` are a survey's, for Student's t. ``cautions`` gathers what to warn of, once each.
+    """
+
+    state: State
+    request: Request
+    critical: float
+    df: int | None
+    cautions: dict[str, None] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, state: State, which: str | None, at: Any, cause: Any, alpha: float) -> "Averaging":
+        if (model := state.encoder.model).matched:
+            raise ValueError(
+                f"{model.name} conditions away each set's own risk, so its rows have no "
+                "probabilities to average. Report ratios(), or fit logit with re() for the sets."
+            )
+        if which in _OF_ROWS_ONLY:
+            raise ValueError(
+                f"which={which!r} describes one row, and a mixture of rows has none. Ask for the "
+                "mean, a quantile or a probability."
+            )
+        largest = getattr(state.fit.family.support, "largest", 0.0)
+        request = Request.of(state.encoder, which, at, largest, cause)
+        if cause is not None and request.which != "incidence" and state.encoder.by_cause:
+            raise ValueError(
+                f"One cause's {which} in a population depends on whom the other causes remove, so "
+                'it is no average of the rows\' own. Ask for which="incidence".'
+            )
+        df = None if state.design_df is None else coefficients(state).df
+        return cls(state, request, critical_value(alpha, df), df)
+
+    @property
+    def of_quantiles(self) -> bool:
+        return QUANTITIES.get(self.request.which) is QUANTILE
+
+    def over(self, population: Population, setting: Setting) -> list[Average]:
+        """For each group."""
+        fit, rows, found = self.state.fit, population.rows(setting), []
+        for placed, unseen in fit.new_groups(rows):
+            self._caution(
+                f"{int(unseen.sum()):,} row(s) have a level of {placed.label} that the fit did not "
+                "see. Its effect is taken as 0, which the limits do not allow for."
+            )
+        for group, weights in population.grouped(rows):
+            if self.request.which == "proportion" and group.trials is not None:
+                weights = weights * group.trials
+            shares, levels = real(weights / weights.sum()), level_numbers(self.state.encoder)
+            mixture = Mixture(self.state.predictive, group, shares, levels)
+            found.append(mixture.average(self.request, self.critical))
+            self._note_extrapolation(mixture, found[-1])
+        return found
+
+    def _caution(self, message: str) -> None:
+        self.cautions[message] = None
+
+    def _note_extrapolation(self, mixture: Mixture, found: Average) -> None:
+        conditional, request, open_ends = mixture.conditional, self.request, self.state.open_ends
+        values = found.estimate.values
+        if request.which == "mean" and values.isinf().any():
+            self._caution("The mean is infinite, for the fitted tail is too heavy. Use the median.")
+        open_ends = open_ends[0], open_ends[1] or conditional.stepwise
+        if conditional.seen is None or conditional.follow_up is None or not any(open_ends):
+            return
+        low, high = float(conditional.seen[0]), float(conditional.follow_up.min())
+        seen = f"follow-up ends at {high:.6g}" + " in some rows' stratum" * bool(
+            conditional.follow_up.max() > high
+        )
+        if open_ends[0]:
+            seen = f"the response was seen from {low:.6g} to {high:.6g}"
+        after = "stays at its last value" if conditional.stepwise else "is extrapolated"
+        if request.which == "mean":
+            tails = conditional.logcdf(real([[low]])), conditional.logsf(real([[high]]))
+            if real(open_ends) @ torch.cat(tails).exp() @ mixture.shares > _UNSEEN:
+                self._caution(
+                    f"The mean rests on the extrapolated tail: {seen}, and much of it comes from "
+                    'beyond. Prefer which="rmst", the median or a survival probability.'
+                )
+            return
+        places = values if self.of_quantiles else request.points[:, 0]
+        slack = 1e-9 * max(abs(low), abs(high))
+        beyond = (open_ends[0] & (places < low - slack)) | (open_ends[1] & (places > high + slack))
+        if not (self.of_quantiles and conditional.stepwise):
+            beyond &= ~torch.isin(places, real(conditional.support.limits))
+        if beyond.any() and self.of_quantiles:
+            self._caution(
+                f"The {request.which} is not reached within follow-up: {seen}, and from there the "
+                f'curve {after}. Prefer which="survival" or "rmst" within that range.'
+            )
+        elif beyond.any():
+            named = listing([level_name(value) for value in request.at[beyond.numpy()]], 4)
+            self._caution(
+                f"at = {named} is past follow-up: {seen}, and from there the curve {after}."
+            )
+
+    def warn(self) -> None:
+        if any(part.fit.separated.any() for part in self.state.parts.values()):
+            self._caution(
+                "An effect in this fit is infinite, and these limits take it as known. They are "
+                "too narrow for an average over rows that it applies to."
+            )
+        if networks := self.state.networks:
+            self._caution(
+                f"These limits take the network of {listing(networks)} as given, so they are too "
+                "narrow. For limits that allow for a neural term's shape, use nb or nb2."
+            )
+        for message in self.cautions:
+            warn(message, DataWarning)
+
+    def table(
+        self, keys: pd.DataFrame, groups: pd.DataFrame, columns: dict[str, Any]
+    ) -> pd.DataFrame:
+        """A row for each of ``keys``, each group and each point, in which order ``columns`` lie."""
+        at = self.request.at
+        names = [*keys, *groups, "at", *columns]
+        if twice := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
+            raise DataError(
+                f"The result would have two columns named {twice[0]!r}. Copy the column under "
+                "another name in newdata, and use that."
+            )
+        places = np.indices((len(keys), len(groups), len(at))).reshape(3, -1)
+        frames = zip((keys, groups, pd.DataFrame({"at": at})), places, strict=True)
+        parts = [frame.iloc[rows].reset_index(drop=True) for frame, rows in frames]
+        return pd.concat([*parts, pd.DataFrame(columns)], axis="columns")
+
+
+def two_sided(statistics: Any, df: int | None) -> Any:
+    """The p-values of z statistics, or with ``df`` of t statistics."""
+    tail = -np.abs(statistics)
+    return 2 * (special.ndtr(tail) if df is None else special.stdtr(df, tail))
+
+
+def limit_columns(values: Any, errors: Any, limits: Any) -> dict[str, np.ndarray]:
+    """Rounding must not put an estimate outside its limits."""
+    estimate, (lower, upper) = torch.cat(values).numpy(), torch.cat(limits, dim=1).numpy()
+    return {
+        "estimate": estimate,
+        "se": torch.cat(errors).numpy(),
+        "lower": np.minimum(lower, estimate),
+        "upper": np.maximum(upper, estimate),
+    }
+
+
+def population_for(
+    asked: Averaging, fitted: FittedModel, newdata: Any, by: Any, settings: list[Setting]
+) -> Population:
+    population = Population.of(fitted, newdata, by, settings[0])
+    check_count(len(settings) * len(population.groups))
+    if newdata is not None:
+        warn_of_distant_rows(asked.state.fit, population.rows(settings[0]))
+    return population
+
+
+def average(
+    asked: Averaging, fitted: FittedModel, chosen: Mapping[str, Any] | None, by: Any, newdata: Any
+) -> pd.DataFrame:
+    settings = settings_of(fitted, chosen)
+    population = population_for(asked, fitted, newdata, by, settings)
+    found = [each for setting in settings for each in asked.over(population, setting)]
+    columns: dict[str, Any] = limit_columns(
+        *zip(*((each.estimate.values, each.errors, each.limits) for each in found), strict=True)
+    )
+    if asked.of_quantiles and fitted.encoder.response_levels:
+        labels = level_labels(fitted.encoder)
+        for name in "estimate", "lower", "upper":
+            levels = pd.Categorical.from_codes(
+                np.nan_to_num(columns[name], nan=-1).astype(int), labels, True
+            )
+            columns[name] = np.asarray(levels) if labels.dtype.kind in "iuf" else levels
+    table = asked.table(pd.DataFrame(settings, range(len(settings))), population.groups, columns)
+    asked.warn()
+    return table

@@ -1,0 +1,220 @@
+"""The rows that an average runs over: their groups, and their columns set to other values."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.data import Dataset, Encoder, Factor, as_frame
+from drift_formula.data.columns import level_name, to_numbers, typed_days
+from drift_formula.data.table import Table, has_column, raw_column
+from drift_formula.data.weights import read_weights
+from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.formula.spelling import listing, quoted, suggest
+from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.inference.views import ColumnView, describe_column
+
+MOST_AVERAGES = 2_000  # of settings times groups, each of which takes a pass of its own
+
+Setting = dict[str, Any]
+
+
+def listed(values: Any) -> list[Any]:
+    return list(values) if pd.api.types.is_list_like(values) else [values]
+
+
+def column_view(fitted: FittedModel, name: object) -> ColumnView | None:
+    """Where a covariate lay in training, if that is known. Any other name is refused."""
+    encoder = fitted.encoder
+    read = encoder.reads(*(x for term in encoder.formula.terms for x in term.expressions))
+    outcomes = encoder.reads(*encoder.formula.response.outcomes)
+    known = [n for n in dict.fromkeys((*read, *encoder.trial_columns)) if n not in outcomes]
+    if name not in known:
+        choice = f"Its covariates are {quoted(known, 20)}." if known else "It has none."
+        raise DataError(
+            f"{name!r} is not a covariate of this model.{suggest(str(name), known)} {choice}"
+        )
+    views = [c for view in fitted.views.values() for c in view.columns if c.name == name]
+    grouping = name in encoder.reads(*(x for spec in encoder.special for x in spec.grouping))
+    if not views and fitted.training is not None:
+        views = [describe_column(fitted.sample, str(name), grouping)[0]]
+    elif not views and encoder.column_kind(str(name)) == "factor":
+        count = len(encoder.schema[str(name)].levels)
+        views = [ColumnView(str(name), np.arange(count), np.full(count, 1 / count))]
+    # A column that any term takes as a factor has only its training values.
+    return min(views, key=lambda view: view.continuous, default=None)
+
+
+def training_values(fitted: FittedModel, view: ColumnView) -> list[Any]:
+    """The levels of a column, or the ends of its range, as the caller's own rows hold them."""
+    encoder, name = fitted.encoder, view.name
+    values = view.restore(encoder, view.values).tolist()
+    if fitted.training is not None and not view.continuous:
+        own = {level_name(v): v for v in raw_column(fitted.sample.frame, name).dropna().unique()}
+        values = [own.get(level_name(value), value) for value in values]
+    return [bool(v) for v in values] if encoder.schema[name].kind == "bool" else values
+
+
+def checked_values(fitted: FittedModel, name: str, values: list[Any]) -> list[Any]:
+    """Refuse a level that the fit did not see, and warn of a number outside its range."""
+    view, encoder = column_view(fitted, name), fitted.encoder
+    if not values or any(pd.api.types.is_list_like(v) or pd.isna(v) for v in values):
+        raise DataError(f"{name} must be set to one or more values, none missing, not {values!r}.")
+    if (column := encoder.schema[name]).kind == "factor":
+        assert view is not None
+        levels = [column.levels[int(code)] for code in view.values]
+        if new := [level_name(value) for value in values if level_name(value) not in levels]:
+            raise DataError(
+                f"{name} has no level {quoted(new)} in the fit.{suggest(new[0], levels)} "
+                f"Its levels are {quoted(levels)}."
+            )
+        return values
+    typed = pd.Series(values, name=name)
+    numbers = typed_days(typed, column) if column.kind == "date" else to_numbers(typed, column)
+    if not np.isfinite(numbers).all():
+        raise DataError(f"{name} must be set to finite values, not {values!r}.")
+    if view is not None:
+        ends = view.values[[0, -1]]
+        # The slack is for an end that went through a date or a grid.
+        outside = np.abs(numbers - numbers.clip(*ends)) > 1e-9 * np.abs(ends).max()
+        if outside.any():
+            low, high = (_shown(value) for value in view.restore(encoder, ends))
+            beyond = listing([_shown(value) for value in typed[outside]])
+            warn(
+                f"{name} = {beyond} is outside its training range, {low} to {high}. The result "
+                "there is extrapolated, and its limits do not allow for that.",
+                DataWarning,
+            )
+    return encoder.restore(name, numbers).tolist() if column.kind == "date" else values
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else level_name(value)
+
+
+def settings_of(fitted: FittedModel, chosen: Mapping[str, Any] | None) -> list[Setting]:
+    """Each combination of the values in ``set``, the last column's changing fastest."""
+    if not (chosen is None or isinstance(chosen, Mapping)):
+        raise TypeError(f'set must be a dict such as {{"arm": ["a", "b"]}}, not {chosen!r}.')
+    values = {n: checked_values(fitted, n, listed(each)) for n, each in (chosen or {}).items()}
+    check_count(math.prod(map(len, values.values())))
+    return [dict(zip(values, each, strict=True)) for each in itertools.product(*values.values())]
+
+
+def check_count(count: int) -> None:
+    if count > MOST_AVERAGES:
+        raise DataError(
+            f"That would be {count:,} averages, and the limit is {MOST_AVERAGES:,}. Set fewer "
+            "values, or cut a number in by= into bands with pd.cut."
+        )
+
+
+@dataclass(frozen=True)
+class Population:
+    """``kept`` are positions in ``frame``. Each has a weight, and its code in ``groups``."""
+
+    encoder: Encoder
+    frame: pd.DataFrame
+    kept: np.ndarray
+    weights: np.ndarray
+    codes: np.ndarray
+    groups: pd.DataFrame
+
+    @classmethod
+    def of(cls, fitted: FittedModel, newdata: Any, by: Any, setting: Setting) -> "Population":
+        """``setting`` is any that will be made, for a column that is set need not be given."""
+        encoder = fitted.encoder
+        if newdata is None:
+            frame, rows = fitted.sample.frame, fitted.sample.rows
+            kept, weights = rows.kept, rows.weights
+            _warn_of_split_follow_up(rows)
+        else:
+            frame = as_frame(newdata)
+            kept = encoder.encode(_with(frame, setting)).kept
+            weights = np.ones(len(frame))
+            if encoder.weights is not None and has_column(frame, encoder.weights):
+                weights = read_weights(Table(frame, encoder.schema, {}), encoder.weights)
+            kept = kept[weights[kept] > 0]
+            missing = np.count_nonzero(weights != 0) - len(kept) - encoder.longest_lag
+            weights = weights[kept]
+            if len(kept) and missing > 0:
+                _warn_of_missing(missing, "a value that the model needs")
+        names = [] if by is None else list(dict.fromkeys(listed(by)))
+        if not all(isinstance(name, str) for name in names):
+            raise TypeError("by takes the name of a column, or a list of names.")
+        keys = pd.DataFrame(
+            {name: _labels(raw_column(frame, name).iloc[kept]) for name in names}, range(len(kept))
+        )
+        known = keys.notna().all(axis="columns").to_numpy()
+        if not known.any():
+            raise DataError(
+                "There is no row to average over: each has a missing value or weight 0."
+            )
+        if not known.all():
+            _warn_of_missing(np.count_nonzero(~known), listing(names))
+        keys, codes = keys[known], np.zeros(known.sum(), dtype=int)
+        if names:
+            codes = keys.groupby(names, observed=True).ngroup().to_numpy()
+        groups = keys.iloc[np.unique(codes, return_index=True)[1]].reset_index(drop=True)
+        return cls(encoder, frame, kept[known], weights[known], codes, groups)
+
+    def values(self, name: str) -> np.ndarray:
+        """A numeric column, on all the frame's rows."""
+        values = self.encoder.column_values(self.frame, name)
+        assert not isinstance(values, Factor)
+        return values
+
+    def rows(self, setting: Setting) -> Dataset:
+        """The rows after the setting, which reaches every term that reads its columns."""
+        rows = self.encoder.encode(_with(self.frame, setting))
+        if lost := np.count_nonzero(~np.isin(self.kept, rows.kept)):
+            raise DataError(f"Setting {listing(list(setting))} leaves {lost:,} row(s) undefined.")
+        return rows.take(np.searchsorted(rows.kept, self.kept))
+
+    def grouped(self, rows: Dataset) -> Iterator[tuple[Dataset, np.ndarray]]:
+        """Each group's rows and weights."""
+        order = np.argsort(self.codes, kind="stable")
+        for chosen in np.split(order, np.cumsum(np.bincount(self.codes))[:-1]):
+            yield rows.take(chosen), self.weights[chosen]
+
+
+def _with(frame: pd.DataFrame, setting: Setting) -> pd.DataFrame:
+    changed = frame.copy(deep=False)
+    for name, value in setting.items():
+        changed[name] = value
+    return changed
+
+
+def _labels(column: pd.Series) -> pd.Series:
+    """A column to group by. Text is read as levels are: trimmed, and missing where blank."""
+    column = column.reset_index(drop=True)
+    if isinstance(column.dtype, pd.CategoricalDtype) or column.dtype.kind not in "OU":
+        return column
+    names = {
+        v: level_name(v) or None if isinstance(v, str) else v for v in column.dropna().unique()
+    }
+    return column.map(names)
+
+
+def _warn_of_missing(count: Any, what: str) -> None:
+    warn(f"The average leaves out {count:,} row(s) that lack {what}.", DataWarning)
+
+
+def _warn_of_split_follow_up(rows: Dataset) -> None:
+    """Where a row starts as the one before it is censored, the two are probably one subject.
+
+    With whole ages that also happens by chance, but seldom in one row of ten.
+    """
+    seen = rows.outcomes
+    if seen.entry is None or len(rows) < 2:
+        return
+    if np.mean((seen.entry[1:] == seen.lower[:-1]) & ~seen.observed[:-1]) > 0.1:
+        warn(
+            "These look like start-stop rows, so a subject counts once for each of its rows, with "
+            "that row's covariates held from time 0. Pass newdata with one row for each subject.",
+            DataWarning,
+        )
