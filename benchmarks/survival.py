@@ -134,10 +134,10 @@ def fine_gray(rng: np.random.Generator) -> Figures:
     }
 
 
-def band(model: str, rng: np.random.Generator) -> Figures:
-    """The log hazard ratio of x falls from 1 to -0.5, as 1.5 exp(-1.5 t) - 0.5."""
+def band(model: str, rng: np.random.Generator, hump: bool = False) -> Figures:
+    """The log hazard ratio of x falls from 1 to -0.5, or has a hump between those values."""
     rows, grid = covariates(rng), np.linspace(0, 5, 2001)
-    effect = 1.5 * np.exp(-1.5 * grid) - 0.5
+    effect = 1.5 * np.exp(-(((grid - 0.6) / 0.35) ** 2) if hump else -1.5 * grid) - 0.5
     treated = integrate.cumulative_trapezoid(np.exp(effect), grid, initial=0)
     spent = rng.exponential(size=N) / np.exp(0.5 * rows.z)
     rows = censor(rng, rows, np.where(rows.x, np.interp(spent, treated, grid), spent))
@@ -213,6 +213,7 @@ CASES: dict[str, Callable[[np.random.Generator], Figures]] = {
     **{f"causes-{model}": partial(causes, model) for model in HAZARDS},
     "finegray": fine_gray,
     **{f"band-{model}": partial(band, model) for model in HAZARDS},
+    "hump-coxph": partial(band, "coxph", hump=True),
     **{f"constancy-{model}": partial(constancy, model) for model in (*HAZARDS, "polr", "drift")},
     **{f"noise-{model}": partial(noise, model) for model in ("coxph", "finegray")},
     **{f"weights-{model}": partial(weighted_noise, model, False) for model in WEIGHTED},
@@ -221,7 +222,8 @@ CASES: dict[str, Callable[[np.random.Generator], Figures]] = {
 }
 # Fewer runs where a fit is slow, or a figure is a mean over several points of each run.
 RUNS = dict.fromkeys(CASES, 400) | {
-    **dict.fromkeys(["curves-coxph", "curves-cox", "finegray", "band-coxph", "constancy-cox"], 150),
+    **dict.fromkeys(["curves-coxph", "curves-cox", "finegray"], 150),
+    **dict.fromkeys(["band-coxph", "hump-coxph", "constancy-cox"], 150),
     **dict.fromkeys(["causes-coxph", "causes-cox", "band-cox"], 100),
 }
 
