@@ -14,6 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
+from matplotlib.ticker import LogLocator
 
 from drift_formula.data import Encoder
 from drift_formula.data.columns import level_name
@@ -216,6 +217,9 @@ def _log_axis(ax: Axes, limits: np.ndarray) -> tuple[float, float]:
     ax.set_xscale("log")
     ax.set_xlim(ends)
     marks.plain_ratios(ax.xaxis)
+    if 3 < ends[1] / ends[0] < 12:
+        # Within about a decade, 1, 2 and 5 alone would leave two ticks.
+        ax.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
     return low, high
 
 
