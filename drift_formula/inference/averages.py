@@ -1,6 +1,6 @@
 """Averages over rows and their contrasts, as tables."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,10 +65,10 @@ class Averaging:
     def of_quantiles(self) -> bool:
         return QUANTITIES.get(self.request.which) is QUANTILE
 
-    def over(self, population: Population, setting: Setting) -> list[Average]:
+    def mixtures(self, population: Population, setting: Setting) -> Iterator[Mixture]:
         """For each group."""
-        fit, rows, found = self.state.fit, population.rows(setting), []
-        for placed, unseen in fit.new_groups(rows):
+        rows, levels = population.rows(setting), level_numbers(self.state.encoder)
+        for placed, unseen in self.state.fit.new_groups(rows):
             self._caution(
                 f"{int(unseen.sum()):,} row(s) have a level of {placed.label} that the fit did not "
                 "see. Its effect is taken as 0, which the limits do not allow for."
@@ -76,10 +76,11 @@ class Averaging:
         for group, weights in population.grouped(rows):
             if self.request.which == "proportion" and group.trials is not None:
                 weights = weights * group.trials
-            shares, levels = real(weights / weights.sum()), level_numbers(self.state.encoder)
-            mixture = Mixture(self.state.predictive, group, shares, levels)
-            found.append(mixture.average(self.request, self.critical))
-            self._note_extrapolation(mixture, found[-1])
+            yield Mixture(self.state.predictive, group, real(weights / weights.sum()), levels)
+
+    def over(self, mixture: Mixture) -> Average:
+        found = mixture.average(self.request, self.critical)
+        self._note_extrapolation(mixture, found)
         return found
 
     def _caution(self, message: str) -> None:
@@ -187,7 +188,9 @@ def average(
 ) -> pd.DataFrame:
     settings = settings_of(fitted, chosen)
     population = population_for(asked, fitted, newdata, by, settings)
-    found = [each for setting in settings for each in asked.over(population, setting)]
+    found = [
+        asked.over(each) for setting in settings for each in asked.mixtures(population, setting)
+    ]
     columns: dict[str, Any] = limit_columns(
         *zip(*((each.estimate.values, each.errors, each.limits) for each in found), strict=True)
     )

@@ -1,7 +1,7 @@
 """Differences and ratios of averages between a covariate's values, and average slopes."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -137,7 +137,8 @@ def contrast(
             f"The range of {variable!r} is known only to a model saved with data=True. "
             "Give values=."
         )
-    if values is None and view is not None and view.continuous:
+    if slope := values is None and view is not None and view.continuous:
+        assert view is not None
         jumps = asked.state.fit.family.support.discrete or fitted.encoder.model.stepwise
         if asked.of_quantiles and jumps:
             raise ValueError(
@@ -160,11 +161,11 @@ def contrast(
         population = population_for(asked, fitted, newdata, by, settings)
         names = [f"{word} {KINDS[kind]} {words[0]}" for word in words[1:]]
 
-    first = asked.over(population, settings[0])
+    first = [(each, asked.over(each)) for each in asked.mixtures(population, settings[0])]
     found = [
-        _between(asked, a, b, ratio, per)
+        _between(asked, a, asked.over(replace(b, twin=twin) if slope else b), ratio, per)
         for setting in settings[1:]
-        for a, b in zip(first, asked.over(population, setting), strict=True)
+        for (twin, a), b in zip(first, asked.mixtures(population, setting), strict=True)
     ]
     columns = limit_columns(*zip(*((c.values, c.errors, c.limits) for c in found), strict=True))
     columns["pvalue"] = torch.cat([each.pvalues for each in found]).numpy()

@@ -79,8 +79,8 @@ class Lattice:
     sources: np.ndarray
 
     @classmethod
-    def of(cls, conditional: Conditional) -> "Lattice | None":
-        """None where it would save little."""
+    def of(cls, conditional: Conditional, regardless: bool = False) -> "Lattice | None":
+        """None where it would save little, unless it is wanted ``regardless``."""
         count, steps, causes = len(conditional), dict[Predictor, float](), causes_of(conditional)
         for place, cause in enumerate(causes):
             steps[place, "location"] = _LOCATION_STEP * math.exp(cause.log_scale.min())
@@ -92,12 +92,12 @@ class Lattice:
         shapes = [_codes(each.numpy()) for cause in causes for each in _shape(cause)]
         shape = _codes(np.column_stack([np.broadcast_to(codes, count) for codes in shapes]))
         cells, rows, occupied = _distinct(np.column_stack([shape, *corners.values()]))
-        if len(cells) > count / 2:
+        if len(cells) > count / 2 and not regardless:
             return None
         offsets = np.stack(np.meshgrid([0.0], *[_STENCIL] * len(steps), indexing="ij"), axis=-1)
         near = cells[:, None] + offsets.reshape(-1, cells.shape[1])
         nodes, first, around = _distinct(near.reshape(-1, cells.shape[1]))
-        if len(nodes) > count / 2:
+        if len(nodes) > count / 2 and not regardless:
             return None
         values = {key: real(nodes[:, j] * step) for j, (key, step) in enumerate(steps.items(), 1)}
         places = whole(around.reshape(len(cells), -1)), whole(occupied)

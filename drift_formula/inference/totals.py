@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import pairwise
 
@@ -85,15 +85,26 @@ def _rises(conditional: Conditional, value: Evaluate, points: Tensor) -> Iterato
 
 @dataclass(frozen=True)
 class Totals:
-    """The rows have ``shares`` that sum to 1."""
+    """The rows have ``shares`` that sum to 1.
+
+    Integrals are taken as those of ``twin`` were, so that the errors of the two cancel in a slope.
+    """
 
     fit: Predictive
     rows: Dataset
     shares: Tensor
+    twin: "Totals | None" = field(default=None, kw_only=True)
 
     @cached_property
     def conditional(self) -> Conditional:
         return self.fit.conditional(self.rows)
+
+    @cached_property
+    def lattice(self) -> Lattice | None:
+        # A count's spread is not a predictor, so there is no safe step for its lattice.
+        if isinstance(self.conditional, CountDistribution) or (self.twin and not self.twin.lattice):
+            return None
+        return Lattice.of(self.conditional, regardless=self.twin is not None)
 
     def _chunks(self, count: int, points: int) -> list[slice]:
         conditional = self.conditional
@@ -119,16 +130,8 @@ class Totals:
     def integral(self, value: Evaluate, points: Tensor) -> Linearised:
         """The same, for a quantity that is an integral up to the point in each row."""
         rising, places = points[:, 0].unique(return_inverse=True)
-        rises, effort = (
-            partial(_rises, value=value, points=rising[:, None]),
-            integral_points(self.conditional),
-        )
-        # A count's spread is not a predictor, so there is no safe step for its lattice.
-        lattice = (
-            None
-            if isinstance(self.conditional, CountDistribution)
-            else Lattice.of(self.conditional)
-        )
+        rises = partial(_rises, value=value, points=rising[:, None])
+        effort, lattice = integral_points(self.conditional), self.lattice
         found = None if lattice is None else self._on_lattice(lattice, rises, effort)
         if found is None or not found.values.isfinite().all():
             found = self._sum(

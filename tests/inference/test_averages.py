@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drift_formula import DataError, DataWarning, drift, load
+from drift_formula.inference import totals
 
 LIMITS = ["estimate", "lower", "upper"]
 
@@ -360,3 +361,16 @@ def test_a_network_has_a_slope_whose_limits_are_warned_of(simulated):
         slope = results.contrast("x").estimate.item()
     down, up = (results.predict(simulated.assign(x=simulated.x + s)).mean() for s in (-1e-3, 1e-3))
     assert slope == pytest.approx((up - down) / 2e-3, 0.01) and slope > 1
+
+
+def test_rows_taken_in_chunks_give_the_same(competing, monkeypatch):
+    results = drift("Causes(time, status) | x + strata(g) ~ coxph", competing).fit()
+    rows = pd.concat([competing[:40]] * 60)
+
+    def tables():
+        asked = ("incidence", [1, 3], 1), ("survival", 2, None)
+        return pd.concat(results.contrast("x", w, at, cause=c, newdata=rows) for w, at, c in asked)
+
+    whole = tables()
+    monkeypatch.setattr(totals, "_CELLS", 3_000 * 40)
+    pd.testing.assert_frame_equal(tables(), whole, rtol=1e-6)
