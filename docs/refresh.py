@@ -17,6 +17,7 @@ from typing import Any
 import drift_formula
 import drift_formula.sklearn
 from drift_formula.compare import Comparison
+from drift_formula.compare.validated import Validation
 from drift_formula.groups import GroupResults
 from drift_formula.inference.distribution import Distribution
 from drift_formula.inference.prediction import Prediction
@@ -26,7 +27,7 @@ from drift_formula.results.forecast import Forecast
 
 DOCS = Path(__file__).resolve().parent
 RETURNED = (Prediction, Distribution, Forecast, Comparison, GroupResults)
-RETURNED += (KaplanMeier, ModelTable, PooledResults)
+RETURNED += (KaplanMeier, ModelTable, PooledResults, Validation)
 
 
 def api() -> str:

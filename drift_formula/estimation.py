@@ -18,7 +18,12 @@ from drift_formula.fitting.minibatch import Schedule, fit_by_adam
 from drift_formula.fitting.model_design import build_design
 from drift_formula.fitting.runaway import hold_runaway_thresholds
 from drift_formula.fitting.stages import fit_by_newton
-from drift_formula.inference.cautions import autocorrelation, latent_offset, trends_with_fixed_lags
+from drift_formula.inference.cautions import (
+    autocorrelation,
+    clustered_baseline,
+    latent_offset,
+    trends_with_fixed_lags,
+)
 from drift_formula.inference.nested import fingerprints
 from drift_formula.inference.significance import ScoreSpreads, examine_terms
 from drift_formula.inference.state import CausesState, State, cluster_columns, of_cause
@@ -131,7 +136,8 @@ def _estimate(
         fit = replace(design.fitted(found, covariance, options.method), runaway=runaway)
         expected = robust.expected_information(design, found)
         design_df = None if survey is None else survey.df
-        spreads = ScoreSpreads(found, expected, meat, design_df)
+        null = {} if meat is None else robust.null_covariances(design, found, dependence)
+        spreads = ScoreSpreads(found, expected, meat, design_df, null)
         notes += baseline_cautions(fit, design, found)
         del design
         tests = examine_terms(fit, spreads)
@@ -154,6 +160,7 @@ def _estimate(
         history=history,
         cautions=tuple(notes),
         design_df=design_df,
+        limit_cautions=tuple(clustered_baseline(sample, dependence)),
     )
     return state, influences
 

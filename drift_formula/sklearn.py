@@ -15,6 +15,7 @@ from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.expressions import bare_name
 from drift_formula.formula.parser import parse
 from drift_formula.model import model_of
+from drift_formula.scoring.ranks import concordant_pairs
 
 __all__ = ["DriftRegressor"]
 
@@ -91,16 +92,31 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """The mean; the median if censored or ordinal; for ``Binomial`` the success probability."""
+        """The mean; the median if censored or ordinal; for ``Binomial`` the success probability.
+
+        A partial likelihood, whose medians may be infinite, gives the log hazard or log odds.
+        """
         frame = self._features(X)
+        if self._encoder.model.partial:
+            return np.asarray(self.results_.predict(frame, "location"))
         if self._encoder.model.local or self._encoder.formula.response.trials:
             return np.asarray(self.results_.predict(frame))
         return np.asarray(self.results_.predict(frame, "mean" if self._has_mean() else "median"))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """R-squared, or the log-score of a censored, ordinal or ``Binomial`` response."""
+        """R-squared, or the log-score of a censored, ordinal or ``Binomial`` response.
+
+        A partial likelihood has no log-score, and gives the concordance.
+        """
         frame = self._features(X)
         frame = _beside(frame, self._response(frame, y))
+        if self._encoder.model.partial:
+            rows = self._encoder.encode(frame, response=True)
+            weights = (
+                np.ones(len(frame)) if sample_weight is None else np.asarray(sample_weight, float)
+            )
+            later = self.predict(X)[rows.kept] * self._encoder.model.sign
+            return concordant_pairs(later, rows.outcomes, weights[rows.kept]).value
         if not self._has_mean():
             values = self.results_.loglikeobs(frame).to_numpy()
             return float(np.average(values, weights=sample_weight))

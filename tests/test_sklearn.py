@@ -135,3 +135,9 @@ def test_the_response_may_stay_in_the_frame():
 def test_a_wrong_target_is_named(formula, y, error, message):
     with pytest.raises(error, match=message):
         DriftRegressor(formula).fit(X, y)
+
+
+def test_a_partial_likelihood_predicts_its_log_hazard_and_scores_by_concordance(simulated):
+    model = DriftRegressor("Surv(time, event) | x + g ~ coxph").fit(simulated)
+    assert np.corrcoef(model.predict(simulated), simulated.time)[0, 1] < -0.3
+    assert 0.6 < model.score(simulated) < 0.8

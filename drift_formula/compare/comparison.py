@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.compare import held_out
-from drift_formula.compare.folds import make_folds
+from drift_formula.compare.folds import cluster_codes, make_folds
 from drift_formula.compare.outcomes import ALPHA, SURVIVAL, Scores
-from drift_formula.data.table import as_frame, has_column, raw_column
+from drift_formula.data.table import as_frame, has_column
 from drift_formula.exceptions import DataError
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.scoring.row_scores import RowScores, standard_error
@@ -208,9 +208,9 @@ def compare(
 
     results, sample, options = fitted.results, fitted.sample, fitted.options
     plan = held_out.Plan(*choose(baselines, sample), uncertainty, at)
-    groups = fitted.groups
+    groups, strata = fitted.groups, options.get("strata")
     if test is None:
-        frame, folds = sample.frame, make_folds(sample, cv, seed, groups)
+        frame, folds = sample.frame, make_folds(sample, cv, seed, groups, strata)
         model = type(results.model)
         scored = held_out.score_folds(model, sample, options, folds, plan, n_jobs, progress)
         kind = "forward split" if sample.encoder.longest_lag else "fold"
@@ -226,5 +226,5 @@ def compare(
     held_out.warn_of_unseen(scored)
     clusters = None
     if groups is not None and has_column(frame, groups):
-        clusters = pd.factorize(raw_column(frame, groups))[0]
+        clusters = cluster_codes(frame, groups, strata)
     return Comparison(fitted, plan, scored, frame.index, clusters, words)

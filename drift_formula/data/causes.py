@@ -8,7 +8,7 @@ from drift_formula import limits
 from drift_formula.data.columns import level_name
 from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.table import Table
-from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
 from drift_formula.formula.expressions import display
 from drift_formula.formula.models import ModelSpec
 from drift_formula.formula.spec import ResponseSpec
@@ -52,7 +52,7 @@ def require_each_cause(causes: Sequence[str], places: np.ndarray) -> None:
 def find_cause(cause: object, causes: Sequence[str], where: str) -> int:
     """The position of a cause as a user names it. Of only one, it need not be named."""
     if cause is None and len(causes) > 1:
-        raise ValueError(f"{where} must name one of the causes, {listing(causes, 20)}.")
+        raise FormulaError(f"{where} must name one of the causes, {listing(causes, 20)}.")
     if (name := causes[0] if cause is None else level_name(cause)) not in causes:
         raise DataError(
             f"There is no cause {name!r}.{suggest(name, causes)} {where} takes "

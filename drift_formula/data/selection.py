@@ -83,7 +83,7 @@ def select_rows(
         reasons[empty] = uninformative(outcome, specification.model)
         if specification.weights is not None and has_column(table.frame, specification.weights):
             weights = read_weights(table, specification.weights)
-            reasons[MISSING] |= np.isnan(weights)
+            reasons[MISSING] = (reasons[MISSING] | np.isnan(weights)) & (weights != 0)
             reasons["of weight 0"] = weights == 0
     usable, dropped = np.ones(len(table), dtype=bool), {}
     for reason, marked in reasons.items():

@@ -80,7 +80,7 @@ def _checks(fitted: FittedModel) -> dict[str, str]:
         claimed = encoder.model.sign < 0 or encoder.model.outcome == "ordinal"
         if claimed and part.fit is not None:
             with suppress(ValueError):  # where there is no effect or no threshold to test
-                found = check_proportionality(part.fit, part.sample.rows)
+                found = check_proportionality(part)
                 tests.append(found.add_prefix(prefix, axis=0))
                 advice.append(remedy(found, part.encoder))
     hazards = any(p.fit and has_risk_sets(p.fit, p.sample.rows) for p in fitted.parts.values())

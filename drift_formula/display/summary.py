@@ -23,6 +23,8 @@ def summarise(
     state: State, estimates: Estimates, criteria: dict[str, float], alpha: float
 ) -> Summary:
     table = estimates.table(alpha)
+    if estimates.df is not None:
+        table = table.rename(columns={"z": "t", "P>|z|": "P>|t|"})
     scale = state.fit.family.effect_scale(state.encoder, "location")
     found: dict[str, list[pd.DataFrame]] = defaultdict(list)
     notes = [

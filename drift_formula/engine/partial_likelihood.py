@@ -83,6 +83,17 @@ class AtRisk:
         means = Columns.of(self.means)
         return self.design.cross(self.design, expected), means.cross(means, weights)
 
+    def score_totals(self, groups: Columns, factors: Tensor) -> Tensor:
+        """Of Lin and Wei's score residuals, in which each set counts by its factor."""
+        jumps = self.jumps * factors[self.sets.sets]
+        events = self.events * factors[self.sets.own.clamp(min=0)]
+        surplus = self.risks * self.sets.exposure(jumps) - events
+        total = DesignMatrix((groups,), self.weights).cross(self.design, surplus)
+        total += groups.cross(self.rivals, events)
+        for sums, share in self.sets.met(self.means * jumps[:, None]):
+            total -= groups.cross(sums, self.risks * share)
+        return total
+
 
 @dataclass(frozen=True)
 class PartialLikelihood(Comparisons):
@@ -122,10 +133,4 @@ class PartialLikelihood(Comparisons):
         return replace(self.rows, likelihood=Exposed(at.events / self.weights, log_exposure))
 
     def score_totals(self, theta: Tensor, groups: Columns) -> Tensor:
-        """Of Lin and Wei's score residuals."""
-        at = self.at(theta)
-        total = DesignMatrix((groups,), self.weights).cross(self.design, at.expected - at.events)
-        total += groups.cross(at.rivals, at.events)
-        for sums, share in self.sets.met(at.means * at.jumps[:, None]):
-            total -= groups.cross(sums, at.risks * share)
-        return total
+        return self.at(theta).score_totals(groups, torch.ones_like(self.sets.times))

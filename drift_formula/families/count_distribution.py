@@ -138,5 +138,6 @@ def _with_slopes(function: Callable[[Predictors], Tensor], eta: Predictors) -> T
     for name, values in eta.items():
         if values.requires_grad and torch.is_grad_enabled():
             up, down = (function(fixed | {name: fixed[name] + step}) for step in (_STEP, -_STEP))
-            found = found + (values - fixed[name]) * ((up - down) / (2 * _STEP)).nan_to_num(0, 0, 0)
+            moving = (values - fixed[name]) * ((up - down) / (2 * _STEP)).nan_to_num(0, 0, 0)
+            found = found + moving.where(found.isfinite(), 0.0)
     return found

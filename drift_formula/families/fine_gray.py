@@ -9,7 +9,7 @@ import numpy as np
 from drift_formula.data import Dataset, Encoder
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.row_sum import RowSum
-from drift_formula.engine.subdistribution import Subdistribution
+from drift_formula.engine.subdistribution import FEWEST_ROWS, Subdistribution
 from drift_formula.families.family import Ratio
 from drift_formula.families.proportional_hazards import ProportionalHazards
 
@@ -39,8 +39,8 @@ class FineGray(ProportionalHazards):
     def notes(self, encoder: Encoder) -> Iterator[str]:
         yield f"A positive effect raises the cumulative incidence of cause {self.model.cause}."
         yield (
-            "Censoring is taken not to depend on the covariates. The log-likelihood is a weighted "
-            "partial one, which gives no likelihood-ratio test."
+            "Censoring is taken to depend on no covariate but strata, and on those only if they "
+            f"average {FEWEST_ROWS} rows. The weighted partial likelihood has no AIC."
         )
 
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 from torch import Tensor
 
-from drift_formula.data import Dataset, Encoder
+from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.partial_likelihood import PartialLikelihood
 from drift_formula.engine.risk_sets import RiskSets
@@ -23,7 +23,7 @@ from drift_formula.flows.bases import BASES
 from drift_formula.flows.response_basis import ResponseBasis
 from drift_formula.flows.support import Positive, Support
 from drift_formula.limits import check_cells
-from drift_formula.storage.forms import Form
+from drift_formula.storage.forms import PLAIN, Form
 from drift_formula.terms.flow_term import FlowTerm
 
 
@@ -39,9 +39,17 @@ def risk_sets(rows: Dataset, strata: tuple[FlowTerm, ...], ties: str) -> RiskSet
 class ProportionalHazards(Stratified):
     """``baseline`` is None until the coefficients are known."""
 
-    saved: ClassVar[dict[str, Form]] = Stratified.saved | {"baseline": SAVED_BASELINE}
+    saved: ClassVar[dict[str, Form]] = Stratified.saved | {
+        "baseline": SAVED_BASELINE,
+        "sampled": PLAIN,
+    }
     follows: ClassVar[str] = "location"
     baseline: StepBaseline | None = None
+    sampled: bool = False
+
+    @classmethod
+    def learn(cls, sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> Setup:
+        return Setup(cls(sample.encoder.model, flow_terms, sampled=sample.encoder.sampled))
 
     def response_basis(self, setup: Setup, rows: Dataset) -> ResponseBasis:
         return periods_of(rows)
@@ -62,7 +70,7 @@ class ProportionalHazards(Stratified):
         assert isinstance(partial, PartialLikelihood)
         strata = strata_codes(self.flow_terms, rows).expand(len(rows)).numpy()
         ends = last_times(strata, rows.outcomes.lower)
-        return replace(self, baseline=StepBaseline.of(partial.at(theta), theta, ends))
+        return replace(self, baseline=StepBaseline.of(partial.at(theta), theta, ends, self.sampled))
 
     def unit(self, part: str) -> float:
         return -1.0 if part == "location" else 1.0
@@ -98,6 +106,8 @@ class ProportionalHazards(Stratified):
 
     def notes(self, encoder: Encoder) -> Iterator[str]:
         yield "A positive effect raises the hazard, and so shortens the time."
+        if self.sampled:
+            return
         yield "The log-likelihood is the partial one, and the BIC counts events."
         if encoder.weights and self.model.ties == "efron":
             yield (

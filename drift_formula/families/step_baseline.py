@@ -40,11 +40,15 @@ class StepBaseline:
     ends: Tensor
 
     @classmethod
-    def of(cls, at: AtRisk, theta: Tensor, ends: Tensor) -> "StepBaseline":
+    def of(cls, at: AtRisk, theta: Tensor, ends: Tensor, sampled: bool) -> "StepBaseline":
+        """A ``sampled`` event is one event that counts by its weight, and not so many."""
         sets = at.sets
         jumps, level = sets.by_set(at.jumps), at.least[sets.set_strata].exp()
         spared = sets.by_set(at.jumps * sets.spared) / jumps
         variances = sets.by_set(at.jumps / at.sizes) * level.square()
+        if sampled:
+            own = sets.own.clamp(min=0)
+            variances *= torch.bincount(own, at.events.square()) / torch.bincount(own, at.events)
         slopes = (sets.by_set(at.means * at.jumps[:, None]) * level[:, None]).cpu()
         strata, jumps = sets.set_strata.cpu(), (jumps * level).cpu()
         # Past `exact` jumps, a run is 1 / exact of those before it, over which slopes barely move.

@@ -1,14 +1,20 @@
 """Which rows may depend on each other, as the options of a fit say."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
 from drift_formula.data import Sample
 from drift_formula.data.columns import name_rows
+from drift_formula.engine.design import Columns
+from drift_formula.engine.device import whole
 from drift_formula.exceptions import DataError
 from drift_formula.fitting.survey_design import SurveyDesign
 
@@ -54,6 +60,30 @@ class Dependence:
         if sample.encoder.sampled and not serial and len(groups) < 2:
             survey = SurveyDesign.of(sample, next(iter(groups), None), strata)
         return cls(clusters, _periods(sample, serial), serial, maxlags, survey, strata)
+
+    @property
+    def grouped(self) -> bool:
+        """Whether the errors come from the totals of clusters or sampling units."""
+        return not self.serial and bool(self.clusters or self.survey)
+
+    def tables(self, totals: Callable[[Columns], Tensor]) -> Iterator[tuple[int, Tensor]]:
+        """Tables with a row per unit, whose signed products add up to a covariance of scores.
+
+        ``totals`` gives those scores' sums for each of some dummies.
+        """
+        if (survey := self.survey) is not None:
+            yield (
+                1,
+                survey.centred(totals(Columns.dummies(whole(survey.units), len(survey.strata)))),
+            )
+            return
+        for size in range(1, len(self.clusters) + 1):
+            for ways in combinations(self.clusters.values(), size):
+                cells = reduce(lambda a, b: pd.factorize(a * (b.max() + 1) + b)[0], ways)
+                yield -((-1) ** size), totals(Columns.dummies(whole(cells), int(cells.max()) + 1))
+
+    def covariance(self, totals: Callable[[Columns], Tensor]) -> Tensor:
+        return reduce(torch.add, (sign * table.T @ table for sign, table in self.tables(totals)))
 
     def cautions(self) -> Iterator[str]:
         if self.survey is not None and self.survey.df < _FEW_CLUSTERS - 1:

@@ -1,18 +1,17 @@
 """Estimates of the scores' covariance other than the observed information."""
 
-from collections.abc import Iterable, Iterator
-from functools import reduce
-from itertools import combinations
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
 from drift_formula.engine.binning import EXACT_ROWS, bin_codes
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import real, whole
-from drift_formula.engine.linear_algebra import cholesky
+from drift_formula.engine.linear_algebra import cholesky, restrict, solve
 from drift_formula.engine.optimiser import Estimate
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.engine.spacing import Spacing, tally
@@ -39,39 +38,53 @@ def _totals(chunks: Iterable[tuple[slice, Tensor]], weights: Tensor, codes: np.n
     return totals.cpu()
 
 
-def _scores(design: ModelDesign, estimate: Estimate, codes: np.ndarray, count: int = 0) -> Tensor:
-    """Their totals for each of ``count`` codes, or for as many as there are."""
-    groups = Columns.dummies(whole(codes), count or int(codes.max()) + 1).to(design.device)
-    check_cells(groups.width, len(estimate.theta), "The table of the units' scores")
-    return design.objective.score_totals(estimate.theta.to(design.device), groups).cpu()
+def _scores(design: ModelDesign, theta: Tensor, groups: Columns) -> Tensor:
+    check_cells(groups.width, len(theta), "The table of the units' scores")
+    return design.objective.score_totals(theta.to(design.device), groups.to(design.device)).cpu()
 
 
 def unit_scores(
     design: ModelDesign, estimate: Estimate, dependence: Dependence
-) -> Iterator[tuple[int, Tensor]]:
+) -> Iterable[tuple[int, Tensor]]:
     """Tables of scores with a row per unit, whose signed products add up to their covariance."""
-    clusters = list(dependence.clusters.values())
-    if (survey := dependence.survey) is not None:
-        yield 1, survey.centred(_scores(design, estimate, survey.units, len(survey.strata)))
-        return
-    if not clusters:
-        yield 1, design.objective.unit_scores(estimate.theta.to(design.device)).cpu()
-    for size in range(1, len(clusters) + 1):
-        for ways in combinations(clusters, size):
-            cells = reduce(lambda a, b: pd.factorize(a * (b.max() + 1) + b)[0], ways)
-            yield -((-1) ** size), _scores(design, estimate, cells)
+    if dependence.grouped:
+        return dependence.tables(partial(_scores, design, estimate.theta))
+    return [(1, design.objective.unit_scores(estimate.theta.to(design.device)).cpu())]
+
+
+def null_covariances(
+    design: ModelDesign, estimate: Estimate, dependence: Dependence
+) -> dict[str, Tensor]:
+    """For each smooth term, the scores' covariance where it is 0 and the others make up for that.
+
+    Smoothing takes rows as independent, so a term follows what a cluster shares, and shrinks the
+    cluster's total. Its own test must not rest on those.
+    """
+    found, information = {}, estimate.information + torch.diag(estimate.precision)
+    smooths = [p for p in design.layout if p.term.test == "smooth" and not p.term.trained]
+    for label in dict.fromkeys(p.label for p in smooths) if dependence.clusters else ():
+        own = torch.zeros_like(estimate.active)
+        for placed in (placed for placed in smooths if placed.label == label):
+            own[placed.span] = True
+        step, others = -estimate.theta * own, estimate.active & ~own
+        step -= solve(
+            cholesky(restrict(information.clone(), others))[0], information @ step * others
+        )
+        theta = design.objective.move(estimate.theta.to(design.device), step.to(design.device))
+        covariance = score_covariance(design, replace(estimate, theta=theta.cpu()), dependence)
+        if covariance.isfinite().all():
+            found[label] = covariance
+    return found
 
 
 def score_covariance(design: ModelDesign, estimate: Estimate, dependence: Dependence) -> Tensor:
     """The covariance M of the scores. Rows that share any cluster may be correlated."""
     if dependence.serial and dependence.periods is not None:
         return _serial(design, estimate, dependence.periods, dependence.maxlags)
-    if not (dependence.clusters or dependence.survey):
+    if not dependence.grouped:
         return design.objective.outer_product(estimate.theta.to(design.device)).cpu()
-    meat = torch.zeros_like(estimate.covariance)
-    for sign, totals in unit_scores(design, estimate, dependence):
-        meat += sign * totals.T @ totals
-    if len(dependence.clusters) < 2:
+    meat = dependence.covariance(partial(_scores, design, estimate.theta))
+    if len(dependence.clusters) < 2 or not meat.isfinite().all():
         return meat
     # A difference of covariances can have negative variances, which are raised to 0. On the scale
     # of the information, that does not depend on how the terms are coded.
@@ -94,7 +107,9 @@ def _serial(
     model: ModelDesign, estimate: Estimate, periods: np.ndarray, maxlags: int | None
 ) -> Tensor:
     """The covariance M of the scores, where rows close in time may be correlated."""
-    scores = _scores(model, estimate, periods).numpy()
+    scores = _scores(
+        model, estimate.theta, Columns.dummies(whole(periods), periods.max() + 1)
+    ).numpy()
     if maxlags is not None:
         return real(newey_west(scores, maxlags))
     objective = model.independent(estimate.theta)

@@ -54,6 +54,8 @@ def expand(
 def _advice(masked: str, reason: str) -> str:
     if "`|`" in reason:
         return " Write lme4's (1 | g) as re(g), and (1 | a/b) as re(a/b)."
+    if re.search(r"\w\(\s*\w+\s*:", masked):
+        return " Within a call, write a product as I(a * b), and two factors as interaction(a, b)."
     if re.search(r"\bby ?=[^,)]*:", masked):
         return " For each combination of two factors write by=interaction(a, b)."
     return " A column name with spaces or symbols goes in backticks, and arithmetic in I(...)."

@@ -4,10 +4,10 @@ import difflib
 from collections.abc import Iterable, Sequence
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], nearness: float = 0.6) -> str:
     """A sentence that offers the nearest known name, or nothing if none is near."""
     folded = {option.strip().casefold(): option for option in known}
-    nearest = difflib.get_close_matches(name.strip().casefold()[:100], folded, n=1)
+    nearest = difflib.get_close_matches(name.strip().casefold()[:100], folded, 1, nearness)
     return f" Did you mean {folded[nearest[0]]!r}?" if nearest else ""
 
 

@@ -136,7 +136,7 @@ class Averaging:
                 f"These limits take the network of {listing(networks)} as given, so they are too "
                 "narrow. For limits that allow for a neural term's shape, use nb or nb2."
             )
-        for message in self.cautions:
+        for message in (*self.state.limit_cautions, *self.cautions):
             warn(message, DataWarning)
 
     def table(

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import special
 
-from drift_formula.data import Dataset
+from drift_formula.data import Dataset, Sample
 from drift_formula.exceptions import DataWarning, warn
+from drift_formula.fitting.dependence import Dependence
 from drift_formula.fitting.fit import Fit
 from drift_formula.formula.expressions import display
 from drift_formula.terms.smooth import Smooth
@@ -24,6 +25,18 @@ def latent_offset(fit: Fit) -> Iterator[str]:
             "not the response or its log, so it is no exposure. For rates use poisson or negbin. "
             "Otherwise write it as an ordinary term."
         )
+
+
+def clustered_baseline(sample: Sample, dependence: Dependence) -> Iterator[str]:
+    """A step baseline's own error is that of independent events, as in R."""
+    events = sample.rows.outcomes.observed
+    for name, codes in dependence.clusters.items() if sample.encoder.model.stepwise else ():
+        if np.bincount(codes, events).max() > 1:
+            yield (
+                f"These limits allow for the clusters of {name!r} in the coefficients, but not in "
+                "the step baseline, so they may be far too narrow. Those of cox allow for both."
+            )
+            return
 
 
 def autocorrelation(totals: np.ndarray, time: str) -> Iterator[str]:

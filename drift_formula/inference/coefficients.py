@@ -194,4 +194,8 @@ def ratios(fit: Fit, encoder: Encoder, linear: Estimates, alpha: float) -> dict[
         logs = _log_ratios(fit, linear, ratio).table(alpha).iloc[:, [0, 4, 5]]
         with np.errstate(over="ignore"):
             found[name] = logs.set_axis([name, "lower", "upper"], axis=1).apply(np.exp)
+        # Along a continuous flow, the mean of a varying effect is the logarithm of no ratio.
+        for term in fit.predictors["location"].varying:
+            if encoder.model.sign > 0 and not encoder.response_levels:
+                found[name].loc[list(term.main.names)] = math.nan
     return found

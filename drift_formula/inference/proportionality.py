@@ -7,6 +7,7 @@ has no flow, and gets that very test.
 """
 
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pandas as pd
@@ -25,13 +26,16 @@ from drift_formula.families.censored_likelihood import Bounds
 from drift_formula.families.flow_design import row_products
 from drift_formula.families.transformation import Transformation
 from drift_formula.families.varying_effects import objective_of
+from drift_formula.fitting.dependence import Dependence
 from drift_formula.fitting.fit import Fit
 from drift_formula.flows.flow import Flow
 from drift_formula.flows.support import Levels
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spelling import listing
+from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.schoenfeld import effect_columns, trend_scores
-from drift_formula.inference.significance import chi_squared
+from drift_formula.inference.significance import as_known, chi_squared
+from drift_formula.inference.state import cluster_columns
 from drift_formula.limits import check_coefficients
 from drift_formula.terms.term import mean_and_sd
 
@@ -41,19 +45,24 @@ _NEGLIGIBLE = 1e-9  # a variance, over the largest
 Risks = tuple[Tensor, Tensor]
 
 
-def check_proportionality(fit: Fit, rows: Dataset) -> pd.DataFrame:
-    """A term that varies already is not tested."""
+def check_proportionality(fitted: FittedModel) -> pd.DataFrame:
+    """A term that varies already is not tested. Clusters and sampling weights are allowed for."""
+    fit, rows, options = fitted.fit, fitted.sample.rows, fitted.options
+    assert fit is not None
+    groups = cluster_columns(options["groups"])
+    dependence = Dependence.of(fitted.sample, groups, options.get("strata"), False, None)
     family, varying = fit.family, fit.predictors["location"].varying
     if family.model.stepwise or (varying and family.model.sign < 0):
-        widths, score, covariance = trend_scores(fit, rows)
+        widths, score, covariance = trend_scores(fit, rows, dependence)
     else:
-        widths, score, covariance = _flow_scores(fit, rows)
+        widths, score, covariance = _flow_scores(fit, rows, dependence)
     spans = dict(zip(widths, torch.arange(len(score)).split(list(widths.values())), strict=True))
     spans = {k: v for k, v in spans.items() if all(k != term.main.label for term in varying)}
     if not spans:
         raise ValueError("Every effect varies already. term_tests() has the tests of constancy.")
     spans["global"] = torch.cat(list(spans.values()))
-    table = [_test(score[index], covariance[index][:, index]) for index in spans.values()]
+    df = None if dependence.survey is None else dependence.survey.df
+    table = [_test(score[index], covariance[index][:, index], df) for index in spans.values()]
     return pd.DataFrame(table, pd.Index(list(spans), name="term"), ["statistic", "df", "pvalue"])
 
 
@@ -76,7 +85,9 @@ def remedy(tests: pd.DataFrame, encoder: Encoder) -> str:
     )
 
 
-def _flow_scores(fit: Fit, rows: Dataset) -> tuple[dict[str, int], Tensor, Tensor]:
+def _flow_scores(
+    fit: Fit, rows: Dataset, dependence: Dependence
+) -> tuple[dict[str, int], Tensor, Tensor]:
     if not isinstance(family := fit.family, Transformation):
         advice = " For counts, check the model count." * (family.model.outcome == "count")
         raise ValueError(
@@ -105,7 +116,9 @@ def _flow_scores(fit: Fit, rows: Dataset) -> tuple[dict[str, int], Tensor, Tenso
     free = torch.cat([fit.active, torch.tensor(shrunk)]).nonzero()[:, 0]
     # Under delayed entry the observed information, which cox.zph takes, can be negative.
     for definite in (False, True):
-        score, covariance, valid = _efficient_score(fit, family, rows, x, functions, free, definite)
+        score, covariance, valid = _efficient_score(
+            fit, family, rows, x, functions, free, definite, dependence
+        )
         if valid or rows.outcomes.entry is None:
             break
 
@@ -121,15 +134,19 @@ def _efficient_score(
     functions: int,
     free: Tensor,
     definite: bool,
+    dependence: Dependence,
 ) -> tuple[Tensor, Tensor, bool]:
     """The score given the free parameters, its covariance, and whether that is positive."""
     count, risks = len(fit.theta), _risks(fit, rows)
     theta = torch.nn.functional.pad(fit.theta, (0, x.shape[1] * (functions + 1)))
     gradient, information = torch.zeros_like(theta), theta.new_zeros(len(theta), len(theta))
-    for start in range(0, len(rows), CHUNK):
-        chunk = slice(start, start + CHUNK)
-        extended = _extended(fit, family, rows.take(chunk), x[chunk], risks, functions, definite)
-        at = extended.expand(theta)
+    chunks = [slice(start, start + CHUNK) for start in range(0, len(rows), CHUNK)]
+
+    def extended(chunk: slice) -> Objective:
+        return _extended(fit, family, rows.take(chunk), x[chunk], risks, functions, definite)
+
+    for chunk in chunks:
+        at = extended(chunk).expand(theta)
         gradient, information = gradient + at.gradient, information + at.matrix(0 * theta, False)
 
     gradient[:count] -= fit.precision * fit.theta
@@ -142,15 +159,20 @@ def _efficient_score(
     covariance = information[tested, tested] - regression @ information[free, tested]
     values = torch.linalg.eigvalsh(covariance)
     valid = positive and bool(values[0] > -_NEGLIGIBLE * values[-1])
+
+    def totals(groups: Columns) -> Tensor:
+        each = (extended(chunk).score_totals(theta, groups.take(chunk)) for chunk in chunks)
+        return reduce(torch.add, (own[:, tested] - own[:, free] @ regression.T for own in each))
+
+    covariance = dependence.covariance(totals) if dependence.grouped else covariance
     return gradient[tested] - regression @ gradient[free], covariance, valid
 
 
-def _test(score: Tensor, covariance: Tensor) -> tuple[float, float, float]:
+def _test(score: Tensor, covariance: Tensor, df: int | None) -> tuple[float, float, float]:
     values, vectors = torch.linalg.eigh(covariance)
     usable = values > _NEGLIGIBLE * values.max()
-    found = chi_squared(
-        0, float(((score @ vectors).square() / values)[usable].sum()), float(usable.sum())
-    )
+    sums = as_known(((score @ vectors).square() / values)[usable].cumsum(0).numpy(), df)
+    found = chi_squared(0, float(sums[-1]) if len(sums) else 0.0, float(len(sums)))
     return found.statistic, found.df, found.pvalue
 
 

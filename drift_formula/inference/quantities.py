@@ -132,7 +132,7 @@ def _restricted_link(conditional: Conditional, limit: Tensor) -> Tensor:
 def _restricted(conditional: Conditional, linked: Tensor, limit: Tensor) -> Tensor:
     low = conditional.support.limits[0]
     lost = (limit - low) * linked.sigmoid() if math.isfinite(low) else linked.exp()
-    return limit - lost.nan_to_num(0.0, math.inf)
+    return limit - lost
 
 
 QUANTILE = Quantity("probabilities", _quantile, _quantile_link, lambda c, z, _: c.at_latent(z))
@@ -212,6 +212,7 @@ class Request:
         elif at is None and takes == "values" and outcome == "count" and largest <= 1000:
             at = np.arange(int(largest) + 1)
         elif at is None:
+            takes = "times" if takes == "values" and outcome == "positive" else takes
             raise ValueError(f"which={which!r} needs at=, the {takes} at which to evaluate it.")
         points = encoder.response_values(at) if takes == "values" else _probabilities(at)
         if not len(points):

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset
+from drift_formula.engine.design import Columns
 from drift_formula.engine.device import real
 from drift_formula.engine.linear_algebra import cholesky
 from drift_formula.engine.partial_likelihood import AtRisk, PartialLikelihood
 from drift_formula.families.proportional_hazards import risk_sets
+from drift_formula.fitting.dependence import Dependence
 from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.partial_view import about_fit, partial_family
 from drift_formula.terms.linear import Linear
@@ -52,6 +54,7 @@ class _Events:
     theta: Tensor
     precision: Tensor
     free: Tensor
+    origin: Tensor | None
 
     @classmethod
     def of(cls, fit: Fit, rows: Dataset) -> "_Events":
@@ -71,7 +74,9 @@ class _Events:
         varying = slice(stop - len(theta) + count, stop)
         precision = torch.nn.functional.pad(fit.precision[varying], (count, 0))
         free = torch.nn.functional.pad(fit.active[varying], (count, 0), value=True)
-        return cls(partial.at(theta), effects, theta, precision, free)
+        return cls(
+            partial.at(theta), effects, theta, precision, free, getattr(objective, "origin", None)
+        )
 
     @property
     def count(self) -> int:
@@ -132,7 +137,9 @@ def scaled_residuals(fit: Fit, rows: Dataset) -> Scaled:
     return Scaled(pd.DataFrame(table, pd.Index(times.numpy(), name="time")), terms, weights.numpy())
 
 
-def trend_scores(fit: Fit, rows: Dataset) -> tuple[dict[str, int], Tensor, Tensor]:
+def trend_scores(
+    fit: Fit, rows: Dataset, dependence: Dependence
+) -> tuple[dict[str, int], Tensor, Tensor]:
     """Each effect's width, the scores of their products with time, and the scores' covariance."""
     events = _Events.of(fit, rows)
     sets, count, free = events.at.sets, events.count, events.free
@@ -147,4 +154,13 @@ def trend_scores(fit: Fit, rows: Dataset) -> tuple[dict[str, int], Tensor, Tenso
     covariance = events.information(clock[sets.sets].square())[:count, :count]
     widths = {label: block.shape[1] for label, block in events.effects.items()}
     trend = clock[sets.own[ended]] @ scores[:, :count]
-    return widths, trend - regression @ level, covariance - regression @ shared
+
+    def totals(groups: Columns) -> Tensor:
+        groups = groups if events.origin is None else groups.take(events.origin)
+        plain, timed = (events.at.score_totals(groups, f) for f in (torch.ones_like(clock), clock))
+        return timed[:, :count] - plain[:, free] @ regression.T
+
+    covariance = (
+        dependence.covariance(totals) if dependence.grouped else covariance - regression @ shared
+    )
+    return widths, trend - regression @ level, covariance

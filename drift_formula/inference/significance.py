@@ -6,7 +6,7 @@ so neither can make the p-value too small.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -44,13 +44,15 @@ def chi_squared(edf: float, statistic: float, df: float) -> TermTest:
 class ScoreSpreads:
     """Estimates of the covariance of the scores. ``expected`` covers the location alone.
 
-    ``df`` is the degrees of freedom of the robust one, where they are counted.
+    ``df`` is the degrees of freedom of the robust one, where they are counted. A term in
+    ``null`` has a robust one of its own.
     """
 
     estimate: Estimate
     expected: Tensor | None
     robust: Tensor | None
     df: int | None = None
+    null: dict[str, Tensor] = field(default_factory=dict)
 
     def score(self, information: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A term's score at zero once the others have been fitted, its covariance by this
@@ -63,12 +65,15 @@ class ScoreSpreads:
         profile[others], profile[index, torch.arange(len(index))] = -regression, 1.0
         return covariance @ theta + ridge[index] * theta, covariance, profile.T
 
-    def of_term(self, index: Tensor) -> list[Score]:
+    def of_term(self, label: str, index: Tensor) -> list[Score]:
         """One term's score and its covariance, by each estimate."""
         score, covariance, profile = self.score(self.estimate.information, index)
         if self.robust is not None:
             others = self.estimate.precision.index_fill(0, index, 0.0)
-            covariance = profile @ self.robust @ profile.T + (profile * others) @ profile.T
+            covariance = (
+                profile @ self.null.get(label, self.robust) @ profile.T
+                + (profile * others) @ profile.T
+            )
         # The expected information covers the location, in which varying terms have no column.
         if self.expected is None or not self.expected.diagonal()[index[0] :][:1].any():
             return [(score, covariance)]
@@ -92,7 +97,7 @@ def examine_terms(fit: Fit, spreads: ScoreSpreads) -> dict[str, TermTest]:
         elif term.test == "variance":
             tests[label] = _variance_component(spreads, index, edf)
         else:
-            tests[label] = _smooth(placed, index, spreads.of_term(index), edf, spreads.df)
+            tests[label] = _smooth(placed, index, spreads.of_term(label, index), edf, spreads.df)
     return tests
 
 
@@ -106,7 +111,7 @@ def _smoothest_first(placed: list[Placed[Term]]) -> Tensor:
     return torch.tensor([position for *_, position in sorted(keyed)], dtype=torch.int64)
 
 
-def _as_known(sums: np.ndarray, df: int | None) -> np.ndarray:
+def as_known(sums: np.ndarray, df: int | None) -> np.ndarray:
     """Hotelling's statistics of ranks 1, 2, ... as chi-squared ones that have the same p-values.
 
     Ranks beyond the ``df`` of the estimated covariance have no test.
@@ -125,7 +130,7 @@ def _wald(fit: Fit, index: Tensor, edf: float, df: int | None) -> TermTest:
         return TermTest(edf)
     parts = _whitened(fit.theta[index], fit.covariance[index][:, index])
     # A clustered covariance has no more rank than clusters, and then there is no test.
-    sums = _as_known(parts.square().cumsum(0).numpy(), df)
+    sums = as_known(parts.square().cumsum(0).numpy(), df)
     if parts.isnan().any() or len(sums) < len(parts):
         return TermTest(edf)
     return chi_squared(edf, float(sums[-1]), float(len(parts)))
@@ -144,7 +149,7 @@ def _whitened(values: Tensor, covariance: Tensor) -> Tensor:
 def _running_sums(scores: list[Score], chosen: Tensor, df: int | None) -> np.ndarray:
     """Chi-squared on 1, 2, ... df: at each, the smallest that any of the scores gives."""
     parts = torch.stack([_whitened(u[chosen], c[chosen][:, chosen]) for u, c in scores])
-    return _as_known(parts[:, ~parts.isnan().any(0)].square().cumsum(1).amin(0).numpy(), df)
+    return as_known(parts[:, ~parts.isnan().any(0)].square().cumsum(1).amin(0).numpy(), df)
 
 
 def _smooth(

@@ -25,7 +25,8 @@ class State:
     """``counts`` has the weight of each kind of row, and ``history`` Adam's two losses by epoch.
 
     ``errors`` names the covariance. ``cautions`` are the fit's warnings, which the summary repeats.
-    ``design_df`` is a survey's sampling units less its strata.
+    ``design_df`` is a survey's sampling units less its strata. ``limit_cautions`` are for whoever
+    asks for the limits of a distribution.
     """
 
     fit: Fit
@@ -39,6 +40,7 @@ class State:
     history: np.ndarray | None
     cautions: tuple[str, ...]
     design_df: int | None = field(default=None, kw_only=True)
+    limit_cautions: tuple[str, ...] = field(default=(), kw_only=True)
 
     @property
     def open_ends(self) -> tuple[bool, bool]:
@@ -105,6 +107,7 @@ class CausesState(State):
             "counts": counts,
             "tests": {p + label: test for p, state in each for label, test in state.tests.items()},
             "cautions": tuple(dict.fromkeys(cautions)),
+            "limit_cautions": max(state.limit_cautions for state in causes.values()),
         }
         return cls(**vars(each[0][1]) | joined, causes=causes, covariance=covariance)
 

@@ -201,7 +201,12 @@ def _curves(
         # A band that flares where there is no data must not flatten the curves.
         ax.set_ylim(0, min(ax.get_ylim()[1], 1.6 * np.nanmax(values[..., 0])))
     name = "cumulative incidence" if which == "incidence" else _CURVES.get(which, "probability")
-    style.label(ax, fitted.measured, name if cause is None else f"{name} of cause {cause}")
+    style.label(
+        ax,
+        fitted.measured,
+        name
+        + ("" if cause is None else f": cause {cause}" if str(cause).isdigit() else f": {cause}"),
+    )
 
 
 def _classes(ax: Axes, fitted: FittedModel, rows: Rows, alpha: float) -> None:

@@ -97,7 +97,9 @@ class _RatioTicks(LogLocator):
     """Round numbers over a narrow range, and 1, 2 and 5 or the powers of ten over wider ones."""
 
     def tick_values(self, vmin: float, vmax: float) -> Any:
-        if vmax < 5 * vmin:
+        if 4 * vmin < vmax < 20 * vmin:
+            return LogLocator(10, (1, 1.5, 2, 3, 5, 7)).tick_values(vmin, vmax)
+        if vmax < 10 * vmin:
             ticks = np.asarray(MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(vmin, vmax))
             return ticks[ticks > 0]
         return LogLocator(10, (1, 2, 5) if vmax < 500 * vmin else (1,), numticks=8).tick_values(

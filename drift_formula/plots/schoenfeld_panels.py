@@ -28,7 +28,7 @@ def schoenfeld_panels(fitted: FittedModel, labels: list[str] | None) -> list[sty
     found = scaled_residuals(fit, rows)
     varying = {term.main.label for term in fit.predictors["location"].varying}
     tested = set(found.terms.values()) - varying
-    pvalues = check_proportionality(fit, rows)["pvalue"] if tested else pd.Series(dtype=float)
+    pvalues = check_proportionality(fitted)["pvalue"] if tested else pd.Series(dtype=float)
     names = [name for name, term in found.terms.items() if labels is None or term in labels]
     worst = sorted(names, key=lambda name: pvalues.get(found.terms[name], 1.0))[:_MOST_PANELS]
     times = found.table.index.to_numpy()

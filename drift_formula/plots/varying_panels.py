@@ -21,8 +21,17 @@ def varying_panels(
     test = "" if np.isnan(p) else ", constancy p " + ("< 0.001" if p < 0.001 else f"= {p:.2g}")
     names = effects["coefficient"]
     for name in names.unique():
-        title = (label if label == f"varying({name})" else f"{label}: {name}") + test
+        title = label + test if label == f"varying({name})" else f"{name} in {label}{test}"
         yield style.Panel(partial(_draw, effects[names == name], params[name], scale, title))
+
+
+def _threshold(name: str) -> str:
+    below, _, above = name.partition("|")
+    return (
+        style.plain(name)
+        if len(name) < 10
+        else f"{style.wrapped(below, 14)} |\n{style.wrapped(above, 14)}"
+    )
 
 
 def _draw(effects: pd.DataFrame, mean: float, scale: Scale, title: str, ax: Axes) -> None:
@@ -35,7 +44,7 @@ def _draw(effects: pd.DataFrame, mean: float, scale: Scale, title: str, ax: Axes
     else:
         marks.dots(ax, np.arange(len(band)), [scale.shown(band)])
         scale.mark(ax, "y")
-        ax.set_xticks(range(len(band)), [style.wrapped(name, 14) for name in along])
+        ax.set_xticks(range(len(band)), [_threshold(name) for name in along])
         ax.set_xlim(-0.5, len(band) - 0.5)
     ax.axhline(
         float(scale.shown(np.array(mean))), color=style.PALETTE[1], linestyle="--", linewidth=1

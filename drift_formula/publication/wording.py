@@ -106,7 +106,7 @@ class Labels:
         factors = sorted(self._levels_asked.keys() - self._levels.keys())
         unused += [(key, factors) for key in self._levels if key not in self._levels_asked]
         for key, others in unused:
-            if hint := suggest(key, others):
+            if hint := suggest(key, others, nearness=0.8):
                 warn(f"The table has no {key!r} to label.{hint}", DataWarning)
         for name, seen in self._levels_asked.items():
             given = self._levels.get(name, {}).keys()

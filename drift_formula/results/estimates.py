@@ -110,8 +110,9 @@ class Estimates(Fitted):
 
     @property
     def aic(self) -> float:
-        """Akaike's criterion, from `edf`. NaN with sampling weights, which give no likelihood."""
-        return math.nan if self._encoder.sampled else 2 * self.edf - 2 * self.llf
+        """Akaike's criterion, from `edf`. NaN for a weighted likelihood, which is no true one."""
+        weighted = self._encoder.sampled or self._state.fit.family.needs_sandwich
+        return math.nan if weighted else 2 * self.edf - 2 * self.llf
 
     @property
     def bic(self) -> float:
@@ -170,7 +171,7 @@ class Estimates(Fitted):
         DataFrame
             ``statistic``, ``df`` and ``pvalue`` for each location term, and ``global``.
         """
-        tests = proportionality.check_proportionality(self._fit, self._sample.rows)
+        tests = proportionality.check_proportionality(self._fitted)
         if remedy := proportionality.remedy(tests, self._encoder):
             warn(remedy, UserWarning)
         return tests

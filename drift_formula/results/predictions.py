@@ -94,6 +94,8 @@ class Predictions(Fitted):
                 "narrow. For intervals of a new response, use distribution().interval().",
                 DataWarning,
             )
+        for caution in self._state.limit_cautions * (which not in PARTS):
+            warn(caution, DataWarning)
         return self._prediction(newdata, which, at, False, given, cause)
 
     def _prediction(

@@ -76,7 +76,16 @@ _SUMMARY = Fields(
     data=KNOWN.at("encoder"),
     tests=Each(Fields(TermTest, **plain("edf", "statistic", "df", "pvalue"))),
     views=Each(_VIEW, name="label"),
-    **plain("counts", "fingerprints", "options", "errors", "history", "cautions", "design_df"),
+    **plain(
+        "counts",
+        "fingerprints",
+        "options",
+        "errors",
+        "history",
+        "cautions",
+        "design_df",
+        "limit_cautions",
+    ),
 )
 _FITTED = {
     "family": OwnFields(),

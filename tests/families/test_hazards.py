@@ -10,7 +10,15 @@ from numpy.testing import assert_allclose
 from scipy import integrate, stats
 from statsmodels.duration.hazard_regression import PHReg
 
-from drift_formula import DataError, DataWarning, FormulaError, cross_validate, drift, load
+from drift_formula import (
+    DataError,
+    DataWarning,
+    FormulaError,
+    cross_validate,
+    drift,
+    kaplan_meier,
+    load,
+)
 from drift_formula.families import step_baseline
 from drift_formula.inference.delta import covariance, total_gradient
 
@@ -307,3 +315,25 @@ def test_a_column_that_only_follows_time_or_the_stratum_is_dropped():
     with pytest.warns(DataWarning, match="Columns of late, b were dropped"):
         results = drift("Surv(start, time, event) | x + late + b + strata(g) ~ coxph", rows).fit()
     assert results.params.isna().tolist() == [False, True, True]
+
+
+def test_each_stratum_of_fine_and_gray_has_its_own_censoring():
+    rows = trial(3000).copy()
+    cut = np.random.default_rng(1).exponential(np.where(rows.g == "a", 20, 0.5))
+    rows = rows.assign(status=rows.status * (rows.time < cut), time=np.minimum(rows.time, cut))
+    formula = "Causes(time, status) | x{} ~ finegray(cause=1)"
+    curves = drift("Causes(time, status) | strata(g) ~ finegray(cause=1)", rows).fit()
+    alone = kaplan_meier("Causes(time, status) ~ g", rows).at(1).query("cause == '1'").estimate
+    assert_allclose(curves.predict(NEW, at=1), alone, atol=0.003)
+    # Two copies of a stratum hold twice its information, the censoring curve's share included.
+    part = rows[rows.g == "b"]
+    twice = drift(formula.format(" + strata(g)"), pd.concat([part, part.assign(g="c")])).fit()
+    assert_allclose(twice.bse * 2**0.5, drift(formula.format(""), part).fit().bse)
+
+
+@pytest.mark.filterwarnings("ignore:The counts are overdispersed")
+def test_a_restricted_mean_up_to_the_trials_has_the_limits_of_the_mean():
+    results, rows = fitted("Binomial(minimum(visits, 6), 6 + 0 * z) | x ~ logit"), NEW
+    asked = [{"which": "rmst", "at": 6}, {"which": "mean"}, {"which": "mean", "given": -1}]
+    limits = [results.get_prediction(rows, **each).summary_frame().iloc[:, 2:] for each in asked]
+    assert_allclose(limits[1:], [limits[0]] * 2, rtol=0.01)

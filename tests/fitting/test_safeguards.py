@@ -129,5 +129,6 @@ def test_adam_says_when_it_stops_short_and_estimates_no_random_sd(simulated):
 
 def test_hazards_stay_proportional_far_past_follow_up(simulated):
     results = drift("Surv(time, event) ~ x", simulated).fit()
-    hazards = results.predict({"x": [0, 1]}, "hazard", 1e12)
+    with pytest.warns(DataWarning, match="past follow-up"):
+        hazards = results.predict({"x": [0, 1]}, "hazard", 1e12)
     assert np.log(hazards[1] / hazards[0]) == pytest.approx(results.params["x"])

@@ -21,6 +21,7 @@ RANGES = {
 
 
 @pytest.mark.filterwarnings("ignore:The mean rests", "ignore:The quantile is not reached")
+@pytest.mark.filterwarnings("ignore:at=50 is past follow-up")
 def test_limits_surround_the_prediction_and_stay_in_range(any_fit):
     values = None if any_fit.distribution(NEW).discrete else [-1, 0, 1, 50]
     asked = dict.fromkeys(RANGES, values) | {

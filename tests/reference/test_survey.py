@@ -107,3 +107,56 @@ def test_designs_that_give_no_variance_are_named():
         model.fit(cov_type="cluster", groups="cyl")
     with pytest.raises(ValueError, match='needs weight_type="sampling"'):
         drift("mpg | hp ~ normal", rows).fit(strata="cyl")
+
+
+def clustered(seed):
+    """Sixty clusters share a frailty and the noise v. The hazards of x are proportional."""
+    rng, cluster = np.random.default_rng(seed), np.arange(600) // 10
+    (shared, v), x = rng.normal(size=(2, 60))[:, cluster], rng.normal(size=600)
+    columns = {"y": shared + rng.normal(size=600), "t": rng.exponential(np.exp(x / 2 + shared))}
+    return pd.DataFrame(
+        columns | {"cluster": cluster, "x": x, "v": v, "w": rng.integers(1, 4, 600)}
+    )
+
+
+@pytest.mark.parametrize("weight_type", ["frequency", "sampling"])
+def test_a_curve_of_noise_that_clusters_share_is_seldom_significant(weight_type):
+    fits = (
+        drift("y | s(v) ~ normal", clustered(seed), weights="w", weight_type=weight_type)
+        for seed in range(30)
+    )
+    tests = [fit.fit(cov_type="cluster", groups="cluster").term_tests() for fit in fits]
+    assert np.mean([test.pvalue.iloc[0] < 0.05 for test in tests]) < 0.14
+
+
+@pytest.mark.parametrize("model", ["coxph", "weibull"])
+@pytest.mark.filterwarnings("ignore:Proportionality is rejected")
+def test_copies_of_a_row_in_one_cluster_add_nothing_to_the_test_of_proportionality(model):
+    rows, formula = clustered(0)[::5].assign(id=range(120)), f"t | x ~ {model}"
+    formula += "(ties='breslow')" * (model == "coxph")
+    once, often = (
+        drift(formula, pd.concat([rows] * copies)).fit(cov_type="cluster", groups="id")
+        for copies in (1, 6)
+    )
+    assert_allclose(often.check_proportionality(), once.check_proportionality(), rtol=0.02)
+
+
+def test_a_step_baseline_says_that_its_own_error_ignores_clusters():
+    results = drift("t | x ~ coxph", clustered(0)).fit(cov_type="cluster", groups="cluster")
+    with pytest.warns(DataWarning, match="but not in the step baseline.*cox"):
+        results.get_prediction({"x": [0]}, "survival", 1)
+    with pytest.warns(DataWarning, match="but not in the step baseline"):
+        results.average("survival", 1)
+
+
+def test_the_curves_of_a_case_cohort_sample_are_as_precise_with_either_baseline():
+    rng, n = np.random.default_rng(0), 20_000
+    x = rng.normal(size=n)
+    time = rng.exponential(40 * np.exp(x / 2))
+    rows = pd.DataFrame({"x": x, "t": time.clip(max=1), "e": time < 1, "w": 1 + 9 * (time >= 1)})
+    rows, widths = rows[rows.e | (rng.uniform(size=n) < 0.1)], []
+    for model in "coxph", "cox":
+        fit = drift(f"Surv(t, e) | x ~ {model}", rows, weights="w", weight_type="sampling").fit()
+        limits = fit.get_prediction({"x": [0]}, "cumhazard", 0.5).summary_frame()
+        widths.append(limits.upper[0] - limits.lower[0])
+    assert widths[0] == pytest.approx(widths[1], rel=0.15)

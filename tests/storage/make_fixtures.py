@@ -61,12 +61,22 @@ LATER = {
     "binomial": "Binomial(w - 1, w + 1) | x + g ~ probit",
     "support": "maximum(y - 1, 0) | x + g ~ drift(support=(0, None))",
     "tensor": "y | nb2(x, z, tensor=True, units=3) ~ normal",
+    "coxph": "Surv(entry, time, event) | varying(x) + strata(g) ~ coxph",
+    "clogit": "event | s(x, k=5) + strata(g) ~ clogit",
+    "finegray": "Causes(time, event * w) | x ~ finegray(cause=2)",
+    "causes": "Causes(time, event * w) | x + g ~ weibull",
+    "nominal": "grade | varying(z) + x ~ polr",
+    "survey": "y | x + g ~ normal",
 }
+# They give no row a likelihood, and a step baseline holds the times of the events.
+PARTIAL = {"coxph": ("survival", 2), "clogit": ("location",), "finegray": ("incidence", 2)}
 MODEL_OPTIONS = {"lags": {"time": "when"}, "probit": {"weights": "w"}}
+MODEL_OPTIONS["survey"] = {"weights": "w", "weight_type": "sampling"}
 FIT_OPTIONS = {
     "loair": {"units": (8, 4)},
     "loair_separate": {"units": (8, 4), "architecture": "separate", "level": 0.99},
     "adam": {"method": "adam", "learning_rate": 0.05, "patience": 3},
+    "survey": {"strata": "site"},
     "weibull": {"cov_type": "cluster", "groups": "site"},
 }
 
@@ -119,13 +129,14 @@ def fit(name, frame):
 
 def numbers(results, frame):
     """What must stay the same in every version, as flat lists."""
-    limits = results.get_prediction(frame).summary_frame(0.05)
+    asked = PARTIAL.get(results.model.formula.rpartition("~ ")[2].partition("(")[0], ())
+    limits = results.get_prediction(frame, *asked).summary_frame(0.05)
     values = {
         "params": results.params,
         "bse": results.bse,
-        "predictions": results.predict(frame),
+        "predictions": results.predict(frame, *asked),
         "limits": limits[["lower", "upper"]],
-        "loglikeobs": results.loglikeobs(frame),
+        "loglikeobs": results.llf if asked else results.loglikeobs(frame),
     }
     return {name: np.ravel(value).tolist() for name, value in values.items()}
 

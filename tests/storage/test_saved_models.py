@@ -94,6 +94,10 @@ def test_a_new_process_gives_identical_predictions_summary_and_effect_plots(fits
         assert line == made.appearance(results, NEW), name
 
 
+def of_own_rows(name, results):
+    return results.residuals("martingale") if name in made.PARTIAL else results.loglikeobs()
+
+
 @each_kind
 def test_a_default_file_holds_no_training_rows(name, folder):
     with zipfile.ZipFile(folder / name) as file:
@@ -101,19 +105,23 @@ def test_a_default_file_holds_no_training_rows(name, folder):
     content = (folder / name).read_bytes()
     assert '"$frame":[' not in text or name == "lags"
     for column in "x", "z", "y", "time", "entry":
-        # A lags model keeps the last values of its series, to forecast from.
-        values = TRAINING[column].iloc[: 0 if (name, column) == ("lags", "y") else None]
+        # A lags model keeps the last values of its series, to forecast from, and a step
+        # baseline has the times of its jumps.
+        kept = (name, column) in [("lags", "y"), ("coxph", "time"), ("finegray", "time")]
+        values = TRAINING[column].iloc[: 0 if kept else None]
         found = [v for v in values if np.float64(v).tobytes() in content or repr(v) in text]
         assert set(found) <= {values.min(), values.max()}, column
     with pytest.raises(DataError, match="data=True"):
-        load(folder / name, made.make_context()).loglikeobs()
+        of_own_rows(name, load(folder / name, made.make_context()))
 
 
 @each_kind
 def test_a_file_with_data_scores_its_own_rows(name, fits, tmp_path):
     fits[name].save(tmp_path / "full", data=True)
     loaded = load(tmp_path / "full", made.make_context())
-    pd.testing.assert_series_equal(loaded.loglikeobs(), fits[name].loglikeobs(), rtol=1e-12)
+    pd.testing.assert_series_equal(
+        of_own_rows(name, loaded), of_own_rows(name, fits[name]), rtol=1e-12
+    )
 
 
 @each_kind
@@ -121,7 +129,8 @@ def test_pickle_and_deepcopy_predict_the_same(name, fits, monkeypatch):
     # Pickle finds the context's function by the name of its module.
     monkeypatch.setitem(sys.modules, made.doubled.__module__, made)
     for twin in pickle.loads(pickle.dumps(fits[name])), copy.deepcopy(fits[name]):
-        assert twin.predict(NEW).equals(fits[name].predict(NEW))
+        asked = NEW, *made.PARTIAL.get(name, ())
+        assert twin.predict(*asked).equals(fits[name].predict(*asked))
 
 
 @pytest.mark.parametrize(("name", "missing"), [("loglogistic", "doubled"), ("deep_net", "network")])
