@@ -129,7 +129,7 @@ def fit(name, frame):
 
 def numbers(results, frame):
     """What must stay the same in every version, as flat lists."""
-    asked = PARTIAL.get(results.model.formula.rpartition("~ ")[2].partition("(")[0], ())
+    asked = next((PARTIAL[name] for name in PARTIAL if f"~ {name}" in repr(results)), ())
     limits = results.get_prediction(frame, *asked).summary_frame(0.05)
     values = {
         "params": results.params,
