@@ -13,6 +13,8 @@ from drift_formula.compare.folds import Fold
 from drift_formula.compare.outcomes import ALPHA, SURVIVAL, Outcome, outcome_of
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.data.dataset import Response
+from drift_formula.data.table import Table, has_column
+from drift_formula.data.weights import read_weights
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.parallel import listed, run_all
@@ -23,6 +25,9 @@ from drift_formula.scoring.rules import log_survival
 # Of follow-up, within each of which the predicted hazard ratios are taken as constant. The steps of
 # several strata's baselines are noise unless each period holds many of them.
 _PERIODS, _STRATIFIED_PERIODS = 25, 4
+# Of the events. The last steps rest on few rows and are the largest, so they would set the last
+# period's ratios. Those from before this point are carried on instead.
+_STRATIFIED_END = 0.9
 
 _OF_ERRORS = ("cov_type", "groups", "strata", "maxlags")
 _ENTRY = "entry, as validate reads it"
@@ -63,7 +68,8 @@ class Questions:
             points = followed.horizons(np.array([middle]) if at is None else points)
             events = followed.take(followed.event)
             stepped = encoder.model.stepwise and encoder.formula.location.strata
-            ends = np.linspace(0, 1, 1 + (_STRATIFIED_PERIODS if stepped else _PERIODS))[1:]
+            count, last = (_STRATIFIED_PERIODS, _STRATIFIED_END) if stepped else (_PERIODS, 1)
+            ends = np.linspace(0, last, 1 + count)[1:]
             periods = np.unique(weighted_quantiles(events.time, events.weights, ends))
         return cls(outcome, encoder.response_levels, points, middle, periods, uncertainty, cause)
 
@@ -152,6 +158,20 @@ def _answers(
     return {name: values[..., places] for name, values in found.items()}
 
 
+def _warn_of_missing(encoder: Encoder, frame: pd.DataFrame, rows: Dataset) -> None:
+    """Rows of weight 0, and those that start a series, are left out on purpose."""
+    wanted = len(frame)
+    if encoder.weights is not None and has_column(frame, encoder.weights):
+        weights = read_weights(Table(frame, encoder.schema, {}), encoder.weights)
+        wanted = int(np.count_nonzero(weights))
+    if (missing := wanted - encoder.longest_lag - len(rows)) > 0:
+        warn(
+            f"The validation leaves out {missing:,} of {wanted:,} rows, which lack a value that "
+            "the model needs.",
+            DataWarning,
+        )
+
+
 def on_new_rows(fitted: FittedModel, frame: pd.DataFrame, ask: Ask) -> HeldOut:
     rows = fitted.encoder.encode(frame, response=True)
     if len(rows) < 2:
@@ -159,6 +179,7 @@ def on_new_rows(fitted: FittedModel, frame: pd.DataFrame, ask: Ask) -> HeldOut:
             f"newdata has {len(rows)} usable row(s), too few to validate on. A row needs its "
             "response, every covariate, and the history for any lags."
         )
+    _warn_of_missing(fitted.encoder, frame, rows)
     asked = ask(rows)
     columns = _answers(fitted.results, fitted.encoder, frame, rows.kept, rows, asked)
     return HeldOut(asked, rows, columns, [slice(0, len(rows))])

@@ -13,6 +13,7 @@ from drift_formula.data.columns import level_name
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.spelling import listing
+from drift_formula.inference.adjustment import only_in_networks
 from drift_formula.inference.cautions import warn_of_distant_rows
 from drift_formula.inference.coefficients import coefficients, critical_value
 from drift_formula.inference.distribution import level_numbers
@@ -125,7 +126,8 @@ class Averaging:
                 f"at = {named} is past follow-up: {seen}, and from there the curve {after}."
             )
 
-    def warn(self) -> None:
+    def warn(self, *changed: str) -> None:
+        """``changed`` are the columns that were set."""
         if any(part.fit.separated.any() for part in self.state.parts.values()):
             self._caution(
                 "An effect in this fit is infinite, and these limits take it as known. They are "
@@ -135,6 +137,12 @@ class Averaging:
             self._caution(
                 f"These limits take the network of {listing(networks)} as given, so they are too "
                 "narrow. For limits that allow for a neural term's shape, use nb or nb2."
+            )
+        if inputs := [name for name in changed if name in only_in_networks(self.state.encoder)]:
+            self._caution(
+                f"Only a network reads {listing(inputs)}. Early stopping shrinks its effect, so "
+                "the estimate may be far off, and the limits and any p-value cannot be trusted. "
+                f"Put a term such as nb({inputs[0]}), or a factor's main effect, beside it."
             )
         for message in (*self.state.limit_cautions, *self.cautions):
             warn(message, DataWarning)
@@ -202,5 +210,5 @@ def average(
             )
             columns[name] = np.asarray(levels) if labels.dtype.kind in "iuf" else levels
     table = asked.table(pd.DataFrame(settings, range(len(settings))), population.groups, columns)
-    asked.warn()
+    asked.warn(*settings[0])
     return table

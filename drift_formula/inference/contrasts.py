@@ -11,7 +11,7 @@ from torch import Tensor
 
 from drift_formula.data.columns import level_name
 from drift_formula.engine.device import real
-from drift_formula.exceptions import DataError
+from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.inference.averages import Averaging, limit_columns, population_for, two_sided
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.lattice import causes_of
@@ -139,6 +139,8 @@ def contrast(
         )
     if slope := values is None and view is not None and view.continuous:
         assert view is not None
+        if variable in fitted.encoder.trial_columns:
+            raise DataError(f"{variable} counts trials, so it has no slope. Give values=(a, b).")
         jumps = asked.state.fit.family.support.discrete or fitted.encoder.model.stepwise
         if asked.of_quantiles and jumps:
             raise ValueError(
@@ -169,6 +171,12 @@ def contrast(
     ]
     columns = limit_columns(*zip(*((c.values, c.errors, c.limits) for c in found), strict=True))
     columns["pvalue"] = torch.cat([each.pvalues for each in found]).numpy()
+    if not columns["se"].any() and (columns["estimate"] == ratio).all():
+        warn(
+            f"{variable} changes nothing here, so the contrast has no error. If a function of "
+            "your own reads it, that must work row by row, and not centre or rank its column.",
+            DataWarning,
+        )
     table = asked.table(pd.DataFrame({"contrast": names}), population.groups, columns)
-    asked.warn()
+    asked.warn(variable)
     return table

@@ -1,8 +1,9 @@
 """Averages over rows, drawn along the response, along a covariate, or side by side."""
 
+import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError
 from drift_formula.inference.averages import Averaging, average
 from drift_formula.inference.fitted_model import FittedModel
@@ -20,8 +22,10 @@ from drift_formula.plots import marks, style
 from drift_formula.plots.style import AxesLike, Panel
 
 _RESPONSE_POINTS, _COVARIATE_POINTS = 100, 25
+_MANY_ROWS = 10_000  # whose steps are too small to see, while each point is a pass over them all
 _FEWEST_ON_A_CURVE = 4
 _MOST_CURVES = 12
+_MOST_TICKS = 13
 _SIZE = (5.2, 3.7)
 _BAND = ["estimate", "lower", "upper"]
 _WORDS = {
@@ -54,20 +58,30 @@ def plot_average(
     if along is not None:
         chosen = {along: _across(fitted, along), **(chosen or {})}
     takes = QUANTITIES[which].takes if which in QUANTITIES and which != "median" else ""
+    joined = False
     if at is None and along is None and takes and not encoder.model.matched:
-        at = _grid(state, fitted, takes, chosen, newdata)
+        at, joined = _grid(state, fitted, takes, chosen, newdata)
         # A restricted mean needs a horizon above 0.
         at = at[1:] if which == "rmst" and at is not None else at
+        if which in ("hazard", "density") and at is not None and _is_open(state, at[0]):
+            at = at[1:]
     causes = encoder.causes if which == "incidence" and cause is None else ()
     shown = []
     for each in causes or (cause,):
         asked = Averaging.of(state, which, at, each, alpha)
         if asked.of_quantiles and encoder.response_levels:
             raise ValueError('The quantiles of levels are levels. Plot "probabilities" or "cdf".')
-        shown.append(_Shown.of(average(asked, fitted, chosen, by, newdata), asked, fitted, along))
+        one = _Shown.of(average(asked, fitted, chosen, by, newdata), asked, fitted, along)
+        shown.append(replace(one, steps=False) if joined else one)
     rows = min(len(shown[0].table), marks.MOST_NAMES)
     size = _SIZE if shown[0].x else (_SIZE[0], 1.2 + 0.3 * max(rows, 3))
     return style.draw([Panel(one.along if one.x else one.side_by_side) for one in shown], ax, size)
+
+
+def _is_open(state: State, value: float) -> bool:
+    """Whether this is an end of the support that has no mass, where a density is given as 0."""
+    support = state.fit.family.support
+    return value == support.limits[0] and not bool(support.has_mass(real([value])))
 
 
 def _measure(asked: Averaging, fitted: FittedModel) -> str:
@@ -92,14 +106,16 @@ def _across(fitted: FittedModel, name: str) -> list[Any]:
     return view.restore(fitted.encoder, view.nodes(_COVARIATE_POINTS)).tolist()
 
 
-def _grid(state: State, fitted: FittedModel, takes: str, chosen: Any, newdata: Any) -> Any:
-    """Values of ``at`` across the range in which the response was seen."""
+def _grid(
+    state: State, fitted: FittedModel, takes: str, chosen: Any, newdata: Any
+) -> tuple[Any, bool]:
+    """Values of ``at`` across the response's range, and whether they stand for unseen steps."""
     support = state.fit.family.support
     if takes != "values" or fitted.encoder.response_levels:
-        return np.arange(1, 20) / 20 if takes == "probabilities" else None
+        return np.arange(1, 20) / 20 if takes == "probabilities" else None, False
     if support.discrete:
         largest = getattr(support, "largest", 0.0)
-        return np.unique(np.linspace(0, largest, _RESPONSE_POINTS).astype(int))
+        return np.unique(np.linspace(0, largest, _RESPONSE_POINTS).astype(int)), False
     setting = settings_of(fitted, chosen)[0]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -109,16 +125,16 @@ def _grid(state: State, fitted: FittedModel, takes: str, chosen: Any, newdata: A
     low = 0.0 if support.limits[0] == 0 else float(conditional.seen[0])
     high = float(conditional.follow_up.min())
     if not conditional.stepwise:
-        return np.linspace(low, high, _RESPONSE_POINTS)
+        return np.linspace(low, high, _RESPONSE_POINTS), False
     # Every step while they are few, and else steps that are evenly spaced in rank and in time.
     knots = conditional.take(slice(None, None, 1 + len(rows) // 500)).knots().unique().numpy()
     times = np.unique(np.append(knots.clip(low, high), [low, high]))
-    if len(times) > 2 * _RESPONSE_POINTS:
-        even = np.searchsorted(times, np.linspace(low, high, _RESPONSE_POINTS)[:-1])
-        times = times[
-            np.union1d(even, np.linspace(0, len(times) - 1, _RESPONSE_POINTS).astype(int))
-        ]
-    return times
+    if len(times) <= 2 * _RESPONSE_POINTS:
+        return times, False
+    smooth = len(rows) > _MANY_ROWS
+    count = _COVARIATE_POINTS if smooth else _RESPONSE_POINTS
+    even = np.searchsorted(times, np.linspace(low, high, count)[:-1])
+    return times[np.union1d(even, np.linspace(0, len(times) - 1, count).astype(int))], smooth
 
 
 @dataclass(frozen=True)
@@ -201,7 +217,9 @@ class _Shown:
             ax.margins(x=0)
         else:
             lines, label = marks.dots(ax, np.arange(len(values)), bands), self.names[x]
-            ax.set_xticks(range(len(values)), [style.plain(marks.value_name(v)) for v in values])
+            step = math.ceil(len(values) / _MOST_TICKS) if values.dtype.kind in "iuf" else 1
+            ticks = [style.plain(marks.value_name(v)) for v in values]
+            ax.set_xticks(range(0, len(values), step), ticks[::step])
         if x == "at" and self.which not in _IN_ITS_UNITS:
             ax.set_ylim(0, 1.02 if self.which in ("survival", "cdf") else None)
         style.legend(ax, lines, names, self._heading(keys), beside=not curved)

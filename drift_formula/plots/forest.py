@@ -3,7 +3,7 @@
 import itertools
 import math
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +21,12 @@ from drift_formula.data.columns import level_name
 from drift_formula.data.model_matrix import LinearTerm
 from drift_formula.formula.expressions import display, factor_source
 from drift_formula.formula.spelling import listing
+from drift_formula.inference.adjustment import (
+    beside_curves,
+    has_conditional_effects,
+    network_caution,
+    only_in_networks,
+)
 from drift_formula.inference.averages import two_sided
 from drift_formula.inference.coefficients import critical_value
 from drift_formula.inference.fitted_model import FittedModel
@@ -184,7 +190,7 @@ def plot_ratios(
         notes.append(
             f"The ratio of {changing} varies along {fitted.measured}: this is its average."
         )
-    note = " ".join(notes)
+    note = " ".join([*notes, *_caveats(fitted, words)])
     measure = str(ratios.columns[0]).capitalize()
     heading = measure if len(measure) < 16 else "Ratio"
     columns = {
@@ -195,6 +201,16 @@ def plot_ratios(
     width = _AXIS_WIDTH + (text + _width([_short(row.name) for row in rows]) + _GAP) / 72
     size = width, 0.95 + 0.17 * math.ceil(len(note) / _NOTE_WIDTH) + _ROW_HEIGHT * len(rows)
     return style.draw([Panel(partial(_draw, rows, columns, measure, note))], ax, size)
+
+
+def _caveats(fitted: FittedModel, words: _Words) -> Iterator[str]:
+    """Where a ratio is not the adjusted one that a reader would take it for."""
+    if has_conditional_effects(fitted.encoder):
+        yield "A main effect holds where what it interacts with is 0 or at its reference level."
+    for factor, along in beside_curves(next(iter(fitted.parts.values())).views):
+        yield f"{words.of(factor)} is not adjusted for {listing([*map(words.of, along)])}."
+    if inputs := only_in_networks(fitted.encoder, beside_others=True):
+        yield network_caution(listing([*map(words.of, inputs)], 8))
 
 
 def _short(name: str) -> str:

@@ -16,8 +16,8 @@ from drift_formula.fitting.checks import convergence_problem, limits_reached
 from drift_formula.formula.expressions import display, factor_source
 from drift_formula.formula.grouping import combined
 from drift_formula.formula.spec import TermSpec
+from drift_formula.inference.adjustment import beside_curves
 from drift_formula.inference.state import State
-from drift_formula.inference.views import marginal_to
 from drift_formula.local import LoairResults
 from drift_formula.local.local_model import fit_of
 from drift_formula.publication.pooling import (
@@ -189,14 +189,6 @@ def _numbers(results: Any, ratio: str, alpha: float) -> pd.DataFrame:
     return numbers.where(numbers["lower"].notna(), axis=0)
 
 
-def _unadjusted(state: State) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """A curve per level has mean 0 in each, which leaves the levels' own effects unadjusted."""
-    for view in state.views.values():
-        others = marginal_to(state.views, view)
-        if view.by is not None and view.continuous and not all(o.continuous for o in others):
-            yield variable(view.by), tuple(column.name for column in view.continuous)
-
-
 def _totals(results: Any, states: Sequence[State]) -> dict[str, float]:
     """Where the response was imputed, the counts are means."""
     totals = {"Observations": results.nobs}
@@ -255,6 +247,6 @@ def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[Model
             state.errors if state.errors != "model-based" else "",
             (f"pooled over {len(fits)} imputations",) * pooled,
             tuple(filter(None, dict.fromkeys(cautions))),
-            dict(_unadjusted(state)),
+            dict(beside_curves(state.views)),
             state.encoder.model.cause,
         )

@@ -2,8 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from drift_formula.data import Encoder
 from drift_formula.formula.models import MODELS, ModelSpec
+from drift_formula.inference.adjustment import (
+    has_conditional_effects,
+    network_caution,
+    only_in_networks,
+)
 from drift_formula.publication.alignment import Row
 from drift_formula.publication.entries import Block, ModelColumn, variable
 from drift_formula.publication.wording import NOT_ESTIMABLE, Labels, cell
@@ -42,13 +46,6 @@ def _title(model: ModelSpec) -> str:
     return _TITLES.get(model.name, f"The model {model.name}")
 
 
-def _has_conditional_effects(encoder: Encoder) -> bool:
-    """Whether a term is part of an interaction, whose other variables it takes at their zero."""
-    dummies = all(coding.base is not None for coding in encoder.factors.values())
-    parts = ([*map(set, part.linear)] for part in encoder.parts.values())
-    return dummies and any(a < b for terms in parts for b in terms if len(b) > 1 for a in terms)
-
-
 def initials(ratio: str) -> str:
     return "".join(word[0] for word in ratio.upper().split())
 
@@ -73,6 +70,13 @@ def abbreviations(rows: Sequence[Row], ratios: Sequence[str]) -> str:
     return (
         "; ".join(f"{short}, {meanings[short]}" for short in sorted(meanings, key=str.lower)) + "."
     )
+
+
+def cautions(column: ModelColumn, labels: Labels) -> Iterator[str]:
+    """What is printed even where the user writes the notes."""
+    yield from column.cautions
+    if names := only_in_networks(encoder := column.encoder, beside_others=True):
+        yield network_caution(in_words([labels.expression(x, encoder.schema) for x in names]))
 
 
 def describe(column: ModelColumn, hidden: Sequence[Block], labels: Labels) -> Iterator[str]:
@@ -101,8 +105,10 @@ def describe(column: ModelColumn, hidden: Sequence[Block], labels: Labels) -> It
     if encoder.weights:
         weights = labels.of(encoder.weights) or encoder.weights
         clauses.append(f"with the {encoder.weight_type} weights {weights}")
-    if others := [labels.term(block, encoder.schema) for block in hidden if block.variables]:
-        clauses.append(f"also adjusted for {in_words(list(dict.fromkeys(others)))}")
+    for words, network in ("also adjusted for", False), ("with", True):
+        blocks = (b for b in hidden if b.variables and (b.nature == "network") == network)
+        if others := dict.fromkeys(labels.term(block, encoder.schema) for block in blocks):
+            clauses.append(f"{words} {in_words(list(others))}")
     yield ", ".join([*clauses, *column.remarks]) + "."
     if not column.ratio and column.scales:
         scale, measured = column.scales["location"], response.measured
@@ -113,7 +119,7 @@ def describe(column: ModelColumn, hidden: Sequence[Block], labels: Labels) -> It
         if [mode for product in term.products for _, mode in product] == ["full"]:
             factor = named([term.products[0][0][0]])
             yield f"There is no intercept, so the rows of {factor} are not comparisons."
-    if _has_conditional_effects(encoder):
+    if has_conditional_effects(encoder):
         yield "A main effect holds where what it interacts with is 0 or at its reference level."
     if varying := [x for spec in encoder.special if spec.traits.varies for x in spec.arguments]:
         over = "thresholds" if encoder.response_levels else "events" if encoder.censored else "rows"

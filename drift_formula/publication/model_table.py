@@ -19,7 +19,13 @@ from drift_formula.local import LoairModel, LoairResults
 from drift_formula.model import DriftModel
 from drift_formula.publication.alignment import Row, align, choose_terms, share_terms
 from drift_formula.publication.entries import NUMBERS, Entry, ModelColumn, columns_of
-from drift_formula.publication.footnotes import abbreviations, by_model, describe, initials
+from drift_formula.publication.footnotes import (
+    abbreviations,
+    by_model,
+    cautions,
+    describe,
+    initials,
+)
 from drift_formula.publication.pooling import PooledResults
 from drift_formula.publication.wording import Labels, cell
 from drift_formula.results import DriftResults
@@ -179,7 +185,7 @@ def table(
         notes = [*by_model(headings, [[text] for text in described]), abbreviations(rows, kinds)]
         if statistics and len(columns) > len(models):
             notes.append("A likelihood's statistics, under its first cause, are of all its causes.")
-    notes = [*_as_list(notes), *by_model(headings, [column.cautions for column in columns])]
+    notes = [*_as_list(notes), *by_model(headings, [[*cautions(c, words)] for c in columns])]
     grid = Grid(
         one_line(caption or ""),
         tuple(headings),

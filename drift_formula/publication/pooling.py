@@ -14,6 +14,7 @@ from scipy import special
 from drift_formula.engine.layout import full_label
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
 from drift_formula.formula.spelling import listing
+from drift_formula.inference.adjustment import beside_curves, network_caution, only_in_networks
 from drift_formula.inference.coefficients import coefficients, critical_value
 from drift_formula.inference.state import State
 from drift_formula.local import LoairResults
@@ -263,6 +264,10 @@ class PooledResults:
         yield "Rubin's rules, with Barnard and Rubin's degrees of freedom."
         yield from state.encoder.notes
         yield from state.fit.family.notes(state.encoder)
+        if inputs := only_in_networks(state.encoder, beside_others=True):
+            yield network_caution(listing(inputs, 20))
+        for factor, along in beside_curves(state.views):
+            yield f"{factor} is not adjusted for {listing(along)}: each level's curve has mean 0."
         for spec in (spec for spec in state.encoder.special if spec.traits.varies):
             yield f"{spec.label} tests that its effect is constant. The coefficient is its mean."
         if lacking := [*self._names[np.isnan(self._linear.errors)]]:

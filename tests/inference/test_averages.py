@@ -357,8 +357,11 @@ def test_an_infinite_effect_or_mean_has_no_narrow_limits(simulated):
 
 def test_a_network_has_a_slope_whose_limits_are_warned_of(simulated):
     results = drift("y | deep(x, z) ~ normal", simulated).fit()
-    with pytest.warns(DataWarning, match=r"take the network of deep\(x, z\) as given"):
+    with pytest.warns(DataWarning) as caught:
         slope = results.contrast("x").estimate.item()
+    given, shrunk = (str(each.message) for each in caught)
+    assert "take the network of deep(x, z) as given" in given
+    assert "Only a network reads x." in shrunk and "such as nb(x)" in shrunk
     down, up = (results.predict(simulated.assign(x=simulated.x + s)).mean() for s in (-1e-3, 1e-3))
     assert slope == pytest.approx((up - down) / 2e-3, 0.01) and slope > 1
 
@@ -374,3 +377,16 @@ def test_rows_taken_in_chunks_give_the_same(competing, monkeypatch):
     whole = tables()
     monkeypatch.setattr(totals, "_CELLS", 3_000 * 40)
     pd.testing.assert_frame_equal(tables(), whole, rtol=1e-6)
+
+
+def test_a_function_that_centres_its_column_gives_no_silent_zero(simulated):
+    results = drift("y | mid(x) ~ normal", simulated, context={"mid": lambda v: v - v.mean()}).fit()
+    for kind in "difference", "ratio":
+        with pytest.warns(DataWarning, match="x changes nothing here.*row by row"):
+            results.contrast("x", values=(0.25, 0.75), kind=kind)
+
+
+def test_trials_have_no_slope(simulated):
+    rows = simulated.assign(won=np.random.default_rng(0).binomial(simulated.w, simulated.x))
+    with pytest.raises(DataError, match="w counts trials, so it has no slope"):
+        drift("Binomial(won, w) | x ~ logit", rows).fit().contrast("w")

@@ -1,10 +1,13 @@
 """The forest plot and the adjusted curves."""
 
+from itertools import pairwise
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
 from drift_formula import drift
+from drift_formula.plots import adjusted
 
 
 def names(ax):
@@ -100,3 +103,41 @@ def test_each_cause_has_a_section_of_the_forest_and_a_panel_of_steps(simulated):
     assert [ax.get_title() for ax in axes] == ["cause 1", "cause 2"]
     times, incidence = axes[1].lines[0].get_data()
     assert not (np.diff(times) * np.diff(incidence)).any() and incidence[0] == 0 < incidence[-1]
+
+
+@pytest.mark.parametrize(
+    ("terms", "note"),
+    [
+        ("g * x", "A main effect holds where"),
+        ("g + s(x, by=g)", "g is not adjusted for Dose."),
+        ("g + deep(x, units=4)", "not adjusted for Dose: they take over"),
+    ],
+)
+def test_a_forest_says_where_a_ratio_is_not_the_adjusted_one(simulated, terms, note):
+    figure = drift(f"y > 1 | {terms} ~ logit", simulated).fit().plot_ratios(labels={"x": "Dose"})
+    assert note in " ".join(figure.axes[0].texts[-1].get_text().split())
+    assert fits_its_figure(figure)
+
+
+def test_a_hazard_does_not_start_from_a_false_zero(simulated):
+    rows = simulated.assign(time=np.random.default_rng(0).weibull(0.7, len(simulated)))
+    (ax,) = drift("Surv(time, event) | x ~ weibull", rows).fit().plot_average("hazard").axes
+    assert (np.diff(ax.lines[0].get_ydata()) < 0).all()
+
+
+def test_the_ticks_of_many_counts_stand_apart(simulated):
+    rows = simulated.assign(visits=np.arange(len(simulated)) % 23)
+    figure = drift("visits | x ~ negbin", rows).fit().plot_average("density", by="g")
+    figure.canvas.draw()
+    ticks = figure.axes[0].get_xticklabels()
+    assert all(tick.get_text() == str(tick.get_position()[0]) for tick in ticks)
+    boxes = [tick.get_window_extent() for tick in ticks]
+    assert min(b.x0 - a.x1 for a, b in pairwise(boxes)) > 3
+
+
+def test_the_steps_of_many_rows_are_drawn_as_a_line_through_few_points(simulated, monkeypatch):
+    monkeypatch.setattr(adjusted, "_MANY_ROWS", 100)
+    results = drift("Surv(time, event) | x ~ coxph", simulated).fit()
+    times, survival = results.plot_average().axes[0].lines[0].get_data()
+    assert len(times) == len(set(times)) <= 50
+    assert survival == pytest.approx(results.average("survival", times).estimate.to_numpy())

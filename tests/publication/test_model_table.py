@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from drift_formula import drift, fit_groups, load, loair, table
+from drift_formula import drift, fit_groups, load, loair, pool, table
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, FormulaError
 from drift_formula.publication.entries import Entry
 from drift_formula.publication.wording import cell
@@ -231,3 +231,16 @@ def test_rounding_never_hides_the_interval(power, z, ratio):
     assert lower <= estimate <= upper and lower < upper and (lower > 0 or not ratio)
     assert abs(estimate - values[0]) <= (values[2] - values[1]) / 4
     assert len(text) < 48
+
+
+def test_a_term_beside_a_network_is_not_called_adjusted_for_its_inputs(simulated):
+    rows = simulated.assign(a=simulated.x + simulated.z / 4 > 0.5)
+    results = drift("y | a + z + deep(x, z, units=4) ~ normal", rows).fit()
+    # Only x moves y, yet the coefficient of a is far from 0.
+    assert results.pvalues["a"] < 1e-6
+    shown = table(results, terms="a", labels={"x": "Dose"})
+    assert "also adjusted for z, with Dose, z (network)." in shown.notes[0]
+    assert "not adjusted for Dose:" in shown.notes[-1]
+    assert "not adjusted for x:" in table(results, notes="Mine.").notes[-1]
+    with pytest.warns(DataWarning, match="fits are the same"):
+        assert "not adjusted for x:" in " ".join(str(pool([results] * 2).summary()).split())

@@ -239,3 +239,26 @@ def test_a_survey_is_split_by_its_units_and_the_size_of_its_weights_does_not_mat
     pd.testing.assert_frame_equal(table(1).table, table(1000).table)
     plain = drift("y > 1 | x ~ logit", rows).fit().validate(cv=4)
     assert table(1).bse.tolist() == pytest.approx(plain.bse.tolist(), 0.4)
+
+
+def test_new_rows_with_a_missing_value_are_warned_of_and_those_of_no_weight_are_not(simulated):
+    results = drift("y | x ~ normal", simulated, weights="w").fit()
+    first = np.arange(len(simulated)) < 150
+    with pytest.warns(DataWarning, match="leaves out 150 of 400 rows"):
+        gaps = results.validate(simulated.assign(x=simulated.x.mask(first)))
+    weightless = results.validate(simulated.assign(w=simulated.w * ~first))
+    pd.testing.assert_frame_equal(gaps.table, weightless.table)
+
+
+def test_the_last_steps_of_stratified_baselines_do_not_set_the_slope():
+    rng = np.random.default_rng(12)
+
+    def rows(n):
+        x, g = rng.normal(size=n), rng.choice(list("abc"), n)
+        time, end = rng.exponential(np.exp(-0.7 * x - 0.5 * (g == "b"))), rng.uniform(0, 8, n)
+        return pd.DataFrame({"x": x, "g": g, "t": np.minimum(time, end), "e": time < end})
+
+    old, new = rows(2000), rows(3000)
+    fits = (drift(f"Surv(t, e) | x + {g} ~ coxph", old).fit() for g in ("strata(g)", "g"))
+    stratified, plain = (each.validate(new).table.estimate["calibration_slope"] for each in fits)
+    assert stratified == pytest.approx(plain, abs=0.03)
