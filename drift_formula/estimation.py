@@ -14,6 +14,11 @@ from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
 from drift_formula.fitting import checks, robust
 from drift_formula.fitting.baseline_check import baseline_cautions
 from drift_formula.fitting.dependence import Dependence
+from drift_formula.fitting.group_checks import (
+    likelihood_ratios,
+    refuse_unidentified,
+    with_exact_zeros,
+)
 from drift_formula.fitting.minibatch import Schedule, fit_by_adam
 from drift_formula.fitting.model_design import build_design
 from drift_formula.fitting.runaway import hold_runaway_thresholds
@@ -112,15 +117,16 @@ def _estimate(
     generator, history = torch.Generator().manual_seed(int(options.seed)), None
     total, model = schedule.epochs if options.method == "adam" else None, sample.encoder.model
     with torch.no_grad(), progress_bar("Fitting", total, progress) as bar:
-        design = build_design(sample, generator, device)
+        design = build_design(sample, generator, device, options.method != "adam")
+        design, faults = refuse_unidentified(design)
         if options.method == "adam":
             design, found, history = fit_by_adam(design, schedule, generator, bar.update)
             checks.warn_of_early_stop(design, found)
         else:
             design, found = fit_by_newton(design, generator, bar.update)
-            found = checks.with_separation(design, found)
+            found = with_exact_zeros(design, checks.with_separation(design, found))
         found, runaway = hold_runaway_thresholds(design, found, sample.encoder.response_levels)
-        meat, notes, influences = None, [*dependence.cautions()], []
+        meat, notes, influences = None, [*faults, *dependence.cautions()], []
         errors = dependence.description or _COVARIANCES[options.cov_type]
         if design.family.needs_sandwich and not dependence.description:
             errors = "sandwich"
@@ -139,8 +145,10 @@ def _estimate(
         null = {} if meat is None else robust.null_covariances(design, found, dependence)
         spreads = ScoreSpreads(found, expected, meat, design_df, null)
         notes += baseline_cautions(fit, design, found)
+        weighted = sample.encoder.sampled or design.family.needs_sandwich
+        ratios = {} if weighted else likelihood_ratios(design, found)
         del design
-        tests = examine_terms(fit, spreads)
+        tests = examine_terms(fit, spreads, ratios)
         notes += [*checks.cautions(fit, sample), *latent_offset(fit)]
     if options.maxlags is not None and periods is not None:
         notes += trends_with_fixed_lags(fit, sample.rows, periods)

@@ -18,6 +18,9 @@ MAX_DEEP_WEIGHTS = 10_000_000  # between the hidden layers of deep
 MAX_BASIS_WEIGHTS = 100_000  # between those of nb, nb2 or a flow, which Newton's method fits
 MAX_INPUTS = 1_000  # numbers and levels that enter one deep or joint term
 MAX_NUMERIC_BY = 20  # distinct numbers that by= reads as levels
+MAX_RANDOM_EFFECTS = 2_000_000  # levels times their effects, in all random terms
+MAX_CROSSED_EFFECTS = 8_000  # those in factors that the largest is not nested in
+MAX_GROUP_EFFECTS = 10  # of one level, in one random term
 MAX_CAUSES = 20  # in Causes, each of which is a fit
 MAX_SIMULATED = 50_000_000  # steps times paths of a forecast
 MAX_CELLS = 500_000_000  # rows times columns of one term that is held row by row (4 GB)
@@ -31,6 +34,12 @@ def check_coefficients(count: int, culprit: str) -> None:
             f"{MAX_COEFFICIENTS:,}. The largest share comes from {culprit}. If that is an "
             "identifier, leave it out; otherwise merge rare levels or use a smaller basis."
         )
+
+
+def check_levels(count: int, culprit: str) -> None:
+    """Refuse a factor that no term could take."""
+    if count > MAX_RANDOM_EFFECTS:
+        raise DataError(f"{culprit} has {count:,} levels, and the limit is {MAX_RANDOM_EFFECTS:,}.")
 
 
 def check_cells(rows: int, columns: int, culprit: str) -> None:

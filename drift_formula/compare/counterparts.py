@@ -14,6 +14,7 @@ from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.engine.collinearity import independent_by_gram
 from drift_formula.formula.models import ModelSpec
 from drift_formula.formula.spec import Part, TermSpec
+from drift_formula.limits import check_coefficients
 
 BASIS_SIZE = 10
 ROWS_PER_FIXED_LEVEL = 20
@@ -234,6 +235,12 @@ class _Reader:
 
     def random(self, term: TermSpec) -> None:
         dummies = partial(_as_matrix, term.arguments[0])
+        self.omits += [f"the slopes of {term.label}"] * bool(term.slopes)
+        if not term.intercept:
+            return None
+        check_coefficients(
+            len(self.rows.factor(term.arguments[0]).levels), f"{term.label} in the baseline"
+        )
         if self.penalised:
             return self.add_columns(term.label, dummies, ridge=True)
         shares = np.average(dummies(self.rows), axis=0, weights=self.rows.weights)

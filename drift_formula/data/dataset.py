@@ -106,7 +106,8 @@ class Dataset:
     ``index`` is the caller's whole index and ``kept`` the positions of these rows in it.
     ``variables`` holds the arguments of special terms under their expressions, as float64 columns
     or factors, and the matrix of each ``lags`` term (lag 1 first) under the term's label.
-    ``linear`` has the keys ``location`` and ``scale``. ``trials`` are those of a ``Binomial``
+    ``linear`` has the keys ``location`` and ``scale``, and the name of each random term with
+    slopes. ``trials`` are those of a ``Binomial``
     response, where the frame has them.
     """
 

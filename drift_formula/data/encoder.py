@@ -78,6 +78,16 @@ class Encoder(Specification):
         """New rows. Those with a missing value are left out of ``kept``."""
         return self._with_trials(self._table(frame), self.special, response)
 
+    def in_new_groups(self, frame: Any) -> Dataset:
+        """New rows, each in a group that no random term has seen. They need no such columns."""
+        others = [spec for spec in self.special if not spec.traits.random]
+        rows = self._with_trials(self._table(frame), others, False)
+        for expression in (spec.arguments[0] for spec in self.special if spec.traits.random):
+            rows.variables[expression] = Factor(
+                np.full(len(rows), -1), self.factors[expression].levels
+            )
+        return rows
+
     def encode_term(self, part: str, label: str, frame: Any) -> Dataset:
         """One term's variables or block, from that term's columns alone."""
         self.columns(part, label)

@@ -134,7 +134,7 @@ class ModelFrame:
         if not (isinstance(value, np.ndarray) and value.ndim == 1):
             raise FormulaError(f"{as_text(node)} cannot be used as a factor.")
         self._check_finite(value, ast.unparse(node))
-        limits.check_coefficients(len(pd.unique(value)), as_text(node))
+        limits.check_levels(len(pd.unique(value)), as_text(node))
         return to_factor(value)
 
     def _operand(self, node: ast.expr) -> Any:
@@ -275,12 +275,15 @@ class ModelFrame:
     def _combinations(self, call: ast.Call) -> Factor:
         """A level such as ``a:x`` for each combination that occurs."""
         factors = [self._as_factor(self._visit(node), node) for node in call.args]
-        rows = np.column_stack([factor.codes for factor in factors])
-        seen, codes = np.unique(rows, axis=0, return_inverse=True)
+        codes = np.zeros(len(self.kept), dtype=int)
+        for factor in factors:
+            keys = codes * (len(factor.levels) + 1) + factor.codes
+            _, first, codes = np.unique(keys, return_index=True, return_inverse=True)
+        seen = np.column_stack([factor.codes[first] for factor in factors]).tolist()
         # A colon within a level is escaped, so that no two combinations share a name.
         names = [[level.replace(":", "\\:") for level in factor.levels] for factor in factors]
         levels = (":".join(own[code] for own, code in zip(names, row, strict=True)) for row in seen)
-        return Factor(codes.ravel(), tuple(levels))
+        return Factor(codes, tuple(levels))
 
     def _transform(self, name: str, call: ast.Call) -> np.ndarray | Basis:
         node, options = coding.read_transform_call(call, self.context)

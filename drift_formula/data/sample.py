@@ -118,7 +118,7 @@ def learn(specification: Specification, data: Any, again: bool = False) -> Sampl
 def _learn(specification: Specification, table: Table, again: bool = False) -> Sample:
     lags = [spec for spec in specification.special if spec.lags]
     terms = [term for term in specification.formula.terms if not term.lags]
-    columns = specification.reads(*(x for term in terms for x in term.expressions))
+    columns = specification.reads(*(x for term in terms for x in term.inputs))
     states = dict(specification.coding.states)
     table = dataclasses.replace(table, states=states)
     selection = select_rows(specification, table, columns, lags, response=True)
@@ -130,7 +130,8 @@ def _learn(specification: Specification, table: Table, again: bool = False) -> S
         warn_if_most_are_missing(table, selection)
     data = ModelFrame(table, selection.kept)
     factors: dict[str, FactorCoding] = {}
-    linear = {name: learn_terms(part, data, factors) for name, part in specification.parts.items()}
+    parts = specification.parts | specification.slopes
+    linear = {name: learn_terms(part, data, factors) for name, part in parts.items()}
     variables = _learn_variables(specification, data, factors)
     _check_size(specification, linear, factors)
     _check_names(specification, linear)
@@ -208,7 +209,7 @@ def _check_size(
     """Count the coefficients that are known already. Bases of default size add to them later."""
     sizes = [(len(term.names), term.label) for terms in linear.values() for term in terms]
     for spec in specification.special:
-        groups = spec.grouping if spec.traits.enters == "columns" else ()
+        groups = spec.grouping if spec.traits.enters == "columns" and not spec.traits.random else ()
         levels = math.prod(len(factors[expression].levels) for expression in groups)
         sizes.append((levels * math.prod(spec.k or ()) * (spec.lags or 1), spec.label))
     if sizes:

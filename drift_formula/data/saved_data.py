@@ -25,6 +25,7 @@ MODEL = Fields(
 )
 
 _OPTIONS = plain("by", "period", "k", "units", "activation", "dropout", "net", "lags", "tensor")
+_OPTIONS |= plain("slopes", "intercept", "correlated")
 _TERM = Fields(TermSpec, **plain("label", "kind", "arguments"), **_OPTIONS)
 _PART = Fields(Part, **plain("linear", "labels", "intercept"), special=Each(_TERM))
 FORMULA = Fields(

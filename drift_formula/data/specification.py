@@ -72,6 +72,18 @@ class Specification:
         """How many earlier rows a row needs."""
         return max((spec.lags or 0 for spec in self.special), default=0)
 
+    @property
+    def slopes(self) -> dict[str, Part]:
+        """The linear terms within each random term, under that term's name in results."""
+        return {
+            spec.label if name == "location" else f"{name}:{spec.label}": Part(
+                spec.slopes, intercept=spec.intercept
+            )
+            for name, part in self.parts.items()
+            for spec in part.special
+            if spec.slopes
+        }
+
     def takes_new_levels(self, spec: TermSpec) -> bool:
         """Whether a row can be predicted with a level of this term that the fit did not see."""
         return spec.traits.random or (spec.traits.stratifies and self.model.matched)
@@ -106,7 +118,8 @@ def specify(
     schema, notes = _read_schema(formula, frame, context, [weights, time])
     table = Table(frame, schema, context)
     partial = formula.model is not None and formula.model.partial
-    _check_columns(table, weights, time, table.reads(*formula.location.strata) if partial else ())
+    free = [spec.arguments[0] for spec in formula.special if spec.traits.random]
+    _check_columns(table, weights, time, table.reads(*free, *formula.location.strata * partial))
     if not table.reads(*formula.response.outcomes):
         raise FormulaError(f"The response {formula.response.label} reads no column of the data.")
     check_terms(formula, table.reads)
@@ -136,7 +149,7 @@ def specify(
 def _expressions(formula: Formula) -> Iterator[str]:
     yield from formula.response.arguments
     for term in formula.terms:
-        yield from term.expressions
+        yield from term.inputs
 
 
 def _may_name_level(expression: str) -> bool:

@@ -15,6 +15,7 @@ from drift_formula.formula.spelling import listing
 from drift_formula.inference import coefficients as linear
 from drift_formula.inference.coefficients import Estimates
 from drift_formula.inference.state import State, of_cause
+from drift_formula.inference.variance_components import component_notes, component_tables
 from drift_formula.inference.varying_curves import curve_design, varying_terms
 from drift_formula.inference.views import marginal_to
 
@@ -78,8 +79,7 @@ def _tables(
         if terms[label][0].term.test != "wald" or terms[label][0].term.width > 1
     }
     yield "Terms", _whole_df(pd.DataFrame(tests).T).rename(columns={"pvalue": "p-value"})
-    spread = linear.random_sd(fit).to_frame("std dev")
-    yield "Random effects", spread.assign(levels=[terms[k][0].term.width for k in spread.index])
+    yield from component_tables(fit, alpha, limits)
 
 
 def _side_by_side(tables: list[tuple[str, pd.DataFrame]]) -> tuple[int, str, pd.DataFrame]:
@@ -141,6 +141,7 @@ def _notes(state: State, estimates: Estimates) -> Iterator[str]:
         yield f"The coefficients' limits and p-values are from Student's t on {estimates.df:,} df."
     yield from limits_reached(fit).values()
     yield from _unadjusted(state)
+    yield from component_notes(fit)
     for term in fit.predictors["location"].varying:
         over = "thresholds" if encoder.response_levels else "events" if encoder.censored else "rows"
         yield (

@@ -35,6 +35,11 @@ class Columns:
         """A negative code is a row of zeros."""
         return cls(None, codes.masked_fill(codes < 0, width), width)
 
+    @classmethod
+    def zeros(cls, rows: int, width: int) -> "Columns":
+        first = torch.zeros(rows, dtype=torch.int64)
+        return cls.of(torch.zeros(1, width, dtype=torch.float64), first)
+
     @property
     def bins(self) -> int:
         return self.width + 1 if self.table is None else len(self.table)

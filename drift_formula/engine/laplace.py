@@ -72,6 +72,12 @@ class Laplace:
         prior = self.penalties.log_prior(self.smoothing)
         return at.value + self.mode.decrement / 2 + prior - float(rest + drift @ step)
 
+    def held_at(self, other: "Laplace", drift: Tensor) -> float:
+        """`value` with the other point's information, which ``drift`` carries over to this one."""
+        at, before = self.mode.at, other.mode.at
+        mode = replace(self.mode, at=replace(at, information=before.information))
+        return replace(self, mode=mode).value(drift) - float(drift @ (at.theta - before.theta))
+
 
 class Proposal(NamedTuple):
     """``promise`` is the gain in V that the working model expects."""

@@ -27,6 +27,15 @@ class Sized(Protocol):
 T = TypeVar("T", bound=Sized)
 
 
+@dataclass(frozen=True)
+class Unnamed:
+    """Coefficients that belong to no term."""
+
+    width: int
+    label: str = ""
+    varies: bool = False
+
+
 def full_label(part: str, label: str) -> str:
     return label if part == PARTS[0] else f"{part}:{label}"
 

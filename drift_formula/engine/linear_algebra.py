@@ -15,6 +15,17 @@ def cholesky(matrix: Tensor) -> tuple[Tensor, bool]:
     return (torch.diag(size.sqrt()) if failed else factor), definite
 
 
+def absolute(matrix: Tensor) -> Tensor:
+    """The matrix with its negative curvatures turned positive, on the scale of its diagonal."""
+    sizes = matrix.diagonal().abs().sqrt()
+    scaled = matrix / sizes.where(sizes > 0, 1.0) / sizes.where(sizes > 0, 1.0)[:, None]
+    ridge = 1e-10 * torch.eye(len(matrix)).to(matrix)
+    if not matrix.isfinite().all() or not torch.linalg.cholesky_ex(scaled + ridge)[1]:
+        return matrix.clone()
+    values, vectors = torch.linalg.eigh(scaled)
+    return (vectors * values.abs() @ vectors.T) * sizes * sizes[:, None]
+
+
 def solve(factor: Tensor, vector: Tensor) -> Tensor:
     half = torch.linalg.solve_triangular(factor, vector[:, None], upper=False)
     return torch.linalg.solve_triangular(factor.T, half, upper=True)[:, 0]

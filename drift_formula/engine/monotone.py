@@ -37,10 +37,10 @@ class Monotone:
     def jacobian(self, theta: Tensor) -> Tensor:
         return torch.where(self.positive, self.weights(theta), 1.0)[:, None] * self.rotation
 
-    def curvature(self, theta: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        """What the exponential adds to the negative Hessian, given the gradient by the weights,
+    def bending(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """What the exponential adds to the negative Hessian, given the gradient by the parameters,
         and the positive part of that."""
-        bend = (-gradient * self.weights(theta) * self.positive)[:, None]
+        bend = (-self.rotation @ gradient * self.positive)[:, None]
         return (
             self.rotation.T @ (bend * self.rotation),
             self.rotation.T @ (bend.clamp(min=0) * self.rotation),

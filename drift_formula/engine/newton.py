@@ -87,7 +87,8 @@ class Newton:
             moved = self.objective.move(mode.at.theta, mode.step * length)
             prior = self._prior(moved)[0] - float(precision @ moved.square()) / 2
             gain, promise = self.objective.value(moved) + prior - current, length * mode.decrement
-            if math.isfinite(gain) and gain >= 0.2 * promise - 1e-13 * abs(current):
+            doubt = 1e-13 * abs(current) + self.objective.slack * length * mode.decrement**0.5
+            if math.isfinite(gain) and gain >= 0.2 * promise - doubt:
                 return length
             # The top of the parabola through what is known, within safe bounds.
             length *= max(promise / (2 * (promise - gain)) if math.isfinite(gain) else 0, 0.25)

@@ -1,7 +1,7 @@
 """What the optimiser knows of a log-likelihood."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor
@@ -38,7 +38,13 @@ class Expansion:
 
 
 class Objective:
-    """A log-likelihood, as a function of all the parameters."""
+    """A log-likelihood, as a function of all the parameters.
+
+    With ``slack``, its gradient may be wrong by so many standard errors, and its `trace_gradient`
+    is only near that of its information.
+    """
+
+    slack: ClassVar[float] = 0.0
 
     def value(self, theta: Tensor) -> float:
         raise NotImplementedError
@@ -72,6 +78,10 @@ class Objective:
     def score_totals(self, theta: Tensor, groups: Columns) -> Tensor:
         """The weighted sum of the rows' scores in each of these dummies' groups."""
         raise NotImplementedError
+
+    def beyond_scores(self, theta: Tensor, groups: Columns) -> Tensor | float:
+        """The part of the score's covariance that those totals do not show."""
+        return 0.0
 
     def unit_scores(self, theta: Tensor) -> Tensor:
         """The scores of the independent units, such that their products add to a covariance."""

@@ -147,6 +147,15 @@ def _begin(newton: Newton, start: Start) -> tuple[Expansion, Tensor]:
     return at, torch.where(start.smoothing.isnan(), guess, start.smoothing)
 
 
+def _gain(objective: Objective, ascent: Ascent, trial: Laplace, promise: float) -> float:
+    """What V gains. Where its gradient is not exact, that of the V which has this gradient."""
+    point, drift = ascent.point, ascent.drift
+    if not objective.slack:
+        return trial.value(drift) - point.value(drift)
+    gain = trial.held_at(point, drift) - point.value(drift)
+    return max(gain, promise / 2) if abs(gain - promise) < objective.slack * promise**0.5 else gain
+
+
 def _ascend(newton: Newton, point: Laplace, free: Tensor, gains: list[float]) -> tuple[Ascent, str]:
     """Trust-region steps, each kept only if it raises V, until the gradient of V is small.
 
@@ -169,9 +178,7 @@ def _ascend(newton: Newton, point: Laplace, free: Tensor, gains: list[float]) ->
             at, tolerance = newton.expand(theta), min(max(promise / 10, EXACT), 1)
             mode = newton.find_mode(at, smoothing @ shapes, free, tolerance, 30)
             trial = replace(point, smoothing=smoothing, mode=mode)
-            gain = (
-                -math.inf if mode.failure else trial.value(ascent.drift) - point.value(ascent.drift)
-            )
+            gain = -math.inf if mode.failure else _gain(objective, ascent, trial, promise)
             if gain > 0:
                 gains.append(gain)
                 after = ascent_from(trial)

@@ -1,6 +1,6 @@
 """The objective of independent rows: a weighted sum of terms that depend on a few predictors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import combinations_with_replacement
@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from drift_formula.engine.design import CHUNK, Columns, DesignMatrix, Rows
+from drift_formula.engine.design import Columns, DesignMatrix, Rows
 from drift_formula.engine.layout import OWN, Layout
 from drift_formula.engine.monotone import Monotone
 from drift_formula.engine.objective import Expansion, Objective
@@ -123,10 +123,10 @@ class RowSum(Objective):
                 batch.add_matrix(excess, rows.excess)
 
         jacobian = self.monotone.jacobian(theta[own])
-        bend, guard = self.monotone.curvature(theta[own], gradient[own])
+        gradient[own] = gradient[own] @ jacobian
+        bend, guard = self.monotone.bending(gradient[own])
         if excess is not None:
             _transformed(excess, own, jacobian)[own, own] += bend
-        gradient[own] = gradient[own] @ jacobian
         information = _transformed(information, own, jacobian)
         return Expansion(
             theta, value, gradient, information, bend if excess is None else excess, guard
@@ -182,22 +182,30 @@ class RowSum(Objective):
         return self
 
     def score_totals(self, theta: Tensor, groups: Columns) -> Tensor:
-        totals = theta.new_zeros(groups.width, len(theta))
-        assert groups.index is not None
-        for rows, scores in self.scores(theta):
-            totals.index_add_(0, groups.index[rows], scores * self.weights[rows, None])
-        return totals
+        total, start = theta.new_zeros(groups.width, len(theta)), 0
+        for batch in self.batches:
+            own = groups.take(slice(start, start := start + len(batch)))
+            total += batch.by_group(theta, own, batch.by_row(theta).gradient)
+        return total
 
-    def scores(self, theta: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Each row's gradient, unweighted, a chunk of rows at a time."""
-        jacobian = self.monotone.jacobian(theta[self._own])
-        for start in range(0, len(self), CHUNK):
-            chunk = self.take(rows := slice(start, start + CHUNK))
-            first, scores = chunk.by_row(theta).gradient, theta.new_zeros(len(chunk), len(theta))
-            for name, design in chunk.designs.items():
-                scores[:, self.layout.span(name)] += first[name][:, None] * design.dense()
-            scores[:, self._own] = scores[:, self._own] @ jacobian
-            yield rows, scores
+    def by_group(self, theta: Tensor, groups: Columns, by_row: Predictors) -> Tensor:
+        """`pulled`, for the rows of each of these dummies."""
+        total, left = theta.new_zeros(groups.width, len(theta)), DesignMatrix((groups,), theta)
+        for name, design in self.designs.items():
+            total[:, self.layout.span(name)] += left.cross(design, self.weights * by_row[name])
+        total[:, self._own] = total[:, self._own] @ self.monotone.jacobian(theta[self._own])
+        return total
+
+    def pulled(self, theta: Tensor, by_row: Predictors) -> Tensor:
+        """The gradient by theta of a weighted sum that has these slopes in the predictors."""
+        self.add_vector(total := torch.zeros_like(theta), by_row)
+        total[self._own] = total[self._own] @ self.monotone.jacobian(theta[self._own])
+        return total
+
+    def crossed(self, theta: Tensor, pairs: Pairs) -> Tensor:
+        """The same for its curvatures."""
+        self.add_matrix(total := torch.diag(0 * theta), pairs)
+        return _transformed(total, self._own, self.monotone.jacobian(theta[self._own]))
 
     def add_vector(self, total: Tensor, by_row: Predictors) -> None:
         """Add the weighted sum of X' v over predictors."""

@@ -27,6 +27,16 @@ class Steps(Protocol):
         """The gradient of the rows' sum by those parameters, and by each error in units of sd."""
 
 
+class Levels(Protocol):
+    """Independent errors in the rows' predictors. Both methods take the gradient by each."""
+
+    def by_row(self, gradients: dict[str, Tensor]) -> Tensor:
+        """Each row's variance from them."""
+
+    def in_total(self, gradients: dict[str, Tensor]) -> Tensor:
+        """The gradient of the rows' sum by each, in units of its sd."""
+
+
 @dataclass
 class Tape:
     """Of one fit, which has ``size`` parameters, on ``count`` rows."""
@@ -36,6 +46,8 @@ class Tape:
     watched: list[Watched] = field(default_factory=list)
     steps: Steps | None = None
     lookups: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    levels: Levels | None = None
+    predictors: dict[str, Tensor] = field(default_factory=dict)
 
     def watch(
         self, values: Tensor, span: slice, design: Tensor, jacobian: Tensor | None = None
@@ -45,13 +57,17 @@ class Tape:
         self.watched.append(Watched(leaf, span, design.expand(self.count, -1), jacobian))
         return leaf
 
-    def look_up(self, values: Tensor, places: Tensor) -> Tensor:
-        """The same for the values of ``steps`` at these places, each (lookups, rows)."""
+    def look_up(self, values: Tensor, places: Tensor, width: int) -> Tensor:
+        """The same for the values of ``steps`` at these places, for any copies of the rows."""
         if not torch.is_grad_enabled():
             return values
-        leaf = values.expand(-1, self.count).clone().requires_grad_()
-        self.lookups.append((places.expand(-1, self.count), leaf))
-        return leaf
+        leaf = values.expand(-1, width).reshape(-1, self.count).clone().requires_grad_()
+        self.lookups.append((places.expand(-1, width).reshape(-1, self.count), leaf))
+        return leaf.view(-1, width)
+
+    def _by_predictor(self) -> dict[str, Tensor]:
+        each = self.predictors.items()
+        return {k: (0 * v.detach() if v.grad is None else v.grad).flatten() for k, v in each}
 
     def _taken(self) -> tuple[list[tuple[Watched, Tensor]], list[Tensor]]:
         """The gradients that a backward pass has left, which are cleared for the next."""
@@ -65,30 +81,32 @@ class Tape:
         ]
 
     def by_row(self) -> tuple[Tensor, Tensor]:
-        """Each row's gradient by the parameters, and its variance from the errors of ``steps``."""
+        """Each row's gradient by the parameters, and its variance from all other errors."""
+        noise = 0.0 if self.levels is None else self.levels.by_row(self._by_predictor())
         found, lookups = self._taken()
         total = lookups[1].new_zeros(self.count, self.size)
         for (_, span, design, jacobian), gradient in found:
             products = (design[:, :, None] * gradient[:, None]).flatten(1)
             total[:, span] += products if jacobian is None else products @ jacobian
         if self.steps is None:
-            return total, total.new_zeros(self.count)
+            return total, total.new_zeros(self.count) + noise
         following, variance = self.steps.by_row(*lookups)
         total[:, : following.shape[1]] += following
-        return total, variance
+        return total, variance + noise
 
     def in_total(self) -> tuple[Tensor, Tensor]:
-        """The gradient of the rows' sum by the parameters, and by the errors of ``steps``."""
+        """The gradient of the rows' sum by the parameters, and by all other errors."""
+        noise = [] if self.levels is None else [self.levels.in_total(self._by_predictor())]
         found, lookups = self._taken()
         total = lookups[1].new_zeros(self.size)
         for (_, span, design, jacobian), gradient in found:
             products = (design.T @ gradient).flatten()
             total[span] += products if jacobian is None else products @ jacobian
         if self.steps is None:
-            return total, total[:0]
+            return total, torch.cat([total[:0], *noise])
         following, errors = self.steps.in_total(*lookups)
         total[: len(following)] += following
-        return total, errors
+        return total, torch.cat([errors, *noise])
 
 
 def _reached(leaf: Tensor) -> bool:

@@ -70,6 +70,21 @@ class Conditional:
         """How many evaluations of a basis one call costs a row, beyond its points."""
         return 0
 
+    @property
+    def copies(self) -> int:
+        """How many times it evaluates each point of a row."""
+        return 1
+
+    def moved(self: C, location: Tensor, log_scale: Tensor) -> C:
+        """With these added to its predictors."""
+        return replace(
+            self, location=self.location + location, log_scale=self.log_scale + log_scale
+        )
+
+    def resolution(self) -> Tensor:
+        """About how far the location must move to move the response by its own spread."""
+        return self.log_scale.exp()
+
     def latent(self, y: Tensor) -> Tensor:
         """For each draw."""
         raise NotImplementedError

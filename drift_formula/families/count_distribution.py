@@ -66,6 +66,14 @@ class CountDistribution(Conditional):
         trials = self.law.most(self.trials)
         return {"location": self.location, "scale": self.log_scale, "trials": trials}
 
+    def resolution(self) -> Tensor:
+        known = self.trials if self.trials is not None else torch.ones(())
+        eta = {"location": self.location, "scale": self.log_scale, "trials": self.law.most(known)}
+        # A probability is told most finely at one half, and a rate at its largest.
+        eta["location"] = eta["location"] * eta["trials"].isinf()
+        mean, variance = self.law.moments(eta)
+        return (variance.sqrt() / mean).clamp(max=1)
+
     def _log_mass(self, k: Tensor, eta: Predictors) -> Tensor:
         impossible = (k > k.floor()) | (k < 0) | (k > eta["trials"]) | k.isinf()
         k = torch.where(impossible, 0.0, k)

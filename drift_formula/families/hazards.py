@@ -19,6 +19,11 @@ from drift_formula.flows.response_basis import Periods
 D = TypeVar("D", bound="Derived")
 
 
+def _ordered(bits: Tensor) -> Tensor:
+    """A number's bits as an integer that rises with it, or back."""
+    return bits.where(bits >= 0, -(2**63) - bits.clamp(max=0))
+
+
 @dataclass(frozen=True)
 class Hazards(Conditional):
     """The latent value is the log of the cumulative hazard."""
@@ -34,15 +39,15 @@ class Hazards(Conditional):
         return mix(-self.hazards(y))
 
     def at_latent(self, z: Tensor) -> Tensor:
-        """Positive numbers are ordered as their bits are, so bisecting those is exact."""
-        goal = z.exp().expand(-1, len(self)) * (1 - 1e-12)
-        low = torch.full(goal.shape, -1)
-        high = torch.full_like(goal, math.inf).view(torch.int64)
-        for _ in range(63):
-            middle = (high - (high - low) // 2).contiguous()
-            reached = -self.logsf(middle.view(REAL)) >= goal
+        """Numbers are ordered as their bits are, so bisecting those is exact."""
+        goal, (least, most) = z.exp().expand(-1, len(self)) * (1 - 1e-12), self.support.limits
+        low, high = (_ordered(torch.full_like(goal, y).view(torch.int64)) for y in (least, most))
+        low = low - 1
+        for _ in range(64):
+            middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
+            reached = -self.logsf(_ordered(middle).view(REAL)) >= goal
             low, high = low.where(reached, middle), middle.where(reached, high)
-        return high.view(REAL).masked_fill(goal.isinf(), math.inf)
+        return _ordered(high).view(REAL).masked_fill(goal.isinf(), most)
 
     def logpdf(self, y: Tensor) -> Tensor:
         hazards = self.hazards(y)
@@ -100,7 +105,7 @@ class Stepped(Hazards):
         places = self.baseline.places(self.strata, y)
         values = self.table[:, places]
         if self.tape is not None:
-            values = self.tape.look_up(values[0], places)[None]
+            values = self.tape.look_up(values[0], places, len(self))[None]
         return (values * (-self.location).clamp(max=700).exp()).masked_fill(y.isnan(), math.nan)
 
     def at_latent(self, z: Tensor) -> Tensor:
@@ -148,6 +153,10 @@ class Derived(Hazards):
     def effort(self) -> int:
         return self.inner.effort + 1
 
+    @property
+    def copies(self) -> int:
+        return self.inner.copies
+
     def tie(self, y: Tensor) -> tuple[Tensor, Tensor]:
         return self.inner.tie(y)
 
@@ -171,6 +180,9 @@ class Spliced(Derived):
 
     def take(self, rows: Rows) -> "Spliced":
         return Spliced.of(self.inner.take(rows), self.periods, self.loadings[:, rows])
+
+    def moved(self, location: Tensor, log_scale: Tensor) -> "Spliced":
+        return Spliced.of(self.inner.moved(location, log_scale), self.periods, self.loadings)
 
     def _pieces(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each period's hazard ratio, and the inner and own cumulative hazards at its start."""

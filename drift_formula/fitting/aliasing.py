@@ -31,7 +31,7 @@ def identified(
 
     An objective's ``variation`` stands in for the Gram matrix of the columns and the constants.
     """
-    masks = [~block.term.penalties.any(0) for block in blocks]
+    masks = [~block.term.penalties.any(0) & (not block.term.integrated) for block in blocks]
     kept = torch.ones(sum(map(len, masks)), dtype=torch.bool)
     # A smooth's line gives way to a linear term, wherever the two were typed.
     order = sorted(range(len(blocks)), key=lambda j: blocks[j].term.curved)
@@ -76,7 +76,15 @@ class Alias:
     ) -> "Alias":
         design, shares, gram = _gram([*constants, *(block.columns for block in blocks)], rows)
         count = len(gram) - len(active)
-        free = torch.cat([~b.term.penalties.any(0) & (not b.term.varies) for b in blocks]) & active
+        free = (
+            torch.cat(
+                [
+                    ~b.term.penalties.any(0) & (not (b.term.varies or b.term.integrated))
+                    for b in blocks
+                ]
+            )
+            & active
+        )
         kept = torch.cat([_independent(gram[:count, :count]), free]).nonzero()[:, 0]
         noise = torch.rand(len(active), generator=torch.Generator().manual_seed(0), dtype=REAL)
         combination = torch.cat([gram.new_zeros(count), (1 + noise) * ~active])

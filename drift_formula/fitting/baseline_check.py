@@ -74,15 +74,21 @@ def _steps(family: Family, design: ModelDesign, estimate: Estimate) -> Tensor:
     if not any(term.test == "wald" for term in predictor.terms):
         return torch.zeros_like(theta)
     family = replace(family, model=replace(family.model, ties="copies"))
+    given = design.given_modes(estimate.theta)
     independent = replace(
-        design.row_sum,
-        designs={"location": design.row_sum.designs["location"]},
+        given,
+        designs={"location": given.designs["location"]},
         layout=Layout({"location": predictor.terms}, 0),
         monotone=Monotone.free(0),
     )
     objective = objective_of(family, rows, independent, predictor.varying)
     here, covariance = theta.to(design.device), estimate.covariance[span, span]
-    gradient = objective.gradient(here).cpu() - precision * theta
+    own, everything = design.independent(estimate.theta), estimate.theta.to(design.device)
+    # The smooth fit's own gradient is what its penalties and random effects balance.
+    gradient = (
+        objective.gradient(here) - own.pulled(everything, own.by_row(everything).gradient)[span]
+    )
+    gradient = gradient.cpu()
     steps = (covariance @ gradient / covariance.diagonal().sqrt()).nan_to_num().abs()
     # With one baseline from the start, the two likelihoods have nearly the same information.
     alike = rows.outcomes.entry is None and not family.varies_with

@@ -38,6 +38,11 @@ def convergence_problem(fit: Fit) -> str:
     sound = limits_reached(fit)
     separated = [p for p in fit.layout if fit.separated[p.span].any() and p.part not in sound]
     effects = [p for p in separated if not isinstance(p.term, Intercept)] or separated
+    if spread := [placed.label for placed in effects if placed.term.integrated]:
+        return (
+            f"The likelihood keeps rising as the variance of {', '.join(spread)} goes to infinity: "
+            "the response hardly varies within any group. Analyse one row for each group."
+        )
     if named := ", ".join(dict.fromkeys(placed.label for placed in effects)):
         return (
             f"The likelihood keeps rising as the effect of {named} goes to infinity: "
@@ -73,7 +78,9 @@ def with_separation(design: ModelDesign, estimate: Estimate) -> Estimate:
     location, theta = design.layout.mask("location"), estimate.theta.to(design.device)
     response = design.rows.outcomes
     has_densities = response.exact.any()
-    if has_densities or not estimate.precision[location].any():
+    # Given their own effects, groups can be fitted exactly by a sound model.
+    mixed = any(placed.term.integrated for placed in design.layout)
+    if has_densities or mixed or not estimate.precision[location].any():
         return estimate
     batches = design.independent(theta).batches
     if not all(b.likelihood.log(b.eta(theta)).min() > math.log(0.5) for b in batches):

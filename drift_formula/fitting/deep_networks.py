@@ -143,7 +143,7 @@ def orthogonalised(term: Deep, design: ModelDesign, estimate: Start, part: str) 
     beside = [
         (p, block)
         for p, block in design.each()
-        if p.part == part and not (p.term.trained or p.term.varies)
+        if p.part == part and not (p.term.trained or p.term.varies or p.term.integrated)
     ]
     constant = [Intercept().columns(rows)] * design.family.holds_intercept
     matrix = DesignMatrix.of([*constant, *(block.columns for _, block in beside)], weights)

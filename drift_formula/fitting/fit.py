@@ -1,23 +1,32 @@
 """All that training learnt, and its replay on new rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.device import REAL
+from drift_formula.engine.device import REAL, real
 from drift_formula.engine.layout import OWN, PARTS, Layout, Placed
 from drift_formula.engine.linear_algebra import cholesky
 from drift_formula.engine.tape import Tape
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.conditional import Conditional
 from drift_formula.families.family import Family
+from drift_formula.families.integrated import integrated
 from drift_formula.families.varying_effects import varied
 from drift_formula.fitting.aliasing import Alias
+from drift_formula.fitting.group_effects import (
+    GroupEffects,
+    LevelErrors,
+    new_group_spreads,
+    spread_slopes,
+)
+from drift_formula.fitting.mixed import by_factor, columns_of, groupings_of
 from drift_formula.flows.support import Levels
 from drift_formula.terms.linear import Intercept
 from drift_formula.terms.predictor import Predictor
@@ -53,7 +62,7 @@ class Fit:
     ``testing_df`` is the mean of the terms' likelihood ratio if they have no effect. Predictions
     keep the scale's terms within ``scale_range``. ``failure`` says why the steps stopped short.
     ``draws_new_groups`` is False for files of format 1, whose answers leave that variance out.
-    ``runaway`` names the thresholds at infinity.
+    ``runaway`` names the thresholds at infinity. ``groups`` has the integrated terms' effects.
     """
 
     family: Family
@@ -72,6 +81,7 @@ class Fit:
     failure: str
     draws_new_groups: bool = True
     runaway: tuple[str, ...] = ()
+    groups: GroupEffects | None = None
 
     @cached_property
     def layout(self) -> Layout[Term]:
@@ -127,53 +137,98 @@ class Fit:
                 DataWarning,
             )
 
+    def effect_places(self, placed: Placed[Term]) -> np.ndarray:
+        """The places of an integrated term's effects among all, as (levels, effects)."""
+        start = 0
+        for terms in by_factor(self.layout):
+            levels, size = terms[0].term.levels, sum(len(p.term.names) for p in terms)
+            for other, own in columns_of(terms):
+                if other.span == placed.span:
+                    return np.arange(start, start + levels * size).reshape(levels, size)[:, own]
+            start += levels * size
+        raise LookupError(placed.label)
+
     def conditional(
         self, rows: Dataset, uncertainty: bool = False, quiet: bool = False, turn: int = 0
     ) -> Conditional:
         """The rows' distributions. Fits that differ in ``turn`` have unrelated draws."""
         theta = self.draws.roll(turn * _TURN, 0) if uncertainty else self.theta[None]
-        location, log_scale = self._predicted(rows, theta)
+        predicted, spreads = self.predicted(rows, theta), self._spreads(rows, theta)
+        if uncertainty:
+            for j, (part, values) in enumerate(zip(PARTS, predicted, strict=True)):
+                values += spreads.pop(part, 0.0) * _normal_scores(j + turn * _TURN)[:, None, None]
         for placed, unseen in (
             self.new_groups(rows) if uncertainty and self.draws_new_groups else ()
         ):
             scores = _normal_scores(placed.span.start + turn * _TURN)
             effects = scores / self.precision[placed.span][0].sqrt()
-            (location if placed.part == "location" else log_scale)[:, 0] += effects.outer(unseen)
-        log_scale = self._within_range(rows, log_scale)
+            predicted[PARTS.index(placed.part)][:, 0] += effects.outer(unseen)
         own = theta[:, self.layout.span(self.family.follows)]
-        found = self._varied(self.family.conditional(rows, location, log_scale, own), rows, theta)
+        found = self._varied(self.family.conditional(rows, *predicted, own), rows, theta)
         for caution in () if quiet else (*self._collinear(rows), *crossings(found)):
             warn(caution, DataWarning)
-        return found
+        return integrated(found, spreads) if spreads else found
 
     def taped(self, rows: Dataset, copies: int = 1) -> tuple[Conditional, list[Tape]]:
         """The distributions of so many copies of the rows, and the record of their parameters."""
         index, theta, span = torch.arange(len(rows)).repeat(copies), self.theta, self.layout.span
-        tape, (location, log_scale) = (
+        tape, pairs, everything = (
             Tape(len(theta), len(index)),
-            self._predicted(rows, theta[None]),
+            rows.take(index.numpy()),
+            slice(None),
         )
-        predicted = location, self._within_range(rows, log_scale)
-        location, log_scale = (
-            tape.watch(
-                values[..., index], span(part), self.predictors[part].design(rows).dense()[index]
-            )
-            for part, values in zip(PARTS, predicted, strict=True)
+        groupings = groupings_of(self.layout, pairs)
+        for part, values in zip(PARTS, self.predicted(rows, theta[None]), strict=True):
+            design, own = self.predictors[part].design(rows).dense()[index], span(part)
+            if self.groups is not None and part in groupings.designs:
+                following = real(groupings.designs[part] @ self.groups.slopes)
+                following[:, own] += design
+                design, own = following, everything
+            tape.predictors[part] = tape.watch(values[..., index], own, design)
+        if self.groups is not None:
+            root = groupings.root(theta.numpy())
+            designs = {part: design @ root for part, design in groupings.designs.items()}
+            tape.levels = LevelErrors(self.groups.factor, designs)
+        own = span(self.family.follows)
+        found = self.family.conditional(pairs, *tape.predictors.values(), theta[None, own])  # type: ignore[call-arg]
+        found = self.family.watched(found, pairs, theta[own], own, tape)
+        found, spreads = (
+            self._varied(found, pairs, theta[None], tape),
+            self._spreads(pairs, theta[None]),
         )
-        rows, own = rows.take(index.numpy()), span(self.family.follows)
-        found = self.family.conditional(rows, location, log_scale, theta[None, own])
-        found = self.family.watched(found, rows, theta[own], own, tape)
-        return self._varied(found, rows, theta[None], tape), [tape]
+        for part, sd in spreads.items():
+            slopes = spread_slopes(groupings, theta.numpy(), part, sd.flatten().numpy())
+            spreads[part] = tape.watch(sd, everything, slopes)
+        return integrated(found, spreads) if spreads else found, [tape]
 
-    def _predicted(self, rows: Dataset, theta: Tensor) -> tuple[Tensor, ...]:
-        return tuple(
-            self.predictors[part].evaluate(rows, theta[:, self.layout.span(part)].T).T[:, None]
+    def predicted(self, rows: Dataset, theta: Tensor) -> tuple[Tensor, Tensor]:
+        """The location and the log scale, each (draws, 1, rows), with known groups' effects."""
+        found = {
+            part: self.predictors[part]
+            .evaluate(rows, theta[:, self.layout.span(part)].T)
+            .T[:, None]
             for part in PARTS
-        )
-
-    def _within_range(self, rows: Dataset, log_scale: Tensor) -> Tensor:
+        }
         offset, (low, high) = self.predictors["scale"].offset(rows), self.scale_range
-        return log_scale.clamp(offset + low, offset + high).clamp(-200, 200)
+        found["scale"] = found["scale"].clamp(offset + low, offset + high)
+        if self.groups is not None:
+            groupings, effects = groupings_of(self.layout, rows), self.groups.modes[:, None]
+            if len(theta) > 1:
+                effects = self.groups.drawn(groupings, self.theta, theta)
+            for part, design in groupings.designs.items():
+                found[part] += real((design @ effects).T)[:, None]
+        return found["location"], found["scale"].clamp(-200, 200)
+
+    def _spreads(self, rows: Dataset, theta: Tensor) -> dict[str, Tensor]:
+        """Of the effects of groups that the fit did not see, each (draws, 1, rows)."""
+        if self.groups is None or self.family.model.matched:
+            return {}
+        found = new_group_spreads(groupings_of(self.layout, rows), theta.numpy())
+        return {part: real(sd)[:, None] for part, sd in found.items()}
+
+    def at_mean_group(self) -> "Fit":
+        """The fit in which a new group has the effect 0, as predictors are reported."""
+        return _AtMeanGroup(**{each.name: getattr(self, each.name) for each in fields(self)})
 
     def _varied(
         self, conditional: Conditional, rows: Dataset, theta: Tensor, tape: Tape | None = None
@@ -198,6 +253,11 @@ class Fit:
                     f"{count:,} row(s) cannot be predicted from this fit: their {part} depends on "
                     "columns that were dropped as collinear, so the result there is arbitrary."
                 )
+
+
+class _AtMeanGroup(Fit):
+    def _spreads(self, rows: Dataset, theta: Tensor) -> dict[str, Tensor]:
+        return {}
 
 
 def crossings(conditional: Conditional) -> Iterator[str]:

@@ -17,6 +17,7 @@ from drift_formula.engine.binning import EXACT_ROWS
 from drift_formula.engine.design import Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.layout import OWN, PARTS, Layout, Placed
+from drift_formula.engine.marginal import Marginal
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.optimiser import Estimate, Start
 from drift_formula.engine.penalty import STIFFEST, Penalties
@@ -26,6 +27,8 @@ from drift_formula.families.family import Family, Setup, family_of
 from drift_formula.families.varying_effects import objective_of
 from drift_formula.fitting.aliasing import Alias, identified
 from drift_formula.fitting.fit import Fit
+from drift_formula.fitting.group_effects import GroupEffects, with_level_df
+from drift_formula.fitting.mixed import by_factor, groupings_of, marginal_of
 from drift_formula.formula.spec import Part, TermSpec
 from drift_formula.limits import check_coefficients
 from drift_formula.terms.flow_term import Intercepts
@@ -43,7 +46,7 @@ SCALE_SLACK = math.log(2)  # by which a new row's log sigma may pass those of th
 @dataclass(frozen=True)
 class ModelDesign:
     """``bare`` holds each part's unit and offsets, ``blocks`` its terms, and ``within`` what
-    they do within a bin of rows, where that matters. ``active`` is False for aliased columns.
+    they do within a bin of rows, where that matters. The random terms in ``held`` have no variance.
     """
 
     rows: Dataset
@@ -54,6 +57,7 @@ class ModelDesign:
     blocks: dict[str, tuple[Block, ...]]
     device: torch.device
     within: dict[str, Tensor] = field(default_factory=dict)
+    held: tuple[str, ...] = ()
 
     @property
     def family(self) -> Family:
@@ -93,8 +97,33 @@ class ModelDesign:
 
     @cached_property
     def objective(self) -> Objective:
+        return self.objective_without(None)
+
+    def objective_without(self, label: str | None) -> Objective:
+        """With every random term integrated out, but for this one, which is left out."""
+        terms = [p for each in by_factor(self.layout, label) for p in each]
+        if not terms:
+            return self._given(self.row_sum)
+        groupings = groupings_of(self.layout, self.rows, label)
+        return marginal_of(self.row_sum, self._given, groupings, [p.label for p in terms])
+
+    def _given(self, independent: RowSum) -> Objective:
         varying = self.predictor("location").varying
-        return objective_of(self.family, self.rows, self.row_sum, varying)
+        return objective_of(self.family, self.rows, independent, varying)
+
+    @cached_property
+    def fixed_objective(self) -> Objective:
+        """Without random effects."""
+        return self._given(self.row_sum) if by_factor(self.layout) else self.objective
+
+    def given_modes(self, theta: Tensor) -> RowSum:
+        """`row_sum`, with the random effects at their modes as an offset."""
+        if not isinstance(self.objective, Marginal):
+            return self.row_sum
+        found = self.objective.independent(theta.to(self.device)).designs
+        return replace(
+            self.row_sum, designs={k: found.get(k, v) for k, v in self.row_sum.designs.items()}
+        )
 
     def independent(self, theta: Tensor) -> RowSum:
         """Independent rows that stand for the objective near theta."""
@@ -115,10 +144,13 @@ class ModelDesign:
         """A model without any penalty has no prior on its scale either, and so equals R's."""
         rates = [RATES[placed.part] for placed in self.layout for _ in placed.term.penalties]
         own, shapes = len(self.setup.penalties), torch.block_diag(*self._shapes())
-        weak = (block.term.weak_prior(self.rows) for block in self.blocks["scale"])
+        outer, weak = self.layout.mask("scale"), []
+        for placed in self.layout:
+            if placed.part == "scale" or placed.term.integrated:
+                outer[placed.span] = True
+                weak.append(placed.term.weak_prior(self.rows))
         fixed = torch.block_diag(shapes[:0, :0], *weak) * bool(len(shapes)) / SCALE_SD**2
         ceilings = real([STIFFEST] * len(rates) + [self.setup.ceiling] * own)
-        outer = self.layout.mask("scale")
         return Penalties(shapes, real(rates + [RATES[OWN]] * own), ceilings, outer, fixed)
 
     def start(self) -> Start:
@@ -126,11 +158,12 @@ class ModelDesign:
         layout, constants = self.layout, self.family.constants(self.rows)
         theta, active = torch.zeros(layout.size, dtype=REAL), layout.mask(OWN)
         theta[layout.span(OWN)] = self.setup.start
-        variation = self.objective.variation(theta.to(self.device))
+        variation = self.fixed_objective.variation(theta.to(self.device))
         for part in PARTS:
             blocks = self.blocks[part]
             active[layout.span(part)] = identified(blocks, constants, self.rows, variation)
         for placed in layout:
+            active[placed.span] &= placed.label not in self.held
             if isinstance(placed.term, Intercept):
                 theta[placed.span] = self.setup.intercepts.get(placed.part, 0.0)
         return Start(theta, torch.full((len(self.penalties),), torch.nan, dtype=REAL), active)
@@ -173,25 +206,38 @@ class ModelDesign:
             scale_range = float(seen.min()) - SCALE_SLACK, float(seen.max()) + SCALE_SLACK
         # The trace of 2F - F^2 over the terms, where F maps the unpenalised estimate to this one.
         kept = 1 - (estimate.covariance.square() @ precision) * precision
+        theta, given, groups, edf = (
+            estimate.theta.to(self.device),
+            self.objective,
+            None,
+            estimate.edf,
+        )
+        if isinstance(given, Marginal):
+            groups = GroupEffects.of(given, theta, self.family.model.stepwise)
+            edf = with_level_df(given, estimate)
+            given = self._given(self.given_modes(theta))
         return Fit(
-            self.family.fitted(rows, self.objective, estimate.theta.to(self.device)),
+            self.family.fitted(rows, given, theta),
             {part: self.predictor(part) for part in PARTS},
             aliases,
             scale_range,
             estimate.theta,
             covariance,
             precision,
-            estimate.edf,
+            edf,
             estimate.active,
             estimate.separated,
             float(kept[estimate.active & ~self.layout.mask(OWN)].sum()),
             method,
             estimate.steps,
             estimate.failure,
+            groups=groups,
         )
 
 
-def build_design(sample: Sample, generator: torch.Generator, device: torch.device) -> ModelDesign:
+def build_design(
+    sample: Sample, generator: torch.Generator, device: torch.device, integrates: bool = True
+) -> ModelDesign:
     encoder, rows = sample.encoder, sample.rows
     kind, special = family_of(encoder.model), encoder.formula.location.special
     flow_terms = tuple(_learn(spec, rows) for spec in special if spec.traits.enters == "flow")
@@ -202,6 +248,7 @@ def build_design(sample: Sample, generator: torch.Generator, device: torch.devic
         curved = frozenset(s.arguments[0] for s in terms.special if s.traits.curve and s.by is None)
         straight = frozenset(map(frozenset, terms.linear))
         setting = Setting(rows, part, straight, curved, encoder.context, generator)
+        setting = replace(setting, integrates=integrates)
         if any(spec.traits.varies for spec in terms.special):
             setting = replace(setting, along=family.response_basis(setup, rows))
         if part == "scale" and not constant[part]:
@@ -220,7 +267,8 @@ def build_design(sample: Sample, generator: torch.Generator, device: torch.devic
     flexible = {part: any(len(block.term.penalties) for block in blocks[part]) for part in PARTS}
     unpenalised = sum(int((~block.term.penalties.any(0)).sum()) for block in blocks["location"])
     share = max(1 - unpenalised / rows.weights.sum(), 0.5) if flexible["location"] else 1.0
-    likelihood = family.likelihood(rows, flexible["scale"], share)
+    loose = flexible["scale"] or any(block.term.random for block in blocks["scale"])
+    likelihood = family.likelihood(rows, loose, share)
     return ModelDesign(rows, setup, likelihood, family.designs(rows), bare, blocks, device)
 
 

@@ -1,6 +1,6 @@
 """A fitted model's partial likelihood, whether or not that is what it maximised."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from drift_formula.data import Dataset
 from drift_formula.engine.design import Columns, DesignMatrix
 from drift_formula.engine.device import real
-from drift_formula.engine.layout import Layout
+from drift_formula.engine.layout import Layout, Unnamed
 from drift_formula.engine.monotone import Monotone
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.row_sum import Likelihood, RowSum
@@ -34,13 +34,6 @@ def partial_family(fit: Fit, rows: Dataset) -> Family | None:
     return ProportionalHazards(replace(family.model, ties="efron"), family.varies_with)
 
 
-@dataclass(frozen=True)
-class _Added:
-    label: str
-    width: int
-    varies: bool = False
-
-
 def about_fit(
     fit: Fit, family: Family, rows: Dataset, added: Tensor | None = None
 ) -> tuple[Objective, Tensor]:
@@ -49,10 +42,10 @@ def about_fit(
     They are a zero for each ``added`` column, and then the coefficients of the varying terms.
     """
     predictor, theta = fit.predictors["location"], fit.theta[fit.layout.span("location")]
-    location, varying = predictor.evaluate(rows, theta[:, None])[:, 0], predictor.varying
+    location, varying = fit.predicted(rows, fit.theta[None])[0][0, 0], predictor.varying
     added = location.new_zeros(len(rows), 0) if added is None else added
     blocks = (*[Columns.of(added)] * bool(added.shape[1]), *(t.columns(rows) for t in varying))
-    layout = Layout({"location": [_Added("", added.shape[1]), *varying]}, 0)  # type: ignore[type-var]
+    layout = Layout({"location": [Unnamed(added.shape[1]), *varying]}, 0)  # type: ignore[type-var]
     designs = {"location": DesignMatrix(blocks, location)}
     independent = RowSum(Likelihood(), designs, real(rows.weights), layout, Monotone.free(0))
     own = theta[len(theta) - sum(term.width for term in varying) :]

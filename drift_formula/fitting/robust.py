@@ -77,13 +77,26 @@ def null_covariances(
     return found
 
 
+def _beyond_scores(design: ModelDesign, estimate: Estimate, dependence: Dependence) -> Tensor:
+    codes = np.arange(len(design.rows))
+    if dependence.survey is not None:
+        codes = dependence.survey.units
+    elif dependence.clusters:
+        codes = min(dependence.clusters.values(), key=np.max)
+    groups = Columns.dummies(whole(codes), int(codes.max()) + 1).to(design.device)
+    found = design.objective.beyond_scores(estimate.theta.to(design.device), groups)
+    return torch.as_tensor(found).cpu()
+
+
 def score_covariance(design: ModelDesign, estimate: Estimate, dependence: Dependence) -> Tensor:
     """The covariance M of the scores. Rows that share any cluster may be correlated."""
     if dependence.serial and dependence.periods is not None:
-        return _serial(design, estimate, dependence.periods, dependence.maxlags)
-    if not dependence.grouped:
-        return design.objective.outer_product(estimate.theta.to(design.device)).cpu()
-    meat = dependence.covariance(partial(_scores, design, estimate.theta))
+        meat = _serial(design, estimate, dependence.periods, dependence.maxlags)
+    elif dependence.grouped:
+        meat = dependence.covariance(partial(_scores, design, estimate.theta))
+    else:
+        meat = design.objective.outer_product(estimate.theta.to(design.device)).cpu()
+    meat += _beyond_scores(design, estimate, dependence)
     if len(dependence.clusters) < 2 or not meat.isfinite().all():
         return meat
     # A difference of covariances can have negative variances, which are raised to 0. On the scale
@@ -147,11 +160,12 @@ def expected_information(design: ModelDesign, estimate: Estimate) -> Tensor | No
     """
     objective, rows = design.row_sum, design.rows
     penalised = estimate.penalties.shapes[:, objective.layout.span("location")].any()
-    if objective.likelihood.expected or len(rows) > EXACT_ROWS or not penalised:
+    coupled = not isinstance(design.objective, RowSum)
+    if (objective.likelihood.expected and not coupled) or len(rows) > EXACT_ROWS or not penalised:
         return None
     if not estimate.covariance.isfinite().all():
         return None
-    if not isinstance(design.objective, RowSum):  # whose information is a mean over sets already
+    if not isinstance(design.objective, RowSum):  # whose information is a mean over sets or nodes
         return estimate.information
     theta, objective = estimate.theta.to(design.device), design.objective
     eta, weights = objective.eta(theta), objective.weights.cpu()

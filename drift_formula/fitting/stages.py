@@ -1,16 +1,19 @@
 """The default fit: fixed hidden layers first, then learnt ones, then deep networks."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
 from drift_formula.engine.binning import EXACT_ROWS
+from drift_formula.engine.marginal import Marginal
 from drift_formula.engine.optimiser import Estimate, Start, approach, maximise
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.fitting.binning_error import rounding_matters, unbinned
 from drift_formula.fitting.deep_networks import train_networks
 from drift_formula.fitting.hidden_layers import learn_hidden_layer
+from drift_formula.fitting.mixed import starting_roots
 from drift_formula.fitting.model_design import RATES, ModelDesign
 
 PILOT_ROWS = 12_000
@@ -28,7 +31,7 @@ def fit_by_newton(
         start = new.resume(old, start).to(device)
         return maximise(new.objective, new.penalties.to(device), start, tick).cpu()
 
-    start = _pilot(design, tick)
+    start = _with_variances(design, _pilot(design, tick), tick)
     if len(design.rows) > EXACT_ROWS and any(block.bins for _, block in design.each()):
         # A rough fit is close enough for learning, whose result needs a new fit anyway.
         given = design.objective, design.penalties.to(device), start.to(device), tick
@@ -59,7 +62,7 @@ def fit_by_newton(
 
 def _pilot(design: ModelDesign, tick: Tick) -> Start:
     """For many rows, a start from a subsample, in which early steps are cheap."""
-    objective, start = design.objective, design.start()
+    objective, start = design.fixed_objective, design.start()
     if not isinstance(objective, RowSum) or len(objective) < 4 * PILOT_ROWS:
         return start
     if len(start.theta) > 1000:
@@ -73,6 +76,24 @@ def _pilot(design: ModelDesign, tick: Tick) -> Start:
     found = approach(some, design.penalties.to(design.device), begun, tick, gain=5.0, ridge=0.05)
     better = objective.value(found.theta) > objective.value(begun.theta)
     return found.to(torch.device("cpu")) if better else start
+
+
+def _with_variances(design: ModelDesign, start: Start, tick: Tick) -> Start:
+    """For a mixed model, a rough fit without its random effects, and a guess of their sizes."""
+    if not isinstance(objective := design.objective, Marginal):
+        return start
+    fixed, active = start.active.clone(), start.active.to(design.device)
+    fixed[objective.groupings.positions] = False
+    begun, penalties = (
+        replace(start, active=fixed).to(design.device),
+        design.penalties.to(design.device),
+    )
+    found = approach(design.fixed_objective, penalties, begun, tick, gain=0.5, ridge=0.05)
+    scale = design.row_sum.eta(found.theta).get("scale")
+    sigma = 1.0 if scale is None or design.likelihood.expected else float(scale.median().exp())
+    theta = starting_roots(objective, found.theta, sigma, active)
+    # The groups take over some of what the terms fitted, so the smoothing starts afresh.
+    return Start(theta.cpu(), start.smoothing * math.nan, start.active)
 
 
 def _learn(design: ModelDesign, estimate: Start, generator: torch.Generator) -> ModelDesign:

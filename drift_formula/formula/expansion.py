@@ -53,7 +53,7 @@ def expand(
 
 def _advice(masked: str, reason: str) -> str:
     if "`|`" in reason:
-        return " Write lme4's (1 | g) as re(g), and (1 | a/b) as re(a/b)."
+        return " A random effect has its own brackets, as in (1 + x | g)."
     if re.search(r"\w\(\s*\w+\s*:", masked):
         return " Within a call, write a product as I(a * b), and two factors as interaction(a, b)."
     if re.search(r"\bby ?=[^,)]*:", masked):

@@ -49,6 +49,10 @@ class ModelSpec:
         return self.outcome in ("real", "positive") and self.flow in LEARNT
 
     @property
+    def takes_scale(self) -> bool:
+        return not self.with_scale
+
+    @property
     def partial(self) -> bool:
         """Whether its likelihood compares rows within sets, and so leaves their baseline out."""
         return self.flow in ("steps", "none")

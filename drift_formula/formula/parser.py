@@ -7,6 +7,7 @@ from itertools import pairwise
 from drift_formula import limits
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.allowlist import RESPONSES, check
+from drift_formula.formula.bars import read_bars
 from drift_formula.formula.constants import Context, bind, code_name, constant
 from drift_formula.formula.expansion import expand
 from drift_formula.formula.expressions import (
@@ -139,15 +140,16 @@ def _causes(call: ast.Call, context: Context) -> ResponseSpec:
 
 
 def _part(masked: str, words: Placeholders, dot: Sequence[str], context: Context) -> Part:
-    terms, intercept = expand(expand_nesting(masked), words, dot if "." in masked else ())
-    special = {term: spec for term in terms if (spec := _special(term, context))}
+    text, bars = read_bars(masked, words, context)
+    terms, intercept = expand(expand_nesting(text), words, dot if "." in masked else ())
+    special = {term: spec for term in terms if (spec := _special(term, context, bars))}
     strata = [term for term, spec in special.items() if spec.traits.stratifies]
     if len(strata) > 1:
         # As in R, each combination of their levels is a stratum.
         factors = dict.fromkeys(x for term in strata for x in special[term].arguments)
         merged = (f"{special[strata[0]].kind}({', '.join(factors)})",)
         terms = list(dict.fromkeys(merged if term in strata else term for term in terms))
-        special = {term: spec for term in terms if (spec := _special(term, context))}
+        special = {term: spec for term in terms if (spec := _special(term, context, bars))}
     # A dot leaves out what the part already holds as strata or as a random effect.
     grouping = {
         name
@@ -166,8 +168,12 @@ def _part(masked: str, words: Placeholders, dot: Sequence[str], context: Context
     return Part(linear, tuple(special.values()), labels, intercept)
 
 
-def _special(term: tuple[str, ...], context: Context) -> TermSpec | None:
+def _special(term: tuple[str, ...], context: Context, bars: dict[str, TermSpec]) -> TermSpec | None:
     """The term's spec if it is a special one. A linear term is only checked."""
+    for spec in (bars[expression] for expression in term if expression in bars):
+        if len(term) > 1:
+            raise FormulaError(f"{spec.label} cannot be part of an interaction. Write (1 + x | g).")
+        return spec
     label = shorten(term_label(term))
     if len(term) > limits.MAX_INTERACTION:
         raise FormulaError(f"{label} has more factors than the limit, {limits.MAX_INTERACTION}.")

@@ -19,7 +19,7 @@ def check_terms(formula: Formula, reads: Reads) -> None:
     # A term may read some of an outcome's columns, such as `before` in I(after - before).
     outcomes = [set(reads(argument)) for argument in formula.response.outcomes]
     for term in formula.terms:
-        columns = set() if term.traits.lagged else set(reads(*term.expressions))
+        columns = set() if term.traits.lagged else set(reads(*term.inputs))
         if any(outcome and outcome <= columns for outcome in outcomes):
             raise FormulaError(
                 f"The term {term.label} reads the response, {formula.response.label}, which cannot "
@@ -45,7 +45,13 @@ def _check_main_effects(formula: Formula, flow: TermSpec, reads: Reads) -> None:
             term.traits is LINEAR or term.traits.curve or term.traits.random or term.traits.varies
         )
         columns = reads(*term.arguments)
-        if main and len(term.arguments) == 1 and set(columns) <= set(reads(*flow.arguments)):
+        if (
+            main
+            and term.intercept
+            and not term.slopes
+            and len(term.arguments) == 1
+            and set(columns) <= set(reads(*flow.arguments))
+        ):
             raise FormulaError(
                 f"{', '.join(columns)} is both in {flow.label} and in the main effect "
                 f"{term.label}. {flow.label} already lets the whole distribution change with it, "

@@ -51,7 +51,8 @@ class TermSpec:
 
     ``label`` is the term as typed, with spacing normalised. ``arguments`` and ``by`` are
     expressions, and the keys of their values in ``Dataset.variables``. ``period`` and ``k`` have
-    one entry per argument. ``net`` is a name in the context.
+    one entry per argument. ``net`` is a name in the context. A random term's groups each have its
+    ``slopes``, which are linear terms as in `Part`, and any ``intercept``.
     """
 
     label: str
@@ -66,6 +67,9 @@ class TermSpec:
     net: str | None = None
     lags: int | None = None
     tensor: bool = False
+    slopes: tuple[tuple[str, ...], ...] = ()
+    intercept: bool = True
+    correlated: bool = True
 
     @property
     def traits(self) -> TermKind:
@@ -75,6 +79,11 @@ class TermSpec:
     def expressions(self) -> tuple[str, ...]:
         """Its arguments, and its ``by``."""
         return self.arguments if self.by is None else (*self.arguments, self.by)
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """All that it reads: those, and the factors of its slopes."""
+        return (*self.expressions, *(x for term in self.slopes for x in term))
 
     @property
     def grouping(self) -> tuple[str, ...]:

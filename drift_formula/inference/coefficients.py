@@ -162,17 +162,6 @@ def thresholds(fit: Fit, encoder: Encoder) -> Estimates | None:
     return Estimates(pd.Index(names), values.numpy(), covariance.numpy())
 
 
-def random_sd(fit: Fit) -> pd.Series:
-    """The standard deviation of each random effect, in the units of its part."""
-    spreads = {
-        p.label: abs(fit.predictors[p.part].unit) * float(fit.precision[p.span][0]) ** -0.5
-        for p in fit.layout
-        if p.term.random
-    }
-    # Adam keeps the smoothing that it starts from, so it has no estimate.
-    return pd.Series(spreads, dtype=float) * (math.nan if fit.method == "adam" else 1)
-
-
 def _log_ratios(fit: Fit, linear: Estimates, ratio: Ratio) -> Estimates:
     """The location coefficients as log ratios. Sigma's coefficient is the last, if it has one."""
     constant = sum(isinstance(term, Intercept) for term in fit.predictors["location"].terms)

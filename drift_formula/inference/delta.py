@@ -11,17 +11,22 @@ from drift_formula.fitting.fit import Predictive
 
 
 def row_errors(
-    fit: Predictive, rows: Dataset, copies: int, function: Callable[[Conditional], Tensor]
+    fit: Predictive,
+    rows: Dataset,
+    copies: int,
+    function: Callable[[Conditional], Tensor],
+    shift: Tensor | float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """A value for each row of each copy of the rows, and its standard error, each (copies, rows).
 
-    Each copy of a row has parameters of its own, so one backward pass gives all gradients.
+    Each copy of a row has parameters of its own, so one backward pass gives all gradients. All
+    of them gain the ``shift``.
     """
     with torch.enable_grad():
         conditional, tapes = fit.taped(rows, copies)
         _backward((values := function(conditional)).sum())
     slopes, noise = zip(*(tape.by_row() for tape in tapes), strict=True)
-    gradients = torch.cat(slopes, 1)
+    gradients = torch.cat(slopes, 1) + shift
     variances = torch.linalg.vecdot(gradients @ fit.covariance, gradients) + sum(noise)
     return values.detach().view(copies, -1), variances.clamp(min=0).sqrt().view(copies, -1)
 

@@ -37,9 +37,9 @@ def level_numbers(encoder: Encoder) -> np.ndarray | None:
 def row_chunks(conditional: Conditional, points: int, inverts: bool = False) -> Iterator[slice]:
     """Rows few enough for the flow's basis at so many points each to stay small."""
     draws, own, size = conditional.weights.shape
-    cost = (max(points, 1) + conditional.effort) * draws * max(size, 4) + draws * 515 * (
-        inverts and own > 1
-    )
+    cost = (max(points, 1) + conditional.effort) * conditional.copies * draws * max(
+        size, 4
+    ) + draws * 515 * (inverts and own > 1)
     step = max(1, _AT_ONCE // cost)
     return (slice(start, start + step) for start in range(0, len(conditional), step))
 

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from drift_formula.data import Encoder, as_frame
 from drift_formula.data.table import has_column, raw_column
 from drift_formula.engine.design import DesignMatrix
-from drift_formula.engine.device import REAL
+from drift_formula.engine.device import REAL, real
 from drift_formula.engine.layout import Placed, full_label
 from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
 from drift_formula.fitting.fit import Fit
@@ -22,6 +23,7 @@ from drift_formula.inference.varying_curves import curve_design, varying_terms
 from drift_formula.inference.views import TermView, marginal_to
 from drift_formula.terms.deep import Deep
 from drift_formula.terms.linear import Intercept
+from drift_formula.terms.random_effects import Grouped
 from drift_formula.terms.term import Term
 
 _DRAWS = 10_000
@@ -65,6 +67,8 @@ def partial_effect(
                 points, design @ fit.theta[span], se, design, covariance, alpha, simultaneous
             )
     view, by_label = find_view(views, term), fit.by_label()
+    if isinstance(by_label[view.label][0].term, Grouped):
+        return _of_groups(fit, encoder, view, at, alpha, simultaneous, reference)
     counted = [view, *_counted_beside(views, view, combined, reference is not None)]
     groups = [by_label[each.label] for each in counted]
     first, every = groups[0][0].term, [placed for group in groups for placed in group]
@@ -88,13 +92,8 @@ def partial_effect(
     span = torch.cat([torch.arange(placed.span.start, placed.span.stop) for placed in every])
     design, covariance = design * fit.predictors[view.part].unit, fit.covariance[span][:, span]
     effect = design @ fit.theta[span]
-    sparse = first.random and not design.isnan().any()
-    se = (
-        ((design.to_sparse() if sparse else design) @ covariance * design)
-        .sum(1)
-        .clamp(min=0)
-        .sqrt()
-    )
+    few = first.random and not design.isnan().any()
+    se = ((design.to_sparse() if few else design) @ covariance * design).sum(1).clamp(min=0).sqrt()
     if first.random:  # a level that was not seen adds the whole prior's uncertainty
         variance = fit.predictors[view.part].unit ** 2 / fit.precision[span][0]
         se = (se.square() + variance * unseen).sqrt()
@@ -103,6 +102,52 @@ def partial_effect(
     trained = any(fit.is_trained(placed.term) for placed in every)
     se[effect.isnan() | design[:, fit.separated[span]].any(1) | trained] = math.nan
     return _banded(points, effect, se, design, covariance, alpha, simultaneous)
+
+
+def _of_groups(
+    fit: Fit,
+    encoder: Encoder,
+    view: TermView,
+    at: Any,
+    alpha: float,
+    simultaneous: bool,
+    reference: Any,
+) -> pd.DataFrame:
+    """A random intercept at some levels. A new one has the whole sd as its error."""
+    placed = fit.by_label()[view.label][0]
+    term = placed.term
+    assert isinstance(term, Grouped) and fit.groups is not None
+    places, groups = fit.effect_places(placed)[:, 0], fit.groups
+
+    def dummies(frame: pd.DataFrame) -> tuple[sparse.csr_array, np.ndarray]:
+        rows = encoder.encode_term(placed.part, term.label, frame)
+        codes = rows.spread(rows.factor(term.argument).codes)
+        seen = np.flatnonzero(codes >= 0)
+        given = np.ones(len(seen)), (seen, places[codes[seen].astype(int)])
+        return sparse.csr_array(given, shape=(len(frame), len(groups.modes))), (
+            codes < 0
+        ) + 0 * codes
+
+    frame = view.grid(encoder) if at is None else _points(view, at)
+    design, unseen = dummies(frame)
+    if reference is not None:
+        base, new = dummies(_points(view, reference))
+        if len(new) != 1 or np.isnan(new).any():
+            raise DataError(f"reference must be one complete row of the variables of {view.label}.")
+        design, unseen = design - base[np.zeros(len(frame), dtype=int)], abs(unseen - new)
+    slopes, unit = design @ groups.slopes, fit.predictors[placed.part].unit
+    variance = (groups.factor.forms(design) + unseen) * float(fit.theta[placed.span]) ** 2
+    variance += (slopes @ fit.covariance.numpy() * slopes).sum(1)
+    points = pd.DataFrame(
+        {c.name: raw_column(frame, c.name).array for c in view.columns}, frame.index
+    )
+    # The levels' errors are nearly independent, so Sidak's level holds for all at once.
+    level = 1 - (1 - alpha) ** (1 / max(len(frame), 1)) if simultaneous else alpha
+    effect, se = (
+        real(unit * (design @ groups.modes) + 0 * unseen),
+        real(abs(unit) * np.sqrt(variance)),
+    )
+    return _banded(points, effect, se, se, se, level, False)
 
 
 def _banded(

@@ -86,7 +86,7 @@ class Lattice:
             steps[place, "location"] = _LOCATION_STEP * math.exp(cause.log_scale.min())
             if cause.log_scale.min() < cause.log_scale.max():
                 steps[place, "log_scale"] = _SCALE_STEP
-        if count < _FEWEST_ROWS or len(steps) > _MOST_PREDICTORS:
+        if count < _FEWEST_ROWS or conditional.copies > 1 or len(steps) > _MOST_PREDICTORS:
             return None
         corners = {key: (_values(conditional, key) / step).floor() for key, step in steps.items()}
         shapes = [_codes(each.numpy()) for cause in causes for each in _shape(cause)]

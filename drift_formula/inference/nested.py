@@ -1,5 +1,6 @@
 """The likelihood ratio of two nested fits."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -9,8 +10,9 @@ from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.fitting.fit import Fit
 from drift_formula.formula.spelling import listing
 from drift_formula.formula.term_kinds import LINEAR
-from drift_formula.inference.significance import chi_squared
+from drift_formula.inference.significance import on_boundary
 from drift_formula.inference.state import State
+from drift_formula.terms.random_effects import Grouped
 
 
 def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float, float, float]:
@@ -37,10 +39,20 @@ def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float
             "full.compare_lr_test(restricted)."
         )
     _require_nested_offsets(full, restricted)
+    variances = 0
+    if full.fit.groups is not None or restricted.fit.groups is not None:
+        if math.isnan(gain := gain + full.integration - restricted.integration):
+            raise ValueError("Only one of the fits has a marginal likelihood. Fit the other again.")
+        variances = min(max(_variances(full) - _variances(restricted), 0), int(df + 1e-6))
     for doubt in _doubts(full, restricted, gain):
         warn(doubt, DataWarning)
     df = max(round(df, 9), 1.0)
-    return 2 * gain, chi_squared(0, max(2 * gain, 0), df).pvalue, df
+    return 2 * gain, on_boundary(2 * gain, df, variances), df
+
+
+def _variances(state: State) -> int:
+    terms = (p.term for part in state.parts.values() for p in part.fit.layout)
+    return sum(len(term.names) for term in terms if isinstance(term, Grouped))
 
 
 def fingerprints(rows: Dataset, offsets: Iterable[str]) -> dict[str, float]:
@@ -126,4 +138,11 @@ def _kind(fit: Fit) -> tuple[object, ...]:
 
 
 def _reads(state: State) -> set[tuple[str, str]]:
-    return {(view.part, column.name) for view in state.views.values() for column in view.columns}
+    encoder = state.encoder
+    return {
+        (part, name)
+        for part, terms in encoder.parts.items()
+        for term in terms.terms
+        if term.traits.view is not None
+        for name in encoder.reads(*term.inputs)
+    }

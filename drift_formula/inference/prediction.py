@@ -127,7 +127,7 @@ class Prediction:
         """
         critical, estimates = critical_value(alpha), self._estimates
         limits = np.empty((2, *estimates.shape))
-        effort = 20 * (1 + self._knots + self._conditional.effort)
+        effort = 20 * (1 + self._knots + self._conditional.effort) * self._conditional.copies
         size = _CELLS // (max(len(self._fit.covariance), effort) * len(self._request.points)) + 1
         for start in range(0, len(estimates), size):
             rows = slice(start, start + size)
@@ -164,11 +164,9 @@ class Prediction:
         """A quantity on its link scale and its standard error, each (points, rows)."""
         rows = self._rows.take(chosen)
         if self._request.which == "location" and isinstance(fit := self._fit, Fit):
-            design = _uncentring(fit, "location")[1].repeat(len(rows), 1)
-            predictor, span = fit.predictors["location"], fit.layout.span("location")
-            design[:, span] += predictor.unit * predictor.design(rows).dense()
-            variances = torch.linalg.vecdot(design @ fit.covariance, design)[None]
-            return real(self._estimates[chosen]).T, variances.clamp(min=0).sqrt()
+            shift = _uncentring(fit, "location")[1] / fit.predictors["location"].unit
+            errors = row_errors(fit, rows, 1, lambda c: c.location[0], shift)[1]
+            return real(self._estimates[chosen]).T, errors * abs(fit.predictors["location"].unit)
 
         def of_pairs(pairs: Conditional) -> Tensor:
             if self._given is not None:

@@ -28,6 +28,7 @@ from drift_formula.families.transformation import Transformation
 from drift_formula.families.varying_effects import objective_of
 from drift_formula.fitting.dependence import Dependence
 from drift_formula.fitting.fit import Fit
+from drift_formula.fitting.mixed import groupings_of
 from drift_formula.flows.flow import Flow
 from drift_formula.flows.support import Levels
 from drift_formula.formula.expressions import display
@@ -214,6 +215,10 @@ def _extended(
     """The fitted model's likelihood on these rows, with the alternative's columns in its flow."""
     bounds, added = Bounds.of(rows.outcomes), x.shape[1] * (functions + 1)
     designs = {part: fit.predictors[part].design(rows) for part in PARTS}
+    if fit.groups is not None:
+        for part, groups in groupings_of(fit.layout, rows).designs.items():
+            offset = designs[part].offset + real(groups @ fit.groups.modes)
+            designs[part] = replace(designs[part], offset=offset)
     designs = {part: DesignMatrix.of(d.blocks, d.offset, True) for part, d in designs.items()}
     for name, design in family.designs(rows).items():
         u = family.flow.standardise(bounds.points["first" if name == "slope" else name])

@@ -19,6 +19,7 @@ from drift_formula.engine.device import real
 from drift_formula.families.censored_likelihood import Bounds
 from drift_formula.families.conditional import Conditional
 from drift_formula.families.hazards import Hazards
+from drift_formula.families.integrated import Integrated
 from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.partial_view import about_fit
 from drift_formula.inference.distribution import expectation, level_numbers, row_chunks
@@ -71,9 +72,14 @@ def _score(rows: _Rows) -> Tensor:
     return rows.conditional.score(rows.response) / rows.fit.predictors["location"].unit
 
 
+def _by_hazard(conditional: Conditional) -> bool:
+    inner = conditional.inner if isinstance(conditional, Integrated) else conditional
+    return isinstance(inner, Hazards)
+
+
 def _deviance(rows: _Rows) -> Tensor:
     """Therneau's for survival times. Otherwise against the location that suits the row best."""
-    if rows.encoder.formula.response.kind == "surv" or isinstance(rows.conditional, Hazards):
+    if rows.encoder.formula.response.kind == "surv" or _by_hazard(rows.conditional):
         martingale = _martingale(rows)
         gain = -martingale - torch.xlogy(rows.ended, rows.ended - martingale)
         return martingale.sign() * (2 * gain.clamp(min=0)).sqrt()

@@ -80,7 +80,18 @@ class ScoreSpreads:
         return [(score, covariance), self.score(self.expected, index)[:2]]
 
 
-def examine_terms(fit: Fit, spreads: ScoreSpreads) -> dict[str, TermTest]:
+def on_boundary(statistic: float, df: float, variances: int) -> float:
+    """The p-value of a likelihood ratio of which so many parameters are variances at 0.
+
+    Each lands on its bound half of the time, and then costs no degree of freedom.
+    """
+    lost = np.arange(variances + 1)
+    tails = np.where(df > lost, special.chdtrc(np.maximum(df - lost, 1e-9), statistic), 0.0)
+    return 1.0 if statistic <= 0 else float(special.binom(variances, lost) @ tails / 2**variances)
+
+
+def examine_terms(fit: Fit, spreads: ScoreSpreads, ratios: dict[str, float]) -> dict[str, TermTest]:
+    """``ratios`` has the likelihood ratio of each integrated term that has one."""
     tests = {}
     for label, placed in fit.by_label().items():
         index, term = _smoothest_first(placed), placed[0].term
@@ -90,6 +101,11 @@ def examine_terms(fit: Fit, spreads: ScoreSpreads) -> dict[str, TermTest]:
             tests[label] = TermTest(edf * term.optimism)
         elif not (term.test and len(index) and fit.covariance.diagonal().isfinite().all()):
             tests[label] = TermTest(edf)
+        elif term.test == "ratio":
+            statistic = float(np.maximum(ratios.get(label, math.nan), 0))
+            variances = 1 if term.correlated else term.width  # type: ignore[attr-defined]
+            pvalue = on_boundary(statistic, term.width, variances)
+            tests[label] = TermTest(edf, statistic, float(term.width), pvalue)
         elif term.test in ("wald", "whole"):
             tests[label] = _wald(fit, index, edf, spreads.df)
         elif fit.separated[index].any():

@@ -1,5 +1,6 @@
 """What results hold apart from the training rows."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,6 +55,13 @@ class State:
     @property
     def predictive(self) -> Predictive:
         return self.fit
+
+    @property
+    def integration(self) -> float:
+        """The marginal log-likelihood less that given the random effects, or NaN if it has none."""
+        if any(p.term.random and not p.term.integrated for p in self.fit.layout):
+            return math.nan
+        return sum(each.fit.groups.integration for each in self.parts.values() if each.fit.groups)
 
     @property
     def design_columns(self) -> tuple[str | None, ...]:

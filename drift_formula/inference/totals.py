@@ -108,7 +108,11 @@ class Totals:
 
     def _chunks(self, count: int, points: int) -> list[slice]:
         conditional = self.conditional
-        held = (points + conditional.effort) * max(conditional.weights.shape[2], 4)
+        held = (
+            (points + conditional.effort)
+            * conditional.copies
+            * max(conditional.weights.shape[2], 4)
+        )
         step = math.ceil(_CELLS / max(held, len(self.fit.covariance)))
         return [slice(start, start + step) for start in range(0, count, step)]
 

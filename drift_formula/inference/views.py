@@ -167,7 +167,7 @@ def describe_terms(sample: Sample) -> dict[str, TermView]:
         terms = {spec.label: spec for spec in encoder.parts[part].terms}
         for label in encoder.parts[part].labels:
             spec = terms[label]
-            if spec.traits.view is None:
+            if spec.traits.view is None or spec.slopes:
                 continue
             factors = {
                 name.strip("`")

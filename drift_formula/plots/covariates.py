@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from drift_formula.formula.spelling import listing, suggest
-from drift_formula.formula.term_kinds import TermKind
+from drift_formula.formula.term_kinds import LINEAR, TermKind
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.views import ColumnView, TermView, describe_column
 
@@ -45,6 +45,20 @@ def chosen_varying(fitted: FittedModel, terms: Terms) -> tuple[dict[str, str], T
     return chosen, [name for name in names if name not in {*chosen, *chosen.values()}]
 
 
+def chosen_slopes(fitted: FittedModel, terms: Terms) -> tuple[dict[str, str], Terms]:
+    """The named random terms that have slopes, each with its part, and the other terms."""
+    layout = fitted.fit.layout if fitted.fit else ()
+    parts = {p.label: p.part for p in layout if p.label in fitted.encoder.slopes}
+    if terms is None:
+        return parts, None
+    names, spelt = (
+        [terms] if isinstance(terms, str) else terms,
+        {k.replace(" ", ""): k for k in parts},
+    )
+    chosen = [spelt[name.replace(" ", "")] for name in names if name.replace(" ", "") in spelt]
+    return {k: parts[k] for k in chosen}, [n for n in names if n.replace(" ", "") not in spelt]
+
+
 def chosen_views(fitted: FittedModel, terms: Terms) -> list[TermView]:
     """The views of the named terms. A column's name stands for every term that reads it."""
     views: list[TermView] = list(fitted.views.values())
@@ -81,8 +95,8 @@ def without_view(fitted: FittedModel) -> dict[str, TermKind]:
     """The raw columns of terms that have no effect to show, each with its term's kind."""
     encoder = fitted.encoder
     return {
-        name: spec.traits
+        name: spec.traits if name in encoder.reads(*spec.expressions) else LINEAR
         for spec in encoder.special
-        if spec.traits.view is None and not spec.traits.varies
-        for name in encoder.reads(*spec.expressions)
+        if spec.slopes or (spec.traits.view is None and not spec.traits.varies)
+        for name in encoder.reads(*spec.inputs)
     }

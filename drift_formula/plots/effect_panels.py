@@ -21,7 +21,14 @@ from drift_formula.inference.views import (
     within_rows,
 )
 from drift_formula.plots import maps, marks, style
-from drift_formula.plots.covariates import Terms, by_cause, chosen_varying, chosen_views
+from drift_formula.plots.caterpillar import caterpillars
+from drift_formula.plots.covariates import (
+    Terms,
+    by_cause,
+    chosen_slopes,
+    chosen_varying,
+    chosen_views,
+)
 from drift_formula.plots.marks import Scale
 from drift_formula.plots.style import Panel
 from drift_formula.plots.varying_panels import varying_panels
@@ -70,6 +77,7 @@ def _panels(
     panels: list[Panel] = []
     titles = set()
     limits = partial(fitted.results.partial_effect, alpha=alpha, simultaneous=simultaneous)
+    sloped, terms = chosen_slopes(fitted, terms)
     varying, others = chosen_varying(fitted, terms)
     for view in chosen_views(fitted, others):
         if terms is None and view.label in varying.values():  # the mean of a curve that follows
@@ -90,6 +98,9 @@ def _panels(
         else:
             grid, band, _ = on_grid(view, fitted.encoder, effect)
             panels += term.panels(grid, {"": band})
+    for label, part in sloped.items():
+        effects = fitted.results.random_effects(label, alpha)
+        panels += caterpillars(effects, label, _scale(fitted, part, ratio))
     for label in varying:
         scale = _scale(fitted, "location", ratio or fitted.encoder.model.sign < 0)
         panels += varying_panels(fitted, label, scale, alpha, simultaneous)

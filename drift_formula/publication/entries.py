@@ -139,7 +139,10 @@ def _special_block(
     edf, pvalue = tests.reindex([name])[["edf", "pvalue"]].to_numpy()[0]
     entry, nature = Entry("edf", name, estimate=edf, pvalue=pvalue), "smooth"
     if traits.random:
-        entry, nature = replace(entry, kind="SD", estimate=spreads[name]), "random effect"
+        entry, nature = (
+            replace(entry, kind="SD", estimate=spreads.get(name, math.nan)),
+            "random effect",
+        )
     elif traits.varies:
         along = "by threshold" if encoder.response_levels else "along the response"
         timed = encoder.formula.response.kind == "surv" or encoder.model.sign < 0
@@ -152,7 +155,15 @@ def _special_block(
     elif traits.view == "profile":
         nature = "network"
     variables = tuple(variable(x) for argument in spec.arguments for x in combined(argument))
-    return Block(part, spec.label, variables, (entry,), nature, spec.by and variable(spec.by))
+    entries = [entry]
+    if traits.random and name not in spreads:
+        own = spreads[[label.startswith(f"{name}: ") for label in spreads.index]]
+        entries = [Entry("heading", name, pvalue=pvalue)]
+        entries += [
+            Entry("SD", label, (Level(name, label.removeprefix(f"{name}: ")),), sd)
+            for label, sd in own.items()
+        ]
+    return Block(part, spec.label, variables, tuple(entries), nature, spec.by and variable(spec.by))
 
 
 def _blocks(

@@ -74,9 +74,21 @@ class CausesResults(DriftResults):
         return self._stacked(DriftResults.check_proportionality)
 
     def partial_effect(self, term: str, *arguments: Any, **options: Any) -> pd.DataFrame:  # type: ignore[override]
+        results, own = self._of_term(term)
+        return results.partial_effect(own, *arguments, **options)
+
+    def random_cov(self, term: str | None = None) -> pd.DataFrame:
+        results, own = self._of_term(term)
+        return results.random_cov(own)
+
+    def random_effects(self, term: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
+        results, own = self._of_term(term)
+        return results.random_effects(own, alpha)
+
+    def _of_term(self, term: str | None) -> tuple[DriftResults, str]:
         for cause, results in self._causes.items():
             if str(term).startswith(f"{cause}:"):
-                return results.partial_effect(term[len(cause) + 1 :], *arguments, **options)
+                return results, str(term)[len(cause) + 1 :]
         raise FormulaError(
             f"{term!r} names no cause. The terms are {listing(list(self._state.tests), 20)}."
         )

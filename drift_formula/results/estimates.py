@@ -11,11 +11,12 @@ import pandas as pd
 from drift_formula.exceptions import warn
 from drift_formula.fitting.checks import convergence_problem
 from drift_formula.fitting.partial_view import about_fit
-from drift_formula.inference import coefficients, effects, proportionality
+from drift_formula.inference import coefficients, effects, proportionality, variance_components
 from drift_formula.inference.constraints import constrained
 from drift_formula.inference.nested import likelihood_ratio
 from drift_formula.inference.residuals import log_likelihoods
 from drift_formula.results.base import Fitted, state_of
+from drift_formula.results.level_effects import LevelEffects
 
 if TYPE_CHECKING:
     from statsmodels.iolib.summary import Summary
@@ -84,8 +85,46 @@ class Estimates(Fitted):
 
     @property
     def random_sd(self) -> pd.Series:
-        """The standard deviation of each ``re`` term."""
-        return coefficients.random_sd(self._fit)
+        """The standard deviation of each random effect."""
+        return variance_components.random_sd(self._fit)
+
+    def random_cov(self, term: str | None = None) -> pd.DataFrame:
+        """The covariance matrix of a random term's effects, in the units of its part.
+
+        ``term`` is as in `term_tests`, or the name of its groups. One alone need not be named.
+        """
+        placed = variance_components.find_random(self._fit, term)
+        found = variance_components.Components.of(self._fit, placed)
+        return pd.DataFrame(found.matrix, list(found.names), list(found.names))
+
+    def random_effects(self, term: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
+        """Each group's estimated effects, as distances from the mean of all groups.
+
+        Returns
+        -------
+        DataFrame
+            On the groups, with the ``effect``'s name, ``estimate``, ``se``, ``lower`` and
+            ``upper``. Its ``plot()`` is a caterpillar plot.
+
+        Examples
+        --------
+        >>> from drift_formula import drift
+        >>> data = {"g": list("aabbcc"), "y": [1.0, 3.0, 4.0, 6.0, 7.0, 9.0]}
+        >>> drift("y | (1 | g) ~ normal", data).fit().random_effects()["estimate"].round(2).tolist()
+        [-2.5, 0.0, 2.5]
+        """
+        placed = variance_components.find_random(self._fit, term)
+        table = variance_components.level_effects(self._fit, self._encoder, placed, alpha)
+        scale = self._fit.family.effect_scale(self._encoder, placed.part)
+        return LevelEffects.of(table, placed.label, scale)
+
+    @property
+    def marginal_llf(self) -> float:
+        """The log-likelihood with the random effects integrated out. Without any, it is `llf`.
+
+        It is NaN where they were fitted as coefficients: by Adam, or by the first release.
+        """
+        return self.llf + self._state.integration
 
     @cached_property
     def llf(self) -> float:
@@ -130,6 +169,8 @@ class Estimates(Fitted):
         from drift_formula.display.summary import summarise
 
         criteria = {"Log-likelihood": self.llf, "AIC": self.aic, "BIC": self.bic}
+        if self._state.fit.groups is not None:
+            criteria["Marginal log-lik."] = self.marginal_llf
         criteria = {} if self._encoder.sampled else criteria
         return summarise(self._state, self._linear, criteria, alpha)
 
@@ -156,7 +197,8 @@ class Estimates(Fitted):
         """The likelihood ratio against a nested model: the statistic, its p-value and its df.
 
         With penalised terms the df are effective ones and the test is approximate. For one whole
-        term, `term_tests` is better calibrated.
+        term, `term_tests` is better calibrated. Random effects are integrated out, and the p-value
+        allows for variances that the restricted model holds at 0.
         """
         return likelihood_ratio(self._state, state_of(restricted), self.llf - restricted.llf)
 

@@ -38,6 +38,7 @@ class Predictions(Fitted):
         uncertainty: bool = False,
         given: Any = None,
         cause: Any = None,
+        marginal: bool = False,
     ) -> pd.Series | pd.DataFrame:
         """Predict a feature of each row's distribution.
 
@@ -54,14 +55,16 @@ class Predictions(Fitted):
         at : value or list of values, optional
             Probabilities for ``quantile``, and otherwise values or levels of the response.
         uncertainty : bool, default False
-            Whether to average the distribution over the uncertainty of the estimates, and over the
-            effect of a level of ``re`` that the fit did not see.
+            Whether to average the distribution over the uncertainty of the estimates.
         given : value or str, optional
             A value that each row is known to exceed, or the column of such values: the time that
             it has survived so far. ``at`` and the answer stay on the original clock.
         cause : value, optional
             For ``Causes``, the one whose ``incidence``, hazard or location is wanted. All else is
             of the first event of any cause.
+        marginal : bool, default False
+            Whether to average over the groups of the random terms, as is always done for a group
+            that the fit did not see. Their columns are then not needed.
 
         Returns
         -------
@@ -76,7 +79,7 @@ class Predictions(Fitted):
              5      6
         0  0.5  0.841
         """
-        return self._prediction(newdata, which, at, uncertainty, given, cause).predicted
+        return self._prediction(newdata, which, at, uncertainty, given, cause, marginal).predicted
 
     def get_prediction(
         self,
@@ -86,6 +89,7 @@ class Predictions(Fitted):
         *,
         given: Any = None,
         cause: Any = None,
+        marginal: bool = False,
     ) -> Prediction:
         """As `predict`, with confidence limits from the result's ``summary_frame(alpha)``."""
         if networks := self._state.networks:
@@ -96,17 +100,28 @@ class Predictions(Fitted):
             )
         for caution in self._state.limit_cautions * (which not in PARTS):
             warn(caution, DataWarning)
-        return self._prediction(newdata, which, at, False, given, cause)
+        return self._prediction(newdata, which, at, False, given, cause, marginal)
 
     def _prediction(
-        self, newdata: Any, which: str | None, at: Any, uncertainty: bool, given: Any, cause: Any
+        self,
+        newdata: Any,
+        which: str | None,
+        at: Any,
+        uncertainty: bool,
+        given: Any,
+        cause: Any,
+        marginal: bool,
     ) -> Prediction:
         state, encoder = self._state, self._encoder
         largest = getattr(state.fit.family.support, "largest", 0.0)
-        request, rows = Request.of(encoder, which, at, largest, cause), self._predicted(newdata)
+        request, rows = (
+            Request.of(encoder, which, at, largest, cause),
+            self._predicted(newdata, marginal),
+        )
         which, fit, start = request.which, state.predictive, None
         if which in PARTS or (cause is not None and which != "incidence"):
-            fit = list(state.parts.values())[request.cause].fit
+            own = list(state.parts.values())[request.cause].fit
+            fit = own.at_mean_group() if which in PARTS else own
         if given is not None:
             frame = self._sample.frame if newdata is None else as_frame(newdata)
             rows, start = known_to_exceed(encoder, frame, rows, given, which)
@@ -132,22 +147,28 @@ class Predictions(Fitted):
         self._state.predictive.warn_of_new_groups(rows, uncertainty)
         return self._state.predictive.conditional(rows, uncertainty)
 
-    def _predicted(self, newdata: Any) -> Dataset:
-        rows = self._rows(newdata)
+    def _predicted(self, newdata: Any, marginal: bool = False) -> Dataset:
+        if marginal:
+            rows = self._encoder.in_new_groups(self._sample.frame if newdata is None else newdata)
+        else:
+            rows = self._rows(newdata)
         if newdata is not None:
             warn_of_distant_rows(self._state.fit, rows)
         return rows
 
-    def distribution(self, newdata: Any = None, uncertainty: bool = False) -> Distribution:
+    def distribution(
+        self, newdata: Any = None, uncertainty: bool = False, *, marginal: bool = False
+    ) -> Distribution:
         """The distribution of each row, as one object that acts like a frozen scipy distribution.
 
         With ``uncertainty`` it is a mixture over draws of the estimates, and so a little wider.
+        With ``marginal`` it is that of a row in a new group, as in `predict`.
         """
         if not residuals.has_row_residuals(self._encoder):
             raise ValueError(
                 f"{self._encoder.model.name} does not model a row's whole distribution."
             )
-        rows = self._predicted(newdata)
+        rows = self._predicted(newdata, marginal)
         conditional, levels = self._conditional(rows, uncertainty), level_numbers(self._encoder)
         return Distribution(conditional, rows.kept, len(rows.index), levels, self._state.open_ends)
 

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from drift_formula.data import Encoder
 from drift_formula.data.saved_data import SECTIONS, Saved
+from drift_formula.engine.elimination import Elimination
 from drift_formula.families.family import Family, family_of
 from drift_formula.fitting.aliasing import Alias
 from drift_formula.fitting.fit import Fit
+from drift_formula.fitting.group_effects import GroupEffects
 from drift_formula.formula.models import ModelSpec
 from drift_formula.inference.significance import TermTest
 from drift_formula.inference.state import CausesState, State
@@ -19,6 +21,7 @@ from drift_formula.storage.forms import (
     KNOWN,
     PLAIN,
     TENSOR,
+    AsParts,
     Derived,
     Each,
     Fields,
@@ -58,6 +61,8 @@ class SavedDrift(Saved):
     llf: float
 
 
+_FACTOR = Fields(Elimination, roots=PLAIN, coupling=AsParts())
+_FACTOR.forms["rest"] = _FACTOR
 _ESTIMATES = Fields(
     Fit,
     family=KNOWN,
@@ -66,6 +71,7 @@ _ESTIMATES = Fields(
     **tensors("covariance", "precision", "edf", "active", "separated"),
     **plain("scale_range", "testing_df", "method", "steps", "failure"),
     **plain("draws_new_groups", "runaway"),
+    groups=Fields(GroupEffects, **plain("modes", "slopes", "integration", "nodes"), factor=_FACTOR),
     aliases=Each(Fields(Alias, **tensors("coefficients", "constants"), gap=PLAIN)),
 )
 _COLUMN = Fields(ColumnView, **plain("name", "values", "shares", "continuous", "logarithmic"))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from scipy import sparse
 
 # By key, all that has been described before a value and around it.
 Known = Mapping[str, Any]
@@ -50,6 +51,18 @@ class Derived(Form):
 
     def __init__(self, rule: Callable[[Known], Any] | None = None) -> None:
         self.rule = rule
+
+
+class AsParts(Form):
+    """A sparse matrix, as its compressed rows."""
+
+    def write(self, value: sparse.csr_array, known: Known) -> Any:
+        return value.data, value.indices, value.indptr, tuple(map(int, value.shape))
+
+    def read(self, stored: Any, known: Known) -> sparse.csr_array:
+        found = sparse.csr_array(tuple(stored[:3]), shape=stored[3])
+        found.check_format()
+        return found
 
 
 PLAIN, TENSOR, KNOWN = Form(), AsArray(), Derived()
@@ -108,10 +121,10 @@ class Fields(Form):
 
 
 class OneOf(Form):
-    """One of several classes, told apart by the name under ``key``."""
+    """One of several classes, told apart by the name under ``key``, or else the ``default``."""
 
-    def __init__(self, key: str = "kind", /, **forms: Fields) -> None:
-        self.key, self.forms = key, forms
+    def __init__(self, key: str = "kind", /, default: str = "", **forms: Fields) -> None:
+        self.key, self.default, self.forms = key, default, forms
 
     def write(self, value: Any, known: Known) -> dict[str, Any]:
         for name, form in self.forms.items():
@@ -121,7 +134,7 @@ class OneOf(Form):
 
     def read(self, stored: Any, known: Known) -> Any:
         rest = dict(stored)
-        return look_up(self.forms, rest.pop(self.key)).read(rest, known)
+        return look_up(self.forms, rest.pop(self.key, self.default)).read(rest, known)
 
 
 def plain(*keys: str) -> dict[str, Form]:

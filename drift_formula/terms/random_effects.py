@@ -1,18 +1,22 @@
-"""``re(g)``: random intercepts."""
+"""``(1 + x | g)`` and ``re(g)``: effects that differ between groups, from one distribution."""
 
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL, real, whole
+from drift_formula.engine.layout import full_label
+from drift_formula.exceptions import DataError
 from drift_formula.formula.spec import TermSpec
-from drift_formula.storage.forms import KNOWN, Derived, Fields, tensors
+from drift_formula.limits import MAX_GROUP_EFFECTS, check_coefficients
+from drift_formula.storage.forms import KNOWN, PLAIN, Derived, Fields, OneOf, tensors
 from drift_formula.terms.saved_terms import ARGUMENT
-from drift_formula.terms.term import Block, Setting, Term
+from drift_formula.terms.term import Block, Setting, Term, mean_and_sd, unpenalised
 
 # The prior alone holds the mean of more levels within a tenth of their sd, and their dummies stay
 # sparse.
@@ -20,8 +24,50 @@ MOST_CENTRED = 100
 
 
 @dataclass(frozen=True)
+class Grouped(Term):
+    """Effects that the likelihood integrates out, one for each of the ``names`` in each level.
+
+    Its coefficients are the entries of the effects' Cholesky factor. That is for the raw columns
+    times ``scaling``, which have about unit size.
+    """
+
+    random: ClassVar[bool] = True
+    integrated: ClassVar[bool] = True
+    test: ClassVar[str] = "ratio"
+    label: str
+    part: str
+    argument: str
+    levels: int
+    names: tuple[str, ...]
+    scaling: Tensor
+    intercept: bool
+    correlated: bool
+
+    @property
+    def entries(self) -> np.ndarray:
+        """The row and the column of each coefficient."""
+        size = len(self.names)
+        return np.argwhere(np.tri(size) if self.correlated else np.eye(size))
+
+    @property
+    def penalties(self) -> Tensor:
+        return unpenalised(len(self.entries))
+
+    def columns(self, rows: Dataset) -> Columns:
+        return Columns.zeros(len(rows), self.width)
+
+    def covariates(self, rows: Dataset) -> np.ndarray:
+        return _raw(rows, full_label(self.part, self.label), self.intercept) @ self.scaling.numpy()
+
+
+def _raw(rows: Dataset, key: str, intercept: bool) -> np.ndarray:
+    slopes = (block.dense() for block in rows.linear.get(key, ()))
+    return np.column_stack([*[np.ones(len(rows))] * intercept, *slopes])
+
+
+@dataclass(frozen=True)
 class Random(Term):
-    """An intercept per level, all from one normal distribution.
+    """An intercept per level, as coefficients under a ridge: Adam's form, and that of old files.
 
     With ``centre``, each level's share of the rows, an effect is the distance from their mean.
     """
@@ -49,13 +95,54 @@ class Random(Term):
 
 
 def learn(spec: TermSpec, setting: Setting) -> list[Block]:
-    (argument,) = spec.arguments
-    rows, factor, centre = setting.rows, setting.rows.factor(argument), None
+    (argument,), rows, key = spec.arguments, setting.rows, full_label(setting.part, spec.label)
+    if not setting.integrates:
+        return [_under_ridge(spec, setting).on(rows)]
+    slopes = [name for block in rows.linear.get(key, ()) for name in block.names]
+    if len(names := (*["Intercept"] * spec.intercept, *slopes)) > MAX_GROUP_EFFECTS or not names:
+        raise DataError(
+            f"{spec.label} has {len(names):,} effects in each group, and takes from 1 to the limit "
+            f"of {MAX_GROUP_EFFECTS}. For a factor f of many levels, write (1 | g) + (1 | g:f)."
+        )
+    mean, spread = mean_and_sd(real(_raw(rows, key, spec.intercept)), rows.weights)
+    scaling = torch.diag(1 / spread.hypot(mean))
+    if spec.intercept:
+        # Only a full covariance is the same model wherever a slope's variable has its zero.
+        scaling = torch.diag(1 / spread) if spec.correlated else scaling
+        scaling[0] = -mean / spread * spec.correlated
+        scaling[0, 0] = 1.0
+    levels = len(rows.factor(argument).levels)
+    own = names, scaling, spec.intercept, spec.correlated
+    return [Grouped(spec.label, setting.part, argument, levels, *own).on(rows)]
+
+
+def _under_ridge(spec: TermSpec, setting: Setting) -> Random:
+    rows, factor, centre = setting.rows, setting.rows.factor(spec.arguments[0]), None
+    if spec.slopes:
+        raise ValueError(
+            f'method="adam" cannot fit {spec.label}, whose covariance needs the marginal '
+            "likelihood. Use the default method."
+        )
+    check_coefficients(len(factor.levels), spec.label)
     if spec.label in setting.averaged and len(factor.levels) <= MOST_CENTRED:
         shares = real(rows.weights / rows.weights.sum())
         centre = torch.bincount(whole(factor.codes), shares, len(factor.levels))
-    return [Random(spec.label, argument, len(factor.levels), centre).on(rows)]
+    return Random(spec.label, spec.arguments[0], len(factor.levels), centre)
 
 
 _LEVELS = Derived(lambda known: len(known["data"].factors[known["argument"]].levels))
-SAVED = Fields(Random, label=KNOWN, argument=ARGUMENT, levels=_LEVELS, **tensors("centre"))
+_SHARED = {"label": KNOWN, "argument": ARGUMENT, "levels": _LEVELS}
+SAVED = OneOf(
+    "form",
+    default="ridge",
+    ridge=Fields(Random, **_SHARED, **tensors("centre")),
+    integrated=Fields(
+        Grouped,
+        **_SHARED,
+        part=KNOWN,
+        names=PLAIN,
+        **tensors("scaling"),
+        intercept=Derived(lambda known: known["spec"].intercept),
+        correlated=Derived(lambda known: known["spec"].correlated),
+    ),
+)

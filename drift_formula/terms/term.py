@@ -21,11 +21,11 @@ class Term:
 
     Several terms share a ``label`` where the formula's term has a curve per level. Fitting and
     inference read what follows, and never a term's name. ``test`` is how it is tested: ``wald``,
-    ``whole`` (the same, for no linear term), ``smooth``, ``variance`` or not at all. The
+    ``whole`` (the same, for no linear term), ``smooth``, ``variance``, ``ratio`` or not. The
     coefficients of a ``parametric`` term are reported, and of a ``random`` one their sd. A
     ``curved`` term's line gives way to a linear term, and a ``trained`` one is a network whose
     error is not known. One that ``varies`` along the response adds nothing to a row's location:
-    the family applies it.
+    the family applies it. Nor does an ``integrated`` one, whose coefficients are a covariance.
     """
 
     test: ClassVar[str] = "smooth"
@@ -34,6 +34,7 @@ class Term:
     curved: ClassVar[bool] = False
     trained: ClassVar[bool] = False
     varies: ClassVar[bool] = False
+    integrated: ClassVar[bool] = False
     label: str
 
     @property
@@ -102,7 +103,8 @@ class Setting:
 
     ``straight`` holds the sets of expressions whose product is a linear term, and ``curved`` the
     expressions that have a smooth of their own. ``averaged`` terms are centred at their mean.
-    ``along`` has the functions of the response by which an effect may vary.
+    ``along`` has the functions of the response by which an effect may vary. Unless the fit
+    ``integrates`` them out, random effects are coefficients.
     """
 
     rows: Dataset
@@ -113,6 +115,7 @@ class Setting:
     generator: torch.Generator
     averaged: frozenset[str] = frozenset()
     along: ResponseBasis | None = None
+    integrates: bool = True
 
 
 def mean_and_sd(values: Tensor, weights: np.ndarray) -> tuple[Tensor, Tensor]:

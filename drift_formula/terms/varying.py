@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design import Columns
-from drift_formula.engine.device import REAL
 from drift_formula.exceptions import DataError
 from drift_formula.flows.response_basis import FlowModes, Periods, ResponseBasis
 from drift_formula.flows.saved_flows import FLOW
@@ -42,8 +40,7 @@ class Varying(Term):
         return roughness[None][: int(roughness.any())]
 
     def columns(self, rows: Dataset) -> Columns:
-        first = torch.zeros(len(rows), dtype=torch.int64)
-        return Columns.of(torch.zeros(1, self.width, dtype=REAL), first)
+        return Columns.zeros(len(rows), self.width)
 
     def covariates(self, rows: Dataset) -> Tensor:
         return self.main.columns(rows).dense()

@@ -1,0 +1,187 @@
+"""The Cholesky factor of the random effects' precision, one grouping factor at a time.
+
+The levels of a factor share no row, so the first factor's block is block diagonal. So is the next
+one's after that is eliminated, if the first is nested in it. What is left of crossed ones is dense.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+
+_CELLS = 4_000_000  # of a dense product that is held at once
+
+
+def block_diagonal(blocks: np.ndarray) -> sparse.csr_array:
+    count, size, _ = blocks.shape
+    parts = np.ascontiguousarray(blocks), np.arange(count), np.arange(count + 1)
+    return sparse.bsr_array(parts, shape=(count * size, count * size)).tocsr()
+
+
+def _dense(matrix: Any) -> np.ndarray:
+    return matrix.toarray() if sparse.issparse(matrix) else matrix
+
+
+@dataclass(frozen=True)
+class Elimination:
+    """Of M = L L'. ``roots`` are the inverses of the first diagonal blocks of L, and ``coupling``
+    is the transpose of what lies below them. ``rest`` has the other blocks, if there are any.
+
+    A dense matrix is one block.
+    """
+
+    roots: np.ndarray
+    coupling: sparse.csr_array | None = None
+    rest: "Elimination | None" = None
+
+    @classmethod
+    def of(cls, matrix: Any, sizes: Sequence[tuple[int, int]]) -> "Elimination | None":
+        """``sizes`` has each factor's levels and effects. None unless it is positive definite."""
+        (count, size), stop = sizes[0], sizes[0][0] * sizes[0][1]
+        top = matrix[:stop, :stop].tocoo() if sparse.issparse(matrix) else None
+        if top is None or (top.row // size != top.col // size).any():
+            blocks, stop = _dense(matrix)[None], matrix.shape[0]
+        else:
+            blocks = np.zeros((count, size, size))
+            blocks[top.row // size, top.row % size, top.col % size] = top.data
+        lower, failed = torch.linalg.cholesky_ex(torch.from_numpy(blocks))
+        if failed.any() or not lower.isfinite().all():
+            return None
+        if stop == matrix.shape[0]:
+            return cls(lower.numpy()) if len(blocks) == 1 else cls(_inverted(lower))
+        roots = _inverted(lower)
+        coupling = block_diagonal(roots) @ matrix[:stop, stop:]
+        rest = cls.of(matrix[stop:, stop:] - _gram(coupling), sizes[1:])
+        return None if rest is None else cls(roots, coupling, rest)
+
+    @property
+    def _whole(self) -> bool:
+        """Whether it is one dense block, whose ``roots`` is L itself, as that is cheaper."""
+        return len(self.roots) == 1 and self.rest is None
+
+    @cached_property
+    def _root(self) -> sparse.csr_array:
+        return block_diagonal(self.roots)
+
+    @property
+    def _stop(self) -> int:
+        return self.roots.shape[0] * self.roots.shape[1]
+
+    @property
+    def half_log_determinant(self) -> float:
+        own = np.log(self.roots.diagonal(axis1=1, axis2=2)).sum() * (1 if self._whole else -1)
+        return float(own) + (self.rest.half_log_determinant if self.rest else 0.0)
+
+    def _triangular(self, values: Any, transposed: bool) -> np.ndarray:
+        lower, dense = torch.from_numpy(self.roots[0]), torch.from_numpy(_dense(values))
+        matrix = dense.reshape(len(dense), -1)
+        found = torch.linalg.solve_triangular(
+            lower.T if transposed else lower, matrix, upper=transposed
+        )
+        return found.reshape(dense.shape).numpy()
+
+    def _whitened(self, values: Any) -> list[Any]:
+        if self._whole:
+            return [self._triangular(values, False)]
+        first = self._root @ values[: self._stop]
+        if self.rest is None or self.coupling is None:
+            return [first]
+        return [first, *self.rest._whitened(values[self._stop :] - self.coupling.T @ first)]
+
+    def whiten(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of L times the values."""
+        return np.concatenate(self._whitened(values))
+
+    def colour(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of L' times the values, which gives white noise the covariance inv(M)."""
+        if self._whole:
+            return self._triangular(values, True)
+        if self.rest is None or self.coupling is None:
+            return self._root.T @ values
+        later = self.rest.colour(values[self._stop :])
+        return np.concatenate(
+            [self._root.T @ (values[: self._stop] - self.coupling @ later), later]
+        )
+
+    def solve(self, values: np.ndarray) -> np.ndarray:
+        return self.colour(self.whiten(values))
+
+    def forms(self, rows: sparse.csr_array) -> np.ndarray:
+        """z' inv(M) z for each of these rows z."""
+        found = np.zeros(rows.shape[0])
+        for start in range(0, len(found), step := max(_CELLS // self._dense_size, 1)):
+            parts = self._whitened(rows[start : start + step].T.tocsr())
+            found[start : start + step] = sum(np.ravel((part * part).sum(0)) for part in parts)
+        return found
+
+    @property
+    def _dense_size(self) -> int:
+        return self.rest._dense_size if self.rest else self.roots.shape[1]
+
+    @cached_property
+    def _later(self) -> Any:
+        """inv(M) beyond the first blocks, wherever the matrix that is left there has an entry."""
+        assert self.rest is not None
+        if self.rest._whole or self.rest.rest is None:
+            return self.rest._top
+        top, stop = self.rest._top, self.rest._stop
+        below = sparse.hstack([top[:, stop:].T, sparse.csr_array(self.rest._later)])
+        return sparse.csr_array(sparse.vstack([top, below]))
+
+    @cached_property
+    def _top(self) -> Any:
+        """The first rows of inv(M), in the blocks where M has an entry (Takahashi's recurrence)."""
+        if self._whole:
+            return torch.cholesky_inverse(torch.from_numpy(self.roots[0])).numpy()
+        blocks, size = self.roots.transpose(0, 2, 1) @ self.roots, self.roots.shape[1]
+        if self.coupling is None:
+            return block_diagonal(blocks)
+        regression = sparse.csr_array(self._root.T @ self.coupling)
+        cross = sparse.csr_array(block_diagonal(np.ones_like(blocks)) @ abs(self.coupling))
+        step = (
+            max(_CELLS // cross.shape[1], 1) if isinstance(self._later, np.ndarray) else self._stop
+        )
+        for start in range(0, self._stop, step):
+            some, at = cross[start : start + step].tocoo(), cross.indptr[start]
+            product = regression[start : start + step] @ self._later
+            cross.data[at : at + some.nnz] = -_picked(product, some.row, some.col)
+        for c, e in np.ndindex(size, size):
+            blocks[:, c, e] -= np.ravel(cross[c::size].multiply(regression[e::size]).sum(1))
+        return sparse.csr_array(sparse.hstack([block_diagonal(blocks), cross]))
+
+    def entries(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Of inv(M), for pairs of effects whose levels are the same or share a row."""
+        low, high = np.minimum(rows, columns), np.maximum(rows, columns)
+        found, first = np.empty(len(rows)), low < self._stop
+        found[first] = _picked(self._top, low[first], high[first])
+        if not first.all():
+            found[~first] = _picked(
+                self._later, low[~first] - self._stop, high[~first] - self._stop
+            )
+        return found
+
+
+def _inverted(lower: torch.Tensor) -> np.ndarray:
+    if lower.shape[1] == 1:
+        return lower.reciprocal().numpy()
+    identity = torch.eye(lower.shape[1], dtype=lower.dtype).expand_as(lower)
+    return torch.linalg.solve_triangular(lower, identity, upper=False).contiguous().numpy()
+
+
+def _gram(matrix: sparse.csr_array) -> Any:
+    """By dense products where the rows are so full that those are quicker."""
+    if (np.diff(matrix.indptr) ** 2.0).sum() * 100 < matrix.shape[0] * matrix.shape[1] ** 2.0:
+        return sparse.csr_array(matrix.T @ matrix)
+    total, step = 0, max(_CELLS // matrix.shape[1], 1)
+    for start in range(0, matrix.shape[0], step):
+        some = torch.from_numpy(matrix[start : start + step].toarray())
+        total = total + (some.T @ some).numpy()
+    return sparse.csr_array(total)
+
+
+def _picked(matrix: Any, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    return np.ravel(matrix[rows, columns]) if len(rows) else np.empty(0)

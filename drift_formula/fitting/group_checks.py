@@ -1,0 +1,139 @@
+"""Random terms whose variance the data cannot tell, and the test that one has none."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drift_formula.data import Dataset
+from drift_formula.engine.collinearity import independent
+from drift_formula.engine.layout import Placed
+from drift_formula.engine.marginal import Marginal
+from drift_formula.engine.newton import Newton
+from drift_formula.engine.optimiser import Estimate
+from drift_formula.exceptions import DataError
+from drift_formula.families.family import Family
+from drift_formula.fitting.mixed import by_factor
+from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.terms.random_effects import Grouped
+
+_AT_ZERO = 1e-3  # an entry's squared distance from 0, in standard errors
+
+
+def unidentified(design: ModelDesign) -> Iterator[tuple[Placed[Grouped], str, bool]]:
+    """Each term that has a fault, what that is, and whether it leaves the variance unknown."""
+    rows, each = design.rows, by_factor(design.layout)
+    for placed in (placed for terms in each for placed in terms):
+        if found := _fault(placed.term, rows, design.family):
+            yield placed, f"{placed.label} {found[0]}", found[1]
+    for terms in each:
+        for a, b in combinations(terms, 2):
+            if a.part == b.part and set(a.term.names) & set(b.term.names):
+                yield b, f"{b.label} repeats an effect of {a.label}. Give each effect once.", True
+    for (a, *_), (b, *_) in combinations(each, 2):
+        first, second = (rows.factor(p.term.argument).codes for p in (a, b))
+        alike = (a.part, a.term.names, a.term.levels) == (b.part, b.term.names, b.term.levels)
+        if alike and len(np.unique(first * b.term.levels + second)) == a.term.levels > 1:
+            yield b, f"{b.label} has the same groups as {a.label}. Leave one of them out.", True
+
+
+def _fault(term: Grouped, rows: Dataset, family: Family) -> tuple[str, bool] | None:
+    codes, model, size = rows.factor(term.argument).codes, family.model, len(term.names)
+    if term.levels < 2:
+        return "has a single group, which gives no variance between groups. Leave it out.", True
+    counts = rows.weights.clip(1) * (1 if rows.trials is None else rows.trials)
+    sizes = np.bincount(codes, counts)
+    # A count's variance follows from its mean, so that any excess can be told from one row.
+    if (sizes.max() <= size and (model.base or model.takes_scale) and rows.trials is None) or (
+        sizes.max() < 2 and rows.trials is not None
+    ):
+        count = "one row" if sizes.max() < 2 else f"no more rows than its {size} effects"
+        if model.sign < 0 or not model.base or term.part == "scale" or size > 1:
+            return (
+                f"has {count} in each group, so its variance rests on the assumed shape of the "
+                "distribution alone, and is poorly known."
+            ), False
+        return (
+            f"has {count} in each group, which cannot be told from the noise. Leave it out.",
+            True,
+        )
+    columns = term.covariates(rows)
+    if not (kept := independent(columns)).all():
+        name = term.names[int(np.argmin(kept))]
+        return (
+            f"has the slope {name}, which is constant or collinear with others. Leave it out.",
+            True,
+        )
+    first = np.zeros((term.levels, size))
+    first[codes] = columns
+    steady = np.isclose(columns, first[codes], rtol=1e-12, atol=1e-12).all(0)
+    for name in np.array(term.names)[term.intercept :][steady[term.intercept :]]:
+        return (
+            f"has the slope {name}, which is constant within each group, so that no group shows an "
+            "effect of it. Make it an ordinary term."
+        ), term.intercept and term.correlated
+    return None
+
+
+def refuse_unidentified(design: ModelDesign) -> tuple[ModelDesign, list[str]]:
+    """The design and its cautions. Released programs fit any ``re(g)``, so it is held at 0."""
+    cautions, held = [], []
+    for placed, message, unknown in unidentified(design):
+        if unknown and placed.term.label.startswith("("):
+            raise DataError(message)
+        cautions.append(message + " Its variance is held at 0." * unknown)
+        held += [placed.label] * unknown
+    return replace(design, held=tuple(held)) if held else design, cautions
+
+
+def with_exact_zeros(design: ModelDesign, estimate: Estimate) -> Estimate:
+    """Newton's steps approach a variance of 0 without reaching it."""
+    if not isinstance(objective := design.objective, Marginal) or estimate.failure:
+        return estimate
+    theta, distances = (
+        estimate.theta.clone(),
+        estimate.theta.square() / estimate.covariance.diagonal(),
+    )
+    for grouping in objective.groupings.each:
+        for position, _, column in grouping.places[
+            np.argsort(grouping.places[:, 2], kind="stable")
+        ]:
+            diagonal = next(p for p, r, c in grouping.places if r == c == column)
+            if (
+                distances[position] < _AT_ZERO
+                and abs(theta[position]) < 0.02
+                and distances[diagonal] < _AT_ZERO
+            ):
+                theta[position] = 0.0
+    return replace(estimate, theta=theta)
+
+
+def likelihood_ratios(design: ModelDesign, estimate: Estimate) -> dict[str, float]:
+    """Twice what the marginal likelihood loses without each random term, at the same smoothing."""
+    if not isinstance(design.objective, Marginal) or estimate.failure:
+        return {}
+    penalties, device = estimate.penalties.to(design.device), design.device
+    precision, found = estimate.precision.to(device), {}
+
+    def best(objective: object, theta: Tensor, free: Tensor) -> float:
+        newton = Newton(objective, penalties, lambda: None, theta)  # type: ignore[arg-type]
+        mode = newton.find_mode(newton.expand(theta), precision, free, 0.01, 30)
+        penalty = float(precision @ mode.at.theta.square()) / 2
+        return float("nan") if mode.failure else mode.at.value + mode.decrement / 2 - penalty
+
+    theta, active = estimate.theta.to(device), estimate.active.to(device)
+    whole = (
+        best(design.objective, theta, active) if len(penalties) else design.objective.value(theta)
+    )
+    for placed in (p for terms in by_factor(design.layout) for p in terms):
+        others = torch.ones_like(active)
+        others[placed.span] = False
+        if not theta[placed.span].any():
+            found[placed.label] = 0.0
+        elif not estimate.separated[placed.span].any():
+            without = design.objective_without(placed.label)
+            found[placed.label] = 2 * (whole - best(without, theta * others, active & others))
+    return found

@@ -1,0 +1,115 @@
+"""The estimated effect of each level of the random terms, and how well it is known."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from drift_formula.engine.device import real
+from drift_formula.engine.elimination import Elimination
+from drift_formula.engine.given_effects import plain
+from drift_formula.engine.groupings import Groupings
+from drift_formula.engine.marginal import Marginal
+from drift_formula.engine.optimiser import Estimate
+from drift_formula.engine.quadrature import Quadrature
+
+
+@dataclass(frozen=True)
+class GroupEffects:
+    """The posterior ``modes`` of the effects b = Lambda u, and their ``slopes`` by theta.
+
+    Given theta, u has the precision that ``factor`` factors. ``integration`` is the marginal
+    log-likelihood less that given the modes, by so many ``nodes`` for each effect of a level.
+    """
+
+    modes: np.ndarray
+    slopes: np.ndarray
+    factor: Elimination
+    integration: float
+    nodes: int
+
+    @classmethod
+    def of(cls, objective: Marginal, theta: Tensor, baseline: bool) -> "GroupEffects":
+        """A step ``baseline`` takes up any shift of all levels, whose error then has no effect."""
+        found, groupings = objective.settled(theta), objective.groupings
+        slopes, factor = found.root @ objective.regression(found), found.factor
+        slopes[:, groupings.positions] += groupings.slopes(found.u)
+        if baseline:
+            pinned = found.curvature.copy()
+            for grouping, span in groupings:
+                for c in np.flatnonzero((grouping.columns == 1).all(0)):
+                    own = slice(span.start + c, span.stop, grouping.size)
+                    pinned[own, own] += 1e6 * (1 + pinned.diagonal().max()) / grouping.count
+            factor = objective.factor(found.root, pinned) or factor
+        nodes = objective.order if isinstance(objective, Quadrature) else 1
+        integration = objective.value(theta) - found.given.value
+        return cls(found.root @ found.u, slopes, factor, integration, nodes)
+
+    def drawn(self, groupings: Groupings, theta: Tensor, draws: Tensor) -> np.ndarray:
+        """(effects, draws), in opposite pairs as the draws of the parameters are."""
+        noise = np.random.default_rng(0).normal(size=(len(self.modes), len(draws) // 2))
+        own = groupings.root(plain(theta)) @ self.factor.colour(np.hstack([noise, -noise]))
+        return self.modes[:, None] + self.slopes @ plain(draws - theta).T + own
+
+
+def with_level_df(objective: Marginal, estimate: Estimate) -> Tensor:
+    """Each parameter's degrees of freedom, where Lambda's diagonal has those of the effects."""
+    modes, edf = (
+        objective.settled(estimate.theta.to(objective.rows.weights.device)),
+        estimate.edf.clone(),
+    )
+    following = modes.factor.solve(modes.root.T @ modes.given.cross())
+    every = np.arange(len(following))
+    left = modes.factor.entries(every, every) + (
+        following @ plain(estimate.steady) * following
+    ).sum(1)
+    for position, row, column in objective.groupings.entries():
+        edf[position] = max((1 - left[row]).sum(), 0) * (row == column)
+    return edf
+
+
+def new_group_spreads(groupings: Groupings, theta: np.ndarray) -> dict[str, np.ndarray]:
+    """For each part, the sd of each row's effects from levels that the fit did not see.
+
+    Parameters lie along the last axis of theta, and rows along that of the result.
+    """
+    variances: dict[str, np.ndarray] = {}
+    for grouping in (each for each in groupings.each if (each.codes < 0).any()):
+        scaled = grouping.columns @ grouping.root(theta) * (grouping.codes < 0)[:, None]
+        for part in dict.fromkeys(grouping.parts):
+            own = np.square(scaled[..., np.equal(grouping.parts, part)]).sum(-1)
+            variances[part] = variances.get(part, 0) + own
+    return {part: np.sqrt(values) for part, values in variances.items()}
+
+
+def spread_slopes(groupings: Groupings, theta: np.ndarray, part: str, sd: np.ndarray) -> Tensor:
+    """The gradient of those by theta, for each row."""
+    found = np.zeros((len(sd), len(theta)))
+    for grouping in groupings.each:
+        scaled = grouping.columns @ grouping.root(theta) * (grouping.codes < 0)[:, None]
+        for position, row, column in grouping.places:
+            if grouping.parts[row] == part:
+                found[:, position] = grouping.columns[:, row] * scaled[:, column]
+    return real(found / sd.clip(1e-300)[:, None])
+
+
+@dataclass(frozen=True)
+class LevelErrors:
+    """The levels' own errors in some rows' predictors, for a tape. ``designs`` are Z Lambda."""
+
+    factor: Elimination
+    designs: dict[str, sparse.csr_array]
+
+    def _combined(self, gradients: dict[str, Tensor]) -> sparse.csr_array:
+        parts = (z.multiply(plain(gradients[part])[:, None]) for part, z in self.designs.items())
+        return sparse.csr_array(sum(parts))
+
+    def by_row(self, gradients: dict[str, Tensor]) -> Tensor:
+        finite = {part: values.nan_to_num(0.0, 0.0, 0.0) for part, values in gradients.items()}
+        return real(self.factor.forms(self._combined(finite)))
+
+    def in_total(self, gradients: dict[str, Tensor]) -> Tensor:
+        total = sum(plain(gradients[part]) @ z for part, z in self.designs.items())
+        return torch.from_numpy(self.factor.whiten(total))

@@ -1,0 +1,138 @@
+"""The random terms of a formula, as the objective that integrates them out."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from drift_formula import limits
+from drift_formula.data import Dataset
+from drift_formula.engine.design import Columns
+from drift_formula.engine.device import real, whole
+from drift_formula.engine.given_effects import GivenColumns, GivenRows
+from drift_formula.engine.groupings import Grouping, Groupings
+from drift_formula.engine.layout import Layout, Placed, Unnamed
+from drift_formula.engine.marginal import Marginal
+from drift_formula.engine.objective import Objective
+from drift_formula.engine.quadrature import ORDERS, Quadrature
+from drift_formula.engine.row_sum import RowSum
+from drift_formula.exceptions import DataError
+from drift_formula.formula.expressions import factor_source
+from drift_formula.formula.spelling import listing
+from drift_formula.terms.random_effects import Grouped
+from drift_formula.terms.term import Term
+
+
+def by_factor(layout: Layout[Term], omitted: str | None = None) -> list[list[Placed[Grouped]]]:
+    """The integrated terms of each grouping factor, the factor with most effects first."""
+    found: dict[str, list[Placed[Grouped]]] = {}
+    for placed in layout:
+        if isinstance(placed.term, Grouped) and placed.label != omitted:
+            found.setdefault(factor_source(placed.term.argument), []).append(placed)  # type: ignore[arg-type]
+    return sorted(
+        found.values(), key=lambda each: -sum(p.term.levels * len(p.term.names) for p in each)
+    )
+
+
+def columns_of(terms: list[Placed[Grouped]]) -> Iterator[tuple[Placed[Grouped], slice]]:
+    """Each term's columns among those of its factor."""
+    start = 0
+    for placed in terms:
+        yield placed, slice(start, start := start + len(placed.term.names))
+
+
+def groupings_of(layout: Layout[Term], rows: Dataset, omitted: str | None = None) -> Groupings:
+    each = []
+    for terms in by_factor(layout, omitted):
+        first, parts = terms[0].term, tuple(p.part for p in terms for _ in p.term.names)
+        places = [
+            np.column_stack([np.arange(p.span.start, p.span.stop), p.term.entries + own.start])
+            for p, own in columns_of(terms)
+        ]
+        columns = np.hstack([placed.term.covariates(rows) for placed in terms])
+        codes = rows.factor(first.argument).codes
+        each.append(Grouping(codes, first.levels, columns, parts, np.vstack(places)))
+    return Groupings(tuple(each))
+
+
+def marginal_of(
+    independent: RowSum,
+    objective_of: Callable[[RowSum], Objective],
+    groupings: Groupings,
+    labels: list[str],
+) -> Marginal:
+    """``objective_of`` gives the objective of some rows, were there no random effects."""
+    _check_size(groupings, len(independent), independent.layout.size, labels)
+    if isinstance(rows := objective_of(independent), RowSum):
+        alone = len(groupings.each) == 1 and groupings.each[0].size in ORDERS
+        return (Quadrature if alone else Marginal)(
+            rows,
+            groupings,
+            lambda theta: partial(GivenRows, rows, groupings, theta, rows.eta(theta)),
+        )
+    if groupings.total > limits.MAX_COEFFICIENTS:
+        raise DataError(
+            f"{listing(labels)} has {groupings.total:,} effects. Where rows are compared with each "
+            f"other or cut into periods, the limit is {limits.MAX_COEFFICIENTS:,}. Use cox or "
+            'logit, or cov_type="cluster".'
+        )
+    blocks, order = [], []
+    for grouping, span in groupings:
+        dummies = Columns.dummies(whole(grouping.codes), grouping.count)
+        for c, column in enumerate(grouping.columns.T):
+            constant = bool((column == 1).all())
+            limits.check_cells(len(column) * (not constant), grouping.count, listing(labels))
+            blocks.append(
+                dummies if constant else Columns.of(dummies.dense() * real(column)[:, None])
+            )
+            order.append(np.arange(span.start + c, span.stop, grouping.size))
+    layout, location = independent.layout, independent.designs["location"]
+    terms = {**layout.terms, "location": [Unnamed(groupings.total), *layout.terms["location"]]}
+    own = (block.to(independent.weights.device) for block in blocks)
+    designs = independent.designs | {"location": replace(location, blocks=(*own, *location.blocks))}
+    joint = objective_of(replace(independent, designs=designs, layout=Layout(terms, layout.own)))
+    places = np.concatenate(order)
+    return Marginal(
+        independent,
+        groupings,
+        lambda theta: partial(GivenColumns, joint, independent, places, theta),
+    )
+
+
+def _check_size(groupings: Groupings, rows: int, parameters: int, labels: list[str]) -> None:
+    named, each = listing(labels), groupings.each
+    if groupings.total > limits.MAX_RANDOM_EFFECTS:
+        raise DataError(
+            f"{named} has {groupings.total:,} random effects, and the limit is "
+            f"{limits.MAX_RANDOM_EFFECTS:,}."
+        )
+    limits.check_cells(
+        groupings.total, 8 * parameters, f"The regression of {named} on the other terms"
+    )
+    # A factor is eliminated by blocks if those before it are nested in it.
+    first = 1
+    while first < len(each) and all(before.within(each[first].codes) for before in each[:first]):
+        first += 1
+    if (crossed := sum(g.count * g.size for g in each[first:])) > limits.MAX_CROSSED_EFFECTS:
+        raise DataError(
+            f"{named} has {crossed:,} effects that are crossed with the largest factor, and the "
+            f"limit is {limits.MAX_CROSSED_EFFECTS:,}. Nested factors do not count."
+        )
+
+
+def starting_roots(
+    objective: Marginal, theta: torch.Tensor, sigma: float, active: torch.Tensor
+) -> torch.Tensor:
+    """A fit without random effects, with the likeliest of a few sizes of uncorrelated ones."""
+    sizes = torch.zeros_like(theta)
+    for grouping in objective.groupings.each:
+        for position, row, column in grouping.places:
+            sizes[position] = (row == column) * (
+                sigma if grouping.parts[row] == "location" else 0.3
+            )
+    sizes *= active / len(objective.groupings.diagonal) ** 0.5
+    return max(
+        (theta + share * sizes for share in (0.25, 0.8)), key=lambda t: Marginal.value(objective, t)
+    )

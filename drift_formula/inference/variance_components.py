@@ -1,0 +1,227 @@
+"""The random terms' covariances, with limits, and each level's estimated effect."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import special
+
+from drift_formula.data import Encoder
+from drift_formula.engine.layout import Placed
+from drift_formula.exceptions import FormulaError
+from drift_formula.fitting.fit import Fit
+from drift_formula.formula.expressions import display, factor_source
+from drift_formula.formula.grouping import combined
+from drift_formula.formula.spelling import listing, suggest
+from drift_formula.inference.coefficients import critical_value
+from drift_formula.terms.random_effects import Grouped, Random
+from drift_formula.terms.term import Term
+
+
+def find_random(fit: Fit, term: str | None) -> Placed[Term]:
+    """A random term, by its label in any spelling or by its groups. One alone needs no name."""
+    each = [placed for placed in fit.layout if placed.term.random]
+    wanted = str(term).replace(" ", "").replace("`", "")
+    for names in (lambda p: {p.label}), _other_names:
+        found = [
+            p
+            for p in each
+            if term is None or wanted in {n.replace(" ", "").replace("`", "") for n in names(p)}
+        ]
+        if len(found) == 1:
+            return found[0]
+    labels = [placed.label for placed in each]
+    raise FormulaError(
+        f"{term!r} is not one random term.{suggest(str(term), labels)} The random terms are "
+        f"{listing(labels, 20) or 'none'}."
+    )
+
+
+def _other_names(placed: Placed[Term]) -> set[str]:
+    term = placed.term
+    assert isinstance(term, Grouped | Random)
+    groups = ":".join(map(display, combined(factor_source(term.argument))))
+    prefix, alone = placed.label.removesuffix(term.label), _names(term) == ("Intercept",)
+    spellings = {groups, term.label.replace("(1 + ", "(", 1), term.label.strip("()")}
+    return {
+        prefix + name
+        for name in spellings | ({f"re({groups})", f"(1|{groups})"} if alone else set())
+    }
+
+
+def _names(term: Term) -> tuple[str, ...]:
+    return term.names if isinstance(term, Grouped) else ("Intercept",)
+
+
+@dataclass(frozen=True)
+class Components:
+    """A term's covariance matrix in its part's units, and its derivative by each coefficient."""
+
+    names: tuple[str, ...]
+    levels: int
+    matrix: np.ndarray
+    slopes: np.ndarray
+    errors: np.ndarray
+
+    @classmethod
+    def of(cls, fit: Fit, placed: Placed[Term]) -> "Components":
+        term, unit = placed.term, fit.predictors[placed.part].unit
+        if not isinstance(term, Grouped):
+            # Adam keeps the smoothing that it starts from, so it has no estimate.
+            variance = unit**2 / float(fit.precision[placed.span][0])
+            matrix = np.array([[math.nan if fit.method == "adam" else variance]])
+            return cls(_names(term), term.width, matrix, np.ones((1, 1, 1)), matrix * math.nan)
+        units = np.zeros((term.width, len(term.names), len(term.names)))
+        units[np.arange(term.width), *term.entries.T] = unit
+        units = term.scaling.numpy() @ units
+        root = np.tensordot(fit.theta[placed.span].numpy(), units, 1)
+        slopes = units @ root.T + root @ units.transpose(0, 2, 1)
+        errors = fit.covariance[placed.span, placed.span].numpy()
+        known = not fit.separated[placed.span].any()
+        return cls(
+            term.names, term.levels, root @ root.T, slopes, errors if known else errors * math.nan
+        )
+
+    def _error(self, slopes: np.ndarray) -> float:
+        return float(np.sqrt(max(slopes @ self.errors @ slopes, 0)))
+
+    def spreads(self, critical: float) -> Iterator[tuple[str, float, float, float]]:
+        """Each sd with its limits. A variance of 0 has none.
+
+        Between balanced groups, the variance plus the noise of a group's mean is a multiple of a
+        chi-squared variable. The limits are those of that likelihood, with the curvature of ours.
+        """
+        level = -math.exp(-1 - critical**2 / self.levels)
+        stretches = -1 / special.lambertw(level, [-1, 0]).real - 1
+        for j, name in enumerate(self.names):
+            variance = self.matrix[j, j]
+            ends = (
+                variance + self._error(self.slopes[:, j, j]) * (self.levels / 2) ** 0.5 * stretches
+            )
+            yield name, math.sqrt(variance), *np.sqrt(ends.clip(0) if variance else ends * math.nan)
+
+    def correlations(self, critical: float) -> Iterator[tuple[str, float, float, float]]:
+        """Each one that is estimated, with limits on Fisher's scale."""
+        for a, b in combinations(range(len(self.names)), 2):
+            product = self.matrix[a, a] * self.matrix[b, b]
+            if len(self.slopes) == len(self.names) or not product:
+                continue
+            r = float(np.clip(self.matrix[a, b] / math.sqrt(product), -1, 1))
+            own = sum(self.slopes[:, j, j] / self.matrix[j, j] for j in (a, b))
+            error = self._error(self.slopes[:, a, b] / math.sqrt(product) - r * own / 2)
+            ends = np.full(2, math.nan)
+            if abs(r) < 1 - 1e-9:
+                ends = np.tanh(math.atanh(r) + np.array([-1, 1]) * critical * error / (1 - r * r))
+            yield f"{self.names[a]}, {self.names[b]}", r, *ends
+
+    @property
+    def singular(self) -> bool:
+        sizes = np.sqrt(self.matrix.diagonal())
+        if np.isnan(sizes).any():
+            return False
+        return not sizes.all() or np.linalg.eigvalsh(self.matrix / sizes / sizes[:, None])[0] < 1e-9
+
+
+def components(fit: Fit) -> dict[str, Components]:
+    return {p.label: Components.of(fit, p) for p in fit.layout if p.term.random}
+
+
+def random_sd(fit: Fit) -> pd.Series:
+    """The standard deviation of each random effect, in the units of its part."""
+    spreads = {
+        _row(label, found, name): math.sqrt(found.matrix[j, j])
+        for label, found in components(fit).items()
+        for j, name in enumerate(found.names)
+    }
+    return pd.Series(spreads, dtype=float)
+
+
+def _row(label: str, found: Components, name: str) -> str:
+    return label if len(found.names) == 1 else f"{label}: {name}"
+
+
+def component_tables(
+    fit: Fit, alpha: float, limits: pd.Index
+) -> Iterator[tuple[str, pd.DataFrame]]:
+    critical, spreads, correlations = critical_value(alpha), {}, {}
+    for label, found in components(fit).items():
+        for name, sd, *ends in found.spreads(critical):
+            spreads[_row(label, found, name)] = sd**2, sd, *ends, found.levels
+        correlations |= {f"{label}: {name}": row for name, *row in found.correlations(critical)}
+    columns = ["variance", "std dev", *limits, "levels"]
+    yield "Random effects", pd.DataFrame.from_dict(spreads, "index", columns=columns)
+    columns = ["correlation", *limits]
+    yield "Their correlations", pd.DataFrame.from_dict(correlations, "index", columns=columns)
+
+
+def component_notes(fit: Fit) -> Iterator[str]:
+    for label, found in components(fit).items():
+        zero = [name for j, name in enumerate(found.names) if found.matrix[j, j] == 0]
+        if zero:
+            which = f"{listing(zero)} in {label}" if len(found.names) > 1 else label
+            yield f"The variance of {which} is estimated at zero: chance explains the groups."
+        elif found.singular:
+            yield (
+                f"The covariance of {label} is singular, as with a correlation of 1 or -1: the "
+                "data do not tell all its effects apart. Try || or fewer slopes."
+            )
+    if fit.groups is not None:
+        rule = "Laplace's approximation"
+        rule = (
+            rule if fit.groups.nodes == 1 else f"adaptive quadrature with {fit.groups.nodes} nodes"
+        )
+        yield (
+            f"Variances are by {'REML' if fit.precision.any() else 'maximum likelihood'}, and the "
+            f"marginal likelihood by {rule}. The log-likelihood, AIC and BIC are given the groups' "
+            "estimated effects."
+        )
+
+
+def level_effects(fit: Fit, encoder: Encoder, placed: Placed[Term], alpha: float) -> pd.DataFrame:
+    """Their errors include those of the other estimates."""
+    term = placed.term
+    assert isinstance(term, Grouped | Random)
+    levels, names = encoder.factors[term.argument].levels, _names(term)
+    if isinstance(term, Random):
+        centring = torch.eye(term.width) - (0 if term.centre is None else term.centre)
+        centring = centring.double().numpy()
+        estimates = centring @ fit.theta[placed.span].numpy()
+        variances = np.diag(
+            centring @ fit.covariance[placed.span, placed.span].numpy() @ centring.T
+        )
+    else:
+        estimates, variances = _integrated_effects(fit, placed, term)
+    unit = fit.predictors[placed.part].unit
+    estimates, errors = unit * estimates.T.ravel(), abs(unit) * np.sqrt(variances.T.ravel().clip(0))
+    margin = critical_value(alpha) * errors
+    columns = {
+        "estimate": estimates,
+        "se": errors,
+        "lower": estimates - margin,
+        "upper": estimates + margin,
+    }
+    index = pd.Index(
+        levels * len(names), name=":".join(map(display, combined(factor_source(term.argument))))
+    )
+    return pd.DataFrame({"effect": np.repeat(names, len(levels))} | columns, index)
+
+
+def _integrated_effects(
+    fit: Fit, placed: Placed[Term], term: Grouped
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each (levels, effects), for the raw columns."""
+    groups = fit.groups
+    assert groups is not None
+    places, scaling = fit.effect_places(placed), term.scaling.numpy()
+    root = np.zeros_like(scaling)
+    root[*term.entries.T] = fit.theta[placed.span].numpy()
+    rows, columns = np.broadcast_arrays(places[:, :, None], places[:, None])
+    own = groups.factor.entries(rows.ravel(), columns.ravel()).reshape(rows.shape)
+    slopes = scaling @ groups.slopes[places]
+    variances = (scaling @ root @ own * (scaling @ root)).sum(2)
+    variances += (slopes @ fit.covariance.numpy() * slopes).sum(2)
+    return groups.modes[places] @ scaling.T, variances
