@@ -118,7 +118,7 @@ def _estimate(
     total, model = schedule.epochs if options.method == "adam" else None, sample.encoder.model
     with torch.no_grad(), progress_bar("Fitting", total, progress) as bar:
         design = build_design(sample, generator, device, options.method != "adam")
-        design, faults = refuse_unidentified(design)
+        design, faults = refuse_unidentified(design, sample.encoder.sampled)
         if options.method == "adam":
             design, found, history = fit_by_adam(design, schedule, generator, bar.update)
             checks.warn_of_early_stop(design, found)

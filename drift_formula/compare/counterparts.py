@@ -245,6 +245,7 @@ class _Reader:
             return self.add_columns(term.label, dummies, ridge=True)
         shares = np.average(dummies(self.rows), axis=0, weights=self.rows.weights)
         if self.rows.weights.sum() < ROWS_PER_FIXED_LEVEL * len(shares):
+            self.omits[:] = [each for each in self.omits if not each.endswith(term.label)]
             return self.omits.append(f"{term.label} (too few rows a level for fixed effects)")
 
         def average_if_unseen(rows: Dataset) -> np.ndarray:

@@ -22,7 +22,7 @@ _STEP = 1e-4  # of a central difference, in a row's own standard errors
 
 
 def plain(values: Tensor) -> np.ndarray:
-    return values.numpy(force=True)
+    return values.detach().cpu().numpy()
 
 
 class GivenEffects:

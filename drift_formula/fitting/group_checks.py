@@ -78,8 +78,13 @@ def _fault(term: Grouped, rows: Dataset, family: Family) -> tuple[str, bool] | N
     return None
 
 
-def refuse_unidentified(design: ModelDesign) -> tuple[ModelDesign, list[str]]:
+def refuse_unidentified(design: ModelDesign, sampled: bool) -> tuple[ModelDesign, list[str]]:
     """The design and its cautions. Released programs fit any ``re(g)``, so it is held at 0."""
+    for placed in (placed for placed in design.layout if sampled and placed.term.random):
+        raise DataError(
+            f"{placed.label} needs the chance that each group was sampled, which the rows' "
+            "sampling weights do not give. Leave it out, and name the groups in fit(groups=)."
+        )
     cautions, held = [], []
     for placed, message, unknown in unidentified(design):
         if unknown and placed.term.label.startswith("("):

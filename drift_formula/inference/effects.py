@@ -66,7 +66,10 @@ def partial_effect(
             return _banded(
                 points, design @ fit.theta[span], se, design, covariance, alpha, simultaneous
             )
-    view, by_label = find_view(views, term), fit.by_label()
+    by_label = fit.by_label()
+    if term not in views and term in by_label and by_label[term][0].term.random:
+        raise FormulaError(f"{term} has slopes. Ask for random_effects({term!r}).")
+    view = find_view(views, term)
     if isinstance(by_label[view.label][0].term, Grouped):
         return _of_groups(fit, encoder, view, at, alpha, simultaneous, reference)
     counted = [view, *_counted_beside(views, view, combined, reference is not None)]

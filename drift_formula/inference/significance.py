@@ -103,8 +103,7 @@ def examine_terms(fit: Fit, spreads: ScoreSpreads, ratios: dict[str, float]) -> 
             tests[label] = TermTest(edf)
         elif term.test == "ratio":
             statistic = float(np.maximum(ratios.get(label, math.nan), 0))
-            variances = 1 if term.correlated else term.width  # type: ignore[attr-defined]
-            pvalue = on_boundary(statistic, term.width, variances)
+            pvalue = on_boundary(statistic, term.width, len(term.names))  # type: ignore[attr-defined]
             tests[label] = TermTest(edf, statistic, float(term.width), pvalue)
         elif term.test in ("wald", "whole"):
             tests[label] = _wald(fit, index, edf, spreads.df)

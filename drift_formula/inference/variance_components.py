@@ -12,7 +12,7 @@ from scipy import special
 
 from drift_formula.data import Encoder
 from drift_formula.engine.layout import Placed
-from drift_formula.exceptions import FormulaError
+from drift_formula.exceptions import DataWarning, FormulaError, warn
 from drift_formula.fitting.fit import Fit
 from drift_formula.formula.expressions import display, factor_source
 from drift_formula.formula.grouping import combined
@@ -171,9 +171,8 @@ def component_notes(fit: Fit) -> Iterator[str]:
             )
     if fit.groups is not None:
         rule = "Laplace's approximation"
-        rule = (
-            rule if fit.groups.nodes == 1 else f"adaptive quadrature with {fit.groups.nodes} nodes"
-        )
+        if fit.groups.nodes > 1:
+            rule = f"adaptive quadrature, for which {fit.groups.nodes} nodes an effect were enough"
         yield (
             f"Variances are by {'REML' if fit.precision.any() else 'maximum likelihood'}, and the "
             f"marginal likelihood by {rule}. The log-likelihood, AIC and BIC are given the groups' "
@@ -195,6 +194,12 @@ def level_effects(fit: Fit, encoder: Encoder, placed: Placed[Term], alpha: float
         )
     else:
         estimates, variances = _integrated_effects(fit, placed, term)
+        if Components.of(fit, placed).singular:
+            warn(
+                f"{placed.label} has a variance at zero or a correlation of 1 or -1. The limits of "
+                "its effects take that as known, and so are too narrow.",
+                DataWarning,
+            )
     unit = fit.predictors[placed.part].unit
     estimates, errors = unit * estimates.T.ravel(), abs(unit) * np.sqrt(variances.T.ravel().clip(0))
     margin = critical_value(alpha) * errors

@@ -110,7 +110,7 @@ def _places(heights: Sequence[int]) -> list[tuple[slice, int]]:
     filled, places = [0] * min(columns, math.ceil(cells / tallest)), {}
     for panel in sorted(range(len(heights)), key=lambda panel: heights[panel] == 1):
         shortest = [column for column, rows in enumerate(filled) if rows == min(filled)]
-        column = shortest[0 if heights[panel] == 1 else -1]
+        column = shortest[0 if heights[panel] == min(heights) else -1]
         places[panel] = slice(filled[column], filled[column] + heights[panel]), column
         filled[column] += heights[panel]
     return [places[panel] for panel in range(len(heights))]

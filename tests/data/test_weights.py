@@ -36,7 +36,7 @@ def test_the_advice_gives_the_errors_of_sampling_weights(survey):
     assert_allclose(results.bse[:3], theirs.bse, rtol=0.01)
 
 
-def test_frequencies_are_the_only_type(survey):
+def test_the_type_of_weights_is_named(survey):
     assert drift(FORMULA, survey, weights="k", weight_type="frequency").fit().nobs == survey.k.sum()
-    with pytest.raises(ValueError, match=r"'sampling' is not available.*by their mean"):
-        drift(FORMULA, survey, weights="w", weight_type="sampling")
+    with pytest.raises(ValueError, match=r"frequency.*sampling"):
+        drift(FORMULA, survey, weights="w", weight_type="precision")

@@ -77,7 +77,9 @@ FORMULAS = [
 
 
 def design_of(formula, rows):
-    return build_design(prepare(formula, rows, weights="w"), torch.Generator(), torch.device("cpu"))
+    """With ``re`` as penalised coefficients, so that the rows are independent."""
+    sample = prepare(formula, rows, weights="w")
+    return build_design(sample, torch.Generator(), torch.device("cpu"), False)
 
 
 @pytest.mark.parametrize("formula", FORMULAS)
@@ -92,9 +94,9 @@ def test_the_gradient_and_information_agree_with_autograd(simulated, formula):
     assert_allclose(at.gradient, torch.autograd.functional.jacobian(total, theta), 1e-7, 1e-8)
     hessian = torch.autograd.functional.hessian(total, theta, vectorize=True)
     assert_allclose(at.matrix(0 * theta, observed=True), -hessian, 1e-6, 1e-6)
-    scores = torch.cat([rows for _, rows in objective.scores(theta)])
-    squares = scores.T @ (scores * objective.weights[:, None])
-    assert_allclose(objective.outer_product(theta), squares, 1e-8, 1e-8)
+    scores = objective.unit_scores(theta)
+    assert_allclose(objective.weights.sqrt() @ scores, at.gradient, 1e-8, 1e-8)
+    assert_allclose(objective.outer_product(theta), scores.T @ scores, 1e-8, 1e-8)
 
 
 @pytest.mark.parametrize("copies", [1, 51])

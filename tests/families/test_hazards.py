@@ -323,7 +323,7 @@ def test_each_stratum_of_fine_and_gray_has_its_own_censoring():
     rows = rows.assign(status=rows.status * (rows.time < cut), time=np.minimum(rows.time, cut))
     formula = "Causes(time, status) | x{} ~ finegray(cause=1)"
     curves = drift("Causes(time, status) | strata(g) ~ finegray(cause=1)", rows).fit()
-    alone = kaplan_meier("Causes(time, status) ~ g", rows).at(1).query("cause == '1'").estimate
+    alone = kaplan_meier("Causes(time, status) ~ g", rows).at(1).query("cause == 1").incidence
     assert_allclose(curves.predict(NEW, at=1), alone, atol=0.003)
     # Two copies of a stratum hold twice its information, the censoring curve's share included.
     part = rows[rows.g == "b"]

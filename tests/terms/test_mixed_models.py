@@ -75,9 +75,13 @@ def test_every_family_finds_the_slopes_beside_a_curve(formula):
     assert results.converged
     assert_allclose(results.random_cov("g"), np.cov(truth.T), atol=0.2)
     assert results.params["x"] == pytest.approx(0.5 + truth[:, 1].mean(), abs=0.15)
-    found = results.random_effects("(x | g)")
-    assert ((found.lower < truth.T.ravel()) & (truth.T.ravel() < found.upper)).mean() > 0.87
     assert results.term_tests().loc["(1 + x | g)", "pvalue"] < 1e-6
+    if "polr" in formula:  # on these rows, clmm also finds a correlation of 1
+        with pytest.warns(DataWarning, match="correlation of 1.*too narrow"):
+            results.random_effects()
+    else:
+        found = results.random_effects("(x | g)")
+        assert ((found.lower < truth.T.ravel()) & (truth.T.ravel() < found.upper)).mean() > 0.87
 
 
 def test_binary_pairs_are_not_shrunk():
@@ -275,6 +279,22 @@ def test_re_still_fits_what_it_cannot_estimate_and_says_so():
         results = drift("y | x + re(row) ~ normal", rows).fit()
     assert_allclose(results.params, drift("y | x ~ normal", rows).fit().params)
     assert drift("k | x + (1 | row) ~ poisson", rows).fit().random_sd.iloc[0] > 0.8
+
+
+def test_sampling_weights_of_rows_do_not_weigh_groups():
+    with pytest.raises(DataError, match=r"\(1 \| g\) needs the chance.*groups="):
+        drift("y | (1 | g) ~ normal", schools(), weights="n", weight_type="sampling").fit()
+
+
+def test_a_terms_test_is_the_likelihood_ratio_without_it():
+    rows = schools().assign(y=lambda d: d.y + 0.05 * d.h * d.x)
+    full, without = (drift(f"y | x{own} ~ normal", rows).fit() for own in (" + (x | h)", ""))
+    statistic, pvalue, _ = full.compare_lr_test(without)
+    own = full.term_tests().loc["(1 + x | h)"]
+    assert 0.001 < pvalue < 0.9
+    assert_allclose([own.statistic, own.pvalue], [statistic, pvalue], rtol=0.01)
+    with pytest.raises(FormulaError, match="random_effects"):
+        full.partial_effect("(1 + x | h)")
 
 
 def test_crossed_effects_have_a_limit():

@@ -24,6 +24,11 @@ def nested(pupils):
     return drift("y | re(school/room) ~ normal", pupils).fit()
 
 
+@pytest.fixture(scope="module")
+def by_adam(pupils):
+    return drift("y | re(school) ~ normal", pupils).fit(method="adam", learning_rate=0.1)
+
+
 def test_nested_codes_give_the_fit_of_distinct_labels(pupils, nested, tmp_path):
     labelled = drift("y | re(school) + re(label) ~ normal", pupils).fit()
     assert list(nested.random_sd.index) == ["re(school)", "re(school:room)"]
@@ -67,7 +72,7 @@ def test_a_new_groups_probability_is_averaged_over_its_effect(pupils):
         lambda results: results.log_score(NEW | {"y": [0]}),
     ],
 )
-def test_without_it_a_warning_says_that_the_spread_is_too_small(nested, call):
+def test_adam_integrates_nothing_and_warns_that_the_spread_is_too_small(by_adam, call):
     with pytest.warns(DataWarning, match=r"re\(school\).*too small.*uncertainty=True") as caught:
-        call(nested)
+        call(by_adam)
     assert [warning.filename for warning in caught] == [__file__]
