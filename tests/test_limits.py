@@ -27,7 +27,7 @@ CASES = {
     **{
         terms: (f"y ~ {terms}", "long", limit)
         for limit, each in [
-            (limits.MAX_COEFFICIENTS, ["id", "C(x)", "re(id)", "strata(id)", "nb(x, by=id)"]),
+            (limits.MAX_COEFFICIENTS, ["id", "C(x)", "strata(id)", "nb(x, by=id)"]),
             (limits.MAX_COEFFICIENTS, ["a:b", "poly(x, 50):poly(z, 50):a", "te(x, z, k=500)"]),
             (limits.MAX_DEGREE, ["poly(x, 10**6)", "C(a, contr.poly)"]),
             (limits.MAX_BASIS, ["s(x, k=10**9)", "bs(x, df=10**9)", "nb(x, units=10**9)"]),

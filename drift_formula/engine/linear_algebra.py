@@ -19,7 +19,7 @@ def absolute(matrix: Tensor) -> Tensor:
     """The matrix with its negative curvatures turned positive, on the scale of its diagonal."""
     sizes = matrix.diagonal().abs().sqrt()
     scaled = matrix / sizes.where(sizes > 0, 1.0) / sizes.where(sizes > 0, 1.0)[:, None]
-    ridge = 1e-10 * torch.eye(len(matrix)).to(matrix)
+    ridge = 1e-10 * torch.diag(torch.ones_like(sizes))
     if not matrix.isfinite().all() or not torch.linalg.cholesky_ex(scaled + ridge)[1]:
         return matrix.clone()
     values, vectors = torch.linalg.eigh(scaled)

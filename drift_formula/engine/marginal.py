@@ -8,8 +8,8 @@ at the u that maximises the first two terms, where A is the observed information
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, ClassVar
+from functools import cached_property, partial
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import real
 from drift_formula.engine.elimination import Elimination
-from drift_formula.engine.given_effects import GivenEffects, Modes, plain
+from drift_formula.engine.given_effects import GivenEffects, GivenRows, Modes, plain
 from drift_formula.engine.groupings import Groupings
 from drift_formula.engine.layout import OWN
 from drift_formula.engine.linear_algebra import absolute
@@ -58,6 +58,13 @@ class Marginal(Objective):
     given: Given
     memory: _Memory = field(default_factory=_Memory)
 
+    @classmethod
+    def of_rows(cls, rows: RowSum, groupings: Groupings) -> Self:
+        """For rows that are independent given the effects."""
+        return cls(
+            rows, groupings, lambda at: partial(GivenRows, rows, groupings, at, rows.eta(at))
+        )
+
     def modes(self, theta: Tensor) -> Modes | None:
         """By Newton's method, which keeps a factor for as long as it converges fast."""
         for known in self.memory.last, self.memory.anchor:
@@ -85,12 +92,16 @@ class Marginal(Objective):
             if (decrement := gradient @ step) <= _SETTLED * len(u) or before / 2 < decrement < 1e-9:
                 self.memory.last = Modes(at, theta.clone(), root, u, curvature, factor)
                 return self.memory.last
+            if np.abs(step).max() < 1e-12 * np.abs(u).max():
+                return None  # the noise is as small as the effects' rounding error
             current, before = at.value - u @ u / 2, decrement
             for length in 0.4 ** np.arange(40):
                 at = given(root @ (moved := u + length * step))
                 gain = at.value - moved @ moved / 2 - current
                 if gain >= 0.1 * length * decrement - 1e-12 * abs(current):
                     break
+            else:
+                return None
             u = moved
         return None
 

@@ -90,6 +90,8 @@ class Newton:
             doubt = 1e-13 * abs(current) + self.objective.slack * length * mode.decrement**0.5
             if math.isfinite(gain) and gain >= 0.2 * promise - doubt:
                 return length
+            if self.objective.slack and length < 0.01 and promise < 1e-4:
+                break  # an inexact gradient points nowhere
             # The top of the parabola through what is known, within safe bounds.
             length *= max(promise / (2 * (promise - gain)) if math.isfinite(gain) else 0, 0.25)
         return 0.0

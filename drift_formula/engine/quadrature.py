@@ -18,6 +18,7 @@ from torch import Tensor
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import real, whole
 from drift_formula.engine.given_effects import GivenRows, Modes, plain
+from drift_formula.engine.groupings import Groupings
 from drift_formula.engine.marginal import Marginal
 from drift_formula.engine.objective import Expansion
 from drift_formula.engine.row_sum import BATCH, Pairs, Predictors
@@ -105,6 +106,15 @@ class Quadrature(Marginal):
             logs, self.rank[0] = finer, self.rank[0] + 1
         return logs
 
+    def last_change(self, theta: Tensor) -> Tensor:
+        """What the finest rule added to the gradient, if no other could confirm it."""
+        orders, modes = ORDERS[self.groupings.each[0].size], self.settled(theta)
+        if self.order != orders[-1]:
+            return 0 * theta
+        rules = self, replace(self, rank=[len(orders) - 2])
+        fine, rough = (rule._sums(modes, rule._logs(modes, rule.order))[0] for rule in rules)
+        return (fine - rough).sum(0)
+
     def _sums(self, modes: Modes, logs: Tensor) -> tuple[Tensor, Tensor]:
         """Each level's score, and the observed information without the bend."""
         grouping, theta, rows = self.groupings.each[0], modes.theta, self.rows
@@ -187,3 +197,18 @@ class Quadrature(Marginal):
             if self.nested_in(groups)
             else super().beyond_scores(theta, groups)
         )
+
+
+def beyond_laplace(objective: Marginal, theta: Tensor) -> tuple[float, Tensor]:
+    """What quadrature adds to the value and the gradient, for the first factor given the others."""
+    modes, first = objective.settled(theta), objective.groupings.each[0]
+    if not isinstance(modes.given, GivenRows) or first.size not in ORDERS:
+        return 0.0, 0 * theta
+    others = modes.root @ modes.u
+    others[: first.count * first.size] = 0
+    rows = replace(modes.given, effects=others).independent()
+    fine, rough = (kind.of_rows(rows, Groupings((first,))) for kind in (Quadrature, Marginal))
+    if not abs(fine.value(theta) - rough.value(theta)) > 1e-3:
+        return 0.0, 0 * theta
+    at = fine.expand(theta)
+    return at.value - rough.value(theta), at.gradient - rough.gradient(theta)

@@ -14,6 +14,7 @@ from drift_formula.engine.optimiser import Estimate
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.conditional import Conditional
 from drift_formula.fitting.fit import Fit, crossings
+from drift_formula.fitting.mixed import by_factor
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.formula.models import ModelSpec
 from drift_formula.terms.linear import Intercept
@@ -93,6 +94,8 @@ def cautions(fit: Fit, sample: Sample) -> Iterator[str]:
     rows, label = sample.rows, sample.encoder.formula.response.measured
     if found := _ties(sample) or _learnt_flow(fit, rows, label):
         yield found
+    if found := _rough_integral(fit):
+        yield found
     dropped = [p.label for p in fit.layout if not fit.active[p.span].all()]
     if dropped and fit.family.model.partial:
         yield (
@@ -108,6 +111,27 @@ def cautions(fit: Fit, sample: Sample) -> Iterator[str]:
         yield from crossings(fit.conditional(rows, quiet=True))
     yield from fit.family.cautions(
         lambda: fit.conditional(rows, quiet=True), rows, float(fit.edf.sum())
+    )
+
+
+def _rough_integral(fit: Fit) -> str:
+    """Whether a finer rule would move some estimate by half a standard error."""
+    if fit.groups is None:
+        return ""
+    step = fit.covariance @ real(fit.groups.pull)
+    distance = float((step / fit.covariance.diagonal().sqrt()).nan_to_num().abs().max())
+    label = by_factor(fit.layout)[0][0].label
+    if fit.groups.nodes > 1 and (distance > 0.5 or (distance and fit.failure)):
+        return (
+            f"The integral over {label} is not accurate even with {fit.groups.nodes} nodes: the "
+            "response hardly varies within its groups, so no estimate can be trusted."
+        )
+    if distance < 0.5 or fit.failure:
+        return ""
+    return (
+        f"Laplace's approximation is poor for {label}, whose groups hold little information each. "
+        f"Estimates may be off by {distance:.1f} standard errors, mostly towards 0. With that "
+        "grouping factor alone, the fit uses quadrature."
     )
 
 
@@ -162,7 +186,8 @@ def _learnt_flow(fit: Fit, rows: Dataset, label: str) -> str:
         return ""
     some = rows.take(slice(None, None, math.ceil(len(rows) / RANGE_ROWS)))
     law = fit.conditional(some, quiet=True)
-    return _exact(law, label) or _leaves_range(fit.family.model, law, some, rows, label)
+    exact = "" if fit.separated.any() else _exact(law, label)
+    return exact or _leaves_range(fit.family.model, law, some, rows, label)
 
 
 def _exact(law: Conditional, label: str) -> str:

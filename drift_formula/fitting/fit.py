@@ -1,7 +1,7 @@
 """All that training learnt, and its replay on new rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -225,6 +225,18 @@ class Fit:
             return {}
         found = new_group_spreads(groupings_of(self.layout, rows), theta.numpy())
         return {part: real(sd)[:, None] for part, sd in found.items()}
+
+    def with_drawn_groups(self, rows: Dataset, seed: int) -> "Fit":
+        """The fit with one draw from the effects' posterior in place of their modes.
+
+        The modes follow the noise of their own rows. Given a draw, that noise is as the model says.
+        """
+        if self.groups is None:
+            return self
+        noise = np.random.default_rng([seed, 3]).normal(size=len(self.groups.modes))
+        own = self.groups.factor.colour(noise)
+        own = groupings_of(self.layout, rows).root(self.theta.numpy()) @ own
+        return replace(self, groups=replace(self.groups, modes=self.groups.modes + own))
 
     def at_mean_group(self) -> "Fit":
         """The fit in which a new group has the effect 0, as predictors are reported."""

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from drift_formula.data import Dataset
 from drift_formula.engine.collinearity import independent
+from drift_formula.engine.design import DesignMatrix
+from drift_formula.engine.device import real
 from drift_formula.engine.layout import Placed
 from drift_formula.engine.marginal import Marginal
 from drift_formula.engine.newton import Newton
@@ -18,7 +20,9 @@ from drift_formula.exceptions import DataError
 from drift_formula.families.family import Family
 from drift_formula.fitting.mixed import by_factor
 from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.terms.linear import Intercept, Linear
 from drift_formula.terms.random_effects import Grouped
+from drift_formula.terms.strata import Strata
 
 _AT_ZERO = 1e-3  # an entry's squared distance from 0, in standard errors
 
@@ -29,6 +33,12 @@ def unidentified(design: ModelDesign) -> Iterator[tuple[Placed[Grouped], str, bo
     for placed in (placed for terms in each for placed in terms):
         if found := _fault(placed.term, rows, design.family):
             yield placed, f"{placed.label} {found[0]}", found[1]
+        elif _absorbed(design, placed):
+            message = (
+                f"{placed.label} has groups that the fixed terms or the strata already tell apart, "
+                "so no variance between them is left to estimate. Leave one of the two out."
+            )
+            yield placed, message, True
     for terms in each:
         for a, b in combinations(terms, 2):
             if a.part == b.part and set(a.term.names) & set(b.term.names):
@@ -60,6 +70,13 @@ def _fault(term: Grouped, rows: Dataset, family: Family) -> tuple[str, bool] | N
             f"has {count} in each group, which cannot be told from the noise. Leave it out.",
             True,
         )
+    bounds = np.column_stack([rows.outcomes.lower, rows.outcomes.upper])
+    noisy = model.base and term.part == "location" and term.intercept
+    if noisy and rows.trials is None and (bounds == _of_a_row(bounds, codes)).all():
+        return (
+            "has a response that is the same in all rows of each group, so that nothing is left "
+            "to noise. Analyse one row for each group."
+        ), True
     columns = term.covariates(rows)
     if not (kept := independent(columns)).all():
         name = term.names[int(np.argmin(kept))]
@@ -67,15 +84,42 @@ def _fault(term: Grouped, rows: Dataset, family: Family) -> tuple[str, bool] | N
             f"has the slope {name}, which is constant or collinear with others. Leave it out.",
             True,
         )
-    first = np.zeros((term.levels, size))
-    first[codes] = columns
-    steady = np.isclose(columns, first[codes], rtol=1e-12, atol=1e-12).all(0)
+    steady = np.isclose(columns, _of_a_row(columns, codes), rtol=1e-12, atol=1e-12).all(0)
     for name in np.array(term.names)[term.intercept :][steady[term.intercept :]]:
         return (
             f"has the slope {name}, which is constant within each group, so that no group shows an "
             "effect of it. Make it an ordinary term."
         ), term.intercept and term.correlated
     return None
+
+
+def _absorbed(design: ModelDesign, placed: Placed[Grouped]) -> bool:
+    """Whether the linear terms or the strata can fit arbitrary intercepts of the groups."""
+    rows, term = design.rows, placed.term
+    values = np.random.default_rng(0).normal(size=(term.levels, 1))[
+        rows.factor(term.argument).codes
+    ]
+    if not term.intercept:
+        return False
+    for strata in (each for each in design.family.varies_with if isinstance(each, Strata)):
+        same = values == _of_a_row(values, strata.codes(rows).numpy())
+        if placed.part == "location" and same.all():
+            return True
+    linear = [b.columns for b in design.blocks[placed.part] if isinstance(b.term, Linear)]
+    if sum(block.width for block in linear) + 1 < term.levels:
+        return False
+    target, ones = real(values[:, 0]), real(np.ones(len(rows)))
+    matrix = DesignMatrix.of([Intercept().columns(rows), *linear], ones)
+    pull = matrix.transposed_times(target)
+    explained = pull @ torch.linalg.pinv(matrix.cross(matrix, ones), hermitian=True) @ pull
+    return bool(explained > (1 - 1e-9) * target.square().sum())
+
+
+def _of_a_row(columns: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """For each row, the values of one chosen row of its group."""
+    chosen = np.zeros(codes.max() + 1, dtype=int)
+    chosen[codes] = np.arange(len(codes))
+    return columns[chosen[codes]]
 
 
 def refuse_unidentified(design: ModelDesign, sampled: bool) -> tuple[ModelDesign, list[str]]:

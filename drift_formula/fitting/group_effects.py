@@ -11,9 +11,10 @@ from drift_formula.engine.device import real
 from drift_formula.engine.elimination import Elimination
 from drift_formula.engine.given_effects import plain
 from drift_formula.engine.groupings import Groupings
+from drift_formula.engine.layout import PARTS
 from drift_formula.engine.marginal import Marginal
 from drift_formula.engine.optimiser import Estimate
-from drift_formula.engine.quadrature import Quadrature
+from drift_formula.engine.quadrature import Quadrature, beyond_laplace
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class GroupEffects:
 
     Given theta, u has the precision that ``factor`` factors. ``integration`` is the marginal
     log-likelihood less that given the modes, by so many ``nodes`` for each effect of a level.
+    A finer rule would add about ``shortfall`` to Laplace's value, and ``pull`` to either gradient.
     """
 
     modes: np.ndarray
@@ -29,6 +31,8 @@ class GroupEffects:
     factor: Elimination
     integration: float
     nodes: int
+    shortfall: float
+    pull: np.ndarray
 
     @classmethod
     def of(cls, objective: Marginal, theta: Tensor, baseline: bool) -> "GroupEffects":
@@ -43,9 +47,13 @@ class GroupEffects:
                     own = slice(span.start + c, span.stop, grouping.size)
                     pinned[own, own] += 1e6 * (1 + pinned.diagonal().max()) / grouping.count
             factor = objective.factor(found.root, pinned) or factor
-        nodes = objective.order if isinstance(objective, Quadrature) else 1
-        integration = objective.value(theta) - found.given.value
-        return cls(found.root @ found.u, slopes, factor, integration, nodes)
+        value = objective.value(theta)
+        if isinstance(objective, Quadrature):
+            nodes, shortfall, pull = objective.order, 0.0, objective.last_change(theta)
+        else:
+            nodes, (shortfall, pull) = 1, beyond_laplace(objective, theta)
+        integral = value - found.given.value, nodes, shortfall, plain(pull)
+        return cls(found.root @ found.u, slopes, factor, *integral)
 
     def drawn(self, groupings: Groupings, theta: Tensor, draws: Tensor) -> np.ndarray:
         """(effects, draws), in opposite pairs as the draws of the parameters are."""
@@ -82,6 +90,16 @@ def new_group_spreads(groupings: Groupings, theta: np.ndarray) -> dict[str, np.n
             own = np.square(scaled[..., np.equal(grouping.parts, part)]).sum(-1)
             variances[part] = variances.get(part, 0) + own
     return {part: np.sqrt(values) for part, values in variances.items()}
+
+
+def new_group_draws(groupings: Groupings, theta: np.ndarray, seed: int) -> dict[str, np.ndarray]:
+    """For each part, each row's effects from unseen levels of its own, drawn from the seed."""
+    found, random = dict.fromkeys(PARTS, np.zeros(1)), np.random.default_rng([seed, 2])
+    for grouping in groupings.each:
+        effects = random.normal(size=grouping.columns.shape) @ grouping.root(theta).T
+        for part, shift in zip(grouping.parts, (grouping.columns * effects).T, strict=True):
+            found[part] = found[part] + shift * (grouping.codes < 0)
+    return found
 
 
 def spread_slopes(groupings: Groupings, theta: np.ndarray, part: str, sd: np.ndarray) -> Tensor:

@@ -11,7 +11,7 @@ from drift_formula import limits
 from drift_formula.data import Dataset
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import real, whole
-from drift_formula.engine.given_effects import GivenColumns, GivenRows
+from drift_formula.engine.given_effects import GivenColumns
 from drift_formula.engine.groupings import Grouping, Groupings
 from drift_formula.engine.layout import Layout, Placed, Unnamed
 from drift_formula.engine.marginal import Marginal
@@ -62,16 +62,13 @@ def marginal_of(
     objective_of: Callable[[RowSum], Objective],
     groupings: Groupings,
     labels: list[str],
+    by_laplace: bool,
 ) -> Marginal:
     """``objective_of`` gives the objective of some rows, were there no random effects."""
     _check_size(groupings, len(independent), independent.layout.size, labels)
     if isinstance(rows := objective_of(independent), RowSum):
         alone = len(groupings.each) == 1 and groupings.each[0].size in ORDERS
-        return (Quadrature if alone else Marginal)(
-            rows,
-            groupings,
-            lambda theta: partial(GivenRows, rows, groupings, theta, rows.eta(theta)),
-        )
+        return (Quadrature if alone and not by_laplace else Marginal).of_rows(rows, groupings)
     if groupings.total > limits.MAX_COEFFICIENTS:
         raise DataError(
             f"{listing(labels)} has {groupings.total:,} effects. Where rows are compared with each "

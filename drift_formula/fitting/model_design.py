@@ -105,7 +105,9 @@ class ModelDesign:
         if not terms:
             return self._given(self.row_sum)
         groupings = groupings_of(self.layout, self.rows, label)
-        return marginal_of(self.row_sum, self._given, groupings, [p.label for p in terms])
+        # A likelihood ratio needs the same approximation on both sides.
+        rough = label is not None and type(self.objective) is Marginal
+        return marginal_of(self.row_sum, self._given, groupings, [p.label for p in terms], rough)
 
     def _given(self, independent: RowSum) -> Objective:
         varying = self.predictor("location").varying
@@ -124,6 +126,16 @@ class ModelDesign:
         return replace(
             self.row_sum, designs={k: found.get(k, v) for k, v in self.row_sum.designs.items()}
         )
+
+    def _at_mean_risk(self, objective: Marginal, groups: GroupEffects, theta: Tensor) -> RowSum:
+        """A step baseline follows from the posterior mean of exp(b), which exceeds exp(mode)."""
+        rows, groupings = self.given_modes(theta), objective.groupings
+        if not self.family.model.stepwise:
+            return rows
+        design = groupings.designs["location"] @ groupings.root(theta.cpu().numpy())
+        location, half = rows.designs["location"], real(groups.factor.forms(design) / 2)
+        offset = location.offset + half.to(self.device) * self.family.unit("location")
+        return replace(rows, designs=rows.designs | {"location": replace(location, offset=offset)})
 
     def independent(self, theta: Tensor) -> RowSum:
         """Independent rows that stand for the objective near theta."""
@@ -206,16 +218,12 @@ class ModelDesign:
             scale_range = float(seen.min()) - SCALE_SLACK, float(seen.max()) + SCALE_SLACK
         # The trace of 2F - F^2 over the terms, where F maps the unpenalised estimate to this one.
         kept = 1 - (estimate.covariance.square() @ precision) * precision
-        theta, given, groups, edf = (
-            estimate.theta.to(self.device),
-            self.objective,
-            None,
-            estimate.edf,
-        )
+        theta, given = estimate.theta.to(self.device), self.objective
+        groups, edf = None, estimate.edf
         if isinstance(given, Marginal):
             groups = GroupEffects.of(given, theta, self.family.model.stepwise)
             edf = with_level_df(given, estimate)
-            given = self._given(self.given_modes(theta))
+            given = self._given(self._at_mean_risk(given, groups, theta))
         return Fit(
             self.family.fitted(rows, given, theta),
             {part: self.predictor(part) for part in PARTS},

@@ -8,6 +8,8 @@ import numpy as np
 from drift_formula.data import Dataset
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.fitting.fit import Fit
+from drift_formula.formula.expressions import display, factor_source
+from drift_formula.formula.grouping import combined
 from drift_formula.formula.spelling import listing
 from drift_formula.formula.term_kinds import LINEAR
 from drift_formula.inference.significance import on_boundary
@@ -48,6 +50,23 @@ def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float
         warn(doubt, DataWarning)
     df = max(round(df, 9), 1.0)
     return 2 * gain, on_boundary(2 * gain, df, variances), df
+
+
+def _groupings(state: State) -> set[str]:
+    terms = (p.term for part in state.parts.values() for p in part.fit.layout)
+    each = (factor_source(term.argument) for term in terms if isinstance(term, Grouped))
+    return {":".join(sorted(map(display, combined(source)))) for source in each}
+
+
+def _unlike_integrals(full: State, restricted: State) -> float:
+    """By how much two rules of integration differ, where the fits use one each."""
+    both = zip(full.parts.values(), restricted.parts.values(), strict=True)
+    pairs = ((a.fit.groups, b.fit.groups) for a, b in both)
+    return sum(
+        abs(a.shortfall + b.shortfall)
+        for a, b in pairs
+        if a and b and (a.nodes == 1) != (b.nodes == 1)
+    )
 
 
 def _variances(state: State) -> int:
@@ -125,6 +144,16 @@ def _doubts(full: State, restricted: State, gain: float) -> Iterator[str]:
         for part in state.parts.values()
     ):
         yield "A fit stopped short of its maximum, so this likelihood ratio is void."
+    elif lost := sorted(_groupings(restricted) - _groupings(full)):
+        yield (
+            f"Only the restricted fit has random effects of {listing(lost)}, so the two are not "
+            "nested and this test is void."
+        )
+    elif (gap := _unlike_integrals(full, restricted)) > 0.1:
+        yield (
+            f"One marginal likelihood is by quadrature and the other by Laplace's approximation, "
+            f"which differ by {gap:.2f}, so this test is void. term_tests tests a random term."
+        )
     elif gain < -1e-3 and not full.fit.precision.any():
         yield "The full model fits worse, so the two are not nested and this test is void."
     if full.options["cov_type"] != "nonrobust":

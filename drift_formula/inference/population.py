@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ def listed(values: Any) -> list[Any]:
 def column_view(fitted: FittedModel, name: object) -> ColumnView | None:
     """Where a covariate lay in training, if that is known. Any other name is refused."""
     encoder = fitted.encoder
-    read = encoder.reads(*(x for term in encoder.formula.terms for x in term.expressions))
+    read = encoder.reads(*(x for term in encoder.formula.terms for x in term.inputs))
     outcomes = encoder.reads(*encoder.formula.response.outcomes)
     known = [n for n in dict.fromkeys((*read, *encoder.trial_columns)) if n not in outcomes]
     if name not in known:
@@ -115,7 +115,10 @@ def check_count(count: int) -> None:
 
 @dataclass(frozen=True)
 class Population:
-    """``kept`` are positions in ``frame``. Each has a weight, and its code in ``groups``."""
+    """``kept`` are positions in ``frame``. Each has a weight, and its code in ``groups``.
+
+    The random terms' groups in ``integrated`` count as new, unless they are set.
+    """
 
     encoder: Encoder
     frame: pd.DataFrame
@@ -123,6 +126,7 @@ class Population:
     weights: np.ndarray
     codes: np.ndarray
     groups: pd.DataFrame
+    integrated: tuple[str, ...]
 
     @classmethod
     def of(cls, fitted: FittedModel, newdata: Any, by: Any, setting: Setting) -> "Population":
@@ -160,7 +164,12 @@ class Population:
         if names:
             codes = keys.groupby(names, observed=True).ngroup().to_numpy()
         groups = keys.iloc[np.unique(codes, return_index=True)[1]].reset_index(drop=True)
-        return cls(encoder, frame, kept[known], weights[known], codes, groups)
+        # Estimated effects are shrunk, so that an average given them is not that of the groups.
+        fit = next(iter(fitted.parts.values())).fit
+        mixed = newdata is None and fit is not None and fit.groups is not None
+        random = (spec.arguments[0] for spec in encoder.special if mixed and spec.traits.random)
+        integrated = tuple(x for x in random if not {*names} >= {*encoder.reads(x)})
+        return cls(encoder, frame, kept[known], weights[known], codes, groups, integrated)
 
     def values(self, name: str) -> np.ndarray:
         """A numeric column, on all the frame's rows."""
@@ -173,6 +182,8 @@ class Population:
         rows = self.encoder.encode(_with(self.frame, setting))
         if lost := np.count_nonzero(~np.isin(self.kept, rows.kept)):
             raise DataError(f"Setting {listing(list(setting))} leaves {lost:,} row(s) undefined.")
+        for name in (x for x in self.integrated if not setting.keys() >= {*self.encoder.reads(x)}):
+            rows.variables[name] = replace(rows.factor(name), codes=np.full(len(rows), -1))
         return rows.take(np.searchsorted(rows.kept, self.kept))
 
     def grouped(self, rows: Dataset) -> Iterator[tuple[Dataset, np.ndarray]]:

@@ -12,6 +12,8 @@ from drift_formula.engine.device import real
 from drift_formula.exceptions import DataWarning, FormulaError, warn
 from drift_formula.families.conditional import Conditional
 from drift_formula.fitting.fit import Fit
+from drift_formula.fitting.group_effects import new_group_draws
+from drift_formula.fitting.mixed import groupings_of
 from drift_formula.formula.expressions import bare_name
 from drift_formula.inference.distribution import level_numbers
 from drift_formula.limits import MAX_SIMULATED
@@ -43,11 +45,14 @@ def simulate(
     own = [spec for spec in encoder.special if spec.lags and spec.label not in future.variables]
     recent = {s.arguments[0]: np.tile(tail.values[s.arguments[0]][::-1], (paths, 1)) for s in own}
     random, levels = np.random.default_rng(seed), level_numbers(encoder)
-    simulated = np.empty((steps, paths))
+    simulated, fit = np.empty((steps, paths)), fit.at_mean_group()
     for step in range(steps):
         rows = future.take(np.full(paths, step))
         rows.variables.update({s.label: recent[s.arguments[0]][:, : s.lags] for s in own})
         conditional = _one_draw_each(fit.conditional(rows, uncertainty))
+        if fit.groups is not None:  # a path keeps its new group through all its steps
+            shifts = new_group_draws(groupings_of(fit.layout, rows), fit.theta.numpy(), seed)
+            conditional = conditional.moved(*map(real, shifts.values()))
         y = conditional.at_latent(conditional.base.ppf(real(random.uniform(1e-300, 1, (1, paths)))))
         simulated[step] = y[0].numpy() if levels is None else levels[y[0].long().numpy()]
         if not np.isfinite(simulated[step]).all():

@@ -21,6 +21,8 @@ from drift_formula.inference.coefficients import critical_value
 from drift_formula.terms.random_effects import Grouped, Random
 from drift_formula.terms.term import Term
 
+FEW_GROUPS = 30  # below which t's 95% limits on the groups' df are over 4% wider than z's
+
 
 def find_random(fit: Fit, term: str | None) -> Placed[Term]:
     """A random term, by its label in any spelling or by its groups. One alone needs no name."""
@@ -168,6 +170,11 @@ def component_notes(fit: Fit) -> Iterator[str]:
             yield (
                 f"The covariance of {label} is singular, as with a correlation of 1 or -1: the "
                 "data do not tell all its effects apart. Try || or fewer slopes."
+            )
+        if found.levels < FEW_GROUPS:
+            yield (
+                f"{label} has only {found.levels} groups, so its variance is roughly known, and "
+                "limits for terms that do not vary within them are too narrow."
             )
     if fit.groups is not None:
         rule = "Laplace's approximation"

@@ -18,6 +18,7 @@ from drift_formula.data import Factor, as_frame
 from drift_formula.exceptions import DataError
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.residuals import has_row_residuals
+from drift_formula.inference.residuals import residuals as row_residuals
 from drift_formula.inference.views import ColumnView
 from drift_formula.plots import marks, style
 from drift_formula.plots.covariates import Terms, by_cause, chosen_varying, chosen_views, covariates
@@ -74,7 +75,12 @@ def _panels(
     lag, model, picked = fitted.encoder.longest_lag, fitted.encoder.model, frame.iloc[chosen]
     # The copies of a weighted row are randomised separately, as the people in it would be.
     asked, places = (frame, chosen) if lag else (picked, np.arange(len(chosen)))
-    series = fitted.results.residuals("quantile", asked, seed=seed).to_numpy()
+    if newdata is None and fitted.fit is not None and fitted.fit.groups is not None:
+        own = fitted.encoder.encode(asked, response=True)
+        fit = fitted.fit.with_drawn_groups(own, seed)
+        series = own.spread(row_residuals(fit, fitted.encoder, own, "quantile", seed))
+    else:
+        series = fitted.results.residuals("quantile", asked, seed=seed).to_numpy()
     # A row the model calls impossible must stay in sight, at the edge of the plot.
     residuals = np.clip(series[places], -40, 40)
     note = f"a sample of {len(chosen):,}" if rows.weights.sum() > _MOST_ROWS else f"{len(chosen):,}"

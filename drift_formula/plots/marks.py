@@ -251,4 +251,4 @@ def levels_panel(
 
     if len(names) > MOST_NAMES:
         return Panel(ranked)
-    return Panel(named, math.ceil(len(names) / _NAMES_PER_ROW))
+    return Panel(named, max(math.ceil(len(names) / _NAMES_PER_ROW), 1))

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from drift_formula.engine.layout import full_label
+from drift_formula.engine.layout import PARTS, full_label
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.adjustment import beside_curves, network_caution, only_in_networks
@@ -101,8 +101,8 @@ class PooledResults:
         return {
             cause + full_label(part, term.label): [cause + full_label(part, n) for n in term.names]
             for cause in self._state.parts
-            for part, terms in self._state.encoder.linear.items()
-            for term in terms
+            for part in PARTS
+            for term in self._state.encoder.linear[part]
         }
 
     @property
@@ -241,8 +241,10 @@ class PooledResults:
             tables.append((f"{name.capitalize()}s", ratios))
         tests = self.term_tests().astype({"df": "Int64"})
         tests = tests.drop([term for term, names in self._terms.items() if len(names) == 1])
+        spreads = pd.concat([each.random_sd for each in self._results], axis=1)
         tables += [
             ("Terms", tests.set_axis(["edf", "F", "df", "df denom", "p-value"], axis=1)),
+            ("Random effects, averaged over the fits", spreads.mean(axis=1).to_frame("std dev")),
             ("Missing information", pd.DataFrame({"fraction": self.fmi, "df": self.df})),
         ]
         counted = [count for each in self._results if (count := events(state_of(each)))]

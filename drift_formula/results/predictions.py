@@ -197,7 +197,8 @@ class Predictions(Fitted):
         ----------
         kind : str
             ``quantile``: standard normal under the model, randomised within the interval of a
-            censored or discrete row. ``martingale``: events less the cumulative hazard.
+            censored or discrete row, and for the training rows over the random effects.
+            ``martingale``: events less the cumulative hazard.
             ``cox_snell``: that cumulative hazard. ``deviance``. ``score``: the derivative of the
             row's log-likelihood by its location. ``response``: the response less its prediction.
             ``schoenfeld``: scaled, as a DataFrame with a row for each event, on its time. With
@@ -226,7 +227,9 @@ class Predictions(Fitted):
         if kind == "schoenfeld":
             return scaled_residuals(self._fit, rows).table
         if by_row:
-            values = residuals.residuals(self._fit, self._encoder, rows, kind, seed)
+            drawn = kind == "quantile" and newdata is None
+            fit = self._fit.with_drawn_groups(rows, seed) if drawn else self._fit
+            values = residuals.residuals(fit, self._encoder, rows, kind, seed)
         else:
             values = residuals.compared_residuals(self._fit, rows, kind)
         return pd.Series(rows.spread(values), rows.index, name=kind)

@@ -71,7 +71,11 @@ _ESTIMATES = Fields(
     **tensors("covariance", "precision", "edf", "active", "separated"),
     **plain("scale_range", "testing_df", "method", "steps", "failure"),
     **plain("draws_new_groups", "runaway"),
-    groups=Fields(GroupEffects, **plain("modes", "slopes", "integration", "nodes"), factor=_FACTOR),
+    groups=Fields(
+        GroupEffects,
+        **plain("modes", "slopes", "integration", "nodes", "shortfall", "pull"),
+        factor=_FACTOR,
+    ),
     aliases=Each(Fields(Alias, **tensors("coefficients", "constants"), gap=PLAIN)),
 )
 _COLUMN = Fields(ColumnView, **plain("name", "values", "shares", "continuous", "logarithmic"))

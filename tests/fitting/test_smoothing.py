@@ -57,14 +57,16 @@ def test_a_rare_reference_level_in_the_scale_gives_the_fit_of_a_common_one(tmp_p
         assert_allclose(ours, common.predict(renamed, "quantile", [0.1, 0.9]), atol=0.02)
 
 
-def test_random_effects_in_the_scale_leave_the_location_its_precision(tmp_path):
+def test_random_effects_in_the_scale_make_the_mean_groups_scale_the_unit(tmp_path):
     rng = np.random.default_rng(0)
     x, g = rng.normal(size=600), rng.integers(2, size=600)
     latent = x + np.exp(g - 0.5) * rng.logistic(size=600)
     rows = pd.DataFrame({"y": np.digitize(latent, [-1.5, 0, 1.5]), "x": x, "g": g})
     random, fixed = (drift(f"y | x | {term} ~ polr", rows).fit() for term in ("re(g)", "g"))
     assert random.params["x"] == pytest.approx(fixed.params["x"], rel=0.03)
-    assert random.bse["x"] == pytest.approx(fixed.bse["x"], rel=0.03)
+    # Two groups tell the log scale of the mean of all groups only roughly.
+    unit = fixed.params["x"] * random.random_sd.iloc[0] / 2**0.5
+    assert random.bse["x"] == pytest.approx(np.hypot(fixed.bse["x"], unit), rel=0.03)
     random.save(tmp_path / "random.drift")
     loaded = load(tmp_path / "random.drift")
     assert_allclose(loaded.predict(rows, "scale"), fixed.predict(rows, "scale"), rtol=0.03)

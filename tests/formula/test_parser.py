@@ -97,7 +97,6 @@ def test_options_are_constants_typed_or_from_the_context(term, options):
         ("y ~ x + cluster(id)", 'cov_type="cluster"'),
         ("y ~ x + frailty(id)", r"Use re\(g\)"),
         ("y ~ x + tt(x)", r"varying\(x\)"),
-        ("y ~ x + (1 | g)", r"as re\(g\)"),
         ("y ~ s(x, by=a:b)", r"by=interaction\(a, b\)"),
         ("y | x ~ binomial", "Use logit"),
         ("y ~ re(a * b)", r"re\(a/b\)"),

@@ -10,7 +10,16 @@ import torch
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from drift_formula import DataError, DataWarning, FormulaError, cross_validate, drift, load, table
+from drift_formula import (
+    DataError,
+    DataWarning,
+    FormulaError,
+    cross_validate,
+    drift,
+    load,
+    pool,
+    table,
+)
 from drift_formula.formula.parser import parse
 
 
@@ -245,7 +254,10 @@ def test_averages_and_held_out_groups():
     results, rows = fitted("o | x + (x | g) ~ polr"), schools()
     found = results.average("cdf", 1, newdata=rows.assign(g=-1))
     assert found.estimate[0] == pytest.approx(results.predict(rows, "cdf", 1, marginal=True).mean())
-    assert found.se[0] > 1.3 * results.average("cdf", 1).se[0]
+    assert found.se[0] > 1.3 * results.average("cdf", 1, newdata=rows).se[0]
+    assert_allclose(results.average("cdf", 1), found)
+    own = results.predict(rows, "cdf", 1).groupby(rows.g).mean()
+    assert_allclose(results.average("cdf", 1, by="g").estimate, own)
     scores = cross_validate("y | x + (x | g) ~ normal", rows, 4, groups="g")
     assert scores.coverage.mean() == pytest.approx(0.95, abs=0.03)
 
@@ -259,6 +271,7 @@ def test_averages_and_held_out_groups():
         ("(n | g)", DataError, r"slope n, which is constant or collinear"),
         ("(1 | g) + (x | g)", DataError, r"\(1 \+ x \| g\) repeats an effect of \(1 \| g\)"),
         ("(1 | g) + (1 | level)", DataError, "has the same groups as"),
+        ("C(h) + (1 | h)", DataError, r"\(1 \| h\) has groups that the fixed terms"),
         ("(C(g) | h)", DataError, r"40 effects in each group.*limit of 10"),
         ("(nb(x) | g)", FormulaError, "a term of its own"),
         ("x:(1 | g)", FormulaError, "cannot be part of an interaction"),
@@ -295,6 +308,12 @@ def test_a_terms_test_is_the_likelihood_ratio_without_it():
     assert_allclose([own.statistic, own.pvalue], [statistic, pvalue], rtol=0.01)
     with pytest.raises(FormulaError, match="random_effects"):
         full.partial_effect("(1 + x | h)")
+
+
+def test_pooled_fits_show_their_mean_spreads():
+    fits = [drift("y | x + (x | g) ~ normal", schools(seed=seed)).fit() for seed in (0, 1)]
+    mean = np.mean([fit.random_sd.iloc[1] for fit in fits])
+    assert f"(1 + x | g): x {mean:.4f}" in " ".join(str(pool(fits).summary()).split())
 
 
 def test_crossed_effects_have_a_limit():
