@@ -13,6 +13,7 @@ from drift_formula.display.tables import format_number, make_summary
 from drift_formula.fitting.checks import convergence_problem, limits_reached
 from drift_formula.formula.spelling import listing
 from drift_formula.inference import coefficients as linear
+from drift_formula.inference.adjustment import network_caution, only_in_networks
 from drift_formula.inference.coefficients import Estimates
 from drift_formula.inference.state import State, of_cause
 from drift_formula.inference.variance_components import component_notes, component_tables
@@ -141,6 +142,8 @@ def _notes(state: State, estimates: Estimates) -> Iterator[str]:
         yield f"The coefficients' limits and p-values are from Student's t on {estimates.df:,} df."
     yield from limits_reached(fit).values()
     yield from _unadjusted(state)
+    if inputs := only_in_networks(encoder, beside_others=True):
+        yield network_caution(listing(inputs))
     yield from component_notes(fit)
     for term in fit.predictors["location"].varying:
         over = "thresholds" if encoder.response_levels else "events" if encoder.censored else "rows"

@@ -90,7 +90,7 @@ class GivenRows(GivenEffects):
 
     def _back(self, by_row: Predictors) -> np.ndarray:
         designs = self.groupings.designs.items()
-        return sum(plain(self.rows.weights * by_row[part]) @ z for part, z in designs)
+        return np.sum([plain(self.rows.weights * by_row[part]) @ z for part, z in designs], axis=0)
 
     @cached_property
     def score(self) -> np.ndarray:

@@ -92,8 +92,6 @@ class Marginal(Objective):
             if (decrement := gradient @ step) <= _SETTLED * len(u) or before / 2 < decrement < 1e-9:
                 self.memory.last = Modes(at, theta.clone(), root, u, curvature, factor)
                 return self.memory.last
-            if np.abs(step).max() < 1e-12 * np.abs(u).max():
-                return None  # the noise is as small as the effects' rounding error
             current, before = at.value - u @ u / 2, decrement
             for length in 0.4 ** np.arange(40):
                 at = given(root @ (moved := u + length * step))
@@ -102,6 +100,8 @@ class Marginal(Objective):
                     break
             else:
                 return None
+            if np.abs(moved - u).max() < 1e-12 * np.abs(u).max():
+                return None  # sigma is as small as the effects' rounding error
             u = moved
         return None
 
@@ -128,7 +128,7 @@ class Marginal(Objective):
         """The pairs of effects whose levels share a row."""
         each = [(z.data * 0 + 1, z.indices, z.indptr) for z in self.groupings.designs.values()]
         shape = len(self.rows), self.groupings.total
-        ones = sum(sparse.csr_array(given, shape=shape) for given in each)
+        ones: Any = sum(sparse.csr_array(given, shape=shape) for given in each)
         return (ones.T @ ones).tocoo()
 
     def covariance(self, modes: Modes) -> sparse.csr_array:
@@ -206,10 +206,9 @@ class Marginal(Objective):
         if (0 < distance(before) < 1 or memory.age > 4) and distance(memory.checked) > 0.05:
             memory.missing = self._lacking(theta, gradient, rough)
             memory.checked, memory.age = theta.clone(), 0
-        stale = memory.missing is None or distance(memory.checked) > 100
-        return self._expansion(
-            theta, modes.value, gradient, rough if stale else rough + memory.missing
-        )
+        if memory.missing is not None and distance(memory.checked) <= 100:
+            rough = rough + memory.missing
+        return self._expansion(theta, modes.value, gradient, rough)
 
     def _lacking(self, theta: Tensor, gradient: Tensor, rough: Tensor) -> Tensor:
         """The Hessian less ``rough``, in the columns of Lambda and of the scale's first terms."""

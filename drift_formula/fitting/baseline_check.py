@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drift_formula.engine.layout import Layout
-from drift_formula.engine.linear_algebra import cholesky, inverse, restrict
+from drift_formula.engine.layout import OWN, Layout
+from drift_formula.engine.linear_algebra import cholesky, inverse, restrict, solve
 from drift_formula.engine.monotone import Monotone
 from drift_formula.engine.optimiser import Estimate
 from drift_formula.families.family import Family
@@ -63,6 +63,19 @@ def baseline_cautions(fit: Fit, design: ModelDesign, estimate: Estimate) -> Iter
             )
 
 
+def _balanced(design: ModelDesign, estimate: Estimate) -> Tensor:
+    """The smooth fit's gradient, which its penalties and random effects balance.
+
+    Given random effects the baseline is not at its best, as that of a partial likelihood is.
+    """
+    rows, theta = design.independent(estimate.theta), estimate.theta.to(design.device)
+    if not any(placed.term.integrated for placed in design.layout):
+        return rows.pulled(theta, rows.by_row(theta).gradient).cpu()
+    at, own, precision = rows.expand(theta), design.layout.span(OWN), estimate.precision.to(theta)
+    matrix, pull = at.matrix(precision, False), at.gradient - precision * theta
+    return (at.gradient - matrix[:, own] @ solve(cholesky(matrix[own, own])[0], pull[own])).cpu()
+
+
 def _steps(family: Family, design: ModelDesign, estimate: Estimate) -> Tensor:
     """One Newton step of the penalised partial likelihood, in standard errors."""
     rows, span, predictor = (
@@ -83,12 +96,7 @@ def _steps(family: Family, design: ModelDesign, estimate: Estimate) -> Tensor:
     )
     objective = objective_of(family, rows, independent, predictor.varying)
     here, covariance = theta.to(design.device), estimate.covariance[span, span]
-    own, everything = design.independent(estimate.theta), estimate.theta.to(design.device)
-    # The smooth fit's own gradient is what its penalties and random effects balance.
-    gradient = (
-        objective.gradient(here) - own.pulled(everything, own.by_row(everything).gradient)[span]
-    )
-    gradient = gradient.cpu()
+    gradient = objective.gradient(here).cpu() - _balanced(design, estimate)[span]
     steps = (covariance @ gradient / covariance.diagonal().sqrt()).nan_to_num().abs()
     # With one baseline from the start, the two likelihoods have nearly the same information.
     alike = rows.outcomes.entry is None and not family.varies_with

@@ -124,9 +124,9 @@ def _of_a_row(columns: np.ndarray, codes: np.ndarray) -> np.ndarray:
 
 def refuse_unidentified(design: ModelDesign, sampled: bool) -> tuple[ModelDesign, list[str]]:
     """The design and its cautions. Released programs fit any ``re(g)``, so it is held at 0."""
-    for placed in (placed for placed in design.layout if sampled and placed.term.random):
+    for label in (placed.label for placed in design.layout if sampled and placed.term.random):
         raise DataError(
-            f"{placed.label} needs the chance that each group was sampled, which the rows' "
+            f"{label} needs the chance that each group was sampled, which the rows' "
             "sampling weights do not give. Leave it out, and name the groups in fit(groups=)."
         )
     cautions, held = [], []

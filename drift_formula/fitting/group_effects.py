@@ -130,4 +130,4 @@ class LevelErrors:
 
     def in_total(self, gradients: dict[str, Tensor]) -> Tensor:
         total = sum(plain(gradients[part]) @ z for part, z in self.designs.items())
-        return torch.from_numpy(self.factor.whiten(total))
+        return torch.from_numpy(self.factor.whiten(np.asarray(total)))

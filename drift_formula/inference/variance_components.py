@@ -7,7 +7,6 @@ from itertools import combinations
 
 import numpy as np
 import pandas as pd
-import torch
 from scipy import special
 
 from drift_formula.data import Encoder
@@ -104,7 +103,8 @@ class Components:
             ends = (
                 variance + self._error(self.slopes[:, j, j]) * (self.levels / 2) ** 0.5 * stretches
             )
-            yield name, math.sqrt(variance), *np.sqrt(ends.clip(0) if variance else ends * math.nan)
+            low, high = np.sqrt(ends.clip(0) if variance else ends * math.nan)
+            yield name, math.sqrt(variance), low, high
 
     def correlations(self, critical: float) -> Iterator[tuple[str, float, float, float]]:
         """Each one that is estimated, with limits on Fisher's scale."""
@@ -118,7 +118,7 @@ class Components:
             ends = np.full(2, math.nan)
             if abs(r) < 1 - 1e-9:
                 ends = np.tanh(math.atanh(r) + np.array([-1, 1]) * critical * error / (1 - r * r))
-            yield f"{self.names[a]}, {self.names[b]}", r, *ends
+            yield f"{self.names[a]}, {self.names[b]}", r, ends[0], ends[1]
 
     @property
     def singular(self) -> bool:
@@ -149,15 +149,18 @@ def _row(label: str, found: Components, name: str) -> str:
 def component_tables(
     fit: Fit, alpha: float, limits: pd.Index
 ) -> Iterator[tuple[str, pd.DataFrame]]:
-    critical, spreads, correlations = critical_value(alpha), {}, {}
+    critical, spreads, correlations = critical_value(alpha), {}, dict[str, list[float]]()
     for label, found in components(fit).items():
         for name, sd, *ends in found.spreads(critical):
             spreads[_row(label, found, name)] = sd**2, sd, *ends, found.levels
         correlations |= {f"{label}: {name}": row for name, *row in found.correlations(critical)}
     columns = ["variance", "std dev", *limits, "levels"]
-    yield "Random effects", pd.DataFrame.from_dict(spreads, "index", columns=columns)
+    yield "Random effects", pd.DataFrame.from_dict(spreads, orient="index", columns=columns)
     columns = ["correlation", *limits]
-    yield "Their correlations", pd.DataFrame.from_dict(correlations, "index", columns=columns)
+    yield (
+        "Their correlations",
+        pd.DataFrame.from_dict(correlations, orient="index", columns=columns),
+    )
 
 
 def component_notes(fit: Fit) -> Iterator[str]:
@@ -193,8 +196,7 @@ def level_effects(fit: Fit, encoder: Encoder, placed: Placed[Term], alpha: float
     assert isinstance(term, Grouped | Random)
     levels, names = encoder.factors[term.argument].levels, _names(term)
     if isinstance(term, Random):
-        centring = torch.eye(term.width) - (0 if term.centre is None else term.centre)
-        centring = centring.double().numpy()
+        centring = np.eye(term.width) - (0 if term.centre is None else term.centre.numpy())
         estimates = centring @ fit.theta[placed.span].numpy()
         variances = np.diag(
             centring @ fit.covariance[placed.span, placed.span].numpy() @ centring.T

@@ -161,7 +161,7 @@ def _special_block(
         entries = [Entry("heading", name, pvalue=pvalue)]
         entries += [
             Entry("SD", label, (Level(name, label.removeprefix(f"{name}: ")),), sd)
-            for label, sd in own.items()
+            for label, sd in zip(own.index, own, strict=True)
         ]
     return Block(part, spec.label, variables, tuple(entries), nature, spec.by and variable(spec.by))
 

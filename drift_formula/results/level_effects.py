@@ -12,6 +12,8 @@ class LevelEffects(pd.DataFrame):
     """A DataFrame whose ``plot()`` is a caterpillar plot. Any derived one is plain."""
 
     _metadata: ClassVar[list[str]] = ["_label", "_scale"]
+    _label: str
+    _scale: str
 
     @classmethod
     def of(cls, table: pd.DataFrame, label: str, scale: str) -> "LevelEffects":

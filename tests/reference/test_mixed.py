@@ -52,6 +52,7 @@ def test_estimates_errors_and_marginal_likelihood(name):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if "effects" in R[name]])
+@pytest.mark.filterwarnings("ignore:.*has a variance at zero")
 def test_each_groups_effect(name):
     results = fitted(name)
     terms = [term for term in results.term_tests().index if "|" in term or term.startswith("re(")]

@@ -34,13 +34,20 @@ def test_a_new_pairs_survival_is_that_of_all_rows():
     assert_allclose(found, (rows.t.to_numpy()[:, None] > at).mean(0), atol=0.02)
 
 
+def test_a_smooth_baseline_with_a_frailty_raises_no_false_alarm():
+    for seed in range(4):
+        results = drift("Surv(t, e) | x + (1 | g) ~ cox", pairs(150, 1.2, seed)).fit()
+        assert "partial likelihood" not in str(results.summary())
+
+
 def test_a_path_keeps_its_new_group():
     rng, g = np.random.default_rng(0), np.arange(600) // 15
     y = 1.5 * rng.normal(size=40)[g] + rng.normal(size=600)
     for t in range(1, 600):
         y[t] += 0.6 * y[t - 1]
     results = drift("y | lags(y, 1) + (1 | g) ~ normal", {"y": y, "g": g}).fit()
-    slope, log_sigma = results.params.iloc[-2:]
+    slope = results.partial_effect("lags(y, 1)").effect.iloc[0]
+    log_sigma = results.params["scale:Intercept"]
     powers = slope ** np.arange(4)
     variance = (results.random_sd.iloc[0] * powers.cumsum()) ** 2
     variance += np.exp(2 * log_sigma) * (powers**2).cumsum()
@@ -67,15 +74,15 @@ def test_fixed_groups_do_not_nest_random_ones():
         fixed.compare_lr_test(random)
 
 
-@pytest.mark.parametrize("formula", ["g % 2 | x + (1 | g) ~ logit", "sin(g) | (1 | g) ~ normal"])
+@pytest.mark.parametrize("formula", ["odd | x + (1 | g) ~ logit", "wave | (1 | g) ~ normal"])
 def test_a_response_that_never_varies_within_groups_is_refused(formula):
     with pytest.raises(DataError, match=r"\(1 \| g\) has a response that is the same"):
-        drift(formula, pairs(50, 1)).fit()
+        drift(formula, pairs(50, 1).eval("odd = g % 2\nwave = sin(g)")).fit()
 
 
 def test_strata_leave_their_groups_no_intercept():
     with pytest.raises(DataError, match="the strata already tell apart"):
-        drift("Surv(t, e) | x + strata(h) + (1 | h) ~ coxph", pairs(50, 1)).fit()
+        drift("Surv(t, e) | x + strata(h) + (x | h) ~ coxph", pairs(50, 1)).fit()
 
 
 def test_one_that_hardly_does_ends_with_a_warning():
