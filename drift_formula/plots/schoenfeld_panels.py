@@ -20,7 +20,7 @@ _MOST_POINTS = 2_000
 def schoenfeld_panels(fitted: FittedModel, labels: list[str] | None) -> list[style.Panel]:
     """For each coefficient of these terms, or of all, if the fit is one of proportional hazards.
 
-    Of many, those of the terms with the smallest p-values are drawn.
+    Of many, each term has the one that trends most, and the smallest p-values come first.
     """
     fit, rows = fitted.fit, fitted.sample.rows
     if fit is None or not has_risk_sets(fit, rows):
@@ -30,11 +30,15 @@ def schoenfeld_panels(fitted: FittedModel, labels: list[str] | None) -> list[sty
     tested = set(found.terms.values()) - varying
     pvalues = check_proportionality(fitted)["pvalue"] if tested else pd.Series(dtype=float)
     names = [name for name, term in found.terms.items() if labels is None or term in labels]
-    worst = sorted(names, key=lambda name: pvalues.get(found.terms[name], 1.0))[:_MOST_PANELS]
     times = found.table.index.to_numpy()
     clock, params = time_scale(rows, times).numpy(), fitted.results.params
+    if labels is None and len(names) > _MOST_PANELS:
+        trends = ((clock - clock.mean()) @ found.table / found.table.std()).abs()
+        each = {found.terms[name]: name for name in trends.sort_values(na_position="first").index}
+        worst = sorted(each, key=lambda term: pvalues.get(term, 1.0))[:_MOST_PANELS]
+        names = [name for name in names if name in map(each.get, worst)]
     panels = []
-    for name in (name for name in names if name in worst or labels is not None):
+    for name in names:
         term, p = found.terms[name], pvalues.get(found.terms[name], np.nan)
         test = "varies" if np.isnan(p) else "p < 0.001" if p < 0.001 else f"p = {p:.2g}"
         title = f"Schoenfeld, {name}: {test}" + f" for {term}" * (term != name and term in tested)

@@ -109,9 +109,9 @@ class Estimates(Fitted):
         Examples
         --------
         >>> from drift_formula import drift
-        >>> data = {"g": list("aabbcc"), "y": [1.0, 3.0, 4.0, 6.0, 7.0, 9.0]}
+        >>> data = {"g": list("aabbcc"), "y": [1.0, 3.0, 1.0, 3.0, 7.0, 9.0]}
         >>> drift("y | (1 | g) ~ normal", data).fit().random_effects()["estimate"].round(2).tolist()
-        [-2.5, 0.0, 2.5]
+        [-1.75, -1.75, 3.5]
         """
         placed = variance_components.find_random(self._fit, term)
         table = variance_components.level_effects(self._fit, self._encoder, placed, alpha)

@@ -71,8 +71,8 @@ def test_random_effects_in_the_scale_make_the_mean_groups_scale_the_unit(tmp_pat
     loaded = load(tmp_path / "random.drift")
     assert_allclose(loaded.predict(rows, "scale"), fixed.predict(rows, "scale"), rtol=0.03)
     assert loaded.predict({"x": [0], "g": [7]}, "scale").iloc[0] == 1
-    with pytest.warns(UserWarning, match="did not see"):
-        loaded.predict({"x": [0], "g": [7]})
+    known, new = np.split(loaded.predict({"x": [1] * 3, "g": [0, 1, 7]}, "cdf", 0).to_numpy(), [2])
+    assert known.min() < new < known.max()
 
 
 def test_short_steps_converge_along_a_ridge_between_the_scale_and_the_flow(monkeypatch):

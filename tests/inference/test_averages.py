@@ -200,7 +200,6 @@ def test_rows_that_are_left_out_are_counted(weibull, simulated):
         ({"set": {"x": [0.5, 1.5]}}, r"x = 1.5 is outside its training range, 0.000\d+ to 0.99"),
         ({"which": "survival", "at": [1, 500]}, "at = 500 is past follow-up"),
         ({"which": "quantile", "at": 1 - 1e-12}, "not reached within follow-up"),
-        ({"newdata": {"x": [0.5], "g": ["a"], "site": [99]}}, r"level of re\(site\)"),
     ],
 )
 def test_warnings(weibull, options, message):

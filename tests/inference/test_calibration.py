@@ -82,12 +82,10 @@ def test_a_random_effect_is_found_and_a_null_one_seldom_is():
     assert found.random_sd["re(g)"] == pytest.approx(3, rel=0.2)
     assert f"{found.random_sd['re(g)']:.4f}" in str(found.summary())
     assert found.term_tests().pvalue["re(g)"] < 1e-10
-    assert (
-        stats.kstest(
-            [fit(0, seed).term_tests().pvalue.iloc[0] for seed in range(40)], "uniform"
-        ).pvalue
-        > 0.01
-    )
+    # About half of the variances are estimated at zero, with the p-value 1.
+    null = np.array([fit(0, seed).term_tests().pvalue.iloc[0] for seed in range(80)])
+    assert 0.35 < (null == 1).mean() < 0.7
+    assert stats.kstest(2 * null[null < 1], "uniform").pvalue > 0.01
 
 
 def test_crossing_hazards_are_blamed_on_their_term():

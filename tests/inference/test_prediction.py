@@ -52,11 +52,18 @@ def test_standard_errors_are_those_of_numerical_derivatives(any_fit):
     law = any_fit.distribution(rows)
     at = None if law.discrete else law.median()
 
-    def moved(step):
+    def moved(step, own=0):
         fit = replace(state.fit, theta=state.fit.theta + step)
+        if groups := fit.groups:
+            modes = groups.modes + groups.slopes @ step.numpy() + own
+            fit = replace(fit, groups=replace(groups, modes=modes))
         return DriftResults(any_fit.model, replace(state, fit=fit))
 
     neighbours = [moved(1e-5 * step) for step in (vectors * values.clamp(min=0).sqrt()).T]
+    if groups := state.fit.groups:  # each level also has an error of its own
+        sd = any_fit.random_sd.iloc[0] / state.fit.predictors["location"].unit
+        errors = sd * groups.factor.colour(np.eye(len(groups.modes)))
+        neighbours += [moved(0 * values, 1e-5 * own) for own in errors.T]
     for which, points in ("cdf", at), ("density", at), ("mean", None), ("location", None):
         first = [np.ravel(fit.predict(rows, which, points))[0] for fit in (any_fit, *neighbours)]
         # Limits this narrow are linear in the standard error, whatever the link.

@@ -14,7 +14,9 @@ def test_every_kind_is_finite_and_the_same_on_rows_given_anew(any_fit, simulated
     for kind in KINDS:
         own = any_fit.residuals(kind)
         assert np.isfinite(own).all(), kind
-        assert_allclose(any_fit.residuals(kind, simulated), own, atol=1e-10)
+        # Only the training rows' quantile residuals take a draw of the random effects.
+        if kind != "quantile" or any_fit.random_sd.empty:
+            assert_allclose(any_fit.residuals(kind, simulated), own, atol=1e-10)
 
 
 def test_quantile_residuals_are_normal_under_censoring_truncation_and_discreteness():

@@ -16,7 +16,8 @@ def test_a_true_model_passes_under_censoring(fire_fit):
     worm, histogram, *others = fire_fit.plot_diagnostics().axes
     assert share_in_band(worm) > 0.9
     assert_allclose([bar.get_height() for bar in histogram.patches], 1, atol=0.4)
-    assert len(others) == 4
+    titles = [ax.get_title().split()[0] for ax in others]
+    assert titles == ["Residuals"] * 4 + ["Schoenfeld,"] * 3
 
 
 def test_held_out_rows_from_a_slower_city_fail(fire_fit):

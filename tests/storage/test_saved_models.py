@@ -26,6 +26,7 @@ each_kind = pytest.mark.parametrize("name", NAMES)
 pytestmark = [
     pytest.mark.xdist_group("saved_models"),
     pytest.mark.filterwarnings("ignore:These limits", "ignore:The counts are overdispersed"),
+    pytest.mark.filterwarnings("ignore:.*has a variance at zero"),
 ]
 
 
