@@ -181,7 +181,9 @@ def component_notes(fit: Fit) -> Iterator[str]:
             )
     if fit.groups is not None:
         rule = "Laplace's approximation"
-        if fit.groups.nodes > 1:
+        if fit.groups.nodes > 1 and fit.groups.pull.any():
+            rule = f"adaptive quadrature with the most nodes, {fit.groups.nodes} an effect"
+        elif fit.groups.nodes > 1:
             rule = f"adaptive quadrature, for which {fit.groups.nodes} nodes an effect were enough"
         yield (
             f"Variances are by {'REML' if fit.precision.any() else 'maximum likelihood'}, and the "

@@ -88,5 +88,6 @@ def test_strata_leave_their_groups_no_intercept():
 def test_one_that_hardly_does_ends_with_a_warning():
     rows = pairs(150, 1).assign(g=lambda d: d.g % 25, b=lambda d: (d.g % 2 == 1) | (d.index == 0))
     with pytest.warns((ConvergenceWarning, DataWarning)) as caught:
-        drift("b ~ x + (1 | g)", rows).fit()
+        results = drift("b ~ x + (1 | g)", rows).fit()
+    assert "with the most nodes" in " ".join(str(results.summary()).split())
     assert any("hardly varies within" in str(each.message) for each in caught)
