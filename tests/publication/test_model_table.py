@@ -241,6 +241,7 @@ def test_a_term_beside_a_network_is_not_called_adjusted_for_its_inputs(simulated
     shown = table(results, terms="a", labels={"x": "Dose"})
     assert "also adjusted for z, with Dose, z (network)." in shown.notes[0]
     assert "not adjusted for Dose:" in shown.notes[-1]
+    assert "not adjusted for x:" in " ".join(str(results.summary()).split())
     assert "not adjusted for x:" in table(results, notes="Mine.").notes[-1]
     with pytest.warns(DataWarning, match="fits are the same"):
         assert "not adjusted for x:" in " ".join(str(pool([results] * 2).summary()).split())
