@@ -145,8 +145,7 @@ def _estimate(
         null = {} if meat is None else robust.null_covariances(design, found, dependence)
         spreads = ScoreSpreads(found, expected, meat, design_df, null)
         notes += baseline_cautions(fit, design, found)
-        weighted = sample.encoder.sampled or design.family.needs_sandwich
-        ratios = {} if weighted else likelihood_ratios(design, found)
+        ratios = {} if design.family.needs_sandwich else likelihood_ratios(design, found)
         del design
         tests = examine_terms(fit, spreads, ratios)
         notes += [*checks.cautions(fit, sample), *latent_offset(fit)]

@@ -139,22 +139,32 @@ def score_folds(
     progress: bool | None,
 ) -> dict[Any, FoldScores]:
     """Refit and score each fold. One that fails is reported, and left out for every model."""
-    tested = np.concatenate([fold.test for fold in folds.values()])
-    rows = sample.rows.take(np.flatnonzero(np.isin(sample.rows.kept, tested)))
-    scorer = Scorer.of(sample.encoder, plan.outcome, rows, plan.at)
+    scorer = Scorer.of(sample.encoder, plan.outcome, tested_rows(sample, folds), plan.at)
     options = options | {"progress": False}
     tasks = {
         label: partial(_score_fold, model_of, sample, options, fold, plan, scorer)
         for label, fold in folds.items()
     }
-    scored, errors = run_all(tasks, "fold", n_jobs, progress)
+    return run_folds(tasks, "The scores leave out", n_jobs, progress)
+
+
+def tested_rows(sample: Sample, folds: dict[Any, Fold]) -> Dataset:
+    tested = np.concatenate([fold.test for fold in folds.values()])
+    return sample.rows.take(np.flatnonzero(np.isin(sample.rows.kept, tested)))
+
+
+def run_folds(
+    tasks: dict[Any, Any], loss: str, n_jobs: int | None, progress: bool | None
+) -> dict[Any, Any]:
+    """The results of the folds that ran. ``loss`` opens the warning that names any others."""
+    done, errors = run_all(tasks, "fold", n_jobs, progress)
     if errors:
         warn(
-            f"The scores leave out {listed('fold', list(errors))}, which failed. "
+            f"{loss} {listed('fold', list(errors))}, which failed. "
             f"The first error was: {next(iter(errors.values()))}",
             DataWarning,
         )
-    return scored
+    return done
 
 
 def warn_of_unseen(scored: dict[Any, FoldScores]) -> None:

@@ -10,6 +10,7 @@ import pandas as pd
 from scipy import special
 
 from drift_formula.compare.folds import Fold
+from drift_formula.compare.held_out import run_folds, tested_rows
 from drift_formula.compare.outcomes import ALPHA, SURVIVAL, Outcome, outcome_of
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.data.dataset import Response
@@ -17,7 +18,6 @@ from drift_formula.data.table import Table, has_column
 from drift_formula.data.weights import read_weights
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.inference.fitted_model import FittedModel
-from drift_formula.parallel import listed, run_all
 from drift_formula.scoring.categorical import Categorical
 from drift_formula.scoring.follow_up import FollowUp, weighted_quantiles
 from drift_formula.scoring.rules import log_survival
@@ -213,20 +213,13 @@ def across_folds(
     progress: bool | None,
 ) -> HeldOut:
     sample, options = fitted.sample, fitted.options | {"progress": False}
-    tested = np.isin(sample.rows.kept, np.concatenate([fold.test for fold in folds.values()]))
-    asked = ask(sample.rows.take(np.flatnonzero(tested)))
+    asked = ask(tested_rows(sample, folds))
     if not asked.uncertainty:
         # The estimates do not depend on the kind of errors, which a fold's clusters may not allow.
         options = {name: value for name, value in options.items() if name not in _OF_ERRORS}
     model_of = type(fitted.results.model)
     tasks = {k: partial(_on_fold, model_of, sample, options, f, asked) for k, f in folds.items()}
-    done, errors = run_all(tasks, "fold", n_jobs, progress)
-    if errors:
-        warn(
-            f"The validation leaves out {listed('fold', list(errors))}, which failed. "
-            f"The first error was: {next(iter(errors.values()))}",
-            DataWarning,
-        )
+    done = run_folds(tasks, "The validation leaves out", n_jobs, progress)
     chosen, answers = zip(*done.values(), strict=True)
     columns = {name: np.concatenate([a[name] for a in answers], axis=-1) for name in answers[0]}
     ends = np.cumsum([0, *map(len, chosen)]).tolist()

@@ -5,12 +5,12 @@ shrinks by one size, and then the models are split between tables that follow on
 """
 
 import math
-import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from drift_formula.display.grid import Cell, Grid, Line
 from drift_formula.display.latex import LINE, PAGE, ems, even_runs, latex, line_count, paragraph
+from drift_formula.display.typesetting import with_minus
 
 ARTICLE_WIDTH = 345.0
 # In order of choice: the type size, whether limits go under estimates, the ems between columns,
@@ -27,7 +27,7 @@ _HEAD = 5
 
 
 def _number(text: str) -> str:
-    text = re.sub(r"-(?=\d|inf)", "\N{MINUS SIGN}", text)
+    text = with_minus(text)
     return latex(text).replace(r"\textless{}", "$<$").replace(r"\textgreater{}", "$>$")
 
 

@@ -4,7 +4,7 @@ import html
 import re
 
 from drift_formula.display.grid import Grid, Line
-from drift_formula.display.typesetting import RULE
+from drift_formula.display.typesetting import RULE, with_minus
 
 # What opens markup within a line, in CommonMark or in the dialects of GitHub, pandoc and Jupyter.
 _INLINE = re.compile(r"""[\\`*_\[\]{}|~^$@#"']|(?<=-)-|(?<=\.)\.""")
@@ -24,7 +24,7 @@ def as_html(grid: Grid) -> str:
         style = f"text-align:left;font-weight:{'bold' if line.title else 'normal'};{rule}"
         label = _cell("th", line.label, style + "padding-left:1.8em" * line.detail, ' scope="row"')
         cells = (
-            _cell("td", _with_minus(text), f"white-space:nowrap;{rule}{alignment}")
+            _cell("td", with_minus(text), f"white-space:nowrap;{rule}{alignment}")
             for text, alignment in zip(grid.texts(line.cells), alignments, strict=True)
         )
         return f"<tr>{label}{''.join(cells)}</tr>"
@@ -55,10 +55,6 @@ def as_html(grid: Grid) -> str:
         "</div>",
     ]
     return "\n".join(filter(None, parts))
-
-
-def _with_minus(number: str) -> str:
-    return re.sub(r"-(?=\d|inf)", "\N{MINUS SIGN}", number)
 
 
 def markdown(text: str) -> str:

@@ -1,5 +1,6 @@
 """What summaries and tables of models share in setting their text."""
 
+import re
 import unicodedata
 
 RULE = "1px solid currentColor"
@@ -18,3 +19,7 @@ def text_width(text: str) -> int:
 def cause_name(code: str) -> str:
     """``cause 2``, but ``relapse``."""
     return f"cause {code}" if code.lstrip("-").isdigit() else code
+
+
+def with_minus(number: str) -> str:
+    return re.sub(r"-(?=\d|inf)", "\N{MINUS SIGN}", number)

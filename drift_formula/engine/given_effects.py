@@ -246,6 +246,10 @@ class Modes:
     curvature: Any
     factor: Elimination
 
+    def following(self) -> np.ndarray:
+        """By how much u falls as each parameter but Lambda's entries rises."""
+        return self.factor.solve(self.root.T @ self.given.cross())
+
     @property
     def value(self) -> float:
         """Laplace's approximation of the marginal log-likelihood."""

@@ -279,7 +279,7 @@ class Marginal(Objective):
         modes, lambdas = self.settled(theta), self.groupings.positions
         totals, by_effect = modes.given.score_totals(groups)
         if not self.nested_in(groups):
-            following = modes.root @ modes.factor.solve(modes.root.T @ modes.given.cross())
+            following = modes.root @ modes.following()
             totals -= real(by_effect @ following).to(totals.device)
         shares = groups.contract(groups.by_bin(self.rows.weights)) / self.rows.weights.sum()
         totals -= torch.outer(shares, totals.sum(0))
@@ -300,9 +300,7 @@ class Marginal(Objective):
         found = theta.new_zeros(len(theta), len(theta))
         regression, variance = self._on_others(theta)
         if not self.nested_in(groups):
-            following = real(modes.factor.solve(modes.root.T @ modes.given.cross())).to(
-                theta.device
-            )
+            following = real(modes.following()).to(theta.device)
             following[:, lambdas] = following @ regression
             found += following.T @ following
         found[torch.from_numpy(lambdas)[:, None], lambdas] += variance

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drift_formula.data import Dataset, Encoder, Sample
+from drift_formula.data import Dataset, Encoder
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL
 from drift_formula.engine.row_sum import Likelihood
-from drift_formula.families.family import Family, Setup
+from drift_formula.families.family import Family
 from drift_formula.formula.spelling import quoted
 from drift_formula.storage.forms import Form
 from drift_formula.terms.flow_term import FlowTerm
@@ -34,10 +34,6 @@ class Stratified(Family):
     @classmethod
     def intercepts(cls, encoder: Encoder) -> dict[str, bool]:
         return {"location": False, "scale": False}
-
-    @classmethod
-    def learn(cls, sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> Setup:
-        return Setup(cls(sample.encoder.model, flow_terms))
 
     def likelihood(self, rows: Dataset, flexible: bool = False, share: float = 1.0) -> Likelihood:
         """No row has one of its own."""

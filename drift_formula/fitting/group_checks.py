@@ -15,6 +15,7 @@ from drift_formula.engine.device import real
 from drift_formula.engine.layout import Placed
 from drift_formula.engine.marginal import Marginal
 from drift_formula.engine.newton import Newton
+from drift_formula.engine.objective import Objective
 from drift_formula.engine.optimiser import Estimate
 from drift_formula.exceptions import DataError
 from drift_formula.families.family import Family
@@ -96,11 +97,9 @@ def _fault(term: Grouped, rows: Dataset, family: Family) -> tuple[str, bool] | N
 def _absorbed(design: ModelDesign, placed: Placed[Grouped]) -> bool:
     """Whether the linear terms or the strata can fit arbitrary intercepts of the groups."""
     rows, term = design.rows, placed.term
-    values = np.random.default_rng(0).normal(size=(term.levels, 1))[
-        rows.factor(term.argument).codes
-    ]
     if not term.intercept:
         return False
+    values = np.random.default_rng(0).normal(size=term.levels)[rows.factor(term.argument).codes]
     for strata in (each for each in design.family.varies_with if isinstance(each, Strata)):
         same = values == _of_a_row(values, strata.codes(rows).numpy())
         if placed.part == "location" and same.all():
@@ -108,7 +107,7 @@ def _absorbed(design: ModelDesign, placed: Placed[Grouped]) -> bool:
     linear = [b.columns for b in design.blocks[placed.part] if isinstance(b.term, Linear)]
     if sum(block.width for block in linear) + 1 < term.levels:
         return False
-    target, ones = real(values[:, 0]), real(np.ones(len(rows)))
+    target, ones = real(values), real(np.ones(len(rows)))
     matrix = DesignMatrix.of([Intercept().columns(rows), *linear], ones)
     pull = matrix.transposed_times(target)
     explained = pull @ torch.linalg.pinv(matrix.cross(matrix, ones), hermitian=True) @ pull
@@ -147,9 +146,7 @@ def with_exact_zeros(design: ModelDesign, estimate: Estimate) -> Estimate:
         estimate.theta.square() / estimate.covariance.diagonal(),
     )
     for grouping in objective.groupings.each:
-        for position, _, column in grouping.places[
-            np.argsort(grouping.places[:, 2], kind="stable")
-        ]:
+        for position, _, column in grouping.places:
             diagonal = next(p for p, r, c in grouping.places if r == c == column)
             if (
                 distances[position] < _AT_ZERO
@@ -167,8 +164,8 @@ def likelihood_ratios(design: ModelDesign, estimate: Estimate) -> dict[str, floa
     penalties, device = estimate.penalties.to(design.device), design.device
     precision, found = estimate.precision.to(device), {}
 
-    def best(objective: object, theta: Tensor, free: Tensor) -> float:
-        newton = Newton(objective, penalties, lambda: None, theta)  # type: ignore[arg-type]
+    def best(objective: Objective, theta: Tensor, free: Tensor) -> float:
+        newton = Newton(objective, penalties, lambda: None, theta)
         mode = newton.find_mode(newton.expand(theta), precision, free, 0.01, 30)
         penalty = float(precision @ mode.at.theta.square()) / 2
         return float("nan") if mode.failure else mode.at.value + mode.decrement / 2 - penalty

@@ -68,7 +68,7 @@ def with_level_df(objective: Marginal, estimate: Estimate) -> Tensor:
         objective.settled(estimate.theta.to(objective.rows.weights.device)),
         estimate.edf.clone(),
     )
-    following = modes.factor.solve(modes.root.T @ modes.given.cross())
+    following = modes.following()
     every = np.arange(len(following))
     left = modes.factor.entries(every, every) + (
         following @ plain(estimate.steady) * following
@@ -103,7 +103,7 @@ def new_group_draws(groupings: Groupings, theta: np.ndarray, seed: int) -> dict[
 
 
 def spread_slopes(groupings: Groupings, theta: np.ndarray, part: str, sd: np.ndarray) -> Tensor:
-    """The gradient of those by theta, for each row."""
+    """The gradient of `new_group_spreads` by theta, for each row."""
     found = np.zeros((len(sd), len(theta)))
     for grouping in groupings.each:
         scaled = grouping.columns @ grouping.root(theta) * (grouping.codes < 0)[:, None]

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy import special
 
 from drift_formula.data.columns import level_name
 from drift_formula.engine.device import real
@@ -162,12 +161,6 @@ class Averaging:
         frames = zip((keys, groups, pd.DataFrame({"at": at})), places, strict=True)
         parts = [frame.iloc[rows].reset_index(drop=True) for frame, rows in frames]
         return pd.concat([*parts, pd.DataFrame(columns)], axis="columns")
-
-
-def two_sided(statistics: Any, df: int | None) -> Any:
-    """The p-values of z statistics, or with ``df`` of t statistics."""
-    tail = -np.abs(statistics)
-    return 2 * (special.ndtr(tail) if df is None else special.stdtr(df, tail))
 
 
 def limit_columns(values: Any, errors: Any, limits: Any) -> dict[str, np.ndarray]:

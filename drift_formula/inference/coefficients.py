@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,11 +20,36 @@ from drift_formula.terms.linear import Intercept, Linear
 from drift_formula.terms.varying import Varying
 
 
-def critical_value(alpha: float, df: int | None = None) -> float:
+def critical_value(alpha: float, df: Any = None) -> Any:
     """How many standard errors two-sided limits of level ``1 - alpha`` lie from the estimate."""
     if not 0 < alpha < 1:
         raise ValueError(f"alpha must lie between 0 and 1, not {alpha!r}.")
-    return -float(special.ndtri(alpha / 2) if df is None else special.stdtrit(df, alpha / 2))
+    found = -(special.ndtri(alpha / 2) if df is None else special.stdtrit(df, alpha / 2))
+    return found if np.ndim(found) else float(found)
+
+
+def two_sided(statistics: Any, df: Any) -> Any:
+    """The p-values of z statistics, or with ``df`` of t statistics."""
+    tail = -np.abs(statistics)
+    return 2 * (special.ndtr(tail) if df is None else special.stdtr(df, tail))
+
+
+def coefficient_table(
+    names: Any, values: np.ndarray, errors: np.ndarray, df: Any, alpha: float, letter: str
+) -> pd.DataFrame:
+    """As statsmodels has it. ``df`` is None, one for all or one each, and ``letter`` is z or t."""
+    margin = critical_value(alpha, df) * errors
+    with np.errstate(divide="ignore", invalid="ignore"):
+        statistics = values / errors
+    columns = {
+        "coef": values,
+        "std err": errors,
+        letter: statistics,
+        f"P>|{letter}|": two_sided(statistics, df),
+        f"[{alpha / 2:g}": values - margin,
+        f"{1 - alpha / 2:g}]": values + margin,
+    }
+    return pd.DataFrame(columns, names)
 
 
 @dataclass(frozen=True)
@@ -43,20 +69,7 @@ class Estimates:
         return np.sqrt(self.covariance.diagonal())
 
     def table(self, alpha: float = 0.05) -> pd.DataFrame:
-        """The columns of a statsmodels coefficient table."""
-        margin = critical_value(alpha, self.df) * self.errors
-        with np.errstate(divide="ignore", invalid="ignore"):
-            z = self.values / self.errors
-        columns = {
-            "coef": self.values,
-            "std err": self.errors,
-            "z": z,
-            "P>|z|": 2
-            * (special.ndtr(-abs(z)) if self.df is None else special.stdtr(self.df, -abs(z))),
-            f"[{alpha / 2:g}": self.values - margin,
-            f"{1 - alpha / 2:g}]": self.values + margin,
-        }
-        return pd.DataFrame(columns, self.names)
+        return coefficient_table(self.names, self.values, self.errors, self.df, alpha, "z")
 
 
 def coefficient_names(encoder: Encoder) -> list[str]:

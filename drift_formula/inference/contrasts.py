@@ -12,7 +12,8 @@ from torch import Tensor
 from drift_formula.data.columns import level_name
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError, DataWarning, warn
-from drift_formula.inference.averages import Averaging, limit_columns, population_for, two_sided
+from drift_formula.inference.averages import Averaging, limit_columns, population_for
+from drift_formula.inference.coefficients import two_sided
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.lattice import causes_of
 from drift_formula.inference.mixture import Average

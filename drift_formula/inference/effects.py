@@ -150,7 +150,7 @@ def _of_groups(
         real(unit * (design @ groups.modes) + 0 * unseen),
         real(abs(unit) * np.sqrt(variance)),
     )
-    return _banded(points, effect, se, se, se, level, False)
+    return _with_limits(points, effect, se, critical_value(level))
 
 
 def _banded(
@@ -165,6 +165,10 @@ def _banded(
     critical = critical_value(alpha)
     if simultaneous:
         critical = max(critical, _simultaneous(design, covariance, se, alpha))
+    return _with_limits(points, effect, se, critical)
+
+
+def _with_limits(points: pd.DataFrame, effect: Tensor, se: Tensor, critical: float) -> pd.DataFrame:
     values = {
         "effect": effect,
         "se": se,

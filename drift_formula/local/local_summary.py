@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from drift_formula.display.tables import format_number, make_summary
+from drift_formula.inference.coefficients import coefficient_table
 from drift_formula.local.local_fit import LoairFit
 
 
@@ -39,17 +39,9 @@ def summarise(fit: LoairFit, alpha: float) -> Any:
 
 def least_squares_table(fit: LoairFit, alpha: float) -> pd.DataFrame:
     ols = fit.regression.ols
-    t = ols.estimates / np.where(ols.errors > 0, ols.errors, np.nan)
-    margin = special.stdtrit(ols.df_resid, 1 - alpha / 2) * ols.errors
-    columns = {
-        "coef": ols.estimates,
-        "std err": ols.errors,
-        "t": t,
-        "P>|t|": 2 * special.stdtr(ols.df_resid, -np.abs(t)),
-        f"[{alpha / 2:g}": ols.estimates - margin,
-        f"{1 - alpha / 2:g}]": ols.estimates + margin,
-    }
-    return pd.DataFrame(columns, fit.names).reindex(fit.columns)
+    table = coefficient_table(fit.names, ols.estimates, ols.errors, ols.df_resid, alpha, "t")
+    table.loc[~(ols.errors > 0), ["t", "P>|t|"]] = np.nan
+    return table.reindex(fit.columns)
 
 
 def _spreads(fit: LoairFit) -> pd.DataFrame:

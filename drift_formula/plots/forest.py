@@ -27,8 +27,7 @@ from drift_formula.inference.adjustment import (
     network_caution,
     only_in_networks,
 )
-from drift_formula.inference.averages import two_sided
-from drift_formula.inference.coefficients import critical_value
+from drift_formula.inference.coefficients import critical_value, two_sided
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.plots import marks, style
 from drift_formula.plots.covariates import Terms, chosen_views

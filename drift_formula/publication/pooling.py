@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from drift_formula.engine.layout import PARTS, full_label
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.adjustment import beside_curves, network_caution, only_in_networks
-from drift_formula.inference.coefficients import coefficients, critical_value
+from drift_formula.inference.coefficients import coefficients, critical_value, two_sided
 from drift_formula.inference.state import State
 from drift_formula.local import LoairResults
 from drift_formula.publication.likeness import require_alike
@@ -35,9 +34,9 @@ def log_ratios(results: DriftResults, kind: str | None) -> pd.DataFrame:
         logs = results.ratios(kind, 0.05).apply(np.log)
     logs, df = logs.where(np.isfinite(logs)), coefficients(state_of(results)).df
     errors = (logs["upper"] - logs["lower"]) / (2 * critical_value(0.05, df))
-    below = -(logs.iloc[:, 0] / errors).abs().to_numpy()
-    tail = special.ndtr(below) if df is None else special.stdtr(df, below)
-    return logs.iloc[:, :1].assign(se=errors, pvalue=2 * tail)
+    return logs.iloc[:, :1].assign(
+        se=errors, pvalue=two_sided((logs.iloc[:, 0] / errors).to_numpy(), df)
+    )
 
 
 def pooled_log_ratios(pooled: "PooledResults", kind: str | None) -> tuple[str, Pooled]:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from drift_formula.inference.coefficients import critical_value
+from drift_formula.inference.coefficients import coefficient_table
 
 # An F statistic, its two df and its p-value.
 FTest = tuple[float, float, float, float]
@@ -50,19 +50,7 @@ class Pooled:
         return self.share + (1 - self.share) * 2 / (self.df + 3)
 
     def table(self, alpha: float = 0.05) -> pd.DataFrame:
-        critical_value(alpha)  # refuses one out of range
-        margin = -special.stdtrit(self.df, alpha / 2) * self.errors
-        with np.errstate(divide="ignore", invalid="ignore"):
-            t = self.values / self.errors
-        columns = {
-            "coef": self.values,
-            "std err": self.errors,
-            "t": t,
-            "P>|t|": 2 * special.stdtr(self.df, -np.abs(t)),
-            f"[{alpha / 2:g}": self.values - margin,
-            f"{1 - alpha / 2:g}]": self.values + margin,
-        }
-        return pd.DataFrame(columns, self.names)
+        return coefficient_table(self.names, self.values, self.errors, self.df, alpha, "t")
 
 
 def _f_test(statistic: float, k: float, df: float) -> FTest:
