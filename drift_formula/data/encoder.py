@@ -16,8 +16,8 @@ from drift_formula.data.selection import Selection, select_rows
 from drift_formula.data.series import SeriesEnd, lag_matrix, time_order
 from drift_formula.data.specification import Specification
 from drift_formula.data.table import States, Table, as_frame, has_column, raw_column
-from drift_formula.exceptions import DataError, FormulaError
-from drift_formula.formula.expressions import bare_name
+from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
+from drift_formula.formula.expressions import bare_name, display, factor_source
 from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.spelling import listing, quoted, suggest
 
@@ -190,7 +190,8 @@ class Encoder(Specification):
         """The rows with a level that ``encode`` refuses, of the response too if it is there."""
         table = self._table(frame)
         unseen = np.zeros(len(table), dtype=bool)
-        for expression in dict.fromkeys(self._closed_factors()):
+        closed = (x for x in self._closed_factors() if self.factors[x].shares is None)
+        for expression in dict.fromkeys(closed):
             data = ModelFrame.complete(table, expression)
             codes = data.factor(expression).positions(self.factors[expression].levels)
             unseen[data.kept[codes < 0]] = True
@@ -244,10 +245,12 @@ class Encoder(Specification):
 
     def _inputs(self, special: Sequence[TermSpec], linear: Terms) -> tuple[str, ...]:
         """The columns that a row itself needs for these terms."""
+        return self.reads(*self._expressions(special, linear))
+
+    def _expressions(self, special: Sequence[TermSpec], linear: Terms) -> list[str]:
         products = (p for terms in linear.values() for term in terms for p in term.products)
         expressions = [expression for product in products for expression, _ in product]
-        expressions += [x for spec in special if not spec.lags for x in spec.expressions]
-        return self.reads(*expressions)
+        return expressions + [x for spec in special if not spec.lags for x in spec.expressions]
 
     def _encode(
         self, table: Table, special: Sequence[TermSpec], linear: Terms, response: bool
@@ -255,7 +258,25 @@ class Encoder(Specification):
         lags = [spec for spec in special if spec.lags]
         columns, clock = self._inputs(special, linear), self.tail.clock if self.tail else None
         selection = select_rows(self, table, columns, lags, response, clock)
-        return self.assemble(ModelFrame(table, selection.kept), selection, special, linear)
+        data = ModelFrame(table, selection.kept)
+        self._warn_of_new_levels(data, [s for s in special if not s.traits.random], linear)
+        return self.assemble(data, selection, special, linear)
+
+    def _warn_of_new_levels(
+        self, data: ModelFrame, special: Sequence[TermSpec], linear: Terms
+    ) -> None:
+        found = {}
+        for expression in dict.fromkeys(self._expressions(special, linear)):
+            if (coding := self.factors.get(expression)) and coding.shares is not None:
+                values = data.factor(expression)
+                if new := values[values.positions(coding.levels) < 0].present():
+                    found[display(factor_source(expression))] = quoted(new, 3)
+        if found:
+            levels = listing([f"{name} ({new})" for name, new in found.items()], 5)
+            warn(
+                f"Levels that the fit did not see are predicted as an average level: {levels}.",
+                DataWarning,
+            )
 
     def _with_trials(self, table: Table, special: Sequence[TermSpec], response: bool) -> Dataset:
         rows = self._encode(table, special, self.linear, response)

@@ -25,11 +25,15 @@ from drift_formula.formula.spelling import quoted, shorten, suggest
 
 @dataclass(frozen=True)
 class FactorCoding:
-    """A factor's training levels and its contrast. ``base`` is dummy coding's reference level."""
+    """A factor's training levels and its contrast. ``base`` is dummy coding's reference level.
+
+    With ``shares``, each level's share of the rows, a new level is taken as their average.
+    """
 
     levels: tuple[str, ...]
     contrast: str = "treatment"
     base: str | None = None
+    shares: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -62,10 +66,10 @@ def learn_factor(expression: str, values: Factor) -> FactorCoding:
 
 
 def level_codes(expression: str, data: ModelFrame, coding: FactorCoding) -> np.ndarray:
-    """Positions in the training levels. A level that was not among them is refused."""
+    """Positions in the training levels. Any other level is -1, or without ``shares`` refused."""
     values = data.factor(expression)
     codes = values.positions(coding.levels)
-    if codes.min(initial=0) < 0:
+    if coding.shares is None and codes.min(initial=0) < 0:
         unseen = values[codes < 0].present()
         data.refuse(
             codes < 0,
@@ -159,11 +163,21 @@ def _single(
         return LinearBlock(term.label, names, values, None, True)
     coding = factors[expression]
     codes = level_codes(expression, data, coding)
+    if coding.shares is None or codes.min(initial=0) >= 0:
+        return _of_levels(term.label, names, mode, coding, codes)
+    each = _of_levels(term.label, names, mode, coding, np.arange(len(coding.levels))).dense()
+    values = np.vstack([each, np.array(coding.shares) @ each])
+    return LinearBlock(term.label, names, values, codes % len(values), False)
+
+
+def _of_levels(
+    label: str, names: tuple[str, ...], mode: str, coding: FactorCoding, codes: np.ndarray
+) -> LinearBlock:
     if mode == "full":
-        return LinearBlock(term.label, names, None, codes, False)
+        return LinearBlock(label, names, None, codes, False)
     if coding.base is None:
         matrix = contrast_matrix(coding.contrast, len(coding.levels))
-        return LinearBlock(term.label, names, matrix, codes, False)
+        return LinearBlock(label, names, matrix, codes, False)
     base, positions = coding.levels.index(coding.base), np.arange(len(coding.levels))
     column = np.where(positions == base, -1, positions - (positions > base))
-    return LinearBlock(term.label, names, None, column[codes], False)
+    return LinearBlock(label, names, None, column[codes], False)

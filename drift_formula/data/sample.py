@@ -15,7 +15,13 @@ from drift_formula.data.columns import Column, name_rows, to_factor
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.encoder import Encoder
 from drift_formula.data.evaluate import ModelFrame
-from drift_formula.data.model_matrix import FactorCoding, LinearTerm, learn_factor, learn_terms
+from drift_formula.data.model_matrix import (
+    FactorCoding,
+    LinearTerm,
+    learn_factor,
+    learn_terms,
+    level_codes,
+)
 from drift_formula.data.notes import (
     count_rows,
     describe_reference,
@@ -133,6 +139,11 @@ def _learn(specification: Specification, table: Table, again: bool = False) -> S
     parts = specification.parts | specification.slopes
     linear = {name: learn_terms(part, data, factors) for name, part in parts.items()}
     variables = _learn_variables(specification, data, factors)
+    for expression, coding in factors.items():
+        if set(specification.reads(expression)) <= set(specification.dotted):
+            totals = np.bincount(level_codes(expression, data, coding), selection.weights)
+            shares = tuple((totals / totals.sum()).tolist())
+            factors[expression] = dataclasses.replace(coding, shares=shares)
     _check_size(specification, linear, factors)
     _check_names(specification, linear)
     fields = {name: getattr(specification, name) for name in Specification.__dataclass_fields__}

@@ -12,6 +12,7 @@ import pandas as pd
 from drift_formula import limits
 from drift_formula.data.columns import Column, describe
 from drift_formula.data.dataset import Factor
+from drift_formula.data.dot_terms import Dots
 from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.powers import centre_powers
 from drift_formula.data.response import ResponseCoding, ResponseReader
@@ -40,7 +41,10 @@ from drift_formula.formula.spelling import listing
 
 @dataclass(frozen=True)
 class Specification:
-    """The formula with its model, the kind of each column it reads, and the response's coding."""
+    """The formula with its model, the kind of each column it reads, and the response's coding.
+
+    ``dotted`` are the columns that ``nb(.)``, ``s(.)`` or ``deep(.)`` took.
+    """
 
     formula: Formula
     model: ModelSpec
@@ -51,6 +55,7 @@ class Specification:
     coding: ResponseCoding
     column_notes: tuple[str, ...]
     weight_type: str = dataclasses.field(default="frequency", kw_only=True)
+    dotted: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
 
     @property
     def sampled(self) -> bool:
@@ -115,7 +120,10 @@ def specify(
     formula = parse(text, family, others, context)
     if not len(frame):
         raise DataError("The data has no rows.")
+    dots = Dots(frame, context)
+    formula = dots.expand(formula)
     schema, notes = _read_schema(formula, frame, context, [weights, time])
+    notes = (*dots.notes, *notes)
     table = Table(frame, schema, context)
     partial = formula.model is not None and formula.model.partial
     free = [spec.arguments[0] for spec in formula.special if spec.traits.random]
@@ -143,7 +151,7 @@ def specify(
     if weight_type != "frequency" and (model.local or model.matched):
         raise ValueError(f"{model.name} counts rows, and takes no weight_type={weight_type!r}.")
     found = formula, model, context, weights, time, schema, coding, notes
-    return Specification(*found, weight_type=weight_type), table
+    return Specification(*found, weight_type=weight_type, dotted=tuple(dots.taken)), table
 
 
 def _expressions(formula: Formula) -> Iterator[str]:

@@ -128,7 +128,7 @@ class Fit:
     def warn_of_new_groups(self, rows: Dataset, uncertainty: bool) -> None:
         if uncertainty and self.draws_new_groups:
             return
-        if labels := ", ".join(placed.label for placed, _ in self.new_groups(rows)):
+        if labels := ", ".join(p.label for p, _ in self.new_groups(rows) if p.term.random):
             remedy = "Pass" if self.draws_new_groups else "Fit the model again and pass"
             warn(
                 f"Some rows have a level of {labels} that the fit did not see, whose effect is "

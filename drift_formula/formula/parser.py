@@ -9,6 +9,7 @@ from drift_formula.exceptions import FormulaError
 from drift_formula.formula.allowlist import RESPONSES, check
 from drift_formula.formula.bars import read_bars
 from drift_formula.formula.constants import Context, bind, code_name, constant
+from drift_formula.formula.dots import dots_in_messages, mark_dots, with_candidates
 from drift_formula.formula.expansion import expand
 from drift_formula.formula.expressions import (
     Placeholders,
@@ -36,6 +37,8 @@ def parse(
     context: Context | None = None,
 ) -> Formula:
     """Read and check a formula. ``columns`` are those that a dot may stand for.
+
+    What ``nb(.)`` makes of each of them depends on the data: see ``data/dot_terms.py``.
 
     >>> formula = parse("Surv(t, e) | nb(hour, period=24) + a*b ~ cox")
     >>> formula.model.name, formula.location.labels
@@ -139,7 +142,9 @@ def _causes(call: ast.Call, context: Context) -> ResponseSpec:
     return ResponseSpec(label, "surv", arguments, censoring)
 
 
+@dots_in_messages()
 def _part(masked: str, words: Placeholders, dot: Sequence[str], context: Context) -> Part:
+    masked = mark_dots(masked)
     text, bars = read_bars(masked, words, context)
     terms, intercept = expand(expand_nesting(text), words, dot if "." in masked else ())
     special = {term: spec for term in terms if (spec := _special(term, context, bars))}
@@ -160,6 +165,7 @@ def _part(masked: str, words: Placeholders, dot: Sequence[str], context: Context
     }
     if "." in masked and grouping.intersection(dot):
         return _part(masked, words, [name for name in dot if name not in grouping], context)
+    special = {term: with_candidates(spec, masked, words, dot) for term, spec in special.items()}
     labels = tuple(special[term].label if term in special else term_label(term) for term in terms)
     if len(set(labels)) < len(labels):
         twice = next(label for label in labels if labels.count(label) > 1)

@@ -56,6 +56,8 @@ class TermKind:
 
 # Whatever formulaic encodes. It is written without a call, so it is not among the KINDS.
 LINEAR = TermKind("linear", "linear", count=None, reads="either")
+# Nor is a factor whose levels are shrunk, which only a dot gives.
+SHRUNK = TermKind("shrunk", "shrunk", reads="levels", counterpart="random")
 
 _NEURAL = ("period", "by", "units", "activation")
 _SPLINE = ("k", "period", "by")
@@ -124,6 +126,9 @@ KINDS = {
 }
 
 
+ALL_KINDS = {LINEAR.name: LINEAR, SHRUNK.name: SHRUNK, **KINDS}
+
+
 def kind_named(name: str) -> TermKind:
     """The row of a term, linear or not."""
-    return LINEAR if name == LINEAR.name else KINDS[name]
+    return ALL_KINDS[name]

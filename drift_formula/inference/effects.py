@@ -23,7 +23,7 @@ from drift_formula.inference.varying_curves import curve_design, varying_terms
 from drift_formula.inference.views import TermView, marginal_to
 from drift_formula.terms.deep import Deep
 from drift_formula.terms.linear import Intercept
-from drift_formula.terms.random_effects import Grouped
+from drift_formula.terms.random_effects import Grouped, Random
 from drift_formula.terms.term import Term
 
 _DRAWS = 10_000
@@ -95,9 +95,9 @@ def partial_effect(
     span = torch.cat([torch.arange(placed.span.start, placed.span.stop) for placed in every])
     design, covariance = design * fit.predictors[view.part].unit, fit.covariance[span][:, span]
     effect = design @ fit.theta[span]
-    few = first.random and not design.isnan().any()
+    few = isinstance(first, Random) and not design.isnan().any()
     se = ((design.to_sparse() if few else design) @ covariance * design).sum(1).clamp(min=0).sqrt()
-    if first.random:  # a level that was not seen adds the whole prior's uncertainty
+    if isinstance(first, Random):  # a level that was not seen adds the whole prior's uncertainty
         variance = fit.predictors[view.part].unit ** 2 / fit.precision[span][0]
         se = (se.square() + variance * unseen).sqrt()
     parametric = torch.tensor([p.term.parametric for p in every for _ in range(p.term.width)])

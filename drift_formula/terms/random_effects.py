@@ -97,7 +97,7 @@ class Random(Term):
 def learn(spec: TermSpec, setting: Setting) -> list[Block]:
     (argument,), rows, key = spec.arguments, setting.rows, full_label(setting.part, spec.label)
     if not setting.integrates:
-        return [_under_ridge(spec, setting).on(rows)]
+        return [under_ridge(spec, setting).on(rows)]
     slopes = [name for block in rows.linear.get(key, ()) for name in block.names]
     if len(names := (*["Intercept"] * spec.intercept, *slopes)) > MAX_GROUP_EFFECTS or not names:
         raise DataError(
@@ -116,7 +116,7 @@ def learn(spec: TermSpec, setting: Setting) -> list[Block]:
     return [Grouped(spec.label, setting.part, argument, levels, *own).on(rows)]
 
 
-def _under_ridge(spec: TermSpec, setting: Setting) -> Random:
+def under_ridge(spec: TermSpec, setting: Setting) -> Random:
     rows, factor, centre = setting.rows, setting.rows.factor(spec.arguments[0]), None
     if spec.slopes:
         raise ValueError(

@@ -5,7 +5,7 @@ from typing import Any
 
 from drift_formula.engine.perceptron import Perceptron
 from drift_formula.flows.saved_flows import SPACING
-from drift_formula.formula.term_kinds import KINDS, LINEAR
+from drift_formula.formula.term_kinds import ALL_KINDS, LINEAR
 from drift_formula.storage.forms import (
     KNOWN,
     PLAIN,
@@ -50,7 +50,7 @@ class Terms(Form):
     def form(self, kind: str) -> Form:
         if kind in _ORDINARY:
             return _ORDINARY[kind]
-        traits = look_up(KINDS, kind)
+        traits = look_up(ALL_KINDS, kind)
         form = import_module(f"{__package__}.{traits.module}").SAVED
         if traits.enters != "flow" or self.of_flow:
             return form
