@@ -167,7 +167,7 @@ def test_refusals_name_their_cause(table):
     for part in ("te(., x)", "log(.)", "re(.)"):
         with pytest.raises(FormulaError, match=r"only on its own and in nb\(\.\)"):
             drift(f"y ~ {part}", table)
-    for part in ("nb(.):g", "nb(., k=3)", "nb(., x)"):
+    for part in ("nb(.):g", "nb(., period=0)", "nb(., x)"):
         with pytest.raises(FormulaError, match=r"nb\(\.[,)]"):
             drift(f"y ~ {part}", table)
     with pytest.raises(DataError, match="write - price"):
