@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from drift_formula.data import Sample
-from drift_formula.data.weights import weight_cautions
+from drift_formula.data.weights import weight_cautions, weight_sums
 from drift_formula.engine.device import resolve_device
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
 from drift_formula.fitting import checks, robust
@@ -35,7 +35,7 @@ from drift_formula.inference.state import CausesState, State, cluster_columns, o
 from drift_formula.inference.views import describe_terms
 from drift_formula.progress import progress_bar
 
-_COVARIANCES = {"nonrobust": "model-based", "HC0": "robust (HC0)", "cluster": "", "HAC": "HAC"}
+COVARIANCES = {"nonrobust": "model-based", "HC0": "robust (HC0)", "cluster": "", "HAC": "HAC"}
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Options:
     strata: str | None = None
 
     def __post_init__(self) -> None:
-        for name, known in ("method", ("newton", "adam")), ("cov_type", tuple(_COVARIANCES)):
+        for name, known in ("method", ("newton", "adam")), ("cov_type", tuple(COVARIANCES)):
             if getattr(self, name) not in known:
                 raise ValueError(f"{name} must be one of {known}, not {getattr(self, name)!r}.")
         for name, value in ("seed", self.seed), ("maxlags", self.maxlags or 0):
@@ -79,6 +79,11 @@ def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
         state = _estimate(sample, options, progress)[0]
     else:
         state = _estimate_causes(sample, options, progress)
+    return warned(state)
+
+
+def warned(state: State) -> State:
+    """The state, once the caller has been told of its faults."""
     for prefix, each in state.parts.items():
         if problem := checks.convergence_problem(each.fit):
             warn(of_cause(prefix, problem), ConvergenceWarning)
@@ -100,7 +105,7 @@ def _estimate_causes(sample: Sample, options: Options, progress: bool | None) ->
     for ways in zip(*(influences for _, influences in found.values()), strict=False):
         table = torch.cat([influence for _, influence in ways], 1)
         covariance += ways[0][0] * table.T @ table * apart
-    counts = _count_rows(sample) | {
+    counts = count_kinds(sample) | {
         f"Events of cause {cause}": state.counts["Events"] for cause, state in states.items()
     }
     return CausesState.of(sample.encoder, states, covariance, counts)
@@ -127,10 +132,10 @@ def _estimate(
             found = with_exact_zeros(design, checks.with_separation(design, found))
         found, runaway = hold_runaway_thresholds(design, found, sample.encoder.response_levels)
         meat, notes, influences = None, [*faults, *dependence.cautions()], []
-        errors = dependence.description or _COVARIANCES[options.cov_type]
+        errors = dependence.description or COVARIANCES[options.cov_type]
         if design.family.needs_sandwich and not dependence.description:
             errors = "sandwich"
-        if errors != _COVARIANCES["nonrobust"] and found.covariance.isfinite().all():
+        if errors != COVARIANCES["nonrobust"] and found.covariance.isfinite().all():
             meat = robust.score_covariance(design, found, dependence)
             if model.cause is not None and not model.subdistribution:
                 ways = robust.unit_scores(design, found, dependence)
@@ -152,7 +157,9 @@ def _estimate(
     if options.maxlags is not None and periods is not None:
         notes += trends_with_fixed_lags(fit, sample.rows, periods)
     if not sample.encoder.sampled:
-        notes += weight_cautions(sample.rows.weights, sample.encoder.weights, bool(groups))
+        notes += weight_cautions(
+            weight_sums(sample.rows.weights), sample.encoder.weights, bool(groups)
+        )
     views = describe_terms(sample)
     offsets = [name for predictor in fit.predictors.values() for name in predictor.offsets]
     state = State(
@@ -160,7 +167,7 @@ def _estimate(
         encoder=sample.encoder,
         views=views,
         tests={label: tests[label] for label in (*views, *tests) if label in tests},
-        counts=_count_rows(sample),
+        counts=count_kinds(sample),
         fingerprints=fingerprints(sample.rows, offsets),
         options=options.keywords(),
         errors=errors,
@@ -172,7 +179,8 @@ def _estimate(
     return state, influences
 
 
-def _count_rows(sample: Sample) -> dict[str, float]:
+def count_kinds(sample: Sample) -> dict[str, float]:
+    """The weight of each kind of row."""
     response, weights = sample.rows.response, sample.rows.weights
     weights = np.ones_like(weights) if sample.encoder.sampled else weights
     assert response is not None

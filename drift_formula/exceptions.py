@@ -12,6 +12,10 @@ class DataError(ValueError):
     """The data cannot be used as given. The message names the column and the cause."""
 
 
+class MissingRowsError(DataError):
+    """The training rows are needed, and are not in memory."""
+
+
 class ConvergenceWarning(UserWarning):
     """The fit did not reach a finite optimum, so some of its numbers cannot be trusted."""
 

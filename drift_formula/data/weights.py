@@ -40,16 +40,22 @@ def refuse_shares(weights: np.ndarray, name: str | None) -> None:
         )
 
 
-def weight_cautions(weights: np.ndarray, name: str | None, clustered: bool) -> Iterator[str]:
+def weight_sums(weights: np.ndarray) -> np.ndarray:
+    """Their number, their sum, that of their squares, and how many are fractions."""
+    fractions = ~np.isclose(weights, weights.round(), rtol=1e-9, atol=1e-6)
+    return np.array([len(weights), weights.sum(), weights @ weights, fractions.sum()])
+
+
+def weight_cautions(sums: np.ndarray, name: str | None, clustered: bool) -> Iterator[str]:
     """Fractions are seldom frequencies, which matters if sampling weights give other errors.
 
     Those rest on Kish's effective number of rows. Clustered errors do not depend on the size of
     the weights, but smoothing and likelihood ratios still do.
     """
-    total = weights.sum()
-    effective = len(weights) if clustered else total**2 / (weights @ weights)
+    count, total, squares, fractions = sums
+    effective = count if clustered else total**2 / squares
     factor = np.sqrt(max(total / effective, effective / total))
-    if factor > _MISLEADING and not np.allclose(weights, weights.round(), rtol=1e-9, atol=1e-6):
+    if factor > _MISLEADING and fractions:
         yield (
             f"The weights in {name!r} are not whole numbers. Unless they are frequencies, they "
             f"misstate the size of the sample, and so errors and tests. {_REMEDY}"

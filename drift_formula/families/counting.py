@@ -102,20 +102,24 @@ class CountFamily(Family, CountLaw):
     def ratios(self, encoder: Encoder) -> dict[str, Ratio]:
         return {"rate ratio": Ratio()}
 
-    def cautions(
-        self, fitted: Callable[[], Conditional], rows: Dataset, edf: float
-    ) -> Iterator[str]:
-        """Overdispersion that is both clear (p < 0.001) and makes errors a tenth too small."""
-        if not self.remedy or (total := rows.weights.sum()) < edf + 1:
-            return
+    def misfit(self, fitted: Callable[[], Conditional], rows: Dataset) -> np.ndarray:
+        if not self.remedy:
+            return np.zeros(3)
         mean = (conditional := fitted()).moment(1)
         variance = conditional.moment(2, mean).numpy().clip(1e-300)
-        squares = (rows.outcomes.value - mean.numpy()) ** 2 / variance * total / (total - edf)
+        squares = (rows.outcomes.value - mean.numpy()) ** 2 / variance
         # A squared Pearson residual has a variance of up to 2 + 1 / variance, so rows that expect
         # next to no events count for little.
         precisions = rows.weights * variance / (2 * variance + 1)
-        dispersion, df = np.average(squares, weights=precisions), 2 * precisions.sum()
-        df *= 1 - edf / total
+        return np.array([rows.weights.sum(), precisions.sum(), precisions @ squares])
+
+    def misfit_cautions(self, sums: np.ndarray, edf: float) -> Iterator[str]:
+        """Overdispersion that is both clear (p < 0.001) and makes errors a tenth too small."""
+        total, precision, squares = sums
+        if total < edf + 1:
+            return
+        dispersion = squares / precision * total / (total - edf)
+        df = 2 * precision * (1 - edf / total)
         if dispersion > 1.2 and special.chdtrc(df, dispersion * df) < 0.001:
             yield (
                 f"The counts are overdispersed: their variance is {dispersion:.3g} times what "

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -188,6 +189,14 @@ class Family:
         self, fitted: Callable[[], Conditional], rows: Dataset, edf: float
     ) -> Iterator[str]:
         """Why a fit to these rows may mislead."""
+        yield from ()
+
+    def misfit(self, fitted: Callable[[], Conditional], rows: Dataset) -> np.ndarray:
+        """Sums over the rows, for `misfit_cautions`."""
+        return np.zeros(0)
+
+    def misfit_cautions(self, sums: np.ndarray, edf: float) -> Iterator[str]:
+        """Where the rows depart from what the family allows."""
         yield from ()
 
     def limit(self, part: str, intercept: float) -> str:

@@ -99,7 +99,11 @@ class Alias:
 
     def violations(self, predictor: Predictor, constants: list[Columns], rows: Dataset) -> int:
         """How many of these rows break the training rows' collinearity."""
+        return int(self.departures(predictor, constants, rows).count_nonzero())
+
+    def departures(self, predictor: Predictor, constants: list[Columns], rows: Dataset) -> Tensor:
+        """By how much each row breaks it, and 0 for a row that keeps it."""
         offset = predictor.offset(rows)
         values = predictor.evaluate(rows, self.coefficients[:, None])[:, 0] - offset
         values += DesignMatrix(tuple(constants), offset).times(self.constants)
-        return int((values.abs() > 10 * self.gap + 1e-6).sum())
+        return values.where(values.abs() > 10 * self.gap + 1e-6, 0.0)

@@ -24,7 +24,8 @@ MATERIAL = 0.5  # standard errors: a bias of that size makes 95% limits cover 92
 _MOST_MEANS = 50_000_000  # events times coefficients, beyond which the smooth fit's errors serve
 
 
-def baseline_cautions(fit: Fit, design: ModelDesign, estimate: Estimate) -> Iterator[str]:
+def baseline_cautions(fit: Fit, design: ModelDesign, estimate: Estimate | None) -> Iterator[str]:
+    """Without an ``estimate``, the partial likelihood is left out."""
     rows, terms = design.rows, fit.family.varies_with
     smooth = fit.family.model.free_flow and fit.family.model.takes_support
     if not smooth or any(term.smooth for term in terms):
@@ -46,7 +47,7 @@ def baseline_cautions(fit: Fit, design: ModelDesign, estimate: Estimate) -> Iter
             f"{terms[0].label} has {events:.2g} events a stratum, too few to learn a baseline for "
             "each, so effects and their errors come out too large. Use coxph, or re()."
         )
-    elif not unsound and (family := partial_family(fit, rows)):
+    elif estimate is not None and not unsound and (family := partial_family(fit, rows)):
         steps = _steps(family, design, estimate)
         moved = {
             p.label: float(steps[p.span].max())

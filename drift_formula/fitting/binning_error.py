@@ -57,4 +57,4 @@ def unbinned(design: ModelDesign, estimate: Estimate) -> ModelDesign:
     """The design whose predictors are exact at this estimate."""
     errors = _errors(design, estimate.theta, slice(None))
     within = {part: design.within.get(part, 0) + values for part, values in errors.items()}
-    return replace(design, within=within)
+    return replace(design, within=within, exact_at=estimate.theta)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -89,10 +90,26 @@ def with_separation(design: ModelDesign, estimate: Estimate) -> Estimate:
     return replace(estimate, separated=estimate.active.where(location, estimate.separated))
 
 
-def cautions(fit: Fit, sample: Sample) -> Iterator[str]:
-    """Why a fit that converged may still mislead."""
+class Totals(NamedTuple):
+    """What `cautions` needs of all rows: the distinct exact ``values``, their ``counts``, and the
+    family's ``misfit``."""
+
+    values: np.ndarray
+    counts: np.ndarray
+    misfit: np.ndarray
+
+    @classmethod
+    def of(cls, fit: Fit, rows: Dataset) -> "Totals":
+        values, counts = np.unique(rows.outcomes.lower[rows.outcomes.exact], return_counts=True)
+        misfit = fit.family.misfit(lambda: fit.conditional(rows, quiet=True), rows)
+        return cls(values, counts, misfit)
+
+
+def cautions(fit: Fit, sample: Sample, totals: Totals | None = None) -> Iterator[str]:
+    """Why a fit that converged may still mislead. ``totals`` are by default the sample's."""
     rows, label = sample.rows, sample.encoder.formula.response.measured
-    if found := _ties(sample) or _learnt_flow(fit, rows, label):
+    totals, edf = totals or Totals.of(fit, rows), float(fit.edf.sum())
+    if found := _ties(sample, totals.values, totals.counts) or _learnt_flow(fit, rows, label):
         yield found
     if found := _rough_integral(fit):
         yield found
@@ -109,9 +126,8 @@ def cautions(fit: Fit, sample: Sample) -> Iterator[str]:
         )
     if fit.predictors["location"].varying and not fit.failure:
         yield from crossings(fit.conditional(rows, quiet=True))
-    yield from fit.family.cautions(
-        lambda: fit.conditional(rows, quiet=True), rows, float(fit.edf.sum())
-    )
+    yield from fit.family.cautions(lambda: fit.conditional(rows, quiet=True), rows, edf)
+    yield from fit.family.misfit_cautions(totals.misfit, edf)
 
 
 def _rough_integral(fit: Fit) -> str:
@@ -135,13 +151,11 @@ def _rough_integral(fit: Fit) -> str:
     )
 
 
-def _ties(sample: Sample) -> str:
+def _ties(sample: Sample, values: np.ndarray, counts: np.ndarray) -> str:
     """A density fitted to repeated values rewards itself for spiking at them."""
     response = sample.rows.outcomes
-    exact = response.exact
-    if not exact.any() or sample.encoder.model.stepwise:
+    if not len(values) or sample.encoder.model.stepwise:
         return ""
-    values, counts = np.unique(response.lower[exact], return_counts=True)
     shares = counts / counts.sum()
     effective = 1 / np.sum(shares**2)
     # Where the values inside are not tied, the fault lies with the least or the greatest alone.

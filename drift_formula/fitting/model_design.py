@@ -46,7 +46,8 @@ SCALE_SLACK = math.log(2)  # by which a new row's log sigma may pass those of th
 @dataclass(frozen=True)
 class ModelDesign:
     """``bare`` holds each part's unit and offsets, ``blocks`` its terms, and ``within`` what
-    they do within a bin of rows, where that matters. The random terms in ``held`` have no variance.
+    they do within a bin of rows at the parameters ``exact_at``, where that matters. The random
+    terms in ``held`` have no variance.
     """
 
     rows: Dataset
@@ -58,6 +59,12 @@ class ModelDesign:
     device: torch.device
     within: dict[str, Tensor] = field(default_factory=dict)
     held: tuple[str, ...] = ()
+    exact_at: Tensor | None = None
+
+    @property
+    def count(self) -> int:
+        """How many rows the objective has."""
+        return len(self.rows)
 
     @property
     def family(self) -> Family:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -20,23 +21,29 @@ PILOT_ROWS = 12_000
 _UNBINNINGS = 8
 
 Tick = Callable[[], object]
+Learner = Callable[[Any, Start, torch.Generator], ModelDesign]
 
 
 def fit_by_newton(
-    design: ModelDesign, generator: torch.Generator, tick: Tick
+    design: ModelDesign,
+    generator: torch.Generator,
+    tick: Tick,
+    pilot: Start | None = None,
+    learn: Learner | None = None,
 ) -> tuple[ModelDesign, Estimate]:
-    device = design.device
+    """A design whose rows lie elsewhere brings its own ``pilot`` fit, and its way to ``learn``."""
+    device, learn = design.device, learn or _learn
 
     def refit(new: ModelDesign, old: ModelDesign, start: Start) -> Estimate:
         start = new.resume(old, start).to(device)
         return maximise(new.objective, new.penalties.to(device), start, tick).cpu()
 
-    start = _with_variances(design, _pilot(design, tick), tick)
-    if len(design.rows) > EXACT_ROWS and any(block.bins for _, block in design.each()):
+    start = _with_variances(design, pilot or _pilot(design, tick), tick)
+    if design.count > EXACT_ROWS and any(block.bins for _, block in design.each()):
         # A rough fit is close enough for learning, whose result needs a new fit anyway.
         given = design.objective, design.penalties.to(device), start.to(device), tick
-        start = approach(*given, gain=5e-4 * len(design.rows)).to(torch.device("cpu"))
-        learnt = _learn(design, start, generator)
+        start = approach(*given, gain=5e-4 * design.count).to(torch.device("cpu"))
+        learnt = learn(design, start, generator)
         estimate = refit(learnt, design, start)
         if estimate.failure and learnt is not design:
             learnt, estimate = design, refit(design, design, start)
@@ -50,7 +57,7 @@ def fit_by_newton(
     else:
         estimate = refit(design, design, start)
         for _ in range(2):
-            learnt = design if estimate.failure else _learn(design, estimate, generator)
+            learnt = design if estimate.failure else learn(design, estimate, generator)
             if learnt is design or (found := refit(learnt, design, estimate)).failure:
                 break
             design, estimate = learnt, found

@@ -90,6 +90,11 @@ class ModelSpec:
         return "mean" if plain else "latent location"
 
     @property
+    def sums(self) -> bool:
+        """Whether its fit needs of the rows only sums, so that they may lie in partitions."""
+        return not (self.partial or self.local)
+
+    @property
     def local(self) -> bool:
         """Whether it is LoAIR, whose terms are written as linear but are not fitted so."""
         return self.name == "loair"

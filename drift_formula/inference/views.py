@@ -6,7 +6,7 @@ Of a numeric column only the two ends of its range are kept exactly. All else is
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
@@ -48,6 +48,17 @@ class ColumnView:
             return self.values
         low, high = self.values
         return (np.geomspace if self.logarithmic else np.linspace)(low, high, count)
+
+    def tally(self, values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The weight at each node, and the cell of a mask in which each of these values lies."""
+        if self.continuous:
+            start, end = np.log(self.values) if self.logarithmic else self.values
+            fraction = ((np.log(values) if self.logarithmic else values) - start) / (end - start)
+            bins = (fraction * (_RUG_BINS - 1) + 0.5).astype(np.int32)
+        else:
+            bins = pd.Index(self.values).get_indexer(pd.Index(values))  # type: ignore[assignment]
+        totals = np.bincount(bins, weights, len(self.nodes()))
+        return totals, (bins + 1) // 2 if self.continuous else bins
 
     def typical(self) -> np.ndarray:
         """The median node, or the commonest value, in an array of one."""
@@ -182,7 +193,7 @@ def describe_terms(sample: Sample) -> dict[str, TermView]:
             ]
             described.sort(key=lambda pair: not pair[0].continuous)
             columns = tuple(column for column, _ in described)
-            mask = _occupied(described) if spec.traits.view == "grid" else None
+            mask = occupied_cells(described) if spec.traits.view == "grid" else None
             views[prefix + label] = TermView(
                 prefix + label, part, spec.kind, columns, spec.by, mask
             )
@@ -198,32 +209,45 @@ def describe_column(
     sample: Sample, name: str, as_factor: bool = False, logged: bool = False
 ) -> tuple[ColumnView, np.ndarray]:
     """A raw column's view, and the cell of a mask in which each kept row lies: -1 if missing."""
+    values, _, _ = found = _present(sample, name)
+    low, high = (values.min(), values.max()) if len(values) else (0, 0)
+    coded = sample.encoder.column_kind(name) == "factor"
+    continuous = not (coded or as_factor) and bool(((low < values) & (values < high)).any())
+    logged = continuous and logged and bool(0 < 10 * low < high)
+    distinct = np.array([low, high], dtype=float) if continuous else np.sort(pd.unique(values))
+    view = ColumnView(name, distinct, np.zeros(0), continuous, logged)
+    totals, cells = _placed(view, *found)
+    return replace(view, shares=(totals / totals.sum()).astype(np.float32)), cells
+
+
+def tally_column(sample: Sample, view: ColumnView) -> tuple[np.ndarray, np.ndarray]:
+    """`ColumnView.tally` of some of the rows that the view describes."""
+    return _placed(view, *_present(sample, view.name))
+
+
+def _present(sample: Sample, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A column's values and weights on the kept rows that have it, and which those are."""
     column = sample.encoder.column_values(sample.frame, name)
-    coded = isinstance(column, Factor)
     values, weights = column.codes if isinstance(column, Factor) else column, sample.rows.weights
     if len(sample.rows) < len(values):
         values = values[sample.rows.kept]
     # A term such as I(np.isnan(x)) keeps rows in which its raw column is missing.
-    present = values >= 0 if coded else np.isfinite(values)
+    present = values >= 0 if isinstance(column, Factor) else np.isfinite(values)
     if not present.all():
         values, weights = values[present], weights[present]
-    low, high = (values.min(), values.max()) if len(values) else (0, 0)
-    continuous = not (coded or as_factor) and bool(((low < values) & (values < high)).any())
-    logged = continuous and logged and bool(0 < 10 * low < high)
-    if continuous:
-        distinct = np.array([low, high], dtype=float)
-        start, end = np.log(distinct) if logged else distinct
-        fraction = ((np.log(values) if logged else values) - start) / (end - start)
-        bins = (fraction * (_RUG_BINS - 1) + 0.5).astype(np.int32)
-    else:
-        bins, distinct = pd.factorize(values, sort=True)
-    shares = (np.bincount(bins, weights) / weights.sum()).astype(np.float32)
+    return values, weights, present
+
+
+def _placed(
+    view: ColumnView, values: np.ndarray, weights: np.ndarray, present: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     cells = np.full(len(present), -1, dtype=np.int32)
-    cells[present] = (bins + 1) // 2 if continuous else bins
-    return ColumnView(name, distinct, shares, continuous, logged), cells
+    totals, cells[present] = view.tally(values, weights)
+    return totals, cells
 
 
-def _occupied(described: list[tuple[ColumnView, np.ndarray]]) -> np.ndarray | None:
+def occupied_cells(described: list[tuple[ColumnView, np.ndarray]]) -> np.ndarray | None:
+    """A term's mask, from each column's view and cells."""
     columns = [column for column, _ in described]
     shape = [MASK_CELLS if column.continuous else len(column.values) for column in columns]
     continuous = sum(column.continuous for column in columns)

@@ -9,7 +9,7 @@ import pandas as pd
 from drift_formula.data import Dataset, Encoder, as_frame, learn, specify
 from drift_formula.data.columns import describe, name_rows
 from drift_formula.data.table import has_column, raw_column
-from drift_formula.data.weights import weight_cautions
+from drift_formula.data.weights import weight_cautions, weight_sums
 from drift_formula.engine.risk_sets import tied_together
 from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
 from drift_formula.formula.constants import Context
@@ -187,7 +187,9 @@ def read_times(
     entry, time = _tied(rows, formula.response.label)
     entry[entry <= (landmark or 0.0)] = -np.inf
     cause = rows.outcomes.observed * 1 if rows.outcomes.cause is None else rows.outcomes.cause
-    for caution in () if encoder.sampled else weight_cautions(rows.weights, weights, False):
+    for caution in (
+        () if encoder.sampled else weight_cautions(weight_sums(rows.weights), weights, False)
+    ):
         warn(caution, DataWarning)
         notes += (caution,)
     times = Times(entry, time, cause, rows.weights, group, stratum, encoder.sampled)
