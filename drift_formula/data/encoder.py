@@ -88,13 +88,19 @@ class Encoder(Specification):
             )
         return rows
 
-    def encode_term(self, part: str, label: str, frame: Any) -> Dataset:
-        """One term's variables or block, from that term's columns alone."""
+    def encode_term(self, part: str, label: str, frame: Any, per_unit: bool = False) -> Dataset:
+        """One term's variables or block, from that term's columns alone.
+
+        With ``per_unit``, a numeric ``by=`` is not read, and is 1 in every row.
+        """
         self.columns(part, label)
         special = [spec for spec in self.parts[part].special if spec.label == label]
         linear = {name: tuple[LinearTerm, ...]() for name in self.linear}
         linear[part] = tuple(term for term in self.linear[part] if term.label == label)
-        return self._encode(self._table(frame), special, linear, False)
+        ones = [str(spec.by) for spec in special if per_unit and spec.numeric_by]
+        special = [replace(spec, by=None) if ones else spec for spec in special]
+        rows = self._encode(self._table(frame), special, linear, False)
+        return replace(rows, variables=rows.variables | dict.fromkeys(ones, np.ones(len(rows))))
 
     def encode_future(self, newdata: Any, steps: int) -> Dataset:
         """The rows after the training series, on ``tail.future_index(steps)``.

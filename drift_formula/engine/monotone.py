@@ -1,11 +1,17 @@
-"""Free parameters into weights of which some are positive, as keeps a flow increasing."""
+"""Weights that must not be negative, as keeps a flow increasing or a curve in its shape.
+
+A flow's slopes must never be 0, so they are exponentials. A curve's may be, along a flat stretch,
+so its coefficients stay linear and are projected on the cone that the shape allows.
+"""
 
 from dataclasses import dataclass
 
 import torch
+from scipy.optimize import nnls
 from torch import Tensor
 
-from drift_formula.engine.device import REAL
+from drift_formula.engine.device import REAL, real
+from drift_formula.engine.linear_algebra import cholesky
 
 
 @dataclass(frozen=True)
@@ -59,3 +65,41 @@ class Monotone:
         change = step @ self.rotation.T
         bent = torch.log1p(change.clamp(min=-0.5)) + (2 * (change + 0.5)).clamp(-4, 0)
         return theta + torch.where(self.positive, bent, change) @ self.rotation
+
+
+def onto_cone(constraints: Tensor, covariance: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """The nearest points, in standard errors, with ``constraints @ point >= 0``, and which of the
+    constraints bind at each. Points are rows, and a parameter without variance stays as it is."""
+    given, device = constraints.cpu(), points.device
+    covariance, points = covariance.cpu(), points.cpu().clone()
+    moving = given.any(0) & (covariance.diagonal() > 0)
+    root = cholesky(covariance[moving][:, moving])[0]
+    along = torch.linalg.solve_triangular(root, covariance[moving], upper=False)
+    normals = given[:, moving] @ root
+    sizes = normals.norm(dim=1).clamp(min=1e-300)
+    binding = torch.zeros(len(points), len(given), dtype=torch.bool)
+    for point, binds in zip(points, binding, strict=True):
+        shortfall = -given @ point / sizes
+        if not (shortfall.isfinite().all() and (worst := shortfall.max()) > 0):
+            continue
+        # Lawson and Hanson's reduction of the least distance to non-negative least squares.
+        table = torch.cat([normals.T / sizes, shortfall[None] / worst])
+        target = (torch.arange(len(table)) == len(root)).to(REAL)
+        forces = real(nnls(table.numpy(), target.numpy(), maxiter=100 * len(given))[0])
+        residual = table @ forces - target
+        point -= worst * residual[:-1] / residual[-1] @ along
+        binds.copy_(forces > 0)
+    # What an ill-conditioned covariance leaves is mended without it, down to the last digits.
+    points[:, moving] += (-points @ given.T).clamp(min=0) @ torch.linalg.pinv(given[:, moving]).T
+    return points.to(device), binding.to(device)
+
+
+def edf_on_face(binding: Tensor, factor: Tensor, precision: Tensor) -> Tensor:
+    """Each parameter's degrees of freedom while ``binding @ theta`` stays 0, given the Cholesky
+    factor of the information plus this prior ``precision``."""
+    root = torch.linalg.solve_triangular(factor, torch.diag(1 + 0 * precision), upper=False)
+    held = torch.linalg.qr(root @ binding.T)[0]
+    lost = root.T @ held
+    variances = root.square().sum(0) - lost.square().sum(1)
+    edf = 1 - (lost * (factor @ held)).sum(1) - variances * precision
+    return edf.where(edf.abs() > 1e-9, 0.0)

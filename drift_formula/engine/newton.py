@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from drift_formula.engine.linear_algebra import cholesky, restrict, solve
+from drift_formula.engine.linear_algebra import cholesky, inverse, restrict, solve
+from drift_formula.engine.monotone import onto_cone
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.penalty import Penalties
 
@@ -21,7 +22,8 @@ class Mode:
 
     ``decrement`` is the step's squared length in standard errors, and ``factor`` the Cholesky
     factor of the matrix that gave it: the observed information, or the guarded one plus a diagonal
-    ``damping``. ``failure`` says why the steps stopped short, or is empty.
+    ``damping``. ``failure`` says why the steps stopped short, or is empty. ``binding`` marks the
+    constraints that held the step back.
     """
 
     at: Expansion
@@ -30,11 +32,13 @@ class Mode:
     decrement: float
     failure: str = ""
     damping: Tensor | None = None
+    binding: Tensor | None = None
 
 
 @dataclass
 class Newton:
-    """The objective under the fixed priors. ``ridge`` ties all parameters to ``anchor``."""
+    """The objective under the fixed priors. ``ridge`` ties all parameters to ``anchor``, and
+    ``tilt`` is a constant added to the gradient. ``constrained`` steps keep to the constraints."""
 
     objective: Objective
     penalties: Penalties
@@ -42,6 +46,8 @@ class Newton:
     anchor: Tensor
     ridge: float = 0.0
     steps: int = 0
+    tilt: Tensor | float = 0.0
+    constrained: bool = False
 
     def _prior(self, theta: Tensor) -> tuple[float, Tensor]:
         """The fixed priors' log density and its gradient."""
@@ -49,7 +55,7 @@ class Newton:
         pull, gradient = self.penalties.fixed @ theta[outer], -self.ridge * away
         value = float(gradient @ away - pull @ theta[outer]) / 2
         gradient[outer] -= pull
-        return value, gradient
+        return value + float((self.tilt * away).sum()), gradient + self.tilt
 
     def expand(self, theta: Tensor) -> Expansion:
         self.tick()
@@ -69,6 +75,7 @@ class Newton:
                 return Mode(at, unknown, 0 * unknown[0], math.inf, "the likelihood is not finite")
             gradient = (at.gradient - precision * at.theta) * free
             mode = newton_step(at, precision, gradient, free, self.penalties.outer)
+            mode = self.within_constraints(mode, gradient, free) if self.constrained else mode
             if mode.decrement < tolerance:
                 return mode
             if not left:
@@ -79,6 +86,13 @@ class Newton:
                 return replace(mode, step=0 * mode.step, decrement=0.0, failure=failure)
             at = self.expand(self.objective.move(at.theta, mode.step * length))
         return replace(mode, failure=f"it was still moving after {most} Newton steps")
+
+    def within_constraints(self, mode: Mode, gradient: Tensor, free: Tensor) -> Mode:
+        """The step to the best point of the same quadratic model that the constraints allow."""
+        theta, covariance = mode.at.theta, inverse(mode.factor, free)
+        end, binding = onto_cone(self.penalties.constraints, covariance, (theta + mode.step)[None])
+        step = end[0] - theta
+        return replace(mode, step=step, decrement=float(step @ gradient), binding=binding[0])
 
     def _line_search(self, mode: Mode, precision: Tensor) -> float:
         """A step length that gains a fair share of what the quadratic model promises, or 0."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from drift_formula.engine.laplace import Ascent, Laplace
 from drift_formula.engine.linear_algebra import cholesky, inverse, restrict
+from drift_formula.engine.monotone import edf_on_face, onto_cone
 from drift_formula.engine.newton import Newton
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.penalty import Penalties
@@ -42,7 +43,8 @@ class Estimate(Start):
     ``steady`` is the same by the guarded information, which is never negative. ``separated`` marks
     the parameters whose optimum is at infinity, and ``edf`` has each one's effective degrees of
     freedom. ``failure`` says why the steps stopped short, or is empty. ``gains`` is what each
-    accepted step added to the marginal likelihood.
+    accepted step added to the marginal likelihood. Where constraints bind, ``release`` is Newton's
+    step without them. They lower ``edf``, but not the covariance.
     """
 
     penalties: Penalties
@@ -54,6 +56,7 @@ class Estimate(Start):
     steps: int = 0
     failure: str = ""
     gains: tuple[float, ...] = ()
+    release: Tensor | None = None
 
     @classmethod
     def at(cls, at: Expansion, start: Start, penalties: Penalties) -> "Estimate":
@@ -73,6 +76,10 @@ class Estimate(Start):
     @property
     def precision(self) -> Tensor:
         return self.smoothing @ self.penalties.shapes
+
+    def released(self) -> "Estimate":
+        """The estimate at the centre of its normal approximation, where the gradient is 0."""
+        return self if self.release is None else replace(self, theta=self.theta + self.release)
 
     def cpu(self) -> "Estimate":
         tensors = {name: v.cpu() for name, v in vars(self).items() if isinstance(v, Tensor)}
@@ -106,8 +113,43 @@ def maximise(
     found = Estimate.at(last.at, Start(theta, point.smoothing, start.active), penalties)
     separated &= not failure
     failure = failure or ("" if separated.any() else found.failure)
+    found = replace(found, separated=separated, failure=failure)
+    if len(penalties.constraints) and (penalties.constraints @ theta < 0).any():
+        found = _constrained(newton, found, start)
+    return replace(found, steps=newton.steps, gains=tuple(gains))
+
+
+def _constrained(newton: Newton, found: Estimate, start: Start) -> Estimate:
+    """The mode within the constraints, at the smoothing that was found without them.
+
+    V would jump whenever a constraint began to bind. The outer coefficients do follow the mode,
+    under the force by which V held them off it.
+    """
+    objective, penalties, precision = newton.objective, found.penalties, found.precision
+    constraints, active = penalties.constraints, found.active
+    if len(penalties) and not (found.failure or found.separated.any()):
+        force = precision * found.theta - newton.expand(found.theta).gradient
+        newton.tilt = force * (penalties.outer & active)
+    newton.constrained, flat = True, ~constraints.any(0)
+    nearest = onto_cone(constraints, found.steady, found.theta[None])[0][0]
+    # A projection can be far off, as it is from infinity. A flat curve has every shape.
+    starts = start.theta * flat, objective.move(found.theta, nearest - found.theta)
+    begun = max(starts, key=objective.value)
+    mode = newton.find_mode(newton.expand(begun), precision, active, FINE)
+    if mode.binding is None:
+        return replace(found, theta=begun, failure=mode.failure)
+    at, theta = mode.at, mode.at.theta if mode.failure else objective.move(mode.at.theta, mode.step)
+    # The gradient is not 0 here, so the observed information need not be positive.
+    held = Estimate.at(
+        replace(at, excess=at.guard), Start(theta, found.smoothing, active), penalties
+    )
+    factor = cholesky(restrict(at.matrix(precision, False), active))[0]
     return replace(
-        found, separated=separated, steps=newton.steps, failure=failure, gains=tuple(gains)
+        held,
+        edf=edf_on_face(constraints[mode.binding] * active, factor, precision) * active,
+        separated=found.separated & objective.drifting(mode.step),
+        failure=mode.failure or found.failure,
+        release=held.steady @ (at.gradient - precision * at.theta) - mode.step,
     )
 
 

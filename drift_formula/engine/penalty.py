@@ -1,6 +1,6 @@
 """Gaussian priors on the coefficients, and the priors of their smoothing parameters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ class Penalties:
     A penalty's size, smoothing^(-1/2), has a gamma prior of the rate in ``rates``. No smoothing
     parameter passes its entry in ``ceilings``. ``outer`` marks the coefficients that are chosen
     with them, as REML chooses variances, and ``fixed`` is a further prior precision of just those.
+    The estimate keeps ``constraints @ theta`` from being negative.
     """
 
     shapes: Tensor
@@ -26,6 +27,7 @@ class Penalties:
     ceilings: Tensor
     outer: Tensor
     fixed: Tensor
+    constraints: Tensor = field(default_factory=lambda: torch.zeros(0, 0))
 
     def __len__(self) -> int:
         return len(self.rates)

@@ -13,6 +13,7 @@ from drift_formula.data.dataset import Dataset
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.layout import OWN, PARTS, Layout, Placed
 from drift_formula.engine.linear_algebra import cholesky
+from drift_formula.engine.monotone import onto_cone
 from drift_formula.engine.tape import Tape
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.conditional import Conditional
@@ -29,7 +30,7 @@ from drift_formula.fitting.group_effects import (
 from drift_formula.fitting.mixed import by_factor, columns_of, groupings_of
 from drift_formula.flows.support import Levels
 from drift_formula.terms.linear import Intercept
-from drift_formula.terms.predictor import Predictor
+from drift_formula.terms.predictor import Predictor, constraints_of
 from drift_formula.terms.term import Term
 from drift_formula.terms.varying import Varying
 
@@ -116,6 +117,10 @@ class Fit:
         steps[:, free] = (
             torch.cat([noise, -noise])[:, free] @ cholesky(covariance[free][:, free])[0].T
         )
+        if len(constraints := constraints_of(self.layout, self.family.unit)):
+            steps = (
+                onto_cone(constraints, covariance * free * free[:, None], theta + steps)[0] - theta
+            )
         draws = theta + steps
         draws[:, own] = self.family.perturbed(theta[own], steps[:, own])
         return draws

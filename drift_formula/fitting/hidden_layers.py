@@ -11,13 +11,14 @@ from torch import Tensor
 
 from drift_formula.engine.adam import minimise
 from drift_formula.engine.binning import Bins
+from drift_formula.engine.design import Columns
 from drift_formula.engine.linear_algebra import solve
 from drift_formula.engine.penalty import STIFFEST, Penalties
 from drift_formula.engine.working_model import WorkingModel
 from drift_formula.terms.features import HiddenLayer, NetworkFeatures
 from drift_formula.terms.learnt_units import Units, candidates
 from drift_formula.terms.radial import Radial
-from drift_formula.terms.smooth import Learnt, Smooth
+from drift_formula.terms.smooth import Learnt, ScaledBins, Smooth
 from drift_formula.terms.term import Block
 from drift_formula.terms.trained_surface import Surface
 
@@ -102,7 +103,12 @@ def learn_hidden_layer(
     features = term.margins[0].features
     if not isinstance(features, HiddenLayer | NetworkFeatures) or not term.continuous:
         return None
-    effect = block.columns.table @ coefficients  # type: ignore[operator]
+    columns = block.columns
+    if isinstance(bins, ScaledBins):  # the curve is a coefficient, which a row tells of by its size
+        sizes = Columns.of(bins.factors[:, None], bins.index).dense()[:, 0]
+        rows = rows[0], rows[1] * sizes, rows[2] * sizes**2
+        columns = term.on_bins(Bins(bins.points, bins.weights)).columns
+    effect = columns.table @ coefficients  # type: ignore[operator]
     work = _working(term, bins, effect, rate, rows)
     smoothing = smoothing[: len(work.penalties)]
     if isinstance(term, Radial) and not term.aligned and not term.learnt:

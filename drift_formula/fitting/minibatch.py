@@ -66,6 +66,10 @@ def fit_by_adam(
             f'method="adam" cannot fit {listing(varying) or design.family.model.name}, which needs '
             "the other rows or the fitted flow for each row's likelihood. Use the default method."
         )
+    if shaped := [placed.label for placed in design.layout if len(placed.term.constraints)]:
+        raise ValueError(
+            f'method="adam" cannot keep the shape of {shaped[0]}. Use the default method.'
+        )
     setup, hidden = design.family.for_adam(design.setup, design.rows, generator)
     design = replace(design, setup=setup, own_designs=setup.family.designs(design.rows))
     design, networks = _with_networks(design, generator)

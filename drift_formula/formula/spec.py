@@ -7,6 +7,9 @@ from drift_formula.formula.expressions import display
 from drift_formula.formula.models import ModelSpec
 from drift_formula.formula.term_kinds import LINEAR, TermKind, kind_named
 
+# The derivative of a curve that each shape holds, and its sign.
+SHAPES = {"increasing": (1, 1), "decreasing": (1, -1), "convex": (2, 1), "concave": (2, -1)}
+
 
 @dataclass(frozen=True)
 class ResponseSpec:
@@ -52,7 +55,8 @@ class TermSpec:
     ``label`` is the term as typed, with spacing normalised. ``arguments`` and ``by`` are
     expressions, and the keys of their values in ``Dataset.variables``. ``period`` and ``k`` have
     one entry per argument. ``net`` is a name in the context. A random term's groups each have its
-    ``slopes``, which are linear terms as in `Part`, and any ``intercept``.
+    ``slopes``, which are linear terms as in `Part`, and any ``intercept``. With ``numeric_by``, the
+    term is multiplied by ``by``, which is otherwise a factor.
     """
 
     label: str
@@ -70,6 +74,8 @@ class TermSpec:
     slopes: tuple[tuple[str, ...], ...] = ()
     intercept: bool = True
     correlated: bool = True
+    shape: str | None = None
+    numeric_by: bool = False
 
     @property
     def traits(self) -> TermKind:
@@ -88,6 +94,8 @@ class TermSpec:
     @property
     def grouping(self) -> tuple[str, ...]:
         """The expressions that are factors, whatever they hold."""
+        if self.numeric_by:
+            return ()
         return self.expressions[0 if self.traits.groups else len(self.arguments) :]
 
 

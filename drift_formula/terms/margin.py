@@ -2,13 +2,19 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+from scipy.interpolate import BSpline
 from torch import Tensor
 
 from drift_formula.engine.binning import Bins
-from drift_formula.engine.device import REAL
+from drift_formula.engine.device import REAL, real
 from drift_formula.engine.spacing import Spacing
-from drift_formula.terms.features import Features
+from drift_formula.terms.features import Features, Splines
+
+# The weight that a shaped curve's columns give to the whole range, beside the rows'. It keeps the
+# directions that no row sees, without which a curve could not level off between two values.
+_EVERYWHERE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -28,9 +34,20 @@ class Margin:
 
     @classmethod
     def learn(
-        cls, spacing: Spacing, features: Features, bins: Bins, curves: int, continued: bool
+        cls,
+        spacing: Spacing,
+        features: Features,
+        bins: Bins,
+        curves: int,
+        continued: bool,
+        held: int = 0,
     ) -> "Margin":
+        """``held`` is the derivative whose sign a shape fixes, if any."""
         u, shares = bins.points[:, 0], bins.weights / bins.weights.sum()
+        if held and len(u) > 2:
+            grid = spacing.at(torch.linspace(0, 1, 4 * curves, dtype=REAL))
+            spread = torch.full_like(grid, _EVERYWHERE / len(grid))
+            u, shares = torch.cat([u, grid]), torch.cat([shares * (1 - _EVERYWHERE), spread])
         mean = shares @ u
         sd = (shares @ (u - mean).square()).sqrt()
         plain = torch.tensor([[1.0, -mean / sd], [0.0, 1 / sd]], dtype=REAL)
@@ -51,11 +68,26 @@ class Margin:
         variances = sizes[:count].square()
         roughness = torch.cat([plain.new_zeros(plain.shape[1]), variances.sum() / variances])
         margin = cls(spacing, features, projection, roughness, plain.new_zeros(2, len(roughness)))
+        if held == 2 and len(u) > 1:  # any line but the tangent could bend the wrong way
+            return replace(margin, slopes=margin.derivative(1)[[0, -1]])
         if not continued or len(u) < 2:
             return margin
         # A secant over the outer stretch is steadier than the slope at the very end.
         outer, inner = (spacing.at(torch.tensor(at, dtype=REAL)) for at in ([0, 1], [0.03, 0.97]))
         return replace(margin, slopes=(margin(outer) - margin(inner)) / (outer - inner)[:, None])
+
+    def derivative(self, order: int) -> Tensor:
+        """Of splines' columns: its value at each end, and between them its B-spline coefficients.
+
+        Within the range, the first or second derivative is everywhere a mean of these rows.
+        """
+        splines = self.features
+        assert isinstance(splines, Splines)
+        curves = BSpline(splines.knots, self.projection[2:].numpy(), splines.degree)
+        slopes = curves.derivative(order)
+        inner = slopes.c[1 : len(slopes.t) - slopes.k - 2]
+        rows = np.insert(slopes(self.spacing.ends), 1, inner, axis=0)
+        return real(rows) + self.projection[1] * (order == 1)
 
     def __call__(self, u: Tensor, combination: Tensor | None = None) -> Tensor:
         """The columns at u, or, more cheaply, their product with ``combination``."""

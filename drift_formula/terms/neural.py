@@ -5,7 +5,7 @@ import math
 from drift_formula.engine.spacing import Spacing
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import PLAIN, Fields, OneOf, tensors
-from drift_formula.terms.features import Features, HiddenLayer, NetworkFeatures
+from drift_formula.terms.features import Features, HiddenLayer, NetworkFeatures, Splines
 from drift_formula.terms.radial import Radial
 from drift_formula.terms.saved_terms import SMOOTH
 from drift_formula.terms.smooth import learn_smooth
@@ -21,6 +21,8 @@ def learn(spec: TermSpec, setting: Setting) -> list[Block]:
     dimensions = len(spec.arguments)
 
     def features(spacing: Spacing, _: int) -> Features:
+        if spec.shape:  # tanh units overlap everywhere, so no sum of them is flat for a stretch
+            return Splines.along(spacing, most)
         if spec.units is None and spec.activation is None:
             return HiddenLayer.along(spacing, UNITS[dimensions])
         units, activation = spec.units or (48,), spec.activation or "tanh"

@@ -1,6 +1,7 @@
 """The location or the log scale: terms side by side, and their offsets."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design import DesignMatrix
 from drift_formula.engine.device import REAL, real
+from drift_formula.engine.layout import Layout
 from drift_formula.terms.term import Term
 from drift_formula.terms.varying import Varying
 
@@ -58,3 +60,9 @@ class Predictor:
             for term, span in self.spans():
                 total[start : start + _ROWS] += term.effect(chunk, coefficients[span])
         return total
+
+
+def constraints_of(layout: Layout[Term], unit: Callable[[str], float]) -> Tensor:
+    """The terms' constraints on all of the engine's parameters, whose ``unit`` may be negative."""
+    each = [placed.term.constraints * math.copysign(1, unit(placed.part)) for placed in layout]
+    return torch.block_diag(*each, torch.zeros(0, layout.own, dtype=REAL))

@@ -61,7 +61,7 @@ class Radial(Smooth):
         """Radial units in place of the curved products, unless a variable has too few values."""
         if not tensor.continuous:
             return tensor
-        straight, (origin, whitening) = tensor.own.sum(1) == 1, _whitening(bins)
+        straight, (origin, whitening) = tensor.own.sum(1) <= 1, _whitening(bins)
         plane = Bins(_plane(bins.points, origin, whitening), bins.weights)
         rulers = [Spacing.of(*tally(v.numpy(), bins.weights.numpy())) for v in plane.points.T]
         centres, cells = plane.coarser(rulers, CENTRES).points, plane.coarser(rulers, 2 * CENTRES)

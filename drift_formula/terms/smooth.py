@@ -1,7 +1,7 @@
 """Smooth terms of one or two variables. Centring, overlap and ``by=`` are done here for all."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import product
@@ -16,7 +16,8 @@ from drift_formula.engine.binning import EXACT_ROWS, Bins, bin_codes
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL, real, whole
 from drift_formula.engine.spacing import Spacing, tally
-from drift_formula.formula.spec import TermSpec
+from drift_formula.exceptions import FormulaError
+from drift_formula.formula.spec import SHAPES, TermSpec, term_label
 from drift_formula.limits import check_coefficients
 from drift_formula.terms.features import Features, HiddenLayer
 from drift_formula.terms.margin import Margin
@@ -24,6 +25,14 @@ from drift_formula.terms.term import Block, Setting, Term
 
 # By the number of variables: bins along each axis for many rows.
 RESOLUTION = {1: 512, 2: 128}
+BY_RESOLUTION = 64  # those of a numeric by=, in which the term is linear
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaledBins(Bins):
+    """Bins in each of which a term is multiplied by one of the ``factors``."""
+
+    factors: Tensor
 
 
 class Learnt:
@@ -46,7 +55,8 @@ class Smooth(Term):
 
     ``own`` and ``lower`` have a row per product, holding its column in each margin. The ``lower``
     ones, which are the constant and what other terms cover, are regressed out with coefficients
-    ``overlap``. With ``by``, the term is zero outside its ``level``.
+    ``overlap``. With ``by``, the term is zero outside its ``level``, or with a ``by_size`` it is
+    multiplied by that number over this size. A curve may be held to a ``shape``.
     """
 
     curved: ClassVar[bool] = True
@@ -60,6 +70,8 @@ class Smooth(Term):
     by: str | None = None
     level: int = 0
     learnt: Learnt | None = None
+    by_size: float | None = None
+    shape: str | None = None
 
     def roughness(self, index: Tensor) -> Tensor:
         """Of these products, a row along each variable."""
@@ -76,6 +88,16 @@ class Smooth(Term):
         learnt = torch.ones(1, self.learnt.width if self.learnt else 0, dtype=REAL)
         stacked = torch.block_diag(self.fixed_penalties(), learnt)
         return stacked[stacked.any(1)]
+
+    @cached_property
+    def constraints(self) -> Tensor:
+        margin = self.margins[0]
+        if self.shape is None or len(margin.roughness) < 2:
+            return super().constraints
+        # The lower columns are a constant, and a line only where the shape leaves that free.
+        order, sign = SHAPES[self.shape]
+        rows = margin.derivative(order)[:, self.own[:, 0]]
+        return sign * torch.nn.functional.normalize(rows[rows.any(1)])
 
     @property
     def searched(self) -> tuple[int, int]:
@@ -146,6 +168,8 @@ class Smooth(Term):
     def in_level(self, rows: Dataset, values: Tensor) -> Tensor:
         if self.by is None:
             return values
+        if self.by_size is not None:
+            return values * real(rows.numbers(self.by) / self.by_size)[:, None]
         return values * real(rows.factor(self.by).codes == self.level)[:, None]
 
     def on_bins(self, bins: Bins) -> Block:
@@ -154,7 +178,9 @@ class Smooth(Term):
         weighted = lower.T * (bins.weights / bins.weights.sum())
         overlap = torch.linalg.pinv(weighted @ lower, rtol=1e-12, hermitian=True) @ (weighted @ own)
         table = torch.addmm(own, lower, overlap, alpha=-1)
-        if self.by is not None:  # the other levels' rows point at a last bin of zeros
+        if isinstance(bins, ScaledBins):
+            table *= bins.factors[:, None]
+        elif self.by is not None and self.by_size is None:  # other levels have a bin of zeros
             table = torch.cat([table, table.new_zeros(1, table.shape[1])])
         return Block(replace(self, overlap=overlap), Columns.of(table, bins.index), bins)
 
@@ -184,19 +210,20 @@ def learn_smooth(
     ]
     codes = []
     if len(rows) > EXACT_ROWS:
-        count = RESOLUTION[len(spacings)]
         for u, spacing, (distinct, _) in zip(points, spacings, tallies, strict=True):
-            few = spacing.standardise(real(distinct)).unique() if len(distinct) <= count else None
-            codes.append(bin_codes(u, spacing, count, few))
+            codes.append(_codes(u, spacing, distinct, RESOLUTION[len(spacings)]))
 
-    groups = rows.factor(spec.by) if spec.by else None
+    groups = rows.factor(spec.by) if spec.by and not spec.numeric_by else None
     check_coefficients(most * (len(groups.levels) if groups else 1), spec.label)
     blocks = []
     for level in range(len(groups.levels) if groups else 1):
         inside = whole(np.flatnonzero(groups.codes == level)) if groups else None
         if inside is not None and not len(inside):
             continue
-        bins = _bins(points, real(rows.weights), codes, inside)
+        if spec.numeric_by:
+            bins, size = _scaled_bins(points, rows.numbers(str(spec.by)), rows.weights, codes)
+        else:
+            bins, size = _bins(points, real(rows.weights), codes, inside), None
         margins = tuple(
             Margin.learn(
                 spacing,
@@ -206,6 +233,7 @@ def learn_smooth(
                 ),
                 curves[j],
                 continued=setting.part == "location",
+                held=SHAPES[spec.shape][0] if spec.shape else 0,
             )
             for j, spacing in enumerate(spacings)
         )
@@ -214,8 +242,29 @@ def learn_smooth(
         smooth = Smooth(
             spec.label, spec.arguments, margins, own, lower, own[:0], shrunk, spec.by, level
         )
+        smooth = replace(smooth, by_size=size, shape=spec.shape)
         blocks.append((recast(smooth, bins) if recast else smooth).on_bins(bins))
     return blocks
+
+
+def _codes(u: Tensor, spacing: Spacing, distinct: np.ndarray, count: int) -> Tensor:
+    few = spacing.standardise(real(distinct)).unique() if len(distinct) <= count else None
+    return bin_codes(u, spacing, count, few)
+
+
+def _scaled_bins(
+    points: list[Tensor], by: np.ndarray, weights: np.ndarray, codes: list[Tensor]
+) -> tuple[Bins, float | None]:
+    """The bins of the variables and a numeric ``by``, and the size that takes off its units."""
+    largest = float(np.abs(by).max()) or 1.0
+    size = largest * math.sqrt(np.average((by / largest) ** 2, weights=weights)) or 1.0
+    if codes:
+        distinct, totals = tally(by, weights)
+        spacing = Spacing.of(distinct, totals)
+        codes = [*codes, _codes(spacing.standardise(real(by)), spacing, distinct, BY_RESOLUTION)]
+    bins = _bins([*points, real(by / size)], real(weights), codes, None)
+    inner, factors = bins.points[:, :-1], bins.points[:, -1]
+    return ScaledBins(inner, bins.weights, bins.index, factors=factors), size
 
 
 def _bins(
@@ -235,16 +284,15 @@ def _products(
 ) -> tuple[Tensor, Tensor]:
     """The smoothest products that are the term's own, and those that other terms cover."""
     roughness = [margin.roughness.tolist() for margin in margins]
-    # A curve per level differs from the common one, so only a term without `by` gives way.
-    beside = spec.by is None
+    lines, curves = _held_beside(spec, setting)
 
     def covered(index: tuple[int, ...]) -> bool:
         used = [j for j, column in enumerate(index) if column]
         names = frozenset(spec.arguments[j] for j in used)
         straight = all(roughness[j][index[j]] == 0 for j in used)
-        if not used or (straight and beside and names in setting.straight):
+        if not (used or spec.numeric_by) or (straight and names in lines):
             return True
-        return beside and len(margins) > len(used) == 1 and names <= setting.curved
+        return len(margins) > len(used) == 1 and names <= curves
 
     every = sorted(product(*(range(len(r)) for r in roughness)), key=lambda i: math.hypot(*i))
     own = [index for index in every if not covered(index)]
@@ -252,4 +300,25 @@ def _products(
     reach = math.hypot(*own[most]) if len(own) > most else math.inf
     kept = [index for index in own if math.hypot(*index) < reach]
     lower = [index for index in every if covered(index)]
-    return whole(kept).view(-1, len(margins)), whole(lower)
+    if spec.shape and SHAPES[spec.shape][0] == 1 and (1,) in lower:
+        line = term_label(spec.expressions)
+        raise FormulaError(
+            f"{spec.label} holds its own straight line, and the linear term {line} beside it could "
+            f"undo its shape. Remove that term, as with `- {line}`, or the varying() that adds it."
+        )
+    return whole(kept).view(-1, len(margins)), whole(lower).view(-1, len(margins))
+
+
+def _held_beside(spec: TermSpec, setting: Setting) -> tuple[Set[Set[str]], Set[str]]:
+    """The lines and the curves that other terms hold. A curve per level differs from them all.
+
+    For a numeric ``by`` they are those of its coefficient, whose constant is the line in no
+    variable. Of several terms by one number, the first curve takes that constant.
+    """
+    if not spec.numeric_by:
+        return (setting.straight, setting.curved) if spec.by is None else (set(), set())
+    alike = [s for s in setting.special if s.numeric_by and s.by == spec.by]
+    lines = {term - {spec.by} for term in setting.straight if spec.by in term}
+    if spec.by in setting.curved or spec != min(alike, key=lambda s: len(s.arguments)):
+        lines.add(frozenset())
+    return lines, {s.arguments[0] for s in alike if s.traits.curve}

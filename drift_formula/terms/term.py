@@ -14,6 +14,7 @@ from drift_formula.engine.binning import Bins
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL, real
 from drift_formula.flows.response_basis import ResponseBasis
+from drift_formula.formula.spec import TermSpec
 
 
 class Term:
@@ -45,6 +46,11 @@ class Term:
     def penalties(self) -> Tensor:
         """A row per penalty: the prior precisions at a smoothing parameter of 1."""
         raise NotImplementedError
+
+    @property
+    def constraints(self) -> Tensor:
+        """Rows whose products with the coefficients, in the data's units, may not be negative."""
+        return torch.zeros(0, self.width, dtype=REAL)
 
     def columns(self, rows: Dataset) -> Columns:
         raise NotImplementedError
@@ -104,7 +110,8 @@ class Setting:
     ``straight`` holds the sets of expressions whose product is a linear term, and ``curved`` the
     expressions that have a smooth of their own. ``averaged`` terms are centred at their mean.
     ``along`` has the functions of the response by which an effect may vary. Unless the fit
-    ``integrates`` them out, random effects are coefficients.
+    ``integrates`` them out, random effects are coefficients. ``special`` has the part's terms that
+    are not linear.
     """
 
     rows: Dataset
@@ -116,6 +123,7 @@ class Setting:
     averaged: frozenset[str] = frozenset()
     along: ResponseBasis | None = None
     integrates: bool = True
+    special: tuple[TermSpec, ...] = ()
 
 
 def mean_and_sd(values: Tensor, weights: np.ndarray) -> tuple[Tensor, Tensor]:
