@@ -30,6 +30,7 @@ from drift_formula.inference.cautions import (
     trends_with_fixed_lags,
 )
 from drift_formula.inference.nested import fingerprints
+from drift_formula.inference.shape_checks import contradicted_shapes, unshaped_sums, within_shapes
 from drift_formula.inference.significance import ScoreSpreads, examine_terms
 from drift_formula.inference.state import CausesState, State, cluster_columns, of_cause
 from drift_formula.inference.views import describe_terms
@@ -148,11 +149,12 @@ def _estimate(
         expected = robust.expected_information(design, found)
         design_df = None if survey is None else survey.df
         null = {} if meat is None else robust.null_covariances(design, found, dependence)
-        spreads = ScoreSpreads(found, expected, meat, design_df, null)
+        spreads = ScoreSpreads(found.released(), expected, meat, design_df, null)
         notes += baseline_cautions(fit, design, found)
         ratios = {} if design.family.needs_sandwich else likelihood_ratios(design, found)
         del design
-        tests = examine_terms(fit, spreads, ratios)
+        tests = within_shapes(examine_terms(fit, spreads, ratios), fit, found, covariance)
+        notes += [*contradicted_shapes(fit, found, covariance), *unshaped_sums(sample.encoder)]
         notes += [*checks.cautions(fit, sample), *latent_offset(fit)]
     if options.maxlags is not None and periods is not None:
         notes += trends_with_fixed_lags(fit, sample.rows, periods)

@@ -17,7 +17,7 @@ MAX_UNITS = 2_048  # in one layer of deep
 MAX_DEEP_WEIGHTS = 10_000_000  # between the hidden layers of deep
 MAX_BASIS_WEIGHTS = 100_000  # between those of nb, nb2 or a flow, which Newton's method fits
 MAX_INPUTS = 1_000  # numbers and levels that enter one deep or joint term
-MAX_NUMERIC_BY = 20  # distinct numbers that by= reads as levels
+MAX_NUMERIC_BY = 20  # distinct numbers that by= reads as levels; more are a multiplier
 MAX_RANDOM_EFFECTS = 2_000_000  # levels times their effects, in all random terms
 MAX_CROSSED_EFFECTS = 8_000  # those in factors that the largest is not nested in
 MAX_GROUP_EFFECTS = 10  # of one level, in one random term

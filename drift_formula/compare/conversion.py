@@ -52,8 +52,13 @@ class Conversion:
     def apply(self, fitted: FittedModel, view: TermView, band: np.ndarray) -> np.ndarray:
         """The mean of the quantity over the rows, were this term's effect each value in ``band``.
 
-        The result is 0 where the effect has a reference level, and otherwise has mean 0.
+        The result is 0 where the effect has a reference level, and otherwise has mean 0. A varying
+        coefficient is multiplied by the quantity's mean slope.
         """
+        if view.coefficient is not None:
+            past = self.location[:, None] > np.append(-np.inf, self.knots)
+            effect, *limits = band.T * np.average(past @ self.slopes, weights=self.weights)
+            return np.column_stack([effect, *np.sort(limits, axis=0)])
         own = np.zeros(len(self.frame))
         if not view.stepwise:
             effects = fitted.results.partial_effect(view.label, self.frame)

@@ -198,6 +198,9 @@ class _Reader:
         penalties = np.stack([m.penalty[at] for m, at in zip(margins, positions, strict=True)])
         order = np.count_nonzero(positions, axis=0)
         lower = order == 0
+        if term.numeric_by:  # the constant is the effect of `by`, unless another term holds that
+            first = next(t for t in self.part.special if t.numeric_by and t.by == term.by)
+            lower &= term != first or (term.by,) in self.part.linear or self._has_curve(term.by)
         for name, at, penalty in zip(term.arguments, positions, penalties, strict=True):
             main = (order == 1) & (at > 0) & (term.by is None)
             if len(margins) > 1 and self._has_curve(name):
@@ -212,7 +215,7 @@ class _Reader:
         change[lower] = -np.linalg.lstsq(weighted[:, lower], weighted[:, own], rcond=1e-8)[0]
         return Block(term.label, lambda rows: tensor(rows) @ change, penalties[:, own])
 
-    def _has_curve(self, name: str) -> bool:
+    def _has_curve(self, name: str | None) -> bool:
         return any(
             term.traits.curve and term.arguments == (name,) and term.by is None
             for term in self.part.special
@@ -222,6 +225,7 @@ class _Reader:
         self.add_spline(term, [partial(_as_matrix, name) for name in term.arguments])
         if not self.penalised:
             self.omits.append("smooth effects (made linear)")
+        self.omits += ["the shapes of curves"] * bool(term.shape)
 
     def additive(self, term: TermSpec) -> None:
         for name in term.arguments:

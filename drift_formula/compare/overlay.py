@@ -54,7 +54,8 @@ def _effect_panels(fitted: FittedModel, baselines: Sequence[Baseline], terms: Te
     views = {
         label: view
         for label, view in (fitted.views if scale else {}).items()
-        if view.part == "location" and (view.mask is not None or view.stepwise)
+        if view.part == "location"
+        if (view.coefficient or view).mask is not None or view.stepwise
     }
     labels = list(views) if terms is None else [terms] if isinstance(terms, str) else list(terms)
     if absent := [label for label in labels if label not in views]:
@@ -63,9 +64,10 @@ def _effect_panels(fitted: FittedModel, baselines: Sequence[Baseline], terms: Te
         return []
     conversion = None if scale == model.additive_in else Conversion.of(fitted, scale)
     fits = {row.name: row.fit(fitted.sample).effects for row in baselines if row.scale == scale}
-    measure, panels = EFFECT_NAMES.get(scale, f"effect on the {scale}"), []
+    name, panels = EFFECT_NAMES.get(scale, f"effect on the {scale}"), []
     for view in (views[label] for label in labels):
         grid, bands = _bands(fitted, view, conversion, fits)
+        measure, view = view.measured_in(name), view.coefficient or view
         if view.stepwise or len(view.masks()) <= MOST_LEVELS[len(view.continuous)]:
             panels += TermPanels(view, fitted.encoder, Scale(measure)).panels(grid, bands)
         else:
@@ -82,12 +84,12 @@ def _bands(
 ) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
     """A term's grid, and the band there of each model that has the term."""
     alone = partial(fitted.results.partial_effect, view.label)
-    grid, own, contrast = on_grid(view, fitted.encoder, alone)
+    grid, own, contrast = on_grid(view.coefficient or view, fitted.encoder, alone)
     if view.stepwise:
         each = np.eye(len(grid))
         rows = Dataset(grid.index, np.arange(len(grid)), each.sum(1), {view.label: each}, {}, None)
     else:
-        rows = fitted.encoder.encode_term("location", view.label, grid)
+        rows = fitted.encoder.encode_term("location", view.label, grid, per_unit=True)
     bands = {"drift": own}
     if conversion is not None:
         bands = {"drift, converted": conversion.apply(fitted, view, own)}

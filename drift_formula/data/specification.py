@@ -123,8 +123,11 @@ def specify(
     dots = Dots(frame, context)
     formula = dots.expand(formula)
     schema, notes = _read_schema(formula, frame, context, [weights, time])
-    notes = (*dots.notes, *notes)
     table = Table(frame, schema, context)
+    if (marked := _with_multipliers(formula, table)) != formula:  # whose columns are no factors
+        formula, (schema, notes) = marked, _read_schema(marked, frame, context, [weights, time])
+        table = Table(frame, schema, context)
+    notes = (*dots.notes, *notes, *_multiplier_notes(formula, table))
     partial = formula.model is not None and formula.model.partial
     free = [spec.arguments[0] for spec in formula.special if spec.traits.random]
     _check_columns(table, weights, time, table.reads(*free, *formula.location.strata * partial))
@@ -254,15 +257,41 @@ def _check_dates(formula: Formula, model: ModelSpec, table: Table) -> None:
         )
 
 
+def _with_multipliers(formula: Formula, table: Table) -> Formula:
+    """Mark each ``by=`` that holds too many numbers to be levels."""
+
+    def marked(spec: TermSpec) -> TermSpec:
+        if spec.by is None or spec.numeric_by:
+            return spec
+        name = bare_name(spec.by)
+        if name is not None and name in table.schema:
+            values = raw_column(table.frame, name)
+            numeric = values.dtype.kind in "iufMm" or table.schema[name].kind != "factor"
+        else:
+            data = ModelFrame.complete(table, spec.by)
+            numeric = not isinstance(data.value(spec.by), Factor)
+            values = pd.Series(data.numbers(spec.by) if numeric else [])
+        many = numeric and values.nunique() > limits.MAX_NUMERIC_BY
+        return dataclasses.replace(spec, numeric_by=many)
+
+    location, scale = (
+        dataclasses.replace(part, special=tuple(map(marked, part.special)))
+        for part in (formula.location, formula.scale)
+    )
+    return dataclasses.replace(formula, location=location, scale=scale)
+
+
 def _with_groups(part: Part, formula: Formula, table: Table) -> Part:
     """Add the main effects that terms imply, and keep a variable's two uses under two keys."""
     uses = [(x, spec.traits) for spec in formula.special for x in spec.arguments]
     as_number = {x for x, kind in uses if not (kind.groups or kind.lagged)}
+    as_number |= {str(spec.by) for spec in formula.special if spec.numeric_by}
     in_flow = {x for x, kind in uses if kind.enters == "flow"}
     linear, labels, special = list(part.linear), list(part.labels), []
     for spec in part.special:
         added = None
-        if spec.by and factor_source(spec.by) not in map(factor_source, in_flow):
+        by = None if spec.numeric_by else spec.by
+        if by and factor_source(by) not in map(factor_source, in_flow):
             added = _main_effect(spec, linear, table)
         elif spec.traits.varies and spec.arguments not in linear:
             added = spec.arguments[0]
@@ -270,12 +299,26 @@ def _with_groups(part: Part, formula: Formula, table: Table) -> Part:
             linear.insert(sum(len(term) == 1 for term in linear), (added,))
             labels.insert(labels.index(spec.label), display(added))
         changes: dict[str, Any] = {}
-        if spec.by in as_number:
+        if by in as_number:
             changes["by"] = f"C({spec.by})"
         if spec.traits.groups:
             changes["arguments"] = tuple(f"C({x})" if x in as_number else x for x in spec.arguments)
         special.append(dataclasses.replace(spec, **changes))
     return Part(tuple(linear), tuple(special), tuple(labels), part.intercept)
+
+
+def _multiplier_notes(formula: Formula, table: Table) -> Iterator[str]:
+    for by in dict.fromkeys(str(spec.by) for spec in formula.special if spec.numeric_by):
+        column = table.schema.get(bare_name(by) or "")
+        if column and column.kind == "date":
+            raise DataError(
+                f"by={by} would multiply by a date, which has no zero. Write the days since one, "
+                f'as in by={by} - "2020-01-01", or for levels by=C({by}).'
+            )
+        yield (
+            f"by={by} is read as a number, whose coefficient the term gives. If it holds codes of "
+            f"levels, write by=C({by})."
+        )
 
 
 def _main_effect(spec: TermSpec, linear: list[tuple[str, ...]], table: Table) -> str | None:
@@ -287,11 +330,6 @@ def _main_effect(spec: TermSpec, linear: list[tuple[str, ...]], table: Table) ->
     if name is not None and name in table.schema:
         numeric |= raw_column(table.frame, name).dtype.kind in "iufMm"
     count = len(value.levels) if isinstance(value, Factor) else len(pd.unique(data.numbers(by)))
-    if numeric and count > limits.MAX_NUMERIC_BY:
-        raise DataError(
-            f"by= in {spec.label} needs a factor, and {by} has {count:,} distinct numbers. For a "
-            f"surface use te or nb2. If they are codes of levels, write by=C({by})."
-        )
     main = [term[0] for term in linear if len(term) == 1]
     if any(factor_source(item) == factor_source(by) and item != by for item in main):
         return None

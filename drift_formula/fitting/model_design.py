@@ -33,7 +33,7 @@ from drift_formula.formula.spec import Part, TermSpec
 from drift_formula.limits import check_coefficients
 from drift_formula.terms.flow_term import Intercepts
 from drift_formula.terms.linear import Intercept, Linear
-from drift_formula.terms.predictor import Predictor
+from drift_formula.terms.predictor import Predictor, constraints_of
 from drift_formula.terms.term import Block, Setting, Term
 
 # The rate of the gamma prior on the size of each penalised effect. Chance patterns cost far more
@@ -170,7 +170,9 @@ class ModelDesign:
                 weak.append(placed.term.weak_prior(self.rows))
         fixed = torch.block_diag(shapes[:0, :0], *weak) * bool(len(shapes)) / SCALE_SD**2
         ceilings = real([STIFFEST] * len(rates) + [self.setup.ceiling] * own)
-        return Penalties(shapes, real(rates + [RATES[OWN]] * own), ceilings, outer, fixed)
+        rates += [RATES[OWN]] * own
+        constraints = constraints_of(self.layout, self.family.unit)
+        return Penalties(shapes, real(rates), ceilings, outer, fixed, constraints)
 
     def start(self) -> Start:
         """No effects, and intercepts or own parameters that match the response."""
@@ -212,7 +214,7 @@ class ModelDesign:
             curved = torch.zeros_like(estimate.active)
             for placed in self.layout:
                 curved[placed.span] = placed.term.curved
-            covariance = covariance + smoothing_error(estimate, curved)
+            covariance = covariance + smoothing_error(estimate.released(), curved)
         aliases = {
             part: Alias.of(self.blocks[part], self.family.constants(rows), rows, active)
             for part in PARTS
@@ -263,7 +265,7 @@ def build_design(
         curved = frozenset(s.arguments[0] for s in terms.special if s.traits.curve and s.by is None)
         straight = frozenset(map(frozenset, terms.linear))
         setting = Setting(rows, part, straight, curved, encoder.context, generator)
-        setting = replace(setting, integrates=integrates)
+        setting = replace(setting, integrates=integrates, special=terms.special)
         if any(spec.traits.varies for spec in terms.special):
             setting = replace(setting, along=family.response_basis(setup, rows))
         if part == "scale" and not constant[part]:

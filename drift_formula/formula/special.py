@@ -21,11 +21,15 @@ from drift_formula.formula.constants import (
 from drift_formula.formula.expressions import as_text, function_name, unquote
 from drift_formula.formula.grouping import combined, refuse_arithmetic
 from drift_formula.formula.models import BASES, FLOWS, MODELS, TIES, ModelSpec
-from drift_formula.formula.spec import TermSpec
+from drift_formula.formula.spec import SHAPES, TermSpec
 from drift_formula.formula.spelling import shorten
 from drift_formula.formula.term_kinds import KINDS, TermKind
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "softplus", "elu", "gelu", "silu")
+_SHAPELESS = {
+    "period": "a cycle ends where it began, so only a flat one has a shape",
+    **dict.fromkeys(("units", "activation"), "a shape needs units whose slopes are known"),
+}
 
 
 def read_term(call: ast.Call, context: Context) -> TermSpec:
@@ -44,6 +48,14 @@ def read_term(call: ast.Call, context: Context) -> TermSpec:
         options[name] = _option(name, node, kind, shorten(label), context)
     if "net" in options and len(options) > 1:
         raise FormulaError(f"{shorten(label)} is given a network, so it takes no other options.")
+    if "shape" in options and (clash := sorted(options.keys() & _SHAPELESS)):
+        raise FormulaError(
+            f"{shorten(label)} cannot have both shape= and {clash[0]}=: {_SHAPELESS[clash[0]]}."
+        )
+    if isinstance(by := given.get("by"), ast.Call) and function_name(by) == "float":
+        if len(by.args) != 1 or by.keywords:
+            raise FormulaError(f"float in {shorten(label)} takes one variable, as in by=float(z).")
+        options |= {"by": ast.unparse(by.args[0]), "numeric_by": True}
     spec = TermSpec(label, kind.name, tuple(map(ast.unparse, variables)), **options)
     if len(set(spec.expressions)) < len(spec.expressions):
         raise FormulaError(f"{shorten(label)} names the same variable twice.")
@@ -75,6 +87,8 @@ def _option(name: str, node: ast.expr, kind: TermKind, label: str, context: Cont
         return layer_sizes(value, label, deep="net" in kind.options)
     if name == "activation":
         return one_of(value, what, ACTIVATIONS)
+    if name == "shape":
+        return one_of(value, what, tuple(SHAPES))
     if name == "tensor":
         if not isinstance(value, bool):
             raise FormulaError(f"{what} must be True or False.")

@@ -65,9 +65,11 @@ _SPLINE = ("k", "period", "by")
 KINDS = {
     kind.name: kind
     for kind in (
-        TermKind("nb", "neural", "nb(x), or nb2(x, z) for two", 1, _NEURAL, curve=True),
+        TermKind("nb", "neural", "nb(x), or nb2(x, z) for two", 1, (*_NEURAL, "shape"), curve=True),
         TermKind("nb2", "neural", "nb2(x, z)", 2, (*_NEURAL, "tensor")),
-        TermKind("s", "spline", "s(x, k=10), or te(x, z) for two", 1, _SPLINE, curve=True),
+        TermKind(
+            "s", "spline", "s(x, k=10), or te(x, z) for two", 1, (*_SPLINE, "shape"), curve=True
+        ),
         TermKind("te", "spline", "te(x, z)", 2, _SPLINE),
         TermKind(
             "re", "random_effects", "re(g)", reads="levels", counterpart="random", random=True

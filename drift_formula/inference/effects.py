@@ -72,12 +72,17 @@ def partial_effect(
     view = find_view(views, term)
     if isinstance(by_label[view.label][0].term, Grouped):
         return _of_groups(fit, encoder, view, at, alpha, simultaneous, reference)
-    counted = [view, *_counted_beside(views, view, combined, reference is not None)]
+    per_unit = not combined and _asks_for_coefficient(view, at)
+    view = (view.coefficient or view) if per_unit else view
+    counted = [
+        view,
+        *_counted_beside(views, view, combined, reference is not None and not per_unit),
+    ]
     groups = [by_label[each.label] for each in counted]
     first, every = groups[0][0].term, [placed for group in groups for placed in group]
 
     def columns(frame: pd.DataFrame) -> Tensor:
-        return torch.cat([_design(encoder, views, placed, frame) for placed in groups], 1)
+        return torch.cat([_design(encoder, views, each, frame, per_unit) for each in groups], 1)
 
     if at is None and (profile := first.profile()):
         points, design = pd.DataFrame(profile[0]), profile[1]
@@ -180,6 +185,14 @@ def _with_limits(points: pd.DataFrame, effect: Tensor, se: Tensor, critical: flo
     return points.assign(**{name: column.numpy() for name, column in values.items()})
 
 
+def _asks_for_coefficient(view: TermView, at: Any) -> bool:
+    """A term z f(x) is shown as f(x), except at points that give z."""
+    if view.coefficient is None or not (isinstance(at, Mapping) or hasattr(at, "columns")):
+        return view.coefficient is not None
+    frame = as_frame(at)
+    return not all(has_column(frame, column.name) for column in view.columns)
+
+
 def _counted_beside(views: Views, view: TermView, combined: bool, compared: bool) -> list[TermView]:
     """Curves by level are centred one by one, so they compare only with their main effects."""
     others = [] if view.stepwise else marginal_to(views, view)
@@ -203,11 +216,11 @@ def _points(view: TermView, at: Any) -> pd.DataFrame:
 
 
 def _design(
-    encoder: Encoder, views: Views, placed: list[Placed[Term]], frame: pd.DataFrame
+    encoder: Encoder, views: Views, placed: list[Placed[Term]], frame: pd.DataFrame, per_unit: bool
 ) -> Tensor:
     """The term's columns on every row of the frame, with NaN where a value is missing."""
     part, term = placed[0].part, placed[0].term
-    rows = encoder.encode_term(part, term.label, frame)
+    rows = encoder.encode_term(part, term.label, frame, per_unit)
     if isinstance(term, Deep):
         own = rows.spread(term.outputs(rows).mean(0).numpy())
         return torch.from_numpy(own - _projection(encoder, views, part, term, frame))[:, None]

@@ -7,7 +7,6 @@ so neither can make the p-value too small.
 
 import math
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from scipy import special
 from torch import Tensor
 
 from drift_formula.engine.layout import Placed
-from drift_formula.engine.linear_algebra import cholesky, inverse, profiled, restrict
+from drift_formula.engine.linear_algebra import cholesky, profiled
 from drift_formula.engine.optimiser import Estimate
 from drift_formula.fitting.fit import Fit
 from drift_formula.terms.term import Term
@@ -42,47 +41,6 @@ def chi_squared(edf: float, statistic: float, df: float) -> TermTest:
 
 
 @dataclass(frozen=True)
-class Profiles:
-    """An information on the first parameters, from which one term at a time is singled out."""
-
-    estimate: Estimate
-    information: Tensor
-
-    @cached_property
-    def _ridge(self) -> Tensor:
-        return self.estimate.precision[: len(self.information)]
-
-    @cached_property
-    def _inverse(self) -> Tensor | None:
-        """Under the penalties, if there is one. It spares each term a factorisation of its own."""
-        active = self.estimate.active[: len(self.information)]
-        factor, definite = cholesky(restrict(self.information + torch.diag(self._ridge), active))
-        return inverse(factor, active) if definite else None
-
-    def _profile(self, index: Tensor) -> tuple[Tensor, Tensor]:
-        information, ridge, identity = self.information, self._ridge, torch.eye(len(index))
-        if self._inverse is not None:
-            factor, definite = cholesky((columns := self._inverse[index])[:, index])
-            if definite:
-                profile = torch.cholesky_solve(columns, factor)
-                profile[:, index] = identity.to(profile)
-                # This form is least at the exact profile, so its rounding enters only squared.
-                pulled = torch.addmm(profile * ridge.index_fill(0, index, 0), profile, information)
-                return pulled @ profile.T, profile
-        others = self.estimate.active[: len(information)].index_fill(0, index, False)
-        covariance, regression = profiled(information, index, others, ridge)
-        profile = information.new_zeros(len(index), len(information))
-        profile[:, others], profile[:, index] = -regression.T, identity.to(profile)
-        return covariance, profile
-
-    def score(self, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """A term's score at zero once the others have been fitted, its covariance by this
-        information, and the matrix that takes all scores to it."""
-        theta, (covariance, profile) = self.estimate.theta[index], self._profile(index)
-        return covariance @ theta + self._ridge[index] * theta, covariance, profile
-
-
-@dataclass(frozen=True)
 class ScoreSpreads:
     """Estimates of the covariance of the scores. ``expected`` covers the location alone.
 
@@ -96,18 +54,20 @@ class ScoreSpreads:
     df: int | None = None
     null: dict[str, Tensor] = field(default_factory=dict)
 
-    @cached_property
-    def observed(self) -> Profiles:
-        return Profiles(self.estimate, self.estimate.information)
-
-    @cached_property
-    def _expected(self) -> Profiles:
-        assert self.expected is not None
-        return Profiles(self.estimate, self.expected)
+    def score(self, information: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A term's score at zero once the others have been fitted, its covariance by this
+        information, and the matrix that takes all scores to it."""
+        estimate, theta = self.estimate, self.estimate.theta[index]
+        others = estimate.active[: len(information)].index_fill(0, index, False)
+        ridge = estimate.precision[: len(information)]
+        covariance, regression = profiled(information, index, others, ridge)
+        profile = information.new_zeros(len(information), len(index))
+        profile[others], profile[index, torch.arange(len(index))] = -regression, 1.0
+        return covariance @ theta + ridge[index] * theta, covariance, profile.T
 
     def of_term(self, label: str, index: Tensor) -> list[Score]:
         """One term's score and its covariance, by each estimate."""
-        score, covariance, profile = self.observed.score(index)
+        score, covariance, profile = self.score(self.estimate.information, index)
         if self.robust is not None:
             others = self.estimate.precision.index_fill(0, index, 0.0)
             covariance = (
@@ -117,7 +77,7 @@ class ScoreSpreads:
         # The expected information covers the location, in which varying terms have no column.
         if self.expected is None or not self.expected.diagonal()[index[0] :][:1].any():
             return [(score, covariance)]
-        return [(score, covariance), self._expected.score(index)[:2]]
+        return [(score, covariance), self.score(self.expected, index)[:2]]
 
 
 def on_boundary(statistic: float, df: float, variances: int) -> float:
@@ -259,7 +219,7 @@ def any_of_nested(levels: np.ndarray, ranks: np.ndarray) -> float:
 def _variance_component(spreads: ScoreSpreads, index: Tensor, edf: float) -> TermTest:
     """The score test that a random effect has no variance, by Satterthwaite's approximation."""
     information = spreads.estimate.information
-    score, covariance, _ = spreads.observed.score(index)
+    score, covariance, _ = spreads.score(information, index)
     mean, spread = float(covariance.trace()), float(covariance.square().sum())
     if mean < 1e-8 * float(information.diagonal()[index].sum()):
         return TermTest(edf)

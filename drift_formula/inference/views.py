@@ -13,7 +13,9 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Encoder, Factor, Sample
+from drift_formula.formula.expressions import display
 from drift_formula.formula.grouping import combined
+from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.term_kinds import LINEAR, TermKind, kind_named
 from drift_formula.limits import MAX_COEFFICIENTS
 
@@ -77,7 +79,8 @@ class TermView:
     ``label`` is the term's name in results, and ``kind`` names its row in the table of terms.
     ``mask`` has an axis per column and says which cells held a row. It is None where the columns
     are too many to cross or the view is no grid; a profile then varies each in turn, with the
-    others held at a typical value.
+    others held at a typical value. A term with a numeric ``by=`` has a view of its ``coefficient``,
+    whose ``by`` is that number and which lacks its columns.
     """
 
     label: str
@@ -86,6 +89,7 @@ class TermView:
     columns: tuple[ColumnView, ...]
     by: str | None
     mask: np.ndarray | None
+    coefficient: "TermView | None" = None
 
     @property
     def traits(self) -> TermKind:
@@ -99,6 +103,11 @@ class TermView:
     @property
     def continuous(self) -> tuple[ColumnView, ...]:
         return tuple(column for column in self.columns if column.continuous)
+
+    def measured_in(self, scale: str) -> str:
+        """What the plot of a term shows, where its part is measured in this scale."""
+        by = self.coefficient.by if self.coefficient else None
+        return f"{scale}, per unit of {display(by)}" if by else scale
 
     def wants_reference(self, effect: pd.DataFrame) -> bool:
         """Whether this is a centred effect of two values, which reads better as their contrast."""
@@ -192,12 +201,19 @@ def describe_terms(sample: Sample) -> dict[str, TermView]:
                 for name in encoder.columns(part, label)
             ]
             described.sort(key=lambda pair: not pair[0].continuous)
-            columns = tuple(column for column, _ in described)
-            mask = occupied_cells(described) if spec.traits.view == "grid" else None
-            views[prefix + label] = TermView(
-                prefix + label, part, spec.kind, columns, spec.by, mask
-            )
+            view = _view(prefix + label, part, spec, described)
+            if spec.numeric_by:
+                own = [pair for pair in described if pair[0].name in encoder.reads(*spec.arguments)]
+                view = replace(view, by=None, coefficient=_view(view.label, part, spec, own))
+            views[view.label] = view
     return views
+
+
+def _view(
+    label: str, part: str, spec: TermSpec, described: list[tuple[ColumnView, np.ndarray]]
+) -> TermView:
+    mask = occupied_cells(described) if spec.traits.view == "grid" else None
+    return TermView(label, part, spec.kind, tuple(column for column, _ in described), spec.by, mask)
 
 
 def _calls(function: str, name: str, label: str) -> bool:

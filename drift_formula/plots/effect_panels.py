@@ -90,9 +90,9 @@ def _panels(
         if title in titles and free:  # the powers of one column share a panel
             continue
         titles.add(title)
-        term = TermPanels(
-            replace(view, label=title), fitted.encoder, _scale(fitted, view.part, ratio)
-        )
+        scale = _scale(fitted, view.part, ratio)
+        scale, view = replace(scale, name=view.measured_in(scale.name)), view.coefficient or view
+        term = TermPanels(replace(view, label=title), fitted.encoder, scale)
         if view.mask is None and not view.stepwise:
             panels += term.profiles(effect)
         else:

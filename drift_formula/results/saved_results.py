@@ -79,7 +79,8 @@ _ESTIMATES = Fields(
     aliases=Each(Fields(Alias, **tensors("coefficients", "constants"), gap=PLAIN)),
 )
 _COLUMN = Fields(ColumnView, **plain("name", "values", "shares", "continuous", "logarithmic"))
-_VIEW = Fields(TermView, label=KNOWN, **plain("part", "kind", "by", "mask"), columns=Each(_COLUMN))
+_SEEN = {"label": KNOWN, **plain("part", "kind", "by", "mask"), "columns": Each(_COLUMN)}
+_VIEW = Fields(TermView, **_SEEN, coefficient=Fields(TermView, **_SEEN, coefficient=PLAIN))
 _SUMMARY = Fields(
     State,
     estimates=KNOWN.at("fit"),

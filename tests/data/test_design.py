@@ -160,7 +160,7 @@ def test_the_context_supplies_functions_and_constants_but_never_hides_a_column(d
         ("I(x == 'a')", DataError, "cannot be compared with 'a'"),
         ("I(x > 1 & z)", FormulaError, "not a condition"),
         ("poly(k, 3)", DataError, "at least 4 distinct"),
-        ("s(z, by=x)", DataError, "needs a factor"),
+        ("s(z, by=float(g))", DataError, "needs numbers"),
         ("xx", FormulaError, "no column 'xx'. Did you mean 'x'"),
         ("log(y)", FormulaError, "reads the response"),
         ("g + strata(g)", FormulaError, "both in strata"),
