@@ -152,9 +152,9 @@ def _estimate(
         spreads = ScoreSpreads(found.released(), expected, meat, design_df, null)
         notes += baseline_cautions(fit, design, found)
         ratios = {} if design.family.needs_sandwich else likelihood_ratios(design, found)
+        notes += [*contradicted_shapes(design, found, covariance), *unshaped_sums(sample.encoder)]
         del design
         tests = within_shapes(examine_terms(fit, spreads, ratios), fit, found, covariance)
-        notes += [*contradicted_shapes(fit, found, covariance), *unshaped_sums(sample.encoder)]
         notes += [*checks.cautions(fit, sample), *latent_offset(fit)]
     if options.maxlags is not None and periods is not None:
         notes += trends_with_fixed_lags(fit, sample.rows, periods)

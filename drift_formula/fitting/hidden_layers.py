@@ -103,17 +103,11 @@ def learn_hidden_layer(
     features = term.margins[0].features
     if not isinstance(features, HiddenLayer | NetworkFeatures) or not term.continuous:
         return None
-    columns = block.columns
-    if isinstance(bins, ScaledBins):  # the curve is a coefficient, which a row tells of by its size
-        sizes = Columns.of(bins.factors[:, None], bins.index).dense()[:, 0]
-        rows = rows[0], rows[1] * sizes, rows[2] * sizes**2
-        columns = term.on_bins(Bins(bins.points, bins.weights)).columns
-    effect = columns.table @ coefficients  # type: ignore[operator]
-    work = _working(term, bins, effect, rate, rows)
+    work = working_of(term, block, coefficients, rate, rows)
     smoothing = smoothing[: len(work.penalties)]
     if isinstance(term, Radial) and not term.aligned and not term.learnt:
         richer = replace(term, aligned=True)
-        wider = _working(richer, bins, effect, rate, rows)
+        wider = working_of(richer, block, coefficients, rate, rows)
         start = torch.cat([smoothing, smoothing[-1].repeat(len(wider.penalties) - len(smoothing))])
         plain = work.solve(work.basis[:, :0], smoothing, rounds=20)
         trial = wider.solve(work.basis[:, :0], start, rounds=20)
@@ -128,12 +122,24 @@ def learn_hidden_layer(
     return None if term is block.term else term.on_bins(bins)
 
 
-def _working(
-    term: Smooth, bins: Bins, effect: Tensor, rate: float, rows: tuple[Tensor, ...]
+def working_of(
+    term: Smooth,
+    block: Block,
+    coefficients: Tensor,
+    rate: float,
+    rows: tuple[Tensor, ...],
+    count: int = 0,
 ) -> Working:
-    weights, gradient, information = rows
+    """What the term would face in this fitted block's place, on ``count`` bins along each axis."""
+    (weights, gradient, information), bins, columns = rows, block.bins, block.columns
+    assert bins is not None and isinstance(block.term, Smooth)
+    if isinstance(bins, ScaledBins):  # the curve is a coefficient, which a row tells of by its size
+        sizes = Columns.of(bins.factors[:, None], bins.index).dense()[:, 0]
+        gradient, information = gradient * sizes, information * sizes**2
+        columns = block.term.on_bins(Bins(bins.points, bins.weights)).columns
+    effect = columns.table @ coefficients  # type: ignore[operator]
     information = information.clamp(min=1e-12)
-    coarse = bins.coarser([m.spacing for m in term.margins], BINS[len(term.margins)])
+    coarse = bins.coarser([m.spacing for m in term.margins], count or BINS[len(term.margins)])
 
     def total(values: Tensor) -> Tensor:
         return coarse.total(bins.total(weights * values))
@@ -148,7 +154,7 @@ def _working(
     own, lower = fixed.raw(coarse.points)
     shapes = torch.nn.functional.pad(fixed.penalties, (0, lower.shape[1]))
     rates, ceilings = (torch.full_like(shapes[:, 0], value) for value in (rate, STIFFEST))
-    penalties = Penalties(shapes, rates, ceilings, shapes[0] < 0, shapes[:0, :0])
+    penalties = Penalties(shapes, rates, ceilings, shapes.sum(0) < 0, shapes[:0, :0])
     pull = total(gradient) + summed * effect
     return Working(
         coarse.points, summed, pull, effect, moments, torch.cat([own, lower], 1), penalties

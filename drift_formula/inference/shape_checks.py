@@ -3,22 +3,27 @@
 from collections.abc import Iterator
 
 import torch
+from scipy import special
 from torch import Tensor
 
 from drift_formula.data import Encoder
+from drift_formula.engine.layout import Placed
 from drift_formula.engine.linear_algebra import cholesky, solve
+from drift_formula.engine.monotone import onto_cone
 from drift_formula.engine.optimiser import Estimate
 from drift_formula.fitting.fit import Fit
+from drift_formula.fitting.hidden_layers import working_of
+from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spec import SHAPES, TermSpec
 from drift_formula.formula.spelling import listing
 from drift_formula.formula.term_kinds import LINEAR
 from drift_formula.inference.significance import TermTest, chi_squared
+from drift_formula.terms.smooth import Smooth
+from drift_formula.terms.term import Block, Term
 
-_LEVEL = 0.01
-# Of the free curve's size. A spline rings by up to half of this beside a jump, which enough rows
-# would make significant although the truth has the shape.
-_MATERIAL = 0.1
+_LEVEL = 0.01  # of the test that the data contradict a shape
+_BINS = 64  # at least, and three for each coefficient, so that they show what the curve cannot
 
 
 def _squared_length(values: Tensor, covariance: Tensor, chosen: Tensor) -> float:
@@ -27,47 +32,62 @@ def _squared_length(values: Tensor, covariance: Tensor, chosen: Tensor) -> float
     return float(values @ solve(factor, values))
 
 
-def _held_back(fit: Fit, found: Estimate) -> Iterator[tuple[str, list[Tensor], Tensor]]:
-    """Each shaped term's label, and the masks of the coefficients that its shape reads in each of
-    its curves and of all that it has. There are none where no constraint binds."""
-    for label, curves in () if found.release is None else fit.by_label().items():
-        masks, own = [], torch.zeros_like(found.active)
-        for placed in (placed for placed in curves if len(placed.term.constraints)):
-            masks.append(torch.zeros_like(own))
-            masks[-1][placed.span], own[placed.span] = placed.term.constraints.any(0), True
-        if masks:
-            yield label, [mask & found.active for mask in masks], own & found.active
-
-
 def within_shapes(
     tests: dict[str, TermTest], fit: Fit, found: Estimate, covariance: Tensor
 ) -> dict[str, TermTest]:
     """The smooth test also sees effects that a shape forbids. So no p-value is left smaller than
     that of the fitted curve's own distance from 0, taken as one degree of freedom."""
     tests = dict(tests)
-    for label, _, own in _held_back(fit, found):
-        bound = chi_squared(tests[label].edf, _squared_length(found.theta, covariance, own), 1.0)
-        if bound.pvalue > tests[label].pvalue:
-            tests[label] = bound
+    for label, curves in () if found.release is None else fit.by_label().items():
+        if any(len(placed.term.constraints) for placed in curves):
+            own = torch.cat([torch.arange(p.span.start, p.span.stop) for p in curves])
+            distance = _squared_length(found.theta, covariance, own[found.active[own]])
+            if (bound := chi_squared(tests[label].edf, distance, 1.0)).pvalue > tests[label].pvalue:
+                tests[label] = bound
     return tests
 
 
-def contradicted_shapes(fit: Fit, found: Estimate, covariance: Tensor) -> Iterator[str]:
-    """Where a curve without its shape would lie far from this one, in errors and in size."""
-    free, edf = found.released().theta, 1 - found.steady.diagonal() * found.precision
-    change = free - found.theta
-    for label, masks, _ in () if found.failure else _held_back(fit, found):
-        tests = [
-            chi_squared(0, _squared_length(change, covariance, m), max(float(edf[m].sum()), 1))
-            for m in masks
-            if change[m].norm() > _MATERIAL * free[m].norm()
-        ]
-        if any(test.pvalue < _LEVEL / len(masks) for test in tests):
-            yield (
-                f"The data contradict the shape of {label}. The curve is the best of that shape, "
-                "and its band and the predictions are wrong where the truth departs from it. Plot "
-                "the term without shape= to see where."
-            )
+def contradicted_shapes(design: ModelDesign, found: Estimate, covariance: Tensor) -> Iterator[str]:
+    """Where a curve would move significantly without its shape, and the rows bear that out."""
+    if found.release is None or found.failure:
+        return
+    edf, labels = 1 - found.steady.diagonal() * found.precision, list[str]()
+    for placed, block in design.each():
+        read = torch.arange(placed.span.start, placed.span.stop)[placed.term.constraints.any(0)]
+        if len(read := read[found.active[read]]):
+            critical = special.chdtri(max(float(edf[read].sum()), 1), _LEVEL)
+            moves = _squared_length(found.release, covariance, read) > critical
+            if moves and _gain_over_any_shaped(design, found, placed, block) > critical:
+                labels.append(placed.label)
+    for label in dict.fromkeys(labels):
+        yield (
+            f"The data contradict the shape of {label}. The curve is the best of that shape, "
+            "and its band and the predictions are wrong where the truth departs from it. Plot "
+            "the term without shape= to see where."
+        )
+
+
+def _gain_over_any_shaped(
+    design: ModelDesign, found: Estimate, placed: Placed[Term], block: Block
+) -> float:
+    """On bins of rows, the free spline's deviance below that of any values that have the shape.
+
+    Beside a jump or a kink a spline rings, and so breaks a shape that the truth has.
+    """
+    term, part, objective = block.term, placed.part, design.independent(found.theta)
+    assert isinstance(term, Smooth) and term.shape
+    _, gradient, information, _ = objective.by_row(found.theta.to(design.device))
+    rows = objective.weights.cpu(), gradient[part].cpu(), information[part, part].cpu()
+    work = working_of(term, block, found.theta[placed.span], 0.0, rows, max(_BINS, 3 * term.width))
+    x, weights, values = work.points[:, 0], work.information, work.pull / work.information
+    ridge = torch.nn.functional.pad(found.precision[placed.span], (0, len(term.lower)))
+    gram = work.basis.T @ (work.basis * weights[:, None]) + torch.diag(ridge)
+    free = work.basis @ solve(cholesky(gram)[0], work.pull @ work.basis)
+    order, sign = SHAPES[term.shape]
+    slopes = torch.diag(torch.ones_like(x)).diff(dim=0) / x.diff()[:, None]
+    constraints = slopes.diff(order - 1, dim=0) * sign * design.family.unit(part)
+    shaped = onto_cone(constraints, torch.diag(1 / weights), values[None])[0][0]
+    return float(weights @ ((values - shaped).square() - (values - free).square()))
 
 
 def unshaped_sums(encoder: Encoder) -> Iterator[str]:

@@ -125,9 +125,23 @@ def test_data_against_the_shape_give_a_flat_curve_and_a_warning(values):
 
 def test_a_sharp_jump_in_binned_rows_keeps_its_shape():
     rows = sample(lambda x: 2.0 * (x > 0.4), 25_000)
-    results, x = quietly(f"y | {UP} ~ normal", rows), np.linspace(-0.4, 1.4, 3001)
+    results, x = drift(f"y | {UP} ~ normal", rows).fit(), np.linspace(-0.4, 1.4, 3001)
     assert_shape(found := results.predict(pd.DataFrame({"x": x})), "increasing")
     assert_allclose(found[abs(x - 0.4) > 0.15], 2.0 * (x > 0.4)[abs(x - 0.4) > 0.15], atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("term", "sound", "unsound"),
+    [
+        (UP, lambda x: 1.0 * (x > 0.1), lambda x: (x - 0.2) ** 2 * 3),
+        ("s(x, k=7, shape='decreasing')", lambda x: 1.0 * (x < 0.4), lambda x: np.cos(4 * x)),
+        ("nb(x, shape='convex')", lambda x: 30 * np.maximum(x - 0.97, 0), lambda x: np.sin(-5 * x)),
+    ],
+)
+def test_a_spline_that_rings_is_no_contradiction_but_a_dip_is(term, sound, unsound):
+    drift(f"y | {term} ~ normal", sample(sound, 2000, 0.1)).fit()
+    with pytest.warns(DataWarning, match="The data contradict the shape"):
+        drift(f"y | {term} ~ normal", sample(unsound, 2000, 0.1)).fit()
 
 
 def test_a_rising_log_hazard_is_a_falling_time_and_survives_saving(tmp_path):
