@@ -57,7 +57,7 @@ def contradicted_shapes(design: ModelDesign, found: Estimate, covariance: Tensor
         if len(read := read[found.active[read]]):
             critical = special.chdtri(max(float(edf[read].sum()), 1), _LEVEL)
             moves = _squared_length(found.release, covariance, read) > critical
-            if moves and _gain_over_any_shaped(design, found, placed, block) > critical:
+            if moves and _seen_in_rows(design, found, placed, block) > critical:
                 labels.append(placed.label)
     for label in dict.fromkeys(labels):
         yield (
@@ -67,27 +67,28 @@ def contradicted_shapes(design: ModelDesign, found: Estimate, covariance: Tensor
         )
 
 
-def _gain_over_any_shaped(
+def _seen_in_rows(
     design: ModelDesign, found: Estimate, placed: Placed[Term], block: Block
 ) -> float:
-    """On bins of rows, the free spline's deviance below that of any values that have the shape.
+    """The squared score, in bins of rows, of what the free spline has against the shape.
 
-    Beside a jump or a kink a spline rings, and so breaks a shape that the truth has.
+    Beside a jump or a kink a spline rings, and so breaks a shape that the truth has. But what
+    isotonic or convex regression leaves of it has no positive product with any such truth.
     """
     term, part, objective = block.term, placed.part, design.independent(found.theta)
     assert isinstance(term, Smooth) and term.shape
     _, gradient, information, _ = objective.by_row(found.theta.to(design.device))
     rows = objective.weights.cpu(), gradient[part].cpu(), information[part, part].cpu()
     work = working_of(term, block, found.theta[placed.span], 0.0, rows, max(_BINS, 3 * term.width))
-    x, weights, values = work.points[:, 0], work.information, work.pull / work.information
+    x, weights = work.points[:, 0], work.information
     ridge = torch.nn.functional.pad(found.precision[placed.span], (0, len(term.lower)))
     gram = work.basis.T @ (work.basis * weights[:, None]) + torch.diag(ridge)
     free = work.basis @ solve(cholesky(gram)[0], work.pull @ work.basis)
     order, sign = SHAPES[term.shape]
     slopes = torch.diag(torch.ones_like(x)).diff(dim=0) / x.diff()[:, None]
     constraints = slopes.diff(order - 1, dim=0) * sign * design.family.unit(part)
-    shaped = onto_cone(constraints, torch.diag(1 / weights), values[None])[0][0]
-    return float(weights @ ((values - shaped).square() - (values - free).square()))
+    left = free - onto_cone(constraints, torch.diag(1 / weights), free[None])[0][0]
+    return float((left @ work.pull).clamp(min=0) ** 2 / (weights @ left**2))
 
 
 def unshaped_sums(encoder: Encoder) -> Iterator[str]:
