@@ -14,6 +14,11 @@ REAL = torch.float64
 
 T = TypeVar("T")
 
+# glibc gives freed memory back to the system, which must then clear it again for the next tensor:
+# a fifth of a fit's time. It keeps blocks as large as the largest that was ever freed, up to
+# 32 MiB. This one is never touched, so it costs nothing.
+torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+
 
 def on_cpu(entry: T) -> T:
     """Shield a public function, or a class's public members, from ``torch.set_default_device``.

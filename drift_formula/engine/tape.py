@@ -86,6 +86,9 @@ class Tape:
         found, lookups = self._taken()
         total = lookups[1].new_zeros(self.count, self.size)
         for (_, span, design, jacobian), gradient in found:
+            if jacobian is None and gradient.shape[1] == 1:
+                total[:, span].addcmul_(design, gradient)
+                continue
             products = (design[:, :, None] * gradient[:, None]).flatten(1)
             total[:, span] += products if jacobian is None else products @ jacobian
         if self.steps is None:

@@ -14,6 +14,7 @@ from drift_formula.flows.bases import Base
 from drift_formula.flows.flow import Flow
 from drift_formula.flows.support import Bounded, Levels
 
+_MOST_STEPS = 120  # for a quantile: every other one halves a range, down to the last digit
 _FARTHEST = 1e-24  # tail probability at which quadrature stops
 
 
@@ -139,25 +140,47 @@ class Transformed(Conditional):
         return self.flow.invert(self.location + self.log_scale.exp() * z, self.weights, polish)
 
     def at_latent(self, z: Tensor) -> Tensor:
-        each = self._standardised(z)
-        if len(each) == 1:
-            return self.flow.restore(each[0])
-        # A mixture's quantile lies among those of its parts.
-        low, high = each.amin(0), each.amax(0)
-        right = z > 0
-        goal = torch.where(right, -self.base.logsf(z), self.base.logcdf(z))
-        for _ in range(45):
-            middle = (low + high) / 2
-            u = (
-                self.flow.standardise(self.flow.restore(middle))
-                if self.support.discrete
-                else middle
-            )
-            latent = self._latent(u)[0]
-            level = torch.where(right, -mix(self.base.logsf(latent)), mix(self.base.logcdf(latent)))
-            reached = level >= goal - 1e-12
+        if len(self.location) == 1:
+            return self.flow.restore(self._standardised(z)[0])
+        return self._mixed_level(z) if self.support.discrete else self._mixed_quantile(z)
+
+    def _excess(self, latent: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        """How far the mixture is past the order F(z), in the log of the nearer tail; that log."""
+        base, right = self.base, z > 0
+        above = mix(base.logsf(latent)) if right.any() else z
+        tail = above if right.all() else above.where(right, mix(base.logcdf(latent)))
+        return torch.where(right, base.logsf(z) - tail, tail - base.logcdf(z)), tail
+
+    def _mixed_level(self, z: Tensor) -> Tensor:
+        """By bisection, as a mixture's quantile lies among those of its parts."""
+        each = self.flow.restore(self._standardised(z))
+        low, high = each.amin(0) - 1, each.amax(0)
+        for _ in range(_MOST_STEPS):
+            if not (high - low > 1).any():
+                break
+            middle = ((low + high) / 2).ceil()
+            reached = self._excess(self.latent(middle), z)[0] >= -1e-12
             low, high = low.where(reached, middle), middle.where(reached, high)
-        return self.flow.restore(high)
+        return high
+
+    def _mixed_quantile(self, z: Tensor) -> Tensor:
+        """By Newton steps, or bisection where one would leave what is known to hold the answer."""
+        each, slack = self._standardised(z, polish=0), self.flow.nodes[1:-1].diff().max()
+        low, high, u = each.amin(0) - slack, each.amax(0) + slack, each.mean(0)
+        done = ~u.isfinite()
+        for step in range(_MOST_STEPS):
+            if done.all():
+                break
+            latent, slopes = self._latent(u)
+            excess, tail = self._excess(latent, z)
+            rate = ((self.base.logpdf(latent) - self.log_scale - tail).exp() * slopes).mean(0)
+            low, high = low.where(excess >= 0, u), u.where(excess >= 0, high)
+            ahead = u - excess / rate
+            # Newton's steps can circle or crawl, so after a while every other step halves.
+            taken = (low <= ahead) & (ahead <= high) & (step < 8 or step % 2 == 0)
+            u = u.where(done, ahead.where(taken, (low + high) / 2))
+            done |= (taken & (excess.abs() < 1e-7)) | (high - low < 1e-13 * (1 + u.abs()))
+        return self.flow.restore(u)
 
     def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
         if self.support.discrete:

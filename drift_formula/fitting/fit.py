@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
+from drift_formula.engine.design import DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.layout import OWN, PARTS, Layout, Placed
 from drift_formula.engine.linear_algebra import cholesky
@@ -183,8 +184,10 @@ class Fit:
             slice(None),
         )
         groupings = groupings_of(self.layout, pairs)
-        for part, values in zip(PARTS, self.predicted(rows, theta[None]), strict=True):
-            design, own = self.predictors[part].design(rows).dense()[index], span(part)
+        matrices = {part: self.predictors[part].design(rows) for part in PARTS}
+        for part, values in zip(PARTS, self.predicted(rows, theta[None], matrices), strict=True):
+            design, own = matrices[part].dense(), span(part)
+            design = design if copies == 1 else design[index]
             if self.groups is not None and part in groupings.designs:
                 following = real(groupings.designs[part] @ self.groups.slopes)
                 following[:, own] += design
@@ -206,14 +209,21 @@ class Fit:
             spreads[part] = tape.watch(sd, everything, slopes)
         return integrated(found, spreads) if spreads else found, [tape]
 
-    def predicted(self, rows: Dataset, theta: Tensor) -> tuple[Tensor, Tensor]:
-        """The location and the log scale, each (draws, 1, rows), with known groups' effects."""
-        found = {
-            part: self.predictors[part]
-            .evaluate(rows, theta[:, self.layout.span(part)].T)
-            .T[:, None]
-            for part in PARTS
-        }
+    def predicted(
+        self, rows: Dataset, theta: Tensor, designs: dict[str, DesignMatrix] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The location and the log scale, each (draws, 1, rows), with known groups' effects.
+
+        The rows' ``designs`` are used if they are at hand.
+        """
+        found = {}
+        for part in PARTS:
+            coefficients = theta[:, self.layout.span(part)].T
+            if designs is None:
+                values = self.predictors[part].evaluate(rows, coefficients)
+            else:
+                values = designs[part].times(coefficients) + designs[part].offset[:, None]
+            found[part] = values.T[:, None]
         offset, (low, high) = self.predictors["scale"].offset(rows), self.scale_range
         found["scale"] = found["scale"].clamp(offset + low, offset + high)
         if self.groups is not None:

@@ -38,8 +38,9 @@ class Flow:
     def evaluate(self, u: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """h and dh/du, for u with or without a leading axis of draws."""
         finite = u.nan_to_num(0.0, 0.0, 0.0)
-        pattern = "smnk,snk->smn" if u.dim() == 3 else "mnk,snk->smn"
-        values, slopes = (torch.einsum(pattern, part, weights) for part in self.shape.basis(finite))
+        inside, rising = finite.clamp(*self.shape.ends), weights[..., 1:]
+        values, slopes = (_combined(part, rising) for part in self.shape.rising(inside))
+        values = torch.addcmul(values + weights[:, None, :, 0], finite - inside, slopes)
         return torch.where(u.isfinite(), values, u), slopes
 
     @cached_property
@@ -50,17 +51,32 @@ class Flow:
         ruler = self.spacing.at(torch.linspace(0, 1, 513, dtype=REAL))
         return torch.cat([ruler[:1] - reach, ruler, ruler[-1:] + reach]).unique()
 
+    @cached_property
+    def _at_nodes(self) -> tuple[Tensor, Tensor]:
+        return self.shape.basis(self.nodes)
+
     def invert(self, target: Tensor, weights: Tensor, polish: int = 4) -> Tensor:
         """The u at which h reaches ``target``: from a table, then by Newton steps."""
         if isinstance(self.support, Levels):
             cuts = self.evaluate(self.support.cuts[:, None], weights)[0]
             return (cuts[:, None] < target[:, :, None] - 1e-10).sum(2).to(REAL)
-        nodes, finite = self.nodes, target.nan_to_num(0.0, 0.0, 0.0)
-        table = (weights.detach() @ self.shape.basis(nodes)[0].T).cummax(-1).values
+        nodes, finite, flows = self.nodes, target.nan_to_num(0.0, 0.0, 0.0), weights.detach()
+        flows = flows[:, :1] if (flows == flows[:, :1]).all() else flows
+        table = flows @ self._at_nodes[0].T
+        table = table if (flows[..., 1:] >= 0).all() else table.cummax(-1).values
         sought = finite.detach().mT.reshape(*table.shape[:2], -1).contiguous()
         upper = torch.searchsorted(table, sought).clamp(1, len(nodes) - 1)
         start, end = table.gather(-1, upper - 1), table.gather(-1, upper)
         fraction = (sought - start) / (end - start).clamp(min=1e-300)
+        if polish and flows.shape[1] == 1:
+            # Hermite's cubic in place of the chord leaves work for just one step.
+            chords, slopes = table.diff() / nodes.diff(), flows @ self._at_nodes[1].T
+            first, last = (
+                ((chords / ends).nan_to_num(1.0).clamp(0, 3) - 1).gather(-1, upper - 1)
+                for ends in (slopes[..., :-1], slopes[..., 1:])
+            )
+            t = fraction.clamp(0, 1)
+            fraction = fraction + t * (1 - t) * (first - t * (first + last))
         fraction, upper = (t.reshape(finite.mT.shape).mT for t in (fraction, upper))
         low, high = nodes[upper - 1], nodes[upper]
         u = low + fraction * (high - low)
@@ -75,3 +91,9 @@ class Flow:
             if not miss.numel() or miss.abs().max() < 1e-7:
                 break
         return torch.where(target.isfinite(), u, target)
+
+
+def _combined(basis: Tensor, weights: Tensor) -> Tensor:
+    if weights.shape[:2] == (1, 1):  # one flow, for which einsum's kernel is slow
+        return (basis if basis.dim() == 4 else basis[None]) @ weights[0, 0]
+    return torch.einsum("smnk,snk->smn" if basis.dim() == 4 else "mnk,snk->smn", basis, weights)

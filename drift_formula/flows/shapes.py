@@ -7,6 +7,7 @@ function continues linearly, so the flow is unbounded and the density integrates
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import ClassVar
 
@@ -19,7 +20,8 @@ from drift_formula.engine.spacing import Spacing
 
 def tanh(x: Tensor) -> Tensor:
     """tanh through the logistic function, which torch computes in under half the time."""
-    return 2 * torch.sigmoid(2 * x) - 1
+    logistic = (2 * x).sigmoid_()
+    return 2 * logistic - 1 if x.requires_grad else logistic.mul_(2).sub_(1)
 
 
 class Shape:
@@ -28,7 +30,7 @@ class Shape:
     smooth: ClassVar[bool] = True
     ends: tuple[float, float]
 
-    @property
+    @cached_property
     def size(self) -> int:
         """The number of basis functions, with the constant."""
         return self.basis(torch.zeros((), dtype=REAL))[0].shape[-1]
@@ -142,8 +144,12 @@ class MonotoneNetwork(Shape):
         return replace(self, heights=self.heights * gains.clamp(min=1e-3))
 
     def rising(self, u: Tensor) -> tuple[Tensor, Tensor]:
-        values, slopes = u[..., None], torch.ones_like(u)[..., None]
+        values, slopes, one = u[..., None], None, u.new_tensor(1 + 1e-15)
         for weight, bias in zip(self.weights, self.biases, strict=True):
-            values = tanh(values @ weight + bias)
-            slopes = (slopes @ weight) * (1 + 1e-15 - values * values)
+            if slopes is None:  # a matrix product is slow where there is nothing to add up
+                values, slopes = tanh(torch.addcmul(bias, values, weight[0])), weight[0]
+            else:
+                values, slopes = tanh(values @ weight + bias), slopes @ weight
+            slopes = slopes * torch.addcmul(one, values, values, value=-1)
+        assert slopes is not None
         return values * self.heights, slopes * self.heights

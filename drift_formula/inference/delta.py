@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset
+from drift_formula.engine.design import Columns
 from drift_formula.families.conditional import Conditional
 from drift_formula.fitting.fit import Predictive
 
@@ -26,8 +27,8 @@ def row_errors(
         conditional, tapes = fit.taped(rows, copies)
         _backward((values := function(conditional)).sum())
     slopes, noise = zip(*(tape.by_row() for tape in tapes), strict=True)
-    gradients = torch.cat(slopes, 1) + shift
-    variances = torch.linalg.vecdot(gradients @ fit.covariance, gradients) + sum(noise)
+    gradients = Columns.of((slopes[0] if len(slopes) == 1 else torch.cat(slopes, 1)).add_(shift))
+    variances = gradients.row_forms(gradients, fit.covariance) + sum(noise)
     return values.detach().view(copies, -1), variances.clamp(min=0).sqrt().view(copies, -1)
 
 

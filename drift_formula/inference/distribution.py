@@ -15,8 +15,9 @@ from drift_formula.data import Encoder
 from drift_formula.engine.device import on_cpu, real
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.conditional import Conditional
+from drift_formula.inference.lattice import by_lattice
 
-_AT_ONCE = 2_000_000  # values held by one step
+_AT_ONCE = 600_000  # values held by one step
 _TAIL = 0.05
 
 
@@ -247,27 +248,29 @@ class Distribution:
         """The least and the greatest possible value."""
         return self.interval(1.0)
 
-    def _moment(self, order: int, about: np.ndarray) -> np.ndarray:
-        result = np.full(self._rows, np.nan)
-        for rows in row_chunks(
-            self._conditional, 330 if self._levels is None else len(self._levels), True
-        ):
-            kept = self._kept[rows]
-            result[kept] = expectation(
-                self._conditional.take(rows), self._levels, order, real(about[kept])
-            )
-        return result
+    def _moments(self, conditional: Conditional, order: int, about: np.ndarray) -> Tensor:
+        found, levels = real(np.empty(len(conditional))), self._levels
+        for rows in row_chunks(conditional, 330 if levels is None else len(levels), True):
+            found[rows] = expectation(conditional.take(rows), levels, order, real(about[rows]))
+        return found
 
     def mean(self) -> np.ndarray:
         """The mean. It warns where it rests on an extrapolated tail."""
-        means = self._moment(1, np.zeros(self._rows))
+
+        def integrate(conditional: Conditional) -> Tensor:
+            return self._moments(conditional, 1, np.zeros(len(conditional)))[:, None]
+
+        means = np.full(self._rows, np.nan)
+        means[self._kept] = by_lattice(self._conditional, integrate)[:, 0]
         warn_of_tail(self._conditional, self._open_ends, means[self._kept])
         return means
 
     def var(self) -> np.ndarray:
         """The variance."""
         mean = self.mean()
-        return np.where(np.isinf(mean), np.inf, self._moment(2, np.nan_to_num(mean, posinf=0)))
+        variances, about = mean.copy(), np.nan_to_num(mean[self._kept], posinf=0)
+        variances[self._kept] = self._moments(self._conditional, 2, about)
+        return np.where(np.isinf(mean), np.inf, variances)
 
     def std(self) -> np.ndarray:
         """The standard deviation."""

@@ -5,7 +5,7 @@ and interpolated by polynomials of degree five. The error is about a millionth.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,11 +18,15 @@ from drift_formula.engine.device import real, whole
 from drift_formula.families.competing_risks import Competing
 from drift_formula.families.conditional import Conditional
 from drift_formula.families.hazards import Spliced, Stepped
+from drift_formula.families.transformed import Transformed
+from drift_formula.flows.support import Levels
 
 _STENCIL = np.arange(-2.0, 4.0)
 # A distribution changes little while its location moves by much less than its sigma.
 _LOCATION_STEP, _SCALE_STEP = 1 / 8, 1 / 20
 _FEWEST_ROWS = 2_000  # below which it is quick enough to integrate each row
+_DOUBT = 1e-5  # the share of a value by which the last degree may change it
+_ROWS = 16_384  # that are interpolated at once
 _MOST_PREDICTORS = 3  # each of which multiplies a row's nodes by six
 
 # The position of a cause, and the name of one of its predictors.
@@ -57,10 +61,11 @@ def _with_predictors(cause: Conditional, values: dict[str, Any]) -> Conditional:
     return replace(cause, **values)
 
 
-def _lagrange(fractions: Tensor) -> Tensor:
-    """The weight of each point of the stencil, at these places in its middle cell."""
-    inverse = real(np.linalg.inv(np.vander(_STENCIL, increasing=True)))
-    return torch.linalg.vander(fractions, N=len(_STENCIL)) @ inverse
+def _lagrange(fractions: Tensor, points: int = len(_STENCIL)) -> Tensor:
+    """The weight of each of the stencil's first points, at these places in its middle cell."""
+    inverse = real(np.linalg.inv(np.vander(_STENCIL[:points], increasing=True)))
+    weights = torch.linalg.vander(fractions, N=points) @ inverse
+    return torch.nn.functional.pad(weights, (0, len(_STENCIL) - points))
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,15 @@ class Lattice:
         places = self.around[self.occupied[some]].ravel()
         return parts.new_zeros(len(self.sources)).index_add(0, places, parts.ravel())
 
+    def at_rows(self, conditional: Conditional, values: Tensor, some: slice, points: int) -> Tensor:
+        """Some rows' values from those of the nodes, by so many points along each predictor."""
+        found = values[self.around[self.occupied[some]]]
+        for key, step in self.steps.items():
+            fractions = _values(conditional, key)[some] / step - self.corners[key][some]
+            weights = _lagrange(fractions, points)[:, :, None]
+            found = (weights * found.view(len(found), len(_STENCIL), -1)).sum(1)
+        return found
+
     def moved(self, sources: Conditional, some: slice) -> Conditional:
         """The distributions at some nodes, from those of their sources.
 
@@ -122,6 +136,29 @@ class Lattice:
             values = nodes[some] + 0 * getattr(causes[place], name)
             causes[place] = _with_predictors(causes[place], {name: values})
         return with_causes(sources, causes)
+
+
+def by_lattice(conditional: Conditional, integrate: Callable[[Conditional], Tensor]) -> Tensor:
+    """What ``integrate`` gives, as (rows, points), but interpolated where that is safe and quick.
+
+    A row is integrated itself if a polynomial of one degree less gives another answer.
+    """
+    kinds = Transformed | Stepped | Spliced
+    plain = all(isinstance(cause, kinds) for cause in causes_of(conditional))
+    many = len(conditional) >= _FEWEST_ROWS and len(conditional.location) == 1
+    if not (plain and many) or isinstance(conditional.support, Levels):
+        return integrate(conditional)
+    if (lattice := Lattice.of(conditional)) is None:
+        return integrate(conditional)
+    values = integrate(lattice.moved(conditional.take(whole(lattice.sources)), slice(None)))
+    found = values.new_empty(len(conditional), values.shape[1])
+    sure, size = torch.ones(len(found), dtype=torch.bool), _ROWS // values.shape[1] + 1
+    for some in (slice(start, start + size) for start in range(0, len(found), size)):
+        found[some], rough = (lattice.at_rows(conditional, values, some, k) for k in (6, 5))
+        sure[some] = ((found[some] - rough).abs() <= _DOUBT * found[some].abs()).all(1)
+    doubtful = (~sure).nonzero()[:, 0]
+    found[doubtful] = integrate(conditional.take(doubtful))
+    return found
 
 
 def _codes(keys: np.ndarray) -> np.ndarray:

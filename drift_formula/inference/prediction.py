@@ -1,7 +1,7 @@
 """Predictions, and their confidence limits by the delta method."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from drift_formula.fitting.fit import Fit, Predictive
 from drift_formula.inference.coefficients import critical_value, origin
 from drift_formula.inference.delta import row_errors
 from drift_formula.inference.distribution import integral_points, level_numbers, row_chunks
+from drift_formula.inference.lattice import by_lattice
 from drift_formula.inference.quantities import (
     QUANTILE,
     QUANTITIES,
@@ -26,10 +27,11 @@ from drift_formula.inference.quantities import (
     Request,
     level_labels,
     mean_of,
+    quantile_link,
 )
 from drift_formula.inference.step_quantiles import band_crossings
 
-_CELLS = 1_000_000  # pairs of a row and a point, times the numbers that each holds, in one step
+_CELLS = 600_000  # pairs of a row and a point, times the numbers that each holds, in one step
 
 
 def _uncentring(fit: Fit, part: str) -> tuple[float, Tensor]:
@@ -94,8 +96,13 @@ class Prediction:
     @cached_property
     def _estimates(self) -> np.ndarray:
         """(kept rows, points)."""
-        conditional, points, quantity = self._conditional, self._request.points, self._quantity
-        values = np.empty((len(conditional), len(points)))
+        if self._quantity.integral:
+            return by_lattice(self._conditional, self._values).numpy()
+        return self._values(self._conditional).numpy()
+
+    def _values(self, conditional: Conditional) -> Tensor:
+        points, quantity = self._request.points, self._quantity
+        values = points.new_empty(len(conditional), len(points))
         inverts = quantity.takes != "values" or quantity.integral
         for rows in row_chunks(conditional, len(points) + self._knots, inverts):
             values[rows] = quantity.value(conditional.take(rows), points).T
@@ -155,7 +162,10 @@ class Prediction:
                 return hazards, critical * errors
 
             return band_crossings(conditional, points, band)
-        linked, errors = self._linked(chosen, self._quantity.link, points)
+        link = self._quantity.link
+        if self._quantity is QUANTILE:
+            link = partial(quantile_link, known=real(self._estimates[chosen]).T.reshape(1, -1))
+        linked, errors = self._linked(chosen, link, points)
         low, high = (linked + sign * critical * errors for sign in (-1, 1))
         restore = self._quantity.restore
         return restore(conditional, low, points), restore(conditional, high, points)

@@ -75,11 +75,11 @@ def _quantile(conditional: Conditional, p: Tensor) -> Tensor:
     return conditional.at_latent(conditional.base.ppf(p))
 
 
-def _quantile_link(conditional: Conditional, p: Tensor) -> Tensor:
+def quantile_link(conditional: Conditional, p: Tensor, known: Tensor | None = None) -> Tensor:
     """The latent quantile, moving with the parameters as the latent value at the estimate does."""
     with torch.no_grad():
-        y = _quantile(conditional, p).clamp(max=conditional.support.below_top)
-    z = _latent(conditional, y).nan_to_num(0.0, 0.0, 0.0)
+        y = _quantile(conditional, p) if known is None else known
+    z = _latent(conditional, y.clamp(max=conditional.support.below_top)).nan_to_num(0.0, 0.0, 0.0)
     return conditional.base.ppf(p) + z - z.detach()
 
 
@@ -135,7 +135,7 @@ def _restricted(conditional: Conditional, linked: Tensor, limit: Tensor) -> Tens
     return limit - lost
 
 
-QUANTILE = Quantity("probabilities", _quantile, _quantile_link, lambda c, z, _: c.at_latent(z))
+QUANTILE = Quantity("probabilities", _quantile, quantile_link, lambda c, z, _: c.at_latent(z))
 DENSITY = _of_log(lambda c, y: c.logpdf(y))
 QUANTITIES = {
     "median": QUANTILE,
