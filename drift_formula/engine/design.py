@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 Rows = Tensor | slice
 
 CHUNK = 4096  # rows whose dense products stay in cache
+_CELLS = 2**19  # of a narrow table, which goes in longer chunks
+_PANEL = 96  # columns of a symmetric product that are taken together: fewer slow the kernel
 WIDE = 48  # dummies beyond this many are cheaper by index at any size
 
 
@@ -93,8 +96,17 @@ class Columns:
             return None
         return torch.add(other.index, self.index, alpha=other.bins)
 
+    @cached_property
+    def _gram(self) -> Tensor:
+        assert self.table is not None
+        return _dense_cross(self.table, self.table, self.table.new_ones(len(self.table)))
+
     def cross(self, other: "Columns", weights: Tensor) -> Tensor:
         """X' diag(weights) Z."""
+        # A normal base without a scale part weighs all rows alike, at every step.
+        dense = self is other and self.index is None and 0 < self.width <= len(weights)
+        if dense and weights[0] == weights[-1] and weights.min() == weights.max():
+            return self._gram * weights[0]
         if self.index is other.index and self.table is not None and other.table is not None:
             return _dense_cross(self.table, other.table, self.by_bin(weights))
         if self is other:
@@ -110,6 +122,8 @@ class Columns:
         if self.table is not None and other.index is not None and self.width < other.width:
             return other.cross(self, weights).T
         source = other.index
+        if source is None and other.table.T.is_contiguous():
+            return self.contract(_sums_by_bin(self.index, self.bins, other.table, weights))
         if source is None:
             source = torch.arange(len(weights), device=weights.device)
         return self.contract(scatter(self.index, source, weights, self.bins, other.table))
@@ -121,8 +135,7 @@ class Columns:
         if other.table is None or (self.table is not None and self.width < other.width):
             return other.row_forms(self, matrix.T)
         if self.index is other.index and self.table is not None:
-            chunks = zip(self.table.split(CHUNK), other.table.split(CHUNK), strict=True)
-            forms = torch.cat([(a @ matrix).mul_(b).sum(1) for a, b in chunks])
+            forms = _dense_forms(self.table, other.table, matrix)
             return forms if self.index is None else forms.index_select(0, self.index)
         left = replace(self, index=None).times(matrix)
         if (pairs := self._pairs(other)) is not None:
@@ -147,16 +160,51 @@ def scatter(
     return torch.sparse_coo_tensor(places, weights, shape, check_invariants=False) @ table
 
 
+def _sums_by_bin(index: Tensor, bins: int, table: Tensor, weights: Tensor) -> Tensor:
+    """`scatter` for a table that has every row, and lies column by column."""
+    total, step = table.new_zeros(table.shape[1], bins), _CELLS // max(len(table), 1) + 1
+    for sums, columns in zip(total.split(step), table.T.split(step), strict=True):
+        sums.scatter_add_(1, index.expand(len(sums), -1), columns * weights)
+    return total.T
+
+
+def _chunks(*tables: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    size = max(CHUNK, _CELLS // max(tables[0].shape[1], 8))
+    return zip(*(table.split(size) for table in tables), strict=True)
+
+
+def _panels(width: int, symmetric: bool) -> list[slice]:
+    """Of the left columns. If the product is symmetric, each skips the right columns before it."""
+    count = max(round(width / _PANEL + 0.4), 1) if symmetric else 1
+    return [slice(width * j // count, width * (j + 1) // count) for j in range(count)]
+
+
 def _dense_cross(left: Tensor, right: Tensor, weights: Tensor) -> Tensor:
+    if left.shape[1] > right.shape[1]:
+        return _dense_cross(right, left, weights).T
     total = left.new_zeros(left.shape[1], right.shape[1])
-    # A symmetric product needs only its upper blocks.
-    half = left.shape[1] // 2 if left is right and left.shape[1] > 64 else 0
-    for a, b, w in zip(left.split(CHUNK), right.split(CHUNK), weights.split(CHUNK), strict=True):
-        weighted = b * w[:, None]
-        total[:half] += a[:, :half].T @ weighted
-        total[half:, half:] += a[:, half:].T @ weighted[:, half:]
-    if half:
-        total[half:, :half] = total[:half, half:].T
+    for panel in _panels(left.shape[1], left is right):
+        block = total[panel, panel.start :]
+        for a, b, w in _chunks(left[:, panel], right[:, panel.start :], weights):
+            block.addmm_(a.T * w, b)
+        if left is right:
+            total[panel.stop :, panel] = total[panel, panel.stop :].T
+    return total
+
+
+def _dense_forms(left: Tensor, right: Tensor, matrix: Tensor) -> Tensor:
+    if left.shape[1] > right.shape[1]:
+        return _dense_forms(right, left, matrix.T)
+    total = left.new_zeros(len(left))
+    for panel in _panels(left.shape[1], left is right):
+        block = matrix[panel, panel.start :].clone()
+        if left is right:
+            block[:, len(block) :] += matrix[panel.stop :, panel].T
+        for a, b, sums in _chunks(left[:, panel], right[:, panel.start :], total):
+            if a.stride(0) == 1:
+                sums += (block @ b.T).mul_(a.T).sum(0)
+            else:
+                sums += (b @ block.T).mul_(a).sum(1)
     return total
 
 
@@ -169,7 +217,10 @@ class DesignMatrix:
 
     @classmethod
     def of(cls, blocks: Sequence[Columns], offset: Tensor, expand: bool = False) -> "DesignMatrix":
-        """Neighbouring dense blocks are merged. ``expand`` makes all but wide dummies dense."""
+        """Neighbouring dense blocks are merged. ``expand`` makes all but wide dummies dense.
+
+        A merged table lies column by column, so that weighing its rows is one long loop.
+        """
 
         def dense(block: Columns) -> bool:
             return block.index is None or (
@@ -179,7 +230,7 @@ class DesignMatrix:
         merged: list[Columns] = []
         for is_dense, run in groupby((block for block in blocks if block.width), dense):
             if is_dense:
-                merged.append(Columns.of(torch.cat([block.dense() for block in run], dim=1)))
+                merged.append(Columns.of(torch.cat([block.dense().T for block in run]).T))
             else:
                 merged.extend(run)
         return cls(tuple(merged), offset)

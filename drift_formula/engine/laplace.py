@@ -82,7 +82,7 @@ class Laplace:
 class Proposal(NamedTuple):
     """``promise`` is the gain in V that the working model expects."""
 
-    smoothing: Tensor
+    spread: Spread
     theta: Tensor
     promise: float
 
@@ -140,8 +140,11 @@ class Ascent:
 
     @cached_property
     def _spread(self) -> Spread:
-        point, (kept, _, information, _) = self.point, self._profiled
-        return Spread.of(information, point.penalties.shapes[:, kept], point.smoothing)
+        point, (kept, others, information, _) = self.point, self._profiled
+        spread = Spread.of(information, point.penalties.shapes[:, kept], point.smoothing)
+        if spread.definite and torch.equal(kept | others, point.integrated):
+            return replace(spread, inverse=point.covariance[kept][:, kept])
+        return spread
 
     def _model(self, trust: float, missing: Tensor, stiffness: Tensor) -> WorkingModel:
         """The quadratic model in the penalised coefficients, with the slopes of V at the point."""
@@ -172,29 +175,32 @@ class Ascent:
         at_ceiling = self.point.smoothing >= self.point.penalties.ceilings
         return unsettled(self._derivatives[0], self._derivatives[1].diagonal(), at_ceiling)
 
-    def propose(self, trust: float, missing: Tensor) -> Proposal:
+    def propose(self, trust: float, missing: Tensor, reach: float = REACH) -> Proposal:
         """The best step by the working model, with the curvature that it is ``missing`` added.
 
         A ``trust`` below 1 shortens the step, in the smoothing and in the outer coefficients.
+        No log smoothing parameter moves by more than ``reach``.
         """
         point, (slopes, curvature) = self.point, self._derivatives
         model = self._model(trust, missing, metric(slopes, curvature + missing) * (1 / trust - 1))
         # A round costs the cube of the coefficients, and soon more than a pass over the rows.
         rounds = 12 if len(model.centre) < 1000 else 2
-        found = model.climb(start := model.solve_by(self._spread), rounds, REACH * trust**0.5)
+        start = model.solve_by(self._spread)
+        found = model.climb(start, rounds, min(reach, REACH * trust**0.5))
         smoothing = found.spread.smoothing
         step = self._step(smoothing @ point.penalties.shapes, trust)
         outward = trust * (2 - trust) * max(self.newton.decrement - point.mode.decrement, 0) / 2
         theta = self.objective.move(point.mode.at.theta, step)
-        return Proposal(smoothing, theta, found.evidence - start.evidence + outward)
+        return Proposal(found.spread, theta, found.evidence - start.evidence + outward)
 
-    def learn(self, after: "Ascent", missing: Tensor) -> Tensor:
+    def learn(self, after: "Ascent", spread: Spread, missing: Tensor) -> Tensor:
         """The missing curvature, by the symmetric rank-one update from the slopes after a step.
 
         The working model holds the information constant, where V lets it follow the mode.
+        ``spread`` is that of the step's proposal.
         """
         step = 2 * ((after.point.smoothing / self.point.smoothing).log() / 2).tanh()
-        expected = self._plain.derivatives(self._plain.solve(after.point.smoothing))[0]
+        expected = self._plain.derivatives(self._plain.solve_by(spread))[0]
         surprise = expected - after._derivatives[0] - missing @ step
         sizes, along = metric(*after._derivatives).diagonal().sqrt(), surprise @ step
         if not abs(along) > 0.1 * (surprise / sizes).norm() * (step * sizes).norm():

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from drift_formula.engine.laplace import Ascent, Laplace
+from drift_formula.engine.laplace import REACH, Ascent, Laplace
 from drift_formula.engine.linear_algebra import cholesky, inverse, restrict
 from drift_formula.engine.monotone import edf_on_face, onto_cone
 from drift_formula.engine.newton import Newton
@@ -18,6 +18,7 @@ MAX_ROUNDS = 200
 # Bounds on the squared length, in standard errors, of the last step. That step is still taken.
 EXACT, CLOSE = 1e-8, 1e-3
 FINE = 1e-6  # the longest last step of a fit without penalties, so that errors have six digits too
+LEAP = 1.0  # in a log smoothing parameter, over which the curvature changes e-fold
 LOCAL = 2.0  # nats: a step that promises more says little of the curvature where it ends
 
 
@@ -176,7 +177,8 @@ def approach(
             break
         joint = replace(penalties, outer=active & ~active, fixed=penalties.fixed[:0, :0])
         ascent = Ascent(objective, Laplace(joint, smoothing, active, mode), 0 * mode.step)
-        smoothing, theta, promise = ascent.propose(1.0, torch.diag(0 * smoothing))
+        spread, theta, promise = ascent.propose(1.0, torch.diag(0 * smoothing))
+        smoothing = spread.smoothing
         if promise < gain:
             return Start(theta, smoothing, active)
         at = newton.expand(theta)
@@ -198,33 +200,50 @@ def _gain(objective: Objective, ascent: Ascent, trial: Laplace, promise: float) 
     return max(gain, promise / 2) if abs(gain - promise) < objective.slack * promise**0.5 else gain
 
 
+def _astray(before: Expansion, at: Expansion, precision: Tensor, promise: float) -> bool:
+    """Whether a proposal is so much worse than no move that its mode is not worth finding.
+
+    An outer coefficient may rightly lose what the determinant gains, which is under a nat for each.
+    """
+    shrunk = float(precision @ (before.theta.square() - at.theta.square())) / 2
+    return not at.value - before.value + shrunk > -len(precision) - promise
+
+
 def _ascend(newton: Newton, point: Laplace, free: Tensor, gains: list[float]) -> tuple[Ascent, str]:
     """Trust-region steps, each kept only if it raises V, until the gradient of V is small.
 
-    A mode is found only as precisely as is needed to judge the step at hand.
+    A mode is found only as precisely as is needed to judge the step at hand. The working model
+    can have a false peak far away, so a leap that has failed bounds the ``reach`` of later steps.
     """
     objective, shapes = newton.objective, point.penalties.shapes
 
     def ascent_from(point: Laplace) -> Ascent:
         return Ascent(objective, point, objective.trace_gradient(point.mode.at, point.covariance))
 
-    ascent, trust = ascent_from(point), 1.0
+    ascent, trust, reach = ascent_from(point), 1.0, REACH
     missing = torch.diag(0 * point.smoothing)
     for _ in range(MAX_ROUNDS):
         point = ascent.point
         if ascent.steepness < 1 and ascent.newton.decrement < CLOSE:
             return ascent, ""
-        smoothing, theta, promise = ascent.propose(trust, missing)
-        gain = 0.0
+        spread, theta, promise = ascent.propose(trust, missing, reach)
+        smoothing, gain = spread.smoothing, 0.0
+        length = float((smoothing / point.smoothing).log().abs().max())
         if promise > point.mode.decrement / 100:
             at, tolerance = newton.expand(theta), min(max(promise / 10, EXACT), 1)
-            mode = newton.find_mode(at, smoothing @ shapes, free, tolerance, 30)
-            trial = replace(point, smoothing=smoothing, mode=mode)
-            gain = -math.inf if mode.failure else _gain(objective, ascent, trial, promise)
+            gain, precision = -math.inf, smoothing @ shapes
+            if not _astray(point.mode.at, at, precision, promise):
+                mode = newton.find_mode(at, precision, free, tolerance, 30)
+                trial = replace(point, smoothing=smoothing, mode=mode)
+                gain = gain if mode.failure else _gain(objective, ascent, trial, promise)
+            if gain < -promise and length > LEAP:
+                reach = max(length / 4, LEAP / 2)
+            elif gain > promise / 2 and length > 0.99 * reach:
+                reach *= 2
             if gain > 0:
                 gains.append(gain)
                 after = ascent_from(trial)
-                missing = ascent.learn(after, missing) if promise < LOCAL else 0 * missing
+                missing = ascent.learn(after, spread, missing) if promise < LOCAL else 0 * missing
                 ascent = after
                 # The trust that would have been best, were V a parabola along the step.
                 trust = min(trust / max(2 - (2 - trust) * gain / promise, 0.25), 1.0)

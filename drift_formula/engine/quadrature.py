@@ -21,7 +21,7 @@ from drift_formula.engine.given_effects import GivenRows, Modes, plain
 from drift_formula.engine.groupings import Groupings
 from drift_formula.engine.marginal import Marginal
 from drift_formula.engine.objective import Expansion
-from drift_formula.engine.row_sum import BATCH, Pairs, Predictors
+from drift_formula.engine.row_sum import PIECE, Pairs, Predictors
 
 # By the effects of a level, the nodes along each that are tried in turn. Three are exact for a
 # normal response. With more effects the nodes would be too many, and Laplace's one is used.
@@ -64,7 +64,7 @@ class Quadrature(Marginal):
         points, count = _rule(order, grouping.size)[0], len(self.rows)
         shape = grouping.count, grouping.size
         scaled = real(grouping.columns @ grouping.root(plain(modes.theta))).to(device)
-        codes, step = whole(grouping.codes).to(device), max(BATCH // count, 1)
+        codes, step = whole(grouping.codes).to(device), max(PIECE // count, 1)
         for start in range(0, len(points), step):
             some = points[start : start + step].numpy()
             away = modes.factor.colour(np.tile(some, grouping.count).T).T

@@ -1,9 +1,10 @@
 """The objective of independent rows: a weighted sum of terms that depend on a few predictors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import combinations_with_replacement
+from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -14,7 +15,8 @@ from drift_formula.engine.layout import OWN, Layout
 from drift_formula.engine.monotone import Monotone
 from drift_formula.engine.objective import Expansion, Objective
 
-BATCH = 250_000  # rows differentiated at once, which bounds the memory
+BATCH = 1_000_000  # rows whose products are taken at once, as each batch pays for all the bins
+PIECE = 125_000  # rows differentiated at once, which bounds the memory
 
 Predictors = dict[str, Tensor]
 Pairs = dict[tuple[str, str], Tensor]  # each unordered pair of predictors at most once
@@ -72,11 +74,18 @@ class RowSum(Objective):
 
     @cached_property
     def batches(self) -> tuple["RowSum", ...]:
-        count = -(-len(self) // BATCH)
-        if count == 1:
-            return (self,)
-        size = -(-len(self) // count)
-        return tuple(self.take(slice(at, at + size)) for at in range(0, len(self), size))
+        return (self,) if len(self) <= BATCH else tuple(map(self.take, _even(len(self), BATCH)))
+
+    @cached_property
+    def _likelihoods(self) -> list[tuple[slice, Likelihood]]:
+        if len(self) <= PIECE:
+            return [(slice(None), self.likelihood)]
+        return [(rows, self.likelihood.map(itemgetter(rows))) for rows in _even(len(self), PIECE)]
+
+    def _pieces(self, theta: Tensor) -> Iterator[tuple[slice, Likelihood, Predictors]]:
+        eta = self.eta(theta)
+        for rows, likelihood in self._likelihoods:
+            yield rows, likelihood, {name: values[rows] for name, values in eta.items()}
 
     def take(self, rows: Rows) -> "RowSum":
         designs = {name: design.take(rows) for name, design in self.designs.items()}
@@ -105,10 +114,29 @@ class RowSum(Objective):
         }
 
     def value(self, theta: Tensor) -> float:
-        return sum(float(b.weights @ b.likelihood.log(b.eta(theta))) for b in self.batches)
+        return sum(
+            float(batch.weights[rows] @ likelihood.log(eta))
+            for batch in self.batches
+            for rows, likelihood, eta in batch._pieces(theta)
+        )
 
     def by_row(self, theta: Tensor) -> RowDerivatives:
-        return self.likelihood.derivatives(self.eta(theta))
+        if len(self) <= PIECE:
+            return self.likelihood.derivatives(self.eta(theta))
+        whole = RowDerivatives(self.weights.new_empty(len(self)), {}, {}, {})
+        for rows, likelihood, eta in self._pieces(theta):
+            piece = likelihood.derivatives(eta)
+            whole.values[rows] = piece.values
+            self._fill(whole.gradient, rows, piece.gradient)
+            self._fill(whole.information, rows, piece.information)
+            self._fill(whole.excess, rows, piece.excess)
+        return whole
+
+    def _fill(self, whole: dict[Any, Tensor], rows: slice, piece: dict[Any, Tensor]) -> None:
+        for key, values in piece.items():
+            if key not in whole:
+                whole[key] = self.weights.new_zeros(len(self))
+            whole[key][rows] = values
 
     def expand(self, theta: Tensor) -> Expansion:
         value, gradient, own = 0.0, torch.zeros_like(theta), self._own
@@ -133,33 +161,38 @@ class RowSum(Objective):
         )
 
     def trace_gradient(self, at: Expansion, covariance: Tensor) -> Tensor:
-        own, span, gradient = self._own, self.layout.span, torch.zeros_like(at.theta)
+        own, gradient = self._own, torch.zeros_like(at.theta)
         jacobian = self.monotone.jacobian(at.theta[own])
         spread = _transformed(covariance.clone(), own, jacobian.T)
         for batch in self.batches:
-            with torch.enable_grad():
-                eta = {name: t.requires_grad_() for name, t in batch.eta(at.theta).items()}
-                varying = {
-                    pair: values
-                    for pair, values in batch.likelihood.information(eta).items()
-                    if values.requires_grad
-                }
-            if not varying:
+            if not (slopes := batch._trace_slopes(at.theta, spread)):
                 break
-            variances = [
-                batch.designs[a].row_forms(batch.designs[b], spread[span(a), span(b)])
-                / (1 + (a == b))
-                for a, b in varying
-            ]
-            # Given `grad_outputs` in place of a sum, torch spends a second on importing sympy.
-            with torch.enable_grad():
-                trace = torch.stack(list(map(torch.dot, varying.values(), variances))).sum()
-            slopes = torch.autograd.grad(trace, list(eta.values()), materialize_grads=True)
-            by_row = (slope.nan_to_num(0.0, 0.0, 0.0) for slope in slopes)
-            batch.add_vector(gradient, dict(zip(eta, by_row, strict=True)))
+            batch.add_vector(gradient, slopes)
         stretching = self.monotone.trace_gradient(covariance[own] @ at.information[:, own])
         gradient[own] = gradient[own] @ jacobian + stretching
         return gradient
+
+    def _trace_slopes(self, theta: Tensor, spread: Tensor) -> Predictors:
+        """Of each row's share of the trace, or nothing if the information is constant."""
+        designs, span, found = self.designs, self.layout.span, Predictors()
+
+        @cache
+        def variances(a: str, b: str) -> Tensor:
+            return designs[a].row_forms(designs[b], spread[span(a), span(b)]) / (1 + (a == b))
+
+        for rows, likelihood, eta in self._pieces(theta):
+            leaves = [values.requires_grad_() for values in eta.values()]
+            # Given `grad_outputs` in place of a sum, torch spends a second on importing sympy.
+            with torch.enable_grad():
+                pairs = likelihood.information(eta).items()
+                shares = [v @ variances(*pair)[rows] for pair, v in pairs if v.requires_grad]
+                if not shares:
+                    continue
+                trace = torch.stack(shares).sum()
+            slopes = torch.autograd.grad(trace, leaves, materialize_grads=True)
+            by_row = (slope.nan_to_num(0.0, 0.0, 0.0) for slope in slopes)
+            self._fill(found, rows, dict(zip(eta, by_row, strict=True)))
+        return found
 
     def drifting(self, step: Tensor) -> Tensor:
         drifting = torch.zeros_like(step, dtype=torch.bool)
@@ -221,6 +254,11 @@ class RowSum(Objective):
                 total[span(a), span(b)] += block
                 if a != b:
                     total[span(b), span(a)] += block.T
+
+
+def _even(count: int, most: int) -> list[slice]:
+    size = -(-count // -(-count // most))
+    return [slice(at, at + size) for at in range(0, count, size)]
 
 
 def _transformed(matrix: Tensor, span: slice, jacobian: Tensor) -> Tensor:

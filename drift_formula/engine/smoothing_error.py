@@ -16,15 +16,15 @@ def smoothing_error(estimate: Estimate, curved: Tensor) -> Tensor:
     of a smooth one. Half of the bias gives 93.3% and 96.6%, and real curves lie between the two.
     """
     reach = estimate.covariance[:, curved] * estimate.precision[curved].sqrt()
-    total = -reach @ reach.T / 2
+    total = reach @ (reach.T / -2)
     for j, shape in enumerate(estimate.penalties.shapes):
         if len(own := shape.nonzero()[:, 0]) <= WIDEST:
-            total += _integrated(estimate, j, own)
+            total.addmm_(*_integrated(estimate, j, own))
     return total
 
 
-def _integrated(estimate: Estimate, j: int, own: Tensor) -> Tensor:
-    """What not knowing smoothing parameter j adds, by integrating it out on a grid.
+def _integrated(estimate: Estimate, j: int, own: Tensor) -> tuple[Tensor, Tensor]:
+    """Two factors of what not knowing smoothing parameter j adds, by integrating it out on a grid.
 
     Without this, a term that the evidence shrinks to a line gets the band of a line, and the usual
     expansion about the maximum does not mend that. The prior on the term's size is exponential.
@@ -49,4 +49,4 @@ def _integrated(estimate: Estimate, j: int, own: Tensor) -> Tensor:
     shifts = mode * (1 / gain - 1)
     spread = (posterior @ (held * (1 / gain - 1))).clamp(min=0)
     reach = covariance[:, own] @ (weight[:, None] * axes / held)
-    return reach @ (shifts.T @ (posterior[:, None] * shifts) + torch.diag(spread)) @ reach.T
+    return reach @ (shifts.T @ (posterior[:, None] * shifts) + torch.diag(spread)), reach.T

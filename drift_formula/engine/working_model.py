@@ -19,12 +19,16 @@ LONGEST = 3.0  # step in a log smoothing parameter: the curvature changes e-fold
 
 @dataclass(frozen=True)
 class Spread:
-    """The posterior precision's factor at some smoothing parameters, which is the costly part."""
+    """The posterior precision's factor at some smoothing parameters, which is the costly part.
+
+    Its ``inverse`` is given where that is known already.
+    """
 
     smoothing: Tensor
     shapes: Tensor
     factor: Tensor
     definite: bool
+    inverse: Tensor | None = None
 
     @classmethod
     def of(cls, information: Tensor, shapes: Tensor, smoothing: Tensor) -> "Spread":
@@ -35,9 +39,9 @@ class Spread:
     @cached_property
     def moments(self) -> tuple[Tensor, Tensor]:
         """The diagonal of the covariance C, and tr(C S_j C S_k) for each pair of penalties."""
-        covariance = torch.cholesky_inverse(self.factor)
+        covariance = torch.cholesky_inverse(self.factor) if self.inverse is None else self.inverse
         variances, parts = covariance.diagonal().clone(), self.smoothing[:, None] * self.shapes
-        return variances, parts @ covariance.square_() @ parts.T
+        return variances, parts @ covariance.square() @ parts.T
 
 
 class Solution(NamedTuple):
