@@ -51,6 +51,7 @@ def fit_groups(
     time: str | None = None,
     context: Mapping[str, Any] | None = None,
     weight_type: str = "frequency",
+    missing: str = "drop",
     n_jobs: int | None = None,
     progress: bool | None = None,
     **options: Any,
@@ -62,7 +63,7 @@ def fit_groups(
 
     Parameters
     ----------
-    formula, data, family, weights, time, context, weight_type
+    formula, data, family, weights, time, context, weight_type, missing
         As for `drift`. Times need only be distinct within a group.
     by : str or list of str
         The columns that define the groups, which ``.`` in the formula leaves out.
@@ -92,7 +93,7 @@ def fit_groups(
     frame = as_frame(data)
     keys = pd.DataFrame({name: raw_column(frame, name).array for name in names})
     specification, _ = specify(
-        formula, hide_from_dot(frame, names), family, weights, time, context, weight_type
+        formula, hide_from_dot(frame, names), family, weights, time, context, weight_type, missing
     )
     if ungrouped := int(keys.isna().any(axis=1).sum()):
         if ungrouped == len(keys):

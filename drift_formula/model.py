@@ -116,6 +116,7 @@ def drift(
     context: Mapping[str, Any] | None = None,
     *,
     weight_type: str = "frequency",
+    missing: str = "drop",
 ) -> DriftModel:
     """Build a distributional regression model from a formula.
 
@@ -136,6 +137,9 @@ def drift(
     weight_type : {"frequency", "sampling"}
         A frequency of 2 is the row twice. Survey and inverse-probability weights are ``sampling``
         weights: their size does not matter, and all errors are design-based.
+    missing : {"drop", "keep"}
+        With ``keep``, a row that lacks a covariate stays, in the fit and in predictions, and
+        "missing" is a level of its own in each term.
 
     Returns
     -------
@@ -149,4 +153,4 @@ def drift(
     >>> drift("y | x ~ normal", data).fit().params[["Intercept", "x"]].round(3).tolist()
     [1.0, 4.0]
     """
-    return model_of(prepare(formula, data, family, weights, time, context, weight_type))
+    return model_of(prepare(formula, data, family, weights, time, context, weight_type, missing))

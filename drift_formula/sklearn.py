@@ -32,7 +32,7 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
     ----------
     formula : str
         Its response is filled from ``y``.
-    family, context
+    family, context, missing
         As for `drift_formula.drift`.
     fit_options : dict, optional
         For the model's ``fit``.
@@ -58,11 +58,13 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
         family: str | None = None,
         context: Mapping[str, Any] | None = None,
         fit_options: Mapping[str, Any] | None = None,
+        missing: str = "drop",
     ) -> None:
         self.formula = formula
         self.family = family
         self.context = context
         self.fit_options = fit_options
+        self.missing = missing
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "DriftRegressor":
         """Fit the formula.
@@ -86,7 +88,9 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
             added[_WEIGHTS] = _frequencies(sample_weight)
         frame = _beside(frame.rename(columns=self._renamed), added)
         weights = None if sample_weight is None else _WEIGHTS
-        sample = prepare(self.formula, frame, self.family, weights, context=self.context)
+        sample = prepare(
+            self.formula, frame, self.family, weights, context=self.context, missing=self.missing
+        )
         self._encoder = sample.encoder
         self.results_ = model_of(sample).fit(**(self.fit_options or {}))
         return self
@@ -128,7 +132,7 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.categorical = tags.input_tags.string = tags.input_tags.sparse = True
-        tags.input_tags.allow_nan = True  # such a row is not fitted, and is predicted as NaN
+        tags.input_tags.allow_nan = True  # a row that is dropped is predicted as NaN
         tags.target_tags.required = False
         return tags
 

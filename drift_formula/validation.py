@@ -23,6 +23,7 @@ def cross_validate(
     time: str | None = None,
     context: Mapping[str, Any] | None = None,
     weight_type: str = "frequency",
+    missing: str = "drop",
     groups: str | None = None,
     uncertainty: bool = False,
     at: Any = None,
@@ -39,7 +40,7 @@ def cross_validate(
 
     Parameters
     ----------
-    formula, data, family, weights, time, context, weight_type
+    formula, data, family, weights, time, context, weight_type, missing
         As for `drift`.
     cv : int, str, scikit-learn splitter or iterable of (train, test) positions, default 10
         A number gives random folds, balanced on events or on the response's levels. With ``lags``
@@ -79,7 +80,7 @@ def cross_validate(
     frame = as_frame(data)
     labels = [name for name in (cv, groups) if isinstance(name, str)]
     specification, _ = specify(
-        formula, hide_from_dot(frame, labels), family, weights, time, context, weight_type
+        formula, hide_from_dot(frame, labels), family, weights, time, context, weight_type, missing
     )
     sample = learn(specification, frame)
     folds = make_folds(sample, cv, seed, groups)

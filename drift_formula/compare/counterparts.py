@@ -192,7 +192,11 @@ class _Reader:
     ) -> Block:
         def tensor(rows: Dataset) -> np.ndarray:
             basis = splines.tensor_columns(margins, [column(rows)[:, 0] for column in inputs])
-            return basis if term.by is None else basis * _as_matrix(term.by, rows)[:, [level]]
+            return (
+                basis
+                if term.by is None
+                else basis * np.nan_to_num(_as_matrix(term.by, rows)[:, [level]])
+            )
 
         positions = splines.tensor_positions(margins)
         penalties = np.stack([m.penalty[at] for m, at in zip(margins, positions, strict=True)])
@@ -221,8 +225,16 @@ class _Reader:
             for term in self.part.special
         )
 
+    def number(self, label: str, name: str) -> Column:
+        """At its mean where it is missing, which a column of its own then marks."""
+        values = self.rows.numbers(name)
+        if not (seen := ~np.isnan(values)).all():
+            self.add_columns(label, lambda rows: 1.0 * np.isnan(_as_matrix(name, rows)))
+        mean = np.average(values[seen], weights=self.rows.weights[seen])
+        return lambda rows: np.nan_to_num(_as_matrix(name, rows), nan=mean)
+
     def smooth(self, term: TermSpec) -> None:
-        self.add_spline(term, [partial(_as_matrix, name) for name in term.arguments])
+        self.add_spline(term, [self.number(term.label, name) for name in term.arguments])
         if not self.penalised:
             self.omits.append("smooth effects (made linear)")
         self.omits += ["the shapes of curves"] * bool(term.shape)
@@ -233,7 +245,7 @@ class _Reader:
             if isinstance(self.rows.variables[name], Factor):
                 self.add_columns(term.label, column)
             elif not self._has_curve(name):
-                self.add_spline(TermSpec(term.label, "s", (name,)), [column])
+                self.add_spline(TermSpec(term.label, "s", (name,)), [self.number(term.label, name)])
         how = "additive" if self.penalised else "linear"
         self.omits.append(f"{term.label} (made {how})")
 

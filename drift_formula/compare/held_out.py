@@ -79,7 +79,7 @@ def _scorable(
     if count == tested.sum():
         raise DataError("Every test row has a level that the training rows lack.")
     rows = encoder.encode(frame, response=True)
-    wanted = tested[source[rows.kept]]
+    wanted = (tested & ~unseen)[source[rows.kept]]
     if not wanted.any():
         raise DataError("No test row can be scored: each has a missing value or a new level.")
     return frame, rows.take(np.flatnonzero(wanted)), source[rows.kept[wanted]], count

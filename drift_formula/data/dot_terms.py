@@ -11,7 +11,6 @@ import pandas as pd
 
 from drift_formula.data.columns import describe, to_factor, to_numbers
 from drift_formula.data.table import raw_column
-from drift_formula.data.text import FEW_VALUES
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.allowlist import columns_read
 from drift_formula.formula.constants import Context
@@ -48,7 +47,8 @@ class Profile:
     key: bytes
 
     @classmethod
-    def of(cls, series: pd.Series) -> "Profile":
+    def of(cls, series: pd.Series, keep: bool) -> "Profile":
+        """With ``keep``, to be missing is one more value."""
         name, column = str(series.name), describe(series, as_factor=False)[0]
         if factor := column.kind == "factor":
             codes = to_factor(series).codes
@@ -61,19 +61,24 @@ class Profile:
         if whole and _ID.search(name) and len(distinct) > 2:
             factor, expression = True, f"C({expression})"
         # Where nine rows in ten have a level to themselves, so will nine new rows in ten.
-        identifies = factor and rows > FEW_VALUES and (counts == 1).sum() > 0.9 * rows
+        identifies = factor and (counts == 1).sum() > 0.9 * rows
         if whole and len(distinct) == rows > 1 and not _TIME.search(name):
             # Measurements would tie about this often. None with 10 expected is no chance.
             identifies |= rows**2 / (2 * np.ptp(distinct)) > 10
-        if factor or len(distinct) <= 2:
+        # A curve through a few values can be any function of them, as a factor is.
+        if factor or len(distinct) <= max(2, min(LISTED_LEVELS, rows / RARE_ROWS)):
             content = codes
         else:
             with np.errstate(all="ignore"):
                 content = np.round((values - distinct[0]) / (distinct[1] - distinct[0]), 6) + 0.0
             content = np.nan_to_num(content, nan=np.pi)
-        rare = counts.min() < min(RARE_ROWS, rows / 10)
+        if gaps := keep and 0 < rows < len(codes):
+            counts = np.append(counts, len(codes) - rows)
+            if len(distinct) == 1 and not factor:
+                factor, expression = True, f"C({expression})"
+        rare = counts.min() < min(RARE_ROWS, counts.sum() / 10)
         key = hashlib.sha256(content.tobytes()).digest()
-        return cls(expression, factor, len(distinct), bool(rare), bool(identifies), key)
+        return cls(expression, factor, len(distinct) + gaps, bool(rare), bool(identifies), key)
 
     def term(self, dot: TermSpec, part: str) -> TermSpec | None:
         """Its main effect. In the scale all are shrunk, as the line of a curve is there."""
@@ -98,6 +103,7 @@ class Dots:
 
     frame: pd.DataFrame
     context: Context
+    keep: bool
     notes: list[str] = field(default_factory=list)
     taken: dict[str, None] = field(default_factory=dict)
     _profiles: dict[str, Profile] = field(default_factory=dict)
@@ -177,7 +183,7 @@ class Dots:
 
     def _profile(self, name: str) -> Profile:
         if name not in self._profiles:
-            self._profiles[name] = Profile.of(raw_column(self.frame, name))
+            self._profiles[name] = Profile.of(raw_column(self.frame, name), self.keep)
         return self._profiles[name]
 
 

@@ -9,8 +9,15 @@ import pandas as pd
 
 from drift_formula.data.columns import describe, from_numbers, level_name, to_numbers, typed_days
 from drift_formula.data.dataset import Dataset, Factor
-from drift_formula.data.evaluate import ModelFrame
-from drift_formula.data.model_matrix import FactorCoding, LinearTerm, encode_block, level_codes
+from drift_formula.data.evaluate import MISSING_LEVEL, ModelFrame
+from drift_formula.data.gaps import needed_columns
+from drift_formula.data.model_matrix import (
+    LEVEL_MODES,
+    FactorCoding,
+    LinearTerm,
+    encode_block,
+    level_codes,
+)
 from drift_formula.data.response import ResponseReader, fitted_name
 from drift_formula.data.selection import Selection, select_rows
 from drift_formula.data.series import SeriesEnd, lag_matrix, time_order
@@ -29,7 +36,8 @@ class Encoder(Specification):
     """Turns frames into the columns of one fitted model. It holds no training rows but ``tail``.
 
     ``variables`` says how each argument of a special term is delivered: as a ``number``, a
-    ``factor``, or an ``indicator`` of the second of two levels.
+    ``factor``, or an ``indicator`` of the second of two levels. ``incomplete`` are the columns that
+    some of the kept rows lacked.
     """
 
     states: States
@@ -39,6 +47,7 @@ class Encoder(Specification):
     tail: SeriesEnd | None
     notes: tuple[str, ...] = ()
     references: dict[str, str] | None = None
+    incomplete: tuple[str, ...] = ()
 
     @property
     def response_levels(self) -> tuple[str, ...]:
@@ -75,7 +84,7 @@ class Encoder(Specification):
         return replace(self, model=replace(self.model, cause=cause))
 
     def encode(self, frame: Any, response: bool = False) -> Dataset:
-        """New rows. Those with a missing value are left out of ``kept``."""
+        """New rows. Those that a missing value leaves without an answer are not ``kept``."""
         return self._with_trials(self._table(frame), self.special, response)
 
     def in_new_groups(self, frame: Any) -> Dataset:
@@ -196,11 +205,9 @@ class Encoder(Specification):
         """The rows with a level that ``encode`` refuses, of the response too if it is there."""
         table = self._table(frame)
         unseen = np.zeros(len(table), dtype=bool)
-        closed = (x for x in self._closed_factors() if self.factors[x].shares is None)
-        for expression in dict.fromkeys(closed):
+        for expression in dict.fromkeys(self._closed_factors()):
             data = ModelFrame.complete(table, expression)
-            codes = data.factor(expression).positions(self.factors[expression].levels)
-            unseen[data.kept[codes < 0]] = True
+            unseen[data.kept[self.factors[expression].refuses(data.factor(expression))]] = True
         if self.response_levels and table.has(*self.formula.response.arguments):
             reader = ResponseReader(self.formula.response, table)
             levels = reader.read(self.model, self.coding).levels
@@ -212,7 +219,7 @@ class Encoder(Specification):
         """The factors that cannot predict a new level: see `takes_new_levels`."""
         for terms in self.linear.values():
             for product in (product for term in terms for product in term.products):
-                yield from (expression for expression, mode in product if mode != "number")
+                yield from (expression for expression, mode in product if mode in LEVEL_MODES)
         for spec in self.special:
             if not (self.takes_new_levels(spec) or spec.lags):
                 yield from (x for x in spec.expressions if self.variables[x] != "number")
@@ -263,8 +270,10 @@ class Encoder(Specification):
     ) -> Dataset:
         lags = [spec for spec in special if spec.lags]
         columns, clock = self._inputs(special, linear), self.tail.clock if self.tail else None
+        if self.keeps_missing:
+            columns = needed_columns(self, table, columns, special, self.incomplete)
         selection = select_rows(self, table, columns, lags, response, clock)
-        data = ModelFrame(table, selection.kept)
+        data = ModelFrame(table, selection.kept, gaps=self.keeps_missing)
         self._warn_of_new_levels(data, [s for s in special if not s.traits.random], linear)
         return self.assemble(data, selection, special, linear)
 
@@ -273,9 +282,10 @@ class Encoder(Specification):
     ) -> None:
         found = {}
         for expression in dict.fromkeys(self._expressions(special, linear)):
-            if (coding := self.factors.get(expression)) and coding.shares is not None:
+            if (coding := self.factors.get(expression)) and not coding.closed:
                 values = data.factor(expression)
-                if new := values[values.positions(coding.levels) < 0].present():
+                known = (*coding.levels, *[MISSING_LEVEL] * self.keeps_missing)
+                if new := values[values.positions(known) < 0].present():
                     found[display(factor_source(expression))] = quoted(new, 3)
         if found:
             levels = listing([f"{name} ({new})" for name, new in found.items()], 5)
@@ -322,8 +332,11 @@ class Encoder(Specification):
         if new_levels:
             return Factor(data.factor(expression).positions(coding.levels), coding.levels)
         codes = level_codes(expression, data, coding)
-        is_factor = self.variables[expression] == "factor"
-        return Factor(codes, coding.levels) if is_factor else codes.astype(float)
+        if self.variables[expression] == "factor":
+            return Factor(codes, coding.levels)
+        return np.where(
+            (codes < 0) | (data.lacking(expression) if data.gaps else False), np.nan, codes
+        )
 
 
 def _flat(at: Any) -> pd.Series:

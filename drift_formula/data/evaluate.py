@@ -34,6 +34,7 @@ from drift_formula.formula.expressions import (
     unquote,
     walk_names,
 )
+from drift_formula.formula.grouping import combined
 from drift_formula.formula.spelling import quoted, shorten, suggest
 
 
@@ -46,12 +47,15 @@ class Basis:
 
 
 Value = np.ndarray | Factor | Basis
+MISSING_LEVEL = "missing"
 Rows = TypeVar("Rows", bound=np.ndarray | Factor)
 
 
 @dataclass
 class ModelFrame:
     """The values of expressions on the rows ``kept``, none of which lacks a column that is read.
+
+    With ``gaps`` some may, and their value is then NaN, or the level "missing".
 
     ``strict`` refuses a level that the formula names and the data lacks: on all rows that is a
     misspelling, but in a fold it is chance.
@@ -60,6 +64,7 @@ class ModelFrame:
     table: Table
     kept: np.ndarray
     strict: bool = False
+    gaps: bool = False
     _values: dict[str, Value] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -85,6 +90,8 @@ class ModelFrame:
 
     def value(self, expression: str, infinite: bool = False) -> Value:
         """Numbers, bools, levels or a basis, with a row for each of ``kept``."""
+        if expression not in self._values and (lacking := self.lacking(expression)).any():
+            self._values[expression] = self._around_gaps(expression, lacking)
         if expression not in self._values:
             check(expression, self.context)
             with np.errstate(all="ignore"):
@@ -99,13 +106,34 @@ class ModelFrame:
             self._values[expression] = value
         return self._values[expression]
 
+    def lacking(self, expression: str) -> np.ndarray:
+        """Marks the kept rows that lack a column of an expression. It is empty without ``gaps``."""
+        if not self.gaps:
+            return np.zeros(0, dtype=bool)
+        return self.select(self.table.missing(self.table.reads(expression)))
+
+    def _around_gaps(self, expression: str, lacking: np.ndarray) -> Value:
+        if len(factors := combined(expression)) > 1:
+            return _combined([self.factor(each) for each in factors])
+        value = ModelFrame(self.table, self.kept[~lacking], self.strict).value(expression)
+        if isinstance(value, Factor):
+            return _with_missing_level(value, lacking)
+        seen = value.values if isinstance(value, Basis) else value
+        full = np.full((len(lacking), *seen.shape[1:]), np.nan)
+        full[~lacking] = seen
+        return Basis(full, value.suffixes) if isinstance(value, Basis) else full
+
     def numbers(self, expression: str, infinite: bool = False) -> np.ndarray:
         """One float64 column."""
         return self._as_numbers(self.value(expression, infinite), parse_expression(expression))
 
     def factor(self, expression: str) -> Factor:
         """Levels, whatever the expression gives."""
-        return self._as_factor(self.value(expression), parse_expression(expression))
+        value = self.value(expression)
+        if not isinstance(value, Factor) and (lacking := self.lacking(expression)).any():
+            seen = ModelFrame(self.table, self.kept[~lacking]).factor(expression)
+            return _with_missing_level(seen, lacking)
+        return self._as_factor(value, parse_expression(expression))
 
     def refuse(self, marked: np.ndarray, problem: str, advice: str = "") -> None:
         """Name those of the kept rows that have a problem, if there are any."""
@@ -251,7 +279,7 @@ class ModelFrame:
         if name == "C":
             return self._factor(coding.read_factor_call(call, self.context))
         if name == "interaction":
-            return self._combinations(call)
+            return _combined([self._as_factor(self._visit(node), node) for node in call.args])
         if name in coding.STATEFUL:
             return self._transform(name, call)
         arguments = self._operands(call.args)
@@ -271,19 +299,6 @@ class ModelFrame:
         if self.strict and base is not None:
             _check_level(base, values, text)
         return dataclasses.replace(values, contrast=call.contrast, base=base)
-
-    def _combinations(self, call: ast.Call) -> Factor:
-        """A level such as ``a:x`` for each combination that occurs."""
-        factors = [self._as_factor(self._visit(node), node) for node in call.args]
-        codes = np.zeros(len(self.kept), dtype=int)
-        for factor in factors:
-            keys = codes * (len(factor.levels) + 1) + factor.codes
-            _, first, codes = np.unique(keys, return_index=True, return_inverse=True)
-        seen = np.column_stack([factor.codes[first] for factor in factors]).tolist()
-        # A colon within a level is escaped, so that no two combinations share a name.
-        names = [[level.replace(":", "\\:") for level in factor.levels] for factor in factors]
-        levels = (":".join(own[code] for own, code in zip(names, row, strict=True)) for row in seen)
-        return Factor(codes, tuple(levels))
 
     def _transform(self, name: str, call: ast.Call) -> np.ndarray | Basis:
         node, options = coding.read_transform_call(call, self.context)
@@ -343,6 +358,30 @@ class ModelFrame:
         if isinstance(value, Basis):
             return value.values
         return pd.Series(value, copy=True) if isinstance(value, np.ndarray) else value
+
+
+def _combined(factors: list[Factor]) -> Factor:
+    """A level such as ``a:x`` for each combination that occurs."""
+    codes = np.zeros(len(factors[0].codes), dtype=int)
+    for factor in factors:
+        keys = codes * (len(factor.levels) + 1) + factor.codes
+        _, first, codes = np.unique(keys, return_index=True, return_inverse=True)
+    seen = np.column_stack([factor.codes[first] for factor in factors]).tolist()
+    # A colon within a level is escaped, so that no two combinations share a name.
+    names = [[level.replace(":", "\\:") for level in factor.levels] for factor in factors]
+    levels = (":".join(own[code] for own, code in zip(names, row, strict=True)) for row in seen)
+    return Factor(codes, tuple(levels))
+
+
+def _with_missing_level(seen: Factor, lacking: np.ndarray) -> Factor:
+    """The level comes last, and is never the reference."""
+    levels = tuple(dict.fromkeys((*seen.levels, MISSING_LEVEL)))
+    codes = np.full(len(lacking), levels.index(MISSING_LEVEL))
+    codes[~lacking] = seen.codes
+    last = seen.present()[-1:] if seen.contrast == "SAS" else ()
+    return dataclasses.replace(
+        seen, codes=codes, levels=levels, base=seen.base or next(iter(last), None)
+    )
 
 
 def _check_level(level: str, values: Factor, text: str) -> None:

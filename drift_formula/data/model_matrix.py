@@ -2,14 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from drift_formula import limits
 from drift_formula.data.dataset import Factor, LinearBlock
-from drift_formula.data.evaluate import Basis, ModelFrame
+from drift_formula.data.evaluate import MISSING_LEVEL, Basis, ModelFrame
 from drift_formula.data.text import FEW_VALUES
 from drift_formula.exceptions import DataError
 from drift_formula.formula.coding import (
@@ -18,7 +19,7 @@ from drift_formula.formula.coding import (
     full_rank_products,
     transform_width,
 )
-from drift_formula.formula.expressions import display, parse_expression
+from drift_formula.formula.expressions import display, parse_expression, quote
 from drift_formula.formula.spec import Part, term_label
 from drift_formula.formula.spelling import quoted, shorten, suggest
 
@@ -27,13 +28,20 @@ from drift_formula.formula.spelling import quoted, shorten, suggest
 class FactorCoding:
     """A factor's training levels and its contrast. ``base`` is dummy coding's reference level.
 
-    With ``shares``, each level's share of the rows, a new level is taken as their average.
+    With ``shares``, each level's share of the rows, a missing value that training did not have is
+    taken as their average, and so is any new level unless the factor is ``closed``.
     """
 
     levels: tuple[str, ...]
     contrast: str = "treatment"
     base: str | None = None
     shares: tuple[float, ...] | None = None
+    closed: bool = True
+
+    def refuses(self, values: Factor) -> np.ndarray:
+        """Marks the rows whose level can be given no effect."""
+        known = (*self.levels, *[MISSING_LEVEL] * (self.shares is not None))
+        return (values.positions(tuple(dict.fromkeys(known))) < 0) & self.closed
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,8 @@ class LinearTerm:
     """The columns of a term are those of its ``products``, side by side.
 
     A product lists expressions, each with its coding: ``number``, ``full`` (a column per level) or
-    ``reduced`` (contrasts).
+    ``reduced`` (contrasts). A number that may be missing is then at its mean, and ``missing``
+    codes that it is.
     """
 
     label: str
@@ -50,6 +59,8 @@ class LinearTerm:
 
 
 Factors = Mapping[str, FactorCoding]
+LEVEL_MODES = ("full", "reduced")
+Product = tuple[tuple[str, str], ...]
 
 
 def learn_factor(expression: str, values: Factor) -> FactorCoding:
@@ -66,13 +77,13 @@ def learn_factor(expression: str, values: Factor) -> FactorCoding:
 
 
 def level_codes(expression: str, data: ModelFrame, coding: FactorCoding) -> np.ndarray:
-    """Positions in the training levels. Any other level is -1, or without ``shares`` refused."""
+    """Positions in the training levels. Any other level is -1, unless it is refused."""
     values = data.factor(expression)
     codes = values.positions(coding.levels)
-    if coding.shares is None and codes.min(initial=0) < 0:
-        unseen = values[codes < 0].present()
+    if codes.min(initial=0) < 0 and (refused := coding.refuses(values)).any():
+        unseen = values[refused].present()
         data.refuse(
-            codes < 0,
+            refused,
             f"{display(expression)} has the level {quoted(unseen, 5)}, which the fit did not see,",
             f"The fitted levels are {quoted(coding.levels)}.{suggest(unseen[0], coding.levels)}",
         )
@@ -99,7 +110,9 @@ def learn_terms(
                     f"{display(expression)} has another level in each of the {len(data.kept):,} "
                     "rows, so it would fit them exactly. If it is an identifier, leave it out."
                 )
-    terms, widths = [], {}
+            if values.contrast == "poly" and data.lacking(expression).any():
+                raise DataError(f"{expression} has missing values, which are in no order.")
+    terms, widths, marked = [], {}, set[frozenset[Any]]()
     found = full_rank_products(part.linear, categorical, part.intercept)
     for term, ranked in zip(part.linear, found, strict=True):
         label, names = term_label(term), list[str]()
@@ -110,6 +123,7 @@ def learn_terms(
             )
             for product in ranked
         )
+        products += tuple(gap for each in products for gap in _gap_products(each, data, marked))
         for product in products:
             parts = [_names(item, mode, data, factors) for item, mode in product]
             widths[label] = len(names) + math.prod(map(len, parts))
@@ -121,8 +135,46 @@ def learn_terms(
     return tuple(terms)
 
 
+def _gap_products(
+    product: Product, data: ModelFrame, marked: set[frozenset[Any]]
+) -> Iterator[Product]:
+    """The product for each set of its numbers that some rows lack together.
+
+    ``x`` and ``I(x**2)`` lack the same rows, so those that are ``marked`` get no second column.
+    """
+    gaps = {x: rows for x, mode in product if mode == "number" and (rows := data.lacking(x)).any()}
+    for count in range(1, len(gaps) + 1):
+        for chosen in itertools.combinations(gaps, count):
+            rows = np.logical_and.reduce([gaps[x] for x in chosen])
+            columns = (
+                name for name in data.table.reads(*chosen) if data.lacking(quote(name)).any()
+            )
+            key = frozenset([*columns, *(item for item in product if item[0] not in chosen)])
+            if rows.any() and key not in marked:
+                marked.add(key)
+                yield tuple((x, "missing" if x in chosen else mode) for x, mode in product)
+
+
+def learn_means(terms: Iterable[LinearTerm], data: ModelFrame, weights: np.ndarray) -> None:
+    """Add to the table's states the mean at which each number stands where it is missing."""
+    items = {item for term in terms for product in term.products for item in product}
+    for expression in sorted(x for x, mode in items if mode == "number"):
+        seen = ~data.lacking(expression)
+        if not seen.any():
+            raise DataError(f"No row has all the columns of {expression}.")
+        mean = np.average(_numbers(expression, data)[seen], axis=0, weights=weights[seen])
+        data.table.states[f"mean({expression})"] = {"mean": tuple(mean.tolist())}
+
+
+def _numbers(expression: str, data: ModelFrame) -> np.ndarray:
+    value = data.value(expression)
+    return value.values if isinstance(value, Basis) else data.numbers(expression)[:, None]
+
+
 def _names(expression: str, mode: str, data: ModelFrame, factors: Factors) -> list[str]:
     name = display(expression)
+    if mode == "missing":
+        return [f"{name}[{MISSING_LEVEL}]"]
     if mode == "number":
         value = data.value(expression)
         return [f"{name}[{end}]" for end in value.suffixes] if isinstance(value, Basis) else [name]
@@ -149,7 +201,7 @@ def encode_block(term: LinearTerm, data: ModelFrame, factors: Factors) -> Linear
                 columns = outer.reshape(len(outer), outer.shape[1] * outer.shape[2])
             values[:, start : start + width] = columns
         start += width
-    numeric = any(mode == "number" for _, mode in items)
+    numeric = any(mode not in LEVEL_MODES for _, mode in items)
     return LinearBlock(term.label, term.names, values, None, numeric)
 
 
@@ -158,9 +210,14 @@ def _single(
 ) -> LinearBlock:
     names = tuple(_names(expression, mode, data, factors))
     if mode == "number":
-        value = data.value(expression)
-        values = value.values if isinstance(value, Basis) else data.numbers(expression)[:, None]
+        values = _numbers(expression, data)
+        if (lacking := data.lacking(expression)).any():
+            values = np.where(
+                lacking[:, None], data.table.states[f"mean({expression})"]["mean"], values
+            )
         return LinearBlock(term.label, names, values, None, True)
+    if mode == "missing":
+        return LinearBlock(term.label, names, 1.0 * data.lacking(expression)[:, None], None, True)
     coding = factors[expression]
     codes = level_codes(expression, data, coding)
     if coding.shares is None or codes.min(initial=0) >= 0:

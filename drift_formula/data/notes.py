@@ -29,7 +29,8 @@ def warn_if_most_are_missing(table: Table, selection: Selection) -> None:
         # Without counts, the warnings of many groups are one.
         warn(
             f"Most rows were dropped for missing values, above all in {quoted(worst, 5)}. Fill "
-            "them or leave the column out. If this is meant, drop those rows first.",
+            'them, leave the column out, or for a covariate pass missing="keep". If this is '
+            "meant, drop those rows first.",
             DataWarning,
         )
 
@@ -39,10 +40,16 @@ def write_notes(encoder: Encoder, data: ModelFrame, selection: Selection) -> tup
     notes = []
     for which, count in selection.dropped.items():
         if count and which == MISSING:
-            gaps = [name for name in encoder.schema if data.table.missing([name]).any()]
+            others = (name for name in encoder.schema if name not in encoder.incomplete)
+            needed = encoder.reads(*encoder.formula.response.arguments)
+            gaps = [n for n in dict.fromkeys((*needed, *others)) if data.table.missing([n]).any()]
             which += f" (in {listing(gaps, 5)})"
         if count:
             notes.append(f"{count_rows(count)} {which} {'was' if count == 1 else 'were'} dropped.")
+    if encoder.incomplete:
+        lost = {name: data.select(data.table.missing([name])).sum() for name in encoder.incomplete}
+        each = [f"{name} ({count_rows(int(n))})" for name, n in lost.items()]
+        notes.append(f"To be missing is a level of its own in the terms of {listing(each, 100)}.")
     notes += _response_notes(encoder, data, selection)
     notes += encoder.column_notes
     for expression, coding in encoder.factors.items():
@@ -51,7 +58,7 @@ def write_notes(encoder: Encoder, data: ModelFrame, selection: Selection) -> tup
             notes.append(f"{name} has one level, {coding.levels[0]}, so it has no effect.")
         elif isinstance(values, Factor) and values.base not in (None, coding.base):
             notes.append(f"{name} has no row of {values.base}; its reference is {coding.base}.")
-        if encoder.variables.get(expression) == "indicator" and len(coding.levels) == 2:
+        if encoder.variables.get(expression) == "indicator" and len(coding.levels) > 1:
             notes.append(f"In smooth terms {name} is 1 for {coding.levels[1]}, and otherwise 0.")
     return tuple(notes)
 

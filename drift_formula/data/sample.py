@@ -14,11 +14,13 @@ from drift_formula.data.causes import require_each_cause
 from drift_formula.data.columns import Column, name_rows, to_factor
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.encoder import Encoder
-from drift_formula.data.evaluate import ModelFrame
+from drift_formula.data.evaluate import MISSING_LEVEL, ModelFrame
+from drift_formula.data.gaps import incomplete_columns
 from drift_formula.data.model_matrix import (
     FactorCoding,
     LinearTerm,
     learn_factor,
+    learn_means,
     learn_terms,
     level_codes,
 )
@@ -99,6 +101,7 @@ def prepare(
     time: str | None = None,
     context: Context | None = None,
     weight_type: str = "frequency",
+    missing: str = "drop",
 ) -> Sample:
     """Check a formula against a table, and encode the usable rows.
 
@@ -107,7 +110,7 @@ def prepare(
     [('x',), ('g[T.b]',)]
     """
     frame = as_frame(data, private=True)
-    return _learn(*specify(formula, frame, family, weights, time, context, weight_type))
+    return _learn(*specify(formula, frame, family, weights, time, context, weight_type, missing))
 
 
 def learn(specification: Specification, data: Any, again: bool = False) -> Sample:
@@ -127,23 +130,28 @@ def _learn(specification: Specification, table: Table, again: bool = False) -> S
     columns = specification.reads(*(x for term in terms for x in term.inputs))
     states = dict(specification.coding.states)
     table = dataclasses.replace(table, states=states)
-    selection = select_rows(specification, table, columns, lags, response=True)
+    keep = specification.keeps_missing
+    selection = select_rows(specification, table, () if keep else columns, lags, response=True)
     if not len(selection.kept):
         raise DataError(_why_no_rows(table, selection))
     if not specification.sampled:
         refuse_shares(selection.weights, specification.weights)
     if not again:
         warn_if_most_are_missing(table, selection)
-    data = ModelFrame(table, selection.kept)
+    data = ModelFrame(table, selection.kept, gaps=keep)
+    incomplete = incomplete_columns(specification, data, columns) if keep else ()
     factors: dict[str, FactorCoding] = {}
     parts = specification.parts | specification.slopes
     linear = {name: learn_terms(part, data, factors) for name, part in parts.items()}
     variables = _learn_variables(specification, data, factors)
     for expression, coding in factors.items():
-        if set(specification.reads(expression)) <= set(specification.dotted):
+        closed = not set(specification.reads(expression)) <= set(specification.dotted)
+        if keep or not closed:
             totals = np.bincount(level_codes(expression, data, coding), selection.weights)
             shares = tuple((totals / totals.sum()).tolist())
-            factors[expression] = dataclasses.replace(coding, shares=shares)
+            factors[expression] = dataclasses.replace(coding, shares=shares, closed=closed)
+    if keep:
+        learn_means((term for each in linear.values() for term in each), data, selection.weights)
     _check_size(specification, linear, factors)
     _check_names(specification, linear)
     fields = {name: getattr(specification, name) for name in Specification.__dataclass_fields__}
@@ -156,6 +164,7 @@ def _learn(specification: Specification, table: Table, again: bool = False) -> S
         fields["coding"] = dataclasses.replace(specification.coding, levels=kept_levels)
     if selection.outcome and selection.outcome.cause is not None:
         require_each_cause(specification.coding.causes or (), data.select(selection.outcome.cause))
+    fields["incomplete"] = incomplete
     tail = _tail(specification, table, selection.history) if selection.history else None
     encoder = Encoder(
         **fields, states=states, factors=factors, variables=variables, linear=linear, tail=tail
@@ -201,7 +210,10 @@ def _learn_variables(
             factors[expression] = coding = learn_factor(expression, data.factor(expression))
             if grouping or spec.traits.reads == "either":
                 variables.setdefault(expression, "factor")
-            elif len(coding.levels) <= 2 and spec.traits.reads == "indicators":
+            elif (
+                len(coding.levels) <= 2 + (coding.levels[-1] == MISSING_LEVEL and data.gaps)
+                and spec.traits.reads == "indicators"
+            ):
                 variables[expression] = "indicator"
             else:
                 raise DataError(

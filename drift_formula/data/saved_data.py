@@ -52,11 +52,11 @@ DATA = Fields(
     formula=KNOWN,
     context=KNOWN,
     **plain("weights", "weight_type", "time", "variables", "references", "notes", "column_notes"),
-    dotted=PLAIN,
+    **plain("dotted", "missing", "incomplete"),
     columns=Each(_COLUMN).at("schema"),
     response=_RESPONSE.at("coding"),
     transforms=PLAIN.at("states"),
-    factors=Each(Fields(FactorCoding, **plain("levels", "contrast", "base", "shares"))),
+    factors=Each(Fields(FactorCoding, **plain("levels", "contrast", "base", "shares", "closed"))),
     linear=Each(Each(Fields(LinearTerm, **plain("label", "names", "products")))),
     tail=Fields(SeriesEnd, values=PLAIN, clock=_CLOCK),
 )

@@ -43,7 +43,8 @@ from drift_formula.formula.spelling import listing
 class Specification:
     """The formula with its model, the kind of each column it reads, and the response's coding.
 
-    ``dotted`` are the columns that ``nb(.)``, ``s(.)`` or ``deep(.)`` took.
+    ``dotted`` are the columns that ``nb(.)``, ``s(.)`` or ``deep(.)`` took. ``missing`` is
+    ``drop`` or ``keep``.
     """
 
     formula: Formula
@@ -55,12 +56,17 @@ class Specification:
     coding: ResponseCoding
     column_notes: tuple[str, ...]
     weight_type: str = dataclasses.field(default="frequency", kw_only=True)
+    missing: str = dataclasses.field(default="drop", kw_only=True)
     dotted: tuple[str, ...] = dataclasses.field(default=(), kw_only=True)
 
     @property
     def sampled(self) -> bool:
         """Whether the rows are a weighted sample, whose errors follow from its design."""
         return self.weight_type == "sampling"
+
+    @property
+    def keeps_missing(self) -> bool:
+        return self.missing == "keep"
 
     @property
     def parts(self) -> dict[str, Part]:
@@ -106,10 +112,13 @@ def specify(
     time: str | None = None,
     context: Context | None = None,
     weight_type: str = "frequency",
+    missing: str = "drop",
 ) -> tuple[Specification, Table]:
     """Check a formula against a frame. The table holds the columns cleaned on the way."""
     if weight_type not in WEIGHT_TYPES:
         raise ValueError(f"weight_type must be one of {WEIGHT_TYPES}, not {weight_type!r}.")
+    if missing not in ("drop", "keep"):
+        raise ValueError(f"missing must be 'drop' or 'keep', not {missing!r}.")
     if not (context is None or isinstance(context, Mapping)):
         raise FormulaError(f"context must be a dict of names, not a {type(context).__name__}.")
     context = {name: value for name, value in (context or {}).items() if isinstance(name, str)}
@@ -120,7 +129,7 @@ def specify(
     formula = parse(text, family, others, context)
     if not len(frame):
         raise DataError("The data has no rows.")
-    dots = Dots(frame, context)
+    dots = Dots(frame, context, missing == "keep")
     formula = dots.expand(formula)
     schema, notes = _read_schema(formula, frame, context, [weights, time])
     table = Table(frame, schema, context)
@@ -153,8 +162,12 @@ def specify(
         model = dataclasses.replace(model, cause=model.cause or coding.causes[0])
     if weight_type != "frequency" and (model.local or model.matched):
         raise ValueError(f"{model.name} counts rows, and takes no weight_type={weight_type!r}.")
+    if missing == "keep" and model.local:
+        raise ValueError(f'{model.name} needs every value, and takes no missing="keep".')
     found = formula, model, context, weights, time, schema, coding, notes
-    return Specification(*found, weight_type=weight_type, dotted=tuple(dots.taken)), table
+    return Specification(
+        *found, weight_type=weight_type, missing=missing, dotted=tuple(dots.taken)
+    ), table
 
 
 def _expressions(formula: Formula) -> Iterator[str]:

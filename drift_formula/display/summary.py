@@ -15,10 +15,15 @@ from drift_formula.formula.spelling import listing
 from drift_formula.inference import coefficients as linear
 from drift_formula.inference.adjustment import network_caution, only_in_networks
 from drift_formula.inference.coefficients import Estimates
+from drift_formula.inference.contributions import MANY_TERMS, by_importance
+from drift_formula.inference.missing_effects import missing_levels
 from drift_formula.inference.state import State, of_cause
 from drift_formula.inference.variance_components import component_notes, component_tables
 from drift_formula.inference.varying_curves import curve_design, varying_terms
 from drift_formula.inference.views import marginal_to
+
+HIGH_CONCURVITY = 0.8  # at which an effect's variance is five times what it would be alone
+_NOTABLE_SCALE = 0.1  # an sd of log sigma that moves intervals by a tenth
 
 
 def summarise(
@@ -74,12 +79,24 @@ def _tables(
         names = pd.Index(points.iloc[:, 0] + " at " + points.iloc[:, 1])
         by_threshold = Estimates(names, (design @ fit.theta[span]).numpy(), covariance.numpy())
         yield "Effects by threshold", by_threshold.table(alpha)
+    yield "Missing values in smooth terms", missing_levels(fit, encoder).table(alpha)
     tests = {
         label: asdict(test)
         for label, test in state.tests.items()
         if terms[label][0].term.test != "wald" or terms[label][0].term.width > 1
     }
-    yield "Terms", _whole_df(pd.DataFrame(tests).T).rename(columns={"pvalue": "p-value"})
+    title, known = "Terms", state.contributions or {}
+    if len(known) >= MANY_TERMS:
+        title, sizes = (
+            "Terms, by importance (the sd of the effect over the rows)",
+            by_importance(known),
+        )
+        tests = {
+            label: {"importance": sizes.get(label, math.nan), **asdict(state.tests[label])}
+            for label in (*sizes.index, *state.tests)
+            if label in state.tests
+        }
+    yield title, _whole_df(pd.DataFrame(tests).T).rename(columns={"pvalue": "p-value"})
     yield from component_tables(fit, alpha, limits)
 
 
@@ -134,6 +151,26 @@ def _unadjusted(state: State) -> Iterator[str]:
                 )
 
 
+def _concurvity(state: State) -> Iterator[str]:
+    """Of the penalised terms that matter. Terms of the same columns overlap by design."""
+    known, terms, found = state.contributions or {}, state.fit.by_label(), {}
+    columns = {label: {c.name for c in view.columns} for label, view in state.views.items()}
+    for label in by_importance(known).index:
+        each, own = known[label], columns.get(label, set())
+        if (overlap := each.concurvity) is None or not len(terms[label][0].term.penalties):
+            continue
+        largest = max(other.sd for other in known.values() if other.part == each.part)
+        least = largest / 10 if each.part == "location" else _NOTABLE_SCALE
+        apart = own.isdisjoint(columns.get(overlap.closest, ()))
+        if apart and overlap.adjusted > HIGH_CONCURVITY and each.sd > least:
+            found[label] = f"{label} ({overlap.adjusted:.0%}, above all by {overlap.closest})"
+    if found:
+        yield (
+            f"Other terms can reproduce most of {listing(list(found.values()), 4)}. How these "
+            "share their effect, and so their shape and importance, is uncertain. See concurvity()."
+        )
+
+
 def _notes(state: State, estimates: Estimates) -> Iterator[str]:
     fit, encoder = state.fit, state.encoder
     yield from encoder.notes
@@ -142,6 +179,7 @@ def _notes(state: State, estimates: Estimates) -> Iterator[str]:
         yield f"The coefficients' limits and p-values are from Student's t on {estimates.df:,} df."
     yield from limits_reached(fit).values()
     yield from _unadjusted(state)
+    yield from _concurvity(state)
     if inputs := only_in_networks(encoder, beside_others=True):
         yield network_caution(listing(inputs))
     yield from component_notes(fit)

@@ -33,6 +33,7 @@ from drift_formula.formula.spec import Part, TermSpec
 from drift_formula.limits import check_coefficients
 from drift_formula.terms.flow_term import Intercepts
 from drift_formula.terms.linear import Intercept, Linear
+from drift_formula.terms.missing_level import with_gaps
 from drift_formula.terms.predictor import Predictor, constraints_of
 from drift_formula.terms.term import Block, Setting, Term
 
@@ -298,4 +299,7 @@ def _blocks(terms: Part, setting: Setting, centred: bool) -> list[Block]:
 
 
 def _learn(spec: TermSpec, where: Setting | Dataset) -> Any:
-    return import_module(f"drift_formula.terms.{spec.traits.module}").learn(spec, where)
+    learn = import_module(f"drift_formula.terms.{spec.traits.module}").learn
+    if spec.traits.reads == "indicators" and isinstance(where, Setting):
+        return with_gaps(learn, spec, where)
+    return learn(spec, where)

@@ -61,7 +61,9 @@ def null_covariances(
     cluster's total. Its own test must not rest on those.
     """
     found, information = {}, estimate.information + torch.diag(estimate.precision)
-    smooths = [p for p in design.layout if p.term.test == "smooth" and not p.term.trained]
+    smooths = [
+        p for p in design.layout if p.term.test in ("smooth", "variance") and not p.term.trained
+    ]
     for label in dict.fromkeys(p.label for p in smooths) if dependence.clusters else ():
         own = torch.zeros_like(estimate.active)
         for placed in (placed for placed in smooths if placed.label == label):

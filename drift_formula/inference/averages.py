@@ -175,9 +175,14 @@ def limit_columns(values: Any, errors: Any, limits: Any) -> dict[str, np.ndarray
 
 
 def population_for(
-    asked: Averaging, fitted: FittedModel, newdata: Any, by: Any, settings: list[Setting]
+    asked: Averaging,
+    fitted: FittedModel,
+    newdata: Any,
+    by: Any,
+    settings: list[Setting],
+    along: str | None = None,
 ) -> Population:
-    population = Population.of(fitted, newdata, by, settings[0])
+    population = Population.of(fitted, newdata, by, settings[0], along)
     check_count(len(settings) * len(population.groups))
     if newdata is not None:
         warn_of_distant_rows(asked.state.fit, population.rows(settings[0]))

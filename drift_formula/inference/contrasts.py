@@ -148,7 +148,7 @@ def contrast(
                 "The quantiles of a count or of a step curve move in jumps, so they have no slope. "
                 "Give values=(a, b)."
             )
-        population = population_for(asked, fitted, newdata, by, [{}, {}])
+        population = population_for(asked, fitted, newdata, by, [{}, {}], variable)
         step = _slope_step(asked, population, view)
         settings, per = _nudged(population, view, step), 2 * step
         names = ["ratio per unit" if ratio else "slope"]

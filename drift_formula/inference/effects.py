@@ -19,6 +19,7 @@ from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
 from drift_formula.fitting.fit import Fit
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference.coefficients import critical_value
+from drift_formula.inference.missing_effects import grid_with_gaps
 from drift_formula.inference.varying_curves import curve_design, varying_terms
 from drift_formula.inference.views import TermView, marginal_to
 from drift_formula.terms.deep import Deep
@@ -87,7 +88,7 @@ def partial_effect(
     if at is None and (profile := first.profile()):
         points, design = pd.DataFrame(profile[0]), profile[1]
     else:
-        frame = view.grid(encoder) if at is None else _points(view, at)
+        frame = grid_with_gaps(view, encoder) if at is None else _points(view, at)
         names, design = [column.name for column in view.columns], columns(frame)
         points = pd.DataFrame({name: raw_column(frame, name).array for name in names}, frame.index)
     unseen = 1.0 * ~design.any(1)
@@ -136,7 +137,7 @@ def _of_groups(
             codes < 0
         ) + 0 * codes
 
-    frame = view.grid(encoder) if at is None else _points(view, at)
+    frame = grid_with_gaps(view, encoder) if at is None else _points(view, at)
     design, unseen = dummies(frame)
     if reference is not None:
         base, new = dummies(_points(view, reference))

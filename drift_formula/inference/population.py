@@ -129,8 +129,13 @@ class Population:
     integrated: tuple[str, ...]
 
     @classmethod
-    def of(cls, fitted: FittedModel, newdata: Any, by: Any, setting: Setting) -> "Population":
-        """``setting`` is any that will be made, for a column that is set need not be given."""
+    def of(
+        cls, fitted: FittedModel, newdata: Any, by: Any, setting: Setting, along: str | None = None
+    ) -> "Population":
+        """``setting`` is any that will be made, for a column that is set need not be given.
+
+        Only the rows that have a value can have a slope ``along`` it.
+        """
         encoder = fitted.encoder
         if newdata is None:
             frame, rows = fitted.sample.frame, fitted.sample.rows
@@ -147,6 +152,12 @@ class Population:
             weights = weights[kept]
             if len(kept) and missing > 0:
                 _warn_of_missing(missing, "a value that the model needs")
+        if (
+            along is not None
+            and (gaps := np.isnan(np.asarray(encoder.column_values(frame, along))[kept])).any()
+        ):
+            _warn_of_missing(np.count_nonzero(gaps), along)
+            kept, weights = kept[~gaps], weights[~gaps]
         names = [] if by is None else list(dict.fromkeys(listed(by)))
         if not all(isinstance(name, str) for name in names):
             raise TypeError("by takes the name of a column, or a list of names.")

@@ -110,7 +110,7 @@ def examine_terms(fit: Fit, spreads: ScoreSpreads, ratios: dict[str, float]) -> 
         elif fit.separated[index].any():
             tests[label] = TermTest(edf)
         elif term.test == "variance":
-            tests[label] = _variance_component(spreads, index, edf)
+            tests[label] = _variance_component(spreads, label, index, edf)
         else:
             tests[label] = _smooth(placed, index, spreads.of_term(label, index), edf, spreads.df)
     return tests
@@ -216,10 +216,12 @@ def any_of_nested(levels: np.ndarray, ranks: np.ndarray) -> float:
     return float(min(total, 1.0))
 
 
-def _variance_component(spreads: ScoreSpreads, index: Tensor, edf: float) -> TermTest:
+def _variance_component(spreads: ScoreSpreads, label: str, index: Tensor, edf: float) -> TermTest:
     """The score test that a random effect has no variance, by Satterthwaite's approximation."""
     information = spreads.estimate.information
     score, covariance, _ = spreads.score(information, index)
+    if spreads.robust is not None:
+        covariance = spreads.of_term(label, index)[0][1]
     mean, spread = float(covariance.trace()), float(covariance.square().sum())
     if mean < 1e-8 * float(information.diagonal()[index].sum()):
         return TermTest(edf)

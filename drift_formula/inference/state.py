@@ -10,6 +10,7 @@ from torch import Tensor
 from drift_formula.data import Encoder
 from drift_formula.fitting.cause_fits import CauseFits
 from drift_formula.fitting.fit import Fit, Predictive
+from drift_formula.inference.concurvity import Concurvity
 from drift_formula.inference.significance import TermTest
 from drift_formula.inference.views import TermView
 
@@ -22,12 +23,22 @@ def cluster_columns(groups: Any) -> tuple[Any, ...]:
 
 
 @dataclass(frozen=True)
+class Contribution:
+    """A term's ``mean`` and ``sd`` over the training rows, in the units of its part."""
+
+    part: str
+    mean: float
+    sd: float
+    concurvity: Concurvity | None = None
+
+
+@dataclass(frozen=True)
 class State:
     """``counts`` has the weight of each kind of row, and ``history`` Adam's two losses by epoch.
 
     ``errors`` names the covariance. ``cautions`` are the fit's warnings, which the summary repeats.
     ``design_df`` is a survey's sampling units less its strata. ``limit_cautions`` are for whoever
-    asks for the limits of a distribution.
+    asks for the limits of a distribution. The terms' ``contributions`` wait until they are needed.
     """
 
     fit: Fit
@@ -42,6 +53,7 @@ class State:
     cautions: tuple[str, ...]
     design_df: int | None = field(default=None, kw_only=True)
     limit_cautions: tuple[str, ...] = field(default=(), kw_only=True)
+    contributions: dict[str, Contribution] | None = field(default=None, kw_only=True)
 
     @property
     def open_ends(self) -> tuple[bool, bool]:

@@ -11,7 +11,9 @@ from matplotlib.figure import Figure
 
 from drift_formula.data import Encoder
 from drift_formula.formula.term_kinds import LINEAR
+from drift_formula.inference.contributions import MANY_TERMS
 from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.inference.missing_effects import gap_grids
 from drift_formula.inference.views import (
     CURVE_POINTS,
     MASK_CELLS,
@@ -29,6 +31,7 @@ from drift_formula.plots.covariates import (
     chosen_varying,
     chosen_views,
 )
+from drift_formula.plots.importance import MOST_PROFILES, by_size, with_importance
 from drift_formula.plots.marks import Scale
 from drift_formula.plots.style import Panel
 from drift_formula.plots.varying_panels import varying_panels
@@ -79,7 +82,11 @@ def _panels(
     limits = partial(fitted.results.partial_effect, alpha=alpha, simultaneous=simultaneous)
     sloped, terms = chosen_slopes(fitted, terms)
     varying, others = chosen_varying(fitted, terms)
-    for view in chosen_views(fitted, others):
+    views, sizes = chosen_views(fitted, others), dict[str, float]()
+    if terms is None and (fitted.encoder.dotted or (free and len(views) >= MANY_TERMS)):
+        views, sizes = by_size(fitted, views)
+    for view in views:
+        start = len(panels)
         if terms is None and view.label in varying.values():  # the mean of a curve that follows
             continue
         # Alone, a product or a power depends on where its variables have their zeros.
@@ -94,10 +101,13 @@ def _panels(
         scale, view = replace(scale, name=view.measured_in(scale.name)), view.coefficient or view
         term = TermPanels(replace(view, label=title), fitted.encoder, scale)
         if view.mask is None and not view.stepwise:
-            panels += term.profiles(effect)
+            panels += term.profiles(
+                effect, MOST_PROFILES if sizes and fitted.encoder.dotted else None
+            )
         else:
-            grid, band, _ = on_grid(view, fitted.encoder, effect)
-            panels += term.panels(grid, {"": band})
+            panels += term.with_gaps(effect)
+        if view.label in sizes and not beside:
+            panels[start] = with_importance(panels[start], sizes[view.label])
     for label, part in sloped.items():
         effects = fitted.results.random_effects(label, alpha)
         panels += caterpillars(effects, label, _scale(fitted, part, ratio))
@@ -113,8 +123,9 @@ def on_grid(
     """The points to draw, the band there, and whether it is a contrast with the first point."""
     values = effect()
     grid = values[["lag"]] if view.stepwise else view.grid(encoder)
+    values = values[: len(grid)]
     if contrast := view.wants_reference(values):
-        values = effect(reference=grid[:1])
+        values = effect(reference=grid[:1])[: len(grid)]
     return grid, values[LIMITS].to_numpy(), contrast
 
 
@@ -135,7 +146,9 @@ class TermPanels:
         levels = marks.level_names(grid.iloc[::step, dimensions:])
         if dimensions == 0:
             first = next(iter(bands.values()))[:, 0]
-            order = np.argsort(first) if view.traits.random else np.arange(len(levels))
+            ordered = any(self.encoder.schema[column.name].ordered for column in view.columns)
+            ranked = view.traits.random or (view.traits.groups and not ordered)
+            order = np.argsort(first) if ranked else np.arange(len(levels))
             bands = {model: band[order] for model, band in bands.items()}
             return [marks.levels_panel([levels[i] for i in order], bands, self.scale, view.label)]
         if dimensions == 2:
@@ -154,12 +167,42 @@ class TermPanels:
             for i, level in enumerate(levels)
         ]
 
-    def profiles(self, effect: Callable[..., pd.DataFrame]) -> Iterator[Panel]:
-        """Along each column in turn, for a term of too many to cross."""
+    def with_gaps(self, effect: Callable[..., pd.DataFrame]) -> list[Panel]:
+        """The term's panels, with what it is where a value is missing."""
+        view = self.view
+        grid, band, contrast = on_grid(view, self.encoder, effect)
+        gaps = [
+            (
+                rest,
+                points,
+                effect(points, reference=grid[:1] if contrast else None)[LIMITS].to_numpy(),
+            )
+            for rest, points in gap_grids(view, self.encoder)
+        ]
+        if gaps and len(view.columns) == 1:
+            _, point, extra = gaps[0]
+            if view.continuous:
+                curve = self.panels(grid, {"": band})[0]
+                return [Panel(partial(marks.with_missing, curve, self.scale.shown(extra)))]
+            return self.panels(pd.concat([grid, point]), {"": np.vstack([band, extra])})
+        panels = self.panels(grid, {"": band})
+        for rest, points, extra in gaps:
+            shown = points[[column.name for column in rest.columns]]
+            panels += replace(self, view=rest).panels(shown, {"": extra})
+        return panels
+
+    def profiles(
+        self, effect: Callable[..., pd.DataFrame], most: int | None = None
+    ) -> Iterator[Panel]:
+        """Along each column in turn, for a term of too many to cross, or the ``most`` steep."""
         label, columns = self.view.label, self.view.columns
-        for column in columns:
-            points = self.view.profile(self.encoder, column)
-            band = effect(points)[LIMITS].to_numpy()
+        grids = [self.view.profile(self.encoder, column) for column in columns]
+        ends = np.cumsum([len(grid) for grid in grids])[:-1]
+        bands = np.split(effect(pd.concat(grids, ignore_index=True))[LIMITS].to_numpy(), ends)
+        each = list(zip(columns, grids, bands, strict=True))
+        if most is not None:
+            each = sorted(each, key=lambda found: -found[2][:, 0].std())[:most]
+        for column, points, band in each:
             title = label if len(label) <= 40 else f"{label[:38]}…)"
             title += f" along {column.name}, others typical" * (len(columns) > 1)
             if column.continuous:

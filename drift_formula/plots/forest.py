@@ -18,7 +18,7 @@ from matplotlib.ticker import LogLocator
 
 from drift_formula.data import Encoder
 from drift_formula.data.columns import level_name
-from drift_formula.data.model_matrix import LinearTerm
+from drift_formula.data.model_matrix import LEVEL_MODES, LinearTerm
 from drift_formula.formula.expressions import display, factor_source
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.adjustment import (
@@ -107,8 +107,8 @@ class _Words:
 
     def columns(self, expression: str, mode: str, alone: bool) -> list[str]:
         """A name for each column that a variable gives to a term, where they have plain ones."""
-        if mode == "number":
-            return [""]
+        if mode not in LEVEL_MODES:
+            return ["" if mode == "number" else mode]
         coding, name = self.encoder.factors[expression], partial(self.level, expression)
         if mode == "full":
             return list(map(name, coding.levels))

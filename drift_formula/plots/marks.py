@@ -55,6 +55,8 @@ def mark_axis(ax: Axes, which: str, values: pd.Series | pd.Index, log: bool = Fa
 
 def value_name(value: object) -> str:
     """A covariate's value, short enough for a legend."""
+    if pd.isna(value) is True:  # type: ignore[call-overload]
+        return "missing"
     if isinstance(value, pd.Timestamp):
         return f"{value:%Y-%m-%d %H:%M}".removesuffix(" 00:00")
     if isinstance(value, pd.Timedelta):
@@ -191,6 +193,21 @@ def rug(ax: Axes, x: np.ndarray, shares: np.ndarray) -> None:
     low, high = forward(ax.get_ylim())
     ax.vlines(x[held], 0, heights, transform=ax.get_xaxis_transform(), color=GREY, linewidth=0.8)
     ax.set_ylim(back([low - RUG * (high - low), high]))
+
+
+def with_missing(curve: Panel, band: Band, ax: Axes) -> None:
+    """A curve's panel, and right of it the one interval of the rows that lack its variable."""
+    curve.draw(ax)
+    forward, back = _evenly(ax)
+    low, high = forward(ax.get_ylim())
+    ends, room = forward(band[np.isfinite(band)]), 0.05 * (high - low)
+    ax.set_ylim(back([min([low, *(ends - room)]), max([high, *(ends + room)])]))
+    side = ax.inset_axes((1.02, 0, 0.1, 1), sharey=ax)
+    dots(side, np.zeros(1), [band])
+    side.axhline(float(ax.get_yscale() == "log"), color=GREY, linewidth=0.6, zorder=1)
+    side.set_xticks([0], ["missing"], fontsize="small")
+    side.tick_params(which="both", left=False, labelleft=False)
+    side.spines[["top", "right", "left"]].set_visible(False)
 
 
 def name_rows(ax: Axes, names: Sequence[str]) -> None:

@@ -120,6 +120,8 @@ def _linear_entries(
     ]
     if len(entries) == 1 and not entries[0].levels:
         return entries
+    if not entries[0].levels:  # a number, beside the level of the rows that lack it
+        entries[0] = replace(entries[0], levels=(Level(term.label, "per unit"),))
     items = [item for product in term.products for item in product]
     if len(items) == 1 and items[0][1] == "reduced":
         coding, name = encoder.factors[items[0][0]], variable(items[0][0])
@@ -150,6 +152,8 @@ def _special_block(
             Entry("heading", name, pvalue=pvalue),
             f"change {'over time' if timed else along}",
         )
+    elif traits.groups:
+        nature = "shrunk levels"
     elif traits.lagged:
         nature = f"{spec.lags} lag" + "s" * (spec.lags != 1)
     elif traits.view == "profile":

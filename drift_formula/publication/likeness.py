@@ -35,7 +35,9 @@ def _features(state: State) -> Iterator[tuple[str, Any, str]]:
     yield "response's levels", [*encoder.response_levels], _SAME_LEVELS
     yield "causes", [*encoder.causes], _SAME_LEVELS
     products = (p for terms in encoder.linear.values() for term in terms for p in term.products)
-    for expression, mode in sorted({item for product in products for item in product}):
+    for expression, mode in sorted(
+        {item for product in products for item in product if item[1] != "missing"}
+    ):
         name = display(expression)
         yield f"kind of {name}", "a number" if mode == "number" else "a factor", _SAME_CALL
         if mode != "number":

@@ -10,6 +10,7 @@ from drift_formula.results.estimates import Estimates
 from drift_formula.results.predictions import Predictions
 from drift_formula.results.publishing import Publishing
 from drift_formula.results.saved_results import describe
+from drift_formula.results.term_shares import TermShares
 from drift_formula.storage import write
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ Terms = str | Sequence[str] | None
 
 
 @on_cpu
-class DriftResults(Publishing, Estimates, Predictions, Averages):
+class DriftResults(Publishing, Estimates, Predictions, Averages, TermShares):
     """A fitted model, as ``drift(...).fit()`` returns it. It cannot be changed.
 
     Every ``newdata`` defaults to the training rows. What comes back is on its index, with NaN for
@@ -56,7 +57,9 @@ class DriftResults(Publishing, Estimates, Predictions, Averages):
     ) -> "Figure":
         """A panel for each term, or for those in ``terms``, as `partial_effect` gives it.
 
-        With ``ratio``, location effects are drawn as hazard, odds, rate or time ratios.
+        Those of dots, or of eight terms or more, are in order of `importance`, and dots show the
+        first 24 of each part. With ``ratio``, location effects are drawn as hazard, odds, rate or
+        time ratios.
         """
         from drift_formula import plots
 
@@ -152,4 +155,4 @@ class DriftResults(Publishing, Estimates, Predictions, Averages):
     def save(self, path: str | os.PathLike[str], data: bool = False) -> None:
         """Write one file for `load`. It holds the training rows only if ``data`` is True."""
         frame = self._sample.read_columns(*self._state.design_columns) if data else None
-        write(path, describe(self._state, self.llf, frame))
+        write(path, describe(self._described, self.llf, frame))

@@ -1,9 +1,12 @@
 """What every group of the results' methods stands on."""
 
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from drift_formula.data import Dataset, Encoder, Sample, require_rows
 from drift_formula.fitting.fit import Fit
+from drift_formula.inference.contributions import describe_contributions
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.state import State
 from drift_formula.inference.views import TermView
@@ -36,6 +39,15 @@ class Fitted:
     @property
     def _sample(self) -> Sample:
         return require_rows(self._training)
+
+    @cached_property
+    def _described(self) -> State:
+        """The state with its terms' contributions, unless an old file has no rows to give them."""
+        state = self._state
+        if state.contributions is not None or self._training is None:
+            return state
+        found = describe_contributions(state.fit, state.encoder, self._training.rows)
+        return replace(state, contributions=found)
 
     @property
     def _views(self) -> dict[str, TermView]:

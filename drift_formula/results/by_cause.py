@@ -32,6 +32,10 @@ class CausesResults(DriftResults):
             for cause, state in states.items()
         }
 
+    @cached_property
+    def _described(self) -> State:
+        return replace(self._state, causes={c: r._described for c, r in self._causes.items()})
+
     @property
     def _fit(self) -> NoReturn:
         raise ValueError("This needs one fit, and Causes has one for each cause.")

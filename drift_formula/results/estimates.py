@@ -172,7 +172,7 @@ class Estimates(Fitted):
         if self._state.fit.groups is not None:
             criteria["Marginal log-lik."] = self.marginal_llf
         criteria = {} if self._encoder.sampled else criteria
-        return summarise(self._state, self._linear, criteria, alpha)
+        return summarise(self._described, self._linear, criteria, alpha)
 
     def term_tests(self) -> pd.DataFrame:
         """Each term's ``edf``, and the ``statistic``, ``df`` and ``pvalue`` of a test that it is 0.

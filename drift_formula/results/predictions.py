@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from drift_formula.data import Dataset, as_frame
+from drift_formula.data import Dataset, as_frame, require_rows
 from drift_formula.engine.layout import PARTS
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.families.conditional import Conditional
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference import residuals
 from drift_formula.inference.cautions import warn_of_distant_rows
+from drift_formula.inference.contributions import centred_terms, constants
 from drift_formula.inference.distribution import (
     Distribution,
     level_numbers,
@@ -51,7 +52,9 @@ class Predictions(Fitted):
             ``cumhazard``, ``rmst`` (the mean restricted to ``at``), ``incidence``,
             ``probabilities``, ``proportion``, ``location`` or ``scale``. By default the
             probabilities of an ordinal response, the median of a censored one, the proportion of
-            successes of ``Binomial``, and else the mean.
+            successes of ``Binomial``, and else the mean. ``terms`` gives a column per term, with
+            mean 0 over the training rows. Those of a part add up to the location or the log scale,
+            less the number in the result's ``attrs["constant"]``.
         at : value or list of values, optional
             Probabilities for ``quantile``, and otherwise values or levels of the response.
         uncertainty : bool, default False
@@ -79,7 +82,19 @@ class Predictions(Fitted):
              5      6
         0  0.5  0.841
         """
-        return self._prediction(newdata, which, at, uncertainty, given, cause, marginal).predicted
+        if which != "terms":
+            return self._prediction(
+                newdata, which, at, uncertainty, given, cause, marginal
+            ).predicted
+        if at is not None or given is not None or uncertainty:
+            raise ValueError("which='terms' takes no at=, given= or uncertainty=.")
+        place = Request.of(self._encoder, "location", None, 0, cause).cause
+        state, rows = [*self._described.parts.values()][place], self._predicted(newdata, marginal)
+        known = require_rows(state.contributions)
+        state.fit.conditional(rows)  # for its cautions
+        terms = centred_terms(state.fit, state.encoder, known, rows)
+        terms.attrs["constant"] = constants(state.fit, known)
+        return terms
 
     def get_prediction(
         self,
@@ -92,6 +107,8 @@ class Predictions(Fitted):
         marginal: bool = False,
     ) -> Prediction:
         """As `predict`, with confidence limits from the result's ``summary_frame(alpha)``."""
+        if which == "terms":
+            raise ValueError("For a term with its limits, use partial_effect(term, newdata).")
         if networks := self._state.networks:
             warn(
                 f"These limits take the network of {listing(networks)} as given, so they are too "

@@ -14,8 +14,9 @@ from drift_formula.fitting.aliasing import Alias
 from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.group_effects import GroupEffects
 from drift_formula.formula.models import ModelSpec
+from drift_formula.inference.concurvity import Concurvity
 from drift_formula.inference.significance import TermTest
-from drift_formula.inference.state import CausesState, State
+from drift_formula.inference.state import CausesState, Contribution, State
 from drift_formula.inference.views import ColumnView, TermView
 from drift_formula.storage.forms import (
     KNOWN,
@@ -81,12 +82,14 @@ _ESTIMATES = Fields(
 _COLUMN = Fields(ColumnView, **plain("name", "values", "shares", "continuous", "logarithmic"))
 _SEEN = {"label": KNOWN, **plain("part", "kind", "by", "mask"), "columns": Each(_COLUMN)}
 _VIEW = Fields(TermView, **_SEEN, coefficient=Fields(TermView, **_SEEN, coefficient=PLAIN))
+_CONCURVITY = Fields(Concurvity, **plain("worst", "observed", "adjusted", "closest"))
 _SUMMARY = Fields(
     State,
     estimates=KNOWN.at("fit"),
     data=KNOWN.at("encoder"),
     tests=Each(Fields(TermTest, **plain("edf", "statistic", "df", "pvalue"))),
     views=Each(_VIEW, name="label"),
+    contributions=Each(Fields(Contribution, **plain("part", "mean", "sd"), concurvity=_CONCURVITY)),
     **plain(
         "counts",
         "fingerprints",

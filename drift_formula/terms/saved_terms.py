@@ -34,7 +34,7 @@ from drift_formula.terms.trained_surface import Surface
 ARGUMENTS = Derived(lambda known: known["spec"].arguments)
 ARGUMENT = Derived(lambda known: known["spec"].arguments[0])
 
-_INTERCEPT = "intercept"
+_INTERCEPT, _MISSING = "intercept", "missing_level"
 _ORDINARY = {
     _INTERCEPT: Fields(Intercept, label=KNOWN),
     LINEAR.name: Fields(Linear, label=KNOWN, part=KNOWN, names=PLAIN, centre=TENSOR, spread=TENSOR),
@@ -50,6 +50,8 @@ class Terms(Form):
     def form(self, kind: str) -> Form:
         if kind in _ORDINARY:
             return _ORDINARY[kind]
+        if kind == _MISSING:
+            return import_module(f"{__package__}.{kind}").SAVED
         traits = look_up(ALL_KINDS, kind)
         form = import_module(f"{__package__}.{traits.module}").SAVED
         if traits.enters != "flow" or self.of_flow:
@@ -60,6 +62,7 @@ class Terms(Form):
         specs, stored = _specs(known), []
         for term in value:
             kind = _INTERCEPT if isinstance(term, Intercept) else specs[term.label].kind
+            kind = _MISSING if hasattr(term, "lacking") else kind
             stored.append({"kind": kind, "label": term.label} | self.form(kind).write(term, known))
         return tuple(stored)
 

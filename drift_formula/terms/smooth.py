@@ -118,8 +118,10 @@ class Smooth(Term):
         return replace(Smooth(**shared), own=self.own[:0], learnt=network)
 
     def points(self, rows: Dataset) -> Tensor:
+        """A missing value is at the centre, and `in_level` then takes its row out."""
         pairs = zip(self.margins, self.arguments, strict=True)
-        return torch.stack([m.spacing.standardise(real(rows.numbers(a))) for m, a in pairs], 1)
+        u = torch.stack([m.spacing.standardise(real(rows.numbers(a))) for m, a in pairs], 1)
+        return u.masked_fill_(u.isnan(), 0.0)
 
     def within_range(self, u: Tensor) -> Tensor:
         return u.clamp(*real([margin.spacing.ends for margin in self.margins]).T)
@@ -166,10 +168,12 @@ class Smooth(Term):
         return values
 
     def in_level(self, rows: Dataset, values: Tensor) -> Tensor:
+        for lacking in (np.isnan(rows.numbers(argument)) for argument in self.arguments):
+            values = values * real(~lacking)[:, None] if lacking.any() else values
         if self.by is None:
             return values
         if self.by_size is not None:
-            return values * real(rows.numbers(self.by) / self.by_size)[:, None]
+            return values * real(rows.numbers(self.by) / self.by_size).nan_to_num()[:, None]
         return values * real(rows.factor(self.by).codes == self.level)[:, None]
 
     def on_bins(self, bins: Bins) -> Block:
@@ -180,7 +184,9 @@ class Smooth(Term):
         table = torch.addmm(own, lower, overlap, alpha=-1)
         if isinstance(bins, ScaledBins):
             table *= bins.factors[:, None]
-        elif self.by is not None and self.by_size is None:  # other levels have a bin of zeros
+        # The rows of other levels, and those that lack a value, have a last bin of zeros.
+        beyond = bins.index is not None and int(bins.index.max()) == len(table)
+        if beyond or (self.by is not None and self.by_size is None):
             table = torch.cat([table, table.new_zeros(1, table.shape[1])])
         return Block(replace(self, overlap=overlap), Columns.of(table, bins.index), bins)
 

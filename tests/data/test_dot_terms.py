@@ -81,11 +81,12 @@ def test_columns_that_say_nothing_new_are_left_out_with_a_note(table):
     data = table.assign(
         one=1, none=np.nan, f=32 - 1.8 * table["x"], G=table["g"].str.upper(), leak=table["y"]
     )
+    data["code"] = table["g"].map({"a": 3, "b": 1, "c": 7})
     sample = prepare("y ~ nb(.)", data)
     assert sample.encoder.formula.location == prepare("y ~ nb(.)", table).encoder.formula.location
     assert (
         "Left out of the dots: one (constant), none (always missing), f (the same as x), "
-        "G (the same as g), leak (the same as y)."
+        "G (the same as g), leak (the same as y), code (the same as g)."
     ) in sample.encoder.notes
 
 
