@@ -10,7 +10,7 @@ from torch import Tensor
 from drift_formula.engine.laplace import REACH, Ascent, Laplace
 from drift_formula.engine.linear_algebra import cholesky, inverse, restrict
 from drift_formula.engine.monotone import edf_on_face, onto_cone
-from drift_formula.engine.newton import Newton
+from drift_formula.engine.newton import Mode, Newton
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.penalty import Penalties
 
@@ -124,19 +124,32 @@ def _constrained(newton: Newton, found: Estimate, start: Start) -> Estimate:
     """The mode within the constraints, at the smoothing that was found without them.
 
     V would jump whenever a constraint began to bind. The outer coefficients do follow the mode,
-    under the force by which V held them off it.
+    under the force by which the determinant in V holds them off it.
     """
     objective, penalties, precision = newton.objective, found.penalties, found.precision
     constraints, active = penalties.constraints, found.active
-    if len(penalties) and not (found.failure or found.separated.any()):
-        force = precision * found.theta - newton.expand(found.theta).gradient
-        newton.tilt = force * (penalties.outer & active)
+    outer = penalties.outer & active & bool(len(penalties) and not found.failure)
+
+    def force(at: Expansion) -> Tensor:
+        point = Laplace(penalties, found.smoothing, active, Mode(at, at.information, at.theta, 0))
+        return -objective.trace_gradient(at, point.covariance) if outer.any() else 0 * at.theta
+
+    # What reaches them through the inner coefficients is small, and stays as it was.
+    at = newton.expand(found.theta)
+    indirect = precision * at.theta - at.gradient - force(at)
     newton.constrained, flat = True, ~constraints.any(0)
     nearest = onto_cone(constraints, found.steady, found.theta[None])[0][0]
     # A projection can be far off, as it is from infinity. A flat curve has every shape.
     starts = start.theta * flat, objective.move(found.theta, nearest - found.theta)
-    begun = max(starts, key=objective.value)
-    mode = newton.find_mode(newton.expand(begun), precision, active, FINE)
+    at = newton.expand(begun := max(starts, key=objective.value))
+    for _ in range(MAX_ROUNDS):
+        if outer.any():
+            newton.tilt = (force(at) + indirect).where(outer, 0.0)
+            at = newton.expand(at.theta)
+        mode = newton.find_mode(at, precision, active, CLOSE / 10, 3)
+        if mode.at is at:
+            break
+        at = mode.at
     if mode.binding is None:
         return replace(found, theta=begun, failure=mode.failure)
     at, theta = mode.at, mode.at.theta if mode.failure else objective.move(mode.at.theta, mode.step)

@@ -163,9 +163,10 @@ def likelihood_ratios(design: ModelDesign, estimate: Estimate) -> dict[str, floa
         return {}
     penalties, device = estimate.penalties.to(design.device), design.device
     precision, found = estimate.precision.to(device), {}
+    constrained = estimate.release is not None
 
     def best(objective: Objective, theta: Tensor, free: Tensor) -> float:
-        newton = Newton(objective, penalties, lambda: None, theta)
+        newton = Newton(objective, penalties, lambda: None, theta, constrained=constrained)
         mode = newton.find_mode(newton.expand(theta), precision, free, 0.01, 30)
         penalty = float(precision @ mode.at.theta.square()) / 2
         return float("nan") if mode.failure else mode.at.value + mode.decrement / 2 - penalty

@@ -54,7 +54,12 @@ def contradicted_shapes(design: ModelDesign, found: Estimate, covariance: Tensor
     edf, labels = 1 - found.steady.diagonal() * found.precision, list[str]()
     for placed, block in design.each():
         read = torch.arange(placed.span.start, placed.span.stop)[placed.term.constraints.any(0)]
-        if len(read := read[found.active[read]]):
+        if not found.active[read].all():
+            yield (
+                f"The straight part of {placed.label} is collinear with other terms, and without "
+                "it only a flat curve has that shape. Remove the term that repeats its variable."
+            )
+        elif len(read):
             critical = special.chdtri(max(float(edf[read].sum()), 1), _LEVEL)
             moves = _squared_length(found.release, covariance, read) > critical
             if moves and _seen_in_rows(design, found, placed, block) > critical:

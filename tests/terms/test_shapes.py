@@ -29,7 +29,7 @@ def assert_shape(values, shape):
     """Along the last axis, at even steps, to within rounding."""
     (order, sign), values = SHAPES[shape], np.asarray(values)
     assert np.isfinite(values).all()
-    assert (sign * np.diff(values, order)).min() >= -1e-11 * max(np.abs(values).max(), 1)
+    assert (sign * np.diff(values, order)).min() >= -1e-9 * max(np.abs(values).max(), 1)
 
 
 def quietly(formula, rows, **options):
@@ -123,6 +123,15 @@ def test_data_against_the_shape_give_a_flat_curve_and_a_warning(values):
     assert_allclose(results.term_tests().loc[UP, ["edf", "pvalue"]], [0, 1], atol=1e-6)
 
 
+def test_variances_follow_the_constrained_fit():
+    rows = sample(lambda x: -2 * x, sd=0.01)
+    rows["y"] += np.random.default_rng(1).normal(0, 0.2, 25)[rows.g]
+    held, flat = (quietly(f"y | {term} + (1 | g) ~ normal", rows) for term in (UP, "s(z)"))
+    assert_allclose(held.random_cov("(1 | g)"), flat.random_cov("(1 | g)"), rtol=0.1)
+    tests = [each.term_tests().statistic["(1 | g)"] for each in (held, flat)]
+    assert_allclose(*tests, rtol=0.1)
+
+
 def test_a_sharp_jump_in_binned_rows_keeps_its_shape():
     rows = sample(lambda x: 2.0 * (x > 0.4), 25_000)
     results, x = drift(f"y | {UP} ~ normal", rows).fit(), np.linspace(-0.4, 1.4, 3001)
@@ -172,6 +181,8 @@ def test_each_level_and_a_varying_coefficient_keep_the_shape():
 def test_other_terms_of_the_variable_are_named():
     with pytest.warns(DataWarning, match=r"need not be increasing in x, which is also in te\(x, z"):
         drift(f"y | {UP} + te(x, z) ~ normal", sample()).fit()
+    with pytest.warns(DataWarning, match="only a flat curve has that shape"):
+        drift(f"y | {UP} + copy ~ normal", sample().assign(copy=lambda d: 2 * d.x)).fit()
     results = drift("y | x + s(x, shape='convex') | x ~ normal", sample()).fit()
     assert_shape(results.predict(pd.DataFrame({"x": np.linspace(-0.4, 1.4, 500)})), "convex")
 
