@@ -122,7 +122,7 @@ class Columns:
         if self.table is not None and other.index is not None and self.width < other.width:
             return other.cross(self, weights).T
         source = other.index
-        if source is None and other.table.T.is_contiguous():
+        if source is None and other.table.stride(0) == 1:
             return self.contract(_sums_by_bin(self.index, self.bins, other.table, weights))
         if source is None:
             source = torch.arange(len(weights), device=weights.device)

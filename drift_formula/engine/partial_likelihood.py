@@ -25,12 +25,14 @@ class AtRisk:
 
     @cached_property
     def least(self) -> Tensor:
+        if not self.sets.strata.any():
+            return self.location.min()[None]
         start = self.location.new_full([int(self.sets.strata.max()) + 1], math.inf)
         return start.scatter_reduce_(0, self.sets.strata, self.location, "amin")
 
     @cached_property
     def log_risks(self) -> Tensor:
-        return self.least[self.sets.strata] - self.location
+        return self.least.index_select(0, self.sets.strata) - self.location
 
     @cached_property
     def risks(self) -> Tensor:
@@ -45,7 +47,7 @@ class AtRisk:
     def events(self) -> Tensor:
         return self.weights * (self.sets.own >= 0)
 
-    @property
+    @cached_property
     def value(self) -> float:
         return float(self.events @ self.log_risks - self.sets.weights @ self.sizes.log())
 
@@ -62,10 +64,18 @@ class AtRisk:
     @cached_property
     def means(self) -> Tensor:
         """Of the columns in each term's set, by risk."""
-        totals = [self.sets.totals(block, self.risks) for block in self.design.blocks]
-        return torch.cat([self.sizes.new_zeros(len(self.sizes), 0), *totals], 1).div_(
-            self.sizes[:, None]
-        )
+        totals = [self.sets.totals(block, self.risks).T for block in self.design.blocks]
+        if len(totals) != 1:
+            totals = [torch.cat([self.sizes.new_zeros(0, len(self.sizes)), *totals])]
+        return totals[0].div_(self.sizes).T
+
+    @cached_property
+    def gradient(self) -> Tensor:
+        return self.design.transposed_times(self.expected - self.events)
+
+    @cached_property
+    def moments(self) -> tuple[float, Tensor, Tensor, Tensor]:
+        return self.value, self.gradient, *self.spread()
 
     @cached_property
     def rivals(self) -> Columns:
@@ -99,19 +109,27 @@ class AtRisk:
 class PartialLikelihood(Comparisons):
     sets: RiskSets
 
+    @cached_property
+    def _last(self) -> list[tuple[Tensor, AtRisk]]:
+        return []
+
     def at(self, theta: Tensor) -> AtRisk:
-        return AtRisk(self.sets, self.design, self.weights, self.location(theta))
+        """The last one is kept, as a point is asked for its value, its expansion and its trace."""
+        for seen, found in self._last:
+            if torch.equal(seen, theta) and not theta.requires_grad:
+                return found
+        found = AtRisk(self.sets, self.design, self.weights, self.location(theta))
+        self._last[:] = [(theta.clone(), found)] * (not theta.requires_grad)
+        return found
 
     def value(self, theta: Tensor) -> float:
         return self.at(theta).value
 
     def gradient(self, theta: Tensor) -> Tensor:
-        at = self.at(theta)
-        return self.design.transposed_times(at.expected - at.events)
+        return self.at(theta).gradient
 
     def moments(self, theta: Tensor) -> tuple[float, Tensor, Tensor, Tensor]:
-        at = self.at(theta)
-        return at.value, self.design.transposed_times(at.expected - at.events), *at.spread()
+        return self.at(theta).moments
 
     def trace_gradient(self, at: Expansion, covariance: Tensor) -> Tensor:
         """Each term adds the covariance, by risk, of x and (x - mean)' C (x - mean)."""

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from drift_formula.engine.design import Columns, scatter
+from drift_formula.engine.design import Columns, Rows, scatter
 from drift_formula.engine.device import real, whole
+from drift_formula.engine.runs import Runs, picked
 
 # Times that differ by this share are one time that arithmetic has rounded in two ways.
 TIED = 1e-9
@@ -16,13 +18,19 @@ _MOST_COPIES = 100  # terms for the tied events of one time: more change its sum
 _COLUMNS = 32  # that pass through the tree at once, which bounds its memory
 
 
-def tied_together(times: np.ndarray) -> np.ndarray:
-    """Each time as the least of those that differ from it only by rounding."""
+def _tied_ranks(times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The times that differ by more than rounding, and each time's place among them."""
     distinct, index = np.unique(times, return_inverse=True)
     finite = distinct[np.isfinite(distinct)]
     slack = TIED * np.minimum(np.abs(distinct[1:]), finite[-1] - finite[0])
     first = np.append(True, np.diff(distinct) > slack)
-    return distinct[first][np.cumsum(first) - 1][index]
+    return distinct[first], (np.cumsum(first) - 1)[index]
+
+
+def tied_together(times: np.ndarray) -> np.ndarray:
+    """Each time as the least of those that differ from it only by rounding."""
+    distinct, ranks = _tied_ranks(times)
+    return distinct[ranks]
 
 
 @dataclass(frozen=True)
@@ -40,8 +48,10 @@ class Ranges:
     count: int
 
     @classmethod
-    def of(cls, first: np.ndarray, after: np.ndarray, count: int) -> "Ranges":
+    def of(cls, first: np.ndarray, after: np.ndarray, count: int) -> "Ranges | Runs":
         used = first < after
+        if runs := Runs.of(first, after, count):
+            return runs
         keys, place = np.unique((first * (count + 1) + after)[used], return_inverse=True)
         codes = np.full(len(first), -1)
         codes[used] = place
@@ -93,13 +103,27 @@ def _leaves(count: int) -> int:
 class Membership:
     """A row counts in each term within its ``ranges`` by ``by_row`` times ``by_term``."""
 
-    ranges: Ranges
+    ranges: Ranges | Runs
     by_row: Tensor | float = 1.0
     by_term: Tensor | float = 1.0
 
     def to(self, device: torch.device) -> "Membership":
         shares = (s.to(device) if isinstance(s, Tensor) else s for s in (self.by_row, self.by_term))
         return Membership(self.ranges.to(device), *shares)
+
+    @cached_property
+    def _rows(self) -> Rows:
+        """Those that have a range, if they are few, as tied events may be."""
+        assert self.ranges.rows.index is not None
+        used = self.ranges.rows.index < self.ranges.rows.width
+        return used.nonzero()[:, 0] if 4 * used.sum() < len(used) else slice(None)
+
+    def totals(self, columns: Columns, risks: Tensor) -> Tensor:
+        """For each set, the sum of risk times the columns over its rows."""
+        rows, weights = self._rows, risks * self.by_row
+        return self.ranges.to_sets(
+            self.ranges.rows.take(rows).cross(columns.take(rows), weights[rows])
+        )
 
 
 @dataclass(frozen=True)
@@ -134,13 +158,16 @@ class RiskSets:
 
         ``ties`` is ``breslow``, ``efron``, or ``copies``: Efron's for rows repeated by weight.
         """
-        both = tied_together(time if entry is None else np.concatenate([time, entry]))
-        times, ranks = np.unique(both, return_inverse=True)
-        origin = strata * len(times)
-        exits = origin + ranks[: len(time)]
-        keys = np.unique(exits[event])
-        after = np.searchsorted(keys, exits, "right")
-        first = np.searchsorted(keys, origin + (0 if entry is None else ranks[len(time) :] + 1))
+        times, ranks = _tied_ranks(time if entry is None else np.concatenate([time, entry]))
+        origins = np.arange(strata.max() + 1) * len(times)
+        cells, cell = np.arange(len(times)), ranks[: len(time)]
+        if len(origins) > 1:
+            cells, cell = np.unique(origins[strata] + cell, return_inverse=True)
+        eventful = np.bincount(cell, event, len(cells)) > 0
+        keys, after = cells[eventful], np.cumsum(eventful)[cell]
+        first = np.searchsorted(keys, origins)[strata]
+        if entry is not None:
+            first = np.searchsorted(keys, origins[strata] + ranks[len(time) :] + 1)
         own = np.where(event, after - 1, -1)
         members = [Membership(Ranges.of(np.minimum(first, after - event), after, len(keys)))]
 
@@ -164,12 +191,15 @@ class RiskSets:
 
     def totals(self, columns: Columns, risks: Tensor) -> Tensor:
         """For each term, the sum of risk times the columns over its rows."""
-        total = None
-        for member in self.members:
-            by_range = member.ranges.rows.cross(columns, risks * member.by_row)
-            found = _scaled(self._by_term(member.ranges.to_sets(by_range)), member.by_term)
-            total = found if total is None else total.add_(found)
-        assert total is not None
+        first, *others = self.members
+        total = _scaled(self._by_term(first.totals(columns, risks)), first.by_term)
+        for member in others:
+            found, factors = member.totals(columns, risks), member.by_term
+            assert isinstance(factors, Tensor)
+            if len(terms := factors.nonzero()[:, 0]) < len(factors) / 4:
+                total[terms] += found[self.sets[terms]] * factors[terms, None]
+            else:
+                total.addcmul_(self._by_term(found), factors[:, None])
         return total
 
     def total(self, risks: Tensor) -> Tensor:
@@ -190,11 +220,11 @@ class RiskSets:
     def by_set(self, by_term: Tensor) -> Tensor:
         if len(self.sets) == len(self.times):
             return by_term
-        total = by_term.new_zeros(len(self.times), *by_term.shape[1:])
-        return total.index_add_(0, self.sets, by_term)
+        total = by_term.new_zeros(*by_term.shape[1:], len(self.times))
+        return total.scatter_add_(-1, self.sets.expand(by_term.t().shape), by_term.t()).t()
 
     def _by_term(self, by_set: Tensor) -> Tensor:
-        return by_set if len(self.sets) == len(self.times) else by_set[self.sets]
+        return by_set if len(self.sets) == len(self.times) else picked(by_set, self.sets)
 
 
 def _scaled(table: Tensor, factors: Tensor | float) -> Tensor:

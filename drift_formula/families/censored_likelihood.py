@@ -12,8 +12,9 @@ each bound, a row contributes
 less log(1 - F(z at entry)) if it is left-truncated.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
@@ -44,12 +45,11 @@ class Bounds:
         lower, upper = real(response.lower), real(response.upper)
         entry = None if response.entry is None else real(response.entry)
         open_below, open_above = lower.isinf(), upper.isinf()
-        kind = torch.full(lower.shape, BETWEEN, dtype=torch.int8)
-        kind[lower == upper] = EXACT
-        kind[open_above] = ABOVE
-        kind[open_below] = BELOW
-        kind[open_below & open_above] = UNKNOWN
-        first = torch.where(open_below, upper, lower).masked_fill(kind == UNKNOWN, 1.0)
+        # Sums, since assignment through a mask that follows no pattern is ten times as slow.
+        closed, opening = ~(open_below | open_above), open_above + 2 * open_below.to(torch.int8)
+        kind = BETWEEN * (closed & (lower != upper)).to(torch.int8) + opening + (opening == 3)
+        first = torch.where(open_below, upper, lower) if open_below.any() else lower
+        first = first.masked_fill(kind == UNKNOWN, 1.0)
         points = {"first": first}
         if (kind == BETWEEN).any():
             points["second"] = torch.where(kind == BETWEEN, upper, first)
@@ -63,10 +63,19 @@ def _pick(values: Tensor, rows: Tensor) -> Tensor:
     return values if len(rows) == values.shape[-1] else values.index_select(-1, rows)
 
 
+def _times(values: Tensor, factor: Tensor | float) -> Tensor:
+    """The only plain number among factors is the precision of a model without a scale: 1."""
+    return values * factor if isinstance(factor, Tensor) else values
+
+
+def _total(values: Iterable[Tensor]) -> Tensor:
+    return reduce(torch.add, values)
+
+
 def _latent(eta: Predictors) -> tuple[Predictors, Tensor | float]:
     precision = (-eta["scale"]).exp() if "scale" in eta else 1.0
     present = [name for name in BOUNDS if name in eta]
-    return {name: (eta[name] - eta["location"]) * precision for name in present}, precision
+    return {name: _times(eta[name] - eta["location"], precision) for name in present}, precision
 
 
 @dataclass(frozen=True)
@@ -88,6 +97,10 @@ class Censored(Likelihood):
         return [(self.kind == code).nonzero()[:, 0] for code in (EXACT, ABOVE, BELOW, BETWEEN)]
 
     @cached_property
+    def _exact(self) -> Tensor:
+        return (self.kind == EXACT).double()
+
+    @cached_property
     def _entered(self) -> Tensor:
         return self.truncated.nonzero()[:, 0]
 
@@ -105,7 +118,8 @@ class Censored(Likelihood):
     def _complete(self, eta: Predictors, z: Predictors, mass: Tensor) -> Tensor:
         if len(exact := self._rows[EXACT]):
             log_slope, log_scale = eta["slope"].log(), eta.get("scale", 0.0)
-            term = self.share * log_slope - log_scale
+            term = self.share * log_slope
+            term = term - log_scale if "scale" in eta else term
             if self.rounding is not None:
                 term = term - self.rounding * (2 * (log_slope - log_scale)).exp() / 2
             mass = mass.index_add(-1, exact, _pick(term, exact))
@@ -126,7 +140,8 @@ class Censored(Likelihood):
         def bound(name: str, rows: Tensor, log_mass: Tensor, side: int, sign: int = 1) -> None:
             at = _pick(z[name], rows)
             ratio = side * (base.logpdf(at) - log_mass).exp()
-            bend = torch.where(ratio == 0, ratio, ratio * (ratio - base.score(at)))
+            bend = ratio * (ratio - base.score(at))
+            bend = bend if ratio.all() else torch.where(ratio == 0, ratio, bend)
             gradient[name].index_copy_(0, rows, sign * ratio)
             information[name, name].index_copy_(0, rows, sign * bend)
 
@@ -149,35 +164,44 @@ class Censored(Likelihood):
         return gradient, information
 
     def derivatives(self, eta: Predictors) -> RowDerivatives:
-        """The information is the Gauss-Newton form, which stays positive where sigma is modelled
-        and has the expectation of the observed one."""
         z, precision = _latent(eta)
         mass = self._log_mass(z)
+        return RowDerivatives(self._complete(eta, z, mass), *self._slopes(eta, z, precision, mass))
+
+    def information(self, eta: Predictors) -> Pairs:
+        z, precision = _latent(eta)
+        return self._slopes(eta, z, precision, self._log_mass(z))[1]
+
+    def _slopes(
+        self, eta: Predictors, z: Predictors, precision: Tensor | float, mass: Tensor
+    ) -> tuple[Predictors, Pairs, Pairs]:
+        """The information is the Gauss-Newton form, which stays positive where sigma is modelled
+        and has the expectation of the observed one."""
         dz, dzz = self._by_latent(z, mass)
-        zero, squared = torch.zeros_like(mass), precision * precision
+        zero, squared = mass.new_zeros(()), precision * precision
 
-        def across(name: str, values: dict[str, Tensor | float]) -> Tensor:
+        def across(name: str, values: Predictors) -> Tensor:
             pairs = [(b if a == name else a, v) for (a, b), v in dzz.items() if name in (a, b)]
-            return sum((v * values[other] for other, v in pairs), zero)
+            return _total(_times(v, values.get(other, 1.0)) for other, v in pairs)
 
-        gradient = {name: precision * value for name, value in dz.items()}
-        gradient["location"] = -sum(gradient.values(), zero)
-        information = {pair: squared * value for pair, value in dzz.items()}
-        for name in z:
-            information["location", name] = -squared * across(name, dict.fromkeys(z, 1.0))
-        information["location", "location"] = -sum((information["location", b] for b in z), zero)
+        gradient = {name: _times(value, precision) for name, value in dz.items()}
+        gradient["location"] = -_total(gradient.values())
+        information = {pair: _times(value, squared) for pair, value in dzz.items()}
+        sums = {name: _times(across(name, {}), squared) for name in z}
+        information |= {("location", name): -values for name, values in sums.items()}
+        information["location", "location"] = _total(sums.values())
 
-        exact, excess = zero.index_fill(0, self._rows[EXACT], 1.0), Pairs()
+        exact, excess = self._exact, Pairs()
         if "slope" in eta:
             gradient["slope"] = exact * self.share / eta["slope"]
             information["slope", "slope"] = gradient["slope"] / eta["slope"]
         if "scale" in eta:
-            pull = {name: across(name, dict(z)) for name in z}
+            pull = {name: across(name, z) for name in z}
             gradient["scale"] = -sum((dz[name] * z[name] for name in z), exact)
             for name in z:
                 information["scale", name] = -precision * pull[name]
                 excess["scale", name] = gradient[name]
-            information["location", "scale"] = precision * sum(pull.values(), zero)
+            information["location", "scale"] = precision * _total(pull.values())
             information["scale", "scale"] = sum((pull[name] * z[name] for name in z), exact)
             excess["location", "scale"] = gradient["location"]
             excess["scale", "scale"] = gradient["scale"]
@@ -204,4 +228,4 @@ class Censored(Likelihood):
                 information[pair] = information[pair] + added
                 if pair[0] == "scale":
                     excess[pair] = excess[pair] + added
-        return RowDerivatives(self._complete(eta, z, mass), gradient, information, excess)
+        return gradient, information, excess

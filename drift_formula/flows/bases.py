@@ -33,12 +33,16 @@ class Base:
     ppf: Function
     isf: Function
     tail_rates: tuple[float, float]
+    symmetric: bool = False
 
     def log_between(self, lower: Tensor, upper: Tensor) -> Tensor:
         """log P(lower < Z <= upper), through the tail in which the difference keeps its digits."""
-        right = lower + upper > 0
-        outer = torch.where(right, self.logsf(lower), self.logcdf(upper))
-        inner = torch.where(right, self.logsf(upper), self.logcdf(lower))
+        if self.symmetric:
+            outer, inner = self.logcdf(upper.minimum(-lower)), self.logcdf(lower.minimum(-upper))
+        else:
+            right = lower + upper > 0
+            outer = torch.where(right, self.logsf(lower), self.logcdf(upper))
+            inner = torch.where(right, self.logsf(upper), self.logcdf(lower))
         return outer + log1mexp((inner - outer).nan_to_num(nan=0.0, neginf=-math.inf))
 
     def mirrored(self) -> "Base":
@@ -80,6 +84,7 @@ BASES = {
         ppf=torch.special.ndtri,
         isf=lambda p: -torch.special.ndtri(p),
         tail_rates=(math.inf, math.inf),
+        symmetric=True,
     ),
     "logistic": Base(
         logpdf=lambda z: 2 * logsigmoid(z.abs()) - z.abs(),
@@ -90,6 +95,7 @@ BASES = {
         ppf=torch.logit,
         isf=lambda p: -torch.logit(p),
         tail_rates=(1.0, 1.0),
+        symmetric=True,
     ),
     "gumbel_min": _GUMBEL_MIN,
     "gumbel_max": _GUMBEL_MIN.mirrored(),
