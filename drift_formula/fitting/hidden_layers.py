@@ -11,7 +11,6 @@ from torch import Tensor
 
 from drift_formula.engine.adam import minimise
 from drift_formula.engine.binning import Bins
-from drift_formula.engine.design import Columns
 from drift_formula.engine.linear_algebra import solve
 from drift_formula.engine.penalty import STIFFEST, Penalties
 from drift_formula.engine.working_model import WorkingModel
@@ -134,7 +133,8 @@ def working_of(
     (weights, gradient, information), bins, columns = rows, block.bins, block.columns
     assert bins is not None and isinstance(block.term, Smooth)
     if isinstance(bins, ScaledBins):  # the curve is a coefficient, which a row tells of by its size
-        sizes = Columns.of(bins.factors[:, None], bins.index).dense()[:, 0]
+        factors = torch.nn.functional.pad(bins.factors, (0, 1))  # for the rows that lack a value
+        sizes = bins.factors if bins.index is None else factors[bins.index]
         gradient, information = gradient * sizes, information * sizes**2
         columns = block.term.on_bins(Bins(bins.points, bins.weights)).columns
     effect = columns.table @ coefficients  # type: ignore[operator]

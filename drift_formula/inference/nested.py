@@ -130,6 +130,10 @@ def _require_nested_offsets(full: State, restricted: State) -> None:
             )
 
 
+def _shaped(state: State) -> set[str]:
+    return {spec.label for spec in state.encoder.special if spec.shape}
+
+
 def _doubts(full: State, restricted: State, gain: float) -> Iterator[str]:
     # A derived column, such as merged levels, can be nested all the same.
     others = sorted({name for _, name in _reads(restricted) - _reads(full)})
@@ -144,6 +148,11 @@ def _doubts(full: State, restricted: State, gain: float) -> Iterator[str]:
         for part in state.parts.values()
     ):
         yield "A fit stopped short of its maximum, so this likelihood ratio is void."
+    elif shaped := sorted(_shaped(restricted) - _shaped(full)):
+        yield (
+            f"Only the restricted fit has {listing(shaped)}. A shape takes no fixed number of "
+            "degrees of freedom, so this is no test of it. A fit warns if its data contradict it."
+        )
     elif lost := sorted(_groupings(restricted) - _groupings(full)):
         yield (
             f"Only the restricted fit has random effects of {listing(lost)}, so the two are not "

@@ -67,6 +67,7 @@ LATER = {
     "causes": "Causes(time, event * w) | x + g ~ weibull",
     "nominal": "grade | varying(z) + x ~ polr",
     "survey": "y | x + g ~ normal",
+    "shaped": "y | s(z, k=5, shape='increasing') + s(x, k=5, by=float(w)) ~ normal",
     "mixed": "y | x + (x | site) + (1 | g) ~ normal",
 }
 # They give no row a likelihood, and a step baseline holds the times of the events.

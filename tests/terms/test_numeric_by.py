@@ -100,6 +100,14 @@ def test_a_hidden_layer_learns_a_jump_in_the_coefficient():
     assert errors[0] < 0.6 * errors[1]
 
 
+def test_rows_that_lack_a_value_leave_the_coefficient_to_the_others():
+    rows = ROWS.assign(x=ROWS.x.where(ROWS.w > 0.1), z=ROWS.z.where(ROWS.w < 0.9))
+    results = drift("y | nb(x, by=z) ~ normal", rows, missing="keep").fit()
+    found = results.partial_effect("nb(x, by=z)", GRID)
+    assert_allclose(found.effect, coefficient(GRID), atol=0.25)
+    assert np.isfinite(results.predict()).all()
+
+
 def test_binned_rows_recover_the_coefficient():
     results = fit("nb(x, by=z)", sample(25_000))
     assert_allclose(

@@ -178,6 +178,20 @@ def test_each_level_and_a_varying_coefficient_keep_the_shape():
         assert_shape(results.predict(pd.DataFrame({"x": x[160:340], "side": side})), "concave")
 
 
+def test_the_shape_holds_beside_a_level_for_missing_values():
+    rows = sample().assign(x=lambda d: d.x.where(d.g > 2))
+    results = drift(f"y | {UP} ~ normal", rows, missing="keep").fit()
+    grid = pd.DataFrame({"x": np.linspace(-0.4, 1.4, 500)})
+    assert_shape(results.predict(grid, uncertainty=True), "increasing")
+    assert results.term_tests().pvalue[UP] < 1e-6
+
+
+def test_a_likelihood_ratio_is_no_test_of_a_shape():
+    free, held = (drift(f"y | {terms} ~ normal", sample()).fit() for terms in ("s(x) + z", UP))
+    with pytest.warns(DataWarning, match="this is no test of it"):
+        free.compare_lr_test(held)
+
+
 def test_other_terms_of_the_variable_are_named():
     with pytest.warns(DataWarning, match=r"need not be increasing in x, which is also in te\(x, z"):
         drift(f"y | {UP} + te(x, z) ~ normal", sample()).fit()
