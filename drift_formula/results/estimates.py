@@ -233,7 +233,8 @@ class Estimates(Fitted):
         Smooth and numeric terms have mean 0 over the training rows, and a factor is 0 at its
         reference level. For ``lags`` without ``at``, it is the coefficient of each lag. For
         ``varying(x)`` it is the whole coefficient of x along the response, and ``at`` holds values
-        of the response.
+        of the response. With a numeric ``by=z`` it is the coefficient of z, unless ``at`` gives z
+        or it is ``combined``.
 
         Parameters
         ----------
