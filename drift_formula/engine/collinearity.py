@@ -9,6 +9,7 @@ from scipy.linalg import lapack
 # in lm. A Gram matrix has half the digits of its columns, so the second is coarser.
 TOLERANCE = 1e-7
 GRAM_TOLERANCE = 5e-6
+_CLEAR = 1e-3  # a share so far above that, that no rounding in the Gram matrix explains it
 
 
 def independent(
@@ -36,5 +37,11 @@ def independent_by_gram(gram: np.ndarray) -> np.ndarray:
     """`independent`, given the mean products of columns whose size is about 1, or 0."""
     sizes = np.sqrt(gram.diagonal())
     sizes = np.where(sizes > 1e-13, sizes, np.inf)
+    # As a rule every column is far from those before it, which a plain factorisation shows.
+    scaled = gram / sizes
+    scaled /= sizes[:, None]
+    factor, failed = lapack.dpotrf(scaled.T, overwrite_a=True, clean=False)
+    if not failed and (factor.diagonal() > _CLEAR).all():
+        return np.ones(len(gram), dtype=bool)
     factor, order, rank, _ = lapack.dpstrf(gram / sizes / sizes[:, None], tol=1e-13)
     return independent(np.triu(factor[:rank])[:, np.argsort(order)], GRAM_TOLERANCE)

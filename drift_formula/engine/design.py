@@ -103,6 +103,8 @@ class Columns:
 
     def cross(self, other: "Columns", weights: Tensor) -> Tensor:
         """X' diag(weights) Z."""
+        if type(other) is not Columns:  # a special kind knows its own products
+            return other.cross(self, weights).T
         # A normal base without a scale part weighs all rows alike, at every step.
         dense = self is other and self.index is None and 0 < self.width <= len(weights)
         if dense and weights[0] == weights[-1] and weights.min() == weights.max():
@@ -130,6 +132,8 @@ class Columns:
 
     def row_forms(self, other: "Columns", matrix: Tensor) -> Tensor:
         """x' M z for each row."""
+        if type(other) is not Columns:
+            return other.row_forms(self, matrix.T)
         if self.table is None and other.table is None:
             return torch.nn.functional.pad(matrix, (0, 1, 0, 1))[self.index, other.index]
         if other.table is None or (self.table is not None and self.width < other.width):
@@ -275,13 +279,24 @@ class DesignMatrix:
 
     def cross(self, other: "DesignMatrix", weights: Tensor) -> Tensor:
         total = weights.new_zeros(self.width, other.width)
+        self.add_cross(other, weights, total)
+        return total
+
+    def add_cross(
+        self, other: "DesignMatrix", weights: Tensor, total: Tensor, mirror: Tensor | None = None
+    ) -> None:
+        """Add X' diag(weights) Z to the total, and its transpose to the ``mirror``."""
+        mirror = total if self is other else mirror
         for left, rows in self.spans():
             for right, columns in other.spans():
-                if self is other and columns.start < rows.start:
-                    total[rows, columns] = total[columns, rows].T
-                else:
-                    total[rows, columns] = left.cross(right, weights)
-        return total
+                same = self is other and rows == columns
+                if same and left.table is None:
+                    total[rows, rows].diagonal().add_(left.contract(left.by_bin(weights)))
+                elif self is not other or columns.start >= rows.start:
+                    block = left.cross(right, weights)
+                    total[rows, columns].add_(block)
+                    if mirror is not None and not same:
+                        mirror[columns, rows].add_(block.T)
 
     def row_forms(self, other: "DesignMatrix", matrix: Tensor) -> Tensor:
         """x' M z for each row. With ``other`` the design itself, M must be symmetric."""

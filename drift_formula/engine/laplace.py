@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from drift_formula.engine.linear_algebra import cholesky, inverse, profiled, restrict, solve
+from drift_formula.engine.linear_algebra import factored, inverse, profiled, restrict, ridged, solve
 from drift_formula.engine.newton import Mode, newton_step, step_by
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.penalty import Penalties
@@ -58,8 +58,8 @@ class Laplace:
 
     @cached_property
     def factor(self) -> Tensor:
-        matrix = self.mode.at.information + torch.diag(self.floored)
-        return cholesky(restrict(matrix, self.integrated))[0]
+        information, floored = self.mode.at.information, self.floored
+        return factored(lambda: restrict(ridged(information, floored), self.integrated))[0]
 
     @cached_property
     def covariance(self) -> Tensor:

@@ -1,5 +1,7 @@
 """Symmetric systems, as the optimiser and the tests of terms need them."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,21 @@ def cholesky(matrix: Tensor) -> tuple[Tensor, bool]:
         factor, failed = torch.linalg.cholesky_ex(matrix + torch.diag(damping * size))
         damping *= 30
     return (torch.diag(size.sqrt()) if failed else factor), definite
+
+
+def factored(build: Callable[[], Tensor]) -> tuple[Tensor, bool]:
+    """`cholesky` of a new matrix, which the factor overwrites. It is built again if that fails."""
+    # LAPACK works on the transpose, which lies column by column, without a copy.
+    factor = build().T
+    failed = torch.zeros((), dtype=torch.int32, device=factor.device)
+    torch.linalg.cholesky_ex(factor, out=(factor, failed))
+    return cholesky(build()) if failed else (factor, True)
+
+
+def ridged(matrix: Tensor, ridge: Tensor) -> Tensor:
+    total = matrix.clone()
+    total.diagonal().add_(ridge)
+    return total
 
 
 def absolute(matrix: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from drift_formula.engine.linear_algebra import cholesky, inverse, restrict, solve
+from drift_formula.engine.linear_algebra import factored, inverse, restrict, solve
 from drift_formula.engine.monotone import onto_cone
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.penalty import Penalties
@@ -68,9 +68,9 @@ class Newton:
         self, at: Expansion, precision: Tensor, free: Tensor, tolerance: float, most: int = 0
     ) -> Mode:
         """Move the ``free`` parameters until the decrement is within ``tolerance``."""
-        most = most or MAX_STEPS
-        for left in reversed(range(most)):
-            if not (math.isfinite(at.value) and at.information.isfinite().all()):
+        most, taken = most or MAX_STEPS, 0
+        while True:
+            if not (math.isfinite(at.value) and at.information.sum().isfinite()):
                 unknown = torch.full_like(at.information, math.nan)
                 return Mode(at, unknown, 0 * unknown[0], math.inf, "the likelihood is not finite")
             gradient = (at.gradient - precision * at.theta) * free
@@ -78,14 +78,15 @@ class Newton:
             mode = self.within_constraints(mode, gradient, free) if self.constrained else mode
             if mode.decrement < tolerance:
                 return mode
-            if not left:
-                break
+            if (taken := taken + 1) == most:
+                return replace(mode, failure=f"it was still moving after {most} Newton steps")
             if not (length := self._line_search(mode, precision)):
                 # Rounding in the sum over rows can hide so small a gain.
                 failure = "" if mode.decrement < 1e-2 else "no step improves the likelihood"
                 return replace(mode, step=0 * mode.step, decrement=0.0, failure=failure)
-            at = self.expand(self.objective.move(at.theta, mode.step * length))
-        return replace(mode, failure=f"it was still moving after {most} Newton steps")
+            theta = self.objective.move(at.theta, mode.step * length)
+            del at, mode  # each holds a matrix, which may be large
+            at = self.expand(theta)
 
     def within_constraints(self, mode: Mode, gradient: Tensor, free: Tensor) -> Mode:
         """The step to the best point of the same quadratic model that the constraints allow."""
@@ -115,10 +116,8 @@ def step_by(
     at: Expansion, precision: Tensor, gradient: Tensor, free: Tensor, damping: Tensor | None
 ) -> tuple[Mode, bool]:
     """Newton's step, and whether its matrix is positive definite."""
-    matrix = (
-        at.matrix(precision, True) if damping is None else at.matrix(precision + damping, False)
-    )
-    factor, definite = cholesky(restrict(matrix, free))
+    diagonal = precision if damping is None else precision + damping
+    factor, definite = factored(lambda: restrict(at.matrix(diagonal, damping is None), free))
     step = solve(factor, gradient)
     return Mode(at, factor, step, float(step @ gradient), damping=damping), definite
 
@@ -132,4 +131,5 @@ def newton_step(
     # The posterior's bulk lies within a decrement of about the number of parameters.
     if (definite and exact.decrement < len(gradient)) or not len(at.excess):
         return exact
+    del exact
     return step_by(at, precision, gradient, free, outer * gradient.abs() / LONGEST)[0]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.laplace import REACH, Ascent, Laplace
-from drift_formula.engine.linear_algebra import cholesky, inverse, restrict
+from drift_formula.engine.linear_algebra import cholesky, factored, inverse, restrict
 from drift_formula.engine.monotone import edf_on_face, onto_cone
 from drift_formula.engine.newton import Mode, Newton
 from drift_formula.engine.objective import Expansion, Objective
@@ -63,10 +63,11 @@ class Estimate(Start):
     def at(cls, at: Expansion, start: Start, penalties: Penalties) -> "Estimate":
         """The estimate ``start``, with the curvature found ``at`` a point beside it."""
         precision, active = start.smoothing @ penalties.shapes, start.active
-        factor, definite = cholesky(restrict(at.matrix(precision, True), active))
+        factor, definite = factored(lambda: restrict(at.matrix(precision, True), active))
         covariance = steady = inverse(factor, active)
         if len(at.excess) and (precision.any() or not definite):
-            steady = inverse(cholesky(restrict(at.matrix(precision, False), active))[0], active)
+            factor = factored(lambda: restrict(at.matrix(precision, False), active))[0]
+            steady = inverse(factor, active)
         edf = (1 - steady.diagonal() * precision).clamp(0, 1) * active
         # Outer coefficients maximise the marginal likelihood, where this one need not be concave.
         flat = not definite and not (len(penalties) and penalties.outer.any())
@@ -102,16 +103,20 @@ def maximise(
 
     # Towards infinity the steps stay long while the gain vanishes.
     separated = objective.drifting(last.step) & point.improper
+    smoothing, precision = point.smoothing, point.precision
+    del at, mode, point  # with thousands of coefficients, their matrices are most of the memory
     if separated.any() and not failure:
-        inner = newton.find_mode(last.at, point.precision, free, EXACT / 10)
+        inner = newton.find_mode(last.at, precision, free, EXACT / 10)
         separated &= objective.drifting(inner.step).where(free, last.step.abs() > 0.3)
         last, failure = inner, inner.failure
     elif not (failure or len(penalties)) and last.step.abs().gt(FINE).any():
-        last = newton.find_mode(
-            newton.expand(objective.move(last.at.theta, last.step)), point.precision, free, EXACT
-        )
-    theta = last.at.theta if failure else objective.move(last.at.theta, last.step)
-    found = Estimate.at(last.at, Start(theta, point.smoothing, start.active), penalties)
+        theta = objective.move(last.at.theta, last.step)
+        del last
+        last = newton.find_mode(newton.expand(theta), precision, free, EXACT)
+    at = last.at
+    theta = at.theta if failure else objective.move(at.theta, last.step)
+    del last
+    found = Estimate.at(at, Start(theta, smoothing, start.active), penalties)
     separated &= not failure
     failure = failure or ("" if separated.any() else found.failure)
     found = replace(found, separated=separated, failure=failure)

@@ -250,10 +250,8 @@ class RowSum(Objective):
         span = self.layout.span
         for (a, b), values in pairs.items():
             if self.designs[a].width and self.designs[b].width:
-                block = self.designs[a].cross(self.designs[b], self.weights * values)
-                total[span(a), span(b)] += block
-                if a != b:
-                    total[span(b), span(a)] += block.T
+                blocks = total[span(a), span(b)], total[span(b), span(a)] if a != b else None
+                self.designs[a].add_cross(self.designs[b], self.weights * values, *blocks)
 
 
 def _even(count: int, most: int) -> list[slice]:

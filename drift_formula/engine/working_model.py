@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from drift_formula.engine.linear_algebra import cholesky, solve
+from drift_formula.engine.linear_algebra import factored, ridged, solve
 from drift_formula.engine.penalty import Penalties
 
 # A slope counts as zero below this, in nats for a standard error of the log smoothing parameter,
@@ -32,9 +32,7 @@ class Spread:
 
     @classmethod
     def of(cls, information: Tensor, shapes: Tensor, smoothing: Tensor) -> "Spread":
-        matrix = information.clone()
-        matrix.diagonal().add_(smoothing @ shapes)
-        return cls(smoothing, shapes, *cholesky(matrix))
+        return cls(smoothing, shapes, *factored(lambda: ridged(information, smoothing @ shapes)))
 
     @cached_property
     def moments(self) -> tuple[Tensor, Tensor]:

@@ -103,7 +103,8 @@ def coefficients(state: State) -> Estimates:
 
     def report(by_parameter: Tensor) -> Tensor:
         pieces = by_parameter.split([len(fit.theta) for fit in fits])
-        return torch.cat([each(piece) for each, piece in zip(maps, pieces, strict=True)])
+        found = [each(piece) for each, piece in zip(maps, pieces, strict=True)]
+        return found[0] if len(found) == 1 else torch.cat(found)
 
     blank = torch.cat(unknown)
     covariance = report(report(state.predictive.covariance).T)
@@ -136,7 +137,7 @@ def _reported(fit: Fit) -> tuple[Callable[[Tensor], Tensor], Tensor, Tensor]:
     index, factor = torch.tensor(positions, dtype=torch.int64), fit.theta.new_tensor(factors)
 
     def report(by_parameter: Tensor) -> Tensor:
-        reported = by_parameter[index] * factor[:, None]
+        reported = by_parameter[index].mul_(factor[:, None])
         for row, (_, slopes) in constants.items():
             reported[row] += slopes @ by_parameter
         return reported

@@ -6,6 +6,7 @@ import torch
 from numpy.testing import assert_allclose
 
 from drift_formula import drift
+from drift_formula.engine.by_stratum import ByStratum
 from drift_formula.engine.design import Columns, DesignMatrix
 
 
@@ -38,6 +39,36 @@ def test_products_by_cell_are_those_of_the_dense_matrix():
     design, coefficients = DesignMatrix(tuple(blocks), weights), table(200, 2)
     assert_allclose(design.times(coefficients), design.dense() @ coefficients, atol=1e-10)
     assert_allclose(design.transposed_times(weights), weights @ design.dense(), atol=1e-10)
+
+
+@pytest.mark.parametrize("binned", [False, True])
+def test_products_by_stratum_are_those_of_the_dense_matrix(binned):
+    rng, n = np.random.default_rng(0), 300
+    strata = torch.tensor(rng.integers(6, size=n))
+
+    def normal(*shape):
+        return torch.tensor(rng.normal(size=shape))
+
+    def by_stratum(bins):
+        if not binned:
+            return ByStratum(normal(n, 4), None, 24, strata)
+        index = strata * bins + torch.tensor(rng.integers(bins, size=n))
+        return ByStratum(normal(6 * bins, 4), index, 24, torch.arange(6).repeat_interleave(bins))
+
+    own, weights = by_stratum(5), normal(n)
+    dense = own.dense()
+    assert ((dense.view(n, 6, 4) != 0).any(2) == Columns.dummies(strata, 6).dense()).all()
+    others = [own, by_stratum(7), Columns.of(normal(n, 9)), Columns.of(normal(9, n).T)]
+    others += [Columns.of(normal(6, 3), strata), Columns.of(normal(200, 3), strata * 30)]
+    others += [Columns.dummies(torch.tensor(rng.integers(-1, k, n)), k) for k in (2, 90)]
+    for other in others:
+        matrix = normal(24, other.width)
+        for a, b, m in (own, other, matrix), (other, own, matrix.T):
+            assert_allclose(a.cross(b, weights), a.dense().T * weights @ b.dense(), atol=1e-10)
+            assert_allclose(a.row_forms(b, m), (a.dense() @ m * b.dense()).sum(1), atol=1e-10)
+    for coefficients in normal(24), normal(24, 3):
+        assert_allclose(own.take(slice(50)).times(coefficients), dense[:50] @ coefficients)
+    assert_allclose(own.contract(own.by_bin(weights)), weights @ dense)
 
 
 def test_gathering_many_rows_into_cells_barely_changes_the_fit():
