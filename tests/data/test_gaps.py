@@ -170,3 +170,15 @@ def test_folds_groups_and_scikit_learn_keep_the_rows(smooth):
 def test_many_rows_are_binned_around_their_gaps():
     found = keep("y | s(x) + z + g ~ normal", simulate(30_000, 2))
     np.testing.assert_allclose(found.predict(NEW), NEW["mean"], atol=0.05)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_row_is_predicted_alike_whatever_gaps_the_others_have(seed):
+    found = keep("y | poly(x, 2)*g + s(z, k=5) | z ~ normal")
+    chosen = np.random.default_rng(seed).choice(len(NEW), 1 + 2 * seed)
+    np.testing.assert_allclose(found.predict(NEW.iloc[chosen]), found.predict(NEW).iloc[chosen])
+
+
+def test_a_shape_holds_beside_a_missing_level():
+    effect = keep('y | s(x, shape="increasing") + z + g ~ normal').partial_effect("x")["effect"]
+    assert np.diff(effect[:-1]).min() > -1e-8 and effect.iloc[-1] == pytest.approx(2, abs=0.2)
