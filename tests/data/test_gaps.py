@@ -180,5 +180,5 @@ def test_a_row_is_predicted_alike_whatever_gaps_the_others_have(seed):
 
 
 def test_a_shape_holds_beside_a_missing_level():
-    effect = keep('y | s(x, shape="increasing") + z + g ~ normal').partial_effect("x")["effect"]
-    assert np.diff(effect[:-1]).min() > -1e-8 and effect.iloc[-1] == pytest.approx(2, abs=0.2)
+    effect = keep('y | s(z, shape="increasing") + s(x) + g ~ normal').partial_effect("z")["effect"]
+    assert np.diff(effect[:-1]).min() > -1e-8 and effect.iloc[-1] == pytest.approx(-1, abs=0.2)
