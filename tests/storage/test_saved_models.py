@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from drift_formula import DataError, FormulaError, load
+from drift_formula import DataError, FormulaError, drift, load
 from drift_formula.formula.models import MODELS
 from drift_formula.storage.archive import read_archive, write_archive
 
@@ -50,6 +50,7 @@ def test_the_fixtures_cover_every_model():
 # Entries whose own keys are names, and those that hold frames or the states of transforms.
 NAMED = {"variables", "references", "columns", "factors", "linear", "predictors", "aliases"}
 NAMED |= {"tests", "views", "values", "states", "deviations", "counts", "fingerprints"}
+NAMED |= {"contributions"}
 OPAQUE = {"transforms", "rows"}
 
 
@@ -68,8 +69,11 @@ def keys_of(node, holder="", named=False):
 
 def test_no_key_of_format_2_is_renamed_or_dropped(folder):
     """Keys may be added. See "Changing the format" in docs/file-format.md."""
-    written = set()
-    for name in NAMES:
+    written, numbers = set(), np.random.default_rng(0).normal(size=(3, 200))
+    gaps = dict(zip("yxz", np.where(numbers > 1.2, np.nan, numbers), strict=True))
+    gaps["g"] = list("abcdefghijklmnopqrst") * 10
+    drift("y | te(x, z) + s(.) ~ normal", gaps, missing="keep").fit().save(folder / "gaps")
+    for name in (*NAMES, "gaps"):
         with zipfile.ZipFile(folder / name) as file:
             written |= keys_of(json.loads(file.read("model.json")))
     pinned = json.loads((HERE / "format_2_keys.json").read_text())
