@@ -23,6 +23,7 @@ MAX_CROSSED_EFFECTS = 8_000  # those in factors that the largest is not nested i
 MAX_GROUP_EFFECTS = 10  # of one level, in one random term
 MAX_CAUSES = 20  # in Causes, each of which is a fit
 MAX_SIMULATED = 50_000_000  # steps times paths of a forecast
+MAX_CLUSTER_SCORES = 20_000_000  # clusters times coefficients, on a Dask frame (160 MB)
 MAX_CELLS = 500_000_000  # rows times columns of one term that is held row by row (4 GB)
 
 

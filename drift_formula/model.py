@@ -8,6 +8,8 @@ from drift_formula.engine.device import on_cpu
 from drift_formula.estimation import Options, estimate
 from drift_formula.inference.coefficients import coefficient_names
 from drift_formula.local import LoairModel
+from drift_formula.parallel import is_partitioned
+from drift_formula.partitioned import Source, SummedResults, estimate_by_sums, read
 from drift_formula.results import DriftResults
 from drift_formula.results.by_cause import results_of
 
@@ -16,7 +18,11 @@ from drift_formula.results.by_cause import results_of
 class DriftModel:
     """A model that is ready to fit. Build it with `drift`."""
 
-    def __init__(self, source: Sample | Encoder) -> None:
+    _partitions: Source | None = None
+
+    def __init__(self, source: Sample | Encoder | Source) -> None:
+        self._partitions = source if isinstance(source, Source) else None
+        source = source.sample.encoder if isinstance(source, Source) else source
         self._training = source if isinstance(source, Sample) else None
         self._encoder = source.encoder if isinstance(source, Sample) else source
 
@@ -99,6 +105,9 @@ class DriftModel:
         options = Options(
             method, seed, cov_type, groups, maxlags, str(device or "cpu"), given, strata
         )
+        if self._partitions is not None:
+            state, llf = estimate_by_sums(self._partitions, options, progress)
+            return SummedResults(self, state, llf, self._partitions.frame)
         return results_of(self, estimate(self._sample, options, progress), self._sample)
 
 
@@ -125,7 +134,8 @@ def drift(
     formula : str
         ``response | location [| scale] ~ model``, or ``response ~ location [| scale]``.
     data : DataFrame
-        A pandas, Polars or Arrow table, or a dict of columns. It is never changed.
+        A pandas, Polars or Arrow table, or a dict of columns. It is never changed. The rows of a
+        Dask frame stay on its workers.
     family : str, optional
         The model of the second spelling, such as ``"cox"``. By default the response chooses it.
     weights : str, optional
@@ -153,4 +163,6 @@ def drift(
     >>> drift("y | x ~ normal", data).fit().params[["Intercept", "x"]].round(3).tolist()
     [1.0, 4.0]
     """
+    if is_partitioned(data):
+        return DriftModel(read(formula, data, family, weights, time, context, weight_type, missing))
     return model_of(prepare(formula, data, family, weights, time, context, weight_type, missing))

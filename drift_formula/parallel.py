@@ -1,5 +1,6 @@
 """Running fits through joblib, on whichever backend the caller has chosen."""
 
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -60,7 +61,25 @@ class _WarningRecorder:
             show(message, category, *where)
 
 
-_RECORDER = _WarningRecorder()
+recorded_warnings = _WarningRecorder().recording
+
+
+@contextmanager
+def forwarded_warnings() -> Iterator[None]:
+    """A warning on a worker of a Dask cluster is raised by its clients."""
+    distributed = sys.modules.get("distributed")
+    if distributed is None:
+        yield
+        return
+    with recorded_warnings() as warned:
+        yield
+    for category, message in dict.fromkeys(warned):
+        distributed.warn(message, category)
+
+
+def is_partitioned(data: object) -> bool:
+    """Whether it is a Dask frame, which does not take importing Dask."""
+    return isinstance(data, getattr(sys.modules.get("dask.dataframe"), "DataFrame", ()))
 
 
 @dataclass(frozen=True)
@@ -71,7 +90,7 @@ class _Outcome:
 
 
 def _attempt(task: Callable[[], Any]) -> _Outcome:
-    with _RECORDER.recording() as warned:
+    with recorded_warnings() as warned:
         try:
             return _Outcome(task(), None, warned)
         except FIT_FAILURES as error:

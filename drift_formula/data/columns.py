@@ -15,6 +15,9 @@ from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.expressions import quote
 from drift_formula.formula.spelling import listing, quoted
 
+# The index of some rows of a Dask frame. No column that a formula reads has such a name.
+PLACE = (" partition", " row", " index")
+
 _BY_DTYPE = {**dict.fromkeys("fiu", "number"), "b": "bool", "M": "date", "m": "duration"}
 _KINDS = {
     **dict.fromkeys(("floating", "integer", "mixed-integer-float", "decimal", "empty"), "number"),
@@ -70,6 +73,9 @@ def narrow_float(series: pd.Series) -> type | None:
 def name_rows(index: pd.Index, positions: np.ndarray) -> str:
     """Rows in words: counted from 1, with their index labels."""
     shown = positions[:5]
+    if tuple(index.names) == PLACE:
+        places = (f"row {r + 1} of partition {p} (index {i})" for p, r, i in index[shown])
+        return f"{listing(list(dict.fromkeys(places)))}, and perhaps others"
     more = f" and {len(positions) - 5:,} more" if len(positions) > 5 else ""
     noun = "row" if len(positions) == 1 else "rows"
     return f"{noun} {listing((shown + 1).tolist())}{more} (index {listing(list(index[shown]))})"

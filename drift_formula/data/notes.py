@@ -20,11 +20,14 @@ def count_rows(count: int) -> str:
     return f"{count:,} row" + "s" * (count != 1)
 
 
-def warn_if_most_are_missing(table: Table, selection: Selection) -> None:
+def count_gaps(table: Table) -> dict[str, int]:
+    """How many values each column lacks."""
+    return {name: int(np.count_nonzero(table.missing([name]))) for name in table.schema}
+
+
+def warn_if_most_are_missing(dropped: dict[str, int], gaps: dict[str, int], kept: int) -> None:
     """A fit to the smaller part of the rows may describe another population."""
-    lost = selection.dropped[MISSING] + selection.dropped.get(MISSING_LAGS, 0)
-    if lost > len(selection.kept):
-        gaps = {name: table.missing([name]).sum() for name in table.schema}
+    if dropped[MISSING] + dropped.get(MISSING_LAGS, 0) > kept:
         worst = [name for name, count in gaps.items() if 2 * count >= max(gaps.values())]
         # Without counts, the warnings of many groups are one.
         warn(
@@ -35,17 +38,21 @@ def warn_if_most_are_missing(table: Table, selection: Selection) -> None:
         )
 
 
-def write_notes(encoder: Encoder, data: ModelFrame, selection: Selection) -> tuple[str, ...]:
-    """Rows dropped, the response's coding, and how columns were read."""
+def dropped_notes(dropped: dict[str, int], gaps: dict[str, int]) -> list[str]:
     notes = []
-    for which, count in selection.dropped.items():
+    for which, count in dropped.items():
         if count and which == MISSING:
-            others = (name for name in encoder.schema if name not in encoder.incomplete)
-            needed = encoder.reads(*encoder.formula.response.arguments)
-            gaps = [n for n in dict.fromkeys((*needed, *others)) if data.table.missing([n]).any()]
-            which += f" (in {listing(gaps, 5)})"
+            which += f" (in {listing([name for name in gaps if gaps[name]], 5)})"
         if count:
             notes.append(f"{count_rows(count)} {which} {'was' if count == 1 else 'were'} dropped.")
+    return notes
+
+
+def write_notes(encoder: Encoder, data: ModelFrame, selection: Selection) -> tuple[str, ...]:
+    """Rows dropped, the response's coding, and how columns were read."""
+    others = (name for name in encoder.schema if name not in encoder.incomplete)
+    needed, gaps = encoder.reads(*encoder.formula.response.arguments), count_gaps(data.table)
+    notes = dropped_notes(selection.dropped, {name: gaps[name] for name in (*needed, *others)})
     if encoder.incomplete:
         lost = {name: data.select(data.table.missing([name])).sum() for name in encoder.incomplete}
         each = [f"{name} ({count_rows(int(n))})" for name, n in lost.items()]

@@ -25,6 +25,7 @@ from drift_formula.data.model_matrix import (
     level_codes,
 )
 from drift_formula.data.notes import (
+    count_gaps,
     count_rows,
     describe_reference,
     warn_if_most_are_missing,
@@ -36,7 +37,7 @@ from drift_formula.data.series import SeriesEnd, row_clock
 from drift_formula.data.specification import Specification, specify
 from drift_formula.data.table import Table, as_frame, raw_column
 from drift_formula.data.weights import refuse_shares
-from drift_formula.exceptions import DataError, FormulaError
+from drift_formula.exceptions import DataError, FormulaError, MissingRowsError
 from drift_formula.formula.constants import Context
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spelling import quoted, shorten
@@ -86,7 +87,7 @@ class Sample:
 def require_rows(holder: T | None) -> T:
     """What holds the training rows, which loaded results may lack."""
     if holder is None:
-        raise DataError(
+        raise MissingRowsError(
             "This needs the training rows, and these results were saved without them. "
             "Pass newdata where that is possible, or save with data=True."
         )
@@ -137,7 +138,7 @@ def _learn(specification: Specification, table: Table, again: bool = False) -> S
     if not specification.sampled:
         refuse_shares(selection.weights, specification.weights)
     if not again:
-        warn_if_most_are_missing(table, selection)
+        warn_if_most_are_missing(selection.dropped, count_gaps(table), len(selection.kept))
     data = ModelFrame(table, selection.kept, gaps=keep)
     incomplete = incomplete_columns(specification, data, columns) if keep else ()
     factors: dict[str, FactorCoding] = {}

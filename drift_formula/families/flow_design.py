@@ -49,6 +49,11 @@ def flow_designs(
     return designs
 
 
+def flow_bins(flows: int) -> int:
+    """Into how many bins the response of many rows is rounded."""
+    return min(max(512, 8192 // flows), 4096)
+
+
 def _binned(
     u: Tensor, terms: tuple[FlowTerm, ...], rows: Dataset, rounded: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -57,7 +62,7 @@ def _binned(
     if len(rows) <= EXACT_ROWS:
         return u, shares, None
     distinct, counts = tally(u.numpy(), rows.weights)
-    count = min(max(512, 8192 // shares.shape[1]), 4096) if rounded else len(distinct)
+    count = flow_bins(shares.shape[1]) if rounded else len(distinct)
     spacing = Spacing.of(distinct, counts)
     codes = bin_codes(spacing.standardise(u), spacing, count, spacing.standardise(real(distinct)))
     values = [u, *shares.unbind(1)] if terms else [u]

@@ -1,7 +1,7 @@
 """A formula's terms and family on its training rows, as the engine takes them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import import_module
@@ -42,6 +42,8 @@ from drift_formula.terms.term import Block, Setting, Term
 RATES = {"location": 0.003, "scale": 1.5, OWN: 0.003}
 SCALE_SD = 1.0  # the prior sd of a linear effect on log sigma, in a model with penalties
 SCALE_SLACK = math.log(2)  # by which a new row's log sigma may pass those of the training rows
+
+Derivatives = Callable[[Placed[Term]], tuple[Block, tuple[Tensor, ...]]]
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,17 @@ class ModelDesign:
     def independent(self, theta: Tensor) -> RowSum:
         """Independent rows that stand for the objective near theta."""
         return self.objective.independent(theta.to(self.device))
+
+    def derivatives(self, theta: Tensor) -> Derivatives:
+        """For a term, its block and each row's weight, gradient and information in its part."""
+        objective, parts = self.independent(theta), {p.part for p, b in self.each() if b.bins}
+        pieces: dict[str, list[Tensor]] = {part: [] for part in parts}
+        for batch in objective.batches:
+            _, gradient, information, _ = batch.by_row(theta.to(self.device))
+            for part in parts:
+                pieces[part].append(torch.stack([gradient[part], information[part, part]]).cpu())
+        rows = {part: (objective.weights.cpu(), *torch.cat(own, 1)) for part, own in pieces.items()}
+        return lambda placed: (self.blocks[placed.part][placed.position], rows[placed.part])
 
     def _design(self, part: str) -> DesignMatrix:
         offset, blocks = self.bare[part].offset(self.rows), self.blocks[part]

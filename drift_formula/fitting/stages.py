@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -21,18 +20,13 @@ PILOT_ROWS = 12_000
 _UNBINNINGS = 8
 
 Tick = Callable[[], object]
-Learner = Callable[[Any, Start, torch.Generator], ModelDesign]
 
 
 def fit_by_newton(
-    design: ModelDesign,
-    generator: torch.Generator,
-    tick: Tick,
-    pilot: Start | None = None,
-    learn: Learner | None = None,
+    design: ModelDesign, generator: torch.Generator, tick: Tick, pilot: Start | None = None
 ) -> tuple[ModelDesign, Estimate]:
-    """A design whose rows lie elsewhere brings its own ``pilot`` fit, and its way to ``learn``."""
-    device, learn = design.device, learn or _learn
+    """A design whose rows lie elsewhere brings its own ``pilot`` fit."""
+    device = design.device
 
     def refit(new: ModelDesign, old: ModelDesign, start: Start) -> Estimate:
         start = new.resume(old, start).to(device)
@@ -43,7 +37,7 @@ def fit_by_newton(
         # A rough fit is close enough for learning, whose result needs a new fit anyway.
         given = design.objective, design.penalties.to(device), start.to(device), tick
         start = approach(*given, gain=5e-4 * design.count).to(torch.device("cpu"))
-        learnt = learn(design, start, generator)
+        learnt = _learn(design, start, generator)
         estimate = refit(learnt, design, start)
         if estimate.failure and learnt is not design:
             learnt, estimate = design, refit(design, design, start)
@@ -57,7 +51,7 @@ def fit_by_newton(
     else:
         estimate = refit(design, design, start)
         for _ in range(2):
-            learnt = design if estimate.failure else learn(design, estimate, generator)
+            learnt = design if estimate.failure else _learn(design, estimate, generator)
             if learnt is design or (found := refit(learnt, design, estimate)).failure:
                 break
             design, estimate = learnt, found
@@ -108,18 +102,13 @@ def _learn(design: ModelDesign, estimate: Start, generator: torch.Generator) -> 
     smooths = [(placed, block) for placed, block in design.each() if block.bins]
     if not smooths or estimate.smoothing.isnan().any():
         return design
-    objective, parts = design.independent(estimate.theta), {placed.part for placed, _ in smooths}
-    pieces: dict[str, list[torch.Tensor]] = {part: [] for part in parts}
-    for batch in objective.batches:
-        _, gradient, information, _ = batch.by_row(estimate.theta.to(design.device))
-        for part in parts:
-            pieces[part].append(torch.stack([gradient[part], information[part, part]]).cpu())
-    rows = {part: (objective.weights.cpu(), *torch.cat(found, 1)) for part, found in pieces.items()}
-
-    learnt = design
+    learnt, derivatives = design, design.derivatives(estimate.theta)
     for placed, block in smooths:
         part, theta = placed.part, estimate.theta[placed.span]
         smoothing = estimate.smoothing[design.penalties.shapes[:, placed.span].any(1)]
-        better = learn_hidden_layer(block, theta, smoothing, RATES[part], rows[part], generator)
+        seen, rows = derivatives(placed)
+        better = learn_hidden_layer(seen, theta, smoothing, RATES[part], rows, generator)
+        if better is not None and seen is not block:
+            better = better.term.on_bins(block.bins)  # type: ignore[attr-defined]
         learnt = learnt if better is None else learnt.with_block(placed, better)
     return learnt

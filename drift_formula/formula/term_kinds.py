@@ -23,6 +23,7 @@ class TermKind:
     A ``curve`` is one variable's whole smooth main effect, to which surfaces beside it give way.
     The levels of a ``random`` term are draws from one distribution, so a new one can be predicted.
     A term that ``varies`` is what its variable's linear effect gains or loses along the response.
+    One that ``sums`` needs of the rows only a sample and sums, so they may lie in partitions.
     """
 
     name: str
@@ -37,6 +38,7 @@ class TermKind:
     curve: bool = False
     random: bool = False
     varies: bool = False
+    sums: bool = False
 
     @property
     def groups(self) -> bool:
@@ -55,7 +57,7 @@ class TermKind:
 
 
 # Whatever formulaic encodes. It is written without a call, so it is not among the KINDS.
-LINEAR = TermKind("linear", "linear", count=None, reads="either")
+LINEAR = TermKind("linear", "linear", count=None, reads="either", sums=True)
 # Nor is a factor whose levels are shrunk, which only a dot gives.
 SHRUNK = TermKind("shrunk", "shrunk", reads="levels", counterpart="random")
 
@@ -65,12 +67,26 @@ _SPLINE = ("k", "period", "by")
 KINDS = {
     kind.name: kind
     for kind in (
-        TermKind("nb", "neural", "nb(x), or nb2(x, z) for two", 1, (*_NEURAL, "shape"), curve=True),
-        TermKind("nb2", "neural", "nb2(x, z)", 2, (*_NEURAL, "tensor")),
         TermKind(
-            "s", "spline", "s(x, k=10), or te(x, z) for two", 1, (*_SPLINE, "shape"), curve=True
+            "nb",
+            "neural",
+            "nb(x), or nb2(x, z) for two",
+            1,
+            (*_NEURAL, "shape"),
+            curve=True,
+            sums=True,
         ),
-        TermKind("te", "spline", "te(x, z)", 2, _SPLINE),
+        TermKind("nb2", "neural", "nb2(x, z)", 2, (*_NEURAL, "tensor"), sums=True),
+        TermKind(
+            "s",
+            "spline",
+            "s(x, k=10), or te(x, z) for two",
+            1,
+            (*_SPLINE, "shape"),
+            curve=True,
+            sums=True,
+        ),
+        TermKind("te", "spline", "te(x, z)", 2, _SPLINE, sums=True),
         TermKind(
             "re", "random_effects", "re(g)", reads="levels", counterpart="random", random=True
         ),
@@ -103,6 +119,7 @@ KINDS = {
             reads="numbers",
             view=None,
             counterpart="shift",
+            sums=True,
         ),
         TermKind(
             "strata",
@@ -113,6 +130,7 @@ KINDS = {
             reads="levels",
             view=None,
             counterpart="factors",
+            sums=True,
         ),
         TermKind(
             "joint",

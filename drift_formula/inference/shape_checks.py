@@ -20,7 +20,7 @@ from drift_formula.formula.spelling import listing
 from drift_formula.formula.term_kinds import LINEAR
 from drift_formula.inference.significance import TermTest, chi_squared
 from drift_formula.terms.smooth import Smooth
-from drift_formula.terms.term import Block, Term
+from drift_formula.terms.term import Term
 
 _LEVEL = 0.01  # of the test that the data contradict a shape
 _BINS = 64  # at least, and three for each coefficient, so that they show what the curve cannot
@@ -52,7 +52,7 @@ def contradicted_shapes(design: ModelDesign, found: Estimate, covariance: Tensor
     if found.release is None or found.failure:
         return
     edf, labels = 1 - found.steady.diagonal() * found.precision, list[str]()
-    for placed, block in design.each():
+    for placed in design.layout:
         read = torch.arange(placed.span.start, placed.span.stop)[placed.term.constraints.any(0)]
         if not found.active[read].all():
             yield (
@@ -62,7 +62,7 @@ def contradicted_shapes(design: ModelDesign, found: Estimate, covariance: Tensor
         elif len(read):
             critical = special.chdtri(max(float(edf[read].sum()), 1), _LEVEL)
             moves = _squared_length(found.release, covariance, read) > critical
-            if moves and _seen_in_rows(design, found, placed, block) > critical:
+            if moves and _seen_in_rows(design, found, placed) > critical:
                 labels.append(placed.label)
     for label in dict.fromkeys(labels):
         yield (
@@ -72,18 +72,15 @@ def contradicted_shapes(design: ModelDesign, found: Estimate, covariance: Tensor
         )
 
 
-def _seen_in_rows(
-    design: ModelDesign, found: Estimate, placed: Placed[Term], block: Block
-) -> float:
+def _seen_in_rows(design: ModelDesign, found: Estimate, placed: Placed[Term]) -> float:
     """The squared score, in bins of rows, of what the free spline has against the shape.
 
     Beside a jump or a kink a spline rings, and so breaks a shape that the truth has. But what
     isotonic or convex regression leaves of it has no positive product with any such truth.
     """
-    term, part, objective = block.term, placed.part, design.independent(found.theta)
+    block, rows = design.derivatives(found.theta)(placed)
+    term, part = block.term, placed.part
     assert isinstance(term, Smooth) and term.shape
-    _, gradient, information, _ = objective.by_row(found.theta.to(design.device))
-    rows = objective.weights.cpu(), gradient[part].cpu(), information[part, part].cpu()
     work = working_of(term, block, found.theta[placed.span], 0.0, rows, max(_BINS, 3 * term.width))
     x, weights = work.points[:, 0], work.information
     ridge = torch.nn.functional.pad(found.precision[placed.span], (0, len(term.lower)))

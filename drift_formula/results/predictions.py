@@ -25,8 +25,10 @@ from drift_formula.inference.prediction import Prediction
 from drift_formula.inference.quantities import Request
 from drift_formula.inference.schoenfeld import scaled_residuals
 from drift_formula.inference.simulation import simulate
+from drift_formula.parallel import is_partitioned
 from drift_formula.results.base import Fitted
 from drift_formula.results.forecast import Forecast
+from drift_formula.results.lazily import lazily
 
 
 class Predictions(Fitted):
@@ -46,7 +48,8 @@ class Predictions(Fitted):
         Parameters
         ----------
         newdata : DataFrame, optional
-            By default the training rows. A row with a missing covariate gives NaN.
+            By default the training rows. A row with a missing covariate gives NaN. A Dask frame
+            gives a lazy answer.
         which : str, optional
             ``mean``, ``median``, ``quantile``, ``cdf``, ``survival``, ``density``, ``hazard``,
             ``cumhazard``, ``rmst`` (the mean restricted to ``at``), ``incidence``,
@@ -82,6 +85,14 @@ class Predictions(Fitted):
              5      6
         0  0.5  0.841
         """
+        if is_partitioned(newdata := self._or_training(newdata)):
+            options = {
+                "uncertainty": uncertainty,
+                "given": given,
+                "cause": cause,
+                "marginal": marginal,
+            }
+            return self._lazily("predict", newdata, which=which, at=at, **options)
         if which != "terms":
             return self._prediction(
                 newdata, which, at, uncertainty, given, cause, marginal
@@ -95,6 +106,16 @@ class Predictions(Fitted):
         terms = centred_terms(state.fit, state.encoder, known, rows)
         terms.attrs["constant"] = constants(state.fit, known)
         return terms
+
+    def _or_training(self, newdata: Any) -> Any:
+        """Training rows that are in partitions stand in for None."""
+        return newdata
+
+    def _lazily(self, name: str, frame: Any, **options: Any) -> Any:
+        """The workers get the estimates, without any training rows."""
+        state = self._described if options.get("which") == "terms" else self._state
+        kind = next(kind for kind in type(self).__mro__ if "_or_training" not in vars(kind))
+        return lazily(getattr(kind(None, state), name), self._encoder, frame, options)
 
     def get_prediction(
         self,
@@ -191,6 +212,8 @@ class Predictions(Fitted):
 
     def loglikeobs(self, newdata: Any = None, uncertainty: bool = False) -> pd.Series:
         """The log-likelihood of each row's response, unweighted, and NaN for a row left out."""
+        if is_partitioned(newdata := self._or_training(newdata)):
+            return self._lazily("loglikeobs", newdata, uncertainty=uncertainty)
         rows, values = self._log_likelihoods(newdata, uncertainty)
         return pd.Series(rows.spread(values), rows.index, name="loglike")
 
@@ -240,6 +263,8 @@ class Predictions(Fitted):
             raise ValueError(
                 "These residuals compare the training rows with each other, and take no newdata."
             )
+        if by_row and is_partitioned(newdata := self._or_training(newdata)):
+            return self._lazily("residuals", newdata, kind=kind, seed=seed)
         rows = self._rows(newdata, response=True)
         if kind == "schoenfeld":
             return scaled_residuals(self._fit, rows).table

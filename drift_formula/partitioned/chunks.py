@@ -1,0 +1,93 @@
+"""Partitions in chunks of bounded size, whose rows remember where they lay."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.data import as_frame
+from drift_formula.data.columns import PLACE
+from drift_formula.data.table import raw_column
+from drift_formula.engine.row_sum import BATCH
+from drift_formula.exceptions import DataError
+
+# While rows travel, their place is in columns whose names are no text, as the user's all are.
+_PLACE = list(range(len(PLACE)))
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The rows of a partition from ``start`` on."""
+
+    frame: pd.DataFrame
+    partition: int
+    start: int
+
+    def apply(self, job: Callable[["Chunk"], Any]) -> Any:
+        """An index of places is costly, so only a job that refuses a row is given one."""
+        try:
+            return job(self)
+        except DataError:
+            return job(replace(self, frame=located(self.rows(np.arange(len(self.frame))))))
+
+    def rows(self, positions: np.ndarray) -> pd.DataFrame:
+        """Some rows, ready to be `joined` with others."""
+        some = self.frame.iloc[positions]
+        place: Any = np.full(len(some), self.partition), self.start + positions, some.index
+        some = some.reset_index(drop=True)
+        for name, values in zip(_PLACE, place, strict=True):
+            some[name] = values.to_flat_index() if isinstance(values, pd.Index) else values
+        return some
+
+
+@dataclass(frozen=True)
+class _Chunks:
+    frame: pd.DataFrame
+    partition: int
+    names: Sequence[str]
+
+    def __iter__(self) -> Iterator[Chunk]:
+        frame = as_frame(self.frame)
+        size = -(-len(frame) // max(-(-len(frame) // BATCH), 1))
+        for start in range(0, len(frame), size or 1):
+            some = frame.iloc[start : start + size]
+            columns = {name: raw_column(some, name).array for name in self.names}
+            index = some.index.set_names([None] * some.index.nlevels)
+            yield Chunk(pd.DataFrame(columns, index, copy=False), self.partition, start)
+
+    def __sizeof__(self) -> int:
+        return int(self.frame.memory_usage().sum())
+
+
+def partitions(frame: Any, names: Sequence[str]) -> list[Any]:
+    """A task for each partition of a Dask frame, which reads only these columns."""
+    from dask.delayed import delayed
+
+    narrow = frame[[column for column in frame.columns if str(column) in names]]
+    make = delayed(_Chunks, pure=False)
+    return [make(part, j, tuple(names)) for j, part in enumerate(narrow.to_delayed())]
+
+
+def joined(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
+    """Rows of two partitions, whose categoricals may each know only their own levels."""
+    if not (len(a) and len(b)):
+        return a if len(a) else b
+    both = pd.concat([a, b], ignore_index=True)
+    for name in both.columns:
+        kinds = [x[name].dtype for x in (a, b) if isinstance(x[name].dtype, pd.CategoricalDtype)]
+        if kinds and not isinstance(both[name].dtype, pd.CategoricalDtype):
+            if any(kind.ordered for kind in kinds):  # type: ignore[union-attr]
+                raise DataError(
+                    f"The ordered levels of {name!r} differ between partitions. Give them all one "
+                    "order, with .astype(pd.CategoricalDtype([...], ordered=True))."
+                )
+            both[name] = both[name].astype("category")
+    return both
+
+
+def located(rows: pd.DataFrame) -> pd.DataFrame:
+    """With their places as the index, by which messages name them."""
+    index = pd.MultiIndex.from_arrays([rows[name] for name in _PLACE], names=PLACE)
+    return rows.drop(columns=_PLACE).set_axis(index)

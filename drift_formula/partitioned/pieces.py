@@ -1,0 +1,252 @@
+"""A chunk's rows as a worker keeps them, and the `RowSum` that it makes of them at each step.
+
+Bins are cells of grids that all partitions share, and stand at the mean of all their rows.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from drift_formula.data import Dataset
+from drift_formula.engine.binning import Bins, bin_codes
+from drift_formula.engine.design import Columns, DesignMatrix
+from drift_formula.engine.device import REAL, real, whole
+from drift_formula.engine.row_sum import Likelihood, RowSum
+from drift_formula.engine.spacing import Spacing, tally
+from drift_formula.families.censored_likelihood import EXACT, Bounds, Censored
+from drift_formula.families.family import Family
+from drift_formula.families.flow_design import flow_bins
+from drift_formula.families.transformation import Transformation
+from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.terms.predictor import Predictor
+from drift_formula.terms.smooth import RESOLUTION, Smooth
+from drift_formula.terms.term import Block
+
+Key = tuple[str, int]  # a term's part, and its position there
+
+
+@dataclass(frozen=True)
+class Grid:
+    """``count`` cells along each ruler, or one for each of the sample's ``distinct`` values."""
+
+    spacings: tuple[Spacing, ...]
+    count: int
+    distinct: tuple[Tensor | None, ...]
+
+    @classmethod
+    def of(cls, spacings: list[Spacing], count: int, points: Tensor) -> "Grid":
+        seen = (u.unique() for u in points.T)
+        return cls(tuple(spacings), count, tuple(u if len(u) <= count else None for u in seen))
+
+    @property
+    def size(self) -> int:
+        return int(self.count ** len(self.spacings))
+
+    def cells(self, points: Tensor) -> Tensor:
+        cells = torch.zeros((), dtype=torch.int64)
+        for u, spacing, few in zip(points.T, self.spacings, self.distinct, strict=True):
+            cells = cells * self.count + bin_codes(u, spacing, self.count, few)
+        return cells
+
+    def sums(self, cells: Tensor, points: Tensor, weights: Tensor) -> np.ndarray:
+        """Each cell's weight, and then its weighted sum of each coordinate."""
+        each = [weights, *(weights * u for u in points.T)]
+        return torch.stack([torch.bincount(cells, v, self.size)[: self.size] for v in each]).numpy()
+
+
+@dataclass(frozen=True)
+class Piece:
+    """``rows`` has what the terms without a grid read, and ``cells`` the others' cells.
+
+    Where a flow is learnt, ``outcomes`` has one row of each kind, with its ``bounds`` as cells, and
+    ``index`` each row's. Otherwise it is the likelihood and the family's designs.
+    """
+
+    rows: Dataset
+    cells: dict[Key, Tensor]
+    outcomes: Any
+    bounds: dict[str, Tensor]
+    index: Tensor | None
+    within: dict[str, Tensor] = field(default_factory=dict)
+    clusters: tuple[np.ndarray, Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class Cutter:
+    """Cuts encoded rows down to pieces. A bound of ``flow_grids`` is rounded to its cells."""
+
+    family: Family
+    smooths: dict[Key, Smooth]
+    grids: dict[Key, Grid]
+    flow_grids: dict[str, Grid]
+    offsets: tuple[str, ...]
+
+    @classmethod
+    def of(cls, design: ModelDesign) -> "Cutter":
+        rows, family = design.rows, design.family
+        smooths = {
+            (p.part, p.position): p.term for p in design.layout if isinstance(p.term, Smooth)
+        }
+        grids = {
+            key: Grid.of([m.spacing for m in t.margins], RESOLUTION[len(t.margins)], t.points(rows))
+            for key, t in smooths.items()
+        }
+        flow_grids, points = {}, Bounds.of(rows.outcomes).points
+        learnt = isinstance(family, Transformation) and family.holds_intercept
+        if learnt and "second" not in points and not family.support.discrete:
+            count = flow_bins(math.prod(term.count for term in family.varies_with))
+            for name, y in points.items():
+                u = family.flow.standardise(y)  # type: ignore[attr-defined]
+                ruler = Spacing.of(*tally(u.numpy(), rows.weights))
+                flow_grids[name] = Grid.of([ruler], count, ruler.standardise(u)[:, None])
+        offsets = tuple(name for bare in design.bare.values() for name in bare.offsets)
+        return cls(family, smooths, grids, flow_grids, offsets)
+
+    def cut(self, rows: Dataset) -> tuple[Piece, dict[Key | str, np.ndarray]]:
+        """Also the sums of each grid."""
+        weights, family, cells, bounds = real(rows.weights), self.family, {}, {}
+        sums: dict[Key | str, np.ndarray] = {}
+        for key, term in self.smooths.items():
+            grid, points = self.grids[key], term.points(rows)
+            outside = term.in_level(rows, torch.ones(len(rows), 1, dtype=REAL))[:, 0] == 0
+            cells[key] = grid.cells(points).masked_fill_(outside, grid.size)
+            sums[key] = grid.sums(cells[key], points, weights)
+        strata = [x for term in family.varies_with for x in term.arguments]  # type: ignore[attr-defined]
+        lean = replace(rows, index=pd.RangeIndex(0), kept=np.zeros(len(rows), dtype=np.uint8))
+        others = {x: v for x, v in rows.variables.items() if not isinstance(v, np.ndarray)}
+        others |= {x: rows.numbers(x) for x in self.offsets}  # type: ignore[misc]
+        plain = replace(lean, variables=dict(others), response=None, trials=None)
+        if not family.holds_intercept:
+            return Piece(
+                plain, cells, (family.likelihood(rows), family.designs(rows)), {}, None
+            ), sums
+        found = Bounds.of(rows.outcomes)
+        for name, y in found.points.items() if self.flow_grids else ():
+            grid = self.flow_grids[name]
+            u = grid.spacings[0].standardise(family.flow.standardise(y))  # type: ignore[attr-defined]
+            bounds[name] = grid.cells(u[:, None])
+            sums[name] = grid.sums(bounds[name], y[:, None], weights * _uses(found, name))
+        codes = [term.codes(rows) for term in family.varies_with]
+        first, index = _kinds(
+            [found.kind, found.truncated, *codes, *(bounds or found.points).values()]
+        )
+        few = replace(lean, variables={x: rows.variables[x] for x in strata}, linear={}).take(first)
+        return Piece(plain, cells, few, {k: v[first] for k, v in bounds.items()}, index), sums
+
+
+def _uses(bounds: Bounds, name: str) -> Tensor | bool:
+    return bounds.truncated if name == "entry" else True
+
+
+def _kinds(columns: list[Tensor]) -> tuple[np.ndarray, Tensor]:
+    """A row with each combination of these values, and each row's combination."""
+    index = np.zeros(len(columns[0]), dtype=np.int64)
+    for column in columns:
+        codes, distinct = pd.factorize(column.numpy())
+        index = pd.factorize(index * len(distinct) + codes)[0] if len(distinct) > 1 else index
+    some = np.zeros(index.max() + 1, dtype=np.int64)
+    some[index] = np.arange(len(index))
+    return some, whole(index)
+
+
+@dataclass(frozen=True)
+class Occupied:
+    """The cells of a grid that hold rows, as ``bins``, and the bin ``of_cell`` for each cell."""
+
+    bins: Bins
+    of_cell: Tensor
+
+    @classmethod
+    def of(cls, sums: np.ndarray) -> "Occupied":
+        held = np.flatnonzero(sums[0])
+        of_cell = torch.full((sums.shape[1] + 1,), len(held))
+        of_cell[held] = torch.arange(len(held))
+        return cls(Bins(real((sums[1:, held] / sums[0, held]).T), real(sums[0, held])), of_cell)
+
+    def block(self, term: Smooth, cells: Tensor) -> Block:
+        return term.on_bins(replace(self.bins, index=self.of_cell[cells]))
+
+    def means(self, cells: Tensor) -> np.ndarray:
+        return torch.nn.functional.pad(self.bins.points[:, 0], (0, 1))[self.of_cell[cells]].numpy()
+
+
+@dataclass(frozen=True)
+class Assembler:
+    """``template`` is the objective of one row. ``rounding`` has the standardised values of the
+    response that are tied, and the variance of each one's rounding."""
+
+    family: Family
+    predictors: dict[str, Predictor]
+    occupied: dict[Key | str, Occupied]
+    template: RowSum
+    rounding: tuple[Tensor, Tensor] | None
+
+    @cached_property
+    def _tables(self) -> dict[Key, Tensor]:
+        """Made where they are used, as they are far larger than the terms."""
+        return {
+            (part, j): term.on_bins(self.occupied[part, j].bins).columns.table  # type: ignore[misc]
+            for part, predictor in self.predictors.items()
+            for j, term in enumerate(predictor.terms)
+            if isinstance(term, Smooth)
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_tables"}
+
+    def index(self, piece: Piece, key: Key) -> Tensor:
+        """Each row's bin in a smooth term."""
+        return self.occupied[key].of_cell.index_select(0, piece.cells[key])
+
+    def row_sum(self, piece: Piece) -> RowSum:
+        designs = {}
+        for part in (part for part in self.predictors if part in self.template.designs):
+            columns = [
+                Columns.of(self._tables[part, j], self.index(piece, (part, j)))
+                if (part, j) in piece.cells
+                else term.columns(piece.rows)
+                for j, term in enumerate(self.predictors[part].terms)
+            ]
+            offset = self.predictors[part].offset(piece.rows)
+            offset = offset + piece.within[part] if part in piece.within else offset
+            designs[part] = DesignMatrix.of(columns, offset)
+        likelihood, own = self._outcomes(piece)
+        weights = real(piece.rows.weights)
+        return replace(self.template, likelihood=likelihood, designs=designs | own, weights=weights)
+
+    def _outcomes(self, piece: Piece) -> tuple[Likelihood, dict[str, DesignMatrix]]:
+        if (index := piece.index) is None:
+            likelihood, own = piece.outcomes
+            return self._as_for_all(likelihood, own["first"].offset if own else None), own
+        few = self._rounded(piece.outcomes, piece.bounds)
+        u = self.family.flow.standardise(Bounds.of(few.outcomes).points["first"])  # type: ignore[attr-defined]
+        likelihood = self._as_for_all(self.family.likelihood(few), u)
+        own = {name: design.repeated(index) for name, design in self.family.designs(few).items()}
+        return likelihood.map(lambda values: values.index_select(0, index)), own
+
+    def _rounded(self, few: Dataset, cells: dict[str, Tensor]) -> Dataset:
+        changed, response = {}, few.outcomes
+        for name, bound in ("lower", "first"), ("upper", "first"), ("entry", "entry"):
+            if bound in cells:
+                y, means = getattr(response, name), self.occupied[bound].means(cells[bound])
+                changed[name] = np.where(np.isfinite(y), means, y)
+        return replace(few, response=replace(response, **changed))
+
+    def _as_for_all(self, likelihood: Likelihood, u: Tensor | None) -> Likelihood:
+        """With what a likelihood takes from all the rows."""
+        if not (
+            isinstance(likelihood, Censored) and isinstance(self.template.likelihood, Censored)
+        ):
+            return likelihood
+        rounding = None
+        if self.rounding is not None and u is not None:
+            values, variances = self.rounding
+            nearest = torch.bucketize(u.contiguous(), (values[1:] + values[:-1]) / 2)
+            rounding = variances[nearest] * (likelihood.kind == EXACT)
+        return replace(likelihood, rounding=rounding, share=self.template.likelihood.share)

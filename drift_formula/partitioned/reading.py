@@ -1,0 +1,195 @@
+"""A formula and a Dask frame to an encoder, and a weighted sample that stands for all rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from drift_formula import limits
+from drift_formula.data import Dataset, Factor, Sample, Specification, as_frame, learn, specify
+from drift_formula.data.notes import count_gaps, dropped_notes, warn_if_most_are_missing
+from drift_formula.data.table import has_column
+from drift_formula.data.weights import weight_sums
+from drift_formula.engine.binning import EXACT_ROWS
+from drift_formula.exceptions import DataError, FormulaError
+from drift_formula.formula.allowlist import names_read
+from drift_formula.formula.constants import Context
+from drift_formula.formula.expressions import display, parse_expression
+from drift_formula.formula.parser import parse
+from drift_formula.parallel import recorded_warnings
+from drift_formula.partitioned import sketch
+from drift_formula.partitioned.chunks import Chunk, joined, located, partitions
+from drift_formula.partitioned.graph import passes
+from drift_formula.partitioned.refusals import refuse_model
+from drift_formula.partitioned.sketch import Sketch, contents, keys_of, usable
+from drift_formula.partitioned.tallies import Frequent
+from drift_formula.partitioned.transforms import given, with_states
+
+_DISTINCT = limits.MAX_COEFFICIENTS + 1  # values of a column: a factor of more is refused
+_COMPLETE = 1000  # rows, on which expressions of several columns are tried
+
+
+class Drawn(NamedTuple):
+    """``gaps`` counts each column's missing values, and ``weights`` are `weight_sums`."""
+
+    dropped: dict[str, int]
+    gaps: dict[str, int]
+    weights: np.ndarray
+    sketch: Sketch | None = None
+    frequent: Frequent | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """A Dask frame, and the ``rows`` of its sample, which each stand for ``expansions`` rows."""
+
+    frame: Any
+    spec: Specification
+    drawn: Drawn
+    rows: pd.DataFrame
+    expansions: np.ndarray
+
+    @property
+    def count(self) -> int:
+        """Of the rows that the fit keeps."""
+        return int(self.drawn.weights[0])
+
+    def parts(self, *others: str) -> list[Any]:
+        return partitions(self.frame, list(dict.fromkeys([*self.spec.schema, *others])))
+
+    def with_rows(self, rows: pd.DataFrame) -> "Source":
+        expansions = np.append(self.expansions, np.ones(len(rows)))
+        return replace(self, rows=joined(self.rows, rows), expansions=expansions)
+
+    @cached_property
+    def sample(self) -> Sample:
+        """Bases and checks depend on whether rows are many, so few distinct ones are repeated."""
+        copies = np.full(len(self.rows), EXACT_ROWS // len(self.rows) + 1)
+        copies = self.expansions.round().astype(int) if self.count <= EXACT_ROWS else copies
+        index = np.repeat(np.arange(len(self.rows)), copies)
+        found = learn(self.spec, located(self.rows.iloc[index]), again=True)
+        weights = found.rows.weights * (self.expansions / copies)[index[found.rows.kept]]
+        rows = replace(found.rows, weights=weights * (self.drawn.weights[1] / weights.sum()))
+        notes = (*dropped_notes(self.drawn.dropped, self.drawn.gaps), *found.encoder.notes)
+        return Sample(found.frame, replace(found.encoder, notes=notes), rows)
+
+
+def columns_of(frame: Any) -> pd.DataFrame:
+    """A frame of no rows, with the same names."""
+    return as_frame(pd.DataFrame(columns=frame.columns)).rename_axis(frame.index.name)
+
+
+def read(
+    text: str,
+    frame: Any,
+    family: str | None,
+    weights: str | None,
+    time: str | None,
+    context: Context | None,
+    weight_type: str,
+    missing: str,
+) -> Source:
+    """Check every row, in a pass for the columns' values and one for the sample."""
+    check = partial(specify, text, family=family, weights=weights, context=context)
+    empty = columns_of(frame)
+    known = context if isinstance(context, dict) else dict(context or {})
+    formula = parse(text, family, [name for name in empty.columns if name != weights], known)
+    refuse_model(formula, time, weight_type, missing)
+    expressions = (*formula.response.arguments, *(x for t in formula.terms for x in t.inputs))
+    used = [name for x in expressions for name in names_read(parse_expression(x), known)]
+    used += [weights] if isinstance(weights, str) else []
+    if any(not has_column(empty, name) and name not in known for name in used):
+        check(empty.reindex([0]))
+    names = [name for name in dict.fromkeys([*empty.columns, *used]) if name in used]
+    names = [name for name in names if has_column(empty, name)]
+    parts = partitions(frame, names)
+    with passes("Reading", None) as session:
+        found = session.total(parts, partial(_examples, names), merge=partial(_fewer, names))
+        examples = empty if found is None else found
+
+        def specified(rows: pd.DataFrame) -> Specification:
+            return check(
+                located(rows) if len(rows) else rows, weight_type=weight_type, missing=missing
+            )[0]
+
+        with recorded_warnings():
+            spec = specified(examples)
+        refuse_model(spec.formula, time, weight_type, missing)
+        spec = with_states(spec, parts, session)
+        drawn = session.total(parts, partial(_draw, spec, np.zeros(0, np.uint64)))
+        if drawn.sketch is None:
+            causes = " ".join(dropped_notes(drawn.dropped, drawn.gaps))
+            raise DataError(f"No rows are left to fit. {causes}")
+        heavy = drawn.weights[0] / sketch.SKETCH_ROWS
+        missed = np.setdiff1d(drawn.frequent.candidates(heavy), drawn.sketch.hashes)
+        if len(missed):
+            drawn = session.total(parts, partial(_draw, spec, drawn.frequent.candidates(heavy)))
+    expansions = drawn.sketch.expansions(heavy)
+    rows = drawn.sketch.rows[expansions > 0]
+    spec = given(specified(joined(rows, examples)), spec.coding.states)
+    warn_if_most_are_missing(drawn.dropped, drawn.gaps, int(drawn.weights[0]))
+    drawn = Drawn(*drawn[:3])
+    source = Source(frame, spec, drawn, rows, expansions[expansions > 0])
+    _require_row_by_row(source.sample)
+    return source
+
+
+def _telling(names: Sequence[str], frame: pd.DataFrame) -> np.ndarray:
+    """The first row with each value of each column, and some that lack nothing."""
+    found = [np.flatnonzero(frame[list(names)].notna().all(axis=1).to_numpy())[:_COMPLETE]]
+    for name in names:
+        first = np.arange(min(len(frame), _DISTINCT))
+        try:
+            for some in (frame[name].iloc[: 2 * _DISTINCT], frame[name]):
+                if len(first := np.flatnonzero(~some.duplicated().to_numpy())) >= _DISTINCT:
+                    break
+        except (TypeError, NotImplementedError):  # lists or the like, which are refused later
+            pass
+        found.append(first[:_DISTINCT])
+    return np.unique(np.concatenate(found))
+
+
+def _examples(names: Sequence[str], chunk: Chunk) -> pd.DataFrame:
+    return chunk.rows(_telling(names, chunk.frame))
+
+
+def _fewer(names: Sequence[str], a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
+    both = joined(a, b)
+    return both.iloc[_telling(names, both)]
+
+
+def _draw(spec: Specification, wanted: np.ndarray, chunk: Chunk) -> Drawn:
+    data, selection = usable(spec, chunk)
+    drawn = Drawn(selection.dropped, count_gaps(data.table), weight_sums(selection.weights))
+    if not len(data.kept):
+        return drawn
+    keys = keys_of(spec, data, selection)
+    some, every = Sketch.of(chunk, data.kept, contents(data), keys, wanted)
+    frequent = Frequent(every.hashes, every.counts, sketch.SKETCH_ROWS).pruned()
+    return Drawn(*drawn[:3], some, frequent)
+
+
+def _values(rows: Dataset) -> Iterator[tuple[str, Any]]:
+    yield "The response", np.nan_to_num([rows.outcomes.lower, rows.outcomes.upper])
+    for name, values in rows.variables.items():
+        yield display(name), values.codes if isinstance(values, Factor) else values
+    for block in (block for blocks in rows.linear.values() for block in blocks):
+        yield block.label, block.values if block.codes is None else block.codes
+
+
+def _require_row_by_row(sample: Sample) -> None:
+    """A function that looks at other rows, as a rank does, would see one partition at a time."""
+    if not any(map(callable, sample.encoder.context.values())):
+        return
+    some = np.arange(0, len(sample.rows), 3)
+    with recorded_warnings():
+        alone = sample.encoder.encode(sample.frame.iloc[sample.rows.kept[some]], response=True)
+    for (name, a), (_, b) in zip(_values(alone), _values(sample.rows.take(some)), strict=True):
+        if not np.allclose(a, b, rtol=1e-9, atol=1e-12, equal_nan=True):
+            raise FormulaError(
+                f"{name} depends on which other rows there are, so it cannot be computed one "
+                "partition at a time. Add it to the Dask frame as a column."
+            )

@@ -1,0 +1,167 @@
+"""A design whose objective is that of all partitions, while its ``rows`` are their sample."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drift_formula.engine.device import real
+from drift_formula.engine.layout import PARTS
+from drift_formula.engine.objective import Objective
+from drift_formula.engine.optimiser import Start, approach
+from drift_formula.engine.row_sum import RowSum
+from drift_formula.exceptions import DataError
+from drift_formula.fitting.model_design import Derivatives, ModelDesign
+from drift_formula.partitioned.census import Census, Surveyor, centred, rounding_of
+from drift_formula.partitioned.chunks import Chunk
+from drift_formula.partitioned.graph import Passes, add
+from drift_formula.partitioned.packing import Packed
+from drift_formula.partitioned.pieces import Assembler, Key, Occupied, Piece
+from drift_formula.partitioned.reading import Source
+from drift_formula.partitioned.summed_objective import Partitioned
+from drift_formula.terms.term import Block
+
+
+@dataclass
+class Store:
+    """The pieces on the workers, which are cut anew when they must be ``exact_at`` a new point."""
+
+    session: Passes
+    parts: list[Any]
+    surveyor: Surveyor
+    pieces: list[Any]
+    census: Census
+    exact_at: Tensor | None = None
+
+    @classmethod
+    def of(cls, source: Source, surveyor: Surveyor, session: Passes) -> "Store":
+        parts = source.parts(*filter(None, [surveyor.groups]))
+        pieces, census = session.keep(parts, partial(_surveyed, surveyor))
+        require_same(source.count, census.count if census else 0)
+        return cls(session, parts, surveyor, pieces, census)
+
+    @cached_property
+    def occupied(self) -> dict[Key | str, Occupied]:
+        return {key: Occupied.of(sums) for key, sums in self.census.grids.items()}
+
+    def total(self, design: "SummedDesign", job: Callable[..., Any], merge: Any = add) -> Any:
+        if design.exact_at is not None and design.exact_at is not self.exact_at:
+            self.session.release(self.pieces)
+            recut = partial(_unrounded, self.surveyor, design.assembler, design.exact_at)
+            (self.pieces, count), self.exact_at = (
+                self.session.keep(self.parts, recut),
+                design.exact_at,
+            )
+            require_same(self.census.count, count or 0)
+        return self.session.total(self.pieces, job, design.shared, merge=merge)
+
+
+def require_same(count: int, now: int) -> None:
+    if now != count:
+        raise DataError(
+            f"The Dask frame had {count:,} usable rows, and now has {now:,}. It must give the same "
+            "rows each time it is read: persist() it, or write it to Parquet first."
+        )
+
+
+def _surveyed(surveyor: Surveyor, chunk: Chunk) -> tuple[Packed, Census] | None:
+    if not len(rows := surveyor.encoder.encode(chunk.frame, response=True)):
+        return None
+    piece, census = surveyor.census(chunk, rows)
+    return Packed.of(piece), census
+
+
+def _unrounded(
+    surveyor: Surveyor, maker: Assembler, theta: Tensor, chunk: Chunk
+) -> tuple[Packed, int] | None:
+    """What the terms do within their bins is small, so float32 holds it."""
+    if not len(rows := surveyor.encoder.encode(chunk.frame, response=True)):
+        return None
+    piece, span = surveyor.cut(chunk, rows)[0], maker.template.layout.span
+    seen, within = maker.row_sum(piece).eta(theta), {}
+    for part in {part for part, _ in piece.cells}:
+        exact = maker.predictors[part].evaluate(rows, theta[span(part), None])[:, 0]
+        within[part] = (exact - seen[part]).float()
+    return Packed.of(replace(piece, within=within)), len(rows)
+
+
+@dataclass(frozen=True)
+class SummedDesign(ModelDesign):
+    """Its `row_sum` and what is `independent` are the sample's, with weights that stand for all."""
+
+    store: Store = field(kw_only=True)
+
+    @classmethod
+    def of(cls, design: ModelDesign, store: Store) -> "SummedDesign":
+        design = centred(design, store.census, store.surveyor, store.occupied)
+        return cls(**{f.name: getattr(design, f.name) for f in fields(design)}, store=store)
+
+    @property
+    def count(self) -> int:
+        return self.store.census.count
+
+    @cached_property
+    def nothing(self) -> RowSum:
+        one = self.row_sum.take(torch.zeros(1, dtype=torch.int64))
+        return replace(one, weights=0 * one.weights)
+
+    @cached_property
+    def assembler(self) -> Assembler:
+        predictors = {part: self.predictor(part) for part in PARTS}
+        template = replace(self.nothing, designs=dict.fromkeys(self.nothing.designs))  # type: ignore[arg-type]
+        rounding = rounding_of(self, self.store.census.exact)
+        return Assembler(self.family, predictors, self.store.occupied, template, rounding)
+
+    @cached_property
+    def shared(self) -> Any:
+        return self.store.session.share(self.assembler)
+
+    def objective_without(self, label: str | None) -> Objective:
+        return Partitioned(partial(self.store.total, self), self.nothing)
+
+    def independent(self, theta: Tensor) -> RowSum:
+        return self.row_sum
+
+    def pilot(self) -> Start:
+        """A fit to the sample, as the number of rows that it is."""
+        start, weights = self.start(), self.row_sum.weights
+        if len(start.theta) > 1000:
+            return start
+        some = replace(self.row_sum, weights=weights / weights.mean())
+        found = approach(some, self.penalties, start, lambda: None, gain=0.5, ridge=0.05)
+        return found if some.value(found.theta) > some.value(start.theta) else start
+
+    def derivatives(self, theta: Tensor) -> Derivatives:
+        sums = self.store.total(self, partial(_by_bin, theta))
+        return lambda p: _stand_ins(self.blocks[p.part][p.position], real(sums[p.part, p.position]))
+
+
+def _by_bin(theta: Tensor, maker: Assembler, piece: Piece) -> dict[Key, np.ndarray]:
+    """Each bin's sums of 1, g, w, g^2, g w and w^2, for the rows' gradient and information."""
+    rows, found = maker.row_sum(piece), {}
+    _, gradient, information, _ = rows.by_row(theta)
+    for part, position in piece.cells:
+        g, w = gradient[part], information[part, part].clamp(min=1e-12)
+        bins = replace(
+            maker.occupied[part, position].bins, index=maker.index(piece, (part, position))
+        )
+        each = [bins.total(rows.weights * v) for v in (1.0, g, w, g * g, g * w, w * w)]
+        found[part, position] = torch.stack(each).numpy()
+    return found
+
+
+def _stand_ins(block: Block, sums: Tensor) -> tuple[Block, tuple[Tensor, ...]]:
+    """Three rows a bin that have those sums: one with all the information and the gradient that
+    goes with it, and two with the mean and the spread of the rest of the gradient."""
+    size, g, w, gg, gw, ww = sums
+    slope = gw / ww
+    mean = (g - slope * w) / size
+    sd = ((gg - slope * gw) / size - mean**2).clamp(min=0).sqrt()
+    weights, gradient = [w * w / ww, size / 2, size / 2], [gw / w, mean - sd, mean + sd]
+    rows = tuple(map(torch.cat, (weights, gradient, [ww / w, 0 * w, 0 * w])))
+    assert block.bins is not None
+    return replace(block, bins=replace(block.bins, index=torch.arange(len(size)).repeat(3))), rows

@@ -1,0 +1,207 @@
+"""A Dask frame and the options of ``fit`` into the state that results hold."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from drift_formula.data import Encoder, Sample
+from drift_formula.data.evaluate import ModelFrame
+from drift_formula.data.table import Table, has_column, not_found
+from drift_formula.data.weights import weight_cautions
+from drift_formula.engine.binning import EXACT_ROWS
+from drift_formula.engine.layout import PARTS
+from drift_formula.estimation import COVARIANCES, Options, estimate, warned
+from drift_formula.exceptions import DataError
+from drift_formula.families.family import Family
+from drift_formula.fitting import checks, robust
+from drift_formula.fitting.aliasing import Alias
+from drift_formula.fitting.baseline_check import baseline_cautions
+from drift_formula.fitting.dependence import Dependence
+from drift_formula.fitting.fit import Fit
+from drift_formula.fitting.model_design import SCALE_SLACK, ModelDesign, build_design
+from drift_formula.fitting.runaway import hold_runaway_thresholds
+from drift_formula.fitting.stages import fit_by_newton
+from drift_formula.inference.cautions import latent_offset
+from drift_formula.inference.contributions import describe_contributions
+from drift_formula.inference.residuals import log_likelihoods
+from drift_formula.inference.shape_checks import contradicted_shapes, unshaped_sums, within_shapes
+from drift_formula.inference.significance import ScoreSpreads, examine_terms
+from drift_formula.inference.state import State, cluster_columns
+from drift_formula.inference.views import describe_terms
+from drift_formula.partitioned.census import Surveyor, exact_views, with_references
+from drift_formula.partitioned.chunks import Chunk, joined, located
+from drift_formula.partitioned.graph import Passes, passes
+from drift_formula.partitioned.pieces import Assembler, Piece
+from drift_formula.partitioned.reading import Source, columns_of
+from drift_formula.partitioned.refusals import refuse_options
+from drift_formula.partitioned.sketch import Sketch, contents
+from drift_formula.partitioned.summed_design import Store, SummedDesign, require_same
+from drift_formula.partitioned.tallies import Range
+from drift_formula.terms.predictor import Predictor
+
+_CPU = torch.device("cpu")
+
+
+def estimate_by_sums(
+    source: Source, options: Options, progress: bool | None
+) -> tuple[State, float]:
+    """The state, and the log-likelihood."""
+    refuse_options(options)
+    groups = cluster_columns(options.groups)
+    for name in groups:
+        if not (isinstance(name, str) and has_column(columns_of(source.frame), name)):
+            raise DataError(not_found(columns_of(source.frame), str(name)))
+    with torch.no_grad(), passes("Fitting", progress) as session:
+        if source.count > EXACT_ROWS:
+            state, llf = _estimate(source, options, next(iter(groups), None), session)
+            return warned(state), llf
+        # So few rows are fitted without bins, and tested with care that no sum allows.
+        encoder = source.sample.encoder
+        rows = session.total(source.parts(*groups), partial(_kept, encoder), merge=joined)
+    require_same(source.count, 0 if rows is None else len(rows))
+    sample = Sample.restored(located(rows), encoder)
+    state = estimate(sample, options, progress)
+    state = replace(state, contributions=describe_contributions(state.fit, encoder, sample.rows))
+    return state, _scores(state.fit, encoder, Chunk(sample.frame, 0, 0))[0]
+
+
+def _kept(encoder: Encoder, chunk: Chunk) -> pd.DataFrame:
+    return chunk.rows(encoder.encode(chunk.frame, response=True).kept)
+
+
+def _estimate(
+    source: Source, options: Options, groups: str | None, session: Passes
+) -> tuple[State, float]:
+    sample, plain, generator = _of_full_rank(source, options.seed, session)
+    views = describe_terms(sample)
+    store = Store.of(source, Surveyor.of(sample, plain, views, groups), session)
+    census, dependence = store.census, _dependence(store)
+    design: Any = SummedDesign.of(plain, store)
+    design, found = fit_by_newton(design, generator, lambda: None, design.pilot())
+    separated = checks.with_separation(design, found)
+    flexible = len(design.penalties) and design.blocks["scale"]
+    if flexible or separated is not found:
+        scales, logs = store.total(design, partial(_extremes, found.theta))
+        found = separated if logs.low > math.log(0.5) else found
+    found, runaway = hold_runaway_thresholds(design, found, sample.encoder.response_levels)
+    meat, null = None, {}
+    if options.cov_type != "nonrobust" and found.covariance.isfinite().all():
+        meat = robust.score_covariance(design, found, dependence)
+        null = robust.null_covariances(design, found, dependence)
+    covariance = found.covariance if meat is None else robust.sandwich(found, meat)
+    fit = replace(design.fitted(found, covariance, options.method), runaway=runaway)
+    if flexible:
+        fit = replace(fit, scale_range=(scales.low - SCALE_SLACK, scales.high + SCALE_SLACK))
+    shapes = [*contradicted_shapes(design, found, covariance), *unshaped_sums(sample.encoder)]
+    session.release(store.pieces)
+    encoder = with_references(sample, census, store.surveyor)
+    llf, misfit, count = session.total(store.parts, partial(_scores, fit, encoder))
+    require_same(source.count, count)
+    totals = checks.Totals(census.exact.values, census.exact.counts, misfit)
+    notes = (
+        *dependence.cautions(),
+        *baseline_cautions(fit, design, None),
+        *shapes,
+        *checks.cautions(fit, sample, totals),
+        *latent_offset(fit),
+        *weight_cautions(source.drawn.weights, encoder.weights, groups is not None),
+    )
+    tests = examine_terms(fit, ScoreSpreads(found.released(), None, meat, None, null), {})
+    tests = within_shapes(tests, fit, found, covariance)
+    state = State(
+        fit=fit,
+        encoder=replace(encoder, notes=(*encoder.notes, *_unchecked(fit))),
+        views=exact_views(views, census),
+        tests={label: tests[label] for label in (*views, *tests) if label in tests},
+        counts=census.kinds,
+        fingerprints=census.fingerprints,
+        options=options.keywords(),
+        errors=dependence.description or COVARIANCES[options.cov_type],
+        history=None,
+        cautions=notes,
+        contributions=describe_contributions(fit, encoder, sample.rows),
+    )
+    return state, llf
+
+
+def _unchecked(fit: Fit) -> list[str]:
+    model = fit.family.model
+    linear = any(placed.term.test == "wald" for placed in fit.layout)
+    note = "On a Dask frame, effects are not checked against those of Cox's partial likelihood."
+    return [note] * (model.free_flow and model.takes_support and linear)
+
+
+def _dependence(store: Store) -> Dependence:
+    clusters = {}
+    if (found := store.census.clusters) is not None:
+        if len(found.labels) < 2:
+            raise DataError(
+                f"Clustered errors need several clusters, and {found.column!r} has one."
+            )
+        clusters[found.column] = np.arange(len(found.labels))
+    return Dependence(clusters, None, False, None, None, None)
+
+
+def _of_full_rank(
+    source: Source, seed: int, session: Passes
+) -> tuple[Sample, ModelDesign, torch.Generator]:
+    """The sample gains rows until its collinear columns are collinear in all partitions."""
+    rank = -1
+    while True:
+        sample, generator = source.sample, torch.Generator().manual_seed(int(seed))
+        design = build_design(sample, generator, _CPU)
+        active, span, rows = design.start().active, design.layout.span, sample.rows
+        aliases = [
+            (
+                design.predictor(part),
+                Alias.of(design.blocks[part], design.family.constants(rows), rows, own),
+            )
+            for part in PARTS
+            if not (own := active[span(part)]).all()
+        ]
+        job = partial(_breaking, sample.encoder, design.family, aliases)
+        if not aliases or rank >= (rank := int(active.sum())):
+            return sample, design, generator
+        if (found := session.total(source.parts(), job)) is None:
+            return sample, design, generator
+        source = source.with_rows(found.rows)
+
+
+def _breaking(
+    encoder: Encoder, family: Family, aliases: list[tuple[Predictor, Alias]], chunk: Chunk
+) -> Sketch | None:
+    """Rows that break the sample's collinearity, each by another amount, and so in another way."""
+    if not len(rows := encoder.encode(chunk.frame, response=True)):
+        return None
+    constants = family.constants(rows)
+    amounts = sum(
+        alias.departures(terms, constants, rows).abs().numpy() for terms, alias in aliases
+    )
+    if not len(chosen := np.flatnonzero(amounts)):
+        return None
+    data = ModelFrame(Table(chunk.frame, encoder.schema, encoder.context), rows.kept[chosen])
+    numbers = {"amount": np.asarray(amounts)[chosen].astype(np.float32)}
+    return Sketch.of(chunk, data.kept, contents(data), ({}, numbers), np.zeros(0, np.uint64))[0]
+
+
+def _extremes(theta: Tensor, maker: Assembler, piece: Piece) -> tuple[Range, Range]:
+    """Of the scale's terms, and of the rows' log-likelihoods."""
+    rows = maker.row_sum(piece)
+    eta = rows.eta(theta)
+    scales = eta["scale"] - rows.designs["scale"].offset if "scale" in eta else theta[:0]
+    return Range.of(scales.numpy()), Range.of(rows.likelihood.log(eta).numpy())
+
+
+def _scores(fit: Fit, encoder: Encoder, chunk: Chunk) -> Any:
+    """The log-likelihood without any bins, the family's misfit, and the number of rows."""
+    if not len(rows := encoder.encode(chunk.frame, response=True)):
+        return None
+    conditional = fit.conditional(rows, quiet=True)
+    llf = float(rows.weights @ log_likelihoods(conditional, rows))
+    return llf, fit.family.misfit(lambda: conditional, rows), len(rows)

@@ -1,0 +1,106 @@
+"""What ``center``, ``scale``, ``poly`` and formulaic's splines learn, from all partitions."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from drift_formula.data import Specification
+from drift_formula.data.evaluate import ModelFrame
+from drift_formula.data.table import States
+from drift_formula.formula import coding
+from drift_formula.formula.allowlist import from_context
+from drift_formula.formula.expressions import function_name, parse_expression
+from drift_formula.partitioned.chunks import Chunk
+from drift_formula.partitioned.graph import Passes
+from drift_formula.partitioned.sketch import usable
+from drift_formula.partitioned.tallies import CELLS, Range, Tally
+
+# A call, and the response's argument that holds it, or None if a term does.
+Calls = dict[str, tuple[ast.Call, str | None]]
+
+
+def with_states(spec: Specification, parts: Sequence[Any], session: Passes) -> Specification:
+    """Every stateful call is learnt, with a pass for each depth at which they are nested."""
+    places: list[tuple[str, str | None]] = [(x, x) for x in spec.formula.response.arguments]
+    places += [(x, None) for term in spec.formula.terms for x in term.inputs]
+    left: Calls = {}
+    for expression, place in places:
+        for call in _stateful(parse_expression(expression), spec):
+            left.setdefault(ast.unparse(call), (call, place))
+    while left:
+        ready = {
+            key: found
+            for key, found in left.items()
+            if not left.keys() & set(map(ast.unparse, _stateful(found[0], spec))) - {key}
+        }
+        tallies = session.total(parts, partial(_tallies, spec, ready)) or {}
+        learnt = {key: _state(ready[key][0], spec, *tallies[key]) for key in tallies}
+        spec = given(spec, spec.coding.states | {k: s for k, s in learnt.items() if s is not None})
+        left = {key: found for key, found in left.items() if key not in ready}
+    return spec
+
+
+def given(spec: Specification, states: States) -> Specification:
+    return replace(spec, coding=replace(spec.coding, states=states))
+
+
+def _stateful(tree: ast.expr, spec: Specification) -> Iterator[ast.Call]:
+    for node in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        name = str(function_name(node))
+        if name in coding.STATEFUL and not from_context(name, spec.context):
+            yield node
+
+
+def _tallies(spec: Specification, calls: Calls, chunk: Chunk) -> dict[str, tuple[Tally, Range]]:
+    data, found = usable(spec, chunk)[0], {}
+    for key, (call, place) in calls.items():
+        rows = data if place is None else ModelFrame.complete(data.table, place)
+        if len(rows.kept):
+            x = rows.numbers(ast.unparse(coding.read_transform_call(call, spec.context)[0]))
+            found[key] = Tally.of(x, np.ones(len(x))), Range.of(x)
+    return found
+
+
+def _state(call: ast.Call, spec: Specification, tally: Tally, ends: Range) -> Any:
+    """Knots come from evenly spaced order statistics, and moments from the tally itself.
+
+    Too few values give None, and are refused when the sample is read.
+    """
+    name, options = str(function_name(call)), coding.read_transform_call(call, spec.context)[1]
+    x, counts = tally.values, tally.counts
+    if len(x) < {"poly": options.get("degree", 1) + 1, "center": 1}.get(name, 2):
+        return None
+    ranks = np.linspace(0, counts.sum() - 1, int(min(counts.sum(), 8 * CELLS)))
+    spaced = x[np.searchsorted(np.cumsum(counts), ranks, side="right")]
+    spaced[[0, -1]] = ends.low, ends.high
+    try:
+        with np.errstate(all="ignore"):
+            state = coding.apply_transform(name, spaced, options, {})[2]
+    except (ValueError, TypeError, LookupError, ArithmeticError):
+        return None
+    if "alpha" in state:
+        return state | _recurrence(x, counts, len(state["alpha"]))
+    if "center" in state and options.get("center", True) is True:
+        state["center"] = float(np.average(x, weights=counts))
+    if (
+        state.get("scale") is not None
+        and options.get("scale", options.get("rescale", True)) is True
+    ):
+        squares = counts @ (x - (state["center"] or 0.0)) ** 2
+        state["scale"] = float(np.sqrt(squares / (counts.sum() - state["ddof"])))
+    return state
+
+
+def _recurrence(x: np.ndarray, counts: np.ndarray, degree: int) -> dict[str, tuple[float, ...]]:
+    """That of the monic orthogonal polynomials, and their squared lengths."""
+    alpha, norms = list[float](), [float(counts.sum())]
+    before, now = np.zeros_like(x), np.ones_like(x)
+    for j in range(degree):
+        alpha.append(float(counts @ (x * now**2) / norms[j]))
+        before, now = now, (x - alpha[j]) * now - norms[j] / norms[j - 1] * before
+        norms.append(float(counts @ now**2))
+    return {"alpha": tuple(alpha), "norms2": tuple(norms)}

@@ -1,0 +1,59 @@
+"""A method of the results on each partition of a Dask frame."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.data import Encoder
+from drift_formula.engine.row_sum import BATCH
+from drift_formula.exceptions import DataError
+from drift_formula.parallel import forwarded_warnings
+
+
+@dataclass(frozen=True)
+class _Job:
+    method: Callable[..., Any]
+    options: dict[str, Any]
+    token: str = field(default_factory=lambda: uuid4().hex)
+
+    def __call__(self, frame: pd.DataFrame, partition_info: Any = None) -> Any:
+        number, starts = (partition_info or {}).get("number", 0), range(0, len(frame) or 1, BATCH)
+        with forwarded_warnings():
+            return pd.concat(self._answer(frame.iloc[at : at + BATCH], number, at) for at in starts)
+
+    def _answer(self, rows: pd.DataFrame, number: int, start: int) -> Any:
+        options = dict(self.options)
+        if "seed" in options:  # or all partitions would be randomised alike
+            options["seed"] = np.random.default_rng([options["seed"], number, start]).integers(
+                2**62
+            )
+        try:
+            return self.method(newdata=rows, **options)
+        except DataError as error:
+            counted = f", counting from its row {start + 1:,}" * bool(start)
+            raise DataError(f"In partition {number}{counted}: {error}") from None
+
+    def __dask_tokenize__(self) -> str:
+        """Dask would otherwise hash the whole model."""
+        return self.token
+
+
+def lazily(
+    method: Callable[..., Any], encoder: Encoder, frame: Any, options: dict[str, Any]
+) -> Any:
+    """Only the columns that the model or the options name are read."""
+    from dask.dataframe.dispatch import make_meta
+
+    if lagged := [spec.label for spec in encoder.special if spec.lags]:
+        raise DataError(
+            f"{method.__name__}() cannot take a Dask frame, as {lagged[0]} reads the rows of other "
+            "partitions. Call its compute() first."
+        )
+    wanted = {*encoder.inputs, *(value for value in options.values() if isinstance(value, str))}
+    narrow = frame[[column for column in frame.columns if str(column) in wanted]]
+    meta = method(newdata=make_meta(narrow), **options)
+    return narrow.map_partitions(_Job(method, options), meta=meta)
