@@ -56,4 +56,4 @@ def lazily(
     wanted = {*encoder.inputs, *(value for value in options.values() if isinstance(value, str))}
     narrow = frame[[column for column in frame.columns if str(column) in wanted]]
     meta = method(newdata=make_meta(narrow), **options)
-    return narrow.map_partitions(_Job(method, options), meta=meta)
+    return narrow.map_partitions(_Job(method, options), meta=meta, token=method.__name__)

@@ -52,7 +52,7 @@ def assert_close(ours, theirs, errors):
 def test_penalised_fits_agree(data, formula, options, given):
     ours, theirs = both(formula, data, options, **given)
     assert_close(ours, theirs, 0.1)
-    assert ours.llf == pytest.approx(theirs.llf, abs=2)
+    assert ours.llf == pytest.approx(theirs.llf, rel=2e-4)  # on bases with other knots
     assert ours.edf == pytest.approx(theirs.edf, abs=1)
     assert state_of(ours).counts == state_of(theirs).counts
     columns = ["edf", "statistic"]
