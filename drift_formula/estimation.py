@@ -153,9 +153,10 @@ def _estimate(
         notes += baseline_cautions(fit, design, found)
         ratios = {} if design.family.needs_sandwich else likelihood_ratios(design, found)
         notes += [*contradicted_shapes(design, found, covariance), *unshaped_sums(sample.encoder)]
+        totals = checks.Totals.of(fit, sample.rows, design)
         del design
         tests = within_shapes(examine_terms(fit, spreads, ratios), fit, found, covariance)
-        notes += [*checks.cautions(fit, sample), *latent_offset(fit)]
+        notes += [*checks.cautions(fit, sample, totals), *latent_offset(fit)]
     if options.maxlags is not None and periods is not None:
         notes += trends_with_fixed_lags(fit, sample.rows, periods)
     if not sample.encoder.sampled:

@@ -145,10 +145,11 @@ class Columns:
         if (pairs := self._pairs(other)) is not None:
             return (left @ other.table.T).flatten().index_select(0, pairs)
         mixed, count = Columns.of(left, self.index), len(left if self.index is None else self.index)
-        spans = (slice(start, start + CHUNK) for start in range(0, count, CHUNK))
-        return torch.cat(
-            [torch.linalg.vecdot(mixed.take(c).dense(), other.take(c).dense()) for c in spans]
+        spans, ones = (
+            [slice(at, at + CHUNK) for at in range(0, count, CHUNK)],
+            left.new_ones(other.width),
         )
+        return torch.cat([(mixed.take(c).dense() * other.take(c).dense()) @ ones for c in spans])
 
 
 def scatter(

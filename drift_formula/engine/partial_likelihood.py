@@ -12,6 +12,7 @@ from drift_formula.engine.design import Columns, DesignMatrix
 from drift_formula.engine.objective import Expansion
 from drift_formula.engine.risk_sets import RiskSets
 from drift_formula.engine.row_sum import RowSum
+from drift_formula.limits import check_cells
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class AtRisk:
     @cached_property
     def means(self) -> Tensor:
         """Of the columns in each term's set, by risk."""
+        check_cells(len(self.sets.sets), self.design.width, "The table of the risk sets' means")
         totals = [self.sets.totals(block, self.risks).T for block in self.design.blocks]
         if len(totals) != 1:
             totals = [torch.cat([self.sizes.new_zeros(0, len(self.sizes)), *totals])]

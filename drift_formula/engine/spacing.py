@@ -17,6 +17,11 @@ def tally(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarr
     if weights.min() == weights.max():
         distinct, counts = np.unique(values, return_counts=True)
         return distinct, counts * weights[0]
+    low, high = values.min(), values.max()
+    if high - low < len(values) and (values == np.floor(values)).all():  # counted without sorting
+        codes = (values - low).astype(np.int64)
+        seen = np.flatnonzero(np.bincount(codes))
+        return low + seen.astype(values.dtype), np.bincount(codes, weights)[seen]
     distinct, index = np.unique(values, return_inverse=True)
     return distinct, np.bincount(index, weights)
 

@@ -21,7 +21,7 @@ class FineGray(ProportionalHazards):
     needs_sandwich: ClassVar[bool] = True
 
     def objective(self, rows: Dataset, independent: RowSum) -> Objective:
-        response, sets = rows.outcomes, self._sets(rows, independent)
+        response, sets = rows.outcomes, self._sets(rows)
         return Subdistribution.of(
             independent, sets, response.lower, np.asarray(response.cause) == 0
         )

@@ -104,14 +104,12 @@ def _points(bounds: Bounds, weights: Tensor) -> tuple[Tensor, Tensor, float]:
     Censoring bounds stretch the axis, but the observed values decide where it is fine.
     """
     used, between = bounds.kind != UNKNOWN, bounds.kind == BETWEEN
-    pull = weights.where((bounds.kind == EXACT) | between, 0.1 * weights)
-    first = bounds.points["first"]
-    y = torch.cat([first[used], bounds.points.get("second", first)[between]])
-    return (
-        y,
-        torch.cat([pull[used], pull[between]]),
-        float(weights[used].sum() + weights[between].sum()),
-    )
+    pull = weights * (0.1 + 0.9 * ((bounds.kind == EXACT) | between).to(REAL))
+    first, rows = bounds.points["first"], between.nonzero()[:, 0]
+    kept = slice(None) if used.all() else used
+    y = torch.cat([first[kept], bounds.points.get("second", first).index_select(0, rows)])
+    total = float(weights[kept].sum() + weights.index_select(0, rows).sum())
+    return y, torch.cat([pull[kept], pull.index_select(0, rows)]), total
 
 
 def _bounded(low: float, high: float, distinct: np.ndarray, counts: np.ndarray) -> Bounded:

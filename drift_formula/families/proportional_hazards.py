@@ -22,7 +22,6 @@ from drift_formula.families.varying_effects import periods_of
 from drift_formula.flows.bases import BASES
 from drift_formula.flows.response_basis import ResponseBasis
 from drift_formula.flows.support import Positive, Support
-from drift_formula.limits import check_cells
 from drift_formula.storage.forms import PLAIN, Form
 from drift_formula.terms.flow_term import FlowTerm
 
@@ -54,15 +53,11 @@ class ProportionalHazards(Stratified):
     def response_basis(self, setup: Setup, rows: Dataset) -> ResponseBasis:
         return periods_of(rows)
 
-    def _sets(self, rows: Dataset, independent: RowSum) -> RiskSets:
-        sets = risk_sets(rows, self.flow_terms, str(self.model.ties))
-        check_cells(
-            len(sets.sets), independent.layout.size, f"The risk sets' means, in {self.model.name},"
-        )
-        return sets
+    def _sets(self, rows: Dataset) -> RiskSets:
+        return risk_sets(rows, self.flow_terms, str(self.model.ties))
 
     def objective(self, rows: Dataset, independent: RowSum) -> Objective:
-        sets = self._sets(rows, independent).to(independent.weights.device)
+        sets = self._sets(rows).to(independent.weights.device)
         return PartialLikelihood(independent, sets)
 
     def fitted(self, rows: Dataset, objective: Objective, theta: Tensor) -> "ProportionalHazards":

@@ -11,6 +11,7 @@ import numpy as np
 from drift_formula.data import Dataset, Sample
 from drift_formula.data.dataset import Response
 from drift_formula.engine.device import real
+from drift_formula.engine.layout import PARTS
 from drift_formula.engine.optimiser import Estimate
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.conditional import Conditional
@@ -99,9 +100,19 @@ class Totals(NamedTuple):
     misfit: np.ndarray
 
     @classmethod
-    def of(cls, fit: Fit, rows: Dataset) -> "Totals":
+    def of(cls, fit: Fit, rows: Dataset, design: ModelDesign | None = None) -> "Totals":
+        """The ``design`` of these rows spares evaluating their terms again."""
+
+        def fitted() -> Conditional:
+            if design is None or fit.groups or any(fit.is_trained(p.term) for p in fit.layout):
+                return fit.conditional(rows, quiet=True)
+            eta = design.row_sum.eta(fit.theta.to(design.device))
+            parts = (eta.get(part, 0 * eta["location"]).cpu()[None, None] for part in PARTS)
+            own = fit.theta[None, fit.layout.span(fit.family.follows)]
+            return fit.family.conditional(rows, next(parts), next(parts), own)
+
         values, counts = np.unique(rows.outcomes.lower[rows.outcomes.exact], return_counts=True)
-        misfit = fit.family.misfit(lambda: fit.conditional(rows, quiet=True), rows)
+        misfit = fit.family.misfit(fitted, rows)
         return cls(values, counts, misfit)
 
 

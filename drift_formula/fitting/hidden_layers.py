@@ -5,6 +5,7 @@ bins. That objective is small enough to search, and to judge by its exact margin
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -46,12 +47,18 @@ class Working:
     basis: Tensor
     penalties: Penalties
 
+    @cached_property
+    def _gram(self) -> Tensor:
+        return self.basis.T @ (self.basis * self.information[:, None])
+
     def solve(self, extra: Tensor, smoothing: Tensor, rounds: int = 0) -> "Solution":
         """The best fit with ``extra`` columns of unit prior variance."""
         table = torch.cat([self.basis, extra], 1)
         shapes = torch.nn.functional.pad(self.penalties.shapes, (0, extra.shape[1]))
         ridge = torch.cat([torch.full_like(self.basis[0], 1e-8), torch.ones_like(extra[0])])
-        gram = table.T @ (table * self.information[:, None]) + torch.diag(ridge)
+        added = table.T @ (extra * self.information[:, None])
+        gram = torch.cat([torch.cat([self._gram, added[: len(self._gram)].T]), added], 1)
+        gram.diagonal().add_(ridge)
         pull = self.pull @ table
         penalties = replace(self.penalties, shapes=shapes)
         model = WorkingModel(0 * pull, pull, gram, penalties, smoothing)

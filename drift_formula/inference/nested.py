@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+from torch import Tensor
 
 from drift_formula.data import Dataset
+from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.fitting.fit import Fit
 from drift_formula.formula.expressions import display, factor_source
@@ -80,7 +82,8 @@ def fingerprints(rows: Dataset, offsets: Iterable[str]) -> dict[str, float]:
     bounds = np.nan_to_num([response.lower, response.upper], posinf=1.0, neginf=2.0)
     beside = {"entry times": response.entry, "trials": rows.trials}
     beside |= {f"offset({expression})": rows.numbers(expression) for expression in offsets}
-    each = {"responses or weights": np.cos(bounds).sum(0), "signs": np.sin(bounds).sum(0)} | {
+    waves = (wave(real(bounds)).sum(0).numpy() for wave in (Tensor.cos, Tensor.sin))
+    each = dict(zip(("responses or weights", "signs"), waves, strict=True)) | {
         name: np.cos(np.nan_to_num(values, neginf=0.0) + bounds.sum(0))
         for name, values in beside.items()
         if values is not None

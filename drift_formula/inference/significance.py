@@ -7,6 +7,7 @@ so neither can make the p-value too small.
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -14,7 +15,14 @@ from scipy import special
 from torch import Tensor
 
 from drift_formula.engine.layout import Placed
-from drift_formula.engine.linear_algebra import cholesky, profiled
+from drift_formula.engine.linear_algebra import (
+    cholesky,
+    factored,
+    inverse,
+    profiled,
+    restrict,
+    ridged,
+)
 from drift_formula.engine.optimiser import Estimate
 from drift_formula.fitting.fit import Fit
 from drift_formula.terms.term import Term
@@ -41,6 +49,47 @@ def chi_squared(edf: float, statistic: float, df: float) -> TermTest:
 
 
 @dataclass(frozen=True)
+class Profiles:
+    """An information on the first parameters, from which one term at a time is singled out."""
+
+    estimate: Estimate
+    information: Tensor
+
+    @cached_property
+    def _ridge(self) -> Tensor:
+        return self.estimate.precision[: len(self.information)]
+
+    @cached_property
+    def _inverse(self) -> Tensor | None:
+        """Under the penalties, if there is one. It spares each term a factorisation of its own."""
+        active = self.estimate.active[: len(self.information)]
+        factor, definite = factored(lambda: restrict(ridged(self.information, self._ridge), active))
+        return inverse(factor, active) if definite else None
+
+    def _profile(self, index: Tensor) -> tuple[Tensor, Tensor]:
+        information, ridge, identity = self.information, self._ridge, torch.eye(len(index))
+        if self._inverse is not None:
+            factor, definite = cholesky((columns := self._inverse[index])[:, index])
+            if definite:
+                profile = torch.cholesky_solve(columns, factor)
+                profile[:, index] = identity.to(profile)
+                # This form is least at the exact profile, so its rounding enters only squared.
+                pulled = torch.addmm(profile * ridge.index_fill(0, index, 0), profile, information)
+                return pulled @ profile.T, profile
+        others = self.estimate.active[: len(information)].index_fill(0, index, False)
+        covariance, regression = profiled(information, index, others, ridge)
+        profile = information.new_zeros(len(index), len(information))
+        profile[:, others], profile[:, index] = -regression.T, identity.to(profile)
+        return covariance, profile
+
+    def score(self, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A term's score at zero once the others have been fitted, its covariance by this
+        information, and the matrix that takes all scores to it."""
+        theta, (covariance, profile) = self.estimate.theta[index], self._profile(index)
+        return covariance @ theta + self._ridge[index] * theta, covariance, profile
+
+
+@dataclass(frozen=True)
 class ScoreSpreads:
     """Estimates of the covariance of the scores. ``expected`` covers the location alone.
 
@@ -54,20 +103,18 @@ class ScoreSpreads:
     df: int | None = None
     null: dict[str, Tensor] = field(default_factory=dict)
 
-    def score(self, information: Tensor, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """A term's score at zero once the others have been fitted, its covariance by this
-        information, and the matrix that takes all scores to it."""
-        estimate, theta = self.estimate, self.estimate.theta[index]
-        others = estimate.active[: len(information)].index_fill(0, index, False)
-        ridge = estimate.precision[: len(information)]
-        covariance, regression = profiled(information, index, others, ridge)
-        profile = information.new_zeros(len(information), len(index))
-        profile[others], profile[index, torch.arange(len(index))] = -regression, 1.0
-        return covariance @ theta + ridge[index] * theta, covariance, profile.T
+    @cached_property
+    def observed(self) -> Profiles:
+        return Profiles(self.estimate, self.estimate.information)
+
+    @cached_property
+    def _expected(self) -> Profiles:
+        assert self.expected is not None
+        return Profiles(self.estimate, self.expected)
 
     def of_term(self, label: str, index: Tensor) -> list[Score]:
         """One term's score and its covariance, by each estimate."""
-        score, covariance, profile = self.score(self.estimate.information, index)
+        score, covariance, profile = self.observed.score(index)
         if self.robust is not None:
             others = self.estimate.precision.index_fill(0, index, 0.0)
             covariance = (
@@ -77,7 +124,7 @@ class ScoreSpreads:
         # The expected information covers the location, in which varying terms have no column.
         if self.expected is None or not self.expected.diagonal()[index[0] :][:1].any():
             return [(score, covariance)]
-        return [(score, covariance), self.score(self.expected, index)[:2]]
+        return [(score, covariance), self._expected.score(index)[:2]]
 
 
 def on_boundary(statistic: float, df: float, variances: int) -> float:
@@ -143,7 +190,7 @@ def _wald(fit: Fit, index: Tensor, edf: float, df: int | None) -> TermTest:
     index = index[~fit.separated[index]]
     if len(index) < round(edf):
         return TermTest(edf)
-    parts = _whitened(fit.theta[index], fit.covariance[index][:, index])
+    parts = _whitened(fit.theta, fit.covariance, index)
     # A clustered covariance has no more rank than clusters, and then there is no test.
     sums = as_known(parts.square().cumsum(0).numpy(), df)
     if parts.isnan().any() or len(sums) < len(parts):
@@ -151,19 +198,23 @@ def _wald(fit: Fit, index: Tensor, edf: float, df: int | None) -> TermTest:
     return chi_squared(edf, float(sums[-1]), float(len(parts)))
 
 
-def _whitened(values: Tensor, covariance: Tensor) -> Tensor:
+def _whitened(values: Tensor, covariance: Tensor, chosen: Tensor) -> Tensor:
     """Independent standard normal parts, in order. One that earlier ones determine is NaN."""
-    sizes = covariance.diagonal().clamp(min=1e-300).sqrt()
-    correlation = covariance / sizes / sizes[:, None]
-    correlation.diagonal().add_(1e-10)
-    factor = cholesky(correlation)[0]
-    parts = torch.linalg.solve_triangular(factor, (values / sizes)[:, None], upper=False)[:, 0]
+    sizes = covariance.diagonal()[chosen].clamp(min=1e-300).sqrt()
+
+    def correlation() -> Tensor:
+        matrix = covariance[chosen[:, None], chosen].div_(sizes).div_(sizes[:, None])
+        matrix.diagonal().add_(1e-10)
+        return matrix
+
+    factor, scaled = factored(correlation)[0], values[chosen] / sizes
+    parts = torch.linalg.solve_triangular(factor, scaled[:, None], upper=False)[:, 0]
     return parts.masked_fill(factor.diagonal().square() < 1e-7, math.nan)
 
 
 def _running_sums(scores: list[Score], chosen: Tensor, df: int | None) -> np.ndarray:
     """Chi-squared on 1, 2, ... df: at each, the smallest that any of the scores gives."""
-    parts = torch.stack([_whitened(u[chosen], c[chosen][:, chosen]) for u, c in scores])
+    parts = torch.stack([_whitened(u, c, chosen) for u, c in scores])
     return as_known(parts[:, ~parts.isnan().any(0)].square().cumsum(1).amin(0).numpy(), df)
 
 
@@ -219,7 +270,7 @@ def any_of_nested(levels: np.ndarray, ranks: np.ndarray) -> float:
 def _variance_component(spreads: ScoreSpreads, label: str, index: Tensor, edf: float) -> TermTest:
     """The score test that a random effect has no variance, by Satterthwaite's approximation."""
     information = spreads.estimate.information
-    score, covariance, _ = spreads.score(information, index)
+    score, covariance, _ = spreads.observed.score(index)
     if spreads.robust is not None:
         covariance = spreads.of_term(label, index)[0][1]
     mean, spread = float(covariance.trace()), float(covariance.square().sum())

@@ -1,5 +1,6 @@
 """Hidden units that a smooth term learns from the outcome, for steps, spikes and edges."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -9,8 +10,7 @@ from torch import Tensor
 
 from drift_formula.engine.device import REAL
 from drift_formula.engine.spacing import Spacing
-from drift_formula.flows.shapes import tanh
-from drift_formula.terms.features import bump, distance
+from drift_formula.terms.features import distance
 from drift_formula.terms.smooth import Learnt
 
 FLAT, STEP, BUMP = range(3)
@@ -19,13 +19,13 @@ _TRIED = {1: {STEP: (16, 48, 128), BUMP: (12, 24, 48, 96)}, 2: {STEP: (14,), BUM
 
 
 def _along(u: Tensor, forms: Tensor, settings: Tensor, cyclic: bool) -> Tensor:
-    gap = distance(u, settings[:, 0], cyclic)
-    widths, reach = settings[:, 1].exp(), settings[:, 2].exp()
-    values = torch.ones_like(gap)
-    steps, bumps = forms == STEP, forms == BUMP
-    values[:, steps] = tanh(gap[:, steps] / widths[steps])
-    values[:, bumps] = bump(gap[:, bumps], widths[bumps], reach[bumps])
-    return values
+    """Every form is a difference of two logistic functions: a step of one and its mirror image,
+    and the constant of two that have long since ended."""
+    slopes = (2 * (-settings[:, 1]).exp()).masked_fill(forms == FLAT, 0.0)
+    shifts = (slopes * settings[:, 2].exp() * (forms == BUMP)).masked_fill(forms == FLAT, 50.0)
+    mirrored, before = slopes.where(forms == BUMP, -slopes), distance(settings[:, 0], u, cyclic)
+    rising = torch.addcmul(shifts[:, None], before, -slopes[:, None]).sigmoid_()
+    return rising.sub_(before.mul_(-mirrored[:, None]).sub_(shifts[:, None]).sigmoid_()).T
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Units(Learnt):
 
     def values(self, u: Tensor) -> Tensor:
         parts = zip(u.T, self.forms.T, self.settings.unbind(1), self.cyclic, strict=True)
-        return torch.stack([_along(*part) for part in parts]).prod(0) * self.heights
+        return math.prod((_along(*part) for part in parts), start=self.heights)
 
     def strides(self) -> Tensor:
         """A row per free weight: a change of the settings by one prior sd of that weight."""

@@ -6,11 +6,14 @@ import torch
 from numpy.testing import assert_allclose
 
 from drift_formula import drift
+from drift_formula.engine import row_sum
 from drift_formula.engine.by_stratum import ByStratum
 from drift_formula.engine.design import Columns, DesignMatrix
+from drift_formula.inference.significance import Profiles
 
 
-def test_products_by_cell_are_those_of_the_dense_matrix():
+@pytest.mark.parametrize("equal_weights", [False, True])
+def test_products_by_cell_are_those_of_the_dense_matrix(equal_weights):
     rng, n = np.random.default_rng(0), 300
 
     def table(bins, width):
@@ -27,8 +30,9 @@ def test_products_by_cell_are_those_of_the_dense_matrix():
         Columns.dummies(codes(-1, 4), 4),
         Columns.dummies(codes(-1, 60), 60),
         Columns.of(table(25, 55), codes(0, 25)),
+        Columns.of(table(230, n).T),
     ]
-    weights = table(n, 1)[:, 0]
+    weights = table(1, 1)[0].expand(n) if equal_weights else table(n, 1)[:, 0]
     for left, right in itertools.product(blocks, repeat=2):
         assert_allclose(
             left.cross(right, weights), left.dense().T * weights @ right.dense(), atol=1e-10
@@ -36,7 +40,7 @@ def test_products_by_cell_are_those_of_the_dense_matrix():
         matrix = table(left.width, right.width)
         forms = (left.dense() @ matrix * right.dense()).sum(1)
         assert_allclose(left.row_forms(right, matrix), forms, atol=1e-10)
-    design, coefficients = DesignMatrix(tuple(blocks), weights), table(200, 2)
+    design, coefficients = DesignMatrix(tuple(blocks), weights), table(430, 2)
     assert_allclose(design.times(coefficients), design.dense() @ coefficients, atol=1e-10)
     assert_allclose(design.transposed_times(weights), weights @ design.dense(), atol=1e-10)
 
@@ -69,6 +73,27 @@ def test_products_by_stratum_are_those_of_the_dense_matrix(binned):
     for coefficients in normal(24), normal(24, 3):
         assert_allclose(own.take(slice(50)).times(coefficients), dense[:50] @ coefficients)
     assert_allclose(own.contract(own.by_bin(weights)), weights @ dense)
+
+
+def test_batches_and_pieces_of_rows_change_nothing(simulated, monkeypatch):
+    model = drift("Surv(time, event) | g + nb(x) | z ~ cox", simulated.sort_values("event"))
+    whole = model.fit()
+    monkeypatch.setattr(row_sum, "BATCH", 150)
+    monkeypatch.setattr(row_sum, "PIECE", 60)
+    split = model.fit()
+    assert_allclose(split.params, whole.params, rtol=1e-7)
+    assert_allclose(split.bse, whole.bse, rtol=1e-7)
+
+
+def test_one_inverse_gives_the_tests_that_a_factorisation_for_each_term_does(
+    simulated, monkeypatch
+):
+    rows = simulated.assign(near=simulated.x + 1e-4 * np.sin(np.arange(len(simulated))))
+    model = drift("y | g + nb(x) + nb(near) + s(z) | nb(z) ~ drift", rows)
+    shared = model.fit()._state.tests
+    monkeypatch.setattr(Profiles, "_inverse", None)
+    for label, test in model.fit()._state.tests.items():
+        assert shared[label].statistic == pytest.approx(test.statistic, rel=1e-4, nan_ok=True)
 
 
 def test_gathering_many_rows_into_cells_barely_changes_the_fit():
