@@ -91,12 +91,12 @@ def partial_effect(
         frame = grid_with_gaps(view, encoder) if at is None else _points(view, at)
         names, design = [column.name for column in view.columns], columns(frame)
         points = pd.DataFrame({name: raw_column(frame, name).array for name in names}, frame.index)
-    unseen = 1.0 * ~design.any(1)
+    unseen = 1.0 * ~(design > 0).any(1)
     if reference is not None:
         contrast = columns(_points(view, reference))
         if len(contrast) != 1 or contrast.isnan().any():
             raise DataError(f"reference must be one complete row of the variables of {view.label}.")
-        design, unseen = design - contrast, (unseen - 1.0 * ~contrast.any(1)).abs()
+        design, unseen = design - contrast, (unseen - 1.0 * ~(contrast > 0).any(1)).abs()
 
     span = torch.cat([torch.arange(placed.span.start, placed.span.stop) for placed in every])
     design, covariance = design * fit.predictors[view.part].unit, fit.covariance[span][:, span]

@@ -205,8 +205,9 @@ def with_missing(curve: Panel, band: Band, ax: Axes) -> None:
     side = ax.inset_axes((1.02, 0, 0.1, 1), sharey=ax)
     dots(side, np.zeros(1), [band])
     side.axhline(float(ax.get_yscale() == "log"), color=GREY, linewidth=0.6, zorder=1)
-    side.set_xticks([0], ["missing"], fontsize="small")
-    side.tick_params(which="both", left=False, labelleft=False)
+    side.set_xticks([])
+    side.set_title("missing", fontsize="small", pad=2)
+    side.tick_params(which="both", length=0, labelleft=False)
     side.spines[["top", "right", "left"]].set_visible(False)
 
 

@@ -127,6 +127,10 @@ def test_shrunk_levels_agree_with_the_random_effect(table):
     random = drift("y | re(town) ~ normal", table).fit()
     np.testing.assert_allclose(shrunk.predict(), random.predict(), atol=0.03)
     assert shrunk.term_tests().loc["town", "pvalue"] < 1e-6
+    assert shrunk.partial_effect("town", table)["effect"].mean() == pytest.approx(0, abs=1e-9)
+    with pytest.warns(DataWarning, match="average level"):
+        new = shrunk.partial_effect("town", ["new"])["se"].item()
+    assert new == pytest.approx(random.random_sd.item(), rel=0.1)
 
 
 def test_a_new_level_is_an_average_one(table, fitted):
