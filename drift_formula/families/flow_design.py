@@ -1,5 +1,6 @@
 """A flow's basis at the bounds of the training rows."""
 
+import math
 from functools import reduce
 
 import numpy as np
@@ -8,12 +9,15 @@ from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.binning import EXACT_ROWS, Bins, bin_codes
+from drift_formula.engine.by_stratum import ByStratum
 from drift_formula.engine.design import Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.spacing import Spacing, tally
 from drift_formula.families.censored_likelihood import EXACT, Bounds
 from drift_formula.flows.flow import Flow
 from drift_formula.terms.flow_term import FlowTerm
+
+FEW_STRATA = 3  # whose zeros cost less to multiply than to leave out
 
 
 def row_products(left: Tensor, right: Tensor) -> Tensor:
@@ -40,13 +44,25 @@ def flow_designs(
             rounded = "second" not in bounds.points and not flow.support.discrete
             u, shares, index = _binned(u, terms, rows, rounded)
             values, slopes = (
-                DesignMatrix((Columns.of(row_products(shares, table), index),), zero)
+                DesignMatrix((_columns(terms, shares, table, index),), zero)
                 for table in flow.shape.basis(u)
             )
         designs[name] = values
         if name == "first" and (bounds.kind == EXACT).any():
             designs["slope"] = slopes
     return designs
+
+
+def _by_stratum(terms: tuple[FlowTerm, ...]) -> bool:
+    return len(terms) == 1 and not terms[0].smooth and terms[0].count > FEW_STRATA
+
+
+def _columns(
+    terms: tuple[FlowTerm, ...], shares: Tensor, table: Tensor, index: Tensor | None
+) -> Columns:
+    if _by_stratum(terms):
+        return ByStratum(table, index, terms[0].count * table.shape[1], shares[:, 0].round().long())
+    return Columns.of(row_products(shares, table), index)
 
 
 def flow_bins(flows: int) -> int:
@@ -57,12 +73,12 @@ def flow_bins(flows: int) -> int:
 def _binned(
     u: Tensor, terms: tuple[FlowTerm, ...], rows: Dataset, rounded: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Each bin's value and weights on the flows, and each row's bin."""
-    shares = mixing(terms, rows)
+    """Each bin's value and weights on the flows, or else its stratum, and each row's bin."""
+    shares = terms[0].codes(rows)[:, None].to(REAL) if _by_stratum(terms) else mixing(terms, rows)
     if len(rows) <= EXACT_ROWS:
         return u, shares, None
     distinct, counts = tally(u.numpy(), rows.weights)
-    count = flow_bins(shares.shape[1]) if rounded else len(distinct)
+    count = flow_bins(math.prod(term.count for term in terms)) if rounded else len(distinct)
     spacing = Spacing.of(distinct, counts)
     codes = bin_codes(spacing.standardise(u), spacing, count, spacing.standardise(real(distinct)))
     values = [u, *shares.unbind(1)] if terms else [u]

@@ -9,6 +9,7 @@ from drift_formula import drift
 from drift_formula.engine import row_sum
 from drift_formula.engine.by_stratum import ByStratum
 from drift_formula.engine.design import Columns, DesignMatrix
+from drift_formula.families import flow_design
 from drift_formula.inference.significance import Profiles
 
 
@@ -94,6 +95,28 @@ def test_one_inverse_gives_the_tests_that_a_factorisation_for_each_term_does(
     monkeypatch.setattr(Profiles, "_inverse", None)
     for label, test in model.fit()._state.tests.items():
         assert shared[label].statistic == pytest.approx(test.statistic, rel=1e-4, nan_ok=True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("formula", "copies", "options"),
+    [
+        ("Surv(entry, time, event) | x + g + strata(s) | z ~ cox", 1, {"cov_type": "HC0"}),
+        ("Surv(time, event) | x + varying(z) + strata(s) ~ weibull", 1, {}),
+        ("grade | x + strata(s) + (1 | g) ~ polr", 1, {}),
+        ("grade | x + g + strata(s) ~ polr", 51, {"cov_type": "cluster", "groups": "site"}),
+        ("grade | x + strata(s) ~ polr", 1, {"method": "adam", "epochs": 3}),
+    ],
+)
+def test_leaving_out_the_zeros_of_strata_changes_nothing(
+    simulated, monkeypatch, formula, copies, options
+):
+    rows = simulated.loc[simulated.index.repeat(copies)].assign(s=lambda r: r.site % 4)
+    without = drift(formula, rows).fit(**options)
+    monkeypatch.setattr(flow_design, "FEW_STRATA", 4)
+    dense = drift(formula, rows).fit(**options)
+    assert_allclose(without.params, dense.params, rtol=1e-6)
+    assert_allclose(without.bse, dense.bse, rtol=1e-6)
 
 
 def test_gathering_many_rows_into_cells_barely_changes_the_fit():

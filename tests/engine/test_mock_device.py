@@ -62,6 +62,8 @@ def gpu(monkeypatch):
     [
         ("Surv(time, event) | nb(x) + g + re(site) | nb(z) ~ cox", 1, {"cov_type": "HC0"}),
         ("grade | s(x) + strata(g) ~ polr", 1, {"cov_type": "cluster", "groups": "site"}),
+        ("Surv(time, event) | x + g + strata(I(site % 4)) ~ cox", 1, {"cov_type": "HC0"}),
+        ("Surv(time, event) | nb(x) + strata(g) ~ coxph", 1, {"cov_type": "HC0"}),
         ("grade | nb(z) + te(x, z, k=4) + g ~ polr", 121, {}),
         ("y | x + deep(x, z, units=(4,), dropout=0.1) ~ normal", 1, {}),
         ("y | x + z ~ loair", 1, {"units": (4,)}),
