@@ -5,6 +5,7 @@ so its coefficients stay linear and are projected on the cone that the shape all
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from scipy.optimize import nnls
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.linear_algebra import cholesky
+
+_LARGE = 200  # parameters, below which one dense product is quicker than two small ones
 
 
 @dataclass(frozen=True)
@@ -43,18 +46,44 @@ class Monotone:
     def jacobian(self, theta: Tensor) -> Tensor:
         return torch.where(self.positive, self.weights(theta), 1.0)[:, None] * self.rotation
 
+    @cached_property
+    def _factors(self) -> tuple[Tensor, Tensor] | None:
+        """A large rotation as the Kronecker product of one between flows and one within each."""
+        size, flows = len(self.positive), int((~self.positive).sum())
+        if size < _LARGE or not flows or size % flows:
+            return None
+        between = self.rotation[:: size // flows, :: size // flows].contiguous()
+        within = (self.rotation[: size // flows, : size // flows] / between[0, 0]).contiguous()
+        exact = (torch.kron(between, within) - self.rotation).abs().max() < 1e-14
+        return (between, within) if exact else None
+
+    def _rotated(self, matrix: Tensor, back: bool = False) -> Tensor:
+        """The matrix times the rotation, or ``back`` times its transpose."""
+        if self._factors is None:
+            return matrix @ (self.rotation.T if back else self.rotation)
+        between, within = (factor.T if back else factor for factor in self._factors)
+        inner = matrix.contiguous().unflatten(1, (len(between), -1)) @ within
+        return (inner.mT.contiguous() @ between).mT.flatten(1)
+
+    def transform(self, matrix: Tensor, span: slice, theta: Tensor, back: bool = False) -> Tensor:
+        """J' M J in place, or ``back`` J M J', where J is the identity outside the span."""
+        sizes = torch.where(self.positive, self.weights(theta[span]), 1.0)
+        for side in matrix, matrix.T:
+            own = side[:, span]
+            own.copy_(self._rotated(own, True) * sizes if back else self._rotated(own * sizes))
+        return matrix
+
     def bending(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
         """What the exponential adds to the negative Hessian, given the gradient by the parameters,
         and the positive part of that."""
         bend = (-self.rotation @ gradient * self.positive)[:, None]
-        return (
-            self.rotation.T @ (bend * self.rotation),
-            self.rotation.T @ (bend.clamp(min=0) * self.rotation),
-        )
+        bends = (self._rotated((self.rotation * each).T) for each in (bend, bend.clamp(min=0)))
+        return next(bends), next(bends)
 
     def trace_gradient(self, product: Tensor) -> Tensor:
         """The gradient of tr(C J' H J) / 2 through the Jacobian J, given the product C J' H J."""
-        return ((self.rotation @ product * self.rotation).sum(1) * self.positive) @ self.rotation
+        diagonal = (self._rotated(product, True) * self.rotation.T).sum(0)
+        return (diagonal * self.positive) @ self.rotation
 
     def move(self, theta: Tensor, step: Tensor) -> Tensor:
         """Take a step along which the weights, not their logarithms, change linearly.

@@ -141,7 +141,7 @@ class PartialLikelihood(Comparisons):
         level = 2 * torch.linalg.vecdot(pulled, now.means)
         level -= sets.total(now.risks * squares) / now.sizes
         by_row = now.expected * squares + now.risks * sets.exposure(now.jumps * level)
-        identity = torch.eye(len(covariance)).to(covariance)
+        identity = torch.diag(torch.ones_like(at.theta))
         for sums, share in sets.met(pulled.mul_(now.jumps[:, None])):
             crossed = design.row_forms(DesignMatrix((sums,), design.offset), identity)
             by_row -= 2 * now.risks * share * crossed

@@ -150,12 +150,11 @@ class RowSum(Objective):
                 excess = torch.zeros_like(information) if excess is None else excess
                 batch.add_matrix(excess, rows.excess)
 
-        jacobian = self.monotone.jacobian(theta[own])
-        gradient[own] = gradient[own] @ jacobian
+        gradient[own] = gradient[own] @ self.monotone.jacobian(theta[own])
         bend, guard = self.monotone.bending(gradient[own])
         if excess is not None:
-            _transformed(excess, own, jacobian)[own, own] += bend
-        information = _transformed(information, own, jacobian)
+            self.monotone.transform(excess, own, theta)[own, own] += bend
+        information = self.monotone.transform(information, own, theta)
         return Expansion(
             theta, value, gradient, information, bend if excess is None else excess, guard
         )
@@ -163,7 +162,7 @@ class RowSum(Objective):
     def trace_gradient(self, at: Expansion, covariance: Tensor) -> Tensor:
         own, gradient = self._own, torch.zeros_like(at.theta)
         jacobian = self.monotone.jacobian(at.theta[own])
-        spread = _transformed(covariance.clone(), own, jacobian.T)
+        spread = self.monotone.transform(covariance.clone(), own, at.theta, back=True)
         for batch in self.batches:
             if not (slopes := batch._trace_slopes(at.theta, spread)):
                 break
@@ -209,7 +208,7 @@ class RowSum(Objective):
             first = batch.by_row(theta).gradient
             pairs = combinations_with_replacement(batch.designs, 2)
             batch.add_matrix(total, {(a, b): first[a] * first[b] for a, b in pairs})
-        return _transformed(total, self._own, self.monotone.jacobian(theta[self._own]))
+        return self.monotone.transform(total, self._own, theta)
 
     def independent(self, theta: Tensor) -> "RowSum":
         return self
@@ -238,7 +237,7 @@ class RowSum(Objective):
     def crossed(self, theta: Tensor, pairs: Pairs) -> Tensor:
         """The same for its curvatures."""
         self.add_matrix(total := torch.diag(0 * theta), pairs)
-        return _transformed(total, self._own, self.monotone.jacobian(theta[self._own]))
+        return self.monotone.transform(total, self._own, theta)
 
     def add_vector(self, total: Tensor, by_row: Predictors) -> None:
         """Add the weighted sum of X' v over predictors."""
@@ -257,10 +256,3 @@ class RowSum(Objective):
 def _even(count: int, most: int) -> list[slice]:
     size = -(-count // -(-count // most))
     return [slice(at, at + size) for at in range(0, count, size)]
-
-
-def _transformed(matrix: Tensor, span: slice, jacobian: Tensor) -> Tensor:
-    """J' M J in place, where J is the identity outside the span."""
-    matrix[:, span] = matrix[:, span] @ jacobian
-    matrix[span] = jacobian.T @ matrix[span]
-    return matrix

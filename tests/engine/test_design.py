@@ -9,6 +9,7 @@ from drift_formula import drift
 from drift_formula.engine import row_sum
 from drift_formula.engine.by_stratum import ByStratum
 from drift_formula.engine.design import Columns, DesignMatrix
+from drift_formula.engine.monotone import Monotone
 from drift_formula.families import flow_design
 from drift_formula.inference.significance import Profiles
 
@@ -117,6 +118,15 @@ def test_leaving_out_the_zeros_of_strata_changes_nothing(
     dense = drift(formula, rows).fit(**options)
     assert_allclose(without.params, dense.params, rtol=1e-6)
     assert_allclose(without.bse, dense.bse, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:The effect of x")
+def test_a_rotation_by_its_factors_is_the_whole_one(simulated, monkeypatch):
+    model = drift("Surv(time, event) | x + strata(site) ~ cox", simulated)
+    factored = model.fit()
+    assert factored._state.fit.family.transform._factors is not None
+    monkeypatch.setattr(Monotone, "_factors", None)
+    assert_allclose(factored._state.fit.covariance, model.fit()._state.fit.covariance, atol=1e-7)
 
 
 def test_gathering_many_rows_into_cells_barely_changes_the_fit():

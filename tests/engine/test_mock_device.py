@@ -63,7 +63,6 @@ def gpu(monkeypatch):
         ("Surv(time, event) | nb(x) + g + re(site) | nb(z) ~ cox", 1, {"cov_type": "HC0"}),
         ("grade | s(x) + strata(g) ~ polr", 1, {"cov_type": "cluster", "groups": "site"}),
         ("Surv(time, event) | x + g + strata(I(site % 4)) ~ cox", 1, {"cov_type": "HC0"}),
-        ("Surv(time, event) | nb(x) + strata(g) ~ coxph", 1, {"cov_type": "HC0"}),
         ("grade | nb(z) + te(x, z, k=4) + g ~ polr", 121, {}),
         ("y | x + deep(x, z, units=(4,), dropout=0.1) ~ normal", 1, {}),
         ("y | x + z ~ loair", 1, {"units": (4,)}),
@@ -79,6 +78,13 @@ def test_no_step_mixes_devices_and_the_results_live_on_the_cpu(
         score = results.log_score()
         results.summary()
     assert score == pytest.approx(model.fit(progress=False, **options).log_score(), abs=1e-6)
+
+
+def test_no_step_of_a_partial_likelihood_mixes_devices(simulated, gpu):
+    model = drift("Surv(time, event) | z + nb(x) + strata(g) ~ coxph", simulated.round(2))
+    with gpu:
+        results = model.fit(device="cuda", cov_type="HC0")
+    assert results.bse["z"] == pytest.approx(model.fit(cov_type="HC0").bse["z"])
 
 
 def test_the_mock_refuses_a_mixture(gpu):
