@@ -1,79 +1,113 @@
-"""The additive formula on eight everyday tables, against boosted trees.
+"""Two formulas that need no tuning, against CatBoost on everyday tables.
 
-python benchmarks/everyday.py --data DIR [--only ames ...] [--tag NAME]
+python benchmarks/everyday.py --data DIR [--set named|report|develop] [--only ames ...]
 
-The formula is ``y | terms | terms ~ drift``, with ``nb()`` of each number and each factor as it
-is. The CRPS is twice the mean pinball loss at 0.05, 0.10, ..., 0.95 on the ``is_test`` rows.
-``worst_row`` is the lowest log-score of a test row less the median one. A test row with a level
-that training lacks is counted in ``unseen`` and scored at that factor's commonest level, so that
-the score is over the same rows as CatBoost's.
+``named`` is the eight tables of DIR/tables, scored on their ``is_test`` rows. The other sets are
+those of the rule ``LARGE`` in ``table_selection.py``, with a quarter of the rows held out. Choose
+constants on ``develop``. It needs ``pip install catboost``, and goes on where it was stopped.
+
+Lower scores are better: the CRPS, as twice the mean pinball loss at 0.05, 0.10, ..., 0.95, the
+log loss of a binary outcome, and one less the concordance of a censored one. CatBoost gets the
+best of its losses. ``worst_row`` is the lowest log-score of a test row less the median one.
 """
 
+from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from common import make_parser, read, report
-from held_out import LIMIT, additive_terms, attempt, print_messages, with_seen_levels
+import torch
+from boosting import PROBABILITIES, boosted
+from common import make_parser, read, report, resume
+from held_out import attempt
 from scipy import stats
+from table_selection import EVERYDAY, LARGE, SETS, tasks
 
-# The best of four fits: RMSEWithUncertainty and MultiQuantile, of y and of log y, with up to
-# 1,000 trees at rate 0.06, stopped early on a fifth of the training rows. Not run here.
-CATBOOST = {
-    "diamonds": 233.75,
-    "ames": 12748,
-    "SaratogaHouses": 28047,
-    "Computers": 81.105,
-    "hotel_rates": 8.696,
-    "k401ksubs": 14.336,
-    "Wage": 18.337,
-    "quakes": 45.039,
+from drift_formula.scores import concordance
+
+TERMS = {"additive": "nb(.)", "full": "nb(.) + interactions(10) + deep(.)"}
+FORMULAS = {
+    "continuous": "y | {} | nb(.) ~ drift",
+    "binary": "y | {} ~ logit",
+    "censored": "Surv(y, event) | {} ~ cox",
 }
-PROBABILITIES = np.arange(1, 20) / 20
-SCORES = ["crps", "worst_row", "coverage"]
+LIMIT = 1800.0  # seconds for one fit
 
 
-def scores(test: pd.DataFrame, results: Any) -> dict[str, float]:
-    quantiles = results.predict(test, "quantile", list(PROBABILITIES)).to_numpy()
-    errors = test[["y"]].to_numpy() - quantiles
+def score(kind: str, test: pd.DataFrame, predictions: np.ndarray) -> float:
+    y = test["y"].to_numpy()
+    if kind == "binary":
+        return -np.log(np.where(y, predictions, 1 - predictions)).mean()
+    if kind == "censored":
+        return 1 - concordance(predictions, y, test["event"])
+    errors = y[:, None] - predictions
+    return 2 * np.mean(errors * (PROBABILITIES - (errors < 0)))
+
+
+def scores(kind: str, test: pd.DataFrame, results: Any) -> dict[str, float]:
     log_scores = np.asarray(results.loglikeobs(test))
-    return {
-        "crps": 2 * np.mean(errors * (PROBABILITIES - (errors < 0))),
+    found = {
         "worst_row": log_scores.min() - np.median(log_scores),
-        "coverage": np.mean((errors[:, 0] >= 0) & (errors[:, -1] <= 0)),
+        "pairs": results.term_tests().index.str.startswith("pair(").sum(),
     }
+    if kind == "continuous":
+        predictions = results.predict(test, "quantile", list(PROBABILITIES)).to_numpy()
+        found["coverage"] = test["y"].between(predictions[:, 0], predictions[:, -1]).mean()
+    elif kind == "binary":
+        predictions = results.predict(test, "mean").to_numpy()
+    else:
+        predictions = -results.predict(test, "location").to_numpy()
+    return found | {"score": score(kind, test, predictions)}
 
 
-def split(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The training rows and the test rows."""
-    rows, held_out = table.drop(columns="is_test"), table["is_test"] == 1
-    return rows[~held_out], rows[held_out]
+def run(method: str, kind: str, train: pd.DataFrame, test: pd.DataFrame) -> dict[str, Any]:
+    if method in TERMS:
+        formula = FORMULAS[kind].format(TERMS[method])
+        return attempt(formula, train, partial(scores, kind, test), LIMIT, missing="keep")
+    fits = list(boosted(kind, train, test))
+    best = min(score(kind, test, fit.predictions) for fit in fits)
+    return {"score": best, "seconds": fits[0].seconds}
 
 
-def run(table: pd.DataFrame, limit: float = LIMIT) -> dict[str, Any]:
-    train, test = split(table)
-    unseen = len(test) - len(with_seen_levels(train, test))
-    for name, levels in train.select_dtypes(exclude="number").items():
-        test = test.assign(**{name: test[name].where(test[name].isin(levels), levels.mode()[0])})
-    terms = additive_terms(train.drop(columns="y"))
-    row = attempt(f"y | {terms} | {terms} ~ drift", train, partial(scores, test), limit)
-    return dict.fromkeys(SCORES, np.nan) | row | {"unseen": unseen}
+def splits(data: Path, chosen: str) -> Iterator[tuple[str, str, pd.DataFrame, pd.DataFrame]]:
+    """Each table's name, its kind of outcome, its training rows and its test rows."""
+    if chosen in SETS:
+        for name, task in tasks(chosen, LARGE).items():
+            rows = task.rows()
+            yield name, task.kind, rows[len(rows) // 4 :], rows[: len(rows) // 4]
+        return
+    for name in (each.split("/")[1] for each in EVERYDAY):
+        rows = read(data, f"tables/{name}")
+        held_out = rows.pop("is_test") == 1
+        yield name, "continuous", rows[~held_out], rows[held_out]
 
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--only", nargs="+", choices=CATBOOST, default=list(CATBOOST))
-    parser.add_argument("--limit", type=float, default=LIMIT, help="seconds for one fit")
-    parser.add_argument("--tag", help="added to the name of the results")
+    parser.add_argument("--set", choices=("named", *SETS), default="named")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="tables of that set")
     given = parser.parse_args()
-    found = {name: run(read(given.data, f"tables/{name}"), given.limit) for name in given.only}
-    rows = pd.DataFrame.from_dict(found, orient="index")
-    rows["ratio"] = rows["crps"] / pd.Series(CATBOOST)
-    print_messages(rows)
-    shown = ["ratio", *SCORES, "converged", "warnings", "unseen", "seconds"]
-    report(rows[shown], "_".join(filter(None, ["everyday", given.tag])))
-    print(f"Geometric mean of the ratios: {stats.gmean(rows['ratio']):.4g}")
+    torch.set_num_threads(1)
+    work = {
+        (name, method): partial(run, method, *rest)
+        for name, *rest in splits(given.data, given.set)
+        for method in ("catboost", *TERMS)
+        if name in (given.only or [name])
+    }
+    rows = resume(f"everyday_{given.set}", work, ["table", "method"]).set_index(["method", "table"])
+    trees = rows.loc["catboost"]
+    report(trees[["score", "seconds"]], f"everyday_{given.set}_catboost")
+    for method in TERMS:
+        own = rows.loc[method]
+        own = own.assign(
+            ratio=own["score"] / trees["score"], time=own["seconds"] / trees["seconds"]
+        )
+        shown = ["ratio", "coverage", "worst_row", "pairs", "seconds", "time", "converged", "error"]
+        print(f"\n{TERMS[method]}")
+        report(own.reindex(columns=shown), f"everyday_{given.set}_{method}")
+        print(f"Geometric mean of the ratios: {stats.gmean(own['ratio']):.4g}")
 
 
 if __name__ == "__main__":

@@ -51,7 +51,11 @@ def with_seen_levels(train: pd.DataFrame, test: pd.DataFrame) -> pd.DataFrame:
 
 
 def attempt(
-    formula: str, train: pd.DataFrame, score: Callable[[Any], dict], limit: float = LIMIT
+    formula: str,
+    train: pd.DataFrame,
+    score: Callable[[Any], dict],
+    limit: float = LIMIT,
+    **options: str,
 ) -> dict[str, Any]:
     """What ``score`` makes of the fit, with its convergence, CPU seconds, warnings and error."""
     row: dict[str, Any] = {"converged": False, "error": ""}
@@ -61,7 +65,7 @@ def attempt(
         try:
             try:
                 with time_limit(limit):
-                    results = drift(formula, train).fit(progress=False)
+                    results = drift(formula, train, **options).fit(progress=False)
             finally:
                 row |= {"seconds": time.process_time() - start, "fit_warnings": len(caught)}
             row["converged"] = bool(results.converged)
