@@ -22,7 +22,7 @@ from drift_formula.fitting.group_checks import (
 from drift_formula.fitting.minibatch import Schedule, fit_by_adam
 from drift_formula.fitting.model_design import build_design
 from drift_formula.fitting.runaway import hold_runaway_thresholds
-from drift_formula.fitting.stages import fit_by_newton
+from drift_formula.fitting.stages import complete, fit_by_newton
 from drift_formula.inference.cautions import (
     autocorrelation,
     clustered_baseline,
@@ -118,6 +118,8 @@ def _estimate(
     """Also, for one of several causes, each unit's effect on the parameters under a sandwich."""
     device, schedule = resolve_device(options.device), Schedule(**options.adam)
     groups, serial = cluster_columns(options.groups), options.cov_type == "HAC"
+    for spec in (s for s in sample.encoder.special if s.traits.finds and options.method == "adam"):
+        raise ValueError(f'method="adam" has no evidence by which {spec.label} could choose.')
     dependence = Dependence.of(sample, groups, options.strata, serial, options.maxlags)
     periods, survey = dependence.periods, dependence.survey
     generator, history = torch.Generator().manual_seed(int(options.seed)), None
@@ -129,7 +131,9 @@ def _estimate(
             design, found, history = fit_by_adam(design, schedule, generator, bar.update)
             checks.warn_of_early_stop(design, found)
         else:
-            design, found = fit_by_newton(design, generator, bar.update)
+            given = generator, bar.update
+            design, found = fit_by_newton(design, *given)
+            design, found = complete(design, found, sample.encoder, dependence, *given)
             found = with_exact_zeros(design, checks.with_separation(design, found))
         found, runaway = hold_runaway_thresholds(design, found, sample.encoder.response_levels)
         meat, notes, influences = None, [*faults, *dependence.cautions()], []
@@ -163,7 +167,7 @@ def _estimate(
         notes += weight_cautions(
             weight_sums(sample.rows.weights), sample.encoder.weights, bool(groups)
         )
-    views = describe_terms(sample)
+    views = describe_terms(sample, fit)
     offsets = [name for predictor in fit.predictors.values() for name in predictor.offsets]
     state = State(
         fit=fit,

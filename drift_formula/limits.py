@@ -12,6 +12,7 @@ MAX_DEGREE = 50  # of poly, bs and contr.poly
 MAX_BASIS = 500  # df= of a formulaic spline, k= of s and te, and a layer of nb, nb2 or a flow
 MAX_ORDER = 100  # of a Bernstein flow
 MAX_LAGS = 2_000
+MAX_PAIRS = 50  # that interactions(k) may keep
 MAX_LAYERS = 16
 MAX_UNITS = 2_048  # in one layer of deep
 MAX_DEEP_WEIGHTS = 10_000_000  # between the hidden layers of deep

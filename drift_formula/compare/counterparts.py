@@ -249,6 +249,9 @@ class _Reader:
         how = "additive" if self.penalised else "linear"
         self.omits.append(f"{term.label} (made {how})")
 
+    def omitted(self, term: TermSpec) -> None:
+        self.omits.append(term.label)
+
     def random(self, term: TermSpec) -> None:
         dummies = partial(_as_matrix, term.arguments[0])
         self.omits += [f"the slopes of {term.label}"] * bool(term.slopes)

@@ -103,7 +103,7 @@ class Encoder(Specification):
         With ``per_unit``, a numeric ``by=`` is not read, and is 1 in every row.
         """
         self.columns(part, label)
-        special = [spec for spec in self.parts[part].special if spec.label == label]
+        special = [s for s in self.parts[part].with_found([label]).special if s.label == label]
         linear = {name: tuple[LinearTerm, ...]() for name in self.linear}
         linear[part] = tuple(term for term in self.linear[part] if term.label == label)
         ones = [str(spec.by) for spec in special if per_unit and spec.numeric_by]
@@ -169,7 +169,7 @@ class Encoder(Specification):
 
     def columns(self, part: str, label: str) -> tuple[str, ...]:
         """The data columns that a term reads."""
-        for term in self.parts[part].terms:
+        for term in self.parts[part].with_found([label]).terms:
             if term.label == label:
                 return self.reads(*term.expressions)
         labels = self.parts[part].labels

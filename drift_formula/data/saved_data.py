@@ -25,7 +25,7 @@ MODEL = Fields(
 )
 
 _OPTIONS = plain("by", "period", "k", "units", "activation", "dropout", "net", "lags", "tensor")
-_OPTIONS |= plain("slopes", "intercept", "correlated", "shape", "numeric_by")
+_OPTIONS |= plain("slopes", "intercept", "correlated", "most", "shape", "numeric_by")
 _TERM = Fields(TermSpec, **plain("label", "kind", "arguments"), **_OPTIONS)
 _PART = Fields(Part, **plain("linear", "labels", "intercept"), special=Each(_TERM))
 FORMULA = Fields(

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from drift_formula import limits
+from drift_formula.data.candidates import with_candidates
 from drift_formula.data.columns import Column, describe
 from drift_formula.data.dataset import Factor
 from drift_formula.data.dot_terms import Dots
@@ -153,6 +154,7 @@ def specify(
     used |= {str(spec.net) for spec in formula.special}
     location, centred = centre_powers(_with_groups(formula.location, formula, table), table)
     scale, also_centred = centre_powers(_with_groups(formula.scale, formula, table), table)
+    location, scale = with_candidates(location, table), with_candidates(scale, table)
     formula = dataclasses.replace(formula, location=location, scale=scale)
     notes += tuple(dict.fromkeys(centred + also_centred))
     # Only what the formula names is kept, so that a context of globals() still pickles.

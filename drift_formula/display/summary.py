@@ -171,6 +171,21 @@ def _concurvity(state: State) -> Iterator[str]:
         )
 
 
+def _searches(state: State) -> Iterator[str]:
+    for name, part in state.encoder.parts.items():
+        for spec in (spec for spec in part.special if spec.traits.finds):
+            kept = [p for p in state.fit.layout if p.part == name and p.label in state.found]
+            search = f"In the {name}, {spec.label}"
+            if not kept:
+                yield f"{search} found no pair with more evidence than the search explains."
+                continue
+            more = " There may be more." * (len(kept) == spec.most)
+            yield (
+                f"{search} kept {len(kept)} of {kept[0].term.among:,} pairs. Their p-values are "
+                f"multiplied by that number, and their bands do not allow for the search.{more}"
+            )
+
+
 def _notes(state: State, estimates: Estimates) -> Iterator[str]:
     fit, encoder = state.fit, state.encoder
     yield from encoder.notes
@@ -180,6 +195,7 @@ def _notes(state: State, estimates: Estimates) -> Iterator[str]:
     yield from limits_reached(fit).values()
     yield from _unadjusted(state)
     yield from _concurvity(state)
+    yield from _searches(state)
     if inputs := only_in_networks(encoder, beside_others=True):
         yield network_caution(listing(inputs))
     yield from component_notes(fit)

@@ -62,15 +62,13 @@ def minimise(
     start: float = math.inf,
     tolerance: float = 0.0,
     weight_decay: float = 0.0,
-    cuts: int = 0,
     averaged_steps: int = 0,
 ) -> Stop:
     """Train those ``tensors`` that require a gradient, and leave all as in the best epoch.
 
     ``epoch(n)``, from n = 1, yields each batch's loss, and resumes after the step down that loss.
     ``validate()`` then gives a loss, which must beat ``start`` and is never better for being NaN.
-    Patience runs out after ``patience`` epochs that together gain no more than ``tolerance``. The
-    first ``cuts`` times, training goes on from the best epoch at a lower rate. With
+    Patience runs out after ``patience`` epochs that together gain no more than ``tolerance``. With
     ``averaged_steps``, a running mean of about so many steps is what is validated and kept.
     """
     trained = [tensor for tensor in tensors if tensor.requires_grad]
@@ -102,10 +100,7 @@ def minimise(
             load(latest)
         to_beat, waited = (value, 0) if value < to_beat - tolerance else (to_beat, waited + 1)
         if waited == patience:
-            if not cuts:
-                break
-            load(kept)
-            cuts, waited, learning_rate = cuts - 1, 0, learning_rate / math.e
+            break
     load(kept)
     for tensor in trained:
         tensor.requires_grad_(False).set_(tensor.clone())  # type: ignore[call-overload]

@@ -1,18 +1,24 @@
 """Training ``deep`` terms beside a fitted structured model.
 
-Each member of the ensemble leaves out a fifth of the rows. The structured model is then fitted
-again on each row's prediction by the member that never saw it. So sigma reflects the error on new
-rows, and a network that has learnt nothing gets a coefficient near zero.
+A network learns the effect of its inputs afresh, in place of the terms that read only those. Their
+residuals would not do, as they have lost much of what it could find. Each member of the ensemble
+leaves out a fifth of the rows. The structured model is then fitted again, with one more column:
+what they miss of each row's prediction by the member that never saw it. So sigma reflects the error
+on new rows, and a network that has learnt nothing more gets a coefficient near zero.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from drift_formula.data import Encoder
 from drift_formula.engine.adam import minimise
 from drift_formula.engine.design import Columns, DesignMatrix
+from drift_formula.engine.device import REAL
+from drift_formula.engine.layout import Placed
 from drift_formula.engine.linear_algebra import cholesky, restrict, solve
 from drift_formula.engine.optimiser import Estimate, Start
 from drift_formula.engine.row_sum import Predictors, RowSum
@@ -20,22 +26,24 @@ from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.terms.deep import MEMBERS, Deep, Ensemble
 from drift_formula.terms.linear import Intercept
 from drift_formula.terms.predictor import Predictor
-from drift_formula.terms.term import Block
+from drift_formula.terms.term import Block, Term
 
 LEARNING_RATE = 0.01
-WEIGHT_DECAY = 0.02
+WEIGHT_DECAY = 0.05
 MOST_STEPS = 6000
 CHECK_EVERY = 40  # steps
-PATIENCE = 5  # checks without gain, after which the learning rate falls
-CUTS = 3
+PATIENCE = 10  # checks without gain
+AVERAGED_STEPS = 100  # the weights that are kept are a running mean of about so many
+JUDGED = 4096  # rows on which each member is validated
 GRID = 2.0**-16  # far below a predictor's error, and far above that of its arithmetic
 
-Refit = Callable[[ModelDesign, ModelDesign, Estimate], Estimate]
+Refit = Callable[[ModelDesign, ModelDesign, Start], Estimate]
 
 
 def train_networks(
     design: ModelDesign,
     estimate: Estimate,
+    encoder: Encoder,
     refit: Refit,
     generator: torch.Generator,
     tick: Callable[[], object],
@@ -46,23 +54,26 @@ def train_networks(
         if not isinstance(term := placed.term, Deep):
             continue
         rows, part = design.independent(estimate.theta), placed.part
-        eta = _rounded(rows, estimate.theta.to(design.device))
+        eta = rows.eta(estimate.theta.to(design.device))
+        replaced = _replaced(design, estimate, encoder, placed)
+        eta = _rounded(rows, eta | {part: eta[part] - replaced.to(design.device)})
+        noise = 1.0
         if part == "location" and "scale" in eta and not design.likelihood.expected:
-            term = replace(term, gain=float(eta["scale"].median().exp()))
-        features = term.features(design.rows)
-        ensemble = _train(term, features, rows, eta, part, folds, generator, tick)
-        term = orthogonalised(replace(term, ensemble=ensemble), design, estimate, part)
+            noise = float(eta["scale"].median().exp())
+        size = float(replaced.square().mean().sqrt().half())
+        term = replace(term, gain=math.hypot(noise, size))
+        ensemble = _train(term, term.features(design.rows), rows, eta, part, folds, generator, tick)
+        term, outputs = orthogonalised(replace(term, ensemble=ensemble), design, estimate, part)
 
-        outputs, projection = term.outputs(design.rows), term.projection(design.rows)
         unseen, seen = (
-            Columns.of((values - projection)[:, None])
+            Columns.of(values[:, None])
             for values in (outputs.gather(0, folds[None])[0], outputs.mean(0))
         )
         trained = design.with_block(placed, Block(term, unseen))
         loose = design.penalties.shapes[:, placed.span].any(1)
         start = replace(estimate, smoothing=estimate.smoothing.masked_fill(loose, 1.0))
         found = refit(trained, design, start)
-        if found.theta[placed.span] > 0:
+        if found.theta[placed.span] > 0 and (estimate.failure or not found.failure):
             theta, familiar = (
                 found.theta.to(design.device),
                 design.with_block(placed, Block(term, seen)),
@@ -73,13 +84,25 @@ def train_networks(
     return design, estimate
 
 
-def _rounded(objective: RowSum, theta: Tensor) -> Predictors:
+def _replaced(design: ModelDesign, at: Start, encoder: Encoder, network: Placed[Term]) -> Tensor:
+    """The centred effect of the terms that read nothing but a network's inputs."""
+    inputs = set(encoder.columns(network.part, network.term.label))
+    total = torch.zeros(len(design.rows), dtype=REAL)
+    written = encoder.parts[network.part].with_found(p.term.label for p in design.layout)
+    shown = (spec for spec in written.terms if spec.traits.view == "grid" and not spec.shape)
+    labels = {spec.label for spec in shown if set(encoder.reads(*spec.inputs)) <= inputs}
+    for placed, block in design.each():
+        if placed.part == network.part and placed.term.label in labels:
+            total += block.columns.times(at.theta[placed.span])
+    return total - total.mean()
+
+
+def _rounded(objective: RowSum, eta: Predictors) -> Predictors:
     """The predictors without their last digits, which vary with the number of threads.
 
     Training would amplify those into another network. A row whose likelihood needs them, as a
     very narrow interval does, keeps them.
     """
-    eta = objective.eta(theta)
     coarse = {name: (values / GRID).round() * GRID for name, values in eta.items()}
     harmless = (objective.likelihood.log(coarse) - objective.likelihood.log(eta)).abs() < 0.1
     return {name: coarse[name].where(harmless, values) for name, values in eta.items()}
@@ -101,26 +124,28 @@ def _train(
     members = torch.arange(MEMBERS, device=device)[:, None]
     weights = objective.weights / objective.weights.mean()
 
-    def loss(rows: Tensor, training: bool) -> Tensor:
-        shifted = {name: values[rows].expand(MEMBERS, -1) for name, values in eta.items()}
-        output = ensemble(features[rows], generator if training else None)
+    def log_likelihoods(rows: Tensor, output: Tensor) -> Tensor:
+        shifted = {name: values[rows].expand_as(output) for name, values in eta.items()}
         shifted[part] = shifted[part] + term.gain * output
-        likelihood = objective.likelihood.map(lambda values: values[rows])
-        counted = weights[rows] * ((folds[rows] != members) == training)
-        return -(likelihood.log(shifted) * counted).sum() / len(rows)
-
-    size = min(max(128, count // 64), 2048)
-    judged = torch.randperm(count, generator=generator)[:16384].to(device)
+        return objective.likelihood.map(lambda values: values[rows]).log(shifted) * weights[rows]
 
     def between_checks(check: int) -> Iterator[Tensor]:
         tick()
         # Early checks come sooner: on few rows the best network may be only steps away.
-        batches = torch.randint(count, (min(CHECK_EVERY, 5 * check), size), generator=generator)
-        return (loss(rows, True) for rows in batches.to(device))
+        shape = min(CHECK_EVERY, 5 * check), min(max(128, count // 64), 1024)
+        for rows in torch.randint(count, shape, generator=generator).to(device):
+            each = log_likelihoods(rows, ensemble(features[rows], generator))
+            yield -(each * (folds[rows] != members)).sum() / len(rows)
+
+    # Each member's own rows, and as many of each.
+    order = torch.randperm(count, generator=generator).to(device)
+    most = min(JUDGED, count // MEMBERS)
+    judged = torch.stack([order[folds[order] == member][:most] for member in range(MEMBERS)])
+    unseen = features[judged]
 
     @torch.no_grad()
     def validate() -> float:
-        return float(loss(judged, False))
+        return -float(log_likelihoods(judged.flatten(), ensemble(unseen).flatten()).mean())
 
     minimise(
         ensemble.tensors,
@@ -132,13 +157,18 @@ def _train(
         start=validate(),
         tolerance=2e-4,
         weight_decay=WEIGHT_DECAY,
-        cuts=CUTS,
+        averaged_steps=AVERAGED_STEPS,
     )
     return ensemble.map(Tensor.cpu)
 
 
-def orthogonalised(term: Deep, design: ModelDesign, estimate: Start, part: str) -> Deep:
-    """The term less its regression on the structured terms, smooth ones under their penalties."""
+def orthogonalised(
+    term: Deep, design: ModelDesign, estimate: Start, part: str
+) -> tuple[Deep, Tensor]:
+    """The term less its regression on the structured terms, smooth ones under their penalties.
+
+    Also each member's output less its own regression, as (members, rows).
+    """
     rows, weights = design.rows, design.row_sum.weights.cpu()
     beside = [
         (p, block)
@@ -159,8 +189,11 @@ def orthogonalised(term: Deep, design: ModelDesign, estimate: Start, part: str) 
     precision = gathered(estimate.smoothing @ design.penalties.shapes, 0.0)
     active = gathered(estimate.active, True)
     gram = restrict(matrix.cross(matrix, weights) + torch.diag(precision), active)
-    pull = matrix.transposed_times(weights * term.outputs(rows).mean(0)) * active
-    overlap = solve(cholesky(gram)[0], pull)
+    outputs, factor = term.outputs(rows), cholesky(gram)[0]
+    pulls = (matrix.transposed_times(weights * output) * active for output in outputs)
+    overlaps = torch.stack([solve(factor, pull) for pull in pulls], 1)
+    overlap = overlaps.mean(1)
     predictor = Predictor(tuple(placed.term for placed, _ in beside), 1.0, (), 0.0)
     centre = float(overlap[: len(constant)].sum())
-    return replace(term, beside=predictor, overlap=overlap[len(constant) :], centre=centre)
+    term = replace(term, beside=predictor, overlap=overlap[len(constant) :], centre=centre)
+    return term, outputs - matrix.times(overlaps).T

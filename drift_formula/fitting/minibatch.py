@@ -227,7 +227,7 @@ def _conclude(
     for placed in design.layout:
         if isinstance(placed.term, Deep):
             # Handing the structured terms their share of the network changes no prediction.
-            term = replace(orthogonalised(placed.term, design, found, placed.part), centre=0.0)
+            term = replace(orthogonalised(placed.term, design, found, placed.part)[0], centre=0.0)
             beside = design.layout.mask(placed.part)
             for other in design.layout:
                 beside[other.span] &= not other.term.trained

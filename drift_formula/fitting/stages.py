@@ -1,20 +1,24 @@
-"""The default fit: fixed hidden layers first, then learnt ones, then deep networks."""
+"""The default fit: fixed hidden layers first, then learnt ones, then pairs and deep networks."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
+from drift_formula.data import Encoder
 from drift_formula.engine.binning import EXACT_ROWS
 from drift_formula.engine.marginal import Marginal
 from drift_formula.engine.optimiser import Estimate, Start, approach, maximise
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.fitting.binning_error import rounding_matters, unbinned
 from drift_formula.fitting.deep_networks import train_networks
+from drift_formula.fitting.dependence import Dependence
 from drift_formula.fitting.hidden_layers import learn_hidden_layer
 from drift_formula.fitting.mixed import starting_roots
 from drift_formula.fitting.model_design import RATES, ModelDesign
+from drift_formula.fitting.pair_search import with_pairs
 
 PILOT_ROWS = 12_000
 _UNBINNINGS = 8
@@ -26,12 +30,7 @@ def fit_by_newton(
     design: ModelDesign, generator: torch.Generator, tick: Tick, pilot: Start | None = None
 ) -> tuple[ModelDesign, Estimate]:
     """A design whose rows lie elsewhere brings its own ``pilot`` fit."""
-    device = design.device
-
-    def refit(new: ModelDesign, old: ModelDesign, start: Start) -> Estimate:
-        start = new.resume(old, start).to(device)
-        return maximise(new.objective, new.penalties.to(device), start, tick).cpu()
-
+    device, refit = design.device, partial(_refit, tick)
     start = _with_variances(design, pilot or _pilot(design, tick), tick)
     if design.count > EXACT_ROWS and any(block.bins for _, block in design.each()):
         # A rough fit is close enough for learning, whose result needs a new fit anyway.
@@ -55,10 +54,31 @@ def fit_by_newton(
             if learnt is design or (found := refit(learnt, design, estimate)).failure:
                 break
             design, estimate = learnt, found
-    if not estimate.theta.isfinite().all():
-        return design, estimate
-    design, stacked = train_networks(design, estimate, refit, generator, tick)
-    return design, replace(stacked, steps=max(stacked.steps, estimate.steps))
+    return design, estimate
+
+
+def complete(
+    design: ModelDesign,
+    estimate: Estimate,
+    encoder: Encoder,
+    dependence: Dependence,
+    generator: torch.Generator,
+    tick: Tick,
+) -> tuple[ModelDesign, Estimate]:
+    """Add the terms that start from the fit of the others: pairs, and then deep networks."""
+    refit, steps = partial(_refit, tick), estimate.steps
+    if any(spec.traits.finds for spec in encoder.special):
+        design, start = with_pairs(design, estimate, dependence, tick)
+        if len(start.theta) > len(estimate.theta):
+            estimate = refit(design, design, start)
+    if estimate.theta.isfinite().all():
+        design, estimate = train_networks(design, estimate, encoder, refit, generator, tick)
+    return design, replace(estimate, steps=max(estimate.steps, steps))
+
+
+def _refit(tick: Tick, new: ModelDesign, old: ModelDesign, start: Start) -> Estimate:
+    start = new.resume(old, start).to(new.device)
+    return maximise(new.objective, new.penalties.to(new.device), start, tick).cpu()
 
 
 def _pilot(design: ModelDesign, tick: Tick) -> Start:

@@ -1,7 +1,7 @@
 """A parsed formula: what was asked for, before any data is seen."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from drift_formula.formula.expressions import display
 from drift_formula.formula.models import ModelSpec
@@ -56,7 +56,8 @@ class TermSpec:
     expressions, and the keys of their values in ``Dataset.variables``. ``period`` and ``k`` have
     one entry per argument. ``net`` is a name in the context. A random term's groups each have its
     ``slopes``, which are linear terms as in `Part`, and any ``intercept``. With ``numeric_by``, the
-    term is multiplied by ``by``, which is otherwise a factor.
+    term is multiplied by ``by``, which is otherwise a factor. A search keeps at ``most`` so many
+    pairs of its arguments.
     """
 
     label: str
@@ -76,6 +77,7 @@ class TermSpec:
     correlated: bool = True
     shape: str | None = None
     numeric_by: bool = False
+    most: int | None = None
 
     @property
     def traits(self) -> TermKind:
@@ -97,6 +99,18 @@ class TermSpec:
         if self.numeric_by:
             return ()
         return self.expressions[0 if self.traits.groups else len(self.arguments) :]
+
+    def pair(self, first: str, second: str) -> "TermSpec":
+        """The term that this search would find for two of its arguments."""
+        kind = self.traits.finds
+        return TermSpec(f"{kind}({first}, {second})", kind, (first, second))
+
+    def found(self, labels: Iterable[str]) -> Iterator["TermSpec"]:
+        """Those of these terms that this search may have found."""
+        for label in labels if self.traits.finds else ():
+            firsts = (x for x in self.arguments if label.startswith(f"{self.traits.finds}({x}, "))
+            pairs = (self.pair(first, second) for first in firsts for second in self.arguments)
+            yield from (pair for pair in pairs if pair.label == label)
 
 
 @dataclass(frozen=True)
@@ -121,6 +135,15 @@ class Part:
     def strata(self) -> tuple[str, ...]:
         """The factors whose levels have flows of their own."""
         return tuple(x for spec in self.special if spec.traits.stratifies for x in spec.arguments)
+
+    def with_found(self, labels: Iterable[str]) -> "Part":
+        """With those of a fit's terms that a search found in place of that search."""
+        for search in (spec for spec in self.special if spec.traits.finds):
+            found = [*search.found(x for x in dict.fromkeys(labels) if x not in self.labels)]
+            at, others = self.labels.index(search.label), (s for s in self.special if s != search)
+            shown = (*self.labels[:at], *(spec.label for spec in found), *self.labels[at + 1 :])
+            return replace(self, special=(*others, *found), labels=shown)
+        return self
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,9 @@ def read_term(call: ast.Call, context: Context) -> TermSpec:
     if kind.lagged:
         variables, what = call.args[:1], f"The number of lags in {shorten(label)}"
         options["lags"] = whole_number(constant(call.args[1], context), what, 1, limits.MAX_LAGS)
+    if kind.finds:
+        variables, what = [], f"The number of pairs in {shorten(label)}"
+        options["most"] = whole_number(constant(call.args[0], context), what, 1, limits.MAX_PAIRS)
     for name, node in given.items():
         options[name] = _option(name, node, kind, shorten(label), context)
     if "net" in options and len(options) > 1:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Counterpart = Literal["smooth", "additive", "random", "ridge", "shift", "factors", "constant"]
+Counterpart = Literal[
+    "smooth", "additive", "random", "ridge", "shift", "factors", "constant", "omitted"
+]
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class TermKind:
     A ``curve`` is one variable's whole smooth main effect, to which surfaces beside it give way.
     The levels of a ``random`` term are draws from one distribution, so a new one can be predicted.
     A term that ``varies`` is what its variable's linear effect gains or loses along the response.
+    A search has no columns of its own, and ``finds`` terms of another kind.
     One that ``sums`` needs of the rows only a sample and sums, so they may lie in partitions.
     """
 
@@ -38,6 +41,7 @@ class TermKind:
     curve: bool = False
     random: bool = False
     varies: bool = False
+    finds: str = ""
     sums: bool = False
 
     @property
@@ -89,6 +93,16 @@ KINDS = {
         TermKind("te", "spline", "te(x, z)", 2, _SPLINE, sums=True),
         TermKind(
             "re", "random_effects", "re(g)", reads="levels", counterpart="random", random=True
+        ),
+        TermKind("pair", "pair", "pair(a, b)", 2, reads="either", counterpart="omitted"),
+        TermKind(
+            "interactions",
+            "interactions",
+            "interactions(10)",
+            reads="either",
+            view=None,
+            counterpart="omitted",
+            finds="pair",
         ),
         TermKind(
             "deep",

@@ -30,6 +30,11 @@ def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float
             "A likelihood ratio needs the same model, strata and joint term in both fits, and no "
             "network trained by gradient steps. Compare their AIC, or cross_validate them."
         )
+    if chosen := sorted({*full.found} ^ {*restricted.found}):
+        raise ValueError(
+            f"A search chose {listing(chosen)} on these rows, which a likelihood ratio does not "
+            "allow for. The p-values of term_tests do."
+        )
     if full.fit.family.needs_sandwich or full.encoder.sampled or restricted.encoder.sampled:
         raise ValueError(
             "Sampling or censoring weights give no likelihood, and so no likelihood ratio. Use "

@@ -6,7 +6,7 @@ so neither can make the p-value too small.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -159,7 +159,8 @@ def examine_terms(fit: Fit, spreads: ScoreSpreads, ratios: dict[str, float]) -> 
         elif term.test == "variance":
             tests[label] = _variance_component(spreads, label, index, edf)
         else:
-            tests[label] = _smooth(placed, index, spreads.of_term(label, index), edf, spreads.df)
+            test = _smooth(placed, index, spreads.of_term(label, index), edf, spreads.df)
+            tests[label] = replace(test, pvalue=float(np.minimum(test.pvalue * term.among, 1)))
     return tests
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from drift_formula.data import Encoder
+from drift_formula.engine.layout import full_label
 from drift_formula.fitting.cause_fits import CauseFits
 from drift_formula.fitting.fit import Fit, Predictive
 from drift_formula.inference.concurvity import Concurvity
@@ -93,6 +94,13 @@ class State:
     def networks(self) -> list[str]:
         """The terms that inference takes as given."""
         return [label for label, p in self.fit.by_label().items() if self.fit.is_trained(p[0].term)]
+
+    @property
+    def found(self) -> list[str]:
+        """The terms that a search chose."""
+        written = {full_label(p, x) for p, part in self.encoder.parts.items() for x in part.labels}
+        each = ((prefix, x) for prefix, state in self.parts.items() for x in state.views)
+        return [prefix + label for prefix, label in each if label not in written]
 
 
 def of_cause(prefix: str, sentence: str) -> str:

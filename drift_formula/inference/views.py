@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Encoder, Factor, Sample
+from drift_formula.fitting.fit import Fit
 from drift_formula.formula.expressions import display
 from drift_formula.formula.grouping import combined
 from drift_formula.formula.spec import TermSpec
@@ -174,8 +175,11 @@ def within_rows(mask: np.ndarray) -> np.ndarray:
     return (held[0] <= cell) & (cell <= held[-1])
 
 
-def describe_terms(sample: Sample) -> dict[str, TermView]:
-    """A view of each term that has an effect to show, under its label in results."""
+def describe_terms(sample: Sample, fit: Fit | None = None) -> dict[str, TermView]:
+    """A view of each term that has an effect to show, under its label in results.
+
+    The ``fit`` has the terms that a search found.
+    """
     encoder = sample.encoder
 
     @cache
@@ -184,8 +188,10 @@ def describe_terms(sample: Sample) -> dict[str, TermView]:
 
     views = {}
     for part, prefix in (("location", ""), ("scale", "scale:")):
-        terms = {spec.label: spec for spec in encoder.parts[part].terms}
-        for label in encoder.parts[part].labels:
+        fitted = () if fit is None else fit.predictors[part].terms
+        written = encoder.parts[part].with_found(term.label for term in fitted)
+        terms = {spec.label: spec for spec in written.terms}
+        for label in written.labels:
             spec = terms[label]
             if spec.traits.view is None or spec.slopes:
                 continue

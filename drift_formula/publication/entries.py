@@ -156,6 +156,8 @@ def _special_block(
         nature = "shrunk levels"
     elif traits.lagged:
         nature = f"{spec.lags} lag" + "s" * (spec.lags != 1)
+    elif traits.reads == "either" and traits.count == 2:
+        nature = "interaction"
     elif traits.view == "profile":
         nature = "network"
     variables = tuple(variable(x) for argument in spec.arguments for x in combined(argument))
@@ -173,7 +175,9 @@ def _special_block(
 def _blocks(
     encoder: Encoder, numbers: pd.DataFrame, tests: pd.DataFrame, spreads: pd.Series
 ) -> Iterator[Block]:
-    for part, written in encoder.parts.items():
+    for part, typed in encoder.parts.items():
+        prefix = full_label(part, "")
+        written = typed.with_found(x[len(prefix) :] for x in tests.index if x.startswith(prefix))
         constant = full_label(part, INTERCEPT)
         if constant in numbers.index and (part == "location" or written.labels):
             entry = Entry("estimate", constant, (), *numbers.loc[[constant]].to_numpy()[0])

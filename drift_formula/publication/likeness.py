@@ -28,6 +28,7 @@ def _features(state: State) -> Iterator[tuple[str, Any, str]]:
         yield f"model's {option}", str(value), _SAME_CALL
     for name, part in encoder.parts.items():
         yield f"{name} terms", {*part.labels, *["Intercept"] * part.intercept}, _SAME_CALL
+    yield "pairs found", {*state.found}, "Write those that matter as terms, such as pair(x, z)."
     yield "weights", encoder.weights, _SAME_CALL
     yield "weight_type", encoder.weight_type, _SAME_CALL
     for option in ("method", "cov_type", "groups", "strata", "maxlags"):

@@ -12,11 +12,22 @@ from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design import Columns
-from drift_formula.engine.device import REAL
+from drift_formula.engine.device import REAL, real
 from drift_formula.engine.perceptron import Perceptron, affine
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.spec import TermSpec
-from drift_formula.storage.forms import KNOWN, PLAIN, TENSOR, Derived, Each, Fields, OneOf, plain
+from drift_formula.storage.forms import (
+    KNOWN,
+    PLAIN,
+    TENSOR,
+    Derived,
+    Each,
+    Fields,
+    OneOf,
+    plain,
+    tensors,
+)
+from drift_formula.terms.embedding import Embedding
 from drift_formula.terms.inputs import Inputs
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.saved_terms import INPUTS, PERCEPTRON, PREDICTOR
@@ -24,6 +35,7 @@ from drift_formula.terms.term import Block, Setting, Term
 
 MEMBERS = 5
 UNITS = (64, 64)
+ACTIVATION = "silu"
 _GLOBAL_GENERATOR = threading.Lock()
 
 
@@ -34,20 +46,28 @@ class Perceptrons:
     hidden: Perceptron
     output: Tensor
     dropout: float
+    embedding: Embedding | None = None
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return (self.output, *self.hidden.tensors)
+        return (
+            self.output,
+            *self.hidden.tensors,
+            *(self.embedding.tensors if self.embedding else ()),
+        )
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Perceptrons":
-        return Perceptrons(self.hidden.map(function), function(self.output), self.dropout)
+        embedding = self.embedding and self.embedding.map(function)
+        return Perceptrons(
+            self.hidden.map(function), function(self.output), self.dropout, embedding
+        )
 
     def trainable(self, device: torch.device, members: int = MEMBERS) -> "Perceptrons":
         """A copy of the first members, for training."""
         return self.map(lambda t: t[:members].detach().to(device, copy=True).requires_grad_())
 
     def __call__(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        last = self.hidden(x, self.dropout, generator)
+        last = self.hidden(self.embedding(x) if self.embedding else x, self.dropout, generator)
         return affine(last, self.output[:, 1:], self.output[:, :1])[..., 0].to(REAL)
 
 
@@ -85,17 +105,21 @@ class Modules:
     def __call__(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
         module = copy.deepcopy(self.module).train(generator is not None)
         x = x.to(next((t.dtype for t in self.tensors if t.is_floating_point()), REAL))
+        pairs = zip(self.states, x.expand(len(self.states), -1, -1), strict=True)
         try:
             with nullcontext() if generator is None else _seeded(generator, x.device):
-                outputs = [torch.func.functional_call(module, state, (x,)) for state in self.states]
-            return torch.stack(outputs).reshape(len(outputs), len(x)).to(REAL)
+                outputs = [
+                    torch.func.functional_call(module, state, (own,)) for state, own in pairs
+                ]
+            return torch.stack(outputs).reshape(len(outputs), x.shape[-2]).to(REAL)
         except (RuntimeError, TypeError) as error:
             raise FormulaError(
-                f"net={self.name} must turn each row of {x.shape[1]} inputs into a number: {error}"
+                f"net={self.name} must turn each row of {x.shape[-1]} inputs into a number: {error}"
             ) from None
 
 
-# A call gives (members, rows), in training if it has a generator to draw from.
+# A call takes rows for all members or for each, and gives (members, rows). It is in training if it
+# has a generator to draw from.
 Ensemble = Perceptrons | Modules
 
 
@@ -138,7 +162,7 @@ class Deep(Term):
 
     def features(self, rows: Dataset) -> Tensor:
         """The inputs with about unit variance."""
-        return (self.inputs(rows) - 0.5) * 4
+        return _features(self.inputs, rows)
 
     def outputs(self, rows: Dataset) -> Tensor:
         """Each member's output, (members, rows)."""
@@ -156,15 +180,30 @@ class Deep(Term):
         return Columns.of((self.outputs(rows).mean(0) - self.projection(rows))[:, None])
 
 
+def _features(inputs: Inputs, rows: Dataset) -> Tensor:
+    return inputs(rows).sub_(0.5).mul_(4)
+
+
+def _perceptrons(spec: TermSpec, inputs: Inputs, setting: Setting) -> Perceptrons:
+    rows, generator = setting.rows, setting.generator
+    centre = real(rows.weights / rows.weights.sum()) @ _features(inputs, rows)
+    embedding = Embedding.random(centre, inputs.are_numbers(rows), MEMBERS, generator)
+    sizes = (embedding.gates.shape[-1], *(spec.units or UNITS))
+    hidden = Perceptron.random(sizes, spec.activation or ACTIVATION, generator, (MEMBERS,))
+    # Most dummies are 0, so it is the number of variables that sets the variance of a unit.
+    hidden.weights[0].mul_((sizes[0] / (2 * len(spec.arguments))) ** 0.5)
+    return Perceptrons(
+        hidden, torch.zeros(MEMBERS, sizes[-1] + 1, 1), spec.dropout or 0.0, embedding
+    )
+
+
 def learn(spec: TermSpec, setting: Setting) -> list[Block]:
     """The untrained term, whose column is zero until its network has been trained."""
     rows = setting.rows
     inputs = Inputs.learn(spec.arguments, rows)
     ensemble: Ensemble
     if spec.net is None:
-        sizes = (inputs(rows).shape[1], *(spec.units or UNITS))
-        hidden = Perceptron.random(sizes, spec.activation or "relu", setting.generator, (MEMBERS,))
-        ensemble = Perceptrons(hidden, torch.zeros(MEMBERS, sizes[-1] + 1, 1), spec.dropout or 0.0)
+        ensemble = _perceptrons(spec, inputs, setting)
     else:
         module = Modules(spec.net, (), setting.context).module
         state = dict(module.named_parameters()) | dict(module.named_buffers())
@@ -176,13 +215,18 @@ def learn(spec: TermSpec, setting: Setting) -> list[Block]:
     ]
 
 
+_EMBEDDING = Fields(
+    Embedding, **tensors("centre", "spread", "numbers", "frequencies", "phases", "gates")
+)
 _NET = Derived(lambda known: known["spec"].net)
 SAVED = Fields(
     Deep,
     label=KNOWN,
     inputs=INPUTS,
     ensemble=OneOf(
-        perceptrons=Fields(Perceptrons, hidden=PERCEPTRON, output=TENSOR, dropout=PLAIN),
+        perceptrons=Fields(
+            Perceptrons, hidden=PERCEPTRON, output=TENSOR, dropout=PLAIN, embedding=_EMBEDDING
+        ),
         module=Fields(Modules, name=_NET, states=Each(Each(TENSOR)), context=KNOWN),
     ),
     beside=PREDICTOR,

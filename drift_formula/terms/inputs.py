@@ -1,7 +1,9 @@
 """The inputs of a network of several variables, each brought to a common range."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,45 +12,66 @@ from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL, real, whole
 from drift_formula.engine.spacing import Spacing, tally
 from drift_formula.exceptions import DataError
+from drift_formula.formula.spelling import listing
 from drift_formula.limits import MAX_INPUTS, check_cells
+
+_NO_VALUES = Spacing.even(0.0, 1.0, 0.0, 0.0)
+
+
+def coarse_spacing(values: np.ndarray, weights: np.ndarray) -> Spacing:
+    """A ruler of few marks, which does not carry the sample's noise into what is built on it."""
+    known = ~np.isnan(values)
+    fine = Spacing.of(*tally(values[known], weights[known])) if known.any() else _NO_VALUES
+    return Spacing(fine.centre, fine.spread, fine.at(torch.linspace(0, 1, 7, dtype=REAL)))
+
+
+def positions(spacing: Spacing, values: np.ndarray) -> Tensor:
+    """Along the ruler, from 0 to 1."""
+    return spacing.position(spacing.standardise(real(values)))
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """A number becomes its position along its `Spacing`, from 0 to 1, and a factor dummies."""
+    """A number becomes its position along its `Spacing`, from 0 to 1, and a factor dummies.
+
+    A missing number stands in the middle, and those with ``gaps`` have a last column to say so.
+    """
 
     arguments: tuple[str, ...]
     spacings: tuple[Spacing | None, ...]
+    gaps: tuple[str, ...] = ()
 
     @classmethod
     def learn(cls, arguments: tuple[str, ...], rows: Dataset) -> "Inputs":
-        def spacing(values: object) -> Spacing | None:
-            if isinstance(values, Factor):
-                return None
-            fine = Spacing.of(*tally(values, rows.weights))  # type: ignore[arg-type]
-            # A ruler of few marks does not carry the sample's noise into the network.
-            return Spacing(fine.centre, fine.spread, fine.at(torch.linspace(0, 1, 7, dtype=REAL)))
-
-        levels = [
-            len(v.levels) if isinstance(v, Factor) else 1
-            for v in map(rows.variables.get, arguments)
-        ]
-        if sum(levels) > MAX_INPUTS:
+        values = [rows.variables[name] for name in arguments]
+        width = sum(len(v.levels) if isinstance(v, Factor) else 1 for v in values)
+        if width > MAX_INPUTS:
             raise DataError(
-                f"A network of {', '.join(arguments)} would have {sum(levels):,} inputs, one per "
+                f"A network of {listing(arguments, 20)} would have {width:,} inputs, one per "
                 f"number or level, and the limit is {MAX_INPUTS:,}. Use re() for a large factor."
             )
-        check_cells(len(rows), sum(levels), f"A network of {', '.join(arguments)}")
-        return cls(arguments, tuple(spacing(rows.variables[name]) for name in arguments))
+        check_cells(len(rows), width, f"A network of {listing(arguments, 20)}")
+        numbers = {
+            x: v for x, v in zip(arguments, values, strict=True) if not isinstance(v, Factor)
+        }
+        spacings = {x: coarse_spacing(v, rows.weights) for x, v in numbers.items()}
+        gaps = tuple(x for x, v in numbers.items() if np.isnan(v).any())
+        return cls(arguments, tuple(map(spacings.get, arguments)), gaps)
 
-    def __call__(self, rows: Dataset) -> Tensor:
-        parts = []
+    def blocks(self, rows: Dataset) -> Iterator[Tensor]:
         for name, spacing in zip(self.arguments, self.spacings, strict=True):
             if spacing is None:
                 groups = rows.factor(name)
-                parts.append(Columns.dummies(whole(groups.codes), len(groups.levels)).dense())
+                yield Columns.dummies(whole(groups.codes), len(groups.levels)).dense()
             else:
-                parts.append(
-                    spacing.position(spacing.standardise(real(rows.numbers(name))))[:, None]
-                )
-        return torch.cat(parts, 1)
+                yield positions(spacing, rows.numbers(name)).nan_to_num(0.5)[:, None]
+        yield from (real(np.isnan(rows.numbers(name)))[:, None] for name in self.gaps)
+
+    def __call__(self, rows: Dataset) -> Tensor:
+        return torch.cat([*self.blocks(rows)], 1)
+
+    def are_numbers(self, rows: Dataset) -> Tensor:
+        """For each column, whether it is a position."""
+        widths = [block.shape[1] for block in self.blocks(rows.take(slice(1)))]
+        numbers = [spacing is not None for spacing in self.spacings] + [False] * len(self.gaps)
+        return torch.tensor(numbers).repeat_interleave(torch.tensor(widths))

@@ -1,5 +1,6 @@
 """How a model file describes terms. Each is found by its kind, as ``SAVED`` in that kind's file."""
 
+from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
@@ -59,7 +60,7 @@ class Terms(Form):
         return Fields(Intercepts, label=KNOWN, varying=form, **tensors("contrasts", "roughness"))
 
     def write(self, value: Any, known: Known) -> Any:
-        specs, stored = _specs(known), []
+        specs, stored = _specs(known, (term.label for term in value)), []
         for term in value:
             kind = _INTERCEPT if isinstance(term, Intercept) else specs[term.label].kind
             kind = _MISSING if hasattr(term, "lacking") else kind
@@ -67,7 +68,7 @@ class Terms(Form):
         return tuple(stored)
 
     def read(self, stored: Any, known: Known) -> Any:
-        specs, terms = _specs(known), []
+        specs, terms = _specs(known, (each["label"] for each in stored)), []
         for rest in map(dict, stored):
             kind, label = rest.pop("kind"), rest.pop("label")
             given = {**known, "label": label, "spec": specs.get(label)}
@@ -75,14 +76,15 @@ class Terms(Form):
         return tuple(terms)
 
 
-def _specs(known: Known) -> dict[str, Any]:
+def _specs(known: Known, labels: Iterable[str]) -> dict[str, Any]:
     parts = known["data"].parts
     shared = [spec for spec in parts["location"].terms if spec.traits.enters == "flow"]
-    return {spec.label: spec for spec in (*shared, *parts[known.get("part", "location")].terms)}
+    own = parts[known.get("part", "location")].with_found(labels)
+    return {spec.label: spec for spec in (*shared, *own.terms)}
 
 
 PREDICTOR = Fields(Predictor, terms=Terms(), **plain("unit", "offsets", "offset_centre"))
-INPUTS = Fields(Inputs, arguments=ARGUMENTS, spacings=Each(SPACING))
+INPUTS = Fields(Inputs, arguments=ARGUMENTS, spacings=Each(SPACING), gaps=PLAIN)
 PERCEPTRON = Fields(Perceptron, weights=Each(TENSOR), biases=Each(TENSOR), activation=PLAIN)
 
 _FEATURES = OneOf(

@@ -37,6 +37,7 @@ class Term:
     varies: ClassVar[bool] = False
     integrated: ClassVar[bool] = False
     label: str
+    among: int = 1  # candidates, if a search chose it
 
     @property
     def width(self) -> int:

@@ -1,0 +1,35 @@
+"""``interactions(k)``: k places, which ``fitting/pair_search.py`` fills with pairs."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from drift_formula.data.dataset import Dataset
+from drift_formula.engine.design import Columns
+from drift_formula.formula.expressions import factor_source
+from drift_formula.formula.spec import TermSpec
+from drift_formula.terms.term import Block, Setting, Term, unpenalised
+
+
+@dataclass(frozen=True)
+class Vacancy(Term):
+    """No columns, and none is left after the search. The ``settled`` variables share a term."""
+
+    test: ClassVar[str] = ""
+    label: str
+    spec: TermSpec
+    settled: tuple[frozenset[str], ...]
+
+    @property
+    def penalties(self) -> Tensor:
+        return unpenalised(0)
+
+    def columns(self, rows: Dataset) -> Columns:
+        return Columns.zeros(len(rows), 0)
+
+
+def learn(spec: TermSpec, setting: Setting) -> list[Block]:
+    shown = (other.expressions for other in setting.special if other.traits.view == "grid")
+    settled = (frozenset(map(factor_source, x)) for x in (*setting.straight, *shown) if len(x) > 1)
+    return [Vacancy(spec.label, spec, tuple(settled)).on(setting.rows)] * (spec.most or 0)
