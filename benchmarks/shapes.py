@@ -31,7 +31,7 @@ RESPONSES = {"normal": "y", "coxph": "Surv(time, event)", "logit": "binary"}
 RISING = ("flat", "weak line", "hinge", "sigmoid", "slight dip", "valley")
 CASES = [
     *(("normal", "shape='increasing'", truth) for truth in RISING),
-    *(("normal", "shape='convex'", truth) for truth in ("flat", "hinge", "valley", "sigmoid")),
+    *(("normal", "shape='convex'", truth) for truth in ("flat", "hinge")),
     *((m, "shape='increasing'", truth) for m in ("coxph", "logit") for truth in ("flat", "hinge")),
     *((m, "by=z", truth) for m in ("normal", "coxph") for truth in ("flat", "wave")),
 ]

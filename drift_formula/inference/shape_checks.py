@@ -67,8 +67,8 @@ def contradicted_shapes(design: ModelDesign, found: Estimate, covariance: Tensor
     for label in dict.fromkeys(labels):
         yield (
             f"The data contradict the shape of {label}. The curve is the best of that shape, "
-            "and its band and the predictions are wrong where the truth departs from it. Plot "
-            "the term without shape= to see where."
+            "so its band and the predictions are wrong where the truth departs from it, and terms "
+            "correlated with it are biased. Plot the term without shape= to see where."
         )
 
 
