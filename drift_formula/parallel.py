@@ -4,13 +4,14 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from uuid import uuid4
 
 from drift_formula.exceptions import warn
-from drift_formula.progress import progress_bar
+from drift_formula.progress import abandoned, progress_bar
 
 Warned = tuple[type[Warning], str]
 
@@ -89,12 +90,44 @@ class _Outcome:
     warned: list[Warned]
 
 
-def _attempt(task: Callable[[], Any]) -> _Outcome:
-    with recorded_warnings() as warned:
-        try:
-            return _Outcome(task(), None, warned)
-        except FIT_FAILURES as error:
-            return _Outcome(None, error, warned)
+_INTERRUPTED: set[str] = set()  # the calls of this process that ended before their tasks
+
+
+def _is_abandoned(call: str) -> bool:
+    """Neither joblib nor Dask can stop a thread, so its fit asks at each step."""
+    if call in _INTERRUPTED:
+        return True
+    module = sys.modules.get("distributed.worker")
+    if module is None or (key := getattr(module.thread_state, "key", None)) is None:
+        return False
+    return getattr(module.get_worker().state.tasks.get(key), "state", None) == "cancelled"
+
+
+class _Attempt:
+    """A task of one call. Dask's key for it holds its name, which is that call's."""
+
+    def __init__(self, task: Callable[[], Any], call: str) -> None:
+        self.task, self.__name__ = task, call
+
+    def __call__(self) -> _Outcome:
+        before = abandoned.get()
+        token = abandoned.set(lambda: before() or _is_abandoned(self.__name__))
+        with recorded_warnings() as warned:
+            try:
+                return _Outcome(self.task(), None, warned)
+            except FIT_FAILURES as error:
+                return _Outcome(None, error, warned)
+            finally:
+                abandoned.reset(token)
+
+
+def _abandon(call: str, backend: Any) -> None:
+    """joblib kills its own workers, but leaves threads running and Dask's tasks queued."""
+    _INTERRUPTED.add(call)
+    if (client := getattr(backend, "client", None)) is not None:
+        from distributed import Future
+
+        client.cancel([Future(key, client) for key in list(client.futures) if call in str(key)])
 
 
 def run_all(
@@ -107,20 +140,26 @@ def run_all(
     """
     from joblib.parallel import MultiprocessingBackend, Parallel, delayed, get_active_backend
 
-    if isinstance(get_active_backend()[0], MultiprocessingBackend):
+    if isinstance(backend := get_active_backend()[0], MultiprocessingBackend):
         raise ValueError(
             "joblib's 'multiprocessing' backend is not supported, as torch can hang in a forked "
             "process. Use 'loky', which is the default, 'threading' or 'dask'."
         )
     # Dask scatters a call's arguments to a worker, where they die with it. What is bound to the
     # function stays in the task graph, so that the scheduler can run it again elsewhere.
-    calls = (delayed(partial(_attempt, task))() for task in tasks.values())
+    call = f"{noun}_{uuid4().hex}"
+    calls = (delayed(_Attempt(task, call))() for task in tasks.values())
     outcomes = {}
     with progress_bar(f"{noun.capitalize()}s", len(tasks), progress) as bar:
-        finished = Parallel(n_jobs=n_jobs, batch_size=1, return_as="generator")(calls)
-        for key, outcome in zip(tasks, finished, strict=True):
-            outcomes[key] = outcome
-            bar.update()
+        try:
+            parallel = Parallel(n_jobs=n_jobs, batch_size=1, return_as="generator")
+            with closing(parallel(calls)) as finished:
+                for key, outcome in zip(tasks, finished, strict=True):
+                    outcomes[key] = outcome
+                    bar.update()
+        except BaseException:
+            _abandon(call, backend)
+            raise
 
     errors = {key: done.error for key, done in outcomes.items() if done.error is not None}
     if len(errors) == len(tasks):

@@ -1,16 +1,21 @@
 """Fits in other processes, under joblib's own backend and on a Dask cluster on loopback."""
 
 import os
+import signal
+import threading
+import time
 from functools import partial
 
+import dask.dataframe as dd
 import joblib
 import numpy as np
 import pandas as pd
 import pytest
 from distributed import Client, LocalCluster
 
-from drift_formula import ConvergenceWarning, cross_validate, drift, fit_groups
+from drift_formula import ConvergenceWarning, DataWarning, cross_validate, drift, fit_groups
 from drift_formula.parallel import run_all
+from drift_formula.progress import progress_bar
 
 FORMULA = "y | s(x, k=6) ~ normal"
 RNG = np.random.default_rng(0)
@@ -29,7 +34,7 @@ def unlimited_threads():
 
 @pytest.fixture(scope="module")
 def client(unlimited_threads):
-    options = {"host": "127.0.0.1", "scheduler_port": 0, "dashboard_address": "127.0.0.1:0"}
+    options = {"host": "127.0.0.1", "scheduler_port": 0, "dashboard_address": None}
     with (
         LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **options) as cluster,
         Client(cluster) as client,
@@ -105,3 +110,110 @@ def test_work_lost_with_a_dask_worker_is_done_again(client, tmp_path):
     assert {site: fit.llf for site, fit in fits.items()} == pytest.approx(
         {site: fit.llf for site, fit in serial.items()}, rel=1e-8
     )
+
+
+def soon(condition, seconds=60):
+    end = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < end:
+        time.sleep(0.02)
+    return met
+
+
+def interrupt_once(condition):
+    """As a user's Ctrl-C would."""
+    main = threading.main_thread().ident
+    threading.Thread(
+        target=lambda: soon(condition) and signal.pthread_kill(main, signal.SIGINT), daemon=True
+    ).start()
+
+
+def stops_growing(path):
+    def still():
+        size = path.stat().st_size
+        time.sleep(0.3)
+        return path.stat().st_size == size
+
+    return soon(still, 10)
+
+
+def is_idle(client):
+    def tasks(dask_worker):
+        return len(dask_worker.state.tasks) + len(dask_worker.data)
+
+    return soon(lambda: not any(client.run(tasks).values()), 20)
+
+
+@pytest.mark.parametrize("backend", ["loky", "threading", "dask"])
+def test_an_interrupt_ends_the_fits_that_are_under_way(backend, client, tmp_path):
+    log = tmp_path / "steps"
+
+    def long_fit():
+        with progress_bar("Fitting", None, False) as bar:
+            for _ in range(1500):
+                with log.open("a") as file:
+                    file.write(".")
+                time.sleep(0.02)
+                bar.update()
+
+    interrupt_once(log.exists)
+    with joblib.parallel_config(backend=backend), pytest.raises(KeyboardInterrupt):
+        run_all(dict.fromkeys(range(6), long_fit), "fold", 2, False)
+    assert stops_growing(log)
+    assert is_idle(client)
+
+
+MANY = pd.concat([DATA] * 100, ignore_index=True).assign(
+    x=lambda d: d.x + RNG.normal(0, 0.1, len(d))
+)
+
+
+def test_a_partitioned_fit_survives_the_loss_of_a_worker(client, monkeypatch, capsys):
+    from drift_formula.partitioned.summed_objective import Partitioned
+
+    model = drift(FORMULA, dd.from_pandas(MANY, 10))
+    undisturbed = model.fit(progress=True)
+    assert "partitions" in capsys.readouterr().err
+    assert is_idle(client)
+    original, lost = Partitioned.trace_gradient, []
+
+    def fatal(*arguments):
+        if not lost:
+            held = client.run(lambda dask_worker: (len(dask_worker.data), os.getpid()))
+            lost.extend(max(held.values()))
+            os.kill(lost[1], signal.SIGKILL)
+        return original(*arguments)
+
+    monkeypatch.setattr(Partitioned, "trace_gradient", fatal)
+    results = model.fit()
+    assert lost[0] >= 5
+    assert results.llf == undisturbed.llf
+    assert results.params.equals(undisturbed.params)
+    client.wait_for_workers(2)
+
+
+def test_an_interrupt_leaves_nothing_of_a_partitioned_fit(client, tmp_path):
+    slow, log = tmp_path / "slow", tmp_path / "read"
+
+    def read(j):
+        if slow.exists():
+            with log.open("a") as file:
+                file.write(".")
+            time.sleep(0.2)
+        return MANY[j::30]
+
+    model = drift("y | x ~ normal", dd.from_map(read, range(30), meta=MANY[:0]))
+    slow.touch()
+    interrupt_once(lambda: log.exists() and log.stat().st_size > 4)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        model.fit()
+    assert is_idle(client), caught
+    assert log.stat().st_size < 30
+    slow.unlink()
+    assert model.fit().llf == pytest.approx(drift("y | x ~ normal", MANY).fit().llf)
+
+
+def test_a_lazy_prediction_warns_its_client(client):
+    results = drift(FORMULA, DATA).fit()
+    with pytest.warns(DataWarning, match="far outside") as caught:
+        results.predict(dd.from_pandas(DATA.assign(x=DATA.x + 99), 1)).compute()
+        soon(lambda: len(caught), 10)

@@ -84,6 +84,14 @@ def keys_of(spec: Specification, data: ModelFrame, selection: Selection) -> tupl
     return groups | {f"the kinds of {label}": _combined([kinds, *strata])}, numbers
 
 
+def _inner_end(values: np.ndarray) -> float:
+    """The last of the lowest `TAIL` distinct values. Without many ties, few need sorting."""
+    lowest = np.partition(values, 4 * TAIL)[: 4 * TAIL] if len(values) > 4 * TAIL else values
+    if len(distinct := np.unique(lowest)) < TAIL:
+        distinct = np.sort(pd.unique(values))
+    return float(distinct[:TAIL].max(initial=-np.inf))
+
+
 @dataclass(frozen=True)
 class Sketch:
     """Distinct rows in the order of their hashes, with how often each occurs.
@@ -147,12 +155,10 @@ class Sketch:
     def _extreme(self) -> np.ndarray:
         found = np.zeros(len(self.hashes), dtype=bool)
         for values in self.numbers.values():
-            distinct = np.unique(values[np.isfinite(values)])
-            outer = np.arange(len(values))
-            if len(distinct) > 2 * TAIL:
-                outer = np.flatnonzero(
-                    ~((distinct[TAIL - 1] < values) & (values < distinct[-TAIL]))
-                )
+            finite = values[np.isfinite(values)]
+            outer = np.flatnonzero(
+                ~((_inner_end(finite) < values) & (values < -_inner_end(-finite)))
+            )
             found[outer[~pd.Series(values[outer]).duplicated().to_numpy()]] = True
         return found
 
