@@ -6,6 +6,7 @@ rows <- read.csv(file("stdin"), stringsAsFactors = TRUE)
 x <- paste0("x", 0:9)
 error <- function(found) sqrt(mean((found[x] - seq(-0.5, 0.5, length.out = 10))^2))
 if (case == "ordinal") { library(ordinal); rows$y <- factor(rows$y, ordered = TRUE) }
+if (case == "ratings") suppressMessages(library(lme4))
 if (case == "electricity") suppressMessages(library(forecast))
 series <- if (case == "electricity") split(rows$kwh, rows$client) else list(rows)
 
@@ -21,16 +22,19 @@ work <- switch(case,
   covid = function() bam(new_confirmed ~ s(day) + s(log(population)) + s(temperature) + s(humidity) +
                            te(latitude, longitude, k = 10), family = poisson(), data = rows,
                          discrete = TRUE, nthreads = parallel::detectCores()),
+  ratings = function() lmer(y ~ service + (1 | s) + (1 | d), rows, REML = FALSE),
   electricity = function() lapply(series, function(y) auto.arima(ts(y[1:240], frequency = 24)))
 )
+clock <- if (identical(arguments[3], "cpu")) c("user.self", "sys.self") else "elapsed"
 seconds <- c()
 for (turn in seq_len(if (case == "electricity") 1 else as.integer(arguments[2]))) {
-  seconds <- c(seconds, system.time(fit <- work())[["elapsed"]] / length(series))
+  seconds <- c(seconds, sum(system.time(fit <- work())[clock]) / length(series))
 }
 peak <- grep("VmHWM", readLines("/proc/self/status"), value = TRUE)
 accuracy <- switch(case,
   london = concordance(Surv(time, event) ~ fit$linear.predictors, rows, reverse = TRUE)$concordance,
   covid = mean(dpois(rows$new_confirmed, fitted(fit), log = TRUE)),
+  ratings = fixef(fit)[["service"]],
   electricity = mean(mapply(one_step, fit, series)),
   error(coef(fit))
 )
