@@ -2,7 +2,7 @@
 
 A network learns the effect of its inputs afresh, in place of the terms that read only those. Their
 residuals would not do, as they have lost much of what it could find. Each member of the ensemble
-leaves out a fifth of the rows. The structured model is then fitted again, with one more column:
+leaves out some of the rows. The structured model is then fitted again, with one more column:
 what they miss of each row's prediction by the member that never saw it. So sigma reflects the error
 on new rows, and a network that has learnt nothing more gets a coefficient near zero.
 """
@@ -23,7 +23,7 @@ from drift_formula.engine.linear_algebra import cholesky, restrict, solve
 from drift_formula.engine.optimiser import Estimate, Start
 from drift_formula.engine.row_sum import Predictors, RowSum
 from drift_formula.fitting.model_design import ModelDesign
-from drift_formula.terms.deep import MEMBERS, Deep, Ensemble
+from drift_formula.terms.deep import Deep, Ensemble
 from drift_formula.terms.linear import Intercept
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.term import Block, Term
@@ -34,7 +34,7 @@ MOST_STEPS = 6000
 CHECK_EVERY = 40  # steps
 PATIENCE = 10  # checks without gain
 AVERAGED_STEPS = 100  # the weights that are kept are a running mean of about so many
-JUDGED = 4096  # rows on which each member is validated
+JUDGED = 2048  # rows on which each member is validated
 GRID = 2.0**-16  # far below a predictor's error, and far above that of its arithmetic
 
 Refit = Callable[[ModelDesign, ModelDesign, Start], Estimate]
@@ -49,11 +49,12 @@ def train_networks(
     tick: Callable[[], object],
 ) -> tuple[ModelDesign, Estimate]:
     """Train each deep term in turn. ``refit(new, old, estimate)`` runs the Newton engine."""
-    folds = torch.randperm(len(design.rows), generator=generator) % MEMBERS
+    order = torch.randperm(len(design.rows), generator=generator)
     for placed in design.layout:
         if not isinstance(term := placed.term, Deep):
             continue
         rows, part = design.independent(estimate.theta), placed.part
+        folds = order % term.ensemble.members
         eta = rows.eta(estimate.theta.to(design.device))
         replaced = _replaced(design, estimate, encoder, placed)
         eta = _rounded(rows, eta | {part: eta[part] - replaced.to(design.device)})
@@ -121,7 +122,7 @@ def _train(
     device, count = objective.weights.device, len(objective)
     ensemble = term.ensemble.trainable(device)
     features, folds = features.to(device), folds.to(device)
-    members = torch.arange(MEMBERS, device=device)[:, None]
+    members = torch.arange(ensemble.members, device=device)[:, None]
     weights = objective.weights / objective.weights.mean()
 
     def log_likelihoods(rows: Tensor, output: Tensor) -> Tensor:
@@ -139,8 +140,8 @@ def _train(
 
     # Each member's own rows, and as many of each.
     order = torch.randperm(count, generator=generator).to(device)
-    most = min(JUDGED, count // MEMBERS)
-    judged = torch.stack([order[folds[order] == member][:most] for member in range(MEMBERS)])
+    most = min(JUDGED, count // len(members))
+    judged = torch.stack([order[folds[order] == member][:most] for member in members])
     unseen = features[judged]
 
     @torch.no_grad()

@@ -33,7 +33,9 @@ from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.saved_terms import INPUTS, PERCEPTRON, PREDICTOR
 from drift_formula.terms.term import Block, Setting, Term
 
-MEMBERS = 5
+# Each member lacks one part in so many of the rows. Ours train side by side, at little more cost
+# than one, and copies of the caller's module in turn.
+MEMBERS, COPIES = 10, 5
 UNITS = (64, 64)
 ACTIVATION = "silu"
 _GLOBAL_GENERATOR = threading.Lock()
@@ -62,7 +64,11 @@ class Perceptrons:
             self.hidden.map(function), function(self.output), self.dropout, embedding
         )
 
-    def trainable(self, device: torch.device, members: int = MEMBERS) -> "Perceptrons":
+    @property
+    def members(self) -> int:
+        return len(self.output)
+
+    def trainable(self, device: torch.device, members: int | None = None) -> "Perceptrons":
         """A copy of the first members, for training."""
         return self.map(lambda t: t[:members].detach().to(device, copy=True).requires_grad_())
 
@@ -94,7 +100,11 @@ class Modules:
         states = tuple({name: function(t) for name, t in state.items()} for state in self.states)
         return replace(self, states=states)
 
-    def trainable(self, device: torch.device, members: int = MEMBERS) -> "Modules":
+    @property
+    def members(self) -> int:
+        return len(self.states)
+
+    def trainable(self, device: torch.device, members: int | None = None) -> "Modules":
         first = replace(self, states=self.states[:members])
         moved = first.map(lambda t: t.detach().to(device, copy=True))
         for name, parameter in self.module.named_parameters():
@@ -207,7 +217,7 @@ def learn(spec: TermSpec, setting: Setting) -> list[Block]:
     else:
         module = Modules(spec.net, (), setting.context).module
         state = dict(module.named_parameters()) | dict(module.named_buffers())
-        ensemble = Modules(spec.net, (state,) * MEMBERS, setting.context).map(
+        ensemble = Modules(spec.net, (state,) * COPIES, setting.context).map(
             lambda t: t.detach().cpu().clone()
         )
     return [

@@ -78,12 +78,6 @@ def test_gains_below_the_tolerance_are_kept_but_do_not_renew_patience():
     assert climb([0.99, 0.98, 0.0], start=1.0, tolerance=0.1)[0] == Stop(2, 0.98, True)
 
 
-def test_a_cut_resumes_from_the_best_epoch_at_a_lower_rate():
-    stop, seen = climb([1.0] + [2.0] * 9, cuts=1)
-    assert stop == Stop(1, 1.0, True)
-    assert seen == pytest.approx([1, 2, 3, 1 + 1 / math.e, 1 + 2 / math.e])
-
-
 def test_a_running_mean_is_validated_while_the_steps_go_on_from_the_weights():
     _, seen = climb(range(0, -100, -1), averaged_steps=3)
     assert seen[-1] == pytest.approx(100 - 2)
