@@ -123,6 +123,7 @@ def _estimate(
     dependence = Dependence.of(sample, groups, options.strata, serial, options.maxlags)
     periods, survey = dependence.periods, dependence.survey
     generator, history = torch.Generator().manual_seed(int(options.seed)), None
+    added = None
     total, model = schedule.epochs if options.method == "adam" else None, sample.encoder.model
     with torch.no_grad(), progress_bar("Fitting", total, progress) as bar:
         design = build_design(sample, generator, device, options.method != "adam")
@@ -133,7 +134,7 @@ def _estimate(
         else:
             given = generator, bar.update
             design, found = fit_by_newton(design, *given)
-            design, found = complete(design, found, sample.encoder, dependence, *given)
+            design, found, added = complete(design, found, sample.encoder, dependence, *given)
             found = with_exact_zeros(design, checks.with_separation(design, found))
         found, runaway = hold_runaway_thresholds(design, found, sample.encoder.response_levels)
         meat, notes, influences = None, [*faults, *dependence.cautions()], []
@@ -149,11 +150,13 @@ def _estimate(
             residuals = robust.location_totals(design.independent(found.theta), found, periods)[1]
             notes += autocorrelation(residuals, sample.encoder.time or "the index")
         covariance = found.covariance if meat is None else robust.sandwich(found, meat)
+        covariance = covariance if added is None else covariance + added
         fit = replace(design.fitted(found, covariance, options.method), runaway=runaway)
         expected = robust.expected_information(design, found)
         design_df = None if survey is None else survey.df
         null = {} if meat is None else robust.null_covariances(design, found, dependence)
         spreads = ScoreSpreads(found.released(), expected, meat, design_df, null)
+        spreads = spreads if added is None else spreads.widened(added)
         notes += baseline_cautions(fit, design, found)
         ratios = {} if design.family.needs_sandwich else likelihood_ratios(design, found)
         notes += [*contradicted_shapes(design, found, covariance), *unshaped_sums(sample.encoder)]

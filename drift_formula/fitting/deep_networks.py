@@ -16,16 +16,15 @@ from torch import Tensor
 
 from drift_formula.data import Encoder
 from drift_formula.engine.adam import minimise
-from drift_formula.engine.design import Columns, DesignMatrix
+from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL
 from drift_formula.engine.layout import Placed
-from drift_formula.engine.linear_algebra import cholesky, restrict, solve
 from drift_formula.engine.optimiser import Estimate, Start
 from drift_formula.engine.row_sum import Predictors, RowSum
+from drift_formula.fitting.dependence import Dependence
 from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.fitting.projection import Projection
 from drift_formula.terms.deep import Deep, Ensemble
-from drift_formula.terms.linear import Intercept
-from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.term import Block, Term
 
 LEARNING_RATE = 0.01
@@ -44,17 +43,21 @@ def train_networks(
     design: ModelDesign,
     estimate: Estimate,
     encoder: Encoder,
+    dependence: Dependence,
     refit: Refit,
     generator: torch.Generator,
     tick: Callable[[], object],
-) -> tuple[ModelDesign, Estimate]:
-    """Train each deep term in turn. ``refit(new, old, estimate)`` runs the Newton engine."""
-    order = torch.randperm(len(design.rows), generator=generator)
+) -> tuple[ModelDesign, Estimate, Tensor | None]:
+    """Train each deep term in turn. ``refit(new, old, estimate)`` runs the Newton engine.
+
+    Also what the networks add to the covariance of the other terms, if any was kept.
+    """
+    errors = []
     for placed in design.layout:
         if not isinstance(term := placed.term, Deep):
             continue
         rows, part = design.independent(estimate.theta), placed.part
-        folds = order % term.ensemble.members
+        folds = torch.randperm(len(design.rows), generator=generator) % term.ensemble.members
         eta = rows.eta(estimate.theta.to(design.device))
         replaced = _replaced(design, estimate, encoder, placed)
         eta = _rounded(rows, eta | {part: eta[part] - replaced.to(design.device)})
@@ -64,7 +67,8 @@ def train_networks(
         size = float(replaced.square().mean().sqrt().half())
         term = replace(term, gain=math.hypot(noise, size))
         ensemble = _train(term, term.features(design.rows), rows, eta, part, folds, generator, tick)
-        term, outputs = orthogonalised(replace(term, ensemble=ensemble), design, estimate, part)
+        projection = Projection.of(design, estimate, part)
+        term, outputs = projection.taken_from(replace(term, ensemble=ensemble))
 
         unseen, seen = (
             Columns.of(values[:, None])
@@ -81,8 +85,9 @@ def train_networks(
             )
             optimism = familiar.objective.value(theta) - trained.objective.value(theta)
             design = design.with_block(placed, Block(replace(term, edf=max(optimism, 0.0)), unseen))
-            estimate = found
-    return design, estimate
+            estimate, left = found, found.theta[placed.span] * outputs.mean(0)
+            errors.append(projection.error(left, dependence))
+    return design, estimate, torch.stack(errors).sum(0) if errors else None
 
 
 def _replaced(design: ModelDesign, at: Start, encoder: Encoder, network: Placed[Term]) -> Tensor:
@@ -161,40 +166,3 @@ def _train(
         averaged_steps=AVERAGED_STEPS,
     )
     return ensemble.map(Tensor.cpu)
-
-
-def orthogonalised(
-    term: Deep, design: ModelDesign, estimate: Start, part: str
-) -> tuple[Deep, Tensor]:
-    """The term less its regression on the structured terms, smooth ones under their penalties.
-
-    Also each member's output less its own regression, as (members, rows).
-    """
-    rows, weights = design.rows, design.row_sum.weights.cpu()
-    beside = [
-        (p, block)
-        for p, block in design.each()
-        if p.part == part and not (p.term.trained or p.term.varies or p.term.integrated)
-    ]
-    constant = [Intercept().columns(rows)] * design.family.holds_intercept
-    matrix = DesignMatrix.of([*constant, *(block.columns for _, block in beside)], weights)
-    theta = estimate.theta.to(design.device)
-    information = design.independent(theta).by_row(theta).information[part, part]
-    weights = weights * (weights @ information.cpu() / weights.sum()).clamp(min=1e-12)
-
-    def gathered(values: Tensor, fill: float) -> Tensor:
-        return torch.cat(
-            [values.new_full([len(constant)], fill), *(values[p.span] for p, _ in beside)]
-        )
-
-    precision = gathered(estimate.smoothing @ design.penalties.shapes, 0.0)
-    active = gathered(estimate.active, True)
-    gram = restrict(matrix.cross(matrix, weights) + torch.diag(precision), active)
-    outputs, factor = term.outputs(rows), cholesky(gram)[0]
-    pulls = (matrix.transposed_times(weights * output) * active for output in outputs)
-    overlaps = torch.stack([solve(factor, pull) for pull in pulls], 1)
-    overlap = overlaps.mean(1)
-    predictor = Predictor(tuple(placed.term for placed, _ in beside), 1.0, (), 0.0)
-    centre = float(overlap[: len(constant)].sum())
-    term = replace(term, beside=predictor, overlap=overlap[len(constant) :], centre=centre)
-    return term, outputs - matrix.times(overlaps).T

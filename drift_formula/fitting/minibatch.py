@@ -14,8 +14,8 @@ from drift_formula.engine.device import REAL
 from drift_formula.engine.layout import OWN
 from drift_formula.engine.optimiser import Estimate, Start
 from drift_formula.exceptions import DataError
-from drift_formula.fitting.deep_networks import orthogonalised
 from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.fitting.projection import Projection
 from drift_formula.formula.spelling import listing
 from drift_formula.terms.deep import Deep
 from drift_formula.terms.features import HiddenLayer, NetworkFeatures
@@ -227,7 +227,8 @@ def _conclude(
     for placed in design.layout:
         if isinstance(placed.term, Deep):
             # Handing the structured terms their share of the network changes no prediction.
-            term = replace(orthogonalised(placed.term, design, found, placed.part)[0], centre=0.0)
+            projection = Projection.of(design, found, placed.part)
+            term = replace(projection.taken_from(placed.term)[0], centre=0.0)
             beside = design.layout.mask(placed.part)
             for other in design.layout:
                 beside[other.span] &= not other.term.trained

@@ -64,16 +64,20 @@ def complete(
     dependence: Dependence,
     generator: torch.Generator,
     tick: Tick,
-) -> tuple[ModelDesign, Estimate]:
-    """Add the terms that start from the fit of the others: pairs, and then deep networks."""
-    refit, steps = partial(_refit, tick), estimate.steps
+) -> tuple[ModelDesign, Estimate, torch.Tensor | None]:
+    """Add the terms that start from the fit of the others: pairs, and then deep networks.
+
+    Also any covariance that the networks add to the other terms.
+    """
+    refit, steps, added = partial(_refit, tick), estimate.steps, None
     if any(spec.traits.finds for spec in encoder.special):
         design, start = with_pairs(design, estimate, dependence, tick)
         if len(start.theta) > len(estimate.theta):
             estimate = refit(design, design, start)
     if estimate.theta.isfinite().all():
-        design, estimate = train_networks(design, estimate, encoder, refit, generator, tick)
-    return design, replace(estimate, steps=max(estimate.steps, steps))
+        given = encoder, dependence, refit, generator, tick
+        design, estimate, added = train_networks(design, estimate, *given)
+    return design, replace(estimate, steps=max(estimate.steps, steps)), added
 
 
 def _refit(tick: Tick, new: ModelDesign, old: ModelDesign, start: Start) -> Estimate:

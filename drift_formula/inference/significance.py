@@ -112,6 +112,14 @@ class ScoreSpreads:
         assert self.expected is not None
         return Profiles(self.estimate, self.expected)
 
+    def widened(self, covariance: Tensor) -> "ScoreSpreads":
+        """For estimates that have this further covariance."""
+        estimate = self.estimate
+        matrix = estimate.information + torch.diag(estimate.precision)
+        added = matrix @ covariance @ matrix
+        robust = added + (estimate.information if self.robust is None else self.robust)
+        return replace(self, robust=robust, null={k: v + added for k, v in self.null.items()})
+
     def of_term(self, label: str, index: Tensor) -> list[Score]:
         """One term's score and its covariance, by each estimate."""
         score, covariance, profile = self.observed.score(index)

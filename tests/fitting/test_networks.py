@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 import torch
 from numpy.testing import assert_allclose
 
@@ -34,6 +35,25 @@ def test_deep_finds_an_interaction_and_leaves_the_coefficient_its_meaning(rows):
     assert np.isnan(results.term_tests().pvalue["deep(x, u, v)"])
     with pytest.warns(DataWarning, match="as given"):
         results.get_prediction(test)
+
+
+def test_errors_beside_a_network_allow_for_what_falls_on_a_term_by_chance(rows):
+    """The coefficient is that of least squares, so a small sigma must not make it look surer."""
+    few = rows[:500].assign(noise=np.random.default_rng(1).normal(size=500))
+    results = drift("y | x + noise + deep(x, u, v, noise) ~ normal", few).fit()
+    plain = smf.ols("y ~ x + noise", few).fit(cov_type="HC0")
+    assert np.exp(results.params["scale:Intercept"]) < 0.4 * plain.scale**0.5
+    assert_allclose(results.bse[["x", "noise"]], plain.bse[["x", "noise"]], rtol=0.1)
+    assert results.term_tests().pvalue["noise"] == pytest.approx(plain.pvalues["noise"], abs=0.15)
+
+
+def test_deep_takes_missing_numbers_and_new_levels(rows):
+    few, gone = rows[:400].assign(g=[*"abcd"] * 100), (rows.x[:400] > 0.5).to_numpy()
+    few = few.assign(y=few.y + 4 * gone * few.u, v=few.v.mask(gone))[["y", "u", "v", "g"]]
+    results = drift("y | nb(.) + deep(.) ~ normal", few, missing="keep").fit()
+    with pytest.warns(DataWarning, match="level"):
+        found = results.predict({"u": [-0.8, 0.8], "v": [np.nan] * 2, "g": ["new", "a"]})
+    assert found.diff()[1] == pytest.approx(6.4, abs=1.5)
 
 
 def test_training_does_not_amplify_the_last_digits_of_the_structured_fit(rows):

@@ -72,7 +72,9 @@ def test_no_key_of_format_2_is_renamed_or_dropped(folder):
     written, numbers = set(), np.random.default_rng(0).normal(size=(3, 200))
     gaps = dict(zip("yxz", np.where(numbers > 1.2, np.nan, numbers), strict=True))
     gaps["g"] = list("abcdefghijklmnopqrst") * 10
-    drift("y | te(x, z) + s(.) + pair(x, z) + interactions(1) ~ normal", gaps, missing="keep").fit().save(folder / "gaps")
+    drift(
+        "y | te(x, z) + s(.) + pair(x, z) + interactions(1) ~ normal", gaps, missing="keep"
+    ).fit().save(folder / "gaps")
     for name in (*NAMES, "gaps"):
         with zipfile.ZipFile(folder / name) as file:
             written |= keys_of(json.loads(file.read("model.json")))
