@@ -11,7 +11,7 @@ from drift_formula.publication import pool, table
 from drift_formula.results import DriftResults
 from drift_formula.validation import cross_validate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ConvergenceWarning",
