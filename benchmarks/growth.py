@@ -67,7 +67,7 @@ LONG = 5.0  # seconds: a fit that takes longer is not repeated
 
 def measure(case: str, size: int, repeats: int, clock: str) -> dict[str, float]:
     formula, frame = CASES[case][0](size, np.random.default_rng(0))
-    fitted("x0 | nb(x1) ~ drift", terms(2, np.random.default_rng(0))[1][:200])
+    fitted(*terms(2, np.random.default_rng(0)))
     try:
         seconds = timed(lambda: fitted(formula, frame), 1, clock)[0]
     except DataError as refusal:
