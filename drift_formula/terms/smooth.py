@@ -145,8 +145,16 @@ class Smooth(Term):
         return torch.cat([own, self.further(u)], 1), lower
 
     def columns(self, rows: Dataset) -> Columns:
-        own, lower = self.raw(self.points(rows))
-        return Columns.of(self.in_level(rows, torch.addmm(own, lower, self.overlap, alpha=-1)))
+        u, count = self.points(rows), len(self.own)
+        if len(self.margins) > 1:
+            own, lower = self.raw(u)
+            return Columns.of(self.in_level(rows, torch.addmm(own, lower, self.overlap, alpha=-1)))
+        # A curve's columns are combinations of its margin's, which one product gives.
+        mixing = u.new_zeros(len(self.margins[0].roughness), self.overlap.shape[1])
+        mixing[self.own[:, 0], torch.arange(count)], mixing[self.lower[:, 0]] = 1.0, -self.overlap
+        values = self.margins[0](u[:, 0], mixing)
+        values[:, count:] += self.further(u)
+        return Columns.of(self.in_level(rows, values))
 
     def effect(self, rows: Dataset, coefficients: Tensor) -> Tensor:
         if coefficients.shape[1] > 1:
