@@ -59,6 +59,7 @@ def fit(folder: str, workers: int, memory: str) -> dict[str, object]:
         start = time.perf_counter()
         kept, total = original(self, leaves, root, keep)
         log.append((time.perf_counter() - start, len(pickle.dumps(total)), type(total)))
+        print(f"{log[-1][0]:.1f}", end=" ", flush=True)
         if keep:
             held[0] = sum(client.nbytes([each.key for each in kept], summary=False).values())
         return kept, total
@@ -91,7 +92,6 @@ def fit(folder: str, workers: int, memory: str) -> dict[str, object]:
         "drift() s": read - start,
         "fit() s": end - read,
         "passes": len(log),
-        "seconds of each": " ".join(f"{each[0]:.1f}" for each in log),
         "Newton step s": np.median([seconds for seconds, _ in steps]),
         "a step's sums kB": max(size for _, size in steps) / 1e3,
         "all traffic between workers MB": moved / 1e6,

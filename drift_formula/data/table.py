@@ -14,6 +14,7 @@ from drift_formula.exceptions import DataError
 from drift_formula.formula.allowlist import columns_read
 from drift_formula.formula.constants import Context
 from drift_formula.formula.spelling import quoted, shorten, suggest
+from drift_formula.parallel import is_partitioned
 
 # What each stateful call, such as center(x), has learnt.
 States = dict[str, dict[str, Any]]
@@ -45,6 +46,11 @@ def as_frame(data: Any, private: bool = False) -> pd.DataFrame:
 
 def _converted(data: Any) -> pd.DataFrame:
     kind = type(data).__name__
+    if is_partitioned(data):
+        raise DataError(
+            "Only drift, predict, residuals and loglikeobs take a Dask frame. Here pass rows that "
+            "fit in memory, such as data.compute() or data.sample(frac=0.01).compute()."
+        )
     try:
         frame = data.to_pandas() if hasattr(data, "to_pandas") else None
     except (ImportError, NotImplementedError, TypeError, ValueError) as error:

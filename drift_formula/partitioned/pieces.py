@@ -17,6 +17,7 @@ from drift_formula.data import Dataset
 from drift_formula.engine.binning import Bins, bin_codes
 from drift_formula.engine.design import Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real, whole
+from drift_formula.engine.layout import OWN
 from drift_formula.engine.row_sum import Likelihood, RowSum
 from drift_formula.engine.spacing import Spacing, tally
 from drift_formula.families.censored_likelihood import EXACT, Bounds, Censored
@@ -79,12 +80,12 @@ class Piece:
 
 @dataclass(frozen=True)
 class Cutter:
-    """Cuts encoded rows down to pieces. A bound of ``flow_grids`` is rounded to its cells."""
+    """Cuts encoded rows down to pieces. The response is rounded to any ``flow_grid``."""
 
     family: Family
     smooths: dict[Key, Smooth]
     grids: dict[Key, Grid]
-    flow_grids: dict[str, Grid]
+    flow_grid: Grid | None
     offsets: tuple[str, ...]
 
     @classmethod
@@ -97,16 +98,15 @@ class Cutter:
             key: Grid.of([m.spacing for m in t.margins], RESOLUTION[len(t.margins)], t.points(rows))
             for key, t in smooths.items()
         }
-        flow_grids, points = {}, Bounds.of(rows.outcomes).points
+        flow_grid, points = None, Bounds.of(rows.outcomes).points
         learnt = isinstance(family, Transformation) and family.holds_intercept
         if learnt and "second" not in points and not family.support.discrete:
             count = flow_bins(math.prod(term.count for term in family.varies_with))
-            for name, y in points.items():
-                u = family.flow.standardise(y)  # type: ignore[attr-defined]
-                ruler = Spacing.of(*tally(u.numpy(), rows.weights))
-                flow_grids[name] = Grid.of([ruler], count, ruler.standardise(u)[:, None])
+            u = family.flow.standardise(torch.cat([*points.values()]))  # type: ignore[attr-defined]
+            ruler = Spacing.of(*tally(u.numpy(), np.tile(rows.weights, len(points))))
+            flow_grid = Grid.of([ruler], count, ruler.standardise(u)[:, None])
         offsets = tuple(name for bare in design.bare.values() for name in bare.offsets)
-        return cls(family, smooths, grids, flow_grids, offsets)
+        return cls(family, smooths, grids, flow_grid, offsets)
 
     def cut(self, rows: Dataset) -> tuple[Piece, dict[Key | str, np.ndarray]]:
         """Also the sums of each grid."""
@@ -127,21 +127,18 @@ class Cutter:
                 plain, cells, (family.likelihood(rows), family.designs(rows)), {}, None
             ), sums
         found = Bounds.of(rows.outcomes)
-        for name, y in found.points.items() if self.flow_grids else ():
-            grid = self.flow_grids[name]
-            u = grid.spacings[0].standardise(family.flow.standardise(y))  # type: ignore[attr-defined]
-            bounds[name] = grid.cells(u[:, None])
-            sums[name] = grid.sums(bounds[name], y[:, None], weights * _uses(found, name))
+        if (ruled := self.flow_grid) is not None:
+            for name, y in found.points.items():
+                u = ruled.spacings[0].standardise(family.flow.standardise(y))  # type: ignore[attr-defined]
+                bounds[name] = ruled.cells(u[:, None])
+                used = weights * found.truncated if name == "entry" else weights
+                sums[OWN] = sums.get(OWN, 0) + ruled.sums(bounds[name], y[:, None], used)
         codes = [term.codes(rows) for term in family.varies_with]
         first, index = _kinds(
             [found.kind, found.truncated, *codes, *(bounds or found.points).values()]
         )
         few = replace(lean, variables={x: rows.variables[x] for x in strata}, linear={}).take(first)
         return Piece(plain, cells, few, {k: v[first] for k, v in bounds.items()}, index), sums
-
-
-def _uses(bounds: Bounds, name: str) -> Tensor | bool:
-    return bounds.truncated if name == "entry" else True
 
 
 def _kinds(columns: list[Tensor]) -> tuple[np.ndarray, Tensor]:
@@ -234,7 +231,7 @@ class Assembler:
         changed, response = {}, few.outcomes
         for name, bound in ("lower", "first"), ("upper", "first"), ("entry", "entry"):
             if bound in cells:
-                y, means = getattr(response, name), self.occupied[bound].means(cells[bound])
+                y, means = getattr(response, name), self.occupied[OWN].means(cells[bound])
                 changed[name] = np.where(np.isfinite(y), means, y)
         return replace(few, response=replace(response, **changed))
 

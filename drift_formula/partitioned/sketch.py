@@ -1,7 +1,7 @@
 """A bounded, weighted sample that depends on which rows there are, and not on where they lie.
 
 Rows are drawn by a hash of their content: the lowest overall, and the lowest of each level. Added
-to those are a row for each of a number's most extreme values, and rows that are much repeated.
+to those are each number's most extreme rows and values, and rows that are much repeated.
 """
 
 from collections.abc import Iterator
@@ -84,12 +84,17 @@ def keys_of(spec: Specification, data: ModelFrame, selection: Selection) -> tupl
     return groups | {f"the kinds of {label}": _combined([kinds, *strata])}, numbers
 
 
-def _inner_end(values: np.ndarray) -> float:
-    """The last of the lowest `TAIL` distinct values. Without many ties, few need sorting."""
-    lowest = np.partition(values, 4 * TAIL)[: 4 * TAIL] if len(values) > 4 * TAIL else values
-    if len(distinct := np.unique(lowest)) < TAIL:
+def _low_tail(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The positions of the lowest rows, of those that none outside them ties with, and of the
+    first row with each of the lowest distinct values."""
+    values = np.where(np.isfinite(values), values, np.inf)
+    some = np.argpartition(values, min(4 * TAIL, len(values) - 1))[: 4 * TAIL + 1]
+    some = some[np.argsort(values[some])]
+    sure = some[values[some] < (values[some[TAIL]] if len(some) > TAIL else np.inf)]
+    if len(distinct := np.unique(values[some])) < TAIL:
         distinct = np.sort(pd.unique(values))
-    return float(distinct[:TAIL].max(initial=-np.inf))
+    low = np.flatnonzero(values <= distinct[:TAIL][-1])
+    return some[: TAIL + 1], sure, low[~pd.Series(values[low]).duplicated().to_numpy()]
 
 
 @dataclass(frozen=True)
@@ -152,29 +157,28 @@ class Sketch:
             ranks = pd.Series(codes).groupby(codes, sort=False).cumcount().to_numpy()
             yield codes, ranks, max(SKETCH_ROWS // (2 * len(levels)), LEVEL_ROWS)
 
-    def _extreme(self) -> np.ndarray:
-        found = np.zeros(len(self.hashes), dtype=bool)
-        for values in self.numbers.values():
-            finite = values[np.isfinite(values)]
-            outer = np.flatnonzero(
-                ~((_inner_end(finite) < values) & (values < -_inner_end(-finite)))
-            )
-            found[outer[~pd.Series(values[outer]).duplicated().to_numpy()]] = True
+    def _tails(self) -> np.ndarray:
+        """Three masks, as `_low_tail` has them, for both ends of every number."""
+        found = np.zeros((3, len(self.hashes)), dtype=bool)
+        for values in (sign * each for each in self.numbers.values() for sign in (1, -1)):
+            for mask, positions in zip(found, _low_tail(values), strict=True):
+                mask[positions] = True
         return found
 
     def _thinned(self) -> "Sketch":
         """The first row that is not drawn of a level stays too, as its hash tells the rate."""
-        kept = self._extreme() | np.isin(self.hashes, self.wanted)
+        kept = self._tails().any(0) | np.isin(self.hashes, self.wanted)
         for _, ranks, drawn in self._ranks():
             kept |= ranks <= drawn
         return self.take(np.flatnonzero(kept))
 
     def expansions(self, heavy: float) -> np.ndarray:
         """How many rows each stands for. One of over ``heavy`` copies stands for just those."""
-        position, chance = self.hashes / 2.0**64, np.zeros(len(self.hashes))
+        position, (_, sure, telling) = self.hashes / 2.0**64, self._tails()
+        chance = sure.astype(float)
         for codes, ranks, drawn in self._ranks():
             rates = np.ones(codes.max() + 1)
             rates[codes[ranks == drawn]] = position[ranks == drawn]
             chance = np.maximum(chance, rates[codes])
-        each = np.where(position < chance, 1 / chance, self._extreme() * (1 - chance))
+        each = np.where(position < chance, 1 / chance, telling * (1 - chance))
         return self.counts * np.where(self.counts > heavy, 1.0, each)

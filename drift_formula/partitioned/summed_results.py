@@ -12,8 +12,8 @@ from drift_formula.results import DriftResults
 
 def _named(method: Callable[..., Any]) -> Callable[..., Any]:
     """A method that says what to do, if it turns out to need the rows."""
-    taken = [name for name in ("newdata", "at") if name in inspect.signature(method).parameters]
-    remedy = "Fit such rows to use it" if "newdata" not in taken else "Pass such rows as newdata"
+    takes_rows = "newdata" in inspect.signature(method).parameters
+    remedy = "Pass such rows as newdata" if takes_rows else "Fit such rows to use it"
 
     @wraps(method)
     def named(*arguments: Any, **options: Any) -> Any:

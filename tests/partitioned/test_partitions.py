@@ -32,8 +32,15 @@ def unread(data):
         ("y | x ~ loair", {}, "loair"),
         ("Causes(time, grade) | x ~ cox", {}, "Causes"),
         *[
-            (f"grade | {term} ~ polr", {}, term)
-            for term in ("deep(x, z)", "re(firm)", "varying(x)", "joint(x)", "nb(.)")
+            (f"grade | x + v + {term} ~ polr", {}, term)
+            for term in (
+                "deep(x, z)",
+                "re(firm)",
+                "varying(x)",
+                "joint(x)",
+                "interactions(2)",
+                "nb(.)",
+            )
         ],
         ("y | lags(y, 2) ~ normal", {}, "lags"),
         ("y ~ x", {"time": "v"}, "time="),
@@ -118,7 +125,7 @@ def test_parquet_with_dates_categories_and_a_named_index(data, tmp_path):
     ).sort_values("g")
     data = data.assign(code=data.g.map({"a": 10, "b": 2, "c": 3, "d": 1})).set_index("z")
     for j, start in enumerate(range(0, len(data), 8000)):
-        data[start : start + 8000].to_parquet(tmp_path / f"{j}.parquet")
+        data.iloc[start : start + 8000].to_parquet(tmp_path / f"{j}.parquet")
     formula, parts = "grade ~ day + w + code + log(z)", dd.read_parquet(tmp_path)
     ours = drift(formula, parts.astype({"code": "category"})).fit()
     theirs = drift(formula, data.astype({"code": "category"})).fit()
@@ -163,6 +170,8 @@ def test_the_results_without_their_rows(data, tmp_path):
     for name in ("plot_diagnostics", "compare", "validate", "average", "check_proportionality"):
         with pytest.raises(DataError, match=rf"{name}\(\) needs the training rows.*compute"):
             getattr(results, name)()
+    with pytest.raises(DataError, match="Only drift, predict"):
+        results.get_prediction(unread(data))
     with pytest.raises(DataError, match=r"save\(\) needs"):
         results.save(tmp_path / "rows", data=True)
     with pytest.raises(DataError, match=r"In partition 1: g has the level 'new'.*index 8"):

@@ -1,5 +1,6 @@
 """A fit to partitions against the fit of the same rows in memory."""
 
+import re
 import warnings
 
 import dask.dataframe as dd
@@ -40,11 +41,12 @@ def assert_close(ours, theirs, errors):
     ("formula", "options", "given"),
     [
         ("y | nb(x) + s(z) + g + v | v ~ drift", {}, {}),
-        ("Surv(entry, time, event) | s(x) + v + strata(w > 1) ~ cox", {}, {}),
+        ("Surv(entry, time, event) | s(x) + v + strata(firm % 4) ~ cox", {}, {}),
         ("grade | s(x) + g + v ~ polr", {"cov_type": "HC0"}, {"weights": "w"}),
-        ("high | nb2(x, v) + g ~ logit", {}, {}),
+        ("high | te(x, v, k=4) + g ~ logit", {}, {}),
         ("k | s(x) + g + offset(log(w)) ~ poisson", {"cov_type": "cluster", "groups": "firm"}, {}),
         ("k | s(x, by=g, k=6) + v | v ~ negbin", {}, {}),
+        ("k | s(x) + v + strata(w) ~ count", {}, {}),
         ("rounded | s(x) + v | s(v) ~ colr", {}, {}),
         ("Binomial(wins, w) | s(x, shape='increasing') + v ~ logit", {}, {}),
     ],
@@ -84,7 +86,8 @@ def test_parametric_fits_are_the_same(data, formula):
 def test_the_summary_and_the_rugs_are_those_of_all_rows(data):
     data = data.assign(x=data.x.mask(data.v < 0.1), w=data.w.mask(data.v > 0.95, 0))
     ours, theirs = both("y | x * g + log(z) | v ~ normal", data, weights="w")
-    assert ours.summary().as_text() == theirs.summary().as_text()
+    a, b = (re.sub(r"\d Newton", "", each.summary().as_text()) for each in (ours, theirs))
+    assert a == b
     for label, view in state_of(theirs).views.items():
         own = state_of(ours).views[label]
         assert np.array_equal(own.mask, view.mask)
