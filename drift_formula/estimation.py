@@ -155,7 +155,9 @@ def _estimate(
         expected = robust.expected_information(design, found)
         design_df = None if survey is None else survey.df
         null = {} if meat is None else robust.null_covariances(design, found, dependence)
-        spreads = ScoreSpreads(found.released(), expected, meat, design_df, null)
+        alone = meat is not None and not (dependence.grouped or serial)
+        pooled = robust.pooled_in_scale(design, found) if alone else None
+        spreads = ScoreSpreads(found.released(), expected, meat, design_df, null, pooled)
         spreads = spreads if added is None else spreads.widened(added)
         notes += baseline_cautions(fit, design, found)
         ratios = {} if design.family.needs_sandwich else likelihood_ratios(design, found)

@@ -10,10 +10,11 @@ from drift_formula.formula.spec import Part, TermSpec
 from drift_formula.formula.term_kinds import LINEAR
 
 
-def with_candidates(part: Part, table: Table) -> Part:
+def with_candidates(part: Part, table: Table, dotted: bool) -> Part:
     """The part, whose search has for its arguments each variable of the other terms, once.
 
-    One that has a ``shape`` is left out, as a pair could undo that.
+    One that has a ``shape`` is left out, as a pair could undo that. A ``dotted`` formula is
+    written for any table, so it may leave nothing to pair.
     """
     searches = [spec for spec in part.special if spec.traits.finds]
     if not searches:
@@ -27,7 +28,7 @@ def with_candidates(part: Part, table: Table) -> Part:
                 found.setdefault(frozenset(table.reads(variable)), variable)
     for spec in (spec for spec in part.special if spec.shape):
         found.pop(frozenset(table.reads(*spec.arguments)), None)
-    if len(found) < 2:
+    if len(found) < (1 if dotted else 2):
         raise FormulaError(
             f"{searches[0].label} pairs the variables of the other terms in its part, and there "
             f"are fewer than two. Write nb(.) + {searches[0].label} for all columns."

@@ -154,7 +154,7 @@ def specify(
     used |= {str(spec.net) for spec in formula.special}
     location, centred = centre_powers(_with_groups(formula.location, formula, table), table)
     scale, also_centred = centre_powers(_with_groups(formula.scale, formula, table), table)
-    location, scale = with_candidates(location, table), with_candidates(scale, table)
+    location, scale = (with_candidates(part, table, bool(dots.taken)) for part in (location, scale))
     formula = dataclasses.replace(formula, location=location, scale=scale)
     notes += tuple(dict.fromkeys(centred + also_centred))
     # Only what the formula names is kept, so that a context of globals() still pickles.

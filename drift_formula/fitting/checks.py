@@ -23,6 +23,7 @@ from drift_formula.terms.linear import Intercept
 
 RANGE_ROWS = 2000  # enough to tell the share of rows whose predictions leave the range
 RANGE_SHARE = 0.005  # fewer are the odd rows at the edge of any large table
+SATURATED = 0.75  # of the rows, as df. The residuals are then under half the size of the noise.
 EXACT = 300  # the location's interquartile range in sigmas, at an R squared of about 0.99998
 
 
@@ -122,6 +123,8 @@ def cautions(fit: Fit, sample: Sample, totals: Totals | None = None) -> Iterator
     totals, edf = totals or Totals.of(fit, rows), float(fit.edf.sum())
     if found := _ties(sample, totals.values, totals.counts) or _learnt_flow(fit, rows, label):
         yield found
+    if len(totals.values) and (found := _saturated(fit, rows)):
+        yield found
     if found := _rough_integral(fit):
         yield found
     dropped = [p.label for p in fit.layout if not fit.active[p.span].all()]
@@ -139,6 +142,18 @@ def cautions(fit: Fit, sample: Sample, totals: Totals | None = None) -> Iterator
         yield from crossings(fit.conditional(rows, quiet=True))
     yield from fit.family.cautions(lambda: fit.conditional(rows, quiet=True), rows, edf)
     yield from fit.family.misfit_cautions(totals.misfit, edf)
+
+
+def _saturated(fit: Fit, rows: Dataset) -> str:
+    """Penalised terms with more columns than rows can take the noise for their own."""
+    edf, count = float(fit.edf.sum()), max(len(rows), rows.weights.sum())
+    if not (edf > SATURATED * count and fit.precision[fit.layout.span("location")].any()):
+        return ""
+    return (
+        f"The fit spends {edf:,.1f} effective degrees of freedom on {count:,.0f} rows, so it all "
+        "but passes through them. Its intervals are far too narrow, and its p-values and AIC mean "
+        "little. Use fewer terms, and judge them with cross_validate."
+    )
 
 
 def _rough_integral(fit: Fit) -> str:

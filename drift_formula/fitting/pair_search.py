@@ -17,19 +17,21 @@ from drift_formula.engine.design import CHUNK, DesignMatrix
 from drift_formula.engine.device import REAL, whole
 from drift_formula.engine.linear_algebra import cholesky, restrict
 from drift_formula.engine.optimiser import Estimate, Start
+from drift_formula.fitting.deep_networks import Refit
 from drift_formula.fitting.dependence import Dependence
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.formula.expressions import factor_source
 from drift_formula.limits import check_cells
 from drift_formula.terms.interactions import Vacancy
 from drift_formula.terms.linear import Intercept
-from drift_formula.terms.pair import Side, pair_of
+from drift_formula.terms.pair import Pair, Side, pair_of
 from drift_formula.terms.term import Block
 
 # A Bayes factor has mean 1 under noise, so by Markov's inequality the chance that any of m passes
 # m / LEVEL is at most LEVEL.
 LEVEL = 0.05
 SHORTLIST = 4
+AGAIN = 0.1  # the gain in log-likelihood per row that repeats a search: sigma has lost a tenth
 SCREENED = {False: 3, True: 8}  # columns of a number and of a factor
 # The prior on a pair's size: even in the log of the chi-squared that it adds, from 7 to 9 million.
 SIGNALS = torch.arange(2, 17, dtype=REAL).exp()
@@ -93,7 +95,15 @@ class Residuals:
         others = torch.linalg.solve_triangular(self.factor.T, explained @ step[:, None], upper=True)
         change = own.times(step) - self.columns.times(others[:, 0])
         # Outliers, overdispersion and clusters make scores noisier than the model says.
-        dispersion = self._variance(self.gradient * change) / float(curvature @ change.square())
+        noise = self._variance(self.gradient * change)
+        if not (self.dependence.grouped or self.dependence.serial):
+            # By that, a strong pair in few rows is its own noise. By each row's residual from the
+            # other rows' pair, two outliers vouch for each other. So the two meet halfway.
+            root = sd[:, None] * axes * (variances / (1 + variances * sizes))[best].sqrt()
+            leverage = self.information * own.row_forms(own, root @ root.T)
+            left = (self.gradient - self.information * change) / (1 - leverage).clamp(min=_FLAT)
+            noise = min(noise, math.sqrt(noise * self._variance(left * change)))
+        dispersion = noise / float(curvature @ change.square())
         evidence = (modes @ scores / 2 / max(1.0, dispersion) - cost).logsumexp(0)
         found = float(evidence) - math.log(len(SIGNALS)), 1 / float(variances[best])
         return Weighed(block, *found, change, explained, information)
@@ -160,9 +170,13 @@ class Screen:
 
 
 def _search(
-    vacancy: Vacancy, rows: Dataset, residuals: Residuals, tick: Callable[[], object]
+    vacancy: Vacancy,
+    rows: Dataset,
+    residuals: Residuals,
+    tick: Callable[[], object],
+    had: list[Pair],
 ) -> Iterator[Weighed]:
-    """The pairs that pay, best first, each given those before it."""
+    """The pairs that pay, best first, each given those before it and those that the fit ``had``."""
     spec = vacancy.spec
     sides = [side for x in spec.arguments if len((side := Side.learn(x, rows)).variances)]
     open_pairs = torch.ones(len(sides), len(sides), dtype=torch.bool).triu(1)
@@ -172,6 +186,9 @@ def _search(
     if not (among := int(open_pairs.sum())):
         return
     screen, price = Screen(sides, rows, residuals), math.log(among / LEVEL)
+    places = {side.argument: j for j, side in enumerate(sides)}
+    for left, right in (pair.sides for pair in had):
+        open_pairs[places[left.argument], places[right.argument]] = False
 
     @cache
     def block(i: int, j: int) -> Block:
@@ -196,24 +213,53 @@ def _search(
 
 
 def with_pairs(
-    design: ModelDesign, estimate: Estimate, dependence: Dependence, tick: Callable[[], object]
+    design: ModelDesign,
+    estimate: Estimate,
+    dependence: Dependence,
+    refit: Refit,
+    tick: Callable[[], object],
+) -> tuple[ModelDesign, Estimate]:
+    """The design with the pairs that were found in place of its vacancies, and its estimate.
+
+    Strong pairs were most of the noise by which the others were judged, so those are tried again.
+    """
+    had: dict[str, list[Pair]] = {part: [] for part in design.blocks}
+    while estimate.theta.isfinite().all():
+        before = design.objective.value(estimate.theta.to(design.device))
+        design, start = _filled(design, estimate, dependence, tick, had)
+        if len(start.theta) == len(estimate.theta):
+            break
+        estimate = refit(design, design, start)
+        gain = design.objective.value(estimate.theta.to(design.device)) - before
+        if estimate.failure or gain < AGAIN * design.rows.weights.sum():
+            break
+    blocks = {
+        part: tuple(block for block in each if not isinstance(block.term, Vacancy))
+        for part, each in design.blocks.items()
+    }
+    return replace(design, blocks=blocks), estimate
+
+
+def _filled(
+    design: ModelDesign,
+    estimate: Estimate,
+    dependence: Dependence,
+    tick: Callable[[], object],
+    had: dict[str, list[Pair]],
 ) -> tuple[ModelDesign, Start]:
-    """The design with the pairs that were found in place of its vacancies, and a start for it."""
+    """After one search in each part, whose pairs are added to those that it ``had``."""
     filled, smoothing = design, {}
     for part in design.blocks:
         vacancies = [p for p in design.layout if p.part == part and isinstance(p.term, Vacancy)]
-        if vacancies and estimate.theta.isfinite().all():
+        if vacancies:
             residuals = Residuals.of(design, estimate, part, dependence)
-            found = _search(vacancies[0].term, design.rows, residuals, tick)  # type: ignore[arg-type]
+            found = _search(vacancies[0].term, design.rows, residuals, tick, had[part])  # type: ignore[arg-type]
             for placed, kept in zip(vacancies, found, strict=False):
                 filled = filled.with_block(placed, kept.block)
                 smoothing[part, placed.position] = kept.smoothing
+                had[part].append(kept.block.term)  # type: ignore[arg-type]
     start = filled.resume(design, estimate)
     for placed in filled.layout:
         if (key := (placed.part, placed.position)) in smoothing:
             start.smoothing[filled.penalties.shapes[:, placed.span].any(1)] = smoothing[key]
-    blocks = {
-        part: tuple(block for block in each if not isinstance(block.term, Vacancy))
-        for part, each in filled.blocks.items()
-    }
-    return replace(filled, blocks=blocks), start
+    return filled, start

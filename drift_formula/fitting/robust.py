@@ -79,6 +79,24 @@ def null_covariances(
     return found
 
 
+def pooled_in_scale(design: ModelDesign, estimate: Estimate) -> Tensor | None:
+    """The scale's block of M for independent rows, if all their scores had the mean variance.
+
+    That score is skewed, so where sigma seems small by chance, M is small too, and a test by M
+    alone rejects too often. Among many rows that does not happen, and the result is None.
+    """
+    objective, span = design.objective, design.layout.span("scale")
+    few = len(design.rows) <= EXACT_ROWS
+    if not (isinstance(objective, RowSum) and few and estimate.precision[span].any()):
+        return None
+    rows, weights = objective.by_row(estimate.theta.to(design.device)), objective.weights
+    sizes = rows.gradient["scale"].square(), rows.information["scale", "scale"]
+    variance = max(float((weights * each).sum() / weights.sum()) for each in sizes)
+    pooled, columns = torch.zeros_like(estimate.covariance), objective.designs["scale"]
+    pooled[span, span] = columns.cross(columns, weights * variance).cpu()
+    return pooled
+
+
 def _beyond_scores(design: ModelDesign, estimate: Estimate, dependence: Dependence) -> Tensor:
     codes = np.arange(len(design.rows))
     if dependence.survey is not None:

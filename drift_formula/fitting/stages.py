@@ -71,9 +71,7 @@ def complete(
     """
     refit, steps, added = partial(_refit, tick), estimate.steps, None
     if any(spec.traits.finds for spec in encoder.special):
-        design, start = with_pairs(design, estimate, dependence, tick)
-        if len(start.theta) > len(estimate.theta):
-            estimate = refit(design, design, start)
+        design, estimate = with_pairs(design, estimate, dependence, refit, tick)
     if estimate.theta.isfinite().all():
         given = encoder, dependence, refit, generator, tick
         design, estimate, added = train_networks(design, estimate, *given)

@@ -193,9 +193,10 @@ class Request:
             }
             which = next((name for name, applies in usual.items() if applies), "mean")
         if which not in WHICH:
-            hint = suggest(str(which), WHICH)
+            hint = suggest(str(which), (*WHICH, "terms"))
             raise ValueError(
-                f"which={which!r} is not known.{hint} Choose from {listing(WHICH, 20)}."
+                f"which={which!r} is not known.{hint} Choose from {listing(WHICH, 20)}. "
+                'predict also takes "terms".'
             )
         if which == "probabilities" and outcome in ("real", "positive"):
             raise ValueError(f"{encoder.model.name} is continuous: ask for its density or its cdf.")

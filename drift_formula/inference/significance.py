@@ -94,7 +94,7 @@ class ScoreSpreads:
     """Estimates of the covariance of the scores. ``expected`` covers the location alone.
 
     ``df`` is the degrees of freedom of the robust one, where they are counted. A term in
-    ``null`` has a robust one of its own.
+    ``null`` has a robust one of its own, and ``pooled`` is a second one for the scale.
     """
 
     estimate: Estimate
@@ -102,6 +102,7 @@ class ScoreSpreads:
     robust: Tensor | None
     df: int | None = None
     null: dict[str, Tensor] = field(default_factory=dict)
+    pooled: Tensor | None = None
 
     @cached_property
     def observed(self) -> Profiles:
@@ -125,10 +126,10 @@ class ScoreSpreads:
         score, covariance, profile = self.observed.score(index)
         if self.robust is not None:
             others = self.estimate.precision.index_fill(0, index, 0.0)
-            covariance = (
-                profile @ self.null.get(label, self.robust) @ profile.T
-                + (profile * others) @ profile.T
-            )
+            prior = (profile * others) @ profile.T
+            covariance = profile @ self.null.get(label, self.robust) @ profile.T + prior
+            if self.pooled is not None and self.pooled[index[0], index[0]]:
+                return [(score, covariance), (score, profile @ self.pooled @ profile.T + prior)]
         # The expected information covers the location, in which varying terms have no column.
         if self.expected is None or not self.expected.diagonal()[index[0] :][:1].any():
             return [(score, covariance)]

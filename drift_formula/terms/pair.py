@@ -27,6 +27,7 @@ _CHUNK = 65_536
 # On the regression of the products on the two sides. It matters only where the sides all but
 # determine each other, and keeps what is taken off from exploding away from those rows.
 _RIDGE = 1e-3
+_CHANCE = 4.0  # a slope of that regression within two standard errors of 0 counts as 0
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Side:
         sizes, directions = (each.flip(-1) for each in torch.linalg.eigh(root.T @ root))
         count = min(int((sizes > 1e-9).sum()), MOST_COLUMNS)
         leading = directions[:, :count] / sizes[:count].sqrt()
+        if spacing is not None and not mean[-1]:
+            leading[-1] = mean @ leading  # a gap, where training had none, is at the centre
         # A factor's is a table of its levels, and a number's starts with the constant.
         offset = -(mean @ leading)[None]
         projection = leading + offset if spacing is None else torch.cat([offset, leading])
@@ -137,11 +140,27 @@ def pair_of(label: str, left: Side, right: Side, rows: Dataset) -> Block:
             )
         shares, table = totals, table / totals[:, None]
     own, lower = table.tensor_split([len(products)], 1)
-    weighted, ridge = lower.T * shares, lower.new_full([lower.shape[1]], _RIDGE)
-    ridge[0] = 0.0
-    overlap = torch.linalg.solve(weighted @ lower + torch.diag(ridge), weighted @ own)
+    overlap = _overlap(own, lower, shares, 1 / term.penalties[0], float(rows.weights.sum()))
     columns = Columns.of(torch.addmm(own, lower, overlap, alpha=-1), index)
     return Block(replace(term, overlap=overlap), columns)
+
+
+def _overlap(own: Tensor, lower: Tensor, shares: Tensor, prior: Tensor, count: float) -> Tensor:
+    """The regression of the products on the constant and the sides, as far as it is not chance.
+
+    Unrelated sides explain some of their products in any sample. To take that off would put its
+    mirror image into the main effects, or, where those cannot follow it, into the predictions.
+    """
+    ridge = lower.new_full([lower.shape[1]], _RIDGE)
+    ridge[0] = 0.0
+    factor = torch.linalg.cholesky((lower.T * shares) @ lower + torch.diag(ridge))
+    axes = torch.linalg.solve_triangular(factor, lower.T, upper=False)
+    slopes = (axes * shares) @ own
+    chance = axes.square() @ (shares * ((own - axes.T @ slopes).square() @ prior)) / count
+    doubt = _CHANCE * chance / (slopes.square() @ prior).clamp(min=1e-300)
+    doubt[0] = 0.0
+    slopes *= (1 - doubt.clamp(max=1).square())[:, None]
+    return torch.linalg.solve_triangular(factor.T, slopes, upper=True)
 
 
 def learn(spec: TermSpec, setting: Setting) -> list[Block]:

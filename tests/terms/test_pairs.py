@@ -170,3 +170,48 @@ def test_what_cannot_allow_for_the_search_is_refused(rows, results):
 def test_a_search_that_makes_no_sense_is_refused(rows, terms, message):
     with pytest.raises(FormulaError, match=message):
         drift(f"y | {terms} ~ normal", rows)
+
+
+def test_a_strong_pair_in_a_tenth_of_the_rows_is_not_taken_for_noise():
+    kept = 0
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        data = table(400, seed).assign(z=1.0 * (rng.random(400) < 0.1))
+        data["y"] = 4 * data.x * data.z + rng.normal(size=400)
+        fitted = drift("y | x + z + u + g + interactions(3) ~ normal", data).fit()
+        kept += found(fitted) == {"pair(x, z)"}
+    assert kept >= 9
+
+
+def test_a_strong_pair_does_not_hide_a_weaker_one():
+    data = table(500)
+    noise = np.random.default_rng(1).normal(size=500)
+    data["y"] = 6 * data.x * data.z + data.u * (data.h == "p") + noise
+    assert found(drift(FULL, data).fit()) == {"pair(x, z)", "pair(u, h)"}
+
+
+def test_unrelated_sides_leave_no_noise_in_the_main_effects():
+    def product(n, seed):
+        data = table(n, seed)
+        return data.assign(y=3 * data.x * data.z + data.v)
+
+    data, new = product(600, 0), product(3000, 1)
+    lines = drift("y | x + z + pair(x, z) ~ normal", data).fit()
+    assert np.mean((lines.predict(new) - new.y) ** 2) < 1.2
+    curves = drift("y | nb(x) + nb(z) + pair(x, z) ~ normal", data).fit()
+    assert curves.term_tests().edf[["nb(x)", "nb(z)"]].sum() < 8
+
+
+def test_a_gap_that_training_lacked_is_at_the_centre_of_a_pair():
+    data = table(600).assign(z=lambda rows: 1.0 * (rows.z > 1.3))
+    data["y"] = 3 * data.x * data.z + data.v
+    fitted = drift("y | x + z + pair(x, z) ~ normal", data, missing="keep").fit()
+    with pytest.warns(drift_formula.DataWarning, match="at their average"):
+        off, on, gap = fitted.predict(pd.DataFrame({"x": 1.5, "z": [0, 1, np.nan]}))
+    assert gap == pytest.approx(off + data.z.mean() * (on - off), abs=1e-6)
+
+
+def test_the_dots_of_a_single_column_have_nothing_to_pair(rows):
+    fitted = drift(FULL, rows[["x", "y"]]).fit()
+    assert_allclose(fitted.predict(), drift("y | nb(x) ~ normal", rows).fit().predict())
+    assert "found no pair" in str(fitted.summary())

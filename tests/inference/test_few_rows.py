@@ -1,0 +1,32 @@
+"""Tests and warnings where the rows are few for the terms."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from drift_formula import DataWarning, drift
+
+
+def test_robust_tests_of_the_scale_hold_their_size_and_have_power():
+    rng, pvalues = np.random.default_rng(1), []
+    for _ in range(40):
+        rows = pd.DataFrame(rng.normal(size=(300, 5)), columns=[*"xzuvw"])
+        rows["y"] = rows.x + np.exp(0.4 * rows.w) * rng.standard_t(8, 300)
+        model = drift("y | x | s(z) + s(u) + s(v) + s(w) ~ normal", rows)
+        pvalues.append(model.fit(cov_type="HC0").term_tests().pvalue.iloc[1:])
+    rejected = np.mean(np.less(pvalues, 0.05), axis=0)
+    assert rejected[:3].mean() < 0.08 and rejected[3] > 0.9
+
+
+def test_a_fit_that_passes_through_its_rows_says_so():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.normal(size=(14, 16))).add_prefix("x")
+    rows["y"] = rows.sum(axis="columns") + rng.normal(size=14)
+    with pytest.warns(DataWarning, match="on 14 rows, so it all but passes through"):
+        drift("y | s(., k=5) ~ normal", rows).fit()
+
+
+def test_a_misspelt_terms_is_suggested():
+    fitted = drift("y | x ~ normal", {"x": [0, 1, 2, 3], "y": [0.0, 2.0, 1.0, 4.0]}).fit()
+    with pytest.raises(ValueError, match=r"mean 'terms'.*also takes \"terms\""):
+        fitted.predict(which="term")
