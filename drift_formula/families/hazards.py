@@ -78,11 +78,15 @@ class Hazards(Conditional):
 
 @dataclass(frozen=True)
 class Stepped(Hazards):
-    """Proportional hazards over a step baseline, whose cumulative ``table`` has a row per draw."""
+    """Proportional hazards over a step baseline, whose cumulative ``table`` has a row per draw.
+
+    So have the ``origins``, the location in each stratum of a row with that very hazard.
+    """
 
     baseline: StepBaseline
     strata: Tensor
     table: Tensor
+    origins: Tensor
     tape: Tape | None = None
 
     @property
@@ -101,17 +105,21 @@ class Stepped(Hazards):
         strata = self.strata if len(self.strata) == 1 else self.strata[rows]
         return replace(super().take(rows), strata=strata)
 
+    @property
+    def _log_risks(self) -> Tensor:
+        return (self.origins[:, None, self.strata] - self.location).clamp(-600, 600)
+
     def hazards(self, y: Tensor) -> Tensor:
         places = self.baseline.places(self.strata, y)
         values = self.table[:, places]
         if self.tape is not None:
             values = self.tape.look_up(values[0], places, len(self))[None]
-        return (values * (-self.location).clamp(max=700).exp()).masked_fill(y.isnan(), math.nan)
+        return (values * self._log_risks.exp()).masked_fill(y.isnan(), math.nan)
 
     def at_latent(self, z: Tensor) -> Tensor:
         if len(self.location) > 1:
             return super().at_latent(z)
-        return self.baseline.reaching(self.strata, (z + self.location[0]).exp() * (1 - 1e-12))
+        return self.baseline.reaching(self.strata, (z - self._log_risks[0]).exp() * (1 - 1e-12))
 
     def log_rates(self, y: Tensor) -> Tensor:
         raise ValueError(

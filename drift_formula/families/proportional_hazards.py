@@ -80,7 +80,7 @@ class ProportionalHazards(Stratified):
         assert self.baseline is not None
         shared = BASES["gumbel_min"], self.support, location, log_scale, own[:, None, :0]
         strata = strata_codes(self.flow_terms, rows)
-        return Stepped(*shared, self.baseline, strata, self.baseline.cumulative(own))
+        return Stepped(*shared, self.baseline, strata, *self.baseline.cumulative(own))
 
     def watched(
         self, conditional: Conditional, rows: Dataset, own: Tensor, span: slice, tape: Tape

@@ -20,7 +20,7 @@ _MEANS = 1_000_000  # numbers that a stratum keeps before later jumps share thei
 
 @dataclass(frozen=True)
 class StepBaseline:
-    """The jumps at a location of 0, in order of ``strata`` and ``times``.
+    """The jumps in order of ``strata`` and ``times``, at the locations ``origins``, or else at 0.
 
     Each has a variance given the coefficients, and the share that Efron's method ``spared`` the
     rows which had an event there. Row ``runs[k]`` of ``slopes`` is the gradient of jump k's
@@ -38,12 +38,17 @@ class StepBaseline:
     slopes: Tensor
     estimate: Tensor
     ends: Tensor
+    origins: Tensor | None = None
 
     @classmethod
     def of(cls, at: AtRisk, theta: Tensor, ends: Tensor, sampled: bool) -> "StepBaseline":
         """A ``sampled`` event is one event that counts by its weight, and not so many."""
         sets = at.sets
-        jumps, level = sets.by_set(at.jumps), at.least[sets.set_strata].exp()
+        # Where the events are. One outlying row can put 0 so far from them that exp overflows.
+        origins = torch.bincount(sets.strata, at.events * at.location, len(ends))
+        origins /= torch.bincount(sets.strata, at.events, len(ends)).clamp(min=1e-300)
+        jumps = sets.by_set(at.jumps)
+        level = (at.least[sets.set_strata] - origins[sets.set_strata]).exp()
         spared = sets.by_set(at.jumps * sets.spared) / jumps
         variances = sets.by_set(at.jumps / at.sizes) * level.square()
         if sampled:
@@ -59,7 +64,7 @@ class StepBaseline:
         slopes = slopes.new_zeros(int(runs[-1]) + 1, len(theta)).index_add_(0, runs, slopes)
         slopes /= torch.bincount(runs, jumps)[:, None]
         known = sets.times.cpu(), jumps, variances.cpu(), spared.cpu()
-        return cls(strata, *known, runs, slopes, theta.cpu(), ends)
+        return cls(strata, *known, runs, slopes, theta.cpu(), ends, origins.cpu())
 
     @cached_property
     def _distinct(self) -> Tensor:
@@ -121,15 +126,22 @@ class StepBaseline:
         """The cumulative hazard and its variance, by place."""
         return self._running(torch.stack([self.jumps, self.variances], 1), self.strata).T
 
-    def cumulative(self, theta: Tensor) -> Tensor:
-        """(draws, places), where any draws of the coefficients each get a draw of the jumps."""
+    def cumulative(self, theta: Tensor) -> tuple[Tensor, Tensor]:
+        """(draws, places), and the (draws, strata) locations at which that is the hazard.
+
+        Any draws of the coefficients each get a draw of the jumps, and move those locations with
+        the stratum's first jump.
+        """
+        origins = (0 * self.ends if self.origins is None else self.origins)[None]
         if len(theta) == 1:
-            return self._sums[:1]
+            return self._sums[:1], origins
         spread = (self.variances / self.jumps.square()).log1p()[:, None]
         generator = torch.Generator().manual_seed(len(self.jumps))
         noise = torch.randn(len(spread), len(theta), generator=generator, dtype=REAL)
-        logs = (self.slopes @ (theta - self.estimate).T)[self.runs] + noise * spread.sqrt()
-        return self._running(self.jumps[:, None] * (logs - spread / 2).exp(), self.strata).T
+        moves = (self.slopes @ (theta - self.estimate).T)[self.runs]
+        first = pad(moves, (0, 0, 0, 1))[self._starts[:-1]]
+        logs = moves - first[self.strata] + noise * spread.sqrt() - spread / 2
+        return self._running(self.jumps[:, None] * logs.exp(), self.strata).T, origins + first.T
 
     @cached_property
     def _log_slopes(self) -> tuple[Tensor, Tensor]:
@@ -169,5 +181,5 @@ def last_times(strata: np.ndarray, times: np.ndarray) -> Tensor:
 SAVED_BASELINE = Fields(
     StepBaseline,
     **tensors("strata", "times", "jumps", "variances", "spared"),
-    **tensors("runs", "slopes", "estimate", "ends"),
+    **tensors("runs", "slopes", "estimate", "ends", "origins"),
 )
