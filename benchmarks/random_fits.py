@@ -1,0 +1,97 @@
+"""Fit random models to hard rows, and cross every model with every term and method.
+
+    python benchmarks/random_fits.py --fits 20000     # goes on where it stopped
+    python benchmarks/random_fits.py --crossed
+    python benchmarks/random_fits.py --again          # the cases that failed, after a mend
+    python benchmarks/random_fits.py --seeds 17 4711  # print these cases and what they give
+
+The cases and checks are those of ``tests/crossing``. The limit on CPU time needs a Unix.
+"""
+
+import argparse
+import collections
+import gc
+import itertools
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from common import result_path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from crossing.cases import CELLS, crossed, drawn
+from crossing.checks import examine
+from crossing.methods import check_methods
+
+CPU_SECONDS = 20  # a hundred times what a usual case takes
+
+
+def out_of_time(*_):
+    raise TimeoutError(f"over {CPU_SECONDS} CPU seconds")
+
+
+def run(seed, cross):
+    start = time.process_time()
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS, CPU_SECONDS)
+    outcome = examine(crossed(seed), check_methods) if cross else examine(drawn(seed))
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    return {"seed": seed, **asdict(outcome), "seconds": round(time.process_time() - start, 3)}
+
+
+def summarise(records, kind):
+    """The seeds of each message, with its numbers and quoted names left out."""
+    seeds = collections.defaultdict(list)
+    for record in records:
+        for step, message in record[kind].items():
+            plain = re.sub(r"-?\d[\d.,e+-]*", "#", " ".join(message.split()))
+            seeds[f"{step}: {plain[:130]}"].append(record["seed"])
+    for message, found in sorted(seeds.items(), key=lambda item: -len(item[1])):
+        print(f"{len(found):5} {message} {found[:6]}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fits", type=int, default=20_000, help="stop after so many in all")
+    parser.add_argument("--crossed", action="store_true", help="each model with each term")
+    parser.add_argument("--again", action="store_true", help="replay the cases that failed")
+    parser.add_argument("--seeds", type=int, nargs="+", help="print these, and record nothing")
+    parser.add_argument("--refusals", action="store_true", help="list them too")
+    given = parser.parse_args()
+    signal.signal(signal.SIGPROF, out_of_time)
+    gc.freeze()
+    if given.seeds:
+        for seed in given.seeds:
+            print((crossed if given.crossed else drawn)(seed), run(seed, given.crossed), sep="\n")
+        return
+    path = result_path("crossed_fits.jsonl" if given.crossed else "random_fits.jsonl")
+    path.touch()
+    done = {each["seed"]: each for each in map(json.loads, path.read_text().splitlines())}
+    commit = subprocess.getoutput("git describe --always --dirty")
+    fits = sum(each["fits"] for each in done.values())
+    seeds = (s for s in (range(len(CELLS)) if given.crossed else itertools.count()) if s not in done)
+    for seed in [s for s, each in done.items() if each["faults"]] if given.again else seeds:
+        if fits >= given.fits and not given.again:
+            break
+        done[seed] = record = run(seed, given.crossed) | {"commit": commit}
+        fits += record["fits"]
+        with path.open("a") as file:
+            print(json.dumps(record), file=file)
+    records = done.values()
+    print(
+        f"{len(records):,} cases, {sum(each['fits'] for each in records):,} fits,",
+        f"{sum(each['converged'] is None for each in records):,} not fitted,",
+        f"{sum(each['converged'] is False for each in records):,} warned of convergence,",
+        f"{sum(bool(each['faults']) for each in records):,} with a fault,",
+        f"{sum(each['seconds'] for each in records):,.0f} CPU seconds",
+    )
+    for kind in ("faults", "refusals")[: 1 + given.refusals]:
+        summarise(records, kind)
+
+
+if __name__ == "__main__":
+    main()

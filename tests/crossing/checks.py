@@ -1,0 +1,174 @@
+"""What must hold of any fit: it is a proper distribution, and the same for the same information."""
+
+import dis
+import traceback
+import warnings
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from drift_formula import ConvergenceWarning, DataWarning
+
+LEVELS = np.array([[0.001], [0.3], [0.5], [0.95]])
+# Smoothing stops within 0.03 standard errors, and a probability's is at most a half.
+TOLERANCE = 0.015
+
+
+@dataclass
+class Outcome:
+    """``refusals`` and ``faults`` say what was refused, and what went wrong, at each step."""
+
+    fits: int = 0
+    converged: bool | None = None
+    refusals: dict = field(default_factory=dict)
+    faults: dict = field(default_factory=dict)
+
+    @contextmanager
+    def step(self, name):
+        """Anything is a fault but the package's own refusals and warnings."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                yield
+            except Exception as error:
+                place = traceback.extract_tb(error.__traceback__)
+                inside = [each for each in place if "drift_formula" in each.filename] or place
+                where = f"{inside[-1].filename.rpartition('/')[2]}:{inside[-1].name}"
+                if _is_refusal(error):
+                    self.refusals[name] = str(error)
+                else:
+                    self.faults[name] = f"{type(error).__name__} in {where}: {error}"[:400]
+        for each in caught:
+            if each.category not in (ConvergenceWarning, DataWarning, UserWarning):
+                where = f"{each.filename.rpartition('/')[2]}:{each.lineno}"
+                self.faults.setdefault(name, f"{each.category.__name__} in {where}: {each.message}")
+
+    def fit(self, case, rows):
+        results = case.fit(rows)
+        self.fits += 1
+        return results
+
+
+def _is_refusal(error):
+    """Whether a ``raise`` of the package's own made it, and not a library that it called."""
+    last = error.__traceback__
+    while last.tb_next:
+        last = last.tb_next
+    frame = last.tb_frame
+    return (
+        isinstance(error, ValueError)
+        and frame.f_globals["__name__"].startswith("drift_formula")
+        and dis.opname[frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    )
+
+
+def examine(case, further=None):
+    """Fit a case and its twin. ``further`` gets the outcome, the case, its rows and the results."""
+    outcome, rows, results = Outcome(), case.rows(), None
+    with outcome.step("fit"):
+        results = outcome.fit(case, rows)
+        outcome.converged = converged(results)
+    if results is not None:
+        with outcome.step("proper"):
+            check_proper(case, rows, results)
+    if outcome.converged:
+        with outcome.step("twin"):
+            check_twins(outcome, case, rows, results)
+        if further:
+            further(outcome, case, rows, results)
+    return outcome
+
+
+def is_cheap(results):
+    """Whether nothing is smoothed, so that a fit is a few Newton steps."""
+    return results.edf % 1 == 0 and not len(results.random_sd)
+
+
+def converged(results):
+    return getattr(results, "converged", True)
+
+
+def points(rows):
+    """Values of the response at which to ask."""
+    for name in ("time", "early", "y", "cost", "lower", "visits", "grade"):
+        if name in rows:
+            return np.unique(np.nanquantile(rows[name], [0.3, 0.7], method="lower")).tolist()
+    return [0]
+
+
+def chances(case, results, rows, at):
+    """A probability for each row, whatever the model can give."""
+    if case.model.matched:
+        odds = results.predict(rows)
+        return np.tanh((odds - odds.groupby(rows["matched"]).transform("mean")).to_numpy() / 2) / 2
+    if case.model.subdistribution:
+        return results.predict(rows, "incidence", at).to_numpy().T
+    return results.distribution(rows).cdf(np.array(at, dtype=float)[:, None])
+
+
+def check_proper(case, rows, results):
+    if case.model.matched or case.model.subdistribution:
+        found = chances(case, results, rows, points(rows))
+        assert not (abs(found) > 1).any(), "a probability is out of range"
+        assert np.isfinite(found).any(), "no row has a prediction"
+        return
+    new = rows if "lags" in case.formula else rows.dropna(subset=rows.columns[:1]).head(4)
+    law = results.distribution(new)
+    discrete = getattr(law, "discrete", False)
+    ends = law.cdf(np.array([[-np.inf], [np.inf]]))
+    kept = ~np.isnan(ends[0])
+    assert kept[-1:].all() or "gaps" in case.hardships or new is rows, "a row has no distribution"
+    assert (ends[0, kept] == 0).all(), "the cdf does not start at 0"
+    assert case.model.stepwise or np.allclose(ends[1, kept], 1), "the cdf does not end at 1"
+    quantiles = law.ppf(LEVELS)
+    assert (quantiles[1:] >= quantiles[:-1])[:, kept].all(), "the quantiles are not in order"
+    # A quantile is a float, which may overflow or be too coarse for a spike.
+    finite = np.where(np.isfinite(quantiles), quantiles, 0)
+    gap, known = 1e-8 * abs(finite) + 1e-300, np.isfinite(quantiles) & kept
+    below, above = law.cdf(np.stack([finite - gap - discrete / 2, finite + gap]))
+    assert (below <= LEVELS + 1e-4)[known].all(), "a quantile is too high for the cdf"
+    assert (above >= LEVELS - 1e-4)[known].all(), "a quantile is too low for the cdf"
+
+
+def _in_other_units(case, rows, rng):
+    """Only x moves its zero, and not in a product, where that changes what main effects mean."""
+    zero = 100 * ("*" not in case.formula)
+    factors = dict(zip("xzu", 10.0 ** rng.integers(-9, 10, 3), strict=True))
+    return rows.assign(
+        **{c: (rows[c] + zero * (c == "x")) * factors[c] for c in factors if c in rows}
+    )
+
+
+def _answers(case, results, rows, at):
+    found = {"predictions": chances(case, results, rows, at)}
+    return found | {"tests": results.term_tests()["pvalue"].to_numpy()}
+
+
+def _twin(case, rows, changes, rng):
+    """The rows changed in ways that hold no information, and the old rows in any new units."""
+    other = new = _in_other_units(case, rows, rng) if "units" in changes else rows
+    if "weights" in changes and "w" in rows:
+        other = new.loc[new.index.repeat(new["w"])].assign(w=1).reset_index(drop=True)
+    if "weights" in changes and "p" in rows:
+        other = new.assign(p=1000 * new["p"])
+    return other.sample(frac=1, random_state=rng) if "order" in changes else other, new
+
+
+def check_twins(outcome, case, rows, results):
+    """The changes are made all at once. Where fits are cheap, also each alone, and drawn afresh."""
+    if case.model.local or "deep" in case.formula:
+        return  # their validation rows are drawn by position
+    changes, at = ["units", "order"], points(rows)
+    expected = _answers(case, results, rows, at)
+    if "p" in rows or ("w" in rows and "lags" not in case.formula):  # a series has one row a time
+        changes.append("weights")
+    rng, alone = np.random.default_rng([case.seed, 3]), [[change] for change in changes]
+    for some in [changes, *alone, changes, changes] if is_cheap(results) else [changes]:
+        other, new = _twin(case, rows, some, rng)
+        twin, name = outcome.fit(case, other), " and ".join(some)
+        assert converged(twin), f"{name}: the twin does not converge"
+        for what, found in _answers(case, twin, new, at).items():
+            assert np.array_equal(np.isnan(found), np.isnan(expected[what])), f"{name}: NaN {what}"
+            gap = np.nan_to_num(abs(found - expected[what])).max(initial=0)
+            assert gap <= TOLERANCE, f"{name}: the {what} move by {gap:.2g}"
