@@ -82,10 +82,13 @@ def level_codes(expression: str, data: ModelFrame, coding: FactorCoding) -> np.n
     codes = values.positions(coding.levels)
     if codes.min(initial=0) < 0 and (refused := coding.refuses(values)).any():
         unseen = values[refused].present()
+        hint = suggest(unseen[0], coding.levels)
+        if len(coding.levels) == 1:
+            hint = f" With one level it has no effect to estimate: write - {display(expression)}."
         data.refuse(
             refused,
             f"{display(expression)} has the level {quoted(unseen, 5)}, which the fit did not see,",
-            f"The fitted levels are {quoted(coding.levels)}.{suggest(unseen[0], coding.levels)}",
+            f"The fitted levels are {quoted(coding.levels)}.{hint}",
         )
     return codes
 

@@ -234,7 +234,9 @@ class ResponseReader:
             return _discrete(value, len(coding.levels) - 1)
         lower, upper = data.select(outcome.lower), data.select(outcome.upper)
         if model.outcome == "count":
-            refuse((lower < 0) | (lower != np.round(lower)), "is not a count (0, 1, 2, ...)")
+            rate = "For a rate, model its count with the term offset(log(exposure))."
+            refuse(lower < 0, "is not a count (0, 1, 2, ...)")
+            refuse(lower != np.round(lower), "is not a count (0, 1, 2, ...)", rate)
             return _discrete(lower, np.inf)
         if model.support:
             low, high = model.support

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Mapping
 
 from drift_formula.data import Encoder
+from drift_formula.exceptions import DataWarning, warn
 from drift_formula.formula.expressions import display, factor_source
+from drift_formula.formula.spelling import listing
 from drift_formula.inference.views import TermView, marginal_to
 
 
@@ -37,6 +39,18 @@ def only_in_networks(encoder: Encoder, beside_others: bool = False) -> tuple[str
             inputs = encoder.reads(*(x for spec in networks for x in spec.expressions))
             found += [name for name in inputs if name not in read]
     return tuple(dict.fromkeys(found))
+
+
+def warn_of_unadjusted(encoder: Encoder, views: Mapping[str, TermView]) -> None:
+    """For a bare table of ratios, which has no notes."""
+    if inputs := only_in_networks(encoder, beside_others=True):
+        warn(network_caution(listing(inputs, 8)), DataWarning)
+    for factor, along in dict(beside_curves(views)).items():
+        warn(
+            f"The ratios of {factor} are not adjusted for {listing(along)}, as each level's curve "
+            f'has mean 0. For adjusted ones use contrast({factor!r}, "location", kind="ratio").',
+            DataWarning,
+        )
 
 
 def network_caution(names: str) -> str:

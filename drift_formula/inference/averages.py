@@ -17,6 +17,7 @@ from drift_formula.inference.cautions import warn_of_distant_rows
 from drift_formula.inference.coefficients import coefficients, critical_value
 from drift_formula.inference.distribution import level_numbers
 from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.inference.lattice import causes_of
 from drift_formula.inference.mixture import Average, Mixture
 from drift_formula.inference.population import Population, Setting, check_count, settings_of
 from drift_formula.inference.quantities import QUANTILE, QUANTITIES, Request, level_labels
@@ -40,20 +41,25 @@ class Averaging:
     cautions: dict[str, None] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, state: State, which: str | None, at: Any, cause: Any, alpha: float) -> "Averaging":
-        if (model := state.encoder.model).matched:
+    def of(
+        cls, state: State, which: str | None, at: Any, cause: Any, alpha: float, pairs: bool = False
+    ) -> "Averaging":
+        """Of the location only the differences within ``pairs`` of averages mean anything."""
+        shift = pairs and which == "location"
+        if (model := state.encoder.model).matched and not shift:
             raise ValueError(
                 f"{model.name} conditions away each set's own risk, so its rows have no "
                 "probabilities to average. Report ratios(), or fit logit with re() for the sets."
             )
-        if which in _OF_ROWS_ONLY:
+        if which in _OF_ROWS_ONLY and not shift:
             raise ValueError(
                 f"which={which!r} describes one row, and a mixture of rows has none. Ask for the "
-                "mean, a quantile or a probability."
+                "mean, a quantile or a probability, or for a contrast() of the location."
             )
         largest = getattr(state.fit.family.support, "largest", 0.0)
         request = Request.of(state.encoder, which, at, largest, cause)
-        if cause is not None and request.which != "incidence" and state.encoder.by_cause:
+        of_cause = cause is not None and state.encoder.by_cause
+        if of_cause and request.which not in ("incidence", "location"):
             raise ValueError(
                 f"One cause's {which} in a population depends on whom the other causes remove, so "
                 'it is no average of the rows\' own. Ask for which="incidence".'
@@ -79,9 +85,20 @@ class Averaging:
             yield Mixture(self.state.predictive, group, real(weights / weights.sum()), levels)
 
     def over(self, mixture: Mixture) -> Average:
+        if self.request.which == "location":
+            return self._location(mixture)
         found = mixture.average(self.request, self.critical)
         self._note_extrapolation(mixture, found)
         return found
+
+    def _location(self, mixture: Mixture) -> Average:
+        """The mean of the rows' locations, up to a constant."""
+        cause = self.request.cause
+        unit = [*self.state.parts.values()][cause].fit.predictors["location"].unit
+        found = mixture.of(lambda c, _: unit * causes_of(c)[cause].location[0], self.request.points)
+        errors = found.errors(mixture.fit)
+        limits = found.values + real([[-self.critical], [self.critical]]) * errors
+        return Average(found, errors, limits, np.inf)
 
     def _caution(self, message: str) -> None:
         self.cautions[message] = None
@@ -208,5 +225,11 @@ def average(
             )
             columns[name] = np.asarray(levels) if labels.dtype.kind in "iuf" else levels
     table = asked.table(pd.DataFrame(settings, range(len(settings))), population.groups, columns)
+    if len(population.groups) > 1 and not fitted.encoder.formula.terms:
+        warn(
+            "The model has no terms, so every group gets the same average. For each group's own, "
+            f"fit a model of {listing(list(population.groups))}.",
+            DataWarning,
+        )
     asked.warn(*settings[0])
     return table

@@ -14,6 +14,7 @@ from drift_formula.terms.smooth import Smooth
 
 # In widths of the training range. Held-out rows of a skewed column often pass its end by less.
 _FAR = 0.5
+_NO_LOG = 30.0  # the log of 1e13, which is more than the people, days or metres of a row
 
 
 def latent_offset(fit: Fit) -> Iterator[str]:
@@ -24,6 +25,11 @@ def latent_offset(fit: Fit) -> Iterator[str]:
             f"offset({display(offsets[0])}) shifts the latent scale that {model.name} learns, and "
             "not the response or its log, so it is no exposure. For rates use poisson or negbin. "
             "Otherwise write it as an ordinary term."
+        )
+    elif model.outcome == "count" and (mean := fit.predictors["location"].offset_centre) > _NO_LOG:
+        yield (
+            f"The offset is added to the log of the mean, and at an average of {mean:.4g} it is "
+            f"hardly a log. For an exposure write offset(log({display(offsets[0])}))."
         )
 
 

@@ -52,8 +52,31 @@ def _irregular(average: Average) -> Tensor:
     return average.errors.isnan() | (spans >= 0.999999 * average.width)
 
 
+def _ratio_sign(asked: Averaging) -> int:
+    """What turns a shift of the location into the log of the model's first kind of ratio."""
+    family, encoder = asked.state.fit.family, asked.state.encoder
+    first = next(iter(family.ratios(encoder).values()), None)
+    if first is None or (first.latent and family.intercepts(encoder)["scale"]):
+        raise ValueError("A shift of this model's location is no ratio. Use the difference.")
+    return first.sign
+
+
+def _require_pure_shift(fitted: FittedModel, variable: str) -> None:
+    for spec in fitted.encoder.special:
+        reshapes = spec.traits.enters == "flow" or spec.traits.stratifies or spec.traits.varies
+        if reshapes and variable in fitted.encoder.reads(*spec.expressions):
+            raise ValueError(
+                f"With {spec.label}, the effect of {variable} is no one shift of the location. "
+                "Contrast a mean, a quantile or a probability."
+            )
+
+
 def _between(asked: Averaging, a: Average, b: Average, ratio: bool, per: float = 1.0) -> _Contrast:
     """b against a. A ratio has its limits and its test on the log scale."""
+    if ratio and asked.request.which == "location":
+        shift, sign = _between(asked, a, b, False, per), _ratio_sign(asked)
+        values, limits = (sign * shift.values).exp(), (sign * shift.limits).exp().sort(0).values
+        return _Contrast(values, values * shift.errors, limits, shift.pvalues)
     if ratio and not all(bool((each.estimate.values >= 0).all()) for each in (a, b)):
         raise DataError(
             f"The {asked.request.which} is negative here, so it has no ratio. Use the difference."
@@ -78,7 +101,7 @@ def _levels(fitted: FittedModel, view: ColumnView) -> list[Any]:
     encoder, values = fitted.encoder, training_values(fitted, view)
     codings = (c for x, c in encoder.factors.items() if encoder.reads(x) == (view.name,))
     names = [level_name(value) for value in values]
-    bases = {c.base for c in codings if set(c.levels) == set(names) and c.base != c.levels[0]}
+    bases = {c.base for c in codings if set(c.levels) == set(names) and c.base != names[0]}
     return sorted(values, key=lambda value: level_name(value) not in bases)
 
 
@@ -128,6 +151,8 @@ def contrast(
     if kind not in KINDS:
         raise ValueError(f"kind must be 'difference' or 'ratio', not {kind!r}.")
     view, ratio = column_view(fitted, variable), kind == "ratio"
+    if asked.request.which == "location":
+        _require_pure_shift(fitted, variable)
     if asked.of_quantiles and fitted.encoder.response_levels:
         raise ValueError(
             f"The {asked.request.which} of {fitted.measured} is a level, and levels have no "

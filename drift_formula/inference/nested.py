@@ -22,7 +22,13 @@ from drift_formula.terms.random_effects import Grouped
 def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float, float, float]:
     """The statistic, its p-value and its df."""
     _require_same_rows(full, restricted)
-    alike = (
+    # Scale terms would mean nothing where the dispersion is 0.
+    dispersed = (
+        restricted.encoder.model.outcome == "count"
+        and restricted.encoder.model.with_scale == full.encoder.model.name
+        and not full.encoder.formula.scale.labels
+    )
+    alike = dispersed or (
         _kind(full.fit) == _kind(restricted.fit) and full.parts.keys() == restricted.parts.keys()
     )
     if not alike or full.networks or restricted.networks:
@@ -56,7 +62,7 @@ def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float
     for doubt in _doubts(full, restricted, gain):
         warn(doubt, DataWarning)
     df = max(round(df, 9), 1.0)
-    return 2 * gain, on_boundary(2 * gain, df, variances), df
+    return 2 * gain, on_boundary(2 * gain, df, variances + dispersed), df
 
 
 def _groupings(state: State) -> set[str]:

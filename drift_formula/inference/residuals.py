@@ -103,6 +103,17 @@ def _response(rows: _Rows) -> Tensor:
     return value - expectation(conditional, levels)
 
 
+def _pearson(rows: _Rows) -> Tensor:
+    if rows.encoder.censored or rows.conditional.stepwise:
+        raise ValueError(
+            "Pearson residuals need each row's response and variance, which censoring hides. Ask "
+            'for "deviance" or "quantile".'
+        )
+    conditional, levels = rows.conditional, level_numbers(rows.encoder)
+    variance = expectation(conditional, levels, 2, expectation(conditional, levels))
+    return _response(rows) / variance.sqrt()
+
+
 KINDS: dict[str, Callable[[_Rows], Tensor]] = {
     "martingale": _martingale,
     "deviance": _deviance,
@@ -110,6 +121,7 @@ KINDS: dict[str, Callable[[_Rows], Tensor]] = {
     "quantile": _quantile,
     "score": _score,
     "response": _response,
+    "pearson": _pearson,
 }
 
 
@@ -134,7 +146,8 @@ def residuals(fit: Fit, encoder: Encoder, rows: Dataset, kind: str, seed: int) -
     conditional, values = fit.conditional(rows), np.empty(len(rows))
     # The stream is not that of a plain default_rng(seed), which may have simulated these very rows.
     chance = real(np.random.default_rng([seed, 1]).uniform(1e-300, 1, len(rows)))
-    for chunk in row_chunks(conditional, 330 if kind == "response" else 1, kind == "response"):
+    integral = kind in ("response", "pearson")
+    for chunk in row_chunks(conditional, 330 if integral else 1, integral):
         known = conditional.take(chunk), rows.outcomes.take(chunk), chance[chunk]
         values[chunk] = KINDS[kind](_Rows(fit, encoder, *known))
     return values

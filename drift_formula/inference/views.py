@@ -14,7 +14,7 @@ import pandas as pd
 
 from drift_formula.data import Encoder, Factor, Sample
 from drift_formula.fitting.fit import Fit
-from drift_formula.formula.expressions import display
+from drift_formula.formula.expressions import display, factor_source
 from drift_formula.formula.grouping import combined
 from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.term_kinds import LINEAR, TermKind, kind_named
@@ -237,9 +237,21 @@ def describe_column(
     continuous = not (coded or as_factor) and bool(((low < values) & (values < high)).any())
     logged = continuous and logged and bool(0 < 10 * low < high)
     distinct = np.array([low, high], dtype=float) if continuous else np.sort(pd.unique(values))
+    if coded:
+        distinct = distinct[_listed_order(sample.encoder, name, distinct)]
     view = ColumnView(name, distinct, np.zeros(0), continuous, logged)
     totals, cells = _placed(view, *found)
     return replace(view, shares=(totals / totals.sum()).astype(np.float32)), cells
+
+
+def _listed_order(encoder: Encoder, name: str, codes: np.ndarray) -> np.ndarray:
+    """The order that ``C(name, levels=)`` gives to these levels, or else their own."""
+    levels = tuple(encoder.schema[name].levels[code] for code in codes)
+    for expression, coding in encoder.factors.items():
+        reordered = coding.levels != levels and {*coding.levels} >= {*levels}
+        if reordered and factor_source(expression).strip("`") == name:
+            return np.argsort(pd.Index(coding.levels).get_indexer(pd.Index(levels)))
+    return np.arange(len(codes))
 
 
 def tally_column(sample: Sample, view: ColumnView) -> tuple[np.ndarray, np.ndarray]:

@@ -89,6 +89,8 @@ def _measure(asked: Averaging, fitted: FittedModel) -> str:
     if which == "mean" and encoder.model.outcome == "binary" and encoder.response_levels:
         event = f"{fitted.measured} = {encoder.response_levels[1]}"
         return f"probability of {event.removesuffix(' = True')}"
+    if which == "survival" and asked.state.fit.family.support.discrete:
+        return f"probability of a higher {fitted.measured}"
     return _WORDS.get(which, which) + f" of {fitted.measured}" * (which in _IN_ITS_UNITS)
 
 

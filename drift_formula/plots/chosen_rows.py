@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from drift_formula.data import as_frame
 from drift_formula.data.table import has_column, raw_column
 from drift_formula.exceptions import DataError
+from drift_formula.formula.spelling import listing
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.views import ColumnView
 from drift_formula.plots.covariates import covariates, unknown, without_view
@@ -23,7 +24,8 @@ class Rows:
     """Rows to predict, the positions of those to show, and what to call them.
 
     ``title`` heads the names and ``note`` the plot. Along a ``continuous`` covariate, ``values``
-    holds it, and ``observed`` the training responses indexed by it if it is the only one.
+    holds it, and ``observed`` the training responses indexed by it if it is the only one. The
+    distributions of ``marginal`` rows are integrated over the groups of the random terms.
     """
 
     frame: pd.DataFrame
@@ -34,6 +36,7 @@ class Rows:
     continuous: bool = False
     logarithmic: bool = False
     observed: pd.Series | None = None
+    marginal: bool = False
 
     @property
     def values(self) -> pd.Series:
@@ -157,16 +160,31 @@ def rows_along(fitted: FittedModel, newdata: object, along: str, steps: int, cou
     copies = np.zeros(len(values), dtype=int)
     fixed = {name: one.iloc[copies].reset_index(drop=True) for name, one in held.items()}
     alone = column.continuous and not (columns or encoder.censored or (trials and counted))
+    # The commonest group is no typical one: its own effect may be any.
+    groups = _group_columns(fitted)
+    marginal = bool(groups) and groups.isdisjoint([along, *given])
+    note = _note({name: one for name, one in held.items() if not (marginal and name in groups)})
     return Rows(
         pd.DataFrame({along: values, **fixed}),
         np.arange(len(values)),
         [value_name(value) for value in values],
         along,
-        _note(held),
+        (note + f", over all {listing(sorted(groups))}" * marginal).strip(", "),
         column.continuous,
         column.logarithmic,
         _observed(fitted, column) if alone and fitted.training is not None else None,
+        marginal,
     )
+
+
+def _group_columns(fitted: FittedModel) -> set[str]:
+    """The columns that name the groups of integrated random terms, and that no other term reads."""
+    encoder, fit = fitted.encoder, next(iter(fitted.parts.values())).fit
+    if fit is None or fit.groups is None:
+        return set()
+    groups = (spec.arguments[0] for spec in encoder.special if spec.traits.random)
+    fixed = (x for spec in encoder.formula.terms if not spec.traits.random for x in spec.inputs)
+    return {*encoder.reads(*groups)} - {*encoder.reads(*fixed)}
 
 
 def _nodes(fitted: FittedModel, column: ColumnView, steps: int) -> np.ndarray:

@@ -83,7 +83,8 @@ def _panels(
         series = fitted.results.residuals("quantile", asked, seed=seed).to_numpy()
     # A row the model calls impossible must stay in sight, at the edge of the plot.
     residuals = np.clip(series[places], -40, 40)
-    note = f"a sample of {len(chosen):,}" if rows.weights.sum() > _MOST_ROWS else f"{len(chosen):,}"
+    drawn = rows.weights.sum() > _MOST_ROWS or fitted.encoder.sampled
+    note = "a sample of " * drawn + f"{len(chosen):,}"
     panels = [
         style.Panel(partial(_worm, residuals, f"{note} {'' if newdata is None else 'new '}rows")),
         style.Panel(partial(_histogram, residuals)),
@@ -172,8 +173,10 @@ def _against(
         return style.Panel(partial(_scatter, column, restore, x, residuals))
     levels, codes, counts = np.unique(x, return_inverse=True, return_counts=True)
     mean, margin = np.bincount(codes, residuals) / counts, _Z / np.sqrt(counts)
-    names = [marks.value_name(level) for level in restore(levels)]
-    band, title = marks.band(mean, margin), f"Residuals by {column.name}"
+    listed = pd.Index(column.values).get_indexer(levels) if isinstance(values, Factor) else levels
+    order = np.argsort(listed)
+    names = [marks.value_name(level) for level in restore(levels[order])]
+    band, title = marks.band(mean[order], margin[order]), f"Residuals by {column.name}"
     return marks.levels_panel(names, {"": band}, "mean quantile residual", title)
 
 

@@ -114,7 +114,9 @@ def _response_grid(fitted: FittedModel, rows: Rows, at: Sequence[object] | None)
         return encoder.response_values(at)
     if encoder.model.stepwise or encoder.causes:
         return _follow_up(fitted, rows)
-    ends = fitted.results.distribution(rows.frame).ppf(np.array([[0.002], [0.998]]))
+    ends = fitted.results.distribution(rows.frame, marginal=rows.marginal).ppf(
+        np.array([[0.002], [0.998]])
+    )
     low, high = np.nanmin(ends), np.nanmax(ends)
     if encoder.model.outcome == "count":
         return np.unique(np.rint(np.linspace(low, high, _POINTS)))
@@ -152,7 +154,9 @@ def _bound_masses(ax: Axes, fitted: FittedModel, rows: Rows) -> None:
     bounds = [bound for bound in fitted.encoder.model.support or () if np.isfinite(bound)]
     lines = []
     for bound in bounds:
-        masses = fitted.results.distribution(rows.frame).pdf(bound)[rows.shown]
+        masses = fitted.results.distribution(rows.frame, marginal=rows.marginal).pdf(bound)[
+            rows.shown
+        ]
         shown = masses if len(masses) <= marks.MOST_BANDS else masses[[0, -1]]
         values = (", " if shown is masses else " ... ").join(f"{mass:.0%}" for mass in shown)
         lines += [f"probability of {bound:g}: {values}"] * bool(masses.max() > 0.005)
@@ -164,13 +168,16 @@ def _predictions(
     fitted: FittedModel, rows: Rows, which: str, at: object, alpha: float, cause: object = None
 ) -> np.ndarray:
     """An array of rows by points by (estimate, lower, upper)."""
-    long = fitted.results.get_prediction(rows.frame, which, at, cause=cause).summary_frame(alpha)
+    found = fitted.results.get_prediction(
+        rows.frame, which, at, cause=cause, marginal=rows.marginal
+    )
+    long = found.summary_frame(alpha)
     return long[_LIMITS].to_numpy(dtype=float).reshape(len(rows.frame), -1, 3)[rows.shown]
 
 
-def _name_rows(ax: Axes, lines: list[Line2D], rows: Rows) -> None:
+def _name_rows(ax: Axes, lines: list[Line2D], rows: Rows, beside: bool = False) -> None:
     if len(lines) > 1:
-        style.legend(ax, lines, rows.names, rows.title)
+        style.legend(ax, lines, rows.names, rows.title, beside)
 
 
 def _curves(
@@ -218,7 +225,7 @@ def _classes(ax: Axes, fitted: FittedModel, rows: Rows, alpha: float) -> None:
         style.legend(ax, lines, levels, response, beside=True)
         style.label(ax, marks.mark_axis(ax, "x", rows.values, rows.logarithmic), "probability")
     else:
-        _name_rows(ax, marks.dots(ax, np.arange(len(levels)), values), rows)
+        _name_rows(ax, marks.dots(ax, np.arange(len(levels)), values), rows, beside=True)
         ax.set_xticks(range(len(levels)), [style.wrapped(level, 14) for level in levels])
         style.label(ax, response, "probability")
     ax.set_ylim(0, min(ax.get_ylim()[1], 1.02))
@@ -256,7 +263,7 @@ def _along(ax: Axes, rows: Rows, values: np.ndarray, name: str) -> list[Line2D]:
 
 
 def _ridgeline(ax: Axes, fitted: FittedModel, rows: Rows, y: np.ndarray) -> None:
-    densities = fitted.results.predict(rows.frame, "density", y).to_numpy()
+    densities = fitted.results.predict(rows.frame, "density", y, marginal=rows.marginal).to_numpy()
     # One factor for all, so that heights can be compared.
     heights = 2.2 * densities / np.nanquantile(densities.max(axis=1), 0.75)
     colours = style.colours(len(heights), ordered=True)

@@ -148,7 +148,7 @@ def _term_rows(term: LinearTerm, ratios: pd.DataFrame, words: _Words) -> list[_R
 
 def plot_ratios(
     fitted: FittedModel,
-    kind: str | None,
+    ratios: pd.DataFrame,
     terms: Terms,
     labels: Mapping[str, str] | None,
     levels: Mapping[str, Mapping[Any, str]] | None,
@@ -156,7 +156,7 @@ def plot_ratios(
     df: int | None,
     ax: AxesLike,
 ) -> Figure:
-    ratios, encoder = fitted.results.ratios(kind, alpha), fitted.encoder
+    encoder = fitted.encoder
     words = _Words(encoder, labels or {}, levels or {})
     linear = {term.label: term for term in encoder.linear["location"]}
     order = encoder.parts["location"].labels

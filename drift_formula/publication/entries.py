@@ -18,6 +18,7 @@ from drift_formula.formula.grouping import combined
 from drift_formula.formula.spec import TermSpec
 from drift_formula.inference.adjustment import beside_curves
 from drift_formula.inference.state import State
+from drift_formula.inference.variance_components import components
 from drift_formula.local import LoairResults
 from drift_formula.local.local_model import fit_of
 from drift_formula.publication.pooling import (
@@ -202,7 +203,7 @@ def _numbers(results: Any, ratio: str, alpha: float) -> pd.DataFrame:
             own = pooled_log_ratios(results, ratio)[1].table()["P>|t|"]
         else:
             own = log_ratios(results, ratio)["pvalue"]
-        ratios = results.ratios(ratio, alpha).assign(pvalue=own.fillna(numbers["pvalue"]))
+        ratios = results._ratios(ratio, alpha).assign(pvalue=own.fillna(numbers["pvalue"]))
         numbers.loc[ratios.index] = ratios.to_numpy()
     # An estimate without limits is where the optimiser stopped on its way to infinity.
     return numbers.where(numbers["lower"].notna(), axis=0)
@@ -217,6 +218,16 @@ def _totals(results: Any, states: Sequence[State]) -> dict[str, float]:
         if first:
             totals[name] = float(np.mean([each[name] or 0 for each in counts]))
     return totals
+
+
+def _group_counts(state: State) -> list[str]:
+    counts = {
+        variable(spec.arguments[0]): found.levels
+        for label, found in components(state.fit).items()
+        for spec in state.encoder.special
+        if spec.label == label
+    }
+    return [f"with {count:,} groups of {name}" for name, count in counts.items()]
 
 
 def _loair_column(results: LoairResults, alpha: float) -> ModelColumn:
@@ -264,7 +275,7 @@ def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[Model
             tuple(_blocks(encoder, own, _under(prefix, tests), _under(prefix, spreads))),
             _totals(results, states),
             state.errors if state.errors != "model-based" else "",
-            (f"pooled over {len(fits)} imputations",) * pooled,
+            (*_group_counts(state), *[f"pooled over {len(fits)} imputations"] * pooled),
             tuple(filter(None, dict.fromkeys(cautions))),
             dict(beside_curves(state.views)),
             state.encoder.model.cause,

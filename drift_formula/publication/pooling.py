@@ -13,7 +13,12 @@ import pandas as pd
 from drift_formula.engine.layout import PARTS, full_label
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
 from drift_formula.formula.spelling import listing
-from drift_formula.inference.adjustment import beside_curves, network_caution, only_in_networks
+from drift_formula.inference.adjustment import (
+    beside_curves,
+    network_caution,
+    only_in_networks,
+    warn_of_unadjusted,
+)
 from drift_formula.inference.coefficients import coefficients, critical_value, two_sided
 from drift_formula.inference.state import State
 from drift_formula.local import LoairResults
@@ -31,7 +36,7 @@ _EFFECT = ["effect", "se", "lower", "upper"]
 def log_ratios(results: DriftResults, kind: str | None) -> pd.DataFrame:
     """The log of each ratio, under the name of its kind, with its ``se`` and ``pvalue``."""
     with np.errstate(divide="ignore"):
-        logs = results.ratios(kind, 0.05).apply(np.log)
+        logs = results._ratios(kind, 0.05).apply(np.log)
     logs, df = logs.where(np.isfinite(logs)), coefficients(state_of(results)).df
     errors = (logs["upper"] - logs["lower"]) / (2 * critical_value(0.05, df))
     return logs.iloc[:, :1].assign(
@@ -162,6 +167,11 @@ class PooledResults:
 
     def ratios(self, kind: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """The ratios of `DriftResults.ratios`, pooled as logs."""
+        if len(table := self._ratios(kind, alpha)):
+            warn_of_unadjusted(self._state.encoder, self._state.views)
+        return table
+
+    def _ratios(self, kind: str | None, alpha: float) -> pd.DataFrame:
         name, logs = pooled_log_ratios(self, kind)
         found = logs.table(alpha).iloc[:, [0, 4, 5]].set_axis([name, "lower", "upper"], axis=1)
         with np.errstate(over="ignore"):
@@ -236,7 +246,7 @@ class PooledResults:
         scale = family.effect_scale(state.encoder, "location")
         tables = [(f"Coefficients ({scale})", linear)]
         for name in family.ratios(state.encoder):
-            ratios = self.ratios(name, alpha).set_axis([name, *linear.columns[-2:]], axis=1)
+            ratios = self._ratios(name, alpha).set_axis([name, *linear.columns[-2:]], axis=1)
             tables.append((f"{name.capitalize()}s", ratios))
         tests = self.term_tests().astype({"df": "Int64"})
         tests = tests.drop([term for term, names in self._terms.items() if len(names) == 1])

@@ -84,10 +84,12 @@ class Averages(Fitted):
             first or the formula's reference level. Any other number gives its average slope.
         which, at, by, newdata, cause, alpha
             As in `average`. ``by`` reads the rows as they were, so it may name ``variable``.
+            ``which="location"`` gives the effect on the scale of the coefficients.
         values : sequence, optional
             ``(a, b)`` for b against a. With more values, each is set against the first.
         kind : {"difference", "ratio"}
-            A slope's ratio is that per unit of the variable.
+            A slope's ratio is that per unit of the variable. That of the location is the model's
+            hazard, odds, rate or time ratio, as `ratios` gives it.
 
         Returns
         -------
@@ -103,7 +105,7 @@ class Averages(Fitted):
           contrast   at  estimate   se  lower  upper  pvalue
         0    b - a  0.9       5.0  1.0   3.04   6.96     0.0
         """
-        asked = Averaging.of(self._state, which, at, cause, alpha)
+        asked = Averaging.of(self._state, which, at, cause, alpha, pairs=True)
         return contrasts.contrast(asked, self._fitted, variable, values, kind, by, newdata)
 
     def plot_average(

@@ -55,8 +55,8 @@ class CausesResults(DriftResults):
         ]
         return pd.concat(each)
 
-    def ratios(self, kind: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
-        return self._stacked(lambda results: results.ratios(kind, alpha))
+    def _ratios(self, kind: str | None, alpha: float) -> pd.DataFrame:
+        return self._stacked(lambda results: results._ratios(kind, alpha))
 
     @property
     def thresholds(self) -> pd.Series:

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from drift_formula.engine.device import on_cpu
 from drift_formula.exceptions import warn
 from drift_formula.fitting.checks import convergence_problem
 from drift_formula.fitting.partial_view import about_fit
 from drift_formula.inference import coefficients, effects, proportionality, variance_components
+from drift_formula.inference.adjustment import warn_of_unadjusted
 from drift_formula.inference.constraints import constrained
 from drift_formula.inference.nested import likelihood_ratio
 from drift_formula.inference.residuals import log_likelihoods
@@ -63,8 +65,15 @@ class Estimates(Fitted):
     def ratios(self, kind: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """The summary's hazard, odds, rate or time ratios, with limits ``lower`` and ``upper``.
 
-        ``kind`` chooses where a model has two, as in ``"hazard"`` for ``weibull``.
+        ``kind`` chooses where a model has two, as in ``"hazard"`` for ``weibull``. It warns if
+        they are not adjusted for a column that the formula reads.
         """
+        if len(table := self._ratios(kind, alpha)):
+            warn_of_unadjusted(self._encoder, self._state.views)
+        return table
+
+    @on_cpu
+    def _ratios(self, kind: str | None, alpha: float) -> pd.DataFrame:
         found = coefficients.ratios(self._fit, self._encoder, self._linear, alpha)
         for name, table in found.items():
             if kind in (None, name, name.removesuffix(" ratio")):
@@ -198,7 +207,8 @@ class Estimates(Fitted):
 
         With penalised terms the df are effective ones and the test is approximate. For one whole
         term, `term_tests` is better calibrated. Random effects are integrated out, and the p-value
-        allows for variances that the restricted model holds at 0.
+        allows for variances that the restricted model holds at 0, as ``poisson`` does the
+        dispersion of ``negbin``.
         """
         return likelihood_ratio(self._state, state_of(restricted), self.llf - restricted.llf)
 

@@ -241,6 +241,7 @@ class Predictions(Fitted):
             ``martingale``: events less the cumulative hazard.
             ``cox_snell``: that cumulative hazard. ``deviance``. ``score``: the derivative of the
             row's log-likelihood by its location. ``response``: the response less its prediction.
+            ``pearson``: that over the row's standard deviation.
             ``schoenfeld``: scaled, as a DataFrame with a row for each event, on its time. With
             ``Causes``, each kind is given for each cause.
         newdata : DataFrame, optional

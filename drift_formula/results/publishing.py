@@ -74,4 +74,5 @@ class Publishing(Estimates):
         """
         from drift_formula.plots.forest import plot_ratios
 
-        return plot_ratios(self._fitted, kind, terms, labels, levels, alpha, self._linear.df, ax)
+        ratios = self._ratios(kind, alpha)
+        return plot_ratios(self._fitted, ratios, terms, labels, levels, alpha, self._linear.df, ax)
