@@ -10,6 +10,7 @@ import pandas as pd
 from statsmodels.iolib.summary import Summary
 
 from drift_formula.display.tables import format_number, make_summary
+from drift_formula.display.typesetting import initials
 from drift_formula.fitting.checks import convergence_problem, limits_reached
 from drift_formula.formula.spelling import listing
 from drift_formula.inference import coefficients as linear
@@ -19,7 +20,7 @@ from drift_formula.inference.contributions import MANY_TERMS, by_importance
 from drift_formula.inference.missing_effects import missing_levels
 from drift_formula.inference.state import State, of_cause
 from drift_formula.inference.variance_components import component_notes, component_tables
-from drift_formula.inference.varying_curves import curve_design, varying_terms
+from drift_formula.inference.varying_curves import curve_design, varies_over, varying_terms
 from drift_formula.inference.views import marginal_to
 
 HIGH_CONCURVITY = 0.8  # at which an effect's variance is five times what it would be alone
@@ -65,8 +66,9 @@ def _tables(
 ) -> Iterator[tuple[str, pd.DataFrame]]:
     """Those that follow one fit's coefficients."""
     fit, encoder, terms = state.fit, state.encoder, state.fit.by_label()
-    for name, ratios in linear.ratios(fit, encoder, estimates, alpha).items():
-        if len(ratios):
+    for name, logs in linear.log_ratios(fit, encoder, estimates, alpha).items():
+        if len(logs):
+            ratios = linear.as_ratios(name, logs)
             yield f"{name.capitalize()}s", ratios.set_axis([name, *limits], axis=1)
     if (cuts := linear.thresholds(fit, encoder)) is not None:
         yield "Thresholds", cuts.table(alpha).drop(columns=["z", "P>|z|"])
@@ -106,9 +108,8 @@ def _side_by_side(tables: list[tuple[str, pd.DataFrame]]) -> tuple[int, str, pd.
     frames, captions = [coefficients.iloc[:, :-2]], [caption]
     for title, frame in ratios:
         name, first = frame.columns[0], len(frames) == 1
-        initials = "".join(word[0] for word in name.upper().split())
-        frames.append(frame.rename(columns={name: initials}).iloc[:, : 3 if first else 1])
-        captions.append(f"{title} ({initials}){' with limits' * first}")
+        frames.append(frame.rename(columns={name: initials(name)}).iloc[:, : 3 if first else 1])
+        captions.append(f"{title} ({initials(name)}){' with limits' * first}")
     return len(tables), ". ".join(captions), pd.concat(frames, axis=1)
 
 
@@ -200,10 +201,9 @@ def _notes(state: State, estimates: Estimates) -> Iterator[str]:
         yield network_caution(listing(inputs))
     yield from component_notes(fit)
     for term in fit.predictors["location"].varying:
-        over = "thresholds" if encoder.response_levels else "events" if encoder.censored else "rows"
         yield (
-            f"The coefficient of {term.main.label} is its mean over the {over}, and the test of "
-            f"{term.label} is that it is constant."
+            f"The coefficient of {term.main.label} is its mean over the {varies_over(encoder)}, "
+            f"and the test of {term.label} is that it is constant."
         )
     aliased = [*estimates.names[np.isnan(estimates.values)]]
     aliased += [

@@ -23,3 +23,7 @@ def cause_name(code: str) -> str:
 
 def with_minus(number: str) -> str:
     return re.sub(r"-(?=\d|inf)", "\N{MINUS SIGN}", number)
+
+
+def initials(ratio: str) -> str:
+    return "".join(word[0] for word in ratio.upper().split())

@@ -8,6 +8,8 @@ from drift_formula.formula.expressions import display, factor_source
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.views import TermView, marginal_to
 
+CONDITIONAL = "A main effect holds where what it interacts with is 0 or at its reference level."
+
 
 def has_conditional_effects(encoder: Encoder) -> bool:
     """Whether a term is part of an interaction, whose other variables it takes at their zero."""

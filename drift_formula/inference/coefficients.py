@@ -12,6 +12,7 @@ from scipy import special
 from torch import Tensor
 
 from drift_formula.data import Encoder
+from drift_formula.engine.device import on_cpu
 from drift_formula.engine.layout import OWN, PARTS, full_label
 from drift_formula.families.family import Ratio, family_of
 from drift_formula.fitting.fit import Fit
@@ -190,15 +191,35 @@ def _log_ratios(fit: Fit, linear: Estimates, ratio: Ratio) -> Estimates:
     return Estimates(linear.names[rows], values, covariance, linear.df)
 
 
-def ratios(fit: Fit, encoder: Encoder, linear: Estimates, alpha: float) -> dict[str, pd.DataFrame]:
-    """Each kind of ratio that holds, with its limits."""
+def log_ratios(
+    fit: Fit, encoder: Encoder, linear: Estimates, alpha: float
+) -> dict[str, pd.DataFrame]:
+    """For each kind of ratio that holds, the coefficient table of its logs."""
     found = {}
     for name, ratio in fit.family.ratios(encoder).items():
-        logs = _log_ratios(fit, linear, ratio).table(alpha).iloc[:, [0, 4, 5]]
-        with np.errstate(over="ignore"):
-            found[name] = logs.set_axis([name, "lower", "upper"], axis=1).apply(np.exp)
+        found[name] = _log_ratios(fit, linear, ratio).table(alpha)
         # Along a continuous flow, the mean of a varying effect is the logarithm of no ratio.
         for term in fit.predictors["location"].varying:
             if encoder.model.sign > 0 and not encoder.response_levels:
                 found[name].loc[list(term.main.names)] = math.nan
     return found
+
+
+@on_cpu
+def chosen_log_ratios(state: State, kind: str | None, alpha: float) -> tuple[str, pd.DataFrame]:
+    """The name of this kind, or of the model's first, and its `log_ratios` for every cause."""
+    if not (kinds := [*state.fit.family.ratios(state.encoder)]):
+        raise ValueError("No ratio is constant here: that rules out scale terms and a normal base.")
+    if not (names := [n for n in kinds if kind in (None, n, n.removesuffix(" ratio"))]):
+        raise ValueError(f"kind={kind!r} does not hold here. This model has: {', '.join(kinds)}.")
+    each = (
+        log_ratios(p.fit, p.encoder, coefficients(p), alpha)[names[0]].add_prefix(prefix, axis=0)
+        for prefix, p in state.parts.items()
+    )
+    return names[0], pd.concat(each)
+
+
+def as_ratios(name: str, logs: pd.DataFrame) -> pd.DataFrame:
+    """The ratios and their limits, from the coefficient table of their logs."""
+    with np.errstate(over="ignore"):
+        return logs.iloc[:, [0, 4, 5]].set_axis([name, "lower", "upper"], axis=1).apply(np.exp)

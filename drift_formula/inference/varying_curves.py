@@ -21,6 +21,11 @@ def varying_terms(fit: Fit) -> dict[str, Placed[Term]]:
     return {placed.label: placed for placed in fit.layout if placed.term.varies}
 
 
+def varies_over(encoder: Encoder) -> str:
+    """What a varying effect's coefficient is the mean over."""
+    return "thresholds" if encoder.response_levels else "events" if encoder.censored else "rows"
+
+
 def curve_design(
     fit: Fit, encoder: Encoder, placed: Placed[Term], at: Any
 ) -> tuple[pd.DataFrame, Tensor, Tensor]:

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from drift_formula.display.term_rows import Block, Entry
+from drift_formula.display.wording import Labels, squeezed
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.spelling import listing, suggest
-from drift_formula.publication.entries import Block, Entry, ModelColumn
-from drift_formula.publication.wording import Labels, squeezed
+from drift_formula.publication.entries import ModelColumn
 
 # One term in each model, or None where the model lacks it.
 Shared = list[Block | None]

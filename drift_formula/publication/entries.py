@@ -1,22 +1,30 @@
 """What each model has to say in a table, in numbers, under the names that the formula gave."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from drift_formula.data import Encoder
-from drift_formula.data.model_matrix import LinearTerm
+from drift_formula.display.term_rows import (
+    NUMBERS,
+    Block,
+    Entry,
+    Level,
+    linear_entries,
+    ratio_numbers,
+    under,
+    variable,
+)
 from drift_formula.engine.layout import full_label
 from drift_formula.fitting.checks import convergence_problem, limits_reached
-from drift_formula.formula.expressions import display, factor_source
 from drift_formula.formula.grouping import combined
 from drift_formula.formula.spec import TermSpec
 from drift_formula.inference.adjustment import beside_curves
+from drift_formula.inference.coefficients import chosen_log_ratios
 from drift_formula.inference.state import State
 from drift_formula.inference.variance_components import components
 from drift_formula.local import LoairResults
@@ -24,52 +32,12 @@ from drift_formula.local.local_model import fit_of
 from drift_formula.publication.pooling import (
     PooledResults,
     events,
-    log_ratios,
     pooled_log_ratios,
     unconverged,
 )
 from drift_formula.results.base import state_of
 
-NUMBERS = ["estimate", "lower", "upper", "pvalue"]
 INTERCEPT = "Intercept"
-Table = TypeVar("Table", pd.Series, pd.DataFrame)
-
-
-class Level(NamedTuple):
-    """A factor's level, ``against`` another in an interaction, or one column of a basis."""
-
-    variable: str
-    name: str
-    against: str | None = None
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One row of one model. ``name`` is the term's or the coefficient's in the results.
-
-    ``kind`` is ``heading``, ``reference`` or ``estimate``, or says what other number ``estimate``
-    is: an ``edf``, an ``SD``, a ``count`` or a ``statistic``.
-    """
-
-    kind: str
-    name: str
-    levels: tuple[Level, ...] = ()
-    estimate: float = math.nan
-    lower: float = math.nan
-    upper: float = math.nan
-    pvalue: float = math.nan
-
-
-@dataclass(frozen=True)
-class Block:
-    """A term, with its own row first. ``nature`` says in a word what it is, unless it is linear."""
-
-    part: str
-    label: str
-    variables: tuple[str, ...]
-    entries: tuple[Entry, ...]
-    nature: str = ""
-    by: str | None = None
 
 
 @dataclass(frozen=True)
@@ -89,50 +57,6 @@ class ModelColumn:
     cautions: tuple[str, ...] = ()
     unadjusted: dict[str, tuple[str, ...]] = field(default_factory=dict)
     cause: str | None = None
-
-
-def variable(expression: str) -> str:
-    """What a reader knows an expression by: ``g`` for ``C(g, ...)``."""
-    return display(factor_source(expression))
-
-
-def _levels(encoder: Encoder, term: LinearTerm, name: str) -> tuple[Level, ...]:
-    """A column's name taken apart, by the first of the term's products that could have made it."""
-    for product in sorted(term.products, key=len, reverse=True):
-        pattern = ":".join(re.escape(display(x)) + r"(?:\[(.*)\])?" for x, _ in product)
-        if not (match := re.fullmatch(pattern, name, re.DOTALL)):
-            continue
-        levels = []
-        for (expression, mode), text in zip(product, match.groups(), strict=True):
-            base = encoder.factors[expression].base if mode == "reduced" else None
-            if text is not None:
-                levels.append(Level(variable(expression), text[2:] if base else text, base))
-        return tuple(levels)
-    return (Level(term.label, name),)
-
-
-def _linear_entries(
-    encoder: Encoder, part: str, term: LinearTerm, numbers: pd.DataFrame, pvalue: float
-) -> list[Entry]:
-    names = [full_label(part, name) for name in term.names]
-    entries = [
-        Entry("estimate", name, _levels(encoder, term, column), *row)
-        for name, column, row in zip(names, term.names, numbers.loc[names].to_numpy(), strict=True)
-    ]
-    if len(entries) == 1 and not entries[0].levels:
-        return entries
-    if not entries[0].levels:  # a number, beside the level of the rows that lack it
-        entries[0] = replace(entries[0], levels=(Level(term.label, "per unit"),))
-    items = [item for product in term.products for item in product]
-    if len(items) == 1 and items[0][1] == "reduced":
-        coding, name = encoder.factors[items[0][0]], variable(items[0][0])
-        if coding.base is not None:
-            entries = [replace(e, levels=(Level(name, e.levels[0].name),)) for e in entries]
-            reference = Entry("reference", "", (Level(name, coding.base),))
-            entries.insert(coding.levels.index(coding.base), reference)
-    # The joint test of a single coefficient would only repeat its own.
-    joint = pvalue if len(term.names) > 1 else math.nan
-    return [Entry("heading", full_label(part, term.label), pvalue=joint), *entries]
 
 
 def _special_block(
@@ -187,7 +111,7 @@ def _blocks(
         for spec in sorted(written.terms, key=lambda spec: written.labels.index(spec.label)):
             if spec.label in linear:
                 pvalue = tests["pvalue"].get(full_label(part, spec.label), math.nan)
-                entries = _linear_entries(encoder, part, linear[spec.label], numbers, pvalue)
+                entries = linear_entries(encoder, part, linear[spec.label], numbers, pvalue)
                 yield Block(part, spec.label, tuple(map(variable, spec.arguments)), tuple(entries))
             elif spec.traits.enters == "columns":
                 yield _special_block(encoder, part, spec, tests, spreads)
@@ -198,13 +122,11 @@ def _numbers(results: Any, ratio: str, alpha: float) -> pd.DataFrame:
     columns = [results.params, results.conf_int(alpha), results.pvalues]
     numbers = pd.concat(columns, axis=1).set_axis(NUMBERS, axis=1)
     if ratio:
-        # A ratio that involves sigma has a test of its own, which agrees with its limits.
         if isinstance(results, PooledResults):
-            own = pooled_log_ratios(results, ratio)[1].table()["P>|t|"]
+            ratios = ratio_numbers(pooled_log_ratios(results, ratio, alpha)[1])
         else:
-            own = log_ratios(results, ratio)["pvalue"]
-        ratios = results._ratios(ratio, alpha).assign(pvalue=own.fillna(numbers["pvalue"]))
-        numbers.loc[ratios.index] = ratios.to_numpy()
+            ratios = ratio_numbers(chosen_log_ratios(state_of(results), ratio, alpha)[1])
+        numbers.loc[ratios.index] = ratios
     # An estimate without limits is where the optimiser stopped on its way to infinity.
     return numbers.where(numbers["lower"].notna(), axis=0)
 
@@ -242,12 +164,6 @@ def _loair_column(results: LoairResults, alpha: float) -> ModelColumn:
     )
 
 
-def _under(prefix: str, table: Table) -> Table:
-    """The rows of one cause, without its prefix."""
-    own = table[np.array([name.startswith(prefix) for name in table.index], dtype=bool)]
-    return own.set_axis([name.removeprefix(prefix) for name in own.index], axis=0)
-
-
 def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[ModelColumn]:
     """A column for each cause. A model that lacks the ratio asked for shows its own first kind."""
     if isinstance(results, LoairResults):
@@ -262,7 +178,7 @@ def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[Model
     numbers, tests = _numbers(results, ratio, alpha), results.term_tests()
     spreads = pd.concat([each.random_sd for each in fits], axis=1).mean(axis=1, skipna=False)
     for prefix, state in whole.parts.items():
-        own = _under(prefix, numbers).drop([INTERCEPT] * bool(ratio), errors="ignore")
+        own = under(prefix, numbers).drop([INTERCEPT] * bool(ratio), errors="ignore")
         states = [each.parts[prefix] for each in wholes]
         cautions = [unconverged(fits) if pooled else convergence_problem(state.fit)]
         cautions += [
@@ -272,7 +188,7 @@ def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[Model
             encoder,
             ratio,
             {part: family.effect_scale(encoder, part) for part in encoder.parts},
-            tuple(_blocks(encoder, own, _under(prefix, tests), _under(prefix, spreads))),
+            tuple(_blocks(encoder, own, under(prefix, tests), under(prefix, spreads))),
             _totals(results, states),
             state.errors if state.errors != "model-based" else "",
             (*_group_counts(state), *[f"pooled over {len(fits)} imputations"] * pooled),

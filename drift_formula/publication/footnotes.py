@@ -2,15 +2,19 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from drift_formula.display.term_rows import Block, variable
+from drift_formula.display.typesetting import initials
+from drift_formula.display.wording import NOT_ESTIMABLE, Labels, cell
 from drift_formula.formula.models import MODELS, ModelSpec
 from drift_formula.inference.adjustment import (
+    CONDITIONAL,
     has_conditional_effects,
     network_caution,
     only_in_networks,
 )
+from drift_formula.inference.varying_curves import varies_over
 from drift_formula.publication.alignment import Row
-from drift_formula.publication.entries import Block, ModelColumn, variable
-from drift_formula.publication.wording import NOT_ESTIMABLE, Labels, cell
+from drift_formula.publication.entries import ModelColumn
 
 _ABBREVIATIONS = {
     "edf": "effective degrees of freedom",
@@ -44,10 +48,6 @@ def _title(model: ModelSpec) -> str:
     if model.base != MODELS[model.name].base:
         return f"Transformation model with a {model.base} base"
     return _TITLES.get(model.name, f"The model {model.name}")
-
-
-def initials(ratio: str) -> str:
-    return "".join(word[0] for word in ratio.upper().split())
 
 
 def in_words(names: Sequence[str]) -> str:
@@ -120,12 +120,11 @@ def describe(column: ModelColumn, hidden: Sequence[Block], labels: Labels) -> It
             factor = named([term.products[0][0][0]])
             yield f"There is no intercept, so the rows of {factor} are not comparisons."
     if has_conditional_effects(encoder):
-        yield "A main effect holds where what it interacts with is 0 or at its reference level."
+        yield CONDITIONAL
     if varying := [x for spec in encoder.special if spec.traits.varies for x in spec.arguments]:
-        over = "thresholds" if encoder.response_levels else "events" if encoder.censored else "rows"
         yield (
             f"The effect of {named(varying)} may change: the estimate is its average over the "
-            f"{over}, and the row of its change tests that it is constant."
+            f"{varies_over(encoder)}, and the row of its change tests that it is constant."
         )
     if column.errors:
         yield f"Standard errors: {column.errors}."

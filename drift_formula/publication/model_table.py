@@ -12,22 +12,22 @@ import pandas as pd
 from drift_formula.display.grid import Cell, Grid, Line, as_text
 from drift_formula.display.grid_latex import as_latex
 from drift_formula.display.grid_markup import as_html, as_markdown
-from drift_formula.display.typesetting import one_line
+from drift_formula.display.term_rows import NUMBERS, Entry
+from drift_formula.display.typesetting import initials, one_line
+from drift_formula.display.wording import Labels, cell
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import critical_value
 from drift_formula.local import LoairModel, LoairResults
 from drift_formula.model import DriftModel
 from drift_formula.publication.alignment import Row, align, choose_terms, share_terms
-from drift_formula.publication.entries import NUMBERS, Entry, ModelColumn, columns_of
+from drift_formula.publication.entries import ModelColumn, columns_of
 from drift_formula.publication.footnotes import (
     abbreviations,
     by_model,
     cautions,
     describe,
-    initials,
 )
 from drift_formula.publication.pooling import PooledResults
-from drift_formula.publication.wording import Labels, cell
 from drift_formula.results import DriftResults
 
 _STATISTICS = {"llf": "Log-likelihood", "edf": "Effective df", "aic": "AIC", "bic": "BIC"}

@@ -19,7 +19,11 @@ from drift_formula.inference.adjustment import (
     only_in_networks,
     warn_of_unadjusted,
 )
-from drift_formula.inference.coefficients import coefficients, critical_value, two_sided
+from drift_formula.inference.coefficients import (
+    as_ratios,
+    chosen_log_ratios,
+    coefficients,
+)
 from drift_formula.inference.state import State
 from drift_formula.local import LoairResults
 from drift_formula.publication.likeness import require_alike
@@ -33,22 +37,14 @@ if TYPE_CHECKING:
 _EFFECT = ["effect", "se", "lower", "upper"]
 
 
-def log_ratios(results: DriftResults, kind: str | None) -> pd.DataFrame:
-    """The log of each ratio, under the name of its kind, with its ``se`` and ``pvalue``."""
-    with np.errstate(divide="ignore"):
-        logs = results._ratios(kind, 0.05).apply(np.log)
-    logs, df = logs.where(np.isfinite(logs)), coefficients(state_of(results)).df
-    errors = (logs["upper"] - logs["lower"]) / (2 * critical_value(0.05, df))
-    return logs.iloc[:, :1].assign(
-        se=errors, pvalue=two_sided((logs.iloc[:, 0] / errors).to_numpy(), df)
-    )
-
-
-def pooled_log_ratios(pooled: "PooledResults", kind: str | None) -> tuple[str, Pooled]:
-    """The name of the kind, and its logs pooled."""
-    first, *_ = frames = [log_ratios(results, kind) for results in pooled.results]
-    values, errors, _ = np.array([frame.loc[first.index] for frame in frames]).transpose(2, 0, 1)
-    return first.columns[0], Pooled.of(first.index, values, errors, pooled.df_complete)
+def pooled_log_ratios(
+    pooled: "PooledResults", kind: str | None, alpha: float
+) -> tuple[str, pd.DataFrame]:
+    """As `chosen_log_ratios` gives them for one fit."""
+    found = [chosen_log_ratios(state_of(results), kind, alpha) for results in pooled.results]
+    name, first = found[0]
+    values, errors = np.array([logs.loc[first.index] for _, logs in found]).transpose(2, 0, 1)[:2]
+    return name, Pooled.of(first.index, values, errors, pooled.df_complete).table(alpha)
 
 
 def events(state: State) -> float | None:
@@ -167,15 +163,9 @@ class PooledResults:
 
     def ratios(self, kind: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """The ratios of `DriftResults.ratios`, pooled as logs."""
-        if len(table := self._ratios(kind, alpha)):
+        if len(table := as_ratios(*pooled_log_ratios(self, kind, alpha))):
             warn_of_unadjusted(self._state.encoder, self._state.views)
         return table
-
-    def _ratios(self, kind: str | None, alpha: float) -> pd.DataFrame:
-        name, logs = pooled_log_ratios(self, kind)
-        found = logs.table(alpha).iloc[:, [0, 4, 5]].set_axis([name, "lower", "upper"], axis=1)
-        with np.errstate(over="ignore"):
-            return found.apply(np.exp)
 
     def term_tests(self) -> pd.DataFrame:
         """Each term's mean ``edf``, and an F test that it is 0.
@@ -246,7 +236,8 @@ class PooledResults:
         scale = family.effect_scale(state.encoder, "location")
         tables = [(f"Coefficients ({scale})", linear)]
         for name in family.ratios(state.encoder):
-            ratios = self._ratios(name, alpha).set_axis([name, *linear.columns[-2:]], axis=1)
+            ratios = as_ratios(*pooled_log_ratios(self, name, alpha))
+            ratios = ratios.set_axis([name, *linear.columns[-2:]], axis=1)
             tables.append((f"{name.capitalize()}s", ratios))
         tests = self.term_tests().astype({"df": "Int64"})
         tests = tests.drop([term for term, names in self._terms.items() if len(names) == 1])

@@ -55,9 +55,6 @@ class CausesResults(DriftResults):
         ]
         return pd.concat(each)
 
-    def _ratios(self, kind: str | None, alpha: float) -> pd.DataFrame:
-        return self._stacked(lambda results: results._ratios(kind, alpha))
-
     @property
     def thresholds(self) -> pd.Series:
         return self._stacked(lambda results: results.thresholds)

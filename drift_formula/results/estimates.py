@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from drift_formula.engine.device import on_cpu
 from drift_formula.exceptions import warn
 from drift_formula.fitting.checks import convergence_problem
 from drift_formula.fitting.partial_view import about_fit
@@ -68,21 +67,10 @@ class Estimates(Fitted):
         ``kind`` chooses where a model has two, as in ``"hazard"`` for ``weibull``. It warns if
         they are not adjusted for a column that the formula reads.
         """
-        if len(table := self._ratios(kind, alpha)):
+        name, logs = coefficients.chosen_log_ratios(self._state, kind, alpha)
+        if len(logs):
             warn_of_unadjusted(self._encoder, self._state.views)
-        return table
-
-    @on_cpu
-    def _ratios(self, kind: str | None, alpha: float) -> pd.DataFrame:
-        found = coefficients.ratios(self._fit, self._encoder, self._linear, alpha)
-        for name, table in found.items():
-            if kind in (None, name, name.removesuffix(" ratio")):
-                return table
-        if not found:
-            raise ValueError(
-                "No ratio is constant here: that rules out scale terms and a normal base."
-            )
-        raise ValueError(f"kind={kind!r} does not hold here. This model has: {', '.join(found)}.")
+        return coefficients.as_ratios(name, logs)
 
     @property
     def thresholds(self) -> pd.Series:

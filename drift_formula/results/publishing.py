@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from drift_formula.results.estimates import Estimates
+from drift_formula.inference.coefficients import chosen_log_ratios
+from drift_formula.results.base import Fitted
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from drift_formula.compare.validated import Validation
 
 
-class Publishing(Estimates):
+class Publishing(Fitted):
     def validate(
         self,
         newdata: Any = None,
@@ -72,7 +73,7 @@ class Publishing(Estimates):
         labels, levels : dict, optional
             As in `table`: ``{"sex": "Sex"}`` and ``{"sex": {1: "Male", 2: "Female"}}``.
         """
-        from drift_formula.plots.forest import plot_ratios
+        from drift_formula.display.ratio_rows import plot_ratios
 
-        ratios = self._ratios(kind, alpha)
-        return plot_ratios(self._fitted, ratios, terms, labels, levels, alpha, self._linear.df, ax)
+        ratio, logs = chosen_log_ratios(self._state, kind, alpha)
+        return plot_ratios(self._fitted, ratio, logs, terms, labels, levels, alpha, ax)

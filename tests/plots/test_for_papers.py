@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
-from drift_formula import drift
+from drift_formula import drift, table
 from drift_formula.plots import adjusted
 
 
@@ -40,6 +40,15 @@ def test_a_forest_names_interactions_and_takes_terms_and_a_kind(simulated):
     (ax,) = results.plot_ratios("hazard", ["z", "x:g"]).axes
     assert names(ax) == ["z", "x \N{MULTIPLICATION SIGN} g", "(b vs a)", "(c vs a)"]
     assert ax.get_xlabel() == "Hazard ratio"
+
+
+def test_a_forest_has_every_column_of_a_basis_and_the_words_of_the_table(simulated):
+    results = drift("y > 1 | poly(x, 2) + exp(z) ~ logit", simulated).fit()
+    (ax,), cells = results.plot_ratios(labels={"z": "Dose"}).axes, table(results).to_frame()
+    assert names(ax) == ["poly(x, 2)", "1", "2", "exp(Dose)"]
+    squares = [line.get_xdata()[0] for line in ax.lines if line.get_marker() == "s"]
+    assert squares == pytest.approx(results.ratios()["odds ratio"].tolist())
+    assert set(cells.iloc[1:4].to_numpy().ravel()) <= {text.get_text() for text in ax.texts}
 
 
 def test_a_ratio_at_infinity_is_not_drawn(simulated):

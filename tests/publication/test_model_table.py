@@ -14,9 +14,9 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from drift_formula import drift, fit_groups, load, loair, pool, table
+from drift_formula.display.term_rows import Entry
+from drift_formula.display.wording import cell
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, FormulaError
-from drift_formula.publication.entries import Entry
-from drift_formula.publication.wording import cell
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +116,7 @@ def test_labels_reach_every_place_where_a_column_enters(fit):
     } <= {*rows(shown)}
     spread = float(rows(shown)["Centre", ""][0].removeprefix("SD "))
     assert spread == pytest.approx(results.random_sd.iloc[0], abs=0.005)
-    assert "for Pain." in shown.notes[0] and "g are not adjusted for Age" in shown.notes[0]
+    assert "for Pain," in shown.notes[0] and "g are not adjusted for Age" in shown.notes[0]
 
 
 def test_a_misspelt_label_or_level_warns(fit):

@@ -1,4 +1,4 @@
-"""The words and the rounded numbers of a table of models."""
+"""The words and the rounded numbers of a table of models, and of a forest plot."""
 
 import math
 import re
@@ -10,10 +10,10 @@ import pandas as pd
 from drift_formula.data import Encoder
 from drift_formula.data.columns import level_name
 from drift_formula.display.grid import Cell
+from drift_formula.display.term_rows import Block, Entry, variable
 from drift_formula.display.typesetting import cause_name, one_line
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.formula.spelling import suggest
-from drift_formula.publication.entries import Block, Entry, variable
 
 NOT_ESTIMABLE = "NE"
 _TIMES = " \N{MULTIPLICATION SIGN} "
@@ -85,15 +85,18 @@ class Labels:
         status = variable(encoder.formula.response.arguments[-1])
         return self._levels.get(status, {}).get(code, cause_name(one_line(code)))
 
-    def detail(self, entries: Sequence[Entry]) -> str:
-        """The label of a row that these models' entries share."""
+    def detail(self, entries: Sequence[Entry], bracketed: bool = False) -> str:
+        """The label of a row that these models' entries share.
+
+        Several comparisons are each in brackets, and one alone only if ``bracketed``.
+        """
         words = [
             " vs ".join(self.level(name, each) for each in (level, against) if each is not None)
             for name, level, against in entries[0].levels
         ]
         label = self.of(*(entry.name for entry in entries if entry.name))
         words = [
-            f"({text})" if level.against and words[1:] else text
+            f"({text})" if level.against and (bracketed or words[1:]) else text
             for text, level in zip(words, entries[0].levels, strict=True)
         ]
         return _TIMES.join(words) if label is None else label
