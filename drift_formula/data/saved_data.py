@@ -18,10 +18,11 @@ MODEL = Fields(
     ModelSpec,
     **plain("name", "family", "base", "flow", "outcome", "sign", "order", "units", "support"),
     **plain("ties", "cause"),
-    # These are rules for fitting, and change no answer of a fit.
+    # These are rules for fitting and words, and change no answer of a fit.
     takes=Derived(lambda known: look_up(MODELS, known["name"]).takes),
     free_flow=Derived(lambda known: MODELS[known["name"]].free_flow),
     with_scale=Derived(lambda known: MODELS[known["name"]].with_scale),
+    title=Derived(lambda known: MODELS[known["name"]].title),
 )
 
 _OPTIONS = plain("by", "period", "k", "units", "activation", "dropout", "net", "lags", "tensor")

@@ -20,7 +20,8 @@ class ModelSpec:
     is the file of ``families/`` with its likelihood. The flow of a partial likelihood is ``steps``,
     or ``none`` where it cannot be estimated. ``cause`` is the event, of those in ``Causes``.
     A model that takes no scale part names its relative ``with_scale``. ``support`` has the bounds
-    at which the response is censored, with an infinite one for an open end.
+    at which the response is censored, with an infinite one for an open end. ``title`` is its name
+    under a table of models.
     """
 
     name: str
@@ -37,6 +38,7 @@ class ModelSpec:
     support: tuple[float, float] | None = None
     ties: str | None = None
     cause: str | None = None
+    title: str = ""
 
     @property
     def has_intercept(self) -> bool:
@@ -105,10 +107,14 @@ _STEPS: dict[str, Any] = {"base": "gumbel_min", "flow": "steps", "outcome": "pos
 MODELS = {
     model.name: model
     for model in (
-        ModelSpec("drift", "normal", "nn", "real"),
-        ModelSpec("boxcox", "normal", "bernstein", "real"),
-        ModelSpec("colr", "logistic", "bernstein", "real"),
-        ModelSpec("normal", "normal", "linear", "real"),
+        ModelSpec("drift", "normal", "nn", "real", title="Transformation model"),
+        ModelSpec(
+            "boxcox", "normal", "bernstein", "real", title="Box-Cox type transformation model"
+        ),
+        ModelSpec(
+            "colr", "logistic", "bernstein", "real", title="Continuous outcome logistic regression"
+        ),
+        ModelSpec("normal", "normal", "linear", "real", title="Normal regression"),
         ModelSpec(
             "cox",
             "gumbel_min",
@@ -117,19 +123,72 @@ MODELS = {
             -1,
             takes=("flow", "order", "units", "support"),
             free_flow=True,
+            title="Cox regression with a smooth baseline",
         ),
-        ModelSpec("coxph", **_STEPS, takes=("ties",), family="proportional_hazards", ties="efron"),
-        ModelSpec("finegray", **_STEPS, takes=("cause",), family="fine_gray", ties="breslow"),
-        ModelSpec("weibull", "gumbel_min", "linear", "positive"),
-        ModelSpec("lognormal", "normal", "linear", "positive"),
-        ModelSpec("loglogistic", "logistic", "linear", "positive"),
-        ModelSpec("polr", "logistic", "thresholds", "ordinal", takes=("base",)),
-        ModelSpec("logit", "logistic", "linear", "binary", takes=("base",)),
-        ModelSpec("probit", "normal", "linear", "binary", takes=("base",)),
-        ModelSpec("clogit", "logistic", "none", "binary", takes=(), family="matched_sets"),
-        ModelSpec("count", "logistic", "nn", "count"),
-        ModelSpec("poisson", "", "", "count", takes=(), family="poisson", with_scale="negbin"),
-        ModelSpec("negbin", "", "", "count", takes=(), family="negative_binomial"),
-        ModelSpec("loair", "normal", "linear", "real", takes=()),
+        ModelSpec(
+            "coxph",
+            **_STEPS,
+            takes=("ties",),
+            family="proportional_hazards",
+            ties="efron",
+            title="Cox regression",
+        ),
+        ModelSpec(
+            "finegray",
+            **_STEPS,
+            takes=("cause",),
+            family="fine_gray",
+            ties="breslow",
+            title="Fine-Gray regression",
+        ),
+        ModelSpec("weibull", "gumbel_min", "linear", "positive", title="Weibull regression"),
+        ModelSpec("lognormal", "normal", "linear", "positive", title="Log-normal regression"),
+        ModelSpec("loglogistic", "logistic", "linear", "positive", title="Log-logistic regression"),
+        ModelSpec(
+            "polr",
+            "logistic",
+            "thresholds",
+            "ordinal",
+            takes=("base",),
+            title="Ordinal logistic regression",
+        ),
+        ModelSpec(
+            "logit", "logistic", "linear", "binary", takes=("base",), title="Logistic regression"
+        ),
+        ModelSpec(
+            "probit", "normal", "linear", "binary", takes=("base",), title="Probit regression"
+        ),
+        ModelSpec(
+            "clogit",
+            "logistic",
+            "none",
+            "binary",
+            takes=(),
+            family="matched_sets",
+            title="Conditional logistic regression",
+        ),
+        ModelSpec("count", "logistic", "nn", "count", title="Count transformation model"),
+        ModelSpec(
+            "poisson",
+            "",
+            "",
+            "count",
+            takes=(),
+            family="poisson",
+            with_scale="negbin",
+            title="Poisson regression",
+        ),
+        ModelSpec(
+            "negbin",
+            "",
+            "",
+            "count",
+            takes=(),
+            family="negative_binomial",
+            title="Negative binomial regression",
+        ),
+        ModelSpec(
+            "loair", "normal", "linear", "real", takes=(), title="Locally adaptive regression"
+        ),
     )
 }

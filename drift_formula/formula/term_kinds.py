@@ -20,7 +20,8 @@ class TermKind:
     two levels; as ``levels``, whatever they hold; as ``either``; or as a ``series``, of which a row
     sees only the past. Its ``view`` is a ``grid`` across its columns, a ``profile`` along each in
     turn, or a coefficient for each of its ``steps`` back. ``counterpart`` is the method of
-    ``compare/counterparts.py`` that stands in for it in a classical model.
+    ``compare/counterparts.py`` that stands in for it in a classical model, and ``nature`` is what
+    a table of models calls it.
 
     A ``curve`` is one variable's whole smooth main effect, to which surfaces beside it give way.
     The levels of a ``random`` term are draws from one distribution, so a new one can be predicted.
@@ -38,6 +39,7 @@ class TermKind:
     reads: Literal["numbers", "indicators", "levels", "either", "series"] = "indicators"
     view: Literal["grid", "profile", "steps"] | None = "grid"
     counterpart: Counterpart = "smooth"
+    nature: str = "smooth"
     curve: bool = False
     random: bool = False
     varies: bool = False
@@ -63,7 +65,7 @@ class TermKind:
 # Whatever formulaic encodes. It is written without a call, so it is not among the KINDS.
 LINEAR = TermKind("linear", "linear", count=None, reads="either", sums=True)
 # Nor is a factor whose levels are shrunk, which only a dot gives.
-SHRUNK = TermKind("shrunk", "shrunk", reads="levels", counterpart="random")
+SHRUNK = TermKind("shrunk", "shrunk", reads="levels", counterpart="random", nature="shrunk levels")
 
 _NEURAL = ("period", "by", "units", "activation")
 _SPLINE = ("k", "period", "by")
@@ -92,9 +94,23 @@ KINDS = {
         ),
         TermKind("te", "spline", "te(x, z)", 2, _SPLINE, sums=True),
         TermKind(
-            "re", "random_effects", "re(g)", reads="levels", counterpart="random", random=True
+            "re",
+            "random_effects",
+            "re(g)",
+            reads="levels",
+            counterpart="random",
+            nature="random effect",
+            random=True,
         ),
-        TermKind("pair", "pair", "pair(a, b)", 2, reads="either", counterpart="omitted"),
+        TermKind(
+            "pair",
+            "pair",
+            "pair(a, b)",
+            2,
+            reads="either",
+            counterpart="omitted",
+            nature="interaction",
+        ),
         TermKind(
             "interactions",
             "interactions",
@@ -113,6 +129,7 @@ KINDS = {
             reads="either",
             view="profile",
             counterpart="additive",
+            nature="network",
         ),
         TermKind(
             "lags", "lags", "lags(x, 24)", 2, reads="series", view="steps", counterpart="ridge"

@@ -10,6 +10,7 @@ from drift_formula.exceptions import DataWarning, warn
 from drift_formula.fitting.dependence import Dependence
 from drift_formula.fitting.fit import Fit
 from drift_formula.formula.expressions import display
+from drift_formula.formula.models import LEARNT
 from drift_formula.terms.smooth import Smooth
 
 # In widths of the training range. Held-out rows of a skewed column often pass its end by less.
@@ -20,7 +21,7 @@ _NO_LOG = 30.0  # the log of 1e13, which is more than the people, days or metres
 def latent_offset(fit: Fit) -> Iterator[str]:
     """A log hazard or a threshold has units of its own. The scale of a learnt flow has none."""
     model, offsets = fit.family.model, fit.predictors["location"].offsets
-    if offsets and model.flow in ("nn", "bernstein") and model.sign > 0:
+    if offsets and model.flow in LEARNT and model.sign > 0:
         yield (
             f"offset({display(offsets[0])}) shifts the latent scale that {model.name} learns, and "
             "not the response or its log, so it is no exposure. For rates use poisson or negbin. "

@@ -64,27 +64,16 @@ def _special_block(
 ) -> Block:
     name, traits = full_label(part, spec.label), spec.traits
     edf, pvalue = tests.reindex([name])[["edf", "pvalue"]].to_numpy()[0]
-    entry, nature = Entry("edf", name, estimate=edf, pvalue=pvalue), "smooth"
+    entry, nature = Entry("edf", name, estimate=edf, pvalue=pvalue), traits.nature
     if traits.random:
-        entry, nature = (
-            replace(entry, kind="SD", estimate=spreads.get(name, math.nan)),
-            "random effect",
-        )
+        entry = replace(entry, kind="SD", estimate=spreads.get(name, math.nan))
     elif traits.varies:
         along = "by threshold" if encoder.response_levels else "along the response"
         timed = encoder.formula.response.kind == "surv" or encoder.model.sign < 0
-        entry, nature = (
-            Entry("heading", name, pvalue=pvalue),
-            f"change {'over time' if timed else along}",
-        )
-    elif traits.groups:
-        nature = "shrunk levels"
+        entry = Entry("heading", name, pvalue=pvalue)
+        nature = f"change {'over time' if timed else along}"
     elif traits.lagged:
         nature = f"{spec.lags} lag" + "s" * (spec.lags != 1)
-    elif traits.reads == "either" and traits.count == 2:
-        nature = "interaction"
-    elif traits.view == "profile":
-        nature = "network"
     variables = tuple(variable(x) for argument in spec.arguments for x in combined(argument))
     entries = [entry]
     if traits.random and name not in spreads:

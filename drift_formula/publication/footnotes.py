@@ -21,33 +21,12 @@ _ABBREVIATIONS = {
     "SD": "standard deviation",
     NOT_ESTIMABLE: "not estimable",
 }
-# A model that is not here goes by its name in the formula.
-_TITLES = {
-    "drift": "Transformation model",
-    "boxcox": "Box-Cox type transformation model",
-    "colr": "Continuous outcome logistic regression",
-    "normal": "Normal regression",
-    "cox": "Cox regression with a smooth baseline",
-    "coxph": "Cox regression",
-    "clogit": "Conditional logistic regression",
-    "finegray": "Fine-Gray regression",
-    "weibull": "Weibull regression",
-    "lognormal": "Log-normal regression",
-    "loglogistic": "Log-logistic regression",
-    "polr": "Ordinal logistic regression",
-    "logit": "Logistic regression",
-    "probit": "Probit regression",
-    "count": "Count transformation model",
-    "poisson": "Poisson regression",
-    "negbin": "Negative binomial regression",
-    "loair": "Locally adaptive regression",
-}
 
 
 def _title(model: ModelSpec) -> str:
     if model.base != MODELS[model.name].base:
         return f"Transformation model with a {model.base} base"
-    return _TITLES.get(model.name, f"The model {model.name}")
+    return model.title or f"The model {model.name}"
 
 
 def in_words(names: Sequence[str]) -> str:

@@ -20,6 +20,7 @@ class FlowTerm:
     """Each row's weights on ``count`` flows. A ``smooth`` term ties their levels together too."""
 
     smooth: ClassVar[bool]
+    saved_as: ClassVar[str] = ""
     label: str
     names: tuple[str, ...] = ()  # of the flows, where each row has just one
 

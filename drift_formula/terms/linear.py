@@ -16,6 +16,7 @@ from drift_formula.terms.term import Setting, Term, mean_and_sd, unpenalised
 class Intercept(Term):
     parametric: ClassVar[bool] = True
     test: ClassVar[str] = ""
+    saved_as: ClassVar[str] = "intercept"
     label: str = "Intercept"
 
     @property

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import compress
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from drift_formula.exceptions import DataError
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import KNOWN, Derived, Fields, plain
 from drift_formula.terms import spline
-from drift_formula.terms.saved_terms import SMOOTH
+from drift_formula.terms.saved_terms import MISSING_KIND, SMOOTH
 from drift_formula.terms.smooth import Smooth
 from drift_formula.terms.term import Block, Setting, Term
 
@@ -31,6 +32,7 @@ class MissingLevel(Term):
     one row, and where several columns are missing together their terms share the effect.
     """
 
+    saved_as: ClassVar[str] = MISSING_KIND
     label: str
     numbers: tuple[str, ...]
     lacking: tuple[str, ...]

@@ -35,9 +35,9 @@ from drift_formula.terms.trained_surface import Surface
 ARGUMENTS = Derived(lambda known: known["spec"].arguments)
 ARGUMENT = Derived(lambda known: known["spec"].arguments[0])
 
-_INTERCEPT, _MISSING = "intercept", "missing_level"
+MISSING_KIND = "missing_level"
 _ORDINARY = {
-    _INTERCEPT: Fields(Intercept, label=KNOWN),
+    Intercept.saved_as: Fields(Intercept, label=KNOWN),
     LINEAR.name: Fields(Linear, label=KNOWN, part=KNOWN, names=PLAIN, centre=TENSOR, spread=TENSOR),
 }
 
@@ -51,7 +51,7 @@ class Terms(Form):
     def form(self, kind: str) -> Form:
         if kind in _ORDINARY:
             return _ORDINARY[kind]
-        if kind == _MISSING:
+        if kind == MISSING_KIND:
             return import_module(f"{__package__}.{kind}").SAVED
         traits = look_up(ALL_KINDS, kind)
         form = import_module(f"{__package__}.{traits.module}").SAVED
@@ -62,8 +62,7 @@ class Terms(Form):
     def write(self, value: Any, known: Known) -> Any:
         specs, stored = _specs(known, (term.label for term in value)), []
         for term in value:
-            kind = _INTERCEPT if isinstance(term, Intercept) else specs[term.label].kind
-            kind = _MISSING if hasattr(term, "lacking") else kind
+            kind = term.saved_as or specs[term.label].kind
             stored.append({"kind": kind, "label": term.label} | self.form(kind).write(term, known))
         return tuple(stored)
 

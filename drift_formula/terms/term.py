@@ -36,6 +36,7 @@ class Term:
     trained: ClassVar[bool] = False
     varies: ClassVar[bool] = False
     integrated: ClassVar[bool] = False
+    saved_as: ClassVar[str] = ""  # its kind in a model file, unless the formula gives that
     label: str
     among: int = 1  # candidates, if a search chose it
 
