@@ -1,6 +1,6 @@
 """A sample and the options of ``fit`` into the state that results hold."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,19 +10,21 @@ import torch
 from drift_formula.data import Sample
 from drift_formula.data.weights import weight_cautions, weight_sums
 from drift_formula.engine.device import resolve_device
+from drift_formula.engine.optimiser import Estimate
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
 from drift_formula.fitting import checks, robust
 from drift_formula.fitting.baseline_check import baseline_cautions
 from drift_formula.fitting.dependence import Dependence
+from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.group_checks import (
     likelihood_ratios,
     refuse_unidentified,
     with_exact_zeros,
 )
 from drift_formula.fitting.minibatch import Schedule, fit_by_adam
-from drift_formula.fitting.model_design import build_design
+from drift_formula.fitting.model_design import ModelDesign, build_design
 from drift_formula.fitting.runaway import hold_runaway_thresholds
-from drift_formula.fitting.stages import complete, fit_by_newton
+from drift_formula.fitting.stages import Tick, complete, fit_by_newton
 from drift_formula.inference.cautions import (
     autocorrelation,
     clustered_baseline,
@@ -116,67 +118,40 @@ def _estimate(
     sample: Sample, options: Options, progress: bool | None
 ) -> tuple[State, list[tuple[int, torch.Tensor]]]:
     """Also, for one of several causes, each unit's effect on the parameters under a sandwich."""
-    device, schedule = resolve_device(options.device), Schedule(**options.adam)
+    encoder, model = sample.encoder, sample.encoder.model
     groups, serial = cluster_columns(options.groups), options.cov_type == "HAC"
-    for spec in (s for s in sample.encoder.special if s.traits.finds and options.method == "adam"):
+    for spec in (s for s in encoder.special if s.traits.finds and options.method == "adam"):
         raise ValueError(f'method="adam" has no evidence by which {spec.label} could choose.')
     dependence = Dependence.of(sample, groups, options.strata, serial, options.maxlags)
-    periods, survey = dependence.periods, dependence.survey
-    generator, history = torch.Generator().manual_seed(int(options.seed)), None
-    added = None
-    total, model = schedule.epochs if options.method == "adam" else None, sample.encoder.model
-    with torch.no_grad(), progress_bar("Fitting", total, progress) as bar:
-        design = build_design(sample, generator, device, options.method != "adam")
-        design, faults = refuse_unidentified(design, sample.encoder.sampled)
-        if options.method == "adam":
-            design, found, history = fit_by_adam(design, schedule, generator, bar.update)
-            checks.warn_of_early_stop(design, found)
-        else:
-            given = generator, bar.update
-            design, found = fit_by_newton(design, *given)
-            design, found, added = complete(design, found, sample.encoder, dependence, *given)
-            found = with_exact_zeros(design, checks.with_separation(design, found))
-        found, runaway = hold_runaway_thresholds(design, found, sample.encoder.response_levels)
-        meat, notes, influences = None, [*faults, *dependence.cautions()], []
+    epochs = Schedule(**options.adam).epochs if options.method == "adam" else None
+    with torch.no_grad(), progress_bar("Fitting", epochs, progress) as bar:
+        design, found, added, history, notes = _optimum(sample, options, dependence, bar.update)
+        found, runaway = hold_runaway_thresholds(design, found, encoder.response_levels)
         errors = dependence.description or COVARIANCES[options.cov_type]
         if design.family.needs_sandwich and not dependence.description:
             errors = "sandwich"
+        meat, influences = None, []
         if errors != COVARIANCES["nonrobust"] and found.covariance.isfinite().all():
             meat = robust.score_covariance(design, found, dependence)
             if model.cause is not None and not model.subdistribution:
                 ways = robust.unit_scores(design, found, dependence)
                 influences = [(sign, scores @ found.covariance) for sign, scores in ways]
-        if periods is not None and not (serial or groups):
-            residuals = robust.location_totals(design.independent(found.theta), found, periods)[1]
-            notes += autocorrelation(residuals, sample.encoder.time or "the index")
         covariance = found.covariance if meat is None else robust.sandwich(found, meat)
         covariance = covariance if added is None else covariance + added
         fit = replace(design.fitted(found, covariance, options.method), runaway=runaway)
-        expected = robust.expected_information(design, found)
-        design_df = None if survey is None else survey.df
-        null = {} if meat is None else robust.null_covariances(design, found, dependence)
-        alone = meat is not None and not (dependence.grouped or serial)
-        pooled = robust.pooled_in_scale(design, found) if alone else None
-        spreads = ScoreSpreads(found.released(), expected, meat, design_df, null, pooled)
+        spreads = _score_spreads(design, found, dependence, meat)
         spreads = spreads if added is None else spreads.widened(added)
-        notes += baseline_cautions(fit, design, found)
         ratios = {} if design.family.needs_sandwich else likelihood_ratios(design, found)
-        notes += [*contradicted_shapes(design, found, covariance), *unshaped_sums(sample.encoder)]
+        notes += _design_cautions(sample, dependence, design, found, covariance, fit)
         totals = checks.Totals.of(fit, sample.rows, design)
-        del design
+        del design  # what follows has its memory
+        notes += _cautions(sample, dependence, fit, totals)
         tests = within_shapes(examine_terms(fit, spreads, ratios), fit, found, covariance)
-        notes += [*checks.cautions(fit, sample, totals), *latent_offset(fit)]
-    if options.maxlags is not None and periods is not None:
-        notes += trends_with_fixed_lags(fit, sample.rows, periods)
-    if not sample.encoder.sampled:
-        notes += weight_cautions(
-            weight_sums(sample.rows.weights), sample.encoder.weights, bool(groups)
-        )
     views = describe_terms(sample, fit)
     offsets = [name for predictor in fit.predictors.values() for name in predictor.offsets]
     state = State(
         fit=fit,
-        encoder=sample.encoder,
+        encoder=encoder,
         views=views,
         tests={label: tests[label] for label in (*views, *tests) if label in tests},
         counts=count_kinds(sample),
@@ -185,10 +160,72 @@ def _estimate(
         errors=errors,
         history=history,
         cautions=tuple(notes),
-        design_df=design_df,
+        design_df=spreads.df,
+        clusters=dependence.fewest_clusters,
         limit_cautions=tuple(clustered_baseline(sample, dependence)),
     )
     return state, influences
+
+
+def _optimum(
+    sample: Sample, options: Options, dependence: Dependence, tick: Tick
+) -> tuple[ModelDesign, Estimate, torch.Tensor | None, np.ndarray | None, list[str]]:
+    """Also the covariance that networks add, Adam's losses, and the faults of random terms."""
+    generator, adam = torch.Generator().manual_seed(int(options.seed)), options.method == "adam"
+    design = build_design(sample, generator, resolve_device(options.device), not adam)
+    design, faults = refuse_unidentified(design, sample.encoder.sampled)
+    if adam:
+        design, found, history = fit_by_adam(design, Schedule(**options.adam), generator, tick)
+        checks.warn_of_early_stop(design, found)
+        return design, found, None, history, faults
+    design, found = fit_by_newton(design, generator, tick)
+    design, found, added = complete(design, found, sample.encoder, dependence, generator, tick)
+    found = with_exact_zeros(design, checks.with_separation(design, found))
+    return design, found, added, None, faults
+
+
+def _score_spreads(
+    design: ModelDesign, found: Estimate, dependence: Dependence, meat: torch.Tensor | None
+) -> ScoreSpreads:
+    expected = robust.expected_information(design, found)
+    df = None if dependence.survey is None else dependence.survey.df
+    if meat is None:
+        return ScoreSpreads(found.released(), expected, None, df)
+    null = robust.null_covariances(design, found, dependence)
+    alone = not (dependence.grouped or dependence.serial)
+    pooled = robust.pooled_in_scale(design, found) if alone else None
+    return ScoreSpreads(found.released(), expected, meat, df, null, pooled)
+
+
+def _design_cautions(
+    sample: Sample,
+    dependence: Dependence,
+    design: ModelDesign,
+    found: Estimate,
+    covariance: torch.Tensor,
+    fit: Fit,
+) -> Iterator[str]:
+    periods = dependence.periods
+    yield from dependence.cautions()
+    if periods is not None and not (dependence.serial or dependence.clusters):
+        residuals = robust.location_totals(design.independent(found.theta), found, periods)[1]
+        yield from autocorrelation(residuals, sample.encoder.time or "the index")
+    yield from baseline_cautions(fit, design, found)
+    yield from contradicted_shapes(design, found, covariance)
+
+
+def _cautions(
+    sample: Sample, dependence: Dependence, fit: Fit, totals: checks.Totals
+) -> Iterator[str]:
+    encoder, rows, periods = sample.encoder, sample.rows, dependence.periods
+    yield from unshaped_sums(encoder)
+    yield from checks.cautions(fit, sample, totals)
+    yield from latent_offset(fit)
+    if dependence.maxlags is not None and periods is not None:
+        yield from trends_with_fixed_lags(fit, rows, periods)
+    if not encoder.sampled:
+        clustered = bool(dependence.clusters)
+        yield from weight_cautions(weight_sums(rows.weights), encoder.weights, clustered)
 
 
 def count_kinds(sample: Sample) -> dict[str, float]:

@@ -66,6 +66,10 @@ class Dependence:
         """Whether the errors come from the totals of clusters or sampling units."""
         return not self.serial and bool(self.clusters or self.survey)
 
+    @property
+    def fewest_clusters(self) -> int | None:
+        return min((int(codes.max()) + 1 for codes in self.clusters.values()), default=None)
+
     def tables(self, totals: Callable[[Columns], Tensor]) -> Iterator[tuple[int, Tensor]]:
         """Tables with a row per unit, whose signed products add up to a covariance of scores.
 

@@ -38,8 +38,9 @@ class State:
     """``counts`` has the weight of each kind of row, and ``history`` Adam's two losses by epoch.
 
     ``errors`` names the covariance. ``cautions`` are the fit's warnings, which the summary repeats.
-    ``design_df`` is a survey's sampling units less its strata. ``limit_cautions`` are for whoever
-    asks for the limits of a distribution. The terms' ``contributions`` wait until they are needed.
+    ``design_df`` is a survey's sampling units less its strata, and ``clusters`` the fewest that any
+    column of them has. ``limit_cautions`` are for whoever asks for the limits of a distribution.
+    The terms' ``contributions`` wait until they are needed.
     """
 
     fit: Fit
@@ -53,6 +54,7 @@ class State:
     history: np.ndarray | None
     cautions: tuple[str, ...]
     design_df: int | None = field(default=None, kw_only=True)
+    clusters: int | None = field(default=None, kw_only=True)
     limit_cautions: tuple[str, ...] = field(default=(), kw_only=True)
     contributions: dict[str, Contribution] | None = field(default=None, kw_only=True)
 

@@ -125,6 +125,7 @@ def _estimate(
         errors=dependence.description or COVARIANCES[options.cov_type],
         history=None,
         cautions=notes,
+        clusters=dependence.fewest_clusters,
         contributions=describe_contributions(fit, encoder, sample.rows),
     )
     return state, llf

@@ -1,7 +1,6 @@
 """One result from the fits to several imputations of a table."""
 
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from numbers import Real
@@ -59,8 +58,8 @@ def events(state: State) -> float | None:
 def _complete_df(state: State) -> float:
     if (survey := coefficients(state).df) is not None:
         return survey
-    if clusters := re.findall(r"([\d,]+) clusters of ", state.errors):
-        return min(int(count.replace(",", "")) for count in clusters) - 1
+    if state.clusters is not None:
+        return state.clusters - 1
     if state.encoder.model.sign < 0 or state.encoder.model.matched:
         # A hazard model learns from its events, and its baseline costs none of them.
         return (events(state) or 0) - float(np.nansum([t.edf for t in state.tests.values()]))
