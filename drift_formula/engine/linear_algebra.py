@@ -62,6 +62,11 @@ def inverse(factor: Tensor, free: Tensor) -> Tensor:
     return matrix
 
 
+def step_in_errors(covariance: Tensor, gradient: Tensor) -> Tensor:
+    """By how many of its standard errors one Newton step moves each parameter."""
+    return (covariance @ gradient / covariance.diagonal().sqrt()).nan_to_num().abs()
+
+
 def profiled(matrix: Tensor, kept: Tensor, others: Tensor, ridge: Tensor) -> tuple[Tensor, Tensor]:
     """The information on ``kept`` once ``others`` are fitted under a ridge, and the regression
     of the first on the second."""

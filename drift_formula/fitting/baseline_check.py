@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.layout import OWN, Layout
-from drift_formula.engine.linear_algebra import cholesky, inverse, restrict, solve
+from drift_formula.engine.linear_algebra import cholesky, inverse, restrict, solve, step_in_errors
 from drift_formula.engine.monotone import Monotone
 from drift_formula.engine.optimiser import Estimate
 from drift_formula.families.family import Family
@@ -98,7 +98,7 @@ def _steps(family: Family, design: ModelDesign, estimate: Estimate) -> Tensor:
     objective = objective_of(family, rows, independent, predictor.varying)
     here, covariance = theta.to(design.device), estimate.covariance[span, span]
     gradient = objective.gradient(here).cpu() - _balanced(design, estimate)[span]
-    steps = (covariance @ gradient / covariance.diagonal().sqrt()).nan_to_num().abs()
+    steps = step_in_errors(covariance, gradient)
     # With one baseline from the start, the two likelihoods have nearly the same information.
     alike = rows.outcomes.entry is None and not family.varies_with
     if (alike and steps.max() < MATERIAL / 2) or len(rows) * len(theta) > _MOST_MEANS:
@@ -108,5 +108,4 @@ def _steps(family: Family, design: ModelDesign, estimate: Estimate) -> Tensor:
     # A column that follows time alone, such as the period, is part of the baseline.
     active = active & (information.cpu().diagonal() + precision > 0)
     factor = cholesky(restrict(information.cpu() + torch.diag(precision * (1 + 1e-9)), active))[0]
-    covariance = inverse(factor, active)
-    return (covariance @ gradient / covariance.diagonal().sqrt()).nan_to_num().abs()
+    return step_in_errors(inverse(factor, active), gradient)

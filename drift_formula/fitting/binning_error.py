@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from drift_formula.engine.linear_algebra import step_in_errors
 from drift_formula.engine.optimiser import Estimate
 from drift_formula.fitting.model_design import ModelDesign
 
@@ -47,7 +48,7 @@ def rounding_matters(design: ModelDesign, estimate: Estimate) -> bool:
         pull[some.layout.span(part)] = (
             some.designs[part].transposed_times(weighted) * count / len(some)
         )
-    shifts = (estimate.covariance @ pull / estimate.covariance.diagonal().sqrt()).nan_to_num().abs()
+    shifts = step_in_errors(estimate.covariance, pull)
     chance = (noise * float(some.weights.mean()) * count / len(some)) ** 0.5
     linear = [shifts[placed.span] for placed in design.layout if placed.term.test == "wald"]
     return noise > _NOISE or any((shift > _SHIFT + 4 * chance).any() for shift in linear)

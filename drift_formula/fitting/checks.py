@@ -12,6 +12,7 @@ from drift_formula.data import Dataset, Sample
 from drift_formula.data.dataset import Response
 from drift_formula.engine.device import real
 from drift_formula.engine.layout import PARTS
+from drift_formula.engine.linear_algebra import step_in_errors
 from drift_formula.engine.optimiser import Estimate
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.conditional import Conditional
@@ -160,8 +161,7 @@ def _rough_integral(fit: Fit) -> str:
     """Whether a finer rule would move some estimate by half a standard error."""
     if fit.groups is None:
         return ""
-    step = fit.covariance @ real(fit.groups.pull)
-    distance = float((step / fit.covariance.diagonal().sqrt()).nan_to_num().abs().max())
+    distance = float(step_in_errors(fit.covariance, real(fit.groups.pull)).max())
     label = by_factor(fit.layout)[0][0].label
     if fit.groups.nodes > 1 and (distance > 0.5 or (distance and fit.failure)):
         return (
@@ -266,9 +266,7 @@ def warn_of_early_stop(design: ModelDesign, estimate: Estimate) -> None:
     gradient = (
         design.objective.expand(estimate.theta).gradient - estimate.precision * estimate.theta
     )
-    distance = (
-        (estimate.covariance @ gradient / estimate.covariance.diagonal().sqrt()).nan_to_num().abs()
-    )
+    distance = step_in_errors(estimate.covariance, gradient)
     short = [
         p.term.label
         for p in design.layout

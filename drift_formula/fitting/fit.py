@@ -12,6 +12,7 @@ from torch import Tensor
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design import DesignMatrix
 from drift_formula.engine.device import REAL, real
+from drift_formula.engine.groupings import Groupings
 from drift_formula.engine.layout import OWN, PARTS, Layout, Placed
 from drift_formula.engine.linear_algebra import cholesky
 from drift_formula.engine.monotone import onto_cone
@@ -159,7 +160,8 @@ class Fit:
     ) -> Conditional:
         """The rows' distributions. Fits that differ in ``turn`` have unrelated draws."""
         theta = self.draws.roll(turn * _TURN, 0) if uncertainty else self.theta[None]
-        predicted, spreads = self.predicted(rows, theta), self._spreads(rows, theta)
+        groupings = groupings_of(self.layout, rows)
+        predicted, spreads = self.predicted(rows, theta, groupings), self._spreads(groupings, theta)
         if uncertainty:
             for j, (part, values) in enumerate(zip(PARTS, predicted, strict=True)):
                 values += spreads.pop(part, 0.0) * _normal_scores(j + turn * _TURN)[:, None, None]
@@ -185,7 +187,9 @@ class Fit:
         )
         groupings = groupings_of(self.layout, pairs)
         matrices = {part: self.predictors[part].design(rows) for part in PARTS}
-        for part, values in zip(PARTS, self.predicted(rows, theta[None], matrices), strict=True):
+        once = groupings if copies == 1 else groupings_of(self.layout, rows)
+        predicted = self.predicted(rows, theta[None], once, matrices)
+        for part, values in zip(PARTS, predicted, strict=True):
             design, own = matrices[part].dense(), span(part)
             design = design if copies == 1 else design[index]
             if self.groups is not None and part in groupings.designs:
@@ -200,17 +204,19 @@ class Fit:
         own = span(self.family.follows)
         found = self.family.conditional(pairs, *tape.predictors.values(), theta[None, own])  # type: ignore[call-arg]
         found = self.family.watched(found, pairs, theta[own], own, tape)
-        found, spreads = (
-            self._varied(found, pairs, theta[None], tape),
-            self._spreads(pairs, theta[None]),
-        )
+        found = self._varied(found, pairs, theta[None], tape)
+        spreads = self._spreads(groupings, theta[None])
         for part, sd in spreads.items():
             slopes = spread_slopes(groupings, theta.numpy(), part, sd.flatten().numpy())
             spreads[part] = tape.watch(sd, everything, slopes)
         return integrated(found, spreads) if spreads else found, [tape]
 
     def predicted(
-        self, rows: Dataset, theta: Tensor, designs: dict[str, DesignMatrix] | None = None
+        self,
+        rows: Dataset,
+        theta: Tensor,
+        groupings: Groupings,
+        designs: dict[str, DesignMatrix] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The location and the log scale, each (draws, 1, rows), with known groups' effects.
 
@@ -227,18 +233,18 @@ class Fit:
         offset, (low, high) = self.predictors["scale"].offset(rows), self.scale_range
         found["scale"] = found["scale"].clamp(offset + low, offset + high)
         if self.groups is not None:
-            groupings, effects = groupings_of(self.layout, rows), self.groups.modes[:, None]
+            effects = self.groups.modes[:, None]
             if len(theta) > 1:
                 effects = self.groups.drawn(groupings, self.theta, theta)
             for part, design in groupings.designs.items():
                 found[part] += real((design @ effects).T)[:, None]
         return found["location"], found["scale"].clamp(-200, 200)
 
-    def _spreads(self, rows: Dataset, theta: Tensor) -> dict[str, Tensor]:
+    def _spreads(self, groupings: Groupings, theta: Tensor) -> dict[str, Tensor]:
         """Of the effects of groups that the fit did not see, each (draws, 1, rows)."""
         if self.groups is None or self.family.model.matched:
             return {}
-        found = new_group_spreads(groupings_of(self.layout, rows), theta.numpy())
+        found = new_group_spreads(groupings, theta.numpy())
         return {part: real(sd)[:, None] for part, sd in found.items()}
 
     def with_drawn_groups(self, rows: Dataset, seed: int) -> "Fit":
@@ -283,7 +289,7 @@ class Fit:
 
 
 class _AtMeanGroup(Fit):
-    def _spreads(self, rows: Dataset, theta: Tensor) -> dict[str, Tensor]:
+    def _spreads(self, groupings: Groupings, theta: Tensor) -> dict[str, Tensor]:
         return {}
 
 

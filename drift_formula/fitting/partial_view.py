@@ -17,6 +17,7 @@ from drift_formula.families.family import Family
 from drift_formula.families.proportional_hazards import ProportionalHazards
 from drift_formula.families.varying_effects import objective_of
 from drift_formula.fitting.fit import Fit
+from drift_formula.fitting.mixed import groupings_of
 
 
 def partial_family(fit: Fit, rows: Dataset) -> Family | None:
@@ -42,7 +43,8 @@ def about_fit(
     They are a zero for each ``added`` column, and then the coefficients of the varying terms.
     """
     predictor, theta = fit.predictors["location"], fit.theta[fit.layout.span("location")]
-    location, varying = fit.predicted(rows, fit.theta[None])[0][0, 0], predictor.varying
+    location = fit.predicted(rows, fit.theta[None], groupings_of(fit.layout, rows))[0][0, 0]
+    varying = predictor.varying
     added = location.new_zeros(len(rows), 0) if added is None else added
     blocks = (*[Columns.of(added)] * bool(added.shape[1]), *(t.columns(rows) for t in varying))
     layout = Layout({"location": [Unnamed(added.shape[1]), *varying]}, 0)  # type: ignore[type-var]
