@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.compare import held_out
-from drift_formula.compare.folds import cluster_codes, make_folds
+from drift_formula.compare.folds import cluster_codes, count_folds, make_folds
 from drift_formula.compare.outcomes import ALPHA, SURVIVAL, Scores
 from drift_formula.data.table import as_frame, has_column
 from drift_formula.exceptions import DataError
@@ -213,8 +213,7 @@ def compare(
         frame, folds = sample.frame, make_folds(sample, cv, seed, groups, strata)
         model = type(results.model)
         scored = held_out.score_folds(model, sample, options, folds, plan, n_jobs, progress)
-        kind = "forward split" if sample.encoder.longest_lag else "fold"
-        words = f"{len(scored)} {kind}{'s' * (len(scored) > 1)}"
+        words = count_folds(len(scored), sample)
         if len(scored) < len(folds):
             words += f" ({len(folds) - len(scored)} more failed)"
     else:

@@ -71,6 +71,11 @@ def make_folds(
     return folds
 
 
+def count_folds(count: int, sample: Sample) -> str:
+    kind = "forward split" if sample.encoder.longest_lag else "fold"
+    return f"{count} {kind}{'s' * (count > 1)}"
+
+
 def cluster_codes(frame: pd.DataFrame, groups: str, strata: str | None = None) -> np.ndarray:
     """Each row's cluster, within its stratum if the frame has those, or -1 if it has none."""
     codes = pd.factorize(raw_column(frame, groups))[0]

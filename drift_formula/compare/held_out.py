@@ -61,17 +61,20 @@ class _SomeRows:
         return np.asarray(method(*values))[..., self._chosen]
 
 
+def as_history(encoder: Encoder, frame: pd.DataFrame, unseen: np.ndarray) -> pd.DataFrame:
+    """An ``unseen`` row may be history for those after it, so it stays and loses the rest."""
+    series = encoder.reads(*(spec.arguments[0] for spec in encoder.special if spec.lags))
+    others = set(encoder.inputs) & set(frame) - {*series, encoder.time, *encoder.trial_columns}
+    return frame.assign(**{name: frame[name].where(~unseen) for name in others})
+
+
 def _scorable(
     encoder: Encoder, frame: pd.DataFrame, tested: np.ndarray
 ) -> tuple[pd.DataFrame, Dataset, np.ndarray, int]:
     """The frame to predict, its rows to score, their positions, and how many are unseen."""
     unseen = np.asarray(encoder.unseen(frame))
-    if lagged := [spec.arguments[0] for spec in encoder.special if spec.lags]:
-        # The row is still history for those after it, so it stays and loses its other values.
-        series = {*encoder.reads(*lagged), encoder.time}
-        others = [name for name in encoder.inputs if name in frame and name not in series]
-        source = np.arange(len(frame))
-        frame = frame.assign(**{name: frame[name].where(~unseen) for name in others})
+    if encoder.longest_lag:
+        frame, source = as_history(encoder, frame, unseen), np.arange(len(frame))
     else:
         source = np.flatnonzero(~unseen)
         frame = frame.iloc[source]

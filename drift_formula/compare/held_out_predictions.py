@@ -10,12 +10,10 @@ import pandas as pd
 from scipy import special
 
 from drift_formula.compare.folds import Fold
-from drift_formula.compare.held_out import run_folds, tested_rows
+from drift_formula.compare.held_out import as_history, run_folds, tested_rows
 from drift_formula.compare.outcomes import ALPHA, SURVIVAL, Outcome, outcome_of
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.data.dataset import Response
-from drift_formula.data.table import Table, has_column
-from drift_formula.data.weights import read_weights
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.scoring.categorical import Categorical
@@ -158,20 +156,6 @@ def _answers(
     return {name: values[..., places] for name, values in found.items()}
 
 
-def _warn_of_missing(encoder: Encoder, frame: pd.DataFrame, rows: Dataset) -> None:
-    """Rows of weight 0, and those that start a series, are left out on purpose."""
-    wanted = len(frame)
-    if encoder.weights is not None and has_column(frame, encoder.weights):
-        weights = read_weights(Table(frame, encoder.schema, {}), encoder.weights)
-        wanted = int(np.count_nonzero(weights))
-    if (missing := wanted - encoder.longest_lag - len(rows)) > 0:
-        warn(
-            f"The validation leaves out {missing:,} of {wanted:,} rows, which lack a value that "
-            "the model needs.",
-            DataWarning,
-        )
-
-
 def on_new_rows(fitted: FittedModel, frame: pd.DataFrame, ask: Ask) -> HeldOut:
     rows = fitted.encoder.encode(frame, response=True)
     if len(rows) < 2:
@@ -179,7 +163,13 @@ def on_new_rows(fitted: FittedModel, frame: pd.DataFrame, ask: Ask) -> HeldOut:
             f"newdata has {len(rows)} usable row(s), too few to validate on. A row needs its "
             "response, every covariate, and the history for any lags."
         )
-    _warn_of_missing(fitted.encoder, frame, rows)
+    if lost := fitted.encoder.count_lost(frame, len(rows)):
+        wanted = lost + len(rows) + fitted.encoder.longest_lag
+        warn(
+            f"The validation leaves out {lost:,} of {wanted:,} rows, which lack a value that the "
+            "model needs.",
+            DataWarning,
+        )
     asked = ask(rows)
     columns = _answers(fitted.results, fitted.encoder, frame, rows.kept, rows, asked)
     return HeldOut(asked, rows, columns, [slice(0, len(rows))])
@@ -193,11 +183,7 @@ def _on_fold(
     results, encoder = model_of(training).fit(**options), training.encoder
     frame = sample.frame.iloc[fold.shown]
     unseen = encoder.unseen(frame)
-    if unseen.any():
-        # Such a row may still be history for those after it, so it stays and loses the rest.
-        series = encoder.reads(*(spec.arguments[0] for spec in encoder.special if spec.lags))
-        others = set(encoder.inputs) & set(frame) - {*series, encoder.time, *encoder.trial_columns}
-        frame = frame.assign(**{name: frame[name].where(~unseen) for name in others})
+    frame = as_history(encoder, frame, unseen) if unseen.any() else frame
     places = np.flatnonzero(np.isin(fold.shown, fold.test) & ~unseen)
     if not len(places):
         raise DataError("Every test row has a level that the training rows lack.")

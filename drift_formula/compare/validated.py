@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from drift_formula.compare.folds import cluster_codes, make_folds
+from drift_formula.compare.folds import cluster_codes, count_folds, make_folds
 from drift_formula.compare.held_out_predictions import HeldOut, Questions, across_folds, on_new_rows
 from drift_formula.compare.outcomes import BINARY, SUCCESSES, SURVIVAL, outcome_of
 from drift_formula.compare.validation_measures import MEASURES, Findings
@@ -136,8 +136,7 @@ def validate(
             fitted.options.get("strata"),
         )
         held = across_folds(fitted, folds, ask, n_jobs, progress)
-        kind = "forward split" if encoder.longest_lag else "fold"
-        source, left_out = f"{len(held.parts)} {kind}{'s' * (len(held.parts) > 1)}", held.unseen
+        source, left_out = count_folds(len(held.parts), fitted.sample), held.unseen
     elif cv is not None:
         raise DataError("Give held-out rows in newdata or folds in cv, not both.")
     else:

@@ -23,6 +23,7 @@ from drift_formula.data.selection import Selection, select_rows
 from drift_formula.data.series import SeriesEnd, lag_matrix, time_order
 from drift_formula.data.specification import Specification
 from drift_formula.data.table import States, Table, as_frame, has_column, raw_column
+from drift_formula.data.weights import read_weights
 from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
 from drift_formula.formula.expressions import bare_name, display, factor_source
 from drift_formula.formula.spec import TermSpec
@@ -214,6 +215,16 @@ class Encoder(Specification):
             assert levels is not None
             unseen |= (levels.codes >= 0) & (levels.positions(self.response_levels) < 0)
         return unseen
+
+    def row_weights(self, frame: pd.DataFrame) -> np.ndarray:
+        """Of all rows: NaN where missing, and 1 if the frame has no column of weights."""
+        if self.weights is None or not has_column(frame, self.weights):
+            return np.ones(len(frame))
+        return read_weights(self._table(frame), self.weights)
+
+    def count_lost(self, frame: pd.DataFrame, used: int) -> int:
+        """The rows that lack a value. Those of weight 0 or that start a series are not lost."""
+        return max(int(np.count_nonzero(self.row_weights(frame))) - self.longest_lag - used, 0)
 
     def _closed_factors(self) -> Iterator[str]:
         """The factors that cannot predict a new level: see `takes_new_levels`."""

@@ -20,7 +20,12 @@ from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.lattice import causes_of
 from drift_formula.inference.mixture import Average, Mixture
 from drift_formula.inference.population import Population, Setting, check_count, settings_of
-from drift_formula.inference.quantities import QUANTILE, QUANTITIES, Request, level_labels
+from drift_formula.inference.quantities import (
+    QUANTILE,
+    QUANTITIES,
+    Request,
+    as_levels,
+)
 from drift_formula.inference.state import State
 
 _OF_ROWS_ONLY = ("location", "scale", "terms")
@@ -56,8 +61,7 @@ class Averaging:
                 f"which={which!r} describes one row, and a mixture of rows has none. Ask for the "
                 "mean, a quantile or a probability, or for a contrast() of the location."
             )
-        largest = getattr(state.fit.family.support, "largest", 0.0)
-        request = Request.of(state.encoder, which, at, largest, cause)
+        request = Request.of(state, which, at, cause)
         of_cause = cause is not None and state.encoder.by_cause
         if of_cause and request.which not in ("incidence", "location"):
             raise ValueError(
@@ -218,12 +222,8 @@ def average(
         *zip(*((each.estimate.values, each.errors, each.limits) for each in found), strict=True)
     )
     if asked.of_quantiles and fitted.encoder.response_levels:
-        labels = level_labels(fitted.encoder)
         for name in "estimate", "lower", "upper":
-            levels = pd.Categorical.from_codes(
-                np.nan_to_num(columns[name], nan=-1).astype(int), labels, True
-            )
-            columns[name] = np.asarray(levels) if labels.dtype.kind in "iuf" else levels
+            columns[name] = as_levels(fitted.encoder, columns[name])
     table = asked.table(pd.DataFrame(settings, range(len(settings))), population.groups, columns)
     if len(population.groups) > 1 and not fitted.encoder.formula.terms:
         warn(

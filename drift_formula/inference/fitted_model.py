@@ -42,5 +42,10 @@ class FittedModel:
         return next(iter(cluster_columns(self.options.get("groups"))), None)
 
     @property
+    def mixed(self) -> bool:
+        """Whether random effects were integrated out."""
+        return any(part.fit and part.fit.groups for part in self.parts.values())
+
+    @property
     def measured(self) -> str:
         return self.encoder.formula.response.measured

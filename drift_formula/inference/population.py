@@ -11,8 +11,7 @@ import pandas as pd
 
 from drift_formula.data import Dataset, Encoder, Factor, as_frame
 from drift_formula.data.columns import level_name, to_numbers, typed_days
-from drift_formula.data.table import Table, has_column, raw_column
-from drift_formula.data.weights import read_weights
+from drift_formula.data.table import raw_column
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.spelling import listing, quoted, suggest
 from drift_formula.inference.fitted_model import FittedModel
@@ -143,15 +142,11 @@ class Population:
             _warn_of_split_follow_up(rows)
         else:
             frame = as_frame(newdata)
-            kept = encoder.encode(_with(frame, setting)).kept
-            weights = np.ones(len(frame))
-            if encoder.weights is not None and has_column(frame, encoder.weights):
-                weights = read_weights(Table(frame, encoder.schema, {}), encoder.weights)
+            kept, weights = encoder.encode(_with(frame, setting)).kept, encoder.row_weights(frame)
             kept = kept[weights[kept] > 0]
-            missing = np.count_nonzero(weights != 0) - len(kept) - encoder.longest_lag
             weights = weights[kept]
-            if len(kept) and missing > 0:
-                _warn_of_missing(missing, "a value that the model needs")
+            if len(kept) and (lost := encoder.count_lost(frame, len(kept))):
+                _warn_of_missing(lost, "a value that the model needs")
         if (
             along is not None
             and (gaps := np.isnan(np.asarray(encoder.column_values(frame, along))[kept])).any()
@@ -176,8 +171,7 @@ class Population:
             codes = keys.groupby(names, observed=True).ngroup().to_numpy()
         groups = keys.iloc[np.unique(codes, return_index=True)[1]].reset_index(drop=True)
         # Estimated effects are shrunk, so that an average given them is not that of the groups.
-        fit = next(iter(fitted.parts.values())).fit
-        mixed = newdata is None and fit is not None and fit.groups is not None
+        mixed = newdata is None and fitted.mixed
         random = (spec.arguments[0] for spec in encoder.special if mixed and spec.traits.random)
         integrated = tuple(x for x in random if not {*names} >= {*encoder.reads(x)})
         return cls(encoder, frame, kept[known], weights[known], codes, groups, integrated)

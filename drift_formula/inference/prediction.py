@@ -25,7 +25,7 @@ from drift_formula.inference.quantities import (
     Evaluate,
     Quantity,
     Request,
-    level_labels,
+    as_levels,
     mean_of,
     quantile_link,
 )
@@ -112,9 +112,7 @@ class Prediction:
         """A column of all the caller's rows. The quantiles of levels are levels."""
         if self._quantity is not QUANTILE or not self._encoder.response_levels:
             return values
-        labels = level_labels(self._encoder)
-        found = pd.Categorical.from_codes(np.nan_to_num(values, nan=-1).astype(int), labels, True)
-        return np.asarray(found) if labels.dtype.kind in "iuf" else found
+        return as_levels(self._encoder, values)
 
     @property
     def predicted(self) -> pd.Series | pd.DataFrame:

@@ -19,6 +19,7 @@ from drift_formula.families.conditional import Conditional
 from drift_formula.flows.bases import log1mexp
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference.distribution import expectation
+from drift_formula.inference.state import State
 
 Evaluate = Callable[[Conditional, Tensor], Tensor]
 
@@ -160,6 +161,11 @@ QUANTITIES = {
 WHICH = ("mean", *QUANTITIES, "location", "scale")
 
 
+def taken_by(which: str | None) -> str:
+    """What ``at`` holds for this quantity, if anything."""
+    return QUANTITIES[which].takes if which in QUANTITIES and which != "median" else ""
+
+
 @dataclass(frozen=True)
 class Request:
     """A checked ``which`` and ``at``. ``labels`` is None where the answer is one value a row.
@@ -179,10 +185,9 @@ class Request:
         return incidence_of(self.cause) if self.which == "incidence" else QUANTITIES[self.which]
 
     @classmethod
-    def of(
-        cls, encoder: Encoder, which: str | None, at: Any, largest: float, cause: Any = None
-    ) -> "Request":
-        outcome = encoder.model.outcome
+    def of(cls, state: State, which: str | None, at: Any, cause: Any = None) -> "Request":
+        encoder, outcome = state.encoder, state.encoder.model.outcome
+        largest = getattr(state.fit.family.support, "largest", 0.0)
         if which is None:
             usual = {
                 "incidence": encoder.model.subdistribution or cause is not None,
@@ -201,8 +206,7 @@ class Request:
         if which == "probabilities" and outcome in ("real", "positive"):
             raise ValueError(f"{encoder.model.name} is continuous: ask for its density or its cdf.")
         place = _place_of(encoder, which, cause)
-        takes = QUANTITIES[which].takes if which in QUANTITIES and which != "median" else ""
-        if not takes:
+        if not (takes := taken_by(which)):
             if at is not None:
                 raise ValueError(
                     f"which={which!r} takes no at=. Say what to predict there, as in which='cdf'."
@@ -272,3 +276,10 @@ def level_labels(encoder: Encoder) -> pd.Index:
         return levels
     spelt = [f"{number:.15g}" for number in numbers]
     return numbers if spelt == list(levels) else levels
+
+
+def as_levels(encoder: Encoder, positions: np.ndarray) -> Any:
+    """The response's levels at these positions, which may be NaN."""
+    labels = level_labels(encoder)
+    found = pd.Categorical.from_codes(np.nan_to_num(positions, nan=-1).astype(int), labels, True)
+    return np.asarray(found) if labels.dtype.kind in "iuf" else found

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Encoder, Factor, Sample
+from drift_formula.engine.layout import PARTS, full_label
 from drift_formula.fitting.fit import Fit
 from drift_formula.formula.expressions import display, factor_source
 from drift_formula.formula.grouping import combined
@@ -187,7 +188,7 @@ def describe_terms(sample: Sample, fit: Fit | None = None) -> dict[str, TermView
         return describe_column(sample, name, as_factor, logged)
 
     views = {}
-    for part, prefix in (("location", ""), ("scale", "scale:")):
+    for part in PARTS:
         fitted = () if fit is None else fit.predictors[part].terms
         written = encoder.parts[part].with_found(term.label for term in fitted)
         terms = {spec.label: spec for spec in written.terms}
@@ -207,7 +208,7 @@ def describe_terms(sample: Sample, fit: Fit | None = None) -> dict[str, TermView
                 for name in encoder.columns(part, label)
             ]
             described.sort(key=lambda pair: not pair[0].continuous)
-            view = _view(prefix + label, part, spec, described)
+            view = _view(full_label(part, label), part, spec, described)
             if spec.numeric_by:
                 own = [pair for pair in described if pair[0].name in encoder.reads(*spec.arguments)]
                 view = replace(view, by=None, coefficient=_view(view.label, part, spec, own))

@@ -16,7 +16,7 @@ from drift_formula.exceptions import DataError
 from drift_formula.inference.averages import Averaging, average
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.population import Population, column_view, settings_of, training_values
-from drift_formula.inference.quantities import QUANTITIES
+from drift_formula.inference.quantities import taken_by
 from drift_formula.inference.state import State
 from drift_formula.plots import marks, style
 from drift_formula.plots.style import AxesLike, Panel
@@ -57,7 +57,7 @@ def plot_average(
         which = "incidence" if encoder.causes else "survival"
     if along is not None:
         chosen = {along: _across(fitted, along), **(chosen or {})}
-    takes = QUANTITIES[which].takes if which in QUANTITIES and which != "median" else ""
+    takes = taken_by(which)
     joined = False
     if at is None and along is None and takes and not encoder.model.matched:
         at, joined = _grid(state, fitted, takes, chosen, newdata)

@@ -179,8 +179,8 @@ def rows_along(fitted: FittedModel, newdata: object, along: str, steps: int, cou
 
 def _group_columns(fitted: FittedModel) -> set[str]:
     """The columns that name the groups of integrated random terms, and that no other term reads."""
-    encoder, fit = fitted.encoder, next(iter(fitted.parts.values())).fit
-    if fit is None or fit.groups is None:
+    encoder = fitted.encoder
+    if not fitted.mixed:
         return set()
     groups = (spec.arguments[0] for spec in encoder.special if spec.traits.random)
     fixed = (x for spec in encoder.formula.terms if not spec.traits.random for x in spec.inputs)

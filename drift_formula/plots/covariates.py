@@ -10,6 +10,10 @@ from drift_formula.inference.views import ColumnView, TermView, describe_column
 Terms = str | Sequence[str] | None
 
 
+def _names(terms: str | Sequence[str]) -> Sequence[str]:
+    return [terms] if isinstance(terms, str) else terms
+
+
 def unknown(what: str, name: object, known: Iterable[str]) -> ValueError:
     """The error for a name that is not among the known ones."""
     names = list(known)
@@ -20,10 +24,8 @@ def unknown(what: str, name: object, known: Iterable[str]) -> ValueError:
 
 def by_cause(fitted: FittedModel, terms: Terms) -> Iterator[tuple[str, FittedModel, Terms]]:
     """Each fit with its prefix, and its share of the terms. One without a prefix is for all."""
-    names, prefixes = (
-        [terms] if isinstance(terms, str) else terms,
-        tuple(filter(None, fitted.parts)),
-    )
+    names = None if terms is None else _names(terms)
+    prefixes = tuple(filter(None, fitted.parts))
     for prefix, part in fitted.parts.items():
         own = [
             t.removeprefix(prefix)
@@ -40,7 +42,7 @@ def chosen_varying(fitted: FittedModel, terms: Terms) -> tuple[dict[str, str], T
     mains = {term.label: term.main.label for term in varying}
     if terms is None:
         return mains, None
-    names = [terms] if isinstance(terms, str) else terms
+    names = _names(terms)
     chosen = {label: main for label, main in mains.items() if label in names or main in names}
     return chosen, [name for name in names if name not in {*chosen, *chosen.values()}]
 
@@ -51,10 +53,7 @@ def chosen_slopes(fitted: FittedModel, terms: Terms) -> tuple[dict[str, str], Te
     parts = {p.label: p.part for p in layout if p.label in fitted.encoder.slopes}
     if terms is None:
         return parts, None
-    names, spelt = (
-        [terms] if isinstance(terms, str) else terms,
-        {k.replace(" ", ""): k for k in parts},
-    )
+    names, spelt = _names(terms), {k.replace(" ", ""): k for k in parts}
     chosen = [spelt[name.replace(" ", "")] for name in names if name.replace(" ", "") in spelt]
     return {k: parts[k] for k in chosen}, [n for n in names if n.replace(" ", "") not in spelt]
 
@@ -65,7 +64,7 @@ def chosen_views(fitted: FittedModel, terms: Terms) -> list[TermView]:
     if terms is None:
         return views
     chosen = []
-    for term in [terms] if isinstance(terms, str) else terms:
+    for term in _names(terms):
         found = [view for view in views if view.label.replace(" ", "") == term.replace(" ", "")]
         found = found or [view for view in views if any(c.name == term for c in view.columns)]
         if not found:

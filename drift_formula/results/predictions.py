@@ -99,7 +99,7 @@ class Predictions(Fitted):
             ).predicted
         if at is not None or given is not None or uncertainty:
             raise ValueError("which='terms' takes no at=, given= or uncertainty=.")
-        place = Request.of(self._encoder, "location", None, 0, cause).cause
+        place = Request.of(self._state, "location", None, cause).cause
         state, rows = [*self._described.parts.values()][place], self._predicted(newdata, marginal)
         known = require_rows(state.contributions)
         state.fit.conditional(rows)  # for its cautions
@@ -151,11 +151,7 @@ class Predictions(Fitted):
         marginal: bool,
     ) -> Prediction:
         state, encoder = self._state, self._encoder
-        largest = getattr(state.fit.family.support, "largest", 0.0)
-        request, rows = (
-            Request.of(encoder, which, at, largest, cause),
-            self._predicted(newdata, marginal),
-        )
+        request, rows = Request.of(state, which, at, cause), self._predicted(newdata, marginal)
         which, fit, start = request.which, state.predictive, None
         if which in PARTS or (cause is not None and which != "incidence"):
             own = list(state.parts.values())[request.cause].fit
