@@ -74,23 +74,23 @@ def write_report(fitted: FittedModel, path: str | os.PathLike[str]) -> None:
 
 
 def _checks(fitted: FittedModel) -> dict[str, str]:
-    encoder, sections, tests, advice = fitted.encoder, {}, [], []
+    encoder, sections, tests, advice = fitted.encoder, {}, {}, []
     for prefix, part in fitted.parts.items():
         # Hazards and odds are said to be proportional. Other models claim no more than a shift.
         claimed = encoder.model.sign < 0 or encoder.model.outcome == "ordinal"
         if claimed and part.fit is not None:
             with suppress(ValueError):  # where there is no effect or no threshold to test
-                found = check_proportionality(part)
-                tests.append(found.add_prefix(prefix, axis=0))
-                advice.append(remedy(found, part.encoder))
+                tests[prefix] = check_proportionality(part)
+                advice.append(remedy(tests[prefix], part.encoder))
     hazards = any(p.fit and has_risk_sets(p.fit, p.sample.rows) for p in fitted.parts.values())
     if hazards or has_row_residuals(encoder):
         words = _DIAGNOSTICS * has_row_residuals(encoder) + _SCHOENFELD * hazards
         words += _ROOTOGRAM * (encoder.model.outcome == "count")
-        image = _image(plot_diagnostics(fitted), "Plots of residuals")
+        image = _image(plot_diagnostics(fitted, tests=tests), "Plots of residuals")
         sections["Diagnostics"] = f"<p>{words}</p>{image}"
     if tests:
-        table = pd.concat(tests).astype({"df": int}).rename(columns={"pvalue": "p-value"})
+        table = pd.concat(found.add_prefix(prefix, axis=0) for prefix, found in tests.items())
+        table = table.astype({"df": int}).rename(columns={"pvalue": "p-value"})
         shown = make_summary("", [], [(_PROPORTIONALITY, table)], list(filter(None, advice)))
         sections["Proportionality"] = shown.as_html()
     return sections

@@ -39,9 +39,13 @@ def plot_diagnostics(
     terms: Terms = None,
     ax: style.AxesLike = None,
     seed: int = 0,
+    tests: dict[str, pd.DataFrame] | None = None,
 ) -> Figure:
     """A worm plot, a PIT histogram, a rootogram of counts, the residuals by each covariate, and
-    the Schoenfeld residuals of a hazard model's training rows."""
+    the Schoenfeld residuals of a hazard model's training rows.
+
+    ``tests`` has each cause's tests of proportionality, if they are at hand.
+    """
     panels, title, model = [], "", fitted.encoder.model
     for prefix, part, own in by_cause(fitted, terms):
         varying, others = chosen_varying(part, own)
@@ -52,7 +56,7 @@ def plot_diagnostics(
         # Callers lay out their own axes for `cox` without a place for these.
         if newdata is None and (ax is None or model.stepwise):
             labels = None if own is None else [view.label for view in chosen_views(part, own)]
-            found += schoenfeld_panels(part, labels)
+            found += schoenfeld_panels(part, labels, (tests or {}).get(prefix))
         panels += [style.of_cause(prefix, panel) for panel in found]
     if not panels:
         raise ValueError(

@@ -17,7 +17,9 @@ _MOST_PANELS = 12
 _MOST_POINTS = 2_000
 
 
-def schoenfeld_panels(fitted: FittedModel, labels: list[str] | None) -> list[style.Panel]:
+def schoenfeld_panels(
+    fitted: FittedModel, labels: list[str] | None, tests: pd.DataFrame | None
+) -> list[style.Panel]:
     """For each coefficient of these terms, or of all, if the fit is one of proportional hazards.
 
     Of many, each term has the one that trends most, and the smallest p-values come first.
@@ -28,7 +30,9 @@ def schoenfeld_panels(fitted: FittedModel, labels: list[str] | None) -> list[sty
     found = scaled_residuals(fit, rows)
     varying = {term.main.label for term in fit.predictors["location"].varying}
     tested = set(found.terms.values()) - varying
-    pvalues = check_proportionality(fitted)["pvalue"] if tested else pd.Series(dtype=float)
+    if tests is None and tested:
+        tests = check_proportionality(fitted)
+    pvalues = pd.Series(dtype=float) if tests is None else tests["pvalue"]
     names = [name for name, term in found.terms.items() if labels is None or term in labels]
     times = found.table.index.to_numpy()
     clock, params = time_scale(rows, times).numpy(), fitted.results.params
