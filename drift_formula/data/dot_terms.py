@@ -108,6 +108,7 @@ class Dots:
     taken: dict[str, None] = field(default_factory=dict)
     _profiles: dict[str, Profile] = field(default_factory=dict)
     _left_out: dict[str, str] = field(default_factory=dict)
+    _listed: dict[frozenset[str], str] = field(default_factory=dict)
 
     def expand(self, formula: Formula) -> Formula:
         location, scale = (self._part(formula, name) for name in ("location", "scale"))
@@ -137,14 +138,15 @@ class Dots:
             if spec.traits.curve:
                 found = (profile.term(spec, name) for profile in profiles)
                 terms = [term for term in found if term and term.label not in labels]
-                meaning = _in_words(terms)
+                meaning = self._in_words(terms, name, spec.label)
             else:
                 inputs = (
                     p.expression for p in profiles if not p.factor or p.distinct <= RIDGE_LEVELS
                 )
                 arguments = (*spec.arguments[:cut], *inputs)
                 terms = [replace(spec, arguments=arguments)] if arguments else []
-                meaning = f"a network of {listing([*map(display, arguments)], _SHOWN)}"
+                columns = self._listing([*map(display, arguments)], f"the {name}'s {spec.label}")
+                meaning = f"a network of {columns}"
             labels[at:at] = [term.label for term in terms]
             linear += [term.arguments for term in terms if term.traits is LINEAR]
             special += [term for term in terms if term.traits is not LINEAR]
@@ -186,9 +188,18 @@ class Dots:
             self._profiles[name] = Profile.of(raw_column(self.frame, name), self.keep)
         return self._profiles[name]
 
+    def _in_words(self, terms: list[TermSpec], part: str, label: str) -> str:
+        names, columns = defaultdict(list), [display(term.arguments[0]) for term in terms]
+        for term, column in zip(terms, columns, strict=True):
+            names[_WORDS.get(term.kind, "curves")].append(column)
+        phrases = [
+            f"{words} of " + self._listing(each, f"the {part}'s {words}")
+            for words, each in names.items()
+        ]
+        self._listed.setdefault(frozenset(columns), f"the {part}'s {label}")
+        return "; ".join(phrases)
 
-def _in_words(terms: list[TermSpec]) -> str:
-    names = defaultdict(list)
-    for term in terms:
-        names[_WORDS.get(term.kind, "curves")].append(display(term.arguments[0]))
-    return "; ".join(f"{words} of {listing(each, _SHOWN)}" for words, each in names.items())
+    def _listing(self, columns: list[str], owner: str) -> str:
+        """Their names, or if that is shorter the owner under which a note has listed them."""
+        names, first = listing(columns, _SHOWN), self._listed.setdefault(frozenset(columns), owner)
+        return names if first == owner else min(names, f"the columns of {first}", key=len)

@@ -118,7 +118,7 @@ def averaged_factors(encoder: Encoder, rows: Dataset) -> set[str]:
 
 def describe_reference(encoder: Encoder, rows: Dataset, part: str) -> str:
     """Numeric columns at their training mean, and factors at their reference level."""
-    phrases, weights = [], rows.weights / rows.weights.sum()
+    phrases, centred, weights = [], [], rows.weights / rows.weights.sum()
     averaged = averaged_factors(encoder, rows) if part == "scale" else ()
     for term, block in zip(encoder.linear[part], rows.linear[part], strict=True):
         if block.numeric and len(block.names) == 1:
@@ -126,13 +126,16 @@ def describe_reference(encoder: Encoder, rows: Dataset, part: str) -> str:
         elif block.numeric:
             phrases.append(f"{term.label} at the mean of its columns")
         elif block.label in averaged:
-            phrases.append(f"{term.label} at its mean effect")
+            centred.append(term.label)
         else:
             for expression, _ in (item for product in term.products for item in product):
                 base = encoder.factors[expression].base
                 where = "averaged over its levels" if base is None else f"= {base}"
                 phrases.append(f"{display(expression)} {where}")
-    for spec in encoder.parts[part].special:
-        if spec.traits.enters == "columns":
-            phrases.append(f"{spec.label} at its mean effect")
-    return listing(list(dict.fromkeys(phrases)), 20)
+    centred += [s.label for s in encoder.parts[part].special if s.traits.enters == "columns"]
+    where = "at their mean effects" if centred[1:] else "at its mean effect"
+    groups = (
+        listing(list(dict.fromkeys(phrases)), 20),
+        f"{listing(centred)} {where}" * bool(centred),
+    )
+    return "; ".join(filter(None, groups))

@@ -145,6 +145,18 @@ def test_a_new_level_is_an_average_one(table, fitted):
     assert new == pytest.approx(fitted.predict(towns, "location").mean(), abs=0.01)
 
 
+def test_a_long_list_of_columns_is_given_once():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.normal(size=(60, 6))).add_prefix("measure_")
+    rows = rows.assign(y=rng.normal(size=60), g=list("ab") * 30)
+    encoder = prepare("y | nb(.) + deep(.) | nb(.) ~ drift", rows).encoder
+    notes = " ".join(encoder.notes)
+    assert notes.count("measure_5") == 1
+    assert "a network of the columns of the location's nb(.)." in notes
+    assert "curves of the columns of the location's curves; shrunk levels of g." in notes
+    assert encoder.reference("scale").endswith("nb(measure_5), g at their mean effects")
+
+
 def test_the_summary_says_what_the_dots_stand_for(fitted):
     assert (
         "In the location, nb(.) stands for curves of x, dose mg; ordinary terms of flag, g; "

@@ -48,7 +48,7 @@ def test_a_rare_reference_level_in_the_scale_gives_the_fit_of_a_common_one(tmp_p
     rows = table(2, 400)
     renamed = rows.replace({"g": {"one": "single"}})
     rare, common = (drift(ADDITIVE.format("drift"), frame).fit() for frame in (rows, renamed))
-    assert "g at its mean effect" in " ".join(str(rare.summary()).split())
+    assert "g, nb(a), nb(b) at their mean effects" in " ".join(str(rare.summary()).split())
     assert "g = p" in " ".join(str(common.summary()).split())
     assert_allclose(rare.term_tests().pvalue, common.term_tests().pvalue, atol=0.02)
     rare.save(tmp_path / "rare.drift")
