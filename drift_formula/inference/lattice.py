@@ -156,6 +156,8 @@ def by_lattice(conditional: Conditional, integrate: Callable[[Conditional], Tens
     for some in (slice(start, start + size) for start in range(0, len(found), size)):
         found[some], rough = (lattice.at_rows(conditional, values, some, k) for k in (6, 5))
         sure[some] = ((found[some] - rough).abs() <= _DOUBT * found[some].abs()).all(1)
+    # Rounding must not take a mean past its bound, or a restricted mean past its limit.
+    found = found.fmax(values.amin(0)).fmin(values.amax(0))
     doubtful = (~sure).nonzero()[:, 0]
     found[doubtful] = integrate(conditional.take(doubtful))
     return found

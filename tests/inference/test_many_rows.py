@@ -40,6 +40,13 @@ def test_a_row_has_the_same_integral_among_many_as_among_few(simulated, many, fo
     assert_allclose(among, results.predict(many.loc[few], **asked), rtol=5e-5, atol=2e-5)
 
 
+def test_an_interpolated_mean_keeps_within_its_bounds(simulated):
+    data = simulated.assign(y=(simulated.y + 6 * simulated.z).clip(0, 3))
+    results = drift("y | z ~ drift(support=(0, 3))", data).fit()
+    means = results.predict({"z": np.linspace(-4, 4, 5000)}, "mean")
+    assert means.min() >= 0 and 3 - 1e-12 < means.max() <= 3
+
+
 def test_rows_beside_a_pole_are_not_interpolated(simulated, many):
     conditional = drift("y | x ~ normal", simulated).fit().distribution(many)._conditional
     conditional, asked = replace(conditional, location=10 * conditional.location), []
