@@ -18,6 +18,9 @@ from drift_formula.flows.flow import Flow
 from drift_formula.terms.flow_term import FlowTerm
 
 FEW_STRATA = 3  # whose zeros cost less to multiply than to leave out
+# Rounding the ends of a time at risk adds to the score a variance of about a sixth of the hazard
+# in one bin, as a share of the information. So much hazard moves an estimate by 0.03 errors.
+_HAZARD_IN_A_BIN = 0.005
 
 
 def row_products(left: Tensor, right: Tensor) -> Tensor:
@@ -30,18 +33,18 @@ def mixing(terms: tuple[FlowTerm, ...], rows: Dataset) -> Tensor:
 
 
 def flow_designs(
-    flow: Flow, terms: tuple[FlowTerm, ...], fixed: bool, rows: Dataset
+    flow: Flow, terms: tuple[FlowTerm, ...], fixed: bool, rows: Dataset, exact: bool = False
 ) -> dict[str, DesignMatrix]:
-    """The design of the flow at each bound, and of its slope."""
+    """The design of the flow at each bound, and of its slope. Unless ``exact``, the bounds of many
+    rows may be rounded."""
     designs, bounds = {}, Bounds.of(rows.outcomes)
+    rounded = not (fixed or exact) and may_round(flow, terms, bounds, rows)
     zero = torch.zeros((), dtype=REAL).expand(len(rows))
     for name, y in bounds.points.items():
         u = flow.standardise(y)
         if fixed:
             values, slopes = DesignMatrix((), u), DesignMatrix((), zero + 1)
         else:
-            # The two ends of an interval must never share a bin.
-            rounded = "second" not in bounds.points and not flow.support.discrete
             u, shares, index = _binned(u, terms, rows, rounded)
             values, slopes = (
                 DesignMatrix((_columns(terms, shares, table, index),), zero)
@@ -65,9 +68,22 @@ def _columns(
     return Columns.of(row_products(shares, table), index)
 
 
-def flow_bins(flows: int) -> int:
+def flow_bins(terms: tuple[FlowTerm, ...]) -> int:
     """Into how many bins the response of many rows is rounded."""
-    return min(max(512, 8192 // flows), 4096)
+    return min(max(512, 8192 // math.prod(term.count for term in terms)), 4096)
+
+
+def may_round(flow: Flow, terms: tuple[FlowTerm, ...], bounds: Bounds, rows: Dataset) -> bool:
+    """The two ends of an interval must never share a bin, and times at risk must span many."""
+    if "second" in bounds.points or flow.support.discrete:
+        return False
+    if "entry" not in bounds.points:
+        return True
+    end, start = (
+        flow.spacing.position(flow.standardise(bounds.points[name])) for name in ("first", "entry")
+    )
+    at_risk = flow_bins(terms) * rows.weights @ (end - start * bounds.truncated).numpy()
+    return bool(rows.weights @ np.isfinite(rows.outcomes.upper) <= _HAZARD_IN_A_BIN * at_risk)
 
 
 def _binned(
@@ -78,7 +94,7 @@ def _binned(
     if len(rows) <= EXACT_ROWS:
         return u, shares, None
     distinct, counts = tally(u.numpy(), rows.weights)
-    count = flow_bins(math.prod(term.count for term in terms)) if rounded else len(distinct)
+    count = flow_bins(terms) if rounded else len(distinct)
     spacing = Spacing.of(distinct, counts)
     codes = bin_codes(spacing.standardise(u), spacing, count, spacing.standardise(real(distinct)))
     values = [u, *shares.unbind(1)] if terms else [u]

@@ -47,10 +47,11 @@ class _Chunks:
     frame: pd.DataFrame
     partition: int
     names: Sequence[str]
+    most: int
 
     def __iter__(self) -> Iterator[Chunk]:
         frame = as_frame(self.frame)
-        size = -(-len(frame) // max(-(-len(frame) // BATCH), 1))
+        size = -(-len(frame) // max(-(-len(frame) // self.most), 1))
         for start in range(0, len(frame), size or 1):
             some = frame.iloc[start : start + size]
             columns = {name: raw_column(some, name).array for name in self.names}
@@ -61,13 +62,17 @@ class _Chunks:
         return int(self.frame.memory_usage().sum())
 
 
-def partitions(frame: Any, names: Sequence[str]) -> list[Any]:
-    """A task for each partition of a Dask frame, which reads only these columns."""
+def partitions(frame: Any, names: Sequence[str], most: int = BATCH) -> list[Any]:
+    """A task for each partition of a Dask frame: these columns, at ``most`` so many rows a time."""
+    from dask import config
     from dask.delayed import delayed
 
     narrow = frame[[column for column in frame.columns if str(column) in names]]
+    # Tuning merges files of which few columns are read, and so would renumber the partitions.
+    with config.set({"optimization.tune.active": False}):
+        parts = narrow.to_delayed()
     make = delayed(_Chunks, pure=False)
-    return [make(part, j, tuple(names)) for j, part in enumerate(narrow.to_delayed())]
+    return [make(part, j, tuple(names), most) for j, part in enumerate(parts)]
 
 
 def joined(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:

@@ -3,7 +3,6 @@
 Bins are cells of grids that all partitions share, and stand at the mean of all their rows.
 """
 
-import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -22,7 +21,7 @@ from drift_formula.engine.row_sum import Likelihood, RowSum
 from drift_formula.engine.spacing import Spacing, tally
 from drift_formula.families.censored_likelihood import EXACT, Bounds, Censored
 from drift_formula.families.family import Family
-from drift_formula.families.flow_design import flow_bins
+from drift_formula.families.flow_design import flow_bins, flow_designs, may_round
 from drift_formula.families.transformation import Transformation
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.terms.predictor import Predictor
@@ -98,15 +97,14 @@ class Cutter:
             key: Grid.of([m.spacing for m in t.margins], RESOLUTION[len(t.margins)], t.points(rows))
             for key, t in smooths.items()
         }
-        flow_grid, points = None, Bounds.of(rows.outcomes).points
-        learnt = isinstance(family, Transformation) and family.holds_intercept
-        if learnt and "second" not in points and not family.support.discrete:
-            count = flow_bins(math.prod(term.count for term in family.varies_with))
-            u = family.flow.standardise(torch.cat([*points.values()]))  # type: ignore[attr-defined]
-            ruler = Spacing.of(*tally(u.numpy(), np.tile(rows.weights, len(points))))
-            flow_grid = Grid.of([ruler], count, ruler.standardise(u)[:, None])
         offsets = tuple(name for bare in design.bare.values() for name in bare.offsets)
-        return cls(family, smooths, grids, flow_grid, offsets)
+        return cls(family, smooths, grids, _flow_grid(family, rows), offsets)
+
+    @property
+    def flow_by_row(self) -> bool:
+        """Whether each row may have a basis of the flow to itself, which takes much memory."""
+        family = self.family
+        return family.holds_intercept and self.flow_grid is None and not family.support.discrete
 
     def cut(self, rows: Dataset) -> tuple[Piece, dict[Key | str, np.ndarray]]:
         """Also the sums of each grid."""
@@ -139,6 +137,17 @@ class Cutter:
         )
         few = replace(lean, variables={x: rows.variables[x] for x in strata}, linear={}).take(first)
         return Piece(plain, cells, few, {k: v[first] for k, v in bounds.items()}, index), sums
+
+
+def _flow_grid(family: Family, rows: Dataset) -> Grid | None:
+    if not (isinstance(family, Transformation) and family.holds_intercept):
+        return None
+    bounds = Bounds.of(rows.outcomes)
+    if not may_round(family.flow, family.flow_terms, bounds, rows):
+        return None
+    u = family.flow.standardise(torch.cat([*bounds.points.values()]))
+    ruler = Spacing.of(*tally(u.numpy(), np.tile(rows.weights, len(bounds.points))))
+    return Grid.of([ruler], flow_bins(family.flow_terms), ruler.standardise(u)[:, None])
 
 
 def _kinds(columns: list[Tensor]) -> tuple[np.ndarray, Tensor]:
@@ -221,10 +230,12 @@ class Assembler:
         if (index := piece.index) is None:
             likelihood, own = piece.outcomes
             return self._as_for_all(likelihood, own["first"].offset if own else None), own
-        few = self._rounded(piece.outcomes, piece.bounds)
-        u = self.family.flow.standardise(Bounds.of(few.outcomes).points["first"])  # type: ignore[attr-defined]
-        likelihood = self._as_for_all(self.family.likelihood(few), u)
-        own = {name: design.repeated(index) for name, design in self.family.designs(few).items()}
+        family, few = self.family, self._rounded(piece.outcomes, piece.bounds)
+        assert isinstance(family, Transformation)
+        u = family.flow.standardise(Bounds.of(few.outcomes).points["first"])
+        likelihood = self._as_for_all(family.likelihood(few), u)
+        designs = flow_designs(family.flow, family.flow_terms, False, few, exact=True)
+        own = {name: design.repeated(index) for name, design in designs.items()}
         return likelihood.map(lambda values: values.index_select(0, index)), own
 
     def _rounded(self, few: Dataset, cells: dict[str, Tensor]) -> Dataset:

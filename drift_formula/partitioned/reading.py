@@ -1,6 +1,6 @@
 """A formula and a Dask frame to an encoder, and a weighted sample that stands for all rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -9,21 +9,22 @@ import numpy as np
 import pandas as pd
 
 from drift_formula import limits
-from drift_formula.data import Dataset, Factor, Sample, Specification, as_frame, learn, specify
+from drift_formula.data import Sample, Specification, as_frame, learn, specify
 from drift_formula.data.notes import count_gaps, dropped_notes, warn_if_most_are_missing
 from drift_formula.data.table import has_column
 from drift_formula.data.weights import weight_sums
 from drift_formula.engine.binning import EXACT_ROWS
-from drift_formula.exceptions import DataError, FormulaError
+from drift_formula.engine.row_sum import BATCH
+from drift_formula.exceptions import DataError
 from drift_formula.formula.allowlist import names_read
 from drift_formula.formula.constants import Context
-from drift_formula.formula.expressions import display, parse_expression
+from drift_formula.formula.expressions import parse_expression
 from drift_formula.formula.parser import parse
 from drift_formula.parallel import recorded_warnings
 from drift_formula.partitioned import sketch
 from drift_formula.partitioned.chunks import Chunk, joined, located, partitions
 from drift_formula.partitioned.graph import passes
-from drift_formula.partitioned.refusals import refuse_model
+from drift_formula.partitioned.refusals import refuse_model, require_row_by_row
 from drift_formula.partitioned.sketch import Sketch, contents, keys_of, usable
 from drift_formula.partitioned.tallies import Frequent
 from drift_formula.partitioned.transforms import given, with_states
@@ -57,8 +58,8 @@ class Source:
         """Of the rows that the fit keeps."""
         return int(self.drawn.weights[0])
 
-    def parts(self, *others: str) -> list[Any]:
-        return partitions(self.frame, list(dict.fromkeys([*self.spec.schema, *others])))
+    def parts(self, *others: str, most: int = BATCH) -> list[Any]:
+        return partitions(self.frame, list(dict.fromkeys([*self.spec.schema, *others])), most)
 
     def with_rows(self, rows: pd.DataFrame) -> "Source":
         expansions = np.append(self.expansions, np.ones(len(rows)))
@@ -111,19 +112,20 @@ def read(
         examples = empty if found is None else found
 
         def specified(rows: pd.DataFrame) -> Specification:
-            return check(
-                located(rows) if len(rows) else rows, weight_type=weight_type, missing=missing
-            )[0]
+            """Whether ``by=`` is a number shows only in the rows."""
+            rows = located(rows) if len(rows) else rows
+            spec = check(rows, weight_type=weight_type, missing=missing)[0]
+            refuse_model(spec.formula, time, weight_type, missing)
+            return spec
 
         with recorded_warnings():
             spec = specified(examples)
-        refuse_model(spec.formula, time, weight_type, missing)
         spec = with_states(spec, parts, session)
         drawn = session.total(parts, partial(_draw, spec, np.zeros(0, np.uint64)))
         if drawn.sketch is None:
             causes = " ".join(dropped_notes(drawn.dropped, drawn.gaps))
             raise DataError(f"No rows are left to fit. {causes}")
-        heavy = drawn.weights[0] / sketch.SKETCH_ROWS
+        heavy = drawn.weights[1] / sketch.SKETCH_ROWS
         missed = np.setdiff1d(drawn.frequent.candidates(heavy), drawn.sketch.hashes)
         if len(missed):
             drawn = session.total(parts, partial(_draw, spec, drawn.frequent.candidates(heavy)))
@@ -133,7 +135,7 @@ def read(
     warn_if_most_are_missing(drawn.dropped, drawn.gaps, int(drawn.weights[0]))
     drawn = Drawn(*drawn[:3])
     source = Source(frame, spec, drawn, rows, expansions[expansions > 0])
-    _require_row_by_row(source.sample)
+    require_row_by_row(source.sample)
     return source
 
 
@@ -168,28 +170,5 @@ def _draw(spec: Specification, wanted: np.ndarray, chunk: Chunk) -> Drawn:
         return drawn
     keys = keys_of(spec, data, selection)
     some, every = Sketch.of(chunk, data.kept, contents(data), keys, wanted)
-    frequent = Frequent(every.hashes, every.counts, sketch.SKETCH_ROWS).pruned()
+    frequent = Frequent(every.hashes, every.weights, sketch.SKETCH_ROWS).pruned()
     return Drawn(*drawn[:3], some, frequent)
-
-
-def _values(rows: Dataset) -> Iterator[tuple[str, Any]]:
-    yield "The response", np.nan_to_num([rows.outcomes.lower, rows.outcomes.upper])
-    for name, values in rows.variables.items():
-        yield display(name), values.codes if isinstance(values, Factor) else values
-    for block in (block for blocks in rows.linear.values() for block in blocks):
-        yield block.label, block.values if block.codes is None else block.codes
-
-
-def _require_row_by_row(sample: Sample) -> None:
-    """A function that looks at other rows, as a rank does, would see one partition at a time."""
-    if not any(map(callable, sample.encoder.context.values())):
-        return
-    some = np.arange(0, len(sample.rows), 3)
-    with recorded_warnings():
-        alone = sample.encoder.encode(sample.frame.iloc[sample.rows.kept[some]], response=True)
-    for (name, a), (_, b) in zip(_values(alone), _values(sample.rows.take(some)), strict=True):
-        if not np.allclose(a, b, rtol=1e-9, atol=1e-12, equal_nan=True):
-            raise FormulaError(
-                f"{name} depends on which other rows there are, so it cannot be computed one "
-                "partition at a time. Add it to the Dask frame as a column."
-            )

@@ -1,12 +1,17 @@
-"""What cannot be fitted from sums over partitions, said before any row is read."""
+"""What cannot be fitted from sums over partitions."""
 
 from collections.abc import Iterator
 
+import numpy as np
+
+from drift_formula.data import Dataset, Factor, Sample
 from drift_formula.estimation import Options
-from drift_formula.exceptions import FormulaError
+from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.dots import DOT
+from drift_formula.formula.expressions import display
 from drift_formula.formula.spec import Formula
 from drift_formula.inference.state import cluster_columns
+from drift_formula.parallel import recorded_warnings
 
 IN_MEMORY = "Fit rows that fit in memory, such as data.sample(frac=0.01).compute()"
 
@@ -51,3 +56,46 @@ def refuse_options(options: Options) -> None:
     }
     for what in (what for what, asked in given.items() if asked):
         raise ValueError(f"{what} cannot be used with a Dask frame. {IN_MEMORY}, or leave it out.")
+
+
+def require_row_by_row(sample: Sample) -> None:
+    """A function that looks at other rows, as a rank does, would see one partition at a time.
+
+    A third of the rows can have the maximum or the median of all, which a sorted partition lacks.
+    So each column's two outermost rows are also tried, each with only a copy of itself.
+    """
+    encoder, rows = sample.encoder, sample.rows
+    if not any(map(callable, encoder.context.values())):
+        return
+    columns = (_numbers(encoder.column_values(sample.frame, name)) for name in encoder.schema)
+    ends = {end(values[rows.kept]) for values in columns for end in (np.argmin, np.argmax)}
+    for some in np.arange(0, len(rows), 3), *(np.full(2, end) for end in sorted(ends)):
+        try:
+            with recorded_warnings():
+                alone = encoder.encode(sample.frame.iloc[rows.kept[some]], response=True)
+        except DataError as error:
+            raise _by_other_rows("A function in context=") from error
+        for (name, a), (_, b) in zip(_values(alone), _values(rows.take(some)), strict=True):
+            if a.shape != b.shape or not np.allclose(a, b, 1e-9, 1e-12, equal_nan=True):
+                raise _by_other_rows(name)
+
+
+def _by_other_rows(what: str) -> FormulaError:
+    return FormulaError(
+        f"{what} depends on which other rows there are, so it cannot be computed one partition at "
+        "a time. Add it to the Dask frame as a column."
+    )
+
+
+def _numbers(values: np.ndarray | Factor) -> np.ndarray:
+    return values.codes if isinstance(values, Factor) else values
+
+
+def _values(rows: Dataset) -> Iterator[tuple[str, np.ndarray]]:
+    response, none = rows.outcomes, np.full(len(rows), -np.inf)
+    others = (none if each is None else each for each in (response.entry, rows.trials))
+    yield "The response", np.stack([response.lower, response.upper, *others])
+    for name, values in rows.variables.items():
+        yield display(name), _numbers(values)
+    for block in (block for blocks in rows.linear.values() for block in blocks):
+        yield block.label, np.asarray(block.values if block.codes is None else block.codes)

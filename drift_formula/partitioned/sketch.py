@@ -1,7 +1,8 @@
 """A bounded, weighted sample that depends on which rows there are, and not on where they lie.
 
-Rows are drawn by a hash of their content: the lowest overall, and the lowest of each level. Added
-to those are each number's most extreme rows and values, and rows that are much repeated.
+Rows are drawn by a hash of their content over their weight: the lowest overall, and the lowest of
+each level. So a row's chance is in proportion to its weight, as in priority sampling. Added to
+those are each number's most extreme rows and values, and rows that are much repeated.
 """
 
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ LEVEL_ROWS = 20  # at least: a level of fewer is rare, which the sample must be 
 TAIL = (
     max(RESOLUTION.values()) // 2
 )  # values at each end, so that any which get a bin each are seen
+_WEIGHT = " weight"  # among the numbers, where no column has such a name
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 Keys = dict[str, np.ndarray]
@@ -65,6 +67,7 @@ def keys_of(spec: Specification, data: ModelFrame, selection: Selection) -> tupl
                 values[display(x)] = value
     groups = {name: hashed(v) for name, v in values.items() if isinstance(v, Factor)}
     numbers = {name: v.astype(float) for name, v in values.items() if not isinstance(v, Factor)}
+    numbers |= {} if spec.weights is None else {_WEIGHT: selection.weights}
     outcome, label = selection.outcome, spec.formula.response.label
     assert outcome is not None
     if outcome.levels is not None:
@@ -99,7 +102,7 @@ def _low_tail(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 @dataclass(frozen=True)
 class Sketch:
-    """Distinct rows in the order of their hashes, with how often each occurs.
+    """Distinct rows in the order in which they are drawn, with how often each occurs.
 
     A row that belongs in the sample of all partitions belongs in that of each, so its count is
     exact. Rows whose hash is ``wanted`` are kept too.
@@ -136,6 +139,15 @@ class Sketch:
             Sketch(joined(self.rows, other.rows), *own, *keys, self.wanted)._distinct()._thinned()
         )
 
+    @property
+    def weights(self) -> np.ndarray:
+        """Of all the copies of each row."""
+        return self.counts * self.numbers.get(_WEIGHT, 1.0)
+
+    @property
+    def _priorities(self) -> np.ndarray:
+        return self.hashes / 2.0**64 / self.numbers.get(_WEIGHT, 1.0)
+
     def take(self, chosen: np.ndarray) -> "Sketch":
         keys = ({k: v[chosen] for k, v in each.items()} for each in (self.groups, self.numbers))
         rows = self.rows.iloc[chosen].reset_index(drop=True)
@@ -144,7 +156,9 @@ class Sketch:
     def _distinct(self) -> "Sketch":
         hashes = self.hashes[order := np.argsort(self.hashes)]
         starts = np.flatnonzero(np.append(True, hashes[1:] != hashes[:-1]))
-        return replace(self.take(order[starts]), counts=np.add.reduceat(self.counts[order], starts))
+        first, counts = order[starts], np.add.reduceat(self.counts[order], starts)
+        ranked = np.argsort(self._priorities[first], kind="stable")
+        return replace(self.take(first[ranked]), counts=counts[ranked])
 
     def _ranks(self) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
         """Each row's level and its rank there, and how many are drawn of a level."""
@@ -166,19 +180,20 @@ class Sketch:
         return found
 
     def _thinned(self) -> "Sketch":
-        """The first row that is not drawn of a level stays too, as its hash tells the rate."""
+        """The first row that is not drawn of a level stays too, as it tells the rate."""
         kept = self._tails().any(0) | np.isin(self.hashes, self.wanted)
         for _, ranks, drawn in self._ranks():
             kept |= ranks <= drawn
         return self.take(np.flatnonzero(kept))
 
     def expansions(self, heavy: float) -> np.ndarray:
-        """How many rows each stands for. One of over ``heavy`` copies stands for just those."""
-        position, (_, sure, telling) = self.hashes / 2.0**64, self._tails()
-        chance = sure.astype(float)
+        """How many rows each stands for. Copies that weigh over ``heavy`` stand for no others."""
+        _, taken, telling = self._tails()
+        chance, sizes = taken.astype(float), self.numbers.get(_WEIGHT, 1.0)
         for codes, ranks, drawn in self._ranks():
-            rates = np.ones(codes.max() + 1)
-            rates[codes[ranks == drawn]] = position[ranks == drawn]
-            chance = np.maximum(chance, rates[codes])
-        each = np.where(position < chance, 1 / chance, telling * (1 - chance))
-        return self.counts * np.where(self.counts > heavy, 1.0, each)
+            rates = np.full(codes.max() + 1, np.inf)
+            rates[codes[ranks == drawn]] = self._priorities[ranks == drawn]
+            chance = np.maximum(chance, np.minimum(rates[codes] * sizes, 1))
+            taken |= ranks < drawn
+        each = np.where(taken, 1 / chance, telling * (1 - chance))
+        return self.counts * np.where(self.weights > heavy, 1.0, each)

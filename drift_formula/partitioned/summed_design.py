@@ -13,7 +13,7 @@ from drift_formula.engine.device import real
 from drift_formula.engine.layout import PARTS
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.optimiser import Start, approach
-from drift_formula.engine.row_sum import RowSum
+from drift_formula.engine.row_sum import BATCH, PIECE, RowSum
 from drift_formula.exceptions import DataError
 from drift_formula.fitting.model_design import Derivatives, ModelDesign
 from drift_formula.partitioned.census import Census, Surveyor, centred, rounding_of
@@ -39,7 +39,8 @@ class Store:
 
     @classmethod
     def of(cls, source: Source, surveyor: Surveyor, session: Passes) -> "Store":
-        parts = source.parts(*filter(None, [surveyor.groups]))
+        most = PIECE if surveyor.cutter.flow_by_row else BATCH
+        parts = source.parts(*filter(None, [surveyor.groups]), most=most)
         pieces, census = session.keep(parts, partial(_surveyed, surveyor))
         require_same(source.count, census.count if census else 0)
         return cls(session, parts, surveyor, pieces, census)

@@ -35,7 +35,7 @@ class _Job:
             return self.method(newdata=rows, **options)
         except DataError as error:
             counted = f", counting from its row {start + 1:,}" * bool(start)
-            raise DataError(f"In partition {number}{counted}: {error}") from None
+            raise DataError(f"In partition {number}, as Dask read it{counted}: {error}") from None
 
     def __dask_tokenize__(self) -> str:
         """Dask would otherwise hash the whole model."""

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from drift_formula import DataError, DataWarning, drift, limits, load
+from drift_formula import DataError, DataWarning, FormulaError, drift, limits, load
 from drift_formula.partitioned import tallies
 from drift_formula.partitioned.packing import Packed
 
@@ -96,6 +96,40 @@ def test_a_bad_row_is_named(data, formula, column, value, problem):
         drift(formula, dd.from_pandas(data, 3), weights="w")
 
 
+def test_a_bad_row_of_parquet_is_named_by_its_own_file(data, tmp_path):
+    data = data[:1200].assign(z=data.z.mask(data.index == 905, -1))
+    for j in range(12):
+        data[100 * j : 100 * j + 100].to_parquet(tmp_path / f"{j:02}.parquet", index=False)
+    parts = dd.read_parquet(tmp_path)
+    with pytest.raises(DataError, match="in row 6 of partition 9 "):
+        drift("y ~ log(z)", parts.assign(y=2 * parts.y))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.rank(),
+        lambda x: x / x.max(),
+        lambda x: x > x.median(),
+        lambda x: x.clip(upper=x.quantile(0.6)),
+        lambda x: x / (x.max() - x.min()),
+    ],
+)
+@pytest.mark.parametrize("formula", ["y ~ f(w)", "y ~ offset(f(w))"])
+def test_a_function_of_other_rows_is_refused(data, formula, function):
+    with pytest.raises(FormulaError, match="depends on which other rows"):
+        drift(formula, dd.from_pandas(data[:900].sort_values("w"), 1), context={"f": function})
+
+
+def test_functions_of_one_row_are_taken(data):
+    context = {"band": lambda x: pd.cut(x, [-9, 0, 1, 9]), "powers": lambda v: np.c_[v, v**2]}
+    ours, theirs = (
+        drift("y | band(x) + powers(v) ~ normal", rows, context=context).fit()
+        for rows in (dd.from_pandas(data, 2), data)
+    )
+    pd.testing.assert_series_equal(ours.params, theirs.params, rtol=1e-6)
+
+
 def test_faults_of_the_whole_frame(data):
     parts = dd.from_pandas(data, 2)
     with pytest.raises(DataError, match="has no rows"):
@@ -106,8 +140,9 @@ def test_faults_of_the_whole_frame(data):
         drift("y ~ C(x)", parts)
     with pytest.warns(DataWarning, match=r"Most rows were dropped.*'x'"):
         drift("y ~ x", parts.assign(x=parts.x.mask(parts.v < 0.6)))
-    with pytest.raises(ValueError, match=r"rank\(x\) depends on which other rows"):
-        drift("y ~ rank(x)", parts, context={"rank": lambda x: x.rank()})
+    late = parts.assign(z=parts.z.where(parts.index.to_series() > 6000, parts.v))
+    with pytest.raises(ValueError, match="by= must be a factor"):
+        drift("y ~ s(x, by=round(z))", late)
     with pytest.raises(ValueError, match="by= must be a factor"):
         drift("y ~ s(x, by=z)", parts)
     rows = [data]
@@ -174,7 +209,7 @@ def test_the_results_without_their_rows(data, tmp_path):
         results.get_prediction(unread(data))
     with pytest.raises(DataError, match=r"save\(\) needs"):
         results.save(tmp_path / "rows", data=True)
-    with pytest.raises(DataError, match=r"In partition 1: g has the level 'new'.*index 8"):
+    with pytest.raises(DataError, match=r"In partition 1, .*: g has the level 'new'.*index 8"):
         results.predict(dd.from_pandas(data[:10].assign(g=[*"aaaaaaaa", "new", "a"]), 2)).compute()
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from drift_formula import drift
+from drift_formula.families import flow_design
 from drift_formula.results.base import state_of
 
 pytestmark = pytest.mark.usefixtures("small_sample")
@@ -143,6 +144,29 @@ def test_much_repeated_rows_have_their_weight_in_the_sample(data):
     assert rulers[0].centre == pytest.approx(0.5, abs=0.05)
     assert rulers[0].spread == pytest.approx(rulers[1].spread, rel=0.1)
     assert_close(*both("high | g + C(w) ~ logit", few), 1e-4)
+
+
+def test_the_sample_follows_uneven_weights(data):
+    data = data.assign(w=np.ceil(np.random.default_rng(8).pareto(0.9, len(data))))
+    rulers = [
+        state_of(r).fit.predictors["location"].terms[1].margins[0].spacing
+        for r in both("high | s(x) ~ logit", data, weights="w")
+    ]
+    assert rulers[0].centre == pytest.approx(rulers[1].centre, abs=0.015)
+    assert rulers[0].spread == pytest.approx(rulers[1].spread, rel=0.01)
+
+
+def test_short_times_at_risk_are_not_rounded_to_bins(data, monkeypatch):
+    rng = np.random.default_rng(0)
+    at_risk = 0.002 * data.time * rng.random(len(data))
+    event = rng.random(len(data)) < 60 * at_risk * np.exp(data.x / 2)
+    data = data.assign(entry=data.time - at_risk, event=event)
+    formula = "Surv(entry, time, event) | x + v ~ cox(order=4)"
+    ours, theirs = (fitted(formula, rows)[0] for rows in (dd.from_pandas(data, 3), data))
+    monkeypatch.setattr(flow_design, "EXACT_ROWS", len(data))
+    exact = fitted(formula, data)[0]
+    assert_close(ours, exact, 0.02)
+    assert_close(theirs, exact, 1e-4)
 
 
 def test_precise_data_are_not_rounded_to_bins(data):
