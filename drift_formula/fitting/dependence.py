@@ -13,6 +13,7 @@ from torch import Tensor
 
 from drift_formula.data import Sample
 from drift_formula.data.columns import name_rows
+from drift_formula.data.series import TIME_INDEXES
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import whole
 from drift_formula.exceptions import DataError
@@ -126,7 +127,7 @@ def _periods(sample: Sample, needed: bool) -> np.ndarray | None:
     times: Any = kept
     if encoder.time is not None:
         times = encoder.column_values(sample.frame, encoder.time)[kept]
-    elif isinstance(index, pd.DatetimeIndex | pd.PeriodIndex | pd.TimedeltaIndex):
+    elif isinstance(index, TIME_INDEXES):
         times = index[kept]
     elif not needed:
         return None

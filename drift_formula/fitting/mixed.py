@@ -65,7 +65,7 @@ def marginal_of(
     by_laplace: bool,
 ) -> Marginal:
     """``objective_of`` gives the objective of some rows, were there no random effects."""
-    _check_size(groupings, len(independent), independent.layout.size, labels)
+    _check_size(groupings, independent.layout.size, labels)
     if isinstance(rows := objective_of(independent), RowSum):
         alone = len(groupings.each) == 1 and groupings.each[0].size in ORDERS
         return (Quadrature if alone and not by_laplace else Marginal).of_rows(rows, groupings)
@@ -98,7 +98,7 @@ def marginal_of(
     )
 
 
-def _check_size(groupings: Groupings, rows: int, parameters: int, labels: list[str]) -> None:
+def _check_size(groupings: Groupings, parameters: int, labels: list[str]) -> None:
     named, each = listing(labels), groupings.each
     if groupings.total > limits.MAX_RANDOM_EFFECTS:
         raise DataError(
