@@ -1,13 +1,13 @@
 """A sample and the options of ``fit`` into the state that results hold."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from drift_formula.data import Sample
+from drift_formula.data import Encoder, Sample
 from drift_formula.data.weights import weight_cautions, weight_sums
 from drift_formula.engine.device import resolve_device
 from drift_formula.engine.optimiser import Estimate
@@ -35,7 +35,7 @@ from drift_formula.inference.nested import fingerprints
 from drift_formula.inference.shape_checks import contradicted_shapes, unshaped_sums, within_shapes
 from drift_formula.inference.significance import ScoreSpreads, examine_terms
 from drift_formula.inference.state import CausesState, State, cluster_columns, of_cause
-from drift_formula.inference.views import describe_terms
+from drift_formula.inference.views import TermView, describe_terms
 from drift_formula.progress import progress_bar
 
 COVARIANCES = {"nonrobust": "model-based", "HC0": "robust (HC0)", "cluster": "", "HAC": "HAC"}
@@ -125,46 +125,19 @@ def _estimate(
     dependence = Dependence.of(sample, groups, options.strata, serial, options.maxlags)
     epochs = Schedule(**options.adam).epochs if options.method == "adam" else None
     with torch.no_grad(), progress_bar("Fitting", epochs, progress) as bar:
-        design, found, added, history, notes = _optimum(sample, options, dependence, bar.update)
-        found, runaway = hold_runaway_thresholds(design, found, encoder.response_levels)
-        errors = dependence.description or COVARIANCES[options.cov_type]
-        if design.family.needs_sandwich and not dependence.description:
-            errors = "sandwich"
-        meat, influences = None, []
-        if errors != COVARIANCES["nonrobust"] and found.covariance.isfinite().all():
-            meat = robust.score_covariance(design, found, dependence)
-            if model.cause is not None and not model.subdistribution:
-                ways = robust.unit_scores(design, found, dependence)
-                influences = [(sign, scores @ found.covariance) for sign, scores in ways]
-        covariance = found.covariance if meat is None else robust.sandwich(found, meat)
-        covariance = covariance if added is None else covariance + added
-        fit = replace(design.fitted(found, covariance, options.method), runaway=runaway)
-        spreads = _score_spreads(design, found, dependence, meat)
-        spreads = spreads if added is None else spreads.widened(added)
-        ratios = {} if design.family.needs_sandwich else likelihood_ratios(design, found)
-        notes += _design_cautions(sample, dependence, design, found, covariance, fit)
+        design, found, added, history, faults = _optimum(sample, options, dependence, bar.update)
+        ending = Conclusion.of(design, found, encoder, dependence, options, added)
+        fit, found, influences = ending.fit, ending.found, []
+        if ending.sandwich and model.cause is not None and not model.subdistribution:
+            ways = robust.unit_scores(design, found, dependence)
+            influences = [(sign, scores @ found.covariance) for sign, scores in ways]
         totals = checks.Totals.of(fit, sample.rows, design)
         del design  # what follows has its memory
-        notes += _cautions(sample, dependence, fit, totals)
-        tests = within_shapes(examine_terms(fit, spreads, ratios), fit, found, covariance)
-    views = describe_terms(sample, fit)
-    offsets = [name for predictor in fit.predictors.values() for name in predictor.offsets]
-    state = State(
-        fit=fit,
-        encoder=encoder,
-        views=views,
-        tests={label: tests[label] for label in (*views, *tests) if label in tests},
-        counts=count_kinds(sample),
-        fingerprints=fingerprints(sample.rows, offsets),
-        options=options.keywords(),
-        errors=errors,
-        history=history,
-        cautions=tuple(notes),
-        design_df=spreads.df,
-        clusters=dependence.fewest_clusters,
-        limit_cautions=tuple(clustered_baseline(sample, dependence)),
-    )
-    return state, influences
+        offsets = [name for predictor in fit.predictors.values() for name in predictor.offsets]
+        described = count_kinds(sample), fingerprints(sample.rows, offsets)
+        views, weights = describe_terms(sample, fit), weight_sums(sample.rows.weights)
+        state = ending.state(sample, views, *described, totals, weights)
+    return replace(state, history=history, cautions=(*faults, *state.cautions)), influences
 
 
 def _optimum(
@@ -184,6 +157,94 @@ def _optimum(
     return design, found, added, None, faults
 
 
+@dataclass(frozen=True)
+class Conclusion:
+    """All that needs the objective once its optimum is ``found``, wherever the rows lie.
+
+    ``covariance`` takes the smoothing as given, and may be a ``sandwich``.
+    """
+
+    fit: Fit
+    found: Estimate
+    covariance: torch.Tensor
+    sandwich: bool
+    spreads: ScoreSpreads
+    ratios: dict[str, float]
+    errors: str
+    cautions: tuple[str, ...]
+    dependence: Dependence
+    options: Options
+
+    @classmethod
+    def of(
+        cls,
+        design: ModelDesign,
+        found: Estimate,
+        encoder: Encoder,
+        dependence: Dependence,
+        options: Options,
+        added: torch.Tensor | None = None,
+        in_memory: bool = True,
+    ) -> "Conclusion":
+        """``added`` is the covariance that networks add."""
+        found, runaway = hold_runaway_thresholds(design, found, encoder.response_levels)
+        errors, meat = dependence.description or COVARIANCES[options.cov_type], None
+        if design.family.needs_sandwich and not dependence.description:
+            errors = "sandwich"
+        if errors != COVARIANCES["nonrobust"] and found.covariance.isfinite().all():
+            meat = robust.score_covariance(design, found, dependence)
+        covariance = found.covariance if meat is None else robust.sandwich(found, meat)
+        covariance = covariance if added is None else covariance + added
+        fit = replace(design.fitted(found, covariance, options.method), runaway=runaway)
+        spreads = _score_spreads(design, found, dependence, meat)
+        spreads = spreads if added is None else spreads.widened(added)
+        ratios = {} if design.family.needs_sandwich else likelihood_ratios(design, found)
+        notes, periods = [*dependence.cautions()], dependence.periods
+        if periods is not None and not (dependence.serial or dependence.clusters):
+            residuals = robust.location_totals(design.independent(found.theta), found, periods)[1]
+            notes += autocorrelation(residuals, encoder.time or "the index")
+        notes += baseline_cautions(fit, design, found if in_memory else None)
+        notes += contradicted_shapes(design, found, covariance)
+        estimates = fit, found, covariance, meat is not None, spreads, ratios
+        return cls(*estimates, errors, tuple(notes), dependence, options)
+
+    def state(
+        self,
+        sample: Sample,
+        views: dict[str, TermView],
+        counts: dict[str, float],
+        marks: dict[str, float],
+        totals: checks.Totals,
+        weights: np.ndarray,
+    ) -> State:
+        """The ``sample`` may stand for more rows, of which ``marks`` are the `fingerprints` and
+        ``weights`` the `weight_sums`."""
+        fit, dependence, encoder = self.fit, self.dependence, sample.encoder
+        notes = [*self.cautions, *unshaped_sums(encoder), *checks.cautions(fit, sample, totals)]
+        notes += latent_offset(fit)
+        if dependence.maxlags is not None and dependence.periods is not None:
+            notes += trends_with_fixed_lags(fit, sample.rows, dependence.periods)
+        if not encoder.sampled:
+            notes += weight_cautions(weights, encoder.weights, bool(dependence.clusters))
+        tests = examine_terms(fit, self.spreads, self.ratios)
+        tests = within_shapes(tests, fit, self.found, self.covariance)
+        return State(
+            fit=fit,
+            encoder=encoder,
+            views=views,
+            tests={label: tests[label] for label in (*views, *tests) if label in tests},
+            counts=counts,
+            fingerprints=marks,
+            options=self.options.keywords(),
+            errors=self.errors,
+            history=None,
+            cautions=tuple(notes),
+            design_df=self.spreads.df,
+            clusters=dependence.fewest_clusters,
+            limit_cautions=tuple(clustered_baseline(sample, dependence)),
+        )
+
+
 def _score_spreads(
     design: ModelDesign, found: Estimate, dependence: Dependence, meat: torch.Tensor | None
 ) -> ScoreSpreads:
@@ -195,37 +256,6 @@ def _score_spreads(
     alone = not (dependence.grouped or dependence.serial)
     pooled = robust.pooled_in_scale(design, found) if alone else None
     return ScoreSpreads(found.released(), expected, meat, df, null, pooled)
-
-
-def _design_cautions(
-    sample: Sample,
-    dependence: Dependence,
-    design: ModelDesign,
-    found: Estimate,
-    covariance: torch.Tensor,
-    fit: Fit,
-) -> Iterator[str]:
-    periods = dependence.periods
-    yield from dependence.cautions()
-    if periods is not None and not (dependence.serial or dependence.clusters):
-        residuals = robust.location_totals(design.independent(found.theta), found, periods)[1]
-        yield from autocorrelation(residuals, sample.encoder.time or "the index")
-    yield from baseline_cautions(fit, design, found)
-    yield from contradicted_shapes(design, found, covariance)
-
-
-def _cautions(
-    sample: Sample, dependence: Dependence, fit: Fit, totals: checks.Totals
-) -> Iterator[str]:
-    encoder, rows, periods = sample.encoder, sample.rows, dependence.periods
-    yield from unshaped_sums(encoder)
-    yield from checks.cautions(fit, sample, totals)
-    yield from latent_offset(fit)
-    if dependence.maxlags is not None and periods is not None:
-        yield from trends_with_fixed_lags(fit, rows, periods)
-    if not encoder.sampled:
-        clustered = bool(dependence.clusters)
-        yield from weight_cautions(weight_sums(rows.weights), encoder.weights, clustered)
 
 
 def count_kinds(sample: Sample) -> dict[str, float]:

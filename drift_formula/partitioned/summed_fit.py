@@ -13,25 +13,19 @@ from torch import Tensor
 from drift_formula.data import Encoder, Sample
 from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.table import Table, has_column, not_found
-from drift_formula.data.weights import weight_cautions
 from drift_formula.engine.binning import EXACT_ROWS
 from drift_formula.engine.layout import PARTS
-from drift_formula.estimation import COVARIANCES, Options, estimate, warned
+from drift_formula.estimation import Conclusion, Options, estimate, warned
 from drift_formula.exceptions import DataError
 from drift_formula.families.family import Family
-from drift_formula.fitting import checks, robust
+from drift_formula.fitting import checks
 from drift_formula.fitting.aliasing import Alias
-from drift_formula.fitting.baseline_check import baseline_cautions
 from drift_formula.fitting.dependence import Dependence
 from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.model_design import SCALE_SLACK, ModelDesign, build_design
-from drift_formula.fitting.runaway import hold_runaway_thresholds
 from drift_formula.fitting.stages import fit_by_newton
-from drift_formula.inference.cautions import latent_offset
 from drift_formula.inference.contributions import describe_contributions
 from drift_formula.inference.residuals import log_likelihoods
-from drift_formula.inference.shape_checks import contradicted_shapes, unshaped_sums, within_shapes
-from drift_formula.inference.significance import ScoreSpreads, examine_terms
 from drift_formula.inference.state import State, cluster_columns
 from drift_formula.inference.views import describe_terms
 from drift_formula.partitioned.census import Surveyor, exact_views, with_references
@@ -89,46 +83,22 @@ def _estimate(
     if flexible or separated is not found:
         scales, logs = store.total(design, partial(_extremes, found.theta))
         found = separated if logs.low > math.log(0.5) else found
-    found, runaway = hold_runaway_thresholds(design, found, sample.encoder.response_levels)
-    meat, null = None, {}
-    if options.cov_type != "nonrobust" and found.covariance.isfinite().all():
-        meat = robust.score_covariance(design, found, dependence)
-        null = robust.null_covariances(design, found, dependence)
-    covariance = found.covariance if meat is None else robust.sandwich(found, meat)
-    fit = replace(design.fitted(found, covariance, options.method), runaway=runaway)
-    if flexible:
-        fit = replace(fit, scale_range=(scales.low - SCALE_SLACK, scales.high + SCALE_SLACK))
-    shapes = [*contradicted_shapes(design, found, covariance), *unshaped_sums(sample.encoder)]
-    session.release(store.pieces)
     encoder = with_references(sample, census, store.surveyor)
-    llf, misfit, count = session.total(store.parts, partial(_scores, fit, encoder))
+    ending = Conclusion.of(design, found, encoder, dependence, options, in_memory=False)
+    if flexible:
+        reach = scales.low - SCALE_SLACK, scales.high + SCALE_SLACK
+        ending = replace(ending, fit=replace(ending.fit, scale_range=reach))
+    session.release(store.pieces)
+    llf, misfit, count = session.total(store.parts, partial(_scores, ending.fit, encoder))
     require_same(source.count, count)
     totals = checks.Totals(census.exact.values, census.exact.counts, misfit)
-    notes = (
-        *dependence.cautions(),
-        *baseline_cautions(fit, design, None),
-        *shapes,
-        *checks.cautions(fit, sample, totals),
-        *latent_offset(fit),
-        *weight_cautions(source.drawn.weights, encoder.weights, groups is not None),
-    )
-    tests = examine_terms(fit, ScoreSpreads(found.released(), None, meat, None, null), {})
-    tests = within_shapes(tests, fit, found, covariance)
-    state = State(
-        fit=fit,
-        encoder=replace(encoder, notes=(*encoder.notes, *_unchecked(fit))),
-        views=exact_views(views, census),
-        tests={label: tests[label] for label in (*views, *tests) if label in tests},
-        counts=census.kinds,
-        fingerprints=census.fingerprints,
-        options=options.keywords(),
-        errors=dependence.description or COVARIANCES[options.cov_type],
-        history=None,
-        cautions=notes,
-        clusters=dependence.fewest_clusters,
-        contributions=describe_contributions(fit, encoder, sample.rows),
-    )
-    return state, llf
+    described = exact_views(views, census), census.kinds, census.fingerprints
+    state = ending.state(sample, *described, totals, source.drawn.weights)
+    return replace(
+        state,
+        encoder=replace(encoder, notes=(*encoder.notes, *_unchecked(state.fit))),
+        contributions=describe_contributions(state.fit, encoder, sample.rows),
+    ), llf
 
 
 def _unchecked(fit: Fit) -> list[str]:

@@ -148,12 +148,10 @@ def test_much_repeated_rows_have_their_weight_in_the_sample(data):
 
 def test_the_sample_follows_uneven_weights(data):
     data = data.assign(w=np.ceil(np.random.default_rng(8).pareto(0.9, len(data))))
-    rulers = [
-        state_of(r).fit.predictors["location"].terms[1].margins[0].spacing
-        for r in both("high | s(x) ~ logit", data, weights="w")
-    ]
-    assert rulers[0].centre == pytest.approx(rulers[1].centre, abs=0.015)
-    assert rulers[0].spread == pytest.approx(rulers[1].spread, rel=0.01)
+    rows = drift("high ~ s(x)", dd.from_pandas(data, 3), weights="w")._partitions.sample.rows
+    cuts, shares = np.linspace(-2, 2, 41)[:, None], data.w.to_numpy() / data.w.sum()
+    below = (rows.numbers("x") < cuts) @ rows.weights / data.w.sum()
+    np.testing.assert_allclose(below, (data.x.to_numpy() < cuts) @ shares, atol=0.005)
 
 
 def test_short_times_at_risk_are_not_rounded_to_bins(data, monkeypatch):
