@@ -88,6 +88,15 @@ def test_workers_share_the_cores(workers):
     assert max(dict(found.values()).values()) <= max(joblib.cpu_count() // 2, 1)
 
 
+def test_fits_leave_no_threads_behind():
+    model = drift("y ~ x", DATA, family="normal")
+    model.fit()
+    before = threading.active_count()
+    for progress in None, False, True:
+        model.fit(progress=progress)
+    assert threading.active_count() <= before
+
+
 def test_work_lost_with_a_dask_worker_is_done_again(client, tmp_path):
     caller, marker = os.getpid(), tmp_path / "died"
     fatal = DATA.x[DATA.site == 2].iloc[0]
@@ -119,12 +128,15 @@ def soon(condition, seconds=60):
     return met
 
 
-def interrupt_once(condition):
-    """As a user's Ctrl-C would."""
+@pytest.fixture
+def interrupt_once():
+    """As a user's Ctrl-C would. A shell's background job has to be told to listen for it."""
     main = threading.main_thread().ident
-    threading.Thread(
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda condition: threading.Thread(
         target=lambda: soon(condition) and signal.pthread_kill(main, signal.SIGINT), daemon=True
     ).start()
+    signal.signal(signal.SIGINT, before)
 
 
 def stops_growing(path):
@@ -144,7 +156,7 @@ def is_idle(client):
 
 
 @pytest.mark.parametrize("backend", ["loky", "threading", "dask"])
-def test_an_interrupt_ends_the_fits_that_are_under_way(backend, client, tmp_path):
+def test_an_interrupt_ends_the_fits_that_are_under_way(backend, client, tmp_path, interrupt_once):
     log = tmp_path / "steps"
 
     def long_fit():
@@ -191,7 +203,7 @@ def test_a_partitioned_fit_survives_the_loss_of_a_worker(client, monkeypatch, ca
     client.wait_for_workers(2)
 
 
-def test_an_interrupt_leaves_nothing_of_a_partitioned_fit(client, tmp_path):
+def test_an_interrupt_leaves_nothing_of_a_partitioned_fit(client, tmp_path, interrupt_once):
     slow, log = tmp_path / "slow", tmp_path / "read"
 
     def read(j):
