@@ -73,7 +73,9 @@ def main():
     done = {each["seed"]: each for each in map(json.loads, path.read_text().splitlines())}
     commit = subprocess.getoutput("git describe --always --dirty")
     fits = sum(each["fits"] for each in done.values())
-    seeds = (s for s in (range(len(CELLS)) if given.crossed else itertools.count()) if s not in done)
+    seeds = (
+        s for s in (range(len(CELLS)) if given.crossed else itertools.count()) if s not in done
+    )
     for seed in [s for s, each in done.items() if each["faults"]] if given.again else seeds:
         if fits >= given.fits and not given.again:
             break

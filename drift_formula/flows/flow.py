@@ -68,7 +68,7 @@ class Flow:
         upper = torch.searchsorted(table, sought).clamp(1, len(nodes) - 1)
         start, end = table.gather(-1, upper - 1), table.gather(-1, upper)
         fraction = (sought - start) / (end - start).clamp(min=1e-300)
-        if polish and flows.shape[1] == 1:
+        if polish > 1 and flows.shape[1] == 1:
             # Hermite's cubic in place of the chord leaves work for just one step.
             chords, slopes = table.diff() / nodes.diff(), flows @ self._at_nodes[1].T
             first, last = (

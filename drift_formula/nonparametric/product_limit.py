@@ -124,7 +124,8 @@ def _jackknife(
         cross = running[i] * sums[j] + running[j] * sums[i]
         return gone + staying(at_entry[i] * at_entry[j]) - cross + count * running[i] * running[j]
 
-    return products(0, 0) - 2 * incidence * products(0, 1) + incidence**2 * products(1, 1)
+    variance = products(0, 0) - 2 * incidence * products(0, 1) + incidence**2 * products(1, 1)
+    return np.where(incidence > 0, variance, 0.0)  # and not what rounding leaves of the sums
 
 
 def band(

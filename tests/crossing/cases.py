@@ -106,14 +106,19 @@ def crossed(number):
 
 
 def drawn(seed):
-    """Any model on hard rows. Cheap models and terms are drawn most often, so that many can be fitted."""
+    """Any model on hard rows. Cheap models and terms are drawn most often."""
     rng = np.random.default_rng([seed, 0])
-    name = _pick(rng, MODELS, [0.3 if row.local or row.flow in LEARNT else 1 for row in MODELS.values()])
+    name = _pick(
+        rng, MODELS, [0.3 if row.local or row.flow in LEARNT else 1 for row in MODELS.values()]
+    )
     odds = [{"linear": 40, "deep": 0.2, "offset": 4, "strata": 3}.get(kind, 1) for kind in RECIPES]
     kinds = [_pick(rng, RECIPES, odds) for _ in range(1 + (rng.random() < 0.15))]
     terms = " + ".join(_pick(rng, RECIPES[kind]) for kind in kinds)
     hardships = tuple(rng.choice(HARDSHIPS, rng.integers(4), replace=False).tolist())
-    weights, covariance = _pick(rng, WEIGHTS, [3, 2, 1]), _pick(rng, COVARIANCES, [12, 2, 2, 1, 1, 1])
+    weights, covariance = (
+        _pick(rng, WEIGHTS, [3, 2, 1]),
+        _pick(rng, COVARIANCES, [12, 2, 2, 1, 1, 1]),
+    )
     size = _pick(rng, SIZES, [*SIZES.values()])
     return _case(seed, rng, name, terms, size, hardships, weights, covariance)
 

@@ -120,7 +120,9 @@ def terms(results, asked):
     assert results.concurvity()["observed"].between(-1e-9, 1 + 1e-9).all()
     cause = {"cause": 1} if asked.causes else {}
     each = results.predict(asked.new, "terms", **cause)
-    total = each[[label for label in each if not label.startswith("scale:")]].sum(axis=1, skipna=False)
+    total = each[[label for label in each if not label.startswith("scale:")]].sum(
+        axis=1, skipna=False
+    )
     location = results.predict(asked.new, "location", **cause)
     known = location.notna()
     assert_allclose((total + each.attrs["constant"]["location"])[known], location[known], atol=1e-8)

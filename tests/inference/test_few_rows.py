@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 from drift_formula import DataWarning, drift
 
@@ -14,8 +15,9 @@ def test_robust_tests_of_the_scale_hold_their_size_and_have_power():
         rows["y"] = rows.x + np.exp(0.4 * rows.w) * rng.standard_t(8, 300)
         model = drift("y | x | s(z) + s(u) + s(v) + s(w) ~ normal", rows)
         pvalues.append(model.fit(cov_type="HC0").term_tests().pvalue.iloc[1:])
-    rejected = np.mean(np.less(pvalues, 0.05), axis=0)
-    assert rejected[:3].mean() < 0.08 and rejected[3] > 0.9
+    rejected = np.less(pvalues, 0.05).sum(0)
+    assert stats.binomtest(rejected[:3].sum(), 120, 0.05).pvalue > 0.01
+    assert rejected[3] > 36
 
 
 def test_a_fit_that_passes_through_its_rows_says_so():

@@ -72,7 +72,9 @@ def test_an_effect_that_is_no_shift_is_refused(rows, terms):
     [("g + deep(x, z)", "not adjusted for x, z"), ("s(x, by=g)", "g are not adjusted for x")],
 )
 def test_ratios_warn_once_of_what_they_are_not_adjusted_for(rows, terms, message):
-    fits = [drift(f"t | {terms} ~ lognormal", rows.assign(x=x)).fit() for x in (rows.x, rows.x**3)]
+    fits = [
+        drift(f"t | {terms} ~ lognormal", rows.assign(t=t)).fit() for t in (rows.t, rows.t**0.9)
+    ]
     for results in fits[0], pool(fits):
         with pytest.warns(DataWarning, match=message) as caught:
             results.ratios()

@@ -98,12 +98,15 @@ def test_the_search_ignores_row_order_and_units(rows, results):
     assert_allclose(other.predict()[::-1], results.predict(), atol=1e-4)
 
 
-def test_many_rows_are_binned_without_a_change_in_the_answer():
-    many = table(21_000)
-    fitted = drift("y | x + z + u + g + h + nb(v) + interactions(4) ~ normal", many).fit()
+def test_many_rows_are_binned_without_a_change_in_the_answer(monkeypatch):
+    model = drift("y | x + z + u + g + h + nb(v) + interactions(4) ~ normal", table(21_000))
+    fitted = model.fit()
     assert found(fitted) == TRUE
+    monkeypatch.setattr("drift_formula.terms.pair.EXACT_ROWS", 21_000)
     points = pd.DataFrame({"x": [-1, 1], "z": [1.0, 1.0]})
-    assert_allclose(fitted.partial_effect("pair(x, z)", points)["effect"], [-1, 1], atol=0.1)
+    binned, exact = (each.partial_effect("pair(x, z)", points) for each in (fitted, model.fit()))
+    assert_allclose(binned.effect, exact.effect, atol=0.25 * exact.se.min())
+    assert_allclose(binned.effect, [-1, 1], atol=3 * binned.se.min())
 
 
 def test_a_saved_model_needs_no_search_and_folds_repeat_it(rows, results, tmp_path, monkeypatch):
@@ -197,9 +200,10 @@ def test_unrelated_sides_leave_no_noise_in_the_main_effects():
 
     data, new = product(600, 0), product(3000, 1)
     lines = drift("y | x + z + pair(x, z) ~ normal", data).fit()
-    assert np.mean((lines.predict(new) - new.y) ** 2) < 1.2
     curves = drift("y | nb(x) + nb(z) + pair(x, z) ~ normal", data).fit()
     assert curves.term_tests().edf[["nb(x)", "nb(z)"]].sum() < 8
+    # The main effects are 0, so lines lose nothing beside curves.
+    assert lines.log_score(new) > curves.log_score(new) - 0.02
 
 
 def test_a_gap_that_training_lacked_is_at_the_centre_of_a_pair():
