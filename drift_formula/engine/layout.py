@@ -84,7 +84,7 @@ class Layout(Generic[T]):
 
     def span(self, predictor: str) -> slice:
         """A predictor that is no part is the family's, and those all share its own parameters."""
-        if predictor.startswith(VARYING):
+        if predictor.startswith(VARYING) and self.terms:
             stop = self._spans[PARTS[0]].stop
             return slice(stop - sum(t.width for t in self.terms[PARTS[0]] if t.varies), stop)
         return self._spans.get(predictor, self._spans[OWN])

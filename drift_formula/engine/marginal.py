@@ -21,6 +21,7 @@ from drift_formula.engine.device import real
 from drift_formula.engine.elimination import Elimination
 from drift_formula.engine.given_effects import GivenEffects, GivenRows, Modes, plain
 from drift_formula.engine.groupings import Groupings
+from drift_formula.engine.laplace import VAGUE
 from drift_formula.engine.layout import OWN
 from drift_formula.engine.linear_algebra import absolute
 from drift_formula.engine.objective import Expansion, Objective
@@ -291,7 +292,10 @@ class Marginal(Objective):
         information, lambdas = self.expand(theta).information, self.groupings.positions
         others = information.clone()
         others[lambdas], others[:, lambdas] = 0, 0
-        regression = torch.linalg.pinv(others, hermitian=True) @ information[:, lambdas]
+        # Only its prior holds much of a learnt flow, where an exact inverse would magnify rounding.
+        others.diagonal().add_(VAGUE)
+        regression = torch.linalg.solve(others, information[:, lambdas])
+        regression[lambdas] = 0
         return regression, information[lambdas][:, lambdas] - information[lambdas] @ regression
 
     def beyond_scores(self, theta: Tensor, groups: Columns) -> Tensor:

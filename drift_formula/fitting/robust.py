@@ -143,8 +143,8 @@ def _serial(
     scores = _scores(
         model, estimate.theta, Columns.dummies(whole(periods), periods.max() + 1)
     ).numpy()
-    if maxlags is not None:
-        return real(newey_west(scores, maxlags))
+    if maxlags is not None or not scores.size:
+        return real(newey_west(scores, maxlags or 0))
     objective = model.independent(estimate.theta)
     sizes, residuals, information = location_totals(objective, estimate, periods)
     design, span = objective.designs["location"].dense(), objective.layout.span("location")

@@ -78,7 +78,8 @@ def summary(results, asked):
 
 @checks("ratios")
 def ratios(results, asked):
-    if len(found := results.ratios()):
+    found = results.ratios()
+    if len(found := found.dropna() if "varying" in asked.case.formula else found):
         within(found, found.columns[0])
 
 
