@@ -29,6 +29,7 @@ from drift_formula.inference.cautions import (
     autocorrelation,
     clustered_baseline,
     latent_offset,
+    lonely_levels,
     trends_with_fixed_lags,
 )
 from drift_formula.inference.nested import fingerprints
@@ -97,9 +98,10 @@ def warned(state: State) -> State:
 
 def _estimate_causes(sample: Sample, options: Options, progress: bool | None) -> State:
     """The likelihood is a product over causes. Only a sandwich sees that they share their rows."""
-    if options.cov_type == "HAC":
+    if options.cov_type == "HAC" and options.maxlags is None:
         raise ValueError(
-            'Causes takes no HAC errors. Use cov_type="cluster" with periods as groups.'
+            "HAC errors fit each cause's noise as an autoregression of its own, which does not "
+            "give the covariance between causes. Give maxlags, for Newey and West's."
         )
     found = {c: _estimate(sample.of_cause(c), options, progress) for c in sample.encoder.causes}
     states = {cause: state for cause, (state, _) in found.items()}
@@ -131,6 +133,7 @@ def _estimate(
         if ending.sandwich and model.cause is not None and not model.subdistribution:
             ways = robust.unit_scores(design, found, dependence)
             influences = [(sign, scores @ found.covariance) for sign, scores in ways]
+        faults += lonely_levels(sample.rows, dependence) if ending.sandwich else ()
         totals = checks.Totals.of(fit, sample.rows, design)
         del design  # what follows has its memory
         offsets = [name for predictor in fit.predictors.values() for name in predictor.offsets]

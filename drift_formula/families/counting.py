@@ -107,11 +107,11 @@ class CountFamily(Family, CountLaw):
             return np.zeros(3)
         mean = (conditional := fitted()).moment(1)
         variance = conditional.moment(2, mean).numpy().clip(1e-300)
-        squares = (rows.outcomes.value - mean.numpy()) ** 2 / variance
+        squares = (rows.outcomes.value - mean.numpy()) ** 2
         # A squared Pearson residual has a variance of up to 2 + 1 / variance, so rows that expect
         # next to no events count for little.
-        precisions = rows.weights * variance / (2 * variance + 1)
-        return np.array([rows.weights.sum(), precisions.sum(), precisions @ squares])
+        shares = rows.weights / (2 * variance + 1)
+        return np.array([rows.weights.sum(), shares @ variance, shares @ squares])
 
     def misfit_cautions(self, sums: np.ndarray, edf: float) -> Iterator[str]:
         """Overdispersion that is both clear (p < 0.001) and makes errors a tenth too small."""

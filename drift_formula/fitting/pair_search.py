@@ -103,7 +103,7 @@ class Residuals:
             leverage = self.information * own.row_forms(own, root @ root.T)
             left = (self.gradient - self.information * change) / (1 - leverage).clamp(min=_FLAT)
             noise = min(noise, math.sqrt(noise * self._variance(left * change)))
-        dispersion = noise / float(curvature @ change.square())
+        dispersion = noise / max(float(curvature @ change.square()), 1e-300)
         evidence = (modes @ scores / 2 / max(1.0, dispersion) - cost).logsumexp(0)
         found = float(evidence) - math.log(len(SIGNALS)), 1 / float(variances[best])
         return Weighed(block, *found, change, explained, information)

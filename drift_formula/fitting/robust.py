@@ -47,6 +47,8 @@ def unit_scores(
     design: ModelDesign, estimate: Estimate, dependence: Dependence
 ) -> Iterable[tuple[int, Tensor]]:
     """Tables of scores with a row per unit, whose signed products add up to their covariance."""
+    if dependence.serial and dependence.periods is not None:
+        return [(1, _serial(design, estimate, dependence.periods, dependence.maxlags))]
     if dependence.grouped:
         return dependence.tables(partial(_scores, design, estimate.theta))
     return [(1, design.objective.unit_scores(estimate.theta.to(design.device)).cpu())]
@@ -111,7 +113,8 @@ def _beyond_scores(design: ModelDesign, estimate: Estimate, dependence: Dependen
 def score_covariance(design: ModelDesign, estimate: Estimate, dependence: Dependence) -> Tensor:
     """The covariance M of the scores. Rows that share any cluster may be correlated."""
     if dependence.serial and dependence.periods is not None:
-        meat = _serial(design, estimate, dependence.periods, dependence.maxlags)
+        white = _serial(design, estimate, dependence.periods, dependence.maxlags)
+        meat = white.T @ white
     elif dependence.grouped:
         meat = dependence.covariance(partial(_scores, design, estimate.theta))
     else:
@@ -139,7 +142,7 @@ def location_totals(objective: RowSum, estimate: Estimate, periods: np.ndarray) 
 def _serial(
     model: ModelDesign, estimate: Estimate, periods: np.ndarray, maxlags: int | None
 ) -> Tensor:
-    """The covariance M of the scores, where rows close in time may be correlated."""
+    """Rows whose products add up to M, where rows close in time may be correlated."""
     scores = _scores(
         model, estimate.theta, Columns.dummies(whole(periods), periods.max() + 1)
     ).numpy()
@@ -163,7 +166,7 @@ def _serial(
         regressors,
     )
     white = innovation_scores(columns, working) + prewhitened(scores - columns * errors[:, None])
-    return real(white.T @ white)
+    return real(white)
 
 
 def sandwich(estimate: Estimate, meat: Tensor) -> Tensor:

@@ -32,12 +32,12 @@ class WorkingRegression:
 
 
 def newey_west(scores: np.ndarray, maxlags: int) -> np.ndarray:
-    """The sum of the scores' cross products, with Bartlett's weights on the lags."""
-    total = scores.T @ scores
-    for lag in range(1, min(maxlags + 1, len(scores))):
-        product = (1 - lag / (maxlags + 1)) * scores[lag:].T @ scores[:-lag]
-        total += product + product.T
-    return total
+    """Moving sums, whose products are the scores' with Bartlett's weights on the lags."""
+    width = min(maxlags + 1, len(scores))
+    totals = np.pad(scores, ((width, width - 1), (0, 0))).cumsum(0)
+    sums = totals[width:] - totals[:-width]
+    sums[width - 1] *= (maxlags + 2 - width) ** 0.5  # it stands for every window that holds all
+    return sums / (maxlags + 1) ** 0.5
 
 
 def prewhitened(scores: np.ndarray) -> np.ndarray:

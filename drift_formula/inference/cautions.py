@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
 from drift_formula.data import Dataset, Sample
@@ -11,6 +12,7 @@ from drift_formula.fitting.dependence import Dependence
 from drift_formula.fitting.fit import Fit
 from drift_formula.formula.expressions import display
 from drift_formula.formula.models import LEARNT
+from drift_formula.formula.spelling import listing
 from drift_formula.terms.smooth import Smooth
 
 # In widths of the training range. Held-out rows of a skewed column often pass its end by less.
@@ -44,6 +46,32 @@ def clustered_baseline(sample: Sample, dependence: Dependence) -> Iterator[str]:
                 "the step baseline, so they may be far too narrow. Those of cox allow for both."
             )
             return
+
+
+def lonely_levels(rows: Dataset, dependence: Dependence) -> Iterator[str]:
+    """A level fits its only row or cluster exactly, so a sandwich sees none of that one's noise.
+
+    A dummy for every cluster is passed over, as nobody reads those coefficients.
+    """
+    units = {f"cluster of {name!r}": codes for name, codes in dependence.clusters.items()}
+    for unit, codes in (units or {"row": np.arange(len(rows))}).items():
+        found = []
+        for block in (block for part in rows.linear.values() for block in part):
+            levels = block.codes
+            if levels is None and len(block.names) == 1:
+                column = block.dense()[:, 0]
+                highest = column == column.max()
+                levels = highest if (highest | (column == column.min())).all() else None
+            if levels is not None:
+                ends = pd.Series(codes).groupby(levels).agg(["min", "max"])
+                alone = ends["min"] == ends["max"]
+                found += [block.label] * bool(alone.any() and not alone.all())
+        if found:
+            yield (
+                f"Robust errors are far too small for a level that has only one {unit}, as in "
+                f"{listing(list(dict.fromkeys(found)))}. Merge or drop such levels, or read their "
+                "model-based errors."
+            )
 
 
 def autocorrelation(totals: np.ndarray, time: str) -> Iterator[str]:

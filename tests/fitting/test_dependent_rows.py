@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import signal
 
 from drift_formula import DataError, DataWarning, drift, load
+from drift_formula.fitting.serial import newey_west
 
 TWO_WAYS = {"cov_type": "cluster", "groups": ["firm", "year"]}
 ROBUST = [
@@ -64,6 +65,41 @@ def test_several_rows_a_time_get_the_errors_of_driscoll_and_kraay(rows):
     options = {"time": panel.t.to_numpy(), "maxlags": 3, "use_correction": False}
     other = smf.ols("y ~ x", panel).fit(cov_type="hac-groupsum", cov_kwds=options)
     assert_allclose(ours.bse[:2], other.bse, rtol=1e-6)
+
+
+def test_causes_share_their_hac_errors():
+    rng = np.random.default_rng(0)
+    rows = series(0).assign(s=rng.integers(3, size=300), u=lambda d: np.exp(d.y))
+    model = drift("Causes(u, s) | x ~ coxph", rows, time="t")
+    none, lagged = (model.fit(cov_type="HAC", maxlags=k).cov_params() for k in (0, 5))
+    assert_allclose(none, model.fit(cov_type="cluster", groups="t").cov_params())
+    alone = drift("Surv(u, s == 2) | x ~ coxph", rows, time="t").fit(cov_type="HAC", maxlags=5)
+    assert_allclose(lagged.iloc[1, 1], alone.bse**2)
+    # Both hazards follow the same slow noise.
+    assert lagged.iloc[0, 1] > none.iloc[0, 1]
+    with pytest.raises(ValueError, match="Give maxlags"):
+        model.fit(cov_type="HAC")
+
+
+@pytest.mark.parametrize("maxlags", [0, 3, 19, 20, 10**12])
+def test_moving_sums_give_bartletts_weights(maxlags):
+    scores, lags = np.random.default_rng(0).normal(size=(20, 2)), np.arange(20)
+    weights = (1 - abs(lags - lags[:, None]) / (maxlags + 1)).clip(0)
+    sums = newey_west(scores, maxlags)
+    assert_allclose(sums.T @ sums, scores.T @ weights @ scores)
+
+
+def test_a_level_of_one_cluster_or_row_warns_under_a_sandwich(rows):
+    rows = rows.assign(treated=1.0 * (rows.firm == 3), odd=np.where(rows.t == 7, "b", "a"))
+    by_firm = {"cov_type": "cluster", "groups": "firm"}
+    model = drift("y | x + treated ~ normal", rows)
+    with pytest.warns(DataWarning, match="only one cluster of 'firm', as in treated"):
+        model.fit(**by_firm)
+    with pytest.warns(DataWarning, match="only one row, as in odd"):
+        robust = drift("y | x + odd ~ normal", rows).fit(cov_type="HC0")
+    assert robust.bse.iloc[2] < robust.model.fit().bse.iloc[2] / 3
+    model.fit(cov_type="HC0")
+    drift("y | x + C(firm) ~ normal", rows).fit(**by_firm)
 
 
 def test_a_way_that_lies_within_another_changes_no_curve(rows):
