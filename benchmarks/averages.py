@@ -120,6 +120,9 @@ CASES = {
         f"y | {TERMS} ~ logit", BINARY, MEAN, {"cov_type": "cluster", "groups": "cluster"}
     ),
     "logit, deep": Case("y | deep(x, z) + treated ~ logit", BINARY, MEAN),
+    "logit, curves and deep": Case(
+        "y | nb(x) + nb(z) + deep(x, z) + treated ~ logit", BINARY, MEAN
+    ),
 }
 
 

@@ -28,7 +28,10 @@ class Boosted(NamedTuple):
 def _fit(loss: str, train: pd.DataFrame, y: np.ndarray, test: pd.DataFrame) -> Boosted:
     columns = [name for name in train if name not in ("y", "event")]
     factors = list(train[columns].select_dtypes(exclude="number"))
-    train, test = (rows.fillna(dict.fromkeys(factors, "missing")) for rows in (train, test))
+    train, test = (
+        rows.astype(dict.fromkeys(factors, str)).fillna(dict.fromkeys(factors, "missing"))
+        for rows in (train, test)
+    )
     order = np.random.RandomState(0).permutation(len(train))
     judged, learnt = (
         catboost.Pool(train[columns].iloc[rows], y[rows], cat_features=factors)

@@ -75,7 +75,8 @@ def splits(data: Path, chosen: str) -> Iterator[tuple[str, str, pd.DataFrame, pd
     """Each table's name, its kind of outcome, its training rows and its test rows."""
     if chosen in SETS:
         for name, task in tasks(chosen, LARGE).items():
-            rows = task.rows()
+            rows = task.rows()  # whose text is levels, even where most of them are numbers
+            rows = rows.astype(dict.fromkeys(rows.select_dtypes(exclude="number"), "category"))
             yield name, task.kind, rows[len(rows) // 4 :], rows[: len(rows) // 4]
         return
     for name in (each.split("/")[1] for each in EVERYDAY):

@@ -5,12 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from drift_formula.data.columns import describe, to_factor, to_numbers
-from drift_formula.data.table import raw_column
+from drift_formula.data.table import has_column, raw_column
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.allowlist import columns_read
 from drift_formula.formula.constants import Context
@@ -47,7 +48,7 @@ class Profile:
     key: bytes
 
     @classmethod
-    def of(cls, series: pd.Series, keep: bool) -> "Profile":
+    def of(cls, series: pd.Series, keep: bool, frequencies: np.ndarray) -> "Profile":
         """With ``keep``, to be missing is one more value."""
         name, column = str(series.name), describe(series, as_factor=False)[0]
         if factor := column.kind == "factor":
@@ -65,18 +66,19 @@ class Profile:
         if whole and len(distinct) == rows > 1 and not _TIME.search(name):
             # Measurements would tie about this often. None with 10 expected is no chance.
             identifies |= rows**2 / (2 * np.ptp(distinct)) > 10
+        totals = np.bincount(codes + 1, frequencies, 2)
         # A curve through a few values can be any function of them, as a factor is.
-        if factor or len(distinct) <= max(2, min(LISTED_LEVELS, rows / RARE_ROWS)):
+        if factor or len(distinct) <= max(2, min(LISTED_LEVELS, totals[1:].sum() / RARE_ROWS)):
             content = codes
         else:
             with np.errstate(all="ignore"):
                 content = np.round((values - distinct[0]) / (distinct[1] - distinct[0]), 6) + 0.0
             content = np.nan_to_num(content, nan=np.pi)
-        if gaps := keep and 0 < rows < len(codes):
-            counts = np.append(counts, len(codes) - rows)
-            if len(distinct) == 1 and not factor:
-                factor, expression = True, f"C({expression})"
-        rare = counts.min() < min(RARE_ROWS, counts.sum() / 10)
+        gaps = keep and 0 < rows < len(codes)
+        if gaps and len(distinct) == 1 and not factor:
+            factor, expression = True, f"C({expression})"
+        totals = totals[not gaps :]
+        rare = totals[totals > 0].min(initial=RARE_ROWS) < min(RARE_ROWS, totals.sum() / 10)
         key = hashlib.sha256(content.tobytes()).digest()
         return cls(expression, factor, len(distinct) + gaps, bool(rare), bool(identifies), key)
 
@@ -99,11 +101,15 @@ def _are_whole(values: np.ndarray) -> bool:
 
 @dataclass
 class Dots:
-    """Expands the dots of one formula. It gathers ``notes``, and the columns ``taken``."""
+    """Expands the dots of one formula. It gathers ``notes``, and the columns ``taken``.
+
+    ``weights`` names a column of frequencies, by which a level is rare or not.
+    """
 
     frame: pd.DataFrame
     context: Context
     keep: bool
+    weights: str | None
     notes: list[str] = field(default_factory=list)
     taken: dict[str, None] = field(default_factory=dict)
     _profiles: dict[str, Profile] = field(default_factory=dict)
@@ -185,8 +191,18 @@ class Dots:
 
     def _profile(self, name: str) -> Profile:
         if name not in self._profiles:
-            self._profiles[name] = Profile.of(raw_column(self.frame, name), self.keep)
+            series = raw_column(self.frame, name)
+            self._profiles[name] = Profile.of(series, self.keep, self._frequencies)
         return self._profiles[name]
+
+    @cached_property
+    def _frequencies(self) -> np.ndarray:
+        """Weights that are not usable are refused or dropped later."""
+        if self.weights is not None and has_column(self.frame, self.weights):
+            series = raw_column(self.frame, self.weights)
+            if (column := describe(series, as_factor=False)[0]).kind != "factor":
+                return np.nan_to_num(to_numbers(series, column))
+        return np.ones(len(self.frame))
 
     def _in_words(self, terms: list[TermSpec], part: str, label: str) -> str:
         names, columns = defaultdict(list), [display(term.arguments[0]) for term in terms]

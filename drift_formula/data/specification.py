@@ -130,7 +130,7 @@ def specify(
     formula = parse(text, family, others, context)
     if not len(frame):
         raise DataError("The data has no rows.")
-    dots = Dots(frame, context, missing == "keep")
+    dots = Dots(frame, context, missing == "keep", weights if weight_type == "frequency" else None)
     formula = dots.expand(formula)
     schema, notes = _read_schema(formula, frame, context, [weights, time])
     table = Table(frame, schema, context)

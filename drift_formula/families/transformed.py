@@ -137,6 +137,8 @@ class Transformed(Conditional):
         )
 
     def _standardised(self, z: Tensor, polish: int = 4) -> Tensor:
+        if isinstance(self.support, Levels):
+            z = z - 1e-10  # a level's own probability reaches it, in spite of rounding
         return self.flow.invert(self.location + self.log_scale.exp() * z, self.weights, polish)
 
     def at_latent(self, z: Tensor) -> Tensor:

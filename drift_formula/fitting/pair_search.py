@@ -251,8 +251,8 @@ def _filled(
     filled, smoothing = design, {}
     for part in design.blocks:
         vacancies = [p for p in design.layout if p.part == part and isinstance(p.term, Vacancy)]
-        if vacancies:
-            residuals = Residuals.of(design, estimate, part, dependence)
+        residuals = Residuals.of(design, estimate, part, dependence) if vacancies else None
+        if residuals is not None and residuals.factor.isfinite().all():
             found = _search(vacancies[0].term, design.rows, residuals, tick, had[part])  # type: ignore[arg-type]
             for placed, kept in zip(vacancies, found, strict=False):
                 filled = filled.with_block(placed, kept.block)

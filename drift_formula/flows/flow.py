@@ -59,7 +59,7 @@ class Flow:
         """The u at which h reaches ``target``: from a table, then by Newton steps."""
         if isinstance(self.support, Levels):
             cuts = self.evaluate(self.support.cuts[:, None], weights)[0]
-            return (cuts[:, None] < target[:, :, None] - 1e-10).sum(2).to(REAL)
+            return (cuts[:, None] < target[:, :, None]).sum(2).to(REAL)
         nodes, finite, flows = self.nodes, target.nan_to_num(0.0, 0.0, 0.0), weights.detach()
         flows = flows[:, :1] if (flows == flows[:, :1]).all() else flows
         table = flows @ self._at_nodes[0].T
