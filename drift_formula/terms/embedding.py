@@ -14,6 +14,7 @@ from torch import Tensor
 WAVES = 4
 FREQUENCY = 6.0  # the sd of a wave's first frequency, which is then some 4 cycles across the range
 GATE_PACE = 4.0  # of a gate's steps over those of a weight
+QUIET = 0.25  # a wave's first gate. At 1, few noisy rows are overfitted before a trend is found
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Embedding:
         frequencies = FREQUENCY * torch.randn(members, 1, len(numbers), generator=generator)
         phases = math.tau * torch.rand(frequencies.shape, generator=generator)
         gates = torch.zeros(members, 1, len(centre) + len(numbers))
+        gates[..., len(centre) :] = (QUIET - 1) / GATE_PACE
         return cls(centre.float(), 2.0 - are_numbers.float(), numbers, frequencies, phases, gates)
 
     @property
