@@ -1,6 +1,6 @@
 """Fit random models to hard rows, and cross every model with every term and method.
 
-    python benchmarks/random_fits.py --fits 20000     # goes on where it stopped
+    python benchmarks/random_fits.py --cases 20000    # goes on where it stopped
     python benchmarks/random_fits.py --crossed
     python benchmarks/random_fits.py --again          # the cases that failed, after a mend
     python benchmarks/random_fits.py --seeds 17 4711  # print these cases and what they give
@@ -11,7 +11,6 @@ The cases and checks are those of ``tests/crossing``. The limit on CPU time need
 import argparse
 import collections
 import gc
-import itertools
 import json
 import re
 import signal
@@ -56,7 +55,8 @@ def summarise(records, kind):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fits", type=int, default=20_000, help="stop after so many in all")
+    parser.add_argument("--cases", type=int, default=20_000, help="each with its twins")
+    parser.add_argument("--backwards", action="store_true", help="for a second process")
     parser.add_argument("--crossed", action="store_true", help="each model with each term")
     parser.add_argument("--again", action="store_true", help="replay the cases that failed")
     parser.add_argument("--seeds", type=int, nargs="+", help="print these, and record nothing")
@@ -70,20 +70,19 @@ def main():
         return
     path = result_path("crossed_fits.jsonl" if given.crossed else "random_fits.jsonl")
     path.touch()
-    done = {each["seed"]: each for each in map(json.loads, path.read_text().splitlines())}
-    commit = subprocess.getoutput("git describe --always --dirty")
-    fits = sum(each["fits"] for each in done.values())
-    seeds = (
-        s for s in (range(len(CELLS)) if given.crossed else itertools.count()) if s not in done
-    )
-    for seed in [s for s, each in done.items() if each["faults"]] if given.again else seeds:
-        if fits >= given.fits and not given.again:
-            break
-        done[seed] = record = run(seed, given.crossed) | {"commit": commit}
-        fits += record["fits"]
+
+    def recorded():
+        return {each["seed"]: each for each in map(json.loads, path.read_text().splitlines())}
+
+    done, commit = recorded(), subprocess.getoutput("git describe --always --dirty")
+    seeds = range(len(CELLS) if given.crossed else given.cases)[:: -1 if given.backwards else 1]
+    if given.again:
+        seeds, done = [seed for seed, each in done.items() if each["faults"]], {}
+    for seed in (seed for seed in seeds if seed not in done):
         with path.open("a") as file:
-            print(json.dumps(record), file=file)
-    records = done.values()
+            print(json.dumps(run(seed, given.crossed) | {"commit": commit}), file=file)
+        done = recorded() if seed % 200 == 0 and not given.again else done
+    records = recorded().values()
     print(
         f"{len(records):,} cases, {sum(each['fits'] for each in records):,} fits,",
         f"{sum(each['converged'] is None for each in records):,} not fitted,",

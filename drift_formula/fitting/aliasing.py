@@ -20,8 +20,15 @@ from drift_formula.terms.varying import Varying
 
 def _gram(columns: Sequence[Columns], rows: Dataset) -> tuple[DesignMatrix, Tensor, Tensor]:
     shares = real(rows.weights / rows.weights.sum())
-    design = DesignMatrix.of(columns, shares, expand=len(rows) <= EXACT_ROWS)
-    return design, shares, design.cross(design, shares)
+    design = DesignMatrix(tuple(columns), shares)
+    gram = shares.new_zeros(design.width, design.width)
+    # In pieces, merging needs no second copy of the design. Each piece pays for all pairs of bins.
+    size = max([EXACT_ROWS, *(each.bins**2 for each in columns if each.index is not None)])
+    for start in range(0, len(rows), size):
+        some = design.take(slice(start, start + size))
+        merged = DesignMatrix.of(some.blocks, some.offset, expand=len(rows) <= EXACT_ROWS)
+        merged.add_cross(merged, some.offset, gram)
+    return design, shares, gram
 
 
 def identified(
