@@ -14,7 +14,7 @@ from torch import Tensor
 WAVES = 4
 FREQUENCY = 6.0  # the sd of a wave's first frequency, which is then some 4 cycles across the range
 GATE_PACE = 4.0  # of a gate's steps over those of a weight
-QUIET = 0.25  # a wave's first gate. At 1, few noisy rows are overfitted before a trend is found
+QUIET = 0.5  # a wave's first gate. At 1, few noisy rows are overfitted before a trend is found
 
 
 @dataclass(frozen=True)
