@@ -17,7 +17,7 @@ import pandas as pd
 from common import report, resume
 from scipy import integrate, optimize, special, stats
 
-from drift_formula import drift
+from drift_formula import DataError, drift
 
 TERMS = "nb(x) + z + treated"
 CUTS = np.array([-0.8, 0.3, 1.2, np.inf])
@@ -173,7 +173,10 @@ def run(name: str, n: int, seed: int) -> dict[str, float]:
         # A step curve's quantile has no slope.
         for column in () if "coxph" in case.formula and which == "quantile" else "zx":
             down, up = (true(rows, **{column: rows[column] + step}) for step in (-STEP, STEP))
-            found[f"{column}: slope"] = contrast(column), (up - down) / (2 * STEP)
+            try:
+                found[f"{column}: slope"] = contrast(column), (up - down) / (2 * STEP)
+            except DataError:  # a network that found nothing has no slope
+                held[f"{quantity}|{column}: slope"] = 0.0
         for label, (table, value) in found.items():
             held[f"{quantity}|{label}"] = float(table.lower[0] <= value <= table.upper[0])
     return held

@@ -109,6 +109,8 @@ class Newton:
                 break  # an inexact gradient points nowhere
             # The top of the parabola through what is known, within safe bounds.
             length *= max(promise / (2 * (promise - gain)) if math.isfinite(gain) else 0, 0.25)
+            if length < 0.01 and length * mode.decrement < 5e-13 * abs(current):
+                break  # rounding alone would let it pass, step after step
         return 0.0
 
 

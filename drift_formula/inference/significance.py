@@ -31,6 +31,7 @@ from drift_formula.terms.term import Term
 # times 20, so that this route to a small p-value spends a twentieth of the level.
 _SEARCHED = 20 * 3000
 _GRID = 1000
+_ROUNDING = 1e-11  # of an information that is the difference of larger ones
 
 # A score vector and its covariance.
 Score = tuple[Tensor, Tensor]
@@ -86,7 +87,10 @@ class Profiles:
         """A term's score at zero once the others have been fitted, its covariance by this
         information, and the matrix that takes all scores to it."""
         theta, (covariance, profile) = self.estimate.theta[index], self._profile(index)
-        return covariance @ theta + self._ridge[index] * theta, covariance, profile
+        score = covariance @ theta + self._ridge[index] * theta
+        # What is left of a column that the others span is rounding, which would pass for a score.
+        own = covariance.diagonal() > _ROUNDING * self.information.diagonal()[index].clamp(min=1e-9)
+        return score * own, covariance * own.outer(own), profile * own[:, None]
 
 
 @dataclass(frozen=True)

@@ -125,7 +125,8 @@ def check_proper(case, rows, results):
     assert (quantiles[1:] >= quantiles[:-1])[:, kept].all(), "the quantiles are not in order"
     # A quantile is a float, which may overflow or be too coarse for a spike.
     finite = np.where(np.isfinite(quantiles), quantiles, 0)
-    gap, known = 1e-8 * abs(finite) + 1e-300, np.isfinite(quantiles) & kept
+    rounding = 1e-14 * np.nanmax(abs(rows.filter(["y", "lower", "time"]).to_numpy()), initial=0)
+    gap, known = 1e-8 * abs(finite) + rounding + 1e-300, np.isfinite(quantiles) & kept
     below, above = law.cdf(np.stack([finite - gap - discrete / 2, finite + gap]))
     assert (below <= LEVELS + 1e-4)[known].all(), "a quantile is too high for the cdf"
     assert (above >= LEVELS - 1e-4)[known].all(), "a quantile is too low for the cdf"
