@@ -2,6 +2,7 @@
 
     python benchmarks/partitions.py [--rows 50000000] [--workers 1 2] [--memory 2GB]
 
+Up to 5,000,000 rows are also fitted in memory, to see how far the estimates differ.
 The files are simulated in a temporary folder, and deleted. Each cluster listens on loopback only.
 """
 
@@ -101,7 +102,20 @@ def fit(folder: str, workers: int, memory: str) -> dict[str, object]:
         "workers restarted": len(before - set(peaks)),
         "age: error in se": (results.params["age"] - AGE) / results.bse["age"],
         "log-likelihood": f"{results.llf:.3f}",
-    }
+    } | (gaps(results, folder) if results.nobs <= 5_000_000 else {})
+
+
+def gaps(results, folder: str) -> dict[str, float]:
+    """The largest differences from the fit in memory, in its standard errors."""
+    from drift_formula import drift
+
+    whole = drift(FORMULA, pd.read_parquet(folder)).fit(progress=False)
+    found = {"coefficients": ((results.params - whole.params) / whole.bse).abs().max()}
+    for term in "nb(hour, period=24)", "s(distance)":
+        theirs = whole.partial_effect(term)
+        ours = results.partial_effect(term, theirs.iloc[:, :1])
+        found[term] = ((ours["effect"] - theirs["effect"]) / theirs["se"]).abs().max()
+    return {f"gap of {name}": gap for name, gap in found.items()}
 
 
 def apart(function, *arguments):
