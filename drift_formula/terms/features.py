@@ -107,7 +107,8 @@ class Splines(Features):
         return cls(knots.numpy(), degree, cyclic)
 
     def __call__(self, u: Tensor) -> Tensor:
-        values = BSpline.design_matrix(u.numpy(), self.knots, self.degree, True).toarray()
+        # scipy refuses an array that is not aligned, as one may be that Dask has moved.
+        values = BSpline.design_matrix(u.numpy(), self.knots.copy(), self.degree, True).toarray()
         if self.cyclic:
             values[:, : self.degree] += values[:, -self.degree :]
             values = values[:, : -self.degree]

@@ -83,7 +83,7 @@ class Margin:
         """
         splines = self.features
         assert isinstance(splines, Splines)
-        curves = BSpline(splines.knots, self.projection[2:].numpy(), splines.degree)
+        curves = BSpline(splines.knots.copy(), self.projection[2:].numpy(), splines.degree)
         slopes = curves.derivative(order)
         inner = slopes.c[1 : len(slopes.t) - slopes.k - 2]
         rows = np.insert(slopes(self.spacing.ends), 1, inner, axis=0)

@@ -1,5 +1,6 @@
 """Checks, refusals and lazy answers."""
 
+import pickle
 import subprocess
 import sys
 
@@ -15,6 +16,16 @@ from drift_formula.partitioned import tallies
 from drift_formula.partitioned.packing import Packed
 
 pytestmark = pytest.mark.usefixtures("small_sample")
+
+
+@pytest.mark.parametrize("term", ["s(x)", "s(x, shape='convex')", "bs(x, df=4)", "nb(x)"])
+def test_a_model_works_from_buffers_that_are_not_aligned(term):
+    """Between workers, Dask sends arrays beside the pickle, and packs them end to end."""
+    rows = pd.DataFrame(np.random.default_rng(0).normal(size=(100, 2)), columns=["x", "y"])
+    results, buffers = drift(f"y ~ {term}", rows).fit(), []
+    text = pickle.dumps(results, 5, buffer_callback=buffers.append)
+    moved = pickle.loads(text, buffers=[memoryview(bytearray(1) + b.raw())[1:] for b in buffers])
+    assert moved.predict(rows).equals(results.predict(rows))
 
 
 def unread(data):
