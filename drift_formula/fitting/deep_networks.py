@@ -34,6 +34,9 @@ CHECK_EVERY = 40  # steps
 PATIENCE = 10  # checks without gain
 AVERAGED_STEPS = 100  # the weights that are kept are a running mean of about so many
 JUDGED = 2048  # rows on which each member is validated
+# The largest effect that is learnt afresh, in sds of the noise. A network's own error would swamp the
+# noise of a larger one. Simulations did as well with 2.
+REACH = 8.0
 GRID = 2.0**-16  # far below a predictor's error, and far above that of its arithmetic
 
 Refit = Callable[[ModelDesign, ModelDesign, Start], Estimate]
@@ -60,11 +63,13 @@ def train_networks(
         folds = torch.randperm(len(design.rows), generator=generator) % term.ensemble.members
         eta = rows.eta(estimate.theta.to(design.device))
         replaced = _replaced(design, estimate, encoder, placed)
-        eta = _rounded(rows, eta | {part: eta[part] - replaced.to(design.device)})
         noise = 1.0
         if part == "location" and "scale" in eta and not design.likelihood.expected:
             noise = float(eta["scale"].median().exp())
         size = float(replaced.square().mean().sqrt().half())
+        if size > REACH * noise:
+            replaced, size = replaced * (REACH * noise / size), REACH * noise
+        eta = _rounded(rows, eta | {part: eta[part] - replaced.to(design.device)})
         term = replace(term, gain=math.hypot(noise, size))
         ensemble = _train(term, term.features(design.rows), rows, eta, part, folds, generator, tick)
         projection = Projection.of(design, estimate, part)
