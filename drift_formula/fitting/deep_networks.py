@@ -34,8 +34,8 @@ CHECK_EVERY = 40  # steps
 PATIENCE = 10  # checks without gain
 AVERAGED_STEPS = 100  # the weights that are kept are a running mean of about so many
 JUDGED = 2048  # rows on which each member is validated
-# The largest effect that is learnt afresh, in sds of the noise. A network's own error would swamp the
-# noise of a larger one. Simulations did as well with 2.
+# The largest effect that is learnt afresh, in sds of the noise. A network's own error would swamp
+# the noise of a larger one. Simulations did as well with 2.
 REACH = 8.0
 GRID = 2.0**-16  # far below a predictor's error, and far above that of its arithmetic
 
