@@ -177,7 +177,8 @@ def test_folds_and_scikit_learn_score_every_row(table):
     scores = cross_validate("y | nb(.) ~ normal", table, cv=3)
     assert scores["rows"].sum() == len(table)
     X, y = table.drop(columns="y"), table["y"]
-    assert DriftRegressor("y | nb(.) ~ normal").fit(X[:300], y[:300]).score(X[300:], y[300:]) > 0.6
+    regressor = DriftRegressor("y | nb(.) + interactions(10) + deep(.) | nb(.) ~ drift")
+    assert regressor.fit(X[:300], y[:300]).score(X[300:], y[300:]) > 0.6
 
 
 def test_refusals_name_their_cause(table):
