@@ -23,7 +23,7 @@ from drift_formula.engine.given_effects import GivenEffects, GivenRows, Modes, p
 from drift_formula.engine.groupings import Groupings
 from drift_formula.engine.laplace import VAGUE
 from drift_formula.engine.layout import OWN
-from drift_formula.engine.linear_algebra import absolute
+from drift_formula.engine.linear_algebra import absolute, cholesky
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.residualised import residualised
 from drift_formula.engine.row_sum import RowSum
@@ -294,7 +294,7 @@ class Marginal(Objective):
         others[lambdas], others[:, lambdas] = 0, 0
         # Only its prior holds much of a learnt flow, where an exact inverse would magnify rounding.
         others.diagonal().add_(VAGUE)
-        regression = torch.linalg.solve(others, information[:, lambdas])
+        regression = torch.cholesky_solve(information[:, lambdas], cholesky(others)[0])
         regression[lambdas] = 0
         return regression, information[lambdas][:, lambdas] - information[lambdas] @ regression
 

@@ -43,7 +43,7 @@ class Subdistribution(PartialLikelihood):
         keys = sets.set_strata.numpy() * len(times) + np.searchsorted(times, sets.times.numpy())
         first = np.searchsorted(keys, strata * len(times) + ranks, "right")
         after = np.searchsorted(keys, (strata + 1) * len(times))
-        apart = len(strata) >= FEWEST_ROWS * (strata.max() + 1)
+        apart = round(weights.sum()) >= FEWEST_ROWS * (strata.max() + 1)
         cells, ranks = np.unique(strata * len(times) * apart + ranks, return_inverse=True)
         set_ranks, curves = (
             np.searchsorted(cells, keys if apart else keys % len(times)),

@@ -12,6 +12,9 @@ from drift_formula.engine.spacing import Spacing
 from drift_formula.flows.shapes import Shape
 from drift_formula.flows.support import Levels, Support
 
+_NEWTON_STEPS = 4
+POLISH = 40  # the most steps of an inversion
+
 
 @dataclass(frozen=True)
 class Flow:
@@ -55,7 +58,7 @@ class Flow:
     def _at_nodes(self) -> tuple[Tensor, Tensor]:
         return self.shape.basis(self.nodes)
 
-    def invert(self, target: Tensor, weights: Tensor, polish: int = 4) -> Tensor:
+    def invert(self, target: Tensor, weights: Tensor, polish: int = POLISH) -> Tensor:
         """The u at which h reaches ``target``: from a table, then by Newton steps."""
         if isinstance(self.support, Levels):
             cuts = self.evaluate(self.support.cuts[:, None], weights)[0]
@@ -82,9 +85,17 @@ class Flow:
         u = low + fraction * (high - low)
         low = low.masked_fill(upper == 1, -math.inf)
         high = high.masked_fill(upper == len(nodes) - 1, math.inf)
-        for _ in range(polish):
+        for step in range(polish):
             values, slopes = self.evaluate(u.detach(), weights)
             miss = values - finite
+            if step >= _NEWTON_STEPS:
+                # Where the flow all but jumps, Newton's steps circle, and halving does not.
+                low, high = low.where(miss > 0, u.detach()), u.detach().where(miss > 0, high)
+                astray = (miss.abs() > 1e-7 * (1 + finite.abs())) & (high - low).isfinite()
+                if not astray.any():
+                    break
+                u = ((low + high) / 2).where(astray, u)
+                continue
             change = miss / slopes.detach().clamp(min=1e-300)
             # The last term is zero, and carries the implicit derivative past the clamp.
             u = (u - change).detach().clamp(low, high) + (change.detach() - change)

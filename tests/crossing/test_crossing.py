@@ -10,6 +10,7 @@ from .cases import CELLS, RECIPES, TERMS, crossed, drawn
 from .checks import examine
 from .methods import CHECKS, check_methods
 
+MENDED = 393, 445, 635, 1766, 2188, 2887, 3027, 4603, 8811, 15529, 16734
 ADAMS = {"history", "plot_history"}
 # Each model and each way to write a term, at least once.
 DIAGONAL = [turn % len(MODELS) * len(TERMS) + turn for turn in range(len(TERMS))]
@@ -28,10 +29,10 @@ def test_a_model_and_a_term_answer_every_method(number):
 
 @pytest.mark.parametrize(
     "case",
-    [*map(crossed, (80, 85, 175)), *map(drawn, (393, 445, 635, 2188, 2887, 3027, 4603))],
+    [*map(crossed, (80, 85, 175)), *map(drawn, MENDED)],
     ids=lambda case: case.formula,
 )
-def test_cases_in_which_rounding_once_decided(case):
+def test_cases_at_the_edge_of_rounding_and_weights(case):
     assert not examine(case).faults
 
 
