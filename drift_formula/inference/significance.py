@@ -288,6 +288,6 @@ def _variance_component(spreads: ScoreSpreads, label: str, index: Tensor, edf: f
     if spreads.robust is not None:
         covariance = spreads.of_term(label, index)[0][1]
     mean, spread = float(covariance.trace()), float(covariance.square().sum())
-    if mean <= 1e-8 * float(information.diagonal()[index].sum()):
+    if not spread or mean < 1e-8 * float(information.diagonal()[index].sum()):
         return TermTest(edf)
     return chi_squared(edf, float(score @ score) * mean / spread, mean**2 / spread)
