@@ -23,7 +23,7 @@ from drift_formula.engine.given_effects import GivenEffects, GivenRows, Modes, p
 from drift_formula.engine.groupings import Groupings
 from drift_formula.engine.laplace import VAGUE
 from drift_formula.engine.layout import OWN
-from drift_formula.engine.linear_algebra import absolute, cholesky
+from drift_formula.engine.linear_algebra import absolute, profiled
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.residualised import residualised
 from drift_formula.engine.row_sum import RowSum
@@ -290,13 +290,13 @@ class Marginal(Objective):
     def _on_others(self, theta: Tensor) -> tuple[Tensor, Tensor]:
         """The regression of Lambda's scores on the others', and their variance about it."""
         information, lambdas = self.expand(theta).information, self.groupings.positions
-        others = information.clone()
-        others[lambdas], others[:, lambdas] = 0, 0
+        kept = torch.from_numpy(lambdas).to(theta.device)
+        others = torch.ones_like(theta, dtype=torch.bool).index_fill(0, kept, False)
+        regression = theta.new_zeros(len(theta), len(kept))
         # Only its prior holds much of a learnt flow, where an exact inverse would magnify rounding.
-        others.diagonal().add_(VAGUE)
-        regression = torch.cholesky_solve(information[:, lambdas], cholesky(others)[0])
-        regression[lambdas] = 0
-        return regression, information[lambdas][:, lambdas] - information[lambdas] @ regression
+        ridge = torch.full_like(theta, VAGUE)
+        variance, regression[others] = profiled(information, kept, others, ridge)
+        return regression, variance
 
     def beyond_scores(self, theta: Tensor, groups: Columns) -> Tensor:
         """The model's own variance for Lambda, and for levels that are spread over groups."""

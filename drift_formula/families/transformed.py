@@ -11,7 +11,7 @@ from drift_formula.engine.device import REAL, real
 from drift_formula.families.censored_likelihood import EXACT, Bounds, Censored
 from drift_formula.families.conditional import Conditional, mix
 from drift_formula.flows.bases import Base
-from drift_formula.flows.flow import POLISH, Flow
+from drift_formula.flows.flow import Flow
 from drift_formula.flows.support import Bounded, Levels
 
 _MOST_STEPS = 120  # for a quantile: every other one halves a range, down to the last digit
@@ -136,7 +136,7 @@ class Transformed(Conditional):
             - base.log_between(lower.clamp(-1e100, 700), upper.clamp(-700, 1e100)),
         )
 
-    def _standardised(self, z: Tensor, polish: int = POLISH) -> Tensor:
+    def _standardised(self, z: Tensor, polish: int = 4) -> Tensor:
         if isinstance(self.support, Levels):
             z = z - 1e-10  # a level's own probability reaches it, in spite of rounding
         return self.flow.invert(self.location + self.log_scale.exp() * z, self.weights, polish)

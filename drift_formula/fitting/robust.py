@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -112,11 +112,9 @@ def _beyond_scores(design: ModelDesign, estimate: Estimate, dependence: Dependen
 
 def score_covariance(design: ModelDesign, estimate: Estimate, dependence: Dependence) -> Tensor:
     """The covariance M of the scores. Rows that share any cluster may be correlated."""
-    if dependence.serial and dependence.periods is not None:
-        white = _serial(design, estimate, dependence.periods, dependence.maxlags)
-        meat = white.T @ white
-    elif dependence.grouped:
-        meat = dependence.covariance(partial(_scores, design, estimate.theta))
+    if dependence.serial or dependence.grouped:
+        tables = unit_scores(design, estimate, dependence)
+        meat = reduce(torch.add, (sign * table.T @ table for sign, table in tables))
     else:
         meat = design.objective.outer_product(estimate.theta.to(design.device)).cpu()
     meat += _beyond_scores(design, estimate, dependence)

@@ -12,8 +12,7 @@ from drift_formula.engine.spacing import Spacing
 from drift_formula.flows.shapes import Shape
 from drift_formula.flows.support import Levels, Support
 
-_NEWTON_STEPS = 4
-POLISH = 40  # the most steps of an inversion
+_HALVINGS = 36  # of a cell of the table, which leaves about 1e-11 of it
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Flow:
     def _at_nodes(self) -> tuple[Tensor, Tensor]:
         return self.shape.basis(self.nodes)
 
-    def invert(self, target: Tensor, weights: Tensor, polish: int = POLISH) -> Tensor:
+    def invert(self, target: Tensor, weights: Tensor, polish: int = 4) -> Tensor:
         """The u at which h reaches ``target``: from a table, then by Newton steps."""
         if isinstance(self.support, Levels):
             cuts = self.evaluate(self.support.cuts[:, None], weights)[0]
@@ -85,23 +84,30 @@ class Flow:
         u = low + fraction * (high - low)
         low = low.masked_fill(upper == 1, -math.inf)
         high = high.masked_fill(upper == len(nodes) - 1, math.inf)
-        for step in range(polish):
+        for _ in range(polish):
             values, slopes = self.evaluate(u.detach(), weights)
             miss = values - finite
-            if step >= _NEWTON_STEPS:
-                # Where the flow all but jumps, Newton's steps circle, and halving does not.
-                low, high = low.where(miss > 0, u.detach()), u.detach().where(miss > 0, high)
-                astray = (miss.abs() > 1e-7 * (1 + finite.abs())) & (high - low).isfinite()
-                if not astray.any():
-                    break
-                u = ((low + high) / 2).where(astray, u)
-                continue
             change = miss / slopes.detach().clamp(min=1e-300)
             # The last term is zero, and carries the implicit derivative past the clamp.
             u = (u - change).detach().clamp(low, high) + (change.detach() - change)
             if not miss.numel() or miss.abs().max() < 1e-7:
                 break
+        else:
+            u = self._halved(u, low, high, finite, weights) if polish > 1 else u
         return torch.where(target.isfinite(), u, target)
+
+    def _halved(
+        self, u: Tensor, low: Tensor, high: Tensor, target: Tensor, weights: Tensor
+    ) -> Tensor:
+        """Where the flow all but jumps, Newton's steps circle, and halving does not."""
+        for _ in range(_HALVINGS):
+            miss = self.evaluate(u.detach(), weights)[0] - target
+            low, high = low.where(miss > 0, u.detach()), u.detach().where(miss > 0, high)
+            astray = (miss.abs() > 1e-7 * (1 + target.abs())) & (high - low).isfinite()
+            if not astray.any():
+                break
+            u = ((low + high) / 2).where(astray, u)
+        return u
 
 
 def _combined(basis: Tensor, weights: Tensor) -> Tensor:

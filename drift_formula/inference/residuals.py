@@ -87,16 +87,20 @@ def _deviance(rows: _Rows) -> Tensor:
     return side.sign() * (2 * rows.conditional.shortfall(rows.response).clamp(min=0)).sqrt()
 
 
+def _observed(rows: _Rows, levels: np.ndarray | None) -> Tensor:
+    """A censored row stands at its bound, or midway between two."""
+    if rows.conditional.support.discrete:
+        lower, upper = rows.bounds
+        value = upper.where(upper.isfinite(), lower + 1)
+        return value if levels is None else real(levels)[value.long()]
+    points = Bounds.of(rows.response).points
+    return (points["first"] + points.get("second", points["first"])) / 2
+
+
 def _response(rows: _Rows) -> Tensor:
     """From the mean, or if censored the median. A censored row stands at its bound or middle."""
     conditional, levels = rows.conditional, level_numbers(rows.encoder)
-    lower, upper = rows.bounds
-    if conditional.support.discrete:
-        value = upper.where(upper.isfinite(), lower + 1)
-        value = value if levels is None else real(levels)[value.long()]
-    else:
-        points = Bounds.of(rows.response).points
-        value = (points["first"] + points.get("second", points["first"])) / 2
+    value = _observed(rows, levels)
     if rows.encoder.censored or conditional.stepwise:
         median = conditional.at_latent(conditional.base.ppf(real([[0.5]])))[0]
         return value - median.masked_fill(median.isinf(), math.nan)
@@ -110,8 +114,8 @@ def _pearson(rows: _Rows) -> Tensor:
             'for "deviance" or "quantile".'
         )
     conditional, levels = rows.conditional, level_numbers(rows.encoder)
-    variance = expectation(conditional, levels, 2, expectation(conditional, levels))
-    return _response(rows) / variance.sqrt()
+    mean = expectation(conditional, levels)
+    return (_observed(rows, levels) - mean) / expectation(conditional, levels, 2, mean).sqrt()
 
 
 KINDS: dict[str, Callable[[_Rows], Tensor]] = {
