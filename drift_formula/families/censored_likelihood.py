@@ -1,20 +1,22 @@
 """The likelihood of a transformation model, for exact, discrete, censored and truncated rows.
 
-Its predictors are ``location`` (mu), ``scale`` (log sigma), the flow h at a row's bounds ``first``,
-``second`` and ``entry``, and the flow's ``slope`` at an exact value. With z = (h - mu) / sigma at
-each bound, a row contributes
+Its predictors are ``location`` (mu), ``scale`` (log sigma), the flow h at a row's bounds ``first``
+and ``entry``, its ``rise`` over an interval, and its ``slope`` at an exact value. With
+z = (h - mu) / sigma at each bound, a row contributes
 
     exact      log f(z1) + log(slope / sigma)
     above      log(1 - F(z1))
     below      log F(z1)
-    between    log(F(z2) - F(z1))
+    between    log(F(z1 + rise / sigma) - F(z1))
 
-less log(1 - F(z at entry)) if it is left-truncated.
+less log(1 - F(z at entry)) if it is left-truncated. The rise is a predictor of its own because the
+curvatures by an interval's two ends grow as the inverse square of its width, and cancel in sums.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -25,7 +27,7 @@ from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDeriv
 from drift_formula.families.delayed_entry import information_at_risk
 from drift_formula.flows.bases import Base
 
-BOUNDS = ("first", "second", "entry")
+_ENDS = ("first", "entry")  # the predictors from which the location is taken
 EXACT, ABOVE, BELOW, BETWEEN, UNKNOWN = range(5)
 
 
@@ -58,6 +60,16 @@ class Bounds:
             points["entry"] = torch.where(truncated, entry, first)
         return cls(kind, truncated, points)
 
+    def predictors(self, flow: Callable[[Tensor], Iterable[Tensor]]) -> Predictors:
+        """From a function of the response that gives a flow's values and slopes, or its basis'."""
+        found = Predictors()
+        for name, y in self.points.items():
+            found[name], slopes = flow(y)
+            found.setdefault("slope", slopes)
+        if "second" in found:
+            found["rise"] = found.pop("second") - found["first"]
+        return found
+
 
 def _pick(values: Tensor, rows: Tensor) -> Tensor:
     return values if len(rows) == values.shape[-1] else values.index_select(-1, rows)
@@ -74,8 +86,34 @@ def _total(values: Iterable[Tensor]) -> Tensor:
 
 def _latent(eta: Predictors) -> tuple[Predictors, Tensor | float]:
     precision = (-eta["scale"]).exp() if "scale" in eta else 1.0
-    present = [name for name in BOUNDS if name in eta]
-    return {name: _times(eta[name] - eta["location"], precision) for name in present}, precision
+    latent = {name: eta[name] - eta["location"] for name in _ENDS if name in eta}
+    latent |= {"rise": eta["rise"]} if "rise" in eta else {}
+    return {name: _times(values, precision) for name, values in latent.items()}, precision
+
+
+def _density_over(base: Base, z: Tensor, log_mass: Tensor) -> tuple[Tensor, Tensor]:
+    """The density and its derivative, each divided by the mass."""
+    ratio = (base.logpdf(z) - log_mass).exp()
+    turn = ratio * base.score(z)
+    return ratio, turn if ratio.all() else torch.where(ratio == 0, ratio, turn)
+
+
+def _by_interval(base: Base, z: Tensor, rise: Tensor, log_mass: Tensor) -> tuple[Predictors, Pairs]:
+    """The gradient and the negative Hessian of an interval's log mass."""
+    (early, before), (late, after) = (_density_over(base, end, log_mass) for end in (z, z + rise))
+    slope = late - early
+    bend = slope * slope - (after - before)
+    if (narrow := base.is_narrow(z, rise)) is not None:
+        middle = (z + rise / 2).where(narrow, 0.0)
+        slope, bend = (
+            base.score(middle).where(narrow, slope),
+            bend.where(~narrow, -base.curvature(middle)),
+        )
+    return {"first": slope, "rise": late}, {
+        ("first", "first"): bend,
+        ("first", "rise"): late * slope - after,
+        ("rise", "rise"): late * late - after,
+    }
 
 
 @dataclass(frozen=True)
@@ -84,6 +122,7 @@ class Censored(Likelihood):
     a row loses rounding * (slope / sigma)^2 / 2, so that sigma cannot collapse on it. Without
     ``definite``, a row that enters late has its own Gauss-Newton form, which can be negative."""
 
+    in_sigmas: ClassVar[bool] = True
     base: Base
     kind: Tensor
     truncated: Tensor
@@ -111,8 +150,8 @@ class Censored(Likelihood):
             if len(rows):
                 mass.index_copy_(-1, rows, term(_pick(z["first"], rows)))
         if len(between):
-            ends = (_pick(z[name], between) for name in ("first", "second"))
-            mass.index_copy_(-1, between, base.log_between(*ends))
+            interval = (_pick(z[name], between) for name in ("first", "rise"))
+            mass.index_copy_(-1, between, base.log_over(*interval))
         return mass
 
     def _complete(self, eta: Predictors, z: Predictors, mass: Tensor) -> Tensor:
@@ -138,27 +177,25 @@ class Censored(Likelihood):
         information = {(name, name): torch.zeros_like(mass) for name in z}
 
         def bound(name: str, rows: Tensor, log_mass: Tensor, side: int, sign: int = 1) -> None:
-            at = _pick(z[name], rows)
-            ratio = side * (base.logpdf(at) - log_mass).exp()
-            bend = ratio * (ratio - base.score(at))
-            bend = bend if ratio.all() else torch.where(ratio == 0, ratio, bend)
-            gradient[name].index_copy_(0, rows, sign * ratio)
-            information[name, name].index_copy_(0, rows, sign * bend)
+            ratio, turn = _density_over(base, _pick(z[name], rows), log_mass)
+            gradient[name].index_copy_(0, rows, sign * side * ratio)
+            information[name, name].index_copy_(0, rows, sign * (ratio * ratio - side * turn))
 
         if len(exact):
             at = _pick(z["first"], exact)
             gradient["first"].index_copy_(0, exact, base.score(at))
             information["first", "first"].index_copy_(0, exact, -base.curvature(at))
-        for name, rows, side in (
-            ("first", above, -1),
-            ("first", below, 1),
-            ("first", between, -1),
-            ("second", between, 1),
-        ):
+        for rows, side in (above, -1), (below, 1):
             if len(rows):
-                bound(name, rows, _pick(mass, rows), side)
-        if "second" in z:
-            information["first", "second"] = gradient["first"] * gradient["second"]
+                bound("first", rows, _pick(mass, rows), side)
+        if len(between):
+            information["first", "rise"] = torch.zeros_like(mass)
+            interval = (_pick(values, between) for values in (z["first"], z["rise"], mass))
+            for whole, own in zip(
+                (gradient, information), _by_interval(base, *interval), strict=True
+            ):
+                for key, values in own.items():
+                    whole[key].index_copy_(0, between, values)
         if len(entered := self._entered):
             bound("entry", entered, base.logsf(_pick(z["entry"], entered)), -1, sign=-1)
         return gradient, information
@@ -180,16 +217,18 @@ class Censored(Likelihood):
         dz, dzz = self._by_latent(z, mass)
         zero, squared = mass.new_zeros(()), precision * precision
 
-        def across(name: str, values: Predictors) -> Tensor:
+        ends = {name: 1.0 for name in _ENDS if name in z}
+
+        def across(name: str, values: Mapping[str, Tensor | float]) -> Tensor:
             pairs = [(b if a == name else a, v) for (a, b), v in dzz.items() if name in (a, b)]
-            return _total(_times(v, values.get(other, 1.0)) for other, v in pairs)
+            return _total(_times(v, values[other]) for other, v in pairs if other in values)
 
         gradient = {name: _times(value, precision) for name, value in dz.items()}
-        gradient["location"] = -_total(gradient.values())
+        gradient["location"] = -_total([gradient[name] for name in ends])
         information = {pair: _times(value, squared) for pair, value in dzz.items()}
-        sums = {name: _times(across(name, {}), squared) for name in z}
+        sums = {name: _times(across(name, ends), squared) for name in z}
         information |= {("location", name): -values for name, values in sums.items()}
-        information["location", "location"] = _total(sums.values())
+        information["location", "location"] = _total(sums[name] for name in ends)
 
         exact, excess = self._exact, Pairs()
         if "slope" in eta:
@@ -201,7 +240,7 @@ class Censored(Likelihood):
             for name in z:
                 information["scale", name] = -precision * pull[name]
                 excess["scale", name] = gradient[name]
-            information["location", "scale"] = precision * _total(pull.values())
+            information["location", "scale"] = precision * _total(pull[name] for name in ends)
             information["scale", "scale"] = sum((pull[name] * z[name] for name in z), exact)
             excess["location", "scale"] = gradient["location"]
             excess["scale", "scale"] = gradient["scale"]

@@ -1,9 +1,12 @@
 """A flow's basis at the bounds of the training rows."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -11,7 +14,7 @@ from drift_formula.data.dataset import Dataset
 from drift_formula.engine.binning import EXACT_ROWS, Bins, bin_codes
 from drift_formula.engine.by_stratum import ByStratum
 from drift_formula.engine.design import Columns, DesignMatrix
-from drift_formula.engine.device import REAL, real
+from drift_formula.engine.device import REAL, real, whole
 from drift_formula.engine.spacing import Spacing, tally
 from drift_formula.families.censored_likelihood import EXACT, Bounds
 from drift_formula.flows.flow import Flow
@@ -35,24 +38,24 @@ def mixing(terms: tuple[FlowTerm, ...], rows: Dataset) -> Tensor:
 def flow_designs(
     flow: Flow, terms: tuple[FlowTerm, ...], fixed: bool, rows: Dataset, exact: bool = False
 ) -> dict[str, DesignMatrix]:
-    """The design of the flow at each bound, and of its slope. Unless ``exact``, the bounds of many
-    rows may be rounded."""
+    """The design of each of the flow's predictors. Unless ``exact``, the bounds of many rows may be
+    rounded."""
     designs, bounds = {}, Bounds.of(rows.outcomes)
     rounded = not (fixed or exact) and may_round(flow, terms, bounds, rows)
     zero = torch.zeros((), dtype=REAL).expand(len(rows))
-    for name, y in bounds.points.items():
-        u = flow.standardise(y)
-        if fixed:
-            values, slopes = DesignMatrix((), u), DesignMatrix((), zero + 1)
-        else:
-            u, shares, index = _binned(u, terms, rows, rounded)
-            values, slopes = (
-                DesignMatrix((_columns(terms, shares, table, index),), zero)
-                for table in flow.shape.basis(u)
-            )
-        designs[name] = values
-        if name == "first" and (bounds.kind == EXACT).any():
-            designs["slope"] = slopes
+    if fixed:
+        found = bounds.predictors(lambda y: (flow.standardise(y), zero + 1))
+        designs = {name: DesignMatrix((), values) for name, values in found.items()}
+    # An interval's two ends share their bins, and the entries have their own.
+    for names in () if fixed else (("first", "second"), ("entry",)):
+        if u := {n: flow.standardise(bounds.points[n]) for n in names if n in bounds.points}:
+            points, shares, index = _binned([*u.values()], terms, rows, rounded)
+            some = replace(bounds, points=dict(zip(u, points, strict=True)))
+            for name, table in some.predictors(flow.shape.basis).items():
+                if name not in designs:
+                    designs[name] = DesignMatrix((_columns(terms, shares, table, index),), zero)
+    if not (bounds.kind == EXACT).any():
+        del designs["slope"]
     return designs
 
 
@@ -87,19 +90,23 @@ def may_round(flow: Flow, terms: tuple[FlowTerm, ...], bounds: Bounds, rows: Dat
 
 
 def _binned(
-    u: Tensor, terms: tuple[FlowTerm, ...], rows: Dataset, rounded: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Each bin's value and weights on the flows, or else its stratum, and each row's bin."""
+    ends: list[Tensor], terms: tuple[FlowTerm, ...], rows: Dataset, rounded: bool
+) -> tuple[Sequence[Tensor], Tensor, Tensor | None]:
+    """Each bin's ends and weights on the flows, or else its stratum, and each row's bin."""
     shares = terms[0].codes(rows)[:, None].to(REAL) if _by_stratum(terms) else mixing(terms, rows)
     if len(rows) <= EXACT_ROWS:
-        return u, shares, None
-    distinct, counts = tally(u.numpy(), rows.weights)
-    count = flow_bins(terms) if rounded else len(distinct)
-    spacing = Spacing.of(distinct, counts)
-    codes = bin_codes(spacing.standardise(u), spacing, count, spacing.standardise(real(distinct)))
-    values = [u, *shares.unbind(1)] if terms else [u]
+        return ends, shares, None
+    if rounded:
+        distinct, counts = tally(ends[0].numpy(), rows.weights)
+        spacing = Spacing.of(distinct, counts)
+        u, known = spacing.standardise(ends[0]), spacing.standardise(real(distinct))
+        codes = bin_codes(u, spacing, flow_bins(terms), known)
+    else:
+        codes = whole(pd.factorize(torch.complex(ends[0], ends[-1]).numpy())[0])
+    values = [*ends, *shares.unbind(1)] if terms else ends
     bins = Bins.of(values, real(rows.weights), [codes, *(term.codes(rows) for term in terms)])
-    return bins.points[:, 0], bins.points[:, 1:] if terms else shares, bins.index
+    points, means = bins.points[:, : len(ends)], bins.points[:, len(ends) :]
+    return points.unbind(1), means if terms else shares, bins.index
 
 
 def rounding_variance(flow: Flow, bounds: Bounds, rows: Dataset) -> Tensor | None:

@@ -95,16 +95,16 @@ class Transformation(Family):
             replace(flow, shape=shape),
             parametrise(shape, self.flow_terms),
         )
-        points = {name: flow.standardise(y) for name, y in bounds.points.items()}
         shares = mixing(self.flow_terms, rows).expand(len(rows), -1)
 
         def predictors(own: Tensor, chosen: Tensor) -> Predictors:
-            weights, eta = shares[chosen] @ monotone.weights(own).view(-1, shape.size), Predictors()
-            for name, u in points.items():
-                values, slopes = flow.evaluate(u[None, chosen], weights[None])
-                eta[name] = values[0, 0]
-                eta.setdefault("slope", slopes[0, 0])
-            return eta
+            weights = shares[chosen] @ monotone.weights(own).view(-1, shape.size)
+
+            def evaluate(y: Tensor) -> Iterator[Tensor]:
+                found = flow.evaluate(flow.standardise(y[None, chosen]), weights[None])
+                return (each[0, 0] for each in found)
+
+            return bounds.predictors(evaluate)
 
         start = monotone.parameters(monotone.positive.to(REAL))
         setup = Setup(replace(self, flow=flow, monotone=monotone), start, penalties, setup.ceiling)

@@ -118,11 +118,11 @@ class Transformed(Conditional):
     def loglik(self, response: Response) -> Tensor:
         bounds = Bounds.of(response)
         eta = {"location": self.location[:, 0], "scale": self.log_scale[:, 0]}
-        for name, y in bounds.points.items():
-            values, slopes = self.flow.evaluate(self.flow.standardise(y[None]), self.weights)
-            eta[name] = values[:, 0]
-            eta.setdefault("slope", slopes[:, 0])
-        stretch = self.flow.log_stretch(bounds.points["first"]).where(bounds.kind == EXACT, 0.0)
+        flow, weights = self.flow, self.weights
+        eta |= bounds.predictors(
+            lambda y: (each[:, 0] for each in flow.evaluate(flow.standardise(y[None]), weights))
+        )
+        stretch = flow.log_stretch(bounds.points["first"]).where(bounds.kind == EXACT, 0.0)
         return mix(Censored(self.base, bounds.kind, bounds.truncated).log(eta)) + stretch
 
     def shortfall(self, response: Response) -> Tensor:

@@ -6,6 +6,7 @@ hazard stays positive. In any other they join the location: F((h(y) - mu - x g(y
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -51,13 +52,12 @@ def objective_of(
     assert isinstance(basis, FlowModes)
     designs, zero = dict(independent.designs), torch.zeros(len(rows)).to(independent.weights)
     check_cells(len(rows), sum(term.width for term in terms), terms[0].label)
-    for bound, y in Bounds.of(rows.outcomes).points.items():
-        tables = basis.flow.shape.basis(basis.flow.standardise(y))
-        for name, table in zip((bound, "slope"), tables, strict=True):
-            if name in designs and VARYING + name not in designs:
-                columns = [row_products(-table @ basis.table, t.covariates(rows)) for t in terms]
-                block = Columns.of(torch.cat(columns, 1)).to(zero.device)
-                designs[VARYING + name] = DesignMatrix((block,), zero)
+    flow = basis.flow
+    tables = Bounds.of(rows.outcomes).predictors(lambda y: flow.shape.basis(flow.standardise(y)))
+    for name in (name for name in tables if name in designs):
+        columns = [row_products(-tables[name] @ basis.table, t.covariates(rows)) for t in terms]
+        block = Columns.of(torch.cat(columns, 1)).to(zero.device)
+        designs[VARYING + name] = DesignMatrix((block,), zero)
     return replace(independent, likelihood=Added(independent.likelihood), designs=designs)
 
 
@@ -97,6 +97,7 @@ def _episodes(response: Response, cuts: np.ndarray) -> tuple[np.ndarray, np.ndar
 class Added(Likelihood):
     """A likelihood, some of whose predictors are the sum of two."""
 
+    in_sigmas: ClassVar[bool] = True
     inner: Likelihood
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Added":

@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 Function = Callable[[Tensor], Tensor]
+# The width at which the midpoint rule and a difference of probabilities are both good to 1e-11.
+_NARROW = 1e-5
 
 
 def log1mexp(x: Tensor) -> Tensor:
@@ -44,6 +46,21 @@ class Base:
             outer = torch.where(right, self.logsf(lower), self.logcdf(upper))
             inner = torch.where(right, self.logsf(upper), self.logcdf(lower))
         return outer + log1mexp((inner - outer).nan_to_num(nan=0.0, neginf=-math.inf))
+
+    def is_narrow(self, lower: Tensor, width: Tensor) -> Tensor | None:
+        """The intervals over which the density is all but straight, if there are any."""
+        if not (width < _NARROW).any():
+            return None
+        return (width > 0) & (width * (1 + self.score(lower).abs()) < _NARROW)
+
+    def log_over(self, lower: Tensor, width: Tensor) -> Tensor:
+        """`log_between` for an interval of this width, which may be too small to add to its end."""
+        if (narrow := self.is_narrow(lower, width)) is None:
+            return self.log_between(lower, lower + width)
+        middle = (
+            self.logpdf((lower + width / 2).where(narrow, 0.0)) + width.where(narrow, 1.0).log()
+        )
+        return middle.where(narrow, self.log_between(lower, lower + width.where(~narrow, 1.0)))
 
     def mirrored(self) -> "Base":
         """The distribution of -Z."""

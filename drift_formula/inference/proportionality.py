@@ -220,11 +220,16 @@ def _extended(
             offset = designs[part].offset + real(groups @ fit.groups.modes)
             designs[part] = replace(designs[part], offset=offset)
     designs = {part: DesignMatrix.of(d.blocks, d.offset, True) for part, d in designs.items()}
+
+    def alternative(y: Tensor) -> tuple[Tensor, Tensor]:
+        values, slopes = _trend(family.flow, family.flow.standardise(y), risks, functions)
+        return torch.cat([x, row_products(x, values)], 1), torch.cat(
+            [0 * x, row_products(x, slopes)], 1
+        )
+
+    columns = bounds.predictors(alternative)
     for name, design in family.designs(rows).items():
-        u = family.flow.standardise(bounds.points["first" if name == "slope" else name])
-        trend = _trend(family.flow, u, risks, functions)[name == "slope"]
-        columns = torch.cat([x * (name != "slope"), row_products(x, trend)], 1)
-        designs[name] = replace(design, blocks=(*design.blocks, Columns.of(columns)))
+        designs[name] = replace(design, blocks=(*design.blocks, Columns.of(columns[name])))
     monotone = Monotone(
         torch.block_diag(family.monotone.rotation, torch.eye(added, dtype=REAL)),
         torch.nn.functional.pad(family.monotone.positive, (0, added)),

@@ -55,7 +55,7 @@ def test_row_derivatives_agree_with_autograd(base, seed, scaled, tied):
     eta = {
         "location": draws[0],
         "first": draws[1],
-        "second": draws[1] + draws[2].exp(),
+        "rise": draws[2].exp(),
         "entry": draws[1] - draws[3].exp(),
         "slope": draws[4].exp(),
     } | ({"scale": draws[5] / 3} if scaled else {})
