@@ -17,6 +17,7 @@ from drift_formula.flows.bases import BASES, log1mexp
 from drift_formula.flows.response_basis import Periods
 
 D = TypeVar("D", bound="Derived")
+_SLACK = 1e-12  # so that a step's own probability reaches it, in spite of rounding
 
 
 def _ordered(bits: Tensor) -> Tensor:
@@ -40,7 +41,7 @@ class Hazards(Conditional):
 
     def at_latent(self, z: Tensor) -> Tensor:
         """Numbers are ordered as their bits are, so bisecting those is exact."""
-        goal, (least, most) = z.exp().expand(-1, len(self)) * (1 - 1e-12), self.support.limits
+        goal, (least, most) = z.exp().expand(-1, len(self)) * (1 - _SLACK), self.support.limits
         low, high = (_ordered(torch.full_like(goal, y).view(torch.int64)) for y in (least, most))
         low = low - 1
         for _ in range(64):
@@ -119,7 +120,7 @@ class Stepped(Hazards):
     def at_latent(self, z: Tensor) -> Tensor:
         if len(self.location) > 1:
             return super().at_latent(z)
-        return self.baseline.reaching(self.strata, (z - self._log_risks[0]).exp() * (1 - 1e-12))
+        return self.baseline.reaching(self.strata, (z - self._log_risks[0]).exp() * (1 - _SLACK))
 
     def log_rates(self, y: Tensor) -> Tensor:
         raise ValueError(
@@ -194,10 +195,9 @@ class Spliced(Derived):
 
     def _pieces(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each period's hazard ratio, and the inner and own cumulative hazards at its start."""
-        ratios = (-self.periods.table @ self.loadings.mT).clamp(max=300).exp()
-        inner = torch.nn.functional.pad(
-            self.inner.hazards(self.periods.cuts[:, None]), (0, 0, 1, 0)
-        )
+        ratios = (-self.periods.table @ self.loadings.mT).clamp(-300, 300).exp()
+        inner = self.inner.hazards(self.periods.cuts[:, None]).clamp(max=1e150)
+        inner = torch.nn.functional.pad(inner, (0, 0, 1, 0))
         own = (ratios[:, :-1] * inner.diff(dim=1)).cumsum(1)
         return ratios, inner, torch.nn.functional.pad(own, (0, 0, 1, 0))
 
@@ -217,10 +217,13 @@ class Spliced(Derived):
     def at_latent(self, z: Tensor) -> Tensor:
         if len(self.location) > 1:
             return super().at_latent(z)
-        goal, pieces = z.exp().expand(-1, len(self)), [each[0] for each in self._pieces()]
+        goal = z.exp().expand(-1, len(self)) * (1 - _SLACK)
+        pieces = [each[0] for each in self._pieces()]
         period = torch.searchsorted(pieces[2][1:].T.contiguous(), goal.T.contiguous()).T
         ratio, inner, own = (each.gather(0, period) for each in pieces)
-        return self.inner.at_latent((inner + (goal - own) / ratio).log())
+        # Under a huge ratio the rest is lost in the sum, yet it lies past the period's start.
+        rest = ((goal - own) / ratio).maximum(2 * _SLACK * inner)
+        return self.inner.at_latent((inner + rest).log())
 
     def knots(self) -> Tensor:
         knots = self.inner.knots()
