@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import contextmanager
 from functools import partial
 
 import dask.dataframe as dd
@@ -32,13 +33,26 @@ def unlimited_threads():
         yield
 
 
-@pytest.fixture(scope="module")
-def client(unlimited_threads):
+@contextmanager
+def two_workers():
     options = {"host": "127.0.0.1", "scheduler_port": 0, "dashboard_address": None}
     with (
         LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **options) as cluster,
         Client(cluster) as client,
     ):
+        yield client
+
+
+@pytest.fixture(scope="module")
+def client(unlimited_threads):
+    with two_workers() as client:
+        yield client
+
+
+@pytest.fixture
+def spare_client():
+    """Dask does not always replace a worker that is killed, so no other test shares these."""
+    with two_workers() as client:
         yield client
 
 
@@ -179,18 +193,18 @@ MANY = pd.concat([DATA] * 100, ignore_index=True).assign(
 )
 
 
-def test_a_partitioned_fit_survives_the_loss_of_a_worker(client, monkeypatch, capsys):
+def test_a_partitioned_fit_survives_the_loss_of_a_worker(spare_client, monkeypatch, capsys):
     from drift_formula.partitioned.summed_objective import Partitioned
 
     model = drift(FORMULA, dd.from_pandas(MANY, 10))
     undisturbed = model.fit(progress=True)
     assert "partitions" in capsys.readouterr().err
-    assert is_idle(client)
+    assert is_idle(spare_client)
     original, lost = Partitioned.trace_gradient, []
 
     def fatal(*arguments):
         if not lost:
-            held = client.run(lambda dask_worker: (len(dask_worker.data), os.getpid()))
+            held = spare_client.run(lambda dask_worker: (len(dask_worker.data), os.getpid()))
             lost.extend(max(held.values()))
             os.kill(lost[1], signal.SIGKILL)
         return original(*arguments)
@@ -200,7 +214,6 @@ def test_a_partitioned_fit_survives_the_loss_of_a_worker(client, monkeypatch, ca
     assert lost[0] >= 5
     assert results.llf == undisturbed.llf
     assert results.params.equals(undisturbed.params)
-    client.wait_for_workers(2)
 
 
 def test_an_interrupt_leaves_nothing_of_a_partitioned_fit(client, tmp_path, interrupt_once):
