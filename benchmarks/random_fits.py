@@ -23,7 +23,7 @@ from pathlib import Path
 from common import result_path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from crossing.cases import CELLS, crossed, drawn
+from crossing.cases import CELLS, LAPS, crossed, drawn
 from crossing.checks import examine
 from crossing.methods import check_methods
 
@@ -55,9 +55,9 @@ def summarise(records, kind):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=20_000, help="each with its twins")
+    parser.add_argument("--cases", type=int, help="by default 20,000, or all that are crossed")
     parser.add_argument("--backwards", action="store_true", help="for a second process")
-    parser.add_argument("--crossed", action="store_true", help="each model with each term")
+    parser.add_argument("--crossed", action="store_true", help="each model, term and covariance")
     parser.add_argument("--again", action="store_true", help="replay the cases that failed")
     parser.add_argument("--seeds", type=int, nargs="+", help="print these, and record nothing")
     parser.add_argument("--refusals", action="store_true", help="list them too")
@@ -75,7 +75,8 @@ def main():
         return {each["seed"]: each for each in map(json.loads, path.read_text().splitlines())}
 
     done, commit = recorded(), subprocess.getoutput("git describe --always --dirty")
-    seeds = range(len(CELLS) if given.crossed else given.cases)[:: -1 if given.backwards else 1]
+    count = given.cases or (len(CELLS) * LAPS if given.crossed else 20_000)
+    seeds = range(count)[:: -1 if given.backwards else 1]
     if given.again:
         seeds, done = [seed for seed, each in done.items() if each["faults"]], {}
     for seed in (seed for seed in seeds if seed not in done):

@@ -31,6 +31,7 @@ from drift_formula.inference.cautions import (
     latent_offset,
     lonely_levels,
     trends_with_fixed_lags,
+    without_residuals,
 )
 from drift_formula.inference.nested import fingerprints
 from drift_formula.inference.shape_checks import contradicted_shapes, unshaped_sums, within_shapes
@@ -206,6 +207,7 @@ class Conclusion:
         if periods is not None and not (dependence.serial or dependence.clusters):
             residuals = robust.location_totals(design.independent(found.theta), found, periods)[1]
             notes += autocorrelation(residuals, encoder.time or "the index")
+        notes += () if meat is None else without_residuals(fit)
         notes += baseline_cautions(fit, design, found if in_memory else None)
         notes += contradicted_shapes(design, found, covariance)
         estimates = fit, found, covariance, meat is not None, spreads, ratios

@@ -11,7 +11,7 @@ from statsmodels.iolib.summary import Summary
 
 from drift_formula.display.tables import format_number, make_summary
 from drift_formula.display.typesetting import initials
-from drift_formula.fitting.checks import convergence_problem, limits_reached
+from drift_formula.fitting.checks import convergence_problem
 from drift_formula.formula.spelling import listing
 from drift_formula.inference import coefficients as linear
 from drift_formula.inference.adjustment import network_caution, only_in_networks
@@ -193,7 +193,7 @@ def _notes(state: State, estimates: Estimates) -> Iterator[str]:
     yield from fit.family.notes(encoder)
     if estimates.df is not None:
         yield f"The coefficients' limits and p-values are from Student's t on {estimates.df:,} df."
-    yield from limits_reached(fit).values()
+    yield from [fit.limit] * bool(fit.limit)
     yield from _unadjusted(state)
     yield from _concurvity(state)
     yield from _searches(state)

@@ -64,5 +64,5 @@ class Comparisons(Objective):
         varies = (squares - between).diagonal() > 1e-11 * squares.diagonal()
         return (squares - between) * torch.outer(varies, varies)
 
-    def drifting(self, step: Tensor) -> Tensor:
-        return self.rows.drifting(step)
+    def drifting(self, theta: Tensor, step: Tensor) -> Tensor:
+        return self.rows.drifting(theta, step)

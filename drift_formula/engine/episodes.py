@@ -34,8 +34,8 @@ class Episodes(Objective):
     def move(self, theta: Tensor, step: Tensor) -> Tensor:
         return self.split.move(theta, step)
 
-    def drifting(self, step: Tensor) -> Tensor:
-        return self.split.drifting(step)
+    def drifting(self, theta: Tensor, step: Tensor) -> Tensor:
+        return self.split.drifting(theta, step)
 
     def variation(self, theta: Tensor) -> Tensor | None:
         return self.split.variation(theta)

@@ -259,10 +259,10 @@ class Marginal(Objective):
     def move(self, theta: Tensor, step: Tensor) -> Tensor:
         return self.rows.move(theta, step)
 
-    def drifting(self, step: Tensor) -> Tensor:
+    def drifting(self, theta: Tensor, step: Tensor) -> Tensor:
         lambdas, fixed = self.groupings.positions, step.clone()
         fixed[lambdas] = 0
-        drifting = self.rows.drifting(fixed)
+        drifting = self.rows.drifting(theta, fixed)
         drifting[lambdas] = step[lambdas].abs() > 0.3
         return drifting
 

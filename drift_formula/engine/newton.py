@@ -14,6 +14,7 @@ from drift_formula.engine.penalty import Penalties
 
 MAX_STEPS = 200
 LONGEST = 3.0  # step in an outer coefficient, which acts through an exponential
+_SLIGHT = 1e-3  # standard errors: so short a step moves a row only where the likelihood is flat
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Mode:
     ``decrement`` is the step's squared length in standard errors, and ``factor`` the Cholesky
     factor of the matrix that gave it: the observed information, or the guarded one plus a diagonal
     ``damping``. ``failure`` says why the steps stopped short, or is empty. ``binding`` marks the
-    constraints that held the step back.
+    constraints that held the step back, and ``untaken`` is a step whose gain rounding has hidden.
     """
 
     at: Expansion
@@ -33,6 +34,15 @@ class Mode:
     failure: str = ""
     damping: Tensor | None = None
     binding: Tensor | None = None
+    untaken: Tensor | None = None
+
+    def drifting(self, objective: Objective) -> Tensor:
+        """Towards infinity the steps stay long while the gain vanishes."""
+        return objective.drifting(self.at.theta, self.heading)
+
+    @property
+    def heading(self) -> Tensor:
+        return self.step if self.untaken is None else self.untaken
 
 
 @dataclass
@@ -83,7 +93,10 @@ class Newton:
             if not (length := self._line_search(mode, precision)):
                 # Rounding in the sum over rows can hide so small a gain.
                 failure = "" if mode.decrement < 1e-2 else "no step improves the likelihood"
-                return replace(mode, step=0 * mode.step, decrement=0.0, failure=failure)
+                untaken = mode.step * min(_SLIGHT / mode.decrement**0.5, 1)
+                return replace(
+                    mode, step=0 * mode.step, decrement=0.0, failure=failure, untaken=untaken
+                )
             theta = self.objective.move(at.theta, mode.step * length)
             del at, mode  # each holds a matrix, which may be large
             at = self.expand(theta)

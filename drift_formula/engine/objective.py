@@ -63,8 +63,8 @@ class Objective:
         """theta + step to first order, along a path on which the likelihood is nearly quadratic."""
         return theta + step
 
-    def drifting(self, step: Tensor) -> Tensor:
-        """The parameters by which this step moves some row's predictor noticeably."""
+    def drifting(self, theta: Tensor, step: Tensor) -> Tensor:
+        """The parameters by which a step from theta moves some row's predictor noticeably."""
         raise NotImplementedError
 
     def variation(self, theta: Tensor) -> Tensor | None:

@@ -101,13 +101,12 @@ def maximise(
         ascent, failure = _ascend(newton, point, free, gains)
         point, last = ascent.point, ascent.newton
 
-    # Towards infinity the steps stay long while the gain vanishes.
-    separated = objective.drifting(last.step) & point.improper
+    separated = last.drifting(objective) & point.improper
     smoothing, precision = point.smoothing, point.precision
     del at, mode, point  # with thousands of coefficients, their matrices are most of the memory
     if separated.any() and not failure:
         inner = newton.find_mode(last.at, precision, free, EXACT / 10)
-        separated &= objective.drifting(inner.step).where(free, last.step.abs() > 0.3)
+        separated &= inner.drifting(objective).where(free, last.heading.abs() > 0.3)
         last, failure = inner, inner.failure
     elif not (failure or len(penalties)) and last.step.abs().gt(FINE).any():
         theta = objective.move(last.at.theta, last.step)
@@ -166,7 +165,7 @@ def _constrained(newton: Newton, found: Estimate, start: Start) -> Estimate:
     return replace(
         held,
         edf=edf_on_face(constraints[mode.binding] * active, factor, precision) * active,
-        separated=found.separated & objective.drifting(mode.step),
+        separated=found.separated & mode.drifting(objective),
         failure=mode.failure or found.failure,
         release=held.steady @ (at.gradient - precision * at.theta) - mode.step,
     )

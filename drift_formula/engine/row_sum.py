@@ -17,6 +17,7 @@ from drift_formula.engine.objective import Expansion, Objective
 
 BATCH = 1_000_000  # rows whose products are taken at once, as each batch pays for all the bins
 PIECE = 125_000  # rows differentiated at once, which bounds the memory
+UNNOTICED = 1e-5  # a step in a standardised coefficient that is not worth a pass over the rows
 
 Predictors = dict[str, Tensor]
 Pairs = dict[tuple[str, str], Tensor]  # each unordered pair of predictors at most once
@@ -36,10 +37,12 @@ class RowDerivatives(NamedTuple):
 class Likelihood:
     """Each row's log-likelihood, given its predictors. Tensors have the rows on their last axis.
 
-    An ``expected`` information does not depend on the response.
+    An ``expected`` information does not depend on the response. Where predictors count
+    ``in_sigmas``, the scale is the log of their unit.
     """
 
     expected: ClassVar[bool] = False
+    in_sigmas: ClassVar[bool] = False
 
     def log(self, eta: Predictors) -> Tensor:
         raise NotImplementedError
@@ -193,14 +196,21 @@ class RowSum(Objective):
             self._fill(found, rows, dict(zip(eta, by_row, strict=True)))
         return found
 
-    def drifting(self, step: Tensor) -> Tensor:
+    def drifting(self, theta: Tensor, step: Tensor) -> Tensor:
         drifting = torch.zeros_like(step, dtype=torch.bool)
         for name in (name for name in self.designs if self.layout.span(name) != self._own):
             sizes = step[span := self.layout.span(name)].abs()
-            moves = (batch.designs[name].times(step[span]).abs().max() for batch in self.batches)
-            if sizes.gt(1e-3).any() and max(moves) > 0.02:
+            moves = (batch._longest_move(name, theta, step[span]) for batch in self.batches)
+            if sizes.gt(UNNOTICED).any() and max(moves) > 0.02:
                 drifting[span] |= sizes > 0.01 * sizes.max()
         return drifting
+
+    def _longest_move(self, name: str, theta: Tensor, step: Tensor) -> float:
+        moves = self.designs[name].times(step).abs()
+        if self.likelihood.in_sigmas and name != "scale" and "scale" in self.designs:
+            scale = self.designs["scale"]
+            moves /= scale.times(theta[self.layout.span("scale")]).add_(scale.offset).exp()
+        return float(moves.max())
 
     def outer_product(self, theta: Tensor) -> Tensor:
         total = theta.new_zeros(len(theta), len(theta))

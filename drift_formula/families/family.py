@@ -199,8 +199,8 @@ class Family:
         """Where the rows depart from what the family allows."""
         yield from ()
 
-    def limit(self, part: str, intercept: float) -> str:
-        """What it means if a part's intercept runs off this way, where the model is sound there."""
+    def limit(self, eta: Predictors) -> str:
+        """What it means, if the scale of all these rows has run off to where the model is sound."""
         return ""
 
 

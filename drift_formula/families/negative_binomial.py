@@ -13,6 +13,8 @@ from drift_formula.data import Encoder
 from drift_formula.engine.row_sum import Pairs, Predictors
 from drift_formula.families.counting import CountFamily
 
+_NO_EXCESS = 0.01  # of Poisson's variance, in any row
+
 
 def _stirling(x: Tensor) -> Tensor:
     """What Stirling's formula leaves of log gamma(x), without cancellation at large x."""
@@ -65,8 +67,8 @@ class NegativeBinomial(CountFamily):
             "mu + alpha mu^2. The theta of R's glm.nb is 1 / alpha."
         )
 
-    def limit(self, part: str, intercept: float) -> str:
-        if part != "scale" or intercept > 0:
+    def limit(self, eta: Predictors) -> str:
+        if (eta["location"] + eta["scale"]).max() > math.log(_NO_EXCESS):
             return ""
         return "The counts show no overdispersion, so alpha is 0 and this is the fit of poisson."
 

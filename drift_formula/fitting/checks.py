@@ -28,20 +28,10 @@ SATURATED = 0.75  # of the rows, as df. The residuals are then under half the si
 EXACT = 300  # the location's interquartile range in sigmas, at an R squared of about 0.99998
 
 
-def limits_reached(fit: Fit) -> dict[str, str]:
-    """The parts whose intercept ran off to a limit at which the family is sound, and what it is."""
-    found = {
-        placed.part: fit.family.limit(placed.part, float(fit.theta[placed.span]))
-        for placed in fit.layout
-        if isinstance(placed.term, Intercept) and fit.separated[placed.span]
-    }
-    return {part: meaning for part, meaning in found.items() if meaning}
-
-
 def convergence_problem(fit: Fit) -> str:
     """Why the fit cannot be trusted, or nothing."""
-    sound = limits_reached(fit)
-    separated = [p for p in fit.layout if fit.separated[p.span].any() and p.part not in sound]
+    doubtful = (p for p in fit.layout if not (fit.limit and p.part == "scale"))
+    separated = [p for p in doubtful if fit.separated[p.span].any()]
     effects = [p for p in separated if not isinstance(p.term, Intercept)] or separated
     if spread := [placed.label for placed in effects if placed.term.integrated]:
         return (
@@ -49,10 +39,13 @@ def convergence_problem(fit: Fit) -> str:
             "the response hardly varies within any group. Analyse one row for each group."
         )
     if named := ", ".join(dict.fromkeys(placed.label for placed in effects)):
+        cause = "the response is separated, or a level has no events"
+        if all(placed.part == "scale" for placed in effects):
+            cause = "some rows have no spread beyond the least that the model allows, or no events"
         return (
-            f"The likelihood keeps rising as the effect of {named} goes to infinity: "
-            "the response is separated, or a level has no events. No standard error or p-value is "
-            "given there. Merge sparse levels, or shrink them with re()."
+            f"The likelihood keeps rising as the effect of {named} goes to infinity: {cause}. No "
+            "standard error or p-value is given there. Merge sparse levels, or shrink them with "
+            "re()."
         )
     if fit.runaway:
         return (

@@ -65,7 +65,8 @@ class Fit:
     ``testing_df`` is the mean of the terms' likelihood ratio if they have no effect. Predictions
     keep the scale's terms within ``scale_range``. ``failure`` says why the steps stopped short.
     ``draws_new_groups`` is False for files of format 1, whose answers leave that variance out.
-    ``runaway`` names the thresholds at infinity. ``groups`` has the integrated terms' effects.
+    ``runaway`` names the thresholds at infinity, and ``limit`` says what the model is if its whole
+    scale is there. ``groups`` has the integrated terms' effects.
     """
 
     family: Family
@@ -84,6 +85,7 @@ class Fit:
     failure: str
     draws_new_groups: bool = True
     runaway: tuple[str, ...] = ()
+    limit: str = ""
     groups: GroupEffects | None = None
 
     @cached_property

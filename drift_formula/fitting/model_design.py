@@ -242,7 +242,10 @@ class ModelDesign:
         # The trace of 2F - F^2 over the terms, where F maps the unpenalised estimate to this one.
         kept = 1 - (estimate.covariance.square() @ precision) * precision
         theta, given = estimate.theta.to(self.device), self.objective
-        groups, edf = None, estimate.edf
+        groups, edf, scale = None, estimate.edf, self.layout.mask("scale")
+        limit = (
+            self.family.limit(self.row_sum.eta(theta)) if estimate.separated[scale].any() else ""
+        )
         if isinstance(given, Marginal):
             groups = GroupEffects.of(given, theta, self.family.model.stepwise)
             edf = with_level_df(given, estimate)
@@ -257,11 +260,12 @@ class ModelDesign:
             precision,
             edf,
             estimate.active,
-            estimate.separated,
+            estimate.separated | (estimate.active & scale & bool(limit)),
             float(kept[estimate.active & ~self.layout.mask(OWN)].sum()),
             method,
             estimate.steps,
             estimate.failure,
+            limit=limit,
             groups=groups,
         )
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from drift_formula.engine.binning import EXACT_ROWS, bin_codes
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import real, whole
-from drift_formula.engine.linear_algebra import cholesky, restrict, solve
+from drift_formula.engine.linear_algebra import cholesky, restrict, ridged, solve
 from drift_formula.engine.optimiser import Estimate
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.engine.spacing import Spacing, tally
@@ -25,6 +25,9 @@ from drift_formula.fitting.serial import (
 )
 from drift_formula.limits import check_cells
 from drift_formula.terms.lags import Lags
+
+# Of a model-based variance. Scores that are 0 at the optimum leave up to 1e-8 where steps end.
+_UNSEEN = 1e-7
 
 
 def _totals(chunks: Iterable[tuple[slice, Tensor]], weights: Tensor, codes: np.ndarray) -> Tensor:
@@ -122,8 +125,9 @@ def score_covariance(design: ModelDesign, estimate: Estimate, dependence: Depend
         return meat
     # A difference of covariances can have negative variances, which are raised to 0. On the scale
     # of the information, that does not depend on how the terms are coded.
-    factor = cholesky(estimate.information + torch.diag(estimate.precision))[0]
-    half = torch.linalg.solve_triangular(factor, meat, upper=False)
+    active = estimate.active
+    factor = cholesky(restrict(ridged(estimate.information, estimate.precision), active))[0]
+    half = torch.linalg.solve_triangular(factor, meat * active.outer(active), upper=False)
     values, vectors = torch.linalg.eigh(torch.linalg.solve_triangular(factor, half.T, upper=False))
     root = factor @ vectors * values.clamp(min=0).sqrt()
     return root @ root.T
@@ -168,9 +172,14 @@ def _serial(
 
 
 def sandwich(estimate: Estimate, meat: Tensor) -> Tensor:
-    """V (M + S) V. The penalty S stays in the middle, so that bands allow for smoothing bias."""
+    """V (M + S) V. The penalty S stays in the middle, so that bands allow for smoothing bias.
+
+    A parameter that no unit's score moves gets a variance of exactly 0, for no estimate.
+    """
     middle = estimate.penalties.add_fixed(meat + torch.diag(estimate.precision))
-    return estimate.covariance @ middle @ estimate.covariance
+    found = estimate.covariance @ middle @ estimate.covariance
+    blind = found.diagonal() < _UNSEEN * estimate.covariance.diagonal()
+    return found.masked_fill_(blind | blind[:, None], 0.0)
 
 
 def expected_information(design: ModelDesign, estimate: Estimate) -> Tensor | None:

@@ -113,7 +113,9 @@ def _with_variances(design: ModelDesign, start: Start, tick: Tick) -> Start:
     )
     found = approach(design.fixed_objective, penalties, begun, tick, gain=0.5, ridge=0.05)
     scale = design.row_sum.eta(found.theta).get("scale")
-    sigma = 1.0 if scale is None or design.likelihood.expected else float(scale.median().exp())
+    sigma = (
+        float(scale.median().exp()) if scale is not None and design.likelihood.in_sigmas else 1.0
+    )
     theta = starting_roots(objective, found.theta, sigma, active)
     # The groups take over some of what the terms fitted, so the smoothing starts afresh.
     return Start(theta.cpu(), start.smoothing * math.nan, start.active)

@@ -74,6 +74,18 @@ def lonely_levels(rows: Dataset, dependence: Dependence) -> Iterator[str]:
             )
 
 
+def without_residuals(fit: Fit) -> Iterator[str]:
+    """The terms of which a sandwich sees no noise at all."""
+    variances, known = fit.covariance.diagonal(), fit.active & ~fit.separated
+    linear = ((p.label, variances[p.span][known[p.span]]) for p in fit.layout if p.term.parametric)
+    if found := [label for label, own in linear if len(own) and not own.any()]:
+        yield (
+            f"There are no robust errors for {listing(found)}, as the residuals do not vary "
+            "between the units that would give them. Use fewer terms or more units, or read the "
+            "model-based errors."
+        )
+
+
 def autocorrelation(totals: np.ndarray, time: str) -> Iterator[str]:
     """Of residuals in time order, where it is clear (p < 0.001) and makes errors a tenth too small.
 

@@ -107,8 +107,8 @@ def coefficients(state: State) -> Estimates:
         found = [each(piece) for each, piece in zip(maps, pieces, strict=True)]
         return found[0] if len(found) == 1 else torch.cat(found)
 
-    blank = torch.cat(unknown)
     covariance = report(report(state.predictive.covariance).T)
+    blank = torch.cat(unknown) | (covariance.diagonal() == 0)
     covariance.masked_fill_(blank | blank[:, None], math.nan)
     names = pd.Index(coefficient_names(state.encoder))
     return Estimates(names, torch.cat(values).numpy(), covariance.numpy(), _residual_df(state))

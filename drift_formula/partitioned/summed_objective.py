@@ -13,7 +13,7 @@ from drift_formula.engine.design import Columns
 from drift_formula.engine.device import real
 from drift_formula.engine.layout import OWN
 from drift_formula.engine.objective import Expansion, Objective
-from drift_formula.engine.row_sum import RowSum
+from drift_formula.engine.row_sum import UNNOTICED, RowSum
 from drift_formula.partitioned.pieces import Assembler, Piece
 
 
@@ -53,10 +53,10 @@ class Partitioned(Objective):
     def move(self, theta: Tensor, step: Tensor) -> Tensor:
         return self.nothing.move(theta, step)
 
-    def drifting(self, step: Tensor) -> Tensor:
-        if not step[: self.nothing.layout.span(OWN).start].abs().gt(1e-3).any():
-            return self.nothing.drifting(step)
-        return self._sum(RowSum.drifting, step)
+    def drifting(self, theta: Tensor, step: Tensor) -> Tensor:
+        if not step[: self.nothing.layout.span(OWN).start].abs().gt(UNNOTICED).any():
+            return torch.zeros_like(step, dtype=torch.bool)
+        return self._sum(RowSum.drifting, theta, step)
 
     def outer_product(self, theta: Tensor) -> Tensor:
         return self._sum(RowSum.outer_product, theta)

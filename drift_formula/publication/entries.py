@@ -20,7 +20,7 @@ from drift_formula.display.term_rows import (
     variable,
 )
 from drift_formula.engine.layout import full_label
-from drift_formula.fitting.checks import convergence_problem, limits_reached
+from drift_formula.fitting.checks import convergence_problem
 from drift_formula.formula.grouping import combined
 from drift_formula.formula.spec import TermSpec
 from drift_formula.inference.adjustment import beside_curves
@@ -170,9 +170,7 @@ def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[Model
         own = under(prefix, numbers).drop([INTERCEPT] * bool(ratio), errors="ignore")
         states = [each.parts[prefix] for each in wholes]
         cautions = [unconverged(fits) if pooled else convergence_problem(state.fit)]
-        cautions += [
-            text for s in states for text in (*s.cautions, *limits_reached(s.fit).values())
-        ]
+        cautions += [text for s in states for text in (*s.cautions, s.fit.limit)]
         yield ModelColumn(
             encoder,
             ratio,

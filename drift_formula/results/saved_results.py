@@ -81,7 +81,7 @@ _ESTIMATES = Fields(
     coefficients=TENSOR.at("theta"),
     **tensors("covariance", "precision", "edf", "active", "separated"),
     **plain("scale_range", "testing_df", "method", "steps", "failure"),
-    **plain("draws_new_groups", "runaway"),
+    **plain("draws_new_groups", "runaway", "limit"),
     groups=Fields(
         GroupEffects,
         **plain("modes", "slopes", "integration", "nodes", "shortfall", "pull"),

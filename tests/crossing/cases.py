@@ -66,6 +66,7 @@ HARDSHIPS = [
 SIZES = {2: 1, 3: 1, 5: 2, 8: 3, 12: 4, 20: 6, 30: 7, 50: 7, 80: 5}  # rows, and their odds
 TERMS = [term for recipes in RECIPES.values() for term in recipes]
 CELLS = list(itertools.product(MODELS, TERMS))
+LAPS = len(WEIGHTS) * len(COVARIANCES)
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def crossed(number):
     lap, cell = divmod(number, len(CELLS))
     (name, term), rng = CELLS[cell], np.random.default_rng([number, 2])
     turn = sum(divmod(cell, len(TERMS))) + 7 * lap
-    covariance, weights = divmod(turn % (len(WEIGHTS) * len(COVARIANCES)), len(WEIGHTS))
+    covariance, weights = divmod(turn % LAPS, len(WEIGHTS))
     gaps = ("gaps",) * (rng.random() < 0.2)
     return _case(number, rng, name, term, 90, gaps, WEIGHTS[weights], COVARIANCES[covariance])
 

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from drift_formula import load
 from drift_formula.inference.residuals import KINDS as RESIDUALS
 
+from .cases import CELLS
 from .checks import chances, points
 
 CHECKS = {}
@@ -41,10 +42,11 @@ class Asked:
         self.weights = rows["w"] if "w" in rows else rows.get("p", pd.Series(1, rows.index))
 
 
-def check_methods(outcome, case, rows, results, slow=True):
+def check_methods(outcome, case, rows, results):
     asked = Asked(outcome, case, rows, results)
     for turn, (name, (check, methods, every)) in enumerate(CHECKS.items()):
-        due = every == 1 or (slow and (case.seed + turn) % every == 0)
+        # After the first lap only the weights and the covariance are new.
+        due = every == 1 or (case.seed + turn) % (every * (1 + 6 * (case.seed >= len(CELLS)))) == 0
         if due and all(hasattr(type(results), method) for method in methods):
             with outcome.step(name):
                 check(results, asked)
