@@ -30,6 +30,7 @@ from drift_formula.inference.cautions import (
     clustered_baseline,
     latent_offset,
     lonely_levels,
+    stray_values,
     trends_with_fixed_lags,
     without_residuals,
 )
@@ -226,7 +227,7 @@ class Conclusion:
         ``weights`` the `weight_sums`."""
         fit, dependence, encoder = self.fit, self.dependence, sample.encoder
         notes = [*self.cautions, *unshaped_sums(encoder), *checks.cautions(fit, sample, totals)]
-        notes += latent_offset(fit)
+        notes += [*latent_offset(fit), *stray_values(sample.rows)]
         if dependence.maxlags is not None and dependence.periods is not None:
             notes += trends_with_fixed_lags(fit, sample.rows, dependence.periods)
         if not encoder.sampled:

@@ -18,6 +18,7 @@ from drift_formula.terms.smooth import Smooth
 # In widths of the training range. Held-out rows of a skewed column often pass its end by less.
 _FAR = 0.5
 _NO_LOG = 30.0  # the log of 1e13, which is more than the people, days or metres of a row
+_STRAY = 1000  # a gap in widths of the other values, which then have a millionth of the variance
 
 
 def latent_offset(fit: Fit) -> Iterator[str]:
@@ -72,6 +73,30 @@ def lonely_levels(rows: Dataset, dependence: Dependence) -> Iterator[str]:
                 f"{listing(list(dict.fromkeys(found)))}. Merge or drop such levels, or read their "
                 "model-based errors."
             )
+
+
+def stray_values(rows: Dataset) -> Iterator[str]:
+    """The first linear column that has one. Its products with others would have it too."""
+    for block in (block for part in rows.linear.values() for block in part if block.numeric):
+        values = block.dense()
+        for name, column, *ends in zip(
+            block.names, values.T, values.min(0), values.max(0), strict=True
+        ):
+            for stray, other in ends, ends[::-1]:
+                if _strays(column[:100], stray, other) and _strays(column, stray, other, 3):
+                    yield (
+                        f"{name} has the value {stray:g}, over {_STRAY:,} times as far from its "
+                        "others as they are from each other, so its effect rests on that value. If "
+                        "it is a slip or a code for a missing value, replace it with NaN."
+                    )
+                    return
+
+
+def _strays(values: np.ndarray, stray: float, other: float, fewest: int = 0) -> bool:
+    """Whether so many distinct values lie beside the ``other`` end, and at most two do not: the
+    stray one, and the mean that it has pulled away, which stands in for missing ones."""
+    near = abs(values - other) < abs(stray - other) / _STRAY
+    return len(np.unique(values[~near])) <= 2 and len(np.unique(values[near])) >= fewest
 
 
 def without_residuals(fit: Fit) -> Iterator[str]:
