@@ -143,7 +143,10 @@ def _in_other_units(case, rows, rng):
 
 def _answers(case, results, rows, at):
     found = {"predictions": chances(case, results, rows, at)}
-    return found | {"tests": results.term_tests()["pvalue"].to_numpy()}
+    pvalues = results.term_tests()["pvalue"]
+    if "poly" in case.formula and "w" in rows:  # beside poly, x means what its basis leaves
+        pvalues = pvalues[[label.rpartition(":")[2] != "x" for label in pvalues.index]]
+    return found | {"tests": pvalues.to_numpy()}
 
 
 def _twin(case, rows, changes, rng):
