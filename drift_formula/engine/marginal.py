@@ -29,9 +29,10 @@ from drift_formula.engine.residualised import residualised
 from drift_formula.engine.row_sum import RowSum
 
 _SETTLED = 1e-16  # the squared last step of an effect, in its standard errors
+_SURE = 1e-6  # a squared step that is taken unchecked: with large counts, rounding hides its gain
 _MOST_STEPS = 100
 _DIFFERENCE = 0.01  # standard errors
-_AFFORDABLE = 200_000  # rows times parameters, up to which every column is found by differences
+_AFFORDABLE = 200_000  # entries of the design, up to which every column is found by differences
 
 # The log-likelihood at some theta, as a function of the effects.
 Given = Callable[[Tensor], Callable[[np.ndarray], GivenEffects]]
@@ -97,7 +98,7 @@ class Marginal(Objective):
             for length in 0.4 ** np.arange(40):
                 at = given(root @ (moved := u + length * step))
                 gain = at.value - moved @ moved / 2 - current
-                if gain >= 0.1 * length * decrement - 1e-12 * abs(current):
+                if decrement < _SURE or gain >= 0.1 * length * decrement - 1e-12 * abs(current):
                     break
             else:
                 return None
@@ -215,9 +216,8 @@ class Marginal(Objective):
         """The Hessian less ``rough``, in the columns of Lambda and of the scale's first terms."""
         scale, hessian = self.rows.layout.span("scale"), rough + self._bend(gradient)[0]
         chosen = {*self.groupings.positions.tolist(), *range(scale.start, scale.stop)[:3]}
-        if len(self.rows) * len(theta) < _AFFORDABLE and sparse.issparse(
-            self.settled(theta).curvature
-        ):
+        effects = 1 if sparse.issparse(self.settled(theta).curvature) else self.groupings.total
+        if len(self.rows) * len(theta) * effects < _AFFORDABLE:
             chosen = set(range(len(theta)))
         found, columns = torch.zeros_like(rough), sorted(chosen)
         for j in columns:

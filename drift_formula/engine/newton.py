@@ -14,6 +14,7 @@ from drift_formula.engine.penalty import Penalties
 
 MAX_STEPS = 200
 LONGEST = 3.0  # step in an outer coefficient, which acts through an exponential
+_LEAP = 5.0  # times a parameter's size: a step towards infinity is a small part of it
 _SLIGHT = 1e-3  # standard errors: so short a step moves a row only where the likelihood is flat
 
 
@@ -90,6 +91,7 @@ class Newton:
                 return mode
             if (taken := taken + 1) == most:
                 return replace(mode, failure=f"it was still moving after {most} Newton steps")
+            mode = mode if self.constrained else _without_leaps(mode, precision, gradient, free)
             if not (length := self._line_search(mode, precision)):
                 # Rounding in the sum over rows can hide so small a gain.
                 failure = "" if mode.decrement < 1e-2 else "no step improves the likelihood"
@@ -125,6 +127,23 @@ class Newton:
             if length < 0.01 and length * mode.decrement < 5e-13 * abs(current):
                 break  # rounding alone would let it pass, step after step
         return 0.0
+
+
+def _without_leaps(mode: Mode, precision: Tensor, gradient: Tensor, free: Tensor) -> Mode:
+    """The step with the parameters held that would leap far, if most of its gain is kept.
+
+    Where the likelihood is flat, the least error in the information gives a leap, after which the
+    predictors have no digits left.
+    """
+    leaping = mode.step.abs() > _LEAP * (1 + mode.at.theta.abs())
+    if not leaping.any():
+        return mode
+    held = step_by(mode.at, precision, gradient * ~leaping, free & ~leaping, mode.damping)[0]
+    return (
+        replace(mode, step=held.step, decrement=held.decrement)
+        if 2 * held.decrement > mode.decrement
+        else mode
+    )
 
 
 def step_by(

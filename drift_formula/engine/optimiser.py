@@ -15,6 +15,7 @@ from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.penalty import Penalties
 
 MAX_ROUNDS = 200
+CIRCLING = 30  # rounds without a new height, as an inexact gradient can lead round and round
 # Bounds on the squared length, in standard errors, of the last step. That step is still taken.
 EXACT, CLOSE = 1e-8, 1e-3
 FINE = 1e-6  # the longest last step of a fit without penalties, so that errors have six digits too
@@ -238,11 +239,14 @@ def _ascend(newton: Newton, point: Laplace, free: Tensor, gains: list[float]) ->
         return Ascent(objective, point, objective.trace_gradient(point.mode.at, point.covariance))
 
     ascent, trust, reach = ascent_from(point), 1.0, REACH
-    missing = torch.diag(0 * point.smoothing)
-    for _ in range(MAX_ROUNDS):
+    missing, best = torch.diag(0 * point.smoothing), (-math.inf, 0)
+    for turn in range(MAX_ROUNDS):
         point = ascent.point
         if ascent.steepness < 1 and ascent.newton.decrement < CLOSE:
             return ascent, ""
+        best = max(best, (point.value(ascent.drift), turn))
+        if turn - best[1] > CIRCLING:
+            return ascent, f"the marginal likelihood did not rise in {CIRCLING} steps"
         spread, theta, promise = ascent.propose(trust, missing, reach)
         smoothing, gain = spread.smoothing, 0.0
         length = float((smoothing / point.smoothing).log().abs().max())

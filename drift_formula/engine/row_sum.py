@@ -206,7 +206,9 @@ class RowSum(Objective):
         return drifting
 
     def _longest_move(self, name: str, theta: Tensor, step: Tensor) -> float:
-        moves = self.designs[name].times(step).abs()
+        """A row that lies so far out that the rounding of the others moves it does not count."""
+        design, own = self.designs[name], theta[self.layout.span(name)]
+        moves = design.times(step).abs() - 1e-4 * design.times(own).abs()
         if self.likelihood.in_sigmas and name != "scale" and "scale" in self.designs:
             scale = self.designs["scale"]
             moves /= scale.times(theta[self.layout.span("scale")]).add_(scale.offset).exp()
