@@ -26,6 +26,10 @@ from drift_formula.engine.row_sum import PIECE, Pairs, Predictors
 # By the effects of a level, the nodes along each that are tried in turn. Three are exact for a
 # normal response. With more effects the nodes would be too many, and Laplace's one is used.
 ORDERS = {1: (3, 5, 9, 15, 25, 45, 81), 2: (3, 5, 7, 11, 17), 3: (3, 5, 7)}
+# A level's information is what is left of two terms that are each its precision times as large.
+# So three nodes, whose error falls only as that precision grows, must be right to this over it.
+_THREE_NODES = 1e-3
+_TOO_PRECISE = 1e6  # from which rounding in the nodes' weights swamps that difference
 
 
 @cache
@@ -50,13 +54,19 @@ class _Nodes:
 
 @dataclass(frozen=True)
 class Quadrature(Marginal):
-    """``rank`` holds the place of the rule in use among `ORDERS`. It only rises."""
+    """``rank`` holds the place of the rule in use among `ORDERS`. It only rises, until a level is
+    too precise for any. Then it is empty, and Laplace's approximation is used."""
 
     rank: list[int] = field(default_factory=lambda: [0])
 
     @property
     def order(self) -> int:
-        return ORDERS[self.groupings.each[0].size][self.rank[0]]
+        return ORDERS[self.groupings.each[0].size][self.rank[0]] if self.rank else 1
+
+    def _precisions(self, modes: Modes) -> np.ndarray:
+        """Of each level's best known effect, as a multiple of its prior's."""
+        own = (modes.root * (modes.curvature @ modes.root)).sum(0)
+        return 1 + own.reshape(self.groupings.each[0].count, -1).max(1)
 
     def _nodes(self, modes: Modes, order: int) -> Iterator[_Nodes]:
         grouping, device, given = self.groupings.each[0], modes.theta.device, modes.given
@@ -91,8 +101,9 @@ class Quadrature(Marginal):
         return float(logs.logsumexp(0).sum()) - modes.factor.half_log_determinant
 
     def value(self, theta: Tensor) -> float:
-        modes = self.modes(theta)
-        return -math.inf if modes is None else self._total(modes, self._logs(modes, self.order))
+        if (modes := self.modes(theta)) is None:
+            return -math.inf
+        return self._total(modes, self._logs(modes, self.order)) if self.rank else modes.value
 
     def _refined(self, modes: Modes) -> Tensor:
         """`_logs` by the first rule that the next one confirms, to a small part of a nat."""
@@ -101,7 +112,11 @@ class Quadrature(Marginal):
         tolerance = min(max(2e-6 * grouping.count, 1e-4), 0.02)
         for order in ORDERS[grouping.size][self.rank[0] + 1 :]:
             finer = self._logs(modes, order)
-            if abs(self._total(modes, finer) - self._total(modes, logs)) < tolerance:
+            changes = plain(finer.logsumexp(0) - logs.logsumexp(0))
+            bent = (
+                self.rank[0] == 0 and np.mean(abs(changes) * self._precisions(modes)) > _THREE_NODES
+            )
+            if abs(changes.sum()) < tolerance and not bent:
                 break
             logs, self.rank[0] = finer, self.rank[0] + 1
         return logs
@@ -174,15 +189,23 @@ class Quadrature(Marginal):
     def expand(self, theta: Tensor) -> Expansion:
         if (modes := self.modes(theta)) is None:
             return self._unknown(theta)
+        if self._precisions(modes).max() > _TOO_PRECISE:
+            self.rank.clear()
+        return self.by_nodes(modes) if self.rank else super().expand(theta)
+
+    def by_nodes(self, modes: Modes) -> Expansion:
         self.memory.anchor, logs = modes, self._refined(modes)
         scores, hessian = self._sums(modes, logs)
-        return self._expansion(theta, self._total(modes, logs), scores.sum(0), hessian)
+        return self._expansion(modes.theta, self._total(modes, logs), scores.sum(0), hessian)
 
     def gradient(self, theta: Tensor) -> Tensor:
-        return self.expand(theta).gradient
+        return self.expand(theta).gradient if self.rank else super().gradient(theta)
+
+    def _scores_levels(self, groups: Columns) -> bool:
+        return bool(self.rank) and self.nested_in(groups)
 
     def score_totals(self, theta: Tensor, groups: Columns) -> Tensor:
-        if not self.nested_in(groups):
+        if not self._scores_levels(groups):
             return super().score_totals(theta, groups)
         assert groups.index is not None
         grouping, modes = self.groupings.each[0], self.settled(theta)
@@ -194,7 +217,7 @@ class Quadrature(Marginal):
     def beyond_scores(self, theta: Tensor, groups: Columns) -> Tensor:
         return (
             torch.diag(0 * theta)
-            if self.nested_in(groups)
+            if self._scores_levels(groups)
             else super().beyond_scores(theta, groups)
         )
 
@@ -207,8 +230,9 @@ def beyond_laplace(objective: Marginal, theta: Tensor) -> tuple[float, Tensor]:
     others = modes.root @ modes.u
     others[: first.count * first.size] = 0
     rows = replace(modes.given, effects=others).independent()
-    fine, rough = (kind.of_rows(rows, Groupings((first,))) for kind in (Quadrature, Marginal))
+    alone = Groupings((first,))
+    fine, rough = Quadrature.of_rows(rows, alone), Marginal.of_rows(rows, alone)
     if not abs(fine.value(theta) - rough.value(theta)) > 1e-3:
         return 0.0, 0 * theta
-    at = fine.expand(theta)
+    at = fine.by_nodes(fine.settled(theta))
     return at.value - rough.value(theta), at.gradient - rough.gradient(theta)

@@ -48,7 +48,7 @@ class GroupEffects:
                     pinned[own, own] += 1e6 * (1 + pinned.diagonal().max()) / grouping.count
             factor = objective.factor(found.root, pinned) or factor
         value = objective.value(theta)
-        if isinstance(objective, Quadrature):
+        if isinstance(objective, Quadrature) and objective.order > 1:
             nodes, shortfall, pull = objective.order, 0.0, objective.last_change(theta)
         else:
             nodes, (shortfall, pull) = 1, beyond_laplace(objective, theta)

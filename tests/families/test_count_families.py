@@ -183,6 +183,19 @@ def test_negbin_without_overdispersion_is_poisson(counts, terms):
     assert "no overdispersion" in str(ours.summary())
 
 
+@pytest.mark.parametrize("level", ["a", "b"])
+def test_one_level_without_overdispersion_is_not_called_poisson(counts, level):
+    rng = np.random.default_rng(0)
+    draws = rng.binomial(9, 0.5, len(counts)), rng.negative_binomial(1, 0.2, len(counts))
+    with pytest.warns(
+        ConvergenceWarning, match="scale:g goes to infinity: some rows have no spread"
+    ):
+        results = drift(
+            "y | g | g ~ negbin", counts.assign(y=np.where(counts.g == level, *draws))
+        ).fit()
+    assert "no overdispersion" not in str(results.summary())
+
+
 @pytest.mark.parametrize("model", ["poisson", "negbin"])
 def test_a_level_without_events_warns(counts, model):
     empty = counts.assign(events=counts.events.mask(counts.g == "c", 0))
