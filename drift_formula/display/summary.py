@@ -193,7 +193,10 @@ def _notes(state: State, estimates: Estimates) -> Iterator[str]:
     yield from fit.family.notes(encoder)
     if estimates.df is not None:
         yield f"The coefficients' limits and p-values are from Student's t on {estimates.df:,} df."
-    yield from [fit.limit] * bool(fit.limit)
+    if fit.limit:
+        yield fit.limit
+    if (fit.covariance.diagonal() == 0)[fit.active & ~fit.separated].any():
+        yield "A coefficient has no robust error if the residuals show none of its noise."
     yield from _unadjusted(state)
     yield from _concurvity(state)
     yield from _searches(state)

@@ -27,9 +27,10 @@ from drift_formula.engine.row_sum import PIECE, Pairs, Predictors
 # normal response. With more effects the nodes would be too many, and Laplace's one is used.
 ORDERS = {1: (3, 5, 9, 15, 25, 45, 81), 2: (3, 5, 7, 11, 17), 3: (3, 5, 7)}
 # A level's information is what is left of two terms that are each its precision times as large.
-# So three nodes, whose error falls only as that precision grows, must be right to this over it.
+# Three nodes miss it by their error in the value times the precision, or without skew its square.
 _THREE_NODES = 1e-3
-_TOO_PRECISE = 1e6  # from which rounding in the nodes' weights swamps that difference
+_PRECISE = 1e5  # from which five nodes are exact, so that what more of them change is rounding
+_ROUNDING = 3e-3  # of the information, from which Laplace's approximation has the better one
 
 
 @cache
@@ -54,8 +55,8 @@ class _Nodes:
 
 @dataclass(frozen=True)
 class Quadrature(Marginal):
-    """``rank`` holds the place of the rule in use among `ORDERS`. It only rises, until a level is
-    too precise for any. Then it is empty, and Laplace's approximation is used."""
+    """``rank`` holds the place of the rule in use among `ORDERS`. It only rises, until rounding
+    spoils every rule. Then it is empty, and Laplace's approximation is used."""
 
     rank: list[int] = field(default_factory=lambda: [0])
 
@@ -105,18 +106,19 @@ class Quadrature(Marginal):
             return -math.inf
         return self._total(modes, self._logs(modes, self.order)) if self.rank else modes.value
 
-    def _refined(self, modes: Modes) -> Tensor:
-        """`_logs` by the first rule that the next one confirms, to a small part of a nat."""
+    def _refined(self, modes: Modes) -> Tensor | None:
+        """`_logs` by the first rule that the next one confirms, unless rounding spoils them."""
         grouping, logs = self.groupings.each[0], self._logs(modes, self.order)
         # The gradient's error, in standard errors, is about 30 times this over root levels.
-        tolerance = min(max(2e-6 * grouping.count, 1e-4), 0.02)
+        tolerance, precisions = min(max(2e-6 * grouping.count, 1e-4), 0.02), self._precisions(modes)
         for order in ORDERS[grouping.size][self.rank[0] + 1 :]:
             finer = self._logs(modes, order)
             changes = plain(finer.logsumexp(0) - logs.logsumexp(0))
-            bent = (
-                self.rank[0] == 0 and np.mean(abs(changes) * self._precisions(modes)) > _THREE_NODES
-            )
-            if abs(changes.sum()) < tolerance and not bent:
+            errors = abs(changes) * precisions
+            if self.rank[0] and np.mean(errors * (precisions > _PRECISE)) > _ROUNDING:
+                return None
+            enough = self.rank[0] or np.mean(errors * precisions) < _THREE_NODES
+            if enough and abs(changes.sum()) < tolerance:
                 break
             logs, self.rank[0] = finer, self.rank[0] + 1
         return logs
@@ -189,14 +191,12 @@ class Quadrature(Marginal):
     def expand(self, theta: Tensor) -> Expansion:
         if (modes := self.modes(theta)) is None:
             return self._unknown(theta)
-        if self._precisions(modes).max() > _TOO_PRECISE:
+        if not self.rank or (logs := self._refined(modes)) is None:
             self.rank.clear()
-        return self.by_nodes(modes) if self.rank else super().expand(theta)
-
-    def by_nodes(self, modes: Modes) -> Expansion:
-        self.memory.anchor, logs = modes, self._refined(modes)
+            return super().expand(theta)
+        self.memory.anchor = modes
         scores, hessian = self._sums(modes, logs)
-        return self._expansion(modes.theta, self._total(modes, logs), scores.sum(0), hessian)
+        return self._expansion(theta, self._total(modes, logs), scores.sum(0), hessian)
 
     def gradient(self, theta: Tensor) -> Tensor:
         return self.expand(theta).gradient if self.rank else super().gradient(theta)
@@ -230,9 +230,8 @@ def beyond_laplace(objective: Marginal, theta: Tensor) -> tuple[float, Tensor]:
     others = modes.root @ modes.u
     others[: first.count * first.size] = 0
     rows = replace(modes.given, effects=others).independent()
-    alone = Groupings((first,))
-    fine, rough = Quadrature.of_rows(rows, alone), Marginal.of_rows(rows, alone)
+    fine, rough = (kind.of_rows(rows, Groupings((first,))) for kind in (Quadrature, Marginal))
     if not abs(fine.value(theta) - rough.value(theta)) > 1e-3:
         return 0.0, 0 * theta
-    at = fine.by_nodes(fine.settled(theta))
+    at = fine.expand(theta)
     return at.value - rough.value(theta), at.gradient - rough.gradient(theta)

@@ -1,7 +1,7 @@
 """A flow's basis at the bounds of the training rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -40,23 +40,29 @@ def flow_designs(
 ) -> dict[str, DesignMatrix]:
     """The design of each of the flow's predictors. Unless ``exact``, the bounds of many rows may be
     rounded."""
-    designs, bounds = {}, Bounds.of(rows.outcomes)
-    rounded = not (fixed or exact) and may_round(flow, terms, bounds, rows)
-    zero = torch.zeros((), dtype=REAL).expand(len(rows))
+    bounds, zero = Bounds.of(rows.outcomes), torch.zeros((), dtype=REAL).expand(len(rows))
     if fixed:
         found = bounds.predictors(lambda y: (flow.standardise(y), zero + 1))
         designs = {name: DesignMatrix((), values) for name, values in found.items()}
-    # An interval's two ends share their bins, and the entries have their own.
-    for names in () if fixed else (("first", "second"), ("entry",)):
+    else:
+        designs, rounded = {}, not exact and may_round(flow, terms, bounds, rows)
+        for name, columns in _flow_columns(flow, terms, bounds, rows, rounded):
+            designs.setdefault(name, DesignMatrix((columns,), zero))
+    if not (bounds.kind == EXACT).any():
+        del designs["slope"]
+    return designs
+
+
+def _flow_columns(
+    flow: Flow, terms: tuple[FlowTerm, ...], bounds: Bounds, rows: Dataset, rounded: bool
+) -> Iterator[tuple[str, Columns]]:
+    """An interval's two ends share their bins. The entries, which come last, have their own."""
+    for names in ("first", "second"), ("entry",):
         if u := {n: flow.standardise(bounds.points[n]) for n in names if n in bounds.points}:
             points, shares, index = _binned([*u.values()], terms, rows, rounded)
             some = replace(bounds, points=dict(zip(u, points, strict=True)))
             for name, table in some.predictors(flow.shape.basis).items():
-                if name not in designs:
-                    designs[name] = DesignMatrix((_columns(terms, shares, table, index),), zero)
-    if not (bounds.kind == EXACT).any():
-        del designs["slope"]
-    return designs
+                yield name, _columns(terms, shares, table, index)
 
 
 def _by_stratum(terms: tuple[FlowTerm, ...]) -> bool:

@@ -26,8 +26,7 @@ from drift_formula.fitting.serial import (
 from drift_formula.limits import check_cells
 from drift_formula.terms.lags import Lags
 
-# Of a model-based variance. Scores that are 0 at the optimum leave up to 1e-8 where steps end.
-_UNSEEN = 1e-7
+_UNSEEN = 1e-12  # of a model-based variance: the rounding of a product of three matrices
 
 
 def _totals(chunks: Iterable[tuple[slice, Tensor]], weights: Tensor, codes: np.ndarray) -> Tensor:

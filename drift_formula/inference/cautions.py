@@ -85,9 +85,10 @@ def stray_values(rows: Dataset) -> Iterator[str]:
             for stray, other in ends, ends[::-1]:
                 if _strays(column[:100], stray, other) and _strays(column, stray, other, 3):
                     yield (
-                        f"{name} has the value {stray:g}, over {_STRAY:,} times as far from its "
-                        "others as they are from each other, so its effect rests on that value. If "
-                        "it is a slip or a code for a missing value, replace it with NaN."
+                        f"The {'largest' if stray > other else 'smallest'} value of {name} lies "
+                        f"over {_STRAY:,} times as far from its others as they do from each other, "
+                        "so the effect rests on it. If it is a slip or a code for a missing value, "
+                        "replace it with NaN."
                     )
                     return
 
@@ -106,8 +107,8 @@ def without_residuals(fit: Fit) -> Iterator[str]:
     if found := [label for label, own in linear if len(own) and not own.any()]:
         yield (
             f"There are no robust errors for {listing(found)}, as the residuals do not vary "
-            "between the units that would give them. Use fewer terms or more units, or read the "
-            "model-based errors."
+            "between the units that would give them. Limits that rest on them have no width. Use "
+            "fewer terms or more units, or read the model-based errors."
         )
 
 

@@ -89,7 +89,9 @@ def _between(asked: Averaging, a: Average, b: Average, ratio: bool, per: float =
     ends = [each.limits.log() if ratio else each.limits for each in (a, b)]
     limits = torch.where(jumps, (ends[1] - ends[0].flip(0)) / per, limits)
     errors = errors.masked_fill(jumps, math.nan)
-    pvalues = real(two_sided((values / errors).numpy(), asked.df))
+    # An error that is only rounding, as a sandwich may give, tests nothing.
+    statistics = (values / errors).where(errors > 1e-12 * values.abs(), math.nan)
+    pvalues = real(two_sided(statistics.numpy(), asked.df))
     if ratio:
         return _Contrast(values.exp(), values.exp() * errors, limits.exp(), pvalues)
     width = real(a.width).maximum(real(b.width)) / per

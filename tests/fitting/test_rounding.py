@@ -62,6 +62,15 @@ def test_groups_that_are_known_exactly_give_the_error_of_a_mean(model, size):
     assert results.bse["Intercept"] == pytest.approx(results.random_sd.iloc[0] / 10**0.5, rel=0.005)
 
 
+def test_large_groups_with_symmetric_noise_give_the_error_of_a_regression():
+    rng, rows = np.random.default_rng(1), amounts(1, 100).assign(w=1000)
+    rows["z"] = rng.normal(size=10)[rows.g]
+    rows["y"] = rng.normal(0, 2, 10)[rows.g] + rng.logistic(size=100)
+    results = drift("y | z + (1 | g) ~ normal(base='logistic')", rows, weights="w").fit()
+    expected = results.random_sd.iloc[0] / rows.z.std(ddof=0) / 10**0.5
+    assert results.bse["z"] == pytest.approx(expected, rel=0.005)
+
+
 @pytest.mark.parametrize("noise", [0.3, 0.01, 0.001])
 def test_a_level_without_events_is_separated_however_small_sigma_is(noise):
     rng, rows = np.random.default_rng(1), amounts(1, 60)
@@ -87,13 +96,23 @@ def test_two_clusters_that_each_have_a_coefficient_give_no_error():
     assert any("no robust errors for Intercept, site" in str(each.message) for each in caught)
     assert results.pvalues.isna().tolist() == [True, True, False]
     assert results.term_tests()["pvalue"].isna().all()
+    assert results.contrast("site", "location")["pvalue"].isna().all()
+
+
+def test_a_group_with_little_noise_keeps_the_robust_error_of_statsmodels():
+    rows = amounts(100).assign(k=lambda d: np.array(list("abc"))[d.g % 3])
+    rows["y"] *= np.where(rows.k == "c", 2e4, 1)
+    ours, theirs = (model("y ~ k", rows).fit(cov_type="HC0") for model in (drift, smf.ols))
+    assert_allclose(ours.bse.iloc[:3], theirs.bse, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("code", "missing"), [(999999, "drop"), (-999999, "keep")])
 def test_a_stray_value_is_named_and_is_no_separation(code, missing):
     rows = amounts(3)
     rows.loc[0, ["x", "y"]], rows.loc[1:9, "x"] = (code, 0), np.nan
-    with pytest.warns(DataWarning, match=f"x has the value {code}") as caught:
+    with pytest.warns(
+        DataWarning, match=f"{'largest' if code > 0 else 'smallest'} value of x lies"
+    ) as caught:
         results = drift("y | x ~ negbin", rows, missing=missing).fit()
     assert len(caught) == 1
     assert results.converged
@@ -103,4 +122,4 @@ def test_a_skewed_column_and_a_lone_dummy_have_no_stray_value():
     rows = amounts(100).assign(
         skewed=lambda d: np.exp(4 * d.x), lone=lambda d: 1e6 * (d.index == 0)
     )
-    assert "has the value" not in str(drift("y | skewed + lone ~ normal", rows).fit().summary())
+    assert "times as far" not in str(drift("y | skewed + lone ~ normal", rows).fit().summary())
