@@ -191,11 +191,11 @@ class Censored(Likelihood):
         if len(between):
             information["first", "rise"] = torch.zeros_like(mass)
             interval = (_pick(values, between) for values in (z["first"], z["rise"], mass))
-            for whole, own in zip(
-                (gradient, information), _by_interval(base, *interval), strict=True
-            ):
-                for key, values in own.items():
-                    whole[key].index_copy_(0, between, values)
+            slopes, bends = _by_interval(base, *interval)
+            for name, values in slopes.items():
+                gradient[name].index_copy_(0, between, values)
+            for pair, values in bends.items():
+                information[pair].index_copy_(0, between, values)
         if len(entered := self._entered):
             bound("entry", entered, base.logsf(_pick(z["entry"], entered)), -1, sign=-1)
         return gradient, information

@@ -102,8 +102,8 @@ def test_two_clusters_that_each_have_a_coefficient_give_no_error():
 def test_a_group_with_little_noise_keeps_the_robust_error_of_statsmodels():
     rows = amounts(100).assign(k=lambda d: np.array(list("abc"))[d.g % 3])
     rows["y"] *= np.where(rows.k == "c", 2e4, 1)
-    ours, theirs = (model("y ~ k", rows).fit(cov_type="HC0") for model in (drift, smf.ols))
-    assert_allclose(ours.bse.iloc[:3], theirs.bse, rtol=1e-4)
+    ours = drift("y | k ~ normal", rows).fit(cov_type="HC0")
+    assert_allclose(ours.bse.iloc[:3], smf.ols("y ~ k", rows).fit(cov_type="HC0").bse, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("code", "missing"), [(999999, "drop"), (-999999, "keep")])
