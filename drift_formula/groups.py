@@ -82,7 +82,8 @@ def fit_groups(
 
     Examples
     --------
-    >>> data = {"g": list("aaabbb"), "x": [0, 1, 2] * 2, "y": [0, 2, 2, 0, 1, 6]}
+    >>> data = {"g": list("aaaaabbbbb"), "x": [0, 1, 2, 3, 4] * 2}
+    >>> data["y"] = [0, 2, 1, 4, 4, 1, 2, 7, 10, 12]
     >>> fits = fit_groups("y | x ~ normal", data, by="g")
     >>> {group: round(float(fit.params["x"]), 3) for group, fit in fits.items()}
     {'a': 1.0, 'b': 3.0}

@@ -46,8 +46,9 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
 
     Examples
     --------
-    >>> model = DriftRegressor("y | x0 ~ normal").fit([[0], [1], [2]], [0.0, 1.0, 5.0])
-    >>> model.predict([[3]]).round(3).tolist()
+    >>> X, y = [[0], [1], [2], [3], [4]], [2.0, 4.0, 2.0, 6.0, 6.0]
+    >>> model = DriftRegressor("y | x0 ~ normal").fit(X, y)
+    >>> model.predict([[5]]).round(3).tolist()
     [7.0]
     """
 

@@ -15,6 +15,7 @@ from drift_formula.fitting.checks import convergence_problem
 from drift_formula.formula.spelling import listing
 from drift_formula.inference import coefficients as linear
 from drift_formula.inference.adjustment import network_caution, only_in_networks
+from drift_formula.inference.cautions import few_rows
 from drift_formula.inference.coefficients import Estimates
 from drift_formula.inference.contributions import MANY_TERMS, by_importance
 from drift_formula.inference.missing_effects import missing_levels
@@ -193,6 +194,8 @@ def _notes(state: State, estimates: Estimates) -> Iterator[str]:
     yield from fit.family.notes(encoder)
     if estimates.df is not None:
         yield f"The coefficients' limits and p-values are from Student's t on {estimates.df:,} df."
+    else:
+        yield from few_rows(fit, state.counts["Observations"])
     if fit.limit:
         yield fit.limit
     if (fit.covariance.diagonal() == 0)[fit.active & ~fit.separated].any():

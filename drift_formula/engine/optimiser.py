@@ -102,8 +102,8 @@ def maximise(
         ascent, failure = _ascend(newton, point, free, gains)
         point, last = ascent.point, ascent.newton
 
-    separated = last.drifting(objective) & point.improper
-    smoothing, precision = point.smoothing, point.precision
+    smoothing, precision, improper = point.smoothing, point.precision, point.improper
+    separated = last.drifting(objective) & improper
     del at, mode, point  # with thousands of coefficients, their matrices are most of the memory
     if separated.any() and not failure:
         inner = newton.find_mode(last.at, precision, free, EXACT / 10)
@@ -113,6 +113,8 @@ def maximise(
         theta = objective.move(last.at.theta, last.step)
         del last
         last = newton.find_mode(newton.expand(theta), precision, free, EXACT)
+        # Far out the gradient is mostly rounding, so one step may have been short by chance.
+        separated = last.drifting(objective) & improper
     at = last.at
     theta = at.theta if failure else objective.move(at.theta, last.step)
     del last

@@ -25,7 +25,7 @@ from drift_formula.families.flow_choice import choose_flow, parametrise
 from drift_formula.families.flow_design import flow_designs, mixing, rounding_variance
 from drift_formula.families.transformed import Transformed
 from drift_formula.families.varying_effects import periods_of
-from drift_formula.flows.bases import BASES
+from drift_formula.flows.bases import BASES, Base
 from drift_formula.flows.flow import Flow
 from drift_formula.flows.response_basis import FlowModes, ResponseBasis
 from drift_formula.flows.saved_flows import FLOW, MONOTONE
@@ -47,6 +47,12 @@ _FLOWS = {"nn": "monotone network", "bernstein": "Bernstein"}
 def _is_fixed(encoder: Encoder) -> bool:
     varies = any(spec.traits.enters == "flow" for spec in encoder.formula.location.special)
     return encoder.model.has_intercept and not varies
+
+
+def _starting_log_scale(flow: Flow, base: Base) -> float:
+    """0, unless an outlier's tail probability would underflow and leave its curvature no digits."""
+    least, (low, high) = real([1e-300]), flow.spacing.ends
+    return math.log(max(1.0, low / float(base.ppf(least)), high / float(base.isf(least))))
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,8 @@ class Transformation(Family):
         encoder, model = sample.encoder, sample.encoder.model
         flow, weights = choose_flow(sample, flow_terms)
         if _is_fixed(encoder):
-            return Setup(cls(model, flow, (), Monotone.free(0)))
+            intercepts = {"scale": _starting_log_scale(flow, BASES[model.base])}
+            return Setup(cls(model, flow, (), Monotone.free(0)), intercepts=intercepts)
         monotone, penalties = parametrise(flow.shape, flow_terms)
         free = model.free_flow and not any(term.smooth for term in flow_terms)
         family, ceiling = cls(model, flow, flow_terms, monotone), FREE_FLOW if free else STIFFEST

@@ -139,9 +139,9 @@ def cautions(fit: Fit, sample: Sample, totals: Totals | None = None) -> Iterator
 
 
 def _saturated(fit: Fit, rows: Dataset) -> str:
-    """Penalised terms with more columns than rows can take the noise for their own."""
+    """Terms with about as many columns as rows, or more, can take the noise for their own."""
     edf, count = float(fit.edf.sum()), max(len(rows), rows.weights.sum())
-    if not (edf > SATURATED * count and fit.precision[fit.layout.span("location")].any()):
+    if not edf > SATURATED * count:
         return ""
     return (
         f"The fit spends {edf:,.1f} effective degrees of freedom on {count:,.0f} rows, so it all "

@@ -13,6 +13,7 @@ from drift_formula.fitting.fit import Fit
 from drift_formula.formula.expressions import display
 from drift_formula.formula.models import LEARNT
 from drift_formula.formula.spelling import listing
+from drift_formula.terms.linear import Intercept
 from drift_formula.terms.smooth import Smooth
 
 # In widths of the training range. Held-out rows of a skewed column often pass its end by less.
@@ -34,6 +35,25 @@ def latent_offset(fit: Fit) -> Iterator[str]:
         yield (
             f"The offset is added to the log of the mean, and at an average of {mean:.4g} it is "
             f"hardly a log. For an exposure write offset(log({display(offsets[0])}))."
+        )
+
+
+def few_rows(fit: Fit, count: float) -> Iterator[str]:
+    """Where z tests of a continuous response err twice too often, as they would in least squares.
+
+    Maximum likelihood divides the squared residuals by all rows. With penalised terms the spread
+    is estimated as by REML, and only its uncertainty is ignored.
+    """
+    fixed = [p for p in fit.layout if p.part == "location" and not p.term.integrated]
+    spent = sum(float(fit.edf[p.span].sum()) for p in fixed if not isinstance(p.term, Intercept))
+    left, penalised = count - spent - 1, fit.precision[fit.layout.span("location")].any()
+    if fit.family.model.outcome not in ("real", "positive") or not spent or not left >= 1:
+        return
+    shrunk = 1.0 if penalised else (left / count) ** 0.5
+    if (size := 2 * special.stdtr(left, special.ndtri(0.025) * shrunk)) > 0.1:
+        yield (
+            f"Limits and p-values assume many rows. With {count:,.0f} for effects of {spent:,.3g} "
+            f"df, such a test at 5% errs {size:.0%} of the time in least squares."
         )
 
 

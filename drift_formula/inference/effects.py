@@ -23,7 +23,7 @@ from drift_formula.inference.missing_effects import grid_with_gaps
 from drift_formula.inference.varying_curves import curve_design, varying_terms
 from drift_formula.inference.views import TermView, marginal_to
 from drift_formula.terms.deep import Deep
-from drift_formula.terms.linear import Intercept
+from drift_formula.terms.linear import Intercept, Linear
 from drift_formula.terms.random_effects import Grouped, Random
 from drift_formula.terms.term import Term
 
@@ -99,6 +99,7 @@ def partial_effect(
         design, unseen = design - contrast, (unseen - 1.0 * ~(contrast > 0).any(1)).abs()
 
     span = torch.cat([torch.arange(placed.span.start, placed.span.stop) for placed in every])
+    unknown = _needs_dropped_column(fit, every, design, reference is None)
     design, covariance = design * fit.predictors[view.part].unit, fit.covariance[span][:, span]
     effect = design @ fit.theta[span]
     few = isinstance(first, Random) and not design.isnan().any()
@@ -106,11 +107,23 @@ def partial_effect(
     if isinstance(first, Random):  # a level that was not seen adds the whole prior's uncertainty
         variance = fit.predictors[view.part].unit ** 2 / fit.precision[span][0]
         se = (se.square() + variance * unseen).sqrt()
-    parametric = torch.tensor([p.term.parametric for p in every for _ in range(p.term.width)])
-    effect[design[:, parametric & ~fit.active[span]].any(1)] = math.nan
+    effect[unknown] = math.nan
     trained = any(fit.is_trained(placed.term) for placed in every)
     se[effect.isnan() | design[:, fit.separated[span]].any(1) | trained] = math.nan
     return _banded(points, effect, se, design, covariance, alpha, simultaneous)
+
+
+def _needs_dropped_column(
+    fit: Fit, terms: list[Placed[Term]], design: Tensor, centred: bool
+) -> Tensor:
+    """The points at which a collinear column is not 0, unless only its centring makes it so."""
+    needs = torch.zeros(len(design), dtype=torch.bool)
+    for placed, own in zip(terms, design.split([p.term.width for p in terms], 1), strict=True):
+        term, active, used = placed.term, fit.active[placed.span], own != 0
+        if centred and isinstance(term, Linear) and active.any():
+            used &= own != -term.centre / term.spread
+        needs |= used[:, ~active].any(1) & term.parametric
+    return needs
 
 
 def _of_groups(

@@ -19,7 +19,7 @@ class TermShares(Fitted):
         Examples
         --------
         >>> from drift_formula import drift
-        >>> data = {"x": [0, 0, 1, 1], "g": list("abab"), "y": [0.0, 5.0, 1.0, 8.0]}
+        >>> data = {"x": [0, 0, 1, 1] * 2, "g": list("ab" * 4), "y": [0, 5, 1, 8, 1, 6, 2, 9]}
         >>> drift("y | x + g ~ normal", data).fit().importance().round(3).to_dict()
         {'g': 3.0, 'x': 1.0}
         """

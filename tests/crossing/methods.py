@@ -33,7 +33,7 @@ class Asked:
     def __init__(self, outcome, case, rows, results):
         self.outcome, self.case, self.rows, self.results = outcome, case, rows, results
         self.new = rows.dropna(subset=[c for c in "xzg" if c in rows]).tail(5)
-        self.new = rows.tail(7) if "lags" in case.formula else self.new
+        self.new = rows.tail(12) if "lags" in case.formula else self.new
         self.at, model = points(rows), case.model
         self.causes = [1, 2] if "status" in rows and not model.subdistribution else []
         self.which = "incidence" if model.subdistribution else "cdf"
@@ -169,7 +169,7 @@ def predictions(results, asked):
 def distribution(results, asked):
     law, at = results.distribution(asked.new), asked.at[-1]
     assert_allclose(law.cdf(at), results.predict(asked.new, "cdf", at), atol=1e-12)
-    assert_allclose(law.ppf(0.3), results.predict(asked.new, "quantile", 0.3))
+    assert_allclose(law.ppf(0.3), results.predict(asked.new, "quantile", 0.3).astype(float))
     assert_allclose(-law.logsf(at), results.predict(asked.new, "cumhazard", at), atol=1e-12)
     if asked.causes:
         shares = sum(results.predict(asked.new, "incidence", at, cause=c) for c in asked.causes)

@@ -123,3 +123,11 @@ def test_a_skewed_column_and_a_lone_dummy_have_no_stray_value():
         skewed=lambda d: np.exp(4 * d.x), lone=lambda d: 1e6 * (d.index == 0)
     )
     assert "times as far" not in str(drift("y | skewed + lone ~ normal", rows).fit().summary())
+
+
+def test_a_far_interval_does_not_stall_weibull():
+    rows = amounts(100).assign(y=lambda d: d.y.mask(d.index == 0, 1e9))
+    rounded, exact = (
+        drift(f"{y} | x ~ weibull", rows).fit() for y in ("Interval(y - 0.5, y + 0.5)", "y")
+    )
+    assert_allclose([rounded.params, rounded.bse], [exact.params, exact.bse], rtol=1e-3)

@@ -42,3 +42,14 @@ def test_the_summary_says_that_a_main_effect_beside_by_is_not_adjusted(simulated
     notes = drift("y | s(x, by=g) ~ normal", simulated).fit().summary().extra_txt
     assert "g is not adjusted for x" in notes
     assert "partial_effect('s(x, by=g)', at, reference=)" in notes
+
+
+def test_a_product_keeps_the_effects_that_need_no_collinear_column():
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.normal(size=(90, 2)), columns=["x", "y"]).assign(g=list("abc") * 30)
+    rows.loc[rows.g == "c", "x"] = 0.7
+    results = drift("y | x * g ~ normal", rows).fit()
+    effect = results.partial_effect("x:g", AT, combined=True).effect
+    assert effect.isna().tolist() == [True, False, False]
+    expected = smf.ols("y ~ x * g", rows[rows.g != "c"]).fit().predict(AT[1:])
+    assert effect[1] - effect[2] == pytest.approx(expected[1] - expected[2])
