@@ -19,6 +19,7 @@ from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.group_checks import (
     likelihood_ratios,
     refuse_unidentified,
+    rounded_errors,
     with_exact_zeros,
 )
 from drift_formula.fitting.minibatch import Schedule, fit_by_adam
@@ -210,6 +211,7 @@ class Conclusion:
             notes += autocorrelation(residuals, encoder.time or "the index")
         notes += () if meat is None else without_residuals(fit)
         notes += baseline_cautions(fit, design, found if in_memory else None)
+        notes += rounded_errors(design, found)
         notes += contradicted_shapes(design, found, covariance)
         estimates = fit, found, covariance, meat is not None, spreads, ratios
         return cls(*estimates, errors, tuple(notes), dependence, options)

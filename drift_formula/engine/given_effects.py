@@ -250,6 +250,10 @@ class Modes:
         """By how much u falls as each parameter but Lambda's entries rises."""
         return self.factor.solve(self.root.T @ self.given.cross())
 
+    def precisions(self) -> np.ndarray:
+        """Of each effect given the others, as a multiple of its prior's."""
+        return 1 + (self.root * (self.curvature @ self.root)).sum(0)
+
     @property
     def value(self) -> float:
         """Laplace's approximation of the marginal log-likelihood."""

@@ -102,7 +102,7 @@ class Marginal(Objective):
                     break
             else:
                 return None
-            if np.abs(moved - u).max() < 1e-12 * np.abs(u).max():
+            if decrement >= _SURE and np.abs(moved - u).max() < 1e-12 * np.abs(u).max():
                 return None  # sigma is as small as the effects' rounding error
             u = moved
         return None
@@ -145,8 +145,9 @@ class Marginal(Objective):
         given, root, u, covariance = modes.given, modes.root, modes.u, self.covariance(modes)
         at, cross, spread = given.expand(), given.cross(), sparse.csr_array(modes.curvature @ root)
         by_theta, by_effect = given.trace_gradient(sparse.csr_array(root @ covariance @ root.T))
-        # The determinant also follows the modes.
-        adjoint = modes.factor.solve(root.T @ by_effect)
+        # The determinant also follows the modes. So does the rest, by the step that they still
+        # lack, which takes the rounding of large groups' scores out of the gradient.
+        adjoint = modes.factor.solve(root.T @ (by_effect - given.score) + u)
         gradient = plain(at.gradient) - by_theta + (root @ adjoint) @ cross
         pull = given.score - by_effect + spread @ adjoint
         for position, row, column in self.groupings.entries():

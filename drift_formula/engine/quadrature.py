@@ -18,7 +18,7 @@ from torch import Tensor
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import real, whole
 from drift_formula.engine.given_effects import GivenRows, Modes, plain
-from drift_formula.engine.groupings import Groupings
+from drift_formula.engine.groupings import Grouping, Groupings
 from drift_formula.engine.marginal import Marginal
 from drift_formula.engine.objective import Expansion
 from drift_formula.engine.row_sum import PIECE, Pairs, Predictors
@@ -42,6 +42,11 @@ def _rule(order: int, size: int) -> tuple[Tensor, Tensor]:
     return real(points[nodes]), real(logs[nodes].sum(1))
 
 
+def _by_level(modes: Modes, grouping: Grouping) -> np.ndarray:
+    """The precision of each level's best known effect."""
+    return modes.precisions().reshape(grouping.count, -1).max(1)
+
+
 @dataclass(frozen=True)
 class _Nodes:
     """Some nodes, with a copy of the rows for each. ``u`` is (nodes, levels, effects)."""
@@ -63,11 +68,6 @@ class Quadrature(Marginal):
     @property
     def order(self) -> int:
         return ORDERS[self.groupings.each[0].size][self.rank[0]] if self.rank else 1
-
-    def _precisions(self, modes: Modes) -> np.ndarray:
-        """Of each level's best known effect, as a multiple of its prior's."""
-        own = (modes.root * (modes.curvature @ modes.root)).sum(0)
-        return 1 + own.reshape(self.groupings.each[0].count, -1).max(1)
 
     def _nodes(self, modes: Modes, order: int) -> Iterator[_Nodes]:
         grouping, device, given = self.groupings.each[0], modes.theta.device, modes.given
@@ -110,7 +110,8 @@ class Quadrature(Marginal):
         """`_logs` by the first rule that the next one confirms, unless rounding spoils them."""
         grouping, logs = self.groupings.each[0], self._logs(modes, self.order)
         # The gradient's error, in standard errors, is about 30 times this over root levels.
-        tolerance, precisions = min(max(2e-6 * grouping.count, 1e-4), 0.02), self._precisions(modes)
+        tolerance = min(max(2e-6 * grouping.count, 1e-4), 0.02)
+        precisions = _by_level(modes, grouping)
         for order in ORDERS[grouping.size][self.rank[0] + 1 :]:
             finer = self._logs(modes, order)
             changes = plain(finer.logsumexp(0) - logs.logsumexp(0))
@@ -233,5 +234,10 @@ def beyond_laplace(objective: Marginal, theta: Tensor) -> tuple[float, Tensor]:
     fine, rough = (kind.of_rows(rows, Groupings((first,))) for kind in (Quadrature, Marginal))
     if not abs(fine.value(theta) - rough.value(theta)) > 1e-3:
         return 0.0, 0 * theta
+    if (exact := _by_level(fine.settled(theta), first) > _PRECISE).any():
+        # Laplace's approximation suits these levels, and their rounding would spoil the nodes.
+        kept = real(~exact[first.codes]).to(theta.device)
+        rows = replace(rows, weights=rows.weights * kept)
+        fine, rough = (kind.of_rows(rows, Groupings((first,))) for kind in (Quadrature, Marginal))
     at = fine.expand(theta)
     return at.value - rough.value(theta), at.gradient - rough.gradient(theta)

@@ -50,9 +50,11 @@ def _is_fixed(encoder: Encoder) -> bool:
 
 
 def _starting_log_scale(flow: Flow, base: Base) -> float:
-    """0, unless an outlier's tail probability would underflow and leave its curvature no digits."""
+    """0, unless an outlier's curvature would have no digits: a light tail underflows, and the
+    curvature of a heavy one is lost beside 1 from z = 36 on."""
     least, (low, high) = real([1e-300]), flow.spacing.ends
-    return math.log(max(1.0, low / float(base.ppf(least)), high / float(base.isf(least))))
+    left, right = (min(abs(float(end(least))), 36.0) for end in (base.ppf, base.isf))
+    return math.log(max(1.0, -low / left, high / right))
 
 
 @dataclass(frozen=True)

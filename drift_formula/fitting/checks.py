@@ -139,8 +139,12 @@ def cautions(fit: Fit, sample: Sample, totals: Totals | None = None) -> Iterator
 
 
 def _saturated(fit: Fit, rows: Dataset) -> str:
-    """Terms with about as many columns as rows, or more, can take the noise for their own."""
-    edf, count = float(fit.edf.sum()), max(len(rows), rows.weights.sum())
+    """Terms with about as many columns as rows, or more, can take the noise for their own.
+
+    Effects that are integrated out take none.
+    """
+    integrated = sum(float(fit.edf[p.span].sum()) for p in fit.layout if p.term.integrated)
+    edf, count = float(fit.edf.sum()) - integrated, max(len(rows), rows.weights.sum())
     if not edf > SATURATED * count:
         return ""
     return (

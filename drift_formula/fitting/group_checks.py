@@ -26,6 +26,8 @@ from drift_formula.terms.random_effects import Grouped
 from drift_formula.terms.strata import Strata
 
 _AT_ZERO = 1e-3  # an entry's squared distance from 0, in standard errors
+# An effect's precision over its prior's. Against direct integration, errors are within 4% below it.
+_TOO_PRECISE = 1e12
 
 
 def unidentified(design: ModelDesign) -> Iterator[tuple[Placed[Grouped], str, bool]]:
@@ -155,6 +157,18 @@ def with_exact_zeros(design: ModelDesign, estimate: Estimate) -> Estimate:
             ):
                 theta[position] = 0.0
     return replace(estimate, theta=theta)
+
+
+def rounded_errors(design: ModelDesign, estimate: Estimate) -> Iterator[str]:
+    """The information between groups is what is left of that within them, with all its rounding."""
+    if isinstance(objective := design.objective, Marginal) and not estimate.failure:
+        modes = objective.settled(estimate.theta.to(design.device))
+        if modes.precisions().max(initial=0) > _TOO_PRECISE:
+            yield (
+                "Some groups' effects are known almost exactly, as with counts in the trillions. "
+                "Rounding may then move the errors of effects between groups by a tenth or more. "
+                "Analyse one row for each group, or use negbin for counts."
+            )
 
 
 def likelihood_ratios(design: ModelDesign, estimate: Estimate) -> dict[str, float]:

@@ -44,8 +44,8 @@ def few_rows(fit: Fit, count: float) -> Iterator[str]:
     Maximum likelihood divides the squared residuals by all rows. With penalised terms the spread
     is estimated as by REML, and only its uncertainty is ignored.
     """
-    fixed = [p for p in fit.layout if p.part == "location" and not p.term.integrated]
-    spent = sum(float(fit.edf[p.span].sum()) for p in fixed if not isinstance(p.term, Intercept))
+    fixed = [p for p in fit.layout if not (p.term.integrated or isinstance(p.term, Intercept))]
+    spent = sum(float(fit.edf[p.span].sum()) for p in fixed)
     left, penalised = count - spent - 1, fit.precision[fit.layout.span("location")].any()
     if fit.family.model.outcome not in ("real", "positive") or not spent or not left >= 1:
         return

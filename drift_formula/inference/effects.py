@@ -28,6 +28,7 @@ from drift_formula.terms.random_effects import Grouped, Random
 from drift_formula.terms.term import Term
 
 _DRAWS = 10_000
+_NIL = 1e-6  # of a combination of standardised columns that is 0 but for rounding
 Views = Mapping[str, TermView]
 
 
@@ -99,7 +100,7 @@ def partial_effect(
         design, unseen = design - contrast, (unseen - 1.0 * ~(contrast > 0).any(1)).abs()
 
     span = torch.cat([torch.arange(placed.span.start, placed.span.stop) for placed in every])
-    unknown = _needs_dropped_column(fit, every, design, reference is None)
+    unknown = _arbitrary(fit, every, design, reference is None)
     design, covariance = design * fit.predictors[view.part].unit, fit.covariance[span][:, span]
     effect = design @ fit.theta[span]
     few = isinstance(first, Random) and not design.isnan().any()
@@ -113,17 +114,29 @@ def partial_effect(
     return _banded(points, effect, se, design, covariance, alpha, simultaneous)
 
 
-def _needs_dropped_column(
-    fit: Fit, terms: list[Placed[Term]], design: Tensor, centred: bool
-) -> Tensor:
-    """The points at which a collinear column is not 0, unless only its centring makes it so."""
-    needs = torch.zeros(len(design), dtype=torch.bool)
-    for placed, own in zip(terms, design.split([p.term.width for p in terms], 1), strict=True):
-        term, active, used = placed.term, fit.active[placed.span], own != 0
-        if centred and isinstance(term, Linear) and active.any():
-            used &= own != -term.centre / term.spread
-        needs |= used[:, ~active].any(1) & term.parametric
-    return needs
+def _arbitrary(fit: Fit, terms: list[Placed[Term]], design: Tensor, centred: bool) -> Tensor:
+    """Of terms that lost a collinear column, the points whose effect depends on which was dropped.
+
+    A ``centred`` effect is known up to a constant. That is the training rows' if the collinearity
+    lies within these terms, and otherwise that of the point where all their columns are 0.
+    """
+    if all(fit.active[p.span].all() or not p.term.parametric for p in terms):
+        return torch.zeros(len(design), dtype=torch.bool)
+    alias, part = fit.aliases[terms[0].part], fit.layout.span(terms[0].part)
+    null = torch.zeros_like(fit.theta)
+    # Columns that are collinear only within risk sets have no such combination.
+    null[part] = alias.coefficients * (~fit.active[part] | (alias.gap < _NIL))
+    own = torch.cat([null[p.span] for p in terms])
+    intercept = null[[p.span.start for p in fit.layout if isinstance(p.term, Intercept)]]
+    others = null.abs().sum() - own.abs().sum() - intercept.abs().sum()
+    if not centred:
+        constant = 0.0
+    elif alias.gap < _NIL and others + alias.constants[1:].abs().sum() < _NIL:
+        constant = float(intercept.sum() + alias.constants[:1].sum())
+    else:
+        linear = ((p.term, null[p.span]) for p in terms if isinstance(p.term, Linear))
+        constant = sum(float(term.centre / term.spread @ each) for term, each in linear)
+    return (design @ own + constant).abs() > _NIL
 
 
 def _of_groups(

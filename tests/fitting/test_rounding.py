@@ -48,7 +48,7 @@ def test_the_size_of_large_counts_changes_no_odds_ratio(terms, n):
     assert_allclose([large.params, large.bse], [small.params, small.bse], rtol=1e-3)
 
 
-@pytest.mark.parametrize("size", [1e4, 1e6, 1e8])
+@pytest.mark.parametrize("size", [1e4, 1e6, 1e8, 1e10])
 @pytest.mark.parametrize(
     "model", ["y | x + (1 | g) ~ poisson", "Binomial(k, n) | x + (1 | g) ~ logit"]
 )
@@ -60,6 +60,21 @@ def test_groups_that_are_known_exactly_give_the_error_of_a_mean(model, size):
     results = drift(model, rows).fit()
     assert results.random_sd.iloc[0] == pytest.approx(effects.std(), rel=0.02)
     assert results.bse["Intercept"] == pytest.approx(results.random_sd.iloc[0] / 10**0.5, rel=0.005)
+
+
+def test_groups_that_are_known_too_exactly_for_a_float_warn():
+    rng, rows = np.random.default_rng(1), amounts(1, 40)
+    rows["y"] = rng.poisson(2e12 * np.exp(rng.normal(size=10)[rows.g]))
+    with pytest.warns(DataWarning, match="known almost exactly"):
+        drift("y | x + (1 | g) ~ poisson", rows).fit()
+
+
+def test_one_huge_group_hides_no_poor_approximation_of_the_others():
+    rng, rows = np.random.default_rng(0), pd.DataFrame({"g": np.arange(1200) // 2, "n": 1})
+    rows["k"] = 1 * (rng.logistic(size=1200) < 2.5 * rng.normal(size=600)[rows.g])
+    rows.loc[:1, ["n", "k"]] = 10**9, 3 * 10**8
+    with pytest.warns(DataWarning, match="Laplace's approximation is poor"):
+        drift("Binomial(k, n) | (1 | g) ~ logit", rows).fit()
 
 
 def test_large_groups_with_symmetric_noise_give_the_error_of_a_regression():

@@ -44,12 +44,16 @@ def test_the_summary_says_that_a_main_effect_beside_by_is_not_adjusted(simulated
     assert "partial_effect('s(x, by=g)', at, reference=)" in notes
 
 
-def test_a_product_keeps_the_effects_that_need_no_collinear_column():
+@pytest.mark.parametrize("model", ["normal", "boxcox"])
+@pytest.mark.parametrize("reference", [None, {"x": [1.0], "g": ["b"]}])
+@pytest.mark.parametrize("level", ["a", "c"])
+def test_a_level_without_a_slope_has_an_effect_only_at_its_own_x(level, reference, model):
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(rng.normal(size=(90, 2)), columns=["x", "y"]).assign(g=list("abc") * 30)
-    rows.loc[rows.g == "c", "x"] = 0.7
-    results = drift("y | x * g ~ normal", rows).fit()
-    effect = results.partial_effect("x:g", AT, combined=True).effect
-    assert effect.isna().tolist() == [True, False, False]
-    expected = smf.ols("y ~ x * g", rows[rows.g != "c"]).fit().predict(AT[1:])
-    assert effect[1] - effect[2] == pytest.approx(expected[1] - expected[2])
+    rows.loc[rows.g == level, "x"] = 2.0
+    at = pd.DataFrame({"x": [0.0, 1.0, 2.0] * 3, "g": list("aaabbbccc")})
+    results = drift(f"y | x * g ~ {model}", rows).fit()
+    effect = results.partial_effect("x:g", at, combined=True, reference=reference).effect
+    known = (at.g != level) | (at.x == 2)
+    assert effect.notna().equals(known)
+    assert np.ptp(effect[known] - results.predict(at[known], "location")) < 1e-9

@@ -34,6 +34,14 @@ def test_linear_terms_that_pass_through_their_rows_say_so():
         drift("y | a + b + c ~ normal", rows).fit()
 
 
+def test_integrated_effects_do_not_saturate_a_fit():
+    rng, g = np.random.default_rng(0), np.r_[:160, :40]
+    rows = {"g": g, "y": 4 * rng.normal(size=160)[g] + rng.normal(size=200)}
+    results = drift("y | (1 | g) ~ normal", rows).fit()
+    assert results.edf > 150
+    assert "passes through" not in str(results.summary())
+
+
 def test_the_summary_says_how_often_tests_err_with_few_rows():
     rng, pvalues = np.random.default_rng(0), []
     for _ in range(60):
