@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from scipy import special
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from drift_formula.data import Encoder
 from drift_formula.engine.row_sum import Pairs, Predictors
@@ -36,7 +37,7 @@ class NegativeBinomial(CountFamily):
         """Arranged to keep its digits as alpha goes to 0, where it becomes Poisson's."""
         location, size = eta["location"], (-eta["scale"]).exp()
         rising = (k + size - 0.5) * (k / size).log1p() - k + _stirling(k + size) - _stirling(size)
-        spread = (location + eta["scale"]).clamp(max=300).exp().log1p()
+        spread = softplus(location + eta["scale"], threshold=40)
         return rising + k * location - (k + size) * spread
 
     def fisher(self, eta: Predictors) -> Pairs:

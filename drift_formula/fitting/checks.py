@@ -19,7 +19,7 @@ from drift_formula.families.conditional import Conditional
 from drift_formula.fitting.fit import Fit, crossings
 from drift_formula.fitting.mixed import by_factor
 from drift_formula.fitting.model_design import ModelDesign
-from drift_formula.formula.models import ModelSpec
+from drift_formula.formula.models import LEARNT, ModelSpec
 from drift_formula.terms.linear import Intercept
 
 RANGE_ROWS = 2000  # enough to tell the share of rows whose predictions leave the range
@@ -117,12 +117,14 @@ def cautions(fit: Fit, sample: Sample, totals: Totals | None = None) -> Iterator
     totals, edf = totals or Totals.of(fit, rows), float(fit.edf.sum())
     if found := _ties(sample, totals.values, totals.counts) or _learnt_flow(fit, rows, label):
         yield found
-    if len(totals.values) and (found := _saturated(fit, rows)):
+    model = fit.family.model  # a saturated table of counts or shares has no noise to learn
+    noisy = model.outcome in ("real", "positive") or model.flow in LEARNT
+    if noisy and (found := _saturated(fit, rows)):
         yield found
     if found := _rough_integral(fit):
         yield found
     dropped = [p.label for p in fit.layout if not fit.active[p.span].all()]
-    if dropped and fit.family.model.partial:
+    if dropped and model.partial:
         yield (
             f"Columns of {', '.join(dropped)} were dropped: among the rows that are compared, in "
             "one stratum and at one time, they are constant or collinear with earlier terms."

@@ -37,6 +37,7 @@ from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.schoenfeld import effect_columns, trend_scores
 from drift_formula.inference.significance import as_known, chi_squared
 from drift_formula.inference.state import cluster_columns
+from drift_formula.inference.views import TermView
 from drift_formula.limits import check_coefficients
 from drift_formula.terms.term import mean_and_sd
 
@@ -67,14 +68,16 @@ def check_proportionality(fitted: FittedModel) -> pd.DataFrame:
     return pd.DataFrame(table, pd.Index(list(spans), name="term"), ["statistic", "df", "pvalue"])
 
 
-def remedy(tests: pd.DataFrame, encoder: Encoder) -> str:
+def remedy(tests: pd.DataFrame, encoder: Encoder, views: dict[str, TermView]) -> str:
     """What to do about the terms whose proportionality is rejected at 5%, if there are any."""
     rejected = [label for label in tests.index[tests["pvalue"] < 0.05] if label != "global"]
     if not rejected and not tests["pvalue"].iloc[-1] < 0.05:
         return ""
-    specs = {spec.label: spec for spec in encoder.formula.location.terms}
+    # A pair that a search found is not in the formula.
+    inputs = {label: [column.name for column in view.columns] for label, view in views.items()}
+    inputs |= {s.label: [*map(display, s.arguments)] for s in encoder.formula.location.terms}
     worst = rejected or [tests["pvalue"].iloc[:-1].idxmin()]
-    names = dict.fromkeys(display(x) for label in worst for x in specs[label].arguments)
+    names = dict.fromkeys(name for label in worst for name in inputs[label])
     terms = " + ".join(f"varying({name})" for name in names)
     model, which = encoder.model, f"for {listing(rejected)}" if rejected else "overall"
     which += f" in cause {model.cause}" * bool(model.cause)

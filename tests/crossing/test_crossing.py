@@ -11,7 +11,7 @@ from .checks import examine
 from .methods import CHECKS, check_methods
 
 MENDED = [137, 393, 445, 540, 635, 1404, 1766, 2069, 2188, 2887, 3027, 4603, 8811, 12820, 13425]
-MENDED += [15529, 16734, 17226]
+MENDED += [15529, 16734, 17226, 18760]
 ADAMS = {"history", "plot_history"}
 # Each model and each way to write a term, at least once.
 DIAGONAL = [turn % len(MODELS) * len(TERMS) + turn for turn in range(len(TERMS))]
