@@ -81,7 +81,7 @@ def _checks(fitted: FittedModel) -> dict[str, str]:
         if claimed and part.fit is not None:
             with suppress(ValueError):  # where there is no effect or no threshold to test
                 tests[prefix] = check_proportionality(part)
-                advice.append(remedy(tests[prefix], part.encoder))
+                advice.append(remedy(tests[prefix], part))
     hazards = any(p.fit and has_risk_sets(p.fit, p.sample.rows) for p in fitted.parts.values())
     if hazards or has_row_residuals(encoder):
         words = _DIAGNOSTICS * has_row_residuals(encoder) + _SCHOENFELD * hazards

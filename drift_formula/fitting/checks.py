@@ -143,10 +143,10 @@ def cautions(fit: Fit, sample: Sample, totals: Totals | None = None) -> Iterator
 def _saturated(fit: Fit, rows: Dataset) -> str:
     """Terms with about as many columns as rows, or more, can take the noise for their own.
 
-    Effects that are integrated out take none.
+    Effects that are integrated out take none. A flow counts for the two intercepts that it holds.
     """
-    integrated = sum(float(fit.edf[p.span].sum()) for p in fit.layout if p.term.integrated)
-    edf, count = float(fit.edf.sum()) - integrated, max(len(rows), rows.weights.sum())
+    edf = sum(float(fit.edf[p.span].sum()) for p in fit.layout if not p.term.integrated)
+    edf, count = edf + 2 * fit.family.holds_intercept, max(len(rows), rows.weights.sum())
     if not edf > SATURATED * count:
         return ""
     return (

@@ -136,7 +136,7 @@ def _arbitrary(fit: Fit, terms: list[Placed[Term]], design: Tensor, centred: boo
     else:
         linear = ((p.term, null[p.span]) for p in terms if isinstance(p.term, Linear))
         constant = sum(float(term.centre / term.spread @ each) for term, each in linear)
-    return (design @ own + constant).abs() > _NIL
+    return ((design @ own + constant).abs() > _NIL) & design.any(1)
 
 
 def _of_groups(

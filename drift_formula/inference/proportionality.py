@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from drift_formula.data import Dataset, Encoder
+from drift_formula.data import Dataset
 from drift_formula.engine.design import CHUNK, Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.layout import PARTS
@@ -37,7 +37,6 @@ from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.schoenfeld import effect_columns, trend_scores
 from drift_formula.inference.significance import as_known, chi_squared
 from drift_formula.inference.state import cluster_columns
-from drift_formula.inference.views import TermView
 from drift_formula.limits import check_coefficients
 from drift_formula.terms.term import mean_and_sd
 
@@ -68,12 +67,12 @@ def check_proportionality(fitted: FittedModel) -> pd.DataFrame:
     return pd.DataFrame(table, pd.Index(list(spans), name="term"), ["statistic", "df", "pvalue"])
 
 
-def remedy(tests: pd.DataFrame, encoder: Encoder, views: dict[str, TermView]) -> str:
+def remedy(tests: pd.DataFrame, fitted: FittedModel) -> str:
     """What to do about the terms whose proportionality is rejected at 5%, if there are any."""
     rejected = [label for label in tests.index[tests["pvalue"] < 0.05] if label != "global"]
     if not rejected and not tests["pvalue"].iloc[-1] < 0.05:
         return ""
-    # A pair that a search found is not in the formula.
+    encoder, views = fitted.encoder, fitted.views  # which have the pairs that a search found
     inputs = {label: [column.name for column in view.columns] for label, view in views.items()}
     inputs |= {s.label: [*map(display, s.arguments)] for s in encoder.formula.location.terms}
     worst = rejected or [tests["pvalue"].iloc[:-1].idxmin()]

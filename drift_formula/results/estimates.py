@@ -212,7 +212,7 @@ class Estimates(Fitted):
             ``statistic``, ``df`` and ``pvalue`` for each location term, and ``global``.
         """
         tests = proportionality.check_proportionality(self._fitted)
-        if remedy := proportionality.remedy(tests, self._encoder, self._state.views):
+        if remedy := proportionality.remedy(tests, self._fitted):
             warn(remedy, UserWarning)
         return tests
 

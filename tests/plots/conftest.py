@@ -12,6 +12,7 @@ matplotlib.use("agg")
 
 @pytest.fixture(autouse=True)
 def close_figures():
+    plt.close("all")  # a test elsewhere may have left one
     yield
     plt.close("all")
 
