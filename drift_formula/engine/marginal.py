@@ -100,10 +100,11 @@ class Marginal(Objective):
                 gain = at.value - moved @ moved / 2 - current
                 if decrement < _SURE or gain >= 0.1 * length * decrement - 1e-12 * abs(current):
                     break
-                # The gradient keeps its digits where the sum of huge terms hides a small gain.
-                left = root.T @ at.score - moved
-                if length == 1 and decrement < 1 and left @ factor.solve(left) < decrement / 100:
-                    break
+                if length == 1 and decrement < 1:
+                    # The gradient keeps its digits where the sum of huge terms hides a small gain.
+                    left = root.T @ at.score - moved
+                    if left @ factor.solve(left) < decrement / 100:
+                        break
             else:
                 return None
             if decrement >= _SURE and np.abs(moved - u).max() < 1e-12 * np.abs(u).max():
