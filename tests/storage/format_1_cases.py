@@ -105,6 +105,8 @@ NESTED = {"weibull": "weibull_nested", "normal": "normal_nested"}
 ROW_COUNTS = {"learnt_units": 300}
 # Cases whose rows are indexed by a column.
 INDEX = {"lags_index": "workday", "columns": ["site", "hour"]}
+# The columns that a dot stands for.
+COLUMNS = {}
 # Values of the response to predict at, where 1 and 2 are not among them.
 AT = {
     "polr": ["low", "mid"],

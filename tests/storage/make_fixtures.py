@@ -3,10 +3,11 @@
     python tests/storage/make_fixtures.py
 
 A file that exists is never written again: it stands for the files that users hold. Only a version
-of the package that writes format 1, such as commit ce06d67, can add one.
+of the package that writes an old format can add one: commit ce06d67 for format 1, and ed89ab6 for
+format 2.
 
-format_1/wide holds each fit of format_1_cases.py without and with its rows, and its answers to all
-of questions.py that the model can answer.
+format_1/wide and format_2 hold each fit of their format_*_cases.py without and with its rows, and
+its answers to all of questions.py that the model can answer.
 """
 
 import hashlib
@@ -27,8 +28,12 @@ from drift_formula import DataError, drift, load
 
 HERE = Path(__file__).parent
 FOLDER = HERE / "format_1"
-WIDE = FOLDER / "wide"
-cases = SimpleNamespace(**runpy.run_path(str(HERE / "format_1_cases.py")))
+# By the version of the format, the folder of its files and the fits that they hold.
+FOLDERS = {1: FOLDER / "wide", 2: HERE / "format_2"}
+CASES = {
+    version: SimpleNamespace(**runpy.run_path(str(HERE / f"format_{version}_cases.py")))
+    for version in FOLDERS
+}
 asked = SimpleNamespace(**runpy.run_path(str(HERE / "questions.py")))
 
 # Every model, every kind of term and response, and every transform that learns from the data.
@@ -158,17 +163,24 @@ def format_of(path):
         return json.loads(file.read("header.json"))["version"]
 
 
-def require_format_1():
+def written_format():
+    """The version of the format that the imported package writes."""
     with tempfile.TemporaryDirectory() as folder:
         fit("probit", as_frame(simulate(60, 0))).save(path := Path(folder, "probe"))
-        if (version := format_of(path)) != 1:
-            raise SystemExit(f"This package writes format {version}, so it cannot add to format 1.")
+        return format_of(path)
 
 
-def fit_case(name, frame):
-    formula, model_options, fit_options = cases.CASES[name]
-    frame = frame.set_index(cases.INDEX[name]) if name in cases.INDEX else frame
-    return drift(formula, frame, context=make_context(), **model_options).fit(**fit_options)
+def training_rows(version, name):
+    cases = CASES[version]
+    frame = asked.widen(as_frame(simulate(cases.ROW_COUNTS.get(name, 120), 0)))
+    frame = frame[cases.COLUMNS[name]] if name in cases.COLUMNS else frame
+    return frame.set_index(cases.INDEX[name]) if name in cases.INDEX else frame
+
+
+def fit_case(version, name):
+    formula, model_options, fit_options = CASES[version].CASES[name]
+    model = drift(formula, training_rows(version, name), context=make_context(), **model_options)
+    return model.fit(**fit_options)
 
 
 def answered(calls):
@@ -193,19 +205,20 @@ def needs_rows(call):
     return False
 
 
-def write_case(name, training, rows):
+def write_case(version, name, rows):
     """The answers are those of the fit itself, before it was saved."""
-    results = fit_case(name, training)
+    cases, folder = CASES[version], FOLDERS[version]
+    results = fit_case(version, name)
     terms = list(results.term_tests().index) if hasattr(results, "term_tests") else []
     setting = {"terms": terms, "at": cases.AT.get(name, [1, 2])}
     calls = asked.questions(results, rows, **setting)
     # A refit is the optimiser's answer and not the file's, so only an exact optimum is compared.
-    if name not in cases.NESTED.values():
+    if version > 1 or name not in cases.NESTED.values():
         del calls["training refit"]
     answers = answered(calls)
-    results.save(WIDE / f"{name}.drift")
-    results.save(WIDE / f"{name}.data.drift", data=True)
-    bare = asked.questions(load(WIDE / f"{name}.drift", make_context()), rows, **setting)
+    results.save(folder / f"{name}.drift")
+    results.save(folder / f"{name}.data.drift", data=True)
+    bare = asked.questions(load(folder / f"{name}.drift", make_context()), rows, **setting)
     summary = results.summary()
     expected = {
         "setting": setting,
@@ -215,27 +228,27 @@ def write_case(name, training, rows):
         "notes": (summary.extra_txt or "").splitlines(),
     }
     if name in cases.NESTED:
-        nested = fit_case(cases.NESTED[name], training)
+        nested = fit_case(version, cases.NESTED[name])
         expected["lr_test"] = list(results.compare_lr_test(nested))
-    (WIDE / f"{name}.json").write_text(json.dumps(expected, separators=(",", ":")) + "\n")
+    (folder / f"{name}.json").write_text(json.dumps(expected, separators=(",", ":")) + "\n")
 
 
-def write_wide():
-    if not (path := WIDE / "rows.json").exists():
-        path.write_text(json.dumps(simulate(6, 1)) + "\n")
-    rows = asked.new_rows(json.loads(path.read_text()), as_frame)
-    for name in cases.CASES:
-        if not (WIDE / f"{name}.drift").exists():
+def new_rows():
+    """The rows that every case predicts."""
+    return asked.new_rows(json.loads((FOLDERS[1] / "rows.json").read_text()), as_frame)
+
+
+def write_cases(version):
+    FOLDERS[version].mkdir(exist_ok=True)
+    for name in CASES[version].CASES:
+        if not (FOLDERS[version] / f"{name}.drift").exists():
             print(name)
-            training = asked.widen(as_frame(simulate(cases.ROW_COUNTS.get(name, 120), 0)))
             with warnings.catch_warnings(action="ignore"):
-                write_case(name, training, rows)
+                write_case(version, name, new_rows())
 
 
-def main():
-    require_format_1()
-    WIDE.mkdir(parents=True, exist_ok=True)
-    write_wide()
+def write_default_sizes():
+    """The files of format 1 whose terms have their default sizes."""
     training, rows = as_frame(simulate(300, 0)), simulate(6, 1)
     for name in FORMULAS:
         if not (path := FOLDER / f"{name}.drift").exists():
@@ -248,6 +261,14 @@ def main():
         results = fit("probit", training.iloc[:60].set_index("when"))
         path.with_suffix(".json").write_text(json.dumps(results.loglikeobs().tolist()) + "\n")
         results.save(path, data=True)
+
+
+def main():
+    if (version := written_format()) not in FOLDERS:
+        raise SystemExit(f"This package writes format {version}, so it cannot add to an old one.")
+    write_cases(version)
+    if version == 1:
+        write_default_sizes()
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 ATTRIBUTES = "params bse pvalues nobs llf aic bic edf converged thresholds random_sd history"
+ATTRIBUTES += " marginal_llf"
 RESIDUALS = "quantile", "martingale", "cox_snell", "deviance", "score", "response"
 # Long tables, such as the grid of a surface, are kept at this many evenly spread rows.
 MOST_ROWS = 9
@@ -17,6 +18,7 @@ def widen(frame, start="2021-02-20"):
     x, z, g, count = frame["x"], frame["z"], frame["g"], len(frame)
     days = pd.to_timedelta((400 * x).round(), unit="D")
     born = pd.Timestamp("2019-01-01") + days
+    site = frame["site"].str[5:].astype(int)
     return frame.assign(
         **{"dose mg": 10 * z},
         born=born,
@@ -40,6 +42,7 @@ def widen(frame, start="2021-02-20"):
         rare=frame["event"] & (g != "c"),
         wave=np.sin(25 * x) + frame["y"] / 10,
         jump=frame["y"] + 6 * (x > 0.5),
+        by_site=frame["y"] * np.exp(np.cos(site) / 2) + 2 * np.sin(site) + 3 * x * np.cos(2 * site),
         day=pd.date_range(start, periods=count, tz="Europe/Berlin"),
         hour=pd.date_range(start, periods=count, freq="h"),
         month=pd.period_range(start, periods=count, freq="M"),
@@ -88,6 +91,8 @@ def questions(results, rows, terms, at):
 
     for method in "cov_params", "conf_int", "term_tests", "ratios", "check_proportionality":
         ask(method, method)
+    for method in "importance", "concurvity", "random_cov", "random_effects":
+        ask(method, method)
     for kind in "hazard", "odds", "time":
         ask(f"ratios {kind}", "ratios", kind)
     for term in terms:
@@ -104,6 +109,15 @@ def questions(results, rows, terms, at):
         ask(f"limits {which}", "get_prediction", rows.iloc[2:5], which, values, then=limits)
     for which in "cdf", "density", "cumhazard":
         ask(f"predict {which}", "predict", rows, which, at)
+    for name, cause in ("incidence", None), ("incidence of a cause", 1):
+        ask(
+            f"limits {name}", "get_prediction", rows[2:5], "incidence", at, cause=cause, then=limits
+        )
+    ask("limits rmst", "get_prediction", rows.iloc[2:5], "rmst", at[-1], then=limits)
+    ask("predict given", "predict", rows, "survival", at[-1], given=at[0])
+    ask("predict terms", "predict", rows, "terms")
+    ask("predict marginal", "predict", rows, marginal=True)
+    ask("average", "average", "cdf", at[0], newdata=rows)
     ask("uncertain cdf", "predict", rows, "cdf", at, uncertainty=True)
     ask("uncertain loglikeobs", "loglikeobs", rows, uncertainty=True)
     ask("distribution", "distribution", rows, then=_moments)

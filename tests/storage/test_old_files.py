@@ -1,4 +1,4 @@
-"""Files that were written in format 1 open, and answer as the fits in them did."""
+"""Files that were written in formats 1 and 2 open, and answer as the fits in them did."""
 
 import json
 import re
@@ -14,8 +14,17 @@ import pytest
 from drift_formula import DataError, load
 
 made = SimpleNamespace(**runpy.run_path(str(Path(__file__).parent / "make_fixtures.py")))
-ROWS = made.asked.new_rows(json.loads((made.WIDE / "rows.json").read_text()), made.as_frame)
-each_case = pytest.mark.parametrize("name", made.cases.CASES)
+ROWS = made.new_rows()
+each_case = pytest.mark.parametrize(
+    ("version", "name"),
+    [(version, name) for version, of in made.CASES.items() for name in of.CASES],
+)
+# Every fit answers one of these sets. A partial likelihood gives no row a likelihood of its own.
+ESSENTIAL = (
+    {"params", "predict", "training loglikeobs"},
+    {"params", "limits location", "training residuals martingale"},
+    {"params", "limits incidence of a cause", "training residuals martingale"},
+)
 each_file = pytest.mark.parametrize("data", [False, True], ids=["bare", "data"])
 
 # Some of these fits are separated or extrapolate on purpose.
@@ -27,12 +36,12 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-def opened(name, data=False):
-    return load(made.WIDE / f"{name}{'.data' * data}.drift", made.make_context())
+def opened(version, name, data=False):
+    return load(made.FOLDERS[version] / f"{name}{'.data' * data}.drift", made.make_context())
 
 
-def recorded(name):
-    return json.loads((made.WIDE / f"{name}.json").read_text())
+def recorded(version, name):
+    return json.loads((made.FOLDERS[version] / f"{name}.json").read_text())
 
 
 def assert_same_answer(answer, expected, question):
@@ -50,15 +59,15 @@ def assert_same_answer(answer, expected, question):
 
 @each_case
 @each_file
-def test_a_file_gives_the_answers_of_its_fit(name, data):
-    expected = recorded(name)
-    results = opened(name, data)
+def test_a_file_gives_the_answers_of_its_fit(version, name, data):
+    expected = recorded(version, name)
+    results = opened(version, name, data)
     calls = made.asked.questions(results, ROWS, **expected["setting"])
-    if data and name == "weibull":  # The release's test ignored the clusters.
-        unclustered = opened(name, data)
+    if data and (version, name) == (1, "weibull"):  # The release's test ignored the clusters.
+        unclustered = opened(version, name, data)
         unclustered._state.options.update(cov_type="nonrobust", groups=None)
         calls["check_proportionality"] = unclustered.check_proportionality
-    assert {"params", "predict", "training loglikeobs"} <= set(expected["answers"])
+    assert any(essential <= set(expected["answers"]) for essential in ESSENTIAL)
     for question, answer in expected["answers"].items():
         if question in expected["need_rows"] and not data:
             with pytest.raises(DataError, match="data=True"):
@@ -68,28 +77,35 @@ def test_a_file_gives_the_answers_of_its_fit(name, data):
 
 
 @each_case
-def test_the_summary_keeps_its_facts_and_notes(name):
+def test_the_summary_keeps_its_facts_and_notes(version, name):
     def words(text):
         return " ".join(re.findall(r"\w+", text))
 
-    expected, summary = recorded(name), words(str(opened(name).summary()))
+    expected, summary = recorded(version, name), words(str(opened(version, name).summary()))
     for statement in *map(" ".join, expected["facts"]), *expected["notes"]:
         assert words(statement) in summary
 
 
 @each_file
-@pytest.mark.parametrize(("name", "nested"), made.cases.NESTED.items())
-def test_two_files_give_their_likelihood_ratio(name, nested, data):
-    test = opened(name, data).compare_lr_test(opened(nested, data))
-    np.testing.assert_allclose(list(test), recorded(name)["lr_test"], 1e-6)
+@pytest.mark.parametrize(
+    ("version", "name", "nested"),
+    [(version, *pair) for version, of in made.CASES.items() for pair in of.NESTED.items()],
+)
+def test_two_files_give_their_likelihood_ratio(version, name, nested, data):
+    test = opened(version, name, data).compare_lr_test(opened(version, nested, data))
+    np.testing.assert_allclose(list(test), recorded(version, name)["lr_test"], 1e-6)
 
 
-@pytest.mark.parametrize("name", ["boxcox", "colr", "weibull", "dates", "lags_zoned", "loair"])
-def test_a_file_without_rows_draws_its_effects(name):
-    figure = opened(name).plot_effects()
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(1, name) for name in ("boxcox", "colr", "weibull", "dates", "lags_zoned", "loair")]
+    + [(2, name) for name in ("shapes", "s_by_number", "pair", "mixed_slopes")],
+)
+def test_a_file_without_rows_draws_its_effects(version, name):
+    figure = opened(version, name).plot_effects()
     plt.close(figure)
     drawn = [axes for axes in figure.axes if axes.has_data()]
-    assert len(drawn) >= max(1, len(recorded(name)["setting"]["terms"]))
+    assert len(drawn) >= max(1, len(recorded(version, name)["setting"]["terms"]))
 
 
 @pytest.mark.parametrize("name", made.FORMULAS)
@@ -107,13 +123,15 @@ def test_a_file_still_gives_its_rows():
     assert scores.index[-1] == pd.Timestamp("2020-02-29")
 
 
-def test_every_file_is_of_format_1():
-    assert {made.format_of(path) for path in made.FOLDER.rglob("*.drift")} == {1}
+@pytest.mark.parametrize("version", made.FOLDERS)
+def test_every_file_is_of_its_format(version):
+    paths = (made.HERE / f"format_{version}").rglob("*.drift")
+    assert {made.format_of(path) for path in paths} == {version}
 
 
 def test_a_package_that_writes_a_later_format_adds_no_file(monkeypatch, tmp_path):
-    monkeypatch.setitem(made.main.__globals__, "format_of", lambda path: 2)
-    monkeypatch.setitem(made.main.__globals__, "WIDE", tmp_path / "wide")
-    with pytest.raises(SystemExit, match="writes format 2"):
+    monkeypatch.setitem(made.main.__globals__, "format_of", lambda path: 3)
+    monkeypatch.setitem(made.main.__globals__, "FOLDERS", dict.fromkeys((1, 2), tmp_path / "old"))
+    with pytest.raises(SystemExit, match="writes format 3"):
         made.main()
-    assert not (tmp_path / "wide").exists()
+    assert not (tmp_path / "old").exists()
