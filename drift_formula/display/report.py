@@ -5,7 +5,6 @@ import html
 import io
 import os
 from contextlib import suppress
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -17,6 +16,7 @@ from drift_formula.inference.proportionality import check_proportionality, remed
 from drift_formula.inference.residuals import has_row_residuals
 from drift_formula.inference.schoenfeld import has_risk_sets
 from drift_formula.plots import plot_diagnostics, plot_effects
+from drift_formula.storage.replacement import replacing
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1b1b1b; background: white;
@@ -70,7 +70,8 @@ def write_report(fitted: FittedModel, path: str | os.PathLike[str]) -> None:
         *(f"<section>\n<h2>{title}</h2>\n{body}\n</section>" for title, body in sections.items()),
         "</body>\n</html>\n",
     ]
-    Path(path).write_text("\n".join(lines), encoding="utf-8")
+    with replacing(path) as file:
+        file.write("\n".join(lines).encode())
 
 
 def _checks(fitted: FittedModel) -> dict[str, str]:

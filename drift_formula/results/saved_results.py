@@ -1,6 +1,5 @@
 """How a model file describes a `DriftResults`."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,15 +53,6 @@ class OwnFields(Form):
         return self.form(known["model"]).read(stored, known)
 
 
-class SummaryFields(Fields):
-    """Older files have the number of clusters only in the name of their errors."""
-
-    def read(self, stored: Any, known: Known) -> State:
-        counts = re.findall(r"([\d,]+) clusters of ", stored["errors"])
-        fewest = min((int(count.replace(",", "")) for count in counts), default=None)
-        return super().read({"clusters": fewest, **stored}, known)
-
-
 @dataclass(frozen=True)
 class SavedDrift(Saved):
     family: Family
@@ -93,7 +83,7 @@ _COLUMN = Fields(ColumnView, **plain("name", "values", "shares", "continuous", "
 _SEEN = {"label": KNOWN, **plain("part", "kind", "by", "mask"), "columns": Each(_COLUMN)}
 _VIEW = Fields(TermView, **_SEEN, coefficient=Fields(TermView, **_SEEN, coefficient=PLAIN))
 _CONCURVITY = Fields(Concurvity, **plain("worst", "observed", "adjusted", "closest"))
-_SUMMARY = SummaryFields(
+_SUMMARY = Fields(
     State,
     estimates=KNOWN.at("fit"),
     data=KNOWN.at("encoder"),

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from drift_formula.exceptions import DataError, FormulaError
+from drift_formula.storage import format_1, format_2
 from drift_formula.storage.archive import read_archive, write_archive
-from drift_formula.storage.format_1 import upgrade
 from drift_formula.storage.forms import UnknownContentError
 from drift_formula.storage.values import decode, encode
 
@@ -25,11 +25,10 @@ def write(path: str | os.PathLike[str], description: Any) -> None:
 
 def read(path: str | os.PathLike[str], build: Callable[[Any], Any] = lambda found: found) -> Any:
     """What ``build`` makes of a file's description, which is in today's format."""
-    path = Path(path)
+    path = Path(path).expanduser()
     with path.open("rb") as file:
         try:
-            version, tree, arrays = read_archive(path, file)
-            return build(upgrade(tree, arrays) if version == 1 else decode(tree, arrays))
+            return build(_upgraded(*read_archive(path, file)))
         except (DataError, FormulaError, ImportError, MemoryError):
             raise
         except UnknownContentError as error:
@@ -43,3 +42,9 @@ def read(path: str | os.PathLike[str], build: Callable[[Any], Any] = lambda foun
                 f"{str(path)!r} is not a drift_formula model file, or it has been cut short or "
                 f"altered: {error}"
             ) from None
+
+
+def _upgraded(version: int, tree: Any, arrays: dict[int, np.ndarray]) -> Any:
+    """A file's description, taken through each format that followed its own."""
+    description = format_1.upgrade(tree, arrays) if version == 1 else decode(tree, arrays)
+    return format_2.upgrade(description) if version <= 2 else description

@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 import os
-import tempfile
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,9 +13,10 @@ import numpy as np
 from numpy.lib import format as npy
 
 from drift_formula.exceptions import DataError
+from drift_formula.storage.replacement import replacing
 
 FORMAT = "drift_formula"
-VERSION = 2
+VERSION = 3
 MAX_UNPACKED_BYTES = 4 * 2**30
 
 # Booleans, numbers, dates and durations. Arrays of objects would need pickle.
@@ -29,23 +29,17 @@ def write_archive(path: Path, tree: Any, arrays: Sequence[np.ndarray]) -> None:
     text = json.dumps(tree, allow_nan=False, separators=(",", ":"))
     # The margins cover the zip and array headers, so that whatever is written can be read.
     _check_size(path, 1024 + len(text) + sum(array.nbytes + 1024 for array in arrays))
-    path = path.resolve()
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name[:40]}.") as folder:
-        draft = Path(folder, "draft")
-        with draft.open("w+b") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                # A bare ZipInfo carries a fixed date, so the same model gives the same bytes.
-                header = json.dumps({"format": FORMAT, "version": VERSION})
-                archive.writestr(zipfile.ZipInfo("header.json"), header)
-                archive.writestr(zipfile.ZipInfo("model.json"), text)
-                for number, array in enumerate(arrays):
-                    with archive.open(f"arrays/{number}.npy", "w", force_zip64=True) as member:
-                        npy.write_array(member, array, version=(1, 0), allow_pickle=False)
-                archive.comment = bytes(DIGEST_LENGTH)
-            file.write(_digest(file))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+    with replacing(path) as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            # A bare ZipInfo carries a fixed date, so the same model gives the same bytes.
+            header = json.dumps({"format": FORMAT, "version": VERSION})
+            archive.writestr(zipfile.ZipInfo("header.json"), header)
+            archive.writestr(zipfile.ZipInfo("model.json"), text)
+            for number, array in enumerate(arrays):
+                with archive.open(f"arrays/{number}.npy", "w", force_zip64=True) as member:
+                    npy.write_array(member, array, version=(1, 0), allow_pickle=False)
+            archive.comment = bytes(DIGEST_LENGTH)
+        file.write(_digest(file))
 
 
 def read_archive(path: Path, file: IO[bytes]) -> tuple[int, Any, dict[int, np.ndarray]]:

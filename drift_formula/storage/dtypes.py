@@ -11,6 +11,10 @@ import pandas as pd
 Column = tuple[Any, ...]
 
 
+class Cells(tuple[Any, ...]):
+    """The distinct values of a column of objects, which may be of any class."""
+
+
 def split_column(values: pd.Series | pd.Index) -> Column:
     """Take apart the values alone, without index or name."""
     dtype, array = values.dtype, values.array
@@ -46,12 +50,30 @@ def join_column(column: Column) -> pd.Series:
 
 
 def _split_objects(objects: np.ndarray) -> Column:
+    held = np.array([isinstance(item, np.ndarray) for item in objects], dtype=bool)
+    if held.any():
+        return _split_arrays(objects, held)
     # Equality would merge 1 with True and keep NaNs apart, so all but text is told apart by repr.
     keys = [item if type(item) is str else (type(item), repr(item)) for item in objects]
     distinct = dict(zip(keys, objects, strict=True))
     position = {key: code for code, key in enumerate(distinct)}
     codes = np.array([position[key] for key in keys], dtype=np.min_scalar_type(len(distinct)))
-    return "objects", codes, tuple(distinct.values())
+    return "objects", codes, Cells(distinct.values())
+
+
+def _split_arrays(objects: np.ndarray, held: np.ndarray) -> Column:
+    """A column whose cells are arrays where ``held``, such as images, and otherwise missing."""
+    if len({(cell.shape, cell.dtype) for cell in objects[held]}) == 1:
+        return "arrays", np.stack(list(objects[held])), held, _split_objects(objects[~held])
+    # Stacking would convert the cells to a common dtype, so each is stored by itself.
+    return "objects", np.arange(len(objects)), Cells(objects)
+
+
+def _join_arrays(stacked: np.ndarray, held: np.ndarray, others: Column) -> np.ndarray:
+    objects = np.empty(len(held), dtype=object)
+    objects[held] = np.fromiter((stacked[row, ...] for row in range(len(stacked))), dtype=object)
+    objects[~held] = join_column(others).to_numpy()
+    return objects
 
 
 def _split_nullable(array: Any) -> Column:
@@ -80,6 +102,11 @@ def _split_arrow(array: Any) -> Column:
         whole = array.__arrow_array__().combine_chunks()
         parts = (pd.arrays.ArrowExtensionArray(part) for part in (whole.indices, whole.dictionary))
         return "arrow_dictionary", *map(_split_arrow, parts), kind.ordered
+    if getattr(kind, "extension_name", "") == "arrow.uuid":
+        as_bytes = pa.array(
+            array.__arrow_array__().combine_chunks().storage.to_pylist(), pa.binary()
+        )
+        return "arrow_uuid", _split_arrow(pd.arrays.ArrowExtensionArray(as_bytes))
     if pa.types.is_timestamp(kind):
         ticks = pd.arrays.ArrowExtensionArray(array.__arrow_array__().cast(pa.int64()))
         return "arrow", _split_nullable(ticks), "timestamp", kind.unit, kind.tz
@@ -87,6 +114,8 @@ def _split_arrow(array: Any) -> Column:
     values = _split_objects(array.to_numpy(object, na_value=None)) if objects else None
     if pa.types.is_decimal128(kind):
         return "arrow", values, "decimal128", kind.precision, kind.scale
+    if pa.types.is_fixed_size_binary(kind):
+        return "arrow", values, "binary", kind.byte_width
     if kind.num_fields:
         raise TypeError(f"A model file cannot hold a column of dtype {array.dtype}.")
     return "arrow", values or _split_nullable(array), "alias", str(kind)
@@ -95,7 +124,8 @@ def _split_arrow(array: Any) -> Column:
 def _join_arrow(values: Column, family: str, *arguments: Any) -> Any:
     import pyarrow as pa
 
-    families = {"timestamp": pa.timestamp, "decimal128": pa.decimal128, "alias": pa.type_for_alias}
+    families = {"timestamp": pa.timestamp, "decimal128": pa.decimal128, "binary": pa.binary}
+    families["alias"] = pa.type_for_alias
     kind, plain = families[family](*arguments), join_column(values)
     array = pa.array(plain, kind) if plain.dtype == object else pa.array(plain).cast(kind)
     return pd.arrays.ArrowExtensionArray(array)
@@ -108,9 +138,17 @@ def _join_arrow_dictionary(codes: Column, levels: Column, ordered: bool) -> Any:
     return pd.arrays.ArrowExtensionArray(pa.DictionaryArray.from_arrays(*parts, ordered=ordered))
 
 
+def _join_arrow_uuid(as_bytes: Column) -> Any:
+    import pyarrow as pa
+
+    storage = pa.array(join_column(as_bytes)).cast(pa.binary(16))
+    return pd.arrays.ArrowExtensionArray(pa.ExtensionArray.from_storage(pa.uuid(), storage))
+
+
 JOINS: dict[str, Any] = {
     "plain": np.asarray,
     "objects": lambda codes, distinct: np.fromiter(distinct, dtype=object)[codes],
+    "arrays": _join_arrays,
     "nullable": _join_nullable,
     "text": lambda values, name: pd.Series(join_column(values), dtype=name),
     "categorical": pd.Categorical.from_codes,
@@ -120,4 +158,5 @@ JOINS: dict[str, Any] = {
     "sparse": lambda values, fill: pd.arrays.SparseArray(join_column(values), fill_value=fill),
     "arrow": _join_arrow,
     "arrow_dictionary": _join_arrow_dictionary,
+    "arrow_uuid": _join_arrow_uuid,
 }

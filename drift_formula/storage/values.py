@@ -6,7 +6,9 @@ an object with one key: a dollar sign and its kind.
 
 import datetime
 import decimal
+import fractions
 import math
+import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ import pandas as pd
 
 from drift_formula.storage import frames
 from drift_formula.storage.archive import ARRAY_KINDS
+from drift_formula.storage.dtypes import Cells
 from drift_formula.storage.forms import look_up
 
 
@@ -55,7 +58,10 @@ KINDS = {
         datetime.timedelta,
     ),
     "decimal": Kind(decimal.Decimal, lambda value: [str(value)], decimal.Decimal),
+    "fraction": Kind(fractions.Fraction, fractions.Fraction.as_integer_ratio, fractions.Fraction),
+    "uuid": Kind(uuid.UUID, lambda value: [value.hex], uuid.UUID),
     "bytes": Kind(bytes, lambda value: [value.hex()], bytes.fromhex),
+    "numpy_scalar": Kind(np.generic, lambda value: [np.asarray(value)], lambda array: array[()]),
 }
 
 
@@ -67,6 +73,8 @@ def encode(value: Any, arrays: list[np.ndarray]) -> Any:
         return value
     if isinstance(value, float) and math.isfinite(value):
         return value
+    if isinstance(value, Cells):
+        return [_encode_cell(item, arrays) for item in value]
     if isinstance(value, tuple):
         return [encode(item, arrays) for item in value]
     if isinstance(value, np.ndarray) and value.dtype.kind in ARRAY_KINDS:
@@ -79,6 +87,14 @@ def encode(value: Any, arrays: list[np.ndarray]) -> Any:
         if isinstance(value, kind.cls):
             return {f"${name}": [encode(part, arrays) for part in kind.split(value)]}
     raise TypeError(f"A model file cannot hold this {type(value).__name__}: {value!r:.80}")
+
+
+def _encode_cell(value: Any, arrays: list[np.ndarray]) -> Any:
+    """An object of another class, such as an enum, is stored as its text, as models read it."""
+    try:
+        return encode(value, arrays)
+    except TypeError:
+        return str(value)
 
 
 def decode(node: Any, arrays: dict[int, np.ndarray]) -> Any:

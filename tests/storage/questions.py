@@ -87,7 +87,7 @@ def questions(results, rows, terms, at):
         calls[name] = lambda: then(getattr(results, method)(*arguments, **options))
 
     def limits(prediction):
-        return prediction.summary_frame(0.1)
+        return prediction.summary_frame(0.1).reset_index(drop=True)  # the labels are in `row`
 
     for method in "cov_params", "conf_int", "term_tests", "ratios", "check_proportionality":
         ask(method, method)

@@ -13,7 +13,7 @@ import pytest
 from drift_formula import DataError, load
 from drift_formula.storage import archive, read, write
 
-HEADER = {"format": "drift_formula", "version": 2}
+HEADER = {"format": "drift_formula", "version": 3}
 
 
 def build(path, tree, *arrays, header=HEADER, compression=zipfile.ZIP_STORED):
@@ -76,8 +76,8 @@ def test_an_edit_that_keeps_the_zip_valid_fails_the_checksum(path):
 
 
 def test_a_newer_format_asks_for_an_upgrade(path):
-    build(path, 1, header=HEADER | {"version": 3}, compression=zipfile.ZIP_DEFLATED)
-    with pytest.raises(DataError, match=r"newer drift_formula, in format version 3.*upgrade"):
+    build(path, 1, header=HEADER | {"version": 4}, compression=zipfile.ZIP_DEFLATED)
+    with pytest.raises(DataError, match=r"newer drift_formula, in format version 4.*upgrade"):
         load(path)
 
 

@@ -2,7 +2,9 @@ import contextlib
 import dataclasses
 import datetime as dt
 import math
+import uuid
 from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import pandas as pd
@@ -38,7 +40,7 @@ DAYS = pd.to_datetime(["2020-01-01 10:00", None, "2020-07-01 12:30"])
 ODDITIES = [1, True, 1.0, "1", None, math.nan, pd.NA, pd.NaT, (1, "a"), b"\xff", Decimal("1.50")]
 ODDITIES += [dt.date(2020, 1, 2), dt.time(3, 4), dt.datetime(2020, 1, 2, 3), dt.timedelta(1, 2, 3)]
 ODDITIES += [DAYS[0].tz_localize("Asia/Tokyo"), pd.Timedelta(5), pd.Period("2020-03"), "\ud800"]
-ODDITIES += [pd.Interval(0, 1.5)]
+ODDITIES += [pd.Interval(0, 1.5), uuid.UUID(int=7), Fraction(1, 3), np.datetime64("2020-01-02")]
 COLUMNS = {
     "float32": np.array([1.5, np.nan, -np.inf], dtype="float32"),
     "int8": np.array([1, -128, 127], dtype="int8"),
@@ -72,7 +74,10 @@ COLUMNS = {
     "arrow duration": arrow(DAYS - DAYS[0]),
     "arrow decimal": arrow([Decimal("1.25"), None]),
     "arrow dictionary": arrow(pd.Categorical(["b", None, "a"], ["b", "c", "a"], ordered=True)),
+    "arrow fixed bytes": arrow([b"ab", None], pa.binary(2)),
 }
+if hasattr(pa, "uuid"):
+    COLUMNS["arrow uuid"] = arrow([uuid.UUID(int=7).bytes, None], pa.uuid())
 with contextlib.suppress(AttributeError):  # pandas 2.2 cannot read recent dateutil's zones
     COLUMNS["dateutil"] = DAYS.tz_localize("dateutil/Europe/London")
 INDEXES = {
@@ -95,6 +100,41 @@ def test_a_column_keeps_its_values_and_dtype(again, name, rows):
     loaded = again(frame)
     pd.testing.assert_frame_equal(loaded, frame, check_exact=True)
     assert list(map(type, loaded[name])) == list(map(type, frame[name]))
+
+
+CELLS = npst.arrays(
+    st.sampled_from(["float32", "float64", "uint8", "bool"]),
+    npst.array_shapes(min_dims=1, max_dims=4, max_side=4),
+)
+
+
+def column_of(cells):
+    return pd.DataFrame({"image": np.fromiter(cells, dtype=object)})
+
+
+def exactly(cell):
+    return (cell.dtype, cell.shape, cell.tobytes()) if isinstance(cell, np.ndarray) else repr(cell)
+
+
+@settings(derandomize=True, deadline=None, max_examples=40, database=None)
+@given(CELLS, st.lists(st.sampled_from([None, math.nan, pd.NA]), max_size=3), st.randoms())
+def test_a_column_of_arrays_comes_back_bit_for_bit(again, stacked, gaps, random):
+    cells = [stacked[row, ...] for row in range(len(stacked))] + gaps
+    random.shuffle(cells)
+    assert list(map(exactly, again(column_of(cells))["image"])) == list(map(exactly, cells))
+
+
+def test_a_column_of_images_is_stored_as_one_array(tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(20, 3, 32, 32), dtype="uint8")
+    write(tmp_path / "file", column_of([None, *images]))
+    with np.load(tmp_path / "file") as file:
+        assert np.array_equal(file["arrays/1"], images)
+        assert len(file.files) < len(images)
+
+
+def test_arrays_of_several_shapes_or_dtypes_keep_their_own(again):
+    cells = [np.zeros(2000), np.eye(1, 2000, 900)[0], np.ones(2000, "uint8"), None, np.ones((2, 2))]
+    assert list(map(exactly, again(column_of(cells))["image"])) == list(map(exactly, cells))
 
 
 @pytest.mark.parametrize("name", INDEXES)

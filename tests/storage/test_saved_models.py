@@ -1,9 +1,11 @@
 import copy
+import enum
 import json
 import pickle
 import runpy
 import subprocess
 import sys
+import uuid
 import zipfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -129,6 +131,24 @@ def test_a_file_with_data_scores_its_own_rows(name, fits, tmp_path):
     pd.testing.assert_series_equal(
         of_own_rows(name, loaded), of_own_rows(name, fits[name]), rtol=1e-12
     )
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [uuid.UUID(int=number) for number in range(3)],
+        list(enum.Enum("Arm", "placebo low high")),
+        [Path(name) for name in "abc"],
+    ],
+    ids=["uuid", "enum", "path"],
+)
+def test_a_file_with_data_holds_labels_of_any_class(labels, tmp_path):
+    arm = TRAINING["g"].map(dict(zip("abc", labels, strict=True)))
+    results = drift("y | x + arm ~ normal", TRAINING.assign(arm=arm).set_axis(arm.array)).fit()
+    results.save(tmp_path / "full", data=True)
+    loaded = load(tmp_path / "full").predict()
+    assert loaded.tolist() == results.predict().tolist()
+    assert list(map(str, loaded.index)) == list(map(str, arm))
 
 
 @each_kind
