@@ -26,6 +26,7 @@ MAX_CAUSES = 20  # in Causes, each of which is a fit
 MAX_SIMULATED = 50_000_000  # steps times paths of a forecast
 MAX_CLUSTER_SCORES = 20_000_000  # clusters times coefficients, on a Dask frame (160 MB)
 MAX_CELLS = 500_000_000  # rows times columns of one term that is held row by row (4 GB)
+MAX_PREDICTED = 500_000_000  # numbers in one table of predictions (4 GB)
 
 
 def check_coefficients(count: int, culprit: str) -> None:
@@ -50,4 +51,14 @@ def check_cells(rows: int, columns: int, culprit: str) -> None:
         raise DataError(
             f"{culprit} needs {columns:,} columns for each of {rows:,} rows, and the limit for "
             f"one term is {MAX_CELLS:,} values."
+        )
+
+
+def check_predictions(rows: int, each: int) -> None:
+    """Refuse a table of predictions, with ``each`` numbers a row, that would not fit in memory."""
+    if rows * each > MAX_PREDICTED:
+        raise DataError(
+            f"The result would hold {each:,} numbers for each of {rows:,} rows, which needs "
+            f"{8e-9 * rows * each:,.1f} GB, and the limit is {MAX_PREDICTED:,} numbers. Ask for "
+            "fewer values, such as a grid of 100 times, or pass the rows in batches."
         )

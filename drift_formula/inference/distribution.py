@@ -16,6 +16,7 @@ from drift_formula.engine.device import on_cpu, real
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.conditional import Conditional
 from drift_formula.inference.lattice import by_lattice
+from drift_formula.limits import check_predictions
 
 _AT_ONCE = 600_000  # values held by one step
 _TAIL = 0.05
@@ -169,6 +170,7 @@ class Distribution:
     def _map(self, method: str, x: ArrayLike, inverts: bool = False) -> np.ndarray:
         values = np.asarray(x, dtype=float)
         shape = np.broadcast_shapes(values.shape, (self._rows,))
+        check_predictions(self._rows, math.prod(shape) // max(self._rows, 1))
         shared = self._rows == 1 or values.shape[-1:] in ((), (1,))
         points = (
             values.reshape(-1, 1) if shared else values.reshape(math.prod(shape[:-1]), self._rows)
@@ -283,4 +285,5 @@ class Distribution:
         shape = (self._rows,) if size is None else tuple(np.atleast_1d(size))
         if self._rows != 1 and shape[-1:] != (self._rows,):
             raise ValueError(f"size must end in the number of rows, as in (100, {self._rows}).")
+        check_predictions(self._rows, math.prod(map(int, shape)) // max(self._rows, 1))
         return self.ppf(np.random.default_rng(random_state).uniform(1e-300, 1, shape))

@@ -30,6 +30,7 @@ from drift_formula.inference.quantities import (
     quantile_link,
 )
 from drift_formula.inference.step_quantiles import band_crossings
+from drift_formula.limits import check_predictions
 
 _CELLS = 600_000  # pairs of a row and a point, times the numbers that each holds, in one step
 
@@ -126,10 +127,16 @@ class Prediction:
         return pd.DataFrame(values, index, request.labels)
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
-        """A line for each ``row`` and value ``at``, with ``estimate``, ``lower`` and ``upper``.
+        """The predictions with pointwise confidence intervals, which are not for a new response.
 
-        The limits are pointwise, for the predicted quantity and not for a new response.
+        Returns
+        -------
+        DataFrame
+            ``row`` (the label in the data's index), ``at``, ``estimate``, ``lower`` and ``upper``.
+            It is on the index of the data, with each label repeated for each value of ``at``.
         """
+        index, at = self._rows.index, self._request.at
+        check_predictions(len(index), 6 * len(at))  # five columns and the index
         critical, estimates = critical_value(alpha), self._estimates
         limits = np.empty((2, *estimates.shape))
         effort = 20 * (1 + self._knots + self._conditional.effort) * self._conditional.copies
@@ -143,13 +150,13 @@ class Prediction:
             "lower": np.minimum(limits.min(0), estimates),
             "upper": np.maximum(limits.max(0), estimates),
         }
-        index, at = self._rows.index.to_flat_index(), self._request.at
+        labels = index.repeat(len(at)) if len(at) > 1 else index
         keys = {
-            "row": index.repeat(len(at)),
+            "row": labels.to_flat_index(),
             "at": at.take(np.tile(np.arange(len(at)), len(index))),
         }
         shown = {name: self._shown(self._rows.spread(v).ravel()) for name, v in columns.items()}
-        return pd.DataFrame(keys | shown)
+        return pd.DataFrame(keys | shown, labels)
 
     def _limits(self, chosen: slice, critical: float) -> tuple[Tensor, Tensor]:
         conditional, points = self._conditional.take(chosen), self._request.points

@@ -18,6 +18,7 @@ from drift_formula.inference.delta import covariance, total_gradient
 from drift_formula.inference.distribution import integral_points
 from drift_formula.inference.lattice import Lattice, causes_of, with_causes
 from drift_formula.inference.quantities import Evaluate
+from drift_formula.limits import check_predictions
 
 _CELLS = 4_000_000  # rows times the numbers that each holds, in one step
 
@@ -52,7 +53,9 @@ class Linearised:
         return self.mapped(self.values.exp(), self.values.exp())
 
     def errors(self, fit: Predictive) -> Tensor:
-        return covariance(fit, self.gradients).diagonal().clamp(min=0).sqrt()
+        blocks = self.gradients.split(math.isqrt(_CELLS))
+        variances = torch.cat([covariance(fit, block).diagonal().clone() for block in blocks])
+        return variances.clamp(min=0).sqrt()
 
 
 @dataclass(frozen=True)
@@ -115,6 +118,12 @@ class Totals:
         )
         step = math.ceil(_CELLS / max(held, len(self.fit.covariance)))
         return [slice(start, start + step) for start in range(0, count, step)]
+
+    def require_room(self, points: int) -> None:
+        """Each point has a gradient, with an entry for every step of a step baseline."""
+        if points > 1:
+            probe = total_gradient(self.fit, self.rows.take(slice(1)), lambda c: [self.shares[0]])
+            check_predictions(points, probe[1].shape[1])
 
     def _sum(self, rows: Dataset, sums: Sums, points: int) -> Linearised:
         parts = (

@@ -64,7 +64,8 @@ class LoairPrediction:
         Returns
         -------
         DataFrame
-            A line per row: ``row`` (its label), ``at`` (NaN), ``estimate``, ``lower``, ``upper``.
+            ``row`` (the label), ``at`` (NaN), ``estimate``, ``lower`` and ``upper``, on the index
+            of the data.
         """
         estimates, width = self._estimates.to_numpy(), self._errors.half_width(alpha)
         return pd.DataFrame(
@@ -74,5 +75,6 @@ class LoairPrediction:
                 "estimate": estimates,
                 "lower": estimates - width,
                 "upper": estimates + width,
-            }
+            },
+            self._estimates.index,
         )

@@ -25,6 +25,7 @@ from drift_formula.inference.prediction import Prediction
 from drift_formula.inference.quantities import Request
 from drift_formula.inference.schoenfeld import scaled_residuals
 from drift_formula.inference.simulation import simulate
+from drift_formula.limits import check_predictions
 from drift_formula.parallel import is_partitioned
 from drift_formula.results.base import Fitted
 from drift_formula.results.forecast import Forecast
@@ -127,7 +128,7 @@ class Predictions(Fitted):
         cause: Any = None,
         marginal: bool = False,
     ) -> Prediction:
-        """As `predict`, with confidence limits from the result's ``summary_frame(alpha)``."""
+        """As `predict`, with confidence intervals from the result's ``summary_frame(alpha)``."""
         if which == "terms":
             raise ValueError("For a term with its limits, use partial_effect(term, newdata).")
         if networks := self._state.networks:
@@ -152,6 +153,7 @@ class Predictions(Fitted):
     ) -> Prediction:
         state, encoder = self._state, self._encoder
         request, rows = Request.of(state, which, at, cause), self._predicted(newdata, marginal)
+        check_predictions(len(rows.index), len(request.points))
         which, fit, start = request.which, state.predictive, None
         if which in PARTS or (cause is not None and which != "incidence"):
             own = list(state.parts.values())[request.cause].fit
