@@ -31,6 +31,7 @@ from drift_formula.partitioned.transforms import given, with_states
 
 _DISTINCT = limits.MAX_COEFFICIENTS + 1  # values of a column: a factor of more is refused
 _COMPLETE = 1000  # rows, on which expressions of several columns are tried
+_BOOLS = {"False": False, "True": True}
 
 
 class Drawn(NamedTuple):
@@ -113,7 +114,7 @@ def read(
 
         def specified(rows: pd.DataFrame) -> Specification:
             """Whether ``by=`` is a number shows only in the rows."""
-            rows = located(rows) if len(rows) else rows
+            rows = _with_bools(located(rows)) if len(rows) else rows
             spec = check(rows, weight_type=weight_type, missing=missing)[0]
             refuse_model(spec.formula, time, weight_type, missing)
             return spec
@@ -137,6 +138,15 @@ def read(
     source = Source(frame, spec, drawn, rows, expansions[expansions > 0])
     require_row_by_row(source.sample)
     return source
+
+
+def _with_bools(rows: pd.DataFrame) -> pd.DataFrame:
+    """Bools with missing values are objects in pandas, and Dask converts objects to text."""
+    rows = rows.copy(deep=False)
+    for name, column in rows.items():
+        if isinstance(column.dtype, pd.StringDtype) and column.dropna().isin(_BOOLS).all():
+            rows[name] = column.map(_BOOLS).astype("boolean")
+    return rows
 
 
 def _telling(names: Sequence[str], frame: pd.DataFrame) -> np.ndarray:

@@ -11,6 +11,7 @@ import pandas as pd
 from drift_formula.data import Encoder
 from drift_formula.engine.row_sum import BATCH
 from drift_formula.exceptions import DataError
+from drift_formula.limits import check_predictions
 from drift_formula.parallel import forwarded_warnings
 
 
@@ -18,9 +19,13 @@ from drift_formula.parallel import forwarded_warnings
 class _Job:
     method: Callable[..., Any]
     options: dict[str, Any]
+    columns: list[Any]
+    width: int
     token: str = field(default_factory=lambda: uuid4().hex)
 
     def __call__(self, frame: pd.DataFrame, partition_info: Any = None) -> Any:
+        check_predictions(len(frame), self.width)
+        frame = frame[self.columns]
         number, starts = (partition_info or {}).get("number", 0), range(0, len(frame) or 1, BATCH)
         with forwarded_warnings():
             return pd.concat(self._answer(frame.iloc[at : at + BATCH], number, at) for at in starts)
@@ -45,7 +50,7 @@ class _Job:
 def lazily(
     method: Callable[..., Any], encoder: Encoder, frame: Any, options: dict[str, Any]
 ) -> Any:
-    """Only the columns that the model or the options name are read."""
+    """A lazy answer with the frame's own index and partitions."""
     from dask.dataframe.dispatch import make_meta
 
     if lagged := [spec.label for spec in encoder.special if spec.lags]:
@@ -54,6 +59,14 @@ def lazily(
             "partitions. Call its compute() first."
         )
     wanted = {*encoder.inputs, *(value for value in options.values() if isinstance(value, str))}
-    narrow = frame[[column for column in frame.columns if str(column) in wanted]]
-    meta = method(newdata=make_meta(narrow), **options)
-    return narrow.map_partitions(_Job(method, options), meta=meta, token=method.__name__)
+    columns = [column for column in frame.columns if str(column) in wanted]
+    meta = method(newdata=make_meta(frame)[columns], **options)
+    # Dask merges Parquet files the more, the fewer columns an expression reads, and then pairs
+    # partitions by position. A step that needs every column makes all uses share one reading.
+    whole = frame.map_partitions(_unchanged, meta=make_meta(frame), enforce_metadata=False)
+    job = _Job(method, options, columns, pd.DataFrame(meta).shape[1])
+    return whole.map_partitions(job, meta=meta, token=method.__name__)
+
+
+def _unchanged(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame
