@@ -33,8 +33,9 @@ _TOO_PRECISE = 1e12
 def unidentified(design: ModelDesign) -> Iterator[tuple[Placed[Grouped], str, bool]]:
     """Each term that has a fault, what that is, and whether it leaves the variance unknown."""
     rows, each = design.rows, by_factor(design.layout)
-    for placed in (placed for terms in each for placed in terms):
-        if found := _fault(placed.term, rows, design.family):
+    for terms, placed in ((own, placed) for own in each for placed in own):
+        beside = [p.term for p in terms if p.part == placed.part and p is not placed]
+        if found := _fault(placed.term, beside, rows, design.family):
             yield placed, f"{placed.label} {found[0]}", found[1]
         elif _absorbed(design, placed):
             message = (
@@ -53,7 +54,10 @@ def unidentified(design: ModelDesign) -> Iterator[tuple[Placed[Grouped], str, bo
             yield b, f"{b.label} has the same groups as {a.label}. Leave one of them out.", True
 
 
-def _fault(term: Grouped, rows: Dataset, family: Family) -> tuple[str, bool] | None:
+def _fault(
+    term: Grouped, beside: list[Grouped], rows: Dataset, family: Family
+) -> tuple[str, bool] | None:
+    """The terms ``beside`` it have the same groups."""
     codes, model, size = rows.factor(term.argument).codes, family.model, len(term.names)
     if term.levels < 2:
         return "has a single group, which gives no variance between groups. Leave it out.", True
@@ -87,13 +91,35 @@ def _fault(term: Grouped, rows: Dataset, family: Family) -> tuple[str, bool] | N
             f"has the slope {name}, which is constant or collinear with others. Leave it out.",
             True,
         )
-    steady = np.isclose(columns, _of_a_row(columns, codes), rtol=1e-12, atol=1e-12).all(0)
-    for name in np.array(term.names)[term.intercept :][steady[term.intercept :]]:
-        return (
-            f"has the slope {name}, which is constant within each group, so that no group shows an "
-            "effect of it. Make it an ordinary term."
-        ), term.intercept and term.correlated
-    return None
+    steady = _constant_within(columns, codes)
+    if not steady[term.intercept :].any():
+        return None
+    # Such a slope lets the variance differ between groups, as between the arms of a trial.
+    unknown, own = term.intercept and term.correlated, _variance_design(term, rows)
+    design = np.column_stack([*(_variance_design(other, rows) for other in beside), own])
+    if not unknown and independent(design)[-own.shape[1] :].all():
+        return None
+    name = np.array(term.names)[term.intercept :][steady[term.intercept :]][0]
+    return (
+        f"has the slope {name}, which is constant within each group, so that no group shows an "
+        "effect of it. Keep it as an ordinary term only. For a variance between groups in each "
+        "level of a factor x, write (0 + C(x) || g) as their only random term."
+    ), unknown
+
+
+def _constant_within(columns: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    return np.isclose(columns, _of_a_row(columns, codes), rtol=1e-12, atol=1e-12).all(0)
+
+
+def _variance_design(term: Grouped, rows: Dataset) -> np.ndarray:
+    """Effects that are constant within groups show only in the variance of their sum.
+
+    That is linear in their variances and covariances, with these products as its design matrix.
+    """
+    columns = term.covariates(rows)
+    steady = _constant_within(columns, rows.factor(term.argument).codes)
+    a, b = term.entries[steady[term.entries].all(1)].T
+    return columns[:, a] * columns[:, b]
 
 
 def _absorbed(design: ModelDesign, placed: Placed[Grouped]) -> bool:
