@@ -91,6 +91,7 @@ class Averaging:
     def over(self, mixture: Mixture) -> Average:
         if self.request.which == "location":
             return self._location(mixture)
+        mixture.require_room(len(self.request.points))
         found = mixture.average(self.request, self.critical)
         self._note_extrapolation(mixture, found)
         return found
@@ -154,9 +155,11 @@ class Averaging:
                 "too narrow for an average over rows that it applies to."
             )
         if networks := self.state.networks:
+            adam = self.state.fit.method == "adam"
             self._caution(
                 f"These limits take the network of {listing(networks)} as given, so they are too "
-                "narrow. For limits that allow for a neural term's shape, use nb or nb2."
+                "narrow. For limits that allow for a neural term's shape, "
+                + ("fit nb or nb2 by the default method." if adam else "use nb or nb2.")
             )
         if inputs := [name for name in changed if name in only_in_networks(self.state.encoder)]:
             self._caution(
@@ -205,6 +208,8 @@ def population_for(
 ) -> Population:
     population = Population.of(fitted, newdata, by, settings[0], along)
     check_count(len(settings) * len(population.groups))
+    if asked.request.which != "location":  # whose contrast may be the same in every row
+        population.require_subjects()
     if newdata is not None:
         warn_of_distant_rows(asked.state.fit, population.rows(settings[0]))
     return population

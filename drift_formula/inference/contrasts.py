@@ -11,7 +11,9 @@ from torch import Tensor
 
 from drift_formula.data.columns import level_name
 from drift_formula.engine.device import real
+from drift_formula.engine.layout import full_label
 from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.formula.spelling import listing
 from drift_formula.inference.averages import Averaging, limit_columns, population_for
 from drift_formula.inference.coefficients import two_sided
 from drift_formula.inference.fitted_model import FittedModel
@@ -69,6 +71,42 @@ def _require_pure_shift(fitted: FittedModel, variable: str) -> None:
                 f"With {spec.label}, the effect of {variable} is no one shift of the location. "
                 "Contrast a mean, a quantile or a probability."
             )
+
+
+def _require_estimated(fitted: FittedModel, variable: str) -> None:
+    """Refuse a variable all of whose columns were dropped, so that it would seem to do nothing."""
+    encoder = fitted.encoder
+    labels = [
+        full_label(part, term.label)
+        for part, terms in encoder.parts.items()
+        for term in terms.terms
+        if variable in encoder.reads(*term.inputs)
+    ]
+    for fit in (each.fit for each in fitted.parts.values() if each.fit):
+        placed = fit.by_label()
+        for label in labels:
+            if label not in placed or any(fit.active[p.span].any() for p in placed[label]):
+                return
+    if labels:
+        raise DataError(
+            f"The effect of {variable} cannot be estimated: {listing(labels)} was dropped from the "
+            "fit as constant or collinear with earlier terms. Leave out the terms that repeat it."
+        )
+
+
+def _require_common_shift(
+    asked: Averaging, population: Population, settings: list[Setting]
+) -> None:
+    """A shift that is the same in all rows of a group does not depend on how they are counted."""
+    fit, cause = asked.state.predictive, asked.request.cause
+    first, *others = (
+        causes_of(fit.conditional(population.rows(each), quiet=True))[cause].location.flatten()
+        for each in settings
+    )
+    for shifts in (pd.Series((other - first).numpy()) for other in others):
+        groups = shifts.groupby(population.codes)
+        if (groups.max() - groups.min()).max() > 1e-6 * shifts.abs().max():
+            population.require_subjects()
 
 
 def _between(asked: Averaging, a: Average, b: Average, ratio: bool, per: float = 1.0) -> _Contrast:
@@ -153,6 +191,7 @@ def contrast(
     if kind not in KINDS:
         raise ValueError(f"kind must be 'difference' or 'ratio', not {kind!r}.")
     view, ratio = column_view(fitted, variable), kind == "ratio"
+    _require_estimated(fitted, variable)
     if asked.request.which == "location":
         _require_pure_shift(fitted, variable)
     if asked.of_quantiles and fitted.encoder.response_levels:
@@ -191,6 +230,8 @@ def contrast(
         population = population_for(asked, fitted, newdata, by, settings)
         names = [f"{word} {KINDS[kind]} {words[0]}" for word in words[1:]]
 
+    if population.split:
+        _require_common_shift(asked, population, settings)
     first = [(each, asked.over(each)) for each in asked.mixtures(population, settings[0])]
     found = [
         _between(asked, a, asked.over(replace(b, twin=twin) if slope else b), ratio, per)

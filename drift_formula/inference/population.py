@@ -11,10 +11,12 @@ import pandas as pd
 
 from drift_formula.data import Dataset, Encoder, Factor, as_frame
 from drift_formula.data.columns import level_name, to_numbers, typed_days
-from drift_formula.data.table import raw_column
+from drift_formula.data.subjects import has_split_follow_up, subject_codes
+from drift_formula.data.table import has_column, raw_column
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.spelling import listing, quoted, suggest
 from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.inference.state import cluster_columns
 from drift_formula.inference.views import ColumnView, describe_column
 
 MOST_AVERAGES = 2_000  # of settings times groups, each of which takes a pass of its own
@@ -76,7 +78,9 @@ def checked_values(fitted: FittedModel, name: str, values: list[Any]) -> list[An
     numbers = typed_days(typed, column) if column.kind == "date" else to_numbers(typed, column)
     if not np.isfinite(numbers).all():
         raise DataError(f"{name} must be set to finite values, not {values!r}.")
-    if view is not None:
+    # An offset and the number of trials have no estimated effect that could be extrapolated.
+    estimated = (term for term in encoder.formula.terms if term.traits.enters != "offset")
+    if view is not None and name in encoder.reads(*(x for term in estimated for x in term.inputs)):
         ends = view.values[[0, -1]]
         # The slack is for an end that went through a date or a grid.
         outside = np.abs(numbers - numbers.clip(*ends)) > 1e-9 * np.abs(ends).max()
@@ -116,7 +120,8 @@ def check_count(count: int) -> None:
 class Population:
     """``kept`` are positions in ``frame``. Each has a weight, and its code in ``groups``.
 
-    The random terms' groups in ``integrated`` count as new, unless they are set.
+    The random terms' groups in ``integrated`` count as new, unless they are set. If the rows are
+    ``split``, they are start-stop rows whose subjects are not known.
     """
 
     encoder: Encoder
@@ -126,6 +131,7 @@ class Population:
     codes: np.ndarray
     groups: pd.DataFrame
     integrated: tuple[str, ...]
+    split: bool
 
     @classmethod
     def of(
@@ -136,12 +142,18 @@ class Population:
         Only the rows that have a value can have a slope ``along`` it.
         """
         encoder = fitted.encoder
+        random = [spec.arguments[0] for spec in encoder.special if spec.traits.random]
+        names = [] if by is None else list(dict.fromkeys(listed(by)))
         if newdata is None:
-            frame, rows = fitted.sample.frame, fitted.sample.rows
-            kept, weights = rows.kept, rows.weights
-            _warn_of_split_follow_up(rows)
+            given = frame = fitted.sample.frame
+            kept, weights = fitted.sample.rows.kept, fitted.sample.rows.weights
+            # Estimated effects are shrunk, so that an average given them is not that of the groups.
+            integrated = [x for x in random if fitted.mixed and not {*names} >= {*encoder.reads(x)}]
         else:
-            frame = as_frame(newdata)
+            given = as_frame(newdata)
+            absent = _absent_groups(encoder, given, setting)
+            integrated = [x for x in random if absent.keys() & {*encoder.reads(x)}]
+            frame = _with(given, absent)
             kept, weights = encoder.encode(_with(frame, setting)).kept, encoder.row_weights(frame)
             kept = kept[weights[kept] > 0]
             weights = weights[kept]
@@ -153,11 +165,10 @@ class Population:
         ):
             _warn_of_missing(np.count_nonzero(gaps), along)
             kept, weights = kept[~gaps], weights[~gaps]
-        names = [] if by is None else list(dict.fromkeys(listed(by)))
         if not all(isinstance(name, str) for name in names):
             raise TypeError("by takes the name of a column, or a list of names.")
         keys = pd.DataFrame(
-            {name: _labels(raw_column(frame, name).iloc[kept]) for name in names}, range(len(kept))
+            {name: _labels(raw_column(given, name).iloc[kept]) for name in names}, range(len(kept))
         )
         known = keys.notna().all(axis="columns").to_numpy()
         if not known.any():
@@ -170,11 +181,24 @@ class Population:
         if names:
             codes = keys.groupby(names, observed=True).ngroup().to_numpy()
         groups = keys.iloc[np.unique(codes, return_index=True)[1]].reset_index(drop=True)
-        # Estimated effects are shrunk, so that an average given them is not that of the groups.
-        mixed = newdata is None and fitted.mixed
-        random = (spec.arguments[0] for spec in encoder.special if mixed and spec.traits.random)
-        integrated = tuple(x for x in random if not {*names} >= {*encoder.reads(x)})
-        return cls(encoder, frame, kept[known], weights[known], codes, groups, integrated)
+        kept, weights, split = kept[known], weights[known], False
+        if newdata is None:
+            columns = (*cluster_columns(fitted.options.get("groups")), *encoder.reads(*random))
+            if (subjects := subject_codes(fitted.sample, columns)) is None:
+                split = has_split_follow_up(fitted.sample.rows.outcomes)
+            else:
+                first = _first_rows(fitted.sample.rows, subjects, kept, codes)
+                kept, weights, codes = kept[first], weights[first], codes[first]
+        return cls(encoder, frame, kept, weights, codes, groups, tuple(integrated), split)
+
+    def require_subjects(self) -> None:
+        """Refuse an average in which a subject would count once for each of its rows."""
+        if self.split:
+            raise DataError(
+                "These look like start-stop rows, and an average must count each subject once. "
+                'Name the subjects\' column with fit(cov_type="cluster", groups="id"), or pass '
+                "newdata with one row for each subject, such as its first."
+            )
 
     def values(self, name: str) -> np.ndarray:
         """A numeric column, on all the frame's rows."""
@@ -198,6 +222,31 @@ class Population:
             yield rows.take(chosen), self.weights[chosen]
 
 
+def _absent_groups(encoder: Encoder, frame: pd.DataFrame, setting: Setting) -> Setting:
+    """A placeholder for each column that the frame lacks and that only groups a random term."""
+    grouping, others = list[str](), list[str]()
+    for term in encoder.formula.terms:
+        own = term.arguments[:1] if term.traits.random else ()
+        grouping += encoder.reads(*own)
+        others += encoder.reads(*term.inputs[len(own) :])
+    return {
+        name: encoder.restore(name, np.zeros(1)).iloc[0]
+        for name in grouping
+        if not (has_column(frame, name) or name in setting or name in others)
+    }
+
+
+def _first_rows(
+    rows: Dataset, subjects: np.ndarray, kept: np.ndarray, codes: np.ndarray
+) -> np.ndarray:
+    """The places in ``kept`` of each subject's earliest row within each group of ``codes``."""
+    assert rows.outcomes.entry is not None
+    places = np.searchsorted(rows.kept, kept)
+    table = pd.DataFrame({"subject": subjects[places], "group": codes})
+    in_time = table.iloc[np.argsort(rows.outcomes.entry[places], kind="stable")]
+    return np.sort(in_time.drop_duplicates().index)
+
+
 def _with(frame: pd.DataFrame, setting: Setting) -> pd.DataFrame:
     changed = frame.copy(deep=False)
     for name, value in setting.items():
@@ -218,19 +267,3 @@ def _labels(column: pd.Series) -> pd.Series:
 
 def _warn_of_missing(count: Any, what: str) -> None:
     warn(f"The average leaves out {count:,} row(s) that lack {what}.", DataWarning)
-
-
-def _warn_of_split_follow_up(rows: Dataset) -> None:
-    """Where a row starts as the one before it is censored, the two are probably one subject.
-
-    With whole ages that also happens by chance, but seldom in one row of ten.
-    """
-    seen = rows.outcomes
-    if seen.entry is None or len(rows) < 2:
-        return
-    if np.mean((seen.entry[1:] == seen.lower[:-1]) & ~seen.observed[:-1]) > 0.1:
-        warn(
-            "These look like start-stop rows, so a subject counts once for each of its rows, with "
-            "that row's covariates held from time 0. Pass newdata with one row for each subject.",
-            DataWarning,
-        )

@@ -207,19 +207,10 @@ def test_warnings(weibull, options, message):
         weibull.average(**options)
 
 
-def test_a_mean_beyond_follow_up_and_start_stop_rows_are_warned_of(simulated):
+def test_a_mean_beyond_follow_up_is_warned_of(simulated):
     early = simulated.assign(time=simulated.time.clip(upper=2), event=simulated.time < 2)
     with pytest.warns(DataWarning, match="mean rests on the extrapolated tail"):
         drift("Surv(time, event) | x ~ weibull", early).fit().average("mean")
-    halves = [
-        early.assign(entry=0, time=early.time / 2, event=False),
-        early.assign(entry=early.time / 2),
-    ]
-    split = drift(
-        "Surv(entry, time, event) | x ~ weibull", pd.concat(halves).sort_index(kind="stable")
-    )
-    with pytest.warns(DataWarning, match="start-stop rows"):
-        split.fit().average("survival", 1)
 
 
 @pytest.mark.parametrize(
