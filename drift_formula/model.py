@@ -144,9 +144,10 @@ def drift(
         The column that orders the rows for ``lags`` and for HAC errors.
     context : dict, optional
         Functions, constants and torch modules that the formula may use.
-    weight_type : {"frequency", "sampling"}
+    weight_type : {"frequency", "sampling", "precision"}
         A frequency of 2 is the row twice. Survey and inverse-probability weights are ``sampling``
-        weights: their size does not matter, and all errors are design-based.
+        weights: their size does not matter, and all errors are design-based. A ``precision`` weight
+        divides its row's variance, as in R's ``lm`` and ``lmer``, for ``normal`` and ``lognormal``.
     missing : {"drop", "keep"}
         With ``keep``, a row that lacks a covariate stays, in the fit and in predictions, and
         "missing" is a level of its own in each term.

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from drift_formula.data.rounding import with_tied_times
 from drift_formula.exceptions import DataError
 from drift_formula.scoring import rules
 from drift_formula.scoring.arguments import Observations, as_distribution, numbers, own_numbers
@@ -164,7 +165,8 @@ def coverage(
         raise DataError(
             "Coverage under censoring or delayed entry needs a continuous distribution."
         )
-    return censored_coverage(distribution, FollowUp.of(seen.response, seen.weights), alpha)
+    rows = FollowUp.of(with_tied_times(seen.response), seen.weights)
+    return censored_coverage(distribution, rows, alpha)
 
 
 def concordance(
@@ -201,7 +203,7 @@ def concordance(
     discrete = hasattr(prediction, "logcdf") and as_distribution(prediction, y)[1]
     points = _points(prediction, "mean" if discrete else "median", len(seen.weights))
     points = np.where(seen.weights > 0, points, 0)
-    return concordant_pairs(points, seen.response, seen.weights).value
+    return concordant_pairs(points, with_tied_times(seen.response), seen.weights).value
 
 
 def brier(
@@ -290,10 +292,11 @@ def _at_times(
 ) -> Any:
     if method not in METHODS:
         raise ValueError(f"`method` must be 'graf' or 'reweighted', but is {method!r}.")
-    rows = FollowUp.of(seen.response, seen.weights)
-    present = rows.take(seen.weights > 0)
     single = at is not None and np.ndim(at) == 0
-    times = present.horizons(None if at is None else numbers([at] if single else at, "at"))
+    asked = None if at is None else numbers([at] if single else at, "at")
+    rows = FollowUp.of(with_tied_times(seen.response, () if asked is None else asked), seen.weights)
+    present = rows.take(seen.weights > 0)
+    times = present.horizons(asked)
     values = seen.mean(losses(distribution, rows, Censoring.of(present), times)[method])
     return float(values[0]) if single else pd.Series(values, pd.Index(times, name="time"))
 

@@ -82,6 +82,7 @@ def choose(names: Sequence[str], sample: Sample) -> tuple[tuple[Baseline, ...], 
         timed = {row.name: row for row in BASELINES if row.outcome == SURVIVAL}
         response = sample.rows.outcomes
         positive = np.all((response.upper > 0) & (np.nan_to_num(response.value, nan=1) > 0))
+        positive &= not sample.encoder.coding.negative
         suitable = suitable | timed if positive else {} if outcome == SURVIVAL else suitable
 
     offer = (

@@ -37,16 +37,25 @@ class _Likelihood:
 
 
 def fit_gaussian(sample: Sample, design: Design) -> FittedBaseline:
-    rows = sample.rows
+    rows, offset = sample.rows, sample.encoder.precision
+
+    def precisions(of: Dataset) -> np.ndarray:
+        """Any precision weights, with a geometric mean of 1 over the training rows."""
+        if offset is None:
+            return np.ones(len(of))
+        (name,) = offset.arguments
+        return np.exp(2 * (rows.numbers(name).mean() - of.numbers(name)))
+
     y = rows.outcomes.value - design.offset(rows)
     centre, unit = y.mean(), y.std() or 1.0
-    fit = _fit(families.Gaussian(), design, rows, (y - centre) / unit, 0 * y, rows.weights.sum())
+    weighted, nobs = replace(rows, weights=rows.weights * precisions(rows)), rows.weights.sum()
+    fit = _fit(families.Gaussian(), design, weighted, (y - centre) / unit, 0 * y, nobs)
     effects = Effects(design, unit * fit.params[1:], unit**2 * fit.covariance[1:, 1:])
 
     def predict(new: Dataset, uncertain: bool = False) -> Any:
         added = variances(_matrix(design, new), fit.covariance) if uncertain else 0
         mean = centre + unit * fit.params[0] + effects.predictor(new)
-        return stats.norm(mean, unit * np.sqrt(fit.dispersion + added))
+        return stats.norm(mean, unit * np.sqrt(fit.dispersion / precisions(new) + added))
 
     return FittedBaseline(predict, effects, predict_uncertain=partial(predict, uncertain=True))
 

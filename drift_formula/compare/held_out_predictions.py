@@ -1,7 +1,7 @@
 """What a model predicts for rows that it was not fitted to, gathered over any folds."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from drift_formula.compare.held_out import as_history, run_folds, tested_rows
 from drift_formula.compare.outcomes import ALPHA, SURVIVAL, Outcome, outcome_of
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.data.dataset import Response
+from drift_formula.data.rounding import with_tied_times
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.scoring.categorical import Categorical
@@ -32,6 +33,13 @@ _ENTRY = "entry, as validate reads it"
 
 Columns = dict[str, np.ndarray]
 Ask = Callable[[Dataset], "Questions"]
+
+
+def _tied(rows: Dataset, outcome: Outcome, times: np.ndarray) -> Dataset:
+    """Censored rows, whose times are tied with each other and with these as a fit ties them."""
+    return (
+        replace(rows, response=with_tied_times(rows.outcomes, times)) if outcome.censored else rows
+    )
 
 
 @dataclass(frozen=True)
@@ -55,10 +63,11 @@ class Questions:
     def of(
         cls, encoder: Encoder, rows: Dataset, at: Any, uncertainty: bool, cause: str | None
     ) -> "Questions":
-        outcome, followed = outcome_of(encoder), FollowUp.of(rows.outcomes, rows.weights)
+        outcome = outcome_of(encoder)
         points = np.empty(0) if at is None else encoder.response_values(at)
         if at is not None and not (len(points) and np.isfinite(points).all()):
             raise DataError(f"at must hold one or more finite values, not {at!r}.")
+        followed = FollowUp.of(_tied(rows, outcome, points).outcomes, rows.weights)
         middle, periods = float(followed.quantiles(0.5)), np.empty(0)
         if outcome == SURVIVAL:
             if not followed.event.any():
@@ -70,6 +79,10 @@ class Questions:
             ends = np.linspace(0, last, 1 + count)[1:]
             periods = np.unique(weighted_quantiles(events.time, events.weights, ends))
         return cls(outcome, encoder.response_levels, points, middle, periods, uncertainty, cause)
+
+    def tied(self, rows: Dataset) -> Dataset:
+        """The rows, with times that equal those asked about where only rounding parts them."""
+        return _tied(rows, self.outcome, np.append(self.periods, self.points))
 
     def put_to(
         self, results: Any, encoder: Encoder, frame: pd.DataFrame, seen: Response
@@ -171,6 +184,7 @@ def on_new_rows(fitted: FittedModel, frame: pd.DataFrame, ask: Ask) -> HeldOut:
             DataWarning,
         )
     asked = ask(rows)
+    rows = asked.tied(rows)
     columns = _answers(fitted.results, fitted.encoder, frame, rows.kept, rows, asked)
     return HeldOut(asked, rows, columns, [slice(0, len(rows))])
 
@@ -216,5 +230,5 @@ def across_folds(
             "out of the validation.",
             DataWarning,
         )
-    rows = sample.rows.take(np.concatenate(chosen))
+    rows = asked.tied(sample.rows.take(np.concatenate(chosen)))
     return HeldOut(asked, rows, columns, list(map(slice, ends[:-1], ends[1:])), unseen)

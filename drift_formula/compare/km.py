@@ -8,6 +8,7 @@ from statsmodels.duration.survfunc import SurvfuncRight
 
 from drift_formula.compare.counterparts import FittedBaseline
 from drift_formula.data import Sample
+from drift_formula.data.rounding import snap_to, with_tied_times
 from drift_formula.scoring.follow_up import FollowUp
 
 
@@ -20,12 +21,12 @@ class SurvivalSteps:
     rows: int
 
     def logsf(self, time: Any) -> np.ndarray:
-        passed = np.searchsorted(self.times, time, side="right")
+        passed = np.searchsorted(self.times, snap_to(time, self.times), side="right")
         return np.log(self.survival)[passed] + np.zeros(self.rows)
 
 
 def fit_km(sample: Sample) -> FittedBaseline:
-    times = FollowUp.of(sample.rows.outcomes, sample.rows.weights)
+    times = FollowUp.of(with_tied_times(sample.rows.outcomes), sample.rows.weights)
     entry = np.maximum(times.entry, 0)
     curve = SurvfuncRight(times.time, times.event * 1.0, entry=entry, freq_weights=times.weights)
     # Where all at risk fail, statsmodels gives 0 and then goes on from 1e-16. Keeping the curve

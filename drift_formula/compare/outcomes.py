@@ -7,6 +7,7 @@ import numpy as np
 
 from drift_formula.data import Encoder
 from drift_formula.data.dataset import Dataset
+from drift_formula.data.rounding import with_tied_times
 from drift_formula.scoring import rules
 from drift_formula.scoring.brier import Censoring, brier_rows, integrated_brier_rows
 from drift_formula.scoring.follow_up import FollowUp
@@ -72,10 +73,14 @@ class Scorer:
                 f"{encoder.model.name} does not model a row's whole distribution, which these "
                 "scores need."
             )
-        rows = FollowUp.of(scored.outcomes, scored.weights)
+        response, points = scored.outcomes, None
+        if "ibs" in outcome.scores:
+            points = None if at is None else encoder.response_values(at)
+            response = with_tied_times(response, () if points is None else points)
+        rows = FollowUp.of(response, scored.weights)
         middle = float(rows.quantiles(0.5))
         if "ibs" in outcome.scores:
-            times = rows.horizons(at if at is None else np.atleast_1d(encoder.response_values(at)))
+            times = rows.horizons(points)
             return cls(outcome, middle, np.unique(times), Censoring.of(rows))
         if at is not None:
             raise ValueError(f"`at` is for survival times, and this response is {outcome.words}.")
@@ -83,6 +88,8 @@ class Scorer:
 
     def score(self, distribution: Any, log_score: np.ndarray, scored: Dataset) -> Scores:
         response, weights = scored.outcomes, scored.weights
+        if self.censoring is not None:
+            response = with_tied_times(response, np.append(self.censoring.knots, self.times))
         y, outcome = response.value, self.outcome
         by_row: dict[Any, np.ndarray] = {"log_score": log_score}
         point = distribution.logsf(self.middle) if outcome.censored else distribution.mean()

@@ -12,6 +12,7 @@ from drift_formula.compare.penalised_glm import fit_penalised
 from drift_formula.compare.splines import thin_plate
 from drift_formula.data import Sample
 from drift_formula.data.dataset import Dataset
+from drift_formula.data.rounding import with_tied_times
 from drift_formula.exceptions import DataError
 from drift_formula.scoring.follow_up import FollowUp
 from drift_formula.terms.strata import combinations
@@ -120,7 +121,7 @@ def _cuts(rows: FollowUp) -> np.ndarray:
 def fit_pam(sample: Sample, design: Design) -> FittedBaseline:
     """Each stratum's log baseline hazard is a penalised spline in log time."""
     rows, strata = sample.rows, sample.encoder.formula.location.strata
-    times = FollowUp.of(rows.outcomes, rows.weights)
+    times = FollowUp.of(with_tied_times(rows.outcomes), rows.weights)
     cuts = _cuts(times)
     log_time = np.log((np.maximum(cuts[:-1], times.start) + cuts[1:]) / 2)
     spline = thin_plate(log_time, BASELINE_SIZE)
@@ -148,4 +149,4 @@ def fit_pam(sample: Sample, design: Design) -> FittedBaseline:
         stratum = np.searchsorted(present, codes)
         return PiecewiseExponential(cuts, log_hazards, stratum, effects.predictor(new))
 
-    return FittedBaseline(predict, effects)
+    return FittedBaseline(predict, effects, ("precision weights",) * bool(sample.encoder.precision))

@@ -22,7 +22,8 @@ def _censors(code: str, spec: ResponseSpec) -> bool:
 def learn_causes(spec: ResponseSpec, table: Table, model: ModelSpec) -> tuple[str, ...]:
     """The codes that are events, in the column's order."""
     status = spec.arguments[-1]
-    codes = ModelFrame.complete(table, status).factor(status).present()
+    values = ModelFrame.complete(table, status).factor(status)
+    codes = values.present()
     causes = tuple(code for code in codes if not _censors(code, spec))
     if len(causes) > limits.MAX_CAUSES:
         raise DataError(
@@ -31,11 +32,15 @@ def learn_causes(spec: ResponseSpec, table: Table, model: ModelSpec) -> tuple[st
         )
     if not causes:
         raise DataError(f"{spec.label} has no events: every row is censored.")
-    if len(causes) == len(codes):
+    # A categorical may declare the level of censoring, though no row has it.
+    if not any(_censors(level, spec) for level in values.levels):
         problem = f"No row of {display(status)} has the code {spec.censoring} of censoring"
         advice = f"Name the right one of {quoted(codes)} with censored=."
         if not (str(spec.censoring).isdigit() and all(map(str.isdigit, codes))):
-            raise DataError(f"{problem}. {advice} If no row is censored, number the causes.")
+            raise DataError(
+                f"{problem}. {advice} If no row is censored, make the column a pd.Categorical "
+                f"whose categories include {spec.censoring!r}."
+            )
         warn(f"{problem}, so every row is an event. {advice}", DataWarning)
     if model.subdistribution:
         find_cause(model.cause, causes, f"{model.name}(cause=)")

@@ -1,8 +1,8 @@
 """All that training learnt about the data, replayed on new rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,7 @@ from drift_formula.data.model_matrix import (
     level_codes,
 )
 from drift_formula.data.response import ResponseReader, fitted_name
+from drift_formula.data.rounding import to_whole
 from drift_formula.data.selection import Selection, select_rows
 from drift_formula.data.series import SeriesEnd, lag_matrix, time_order
 from drift_formula.data.specification import Specification
@@ -29,6 +30,7 @@ from drift_formula.formula.expressions import bare_name, display, factor_source
 from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.spelling import listing, quoted, suggest
 
+T = TypeVar("T")
 Terms = dict[str, tuple[LinearTerm, ...]]
 
 
@@ -86,12 +88,14 @@ class Encoder(Specification):
 
     def encode(self, frame: Any, response: bool = False) -> Dataset:
         """New rows. Those that a missing value leaves without an answer are not ``kept``."""
-        return self._with_trials(self._table(frame), self.special, response)
+        if response:
+            return self._with_trials(self.table(as_frame(frame), self.states), self.special, True)
+        return self._read(frame, lambda table: self._with_trials(table, self.special, False))
 
     def in_new_groups(self, frame: Any) -> Dataset:
         """New rows, each in a group that no random term has seen. They need no such columns."""
         others = [spec for spec in self.special if not spec.traits.random]
-        rows = self._with_trials(self._table(frame), others, False)
+        rows = self._read(frame, lambda table: self._with_trials(table, others, False))
         for expression in (spec.arguments[0] for spec in self.special if spec.traits.random):
             rows.variables[expression] = Factor(
                 np.full(len(rows), -1), self.factors[expression].levels
@@ -109,7 +113,7 @@ class Encoder(Specification):
         linear[part] = tuple(term for term in self.linear[part] if term.label == label)
         ones = [str(spec.by) for spec in special if per_unit and spec.numeric_by]
         special = [replace(spec, by=None) if ones else spec for spec in special]
-        rows = self._encode(self._table(frame), special, linear, False)
+        rows = self._read(frame, lambda table: self._encode(table, special, linear, False))
         return replace(rows, variables=rows.variables | dict.fromkeys(ones, np.ones(len(rows))))
 
     def encode_future(self, newdata: Any, steps: int) -> Dataset:
@@ -158,7 +162,8 @@ class Encoder(Specification):
         if len(frame) < steps:
             raise DataError(f"newdata has {len(frame)} row(s), but the forecast has {steps} steps.")
         frame = self.tail.next_rows(frame, steps)
-        columns = {n: raw_column(frame, n).array for n in needed if has_column(frame, n)}
+        wanted = (*needed, *[str(self.weights)] * bool(self.precision))
+        columns = {n: raw_column(frame, n).array for n in wanted if has_column(frame, n)}
         return pd.DataFrame(columns, index=index)
 
     def time_order(self, frame: Any) -> np.ndarray:
@@ -185,7 +190,10 @@ class Encoder(Specification):
 
     def column_values(self, frame: Any, name: str) -> np.ndarray | Factor:
         """All rows of a column: NaN where missing, or -1 where missing or unseen. Dates in days."""
-        values, levels = self._table(frame).column(name), self.schema[name].levels
+        values, levels = (
+            self._read(frame, lambda table: table.column(name)),
+            self.schema[name].levels,
+        )
         return Factor(values.positions(levels), levels) if isinstance(values, Factor) else values
 
     def evaluate(self, expression: str, frame: Any) -> np.ndarray:
@@ -204,7 +212,7 @@ class Encoder(Specification):
 
     def unseen(self, frame: Any) -> np.ndarray:
         """The rows with a level that ``encode`` refuses, of the response too if it is there."""
-        table = self._table(frame)
+        table = self.table(as_frame(frame), self.states)
         unseen = np.zeros(len(table), dtype=bool)
         for expression in dict.fromkeys(self._closed_factors()):
             data = ModelFrame.complete(table, expression)
@@ -217,10 +225,14 @@ class Encoder(Specification):
         return unseen
 
     def row_weights(self, frame: pd.DataFrame) -> np.ndarray:
-        """Of all rows: NaN where missing, and 1 if the frame has no column of weights."""
+        """How much each row counts: NaN where missing, and 1 without a column of weights.
+
+        A row of any positive precision counts once.
+        """
         if self.weights is None or not has_column(frame, self.weights):
             return np.ones(len(frame))
-        return read_weights(self._table(frame), self.weights)
+        weights = read_weights(self._table(frame), self.weights)
+        return np.sign(weights) if self.precision else weights
 
     def count_lost(self, frame: pd.DataFrame, used: int) -> int:
         """The rows that lack a value. Those of weight 0 or that start a series are not lost."""
@@ -258,7 +270,8 @@ class Encoder(Specification):
             raise DataError(
                 f"{name} must be numbers, in the units of {self.formula.response.label}."
             )
-        return to_numbers(series, column).copy()
+        values = to_numbers(series, column).copy()
+        return to_whole(values) if self.model.outcome == "count" else values
 
     def reference(self, part: str) -> str:
         """The point at which a part's terms are centred, in words."""
@@ -266,6 +279,24 @@ class Encoder(Specification):
 
     def _table(self, frame: Any) -> Table:
         return Table(as_frame(frame), self.schema, self.context, dict(self.states))
+
+    def _read(self, frame: Any, read: Callable[[Table], T]) -> T:
+        """Rows without weight are predicted too, unless they hold codes that cannot be read."""
+        whole = self._table(frame)
+        try:
+            return read(whole)
+        except DataError:
+            if not (weighted := self.table(whole.frame, self.states)).ignored:
+                raise
+        return read(weighted)
+
+    def _precision_offsets(self, data: ModelFrame, offset: TermSpec) -> np.ndarray:
+        """A new row without a positive weight has the median weight of the training rows."""
+        name, median = str(self.weights), self.states[offset.label]["median"]
+        weights = np.full(len(data.kept), np.nan)
+        if has_column(data.table.frame, name):
+            weights = data.select(read_weights(data.table, name))
+        return -np.log(np.where(weights > 0, weights, median)) / 2
 
     def _inputs(self, special: Sequence[TermSpec], linear: Terms) -> tuple[str, ...]:
         """The columns that a row itself needs for these terms."""
@@ -323,6 +354,8 @@ class Encoder(Specification):
                 variables[expression] = self._variable(
                     expression, data, self.takes_new_levels(spec)
                 )
+        if offset := self.precision:
+            variables[offset.arguments[0]] = self._precision_offsets(data, offset)
         blocks = {
             part: tuple(encode_block(term, data, self.factors) for term in terms)
             for part, terms in linear.items()

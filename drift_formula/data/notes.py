@@ -21,19 +21,22 @@ def count_rows(count: int) -> str:
 
 
 def count_gaps(table: Table) -> dict[str, int]:
-    """How many values each column lacks."""
-    return {name: int(np.count_nonzero(table.missing([name]))) for name in table.schema}
+    """How many values each column lacks, in the rows that are read."""
+    gaps = {name: table.missing([name]) > table.ignored.get(name, False) for name in table.schema}
+    return {name: int(np.count_nonzero(marked)) for name, marked in gaps.items()}
 
 
-def warn_if_most_are_missing(dropped: dict[str, int], gaps: dict[str, int], kept: int) -> None:
+def warn_if_most_are_missing(
+    dropped: dict[str, int], gaps: dict[str, int], kept: int, keeps_missing: bool = False
+) -> None:
     """A fit to the smaller part of the rows may describe another population."""
     if dropped[MISSING] + dropped.get(MISSING_LAGS, 0) > kept:
         worst = [name for name, count in gaps.items() if 2 * count >= max(gaps.values())]
+        keep = "" if keeps_missing else ' For a covariate, missing="keep" keeps them.'
         # Without counts, the warnings of many groups are one.
         warn(
             f"Most rows were dropped for missing values, above all in {quoted(worst, 5)}. Fill "
-            'them, leave the column out, or for a covariate pass missing="keep". If this is '
-            "meant, drop those rows first.",
+            f"them, or leave the column out.{keep} If this is meant, drop those rows first.",
             DataWarning,
         )
 

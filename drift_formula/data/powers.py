@@ -9,6 +9,8 @@ import numpy as np
 from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.table import Table
 from drift_formula.exceptions import DataError
+from drift_formula.formula.coding import read_transform_call
+from drift_formula.formula.constants import Context
 from drift_formula.formula.expressions import function_name, parse_expression
 from drift_formula.formula.spec import Part, term_label
 
@@ -19,14 +21,15 @@ LEAST_SHARE = 6e-6
 def centre_powers(part: Part, table: Table) -> tuple[Part, list[str]]:
     """Write ``I(x**3)`` as ``I((x - c)**3)`` where it would be lost, with a note that says so.
 
-    That is the same model only if every lower power is there too.
+    Likewise ``poly(x, 3, raw=True)``. It is the same model only if all lower powers are there too.
     """
+    items = {item: _as_powers(item, table.context) for term in part.linear for item in term}
     degrees: dict[str, set[int]] = defaultdict(set)
-    for base, degree in (_as_power(item) for term in part.linear for item in term):
-        degrees[base].add(degree)
+    for base, powers in items.values():
+        degrees[base] |= powers
     notes = []
     for base, powers in degrees.items():
-        if max(powers) == 1 or not _has_lower_powers(part, base):
+        if max(powers) == 1 or not _has_lower_powers(part, base, table.context):
             continue
         try:
             x = np.unique(ModelFrame.complete(table, base).numbers(base))
@@ -36,7 +39,10 @@ def centre_powers(part: Part, table: Table) -> tuple[Part, list[str]]:
             continue
         centre = round((x[0] + x[-1]) / 2, 1 - int(np.log10(x[-1] - x[0]) // 1))
         shifted = ast.unparse(parse_expression(f"({base}) - {centre:.15g}"))
-        linear = tuple(tuple(_shift(item, base, shifted) for item in term) for term in part.linear)
+        moved = {
+            x: _shift(shifted, own) for x, (of, own) in items.items() if of == base and own != {1}
+        }
+        linear = tuple(tuple(moved.get(item, item) for item in term) for term in part.linear)
         renamed = dict(zip(map(term_label, part.linear), map(term_label, linear), strict=True))
         labels = tuple(renamed.get(label, label) for label in part.labels)
         part = dataclasses.replace(part, linear=linear, labels=labels)
@@ -47,30 +53,56 @@ def centre_powers(part: Part, table: Table) -> tuple[Part, list[str]]:
     return part, notes
 
 
-def _as_power(expression: str) -> tuple[str, int]:
-    """``x`` and 3 for ``I(x**3)``. Any other expression is its own first power."""
+def _as_powers(expression: str, context: Context) -> tuple[str, set[int]]:
+    """``x`` and {3} for ``I(x**3)``, or {1, 2, 3} for ``poly(x, 3, raw=True)``.
+
+    Any other expression is its own first power.
+    """
     node = parse_expression(expression)
-    match node.args[0] if isinstance(node, ast.Call) and function_name(node) == "I" else node:
-        case ast.BinOp(base, ast.Pow(), ast.Constant(int(degree))) if degree > 1:
+    if isinstance(node, ast.Call) and function_name(node) == "poly" and "poly" not in context:
+        base, options = read_transform_call(node, context)
+        if options.get("raw"):
+            return ast.unparse(base), set(range(1, options.get("degree", 1) + 1))
+    inner = node.args[0] if isinstance(node, ast.Call) and function_name(node) == "I" else node
+    name, degree = _as_power(inner, context)
+    return name if degree > 1 else expression, {degree}
+
+
+def _as_power(node: ast.expr, context: Context) -> tuple[str, int]:
+    """The base and the degree of a power, however it is spelt."""
+    function = None if function_name(node) in context else function_name(node)
+    match node, (function or "").removeprefix("np."):
+        case (ast.BinOp(base, ast.Pow(), ast.Constant(int(degree))), _) | (
+            ast.Call(args=[base, ast.Constant(int(degree))]),
+            "power",
+        ) if degree > 1:
             return ast.unparse(base), degree
-    return expression, 1
+        case ast.Call(args=[base]), "square":
+            return ast.unparse(base), 2
+        case ast.BinOp(left, ast.Mult(), right), _:
+            (first, a), (second, b) = _as_power(left, context), _as_power(right, context)
+            if first == second:
+                return first, a + b
+    return ast.unparse(node), 1
 
 
-def _shift(expression: str, base: str, shifted: str) -> str:
-    own, degree = _as_power(expression)
-    return f"I(({shifted}) ** {degree})" if own == base and degree > 1 else expression
+def _shift(shifted: str, powers: set[int]) -> str:
+    if len(powers) > 1:
+        return f"poly({shifted}, {max(powers)}, raw=True)"
+    return f"I(({shifted}) ** {max(powers)})"
 
 
-def _has_lower_powers(part: Part, base: str) -> bool:
+def _has_lower_powers(part: Part, base: str, context: Context) -> bool:
     """Whether each power has all lower ones beside it, in products with the same other factors."""
     degrees: dict[frozenset[str], set[int]] = defaultdict(set)
     if part.intercept:
         degrees[frozenset()].add(0)
     for term in part.linear:
-        own = {item: _as_power(item)[1] for item in term if _as_power(item)[0] == base}
+        each = {item: _as_powers(item, context) for item in term}
+        own = {item: powers for item, (of, powers) in each.items() if of == base}
         if len(own) > 1:
             return False
-        degrees[frozenset(term).difference(own)].add(sum(own.values()))
+        degrees[frozenset(term).difference(own)] |= next(iter(own.values()), {0})
     return all(max(each) < 2 or len(each) > max(each) for each in degrees.values())
 
 

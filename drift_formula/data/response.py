@@ -8,12 +8,14 @@ import pandas as pd
 
 from drift_formula import limits
 from drift_formula.data.causes import learn_causes, read_causes
-from drift_formula.data.columns import kind_held, refuse_rows, to_factor
+from drift_formula.data.columns import kind_held, name_rows, narrow_float, refuse_rows, to_factor
 from drift_formula.data.dataset import Dataset, Factor, Response
 from drift_formula.data.evaluate import ModelFrame
+from drift_formula.data.rounding import to_whole
+from drift_formula.data.shares import are_shares
 from drift_formula.data.table import States, Table, raw_column
 from drift_formula.data.text import TRUTH
-from drift_formula.exceptions import DataError
+from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.expressions import bare_name, display, factor_source
 from drift_formula.formula.models import DISCRETE, MODELS, ModelSpec
 from drift_formula.formula.spec import ResponseSpec
@@ -22,6 +24,8 @@ from drift_formula.formula.spelling import listing, quoted
 _DEFAULT_MODELS = {"surv": "cox", "interval": "drift", "binomial": "logit"}
 _EVENT_CODES = {**TRUTH, "0": 0.0, "1": 1.0, "2": 2.0}
 _SAME_LEVEL = {"0": "False", "1": "True", "False": "0", "True": "1"}
+# An axis whose zero lies within follow-up has many negative times. Fewer look like mistakes.
+_FEW_NEGATIVE = 0.05
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,8 @@ class ResponseCoding:
 
     ``event`` is the code of an event in ``Surv``. ``zero_bound`` is the time before which an event
     recorded at 0 is taken to lie. ``states`` belongs to stateful calls in the response.
-    ``causes`` are the codes of ``Causes`` that are events.
+    ``causes`` are the codes of ``Causes`` that are events. ``negative`` says that some times lie
+    before 0, which is then no origin.
     """
 
     levels: tuple[str, ...] = ()
@@ -38,6 +43,7 @@ class ResponseCoding:
     zero_bound: float | None = None
     states: States = dataclasses.field(default_factory=dict)
     causes: tuple[str, ...] | None = None
+    negative: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,28 @@ class ResponseReader:
         data = ModelFrame.complete(self.table, expression)
         return data.with_gaps(data.numbers(expression, infinite))
 
+    def _times(self, expression: str) -> np.ndarray:
+        """Arithmetic takes a float32 at the decimal that it prints as: 60.7 less 60 is then 0.7."""
+        frame, decimals = self.table.frame, {}
+        for name in () if bare_name(expression) else self.table.reads(expression):
+            if narrow := narrow_float(raw_column(frame, name)):
+                codes, values = pd.factorize(self.table.series(name))
+                printed = np.asarray(values, dtype=narrow).astype(str).astype(float)
+                decimals[name] = np.append(printed, np.nan)[codes]
+        if not decimals:
+            return self._numbers(expression)
+        table = dataclasses.replace(self.table, frame=frame.assign(**decimals), _cleaned={})
+        return ResponseReader(self.spec, table)._numbers(expression)
+
+    def _levels(self, data: ModelFrame, expression: str) -> Factor:
+        """The levels of a discrete response, where 1 - 1e-16 is the level 1."""
+        value = data.value(expression)
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+            whole = to_whole(value)
+            if (whole != value).any() and not (whole % 1).any():
+                return to_factor(whole)
+        return data.factor(expression)
+
     def _refuse(self, bad: np.ndarray, problem: str, advice: str = "") -> None:
         refuse_rows(self.table.frame.index, bad, f"{self.spec.label} {problem}", advice)
 
@@ -79,7 +107,11 @@ class ResponseReader:
         value = ModelFrame.complete(self.table, expression).value(expression)
         if isinstance(value, Factor):
             return MODELS["polr"]
-        binary = isinstance(value, np.ndarray) and ((value == 0) | (value == 1)).all()
+        # Tiny measurements all round to 0, so rounding is allowed for only if some round to 1.
+        binary = isinstance(value, np.ndarray) and (
+            not value.any()
+            or (np.isin(whole := to_whole(value * 1.0), (0, 1)).all() and whole.any())
+        )
         return MODELS["logit" if binary else "drift"]
 
     def learn(self, model: ModelSpec) -> ResponseCoding:
@@ -91,6 +123,8 @@ class ResponseReader:
             coding = dataclasses.replace(coding, causes=learn_causes(self.spec, self.table, model))
         elif self.spec.kind == "surv" and (self._events() == 2).any():
             coding = dataclasses.replace(coding, event=2)
+        if model.stepwise:
+            coding = dataclasses.replace(coding, negative=self._has_negative_times())
         if model.outcome != "positive" or not model.takes_support or model.support:
             return coding
         outcome = self.read(model, coding)
@@ -101,10 +135,24 @@ class ResponseReader:
             raise DataError(f"{self.spec.label} has no positive time, which {model.name} needs.")
         return dataclasses.replace(coding, zero_bound=float(smallest) / 2)
 
+    def _has_negative_times(self) -> bool:
+        """A partial likelihood needs only their order. It warns of what looks like a mistake."""
+        *entry, time = map(self._times, self.spec.arguments[:-1] or self.spec.arguments)
+        rows = np.flatnonzero(time < 0)
+        few = len(rows) < _FEW_NEGATIVE * len(time) or len(np.unique(time[rows])) == 1
+        if len(rows) and few and not entry:
+            warn(
+                f"{self.spec.label} has a negative time in "
+                f"{name_rows(self.table.frame.index, rows)}, which is taken as a time before 0. "
+                "If it is a mistake or a code for a missing value, set it to NaN.",
+                DataWarning,
+            )
+        return any((values < 0).any() for values in (*entry, time))
+
     def _learn_levels(self, model: ModelSpec) -> tuple[str, ...]:
         expression = self.spec.arguments[0]
         data = ModelFrame.complete(self.table, expression)
-        values = data.factor(expression)
+        values = self._levels(data, expression)
         levels = values.present()
         if isinstance(data.value(expression), Factor) and not values.ordered:
             two = f" For an event, write I({expression} == {levels[-1]!r})." * (len(levels) == 2)
@@ -115,6 +163,12 @@ class ResponseReader:
                 f"pd.Categorical({column}, categories=[...], ordered=True).{two}"
             )
         if model.outcome == "binary" and len(levels) > 2:
+            if isinstance(value := data.value(expression), np.ndarray) and are_shares(value):
+                raise DataError(
+                    f"{model.name} needs a response with two values, and {self.spec.label} holds "
+                    "proportions. With each row's number of trials in the column n, write "
+                    f"Binomial(round(({expression}) * n), n), and leave n out of weights=."
+                )
             raise DataError(
                 f"{model.name} needs a response with two values, and {self.spec.label} has "
                 f"{len(levels):,}: {listing(levels)}. Use polr, or a condition such as I(y > 0)."
@@ -168,7 +222,7 @@ class ResponseReader:
             return RawResponse(np.isnan(successes + trials), successes, successes, trials=trials)
         data = ModelFrame.complete(self.table, expression)
         if model.outcome in DISCRETE:
-            values = data.factor(expression)
+            values = self._levels(data, expression)
             names = [fitted_name(level, coding.levels) for level in values.levels]
             levels = Factor(data.with_gaps(values.codes, -1), tuple(names))
             return RawResponse(levels.codes < 0, np.empty(0), np.empty(0), levels=levels)
@@ -177,7 +231,8 @@ class ResponseReader:
                 f"{model.name} needs numbers, but the response {self.spec.label} holds the levels "
                 f"{quoted(value.levels, 4)}. For ordered levels use polr."
             )
-        numbers = self._numbers(expression)
+        numbers = self._times(expression) if model.stepwise else self._numbers(expression)
+        numbers = to_whole(numbers) if model.outcome == "count" else numbers
         return RawResponse(np.isnan(numbers), numbers, numbers)
 
     def trials(self) -> np.ndarray | None:
@@ -187,14 +242,12 @@ class ResponseReader:
         return self._counts(self.spec.trials, "has trials that are")
 
     def _counts(self, expression: str, subject: str) -> np.ndarray:
-        values = self._numbers(expression)
-        # A share times its trials misses the whole number by rounding: 0.07 * 100 > 7.
-        fractional = np.abs(values - np.round(values)) > 1e-12 * values
-        self._refuse((values < 0) | fractional, f"{subject} not counts (0, 1, 2, ...)")
-        return np.round(values)
+        values = to_whole(self._numbers(expression))
+        self._refuse((values < 0) | (values % 1 > 0), f"{subject} not counts (0, 1, 2, ...)")
+        return values
 
     def _read_surv(self, model: ModelSpec, coding: ResponseCoding) -> RawResponse:
-        *first, time = (self._numbers(argument) for argument in self.spec.arguments[:-1])
+        *first, time = map(self._times, self.spec.arguments[:-1])
         cause = None if coding.causes is None else read_causes(self.spec, self.table, coding.causes)
         events = self._events() if cause is None else np.sign(cause)
         expression = self.spec.arguments[-1]
@@ -209,8 +262,9 @@ class ResponseReader:
         entry = first[0] if first else None
         if entry is not None:
             missing |= np.isnan(entry)
-            if model.outcome == "positive":
-                self._refuse(entry < 0, "has a negative entry time")
+            from_zero = not (model.stepwise and (coding.negative or (entry < 0).any()))
+            if model.outcome == "positive" and from_zero:
+                self._refuse(entry < 0, "has a negative entry time", _positive_only(model))
                 entry = np.where(entry == 0, -np.inf, entry)
             self._refuse(entry >= time, "has an entry time that is not before its time")
         time = np.where(missing, np.nan, time)
@@ -243,18 +297,18 @@ class ResponseReader:
             censored_below = np.isfinite(lower) & (lower < low) & (upper >= high)
             outside = (upper < low) | (lower > high) | censored_below
             refuse(outside, f"is outside its support, {low:g} to {high:g},")
-        elif model.outcome == "positive":
+        elif model.outcome == "positive" and not model.stepwise:
             negative = (upper < 0) | ((lower < 0) & np.isfinite(lower))
-            refuse(negative, "is negative", f"{model.name} is a model for positive values.")
+            refuse(negative, "is negative", _positive_only(model))
             if coding.zero_bound is not None:
                 upper = np.where(upper == 0, coding.zero_bound, upper)
-            elif not model.stepwise:
+            else:
                 advice = (
                     f"{model.name} takes the log of time. Give such rows a small positive time, "
                     "use Interval(lower, upper), or use cox."
                 )
                 refuse(upper == 0, "has an event at time zero", advice)
-            lower = lower if model.stepwise else np.where(lower == 0, -np.inf, lower)
+            lower = np.where(lower == 0, -np.inf, lower)
         observed = lower == upper
         value = lower if observed.all() else np.where(observed | (upper == np.inf), lower, np.nan)
         entry = None if outcome.entry is None else data.select(outcome.entry)
@@ -269,6 +323,10 @@ class ResponseReader:
         if model.cause is None or coding.causes is None:
             return response
         return response.of_cause(coding.causes.index(model.cause) + 1)
+
+
+def _positive_only(model: ModelSpec) -> str:
+    return f"{model.name} is a model for positive values. For times before 0, use coxph."
 
 
 def fitted_name(name: str, levels: tuple[str, ...]) -> str:

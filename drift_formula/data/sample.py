@@ -122,7 +122,7 @@ def learn(specification: Specification, data: Any, again: bool = False) -> Sampl
     Rows that are read ``again`` were warned of the first time.
     """
     frame = as_frame(data, private=True)
-    return _learn(specification, Table(frame, specification.schema, specification.context), again)
+    return _learn(specification, specification.table(frame, {}), again)
 
 
 def _learn(specification: Specification, table: Table, again: bool = False) -> Sample:
@@ -138,7 +138,7 @@ def _learn(specification: Specification, table: Table, again: bool = False) -> S
     if not specification.sampled:
         refuse_shares(selection.weights, specification.weights)
     if not again:
-        warn_if_most_are_missing(selection.dropped, count_gaps(table), len(selection.kept))
+        warn_if_most_are_missing(selection.dropped, count_gaps(table), len(selection.kept), keep)
     data = ModelFrame(table, selection.kept, gaps=keep)
     incomplete = incomplete_columns(specification, data, columns) if keep else ()
     factors: dict[str, FactorCoding] = {}
@@ -153,6 +153,9 @@ def _learn(specification: Specification, table: Table, again: bool = False) -> S
             factors[expression] = dataclasses.replace(coding, shares=shares, closed=closed)
     if keep:
         learn_means((term for each in linear.values() for term in each), data, selection.weights)
+    if precision := specification.precision:
+        weights = data.select(np.asarray(table.column(str(specification.weights))))
+        states[precision.label] = {"median": float(np.median(weights))}
     _check_size(specification, linear, factors)
     _check_names(specification, linear)
     fields = {name: getattr(specification, name) for name in Specification.__dataclass_fields__}
@@ -183,7 +186,7 @@ def _why_no_rows(table: Table, selection: Selection) -> str:
     if not len(table):
         return "The data has no rows."
     causes = [f"{count_rows(n)} {why}" for why, n in selection.dropped.items() if n]
-    empty = [name for name in table.schema if table.missing([name]).all()]
+    empty = [name for name, count in count_gaps(table).items() if count == len(table)]
     hint = f" Every value of {quoted(empty)} is missing." if empty else ""
     return f"No rows are left to fit, after dropping {' and '.join(causes)}.{hint}"
 

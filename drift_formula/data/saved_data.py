@@ -44,7 +44,7 @@ _CLOCK = Fields(
 )
 _RESPONSE = Fields(
     ResponseCoding,
-    **plain("levels", "event", "zero_bound", "causes"),
+    **plain("levels", "event", "zero_bound", "causes", "negative"),
     transforms=PLAIN.at("states"),
 )
 DATA = Fields(

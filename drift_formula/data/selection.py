@@ -90,7 +90,8 @@ def select_rows(
         dropped[reason] = int(np.count_nonzero(marked & usable))
         usable &= ~marked
     kept = np.flatnonzero(usable)
-    weights = np.ones(len(kept)) if weights is None else weights[kept]
+    # Precision weights act through the scale, and each of their rows counts once.
+    weights = np.ones(len(kept)) if weights is None or specification.precision else weights[kept]
     weights = effective(weights) if specification.sampled else weights
     return Selection(kept, weights, dropped, outcome, history)
 

@@ -3,6 +3,7 @@
 import ast
 import collections
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,9 +18,16 @@ from drift_formula.data.dot_terms import Dots
 from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.powers import centre_powers
 from drift_formula.data.response import ResponseCoding, ResponseReader
-from drift_formula.data.table import Table, has_column, not_found, raw_column
+from drift_formula.data.shares import with_trials
+from drift_formula.data.table import States, Table, has_column, not_found, raw_column
 from drift_formula.data.text import appearance
-from drift_formula.data.weights import WEIGHT_TYPES
+from drift_formula.data.weights import (
+    WEIGHT_TYPES,
+    check_weight_type,
+    ignored_cells,
+    precision_offset,
+    unweighted_rows,
+)
 from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
 from drift_formula.formula.allowlist import columns_read, names_read
 from drift_formula.formula.coding import CONTRASTS
@@ -66,13 +74,22 @@ class Specification:
         return self.weight_type == "sampling"
 
     @property
+    def precision(self) -> TermSpec | None:
+        """The offset on log sigma by which precision weights act, if the model has them."""
+        return precision_offset(str(self.weights)) if self.weight_type == "precision" else None
+
+    @property
     def keeps_missing(self) -> bool:
         return self.missing == "keep"
 
     @property
     def parts(self) -> dict[str, Part]:
-        """The location and the scale, by name."""
-        return {"location": self.formula.location, "scale": self.formula.scale}
+        """The location and the scale, by name, with the offset of any precision weights."""
+        scale = self.formula.scale
+        if offset := self.precision:
+            special, labels = (*scale.special, offset), (*scale.labels, offset.label)
+            scale = dataclasses.replace(scale, special=special, labels=labels)
+        return {"location": self.formula.location, "scale": scale}
 
     @property
     def special(self) -> tuple[TermSpec, ...]:
@@ -104,6 +121,11 @@ class Specification:
         """The columns that these expressions read."""
         return columns_read(self.schema, self.context, *expressions)
 
+    def table(self, frame: pd.DataFrame, states: States) -> Table:
+        """A frame to fit or to score, of whose rows without weight nothing is read."""
+        ignored = ignored_cells(self.formula, frame, self.context, self.weights, self.time)
+        return Table(frame, self.schema, self.context, dict(states), ignored)
+
 
 def specify(
     text: str,
@@ -130,19 +152,26 @@ def specify(
     formula = parse(text, family, others, context)
     if not len(frame):
         raise DataError("The data has no rows.")
-    dots = Dots(frame, context, missing == "keep", weights if weight_type == "frequency" else None)
+    # Where no row has weight, all are read, so that the refusal can say why none is left.
+    unweighted = unweighted_rows(frame, weights)
+    some = unweighted.any() and not unweighted.all()
+    frequencies = weights if weight_type == "frequency" else None
+    dots = Dots(frame[~unweighted] if some else frame, context, missing == "keep", frequencies)
     formula = dots.expand(formula)
-    schema, notes = _read_schema(formula, frame, context, [weights, time])
-    table = Table(frame, schema, context)
+    ignored = ignored_cells(formula, frame, context, weights, time) if some else {}
+    unread = Table(frame, {}, context, ignored=ignored)
+    table, notes = _read_schema(formula, unread, [weights, time])
     if (marked := _with_multipliers(formula, table)) != formula:  # whose columns are no factors
-        formula, (schema, notes) = marked, _read_schema(marked, frame, context, [weights, time])
-        table = Table(frame, schema, context)
+        formula, (table, notes) = marked, _read_schema(marked, unread, [weights, time])
     notes = (*dots.notes, *notes, *_multiplier_notes(formula, table))
     partial = formula.model is not None and formula.model.partial
     free = [spec.arguments[0] for spec in formula.special if spec.traits.random]
     _check_columns(table, weights, time, table.reads(*free, *formula.location.strata * partial))
     if not table.reads(*formula.response.outcomes):
         raise FormulaError(f"The response {formula.response.label} reads no column of the data.")
+    if frequencies is not None and (counted := with_trials(formula, table, frequencies)):
+        notes += (f"The weights in {weights} are read as the trials of {counted.response.label}.",)
+        formula, weights = counted, None
     check_terms(formula, table.reads)
     for expression in dict.fromkeys(_expressions(formula)):
         if _may_name_level(expression):
@@ -162,11 +191,10 @@ def specify(
     coding = reader.learn(model)
     if model.subdistribution and coding.causes:
         model = dataclasses.replace(model, cause=model.cause or coding.causes[0])
-    if weight_type != "frequency" and (model.local or model.matched):
-        raise ValueError(f"{model.name} counts rows, and takes no weight_type={weight_type!r}.")
+    check_weight_type(weight_type, weights, model)
     if missing == "keep" and model.local:
         raise ValueError(f'{model.name} needs every value, and takes no missing="keep".')
-    found = formula, model, context, weights, time, schema, coding, notes
+    found = formula, model, context, weights, time, dict(table.schema), coding, notes
     return Specification(
         *found, weight_type=weight_type, missing=missing, dotted=tuple(dots.taken)
     ), table
@@ -184,9 +212,10 @@ def _may_name_level(expression: str) -> bool:
 
 
 def _read_schema(
-    formula: Formula, frame: pd.DataFrame, context: Context, extra: list[str | None]
-) -> tuple[dict[str, Column], tuple[str, ...]]:
+    formula: Formula, unread: Table, extra: list[str | None]
+) -> tuple[Table, tuple[str, ...]]:
     """How each column is read. One that only ever groups rows is a factor, whatever it holds."""
+    frame, context = unread.frame, unread.context
     uses: collections.Counter[str] = collections.Counter()
     grouping: collections.Counter[str | None] = collections.Counter()
     for expression in _expressions(formula):
@@ -205,10 +234,10 @@ def _read_schema(
     schema, notes = {}, []
     for name in dict.fromkeys([*(name for name in uses if has_column(frame, name)), *given]):
         as_factor = uses[name] == grouping[name] and name not in given
-        schema[name], note = describe(raw_column(frame, name), as_factor)
+        schema[name], note = describe(unread.series(name), as_factor)
         if note and name in uses:
             notes.append(note)
-    return schema, tuple(notes)
+    return Table(frame, schema, context, ignored=unread.ignored), tuple(notes)
 
 
 def _check_columns(
@@ -228,6 +257,7 @@ def _check_columns(
         series = raw_column(table.frame, name)
         if isinstance(series.dtype, pd.CategoricalDtype):
             continue
+        _warn_of_rounded_levels(series)
         if len(series) > 2 * limits.MAX_COEFFICIENTS and name not in free:
             # An identifier shows in the first rows, long before all of them are read.
             head = series.iloc[: 10 * limits.MAX_COEFFICIENTS].astype(str).nunique()
@@ -236,7 +266,7 @@ def _check_columns(
         values = table.column(name)
         assert isinstance(values, Factor)
         spellings = collections.defaultdict(list)
-        for level in values.levels:
+        for level in values.present():
             spellings[appearance(level)].append(repr(level))
         if alike := [" and ".join(each) for each in spellings.values() if len(each) > 1]:
             warn(
@@ -245,6 +275,16 @@ def _check_columns(
                 'or confirm that they differ with .astype("category").',
                 DataWarning,
             )
+
+
+def _warn_of_rounded_levels(series: pd.Series) -> None:
+    """pandas reads a column of integers as float64 if one of them is missing."""
+    if series.dtype.kind == "f" and series.abs().between(2**53, math.inf, "neither").any():
+        warn(
+            f"Column {series.name!r} holds floating-point numbers too large to be exact, so "
+            'different levels may have been merged. Read it from its file with dtype="Int64".',
+            DataWarning,
+        )
 
 
 def _check_dates(formula: Formula, model: ModelSpec, table: Table) -> None:
@@ -280,7 +320,7 @@ def _with_multipliers(formula: Formula, table: Table) -> Formula:
             return spec
         name = bare_name(spec.by)
         if name is not None and name in table.schema:
-            values = raw_column(table.frame, name)
+            values = table.series(name)
             numeric = values.dtype.kind in "iufMm" or table.schema[name].kind != "factor"
         else:
             data = ModelFrame.complete(table, spec.by)

@@ -34,7 +34,8 @@ def as_frame(data: Any, private: bool = False) -> pd.DataFrame:
     elif isinstance(data, Mapping):
         one_row = all(pd.api.types.is_scalar(value) for value in data.values())
         try:
-            frame = pd.DataFrame(dict(data), index=[0] if one_row else None)
+            columns = {name: _with_exact_integers(value) for name, value in data.items()}
+            frame = pd.DataFrame(columns, index=[0] if one_row else None)
         except (ValueError, TypeError) as error:
             raise DataError(f"The dict is not a table of equally long columns: {error}") from None
     else:
@@ -44,6 +45,13 @@ def as_frame(data: Any, private: bool = False) -> pd.DataFrame:
     return frame
 
 
+def _with_exact_integers(values: Any) -> Any:
+    """pandas reads integers with a None as float64, which merges large ones."""
+    if isinstance(values, list | tuple) and pd.api.types.infer_dtype(values) == "integer":
+        return np.array(values, dtype=object) if any(v is None for v in values) else values
+    return values
+
+
 def _converted(data: Any) -> pd.DataFrame:
     kind = type(data).__name__
     if is_partitioned(data):
@@ -51,7 +59,12 @@ def _converted(data: Any) -> pd.DataFrame:
             "Only drift, predict, residuals and loglikeobs take a Dask frame. Here pass rows that "
             "fit in memory, such as data.compute() or data.sample(frac=0.01).compute()."
         )
+    source = type(data).__module__.partition(".")[0], kind
     try:
+        if source in (("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch")):
+            from drift_formula.data.arrow_tables import from_arrow, from_polars
+
+            return from_polars(data) if source[0] == "polars" else from_arrow(data)
         frame = data.to_pandas() if hasattr(data, "to_pandas") else None
     except (ImportError, NotImplementedError, TypeError, ValueError) as error:
         raise DataError(f"The {kind} cannot be converted to pandas: {error}") from None
@@ -60,11 +73,6 @@ def _converted(data: Any) -> pd.DataFrame:
             "The data must be a pandas or Polars DataFrame, an Arrow table or a dict of columns, "
             f"not a {kind}.{_NOT_A_TABLE.get(kind, '')}"
         )
-    if type(data).__module__.startswith("polars"):
-        # A Polars Categorical lists its levels as it met them, which no reference should rest on.
-        for name, dtype in frame.dtypes.items():
-            if isinstance(dtype, pd.CategoricalDtype) and not dtype.ordered:
-                frame[name] = frame[name].cat.reorder_categories(sorted(dtype.categories))
     return frame
 
 
@@ -112,25 +120,36 @@ def raw_column(frame: pd.DataFrame, name: str) -> pd.Series:
 class Table:
     """A frame read by position through a schema. Columns that nothing reads are never touched.
 
-    ``states`` gains each stateful call that is evaluated on it for the first time.
+    ``states`` gains each stateful call that is evaluated on it for the first time. ``ignored``
+    marks the rows of a column that are read as missing, whatever they hold.
     """
 
     frame: pd.DataFrame
     schema: Mapping[str, Column]
     context: Context
     states: States = field(default_factory=dict)
+    ignored: Mapping[str, np.ndarray] = field(default_factory=dict)
     _cleaned: dict[str, np.ndarray | Factor] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.frame)
 
+    def series(self, name: str) -> pd.Series:
+        """A column as the caller gave it, but for its ignored rows."""
+        series = raw_column(self.frame, name)
+        return series.where(~self.ignored[name]) if name in self.ignored else series
+
     def column(self, name: str) -> np.ndarray | Factor:
         """All rows of a column."""
         if name not in self._cleaned:
-            series, column = raw_column(self.frame, name), self.schema[name]
-            if column.kind == "factor":
-                self._cleaned[name] = _in_training_order(to_factor(series), column)
+            if (column := self.schema[name]).kind == "factor":
+                # A level of the ignored rows alone is still one that the formula may name.
+                factor = to_factor(raw_column(self.frame, name))
+                if name in self.ignored:
+                    factor = replace(factor, codes=np.where(self.ignored[name], -1, factor.codes))
+                self._cleaned[name] = _in_training_order(factor, column)
             else:
+                series = self.series(name)
                 self._cleaned[name] = values = to_numbers(series, column)
                 if column.kind == "bool":
                     problem = f"Column {name!r} must be True or False, unlike"

@@ -128,7 +128,8 @@ def _facts(state: State) -> Iterator[tuple[str, str]]:
         if count and name != "Observations":
             yield name, f"{count:,.10g}"
     if state.encoder.weights:
-        yield "Weights", state.encoder.weights + " (sampling)" * state.encoder.sampled
+        kind = state.encoder.weight_type
+        yield "Weights", state.encoder.weights + f" ({kind})" * (kind != "frequency")
     yield "Covariance", state.errors
     fits = [part.fit for part in state.parts.values()]
     kind = "epochs of Adam" if fit.method == "adam" else "Newton steps"

@@ -18,21 +18,6 @@ _MOST_COPIES = 100  # terms for the tied events of one time: more change its sum
 _COLUMNS = 32  # that pass through the tree at once, which bounds its memory
 
 
-def _tied_ranks(times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The times that differ by more than rounding, and each time's place among them."""
-    distinct, index = np.unique(times, return_inverse=True)
-    finite = distinct[np.isfinite(distinct)]
-    slack = TIED * np.minimum(np.abs(distinct[1:]), finite[-1] - finite[0])
-    first = np.append(True, np.diff(distinct) > slack)
-    return distinct[first], (np.cumsum(first) - 1)[index]
-
-
-def tied_together(times: np.ndarray) -> np.ndarray:
-    """Each time as the least of those that differ from it only by rounding."""
-    distinct, ranks = _tied_ranks(times)
-    return distinct[ranks]
-
-
 @dataclass(frozen=True)
 class Ranges:
     """Each row's range of consecutive sets, of which there are ``count``.
@@ -147,27 +132,29 @@ class RiskSets:
     @classmethod
     def of(
         cls,
-        entry: np.ndarray | None,
-        time: np.ndarray,
+        times: np.ndarray,
+        entered: np.ndarray | None,
+        left: np.ndarray,
         event: np.ndarray,
         strata: np.ndarray,
         weights: np.ndarray,
         ties: str,
     ) -> "RiskSets":
-        """A row is at risk after its entry, up to and at its time.
+        """A row is at risk after it ``entered``, up to and at the time it ``left``.
+
+        Both are positions in ``times``.
 
         ``ties`` is ``breslow``, ``efron``, or ``copies``: Efron's for rows repeated by weight.
         """
-        times, ranks = _tied_ranks(time if entry is None else np.concatenate([time, entry]))
         origins = np.arange(strata.max() + 1) * len(times)
-        cells, cell = np.arange(len(times)), ranks[: len(time)]
+        cells, cell = np.arange(len(times)), left
         if len(origins) > 1:
             cells, cell = np.unique(origins[strata] + cell, return_inverse=True)
         eventful = np.bincount(cell, event, len(cells)) > 0
         keys, after = cells[eventful], np.cumsum(eventful)[cell]
         first = np.searchsorted(keys, origins)[strata]
-        if entry is not None:
-            first = np.searchsorted(keys, origins[strata] + ranks[len(time) :] + 1)
+        if entered is not None:
+            first = np.searchsorted(keys, origins[strata] + entered + 1)
         own = np.where(event, after - 1, -1)
         members = [Membership(Ranges.of(np.minimum(first, after - event), after, len(keys)))]
 

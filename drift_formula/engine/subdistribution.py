@@ -14,7 +14,7 @@ from torch import Tensor
 from drift_formula.engine.design import Columns, DesignMatrix
 from drift_formula.engine.device import real, whole
 from drift_formula.engine.partial_likelihood import PartialLikelihood
-from drift_formula.engine.risk_sets import Membership, Ranges, RiskSets, tied_together
+from drift_formula.engine.risk_sets import Membership, Ranges, RiskSets
 from drift_formula.engine.row_sum import RowSum
 
 FEWEST_ROWS = 20  # in the average stratum, below which all strata share one curve of censoring
@@ -37,8 +37,8 @@ class Subdistribution(PartialLikelihood):
     def of(
         cls, rows: RowSum, sets: RiskSets, time: np.ndarray, censored: np.ndarray
     ) -> "Subdistribution":
-        """``sets`` are Breslow's, with competing events as censored."""
-        times, ranks = np.unique(tied_together(time), return_inverse=True)
+        """``sets`` are Breslow's, with competing events as censored, and tie the same times."""
+        times, ranks = np.unique(time, return_inverse=True)
         weights, strata = rows.weights.cpu().numpy(), sets.strata.numpy()
         keys = sets.set_strata.numpy() * len(times) + np.searchsorted(times, sets.times.numpy())
         first = np.searchsorted(keys, strata * len(times) + ranks, "right")

@@ -1,8 +1,9 @@
 """The time to the first of several causes, each with a hazard of its own."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +23,13 @@ class Competing(Derived):
 
     causes: tuple[Conditional, ...]
 
+    @classmethod
+    def of(cls, inner: Conditional, *own: Any) -> "Competing":
+        """The support is the widest of the causes', of which only some may occur before 0."""
+        found = super().of(inner, *own)
+        supports = (cause.support for cause in (inner, *found.causes))
+        return replace(found, support=min(supports, key=lambda support: support.limits[0]))
+
     @property
     def effort(self) -> int:
         return sum(cause.effort for cause in self.causes)
@@ -32,6 +40,9 @@ class Competing(Derived):
 
     def hazards(self, y: Tensor) -> Tensor:
         return reduce(torch.add, (cause.hazards(y) for cause in self.causes))
+
+    def snapped(self, y: Tensor) -> Tensor:
+        return reduce(lambda values, cause: cause.snapped(values), self.causes, y)
 
     def log_rates(self, y: Tensor) -> Tensor:
         return torch.stack([cause.log_rates(y) for cause in self.causes]).logsumexp(0)

@@ -125,9 +125,13 @@ class Conditional:
         """The log-likelihood of each row's response."""
         raise NotImplementedError
 
+    def snapped(self, y: Tensor) -> Tensor:
+        """The values, with any that differs from the time of a jump by rounding set to it."""
+        return y
+
     def tie(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        """The value just before any jump at y, and the share of that jump which an event there is
-        spared."""
+        """A value with the hazard of just before any jump at y, and the share of that jump which
+        an event there is spared."""
         return y, torch.zeros_like(y)
 
     def accrued(self, response: Response) -> tuple[Tensor, Tensor]:

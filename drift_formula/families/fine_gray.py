@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from drift_formula.data import Dataset, Encoder
+from drift_formula.data.rounding import tied_together
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.engine.subdistribution import FEWEST_ROWS, Subdistribution
@@ -22,9 +23,8 @@ class FineGray(ProportionalHazards):
 
     def objective(self, rows: Dataset, independent: RowSum) -> Objective:
         response, sets = rows.outcomes, self._sets(rows)
-        return Subdistribution.of(
-            independent, sets, response.lower, np.asarray(response.cause) == 0
-        )
+        censored = np.asarray(response.cause) == 0
+        return Subdistribution.of(independent, sets, tied_together(response.lower), censored)
 
     @property
     def description(self) -> str:

@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Response
+from drift_formula.data.rounding import snap_to
 from drift_formula.engine.design import Rows
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.tape import Tape
@@ -48,7 +50,7 @@ class Hazards(Conditional):
             middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
             reached = -self.logsf(_ordered(middle).view(REAL)) >= goal
             low, high = low.where(reached, middle), middle.where(reached, high)
-        return _ordered(high).view(REAL).masked_fill(goal.isinf(), most)
+        return self.snapped(_ordered(high).view(REAL)).masked_fill(goal.isinf(), most)
 
     def logpdf(self, y: Tensor) -> Tensor:
         hazards = self.hazards(y)
@@ -82,9 +84,11 @@ class Stepped(Hazards):
     """Proportional hazards over a step baseline, whose cumulative ``table`` has a row per draw.
 
     So have the ``origins``, the location in each stratum of a row with that very hazard.
+    ``times`` are the distinct times of its jumps, at which a time that is tied with one is read.
     """
 
     baseline: StepBaseline
+    times: np.ndarray
     strata: Tensor
     table: Tensor
     origins: Tensor
@@ -100,7 +104,7 @@ class Stepped(Hazards):
 
     @property
     def seen(self) -> Tensor:
-        return real([0.0, float(self.baseline.ends.max())])
+        return real([min(self.times[0], 0.0), float(self.baseline.ends.max())])
 
     def take(self, rows: Rows) -> "Stepped":
         strata = self.strata if len(self.strata) == 1 else self.strata[rows]
@@ -110,8 +114,11 @@ class Stepped(Hazards):
     def _log_risks(self) -> Tensor:
         return (self.origins[:, None, self.strata] - self.location).clamp(-600, 600)
 
+    def snapped(self, y: Tensor) -> Tensor:
+        return real(snap_to(y.detach().numpy(), self.times))
+
     def hazards(self, y: Tensor) -> Tensor:
-        places = self.baseline.places(self.strata, y)
+        places = self.baseline.places(self.strata, self.snapped(y))
         values = self.table[:, places]
         if self.tape is not None:
             values = self.tape.look_up(values[0], places, len(self))[None]
@@ -120,7 +127,8 @@ class Stepped(Hazards):
     def at_latent(self, z: Tensor) -> Tensor:
         if len(self.location) > 1:
             return super().at_latent(z)
-        return self.baseline.reaching(self.strata, (z - self._log_risks[0]).exp() * (1 - _SLACK))
+        goal = (z - self._log_risks[0]).exp() * (1 - _SLACK)
+        return self.baseline.reaching(self.strata, goal).masked_fill(goal <= 0, self.support.least)
 
     def log_rates(self, y: Tensor) -> Tensor:
         raise ValueError(
@@ -129,10 +137,19 @@ class Stepped(Hazards):
         )
 
     def knots(self) -> Tensor:
-        return self.baseline.knots(self.strata)
+        knots = self.baseline.knots(self.strata)
+        return (
+            knots
+            if self.times[0] >= 0
+            else torch.cat([0 * knots[:1] + 2 * self.times[0], knots[1:]])
+        )
 
     def tie(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        return self.baseline.tie(self.strata, y)
+        y = self.snapped(y)
+        before, spared = self.baseline.tie(self.strata, y)
+        # A value just before a jump is tied with it, so the time of the last jump stands in.
+        earlier = np.append(-np.inf, self.times)[np.searchsorted(self.times, y.numpy())]
+        return real(earlier).where(before < y, y), spared
 
 
 @dataclass(frozen=True)
@@ -169,6 +186,9 @@ class Derived(Hazards):
     def tie(self, y: Tensor) -> tuple[Tensor, Tensor]:
         return self.inner.tie(y)
 
+    def snapped(self, y: Tensor) -> Tensor:
+        return self.inner.snapped(y)
+
     def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
         found = super().moment(order, about)
         with torch.no_grad():
@@ -202,7 +222,7 @@ class Spliced(Derived):
         return ratios, inner, torch.nn.functional.pad(own, (0, 0, 1, 0))
 
     def _period(self, y: Tensor) -> Tensor:
-        periods = torch.bucketize(y.contiguous(), self.periods.cuts)
+        periods = torch.bucketize(self.snapped(y).contiguous(), self.periods.cuts)
         return periods.expand(len(self.location), -1, len(self))
 
     def hazards(self, y: Tensor) -> Tensor:

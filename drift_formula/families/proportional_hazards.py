@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder, Sample
+from drift_formula.data.rounding import tied_ranks
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.partial_likelihood import PartialLikelihood
 from drift_formula.engine.risk_sets import RiskSets
@@ -30,8 +32,10 @@ def risk_sets(rows: Dataset, strata: tuple[FlowTerm, ...], ties: str) -> RiskSet
     """An event that is known only to lie before a time counts at that time."""
     response, codes = rows.outcomes, strata_codes(strata, rows).expand(len(rows)).numpy()
     event = np.isfinite(response.upper)
-    time = np.where(event, response.upper, response.lower.clip(min=0))
-    return RiskSets.of(response.entry, time, event, codes, rows.weights, ties)
+    time = np.where(event, response.upper, np.nan_to_num(response.lower, neginf=0))
+    times, ranks = tied_ranks(time if response.entry is None else np.append(time, response.entry))
+    entered = None if response.entry is None else ranks[len(time) :]
+    return RiskSets.of(times, entered, ranks[: len(time)], event, codes, rows.weights, ties)
 
 
 @dataclass(frozen=True)
@@ -70,9 +74,13 @@ class ProportionalHazards(Stratified):
     def unit(self, part: str) -> float:
         return -1.0 if part == "location" else 1.0
 
+    @cached_property
+    def _event_times(self) -> np.ndarray:
+        return np.empty(0) if self.baseline is None else np.unique(self.baseline.times.numpy())
+
     @property
     def support(self) -> Support:
-        return Positive()
+        return Support() if (self._event_times[:1] < 0).any() else Positive()
 
     def conditional(
         self, rows: Dataset, location: Tensor, log_scale: Tensor, own: Tensor
@@ -80,7 +88,8 @@ class ProportionalHazards(Stratified):
         assert self.baseline is not None
         shared = BASES["gumbel_min"], self.support, location, log_scale, own[:, None, :0]
         strata = strata_codes(self.flow_terms, rows)
-        return Stepped(*shared, self.baseline, strata, *self.baseline.cumulative(own))
+        hazards = self.baseline.cumulative(own)
+        return Stepped(*shared, self.baseline, self._event_times, strata, *hazards)
 
     def watched(
         self, conditional: Conditional, rows: Dataset, own: Tensor, span: slice, tape: Tape

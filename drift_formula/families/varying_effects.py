@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset, Response
+from drift_formula.data.rounding import tied_together, with_tied_times
 from drift_formula.engine.binning import EXACT_ROWS
 from drift_formula.engine.design import Columns, DesignMatrix
 from drift_formula.engine.device import whole
@@ -38,7 +39,7 @@ PERIODS, FEWEST_PERIODS = 50, 20
 def periods_of(rows: Dataset) -> Periods:
     ended = np.isfinite(rows.outcomes.upper)
     count = np.clip(EXACT_ROWS * 2 // len(rows), FEWEST_PERIODS, PERIODS)
-    return Periods.of(rows.outcomes.upper[ended], rows.weights[ended], int(count))
+    return Periods.of(tied_together(rows.outcomes.upper[ended]), rows.weights[ended], int(count))
 
 
 def objective_of(
@@ -81,6 +82,7 @@ def _by_period(
 
 def _episodes(response: Response, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray, Response]:
     """Each episode's row, period and response."""
+    response = with_tied_times(response, cuts)
     entry = np.full(len(response.lower), -np.inf) if response.entry is None else response.entry
     last = np.searchsorted(cuts, response.lower)
     first = np.minimum(np.searchsorted(cuts, entry, "right"), last)

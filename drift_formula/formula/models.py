@@ -55,6 +55,12 @@ class ModelSpec:
         return not self.with_scale
 
     @property
+    def takes_precision(self) -> bool:
+        """Whether the response, or its log, has a normal error with a variance of its own."""
+        normal = (self.base, self.flow) == ("normal", "linear")
+        return normal and self.outcome in ("real", "positive") and not self.local
+
+    @property
     def partial(self) -> bool:
         """Whether its likelihood compares rows within sets, and so leaves their baseline out."""
         return self.flow in ("steps", "none")

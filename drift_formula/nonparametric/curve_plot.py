@@ -113,7 +113,8 @@ class Drawing:
         self, ax: Axes, steps: Steps, rising: bool, start: float, end: float, look: dict[str, Any]
     ) -> float:
         """Draw one curve up to ``end``, and return the highest point drawn."""
-        competing, count = bool(self.data.causes), steps["time"].searchsorted(end, "right")
+        competing = bool(self.data.causes)
+        count = steps["time"].searchsorted(self.data.snapped(np.array([end]))[0], "right")
         times = np.append(start, steps["time"][:count])
         lines = np.array(
             [steps[n][:count] for n in ("incidence" if competing else "survival", "lower", "upper")]

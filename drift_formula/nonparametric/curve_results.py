@@ -119,7 +119,7 @@ class KaplanMeier:
         return self._framed([*map(self._steps, self._curves)])
 
     def _at_risk(self, times: np.ndarray) -> list[np.ndarray]:
-        grid, places = np.unique(times, return_inverse=True)
+        grid, places = np.unique(self._data.snapped(times), return_inverse=True)
         return [AtRisk.of(grid, r.entry, r.time).total(r.counts)[places] for r in self._rows]
 
     def at(self, times: Any) -> pd.DataFrame:
@@ -128,12 +128,13 @@ class KaplanMeier:
         Past a group's follow-up its estimate is NaN, with a warning, unless no one survived it.
         """
         times, columns = self._data.clock(times), []
+        read = self._data.snapped(times)
         start = np.full((len(self._data.causes) or 1, 1), float(not self._data.causes))
         for name, curves, at_risk in zip(
             self._data.names, self._curves, self._at_risk(times), strict=True
         ):
-            passed, end = curves.times.searchsorted(times, "right"), curves.times[-1]
-            if (late := (times > end) & (curves.survival[-1] > 0)).any():
+            passed, end = curves.times.searchsorted(read, "right"), curves.times[-1]
+            if (late := (read > end) & (curves.survival[-1] > 0)).any():
                 warn(
                     f"Follow-up of {name} ends at {end:g}, so there is no estimate at "
                     f"{listing([f'{time:g}' for time in times[late]])}.",

@@ -1,6 +1,7 @@
 """A formula and a table to the times, groups and strata that curves are estimated from."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,9 @@ import pandas as pd
 
 from drift_formula.data import Dataset, Encoder, as_frame, learn, specify
 from drift_formula.data.columns import describe, name_rows
+from drift_formula.data.rounding import snap_to, with_tied_times
 from drift_formula.data.table import has_column, raw_column
 from drift_formula.data.weights import weight_cautions, weight_sums
-from drift_formula.engine.risk_sets import tied_together
 from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
 from drift_formula.formula.constants import Context
 from drift_formula.formula.expressions import bare_name, display, factor_source
@@ -78,7 +79,22 @@ class GroupedTimes:
 
     @property
     def origin(self) -> float:
-        return max(float(self.rows.entry.min()), self.given or 0.0)
+        """Where the curves begin."""
+        return max(float(self.rows.entry.min()), self.earliest)
+
+    @property
+    def earliest(self) -> float:
+        """The landmark, or else 0 or the least time before it."""
+        return min(float(self._distinct[0]), 0.0) if self.given is None else self.given
+
+    @cached_property
+    def _distinct(self) -> np.ndarray:
+        times = np.unique(np.append(self.rows.entry, self.rows.time))
+        return times[np.isfinite(times)]
+
+    def snapped(self, times: np.ndarray) -> np.ndarray:
+        """Each time as the rows hold it, if they do up to rounding."""
+        return snap_to(times, self._distinct)
 
     @property
     def names(self) -> list[str]:
@@ -87,8 +103,11 @@ class GroupedTimes:
 
     def clock(self, at: Any, name: str = "at") -> np.ndarray:
         """Times as the user gives them, as numbers."""
-        times, start = self.encoder.response_values(at), self.given or 0.0
-        if not len(times) or (bad := [*times[~(times >= start) | np.isinf(times)]]):
+        times, start = self.encoder.response_values(at), self.earliest
+        early = ~(snap_to(times, np.array([start])) >= start)
+        if self.given is None and start < 0:  # such an axis has no origin
+            early = np.isnan(times)
+        if not len(times) or (bad := [*times[early | np.isinf(times)]]):
             found = listing([f"{time:g}" for time in bad]) if len(times) else "none"
             raise DataError(f"{name} takes finite times from {start:g} on, but has {found}.")
         return times
@@ -131,13 +150,11 @@ def _combinations(rows: Dataset, expressions: list[str]) -> tuple[np.ndarray, pd
     return codes, pd.DataFrame(levels, index=range(len(first)))
 
 
-def _tied(rows: Dataset, label: str) -> tuple[np.ndarray, np.ndarray]:
-    """The entries and times, with those that differ only by rounding made equal."""
-    response = rows.outcomes
+def _at_risk(rows: Dataset, label: str) -> tuple[np.ndarray, np.ndarray]:
+    """The entries and times of rows whose times have been tied."""
+    response, time = rows.outcomes, rows.outcomes.lower
     entry = np.full(len(rows), -np.inf) if response.entry is None else response.entry.copy()
-    late = np.isfinite(entry)
-    time, entry[late] = np.split(tied_together(np.append(response.lower, entry[late])), [len(rows)])
-    if (empty := entry >= time).any():
+    if (empty := entry >= np.nextafter(time, -np.inf)).any():
         raise DataError(
             f"{label} has an entry time that differs from its time only by rounding, in "
             f"{name_rows(rows.index, rows.kept[empty])}."
@@ -166,11 +183,16 @@ def read_times(
                 f"{name!r} is a date, and a curve needs the time since each row's own start, as "
                 "in Surv(end - start, event)."
             )
+    if weight_type == "precision":
+        raise ValueError("kaplan_meier has no variance for precision weights to divide.")
     specification, _ = specify(written, frame, _READ_AS, weights, None, context, weight_type)
     named = replace(specification.model, name="kaplan_meier")
     sample = learn(replace(specification, model=named), frame)
     rows, encoder, notes = sample.rows, sample.encoder, sample.encoder.notes
     landmark = None if given is None else _landmark(encoder, rows, given)
+    rows = replace(
+        rows, response=with_tied_times(rows.outcomes, [] if landmark is None else [landmark])
+    )
     if landmark is not None:
         (codes, everyone), left = _combinations(rows, groups), rows.outcomes.lower > landmark
         if (gone := np.bincount(codes, left) == 0).any():
@@ -184,8 +206,9 @@ def read_times(
             f"There would be {len(levels):,} curves, and the limit is {MAX_CURVES}. Most come from "
             f"{widest}. Cut a number into groups first, as with I(x > 60) or pd.qcut."
         )
-    entry, time = _tied(rows, formula.response.label)
-    entry[entry <= (landmark or 0.0)] = -np.inf
+    entry, time = _at_risk(rows, formula.response.label)
+    if landmark is not None:
+        entry[entry <= landmark] = -np.inf
     cause = rows.outcomes.observed * 1 if rows.outcomes.cause is None else rows.outcomes.cause
     for caution in (
         () if encoder.sampled else weight_cautions(weight_sums(rows.weights), weights, False)
@@ -198,6 +221,7 @@ def read_times(
 
 def _landmark(encoder: Encoder, rows: Dataset, given: Any) -> float:
     times, end = encoder.response_values(given), rows.outcomes.lower.max()
-    if len(times) != 1 or not 0 <= times[0] < end:
+    least = -np.inf if encoder.coding.negative else 0
+    if len(times) != 1 or not least <= snap_to(times, np.array([end]))[0] < end:
         raise DataError(f"given must be one time before follow-up ends at {end:g}, not {given!r}.")
     return float(times[0])

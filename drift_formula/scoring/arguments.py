@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data.dataset import Response
+from drift_formula.data.rounding import to_whole
 from drift_formula.exceptions import DataError
 from drift_formula.scoring.categorical import Categorical
 
@@ -55,7 +56,7 @@ class Observations:
         discrete: bool = False,
     ) -> "Observations":
         value = _complete(y, "y")
-        rows = len(value)
+        value, rows = to_whole(value) if discrete else value, len(value)
         weights = np.ones(rows) if weights is None else _complete(weights, "weights", rows)
         if weights.min() < 0 or weights.max() == 0:
             raise DataError("`weights` must be at least 0, and not all 0.")

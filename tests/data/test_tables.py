@@ -1,12 +1,14 @@
 """Kinds of table and of column name, through both public models."""
 
+import io
+
 import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
 
-from drift_formula import DataError, FormulaError, drift, loair
+from drift_formula import DataError, DataWarning, FormulaError, drift, loair
 from drift_formula.data import prepare
 
 pytestmark = pytest.mark.filterwarnings("ignore:LoAIR reached epochs")
@@ -126,3 +128,45 @@ def test_two_coefficients_never_share_a_name(frame, formula):
 def test_a_dot_leaves_out_the_response_weights_time_and_strata(design, frame):
     columns = design("Surv(t, e) ~ . + strata(g)", frame, weights="k", time="x")
     assert list(columns) == ["z", "h[T.yes]", "y"]
+
+
+IDS = [None, *(2**60 + k % 12 for k in range(59))]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        lambda columns: columns,
+        pa.table,
+        pl.DataFrame,
+        lambda columns: pl.DataFrame(columns, schema_overrides={"id": pl.UInt64}),
+        lambda columns: pl.DataFrame(columns, schema_overrides={"id": pl.Int128}),
+    ],
+)
+def test_large_integers_beside_a_null_stay_apart(frame, table):
+    sample = prepare("y ~ (1 | id)", table({"y": frame.y.tolist(), "id": IDS}))
+    assert sample.encoder.factors["id"].levels == tuple(str(2**60 + k) for k in range(12))
+
+
+def test_large_integers_that_pandas_has_rounded_warn(frame):
+    text = pd.DataFrame({"y": frame.y, "id": pd.array(IDS)}).to_csv()
+    with pytest.warns(DataWarning, match='may have been merged.*dtype="Int64"'):
+        prepare("y ~ (1 | id)", pd.read_csv(io.StringIO(text)))
+    sample = prepare("y ~ (1 | id)", pd.read_csv(io.StringIO(text), dtype={"id": "Int64"}))
+    assert len(sample.encoder.factors["id"].levels) == 12
+
+
+def test_an_unread_column_that_pandas_cannot_hold_is_ignored(frame):
+    wide = pl.Series([10**30] * len(frame), dtype=pl.Int128)
+    distant = pa.array([2**30] * len(frame), pa.date32())
+    tables = (
+        pl.from_pandas(frame).with_columns(odd=wide),
+        pa.table(frame).append_column("odd", distant),
+    )
+    for table in tables:
+        assert len(prepare("y ~ x + g", table).rows) == len(frame)
+
+
+def test_an_arrow_table_keeps_the_index_of_its_pandas_frame(frame):
+    frame.index = pd.Index(frame.index.to_numpy() * 3, name="id")
+    pd.testing.assert_index_equal(prepare("y ~ x", pa.table(frame)).rows.index, frame.index)

@@ -38,5 +38,5 @@ def test_the_advice_gives_the_errors_of_sampling_weights(survey):
 
 def test_the_type_of_weights_is_named(survey):
     assert drift(FORMULA, survey, weights="k", weight_type="frequency").fit().nobs == survey.k.sum()
-    with pytest.raises(ValueError, match=r"frequency.*sampling"):
-        drift(FORMULA, survey, weights="w", weight_type="precision")
+    with pytest.raises(ValueError, match=r"frequency.*sampling.*precision"):
+        drift(FORMULA, survey, weights="w", weight_type="analytic")

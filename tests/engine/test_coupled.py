@@ -13,7 +13,7 @@ from torch.autograd.functional import hessian, jacobian
 
 from drift_formula.data import prepare
 from drift_formula.engine.design import Columns
-from drift_formula.engine.risk_sets import Ranges, tied_together
+from drift_formula.engine.risk_sets import Ranges
 from drift_formula.engine.runs import Runs
 from drift_formula.fitting.model_design import build_design
 
@@ -132,12 +132,6 @@ def test_sums_through_the_tree_keep_their_digits_across_huge_risks(count, seed):
     assert_allclose(ranges.to_sets(by_range[:, None])[:, 0], risks @ inside, rtol=1e-13)
     by_set = 10.0 ** rng.uniform(-80, 80, (count, 1))
     assert_allclose(ranges.to_rows(torch.from_numpy(by_set)).dense(), inside @ by_set, rtol=1e-13)
-
-
-def test_only_rounding_makes_times_equal():
-    assert tied_together(np.array([0.1 + 0.2, 0.3, 0.3001, 0.0])).tolist() == [0.3, 0.3, 0.3001, 0]
-    seconds = 1.7e9 + np.arange(5.0)
-    assert (tied_together(seconds) == seconds).all()
 
 
 @pytest.mark.parametrize("lengths", [[9], [1, 1, 1], [1, 7, 2, 8, 3, 30, 1]])

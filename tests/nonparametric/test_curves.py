@@ -208,7 +208,6 @@ def test_fractional_frequencies_warn():
         ("Surv(time, status) ~ sex + strata(sex)", {}, FormulaError, "both a group and a stratum"),
         ("Surv(time, status) ~ sexx", {}, FormulaError, "Did you mean 'sex'"),
         ("Surv(time, status) ~ sex + rownames", {}, DataError, "228 curves.*rownames"),
-        ("Surv(time - 10, status) ~ 1", {}, DataError, "negative in row 57"),
         ("Surv(time, ph.ecog) ~ 1", {}, DataError, "Causes"),
         ("Surv(day, status) ~ 1", {}, DataError, "'day' is a date"),
         ("Surv(time, status) ~ 1", {"given": 2000}, DataError, "follow-up ends at 1022"),
