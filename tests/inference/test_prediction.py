@@ -71,7 +71,7 @@ def test_standard_errors_are_those_of_numerical_derivatives(any_fit):
             1 - 2e-4 / np.sqrt(2 * np.pi)
         )
         se = np.linalg.norm(np.array(first[1:]) - first[0]) / 1e-5
-        assert (limits.upper - limits.lower).item() / 2e-4 == pytest.approx(se, rel=0.02), which
+        assert (limits.upper - limits.lower).iloc[0] / 2e-4 == pytest.approx(se, rel=0.02), which
 
 
 def test_limits_of_a_probability_are_those_of_statsmodels(simulated):
