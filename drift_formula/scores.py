@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 
 from drift_formula.data.rounding import with_tied_times
 from drift_formula.exceptions import DataError
+from drift_formula.limits import check_predictions
 from drift_formula.scoring import rules
 from drift_formula.scoring.arguments import Observations, as_distribution, numbers, own_numbers
 from drift_formula.scoring.brier import METHODS, Censoring, brier_rows, integrated_brier_rows
@@ -297,6 +298,7 @@ def _at_times(
     rows = FollowUp.of(with_tied_times(seen.response, () if asked is None else asked), seen.weights)
     present = rows.take(seen.weights > 0)
     times = present.horizons(asked)
+    check_predictions(len(seen.weights), len(METHODS) * len(times))
     values = seen.mean(losses(distribution, rows, Censoring.of(present), times)[method])
     return float(values[0]) if single else pd.Series(values, pd.Index(times, name="time"))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from drift_formula.compare.folds import make_folds
+from drift_formula.compare.folds import make_folds, unit_column
 from drift_formula.compare.held_out import Plan, by_fold, score_folds, warn_of_unseen
 from drift_formula.compare.outcomes import outcome_of
 from drift_formula.data import as_frame, learn, specify
@@ -49,6 +49,7 @@ def cross_validate(
         in the formula then leaves out.
     groups : str, optional
         A column whose rows stay together in a fold, such as a patient's. ``.`` leaves it out.
+        Start-stop rows need it, unless a random term or the folds of ``cv`` tell the subjects.
     uncertainty : bool, default False
         Whether predictions include the uncertainty of the estimates.
     at : float or duration, optional
@@ -83,7 +84,7 @@ def cross_validate(
         formula, hide_from_dot(frame, labels), family, weights, time, context, weight_type, missing
     )
     sample = learn(specification, frame)
-    folds = make_folds(sample, cv, seed, groups)
+    folds = make_folds(sample, cv, seed, unit_column(sample, [] if groups is None else [groups]))
     plan = Plan((), outcome_of(sample.encoder), uncertainty, at)
     if options.get("cov_type") == "cluster":
         options["groups"] = groups

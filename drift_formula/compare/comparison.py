@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.compare import held_out
-from drift_formula.compare.folds import cluster_codes, count_folds, make_folds
+from drift_formula.compare.folds import cluster_codes, count_folds, make_folds, unit_column
 from drift_formula.compare.outcomes import ALPHA, SURVIVAL, Scores
 from drift_formula.data.table import as_frame, has_column
 from drift_formula.exceptions import DataError
 from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.inference.state import cluster_columns
 from drift_formula.scoring.row_scores import RowScores, standard_error
 
 if TYPE_CHECKING:
@@ -208,7 +209,8 @@ def compare(
 
     results, sample, options = fitted.results, fitted.sample, fitted.options
     plan = held_out.Plan(*choose(baselines, sample), uncertainty, at)
-    groups, strata = fitted.groups, options.get("strata")
+    groups = unit_column(sample, cluster_columns(options.get("groups")))
+    strata = options.get("strata")
     if test is None:
         frame, folds = sample.frame, make_folds(sample, cv, seed, groups, strata)
         model = type(results.model)

@@ -1,5 +1,6 @@
 """Turning ``cv`` into training and test rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Sample
+from drift_formula.data.subjects import has_split_follow_up, subject_codes
 from drift_formula.data.table import has_column, raw_column
 from drift_formula.exceptions import DataError
 
@@ -24,6 +26,17 @@ class Fold:
     shown: np.ndarray
 
 
+def unit_column(sample: Sample, groups: Sequence[str]) -> str | None:
+    """The column whose rows stay together: the first of ``groups``, or for start-stop rows
+    whichever of those or of the random terms' groups tells the subjects."""
+    encoder, first = sample.encoder, next(iter(groups), None)
+    if not has_split_follow_up(sample.rows.outcomes):
+        return first
+    random = encoder.reads(*(spec.arguments[0] for spec in encoder.special if spec.traits.random))
+    known = (name for name in groups or random if subject_codes(sample, [name]) is not None)
+    return next(known, first)
+
+
 def make_folds(
     sample: Sample, cv: Any, seed: int, groups: str | None, strata: str | None = None
 ) -> dict[Any, Fold]:
@@ -36,6 +49,16 @@ def make_folds(
     history = sample.encoder.longest_lag
     order = sample.encoder.time_order(sample.frame) if history else np.arange(len(usable))
     usable = usable[order]
+    split = has_split_follow_up(sample.rows.outcomes)
+    # Folds that the caller lists may keep subjects together. Those drawn from rows cannot.
+    if split and groups is None and (isinstance(cv, Integral) or _is_splitter(cv)):
+        raise DataError(
+            "These look like start-stop rows, so folds of rows would train and test on the same "
+            'subject. Name the subjects\' column: groups="id" in cross_validate, or '
+            'fit(cov_type="cluster", groups="id") before validate and compare. Or give cv= a '
+            "column of folds that keeps each subject's rows together."
+        )
+    subjects = cluster_codes(sample.frame, groups, strata)[order] if split and groups else None
 
     # Splits are made of places in this order, and turned back into positions at the end.
     if isinstance(cv, Integral) and history:
@@ -44,7 +67,7 @@ def make_folds(
         splits = _splits_by_label(_random_labels(sample, int(cv), seed, groups, strata))
     elif isinstance(cv, str):
         splits = _splits_by_label(raw_column(sample.frame, cv).iloc[order], forward=bool(history))
-    elif hasattr(cv, "split"):
+    elif _is_splitter(cv):
         frame = sample.frame.iloc[order]
         y = sample.rows.spread(_target(sample))[order]
         units = None if groups is None else cluster_codes(frame, groups, strata)
@@ -57,6 +80,11 @@ def make_folds(
         train, test = np.sort(train), np.unique(test[usable[test]])
         if np.intersect1d(train, test).size:
             raise DataError(f"Fold {label!r} of `cv` has rows that it both trains and tests on.")
+        if subjects is not None and np.isin(subjects[test], subjects[train[usable[train]]]).any():
+            raise DataError(
+                f"Fold {label!r} of `cv` trains and tests on start-stop rows of the same {groups}. "
+                "Give `cv` a number, or use GroupKFold."
+            )
         if not len(test) or not usable[train].any():
             continue
         if history and train[-1] > test[0]:
@@ -69,6 +97,10 @@ def make_folds(
     if not folds:
         raise DataError("`cv` gives no fold that has both training rows and test rows.")
     return folds
+
+
+def _is_splitter(cv: Any) -> bool:
+    return hasattr(cv, "split") and not isinstance(cv, str)
 
 
 def count_folds(count: int, sample: Sample) -> str:

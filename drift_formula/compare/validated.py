@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from drift_formula.compare.folds import cluster_codes, count_folds, make_folds
+from drift_formula.compare.folds import cluster_codes, count_folds, make_folds, unit_column
 from drift_formula.compare.held_out_predictions import HeldOut, Questions, across_folds, on_new_rows
 from drift_formula.compare.outcomes import BINARY, SUCCESSES, SURVIVAL, outcome_of
 from drift_formula.compare.validation_measures import MEASURES, Findings
@@ -20,6 +20,7 @@ from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.inference.calibration_curve import CalibrationCurve
 from drift_formula.inference.coefficients import critical_value
 from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.inference.state import cluster_columns
 from drift_formula.scoring.measures import LIMITS, Sampling
 
 if TYPE_CHECKING:
@@ -126,13 +127,15 @@ def validate(
     ask = partial(
         Questions.of, encoder, at=at, uncertainty=uncertainty, cause=_cause(encoder, cause)
     )
+    groups = fitted.groups
     if newdata is None:
         frame = fitted.sample.frame
+        groups = unit_column(fitted.sample, cluster_columns(fitted.options.get("groups")))
         folds = make_folds(
             fitted.sample,
             FOLDS if cv is None else cv,
             seed,
-            fitted.groups,
+            groups,
             fitted.options.get("strata"),
         )
         held = across_folds(fitted, folds, ask, n_jobs, progress)
@@ -148,7 +151,7 @@ def validate(
         at = float(held.questions.points[0])
     given = [] if at is None else list(at) if np.ndim(at) else [at]
     words = [f"{v:g}" if isinstance(v, float) else level_name(v) for v in given]
-    sampling, units = _sampling(fitted, frame, held, critical)
+    sampling, units = _sampling(fitted, frame, held, groups, critical)
     counted = None
     if held.questions.cause is not None:
         place = (encoder.coding.causes or ()).index(held.questions.cause) + 1
@@ -198,10 +201,10 @@ def _cause(encoder: Encoder, cause: Any) -> str | None:
 
 
 def _sampling(
-    fitted: FittedModel, frame: pd.DataFrame, held: HeldOut, critical: float
+    fitted: FittedModel, frame: pd.DataFrame, held: HeldOut, groups: str | None, critical: float
 ) -> tuple[Sampling, str]:
     """The independent units, and their name."""
-    rows, groups = held.rows, fitted.groups
+    rows = held.rows
     if groups is None or not has_column(frame, groups):
         # A sampled row is one unit, whatever its weight.
         return Sampling(rows.weights, rows.kept, fitted.encoder.sampled, critical), "the rows"
