@@ -10,6 +10,7 @@ import numpy as np
 
 from drift_formula.data import Dataset, Sample
 from drift_formula.data.dataset import Response
+from drift_formula.data.missing_codes import missing_codes
 from drift_formula.engine.device import real
 from drift_formula.engine.layout import PARTS
 from drift_formula.engine.linear_algebra import step_in_errors
@@ -22,8 +23,11 @@ from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.formula.models import LEARNT, ModelSpec
 from drift_formula.terms.linear import Intercept
 
-RANGE_ROWS = 2000  # enough to tell the share of rows whose predictions leave the range
-RANGE_SHARE = 0.005  # fewer are the odd rows at the edge of any large table
+CHECKED_ROWS = 2000  # enough to estimate a share of the rows to within a point or two
+RANGE_SHARE = 0.05  # fewer are the rows at the edge of any table, and cost the log-score little
+# The probability of the values that round to a row's own. A predicted cdf is then off by up to five
+# points. Below it, fitting rounded values as exact moves effects little.
+COARSE = 0.1
 SATURATED = 0.75  # of the rows, as df. The residuals are then under half the size of the noise.
 EXACT = 300  # the location's interquartile range in sigmas, at an R squared of about 0.99998
 
@@ -115,7 +119,8 @@ def cautions(fit: Fit, sample: Sample, totals: Totals | None = None) -> Iterator
     """Why a fit that converged may still mislead. ``totals`` are by default the sample's."""
     rows, label = sample.rows, sample.encoder.formula.response.measured
     totals, edf = totals or Totals.of(fit, rows), float(fit.edf.sum())
-    if found := _ties(sample, totals.values, totals.counts) or _learnt_flow(fit, rows, label):
+    yield from missing_codes(sample)
+    if found := _ties(fit, sample, totals.values, totals.counts) or _learnt_flow(fit, rows, label):
         yield found
     model = fit.family.model  # a saturated table of counts or shares has no noise to learn
     noisy = model.outcome in ("real", "positive") or model.flow in LEARNT
@@ -176,7 +181,7 @@ def _rough_integral(fit: Fit) -> str:
     )
 
 
-def _ties(sample: Sample, values: np.ndarray, counts: np.ndarray) -> str:
+def _ties(fit: Fit, sample: Sample, values: np.ndarray, counts: np.ndarray) -> str:
     """A density fitted to repeated values rewards itself for spiking at them."""
     response = sample.rows.outcomes
     if not len(values) or sample.encoder.model.stepwise:
@@ -187,6 +192,8 @@ def _ties(sample: Sample, values: np.ndarray, counts: np.ndarray) -> str:
     heaped = shares[[0, -1]] > max(0.02, 3 * shares[1:-1].max(initial=0))
     heavy = effective < 60 and counts.sum() > 12 * effective
     if heavy and shares.max() < 0.3 and not heaped.any():
+        if max(shares.max(), _rounding_probability(fit, sample.rows, values)) <= COARSE:
+            return ""
         found = f"heavy ties: {len(values)} distinct values in {counts.sum():,.0f} rows"
     elif heavy or (shares.max() > 0.1 and counts.max() >= 15):
         mode = values[shares.argmax()]
@@ -207,6 +214,19 @@ def _ties(sample: Sample, values: np.ndarray, counts: np.ndarray) -> str:
     )
 
 
+def _some_of(rows: Dataset) -> Dataset:
+    return rows.take(slice(None, None, math.ceil(len(rows) / CHECKED_ROWS)))
+
+
+def _rounding_probability(fit: Fit, rows: Dataset, values: np.ndarray) -> float:
+    """The mean fitted probability of being nearer to the row's own value than to any other."""
+    some = _some_of(rows.take(np.flatnonzero(rows.outcomes.exact)))
+    edges = np.concatenate([values[:1], (values[1:] + values[:-1]) / 2, values[-1:]])
+    cells = np.searchsorted(edges[1:-1], some.outcomes.lower)
+    below = fit.conditional(some, quiet=True).logcdf(real(edges[[cells, cells + 1]])).exp()
+    return float(np.average(below.diff(dim=0)[0].numpy(), weights=some.weights))
+
+
 def _natural_range(response: Response) -> tuple[float, float]:
     """That of a proportion or of an amount, if the values keep within it."""
     if response.lower.min() < 0:
@@ -223,7 +243,7 @@ def _support_advice(model: ModelSpec, *bounds: float) -> str:
 def _learnt_flow(fit: Fit, rows: Dataset, label: str) -> str:
     if not fit.family.model.takes_support or fit.failure:
         return ""
-    some = rows.take(slice(None, None, math.ceil(len(rows) / RANGE_ROWS)))
+    some = _some_of(rows)
     law = fit.conditional(some, quiet=True)
     exact = "" if fit.separated.any() else _exact(law, label)
     return exact or _leaves_range(fit.family.model, law, some, rows, label)
@@ -249,14 +269,14 @@ def _leaves_range(
     logged = re.fullmatch(r"(\w+\.)?log(2|10)?\([^()]*\)", label)  # 0 is no bound of a log
     if model.outcome != "real" or model.support or math.isinf(low) or logged:
         return ""
-    outside = law.logcdf(real([[low]])).exp() + law.logsf(real([[high]])).exp()
-    affected = np.average((outside[0] > 0.01).numpy(), weights=some.weights)
+    outside = law.logcdf(real([[low]])).maximum(law.logsf(real([[high]]))).exp()
+    affected = np.average((outside[0] > 0.025).numpy(), weights=some.weights)
     if affected <= RANGE_SHARE:
         return ""
     where = "below 0" if math.isinf(high) else "outside 0 to 1"
     return (
-        f"{label} is never {where}, yet the fit gives that a chance of over 1% in "
-        f"{affected:.1%} of the rows. {_support_advice(model, low, high)}"
+        f"{label} is never {where}, yet the 95% prediction interval includes such values in "
+        f"{affected:.0%} of the rows. {_support_advice(model, low, high)}"
     )
 
 

@@ -7,6 +7,7 @@ import pandas as pd
 from scipy import special
 
 from drift_formula.data import Dataset, Sample
+from drift_formula.data.missing_codes import codes_in
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.fitting.dependence import Dependence
 from drift_formula.fitting.fit import Fit
@@ -96,7 +97,10 @@ def lonely_levels(rows: Dataset, dependence: Dependence) -> Iterator[str]:
 
 
 def stray_values(rows: Dataset) -> Iterator[str]:
-    """The first linear column that has one. Its products with others would have it too."""
+    """The first linear column that has one. Its products with others would have it too.
+
+    Conventional codes have a warning of their own.
+    """
     for block in (block for part in rows.linear.values() for block in part if block.numeric):
         values = block.dense()
         for name, column, *ends in zip(
@@ -104,12 +108,13 @@ def stray_values(rows: Dataset) -> Iterator[str]:
         ):
             for stray, other in ends, ends[::-1]:
                 if _strays(column[:100], stray, other) and _strays(column, stray, other, 3):
-                    yield (
-                        f"The {'largest' if stray > other else 'smallest'} value of {name} lies "
-                        f"over {_STRAY:,} times as far from its others as they do from each other, "
-                        "so the effect rests on it. If it is a slip or a code for a missing value, "
-                        "replace it with NaN."
-                    )
+                    if stray not in codes_in(column):
+                        yield (
+                            f"The value {stray:.7g} of {name} lies over {_STRAY:,} times as far "
+                            "from its others as they do from each other, so the effect rests on "
+                            "it. If it is a slip or a code for a missing value, replace it with "
+                            "NaN."
+                        )
                     return
 
 

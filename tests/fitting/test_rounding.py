@@ -121,13 +121,13 @@ def test_a_group_with_little_noise_keeps_the_robust_error_of_statsmodels():
     assert_allclose(ours.bse.iloc[:3], smf.ols("y ~ k", rows).fit(cov_type="HC0").bse, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("code", "missing"), [(999999, "drop"), (-999999, "keep")])
+@pytest.mark.parametrize(
+    ("code", "missing"), [(999999, "drop"), (-999999, "keep"), (654321, "drop"), (-654321, "keep")]
+)
 def test_a_stray_value_is_named_and_is_no_separation(code, missing):
     rows = amounts(3)
     rows.loc[0, ["x", "y"]], rows.loc[1:9, "x"] = (code, 0), np.nan
-    with pytest.warns(
-        DataWarning, match=f"{'largest' if code > 0 else 'smallest'} value of x lies"
-    ) as caught:
+    with pytest.warns(DataWarning, match=rf"value {code} of x lies|of x \({code}\)") as caught:
         results = drift("y | x ~ negbin", rows, missing=missing).fit()
     assert len(caught) == 1
     assert results.converged

@@ -1,0 +1,84 @@
+"""Numbers such as 999 or -9 that probably stand for a missing value."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from drift_formula.data.sample import Sample
+from drift_formula.formula.expressions import parse_expression
+from drift_formula.formula.spelling import listing
+
+# The conventions of surveys and instruments: 9, 97 to 99, 996 to 999 and so on, 99.9, 777 and 888.
+# Below zero also -1, -7, -8, -77 and -88.
+_CODE = re.compile(r"-?(9|9[78]|9{2,}[6-9]?(\.9+)?|7{3,}|8{3,})|-(1|7+|8+)")
+_MOST_CODES = 4  # at one end of a column, as for refused, unknown, not asked and not applicable
+
+
+def missing_codes(sample: Sample) -> Iterator[str]:
+    """A caution that names the codes in the numeric columns, before any transformation."""
+    encoder, found = sample.encoder, []
+    covariates = [x for term in encoder.formula.terms for x in term.inputs]
+    # A column that the formula compares with a value may have a term for its code.
+    compared = encoder.reads(*filter(_compares, covariates))
+    for name in encoder.reads(*encoder.formula.response.outcomes, *covariates):
+        if encoder.schema[name].kind == "number" and name not in compared:
+            values = np.asarray(encoder.column_values(sample.frame, name))[sample.rows.kept]
+            if values.ndim == 1 and (codes := codes_in(values)):
+                found.append(f"{name} ({listing([f'{code:.7g}' for code in codes])})")
+    if found:
+        yield (
+            "Values that look like codes for missing values lie far from the other values of "
+            f"{listing(found, 8)}, and were fitted as numbers. If they are codes, replace them "
+            "with NaN."
+        )
+
+
+def codes_in(values: np.ndarray) -> list[float]:
+    """The conventional codes that stand apart at either end of these values.
+
+    >>> codes_in(np.array([20, 35, 41, 79, 998, 999]))
+    [998.0, 999.0]
+    """
+    ends = np.fmin.reduce(values, initial=0), np.fmax.reduce(values, initial=0)
+    if not any(map(is_code, ends)):
+        return []
+    distinct, counts = np.unique(values[np.isfinite(values)].astype(float), return_counts=True)
+    low, high = _leading_codes(distinct, -1), _leading_codes(distinct[::-1], 1)
+    # The codes at one end must not widen the range against which those at the other are judged.
+    for below, above in (low, high), (low, 0), (0, high):
+        rest = distinct[below : len(distinct) - above]
+        sides = [slice(below)] * bool(below) + [slice(-above, None)] * bool(above)
+        if sides and all(_stand_apart(distinct[s], counts[s].sum(), rest) for s in sides):
+            return [code for side in sides for code in distinct[side].tolist()]
+    return []
+
+
+def is_code(value: float) -> bool:
+    """Whether the value is a conventional code, to the seven digits that float32 keeps."""
+    return _CODE.fullmatch(f"{value:.7g}") is not None
+
+
+def _leading_codes(distinct: np.ndarray, sign: int) -> int:
+    """How many of the first values are codes of this sign, and near the first in size."""
+    first = distinct[:_MOST_CODES].tolist()
+    marks = [is_code(value) and sign * value > sign * first[0] / 2 > 0 for value in first]
+    return [*marks, False].index(False)
+
+
+def _stand_apart(codes: np.ndarray, count: int, rest: np.ndarray) -> bool:
+    """Whether the gap to the other distinct values is too wide for a long tail or a dose.
+
+    A tail seldom ends in three equal values after a gap of a quarter of its range. It may end in a
+    lone one, and a small count may reach 9, so those need a gap of the whole range.
+    """
+    if len(rest) < 2:
+        return False
+    gap, width = np.abs(np.subtract.outer(codes, rest[[0, -1]])).min(), np.ptp(rest)
+    repeated = count >= 3 and codes.max() != 9
+    return bool(gap >= width * (0.25 if repeated else 1) and gap > 3 * np.median(np.diff(rest)))
+
+
+def _compares(expression: str) -> bool:
+    return any(isinstance(node, ast.Compare) for node in ast.walk(parse_expression(expression)))
