@@ -7,6 +7,7 @@ from scipy import special
 
 from drift_formula.data.columns import to_factor
 from drift_formula.data.dataset import Response
+from drift_formula.data.rounding import tied_together
 from drift_formula.data.sample import Sample
 from drift_formula.data.table import has_column, raw_column
 
@@ -68,4 +69,6 @@ def _exceeds(count: float, expected: float) -> bool:
 def _periods(seen: Response) -> tuple[np.ndarray, np.ndarray]:
     """The start and the end of each row's time at risk."""
     assert seen.entry is not None
-    return seen.entry, np.where(np.isfinite(seen.upper), seen.upper, seen.lower)
+    end = np.where(np.isfinite(seen.upper), seen.upper, seen.lower)
+    entry, end = tied_together(np.stack([seen.entry, end]))
+    return entry, end

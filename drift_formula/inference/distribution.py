@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from drift_formula.data import Encoder
+from drift_formula.data.rounding import snap_to, to_whole
 from drift_formula.engine.device import on_cpu, real
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.conditional import Conditional
@@ -113,7 +114,8 @@ def warn_of_late_times(conditional: Conditional, times: Tensor, name: str) -> No
     """``times`` are (points, rows or 1). No row was followed past its stratum's last time."""
     if (ends := conditional.follow_up) is None or not len(conditional):
         return
-    times, ends = torch.broadcast_tensors(times, ends * (1 + 1e-9 * ends.sign()))
+    times = real(snap_to(times.numpy(), np.unique(ends.numpy())))
+    times, ends = torch.broadcast_tensors(times, ends)
     if (late := (times > ends) & times.isfinite()).any():
         how = "stays at its last value" if conditional.stepwise else "is extrapolated"
         where = " in some rows' stratum" * bool(ends.max() > ends[late].min())
@@ -187,7 +189,7 @@ class Distribution:
         """Values on the engine's scale. One between two levels is half a step above the lower."""
         values = np.asarray(y, dtype=float)
         if self._levels is None:
-            return values
+            return to_whole(values) if self.discrete else values
         below = np.searchsorted(self._levels, values, "right") - 1.0
         return np.where(np.isnan(values), np.nan, below + 0.5 * ~np.isin(values, self._levels))
 

@@ -12,7 +12,7 @@ from drift_formula import limits
 from drift_formula.data import Sample, Specification, as_frame, learn, specify
 from drift_formula.data.notes import count_gaps, dropped_notes, warn_if_most_are_missing
 from drift_formula.data.table import has_column
-from drift_formula.data.weights import weight_sums
+from drift_formula.data.weights import unweighted_rows, weight_sums
 from drift_formula.engine.binning import EXACT_ROWS
 from drift_formula.engine.row_sum import BATCH
 from drift_formula.exceptions import DataError
@@ -109,7 +109,9 @@ def read(
     names = [name for name in names if has_column(empty, name)]
     parts = partitions(frame, names)
     with passes("Reading", None) as session:
-        found = session.total(parts, partial(_examples, names), merge=partial(_fewer, names))
+        found = session.total(
+            parts, partial(_examples, names, weights), merge=partial(_fewer, names, weights)
+        )
         examples = empty if found is None else found
 
         def specified(rows: pd.DataFrame) -> Specification:
@@ -149,8 +151,11 @@ def _with_bools(rows: pd.DataFrame) -> pd.DataFrame:
     return rows
 
 
-def _telling(names: Sequence[str], frame: pd.DataFrame) -> np.ndarray:
+def _telling(names: Sequence[str], weights: str | None, frame: pd.DataFrame) -> np.ndarray:
     """The first row with each value of each column, and some that lack nothing."""
+    # Rows without weight come last, as nothing is learnt from them.
+    order = np.argsort(unweighted := unweighted_rows(frame, weights), kind="stable")
+    frame = frame.iloc[order] if unweighted.any() else frame
     found = [np.flatnonzero(frame[list(names)].notna().all(axis=1).to_numpy())[:_COMPLETE]]
     for name in names:
         first = np.arange(min(len(frame), _DISTINCT))
@@ -161,16 +166,18 @@ def _telling(names: Sequence[str], frame: pd.DataFrame) -> np.ndarray:
         except (TypeError, NotImplementedError):  # lists or the like, which are refused later
             pass
         found.append(first[:_DISTINCT])
-    return np.unique(np.concatenate(found))
+    return np.unique(order[np.concatenate(found)])
 
 
-def _examples(names: Sequence[str], chunk: Chunk) -> pd.DataFrame:
-    return chunk.rows(_telling(names, chunk.frame))
+def _examples(names: Sequence[str], weights: str | None, chunk: Chunk) -> pd.DataFrame:
+    return chunk.rows(_telling(names, weights, chunk.frame))
 
 
-def _fewer(names: Sequence[str], a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
+def _fewer(
+    names: Sequence[str], weights: str | None, a: pd.DataFrame, b: pd.DataFrame
+) -> pd.DataFrame:
     both = joined(a, b)
-    return both.iloc[_telling(names, both)]
+    return both.iloc[_telling(names, weights, both)]
 
 
 def _draw(spec: Specification, wanted: np.ndarray, chunk: Chunk) -> Drawn:

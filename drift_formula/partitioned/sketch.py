@@ -17,7 +17,6 @@ from drift_formula.data import Factor, Specification
 from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.response import ResponseReader
 from drift_formula.data.selection import Selection, select_rows
-from drift_formula.data.table import Table
 from drift_formula.formula.expressions import display
 from drift_formula.partitioned.chunks import Chunk, joined
 from drift_formula.terms.smooth import RESOLUTION
@@ -35,7 +34,7 @@ Keys = dict[str, np.ndarray]
 
 def usable(spec: Specification, chunk: Chunk) -> tuple[ModelFrame, Selection]:
     """The rows of a chunk that the fit keeps."""
-    table = Table(chunk.frame, spec.schema, spec.context, dict(spec.coding.states))
+    table = spec.table(chunk.frame, spec.coding.states)
     columns = spec.reads(*(x for term in spec.formula.terms for x in term.inputs))
     selection = select_rows(spec, table, columns, [], response=True)
     return ModelFrame(table, selection.kept), selection

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from drift_formula.data import Encoder, Sample
 from drift_formula.data.evaluate import ModelFrame
-from drift_formula.data.table import Table, has_column, not_found
+from drift_formula.data.table import has_column, not_found
 from drift_formula.engine.binning import EXACT_ROWS
 from drift_formula.engine.layout import PARTS
 from drift_formula.estimation import Conclusion, Options, estimate, warned
@@ -156,7 +156,7 @@ def _breaking(
     )
     if not len(chosen := np.flatnonzero(amounts)):
         return None
-    data = ModelFrame(Table(chunk.frame, encoder.schema, encoder.context), rows.kept[chosen])
+    data = ModelFrame(encoder.table(chunk.frame, {}), rows.kept[chosen])
     numbers = {"amount": np.asarray(amounts)[chosen].astype(np.float32)}
     return Sketch.of(chunk, data.kept, contents(data), ({}, numbers), np.zeros(0, np.uint64))[0]
 
