@@ -83,7 +83,12 @@ def choose(names: Sequence[str], sample: Sample) -> tuple[tuple[Baseline, ...], 
         response = sample.rows.outcomes
         positive = np.all((response.upper > 0) & (np.nan_to_num(response.value, nan=1) > 0))
         positive &= not sample.encoder.coding.negative
-        suitable = suitable | timed if positive else {} if outcome == SURVIVAL else suitable
+        if positive:
+            suitable |= timed
+        elif outcome == SURVIVAL:  # only a baseline without terms needs no log of time
+            steps = sample.encoder.model.stepwise
+            suitable = {name: row for name, row in timed.items() if steps and not row.scale}
+            usual = [name for name in usual if name in suitable] or usual
 
     offer = (
         f"Baselines that suit it: {', '.join(map(repr, suitable))}."
@@ -103,7 +108,10 @@ def choose(names: Sequence[str], sample: Sample) -> tuple[tuple[Baseline, ...], 
                 f"There is no baseline {name!r}.{hint} The response is {outcome.words}. {offer}"
             )
         if name not in suitable:
-            raise DataError(f"{name!r} does not suit a response that is {outcome.words}. {offer}")
+            early = " with times that are not positive" * (outcome == SURVIVAL and not positive)
+            raise DataError(
+                f"{name!r} does not suit a response that is {outcome.words}{early}. {offer}"
+            )
     chosen = tuple(suitable[name] for name in dict.fromkeys(names or usual))
     if not chosen:
         raise DataError(f"The response is {outcome.words}. {offer}")

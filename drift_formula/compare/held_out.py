@@ -65,7 +65,11 @@ def as_history(encoder: Encoder, frame: pd.DataFrame, unseen: np.ndarray) -> pd.
     """An ``unseen`` row may be history for those after it, so it stays and loses the rest."""
     series = encoder.reads(*(spec.arguments[0] for spec in encoder.special if spec.lags))
     others = set(encoder.inputs) & set(frame) - {*series, encoder.time, *encoder.trial_columns}
-    return frame.assign(**{name: frame[name].where(~unseen) for name in others})
+    # Integers become nullable ones, as float64 would merge large identifiers.
+    whole = {
+        name: frame[name].convert_dtypes() for name in others if frame[name].dtype.kind in "iu"
+    }
+    return frame.assign(**{name: whole.get(name, frame[name]).where(~unseen) for name in others})
 
 
 def _scorable(

@@ -27,7 +27,7 @@ class SurvivalSteps:
 
 def fit_km(sample: Sample) -> FittedBaseline:
     times = FollowUp.of(with_tied_times(sample.rows.outcomes), sample.rows.weights)
-    entry = np.maximum(times.entry, 0)
+    entry = np.maximum(times.entry, np.nextafter(times.time.min(), -np.inf))
     curve = SurvfuncRight(times.time, times.event * 1.0, entry=entry, freq_weights=times.weights)
     # Where all at risk fail, statsmodels gives 0 and then goes on from 1e-16. Keeping the curve
     # positive and falling lets it be conditioned on a later entry.

@@ -186,7 +186,9 @@ def _why_no_rows(table: Table, selection: Selection) -> str:
     if not len(table):
         return "The data has no rows."
     causes = [f"{count_rows(n)} {why}" for why, n in selection.dropped.items() if n]
-    empty = [name for name, count in count_gaps(table).items() if count == len(table)]
+    empty = [
+        name for name, count in count_gaps(table).items() if count and table.missing([name]).all()
+    ]
     hint = f" Every value of {quoted(empty)} is missing." if empty else ""
     return f"No rows are left to fit, after dropping {' and '.join(causes)}.{hint}"
 

@@ -48,7 +48,9 @@ class FollowUp:
 
     @property
     def start(self) -> float:
-        return float(max(self.entry.min(), min(self.time.min(), 0.0)))
+        """The first entry, or without one 0 or the least time before it."""
+        first = float(self.entry.min())
+        return first if first > -np.inf else min(float(self.time.min()), 0.0)
 
     def entered_before(self, times: np.ndarray) -> np.ndarray:
         return weight_before(self.entry, self.weights, times)

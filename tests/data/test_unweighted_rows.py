@@ -50,6 +50,11 @@ def test_codes_change_no_later_answer(both):
     pd.testing.assert_frame_equal(*curves)
 
 
+def test_an_empty_column_is_named_beside_rows_of_weight_zero(both):
+    with pytest.raises(DataError, match="Every value of 'x' is missing"):
+        drift("y ~ x + z", both[1].assign(x=np.nan), weights="w")
+
+
 def test_a_row_of_weight_zero_that_can_be_read_is_predicted(frame):
     rows = frame.assign(w=1.0 * (frame.index > 4))
     assert drift("y | x + g ~ normal", rows, weights="w").fit().predict(rows).notna().all()

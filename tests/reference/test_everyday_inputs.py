@@ -130,6 +130,15 @@ def test_coxph_predicts_before_time_zero(rows):
     assert validated["concordance"] == pytest.approx(theirs["concordance"])
 
 
+def test_comparison_with_a_curve_does_not_depend_on_the_zero_of_time(rows):
+    scores = []
+    for shift in 0, 60:
+        moved = rows.assign(start=rows.start + shift, stop=rows.stop + shift)
+        results = drift("Surv(start, stop, event) | x ~ coxph", moved).fit()
+        scores.append(results.compare("km", test=moved, at=np.add(AT, shift)).brier)
+    assert_allclose(*scores, rtol=1e-6)
+
+
 def test_kaplan_meier_takes_negative_times(rows):
     found = kaplan_meier("Surv(stop, event) ~ 1", rows).at(AT)
     for name, theirs in R["steps"].items():
