@@ -12,6 +12,7 @@ from drift_formula.data.table import raw_column
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.model import model_of
 from drift_formula.parallel import listed, run_all
+from drift_formula.storage.pickling import rebuilt
 
 
 class GroupResults(Mapping[Any, Any]):
@@ -115,11 +116,13 @@ def fit_groups(
             f"The first was: {next(iter(failures.values()))}",
             DataWarning,
         )
-    return GroupResults(results, failures)
+    return GroupResults({group: rebuilt(*parts) for group, parts in results.items()}, failures)
 
 
 def _fit_group(specification: Specification, frame: pd.DataFrame, options: dict[str, Any]) -> Any:
-    return model_of(learn(specification, frame)).fit(**options)
+    """The results' class and attributes. Pickled whole by a worker, they would lose columns."""
+    results = model_of(learn(specification, frame)).fit(**options)
+    return type(results), vars(results)
 
 
 def hide_from_dot(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:

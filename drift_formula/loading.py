@@ -7,8 +7,11 @@ from typing import Any
 from drift_formula.engine.device import on_cpu
 from drift_formula.exceptions import DataError
 from drift_formula.local import LoairModel, LoairResults
+from drift_formula.local.local_model import fit_of
+from drift_formula.local.rounded_fit import without_rows
 from drift_formula.local.saved_loair import LOAIR, SavedLoair
 from drift_formula.model import DriftModel
+from drift_formula.results.base import description_of
 from drift_formula.results.by_cause import results_of
 from drift_formula.results.saved_results import CAUSES, DRIFT
 from drift_formula.storage import read
@@ -31,8 +34,9 @@ def load(path: str | os.PathLike[str], context: Mapping[str, Any] | None = None)
     Returns
     -------
     DriftResults or LoairResults
-        Results with the same predictions, summary and effect plots. Methods that need the
-        training rows work only if the file was saved with ``data=True``.
+        Results with the same predictions, summary and effect plots, apart from what `save`
+        rounds. Methods that need the training rows work only if the file was saved with
+        ``data=True``.
 
     Raises
     ------
@@ -56,10 +60,25 @@ def load(path: str | os.PathLike[str], context: Mapping[str, Any] | None = None)
     def build(description: Any) -> Any:
         if not (isinstance(description, dict) and "model" in description):
             raise DataError(f"{os.fspath(path)!r} does not hold fitted results.")
-        form = LOAIR if "loair" in description else CAUSES if "causes" in description else DRIFT
-        return form.read(description, {"context": dict(context or {})})
+        return _saved(description, context)
 
-    saved = read(path, build)
+    return _results(read(path, build))
+
+
+@on_cpu
+def as_if_saved(results: Any, context: Mapping[str, Any] | None) -> Any:
+    """The results as `load` would give them from a file that was saved without the rows."""
+    if isinstance(results, LoairResults):
+        return LoairResults(without_rows(fit_of(results)), None)
+    return _results(_saved(description_of(results, results.llf, data=False), context))
+
+
+def _saved(description: dict[str, Any], context: Mapping[str, Any] | None) -> Any:
+    form = LOAIR if "loair" in description else CAUSES if "causes" in description else DRIFT
+    return form.read(description, {"context": dict(context or {})})
+
+
+def _results(saved: Any) -> Any:
     sample = saved.sample()
     if isinstance(saved, SavedLoair):
         return LoairResults(saved.loair, None if sample is None else LoairModel(sample))

@@ -8,25 +8,36 @@ import pandas as pd
 from scipy import sparse
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import r2_score
-from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
+from sklearn.utils.validation import (
+    check_array,
+    check_consistent_length,
+    check_is_fitted,
+    column_or_1d,
+    validate_data,
+)
 
-from drift_formula.data import as_frame, prepare
+from drift_formula.data import Sample, as_frame, prepare
+from drift_formula.data.row_labels import without_row_labels
+from drift_formula.data.table import Table, raw_column
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.expressions import bare_name
 from drift_formula.formula.parser import parse
+from drift_formula.loading import as_if_saved
 from drift_formula.model import model_of
 from drift_formula.scoring.ranks import concordant_pairs
+from drift_formula.storage.pickling import CopiedWhole
 
 __all__ = ["DriftRegressor"]
 
 _WEIGHTS = "(sample_weight)"
 
 
-class DriftRegressor(RegressorMixin, BaseEstimator):
+class DriftRegressor(CopiedWhole, RegressorMixin, BaseEstimator):
     """Fit a formula in a ``Pipeline``, ``cross_val_score`` or ``GridSearchCV``.
 
     The columns of an array are called ``x0``, ``x1``, ..., so ``"y ~ ."`` can follow any
     transformer. A feature that has the response's name, but not its values, is called ``y_``.
+    A pickled estimator holds no training rows: its results are those that ``save`` would write.
 
     Parameters
     ----------
@@ -93,6 +104,7 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
             self.formula, frame, self.family, weights, context=self.context, missing=self.missing
         )
         self._encoder = sample.encoder
+        self._typical = _typical_values(sample)
         self.results_ = model_of(sample).fit(**(self.fit_options or {}))
         return self
 
@@ -101,7 +113,9 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
 
         A partial likelihood, whose medians may be infinite, gives the log hazard or log odds.
         """
-        frame = self._features(X)
+        return self._predicted(self._features(X))
+
+    def _predicted(self, frame: pd.DataFrame) -> np.ndarray:
         if self._encoder.model.partial:
             return np.asarray(self.results_.predict(frame, "location"))
         if self._encoder.model.local or self._encoder.formula.response.trials:
@@ -112,23 +126,34 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
         """R-squared, or the log-score of a censored, ordinal or ``Binomial`` response.
 
         A partial likelihood has no log-score, and gives the concordance.
+
+        Every row that has its response is scored, so that a search compares its candidates on the
+        same rows. Unless ``missing="keep"``, a missing covariate is taken at its training median,
+        or its commonest level.
         """
-        frame = self._features(X)
+        frame = self._filled(self._features(X))
         frame = _beside(frame, self._response(frame, y))
+        rows = self._encoder.encode(frame, response=True)
+        if not len(rows):
+            raise DataError("No row can be scored: each lacks its response, or a lag's history.")
+        weights = np.ones(len(frame)) if sample_weight is None else np.asarray(sample_weight, float)
+        check_consistent_length(frame, weights)
+        weights = weights[rows.kept]
         if self._encoder.model.partial:
-            rows = self._encoder.encode(frame, response=True)
-            weights = (
-                np.ones(len(frame)) if sample_weight is None else np.asarray(sample_weight, float)
-            )
-            later = self.predict(X)[rows.kept] * self._encoder.model.sign
-            return concordant_pairs(later, rows.outcomes, weights[rows.kept]).value
+            later = self._predicted(frame)[rows.kept] * self._encoder.model.sign
+            return concordant_pairs(later, rows.outcomes, weights).value
         if not self._has_mean():
-            values = self.results_.loglikeobs(frame).to_numpy()
-            return float(np.average(values, weights=sample_weight))
-        if y is None:
-            rows = self._encoder.encode(frame, response=True)
-            y = rows.spread(rows.outcomes.value)
-        return float(r2_score(y, self.predict(X), sample_weight=sample_weight))
+            values = self.results_.loglikeobs(frame).to_numpy()[rows.kept]
+            return float(np.average(values, weights=weights))
+        observed = rows.outcomes.value if y is None else np.ravel(y)[rows.kept]
+        return float(r2_score(observed, self._predicted(frame)[rows.kept], sample_weight=weights))
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        if "results_" in state:
+            state["results_"] = as_if_saved(self.results_, self._encoder.context)
+            state["_encoder"] = without_row_labels(self._encoder)
+        return state
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -136,6 +161,14 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
         tags.input_tags.allow_nan = True  # a row that is dropped is predicted as NaN
         tags.target_tags.required = False
         return tags
+
+    def _filled(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """The features, with a typical value wherever a covariate is missing."""
+        table, filled = Table(frame, self._encoder.schema, self._encoder.context), {}
+        for name, typical in self._typical.items():
+            if name in frame and (missing := table.missing([name])).any():
+                filled[name] = frame[name].astype(object).mask(missing, typical).infer_objects()
+        return frame.assign(**filled)
 
     def _has_mean(self) -> bool:
         encoder = self._encoder
@@ -179,6 +212,23 @@ class DriftRegressor(RegressorMixin, BaseEstimator):
         if hasattr(y, "columns"):
             return {name: as_frame(y).iloc[:, 0]}
         return {name: pd.Series(column_or_1d(y, warn=True) if y.shape[1:] else y)}
+
+
+def _typical_values(sample: Sample) -> dict[str, Any]:
+    """Each covariate's median, or its commonest level. A model that keeps gaps needs none."""
+    encoder, found = sample.encoder, {}
+    response = (*encoder.reads(*encoder.formula.response.arguments), encoder.weights)
+    for name, column in () if encoder.keeps_missing else encoder.schema.items():
+        values = raw_column(sample.frame, name).iloc[sample.rows.kept]
+        if name in response:
+            continue
+        if column.kind in ("factor", "bool"):
+            found[name] = values.value_counts().index[0]
+        elif column.kind == "number" or column.in_days:
+            # One of the values, as the formula may read a number as a level.
+            numbers = np.asarray(encoder.column_values(sample.frame, name))[sample.rows.kept]
+            found[name] = values.iloc[np.argsort(numbers)[len(values) // 2]]
+    return found
 
 
 def _same(first: pd.Series, second: pd.Series) -> bool:

@@ -40,7 +40,7 @@ BELOW = {
     "loading": ["model"],
     "groups": ["model"],
     "validation": ["groups"],
-    "sklearn": ["model"],
+    "sklearn": ["loading"],
 }
 
 

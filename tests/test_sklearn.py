@@ -141,3 +141,25 @@ def test_a_partial_likelihood_predicts_its_log_hazard_and_scores_by_concordance(
     model = DriftRegressor("Surv(time, event) | x + g ~ coxph").fit(simulated)
     assert np.corrcoef(model.predict(simulated), simulated.time)[0, 1] < -0.3
     assert 0.6 < model.score(simulated) < 0.8
+
+
+def test_a_search_with_missing_covariates_prefers_the_true_formula():
+    gaps = X.assign(x=X.x.mask(X.index % 10 == 0), noise=RNG.normal(size=150))
+    formulas = ["y | noise ~ normal", "y | I(x**2) + g ~ normal"]
+    search = GridSearchCV(DriftRegressor(formulas[0]), {"formula": formulas}, cv=2).fit(gaps, Y)
+    assert np.isfinite(search.cv_results_["mean_test_score"]).all()
+    assert search.best_params_["formula"] == formulas[1]
+
+
+@pytest.mark.parametrize(
+    "formula", ["y | x + g ~ normal", "Surv(t, e) | x + g ~ weibull", "Surv(t, e) | x + g ~ coxph"]
+)
+def test_a_missing_covariate_is_scored_at_its_typical_value(formula):
+    rows = X.assign(y=Y, t=np.exp(Y), e=X.index % 7 > 0)
+    model = DriftRegressor(formula).fit(rows)
+    gaps = rows.assign(x=rows.x.mask(rows.index < 20), g=rows.g.mask(rows.index % 9 == 0))
+    filled = gaps.fillna({"x": np.sort(X.x)[75], "g": X.g.value_counts().index[0]})
+    weights = np.arange(150) % 3
+    assert model.score(gaps, sample_weight=weights) == model.score(filled, sample_weight=weights)
+    unknown = rows.assign(y=rows.y.mask(rows.index < 20), t=rows.t.mask(rows.index < 20))
+    assert model.score(unknown) == pytest.approx(model.score(unknown.dropna()))

@@ -12,7 +12,7 @@ from torch.nn.functional import embedding_bag, pad
 from drift_formula.engine.device import REAL, real, whole
 from drift_formula.engine.partial_likelihood import AtRisk
 from drift_formula.engine.risk_sets import TIED
-from drift_formula.storage.forms import Fields, tensors
+from drift_formula.storage.forms import PLAIN, Fields, tensors
 
 KNOTS = 2048  # the most times at which an integral over one stratum's curve is evaluated
 _MEANS = 1_000_000  # numbers that a stratum keeps before later jumps share their slopes
@@ -27,6 +27,7 @@ class StepBaseline:
     logarithm by the coefficients, which are ``estimate``. Each stratum is followed to its ``ends``.
 
     A place is 1 more than the position of a row's last jump so far, and 0 before its first.
+    A ``coarse`` baseline was saved without the training rows: see coarse_baseline.py.
     """
 
     strata: Tensor
@@ -39,6 +40,7 @@ class StepBaseline:
     estimate: Tensor
     ends: Tensor
     origins: Tensor | None = None
+    coarse: bool = False
 
     @classmethod
     def of(cls, at: AtRisk, theta: Tensor, ends: Tensor, sampled: bool) -> "StepBaseline":
@@ -182,4 +184,5 @@ SAVED_BASELINE = Fields(
     StepBaseline,
     **tensors("strata", "times", "jumps", "variances", "spared"),
     **tensors("runs", "slopes", "estimate", "ends", "origins"),
+    coarse=PLAIN,
 )

@@ -24,6 +24,7 @@ class GroupEffects:
     Given theta, u has the precision that ``factor`` factors. ``integration`` is the marginal
     log-likelihood less that given the modes, by so many ``nodes`` for each effect of a level.
     A finer rule would add about ``shortfall`` to Laplace's value, and ``pull`` to either gradient.
+    ``coarse`` effects were saved without the training rows: see small_groups.py.
     """
 
     modes: np.ndarray
@@ -33,6 +34,7 @@ class GroupEffects:
     nodes: int
     shortfall: float
     pull: np.ndarray
+    coarse: bool = False
 
     @classmethod
     def of(cls, objective: Marginal, theta: Tensor, baseline: bool) -> "GroupEffects":

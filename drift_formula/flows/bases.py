@@ -37,6 +37,10 @@ class Base:
     tail_rates: tuple[float, float]
     symmetric: bool = False
 
+    def __reduce__(self) -> tuple[Callable[[str], "Base"], tuple[str]]:
+        """Pickled by its name, as lambdas cannot be."""
+        return _named, (next(name for name, base in BASES.items() if base is self),)
+
     def log_between(self, lower: Tensor, upper: Tensor) -> Tensor:
         """log P(lower < Z <= upper), through the tail in which the difference keeps its digits."""
         if self.symmetric:
@@ -74,6 +78,10 @@ class Base:
             isf=lambda p: -self.ppf(p),
             tail_rates=self.tail_rates[::-1],
         )
+
+
+def _named(name: str) -> Base:
+    return BASES[name]
 
 
 def _gumbel_logcdf(z: Tensor) -> Tensor:

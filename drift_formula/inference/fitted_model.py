@@ -1,12 +1,23 @@
 """What results hand to the plots, the report and the comparison."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import pandas as pd
 
 from drift_formula.data import Encoder, Sample, require_rows
 from drift_formula.fitting.fit import Fit
 from drift_formula.inference.state import cluster_columns
 from drift_formula.inference.views import TermView
+
+
+def only_columns(sample: Sample, *others: str | None) -> Sample:
+    """The sample without the frame's ``attrs``, or any column but the model's and these others."""
+    frame = sample.read_columns(*others).copy(deep=False)
+    frame.attrs = {}
+    if isinstance(frame.index, pd.MultiIndex):  # a slice keeps the labels of the rows it lost
+        frame.index = frame.index.remove_unused_levels()
+    return replace(sample, frame=frame, rows=replace(sample.rows, index=frame.index))
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,11 @@ class FittedModel:
     scales: dict[str, str] = field(default_factory=dict)
     fit: Fit | None = None
     causes: dict[str, "FittedModel"] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds only the columns that the formula and the options name."""
+        named = *cluster_columns(self.options.get("groups")), self.options.get("strata")
+        return vars(self) | {"training": self.training and only_columns(self.training, *named)}
 
     @property
     def parts(self) -> dict[str, "FittedModel"]:

@@ -12,13 +12,15 @@ import pandas as pd
 from drift_formula.data import Encoder, Sample, as_frame, require_rows
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.device import on_cpu, resolve_device
-from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.inference.fitted_model import FittedModel, only_columns
 from drift_formula.local.intervals import LoairPrediction
 from drift_formula.local.local_design import check_formula
 from drift_formula.local.local_fit import LoairFit, fit_loair
+from drift_formula.local.rounded_fit import without_rows
 from drift_formula.local.saved_loair import describe
 from drift_formula.local.training import Settings
 from drift_formula.storage import write
+from drift_formula.storage.pickling import CopiedWhole
 
 
 @on_cpu
@@ -87,7 +89,7 @@ class LoairModel:
 
 
 @on_cpu
-class LoairResults:
+class LoairResults(CopiedWhole):
     """A fitted LoAIR regression, as :func:`loair` shows.
 
     Every ``newdata`` defaults to the training rows. What comes back is on its index, with NaN
@@ -275,7 +277,13 @@ class LoairResults:
 
     def save(self, path: str | os.PathLike[str], data: bool = False) -> None:
         """Write one file for ``drift_formula.load``, with the training rows only if ``data``."""
-        write(path, describe(self._fit, self._sample.read_columns() if data else None))
+        fit = self._fit if data else without_rows(self._fit)
+        write(path, describe(fit, self._sample.read_columns() if data else None))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds no column that ``save(data=True)`` would leave out."""
+        model = self._model and LoairModel(only_columns(self._sample))
+        return LoairResults, (self._fit, model, self._options["device"])
 
 
 def fit_of(results: LoairResults) -> LoairFit:

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from scipy import ndimage
 
 from drift_formula.data import Encoder
+from drift_formula.inference.mask_blocks import in_blocks
 from drift_formula.inference.views import MASK_CELLS, TermView
 from drift_formula.plots.marks import Scale, mark_axis, plain_ratios, positions
 from drift_formula.plots.style import DIVERGING, Panel, label, wrapped
@@ -86,4 +87,4 @@ def _draw_map(
 def _masked(effect: np.ndarray, occupied: np.ndarray) -> np.ma.MaskedArray:
     """The effect on the finer grid, hidden far from the data."""
     fine = ndimage.zoom(effect, _ZOOM, order=1)
-    return np.ma.masked_array(fine, ~_near_data(occupied) | np.isnan(fine))
+    return np.ma.masked_array(fine, ~_near_data(in_blocks(occupied)) | np.isnan(fine))

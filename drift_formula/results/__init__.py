@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from drift_formula.engine.device import on_cpu
+from drift_formula.inference.fitted_model import only_columns
 from drift_formula.results.averaging import Averages
+from drift_formula.results.base import description_of
 from drift_formula.results.estimates import Estimates
 from drift_formula.results.predictions import Predictions
 from drift_formula.results.publishing import Publishing
-from drift_formula.results.saved_results import describe
 from drift_formula.results.term_shares import TermShares
 from drift_formula.storage import write
 
@@ -153,6 +154,18 @@ class DriftResults(Publishing, Estimates, Predictions, Averages, TermShares):
         return compare(self._fitted, baselines, test, cv, n_jobs, progress, seed, uncertainty, at)
 
     def save(self, path: str | os.PathLike[str], data: bool = False) -> None:
-        """Write one file for `load`. It holds the training rows only if ``data`` is True."""
-        frame = self._sample.read_columns(*self._state.design_columns) if data else None
-        write(path, describe(self._described, self.llf, frame))
+        """Write one file for `load`. It holds the training rows only if ``data`` is True.
+
+        Without them, whatever would give back single rows is rounded. That moves the curves of
+        ``coxph`` and ``finegray``, and the random effects of groups of under 20 rows, by at most
+        a tenth of a standard error.
+        """
+        write(path, description_of(self, self.llf, data))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds no column that ``save(data=True)`` would leave out."""
+        from drift_formula.results.by_cause import results_of
+
+        sample = self._training and only_columns(self._training, *self._state.design_columns)
+        model = self.model and type(self.model)(sample or self._encoder)
+        return results_of, (model, self._state, sample, self._llf)

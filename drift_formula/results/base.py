@@ -10,9 +10,12 @@ from drift_formula.inference.contributions import describe_contributions
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.state import State
 from drift_formula.inference.views import TermView
+from drift_formula.results.disclosure import without_quantiles, without_rows
+from drift_formula.results.saved_results import describe
+from drift_formula.storage.pickling import CopiedWhole
 
 
-class Fitted:
+class Fitted(CopiedWhole):
     """``_llf`` is given for results that were loaded, which may have no rows to compute it from."""
 
     model: Any
@@ -67,3 +70,12 @@ def state_of(results: object) -> State:
     if not isinstance(results, Fitted):
         raise TypeError(f"Expected the results of drift, not {type(results).__name__}.")
     return results._state
+
+
+def description_of(results: Fitted, llf: float, data: bool) -> dict[str, Any]:
+    """What ``results.save`` writes."""
+    if data:
+        frame = results._sample.read_columns(*results._state.design_columns)
+        return describe(results._described, llf, frame)
+    state = without_rows(results._described, results._training)
+    return without_quantiles(describe(state, llf, None))

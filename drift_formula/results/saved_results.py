@@ -74,7 +74,7 @@ _ESTIMATES = Fields(
     **plain("draws_new_groups", "runaway", "limit"),
     groups=Fields(
         GroupEffects,
-        **plain("modes", "slopes", "integration", "nodes", "shortfall", "pull"),
+        **plain("modes", "slopes", "integration", "nodes", "shortfall", "pull", "coarse"),
         factor=_FACTOR,
     ),
     aliases=Each(Fields(Alias, **tensors("coefficients", "constants"), gap=PLAIN)),

@@ -231,12 +231,18 @@ def forecast(results, asked):
 
 @checks("save", "summary")
 def saving(results, asked):
+    data, model = asked.case.seed % 2 == 0, asked.case.model
     with tempfile.TemporaryDirectory() as folder:
-        results.save(path := Path(folder, "model.drift"), data=asked.case.seed % 2 == 0)
+        results.save(path := Path(folder, "model.drift"), data=data)
         loaded = load(path)
-    answers = (chances(asked.case, each, asked.new, asked.at) for each in (results, loaded))
-    assert np.array_equal(*answers, equal_nan=True), "the loaded model predicts otherwise"
-    assert str(loaded.summary()) == str(results.summary()), "the loaded summary differs"
+    answers = [chances(asked.case, each, asked.new, asked.at) for each in (results, loaded)]
+    # Without rows, step baselines and small groups are rounded to a tenth of a standard error,
+    # which for a probability is at most 0.05, and so are LoAIR's errors and quantiles.
+    rounded = not data and (model.stepwise or model.local or len(results.random_sd) > 0)
+    same = np.allclose(*answers, rtol=0, atol=0.05 * rounded, equal_nan=True)
+    assert same, "the loaded model predicts otherwise"
+    if data or not model.local:
+        assert str(loaded.summary()) == str(results.summary()), "the loaded summary differs"
 
 
 @checks("validate", every=5)

@@ -196,11 +196,18 @@ def test_only_the_order_of_the_times_matters_and_zero_is_a_time():
 def test_a_saved_fit_gives_the_same_answers(formula, tmp_path):
     results = fitted(formula)
     results.save(tmp_path / "model")
+    results.save(tmp_path / "whole", data=True)
     asked = {"cause": 2} if "Causes" in formula else {"which": "survival"}
-    before, after = (
-        r.get_prediction(NEW, at=[0.3, 1], **asked) for r in (results, load(tmp_path / "model"))
+    before, bare, whole = (
+        r.get_prediction(NEW, at=[0.3, 1], **asked).summary_frame()
+        for r in (results, load(tmp_path / "model"), load(tmp_path / "whole"))
     )
-    pd.testing.assert_frame_equal(before.summary_frame(), after.summary_frame())
+    pd.testing.assert_frame_equal(before, whole)
+    if "coxph" in formula or "finegray" in formula:  # without its rows a step baseline is rounded
+        errors = (before["upper"] - before["lower"]) / 3.92
+        assert ((bare["estimate"] - before["estimate"]).abs() < 0.1 * errors).all()
+    else:
+        pd.testing.assert_frame_equal(before, bare)
     assert str(load(tmp_path / "model").summary()) == str(results.summary())
 
 

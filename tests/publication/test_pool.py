@@ -88,8 +88,10 @@ def test_the_complete_df_count_events_or_clusters():
 
 
 @pytest.mark.parametrize("older", [False, True])
-def test_saved_fits_keep_the_df_of_their_clusters(tmp_path, older):
-    """An older file has no entry for their number."""
+def test_saved_fits_keep_the_df_of_their_clusters(tmp_path, monkeypatch, older):
+    """An early file of format 2 has no entry for their number."""
+    if older:
+        monkeypatch.setattr("drift_formula.storage.archive.VERSION", 2)
     loaded = []
     for fit in fits("y | x ~ normal", TABLES[:2], cov_type="cluster", groups="site"):
         state = replace(state_of(fit), clusters=None) if older else state_of(fit)

@@ -85,6 +85,9 @@ def test_no_key_of_format_2_is_renamed_or_dropped(folder):
     assert not lost
 
 
+# Without its rows, a file rounds step baselines, small groups and LoAIR's errors.
+# test_disclosure.py and test_coarse_baseline.py hold how closely.
+ROUNDED = "coxph", "finegray", "weibull", "negbin", "mixed", "loair", "loair_separate"
 NEW_PROCESS = """
 import sys
 import make_fixtures as made
@@ -97,7 +100,10 @@ for path in sys.argv[1:]:
 
 
 def test_a_new_process_gives_identical_predictions_summary_and_effect_plots(fits, folder):
-    command = [sys.executable, "-c", NEW_PROCESS, *(folder / name for name in fits)]
+    for name in ROUNDED:
+        fits[name].save(folder / f"{name}.data", data=True)
+    paths = (folder / f"{name}{'.data' * (name in ROUNDED)}" for name in fits)
+    command = [sys.executable, "-c", NEW_PROCESS, *paths]
     lines = subprocess.check_output(command, cwd=HERE, text=True).splitlines()
     for (name, results), line in zip(fits.items(), lines, strict=True):
         assert line == made.appearance(results, NEW), name

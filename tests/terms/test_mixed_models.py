@@ -240,9 +240,15 @@ def test_more_levels_than_coefficients_may_be_and_text_labels():
 def test_a_saved_fit_gives_the_same_answers_and_plots(formula, tmp_path):
     results, new = fitted(formula), schools()[:4].assign(g=[0, 1, -1, -2])
     results.save(tmp_path / "model")
+    results.save(tmp_path / "whole", data=True)
     loaded = load(tmp_path / "model")
-    before, after = (r.get_prediction(new, "cdf", 1).summary_frame() for r in (results, loaded))
-    assert before.equals(after)
+    before, rounded, whole = (
+        r.get_prediction(new, "cdf", 1).summary_frame()
+        for r in (results, loaded, load(tmp_path / "whole"))
+    )
+    assert before.equals(whole)
+    errors = (before["upper"] - before["lower"]) / 3.92
+    assert ((rounded["estimate"] - before["estimate"]).abs() < 0.1 * errors).all()
     assert str(loaded.summary()) == str(results.summary())
     panels = loaded.random_effects("g").plot().axes
     assert [ax.get_title() for ax in panels] == ["(1 + x | g): Intercept", "(1 + x | g): x"]

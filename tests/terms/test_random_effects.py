@@ -33,7 +33,7 @@ def test_nested_codes_give_the_fit_of_distinct_labels(pupils, nested, tmp_path):
     labelled = drift("y | re(school) + re(label) ~ normal", pupils).fit()
     assert list(nested.random_sd.index) == ["re(school)", "re(school:room)"]
     assert_allclose(nested.random_sd, labelled.random_sd)
-    nested.save(tmp_path / "model")
+    nested.save(tmp_path / "model", data=True)
     assert_allclose(load(tmp_path / "model").predict(pupils[7:9]), labelled.predict()[7:9])
 
 
