@@ -1,7 +1,9 @@
 """Where tensors live, and how arrays become them."""
 
 import inspect
-from contextlib import nullcontext
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, wraps
 from typing import Any, TypeVar, cast
 
@@ -20,10 +22,50 @@ T = TypeVar("T")
 torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
-def on_cpu(entry: T) -> T:
-    """Shield a public function, or a class's public members, from ``torch.set_default_device``.
+class _StandardDtype:
+    """Holds torch's default dtype at float32. All threads share it, so the last out restores it."""
 
-    The tensors made within are then on the CPU unless they name a device.
+    def __init__(self) -> None:
+        self._lock, self._calls, self._callers = threading.Lock(), 0, torch.float32
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._calls += 1
+            if (found := torch.get_default_dtype()) != torch.float32:
+                self._callers = found
+                torch.set_default_dtype(torch.float32)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._calls -= 1
+            if not self._calls and self._callers != torch.float32:
+                torch.set_default_dtype(self._callers)
+                self._callers = torch.float32
+
+
+_STANDARD_DTYPE = _StandardDtype()
+
+
+@contextmanager
+def _standard_settings() -> Iterator[None]:
+    """torch as it is on import. A context is entered only where it changes something."""
+    with _STANDARD_DTYPE, ExitStack() as stack:
+        if not torch.empty(0).is_cpu:
+            stack.enter_context(torch.device("cpu"))
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        if not torch.is_grad_enabled():
+            stack.enter_context(torch.enable_grad())
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def on_cpu(entry: T) -> T:
+    """Shield a public function, or a class's public members, from the caller's torch settings.
+
+    Within it tensors are on the CPU unless they name a device, gradients are recorded, and neither
+    autocast nor the caller's default dtype applies.
     """
     if inspect.isclass(entry):
         for owner in entry.__mro__:
@@ -38,8 +80,7 @@ def on_cpu(entry: T) -> T:
 
         @wraps(function)
         def shielded(*arguments: Any, **options: Any) -> Any:
-            # The context slows every operation, so it is entered only where it changes something.
-            with nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
+            with _standard_settings():
                 return function(*arguments, **options)
 
         return cast(T, shielded)

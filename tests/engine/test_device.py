@@ -1,9 +1,16 @@
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from drift_formula import drift, load
+from drift_formula import cross_validate, drift, fit_groups, load, loair, pool, table
+from drift_formula.engine.device import on_cpu
+from drift_formula.sklearn import DriftRegressor
 
 GPU = torch.cuda.is_available()
 
@@ -64,3 +71,87 @@ def test_torchs_default_device_changes_nothing(simulated, tmp_path, formula, opt
     finally:
         torch.set_default_device(None)
     assert_allclose(found, expected)
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+        assert torch.get_default_dtype() == dtype
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+SETTINGS = {
+    "inference_mode": torch.inference_mode,
+    "no_grad": torch.no_grad,
+    "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
+    "float64": lambda: default_dtype(torch.float64),
+}
+
+
+def every_answer(rows, path):
+    """Of each public entry point, with results that compute their attributes when first asked."""
+    new, formula = rows[:3], "y | x + s(z, k=4) ~ normal"
+    cox = drift("Surv(time, event) | x + s(z, k=4) ~ coxph", rows).fit()
+    cox.save(path)
+    fits = fit_groups(formula, rows, by="g")
+    deep = drift("y | x + deep(z, units=(4,)) ~ normal", rows).fit(method="adam", epochs=1)
+    local = loair("y ~ x + z", rows).fit(epochs=2, units=(4,))
+    series = drift("y | lags(y, 1) ~ normal", rows).fit()
+    answers = [
+        *drift_answers(drift("y | x + s(z, k=4) ~ colr(order=3)", rows).fit(), new),
+        load(path).get_prediction(new, "survival", 1).summary_frame(),
+        cox.average("survival", 1),
+        cox.importance(),
+        cox.validate(rows, 1).table,
+        fits["a"].compare("ols", cv=2).table.select_dtypes("number"),
+        pool(fits).term_tests(),
+        table(fits).to_frame(numeric=True),
+        cross_validate(formula, rows, cv=2),
+        deep.predict(new),
+        local.local_slopes(new),
+        series.forecast(2, paths=3, uncertainty=True).paths,
+        DriftRegressor(formula).fit(rows).score(rows),
+    ]
+    return np.hstack(
+        [pd.DataFrame(np.ravel(a)).apply(pd.to_numeric, errors="coerce")[0] for a in answers]
+    )
+
+
+@pytest.mark.filterwarnings("ignore::drift_formula.ConvergenceWarning")
+@pytest.mark.filterwarnings("ignore::drift_formula.DataWarning")
+def test_torchs_modes_and_default_dtype_change_nothing(simulated, tmp_path):
+    expected = every_answer(simulated[:120], tmp_path / "model")
+    for name, setting in SETTINGS.items():
+        with setting():
+            found = every_answer(simulated[:120], tmp_path / "model")
+        np.testing.assert_array_equal(found, expected, name)
+
+
+def test_what_was_made_in_inference_mode_works_outside_it(simulated):
+    def prediction():
+        results = drift("Surv(time, event) | x ~ coxph", simulated).fit()
+        return results.get_prediction(simulated[:3], "median")
+
+    with torch.inference_mode():
+        made_inside = prediction()
+        assert torch.is_inference_mode_enabled()
+    assert made_inside.summary_frame().equals(prediction().summary_frame())
+
+
+def test_the_last_thread_to_finish_restores_the_default_dtype():
+    entered, released = threading.Event(), threading.Event()
+
+    @on_cpu
+    def slow():
+        entered.set()
+        released.wait()
+        return torch.get_default_dtype()
+
+    with default_dtype(torch.float64), ThreadPoolExecutor(1) as threads:
+        start = on_cpu(lambda: (threads.submit(slow), entered.wait())[0])
+        running = start()
+        released.set()
+        assert running.result() == torch.float32

@@ -32,6 +32,7 @@ class MockGPU(TorchFunctionMode):
         assert not (on_gpu and name in ("numpy", "__array__")), "numpy needs the CPU"
         given = (*(args[1:] if name == "to" else ()), kwargs.get("device"))
         places = [value for value in given if isinstance(value, torch.device | str)]
+        places += [CUDA if marked(t) else "cpu" for t in given if isinstance(t, torch.Tensor)]
         if name == "cpu" or places:
             on_gpu = any(map(is_cuda, places))
             args = ["cpu" if is_cuda(value) else value for value in args]
@@ -80,8 +81,21 @@ def test_no_step_mixes_devices_and_the_results_live_on_the_cpu(
     assert score == pytest.approx(model.fit(progress=False, **options).log_score(), abs=1e-6)
 
 
-def test_no_step_of_a_partial_likelihood_mixes_devices(simulated, gpu):
-    model = drift("Surv(time, event) | z + nb(x) + strata(g) ~ coxph", simulated.round(2))
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "Surv(time, event) | z + nb(x) + strata(g) ~ coxph",
+        "Surv(time, event) | z + varying(x) ~ coxph",
+        "Surv(time, event) | z + varying(x) ~ cox(order=3)",
+        "grade | z + varying(x) ~ polr",
+        "y | z + varying(x) ~ colr(order=4)",
+        "event | z + s(x, k=4) + strata(site) ~ clogit",
+        "Causes(time, event * w) | z + x ~ finegray(cause=2)",
+    ],
+)
+@pytest.mark.filterwarnings("ignore::drift_formula.DataWarning")
+def test_no_step_of_a_partial_likelihood_or_varying_effect_mixes_devices(simulated, gpu, formula):
+    model = drift(formula, simulated.round(2))
     with gpu:
         results = model.fit(device="cuda", cov_type="HC0")
     assert results.bse["z"] == pytest.approx(model.fit(cov_type="HC0").bse["z"])
@@ -92,5 +106,6 @@ def test_the_mock_refuses_a_mixture(gpu):
         there = torch.ones(3).to(CUDA) * 2
         assert there.new_zeros(3).device == torch.arange(3, device=there.device).device == CUDA
         assert (there.cpu() + torch.ones(3)).numpy().sum() == 9
+        assert torch.ones(3).to(there).device == CUDA != there.to(torch.ones(3)).device
         with pytest.raises(AssertionError):
             there + torch.ones(3)
