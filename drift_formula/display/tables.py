@@ -4,9 +4,7 @@ statsmodels' own writers escape nothing in HTML and too little in LaTeX, so thes
 its interface and write the three forms themselves.
 """
 
-import csv
 import html
-import io
 import math
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +17,7 @@ from statsmodels.iolib.summary import Summary
 from statsmodels.iolib.table import SimpleTable
 
 from drift_formula.display.latex import LINE, PAGE, ems, even_runs, latex, line_count, paragraph
+from drift_formula.display.spreadsheet import as_csv
 from drift_formula.display.typesetting import RULE, one_line, text_width
 
 _P_VALUES = ("P>|z|", "P>|t|", "p-value", "pvalue")
@@ -124,9 +123,7 @@ class _Table(SimpleTable):
         return "\n\n".join(parts)
 
     def as_csv(self) -> str:
-        text = io.StringIO()
-        csv.writer(text, lineterminator="\n").writerows(self.data)
-        return text.getvalue()
+        return as_csv(self.data)
 
     def _repr_latex_(self) -> str:
         return self.as_latex_tabular()
@@ -328,9 +325,8 @@ class _Summary(Summary):
         return "\n".join(parts)
 
     def as_csv(self) -> str:
-        notes = io.StringIO()
-        csv.writer(notes, lineterminator="\n").writerows([note] for note in self._notes())
-        return "\n".join([*(table.as_csv() for table in self.tables), notes.getvalue()])
+        notes = as_csv([note] for note in self._notes())
+        return "\n".join([*(table.as_csv() for table in self.tables), notes])
 
 
 def make_summary(

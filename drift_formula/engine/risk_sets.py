@@ -12,8 +12,6 @@ from drift_formula.engine.design import Columns, Rows, scatter
 from drift_formula.engine.device import real, whole
 from drift_formula.engine.runs import Runs, picked
 
-# Times that differ by this share are one time that arithmetic has rounded in two ways.
-TIED = 1e-9
 _MOST_COPIES = 100  # terms for the tied events of one time: more change its sum by under 1%
 _COLUMNS = 32  # that pass through the tree at once, which bounds its memory
 

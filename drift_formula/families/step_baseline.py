@@ -11,7 +11,6 @@ from torch.nn.functional import embedding_bag, pad
 
 from drift_formula.engine.device import REAL, real, whole
 from drift_formula.engine.partial_likelihood import AtRisk
-from drift_formula.engine.risk_sets import TIED
 from drift_formula.storage.forms import PLAIN, Fields, tensors
 
 KNOTS = 2048  # the most times at which an integral over one stratum's curve is evaluated
@@ -106,7 +105,7 @@ class StepBaseline:
     def tie(self, strata: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         places = self.places(strata, y)
         last = pad(self.times, (1, 0), value=-np.inf)[places]
-        on = (y - last <= TIED * y.abs()) & y.isfinite()
+        on = (y == last) & y.isfinite()
         return last.nextafter(real(-np.inf)).where(on, y), pad(self.spared, (1, 0))[places] * on
 
     def knots(self, strata: Tensor) -> Tensor:
@@ -177,7 +176,7 @@ class StepBaseline:
 def last_times(strata: np.ndarray, times: np.ndarray) -> Tensor:
     """The end of follow-up in each stratum."""
     start = torch.zeros(int(strata.max()) + 1, dtype=REAL)
-    return start.scatter_reduce_(0, whole(strata), real(times), "amax")
+    return start.scatter_reduce_(0, whole(strata), real(times), "amax", include_self=False)
 
 
 SAVED_BASELINE = Fields(

@@ -11,7 +11,9 @@ import pandas as pd
 
 from drift_formula.data import Encoder, Sample, as_frame, require_rows
 from drift_formula.data.dataset import Dataset
+from drift_formula.data.missing_codes import missing_codes
 from drift_formula.engine.device import on_cpu, resolve_device
+from drift_formula.exceptions import DataWarning, warn
 from drift_formula.inference.fitted_model import FittedModel, only_columns
 from drift_formula.local.intervals import LoairPrediction
 from drift_formula.local.local_design import check_formula
@@ -84,6 +86,8 @@ class LoairModel:
         settings = Settings(
             architecture, level, widths, epochs, batch_size, learning_rate, validation_split, seed
         )
+        for caution in missing_codes(self._sample):
+            warn(caution, DataWarning)
         fit = fit_loair(self._sample, settings, resolve_device(device), progress)
         return LoairResults(fit, self, device)
 

@@ -12,7 +12,6 @@ from drift_formula.inference.state import State
 
 _SAME_CALL = "Fit each imputed table with the same call."
 _SAME_LEVELS = "Give the column the same categories in each table, and merge those that are rare."
-_SAME_ROWS = "Each table should hold the same rows, with nothing left missing."
 _SAME_BASIS = (
     "It learns that from the rows. Fix it in the formula, as in I((x - 50) / 10), "
     "poly(x, 2, raw=True), or a spline's knots=, lower_bound= and upper_bound=."
@@ -49,7 +48,6 @@ def _features(state: State) -> Iterator[tuple[str, Any, str]]:
     for call, learnt in sorted((encoder.states | encoder.coding.states).items()):
         for name, value in learnt.items():
             yield f"{name} of {call}", value, _SAME_BASIS
-    yield "number of observations", state.counts["Observations"], _SAME_ROWS
 
 
 def _same(a: Any, b: Any) -> bool:

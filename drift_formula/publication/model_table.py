@@ -12,9 +12,11 @@ import pandas as pd
 from drift_formula.display.grid import Cell, Grid, Line, as_text
 from drift_formula.display.grid_latex import as_latex
 from drift_formula.display.grid_markup import as_html, as_markdown
+from drift_formula.display.spreadsheet import LABELS, TableFrame
 from drift_formula.display.term_rows import NUMBERS, Entry
 from drift_formula.display.typesetting import initials, one_line
 from drift_formula.display.wording import Labels, cell
+from drift_formula.engine.device import on_cpu
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import critical_value
 from drift_formula.local import LoairModel, LoairResults
@@ -82,18 +84,20 @@ class ModelTable:
 
         With ``numeric``, each model has ``estimate``, ``lower``, ``upper`` and ``pvalue`` instead,
         unrounded. A reference level's estimate is 1 or 0, and a penalised term's is NaN.
+        Its ``to_csv`` and ``to_excel`` keep a label such as ``=>65`` from becoming a formula.
         """
         if numeric:
-            return self._numbers.copy()
+            return TableFrame(self._numbers, copy=True)
         grid, models = self._grid, self._numbers.columns.unique(0)
         headers = [
             (m, text) for m, h in zip(models, grid.headers, strict=True) for text in grid.texts([h])
         ]
         cells = [grid.texts(line.cells) for line in grid.lines if not line.title]
         columns = pd.MultiIndex.from_tuples(headers, names=self._numbers.columns.names)
-        return pd.DataFrame(cells, self._numbers.index, columns)
+        return TableFrame(cells, self._numbers.index, columns)
 
 
+@on_cpu
 def table(
     *results: Any,
     names: Sequence[str] | None = None,
@@ -318,7 +322,7 @@ def _numbers(
     labels = [("scale: " * (row.part == "scale") + row.term, row.level or "") for row in rows]
     return pd.DataFrame(
         values,
-        pd.MultiIndex.from_tuples(labels, names=["term", "level"]),
+        pd.MultiIndex.from_tuples(labels, names=LABELS),
         pd.MultiIndex.from_product([names, NUMBERS], names=["model", None]),
         dtype=float,
     )

@@ -1,6 +1,7 @@
 """One result from the fits to several imputations of a table."""
 
 import math
+import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from numbers import Real
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
+from drift_formula.engine.device import on_cpu
 from drift_formula.engine.layout import PARTS, full_label
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
 from drift_formula.formula.spelling import listing
@@ -68,6 +70,7 @@ def _complete_df(state: State) -> float:
     return state.counts["Observations"] - (counted if math.isnan(state.edf) else state.edf)
 
 
+@on_cpu
 class PooledResults:
     """Fits to imputed tables, combined by `pool`. It cannot be changed."""
 
@@ -111,8 +114,8 @@ class PooledResults:
 
     @property
     def nobs(self) -> float:
-        """The number of rows in each fit, or their total weight."""
-        return self._results[0].nobs
+        """The number of rows in a fit, or their total weight: the mean, if the fits differ."""
+        return statistics.mean(each.nobs for each in self._results)
 
     @property
     def df_complete(self) -> float:
@@ -263,6 +266,12 @@ class PooledResults:
         yield from filter(None, [unconverged(self._results)])
         yield from dict.fromkeys(text for each in self._results for text in state_of(each).cautions)
         yield "Rubin's rules, with Barnard and Rubin's degrees of freedom."
+        sizes = sorted(each.nobs for each in self._results)
+        if not math.isclose(sizes[0], sizes[-1]):
+            yield (
+                f"The fits have from {sizes[0]:,.10g} to {sizes[-1]:,.10g} observations, as when "
+                "the rows are selected by an imputed column. Their mean is shown."
+            )
         yield from state.encoder.notes
         yield from state.fit.family.notes(state.encoder)
         if inputs := only_in_networks(state.encoder, beside_others=True):
@@ -290,13 +299,15 @@ def unconverged(results: Sequence[DriftResults]) -> str:
     ) * bool(failed)
 
 
+@on_cpu
 def pool(
     results: Iterable[DriftResults] | Mapping[Any, DriftResults], df_complete: float | None = None
 ) -> PooledResults:
     """Combine the fits of one model to several imputations of a table, by Rubin's rules.
 
-    Fits that differ in their response, model, terms, levels, weights, kind of errors or number of
-    rows are refused, with the difference named.
+    Fits that differ in their response, model, terms, levels, weights or kind of errors are
+    refused, with the difference named. Their rows may differ, as in a subgroup that is selected by
+    an imputed column.
 
     Parameters
     ----------

@@ -161,3 +161,11 @@ def test_a_saved_fit_has_its_rows_only_when_asked(adapted, curved, tmp_path):
     full = load(tmp_path / "full")
     assert full.ols.resid.equals(adapted.ols.resid)
     assert set(full._sample.frame) == {"x", "z", "g", "y"}
+
+
+def test_a_code_for_missing_values_is_named():
+    rng = np.random.default_rng(0)
+    rows = {"age": np.r_[rng.uniform(20, 80, 90), [999] * 10], "y": rng.normal(size=100)}
+    with pytest.warns(UserWarning, match="age|epochs") as caught:
+        loair("y ~ age", rows).fit(epochs=1)
+    assert any("age (999)" in str(warning.message) for warning in caught)

@@ -173,7 +173,6 @@ def test_the_summary_and_the_table_show_the_pooled_numbers(logistic):
         ("sick | x + y ~ logit", None, {}, "only fit 1 has g, and only fit 2 has y"),
         ("sick | x + g + offset(y) ~ logit", None, {}, r"only fit 2 has offset\(y\)"),
         (None, None, {"cov_type": "HC0"}, "cov_type: nonrobust against HC0"),
-        (None, lambda d: d[1:], {}, "observations: 90 against 89"),
         (None, lambda d: d.replace({"g": {"c": "b"}}), {}, "levels of g: only fit 1 has c"),
         (None, lambda d: d.assign(g=pd.Categorical(d.g, [*"cba"])), {}, "reference level of g"),
         (None, lambda d: d.assign(g=d.g.map(ord)), {}, "g: a factor against a number"),
@@ -226,3 +225,16 @@ def test_a_separated_fit_warns_and_leaves_its_coefficient_without_an_error(logis
     assert pooled.bse.isna().tolist() == [False, False, False, True]
     assert np.isnan(pooled.term_tests().loc["g", "pvalue"])
     assert "did not converge" in str(pooled.summary()) and "NE" in str(table(pooled))
+
+
+def test_fits_whose_rows_depend_on_an_imputed_column_follow_rubins_rules():
+    each = fits("y | x ~ normal", [rows[rows["x"] > rows["x"].iloc[0] - 1] for rows in TABLES])
+    sizes = [fit.nobs for fit in each]
+    assert len(set(sizes)) > 1
+    slopes, errors = np.array([[fit.params["x"], fit.bse["x"]] for fit in each]).T
+    variance = np.mean(errors**2) + (1 + 1 / len(each)) * slopes.var(ddof=1)
+    pooled = pool(each)
+    assert pooled.params["x"] == pytest.approx(slopes.mean())
+    assert pooled.bse["x"] == pytest.approx(variance**0.5)
+    assert pooled.nobs == pytest.approx(np.mean(sizes))
+    assert f"from {min(sizes):g} to {max(sizes):g} observations" in str(pooled.summary())
