@@ -19,6 +19,8 @@ _CONVERTED = (
     pa.types.is_duration,
     pa.types.is_null,
 )
+# The types that Polars converts itself, as their Arrow forms lose something on the way to pandas.
+_BY_POLARS = ("Categorical", "Enum", "Date", "Object")
 
 
 def from_arrow(table: Any) -> pd.DataFrame:
@@ -50,13 +52,13 @@ def from_polars(table: Any) -> pd.DataFrame:
 
 
 def _polars_column(column: Any) -> pd.Series:
-    if str(column.dtype) in ("Date", "Object"):  # which Polars itself converts best
-        return column.to_pandas()
-    try:
-        series = from_arrow(pa.table({"values": column.to_arrow()}))["values"]
-    except pa.ArrowInvalid:  # Arrow has no 128-bit integers
-        return pd.Series(column.to_list(), dtype=object)
-    if isinstance(series.dtype, pd.CategoricalDtype) and not series.dtype.ordered:
-        # A Polars Categorical lists its levels as it met them, which no reference should rest on.
+    if (kind := type(column.dtype).__name__) not in _BY_POLARS:
+        try:
+            return from_arrow(pa.table({"values": column.to_arrow()}))["values"]
+        except pa.ArrowInvalid:  # Arrow has no 128-bit integers
+            return pd.Series(column.to_list(), dtype=object)
+    series = column.to_pandas()
+    if kind == "Categorical":
+        # It lists its levels as it met them, which no reference should rest on.
         return series.cat.reorder_categories(sorted(series.dtype.categories))
     return series

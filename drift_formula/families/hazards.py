@@ -14,6 +14,7 @@ from drift_formula.engine.design import Rows
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.tape import Tape
 from drift_formula.families.conditional import Conditional, mix
+from drift_formula.families.integrals import search_columns
 from drift_formula.families.step_baseline import StepBaseline
 from drift_formula.flows.bases import BASES, log1mexp
 from drift_formula.flows.response_basis import Periods
@@ -239,7 +240,7 @@ class Spliced(Derived):
             return super().at_latent(z)
         goal = z.exp().expand(-1, len(self)) * (1 - _SLACK)
         pieces = [each[0] for each in self._pieces()]
-        period = torch.searchsorted(pieces[2][1:].T.contiguous(), goal.T.contiguous()).T
+        period = search_columns(pieces[2][1:], goal)
         ratio, inner, own = (each.gather(0, period) for each in pieces)
         # Under a huge ratio the rest is lost in the sum, yet it lies past the period's start.
         rest = ((goal - own) / ratio).maximum(2 * _SLACK * inner)

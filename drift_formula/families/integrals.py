@@ -11,6 +11,13 @@ from drift_formula.engine.device import real
 Piece = Callable[[Tensor, Tensor], Tensor]
 
 
+def search_columns(knots: Tensor, y: Tensor, right: bool = False) -> Tensor:
+    """``searchsorted`` down each column, as an index for ``gather``."""
+    places = torch.searchsorted(knots.T.contiguous(), y.T.contiguous(), right=right).T
+    # torch 2.4 gathers the wrong entries by a single row that has the strides of a column.
+    return places.clone(memory_format=torch.contiguous_format)
+
+
 def accumulate(knots: Tensor, y: Tensor, piece: Piece) -> Tensor:
     """The sum of ``piece(a, b)`` over the stretches from the first knot to y.
 
@@ -20,7 +27,7 @@ def accumulate(knots: Tensor, y: Tensor, piece: Piece) -> Tensor:
     knots = knots[: max(int((knots <= y.nan_to_num(-np.inf).amax(0)).any(1).sum()), 2)]
     wholes = torch.nn.functional.pad(piece(knots[:-1], knots[1:]).cumsum(0), (0, 0, 1, 0))
     knots, y = (each.expand(-1, wholes.shape[1]) for each in (knots, y))
-    last = (torch.searchsorted(knots.T.contiguous(), y.T.contiguous(), right=True) - 1).T
+    last = search_columns(knots, y, right=True) - 1
     start = knots.gather(0, last)
     # The last knot leaves no probability, or none that is known.
     return wholes.gather(0, last) + piece(start, y.where(~y.isinf(), start))

@@ -126,7 +126,9 @@ def check_proper(case, rows, results):
     # A quantile is a float, which may overflow or be too coarse for a spike.
     finite = np.where(np.isfinite(quantiles), quantiles, 0)
     rounding = 1e-14 * np.nanmax(abs(rows.filter(["y", "lower", "time"]).to_numpy()), initial=0)
-    gap, known = 1e-8 * abs(finite) + rounding + 1e-300, np.isfinite(quantiles) & kept
+    # A value that rounds to the time of a step, even in float32, is read as that time.
+    share = 1e-7 if case.model.stepwise else 1e-8
+    gap, known = share * abs(finite) + rounding + 1e-300, np.isfinite(quantiles) & kept
     below, above = law.cdf(np.stack([finite - gap - discrete / 2, finite + gap]))
     assert (below <= LEVELS + 1e-4)[known].all(), "a quantile is too high for the cdf"
     assert (above >= LEVELS - 1e-4)[known].all(), "a quantile is too low for the cdf"

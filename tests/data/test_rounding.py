@@ -126,7 +126,9 @@ def test_new_rows_are_tied_with_the_times_of_the_fit(both):
 
 
 def test_effects_that_vary_split_follow_up_at_tied_times(both):
-    fits = (drift("Surv(t, e) | varying(x) ~ coxph", rows).fit() for rows in both)
+    fits = [drift("Surv(t, e) | varying(x) ~ coxph", rows).fit() for rows in both]
+    each = [fits[0].predict({"x": x}, "quantile", 0.3).item() for x in (2, 0, -1)]
+    assert_allclose(fits[1].predict({"x": [2, 0, -1]}, "quantile", 0.3), each, rtol=1e-6)
     assert_allclose(*(fit.predict({"x": 1}, "survival", AT) for fit in fits), rtol=1e-5)
 
 
