@@ -208,7 +208,7 @@ class Conclusion:
         notes, periods = [*dependence.cautions()], dependence.periods
         if periods is not None and not (dependence.serial or dependence.clusters):
             residuals = robust.location_totals(design.independent(found.theta), found, periods)[1]
-            notes += autocorrelation(residuals, encoder.time or "the index")
+            notes += autocorrelation(residuals, encoder)
         notes += () if meat is None else without_residuals(fit)
         notes += baseline_cautions(fit, design, found if in_memory else None)
         notes += rounded_errors(design, found)
@@ -228,7 +228,8 @@ class Conclusion:
         """The ``sample`` may stand for more rows, of which ``marks`` are the `fingerprints` and
         ``weights`` the `weight_sums`."""
         fit, dependence, encoder = self.fit, self.dependence, sample.encoder
-        notes = [*self.cautions, *unshaped_sums(encoder), *checks.cautions(fit, sample, totals)]
+        notes = [*self.cautions, *unshaped_sums(encoder)]
+        notes += checks.cautions(fit, sample, totals, self.sandwich)
         notes += [*latent_offset(fit), *stray_values(sample.rows)]
         if dependence.maxlags is not None and dependence.periods is not None:
             notes += trends_with_fixed_lags(fit, sample.rows, dependence.periods)

@@ -115,10 +115,10 @@ class Totals(NamedTuple):
         return cls(values, counts, misfit)
 
 
-def cautions(fit: Fit, sample: Sample, totals: Totals | None = None) -> Iterator[str]:
-    """Why a fit that converged may still mislead. ``totals`` are by default the sample's."""
+def cautions(fit: Fit, sample: Sample, totals: Totals, sandwich: bool) -> Iterator[str]:
+    """Why a fit that converged may still mislead. A ``sandwich`` allows for overdispersion."""
     rows, label = sample.rows, sample.encoder.formula.response.measured
-    totals, edf = totals or Totals.of(fit, rows), float(fit.edf.sum())
+    edf = float(fit.edf.sum())
     yield from missing_codes(sample)
     if found := _ties(fit, sample, totals.values, totals.counts) or _learnt_flow(fit, rows, label):
         yield found
@@ -142,7 +142,8 @@ def cautions(fit: Fit, sample: Sample, totals: Totals | None = None) -> Iterator
     if fit.predictors["location"].varying and not fit.failure:
         yield from crossings(fit.conditional(rows, quiet=True))
     yield from fit.family.cautions(lambda: fit.conditional(rows, quiet=True), rows, edf)
-    yield from fit.family.misfit_cautions(totals.misfit, edf)
+    if not sandwich:
+        yield from fit.family.misfit_cautions(totals.misfit, edf)
 
 
 def _saturated(fit: Fit, rows: Dataset) -> str:

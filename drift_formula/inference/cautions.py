@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from drift_formula.data import Dataset, Sample
+from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.data.missing_codes import codes_in
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.fitting.dependence import Dependence
@@ -137,18 +137,24 @@ def without_residuals(fit: Fit) -> Iterator[str]:
         )
 
 
-def autocorrelation(totals: np.ndarray, time: str) -> Iterator[str]:
+def autocorrelation(totals: np.ndarray, encoder: Encoder) -> Iterator[str]:
     """Of residuals in time order, where it is clear (p < 0.001) and makes errors a tenth too small.
 
     It is weighed against the products' own spread, so an outlier or two cannot make it clear.
+    A pure autoregression is for forecasts, and has no other effect whose test could mislead.
     """
+    outcomes, terms = {*encoder.reads(*encoder.formula.response.outcomes)}, encoder.formula.terms
+    lagged = [term for term in terms if term.lags and outcomes & {*encoder.reads(*term.arguments)}]
+    if lagged and len(lagged) == len(terms):
+        return
     products = totals[1:] * totals[:-1]
     clear = products.sum() > -special.ndtri(0.001) * np.linalg.norm(products)
     if clear and (rho := products.sum() / (totals @ totals)) > 0.1:
+        other = "" if lagged else ", or add lags() of the response"
         yield (
-            f"The residuals are autocorrelated along {time}, by {rho:.2f} at lag 1, so errors are "
-            'too small and trends look significant. Use fit(cov_type="HAC"), or model the '
-            "dependence with lags()."
+            f"The residuals are autocorrelated along {encoder.time or 'the index'}, by {rho:.2f} "
+            "at lag 1, so standard errors are too small and trends look significant. Use "
+            f'fit(cov_type="HAC"){other}.'
         )
 
 
