@@ -70,14 +70,14 @@ def _leading_codes(distinct: np.ndarray, sign: int) -> int:
 def _stand_apart(codes: np.ndarray, count: int, rest: np.ndarray) -> bool:
     """Whether the gap to the other distinct values is too wide for a long tail or a dose.
 
-    A tail seldom ends in three equal values after a gap of a quarter of its range. It may end in a
-    lone one, and a small count may reach 9, so those need a gap of the whole range.
+    A tail seldom ends in three equal values after a gap of a quarter of its range. A lone value
+    needs a gap four times as wide, and so again does 9, which many small counts reach.
     """
     if len(rest) < 2:
         return False
     gap, width = np.abs(np.subtract.outer(codes, rest[[0, -1]])).min(), np.ptp(rest)
-    repeated = count >= 3 and codes.max() != 9
-    return bool(gap >= width * (0.25 if repeated else 1) and gap > 3 * np.median(np.diff(rest)))
+    least = width / 4 * (4 if count < 3 else 1) * (4 if 9 in codes else 1)
+    return bool(gap >= least and gap > 3 * np.median(np.diff(rest)))
 
 
 def _compares(expression: str) -> bool:

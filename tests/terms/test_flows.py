@@ -50,6 +50,7 @@ def latent(noise, n):
 
 
 @MAY_LEAVE_RANGE
+@pytest.mark.filterwarnings(r"ignore:.*codes for missing values.* y \(-999\)")
 @pytest.mark.parametrize(("model", "noise"), [("boxcox", stats.norm), ("colr", stats.logistic)])
 @pytest.mark.parametrize(
     "distort",
