@@ -1,6 +1,6 @@
 """The sums over all rows that centre the terms and describe the data."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +28,8 @@ from drift_formula.partitioned.pieces import Cutter, Key, Occupied, Piece
 from drift_formula.partitioned.sketch import hashed
 from drift_formula.partitioned.tallies import Tally
 from drift_formula.terms.linear import Linear
+from drift_formula.terms.radial import Radial
+from drift_formula.terms.smooth import Smooth
 
 
 @dataclass(frozen=True)
@@ -79,11 +81,16 @@ class Surveyor:
 
     @classmethod
     def of(
-        cls, sample: Sample, design: ModelDesign, views: dict[str, TermView], groups: str | None
+        cls,
+        sample: Sample,
+        design: ModelDesign,
+        views: dict[str, TermView],
+        groups: str | None,
+        tallies: dict[str, Tally],
     ) -> "Surveyor":
         linear = {(p.part, p.position): p.term for p in design.layout if isinstance(p.term, Linear)}
         late, width = sample.rows.outcomes.entry is not None, design.layout.size
-        return cls(sample.encoder, Cutter.of(design), linear, views, late, groups, width)
+        return cls(sample.encoder, Cutter.of(design, tallies), linear, views, late, groups, width)
 
     def cut(self, chunk: Chunk, rows: Dataset) -> tuple[Piece, dict[Key | str, np.ndarray]]:
         piece, sums = self.cutter.cut(rows)
@@ -139,6 +146,8 @@ def centred(
     for placed in design.layout:
         key, term = (placed.part, placed.position), placed.term
         if key in cells:
+            if isinstance(term, Radial):
+                term = _placed_anew(term, occupied[key])
             design = design.with_block(placed, occupied[key].block(term, cells[key]))  # type: ignore[arg-type]
         elif isinstance(term, Linear):
             mean, square = real(census.moments[key]) / total
@@ -155,6 +164,13 @@ def centred(
         for part, each in design.bare.items()
     }
     return replace(design, bare=bare)
+
+
+def _placed_anew(term: Radial, occupied: Occupied) -> Smooth:
+    """The surface with its units placed among all rows, as those of a fit in memory are."""
+    shared = {field.name: getattr(term, field.name) for field in fields(Smooth)}
+    tensor = replace(Smooth(**shared), own=torch.cat([term.own, term.axial]))
+    return Radial.of(tensor, occupied.bins)
 
 
 def with_references(sample: Sample, census: Census, surveyor: Surveyor) -> Encoder:

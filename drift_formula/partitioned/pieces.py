@@ -24,6 +24,7 @@ from drift_formula.families.family import Family
 from drift_formula.families.flow_design import flow_bins, flow_designs, may_round
 from drift_formula.families.transformation import Transformation
 from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.partitioned.tallies import Tally
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.smooth import RESOLUTION, Smooth
 from drift_formula.terms.term import Block
@@ -88,13 +89,13 @@ class Cutter:
     offsets: tuple[str, ...]
 
     @classmethod
-    def of(cls, design: ModelDesign) -> "Cutter":
+    def of(cls, design: ModelDesign, tallies: dict[str, Tally]) -> "Cutter":
         rows, family = design.rows, design.family
         smooths = {
             (p.part, p.position): p.term for p in design.layout if isinstance(p.term, Smooth)
         }
         grids = {
-            key: Grid.of([m.spacing for m in t.margins], RESOLUTION[len(t.margins)], t.points(rows))
+            key: Grid.of(_rulers(t, tallies), RESOLUTION[len(t.margins)], t.points(rows))
             for key, t in smooths.items()
         }
         offsets = tuple(name for bare in design.bare.values() for name in bare.offsets)
@@ -137,6 +138,17 @@ class Cutter:
         )
         few = replace(lean, variables={x: rows.variables[x] for x in strata}, linear={}).take(first)
         return Piece(plain, cells, few, {k: v[first] for k, v in bounds.items()}, index), sums
+
+
+def _rulers(term: Smooth, tallies: dict[str, Tally]) -> list[Spacing]:
+    """In the term's own units, the spacings of all rows, which give the bins of a fit in memory."""
+    rulers = []
+    for argument, own in zip(term.arguments, (m.spacing for m in term.margins), strict=True):
+        if argument in tallies and own.period is None:
+            every = Spacing.of(tallies[argument].values, tallies[argument].weights)
+            own = replace(own, marks=own.standardise(every.centre + every.spread * every.marks))
+        rulers.append(own)
+    return rulers
 
 
 def _flow_grid(family: Family, rows: Dataset) -> Grid | None:

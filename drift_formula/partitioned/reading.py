@@ -18,7 +18,7 @@ from drift_formula.engine.row_sum import BATCH
 from drift_formula.exceptions import DataError
 from drift_formula.formula.allowlist import names_read
 from drift_formula.formula.constants import Context
-from drift_formula.formula.expressions import parse_expression
+from drift_formula.formula.expressions import display, parse_expression
 from drift_formula.formula.parser import parse
 from drift_formula.parallel import recorded_warnings
 from drift_formula.partitioned import sketch
@@ -26,7 +26,7 @@ from drift_formula.partitioned.chunks import Chunk, joined, located, partitions
 from drift_formula.partitioned.graph import passes
 from drift_formula.partitioned.refusals import refuse_model, require_row_by_row
 from drift_formula.partitioned.sketch import Sketch, contents, keys_of, usable
-from drift_formula.partitioned.tallies import Frequent
+from drift_formula.partitioned.tallies import Frequent, Tally
 from drift_formula.partitioned.transforms import given, with_states
 
 _DISTINCT = limits.MAX_COEFFICIENTS + 1  # values of a column: a factor of more is refused
@@ -35,11 +35,15 @@ _BOOLS = {"False": False, "True": True}
 
 
 class Drawn(NamedTuple):
-    """``gaps`` counts each column's missing values, and ``weights`` are `weight_sums`."""
+    """``gaps`` counts each column's missing values, and ``weights`` are `weight_sums`.
+
+    ``tallies`` has the distribution over all rows of each variable of a surface.
+    """
 
     dropped: dict[str, int]
     gaps: dict[str, int]
     weights: np.ndarray
+    tallies: dict[str, Tally]
     sketch: Sketch | None = None
     frequent: Frequent | None = None
 
@@ -136,7 +140,7 @@ def read(
     rows = drawn.sketch.rows[expansions > 0]
     spec = given(specified(joined(rows, examples)), spec.coding.states)
     warn_if_most_are_missing(drawn.dropped, drawn.gaps, int(drawn.weights[0]))
-    drawn = Drawn(*drawn[:3])
+    drawn = Drawn(*drawn[:4])
     source = Source(frame, spec, drawn, rows, expansions[expansions > 0])
     require_row_by_row(source.sample)
     return source
@@ -182,10 +186,13 @@ def _fewer(
 
 def _draw(spec: Specification, wanted: np.ndarray, chunk: Chunk) -> Drawn:
     data, selection = usable(spec, chunk)
-    drawn = Drawn(selection.dropped, count_gaps(data.table), weight_sums(selection.weights))
+    drawn = Drawn(selection.dropped, count_gaps(data.table), weight_sums(selection.weights), {})
     if not len(data.kept):
         return drawn
     keys = keys_of(spec, data, selection)
     some, every = Sketch.of(chunk, data.kept, contents(data), keys, wanted)
     frequent = Frequent(every.hashes, every.weights, sketch.SKETCH_ROWS).pruned()
-    return Drawn(*drawn[:3], some, frequent)
+    surfaces = (term for term in spec.special if len(term.arguments) == 2)
+    variables = {x: keys[1].get(display(x)) for term in surfaces for x in term.arguments}
+    tallies = {x: Tally.of(v, selection.weights) for x, v in variables.items() if v is not None}
+    return Drawn(*drawn[:3], tallies, some, frequent)

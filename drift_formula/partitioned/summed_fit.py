@@ -74,7 +74,9 @@ def _estimate(
 ) -> tuple[State, float]:
     sample, plain, generator = _of_full_rank(source, options.seed, session)
     views = describe_terms(sample)
-    store = Store.of(source, Surveyor.of(sample, plain, views, groups), session)
+    store = Store.of(
+        source, Surveyor.of(sample, plain, views, groups, source.drawn.tallies), session
+    )
     census, dependence = store.census, _dependence(store)
     design: Any = SummedDesign.of(plain, store)
     design, found = fit_by_newton(design, generator, lambda: None, design.pilot())

@@ -65,6 +65,13 @@ def test_penalised_fits_agree(data, formula, options, given):
     assert ((a.effect - b.effect) / b.se).abs().mean() < 0.25
 
 
+def test_regions_beside_a_surface_have_the_effects_of_a_fit_in_memory(data):
+    """The two are nearly collinear, so the effects depend on where the surface has its units."""
+    rows = data.assign(region=(data.x > 0) + 2 * (data.v * 4 // 1))
+    rows["y"] = np.random.default_rng(0).normal(2 * np.sin(2 * rows.x + 7 * rows.v))
+    assert_close(*both("y | nb2(x, v) + C(region) ~ normal", rows), 0.05)
+
+
 @pytest.mark.parametrize(
     "formula",
     [
