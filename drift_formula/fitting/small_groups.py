@@ -60,6 +60,14 @@ def coarsened(fit: Fit, rows: Dataset | None) -> tuple[GroupEffects, float]:
         pooled = chosen if chosen.sum() >= _FEWEST_GROUPS or chosen.all() else ~chosen
         mean = np.linalg.pinv(shrinkage[pooled].sum(0)) @ groups.slopes[places[pooled]].sum(0)
         slopes[own] = shrinkage[chosen] @ mean
+        # The slopes by the term's own variances are about linear in its effects, shrunk or not.
+        plain = modes[places] @ np.linalg.pinv(root).T
+        known = np.column_stack(
+            [np.ones(len(plain)), plain, np.einsum("gij,gj->gi", blocks, plain)]
+        )
+        exact = groups.slopes[places, placed.span]
+        fitted = known @ np.linalg.lstsq(known, exact.reshape(len(known), -1), rcond=1e-6)[0]
+        slopes[own, placed.span] = fitted.reshape(exact.shape)[chosen]
         lost = slopes[own] - groups.slopes[own]
         variances = (lost @ fit.covariance.numpy() * lost).sum(2) / (errors**2).clip(1e-300)
         changes.append(np.sqrt(1 + variances.mean()) - 1)
