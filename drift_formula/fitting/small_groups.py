@@ -25,6 +25,7 @@ from drift_formula.terms.term import Term
 # suppress cells below 5 to 20.
 FEWEST_ROWS, _FEWEST_GROUPS = 20, 10
 _STEP = 0.1  # of a rounded effect, in standard errors
+_LEAST_FACTOR = 0.1  # below which the rounding of a precision decides the shrinkage factor
 _BITS = 5  # of a rounded Cholesky factor, which moves a standard error by at most 3%
 
 
@@ -69,8 +70,12 @@ def coarsened(fit: Fit, rows: Dataset | None) -> tuple[GroupEffects, float]:
         fitted = known @ np.linalg.lstsq(known, exact.reshape(len(known), -1), rcond=1e-6)[0]
         slopes[own, placed.span] = fitted.reshape(exact.shape)[chosen]
         lost = slopes[own] - groups.slopes[own]
+        lost[..., placed.span] = 0  # what the covariates took is measured, and these have none
         variances = (lost @ fit.covariance.numpy() * lost).sum(2) / (errors**2).clip(1e-300)
-        changes.append(np.sqrt(1 + variances.mean()) - 1)
+        # An effect shrunk by the factor s took s x from the prediction's gradient x, and so all but
+        # (1 - s)^2 of x'Vx. Without it the variance grows by (2 - s) / s times that of s x.
+        factors = (1 - blocks[chosen].diagonal(axis1=1, axis2=2).min(1)).clip(_LEAST_FACTOR)
+        changes.append(np.sqrt(1 + (variances.mean(1) * (2 - factors) / factors).mean()) - 1)
     return replace(groups, modes=modes, slopes=slopes, factor=factor, coarse=True), max(changes)
 
 

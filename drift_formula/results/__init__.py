@@ -158,7 +158,7 @@ class DriftResults(Publishing, Estimates, Predictions, Averages, TermShares):
 
         Without them, whatever would give back single rows is rounded. That moves the curves of
         ``coxph`` and ``finegray``, and the random effects of groups of under 20 rows, by at most
-        a tenth of a standard error.
+        a tenth of a standard error. The page on saved models lists what a file reveals.
         """
         write(path, description_of(self, self.llf, data))
 
