@@ -54,7 +54,9 @@ def learn(spec: TermSpec, rows: Dataset) -> Joint:
     inputs = Inputs.learn(arguments, rows)
     most = min(max(1 + 8 * len(arguments), int(rows.weights.sum() ** (1 / 3))), _MOST_FLOWS)
     # Rounding to a lattice makes the choice independent of the order of the rows.
-    points = real(np.unique(np.floor(inputs(rows).numpy() * 128 + 0.501) / 128, axis=0))
+    # Centres are saved, so for several features it is too coarse to give back a row's values.
+    steps = 128 if len(arguments) == 1 else 16
+    points = real(np.unique(np.floor(inputs(rows).numpy() * steps + 0.501) / steps, axis=0))
     chosen = [0]
     nearest = (points - points[0]).norm(dim=1)
     while len(chosen) < most and nearest.max() > 0:

@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from drift_formula.engine.binning import Bins
+from drift_formula.engine.binning import Bins, bin_codes
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.spacing import Spacing, tally
 from drift_formula.terms.smooth import Smooth
 
+_FEWEST_ROWS = 3  # from the mean of two rows, one who knows either has the other
 CENTRES = 16  # along each side of the plane, which gives over two units for each column
 ROWS = 2048  # whose units stay in cache
 # The units' eigenvalues fall as rank^-1.5. To this power they fall as rank^-2.25, between the
@@ -64,7 +65,7 @@ class Radial(Smooth):
         straight, (origin, whitening) = tensor.own.sum(1) <= 1, _whitening(bins)
         plane = Bins(_plane(bins.points, origin, whitening), bins.weights)
         rulers = [Spacing.of(*tally(v.numpy(), bins.weights.numpy())) for v in plane.points.T]
-        centres, cells = plane.coarser(rulers, CENTRES).points, plane.coarser(rulers, 2 * CENTRES)
+        centres, cells = _centres(plane, rulers), plane.coarser(rulers, 2 * CENTRES)
 
         # The Nyström approximation to the kernel's eigenfunctions, less what other columns cover.
         u = torch.stack([cells.total(bins.weights * c) / cells.weights for c in bins.points.T], 1)
@@ -133,6 +134,19 @@ class Radial(Smooth):
         """``units @ weights``, without holding the units of all rows."""
         chunks = _plane(u, self.origin, self.whitening).split(ROWS)
         return torch.cat([_units(v, self.centres) @ weights for v in chunks])
+
+
+def _centres(plane: Bins, rulers: list[Spacing]) -> Tensor:
+    """The mean of each cell's rows. Centres are saved, so that of a few is the cell's middle."""
+    cells = plane.coarser(rulers, CENTRES)
+    middles = (torch.arange(CENTRES, dtype=REAL) + 0.5) / CENTRES
+    sides = zip(rulers, cells.points.T, strict=True)
+    rounded = torch.stack(
+        [ruler.at(middles)[bin_codes(v, ruler, CENTRES)] for ruler, v in sides], 1
+    )
+    assert cells.index is not None
+    distinct = torch.column_stack([cells.index, plane.points]).unique(dim=0)[:, 0].long().bincount()
+    return cells.points.where(distinct[:, None] >= _FEWEST_ROWS, rounded).unique(dim=0)
 
 
 def _whitening(bins: Bins) -> tuple[Tensor, Tensor]:
