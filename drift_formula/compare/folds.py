@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Sample
-from drift_formula.data.subjects import has_split_follow_up, subject_codes
+from drift_formula.data.subjects import repeats_subjects, subject_codes
 from drift_formula.data.table import has_column, raw_column
 from drift_formula.exceptions import DataError
 
@@ -29,12 +29,16 @@ class Fold:
 def unit_column(sample: Sample, groups: Sequence[str]) -> str | None:
     """The column whose rows stay together: the first of ``groups``, or for start-stop rows
     whichever of those or of the random terms' groups tells the subjects."""
-    encoder, first = sample.encoder, next(iter(groups), None)
-    if not has_split_follow_up(sample.rows.outcomes):
-        return first
-    random = encoder.reads(*(spec.arguments[0] for spec in encoder.special if spec.traits.random))
-    known = (name for name in groups or random if subject_codes(sample, [name]) is not None)
-    return next(known, first)
+    return _subject_column(sample, groups or _random_columns(sample)) or next(iter(groups), None)
+
+
+def _random_columns(sample: Sample) -> Sequence[str]:
+    encoder = sample.encoder
+    return encoder.reads(*(spec.arguments[0] for spec in encoder.special if spec.traits.random))
+
+
+def _subject_column(sample: Sample, columns: Sequence[str]) -> str | None:
+    return next((name for name in columns if subject_codes(sample, [name]) is not None), None)
 
 
 def make_folds(
@@ -49,7 +53,8 @@ def make_folds(
     history = sample.encoder.longest_lag
     order = sample.encoder.time_order(sample.frame) if history else np.arange(len(usable))
     usable = usable[order]
-    split = has_split_follow_up(sample.rows.outcomes)
+    columns = [*filter(None, [groups]), *_random_columns(sample)]
+    split = repeats_subjects(sample, columns)
     # Folds that the caller lists may keep subjects together. Those drawn from rows cannot.
     if split and groups is None and (isinstance(cv, Integral) or _is_splitter(cv)):
         raise DataError(
@@ -58,7 +63,8 @@ def make_folds(
             'fit(cov_type="cluster", groups="id") before validate and compare. Or give cv= a '
             "column of folds that keeps each subject's rows together."
         )
-    subjects = cluster_codes(sample.frame, groups, strata)[order] if split and groups else None
+    subject = (_subject_column(sample, columns) or groups) if split else None
+    subjects = cluster_codes(sample.frame, subject, strata)[order] if subject else None
 
     # Splits are made of places in this order, and turned back into positions at the end.
     if isinstance(cv, Integral) and history:
@@ -81,9 +87,11 @@ def make_folds(
         if np.intersect1d(train, test).size:
             raise DataError(f"Fold {label!r} of `cv` has rows that it both trains and tests on.")
         if subjects is not None and np.isin(subjects[test], subjects[train[usable[train]]]).any():
+            remedy = f"Pass groups={subject!r}, and give `cv` a number."
             raise DataError(
-                f"Fold {label!r} of `cv` trains and tests on start-stop rows of the same {groups}. "
-                "Give `cv` a number, or use GroupKFold."
+                f"Fold {label!r} of `cv` trains and tests on start-stop rows of the same "
+                f"{subject}. "
+                + ("Give `cv` a number, or use GroupKFold." if subject == groups else remedy)
             )
         if not len(test) or not usable[train].any():
             continue

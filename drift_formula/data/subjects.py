@@ -7,11 +7,12 @@ from scipy import special
 
 from drift_formula.data.columns import to_factor
 from drift_formula.data.dataset import Response
-from drift_formula.data.rounding import tied_together
+from drift_formula.data.rounding import snap_to, tied_together
 from drift_formula.data.sample import Sample
 from drift_formula.data.table import has_column, raw_column
 
 _LEVEL = 1e-4  # of the tests against chance, which is small because a false alarm is a refusal
+_FEW = 10  # a Poisson count with a mean above this is 0 with a chance below that level
 
 
 def subject_codes(sample: Sample, columns: Iterable[str]) -> np.ndarray | None:
@@ -32,33 +33,51 @@ def subject_codes(sample: Sample, columns: Iterable[str]) -> np.ndarray | None:
     return None
 
 
+def repeats_subjects(sample: Sample, columns: Iterable[str]) -> bool:
+    """Whether a subject has several rows, by a column of subjects or else by the times."""
+    if (codes := subject_codes(sample, columns)) is None:
+        return has_split_follow_up(sample.rows.outcomes)
+    return bool(np.bincount(codes).max() > 1)
+
+
 def has_split_follow_up(seen: Response) -> bool:
-    """Whether rows start where others stop, more often than delayed entry alone would explain."""
+    """Whether rows start where others stop, more often than delayed entry alone would explain.
+
+    A row may also start one step of the clock later, as on the next day in a registry.
+    """
     if seen.entry is None:
         return False
     entry, end = _periods(seen)
-    times, codes = np.unique(np.append(entry, end), return_inverse=True)
-    late, count = entry > entry.min(), len(entry)
-    starts, stops, censored = (
-        np.bincount(each, minlength=len(times)).astype(float)
-        for each in (codes[:count][late], codes[count:], codes[count:][~seen.observed])
-    )
-    pairs = starts @ stops
-    # In the table's order: a row starts as the one before it stops.
-    adjacent = _exceeds(np.sum(entry[1:] == end[:-1]), pairs / count)
-    # In any order. By the Cauchy-Schwarz inequality, unrelated starts and stops tie with each other
-    # no more often than among themselves. One tie is added to each, as none may have been seen.
-    tied = _exceeds(pairs, np.sqrt((starts @ (starts - 1) + 1) * (stops @ (stops - 1) + 1)))
-    # Follow-up is cut at common times, or at recurrent events.
-    return adjacent or tied or _continue(starts, censored) or _continue(starts, stops - censored)
+    late = np.flatnonzero(entry > entry.min())
+    clock = np.unique(np.append(entry[late], end))
+    if not len(late) or len(clock) < 2:
+        return False
+    step = np.diff(clock).min()
+    starts, stops, censored = (np.sort(x) for x in (entry[late], end, end[~seen.observed]))
+    times, starting = np.unique(starts, return_counts=True)
+    before = {lag: snap_to(times - lag * step, clock) for lag in (-1, 0, 1, 2)}
+    stopping = {lag: _occurrences(stops, at) for lag, at in before.items()}
+    unmatched = {lag: (starting - each).clip(min=0).sum() for lag, each in stopping.items()}
+    # By the Cauchy-Schwarz inequality, unrelated starts and stops tie with each other no more often
+    # than among themselves. One tie is added to each, as none may have been seen.
+    ties = [(_occurrences(each, each) - 1.0).sum() + 1 for each in (starts, stops)]
+    for lag in 0, 1:
+        pairs = float(starting @ stopping[lag])
+        adjacent = before[lag][np.searchsorted(times, entry[late])] == end[late - 1]
+        if _exceeds(adjacent.sum(), pairs / len(end)) or _exceeds(pairs, np.sqrt(np.prod(ties))):
+            return True
+        # On a coarse clock ties are common, so each start must have a stop of its own. That is no
+        # chance if it fails a step to either side, or if nearly all who are censored then go on.
+        if not unmatched[lag] and len(late) > _FEW:
+            paused = _occurrences(censored, before[lag])
+            cut = (starting <= paused).all() and len(late) > 0.9 * paused.sum()
+            if cut or min(unmatched[lag - 1], unmatched[lag + 1]) > _FEW:
+                return True
+    return False
 
 
-def _continue(starts: np.ndarray, stops: np.ndarray) -> bool:
-    """Whether each start has a stop of its own, and nearly all stops at those times have a start.
-
-    Both are counts at each time. Ten starts or fewer could match by chance.
-    """
-    return bool((starts <= stops).all() and starts.sum() > max(0.9 * stops[starts > 0].sum(), 10))
+def _occurrences(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.searchsorted(ordered, values, "right") - np.searchsorted(ordered, values)
 
 
 def _exceeds(count: float, expected: float) -> bool:

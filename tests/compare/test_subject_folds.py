@@ -59,3 +59,12 @@ def test_folds_that_part_a_known_subject_are_refused(visits):
 
 def test_delayed_entry_with_a_row_for_each_subject_needs_no_groups(visits):
     assert cross_validate(FORMULA, visits[visits.visit == 2], 2)["rows"].sum() == 80
+
+
+def test_a_known_subject_needs_no_pattern_in_the_times(visits):
+    gaps = visits.assign(start=0.9 * visits.start + 0.1 * visits.stop, ward=visits.visit)
+    sample = prepare("Surv(start, stop, event) | x + (1 | id) ~ coxph", gaps)
+    assert unit_column(sample, []) == "id"
+    for cv, groups in ("visit", "id"), (3, "ward"):
+        with pytest.raises(DataError, match="start-stop rows of the same id"):
+            make_folds(sample, cv, 0, groups)
