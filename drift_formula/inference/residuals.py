@@ -151,7 +151,11 @@ def residuals(fit: Fit, encoder: Encoder, rows: Dataset, kind: str, seed: int) -
     # The stream is not that of a plain default_rng(seed), which may have simulated these very rows.
     chance = real(np.random.default_rng([seed, 1]).uniform(1e-300, 1, len(rows)))
     integral = kind in ("response", "pearson")
-    for chunk in row_chunks(conditional, 330 if integral else 1, integral):
-        known = conditional.take(chunk), rows.outcomes.take(chunk), chance[chunk]
-        values[chunk] = KINDS[kind](_Rows(fit, encoder, *known))
+    # Times are found among the jumps of a step baseline several times as fast when they are sorted.
+    order = np.argsort(rows.outcomes.lower) if conditional.stepwise else None
+    for span in row_chunks(conditional, 330 if integral else 1, integral):
+        places = span if order is None else order[span]
+        chunk = places if isinstance(places, slice) else torch.from_numpy(places)
+        known = conditional.take(chunk), rows.outcomes.take(places), chance[chunk]
+        values[places] = KINDS[kind](_Rows(fit, encoder, *known))
     return values

@@ -64,7 +64,8 @@ class Curves:
 
 def estimate(rows: Times, causes: int) -> Curves:
     """Survival if there are 0 ``causes``. Its error is Greenwood's, unless rows were sampled."""
-    sets, weights = AtRisk.of(np.unique(rows.time), rows.entry, rows.time), rows.weights
+    times, places = np.unique(rows.time, return_inverse=True)
+    sets, weights = AtRisk(times, times.searchsorted(rows.entry, "right"), places + 1), rows.weights
     marks = [rows.cause == cause + 1 for cause in range(causes or 1)]
     exposed = sets.total(weights)
     hazards = np.array([sets.leaving(weights * marked) for marked in marks]) / exposed
