@@ -14,15 +14,20 @@ from drift_formula.formula.spelling import listing
 # Below zero also -1, -7, -8, -77 and -88.
 _CODE = re.compile(r"-?(9|9[78]|9{2,}[6-9]?(\.9+)?|7{3,}|8{3,})|-(1|7+|8+)")
 _MOST_CODES = 4  # at one end of a column, as for refused, unknown, not asked and not applicable
+_REPEATED = 3  # equal values, in which a tail seldom ends
 
 
-def missing_codes(sample: Sample) -> Iterator[str]:
-    """A caution that names the codes in the numeric columns, before any transformation."""
-    encoder, found = sample.encoder, []
-    covariates = [x for term in encoder.formula.terms for x in term.inputs]
+def missing_codes(sample: Sample, terms: bool = True) -> Iterator[str]:
+    """A caution that names the codes in the numeric columns, before any transformation.
+
+    Those are the columns of the response, with its entry time, and unless told not, of the terms.
+    """
+    encoder, response, found = sample.encoder, sample.encoder.formula.response, []
+    covariates = [x for term in encoder.formula.terms for x in term.inputs if terms]
+    outcomes = response.arguments if response.kind == "surv" else response.outcomes
     # A column that the formula compares with a value may have a term for its code.
     compared = encoder.reads(*filter(_compares, covariates))
-    for name in encoder.reads(*encoder.formula.response.outcomes, *covariates):
+    for name in encoder.reads(*outcomes, *covariates):
         if encoder.schema[name].kind == "number" and name not in compared:
             values = np.asarray(encoder.column_values(sample.frame, name))[sample.rows.kept]
             if values.ndim == 1 and (codes := codes_in(values)):
@@ -45,6 +50,29 @@ def codes_in(values: np.ndarray) -> list[float]:
     if not any(map(is_code, ends)):
         return []
     distinct, counts = np.unique(values[np.isfinite(values)].astype(float), return_counts=True)
+    found: list[float] = []
+    # Once 9999 is set aside, 999 may stand apart from what is left.
+    while codes := _outer_codes(distinct, counts) or _negative_codes(distinct, counts):
+        found, left = found + codes, ~np.isin(distinct, codes)
+        distinct, counts = distinct[left], counts[left]
+    return sorted(found)
+
+
+def _negative_codes(distinct: np.ndarray, counts: np.ndarray) -> list[float]:
+    """Repeated codes that are the only negative values, however wide the range of the others.
+
+    They must not continue the steps of the others, as -1 does those of 0, 1 and 2.
+    """
+    negative, rest = distinct[distinct < 0], distinct[distinct >= 0]
+    if not len(rest) or len(negative) > _MOST_CODES or not all(map(is_code, negative)):
+        return []
+    step = np.diff(rest).min() if len(rest) > 1 else max(rest[0], 1)
+    codes = negative[rest[0] - negative > 3 * step]
+    return codes.tolist() if counts[: len(codes)].sum() >= _REPEATED else []
+
+
+def _outer_codes(distinct: np.ndarray, counts: np.ndarray) -> list[float]:
+    """The codes of like size that lie far beyond either end of the other distinct values."""
     low, high = _leading_codes(distinct, -1), _leading_codes(distinct[::-1], 1)
     # The codes at one end must not widen the range against which those at the other are judged.
     for below, above in (low, high), (low, 0), (0, high):
@@ -76,7 +104,7 @@ def _stand_apart(codes: np.ndarray, count: int, rest: np.ndarray) -> bool:
     if len(rest) < 2:
         return False
     gap, width = np.abs(np.subtract.outer(codes, rest[[0, -1]])).min(), np.ptp(rest)
-    least = width / 4 * (4 if count < 3 else 1) * (4 if 9 in codes else 1)
+    least = width / 4 * (4 if count < _REPEATED else 1) * (4 if 9 in codes else 1)
     return bool(gap >= least and gap > 3 * np.median(np.diff(rest)))
 
 

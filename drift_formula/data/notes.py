@@ -92,6 +92,10 @@ def _response_notes(encoder: Encoder, data: ModelFrame, selection: Selection) ->
         )
     if encoder.model.outcome == "binary":
         notes.append(f"The model is for the probability that {spec.label} is {coding.levels[-1]}.")
+    if coding.negative and selection.outcome is not None:
+        for name, times in ("time", selection.outcome.lower), ("entry", selection.outcome.entry):
+            if times is not None and (count := np.count_nonzero(data.select(times) < 0)):
+                notes.append(f"The {name} is negative in {count_rows(int(count))}.")
     if coding.zero_bound is not None and selection.outcome is not None:
         zero = data.kept[data.select(selection.outcome.upper) == 0]
         if len(zero):

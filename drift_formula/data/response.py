@@ -11,7 +11,7 @@ from drift_formula.data.causes import learn_causes, read_causes
 from drift_formula.data.columns import kind_held, name_rows, narrow_float, refuse_rows, to_factor
 from drift_formula.data.dataset import Dataset, Factor, Response
 from drift_formula.data.evaluate import ModelFrame
-from drift_formula.data.rounding import to_whole
+from drift_formula.data.rounding import has_split_ties, to_decimals, to_whole
 from drift_formula.data.shares import are_shares
 from drift_formula.data.table import States, Table, raw_column
 from drift_formula.data.text import TRUTH
@@ -83,7 +83,7 @@ class ResponseReader:
                 printed = np.asarray(values, dtype=narrow).astype(str).astype(float)
                 decimals[name] = np.append(printed, np.nan)[codes]
         if not decimals:
-            return self._numbers(expression)
+            return to_decimals(self._numbers(expression))
         table = dataclasses.replace(self.table, frame=frame.assign(**decimals), _cleaned={})
         return ResponseReader(self.spec, table)._numbers(expression)
 
@@ -124,7 +124,9 @@ class ResponseReader:
         elif self.spec.kind == "surv" and (self._events() == 2).any():
             coding = dataclasses.replace(coding, event=2)
         if model.stepwise:
-            coding = dataclasses.replace(coding, negative=self._has_negative_times())
+            times = [self._times(x) for x in self.spec.arguments[:-1] or self.spec.arguments]
+            self._warn_of_times(times)
+            coding = dataclasses.replace(coding, negative=any((t < 0).any() for t in times))
         if model.outcome != "positive" or not model.takes_support or model.support:
             return coding
         outcome = self.read(model, coding)
@@ -135,9 +137,9 @@ class ResponseReader:
             raise DataError(f"{self.spec.label} has no positive time, which {model.name} needs.")
         return dataclasses.replace(coding, zero_bound=float(smallest) / 2)
 
-    def _has_negative_times(self) -> bool:
-        """A partial likelihood needs only their order. It warns of what looks like a mistake."""
-        *entry, time = map(self._times, self.spec.arguments[:-1] or self.spec.arguments)
+    def _warn_of_times(self, times: list[np.ndarray]) -> None:
+        """A partial likelihood takes any times that have an order, even ones that look mistaken."""
+        *entry, time = times
         rows = np.flatnonzero(time < 0)
         few = len(rows) < _FEW_NEGATIVE * len(time) or len(np.unique(time[rows])) == 1
         if len(rows) and few and not entry:
@@ -147,7 +149,13 @@ class ResponseReader:
                 "If it is a mistake or a code for a missing value, set it to NaN.",
                 DataWarning,
             )
-        return any((values < 0).any() for values in (*entry, time))
+        if any(map(has_split_ties, times)):
+            warn(
+                f"{self.spec.label} has times that seem to differ only by float32 rounding, and "
+                "they are not tied. Round them to the unit in which they were recorded, as with "
+                '(t.astype("float64") * 12).round() / 12 for months in years.',
+                DataWarning,
+            )
 
     def _learn_levels(self, model: ModelSpec) -> tuple[str, ...]:
         expression = self.spec.arguments[0]

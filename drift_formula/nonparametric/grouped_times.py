@@ -9,6 +9,7 @@ import pandas as pd
 
 from drift_formula.data import Dataset, Encoder, as_frame, learn, specify
 from drift_formula.data.columns import describe, name_rows
+from drift_formula.data.missing_codes import missing_codes
 from drift_formula.data.rounding import snap_to, with_tied_times
 from drift_formula.data.table import has_column, raw_column
 from drift_formula.data.weights import weight_cautions, weight_sums
@@ -210,9 +211,10 @@ def read_times(
     if landmark is not None:
         entry[entry <= landmark] = -np.inf
     cause = rows.outcomes.observed * 1 if rows.outcomes.cause is None else rows.outcomes.cause
-    for caution in (
-        () if encoder.sampled else weight_cautions(weight_sums(rows.weights), weights, False)
-    ):
+    cautions = list(missing_codes(sample, terms=False))
+    if not encoder.sampled:
+        cautions += weight_cautions(weight_sums(rows.weights), weights, False)
+    for caution in cautions:
         warn(caution, DataWarning)
         notes += (caution,)
     times = Times(entry, time, cause, rows.weights, group, stratum, encoder.sampled)

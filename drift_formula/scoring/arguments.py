@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data.dataset import Response
-from drift_formula.data.rounding import to_whole
+from drift_formula.data.rounding import to_decimals, to_whole
 from drift_formula.exceptions import DataError
 from drift_formula.scoring.categorical import Categorical
 
@@ -56,6 +56,7 @@ class Observations:
         discrete: bool = False,
     ) -> "Observations":
         value = _complete(y, "y")
+        value = value if event is None else to_decimals(value)
         value, rows = to_whole(value) if discrete else value, len(value)
         weights = np.ones(rows) if weights is None else _complete(weights, "weights", rows)
         if weights.min() < 0 or weights.max() == 0:
@@ -64,7 +65,7 @@ class Observations:
         if not np.isin(event, (0, 1)).all():
             raise DataError("`event` must be 1 or True for an event, and 0 or False for censoring.")
         if entry is not None:
-            entry = _complete(entry, "entry", rows)
+            entry = to_decimals(_complete(entry, "entry", rows))
             if late := np.count_nonzero(entry >= value):
                 raise DataError(f"`entry` must be before `y`, but is not in {late} rows.")
         if discrete and np.any((value < 0) | (value % 1 != 0)):

@@ -7,8 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from drift_formula import DataError, cross_validate, drift, kaplan_meier, scores
-from drift_formula.data.rounding import snap_to, tied_together, to_whole
+from drift_formula import DataError, DataWarning, cross_validate, drift, kaplan_meier, scores
+from drift_formula.data.rounding import (
+    has_split_ties,
+    snap_to,
+    tied_together,
+    to_decimals,
+    to_whole,
+)
 
 AT = [0.1, 0.3, 0.7, 1.1]
 QUICK = settings(max_examples=50, derandomize=True, deadline=None, database=None)
@@ -75,9 +81,10 @@ def exact():
     return rows.assign(e=rows.why > 0, end=(rows.age + rows.t).round(1))
 
 
-@pytest.fixture(params=["difference", "float32"])
+@pytest.fixture(params=["difference", "float32", "float32 difference"])
 def both(request, exact):
-    times = exact.end - exact.age if request.param == "difference" else exact.t.astype("float32")
+    ages = exact[["age", "end"]].astype("float32" if "32" in request.param else float)
+    times = exact.t.astype("float32") if request.param == "float32" else ages.end - ages.age
     return exact, exact.assign(t=times)
 
 
@@ -150,3 +157,49 @@ def test_a_difference_of_float32_columns_is_that_of_their_decimals(exact):
     narrow = exact.astype({"age": "float32", "end": "float32"})
     curves = kaplan_meier("Surv(t, e) ~ 1", exact), kaplan_meier("Surv(end - age, e) ~ 1", narrow)
     assert_same(each.table for each in curves)
+
+
+@QUICK
+@given(
+    st.lists(st.tuples(st.integers(0, 6000), st.integers(-999, 6000)), min_size=1, max_size=40),
+    st.sampled_from([(0, 10), (0, 100), (50_000, 1000), (14_000, 10)]),
+)
+def test_a_stored_difference_of_float32_decimals_is_restored(pairs, axis):
+    (start, length), (origin, unit) = np.array(pairs).T, axis
+    first, last = (np.float32((origin + x) / unit) for x in (start, start + length))
+    assert_array_equal(to_decimals(last - first), length / unit)
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        np.random.default_rng(0).exponential(size=20_000),
+        np.arange(1, 300) / 256,
+        np.arange(1, 5) * 2.0**-20,
+        np.add.outer(np.arange(1, 30) / 10, [0, 1e-5]).ravel(),
+        [1, 1 + 2**-8, 2, 2 + 2**-8],
+        [0.5, 1, 1.5, 2, 500],
+    ],
+)
+def test_float32_times_that_really_differ_are_left_alone(times):
+    times = np.float32(times)
+    assert_array_equal(to_decimals(times), times)
+    assert not has_split_ties(times)
+
+
+@pytest.mark.parametrize("unit", [12, 365.25])
+def test_float32_ties_that_are_no_decimals_are_warned_of(exact, unit):
+    age, length = (exact.age * unit).round(), (exact.t * 10).round()
+    rows = exact.assign(t=np.float32((age + length) / unit) - np.float32(age / unit))
+    with pytest.warns(DataWarning, match="float32 rounding.*Round them to the unit"):
+        kaplan_meier("Surv(t, e) ~ 1", rows)
+    mended = rows.assign(t=(rows.t.astype("float64") * unit).round() / unit)
+    assert_same(
+        kaplan_meier("Surv(t, e) ~ 1", d).table for d in (mended, rows.assign(t=length / unit))
+    )
+
+
+def test_residuals_follow_the_order_of_the_rows(exact):
+    results = drift("Surv(t, e) | x + strata(age > 60) ~ coxph", exact).fit()
+    each = [results.residuals("martingale", exact[i : i + 1]).item() for i in range(4)]
+    assert_allclose(results.residuals("martingale")[:4], each)
