@@ -17,11 +17,13 @@ from sklearn.utils.validation import (
 )
 
 from drift_formula.data import Sample, as_frame, prepare
+from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.row_labels import without_row_labels
 from drift_formula.data.table import Table, raw_column
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.expressions import bare_name
 from drift_formula.formula.parser import parse
+from drift_formula.formula.spec import ResponseSpec
 from drift_formula.loading import as_if_saved
 from drift_formula.model import model_of
 from drift_formula.scoring.ranks import concordant_pairs
@@ -125,7 +127,8 @@ class DriftRegressor(CopiedWhole, RegressorMixin, BaseEstimator):
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """R-squared, or the log-score of a censored, ordinal or ``Binomial`` response.
 
-        A partial likelihood has no log-score, and gives the concordance.
+        A partial likelihood has no log-score, and gives the concordance. Proportions that were
+        fitted with their trials as ``sample_weight`` give R-squared.
 
         Every row that has its response is scored, so that a search compares its candidates on the
         same rows. Unless ``missing="keep"``, a missing covariate is taken at its training median,
@@ -133,12 +136,12 @@ class DriftRegressor(CopiedWhole, RegressorMixin, BaseEstimator):
         """
         frame = self._filled(self._features(X))
         frame = _beside(frame, self._response(frame, y))
-        rows = self._encoder.encode(frame, response=True)
-        if not len(rows):
-            raise DataError("No row can be scored: each lacks its response, or a lag's history.")
         weights = np.ones(len(frame)) if sample_weight is None else np.asarray(sample_weight, float)
         check_consistent_length(frame, weights)
-        weights = weights[rows.kept]
+        if _WEIGHTS in self._encoder.trial_columns:
+            return self._score_of_shares(frame, weights)
+        rows = self._encoder.encode(frame, response=True)
+        weights = weights[_scored(rows.kept)]
         if self._encoder.model.partial:
             later = self._predicted(frame)[rows.kept] * self._encoder.model.sign
             return concordant_pairs(later, rows.outcomes, weights).value
@@ -147,6 +150,14 @@ class DriftRegressor(CopiedWhole, RegressorMixin, BaseEstimator):
             return float(np.average(values, weights=weights))
         observed = rows.outcomes.value if y is None else np.ravel(y)[rows.kept]
         return float(r2_score(observed, self._predicted(frame)[rows.kept], sample_weight=weights))
+
+    def _score_of_shares(self, frame: pd.DataFrame, weights: np.ndarray) -> float:
+        """The fit took its weights for the trials, which these rows need not have."""
+        (share,) = self._typed_response(frame).arguments
+        data = ModelFrame.complete(Table(frame, self._encoder.schema, self._encoder.context), share)
+        observed, predicted = data.with_gaps(data.numbers(share)), self._predicted(frame)
+        kept = _scored(np.flatnonzero(~np.isnan(observed + predicted)))
+        return float(r2_score(observed[kept], predicted[kept], sample_weight=weights[kept]))
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
@@ -190,11 +201,14 @@ class DriftRegressor(CopiedWhole, RegressorMixin, BaseEstimator):
             frame.columns = getattr(self, "feature_names_in_", frame.columns)
         return frame if reset else frame.rename(columns=self._renamed)
 
+    def _typed_response(self, frame: pd.DataFrame) -> ResponseSpec:
+        return parse(self.formula, self.family, list(frame.columns), self.context).response
+
     def _response(self, frame: pd.DataFrame, y: Any) -> dict[str, pd.Series]:
         """The columns that ``y`` fills."""
         if y is None:
             return {}
-        response = parse(self.formula, self.family, list(frame.columns), self.context).response
+        response = self._typed_response(frame)
         y = y if hasattr(y, "shape") else np.asarray(y)
         if response.kind != "plain":
             if not (hasattr(y, "columns") or getattr(y.dtype, "names", None)):
@@ -229,6 +243,12 @@ def _typical_values(sample: Sample) -> dict[str, Any]:
             numbers = np.asarray(encoder.column_values(sample.frame, name))[sample.rows.kept]
             found[name] = values.iloc[np.argsort(numbers)[len(values) // 2]]
     return found
+
+
+def _scored(kept: np.ndarray) -> np.ndarray:
+    if not len(kept):
+        raise DataError("No row can be scored: each lacks its response, or a lag's history.")
+    return kept
 
 
 def _same(first: pd.Series, second: pd.Series) -> bool:

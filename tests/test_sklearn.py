@@ -9,6 +9,7 @@ from sklearn.base import clone, is_regressor
 from sklearn.compose import make_column_transformer
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LinearRegression
+from sklearn.metrics import r2_score
 from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
@@ -163,3 +164,16 @@ def test_a_missing_covariate_is_scored_at_its_typical_value(formula):
     assert model.score(gaps, sample_weight=weights) == model.score(filled, sample_weight=weights)
     unknown = rows.assign(y=rows.y.mask(rows.index < 20), t=rows.t.mask(rows.index < 20))
     assert model.score(unknown) == pytest.approx(model.score(unknown.dropna()))
+
+
+def test_proportions_fitted_with_their_trials_as_weights_are_scored_by_r_squared():
+    rng = np.random.default_rng(0)
+    X, trials = pd.DataFrame({"x": rng.normal(size=60)}), rng.integers(5, 20, 60)
+    share = rng.binomial(trials, 1 / (1 + np.exp(-X["x"]))) / trials
+    model = DriftRegressor("y ~ x", family="logit").fit(X, share, sample_weight=trials)
+    for weights in None, trials:
+        expected = r2_score(share, model.predict(X), sample_weight=weights)
+        assert model.score(X, share, weights) == pytest.approx(expected)
+        assert model.score(X.assign(y=share), sample_weight=weights) == pytest.approx(expected)
+    share[0] = np.nan
+    assert model.score(X, share) == pytest.approx(model.score(X[1:], share[1:]))
