@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from drift_formula import drift, load
 
@@ -26,8 +27,15 @@ CURVES = {
 MIXED = {
     "normal": f"y | {TERMS} + (1 | id) ~ normal",
     "logit": f"y > 0 | {TERMS} + (1 | id) ~ logit",
+    "poisson": f"count | {TERMS} + (1 | id) ~ poisson",
     "coxph": f"Surv(exp(-y), event) | {TERMS} + (1 | id) ~ coxph",
+    "nested": "sight | visit + (1 | id) + (1 | eye) ~ normal",
+    "nested, with covariates": f"sight | {TERMS} + (1 | id) + (1 | eye) ~ normal",
+    "crossed": f"I(y + sin(visit)) | {TERMS} + (1 | id) + (1 | visit) ~ normal",
+    "slope by visit": "growth | visit + (visit | id) ~ normal",
+    "slope by age": "growth | I(age + visit) + (I(age + visit) | id) ~ normal",
 }
+OUTCOMES = {"normal": "y", "logit": "positive", "poisson": "count"}
 
 
 def cohort(count, seed):
@@ -82,14 +90,59 @@ def curves():
         print(f"{name} | {count} | {summary(frames)}")
 
 
+def medians():
+    print("Median times, as above")
+    for count in 30, 300, 10_000:
+        cohorts = [cohort(count, seed) for seed in range(5 if count < 1000 else 1)]
+        fits = [(drift(CURVES["coxph"], rows).fit(), rows.head(300)) for rows in cohorts]
+        print(f"coxph | {count} | {summary([changes(*each, 'median').dropna() for each in fits])}")
+
+
+def visits(count, each, seed=0):
+    rng, rows = (
+        np.random.default_rng(seed + 1),
+        cohort(count, seed).loc[np.repeat(range(count), each)],
+    )
+    own, visit = rows["own"], np.arange(len(rows)) % each
+    eye, noise = 2 * rows["id"] + visit % 2, rng.normal(size=len(rows))
+    return rows.assign(
+        visit=visit,
+        eye=eye,
+        y=own + noise,
+        count=rng.poisson(np.exp(0.5 + 0.7 * own)),
+        sight=own + rng.normal(size=2 * count)[eye] + 0.1 * noise,
+        growth=own + rng.normal(0, 0.3, count)[rows["id"]] * visit + 0.3 * noise,
+    ).reset_index(drop=True)
+
+
 def mixed():
-    print("Locations of known people, with five rows each")
-    for (name, formula), count in itertools.product(MIXED.items(), (30, 200)):
-        rows = cohort(count, 0).loc[np.repeat(range(count), 5)]
-        rows["y"] = rows["own"] + np.random.default_rng(1).normal(size=len(rows))
-        print(
-            f"{name} | {count} | {summary([changes(drift(formula, rows).fit(), rows, 'location')])}"
-        )
+    print("Locations of known people: people | rows of each | as above | whether it warns")
+    sizes = [(name, count, 6) for name in MIXED for count in (30, 200)]
+    for name, count, each in [*sizes, ("normal", 30, 40)]:
+        results = drift(MIXED[name], rows := visits(count, each)).fit()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            found = summary([changes(results, rows, "location")])
+        warned = any("without its rows" in str(warning.message) for warning in caught)
+        print(f"{name} | {count} | {each} | {found} | {warned}")
+
+
+def guesses_from_effects():
+    """A guess from the nearest effects among other people, whose rows the guesser knows."""
+    print("Share of 2,000 people guessed from their effects: rows | HIV status | total outcome")
+    for (family, outcome), each in itertools.product(OUTCOMES.items(), (1, 2, 6)):
+        if each == 1 and family != "poisson":
+            continue  # one row does not identify the variance
+        rows = visits(2000, each).assign(positive=lambda rows: (rows["y"] > 0).astype(int))
+        shares = []
+        for terms in "hiv", "age + hiv", TERMS:
+            results = reloaded(drift(f"{outcome} | {terms} + (1 | id) ~ {family}", rows).fit())
+            order = np.argsort(results.random_effects()["estimate"].to_numpy())
+            people = rows.groupby("id").agg({"hiv": "first", outcome: "sum"}).to_numpy()[order]
+            near = np.stack([np.roll(people, shift, 0) for shift in range(-8, 9) if shift])
+            right = (stats.mode(near).mode == people).mean(0)
+            shares.append(f"{terms}: {right[0]:.0%} | {right[1]:.0%}")
+        print(f"{family} | {each} | {' | '.join(shares)}")
 
 
 def guesses():
@@ -110,8 +163,26 @@ def guesses():
         print(f"{columns} | {share[-1]:.0%} | {share[-5:].mean():.0%} | {share[:-5].mean():.0%}")
 
 
+def guesses_with_late_entry():
+    hits, sizes = [], []
+    for seed in range(100):
+        rows = cohort(200, seed).assign(entry=np.linspace(0, 10, 200), event=1)
+        rows["time"] = rows["entry"] + rows["onset"]
+        results = reloaded(drift("Surv(entry, time, event) | hiv ~ coxph", rows).fit())
+        present = rows[rows["entry"] < (first := rows["time"].min())]
+        total = 1 / results.predict({"hiv": 0}, "cumhazard", [first]).to_numpy().item()
+        positive = np.arange(len(present) + 1)
+        totals = len(present) + positive * np.expm1(results.params["hiv"])
+        hits.append(np.abs(totals - total).argmin() == present["hiv"].sum())
+        sizes.append(len(present))
+    print(f"HIV cases counted at the first event: {np.mean(hits):.0%}, of {np.median(sizes)} rows")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     curves()
+    medians()
     mixed()
     guesses()
+    guesses_with_late_entry()
+    guesses_from_effects()

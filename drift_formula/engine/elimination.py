@@ -59,7 +59,7 @@ class Elimination:
         return None if rest is None else cls(roots, coupling, rest)
 
     @property
-    def _whole(self) -> bool:
+    def whole(self) -> bool:
         """Whether it is one dense block, whose ``roots`` is L itself, as that is cheaper."""
         return len(self.roots) == 1 and self.rest is None
 
@@ -73,8 +73,15 @@ class Elimination:
 
     @property
     def half_log_determinant(self) -> float:
-        own = np.log(self.roots.diagonal(axis1=1, axis2=2)).sum() * (1 if self._whole else -1)
+        own = np.log(self.roots.diagonal(axis1=1, axis2=2)).sum() * (1 if self.whole else -1)
         return float(own) + (self.rest.half_log_determinant if self.rest else 0.0)
+
+    def lower(self) -> sparse.csr_array:
+        """L itself."""
+        first = block_diagonal(self.roots if self.whole else np.linalg.inv(self.roots))
+        if self.rest is None or self.coupling is None:
+            return first
+        return sparse.csr_array(sparse.bmat([[first, None], [self.coupling.T, self.rest.lower()]]))
 
     def _triangular(self, values: Any, transposed: bool) -> np.ndarray:
         lower, dense = torch.from_numpy(self.roots[0]), torch.from_numpy(_dense(values))
@@ -85,7 +92,7 @@ class Elimination:
         return found.reshape(dense.shape).numpy()
 
     def _whitened(self, values: Any) -> list[Any]:
-        if self._whole:
+        if self.whole:
             return [self._triangular(values, False)]
         first = self._root @ values[: self._stop]
         if self.rest is None or self.coupling is None:
@@ -98,7 +105,7 @@ class Elimination:
 
     def colour(self, values: np.ndarray) -> np.ndarray:
         """The inverse of L' times the values, which gives white noise the covariance inv(M)."""
-        if self._whole:
+        if self.whole:
             return self._triangular(values, True)
         if self.rest is None or self.coupling is None:
             return self._root.T @ values
@@ -126,7 +133,7 @@ class Elimination:
     def _later(self) -> Any:
         """inv(M) beyond the first blocks, wherever the matrix that is left there has an entry."""
         assert self.rest is not None
-        if self.rest._whole or self.rest.rest is None:
+        if self.rest.whole or self.rest.rest is None:
             return self.rest._top
         top, stop = self.rest._top, self.rest._stop
         below = sparse.hstack([top[:, stop:].T, sparse.csr_array(self.rest._later)])
@@ -135,7 +142,7 @@ class Elimination:
     @cached_property
     def _top(self) -> Any:
         """The first rows of inv(M), in the blocks where M has an entry (Takahashi's recurrence)."""
-        if self._whole:
+        if self.whole:
             return torch.cholesky_inverse(torch.from_numpy(self.roots[0])).numpy()
         blocks, size = self.roots.transpose(0, 2, 1) @ self.roots, self.roots.shape[1]
         if self.coupling is None:

@@ -200,6 +200,7 @@ class Fit:
                 design, own = following, everything
             tape.predictors[part] = tape.watch(values[..., index], own, design)
         if self.groups is not None:
+            self.groups.warn_of_errors(groupings)
             root = groupings.root(theta.numpy())
             designs = {part: design @ root for part, design in groupings.designs.items()}
             tape.levels = LevelErrors(self.groups.factor, designs)
@@ -237,6 +238,7 @@ class Fit:
         if self.groups is not None:
             effects = self.groups.modes[:, None]
             if len(theta) > 1:
+                self.groups.warn_of_errors(groupings)
                 effects = self.groups.drawn(groupings, self.theta, theta)
             for part, design in groupings.designs.items():
                 found[part] += real((design @ effects).T)[:, None]

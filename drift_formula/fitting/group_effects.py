@@ -15,6 +15,7 @@ from drift_formula.engine.layout import PARTS
 from drift_formula.engine.marginal import Marginal
 from drift_formula.engine.optimiser import Estimate
 from drift_formula.engine.quadrature import Quadrature, beyond_laplace
+from drift_formula.exceptions import DataWarning, warn
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class GroupEffects:
     Given theta, u has the precision that ``factor`` factors. ``integration`` is the marginal
     log-likelihood less that given the modes, by so many ``nodes`` for each effect of a level.
     A finer rule would add about ``shortfall`` to Laplace's value, and ``pull`` to either gradient.
-    ``coarse`` effects were saved without the training rows: see small_groups.py.
+    ``coarse`` effects were saved without the training rows: see small_groups.py. They have a
+    ``caution`` if that changed their standard errors noticeably.
     """
 
     modes: np.ndarray
@@ -35,6 +37,7 @@ class GroupEffects:
     shortfall: float
     pull: np.ndarray
     coarse: bool = False
+    caution: str = ""
 
     @classmethod
     def of(cls, objective: Marginal, theta: Tensor, baseline: bool) -> "GroupEffects":
@@ -56,6 +59,13 @@ class GroupEffects:
             nodes, (shortfall, pull) = 1, beyond_laplace(objective, theta)
         integral = value - found.given.value, nodes, shortfall, plain(pull)
         return cls(found.root @ found.u, slopes, factor, *integral)
+
+    def warn_of_errors(self, groupings: Groupings | None = None) -> None:
+        """Give the caution, unless the rows of these ``groupings`` are all in new groups."""
+        if self.caution and (
+            groupings is None or any((g.codes >= 0).any() for g in groupings.each)
+        ):
+            warn(self.caution, DataWarning)
 
     def drawn(self, groupings: Groupings, theta: Tensor, draws: Tensor) -> np.ndarray:
         """(effects, draws), in opposite pairs as the draws of the parameters are."""

@@ -1,92 +1,253 @@
-"""Random effects without what they reveal of small groups' rows, for files without training rows.
+"""Random effects without what they reveal of a group's rows, for files without training rows.
 
-The slopes of a group's effect by the coefficients are its rows' mean covariates, times its
-shrinkage. So a small group is given the covariates of an average group instead. Its effect and
-that effect's precision are rounded, as their exact values could be matched by trying values.
+A group's precision gives its rows' risk scores, and the slopes of its effect by the coefficients
+give their covariates. So a group that may be one person gets both from an average group of its size
+and effect. Exact effects could be matched by trying values, so each is moved a little.
 """
 
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import cast
+import hashlib
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
 
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.elimination import Elimination, block_diagonal
-from drift_formula.engine.layout import Placed
+from drift_formula.engine.groupings import Groupings
 from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.group_effects import GroupEffects
-from drift_formula.fitting.mixed import by_factor, groupings_of
-from drift_formula.storage.coarse_numbers import to_bits, to_multiple
-from drift_formula.terms.term import Term
+from drift_formula.fitting.mixed import by_factor, columns_of, groupings_of
 
 # A mean of fewer rows, or of fewer groups, says too much about each. Statistical agencies commonly
 # suppress cells below 5 to 20.
-FEWEST_ROWS, _FEWEST_GROUPS = 20, 10
-_STEP = 0.1  # of a rounded effect, in standard errors
-_LEAST_FACTOR = 0.1  # below which the rounding of a precision decides the shrinkage factor
-_BITS = 5  # of a rounded Cholesky factor, which moves a standard error by at most 3%
+_FEWEST_ROWS, _FEWEST_GROUPS = 20, 10
+# The most that a row's predictor moves, in standard errors. An average of many groups then moves
+# with a standard deviation of 0.03 of its own, and so stays within 0.1 too.
+_MOVE = 0.05
+NOTICEABLE = 0.1  # the share by which standard errors may change without a warning
+_MEASURED_ROWS = 2000  # which leave 50 beyond each of the quantiles that the warning gives
+_TINY = 1e-8  # a standard deviation that changes no answer, and whose inverse keeps eight digits
+_CHUNK = 8192  # rows of a design that are dense at once
 
 
-def coarsened(fit: Fit, rows: Dataset | None) -> tuple[GroupEffects, float]:
-    """The fit's random effects, and the typical share by which their standard errors changed.
+@dataclass(frozen=True)
+class _Factor:
+    """A grouping factor. ``places`` are its effects' among all, as (levels, effects).
 
-    Without the training ``rows``, every group is taken to be small.
+    ``members`` has a row for each training row, with a 1 at its level. ``private`` levels may be
+    one person. ``root`` is Lambda.
     """
+
+    places: np.ndarray
+    root: np.ndarray
+    members: sparse.csr_array
+    private: np.ndarray
+
+    @property
+    def averaged(self) -> np.ndarray:
+        """The levels that make the average. From one with a few private levels in it, the other
+        levels could be subtracted."""
+        enough = self.private.sum() >= _FEWEST_GROUPS or self.private.all()
+        return self.private if enough else ~self.private
+
+
+def coarsened(fit: Fit, rows: Dataset | None) -> GroupEffects:
+    """The fit's random effects. Without the training ``rows``, groups count as equally small."""
     groups = fit.groups
     assert groups is not None
-    factors = by_factor(fit.layout)
-    shapes = [(each[0].term.levels, sum(len(p.term.names) for p in each)) for each in factors]
-    small = np.concatenate([np.repeat(*each) for each in _small(fit, rows, shapes)])
-    if groups.coarse or not small.any():
-        return replace(groups, coarse=True), 0.0
+    factors = [] if groups.coarse else _factors(fit, rows)
+    if not any(each.private.any() for each in factors):
+        return replace(groups, coarse=True)
+    root = _for_all([each.root for each in factors], factors)
+    # An effect whose variance is 0 still has slopes, which a pseudo-inverse would lose.
+    regular = [each.root + np.diag(_TINY * (abs(each.root.diagonal()) < _TINY)) for each in factors]
+    inverse = _for_all([np.linalg.inv(each) for each in regular], factors)
+    lower = groups.factor.lower()
+    modes = groups.modes + root @ _noise(groups.modes, lower, factors)
     # Where rows are compared with each other, the dense factor holds the risk sets that each two
-    # groups shared, and so the order of their times.
-    dense = len(groups.factor.roots) == 1 and groups.factor.rest is None
-    factor = _rounded(_independent(groups.factor, shapes) if dense else groups.factor, small)
-    modes, slopes, changes = groups.modes.copy(), groups.slopes.copy(), []
-    for placed in (placed for each in factors for placed in each):
-        places = fit.effect_places(cast(Placed[Term], placed))
-        chosen, size = small[places[:, 0]], places.shape[1]
-        if not chosen.any():
-            continue
+    # groups shared, and so the order of their times. Levels are then taken to be independent.
+    if rows is None or groups.factor.whole or len(factors) == 1:
+        blocks = [np.linalg.inv(_covariances(groups.factor, each.places)) for each in factors]
+        lower = _diagonal([block_diagonal(np.linalg.cholesky(each)) for each in blocks])
+        sets = [[each] for each in factors]
+    else:
+        # An exact level's precision would give that of the private ones which share its rows.
+        sets = [[replace(each, private=np.ones_like(each.private)) for each in factors]]
+    standard, pulls = inverse @ modes, lower @ (lower.T @ (inverse @ groups.slopes))
+    variances = [j for each in by_factor(fit.layout) for p in each for j in np.r_[p.span]]
+    pooled = [_pooled(some, rows, lower, standard, pulls, variances) for some in sets]
+    precision = _diagonal([each for each, _ in pooled])
+    factor = Elimination.of(precision, [each.places.shape for each in factors])
+    assert factor is not None
+    slopes = _for_all(regular, factors) @ factor.solve(np.vstack([each for _, each in pooled]))
+    found = replace(groups, modes=modes, slopes=slopes, factor=factor, coarse=True)
+    return replace(found, caution=_caution(fit, found, rows, root))
+
+
+def _factors(fit: Fit, rows: Dataset | None) -> list[_Factor]:
+    found, start = [], 0
+    groupings = None if rows is None else groupings_of(fit.layout, rows)
+    for position, terms in enumerate(by_factor(fit.layout)):
+        levels, size = terms[0].term.levels, sum(len(p.term.names) for p in terms)
+        places = np.arange(start, start := start + levels * size).reshape(levels, size)
         root = np.zeros((size, size))
-        root[*placed.term.entries.T] = fit.theta[placed.span].numpy()
-        blocks, own = _covariances(factor, places), places[chosen]
-        errors = np.sqrt((root @ blocks * root).sum(2))[chosen]
-        modes[own] = to_multiple(modes[own], _STEP / size * errors)
-        shrinkage = root @ (np.eye(size) - blocks) @ np.linalg.pinv(root)
-        # From a mean that included a few small groups, the others' slopes could be subtracted.
-        pooled = chosen if chosen.sum() >= _FEWEST_GROUPS or chosen.all() else ~chosen
-        mean = np.linalg.pinv(shrinkage[pooled].sum(0)) @ groups.slopes[places[pooled]].sum(0)
-        slopes[own] = shrinkage[chosen] @ mean
-        # The slopes by the term's own variances are about linear in its effects, shrunk or not.
-        plain = modes[places] @ np.linalg.pinv(root).T
-        known = np.column_stack(
-            [np.ones(len(plain)), plain, np.einsum("gij,gj->gi", blocks, plain)]
+        for placed, own in columns_of(terms):
+            root[*(placed.term.entries + own.start).T] = fit.theta[placed.span].numpy()
+        codes = np.arange(levels) if groupings is None else groupings.each[position].codes
+        (seen,) = np.nonzero(codes >= 0)
+        members = sparse.csr_array((np.ones(len(seen)), (seen, codes[seen])), (len(codes), levels))
+        private = members.sum(0) < _FEWEST_ROWS
+        if rows is not None and not private.all():
+            private |= _rows_are_alike(fit, rows, members[:, ~private])
+        found.append(_Factor(places, root, members, private))
+    return found
+
+
+def _rows_are_alike(fit: Fit, rows: Dataset, members: sparse.csr_array) -> bool:
+    """Whether these groups' means give most of some column's variance, as of a person's age."""
+    sums, squares, inside = 0.0, 0.0, members.sum(1)
+    members = sparse.csr_array(sparse.hstack([members, np.ones((len(rows), 1))]))
+    first = _columns(fit, rows.take(slice(1)))  # taken off, so that a constant has no variance
+    for start in range(0, len(rows), _CHUNK):
+        some = slice(start, start + _CHUNK)
+        columns = _columns(fit, rows.take(some)) - first
+        sums += members[some].T @ columns
+        squares += np.stack([inside[some] @ columns**2, (columns**2).sum(0)])
+    explained = np.square(sums) / members.sum(0)[:, None]
+    within, total = squares - np.stack([explained[:-1].sum(0), explained[-1]])
+    return bool(((within / inside.sum() < total / len(rows) / 2) & (total > 1e-9)).any())
+
+
+def _columns(fit: Fit, rows: Dataset) -> np.ndarray:
+    fixed = (each.design(rows).dense().numpy() for each in fit.predictors.values())
+    return np.hstack([*fixed, *(each.columns for each in groupings_of(fit.layout, rows).each)])
+
+
+def _noise(modes: np.ndarray, lower: sparse.csr_array, factors: list[_Factor]) -> np.ndarray:
+    """For the standardised effects, within the error that each level has given all the others.
+
+    That bounds the move of any row, however correlated its effects are. All levels move, as the
+    effects add up to 0. The seed cannot be had from the file. Rounding would not do: its step would
+    give the exact precision, and the errors of like groups would add up in an average.
+    """
+    random = np.random.default_rng(int.from_bytes(hashlib.sha256(modes.tobytes()).digest()))
+    found = []
+    for each in factors:
+        (levels, size), own = each.places.shape, lower[each.places.ravel()]
+        blocks = _blocks(own, size)
+        # A step baseline pins the effects' mean, which adds the same to each pair of levels.
+        totals = (own @ (own.T @ np.tile(np.eye(size), (levels, 1)))).reshape(blocks.shape)
+        precisions, axes = np.linalg.eigh(blocks - (totals - blocks) / max(levels - 1, 1))
+        white = random.uniform(-1, 1, (levels, size)) * _MOVE / len(factors) / np.sqrt(size)
+        found.append(np.einsum("gij,gj->gi", axes, white / np.sqrt(precisions.clip(1))).ravel())
+    return np.concatenate(found)
+
+
+def _pooled(
+    factors: list[_Factor],
+    rows: Dataset | None,
+    lower: sparse.csr_array,
+    standard: np.ndarray,
+    pulls: np.ndarray,
+    variances: list[int],
+) -> tuple[sparse.csr_array, np.ndarray]:
+    """These factors' precision and ``pulls``, were each row of a private level an average one.
+
+    The pulls are the precision times the slopes of the ``standard`` effects. Like the precision
+    they are sums over rows, but by the parameters of the ``variances`` they are linear in those.
+    """
+    first, own = factors[0], [lower[each.places.ravel()] for each in factors]
+    shares = _shares(factors, rows, _blocks(own[0], len(first.root)), standard)
+    adding = [np.kron(each.averaged[:, None], np.eye(len(each.root))) for each in factors]
+    summed = np.hstack([part.T @ each for part, each in zip(own, adding, strict=True)])
+    prior = np.concatenate([each.sum(0) for each in adding])
+    values, axes = np.linalg.eigh(summed.T @ summed - np.diag(prior))
+    information = axes * values.clip(0) @ axes.T
+    spans = np.split(np.arange(len(prior)), np.cumsum([len(each.root) for each in factors[:-1]]))
+    blocks, found = [], []
+    for j, each in enumerate(factors):
+        weighted = each.members.multiply(shares[:, None]).T
+        blocks.append(
+            [
+                sparse.kron(weighted @ other.members, information[np.ix_(spans[j], span)], "csr")
+                for other, span in zip(factors, spans, strict=True)
+            ]
         )
-        exact = groups.slopes[places, placed.span]
-        fitted = known @ np.linalg.lstsq(known, exact.reshape(len(known), -1), rcond=1e-6)[0]
-        slopes[own, placed.span] = fitted.reshape(exact.shape)[chosen]
-        lost = slopes[own] - groups.slopes[own]
-        lost[..., placed.span] = 0  # what the covariates took is measured, and these have none
-        variances = (lost @ fit.covariance.numpy() * lost).sum(2) / (errors**2).clip(1e-300)
-        # An effect shrunk by the factor s took s x from the prediction's gradient x, and so all but
-        # (1 - s)^2 of x'Vx. Without it the variance grows by (2 - s) / s times that of s x.
-        factors = (1 - blocks[chosen].diagonal(axis1=1, axis2=2).min(1)).clip(_LEAST_FACTOR)
-        changes.append(np.sqrt(1 + (variances.mean(1) * (2 - factors) / factors).mean()) - 1)
-    return replace(groups, modes=modes, slopes=slopes, factor=factor, coarse=True), max(changes)
+        kept = np.where(each.private[:, None, None], np.eye(len(each.root)), 0.0)
+        kept[~each.private] = _blocks(own[j], len(each.root))[~each.private]
+        blocks[j][j] += block_diagonal(kept)
+        exact, effects = pulls[each.places], standard[each.places]
+        pooled = (shares @ each.members)[:, None, None] * exact[each.averaged].sum(0)
+        linear = np.linalg.pinv(effects, rcond=1e-6) @ exact[..., variances].reshape(len(exact), -1)
+        pooled[..., variances] = (effects @ linear).reshape(*effects.shape, -1)
+        found.append(np.concatenate(np.where(each.private[:, None, None], pooled, exact)))
+    return sparse.csr_array(sparse.bmat(blocks)), np.vstack(found)
 
 
-def _small(
-    fit: Fit, rows: Dataset | None, shapes: list[tuple[int, int]]
-) -> Iterator[tuple[np.ndarray, int]]:
-    """For each grouping factor, which of its levels are small, and the effects that each has."""
-    groupings = None if rows is None else groupings_of(fit.layout, rows).each
-    for position, (levels, size) in enumerate(shapes):
-        codes = np.arange(0) if groupings is None else groupings[position].codes
-        yield np.bincount(codes[codes >= 0], minlength=levels) < FEWEST_ROWS, size
+def _shares(
+    factors: list[_Factor], rows: Dataset | None, blocks: np.ndarray, standard: np.ndarray
+) -> np.ndarray:
+    """Each private row's information, as a share of all that the averaged levels have.
+
+    It follows the row's weight and trials, and its groups' stored effects: a high rate gives more
+    events, and a probability near 0 or 1 less information. ``blocks`` are the first factor's
+    precisions.
+    """
+    first = factors[0]
+    shares = np.ones(len(blocks)) if rows is None else np.asarray(rows.weights, float)
+    if rows is not None and rows.trials is not None:
+        shares = shares * rows.trials
+    sizes = shares @ first.members
+    information = np.trace(blocks, axis1=1, axis2=2) - len(first.root)
+    effects = np.hstack([each.members @ standard[each.places] for each in factors])
+    known = np.column_stack([np.ones(len(shares)), effects, effects**2])
+    usable = first.averaged & (information > 0) & (sizes > 0)
+    if usable.sum() >= _FEWEST_GROUPS * known.shape[1]:
+        means = (first.members.T @ (known * shares[:, None]))[usable] / sizes[usable, None]
+        logs = np.log(information[usable] / sizes[usable])
+        fitted = known @ np.linalg.lstsq(means, logs, rcond=None)[0]
+        shares = shares * np.exp(fitted.clip(logs.min(), logs.max()))
+    return shares * (first.members @ first.private) / (shares @ (first.members @ first.averaged))
+
+
+def _caution(fit: Fit, coarse: GroupEffects, rows: Dataset | None, root: sparse.csr_array) -> str:
+    """The warning, if the standard errors of the rows or of the effects changed noticeably."""
+    assert fit.groups is not None
+    change = "are approximate, and may be far off"
+    if rows is not None:
+        some = rows.take(np.random.default_rng(0).permutation(len(rows))[:_MEASURED_ROWS])
+        groupings, ends = groupings_of(fit.layout, some), [1.0]
+        errors = (_errors(fit, each, some, groupings, root) for each in (fit.groups, coarse))
+        for before, after in zip(*errors, strict=True):
+            if (usable := (before > _TINY) & np.isfinite(before)).any():
+                ends += list(np.quantile(after[usable] / before[usable], [0.025, 0.975]))
+        if max(1 - min(ends), max(ends) - 1) <= NOTICEABLE:
+            return ""
+        change = f"are about {min(ends):.2f} to {max(ends):.2f} times the exact ones"
+    return (
+        "This model was saved without its rows, so the standard errors for groups that it has "
+        f"seen {change}. A file saved with data=True gives them exactly."
+    )
+
+
+def _errors(
+    fit: Fit, groups: GroupEffects, rows: Dataset, groupings: Groupings, root: sparse.csr_array
+) -> list[np.ndarray]:
+    """The standard errors of the rows' predictors, and then of each of their groups' effects."""
+    asked = []
+    for part, design in groupings.designs.items():
+        fixed = np.zeros((len(rows), len(fit.theta)))
+        fixed[:, fit.layout.span(part)] = fit.predictors[part].design(rows).dense().numpy()
+        asked.append((design, fixed))
+    every = sparse.csr_array(sparse.identity(groupings.total))
+    for places, _ in (each for part in groupings.designs for each in groupings.effects(part)):
+        asked.append((every[np.unique(places)], np.zeros((1, 1))))
+    found = []
+    for design, fixed in asked:
+        slopes = design @ groups.slopes + fixed
+        variances = (slopes @ fit.covariance.numpy() * slopes).sum(1)
+        found.append(np.sqrt(variances.clip(0) + groups.factor.forms(design @ root)))
+    return found
 
 
 def _covariances(factor: Elimination, places: np.ndarray) -> np.ndarray:
@@ -95,25 +256,17 @@ def _covariances(factor: Elimination, places: np.ndarray) -> np.ndarray:
     return factor.entries(rows.ravel(), columns.ravel()).reshape(rows.shape)
 
 
-def _independent(factor: Elimination, shapes: list[tuple[int, int]]) -> Elimination:
-    """The factor in which each level keeps its covariance, and the levels are uncorrelated."""
-    blocks, start = [], 0
-    for levels, size in shapes:
-        places = np.arange(start, start := start + levels * size).reshape(levels, size)
-        blocks.append(block_diagonal(np.linalg.inv(_covariances(factor, places))))
-    found = Elimination.of(sparse.csr_array(sparse.block_diag(blocks)), shapes)
-    assert found is not None
-    return found
+def _blocks(lower: sparse.csr_array, size: int) -> np.ndarray:
+    """The diagonal blocks of the matrix times its transpose."""
+    entries = [lower[c::size].multiply(lower[e::size]).sum(1) for c, e in np.ndindex(size, size)]
+    return np.column_stack(entries).reshape(-1, size, size)
 
 
-def _rounded(factor: Elimination, small: np.ndarray) -> Elimination:
-    """The factor with the entries of the ``small`` effects rounded."""
-    levels, size, _ = factor.roots.shape
-    own, later = small[: levels * size], small[levels * size :]
-    roots = np.where(own.reshape(levels, size, 1), to_bits(factor.roots, _BITS), factor.roots)
-    if factor.rest is None or factor.coupling is None:
-        return Elimination(roots)
-    coupling = factor.coupling.copy()
-    entries = np.repeat(own, np.diff(coupling.indptr))
-    coupling.data[entries] = to_bits(coupling.data[entries], _BITS)
-    return Elimination(roots, coupling, _rounded(factor.rest, later))
+def _diagonal(matrices: list[sparse.csr_array]) -> sparse.csr_array:
+    return sparse.csr_array(sparse.block_diag(matrices))
+
+
+def _for_all(blocks: list[np.ndarray], factors: list[_Factor]) -> sparse.csr_array:
+    """The matrix that has each factor's block for each of its levels."""
+    pairs = zip(blocks, factors, strict=True)
+    return _diagonal([block_diagonal(np.tile(b, (len(each.places), 1, 1))) for b, each in pairs])

@@ -232,6 +232,7 @@ def _integrated_effects(
     """Each (levels, effects), for the raw columns."""
     groups = fit.groups
     assert groups is not None
+    groups.warn_of_errors()
     places, scaling = fit.effect_places(placed), term.scaling.numpy()
     root = np.zeros_like(scaling)
     root[*term.entries.T] = fit.theta[placed.span].numpy()

@@ -17,7 +17,6 @@ from drift_formula.inference.state import CausesState, State
 from drift_formula.inference.views import TermView
 
 _SCALE_STEP = 1 / 32  # of the range of log sigma, which has a margin of log 2 already
-_NOTICEABLE = 0.1  # the share by which standard errors may change without a warning
 
 
 def without_rows(state: State, sample: Sample | None) -> State:
@@ -29,21 +28,18 @@ def without_rows(state: State, sample: Sample | None) -> State:
             for cause, each in state.causes.items()
         }
         return CausesState.of(encoder, causes, state.covariance, state.counts)
-    fit, changes = state.fit, {}
+    fit, cautions = state.fit, state.limit_cautions
+    if fit.groups is not None:
+        fit = replace(fit, groups=small_groups.coarsened(fit, sample.rows if sample else None))
     if (baseline := getattr(fit.family, "baseline", None)) is not None:
         coarse = coarse_baseline.coarsened(baseline, fit.covariance)
         fit = replace(fit, family=replace(cast(Any, fit.family), baseline=coarse))
-        changes["its curves"] = coarse_baseline.change_of_errors(baseline, coarse, fit.covariance)
-    if fit.groups is not None:
-        rows = sample.rows if sample else None
-        groups, changes["predictions for its small groups"] = small_groups.coarsened(fit, rows)
-        fit = replace(fit, groups=groups)
-    cautions = tuple(
-        f"This model was saved without its rows, so the standard errors of {subject} may be off "
-        f"by about {change:.0%}. A file saved with data=True gives them exactly."
-        for subject, change in changes.items()
-        if change > _NOTICEABLE
-    )
+        change = coarse_baseline.change_of_errors(baseline, coarse, fit.covariance)
+        if change > small_groups.NOTICEABLE:
+            cautions += (
+                "This model was saved without its rows, so the standard errors of its curves may "
+                f"be off by about {change:.0%}. A file saved with data=True gives them exactly.",
+            )
     # Each end of the range is the linear predictor of one row.
     low, high = np.array(fit.scale_range) / _SCALE_STEP
     ends = float(np.floor(low) * _SCALE_STEP), float(np.ceil(high) * _SCALE_STEP)
@@ -52,7 +48,7 @@ def without_rows(state: State, sample: Sample | None) -> State:
         fit=replace(fit, scale_range=ends),
         encoder=encoder,
         views={label: _coarse_view(view) for label, view in state.views.items()},
-        limit_cautions=(*state.limit_cautions, *cautions),
+        limit_cautions=cautions,
     )
 
 

@@ -74,7 +74,8 @@ _ESTIMATES = Fields(
     **plain("draws_new_groups", "runaway", "limit"),
     groups=Fields(
         GroupEffects,
-        **plain("modes", "slopes", "integration", "nodes", "shortfall", "pull", "coarse"),
+        **plain("modes", "slopes", "integration", "nodes", "shortfall", "pull"),
+        **plain("coarse", "caution"),
         factor=_FACTOR,
     ),
     aliases=Each(Fields(Alias, **tensors("coefficients", "constants"), gap=PLAIN)),

@@ -5,7 +5,9 @@ tried on a file of format 2, or on the exact estimates in a file saved with ``da
 """
 
 import itertools
+import re
 import runpy
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -124,14 +126,81 @@ def group_means(description):
     return centre + spread * slopes[:, places] / slopes[:, :1]
 
 
-def test_a_small_group_does_not_give_its_covariates(saved):
-    rows = visits(200, np.r_[np.arange(199) % 5 + 1, 30])
+@pytest.mark.parametrize("each", [np.r_[np.arange(199) % 5 + 1, 30], np.full(200, 25)])
+def test_a_person_s_slopes_give_no_covariates_however_many_rows_they_have(each, saved):
+    rows = visits(200, each)
     truth = rows.groupby("id")[["age", "hiv"]].first().to_numpy()
     results = drift("y | age + hiv + (1 | id) ~ normal", rows).fit()
     np.testing.assert_allclose(group_means(saved(results, data=True)), truth, atol=1e-6)
+    np.testing.assert_allclose(np.ptp(group_means(saved(results)), axis=0), 0, atol=1e-6)
+
+
+def test_an_age_that_rises_with_each_visit_is_hidden_too(saved):
+    rows = visits(40, 20).assign(age=lambda rows: rows["age"] + np.arange(800) % 20 / 2)
+    assert np.ptp(group_means(saved(drift("y | age + (1 | id) ~ normal", rows).fit()))) < 1e-6
+
+
+def test_a_large_group_of_different_people_stays_exact_beside_a_small_one(saved):
+    rows = patients(301).assign(site=np.arange(301) // 30)
+    rows["y"] = np.log(rows["time"]) + np.sin(rows["site"])
+    results = drift("y | age + hiv + (1 | site) ~ normal", rows).fit()
     found = group_means(saved(results))
-    np.testing.assert_allclose(np.ptp(found[:-1], axis=0), 0, atol=1e-6)
-    np.testing.assert_allclose(found[-1], truth[-1], atol=1e-6)  # a mean of 30 rows stays
+    np.testing.assert_allclose(found[:-1], rows.groupby("site")[["age", "hiv"]].mean()[:-1])
+    np.testing.assert_allclose(found[-1], rows[["age", "hiv"]][:-1].mean(), rtol=0.01)
+    # The effects add up to 0, so exact ones would give the small group's.
+    assert abs(saved(results, data=True)["estimates"]["groups"]["modes"].sum()) < 1e-6
+    assert abs(saved(results)["estimates"]["groups"]["modes"].sum()) > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("formula", "each"),
+    [
+        ("count | age + hiv + (1 | id) ~ poisson", 1),
+        ("count | age + hiv + (1 | id) ~ poisson", 20),
+        ("count | age + hiv + (1 | id) + (1 | C(id // 30)) ~ poisson", 2),
+        ("y > 1 | age + hiv + (1 | id) ~ logit", 6),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::drift_formula.DataWarning")
+def test_a_person_s_precision_gives_no_risk_score(formula, each, saved):
+    rows = visits(300, each)
+    rows["count"] = np.random.default_rng(2).poisson(np.exp(rows["own"]))
+    results, risk = drift(formula, rows).fit(), rows.groupby("id")["risk"].first()
+
+    def explained(description):
+        """The share of the risk's variance that the precision adds to what the effect gives."""
+        groups = description["estimates"]["groups"]
+        known = np.vander(groups["modes"][:300], 4)
+        information = np.log(groups["factor"]["roots"].ravel() ** -2 - 1)
+        both = np.column_stack([known, information])
+        before, after = (np.var(risk - x @ np.linalg.lstsq(x, risk)[0]) for x in (known, both))
+        return 1 - after / before
+
+    assert explained(saved(results, data=True)) > 0.3
+    assert explained(saved(results)) < 0.03
+
+
+def growth(count):
+    rng, rows = np.random.default_rng(3), visits(count, 6).reset_index(drop=True)
+    visit, noise = np.arange(len(rows)) % 6, 0.1 * rng.normal(size=len(rows))
+    rows = rows.assign(visit=visit, eye=np.arange(len(rows)) // 3, years=rows["age"] + visit)
+    return rows.assign(
+        sight=rows["own"] + rng.normal(size=2 * count)[rows["eye"]] + noise,
+        height=rows["own"] + rng.normal(0, 0.1, count)[rows["id"]] * (rows["years"] - 60) + noise,
+    )
+
+
+def test_the_precision_of_a_random_slope_gives_no_age(saved):
+    results = drift("height | years + (years | id) ~ normal", growth(60)).fit()
+
+    def information(description):
+        """The ratios of its entries give the person's mean age."""
+        roots = description["estimates"]["groups"]["factor"]["roots"]
+        return np.linalg.inv(roots.transpose(0, 2, 1) @ roots) - np.eye(2)
+
+    exact, found = (information(saved(results, data)) for data in (True, False))
+    assert np.ptp(exact[:, 0, 1] / exact[:, 1, 1]) > 0.1
+    assert np.ptp(found[:, 0, 1] / found[:, 1, 1]) < 1e-9
 
 
 def test_an_old_mixed_model_that_is_saved_again_does_not_give_its_groups_means(saved):
@@ -157,6 +226,24 @@ def test_trying_values_against_a_single_row_s_random_effect_gives_no_covariates(
     assert recovered(saved(results)) < 0.1
 
 
+def compared(formula, rows, folder):
+    """Of the rows' locations: the moves in standard errors, those errors' ratios, and warnings."""
+    results = drift(formula, rows).fit()
+    results.save(folder / "file")
+    loaded = load(folder / "file")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        exact, found = (
+            each.get_prediction(rows, "location").summary_frame() for each in (results, loaded)
+        )
+    widths = exact["upper"] - exact["lower"]
+    assert loaded.predict(rows, "location", marginal=True).equals(
+        results.predict(rows, "location", marginal=True)
+    )
+    moves = (found["estimate"] - exact["estimate"]).abs() / widths * 3.92
+    return moves, (found["upper"] - found["lower"]) / widths, [str(w.message) for w in caught]
+
+
 @pytest.mark.parametrize(
     "formula",
     [
@@ -167,22 +254,57 @@ def test_trying_values_against_a_single_row_s_random_effect_gives_no_covariates(
 )
 @pytest.mark.filterwarnings("ignore::drift_formula.DataWarning")
 def test_small_groups_are_predicted_within_a_tenth_of_a_standard_error(formula, tmp_path):
-    results = drift(formula, rows := visits(100, 3)).fit()
-    results.save(tmp_path / "file")
-    loaded = load(tmp_path / "file")
-    exact, found = (r.get_prediction(rows, "location").summary_frame() for r in (results, loaded))
-    widths = exact["upper"] - exact["lower"]
-    assert ((found["estimate"] - exact["estimate"]).abs() < 0.1 * widths / 3.92).all()
-    assert ((found["upper"] - found["lower"]) / widths).median() == pytest.approx(1, abs=0.1)
-    assert loaded.predict(rows, "location", marginal=True).equals(
-        results.predict(rows, "location", marginal=True)
-    )
+    moves, ratios, _ = compared(formula, visits(100, 3), tmp_path)
+    assert moves.max() < 0.1
+    assert ratios.median() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("formula", "changed"),
+    [
+        ("sight | visit + (1 | id) + (1 | eye) ~ normal", False),
+        ("sight | (1 | id) + (1 | eye) + (1 | C(id // 20)) ~ normal", False),
+        ("I(y + sin(visit)) | (1 | id) + (1 | visit) ~ normal", False),
+        ("height | visit + (visit | id) ~ normal", False),
+        ("sight | age + hiv + (1 | id) + (1 | eye) ~ normal", True),
+        ("height | years + (years | id) ~ normal", True),
+        ("Surv(exp(-y - 2 * sight), event) | visit + (1 | id) + (1 | eye) ~ coxph", True),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::drift_formula.DataWarning")
+def test_correlated_effects_keep_the_bound_and_changed_errors_warn(formula, changed, tmp_path):
+    moves, ratios, cautions = compared(formula, growth(60), tmp_path)
+    assert moves.max() < 0.1
+    if not changed:
+        assert not cautions
+        assert (ratios - 1).abs().max() < 0.05
+        return
+    low, high = map(float, re.search(r"about (\S+) to (\S+) times", cautions[0]).groups())
+    assert ratios.between(low - 0.01, high + 0.01).mean() > 0.94
+
+
+@pytest.mark.filterwarnings("ignore::drift_formula.DataWarning")
+def test_the_moves_of_like_groups_do_not_add_up(saved):
+    results = drift("y > 1 | 1 + (1 | id) ~ logit", visits(1000, 3)).fit()
+    exact, found = (saved(results, data)["estimates"]["groups"]["modes"] for data in (True, False))
+    assert abs((found - exact).mean()) < 0.1 * results.random_effects()["se"].mean() / 1000**0.5
 
 
 def test_standard_errors_that_changed_noticeably_come_with_a_warning(tmp_path):
     drift("y | age + hiv + (1 | id) ~ normal", rows := visits(20, 10)).fit().save(tmp_path / "file")
-    with pytest.warns(DataWarning, match=r"small groups may be off by about \d+%.*data=True"):
-        load(tmp_path / "file").get_prediction(rows)
+    loaded = load(tmp_path / "file")
+    for ask in (
+        lambda: loaded.get_prediction(rows).summary_frame(),
+        lambda: loaded.distribution(rows, uncertainty=True),
+        loaded.random_effects,
+    ):
+        with pytest.warns(DataWarning, match=r"has seen are about .* times the exact.*data=True"):
+            ask()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        loaded.predict(rows)
+        loaded.summary()
+        loaded.get_prediction(rows, marginal=True).summary_frame()
 
 
 def test_a_frailty_model_does_not_tell_which_groups_were_at_risk_together(saved):

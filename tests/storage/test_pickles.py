@@ -44,6 +44,13 @@ def test_pickled_results_keep_their_rows_but_no_unread_column(formula):
     assert twin.model.fit(**FITS[formula]).bse.equals(results.bse)
 
 
+def test_a_pickled_model_keeps_the_columns_that_another_fit_may_name():
+    results = drift("y | x ~ normal", ROWS).fit()
+    twin = pickle.loads(pickle.dumps(results.model))
+    assert "40 clusters" in str(twin.fit(cov_type="cluster", groups="site").summary())
+    again(again(results).model)
+
+
 def test_what_holds_results_keeps_no_unread_column():
     fits = [
         drift("y | x ~ normal", ROWS.assign(x=ROWS["x"] + k * ROWS["status"])).fit()

@@ -237,6 +237,7 @@ def test_more_levels_than_coefficients_may_be_and_text_labels():
 @pytest.mark.parametrize(
     "formula", ["y | x + s(z) + (x | g) + (1 | h) ~ normal", "Surv(t, e) | x + (x | g) ~ coxph"]
 )
+@pytest.mark.filterwarnings("ignore:This model was saved without its rows")
 def test_a_saved_fit_gives_the_same_answers_and_plots(formula, tmp_path):
     results, new = fitted(formula), schools()[:4].assign(g=[0, 1, -1, -2])
     results.save(tmp_path / "model")
