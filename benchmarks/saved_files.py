@@ -91,11 +91,12 @@ def curves():
 
 
 def medians():
-    print("Median times, as above")
+    print("Median times: most moved, in standard errors")
     for count in 30, 300, 10_000:
         cohorts = [cohort(count, seed) for seed in range(5 if count < 1000 else 1)]
         fits = [(drift(CURVES["coxph"], rows).fit(), rows.head(300)) for rows in cohorts]
-        print(f"coxph | {count} | {summary([changes(*each, 'median').dropna() for each in fits])}")
+        moved = max(changes(*each, "median")["moved"].max() for each in fits)
+        print(f"coxph | {count} | {moved:.2f}")
 
 
 def visits(count, each, seed=0):

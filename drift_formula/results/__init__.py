@@ -156,9 +156,10 @@ class DriftResults(Publishing, Estimates, Predictions, Averages, TermShares):
     def save(self, path: str | os.PathLike[str], data: bool = False) -> None:
         """Write one file for `load`. It holds the training rows only if ``data`` is True.
 
-        Without them, whatever would give back single rows is rounded. That moves the curves of
-        ``coxph`` and ``finegray``, and the random effects of groups of under 20 rows, by at most
-        a tenth of a standard error. The page on saved models lists what a file reveals.
+        Without them, what would give back single rows is rounded or averaged. That moves the
+        curves of ``coxph`` and ``finegray``, and random effects, by at most a tenth of a standard
+        error, and changes their standard errors. The file is not anonymous: the page on saved
+        models lists what it reveals.
         """
         write(path, description_of(self, self.llf, data))
 
