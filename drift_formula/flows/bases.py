@@ -39,7 +39,7 @@ class Base:
 
     def __reduce__(self) -> tuple[Callable[[str], "Base"], tuple[str]]:
         """Pickled by its name, as lambdas cannot be."""
-        return _named, (next(name for name, base in BASES.items() if base is self),)
+        return _named, (next(name for name, base in BASES.items() if base == self),)
 
     def log_between(self, lower: Tensor, upper: Tensor) -> Tensor:
         """log P(lower < Z <= upper), through the tail in which the difference keeps its digits."""
