@@ -9,10 +9,12 @@ from drift_formula.compare.folds import make_folds, unit_column
 from drift_formula.compare.held_out import Plan, by_fold, score_folds, warn_of_unseen
 from drift_formula.compare.outcomes import outcome_of
 from drift_formula.data import as_frame, learn, specify
+from drift_formula.engine.device import on_cpu
 from drift_formula.groups import hide_from_dot
 from drift_formula.model import model_of
 
 
+@on_cpu
 def cross_validate(
     formula: str,
     data: Any,

@@ -11,6 +11,7 @@ from drift_formula.compare import held_out
 from drift_formula.compare.folds import cluster_codes, count_folds, make_folds, unit_column
 from drift_formula.compare.outcomes import ALPHA, SURVIVAL, Scores
 from drift_formula.data.table import as_frame, has_column
+from drift_formula.engine.device import on_cpu
 from drift_formula.exceptions import DataError
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.state import cluster_columns
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _HIGHER_IS_BETTER = ("log_score", "concordance")
 
 
+@on_cpu
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
     """Held-out scores of a model and of its baselines, as ``results.compare`` returns them.
