@@ -26,6 +26,7 @@ from drift_formula.fitting.minibatch import Schedule, fit_by_adam
 from drift_formula.fitting.model_design import ModelDesign, build_design
 from drift_formula.fitting.runaway import hold_runaway_thresholds
 from drift_formula.fitting.stages import Tick, complete, fit_by_newton
+from drift_formula.inference.adjustment import adjustment_notes
 from drift_formula.inference.cautions import (
     autocorrelation,
     clustered_baseline,
@@ -149,18 +150,19 @@ def _estimate(
 def _optimum(
     sample: Sample, options: Options, dependence: Dependence, tick: Tick
 ) -> tuple[ModelDesign, Estimate, torch.Tensor | None, np.ndarray | None, list[str]]:
-    """Also the covariance that networks add, Adam's losses, and the faults of random terms."""
+    """Also the covariance that networks add, Adam's losses, and the faults of the terms."""
     generator, adam = torch.Generator().manual_seed(int(options.seed)), options.method == "adam"
     design = build_design(sample, generator, resolve_device(options.device), not adam)
     design, faults = refuse_unidentified(design, sample.encoder.sampled)
     if adam:
-        design, found, history = fit_by_adam(design, Schedule(**options.adam), generator, tick)
+        given = sample.encoder, dependence, Schedule(**options.adam), generator, tick
+        design, found, history = fit_by_adam(design, *given)
         checks.warn_of_early_stop(design, found)
         return design, found, None, history, faults
     design, found = fit_by_newton(design, generator, tick)
-    design, found, added = complete(design, found, sample.encoder, dependence, generator, tick)
-    found = with_exact_zeros(design, checks.with_separation(design, found))
-    return design, found, added, None, faults
+    whole = complete(design, found, sample.encoder, dependence, generator, tick)
+    found = with_exact_zeros(whole.design, checks.with_separation(whole.design, whole.estimate))
+    return whole.design, found, whole.covariance, None, [*faults, *whole.cautions]
 
 
 @dataclass(frozen=True)
@@ -237,6 +239,8 @@ class Conclusion:
             notes += weight_cautions(weights, encoder.weights, bool(dependence.clusters))
         tests = examine_terms(fit, self.spreads, self.ratios)
         tests = within_shapes(tests, fit, self.found, self.covariance)
+        if fit.method != "adam" and (adjusted := [*adjustment_notes(fit, encoder)]):
+            encoder = replace(encoder, notes=tuple(dict.fromkeys((*encoder.notes, *adjusted))))
         return State(
             fit=fit,
             encoder=encoder,

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from drift_formula.data import Specification, as_frame, learn, specify
-from drift_formula.data.table import raw_column
+from drift_formula.data.table import single_values
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.model import model_of
 from drift_formula.parallel import listed, run_all
@@ -93,7 +93,7 @@ def fit_groups(
     if not (isinstance(names, list | tuple) and names and all(isinstance(n, str) for n in names)):
         raise DataError("by= takes the name of a column, or a list of names.")
     frame = as_frame(data)
-    keys = pd.DataFrame({name: raw_column(frame, name).array for name in names})
+    keys = pd.DataFrame({name: single_values(frame, name).array for name in names})
     specification, _ = specify(
         formula, hide_from_dot(frame, names), family, weights, time, context, weight_type, missing
     )

@@ -18,6 +18,8 @@ MAX_UNITS = 2_048  # in one layer of deep
 MAX_DEEP_WEIGHTS = 10_000_000  # between the hidden layers of deep
 MAX_BASIS_WEIGHTS = 100_000  # between those of nb, nb2 or a flow, which Newton's method fits
 MAX_INPUTS = 1_000  # numbers and levels that enter one deep or joint term
+MAX_ARRAY = 2_000_000  # numbers in the array of one row
+MAX_BUILTIN_ARRAY = 20_000  # those of all arrays that enter one deep term without net=
 MAX_NUMERIC_BY = 20  # distinct numbers that by= reads as levels; more are a multiplier
 MAX_RANDOM_EFFECTS = 2_000_000  # levels times their effects, in all random terms
 MAX_CROSSED_EFFECTS = 8_000  # those in factors that the largest is not nested in

@@ -65,7 +65,7 @@ class DriftModel:
         validation_split: float | None = None,
         patience: int | None = None,
     ) -> DriftResults:
-        """Fit the model. Nothing needs tuning, and the same call gives the same numbers.
+        """Fit the model. Nothing needs tuning, and on the CPU the same call gives the same numbers.
 
         Parameters
         ----------
@@ -135,7 +135,7 @@ def drift(
         ``response | location [| scale] ~ model``, or ``response ~ location [| scale]``.
     data : DataFrame
         A pandas, Polars or Arrow table, or a dict of columns. It is never changed. The rows of a
-        Dask frame stay on its workers.
+        Dask frame stay on its workers. For ``deep``, a column may hold an array in each row.
     family : str, optional
         The model of the second spelling, such as ``"cox"``. By default the response chooses it.
     weights : str, optional

@@ -10,6 +10,7 @@ from scipy.linalg import block_diag
 
 from drift_formula.compare import splines
 from drift_formula.data import Sample
+from drift_formula.data.arrays import Arrays
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.engine.collinearity import independent_by_gram
 from drift_formula.formula.models import ModelSpec
@@ -129,7 +130,7 @@ def _values(name: str, rows: Dataset) -> np.ndarray:
     values = rows.variables[name]
     if isinstance(values, Factor):
         return np.equal.outer(values.codes, np.arange(len(values.levels))).astype(float)
-    return values
+    return rows.numbers(name)
 
 
 def _as_matrix(name: str, rows: Dataset) -> np.ndarray:
@@ -242,7 +243,9 @@ class _Reader:
     def additive(self, term: TermSpec) -> None:
         for name in term.arguments:
             column = partial(_as_matrix, name)
-            if isinstance(self.rows.variables[name], Factor):
+            if isinstance(self.rows.variables[name], Arrays):
+                self.omits.append(f"the arrays of {name}")
+            elif isinstance(self.rows.variables[name], Factor):
                 self.add_columns(term.label, column)
             elif not self._has_curve(name):
                 self.add_spline(TermSpec(term.label, "s", (name,)), [self.number(term.label, name)])

@@ -42,6 +42,8 @@ def _variables(spec: TermSpec, table: Table) -> Iterator[str]:
     for expression in spec.expressions:
         source = factor_source(expression)
         column = table.schema.get(bare_name(source) or "")
+        if column and column.kind == "array":
+            continue
         if source != expression or expression in spec.grouping:
             yield source if column and column.kind == "factor" else f"C({source})"
         elif spec.traits is LINEAR:

@@ -31,15 +31,18 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Column:
-    """How a column is read. ``kind`` is ``number``, ``bool``, ``factor``, ``date`` or ``duration``.
+    """How a column is read.
 
-    ``levels`` are those of the training rows, and ``zone`` is the time zone of dates.
+    ``kind`` is ``number``, ``bool``, ``factor``, ``date``, ``duration`` or ``array``. ``levels``
+    are those of the training rows, ``zone`` is the time zone of dates, and ``shape`` is that of
+    each row's array.
     """
 
     kind: str
     levels: tuple[str, ...] = ()
     ordered: bool = False
     zone: str | None = None
+    shape: tuple[int, ...] = ()
 
     @property
     def in_days(self) -> bool:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
+from drift_formula.data.arrays import Arrays
+
 
 @dataclass(frozen=True)
 class Response:
@@ -104,17 +106,16 @@ class Dataset:
     """The usable rows of a frame, in the frame's order.
 
     ``index`` is the caller's whole index and ``kept`` the positions of these rows in it.
-    ``variables`` holds the arguments of special terms under their expressions, as float64 columns
-    or factors, and the matrix of each ``lags`` term (lag 1 first) under the term's label.
+    ``variables`` holds the arguments of special terms under their expressions, as float64 columns,
+    factors or arrays, and the matrix of each ``lags`` term (lag 1 first) under the term's label.
     ``linear`` has the keys ``location`` and ``scale``, and the name of each random term with
-    slopes. ``trials`` are those of a ``Binomial``
-    response, where the frame has them.
+    slopes. ``trials`` are those of a ``Binomial`` response, where the frame has them.
     """
 
     index: pd.Index
     kept: np.ndarray
     weights: np.ndarray
-    variables: dict[str, np.ndarray | Factor]
+    variables: dict[str, np.ndarray | Factor | Arrays]
     linear: dict[str, tuple[LinearBlock, ...]]
     response: Response | None
     trials: np.ndarray | None = None
@@ -124,7 +125,12 @@ class Dataset:
 
     def numbers(self, expression: str) -> np.ndarray:
         values = self.variables[expression]
-        assert not isinstance(values, Factor)
+        assert isinstance(values, np.ndarray)
+        return values
+
+    def arrays(self, expression: str) -> Arrays:
+        values = self.variables[expression]
+        assert isinstance(values, Arrays)
         return values
 
     def factor(self, expression: str) -> Factor:

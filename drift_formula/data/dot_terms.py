@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from drift_formula.data.array_columns import holds_arrays
 from drift_formula.data.columns import describe, to_factor, to_numbers
 from drift_formula.data.table import has_column, raw_column
 from drift_formula.exceptions import DataError, DataWarning, warn
@@ -46,11 +47,15 @@ class Profile:
     rare: bool
     identifies: bool
     key: bytes
+    array: bool = False
 
     @classmethod
     def of(cls, series: pd.Series, keep: bool, frequencies: np.ndarray) -> "Profile":
         """With ``keep``, to be missing is one more value."""
-        name, column = str(series.name), describe(series, as_factor=False)[0]
+        name = str(series.name)
+        if holds_arrays(series):
+            return cls(quote(name), False, len(series), False, False, name.encode(), array=True)
+        column = describe(series, as_factor=False)[0]
         if factor := column.kind == "factor":
             codes = to_factor(series).codes
             values = np.where(codes < 0, np.nan, codes)
@@ -85,6 +90,8 @@ class Profile:
     def term(self, dot: TermSpec, part: str) -> TermSpec | None:
         """Its main effect. In the scale all are shrunk, as the line of a curve is there."""
         label, arguments = display(self.expression), (self.expression,)
+        if self.array:
+            return None
         if self.factor and self.distinct > RIDGE_LEVELS:
             groups = TermSpec(f"{_RANDOM.name}({self.expression})", _RANDOM.name, arguments)
             return groups if part == "location" else None
@@ -145,6 +152,8 @@ class Dots:
                 found = (profile.term(spec, name) for profile in profiles)
                 terms = [term for term in found if term and term.label not in labels]
                 meaning = self._in_words(terms, name, spec.label)
+                if arrays := [display(profile.expression) for profile in profiles if profile.array]:
+                    meaning += f". It skips {listing(arrays)}, as only deep() takes arrays"
             else:
                 inputs = (
                     p.expression for p in profiles if not p.factor or p.distinct <= RIDGE_LEVELS

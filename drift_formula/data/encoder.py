@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from drift_formula.data.arrays import Arrays
 from drift_formula.data.columns import describe, from_numbers, level_name, to_numbers, typed_days
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.evaluate import MISSING_LEVEL, ModelFrame
@@ -31,6 +32,7 @@ from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.spelling import listing, quoted, suggest
 
 T = TypeVar("T")
+_LEVELLED = ("factor", "indicator")
 Terms = dict[str, tuple[LinearTerm, ...]]
 
 
@@ -39,8 +41,8 @@ class Encoder(Specification):
     """Turns frames into the columns of one fitted model. It holds no training rows but ``tail``.
 
     ``variables`` says how each argument of a special term is delivered: as a ``number``, a
-    ``factor``, or an ``indicator`` of the second of two levels. ``incomplete`` are the columns that
-    some of the kept rows lacked.
+    ``factor``, an ``indicator`` of the second of two levels, or an ``array``. ``incomplete`` are
+    the columns that some of the kept rows lacked.
     """
 
     states: States
@@ -245,7 +247,7 @@ class Encoder(Specification):
                 yield from (expression for expression, mode in product if mode in LEVEL_MODES)
         for spec in self.special:
             if not (self.takes_new_levels(spec) or spec.lags):
-                yield from (x for x in spec.expressions if self.variables[x] != "number")
+                yield from (x for x in spec.expressions if self.variables[x] in _LEVELLED)
 
     def response_values(self, at: Any, name: str = "at") -> np.ndarray:
         """Numbers, durations, dates or level names as floats on the scale of ``Response``."""
@@ -345,7 +347,7 @@ class Encoder(Specification):
         self, data: ModelFrame, selection: Selection, special: Sequence[TermSpec], linear: Terms
     ) -> Dataset:
         """The values of these terms on selected rows."""
-        variables: dict[str, np.ndarray | Factor] = {}
+        variables: dict[str, np.ndarray | Factor | Arrays] = {}
         for spec in special:
             if spec.lags and selection.history:
                 variables[spec.label] = selection.history.matrix(spec, selection.kept)
@@ -369,7 +371,11 @@ class Encoder(Specification):
         index, kept = data.table.frame.index, selection.kept
         return Dataset(index, kept, selection.weights, variables, blocks, response, trials)
 
-    def _variable(self, expression: str, data: ModelFrame, new_levels: bool) -> np.ndarray | Factor:
+    def _variable(
+        self, expression: str, data: ModelFrame, new_levels: bool
+    ) -> np.ndarray | Factor | Arrays:
+        if name := self.array_column(expression):
+            return data.table.arrays(name)[data.kept]
         if self.variables[expression] == "number":
             return data.numbers(expression)
         coding = self.factors[expression]

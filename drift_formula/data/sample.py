@@ -71,7 +71,10 @@ class Sample:
     def read_columns(self, *others: str | None) -> pd.DataFrame:
         """The columns that the model reads, and these others."""
         wanted = {*self.encoder.inputs, *others}
-        return self.frame[[name for name in self.frame.columns if name in wanted]]
+        frame = self.frame[[name for name in self.frame.columns if name in wanted]]
+        table = self.encoder.table(frame, {})
+        arrays = [name for name, column in table.schema.items() if column.kind == "array"]
+        return frame.assign(**{name: table.arrays(name).cells for name in arrays})
 
     def labels(self, column: str) -> np.ndarray:
         """Integer codes, from 0 without gaps, of a column on the kept rows."""
@@ -209,6 +212,9 @@ def _learn_variables(
     variables: dict[str, str] = {}
     for spec in (spec for spec in specification.special if not spec.lags):
         for expression in spec.expressions:
+            if specification.array_column(expression):
+                variables[expression] = "array"
+                continue
             grouping = expression in spec.grouping
             if not grouping and not isinstance(data.value(expression), Factor):
                 variables[expression] = "number"

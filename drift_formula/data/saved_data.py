@@ -38,7 +38,7 @@ FORMULA = Fields(
     model=KNOWN,
 )
 
-_COLUMN = Fields(Column, **plain("kind", "levels", "ordered", "zone"))
+_COLUMN = Fields(Column, **plain("kind", "levels", "ordered", "zone", "shape"))
 _CLOCK = Fields(
     TimeAxis, **plain("name", "unit", "step", "last", "period", "calendar"), column=_COLUMN
 )

@@ -11,8 +11,9 @@ from typing import Any
 import pandas as pd
 
 from drift_formula import limits
+from drift_formula.data.array_columns import describe_any
 from drift_formula.data.candidates import with_candidates
-from drift_formula.data.columns import Column, describe
+from drift_formula.data.columns import Column
 from drift_formula.data.dataset import Factor
 from drift_formula.data.dot_terms import Dots
 from drift_formula.data.evaluate import ModelFrame
@@ -38,6 +39,7 @@ from drift_formula.formula.expressions import (
     factor_source,
     function_name,
     parse_expression,
+    quote,
     walk_names,
 )
 from drift_formula.formula.grouping import combined
@@ -112,6 +114,11 @@ class Specification:
             for spec in part.special
             if spec.slopes
         }
+
+    def array_column(self, expression: str) -> str | None:
+        """The column that an expression is, if that holds arrays."""
+        name = bare_name(expression)
+        return name if name in self.schema and self.schema[name].kind == "array" else None
 
     def takes_new_levels(self, spec: TermSpec) -> bool:
         """Whether a row can be predicted with a level of this term that the fit did not see."""
@@ -231,10 +238,17 @@ def _read_schema(
             hint = f" For the model {name}, write y | x ~ {name}." if name in MODELS else ""
             raise FormulaError(not_found(frame, name) + hint)
     given = [name for name in extra if name is not None]
+    networks = [spec for spec in formula.special if spec.traits.takes_arrays]
+    as_inputs = collections.Counter(bare_name(x) for spec in networks for x in spec.arguments)
     schema, notes = {}, []
     for name in dict.fromkeys([*(name for name in uses if has_column(frame, name)), *given]):
         as_factor = uses[name] == grouping[name] and name not in given
-        schema[name], note = describe(unread.series(name), as_factor)
+        schema[name], note = describe_any(unread.series(name), as_factor)
+        if schema[name].kind == "array" and (uses[name] > as_inputs[name] or name in given):
+            raise DataError(
+                f"Column {name!r} holds an array in each row, so it can only be an input of a "
+                f"network, as in deep({quote(name)}). To transform the arrays, do so in the data."
+            )
         if note and name in uses:
             notes.append(note)
     return Table(frame, schema, context, ignored=unread.ignored), tuple(notes)

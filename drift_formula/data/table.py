@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from drift_formula.data.array_columns import holds_arrays, rows_of, to_arrays
+from drift_formula.data.arrays import Arrays
 from drift_formula.data.columns import Column, refuse_rows, to_factor, to_numbers
 from drift_formula.data.dataset import Factor
 from drift_formula.exceptions import DataError
@@ -34,7 +36,7 @@ def as_frame(data: Any, private: bool = False) -> pd.DataFrame:
     elif isinstance(data, Mapping):
         one_row = all(pd.api.types.is_scalar(value) for value in data.values())
         try:
-            columns = {name: _with_exact_integers(value) for name, value in data.items()}
+            columns = {name: _as_column(value) for name, value in data.items()}
             frame = pd.DataFrame(columns, index=[0] if one_row else None)
         except (ValueError, TypeError) as error:
             raise DataError(f"The dict is not a table of equally long columns: {error}") from None
@@ -45,8 +47,11 @@ def as_frame(data: Any, private: bool = False) -> pd.DataFrame:
     return frame
 
 
-def _with_exact_integers(values: Any) -> Any:
-    """pandas reads integers with a None as float64, which merges large ones."""
+def _as_column(values: Any) -> Any:
+    """A dict's entry as pandas needs it to keep its values."""
+    if getattr(values, "ndim", 1) > 1:
+        return rows_of(values)
+    # pandas reads integers with a None as float64, which merges large ones.
     if isinstance(values, list | tuple) and pd.api.types.infer_dtype(values) == "integer":
         return np.array(values, dtype=object) if any(v is None for v in values) else values
     return values
@@ -116,6 +121,13 @@ def raw_column(frame: pd.DataFrame, name: str) -> pd.Series:
     return series
 
 
+def single_values(frame: pd.DataFrame, name: str) -> pd.Series:
+    """`raw_column`, for a use that needs one value in each row, such as grouping."""
+    if holds_arrays(series := raw_column(frame, name)):
+        raise DataError(f"Column {name!r} holds an array in each row, so it cannot group the rows.")
+    return series
+
+
 @dataclass(frozen=True)
 class Table:
     """A frame read by position through a schema. Columns that nothing reads are never touched.
@@ -130,6 +142,7 @@ class Table:
     states: States = field(default_factory=dict)
     ignored: Mapping[str, np.ndarray] = field(default_factory=dict)
     _cleaned: dict[str, np.ndarray | Factor] = field(default_factory=dict)
+    _arrays: dict[str, Arrays] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -156,6 +169,12 @@ class Table:
                     refuse_rows(series.index, np.abs(values * (values - 1)) > 0, problem)
         return self._cleaned[name]
 
+    def arrays(self, name: str) -> Arrays:
+        """All rows of a column of arrays."""
+        if name not in self._arrays:
+            self._arrays[name] = to_arrays(self.series(name), self.schema[name])
+        return self._arrays[name]
+
     def reads(self, *expressions: str) -> tuple[str, ...]:
         """The columns that these expressions read."""
         return columns_read(self.schema, self.context, *expressions)
@@ -168,8 +187,11 @@ class Table:
         """The rows that lack a value in any of these columns."""
         missing = np.zeros(len(self), dtype=bool)
         for name in names:
-            values = self.column(name)
-            missing |= values.codes < 0 if isinstance(values, Factor) else np.isnan(values)
+            if self.schema[name].kind == "array":
+                missing |= self.arrays(name).missing()
+            else:
+                values = self.column(name)
+                missing |= values.codes < 0 if isinstance(values, Factor) else np.isnan(values)
         return missing
 
 

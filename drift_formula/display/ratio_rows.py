@@ -21,13 +21,7 @@ from drift_formula.display.term_rows import (
 from drift_formula.display.wording import Labels, cell
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spelling import listing
-from drift_formula.inference.adjustment import (
-    CONDITIONAL,
-    beside_curves,
-    has_conditional_effects,
-    network_caution,
-    only_in_networks,
-)
+from drift_formula.inference.adjustment import CONDITIONAL, has_conditional_effects
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.plots.covariates import Terms, chosen_views
 from drift_formula.plots.forest import INDENT, Row, forest
@@ -92,7 +86,7 @@ def _row(name: str, entry: Entry) -> Row:
 
 
 def _notes(fitted: FittedModel, shown: list[str], words: Labels) -> Iterator[str]:
-    """The other terms, and where a ratio is not the adjusted one that a reader takes it for."""
+    """The other terms, and where a ratio is an average or holds only at a reference."""
     encoder = fitted.encoder
 
     def named(*expressions: str) -> str:
@@ -107,7 +101,3 @@ def _notes(fitted: FittedModel, shown: list[str], words: Labels) -> Iterator[str
         yield f"The ratio of {changing} varies along {fitted.measured}: this is its average."
     if has_conditional_effects(encoder):
         yield CONDITIONAL
-    for factor, along in beside_curves(next(iter(fitted.parts.values())).views):
-        yield f"{named(factor)} is not adjusted for {named(*along)}."
-    if inputs := only_in_networks(encoder, beside_others=True):
-        yield network_caution(named(*inputs))

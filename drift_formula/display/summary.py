@@ -14,7 +14,6 @@ from drift_formula.display.typesetting import initials
 from drift_formula.fitting.checks import convergence_problem
 from drift_formula.formula.spelling import listing
 from drift_formula.inference import coefficients as linear
-from drift_formula.inference.adjustment import network_caution, only_in_networks
 from drift_formula.inference.cautions import few_rows
 from drift_formula.inference.coefficients import Estimates
 from drift_formula.inference.contributions import MANY_TERMS, by_importance
@@ -22,7 +21,6 @@ from drift_formula.inference.missing_effects import missing_levels
 from drift_formula.inference.state import State, of_cause
 from drift_formula.inference.variance_components import component_notes, component_tables
 from drift_formula.inference.varying_curves import curve_design, varies_over, varying_terms
-from drift_formula.inference.views import marginal_to
 
 HIGH_CONCURVITY = 0.8  # at which an effect's variance is five times what it would be alone
 _NOTABLE_SCALE = 0.1  # an sd of log sigma that moves intervals by a tenth
@@ -139,21 +137,6 @@ def _facts(state: State) -> Iterator[tuple[str, str]]:
         yield "Effective df", f"{state.edf:.2f}"
 
 
-def _unadjusted(state: State) -> Iterator[str]:
-    """A curve per level is centred on that level's rows, wherever along the curve they lie."""
-    for view in state.views.values():
-        if view.by is None or not view.continuous:
-            continue
-        along = listing([column.name for column in view.continuous])
-        for other in marginal_to(state.views, view):
-            if not other.continuous:
-                yield (
-                    f"{other.label} is not adjusted for {along}: {view.label} has mean 0 in each "
-                    f"level. To compare levels at the same {along}, call "
-                    f"partial_effect({view.label!r}, at, reference=) with a row of each."
-                )
-
-
 def _concurvity(state: State) -> Iterator[str]:
     """Of the penalised terms that matter. Terms of the same columns overlap by design."""
     known, terms, found = state.contributions or {}, state.fit.by_label(), {}
@@ -201,11 +184,8 @@ def _notes(state: State, estimates: Estimates) -> Iterator[str]:
         yield fit.limit
     if (fit.covariance.diagonal() == 0)[fit.active & ~fit.separated].any():
         yield "A coefficient has no robust error if the residuals show none of its noise."
-    yield from _unadjusted(state)
     yield from _concurvity(state)
     yield from _searches(state)
-    if inputs := only_in_networks(encoder, beside_others=True):
-        yield network_caution(listing(inputs))
     yield from component_notes(fit)
     for term in fit.predictors["location"].varying:
         yield (
@@ -227,10 +207,10 @@ def _notes(state: State, estimates: Estimates) -> Iterator[str]:
             "A penalised term's statistic is chi-squared on its df smoothest components; its "
             "p-value allows for that choice of df."
         )
-    if networks := state.networks:
-        yield (
-            f"All standard errors, tests and bands are conditional on the network of "
-            f"{listing(networks, 20)}, which has none of its own."
-        )
     if fit.method == "adam":
+        if networks := listing(state.networks, 20):
+            yield (
+                "All standard errors, tests and bands are conditional on the network of "
+                f"{networks}, which has none of its own."
+            )
         yield "Adam stops early, short of the optimum that the standard errors assume."

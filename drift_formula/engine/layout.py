@@ -24,7 +24,7 @@ class Sized(Protocol):
     def varies(self) -> bool: ...
 
 
-T = TypeVar("T", bound=Sized)
+T = TypeVar("T", bound=Sized, covariant=True)
 
 
 @dataclass(frozen=True)

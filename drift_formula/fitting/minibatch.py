@@ -8,18 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from drift_formula.data import Encoder
 from drift_formula.engine.adam import Stop, minimise
 from drift_formula.engine.design import Columns
 from drift_formula.engine.device import REAL
 from drift_formula.engine.layout import OWN
 from drift_formula.engine.optimiser import Estimate, Start
 from drift_formula.exceptions import DataError
+from drift_formula.fitting.dependence import Dependence
 from drift_formula.fitting.model_design import ModelDesign
-from drift_formula.fitting.projection import Projection
+from drift_formula.fitting.networks.average_effects import AverageEffects
+from drift_formula.fitting.networks.neighbours import Neighbours
 from drift_formula.formula.spelling import listing
 from drift_formula.terms.deep import Deep
 from drift_formula.terms.features import HiddenLayer, NetworkFeatures
-from drift_formula.terms.smooth import Smooth
+from drift_formula.terms.smooth import Smooth, centring_bins
 from drift_formula.terms.term import Block
 from drift_formula.terms.trained_surface import Surface
 
@@ -56,6 +59,8 @@ class _Network:
 
 def fit_by_adam(
     design: ModelDesign,
+    encoder: Encoder,
+    dependence: Dependence,
     schedule: Schedule,
     generator: torch.Generator,
     tick: Callable[[], object],
@@ -102,7 +107,18 @@ def fit_by_adam(
     elif not stop.early:
         failure = f"early stopping had not been reached after {schedule.epochs} epochs"
     found = Start(theta * start.active, smoothing, start.active)
-    design, estimate = _conclude(design, networks, found)
+    design = _with_trained(design, networks, found)
+    for placed in design.layout:
+        if isinstance(placed.term, Deep):
+            # Handing the network's average effects to the other terms changes no prediction.
+            beside = Neighbours(design, found, encoder, placed)  # type: ignore[arg-type]
+            effects = AverageEffects.of(placed.term, beside, dependence, generator)
+            found.theta[beside.positions(beside.shared)] += effects.coefficients
+            term = replace(effects.taken_from(placed.term)[0], centre=0.0)
+            design = design.with_block(placed, term.on(design.rows))
+    # The covariance takes the networks as given.
+    at = design.objective.expand(found.theta)
+    estimate = Estimate.at(replace(at, excess=at.guard), found, design.penalties)
     return design, replace(estimate, steps=len(history), failure=failure), history
 
 
@@ -174,11 +190,11 @@ def _with_networks(
 
 
 def _deep(term: Deep, design: ModelDesign, generator: torch.Generator) -> _Network:
-    ensemble, features = term.ensemble.trainable(design.device, 1), term.features(design.rows)
+    ensemble, features = term.ensemble.trainable(design.device, 1), term.inputs(design.rows)
     term = replace(term, ensemble=ensemble, edf=math.nan)
     return _Network(
         ensemble.tensors,
-        lambda rows, training: ensemble(features[rows], generator if training else None)[0],
+        lambda rows, training: ensemble(features[rows], generator if training else None)[0, :, 0],
         lambda: term.on(design.rows),
     )
 
@@ -197,7 +213,7 @@ def _surface(
     surface = Surface.over(features)
     term = term.trained_as(surface)
     # Each step centres the network on a coarse summary of all rows, not on its minibatch.
-    coarse = bins.coarser(spacings, 64 if len(spacings) == 1 else 12)
+    coarse = centring_bins(bins).coarser(spacings, 64 if len(spacings) == 1 else 12)
     points = term.points(design.rows)
     lower, coarse_lower = (term.raw(u)[1].detach() for u in (points, coarse.points))
     root = coarse.weights.sqrt()
@@ -213,10 +229,8 @@ def _surface(
     return term, _Network(surface.tensors, output, lambda: term.on_bins(bins))
 
 
-def _conclude(
-    design: ModelDesign, networks: dict[int, _Network], found: Start
-) -> tuple[ModelDesign, Estimate]:
-    """The trained weights as an estimate, with a covariance that takes the networks as given."""
+def _with_trained(design: ModelDesign, networks: dict[int, _Network], found: Start) -> ModelDesign:
+    """Each network becomes a column, whose coefficient and smoothing in ``found`` are set to 1."""
     design = replace(design, own_designs=design.family.designs(design.rows))
     penalties, theta, smoothing = design.penalties, found.theta, found.smoothing
     for j, network in networks.items():
@@ -224,16 +238,4 @@ def _conclude(
         design, theta[placed.span] = design.with_block(placed, network.finish()), 1.0
         smoothing[penalties.shapes[:, placed.span].any(1)] = 1.0
     smoothing[penalties.shapes[:, design.layout.span(OWN)].any(1)] = 0.01
-    for placed in design.layout:
-        if isinstance(placed.term, Deep):
-            # Handing the structured terms their share of the network changes no prediction.
-            projection = Projection.of(design, found, placed.part)
-            term = replace(projection.taken_from(placed.term)[0], centre=0.0)
-            beside = design.layout.mask(placed.part)
-            for other in design.layout:
-                beside[other.span] &= not other.term.trained
-            assert term.overlap is not None
-            theta[beside] += term.overlap
-            design = design.with_block(placed, term.on(design.rows))
-    at = design.objective.expand(theta)
-    return design, Estimate.at(replace(at, excess=at.guard), found, penalties)
+    return design

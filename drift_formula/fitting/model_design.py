@@ -270,6 +270,10 @@ class ModelDesign:
         )
 
 
+# Runs the engine on a new design, from the estimate of an old one: (new, old, estimate).
+Refit = Callable[[ModelDesign, ModelDesign, Start], Estimate]
+
+
 def build_design(
     sample: Sample, generator: torch.Generator, device: torch.device, integrates: bool = True
 ) -> ModelDesign:

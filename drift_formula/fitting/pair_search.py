@@ -17,9 +17,8 @@ from drift_formula.engine.design import CHUNK, DesignMatrix
 from drift_formula.engine.device import REAL, whole
 from drift_formula.engine.linear_algebra import cholesky, restrict
 from drift_formula.engine.optimiser import Estimate, Start
-from drift_formula.fitting.deep_networks import Refit
 from drift_formula.fitting.dependence import Dependence
-from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.fitting.model_design import ModelDesign, Refit
 from drift_formula.formula.expressions import factor_source
 from drift_formula.limits import check_cells
 from drift_formula.terms.interactions import Vacancy

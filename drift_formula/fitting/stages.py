@@ -13,11 +13,11 @@ from drift_formula.engine.marginal import Marginal
 from drift_formula.engine.optimiser import Estimate, Start, approach, maximise
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.fitting.binning_error import rounding_matters, unbinned
-from drift_formula.fitting.deep_networks import train_networks
 from drift_formula.fitting.dependence import Dependence
 from drift_formula.fitting.hidden_layers import learn_hidden_layer
 from drift_formula.fitting.mixed import starting_roots
 from drift_formula.fitting.model_design import RATES, ModelDesign
+from drift_formula.fitting.networks.adjusted_fit import NetworkFitter, WithNetworks
 from drift_formula.fitting.pair_search import with_pairs
 
 PILOT_ROWS = 12_000
@@ -64,18 +64,15 @@ def complete(
     dependence: Dependence,
     generator: torch.Generator,
     tick: Tick,
-) -> tuple[ModelDesign, Estimate, torch.Tensor | None]:
-    """Add the terms that start from the fit of the others: pairs, and then deep networks.
-
-    Also any covariance that the networks add to the other terms.
-    """
-    refit, steps, added = partial(_refit, tick), estimate.steps, None
+) -> WithNetworks:
+    """Add the terms that start from the fit of the others: pairs, and then deep networks."""
+    refit, steps = partial(_refit, tick), estimate.steps
     if any(spec.traits.finds for spec in encoder.special):
         design, estimate = with_pairs(design, estimate, dependence, refit, tick)
+    found = WithNetworks(design, estimate)
     if estimate.theta.isfinite().all():
-        given = encoder, dependence, refit, generator, tick
-        design, estimate, added = train_networks(design, estimate, *given)
-    return design, replace(estimate, steps=max(estimate.steps, steps)), added
+        found = NetworkFitter(encoder, dependence, refit, generator, tick).add_all(design, estimate)
+    return replace(found, estimate=replace(found.estimate, steps=max(found.estimate.steps, steps)))
 
 
 def _refit(tick: Tick, new: ModelDesign, old: ModelDesign, start: Start) -> Estimate:

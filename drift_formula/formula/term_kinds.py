@@ -28,6 +28,7 @@ class TermKind:
     A term that ``varies`` is what its variable's linear effect gains or loses along the response.
     A search has no columns of its own, and ``finds`` terms of another kind.
     One that ``sums`` needs of the rows only a sample and sums, so they may lie in partitions.
+    One that ``takes_arrays`` also reads columns that hold an array in each row.
     """
 
     name: str
@@ -45,6 +46,7 @@ class TermKind:
     varies: bool = False
     finds: str = ""
     sums: bool = False
+    takes_arrays: bool = False
 
     @property
     def groups(self) -> bool:
@@ -130,6 +132,7 @@ KINDS = {
             view="profile",
             counterpart="additive",
             nature="network",
+            takes_arrays=True,
         ),
         TermKind(
             "lags", "lags", "lags(x, 24)", 2, reads="series", view="steps", counterpart="ridge"

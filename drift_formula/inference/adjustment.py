@@ -1,12 +1,10 @@
-"""What a model's coefficients are not adjusted for, although its formula names it."""
+"""How the terms of a formula relate to each other, as far as that bears on reading them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from drift_formula.data import Encoder
-from drift_formula.exceptions import DataWarning, warn
-from drift_formula.formula.expressions import display, factor_source
-from drift_formula.formula.spelling import listing
-from drift_formula.inference.views import TermView, marginal_to
+from drift_formula.fitting.fit import Fit
+from drift_formula.terms.deep import Deep
 
 CONDITIONAL = "A main effect holds where what it interacts with is 0 or at its reference level."
 
@@ -18,45 +16,36 @@ def has_conditional_effects(encoder: Encoder) -> bool:
     return dummies and any(a < b for terms in parts for b in terms if len(b) > 1 for a in terms)
 
 
-def beside_curves(views: Mapping[str, TermView]) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """A curve per level has mean 0 in each, which leaves the levels' own effects unadjusted."""
-    for view in views.values():
-        others = marginal_to(views, view)
-        if view.by is not None and view.continuous and not all(o.continuous for o in others):
-            yield display(factor_source(view.by)), tuple(column.name for column in view.continuous)
-
-
-def only_in_networks(encoder: Encoder, beside_others: bool = False) -> tuple[str, ...]:
-    """The columns that in some part only a network reads.
-
-    ``beside_others`` keeps the parts that have other terms. Those take over all of the network
-    that they can fit, so they stay confounded with these columns.
-    """
+def only_in_networks(encoder: Encoder) -> tuple[str, ...]:
+    """The columns that in some part only a network reads."""
     found = list[str]()
     for part in encoder.parts.values():
         networks = [spec for spec in part.terms if spec.traits.view == "profile"]
         others = [spec for spec in part.terms if spec not in networks]
-        if not beside_others or any(spec.traits.enters == "columns" for spec in others):
-            read = encoder.reads(*(x for spec in others for x in spec.expressions))
-            inputs = encoder.reads(*(x for spec in networks for x in spec.expressions))
-            found += [name for name in inputs if name not in read]
+        read = encoder.reads(*(x for spec in others for x in spec.expressions))
+        inputs = encoder.reads(*(x for spec in networks for x in spec.expressions))
+        found += [name for name in inputs if name not in read]
     return tuple(dict.fromkeys(found))
 
 
-def warn_of_unadjusted(encoder: Encoder, views: Mapping[str, TermView]) -> None:
-    """For a bare table of ratios, which has no notes."""
-    if inputs := only_in_networks(encoder, beside_others=True):
-        warn(network_caution(listing(inputs, 8)), DataWarning)
-    for factor, along in dict(beside_curves(views)).items():
-        warn(
-            f"The ratios of {factor} are not adjusted for {listing(along)}, as each level's curve "
-            f'has mean 0. For adjusted ones use contrast({factor!r}, "location", kind="ratio").',
-            DataWarning,
-        )
-
-
-def network_caution(names: str) -> str:
-    return (
-        f"The other terms are not adjusted for {names}: they take over all of the network that "
-        "they can fit. For an adjusted effect use contrast(), or give each input a term of its own."
-    )
+def adjustment_notes(fit: Fit, encoder: Encoder) -> Iterator[str]:
+    """How the default fit has treated the terms beside each network."""
+    for placed in fit.layout:
+        if not isinstance(network := placed.term, Deep):
+            continue
+        terms = (spec for spec in encoder.parts[placed.part].terms if spec.label != network.label)
+        others = [spec for spec in terms if spec.traits.enters == "columns"]
+        inputs = {*encoder.columns(placed.part, network.label)}
+        if not network.gain:
+            note = f"{placed.label} did not improve the fit to held-out rows, and is left out."
+        else:
+            note = f"{placed.label} has no test of its own."
+        if others and (network.gain or network.controls):
+            note += (
+                f" The other terms of the {placed.part} are adjusted for its inputs, by "
+                "cross-fitting and an orthogonal score, so their standard errors allow for the "
+                "network being estimated."
+            )
+        if network.gain and any({*encoder.reads(*s.expressions)} <= inputs for s in others):
+            note += " A term whose variables it also reads shows their average effect."
+        yield note

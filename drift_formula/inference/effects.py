@@ -24,6 +24,7 @@ from drift_formula.inference.varying_curves import curve_design, varying_terms
 from drift_formula.inference.views import TermView, marginal_to
 from drift_formula.terms.deep import Deep
 from drift_formula.terms.linear import Intercept, Linear
+from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.random_effects import Grouped, Random
 from drift_formula.terms.term import Term
 
@@ -249,32 +250,32 @@ def _design(
     part, term = placed[0].part, placed[0].term
     rows = encoder.encode_term(part, term.label, frame, per_unit)
     if isinstance(term, Deep):
-        own = rows.spread(term.outputs(rows).mean(0).numpy())
-        return torch.from_numpy(own - _projection(encoder, views, part, term, frame))[:, None]
+        values = term.columns_given(
+            rows, lambda terms, at: _held_typical(encoder, views, part, frame, terms, at)[rows.kept]
+        )
+        return torch.from_numpy(rows.spread(values.numpy()))
     design = DesignMatrix(
         tuple(p.term.columns(rows) for p in placed), torch.zeros(len(rows), dtype=REAL)
     )
     return torch.from_numpy(rows.spread(design.dense().numpy()))
 
 
-def _projection(
-    encoder: Encoder, views: Views, part: str, deep: Deep, frame: pd.DataFrame
-) -> np.ndarray:
-    """The structured terms' share of a network. Columns that the frame lacks are held typical."""
-    total = np.full(len(frame), deep.centre)
-    if deep.beside is None or deep.overlap is None:
-        return total
-    for term, span in deep.beside.spans():
+def _held_typical(
+    encoder: Encoder, views: Views, part: str, frame: pd.DataFrame, terms: Predictor, at: Tensor
+) -> Tensor:
+    """Some terms' sum ``at`` these coefficients. Columns that the frame lacks are held typical."""
+    total = at.new_zeros(len(frame), at.shape[1])
+    for term, span in terms.spans():
         view = views.get(full_label(part, term.label))
         if isinstance(term, Intercept):
-            total += float(deep.overlap[span])
+            total += at[span]
         elif view is not None and not view.traits.lagged:
             absent = [column for column in view.columns if not has_column(frame, column.name)]
             held = {
                 c.name: c.restore(encoder, c.typical().repeat(len(frame))).array for c in absent
             }
             rows = encoder.encode_term(part, term.label, frame.assign(**held))
-            total += rows.spread(term.effect(rows, deep.overlap[span, None])[:, 0].numpy())
+            total += real(rows.spread(term.effect(rows, at[span]).numpy()))
     return total
 
 

@@ -12,7 +12,7 @@ import pandas as pd
 from drift_formula.data import Dataset, Encoder, Factor, as_frame
 from drift_formula.data.columns import level_name, to_numbers, typed_days
 from drift_formula.data.subjects import has_split_follow_up, subject_codes
-from drift_formula.data.table import has_column, raw_column
+from drift_formula.data.table import has_column, raw_column, single_values
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.spelling import listing, quoted, suggest
 from drift_formula.inference.fitted_model import FittedModel
@@ -39,6 +39,8 @@ def column_view(fitted: FittedModel, name: object) -> ColumnView | None:
         raise DataError(
             f"{name!r} is not a covariate of this model.{suggest(str(name), known)} {choice}"
         )
+    if encoder.schema[str(name)].kind == "array":
+        raise DataError(f"{name!r} holds an array in each row, so it has no values to set or plot.")
     views = [c for view in fitted.views.values() for c in view.columns if c.name == name]
     grouping = name in encoder.reads(*(x for spec in encoder.special for x in spec.grouping))
     if not views and fitted.training is not None:
@@ -168,7 +170,8 @@ class Population:
         if not all(isinstance(name, str) for name in names):
             raise TypeError("by takes the name of a column, or a list of names.")
         keys = pd.DataFrame(
-            {name: _labels(raw_column(given, name).iloc[kept]) for name in names}, range(len(kept))
+            {name: _labels(single_values(given, name).iloc[kept]) for name in names},
+            range(len(kept)),
         )
         known = keys.notna().all(axis="columns").to_numpy()
         if not known.any():

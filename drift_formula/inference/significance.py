@@ -158,7 +158,8 @@ def examine_terms(fit: Fit, spreads: ScoreSpreads, ratios: dict[str, float]) -> 
         index = index[fit.active[index]]
         edf = float(fit.edf[index].sum())
         if fit.is_trained(term):
-            tests[label] = TermTest(edf * term.optimism)
+            network = float(fit.edf[placed[0].span.start])  # the coefficient of its output
+            tests[label] = TermTest(edf + (term.optimism - 1) * network)
         elif not (term.test and len(index) and fit.covariance.diagonal().isfinite().all()):
             tests[label] = TermTest(edf)
         elif term.test == "ratio":

@@ -89,7 +89,7 @@ class State:
         fit, total = self.fit, float(self.fit.edf.sum())
         for placed in fit.layout:
             if fit.is_trained(placed.term):
-                total += (placed.term.optimism - 1) * float(fit.edf[placed.span].sum())
+                total += (placed.term.optimism - 1) * float(fit.edf[placed.span.start])
         return total
 
     @property

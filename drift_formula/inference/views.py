@@ -194,7 +194,12 @@ def describe_terms(sample: Sample, fit: Fit | None = None) -> dict[str, TermView
         terms = {spec.label: spec for spec in written.terms}
         for label in written.labels:
             spec = terms[label]
-            if spec.traits.view is None or spec.slopes:
+            # No grid of points could run through the values of an array.
+            if (
+                spec.traits.view is None
+                or spec.slopes
+                or any(map(encoder.array_column, spec.arguments))
+            ):
                 continue
             factors = {
                 name.strip("`")

@@ -96,6 +96,6 @@ def _values(rows: Dataset) -> Iterator[tuple[str, np.ndarray]]:
     others = (none if each is None else each for each in (response.entry, rows.trials))
     yield "The response", np.stack([response.lower, response.upper, *others])
     for name, values in rows.variables.items():
-        yield display(name), _numbers(values)
+        yield display(name), _numbers(values if isinstance(values, Factor) else rows.numbers(name))
     for block in (block for blocks in rows.linear.values() for block in blocks):
         yield block.label, np.asarray(block.values if block.codes is None else block.codes)

@@ -23,6 +23,7 @@ from drift_formula.partitioned.packing import Packed
 from drift_formula.partitioned.pieces import Assembler, Key, Occupied, Piece
 from drift_formula.partitioned.reading import Source
 from drift_formula.partitioned.summed_objective import Partitioned
+from drift_formula.terms.smooth import Smooth, with_pooled
 from drift_formula.terms.term import Block
 
 
@@ -47,7 +48,16 @@ class Store:
 
     @cached_property
     def occupied(self) -> dict[Key | str, Occupied]:
-        return {key: Occupied.of(sums) for key, sums in self.census.grids.items()}
+        found = {key: Occupied.of(sums) for key, sums in self.census.grids.items()}
+        levels: dict[tuple[str, str], dict[Key, Smooth]] = {}
+        for key, term in self.surveyor.cutter.smooths.items():
+            if term.by is not None and term.by_size is None:
+                levels.setdefault((key[0], term.label), {})[key] = term
+        for curves in levels.values():
+            spacings = [margin.spacing for margin in next(iter(curves.values())).margins]
+            pooled = with_pooled([found[key].bins for key in curves], spacings)
+            found |= {k: replace(found[k], bins=b) for k, b in zip(curves, pooled, strict=True)}
+        return found
 
     def total(self, design: "SummedDesign", job: Callable[..., Any], merge: Any = add) -> Any:
         if design.exact_at is not None and design.exact_at is not self.exact_at:

@@ -123,6 +123,7 @@ def _names(fitted: FittedModel, frame: pd.DataFrame) -> tuple[list[str], str]:
     read = {column.name for view in fitted.views.values() for column in view.columns}
     formula = fitted.encoder.formula
     read |= {name.strip("`") for spec in formula.location.special for name in spec.arguments}
+    read -= {name for name in read if fitted.encoder.array_column(name)}
     varying = [name for name in frame.columns if name in read and frame[name].nunique() > 1]
     if frame.index.dtype.kind in "iu" and 0 < len(varying) <= 3 and not fitted.encoder.longest_lag:
         values = frame[varying].itertuples(index=False)

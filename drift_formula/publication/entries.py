@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,6 @@ from drift_formula.engine.layout import full_label
 from drift_formula.fitting.checks import convergence_problem
 from drift_formula.formula.grouping import combined
 from drift_formula.formula.spec import TermSpec
-from drift_formula.inference.adjustment import beside_curves
 from drift_formula.inference.coefficients import chosen_log_ratios
 from drift_formula.inference.state import State
 from drift_formula.inference.variance_components import components
@@ -43,7 +42,7 @@ INTERCEPT = "Intercept"
 @dataclass(frozen=True)
 class ModelColumn:
     """``ratio`` names the location's ratios, if they are shown. ``scales`` says what each part's
-    coefficients are. ``unadjusted`` has each factor that is not adjusted for a curve's variables.
+    coefficients are.
     ``cause`` is the one of ``Causes`` that the column is about.
     """
 
@@ -55,7 +54,6 @@ class ModelColumn:
     errors: str = ""
     remarks: tuple[str, ...] = ()
     cautions: tuple[str, ...] = ()
-    unadjusted: dict[str, tuple[str, ...]] = field(default_factory=dict)
     cause: str | None = None
 
 
@@ -180,6 +178,5 @@ def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[Model
             state.errors if state.errors != "model-based" else "",
             (*_group_counts(state), *[f"pooled over {len(fits)} imputations"] * pooled),
             tuple(filter(None, dict.fromkeys(cautions))),
-            dict(beside_curves(state.views)),
             state.encoder.model.cause,
         )

@@ -6,12 +6,7 @@ from drift_formula.display.term_rows import Block, variable
 from drift_formula.display.typesetting import initials
 from drift_formula.display.wording import NOT_ESTIMABLE, Labels, cell
 from drift_formula.formula.models import MODELS, ModelSpec
-from drift_formula.inference.adjustment import (
-    CONDITIONAL,
-    has_conditional_effects,
-    network_caution,
-    only_in_networks,
-)
+from drift_formula.inference.adjustment import CONDITIONAL, has_conditional_effects
 from drift_formula.inference.varying_curves import varies_over
 from drift_formula.publication.alignment import Row
 from drift_formula.publication.entries import ModelColumn
@@ -51,13 +46,6 @@ def abbreviations(rows: Sequence[Row], ratios: Sequence[str]) -> str:
     )
 
 
-def cautions(column: ModelColumn, labels: Labels) -> Iterator[str]:
-    """What is printed even where the user writes the notes."""
-    yield from column.cautions
-    if names := only_in_networks(encoder := column.encoder, beside_others=True):
-        yield network_caution(in_words([labels.expression(x, encoder.schema) for x in names]))
-
-
 def describe(column: ModelColumn, hidden: Sequence[Block], labels: Labels) -> Iterator[str]:
     """What a reader must know of a model that its rows do not show."""
     encoder, response = column.encoder, column.encoder.formula.response
@@ -84,10 +72,9 @@ def describe(column: ModelColumn, hidden: Sequence[Block], labels: Labels) -> It
     if encoder.weights:
         weights = labels.of(encoder.weights) or encoder.weights
         clauses.append(f"with the {encoder.weight_type} weights {weights}")
-    for words, network in ("also adjusted for", False), ("with", True):
-        blocks = (b for b in hidden if b.variables and (b.nature == "network") == network)
-        if others := dict.fromkeys(labels.term(block, encoder.schema) for block in blocks):
-            clauses.append(f"{words} {in_words(list(others))}")
+    adjusted = (labels.term(block, encoder.schema) for block in hidden if block.variables)
+    if others := dict.fromkeys(adjusted):
+        clauses.append(f"also adjusted for {in_words(list(others))}")
     yield ", ".join([*clauses, *column.remarks]) + "."
     if not column.ratio and column.scales:
         scale, measured = column.scales["location"], response.measured
@@ -107,9 +94,3 @@ def describe(column: ModelColumn, hidden: Sequence[Block], labels: Labels) -> It
         )
     if column.errors:
         yield f"Standard errors: {column.errors}."
-    for factor, along in column.unadjusted.items():
-        factor, curve = (
-            in_words([labels.expression(x, encoder.schema) for x in each])
-            for each in ([factor], along)
-        )
-        yield f"The rows of {factor} are not adjusted for {curve}: each level's curve has mean 0."

@@ -26,7 +26,6 @@ from drift_formula.publication.entries import ModelColumn, columns_of
 from drift_formula.publication.footnotes import (
     abbreviations,
     by_model,
-    cautions,
     describe,
 )
 from drift_formula.publication.pooling import PooledResults
@@ -189,7 +188,7 @@ def table(
         notes = [*by_model(headings, [[text] for text in described]), abbreviations(rows, kinds)]
         if statistics and len(columns) > len(models):
             notes.append("A likelihood's statistics, under its first cause, are of all its causes.")
-    notes = [*_as_list(notes), *by_model(headings, [[*cautions(c, words)] for c in columns])]
+    notes = [*_as_list(notes), *by_model(headings, [column.cautions for column in columns])]
     grid = Grid(
         one_line(caption or ""),
         tuple(headings),

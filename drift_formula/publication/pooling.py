@@ -14,12 +14,6 @@ from drift_formula.engine.device import on_cpu
 from drift_formula.engine.layout import PARTS, full_label
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
 from drift_formula.formula.spelling import listing
-from drift_formula.inference.adjustment import (
-    beside_curves,
-    network_caution,
-    only_in_networks,
-    warn_of_unadjusted,
-)
 from drift_formula.inference.coefficients import (
     as_ratios,
     chosen_log_ratios,
@@ -165,9 +159,7 @@ class PooledResults:
 
     def ratios(self, kind: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """The ratios of `DriftResults.ratios`, pooled as logs."""
-        if len(table := as_ratios(*pooled_log_ratios(self, kind, alpha))):
-            warn_of_unadjusted(self._state.encoder, self._state.views)
-        return table
+        return as_ratios(*pooled_log_ratios(self, kind, alpha))
 
     def term_tests(self) -> pd.DataFrame:
         """Each term's mean ``edf``, and an F test that it is 0.
@@ -274,10 +266,6 @@ class PooledResults:
             )
         yield from state.encoder.notes
         yield from state.fit.family.notes(state.encoder)
-        if inputs := only_in_networks(state.encoder, beside_others=True):
-            yield network_caution(listing(inputs, 20))
-        for factor, along in beside_curves(state.views):
-            yield f"{factor} is not adjusted for {listing(along)}: each level's curve has mean 0."
         for spec in (spec for spec in state.encoder.special if spec.traits.varies):
             yield f"{spec.label} tests that its effect is constant. The coefficient is its mean."
         if lacking := [*self._names[np.isnan(self._linear.errors)]]:

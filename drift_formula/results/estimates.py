@@ -12,7 +12,6 @@ from drift_formula.exceptions import warn
 from drift_formula.fitting.checks import convergence_problem
 from drift_formula.fitting.partial_view import about_fit
 from drift_formula.inference import coefficients, effects, proportionality, variance_components
-from drift_formula.inference.adjustment import warn_of_unadjusted
 from drift_formula.inference.constraints import constrained
 from drift_formula.inference.nested import likelihood_ratio
 from drift_formula.inference.residuals import log_likelihoods
@@ -64,13 +63,9 @@ class Estimates(Fitted):
     def ratios(self, kind: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """The summary's hazard, odds, rate or time ratios, with limits ``lower`` and ``upper``.
 
-        ``kind`` chooses where a model has two, as in ``"hazard"`` for ``weibull``. It warns if
-        they are not adjusted for a column that the formula reads.
+        ``kind`` chooses where a model has two, as in ``"hazard"`` for ``weibull``.
         """
-        name, logs = coefficients.chosen_log_ratios(self._state, kind, alpha)
-        if len(logs):
-            warn_of_unadjusted(self._encoder, self._state.views)
-        return coefficients.as_ratios(name, logs)
+        return coefficients.as_ratios(*coefficients.chosen_log_ratios(self._state, kind, alpha))
 
     @property
     def thresholds(self) -> pd.Series:

@@ -1,7 +1,11 @@
 """A description of format 2 as one of format 3. It is the only module that knows format 2."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
+
+from drift_formula.engine.layout import full_label
+from drift_formula.formula.spelling import listing
 
 Record = dict[str, Any]
 
@@ -18,6 +22,53 @@ def upgrade(description: Any) -> Any:
 
 def _fit(fit: Record) -> Record:
     """Early files have the number of clusters only in the name of their standard errors."""
-    counts = re.findall(r"([\d,]+) clusters of ", fit["summary"]["errors"])
+    summary = fit["summary"]
+    counts = re.findall(r"([\d,]+) clusters of ", summary["errors"])
     fewest = min((int(count.replace(",", "")) for count in counts), default=None)
-    return fit | {"summary": {"clusters": fewest, **fit["summary"]}}
+    # The estimates stay as they were, so the notes that release 0.2.0 printed beside them stay too.
+    notes = [*_beside_networks(fit), *_beside_curves(summary["views"])]
+    if notes:
+        notes.append("This model was saved by release 0.2.0 or earlier. Fit it again to mend that.")
+    cautions = (*summary["cautions"], *notes)
+    return fit | {"summary": {"clusters": fewest, **summary, "cautions": cautions}}
+
+
+def _columns(view: Record, continuous: bool = False) -> list[str]:
+    return [each["name"] for each in view["columns"] if each.get("continuous") or not continuous]
+
+
+def _beside_networks(fit: Record) -> Iterator[str]:
+    views, networks, unadjusted = fit["summary"]["views"], [], []
+    for part, predictor in fit["predictors"].items():
+        own = [full_label(part, term["label"]) for term in predictor["terms"] if "ensemble" in term]
+        others = [v for label, v in views.items() if v["part"] == part and label not in own]
+        read = {name for view in others for name in _columns(view)}
+        networks += own
+        unadjusted += [
+            x for label in own for x in _columns(views[label]) if others and x not in read
+        ]
+    if unadjusted:
+        yield (
+            f"The other terms are not adjusted for {listing([*dict.fromkeys(unadjusted)])}: they "
+            "take over all of the network that they can fit. For an adjusted effect use "
+            "contrast(), or give each input a term of its own."
+        )
+    if networks and fit["estimates"]["method"] != "adam":
+        yield (
+            "All standard errors, tests and bands are conditional on the network of "
+            f"{listing(networks, 20)}, which has none of its own."
+        )
+
+
+def _beside_curves(views: Record) -> Iterator[str]:
+    for label, view in views.items():
+        if view["by"] is None or not (along := listing(_columns(view, continuous=True))):
+            continue
+        for name, other in views.items():
+            within = other["part"] == view["part"] and {*_columns(other)} <= {*_columns(view)}
+            if within and _columns(other) and not _columns(other, continuous=True):
+                yield (
+                    f"{name} is not adjusted for {along}: {label} has mean 0 in each level. To "
+                    f"compare levels at the same {along}, call partial_effect({label!r}, at, "
+                    "reference=) with a row of each."
+                )

@@ -30,6 +30,18 @@ def positions(spacing: Spacing, values: np.ndarray) -> Tensor:
     return spacing.position(spacing.standardise(real(values)))
 
 
+def check_width(arguments: tuple[str, ...], rows: Dataset) -> None:
+    """Refuse more numbers and levels than a network takes."""
+    values = [rows.variables[name] for name in arguments]
+    width = sum(len(v.levels) if isinstance(v, Factor) else 1 for v in values)
+    if width > MAX_INPUTS:
+        raise DataError(
+            f"A network of {listing(arguments, 20)} would have {width:,} inputs, one per "
+            f"number or level, and the limit is {MAX_INPUTS:,}. Use re() for a large factor."
+        )
+    check_cells(len(rows), width, f"A network of {listing(arguments, 20)}")
+
+
 @dataclass(frozen=True)
 class Inputs:
     """A number becomes its position along its `Spacing`, from 0 to 1, and a factor dummies.
@@ -43,16 +55,9 @@ class Inputs:
 
     @classmethod
     def learn(cls, arguments: tuple[str, ...], rows: Dataset) -> "Inputs":
-        values = [rows.variables[name] for name in arguments]
-        width = sum(len(v.levels) if isinstance(v, Factor) else 1 for v in values)
-        if width > MAX_INPUTS:
-            raise DataError(
-                f"A network of {listing(arguments, 20)} would have {width:,} inputs, one per "
-                f"number or level, and the limit is {MAX_INPUTS:,}. Use re() for a large factor."
-            )
-        check_cells(len(rows), width, f"A network of {listing(arguments, 20)}")
+        check_width(arguments, rows)
         numbers = {
-            x: v for x, v in zip(arguments, values, strict=True) if not isinstance(v, Factor)
+            x: rows.numbers(x) for x in arguments if not isinstance(rows.variables[x], Factor)
         }
         spacings = {x: coarse_spacing(v, rows.weights) for x, v in numbers.items()}
         gaps = tuple(x for x, v in numbers.items() if np.isnan(v).any())
@@ -69,9 +74,3 @@ class Inputs:
 
     def __call__(self, rows: Dataset) -> Tensor:
         return torch.cat([*self.blocks(rows)], 1)
-
-    def are_numbers(self, rows: Dataset) -> Tensor:
-        """For each column, whether it is a position."""
-        widths = [block.shape[1] for block in self.blocks(rows.take(slice(1)))]
-        numbers = [spacing is not None for spacing in self.spacings] + [False] * len(self.gaps)
-        return torch.tensor(numbers).repeat_interleave(torch.tensor(widths))

@@ -50,7 +50,7 @@ class Side:
             spacing, features = None, torch.eye(len(values.levels), dtype=REAL)
             shares = torch.bincount(whole(values.codes), weights, len(features))
         else:
-            spacing = coarse_spacing(values, rows.weights)
+            spacing = coarse_spacing(values := rows.numbers(argument), rows.weights)
             index = occupied([_bins(at := positions(spacing, values), _GRID)])
             shares = torch.bincount(index, weights)
             features = _waves(torch.bincount(index, weights * at) / shares)

@@ -25,6 +25,7 @@ from drift_formula.terms.term import Block, Setting, Term
 
 # By the number of variables: bins along each axis for many rows.
 RESOLUTION = {1: 512, 2: 128}
+POOLED_RESOLUTION = {1: 512, 2: 48}  # those over which the curve of each level is centred
 BY_RESOLUTION = 64  # those of a numeric by=, in which the term is linear
 
 
@@ -33,6 +34,29 @@ class ScaledBins(Bins):
     """Bins in each of which a term is multiplied by one of the ``factors``."""
 
     factors: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class LevelBins(Bins):
+    """The bins of one level of ``by``, and the ``pooled`` ones of all levels.
+
+    As in mgcv, each level's curve is centred over all rows. The levels' own coefficients then
+    compare them at the same values of x, and so are adjusted for it.
+    """
+
+    pooled: Bins
+
+
+def with_pooled(levels: Sequence[Bins], spacings: Sequence[Spacing]) -> list[LevelBins]:
+    """The bins of each level, beside a coarse summary of them all."""
+    every = Bins(torch.cat([b.points for b in levels]), torch.cat([b.weights for b in levels]))
+    pooled = every.coarser(spacings, POOLED_RESOLUTION[len(spacings)])
+    return [LevelBins(each.points, each.weights, each.index, pooled=pooled) for each in levels]
+
+
+def centring_bins(bins: Bins) -> Bins:
+    """Those over which a term on these bins has the mean 0."""
+    return bins.pooled if isinstance(bins, LevelBins) else bins
 
 
 class Learnt:
@@ -185,10 +209,13 @@ class Smooth(Term):
         return values * real(rows.factor(self.by).codes == self.level)[:, None]
 
     def on_bins(self, bins: Bins) -> Block:
-        """The term made orthogonal to its lower columns over these bins."""
-        own, lower = self.raw(bins.points)
-        weighted = lower.T * (bins.weights / bins.weights.sum())
+        """The term made orthogonal to its lower columns over the `centring_bins`."""
+        over = centring_bins(bins)
+        own, lower = self.raw(over.points)
+        weighted = lower.T * (over.weights / over.weights.sum())
         overlap = torch.linalg.pinv(weighted @ lower, rtol=1e-12, hermitian=True) @ (weighted @ own)
+        if over is not bins:
+            own, lower = self.raw(bins.points)
         table = torch.addmm(own, lower, overlap, alpha=-1)
         if isinstance(bins, ScaledBins):
             table *= bins.factors[:, None]
@@ -229,15 +256,18 @@ def learn_smooth(
 
     groups = rows.factor(spec.by) if spec.by and not spec.numeric_by else None
     check_coefficients(most * (len(groups.levels) if groups else 1), spec.label)
+    size, by_level = None, dict[int, Bins]()
+    if spec.numeric_by:
+        by_level[0], size = _scaled_bins(points, rows.numbers(str(spec.by)), rows.weights, codes)
+    elif groups is None:
+        by_level[0] = _bins(points, real(rows.weights), codes, None)
+    else:
+        levels = np.unique(groups.codes[groups.codes >= 0]).tolist()
+        insides = (whole(np.flatnonzero(groups.codes == level)) for level in levels)
+        each = [_bins(points, real(rows.weights), codes, inside) for inside in insides]
+        by_level.update(zip(levels, with_pooled(each, spacings), strict=True))
     blocks = []
-    for level in range(len(groups.levels) if groups else 1):
-        inside = whole(np.flatnonzero(groups.codes == level)) if groups else None
-        if inside is not None and not len(inside):
-            continue
-        if spec.numeric_by:
-            bins, size = _scaled_bins(points, rows.numbers(str(spec.by)), rows.weights, codes)
-        else:
-            bins, size = _bins(points, real(rows.weights), codes, inside), None
+    for level, bins in by_level.items():
         margins = tuple(
             Margin.learn(
                 spacing,

@@ -24,27 +24,29 @@ def test_deep_finds_an_interaction_and_leaves_the_coefficient_its_meaning(rows):
     results = drift("y | x + deep(x, u, v) ~ normal", training).fit()
     effect = results.partial_effect("deep(x, u, v)", training)["effect"]
     assert results.log_score(test) > -0.35
-    assert_allclose([effect.mean(), np.cov(effect, training.x)[0, 1]], 0, atol=1e-6)
+    assert effect.mean() == pytest.approx(0, abs=1e-3)
     assert_allclose(
         results.predict(),
         results.params["Intercept"] + results.params["x"] * training.x + effect,
         atol=1e-5,
     )
-    assert results.params["x"] == pytest.approx(np.polyfit(training.x, training.y, 1)[0], abs=0.05)
-    assert "conditional on the network" in " ".join(str(results.summary()).split())
+    assert results.params["x"] == pytest.approx(2, abs=0.05)
+    assert "shows their average effect" in " ".join(str(results.summary()).split())
     assert np.isnan(results.term_tests().pvalue["deep(x, u, v)"])
     with pytest.warns(DataWarning, match="as given"):
         results.get_prediction(test)
 
 
-def test_errors_beside_a_network_allow_for_what_falls_on_a_term_by_chance(rows):
-    """The coefficient is that of least squares, so a small sigma must not make it look surer."""
+def test_standard_errors_beside_a_network_are_those_of_the_true_model(rows):
+    """But the average slope of u is 3 times the mean of v, which the sample only estimates."""
     few = rows[:500].assign(noise=np.random.default_rng(1).normal(size=500))
-    results = drift("y | x + noise + deep(x, u, v, noise) ~ normal", few).fit()
-    plain = smf.ols("y ~ x + noise", few).fit(cov_type="HC0")
-    assert np.exp(results.params["scale:Intercept"]) < 0.4 * plain.scale**0.5
-    assert_allclose(results.bse[["x", "noise"]], plain.bse[["x", "noise"]], rtol=0.1)
-    assert results.term_tests().pvalue["noise"] == pytest.approx(plain.pvalues["noise"], abs=0.15)
+    results = drift("y | x + noise + u + deep(x, u, v, noise) ~ normal", few).fit()
+    true = smf.ols("y ~ x + noise + u * v", few).fit()
+    assert_allclose(results.bse[["x", "noise"]], true.bse[["x", "noise"]], rtol=0.1)
+    assert results.term_tests().pvalue["noise"] == pytest.approx(true.pvalues["noise"], abs=0.15)
+    averaging = 3 * few.v.std() / len(few) ** 0.5
+    assert results.bse["u"] == pytest.approx(np.hypot(true.bse["u"], averaging), rel=0.15)
+    assert results.params["u"] == pytest.approx(3 * few.v.mean(), abs=0.06)
 
 
 def test_deep_takes_missing_numbers_and_new_levels(rows):

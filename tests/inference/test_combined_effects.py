@@ -38,12 +38,6 @@ def test_the_error_of_a_combined_effect_is_that_of_its_contrast(simulated):
         ours.partial_effect("x:g", AT, reference=REFERENCE)
 
 
-def test_the_summary_says_that_a_main_effect_beside_by_is_not_adjusted(simulated):
-    notes = drift("y | s(x, by=g) ~ normal", simulated).fit().summary().extra_txt
-    assert "g is not adjusted for x" in notes
-    assert "partial_effect('s(x, by=g)', at, reference=)" in notes
-
-
 @pytest.mark.parametrize("model", ["normal", "boxcox"])
 @pytest.mark.parametrize("reference", [None, {"x": [1.0], "g": ["b"]}])
 @pytest.mark.parametrize("level", ["a", "c"])

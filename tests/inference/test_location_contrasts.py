@@ -1,12 +1,14 @@
 """Contrasts on the scale of the coefficients, and what a bare table of ratios warns of."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from drift_formula import DataError, DataWarning, drift, pool, table
+from drift_formula import DataError, DataWarning, drift, table
 
 LIMITS = ["estimate", "lower", "upper"]
 
@@ -67,20 +69,14 @@ def test_an_effect_that_is_no_shift_is_refused(rows, terms):
         drift(f"t | {terms} ~ coxph", rows).fit().contrast("g", "location")
 
 
-@pytest.mark.parametrize(
-    ("terms", "message"),
-    [("g + deep(x, z)", "not adjusted for x, z"), ("s(x, by=g)", "g are not adjusted for x")],
-)
-def test_ratios_warn_once_of_what_they_are_not_adjusted_for(rows, terms, message):
-    fits = [
-        drift(f"t | {terms} ~ lognormal", rows.assign(t=t)).fit() for t in (rows.t, rows.t**0.9)
-    ]
-    for results in fits[0], pool(fits):
-        with pytest.warns(DataWarning, match=message) as caught:
-            results.ratios()
-        assert len(caught) == 1
-        # These have a note instead, and a warning would be an error here.
-        assert "not adjusted" in str(table(results)) and "not adjusted" in str(results.summary())
+@pytest.mark.parametrize("terms", ["g + deep(x, z)", "s(x, by=g)"])
+def test_ratios_are_the_contrasts_with_all_else_held_fixed(rows, terms):
+    results = drift(f"t | {terms} ~ lognormal", rows).fit()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*as given")
+        contrasts = results.contrast("g", "location", kind="ratio")["estimate"]
+    assert_allclose(results.ratios().iloc[:, 0], contrasts, rtol=1e-3)
+    assert "not adjusted" not in str(table(results)) + str(results.summary())
 
 
 def test_listed_levels_keep_their_order_and_their_reference(rows):

@@ -118,11 +118,11 @@ def test_each_cause_has_a_section_of_the_forest_and_a_panel_of_steps(simulated):
     ("terms", "note"),
     [
         ("g * x", "A main effect holds where"),
-        ("g + s(x, by=g)", "g is not adjusted for Dose."),
-        ("g + deep(x, units=4)", "not adjusted for Dose: they take over"),
+        ("g + s(x, by=g)", "Also in the model: s(Dose, by=g)."),
+        ("g + deep(x, units=4)", "Also in the model: deep(Dose, units=4)."),
     ],
 )
-def test_a_forest_says_where_a_ratio_is_not_the_adjusted_one(simulated, terms, note):
+def test_a_forest_says_what_its_ratios_are_conditional_on(simulated, terms, note):
     figure = drift(f"y > 1 | {terms} ~ logit", simulated).fit().plot_ratios(labels={"x": "Dose"})
     assert note in " ".join(figure.axes[0].texts[-1].get_text().split())
     assert fits_its_figure(figure)

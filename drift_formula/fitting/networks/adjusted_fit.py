@@ -1,0 +1,136 @@
+"""Adding each ``deep`` term to a fitted structured model, so that its terms become adjusted.
+
+1. The network is trained by cross-fitting, jointly with the terms whose variables it does not read.
+2. The terms whose variables it does read are given its average effect of those variables.
+3. The model is fitted again with the cross-fitted predictions as a column. So sigma reflects the
+   error on new rows, and a network that has learnt nothing gets a coefficient near zero.
+4. It is fitted once more with controls for the terms that the inputs confound. Its score is then
+   orthogonal to the network's error, so the usual covariance and tests apply in every family.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from drift_formula.data import Encoder
+from drift_formula.engine.design import Columns
+from drift_formula.engine.optimiser import Estimate
+from drift_formula.fitting.dependence import Dependence
+from drift_formula.fitting.model_design import ModelDesign, Refit
+from drift_formula.fitting.networks.average_effects import AverageEffects
+from drift_formula.fitting.networks.balancing import Balancer
+from drift_formula.fitting.networks.cross_fitting import Folds
+from drift_formula.fitting.networks.neighbours import Neighbours
+from drift_formula.fitting.networks.new_row_controls import with_controls
+from drift_formula.fitting.networks.orthogonal_score import control_columns
+from drift_formula.fitting.networks.outcome_network import train_outcome_network
+from drift_formula.fitting.networks.propensity_network import predict_targets
+from drift_formula.fitting.networks.sampling_units import SamplingUnits
+from drift_formula.formula.spelling import listing
+from drift_formula.terms.deep import Controls, Deep
+from drift_formula.terms.term import Block
+
+
+@dataclass(frozen=True)
+class WithNetworks:
+    """A design and its estimate, with the ``covariance`` that the networks' average effects add."""
+
+    design: ModelDesign
+    estimate: Estimate
+    covariance: Tensor | None = None
+    cautions: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class NetworkFitter:
+    """All that stays the same from one network of a model to the next."""
+
+    encoder: Encoder
+    dependence: Dependence
+    refit: Refit
+    generator: torch.Generator
+    tick: Callable[[], object]
+
+    def add_all(self, design: ModelDesign, estimate: Estimate) -> WithNetworks:
+        """Train each deep term in turn."""
+        fit = WithNetworks(design, estimate)
+        for label in [placed.label for placed in design.layout if isinstance(placed.term, Deep)]:
+            units = SamplingUnits.of(design, self.dependence, self.encoder.sampled)
+            untrained = self._neighbours(fit, label).network.term
+            folds = Folds.draw(units, untrained.ensemble.members, self.generator)
+            fit, checks = self._add_output(fit, label, folds)
+            fit = self._add_controls(fit, label, folds, untrained, checks)
+        return fit
+
+    def _neighbours(self, fit: WithNetworks, label: str) -> Neighbours:
+        placed = next(placed for placed in fit.design.layout if placed.label == label)
+        return Neighbours(fit.design, fit.estimate, self.encoder, placed)  # type: ignore[arg-type]
+
+    def _add_output(self, fit: WithNetworks, label: str, folds: Folds) -> tuple[WithNetworks, int]:
+        """Steps 1 to 3. Also how many checks the training took."""
+        design, estimate, beside = fit.design, fit.estimate, self._neighbours(fit, label)
+        # The random effects of whole held-out groups would hide what the network could learn.
+        objective = design.objective if folds.units.clusters is None else design.fixed_objective
+        rows = objective.independent(estimate.theta.to(design.device))
+        term, checks = train_outcome_network(beside, rows, folds, self.generator, self.tick)
+        effects = AverageEffects.of(term, beside, self.dependence, self.generator)
+        term, outputs = effects.taken_from(term)
+        unseen = folds.by_row(outputs.gather(1, folds.held_out[0])[..., None])
+
+        span, trained = beside.network.span, _with_columns(beside, term, unseen)
+        loose = design.penalties.shapes[:, span].any(1)
+        start = replace(estimate, smoothing=estimate.smoothing.masked_fill(loose, 1.0))
+        found = self.refit(trained, design, start)
+        if not found.theta[span] > 0:  # held-out rows speak against the network, so it is left out
+            term = replace(term, gain=0.0, centre=0.0, overlap=0 * effects.coefficients)
+            return replace(fit, design=_with_columns(beside, term, 0 * unseen)), checks
+        theta, familiar = found.theta.to(design.device), outputs.mean(0)[:, None]
+        optimism = _with_columns(beside, term, familiar).objective.value(theta)
+        optimism -= trained.objective.value(theta)
+        trained = _with_columns(beside, replace(term, edf=max(optimism, 0.0)), unseen)
+        covariance = fit.covariance
+        if beside.shared:
+            added = found.theta[span] ** 2 * effects.covariance
+            covariance = added if covariance is None else covariance + added
+        return WithNetworks(trained, found, covariance, fit.cautions), checks
+
+    def _add_controls(
+        self, fit: WithNetworks, label: str, folds: Folds, untrained: Deep, checks: int
+    ) -> WithNetworks:
+        """Step 4."""
+        design, beside = fit.design, self._neighbours(fit, label)
+        term, rows = beside.network.term, design.rows
+        given = untrained, rows, folds, checks, design.device, self.generator, self.tick
+        balancer = Balancer(term.ensemble, untrained.ensemble, term.inputs(rows), self.generator)
+        found = control_columns(beside, folds.units, lambda t: predict_targets(t, *given), balancer)
+        if found is None:
+            return fit
+        # Until the estimate is known, the term needs only the number of its controls.
+        count, columns = found.values.shape[1], torch.cat([beside.columns.dense(), found.values], 1)
+        blank = replace(term, controls=Controls(*columns.new_zeros(3, count)))
+        estimate = self.refit(_with_columns(beside, blank, columns), design, fit.estimate)
+        design = _with_columns(beside, with_controls(beside, found.values, estimate), columns)
+        covariance = fit.covariance
+        if covariance is not None:
+            old = torch.ones(design.layout.size, dtype=torch.bool)
+            old[beside.network.span.stop :][:count] = False
+            covariance = torch.zeros_like(estimate.covariance).masked_scatter(
+                old.outer(old), covariance
+            )
+        cautions = [_no_overlap(label, found.determined)] * bool(found.determined)
+        return WithNetworks(design, estimate, covariance, (*fit.cautions, *cautions))
+
+
+def _with_columns(beside: Neighbours, term: Deep, columns: Tensor) -> ModelDesign:
+    return beside.design.with_block(beside.network, Block(term, Columns.of(columns)))
+
+
+def _no_overlap(network: str, terms: tuple[str, ...]) -> str:
+    return (
+        f"The inputs of {network} determine {listing(terms)} almost exactly, so the data say "
+        "little about its effect with those inputs held fixed. Its standard error shows that, and "
+        "predictions do not follow its estimate. Take the inputs that determine it out of the "
+        "network, unless they are confounders."
+    )

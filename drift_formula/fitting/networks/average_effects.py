@@ -1,0 +1,167 @@
+"""Handing a network's average effects to the terms that read the same variables.
+
+The data cannot divide an effect between such a term and the network. The term gets the network's
+partial dependence on its variables: the change in its output when they are set to other rows'
+values, with all other inputs left as they are. That is an effect adjusted for those other inputs,
+which a regression of the network's output on the term would not be.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from drift_formula.engine.design import Columns, DesignMatrix
+from drift_formula.engine.device import REAL
+from drift_formula.engine.linear_algebra import cholesky, inverse, restrict
+from drift_formula.fitting.dependence import Dependence
+from drift_formula.fitting.networks.neighbours import Neighbour, Neighbours
+from drift_formula.terms.deep import Deep
+from drift_formula.terms.network_inputs import Features
+from drift_formula.terms.predictor import Predictor
+
+# Each member averages over at least so many rows, and is evaluated at about so many points, for
+# each group of variables. The error that this leaves is part of the covariance.
+BACKGROUND_ROWS, POINTS = 500, 2000
+# The share of a curve's penalty that steadies its average effect. The fit smooths the curve again,
+# so the whole penalty here would smooth it twice.
+PENALTY_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class AverageEffects:
+    """The ``coefficients`` of the shared terms, and the ``covariance`` that averaging over a sample
+    adds to them, among all coefficients of the model."""
+
+    beside: Neighbours
+    coefficients: Tensor
+    covariance: Tensor
+
+    @classmethod
+    def of(
+        cls, term: Deep, beside: Neighbours, dependence: Dependence, generator: torch.Generator
+    ) -> "AverageEffects":
+        size, members = beside.design.layout.size, term.ensemble.members
+        features = term.inputs(beside.design.rows)
+        coefficients = torch.zeros(size, dtype=REAL)
+        covariance = torch.zeros(size, size, dtype=REAL)
+        for variables in _variable_groups(beside):
+            terms = [each for each in beside.shared if each.reads <= variables]
+            columns = features.columns_of(
+                [x for x, own in beside.inputs.items() if own & variables]
+            )
+            own, draw = beside.positions(terms), _Draw.of(beside.weights, members, generator)
+            changes = term.gain * draw.changes(term, features, columns)
+            found, error = _regress(changes, coefficients[own], draw, beside, terms, dependence)
+            coefficients[own] += found
+            covariance[own[:, None], own] += error
+        return cls(beside, coefficients[beside.positions(beside.shared)], covariance)
+
+    def taken_from(self, term: Deep) -> tuple[Deep, Tensor]:
+        """The term less these effects, and the same for each member's output, (members, rows).
+
+        Where members differ by something that the shared terms can fit, that is taken off too. It
+        would be noise in the cross-fitted predictions, and the terms are fitted afresh anyway.
+        """
+        beside, weights = self.beside, self.beside.working_weights
+        outputs = term.outputs(beside.design.rows)
+        matrix, covariance = beside.regression(beside.shared)
+        pulls = [matrix.transposed_times(weights * own) for own in outputs - outputs.mean(0)]
+        outputs -= matrix.times(covariance @ torch.stack(pulls, 1)).T
+        outputs -= beside.matrix(beside.shared).times(self.coefficients)
+        centre = float(outputs.mean(0) @ beside.weights / beside.weights.sum())
+        predictor = Predictor(tuple(each.placed.term for each in beside.shared), 1.0, (), 0.0)
+        term = replace(term, beside=predictor, overlap=self.coefficients, centre=centre)
+        return term, outputs - centre
+
+
+def _variable_groups(beside: Neighbours) -> list[frozenset[str]]:
+    """The sets of data columns that are changed together, the smallest first.
+
+    Columns that one term or one argument combines form a group. A ``pair`` has no main effects in
+    it, so it does not join its columns' groups, and takes what those have left.
+    """
+    pairs = [
+        each for each in beside.shared if each.spec and each.spec.traits.nature == "interaction"
+    ]
+    ties = [*beside.inputs.values(), *(each.reads for each in beside.shared if each not in pairs)]
+
+    def closure(columns: frozenset[str]) -> frozenset[str]:
+        wider = columns.union(*(tie for tie in ties if tie & columns))
+        return columns if wider == columns else closure(wider)
+
+    return sorted(dict.fromkeys(closure(each.reads) for each in beside.shared), key=len)
+
+
+@dataclass(frozen=True)
+class _Draw:
+    """Each member's ``background`` rows, (members, rows), and for each of those the ``donors`` of
+    the changed variables, (draws, rows)."""
+
+    background: Tensor
+    donors: Tensor
+
+    @classmethod
+    def of(cls, weights: Tensor, members: int, generator: torch.Generator) -> "_Draw":
+        """The members' rows together cover the data evenly."""
+        count = len(weights)
+        size = min(count, max(BACKGROUND_ROWS, -(-count // members)))
+        starts = torch.arange(members)[:, None] * count // members
+        background = torch.randperm(count, generator=generator)[
+            (starts + torch.arange(size)) % count
+        ]
+        draws = max(POINTS // size, 2)
+        # A systematic sample by weight, so that no rare level is missed by chance.
+        steps = (torch.randperm(draws * size, generator=generator) + 0.5) / (draws * size)
+        order = torch.randperm(count, generator=generator)
+        totals = weights[order].cumsum(0)
+        donors = order[torch.searchsorted(totals / totals[-1], steps.to(REAL))]
+        return cls(background, donors.view(draws, size))
+
+    @torch.no_grad()
+    def changes(self, term: Deep, features: Features, columns: Tensor) -> Tensor:
+        """The outputs with the donors' ``columns``, about their mean, (draws, rows, members)."""
+        pieces, start = [], 0
+        for rows in features.chunks(self.background):
+            x, donors = features[rows], self.donors[:, start : (start := start + rows.shape[1])]
+            each = [term.ensemble(features[own].where(columns, x))[..., 0].T for own in donors]
+            pieces.append(torch.stack(each))
+        outputs = torch.cat(pieces, 1)
+        return outputs - outputs.mean(0)
+
+
+def _regress(
+    changes: Tensor,
+    earlier: Tensor,
+    draw: _Draw,
+    beside: Neighbours,
+    terms: list[Neighbour],
+    dependence: Dependence,
+) -> tuple[Tensor, Tensor]:
+    """What to add to the ``earlier`` coefficients so that the terms change as the network does,
+    and its sandwich covariance."""
+    (draws, size), members, own = draw.donors.shape, changes.shape[2], beside.positions(terms)
+    x = beside.matrix(terms).take(draw.donors.flatten()).dense().view(draws, size, -1)
+    x = x - x.mean(0)
+    # The points are weighted so that together they count as much as the rows of the data.
+    weight, active = float(beside.weights.sum()) / ((draws - 1) * size), beside.estimate.active[own]
+    ridge = PENALTY_SHARE * beside.precision[own] / beside.mean_information
+    gram = weight * x.flatten(0, 1).T @ x.flatten(0, 1) + torch.diag(ridge + 1e-9)
+    solver = inverse(cholesky(restrict(gram, active))[0], active)
+    relative = beside.weights[draw.background.T] / beside.weights[draw.background].mean(1)
+
+    def pulls(coefficients: Tensor) -> Tensor:
+        """Each background row's term of the normal equations, (members, rows, coefficients)."""
+        residuals = (changes - (x @ coefficients)[..., None]) * relative
+        return (weight / members * residuals.permute(1, 2, 0) @ x.transpose(0, 1)).transpose(0, 1)
+
+    found = solver @ (pulls(earlier).sum((0, 1)) - ridge * earlier)
+    by_member = pulls(earlier + found).flatten(0, 1)
+    scores = by_member.new_zeros(len(beside.weights), len(own))
+    scores.index_add_(0, draw.background.flatten(), by_member)
+    if dependence.grouped:
+        ones, table = torch.ones_like(beside.weights), DesignMatrix((Columns.of(scores),), scores)
+        meat = dependence.covariance(lambda by: DesignMatrix((by,), ones).cross(table, ones))
+    else:
+        meat = scores.T @ (scores / beside.weights[:, None])
+    return found, solver @ meat @ solver

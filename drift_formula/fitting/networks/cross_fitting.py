@@ -1,0 +1,159 @@
+"""Cross-fitting: each member of an ensemble is trained without one fold of the rows.
+
+Every row then has a prediction from a member that never saw it, which carries none of its noise.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drift_formula.engine.adam import minimise
+from drift_formula.engine.device import REAL, real
+from drift_formula.fitting.networks.sampling_units import SamplingUnits
+from drift_formula.terms.builtin_network import Perceptrons
+from drift_formula.terms.deep import Ensemble
+from drift_formula.terms.network_inputs import Features, NetworkInputs, ScaledInputs
+
+LEARNING_RATE = 0.01
+MODULE_LEARNING_RATE = 0.005  # lower, as a user's module may be deep or pretrained
+WEIGHT_DECAY = 0.05
+MOST_STEPS = 6000
+CHECK_EVERY = 40  # steps
+PATIENCE = 8  # checks without gain
+AVERAGED_STEPS = 100  # the weights that are kept are a running mean of about so many
+JUDGED = 2048  # rows on which each member is validated
+BATCH_INPUTS = 200_000  # numbers in a batch, which bounds the memory that images take
+# The group lasso costs this many units of log-likelihood per unit of weight, as a prior would. On
+# fewer than `FULL_ROWS` it falls as the square root of the rows, or it would remove every input.
+SPARSITY, FULL_ROWS = 9.5, 1000
+# A gain in the held-out rows' log-likelihood, in all and per row, that is not worth waiting for.
+SMALL_GAIN, SMALL_GAIN_PER_ROW = 2.0, 2e-4
+
+# Each member's loss for some rows, (members, rows). The arguments are the rows' positions, for all
+# members or for each; a mark of those that each member is trained without; and in training a
+# generator to draw from.
+Losses = Callable[[Tensor, Tensor, torch.Generator | None], Tensor]
+
+
+@dataclass(frozen=True)
+class Folds:
+    """The rows in pieces, each with its row, the member that is trained without it, and its
+    ``shares`` of the row's weight. Only a row with a frequency above 1 has several pieces."""
+
+    rows: Tensor
+    member: Tensor
+    shares: Tensor
+    members: int
+    units: SamplingUnits
+
+    @classmethod
+    def draw(cls, units: SamplingUnits, members: int, generator: torch.Generator) -> "Folds":
+        """A cluster stays in one fold, as a network that had seen some of it would know the rest.
+
+        The copies that a frequency stands for are dealt out one by one, as if they were rows.
+        """
+        count = len(units.copies)
+        if units.clusters is None and units.copies.max() > 1:
+            rng = np.random.default_rng(int(torch.randint(2**31, (), generator=generator)))
+            dealt = real(rng.multinomial(units.copies.long().numpy(), [1 / members] * members))
+            rows, member = dealt.nonzero().T
+            return cls(rows, member, dealt[rows, member] / units.copies[rows], members, units)
+        codes = torch.arange(count) if units.clusters is None else units.clusters
+        member = torch.randperm(int(codes.max()) + 1, generator=generator)[codes] % members
+        return cls(torch.arange(count), member, torch.ones(count, dtype=REAL), members, units)
+
+    def merged(self, members: int) -> "Folds":
+        """For a smaller ensemble."""
+        return replace(self, member=self.member % members, members=members)
+
+    @cached_property
+    def held_out(self) -> tuple[Tensor, Tensor]:
+        """Each member's held-out rows in a random order, and their shares. Both are padded to one
+        length, with a share of 0."""
+        order = torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(0))
+        own = [order[self.member[order] == member] for member in range(self.members)]
+        pieces = torch.nn.utils.rnn.pad_sequence(own, batch_first=True, padding_value=-1)
+        return self.rows[pieces], self.shares[pieces] * (pieces >= 0)
+
+    def by_row(self, values: Tensor) -> Tensor:
+        """Values for the rows of `held_out`, (members, rows, columns), in the data's order."""
+        rows, shares = self.held_out
+        total = values.new_zeros(len(self.units.copies), values.shape[2])
+        return total.index_add_(0, rows.flatten(), (values * shares[..., None]).flatten(0, 1))
+
+
+def train(
+    ensemble: Ensemble,
+    inputs: NetworkInputs,
+    features: Features,
+    folds: Folds,
+    weights: Tensor,
+    losses: Losses,
+    generator: torch.Generator,
+    tick: Callable[[], object],
+    others: Sequence[Tensor] = (),
+    noise: float = 1.0,
+    patience: int = PATIENCE,
+    most_checks: int = MOST_STEPS // CHECK_EVERY,
+) -> int:
+    """Train the ensemble and these ``other`` tensors in place, until held-out rows gain no more.
+
+    ``noise`` is the standard deviation of a row's gradient by the ensemble's output. It returns
+    about how many checks that took.
+    """
+    count, device, members = len(folds.rows), weights.device, torch.arange(folds.members)[:, None]
+    size = min(max(128, count // 64), 1024, max(BATCH_INPUTS // features.width, 16))
+    effective = float(weights.sum() ** 2 / (weights.square() / folds.units.copies.to(device)).sum())
+    by_piece = weights[folds.rows] * folds.shares.to(device)
+    by_piece, built_in = by_piece / by_piece.mean(), isinstance(ensemble, Perceptrons)
+    penalty, strength = None, SPARSITY * noise * min(effective / FULL_ROWS, 1) ** 0.5 / effective
+    if isinstance(ensemble, Perceptrons) and isinstance(inputs, ScaledInputs):
+        penalty = ensemble.input_penalty(features, inputs.roles())
+
+    def between_checks(check: int) -> Iterator[Tensor]:
+        tick()
+        # Early checks come sooner: on few rows the best network may be only steps away.
+        for pieces in torch.randint(
+            count, (min(CHECK_EVERY, 5 * check), size), generator=generator
+        ):
+            held_out = (folds.member[pieces] == members).to(device)
+            loss = (losses(folds.rows[pieces], held_out, generator) @ by_piece[pieces]).sum() / size
+            yield loss if penalty is None else loss + strength * penalty()
+
+    judged, shares = (each[:, :JUDGED] for each in folds.held_out)
+    shares = weights[judged] * shares.to(device)
+    shares /= shares.sum()
+
+    @torch.no_grad()
+    def validate() -> float:
+        every = torch.ones((), dtype=torch.bool, device=device)
+        each = torch.cat([losses(rows, every, None) for rows in features.chunks(judged)], 1)
+        return float((each * shares).sum())
+
+    stop = minimise(
+        [*ensemble.tensors, *others],
+        between_checks,
+        validate,
+        epochs=most_checks,
+        learning_rate=LEARNING_RATE if built_in else MODULE_LEARNING_RATE,
+        patience=patience,
+        start=validate(),
+        tolerance=max(SMALL_GAIN / effective, SMALL_GAIN_PER_ROW),
+        weight_decay=WEIGHT_DECAY * built_in,
+        averaged_steps=AVERAGED_STEPS,
+    )
+    return stop.epoch + patience
+
+
+def coarse(values: Tensor) -> Tensor:
+    """The values to three significant digits.
+
+    Their last digits vary with the number of threads, and training would amplify those into
+    another network.
+    """
+    mantissas, exponents = torch.frexp(values)
+    return (mantissas * 1024).round() / 1024 * torch.exp2(exponents.to(values.dtype))

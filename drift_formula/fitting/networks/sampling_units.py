@@ -1,0 +1,59 @@
+"""The independent units of the data: its rows, the people that they count, or their clusters."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drift_formula.engine.device import real, whole
+from drift_formula.fitting.dependence import Dependence
+from drift_formula.fitting.mixed import by_factor
+from drift_formula.fitting.model_design import ModelDesign
+
+FEWEST_CLUSTERS = 20  # with fewer, a fold of whole clusters would be a single one or none
+
+
+@dataclass(frozen=True)
+class SamplingUnits:
+    """``clusters`` has each row's cluster from 0, or is None. ``copies`` is how many rows each one
+    stands for by its frequency weight, and ``people`` is that times any binomial trials."""
+
+    clusters: Tensor | None
+    copies: Tensor
+    people: Tensor
+
+    @classmethod
+    def of(cls, design: ModelDesign, dependence: Dependence, sampled: bool) -> "SamplingUnits":
+        """The clusters are the coarsest of those of the errors and of the random effects."""
+        rows, factors = design.rows, (terms[0].term.argument for terms in by_factor(design.layout))
+        groupings = [*dependence.clusters.values(), *(rows.factor(x).codes for x in factors)]
+        usable = [codes for codes in groupings if codes.max() + 1 >= FEWEST_CLUSTERS]
+        copies = real(np.ones(len(rows)) if sampled else np.floor(rows.weights).clip(min=1))
+        people = copies if rows.trials is None else copies * real(rows.trials).clamp(min=1)
+        return cls(whole(min(usable, key=np.max)) if usable else None, copies, people)
+
+    def _totals(self, values: Tensor) -> Tensor:
+        """Sums by unit, whose squares add up to the variance of the whole sum."""
+        if self.clusters is None:
+            return values / self.people.sqrt()[:, None]
+        totals = values.new_zeros(int(self.clusters.max()) + 1, values.shape[1])
+        return totals.index_add_(0, self.clusters, values)
+
+    def relation(self, values: Tensor, others: Tensor, weights: Tensor) -> Tensor:
+        """The z statistic of each standardised column's covariance with its column of ``others``.
+
+        Of the robust variance and the one under independence it takes the smaller. The first is
+        too large where a few rows have all the variation, as with a rare treatment.
+        """
+        pulls = weights[:, None] * (others - weights @ others / weights.sum())
+        errors = (self._totals(each).norm(dim=0) for each in (pulls * values, pulls))
+        return ((pulls * values).sum(0) / torch.minimum(*errors)).nan_to_num()
+
+    def effective_size(self, values: Tensor, weights: Tensor) -> float:
+        """Kish's, of the clusters if some standardised column varies mostly between them."""
+        if self.clusters is not None:
+            sizes, totals = (self._totals(weights[:, None] * v) for v in (values**0, values))
+            if (totals.square() / sizes).nansum(0).max() > weights.sum() / 2:
+                return float(weights.sum() ** 2 / sizes[:, 0].square().sum())
+        return float(weights.sum() ** 2 / (weights.square() / self.people).sum())
