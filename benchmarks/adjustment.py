@@ -10,6 +10,7 @@ reported figures start at seed 0, so choose constants on seeds from 1000.
 import argparse
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -54,8 +55,13 @@ def treatment_effects(names: list[str], runs: int | None, first: int) -> pd.Data
         for seed in range(first, first + (runs or STUDIES[name].runs))
     }
     rows = resume("adjustment", tasks, ["study", "seed"])
-    groups = rows.assign(excess=rows["estimate"] - rows["oracle"]).groupby("study", sort=False)
-    means = groups[["naive", "estimate", "excess", "se", "oracle_se", "coverage", "seconds"]].mean()
+    rows["excess"] = rows["estimate"] - rows["oracle"]
+    misses = (rows["oracle"] - [STUDIES[name].truth for name in rows["study"]]).abs()
+    groups = rows.assign(oracle_coverage=misses < 1.96 * rows["oracle_se"]).groupby(
+        "study", sort=False
+    )
+    shown = ["naive", "estimate", "excess", "se", "oracle_se", "coverage", "oracle_coverage"]
+    means = groups[[*shown, "seconds"]].mean()
     means.insert(0, "truth", [STUDIES[name].truth for name in means.index])
     extras = {"sd": groups["estimate"].std(), "warnings": groups["warnings"].mean()}
     return means.assign(**extras, runs=groups.size())
@@ -119,27 +125,32 @@ def _resident(field: str) -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
-def memory(runs: int | None, first: int) -> pd.DataFrame:
-    """What a fit to 50,000 images of 3 x 32 x 32 adds to the memory that the process holds."""
-    rng, found = np.random.default_rng(first), {}
+def _many_images(dtype: str, net: str, seed: int) -> dict[str, float]:
+    torch.set_num_threads(1)
+    rng = np.random.default_rng(seed)
     layers = nn.Conv2d(3, 8, 4, stride=4), nn.ReLU(), nn.AdaptiveAvgPool2d(2), nn.Flatten()
     context = {"cnn": nn.Sequential(*layers, nn.Linear(32, 1))}
-    pixels = rng.integers(0, 128, (50_000, 3, 32, 32), dtype=np.uint8)
-    pixels += (brightness := rng.integers(0, 128, 50_000, dtype=np.uint8))[:, None, None, None]
+    images = rng.integers(0, 128, (50_000, 3, 32, 32), dtype=np.uint8)
+    images += (brightness := rng.integers(0, 128, 50_000, dtype=np.uint8))[:, None, None, None]
+    images = images if dtype == "uint8" else np.divide(images, 255, dtype=dtype)
     treated = rng.binomial(1, expit(brightness / 32 - 2))
-    y = treated + brightness / 32 + rng.normal(size=50_000)
-    for dtype, net in ("uint8", ", net=cnn"), ("float32", ", net=cnn"), ("float32", ""):
-        images = pixels if dtype == "uint8" else np.divide(pixels, 255, dtype=dtype)
-        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-        before, start = _resident("VmRSS"), time.process_time()
-        rows, formula = {"scan": images, "T": treated, "y": y}, f"y | T + deep(scan{net}) ~ normal"
-        estimate = drift(formula, rows, context=context).fit(progress=False).params["T"]
-        found[f"{dtype}{net}"] = {
-            "data_mb": images.nbytes / 2**20,
-            "added_mb": _resident("VmHWM") - before,
-            "seconds": time.process_time() - start,
-            "estimate": estimate,
-        }
+    rows = {"scan": images, "T": treated, "y": treated + brightness / 32 + rng.normal(size=50_000)}
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before, start = _resident("VmRSS"), time.process_time()
+    results = drift(f"y | T + deep(scan{net}) ~ normal", rows, context=context).fit(progress=False)
+    return {
+        "data_mb": images.nbytes / 2**20,
+        "added_mb": _resident("VmHWM") - before,
+        "seconds": time.process_time() - start,
+        "estimate": results.params["T"],
+    }
+
+
+def memory(runs: int | None, first: int) -> pd.DataFrame:
+    """What a fit to 50,000 images of 3 x 32 x 32 adds to the peak of a fresh process."""
+    cases = ("float32", ", net=cnn"), ("float32", ""), ("uint8", ", net=cnn")
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        found = {"".join(case): pool.submit(_many_images, *case, first).result() for case in cases}
     return pd.DataFrame(found).T
 
 

@@ -96,9 +96,10 @@ class Deep(Term):
     def outputs(self, rows: Dataset) -> Tensor:
         """Each member's output, (members, rows)."""
         features = self.inputs(rows)
+        outputs = torch.empty(self.ensemble.members, len(rows), dtype=REAL)
         try:
-            chunks = features.chunks(torch.arange(len(rows)))
-            outputs = torch.cat([self.ensemble(features[some])[..., 0] for some in chunks], 1)
+            for some in features.chunks(torch.arange(len(rows))):
+                outputs[:, some] = self.ensemble(features[some])[..., 0]
         except ModuleMismatchError as error:
             raise self._refusal(rows, torch.ones(len(rows), dtype=torch.bool), str(error)) from None
         if not (finite := outputs.isfinite().all(0)).all() and isinstance(self.ensemble, Modules):

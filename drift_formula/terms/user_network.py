@@ -66,6 +66,10 @@ class Modules:
     def members(self) -> int:
         return len(self.states)
 
+    @property
+    def partly_frozen(self) -> bool:
+        return not all(parameter.requires_grad for parameter in self.module.parameters())
+
     def trainable(self, device: torch.device, members: int | None = None) -> "Modules":
         """A copy of the first members, in which the weights that the user froze stay frozen."""
         first = replace(self, states=self.states[:members])

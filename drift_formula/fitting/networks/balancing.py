@@ -11,6 +11,7 @@ each row's noise, and would pass it on to the residuals.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,12 +22,20 @@ from drift_formula.terms.deep import Ensemble
 from drift_formula.terms.network_inputs import Features
 from drift_formula.terms.user_network import Modules
 
-# Features per row. They widen an interval by about 10%, and by 22% for arrays, which leave a
-# network far more directions in which to err.
-SHARE, ARRAY_SHARE = 1 / 6, 1 / 3
-MOST_FEATURES = 600
+
+class Budget(NamedTuple):
+    """The features per observation and in all, and the rows from which they are found."""
+
+    share: float
+    features: int
+    landmarks: int
+
+
+# A share s widens a confidence interval by the factor 1 / sqrt(1 - s), so by up to 10% and 35%.
+# Arrays leave a network far more directions in which to err.
+TABLES, ARRAYS = Budget(1 / 6, 600, 1000), Budget(0.45, 900, 1800)
 LINEAR_SHARE = 2 / 3  # of the features, at most, that are principal components of the inputs
-LANDMARKS = 1000  # rows from which the components are found
+_LANDMARK_VALUES = 1000 * MAX_BUILTIN_ARRAY  # in all, which bounds the memory of large images
 _CHUNK = 2048
 _NEGLIGIBLE = 1e-6  # a variance against the largest, where single precision ends
 
@@ -48,19 +57,18 @@ class Balancer:
         ``size`` is how many independent observations the values amount to.
         """
         inputs = self.inputs
-        share = ARRAY_SHARE if inputs.has_arrays else SHARE
-        count = min(int(size * share), len(inputs) // 2, MOST_FEATURES)
-        # Very large images would take too much memory for so many landmarks.
-        most = min(3 * count + 2, LANDMARKS, LANDMARKS * MAX_BUILTIN_ARRAY // inputs.width)
+        budget = ARRAYS if inputs.has_arrays else TABLES
+        count = min(int(size * budget.share), len(inputs) // 2, budget.features)
+        most = min(3 * count + 2, budget.landmarks, _LANDMARK_VALUES // inputs.width)
         chosen = torch.randperm(len(inputs), generator=self.generator)[:most]
-        maps = self._features(inputs.without(chosen, hidden), count)
+        features = self._features(inputs.without(chosen, hidden), count)
         chunks = [
             r for some in inputs.chunks(torch.arange(len(inputs))) for r in some.split(_CHUNK)
         ]
 
         def design(rows: Tensor) -> Tensor:
             x, constant = inputs.without(rows, hidden), torch.ones(len(rows), 1, dtype=REAL)
-            return torch.cat([constant, *(each(x).to(REAL) for each in maps)], 1)
+            return torch.cat([constant, features(x)], 1)
 
         # Two passes, as the features of all rows could take more memory than the data.
         gram = pull = torch.zeros((), dtype=REAL)
@@ -70,35 +78,37 @@ class Balancer:
         sizes = gram.diagonal().sqrt().clamp(min=1e-300)[:, None]
         scaled = gram / sizes / sizes.T + _NEGLIGIBLE * torch.eye(len(sizes), dtype=REAL)
         coefficients = torch.linalg.solve(scaled, pull / sizes) / sizes
-        return values - torch.cat([design(rows) @ coefficients for rows in chunks])
+        residuals = values.clone()
+        for rows in chunks:
+            residuals[rows] -= design(rows) @ coefficients
+        return residuals
 
-    def _features(self, sample: Tensor, count: int) -> list[Transform]:
+    def _features(self, sample: Tensor, count: int) -> Transform:
         """The inputs' principal components, and then those of a Gaussian kernel.
 
-        A user's module adds its last hidden layer as it was given, which may be pretrained.
+        A user's module adds its last hidden layer as it was given, if it has frozen weights and so
+        is pretrained. Random weights would only dilute the inputs, unless those are too many.
         """
         spaces = []
         if self.inputs.width <= MAX_BUILTIN_ARRAY:
             spaces.append(_scaled(sample, self.inputs.widths, self._relevance(sample)))
-        if isinstance(module := self.untrained, Modules):
+        if isinstance(module := self.untrained, Modules) and (module.partly_frozen or not spaces):
             units = replace(module, states=module.states[:1]).hidden_units(sample[:2])
             standardise = _scaled(found := units(sample), [found.shape[1]], torch.ones(1))
             spaces.append(lambda x: standardise(units(x)))
-        landmarks = [space(sample) for space in spaces]
 
-        def stacked(x: Tensor) -> Tensor:
-            return torch.cat([space(x) for space in spaces], 1)
+        def scaled(x: Tensor) -> Tensor:
+            return torch.cat([space(x) for space in spaces], 1) / len(spaces) ** 0.5
 
-        def gaussian(x: Tensor) -> Tensor:
-            each = (torch.cdist(f(x), own) for f, own in zip(spaces, landmarks, strict=True))
-            return torch.stack([*each]).square().neg().exp().sum(0)
+        landmarks = scaled(sample)
+        lines = _principal_axes(landmarks, int(LINEAR_SHARE * count))
 
-        _, sizes, directions = torch.linalg.svd(torch.cat(landmarks, 1), full_matrices=False)
-        lines = directions[_leading(sizes.square(), int(LINEAR_SHARE * count))].T
+        def gaussian(z: Tensor) -> Tensor:
+            return torch.cdist(z, landmarks).square_().neg_().exp_()
+
         # The Nystrom method: the kernel's components among the landmarks, continued to other rows.
-        variances, vectors = torch.linalg.eigh(gaussian(sample))
-        curves = vectors[:, _leading(variances, count - lines.shape[1])]
-        return [lambda x: stacked(x) @ lines, lambda x: gaussian(x) @ curves]
+        curves = _leading_vectors(gaussian(landmarks), count - lines.shape[1])
+        return lambda x: torch.cat([(z := scaled(x)) @ lines, gaussian(z) @ curves], 1).to(REAL)
 
     def _relevance(self, sample: Tensor) -> Tensor:
         """For each block of the inputs, how far the network's output moves without its argument."""
@@ -120,10 +130,18 @@ def _scaled(sample: Tensor, widths: list[int], shares: Tensor) -> Transform:
     totals = torch.stack([each.sum() for each in variances]).to(REAL)
     factors = (shares / shares.sum() / totals).where(totals > 1e-20, 0.0).sqrt()
     by_column = factors.repeat_interleave(torch.tensor(widths)).to(mean.dtype)
-    return lambda x: ((x - mean) * by_column).float()
+    return lambda x: (x - mean).mul_(by_column).float()
 
 
-def _leading(variances: Tensor, most: int) -> Tensor:
-    """The positions of the largest variances that are more than rounding."""
-    order = variances.argsort(descending=True)[:most]
-    return order[variances[order] > _NEGLIGIBLE * variances.max()]
+def _leading_vectors(matrix: Tensor, most: int) -> Tensor:
+    """The eigenvectors of the largest eigenvalues, as far as those are more than rounding."""
+    values, vectors = torch.linalg.eigh(matrix)
+    count = min(most, int((values > _NEGLIGIBLE * values[-1]).sum()))
+    return vectors[:, len(values) - count :].clone()
+
+
+def _principal_axes(points: Tensor, most: int) -> Tensor:
+    """Of centred points, from the smaller of their two matrices of products."""
+    if points.shape[1] <= len(points):
+        return _leading_vectors(points.T @ points, most)
+    return points.T @ _leading_vectors(points @ points.T, most)
