@@ -63,8 +63,8 @@ def treatment_effects(names: list[str], runs: int | None, first: int) -> pd.Data
     shown = ["naive", "estimate", "excess", "se", "oracle_se", "coverage", "oracle_coverage"]
     means = groups[[*shown, "seconds"]].mean()
     means.insert(0, "truth", [STUDIES[name].truth for name in means.index])
-    extras = {"sd": groups["estimate"].std(), "warnings": groups["warnings"].mean()}
-    return means.assign(**extras, runs=groups.size())
+
+    return means.assign(sd=groups["estimate"].std(), runs=groups.size())
 
 
 def by_level(runs: int | None, first: int) -> pd.DataFrame:
