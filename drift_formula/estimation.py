@@ -85,6 +85,7 @@ class Options:
 def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
     if not sample.encoder.by_cause:
         state = _estimate(sample, options, progress)[0]
+        state = replace(state, encoder=_with_network_notes(state.encoder, state.parts))
     else:
         state = _estimate_causes(sample, options, progress)
     return warned(state)
@@ -100,6 +101,16 @@ def warned(state: State) -> State:
     return state
 
 
+def _with_network_notes(encoder: Encoder, fits: dict[str, State]) -> Encoder:
+    """The encoder's notes are saved with the model, so they stay true of the fit that it holds."""
+    notes = (
+        of_cause(prefix, note)
+        for prefix, state in fits.items()
+        for note in adjustment_notes(state.fit, encoder)
+    )
+    return replace(encoder, notes=tuple(dict.fromkeys((*encoder.notes, *notes))))
+
+
 def _estimate_causes(sample: Sample, options: Options, progress: bool | None) -> State:
     """The likelihood is a product over causes. Only a sandwich sees that they share their rows."""
     if options.cov_type == "HAC" and options.maxlags is None:
@@ -108,7 +119,8 @@ def _estimate_causes(sample: Sample, options: Options, progress: bool | None) ->
             "give the covariance between causes. Give maxlags, for Newey and West's."
         )
     found = {c: _estimate(sample.of_cause(c), options, progress) for c in sample.encoder.causes}
-    states = {cause: state for cause, (state, _) in found.items()}
+    encoder = _with_network_notes(sample.encoder, {f"{c}:": each for c, (each, _) in found.items()})
+    states = {c: replace(each, encoder=encoder.of_cause(c)) for c, (each, _) in found.items()}
     own = [state.fit.covariance for state in states.values()]
     covariance, apart = torch.block_diag(*own), torch.block_diag(*map(torch.ones_like, own)) == 0
     for ways in zip(*(influences for _, influences in found.values()), strict=False):
@@ -117,7 +129,7 @@ def _estimate_causes(sample: Sample, options: Options, progress: bool | None) ->
     counts = count_kinds(sample) | {
         f"Events of cause {cause}": state.counts["Events"] for cause, state in states.items()
     }
-    return CausesState.of(sample.encoder, states, covariance, counts)
+    return CausesState.of(encoder, states, covariance, counts)
 
 
 def _estimate(
@@ -239,8 +251,6 @@ class Conclusion:
             notes += weight_cautions(weights, encoder.weights, bool(dependence.clusters))
         tests = examine_terms(fit, self.spreads, self.ratios)
         tests = within_shapes(tests, fit, self.found, self.covariance)
-        if fit.method != "adam" and (adjusted := [*adjustment_notes(fit, encoder)]):
-            encoder = replace(encoder, notes=tuple(dict.fromkeys((*encoder.notes, *adjusted))))
         return State(
             fit=fit,
             encoder=encoder,

@@ -247,7 +247,7 @@ def _read_schema(
         if schema[name].kind == "array" and (uses[name] > as_inputs[name] or name in given):
             raise DataError(
                 f"Column {name!r} holds an array in each row, so it can only be an input of a "
-                f"network, as in deep({quote(name)}). To transform the arrays, do so in the data."
+                f"network, as in deep({quote(name)}). No other term takes arrays or lists."
             )
         if note and name in uses:
             notes.append(note)

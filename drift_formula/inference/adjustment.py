@@ -30,7 +30,7 @@ def only_in_networks(encoder: Encoder) -> tuple[str, ...]:
 
 def adjustment_notes(fit: Fit, encoder: Encoder) -> Iterator[str]:
     """How the default fit has treated the terms beside each network."""
-    for placed in fit.layout:
+    for placed in () if fit.method == "adam" else fit.layout:
         if not isinstance(network := placed.term, Deep):
             continue
         terms = (spec for spec in encoder.parts[placed.part].terms if spec.label != network.label)

@@ -148,7 +148,8 @@ class Mixture(Totals):
             return optimize.brentq(excess, low, top, xtol=1e-300, rtol=1e-13, maxiter=2_000)
         while low < (middle := _middle(low, high, support.discrete)) < high:
             low, high = (low, middle) if excess(middle) >= -_SLACK else (middle, high)
-        return high
+        # The halving ends at the least value that is tied with the time of a jump.
+        return float(conditional.snapped(real([[high]])).max())
 
 
 def _middle(low: float, high: float, whole: bool) -> float:

@@ -4,9 +4,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from drift_formula.engine.layout import full_label
-from drift_formula.formula.spelling import listing
-
 Record = dict[str, Any]
 
 
@@ -40,7 +37,8 @@ def _columns(view: Record, continuous: bool = False) -> list[str]:
 def _beside_networks(fit: Record) -> Iterator[str]:
     views, networks, unadjusted = fit["summary"]["views"], [], []
     for part, predictor in fit["predictors"].items():
-        own = [full_label(part, term["label"]) for term in predictor["terms"] if "ensemble" in term]
+        prefix = "" if part == "location" else f"{part}:"
+        own = [prefix + term["label"] for term in predictor["terms"] if "ensemble" in term]
         others = [v for label, v in views.items() if v["part"] == part and label not in own]
         read = {name for view in others for name in _columns(view)}
         networks += own
@@ -49,20 +47,20 @@ def _beside_networks(fit: Record) -> Iterator[str]:
         ]
     if unadjusted:
         yield (
-            f"The other terms are not adjusted for {listing([*dict.fromkeys(unadjusted)])}: they "
+            f"The other terms are not adjusted for {', '.join(dict.fromkeys(unadjusted))}: they "
             "take over all of the network that they can fit. For an adjusted effect use "
             "contrast(), or give each input a term of its own."
         )
     if networks and fit["estimates"]["method"] != "adam":
         yield (
             "All standard errors, tests and bands are conditional on the network of "
-            f"{listing(networks, 20)}, which has none of its own."
+            f"{', '.join(networks)}, which has none of its own."
         )
 
 
 def _beside_curves(views: Record) -> Iterator[str]:
     for label, view in views.items():
-        if view["by"] is None or not (along := listing(_columns(view, continuous=True))):
+        if view["by"] is None or not (along := ", ".join(_columns(view, continuous=True))):
             continue
         for name, other in views.items():
             within = other["part"] == view["part"] and {*_columns(other)} <= {*_columns(view)}

@@ -68,9 +68,9 @@ def test_a_row_that_breaks_a_collinearity_warns(simulated, model):
 
 
 def test_a_column_that_is_only_nearly_collinear_warns(simulated):
-    years = simulated.assign(year=2000 + 5 * simulated.x)
+    years = simulated.eval("year = 2000 + 5 * x\nsquare = year**2\ncube = year**3")
     with pytest.warns(DataWarning, match="only nearly"):
-        drift("y | poly(year, 3, raw=True) ~ normal", years).fit()
+        drift("y | year + square + cube ~ normal", years).fit()
 
 
 def test_separation_by_a_smooth_warns(simulated):

@@ -303,7 +303,8 @@ def test_incidences_and_survival_add_up_to_one(competing):
 def test_a_step_curves_quantile_is_a_time_of_an_event_or_not_reached(simulated):
     results = drift("Surv(time, event) | x + g ~ coxph", simulated).fit()
     found = results.average().iloc[0]
-    before, after = results.average("cdf", [found.estimate * (1 - 1e-12), found.estimate]).estimate
+    earlier = found.estimate * (1 - 1e-7)  # anything nearer is tied with it
+    before, after = results.average("cdf", [earlier, found.estimate]).estimate
     assert before < 0.5 <= after and {*found[LIMITS]} <= {*simulated.time[simulated.event]}
     smooth = drift("Surv(time, event) | x + g ~ cox", simulated).fit()
     assert results.contrast("g").se.tolist() == pytest.approx(smooth.contrast("g").se.tolist(), 0.3)

@@ -124,8 +124,9 @@ def test_by_gives_each_level_a_centred_surface(ring):
     truth = np.where(g == "a", ring.truth, 2 + np.sin(4 * (ring.x + ring.z)))
     rows = sample(ring.x, ring.z, truth, sd=0.2).assign(g=g)
     results = fit(rows, "nb2(x, z, by=g)")
-    effects = results.partial_effect("nb2(x, z, by=g)", rows)
-    assert_allclose(effects.groupby("g")["effect"].mean(), 0, atol=1e-8)
+    for level in "ab":  # over all rows, which are summarised in bins for this
+        effects = results.partial_effect("nb2(x, z, by=g)", rows.assign(g=level))
+        assert_allclose(effects["effect"].mean(), 0, atol=1e-3)
     assert rms(results.predict() - truth) < 0.07
 
 

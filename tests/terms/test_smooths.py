@@ -61,9 +61,9 @@ def test_a_periodic_term_repeats(kind):
 def test_by_gives_each_level_a_centred_curve_and_its_own_mean():
     rows = sample(lambda d: np.where(d.g == "a", np.sin(6 * d.x), 3 + d.x), sd=0.2)
     results = drift("y | nb(x, by=g) ~ normal", rows).fit()
-    assert_allclose(
-        results.partial_effect("nb(x, by=g)", rows).groupby("g")["effect"].mean(), 0, atol=1e-8
-    )
+    for level in "ab":  # over all rows, which are summarised in bins for this
+        effects = results.partial_effect("nb(x, by=g)", rows.assign(g=level))
+        assert_allclose(effects["effect"].mean(), 0, atol=1e-5)
     assert results.params["g[T.b]"] == pytest.approx(3.5, abs=0.1)
     assert (results.predict() - rows.truth).std() < 0.04
 

@@ -60,7 +60,10 @@ def train_outcome_network(
 
     def losses(chosen: Tensor, held_out: Tensor, seed: torch.Generator | None) -> Tensor:
         output = term.gain * ensemble(features[chosen].to(device), seed)[..., 0] + joint(chosen)
-        flat, (log_sigma, log_factor) = chosen.expand_as(output).flatten().to(device), PACE * logs
+        flat, (log_sigma, log_factor) = (
+            chosen.expand(output.shape).flatten().to(device),
+            PACE * logs,
+        )
         output = output.where(~held_out, log_factor.exp() * output.detach())
         shifted = {name: values[flat] for name, values in eta.items()}
         shifted[part] = shifted[part] + output.flatten()
