@@ -51,6 +51,8 @@ def _as_column(values: Any) -> Any:
     """A dict's entry as pandas needs it to keep its values."""
     if getattr(values, "ndim", 1) > 1:
         return rows_of(values)
+    if isinstance(values, list | tuple) and any(getattr(cell, "ndim", 0) for cell in values[:1]):
+        return np.fromiter(values, dtype=object, count=len(values))
     # pandas reads integers with a None as float64, which merges large ones.
     if isinstance(values, list | tuple) and pd.api.types.infer_dtype(values) == "integer":
         return np.array(values, dtype=object) if any(v is None for v in values) else values
