@@ -77,7 +77,7 @@ def by_level(runs: int | None, first: int) -> pd.DataFrame:
         rows = {"x": x, "a": a, "y": 2 * x + np.sin(2 * x) + rng.normal(size=400)}
         return drift(f"y | {term}(x, by=a) ~ normal", rows).fit().pvalues["a[T.yes]"] < 0.05
 
-    seeds = range(first, first + (runs or 600))
+    seeds = range(first, first + (runs or 500))
     sizes = {term: np.mean([rejects(term, seed) for seed in seeds]) for term in ("s", "nb")}
     return pd.DataFrame({"size": sizes, "runs": len(seeds)})
 
@@ -92,7 +92,8 @@ def curve(runs: int | None, first: int) -> pd.DataFrame:
         dose = 0.6 * nonlinear(x) + rng.normal(size=1000)
         y = np.tanh(dose) + nonlinear(x) + rng.normal(size=1000)
         rows = pd.DataFrame(x).add_prefix("x").assign(dose=dose, y=y)
-        band = drift(f"y | {terms} ~ normal", rows).fit().partial_effect("nb(dose)", doses)
+        results = drift(f"y | {terms} ~ normal", rows).fit(progress=False)
+        band = results.partial_effect("nb(dose)", doses)
         errors = (band["effect"] - np.tanh(doses) + np.tanh(dose).mean()).abs()
         return {"coverage": (errors < 1.96 * band["se"]).mean(), "error": errors.mean()}
 
