@@ -35,15 +35,14 @@ class Arrays:
     def missing(self) -> np.ndarray:
         return np.array([cell is None for cell in self.cells], dtype=bool)
 
-    def stacked(self, gap: float | np.ndarray = 0) -> np.ndarray:
+    def stacked(self, gap: float = 0) -> np.ndarray:
         """One array of the shape (rows, ...), in which a missing row is filled with ``gap``."""
         if not len(self):
             return np.zeros((0, *self.shape))
         return np.array([np.full(self.shape, gap) if c is None else c for c in self.cells])
 
-    def batches(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """Some rows at a time, stacked and flattened to (rows, size)."""
+    def batches(self) -> Iterator[np.ndarray]:
+        """Some rows at a time, stacked."""
         step = max(BATCH_VALUES // self.size, 1)
         for start in range(0, len(self), step):
-            rows = slice(start, start + step)
-            yield rows, self[rows].stacked().reshape(-1, self.size)
+            yield self[start : start + step].stacked()

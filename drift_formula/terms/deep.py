@@ -113,16 +113,15 @@ class Deep(Term):
 
     def columns_given(self, rows: Dataset, beside: Callable[[Predictor, Tensor], Tensor]) -> Tensor:
         """The columns, where ``beside`` evaluates the terms beside it at some coefficients."""
-        output, overlap = self.outputs(rows).mean(0)[:, None], self.overlap
-        values, overlap = output - self.centre, None if overlap is None else overlap[:, None]
-        if (controls := self.controls) is not None and overlap is not None:
+        output = self.outputs(rows).mean(0)[:, None]
+        values = output - self.centre
+        if self.beside is None or self.overlap is None:
+            return values
+        overlap = self.overlap[:, None]
+        if (controls := self.controls) is not None:
             values = torch.cat([values, output * controls.loadings - controls.centres], 1)
             overlap = torch.cat([overlap, controls.overlap], 1)
-        return (
-            values
-            if self.beside is None or overlap is None
-            else values - beside(self.beside, overlap)
-        )
+        return values - beside(self.beside, overlap)
 
     def columns(self, rows: Dataset) -> Columns:
         return Columns.of(self.columns_given(rows, lambda terms, at: terms.evaluate(rows, at)))

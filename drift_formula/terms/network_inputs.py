@@ -105,7 +105,7 @@ def _array_means(arguments: tuple[str, ...], rows: Dataset) -> dict[str, float]:
     means = {}
     for name in arguments:
         if isinstance(values := rows.variables[name], Arrays):
-            total = sum(batch.sum(dtype=float) for _, batch in values.batches())
+            total = sum(batch.sum(dtype=float) for batch in values.batches())
             means[name] = float(total / (values.size * (~values.missing()).sum()))
     return means
 

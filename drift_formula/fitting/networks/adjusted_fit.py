@@ -69,7 +69,7 @@ class NetworkFitter:
         return Neighbours(fit.design, fit.estimate, self.encoder, placed)  # type: ignore[arg-type]
 
     def _add_output(self, fit: WithNetworks, label: str, folds: Folds) -> tuple[WithNetworks, int]:
-        """Steps 1 to 3. Also how many checks the training took."""
+        """The fit with the trained network (steps 1 to 3), and how many checks training took."""
         design, estimate, beside = fit.design, fit.estimate, self._neighbours(fit, label)
         # The random effects of whole held-out groups would hide what the network could learn.
         objective = design.objective if folds.units.clusters is None else design.fixed_objective
@@ -99,7 +99,7 @@ class NetworkFitter:
     def _add_controls(
         self, fit: WithNetworks, label: str, folds: Folds, untrained: Deep, checks: int
     ) -> WithNetworks:
-        """Step 4."""
+        """The fit with controls for the terms that the network's inputs confound (step 4)."""
         design, beside = fit.design, self._neighbours(fit, label)
         term, rows = beside.network.term, design.rows
         given = untrained, rows, folds, checks, design.device, self.generator, self.tick

@@ -82,11 +82,11 @@ class Neighbours:
 
     @property
     def columns(self) -> Columns:
-        """The network's own, as they are in the design."""
+        """The network's columns in the design matrix."""
         return self.design.blocks[self.network.part][self.network.position].columns
 
     def positions(self, terms: list[Neighbour]) -> Tensor:
-        """Of these terms' coefficients among all of the model's."""
+        """The positions of these terms' coefficients among all of the model's."""
         spans = (torch.arange(each.placed.span.start, each.placed.span.stop) for each in terms)
         return torch.cat([torch.zeros(0, dtype=torch.int64), *spans])
 
