@@ -9,7 +9,9 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
-PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+BENCHMARKS = sorted(ROOT.glob("docs/benchmarks/*.md"))
+PAGES = [README, *MANUAL, *BENCHMARKS]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 
 
@@ -57,7 +59,13 @@ def test_relative_links_resolve(page):
 
 
 def test_the_readme_lists_every_page():
-    assert not [name(page) for page in PAGES[1:] if f"(docs/{page.name})" not in read(README)]
+    assert not [name(page) for page in MANUAL if f"(docs/{page.name})" not in read(README)]
+
+
+def test_the_benchmark_index_lists_every_subject():
+    index = read(ROOT / "docs" / "benchmarks.md")
+    assert BENCHMARKS
+    assert not [name(page) for page in BENCHMARKS if f"(benchmarks/{page.name})" not in index]
 
 
 def test_ci_runs_the_readmes_test_command():
