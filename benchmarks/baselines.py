@@ -18,9 +18,9 @@ import numpy as np
 import pandas as pd
 
 from drift_formula import drift
-from drift_formula.compare.baselines import choose
 from drift_formula.data import prepare
-from drift_formula.scoring.rules import log_likelihood
+from drift_formula.evaluation.baselines.catalogue import choose
+from drift_formula.evaluation.scoring.rules import log_likelihood
 
 LONDON = "Surv(time, event) | nb(hour) + nb2(lat, lon) + district ~ cox"
 REPEATS = 3

@@ -18,7 +18,7 @@ import pandas as pd
 from common import folds, make_parser, read, report, result_path
 
 from drift_formula.exceptions import ConvergenceWarning
-from drift_formula.local import loair
+from drift_formula.loair import loair
 
 ARCHITECTURES = ("separate", "shared")
 # The paper's Table 2 (OLS, separate, shared), then our target. Naval's is to match OLS.

@@ -19,7 +19,7 @@ from scipy import sparse
 from torch.overrides import TorchFunctionMode
 
 from drift_formula import drift, estimation
-from drift_formula.fitting import stages
+from drift_formula.fitting.stages import newton
 
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 # Products, factorisations, and sums by bin, which are products with dummies.
@@ -99,7 +99,7 @@ def stages_of(formula: str, frame: pd.DataFrame, clock: str) -> dict[str, float]
     with watching(
         ("design", estimation, "build_design"),
         ("newton", estimation, "fit_by_newton"),
-        ("hidden layers", stages, "_learn"),
+        ("hidden layers", newton, "_learn"),
     ):
         total = timed(lambda: model.fit(progress=False).bse, 1, clock)[0]
     arrays = sparse.coo_array, sparse.csr_array, sparse.csc_array

@@ -10,24 +10,10 @@ import torch
 from drift_formula.data import Encoder, Sample
 from drift_formula.data.weights import weight_cautions, weight_sums
 from drift_formula.engine.device import resolve_device
-from drift_formula.engine.optimiser import Estimate
+from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
-from drift_formula.fitting import checks, robust
-from drift_formula.fitting.baseline_check import baseline_cautions
-from drift_formula.fitting.dependence import Dependence
-from drift_formula.fitting.fit import Fit
-from drift_formula.fitting.group_checks import (
-    likelihood_ratios,
-    refuse_unidentified,
-    rounded_errors,
-    with_exact_zeros,
-)
-from drift_formula.fitting.minibatch import Schedule, fit_by_adam
-from drift_formula.fitting.model_design import ModelDesign, build_design
-from drift_formula.fitting.runaway import hold_runaway_thresholds
-from drift_formula.fitting.stages import Tick, complete, fit_by_newton
-from drift_formula.inference.adjustment import adjustment_notes
-from drift_formula.inference.cautions import (
+from drift_formula.fitting.checks import fit_quality
+from drift_formula.fitting.checks.data_quality import (
     autocorrelation,
     clustered_baseline,
     latent_offset,
@@ -36,8 +22,23 @@ from drift_formula.inference.cautions import (
     trends_with_fixed_lags,
     without_residuals,
 )
+from drift_formula.fitting.checks.random_effects import (
+    likelihood_ratios,
+    refuse_unidentified,
+    rounded_errors,
+    with_exact_zeros,
+)
+from drift_formula.fitting.checks.separation import hold_runaway_thresholds
+from drift_formula.fitting.checks.shapes import contradicted_shapes, unshaped_sums, within_shapes
+from drift_formula.fitting.checks.smooth_baseline import baseline_cautions
+from drift_formula.fitting.covariance import robust
+from drift_formula.fitting.covariance.dependence import Dependence
+from drift_formula.fitting.fit import Fit
+from drift_formula.fitting.model_design import ModelDesign, build_design
+from drift_formula.fitting.stages.adam import Schedule, fit_by_adam
+from drift_formula.fitting.stages.newton import Tick, complete, fit_by_newton
+from drift_formula.inference.adjustment import adjustment_notes
 from drift_formula.inference.nested import fingerprints
-from drift_formula.inference.shape_checks import contradicted_shapes, unshaped_sums, within_shapes
 from drift_formula.inference.significance import ScoreSpreads, examine_terms
 from drift_formula.inference.state import CausesState, State, cluster_columns, of_cause
 from drift_formula.inference.views import TermView, describe_terms
@@ -94,7 +95,7 @@ def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
 def warned(state: State) -> State:
     """The state, once the caller has been told of its faults."""
     for prefix, each in state.parts.items():
-        if problem := checks.convergence_problem(each.fit):
+        if problem := fit_quality.convergence_problem(each.fit):
             warn(of_cause(prefix, problem), ConvergenceWarning)
     for note in state.cautions:
         warn(note, DataWarning)
@@ -150,7 +151,7 @@ def _estimate(
             ways = robust.unit_scores(design, found, dependence)
             influences = [(sign, scores @ found.covariance) for sign, scores in ways]
         faults += lonely_levels(sample.rows, dependence) if ending.sandwich else ()
-        totals = checks.Totals.of(fit, sample.rows, design)
+        totals = fit_quality.Totals.of(fit, sample.rows, design)
         del design  # what follows has its memory
         offsets = [name for predictor in fit.predictors.values() for name in predictor.offsets]
         described = count_kinds(sample), fingerprints(sample.rows, offsets)
@@ -169,11 +170,13 @@ def _optimum(
     if adam:
         given = sample.encoder, dependence, Schedule(**options.adam), generator, tick
         design, found, history = fit_by_adam(design, *given)
-        checks.warn_of_early_stop(design, found)
+        fit_quality.warn_of_early_stop(design, found)
         return design, found, None, history, faults
     design, found = fit_by_newton(design, generator, tick)
     whole = complete(design, found, sample.encoder, dependence, generator, tick)
-    found = with_exact_zeros(whole.design, checks.with_separation(whole.design, whole.estimate))
+    found = with_exact_zeros(
+        whole.design, fit_quality.with_separation(whole.design, whole.estimate)
+    )
     return whole.design, found, whole.covariance, None, [*faults, *whole.cautions]
 
 
@@ -236,14 +239,14 @@ class Conclusion:
         views: dict[str, TermView],
         counts: dict[str, float],
         marks: dict[str, float],
-        totals: checks.Totals,
+        totals: fit_quality.Totals,
         weights: np.ndarray,
     ) -> State:
         """The ``sample`` may stand for more rows, of which ``marks`` are the `fingerprints` and
         ``weights`` the `weight_sums`."""
         fit, dependence, encoder = self.fit, self.dependence, sample.encoder
         notes = [*self.cautions, *unshaped_sums(encoder)]
-        notes += checks.cautions(fit, sample, totals, self.sandwich)
+        notes += fit_quality.cautions(fit, sample, totals, self.sandwich)
         notes += [*latent_offset(fit), *stray_values(sample.rows)]
         if dependence.maxlags is not None and dependence.periods is not None:
             notes += trends_with_fixed_lags(fit, sample.rows, dependence.periods)

@@ -6,10 +6,10 @@ from typing import Any
 
 from drift_formula.engine.device import on_cpu
 from drift_formula.exceptions import DataError
-from drift_formula.local import LoairModel, LoairResults
-from drift_formula.local.local_model import fit_of
-from drift_formula.local.rounded_fit import without_rows
-from drift_formula.local.saved_loair import LOAIR, SavedLoair
+from drift_formula.loair import LoairModel, LoairResults
+from drift_formula.loair.model import fit_of
+from drift_formula.loair.rounded_fit import without_rows
+from drift_formula.loair.saved import LOAIR, SavedLoair
 from drift_formula.model import DriftModel
 from drift_formula.results.base import description_of
 from drift_formula.results.by_cause import results_of

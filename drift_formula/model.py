@@ -7,7 +7,7 @@ from drift_formula.data import Encoder, Sample, prepare, require_rows
 from drift_formula.engine.device import on_cpu
 from drift_formula.estimation import Options, estimate
 from drift_formula.inference.coefficients import coefficient_names
-from drift_formula.local import LoairModel
+from drift_formula.loair import LoairModel
 from drift_formula.parallel import is_partitioned
 from drift_formula.partitioned import Source, SummedResults, estimate_by_sums, read
 from drift_formula.results import DriftResults

@@ -14,13 +14,23 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from drift_formula.data.rounding import with_tied_times
+from drift_formula.evaluation.scoring import rules
+from drift_formula.evaluation.scoring.arguments import (
+    Observations,
+    as_distribution,
+    numbers,
+    own_numbers,
+)
+from drift_formula.evaluation.scoring.brier import (
+    METHODS,
+    Censoring,
+    brier_rows,
+    integrated_brier_rows,
+)
+from drift_formula.evaluation.scoring.follow_up import FollowUp, censored_coverage
+from drift_formula.evaluation.scoring.ranks import concordant_pairs
 from drift_formula.exceptions import DataError
 from drift_formula.limits import check_predictions
-from drift_formula.scoring import rules
-from drift_formula.scoring.arguments import Observations, as_distribution, numbers, own_numbers
-from drift_formula.scoring.brier import METHODS, Censoring, brier_rows, integrated_brier_rows
-from drift_formula.scoring.follow_up import FollowUp, censored_coverage
-from drift_formula.scoring.ranks import concordant_pairs
 
 __all__ = ["brier", "concordance", "coverage", "crps", "ibs", "log_score", "rmse", "rps"]
 

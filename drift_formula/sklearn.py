@@ -20,13 +20,13 @@ from drift_formula.data import Sample, as_frame, prepare
 from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.row_labels import without_row_labels
 from drift_formula.data.table import Table, raw_column
+from drift_formula.evaluation.scoring.ranks import concordant_pairs
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.expressions import bare_name
 from drift_formula.formula.parser import parse
 from drift_formula.formula.spec import ResponseSpec
 from drift_formula.loading import as_if_saved
 from drift_formula.model import model_of
-from drift_formula.scoring.ranks import concordant_pairs
 from drift_formula.storage.pickling import CopiedWhole
 
 __all__ = ["DriftRegressor"]

@@ -9,7 +9,7 @@ import pytest
 
 from drift_formula import DataError, limits
 from drift_formula.formula.parser import parse
-from drift_formula.local import training
+from drift_formula.loair import training
 from drift_formula.storage import archive
 
 # Each formula with the data it is given, and the limit that its refusal must state.

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 from drift_formula import ConvergenceWarning, DataWarning, drift
 from drift_formula.datasets import fire_call_effects, simulate_fire_calls
-from drift_formula.engine import newton
+from drift_formula.engine.optimise import newton
 from drift_formula.engine.row_sum import RowSum
 
 

@@ -6,8 +6,8 @@ import pytest
 from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold, TimeSeriesSplit
 
 from drift_formula import DataError, DataWarning, cross_validate, drift, scores
-from drift_formula.compare.folds import make_folds
 from drift_formula.data import prepare
+from drift_formula.evaluation.folds import make_folds
 
 LINE = "y | x + g ~ normal"
 SERIES = "y | lags(y, 3) ~ normal"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 import torch
 from torch import Tensor
 
-from drift_formula.engine.design import Columns
+from drift_formula.engine.design.matrix import Columns
 
 if TYPE_CHECKING:
     from drift_formula.engine.row_sum import RowSum

@@ -10,10 +10,10 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from drift_formula.engine.design import Columns, DesignMatrix, Rows
-from drift_formula.engine.layout import OWN, Layout
-from drift_formula.engine.monotone import Monotone
+from drift_formula.engine.design.layout import FAMILY_PARAMS, Layout
+from drift_formula.engine.design.matrix import Columns, DesignMatrix, Rows
 from drift_formula.engine.objective import Expansion, Objective
+from drift_formula.engine.optimise.monotone import Monotone
 
 BATCH = 1_000_000  # rows whose products are taken at once, as each batch pays for all the bins
 PIECE = 125_000  # rows differentiated at once, which bounds the memory
@@ -102,7 +102,7 @@ class RowSum(Objective):
 
     @property
     def _own(self) -> slice:
-        return self.layout.span(OWN)
+        return self.layout.span(FAMILY_PARAMS)
 
     def move(self, theta: Tensor, step: Tensor) -> Tensor:
         moved = theta + step

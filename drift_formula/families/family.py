@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder, Sample
-from drift_formula.engine.design import Columns, DesignMatrix
+from drift_formula.distributions.support import Support
+from drift_formula.engine.design.layout import FAMILY_PARAMS
+from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import REAL
-from drift_formula.engine.layout import OWN
-from drift_formula.engine.monotone import Monotone
 from drift_formula.engine.objective import Objective
-from drift_formula.engine.penalty import STIFFEST
+from drift_formula.engine.optimise.monotone import Monotone
+from drift_formula.engine.optimise.penalty import STIFFEST
 from drift_formula.engine.row_sum import Likelihood, Predictors, RowSum
 from drift_formula.engine.tape import Tape
-from drift_formula.families.conditional import Conditional
+from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.flows.response_basis import ResponseBasis
-from drift_formula.flows.support import Support
 from drift_formula.formula.models import ModelSpec
 from drift_formula.storage.forms import Form
 from drift_formula.terms.flow_term import FlowTerm
@@ -72,7 +72,7 @@ class Family:
     """
 
     saved: ClassVar[dict[str, Form]] = {}
-    follows: ClassVar[str] = OWN
+    follows: ClassVar[str] = FAMILY_PARAMS
     needs_sandwich: ClassVar[bool] = False
     model: ModelSpec
 
@@ -149,7 +149,7 @@ class Family:
 
     def conditional(
         self, rows: Dataset, location: Tensor, log_scale: Tensor, own: Tensor
-    ) -> Conditional:
+    ) -> PredictiveDistribution:
         """``own`` has the parameters that it ``follows``, with a row per draw."""
         raise NotImplementedError
 
@@ -158,8 +158,13 @@ class Family:
         return own + steps
 
     def watched(
-        self, conditional: Conditional, rows: Dataset, own: Tensor, span: slice, tape: Tape
-    ) -> Conditional:
+        self,
+        conditional: PredictiveDistribution,
+        rows: Dataset,
+        own: Tensor,
+        span: slice,
+        tape: Tape,
+    ) -> PredictiveDistribution:
         """The conditional, with its dependence on ``own``, which lie in this span, on the tape."""
         return conditional
 
@@ -186,12 +191,12 @@ class Family:
         yield from ()
 
     def cautions(
-        self, fitted: Callable[[], Conditional], rows: Dataset, edf: float
+        self, fitted: Callable[[], PredictiveDistribution], rows: Dataset, edf: float
     ) -> Iterator[str]:
         """Why a fit to these rows may mislead."""
         yield from ()
 
-    def misfit(self, fitted: Callable[[], Conditional], rows: Dataset) -> np.ndarray:
+    def misfit(self, fitted: Callable[[], PredictiveDistribution], rows: Dataset) -> np.ndarray:
         """Sums over the rows, for `misfit_cautions`."""
         return np.zeros(0)
 

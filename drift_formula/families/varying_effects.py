@@ -14,19 +14,19 @@ from torch import Tensor
 
 from drift_formula.data.dataset import Dataset, Response
 from drift_formula.data.rounding import tied_together, with_tied_times
-from drift_formula.engine.binning import EXACT_ROWS
-from drift_formula.engine.design import Columns, DesignMatrix
+from drift_formula.engine.design.binning import EXACT_ROWS
+from drift_formula.engine.design.layout import VARYING
+from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import whole
-from drift_formula.engine.episodes import Episodes
-from drift_formula.engine.layout import VARYING
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDerivatives, RowSum
-from drift_formula.families.censored_likelihood import Bounds
-from drift_formula.families.conditional import Conditional
+from drift_formula.engine.survival.coupled import Episodes
+from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import Family
-from drift_formula.families.flow_design import row_products
-from drift_formula.families.hazards import Spliced
-from drift_formula.families.transformed import Transformed
+from drift_formula.families.hazards.distribution import Spliced
+from drift_formula.families.transformation.distribution import Transformed
+from drift_formula.families.transformation.flow_design import row_products
+from drift_formula.families.transformation.likelihood import Bounds
 from drift_formula.flows.response_basis import FlowModes, Periods, ResponseBasis
 from drift_formula.limits import check_cells
 from drift_formula.terms.varying import Varying
@@ -129,7 +129,9 @@ class Added(Likelihood):
         return RowDerivatives(values, by_name, spread(information), spread(excess))
 
 
-def varied(conditional: Conditional, basis: ResponseBasis, loadings: Tensor) -> Conditional:
+def varied(
+    conditional: PredictiveDistribution, basis: ResponseBasis, loadings: Tensor
+) -> PredictiveDistribution:
     """The rows' distributions with their ``loadings``, (draws, rows, functions), on the basis."""
     if isinstance(basis, Periods):
         return Spliced.of(conditional, basis, loadings)

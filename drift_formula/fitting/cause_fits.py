@@ -6,8 +6,8 @@ from torch import Tensor
 
 from drift_formula.data import Dataset
 from drift_formula.engine.tape import Tape
-from drift_formula.families.competing_risks import Competing
-from drift_formula.families.conditional import Conditional
+from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.families.hazards.competing_risks import Competing
 from drift_formula.fitting.fit import Fit
 
 
@@ -23,10 +23,10 @@ class CauseFits:
 
     def conditional(
         self, rows: Dataset, uncertainty: bool = False, quiet: bool = False
-    ) -> Conditional:
+    ) -> PredictiveDistribution:
         each = tuple(f.conditional(rows, uncertainty, quiet, j) for j, f in enumerate(self.fits))
         return Competing.of(each[0], each)
 
-    def taped(self, rows: Dataset, copies: int = 1) -> tuple[Conditional, list[Tape]]:
+    def taped(self, rows: Dataset, copies: int = 1) -> tuple[PredictiveDistribution, list[Tape]]:
         each, tapes = zip(*(fit.taped(rows, copies) for fit in self.fits), strict=True)
         return Competing.of(each[0], each), [tape for own in tapes for tape in own]

@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.design import DesignMatrix
+from drift_formula.distributions.support import Levels
+from drift_formula.engine.design.layout import FAMILY_PARAMS, PARTS, Layout, Placed
+from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.groupings import Groupings
-from drift_formula.engine.layout import OWN, PARTS, Layout, Placed
-from drift_formula.engine.linear_algebra import cholesky
-from drift_formula.engine.monotone import onto_cone
+from drift_formula.engine.mixed.groupings import Groupings
+from drift_formula.engine.optimise.linear_algebra import cholesky
+from drift_formula.engine.optimise.monotone import onto_cone
 from drift_formula.engine.tape import Tape
 from drift_formula.exceptions import DataWarning, warn
-from drift_formula.families.conditional import Conditional
+from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import Family
-from drift_formula.families.integrated import integrated
+from drift_formula.families.new_groups import integrated
 from drift_formula.families.varying_effects import varied
 from drift_formula.fitting.aliasing import Alias
 from drift_formula.fitting.group_effects import (
@@ -30,7 +31,6 @@ from drift_formula.fitting.group_effects import (
     spread_slopes,
 )
 from drift_formula.fitting.mixed import by_factor, columns_of, groupings_of
-from drift_formula.flows.support import Levels
 from drift_formula.terms.linear import Intercept
 from drift_formula.terms.predictor import Predictor, constraints_of
 from drift_formula.terms.term import Term
@@ -51,9 +51,11 @@ class Predictive(Protocol):
 
     def conditional(
         self, rows: Dataset, uncertainty: bool = False, quiet: bool = False
-    ) -> Conditional: ...
+    ) -> PredictiveDistribution: ...
 
-    def taped(self, rows: Dataset, copies: int = 1) -> tuple[Conditional, list[Tape]]: ...
+    def taped(
+        self, rows: Dataset, copies: int = 1
+    ) -> tuple[PredictiveDistribution, list[Tape]]: ...
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ class Fit:
     @cached_property
     def draws(self) -> Tensor:
         """Parameters drawn in opposite pairs from their approximate posterior, a row each."""
-        theta, own = self.theta, self.layout.span(OWN)
+        theta, own = self.theta, self.layout.span(FAMILY_PARAMS)
         generator = torch.Generator().manual_seed(0)
         noise = torch.randn(DRAWS // 2, len(theta), generator=generator, dtype=REAL)
         covariance, held = self.covariance, self.separated
@@ -159,7 +161,7 @@ class Fit:
 
     def conditional(
         self, rows: Dataset, uncertainty: bool = False, quiet: bool = False, turn: int = 0
-    ) -> Conditional:
+    ) -> PredictiveDistribution:
         """The rows' distributions. Fits that differ in ``turn`` have unrelated draws."""
         theta = self.draws.roll(turn * _TURN, 0) if uncertainty else self.theta[None]
         groupings = groupings_of(self.layout, rows)
@@ -179,7 +181,7 @@ class Fit:
             warn(caution, DataWarning)
         return integrated(found, spreads) if spreads else found
 
-    def taped(self, rows: Dataset, copies: int = 1) -> tuple[Conditional, list[Tape]]:
+    def taped(self, rows: Dataset, copies: int = 1) -> tuple[PredictiveDistribution, list[Tape]]:
         """The distributions of so many copies of the rows, and the record of their parameters."""
         index, theta, span = torch.arange(len(rows)).repeat(copies), self.theta, self.layout.span
         tape, pairs, everything = (
@@ -268,8 +270,12 @@ class Fit:
         return _AtMeanGroup(**{each.name: getattr(self, each.name) for each in fields(self)})
 
     def _varied(
-        self, conditional: Conditional, rows: Dataset, theta: Tensor, tape: Tape | None = None
-    ) -> Conditional:
+        self,
+        conditional: PredictiveDistribution,
+        rows: Dataset,
+        theta: Tensor,
+        tape: Tape | None = None,
+    ) -> PredictiveDistribution:
         parts = []
         for placed in self.layout:
             if isinstance(term := placed.term, Varying):
@@ -297,7 +303,7 @@ class _AtMeanGroup(Fit):
         return {}
 
 
-def crossings(conditional: Conditional) -> Iterator[str]:
+def crossings(conditional: PredictiveDistribution) -> Iterator[str]:
     """A caution, where varying effects would have given rows a negative probability."""
     mended = getattr(conditional, "mended", None)
     least = 0.0 if isinstance(conditional.support, Levels) else _MENDED

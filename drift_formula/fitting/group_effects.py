@@ -7,14 +7,14 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from drift_formula.engine.design.layout import PARTS
 from drift_formula.engine.device import real
-from drift_formula.engine.elimination import Elimination
-from drift_formula.engine.given_effects import plain
-from drift_formula.engine.groupings import Groupings
-from drift_formula.engine.layout import PARTS
-from drift_formula.engine.marginal import Marginal
-from drift_formula.engine.optimiser import Estimate
-from drift_formula.engine.quadrature import Quadrature, beyond_laplace
+from drift_formula.engine.mixed.elimination import Elimination
+from drift_formula.engine.mixed.given_effects import plain
+from drift_formula.engine.mixed.groupings import Groupings
+from drift_formula.engine.mixed.marginal import Marginal
+from drift_formula.engine.mixed.quadrature import Quadrature, beyond_laplace
+from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.exceptions import DataWarning, warn
 
 

@@ -9,14 +9,14 @@ import torch
 
 from drift_formula import limits
 from drift_formula.data import Dataset
-from drift_formula.engine.design import Columns
+from drift_formula.engine.design.layout import Layout, Placed, Unnamed
+from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real, whole
-from drift_formula.engine.given_effects import GivenColumns
-from drift_formula.engine.groupings import Grouping, Groupings
-from drift_formula.engine.layout import Layout, Placed, Unnamed
-from drift_formula.engine.marginal import Marginal
+from drift_formula.engine.mixed.given_effects import GivenColumns
+from drift_formula.engine.mixed.groupings import Grouping, Groupings
+from drift_formula.engine.mixed.marginal import Marginal
+from drift_formula.engine.mixed.quadrature import ORDERS, Quadrature
 from drift_formula.engine.objective import Objective
-from drift_formula.engine.quadrature import ORDERS, Quadrature
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.exceptions import DataError
 from drift_formula.formula.expressions import factor_source

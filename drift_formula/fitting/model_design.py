@@ -13,16 +13,16 @@ from torch import Tensor
 
 from drift_formula.data import Dataset, Sample
 from drift_formula.data.notes import averaged_factors
-from drift_formula.engine.binning import EXACT_ROWS
-from drift_formula.engine.design import Columns, DesignMatrix
+from drift_formula.engine.design.binning import EXACT_ROWS
+from drift_formula.engine.design.layout import FAMILY_PARAMS, PARTS, Layout, Placed
+from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.layout import OWN, PARTS, Layout, Placed
-from drift_formula.engine.marginal import Marginal
+from drift_formula.engine.mixed.marginal import Marginal
 from drift_formula.engine.objective import Objective
-from drift_formula.engine.optimiser import Estimate, Start
-from drift_formula.engine.penalty import STIFFEST, Penalties
+from drift_formula.engine.optimise.optimiser import Estimate, Start
+from drift_formula.engine.optimise.penalty import STIFFEST, Penalties
+from drift_formula.engine.optimise.smoothing_error import smoothing_error
 from drift_formula.engine.row_sum import Likelihood, RowSum
-from drift_formula.engine.smoothing_error import smoothing_error
 from drift_formula.families.family import Family, Setup, family_of
 from drift_formula.families.varying_effects import objective_of
 from drift_formula.fitting.aliasing import Alias, identified
@@ -39,7 +39,7 @@ from drift_formula.terms.term import Block, Setting, Term
 
 # The rate of the gamma prior on the size of each penalised effect. Chance patterns cost far more
 # in log sigma than in the location, so the scale is shrunk harder.
-RATES = {"location": 0.003, "scale": 1.5, OWN: 0.003}
+RATES = {"location": 0.003, "scale": 1.5, FAMILY_PARAMS: 0.003}
 SCALE_SD = 1.0  # the prior sd of a linear effect on log sigma, in a model with penalties
 SCALE_SLACK = math.log(2)  # by which a new row's log sigma may pass those of the training rows
 
@@ -184,15 +184,15 @@ class ModelDesign:
                 weak.append(placed.term.weak_prior(self.rows))
         fixed = torch.block_diag(shapes[:0, :0], *weak) * bool(len(shapes)) / SCALE_SD**2
         ceilings = real([STIFFEST] * len(rates) + [self.setup.ceiling] * own)
-        rates += [RATES[OWN]] * own
+        rates += [RATES[FAMILY_PARAMS]] * own
         constraints = constraints_of(self.layout, self.family.unit)
         return Penalties(shapes, real(rates), ceilings, outer, fixed, constraints)
 
     def start(self) -> Start:
         """No effects, and intercepts or own parameters that match the response."""
         layout, constants = self.layout, self.family.constants(self.rows)
-        theta, active = torch.zeros(layout.size, dtype=REAL), layout.mask(OWN)
-        theta[layout.span(OWN)] = self.setup.start
+        theta, active = torch.zeros(layout.size, dtype=REAL), layout.mask(FAMILY_PARAMS)
+        theta[layout.span(FAMILY_PARAMS)] = self.setup.start
         variation = self.fixed_objective.variation(theta.to(self.device))
         for part in PARTS:
             blocks = self.blocks[part]
@@ -261,7 +261,7 @@ class ModelDesign:
             edf,
             estimate.active,
             estimate.separated | (estimate.active & scale & bool(limit)),
-            float(kept[estimate.active & ~self.layout.mask(OWN)].sum()),
+            float(kept[estimate.active & ~self.layout.mask(FAMILY_PARAMS)].sum()),
             method,
             estimate.steps,
             estimate.failure,

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset
-from drift_formula.engine.design import Columns, DesignMatrix
+from drift_formula.engine.design.layout import Layout, Unnamed
+from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import real
-from drift_formula.engine.layout import Layout, Unnamed
-from drift_formula.engine.monotone import Monotone
 from drift_formula.engine.objective import Objective
+from drift_formula.engine.optimise.monotone import Monotone
 from drift_formula.engine.row_sum import Likelihood, RowSum
 from drift_formula.families.family import Family
-from drift_formula.families.proportional_hazards import ProportionalHazards
+from drift_formula.families.hazards.proportional_hazards import ProportionalHazards
 from drift_formula.families.varying_effects import objective_of
 from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.mixed import groupings_of

@@ -7,10 +7,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from drift_formula.distributions.support import Levels, Support
+from drift_formula.engine.design.quantile_scale import QuantileScale
 from drift_formula.engine.device import REAL
-from drift_formula.engine.spacing import Spacing
 from drift_formula.flows.shapes import Shape
-from drift_formula.flows.support import Levels, Support
 
 _HALVINGS = 36  # of a cell of the table, which leaves about 1e-11 of it
 
@@ -24,7 +24,7 @@ class Flow:
     """
 
     support: Support
-    spacing: Spacing
+    spacing: QuantileScale
     shape: Shape
 
     def standardise(self, y: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from drift_formula.distributions.support import Levels
+from drift_formula.engine.design.quantile_scale import QuantileScale, tally
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.spacing import Spacing, tally
 from drift_formula.flows.flow import Flow
-from drift_formula.flows.support import Levels
 
 SHOWN = 0.98  # of the events: the last few can take half the time axis, and say little of it
 FUNCTIONS = 8  # the penalty seldom leaves an effect more than four degrees of freedom
@@ -48,7 +48,7 @@ class Periods(ResponseBasis):
     def of(cls, times: np.ndarray, weights: np.ndarray, count: int) -> "Periods":
         """Equal steps of the events' ruler, and the smoothest modes of a second difference."""
         distinct, events = tally(times, weights)
-        spacing = Spacing.of(distinct, events)
+        spacing = QuantileScale.of(distinct, events)
         marks = spacing.centre + spacing.spread * spacing.at(
             torch.linspace(0, 1, 2 * count + 1, dtype=REAL)
         )

@@ -1,13 +1,13 @@
 """How a model file describes a flow."""
 
-from drift_formula.engine.monotone import Monotone
-from drift_formula.engine.spacing import Spacing
+from drift_formula.distributions.support import Bounded, Counts, Levels, Positive, Support
+from drift_formula.engine.design.quantile_scale import QuantileScale
+from drift_formula.engine.optimise.monotone import Monotone
 from drift_formula.flows.flow import Flow
 from drift_formula.flows.shapes import Bernstein, Line, MonotoneNetwork, Thresholds
-from drift_formula.flows.support import Bounded, Counts, Levels, Positive, Support
 from drift_formula.storage.forms import PLAIN, TENSOR, Each, Fields, OneOf, plain
 
-SPACING = Fields(Spacing, **plain("centre", "spread", "period"), marks=TENSOR)
+SPACING = Fields(QuantileScale, **plain("centre", "spread", "period"), marks=TENSOR)
 MONOTONE = Fields(Monotone, rotation=TENSOR, positive=TENSOR)
 
 _SUPPORT = OneOf(

@@ -14,8 +14,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from drift_formula.engine.design.quantile_scale import QuantileScale
 from drift_formula.engine.device import REAL
-from drift_formula.engine.spacing import Spacing
 
 
 def tanh(x: Tensor) -> Tensor:
@@ -111,7 +111,7 @@ class MonotoneNetwork(Shape):
     ends: tuple[float, float]
 
     @classmethod
-    def along(cls, spacing: Spacing, units: tuple[int, ...]) -> "MonotoneNetwork":
+    def along(cls, spacing: QuantileScale, units: tuple[int, ...]) -> "MonotoneNetwork":
         """Each layer's units are spread along the ruler, as seen through the layers before."""
         weights, biases = [], []
         mixing, seen = torch.ones(1, dtype=REAL), spacing
@@ -125,7 +125,7 @@ class MonotoneNetwork(Shape):
 
     @classmethod
     def random(
-        cls, spacing: Spacing, units: tuple[int, ...], generator: torch.Generator
+        cls, spacing: QuantileScale, units: tuple[int, ...], generator: torch.Generator
     ) -> "MonotoneNetwork":
         """The paper's equation 3: weights uniform on (0, 3 / max(fan in, fan out))."""
         fans = pairwise((1, *units, 1))

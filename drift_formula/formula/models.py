@@ -171,7 +171,7 @@ MODELS = {
             "binary",
             takes=(),
             family="matched_sets",
-            title="Conditional logistic regression",
+            title="PredictiveDistribution logistic regression",
         ),
         ModelSpec("count", "logistic", "nn", "count", title="Count transformation model"),
         ModelSpec(

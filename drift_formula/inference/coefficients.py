@@ -12,8 +12,8 @@ from scipy import special
 from torch import Tensor
 
 from drift_formula.data import Encoder
+from drift_formula.engine.design.layout import FAMILY_PARAMS, PARTS, full_label
 from drift_formula.engine.device import on_cpu
-from drift_formula.engine.layout import OWN, PARTS, full_label
 from drift_formula.families.family import Ratio, family_of
 from drift_formula.fitting.fit import Fit
 from drift_formula.inference.state import State
@@ -154,7 +154,7 @@ def thresholds(fit: Fit, encoder: Encoder) -> Estimates | None:
     """The cut-points of each stratum, where the family has a set of them."""
     if (found := fit.family.cut_points(encoder.response_levels)) is None:
         return None
-    (names, table), own, transform = found, fit.layout.span(OWN), fit.family.transform
+    (names, table), own, transform = found, fit.layout.span(FAMILY_PARAMS), fit.family.transform
     centre, slopes = origin(fit, "location")
     values = table @ transform.weights(fit.theta[own]) + centre + slopes @ fit.theta
     jacobian = slopes.repeat(len(values), 1)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset
+from drift_formula.engine.design.layout import PARTS, Placed
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.layout import PARTS, Placed
 from drift_formula.fitting.fit import Fit
 from drift_formula.terms.term import Term
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Dataset, Encoder
-from drift_formula.engine.layout import PARTS, full_label
+from drift_formula.engine.design.layout import PARTS, full_label
 from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.mixed import groupings_of
 from drift_formula.inference.coefficients import origin

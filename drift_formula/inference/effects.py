@@ -12,9 +12,9 @@ from torch import Tensor
 
 from drift_formula.data import Encoder, as_frame
 from drift_formula.data.table import has_column, raw_column
-from drift_formula.engine.design import DesignMatrix
+from drift_formula.engine.design.layout import Placed, full_label
+from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.layout import Placed, full_label
 from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
 from drift_formula.fitting.fit import Fit
 from drift_formula.formula.spelling import listing, suggest

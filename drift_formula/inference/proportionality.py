@@ -15,22 +15,22 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset
-from drift_formula.engine.design import CHUNK, Columns, DesignMatrix
+from drift_formula.distributions.support import Levels
+from drift_formula.engine.design.layout import PARTS
+from drift_formula.engine.design.matrix import CHUNK, Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.layout import PARTS
-from drift_formula.engine.linear_algebra import cholesky
-from drift_formula.engine.monotone import Monotone
 from drift_formula.engine.objective import Objective
+from drift_formula.engine.optimise.linear_algebra import cholesky
+from drift_formula.engine.optimise.monotone import Monotone
 from drift_formula.engine.row_sum import RowSum
-from drift_formula.families.censored_likelihood import Bounds
-from drift_formula.families.flow_design import row_products
-from drift_formula.families.transformation import Transformation
+from drift_formula.families.transformation.family import Transformation
+from drift_formula.families.transformation.flow_design import row_products
+from drift_formula.families.transformation.likelihood import Bounds
 from drift_formula.families.varying_effects import objective_of
-from drift_formula.fitting.dependence import Dependence
+from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.mixed import groupings_of
 from drift_formula.flows.flow import Flow
-from drift_formula.flows.support import Levels
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.fitted_model import FittedModel

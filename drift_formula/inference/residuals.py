@@ -16,16 +16,16 @@ from torch import Tensor
 from drift_formula.data import Dataset, Encoder
 from drift_formula.data.dataset import Response
 from drift_formula.engine.device import real
-from drift_formula.families.censored_likelihood import Bounds
-from drift_formula.families.conditional import Conditional
-from drift_formula.families.hazards import Hazards
-from drift_formula.families.integrated import Integrated
+from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.families.hazards.distribution import Hazards
+from drift_formula.families.new_groups import Integrated
+from drift_formula.families.transformation.likelihood import Bounds
 from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.partial_view import about_fit
-from drift_formula.inference.distribution import expectation, level_numbers, row_chunks
+from drift_formula.predict.distribution import expectation, level_numbers, row_chunks
 
 
-def log_likelihoods(conditional: Conditional, rows: Dataset) -> np.ndarray:
+def log_likelihoods(conditional: PredictiveDistribution, rows: Dataset) -> np.ndarray:
     values = np.empty(len(rows))
     for chunk in row_chunks(conditional, 1):
         values[chunk] = conditional.take(chunk).loglik(rows.outcomes.take(chunk))
@@ -38,7 +38,7 @@ class _Rows:
 
     fit: Fit
     encoder: Encoder
-    conditional: Conditional
+    conditional: PredictiveDistribution
     response: Response
     chance: Tensor
 
@@ -72,7 +72,7 @@ def _score(rows: _Rows) -> Tensor:
     return rows.conditional.score(rows.response) / rows.fit.predictors["location"].unit
 
 
-def _by_hazard(conditional: Conditional) -> bool:
+def _by_hazard(conditional: PredictiveDistribution) -> bool:
     inner = conditional.inner if isinstance(conditional, Integrated) else conditional
     return isinstance(inner, Hazards)
 

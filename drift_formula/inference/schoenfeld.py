@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset
-from drift_formula.engine.design import Columns
+from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real
-from drift_formula.engine.linear_algebra import cholesky
-from drift_formula.engine.partial_likelihood import AtRisk, PartialLikelihood
-from drift_formula.families.proportional_hazards import risk_sets
-from drift_formula.fitting.dependence import Dependence
+from drift_formula.engine.optimise.linear_algebra import cholesky
+from drift_formula.engine.survival.partial_likelihood import AtRisk, PartialLikelihood
+from drift_formula.families.hazards.proportional_hazards import risk_sets
+from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.partial_view import about_fit, partial_family
 from drift_formula.terms.linear import Linear

@@ -14,8 +14,8 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from drift_formula.engine.layout import Placed
-from drift_formula.engine.linear_algebra import (
+from drift_formula.engine.design.layout import Placed
+from drift_formula.engine.optimise.linear_algebra import (
     cholesky,
     factored,
     inverse,
@@ -23,7 +23,7 @@ from drift_formula.engine.linear_algebra import (
     restrict,
     ridged,
 )
-from drift_formula.engine.optimiser import Estimate
+from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.fitting.fit import Fit
 from drift_formula.terms.term import Term
 

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from drift_formula.data import Encoder
-from drift_formula.engine.layout import full_label
+from drift_formula.engine.design.layout import full_label
 from drift_formula.fitting.cause_fits import CauseFits
 from drift_formula.fitting.fit import Fit, Predictive
 from drift_formula.inference.concurvity import Concurvity

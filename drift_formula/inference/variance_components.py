@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import special
 
 from drift_formula.data import Encoder
-from drift_formula.engine.layout import Placed
+from drift_formula.engine.design.layout import Placed
 from drift_formula.exceptions import DataWarning, FormulaError, warn
 from drift_formula.fitting.fit import Fit
 from drift_formula.formula.expressions import display, factor_source

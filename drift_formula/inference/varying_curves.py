@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Encoder
+from drift_formula.engine.design.layout import Placed
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.layout import Placed
 from drift_formula.exceptions import DataError
 from drift_formula.fitting.fit import Fit
 from drift_formula.terms.term import Term

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Encoder, Factor, Sample
-from drift_formula.engine.layout import PARTS, full_label
+from drift_formula.engine.design.layout import PARTS, full_label
 from drift_formula.fitting.fit import Fit
 from drift_formula.formula.expressions import display, factor_source
 from drift_formula.formula.grouping import combined

@@ -14,9 +14,9 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from drift_formula.data.causes import find_cause
-from drift_formula.display.typesetting import cause_name
 from drift_formula.nonparametric.grouped_times import GroupedTimes
 from drift_formula.plots import style
+from drift_formula.tables.typesetting import cause_name
 
 MAX_DRAWN = 20
 # Finer steps and closer censoring marks than this share of the time axis cannot be seen.

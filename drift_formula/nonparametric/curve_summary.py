@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from statsmodels.iolib.summary import Summary
 
-from drift_formula.display.tables import make_summary
-from drift_formula.display.typesetting import cause_name
 from drift_formula.formula.spelling import listing
 from drift_formula.nonparametric.grouped_times import GroupedTimes, in_words
 from drift_formula.nonparametric.product_limit import Curves
+from drift_formula.tables.summary_formats import make_summary
+from drift_formula.tables.typesetting import cause_name
 
 _NOT_REACHED = "NR"
 

@@ -13,16 +13,16 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset
-from drift_formula.engine.binning import Bins, bin_codes
-from drift_formula.engine.design import Columns, DesignMatrix
+from drift_formula.engine.design.binning import Bins, bin_codes
+from drift_formula.engine.design.layout import FAMILY_PARAMS
+from drift_formula.engine.design.matrix import Columns, DesignMatrix
+from drift_formula.engine.design.quantile_scale import QuantileScale, tally
 from drift_formula.engine.device import REAL, real, whole
-from drift_formula.engine.layout import OWN
 from drift_formula.engine.row_sum import Likelihood, RowSum
-from drift_formula.engine.spacing import Spacing, tally
-from drift_formula.families.censored_likelihood import EXACT, Bounds, Censored
 from drift_formula.families.family import Family
-from drift_formula.families.flow_design import flow_bins, flow_designs, may_round
-from drift_formula.families.transformation import Transformation
+from drift_formula.families.transformation.family import Transformation
+from drift_formula.families.transformation.flow_design import flow_bins, flow_designs, may_round
+from drift_formula.families.transformation.likelihood import EXACT, Bounds, Censored
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.partitioned.tallies import Tally
 from drift_formula.terms.predictor import Predictor
@@ -36,12 +36,12 @@ Key = tuple[str, int]  # a term's part, and its position there
 class Grid:
     """``count`` cells along each ruler, or one for each of the sample's ``distinct`` values."""
 
-    spacings: tuple[Spacing, ...]
+    spacings: tuple[QuantileScale, ...]
     count: int
     distinct: tuple[Tensor | None, ...]
 
     @classmethod
-    def of(cls, spacings: list[Spacing], count: int, points: Tensor) -> "Grid":
+    def of(cls, spacings: list[QuantileScale], count: int, points: Tensor) -> "Grid":
         seen = (u.unique() for u in points.T)
         return cls(tuple(spacings), count, tuple(u if len(u) <= count else None for u in seen))
 
@@ -131,7 +131,9 @@ class Cutter:
                 u = ruled.spacings[0].standardise(family.flow.standardise(y))  # type: ignore[attr-defined]
                 bounds[name] = ruled.cells(u[:, None])
                 used = weights * found.truncated if name == "entry" else weights
-                sums[OWN] = sums.get(OWN, 0) + ruled.sums(bounds[name], y[:, None], used)
+                sums[FAMILY_PARAMS] = sums.get(FAMILY_PARAMS, 0) + ruled.sums(
+                    bounds[name], y[:, None], used
+                )
         codes = [term.codes(rows) for term in family.varies_with]
         first, index = _kinds(
             [found.kind, found.truncated, *codes, *(bounds or found.points).values()]
@@ -140,12 +142,12 @@ class Cutter:
         return Piece(plain, cells, few, {k: v[first] for k, v in bounds.items()}, index), sums
 
 
-def _rulers(term: Smooth, tallies: dict[str, Tally]) -> list[Spacing]:
+def _rulers(term: Smooth, tallies: dict[str, Tally]) -> list[QuantileScale]:
     """In the term's own units, the spacings of all rows, which give the bins of a fit in memory."""
     rulers = []
     for argument, own in zip(term.arguments, (m.spacing for m in term.margins), strict=True):
         if argument in tallies and own.period is None:
-            every = Spacing.of(tallies[argument].values, tallies[argument].weights)
+            every = QuantileScale.of(tallies[argument].values, tallies[argument].weights)
             own = replace(own, marks=own.standardise(every.centre + every.spread * every.marks))
         rulers.append(own)
     return rulers
@@ -158,7 +160,7 @@ def _flow_grid(family: Family, rows: Dataset) -> Grid | None:
     if not may_round(family.flow, family.flow_terms, bounds, rows):
         return None
     u = family.flow.standardise(torch.cat([*bounds.points.values()]))
-    ruler = Spacing.of(*tally(u.numpy(), np.tile(rows.weights, len(bounds.points))))
+    ruler = QuantileScale.of(*tally(u.numpy(), np.tile(rows.weights, len(bounds.points))))
     return Grid.of([ruler], flow_bins(family.flow_terms), ruler.standardise(u)[:, None])
 
 
@@ -254,7 +256,7 @@ class Assembler:
         changed, response = {}, few.outcomes
         for name, bound in ("lower", "first"), ("upper", "first"), ("entry", "entry"):
             if bound in cells:
-                y, means = getattr(response, name), self.occupied[OWN].means(cells[bound])
+                y, means = getattr(response, name), self.occupied[FAMILY_PARAMS].means(cells[bound])
                 changed[name] = np.where(np.isfinite(y), means, y)
         return replace(few, response=replace(response, **changed))
 

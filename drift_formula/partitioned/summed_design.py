@@ -9,19 +9,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from drift_formula.engine.design.layout import PARTS
 from drift_formula.engine.device import real
-from drift_formula.engine.layout import PARTS
 from drift_formula.engine.objective import Objective
-from drift_formula.engine.optimiser import Start, approach
+from drift_formula.engine.optimise.optimiser import Start, approach
 from drift_formula.engine.row_sum import BATCH, PIECE, RowSum
 from drift_formula.exceptions import DataError
 from drift_formula.fitting.model_design import Derivatives, ModelDesign
-from drift_formula.partitioned.census import Census, Surveyor, centred, rounding_of
 from drift_formula.partitioned.chunks import Chunk
 from drift_formula.partitioned.graph import Passes, add
 from drift_formula.partitioned.packing import Packed
 from drift_formula.partitioned.pieces import Assembler, Key, Occupied, Piece
 from drift_formula.partitioned.reading import Source
+from drift_formula.partitioned.summary import (
+    PartitionSummariser,
+    PartitionSummary,
+    centred,
+    rounding_of,
+)
 from drift_formula.partitioned.summed_objective import Partitioned
 from drift_formula.terms.smooth import Smooth, with_pooled
 from drift_formula.terms.term import Block
@@ -33,13 +38,13 @@ class Store:
 
     session: Passes
     parts: list[Any]
-    surveyor: Surveyor
+    surveyor: PartitionSummariser
     pieces: list[Any]
-    census: Census
+    census: PartitionSummary
     exact_at: Tensor | None = None
 
     @classmethod
-    def of(cls, source: Source, surveyor: Surveyor, session: Passes) -> "Store":
+    def of(cls, source: Source, surveyor: PartitionSummariser, session: Passes) -> "Store":
         most = PIECE if surveyor.cutter.flow_by_row else BATCH
         parts = source.parts(*filter(None, [surveyor.groups]), most=most)
         pieces, census = session.keep(parts, partial(_surveyed, surveyor))
@@ -79,7 +84,9 @@ def require_same(count: int, now: int) -> None:
         )
 
 
-def _surveyed(surveyor: Surveyor, chunk: Chunk) -> tuple[Packed, Census] | None:
+def _surveyed(
+    surveyor: PartitionSummariser, chunk: Chunk
+) -> tuple[Packed, PartitionSummary] | None:
     if not len(rows := surveyor.encoder.encode(chunk.frame, response=True)):
         return None
     piece, census = surveyor.census(chunk, rows)
@@ -87,7 +94,7 @@ def _surveyed(surveyor: Surveyor, chunk: Chunk) -> tuple[Packed, Census] | None:
 
 
 def _unrounded(
-    surveyor: Surveyor, maker: Assembler, theta: Tensor, chunk: Chunk
+    surveyor: PartitionSummariser, maker: Assembler, theta: Tensor, chunk: Chunk
 ) -> tuple[Packed, int] | None:
     """What the terms do within their bins is small, so float32 holds it."""
     if not len(rows := surveyor.encoder.encode(chunk.frame, response=True)):

@@ -13,28 +13,28 @@ from torch import Tensor
 from drift_formula.data import Encoder, Sample
 from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.table import has_column, not_found
-from drift_formula.engine.binning import EXACT_ROWS
-from drift_formula.engine.layout import PARTS
+from drift_formula.engine.design.binning import EXACT_ROWS
+from drift_formula.engine.design.layout import PARTS
 from drift_formula.estimation import Conclusion, Options, estimate, warned
 from drift_formula.exceptions import DataError
 from drift_formula.families.family import Family
-from drift_formula.fitting import checks
 from drift_formula.fitting.aliasing import Alias
-from drift_formula.fitting.dependence import Dependence
+from drift_formula.fitting.checks import fit_quality
+from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.model_design import SCALE_SLACK, ModelDesign, build_design
-from drift_formula.fitting.stages import fit_by_newton
+from drift_formula.fitting.stages.newton import fit_by_newton
 from drift_formula.inference.contributions import describe_contributions
 from drift_formula.inference.residuals import log_likelihoods
 from drift_formula.inference.state import State, cluster_columns
 from drift_formula.inference.views import describe_terms
-from drift_formula.partitioned.census import Surveyor, exact_views, with_references
 from drift_formula.partitioned.chunks import Chunk, joined, located
 from drift_formula.partitioned.graph import Passes, passes
 from drift_formula.partitioned.pieces import Assembler, Piece
 from drift_formula.partitioned.reading import Source, columns_of
 from drift_formula.partitioned.refusals import refuse_options
 from drift_formula.partitioned.sketch import Sketch, contents
+from drift_formula.partitioned.summary import PartitionSummariser, exact_views, with_references
 from drift_formula.partitioned.summed_design import Store, SummedDesign, require_same
 from drift_formula.partitioned.tallies import Range
 from drift_formula.terms.predictor import Predictor
@@ -75,12 +75,12 @@ def _estimate(
     sample, plain, generator = _of_full_rank(source, options.seed, session)
     views = describe_terms(sample)
     store = Store.of(
-        source, Surveyor.of(sample, plain, views, groups, source.drawn.tallies), session
+        source, PartitionSummariser.of(sample, plain, views, groups, source.drawn.tallies), session
     )
     census, dependence = store.census, _dependence(store)
     design: Any = SummedDesign.of(plain, store)
     design, found = fit_by_newton(design, generator, lambda: None, design.pilot())
-    separated = checks.with_separation(design, found)
+    separated = fit_quality.with_separation(design, found)
     flexible = len(design.penalties) and design.blocks["scale"]
     if flexible or separated is not found:
         scales, logs = store.total(design, partial(_extremes, found.theta))
@@ -93,7 +93,7 @@ def _estimate(
     session.release(store.pieces)
     llf, misfit, count = session.total(store.parts, partial(_scores, ending.fit, encoder))
     require_same(source.count, count)
-    totals = checks.Totals(census.exact.values, census.exact.counts, misfit)
+    totals = fit_quality.Totals(census.exact.values, census.exact.counts, misfit)
     described = exact_views(views, census), census.kinds, census.fingerprints
     state = ending.state(sample, *described, totals, source.drawn.weights)
     return replace(

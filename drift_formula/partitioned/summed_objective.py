@@ -9,9 +9,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from drift_formula.engine.design import Columns
+from drift_formula.engine.design.layout import FAMILY_PARAMS
+from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real
-from drift_formula.engine.layout import OWN
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.row_sum import UNNOTICED, RowSum
 from drift_formula.partitioned.pieces import Assembler, Piece
@@ -43,7 +43,7 @@ class Partitioned(Objective):
         excess = torch.zeros(max(excesses), max(excesses), dtype=theta.dtype)
         for size, each in sorted(excesses.items()):
             excess[len(excess) - size :, len(excess) - size :] += each
-        guard = self.nothing.monotone.bending(gradient[self.nothing.layout.span(OWN)])[1]
+        guard = self.nothing.monotone.bending(gradient[self.nothing.layout.span(FAMILY_PARAMS)])[1]
         return Expansion(theta, value, gradient, information, excess, guard)
 
     def trace_gradient(self, at: Expansion, covariance: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ class Partitioned(Objective):
         return self.nothing.move(theta, step)
 
     def drifting(self, theta: Tensor, step: Tensor) -> Tensor:
-        if not step[: self.nothing.layout.span(OWN).start].abs().gt(UNNOTICED).any():
+        if not step[: self.nothing.layout.span(FAMILY_PARAMS).start].abs().gt(UNNOTICED).any():
             return torch.zeros_like(step, dtype=torch.bool)
         return self._sum(RowSum.drifting, theta, step)
 

@@ -13,13 +13,13 @@ from matplotlib.figure import Figure
 
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError
-from drift_formula.inference.averages import Averaging, average
 from drift_formula.inference.fitted_model import FittedModel
-from drift_formula.inference.population import Population, column_view, settings_of, training_values
-from drift_formula.inference.quantities import taken_by
 from drift_formula.inference.state import State
 from drift_formula.plots import marks, style
 from drift_formula.plots.style import AxesLike, Panel
+from drift_formula.predict.averages import Averaging, average
+from drift_formula.predict.population import Population, column_view, settings_of, training_values
+from drift_formula.predict.quantities import taken_by
 
 _RESPONSE_POINTS, _COVARIATE_POINTS = 100, 25
 _MANY_ROWS = 10_000  # whose steps are too small to see, while each point is a pass over them all

@@ -2,7 +2,7 @@
 
 from matplotlib.axes import Axes
 
-from drift_formula.engine.layout import PARTS
+from drift_formula.engine.design.layout import PARTS
 from drift_formula.exceptions import DataError, warn
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.views import TermView

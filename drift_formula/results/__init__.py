@@ -17,7 +17,7 @@ from drift_formula.storage import write
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from drift_formula.compare import Comparison
+    from drift_formula.evaluation.comparison import Comparison
 
 __all__ = ["DriftResults"]
 
@@ -118,7 +118,7 @@ class DriftResults(Publishing, Estimates, Predictions, Averages, TermShares):
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page with the summary, effects and diagnostics."""
-        from drift_formula.display.report import write_report
+        from drift_formula.tables.report import write_report
 
         write_report(self._fitted, path)
 
@@ -149,7 +149,7 @@ class DriftResults(Publishing, Estimates, Predictions, Averages, TermShares):
         Comparison
             With ``table``, ``summary()`` and ``plot()``.
         """
-        from drift_formula.compare import compare
+        from drift_formula.evaluation.comparison import compare
 
         return compare(self._fitted, baselines, test, cv, n_jobs, progress, seed, uncertainty, at)
 

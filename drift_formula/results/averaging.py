@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from drift_formula.inference import averages, contrasts
-from drift_formula.inference.averages import Averaging
+from drift_formula.predict import averages, contrasts
+from drift_formula.predict.averages import Averaging
 from drift_formula.results.base import Fitted
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import numpy as np
 
 from drift_formula.data import Sample
 from drift_formula.data.row_labels import without_row_labels
-from drift_formula.families import coarse_baseline
+from drift_formula.families.hazards import coarse_baseline
 from drift_formula.fitting import small_groups
 from drift_formula.inference.mask_blocks import in_blocks
 from drift_formula.inference.state import CausesState, State

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.exceptions import warn
-from drift_formula.fitting.checks import convergence_problem
+from drift_formula.fitting.checks.fit_quality import convergence_problem
 from drift_formula.fitting.partial_view import about_fit
 from drift_formula.inference import coefficients, effects, proportionality, variance_components
 from drift_formula.inference.constraints import constrained
@@ -158,7 +158,7 @@ class Estimates(Fitted):
 
     def summary(self, alpha: float = 0.05) -> "Summary":
         """A statsmodels ``Summary``, with ``as_text()``, ``as_html()`` and ``as_latex()``."""
-        from drift_formula.display.summary import summarise
+        from drift_formula.tables.summary import summarise
 
         criteria = {"Log-likelihood": self.llf, "AIC": self.aic, "BIC": self.bic}
         if self._state.fit.groups is not None:

@@ -6,27 +6,27 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Dataset, as_frame, require_rows
-from drift_formula.engine.layout import PARTS
+from drift_formula.engine.design.layout import PARTS
 from drift_formula.exceptions import DataError, DataWarning, warn
-from drift_formula.families.conditional import Conditional
+from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.fitting.checks.data_quality import warn_of_distant_rows
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference import residuals
-from drift_formula.inference.cautions import warn_of_distant_rows
 from drift_formula.inference.contributions import centred_terms, constants
-from drift_formula.inference.distribution import (
+from drift_formula.inference.schoenfeld import scaled_residuals
+from drift_formula.limits import check_predictions
+from drift_formula.parallel import is_partitioned
+from drift_formula.predict.distribution import (
     Distribution,
     level_numbers,
     warn_of_follow_up,
     warn_of_late_times,
     warn_of_tail,
 )
-from drift_formula.inference.landmarks import known_to_exceed, past
-from drift_formula.inference.prediction import Prediction
-from drift_formula.inference.quantities import Request
-from drift_formula.inference.schoenfeld import scaled_residuals
-from drift_formula.inference.simulation import simulate
-from drift_formula.limits import check_predictions
-from drift_formula.parallel import is_partitioned
+from drift_formula.predict.landmarks import known_to_exceed, past
+from drift_formula.predict.prediction import Prediction
+from drift_formula.predict.quantities import Request
+from drift_formula.predict.simulation import simulate
 from drift_formula.results.base import Fitted
 from drift_formula.results.forecast import Forecast
 from drift_formula.results.lazily import lazily
@@ -179,7 +179,7 @@ class Predictions(Fitted):
             warn_of_follow_up(conditional, state.open_ends, which, values)
         return prediction
 
-    def _conditional(self, rows: Dataset, uncertainty: bool) -> Conditional:
+    def _conditional(self, rows: Dataset, uncertainty: bool) -> PredictiveDistribution:
         self._state.predictive.warn_of_new_groups(rows, uncertainty)
         return self._state.predictive.conditional(rows, uncertainty)
 

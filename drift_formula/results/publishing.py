@@ -9,7 +9,7 @@ from drift_formula.results.base import Fitted
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from drift_formula.compare.validated import Validation
+    from drift_formula.evaluation.validated import Validation
 
 
 class Publishing(Fitted):
@@ -47,7 +47,7 @@ class Publishing(Fitted):
         Validation
             With ``table``, ``summary()`` and ``plot()``.
         """
-        from drift_formula.compare.validated import validate
+        from drift_formula.evaluation.validated import validate
 
         options = cv, uncertainty, seed, n_jobs, progress
         return validate(self._fitted, newdata, at, cause, alpha, *options)
@@ -73,7 +73,7 @@ class Publishing(Fitted):
         labels, levels : dict, optional
             As in `table`: ``{"sex": "Sex"}`` and ``{"sex": {1: "Male", 2: "Female"}}``.
         """
-        from drift_formula.display.ratio_rows import plot_ratios
+        from drift_formula.tables.ratio_rows import plot_ratios
 
         ratio, logs = chosen_log_ratios(self._state, kind, alpha)
         return plot_ratios(self._fitted, ratio, logs, terms, labels, levels, alpha, ax)

@@ -10,7 +10,7 @@ from torch import Tensor
 from drift_formula.data.arrays import Arrays
 from drift_formula.data.columns import name_rows
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.design import Columns
+from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import REAL
 from drift_formula.exceptions import DataError
 from drift_formula.flows.saved_flows import SPACING

@@ -8,9 +8,9 @@ import torch
 from scipy.interpolate import BSpline
 from torch import Tensor
 
+from drift_formula.engine.design.quantile_scale import QuantileScale
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.perceptron import Perceptron
-from drift_formula.engine.spacing import Spacing
 from drift_formula.flows.shapes import tanh
 
 # A unit's prior sd is its width to this power, which gives a cubic smoothing spline's spectrum.
@@ -47,7 +47,7 @@ class HiddenLayer(Features):
     cyclic: bool
 
     @classmethod
-    def along(cls, spacing: Spacing, counts: tuple[int, ...]) -> "HiddenLayer":
+    def along(cls, spacing: QuantileScale, counts: tuple[int, ...]) -> "HiddenLayer":
         placed = [spacing.place(count) for count in counts]
         centres, widths = (torch.cat(parts) for parts in zip(*placed, strict=True))
         amplitudes = torch.cat([torch.full((c,), c**-AMPLITUDE, dtype=REAL) for c in counts])
@@ -73,7 +73,11 @@ class NetworkFeatures(Features):
 
     @classmethod
     def along(
-        cls, spacing: Spacing, units: tuple[int, ...], activation: str, generator: torch.Generator
+        cls,
+        spacing: QuantileScale,
+        units: tuple[int, ...],
+        activation: str,
+        generator: torch.Generator,
     ) -> "NetworkFeatures":
         cyclic = spacing.period is not None
         network = Perceptron.random((1 + cyclic, *units), activation, generator, gain=1.4)
@@ -100,7 +104,7 @@ class Splines(Features):
     cyclic: bool
 
     @classmethod
-    def along(cls, spacing: Spacing, count: int) -> "Splines":
+    def along(cls, spacing: QuantileScale, count: int) -> "Splines":
         cyclic, degree = spacing.period is not None, min(3, count - 1)
         spans = count if cyclic else count - degree
         knots = spacing.at(torch.arange(-degree, spans + degree + 1, dtype=REAL) / spans)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.design import Columns
+from drift_formula.engine.design.matrix import Columns
 from drift_formula.limits import check_coefficients
 from drift_formula.terms.term import Term
 

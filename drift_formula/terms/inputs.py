@@ -8,24 +8,24 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset, Factor
-from drift_formula.engine.design import Columns
+from drift_formula.engine.design.matrix import Columns
+from drift_formula.engine.design.quantile_scale import QuantileScale, tally
 from drift_formula.engine.device import REAL, real, whole
-from drift_formula.engine.spacing import Spacing, tally
 from drift_formula.exceptions import DataError
 from drift_formula.formula.spelling import listing
 from drift_formula.limits import MAX_INPUTS, check_cells
 
-_NO_VALUES = Spacing.even(0.0, 1.0, 0.0, 0.0)
+_NO_VALUES = QuantileScale.even(0.0, 1.0, 0.0, 0.0)
 
 
-def coarse_spacing(values: np.ndarray, weights: np.ndarray) -> Spacing:
+def coarse_spacing(values: np.ndarray, weights: np.ndarray) -> QuantileScale:
     """A ruler of few marks, which does not carry the sample's noise into what is built on it."""
     known = ~np.isnan(values)
-    fine = Spacing.of(*tally(values[known], weights[known])) if known.any() else _NO_VALUES
-    return Spacing(fine.centre, fine.spread, fine.at(torch.linspace(0, 1, 7, dtype=REAL)))
+    fine = QuantileScale.of(*tally(values[known], weights[known])) if known.any() else _NO_VALUES
+    return QuantileScale(fine.centre, fine.spread, fine.at(torch.linspace(0, 1, 7, dtype=REAL)))
 
 
-def positions(spacing: Spacing, values: np.ndarray) -> Tensor:
+def positions(spacing: QuantileScale, values: np.ndarray) -> Tensor:
     """Along the ruler, from 0 to 1."""
     return spacing.position(spacing.standardise(real(values)))
 
@@ -44,13 +44,13 @@ def check_width(arguments: tuple[str, ...], rows: Dataset) -> None:
 
 @dataclass(frozen=True)
 class Inputs:
-    """A number becomes its position along its `Spacing`, from 0 to 1, and a factor dummies.
+    """A number becomes its position along its `QuantileScale`, from 0 to 1, and a factor dummies.
 
     A missing number stands in the middle, and those with ``gaps`` have a last column to say so.
     """
 
     arguments: tuple[str, ...]
-    spacings: tuple[Spacing | None, ...]
+    spacings: tuple[QuantileScale | None, ...]
     gaps: tuple[str, ...] = ()
 
     @classmethod

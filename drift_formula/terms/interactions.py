@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.design import Columns
+from drift_formula.engine.design.matrix import Columns
 from drift_formula.formula.expressions import factor_source
 from drift_formula.formula.spec import TermSpec
 from drift_formula.terms.term import Block, Setting, Term, unpenalised

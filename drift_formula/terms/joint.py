@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.binning import occupied
+from drift_formula.engine.design.binning import occupied
 from drift_formula.engine.device import real
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import KNOWN, PLAIN, TENSOR, Fields

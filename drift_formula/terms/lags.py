@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.design import Columns
+from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import REAL, real
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import KNOWN, TENSOR, Fields, plain

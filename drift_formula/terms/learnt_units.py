@@ -8,8 +8,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from drift_formula.engine.design.quantile_scale import QuantileScale
 from drift_formula.engine.device import REAL
-from drift_formula.engine.spacing import Spacing
 from drift_formula.terms.features import distance
 from drift_formula.terms.smooth import Learnt
 
@@ -88,7 +88,7 @@ class Units(Learnt):
 
 
 def candidates(
-    spacings: Sequence[Spacing], u: Tensor, covered: Sequence[bool]
+    spacings: Sequence[QuantileScale], u: Tensor, covered: Sequence[bool]
 ) -> tuple[Units, Tensor]:
     """The units from which learning starts, and their values at u.
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset, LinearBlock
-from drift_formula.engine.design import Columns
+from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import REAL, real, whole
 from drift_formula.terms.term import Setting, Term, mean_and_sd, unpenalised
 

@@ -7,9 +7,9 @@ import torch
 from scipy.interpolate import BSpline
 from torch import Tensor
 
-from drift_formula.engine.binning import Bins
+from drift_formula.engine.design.binning import Bins
+from drift_formula.engine.design.quantile_scale import QuantileScale
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.spacing import Spacing
 from drift_formula.terms.features import Features, Splines
 
 # The weight that a shaped curve's columns give to the whole range, beside the rows'. It keeps the
@@ -26,7 +26,7 @@ class Margin:
     Past each end of the training range the columns continue at ``slopes``.
     """
 
-    spacing: Spacing
+    spacing: QuantileScale
     features: Features
     projection: Tensor
     roughness: Tensor
@@ -35,7 +35,7 @@ class Margin:
     @classmethod
     def learn(
         cls,
-        spacing: Spacing,
+        spacing: QuantileScale,
         features: Features,
         bins: Bins,
         curves: int,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.design import Columns
+from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import REAL, real, whole
 from drift_formula.exceptions import DataError
 from drift_formula.formula.spec import TermSpec

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from drift_formula.data.arrays import BATCH_VALUES, Arrays
 from drift_formula.data.dataset import Dataset, Factor
-from drift_formula.engine.design import Columns
+from drift_formula.engine.design.matrix import Columns
+from drift_formula.engine.design.quantile_scale import QuantileScale
 from drift_formula.engine.device import REAL, real, whole
-from drift_formula.engine.spacing import Spacing
 from drift_formula.terms.inputs import Inputs, check_width
 
 _MOST_ROWS = 8192  # whose hidden layers stay in the cache
-_NORMAL_SPREAD = 1.28  # a `Spacing`'s spread, for a normal variable of standard deviation 1
+_NORMAL_SPREAD = 1.28  # a `QuantileScale`'s spread, for a normal variable of standard deviation 1
 _FARTHEST = 4.0  # standard deviations. Beyond them only a value's rank enters the network
 
 
@@ -138,7 +138,7 @@ class ScaledInputs:
     """
 
     arguments: tuple[str, ...]
-    spacings: tuple[Spacing | None, ...]
+    spacings: tuple[QuantileScale | None, ...]
     gaps: tuple[str, ...] = ()
     lines: bool = False
     arrays: dict[str, float] | None = None

@@ -2,7 +2,7 @@
 
 import math
 
-from drift_formula.engine.spacing import Spacing
+from drift_formula.engine.design.quantile_scale import QuantileScale
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import PLAIN, Fields, OneOf, tensors
 from drift_formula.terms.features import Features, HiddenLayer, NetworkFeatures, Splines
@@ -20,7 +20,7 @@ NETWORK_COLUMNS = {("location", 1): 25, ("location", 2): 110, ("scale", 1): 11, 
 def learn(spec: TermSpec, setting: Setting) -> list[Block]:
     dimensions = len(spec.arguments)
 
-    def features(spacing: Spacing, _: int) -> Features:
+    def features(spacing: QuantileScale, _: int) -> Features:
         if spec.shape:  # tanh units overlap everywhere, so no sum of them is flat for a stretch
             return Splines.along(spacing, most)
         if spec.units is None and spec.activation is None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.design import DesignMatrix
+from drift_formula.engine.design.layout import Layout
+from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.layout import Layout
 from drift_formula.terms.term import Term
 from drift_formula.terms.varying import Varying
 

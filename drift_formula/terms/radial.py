@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from drift_formula.engine.binning import Bins, bin_codes
+from drift_formula.engine.design.binning import Bins, bin_codes
+from drift_formula.engine.design.quantile_scale import QuantileScale, tally
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.spacing import Spacing, tally
 from drift_formula.terms.smooth import Smooth
 
 _FEWEST_ROWS = 3  # from the mean of two rows, one who knows either has the other
@@ -64,7 +64,7 @@ class Radial(Smooth):
             return tensor
         straight, (origin, whitening) = tensor.own.sum(1) <= 1, _whitening(bins)
         plane = Bins(_plane(bins.points, origin, whitening), bins.weights)
-        rulers = [Spacing.of(*tally(v.numpy(), bins.weights.numpy())) for v in plane.points.T]
+        rulers = [QuantileScale.of(*tally(v.numpy(), bins.weights.numpy())) for v in plane.points.T]
         centres, cells = _centres(plane, rulers), plane.coarser(rulers, 2 * CENTRES)
 
         # The Nyström approximation to the kernel's eigenfunctions, less what other columns cover.
@@ -136,7 +136,7 @@ class Radial(Smooth):
         return torch.cat([_units(v, self.centres) @ weights for v in chunks])
 
 
-def _centres(plane: Bins, rulers: list[Spacing]) -> Tensor:
+def _centres(plane: Bins, rulers: list[QuantileScale]) -> Tensor:
     """The mean of each cell's rows. Centres are saved, so that of a few is the cell's middle."""
     cells = plane.coarser(rulers, CENTRES)
     middles = (torch.arange(CENTRES, dtype=REAL) + 0.5) / CENTRES

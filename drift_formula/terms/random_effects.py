@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.design import Columns
+from drift_formula.engine.design.layout import full_label
+from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import REAL, real, whole
-from drift_formula.engine.layout import full_label
 from drift_formula.exceptions import DataError
 from drift_formula.formula.spec import TermSpec
 from drift_formula.limits import MAX_GROUP_EFFECTS, check_coefficients

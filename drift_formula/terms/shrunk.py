@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.design import Columns
+from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import REAL, whole
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import Fields

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.binning import EXACT_ROWS, Bins, bin_codes
-from drift_formula.engine.design import Columns
+from drift_formula.engine.design.binning import EXACT_ROWS, Bins, bin_codes
+from drift_formula.engine.design.matrix import Columns
+from drift_formula.engine.design.quantile_scale import QuantileScale, tally
 from drift_formula.engine.device import REAL, real, whole
-from drift_formula.engine.spacing import Spacing, tally
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.spec import SHAPES, TermSpec, term_label
 from drift_formula.limits import check_coefficients
@@ -47,7 +47,7 @@ class LevelBins(Bins):
     pooled: Bins
 
 
-def with_pooled(levels: Sequence[Bins], spacings: Sequence[Spacing]) -> list[LevelBins]:
+def with_pooled(levels: Sequence[Bins], spacings: Sequence[QuantileScale]) -> list[LevelBins]:
     """The bins of each level, beside a coarse summary of them all."""
     every = Bins(torch.cat([b.points for b in levels]), torch.cat([b.weights for b in levels]))
     pooled = every.coarser(spacings, POOLED_RESOLUTION[len(spacings)])
@@ -229,7 +229,7 @@ class Smooth(Term):
 def learn_smooth(
     spec: TermSpec,
     setting: Setting,
-    features: Callable[[Spacing, int], Features],
+    features: Callable[[QuantileScale, int], Features],
     curves: Sequence[int],
     most: int,
     recast: Callable[[Smooth, Bins], Smooth] | None = None,
@@ -239,7 +239,9 @@ def learn_smooth(
     tallies = [tally(column, rows.weights) for column in values]
     periods = spec.period or (None,) * len(values)
     spacings = [
-        Spacing.of(*seen) if period is None else Spacing.cyclic(float(seen[0][0]), period)
+        QuantileScale.of(*seen)
+        if period is None
+        else QuantileScale.cyclic(float(seen[0][0]), period)
         for seen, period in zip(tallies, periods, strict=True)
     ]
     if any(spacing.ends[0] == spacing.ends[1] for spacing in spacings):
@@ -291,7 +293,7 @@ def learn_smooth(
     return blocks
 
 
-def _codes(u: Tensor, spacing: Spacing, distinct: np.ndarray, count: int) -> Tensor:
+def _codes(u: Tensor, spacing: QuantileScale, distinct: np.ndarray, count: int) -> Tensor:
     few = spacing.standardise(real(distinct)).unique() if len(distinct) <= count else None
     return bin_codes(u, spacing, count, few)
 
@@ -304,7 +306,7 @@ def _scaled_bins(
     size = largest * math.sqrt(np.average((by / largest) ** 2, weights=weights)) or 1.0
     if codes:
         distinct, totals = tally(by, weights)
-        spacing = Spacing.of(distinct, totals)
+        spacing = QuantileScale.of(distinct, totals)
         codes = [*codes, _codes(spacing.standardise(real(by)), spacing, distinct, BY_RESOLUTION)]
     bins = _bins([*points, real(by / size)], real(weights), codes, None)
     inner, factors = bins.points[:, :-1], bins.points[:, -1]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.binning import Bins
-from drift_formula.engine.design import Columns
+from drift_formula.engine.design.binning import Bins
+from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import REAL, real
 from drift_formula.flows.response_basis import ResponseBasis
 from drift_formula.formula.spec import TermSpec

@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.design import Columns
+from drift_formula.engine.design.matrix import Columns
 from drift_formula.exceptions import DataError
 from drift_formula.flows.response_basis import FlowModes, Periods, ResponseBasis
 from drift_formula.flows.saved_flows import FLOW

@@ -11,11 +11,11 @@ from scipy import integrate
 from statsmodels.genmod.families import Poisson
 from statsmodels.genmod.generalized_linear_model import GLM
 
-from drift_formula.compare.baselines import choose
-from drift_formula.compare.pam import PiecewiseData
 from drift_formula.data import prepare
+from drift_formula.evaluation.baselines.catalogue import choose
+from drift_formula.evaluation.baselines.pam import PiecewiseData
+from drift_formula.evaluation.scoring.follow_up import FollowUp
 from drift_formula.exceptions import DataError
-from drift_formula.scoring.follow_up import FollowUp
 
 R = json.loads(Path(__file__).with_name("references.json").read_text())
 ROWS = pd.DataFrame(R["rows"])

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from drift_formula.compare.held_out import as_history
 from drift_formula.data import prepare
+from drift_formula.evaluation.held_out import as_history
 
 
 def test_large_identifiers_keep_their_digits():

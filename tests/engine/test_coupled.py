@@ -12,9 +12,8 @@ from numpy.testing import assert_allclose
 from torch.autograd.functional import hessian, jacobian
 
 from drift_formula.data import prepare
-from drift_formula.engine.design import Columns
-from drift_formula.engine.risk_sets import Ranges
-from drift_formula.engine.runs import Runs
+from drift_formula.engine.design.matrix import Columns
+from drift_formula.engine.survival.risk_sets import Ranges, Runs
 from drift_formula.fitting.model_design import build_design
 
 SEEDED = settings(max_examples=8, deadline=None, derandomize=True)

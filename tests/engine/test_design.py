@@ -7,10 +7,10 @@ from numpy.testing import assert_allclose
 
 from drift_formula import drift
 from drift_formula.engine import row_sum
-from drift_formula.engine.by_stratum import ByStratum
-from drift_formula.engine.design import Columns, DesignMatrix
-from drift_formula.engine.monotone import Monotone
-from drift_formula.families import flow_design
+from drift_formula.engine.design.by_stratum import ByStratum
+from drift_formula.engine.design.matrix import Columns, DesignMatrix
+from drift_formula.engine.optimise.monotone import Monotone
+from drift_formula.families.transformation import flow_design
 from drift_formula.inference.significance import Profiles
 
 

@@ -9,12 +9,12 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from drift_formula.data import prepare
-from drift_formula.engine.newton import Newton
-from drift_formula.engine.optimiser import maximise
-from drift_formula.engine.penalty import SHAPE
-from drift_formula.families.censored_likelihood import Censored
+from drift_formula.distributions.standard import BASES
+from drift_formula.engine.optimise.newton import Newton
+from drift_formula.engine.optimise.optimiser import maximise
+from drift_formula.engine.optimise.penalty import SHAPE
+from drift_formula.families.transformation.likelihood import Censored
 from drift_formula.fitting.model_design import build_design
-from drift_formula.flows.bases import BASES
 
 SCIPY = {
     "normal": stats.norm,

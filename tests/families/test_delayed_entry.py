@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from drift_formula import DataWarning, drift
-from drift_formula.families.censored_likelihood import ABOVE, EXACT, Censored
-from drift_formula.flows.bases import BASES
+from drift_formula.distributions.standard import BASES
+from drift_formula.families.transformation.likelihood import ABOVE, EXACT, Censored
 
 
 @pytest.mark.parametrize("name", BASES)

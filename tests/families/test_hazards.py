@@ -19,8 +19,8 @@ from drift_formula import (
     kaplan_meier,
     load,
 )
-from drift_formula.families import step_baseline
-from drift_formula.inference.delta import covariance, total_gradient
+from drift_formula.families.hazards import step_baseline
+from drift_formula.predict.delta import covariance, total_gradient
 
 NEW = pd.DataFrame({"x": [-1.0, 0.5], "z": [0.2, 0.9], "g": ["a", "b"], "site": [1, 2]})
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
 from drift_formula import ConvergenceWarning, DataWarning, drift
-from drift_formula.flows.bases import BASES
+from drift_formula.distributions.standard import BASES
 
 
 def amounts(size, n=300):

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from drift_formula import ConvergenceWarning, drift, load
-from drift_formula.engine import optimiser
+from drift_formula.engine.optimise import optimiser
 from drift_formula.fitting import model_design
 
 ADDITIVE = "y | nb(a) + nb(b) + g | nb(a) + nb(b) + g ~ {}"

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drift_formula import DataError, DataWarning, drift, load
-from drift_formula.inference import totals
+from drift_formula.predict import totals
 
 LIMITS = ["estimate", "lower", "upper"]
 

@@ -9,7 +9,7 @@ import torch
 from numpy.testing import assert_allclose
 
 from drift_formula import drift
-from drift_formula.inference.lattice import by_lattice
+from drift_formula.predict.lattice import by_lattice
 
 pytestmark = pytest.mark.filterwarnings("ignore::drift_formula.DataWarning")
 

@@ -11,7 +11,7 @@ import pytest
 from statsmodels.iolib.summary import Summary
 
 from drift_formula import drift
-from drift_formula.display.tables import format_number, make_summary
+from drift_formula.tables.summary_formats import format_number, make_summary
 
 NAMES = [
     "<b>bold</b> & co",

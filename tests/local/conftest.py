@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from drift_formula.exceptions import ConvergenceWarning
-from drift_formula.local import loair
+from drift_formula.loair import loair
 
 
 def simulate(count, seed):

@@ -5,8 +5,8 @@ import torch
 from scipy import special, stats
 
 from drift_formula.exceptions import DataError
-from drift_formula.local import loair
-from drift_formula.local.network import start_at_ols
+from drift_formula.loair import loair
+from drift_formula.loair.network import start_at_ols
 
 
 def rmse(errors):

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from drift_formula import drift
-from drift_formula.families import flow_design
+from drift_formula.families.transformation import flow_design
 from drift_formula.results.base import state_of
 
 pytestmark = pytest.mark.usefixtures("small_sample")

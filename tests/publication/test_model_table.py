@@ -14,9 +14,9 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from drift_formula import drift, fit_groups, load, loair, table
-from drift_formula.display.term_rows import Entry
-from drift_formula.display.wording import cell
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, FormulaError
+from drift_formula.tables.term_rows import Entry
+from drift_formula.tables.wording import cell
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ from scipy import stats
 
 from drift_formula import DriftResults, drift, fit_groups, load, loair, pool, table
 from drift_formula.exceptions import ConvergenceWarning, DataError, DataWarning
-from drift_formula.publication.rubin import Pooled, from_p_values, joint_wald
+from drift_formula.pooling.rubin import Pooled, from_p_values, joint_wald
 from drift_formula.results.base import state_of
 
 R = json.loads(Path(__file__).with_name("references.json").read_text())

@@ -11,10 +11,10 @@ from sklearn.metrics import roc_auc_score
 from statsmodels.duration.survfunc import CumIncidenceRight, SurvfuncRight
 
 from drift_formula import DataError, DataWarning, drift, load, scores
-from drift_formula.scoring import centiles
-from drift_formula.scoring.event_status import EventStatus
-from drift_formula.scoring.follow_up import FollowUp
-from drift_formula.scoring.recalibration import line, regress_events
+from drift_formula.evaluation.scoring import centiles
+from drift_formula.evaluation.scoring.event_status import EventStatus
+from drift_formula.evaluation.scoring.follow_up import FollowUp
+from drift_formula.evaluation.scoring.recalibration import line, regress_events
 
 
 @pytest.fixture(autouse=True)

@@ -110,7 +110,7 @@ def test_many_rows_are_binned_without_a_change_in_the_answer(monkeypatch):
 
 
 def test_a_saved_model_needs_no_search_and_folds_repeat_it(rows, results, tmp_path, monkeypatch):
-    from drift_formula.fitting import pair_search
+    from drift_formula.fitting.stages import pair_search
 
     results.save(tmp_path / "model.drift")
     sizes, search = [], pair_search._search

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Encoder
-from drift_formula.engine.design import Columns
-from drift_formula.engine.optimiser import Estimate
-from drift_formula.fitting.dependence import Dependence
+from drift_formula.engine.design.matrix import Columns
+from drift_formula.engine.optimise.optimiser import Estimate
+from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.model_design import ModelDesign, Refit
 from drift_formula.fitting.networks.average_effects import AverageEffects
 from drift_formula.fitting.networks.balancing import Balancer

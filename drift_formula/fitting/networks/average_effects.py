@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from drift_formula.engine.design import Columns, DesignMatrix
+from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import REAL
-from drift_formula.engine.linear_algebra import cholesky, inverse, restrict
-from drift_formula.fitting.dependence import Dependence
+from drift_formula.engine.optimise.linear_algebra import cholesky, inverse, restrict
+from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.networks.neighbours import Neighbour, Neighbours
 from drift_formula.terms.deep import Deep
 from drift_formula.terms.network_inputs import Features

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drift_formula.engine.adam import minimise
 from drift_formula.engine.device import REAL, real
+from drift_formula.engine.optimise.adam import minimise
 from drift_formula.fitting.networks.sampling_units import SamplingUnits
 from drift_formula.terms.builtin_network import Perceptrons
 from drift_formula.terms.deep import Ensemble

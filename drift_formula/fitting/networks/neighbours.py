@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from drift_formula.data import Encoder
-from drift_formula.engine.design import Columns, DesignMatrix
-from drift_formula.engine.layout import Placed
-from drift_formula.engine.linear_algebra import cholesky, inverse, restrict, ridged
-from drift_formula.engine.optimiser import Start
+from drift_formula.engine.design.layout import Placed
+from drift_formula.engine.design.matrix import Columns, DesignMatrix
+from drift_formula.engine.optimise.linear_algebra import cholesky, inverse, restrict, ridged
+from drift_formula.engine.optimise.optimiser import Start
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.networks.cross_fitting import coarse
 from drift_formula.formula.spec import TermSpec

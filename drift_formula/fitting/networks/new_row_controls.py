@@ -14,8 +14,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from drift_formula.engine.design import Columns, DesignMatrix
-from drift_formula.engine.optimiser import Estimate
+from drift_formula.engine.design.matrix import Columns, DesignMatrix
+from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.fitting.networks.neighbours import Neighbour, Neighbours
 from drift_formula.terms.deep import Controls, Deep
 from drift_formula.terms.predictor import Predictor

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.device import real, whole
-from drift_formula.fitting.dependence import Dependence
+from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.mixed import by_factor
 from drift_formula.fitting.model_design import ModelDesign
 

@@ -1,1 +1,0 @@
-"""Summaries as text, HTML and LaTeX, and the report page."""

@@ -1,0 +1,1 @@
+"""Probability distributions as formulas. They know nothing of data or terms."""

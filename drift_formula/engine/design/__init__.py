@@ -1,0 +1,1 @@
+"""Design matrices, and the positions of each term's coefficients."""

@@ -1,0 +1,1 @@
+"""Marginal likelihoods, with the random effects integrated out."""

@@ -1,0 +1,260 @@
+"""A log-likelihood given the random effects b, to the order that integrating them out needs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from drift_formula.engine.design.matrix import Columns
+from drift_formula.engine.device import real, whole
+from drift_formula.engine.mixed.elimination import Elimination
+from drift_formula.engine.mixed.groupings import Groupings
+from drift_formula.engine.objective import Expansion, Objective
+from drift_formula.engine.row_sum import Predictors, RowDerivatives, RowSum
+
+_STEP = 1e-4  # of a central difference, in a row's own standard errors
+
+
+def plain(values: Tensor) -> np.ndarray:
+    return values.detach().cpu().numpy()
+
+
+class GivenEffects:
+    """At one theta and one b. The entries of Lambda in theta have no effect here."""
+
+    @property
+    def value(self) -> float:
+        raise NotImplementedError
+
+    @property
+    def score(self) -> np.ndarray:
+        """The gradient by b."""
+        raise NotImplementedError
+
+    def curvature(self, observed: bool = True) -> Any:
+        """A, the information of b. Unless it is the observed one, it is never negative."""
+        raise NotImplementedError
+
+    def expand(self) -> Expansion:
+        """In theta."""
+        raise NotImplementedError
+
+    def cross(self) -> np.ndarray:
+        """The observed information between b and theta."""
+        raise NotImplementedError
+
+    def trace_gradient(self, covariance: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+        """That of tr(covariance A) / 2, by theta and by b."""
+        raise NotImplementedError
+
+    def independent(self) -> RowSum:
+        raise NotImplementedError
+
+    def score_totals(self, groups: Columns) -> tuple[Tensor, Any]:
+        """By theta, and by b."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class GivenRows(GivenEffects):
+    """For independent rows, whose A is sparse. ``fixed`` has their predictors at b = 0."""
+
+    rows: RowSum
+    groupings: Groupings
+    theta: Tensor
+    fixed: Predictors
+    effects: np.ndarray
+
+    @cached_property
+    def _shifts(self) -> Predictors:
+        designs = self.groupings.designs.items()
+        return {part: real(z @ self.effects).to(self.theta.device) for part, z in designs}
+
+    @cached_property
+    def eta(self) -> Predictors:
+        return self.fixed | {part: self.fixed[part] + b for part, b in self._shifts.items()}
+
+    @cached_property
+    def _derivatives(self) -> RowDerivatives:
+        return self.rows.likelihood.derivatives(self.eta)
+
+    @cached_property
+    def value(self) -> float:
+        return float(self.rows.weights @ self._derivatives.values)
+
+    def _back(self, by_row: Predictors) -> np.ndarray:
+        designs = self.groupings.designs.items()
+        return np.sum([plain(self.rows.weights * by_row[part]) @ z for part, z in designs], axis=0)
+
+    @cached_property
+    def score(self) -> np.ndarray:
+        return self._back(self._derivatives.gradient)
+
+    def _with(self, rows: RowDerivatives, part: str, observed: bool = True) -> Predictors:
+        """Each row's information between a part and every predictor."""
+        found = {name: torch.zeros_like(rows.values) for name in self.eta}
+        for pairs in (rows.information, rows.excess)[: 1 + observed]:
+            for (a, b), values in pairs.items():
+                if part in (a, b):
+                    found[b if a == part else a] += values
+        return found
+
+    def curvature(self, observed: bool = True) -> sparse.csr_array:
+        total, designs = None, self.groupings.designs
+        for a, left in designs.items():
+            each = self._with(self._derivatives, a, observed)
+            for b, right in designs.items():
+                block = left.T @ _scaled(right, plain(self.rows.weights * each[b]))
+                total = block if total is None else total + block
+        return sparse.csr_array(total)
+
+    def independent(self) -> RowSum:
+        designs = dict(self.rows.designs)
+        for part, shift in self._shifts.items():
+            designs[part] = replace(designs[part], offset=designs[part].offset + shift)
+        return replace(self.rows, designs=designs)
+
+    def expand(self) -> Expansion:
+        return self.independent().expand(self.theta)
+
+    def cross(self) -> np.ndarray:
+        total, device = np.empty((self.groupings.total, len(self.theta))), self.theta.device
+        for grouping, span in self.groupings:
+            levels = Columns.dummies(whole(grouping.codes), grouping.count).to(device)
+            for c, part in enumerate(grouping.parts):
+                column = real(grouping.columns[:, c]).to(device)
+                by_row = {k: v * column for k, v in self._with(self._derivatives, part).items()}
+                found = self.rows.by_group(self.theta, levels, by_row)
+                total[span.start + c : span.stop : grouping.size] = plain(found)
+        return total
+
+    def _leverages(self, covariance: sparse.csr_array) -> Iterator[tuple[str, str, Tensor]]:
+        """Each row's z' C z, for each pair of parts."""
+        for a, b in product(self.groupings.designs, repeat=2):
+            pairs = product(self.groupings.effects(a), self.groupings.effects(b))
+            total = sum(np.ravel(covariance[i, j]) * x * z for (i, x), (j, z) in pairs)
+            yield a, b, real(total).to(self.theta.device)
+
+    def trace_gradient(self, covariance: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+        """Third derivatives are symmetric, so a step in one part gives them for every predictor."""
+        by_row = {name: torch.zeros_like(values) for name, values in self.eta.items()}
+        for a, b, leverage in self._leverages(covariance):
+            step = _STEP * (1 + self._with(self._derivatives, b, False)[b].abs()).rsqrt()
+            for signed in (step, -step):
+                moved = self.rows.likelihood.derivatives(self.eta | {b: self.eta[b] + signed})
+                for name, values in self._with(moved, a).items():
+                    by_row[name] += leverage * values / (4 * signed)
+        return plain(self.rows.pulled(self.theta, by_row)), self._back(by_row)
+
+    def score_totals(self, groups: Columns) -> tuple[Tensor, Any]:
+        assert groups.index is not None
+        gradient, places = self._derivatives.gradient, plain(groups.index)
+        shape, by_effect = (groups.width, len(places)), 0
+        for part, z in self.groupings.designs.items():
+            given = plain(self.rows.weights * gradient[part]), (places, np.arange(len(places)))
+            by_effect = by_effect + sparse.csr_array(given, shape=shape) @ z
+        return self.rows.by_group(self.theta, groups, gradient), by_effect
+
+
+def _scaled(design: sparse.csr_array, by_row: np.ndarray) -> sparse.csr_array:
+    values = (design.data.reshape(len(by_row), -1) * by_row[:, None]).ravel()
+    return sparse.csr_array((values, design.indices, design.indptr), shape=design.shape)
+
+
+@dataclass(frozen=True)
+class GivenColumns(GivenEffects):
+    """For rows that depend on each other, whose A is dense.
+
+    The first parameters of the ``joint`` objective are the effects, in this ``order``.
+    """
+
+    joint: Objective
+    rows: RowSum
+    order: np.ndarray
+    theta: Tensor
+    effects: np.ndarray
+
+    @cached_property
+    def _point(self) -> Tensor:
+        return torch.cat([real(self.effects[self.order]).to(self.theta.device), self.theta])
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        return np.argsort(self.order)
+
+    @cached_property
+    def _at(self) -> Expansion:
+        return self.joint.expand(self._point)
+
+    @cached_property
+    def _observed(self) -> np.ndarray:
+        return plain(self._at.matrix(0 * self._point, True))
+
+    @cached_property
+    def value(self) -> float:
+        return self.joint.value(self._point)
+
+    @cached_property
+    def score(self) -> np.ndarray:
+        return plain(self.joint.gradient(self._point))[self._places]
+
+    def curvature(self, observed: bool = True) -> np.ndarray:
+        matrix = self._observed if observed else plain(self._at.information)
+        return matrix[self._places][:, self._places]
+
+    def expand(self) -> Expansion:
+        at, own = self._at, slice(len(self.order), None)
+        excess = at.excess[-len(self.theta) :, -len(self.theta) :]
+        return Expansion(
+            self.theta, at.value, at.gradient[own], at.information[own, own], excess, at.guard
+        )
+
+    def cross(self) -> np.ndarray:
+        return self._observed[self._places, len(self.order) :]
+
+    def trace_gradient(self, covariance: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+        own = real(covariance.toarray()[self.order][:, self.order]).to(self.theta.device)
+        padded = torch.nn.functional.pad(own, (0, len(self.theta), 0, len(self.theta)))
+        found = plain(self.joint.trace_gradient(self._at, padded))
+        return found[len(self.order) :], found[self._places]
+
+    def independent(self) -> RowSum:
+        found, location = self.joint.independent(self._point), self.rows.designs["location"]
+        offset = found.eta(self._point)["location"] - location.times(self.theta[: location.width])
+        designs = {"location": replace(location, offset=offset)}
+        return replace(self.rows, likelihood=found.likelihood, designs=designs)
+
+    def score_totals(self, groups: Columns) -> tuple[Tensor, Any]:
+        totals = self.joint.score_totals(self._point, groups)
+        return totals[:, len(self.order) :], plain(totals)[:, self._places]
+
+
+@dataclass(frozen=True)
+class Modes:
+    """The likeliest u at one theta, with the factor of I + Lambda' A Lambda there."""
+
+    given: GivenEffects
+    theta: Tensor
+    root: sparse.csr_array
+    u: np.ndarray
+    curvature: Any
+    factor: Elimination
+
+    def following(self) -> np.ndarray:
+        """By how much u falls as each parameter but Lambda's entries rises."""
+        return self.factor.solve(self.root.T @ self.given.cross())
+
+    def precisions(self) -> np.ndarray:
+        """Of each effect given the others, as a multiple of its prior's."""
+        return 1 + (self.root * (self.curvature @ self.root)).sum(0)
+
+    @property
+    def value(self) -> float:
+        """Laplace's approximation of the marginal log-likelihood."""
+        return self.given.value - float(self.u @ self.u) / 2 - self.factor.half_log_determinant

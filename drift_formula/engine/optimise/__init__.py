@@ -1,0 +1,1 @@
+"""Optimisers: Newton's method, the choice of smoothing parameters, and Adam."""

@@ -1,0 +1,1 @@
+"""Partial and conditional likelihoods, in which observations are compared with each other."""

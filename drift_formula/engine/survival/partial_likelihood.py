@@ -1,0 +1,156 @@
+"""Cox's partial likelihood. A row's risk is exp(-location), so a higher location means later."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from drift_formula.engine.design.matrix import Columns, DesignMatrix
+from drift_formula.engine.objective import Expansion
+from drift_formula.engine.row_sum import RowSum
+from drift_formula.engine.survival.coupled import Comparisons, Exposed
+from drift_formula.engine.survival.risk_sets import RiskSets
+from drift_formula.limits import check_cells
+
+
+@dataclass(frozen=True)
+class AtRisk:
+    """The risk sets at one location. Each stratum's risks are relative to its ``least`` one."""
+
+    sets: RiskSets
+    design: DesignMatrix
+    weights: Tensor
+    location: Tensor
+
+    @cached_property
+    def least(self) -> Tensor:
+        if not self.sets.strata.any():
+            return self.location.min()[None]
+        start = self.location.new_full([int(self.sets.strata.max()) + 1], math.inf)
+        return start.scatter_reduce_(0, self.sets.strata, self.location, "amin")
+
+    @cached_property
+    def log_risks(self) -> Tensor:
+        return self.least.index_select(0, self.sets.strata) - self.location
+
+    @cached_property
+    def risks(self) -> Tensor:
+        """With the rows' weights."""
+        return self.log_risks.exp() * self.weights
+
+    @cached_property
+    def sizes(self) -> Tensor:
+        return self.sets.total(self.risks)
+
+    @cached_property
+    def events(self) -> Tensor:
+        return self.weights * (self.sets.own >= 0)
+
+    @cached_property
+    def value(self) -> float:
+        return float(self.events @ self.log_risks - self.sets.weights @ self.sizes.log())
+
+    @cached_property
+    def jumps(self) -> Tensor:
+        """What each term adds to the baseline's cumulative hazard."""
+        return self.sets.weights / self.sizes
+
+    @cached_property
+    def expected(self) -> Tensor:
+        """The events that each row should have had, with its weight."""
+        return self.risks * self.sets.exposure(self.jumps)
+
+    @cached_property
+    def means(self) -> Tensor:
+        """Of the columns in each term's set, by risk."""
+        check_cells(len(self.sets.sets), self.design.width, "The table of the risk sets' means")
+        totals = [self.sets.totals(block, self.risks).T for block in self.design.blocks]
+        if len(totals) != 1:
+            totals = [torch.cat([self.sizes.new_zeros(0, len(self.sizes)), *totals])]
+        return totals[0].div_(self.sizes).T
+
+    @cached_property
+    def gradient(self) -> Tensor:
+        return self.design.transposed_times(self.expected - self.events)
+
+    @cached_property
+    def moments(self) -> tuple[float, Tensor, Tensor, Tensor]:
+        return self.value, self.gradient, *self.spread()
+
+    @cached_property
+    def rivals(self) -> Columns:
+        """For a row with an event, the mean of the columns that it was compared with."""
+        shares = self.sets.weights / self.sets.by_set(self.sets.weights)[self.sets.sets]
+        table = self.sets.by_set(self.means * shares[:, None])
+        return Columns.of(table, self.sets.own.clamp(min=0))
+
+    def spread(self, factors: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The sum over terms, times these factors, of the mean squares and the squared means."""
+        expected, weights = self.expected, self.sets.weights
+        if factors is not None:
+            expected = self.risks * self.sets.exposure(self.jumps * factors)
+            weights = weights * factors
+        means = Columns.of(self.means)
+        return self.design.cross(self.design, expected), means.cross(means, weights)
+
+    def score_totals(self, groups: Columns, factors: Tensor) -> Tensor:
+        """Of Lin and Wei's score residuals, in which each set counts by its factor."""
+        jumps = self.jumps * factors[self.sets.sets]
+        events = self.events * factors[self.sets.own.clamp(min=0)]
+        surplus = self.risks * self.sets.exposure(jumps) - events
+        total = DesignMatrix((groups,), self.weights).cross(self.design, surplus)
+        total += groups.cross(self.rivals, events)
+        for sums, share in self.sets.met(self.means * jumps[:, None]):
+            total -= groups.cross(sums, self.risks * share)
+        return total
+
+
+@dataclass(frozen=True)
+class PartialLikelihood(Comparisons):
+    sets: RiskSets
+
+    @cached_property
+    def _last(self) -> list[tuple[Tensor, AtRisk]]:
+        return []
+
+    def at(self, theta: Tensor) -> AtRisk:
+        """The last one is kept, as a point is asked for its value, its expansion and its trace."""
+        for seen, found in self._last:
+            if torch.equal(seen, theta) and not theta.requires_grad:
+                return found
+        found = AtRisk(self.sets, self.design, self.weights, self.location(theta))
+        self._last[:] = [(theta.clone(), found)] * (not theta.requires_grad)
+        return found
+
+    def value(self, theta: Tensor) -> float:
+        return self.at(theta).value
+
+    def gradient(self, theta: Tensor) -> Tensor:
+        return self.at(theta).gradient
+
+    def moments(self, theta: Tensor) -> tuple[float, Tensor, Tensor, Tensor]:
+        return self.at(theta).moments
+
+    def trace_gradient(self, at: Expansion, covariance: Tensor) -> Tensor:
+        """Each term adds the covariance, by risk, of x and (x - mean)' C (x - mean)."""
+        now, design, sets = self.at(at.theta), self.design, self.sets
+        squares = design.row_forms(design, covariance)
+        pulled = now.means @ covariance
+        level = 2 * torch.linalg.vecdot(pulled, now.means)
+        level -= sets.total(now.risks * squares) / now.sizes
+        by_row = now.expected * squares + now.risks * sets.exposure(now.jumps * level)
+        identity = torch.diag(torch.ones_like(at.theta))
+        for sums, share in sets.met(pulled.mul_(now.jumps[:, None])):
+            crossed = design.row_forms(DesignMatrix((sums,), design.offset), identity)
+            by_row -= 2 * now.risks * share * crossed
+        return -design.transposed_times(by_row) / 2
+
+    def independent(self, theta: Tensor) -> RowSum:
+        at = self.at(theta)
+        log_exposure = (at.expected / self.weights).log() + at.location
+        return replace(self.rows, likelihood=Exposed(at.events / self.weights, log_exposure))
+
+    def score_totals(self, theta: Tensor, groups: Columns) -> Tensor:
+        return self.at(theta).score_totals(groups, torch.ones_like(self.sets.times))

@@ -1,0 +1,1 @@
+"""Evaluation on held-out data: scores, calibration, and comparison with classical models."""

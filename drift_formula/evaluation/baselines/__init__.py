@@ -1,0 +1,1 @@
+"""The classical models with which ``compare`` compares a fit."""

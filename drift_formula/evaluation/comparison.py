@@ -1,0 +1,233 @@
+"""A fitted model beside its classical counterparts, on the same held-out rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.data.table import as_frame, has_column
+from drift_formula.engine.device import on_cpu
+from drift_formula.evaluation import held_out
+from drift_formula.evaluation.folds import cluster_codes, count_folds, make_folds, unit_column
+from drift_formula.evaluation.outcomes import ALPHA, SURVIVAL, Scores
+from drift_formula.evaluation.scoring.row_scores import RowScores, standard_error
+from drift_formula.exceptions import DataError
+from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.inference.state import cluster_columns
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from statsmodels.iolib.summary import Summary
+
+_HIGHER_IS_BETTER = ("log_score", "concordance")
+
+
+@on_cpu
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """Held-out scores of a model and of its baselines, as ``results.compare`` returns them.
+
+    Examples
+    --------
+    >>> import numpy as np, pandas as pd
+    >>> from drift_formula import drift
+    >>> rng = np.random.default_rng(0)
+    >>> data = pd.DataFrame({"x": rng.uniform(-3, 3, 200)})
+    >>> data["y"] = data["x"] ** 2 + rng.normal(size=200)
+    >>> comparison = drift("y | s(x) ~ normal", data).fit().compare("ols", "gam", cv=2)
+    >>> comparison.table["rmse"].round().to_dict()
+    {'drift': 1.0, 'ols': 3.0, 'gam': 1.0}
+    """
+
+    _fitted: FittedModel
+    _plan: held_out.Plan
+    _folds: dict[Any, held_out.FoldScores]
+    _index: pd.Index
+    _clusters: np.ndarray | None
+    _held_out: str
+
+    @property
+    def _positions(self) -> np.ndarray:
+        return np.concatenate([fold.positions for fold in self._folds.values()])
+
+    @property
+    def _pooled(self) -> dict[str, Scores]:
+        """Each model's scores over the rows of all folds."""
+        folds = [fold.models for fold in self._folds.values()]
+        return {
+            model: {key: RowScores.pooled([fold[model][key] for fold in folds]) for key in scores}
+            for model, scores in folds[0].items()
+        }
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row per model and a column per score, over all held-out rows.
+
+        ``<score>_diff`` is a baseline's score minus the model's, and ``<score>_se`` the standard
+        error of that paired difference. ``rows`` were scored and ``left_out`` had a level that
+        their training rows lack. ``omits`` says what a baseline leaves out of the formula.
+        """
+        names, folds, positions = self._plan.outcome.scores, self._folds.values(), self._positions
+        clustered = self._clusters is not None
+        units = positions if self._clusters is None else self._clusters[positions]
+        pooled, rows = self._pooled, {}
+        own = next(iter(pooled.values()))
+        for model, scores in pooled.items():
+            row: dict[str, Any] = {name: scores[name].value for name in names}
+            for name in names:
+                row[f"{name}_diff"] = row[f"{name}_se"] = np.nan
+                if scores is not own:
+                    with np.errstate(invalid="ignore"):
+                        paired = scores[name].influence() - own[name].influence()
+                    row[f"{name}_diff"] = row[name] - own[name].value
+                    row[f"{name}_se"] = standard_error(paired, own[name].weights, units, clustered)
+            omits = (words for fold in folds for words in fold.omits.get(model, ()))
+            rows[model] = row | {
+                "rows": len(positions),
+                "left_out": sum(fold.unseen for fold in folds),
+                "omits": "; ".join(dict.fromkeys(omits)),
+            }
+        return pd.DataFrame.from_dict(rows, orient="index").rename_axis("model")
+
+    @property
+    def folds(self) -> pd.DataFrame:
+        """The scores by fold and model."""
+        return held_out.by_fold(self._folds, self._plan.outcome)
+
+    @property
+    def brier(self) -> pd.DataFrame:
+        """Brier scores at each time and integrated up to it, Graf's and reweighted, by model."""
+        self._require_survival("brier")
+        rows: dict[tuple[str, float], dict[str, float]] = {}
+        for model, scores in self._pooled.items():
+            for name, time in (key for key in scores if isinstance(key, tuple)):
+                rows.setdefault((model, time), {})[name] = scores[name, time].value
+        return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["model", "time"])
+
+    @property
+    def residuals(self) -> pd.DataFrame:
+        """Martingale residuals of the held-out rows, on their index, with a column per model."""
+        self._require_survival("residuals")
+        columns = {model: scores["martingale"].total for model, scores in self._pooled.items()}
+        positions = self._positions
+        return pd.DataFrame(columns, self._index[positions]).iloc[positions.argsort(kind="stable")]
+
+    def _require_survival(self, name: str) -> None:
+        if self._plan.outcome != SURVIVAL:
+            raise AttributeError(f"Only a comparison of survival times has `{name}`.")
+
+    def summary(self) -> "Summary":
+        """The scores and their differences, as a statsmodels ``Summary``."""
+        from drift_formula.tables.summary_formats import make_summary
+
+        table, names = self.table, list(self._plan.outcome.scores)
+        own, *baselines = table.index
+        encoder = self._fitted.encoder
+        facts = [
+            ("Formula", encoder.formula.text),
+            ("Model", encoder.model.name),
+            ("Held out", self._held_out),
+            ("Rows scored", f"{table['rows'].iloc[0]:,}"),
+            ("Left out (new level)", f"{table['left_out'].iloc[0]:,}"),
+        ]
+        differences = pd.DataFrame.from_dict(
+            {
+                f"{model}: {name}": table.loc[model, [f"{name}_diff", f"{name}_se"]].tolist()
+                for model in baselines
+                for name in names
+            },
+            orient="index",
+            columns=["difference", "std err"],
+        ).dropna(subset="difference")
+        frames = [
+            ("Held-out scores", table[names].rename_axis(None)),
+            (f"Paired differences, baseline minus {own}", differences),
+        ]
+        if self._plan.outcome == SURVIVAL:
+            brier = self.brier
+            frames.append(
+                ("Brier scores", brier.set_axis([f"{m}, t = {t:g}" for m, t in brier.index]))
+            )
+        return make_summary("Held-out comparison", facts, frames, self._notes(table))
+
+    def _notes(self, table: pd.DataFrame) -> list[str]:
+        names = self._plan.outcome.scores
+        lower = [name for name in names if name not in (*_HIGHER_IS_BETTER, "coverage")]
+        notes = [
+            f"Higher is better for {' and '.join(_HIGHER_IS_BETTER)}"
+            + (f", lower for {', '.join(lower)}." if lower else ".")
+        ]
+        if "coverage" in names:
+            notes.append(f"Coverage is that of central {1 - ALPHA:.0%} prediction intervals.")
+        if "ibs" in names:
+            _, last = self.brier.index[-1]
+            notes.append(f"ibs is Graf's Brier score, averaged up to t = {last:g}.")
+        notes += [f"{model} omits: {words}." for model, words in table["omits"].items() if words]
+        units = "rows" if self._clusters is None else "clusters"
+        notes.append(f"Standard errors take the fits as given and the {units} as independent.")
+        return notes
+
+    def plot(self, terms: str | Sequence[str] | None = None, ax: Any = None) -> "Figure":
+        """The models' partial effects on one scale, their scores, and for survival their residuals.
+
+        The effects are those of fits to all the model's rows, with pointwise 95% bands. They are on
+        the first baseline's scale. Where the model's own is another, its effects are converted to
+        their average consequence over the training rows, and the legend says so.
+
+        Parameters
+        ----------
+        terms : str or list of str, optional
+            The location terms to overlay. By default all that a baseline shares; ``[]`` for none.
+        ax : Axes or sequence of Axes, optional
+            One for each panel.
+        """
+        from drift_formula.evaluation.overlay import draw_comparison
+
+        residuals = self.residuals if self._plan.outcome == SURVIVAL else None
+        return draw_comparison(self._fitted, self._plan.baselines, terms, self.folds, residuals, ax)
+
+    def __repr__(self) -> str:
+        return self.summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
+
+def compare(
+    fitted: FittedModel,
+    baselines: Sequence[str],
+    test: Any,
+    cv: Any,
+    n_jobs: int | None,
+    progress: bool | None,
+    seed: int,
+    uncertainty: bool = False,
+    at: Any = None,
+) -> Comparison:
+    """Score the results beside baselines, on ``test`` or else refitted on each fold of ``cv``."""
+    from drift_formula.evaluation.baselines.catalogue import choose
+
+    results, sample, options = fitted.results, fitted.sample, fitted.options
+    plan = held_out.Plan(*choose(baselines, sample), uncertainty, at)
+    groups = unit_column(sample, cluster_columns(options.get("groups")))
+    strata = options.get("strata")
+    if test is None:
+        frame, folds = sample.frame, make_folds(sample, cv, seed, groups, strata)
+        model = type(results.model)
+        scored = held_out.score_folds(model, sample, options, folds, plan, n_jobs, progress)
+        words = count_folds(len(scored), sample)
+        if len(scored) < len(folds):
+            words += f" ({len(folds) - len(scored)} more failed)"
+    else:
+        if not (isinstance(cv, int) and cv == 5) and cv is not None:
+            raise DataError("Give held-out rows in `test` or folds in `cv`, not both.")
+        frame = as_frame(test)
+        every, words = np.ones(len(frame), dtype=bool), f"{len(frame):,} test rows"
+        scored = {"test": held_out.score_rows(results, sample, frame, every, plan)}
+    held_out.warn_of_unseen(scored)
+    clusters = None
+    if groups is not None and has_column(frame, groups):
+        clusters = cluster_codes(frame, groups, strata)
+    return Comparison(fitted, plan, scored, frame.index, clusters, words)

@@ -1,0 +1,128 @@
+"""Drawing a comparison: effects on one scale, scores by fold, and residuals against each other."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from drift_formula.data.dataset import Dataset
+from drift_formula.evaluation.baselines.catalogue import Baseline
+from drift_formula.evaluation.baselines.conversion import Conversion
+from drift_formula.evaluation.baselines.counterparts import Effects
+from drift_formula.evaluation.outcomes import ALPHA
+from drift_formula.inference.coefficients import critical_value
+from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.inference.views import TermView
+from drift_formula.plots import marks, style
+from drift_formula.plots.covariates import Terms, unknown
+from drift_formula.plots.effect_panels import TermPanels, on_grid
+from drift_formula.plots.marks import Scale
+from drift_formula.plots.style import Panel
+
+# For the levels of a term, by its number of continuous columns: how many can be laid out.
+MOST_LEVELS = (marks.MOST_NAMES, 8, 1)
+SCORES_SHOWN = ("log_score", "ibs", "rps", "crps")
+EFFECT_NAMES = {"log odds": "log odds ratio", "log hazard": "log hazard ratio"}
+
+
+def draw_comparison(
+    fitted: FittedModel,
+    baselines: Sequence[Baseline],
+    terms: Terms,
+    folds: pd.DataFrame,
+    residuals: pd.DataFrame | None,
+    ax: style.AxesLike,
+) -> Figure:
+    # Baselines with effects come first, so that a model has one colour in all panels.
+    baselines = sorted(baselines, key=lambda baseline: not baseline.scale)
+    models = [folds.index.unique("model")[0], *(baseline.name for baseline in baselines)]
+    panels = _effect_panels(fitted, baselines, terms)
+    shown = [name for name in SCORES_SHOWN if name in folds][:2]
+    panels += [Panel(partial(_scores, folds[name], models)) for name in shown]
+    if residuals is not None:
+        panels += _against(residuals[models], "Held-out martingale residuals")
+    return style.draw(panels, ax)
+
+
+def _effect_panels(fitted: FittedModel, baselines: Sequence[Baseline], terms: Terms) -> list[Panel]:
+    """Of fits to all the model's rows, on the first baseline's scale."""
+    scale, model = baselines[0].scale, fitted.encoder.model
+    views = {
+        label: view
+        for label, view in (fitted.views if scale else {}).items()
+        if view.part == "location"
+        if (view.coefficient or view).mask is not None or view.stepwise
+    }
+    labels = list(views) if terms is None else [terms] if isinstance(terms, str) else list(terms)
+    if absent := [label for label in labels if label not in views]:
+        raise unknown("effect to overlay of", absent[0], views)
+    if not labels:
+        return []
+    conversion = None if scale == model.additive_in else Conversion.of(fitted, scale)
+    fits = {row.name: row.fit(fitted.sample).effects for row in baselines if row.scale == scale}
+    name, panels = EFFECT_NAMES.get(scale, f"effect on the {scale}"), []
+    for view in (views[label] for label in labels):
+        grid, bands = _bands(fitted, view, conversion, fits)
+        measure, view = view.measured_in(name), view.coefficient or view
+        if view.stepwise or len(view.masks()) <= MOST_LEVELS[len(view.continuous)]:
+            panels += TermPanels(view, fitted.encoder, Scale(measure)).panels(grid, bands)
+        else:
+            effects = pd.DataFrame({name: band[:, 0] for name, band in bands.items()})
+            panels += _against(effects, f"{view.label}: {measure}")
+    return panels
+
+
+def _bands(
+    fitted: FittedModel,
+    view: TermView,
+    conversion: Conversion | None,
+    fits: dict[str, Effects | None],
+) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
+    """A term's grid, and the band there of each model that has the term."""
+    alone = partial(fitted.results.partial_effect, view.label)
+    grid, own, contrast = on_grid(view.coefficient or view, fitted.encoder, alone)
+    if view.stepwise:
+        each = np.eye(len(grid))
+        rows = Dataset(grid.index, np.arange(len(grid)), each.sum(1), {view.label: each}, {}, None)
+    else:
+        rows = fitted.encoder.encode_term("location", view.label, grid, per_unit=True)
+    bands = {"drift": own}
+    if conversion is not None:
+        bands = {"drift, converted": conversion.apply(fitted, view, own)}
+    for name, fit in fits.items():
+        if fit is not None and any(block.label == view.label for block in fit.design.blocks):
+            effect, error = map(rows.spread, fit.of_term(view.label, rows, contrast))
+            bands[name] = marks.band(effect, critical_value(ALPHA) * error)
+    return grid, bands
+
+
+def _against(table: pd.DataFrame, title: str) -> list[Panel]:
+    """The first column against each of the others."""
+    own, *others = table.columns
+
+    def draw(model: str, colour: str, ax: Axes) -> None:
+        ax.scatter(table[model], table[own], s=6, color=colour, alpha=0.4, lw=0, rasterized=True)
+        ax.axline((0, 0), slope=1, color=style.GREY, lw=0.8)
+        style.label(ax, model, own, title)
+
+    return [Panel(partial(draw, *pair)) for pair in zip(others, style.PALETTE[1:], strict=False)]
+
+
+def _scores(scores: pd.Series, models: list[Any], ax: Axes) -> None:
+    """A line joins the scores of one fold, so that the paired differences can be seen."""
+    table = scores.unstack("model")[models].dropna(axis=1, how="all")
+    places = np.arange(table.shape[1])
+    ax.plot(places, table.T.to_numpy(), color=style.GREY, lw=0.6, alpha=0.5)
+    for place, model in enumerate(table.columns):
+        rank = models.index(model)
+        ax.plot([place] * len(table), table[model], style.MARKERS[rank], color=style.PALETTE[rank])
+    ax.set_xticks(places, table.columns)
+    ax.set_xlim(-0.5, len(places) - 0.5)
+    ax.ticklabel_format(axis="y", useOffset=False)
+    better = "higher" if scores.name == "log_score" else "lower"
+    title = "Held-out score" + " by fold" * (len(table) > 1)
+    style.label(ax, y=f"{scores.name} ({better} is better)", title=title)

@@ -1,0 +1,221 @@
+"""How well a model's predictions hold on rows that it was not fitted to."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.data import Encoder
+from drift_formula.data.causes import find_cause
+from drift_formula.data.columns import level_name
+from drift_formula.data.table import as_frame, has_column
+from drift_formula.engine.device import on_cpu
+from drift_formula.evaluation.folds import cluster_codes, count_folds, make_folds, unit_column
+from drift_formula.evaluation.held_out_predictions import (
+    HeldOut,
+    Questions,
+    across_folds,
+    on_new_rows,
+)
+from drift_formula.evaluation.outcomes import BINARY, SUCCESSES, SURVIVAL, outcome_of
+from drift_formula.evaluation.scoring.measures import LIMITS, Sampling
+from drift_formula.evaluation.validation_measures import MEASURES, Findings
+from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.inference.calibration_curve import CalibrationCurve
+from drift_formula.inference.coefficients import critical_value
+from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.inference.state import cluster_columns
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from statsmodels.iolib.summary import Summary
+
+FOLDS = 10
+_WHY_NONE = {
+    "concordance": "no two rows of one fold can be put in order",
+    "auc": "no fold has both a case and a control",
+    "calibration_slope": "the predictions do not vary, or they separate the responses",
+}
+
+
+@on_cpu
+@dataclass(frozen=True, eq=False, repr=False)
+class Validation:
+    """Discrimination and calibration on held-out rows, as ``results.validate`` returns them.
+
+    Examples
+    --------
+    >>> from drift_formula import drift
+    >>> from drift_formula.datasets import simulate_fire_calls
+    >>> calls = simulate_fire_calls(2000)
+    >>> results = drift("Surv(time, event) | district ~ weibull", calls[:1000]).fit()
+    >>> list(results.validate(calls[1000:]).table.index[:5])
+    ['concordance', 'auc', 'brier', 'calibration_slope', 'observed_expected']
+    """
+
+    _limits: pd.DataFrame
+    _curves: list[CalibrationCurve]
+    _at: Any
+    _names: list[str]
+    _facts: list[tuple[str, str]]
+    _notes: list[str]
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The ``estimate``, ``lower`` and ``upper`` of each measure that applies.
+
+        If ``at`` was a list, the index has it as a second level.
+        """
+        return self._limits.drop(columns="se")
+
+    @property
+    def bse(self) -> pd.Series:
+        """The standard error of each measure."""
+        return self._limits["se"].rename(None).copy()
+
+    @property
+    def at(self) -> Any:
+        """Where the risks were judged: as given, or for survival times the median follow-up."""
+        return self._at
+
+    @property
+    def calibration(self) -> pd.DataFrame:
+        """The points of `plot`: ``predicted``, ``observed``, ``lower`` and ``upper``, by panel."""
+        panels = [curve.groups.assign(panel=curve.of) for curve in self._curves]
+        return pd.concat(panels).set_index("panel")
+
+    def plot(self, ax: Any = None) -> "Figure":
+        """Observed against predicted, in groups and as a smooth curve.
+
+        There is a panel for each risk, for the mean, and for the quantiles, as they apply.
+        """
+        from drift_formula.plots.calibration import plot_calibration
+
+        return plot_calibration(self._curves, ax)
+
+    def summary(self) -> "Summary":
+        """The measures with their errors and definitions, as a statsmodels ``Summary``."""
+        from drift_formula.tables.summary_formats import make_summary
+
+        table = self._limits.set_axis(self._names).rename(columns={"se": "std err"})
+        return make_summary("Validation", self._facts, [("", table)], self._notes)
+
+    def __repr__(self) -> str:
+        return self.summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
+
+def validate(
+    fitted: FittedModel,
+    newdata: Any,
+    at: Any,
+    cause: Any,
+    alpha: float,
+    cv: Any,
+    uncertainty: bool,
+    seed: int,
+    n_jobs: int | None,
+    progress: bool | None,
+) -> Validation:
+    encoder, critical = fitted.encoder, critical_value(alpha)
+    if encoder.model.matched:
+        raise ValueError(
+            f"{encoder.model.name} conditions away each set's own risk, so it predicts no "
+            "probability that could be validated."
+        )
+    if at is not None and outcome_of(encoder) in (BINARY, SUCCESSES):
+        raise ValueError("A binary response has one event, so validate takes no at=.")
+    ask = partial(
+        Questions.of, encoder, at=at, uncertainty=uncertainty, cause=_cause(encoder, cause)
+    )
+    groups = fitted.groups
+    if newdata is None:
+        frame = fitted.sample.frame
+        groups = unit_column(fitted.sample, cluster_columns(fitted.options.get("groups")))
+        folds = make_folds(
+            fitted.sample,
+            FOLDS if cv is None else cv,
+            seed,
+            groups,
+            fitted.options.get("strata"),
+        )
+        held = across_folds(fitted, folds, ask, n_jobs, progress)
+        source, left_out = count_folds(len(held.parts), fitted.sample), held.unseen
+    elif cv is not None:
+        raise DataError("Give held-out rows in newdata or folds in cv, not both.")
+    else:
+        frame = as_frame(newdata)
+        held = on_new_rows(fitted, frame, ask)
+        source, left_out = "new data", len(frame) - len(held.rows)
+
+    if at is None and len(held.questions.points):
+        at = float(held.questions.points[0])
+    given = [] if at is None else list(at) if np.ndim(at) else [at]
+    words = [f"{v:g}" if isinstance(v, float) else level_name(v) for v in given]
+    sampling, units = _sampling(fitted, frame, held, groups, critical)
+    counted = None
+    if held.questions.cause is not None:
+        place = (encoder.coding.causes or ()).index(held.questions.cause) + 1
+        counted = np.asarray(held.rows.outcomes.cause) == place
+    found = Findings(held, sampling, type(fitted.results.model), fitted.measured, words, counted)
+    found.gather()
+    keys = sorted(found.rows, key=lambda key: (MEASURES.index(key[0]), key[1]))
+    for name in dict.fromkeys(key[0] for key in keys if np.isnan(found.rows[key][0])):
+        found.notes.append(f"There is no {name}: {_WHY_NONE.get(name, 'a prediction is NaN')}.")
+        warn(found.notes[-1], DataWarning)
+
+    index = pd.Index([name for name, _ in keys], name="measure")
+    if np.ndim(at):
+        points = [given[point] if point >= 0 else np.nan for _, point in keys]
+        index = pd.MultiIndex.from_arrays([index, points], names=["measure", "at"])
+    rows = held.rows.take(np.unique(held.rows.kept, return_index=True)[1])
+    facts = [
+        ("Formula", encoder.formula.text),
+        ("Held out", source),
+        ("Rows scored", f"{len(rows):,}"),
+        ("Rows left out", f"{left_out:,}"),
+    ]
+    if found.counted is not None:
+        name, events = f"Events of cause {held.questions.cause}", held.rows.kept[found.counted]
+        facts.append((name, f"{len(np.unique(events)):,}"))
+    elif held.questions.outcome == SURVIVAL:
+        facts.append(("Events", f"{np.count_nonzero(np.isfinite(rows.outcomes.upper)):,}"))
+    level = (
+        f"{100 * (1 - alpha):g}% limits take the fitted model as given and {units} as independent."
+    )
+    return Validation(
+        pd.DataFrame([found.rows[key] for key in keys], index, LIMITS),
+        found.curves,
+        at,
+        [name + (f" at {words[point]}" if point >= 0 else "") for name, point in keys],
+        facts,
+        [*found.notes, level],
+    )
+
+
+def _cause(encoder: Encoder, cause: Any) -> str | None:
+    if encoder.causes:
+        return encoder.causes[find_cause(cause, encoder.causes, "cause=")]
+    if cause is not None:
+        raise ValueError("Only the response Causes(time, status) has a cause= to validate.")
+    return None
+
+
+def _sampling(
+    fitted: FittedModel, frame: pd.DataFrame, held: HeldOut, groups: str | None, critical: float
+) -> tuple[Sampling, str]:
+    """The independent units, and their name."""
+    rows = held.rows
+    if groups is None or not has_column(frame, groups):
+        # A sampled row is one unit, whatever its weight.
+        return Sampling(rows.weights, rows.kept, fitted.encoder.sampled, critical), "the rows"
+    clusters = cluster_codes(frame, groups, fitted.options.get("strata"))[rows.kept]
+    if missing := np.count_nonzero(clusters < 0):
+        raise DataError(
+            f"The clusters' column {groups!r} is missing in {missing:,} held-out row(s)."
+        )
+    return Sampling(rows.weights, clusters, True, critical), f"the clusters of {groups}"

@@ -1,0 +1,244 @@
+"""Which measures of discrimination and calibration each kind of response gets."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from drift_formula.data.dataset import Response
+from drift_formula.evaluation import calibration_curves
+from drift_formula.evaluation.calibration_slopes import ModelOf, hazard_slope, latent_slope
+from drift_formula.evaluation.held_out_predictions import HeldOut
+from drift_formula.evaluation.outcomes import ALPHA, BINARY, ORDINAL, SUCCESSES, SURVIVAL
+from drift_formula.evaluation.scoring import centiles
+from drift_formula.evaluation.scoring.event_status import EventStatus
+from drift_formula.evaluation.scoring.follow_up import FollowUp, weighted_quantiles
+from drift_formula.evaluation.scoring.measures import Measure, Sampling, normal_limits
+from drift_formula.evaluation.scoring.ranks import concordant_pairs
+from drift_formula.evaluation.scoring.recalibration import line, linked, regress, regress_events
+from drift_formula.evaluation.scoring.row_scores import RowScores
+from drift_formula.exceptions import DataError
+from drift_formula.inference.calibration_curve import CalibrationCurve
+
+MEASURES = ("concordance", "auc", "brier", "calibration_slope", "observed_expected", "coverage")
+_MOST_CUTS = 6  # of an ordinal response, for its slope and its panels
+_INTERVALS = f"Coverage is that of central {1 - ALPHA:.0%} prediction intervals"
+
+
+def _tied(values: np.ndarray) -> np.ndarray:
+    """To 40 bits, so that the rounding of like rows' predictions does not put them in order."""
+    mantissa, exponent = np.frexp(values)
+    return np.ldexp(np.round(mantissa * 2.0**40), exponent - 40)
+
+
+@dataclass(frozen=True)
+class Findings:
+    """``rows`` has each measure's limits under its name and the position of its ``at``, or -1.
+
+    ``name`` is the response's, and ``points`` says each value of ``at`` in words. With
+    competing risks, the ``counted`` rows ended in the cause that is validated.
+    """
+
+    held: HeldOut
+    sampling: Sampling
+    model_of: ModelOf
+    name: str
+    points: list[str]
+    counted: np.ndarray | None
+    rows: dict[tuple[str, int], list[float]] = field(default_factory=dict)
+    curves: list[CalibrationCurve] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def gather(self) -> None:
+        outcome = self.held.questions.outcome
+        if self.counted is not None:
+            self._competing(self.counted)
+        elif outcome == SURVIVAL:
+            self._survival()
+        elif outcome.censored:
+            self._bounded()
+        elif outcome in (BINARY, SUCCESSES):
+            self._successes()
+        elif outcome == ORDINAL:
+            self._ordinal()
+        else:
+            self._numbers()
+
+    def _add(self, name: str, measure: Measure, scale: str = "plain", point: int = -1) -> None:
+        self.rows[name, point] = self.sampling.limits(measure, scale)
+
+    def _add_fitted_slope(self, slope: tuple[float, float], note: str) -> None:
+        self.rows["calibration_slope", -1] = normal_limits(*slope, self.sampling.critical, "plain")
+        self.notes.append(f"The calibration slope is {note}.")
+
+    def _pairs(self, order: np.ndarray, seen: Response, point: int = -1) -> None:
+        order, weights = _tied(order), self.held.rows.weights
+        pairs = [concordant_pairs(order[at], seen.take(at), weights[at]) for at in self.held.parts]
+        self._add("concordance", Measure.of(RowScores.pooled(pairs)), "logit", point)
+
+    def _concordance(self, order: np.ndarray, note: str) -> None:
+        self._pairs(order, self.held.rows.outcomes)
+        self.notes.append(f"Concordance is Harrell's, of {note}.")
+
+    def _event(self, name: str, event: EventStatus, risk: np.ndarray, point: int = -1) -> None:
+        if not (event.cases.any() and event.controls.any()):
+            raise DataError(
+                f"{'Every' if event.cases.any() else 'No'} held-out row has the event {name}, so "
+                "its risks cannot be validated." + " Choose another at." * (point >= 0)
+            )
+        risk = _tied(risk.clip(0, 1))
+        self._add("auc", event.auc(risk, self.held.parts), "logit", point)
+        self._add("brier", event.brier(risk), "logit", point)
+        self._add("observed_expected", event.observed_expected(risk), "log", point)
+        self.curves.append(calibration_curves.of_risk(name, event, risk, self.sampling))
+
+    def _events_up_to_points(self) -> None:
+        """Of a response whose side of each point is known."""
+        seen, held = self.held.rows.outcomes, self.held
+        for point, value in enumerate(held.questions.points):
+            name, below = f"{self.name} ≤ {self.points[point]}", seen.upper <= value
+            if held.questions.outcome.discrete:
+                below = seen.value <= value
+            elif unknown := np.count_nonzero(~below & (seen.lower < value)):
+                raise DataError(
+                    f"Whether {name} is not known in {unknown:,} row(s), whose bounds lie on "
+                    "either side. Choose an at that no interval spans, or leave it out."
+                )
+            event = EventStatus.known(below, held.rows.weights)
+            self._event(name, event, held.columns["risk"][point], point)
+        if len(held.questions.points):
+            self.notes.append(f"With at, a measure is of the event {self.name} ≤ at.")
+
+    def _quantiles(self, shares: centiles.Shares) -> None:
+        """The coverage of a censored response, where enough is known of both its tails."""
+        if shares[0] and shares[-1]:
+            self.rows["coverage", -1] = self.sampling.share_limits(shares[-1] - shares[0])
+            self.notes.append(f"{_INTERVALS}, allowing for censoring.")
+        else:
+            self.notes.append("There is no coverage: censoring hides the ends of most intervals.")
+
+    def _survival(self) -> None:
+        held, asked = self.held, self.held.questions
+        rows = FollowUp.of(held.rows.outcomes, held.rows.weights)
+        self._concordance(held.columns["order"], "the risks at the median follow-up")
+        slope = hazard_slope(self.model_of, held, self.sampling)
+        self._add_fitted_slope(slope, "Cox's coefficient of the predicted log hazard")
+        for point, time in enumerate(asked.points):
+            name = f"{self.name} ≤ {self.points[point]}"
+            self._event(name, EventStatus.by(rows, time), held.columns["risk"][point], point)
+        self._note_weighting("Concordance and the slope use all follow-up.")
+        levels = np.where(rows.event, held.centiles("upper"), held.centiles("lower"))
+        self._quantiles(centiles.right_censored_shares(levels, rows.event, rows.weights))
+
+    def _note_weighting(self, before: str) -> None:
+        self.notes.append(
+            f"{before} Other measures weight by the inverse probability of censoring, which must "
+            "not depend on the covariates."
+        )
+        if self.held.rows.outcomes.entry is not None:
+            self.notes.append("A row's risk is that from its entry, with its covariates held.")
+
+    def _competing(self, counted: np.ndarray) -> None:
+        held, seen = self.held, self.held.rows.outcomes
+        # A model of one cause reads the others as censoring, which here they are not.
+        rows = replace(FollowUp.of(seen, held.rows.weights), event=np.asarray(seen.cause) > 0)
+        for point, time in enumerate(held.questions.points):
+            event, risk = EventStatus.by(rows, time, counted), held.columns["risk"][point]
+            self._event(f"cause {held.questions.cause} by {self.points[point]}", event, risk, point)
+            slope = regress_events([event], [line(linked(risk, "logit"))]).slope
+            self._add("calibration_slope", slope, point=point)
+            case = counted & (rows.time <= time)
+            ends = np.where(rows.event & ~counted, time, rows.time.clip(max=time))
+            self._pairs(
+                -risk, Response(ends, np.where(case, ends, np.inf), seen.entry, ends, case), point
+            )
+        self.notes.append(
+            "Risks are cumulative incidences, and a row that ended in another cause is a control. "
+            "The calibration slope is a logistic regression's, on their log odds."
+        )
+        self._note_weighting("Concordance is Wolbers' form of Harrell's, up to the time.")
+
+    def _bounded(self) -> None:
+        held = self.held
+        self._concordance(held.columns["order"], "the pairs that their bounds put in order")
+        self._latent_slope()
+        self._events_up_to_points()
+        bounds = held.centiles("lower"), held.centiles("upper")
+        shares = centiles.interval_censored_shares(*bounds, held.rows.weights)
+        self._quantiles(shares)
+        self.curves.append(calibration_curves.of_quantiles(self.name, shares, self.sampling))
+
+    def _latent_slope(self) -> None:
+        slope = latent_slope(self.model_of, self.held, self.sampling)
+        self._add_fitted_slope(slope, "that of the response on its prediction, as normal scores")
+
+    def _successes(self) -> None:
+        rows, levels = self.held.rows, self.held.questions.levels
+        event = EventStatus.known(rows.outcomes.value, rows.weights, rows.trials)
+        risk = self.held.columns["mean"] / event.size
+        name = f"{self.name} = {levels[1]}".removesuffix(" = True") if levels else self.name
+        self._event(name, event, risk)
+        self.rows["concordance", -1] = self.rows["auc", -1]
+        self._add("calibration_slope", regress_events([event], [line(linked(risk, "logit"))]).slope)
+        self.notes.append("The calibration slope is a logistic regression's, on the log odds.")
+        if rows.trials is not None:
+            self.notes.append("Each trial counts once, and errors keep a row's trials together.")
+            self._coverage()
+
+    def _ordinal(self) -> None:
+        held, y, levels = self.held, self.held.rows.outcomes.value, self.held.questions.levels
+        weights, below = held.rows.weights, held.columns["below"]
+        self._concordance(held.columns["mean"], "the mean predicted position among the levels")
+        cuts = np.unique(y)[:-1].astype(int)
+        if not len(cuts):
+            raise DataError(f"Every held-out row has {self.name} = {levels[int(y[0])]}.")
+        if len(cuts) > _MOST_CUTS:
+            spaced = weighted_quantiles(y, weights, np.arange(1, _MOST_CUTS + 1) / (_MOST_CUTS + 1))
+            cuts = np.unique(spaced.clip(max=cuts[-1])).astype(int)
+        events = [EventStatus.known(y <= cut, weights) for cut in cuts]
+        designs = [line(linked(below[cut], "logit"), j, len(cuts)) for j, cut in enumerate(cuts)]
+        self._add("calibration_slope", regress_events(events, designs).slope)
+        self.notes.append("The calibration slope is common to the cumulative log odds.")
+        self._events_up_to_points()
+        if len(held.questions.points):
+            return
+        losses = ((below - (y <= np.arange(len(below))[:, None])) ** 2).sum(0)
+        self._add("brier", Measure.of(RowScores.mean_of(losses, weights)), "log")
+        self.notes.append("brier is the ranked probability score: its sum over the cut-points.")
+        for cut, event in zip(cuts, events, strict=True):
+            name, risk = f"{self.name} ≤ {levels[cut]}", _tied(below[cut].clip(0, 1))
+            self.curves.append(calibration_curves.of_risk(name, event, risk, self.sampling))
+
+    def _numbers(self) -> None:
+        held, y, weights = self.held, self.held.rows.outcomes.value, self.held.rows.weights
+        mean, scale = (
+            _tied(held.columns["mean"]),
+            "log" if held.questions.outcome.discrete else "plain",
+        )
+        if np.isfinite(mean).all():
+            self._concordance(mean, "the predicted means")
+            design = line(linked(mean, scale))
+            self._add(
+                "calibration_slope", regress(design, y, np.ones(len(y)), weights, scale).slope
+            )
+            kind = (
+                "a Poisson regression's, on the log" if scale == "log" else "least squares', on the"
+            )
+            self.notes.append(f"The calibration slope is {kind} predicted mean.")
+            self.curves.append(calibration_curves.of_mean(self.name, y, mean, scale, self.sampling))
+            if y.min() >= 0 and mean.min() > 0 and not len(held.questions.points):
+                self._add("observed_expected", Measure.of(RowScores(y, mean, weights)), "log")
+        else:
+            self._concordance(held.columns["order"], "the chances of exceeding the median")
+            self._latent_slope()
+        self._events_up_to_points()
+        self._coverage()
+        shares = centiles.uncensored_shares(held.centiles("lower"), held.centiles("upper"), weights)
+        self.curves.append(calibration_curves.of_quantiles(self.name, shares, self.sampling))
+
+    def _coverage(self) -> None:
+        columns, weights = self.held.columns, self.held.rows.weights
+        covered = Measure.of(RowScores.mean_of(columns["covered"], weights))
+        self.rows["coverage", -1] = self.sampling.share_limits(covered)
+        nominal = f"{np.average(columns['nominal'], weights=weights):.1%}"
+        wider = f", which with their ends should hold {nominal}" * (nominal != f"{1 - ALPHA:.1%}")
+        self.notes.append(f"{_INTERVALS}{wider}.")

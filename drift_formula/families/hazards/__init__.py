@@ -1,0 +1,1 @@
+"""Proportional hazards models fitted by partial likelihood, and conditional logistic regression."""

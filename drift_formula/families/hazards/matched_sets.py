@@ -1,0 +1,97 @@
+"""PredictiveDistribution logistic regression, in which each stratum's intercept cancels."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+from torch import Tensor
+
+from drift_formula.data import Dataset, Encoder, Sample
+from drift_formula.distributions.standard import BASES
+from drift_formula.distributions.support import Levels, Support
+from drift_formula.engine.device import real
+from drift_formula.engine.objective import Objective
+from drift_formula.engine.row_sum import RowSum
+from drift_formula.engine.survival.conditional_logit import ConditionalLogit, Roots
+from drift_formula.exceptions import DataError
+from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.families.family import Ratio, Setup
+from drift_formula.families.hazards.stratified import Stratified, strata_codes
+from drift_formula.limits import check_cells
+from drift_formula.terms.flow_term import FlowTerm
+
+
+class Unanchored(PredictiveDistribution):
+    """A location without a baseline."""
+
+    def latent(self, *given: Any, **named: Any) -> NoReturn:
+        raise ValueError(
+            "A conditional likelihood leaves out each stratum's intercept, so no row has a "
+            'probability of its own. predict(which="location") gives log odds that compare rows '
+            "within a stratum. For probabilities, use logit with re()."
+        )
+
+    at_latent = logpdf = loglik = moment = latent
+
+
+@dataclass(frozen=True)
+class MatchedSets(Stratified):
+    @classmethod
+    def learn(cls, sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> Setup:
+        family, rows = cls(sample.encoder.model, flow_terms), sample.rows
+        if (rows.weights != rows.weights.round()).any():
+            raise DataError(
+                f"The weights in {sample.encoder.weights!r} are not whole numbers, and "
+                f"{family.model.name} counts the rows and the cases of each stratum."
+            )
+        if family._alike(rows).all():
+            raise DataError(
+                f"No stratum of {flow_terms[0].label} has both a case and a control, so there is "
+                "nothing to compare. Check that it names the matched sets."
+            )
+        return Setup(family)
+
+    def _alike(self, rows: Dataset) -> np.ndarray:
+        codes = strata_codes(self.flow_terms, rows).expand(len(rows)).numpy()
+        return np.bincount(codes, rows.outcomes.value) % np.bincount(codes) == 0
+
+    def objective(self, rows: Dataset, independent: RowSum) -> Objective:
+        cases, weights = real(rows.outcomes.value).to(independent.weights), independent.weights
+        sets = strata_codes(self.flow_terms, rows).expand(len(rows)).to(weights.device)
+        what = f"The exact likelihood of {self.model.name}"
+        counts = Roots.needed(sets, cases, weights)
+        # A pair of a row and a root holds some 20 numbers at a time.
+        check_cells(len(rows), 20 * int(counts[sets].double().mean().ceil()), what)
+        check_cells(int(counts.sum()), 4 * independent.layout.size, what)
+        return ConditionalLogit(independent, cases, Roots.of(sets, cases, weights))
+
+    @property
+    def support(self) -> Support:
+        return Levels(2)
+
+    def conditional(
+        self, rows: Dataset, location: Tensor, log_scale: Tensor, own: Tensor
+    ) -> PredictiveDistribution:
+        return Unanchored(BASES["logistic"], self.support, location, log_scale, own[:, None])
+
+    @property
+    def description(self) -> str:
+        return "exact conditional likelihood"
+
+    def effect_scale(self, encoder: Encoder, part: str) -> str:
+        return "log odds ratio"
+
+    def ratios(self, encoder: Encoder) -> dict[str, Ratio]:
+        return {"odds ratio": Ratio()}
+
+    def notes(self, encoder: Encoder) -> Iterator[str]:
+        yield "Effects compare rows of one stratum. The log-likelihood is the conditional one."
+
+    def cautions(
+        self, fitted: Callable[[], PredictiveDistribution], rows: Dataset, edf: float
+    ) -> Iterator[str]:
+        yield from self.uninformative(self._alike(rows), "only cases or only controls")
+
+
+FAMILY = MatchedSets

@@ -1,0 +1,149 @@
+"""The distribution of a row of a new group: a normal mixture over its random effects."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drift_formula.data.dataset import Response
+from drift_formula.distributions.standard import BASES
+from drift_formula.engine.design.matrix import Rows
+from drift_formula.engine.device import real
+from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.families.hazards.distribution import Derived
+from drift_formula.families.transformation.distribution import Transformed
+
+_MOST_NODES = 801
+_SCALE_NODES = 9
+
+
+def integrated(
+    conditional: PredictiveDistribution, spreads: dict[str, Tensor]
+) -> PredictiveDistribution:
+    """Of one draw. ``spreads`` has the sd of each row's effects on a predictor, as (1, 1, rows)."""
+    location, scale = (
+        spreads.get(part, 0 * conditional.location) for part in ("location", "scale")
+    )
+    if (
+        isinstance(conditional, Transformed)
+        and conditional.base is BASES["normal"]
+        and "scale" not in spreads
+    ):
+        variance = (2 * conditional.log_scale).exp() + location.square()
+        return replace(conditional, log_scale=variance.log() / 2)
+    # The trapezoid rule has eight digits once its step is below the width of what it integrates.
+    with torch.no_grad():
+        width = conditional.moved(2 * location, -2 * scale).resolution()
+        ratio, largest = (float(t.nan_to_num(0.0).max()) for t in (location / width, location))
+    reach = 6 + 2 * min(largest, 4) * (conditional.support.limits[1] == math.inf)
+    count = min(2 * math.ceil(reach * max(ratio / 0.6, 1 / 0.8)) + 1, _MOST_NODES)
+    shifts = np.linspace(-reach, reach, count if largest else 1) * bool(largest)
+    stretches, weights = np.polynomial.hermite_e.hermegauss(
+        _SCALE_NODES if "scale" in spreads else 1
+    )
+    nodes = real(np.stack([np.tile(shifts, len(stretches)), stretches.repeat(len(shifts))]))
+    logs = real(np.log(weights).repeat(len(shifts))) - nodes[0].square() / 2
+    return Integrated.of(conditional, location, scale, nodes, logs.log_softmax(0))
+
+
+@dataclass(frozen=True)
+class Integrated(Derived):
+    """``nodes`` has the standard normal values for both predictors, with log ``shares``."""
+
+    location_sd: Tensor
+    scale_sd: Tensor
+    nodes: Tensor
+    shares: Tensor
+
+    @property
+    def copies(self) -> int:
+        return len(self.shares)
+
+    def take(self, rows: Rows) -> "Integrated":
+        spreads = self.location_sd[..., rows], self.scale_sd[..., rows]
+        return Integrated.of(self.inner.take(rows), *spreads, self.nodes, self.shares)
+
+    @cached_property
+    def _rows(self) -> Tensor:
+        return torch.arange(len(self)).repeat(self.copies)
+
+    def _at(self, nodes: Tensor) -> PredictiveDistribution:
+        """A copy of the rows for each of these nodes."""
+        spreads = zip(nodes, (self.location_sd, self.scale_sd), strict=True)
+        shifts = ((node[:, None] * sd[0]).view(1, 1, -1) for node, sd in spreads)
+        return self.inner.take(torch.arange(len(self)).repeat(nodes.shape[1])).moved(*shifts)
+
+    def _each(self, value: Callable[[PredictiveDistribution, Tensor], Tensor], y: Tensor) -> Tensor:
+        """(points, nodes, rows)."""
+        found = value(self._at(self.nodes), y if y.shape[-1] == 1 else y[..., self._rows])
+        return found.reshape(-1, self.copies, len(self))
+
+    def _log_mean(
+        self, value: Callable[[PredictiveDistribution, Tensor], Tensor], y: Tensor
+    ) -> Tensor:
+        logs = self._each(value, y)
+        nothing = logs.isneginf().all(1)
+        total = (logs.clamp(min=-1e300) + self.shares[:, None]).logsumexp(1)
+        return total.masked_fill(nothing, -math.inf)
+
+    def _mean(self, value: Callable[[PredictiveDistribution, Tensor], Tensor], y: Tensor) -> Tensor:
+        return (self._each(value, y) * self.shares.exp()[:, None]).sum(1)
+
+    def logcdf(self, y: Tensor) -> Tensor:
+        return self._log_mean(lambda c, at: c.logcdf(at), y).clamp(max=0)
+
+    def hazards(self, y: Tensor) -> Tensor:
+        """Through the tail in which it keeps its digits."""
+        logs = self._each(lambda c, at: c.logsf(at), y)
+        below = (-logs.expm1() * self.shares.exp()[:, None]).sum(1)
+        above = (logs.clamp(min=-1e300) + self.shares[:, None]).logsumexp(1)
+        found = -torch.where(below < 0.5, (-below.clamp(max=0.6)).log1p(), above)
+        return found.masked_fill(logs.isneginf().all(1), math.inf)[None]
+
+    def logpdf(self, y: Tensor) -> Tensor:
+        return self._log_mean(lambda c, at: c.logpdf(at), y)
+
+    def log_rates(self, y: Tensor) -> Tensor:
+        return self.logpdf(y) + self.hazards(y)
+
+    def log_hazard(self, y: Tensor) -> Tensor:
+        logs, hazard = self.logpdf(y), self.hazards(y)[0]
+        return (logs - torch.logaddexp(logs, -hazard)).where(
+            self.support.has_mass(y), logs + hazard
+        )
+
+    def loglik(self, response: Response) -> Tensor:
+        rows = replace(response.take(self._rows.numpy()), entry=None)
+        found = self._log_mean(lambda c, _: c.loglik(rows), real([[0.0]]))[0]
+        return (
+            found if response.entry is None else found - self.logsf(real(response.entry)[None])[0]
+        )
+
+    def score(self, response: Response) -> Tensor:
+        return self.inner.score(response)
+
+    def shortfall(self, response: Response) -> Tensor:
+        return self.inner.shortfall(response)
+
+    def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
+        centre = real(about) if isinstance(about, float) else about
+        return self._mean(lambda c, at: c.moment(order, at[0]), centre.reshape(1, -1))[0]
+
+    def restricted_moment(
+        self, limit: Tensor, order: int = 1, about: Tensor | float = 0.0
+    ) -> Tensor:
+        centre = about[self._rows] if isinstance(about, Tensor) and about.numel() > 1 else about
+        return self._mean(lambda c, at: c.restricted_moment(at, order, centre), limit)
+
+    def proportion(self) -> Tensor:
+        return self._mean(lambda c, _: c.proportion(), real([[0.0]]))
+
+    def knots(self) -> Tensor:
+        if self.stepwise:
+            return self.inner.knots()
+        knots = self._at(real([[-4.0, 0.0, 4.0], [0.0, 0.0, 0.0]])).knots()
+        return knots if self.support.discrete else knots.reshape(-1, len(self)).sort(0).values

@@ -1,0 +1,1 @@
+"""Regression on the parameters of any distribution in ``drift_formula.distributions``."""

@@ -1,0 +1,1 @@
+"""Transformation models, which map the response to a standard distribution."""

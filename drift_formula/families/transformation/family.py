@@ -1,0 +1,276 @@
+"""Transformation models: P(Y <= y) = F((h(y) - mu) / sigma), for a base F and a flow h."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from drift_formula.data import Dataset, Encoder, Sample
+from drift_formula.distributions.standard import BASES, Base
+from drift_formula.distributions.support import Levels, Support
+from drift_formula.engine.design.matrix import Columns, DesignMatrix
+from drift_formula.engine.design.quantile_scale import tally
+from drift_formula.engine.device import REAL, real
+from drift_formula.engine.optimise.monotone import Monotone
+from drift_formula.engine.optimise.penalty import STIFFEST
+from drift_formula.engine.row_sum import Predictors
+from drift_formula.engine.tape import Tape
+from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.families.family import Family, Hidden, Ratio, Setup
+from drift_formula.families.transformation.delayed_entry import before_first_entry
+from drift_formula.families.transformation.distribution import Transformed
+from drift_formula.families.transformation.flow_choice import choose_flow, parametrise
+from drift_formula.families.transformation.flow_design import (
+    flow_designs,
+    mixing,
+    rounding_variance,
+)
+from drift_formula.families.transformation.likelihood import EXACT, Bounds, Censored
+from drift_formula.families.varying_effects import periods_of
+from drift_formula.flows.flow import Flow
+from drift_formula.flows.response_basis import FlowModes, ResponseBasis
+from drift_formula.flows.saved_flows import FLOW, MONOTONE
+from drift_formula.flows.shapes import MonotoneNetwork
+from drift_formula.storage.forms import Form
+from drift_formula.terms.flow_term import FlowTerm
+from drift_formula.terms.saved_terms import Terms
+
+# The most smoothing of a free flow, which leaves it about six degrees of freedom. The evidence
+# often asks for a near-Weibull baseline, whose coefficients stray from the partial likelihood's.
+FREE_FLOW = 0.05
+PAPER_UNITS = (10, 10)
+
+_BASES = {"gumbel_min": "minimum extreme value", "gumbel_max": "maximum extreme value"}
+_FLOWS = {"nn": "monotone network", "bernstein": "Bernstein"}
+
+
+def _is_fixed(encoder: Encoder) -> bool:
+    varies = any(spec.traits.enters == "flow" for spec in encoder.formula.location.special)
+    return encoder.model.has_intercept and not varies
+
+
+def _starting_log_scale(flow: Flow, base: Base) -> float:
+    """0, unless an outlier's curvature would have no digits: a light tail underflows, and the
+    curvature of a heavy one is lost beside 1 from z = 36 on."""
+    least, (low, high) = real([1e-300]), flow.spacing.ends
+    left, right = (min(abs(float(end(least))), 36.0) for end in (base.ppf, base.isf))
+    return math.log(max(1.0, -low / left, high / right))
+
+
+@dataclass(frozen=True)
+class Transformation(Family):
+    """The own parameters give a flow for each combination of the ``flow_terms``' weights.
+
+    A fixed flow is the standardised response itself and has no parameters: the location and the
+    scale have intercepts instead.
+    """
+
+    saved: ClassVar[dict[str, Form]] = {
+        "flow": FLOW,
+        "flow_terms": Terms(of_flow=True),
+        "monotone": MONOTONE,
+    }
+    flow: Flow
+    flow_terms: tuple[FlowTerm, ...]
+    monotone: Monotone
+
+    @classmethod
+    def intercepts(cls, encoder: Encoder) -> dict[str, bool]:
+        # With two levels the data cannot tell sigma from the size of the effects.
+        fixed, binary = _is_fixed(encoder), encoder.model.outcome == "binary"
+        location = fixed and encoder.formula.location.intercept
+        return {"location": location, "scale": fixed and not binary}
+
+    @classmethod
+    def learn(cls, sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> Setup:
+        encoder, model = sample.encoder, sample.encoder.model
+        flow, weights = choose_flow(sample, flow_terms)
+        if _is_fixed(encoder):
+            intercepts = {"scale": _starting_log_scale(flow, BASES[model.base])}
+            return Setup(cls(model, flow, (), Monotone.free(0)), intercepts=intercepts)
+        monotone, penalties = parametrise(flow.shape, flow_terms)
+        free = model.free_flow and not any(term.smooth for term in flow_terms)
+        family, ceiling = cls(model, flow, flow_terms, monotone), FREE_FLOW if free else STIFFEST
+        return Setup(family, monotone.parameters(weights), penalties, ceiling)
+
+    def for_adam(self, setup: Setup, rows: Dataset, seed: torch.Generator) -> tuple[Setup, Hidden]:
+        """A monotone network becomes the paper's, with random weights that are all trained."""
+        bounds, flow = Bounds.of(rows.outcomes), self.flow
+        stretch = flow.log_stretch(bounds.points["first"]).where(bounds.kind == EXACT, 0.0)
+        if not isinstance(flow.shape, MonotoneNetwork):
+            return setup, Hidden(stretch)
+        shape = MonotoneNetwork.random(flow.spacing, self.model.units or PAPER_UNITS, seed)
+        flow, (monotone, penalties) = (
+            replace(flow, shape=shape),
+            parametrise(shape, self.flow_terms),
+        )
+        shares = mixing(self.flow_terms, rows).expand(len(rows), -1)
+
+        def predictors(own: Tensor, chosen: Tensor) -> Predictors:
+            weights = shares[chosen] @ monotone.weights(own).view(-1, shape.size)
+
+            def evaluate(y: Tensor) -> Iterator[Tensor]:
+                found = flow.evaluate(flow.standardise(y[None, chosen]), weights[None])
+                return (each[0, 0] for each in found)
+
+            return bounds.predictors(evaluate)
+
+        start = monotone.parameters(monotone.positive.to(REAL))
+        setup = Setup(replace(self, flow=flow, monotone=monotone), start, penalties, setup.ceiling)
+        return setup, Hidden(stretch, (*shape.weights, *shape.biases), shape.weights, predictors)
+
+    def response_basis(self, setup: Setup, rows: Dataset) -> ResponseBasis:
+        if self.model.sign < 0:
+            return periods_of(rows)
+        weights = torch.tensor([0.0, 1.0], dtype=REAL)
+        if self.holds_intercept:
+            weights = self.monotone.weights(setup.start)[: self.flow.shape.size]
+        bounds = Bounds.of(rows.outcomes)
+        y, counts = tally(bounds.points["first"].numpy(), rows.weights)
+        return FlowModes.of(self.flow, weights, real(y), real(counts))
+
+    def likelihood(self, rows: Dataset, flexible: bool = False, share: float = 1.0) -> Censored:
+        bounds = Bounds.of(rows.outcomes)
+        rounding = rounding_variance(self.flow, bounds, rows) if flexible else None
+        share = share if self.holds_intercept and not bounds.truncated.any() else 1.0
+        return Censored(BASES[self.model.base], bounds.kind, bounds.truncated, rounding, share)
+
+    def designs(self, rows: Dataset) -> dict[str, DesignMatrix]:
+        return flow_designs(self.flow, self.flow_terms, not self.holds_intercept, rows)
+
+    def constants(self, rows: Dataset) -> list[Columns]:
+        strata = [Columns.dummies(t.codes(rows), t.count) for t in self.flow_terms if not t.smooth]
+        return [Columns.of(torch.ones(len(rows), 1, dtype=REAL)), *strata] * self.holds_intercept
+
+    @property
+    def transform(self) -> Monotone:
+        return self.monotone
+
+    @property
+    def holds_intercept(self) -> bool:
+        return len(self.monotone.positive) > 0
+
+    @property
+    def varies_with(self) -> tuple[FlowTerm, ...]:
+        return self.flow_terms
+
+    def unit(self, part: str) -> float:
+        if part == "scale":
+            return 1.0
+        return float(self.model.sign) if self.holds_intercept else self.flow.spacing.spread
+
+    def origin(self, part: str) -> float:
+        spacing = self.flow.spacing
+        origin = spacing.centre if part == "location" else math.log(spacing.spread)
+        return 0.0 if self.holds_intercept else origin
+
+    @property
+    def support(self) -> Support:
+        return self.flow.support
+
+    def conditional(
+        self, rows: Dataset, location: Tensor, log_scale: Tensor, own: Tensor
+    ) -> PredictiveDistribution:
+        weights = own.new_tensor([0.0, 1.0]).expand(len(own), 1, 2)
+        if self.holds_intercept:
+            weights = self.monotone.weights(own).view(len(own), -1, self.flow.shape.size)
+            weights = mixing(self.flow_terms, rows) @ weights
+        base = BASES[self.model.base]
+        return Transformed(base, self.support, location, log_scale, weights, self.flow)
+
+    def perturbed(self, own: Tensor, steps: Tensor) -> Tensor:
+        """The flows still increase: a weight that the data barely fix is kept within 90% of its
+        estimate on either side. The constants make up for that at the middle of the response."""
+        if not self.holds_intercept:
+            return steps
+        monotone, middle = self.monotone, self.flow.shape.basis(own.new_zeros(()))[0]
+        weights, wanted = monotone.weights(own), steps @ monotone.jacobian(own).T
+        reach = (0.9 * weights).abs().clamp(min=1e-300)
+        change = torch.where(monotone.positive, reach * (wanted / reach).tanh(), wanted)
+        missed = (wanted - change).view(len(steps), -1, len(middle)) @ middle
+        change[:, :: len(middle)] += missed
+        return monotone.parameters(weights + change)
+
+    def watched(
+        self,
+        conditional: PredictiveDistribution,
+        rows: Dataset,
+        own: Tensor,
+        span: slice,
+        tape: Tape,
+    ) -> PredictiveDistribution:
+        if not self.holds_intercept:
+            return conditional
+        through = span, mixing(self.flow_terms, rows), self.monotone.jacobian(own)
+        weights = tape.watch(conditional.weights.expand(1, len(rows), -1), *through)
+        return replace(conditional, weights=weights)
+
+    def cut_points(self, levels: tuple[str, ...]) -> tuple[list[str], Tensor] | None:
+        blended = any(term.smooth for term in self.flow_terms)
+        if not (self.holds_intercept and isinstance(self.support, Levels)) or blended:
+            return None
+        strata = [f"{name}: " for term in self.flow_terms for name in term.names] or [""]
+        table = torch.block_diag(*[self.flow.shape.basis(self.support.cuts)[0]] * len(strata))
+        return [f"{stratum}{a}|{b}" for stratum in strata for a, b in pairwise(levels)], table
+
+    @property
+    def description(self) -> str:
+        base, flow, logged = self.model.base, self.model.flow, self.model.outcome == "positive"
+        ending = " of the log" * logged
+        if self.model.support:
+            ending = " from {:g} to {:g}".format(*self.model.support)
+        return f"{_BASES.get(base, base)} base, {_FLOWS.get(flow, flow)} flow{ending}"
+
+    def effect_scale(self, encoder: Encoder, part: str) -> str:
+        model, response, scaled = self.model, encoder.formula.response, encoder.formula.scale.labels
+        if part == "scale":
+            return "log scale"
+        if not (self.holds_intercept or self.support.discrete):
+            name = response.arguments[-2].strip("`") if response.kind == "surv" else response.label
+            return f"effect on {'log ' * (model.outcome == 'positive')}{name}"
+        if model.sign < 0:
+            return "log hazard at the reference scale" if scaled else "log hazard ratio"
+        return "log odds ratio" if model.base == "logistic" and not scaled else "latent location"
+
+    def ratios(self, encoder: Encoder) -> dict[str, Ratio]:
+        model, found = self.model, {}
+        if model.outcome == "positive" and not self.holds_intercept:
+            found["time ratio" if encoder.censored else "median ratio"] = Ratio()
+        if model.base == "gumbel_min":
+            # Moving the response up lowers its hazard, unless effects are log hazards already.
+            found["hazard ratio"] = Ratio(-model.sign, latent=True)
+        if model.base == "logistic":
+            found["odds ratio"] = Ratio(latent=True)
+        return {} if encoder.formula.scale.labels else found
+
+    def notes(self, encoder: Encoder) -> Iterator[str]:
+        formula, constant = encoder.formula, self.intercepts(encoder)
+        if self.model.sign < 0:
+            yield "A positive effect raises the hazard, and so shortens the time."
+        elif constant["location"] or any(
+            t.traits.enters == "columns" for t in formula.location.terms
+        ):
+            yield "A positive location effect moves the response up."
+        if formula.scale.labels and not constant["scale"]:
+            point = encoder.reference("scale") or "the mean offset"
+            yield f"Location effects are in units of sigma at the scale's reference point: {point}."
+        if constant["scale"] or formula.scale.linear:
+            yield "Coefficients named scale: are effects on log sigma."
+
+    def cautions(
+        self, fitted: Callable[[], PredictiveDistribution], rows: Dataset, edf: float
+    ) -> Iterator[str]:
+        yield from before_first_entry(fitted, rows)
+        if self.model.has_intercept and self.flow_terms and not self.support.discrete:
+            yield (
+                f"With {self.flow_terms[0].label}, {self.model.name} has no Intercept, and its "
+                "effects and offsets are in units of sigma. To keep the response's units with a "
+                "sigma for each level, write y | x + g | g."
+            )
+
+
+FAMILY = Transformation

@@ -1,0 +1,198 @@
+"""A flow chosen from the model's row of the table and fitted to the range of the response."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from itertools import product
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor
+
+from drift_formula.data import Sample
+from drift_formula.distributions.standard import BASES
+from drift_formula.distributions.support import Bounded, Counts, Levels, Positive, Support
+from drift_formula.engine.design.binning import EXACT_ROWS
+from drift_formula.engine.design.quantile_scale import QuantileScale, tally
+from drift_formula.engine.device import REAL, real
+from drift_formula.engine.optimise.monotone import Monotone
+from drift_formula.families.transformation.likelihood import ABOVE, BETWEEN, EXACT, UNKNOWN, Bounds
+from drift_formula.flows.flow import Flow
+from drift_formula.flows.shapes import Bernstein, Line, MonotoneNetwork, Shape, Thresholds
+from drift_formula.limits import check_coefficients
+from drift_formula.terms.flow_term import FlowTerm
+from drift_formula.terms.term import mean_and_sd
+
+ROUGHNESS = 1.5  # power of the first-difference penalty on the flow's log slopes
+# A plain polynomial follows a log-normal of log sd 0.6, whose quantile plot loses this correlation.
+WARP_GAIN = 0.04
+FENCE = 2.5  # lengths of the middle 90% from its centre: eight standard deviations of a normal
+
+
+SUPPORTS: dict[str, Callable[[int, float], Support]] = {
+    "real": lambda levels, largest: Support(),
+    "positive": lambda levels, largest: Positive(),
+    "count": lambda levels, largest: Counts(largest),
+    "ordinal": lambda levels, largest: Levels(levels),
+    "binary": lambda levels, largest: Levels(2),
+}
+
+
+def choose_flow(sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> tuple[Flow, Tensor]:
+    """The flow, and weights at which it roughly matches the response's distribution."""
+    encoder, model, rows = sample.encoder, sample.encoder.model, sample.rows
+    bounds = Bounds.of(rows.outcomes)
+    y, weights, total = _points(bounds, real(rows.weights))
+    support = SUPPORTS[model.outcome](len(encoder.response_levels), float(y.max()))
+    if model.support:
+        support = _bounded(*model.support, *tally(bounds.points["first"].numpy(), rows.weights))
+    distinct, counts = tally(support.forward(y).numpy(), weights.numpy())
+    ranks = (np.cumsum(counts) - counts / 2) / counts.sum()
+    count = math.prod(term.count for term in flow_terms)
+
+    if isinstance(support, Levels):
+        spacing = QuantileScale.even(0.0, 1.0, 0, support.count - 2)
+    elif model.flow == "linear" or len(distinct) < 2:
+        centred = encoder.formula.location.intercept or bool(flow_terms)
+        spacing = _even_spacing(distinct, counts, centred)
+    else:
+        spacing = QuantileScale.of(distinct, counts)
+    u = spacing.standardise(real(distinct))
+
+    shape: Shape = Line()
+    if isinstance(support, Levels) and (flow_terms or not model.has_intercept):
+        shape = Thresholds(support.count - 1, spacing.ends)
+    elif not isinstance(support, Levels) and model.flow != "linear":
+        budget = 200 if len(rows) <= EXACT_ROWS else 400
+        size = min(max(8, budget // count), 24 if total > 150 else 12, max(len(u), 3))
+        if model.flow == "nn":
+            shape = MonotoneNetwork.along(spacing, model.units or (size,))
+        else:
+            shape = _bernstein(model.order or size + size // 4, u.numpy(), ranks)
+    check_coefficients(count * shape.size, " and ".join(t.label for t in flow_terms) or "the flow")
+    flow = Flow(support, spacing, shape)
+    # A discrete value's flow is at the top of its step.
+    shares = _cumulative(u, bounds, flow, real(rows.weights)) if support.discrete else real(ranks)
+    return flow, _matching_weights(flow, u, BASES[model.base].ppf(shares)).repeat(count)
+
+
+def _bernstein(order: int, u: np.ndarray, ranks: np.ndarray) -> Bernstein:
+    """A polynomial in u, or in an asinh of it where that makes the values far more nearly normal.
+
+    Outliers are left to the straight tails, so that they do not stretch its interval.
+    """
+    if len(u) < 4:
+        return Bernstein(order, (float(u[0]), float(u[-1])))
+    levels = ranks[1] + (ranks[-2] - ranks[1]) * np.linspace(0.05, 0.95, 65)
+    bulk = np.interp(levels, ranks, u)
+    centres = np.interp([0, 0.1, 0.5, 0.9, 1], ranks, u)
+    warps = list(product(centres.tolist(), np.geomspace(4, 1e-6, 23).tolist()))
+    fits = _normality(np.stack([bulk, *(np.arcsinh((bulk - c) / s) for c, s in warps)]), levels)
+    best = int(fits[1:].argmax())
+    warp = warps[best] if order > 2 and fits[1 + best] - fits[0] > WARP_GAIN else None
+    v = u if warp is None else np.arcsinh((u - warp[0]) / warp[1])
+    low, high = np.interp(levels[[0, -1]], ranks, v)
+    near = np.abs(v - (low + high) / 2) <= FENCE * (high - low)
+    ends = np.interp([0.002, 0.998], ranks[near], u[near])
+    return Bernstein(order, (float(ends[0]), float(ends[1])), warp)
+
+
+def _points(bounds: Bounds, weights: Tensor) -> tuple[Tensor, Tensor, float]:
+    """The finite bounds, their pull on the axis, and their whole weight.
+
+    Censoring bounds stretch the axis, but the observed values decide where it is fine.
+    """
+    used, between = bounds.kind != UNKNOWN, bounds.kind == BETWEEN
+    pull = weights * (0.1 + 0.9 * ((bounds.kind == EXACT) | between).to(REAL))
+    first, rows = bounds.points["first"], between.nonzero()[:, 0]
+    kept = slice(None) if used.all() else used
+    y = torch.cat([first[kept], bounds.points.get("second", first).index_select(0, rows)])
+    total = float(weights[kept].sum() + weights.index_select(0, rows).sum())
+    return y, torch.cat([pull[kept], pull.index_select(0, rows)]), total
+
+
+def _bounded(low: float, high: float, distinct: np.ndarray, counts: np.ndarray) -> Bounded:
+    """A bound that no row is on gets a close pole, which leaves it well under one row in n.
+
+    For any other the margin is that which makes the values inside look most nearly normal: wide
+    for a censored normal variable, and narrow for skewed costs.
+    """
+    reached = distinct[0] <= low, distinct[-1] >= math.nextafter(high, low)
+    inside = slice(int(reached[0]), max(len(distinct) - int(reached[1]), 1 + int(reached[0])))
+    ranks, values = ((np.cumsum(counts) - counts / 2) / counts.sum())[inside], distinct[inside]
+    levels = np.linspace(ranks[0], ranks[-1], 67)[1:-1]
+    y = real(np.interp(levels, ranks, values))
+    span = min(values[-1] - low, high - values[0])
+    margins = [
+        np.geomspace(gap, 100 * span, 16) if on else [min(gap, span) / 10]
+        for on, gap in zip(reached, (values[0] - low, high - values[-1]), strict=True)
+    ]
+    candidates = [
+        Bounded(low, high, (float(a), float(b)), float(4 * (span + max(a, b))))
+        for a, b in product(*margins)
+    ]
+    return candidates[_normality(np.stack([c.forward(y) for c in candidates]), levels).argmax()]
+
+
+def _normality(quantiles: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """For each row of quantiles, the correlation in its normal quantile plot."""
+    rows = real(np.vstack([special.ndtri(levels), quantiles]))
+    return torch.corrcoef(rows)[0, 1:].nan_to_num().numpy()
+
+
+def _even_spacing(distinct: np.ndarray, counts: np.ndarray, centred: bool) -> QuantileScale:
+    mean, sd = (float(value) for value in mean_and_sd(real(distinct), counts))
+    centre = mean * centred
+    low, high = (distinct[[0, -1]] - centre) / sd if len(distinct) > 1 else (-1, 1)
+    return QuantileScale.even(centre, sd, low, high)
+
+
+def _cumulative(u: Tensor, bounds: Bounds, flow: Flow, weights: Tensor) -> Tensor:
+    """The share of rows known to lie at or below each of the values u."""
+    upper = flow.standardise(bounds.points.get("second", bounds.points["first"]))
+    position = torch.bucketize(upper, u) + (bounds.kind == ABOVE)
+    shares = torch.bincount(position, weights, len(u) + 1).cumsum(0)[: len(u)] / weights.sum()
+    margin = 0.5 / max(float(weights.sum()), 2.0)
+    return shares.clamp(margin, 1 - margin)
+
+
+def _matching_weights(flow: Flow, u: Tensor, latent: Tensor) -> Tensor:
+    """Weights at which h roughly follows the latent quantiles of the response."""
+    ruler = flow.spacing.at(torch.linspace(0, 1, 65, dtype=REAL))
+    nodes = flow.support.cuts if isinstance(flow.support, Levels) else ruler
+    target = real(np.interp(nodes.numpy(), u.numpy(), latent.numpy()))
+    table = flow.shape.basis(nodes)[0][:, 1:]
+    rises = table.diff(dim=0).clamp(min=0)
+    # Each function takes its share of the rise that is wanted wherever it rises.
+    shares = rises / rises.sum(1, keepdim=True).clamp(min=1e-300)
+    slopes = (target.diff().clamp(min=1e-2) @ shares) / rises.sum(0).clamp(min=1e-300)
+    slopes = slopes.masked_fill(slopes <= 0, 1.0)
+    middle = len(nodes) // 2
+    return torch.cat([(target[middle] - table[middle] @ slopes)[None], slopes])
+
+
+def parametrise(shape: Shape, flow_terms: tuple[FlowTerm, ...]) -> tuple[Monotone, Tensor]:
+    """The rotation in which the penalties on the flows' roughness and differences are diagonal."""
+    rising, spectra = shape.size - 1, [torch.linalg.eigh(g.roughness()) for g in flow_terms]
+    modes = torch.arange(rising, dtype=REAL)
+    # The cosines are the eigenvectors of the first-difference penalty.
+    cosines = torch.cos((modes[:, None] + 0.5) * modes * math.pi / max(rising, 1))
+    within = torch.block_diag(torch.ones(1, 1, dtype=REAL), cosines / cosines.norm(dim=0))
+    rotation = reduce(torch.kron, [*(vectors.contiguous() for _, vectors in spectra), within])
+    is_rising = (torch.arange(shape.size) > 0).to(REAL)
+
+    def spread(along: int | None, weights: Tensor) -> Tensor:
+        parts = [
+            v.where(v > 1e-9 * v.max(), 0.0) if j == along else v * 0 + 1
+            for j, (v, _) in enumerate(spectra)
+        ]
+        return reduce(torch.kron, [*parts, weights])
+
+    bends = torch.cat([modes.new_zeros(1), modes ** (2 * ROUGHNESS)])
+    shapes = [spread(None, bends * shape.smooth)]
+    for j, group in enumerate(flow_terms):
+        shapes.append(spread(j, is_rising * (group.smooth or (shape.smooth and rising > 1))))
+        shapes.append(spread(j, (1 - is_rising) * group.smooth))
+    penalties = torch.stack(shapes)
+    return Monotone(rotation, spread(None, is_rising) > 0), penalties[penalties.any(1)]

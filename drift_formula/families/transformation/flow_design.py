@@ -1,0 +1,131 @@
+"""A flow's basis at the bounds of the training rows."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from drift_formula.data.dataset import Dataset
+from drift_formula.engine.design.binning import EXACT_ROWS, Bins, bin_codes
+from drift_formula.engine.design.by_stratum import ByStratum
+from drift_formula.engine.design.matrix import Columns, DesignMatrix
+from drift_formula.engine.design.quantile_scale import QuantileScale, tally
+from drift_formula.engine.device import REAL, real, whole
+from drift_formula.families.transformation.likelihood import EXACT, Bounds
+from drift_formula.flows.flow import Flow
+from drift_formula.terms.flow_term import FlowTerm
+
+FEW_STRATA = 3  # whose zeros cost less to multiply than to leave out
+# Rounding the ends of a time at risk adds to the score a variance of about a sixth of the hazard
+# in one bin, as a share of the information. So much hazard moves an estimate by 0.03 errors.
+_HAZARD_IN_A_BIN = 0.005
+
+
+def row_products(left: Tensor, right: Tensor) -> Tensor:
+    return (left[:, :, None] * right[:, None, :]).flatten(1)
+
+
+def mixing(terms: tuple[FlowTerm, ...], rows: Dataset) -> Tensor:
+    """Each row's weight on each flow: one row for all if there is one flow."""
+    return reduce(row_products, (term(rows) for term in terms), torch.ones(1, 1, dtype=REAL))
+
+
+def flow_designs(
+    flow: Flow, terms: tuple[FlowTerm, ...], fixed: bool, rows: Dataset, exact: bool = False
+) -> dict[str, DesignMatrix]:
+    """The design of each of the flow's predictors. Unless ``exact``, the bounds of many rows may be
+    rounded."""
+    bounds, zero = Bounds.of(rows.outcomes), torch.zeros((), dtype=REAL).expand(len(rows))
+    if fixed:
+        found = bounds.predictors(lambda y: (flow.standardise(y), zero + 1))
+        designs = {name: DesignMatrix((), values) for name, values in found.items()}
+    else:
+        designs, rounded = {}, not exact and may_round(flow, terms, bounds, rows)
+        for name, columns in _flow_columns(flow, terms, bounds, rows, rounded):
+            designs.setdefault(name, DesignMatrix((columns,), zero))
+    if not (bounds.kind == EXACT).any():
+        del designs["slope"]
+    return designs
+
+
+def _flow_columns(
+    flow: Flow, terms: tuple[FlowTerm, ...], bounds: Bounds, rows: Dataset, rounded: bool
+) -> Iterator[tuple[str, Columns]]:
+    """An interval's two ends share their bins. The entries, which come last, have their own."""
+    for names in ("first", "second"), ("entry",):
+        if u := {n: flow.standardise(bounds.points[n]) for n in names if n in bounds.points}:
+            points, shares, index = _binned([*u.values()], terms, rows, rounded)
+            some = replace(bounds, points=dict(zip(u, points, strict=True)))
+            for name, table in some.predictors(flow.shape.basis).items():
+                yield name, _columns(terms, shares, table, index)
+
+
+def _by_stratum(terms: tuple[FlowTerm, ...]) -> bool:
+    return len(terms) == 1 and not terms[0].smooth and terms[0].count > FEW_STRATA
+
+
+def _columns(
+    terms: tuple[FlowTerm, ...], shares: Tensor, table: Tensor, index: Tensor | None
+) -> Columns:
+    if _by_stratum(terms):
+        return ByStratum(table, index, terms[0].count * table.shape[1], shares[:, 0].round().long())
+    return Columns.of(row_products(shares, table), index)
+
+
+def flow_bins(terms: tuple[FlowTerm, ...]) -> int:
+    """Into how many bins the response of many rows is rounded."""
+    return min(max(512, 8192 // math.prod(term.count for term in terms)), 4096)
+
+
+def may_round(flow: Flow, terms: tuple[FlowTerm, ...], bounds: Bounds, rows: Dataset) -> bool:
+    """The two ends of an interval must never share a bin, and times at risk must span many."""
+    if "second" in bounds.points or flow.support.discrete:
+        return False
+    if "entry" not in bounds.points:
+        return True
+    end, start = (
+        flow.spacing.position(flow.standardise(bounds.points[name])) for name in ("first", "entry")
+    )
+    at_risk = flow_bins(terms) * rows.weights @ (end - start * bounds.truncated).numpy()
+    return bool(rows.weights @ np.isfinite(rows.outcomes.upper) <= _HAZARD_IN_A_BIN * at_risk)
+
+
+def _binned(
+    ends: list[Tensor], terms: tuple[FlowTerm, ...], rows: Dataset, rounded: bool
+) -> tuple[Sequence[Tensor], Tensor, Tensor | None]:
+    """Each bin's ends and weights on the flows, or else its stratum, and each row's bin."""
+    shares = terms[0].codes(rows)[:, None].to(REAL) if _by_stratum(terms) else mixing(terms, rows)
+    if len(rows) <= EXACT_ROWS:
+        return ends, shares, None
+    if rounded:
+        distinct, counts = tally(ends[0].numpy(), rows.weights)
+        spacing = QuantileScale.of(distinct, counts)
+        u, known = spacing.standardise(ends[0]), spacing.standardise(real(distinct))
+        codes = bin_codes(u, spacing, flow_bins(terms), known)
+    else:
+        codes = whole(pd.factorize(torch.complex(ends[0], ends[-1]).numpy())[0])
+    values = [*ends, *shares.unbind(1)] if terms else ends
+    bins = Bins.of(values, real(rows.weights), [codes, *(term.codes(rows) for term in terms)])
+    points, means = bins.points[:, : len(ends)], bins.points[:, len(ends) :]
+    return points.unbind(1), means if terms else shares, bins.index
+
+
+def rounding_variance(flow: Flow, bounds: Bounds, rows: Dataset) -> Tensor | None:
+    """Each repeated exact value as uniform over the gap to its nearest neighbour, in units of u."""
+    exact = (bounds.kind == EXACT).numpy()
+    u = flow.standardise(bounds.points["first"]).numpy()[exact]
+    distinct, index = np.unique(u, return_inverse=True)
+    counts = np.bincount(index, rows.weights[exact])
+    if len(distinct) < 2 or counts.max() <= 2:
+        return None
+    gaps = np.diff(distinct)
+    nearest = np.minimum(np.append(gaps, np.inf), np.append(np.inf, gaps))
+    variances = np.zeros(len(rows))
+    # A pair may be chance, and a lone value in a thin tail has a wide gap that is no rounding.
+    variances[exact] = (nearest**2 / 12 * np.clip(1 - 2 / counts, 0, 1))[index]
+    return real(variances)

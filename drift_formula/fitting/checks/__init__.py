@@ -1,0 +1,1 @@
+"""Checks of the data and of the fit, which give the warnings of ``fit``."""

@@ -1,0 +1,199 @@
+"""Why a fit that converged, or a prediction from it, may still mislead."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from drift_formula.data import Dataset, Encoder, Sample
+from drift_formula.data.missing_codes import codes_in
+from drift_formula.exceptions import DataWarning, warn
+from drift_formula.fitting.covariance.dependence import Dependence
+from drift_formula.fitting.fit import Fit
+from drift_formula.formula.expressions import display
+from drift_formula.formula.models import LEARNT
+from drift_formula.formula.spelling import listing
+from drift_formula.terms.linear import Intercept
+from drift_formula.terms.smooth import Smooth
+
+# In widths of the training range. Held-out rows of a skewed column often pass its end by less.
+_FAR = 0.5
+_NO_LOG = 30.0  # the log of 1e13, which is more than the people, days or metres of a row
+_STRAY = 1000  # a gap in widths of the other values, which then have a millionth of the variance
+
+
+def latent_offset(fit: Fit) -> Iterator[str]:
+    """A log hazard or a threshold has units of its own. The scale of a learnt flow has none."""
+    model, offsets = fit.family.model, fit.predictors["location"].offsets
+    if offsets and model.flow in LEARNT and model.sign > 0:
+        yield (
+            f"offset({display(offsets[0])}) shifts the latent scale that {model.name} learns, and "
+            "not the response or its log, so it is no exposure. For rates use poisson or negbin. "
+            "Otherwise write it as an ordinary term."
+        )
+    elif model.outcome == "count" and (mean := fit.predictors["location"].offset_centre) > _NO_LOG:
+        yield (
+            f"The offset is added to the log of the mean, and at an average of {mean:.4g} it is "
+            f"hardly a log. For an exposure write offset(log({display(offsets[0])}))."
+        )
+
+
+def few_rows(fit: Fit, count: float) -> Iterator[str]:
+    """Where z tests of a continuous response err twice too often, as they would in least squares.
+
+    Maximum likelihood divides the squared residuals by all rows. With penalised terms the spread
+    is estimated as by REML, and only its uncertainty is ignored.
+    """
+    fixed = [p for p in fit.layout if not (p.term.integrated or isinstance(p.term, Intercept))]
+    spent = sum(float(fit.edf[p.span].sum()) for p in fixed)
+    left, penalised = count - spent - 1, fit.precision[fit.layout.span("location")].any()
+    if fit.family.model.outcome not in ("real", "positive") or not spent or not left >= 1:
+        return
+    shrunk = 1.0 if penalised else (left / count) ** 0.5
+    if (size := 2 * special.stdtr(left, special.ndtri(0.025) * shrunk)) > 0.1:
+        yield (
+            f"Limits and p-values assume many rows. With {count:,.0f} for effects of {spent:,.3g} "
+            f"df, such a test at 5% errs {size:.0%} of the time in least squares."
+        )
+
+
+def clustered_baseline(sample: Sample, dependence: Dependence) -> Iterator[str]:
+    """A step baseline's own error is that of independent events, as in R."""
+    events = sample.rows.outcomes.observed
+    for name, codes in dependence.clusters.items() if sample.encoder.model.stepwise else ():
+        if np.bincount(codes, events).max() > 1:
+            yield (
+                f"These limits allow for the clusters of {name!r} in the coefficients, but not in "
+                "the step baseline, so they may be far too narrow. Those of cox allow for both."
+            )
+            return
+
+
+def lonely_levels(rows: Dataset, dependence: Dependence) -> Iterator[str]:
+    """A level fits its only row or cluster exactly, so a sandwich sees none of that one's noise.
+
+    A dummy for every cluster is passed over, as nobody reads those coefficients.
+    """
+    units = {f"cluster of {name!r}": codes for name, codes in dependence.clusters.items()}
+    for unit, codes in (units or {"row": np.arange(len(rows))}).items():
+        found = []
+        for block in (block for part in rows.linear.values() for block in part):
+            levels = block.codes
+            if levels is None and len(block.names) == 1:
+                column = block.dense()[:, 0]
+                highest = column == column.max()
+                levels = highest if (highest | (column == column.min())).all() else None
+            if levels is not None:
+                ends = pd.Series(codes).groupby(levels).agg(["min", "max"])
+                alone = ends["min"] == ends["max"]
+                found += [block.label] * bool(alone.any() and not alone.all())
+        if found:
+            yield (
+                f"Robust errors are far too small for a level that has only one {unit}, as in "
+                f"{listing(list(dict.fromkeys(found)))}. Merge or drop such levels, or read their "
+                "model-based errors."
+            )
+
+
+def stray_values(rows: Dataset) -> Iterator[str]:
+    """The first linear column that has one. Its products with others would have it too.
+
+    Conventional codes have a warning of their own.
+    """
+    for block in (block for part in rows.linear.values() for block in part if block.numeric):
+        values = block.dense()
+        for name, column, *ends in zip(
+            block.names, values.T, values.min(0), values.max(0), strict=True
+        ):
+            for stray, other in ends, ends[::-1]:
+                if _strays(column[:100], stray, other) and _strays(column, stray, other, 3):
+                    if stray not in codes_in(column):
+                        yield (
+                            f"The value {stray:.7g} of {name} lies over {_STRAY:,} times as far "
+                            "from its others as they do from each other, so the effect rests on "
+                            "it. If it is a slip or a code for a missing value, replace it with "
+                            "NaN."
+                        )
+                    return
+
+
+def _strays(values: np.ndarray, stray: float, other: float, fewest: int = 0) -> bool:
+    """Whether so many distinct values lie beside the ``other`` end, and at most two do not: the
+    stray one, and the mean that it has pulled away, which stands in for missing ones."""
+    near = abs(values - other) < abs(stray - other) / _STRAY
+    return len(np.unique(values[~near])) <= 2 and len(np.unique(values[near])) >= fewest
+
+
+def without_residuals(fit: Fit) -> Iterator[str]:
+    """The terms of which a sandwich sees no noise at all."""
+    variances, known = fit.covariance.diagonal(), fit.active & ~fit.separated
+    linear = ((p.label, variances[p.span][known[p.span]]) for p in fit.layout if p.term.parametric)
+    if found := [label for label, own in linear if len(own) and not own.any()]:
+        yield (
+            f"There are no robust errors for {listing(found)}, as the residuals do not vary "
+            "between the units that would give them. Limits that rest on them have no width. Use "
+            "fewer terms or more units, or read the model-based errors."
+        )
+
+
+def autocorrelation(totals: np.ndarray, encoder: Encoder) -> Iterator[str]:
+    """Of residuals in time order, where it is clear (p < 0.001) and makes errors a tenth too small.
+
+    It is weighed against the products' own spread, so an outlier or two cannot make it clear.
+    A pure autoregression is for forecasts, and has no other effect whose test could mislead.
+    """
+    outcomes, terms = {*encoder.reads(*encoder.formula.response.outcomes)}, encoder.formula.terms
+    lagged = [term for term in terms if term.lags and outcomes & {*encoder.reads(*term.arguments)}]
+    if lagged and len(lagged) == len(terms):
+        return
+    products = totals[1:] * totals[:-1]
+    clear = products.sum() > -special.ndtri(0.001) * np.linalg.norm(products)
+    if clear and (rho := products.sum() / (totals @ totals)) > 0.1:
+        other = "" if lagged else ", or add lags() of the response"
+        yield (
+            f"The residuals are autocorrelated along {encoder.time or 'the index'}, by {rho:.2f} "
+            "at lag 1, so standard errors are too small and trends look significant. Use "
+            f'fit(cov_type="HAC"){other}.'
+        )
+
+
+def trends_with_fixed_lags(fit: Fit, rows: Dataset, periods: np.ndarray) -> Iterator[str]:
+    """A curve in time absorbs the slow noise, which no sum of residuals' products gets back."""
+    order = np.argsort(periods)
+    trends = {
+        placed.label: None
+        for placed in fit.layout
+        if isinstance(placed.term, Smooth)
+        for steps in np.diff(placed.term.points(rows).numpy()[order].T)
+        if (steps >= 0).all() or (steps <= 0).all()
+    }
+    if trends:
+        yield (
+            f"{', '.join(trends)} follows the noise along time, so with maxlags= its band is too "
+            "narrow and its p-value too small. Leave maxlags out."
+        )
+
+
+def warn_of_distant_rows(fit: Fit, rows: Dataset) -> None:
+    """A curve is continued past its data by rule, and its band knows nothing of bends there."""
+    found: dict[str, str] = {}
+    distant = np.zeros(len(rows), dtype=bool)
+    for placed in fit.layout:
+        if not isinstance(term := placed.term, Smooth):
+            continue
+        for argument, margin, u in zip(
+            term.arguments, term.margins, term.points(rows).numpy().T, strict=True
+        ):
+            low, high = margin.spacing.ends
+            beyond = np.maximum(low - u, u - high) > _FAR * (high - low)
+            if margin.spacing.period is None and beyond.any():
+                found.setdefault(argument, f"{display(argument)} in {placed.label}")
+                distant |= beyond
+    if found:
+        warn(
+            f"{distant.sum():,} of {len(rows):,} rows lie far outside the training range of "
+            f"{', '.join(found.values())}. The data say nothing of the curve there, and its limits "
+            "do not allow for that. Check the units, or predict within the range.",
+            DataWarning,
+        )

@@ -1,0 +1,226 @@
+"""Random terms whose variance the data cannot tell, and the test that one has none."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drift_formula.data import Dataset
+from drift_formula.engine.design.collinearity import independent
+from drift_formula.engine.design.layout import Placed
+from drift_formula.engine.design.matrix import DesignMatrix
+from drift_formula.engine.device import real
+from drift_formula.engine.mixed.marginal import Marginal
+from drift_formula.engine.objective import Objective
+from drift_formula.engine.optimise.newton import Newton
+from drift_formula.engine.optimise.optimiser import Estimate
+from drift_formula.exceptions import DataError
+from drift_formula.families.family import Family
+from drift_formula.fitting.mixed import by_factor
+from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.terms.linear import Intercept, Linear
+from drift_formula.terms.random_effects import Grouped
+from drift_formula.terms.strata import Strata
+
+_AT_ZERO = 1e-3  # an entry's squared distance from 0, in standard errors
+# An effect's precision over its prior's. Against direct integration, errors are within 4% below it.
+_TOO_PRECISE = 1e12
+
+
+def unidentified(design: ModelDesign) -> Iterator[tuple[Placed[Grouped], str, bool]]:
+    """Each term that has a fault, what that is, and whether it leaves the variance unknown."""
+    rows, each = design.rows, by_factor(design.layout)
+    for terms, placed in ((own, placed) for own in each for placed in own):
+        beside = [p.term for p in terms if p.part == placed.part and p is not placed]
+        if found := _fault(placed.term, beside, rows, design.family):
+            yield placed, f"{placed.label} {found[0]}", found[1]
+        elif _absorbed(design, placed):
+            message = (
+                f"{placed.label} has groups that the fixed terms or the strata already tell apart, "
+                "so no variance between them is left to estimate. Leave one of the two out."
+            )
+            yield placed, message, True
+    for terms in each:
+        for a, b in combinations(terms, 2):
+            if a.part == b.part and set(a.term.names) & set(b.term.names):
+                yield b, f"{b.label} repeats an effect of {a.label}. Give each effect once.", True
+    for (a, *_), (b, *_) in combinations(each, 2):
+        first, second = (rows.factor(p.term.argument).codes for p in (a, b))
+        alike = (a.part, a.term.names, a.term.levels) == (b.part, b.term.names, b.term.levels)
+        if alike and len(np.unique(first * b.term.levels + second)) == a.term.levels > 1:
+            yield b, f"{b.label} has the same groups as {a.label}. Leave one of them out.", True
+
+
+def _fault(
+    term: Grouped, beside: list[Grouped], rows: Dataset, family: Family
+) -> tuple[str, bool] | None:
+    """The terms ``beside`` it have the same groups."""
+    codes, model, size = rows.factor(term.argument).codes, family.model, len(term.names)
+    if term.levels < 2:
+        return "has a single group, which gives no variance between groups. Leave it out.", True
+    counts = rows.weights.clip(1) * (1 if rows.trials is None else rows.trials)
+    sizes = np.bincount(codes, counts)
+    # A count's variance follows from its mean, so that any excess can be told from one row.
+    if (sizes.max() <= size and (model.base or model.takes_scale) and rows.trials is None) or (
+        sizes.max() < 2 and rows.trials is not None
+    ):
+        count = "one row" if sizes.max() < 2 else f"no more rows than its {size} effects"
+        if model.sign < 0 or not model.base or term.part == "scale" or size > 1:
+            return (
+                f"has {count} in each group, so its variance rests on the assumed shape of the "
+                "distribution alone, and is poorly known."
+            ), False
+        return (
+            f"has {count} in each group, which cannot be told from the noise. Leave it out.",
+            True,
+        )
+    bounds = np.column_stack([rows.outcomes.lower, rows.outcomes.upper])
+    noisy = model.base and term.part == "location" and term.intercept
+    if noisy and rows.trials is None and (bounds == _of_a_row(bounds, codes)).all():
+        return (
+            "has a response that is the same in all rows of each group, so that nothing is left "
+            "to noise. Analyse one row for each group."
+        ), True
+    columns = term.covariates(rows)
+    if not (kept := independent(columns)).all():
+        name = term.names[int(np.argmin(kept))]
+        return (
+            f"has the slope {name}, which is constant or collinear with others. Leave it out.",
+            True,
+        )
+    steady = _constant_within(columns, codes)
+    if not steady[term.intercept :].any():
+        return None
+    # Such a slope lets the variance differ between groups, as between the arms of a trial.
+    unknown, own = term.intercept and term.correlated, _variance_design(term, rows)
+    design = np.column_stack([*(_variance_design(other, rows) for other in beside), own])
+    if not unknown and independent(design)[-own.shape[1] :].all():
+        return None
+    name = np.array(term.names)[term.intercept :][steady[term.intercept :]][0]
+    return (
+        f"has the slope {name}, which is constant within each group, so that no group shows an "
+        "effect of it. Keep it as an ordinary term only. For a variance between groups in each "
+        "level of a factor x, write (0 + C(x) || g) as their only random term."
+    ), unknown
+
+
+def _constant_within(columns: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    return np.isclose(columns, _of_a_row(columns, codes), rtol=1e-12, atol=1e-12).all(0)
+
+
+def _variance_design(term: Grouped, rows: Dataset) -> np.ndarray:
+    """Effects that are constant within groups show only in the variance of their sum.
+
+    That is linear in their variances and covariances, with these products as its design matrix.
+    """
+    columns = term.covariates(rows)
+    steady = _constant_within(columns, rows.factor(term.argument).codes)
+    a, b = term.entries[steady[term.entries].all(1)].T
+    return columns[:, a] * columns[:, b]
+
+
+def _absorbed(design: ModelDesign, placed: Placed[Grouped]) -> bool:
+    """Whether the linear terms or the strata can fit arbitrary intercepts of the groups."""
+    rows, term = design.rows, placed.term
+    if not term.intercept:
+        return False
+    values = np.random.default_rng(0).normal(size=term.levels)[rows.factor(term.argument).codes]
+    for strata in (each for each in design.family.varies_with if isinstance(each, Strata)):
+        same = values == _of_a_row(values, strata.codes(rows).numpy())
+        if placed.part == "location" and same.all():
+            return True
+    linear = [b.columns for b in design.blocks[placed.part] if isinstance(b.term, Linear)]
+    if sum(block.width for block in linear) + 1 < term.levels:
+        return False
+    target, ones = real(values), real(np.ones(len(rows)))
+    matrix = DesignMatrix.of([Intercept().columns(rows), *linear], ones)
+    pull = matrix.transposed_times(target)
+    explained = pull @ torch.linalg.pinv(matrix.cross(matrix, ones), hermitian=True) @ pull
+    return bool(explained > (1 - 1e-9) * target.square().sum())
+
+
+def _of_a_row(columns: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """For each row, the values of one chosen row of its group."""
+    chosen = np.zeros(codes.max() + 1, dtype=int)
+    chosen[codes] = np.arange(len(codes))
+    return columns[chosen[codes]]
+
+
+def refuse_unidentified(design: ModelDesign, sampled: bool) -> tuple[ModelDesign, list[str]]:
+    """The design and its cautions. Released programs fit any ``re(g)``, so it is held at 0."""
+    for label in (placed.label for placed in design.layout if sampled and placed.term.random):
+        raise DataError(
+            f"{label} needs the chance that each group was sampled, which the rows' "
+            "sampling weights do not give. Leave it out, and name the groups in fit(groups=)."
+        )
+    cautions, held = [], []
+    for placed, message, unknown in unidentified(design):
+        if unknown and placed.term.label.startswith("("):
+            raise DataError(message)
+        cautions.append(message + " Its variance is held at 0." * unknown)
+        held += [placed.label] * unknown
+    return replace(design, held=tuple(held)) if held else design, cautions
+
+
+def with_exact_zeros(design: ModelDesign, estimate: Estimate) -> Estimate:
+    """Newton's steps approach a variance of 0 without reaching it."""
+    if not isinstance(objective := design.objective, Marginal) or estimate.failure:
+        return estimate
+    theta, distances = (
+        estimate.theta.clone(),
+        estimate.theta.square() / estimate.covariance.diagonal(),
+    )
+    for grouping in objective.groupings.each:
+        for position, _, column in grouping.places:
+            diagonal = next(p for p, r, c in grouping.places if r == c == column)
+            if (
+                distances[position] < _AT_ZERO
+                and abs(theta[position]) < 0.02
+                and distances[diagonal] < _AT_ZERO
+            ):
+                theta[position] = 0.0
+    return replace(estimate, theta=theta)
+
+
+def rounded_errors(design: ModelDesign, estimate: Estimate) -> Iterator[str]:
+    """The information between groups is what is left of that within them, with all its rounding."""
+    if isinstance(objective := design.objective, Marginal) and not estimate.failure:
+        modes = objective.settled(estimate.theta.to(design.device))
+        if modes.precisions().max(initial=0) > _TOO_PRECISE:
+            yield (
+                "Some groups' effects are known almost exactly, as with counts in the trillions. "
+                "Rounding may then move the errors of effects between groups by a tenth or more. "
+                "Analyse one row for each group, or use negbin for counts."
+            )
+
+
+def likelihood_ratios(design: ModelDesign, estimate: Estimate) -> dict[str, float]:
+    """Twice what the marginal likelihood loses without each random term, at the same smoothing."""
+    if not isinstance(design.objective, Marginal) or estimate.failure:
+        return {}
+    penalties, device = estimate.penalties.to(design.device), design.device
+    precision, found = estimate.precision.to(device), {}
+    constrained = estimate.release is not None
+
+    def best(objective: Objective, theta: Tensor, free: Tensor) -> float:
+        newton = Newton(objective, penalties, lambda: None, theta, constrained=constrained)
+        mode = newton.find_mode(newton.expand(theta), precision, free, 0.01, 30)
+        penalty = float(precision @ mode.at.theta.square()) / 2
+        return float("nan") if mode.failure else mode.at.value + mode.decrement / 2 - penalty
+
+    theta, active = estimate.theta.to(device), estimate.active.to(device)
+    whole = (
+        best(design.objective, theta, active) if len(penalties) else design.objective.value(theta)
+    )
+    for placed in (p for terms in by_factor(design.layout) for p in terms):
+        others = torch.ones_like(active)
+        others[placed.span] = False
+        if not theta[placed.span].any():
+            found[placed.label] = 0.0
+        elif not estimate.separated[placed.span].any():
+            without = design.objective_without(placed.label)
+            found[placed.label] = 2 * (whole - best(without, theta * others, active & others))
+    return found

@@ -1,0 +1,114 @@
+"""What a curve's ``shape=`` means for its test, and when the shape may mislead."""
+
+from collections.abc import Iterator
+
+import torch
+from scipy import special
+from torch import Tensor
+
+from drift_formula.data import Encoder
+from drift_formula.engine.design.layout import Placed
+from drift_formula.engine.optimise.linear_algebra import cholesky, solve
+from drift_formula.engine.optimise.monotone import onto_cone
+from drift_formula.engine.optimise.optimiser import Estimate
+from drift_formula.fitting.fit import Fit
+from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.fitting.stages.hidden_layers import working_of
+from drift_formula.formula.expressions import display
+from drift_formula.formula.spec import SHAPES, TermSpec
+from drift_formula.formula.spelling import listing
+from drift_formula.formula.term_kinds import LINEAR
+from drift_formula.inference.significance import TermTest, chi_squared
+from drift_formula.terms.smooth import Smooth
+from drift_formula.terms.term import Term
+
+_LEVEL = 0.01  # of the test that the data contradict a shape
+_BINS = 64  # at least, and three for each coefficient, so that they show what the curve cannot
+
+
+def _squared_length(values: Tensor, covariance: Tensor, chosen: Tensor) -> float:
+    """Of the chosen values, in standard errors."""
+    values, factor = values[chosen], cholesky(covariance[chosen][:, chosen])[0]
+    return float(values @ solve(factor, values))
+
+
+def within_shapes(
+    tests: dict[str, TermTest], fit: Fit, found: Estimate, covariance: Tensor
+) -> dict[str, TermTest]:
+    """The smooth test also sees effects that a shape forbids. So no p-value is left smaller than
+    that of the fitted curve's own distance from 0, taken as one degree of freedom."""
+    tests = dict(tests)
+    for label, curves in () if found.release is None else fit.by_label().items():
+        if any(len(placed.term.constraints) for placed in curves):
+            own = torch.cat([torch.arange(p.span.start, p.span.stop) for p in curves])
+            distance = _squared_length(found.theta, covariance, own[found.active[own]])
+            if (bound := chi_squared(tests[label].edf, distance, 1.0)).pvalue > tests[label].pvalue:
+                tests[label] = bound
+    return tests
+
+
+def contradicted_shapes(design: ModelDesign, found: Estimate, covariance: Tensor) -> Iterator[str]:
+    """Where a curve would move significantly without its shape, and the rows bear that out."""
+    if found.release is None or found.failure:
+        return
+    edf, labels = 1 - found.steady.diagonal() * found.precision, list[str]()
+    for placed in design.layout:
+        read = torch.arange(placed.span.start, placed.span.stop)[placed.term.constraints.any(0)]
+        if not found.active[read].all():
+            yield (
+                f"The straight part of {placed.label} is collinear with other terms, and without "
+                "it only a flat curve has that shape. Remove the term that repeats its variable."
+            )
+        elif len(read):
+            critical = special.chdtri(max(float(edf[read].sum()), 1), _LEVEL)
+            moves = _squared_length(found.release, covariance, read) > critical
+            if moves and _seen_in_rows(design, found, placed) > critical:
+                labels.append(placed.label)
+    for label in dict.fromkeys(labels):
+        yield (
+            f"The data contradict the shape of {label}. The curve is the best of that shape, "
+            "so its band and the predictions are wrong where the truth departs from it, and terms "
+            "correlated with it are biased. Plot the term without shape= to see where."
+        )
+
+
+def _seen_in_rows(design: ModelDesign, found: Estimate, placed: Placed[Term]) -> float:
+    """The squared score, in bins of rows, of what the free spline has against the shape.
+
+    Beside a jump or a kink a spline rings, and so breaks a shape that the truth has. But what
+    isotonic or convex regression leaves of it has no positive product with any such truth.
+    """
+    block, rows = design.derivatives(found.theta)(placed)
+    term, part = block.term, placed.part
+    assert isinstance(term, Smooth) and term.shape
+    work = working_of(term, block, found.theta[placed.span], 0.0, rows, max(_BINS, 3 * term.width))
+    x, weights = work.points[:, 0], work.information
+    ridge = torch.nn.functional.pad(found.precision[placed.span], (0, len(term.lower)))
+    gram = work.basis.T @ (work.basis * weights[:, None]) + torch.diag(ridge)
+    free = work.basis @ solve(cholesky(gram)[0], work.pull @ work.basis)
+    order, sign = SHAPES[term.shape]
+    slopes = torch.diag(torch.ones_like(x)).diff(dim=0) / x.diff()[:, None]
+    constraints = slopes.diff(order - 1, dim=0) * sign * design.family.unit(part)
+    left = free - onto_cone(constraints, torch.diag(1 / weights), free[None])[0][0]
+    return float((left @ work.pull).clamp(min=0) ** 2 / (weights @ left**2))
+
+
+def unshaped_sums(encoder: Encoder) -> Iterator[str]:
+    """Where other terms of a part read a shaped curve's variable, and could undo its shape."""
+    for name, part in encoder.parts.items():
+        for spec in (spec for spec in part.special if spec.shape):
+            if others := [t.label for t in part.terms if _may_undo(encoder, t, spec)]:
+                x = display(spec.arguments[0])
+                yield (
+                    f"{spec.label} keeps its shape, but the {name} as a whole need not be "
+                    f"{spec.shape} in {x}, which is also in {listing(others)}. If it must be, "
+                    f"take {x} out of the other terms."
+                )
+
+
+def _may_undo(encoder: Encoder, other: TermSpec, spec: TermSpec) -> bool:
+    if other.traits.lagged or (other.shape, other.arguments) == (spec.shape, spec.arguments):
+        return False
+    straight = other.traits is LINEAR and SHAPES[str(spec.shape)][0] == 2  # a line has no bend
+    inputs = [x for x in other.inputs if not (straight and x in spec.arguments)]
+    return not set(encoder.reads(*inputs)).isdisjoint(encoder.reads(*spec.arguments))

@@ -1,0 +1,1 @@
+"""Robust covariance estimators: for clusters, time series and surveys."""

@@ -1,0 +1,141 @@
+"""Which rows may depend on each other, as the options of a fit say."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from drift_formula.data import Sample
+from drift_formula.data.columns import name_rows
+from drift_formula.data.series import TIME_INDEXES
+from drift_formula.engine.design.matrix import Columns
+from drift_formula.engine.device import whole
+from drift_formula.exceptions import DataError
+from drift_formula.fitting.covariance.survey_design import SurveyDesign
+
+_FEW_CLUSTERS = 10
+_FEW_TIMES = 30  # an autocorrelation then has a standard error of 0.2
+
+
+@dataclass(frozen=True)
+class Dependence:
+    """``clusters`` has each row's code in each column of them, and ``periods`` its rank in time.
+
+    The errors allow for time only if they are ``serial``. A ``survey``'s units are the clusters.
+    """
+
+    clusters: dict[str, np.ndarray]
+    periods: np.ndarray | None
+    serial: bool
+    maxlags: int | None
+    survey: SurveyDesign | None
+    strata: str | None
+
+    @classmethod
+    def of(
+        cls,
+        sample: Sample,
+        groups: Sequence[str],
+        strata: str | None,
+        serial: bool,
+        maxlags: int | None,
+    ) -> "Dependence":
+        clusters, survey = {name: sample.labels(name) for name in groups}, None
+        for name in (name for name, codes in clusters.items() if not (codes.max() or strata)):
+            raise DataError(f"Clustered errors need several clusters, and {name!r} has one.")
+        if strata is not None and not sample.encoder.sampled:
+            raise ValueError(
+                'strata= names the strata of a survey, and needs weight_type="sampling". For a '
+                "baseline in each stratum, write strata(g) in the formula."
+            )
+        if strata is not None and (serial or len(groups) > 1):
+            raise ValueError(
+                "strata= goes with one column of groups, the first-stage units, or none."
+            )
+        if sample.encoder.sampled and not serial and len(groups) < 2:
+            survey = SurveyDesign.of(sample, next(iter(groups), None), strata)
+        return cls(clusters, _periods(sample, serial), serial, maxlags, survey, strata)
+
+    @property
+    def grouped(self) -> bool:
+        """Whether the errors come from the totals of clusters or sampling units."""
+        return not self.serial and bool(self.clusters or self.survey)
+
+    @property
+    def fewest_clusters(self) -> int | None:
+        return min((int(codes.max()) + 1 for codes in self.clusters.values()), default=None)
+
+    def tables(self, totals: Callable[[Columns], Tensor]) -> Iterator[tuple[int, Tensor]]:
+        """Tables with a row per unit, whose signed products add up to a covariance of scores.
+
+        ``totals`` gives those scores' sums for each of some dummies.
+        """
+        if (survey := self.survey) is not None:
+            yield (
+                1,
+                survey.centred(totals(Columns.dummies(whole(survey.units), len(survey.strata)))),
+            )
+            return
+        for size in range(1, len(self.clusters) + 1):
+            for ways in combinations(self.clusters.values(), size):
+                cells = reduce(lambda a, b: pd.factorize(a * (b.max() + 1) + b)[0], ways)
+                yield -((-1) ** size), totals(Columns.dummies(whole(cells), int(cells.max()) + 1))
+
+    def covariance(self, totals: Callable[[Columns], Tensor]) -> Tensor:
+        return reduce(torch.add, (sign * table.T @ table for sign, table in self.tables(totals)))
+
+    def cautions(self) -> Iterator[str]:
+        if self.survey is not None and self.survey.df < _FEW_CLUSTERS - 1:
+            yield (
+                f"The design has only {self.survey.df} degrees of freedom. The coefficients' "
+                "limits allow for that, but those of bands and predictions are too narrow."
+            )
+        for column, codes in self.clusters.items() if self.survey is None else ():
+            if (count := codes.max() + 1) < _FEW_CLUSTERS:
+                yield f"With only {count} clusters in {column!r}, clustered errors are too small."
+        if self.periods is None or not self.serial:
+            return
+        if (count := self.periods.max() + 1) < _FEW_TIMES:
+            yield f"With only {count} distinct times, HAC errors are too small."
+        elif 1.5 * count < _FEW_CLUSTERS * (self.maxlags or 0):  # the df of Bartlett's window
+            yield f"With {self.maxlags} lags of {count} times, HAC errors are too small. Use fewer."
+
+    @property
+    def description(self) -> str:
+        """In words, or empty if rows are independent."""
+        if self.serial:
+            return "HAC" if self.maxlags is None else f"HAC, {self.maxlags} lags"
+        if self.survey is None:
+            return ", ".join(
+                f"{c.max() + 1:,} clusters of {name}" for name, c in self.clusters.items()
+            )
+        units, layers = len(self.survey.strata), self.survey.strata.max() + 1
+        parts = [f"{units:,} clusters of {name}" for name in self.clusters]
+        parts += [f"{layers:,} strata of {self.strata}"] * (self.strata is not None)
+        return ", ".join(["design-based", *parts])
+
+
+def _periods(sample: Sample, needed: bool) -> np.ndarray | None:
+    """Each row's rank in time: by ``time=``, by an index of times, or if needed by position."""
+    encoder, index, kept = sample.encoder, sample.frame.index, sample.rows.kept
+    times: Any = kept
+    if encoder.time is not None:
+        times = encoder.column_values(sample.frame, encoder.time)[kept]
+    elif isinstance(index, TIME_INDEXES):
+        times = index[kept]
+    elif not needed:
+        return None
+    periods = pd.factorize(times, sort=True)[0]
+    if needed and (periods.min() < 0 or periods.max() < 2):
+        fault = f"{name_rows(index, kept[periods < 0])} have none" if periods.min() < 0 else ""
+        raise DataError(
+            f"HAC errors need a time for each row, and in {encoder.time or 'the index'} "
+            f"{fault or 'there are fewer than three times'}."
+        )
+    return periods if periods.min() == 0 else None

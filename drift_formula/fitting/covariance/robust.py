@@ -1,0 +1,212 @@
+"""Estimates of the scores' covariance other than the observed information."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial, reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drift_formula.engine.design.binning import EXACT_ROWS, bin_codes
+from drift_formula.engine.design.matrix import Columns
+from drift_formula.engine.design.quantile_scale import QuantileScale, tally
+from drift_formula.engine.device import real, whole
+from drift_formula.engine.optimise.linear_algebra import cholesky, restrict, ridged, solve
+from drift_formula.engine.optimise.optimiser import Estimate
+from drift_formula.engine.row_sum import RowSum
+from drift_formula.fitting.covariance.dependence import Dependence
+from drift_formula.fitting.covariance.serial import (
+    WorkingRegression,
+    innovation_scores,
+    newey_west,
+    prewhitened,
+)
+from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.limits import check_cells
+from drift_formula.terms.lags import Lags
+
+_UNSEEN = 1e-12  # of a model-based variance: the rounding of a product of three matrices
+
+
+def _totals(chunks: Iterable[tuple[slice, Tensor]], weights: Tensor, codes: np.ndarray) -> Tensor:
+    """The weighted sum of the rows with each code. A row of weight 2 is two rows of that code."""
+    index, totals = whole(codes).to(weights.device), None
+    for rows, values in chunks:
+        if totals is None:
+            totals = values.new_zeros(int(codes.max()) + 1, values.shape[1])
+        totals.index_add_(0, index[rows], values * weights[rows, None])
+    assert totals is not None
+    return totals.cpu()
+
+
+def _scores(design: ModelDesign, theta: Tensor, groups: Columns) -> Tensor:
+    check_cells(groups.width, len(theta), "The table of the units' scores")
+    return design.objective.score_totals(theta.to(design.device), groups.to(design.device)).cpu()
+
+
+def unit_scores(
+    design: ModelDesign, estimate: Estimate, dependence: Dependence
+) -> Iterable[tuple[int, Tensor]]:
+    """Tables of scores with a row per unit, whose signed products add up to their covariance."""
+    if dependence.serial and dependence.periods is not None:
+        return [(1, _serial(design, estimate, dependence.periods, dependence.maxlags))]
+    if dependence.grouped:
+        return dependence.tables(partial(_scores, design, estimate.theta))
+    return [(1, design.objective.unit_scores(estimate.theta.to(design.device)).cpu())]
+
+
+def null_covariances(
+    design: ModelDesign, estimate: Estimate, dependence: Dependence
+) -> dict[str, Tensor]:
+    """For each smooth term, the scores' covariance where it is 0 and the others make up for that.
+
+    Smoothing takes rows as independent, so a term follows what a cluster shares, and shrinks the
+    cluster's total. Its own test must not rest on those.
+    """
+    found, information = {}, estimate.information + torch.diag(estimate.precision)
+    smooths = [
+        p for p in design.layout if p.term.test in ("smooth", "variance") and not p.term.trained
+    ]
+    for label in dict.fromkeys(p.label for p in smooths) if dependence.clusters else ():
+        own = torch.zeros_like(estimate.active)
+        for placed in (placed for placed in smooths if placed.label == label):
+            own[placed.span] = True
+        step, others = -estimate.theta * own, estimate.active & ~own
+        step -= solve(
+            cholesky(restrict(information.clone(), others))[0], information @ step * others
+        )
+        theta = design.objective.move(estimate.theta.to(design.device), step.to(design.device))
+        covariance = score_covariance(design, replace(estimate, theta=theta.cpu()), dependence)
+        if covariance.isfinite().all():
+            found[label] = covariance
+    return found
+
+
+def pooled_in_scale(design: ModelDesign, estimate: Estimate) -> Tensor | None:
+    """The scale's block of M for independent rows, if all their scores had the mean variance.
+
+    That score is skewed, so where sigma seems small by chance, M is small too, and a test by M
+    alone rejects too often. Among many rows that does not happen, and the result is None.
+    """
+    objective, span = design.objective, design.layout.span("scale")
+    few = len(design.rows) <= EXACT_ROWS
+    if not (isinstance(objective, RowSum) and few and estimate.precision[span].any()):
+        return None
+    rows, weights = objective.by_row(estimate.theta.to(design.device)), objective.weights
+    sizes = rows.gradient["scale"].square(), rows.information["scale", "scale"]
+    variance = max(float((weights * each).sum() / weights.sum()) for each in sizes)
+    pooled, columns = torch.zeros_like(estimate.covariance), objective.designs["scale"]
+    pooled[span, span] = columns.cross(columns, weights * variance).cpu()
+    return pooled
+
+
+def _beyond_scores(design: ModelDesign, estimate: Estimate, dependence: Dependence) -> Tensor:
+    codes = np.arange(len(design.rows))
+    if dependence.survey is not None:
+        codes = dependence.survey.units
+    elif dependence.clusters:
+        codes = min(dependence.clusters.values(), key=np.max)
+    groups = Columns.dummies(whole(codes), int(codes.max()) + 1).to(design.device)
+    found = design.objective.beyond_scores(estimate.theta.to(design.device), groups)
+    return torch.as_tensor(found).cpu()
+
+
+def score_covariance(design: ModelDesign, estimate: Estimate, dependence: Dependence) -> Tensor:
+    """The covariance M of the scores. Rows that share any cluster may be correlated."""
+    if dependence.serial or dependence.grouped:
+        tables = unit_scores(design, estimate, dependence)
+        meat = reduce(torch.add, (sign * table.T @ table for sign, table in tables))
+    else:
+        meat = design.objective.outer_product(estimate.theta.to(design.device)).cpu()
+    meat += _beyond_scores(design, estimate, dependence)
+    if len(dependence.clusters) < 2 or not meat.isfinite().all():
+        return meat
+    # A difference of covariances can have negative variances, which are raised to 0. On the scale
+    # of the information, that does not depend on how the terms are coded.
+    active = estimate.active
+    factor = cholesky(restrict(ridged(estimate.information, estimate.precision), active))[0]
+    half = torch.linalg.solve_triangular(factor, meat * active.outer(active), upper=False)
+    values, vectors = torch.linalg.eigh(torch.linalg.solve_triangular(factor, half.T, upper=False))
+    root = factor @ vectors * values.clamp(min=0).sqrt()
+    return root @ root.T
+
+
+def location_totals(objective: RowSum, estimate: Estimate, periods: np.ndarray) -> np.ndarray:
+    """Each period's weight, and its sums of the location's score and information."""
+    rows = objective.by_row(estimate.theta.to(objective.weights.device))
+    score, information = rows.gradient["location"], rows.information["location", "location"]
+    columns = torch.stack([torch.ones_like(score), score, information.expand_as(score)], 1)
+    return _totals([(slice(None), columns)], objective.weights, periods).numpy().T
+
+
+def _serial(
+    model: ModelDesign, estimate: Estimate, periods: np.ndarray, maxlags: int | None
+) -> Tensor:
+    """Rows whose products add up to M, where rows close in time may be correlated."""
+    scores = _scores(
+        model, estimate.theta, Columns.dummies(whole(periods), periods.max() + 1)
+    ).numpy()
+    if maxlags is not None or not scores.size:
+        return real(newey_west(scores, maxlags or 0))
+    objective = model.independent(estimate.theta)
+    sizes, residuals, information = location_totals(objective, estimate, periods)
+    design, span = objective.designs["location"].dense(), objective.layout.span("location")
+    # Each score is a column times the period's mean residual, and a remainder.
+    columns = np.outer(sizes, residuals @ scores / max(residuals @ residuals, 1e-300))
+    columns[:, span] = _totals([(slice(None), design)], objective.weights, periods).numpy()
+    means, errors = columns[:, span] / sizes[:, None], residuals / sizes
+    fitted = means @ estimate.theta[span].numpy() * information.sum() / sizes.sum()
+    lagged = [isinstance(p.term, Lags) for p in objective.layout for _ in range(p.term.width)]
+    regressors = means[:, (estimate.precision[span] == 0).numpy() | np.array(lagged[span], bool)]
+    working = WorkingRegression(
+        np.column_stack([means, np.ones(len(sizes))]),
+        fitted + errors,
+        np.pad(estimate.penalties.shapes[:, span].numpy(), ((0, 0), (0, 1))),
+        estimate.smoothing.numpy() / information.mean(),
+        regressors,
+    )
+    white = innovation_scores(columns, working) + prewhitened(scores - columns * errors[:, None])
+    return real(white)
+
+
+def sandwich(estimate: Estimate, meat: Tensor) -> Tensor:
+    """V (M + S) V. The penalty S stays in the middle, so that bands allow for smoothing bias.
+
+    A parameter that no unit's score moves gets a variance of exactly 0, for no estimate.
+    """
+    middle = estimate.penalties.add_fixed(meat + torch.diag(estimate.precision))
+    found = estimate.covariance @ middle @ estimate.covariance
+    blind = found.diagonal() < _UNSEEN * estimate.covariance.diagonal()
+    return found.masked_fill_(blind | blind[:, None], 0.0)
+
+
+def expected_information(design: ModelDesign, estimate: Estimate) -> Tensor | None:
+    """The location's information, with each row's averaged over rows of a similar location.
+
+    A wiggly column rests on few rows, whose observed information can by chance be far too small.
+    Among many rows that does not happen, and the result is None.
+    """
+    objective, rows = design.row_sum, design.rows
+    penalised = estimate.penalties.shapes[:, objective.layout.span("location")].any()
+    coupled = not isinstance(design.objective, RowSum)
+    if (objective.likelihood.expected and not coupled) or len(rows) > EXACT_ROWS or not penalised:
+        return None
+    if not estimate.covariance.isfinite().all():
+        return None
+    if not isinstance(design.objective, RowSum):  # whose information is a mean over sets or nodes
+        return estimate.information
+    theta, objective = estimate.theta.to(design.device), design.objective
+    eta, weights = objective.eta(theta), objective.weights.cpu()
+    location = eta["location"].cpu().round(decimals=8)  # so that copies of a row are tied
+    variance = (2 * eta["scale"].cpu()).exp() if "scale" in eta else 1.0
+    observed = objective.by_row(theta).information["location", "location"].cpu() * variance
+    spacing = QuantileScale.of(*tally(location.numpy(), rows.weights))
+    bins = bin_codes(spacing.standardise(location), spacing, int(weights.sum() ** 0.5 / 3) + 1)
+    means = torch.bincount(bins, weights * observed) / torch.bincount(bins, weights)
+    constants = design.family.constants(rows)
+    matrix = design.matrix([*constants, *(b.columns for b in design.blocks["location"])], weights)
+    gram = matrix.cross(matrix, weights * means[bins].clamp(min=0) / variance)
+    count = sum(block.width for block in constants)
+    shared = torch.linalg.pinv(gram[:count, :count], hermitian=True) @ gram[:count, count:]
+    return gram[count:, count:] - gram[count:, :count] @ shared

@@ -1,0 +1,264 @@
+"""The search of ``interactions(k)``, on the working model of the fit without them.
+
+Each round screens all pairs by two matrix products, weighs the best few exactly with the other
+terms profiled out, and keeps the best of those if its Bayes factor pays for the search.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from drift_formula.data import Dataset
+from drift_formula.engine.design.matrix import CHUNK, DesignMatrix
+from drift_formula.engine.device import REAL, whole
+from drift_formula.engine.optimise.linear_algebra import cholesky, restrict
+from drift_formula.engine.optimise.optimiser import Estimate, Start
+from drift_formula.fitting.covariance.dependence import Dependence
+from drift_formula.fitting.model_design import ModelDesign, Refit
+from drift_formula.formula.expressions import factor_source
+from drift_formula.limits import check_cells
+from drift_formula.terms.interactions import Vacancy
+from drift_formula.terms.linear import Intercept
+from drift_formula.terms.pair import Pair, Side, pair_of
+from drift_formula.terms.term import Block
+
+# A Bayes factor has mean 1 under noise, so by Markov's inequality the chance that any of m passes
+# m / LEVEL is at most LEVEL.
+LEVEL = 0.05
+SHORTLIST = 4
+AGAIN = 0.1  # the gain in log-likelihood per row that repeats a search: sigma has lost a tenth
+SCREENED = {False: 3, True: 8}  # columns of a number and of a factor
+# The prior on a pair's size: even in the log of the chi-squared that it adds, from 7 to 9 million.
+SIGNALS = torch.arange(2, 17, dtype=REAL).exp()
+_FLAT = 1e-6  # the precision of a coefficient without a prior
+
+
+@dataclass(frozen=True)
+class Weighed:
+    """A pair's log Bayes factor, its likeliest smoothing, and what it would add to each row."""
+
+    block: Block
+    evidence: float
+    smoothing: float
+    change: Tensor
+    explained: Tensor
+    information: Tensor
+
+
+@dataclass(frozen=True)
+class Residuals:
+    """Each row's ``gradient`` and ``information`` in one part, at the mode of its ``columns``.
+
+    ``factor`` is the Cholesky factor of their penalised information.
+    """
+
+    weights: Tensor
+    gradient: Tensor
+    information: Tensor
+    columns: DesignMatrix
+    active: Tensor
+    factor: Tensor
+    dependence: Dependence
+
+    @classmethod
+    def of(cls, design: ModelDesign, at: Estimate, part: str, given: Dependence) -> "Residuals":
+        rows, span = design.independent(at.theta), design.layout.span(part)
+        found, weights = rows.by_row(at.theta.to(design.device)), rows.weights.cpu()
+        information = found.information[part, part].cpu().clamp(min=0)
+        blocks = [Intercept().columns(design.rows), *(b.columns for b in design.blocks[part])]
+        columns, active = design.matrix(blocks, weights), torch.ones(1, dtype=torch.bool)
+        active = torch.cat([active, at.active[span]])
+        ridge = torch.nn.functional.pad(at.precision[span], (1, 0)).clamp(min=_FLAT)
+        gram = columns.cross(columns, weights * information) + torch.diag(ridge)
+        factor = cholesky(restrict(gram, active))[0]
+        return cls(weights, found.gradient[part].cpu(), information, columns, active, factor, given)
+
+    def weigh(self, block: Block) -> Weighed:
+        own, sd = DesignMatrix((block.columns,), self.weights), block.term.penalties[0].rsqrt()
+        curvature = self.weights * self.information
+        shared = self.columns.cross(own, curvature) * self.active[:, None]
+        explained = torch.linalg.solve_triangular(self.factor, shared, upper=False)
+        information = own.cross(own, curvature) - explained.T @ explained
+        sizes, axes = torch.linalg.eigh(information * sd * sd[:, None])
+        sizes = sizes.clamp(min=0)
+        scores = (sd * own.transposed_times(self.weights * self.gradient)) @ axes
+        variances = SIGNALS[:, None] / sizes.sum().clamp(min=1e-12)
+        cost = (variances * sizes).log1p().sum(1) / 2
+        modes = variances / (1 + variances * sizes) * scores
+        best = int((modes @ scores / 2 - cost).argmax())
+        step = sd * (axes @ modes[best])
+        others = torch.linalg.solve_triangular(self.factor.T, explained @ step[:, None], upper=True)
+        change = own.times(step) - self.columns.times(others[:, 0])
+        # Outliers, overdispersion and clusters make scores noisier than the model says.
+        noise = self._variance(self.gradient * change)
+        if not (self.dependence.grouped or self.dependence.serial):
+            # By that, a strong pair in few rows is its own noise. By each row's residual from the
+            # other rows' pair, two outliers vouch for each other. So the two meet halfway.
+            root = sd[:, None] * axes * (variances / (1 + variances * sizes))[best].sqrt()
+            leverage = self.information * own.row_forms(own, root @ root.T)
+            left = (self.gradient - self.information * change) / (1 - leverage).clamp(min=_FLAT)
+            noise = min(noise, math.sqrt(noise * self._variance(left * change)))
+        dispersion = noise / max(float(curvature @ change.square()), 1e-300)
+        evidence = (modes @ scores / 2 / max(1.0, dispersion) - cost).logsumexp(0)
+        found = float(evidence) - math.log(len(SIGNALS)), 1 / float(variances[best])
+        return Weighed(block, *found, change, explained, information)
+
+    def _variance(self, scores: Tensor) -> float:
+        """Of their weighted sum. In a series, rows depend on each other within long stretches."""
+        dependence, weighted = self.dependence, self.weights * scores
+        if dependence.serial and (periods := dependence.periods) is not None:
+            stretches = whole(periods // math.isqrt(periods.max() + 1))
+            return float(torch.bincount(stretches, weighted).square().sum())
+        if not dependence.grouped:
+            return float(weighted @ scores)
+        return float(dependence.covariance(lambda by: by.contract(by.by_bin(weighted))[:, None]))
+
+    def after(self, kept: Weighed) -> "Residuals":
+        """With one more term among the columns."""
+        ridge = torch.diag(kept.smoothing * kept.block.term.penalties[0])
+        factor, count = (
+            torch.block_diag(self.factor, cholesky(kept.information + ridge)[0]),
+            len(ridge),
+        )
+        factor[-count:, :-count] = kept.explained.T
+        return replace(
+            self,
+            gradient=self.gradient - self.information * kept.change,
+            columns=replace(self.columns, blocks=(*self.columns.blocks, kept.block.columns)),
+            active=torch.nn.functional.pad(self.active, (0, count), value=True),
+            factor=factor,
+        )
+
+
+class Screen:
+    """Rough log Bayes factors of all pairs, as if their products were orthogonal."""
+
+    def __init__(self, sides: list[Side], rows: Dataset, residuals: Residuals) -> None:
+        variances = [side.variances[: SCREENED[side.spacing is None]] for side in sides]
+        widths = [len(each) for each in variances]
+        check_cells(len(rows), sum(widths), "The search for interactions")
+        self.columns = torch.cat(
+            [s(rows, n).float() for s, n in zip(sides, widths, strict=True)], 1
+        )
+        self.owners = torch.eye(len(sides), dtype=REAL).repeat_interleave(whole(widths), 0)
+        spread = residuals.weights * (residuals.information + residuals.gradient.square()) / 2
+        self.information = self._products(spread, 2)
+        self.prior = torch.cat(variances).outer(torch.cat(variances))
+
+    def _products(self, values: Tensor, power: int) -> Tensor:
+        total = values.new_zeros(len(self.owners), len(self.owners))
+        for columns, each in zip(self.columns.split(CHUNK), values.split(CHUNK), strict=True):
+            powers = columns.double() ** power
+            total.addmm_(powers.T * each, powers)
+        return total
+
+    def __call__(self, residuals: Residuals) -> Tensor:
+        squares = self._products(residuals.weights * residuals.gradient, 1).square()
+        size = float(residuals.weights @ residuals.information)
+
+        def evidence(signal: Tensor) -> Tensor:
+            prior = self.prior * signal / size
+            gain = prior * self.information
+            return self.owners.T @ (squares * prior / (1 + gain) - gain.log1p()) @ self.owners / 2
+
+        return torch.stack([evidence(signal) for signal in SIGNALS[::2]]).amax(0)
+
+
+def _search(
+    vacancy: Vacancy,
+    rows: Dataset,
+    residuals: Residuals,
+    tick: Callable[[], object],
+    had: list[Pair],
+) -> Iterator[Weighed]:
+    """The pairs that pay, best first, each given those before it and those that the fit ``had``."""
+    spec = vacancy.spec
+    sides = [side for x in spec.arguments if len((side := Side.learn(x, rows)).variances)]
+    open_pairs = torch.ones(len(sides), len(sides), dtype=torch.bool).triu(1)
+    for settled in vacancy.settled:
+        inside = torch.tensor([factor_source(side.argument) in settled for side in sides]).bool()
+        open_pairs &= ~(inside & inside[:, None])
+    if not (among := int(open_pairs.sum())):
+        return
+    screen, price = Screen(sides, rows, residuals), math.log(among / LEVEL)
+    places = {side.argument: j for j, side in enumerate(sides)}
+    for left, right in (pair.sides for pair in had):
+        open_pairs[places[left.argument], places[right.argument]] = False
+
+    @cache
+    def block(i: int, j: int) -> Block:
+        label = spec.pair(sides[i].argument, sides[j].argument).label
+        found = pair_of(label, sides[i], sides[j], rows)
+        return replace(found, term=replace(found.term, among=among))  # type: ignore[type-var]
+
+    failures = 0
+    while open_pairs.any() and failures < 3:
+        tick()
+        order = screen(residuals)[open_pairs].argsort(descending=True)[:SHORTLIST]
+        shortlist = open_pairs.nonzero()[order].tolist()
+        weighed = {(i, j): residuals.weigh(block(i, j)) for i, j in shortlist}
+        best = max(weighed.values(), key=lambda each: each.evidence)
+        for place, each in weighed.items():
+            open_pairs[place] = each.evidence > price and each is not best
+        if best.evidence > price:
+            yield best
+            residuals = residuals.after(best)
+        else:
+            failures += 1
+
+
+def with_pairs(
+    design: ModelDesign,
+    estimate: Estimate,
+    dependence: Dependence,
+    refit: Refit,
+    tick: Callable[[], object],
+) -> tuple[ModelDesign, Estimate]:
+    """The design with the pairs that were found in place of its vacancies, and its estimate.
+
+    Strong pairs were most of the noise by which the others were judged, so those are tried again.
+    """
+    had: dict[str, list[Pair]] = {part: [] for part in design.blocks}
+    while estimate.theta.isfinite().all():
+        before = design.objective.value(estimate.theta.to(design.device))
+        design, start = _filled(design, estimate, dependence, tick, had)
+        if len(start.theta) == len(estimate.theta):
+            break
+        estimate = refit(design, design, start)
+        gain = design.objective.value(estimate.theta.to(design.device)) - before
+        if estimate.failure or gain < AGAIN * design.rows.weights.sum():
+            break
+    blocks = {
+        part: tuple(block for block in each if not isinstance(block.term, Vacancy))
+        for part, each in design.blocks.items()
+    }
+    return replace(design, blocks=blocks), estimate
+
+
+def _filled(
+    design: ModelDesign,
+    estimate: Estimate,
+    dependence: Dependence,
+    tick: Callable[[], object],
+    had: dict[str, list[Pair]],
+) -> tuple[ModelDesign, Start]:
+    """After one search in each part, whose pairs are added to those that it ``had``."""
+    filled, smoothing = design, {}
+    for part in design.blocks:
+        vacancies = [p for p in design.layout if p.part == part and isinstance(p.term, Vacancy)]
+        residuals = Residuals.of(design, estimate, part, dependence) if vacancies else None
+        if residuals is not None and residuals.factor.isfinite().all():
+            found = _search(vacancies[0].term, design.rows, residuals, tick, had[part])  # type: ignore[arg-type]
+            for placed, kept in zip(vacancies, found, strict=False):
+                filled = filled.with_block(placed, kept.block)
+                smoothing[part, placed.position] = kept.smoothing
+                had[part].append(kept.block.term)  # type: ignore[arg-type]
+    start = filled.resume(design, estimate)
+    for placed in filled.layout:
+        if (key := (placed.part, placed.position)) in smoothing:
+            start.smoothing[filled.penalties.shapes[:, placed.span].any(1)] = smoothing[key]
+    return filled, start

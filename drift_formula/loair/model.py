@@ -1,0 +1,294 @@
+"""The model and the results that users hold. They share a file as each leads to the other."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.data import Encoder, Sample, as_frame, require_rows
+from drift_formula.data.dataset import Dataset
+from drift_formula.data.missing_codes import missing_codes
+from drift_formula.engine.device import on_cpu, resolve_device
+from drift_formula.exceptions import DataWarning, warn
+from drift_formula.inference.fitted_model import FittedModel, only_columns
+from drift_formula.loair.design import check_formula
+from drift_formula.loair.fit import LoairFit, fit_loair
+from drift_formula.loair.intervals import LoairPrediction
+from drift_formula.loair.rounded_fit import without_rows
+from drift_formula.loair.saved import describe
+from drift_formula.loair.training import Settings
+from drift_formula.storage import write
+from drift_formula.storage.pickling import CopiedWhole
+
+
+@on_cpu
+class LoairModel:
+    """A LoAIR regression that is ready to fit. Build it with :func:`loair`."""
+
+    def __init__(self, sample: Sample) -> None:
+        check_formula(sample.encoder.formula)
+        self._sample = sample
+
+    def __repr__(self) -> str:
+        return f"<LoairModel {self._sample.encoder.formula.text!r}, {len(self._sample.rows)} rows>"
+
+    def fit(
+        self,
+        architecture: str = "shared",
+        *,
+        level: float | None = None,
+        units: Sequence[int] = (64, 64, 16),
+        epochs: int = 5000,
+        batch_size: int | None = None,
+        learning_rate: float = 0.01,
+        validation_split: float = 0.15,
+        seed: int = 0,
+        device: str = "cpu",
+        progress: bool | None = None,
+    ) -> "LoairResults":
+        """Fit least squares, then train the network from that solution.
+
+        The result is never worse than least squares on the validation rows.
+
+        Parameters
+        ----------
+        architecture : {"shared", "separate"}
+            One network with an output per coefficient, or a network for each.
+        level : float, optional
+            The level of the normal confidence interval that bounds each coefficient. By default
+            the paper's smoothing constants do, at -4.75 and +4.29 standard errors.
+        units : sequence of int
+            The widths of the hidden layers.
+        epochs : int
+            The most passes over the rows. Early stopping usually ends training far sooner.
+        batch_size : int, optional
+            By default it grows with the number of rows, from 64 to 1,024.
+        learning_rate : float
+            Adam's step size.
+        validation_split : float
+            The share of rows held out for early stopping and for prediction intervals.
+        seed : int
+            Decides the validation rows, the starting weights and the batches.
+        device : str
+            Where to train: ``"cpu"`` or ``"cuda"``. The results live on the CPU.
+        progress : bool, optional
+            Whether to show a progress bar. By default one appears if the fit proves long.
+
+        Returns
+        -------
+        LoairResults
+        """
+        widths = tuple(np.ravel(units).tolist())
+        settings = Settings(
+            architecture, level, widths, epochs, batch_size, learning_rate, validation_split, seed
+        )
+        for caution in missing_codes(self._sample):
+            warn(caution, DataWarning)
+        fit = fit_loair(self._sample, settings, resolve_device(device), progress)
+        return LoairResults(fit, self, device)
+
+
+@on_cpu
+class LoairResults(CopiedWhole):
+    """A fitted LoAIR regression, as :func:`loair` shows.
+
+    Every ``newdata`` defaults to the training rows. What comes back is on its index, with NaN
+    for rows that have a missing value.
+    """
+
+    def __init__(self, fit: LoairFit, model: LoairModel | None, device: str = "cpu") -> None:
+        self._fit = fit
+        self._model = model
+        self._options = asdict(fit.settings) | {"device": device}
+
+    def __repr__(self) -> str:
+        return f"<LoairResults {self._encoder.formula.text!r}, {self.nobs:g} observations>"
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
+    @property
+    def model(self) -> LoairModel:
+        """The model that was fitted."""
+        return require_rows(self._model)
+
+    @property
+    def _sample(self) -> Sample:
+        return self.model._sample
+
+    @property
+    def _encoder(self) -> Encoder:
+        return self._fit.encoder
+
+    def _rows(self, newdata: Any, response: bool = False) -> Dataset:
+        return self._sample.rows if newdata is None else self._encoder.encode(newdata, response)
+
+    def _means(self, rows: Dataset) -> np.ndarray:
+        return self._fit.regression.predict(self._fit.design(rows))
+
+    def _log_densities(self, rows: Dataset) -> np.ndarray:
+        from scipy.stats import norm
+
+        return norm.logpdf(rows.outcomes.value, self._means(rows), self._fit.held_out.rmse)
+
+    @property
+    def nobs(self) -> float:
+        """The number of rows used, or their total weight."""
+        return self._fit.regression.ols.nobs
+
+    @property
+    def params(self) -> pd.Series:
+        """The least-squares estimates, with NaN for columns that earlier ones determine."""
+        return self._fit.by_column(self._fit.regression.ols.estimates)
+
+    @property
+    def bse(self) -> pd.Series:
+        """The standard errors of ``params``."""
+        return self._fit.by_column(self._fit.regression.ols.errors)
+
+    @cached_property
+    def ols(self) -> Any:
+        """The statsmodels least-squares fit, without the columns that earlier ones determine.
+
+        With weights it is a Gaussian ``GLM``, since ``WLS`` has no frequency weights.
+        """
+        from statsmodels.genmod.generalized_linear_model import GLM
+        from statsmodels.regression.linear_model import OLS
+
+        rows, names = self._sample.rows, self._fit.names
+        index, label = rows.index[rows.kept], self._encoder.formula.response.label
+        response = pd.Series(rows.outcomes.value, index, name=label, copy=True)
+        design = pd.DataFrame(self._fit.design(rows), index, names)
+        if self._encoder.weights is not None:
+            return GLM(response, design, freq_weights=rows.weights).fit(use_t=True, wls_method="qr")
+        model = OLS(response, design)
+        # statsmodels' own rank depends on the columns' units, and these are all estimable.
+        model.df_resid, model.df_model = len(design) - len(names), len(names) - model.k_constant
+        return model.fit(method="qr")
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """The ``training`` and ``validation`` RMSE by epoch. Epoch 0 is least squares."""
+        errors = self._fit.regression.history.copy()
+        return pd.DataFrame(errors, columns=["training", "validation"]).rename_axis("epoch")
+
+    def summary(self, alpha: float = 0.05) -> Any:
+        """A statsmodels ``Summary``: the OLS table, and each local coefficient's spread."""
+        from drift_formula.loair.summary import summarise
+
+        return summarise(self._fit, alpha)
+
+    def predict(self, newdata: Any = None) -> pd.Series:
+        """The predicted mean of the response."""
+        rows = self._rows(newdata)
+        return pd.Series(rows.spread(self._means(rows)), rows.index, name="mean")
+
+    def get_prediction(self, newdata: Any = None) -> LoairPrediction:
+        """Predictions, whose ``summary_frame(alpha)`` has intervals for a new response.
+
+        The intervals come from the errors on the validation rows, and have one width for all rows.
+        """
+        return LoairPrediction(self.predict(newdata), self._fit.held_out)
+
+    def local_coefficients(self, newdata: Any = None) -> pd.DataFrame:
+        """Each row's coefficients, under the column names of ``ols``.
+
+        Their products with the row of the design sum to the prediction. They are not slopes, since
+        they move with the features themselves, and they depend on where each feature's zero lies.
+        """
+        rows = self._rows(newdata)
+        values = self._fit.regression.coefficients(self._fit.design(rows))
+        return pd.DataFrame(rows.spread(values), rows.index, self._fit.names, copy=False)
+
+    def local_slopes(self, newdata: Any = None) -> pd.DataFrame:
+        """The derivative of each row's prediction by each numeric data column.
+
+        For ``log(x)`` or ``x + I(x**2)`` that is one column, ``x``. Dates and durations are in
+        days. Factors have no derivative, and no column.
+        """
+        return self._fit.slopes(self._sample.frame if newdata is None else as_frame(newdata))
+
+    def distribution(self, newdata: Any = None, uncertainty: bool = False) -> Any:
+        """A frozen scipy normal per row, whose standard deviation is the held-out RMSE.
+
+        Held-out errors already include those of estimation, so ``uncertainty`` changes nothing.
+        """
+        from scipy.stats import norm
+
+        return norm(self.predict(newdata).to_numpy(), self._fit.held_out.rmse)
+
+    def loglikeobs(self, newdata: Any = None, uncertainty: bool = False) -> pd.Series:
+        """The log density of each row's response under ``distribution``."""
+        rows = self._rows(newdata, response=True)
+        return pd.Series(rows.spread(self._log_densities(rows)), rows.index, name="loglike")
+
+    def log_score(self, newdata: Any = None, uncertainty: bool = False) -> float:
+        """The weighted mean of ``loglikeobs``."""
+        rows = self._rows(newdata, response=True)
+        return float(np.average(self._log_densities(rows), weights=rows.weights))
+
+    def plot_effects(self, terms: str | Sequence[str] | None = None, ax: Any = None) -> Any:
+        """Each local coefficient against its feature, over the OLS estimate and its range.
+
+        Parameters
+        ----------
+        terms : str or sequence of str, optional
+            The terms or design columns to draw, ``"Intercept"`` among them. By default, all.
+        ax : Axes or sequence of Axes, optional
+            Where to draw: a panel per numeric column, and one per factor.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+        """
+        from drift_formula.loair.plot import plot_coefficients
+
+        return plot_coefficients(self._fit, terms, ax)
+
+    def compare(
+        self,
+        *baselines: str,
+        test: Any = None,
+        cv: Any = 5,
+        n_jobs: int | None = None,
+        progress: bool | None = None,
+        seed: int = 0,
+    ) -> Any:
+        """Score this model and classical ones on the same held-out rows.
+
+        Parameters
+        ----------
+        *baselines : {"ols", "gam"}
+            By default both. The GAM smooths each numeric term.
+        test : DataFrame, optional
+            Rows to score. Without them, every model is refitted on the folds of ``cv``.
+        cv, n_jobs, progress, seed
+            As in ``cross_validate``.
+
+        Returns
+        -------
+        Comparison
+            With ``table``, ``summary()`` and ``plot()``.
+        """
+        from drift_formula.evaluation.comparison import compare
+
+        fitted = FittedModel(self, self._encoder, self._sample, self._options)
+        return compare(fitted, baselines, test, cv, n_jobs, progress, seed)
+
+    def save(self, path: str | os.PathLike[str], data: bool = False) -> None:
+        """Write one file for ``drift_formula.load``, with the training rows only if ``data``."""
+        fit = self._fit if data else without_rows(self._fit)
+        write(path, describe(fit, self._sample.read_columns() if data else None))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds no column that ``save(data=True)`` would leave out."""
+        model = self._model and LoairModel(only_columns(self._sample))
+        return LoairResults, (self._fit, model, self._options["device"])
+
+
+def fit_of(results: LoairResults) -> LoairFit:
+    return results._fit

@@ -1,0 +1,356 @@
+"""One result from the fits to several imputations of a table."""
+
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.engine.design.layout import PARTS, full_label
+from drift_formula.engine.device import on_cpu
+from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
+from drift_formula.formula.spelling import listing
+from drift_formula.inference.coefficients import (
+    as_ratios,
+    chosen_log_ratios,
+    coefficients,
+)
+from drift_formula.inference.state import State
+from drift_formula.loair import LoairResults
+from drift_formula.pooling.poolability import require_alike
+from drift_formula.pooling.rubin import Pooled, from_p_values, joint_wald
+from drift_formula.results import DriftResults
+from drift_formula.results.base import state_of
+
+if TYPE_CHECKING:
+    from statsmodels.iolib.summary import Summary
+
+_EFFECT = ["effect", "se", "lower", "upper"]
+
+
+def pooled_log_ratios(
+    pooled: "PooledResults", kind: str | None, alpha: float
+) -> tuple[str, pd.DataFrame]:
+    """As `chosen_log_ratios` gives them for one fit."""
+    found = [chosen_log_ratios(state_of(results), kind, alpha) for results in pooled.results]
+    name, first = found[0]
+    values, errors = np.array([logs.loc[first.index] for _, logs in found]).transpose(2, 0, 1)[:2]
+    return name, Pooled.of(first.index, values, errors, pooled.df_complete).table(alpha)
+
+
+def events(state: State) -> float | None:
+    """How many rows had their event, whether or not its time is known exactly."""
+    counts, encoder = state.counts, state.encoder
+    if encoder.formula.response.kind == "interval" and encoder.model.outcome != "positive":
+        return None
+    kinds = ("Events", "Left-censored", "Interval-censored", "Successes")
+    return sum(counts.get(kind, 0) for kind in kinds) or None
+
+
+def _complete_df(state: State) -> float:
+    if (survey := coefficients(state).df) is not None:
+        return survey
+    if state.clusters is not None:
+        return state.clusters - 1
+    if state.encoder.model.sign < 0 or state.encoder.model.matched:
+        # A hazard model learns from its events, and its baseline costs none of them.
+        return (events(state) or 0) - float(np.nansum([t.edf for t in state.tests.values()]))
+    # Adam leaves a network's df unknown.
+    counted = sum(float(part.fit.edf.sum()) for part in state.parts.values())
+    return state.counts["Observations"] - (counted if math.isnan(state.edf) else state.edf)
+
+
+@on_cpu
+class PooledResults:
+    """Fits to imputed tables, combined by `pool`. It cannot be changed."""
+
+    def __init__(self, results: Sequence[DriftResults], df_complete: float) -> None:
+        self._results, self._complete = tuple(results), df_complete
+        self._state, self._names = state_of(results[0]), results[0].params.index
+
+    def __repr__(self) -> str:
+        return f"<PooledResults {self._state.encoder.formula.text!r}, {len(self._results)} fits>"
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
+    @cached_property
+    def _values(self) -> np.ndarray:
+        return np.array([each.params[self._names] for each in self._results])
+
+    @cached_property
+    def _covariances(self) -> np.ndarray:
+        return np.array([each.cov_params().loc[self._names, self._names] for each in self._results])
+
+    @cached_property
+    def _linear(self) -> Pooled:
+        errors = np.array([each.bse[self._names] for each in self._results])
+        return Pooled.of(self._names, self._values, errors, self._complete)
+
+    @cached_property
+    def _terms(self) -> dict[str, list[str]]:
+        """The coefficients of each linear term."""
+        return {
+            cause + full_label(part, term.label): [cause + full_label(part, n) for n in term.names]
+            for cause in self._state.parts
+            for part in PARTS
+            for term in self._state.encoder.linear[part]
+        }
+
+    @property
+    def results(self) -> tuple[DriftResults, ...]:
+        """The fits that were pooled."""
+        return self._results
+
+    @property
+    def nobs(self) -> float:
+        """The number of rows in a fit, or their total weight: the mean, if the fits differ."""
+        return statistics.mean(each.nobs for each in self._results)
+
+    @property
+    def df_complete(self) -> float:
+        """The degrees of freedom that there would be with nothing missing."""
+        return self._complete
+
+    @property
+    def params(self) -> pd.Series:
+        """The mean of each linear coefficient."""
+        return pd.Series(self._linear.values, self._names, copy=True)
+
+    @property
+    def bse(self) -> pd.Series:
+        """Their standard errors, from the variance within the fits and that between them."""
+        return pd.Series(self._linear.errors, self._names, copy=True)
+
+    @property
+    def df(self) -> pd.Series:
+        """Their degrees of freedom, by Barnard and Rubin."""
+        return pd.Series(self._linear.df, self._names, copy=True)
+
+    @property
+    def fmi(self) -> pd.Series:
+        """Their fractions of missing information."""
+        return pd.Series(self._linear.missing_information, self._names)
+
+    @property
+    def tvalues(self) -> pd.Series:
+        """Their t statistics."""
+        return self._linear.table()["t"].rename(None)
+
+    @property
+    def pvalues(self) -> pd.Series:
+        """Their two-sided p-values, on `df`."""
+        return self._linear.table()["P>|t|"].rename(None)
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Their confidence limits, in the columns 0 and 1."""
+        return self._linear.table(alpha).iloc[:, -2:].set_axis([0, 1], axis="columns")
+
+    def cov_params(self) -> pd.DataFrame:
+        """Their total covariance matrix."""
+        count, centred = len(self._results), self._values - self._linear.values
+        between = centred.T @ centred / (count - 1)
+        total = self._covariances.mean(0) + (1 + 1 / count) * between
+        return pd.DataFrame(total, self._names, self._names)
+
+    def ratios(self, kind: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
+        """The ratios of `DriftResults.ratios`, pooled as logs."""
+        return as_ratios(*pooled_log_ratios(self, kind, alpha))
+
+    def term_tests(self) -> pd.DataFrame:
+        """Each term's mean ``edf``, and an F test that it is 0.
+
+        The test has a ``statistic``, ``df``, ``df_denom`` and ``pvalue``. A linear term's is the
+        Wald test D1. A penalised term has other coefficients in each fit, so its p-values are
+        combined instead, by the rule D2, which is rougher.
+        """
+        tests = [each.term_tests() for each in self._results]
+        linear = self._terms
+        rows = {}
+        for label in tests[0].index:
+            edf, pvalues = np.array([test.loc[label, ["edf", "pvalue"]] for test in tests]).T
+            if label in linear:
+                chosen = self._names.get_indexer(pd.Index(linear[label]))
+                chosen = chosen[~np.isnan(self._values[:, chosen]).all(0)]
+                covariances = self._covariances[:, chosen[:, None], chosen]
+                test = joint_wald(self._values[:, chosen], covariances, self._complete)
+            else:
+                test = from_p_values(pvalues, 1)
+            rows[label] = edf.mean(), *test
+        columns = ["edf", "statistic", "df", "df_denom", "pvalue"]
+        return pd.DataFrame([*rows.values()], tests[0].index, columns, dtype=float)
+
+    def _points(self, effect: pd.DataFrame) -> Any:
+        """Where one fit drew an effect. Lags and thresholds are the same in all, and need none."""
+        points = effect.iloc[:, : -len(_EFFECT)]
+        names = [
+            name.removesuffix("_") if name[:-1] in _EFFECT else name for name in points.columns
+        ]
+        if names[0] == "coefficient" and names[0] not in self._state.encoder.schema:
+            return None if self._state.encoder.response_levels else points.iloc[:, 1].unique()
+        return (
+            points.set_axis(names, axis=1)
+            if self._state.encoder.schema.keys() >= {*names}
+            else None
+        )
+
+    def partial_effect(
+        self,
+        term: str,
+        at: Any = None,
+        alpha: float = 0.05,
+        *,
+        reference: Any = None,
+        combined: bool = False,
+    ) -> pd.DataFrame:
+        """`DriftResults.partial_effect`, pooled point by point. ``at`` defaults to the first fit's.
+
+        Each fit centres a curve on its own rows. With ``reference`` they share one zero.
+        """
+        if at is None:
+            at = self._points(self._results[0].partial_effect(term))
+        first, *_ = frames = [
+            each.partial_effect(term, at, alpha, reference=reference, combined=combined)
+            for each in self._results
+        ]
+        values, errors = np.array([frame[_EFFECT[:2]] for frame in frames]).transpose(2, 0, 1)
+        found = Pooled.of(first.index, values, errors, self._complete).table(alpha)
+        return first.assign(**dict(zip(_EFFECT, found.to_numpy().T[[0, 1, 4, 5]], strict=True)))
+
+    def summary(self, alpha: float = 0.05) -> "Summary":
+        """A statsmodels ``Summary``, with ``as_text()``, ``as_html()`` and ``as_latex()``."""
+        from drift_formula.tables.summary_formats import make_summary
+
+        state, family = self._state, self._state.fit.family
+        linear = self._linear.table(alpha)
+        scale = family.effect_scale(state.encoder, "location")
+        tables = [(f"Coefficients ({scale})", linear)]
+        for name in family.ratios(state.encoder):
+            ratios = as_ratios(*pooled_log_ratios(self, name, alpha))
+            ratios = ratios.set_axis([name, *linear.columns[-2:]], axis=1)
+            tables.append((f"{name.capitalize()}s", ratios))
+        tests = self.term_tests().astype({"df": "Int64"})
+        tests = tests.drop([term for term, names in self._terms.items() if len(names) == 1])
+        spreads = pd.concat([each.random_sd for each in self._results], axis=1)
+        tables += [
+            ("Terms", tests.set_axis(["edf", "F", "df", "df denom", "p-value"], axis=1)),
+            ("Random effects, averaged over the fits", spreads.mean(axis=1).to_frame("std dev")),
+            ("Missing information", pd.DataFrame({"fraction": self.fmi, "df": self.df})),
+        ]
+        counted = [count for each in self._results if (count := events(state_of(each)))]
+        facts = [
+            ("Formula", state.encoder.formula.text),
+            ("Model", f"{family.model.name} ({family.description})"),
+            ("Observations", f"{self.nobs:,.10g}"),
+            *([("Events", f"{np.mean(counted):,.10g}")] if counted else []),
+            ("Imputations", str(len(self._results))),
+            ("Covariance", state.errors),
+            ("Complete-data df", f"{self._complete:,.6g}"),
+        ]
+        return make_summary("Pooled DRIFT regression results", facts, tables, [*self._notes()])
+
+    def _notes(self) -> Iterator[str]:
+        state = self._state
+        yield from filter(None, [unconverged(self._results)])
+        yield from dict.fromkeys(text for each in self._results for text in state_of(each).cautions)
+        yield "Rubin's rules, with Barnard and Rubin's degrees of freedom."
+        sizes = sorted(each.nobs for each in self._results)
+        if not math.isclose(sizes[0], sizes[-1]):
+            yield (
+                f"The fits have from {sizes[0]:,.10g} to {sizes[-1]:,.10g} observations, as when "
+                "the rows are selected by an imputed column. Their mean is shown."
+            )
+        yield from state.encoder.notes
+        yield from state.fit.family.notes(state.encoder)
+        for spec in (spec for spec in state.encoder.special if spec.traits.varies):
+            yield f"{spec.label} tests that its effect is constant. The coefficient is its mean."
+        if lacking := [*self._names[np.isnan(self._linear.errors)]]:
+            yield f"Not estimable in at least one fit: {listing(lacking, 20)}."
+        penalised = [s.label for s in state.encoder.special if s.traits.enters == "columns"]
+        if penalised:
+            yield (
+                f"The coefficients of {listing(penalised, 20)} are not pooled, as each fit has its "
+                "own. The test combines the fits' p-values, and partial_effect pools the effect."
+            )
+
+
+def unconverged(results: Sequence[DriftResults]) -> str:
+    """Which fits cannot be trusted, or nothing."""
+    failed = [number for number, each in enumerate(results, 1) if not each.converged]
+    return (
+        f"Of the {len(results)} fits, number {listing(failed)} did not converge, so the pooled "
+        "numbers cannot be trusted either. That fit's summary has the cause."
+    ) * bool(failed)
+
+
+@on_cpu
+def pool(
+    results: Iterable[DriftResults] | Mapping[Any, DriftResults], df_complete: float | None = None
+) -> PooledResults:
+    """Combine the fits of one model to several imputations of a table, by Rubin's rules.
+
+    Fits that differ in their response, model, terms, levels, weights or kind of errors are
+    refused, with the difference named. Their rows may differ, as in a subgroup that is selected by
+    an imputed column.
+
+    Parameters
+    ----------
+    results : list of DriftResults
+        Two or more, with or without their rows, or what `fit_groups` returns for stacked tables.
+    df_complete : float, optional
+        The degrees of freedom with nothing missing. By default the observations less the
+        parameters, for a hazard model the events less the coefficients, and with clustered errors
+        the clusters less one. A survey has those of its own limits. ``math.inf`` gives Rubin's df
+        for large samples.
+
+    Returns
+    -------
+    PooledResults
+
+    Examples
+    --------
+    >>> from drift_formula import drift, pool
+    >>> tables = [{"x": [0, 0, 0, 1, 1, 1], "y": [0, 1, 2, 4, 5, y]} for y in (3, 6, 9)]
+    >>> pooled = pool(drift("y | x ~ normal", rows).fit() for rows in tables)
+    >>> round(float(pooled.params["x"]), 3)
+    4.0
+    """
+    if failures := getattr(results, "failures", None):
+        raise ValueError(
+            f"The fit failed for {listing(list(failures))}. Pooling only the others may bias the "
+            "result. If that is meant, pass list(results.values())."
+        )
+    if not isinstance(results, Iterable) or isinstance(results, str | pd.DataFrame):
+        raise TypeError(f"pool takes a list of results, not a {type(results).__name__}.")
+    fits = list(results.values() if isinstance(results, Mapping) else results)
+    for number, each in enumerate(fits, 1):
+        if isinstance(each, LoairResults):
+            raise TypeError(
+                "LoAIR results cannot be pooled, as local coefficients have no standard errors. "
+                "For their least-squares part, pool fits of the model normal."
+            )
+        if not isinstance(each, DriftResults):
+            raise TypeError(
+                f"pool takes what drift(...).fit() returns, but item {number} is a "
+                f"{type(each).__name__}."
+            )
+    if len(fits) < 2:
+        raise ValueError(f"pool needs a fit to each of two or more imputations, not {len(fits)}.")
+    if not (df_complete is None or (isinstance(df_complete, Real) and df_complete > 0)):
+        raise ValueError(f"df_complete must be a positive number, not {df_complete!r}.")
+    states = [state_of(each) for each in fits]
+    require_alike(states)
+    if problem := unconverged(fits):
+        warn(problem, ConvergenceWarning)
+    if all(math.isclose(each.llf, fits[0].llf, rel_tol=1e-12) for each in fits):
+        warn(
+            f"The {len(fits)} fits are the same, so the errors allow for no imputation. Either the "
+            "model reads no imputed value, or each table was imputed with the same numbers.",
+            DataWarning,
+        )
+    complete = df_complete or max(float(np.mean([_complete_df(state) for state in states])), 1.0)
+    return PooledResults(fits, float(complete))

@@ -1,0 +1,1 @@
+"""Predictions, averages, contrasts and forecasts, with delta-method confidence intervals."""

@@ -1,0 +1,235 @@
+"""Averages over rows and their contrasts, as tables."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from drift_formula.data.columns import level_name
+from drift_formula.engine.device import real
+from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.fitting.checks.data_quality import warn_of_distant_rows
+from drift_formula.formula.spelling import listing
+from drift_formula.inference.adjustment import only_in_networks
+from drift_formula.inference.coefficients import coefficients, critical_value
+from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.inference.state import State
+from drift_formula.predict.distribution import level_numbers
+from drift_formula.predict.lattice import causes_of
+from drift_formula.predict.mixture import Average, Mixture
+from drift_formula.predict.population import Population, Setting, check_count, settings_of
+from drift_formula.predict.quantities import QUANTILE, QUANTITIES, Request, as_levels
+
+_OF_ROWS_ONLY = ("location", "scale", "terms")
+_UNSEEN = 0.05  # of the probability, past which a mean is said to rest on the extrapolated tail
+
+
+@dataclass(frozen=True)
+class Averaging:
+    """One quantity, to be averaged over any rows.
+
+    ``df`` are a survey's, for Student's t. ``cautions`` gathers what to warn of, once each.
+    """
+
+    state: State
+    request: Request
+    critical: float
+    df: int | None
+    cautions: dict[str, None] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, state: State, which: str | None, at: Any, cause: Any, alpha: float, pairs: bool = False
+    ) -> "Averaging":
+        """Of the location only the differences within ``pairs`` of averages mean anything."""
+        shift = pairs and which == "location"
+        if (model := state.encoder.model).matched and not shift:
+            raise ValueError(
+                f"{model.name} conditions away each set's own risk, so its rows have no "
+                "probabilities to average. Report ratios(), or fit logit with re() for the sets."
+            )
+        if which in _OF_ROWS_ONLY and not shift:
+            raise ValueError(
+                f"which={which!r} describes one row, and a mixture of rows has none. Ask for the "
+                "mean, a quantile or a probability, or for a contrast() of the location."
+            )
+        request = Request.of(state, which, at, cause)
+        of_cause = cause is not None and state.encoder.by_cause
+        if of_cause and request.which not in ("incidence", "location"):
+            raise ValueError(
+                f"One cause's {which} in a population depends on whom the other causes remove, so "
+                'it is no average of the rows\' own. Ask for which="incidence".'
+            )
+        df = None if state.design_df is None else coefficients(state).df
+        return cls(state, request, critical_value(alpha, df), df)
+
+    @property
+    def of_quantiles(self) -> bool:
+        return QUANTITIES.get(self.request.which) is QUANTILE
+
+    def mixtures(self, population: Population, setting: Setting) -> Iterator[Mixture]:
+        """For each group."""
+        rows, levels = population.rows(setting), level_numbers(self.state.encoder)
+        for placed, unseen in self.state.fit.new_groups(rows):
+            self._caution(
+                f"{int(unseen.sum()):,} row(s) have a level of {placed.label} that the fit did not "
+                "see. Its effect is taken as 0, which the limits do not allow for."
+            )
+        for group, weights in population.grouped(rows):
+            if self.request.which == "proportion" and group.trials is not None:
+                weights = weights * group.trials
+            yield Mixture(self.state.predictive, group, real(weights / weights.sum()), levels)
+
+    def over(self, mixture: Mixture) -> Average:
+        if self.request.which == "location":
+            return self._location(mixture)
+        mixture.require_room(len(self.request.points))
+        found = mixture.average(self.request, self.critical)
+        self._note_extrapolation(mixture, found)
+        return found
+
+    def _location(self, mixture: Mixture) -> Average:
+        """The mean of the rows' locations, up to a constant."""
+        cause = self.request.cause
+        unit = [*self.state.parts.values()][cause].fit.predictors["location"].unit
+        found = mixture.of(lambda c, _: unit * causes_of(c)[cause].location[0], self.request.points)
+        errors = found.errors(mixture.fit)
+        limits = found.values + real([[-self.critical], [self.critical]]) * errors
+        return Average(found, errors, limits, np.inf)
+
+    def _caution(self, message: str) -> None:
+        self.cautions[message] = None
+
+    def _note_extrapolation(self, mixture: Mixture, found: Average) -> None:
+        conditional, request, open_ends = mixture.conditional, self.request, self.state.open_ends
+        values = found.estimate.values
+        if request.which == "mean" and values.isinf().any():
+            self._caution("The mean is infinite, for the fitted tail is too heavy. Use the median.")
+        open_ends = open_ends[0], open_ends[1] or conditional.stepwise
+        if conditional.seen is None or conditional.follow_up is None or not any(open_ends):
+            return
+        low, high = float(conditional.seen[0]), float(conditional.follow_up.min())
+        seen = f"follow-up ends at {high:.6g}" + " in some rows' stratum" * bool(
+            conditional.follow_up.max() > high
+        )
+        if open_ends[0]:
+            seen = f"the response was seen from {low:.6g} to {high:.6g}"
+        after = "stays at its last value" if conditional.stepwise else "is extrapolated"
+        if request.which == "mean":
+            tails = conditional.logcdf(real([[low]])), conditional.logsf(real([[high]]))
+            if real(open_ends) @ torch.cat(tails).exp() @ mixture.shares > _UNSEEN:
+                self._caution(
+                    f"The mean rests on the extrapolated tail: {seen}, and much of it comes from "
+                    'beyond. Prefer which="rmst", the median or a survival probability.'
+                )
+            return
+        places = values if self.of_quantiles else request.points[:, 0]
+        slack = 1e-9 * max(abs(low), abs(high))
+        beyond = (open_ends[0] & (places < low - slack)) | (open_ends[1] & (places > high + slack))
+        if not (self.of_quantiles and conditional.stepwise):
+            beyond &= ~torch.isin(places, real(conditional.support.limits))
+        if beyond.any() and self.of_quantiles:
+            self._caution(
+                f"The {request.which} is not reached within follow-up: {seen}, and from there the "
+                f'curve {after}. Prefer which="survival" or "rmst" within that range.'
+            )
+        elif beyond.any():
+            named = listing([level_name(value) for value in request.at[beyond.numpy()]], 4)
+            self._caution(
+                f"at = {named} is past follow-up: {seen}, and from there the curve {after}."
+            )
+
+    def warn(self, *changed: str) -> None:
+        """``changed`` are the columns that were set."""
+        if any(part.fit.separated.any() for part in self.state.parts.values()):
+            self._caution(
+                "An effect in this fit is infinite, and these limits take it as known. They are "
+                "too narrow for an average over rows that it applies to."
+            )
+        if networks := self.state.networks:
+            adam = self.state.fit.method == "adam"
+            self._caution(
+                f"These limits take the network of {listing(networks)} as given, so they are too "
+                "narrow. For limits that allow for a neural term's shape, "
+                + ("fit nb or nb2 by the default method." if adam else "use nb or nb2.")
+            )
+        if inputs := [name for name in changed if name in only_in_networks(self.state.encoder)]:
+            self._caution(
+                f"Only a network reads {listing(inputs)}. Early stopping shrinks its effect, so "
+                "the estimate may be far off, and the limits and any p-value cannot be trusted. "
+                f"Put a term such as nb({inputs[0]}), or a factor's main effect, beside it."
+            )
+        for message in (*self.state.limit_cautions, *self.cautions):
+            warn(message, DataWarning)
+
+    def table(
+        self, keys: pd.DataFrame, groups: pd.DataFrame, columns: dict[str, Any]
+    ) -> pd.DataFrame:
+        """A row for each of ``keys``, each group and each point, in which order ``columns`` lie."""
+        at = self.request.at
+        names = [*keys, *groups, "at", *columns]
+        if twice := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
+            raise DataError(
+                f"The result would have two columns named {twice[0]!r}. Copy the column under "
+                "another name in newdata, and use that."
+            )
+        places = np.indices((len(keys), len(groups), len(at))).reshape(3, -1)
+        frames = zip((keys, groups, pd.DataFrame({"at": at})), places, strict=True)
+        parts = [frame.iloc[rows].reset_index(drop=True) for frame, rows in frames]
+        return pd.concat([*parts, pd.DataFrame(columns)], axis="columns")
+
+
+def limit_columns(values: Any, errors: Any, limits: Any) -> dict[str, np.ndarray]:
+    """Rounding must not put an estimate outside its limits."""
+    estimate, (lower, upper) = torch.cat(values).numpy(), torch.cat(limits, dim=1).numpy()
+    return {
+        "estimate": estimate,
+        "se": torch.cat(errors).numpy(),
+        "lower": np.minimum(lower, estimate),
+        "upper": np.maximum(upper, estimate),
+    }
+
+
+def population_for(
+    asked: Averaging,
+    fitted: FittedModel,
+    newdata: Any,
+    by: Any,
+    settings: list[Setting],
+    along: str | None = None,
+) -> Population:
+    population = Population.of(fitted, newdata, by, settings[0], along)
+    check_count(len(settings) * len(population.groups))
+    if asked.request.which != "location":  # whose contrast may be the same in every row
+        population.require_subjects()
+    if newdata is not None:
+        warn_of_distant_rows(asked.state.fit, population.rows(settings[0]))
+    return population
+
+
+def average(
+    asked: Averaging, fitted: FittedModel, chosen: Mapping[str, Any] | None, by: Any, newdata: Any
+) -> pd.DataFrame:
+    settings = settings_of(fitted, chosen)
+    population = population_for(asked, fitted, newdata, by, settings)
+    found = [
+        asked.over(each) for setting in settings for each in asked.mixtures(population, setting)
+    ]
+    columns: dict[str, Any] = limit_columns(
+        *zip(*((each.estimate.values, each.errors, each.limits) for each in found), strict=True)
+    )
+    if asked.of_quantiles and fitted.encoder.response_levels:
+        for name in "estimate", "lower", "upper":
+            columns[name] = as_levels(fitted.encoder, columns[name])
+    table = asked.table(pd.DataFrame(settings, range(len(settings))), population.groups, columns)
+    if len(population.groups) > 1 and not fitted.encoder.formula.terms:
+        warn(
+            "The model has no terms, so every group gets the same average. For each group's own, "
+            f"fit a model of {listing(list(population.groups))}.",
+            DataWarning,
+        )
+    asked.warn(*settings[0])
+    return table

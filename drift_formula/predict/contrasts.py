@@ -1,0 +1,251 @@
+"""Differences and ratios of averages between a covariate's values, and average slopes."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from drift_formula.data.columns import level_name
+from drift_formula.engine.design.layout import full_label
+from drift_formula.engine.device import real
+from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.formula.spelling import listing
+from drift_formula.inference.coefficients import two_sided
+from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.inference.views import ColumnView
+from drift_formula.predict.averages import Averaging, limit_columns, population_for
+from drift_formula.predict.lattice import causes_of
+from drift_formula.predict.mixture import Average
+from drift_formula.predict.population import (
+    Population,
+    Setting,
+    checked_values,
+    column_view,
+    listed,
+    training_values,
+)
+from drift_formula.predict.totals import Linearised
+
+KINDS = {"difference": "-", "ratio": "/"}
+# Of a covariate's range, for a central difference. Its error is of the order of this squared,
+# while the rounding of an integral, divided by it, stays under a millionth.
+_STEP = 1e-5
+_PREDICTORS = ("location", "log_scale", "weights", "loadings")
+
+
+@dataclass(frozen=True)
+class _Contrast:
+    values: Tensor
+    errors: Tensor
+    limits: Tensor
+    pvalues: Tensor
+
+
+def _irregular(average: Average) -> Tensor:
+    """Where no normal error describes it, so that any value within its limits is possible.
+
+    A quantile may move in jumps, and an effect at infinity gives limits that fill the range.
+    """
+    spans = average.limits.diff(dim=0)[0].abs()
+    return average.errors.isnan() | (spans >= 0.999999 * average.width)
+
+
+def _ratio_sign(asked: Averaging) -> int:
+    """What turns a shift of the location into the log of the model's first kind of ratio."""
+    family, encoder = asked.state.fit.family, asked.state.encoder
+    first = next(iter(family.ratios(encoder).values()), None)
+    if first is None or (first.latent and family.intercepts(encoder)["scale"]):
+        raise ValueError("A shift of this model's location is no ratio. Use the difference.")
+    return first.sign
+
+
+def _require_pure_shift(fitted: FittedModel, variable: str) -> None:
+    for spec in fitted.encoder.special:
+        reshapes = spec.traits.enters == "flow" or spec.traits.stratifies or spec.traits.varies
+        if reshapes and variable in fitted.encoder.reads(*spec.expressions):
+            raise ValueError(
+                f"With {spec.label}, the effect of {variable} is no one shift of the location. "
+                "Contrast a mean, a quantile or a probability."
+            )
+
+
+def _require_estimated(fitted: FittedModel, variable: str) -> None:
+    """Refuse a variable all of whose columns were dropped, so that it would seem to do nothing."""
+    encoder = fitted.encoder
+    labels = [
+        full_label(part, term.label)
+        for part, terms in encoder.parts.items()
+        for term in terms.terms
+        if variable in encoder.reads(*term.inputs)
+    ]
+    for fit in (each.fit for each in fitted.parts.values() if each.fit):
+        placed = fit.by_label()
+        for label in labels:
+            if label not in placed or any(fit.active[p.span].any() for p in placed[label]):
+                return
+    if labels:
+        raise DataError(
+            f"The effect of {variable} cannot be estimated: {listing(labels)} was dropped from the "
+            "fit as constant or collinear with earlier terms. Leave out the terms that repeat it."
+        )
+
+
+def _require_common_shift(
+    asked: Averaging, population: Population, settings: list[Setting]
+) -> None:
+    """A shift that is the same in all rows of a group does not depend on how they are counted."""
+    fit, cause = asked.state.predictive, asked.request.cause
+    first, *others = (
+        causes_of(fit.conditional(population.rows(each), quiet=True))[cause].location.flatten()
+        for each in settings
+    )
+    for shifts in (pd.Series((other - first).numpy()) for other in others):
+        groups = shifts.groupby(population.codes)
+        if (groups.max() - groups.min()).max() > 1e-6 * shifts.abs().max():
+            population.require_subjects()
+
+
+def _between(asked: Averaging, a: Average, b: Average, ratio: bool, per: float = 1.0) -> _Contrast:
+    """b against a. A ratio has its limits and its test on the log scale."""
+    if ratio and asked.request.which == "location":
+        shift, sign = _between(asked, a, b, False, per), _ratio_sign(asked)
+        values, limits = (sign * shift.values).exp(), (sign * shift.limits).exp().sort(0).values
+        return _Contrast(values, values * shift.errors, limits, shift.pvalues)
+    if ratio and not all(bool((each.estimate.values >= 0).all()) for each in (a, b)):
+        raise DataError(
+            f"The {asked.request.which} is negative here, so it has no ratio. Use the difference."
+        )
+    change: Linearised = b.estimate.log() - a.estimate.log() if ratio else b.estimate - a.estimate
+    change = change / per
+    values, errors = change.values, change.errors(asked.state.predictive)
+    limits = values + real([[-asked.critical], [asked.critical]]) * errors
+    jumps = _irregular(a) | _irregular(b)
+    ends = [each.limits.log() if ratio else each.limits for each in (a, b)]
+    limits = torch.where(jumps, (ends[1] - ends[0].flip(0)) / per, limits)
+    errors = errors.masked_fill(jumps, math.nan)
+    # An error that is only rounding, as a sandwich may give, tests nothing.
+    statistics = (values / errors).where(errors > 1e-12 * values.abs(), math.nan)
+    pvalues = real(two_sided(statistics.numpy(), asked.df))
+    if ratio:
+        return _Contrast(values.exp(), values.exp() * errors, limits.exp(), pvalues)
+    width = real(a.width).maximum(real(b.width)) / per
+    return _Contrast(values, errors, limits.clamp(-width, width), pvalues)
+
+
+def _levels(fitted: FittedModel, view: ColumnView) -> list[Any]:
+    """The training values, after any reference level that the formula chose."""
+    encoder, values = fitted.encoder, training_values(fitted, view)
+    codings = (c for x, c in encoder.factors.items() if encoder.reads(x) == (view.name,))
+    names = [level_name(value) for value in values]
+    bases = {c.base for c in codings if set(c.levels) == set(names) and c.base != names[0]}
+    return sorted(values, key=lambda value: level_name(value) not in bases)
+
+
+def _nudged(population: Population, view: ColumnView, step: float) -> list[Setting]:
+    """Each row a step down and a step up. At an end of the range both steps are taken inwards."""
+    x, (low, high) = population.values(view.name), view.values
+    x = np.where((low <= x) & (x <= high), x.clip(low + step, high - step), x)
+    restore = population.encoder.restore
+    return [{view.name: restore(view.name, x + shift).array} for shift in (-step, step)]
+
+
+def _slope_step(asked: Averaging, population: Population, view: ColumnView) -> float:
+    """A step over which every row's predictors are straight, or a refusal where they jump."""
+    low, high = view.values
+
+    def slopes(step: float) -> Tensor:
+        down, up = (population.rows(setting) for setting in _nudged(population, view, step))
+        fit, moves = asked.state.predictive, list[Tensor]()
+        for before, after in zip(
+            *(causes_of(fit.conditional(r, quiet=True)) for r in (down, up)), strict=True
+        ):
+            names = [name for name in _PREDICTORS if hasattr(before, name)]
+            moves += [(getattr(after, name) - getattr(before, name)).flatten() for name in names]
+        return torch.cat(moves) / step
+
+    step = _STEP * (high - low)
+    if view.logarithmic:
+        step = min(step, 1e-3 * low)
+    coarse, fine = slopes(step), slopes(step / 2)
+    if (coarse - fine).abs().sum() > 0.05 * fine.abs().sum() or not fine.any():
+        raise DataError(
+            f"The model changes in steps along {view.name}, or is flat or infinitely steep at "
+            "these rows, so it has no slope. Compare two values with values=(a, b)."
+        )
+    return step
+
+
+def contrast(
+    asked: Averaging,
+    fitted: FittedModel,
+    variable: str,
+    values: Any,
+    kind: str,
+    by: Any,
+    newdata: Any,
+) -> pd.DataFrame:
+    if kind not in KINDS:
+        raise ValueError(f"kind must be 'difference' or 'ratio', not {kind!r}.")
+    view, ratio = column_view(fitted, variable), kind == "ratio"
+    _require_estimated(fitted, variable)
+    if asked.request.which == "location":
+        _require_pure_shift(fitted, variable)
+    if asked.of_quantiles and fitted.encoder.response_levels:
+        raise ValueError(
+            f"The {asked.request.which} of {fitted.measured} is a level, and levels have no "
+            f'{kind}. Contrast which="probabilities" or "cdf", or list the levels with average().'
+        )
+    if values is None and view is None:
+        raise DataError(
+            f"The range of {variable!r} is known only to a model saved with data=True. "
+            "Give values=."
+        )
+    if slope := values is None and view is not None and view.continuous:
+        assert view is not None
+        if variable in fitted.encoder.trial_columns:
+            raise DataError(f"{variable} counts trials, so it has no slope. Give values=(a, b).")
+        jumps = asked.state.fit.family.support.discrete or fitted.encoder.model.stepwise
+        if asked.of_quantiles and jumps:
+            raise ValueError(
+                "The quantiles of a count or of a step curve move in jumps, so they have no slope. "
+                "Give values=(a, b)."
+            )
+        population = population_for(asked, fitted, newdata, by, [{}, {}], variable)
+        step = _slope_step(asked, population, view)
+        settings, per = _nudged(population, view, step), 2 * step
+        names = ["ratio per unit" if ratio else "slope"]
+    else:
+        if values is None and view is not None:
+            values = _levels(fitted, view)
+        values = checked_values(fitted, variable, listed(values))
+        if len(set(words := [level_name(value) for value in values])) < max(len(words), 2):
+            raise DataError(
+                f"A contrast needs two or more distinct values of {variable}, not {words}."
+            )
+        settings, per = [{variable: value} for value in values], 1.0
+        population = population_for(asked, fitted, newdata, by, settings)
+        names = [f"{word} {KINDS[kind]} {words[0]}" for word in words[1:]]
+
+    if population.split:
+        _require_common_shift(asked, population, settings)
+    first = [(each, asked.over(each)) for each in asked.mixtures(population, settings[0])]
+    found = [
+        _between(asked, a, asked.over(replace(b, twin=twin) if slope else b), ratio, per)
+        for setting in settings[1:]
+        for (twin, a), b in zip(first, asked.mixtures(population, setting), strict=True)
+    ]
+    columns = limit_columns(*zip(*((c.values, c.errors, c.limits) for c in found), strict=True))
+    columns["pvalue"] = torch.cat([each.pvalues for each in found]).numpy()
+    if not columns["se"].any() and (columns["estimate"] == ratio).all():
+        warn(
+            f"{variable} changes nothing here, so the contrast has no error. If a function of "
+            "your own reads it, that must work row by row, and not centre or rank its column.",
+            DataWarning,
+        )
+    table = asked.table(pd.DataFrame({"contrast": names}), population.groups, columns)
+    asked.warn(variable)
+    return table

@@ -1,0 +1,297 @@
+"""The fitted distribution of each row, with the manners of a frozen scipy distribution."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from drift_formula.data import Encoder
+from drift_formula.data.rounding import snap_to, to_whole
+from drift_formula.engine.device import on_cpu, real
+from drift_formula.exceptions import DataWarning, warn
+from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.limits import check_predictions
+from drift_formula.predict.lattice import by_lattice
+
+_AT_ONCE = 600_000  # values held by one step
+_TAIL = 0.05
+
+
+def level_numbers(encoder: Encoder) -> np.ndarray | None:
+    """An ordinal response's own numbers if it has rising ones, and otherwise 0, 1, 2, ..."""
+    levels = encoder.response_levels
+    if not levels:
+        return None
+    numbers = pd.to_numeric(pd.Series(levels), errors="coerce").to_numpy(dtype=float)
+    usable = np.isfinite(numbers).all() and (np.diff(numbers) > 0).all()
+    return (
+        numbers
+        if usable and encoder.model.outcome == "ordinal"
+        else np.arange(len(levels), dtype=float)
+    )
+
+
+def row_chunks(
+    conditional: PredictiveDistribution, points: int, inverts: bool = False
+) -> Iterator[slice]:
+    """Rows few enough for the flow's basis at so many points each to stay small."""
+    draws, own, size = conditional.weights.shape
+    cost = (max(points, 1) + conditional.effort) * conditional.copies * draws * max(
+        size, 4
+    ) + draws * 515 * (inverts and own > 1)
+    step = max(1, _AT_ONCE // cost)
+    return (slice(start, start + step) for start in range(0, len(conditional), step))
+
+
+def integral_points(conditional: PredictiveDistribution) -> int:
+    """About how many points an integral over a row's distribution takes."""
+    if not len(conditional) or not conditional.stepwise:
+        return 330 * (1 + 2 * len(getattr(conditional, "causes", ())))
+    return 2 * len(conditional.take(slice(1000)).knots())
+
+
+def expectation(
+    conditional: PredictiveDistribution, levels: np.ndarray | None, order: int = 1, about: Any = 0.0
+) -> Tensor:
+    """E (Y - about)^order, where an ordinal response takes the values ``levels``."""
+    if levels is None:
+        return conditional.moment(order, about)
+    probabilities = conditional.logpdf(real(np.arange(len(levels)))[:, None]).exp()
+    return (probabilities * (real(levels)[:, None] - about) ** order).sum(0)
+
+
+def warn_of_tail(
+    conditional: PredictiveDistribution, open_ends: tuple[bool, bool], means: np.ndarray
+) -> None:
+    """Past the last response or censoring time the data say nothing, yet a mean depends on it."""
+    if conditional.seen is None:
+        return
+    low, high = conditional.seen[:, None, None]
+    dragged = (real(means) > high[0]) & conditional.support.exponential
+    if not (any(open_ends) or dragged.any()) or not len(conditional):
+        return
+    below, above = conditional.logcdf(low)[0].exp(), conditional.logsf(high)[0].exp()
+    # Either censoring hides much of the probability, or a thin tail holds most of the mean.
+    resting = (open_ends[0] * below + open_ends[1] * above > _TAIL) | (dragged & (above < _TAIL))
+    if count := int(resting.sum()):
+        warn(
+            f"The mean rests on the extrapolated tail in {count:,} of {len(conditional):,} rows: "
+            "much of it comes from past the range in which the response was seen. Prefer the "
+            "median or a survival probability.",
+            DataWarning,
+        )
+
+
+def warn_of_follow_up(
+    conditional: PredictiveDistribution, open_ends: tuple[bool, bool], what: str, values: np.ndarray
+) -> None:
+    """``values`` are quantiles, with a row for each of the conditional's."""
+    if conditional.seen is None or not (any(open_ends) or conditional.stepwise):
+        return
+    low, high = conditional.seen.tolist()
+    if conditional.stepwise:
+        if count := int(np.isinf(values).any(1).sum()):
+            warn(
+                f"The {what} is not reached within follow-up, which ends at {high:.6g}, in "
+                f"{count:,} of {len(values):,} rows, and is given there as inf. Prefer "
+                'which="survival" or "rmst" within that range.',
+                DataWarning,
+            )
+        return
+    beyond = (open_ends[0] & (values < low)) | (open_ends[1] & (values > high))
+    if count := int((beyond & ~np.isin(values, conditional.support.limits)).any(1).sum()):
+        warn(
+            f"The {what} is not reached within follow-up in {count:,} of {len(values):,} rows: the "
+            f"response was seen from {low:.6g} to {high:.6g}, and beyond that it is extrapolated. "
+            'Prefer which="survival" within that range.',
+            DataWarning,
+        )
+
+
+def warn_of_late_times(conditional: PredictiveDistribution, times: Tensor, name: str) -> None:
+    """``times`` are (points, rows or 1). No row was followed past its stratum's last time."""
+    if (ends := conditional.follow_up) is None or not len(conditional):
+        return
+    times = real(snap_to(times.numpy(), np.unique(ends.numpy())))
+    times, ends = torch.broadcast_tensors(times, ends)
+    if (late := (times > ends) & times.isfinite()).any():
+        how = "stays at its last value" if conditional.stepwise else "is extrapolated"
+        where = " in some rows' stratum" * bool(ends.max() > ends[late].min())
+        warn(
+            f"{name}={float(times[late].min()):.6g} is past follow-up, which ends at "
+            f"{float(ends[late].min()):.6g}{where}. The data say nothing of the curve there, and "
+            f"it {how}.",
+            DataWarning,
+        )
+
+
+@on_cpu
+@dataclass(frozen=True, eq=False, repr=False)
+class Distribution:
+    """A distribution for each row, as ``results.distribution`` returns it.
+
+    Arguments broadcast against the rows, which lie along the last axis, as in scipy: give a column
+    such as ``y[:, None]`` to evaluate every row at every value. Rows with a missing covariate give
+    NaN. An ordinal response takes the values in `levels`.
+
+    Examples
+    --------
+    >>> from drift_formula import drift
+    >>> data = {"x": [0, 0, 1, 1], "y": [-1.0, 1.0, 4.0, 6.0]}
+    >>> law = drift("y | x ~ normal", data).fit().distribution({"x": [0, 1]})
+    >>> law.cdf([0, 6]).round(3).tolist(), law.std().round(3).tolist()
+    ([0.5, 0.841], [1.0, 1.0])
+    """
+
+    _conditional: PredictiveDistribution
+    _kept: np.ndarray
+    _rows: int
+    _levels: np.ndarray | None
+    _open_ends: tuple[bool, bool]
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def __repr__(self) -> str:
+        return (
+            f"<{'Discrete' if self.discrete else 'Continuous'} distribution of {self._rows:,} rows>"
+        )
+
+    @property
+    def discrete(self) -> bool:
+        """Whether the response is a count or a level."""
+        return self._conditional.support.discrete
+
+    @property
+    def levels(self) -> np.ndarray | None:
+        """Each ordinal level's number: its own if all are rising numbers, else its position."""
+        return None if self._levels is None else self._levels.copy()
+
+    def _map(self, method: str, x: ArrayLike, inverts: bool = False) -> np.ndarray:
+        values = np.asarray(x, dtype=float)
+        shape = np.broadcast_shapes(values.shape, (self._rows,))
+        check_predictions(self._rows, math.prod(shape) // max(self._rows, 1))
+        shared = self._rows == 1 or values.shape[-1:] in ((), (1,))
+        points = (
+            values.reshape(-1, 1) if shared else values.reshape(math.prod(shape[:-1]), self._rows)
+        )
+        result = np.full((len(points), self._rows), np.nan)
+        for start in range(0, len(points), 4096):
+            some = slice(start, start + 4096)
+            for rows in row_chunks(self._conditional, len(points[some]), inverts):
+                at = real(points[some] if shared else points[some, self._kept[rows]])
+                result[some, self._kept[rows]] = getattr(self._conditional.take(rows), method)(at)
+        return result.reshape(shape)
+
+    def _positions(self, y: ArrayLike) -> np.ndarray:
+        """Values on the engine's scale. One between two levels is half a step above the lower."""
+        values = np.asarray(y, dtype=float)
+        if self._levels is None:
+            return to_whole(values) if self.discrete else values
+        below = np.searchsorted(self._levels, values, "right") - 1.0
+        return np.where(np.isnan(values), np.nan, below + 0.5 * ~np.isin(values, self._levels))
+
+    def _quantile(self, z: Tensor) -> np.ndarray:
+        found = self._map("at_latent", z.numpy(), inverts=True)
+        found = np.where(np.isnan(z.numpy()), np.nan, found)
+        return (
+            found
+            if self._levels is None
+            else np.interp(found, np.arange(len(self._levels)), self._levels)
+        )
+
+    def logcdf(self, y: ArrayLike) -> np.ndarray:
+        """log P(Y <= y)."""
+        return self._map("logcdf", self._positions(y))
+
+    def logsf(self, y: ArrayLike) -> np.ndarray:
+        """log P(Y > y)."""
+        return self._map("logsf", self._positions(y))
+
+    def logpdf(self, y: ArrayLike) -> np.ndarray:
+        """The log density, or the log probability of a discrete value or of a bound."""
+        return self._map("logpdf", self._positions(y))
+
+    def cdf(self, y: ArrayLike) -> np.ndarray:
+        """P(Y <= y)."""
+        return np.exp(self.logcdf(y))
+
+    def sf(self, y: ArrayLike) -> np.ndarray:
+        """P(Y > y)."""
+        return np.exp(self.logsf(y))
+
+    def pdf(self, y: ArrayLike) -> np.ndarray:
+        """The density, or the probability of a discrete value or of a bound."""
+        return np.exp(self.logpdf(y))
+
+    logpmf, pmf = logpdf, pdf
+
+    def ppf(self, q: ArrayLike) -> np.ndarray:
+        """The smallest y with P(Y <= y) >= q."""
+        return self._quantile(self._conditional.base.ppf(torch.tensor(np.asarray(q, dtype=float))))
+
+    def isf(self, q: ArrayLike) -> np.ndarray:
+        """The smallest y with P(Y > y) <= q."""
+        return self._quantile(self._conditional.base.isf(torch.tensor(np.asarray(q, dtype=float))))
+
+    def median(self) -> np.ndarray:
+        """The quantile of order one half. It warns where that lies past follow-up."""
+        medians = self.ppf(0.5)
+        warn_of_follow_up(self._conditional, self._open_ends, "median", medians[self._kept, None])
+        return medians
+
+    def interval(self, confidence: float) -> tuple[np.ndarray, np.ndarray]:
+        """The central interval that holds this much of each distribution."""
+        if not 0 <= confidence <= 1:
+            raise ValueError(f"confidence must lie between 0 and 1, not {confidence!r}.")
+        return self.ppf((1 - confidence) / 2), self.isf((1 - confidence) / 2)
+
+    def support(self) -> tuple[np.ndarray, np.ndarray]:
+        """The least and the greatest possible value."""
+        return self.interval(1.0)
+
+    def _moments(
+        self, conditional: PredictiveDistribution, order: int, about: np.ndarray
+    ) -> Tensor:
+        found, levels = real(np.empty(len(conditional))), self._levels
+        for rows in row_chunks(conditional, 330 if levels is None else len(levels), True):
+            found[rows] = expectation(conditional.take(rows), levels, order, real(about[rows]))
+        return found
+
+    def mean(self) -> np.ndarray:
+        """The mean. It warns where it rests on an extrapolated tail."""
+
+        def integrate(conditional: PredictiveDistribution) -> Tensor:
+            return self._moments(conditional, 1, np.zeros(len(conditional)))[:, None]
+
+        means = np.full(self._rows, np.nan)
+        means[self._kept] = by_lattice(self._conditional, integrate)[:, 0]
+        warn_of_tail(self._conditional, self._open_ends, means[self._kept])
+        return means
+
+    def var(self) -> np.ndarray:
+        """The variance."""
+        mean = self.mean()
+        variances, about = mean.copy(), np.nan_to_num(mean[self._kept], posinf=0)
+        variances[self._kept] = self._moments(self._conditional, 2, about)
+        return np.where(np.isinf(mean), np.inf, variances)
+
+    def std(self) -> np.ndarray:
+        """The standard deviation."""
+        return np.sqrt(self.var())
+
+    def rvs(
+        self, size: int | tuple[int, ...] | None = None, random_state: Any = None
+    ) -> np.ndarray:
+        """Random values: one for each row, or an array of this size whose last axis is the rows."""
+        shape = (self._rows,) if size is None else tuple(np.atleast_1d(size))
+        if self._rows != 1 and shape[-1:] != (self._rows,):
+            raise ValueError(f"size must end in the number of rows, as in (100, {self._rows}).")
+        check_predictions(self._rows, math.prod(map(int, shape)) // max(self._rows, 1))
+        return self.ppf(np.random.default_rng(random_state).uniform(1e-300, 1, shape))

@@ -1,0 +1,193 @@
+"""Predictions, and their confidence limits by the delta method."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from drift_formula.data import Dataset, Encoder
+from drift_formula.engine.design.layout import PARTS
+from drift_formula.engine.device import on_cpu, real
+from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.families.hazards.distribution import Given
+from drift_formula.fitting.fit import Fit, Predictive
+from drift_formula.inference.coefficients import critical_value, origin
+from drift_formula.limits import check_predictions
+from drift_formula.predict.delta import row_errors
+from drift_formula.predict.distribution import integral_points, level_numbers, row_chunks
+from drift_formula.predict.lattice import by_lattice
+from drift_formula.predict.quantities import (
+    QUANTILE,
+    QUANTITIES,
+    Evaluate,
+    Quantity,
+    Request,
+    as_levels,
+    mean_of,
+    quantile_link,
+)
+from drift_formula.predict.step_quantiles import band_crossings
+
+_CELLS = 600_000  # pairs of a row and a point, times the numbers that each holds, in one step
+
+
+def _uncentring(fit: Fit, part: str) -> tuple[float, Tensor]:
+    """A learnt flow holds the location's centring. The scale keeps its reference point."""
+    if part == "location" and fit.family.holds_intercept:
+        return origin(fit, part)
+    return fit.family.origin(part), torch.zeros_like(fit.theta)
+
+
+def _predictor(fit: Fit, part: str) -> Quantity:
+    constant, slopes = _uncentring(fit, part)
+    shift, unit = constant + float(slopes @ fit.theta), fit.predictors[part].unit
+
+    def link(conditional: PredictiveDistribution, _: Tensor) -> Tensor:
+        values = conditional.location if part == "location" else conditional.log_scale
+        return shift + unit * values.mean(0)
+
+    def restore(_: PredictiveDistribution, linked: Tensor, at: Tensor) -> Tensor:
+        return linked if part == "location" else linked.exp()
+
+    return Quantity("", lambda c, at: restore(c, link(c, at), at), link, restore)
+
+
+@on_cpu
+@dataclass(frozen=True, eq=False, repr=False)
+class Prediction:
+    """Predictions with confidence limits, as ``results.get_prediction`` returns them.
+
+    Examples
+    --------
+    >>> from drift_formula import drift
+    >>> data = {"x": [0, 0, 1, 1], "y": [-1.0, 1.0, 4.0, 6.0]}
+    >>> drift("y | x ~ normal", data).fit().get_prediction({"x": [1]}).summary_frame().round(2)
+       row  at  estimate  lower  upper
+    0    0 NaN       5.0   3.61   6.39
+    """
+
+    _fit: Predictive
+    _encoder: Encoder
+    _rows: Dataset
+    _request: Request
+    _conditional: PredictiveDistribution
+    _given: Tensor | None = None
+
+    def __repr__(self) -> str:
+        return f"<Prediction of the {self._request.which} for {len(self._rows.index):,} rows>"
+
+    @property
+    def _quantity(self) -> Quantity:
+        which = self._request.which
+        if which == "mean":
+            return mean_of(level_numbers(self._encoder))
+        if which in PARTS and isinstance(self._fit, Fit):
+            return _predictor(self._fit, which)
+        return self._request.quantity
+
+    @cached_property
+    def _knots(self) -> int:
+        """The points at which a row's flow is evaluated, beyond those that were asked for."""
+        return integral_points(self._conditional) if self._quantity.integral else 0
+
+    @cached_property
+    def _estimates(self) -> np.ndarray:
+        """(kept rows, points)."""
+        if self._quantity.integral:
+            return by_lattice(self._conditional, self._values).numpy()
+        return self._values(self._conditional).numpy()
+
+    def _values(self, conditional: PredictiveDistribution) -> Tensor:
+        points, quantity = self._request.points, self._quantity
+        values = points.new_empty(len(conditional), len(points))
+        inverts = quantity.takes != "values" or quantity.integral
+        for rows in row_chunks(conditional, len(points) + self._knots, inverts):
+            values[rows] = quantity.value(conditional.take(rows), points).T
+        return values
+
+    def _shown(self, values: np.ndarray) -> Any:
+        """A column of all the caller's rows. The quantiles of levels are levels."""
+        if self._quantity is not QUANTILE or not self._encoder.response_levels:
+            return values
+        return as_levels(self._encoder, values)
+
+    @property
+    def predicted(self) -> pd.Series | pd.DataFrame:
+        """The estimates, as ``predict`` returns them."""
+        values, request, index = self._rows.spread(self._estimates), self._request, self._rows.index
+        if request.labels is None:
+            return pd.Series(self._shown(values[:, 0]), index, name=request.which)
+        if self._quantity is QUANTILE and self._encoder.response_levels:
+            frame = pd.DataFrame(dict(enumerate(map(self._shown, values.T))), index)
+            return frame.set_axis(request.labels, axis="columns")
+        return pd.DataFrame(values, index, request.labels)
+
+    def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
+        """The predictions with pointwise confidence intervals, which are not for a new response.
+
+        Returns
+        -------
+        DataFrame
+            ``row`` (the label in the data's index), ``at``, ``estimate``, ``lower`` and ``upper``.
+            It is on the index of the data, with each label repeated for each value of ``at``.
+        """
+        index, at = self._rows.index, self._request.at
+        check_predictions(len(index), 6 * len(at))  # five columns and the index
+        critical, estimates = critical_value(alpha), self._estimates
+        limits = np.empty((2, *estimates.shape))
+        effort = 20 * (1 + self._knots + self._conditional.effort) * self._conditional.copies
+        size = _CELLS // (max(len(self._fit.covariance), effort) * len(self._request.points)) + 1
+        for start in range(0, len(estimates), size):
+            rows = slice(start, start + size)
+            limits[:, rows] = torch.stack(self._limits(rows, critical)).mT
+        # A falling link swaps the limits, and rounding must not put the estimate outside them.
+        columns = {
+            "estimate": estimates,
+            "lower": np.minimum(limits.min(0), estimates),
+            "upper": np.maximum(limits.max(0), estimates),
+        }
+        labels = index.repeat(len(at)) if len(at) > 1 else index
+        keys = {
+            "row": labels.to_flat_index(),
+            "at": at.take(np.tile(np.arange(len(at)), len(index))),
+        }
+        shown = {name: self._shown(self._rows.spread(v).ravel()) for name, v in columns.items()}
+        return pd.DataFrame(keys | shown, labels)
+
+    def _limits(self, chosen: slice, critical: float) -> tuple[Tensor, Tensor]:
+        conditional, points = self._conditional.take(chosen), self._request.points
+        if conditional.stepwise and self._quantity is QUANTILE:
+
+            def band(y: Tensor) -> tuple[Tensor, Tensor]:
+                hazards, errors = self._linked(chosen, QUANTITIES["cumhazard"].link, y)
+                return hazards, critical * errors
+
+            return band_crossings(conditional, points, band)
+        link = self._quantity.link
+        if self._quantity is QUANTILE:
+            link = partial(quantile_link, known=real(self._estimates[chosen]).T.reshape(1, -1))
+        linked, errors = self._linked(chosen, link, points)
+        low, high = (linked + sign * critical * errors for sign in (-1, 1))
+        restore = self._quantity.restore
+        return restore(conditional, low, points), restore(conditional, high, points)
+
+    def _linked(self, chosen: slice, link: Evaluate, points: Tensor) -> tuple[Tensor, Tensor]:
+        """A quantity on its link scale and its standard error, each (points, rows)."""
+        rows = self._rows.take(chosen)
+        if self._request.which == "location" and isinstance(fit := self._fit, Fit):
+            shift = _uncentring(fit, "location")[1] / fit.predictors["location"].unit
+            errors = row_errors(fit, rows, 1, lambda c: c.location[0], shift)[1]
+            return real(self._estimates[chosen]).T, errors * abs(fit.predictors["location"].unit)
+
+        def of_pairs(pairs: PredictiveDistribution) -> Tensor:
+            if self._given is not None:
+                pairs = Given.of(pairs, self._given[:, chosen].repeat(1, len(points)))
+            return link(pairs, points.expand(-1, len(rows)).reshape(1, -1))
+
+        linked, errors = row_errors(self._fit, rows, len(points), of_pairs)
+        # Outside the support the answer is certain.
+        return linked, errors.masked_fill(linked.isinf(), 0.0)

@@ -1,0 +1,287 @@
+"""What can be predicted, each on a scale where normal confidence limits stay in range."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from drift_formula.data import Encoder
+from drift_formula.data.causes import find_cause
+from drift_formula.distributions.standard import log1mexp
+from drift_formula.engine.design.layout import PARTS
+from drift_formula.engine.device import real
+from drift_formula.exceptions import DataError
+from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.formula.spelling import listing, suggest
+from drift_formula.inference.state import State
+from drift_formula.predict.distribution import expectation
+
+Evaluate = Callable[[PredictiveDistribution, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """``value`` gives (points, rows). Its limits are those of ``link``, through ``restore``.
+
+    ``takes`` is what ``at`` holds: ``values`` of the response, ``probabilities``, or nothing.
+    ``restore`` is given the linked values, and then those points. An ``integral`` evaluates each
+    row's distribution at all its knots.
+    """
+
+    takes: str
+    value: Evaluate
+    link: Evaluate
+    restore: Callable[[PredictiveDistribution, Tensor, Tensor], Tensor]
+    integral: bool = False
+
+
+def _latent(conditional: PredictiveDistribution, y: Tensor) -> Tensor:
+    return conditional.latent(y)[0]
+
+
+def _of_latent(function: Callable[[Any, Tensor], Tensor], value: Evaluate) -> Quantity:
+    """The limits of a step curve are those of its cumulative hazard, as in R's survfit."""
+
+    def link(conditional: PredictiveDistribution, y: Tensor) -> Tensor:
+        return conditional.hazards(y)[0] if conditional.stepwise else _latent(conditional, y)
+
+    def restore(conditional: PredictiveDistribution, z: Tensor, _: Tensor) -> Tensor:
+        return function(conditional.base, z.clamp(min=0).log() if conditional.stepwise else z)
+
+    return Quantity("values", value, link, restore)
+
+
+def _of_log(log: Evaluate) -> Quantity:
+    """A density or a hazard, which at a value that has mass is a probability."""
+
+    def link(conditional: PredictiveDistribution, y: Tensor) -> Tensor:
+        logs = log(conditional, y)
+        mass = conditional.support.has_mass(y)
+        return logs - log1mexp(logs.clamp(max=-1e-300).where(mass, -math.inf))
+
+    return Quantity(
+        "values",
+        lambda c, y: log(c, y).exp(),
+        link,
+        lambda c, value, y: value.sigmoid().where(c.support.has_mass(y), value.exp()),
+    )
+
+
+def _quantile(conditional: PredictiveDistribution, p: Tensor) -> Tensor:
+    return conditional.at_latent(conditional.base.ppf(p))
+
+
+def quantile_link(
+    conditional: PredictiveDistribution, p: Tensor, known: Tensor | None = None
+) -> Tensor:
+    """The latent quantile, moving with the parameters as the latent value at the estimate does."""
+    with torch.no_grad():
+        y = _quantile(conditional, p) if known is None else known
+    z = _latent(conditional, y.clamp(max=conditional.support.below_top)).nan_to_num(0.0, 0.0, 0.0)
+    return conditional.base.ppf(p) + z - z.detach()
+
+
+def mean_of(levels: np.ndarray | None) -> Quantity:
+    """The mean, with limits on the logit scale between two ends, and on the log scale from one."""
+
+    def ends(conditional: PredictiveDistribution) -> tuple[float, float]:
+        return conditional.support.limits if levels is None else (levels[0], levels[-1])
+
+    def value(conditional: PredictiveDistribution, _: Tensor) -> Tensor:
+        return expectation(conditional, levels)[None]
+
+    def link(conditional: PredictiveDistribution, at: Tensor) -> Tensor:
+        mean, (low, high) = value(conditional, at), ends(conditional)
+        if math.isfinite(high - low):
+            return ((mean - low) / (high - low)).logit(1e-15)
+        if math.isfinite(high):
+            return (high - mean).log()
+        return (mean - low).log() if math.isfinite(low) else mean
+
+    def restore(conditional: PredictiveDistribution, linked: Tensor, _: Tensor) -> Tensor:
+        low, high = ends(conditional)
+        if math.isfinite(high - low):
+            return (low + (high - low) * linked.sigmoid()).clamp(max=high)
+        if math.isfinite(high):
+            return high - linked.exp()
+        return low + linked.exp() if math.isfinite(low) else linked
+
+    return Quantity("", value, link, restore, integral=True)
+
+
+def incidence_of(cause: int) -> Quantity:
+    """Of the cause at this position."""
+    return Quantity(
+        "values",
+        lambda c, y: c.incidence(y, cause),
+        lambda c, y: c.incidence(y, cause).logit(),
+        lambda c, linked, _: linked.sigmoid(),
+        integral=True,
+    )
+
+
+def _restricted_link(conditional: PredictiveDistribution, limit: Tensor) -> Tensor:
+    """The logit between the least value and the limit, or else the log of what is lost."""
+    mean, low = conditional.restricted_moment(limit), conditional.support.limits[0]
+    lost = (limit - mean).clamp(min=0).log()
+    return lost - (mean - low).log() if math.isfinite(low) else lost
+
+
+def _restricted(conditional: PredictiveDistribution, linked: Tensor, limit: Tensor) -> Tensor:
+    low = conditional.support.limits[0]
+    lost = (limit - low) * linked.sigmoid() if math.isfinite(low) else linked.exp()
+    return limit - lost
+
+
+QUANTILE = Quantity("probabilities", _quantile, quantile_link, lambda c, z, _: c.at_latent(z))
+DENSITY = _of_log(lambda c, y: c.logpdf(y))
+QUANTITIES = {
+    "median": QUANTILE,
+    "quantile": QUANTILE,
+    "cdf": _of_latent(lambda base, z: base.logcdf(z).exp(), lambda c, y: c.logcdf(y).exp()),
+    "survival": _of_latent(lambda base, z: base.logsf(z).exp(), lambda c, y: c.logsf(y).exp()),
+    "density": DENSITY,
+    "hazard": _of_log(lambda c, y: c.log_hazard(y)),
+    "cumhazard": _of_latent(lambda base, z: base.logsf(z).abs(), lambda c, y: c.logsf(y).abs()),
+    "probabilities": DENSITY,
+    "rmst": Quantity(
+        "values", lambda c, t: c.restricted_moment(t), _restricted_link, _restricted, integral=True
+    ),
+    "incidence": incidence_of(0),
+    "proportion": Quantity(
+        "",
+        lambda c, _: c.proportion(),
+        lambda c, _: c.proportion().logit(1e-300),
+        lambda c, linked, _: linked.sigmoid(),
+    ),
+}
+WHICH = ("mean", *QUANTITIES, "location", "scale")
+
+
+def taken_by(which: str | None) -> str:
+    """What ``at`` holds for this quantity, if anything."""
+    return QUANTITIES[which].takes if which in QUANTITIES and which != "median" else ""
+
+
+@dataclass(frozen=True)
+class Request:
+    """A checked ``which`` and ``at``. ``labels`` is None where the answer is one value a row.
+
+    ``cause`` is a position among the model's causes.
+    """
+
+    which: str
+    points: Tensor
+    labels: pd.Index | None
+    at: pd.Index
+    cause: int = 0
+
+    @property
+    def quantity(self) -> Quantity:
+        """Unless it is the mean or a predictor."""
+        return incidence_of(self.cause) if self.which == "incidence" else QUANTITIES[self.which]
+
+    @classmethod
+    def of(cls, state: State, which: str | None, at: Any, cause: Any = None) -> "Request":
+        encoder, outcome = state.encoder, state.encoder.model.outcome
+        largest = getattr(state.fit.family.support, "largest", 0.0)
+        if which is None:
+            usual = {
+                "incidence": encoder.model.subdistribution or cause is not None,
+                "location": encoder.model.matched,
+                "probabilities": outcome == "ordinal",
+                "median": encoder.censored,
+                "proportion": encoder.formula.response.trials,
+            }
+            which = next((name for name, applies in usual.items() if applies), "mean")
+        if which not in WHICH:
+            hint = suggest(str(which), (*WHICH, "terms"))
+            raise ValueError(
+                f"which={which!r} is not known.{hint} Choose from {listing(WHICH, 20)}. "
+                'predict also takes "terms".'
+            )
+        if which == "probabilities" and outcome in ("real", "positive"):
+            raise ValueError(f"{encoder.model.name} is continuous: ask for its density or its cdf.")
+        place = _place_of(encoder, which, cause)
+        if not (takes := taken_by(which)):
+            if at is not None:
+                raise ValueError(
+                    f"which={which!r} takes no at=. Say what to predict there, as in which='cdf'."
+                )
+            return cls(which, real([[0.5]]), None, pd.Index([np.nan]), place)
+        if at is None and takes == "values" and encoder.response_levels:
+            at = level_labels(encoder)
+        elif at is None and takes == "values" and outcome == "count" and largest <= 1000:
+            at = np.arange(int(largest) + 1)
+        elif at is None:
+            takes = "times" if takes == "values" and outcome == "positive" else takes
+            raise ValueError(f"which={which!r} needs at=, the {takes} at which to evaluate it.")
+        points = encoder.response_values(at) if takes == "values" else _probabilities(at)
+        if not len(points):
+            raise ValueError("at is empty.")
+        least = -np.inf if outcome == "real" else 0
+        if which == "rmst" and not ((least < points) & (points < np.inf)).all():
+            raise DataError(f"The restricted mean needs a finite horizon above 0, not at={at!r}.")
+        labels = pd.Index(list(at) if np.ndim(at) else [at])
+        return cls(which, real(points)[:, None], labels if np.ndim(at) else None, labels, place)
+
+
+def _place_of(encoder: Encoder, which: str, cause: Any) -> int:
+    """The position of the cause, once the model is known to have this quantity."""
+    model, causes = encoder.model, encoder.causes
+    if not causes and (which == "incidence" or cause is not None):
+        raise ValueError(
+            "Only the response Causes(time, status) has causes and their incidence. With one kind "
+            'of event, ask for which="cdf".'
+        )
+    if which == "rmst" and encoder.response_levels:
+        raise ValueError('Levels have no restricted mean. Ask for which="cdf".')
+    if model.subdistribution and which not in ("incidence", "cumhazard", "location"):
+        raise ValueError(
+            f"{model.name} models the incidence of cause {model.cause} alone, so it has no "
+            f"{which}. "
+            'Ask for which="incidence", or fit a hazard for each cause with coxph.'
+        )
+    if not causes or (cause is None and which not in ("incidence", *PARTS)):
+        return 0
+    if which not in ("incidence", "hazard", "cumhazard", *PARTS):
+        raise ValueError(
+            f"The {which} is that of the first event of any cause, so it takes no cause=. For one "
+            'cause, ask for which="incidence".'
+        )
+    return find_cause(cause, causes, "cause=")
+
+
+def _probabilities(at: Any) -> np.ndarray:
+    try:
+        points = np.atleast_1d(np.asarray(at, dtype=float))
+    except (TypeError, ValueError):
+        points = np.array([np.nan])
+    if points.ndim > 1 or not ((points >= 0) & (points <= 1)).all():
+        raise DataError(f"For quantiles, at must hold probabilities between 0 and 1, not {at!r}.")
+    return points
+
+
+def level_labels(encoder: Encoder) -> pd.Index:
+    """The response's levels as its column held them: bools, numbers or text."""
+    levels = pd.Index(encoder.response_levels)
+    if set(levels) <= {"False", "True"}:
+        return pd.Index(levels == "True")
+    try:
+        numbers = pd.Index(pd.to_numeric(levels.tolist()))
+    except ValueError:
+        return levels
+    spelt = [f"{number:.15g}" for number in numbers]
+    return numbers if spelt == list(levels) else levels
+
+
+def as_levels(encoder: Encoder, positions: np.ndarray) -> Any:
+    """The response's levels at these positions, which may be NaN."""
+    labels = level_labels(encoder)
+    found = pd.Categorical.from_codes(np.nan_to_num(positions, nan=-1).astype(int), labels, True)
+    return np.asarray(found) if labels.dtype.kind in "iuf" else found

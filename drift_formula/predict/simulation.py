@@ -1,0 +1,132 @@
+"""Paths simulated from a model with lags, each step drawn given the path so far."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from drift_formula.data import Encoder, Sample
+from drift_formula.engine.device import real
+from drift_formula.exceptions import DataWarning, FormulaError, warn
+from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.fitting.fit import Fit
+from drift_formula.fitting.group_effects import new_group_draws
+from drift_formula.fitting.mixed import groupings_of
+from drift_formula.formula.expressions import bare_name
+from drift_formula.limits import MAX_SIMULATED
+from drift_formula.predict.distribution import level_numbers
+
+
+def simulate(
+    fit: Fit,
+    encoder: Encoder,
+    sample: Sample | None,
+    steps: int,
+    newdata: Any,
+    paths: int,
+    seed: int,
+    uncertainty: bool,
+) -> tuple[pd.DataFrame, pd.Series]:
+    """The paths, a column each, and the history that they continue."""
+    for name, value in (("steps", steps), ("paths", paths)):
+        if not (isinstance(value, int | np.integer) and value > 0):
+            raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
+    if steps * paths > MAX_SIMULATED:
+        raise ValueError(
+            f"steps times paths is {steps * paths:,}, and the limit is {MAX_SIMULATED:,}."
+        )
+    if encoder.model.partial and encoder.tail is not None:
+        raise ValueError(f"{encoder.model.name} has no whole distribution to simulate from.")
+    future, tail = encoder.encode_future(newdata, steps), encoder.tail
+    assert tail is not None
+    fit.warn_of_new_groups(future, uncertainty)
+    own = [spec for spec in encoder.special if spec.lags and spec.label not in future.variables]
+    recent = {s.arguments[0]: np.tile(tail.values[s.arguments[0]][::-1], (paths, 1)) for s in own}
+    random, levels = np.random.default_rng(seed), level_numbers(encoder)
+    simulated, fit = np.empty((steps, paths)), fit.at_mean_group()
+    for step in range(steps):
+        rows = future.take(np.full(paths, step))
+        rows.variables.update({s.label: recent[s.arguments[0]][:, : s.lags] for s in own})
+        conditional = _one_draw_each(fit.conditional(rows, uncertainty))
+        if fit.groups is not None:  # a path keeps its new group through all its steps
+            shifts = new_group_draws(groupings_of(fit.layout, rows), fit.theta.numpy(), seed)
+            conditional = conditional.moved(*map(real, shifts.values()))
+        y = conditional.at_latent(conditional.base.ppf(real(random.uniform(1e-300, 1, (1, paths)))))
+        simulated[step] = y[0].numpy() if levels is None else levels[y[0].long().numpy()]
+        if not np.isfinite(simulated[step]).all():
+            warn(f"The paths explode, so the forecast is NaN from step {step + 1} on.", DataWarning)
+            simulated[step:] = np.nan
+            break
+        for expression, past in recent.items():
+            latest = _lagged(encoder, expression, simulated[step], rows.trials)
+            recent[expression] = np.column_stack([latest, past[:, :-1]])
+    table = pd.DataFrame(simulated, future.index, pd.RangeIndex(paths, name="path"))
+    if own and conditional.seen is not None:
+        _warn_if_range_is_left(encoder, table, *conditional.seen.tolist())
+    return table, _history(encoder, sample, steps)
+
+
+def _warn_if_range_is_left(encoder: Encoder, paths: pd.DataFrame, low: float, high: float) -> None:
+    """A series that grows mostly varies more as it does, which the fitted rows cannot show.
+
+    A response that is transformed already is taken to have been put on a scale that suits it.
+    """
+    y, medians = encoder.formula.response.arguments[0], paths.median(axis="columns")
+    outside = medians.index[(medians < low) | (medians > high)]
+    if len(outside) and bare_name(y):
+        remedy = f"log({y}) on lags(log({y}), p)" if low > 0 else f"the differences of {y}"
+        warn(
+            f"At {outside[0]} the forecast leaves the range that was fitted, {low:.4g} to "
+            f"{high:.4g}. If the spread of {y} changes with its level, the intervals mislead: "
+            f"model {remedy} instead.",
+            DataWarning,
+        )
+
+
+def _one_draw_each(conditional: PredictiveDistribution) -> PredictiveDistribution:
+    """Each path keeps one draw of the parameters through all its steps."""
+    if len(conditional.location) == 1:
+        return conditional
+    path = torch.arange(len(conditional))
+    draw = path % len(conditional.location)
+    weights = conditional.weights.expand(-1, len(path), -1)[draw, path][None]
+    location, log_scale = (
+        t[draw, 0, path][None, None] for t in (conditional.location, conditional.log_scale)
+    )
+    return replace(conditional, location=location, log_scale=log_scale, weights=weights)
+
+
+def _lagged(
+    encoder: Encoder, expression: str, values: np.ndarray, trials: np.ndarray | None
+) -> np.ndarray:
+    """A lagged expression of the response, from simulated responses."""
+    response = encoder.formula.response
+    known = dict(zip(map(bare_name, response.arguments), (values, trials), strict=False))
+    coded = encoder.model.outcome == "binary" and set(encoder.response_levels) - {
+        "0",
+        "1",
+        "False",
+        "True",
+    }
+    if response.outcomes == (expression,) and not coded:
+        return values
+    if response.censored or coded or not set(encoder.reads(expression)) <= set(known):
+        raise FormulaError(
+            f"A forecast cannot get {expression} from simulations of {response.label}. Lag the "
+            "response as it is written, or make it a column and lag functions of that alone."
+        )
+    return encoder.evaluate(expression, known)
+
+
+def _history(encoder: Encoder, sample: Sample | None, steps: int) -> pd.Series:
+    response, tail = encoder.formula.response, encoder.tail
+    assert tail is not None
+    values = tail.values.get(response.arguments[0], np.empty(0))
+    if sample is not None and sample.rows.response is not None:
+        order, levels = encoder.time_order(sample.frame), level_numbers(encoder)
+        seen = sample.rows.response.value
+        values = sample.rows.spread(seen if levels is None else levels[seen.astype(int)])[order]
+        values = values[-max(4 * steps, 50) :]
+    return pd.Series(values, tail.clock.times(np.arange(1 - len(values), 1)), name=response.label)

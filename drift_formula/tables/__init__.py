@@ -1,0 +1,1 @@
+"""Summaries and tables of models, as text, HTML, Markdown and LaTeX."""

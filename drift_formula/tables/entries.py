@@ -1,0 +1,177 @@
+"""What each model has to say in a table, in numbers, under the names that the formula gave."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from drift_formula.data import Encoder
+from drift_formula.engine.design.layout import full_label
+from drift_formula.fitting.checks.fit_quality import convergence_problem
+from drift_formula.formula.grouping import combined
+from drift_formula.formula.spec import TermSpec
+from drift_formula.inference.coefficients import chosen_log_ratios
+from drift_formula.inference.state import State
+from drift_formula.inference.variance_components import components
+from drift_formula.loair import LoairResults
+from drift_formula.loair.model import fit_of
+from drift_formula.pooling.results import PooledResults, events, pooled_log_ratios, unconverged
+from drift_formula.results.base import state_of
+from drift_formula.tables.term_rows import (
+    NUMBERS,
+    Block,
+    Entry,
+    Level,
+    linear_entries,
+    ratio_numbers,
+    under,
+    variable,
+)
+
+INTERCEPT = "Intercept"
+
+
+@dataclass(frozen=True)
+class ModelColumn:
+    """``ratio`` names the location's ratios, if they are shown. ``scales`` says what each part's
+    coefficients are.
+    ``cause`` is the one of ``Causes`` that the column is about.
+    """
+
+    encoder: Encoder
+    ratio: str
+    scales: dict[str, str]
+    blocks: tuple[Block, ...]
+    totals: dict[str, float]
+    errors: str = ""
+    remarks: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()
+    cause: str | None = None
+
+
+def _special_block(
+    encoder: Encoder, part: str, spec: TermSpec, tests: pd.DataFrame, spreads: pd.Series
+) -> Block:
+    name, traits = full_label(part, spec.label), spec.traits
+    edf, pvalue = tests.reindex([name])[["edf", "pvalue"]].to_numpy()[0]
+    entry, nature = Entry("edf", name, estimate=edf, pvalue=pvalue), traits.nature
+    if traits.random:
+        entry = replace(entry, kind="SD", estimate=spreads.get(name, math.nan))
+    elif traits.varies:
+        along = "by threshold" if encoder.response_levels else "along the response"
+        timed = encoder.formula.response.kind == "surv" or encoder.model.sign < 0
+        entry = Entry("heading", name, pvalue=pvalue)
+        nature = f"change {'over time' if timed else along}"
+    elif traits.lagged:
+        nature = f"{spec.lags} lag" + "s" * (spec.lags != 1)
+    variables = tuple(variable(x) for argument in spec.arguments for x in combined(argument))
+    entries = [entry]
+    if traits.random and name not in spreads:
+        own = spreads[[label.startswith(f"{name}: ") for label in spreads.index]]
+        entries = [Entry("heading", name, pvalue=pvalue)]
+        entries += [
+            Entry("SD", label, (Level(name, label.removeprefix(f"{name}: ")),), sd)
+            for label, sd in zip(own.index, own, strict=True)
+        ]
+    return Block(part, spec.label, variables, tuple(entries), nature, spec.by and variable(spec.by))
+
+
+def _blocks(
+    encoder: Encoder, numbers: pd.DataFrame, tests: pd.DataFrame, spreads: pd.Series
+) -> Iterator[Block]:
+    for part, typed in encoder.parts.items():
+        prefix = full_label(part, "")
+        written = typed.with_found(x[len(prefix) :] for x in tests.index if x.startswith(prefix))
+        constant = full_label(part, INTERCEPT)
+        if constant in numbers.index and (part == "location" or written.labels):
+            entry = Entry("estimate", constant, (), *numbers.loc[[constant]].to_numpy()[0])
+            yield Block(part, INTERCEPT, (), (entry,))
+        linear = {term.label: term for term in encoder.linear[part]}
+        for spec in sorted(written.terms, key=lambda spec: written.labels.index(spec.label)):
+            if spec.label in linear:
+                pvalue = tests["pvalue"].get(full_label(part, spec.label), math.nan)
+                entries = linear_entries(encoder, part, linear[spec.label], numbers, pvalue)
+                yield Block(part, spec.label, tuple(map(variable, spec.arguments)), tuple(entries))
+            elif spec.traits.enters == "columns":
+                yield _special_block(encoder, part, spec, tests, spreads)
+
+
+def _numbers(results: Any, ratio: str, alpha: float) -> pd.DataFrame:
+    """The coefficients, with ratios in place of the location's if there is a kind to show."""
+    columns = [results.params, results.conf_int(alpha), results.pvalues]
+    numbers = pd.concat(columns, axis=1).set_axis(NUMBERS, axis=1)
+    if ratio:
+        if isinstance(results, PooledResults):
+            ratios = ratio_numbers(pooled_log_ratios(results, ratio, alpha)[1])
+        else:
+            ratios = ratio_numbers(chosen_log_ratios(state_of(results), ratio, alpha)[1])
+        numbers.loc[ratios.index] = ratios
+    # An estimate without limits is where the optimiser stopped on its way to infinity.
+    return numbers.where(numbers["lower"].notna(), axis=0)
+
+
+def _totals(results: Any, states: Sequence[State]) -> dict[str, float]:
+    """Where the response was imputed, the counts are means."""
+    totals = {"Observations": results.nobs}
+    others = ("Trials", *["Competing events"] * states[0].encoder.model.subdistribution)
+    counts = [{"Events": events(s)} | {name: s.counts.get(name) for name in others} for s in states]
+    for name, first in counts[0].items():
+        if first:
+            totals[name] = float(np.mean([each[name] or 0 for each in counts]))
+    return totals
+
+
+def _group_counts(state: State) -> list[str]:
+    counts = {
+        variable(spec.arguments[0]): found.levels
+        for label, found in components(state.fit).items()
+        for spec in state.encoder.special
+        if spec.label == label
+    }
+    return [f"with {count:,} groups of {name}" for name, count in counts.items()]
+
+
+def _loair_column(results: LoairResults, alpha: float) -> ModelColumn:
+    from drift_formula.loair.summary import least_squares_table
+
+    fit, nothing = fit_of(results), pd.DataFrame(columns=["edf", "pvalue"])
+    numbers = least_squares_table(fit, alpha).iloc[:, [0, 4, 5, 3]].set_axis(NUMBERS, axis=1)
+    blocks = tuple(_blocks(fit.encoder, numbers, nothing, pd.Series()))
+    remark = "least-squares estimates, around which the local coefficients vary"
+    return ModelColumn(
+        fit.encoder, "", {}, blocks, {"Observations": results.nobs}, remarks=(remark,)
+    )
+
+
+def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[ModelColumn]:
+    """A column for each cause. A model that lacks the ratio asked for shows its own first kind."""
+    if isinstance(results, LoairResults):
+        yield _loair_column(results, alpha)
+        return
+    pooled = isinstance(results, PooledResults)
+    fits = results.results if pooled else (results,)
+    whole, *_ = wholes = [state_of(each) for each in fits]
+    family, encoder = whole.fit.family, whole.encoder
+    kinds = list(family.ratios(encoder)) if ratios else []
+    ratio = next(iter([k for k in kinds if ratios in (k, k.removesuffix(" ratio"))] + kinds), "")
+    numbers, tests = _numbers(results, ratio, alpha), results.term_tests()
+    spreads = pd.concat([each.random_sd for each in fits], axis=1).mean(axis=1, skipna=False)
+    for prefix, state in whole.parts.items():
+        own = under(prefix, numbers).drop([INTERCEPT] * bool(ratio), errors="ignore")
+        states = [each.parts[prefix] for each in wholes]
+        cautions = [unconverged(fits) if pooled else convergence_problem(state.fit)]
+        cautions += [text for s in states for text in (*s.cautions, s.fit.limit)]
+        yield ModelColumn(
+            encoder,
+            ratio,
+            {part: family.effect_scale(encoder, part) for part in encoder.parts},
+            tuple(_blocks(encoder, own, under(prefix, tests), under(prefix, spreads))),
+            _totals(results, states),
+            state.errors if state.errors != "model-based" else "",
+            (*_group_counts(state), *[f"pooled over {len(fits)} imputations"] * pooled),
+            tuple(filter(None, dict.fromkeys(cautions))),
+            state.encoder.model.cause,
+        )

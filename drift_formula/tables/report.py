@@ -1,0 +1,106 @@
+"""One HTML page with a fit's summary, effects and diagnostics. It needs no other file."""
+
+import base64
+import html
+import io
+import os
+from contextlib import suppress
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from matplotlib.figure import Figure
+
+from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.inference.proportionality import check_proportionality, remedy
+from drift_formula.inference.residuals import has_row_residuals
+from drift_formula.inference.schoenfeld import has_risk_sets
+from drift_formula.plots import plot_diagnostics, plot_effects
+from drift_formula.storage.replacement import replacing
+from drift_formula.tables.summary_formats import make_summary
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1b1b1b; background: white;
+  max-width: 72rem; margin: 2rem auto; padding: 0 1.5rem; }
+h1 { font-size: 1.6rem; margin-bottom: 0.3rem; }
+h2 { font-size: 1.2rem; margin-top: 2.2rem; border-bottom: 1px solid #ddd; break-after: avoid; }
+code { overflow-wrap: anywhere; }
+section { overflow-x: auto; }
+section > p { color: #555; max-width: 60em; }
+img { max-width: 100%; height: auto; }
+"""
+_EFFECTS = (
+    "Each term over its training range, with pointwise 95% limits. Ticks under a curve show where "
+    "the rows lay, a map is grey where there were none, and a hollow dot is a reference level."
+)
+_DIAGNOSTICS = (
+    "If the model is right, the quantile residuals are standard normal: the worm and the histogram "
+    "stay mostly within their grey 95% bands, and against each covariate the mean is near 0 and "
+    "the dashed lines are near -1 and 1. Residuals of censored or discrete rows are drawn at "
+    "random within their intervals."
+)
+_ROOTOGRAM = (
+    " The rootogram hangs the frequency of each count from the expected curve: a bar that ends "
+    "below the band was seen too often, and one that ends above it too seldom."
+)
+_SCHOENFELD = (
+    " Schoenfeld residuals scatter about the coefficient at each time: if hazards are "
+    "proportional, their running mean follows the dashed line."
+)
+_PROPORTIONALITY = "Score tests that each effect is constant"
+_NO_ROWS = (
+    "Diagnostics need the training rows, and this model was saved without them. "
+    "Save it with data=True, or call plot_diagnostics(newdata)."
+)
+
+
+def write_report(fitted: FittedModel, path: str | os.PathLike[str]) -> None:
+    """Write the page, with its figures inside it."""
+    formula = html.escape(fitted.encoder.formula.text)
+    sections = {"Summary": fitted.results.summary().as_html()}
+    if fitted.views:
+        sections["Effects"] = f"<p>{_EFFECTS}</p>{_image(plot_effects(fitted), 'Partial effects')}"
+    sections |= (
+        {"Diagnostics": f"<p>{_NO_ROWS}</p>"} if fitted.training is None else _checks(fitted)
+    )
+    lines = [
+        '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>{formula}</title>\n<style>{_STYLE}</style>\n</head>\n<body>",
+        f"<h1>Model report</h1>\n<code>{formula}</code>",
+        *(f"<section>\n<h2>{title}</h2>\n{body}\n</section>" for title, body in sections.items()),
+        "</body>\n</html>\n",
+    ]
+    with replacing(path) as file:
+        file.write("\n".join(lines).encode())
+
+
+def _checks(fitted: FittedModel) -> dict[str, str]:
+    encoder, sections, tests, advice = fitted.encoder, {}, {}, []
+    for prefix, part in fitted.parts.items():
+        # Hazards and odds are said to be proportional. Other models claim no more than a shift.
+        claimed = encoder.model.sign < 0 or encoder.model.outcome == "ordinal"
+        if claimed and part.fit is not None:
+            with suppress(ValueError):  # where there is no effect or no threshold to test
+                tests[prefix] = check_proportionality(part)
+                advice.append(remedy(tests[prefix], part))
+    hazards = any(p.fit and has_risk_sets(p.fit, p.sample.rows) for p in fitted.parts.values())
+    if hazards or has_row_residuals(encoder):
+        words = _DIAGNOSTICS * has_row_residuals(encoder) + _SCHOENFELD * hazards
+        words += _ROOTOGRAM * (encoder.model.outcome == "count")
+        image = _image(plot_diagnostics(fitted, tests=tests), "Plots of residuals")
+        sections["Diagnostics"] = f"<p>{words}</p>{image}"
+    if tests:
+        table = pd.concat(found.add_prefix(prefix, axis=0) for prefix, found in tests.items())
+        table = table.astype({"df": int}).rename(columns={"pvalue": "p-value"})
+        shown = make_summary("", [], [(_PROPORTIONALITY, table)], list(filter(None, advice)))
+        sections["Proportionality"] = shown.as_html()
+    return sections
+
+
+def _image(figure: Figure, description: str) -> str:
+    # Closed first, so that neither a notebook nor a later plt.show() displays it.
+    plt.close(figure)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=160, facecolor="white")
+    source = f"data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}"
+    return f'<img alt="{description}" width="{96 * figure.get_figwidth():.0f}" src="{source}">'

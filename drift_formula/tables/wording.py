@@ -1,0 +1,182 @@
+"""The words and the rounded numbers of a table of models, and of a forest plot."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from drift_formula.data import Encoder
+from drift_formula.data.columns import level_name
+from drift_formula.exceptions import DataWarning, warn
+from drift_formula.formula.spelling import suggest
+from drift_formula.tables.grid import Cell
+from drift_formula.tables.term_rows import Block, Entry, variable
+from drift_formula.tables.typesetting import cause_name, one_line
+
+NOT_ESTIMABLE = "NE"
+_TIMES = " \N{MULTIPLICATION SIGN} "
+# Quoted text, a name in backticks, or a name that is not being called or given a value.
+_TOKEN = re.compile(r"""'[^']*'|"[^"]*"|`([^`]*)`|(?<![\w.])([^\W\d]\w*+)(?!\(|=[^=])""")
+
+
+def _filled(labels: Mapping[Any, Any]) -> list[tuple[Any, str]]:
+    """A codebook's blank is no label."""
+    given = ((key, one_line(text)) for key, text in labels.items() if pd.isna(text) is not True)
+    return [(key, text) for key, text in given if text]
+
+
+class Labels:
+    """The user's names for things. It remembers what was looked up, to notice a misspelt key."""
+
+    def __init__(self, labels: Any, levels: Any) -> None:
+        labels, levels = ({} if each is None else each for each in (labels, levels))
+        labels = labels.to_dict() if isinstance(labels, pd.Series) else labels
+        if not isinstance(labels, Mapping) or any(isinstance(v, Mapping) for v in labels.values()):
+            raise TypeError(
+                'labels must be like {"age": "Age, years"}. For a factor\'s levels use levels=.'
+            )
+        if not (
+            isinstance(levels, Mapping) and all(isinstance(v, Mapping) for v in levels.values())
+        ):
+            raise TypeError('levels must be like {"sex": {1: "Male", 2: "Female"}}.')
+        self._labels = {squeezed(key): (str(key), text) for key, text in _filled(labels)}
+        self._levels = {
+            str(name): {level_name(level): text for level, text in _filled(each)}
+            for name, each in levels.items()
+        }
+        self._asked: set[str] = set()
+        self._levels_asked: dict[str, set[str]] = {}
+
+    def of(self, *names: str) -> str | None:
+        """The label of the first of these names that has one."""
+        self._asked.update(names)
+        found = (self._labels[key][1] for key in map(squeezed, names) if key in self._labels)
+        return next(found, None)
+
+    def expression(self, text: str, columns: Iterable[str]) -> str:
+        """Its own label, or the expression with the labels of the columns in it."""
+        if (label := self.of(text)) is not None or text in columns:
+            return one_line(text if label is None else label)
+
+        def relabelled(match: re.Match[str]) -> str:
+            name = match[1] or match[2]
+            return self.of(name) or name if name in columns else match[0]
+
+        text = text[2:-1] if re.fullmatch(r"I\([^()]*\)", text) else text
+        return one_line(_TOKEN.sub(relabelled, text))
+
+    def term(self, block: Block, columns: Iterable[str]) -> str:
+        if (label := self.of(block.entries[0].name, block.label)) is not None:
+            return label
+        names = [self.expression(name, columns) for name in block.variables] or [block.label]
+        if not block.nature:
+            return _TIMES.join(names)
+        by = f", by {self.expression(block.by, columns)}" if block.by else ""
+        return f"{', '.join(names)} ({block.nature}{by})"
+
+    def level(self, name: str, level: str) -> str:
+        self._levels_asked.setdefault(name, set()).add(level)
+        return self._levels.get(name, {}).get(level, one_line(level))
+
+    def cause(self, encoder: Encoder, code: str) -> str:
+        """A cause is a level of the status column."""
+        status = variable(encoder.formula.response.arguments[-1])
+        return self._levels.get(status, {}).get(code, cause_name(one_line(code)))
+
+    def detail(self, entries: Sequence[Entry], bracketed: bool = False) -> str:
+        """The label of a row that these models' entries share.
+
+        Several comparisons are each in brackets, and one alone only if ``bracketed``.
+        """
+        words = [
+            " vs ".join(self.level(name, each) for each in (level, against) if each is not None)
+            for name, level, against in entries[0].levels
+        ]
+        label = self.of(*(entry.name for entry in entries if entry.name))
+        words = [
+            f"({text})" if level.against and (bracketed or words[1:]) else text
+            for text, level in zip(words, entries[0].levels, strict=True)
+        ]
+        return _TIMES.join(words) if label is None else label
+
+    def warn_of_unused(self) -> None:
+        """One dict may serve many tables, so a key is suspect only if it is near a name here."""
+        used = {*map(squeezed, self._asked)}
+        bare = sorted(name for name in self._asked if squeezed(name) not in self._labels)
+        unused = [(key, bare) for found, (key, _) in self._labels.items() if found not in used]
+        factors = sorted(self._levels_asked.keys() - self._levels.keys())
+        unused += [(key, factors) for key in self._levels if key not in self._levels_asked]
+        for key, others in unused:
+            if hint := suggest(key, others, nearness=0.8):
+                warn(f"The table has no {key!r} to label.{hint}", DataWarning)
+        for name, seen in self._levels_asked.items():
+            given = self._levels.get(name, {}).keys()
+            if given - seen and seen - given:
+                warn(
+                    f"levels names {min(given - seen)!r}, which {name} does not have. Its levels "
+                    f"without a label are {', '.join(map(repr, sorted(seen - given)[:8]))}.",
+                    DataWarning,
+                )
+
+
+def squeezed(name: object) -> str:
+    """Terms are found however their calls were spaced."""
+    return str(name).replace(" ", "") if "(" in str(name) else str(name)
+
+
+def _place(size: float) -> int:
+    """The decimals that reach a number's first significant digit."""
+    return -math.floor(math.log10(size)) if 0 < size < math.inf else 0
+
+
+def _rounded(entry: Entry, ratio: bool, digits: int | None) -> list[str]:
+    """The estimate and its limits, all with the same decimals.
+
+    By default that is two, or as many as tell the limits apart and give the larger one two
+    significant digits. An interval that is hundreds wide needs none, unless it is of a ratio. A
+    limit that would round to no effect gets one more, to show on which side it lies.
+    """
+    values, margin = (entry.estimate, entry.lower, entry.upper), (entry.upper - entry.lower) / 2
+    if digits is None:
+        largest = max(map(abs, values))
+        fewest = 2 if ratio or not margin >= 100 else 0
+        digits = max(fewest, _place(margin), _place(largest) + 1)
+        digits += any(round(limit, digits) == ratio for limit in values[1:])
+        if (digits > 6 and largest < 0.1) or (largest >= 1e7 and not ratio):
+            figures = min(max(_place(margin) - _place(largest), 2), 8)
+            return [f"{value:.{figures}e}" for value in values]
+    texts = []
+    for value in values:
+        text = f"{value:z,.{digits}f}"
+        if ratio and value and (value >= 1e5 or not text.strip("0.")):
+            text = f"{value:.2g}"
+        texts.append(text)
+    return texts
+
+
+def _p_value(value: float) -> str:
+    if math.isnan(value):
+        return ""
+    return "<0.001" if value < 0.001 else ">0.999" if value > 0.999 else f"{value:.3f}"
+
+
+def cell(entry: Entry, ratio: bool, digits: int | None) -> Cell:
+    """``ratio`` says whether an estimate is one."""
+    pvalue = _p_value(entry.pvalue)
+    if entry.kind == "count":
+        return Cell(f"{round(entry.estimate, 1):,.12g}")
+    if entry.kind == "statistic":
+        return Cell("" if math.isnan(entry.estimate) else f"{entry.estimate:z,.1f}")
+    if entry.kind in ("heading", "reference"):
+        return Cell("Reference" * (entry.kind == "reference"), "", pvalue)
+    if math.isnan(entry.estimate):
+        return Cell(NOT_ESTIMABLE if entry.kind == "estimate" else "Included", "", pvalue)
+    if entry.kind == "estimate":
+        value, lower, upper = _rounded(entry, ratio, digits)
+        return Cell(value, f"({lower} to {upper})", pvalue)
+    decimals = min(max(_place(entry.estimate) + 1, 2), 4) if digits is None else digits
+    return Cell(
+        f"{entry.kind} {entry.estimate:,.{1 if entry.kind == 'edf' else decimals}f}", "", pvalue
+    )
