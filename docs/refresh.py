@@ -19,12 +19,12 @@ import drift_formula.sklearn
 from drift_formula.evaluation.comparison import Comparison
 from drift_formula.evaluation.validated import Validation
 from drift_formula.groups import GroupResults
+from drift_formula.model_table.table import ModelTable
 from drift_formula.nonparametric import KaplanMeier
 from drift_formula.pooling.results import PooledResults
 from drift_formula.predict.distribution import Distribution
 from drift_formula.predict.prediction import Prediction
 from drift_formula.results.forecast import Forecast
-from drift_formula.tables.model_table import ModelTable
 
 DOCS = Path(__file__).resolve().parent
 RETURNED = (Prediction, Distribution, Forecast, Comparison, GroupResults)

@@ -6,10 +6,10 @@ from drift_formula.groups import fit_groups
 from drift_formula.loading import load
 from drift_formula.loair import LoairModel, LoairResults, loair
 from drift_formula.model import DriftModel, drift
+from drift_formula.model_table.table import table
 from drift_formula.nonparametric import kaplan_meier
 from drift_formula.pooling.results import pool
 from drift_formula.results import DriftResults
-from drift_formula.tables.model_table import table
 from drift_formula.validation import cross_validate
 
 __version__ = "0.2.0"

@@ -16,10 +16,10 @@ from drift_formula.fitting.checks import fit_quality
 from drift_formula.fitting.checks.data_quality import (
     autocorrelation,
     clustered_baseline,
-    latent_offset,
     lonely_levels,
     stray_values,
     trends_with_fixed_lags,
+    unlogged_offset,
     without_residuals,
 )
 from drift_formula.fitting.checks.random_effects import (
@@ -29,7 +29,6 @@ from drift_formula.fitting.checks.random_effects import (
     with_exact_zeros,
 )
 from drift_formula.fitting.checks.separation import hold_runaway_thresholds
-from drift_formula.fitting.checks.shapes import contradicted_shapes, unshaped_sums, within_shapes
 from drift_formula.fitting.checks.smooth_baseline import baseline_cautions
 from drift_formula.fitting.covariance import robust
 from drift_formula.fitting.covariance.dependence import Dependence
@@ -39,6 +38,7 @@ from drift_formula.fitting.stages.adam import Schedule, fit_by_adam
 from drift_formula.fitting.stages.newton import Tick, complete, fit_by_newton
 from drift_formula.inference.adjustment import adjustment_notes
 from drift_formula.inference.nested import fingerprints
+from drift_formula.inference.shape_checks import contradicted_shapes, unshaped_sums, within_shapes
 from drift_formula.inference.significance import ScoreSpreads, examine_terms
 from drift_formula.inference.state import CausesState, State, cluster_columns, of_cause
 from drift_formula.inference.views import TermView, describe_terms
@@ -147,7 +147,7 @@ def _estimate(
         design, found, added, history, faults = _optimum(sample, options, dependence, bar.update)
         ending = Conclusion.of(design, found, encoder, dependence, options, added)
         fit, found, influences = ending.fit, ending.found, []
-        if ending.sandwich and model.cause is not None and not model.subdistribution:
+        if ending.sandwich and model.cause is not None and not model.accepts.one_cause:
             ways = robust.unit_scores(design, found, dependence)
             influences = [(sign, scores @ found.covariance) for sign, scores in ways]
         faults += lonely_levels(sample.rows, dependence) if ending.sandwich else ()
@@ -247,7 +247,7 @@ class Conclusion:
         fit, dependence, encoder = self.fit, self.dependence, sample.encoder
         notes = [*self.cautions, *unshaped_sums(encoder)]
         notes += fit_quality.cautions(fit, sample, totals, self.sandwich)
-        notes += [*latent_offset(fit), *stray_values(sample.rows)]
+        notes += [*unlogged_offset(fit), *stray_values(sample.rows)]
         if dependence.maxlags is not None and dependence.periods is not None:
             notes += trends_with_fixed_lags(fit, sample.rows, dependence.periods)
         if not encoder.sampled:
@@ -267,7 +267,7 @@ class Conclusion:
             cautions=tuple(notes),
             design_df=self.spreads.df,
             clusters=dependence.fewest_clusters,
-            limit_cautions=tuple(clustered_baseline(sample, dependence)),
+            limit_cautions=tuple(clustered_baseline(fit.family, sample, dependence)),
         )
 
 

@@ -113,7 +113,7 @@ class DriftModel:
 
 def model_of(sample: Sample) -> Any:
     """The model that a sample's formula names."""
-    return LoairModel(sample) if sample.encoder.model.local else DriftModel(sample)
+    return {"drift": DriftModel, "loair": LoairModel}[sample.encoder.model.method](sample)
 
 
 def drift(

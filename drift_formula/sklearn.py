@@ -22,10 +22,12 @@ from drift_formula.data.row_labels import without_row_labels
 from drift_formula.data.table import Table, raw_column
 from drift_formula.evaluation.scoring.ranks import concordant_pairs
 from drift_formula.exceptions import DataError, FormulaError
+from drift_formula.families.catalogue import family_of
 from drift_formula.formula.expressions import bare_name
 from drift_formula.formula.parser import parse
 from drift_formula.formula.spec import ResponseSpec
 from drift_formula.loading import as_if_saved
+from drift_formula.loair import LoairResults
 from drift_formula.model import model_of
 from drift_formula.storage.pickling import CopiedWhole
 
@@ -118,9 +120,9 @@ class DriftRegressor(CopiedWhole, RegressorMixin, BaseEstimator):
         return self._predicted(self._features(X))
 
     def _predicted(self, frame: pd.DataFrame) -> np.ndarray:
-        if self._encoder.model.partial:
+        if not family_of(self._encoder.model).predicts("mean"):
             return np.asarray(self.results_.predict(frame, "location"))
-        if self._encoder.model.local or self._encoder.formula.response.trials:
+        if isinstance(self.results_, LoairResults) or self._encoder.formula.response.trials:
             return np.asarray(self.results_.predict(frame))
         return np.asarray(self.results_.predict(frame, "mean" if self._has_mean() else "median"))
 
@@ -142,8 +144,10 @@ class DriftRegressor(CopiedWhole, RegressorMixin, BaseEstimator):
             return self._score_of_shares(frame, weights)
         rows = self._encoder.encode(frame, response=True)
         weights = weights[_scored(rows.kept)]
-        if self._encoder.model.partial:
-            later = self._predicted(frame)[rows.kept] * self._encoder.model.sign
+        if not family_of(self._encoder.model).predicts("mean"):
+            later = self._predicted(frame)[rows.kept] * (
+                -1 if self._encoder.model.additive_in == "log hazard" else 1
+            )
             return concordant_pairs(later, rows.outcomes, weights).value
         if not self._has_mean():
             values = self.results_.loglikeobs(frame).to_numpy()[rows.kept]

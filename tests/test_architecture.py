@@ -1,7 +1,6 @@
 """The shape of the source: which way imports point, and what a module may know of another."""
 
 import ast
-import collections
 from pathlib import Path
 
 import pytest
@@ -18,25 +17,28 @@ TREES = {
 HELPERS = {"exceptions", "limits", "progress", "parallel"}
 # What each package or top-level module may import, with all that those may import in turn.
 BELOW = {
-    **{name: [] for name in (*HELPERS, "engine", "formula", "storage", "datasets")},
+    **{name: [] for name in (*HELPERS, "engine", "storage", "datasets")},
+    "distributions": ["engine"],
+    "formula": ["distributions"],
     "data": ["formula", "storage"],
-    "flows": ["engine", "storage"],
+    "flows": ["distributions", "storage"],
     "terms": ["flows", "data"],
     "families": ["terms"],
     "fitting": ["families"],
     "inference": ["fitting"],
+    "predict": ["inference"],
     "estimation": ["inference"],
-    "scoring": ["data"],
-    "scores": ["scoring"],
-    "plots": ["inference"],
-    "display": ["plots"],
-    "compare": ["display", "scoring"],
-    "local": ["compare"],
-    "results": ["compare"],
+    "plots": ["predict"],
+    "tables": ["plots"],
+    "evaluation": ["tables"],
+    "scores": ["evaluation"],
+    "loair": ["evaluation"],
+    "results": ["evaluation"],
     "partitioned": ["results", "estimation"],
-    "model": ["partitioned", "local"],
-    "publication": ["model"],
-    "nonparametric": ["display"],
+    "model": ["partitioned", "loair"],
+    "pooling": ["model"],
+    "model_table": ["pooling"],
+    "nonparametric": ["tables"],
     "loading": ["model"],
     "groups": ["model"],
     "validation": ["groups"],
@@ -107,11 +109,6 @@ def test_a_private_attribute_is_read_only_from_self_or_in_its_own_module():
     assert not wrong
 
 
-def test_no_file_name_occurs_twice():
-    counts = collections.Counter(path.name for path in TREES if path.name != "__init__.py")
-    assert not [name for name, count in counts.items() if count > 1]
-
-
 def texts(node):
     """The text that a node is, or that it lists."""
     items = getattr(node, "elts", None) or getattr(node, "keys", None) or [node]
@@ -147,6 +144,33 @@ def test_only_its_table_tests_the_name_of_a_term_or_model(table, names, field):
     assert not wrong
 
 
+# The fields of a model's row that say which family it is, as opposed to what it can do.
+FLAGS = {"family", "base", "flow", "sign", "ties", "order", "units", "free_flow", "zero"}
+FLAGS |= {"partial", "learns_density", "has_intercept"}
+
+
+def test_only_the_families_read_a_models_flags():
+    wrong = [
+        f"{path}:{node.lineno} {ast.unparse(node)}"
+        for path, node in nodes(ast.Attribute)
+        if path.parts[0] not in ("families", "formula", "evaluation")
+        if node.attr in FLAGS and ast.unparse(node.value).split(".")[-1] == "model"
+    ]
+    assert not wrong
+
+
+def test_no_module_lists_the_parameters_of_a_family():
+    """Only format 2 had exactly two, and only the parser knows the order of unnamed parts."""
+    wrong = [
+        f"{path}:{node.lineno}"
+        for path, node in nodes(ast.Tuple, ast.List, ast.Set, ast.Dict)
+        if path.parts[0] not in ("families", "distributions", "storage")
+        and path.name != "parser.py"
+        if {"location", "scale"} <= texts(node)
+    ]
+    assert not wrong
+
+
 def test_only_its_table_lists_the_names_of_terms():
     """Some records of format 1 are named as terms are, and no term will ever join them."""
     wrong = [
@@ -160,5 +184,5 @@ def test_only_its_table_lists_the_names_of_terms():
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_each_row_of_terms_names_a_file_and_a_counterpart(kind):
     assert kind.enters == "offset" or Path("terms", f"{kind.module}.py") in TREES
-    assert kind.counterpart in own_names(TREES[Path("compare", "counterparts.py")])
+    assert kind.counterpart in own_names(TREES[Path("evaluation", "baselines", "counterparts.py")])
     assert kind.usage.startswith(f"{kind.name}(")

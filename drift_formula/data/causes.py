@@ -42,7 +42,7 @@ def learn_causes(spec: ResponseSpec, table: Table, model: ModelSpec) -> tuple[st
                 f"whose categories include {spec.censoring!r}."
             )
         warn(f"{problem}, so every row is an event. {advice}", DataWarning)
-    if model.subdistribution:
+    if model.accepts.one_cause:
         find_cause(model.cause, causes, f"{model.name}(cause=)")
     return causes
 

@@ -108,7 +108,7 @@ class Dataset:
     ``index`` is the caller's whole index and ``kept`` the positions of these rows in it.
     ``variables`` holds the arguments of special terms under their expressions, as float64 columns,
     factors or arrays, and the matrix of each ``lags`` term (lag 1 first) under the term's label.
-    ``linear`` has the keys ``location`` and ``scale``, and the name of each random term with
+    ``linear`` has a key for each parameter of the model, and for each random term with
     slopes. ``trials`` are those of a ``Binomial`` response, where the frame has them.
     """
 

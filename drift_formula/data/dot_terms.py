@@ -13,11 +13,13 @@ import pandas as pd
 from drift_formula.data.array_columns import holds_arrays
 from drift_formula.data.columns import describe, to_factor, to_numbers
 from drift_formula.data.table import has_column, raw_column
+from drift_formula.distributions.parameters import Prior
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.allowlist import columns_read
 from drift_formula.formula.constants import Context
 from drift_formula.formula.dots import DOT
 from drift_formula.formula.expressions import display, quote, unquote
+from drift_formula.formula.models import parameters_of
 from drift_formula.formula.spec import Formula, Part, TermSpec
 from drift_formula.formula.spelling import listing
 from drift_formula.formula.term_kinds import KINDS, LINEAR, SHRUNK
@@ -87,17 +89,17 @@ class Profile:
         key = hashlib.sha256(content.tobytes()).digest()
         return cls(expression, factor, len(distinct) + gaps, bool(rare), bool(identifies), key)
 
-    def term(self, dot: TermSpec, part: str) -> TermSpec | None:
-        """Its main effect. In the scale all are shrunk, as the line of a curve is there."""
+    def term(self, dot: TermSpec, prior: Prior) -> TermSpec | None:
+        """Its main effect. Under a strong prior all are shrunk, as a curve's linear part is."""
         label, arguments = display(self.expression), (self.expression,)
         if self.array:
             return None
         if self.factor and self.distinct > RIDGE_LEVELS:
             groups = TermSpec(f"{_RANDOM.name}({self.expression})", _RANDOM.name, arguments)
-            return groups if part == "location" else None
-        if self.factor and (part == "scale" or self.rare or self.distinct > LISTED_LEVELS):
+            return None if prior.strong else groups
+        if self.factor and (prior.strong or self.rare or self.distinct > LISTED_LEVELS):
             return TermSpec(label, SHRUNK.name, arguments)
-        if self.factor or (self.distinct <= 2 and part == "location"):
+        if self.factor or (self.distinct <= 2 and not prior.strong):
             return TermSpec(label, LINEAR.name, arguments)
         return replace(dot, label=dot.label.replace(DOT, self.expression, 1), arguments=arguments)
 
@@ -124,7 +126,7 @@ class Dots:
     _listed: dict[frozenset[str], str] = field(default_factory=dict)
 
     def expand(self, formula: Formula) -> Formula:
-        location, scale = (self._part(formula, name) for name in ("location", "scale"))
+        parts = {name: self._part(formula, name) for name in formula.parts}
         if self._left_out:
             reasons = [f"{name} ({why})" for name, why in self._left_out.items()]
             self.notes.append(f"Left out of the dots: {listing(reasons, _SHOWN)}.")
@@ -135,10 +137,10 @@ class Dots:
                 "use it give it a term of its own.",
                 DataWarning,
             )
-        return replace(formula, location=location, scale=scale)
+        return replace(formula, parts=parts)
 
     def _part(self, formula: Formula, name: str) -> Part:
-        part: Part = getattr(formula, name)
+        part, prior = formula.parts[name], parameters_of(formula.model)[name].prior
         linear, special, labels = list(part.linear), [], list(part.labels)
         for spec in part.special:
             if DOT not in spec.arguments:
@@ -149,7 +151,7 @@ class Dots:
             at = labels.index(spec.label)
             del labels[at]
             if spec.traits.curve:
-                found = (profile.term(spec, name) for profile in profiles)
+                found = (profile.term(spec, prior) for profile in profiles)
                 terms = [term for term in found if term and term.label not in labels]
                 meaning = self._in_words(terms, name, spec.label)
                 if arrays := [display(profile.expression) for profile in profiles if profile.array]:

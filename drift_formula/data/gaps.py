@@ -16,7 +16,7 @@ from drift_formula.formula.spelling import quoted
 def has_missing_level(specification: Specification, spec: TermSpec) -> bool:
     """An offset has no coefficient to give one, and rows without a matched set are not matched."""
     if spec.traits.stratifies:
-        return not specification.model.matched
+        return not specification.model.accepts.new_strata
     return spec.traits.enters == "columns"
 
 

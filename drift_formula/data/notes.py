@@ -11,7 +11,6 @@ from drift_formula.data.table import Table
 from drift_formula.data.text import TRUTH
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.formula.expressions import display
-from drift_formula.formula.models import LEARNT
 from drift_formula.formula.spelling import listing, quoted
 
 
@@ -114,7 +113,7 @@ def averaged_factors(encoder: Encoder, rows: Dataset) -> set[str]:
     A model without a learnt flow or a penalised term keeps the level, as R does.
     """
     special = (spec for part in encoder.parts.values() for spec in part.special)
-    if encoder.model.flow not in LEARNT and all(s.traits.enters != "columns" for s in special):
+    if not encoder.model.penalised and all(s.traits.enters != "columns" for s in special):
         return set()
     few, found = min(20, rows.weights.sum() / 10), set()
     for block in rows.linear.get("scale", ()):

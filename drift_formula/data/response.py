@@ -123,11 +123,11 @@ class ResponseReader:
             coding = dataclasses.replace(coding, causes=learn_causes(self.spec, self.table, model))
         elif self.spec.kind == "surv" and (self._events() == 2).any():
             coding = dataclasses.replace(coding, event=2)
-        if model.stepwise:
+        if model.accepts.any_times:
             times = [self._times(x) for x in self.spec.arguments[:-1] or self.spec.arguments]
             self._warn_of_times(times)
             coding = dataclasses.replace(coding, negative=any((t < 0).any() for t in times))
-        if model.outcome != "positive" or not model.takes_support or model.support:
+        if not model.accepts.time_zero:
             return coding
         outcome = self.read(model, coding)
         smallest = min(
@@ -239,7 +239,7 @@ class ResponseReader:
                 f"{model.name} needs numbers, but the response {self.spec.label} holds the levels "
                 f"{quoted(value.levels, 4)}. For ordered levels use polr."
             )
-        numbers = self._times(expression) if model.stepwise else self._numbers(expression)
+        numbers = self._times(expression) if model.accepts.any_times else self._numbers(expression)
         numbers = to_whole(numbers) if model.outcome == "count" else numbers
         return RawResponse(np.isnan(numbers), numbers, numbers)
 
@@ -270,7 +270,7 @@ class ResponseReader:
         entry = first[0] if first else None
         if entry is not None:
             missing |= np.isnan(entry)
-            from_zero = not (model.stepwise and (coding.negative or (entry < 0).any()))
+            from_zero = not (model.accepts.any_times and (coding.negative or (entry < 0).any()))
             if model.outcome == "positive" and from_zero:
                 self._refuse(entry < 0, "has a negative entry time", _positive_only(model))
                 entry = np.where(entry == 0, -np.inf, entry)
@@ -305,7 +305,13 @@ class ResponseReader:
             censored_below = np.isfinite(lower) & (lower < low) & (upper >= high)
             outside = (upper < low) | (lower > high) | censored_below
             refuse(outside, f"is outside its support, {low:g} to {high:g},")
-        elif model.outcome == "positive" and not model.stepwise:
+        elif model.outcome == "positive" and not model.accepts.censoring:
+            advice = (
+                f"{model.name} is a model for values above 0. For amounts with exact zeros use "
+                "drift(support=(0, None)), and for negative values use drift or normal."
+            )
+            refuse(lower <= 0, "is zero or negative", advice)
+        elif model.outcome == "positive" and not model.accepts.any_times:
             negative = (upper < 0) | ((lower < 0) & np.isfinite(lower))
             refuse(negative, "is negative", _positive_only(model))
             if coding.zero_bound is not None:
@@ -349,7 +355,7 @@ def _discrete(value: np.ndarray, last: float) -> Response:
 
 def uninformative(outcome: RawResponse, model: ModelSpec) -> np.ndarray:
     """The rows whose bounds rule nothing out: censored at time 0, say, or without trials."""
-    if outcome.levels is not None or model.stepwise:
+    if outcome.levels is not None or model.accepts.any_times:
         return np.zeros(len(outcome.missing), dtype=bool)
     if outcome.trials is not None:
         return outcome.trials == 0
@@ -361,7 +367,7 @@ def uninformative(outcome: RawResponse, model: ModelSpec) -> np.ndarray:
 def check_informative(rows: Dataset, model: ModelSpec, label: str) -> None:
     """Refuse a training response from which no distribution can be learnt."""
     response = rows.outcomes
-    if not (model.transforms or model.partial):
+    if model.accepts.equal_counts:
         # A rate or a probability is estimable from equal counts, unless it lies on its bound.
         for name, bound in (("0", 0), ("all of its trials", rows.trials)):
             if bound is not None and (response.value == bound).all():
@@ -379,5 +385,5 @@ def check_informative(rows: Dataset, model: ModelSpec, label: str) -> None:
     same_time = lower.min() == lower.max() and (
         response.observed.any() or upper.min() == upper.max()
     )
-    if same_time and not model.stepwise:
+    if same_time and not model.accepts.any_times:
         raise DataError(f"The response {label} is constant over the {len(lower):,} usable row(s).")

@@ -37,6 +37,7 @@ from drift_formula.data.series import SeriesEnd, row_clock
 from drift_formula.data.specification import Specification, specify
 from drift_formula.data.table import Table, as_frame, raw_column
 from drift_formula.data.weights import refuse_shares
+from drift_formula.engine.design.layout import full_label
 from drift_formula.exceptions import DataError, FormulaError, MissingRowsError
 from drift_formula.formula.constants import Context
 from drift_formula.formula.expressions import display
@@ -253,9 +254,10 @@ def _check_size(
 
 def _check_names(specification: Specification, linear: dict[str, tuple[LinearTerm, ...]]) -> None:
     """A coefficient is looked up by its name, which a column called Intercept would share."""
-    names = ["Intercept"] * specification.formula.location.intercept + ["scale:Intercept"]
-    names += [name for term in linear["location"] for name in term.names]
-    names += [f"scale:{name}" for term in linear["scale"] for name in term.names]
+    names = []
+    for part, terms in specification.parts.items():
+        own = ["Intercept"] * terms.intercept + [x for term in linear[part] for x in term.names]
+        names += [full_label(part, name) for name in own]
     name, count = collections.Counter(names).most_common(1)[0]
     if count > 1:
         raise FormulaError(f"Two coefficients would both be called {name}. Rename the column.")

@@ -10,18 +10,21 @@ from drift_formula.data.model_matrix import FactorCoding, LinearTerm
 from drift_formula.data.response import ResponseCoding
 from drift_formula.data.sample import Sample
 from drift_formula.data.series import SeriesEnd, TimeAxis
-from drift_formula.formula.models import MODELS, ModelSpec
+from drift_formula.formula.models import MODELS, ModelSpec, distribution_of
 from drift_formula.formula.spec import Formula, Part, ResponseSpec, TermSpec
 from drift_formula.storage.forms import KNOWN, PLAIN, Derived, Each, Fields, Form, look_up, plain
 
 MODEL = Fields(
     ModelSpec,
     **plain("name", "family", "base", "flow", "outcome", "sign", "order", "units", "support"),
-    **plain("ties", "cause"),
+    **plain("ties", "cause", "zero"),
     # These are rules for fitting and words, and change no answer of a fit.
     takes=Derived(lambda known: look_up(MODELS, known["name"]).takes),
     free_flow=Derived(lambda known: MODELS[known["name"]].free_flow),
-    with_scale=Derived(lambda known: MODELS[known["name"]].with_scale),
+    method=Derived(lambda known: MODELS[known["name"]].method),
+    distribution=Derived(
+        lambda known: distribution_of(known["name"], known["family"], known["base"])
+    ),
     title=Derived(lambda known: MODELS[known["name"]].title),
 )
 
@@ -33,8 +36,7 @@ FORMULA = Fields(
     Formula,
     text=PLAIN,
     response=Fields(ResponseSpec, **plain("label", "kind", "arguments", "censoring")),
-    location=_PART,
-    scale=_PART,
+    parts=Each(_PART),
     model=KNOWN,
 )
 

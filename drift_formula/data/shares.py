@@ -9,7 +9,6 @@ from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.rounding import to_whole
 from drift_formula.data.table import Table
 from drift_formula.formula.expressions import parse_expression, quote
-from drift_formula.formula.models import ModelSpec
 from drift_formula.formula.spec import Formula, ResponseSpec
 
 
@@ -17,7 +16,7 @@ def with_trials(formula: Formula, table: Table, weights: str) -> Formula | None:
     """The formula for ``Binomial(share * n, n)``, if the model is binary, the response holds
     proportions, and the weights n make whole numbers of them."""
     model, response = formula.model, formula.response
-    if model is None or response.kind != "plain" or not _takes_trials(model):
+    if model is None or response.kind != "plain" or not model.accepts.trials:
         return None
     data = ModelFrame.complete(table, response.arguments[0])
     shares = data.value(response.arguments[0])
@@ -29,10 +28,6 @@ def with_trials(formula: Formula, table: Table, weights: str) -> Formula | None:
     successes = ast.unparse(parse_expression(f"({response.arguments[0]}) * {quote(weights)}"))
     label = f"Binomial({successes}, {quote(weights)})"
     return replace(formula, response=ResponseSpec(label, "binomial", (successes, quote(weights))))
-
-
-def _takes_trials(model: ModelSpec) -> bool:
-    return model.outcome == "binary" and not model.partial
 
 
 def are_shares(values: np.ndarray) -> bool:

@@ -86,16 +86,17 @@ class Specification:
 
     @property
     def parts(self) -> dict[str, Part]:
-        """The location and the scale, by name, with the offset of any precision weights."""
-        scale = self.formula.scale
+        """The terms of each parameter of the model, with the offset of any precision weights."""
+        parts = {each.name: self.formula.part(each.name) for each in self.model.parameters}
         if offset := self.precision:
+            scale = parts["scale"]
             special, labels = (*scale.special, offset), (*scale.labels, offset.label)
-            scale = dataclasses.replace(scale, special=special, labels=labels)
-        return {"location": self.formula.location, "scale": scale}
+            parts["scale"] = dataclasses.replace(scale, special=special, labels=labels)
+        return parts
 
     @property
     def special(self) -> tuple[TermSpec, ...]:
-        """The special terms of both parts."""
+        """The special terms of all parts."""
         return self.formula.special
 
     @property
@@ -122,7 +123,7 @@ class Specification:
 
     def takes_new_levels(self, spec: TermSpec) -> bool:
         """Whether a row can be predicted with a level of this term that the fit did not see."""
-        return spec.traits.random or (spec.traits.stratifies and self.model.matched)
+        return spec.traits.random or (spec.traits.stratifies and self.model.accepts.new_strata)
 
     def reads(self, *expressions: str) -> tuple[str, ...]:
         """The columns that these expressions read."""
@@ -171,9 +172,9 @@ def specify(
     if (marked := _with_multipliers(formula, table)) != formula:  # whose columns are no factors
         formula, (table, notes) = marked, _read_schema(marked, unread, [weights, time])
     notes = (*dots.notes, *notes, *_multiplier_notes(formula, table))
-    partial = formula.model is not None and formula.model.partial
+    many = formula.model is not None and formula.model.accepts.many_strata
     free = [spec.arguments[0] for spec in formula.special if spec.traits.random]
-    _check_columns(table, weights, time, table.reads(*free, *formula.location.strata * partial))
+    _check_columns(table, weights, time, table.reads(*free, *formula.location.strata * many))
     if not table.reads(*formula.response.outcomes):
         raise FormulaError(f"The response {formula.response.label} reads no column of the data.")
     if frequencies is not None and (counted := with_trials(formula, table, frequencies)):
@@ -188,18 +189,19 @@ def specify(
     _check_dates(formula, model, table)
     used = {name for text in _expressions(formula) for name in walk_names(parse_expression(text))}
     used |= {str(spec.net) for spec in formula.special}
-    location, centred = centre_powers(_with_groups(formula.location, formula, table), table)
-    scale, also_centred = centre_powers(_with_groups(formula.scale, formula, table), table)
-    location, scale = (with_candidates(part, table, bool(dots.taken)) for part in (location, scale))
-    formula = dataclasses.replace(formula, location=location, scale=scale)
-    notes += tuple(dict.fromkeys(centred + also_centred))
+    parts, centred = {}, dict[str, None]()
+    for name, part in formula.parts.items():
+        part, said = centre_powers(_with_groups(part, formula, table), table)
+        parts[name] = with_candidates(part, table, bool(dots.taken))
+        centred |= dict.fromkeys(said)
+    formula, notes = dataclasses.replace(formula, parts=parts), (*notes, *centred)
     # Only what the formula names is kept, so that a context of globals() still pickles.
     context = {name: value for name, value in context.items() if name in used}
     coding = reader.learn(model)
-    if model.subdistribution and coding.causes:
+    if model.accepts.one_cause and coding.causes:
         model = dataclasses.replace(model, cause=model.cause or coding.causes[0])
     check_weight_type(weight_type, weights, model)
-    if missing == "keep" and model.local:
+    if missing == "keep" and not model.accepts.missing_values:
         raise ValueError(f'{model.name} needs every value, and takes no missing="keep".')
     found = formula, model, context, weights, time, dict(table.schema), coding, notes
     return Specification(
@@ -317,7 +319,7 @@ def _check_dates(formula: Formula, model: ModelSpec, table: Table) -> None:
     dates = [name for name in columns if schema[name].kind == "date"]
     if dates and len(dates) < len(columns):
         raise DataError(f"{response.label} mixes the date {dates[0]!r} with a time that is none.")
-    calendar = len(response.arguments) == 3 and model.flow != "linear"
+    calendar = len(response.arguments) == 3 and model.accepts.calendar_times
     if dates and model.outcome == "positive" and not calendar:
         warn(
             f"{dates[-1]!r} is a date, so {model.name} counts time from 1970-01-01. For the time "
@@ -343,11 +345,11 @@ def _with_multipliers(formula: Formula, table: Table) -> Formula:
         many = numeric and values.nunique() > limits.MAX_NUMERIC_BY
         return dataclasses.replace(spec, numeric_by=many)
 
-    location, scale = (
-        dataclasses.replace(part, special=tuple(map(marked, part.special)))
-        for part in (formula.location, formula.scale)
-    )
-    return dataclasses.replace(formula, location=location, scale=scale)
+    parts = {
+        name: dataclasses.replace(part, special=tuple(map(marked, part.special)))
+        for name, part in formula.parts.items()
+    }
+    return dataclasses.replace(formula, parts=parts)
 
 
 def _with_groups(part: Part, formula: Formula, table: Table) -> Part:

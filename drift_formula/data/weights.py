@@ -18,7 +18,9 @@ from drift_formula.formula.term_kinds import KINDS
 WEIGHT_TYPES = ("frequency", "sampling", "precision")
 # Standard errors that are too small by this factor make a 95% interval cover 88%.
 _MISLEADING = 1.25
-_WITH_PRECISION = " or ".join(name for name, model in MODELS.items() if model.takes_precision)
+_WITH_PRECISION = " or ".join(
+    name for name, model in MODELS.items() if "precision" in model.accepts.weight_types
+)
 _REMEDY = (
     'For inverse variances, as in R\'s lm and lmer, pass weight_type="precision" to the model '
     f"{_WITH_PRECISION}. For survey or inverse-probability weights, pass "
@@ -29,11 +31,12 @@ _OFFSET = next(kind for kind in KINDS.values() if kind.enters == "offset")
 
 def check_weight_type(weight_type: str, weights: str | None, model: ModelSpec) -> None:
     """Refuse a kind of weights that has no meaning in this model."""
-    if weight_type != "frequency" and (model.local or model.matched):
+    accepted = model.accepts.weight_types
+    if weight_type != "frequency" and accepted == ("frequency",):
         raise ValueError(f"{model.name} counts rows, and takes no weight_type={weight_type!r}.")
     if weight_type == "precision" and weights is None:
         raise ValueError('weight_type="precision" needs the column of weights, in weights=.')
-    if weight_type == "precision" and not model.takes_precision:
+    if weight_type not in accepted:
         raise ValueError(
             'weight_type="precision" divides the variance of a normal error by each weight, and '
             f"{model.name} has no such variance. Use the model {_WITH_PRECISION}. For the trials "

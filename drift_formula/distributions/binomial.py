@@ -1,64 +1,75 @@
-"""Successes in known trials, each a binary row with P = 1 - F(-location / sigma)."""
+"""The binomial distribution, with success probability 1 - F(-location / sigma) for a standard F."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
 from torch import Tensor
 
-from drift_formula.data import Encoder
+from drift_formula.distributions.parameters import LOCATION, SCALE, Parameter
+from drift_formula.distributions.parametric import ParametricDistribution
 from drift_formula.distributions.standard import BASES
 from drift_formula.engine.row_sum import Pairs, Predictors
 from drift_formula.exceptions import DataError
-from drift_formula.families.family import Ratio
-from drift_formula.families.parametric.family import CountFamily
 
 
 @dataclass(frozen=True)
-class Binomial(CountFamily):
-    remedy: ClassVar[str] = 'Add re() of a column that numbers the rows, or use cov_type="HC0".'
+class Binomial(ParametricDistribution):
+    """``base`` names F: ``logistic`` gives the logit link, and ``normal`` the probit link."""
 
-    def _cut(self, eta: Predictors) -> Tensor:
+    outcome = "count"
+    overdispersion_remedy = 'Add re() of a column that numbers the rows, or use cov_type="HC0".'
+    base: str
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        return f"binomial, {self.base} base"
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:  # type: ignore[override]
+        odds = replace(LOCATION, effect="log odds ratio", ratio="odds ratio")
+        return odds if self.base == "logistic" else LOCATION, replace(SCALE, intercept=False)
+
+    def _threshold(self, eta: Predictors) -> Tensor:
         return -eta["location"] * (-eta["scale"]).exp() if "scale" in eta else -eta["location"]
 
-    def _logs(self, eta: Predictors) -> tuple[Tensor, Tensor]:
-        """Of the probabilities of success and of failure."""
-        base, cut = BASES[self.model.base], self._cut(eta).clamp(-700, 700)
-        return base.logsf(cut), base.logcdf(cut)
+    def _log_probabilities(self, eta: Predictors) -> tuple[Tensor, Tensor]:
+        """Those of success and of failure in one trial."""
+        base, threshold = BASES[self.base], self._threshold(eta).clamp(-700, 700)
+        return base.logsf(threshold), base.logcdf(threshold)
 
-    def kernel(self, k: Tensor, eta: Predictors) -> Tensor:
-        success, failure = self._logs(eta)
-        return k * success + (eta["trials"] - k) * failure
+    def log_density(self, y: Tensor, eta: Predictors) -> Tensor:
+        success, failure = self._log_probabilities(eta)
+        return y * success + (eta["trials"] - y) * failure
 
-    def log_coefficient(self, k: Tensor, trials: Tensor) -> Tensor:
-        return (trials + 1).lgamma() - (k + 1).lgamma() - (trials - k + 1).lgamma()
+    def log_constant(self, y: Tensor, trials: Tensor) -> Tensor:
+        return (trials + 1).lgamma() - (y + 1).lgamma() - (trials - y + 1).lgamma()
 
-    def fisher(self, eta: Predictors) -> Pairs:
-        cut, (success, failure) = self._cut(eta), self._logs(eta)
-        latent = eta["trials"] * (2 * BASES[self.model.base].logpdf(cut) - success - failure).exp()
-        precision = (-eta["scale"]).exp() if "scale" in eta else 1.0
-        return {
-            ("location", "location"): latent * precision**2,
-            ("location", "scale"): latent * precision * cut,
-            ("scale", "scale"): latent * cut**2,
-        }
-
-    def tails(self, k: Tensor, eta: Predictors) -> tuple[np.ndarray, np.ndarray]:
-        success, failure = (logs.exp().numpy() for logs in self._logs(eta))
-        above, rest = k.numpy() + 1, (eta["trials"] - k).numpy()
+    def tails(self, y: Tensor, eta: Predictors) -> tuple[np.ndarray, np.ndarray]:
+        success, failure = (logs.exp().numpy() for logs in self._log_probabilities(eta))
+        above, rest = y.numpy() + 1, (eta["trials"] - y).numpy()
         return special.betainc(rest, above, failure), special.betainc(above, rest, success)
 
     def moments(self, eta: Predictors) -> tuple[Tensor, Tensor]:
-        success, failure = self._logs(eta)
+        success, failure = self._log_probabilities(eta)
         return eta["trials"] * success.exp(), eta["trials"] * (success + failure).exp()
 
-    def best_location(self, k: Tensor, eta: Predictors) -> Tensor:
-        cut = BASES[self.model.base].isf((k / eta["trials"]).clamp(1e-300, 1 - 1e-16))
-        return -cut * eta["scale"].exp() if "scale" in eta else -cut
+    def information(self, eta: Predictors) -> Pairs:
+        threshold, (success, failure) = self._threshold(eta), self._log_probabilities(eta)
+        log_density = BASES[self.base].logpdf(threshold)
+        latent = eta["trials"] * (2 * log_density - success - failure).exp()
+        precision = (-eta["scale"]).exp() if "scale" in eta else 1.0
+        return {
+            ("location", "location"): latent * precision**2,
+            ("location", "scale"): latent * precision * threshold,
+            ("scale", "scale"): latent * threshold**2,
+        }
 
-    def most(self, trials: Tensor | None) -> Tensor:
+    def best_location(self, y: Tensor, eta: Predictors) -> Tensor:
+        threshold = BASES[self.base].isf((y / eta["trials"]).clamp(1e-300, 1 - 1e-16))
+        return -threshold * eta["scale"].exp() if "scale" in eta else -threshold
+
+    def largest(self, trials: Tensor | None) -> Tensor:
         if trials is None:
             raise DataError(
                 "The distribution of the successes needs the trials, and newdata lacks their "
@@ -67,26 +78,4 @@ class Binomial(CountFamily):
         return trials
 
     def proportion(self, eta: Predictors) -> Tensor:
-        return self._logs(eta)[0].exp()
-
-    @property
-    def description(self) -> str:
-        return f"binomial, {self.model.base} base"
-
-    def effect_scale(self, encoder: Encoder, part: str) -> str:
-        if part == "scale":
-            return "log scale"
-        return "log odds ratio" if self.ratios(encoder) else "latent location"
-
-    def ratios(self, encoder: Encoder) -> dict[str, Ratio]:
-        constant = self.model.base == "logistic" and not encoder.formula.scale.labels
-        return {"odds ratio": Ratio()} if constant else {}
-
-    def notes(self, encoder: Encoder) -> Iterator[str]:
-        if encoder.formula.scale.labels:
-            point = encoder.reference("scale") or "the mean offset"
-            yield f"Location effects are in units of sigma at the scale's reference point: {point}."
-            yield "Coefficients named scale: are effects on log sigma."
-
-
-FAMILY = Binomial
+        return self._log_probabilities(eta)[0].exp()

@@ -1,37 +1,38 @@
-"""Poisson counts with a log link."""
-
-from dataclasses import dataclass
-from typing import ClassVar
+"""The Poisson distribution, with a log link."""
 
 import numpy as np
 from scipy import special
 from torch import Tensor
 
+from drift_formula.distributions.parameters import LOG, Parameter, fixed_scale
+from drift_formula.distributions.parametric import ParametricDistribution
 from drift_formula.engine.row_sum import Pairs, Predictors
-from drift_formula.families.parametric.family import CountFamily
+
+RATE = Parameter("location", LOG, "log rate ratio", ratio="rate ratio")
 
 
-@dataclass(frozen=True)
-class Poisson(CountFamily):
-    canonical: ClassVar[bool] = True
-    remedy: ClassVar[str] = "Use negbin, which estimates the dispersion."
+class Poisson(ParametricDistribution):
+    description = "Poisson, log link"
+    parameters = (
+        RATE,
+        fixed_scale("its mean fixes its variance. Use negbin, whose dispersion may have terms"),
+    )
+    outcome = "count"
+    canonical = True
+    overdispersion_remedy = "Use negbin, which estimates the dispersion."
 
-    def kernel(self, k: Tensor, eta: Predictors) -> Tensor:
-        return k * eta["location"] - eta["location"].exp()
+    def log_density(self, y: Tensor, eta: Predictors) -> Tensor:
+        return y * eta["location"] - eta["location"].exp()
 
-    def fisher(self, eta: Predictors) -> Pairs:
-        return {("location", "location"): eta["location"].exp()}
+    def log_constant(self, y: Tensor, trials: Tensor) -> Tensor:
+        return -(y + 1).lgamma()
 
-    def tails(self, k: Tensor, eta: Predictors) -> tuple[np.ndarray, np.ndarray]:
-        given = k.numpy(), eta["location"].exp().numpy()
+    def tails(self, y: Tensor, eta: Predictors) -> tuple[np.ndarray, np.ndarray]:
+        given = y.numpy(), eta["location"].exp().numpy()
         return special.pdtr(*given), special.pdtrc(*given)
 
     def moments(self, eta: Predictors) -> tuple[Tensor, Tensor]:
         return eta["location"].exp(), eta["location"].exp()
 
-    @property
-    def description(self) -> str:
-        return "Poisson, log link"
-
-
-FAMILY = Poisson
+    def information(self, eta: Predictors) -> Pairs:
+        return {("location", "location"): eta["location"].exp()}

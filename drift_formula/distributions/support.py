@@ -17,6 +17,7 @@ class Support:
     """The real line. ``forward`` maps values to the flow's scale t, and ``backward`` returns."""
 
     discrete: ClassVar[bool] = False
+    steps: ClassVar[bool] = False  # whether all probability lies at the training data's event times
     exponential: ClassVar[bool] = False  # whether values grow exponentially with t
     least: ClassVar[float] = -math.inf
 
@@ -58,6 +59,18 @@ class Positive(Support):
 
     def log_stretch(self, y: Tensor) -> Tensor:
         return (-y.clamp(min=0).log()).masked_fill(y <= 0, -math.inf)
+
+
+@dataclass(frozen=True)
+class EventTimes(Support):
+    """Times from ``earliest`` on, with a distribution function that jumps at each event time."""
+
+    steps: ClassVar[bool] = True
+    earliest: float
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return self.earliest, math.inf
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from drift_formula.evaluation.outcomes import Outcome, Scorer, Scores
 from drift_formula.evaluation.scoring.categorical import Categorical
 from drift_formula.evaluation.scoring.rules import log_likelihood
 from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.families.catalogue import family_of
 from drift_formula.parallel import listed, run_all
 
 if TYPE_CHECKING:
@@ -107,9 +108,9 @@ def score_rows(
     law = results.distribution(frame, uncertainty=plan.uncertainty)
     law = _SomeRows(Categorical.of(law) if encoder.response_levels else law, rows.kept, len(frame))
     log_score = np.full(len(rows), np.nan)
-    if not encoder.model.stepwise:
+    if family_of(encoder.model).predicts("density"):
         log_score = results.loglikeobs(frame, uncertainty=plan.uncertainty).to_numpy()[rows.kept]
-    models = {"loair" if encoder.model.local else "drift": scorer.score(law, log_score, rows)}
+    models = {encoder.model.method: scorer.score(law, log_score, rows)}
     omits = {}
     for baseline in plan.baselines:
         fitted = baseline.fit(training, plan.uncertainty)

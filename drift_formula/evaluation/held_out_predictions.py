@@ -74,7 +74,7 @@ class Questions:
                 raise DataError("The held-out rows have no event, so there is nothing to validate.")
             points = followed.horizons(np.array([middle]) if at is None else points)
             events = followed.take(followed.event)
-            stepped = encoder.model.stepwise and encoder.formula.location.strata
+            stepped = encoder.model.accepts.any_times and encoder.formula.location.strata
             count, last = (_STRATIFIED_PERIODS, _STRATIFIED_END) if stepped else (_PERIODS, 1)
             ends = np.linspace(0, last, 1 + count)[1:]
             periods = np.unique(weighted_quantiles(events.time, events.weights, ends))

@@ -13,6 +13,7 @@ from drift_formula.evaluation.scoring.brier import Censoring, brier_rows, integr
 from drift_formula.evaluation.scoring.follow_up import FollowUp
 from drift_formula.evaluation.scoring.ranks import concordant_pairs, concordant_trials
 from drift_formula.evaluation.scoring.row_scores import RowScores
+from drift_formula.families.catalogue import family_of
 
 ALPHA = 0.05
 
@@ -45,7 +46,7 @@ def outcome_of(encoder: Encoder) -> Outcome:
     if encoder.formula.response.trials:
         return SUCCESSES
     plain = _DISCRETE.get(encoder.model.outcome, CONTINUOUS)
-    if encoder.model.stepwise:
+    if encoder.model.accepts.any_times:
         return SURVIVAL
     if not encoder.censored:
         return plain
@@ -68,7 +69,7 @@ class Scorer:
     @classmethod
     def of(cls, encoder: Encoder, outcome: Outcome, scored: Dataset, at: Any) -> "Scorer":
         """``at`` are the times of the Brier scores, if the caller gave any."""
-        if encoder.model.matched or encoder.model.subdistribution:
+        if not family_of(encoder.model).predicts("cdf"):
             raise ValueError(
                 f"{encoder.model.name} does not model a row's whole distribution, which these "
                 "scores need."

@@ -23,6 +23,7 @@ from drift_formula.evaluation.outcomes import BINARY, SUCCESSES, SURVIVAL, outco
 from drift_formula.evaluation.scoring.measures import LIMITS, Sampling
 from drift_formula.evaluation.validation_measures import MEASURES, Findings
 from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.families.catalogue import family_of
 from drift_formula.inference.calibration_curve import CalibrationCurve
 from drift_formula.inference.coefficients import critical_value
 from drift_formula.inference.fitted_model import FittedModel
@@ -122,7 +123,7 @@ def validate(
     progress: bool | None,
 ) -> Validation:
     encoder, critical = fitted.encoder, critical_value(alpha)
-    if encoder.model.matched:
+    if not family_of(encoder.model).predicts("cumhazard"):
         raise ValueError(
             f"{encoder.model.name} conditions away each set's own risk, so it predicts no "
             "probability that could be validated."

@@ -1,8 +1,8 @@
-"""The fitted distribution of each row, whatever its family."""
+"""The predictive distribution of each row, with the same interface for every family."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from drift_formula.distributions.standard import Base
 from drift_formula.distributions.support import Support
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import REAL, real
+from drift_formula.engine.row_sum import Predictors
 from drift_formula.families.integrals import accumulate, gauss
 
 C = TypeVar("C", bound="PredictiveDistribution")
@@ -28,27 +29,62 @@ def mix(logs: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class PredictiveDistribution:
-    """An equal mixture over draws of the parameters: one draw, unless uncertainty is included.
+    """An equal mixture over draws of the coefficients: one draw, unless uncertainty is included.
 
-    ``location`` and ``log_scale`` are (draws, 1, rows), and ``weights``, which the family's own
-    parameters give, (draws, rows or 1, any). Arguments and results are (points, rows), and an
-    argument that all rows share may have one row. P(Y <= y) is ``base``'s at the `latent` value,
-    on whose scale confidence limits are set. Autograd can follow all but `at_latent`.
+    ``predictors`` has the linear predictor of each parameter, as (draws, 1, rows). Arguments and
+    results are (points, rows), and an argument that all rows share may have one column. Autograd
+    can follow every method but `at_latent`.
+
+    A class has ``closed_moments`` if its mean needs no numerical integration. One that
+    ``interpolates`` changes smoothly with the location, on the scale of its sigma, so that
+    integrals can be interpolated between rows.
     """
 
-    base: Base
+    closed_moments: ClassVar[bool] = False
+    interpolates: ClassVar[bool] = False
     support: Support
-    location: Tensor
-    log_scale: Tensor
-    weights: Tensor
+    predictors: Predictors
+
+    @property
+    def link(self) -> Base:
+        """P(Y <= y) is its cdf at the `latent` value, on whose scale intervals are computed."""
+        raise NotImplementedError
+
+    @property
+    def location(self) -> Tensor:
+        return self.predictors["location"]
 
     def __len__(self) -> int:
         return self.location.shape[-1]
 
     def take(self: C, rows: Rows) -> C:
-        weights = self.weights if self.weights.shape[1] == 1 else self.weights[:, rows]
-        location, log_scale = self.location[..., rows], self.log_scale[..., rows]
-        return replace(self, location=location, log_scale=log_scale, weights=weights)
+        return replace(self, predictors={k: v[..., rows] for k, v in self.predictors.items()})
+
+    def with_predictors(self: C, predictors: Predictors) -> C:
+        """The distribution with some of its linear predictors replaced."""
+        return replace(self, predictors=self.predictors | predictors)
+
+    def moved(self: C, shifts: Predictors) -> C:
+        """The distribution with these values added to its linear predictors."""
+        return self.with_predictors({k: self.predictors[k] + v for k, v in shifts.items()})
+
+    def at_mean_draw(self: C) -> C:
+        return self.with_predictors({k: v.mean(0, True) for k, v in self.predictors.items()})
+
+    def at_draws(self: C, draws: Tensor) -> C:
+        """The distribution in which each row keeps only the draw at the given position."""
+        rows = torch.arange(len(self))
+        chosen = {name: values[draws, 0, rows] for name, values in self.predictors.items()}
+        return self.with_predictors({name: values[None, None] for name, values in chosen.items()})
+
+    def shape_parameters(self) -> list[Tensor]:
+        """Whatever else differs between rows in the first draw, each as (rows or 1, any)."""
+        return []
+
+    @property
+    def largest(self) -> Tensor:
+        """The largest possible value, for each row or for all."""
+        return real(self.support.limits[1])
 
     @property
     def seen(self) -> Tensor | None:
@@ -61,9 +97,14 @@ class PredictiveDistribution:
         return None if self.seen is None else self.seen[1:]
 
     @property
-    def stepwise(self) -> bool:
-        """Whether a continuous response's probability lies in jumps, at its `knots`."""
-        return False
+    def width(self) -> int:
+        """About how many numbers are held for each point of a row."""
+        return 4
+
+    @property
+    def inversion_effort(self) -> int:
+        """How many further numbers a row holds while its quantiles are computed."""
+        return 0
 
     @property
     def effort(self) -> int:
@@ -75,33 +116,30 @@ class PredictiveDistribution:
         """How many times it evaluates each point of a row."""
         return 1
 
-    def moved(self: C, location: Tensor, log_scale: Tensor) -> C:
-        """With these added to its predictors."""
-        return replace(
-            self, location=self.location + location, log_scale=self.log_scale + log_scale
-        )
-
     def resolution(self) -> Tensor:
         """About how far the location must move to move the response by its own spread."""
-        return self.log_scale.exp()
+        return self.predictors["scale"].exp()
 
     def latent(self, y: Tensor) -> Tensor:
-        """For each draw."""
+        """The `link` of P(Y <= y), for each draw."""
         raise NotImplementedError
 
     def at_latent(self, z: Tensor) -> Tensor:
-        """The quantile of order F(z)."""
+        """The quantile whose `latent` value is z. Unlike a probability, z resolves both tails."""
         raise NotImplementedError
 
+    def quantile(self, p: Tensor) -> Tensor:
+        return self.at_latent(self.link.ppf(p))
+
     def logcdf(self, y: Tensor) -> Tensor:
-        return mix(self.base.logcdf(self.latent(y)))
+        return mix(self.link.logcdf(self.latent(y)))
 
     def logsf(self, y: Tensor) -> Tensor:
-        return mix(self.base.logsf(self.latent(y)))
+        return mix(self.link.logsf(self.latent(y)))
 
     def hazards(self, y: Tensor) -> Tensor:
         """The cumulative hazard, for each draw."""
-        return -self.base.logsf(self.latent(y))
+        return -self.link.logsf(self.latent(y))
 
     def log_rates(self, y: Tensor) -> Tensor:
         """The log hazard of a continuous response, for each draw."""
@@ -114,16 +152,21 @@ class PredictiveDistribution:
             logs[0] if len(logs) == 1 else (logs + (-self.hazards(y)).log_softmax(0)).logsumexp(0)
         )
 
-    def logpdf(self, y: Tensor) -> Tensor:
-        """The log density, or the log probability of a discrete value."""
+    def log_densities(self, y: Tensor) -> Tensor:
+        """The log density, or the log probability of a discrete value, for each draw."""
         raise NotImplementedError
 
+    def logpdf(self, y: Tensor) -> Tensor:
+        return mix(self.log_densities(y))
+
     def log_hazard(self, y: Tensor) -> Tensor:
+        if not self.support.discrete:
+            return self.mixed_rate(y)
         return (self.logpdf(y) - self.logsf(y - 1)).clamp(max=0)
 
     def loglik(self, response: Response) -> Tensor:
-        """The log-likelihood of each row's response."""
-        raise NotImplementedError
+        """The log-likelihood of each row's response. A class that takes censoring overrides it."""
+        return self.logpdf(real(response.value)[None])[0]
 
     def snapped(self, y: Tensor) -> Tensor:
         """The values, with any that differs from the time of a jump by rounding set to it."""
@@ -146,7 +189,7 @@ class PredictiveDistribution:
         """One less the expected cumulative hazard at the response, given its bounds."""
         lower, upper = self.accrued(response)
         gap = (upper - lower).nan_to_num(0.0, 700.0).clamp(1e-300, 700)
-        if not self.stepwise:
+        if not self.support.steps:
             return gap / gap.expm1() - lower
         met = gap * (1 - self.tie(real(response.lower)[None])[1][0])
         return real(response.observed) * (1 - met) - lower
@@ -155,23 +198,26 @@ class PredictiveDistribution:
         """The derivative of each row's log-likelihood by its location."""
         with torch.enable_grad():
             location = self.location.clone().requires_grad_()
-            total = replace(self, location=location).loglik(response).sum()
+            total = self.with_predictors({"location": location}).loglik(response).sum()
             return torch.autograd.grad(total, location)[0][0, 0]
 
     def shortfall(self, response: Response) -> Tensor:
         """How much each row's log-likelihood would gain at the location that suits it best."""
         raise NotImplementedError
 
-    def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
-        """E (Y - about)^order, for order 1 or 2."""
+    def moments(self, order: int, about: Tensor | float = 0.0) -> Tensor:
+        """E (Y - about)^order for order 1 or 2, as (draws, rows)."""
         raise NotImplementedError
+
+    def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
+        """That moment of the mixture over draws."""
+        return self.moments(order, about).mean(0)
 
     @torch.no_grad()
     def knots(self) -> Tensor:
         """Rising values from where survival leaves 1, between which it is smooth or constant."""
-        names = ("location", "log_scale", "weights")
-        middle = replace(self, **{name: getattr(self, name).mean(0, True) for name in names})
-        base, low = self.base, -(-_KNOTS).expm1()
+        middle = self.at_mean_draw()
+        base, low = self.link, -(-_KNOTS).expm1()
         if self.support.discrete:
             last = float(middle.at_latent(base.isf(real([[1e-14]]))).clamp(max=1e15).max()) + 2
             spread = torch.logspace(0, math.log10(last), int(_COUNTS * math.log(last)), dtype=REAL)
@@ -183,7 +229,7 @@ class PredictiveDistribution:
         self, limit: Tensor, order: int = 1, about: Tensor | float = 0.0
     ) -> Tensor:
         """E (min(Y, limit) - about)^order."""
-        knots, flat = self.knots(), self.stepwise or self.support.discrete
+        knots, flat = self.knots(), self.support.steps or self.support.discrete
 
         def integrand(y: Tensor) -> Tensor:
             return order * (y - about) ** (order - 1) * self.logsf(y).exp()

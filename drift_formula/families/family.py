@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from importlib import import_module
+from operator import attrgetter
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder, Sample
+from drift_formula.distributions.parameters import Parameter
 from drift_formula.distributions.support import Support
 from drift_formula.engine.design.layout import FAMILY_PARAMS
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
@@ -62,26 +63,72 @@ class Hidden:
     predictors: Callable[[Tensor, Tensor], Predictors] = lambda own, rows: {}
 
 
+class FitState(NamedTuple):
+    """What a family needs to know of a fit to check it.
+
+    ``predict`` gives some rows' distributions. ``tied`` says that ties have been warned of.
+    """
+
+    sample: Sample
+    predict: Callable[[Dataset], PredictiveDistribution]
+    converged: bool
+    separated: bool
+    tied: bool
+
+
 @dataclass(frozen=True)
 class Family:
-    """A likelihood in a location, a log scale, and any parameters of its own.
+    """A likelihood in the linear predictors of its `parameters`, and any coefficients of its own.
 
-    The defaults are those of a family that has none. ``saved`` has the form in a model file of
-    each field that it adds. Its distributions take the parameters that it ``follows``, beside the
-    two predictors. One that ``needs_sandwich`` has no likelihood whose curvature gives errors.
+    The defaults are those of a family that has no coefficients of its own.
+
+    Attributes
+    ----------
+    saved : dict
+        The form in a model file of each field that a subclass adds.
+    follows : str
+        Whose coefficients its distributions depend on, beside the linear predictors.
+    needs_sandwich : bool
+        Whether it maximises a weighted likelihood, whose curvature gives no standard errors.
+    quantities : tuple of str, optional
+        All that it can predict of a row, if that is less than the whole distribution.
+    default_quantity : str
+        What ``predict`` gives by default, unless the kind of response decides that.
+    collinearity : str
+        Why columns may be dropped that are not collinear over all rows, for the warning.
+    strata_verb : str
+        What ``strata`` does, for the footnote of a table.
     """
 
     saved: ClassVar[dict[str, Form]] = {}
     follows: ClassVar[str] = FAMILY_PARAMS
     needs_sandwich: ClassVar[bool] = False
+    quantities: ClassVar[tuple[str, ...] | None] = None
+    default_quantity: ClassVar[str] = ""
+    collinearity: ClassVar[str] = ""
+    strata_verb: ClassVar[str] = "stratified"
     model: ModelSpec
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return self.model.parameters
+
+    @classmethod
+    def predicts(cls, quantity: str) -> bool:
+        """Whether it can predict this of a row, such as its ``mean``, ``density`` or ``cdf``."""
+        return cls.quantities is None or quantity in cls.quantities
+
+    def refusal(self, quantity: str) -> str:
+        """Why it cannot predict this, with what to ask for instead."""
+        return f"{self.model.name} has no {quantity}."
 
     # Before the fit.
 
     @classmethod
     def intercepts(cls, encoder: Encoder) -> dict[str, bool]:
-        """Which parts have an intercept."""
-        return {"location": encoder.formula.location.intercept, "scale": False}
+        """Which parameters have an intercept."""
+        parts = encoder.parts
+        return {p.name: p.intercept and parts[p.name].intercept for p in encoder.model.parameters}
 
     @classmethod
     def learn(cls, sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> Setup:
@@ -109,6 +156,51 @@ class Family:
         """``flexible`` says that the scale has penalised terms, and ``share`` is that of the rows
         which the location's unpenalised columns leave to estimate the own parameters."""
         raise NotImplementedError
+
+    def partial_likelihood(self, rows: Dataset) -> "Family | None":
+        """The family whose partial likelihood has the same effects at a constant scale, if any."""
+        return None
+
+    def boundaries(self, eta: Predictors) -> dict[str, str]:
+        """For each parameter on its boundary in all rows, a note naming the simpler model."""
+        return {}
+
+    def parameters_at_boundary(self, restricted: "Family") -> list[str] | None:
+        """The parameters that are on their boundary where this family becomes the restricted one.
+
+        The list is empty if the two are the same, and None if this one does not contain the other.
+        """
+        fields = (
+            "family",
+            "distribution",
+            "base",
+            "outcome",
+            "flow",
+            "order",
+            "units",
+            "support",
+            "ties",
+        )
+        mine, theirs = (
+            (attrgetter(*fields)(each.model), [term.label for term in each.varies_with])
+            for each in (self, restricted)
+        )
+        return [] if mine == theirs else None
+
+    @property
+    def latent_error(self) -> bool:
+        """Whether the response has an additive error on a latent scale, as a random effect is."""
+        return bool(self.model.base)
+
+    @property
+    def smooth_baseline(self) -> bool:
+        """Whether it smooths a baseline hazard, of which its effects ought to be independent."""
+        return False
+
+    @property
+    def learns_from_events(self) -> bool:
+        """Whether its effective sample size is the number of events, and not of rows."""
+        return self.model.additive_in == "log hazard"
 
     def designs(self, rows: Dataset) -> dict[str, DesignMatrix]:
         """The design of each predictor that the own parameters give."""
@@ -148,9 +240,9 @@ class Family:
         raise NotImplementedError
 
     def conditional(
-        self, rows: Dataset, location: Tensor, log_scale: Tensor, own: Tensor
+        self, rows: Dataset, predictors: Predictors, own: Tensor
     ) -> PredictiveDistribution:
-        """``own`` has the parameters that it ``follows``, with a row per draw."""
+        """``own`` has the coefficients that it ``follows``, with a row per draw."""
         raise NotImplementedError
 
     def perturbed(self, own: Tensor, steps: Tensor) -> Tensor:
@@ -178,9 +270,19 @@ class Family:
     def description(self) -> str:
         raise NotImplementedError
 
-    def effect_scale(self, encoder: Encoder, part: str) -> str:
-        """What a part's effects are measured in."""
+    def location_effect(self, encoder: Encoder) -> str:
+        """What the location's effects are measured in."""
         raise NotImplementedError
+
+    def effect_scale(self, encoder: Encoder, part: str) -> str:
+        """What the effects on any parameter are measured in."""
+        effects = {parameter.name: parameter.effect for parameter in self.parameters}
+        return self.location_effect(encoder) if part == "location" else effects[part]
+
+    def unit_note(self, encoder: Encoder) -> str:
+        """For a scale that has terms but no intercept."""
+        point = encoder.reference("scale") or "the mean offset"
+        return f"Location effects are in units of sigma at the scale's reference point: {point}."
 
     def ratios(self, encoder: Encoder) -> dict[str, Ratio]:
         """The ratios that are the same for all rows."""
@@ -190,11 +292,13 @@ class Family:
         """How to read the coefficients."""
         yield from ()
 
-    def cautions(
-        self, fitted: Callable[[], PredictiveDistribution], rows: Dataset, edf: float
-    ) -> Iterator[str]:
-        """Why a fit to these rows may mislead."""
+    def cautions(self, fit: FitState) -> Iterator[str]:
+        """Warnings that are particular to this family."""
         yield from ()
+
+    def advice_on_ties(self, bounds: tuple[float, float] | None) -> str:
+        """What to do about tied responses, which may be heaped on these bounds."""
+        return ""
 
     def misfit(self, fitted: Callable[[], PredictiveDistribution], rows: Dataset) -> np.ndarray:
         """Sums over the rows, for `misfit_cautions`."""
@@ -203,11 +307,3 @@ class Family:
     def misfit_cautions(self, sums: np.ndarray, edf: float) -> Iterator[str]:
         """Where the rows depart from what the family allows."""
         yield from ()
-
-    def limit(self, eta: Predictors) -> str:
-        """What it means, if the scale of all these rows has run off to where the model is sound."""
-        return ""
-
-
-def family_of(model: ModelSpec) -> type[Family]:
-    return import_module(f"drift_formula.families.{model.family}").FAMILY

@@ -7,55 +7,53 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.polynomial.hermite_e import hermegauss
 from torch import Tensor
 
 from drift_formula.data.dataset import Response
 from drift_formula.distributions.standard import BASES
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import real
+from drift_formula.engine.row_sum import Predictors
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.distribution import Derived
+from drift_formula.families.quantile_search import searched_quantile
 from drift_formula.families.transformation.distribution import Transformed
 
 _MOST_NODES = 801
-_SCALE_NODES = 9
+# Gauss-Hermite nodes for the random effects on each other parameter. Those on the scale are small.
+_OTHER_NODES = {"scale": 9}
+_DEFAULT_NODES = 21
 
 
-def integrated(
-    conditional: PredictiveDistribution, spreads: dict[str, Tensor]
-) -> PredictiveDistribution:
+def integrated(conditional: PredictiveDistribution, spreads: Predictors) -> PredictiveDistribution:
     """Of one draw. ``spreads`` has the sd of each row's effects on a predictor, as (1, 1, rows)."""
-    location, scale = (
-        spreads.get(part, 0 * conditional.location) for part in ("location", "scale")
-    )
-    if (
-        isinstance(conditional, Transformed)
-        and conditional.base is BASES["normal"]
-        and "scale" not in spreads
-    ):
+    spreads = {"location": 0 * conditional.location} | spreads
+    location, *others = spreads.values()
+    if isinstance(conditional, Transformed) and conditional.base is BASES["normal"] and not others:
         variance = (2 * conditional.log_scale).exp() + location.square()
-        return replace(conditional, log_scale=variance.log() / 2)
+        return conditional.with_predictors({"scale": variance.log() / 2})
     # The trapezoid rule has eight digits once its step is below the width of what it integrates.
     with torch.no_grad():
-        width = conditional.moved(2 * location, -2 * scale).resolution()
+        narrowest = {name: -2 * sd for name, sd in spreads.items()} | {"location": 2 * location}
+        width = conditional.moved(narrowest).resolution()
         ratio, largest = (float(t.nan_to_num(0.0).max()) for t in (location / width, location))
     reach = 6 + 2 * min(largest, 4) * (conditional.support.limits[1] == math.inf)
     count = min(2 * math.ceil(reach * max(ratio / 0.6, 1 / 0.8)) + 1, _MOST_NODES)
     shifts = np.linspace(-reach, reach, count if largest else 1) * bool(largest)
-    stretches, weights = np.polynomial.hermite_e.hermegauss(
-        _SCALE_NODES if "scale" in spreads else 1
+    rules = [(shifts, np.exp(-(shifts**2) / 2))]
+    rules += [hermegauss(_OTHER_NODES.get(name, _DEFAULT_NODES)) for name in list(spreads)[1:]]
+    nodes, weights = (
+        real(np.reshape(np.meshgrid(*each), (len(rules), -1))) for each in zip(*rules, strict=True)
     )
-    nodes = real(np.stack([np.tile(shifts, len(stretches)), stretches.repeat(len(shifts))]))
-    logs = real(np.log(weights).repeat(len(shifts))) - nodes[0].square() / 2
-    return Integrated.of(conditional, location, scale, nodes, logs.log_softmax(0))
+    return Integrated.of(conditional, spreads, nodes, weights.log().sum(0).log_softmax(0))
 
 
 @dataclass(frozen=True)
 class Integrated(Derived):
-    """``nodes`` has the standard normal values for both predictors, with log ``shares``."""
+    """``nodes`` has standard normal values for each of ``spreads``, with log ``shares``."""
 
-    location_sd: Tensor
-    scale_sd: Tensor
+    spreads: Predictors
     nodes: Tensor
     shares: Tensor
 
@@ -64,18 +62,18 @@ class Integrated(Derived):
         return len(self.shares)
 
     def take(self, rows: Rows) -> "Integrated":
-        spreads = self.location_sd[..., rows], self.scale_sd[..., rows]
-        return Integrated.of(self.inner.take(rows), *spreads, self.nodes, self.shares)
+        spreads = {name: sd[..., rows] for name, sd in self.spreads.items()}
+        return Integrated.of(self.inner.take(rows), spreads, self.nodes, self.shares)
 
     @cached_property
     def _rows(self) -> Tensor:
         return torch.arange(len(self)).repeat(self.copies)
 
     def _at(self, nodes: Tensor) -> PredictiveDistribution:
-        """A copy of the rows for each of these nodes."""
-        spreads = zip(nodes, (self.location_sd, self.scale_sd), strict=True)
-        shifts = ((node[:, None] * sd[0]).view(1, 1, -1) for node, sd in spreads)
-        return self.inner.take(torch.arange(len(self)).repeat(nodes.shape[1])).moved(*shifts)
+        """A copy of the rows for each of these nodes. Later predictors without any stay at 0."""
+        spreads = zip(nodes, self.spreads.items(), strict=False)
+        shifts = {name: (node[:, None] * sd[0]).view(1, 1, -1) for node, (name, sd) in spreads}
+        return self.inner.take(torch.arange(len(self)).repeat(nodes.shape[1])).moved(shifts)
 
     def _each(self, value: Callable[[PredictiveDistribution, Tensor], Tensor], y: Tensor) -> Tensor:
         """(points, nodes, rows)."""
@@ -103,6 +101,12 @@ class Integrated(Derived):
         above = (logs.clamp(min=-1e300) + self.shares[:, None]).logsumexp(1)
         found = -torch.where(below < 0.5, (-below.clamp(max=0.6)).log1p(), above)
         return found.masked_fill(logs.isneginf().all(1), math.inf)[None]
+
+    def at_latent(self, z: Tensor) -> Tensor:
+        """Where the moments are cheap, a search that starts from them takes far fewer steps."""
+        if not self.inner.closed_moments:
+            return super().at_latent(z)
+        return searched_quantile(self, z)
 
     def logpdf(self, y: Tensor) -> Tensor:
         return self._log_mean(lambda c, at: c.logpdf(at), y)
@@ -143,7 +147,7 @@ class Integrated(Derived):
         return self._mean(lambda c, _: c.proportion(), real([[0.0]]))
 
     def knots(self) -> Tensor:
-        if self.stepwise:
+        if self.support.steps:
             return self.inner.knots()
-        knots = self._at(real([[-4.0, 0.0, 4.0], [0.0, 0.0, 0.0]])).knots()
+        knots = self._at(real([[-4.0, 0.0, 4.0]])).knots()
         return knots if self.support.discrete else knots.reshape(-1, len(self)).sort(0).values

@@ -1,7 +1,7 @@
 """All that training learnt, and its replay on new rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -11,12 +11,13 @@ from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
 from drift_formula.distributions.support import Levels
-from drift_formula.engine.design.layout import FAMILY_PARAMS, PARTS, Layout, Placed
+from drift_formula.engine.design.layout import FAMILY_PARAMS, Layout, Placed
 from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.mixed.groupings import Groupings
 from drift_formula.engine.optimise.linear_algebra import cholesky
 from drift_formula.engine.optimise.monotone import onto_cone
+from drift_formula.engine.row_sum import Predictors
 from drift_formula.engine.tape import Tape
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.distribution import PredictiveDistribution
@@ -38,6 +39,9 @@ from drift_formula.terms.varying import Varying
 
 DRAWS = 200
 _TURN = 7  # draws by which the fits of two causes are out of step
+_LARGEST = (
+    200  # of a linear predictor other than the location, so that its square is finite after exp
+)
 _MENDED = 0.005  # of a row's probability: less is a bend in a tail that the row hardly reaches
 
 
@@ -65,16 +69,16 @@ class Fit:
     ``covariance`` is the one to report, and ``precision`` the penalties'. ``active`` is False for
     aliased parameters, and ``separated`` True for those whose optimum is at infinity.
     ``testing_df`` is the mean of the terms' likelihood ratio if they have no effect. Predictions
-    keep the scale's terms within ``scale_range``. ``failure`` says why the steps stopped short.
+    keep some parameters' terms within ``ranges``. ``failure`` says why the steps stopped short.
     ``draws_new_groups`` is False for files of format 1, whose answers leave that variance out.
-    ``runaway`` names the thresholds at infinity, and ``limit`` says what the model is if its whole
-    scale is there. ``groups`` has the integrated terms' effects.
+    ``runaway`` names the thresholds at infinity, and ``boundaries`` has a note on each
+    parameter that is at infinity in all rows. ``groups`` has the integrated terms' effects.
     """
 
     family: Family
     predictors: dict[str, Predictor]
     aliases: dict[str, Alias]
-    scale_range: tuple[float, float]
+    ranges: dict[str, tuple[float, float]]
     theta: Tensor
     covariance: Tensor
     precision: Tensor
@@ -87,12 +91,12 @@ class Fit:
     failure: str
     draws_new_groups: bool = True
     runaway: tuple[str, ...] = ()
-    limit: str = ""
+    boundaries: dict[str, str] = field(default_factory=dict)
     groups: GroupEffects | None = None
 
     @cached_property
     def layout(self) -> Layout[Term]:
-        terms = {part: self.predictors[part].terms for part in PARTS}
+        terms = {part: predictor.terms for part, predictor in self.predictors.items()}
         return Layout(terms, len(self.family.transform.positive))
 
     def by_label(self) -> dict[str, list[Placed[Term]]]:
@@ -167,16 +171,16 @@ class Fit:
         groupings = groupings_of(self.layout, rows)
         predicted, spreads = self.predicted(rows, theta, groupings), self._spreads(groupings, theta)
         if uncertainty:
-            for j, (part, values) in enumerate(zip(PARTS, predicted, strict=True)):
+            for j, (part, values) in enumerate(predicted.items()):
                 values += spreads.pop(part, 0.0) * _normal_scores(j + turn * _TURN)[:, None, None]
         for placed, unseen in (
             self.new_groups(rows) if uncertainty and self.draws_new_groups else ()
         ):
             scores = _normal_scores(placed.span.start + turn * _TURN)
             effects = scores / self.precision[placed.span][0].sqrt()
-            predicted[PARTS.index(placed.part)][:, 0] += effects.outer(unseen)
+            predicted[placed.part][:, 0] += effects.outer(unseen)
         own = theta[:, self.layout.span(self.family.follows)]
-        found = self._varied(self.family.conditional(rows, *predicted, own), rows, theta)
+        found = self._varied(self.family.conditional(rows, predicted, own), rows, theta)
         for caution in () if quiet else (*self._collinear(rows), *crossings(found)):
             warn(caution, DataWarning)
         return integrated(found, spreads) if spreads else found
@@ -190,10 +194,10 @@ class Fit:
             slice(None),
         )
         groupings = groupings_of(self.layout, pairs)
-        matrices = {part: self.predictors[part].design(rows) for part in PARTS}
+        matrices = {part: predictor.design(rows) for part, predictor in self.predictors.items()}
         once = groupings if copies == 1 else groupings_of(self.layout, rows)
         predicted = self.predicted(rows, theta[None], once, matrices)
-        for part, values in zip(PARTS, predicted, strict=True):
+        for part, values in predicted.items():
             design, own = matrices[part].dense(), span(part)
             design = design if copies == 1 else design[index]
             if self.groups is not None and part in groupings.designs:
@@ -207,7 +211,7 @@ class Fit:
             designs = {part: design @ root for part, design in groupings.designs.items()}
             tape.levels = LevelErrors(self.groups.factor, designs)
         own = span(self.family.follows)
-        found = self.family.conditional(pairs, *tape.predictors.values(), theta[None, own])  # type: ignore[call-arg]
+        found = self.family.conditional(pairs, dict(tape.predictors), theta[None, own])
         found = self.family.watched(found, pairs, theta[own], own, tape)
         found = self._varied(found, pairs, theta[None], tape)
         spreads = self._spreads(groupings, theta[None])
@@ -222,21 +226,22 @@ class Fit:
         theta: Tensor,
         groupings: Groupings,
         designs: dict[str, DesignMatrix] | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """The location and the log scale, each (draws, 1, rows), with known groups' effects.
+    ) -> Predictors:
+        """The linear predictor of each parameter, as (draws, 1, rows), with known groups' effects.
 
         The rows' ``designs`` are used if they are at hand.
         """
         found = {}
-        for part in PARTS:
+        for part, predictor in self.predictors.items():
             coefficients = theta[:, self.layout.span(part)].T
             if designs is None:
-                values = self.predictors[part].evaluate(rows, coefficients)
+                values = predictor.evaluate(rows, coefficients)
             else:
                 values = designs[part].times(coefficients) + designs[part].offset[:, None]
             found[part] = values.T[:, None]
-        offset, (low, high) = self.predictors["scale"].offset(rows), self.scale_range
-        found["scale"] = found["scale"].clamp(offset + low, offset + high)
+        for part, (low, high) in self.ranges.items():
+            offset = self.predictors[part].offset(rows)
+            found[part] = found[part].clamp(offset + low, offset + high)
         if self.groups is not None:
             effects = self.groups.modes[:, None]
             if len(theta) > 1:
@@ -244,11 +249,12 @@ class Fit:
                 effects = self.groups.drawn(groupings, self.theta, theta)
             for part, design in groupings.designs.items():
                 found[part] += real((design @ effects).T)[:, None]
-        return found["location"], found["scale"].clamp(-200, 200)
+        bounded = [parameter.name for parameter in self.family.parameters[1:]]
+        return found | {part: found[part].clamp(-_LARGEST, _LARGEST) for part in bounded}
 
     def _spreads(self, groupings: Groupings, theta: Tensor) -> dict[str, Tensor]:
         """Of the effects of groups that the fit did not see, each (draws, 1, rows)."""
-        if self.groups is None or self.family.model.matched:
+        if self.groups is None or not self.family.predicts("cumhazard"):
             return {}
         found = new_group_spreads(groupings, theta.numpy())
         return {part: real(sd)[:, None] for part, sd in found.items()}
@@ -290,7 +296,7 @@ class Fit:
 
     def _collinear(self, rows: Dataset) -> Iterator[str]:
         # Without a baseline, a location only compares rows of one stratum.
-        for part, alias in () if self.family.model.matched else self.aliases.items():
+        for part, alias in self.aliases.items() if self.family.predicts("cumhazard") else ():
             if count := alias.violations(self.predictors[part], self.family.constants(rows), rows):
                 yield (
                     f"{count:,} row(s) cannot be predicted from this fit: their {part} depends on "

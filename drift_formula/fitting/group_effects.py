@@ -7,7 +7,6 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from drift_formula.engine.design.layout import PARTS
 from drift_formula.engine.device import real
 from drift_formula.engine.mixed.elimination import Elimination
 from drift_formula.engine.mixed.given_effects import plain
@@ -106,11 +105,11 @@ def new_group_spreads(groupings: Groupings, theta: np.ndarray) -> dict[str, np.n
 
 def new_group_draws(groupings: Groupings, theta: np.ndarray, seed: int) -> dict[str, np.ndarray]:
     """For each part, each row's effects from unseen levels of its own, drawn from the seed."""
-    found, random = dict.fromkeys(PARTS, np.zeros(1)), np.random.default_rng([seed, 2])
+    found, random = dict[str, np.ndarray](), np.random.default_rng([seed, 2])
     for grouping in groupings.each:
         effects = random.normal(size=grouping.columns.shape) @ grouping.root(theta).T
         for part, shift in zip(grouping.parts, (grouping.columns * effects).T, strict=True):
-            found[part] = found[part] + shift * (grouping.codes < 0)
+            found[part] = found.get(part, 0) + shift * (grouping.codes < 0)
     return found
 
 

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from drift_formula.data import Dataset, Sample
 from drift_formula.data.notes import averaged_factors
+from drift_formula.distributions.parameters import WEAK, Prior
 from drift_formula.engine.design.binning import EXACT_ROWS
-from drift_formula.engine.design.layout import FAMILY_PARAMS, PARTS, Layout, Placed
+from drift_formula.engine.design.layout import FAMILY_PARAMS, Layout, Placed
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.mixed.marginal import Marginal
@@ -23,7 +24,8 @@ from drift_formula.engine.optimise.optimiser import Estimate, Start
 from drift_formula.engine.optimise.penalty import STIFFEST, Penalties
 from drift_formula.engine.optimise.smoothing_error import smoothing_error
 from drift_formula.engine.row_sum import Likelihood, RowSum
-from drift_formula.families.family import Family, Setup, family_of
+from drift_formula.families.catalogue import family_of
+from drift_formula.families.family import Family, Setup
 from drift_formula.families.varying_effects import objective_of
 from drift_formula.fitting.aliasing import Alias, identified
 from drift_formula.fitting.fit import Fit
@@ -37,11 +39,9 @@ from drift_formula.terms.missing_level import with_gaps
 from drift_formula.terms.predictor import Predictor, constraints_of
 from drift_formula.terms.term import Block, Setting, Term
 
-# The rate of the gamma prior on the size of each penalised effect. Chance patterns cost far more
-# in log sigma than in the location, so the scale is shrunk harder.
-RATES = {"location": 0.003, "scale": 1.5, FAMILY_PARAMS: 0.003}
-SCALE_SD = 1.0  # the prior sd of a linear effect on log sigma, in a model with penalties
-SCALE_SLACK = math.log(2)  # by which a new row's log sigma may pass those of the training rows
+# For the parameters that have a strong prior:
+LINEAR_SD = 1.0  # the prior sd of a linear effect, in a model with penalties
+RANGE_SLACK = math.log(2)  # by which a new row's predictor may pass those of the training rows
 
 Derivatives = Callable[[Placed[Term]], tuple[Block, tuple[Tensor, ...]]]
 
@@ -74,8 +74,20 @@ class ModelDesign:
         return self.setup.family
 
     @cached_property
+    def priors(self) -> dict[str, Prior]:
+        return {parameter.name: parameter.prior for parameter in self.family.parameters}
+
+    @property
+    def bounded(self) -> list[str]:
+        """The parameters whose predictions are kept near the range of their fitted values."""
+        strong = (part for part, prior in self.priors.items() if prior.strong)
+        return [part for part in strong if self.blocks[part] and len(self.penalties)]
+
+    @cached_property
     def layout(self) -> Layout[Term]:
-        return Layout({part: self.predictor(part).terms for part in PARTS}, len(self.setup.start))
+        return Layout(
+            {part: self.predictor(part).terms for part in self.blocks}, len(self.setup.start)
+        )
 
     def each(self) -> Iterator[tuple[Placed[Term], Block]]:
         return ((placed, self.blocks[placed.part][placed.position]) for placed in self.layout)
@@ -96,7 +108,7 @@ class ModelDesign:
         """The rows' designs, weights and likelihoods, of which the family makes its objective."""
         designs = {
             part: self._design(part)
-            for part in PARTS
+            for part in self.blocks
             if part == "location" or self.blocks[part] or self.bare[part].offsets
         }
         weights, transform = real(self.rows.weights), self.family.transform
@@ -140,7 +152,7 @@ class ModelDesign:
     def _at_mean_risk(self, objective: Marginal, groups: GroupEffects, theta: Tensor) -> RowSum:
         """A step baseline follows from the posterior mean of exp(b), which exceeds exp(mode)."""
         rows, groupings = self.given_modes(theta), objective.groupings
-        if not self.family.model.stepwise:
+        if not self.family.support.steps:
             return rows
         design = groupings.designs["location"] @ groupings.root(theta.cpu().numpy())
         location, half = rows.designs["location"], real(groups.factor.forms(design) / 2)
@@ -175,16 +187,18 @@ class ModelDesign:
     @cached_property
     def penalties(self) -> Penalties:
         """A model without any penalty has no prior on its scale either, and so equals R's."""
-        rates = [RATES[placed.part] for placed in self.layout for _ in placed.term.penalties]
+        rates = [
+            self.priors[placed.part].rate for placed in self.layout for _ in placed.term.penalties
+        ]
         own, shapes = len(self.setup.penalties), torch.block_diag(*self._shapes())
-        outer, weak = self.layout.mask("scale"), []
+        outer, weak = torch.zeros(self.layout.size, dtype=torch.bool), []
         for placed in self.layout:
-            if placed.part == "scale" or placed.term.integrated:
+            if self.priors[placed.part].strong or placed.term.integrated:
                 outer[placed.span] = True
                 weak.append(placed.term.weak_prior(self.rows))
-        fixed = torch.block_diag(shapes[:0, :0], *weak) * bool(len(shapes)) / SCALE_SD**2
+        fixed = torch.block_diag(shapes[:0, :0], *weak) * bool(len(shapes)) / LINEAR_SD**2
         ceilings = real([STIFFEST] * len(rates) + [self.setup.ceiling] * own)
-        rates += [RATES[FAMILY_PARAMS]] * own
+        rates += [WEAK.rate] * own
         constraints = constraints_of(self.layout, self.family.unit)
         return Penalties(shapes, real(rates), ceilings, outer, fixed, constraints)
 
@@ -194,7 +208,7 @@ class ModelDesign:
         theta, active = torch.zeros(layout.size, dtype=REAL), layout.mask(FAMILY_PARAMS)
         theta[layout.span(FAMILY_PARAMS)] = self.setup.start
         variation = self.fixed_objective.variation(theta.to(self.device))
-        for part in PARTS:
+        for part in self.blocks:
             blocks = self.blocks[part]
             active[layout.span(part)] = identified(blocks, constants, self.rows, variation)
         for placed in layout:
@@ -231,41 +245,42 @@ class ModelDesign:
             covariance = covariance + smoothing_error(estimate.released(), curved)
         aliases = {
             part: Alias.of(self.blocks[part], self.family.constants(rows), rows, active)
-            for part in PARTS
+            for part in self.blocks
             if not (active := estimate.active[span(part)]).all()
         }
-        scale_range = -math.inf, math.inf
-        if len(self.penalties) and self.blocks["scale"]:
-            theta = estimate.theta[span("scale")].to(self.device)
-            seen = self.row_sum.designs["scale"].times(theta).cpu()
-            scale_range = float(seen.min()) - SCALE_SLACK, float(seen.max()) + SCALE_SLACK
+        ranges = {}
+        for part in self.bounded:
+            seen = self.row_sum.designs[part].times(estimate.theta[span(part)].to(self.device))
+            ranges[part] = float(seen.min()) - RANGE_SLACK, float(seen.max()) + RANGE_SLACK
         # The trace of 2F - F^2 over the terms, where F maps the unpenalised estimate to this one.
         kept = 1 - (estimate.covariance.square() @ precision) * precision
         theta, given = estimate.theta.to(self.device), self.objective
-        groups, edf, scale = None, estimate.edf, self.layout.mask("scale")
-        limit = (
-            self.family.limit(self.row_sum.eta(theta)) if estimate.separated[scale].any() else ""
-        )
+        groups, edf, separated, boundaries = None, estimate.edf, estimate.separated.clone(), {}
+        if diverged := [part for part in list(self.blocks)[1:] if separated[span(part)].any()]:
+            notes = self.family.boundaries(self.row_sum.eta(theta))
+            boundaries = {part: notes[part] for part in diverged if part in notes}
+        for part in boundaries:
+            separated[span(part)] |= estimate.active[span(part)]
         if isinstance(given, Marginal):
-            groups = GroupEffects.of(given, theta, self.family.model.stepwise)
+            groups = GroupEffects.of(given, theta, self.family.support.steps)
             edf = with_level_df(given, estimate)
             given = self._given(self._at_mean_risk(given, groups, theta))
         return Fit(
             self.family.fitted(rows, given, theta),
-            {part: self.predictor(part) for part in PARTS},
+            {part: self.predictor(part) for part in self.blocks},
             aliases,
-            scale_range,
+            ranges,
             estimate.theta,
             covariance,
             precision,
             edf,
             estimate.active,
-            estimate.separated | (estimate.active & scale & bool(limit)),
+            separated,
             float(kept[estimate.active & ~self.layout.mask(FAMILY_PARAMS)].sum()),
             method,
             estimate.steps,
             estimate.failure,
-            limit=limit,
+            boundaries=boundaries,
             groups=groups,
         )
 
@@ -282,15 +297,17 @@ def build_design(
     flow_terms = tuple(_learn(spec, rows) for spec in special if spec.traits.enters == "flow")
     setup, constant = kind.learn(sample, flow_terms), kind.intercepts(encoder)
     family, bare, blocks = setup.family, {}, {}
-    for part, terms in encoder.parts.items():
-        centred = constant[part] or family.holds_intercept or part == "scale"
+    for parameter, (part, terms) in zip(family.parameters, encoder.parts.items(), strict=True):
+        centred = constant[part] or family.holds_intercept or part != "location"
         curved = frozenset(s.arguments[0] for s in terms.special if s.traits.curve and s.by is None)
         straight = frozenset(map(frozenset, terms.linear))
         setting = Setting(rows, part, straight, curved, encoder.context, generator)
-        setting = replace(setting, integrates=integrates, special=terms.special)
+        setting = replace(
+            setting, prior=parameter.prior, integrates=integrates, special=terms.special
+        )
         if any(spec.traits.varies for spec in terms.special):
             setting = replace(setting, along=family.response_basis(setup, rows))
-        if part == "scale" and not constant[part]:
+        if part != "location" and not constant[part]:
             averaged = averaged_factors(encoder, rows) | {spec.label for spec in terms.special}
             setting = replace(setting, averaged=frozenset(averaged))
         blocks[part] = (*[Intercept().on(rows)] * constant[part], *_blocks(terms, setting, centred))
@@ -300,13 +317,14 @@ def build_design(
         offsets = tuple(s.arguments[0] for s in terms.special if s.traits.enters == "offset")
         means = (np.average(rows.numbers(name), weights=rows.weights) for name in offsets)
         bare[part] = Predictor((), family.unit(part), offsets, float(sum(means)) * centred)
-    widths = [(block.term.width, block.term.label) for part in PARTS for block in blocks[part]]
+    widths = [(block.term.width, block.term.label) for part in blocks for block in blocks[part]]
     total, widest = sum(width for width, _ in widths), max(widths, default=(0, "the flow"))[1]
     check_coefficients(total + len(setup.start), widest)
-    flexible = {part: any(len(block.term.penalties) for block in blocks[part]) for part in PARTS}
+    flexible = {part: any(len(block.term.penalties) for block in blocks[part]) for part in blocks}
     unpenalised = sum(int((~block.term.penalties.any(0)).sum()) for block in blocks["location"])
     share = max(1 - unpenalised / rows.weights.sum(), 0.5) if flexible["location"] else 1.0
-    loose = flexible["scale"] or any(block.term.random for block in blocks["scale"])
+    others = [block.term for part in list(blocks)[1:] for block in blocks[part]]
+    loose = any(len(term.penalties) or term.random for term in others)
     likelihood = family.likelihood(rows, loose, share)
     return ModelDesign(rows, setup, likelihood, family.designs(rows), bare, blocks, device)
 

@@ -1,8 +1,5 @@
 """A fitted model's partial likelihood, whether or not that is what it maximised."""
 
-from dataclasses import replace
-
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +11,6 @@ from drift_formula.engine.objective import Objective
 from drift_formula.engine.optimise.monotone import Monotone
 from drift_formula.engine.row_sum import Likelihood, RowSum
 from drift_formula.families.family import Family
-from drift_formula.families.hazards.proportional_hazards import ProportionalHazards
 from drift_formula.families.varying_effects import objective_of
 from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.mixed import groupings_of
@@ -22,17 +18,10 @@ from drift_formula.fitting.mixed import groupings_of
 
 def partial_family(fit: Fit, rows: Dataset) -> Family | None:
     """The family whose partial likelihood has this fit's effects, if there is one."""
-    family, scale, response = fit.family, fit.predictors["scale"], rows.outcomes
-    if family.model.partial:
-        return family
-    if family.model.sign > 0 or scale.width or scale.offsets:
+    others = [predictor for part, predictor in fit.predictors.items() if part != "location"]
+    if any(predictor.width or predictor.offsets for predictor in others):
         return None
-    # Only an event before all others has a known place in their order without an exact time.
-    unplaced = np.isfinite(response.upper) & ~response.exact
-    first = np.min(response.lower, where=np.isfinite(response.lower), initial=np.inf)
-    if any(term.smooth for term in family.varies_with) or (response.upper[unplaced] > first).any():
-        return None
-    return ProportionalHazards(replace(family.model, ties="efron"), family.varies_with)
+    return fit.family.partial_likelihood(rows)
 
 
 def about_fit(
@@ -43,7 +32,9 @@ def about_fit(
     They are a zero for each ``added`` column, and then the coefficients of the varying terms.
     """
     predictor, theta = fit.predictors["location"], fit.theta[fit.layout.span("location")]
-    location = fit.predicted(rows, fit.theta[None], groupings_of(fit.layout, rows))[0][0, 0]
+    location = fit.predicted(rows, fit.theta[None], groupings_of(fit.layout, rows))["location"][
+        0, 0
+    ]
     varying = predictor.varying
     added = location.new_zeros(len(rows), 0) if added is None else added
     blocks = (*[Columns.of(added)] * bool(added.shape[1]), *(t.columns(rows) for t in varying))

@@ -31,7 +31,9 @@ _FUNCTIONS = {
 _MODELS = {
     "binomial bernoulli quasibinomial logistic": "logit, with Binomial(k, n) for grouped rows",
     "gaussian ols lm": "normal",
-    "gamma inverse.gaussian inversegaussian": "drift(support=(0, None)) or lognormal",
+    "gamma gammals": "gamma",
+    "inverse.gaussian inversegaussian": "gamma, lognormal or drift(support=(0, None))",
+    "zip zinb zeroinfl ziplss": 'poisson(zero="inflated") or negbin(zero="inflated")',
     "beta betar": "drift(support=(0, 1))",
     "quasipoisson nb glm.nb nbinom2 negative.binomial negative_binomial negativebinomial": "negbin",
     "cox.ph cph phreg": "coxph, or cox for a smooth baseline",

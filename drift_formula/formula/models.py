@@ -1,64 +1,194 @@
-"""The table of named models: each is a base distribution, a flow and a sign."""
+"""The table of named models, with the parameters of each and the data that it accepts."""
 
 from dataclasses import dataclass
 from typing import Any
+
+from drift_formula.distributions.binomial import Binomial
+from drift_formula.distributions.gamma import Gamma
+from drift_formula.distributions.negative_binomial import NegativeBinomial
+from drift_formula.distributions.parameters import (
+    LOCATION,
+    SCALE,
+    ZERO,
+    Parameter,
+    fixed_scale,
+)
+from drift_formula.distributions.parametric import ParametricDistribution
+from drift_formula.distributions.poisson import Poisson
 
 BASES = ("normal", "logistic", "gumbel_min", "gumbel_max")
 LEARNT = ("nn", "bernstein")
 FLOWS = (*LEARNT, "linear")
 DISCRETE = ("ordinal", "binary")
 TIES = ("efron", "breslow")
+ZEROS = ("inflated",)
+
+
+@dataclass(frozen=True)
+class Accepts:
+    """The data that a model can be fitted to.
+
+    Attributes
+    ----------
+    censoring : bool
+        ``Surv``, ``Interval`` and ``Causes`` responses.
+    any_times : bool
+        Times that are zero, negative or all equal, because only their order matters.
+    time_zero : bool
+        Events at time zero, which are read as left-censored.
+    calendar_times : bool
+        Dates as entry and exit times, because the origin of time hardly matters.
+    equal_counts : bool
+        A response that is the same in every row, from which a rate can still be estimated.
+    trials : bool
+        A ``Binomial(successes, trials)`` response.
+    one_cause : bool
+        The option ``cause=``, which chooses the one cause whose incidence is modelled.
+    weight_types : tuple of str
+    missing_values : bool
+        The option ``missing="keep"``.
+    many_strata : bool
+        Any number of strata, because they have no coefficients.
+    new_strata : bool
+        Strata at prediction that the fit did not see, because none has a baseline.
+    partitions_refusal : str
+        Why it cannot be fitted to a Dask frame, or empty if it can.
+    """
+
+    censoring: bool
+    any_times: bool
+    time_zero: bool
+    calendar_times: bool
+    equal_counts: bool
+    trials: bool
+    one_cause: bool
+    weight_types: tuple[str, ...]
+    missing_values: bool
+    many_strata: bool
+    new_strata: bool
+    partitions_refusal: str
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A row of the table, with the formula's options applied.
+    """A row of the table of models, with the options of the formula applied.
 
-    ``outcome`` is ``real``, ``positive`` (the flow acts on the log), ``ordinal``, ``binary`` or
-    ``count``. ``sign`` is -1 where effects are reported on the log-hazard scale. ``takes`` lists
-    the options that the formula may give. A ``free_flow`` is smoothed only lightly. ``family``
-    is the file of ``families/`` with its likelihood. The flow of a partial likelihood is ``steps``,
-    or ``none`` where it cannot be estimated. ``cause`` is the event, of those in ``Causes``.
-    A model that takes no scale part names its relative ``with_scale``. ``support`` has the bounds
-    at which the response is censored, with an infinite one for an open end. ``title`` is its name
-    under a table of models.
+    Outside ``formula/`` and ``families/``, code reads only the name, the title, the kind of
+    response, `parameters`, `accepts` and `additive_in`, and asks the family everything else.
+
+    Attributes
+    ----------
+    outcome : str
+        The kind of response: ``real``, ``positive``, ``ordinal``, ``binary`` or ``count``.
+    family : str
+        The key of its class in ``families/catalogue.py``.
+    base, flow : str
+        The standard distribution and the transformation of a transformation model. The flow of a
+        partial likelihood is ``steps``, or ``none`` where no baseline can be estimated.
+    sign : int
+        -1 where a positive effect raises the hazard, and so lowers the response.
+    takes : tuple of str
+        The options that the formula may give.
+    free_flow : bool
+        Whether the transformation is smoothed only lightly.
+    support : pair of float, optional
+        The bounds at which the response is censored, with an infinite one for an open end.
+    cause : str, optional
+        The event of interest, among those of ``Causes``.
+    method : str
+        ``drift``, or ``loair`` for the model whose coefficients a network adapts to each row.
     """
 
     name: str
-    base: str
-    flow: str
+    title: str
     outcome: str
+    family: str = "transformation"
+    base: str = ""
+    flow: str = ""
+    distribution: ParametricDistribution | None = None
     sign: int = 1
+    takes: tuple[str, ...] = ()
+    free_flow: bool = False
+    method: str = "drift"
     order: int | None = None
     units: tuple[int, ...] | None = None
-    takes: tuple[str, ...] = ("base", "flow", "order", "units", "support")
-    free_flow: bool = False
-    family: str = "transformation"
-    with_scale: str = ""
     support: tuple[float, float] | None = None
     ties: str | None = None
     cause: str | None = None
-    title: str = ""
+    zero: str | None = None
+
+    @property
+    def parameters(self) -> tuple[Parameter, ...]:
+        """The parameters of the response's distribution, starting with the location."""
+        if self.distribution is not None:
+            return self.distribution.parameters + (ZERO,) * bool(self.zero)
+        if not self.partial:
+            return LOCATION, SCALE
+        reason = f"its baseline cancels only if all rows have one scale. Use {self.full_likelihood}"
+        return LOCATION, fixed_scale(reason)
+
+    @property
+    def accepts(self) -> Accepts:
+        steps, matched, loair = self.flow == "steps", self.flow == "none", self.method == "loair"
+        continuous = self.outcome in ("real", "positive")
+        normal = continuous and (self.base, self.flow) == ("normal", "linear")
+        weights = ("sampling", *["precision"] * normal) * (not (loair or matched))
+        refusal = "its likelihood compares rows" + ", unlike that of cox" * steps
+        return Accepts(
+            censoring=continuous and self.distribution is None,
+            any_times=steps,
+            time_zero=self.outcome == "positive" and self.learns_density and not self.support,
+            calendar_times=self.flow not in ("", "linear"),
+            equal_counts=self.outcome == "count" and self.distribution is not None,
+            trials=self.outcome == "binary" and not matched,
+            one_cause="cause" in self.takes,
+            weight_types=("frequency", *weights),
+            missing_values=not loair,
+            many_strata=self.partial,
+            new_strata=matched,
+            partitions_refusal=(
+                "it is trained on batches of rows" if loair else refusal * self.partial
+            ),
+        )
+
+    @property
+    def additive_in(self) -> str:
+        """The quantity that the location's terms add up to, where the scale is constant."""
+        if self.distribution is not None and not self.base:
+            return f"{self.parameters[0].link.name} mean".removeprefix("identity ")
+        if self.sign < 0:
+            return "log hazard"
+        if self.base == "logistic" and (self.outcome in DISCRETE or self.distribution is not None):
+            return "log odds"
+        plain = (self.base, self.flow, self.outcome) == ("normal", "linear", "real")
+        return "mean" if plain else "latent location"
+
+    @property
+    def full_title(self) -> str:
+        """Its name under a table of models, with any option that changes that name."""
+        if self.base != MODELS[self.name].base:
+            return f"Transformation model with a {self.base} base"
+        return f"{self.title} with zero inflation" if self.zero else self.title
+
+    @property
+    def penalised(self) -> bool:
+        """Whether the model has a smoothing penalty even if none of its terms has."""
+        return self.flow in LEARNT
+
+    @property
+    def adapts_coefficients(self) -> bool:
+        """Whether terms that are written as linear get a coefficient for each row."""
+        return self.method == "loair"
 
     @property
     def has_intercept(self) -> bool:
-        """False where a learnt flow holds the constant."""
+        """False where a learnt transformation or a baseline hazard absorbs the intercept."""
         return self.flow in ("", "linear") and self.sign == 1
 
     @property
-    def takes_support(self) -> bool:
-        """Whether it learns a flow of a continuous response."""
+    def learns_density(self) -> bool:
+        """Whether it learns the transformation of a continuous response."""
         return self.outcome in ("real", "positive") and self.flow in LEARNT
-
-    @property
-    def takes_scale(self) -> bool:
-        return not self.with_scale
-
-    @property
-    def takes_precision(self) -> bool:
-        """Whether the response, or its log, has a normal error with a variance of its own."""
-        normal = (self.base, self.flow) == ("normal", "linear")
-        return normal and self.outcome in ("real", "positive") and not self.local
 
     @property
     def partial(self) -> bool:
@@ -66,135 +196,74 @@ class ModelSpec:
         return self.flow in ("steps", "none")
 
     @property
-    def stepwise(self) -> bool:
-        """Whether its hazard is a jump at each time of an event, so that it has no density."""
-        return self.flow == "steps"
-
-    @property
-    def matched(self) -> bool:
-        """Whether it has no baseline at all, so that no row has a distribution of its own."""
-        return self.flow == "none"
-
-    @property
-    def subdistribution(self) -> bool:
-        """Whether it models one cause's incidence, and leaves the others out."""
-        return "cause" in self.takes
-
-    @property
-    def transforms(self) -> bool:
-        """Whether it is a transformation model, with a flow to a base distribution."""
-        return self.family == "transformation"
-
-    @property
-    def additive_in(self) -> str:
-        """What the location's terms add up to, where the scale is constant."""
-        if not self.base:
-            return "log mean"
-        if self.sign < 0:
-            return "log hazard"
-        if self.base == "logistic" and (self.outcome in DISCRETE or not self.transforms):
-            return "log odds"
-        plain = (self.base, self.flow, self.outcome) == ("normal", "linear", "real")
-        return "mean" if plain else "latent location"
-
-    @property
-    def sums(self) -> bool:
-        """Whether its fit needs of the rows only sums, so that they may lie in partitions."""
-        return not (self.partial or self.local)
-
-    @property
-    def local(self) -> bool:
-        """Whether it is LoAIR, whose terms are written as linear but are not fitted so."""
-        return self.name == "loair"
+    def full_likelihood(self) -> str:
+        """For a partial likelihood, the name of the closest model that has a full one."""
+        return "logit" if self.outcome == "binary" else "cox"
 
 
-_STEPS: dict[str, Any] = {"base": "gumbel_min", "flow": "steps", "outcome": "positive", "sign": -1}
+def _transformation(name: str, title: str, *form: str, **options: Any) -> ModelSpec:
+    """``form`` is the base, the flow and the kind of response."""
+    base, flow, outcome = form
+    takes = ("base",) if outcome in DISCRETE else ("base", "flow", "order", "units", "support")
+    return ModelSpec(name, title, outcome, base=base, flow=flow, **{"takes": takes, **options})
 
-MODELS = {
-    model.name: model
-    for model in (
-        ModelSpec("drift", "normal", "nn", "real", title="Transformation model"),
-        ModelSpec(
-            "boxcox", "normal", "bernstein", "real", title="Box-Cox type transformation model"
-        ),
-        ModelSpec(
-            "colr", "logistic", "bernstein", "real", title="Continuous outcome logistic regression"
-        ),
-        ModelSpec("normal", "normal", "linear", "real", title="Normal regression"),
-        ModelSpec(
-            "cox",
-            "gumbel_min",
-            "bernstein",
-            "positive",
-            -1,
-            takes=("flow", "order", "units", "support"),
-            free_flow=True,
-            title="Cox regression with a smooth baseline",
-        ),
-        ModelSpec(
-            "coxph",
-            **_STEPS,
-            takes=("ties",),
-            family="proportional_hazards",
-            ties="efron",
-            title="Cox regression",
-        ),
-        ModelSpec(
-            "finegray",
-            **_STEPS,
-            takes=("cause",),
-            family="fine_gray",
-            ties="breslow",
-            title="Fine-Gray regression",
-        ),
-        ModelSpec("weibull", "gumbel_min", "linear", "positive", title="Weibull regression"),
-        ModelSpec("lognormal", "normal", "linear", "positive", title="Log-normal regression"),
-        ModelSpec("loglogistic", "logistic", "linear", "positive", title="Log-logistic regression"),
-        ModelSpec(
-            "polr",
-            "logistic",
-            "thresholds",
-            "ordinal",
-            takes=("base",),
-            title="Ordinal logistic regression",
-        ),
-        ModelSpec(
-            "logit", "logistic", "linear", "binary", takes=("base",), title="Logistic regression"
-        ),
-        ModelSpec(
-            "probit", "normal", "linear", "binary", takes=("base",), title="Probit regression"
-        ),
-        ModelSpec(
-            "clogit",
-            "logistic",
-            "none",
-            "binary",
-            takes=(),
-            family="matched_sets",
-            title="PredictiveDistribution logistic regression",
-        ),
-        ModelSpec("count", "logistic", "nn", "count", title="Count transformation model"),
-        ModelSpec(
-            "poisson",
-            "",
-            "",
-            "count",
-            takes=(),
-            family="poisson",
-            with_scale="negbin",
-            title="Poisson regression",
-        ),
-        ModelSpec(
-            "negbin",
-            "",
-            "",
-            "count",
-            takes=(),
-            family="negative_binomial",
-            title="Negative binomial regression",
-        ),
-        ModelSpec(
-            "loair", "normal", "linear", "real", takes=(), title="Locally adaptive regression"
-        ),
-    )
-}
+
+def _parametric(
+    name: str, title: str, distribution: ParametricDistribution, *takes: str
+) -> ModelSpec:
+    outcome = distribution.outcome
+    return ModelSpec(name, title, outcome, "parametric", distribution=distribution, takes=takes)
+
+
+def _hazards(name: str, title: str, family: str, option: str, ties: str) -> ModelSpec:
+    form = "positive", family, "gumbel_min", "steps"
+    return ModelSpec(name, title, *form, sign=-1, takes=(option,), ties=ties)
+
+
+_ROWS = (
+    _transformation("drift", "Transformation model", "normal", "nn", "real"),
+    _transformation("boxcox", "Box-Cox type transformation model", "normal", "bernstein", "real"),
+    _transformation(
+        "colr", "Continuous outcome logistic regression", "logistic", "bernstein", "real"
+    ),
+    _transformation("normal", "Normal regression", "normal", "linear", "real"),
+    _transformation(
+        "cox",
+        "Cox regression with a smooth baseline",
+        "gumbel_min",
+        "bernstein",
+        "positive",
+        sign=-1,
+        takes=("flow", "order", "units", "support"),
+        free_flow=True,
+    ),
+    _hazards("coxph", "Cox regression", "proportional_hazards", "ties", "efron"),
+    _hazards("finegray", "Fine-Gray regression", "fine_gray", "cause", "breslow"),
+    _transformation("weibull", "Weibull regression", "gumbel_min", "linear", "positive"),
+    _transformation("lognormal", "Log-normal regression", "normal", "linear", "positive"),
+    _transformation("loglogistic", "Log-logistic regression", "logistic", "linear", "positive"),
+    _parametric("gamma", "Gamma regression", Gamma()),
+    _transformation("polr", "Ordinal logistic regression", "logistic", "thresholds", "ordinal"),
+    _transformation("logit", "Logistic regression", "logistic", "linear", "binary"),
+    _transformation("probit", "Probit regression", "normal", "linear", "binary"),
+    ModelSpec(
+        "clogit", "Conditional logistic regression", "binary", "matched_sets", "logistic", "none"
+    ),
+    _transformation("count", "Count transformation model", "logistic", "nn", "count"),
+    _parametric("poisson", "Poisson regression", Poisson(), "zero"),
+    _parametric("negbin", "Negative binomial regression", NegativeBinomial(), "zero"),
+    _transformation(
+        "loair", "Locally adaptive regression", "normal", "linear", "real", takes=(), method="loair"
+    ),
+)
+MODELS = {model.name: model for model in _ROWS}
+
+
+def distribution_of(name: str, family: str, base: str) -> ParametricDistribution | None:
+    """That of a model's row, or the binomial where a binary model has a ``Binomial`` response."""
+    return MODELS[name].distribution or (Binomial(base) if family == "parametric" else None)
+
+
+def parameters_of(model: ModelSpec | None) -> dict[str, Parameter]:
+    """A model's parameters by name. One that the response chooses has a location and a scale."""
+    return {each.name: each for each in (model.parameters if model else (LOCATION, SCALE))}

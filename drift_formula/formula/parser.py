@@ -1,10 +1,12 @@
 """Formula text, in either spelling, to a ``Formula``."""
 
 import ast
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from drift_formula import limits
+from drift_formula.distributions.parameters import ZERO
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.allowlist import RESPONSES, check
 from drift_formula.formula.bars import read_bars
@@ -21,12 +23,13 @@ from drift_formula.formula.expressions import (
 )
 from drift_formula.formula.from_r import model_hint
 from drift_formula.formula.grouping import expand_nesting
-from drift_formula.formula.models import MODELS, ModelSpec
+from drift_formula.formula.models import MODELS, ModelSpec, parameters_of
 from drift_formula.formula.spec import Formula, Part, ResponseSpec, TermSpec, term_label
 from drift_formula.formula.special import model_name, read_model, read_term
-from drift_formula.formula.spelling import shorten
+from drift_formula.formula.spelling import shorten, suggest
 from drift_formula.formula.term_kinds import KINDS
 
+_NAMED_PART = re.compile(r"\s*([^\W\d]\w*)\s*=(?!=)(.*)", re.DOTALL)
 _SPELLINGS = "Write 'response ~ location | scale' or 'response | location | scale ~ model'."
 
 
@@ -59,16 +62,54 @@ def parse(
         model = named
     else:
         parts = _split(sides[1], "|")
-    if len(parts) > 2:
-        raise FormulaError(f"There are at most two parts, location and scale. {_SPELLINGS}")
-    if not all(part.strip() for part in (first, *parts)):
+    written = _by_parameter(parts, words, model)
+    if not all(part.strip() for part in (first, *written.values())):
         raise FormulaError(f"A part of the formula is empty; 1 means no terms. {_SPELLINGS}")
     response = _response(first.strip(), words, context)
     used = {name for argument in response.arguments for name in check(argument, context)}
     dot = [name for name in columns if name not in used]
-    location = _part(parts[0], words, dot, context)
-    scale = _part(parts[1], words, dot, context) if parts[1:] else Part()
-    return Formula(text, response, location, scale, model)
+    read = {name: _part(terms, words, dot, context) for name, terms in written.items()}
+    return Formula(text, response, {"location": Part()} | read, model)
+
+
+def _by_parameter(parts: list[str], words: Placeholders, model: ModelSpec | None) -> dict[str, str]:
+    """The text of each parameter's terms. Unnamed parts are the location and then the scale."""
+    parameters, found = parameters_of(model), dict[str, str]()
+    owner = f"of {model.name}" if model else "of the default models"
+    estimated = [name for name, parameter in parameters.items() if not parameter.fixed]
+    known = f"The parameters {owner} are: {', '.join(estimated)}."
+    unnamed = iter(("location", "scale"))
+    for part in parts:
+        if named := _NAMED_PART.fullmatch(part):
+            name, terms = words.show(named[1]), named[2]
+        elif (name := next(unnamed, "")) == "":
+            raise FormulaError(
+                f"There are at most two parts without a name, location and scale. {known} Name any "
+                f"other part, as in zero = x. {_SPELLINGS}"
+            )
+        else:
+            terms = part
+        if name not in parameters:
+            raise FormulaError(
+                f"The formula has a part for {shorten(name)}, which is no parameter. {known}"
+                + _parameter_hint(name, parameters, model)
+            )
+        if name in found:
+            raise FormulaError(
+                f"The formula has two parts for the {name}. {known} Parts without a name are the "
+                "location and then the scale."
+            )
+        found[name] = terms
+    return {name: found[name] for name in parameters if name in found}
+
+
+def _parameter_hint(name: str, known: Iterable[str], model: ModelSpec | None) -> str:
+    """How to get a parameter that only an option adds, or else the nearest name."""
+    rows = [row.name for row in MODELS.values() if name == ZERO.name and name in row.takes]
+    if not rows:
+        return suggest(name, known)
+    chosen = model.name if model and model.name in rows else rows[-1]
+    return f' For excess zeros, use the model {chosen}(zero="inflated").'
 
 
 def _split(masked: str, separator: str) -> list[str]:

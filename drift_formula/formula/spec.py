@@ -115,7 +115,7 @@ class TermSpec:
 
 @dataclass(frozen=True)
 class Part:
-    """The location or the scale.
+    """The terms of one parameter of the distribution.
 
     ``linear`` holds each formulaic term as the expressions of its factors, with ``.`` expanded and
     the factor of any ``by=`` added. ``labels`` lists every term, linear or special, as typed.
@@ -148,23 +148,33 @@ class Part:
 
 @dataclass(frozen=True)
 class Formula:
-    """``model`` is None where the response is left to choose it."""
+    """``parts`` has the terms of the location, and of each other parameter that was given any.
+
+    ``model`` is None where the response is left to choose it.
+    """
 
     text: str
     response: ResponseSpec
-    location: Part
-    scale: Part
+    parts: dict[str, Part]
     model: ModelSpec | None
 
     @property
+    def location(self) -> Part:
+        return self.parts["location"]
+
+    def part(self, name: str) -> Part:
+        """The terms of a parameter. One without a part of the formula is a constant."""
+        return self.parts.get(name, Part())
+
+    @property
     def special(self) -> tuple[TermSpec, ...]:
-        """The special terms of both parts."""
-        return (*self.location.special, *self.scale.special)
+        """The special terms of all parts."""
+        return tuple(spec for part in self.parts.values() for spec in part.special)
 
     @property
     def terms(self) -> tuple[TermSpec, ...]:
-        """All terms of both parts."""
-        return (*self.location.terms, *self.scale.terms)
+        """All terms of all parts."""
+        return tuple(spec for part in self.parts.values() for spec in part.terms)
 
 
 def term_label(term: Sequence[str]) -> str:

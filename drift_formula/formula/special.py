@@ -20,12 +20,13 @@ from drift_formula.formula.constants import (
 )
 from drift_formula.formula.expressions import as_text, function_name, unquote
 from drift_formula.formula.grouping import combined, refuse_arithmetic
-from drift_formula.formula.models import BASES, FLOWS, MODELS, TIES, ModelSpec
+from drift_formula.formula.models import BASES, FLOWS, MODELS, TIES, ZEROS, ModelSpec
 from drift_formula.formula.spec import SHAPES, TermSpec
 from drift_formula.formula.spelling import shorten
 from drift_formula.formula.term_kinds import KINDS, TermKind
 
 ACTIVATIONS = ("relu", "tanh", "sigmoid", "softplus", "elu", "gelu", "silu")
+_CHOICES = {"base": BASES, "flow": FLOWS, "ties": TIES, "zero": ZEROS}
 _SHAPELESS = {
     "period": "a cycle ends where it began, so only a flat one has a shape",
     **dict.fromkeys(("units", "activation"), "a shape needs units whose slopes are known"),
@@ -134,14 +135,14 @@ def read_model(node: ast.expr, context: Context) -> ModelSpec:
         elif name == "cause":
             options[name] = code_name(value, what)
         else:
-            options[name] = one_of(value, what, {"base": BASES, "flow": FLOWS, "ties": TIES}[name])
+            options[name] = one_of(value, what, _CHOICES[name])
     model = dataclasses.replace(model, **options)
     for name, flow in (("order", "bernstein"), ("units", "nn")):
         if name in options and model.flow != flow:
             raise FormulaError(
                 f'{name}= belongs to flow="{flow}", and {label} has flow="{model.flow}".'
             )
-    if "support" in options and not model.takes_support:
+    if "support" in options and not model.learns_density:
         raise FormulaError(
             f"{label} learns no flow of a continuous response, so it takes no support=. Use drift, "
             "boxcox, colr or cox. For a tobit, give normal the response Interval(lower, upper)."

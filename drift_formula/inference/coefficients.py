@@ -12,9 +12,10 @@ from scipy import special
 from torch import Tensor
 
 from drift_formula.data import Encoder
-from drift_formula.engine.design.layout import FAMILY_PARAMS, PARTS, full_label
+from drift_formula.engine.design.layout import FAMILY_PARAMS, full_label
 from drift_formula.engine.device import on_cpu
-from drift_formula.families.family import Ratio, family_of
+from drift_formula.families.catalogue import family_of
+from drift_formula.families.family import Ratio
 from drift_formula.fitting.fit import Fit
 from drift_formula.inference.state import State
 from drift_formula.terms.linear import Intercept, Linear
@@ -80,7 +81,7 @@ def coefficient_names(encoder: Encoder) -> list[str]:
     constant = family_of(encoder.model).intercepts(encoder)
     return [
         full_label(part, name)
-        for part in PARTS
+        for part in encoder.parts
         for name in ["Intercept"] * constant[part]
         + [name for term in encoder.linear[part] for name in term.names]
     ]
@@ -178,15 +179,16 @@ def thresholds(fit: Fit, encoder: Encoder) -> Estimates | None:
 
 
 def _log_ratios(fit: Fit, linear: Estimates, ratio: Ratio) -> Estimates:
-    """The location coefficients as log ratios. Sigma's coefficient is the last, if it has one."""
+    """The location coefficients as log ratios."""
     constant = sum(isinstance(term, Intercept) for term in fit.predictors["location"].terms)
     count = sum(t.width for t in fit.predictors["location"].terms if isinstance(t, Linear))
     rows = slice(constant, constant + count)
     values, covariance = linear.values[rows] * ratio.sign, linear.covariance[rows, rows]
     if ratio.latent and rows.stop < len(linear.values):
-        sigma, cross = np.exp(linear.values[-1]), linear.covariance[rows, -1]
+        at = rows.stop  # the scale's intercept, which follows the location's coefficients
+        sigma, cross = np.exp(linear.values[at]), linear.covariance[rows, at]
         mixed = np.outer(cross, linear.values[rows])
-        added = np.outer(values, values) * linear.covariance[-1, -1] - mixed - mixed.T
+        added = np.outer(values, values) * linear.covariance[at, at] - mixed - mixed.T
         values, covariance = values / sigma, (covariance + added) / sigma**2
     return Estimates(linear.names[rows], values, covariance, linear.df)
 
@@ -200,7 +202,7 @@ def log_ratios(
         found[name] = _log_ratios(fit, linear, ratio).table(alpha)
         # Along a continuous flow, the mean of a varying effect is the logarithm of no ratio.
         for term in fit.predictors["location"].varying:
-            if encoder.model.sign > 0 and not encoder.response_levels:
+            if encoder.model.additive_in != "log hazard" and not encoder.response_levels:
                 found[name].loc[list(term.main.names)] = math.nan
     return found
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset
-from drift_formula.engine.design.layout import PARTS, Placed
+from drift_formula.engine.design.layout import Placed
 from drift_formula.engine.device import REAL, real
 from drift_formula.fitting.fit import Fit
 from drift_formula.terms.term import Term
@@ -34,7 +34,7 @@ class Concurvity:
 def concurvities(fit: Fit, rows: Dataset, effects: dict[str, np.ndarray]) -> dict[str, Concurvity]:
     """Of rows in random order. Networks and integrated terms have no columns to compare."""
     rows, found = rows.take(slice(MOST_ROWS)), dict[str, Concurvity]()
-    for part in PARTS:
+    for part in fit.predictors:
         terms = {
             label: placed
             for label, placed in fit.by_label().items()

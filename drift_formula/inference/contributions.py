@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Dataset, Encoder
-from drift_formula.engine.design.layout import PARTS, full_label
+from drift_formula.engine.design.layout import full_label
 from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.mixed import groupings_of
 from drift_formula.inference.coefficients import origin
@@ -48,7 +48,9 @@ def _table(fit: Fit, encoder: Encoder, rows: Dataset) -> dict[tuple[str, str], n
         each[0][:2]: np.concatenate([c[2] for c in each]) for each in zip(*chunks, strict=True)
     }
     typed = [
-        (part, full_label(part, label)) for part in PARTS for label in encoder.parts[part].labels
+        (part, full_label(part, label))
+        for part in fit.predictors
+        for label in encoder.parts[part].labels
     ]
     return {key: found[key] for key in (*typed, *found) if key in found}
 
@@ -75,7 +77,7 @@ def centred_terms(fit: Fit, encoder: Encoder, known: Contributions, rows: Datase
 
 def constants(fit: Fit, known: Contributions) -> dict[str, float]:
     """What each part's centred terms lack to be the location, or the log of the scale."""
-    found = {part: fit.family.origin(part) for part in PARTS}
+    found = {part: fit.family.origin(part) for part in fit.predictors}
     if fit.family.holds_intercept:
         centre, slopes = origin(fit, "location")
         found["location"] = centre + float(slopes @ fit.theta)
@@ -84,10 +86,11 @@ def constants(fit: Fit, known: Contributions) -> dict[str, float]:
             found[placed.part] += fit.predictors[placed.part].unit * float(fit.theta[placed.span])
     for each in known.values():
         found[each.part] += each.mean
-    return {part: found[part] - fit.predictors[part].offset_centre for part in PARTS}
+    return {part: found[part] - fit.predictors[part].offset_centre for part in fit.predictors}
 
 
 def by_importance(known: Contributions) -> pd.Series:
-    """The location's terms and then the scale's, each with the largest sd first."""
-    order = sorted(known, key=lambda label: (PARTS.index(known[label].part), -known[label].sd))
+    """The terms of each parameter in turn, with the largest sd first."""
+    parts = [*dict.fromkeys(each.part for each in known.values())]
+    order = sorted(known, key=lambda label: (parts.index(known[label].part), -known[label].sd))
     return pd.Series([known[label].sd for label in order], pd.Index(order, dtype=str), float)

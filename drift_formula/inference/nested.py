@@ -9,7 +9,6 @@ from torch import Tensor
 from drift_formula.data import Dataset
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError, DataWarning, warn
-from drift_formula.fitting.fit import Fit
 from drift_formula.formula.expressions import display, factor_source
 from drift_formula.formula.grouping import combined
 from drift_formula.formula.spelling import listing
@@ -22,15 +21,10 @@ from drift_formula.terms.random_effects import Grouped
 def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float, float, float]:
     """The statistic, its p-value and its df."""
     _require_same_rows(full, restricted)
-    # Scale terms would mean nothing where the dispersion is 0.
-    dispersed = (
-        restricted.encoder.model.outcome == "count"
-        and restricted.encoder.model.with_scale == full.encoder.model.name
-        and not full.encoder.formula.scale.labels
-    )
-    alike = dispersed or (
-        _kind(full.fit) == _kind(restricted.fit) and full.parts.keys() == restricted.parts.keys()
-    )
+    limits = full.fit.family.parameters_at_boundary(restricted.fit.family)
+    # The terms of such a parameter would mean nothing in the restricted model.
+    alike = limits is not None and not any(full.encoder.parts[name].labels for name in limits)
+    alike &= full.parts.keys() == restricted.parts.keys()
     if not alike or full.networks or restricted.networks:
         raise ValueError(
             "A likelihood ratio needs the same model, strata and joint term in both fits, and no "
@@ -62,7 +56,7 @@ def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float
     for doubt in _doubts(full, restricted, gain):
         warn(doubt, DataWarning)
     df = max(round(df, 9), 1.0)
-    return 2 * gain, on_boundary(2 * gain, df, variances + dispersed), df
+    return 2 * gain, on_boundary(2 * gain, df, variances + len(limits or ())), df
 
 
 def _groupings(state: State) -> set[str]:
@@ -181,12 +175,6 @@ def _doubts(full: State, restricted: State, gain: float) -> Iterator[str]:
         yield "The full model fits worse, so the two are not nested and this test is void."
     if full.options["cov_type"] != "nonrobust":
         yield "A likelihood ratio ignores the robust covariance. Prefer wald_test."
-
-
-def _kind(fit: Fit) -> tuple[object, ...]:
-    model, varying = fit.family.model, [term.label for term in fit.family.varies_with]
-    flow = model.flow, model.order, model.units, model.support, model.ties
-    return model.family, model.base, model.outcome, flow, varying
 
 
 def _reads(state: State) -> set[tuple[str, str]]:

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from drift_formula.data import Dataset
 from drift_formula.distributions.support import Levels
-from drift_formula.engine.design.layout import PARTS
 from drift_formula.engine.design.matrix import CHUNK, Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.objective import Objective
@@ -53,7 +52,7 @@ def check_proportionality(fitted: FittedModel) -> pd.DataFrame:
     groups = cluster_columns(options["groups"])
     dependence = Dependence.of(fitted.sample, groups, options.get("strata"), False, None)
     family, varying = fit.family, fit.predictors["location"].varying
-    if family.model.stepwise or (varying and family.model.sign < 0):
+    if family.support.steps or (varying and family.model.additive_in == "log hazard"):
         widths, score, covariance = trend_scores(fit, rows, dependence)
     else:
         widths, score, covariance = _flow_scores(fit, rows, dependence)
@@ -80,7 +79,7 @@ def remedy(tests: pd.DataFrame, fitted: FittedModel) -> str:
     terms = " + ".join(f"varying({name})" for name in names)
     model, which = encoder.model, f"for {listing(rejected)}" if rejected else "overall"
     which += f" in cause {model.cause}" * bool(model.cause)
-    terms += ", in a hazard for each cause," * model.subdistribution
+    terms += ", in a hazard for each cause," * model.accepts.one_cause
     return (
         f"Proportionality is rejected at the 5% level {which}. Write {terms} to let an effect "
         f"change along {encoder.formula.response.measured}, or strata() for a factor whose effect "
@@ -185,7 +184,7 @@ def _risks(fit: Fit, rows: Dataset) -> Risks:
     order = conditional.location.flatten().argsort()
     shares = np.cumsum(rows.weights[order.numpy()]) / rows.weights.sum()
     chosen = order[np.searchsorted(shares, (np.arange(15) + 0.5) / 15)]
-    weights = conditional.weights[0].expand(len(rows), -1)
+    weights = conditional.shape_parameters()[0].expand(len(rows), -1)
     return conditional.location.flatten()[chosen], real(rows.weights / rows.weights.sum()) @ weights
 
 
@@ -216,7 +215,7 @@ def _extended(
 ) -> Objective:
     """The fitted model's likelihood on these rows, with the alternative's columns in its flow."""
     bounds, added = Bounds.of(rows.outcomes), x.shape[1] * (functions + 1)
-    designs = {part: fit.predictors[part].design(rows) for part in PARTS}
+    designs = {part: fit.predictors[part].design(rows) for part in fit.predictors}
     if fit.groups is not None:
         for part, groups in groupings_of(fit.layout, rows).designs.items():
             offset = designs[part].offset + real(groups @ fit.groups.modes)

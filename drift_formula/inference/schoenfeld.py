@@ -42,7 +42,7 @@ def has_risk_sets(fit: Fit, rows: Dataset) -> bool:
     """Whether the fit has effects on a hazard, and the events have an order."""
     effects = any(not (t.random or t.varies) and t.width for t in fit.predictors["location"].terms)
     known = effects and bool((fit.active & ~fit.separated)[fit.layout.span("location")].any())
-    return known and not fit.family.model.matched and partial_family(fit, rows) is not None
+    return known and fit.family.predicts("cumhazard") and partial_family(fit, rows) is not None
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class _Events:
     @classmethod
     def of(cls, fit: Fit, rows: Dataset) -> "_Events":
         family, effects = partial_family(fit, rows), effect_columns(fit, rows)
-        if family is None or family.model.matched:
+        if family is None or not family.predicts("cumhazard"):
             raise ValueError(
                 "Schoenfeld residuals need proportional hazards and the order of the events: use "
                 "coxph, or cox without a scale part, joint() or Interval."

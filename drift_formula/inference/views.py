@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Encoder, Factor, Sample
-from drift_formula.engine.design.layout import PARTS, full_label
+from drift_formula.engine.design.layout import full_label
 from drift_formula.fitting.fit import Fit
 from drift_formula.formula.expressions import display, factor_source
 from drift_formula.formula.grouping import combined
@@ -188,7 +188,7 @@ def describe_terms(sample: Sample, fit: Fit | None = None) -> dict[str, TermView
         return describe_column(sample, name, as_factor, logged)
 
     views = {}
-    for part in PARTS:
+    for part in encoder.parts:
         fitted = () if fit is None else fit.predictors[part].terms
         written = encoder.parts[part].with_found(term.label for term in fitted)
         terms = {spec.label: spec for spec in written.terms}

@@ -22,9 +22,9 @@ def check_formula(formula: Formula) -> None:
             f"loair is least squares, so it cannot take the censored response "
             f"{formula.response.label}. Use drift() with a model such as lognormal."
         )
-    if formula.scale.labels:
+    if scale := formula.part("scale").labels:
         raise FormulaError(
-            f"loair has no scale part, so it cannot take {', '.join(formula.scale.labels)} after "
+            f"loair has no scale part, so it cannot take {', '.join(scale)} after "
             "the '|'. Use drift() with a model such as normal."
         )
     if formula.location.special:

@@ -125,7 +125,7 @@ def _factors(formula: Formula) -> tuple[list[str], list[str]]:
         raise FormulaError(
             f"kaplan_meier needs Surv(...) or Causes(...), not {formula.response.label}. {_USAGE}"
         )
-    if formula.model is not None or formula.scale.labels:
+    if formula.model is not None or formula.part("scale").labels:
         raise FormulaError(f"kaplan_meier has no model and no scale part. {_USAGE}")
     for spec in formula.location.special:
         if not spec.traits.stratifies:

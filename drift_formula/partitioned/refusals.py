@@ -24,11 +24,8 @@ def refuse_model(formula: Formula, time: str | None, weight_type: str, missing: 
 def _obstacles(
     formula: Formula, time: str | None, weight_type: str, missing: str
 ) -> Iterator[tuple[str, str]]:
-    if (model := formula.model) is not None and not model.sums:
-        why = (
-            "its likelihood compares rows" if model.partial else "it is trained on batches of rows"
-        )
-        yield model.name, why + ", unlike that of cox" * model.stepwise
+    if (model := formula.model) is not None and model.accepts.partitions_refusal:
+        yield model.name, model.accepts.partitions_refusal
     if formula.response.competing:
         yield formula.response.label, "fit each cause by itself, as Surv(time, status == 1)"
     for spec in formula.special:

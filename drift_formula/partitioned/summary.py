@@ -145,7 +145,9 @@ def centred(
     """The sample's design, with its terms and offsets centred over all rows."""
     rows, total, family = design.rows, census.kinds["Observations"], design.family
     cells, constant = surveyor.cutter.cut(rows)[0].cells, family.intercepts(surveyor.encoder)
-    moves = {part: constant[part] or family.holds_intercept or part == "scale" for part in constant}
+    moves = {
+        part: constant[part] or family.holds_intercept or part != "location" for part in constant
+    }
     for placed in design.layout:
         key, term = (placed.part, placed.position), placed.term
         if key in cells:
@@ -212,7 +214,7 @@ def exact_views(views: dict[str, TermView], census: PartitionSummary) -> dict[st
 
 def rounding_of(design: ModelDesign, exact: Tally) -> tuple[Tensor, Tensor] | None:
     """`rounding_variance` by value. Among more values than a tally holds, the gaps are nothing."""
-    flexible = any(len(block.term.penalties) for block in design.blocks["scale"])
+    flexible = any(len(block.term.penalties) for block in design.blocks.get("scale", ()))
     if exact.shift or not (
         flexible and len(exact.keys) and isinstance(design.family, Transformation)
     ):

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drift_formula.engine.design.layout import PARTS
 from drift_formula.engine.device import real
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.optimise.optimiser import Start, approach
@@ -129,7 +128,7 @@ class SummedDesign(ModelDesign):
 
     @cached_property
     def assembler(self) -> Assembler:
-        predictors = {part: self.predictor(part) for part in PARTS}
+        predictors = {part: self.predictor(part) for part in self.blocks}
         template = replace(self.nothing, designs=dict.fromkeys(self.nothing.designs))  # type: ignore[arg-type]
         rounding = rounding_of(self, self.store.census.exact)
         return Assembler(self.family, predictors, self.store.occupied, template, rounding)

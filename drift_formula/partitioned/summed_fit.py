@@ -14,7 +14,6 @@ from drift_formula.data import Encoder, Sample
 from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.table import has_column, not_found
 from drift_formula.engine.design.binning import EXACT_ROWS
-from drift_formula.engine.design.layout import PARTS
 from drift_formula.estimation import Conclusion, Options, estimate, warned
 from drift_formula.exceptions import DataError
 from drift_formula.families.family import Family
@@ -22,10 +21,9 @@ from drift_formula.fitting.aliasing import Alias
 from drift_formula.fitting.checks import fit_quality
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.fit import Fit
-from drift_formula.fitting.model_design import SCALE_SLACK, ModelDesign, build_design
+from drift_formula.fitting.model_design import RANGE_SLACK, ModelDesign, build_design
 from drift_formula.fitting.stages.newton import fit_by_newton
 from drift_formula.inference.contributions import describe_contributions
-from drift_formula.inference.residuals import log_likelihoods
 from drift_formula.inference.state import State, cluster_columns
 from drift_formula.inference.views import describe_terms
 from drift_formula.partitioned.chunks import Chunk, joined, located
@@ -37,6 +35,7 @@ from drift_formula.partitioned.sketch import Sketch, contents
 from drift_formula.partitioned.summary import PartitionSummariser, exact_views, with_references
 from drift_formula.partitioned.summed_design import Store, SummedDesign, require_same
 from drift_formula.partitioned.tallies import Range
+from drift_formula.predict.residuals import log_likelihoods
 from drift_formula.terms.predictor import Predictor
 
 _CPU = torch.device("cpu")
@@ -81,15 +80,14 @@ def _estimate(
     design: Any = SummedDesign.of(plain, store)
     design, found = fit_by_newton(design, generator, lambda: None, design.pilot())
     separated = fit_quality.with_separation(design, found)
-    flexible = len(design.penalties) and design.blocks["scale"]
-    if flexible or separated is not found:
-        scales, logs = store.total(design, partial(_extremes, found.theta))
+    if design.bounded or separated is not found:
+        seen, logs = store.total(design, partial(_extremes, found.theta, design.bounded))
         found = separated if logs.low > math.log(0.5) else found
     encoder = with_references(sample, census, store.surveyor)
     ending = Conclusion.of(design, found, encoder, dependence, options, in_memory=False)
-    if flexible:
-        reach = scales.low - SCALE_SLACK, scales.high + SCALE_SLACK
-        ending = replace(ending, fit=replace(ending.fit, scale_range=reach))
+    if design.bounded:
+        ranges = {part: (r.low - RANGE_SLACK, r.high + RANGE_SLACK) for part, r in seen.items()}
+        ending = replace(ending, fit=replace(ending.fit, ranges=ranges))
     session.release(store.pieces)
     llf, misfit, count = session.total(store.parts, partial(_scores, ending.fit, encoder))
     require_same(source.count, count)
@@ -104,10 +102,9 @@ def _estimate(
 
 
 def _unchecked(fit: Fit) -> list[str]:
-    model = fit.family.model
     linear = any(placed.term.test == "wald" for placed in fit.layout)
     note = "On a Dask frame, effects are not checked against those of Cox's partial likelihood."
-    return [note] * (model.free_flow and model.takes_support and linear)
+    return [note] * (fit.family.smooth_baseline and linear)
 
 
 def _dependence(store: Store) -> Dependence:
@@ -135,7 +132,7 @@ def _of_full_rank(
                 design.predictor(part),
                 Alias.of(design.blocks[part], design.family.constants(rows), rows, own),
             )
-            for part in PARTS
+            for part in design.blocks
             if not (own := active[span(part)]).all()
         ]
         job = partial(_breaking, sample.encoder, design.family, aliases)
@@ -163,12 +160,14 @@ def _breaking(
     return Sketch.of(chunk, data.kept, contents(data), ({}, numbers), np.zeros(0, np.uint64))[0]
 
 
-def _extremes(theta: Tensor, maker: Assembler, piece: Piece) -> tuple[Range, Range]:
-    """Of the scale's terms, and of the rows' log-likelihoods."""
+def _extremes(
+    theta: Tensor, parts: list[str], maker: Assembler, piece: Piece
+) -> tuple[dict[str, Range], Range]:
+    """The ranges of these parts' terms, and of the rows' log-likelihoods."""
     rows = maker.row_sum(piece)
     eta = rows.eta(theta)
-    scales = eta["scale"] - rows.designs["scale"].offset if "scale" in eta else theta[:0]
-    return Range.of(scales.numpy()), Range.of(rows.likelihood.log(eta).numpy())
+    seen = {part: Range.of((eta[part] - rows.designs[part].offset).numpy()) for part in parts}
+    return seen, Range.of(rows.likelihood.log(eta).numpy())
 
 
 def _scores(fit: Fit, encoder: Encoder, chunk: Chunk) -> Any:

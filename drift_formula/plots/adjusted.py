@@ -52,14 +52,14 @@ def plot_average(
     ax: AxesLike,
 ) -> Figure:
     encoder = fitted.encoder
-    timed = encoder.censored or encoder.model.stepwise
+    timed = encoder.censored or state.fit.family.support.steps
     if which is None and timed and (along is None or at is not None):
         which = "incidence" if encoder.causes else "survival"
     if along is not None:
         chosen = {along: _across(fitted, along), **(chosen or {})}
     takes = taken_by(which)
     joined = False
-    if at is None and along is None and takes and not encoder.model.matched:
+    if at is None and along is None and takes and state.fit.family.predicts("cumhazard"):
         at, joined = _grid(state, fitted, takes, chosen, newdata)
         # A restricted mean needs a horizon above 0.
         at = at[1:] if which == "rmst" and at is not None else at
@@ -126,7 +126,7 @@ def _grid(
     assert conditional.seen is not None and conditional.follow_up is not None
     low = 0.0 if support.limits[0] == 0 else float(conditional.seen[0])
     high = float(conditional.follow_up.min())
-    if not conditional.stepwise:
+    if not conditional.support.steps:
         return np.linspace(low, high, _RESPONSE_POINTS), False
     # Every step while they are few, and else steps that are evenly spaced in rank and in time.
     knots = conditional.take(slice(None, None, 1 + len(rows) // 500)).knots().unique().numpy()
@@ -173,7 +173,7 @@ class _Shown:
         title = [f"{names[key]} = {marks.value_name(table[key].iloc[0])}" for key in held]
         if which == "incidence":
             title.insert(0, f"cause {encoder.causes[asked.request.cause]}")
-        steps = encoder.model.stepwise and x == "at" and which not in _IN_ITS_UNITS
+        steps = asked.state.fit.family.support.steps and x == "at" and which not in _IN_ITS_UNITS
         looks = x, bool(axes), steps, _measure(asked, fitted), ", ".join(title)
         return cls(table, names, varying, *looks, which)
 

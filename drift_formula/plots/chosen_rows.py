@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from drift_formula.data import as_frame
 from drift_formula.data.table import has_column, raw_column
 from drift_formula.exceptions import DataError
+from drift_formula.families.catalogue import family_of
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.views import ColumnView
@@ -83,10 +84,11 @@ def chosen_rows(fitted: FittedModel, newdata: object) -> Rows:
 
 
 def _typical_outcomes(fitted: FittedModel, frame: pd.DataFrame) -> np.ndarray:
-    if fitted.encoder.model.subdistribution:
+    family = family_of(fitted.encoder.model)
+    if not family.predicts("cdf"):
         return fitted.results.predict(frame, "location").to_numpy()
     law = fitted.results.distribution(frame)
-    if fitted.encoder.model.stepwise:  # whose medians may all be infinite
+    if not family.predicts("mean"):  # whose medians may all be infinite
         return law.logsf(np.median(fitted.sample.rows.outcomes.lower))
     by_mean = law.discrete and not fitted.encoder.censored  # most medians are then tied
     return law.mean() if by_mean else law.ppf(0.5)

@@ -16,15 +16,16 @@ from scipy import special
 
 from drift_formula.data import Factor, as_frame
 from drift_formula.exceptions import DataError
+from drift_formula.families.catalogue import family_of
 from drift_formula.inference.fitted_model import FittedModel
-from drift_formula.inference.residuals import has_row_residuals
-from drift_formula.inference.residuals import residuals as row_residuals
 from drift_formula.inference.views import ColumnView
 from drift_formula.plots import marks, style
 from drift_formula.plots.covariates import Terms, by_cause, chosen_varying, chosen_views, covariates
 from drift_formula.plots.rootogram import rootogram
 from drift_formula.plots.running_mean import running_mean
 from drift_formula.plots.schoenfeld_panels import schoenfeld_panels
+from drift_formula.predict.residuals import has_row_residuals
+from drift_formula.predict.residuals import residuals as row_residuals
 
 _MOST_ROWS = 200_000
 _MOST_POINTS = 2_000
@@ -54,7 +55,7 @@ def plot_diagnostics(
         if has_row_residuals(part.encoder):
             found, title = _panels(part, newdata, own, ax is None, seed)
         # Callers lay out their own axes for `cox` without a place for these.
-        if newdata is None and (ax is None or model.stepwise):
+        if newdata is None and (ax is None or not family_of(model).predicts("density")):
             labels = None if own is None else [view.label for view in chosen_views(part, own)]
             found += schoenfeld_panels(part, labels, (tests or {}).get(prefix))
         panels += [style.of_cause(prefix, panel) for panel in found]
@@ -94,7 +95,7 @@ def _panels(
         style.Panel(partial(_histogram, residuals)),
     ]
     # Callers lay out their own axes for `count` without a place for it.
-    if model.outcome == "count" and (free or not model.transforms):
+    if model.outcome == "count" and (free or not model.penalised):
         counts, law = rows.spread(rows.outcomes.value)[chosen], fitted.results.distribution(asked)
         panels.append(style.Panel(partial(rootogram, counts, law, places, fitted.measured)))
     if lag:

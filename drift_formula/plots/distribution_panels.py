@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from drift_formula.data import Encoder
+from drift_formula.families.catalogue import family_of
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.views import CURVE_POINTS
 from drift_formula.plots import marks, style
@@ -57,7 +58,7 @@ def plot_distribution(
     """Draw ``which`` for each row of ``newdata``, or for one row as the column ``along`` varies."""
     encoder = fitted.encoder
     offered = _offered(encoder)
-    if which is None and (encoder.causes or encoder.model.stepwise):
+    if which is None and (encoder.causes or _in_steps(encoder)):
         which = offered[0]
     elif which is None and along is not None:
         which = offered[-1]
@@ -97,12 +98,16 @@ def plot_distribution(
     return style.draw(panels, ax, size=(6.0 if len(panels) == 1 else 5.0, 7.0 if tall else 4.0))
 
 
+def _in_steps(encoder: Encoder) -> bool:
+    return not family_of(encoder.model).predicts("density")
+
+
 def _offered(encoder: Encoder) -> tuple[str, ...]:
     model = encoder.model
-    if model.matched:
+    if not family_of(model).predicts("cumhazard"):
         raise ValueError(f"{model.name} gives no row a distribution. See plot_effects().")
-    own = _STEPWISE if model.stepwise else _OFFERED[model.outcome]
-    own = () if model.subdistribution else own
+    own = _STEPWISE if _in_steps(encoder) else _OFFERED[model.outcome]
+    own = own if family_of(model).predicts("cdf") else ()
     trials = bool(encoder.formula.response.trials)
     return ("incidence",) * bool(encoder.causes) + own + ("proportion",) * trials
 
@@ -112,7 +117,7 @@ def _response_grid(fitted: FittedModel, rows: Rows, at: Sequence[object] | None)
     encoder = fitted.encoder
     if at is not None:
         return encoder.response_values(at)
-    if encoder.model.stepwise or encoder.causes:
+    if _in_steps(encoder) or encoder.causes:
         return _follow_up(fitted, rows)
     ends = fitted.results.distribution(rows.frame, marginal=rows.marginal).ppf(
         np.array([[0.002], [0.998]])
@@ -136,7 +141,7 @@ def _follow_up(fitted: FittedModel, rows: Rows) -> np.ndarray:
     laws = [part.fit.conditional(shown, quiet=True) for part in fitted.parts.values() if part.fit]
     assert laws[0].follow_up is not None
     times = np.linspace(0, float(laws[0].follow_up.min()), _POINTS)
-    if not laws[0].stepwise:
+    if not laws[0].support.steps:
         return times[1:]
     jumps = np.unique(np.concatenate([each.knots().flatten() for each in laws]))
     jumps = jumps[(jumps > 0) & (jumps < times[-1])]
@@ -192,7 +197,7 @@ def _curves(
     asked = {"log_cumhazard": "cumhazard", "probabilities": "density"}.get(which, which)
     y = y if which in ("cdf", "survival") else _inside(fitted, y)
     values = _predictions(fitted, rows, asked, y, alpha, cause)
-    if fitted.encoder.model.stepwise:
+    if _in_steps(fitted.encoder):
         y, values = y.repeat(2)[1:], values.repeat(2, axis=1)[:, :-1]
     if which == "log_cumhazard":
         # Below this no sample has events to speak of, and the axis would show only the tail.

@@ -59,11 +59,11 @@ def plot_effects(
 
 
 def _scale(fitted: FittedModel, part: str, ratio: bool) -> Scale:
-    if not ratio or part == "scale" or fitted.fit is None:
+    if not ratio or part != "location" or fitted.fit is None:
         return Scale(fitted.scales[part])
     family = fitted.fit.family
     # A ratio that must first be divided by an estimated sigma would need that error too.
-    unit = not family.intercepts(fitted.encoder)["scale"]
+    unit = not family.intercepts(fitted.encoder).get("scale")
     for name, kind in family.ratios(fitted.encoder).items():
         if kind.sign > 0 and (unit or not kind.latent):
             return Scale(name, ratio=True)
@@ -112,7 +112,9 @@ def _panels(
         effects = fitted.results.random_effects(label, alpha)
         panels += caterpillars(effects, label, _scale(fitted, part, ratio))
     for label in varying:
-        scale = _scale(fitted, "location", ratio or fitted.encoder.model.sign < 0)
+        scale = _scale(
+            fitted, "location", ratio or fitted.encoder.model.additive_in == "log hazard"
+        )
         panels += varying_panels(fitted, label, scale, alpha, simultaneous)
     return panels
 

@@ -2,7 +2,6 @@
 
 from matplotlib.axes import Axes
 
-from drift_formula.engine.design.layout import PARTS
 from drift_formula.exceptions import DataError, warn
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.views import TermView
@@ -20,7 +19,11 @@ def by_size(fitted: FittedModel, views: list[TermView]) -> tuple[list[TermView],
         return views, {}
     views = sorted(views, key=lambda view: -sizes.get(view.label, 0))
     most = MOST_TERMS if fitted.encoder.dotted else None
-    shown = [view for part in PARTS for view in [v for v in views if v.part == part][:most]]
+    shown = [
+        view
+        for part in fitted.encoder.parts
+        for view in [v for v in views if v.part == part][:most]
+    ]
     if len(shown) < len(views):
         warn(
             f"The {len(shown)} most important of {len(views)} terms are drawn. For others, name "

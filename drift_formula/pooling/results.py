@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from drift_formula.engine.design.layout import PARTS, full_label
+from drift_formula.engine.design.layout import full_label
 from drift_formula.engine.device import on_cpu
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
 from drift_formula.formula.spelling import listing
@@ -56,7 +56,7 @@ def _complete_df(state: State) -> float:
         return survey
     if state.clusters is not None:
         return state.clusters - 1
-    if state.encoder.model.sign < 0 or state.encoder.model.matched:
+    if state.fit.family.learns_from_events:
         # A hazard model learns from its events, and its baseline costs none of them.
         return (events(state) or 0) - float(np.nansum([t.edf for t in state.tests.values()]))
     # Adam leaves a network's df unknown.
@@ -97,7 +97,7 @@ class PooledResults:
         return {
             cause + full_label(part, term.label): [cause + full_label(part, n) for n in term.names]
             for cause in self._state.parts
-            for part in PARTS
+            for part in self._state.encoder.parts
             for term in self._state.encoder.linear[part]
         }
 

@@ -23,7 +23,6 @@ from drift_formula.predict.mixture import Average, Mixture
 from drift_formula.predict.population import Population, Setting, check_count, settings_of
 from drift_formula.predict.quantities import QUANTILE, QUANTITIES, Request, as_levels
 
-_OF_ROWS_ONLY = ("location", "scale", "terms")
 _UNSEEN = 0.05  # of the probability, past which a mean is said to rest on the extrapolated tail
 
 
@@ -46,12 +45,12 @@ class Averaging:
     ) -> "Averaging":
         """Of the location only the differences within ``pairs`` of averages mean anything."""
         shift = pairs and which == "location"
-        if (model := state.encoder.model).matched and not shift:
+        if not state.fit.family.predicts("cumhazard") and not shift:
             raise ValueError(
-                f"{model.name} conditions away each set's own risk, so its rows have no "
-                "probabilities to average. Report ratios(), or fit logit with re() for the sets."
+                f"{state.encoder.model.name} conditions away each set's own risk, so its rows have "
+                "no probabilities to average. Report ratios(), or fit logit with re() for the sets."
             )
-        if which in _OF_ROWS_ONLY and not shift:
+        if which in (*state.encoder.parts, "terms") and not shift:
             raise ValueError(
                 f"which={which!r} describes one row, and a mixture of rows has none. Ask for the "
                 "mean, a quantile or a probability, or for a contrast() of the location."
@@ -108,7 +107,7 @@ class Averaging:
         values = found.estimate.values
         if request.which == "mean" and values.isinf().any():
             self._caution("The mean is infinite, for the fitted tail is too heavy. Use the median.")
-        open_ends = open_ends[0], open_ends[1] or conditional.stepwise
+        open_ends = open_ends[0], open_ends[1] or conditional.support.steps
         if conditional.seen is None or conditional.follow_up is None or not any(open_ends):
             return
         low, high = float(conditional.seen[0]), float(conditional.follow_up.min())
@@ -117,7 +116,7 @@ class Averaging:
         )
         if open_ends[0]:
             seen = f"the response was seen from {low:.6g} to {high:.6g}"
-        after = "stays at its last value" if conditional.stepwise else "is extrapolated"
+        after = "stays at its last value" if conditional.support.steps else "is extrapolated"
         if request.which == "mean":
             tails = conditional.logcdf(real([[low]])), conditional.logsf(real([[high]]))
             if real(open_ends) @ torch.cat(tails).exp() @ mixture.shares > _UNSEEN:
@@ -129,7 +128,7 @@ class Averaging:
         places = values if self.of_quantiles else request.points[:, 0]
         slack = 1e-9 * max(abs(low), abs(high))
         beyond = (open_ends[0] & (places < low - slack)) | (open_ends[1] & (places > high + slack))
-        if not (self.of_quantiles and conditional.stepwise):
+        if not (self.of_quantiles and conditional.support.steps):
             beyond &= ~torch.isin(places, real(conditional.support.limits))
         if beyond.any() and self.of_quantiles:
             self._caution(

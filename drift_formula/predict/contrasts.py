@@ -34,7 +34,6 @@ KINDS = {"difference": "-", "ratio": "/"}
 # Of a covariate's range, for a central difference. Its error is of the order of this squared,
 # while the rounding of an integral, divided by it, stays under a millionth.
 _STEP = 1e-5
-_PREDICTORS = ("location", "log_scale", "weights", "loadings")
 
 
 @dataclass(frozen=True)
@@ -163,8 +162,8 @@ def _slope_step(asked: Averaging, population: Population, view: ColumnView) -> f
         for before, after in zip(
             *(causes_of(fit.conditional(r, quiet=True)) for r in (down, up)), strict=True
         ):
-            names = [name for name in _PREDICTORS if hasattr(before, name)]
-            moves += [(getattr(after, name) - getattr(before, name)).flatten() for name in names]
+            each = ([*d.predictors.values(), *d.shape_parameters()] for d in (before, after))
+            moves += [(new - old).flatten() for old, new in zip(*each, strict=True)]
         return torch.cat(moves) / step
 
     step = _STEP * (high - low)
@@ -208,7 +207,7 @@ def contrast(
         assert view is not None
         if variable in fitted.encoder.trial_columns:
             raise DataError(f"{variable} counts trials, so it has no slope. Give values=(a, b).")
-        jumps = asked.state.fit.family.support.discrete or fitted.encoder.model.stepwise
+        jumps = asked.state.fit.family.support.discrete or asked.state.fit.family.support.steps
         if asked.of_quantiles and jumps:
             raise ValueError(
                 "The quantiles of a count or of a step curve move in jumps, so they have no slope. "

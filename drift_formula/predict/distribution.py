@@ -41,17 +41,15 @@ def row_chunks(
     conditional: PredictiveDistribution, points: int, inverts: bool = False
 ) -> Iterator[slice]:
     """Rows few enough for the flow's basis at so many points each to stay small."""
-    draws, own, size = conditional.weights.shape
-    cost = (max(points, 1) + conditional.effort) * conditional.copies * draws * max(
-        size, 4
-    ) + draws * 515 * (inverts and own > 1)
+    held = (max(points, 1) + conditional.effort) * conditional.copies * conditional.width
+    cost = len(conditional.location) * (held + conditional.inversion_effort * inverts)
     step = max(1, _AT_ONCE // cost)
     return (slice(start, start + step) for start in range(0, len(conditional), step))
 
 
 def integral_points(conditional: PredictiveDistribution) -> int:
     """About how many points an integral over a row's distribution takes."""
-    if not len(conditional) or not conditional.stepwise:
+    if not len(conditional) or not conditional.support.steps:
         return 330 * (1 + 2 * len(getattr(conditional, "causes", ())))
     return 2 * len(conditional.take(slice(1000)).knots())
 
@@ -92,10 +90,10 @@ def warn_of_follow_up(
     conditional: PredictiveDistribution, open_ends: tuple[bool, bool], what: str, values: np.ndarray
 ) -> None:
     """``values`` are quantiles, with a row for each of the conditional's."""
-    if conditional.seen is None or not (any(open_ends) or conditional.stepwise):
+    if conditional.seen is None or not (any(open_ends) or conditional.support.steps):
         return
     low, high = conditional.seen.tolist()
-    if conditional.stepwise:
+    if conditional.support.steps:
         if count := int(np.isinf(values).any(1).sum()):
             warn(
                 f"The {what} is not reached within follow-up, which ends at {high:.6g}, in "
@@ -121,7 +119,7 @@ def warn_of_late_times(conditional: PredictiveDistribution, times: Tensor, name:
     times = real(snap_to(times.numpy(), np.unique(ends.numpy())))
     times, ends = torch.broadcast_tensors(times, ends)
     if (late := (times > ends) & times.isfinite()).any():
-        how = "stays at its last value" if conditional.stepwise else "is extrapolated"
+        how = "stays at its last value" if conditional.support.steps else "is extrapolated"
         where = " in some rows' stratum" * bool(ends.max() > ends[late].min())
         warn(
             f"{name}={float(times[late].min()):.6g} is past follow-up, which ends at "
@@ -234,11 +232,11 @@ class Distribution:
 
     def ppf(self, q: ArrayLike) -> np.ndarray:
         """The smallest y with P(Y <= y) >= q."""
-        return self._quantile(self._conditional.base.ppf(torch.tensor(np.asarray(q, dtype=float))))
+        return self._quantile(self._conditional.link.ppf(torch.tensor(np.asarray(q, dtype=float))))
 
     def isf(self, q: ArrayLike) -> np.ndarray:
         """The smallest y with P(Y > y) <= q."""
-        return self._quantile(self._conditional.base.isf(torch.tensor(np.asarray(q, dtype=float))))
+        return self._quantile(self._conditional.link.isf(torch.tensor(np.asarray(q, dtype=float))))
 
     def median(self) -> np.ndarray:
         """The quantile of order one half. It warns where that lies past follow-up."""

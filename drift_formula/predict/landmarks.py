@@ -9,9 +9,9 @@ from torch import Tensor
 from drift_formula.data import Dataset, Encoder
 from drift_formula.data.columns import refuse_rows
 from drift_formula.data.table import has_column, not_found, raw_column
-from drift_formula.engine.design.layout import PARTS
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError
+from drift_formula.families.catalogue import family_of
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.distribution import Given
 from drift_formula.predict.distribution import row_chunks
@@ -21,9 +21,9 @@ def known_to_exceed(
     encoder: Encoder, frame: pd.DataFrame, rows: Dataset, given: Any, which: str
 ) -> tuple[Dataset, Tensor]:
     """The rows that have such a value, and the values as (1, rows)."""
-    if which in (*PARTS, "proportion"):
+    if which in (*encoder.parts, "proportion"):
         raise ValueError(f"The {which} does not depend on given=. Leave one of them out.")
-    if encoder.model.subdistribution:
+    if not family_of(encoder.model).predicts("survival"):
         raise ValueError(
             f"given= needs the chance of no event of any cause, which {encoder.model.name} does "
             "not model. Fit a hazard for each cause, with coxph or cox."

@@ -4,10 +4,8 @@ A row's mean is a smooth function of its predictors. So it is computed only on a
 and interpolated by polynomials of degree five. The error is about a millionth.
 """
 
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -18,8 +16,6 @@ from drift_formula.distributions.support import Levels
 from drift_formula.engine.device import real, whole
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.competing_risks import Competing
-from drift_formula.families.hazards.distribution import Spliced, Stepped
-from drift_formula.families.transformation.distribution import Transformed
 
 _STENCIL = np.arange(-2.0, 4.0)
 # A distribution changes little while its location moves by much less than its sigma.
@@ -46,23 +42,7 @@ def with_causes(
 
 
 def _values(conditional: PredictiveDistribution, predictor: Predictor) -> Tensor:
-    return getattr(causes_of(conditional)[predictor[0]], predictor[1])[0, 0]
-
-
-def _shape(cause: PredictiveDistribution) -> Iterator[Tensor]:
-    """All that sets a row's distribution apart from another's, but for its predictors."""
-    if isinstance(cause, Spliced):
-        yield from (cause.loadings[0], *_shape(cause.inner))
-    else:
-        yield cause.strata[:, None] if isinstance(cause, Stepped) else cause.weights[0]
-
-
-def _with_predictors(
-    cause: PredictiveDistribution, values: dict[str, Any]
-) -> PredictiveDistribution:
-    if isinstance(cause, Spliced):
-        return Spliced.of(replace(cause.inner, **values), cause.periods, cause.loadings)
-    return replace(cause, **values)
+    return causes_of(conditional)[predictor[0]].predictors[predictor[1]][0, 0]
 
 
 def _lagrange(fractions: Tensor, points: int = len(_STENCIL)) -> Tensor:
@@ -91,14 +71,17 @@ class Lattice:
     def of(cls, conditional: PredictiveDistribution, regardless: bool = False) -> "Lattice | None":
         """None where it would save little, unless it is wanted ``regardless``."""
         count, steps, causes = len(conditional), dict[Predictor, float](), causes_of(conditional)
+        if not all(cause.interpolates for cause in causes):
+            return None
         for place, cause in enumerate(causes):
-            steps[place, "location"] = _LOCATION_STEP * math.exp(cause.log_scale.min())
-            if cause.log_scale.min() < cause.log_scale.max():
-                steps[place, "log_scale"] = _SCALE_STEP
-        if count < _FEWEST_ROWS or conditional.copies > 1 or len(steps) > _MOST_PREDICTORS:
+            steps[place, "location"] = _LOCATION_STEP * float(cause.resolution().detach().min())
+            for name, eta in list(cause.predictors.items())[1:]:
+                if eta.min() < eta.max():
+                    steps[place, name] = _SCALE_STEP
+        if count < _FEWEST_ROWS or len(steps) > _MOST_PREDICTORS:
             return None
         corners = {key: (_values(conditional, key) / step).floor() for key, step in steps.items()}
-        shapes = [_codes(each.numpy()) for cause in causes for each in _shape(cause)]
+        shapes = [_codes(each.numpy()) for cause in causes for each in cause.shape_parameters()]
         shape = _codes(np.column_stack([np.broadcast_to(codes, count) for codes in shapes]))
         cells, rows, occupied = _distinct(np.column_stack([shape, *corners.values()]))
         if len(cells) > count / 2 and not regardless:
@@ -139,8 +122,8 @@ class Lattice:
         """
         causes = list(causes_of(sources))
         for (place, name), nodes in self.nodes.items():
-            values = nodes[some] + 0 * getattr(causes[place], name)
-            causes[place] = _with_predictors(causes[place], {name: values})
+            values = nodes[some] + 0 * causes[place].predictors[name]
+            causes[place] = causes[place].with_predictors({name: values})
         return with_causes(sources, causes)
 
 
@@ -151,10 +134,8 @@ def by_lattice(
 
     A row is integrated itself if a polynomial of one degree less gives another answer.
     """
-    kinds = Transformed | Stepped | Spliced
-    plain = all(isinstance(cause, kinds) for cause in causes_of(conditional))
     many = len(conditional) >= _FEWEST_ROWS and len(conditional.location) == 1
-    if not (plain and many) or isinstance(conditional.support, Levels):
+    if not many or isinstance(conditional.support, Levels):
         return integrate(conditional)
     if (lattice := Lattice.of(conditional)) is None:
         return integrate(conditional)

@@ -13,7 +13,6 @@ from scipy import optimize
 from torch import Tensor
 
 from drift_formula.engine.device import real
-from drift_formula.families.parametric.distribution import CountDistribution
 from drift_formula.inference.coefficients import critical_value
 from drift_formula.predict.distribution import row_chunks
 from drift_formula.predict.quantities import QUANTILE, QUANTITIES, Request, mean_of
@@ -48,7 +47,7 @@ class Mixture(Totals):
             return self._tail(which, points, critical)
         low, high = real(0.0), real(1.0)
         if which == "mean":
-            closed = isinstance(self.conditional, CountDistribution)
+            closed = self.conditional.closed_moments
             found = (self.of if closed else self.integral)(mean_of(self.levels).value, points)
             low, high = real(support.limits if self.levels is None else self.levels[[0, -1]])
             if self.rows.trials is not None:
@@ -78,12 +77,12 @@ class Mixture(Totals):
 
     def _latent_limits(self, latent: Tensor, errors: Tensor, critical: float) -> Tensor:
         """From the errors of the probabilities that have these latent values."""
-        steps = errors / self.conditional.base.logpdf(latent).exp()
+        steps = errors / self.conditional.link.logpdf(latent).exp()
         steps = steps.where(latent.isfinite() & (errors != 0), 0.0)
         return latent + real([[-critical], [critical]]) * steps
 
     def _tail(self, which: str, points: Tensor, critical: float) -> Average:
-        base, below = self.conditional.base, which == "cdf"
+        base, below = self.conditional.link, which == "cdf"
         found = self.of(QUANTITIES["cdf" if below else "survival"].value, points)
         found = Linearised(found.values.clamp(0, 1), found.gradients)
         errors = found.errors(self.fit)
@@ -97,18 +96,18 @@ class Mixture(Totals):
     def _quantiles(self, orders: Tensor, critical: float) -> Average:
         """Limits are the quantiles at the limits of the probability below, as Woodruff's are."""
         conditional, support = self.conditional, self.conditional.support
-        latent = conditional.base.ppf(orders)
+        latent = conditional.link.ppf(orders)
         values = self._at_latents(latent)
         points = values.clamp(max=support.below_top)[:, None]
-        if not conditional.stepwise:
+        if not conditional.support.steps:
             points = points.where(values.isfinite()[:, None], 0.0)
         below = self.of(QUANTITIES["survival"].value, points)
         errors = below.errors(self.fit)
         limits = self._at_latents(self._latent_limits(latent, errors, critical))
-        if conditional.stepwise:
+        if conditional.support.steps:
             window = self._latent_limits(latent, errors, _WINDOW)
             ends = limits if critical == _WINDOW else self._at_latents(window)
-            density = (conditional.base.logcdf(window).exp().diff(dim=0) / ends.diff(dim=0))[0]
+            density = (conditional.link.logcdf(window).exp().diff(dim=0) / ends.diff(dim=0))[0]
         elif support.discrete:
             density = torch.zeros_like(values)
         else:
@@ -128,7 +127,7 @@ class Mixture(Totals):
         if z.isnan():
             return math.nan
         sign, tail = (-1, "logsf") if z > 0 else (1, "logcdf")
-        goal = float(getattr(conditional.base, tail)(z).exp())
+        goal = float(getattr(conditional.link, tail)(z).exp())
 
         def excess(y: float) -> float:
             share = getattr(conditional, tail)(real([[y]]))[0].exp() @ self.shares
@@ -142,7 +141,7 @@ class Mixture(Totals):
             return low if z < 0 else high
         if excess(low) >= -_SLACK:
             return low
-        if not (support.discrete or conditional.stepwise):
+        if not (support.discrete or conditional.support.steps):
             if excess(top := min(high, support.below_top)) <= 0:
                 return high
             return optimize.brentq(excess, low, top, xtol=1e-300, rtol=1e-13, maxiter=2_000)

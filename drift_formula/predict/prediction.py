@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder
-from drift_formula.engine.design.layout import PARTS
 from drift_formula.engine.device import on_cpu, real
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.distribution import Given
 from drift_formula.fitting.fit import Fit, Predictive
+from drift_formula.formula.models import parameters_of
 from drift_formula.inference.coefficients import critical_value, origin
 from drift_formula.limits import check_predictions
 from drift_formula.predict.delta import row_errors
@@ -47,11 +47,14 @@ def _predictor(fit: Fit, part: str) -> Quantity:
     shift, unit = constant + float(slopes @ fit.theta), fit.predictors[part].unit
 
     def link(conditional: PredictiveDistribution, _: Tensor) -> Tensor:
-        values = conditional.location if part == "location" else conditional.log_scale
-        return shift + unit * values.mean(0)
+        return shift + unit * conditional.predictors[part].mean(0)
 
     def restore(_: PredictiveDistribution, linked: Tensor, at: Tensor) -> Tensor:
-        return linked if part == "location" else linked.exp()
+        return (
+            linked
+            if part == "location"
+            else parameters_of(fit.family.model)[part].link.inverse(linked)
+        )
 
     return Quantity("", lambda c, at: restore(c, link(c, at), at), link, restore)
 
@@ -85,7 +88,7 @@ class Prediction:
         which = self._request.which
         if which == "mean":
             return mean_of(level_numbers(self._encoder))
-        if which in PARTS and isinstance(self._fit, Fit):
+        if which in self._encoder.parts and isinstance(self._fit, Fit):
             return _predictor(self._fit, which)
         return self._request.quantity
 
@@ -160,7 +163,7 @@ class Prediction:
 
     def _limits(self, chosen: slice, critical: float) -> tuple[Tensor, Tensor]:
         conditional, points = self._conditional.take(chosen), self._request.points
-        if conditional.stepwise and self._quantity is QUANTILE:
+        if conditional.support.steps and self._quantity is QUANTILE:
 
             def band(y: Tensor) -> tuple[Tensor, Tensor]:
                 hazards, errors = self._linked(chosen, QUANTITIES["cumhazard"].link, y)

@@ -13,10 +13,10 @@ from torch import Tensor
 from drift_formula.data import Encoder
 from drift_formula.data.causes import find_cause
 from drift_formula.distributions.standard import log1mexp
-from drift_formula.engine.design.layout import PARTS
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError
 from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.families.family import Family
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference.state import State
 from drift_formula.predict.distribution import expectation
@@ -48,10 +48,10 @@ def _of_latent(function: Callable[[Any, Tensor], Tensor], value: Evaluate) -> Qu
     """The limits of a step curve are those of its cumulative hazard, as in R's survfit."""
 
     def link(conditional: PredictiveDistribution, y: Tensor) -> Tensor:
-        return conditional.hazards(y)[0] if conditional.stepwise else _latent(conditional, y)
+        return conditional.hazards(y)[0] if conditional.support.steps else _latent(conditional, y)
 
     def restore(conditional: PredictiveDistribution, z: Tensor, _: Tensor) -> Tensor:
-        return function(conditional.base, z.clamp(min=0).log() if conditional.stepwise else z)
+        return function(conditional.link, z.clamp(min=0).log() if conditional.support.steps else z)
 
     return Quantity("values", value, link, restore)
 
@@ -73,7 +73,7 @@ def _of_log(log: Evaluate) -> Quantity:
 
 
 def _quantile(conditional: PredictiveDistribution, p: Tensor) -> Tensor:
-    return conditional.at_latent(conditional.base.ppf(p))
+    return conditional.quantile(p)
 
 
 def quantile_link(
@@ -83,7 +83,7 @@ def quantile_link(
     with torch.no_grad():
         y = _quantile(conditional, p) if known is None else known
     z = _latent(conditional, y.clamp(max=conditional.support.below_top)).nan_to_num(0.0, 0.0, 0.0)
-    return conditional.base.ppf(p) + z - z.detach()
+    return conditional.link.ppf(p) + z - z.detach()
 
 
 def mean_of(levels: np.ndarray | None) -> Quantity:
@@ -160,7 +160,6 @@ QUANTITIES = {
         lambda c, linked, _: linked.sigmoid(),
     ),
 }
-WHICH = ("mean", *QUANTITIES, "location", "scale")
 
 
 def taken_by(which: str | None) -> str:
@@ -189,25 +188,26 @@ class Request:
     @classmethod
     def of(cls, state: State, which: str | None, at: Any, cause: Any = None) -> "Request":
         encoder, outcome = state.encoder, state.encoder.model.outcome
-        largest = getattr(state.fit.family.support, "largest", 0.0)
+        family, offered = state.fit.family, ("mean", *QUANTITIES, *encoder.parts)
+        largest = getattr(family.support, "largest", 0.0)
         if which is None:
             usual = {
-                "incidence": encoder.model.subdistribution or cause is not None,
-                "location": encoder.model.matched,
+                "incidence": cause is not None,
                 "probabilities": outcome == "ordinal",
                 "median": encoder.censored,
                 "proportion": encoder.formula.response.trials,
             }
             which = next((name for name, applies in usual.items() if applies), "mean")
-        if which not in WHICH:
-            hint = suggest(str(which), (*WHICH, "terms"))
+            which = family.default_quantity or which
+        if which not in offered:
+            hint = suggest(str(which), (*offered, "terms"))
             raise ValueError(
-                f"which={which!r} is not known.{hint} Choose from {listing(WHICH, 20)}. "
+                f"which={which!r} is not known.{hint} Choose from {listing(offered, 20)}. "
                 'predict also takes "terms".'
             )
         if which == "probabilities" and outcome in ("real", "positive"):
             raise ValueError(f"{encoder.model.name} is continuous: ask for its density or its cdf.")
-        place = _place_of(encoder, which, cause)
+        place = _place_of(family, encoder, which, cause)
         if not (takes := taken_by(which)):
             if at is not None:
                 raise ValueError(
@@ -231,9 +231,9 @@ class Request:
         return cls(which, real(points)[:, None], labels if np.ndim(at) else None, labels, place)
 
 
-def _place_of(encoder: Encoder, which: str, cause: Any) -> int:
+def _place_of(family: Family, encoder: Encoder, which: str, cause: Any) -> int:
     """The position of the cause, once the model is known to have this quantity."""
-    model, causes = encoder.model, encoder.causes
+    causes, parts = encoder.causes, encoder.parts
     if not causes and (which == "incidence" or cause is not None):
         raise ValueError(
             "Only the response Causes(time, status) has causes and their incidence. With one kind "
@@ -241,15 +241,11 @@ def _place_of(encoder: Encoder, which: str, cause: Any) -> int:
         )
     if which == "rmst" and encoder.response_levels:
         raise ValueError('Levels have no restricted mean. Ask for which="cdf".')
-    if model.subdistribution and which not in ("incidence", "cumhazard", "location"):
-        raise ValueError(
-            f"{model.name} models the incidence of cause {model.cause} alone, so it has no "
-            f"{which}. "
-            'Ask for which="incidence", or fit a hazard for each cause with coxph.'
-        )
-    if not causes or (cause is None and which not in ("incidence", *PARTS)):
+    if which not in parts and not family.predicts(which):
+        raise ValueError(family.refusal(which))
+    if not causes or (cause is None and which not in ("incidence", *parts)):
         return 0
-    if which not in ("incidence", "hazard", "cumhazard", *PARTS):
+    if which not in ("incidence", "hazard", "cumhazard", *parts):
         raise ValueError(
             f"The {which} is that of the first event of any cause, so it takes no cause=. For one "
             'cause, ask for which="incidence".'

@@ -1,6 +1,5 @@
 """Paths simulated from a model with lags, each step drawn given the path so far."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -37,7 +36,7 @@ def simulate(
         raise ValueError(
             f"steps times paths is {steps * paths:,}, and the limit is {MAX_SIMULATED:,}."
         )
-    if encoder.model.partial and encoder.tail is not None:
+    if not fit.family.predicts("mean") and encoder.tail is not None:
         raise ValueError(f"{encoder.model.name} has no whole distribution to simulate from.")
     future, tail = encoder.encode_future(newdata, steps), encoder.tail
     assert tail is not None
@@ -52,8 +51,8 @@ def simulate(
         conditional = _one_draw_each(fit.conditional(rows, uncertainty))
         if fit.groups is not None:  # a path keeps its new group through all its steps
             shifts = new_group_draws(groupings_of(fit.layout, rows), fit.theta.numpy(), seed)
-            conditional = conditional.moved(*map(real, shifts.values()))
-        y = conditional.at_latent(conditional.base.ppf(real(random.uniform(1e-300, 1, (1, paths)))))
+            conditional = conditional.moved({part: real(each) for part, each in shifts.items()})
+        y = conditional.quantile(real(random.uniform(1e-300, 1, (1, paths))))
         simulated[step] = y[0].numpy() if levels is None else levels[y[0].long().numpy()]
         if not np.isfinite(simulated[step]).all():
             warn(f"The paths explode, so the forecast is NaN from step {step + 1} on.", DataWarning)
@@ -89,13 +88,7 @@ def _one_draw_each(conditional: PredictiveDistribution) -> PredictiveDistributio
     """Each path keeps one draw of the parameters through all its steps."""
     if len(conditional.location) == 1:
         return conditional
-    path = torch.arange(len(conditional))
-    draw = path % len(conditional.location)
-    weights = conditional.weights.expand(-1, len(path), -1)[draw, path][None]
-    location, log_scale = (
-        t[draw, 0, path][None, None] for t in (conditional.location, conditional.log_scale)
-    )
-    return replace(conditional, location=location, log_scale=log_scale, weights=weights)
+    return conditional.at_draws(torch.arange(len(conditional)) % len(conditional.location))
 
 
 def _lagged(

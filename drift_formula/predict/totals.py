@@ -12,7 +12,6 @@ from torch import Tensor
 from drift_formula.data import Dataset
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.distribution import Derived
-from drift_formula.families.parametric.distribution import CountDistribution
 from drift_formula.fitting.fit import Predictive
 from drift_formula.limits import check_predictions
 from drift_formula.predict.delta import covariance, total_gradient
@@ -106,18 +105,13 @@ class Totals:
 
     @cached_property
     def lattice(self) -> Lattice | None:
-        # A count's spread is not a predictor, so there is no safe step for its lattice.
-        if isinstance(self.conditional, CountDistribution) or (self.twin and not self.twin.lattice):
+        if self.twin and not self.twin.lattice:
             return None
         return Lattice.of(self.conditional, regardless=self.twin is not None)
 
     def _chunks(self, count: int, points: int) -> list[slice]:
         conditional = self.conditional
-        held = (
-            (points + conditional.effort)
-            * conditional.copies
-            * max(conditional.weights.shape[2], 4)
-        )
+        held = (points + conditional.effort) * conditional.copies * conditional.width
         step = math.ceil(_CELLS / max(held, len(self.fit.covariance)))
         return [slice(start, start + step) for start in range(0, count, step)]
 

@@ -41,15 +41,19 @@ def without_rows(state: State, sample: Sample | None) -> State:
                 f"be off by about {change:.0%}. A file saved with data=True gives them exactly.",
             )
     # Each end of the range is the linear predictor of one row.
-    low, high = np.array(fit.scale_range) / _SCALE_STEP
-    ends = float(np.floor(low) * _SCALE_STEP), float(np.ceil(high) * _SCALE_STEP)
+    ranges = {part: _widened(*ends) for part, ends in fit.ranges.items()}
     return replace(
         state,
-        fit=replace(fit, scale_range=ends),
+        fit=replace(fit, ranges=ranges),
         encoder=encoder,
         views={label: _coarse_view(view) for label, view in state.views.items()},
         limit_cautions=cautions,
     )
+
+
+def _widened(low: float, high: float) -> tuple[float, float]:
+    ends = np.floor(low / _SCALE_STEP), np.ceil(high / _SCALE_STEP)
+    return float(ends[0] * _SCALE_STEP), float(ends[1] * _SCALE_STEP)
 
 
 def _coarse_view(view: TermView) -> TermView:

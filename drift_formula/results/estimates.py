@@ -14,7 +14,7 @@ from drift_formula.fitting.partial_view import about_fit
 from drift_formula.inference import coefficients, effects, proportionality, variance_components
 from drift_formula.inference.constraints import constrained
 from drift_formula.inference.nested import likelihood_ratio
-from drift_formula.inference.residuals import log_likelihoods
+from drift_formula.predict.residuals import log_likelihoods
 from drift_formula.results.base import Fitted, state_of
 from drift_formula.results.level_effects import LevelEffects
 
@@ -124,7 +124,7 @@ class Estimates(Fitted):
         if self._llf is not None:
             return self._llf
         rows = self._sample.rows
-        if self._encoder.model.partial:
+        if not self._fit.family.predicts("density"):
             objective, theta = about_fit(self._fit, self._fit.family, rows)
             return objective.value(theta)
         return float(rows.weights @ log_likelihoods(self._fit.conditional(rows, quiet=True), rows))
@@ -148,7 +148,7 @@ class Estimates(Fitted):
     @property
     def bic(self) -> float:
         """Schwarz's criterion, from `edf` and `nobs`, or a partial likelihood's events."""
-        events = self._state.counts["Events"] if self._encoder.model.stepwise else 0
+        events = self._state.counts["Events"] if self._state.fit.family.support.steps else 0
         return self.aic + (math.log(events or self.nobs) - 2) * self.edf
 
     @property
@@ -221,7 +221,7 @@ class Estimates(Fitted):
         reference: Any = None,
         combined: bool = False,
     ) -> pd.DataFrame:
-        """One term's contribution to the location or the log scale.
+        """One term's contribution to the linear predictor of its parameter.
 
         Smooth and numeric terms have mean 0 over the training rows, and a factor is 0 at its
         reference level. For ``lags`` without ``at``, it is the coefficient of each lag. For

@@ -6,16 +6,15 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Dataset, as_frame, require_rows
-from drift_formula.engine.design.layout import PARTS
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.fitting.checks.data_quality import warn_of_distant_rows
 from drift_formula.formula.spelling import listing, suggest
-from drift_formula.inference import residuals
 from drift_formula.inference.contributions import centred_terms, constants
 from drift_formula.inference.schoenfeld import scaled_residuals
 from drift_formula.limits import check_predictions
 from drift_formula.parallel import is_partitioned
+from drift_formula.predict import residuals
 from drift_formula.predict.distribution import (
     Distribution,
     level_numbers,
@@ -54,7 +53,8 @@ class Predictions(Fitted):
         which : str, optional
             ``mean``, ``median``, ``quantile``, ``cdf``, ``survival``, ``density``, ``hazard``,
             ``cumhazard``, ``rmst`` (the mean restricted to ``at``), ``incidence``,
-            ``probabilities``, ``proportion``, ``location`` or ``scale``. By default the
+            ``probabilities``, ``proportion``, ``location``, ``scale`` or the name of another
+            parameter, such as ``zero`` for the probability of an extra zero. By default the
             probabilities of an ordinal response, the median of a censored one, the proportion of
             successes of ``Binomial``, and else the mean. ``terms`` gives a column per term, with
             mean 0 over the training rows. Those of a part add up to the location or the log scale,
@@ -137,7 +137,7 @@ class Predictions(Fitted):
                 "narrow. For intervals of a new response, use distribution().interval().",
                 DataWarning,
             )
-        for caution in self._state.limit_cautions * (which not in PARTS):
+        for caution in self._state.limit_cautions * (which not in self._encoder.parts):
             warn(caution, DataWarning)
         return self._prediction(newdata, which, at, False, given, cause, marginal)
 
@@ -154,18 +154,19 @@ class Predictions(Fitted):
         state, encoder = self._state, self._encoder
         request, rows = Request.of(state, which, at, cause), self._predicted(newdata, marginal)
         check_predictions(len(rows.index), len(request.points))
+        parts = encoder.parts
         which, fit, start = request.which, state.predictive, None
-        if which in PARTS or (cause is not None and which != "incidence"):
+        if which in parts or (cause is not None and which != "incidence"):
             own = list(state.parts.values())[request.cause].fit
-            fit = own.at_mean_group() if which in PARTS else own
+            fit = own.at_mean_group() if which in parts else own
         if given is not None:
             frame = self._sample.frame if newdata is None else as_frame(newdata)
             rows, start = known_to_exceed(encoder, frame, rows, given, which)
-        if which not in PARTS and (uncertainty or which != encoder.model.additive_in):
+        if which not in parts and (uncertainty or which != encoder.model.additive_in):
             fit.warn_of_new_groups(rows, uncertainty)
-        conditional = fit.conditional(rows, uncertainty and which not in PARTS)
-        timed = encoder.formula.response.kind == "surv" or conditional.stepwise
-        if timed and which not in ("mean", "median", "quantile", *PARTS):
+        conditional = fit.conditional(rows, uncertainty and which not in parts)
+        timed = encoder.formula.response.kind == "surv" or conditional.support.steps
+        if timed and which not in ("mean", "median", "quantile", *parts):
             warn_of_late_times(conditional, request.points, "at")
         if start is not None:
             if timed:

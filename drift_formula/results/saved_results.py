@@ -9,7 +9,8 @@ from torch import Tensor
 from drift_formula.data import Encoder
 from drift_formula.data.saved_data import SECTIONS, Saved
 from drift_formula.engine.mixed.elimination import Elimination
-from drift_formula.families.family import Family, family_of
+from drift_formula.families.catalogue import family_of
+from drift_formula.families.family import Family
 from drift_formula.fitting.aliasing import Alias
 from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.group_effects import GroupEffects
@@ -28,7 +29,6 @@ from drift_formula.storage.forms import (
     Fields,
     Form,
     Known,
-    UnknownContentError,
     plain,
     tensors,
 )
@@ -40,10 +40,7 @@ class OwnFields(Form):
     """The fields that the model's family says it has."""
 
     def form(self, model: ModelSpec) -> Fields:
-        try:
-            family = family_of(model)
-        except ModuleNotFoundError:
-            raise UnknownContentError(f"the family {model.family!r:.80}") from None
+        family = family_of(model)
         return Fields(family, model=KNOWN, **family.saved)
 
     def write(self, value: Family, known: Known) -> Any:
@@ -70,8 +67,8 @@ _ESTIMATES = Fields(
     predictors=KNOWN,
     coefficients=TENSOR.at("theta"),
     **tensors("covariance", "precision", "edf", "active", "separated"),
-    **plain("scale_range", "testing_df", "method", "steps", "failure"),
-    **plain("draws_new_groups", "runaway", "limit"),
+    **plain("ranges", "testing_df", "method", "steps", "failure"),
+    **plain("draws_new_groups", "runaway", "boundaries"),
     groups=Fields(
         GroupEffects,
         **plain("modes", "slopes", "integration", "nodes", "shortfall", "pull"),

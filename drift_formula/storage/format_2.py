@@ -11,10 +11,28 @@ def upgrade(description: Any) -> Any:
     """The description with what format 3 added. Anything but fitted results is left as it is."""
     if not isinstance(description, dict):
         return description
+    if "formula" in description:
+        description = description | _specification(description["model"], description["formula"])
     if "causes" in description:
         causes = {cause: _fit(fit) for cause, fit in description["causes"].items()}
         return description | {"causes": causes}
     return _fit(description) if "summary" in description else description
+
+
+def _specification(model: Record, formula: Record) -> Record:
+    """A formula had exactly two parts, and each parametric distribution was a family."""
+    parts = {name: formula[name] for name in ("location", "scale")}
+    formula = {key: value for key, value in formula.items() if key not in parts}
+    if model["family"] in ("poisson", "negative_binomial", "binomial"):
+        model = model | {"family": "parametric"}
+    return {"model": model, "formula": formula | {"parts": parts}}
+
+
+def _estimates(estimates: Record) -> Record:
+    """Only the scale had a range for predictions, and only it could reach a boundary."""
+    estimates = dict(estimates)
+    ranges, limit = {"scale": estimates.pop("scale_range")}, estimates.pop("limit", "")
+    return estimates | {"ranges": ranges, "boundaries": {"scale": limit} if limit else {}}
 
 
 def _fit(fit: Record) -> Record:
@@ -27,7 +45,8 @@ def _fit(fit: Record) -> Record:
     if notes:
         notes.append("This model was saved by release 0.2.0 or earlier. Fit it again to mend that.")
     cautions = (*summary["cautions"], *notes)
-    return fit | {"summary": {"clusters": fewest, **summary, "cautions": cautions}}
+    summary = {"clusters": fewest, **summary, "cautions": cautions}
+    return fit | {"summary": summary, "estimates": _estimates(fit["estimates"])}
 
 
 def _columns(view: Record, continuous: bool = False) -> list[str]:

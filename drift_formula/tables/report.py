@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 
 from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.proportionality import check_proportionality, remedy
-from drift_formula.inference.residuals import has_row_residuals
 from drift_formula.inference.schoenfeld import has_risk_sets
 from drift_formula.plots import plot_diagnostics, plot_effects
+from drift_formula.predict.residuals import has_row_residuals
 from drift_formula.storage.replacement import replacing
 from drift_formula.tables.summary_formats import make_summary
 
@@ -78,7 +78,7 @@ def _checks(fitted: FittedModel) -> dict[str, str]:
     encoder, sections, tests, advice = fitted.encoder, {}, {}, []
     for prefix, part in fitted.parts.items():
         # Hazards and odds are said to be proportional. Other models claim no more than a shift.
-        claimed = encoder.model.sign < 0 or encoder.model.outcome == "ordinal"
+        claimed = encoder.model.additive_in == "log hazard" or encoder.model.outcome == "ordinal"
         if claimed and part.fit is not None:
             with suppress(ValueError):  # where there is no effect or no threshold to test
                 tests[prefix] = check_proportionality(part)

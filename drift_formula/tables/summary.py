@@ -180,8 +180,7 @@ def _notes(state: State, estimates: Estimates) -> Iterator[str]:
         yield f"The coefficients' limits and p-values are from Student's t on {estimates.df:,} df."
     else:
         yield from few_rows(fit, state.counts["Observations"])
-    if fit.limit:
-        yield fit.limit
+    yield from fit.boundaries.values()
     if (fit.covariance.diagonal() == 0)[fit.active & ~fit.separated].any():
         yield "A coefficient has no robust error if the residuals show none of its noise."
     yield from _concurvity(state)

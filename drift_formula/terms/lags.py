@@ -44,7 +44,7 @@ class Lags(Term):
 def learn(spec: TermSpec, setting: Setting) -> list[Block]:
     values = real(setting.rows.numbers(spec.label))
     centre, sd = mean_and_sd(values, setting.rows.weights)
-    limits = (float(values.min()), float(values.max())) if setting.part == "scale" else None
+    limits = (float(values.min()), float(values.max())) if setting.prior.strong else None
     return [Lags(spec.label, spec.arguments[0], centre, float(sd.mean()), limits).on(setting.rows)]
 
 

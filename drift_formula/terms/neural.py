@@ -13,8 +13,8 @@ from drift_formula.terms.term import Block, Setting
 
 # By the number of variables: hidden units of each width.
 UNITS = {1: (3, 6, 12, 27), 2: (2, 4, 8, 16)}
-# By part and number of variables: the most columns.
-NETWORK_COLUMNS = {("location", 1): 25, ("location", 2): 110, ("scale", 1): 11, ("scale", 2): 40}
+# The most columns, by whether the prior is strong and by the number of variables.
+NETWORK_COLUMNS = {(False, 1): 25, (False, 2): 110, (True, 1): 11, (True, 2): 40}
 
 
 def learn(spec: TermSpec, setting: Setting) -> list[Block]:
@@ -28,7 +28,7 @@ def learn(spec: TermSpec, setting: Setting) -> list[Block]:
         units, activation = spec.units or (48,), spec.activation or "tanh"
         return NetworkFeatures.along(spacing, units, activation, setting.generator)
 
-    most = NETWORK_COLUMNS[setting.part, dimensions]
+    most = NETWORK_COLUMNS[setting.prior.strong, dimensions]
     most = min(most, max(25, int(2.5 * math.sqrt(setting.rows.weights.sum()))))
     curves = [most - 1 if dimensions == 1 else 12] * dimensions
     tensor = spec.tensor or spec.units or spec.activation or any(spec.period or ())

@@ -278,13 +278,13 @@ def learn_smooth(
                     [spacing], max(256, 4 * curves[j])
                 ),
                 curves[j],
-                continued=setting.part == "location",
+                continued=not setting.prior.strong,
                 held=SHAPES[spec.shape][0] if spec.shape else 0,
             )
             for j, spacing in enumerate(spacings)
         )
         own, lower = _products(spec, setting, margins, most)
-        shrunk = setting.part == "scale"
+        shrunk = setting.prior.strong
         smooth = Smooth(
             spec.label, spec.arguments, margins, own, lower, own[:0], shrunk, spec.by, level
         )

@@ -9,12 +9,12 @@ from drift_formula.terms.saved_terms import SMOOTH
 from drift_formula.terms.smooth import learn_smooth
 from drift_formula.terms.term import Block, Setting
 
-# By part and number of variables: the default k.
-SPLINE_K = {("location", 1): 20, ("location", 2): 8, ("scale", 1): 10, ("scale", 2): 5}
+# The default k, by whether the prior is strong and by the number of variables.
+SPLINE_K = {(False, 1): 20, (False, 2): 8, (True, 1): 10, (True, 2): 5}
 
 
 def learn(spec: TermSpec, setting: Setting) -> list[Block]:
-    sizes = spec.k or (SPLINE_K[setting.part, len(spec.arguments)],) * len(spec.arguments)
+    sizes = spec.k or (SPLINE_K[setting.prior.strong, len(spec.arguments)],) * len(spec.arguments)
     return learn_smooth(
         spec, setting, lambda spacing, j: Splines.along(spacing, sizes[j]), sizes, math.prod(sizes)
     )

@@ -1,4 +1,4 @@
-"""What every term of the location or the scale can do."""
+"""What every term of a linear predictor can do."""
 
 import math
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
+from drift_formula.distributions.parameters import WEAK, Prior
 from drift_formula.engine.design.binning import Bins
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import REAL, real
@@ -113,7 +114,7 @@ class Setting:
     expressions that have a smooth of their own. ``averaged`` terms are centred at their mean.
     ``along`` has the functions of the response by which an effect may vary. Unless the fit
     ``integrates`` them out, random effects are coefficients. ``special`` has the part's terms that
-    are not linear.
+    are not linear, and ``prior`` is that of the part's parameter.
     """
 
     rows: Dataset
@@ -126,6 +127,7 @@ class Setting:
     along: ResponseBasis | None = None
     integrates: bool = True
     special: tuple[TermSpec, ...] = ()
+    prior: Prior = WEAK
 
 
 def mean_and_sd(values: Tensor, weights: np.ndarray) -> tuple[Tensor, Tensor]:

@@ -132,20 +132,24 @@ def _pick(rng, choices, odds=None):
 def _case(seed, rng, name, terms, size, hardships, weights, covariance):
     model, options, build = MODELS[name], [], dict(weights)
     responses = RESPONSES[model.outcome]
-    response = _pick(rng, responses[:3] if model.stepwise else responses)
-    if model.subdistribution:
+    response = _pick(rng, responses[:3] if model.accepts.any_times else responses)
+    if model.accepts.one_cause:
         response, options = TIMES[2], ["cause=1"]
-    if model.matched:
+    if model.accepts.new_strata:
         response, terms = responses[0], f"{terms} + strata(matched)"
-    if model.local:
+    if model.adapts_coefficients:
         response, covariance = responses[0], {"epochs": 5, "units": (4,)}
     if "ties" in model.takes and (weights.get("weights") == "w" or rng.random() < 0.3):
         options.append("ties='breslow'")  # under Efron's, weight 2 is not the row twice
     if "base" in model.takes and rng.random() < 0.15:
         options.append(f"base='{_pick(rng, BASES)}'")
-    if model.takes_support and response == "y" and rng.random() < 0.2:
+    if model.learns_density and response == "y" and rng.random() < 0.2:
         response, options = "cost", [*options, "support=(0, None)"]
-    if model.takes_scale and not (model.partial or model.local) and rng.random() < 0.15:
+    if (
+        model.parameters[1].fixed == ""
+        and not (model.partial or model.adapts_coefficients)
+        and rng.random() < 0.15
+    ):
         terms += " | " + _pick(rng, SCALES, [6, 4, 2, 2, 1, 1, 1, 1])
     if "lags" in terms or covariance.get("cov_type") == "HAC":
         build["time"] = "day"

@@ -99,16 +99,16 @@ def points(rows):
 
 def chances(case, results, rows, at):
     """A probability for each row, whatever the model can give."""
-    if case.model.matched:
+    if case.model.accepts.new_strata:
         odds = results.predict(rows)
         return np.tanh((odds - odds.groupby(rows["matched"]).transform("mean")).to_numpy() / 2) / 2
-    if case.model.subdistribution:
+    if case.model.accepts.one_cause:
         return results.predict(rows, "incidence", at).to_numpy().T
     return results.distribution(rows).cdf(np.array(at, dtype=float)[:, None])
 
 
 def check_proper(case, rows, results):
-    if case.model.matched or case.model.subdistribution:
+    if case.model.accepts.new_strata or case.model.accepts.one_cause:
         found = chances(case, results, rows, points(rows))
         assert not (abs(found) > 1).any(), "a probability is out of range"
         assert np.isfinite(found).any(), "no row has a prediction"
@@ -120,14 +120,16 @@ def check_proper(case, rows, results):
     kept = ~np.isnan(ends[0])
     assert kept[-1:].all() or "gaps" in case.hardships or new is rows, "a row has no distribution"
     assert (ends[0, kept] == 0).all(), "the cdf does not start at 0"
-    assert case.model.stepwise or np.allclose(ends[1, kept], 1), "the cdf does not end at 1"
+    assert case.model.accepts.any_times or np.allclose(ends[1, kept], 1), (
+        "the cdf does not end at 1"
+    )
     quantiles = law.ppf(LEVELS)
     assert (quantiles[1:] >= quantiles[:-1])[:, kept].all(), "the quantiles are not in order"
     # A quantile is a float, which may overflow or be too coarse for a spike.
     finite = np.where(np.isfinite(quantiles), quantiles, 0)
     rounding = 1e-14 * np.nanmax(abs(rows.filter(["y", "lower", "time"]).to_numpy()), initial=0)
     # A value that rounds to the time of a step, even in float32, is read as that time.
-    share = 1e-7 if case.model.stepwise else 1e-8
+    share = 1e-7 if case.model.accepts.any_times else 1e-8
     gap, known = share * abs(finite) + rounding + 1e-300, np.isfinite(quantiles) & kept
     below, above = law.cdf(np.stack([finite - gap - discrete / 2, finite + gap]))
     assert (below <= LEVELS + 1e-4)[known].all(), "a quantile is too high for the cdf"
@@ -163,7 +165,7 @@ def _twin(case, rows, changes, rng):
 
 def check_twins(outcome, case, rows, results):
     """The changes are made all at once. Where fits are cheap, also each alone, and drawn afresh."""
-    if case.model.local or "deep" in case.formula:
+    if case.model.adapts_coefficients or "deep" in case.formula:
         return  # their validation rows are drawn by position
     changes, at = ["units", "order"], points(rows)
     expected = _answers(case, results, rows, at)

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.testing import assert_allclose
 
 from drift_formula import load
-from drift_formula.inference.residuals import KINDS as RESIDUALS
+from drift_formula.predict.residuals import KINDS as RESIDUALS
 
 from .cases import CELLS
 from .checks import chances, points
@@ -35,10 +35,10 @@ class Asked:
         self.new = rows.dropna(subset=[c for c in "xzg" if c in rows]).tail(5)
         self.new = rows.tail(12) if "lags" in case.formula else self.new
         self.at, model = points(rows), case.model
-        self.causes = [1, 2] if "status" in rows and not model.subdistribution else []
-        self.which = "incidence" if model.subdistribution else "cdf"
-        self.which = "location" if model.matched else self.which
-        self.point = None if model.matched else self.at[-1]
+        self.causes = [1, 2] if "status" in rows and not model.accepts.one_cause else []
+        self.which = "incidence" if model.accepts.one_cause else "cdf"
+        self.which = "location" if model.accepts.new_strata else self.which
+        self.point = None if model.accepts.new_strata else self.at[-1]
         self.weights = rows["w"] if "w" in rows else rows.get("p", pd.Series(1, rows.index))
 
 
@@ -161,7 +161,9 @@ def predictions(results, asked):
     table = results.get_prediction(asked.new, asked.which, asked.point).summary_frame()
     assert_allclose(table["estimate"], found, atol=1e-12)
     within(table, "estimate")
-    table = results.get_prediction(asked.new, "location" if asked.case.model.matched else None)
+    table = results.get_prediction(
+        asked.new, "location" if asked.case.model.accepts.new_strata else None
+    )
     assert len(table.summary_frame()) >= len(asked.new)
 
 
@@ -176,7 +178,7 @@ def distribution(results, asked):
         assert_allclose(shares, law.cdf(at), atol=1e-4)
     if getattr(law, "discrete", False):
         assert_allclose(law.pmf(at), law.cdf(at) - law.cdf(at - 1), atol=1e-9)
-    elif not asked.case.model.stepwise and at != 0:
+    elif not asked.case.model.accepts.any_times and at != 0:
         slope = (law.cdf(at + 1e-6) - law.cdf(at - 1e-6)) / 2e-6
         assert_allclose(law.pdf(at), slope, 1e-2, 1e-4)
 
@@ -196,12 +198,12 @@ def moments(results, asked):
 def uncertainty(results, asked):
     found = results.predict(asked.new, asked.which, asked.point, uncertainty=True)
     assert found.notna().any()
-    assert asked.case.model.matched or found.dropna().between(0, 1 + 1e-12).all()
+    assert asked.case.model.accepts.new_strata or found.dropna().between(0, 1 + 1e-12).all()
 
 
 @checks("residuals")
 def residuals(results, asked):
-    compared = asked.case.model.matched or asked.case.model.subdistribution
+    compared = asked.case.model.accepts.new_strata or asked.case.model.accepts.one_cause
     kinds = ["martingale", "score"] if compared else list(RESIDUALS)
     kinds += ["schoenfeld"] * (asked.case.model.sign < 0)
     found = np.asarray(results.residuals(kinds[asked.case.seed % len(kinds)]))
@@ -238,10 +240,12 @@ def saving(results, asked):
     answers = [chances(asked.case, each, asked.new, asked.at) for each in (results, loaded)]
     # Without rows, step baselines and small groups are rounded to a tenth of a standard error,
     # which for a probability is at most 0.05, and so are LoAIR's errors and quantiles.
-    rounded = not data and (model.stepwise or model.local or len(results.random_sd) > 0)
+    rounded = not data and (
+        model.accepts.any_times or model.adapts_coefficients or len(results.random_sd) > 0
+    )
     same = np.allclose(*answers, rtol=0, atol=0.05 * rounded, equal_nan=True)
     assert same, "the loaded model predicts otherwise"
-    if data or not model.local:
+    if data or not model.adapts_coefficients:
         assert str(loaded.summary()) == str(results.summary()), "the loaded summary differs"
 
 

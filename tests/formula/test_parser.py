@@ -26,7 +26,7 @@ def test_spacing_and_line_breaks_do_not_change_labels():
 
 def test_bars_and_tildes_inside_brackets_or_quotes_do_not_split():
     formula = parse("`a|b` ~ I((x > 1) | ~(g == '~|'))")
-    assert (formula.response.label, formula.scale.labels) == ("a|b", ())
+    assert (formula.response.label, formula.part("scale").labels) == ("a|b", ())
 
 
 @pytest.mark.parametrize(

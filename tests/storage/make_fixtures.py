@@ -63,6 +63,8 @@ FORMULAS = {
 LATER = {
     "poisson": "visits | s(x, k=5) + g + offset(log(time)) ~ poisson",
     "negbin": "visits | x + re(site) | z ~ negbin",
+    "gamma": "time | s(x, k=5) + g | z ~ gamma",
+    "inflated": "I(visits * (w - 1)) | x + g | zero = z ~ poisson(zero='inflated')",
     "binomial": "Binomial(w - 1, w + 1) | x + g ~ probit",
     "support": "maximum(y - 1, 0) | x + g ~ drift(support=(0, None))",
     "tensor": "y | nb2(x, z, tensor=True, units=3) ~ normal",

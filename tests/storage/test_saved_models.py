@@ -52,7 +52,14 @@ def test_the_fixtures_cover_every_model():
 # Entries whose own keys are names, and those that hold frames or the states of transforms.
 NAMED = {"variables", "references", "columns", "factors", "linear", "predictors", "aliases"}
 NAMED |= {"tests", "views", "values", "states", "deviations", "counts", "fingerprints"}
-NAMED |= {"contributions"}
+NAMED |= {"contributions", "ranges", "boundaries"}
+# The keys of format 2 that its upgrade moves, and where to.
+MOVED = {
+    "formula.location": "parts.location",
+    "formula.scale": "parts.scale",
+    "estimates.scale_range": "estimates.ranges",
+    "estimates.limit": "estimates.boundaries",
+}
 OPAQUE = {"transforms", "rows"}
 
 
@@ -69,7 +76,7 @@ def keys_of(node, holder="", named=False):
     return {f"{holder}{kind}.{key}" for key in node}.union(*below)
 
 
-def test_no_key_of_format_2_is_renamed_or_dropped(folder):
+def test_no_key_of_format_2_is_renamed_or_dropped_without_an_upgrade(folder):
     """Keys may be added. See "Changing the format" in docs/file-format.md."""
     written, numbers = set(), np.random.default_rng(0).normal(size=(3, 200))
     gaps = dict(zip("yxz", np.where(numbers > 1.2, np.nan, numbers), strict=True))
@@ -81,8 +88,8 @@ def test_no_key_of_format_2_is_renamed_or_dropped(folder):
         with zipfile.ZipFile(folder / name) as file:
             written |= keys_of(json.loads(file.read("model.json")))
     pinned = json.loads((HERE / "format_2_keys.json").read_text())
-    lost = {f"{holder}.{key}" for holder, keys in pinned.items() for key in keys.split()} - written
-    assert not lost
+    keys = {f"{holder}.{key}" for holder, keys in pinned.items() for key in keys.split()}
+    assert not {MOVED.get(key, key) for key in keys} - written
 
 
 # Without its rows, a file rounds step baselines, small groups and LoAIR's errors.

@@ -8,7 +8,6 @@ from typing import Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-PARTS = ("location", "scale")
 FAMILY_PARAMS = "own"
 VARYING = "varying "  # before the name of a predictor, what the varying terms add to it
 
@@ -37,7 +36,7 @@ class Unnamed:
 
 
 def full_label(part: str, label: str) -> str:
-    return label if part == PARTS[0] else f"{part}:{label}"
+    return label if part == "location" else f"{part}:{label}"
 
 
 @dataclass(frozen=True)
@@ -85,8 +84,8 @@ class Layout(Generic[T]):
     def span(self, predictor: str) -> slice:
         """A predictor that is no part is the family's, and those all share its own parameters."""
         if predictor.startswith(VARYING) and self.terms:
-            stop = self._spans[PARTS[0]].stop
-            return slice(stop - sum(t.width for t in self.terms[PARTS[0]] if t.varies), stop)
+            stop = self._spans["location"].stop
+            return slice(stop - sum(t.width for t in self.terms["location"] if t.varies), stop)
         return self._spans.get(predictor, self._spans[FAMILY_PARAMS])
 
     def mask(self, predictor: str) -> Tensor:

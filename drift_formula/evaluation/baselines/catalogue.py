@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from drift_formula.data import Sample
+from drift_formula.distributions.negative_binomial import NegativeBinomial
+from drift_formula.distributions.parametric import ParametricDistribution
 from drift_formula.evaluation.baselines import gam
 from drift_formula.evaluation.baselines.counterparts import Design, FittedBaseline
 from drift_formula.evaluation.baselines.km import fit_km
@@ -29,7 +31,7 @@ from drift_formula.formula.spelling import suggest
 class Baseline:
     """``scale`` is what its terms add up to, in the words of a model's ``additive_in``.
 
-    A row that names a ``family`` is for its models alone, in place of an earlier row of that name.
+    A row that names a ``distribution`` is for its models alone, and replaces its namesake.
     """
 
     name: str
@@ -38,7 +40,7 @@ class Baseline:
     scale: str = ""
     penalised: bool = True
     default: bool = True
-    family: str = ""
+    distribution: ParametricDistribution | None = None
 
     def fit(self, sample: Sample, uncertainty: bool = False) -> FittedBaseline:
         if self.scale:
@@ -60,7 +62,7 @@ BASELINES = (
     Baseline("gam", BINARY, gam.fit_binomial, "log odds"),
     Baseline("gam", SUCCESSES, gam.fit_binomial, "log odds"),
     Baseline("gam", COUNT, gam.fit_poisson, "log mean"),
-    Baseline("gam", COUNT, gam.fit_negative_binomial, "log mean", family="negative_binomial"),
+    Baseline("gam", COUNT, gam.fit_negative_binomial, "log mean", distribution=NegativeBinomial()),
     Baseline("polr", ORDINAL, fit_polr, "log odds", penalised=False),
     Baseline("polr", BINARY, fit_polr, "log odds", penalised=False, default=False),
     Baseline("pam", SURVIVAL, fit_pam, "log hazard"),
@@ -74,9 +76,13 @@ def choose(names: Sequence[str], sample: Sample) -> tuple[tuple[Baseline, ...], 
         raise DataError(
             "No baseline has competing risks. Use validate(), cross_validate() or kaplan_meier()."
         )
-    outcome, families = outcome_of(sample.encoder), ("", sample.encoder.model.family)
-    suitable = {r.name: r for r in BASELINES if r.outcome == outcome and r.family in families}
-    usual = [name for name, row in suitable.items() if row.default or sample.encoder.model.local]
+    outcome, families = outcome_of(sample.encoder), (None, sample.encoder.model.distribution)
+    suitable = {r.name: r for r in BASELINES if r.outcome == outcome and r.distribution in families}
+    usual = [
+        name
+        for name, row in suitable.items()
+        if row.default or sample.encoder.model.adapts_coefficients
+    ]
     if outcome in (CONTINUOUS, SURVIVAL):
         # A positive number can be read as a time that is never censored.
         timed = {row.name: row for row in BASELINES if row.outcome == SURVIVAL}
@@ -86,7 +92,7 @@ def choose(names: Sequence[str], sample: Sample) -> tuple[tuple[Baseline, ...], 
         if positive:
             suitable |= timed
         elif outcome == SURVIVAL:  # only a baseline without terms needs no log of time
-            steps = sample.encoder.model.stepwise
+            steps = sample.encoder.model.accepts.any_times
             suitable = {name: row for name, row in timed.items() if steps and not row.scale}
             usual = [name for name in usual if name in suitable] or usual
 

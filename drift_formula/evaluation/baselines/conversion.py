@@ -101,11 +101,9 @@ def _held_fixed(fitted: FittedModel) -> list[np.ndarray]:
     """A constant, the strata, and the scale unless it moves with the location's own columns."""
     rows, views = fitted.sample.rows, fitted.views.values()
     columns = [np.ones(len(rows))]
-    location, scale = (
-        {column.name for view in views if view.part == part for column in view.columns}
-        for part in ("location", "scale")
-    )
-    if fitted.encoder.formula.scale.labels and location.isdisjoint(scale):
+    location = {column.name for view in views if view.part == "location" for column in view.columns}
+    scale = {column.name for view in views if view.part == "scale" for column in view.columns}
+    if fitted.encoder.formula.part("scale").labels and location.isdisjoint(scale):
         columns.append(np.log(fitted.results.predict(which="scale").to_numpy()[rows.kept]))
     for stratum in map(rows.factor, fitted.encoder.formula.location.strata):
         columns += [stratum.codes == level for level in range(len(stratum.levels))]

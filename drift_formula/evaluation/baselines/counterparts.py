@@ -54,7 +54,11 @@ class Design:
         rows, encoder = sample.rows, sample.encoder
         reader = _Reader(encoder.formula.location, rows, encoder.model, penalised, scale)
         reader.read()
-        reader.omits += ["scale terms"] * bool(encoder.formula.scale.labels)
+        reader.omits += [
+            f"{name} terms"
+            for name, part in encoder.formula.parts.items()
+            if part.labels and name != "location"
+        ]
         columns = _stack(reader.blocks, rows)
         penalties = block_diag(np.empty((0, 0)), *(block.penalties for block in reader.blocks))
         penalties = penalties[penalties.any(axis=1)]
@@ -155,7 +159,7 @@ class _Reader:
     omits: list[str] = field(default_factory=list)
 
     def read(self) -> None:
-        smooth_lines = self.penalised and self.model.local  # LoAIR's lines bend too
+        smooth_lines = self.penalised and self.model.adapts_coefficients  # LoAIR's lines bend too
         for block in self.rows.linear["location"]:
             columns = partial(_linear, block.label)
             if smooth_lines and block.numeric and len(block.names) == 1:

@@ -77,7 +77,7 @@ def fit_binomial(sample: Sample, design: Design) -> FittedBaseline:
 def fit_poisson(sample: Sample, design: Design) -> FittedBaseline:
     fit = _fit_discrete(families.Poisson(), design, sample.rows)
     fitted = _baseline(fit, design, lambda predictor, _: stats.poisson(np.exp(predictor)))
-    return replace(fitted, omits=("overdispersion",) * sample.encoder.model.transforms)
+    return replace(fitted, omits=("overdispersion",) * sample.encoder.model.penalised)
 
 
 def fit_negative_binomial(sample: Sample, design: Design) -> FittedBaseline:

@@ -74,7 +74,7 @@ class Competing(Derived):
             return ((-before.sum(0)).exp() * -(-total).expm1() / total * rises[cause]).mean(0)
 
         knots = self.knots()
-        if not self.stepwise:
+        if not self.support.steps:
             steps = torch.arange(_SPLITS, dtype=REAL)[:, None] / _SPLITS
             logs = knots.clamp(min=1e-300).log()
             finer = (logs[:-1, None] + steps * logs.diff(dim=0)[:, None]).flatten(0, 1).exp()

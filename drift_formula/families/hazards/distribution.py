@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -10,9 +10,10 @@ from torch import Tensor
 
 from drift_formula.data.dataset import Response
 from drift_formula.data.rounding import snap_to
-from drift_formula.distributions.standard import BASES, log1mexp
+from drift_formula.distributions.standard import BASES, Base, log1mexp
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import REAL, real
+from drift_formula.engine.row_sum import Predictors
 from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution, mix
 from drift_formula.families.hazards.step_baseline import StepBaseline
@@ -20,6 +21,14 @@ from drift_formula.families.integrals import search_columns
 from drift_formula.flows.response_basis import Periods
 
 D = TypeVar("D", bound="Derived")
+NO_MEAN = (
+    "A step baseline ends with follow-up, so it has no mean. Ask for the restricted mean, "
+    'which="rmst", or use cox.'
+)
+NO_DENSITY = (
+    "A step baseline has no density or hazard rate, and so no likelihood for single rows. Ask for "
+    'which="cumhazard" or "survival", or use cox, whose baseline is smooth.'
+)
 _SLACK = 1e-12  # so that a step's own probability reaches it, in spite of rounding
 
 
@@ -31,6 +40,10 @@ def _ordered(bits: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class Hazards(PredictiveDistribution):
     """The latent value is the log of the cumulative hazard."""
+
+    @property
+    def link(self) -> Base:
+        return BASES["gumbel_min"]
 
     def hazards(self, y: Tensor) -> Tensor:
         raise NotImplementedError
@@ -72,11 +85,8 @@ class Hazards(PredictiveDistribution):
         return -self.martingale(response)
 
     def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
-        if self.stepwise:
-            raise ValueError(
-                "A step baseline ends with follow-up, so it has no mean. Ask for the restricted "
-                'mean, which="rmst", or use cox.'
-            )
+        if self.support.steps:
+            raise ValueError(NO_MEAN)
         return self.restricted_moment(real([[math.inf]]), order, about)[0]
 
 
@@ -88,6 +98,7 @@ class Stepped(Hazards):
     ``times`` are the distinct times of its jumps, at which a time that is tied with one is read.
     """
 
+    interpolates: ClassVar[bool] = True
     baseline: StepBaseline
     times: np.ndarray
     strata: Tensor
@@ -95,9 +106,8 @@ class Stepped(Hazards):
     origins: Tensor
     tape: Tape | None = None
 
-    @property
-    def stepwise(self) -> bool:
-        return True
+    def shape_parameters(self) -> list[Tensor]:
+        return [self.strata[:, None]]
 
     @property
     def follow_up(self) -> Tensor:
@@ -129,13 +139,12 @@ class Stepped(Hazards):
         if len(self.location) > 1:
             return super().at_latent(z)
         goal = (z - self._log_risks[0]).exp() * (1 - _SLACK)
-        return self.baseline.reaching(self.strata, goal).masked_fill(goal <= 0, self.support.least)
+        return self.baseline.reaching(self.strata, goal).masked_fill(
+            goal <= 0, self.support.limits[0]
+        )
 
     def log_rates(self, y: Tensor) -> Tensor:
-        raise ValueError(
-            "A step baseline has no density or hazard rate, and so no likelihood for single rows. "
-            'Ask for which="cumhazard" or "survival", or use cox, whose baseline is smooth.'
-        )
+        raise ValueError(NO_DENSITY)
 
     def knots(self) -> Tensor:
         knots = self.baseline.knots(self.strata)
@@ -161,12 +170,22 @@ class Derived(Hazards):
 
     @classmethod
     def of(cls: type[D], inner: PredictiveDistribution, *own: Any) -> D:
-        shared = inner.support, inner.location, inner.log_scale, inner.weights
-        return cls(BASES["gumbel_min"], *shared, inner, *own)
+        return cls(inner.support, inner.predictors, inner, *own)
 
     @property
-    def stepwise(self) -> bool:
-        return self.inner.stepwise
+    def largest(self) -> Tensor:
+        return self.inner.largest
+
+    @property
+    def width(self) -> int:
+        return self.inner.width
+
+    @property
+    def inversion_effort(self) -> int:
+        return self.inner.inversion_effort
+
+    def shape_parameters(self) -> list[Tensor]:
+        return self.inner.shape_parameters()
 
     @property
     def follow_up(self) -> Tensor | None:
@@ -201,6 +220,7 @@ class Derived(Hazards):
 class Spliced(Derived):
     """In each period the location gains the row's ``loadings`` times the basis there."""
 
+    interpolates: ClassVar[bool] = True
     periods: Periods
     loadings: Tensor
 
@@ -211,8 +231,15 @@ class Spliced(Derived):
     def take(self, rows: Rows) -> "Spliced":
         return Spliced.of(self.inner.take(rows), self.periods, self.loadings[:, rows])
 
-    def moved(self, location: Tensor, log_scale: Tensor) -> "Spliced":
-        return Spliced.of(self.inner.moved(location, log_scale), self.periods, self.loadings)
+    def with_predictors(self, predictors: Predictors) -> "Spliced":
+        return Spliced.of(self.inner.with_predictors(predictors), self.periods, self.loadings)
+
+    def at_draws(self, draws: Tensor) -> "Spliced":
+        loadings = self.loadings[draws, torch.arange(len(self))][None]
+        return Spliced.of(self.inner.at_draws(draws), self.periods, loadings)
+
+    def shape_parameters(self) -> list[Tensor]:
+        return [self.loadings[0], *self.inner.shape_parameters()]
 
     def _pieces(self) -> tuple[Tensor, Tensor, Tensor]:
         """Each period's hazard ratio, and the inner and own cumulative hazards at its start."""
@@ -249,7 +276,7 @@ class Spliced(Derived):
     def knots(self) -> Tensor:
         knots = self.inner.knots()
         cuts = self.periods.cuts[:, None].expand(-1, knots.shape[1])
-        return knots if self.stepwise else torch.cat([knots, cuts]).sort(0).values
+        return knots if self.support.steps else torch.cat([knots, cuts]).sort(0).values
 
 
 @dataclass(frozen=True)
@@ -277,7 +304,7 @@ class Given(Derived):
 
     def at_latent(self, z: Tensor) -> Tensor:
         # Through the tail in which the level keeps its digits.
-        logs, base = self.inner.logsf(self.start) - z.exp(), self.inner.base
+        logs, base = self.inner.logsf(self.start) - z.exp(), self.inner.link
         inner = torch.where(logs < -0.7, base.isf(logs.exp()), base.ppf(-logs.expm1()))
         return self.inner.at_latent(inner).maximum(self._least)
 

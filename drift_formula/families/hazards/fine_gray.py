@@ -20,6 +20,14 @@ class FineGray(ProportionalHazards):
     """Its distribution is that of the time to the cause, which is infinite after any other."""
 
     needs_sandwich: ClassVar[bool] = True
+    quantities: ClassVar[tuple[str, ...] | None] = ("incidence", "cumhazard")
+    default_quantity: ClassVar[str] = "incidence"
+
+    def refusal(self, quantity: str) -> str:
+        return (
+            f"{self.model.name} models the incidence of cause {self.model.cause} alone, so it has "
+            f'no {quantity}. Ask for which="incidence", or fit a hazard for each cause with coxph.'
+        )
 
     def objective(self, rows: Dataset, independent: RowSum) -> Objective:
         response, sets = rows.outcomes, self._sets(rows)
@@ -30,7 +38,7 @@ class FineGray(ProportionalHazards):
     def description(self) -> str:
         return f"subdistribution hazard of cause {self.model.cause}"
 
-    def effect_scale(self, encoder: Encoder, part: str) -> str:
+    def location_effect(self, encoder: Encoder) -> str:
         return "log subdistribution hazard ratio"
 
     def ratios(self, encoder: Encoder) -> dict[str, Ratio]:
@@ -42,6 +50,3 @@ class FineGray(ProportionalHazards):
             "Censoring is taken to depend on no covariate but strata, and on those only if they "
             f"average {FEWEST_ROWS} rows. The weighted partial likelihood has no AIC."
         )
-
-
-FAMILY = FineGray

@@ -1,42 +1,55 @@
 """PredictiveDistribution logistic regression, in which each stratum's intercept cancels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder, Sample
-from drift_formula.distributions.standard import BASES
 from drift_formula.distributions.support import Levels, Support
 from drift_formula.engine.device import real
 from drift_formula.engine.objective import Objective
-from drift_formula.engine.row_sum import RowSum
+from drift_formula.engine.row_sum import Predictors, RowSum
 from drift_formula.engine.survival.conditional_logit import ConditionalLogit, Roots
 from drift_formula.exceptions import DataError
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.family import Ratio, Setup
+from drift_formula.families.family import FitState, Ratio, Setup
 from drift_formula.families.hazards.stratified import Stratified, strata_codes
 from drift_formula.limits import check_cells
 from drift_formula.terms.flow_term import FlowTerm
 
+_NO_PROBABILITY = (
+    "A conditional likelihood leaves out each stratum's intercept, so no row has a probability of "
+    'its own. predict(which="location") gives log odds that compare rows within a stratum. For '
+    "probabilities, use logit with re()."
+)
 
-class Unanchored(PredictiveDistribution):
-    """A location without a baseline."""
+
+class LocationOnly(PredictiveDistribution):
+    """Linear predictors without a baseline, which give no distribution."""
 
     def latent(self, *given: Any, **named: Any) -> NoReturn:
-        raise ValueError(
-            "A conditional likelihood leaves out each stratum's intercept, so no row has a "
-            'probability of its own. predict(which="location") gives log odds that compare rows '
-            "within a stratum. For probabilities, use logit with re()."
-        )
+        raise ValueError(_NO_PROBABILITY)
 
-    at_latent = logpdf = loglik = moment = latent
+    at_latent = log_densities = moments = latent
+    link = property(latent)
 
 
 @dataclass(frozen=True)
 class MatchedSets(Stratified):
+    quantities: ClassVar[tuple[str, ...] | None] = ()
+    default_quantity: ClassVar[str] = "location"
+    strata_verb: ClassVar[str] = "matched"
+
+    def refusal(self, quantity: str) -> str:
+        return _NO_PROBABILITY
+
+    @property
+    def learns_from_events(self) -> bool:
+        return True
+
     @classmethod
     def learn(cls, sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> Setup:
         family, rows = cls(sample.encoder.model, flow_terms), sample.rows
@@ -71,15 +84,15 @@ class MatchedSets(Stratified):
         return Levels(2)
 
     def conditional(
-        self, rows: Dataset, location: Tensor, log_scale: Tensor, own: Tensor
+        self, rows: Dataset, predictors: Predictors, own: Tensor
     ) -> PredictiveDistribution:
-        return Unanchored(BASES["logistic"], self.support, location, log_scale, own[:, None])
+        return LocationOnly(self.support, predictors)
 
     @property
     def description(self) -> str:
         return "exact conditional likelihood"
 
-    def effect_scale(self, encoder: Encoder, part: str) -> str:
+    def location_effect(self, encoder: Encoder) -> str:
         return "log odds ratio"
 
     def ratios(self, encoder: Encoder) -> dict[str, Ratio]:
@@ -88,10 +101,5 @@ class MatchedSets(Stratified):
     def notes(self, encoder: Encoder) -> Iterator[str]:
         yield "Effects compare rows of one stratum. The log-likelihood is the conditional one."
 
-    def cautions(
-        self, fitted: Callable[[], PredictiveDistribution], rows: Dataset, edf: float
-    ) -> Iterator[str]:
-        yield from self.uninformative(self._alike(rows), "only cases or only controls")
-
-
-FAMILY = MatchedSets
+    def cautions(self, fit: FitState) -> Iterator[str]:
+        yield from self.uninformative(self._alike(fit.sample.rows), "only cases or only controls")

@@ -1,6 +1,7 @@
 """Cox's model with its partial likelihood, and a step baseline for predictions."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
@@ -10,16 +11,15 @@ from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.data.rounding import tied_ranks
-from drift_formula.distributions.standard import BASES
-from drift_formula.distributions.support import Positive, Support
+from drift_formula.distributions.support import EventTimes, Support
 from drift_formula.engine.objective import Objective
-from drift_formula.engine.row_sum import RowSum
+from drift_formula.engine.row_sum import Predictors, RowSum
 from drift_formula.engine.survival.partial_likelihood import PartialLikelihood
 from drift_formula.engine.survival.risk_sets import RiskSets
 from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.family import Ratio, Setup
-from drift_formula.families.hazards.distribution import Stepped
+from drift_formula.families.family import FitState, Ratio, Setup
+from drift_formula.families.hazards.distribution import NO_DENSITY, NO_MEAN, Stepped
 from drift_formula.families.hazards.step_baseline import SAVED_BASELINE, StepBaseline, last_times
 from drift_formula.families.hazards.stratified import Stratified, strata_codes
 from drift_formula.families.varying_effects import periods_of
@@ -47,6 +47,9 @@ class ProportionalHazards(Stratified):
         "sampled": PLAIN,
     }
     follows: ClassVar[str] = "location"
+    quantities: ClassVar[tuple[str, ...] | None] = (
+        *("median", "quantile", "cdf", "survival", "cumhazard", "rmst", "incidence"),
+    )
     baseline: StepBaseline | None = None
     sampled: bool = False
 
@@ -80,16 +83,15 @@ class ProportionalHazards(Stratified):
 
     @property
     def support(self) -> Support:
-        return Support() if (self._event_times[:1] < 0).any() else Positive()
+        return EventTimes(-math.inf if (self._event_times[:1] < 0).any() else 0.0)
 
     def conditional(
-        self, rows: Dataset, location: Tensor, log_scale: Tensor, own: Tensor
+        self, rows: Dataset, predictors: Predictors, own: Tensor
     ) -> PredictiveDistribution:
         assert self.baseline is not None
-        shared = BASES["gumbel_min"], self.support, location, log_scale, own[:, None, :0]
         strata = strata_codes(self.flow_terms, rows)
         hazards = self.baseline.cumulative(own)
-        return Stepped(*shared, self.baseline, self._event_times, strata, *hazards)
+        return Stepped(self.support, predictors, self.baseline, self._event_times, strata, *hazards)
 
     def watched(
         self,
@@ -103,11 +105,16 @@ class ProportionalHazards(Stratified):
         tape.steps = self.baseline
         return replace(conditional, tape=tape)
 
+    def refusal(self, quantity: str) -> str:
+        if quantity == "mean":
+            return NO_MEAN
+        return NO_DENSITY if quantity in ("density", "hazard") else super().refusal(quantity)
+
     @property
     def description(self) -> str:
         return f"partial likelihood, {str(self.model.ties).capitalize()}'s ties"
 
-    def effect_scale(self, encoder: Encoder, part: str) -> str:
+    def location_effect(self, encoder: Encoder) -> str:
         return "log hazard ratio"
 
     def ratios(self, encoder: Encoder) -> dict[str, Ratio]:
@@ -124,15 +131,11 @@ class ProportionalHazards(Stratified):
                 'ties="breslow", weight 2 is exactly the row twice.'
             )
 
-    def cautions(
-        self, fitted: Callable[[], PredictiveDistribution], rows: Dataset, edf: float
-    ) -> Iterator[str]:
+    def cautions(self, fit: FitState) -> Iterator[str]:
+        rows = fit.sample.rows
         codes = strata_codes(self.flow_terms, rows).expand(len(rows)).numpy()
         events = np.bincount(codes, rows.outcomes.observed)
         yield from self.uninformative(events == 0, "no event")
         yield from self.uninformative(
             (events > 0) & (np.bincount(codes, rows.weights) == 1), "one row"
         )
-
-
-FAMILY = ProportionalHazards

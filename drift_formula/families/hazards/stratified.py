@@ -29,7 +29,14 @@ def strata_codes(terms: tuple[FlowTerm, ...], rows: Dataset) -> Tensor:
 @dataclass(frozen=True)
 class Stratified(Family):
     saved: ClassVar[dict[str, Form]] = {"flow_terms": Terms(of_flow=True)}
+    collinearity: ClassVar[str] = (
+        "among the rows that are compared, in one stratum and at one time, they are constant or "
+        "collinear with earlier terms"
+    )
     flow_terms: tuple[FlowTerm, ...]
+
+    def partial_likelihood(self, rows: Dataset) -> Family:
+        return self
 
     @classmethod
     def intercepts(cls, encoder: Encoder) -> dict[str, bool]:

@@ -1,151 +1,113 @@
-"""The fitted distribution of a parametric count, from its mass function and its tails."""
+"""The predictive distribution of a parametric family, from its density and its tails."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
-import numpy as np
 import torch
 from scipy import special
 from torch import Tensor
 
 from drift_formula.data.dataset import Response
-from drift_formula.distributions.standard import log1mexp
+from drift_formula.distributions.parametric import ParametricDistribution
+from drift_formula.distributions.standard import BASES, Base, log1mexp
+from drift_formula.engine.autodiff import with_numerical_gradient
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Predictors
-from drift_formula.families.distribution import PredictiveDistribution, mix
+from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.families.quantile_search import searched_quantile
 
-_STEP = 1e-6  # of a central difference in a predictor
-
-
-class CountLaw:
-    """A count's distribution, given its ``location``, ``scale`` and any ``trials``."""
-
-    def kernel(self, k: Tensor, eta: Predictors) -> Tensor:
-        """log P(Y = k), less `log_coefficient`."""
-        raise NotImplementedError
-
-    def log_coefficient(self, k: Tensor, trials: Tensor) -> Tensor:
-        return -(k + 1).lgamma()
-
-    def tails(self, k: Tensor, eta: Predictors) -> tuple[np.ndarray, np.ndarray]:
-        """P(Y <= k) and P(Y > k), for a k that is possible and not the largest."""
-        raise NotImplementedError
-
-    def moments(self, eta: Predictors) -> tuple[Tensor, Tensor]:
-        """The mean and the variance."""
-        raise NotImplementedError
-
-    def best_location(self, k: Tensor, eta: Predictors) -> Tensor:
-        """Where the mean is k."""
-        return k.clamp(min=1e-300).log()
-
-    def most(self, trials: Tensor | None) -> Tensor:
-        """The largest possible count."""
-        return real(math.inf)
-
-    def proportion(self, eta: Predictors) -> Tensor | None:
-        """The probability of success, where there are trials."""
-        return None
+_UNDERFLOW = -600  # the log of a tail probability that is about to underflow
 
 
 @dataclass(frozen=True)
-class CountDistribution(PredictiveDistribution):
-    """The latent value is the normal score of P(Y <= y)."""
+class ParametricPredictive(PredictiveDistribution):
+    """``trials`` are those of a binomial response, where they are known."""
 
-    law: CountLaw
+    closed_moments: ClassVar[bool] = True
+    formulas: ParametricDistribution
     trials: Tensor | None
 
-    def take(self, rows: Rows) -> "CountDistribution":
+    @property
+    def link(self) -> Base:
+        """Confidence intervals of probabilities are computed on the probit scale."""
+        return BASES["normal"]
+
+    def take(self, rows: Rows) -> "ParametricPredictive":
         trials = None if self.trials is None else self.trials[rows]
         return replace(super().take(rows), trials=trials)
 
     @property
+    def largest(self) -> Tensor:
+        return self.formulas.largest(self.trials)
+
+    @property
+    def _own(self) -> Predictors:
+        """The predictors of the parameters that the formulas read."""
+        return {each.name: self.predictors[each.name] for each in self.formulas.parameters}
+
+    @property
     def _eta(self) -> Predictors:
-        trials = self.law.most(self.trials)
-        return {"location": self.location, "scale": self.log_scale, "trials": trials}
+        return self._own | {"trials": self.largest}
 
     def resolution(self) -> Tensor:
         known = self.trials if self.trials is not None else torch.ones(())
-        eta = {"location": self.location, "scale": self.log_scale, "trials": self.law.most(known)}
-        # A probability is told most finely at one half, and a rate at its largest.
+        eta = self._own | {"trials": self.formulas.largest(known)}
+        # A probability is most sensitive to the location at one half, and a rate at its largest.
         eta["location"] = eta["location"] * eta["trials"].isinf()
-        mean, variance = self.law.moments(eta)
+        mean, variance = self.formulas.moments(eta)
         return (variance.sqrt() / mean).clamp(max=1)
 
-    def _log_mass(self, k: Tensor, eta: Predictors) -> Tensor:
-        impossible = (k > k.floor()) | (k < 0) | (k > eta["trials"]) | k.isinf()
-        k = torch.where(impossible, 0.0, k)
-        logs = self.law.kernel(k, eta) + self.law.log_coefficient(k, eta["trials"])
+    def _log_density(self, y: Tensor, eta: Predictors) -> Tensor:
+        least = self.support.limits[0]
+        impossible = (y > y.floor()) | (y < least) if self.support.discrete else y <= least
+        impossible = impossible | (y > eta["trials"]) | y.isinf()
+        y = torch.where(impossible, float(not self.support.discrete), y)
+        logs = self.formulas.log_density(y, eta) + self.formulas.log_constant(y, eta["trials"])
         return logs.masked_fill(impossible, -math.inf)
 
-    def logpdf(self, y: Tensor) -> Tensor:
-        return mix(self._log_mass(y, self._eta))
+    def log_densities(self, y: Tensor) -> Tensor:
+        return self._log_density(y, self._eta)
 
-    def _normal_score(self, y: Tensor, eta: Predictors) -> Tensor:
-        below, above = y < 0, y >= eta["trials"]
-        k = torch.where(below | above, 0.0, y.floor())
-        lower, upper = map(real, self.law.tails(k, eta))
+    def log_rates(self, y: Tensor) -> Tensor:
+        return self.log_densities(y) + self.hazards(y)
+
+    def _probit(self, y: Tensor, eta: Predictors) -> Tensor:
+        """The normal quantile of P(Y <= y), from the smaller of the two tails."""
+        discrete, least = self.support.discrete, self.support.limits[0]
+        below, above = y < least if discrete else y <= least, y >= eta["trials"]
+        y = torch.where(below | above, float(not discrete), y.floor() if discrete else y)
+        lower, upper = map(real, self.formulas.tails(y, eta))
         side = torch.where(lower < upper, -1.0, 1.0)
         logs = lower.minimum(upper).log()
-        if (far := logs < -600).any():
-            # Where a tail underflows, its terms fall off nearly geometrically.
-            first, second = (self._log_mass(k + (side > 0) + j * side, eta) for j in (0, 1))
-            logs = logs.where(
-                ~far, first - log1mexp((second - first).nan_to_num(-1e9).clamp(max=-1e-9))
-            )
+        if (far := logs < _UNDERFLOW).any():
+            logs = self._far_tail(y, side, eta).where(far, logs)
         scores = -side * real(special.ndtri_exp(logs.numpy()))
         return scores.masked_fill(above, math.inf).masked_fill(below, -math.inf)
 
+    def _far_tail(self, y: Tensor, side: Tensor, eta: Predictors) -> Tensor:
+        """The log of a tail that underflows, in which the density falls nearly geometrically."""
+        discrete = self.support.discrete
+        start, step = (y + (side > 0), real(1.0)) if discrete else (y, 1e-6 * y.abs())
+        first, second = (self._log_density(start + j * side * step, eta) for j in (0, 1))
+        return first + step.log() - log1mexp((second - first).nan_to_num(-1e9).clamp(max=-1e-9))
+
     def latent(self, y: Tensor) -> Tensor:
-        return _with_slopes(lambda eta: self._normal_score(y, eta), self._eta)
+        return with_numerical_gradient(lambda eta: self._probit(y, eta), self._eta)
 
     def at_latent(self, z: Tensor) -> Tensor:
-        """By bisection between a count that is too low and one, found by doubling, that is not."""
-        right, (mean, variance) = z > 0, self.law.moments(self._eta)
-        goal = torch.where(right, -self.base.logsf(z), self.base.logcdf(z))
-        # The slack makes the quantile of P(Y <= k) be k, despite rounding.
-        goal = goal - 1e-10 * goal.abs()
-
-        def short(k: Tensor) -> Tensor:
-            latent = self.latent(k)
-            level = torch.where(right, -mix(self.base.logsf(latent)), mix(self.base.logcdf(latent)))
-            return (level < goal) & z.isfinite()
-
-        high = (mean + variance.sqrt() * z.nan_to_num(0.0, 0.0, 0.0).clamp(min=0)).amax(0).ceil()
-        low = torch.full_like(high, -1.0)
-        while (more := short(high)).any():
-            low, high = high.where(more, low), (2 * high + 1).where(more, high)
-        while ((low < (middle := (low / 2 + high / 2).floor())) & (middle < high)).any():
-            more = short(middle) | (middle <= low)
-            low, high = middle.where(more, low), high.where(more | middle.isinf(), middle)
-        return torch.where(z == math.inf, self._eta["trials"], high)
-
-    def loglik(self, response: Response) -> Tensor:
-        return self.logpdf(real(response.value)[None])[0]
+        return searched_quantile(self, z)
 
     def shortfall(self, response: Response) -> Tensor:
-        k, eta = real(response.value), self._eta
-        best = eta | {"location": self.law.best_location(k, eta)}
-        return (self.law.kernel(k, best) - self.law.kernel(k, eta))[0, 0]
+        y, eta = real(response.value), self._eta
+        best = eta | {"location": self.formulas.best_location(y, eta)}
+        return (self.formulas.log_density(y, best) - self.formulas.log_density(y, eta))[0, 0]
 
-    def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
-        mean, variance = self.law.moments(self._eta)
-        return ((mean - about) ** order + (variance if order == 2 else 0))[:, 0].mean(0)
+    def moments(self, order: int, about: Tensor | float = 0.0) -> Tensor:
+        mean, variance = (each[:, 0] for each in self.formulas.moments(self._eta))
+        return (mean - about) ** order + (variance if order == 2 else 0)
 
     def proportion(self) -> Tensor:
-        found = self.law.proportion({"location": self.location, "scale": self.log_scale})
+        found = self.formulas.proportion(self._own)
         return super().proportion() if found is None else found.mean(0)
-
-
-def _with_slopes(function: Callable[[Predictors], Tensor], eta: Predictors) -> Tensor:
-    """A function that scipy computes, with derivatives that autograd can follow."""
-    fixed = {name: values.detach() for name, values in eta.items()}
-    found = function(fixed)
-    for name, values in eta.items():
-        if values.requires_grad and torch.is_grad_enabled():
-            up, down = (function(fixed | {name: fixed[name] + step}) for step in (_STEP, -_STEP))
-            moving = (values - fixed[name]) * ((up - down) / (2 * _STEP)).nan_to_num(0, 0, 0)
-            found = found + moving.where(found.isfinite(), 0.0)
-    return found

@@ -1,5 +1,6 @@
-"""What the parametric families of counts share. Each gives a few formulas, in a file of its own."""
+"""Regression on the parameters of a distribution, with any zero inflation."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
@@ -10,103 +11,110 @@ from scipy import special
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder, Sample
-from drift_formula.distributions.standard import BASES
-from drift_formula.distributions.support import Counts, Support
+from drift_formula.distributions.parametric import ParametricDistribution
+from drift_formula.distributions.support import Counts, Positive, Support
 from drift_formula.engine.device import real
-from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDerivatives
+from drift_formula.engine.row_sum import Likelihood, Predictors
+from drift_formula.families import excess_zeros
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import Family, Ratio, Setup
-from drift_formula.families.parametric.distribution import CountDistribution, CountLaw
+from drift_formula.families.parametric.distribution import ParametricPredictive
+from drift_formula.families.parametric.likelihood import ParametricLikelihood
 from drift_formula.storage.forms import PLAIN, Form
 from drift_formula.terms.flow_term import FlowTerm
 
 
 @dataclass(frozen=True)
-class CountLikelihood(Likelihood):
-    """The information is Fisher's, and autograd gives the gradient and the Hessian."""
+class Parametric(Family):
+    """``largest`` is the largest count in the training data, and 0 for a continuous response."""
 
-    expected: ClassVar[bool] = True
-    law: "CountFamily"
-    counts: Tensor
-    trials: Tensor
-    constant: Tensor
-
-    def log(self, eta: Predictors) -> Tensor:
-        return self.law.kernel(self.counts, eta | {"trials": self.trials}) + self.constant
-
-    def information(self, eta: Predictors) -> Pairs:
-        pairs = self.law.fisher(eta | {"trials": self.trials})
-        return {pair: values for pair, values in pairs.items() if eta.keys() >= set(pair)}
-
-    def derivatives(self, eta: Predictors) -> RowDerivatives:
-        information, excess = self.information(eta), Pairs()
-        curved = not self.law.canonical or len(eta) > 1
-        with torch.enable_grad():
-            leaves = [values.detach().requires_grad_() for values in eta.values()]
-            values = self.log(dict(zip(eta, leaves, strict=True)))
-            firsts = torch.autograd.grad(values.sum(), leaves, create_graph=curved)
-            for j, a in enumerate(eta if curved else ()):
-                seconds = torch.autograd.grad(firsts[j].sum(), leaves[j:], retain_graph=True)
-                for b, second in zip(list(eta)[j:], seconds, strict=True):
-                    excess[a, b] = -second - information.get((a, b), 0.0)
-        gradient = {name: first.detach() for name, first in zip(eta, firsts, strict=True)}
-        return RowDerivatives(values.detach(), gradient, information, excess)
-
-
-@dataclass(frozen=True)
-class CountFamily(Family, CountLaw):
-    """By default the location is the log mean. ``largest`` is the largest count in training.
-
-    The Hessian of a ``canonical`` family's location does not depend on the count. ``remedy`` is
-    what to do about counts that vary more than the family allows, if they can.
-    """
-
-    canonical: ClassVar[bool] = False
-    remedy: ClassVar[str] = ""
     saved: ClassVar[dict[str, Form]] = {"largest": PLAIN}
     largest: float
 
-    def fisher(self, eta: Predictors) -> Pairs:
-        """Each row's expected information."""
-        raise NotImplementedError
+    @property
+    def formulas(self) -> ParametricDistribution:
+        assert self.model.distribution is not None
+        return self.model.distribution
 
     @classmethod
     def learn(cls, sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> Setup:
-        rows, counts = sample.rows, sample.rows.outcomes.value
-        family = cls(sample.encoder.model, float(counts.max()))
-        mean, trials = (
-            real([np.average(v, weights=rows.weights)]) for v in (counts, _trials(rows))
+        model, rows, y = sample.encoder.model, sample.rows, sample.rows.outcomes.value
+        family = cls(model, float(y.max()) if model.outcome == "count" else 0.0)
+        mean, trials, zeros = (
+            float(np.average(values, weights=rows.weights)) for values in (y, _trials(rows), y == 0)
         )
-        start = family.best_location(mean, {"trials": trials})
-        return Setup(family, intercepts={"location": float(start)})
+        variance = float(np.average((y - mean) ** 2, weights=rows.weights))
+        intercepts = family.formulas.start(mean, variance)
+        if model.zero:
+            extra = excess_zeros.starting_probability(zeros)
+            intercepts["zero"], mean = math.log(extra / (1 - extra)), mean / (1 - extra)
+        location = family.formulas.best_location(real([mean]), {"trials": real([trials])})
+        return Setup(family, intercepts=intercepts | {"location": float(location)})
 
     def likelihood(self, rows: Dataset, flexible: bool = False, share: float = 1.0) -> Likelihood:
-        counts, trials = real(rows.outcomes.value), real(_trials(rows))
-        return CountLikelihood(self, counts, trials, self.log_coefficient(counts, trials))
+        y, trials = real(rows.outcomes.value), real(_trials(rows))
+
+        def of(values: Tensor) -> Likelihood:
+            constant = self.formulas.log_constant(values, trials)
+            return ParametricLikelihood(self.formulas, self.support, values, trials, constant)
+
+        if not self.model.zero:
+            return of(y)
+        return excess_zeros.ZeroInflatedLikelihood(of(y), of(torch.zeros_like(y)), y == 0)
+
+    def boundaries(self, eta: Predictors) -> dict[str, str]:
+        found = self.formulas.boundaries(eta)
+        return found | excess_zeros.zero_boundaries(eta) if self.model.zero else found
+
+    def parameters_at_boundary(self, restricted: Family) -> list[str] | None:
+        other = restricted.model
+        if other.zero not in (None, self.model.zero):
+            return None
+        zeros = ["zero"] * (other.zero != self.model.zero)
+        if other.distribution == self.formulas:
+            return zeros
+        name = self.formulas.limits.get(type(other.distribution))
+        return None if name is None else [name, *zeros]
 
     @property
     def support(self) -> Support:
-        return Counts(self.largest)
+        supports = {"count": Counts(self.largest), "positive": Positive(), "real": Support()}
+        return supports[self.model.outcome]
 
     def conditional(
-        self, rows: Dataset, location: Tensor, log_scale: Tensor, own: Tensor
+        self, rows: Dataset, predictors: Predictors, own: Tensor
     ) -> PredictiveDistribution:
         trials = None if rows.trials is None else real(rows.trials)
-        return CountDistribution(
-            BASES["normal"], self.support, location, log_scale, own[:, None], self, trials
-        )
+        found = ParametricPredictive(self.support, predictors, self.formulas, trials)
+        return excess_zeros.ZeroInflated.of(found) if self.model.zero else found
 
-    def effect_scale(self, encoder: Encoder, part: str) -> str:
-        return "log rate ratio" if part == "location" else "log dispersion"
+    @property
+    def description(self) -> str:
+        return "zero-inflated " * bool(self.model.zero) + self.formulas.description
+
+    def location_effect(self, encoder: Encoder) -> str:
+        return "latent location" if self._rescaled(encoder) else self.parameters[0].effect
 
     def ratios(self, encoder: Encoder) -> dict[str, Ratio]:
-        return {"rate ratio": Ratio()}
+        name = self.parameters[0].ratio
+        return {name: Ratio()} if name and not self._rescaled(encoder) else {}
+
+    def notes(self, encoder: Encoder) -> Iterator[str]:
+        if self._rescaled(encoder):
+            yield self.unit_note(encoder)
+        for parameter in self.parameters:
+            if parameter.note and (parameter.intercept or encoder.parts[parameter.name].labels):
+                yield parameter.note
+
+    def _rescaled(self, encoder: Encoder) -> bool:
+        """Whether a scale without an intercept has terms, by which it divides the location."""
+        return any(encoder.parts[p.name].labels for p in self.parameters if not p.intercept)
 
     def misfit(self, fitted: Callable[[], PredictiveDistribution], rows: Dataset) -> np.ndarray:
-        if not self.remedy:
+        if not self.formulas.overdispersion_remedy:
             return np.zeros(3)
-        mean = (conditional := fitted()).moment(1)
-        variance = conditional.moment(2, mean).numpy().clip(1e-300)
+        mean = (distribution := fitted()).moment(1)
+        variance = distribution.moment(2, mean).numpy().clip(1e-300)
         squares = (rows.outcomes.value - mean.numpy()) ** 2
         # A squared Pearson residual has a variance of up to 2 + 1 / variance, so rows that expect
         # next to no events count for little.
@@ -114,7 +122,7 @@ class CountFamily(Family, CountLaw):
         return np.array([rows.weights.sum(), shares @ variance, shares @ squares])
 
     def misfit_cautions(self, sums: np.ndarray, edf: float) -> Iterator[str]:
-        """Overdispersion that is both clear (p < 0.001) and makes errors a tenth too small."""
+        """Overdispersion with p < 0.001 that makes the standard errors a tenth too small."""
         total, precision, squares = sums
         if total < edf + 1:
             return
@@ -124,7 +132,7 @@ class CountFamily(Family, CountLaw):
             yield (
                 f"The counts are overdispersed: their variance is {dispersion:.3g} times what "
                 f"{self.model.name} allows, so its intervals and model-based errors are too small. "
-                f"{self.remedy}"
+                f"{self.formulas.overdispersion_remedy}"
             )
 
 

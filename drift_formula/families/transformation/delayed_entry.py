@@ -56,13 +56,15 @@ def information_at_risk(
 
 
 def before_first_entry(
-    fitted: Callable[[], PredictiveDistribution], rows: Dataset
+    predict: Callable[[Dataset], PredictiveDistribution], rows: Dataset
 ) -> Iterator[str]:
     """A caution, if much of the fitted probability lies where no row is at risk."""
     entry = rows.outcomes.entry
     if entry is None or np.isinf(first := entry.min()):
         return
-    unseen = np.average(fitted().logcdf(real([[first]]))[0].exp().numpy(), weights=rows.weights)
+    unseen = np.average(
+        predict(rows).logcdf(real([[first]]))[0].exp().numpy(), weights=rows.weights
+    )
     if unseen > _UNSEEN:
         yield (
             f"No row is at risk before {first:.6g}, so the data cannot tell the {unseen:.0%} of "

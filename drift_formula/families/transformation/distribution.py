@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from drift_formula.data.dataset import Response
 from drift_formula.distributions.standard import Base
 from drift_formula.distributions.support import Bounded, Levels
+from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import REAL, real
 from drift_formula.families.distribution import PredictiveDistribution, mix
 from drift_formula.families.transformation.likelihood import EXACT, Bounds, Censored
@@ -20,13 +22,47 @@ _FARTHEST = 1e-24  # tail probability at which quadrature stops
 
 @dataclass(frozen=True)
 class Transformed(PredictiveDistribution):
-    """``weights`` are those of the flow's basis.
+    """``weights`` are those of the flow's basis, as (draws, rows or 1, functions).
 
     ``mended`` is the most probability that had to be moved to make each row's flow rise.
     """
 
+    interpolates: ClassVar[bool] = True
+    base: Base
     flow: Flow
+    weights: Tensor
     mended: Tensor | None = None
+
+    @property
+    def link(self) -> Base:
+        return self.base
+
+    @property
+    def log_scale(self) -> Tensor:
+        return self.predictors["scale"]
+
+    @property
+    def width(self) -> int:
+        return max(self.weights.shape[2], super().width)
+
+    @property
+    def inversion_effort(self) -> int:
+        """Rows with flows of their own each tabulate theirs."""
+        return 515 * (self.weights.shape[1] > 1)
+
+    def take(self, rows: Rows) -> "Transformed":
+        weights = self.weights if self.weights.shape[1] == 1 else self.weights[:, rows]
+        return replace(super().take(rows), weights=weights)
+
+    def at_mean_draw(self) -> "Transformed":
+        return replace(super().at_mean_draw(), weights=self.weights.mean(0, True))
+
+    def at_draws(self, draws: Tensor) -> "Transformed":
+        weights = self.weights.expand(-1, len(self), -1)[draws, torch.arange(len(self))]
+        return replace(super().at_draws(draws), weights=weights[None])
+
+    def shape_parameters(self) -> list[Tensor]:
+        return [self.weights[0]]
 
     @property
     def seen(self) -> Tensor:

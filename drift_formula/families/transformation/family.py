@@ -1,15 +1,17 @@
 """Transformation models: P(Y <= y) = F((h(y) - mu) / sigma), for a base F and a flow h."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder, Sample
+from drift_formula.distributions.parameters import SCALE
 from drift_formula.distributions.standard import BASES, Base
 from drift_formula.distributions.support import Levels, Support
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
@@ -20,7 +22,13 @@ from drift_formula.engine.optimise.penalty import STIFFEST
 from drift_formula.engine.row_sum import Predictors
 from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.family import Family, Hidden, Ratio, Setup
+from drift_formula.families.family import Family, FitState, Hidden, Ratio, Setup
+from drift_formula.families.hazards.proportional_hazards import ProportionalHazards
+from drift_formula.families.transformation.checks import (
+    latent_offset,
+    learnt_density,
+    support_advice,
+)
 from drift_formula.families.transformation.delayed_entry import before_first_entry
 from drift_formula.families.transformation.distribution import Transformed
 from drift_formula.families.transformation.flow_choice import choose_flow, parametrise
@@ -139,6 +147,21 @@ class Transformation(Family):
         share = share if self.holds_intercept and not bounds.truncated.any() else 1.0
         return Censored(BASES[self.model.base], bounds.kind, bounds.truncated, rounding, share)
 
+    def partial_likelihood(self, rows: Dataset) -> Family | None:
+        if self.model.sign > 0 or any(term.smooth for term in self.flow_terms):
+            return None
+        # Only an event before all others has a known place in their order without an exact time.
+        response = rows.outcomes
+        unplaced = np.isfinite(response.upper) & ~response.exact
+        first = np.min(response.lower, where=np.isfinite(response.lower), initial=np.inf)
+        if (response.upper[unplaced] > first).any():
+            return None
+        return ProportionalHazards(replace(self.model, ties="efron"), self.flow_terms)
+
+    @property
+    def smooth_baseline(self) -> bool:
+        return self.model.free_flow and self.model.learns_density
+
     def designs(self, rows: Dataset) -> dict[str, DesignMatrix]:
         return flow_designs(self.flow, self.flow_terms, not self.holds_intercept, rows)
 
@@ -159,7 +182,7 @@ class Transformation(Family):
         return self.flow_terms
 
     def unit(self, part: str) -> float:
-        if part == "scale":
+        if part != "location":
             return 1.0
         return float(self.model.sign) if self.holds_intercept else self.flow.spacing.spread
 
@@ -173,14 +196,14 @@ class Transformation(Family):
         return self.flow.support
 
     def conditional(
-        self, rows: Dataset, location: Tensor, log_scale: Tensor, own: Tensor
+        self, rows: Dataset, predictors: Predictors, own: Tensor
     ) -> PredictiveDistribution:
         weights = own.new_tensor([0.0, 1.0]).expand(len(own), 1, 2)
         if self.holds_intercept:
             weights = self.monotone.weights(own).view(len(own), -1, self.flow.shape.size)
             weights = mixing(self.flow_terms, rows) @ weights
         base = BASES[self.model.base]
-        return Transformed(base, self.support, location, log_scale, weights, self.flow)
+        return Transformed(self.support, predictors, base, self.flow, weights)
 
     def perturbed(self, own: Tensor, steps: Tensor) -> Tensor:
         """The flows still increase: a weight that the data barely fix is kept within 90% of its
@@ -205,6 +228,7 @@ class Transformation(Family):
     ) -> PredictiveDistribution:
         if not self.holds_intercept:
             return conditional
+        assert isinstance(conditional, Transformed)
         through = span, mixing(self.flow_terms, rows), self.monotone.jacobian(own)
         weights = tape.watch(conditional.weights.expand(1, len(rows), -1), *through)
         return replace(conditional, weights=weights)
@@ -225,10 +249,12 @@ class Transformation(Family):
             ending = " from {:g} to {:g}".format(*self.model.support)
         return f"{_BASES.get(base, base)} base, {_FLOWS.get(flow, flow)} flow{ending}"
 
-    def effect_scale(self, encoder: Encoder, part: str) -> str:
-        model, response, scaled = self.model, encoder.formula.response, encoder.formula.scale.labels
-        if part == "scale":
-            return "log scale"
+    def location_effect(self, encoder: Encoder) -> str:
+        model, response, scaled = (
+            self.model,
+            encoder.formula.response,
+            encoder.formula.part("scale").labels,
+        )
         if not (self.holds_intercept or self.support.discrete):
             name = response.arguments[-2].strip("`") if response.kind == "surv" else response.label
             return f"effect on {'log ' * (model.outcome == 'positive')}{name}"
@@ -245,7 +271,7 @@ class Transformation(Family):
             found["hazard ratio"] = Ratio(-model.sign, latent=True)
         if model.base == "logistic":
             found["odds ratio"] = Ratio(latent=True)
-        return {} if encoder.formula.scale.labels else found
+        return {} if encoder.formula.part("scale").labels else found
 
     def notes(self, encoder: Encoder) -> Iterator[str]:
         formula, constant = encoder.formula, self.intercepts(encoder)
@@ -255,22 +281,26 @@ class Transformation(Family):
             t.traits.enters == "columns" for t in formula.location.terms
         ):
             yield "A positive location effect moves the response up."
-        if formula.scale.labels and not constant["scale"]:
-            point = encoder.reference("scale") or "the mean offset"
-            yield f"Location effects are in units of sigma at the scale's reference point: {point}."
-        if constant["scale"] or formula.scale.linear:
-            yield "Coefficients named scale: are effects on log sigma."
+        if formula.part("scale").labels and not constant["scale"]:
+            yield self.unit_note(encoder)
+        if constant["scale"] or formula.part("scale").linear:
+            yield SCALE.note
 
-    def cautions(
-        self, fitted: Callable[[], PredictiveDistribution], rows: Dataset, edf: float
-    ) -> Iterator[str]:
-        yield from before_first_entry(fitted, rows)
+    def advice_on_ties(self, bounds: tuple[float, float] | None) -> str:
+        advice = (
+            support_advice(self.model, *bounds) + " " if bounds and not self.model.support else ""
+        )
+        return advice + "For hazard ratios use coxph, which allows for ties. " * (
+            self.model.sign < 0
+        )
+
+    def cautions(self, fit: FitState) -> Iterator[str]:
+        yield from learnt_density(fit)
+        yield from latent_offset(fit.sample.encoder)
+        yield from before_first_entry(fit.predict, fit.sample.rows)
         if self.model.has_intercept and self.flow_terms and not self.support.discrete:
             yield (
                 f"With {self.flow_terms[0].label}, {self.model.name} has no Intercept, and its "
                 "effects and offsets are in units of sigma. To keep the response's units with a "
                 "sigma for each level, write y | x + g | g."
             )
-
-
-FAMILY = Transformation

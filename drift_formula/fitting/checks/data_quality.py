@@ -9,10 +9,10 @@ from scipy import special
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.data.missing_codes import codes_in
 from drift_formula.exceptions import DataWarning, warn
+from drift_formula.families.family import Family
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.fit import Fit
 from drift_formula.formula.expressions import display
-from drift_formula.formula.models import LEARNT
 from drift_formula.formula.spelling import listing
 from drift_formula.terms.linear import Intercept
 from drift_formula.terms.smooth import Smooth
@@ -23,16 +23,10 @@ _NO_LOG = 30.0  # the log of 1e13, which is more than the people, days or metres
 _STRAY = 1000  # a gap in widths of the other values, which then have a millionth of the variance
 
 
-def latent_offset(fit: Fit) -> Iterator[str]:
-    """A log hazard or a threshold has units of its own. The scale of a learnt flow has none."""
-    model, offsets = fit.family.model, fit.predictors["location"].offsets
-    if offsets and model.flow in LEARNT and model.sign > 0:
-        yield (
-            f"offset({display(offsets[0])}) shifts the latent scale that {model.name} learns, and "
-            "not the response or its log, so it is no exposure. For rates use poisson or negbin. "
-            "Otherwise write it as an ordinary term."
-        )
-    elif model.outcome == "count" and (mean := fit.predictors["location"].offset_centre) > _NO_LOG:
+def unlogged_offset(fit: Fit) -> Iterator[str]:
+    """An exposure that was probably given without its log."""
+    offsets, mean = fit.predictors["location"].offsets, fit.predictors["location"].offset_centre
+    if mean > _NO_LOG and fit.family.model.additive_in == "log mean":
         yield (
             f"The offset is added to the log of the mean, and at an average of {mean:.4g} it is "
             f"hardly a log. For an exposure write offset(log({display(offsets[0])}))."
@@ -58,10 +52,10 @@ def few_rows(fit: Fit, count: float) -> Iterator[str]:
         )
 
 
-def clustered_baseline(sample: Sample, dependence: Dependence) -> Iterator[str]:
+def clustered_baseline(family: Family, sample: Sample, dependence: Dependence) -> Iterator[str]:
     """A step baseline's own error is that of independent events, as in R."""
     events = sample.rows.outcomes.observed
-    for name, codes in dependence.clusters.items() if sample.encoder.model.stepwise else ():
+    for name, codes in dependence.clusters.items() if family.support.steps else ():
         if np.bincount(codes, events).max() > 1:
             yield (
                 f"These limits allow for the clusters of {name!r} in the coefficients, but not in "

@@ -1,40 +1,36 @@
 """Warnings about a fit that ran but may mislead."""
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from drift_formula.data import Dataset, Sample
-from drift_formula.data.dataset import Response
 from drift_formula.data.missing_codes import missing_codes
-from drift_formula.engine.design.layout import PARTS
 from drift_formula.engine.device import real
 from drift_formula.engine.optimise.linear_algebra import step_in_errors
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.exceptions import DataWarning, warn
+from drift_formula.families.checks import natural_range, spaced_rows
 from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.families.family import FitState
 from drift_formula.fitting.fit import Fit, crossings
 from drift_formula.fitting.mixed import by_factor
 from drift_formula.fitting.model_design import ModelDesign
-from drift_formula.formula.models import LEARNT, ModelSpec
 from drift_formula.terms.linear import Intercept
 
-CHECKED_ROWS = 2000  # enough to estimate a share of the rows to within a point or two
-RANGE_SHARE = 0.05  # fewer are the rows at the edge of any table, and cost the log-score little
 # The probability of the values that round to a row's own. A predicted cdf is then off by up to five
 # points. Below it, fitting rounded values as exact moves effects little.
 COARSE = 0.1
 SATURATED = 0.75  # of the rows, as df. The residuals are then under half the size of the noise.
-EXACT = 300  # the location's interquartile range in sigmas, at an R squared of about 0.99998
 
 
 def convergence_problem(fit: Fit) -> str:
     """Why the fit cannot be trusted, or nothing."""
-    doubtful = (p for p in fit.layout if not (fit.limit and p.part == "scale"))
+    doubtful = (p for p in fit.layout if p.part not in fit.boundaries)
     separated = [p for p in doubtful if fit.separated[p.span].any()]
     effects = [p for p in separated if not isinstance(p.term, Intercept)] or separated
     if spread := [placed.label for placed in effects if placed.term.integrated]:
@@ -46,6 +42,8 @@ def convergence_problem(fit: Fit) -> str:
         cause = "the response is separated, or a level has no events"
         if all(placed.part == "scale" for placed in effects):
             cause = "some rows have no spread beyond the least that the model allows, or no events"
+        elif all(placed.part != "location" for placed in effects):
+            cause = f"in some rows the parameter {effects[0].part} is at an end of its range"
         return (
             f"The likelihood keeps rising as the effect of {named} goes to infinity: {cause}. No "
             "standard error or p-value is given there. Merge sparse levels, or shrink them with "
@@ -106,9 +104,10 @@ class Totals(NamedTuple):
             if design is None or fit.groups or any(fit.is_trained(p.term) for p in fit.layout):
                 return fit.conditional(rows, quiet=True)
             eta = design.row_sum.eta(fit.theta.to(design.device))
-            parts = (eta.get(part, 0 * eta["location"]).cpu()[None, None] for part in PARTS)
+            absent = 0 * eta["location"]
+            predictors = {part: eta.get(part, absent).cpu()[None, None] for part in fit.predictors}
             own = fit.theta[None, fit.layout.span(fit.family.follows)]
-            return fit.family.conditional(rows, next(parts), next(parts), own)
+            return fit.family.conditional(rows, predictors, own)
 
         values, counts = np.unique(rows.outcomes.lower[rows.outcomes.exact], return_counts=True)
         misfit = fit.family.misfit(fitted, rows)
@@ -117,31 +116,28 @@ class Totals(NamedTuple):
 
 def cautions(fit: Fit, sample: Sample, totals: Totals, sandwich: bool) -> Iterator[str]:
     """Why a fit that converged may still mislead. A ``sandwich`` allows for overdispersion."""
-    rows, label = sample.rows, sample.encoder.formula.response.measured
-    edf = float(fit.edf.sum())
+    rows, family, edf = sample.rows, fit.family, float(fit.edf.sum())
     yield from missing_codes(sample)
-    if found := _ties(fit, sample, totals.values, totals.counts) or _learnt_flow(fit, rows, label):
-        yield found
-    model = fit.family.model  # a saturated table of counts or shares has no noise to learn
-    noisy = model.outcome in ("real", "positive") or model.flow in LEARNT
-    if noisy and (found := _saturated(fit, rows)):
+    if ties := _ties(fit, sample, totals.values, totals.counts):
+        yield ties
+    # A saturated table of counts or shares has no noise to learn.
+    if (not family.support.discrete or family.model.penalised) and (found := _saturated(fit, rows)):
         yield found
     if found := _rough_integral(fit):
         yield found
     dropped = [p.label for p in fit.layout if not fit.active[p.span].all()]
-    if dropped and model.partial:
-        yield (
-            f"Columns of {', '.join(dropped)} were dropped: among the rows that are compared, in "
-            "one stratum and at one time, they are constant or collinear with earlier terms."
-        )
+    if dropped and family.collinearity:
+        yield f"Columns of {', '.join(dropped)} were dropped: {family.collinearity}."
     elif any(alias.gap > 1e-8 for alias in fit.aliases.values()):
         yield (
             f"Columns of {', '.join(dropped)} were dropped as collinear, though only nearly so. "
             "If they matter, centre their variables first, or use poly()."
         )
+    predict = partial(fit.conditional, quiet=True)
     if fit.predictors["location"].varying and not fit.failure:
-        yield from crossings(fit.conditional(rows, quiet=True))
-    yield from fit.family.cautions(lambda: fit.conditional(rows, quiet=True), rows, edf)
+        yield from crossings(predict(rows))
+    separated = bool(fit.separated.any())
+    yield from family.cautions(FitState(sample, predict, not fit.failure, separated, bool(ties)))
     if not sandwich:
         yield from fit.family.misfit_cautions(totals.misfit, edf)
 
@@ -185,7 +181,7 @@ def _rough_integral(fit: Fit) -> str:
 def _ties(fit: Fit, sample: Sample, values: np.ndarray, counts: np.ndarray) -> str:
     """A density fitted to repeated values rewards itself for spiking at them."""
     response = sample.rows.outcomes
-    if not len(values) or sample.encoder.model.stepwise:
+    if not len(values) or fit.family.support.steps:
         return ""
     shares = counts / counts.sum()
     effective = 1 / np.sum(shares**2)
@@ -201,13 +197,9 @@ def _ties(fit: Fit, sample: Sample, values: np.ndarray, counts: np.ndarray) -> s
         found = f"ties that form a point mass: {shares.max():.0%} of its exact values are {mode:g}"
     else:
         return ""
-    model, advice = sample.encoder.model, ""
     heaped |= shares[[0, -1]] == shares.max()
-    if heaped.any() and len(values) > 2 and not model.support:
-        ends = np.where(heaped, values[[0, -1]], _natural_range(response))
-        advice = _support_advice(model, *ends) + " "
-    if model.sign < 0:
-        advice += "For hazard ratios use coxph, which allows for ties. "
+    low, high = np.where(heaped, values[[0, -1]], natural_range(response))
+    advice = fit.family.advice_on_ties((low, high) if heaped.any() and len(values) > 2 else None)
     return (
         f"{sample.encoder.formula.response.label} has {found}. A continuous density describes "
         f"this badly, and its log-score means little. {advice}Use polr for levels, count for "
@@ -215,70 +207,13 @@ def _ties(fit: Fit, sample: Sample, values: np.ndarray, counts: np.ndarray) -> s
     )
 
 
-def _some_of(rows: Dataset) -> Dataset:
-    return rows.take(slice(None, None, math.ceil(len(rows) / CHECKED_ROWS)))
-
-
 def _rounding_probability(fit: Fit, rows: Dataset, values: np.ndarray) -> float:
     """The mean fitted probability of being nearer to the row's own value than to any other."""
-    some = _some_of(rows.take(np.flatnonzero(rows.outcomes.exact)))
+    some = spaced_rows(rows.take(np.flatnonzero(rows.outcomes.exact)))
     edges = np.concatenate([values[:1], (values[1:] + values[:-1]) / 2, values[-1:]])
     cells = np.searchsorted(edges[1:-1], some.outcomes.lower)
     below = fit.conditional(some, quiet=True).logcdf(real(edges[[cells, cells + 1]])).exp()
     return float(np.average(below.diff(dim=0)[0].numpy(), weights=some.weights))
-
-
-def _natural_range(response: Response) -> tuple[float, float]:
-    """That of a proportion or of an amount, if the values keep within it."""
-    if response.lower.min() < 0:
-        return -math.inf, math.inf
-    return 0.0, 1.0 if response.upper.max() <= 1 else math.inf
-
-
-def _support_advice(model: ModelSpec, *bounds: float) -> str:
-    name = model.name if model.takes_support else "drift"
-    written = ", ".join("None" if math.isinf(y) else f"{y:.15g}" for y in bounds)
-    return f"If the response is bounded there, write {name}(support=({written}))."
-
-
-def _learnt_flow(fit: Fit, rows: Dataset, label: str) -> str:
-    if not fit.family.model.takes_support or fit.failure:
-        return ""
-    some = _some_of(rows)
-    law = fit.conditional(some, quiet=True)
-    exact = "" if fit.separated.any() else _exact(law, label)
-    return exact or _leaves_range(fit.family.model, law, some, rows, label)
-
-
-def _exact(law: PredictiveDistribution, label: str) -> str:
-    """Without noise a linear flow's sigma collapses, but a learnt flow's own error stops that."""
-    quartiles = law.location.quantile(real([0.25, 0.75]))
-    if not quartiles.diff() > EXACT * law.log_scale.median().exp():
-        return ""
-    return (
-        f"{label} is almost exactly a function of its covariates, so effects, which are in units "
-        f"of the noise, and intervals mean little. Leave out any column that {label} was computed "
-        "from, or that was computed from it. With few rows, use simpler terms."
-    )
-
-
-def _leaves_range(
-    model: ModelSpec, law: PredictiveDistribution, some: Dataset, rows: Dataset, label: str
-) -> str:
-    """Whether a learnt flow predicts negative values of a positive response, or shares over 1."""
-    low, high = _natural_range(rows.outcomes)
-    logged = re.fullmatch(r"(\w+\.)?log(2|10)?\([^()]*\)", label)  # 0 is no bound of a log
-    if model.outcome != "real" or model.support or math.isinf(low) or logged:
-        return ""
-    outside = law.logcdf(real([[low]])).maximum(law.logsf(real([[high]]))).exp()
-    affected = np.average((outside[0] > 0.025).numpy(), weights=some.weights)
-    if affected <= RANGE_SHARE:
-        return ""
-    where = "below 0" if math.isinf(high) else "outside 0 to 1"
-    return (
-        f"{label} is never {where}, yet the 95% prediction interval includes such values in "
-        f"{affected:.0%} of the rows. {_support_advice(model, low, high)}"
-    )
 
 
 def warn_of_early_stop(design: ModelDesign, estimate: Estimate) -> None:

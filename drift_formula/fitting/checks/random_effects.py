@@ -63,12 +63,14 @@ def _fault(
         return "has a single group, which gives no variance between groups. Leave it out.", True
     counts = rows.weights.clip(1) * (1 if rows.trials is None else rows.trials)
     sizes = np.bincount(codes, counts)
+    has_noise = family.latent_error or any(not p.fixed for p in family.parameters[1:])
     # A count's variance follows from its mean, so that any excess can be told from one row.
-    if (sizes.max() <= size and (model.base or model.takes_scale) and rows.trials is None) or (
+    if (sizes.max() <= size and has_noise and rows.trials is None) or (
         sizes.max() < 2 and rows.trials is not None
     ):
         count = "one row" if sizes.max() < 2 else f"no more rows than its {size} effects"
-        if model.sign < 0 or not model.base or term.part == "scale" or size > 1:
+        confounded = family.latent_error and model.additive_in != "log hazard"
+        if not confounded or term.part != "location" or size > 1:
             return (
                 f"has {count} in each group, so its variance rests on the assumed shape of the "
                 "distribution alone, and is poorly known."
@@ -78,7 +80,11 @@ def _fault(
             True,
         )
     bounds = np.column_stack([rows.outcomes.lower, rows.outcomes.upper])
-    noisy = model.base and term.part == "location" and term.intercept
+    noisy = (
+        (family.latent_error or not family.support.discrete)
+        and term.part == "location"
+        and term.intercept
+    )
     if noisy and rows.trials is None and (bounds == _of_a_row(bounds, codes)).all():
         return (
             "has a response that is the same in all rows of each group, so that nothing is left "

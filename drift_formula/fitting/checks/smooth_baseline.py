@@ -33,8 +33,7 @@ _MOST_MEANS = 50_000_000  # events times coefficients, beyond which the smooth f
 def baseline_cautions(fit: Fit, design: ModelDesign, estimate: Estimate | None) -> Iterator[str]:
     """Without an ``estimate``, the partial likelihood is left out."""
     rows, terms = design.rows, fit.family.varies_with
-    smooth = fit.family.model.free_flow and fit.family.model.takes_support
-    if not smooth or any(term.smooth for term in terms):
+    if not fit.family.smooth_baseline or any(term.smooth for term in terms):
         return
     ended = np.isfinite(rows.outcomes.upper)
     for term in terms:

@@ -14,7 +14,7 @@ from drift_formula.engine.optimise.optimiser import Estimate, Start, approach, m
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.mixed import starting_roots
-from drift_formula.fitting.model_design import RATES, ModelDesign
+from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.networks.adjusted_fit import NetworkFitter, WithNetworks
 from drift_formula.fitting.stages.binning_error import rounding_matters, unbinned
 from drift_formula.fitting.stages.hidden_layers import learn_hidden_layer
@@ -128,7 +128,9 @@ def _learn(design: ModelDesign, estimate: Start, generator: torch.Generator) -> 
         part, theta = placed.part, estimate.theta[placed.span]
         smoothing = estimate.smoothing[design.penalties.shapes[:, placed.span].any(1)]
         seen, rows = derivatives(placed)
-        better = learn_hidden_layer(seen, theta, smoothing, RATES[part], rows, generator)
+        better = learn_hidden_layer(
+            seen, theta, smoothing, design.priors[part].rate, rows, generator
+        )
         if better is not None and seen is not block:
             better = better.term.on_bins(block.bins)  # type: ignore[attr-defined]
         learnt = learnt if better is None else learnt.with_block(placed, better)

@@ -16,6 +16,7 @@ from torch import Tensor
 from drift_formula.data import Dataset, Encoder
 from drift_formula.data.dataset import Response
 from drift_formula.engine.device import real
+from drift_formula.families.catalogue import family_of
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.distribution import Hazards
 from drift_formula.families.new_groups import Integrated
@@ -101,14 +102,14 @@ def _response(rows: _Rows) -> Tensor:
     """From the mean, or if censored the median. A censored row stands at its bound or middle."""
     conditional, levels = rows.conditional, level_numbers(rows.encoder)
     value = _observed(rows, levels)
-    if rows.encoder.censored or conditional.stepwise:
-        median = conditional.at_latent(conditional.base.ppf(real([[0.5]])))[0]
+    if rows.encoder.censored or conditional.support.steps:
+        median = conditional.quantile(real([[0.5]]))[0]
         return value - median.masked_fill(median.isinf(), math.nan)
     return value - expectation(conditional, levels)
 
 
 def _pearson(rows: _Rows) -> Tensor:
-    if rows.encoder.censored or rows.conditional.stepwise:
+    if rows.encoder.censored or rows.conditional.support.steps:
         raise ValueError(
             "Pearson residuals need each row's response and variance, which censoring hides. Ask "
             'for "deviance" or "quantile".'
@@ -131,7 +132,7 @@ KINDS: dict[str, Callable[[_Rows], Tensor]] = {
 
 def has_row_residuals(encoder: Encoder) -> bool:
     """Whether the fit gives each row's response a distribution."""
-    return not (encoder.model.matched or encoder.model.subdistribution)
+    return family_of(encoder.model).predicts("cdf")
 
 
 def compared_residuals(fit: Fit, rows: Dataset, kind: str) -> np.ndarray:
@@ -152,7 +153,7 @@ def residuals(fit: Fit, encoder: Encoder, rows: Dataset, kind: str, seed: int) -
     chance = real(np.random.default_rng([seed, 1]).uniform(1e-300, 1, len(rows)))
     integral = kind in ("response", "pearson")
     # Times are found among the jumps of a step baseline several times as fast when they are sorted.
-    order = np.argsort(rows.outcomes.lower) if conditional.stepwise else None
+    order = np.argsort(rows.outcomes.lower) if conditional.support.steps else None
     for span in row_chunks(conditional, 330 if integral else 1, integral):
         places = span if order is None else order[span]
         chunk = places if isinstance(places, slice) else torch.from_numpy(places)

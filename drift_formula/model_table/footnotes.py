@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from drift_formula.formula.models import MODELS, ModelSpec
+from drift_formula.families.catalogue import family_of
 from drift_formula.inference.adjustment import CONDITIONAL, has_conditional_effects
 from drift_formula.inference.varying_curves import varies_over
-from drift_formula.tables.alignment import Row
-from drift_formula.tables.entries import ModelColumn
+from drift_formula.model_table.alignment import Row
+from drift_formula.model_table.entries import ModelColumn
 from drift_formula.tables.term_rows import Block, variable
 from drift_formula.tables.typesetting import initials
 from drift_formula.tables.wording import NOT_ESTIMABLE, Labels, cell
@@ -16,12 +16,6 @@ _ABBREVIATIONS = {
     "SD": "standard deviation",
     NOT_ESTIMABLE: "not estimable",
 }
-
-
-def _title(model: ModelSpec) -> str:
-    if model.base != MODELS[model.name].base:
-        return f"Transformation model with a {model.base} base"
-    return model.title or f"The model {model.name}"
 
 
 def in_words(names: Sequence[str]) -> str:
@@ -60,10 +54,10 @@ def describe(column: ModelColumn, hidden: Sequence[Block], labels: Labels) -> It
         outcome = f"the hazard of each cause of {outcome}"
     elif column.cause is not None:
         outcome = f"the incidence of {labels.cause(encoder, column.cause)} in {outcome}"
-    clauses = [f"{_title(encoder.model)} for {outcome}"]
+    clauses = [f"{encoder.model.full_title} for {outcome}"]
     for spec in encoder.special:
         if spec.traits.stratifies:
-            how = "matched" if encoder.model.matched else "stratified"
+            how = family_of(encoder.model).strata_verb
             clauses.append(f"{how} by {named(spec.arguments)}")
         elif spec.traits.enters == "flow":
             clauses.append(f"with a distribution that changes along {named(spec.arguments)}")

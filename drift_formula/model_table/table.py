@@ -14,11 +14,11 @@ from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import critical_value
 from drift_formula.loair import LoairModel, LoairResults
 from drift_formula.model import DriftModel
+from drift_formula.model_table.alignment import Row, align, choose_terms, share_terms
+from drift_formula.model_table.entries import ModelColumn, columns_of
+from drift_formula.model_table.footnotes import abbreviations, by_model, describe
 from drift_formula.pooling.results import PooledResults
 from drift_formula.results import DriftResults
-from drift_formula.tables.alignment import Row, align, choose_terms, share_terms
-from drift_formula.tables.entries import ModelColumn, columns_of
-from drift_formula.tables.footnotes import abbreviations, by_model, describe
 from drift_formula.tables.grid import Cell, Grid, Line, as_text
 from drift_formula.tables.grid_latex import as_latex
 from drift_formula.tables.grid_markup import as_html, as_markdown
@@ -286,9 +286,12 @@ def _lines(
     rows: Sequence[Row], columns: Sequence[ModelColumn], digits: int | None, pvalues: bool
 ) -> Iterator[Line]:
     for at, row in enumerate(rows):
-        if row.part == "scale" and not (at and rows[at - 1].part == "scale"):
-            scales = (c.scales["scale"] for c in columns if c.encoder.formula.scale.labels)
-            title = f"Spread: {' or '.join(dict.fromkeys(scales)).replace('scale', 'sigma')}"
+        if row.part not in ("", "location") and not (at and rows[at - 1].part == row.part):
+            scales = (
+                c.scales[row.part] for c in columns if c.encoder.formula.part(row.part).labels
+            )
+            heading = "Spread" if row.part == "scale" else row.part.capitalize()
+            title = f"{heading}: {' or '.join(dict.fromkeys(scales)).replace('scale', 'sigma')}"
             yield Line(title, (Cell(),) * len(columns), title=True)
         cells = (
             cell(entry, bool(column.ratio) and row.part == "location", digits) if entry else Cell()
@@ -314,7 +317,10 @@ def _numbers(
         [x for pair in zip(row.entries, columns, strict=True) for x in numbers(row, *pair)]
         for row in rows
     ]
-    labels = [("scale: " * (row.part == "scale") + row.term, row.level or "") for row in rows]
+    labels = [
+        (f"{row.part}: " * (row.part not in ("", "location")) + row.term, row.level or "")
+        for row in rows
+    ]
     return pd.DataFrame(
         values,
         pd.MultiIndex.from_tuples(labels, names=LABELS),

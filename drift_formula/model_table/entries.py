@@ -62,7 +62,7 @@ def _special_block(
         entry = replace(entry, kind="SD", estimate=spreads.get(name, math.nan))
     elif traits.varies:
         along = "by threshold" if encoder.response_levels else "along the response"
-        timed = encoder.formula.response.kind == "surv" or encoder.model.sign < 0
+        timed = encoder.formula.response.kind == "surv" or encoder.model.additive_in == "log hazard"
         entry = Entry("heading", name, pvalue=pvalue)
         nature = f"change {'over time' if timed else along}"
     elif traits.lagged:
@@ -116,7 +116,7 @@ def _numbers(results: Any, ratio: str, alpha: float) -> pd.DataFrame:
 def _totals(results: Any, states: Sequence[State]) -> dict[str, float]:
     """Where the response was imputed, the counts are means."""
     totals = {"Observations": results.nobs}
-    others = ("Trials", *["Competing events"] * states[0].encoder.model.subdistribution)
+    others = ("Trials", *["Competing events"] * states[0].encoder.model.accepts.one_cause)
     counts = [{"Events": events(s)} | {name: s.counts.get(name) for name in others} for s in states]
     for name, first in counts[0].items():
         if first:
@@ -163,7 +163,7 @@ def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[Model
         own = under(prefix, numbers).drop([INTERCEPT] * bool(ratio), errors="ignore")
         states = [each.parts[prefix] for each in wholes]
         cautions = [unconverged(fits) if pooled else convergence_problem(state.fit)]
-        cautions += [text for s in states for text in (*s.cautions, s.fit.limit)]
+        cautions += [text for s in states for text in (*s.cautions, *s.fit.boundaries.values())]
         yield ModelColumn(
             encoder,
             ratio,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.spelling import listing, suggest
-from drift_formula.tables.entries import ModelColumn
+from drift_formula.model_table.entries import ModelColumn
 from drift_formula.tables.term_rows import Block, Entry
 from drift_formula.tables.wording import Labels, squeezed
 

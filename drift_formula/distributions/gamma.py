@@ -1,0 +1,53 @@
+"""The gamma distribution, with mean mu and variance phi mu^2."""
+
+import math
+
+import numpy as np
+from scipy import special
+from torch import Tensor
+
+from drift_formula.distributions.parameters import LOG, STRONG, Parameter
+from drift_formula.distributions.parametric import ParametricDistribution
+from drift_formula.distributions.stirling import stirling_remainder
+from drift_formula.engine.row_sum import Pairs, Predictors
+
+_NOTE = (
+    "Coefficients named scale: are effects on the log of the dispersion phi, where the variance is "
+    "phi mu^2. The shape is 1 / phi."
+)
+
+
+class Gamma(ParametricDistribution):
+    description = "gamma, log link"
+    parameters = (
+        Parameter("location", LOG, "log mean ratio", ratio="mean ratio"),
+        Parameter("scale", LOG, "log dispersion", STRONG, note=_NOTE),
+    )
+    outcome = "positive"
+
+    def log_density(self, y: Tensor, eta: Predictors) -> Tensor:
+        shape, log_ratio = (-eta["scale"]).exp(), y.log() - eta["location"]
+        half_deviance = log_ratio.expm1() - log_ratio
+        return -shape * half_deviance - eta["scale"] / 2 - stirling_remainder(shape)
+
+    def log_constant(self, y: Tensor, trials: Tensor) -> Tensor:
+        return -y.log() - math.log(2 * math.pi) / 2
+
+    def tails(self, y: Tensor, eta: Predictors) -> tuple[np.ndarray, np.ndarray]:
+        shape, rate = (-eta["scale"]).exp(), (-eta["scale"] - eta["location"]).exp()
+        given = shape.numpy(), (rate * y).numpy()
+        return special.gammainc(*given), special.gammaincc(*given)
+
+    def moments(self, eta: Predictors) -> tuple[Tensor, Tensor]:
+        return eta["location"].exp(), (2 * eta["location"] + eta["scale"]).exp()
+
+    def information(self, eta: Predictors) -> Pairs:
+        shape = (-eta["scale"]).exp()
+        bounded = shape.clamp(max=1e4)  # past which the dispersion's is 1/2 to four digits
+        return {
+            ("location", "location"): shape,
+            ("scale", "scale"): bounded * (bounded * bounded.polygamma(1) - 1),
+        }
+
+    def start(self, mean: float, variance: float) -> dict[str, float]:
+        return {"scale": math.log(variance) - 2 * math.log(mean)}

@@ -1,0 +1,131 @@
+"""What a parametric family has to define: its parameters, log density, cdf and moments."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from drift_formula.distributions.parameters import Parameter
+from drift_formula.distributions.support import Counts, Support
+from drift_formula.engine.autodiff import row_scores
+from drift_formula.engine.device import REAL
+from drift_formula.engine.row_sum import Pairs, Predictors
+
+# The nodes of the expected information, in standard deviations from the mean. The trapezoid rule
+# in their asinh reaches 37 standard deviations, and is good to four digits for a normal density.
+_NODES = torch.linspace(-4.3, 4.3, 35, dtype=REAL, device="cpu")[:, None]
+
+
+@dataclass(frozen=True)
+class ParametricDistribution:
+    """Formulas in the linear predictors ``eta``, which broadcast against the response ``y``.
+
+    A subclass gives the class attributes, `log_density`, `tails` and `moments`. All derivatives
+    follow from the log density by automatic differentiation.
+
+    Attributes
+    ----------
+    description : str
+        The distribution and its link, for the summary.
+    parameters : tuple of Parameter
+    outcome : str
+        The kind of response: ``real``, ``positive`` or ``count``.
+    canonical : bool
+        Whether the location's observed information equals the expected one.
+    overdispersion_remedy : str
+        If the mean fixes the variance, what to do about data that vary more.
+    limits : dict
+        The distributions that it approaches, each with the parameter that goes to its boundary.
+    """
+
+    description: ClassVar[str]
+    parameters: ClassVar[tuple[Parameter, ...]]
+    outcome: ClassVar[str]
+    canonical: ClassVar[bool] = False
+    overdispersion_remedy: ClassVar[str] = ""
+    limits: ClassVar[Mapping[type, str]] = {}
+
+    def log_density(self, y: Tensor, eta: Predictors) -> Tensor:
+        """The log density or log probability, less `log_constant`."""
+        raise NotImplementedError
+
+    def tails(self, y: Tensor, eta: Predictors) -> tuple[np.ndarray, np.ndarray]:
+        """P(Y <= y) and P(Y > y), each accurate where it is small, for y inside the support."""
+        raise NotImplementedError
+
+    def moments(self, eta: Predictors) -> tuple[Tensor, Tensor]:
+        """The mean and the variance."""
+        raise NotImplementedError
+
+    # The remaining methods have defaults.
+
+    def log_constant(self, y: Tensor, trials: Tensor) -> Tensor:
+        """Any term of the log density that has no parameter in it. It is computed only once."""
+        return torch.zeros_like(y)
+
+    def information(self, eta: Predictors) -> Pairs | None:
+        """The expected information in closed form, which fits faster than `derived_information`."""
+        return None
+
+    def best_location(self, y: Tensor, eta: Predictors) -> Tensor:
+        """The location that maximises the density of y, as in a saturated model."""
+        return self.parameters[0].link.forward(y.clamp(min=1e-300) if self.outcome != "real" else y)
+
+    def start(self, mean: float, variance: float) -> dict[str, float]:
+        """Starting intercepts for the parameters after the location, which are otherwise 0."""
+        return {}
+
+    def boundaries(self, eta: Predictors) -> dict[str, str]:
+        """For each parameter on its boundary in all rows, a note naming the simpler model."""
+        return {}
+
+    def largest(self, trials: Tensor | None) -> Tensor:
+        """The largest possible value."""
+        return torch.tensor(math.inf, dtype=REAL)
+
+    def proportion(self, eta: Predictors) -> Tensor | None:
+        """The probability of success, if the response counts successes in trials."""
+        return None
+
+
+def derived_information(
+    distribution: ParametricDistribution, support: Support, eta: Predictors, trials: Tensor
+) -> Pairs:
+    """Each row's expected outer product of scores, by quadrature over the response.
+
+    Autograd can differentiate the result, as the choice of smoothing parameters requires.
+    """
+    known = {"trials": trials}
+    with torch.no_grad():
+        y, log_widths = _quadrature_nodes(distribution, support, eta | known)
+    copies = {name: values.expand_as(y) for name, values in eta.items()}
+    logs, slopes = row_scores(lambda at: distribution.log_density(y, at | known), copies)
+    shares = (logs + distribution.log_constant(y, trials) + log_widths).softmax(0)
+    scores = {name: slope.where(shares > 0, 0.0) for name, slope in slopes.items()}
+    return {
+        (a, b): (shares * scores[a] * scores[b]).sum(0)
+        for a, b in combinations_with_replacement(eta, 2)
+    }
+
+
+def _quadrature_nodes(
+    distribution: ParametricDistribution, support: Support, eta: Predictors
+) -> tuple[Tensor, Tensor]:
+    """Values of the response for each row, and the log of the width that each stands for."""
+    mean, variance = distribution.moments(eta)
+    nodes = _NODES.to(mean.device)
+    if isinstance(support, Counts):
+        # Close to the mean every whole number is a node. A repeated node shares its width.
+        y = (mean + variance.sqrt().clamp(min=1) * nodes.sinh()).round().clamp(min=0)
+        y = y.minimum(distribution.largest(eta["trials"]))
+        padded = torch.cat([y[:1] - 1, y, y[-1:] + 1])
+        return y, (padded[2:] - padded[:-2]).log()
+    spread = variance.sqrt() * support.log_stretch(mean).exp()
+    y = support.backward(support.forward(mean) + spread * nodes.sinh())
+    y = y.clamp(max(support.limits[0] + 1e-300, -1e150), 1e150)
+    return y, nodes.cosh().log() - support.log_stretch(y)

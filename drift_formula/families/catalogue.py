@@ -1,0 +1,22 @@
+"""The family of each model."""
+
+from drift_formula.families.family import Family
+from drift_formula.families.hazards.fine_gray import FineGray
+from drift_formula.families.hazards.matched_sets import MatchedSets
+from drift_formula.families.hazards.proportional_hazards import ProportionalHazards
+from drift_formula.families.parametric.family import Parametric
+from drift_formula.families.transformation.family import Transformation
+from drift_formula.formula.models import ModelSpec
+from drift_formula.storage.forms import look_up
+
+FAMILIES: dict[str, type[Family]] = {
+    "transformation": Transformation,
+    "parametric": Parametric,
+    "proportional_hazards": ProportionalHazards,
+    "fine_gray": FineGray,
+    "matched_sets": MatchedSets,
+}
+
+
+def family_of(model: ModelSpec) -> type[Family]:
+    return look_up(FAMILIES, model.family)

@@ -1,0 +1,1 @@
+"""A table of several models side by side, as a paper prints it."""
