@@ -1,10 +1,10 @@
-"""Coefficients beside a network, against a known truth.
+"""Bias and coverage of coefficients beside a network, in simulations with a known effect.
 
 python benchmarks/adjustment.py [NAME ...] [--runs N] [--first SEED]
 
 A name is one of the studies in ``confounding.py``, or ``by_level``, ``curve``, ``pretrained`` or
-``memory``. It needs scikit-learn. Each fit is kept in results/ as it ends, so a run resumes. The
-reported figures start at seed 0, so choose constants on seeds from 1000.
+``memory``. The script needs scikit-learn. Each fit is written to results/ when it ends, so an
+interrupted run resumes. The reported figures start at seed 0, so tune on seeds from 1000.
 """
 
 import argparse
@@ -47,8 +47,11 @@ def one_run(study: Study, seed: int) -> dict[str, float]:
 
 
 def treatment_effects(names: list[str], runs: int | None, first: int) -> pd.DataFrame:
-    """``excess`` is the mean distance from the oracle's estimate on the same rows. It measures the
-    bias with far less simulation error than the mean estimate does."""
+    """Return the mean estimates, standard errors and coverage of each study.
+
+    ``excess`` is the mean difference from the oracle's estimate on the same sample. It measures the
+    bias with far less Monte Carlo error than the mean estimate does.
+    """
     tasks = {
         (name, seed): partial(one_run, STUDIES[name], seed)
         for name in names
@@ -68,7 +71,7 @@ def treatment_effects(names: list[str], runs: int | None, first: int) -> pd.Data
 
 
 def by_level(runs: int | None, first: int) -> pd.DataFrame:
-    """How often a 5% test finds an effect of a factor that has none, but that x confounds."""
+    """Return the type I error rate, at the 5% level, for a factor that is confounded by x."""
 
     def rejects(term: str, seed: int) -> bool:
         rng = np.random.default_rng(seed)
@@ -83,7 +86,7 @@ def by_level(runs: int | None, first: int) -> pd.DataFrame:
 
 
 def curve(runs: int | None, first: int) -> pd.DataFrame:
-    """The coverage of the band of a confounded dose's curve, averaged over nine doses."""
+    """Return the coverage of a confounded dose-response curve's band, averaged over nine doses."""
     doses = np.linspace(-2, 2, 9)
 
     def covers(terms: str, seed: int) -> dict[str, float]:
@@ -105,7 +108,7 @@ def curve(runs: int | None, first: int) -> pd.DataFrame:
 
 
 def pretrained(runs: int | None, first: int) -> pd.DataFrame:
-    """The error of a CNN that was trained on 900 digits, alone and as ``net=`` on 600 others."""
+    """Return the test RMSE of a CNN trained on 900 digits, alone and as ``net=`` on 600 others."""
     torch.manual_seed(first)
     order = np.random.default_rng(first).permutation(len(digits()[0]))
     images, values = (each[order] for each in digits())
@@ -121,7 +124,7 @@ def pretrained(runs: int | None, first: int) -> pd.DataFrame:
 
 
 def _resident(field: str) -> float:
-    """A figure of this process's memory on Linux, in MB."""
+    """Return one of Linux's memory statistics for this process, in MB."""
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
@@ -136,7 +139,7 @@ def _many_images(dtype: str, net: str, seed: int) -> dict[str, float]:
     images = images if dtype == "uint8" else np.divide(images, 255, dtype=dtype)
     treated = rng.binomial(1, expit(brightness / 32 - 2))
     rows = {"scan": images, "T": treated, "y": treated + brightness / 32 + rng.normal(size=50_000)}
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    Path("/proc/self/clear_refs").write_text("5")  # resets the recorded peak
     before, start = _resident("VmRSS"), time.process_time()
     results = drift(f"y | T + deep(scan{net}) ~ normal", rows, context=context).fit(progress=False)
     return {
@@ -148,7 +151,7 @@ def _many_images(dtype: str, net: str, seed: int) -> dict[str, float]:
 
 
 def memory(runs: int | None, first: int) -> pd.DataFrame:
-    """What a fit to 50,000 images of 3 x 32 x 32 adds to the peak of a fresh process."""
+    """Return the peak memory that a fit to 50,000 images of 3 x 32 x 32 adds to a new process."""
     cases = ("float32", ", net=cnn"), ("float32", ""), ("uint8", ", net=cnn")
     with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
         found = {"".join(case): pool.submit(_many_images, *case, first).result() for case in cases}

@@ -1,9 +1,9 @@
-"""How often the 95% limits of average() and contrast() hold the truth, and how long they take.
+"""Coverage of the 95% confidence intervals of average() and contrast(), and their speed.
 
 python benchmarks/averages.py [--runs 1000] [--rows 500] [--cases drift cox ...] [--speed]
 
 Treatment is confounded with x, whose effect is a sine, and with z. Each case fits nb(x), z and the
-treatment. The truth is that of each sample's own rows, from the formulas below.
+treatment. The true values are averages over each sample's own covariates, computed exactly.
 """
 
 import argparse
@@ -30,7 +30,7 @@ def location(rows: pd.DataFrame) -> np.ndarray:
 
 
 def skewed(rows: pd.DataFrame) -> "Law":
-    """y = latent + exp(latent / 2), with a spread that treatment widens."""
+    """y = latent + exp(latent / 2), where treatment increases the latent variance."""
     latent = stats.norm(location(rows), np.exp(0.3 * rows.treated.to_numpy()))
     mean = latent.mean() + np.exp(latent.mean() / 2 + latent.var() / 8)
     return Law(
@@ -41,7 +41,7 @@ def skewed(rows: pd.DataFrame) -> "Law":
 
 
 def hazards(rows: pd.DataFrame) -> "Law":
-    """Proportional hazards on a log-logistic baseline."""
+    """Proportional hazards with a log-logistic baseline."""
     risk = np.exp(location(rows))
     return Law(
         lambda t: -np.expm1(-np.log1p(max(t, 0) ** 3) * risk),
@@ -50,7 +50,7 @@ def hazards(rows: pd.DataFrame) -> "Law":
 
 
 def competing(rows: pd.DataFrame) -> "Law":
-    """Constant hazards, of which treatment also lowers the second cause's."""
+    """Two causes with constant hazards. Treatment also lowers the hazard of the second."""
     first, second = 0.5 * np.exp(location(rows)), 0.4 * np.exp(-0.4 * rows.treated.to_numpy())
     time = stats.expon(scale=1 / (first + second))
     return Law(time.cdf, time.ppf, first=first / (first + second))
@@ -77,7 +77,7 @@ class Law:
     cdf: Callable[[float], np.ndarray]
     ppf: Callable[[np.ndarray], np.ndarray]
     mean: np.ndarray | None = None
-    first: np.ndarray | None = None  # the chance that an event is of the first cause
+    first: np.ndarray | None = None  # the probability that an event is of the first cause
 
     def average(self, which: str, at: float | None) -> float:
         if which == "mean":
@@ -147,7 +147,7 @@ def truth(case: Case, which: str, at: float | None, rows: pd.DataFrame, **settin
 
 
 def asking(which: str, at: float | None) -> tuple[str, dict[str, object]]:
-    """A quantity's name, and the arguments that ask for it."""
+    """Return a quantity's name, and the keyword arguments that request it."""
     arguments = {"which": which, "at": at, "cause": 1 if which == "incidence" else None}
     return which if at is None else f"{which} {at:g}", arguments
 
@@ -170,12 +170,12 @@ def run(name: str, n: int, seed: int) -> dict[str, float]:
                 true(rows, x=0.7) - true(rows, x=0.3),
             ),
         }
-        # A step curve's quantile has no slope.
+        # A quantile of a step function has no derivative.
         for column in () if "coxph" in case.formula and which == "quantile" else "zx":
             down, up = (true(rows, **{column: rows[column] + step}) for step in (-STEP, STEP))
             try:
                 found[f"{column}: slope"] = contrast(column), (up - down) / (2 * STEP)
-            except DataError:  # a network that found nothing has no slope
+            except DataError:  # a network that learnt nothing has no derivative
                 held[f"{quantity}|{column}: slope"] = 0.0
         for label, (table, value) in found.items():
             held[f"{quantity}|{label}"] = float(table.lower[0] <= value <= table.upper[0])
@@ -191,7 +191,7 @@ def coverage(names: list[str], n: int, runs: int) -> pd.DataFrame:
 
 
 def speed(names: list[str], n: int = 100_000) -> pd.DataFrame:
-    """CPU seconds for the difference that treatment makes."""
+    """Return the CPU seconds that the treatment contrast takes for each quantity."""
     seconds = {}
     for name in names:
         case = CASES[name]

@@ -1,4 +1,4 @@
-"""How strong and how fast the classical baselines are.
+"""Held-out scores and speed of the classical baselines, compared with R.
 
     python benchmarks/baselines.py scores --data DIR
     python benchmarks/baselines.py speed --data DIR
@@ -27,7 +27,7 @@ REPEATS = 3
 
 
 def held_out(name: str, formula: str, frame: pd.DataFrame, splits: list[common.Split]):
-    """The baseline alone, as ``compare`` fits it: each split's distribution, response and rows."""
+    """Yield the baseline's predictive distribution, the response and the rows of each test set."""
     sample = prepare(formula, frame)
     (baseline,), _ = choose([name], sample)
     for train, test in splits:
@@ -42,7 +42,7 @@ def mean_log_score(name: str, formula: str, frame: pd.DataFrame, splits: list) -
 
 
 class Curves:
-    """A baseline's survival curves under scipy's name for them."""
+    """A baseline's survival function, under scipy's name ``sf``."""
 
     def __init__(self, distribution):
         self.sf = lambda times: np.exp(distribution.logsf(times))
@@ -66,7 +66,7 @@ def scores(data: Path) -> None:
 
 
 def speed(data: Path) -> None:
-    """The first London fold. Our side also splits the rows and scores both models."""
+    """Time the first London fold. Our time includes splitting rows and scoring both models."""
     fires = common.london(data)
     train, test = (fires.iloc[rows] for rows in common.folds(fires)[0])
     results = drift(LONDON, train).fit()

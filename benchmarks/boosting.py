@@ -1,7 +1,7 @@
-"""CatBoost's predictions for held-out rows, by each loss that suits the outcome.
+"""CatBoost's predictions for held-out rows, with each loss function that suits the outcome.
 
-Each fit runs on one thread, has up to 1,000 trees at rate 0.06, and stops early on a fifth of the
-training rows.
+Each fit runs on one thread, has up to 1,000 trees and a learning rate of 0.06, and uses a fifth of
+the training rows for early stopping.
 """
 
 import time
@@ -18,7 +18,7 @@ MULTI_QUANTILE = f"MultiQuantile:alpha={','.join(map(str, PROBABILITIES))}"
 
 
 class Boosted(NamedTuple):
-    """Quantiles, probabilities or, for a censored outcome, numbers that grow with the time."""
+    """Predicted quantiles, probabilities or, for a censored outcome, scores that rise with time."""
 
     loss: str
     predictions: np.ndarray
@@ -46,7 +46,7 @@ def _fit(loss: str, train: pd.DataFrame, y: np.ndarray, test: pd.DataFrame) -> B
 
 
 def boosted(kind: str, train: pd.DataFrame, test: pd.DataFrame) -> Iterator[Boosted]:
-    """The first is the fit whose CPU seconds are compared with ours."""
+    """Yield a fit for each loss function. The first is the one whose time is compared with ours."""
     y = train["y"].to_numpy(float)
     if kind == "binary":
         found = _fit("Logloss", train, y, test)

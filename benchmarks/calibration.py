@@ -1,4 +1,4 @@
-"""Coverage of intervals and bands, and size and power of tests, where the truth is known.
+"""Simulated coverage of confidence intervals and bands, and type I error rate and power of tests.
 
 python benchmarks/calibration.py [--runs 400] [--terms neural|spline] [--mgcv]
 
@@ -42,7 +42,7 @@ def simulate(model: str, n: int, seed: int) -> pd.DataFrame:
     rows = rows.assign(z=latent[:, 7], treated=1.0 * (latent[:, 8] > 0))
     location, log_scale = predictors(rows, n)
     if model == "cox":
-        # A log-logistic baseline, and censoring that takes 30% of the rows.
+        # A log-logistic baseline, with 30% of the rows censored.
         time = np.expm1(rng.exponential(size=n) / np.exp(location)) ** (1 / 3)
         censoring = rng.uniform(0, 2.95, n)
         return rows.assign(y=np.minimum(time, censoring), event=1 * (time <= censoring))

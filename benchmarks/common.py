@@ -1,4 +1,4 @@
-"""What the benchmark scripts share: arguments, data files, splits and the London Brier score."""
+"""Shared parts of the benchmarks: arguments, data files, splits and the London Brier score."""
 
 import argparse
 import json
@@ -25,36 +25,36 @@ Split = tuple[np.ndarray, np.ndarray]
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
-    """A parser with the required ``--data DIR``, to which a script adds its own arguments."""
+    """Return a parser with the required ``--data DIR``. A script adds its own arguments."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--data", type=Path, required=True, help="folder of the data files")
     return parser
 
 
 def read(data: Path, name: str) -> pd.DataFrame:
-    """A data file by its name without the ending, such as ``uci/concrete``."""
+    """Read a data file, given its name without the suffix, such as ``uci/concrete``."""
     return pd.read_csv(data / f"{name}.csv.gz")
 
 
 def result_path(name: str) -> Path:
-    """Where to write a result."""
+    """Return the path of a file in the results folder."""
     RESULTS.mkdir(exist_ok=True)
     return RESULTS / name
 
 
 def report(table: pd.DataFrame, name: str) -> None:
-    """Print a table and keep it as ``results/<name>.csv``."""
+    """Print a table and save it as ``results/<name>.csv``."""
     print(table.to_string(float_format="{:.5g}".format))
     table.to_csv(result_path(f"{name}.csv"))
 
 
 def features(frame: pd.DataFrame) -> list[str]:
-    """The covariates of a UCI table."""
+    """Return the names of the covariates of a UCI table."""
     return [name for name in frame.columns if name not in ("y", "fold")]
 
 
 def folds(frame: pd.DataFrame) -> list[Split]:
-    """Training and test positions from the ``fold`` column."""
+    """Return the training and test positions of each fold, from the ``fold`` column."""
     labels = frame["fold"].to_numpy()
     return [(np.flatnonzero(labels != k), np.flatnonzero(labels == k)) for k in np.unique(labels)]
 
@@ -89,7 +89,7 @@ def electricity(data: Path) -> pd.DataFrame:
 def london_brier(distribution: Any, test: pd.DataFrame) -> float:
     """The Brier score averaged over t = 1, ..., 375 s.
 
-    No call is censored before 1,000 s, so this needs no weights and none of the package's scores.
+    No call is censored before 1,000 s, so this needs neither censoring weights nor our own scores.
     """
     waiting = test["time"].to_numpy() > LONDON_TIMES[:, None]
     return float(np.mean((waiting - distribution.sf(LONDON_TIMES[:, None])) ** 2))
@@ -98,7 +98,7 @@ def london_brier(distribution: Any, test: pd.DataFrame) -> float:
 def resume(name: str, tasks: dict[tuple, Callable[[], dict]], keys: list[str]) -> pd.DataFrame:
     """Run the tasks that ``results/<name>.jsonl`` lacks, and return a row for each task.
 
-    Each is written as it ends, so a run can be stopped and started again.
+    Each row is written when its task ends, so an interrupted run can be resumed.
     """
     path = result_path(f"{name}.jsonl")
     path.touch()
@@ -124,7 +124,7 @@ def resume(name: str, tasks: dict[tuple, Callable[[], dict]], keys: list[str]) -
 
 
 def run_r(script: str, frame: pd.DataFrame, *arguments: object) -> Any:
-    """The JSON that one of the R scripts here prints, given a table on its standard input."""
+    """Run one of the R scripts with a table on its standard input, and return its JSON output."""
     command = ["Rscript", str(Path(__file__).with_name(script)), *map(str, arguments)]
     table = frame.to_csv(index=False)
     return json.loads(subprocess.check_output(command, input=table, text=True))

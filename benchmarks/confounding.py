@@ -17,9 +17,10 @@ Rows = pd.DataFrame | dict[str, Any]
 
 @dataclass(frozen=True)
 class Study:
-    """``simulate`` gives the rows, and the ``true_effect`` of the covariates as a further column.
+    """A simulation design, and the formulas that are fitted to it.
 
-    The ``oracle`` formula reads that column, so it shows what knowing the effect would achieve.
+    ``simulate`` returns the rows, with the ``true_effect`` of the covariates as an extra column.
+    The ``oracle`` formula uses that column, and so shows what a perfect adjustment would achieve.
     """
 
     simulate: Callable[[np.random.Generator], Rows]
@@ -67,7 +68,7 @@ def table(
     on_treatment: float = 1.0,
     modifier: float = 0.0,
 ) -> Rows:
-    """Normal covariates, whose ``correlation`` is that of neighbouring columns."""
+    """Simulate normal covariates, with the given ``correlation`` between adjacent columns."""
     lags = np.abs(np.subtract.outer(np.arange(columns), np.arange(columns)))
     x = rng.normal(size=(rows, columns)) @ np.linalg.cholesky(correlation**lags).T
     c = confounder(x)
@@ -78,7 +79,7 @@ def table(
 
 
 def clinics(rng: np.random.Generator) -> Rows:
-    """150 clinics of 8 patients. Whole clinics are treated, according to two of their traits."""
+    """150 clinics of 8 patients. Treatment is by clinic, and depends on two clinic covariates."""
     clinic = np.repeat(np.arange(150), 8)
     size, wealth, shared = rng.normal(size=(3, 150))
     c = np.sin(2 * size) + (wealth**2 - 1) / 2
@@ -90,7 +91,7 @@ def clinics(rng: np.random.Generator) -> Rows:
 
 
 def embeddings(rng: np.random.Generator, topics: int = 20) -> Rows:
-    """2,000 rows of 384 numbers, which mix so many independent topics with a little noise."""
+    """2,000 embeddings of 384 dimensions: mixtures of independent topics, plus a little noise."""
     loadings = np.linalg.qr(rng.normal(size=(384, topics)))[0].T
     latent, direction = rng.normal(size=(2000, topics)), rng.normal(size=topics)
     embedding = latent @ loadings + rng.normal(0, 0.1, (2000, 384))
@@ -130,7 +131,7 @@ def small_cnn() -> nn.Module:
 
 
 def pretrained_cnn(images: np.ndarray, values: np.ndarray) -> nn.Module:
-    """Trained to read the digit, and then frozen."""
+    """Return a CNN that was trained to predict the digit, with its weights frozen."""
     cnn, x, y = small_cnn(), torch.from_numpy(images), torch.from_numpy(values).float()
     optimiser = torch.optim.Adam(cnn.parameters(), 0.005)
     for batch in torch.randint(len(x), (3000, 64)):

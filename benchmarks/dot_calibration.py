@@ -1,4 +1,4 @@
-"""How often the tests of shrunk levels and of curves with gaps reject a term that has no effect.
+"""Type I error rates of the tests of penalised factors, and of curves with missing values.
 
 Run: python benchmarks/dot_calibration.py [runs]
 """

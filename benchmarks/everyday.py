@@ -1,14 +1,14 @@
-"""Two formulas that need no tuning, against CatBoost on everyday tables.
+"""Two formulas that need no tuning, compared with CatBoost on everyday tables.
 
 python benchmarks/everyday.py --data DIR [--set named|report|develop] [--only ames ...]
 
 ``named`` is the eight tables of DIR/tables, scored on their ``is_test`` rows. The other sets are
 those of the rule ``LARGE`` in ``table_selection.py``, with a quarter of the rows held out. Choose
-constants on ``develop``. It needs ``pip install catboost``, and goes on where it was stopped.
+constants on ``develop``. The script needs ``pip install catboost``, and resumes if interrupted.
 
 Lower scores are better: the CRPS, as twice the mean pinball loss at 0.05, 0.10, ..., 0.95, the
-log loss of a binary outcome, and one less the concordance of a censored one. CatBoost gets the
-best of its losses. ``worst_row`` is the lowest log-score of a test row less the median one.
+log loss of a binary outcome, and one minus the concordance of a censored one. CatBoost is scored
+with its best loss function. ``worst_row`` is the lowest log-score of a test row minus the median.
 """
 
 from collections.abc import Iterator
@@ -72,10 +72,10 @@ def run(method: str, kind: str, train: pd.DataFrame, test: pd.DataFrame) -> dict
 
 
 def splits(data: Path, chosen: str) -> Iterator[tuple[str, str, pd.DataFrame, pd.DataFrame]]:
-    """Each table's name, its kind of outcome, its training rows and its test rows."""
+    """Yield each table's name, its kind of outcome, its training rows and its test rows."""
     if chosen in SETS:
         for name, task in tasks(chosen, LARGE).items():
-            rows = task.rows()  # whose text is levels, even where most of them are numbers
+            rows = task.rows()  # text columns are factors, even if most levels look numeric
             rows = rows.astype(dict.fromkeys(rows.select_dtypes(exclude="number"), "category"))
             yield name, task.kind, rows[len(rows) // 4 :], rows[: len(rows) // 4]
         return

@@ -19,7 +19,7 @@ Problem = tuple[str, pd.DataFrame]
 
 
 def terms(count: int, rng: np.random.Generator) -> Problem:
-    """Curves on 5,000 rows, a third of them flat."""
+    """Smooth terms on 5,000 rows. A third of the terms have no effect."""
     frame = pd.DataFrame(rng.uniform(size=(5_000, count))).add_prefix("x")
     curves = (np.sin((2 + 2 * (j % 5)) * frame[f"x{j}"]) * (j % 3 > 0) for j in range(count))
     formula = f"y | {' + '.join(f'nb({name})' for name in frame)} ~ drift"
@@ -38,7 +38,7 @@ def strata_of(model: str) -> Callable[[int, np.random.Generator], Problem]:
 
 
 def levels(count: int, rng: np.random.Generator) -> Problem:
-    """A number and a factor on 100,000 rows."""
+    """A numeric covariate and a factor on 100,000 rows."""
     x, g = rng.normal(size=100_000), rng.integers(count, size=100_000)
     y = np.digitize(x + np.cos(g) / 2 + rng.logistic(size=len(x)), [-1.5, -0.5, 0.5, 1.5])
     return "y | x + C(g) ~ polr", pd.DataFrame({"x": x, "g": g, "y": y})

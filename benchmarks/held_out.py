@@ -1,4 +1,4 @@
-"""Fit a formula and score it on held-out rows, keeping what went wrong along the way."""
+"""Fit a formula and score it on held-out rows, recording any warnings and errors."""
 
 import signal
 import time
@@ -38,13 +38,13 @@ def time_limit(seconds: float) -> Iterator[None]:
 
 
 def additive_terms(covariates: pd.DataFrame) -> str:
-    """``nb()`` of each number, and each factor as it is."""
+    """Return formula terms: ``nb()`` of each numeric column, and each factor unchanged."""
     numbers = covariates.select_dtypes("number")
     return " + ".join(f"nb({name})" if name in numbers else name for name in covariates)
 
 
 def with_seen_levels(train: pd.DataFrame, test: pd.DataFrame) -> pd.DataFrame:
-    """The test rows whose every level occurs in training. The others have no prediction."""
+    """Return the test rows without unseen factor levels. The others cannot be predicted."""
     for name in train.select_dtypes(exclude="number"):
         test = test[test[name].isin(train[name])]
     return test
@@ -57,7 +57,7 @@ def attempt(
     limit: float = LIMIT,
     **options: str,
 ) -> dict[str, Any]:
-    """What ``score`` makes of the fit, with its convergence, CPU seconds, warnings and error."""
+    """Return ``score`` of the fit, with its convergence, CPU seconds, warnings and any error."""
     row: dict[str, Any] = {"converged": False, "error": ""}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -1,9 +1,9 @@
-"""How often pooled limits cover the truth, and pooled tests reject a term that has no effect.
+"""Coverage of confidence intervals and type I error rate of tests after multiple imputation.
 
 python benchmarks/imputation.py [repeats]
 
 Each table has 200 rows, of which x is missing in about 39%, more often where y is high. It is
-imputed ten times from the right model, with the parameters of that model drawn anew each time.
+imputed ten times from the correct model, whose parameters are drawn from their posterior each time.
 """
 
 import sys

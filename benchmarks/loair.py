@@ -3,7 +3,7 @@
     python benchmarks/loair.py --data DIR [PART ...]
 
 A part is a data set's name, co2, epoch, coverage or memory; by default all are run. Each fold is
-kept in results/loair_folds.csv as it ends, so a run resumes. Delete that file to start afresh.
+saved in results/loair_folds.csv when it ends, so a run resumes. Delete that file to start again.
 """
 
 import resource
@@ -116,7 +116,7 @@ def co2(data: Path) -> None:
 
 
 def epoch(data: Path) -> None:
-    """Wall time per epoch on concrete: the slope between fits of 5 and 45, the median of seven."""
+    """Wall time per epoch on concrete: from fits of 5 and 45 epochs, as a median of seven runs."""
     model = loair("y ~ .", read_table(data, "concrete").drop(columns="fold"))
 
     def timed(architecture: str, epochs: int) -> float:
@@ -135,7 +135,7 @@ def epoch(data: Path) -> None:
 
 
 def simulate(count: int, features: int, rng: np.random.Generator) -> pd.DataFrame:
-    """Features around 3, an interaction and a wave, and skewed noise of deviation 1."""
+    """Covariates with mean 3, an interaction, a sine, and skewed errors with variance 1."""
     x = rng.normal(3, 1, (features, count)).T
     frame = pd.DataFrame(x, columns=[f"x{j}" for j in range(features)], copy=False)
     signal = x @ np.linspace(-1, 1, features) + x[:, 0] * x[:, 1] / 2 + np.sin(2 * x[:, 2])
@@ -144,7 +144,7 @@ def simulate(count: int, features: int, rng: np.random.Generator) -> pd.DataFram
 
 
 def coverage(data: Path) -> None:
-    """How often 90% prediction intervals hold a new response, over 30 simulated samples."""
+    """Report the coverage of 90% prediction intervals, over 30 simulated samples."""
     rng, rows = np.random.default_rng(0), {}
     for count, features in [(200, 3), (200, 20), (1000, 3)]:
         shares = []

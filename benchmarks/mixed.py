@@ -1,4 +1,4 @@
-"""Mixed models: speed beside lmer, growth with the groups, and bias on binary pairs.
+"""Mixed models: speed compared with lmer, growth with the groups, and bias on binary pairs.
 
 OMP_NUM_THREADS=1 python benchmarks/mixed.py crossed
 OMP_NUM_THREADS=1 python benchmarks/mixed.py growth [--models normal ...] [--groups 1000 ...]
@@ -30,7 +30,7 @@ Figures = dict[str, float]
 
 
 def timing(formula: str, rows: pd.DataFrame, slope: str) -> Figures:
-    """``sd`` is the largest of the random terms'."""
+    """Time one fit. ``sd`` is the largest standard deviation of any random term."""
     start = time.process_time()
     results = fitted(formula, rows)
     return {
@@ -52,7 +52,7 @@ def crossed() -> pd.DataFrame:
 
 
 def growth(model: str, groups: int) -> Figures:
-    """Ten rows a group on average. The slope is 0.5, and the groups' sd is 1."""
+    """Time a fit with about ten rows per group, a slope of 0.5 and intercepts of variance 1."""
     rng, n = np.random.default_rng(0), 10 * groups
     g, x, z = rng.integers(groups, size=n), rng.normal(size=n), rng.uniform(size=n)
     eta = x / 2 + rng.normal(size=groups)[g] + np.sin(6 * z) * ("nb(z)" in GROWTH[model])
@@ -68,7 +68,7 @@ def binary_pairs(run: int) -> pd.DataFrame:
 
 
 def bias(runs: int) -> pd.DataFrame:
-    """Each estimate's mean over the truth, and how often our limits hold the slope."""
+    """Return each mean estimate divided by its true value, and our coverage of the slope."""
     formula, samples, ours = "y ~ x + (1 | g)", [binary_pairs(run) for run in range(runs)], []
     for rows in samples:
         results = fitted(formula, rows)

@@ -2,7 +2,7 @@
 
 python benchmarks/paper.py --data DIR [EXPERIMENT ...] [--only NAME ...]
 
-Each fit's score is kept in results/ as it ends, so a run resumes; delete the .jsonl files to start
+Each score is saved in results/ at once, so a run resumes; delete the .jsonl files to start
 afresh. covid needs Rscript with mgcv, and arima with forecast. The mixture needs scikit-learn.
 """
 
@@ -17,7 +17,7 @@ from drift_formula import drift
 
 UCI = ("airfoil", "concrete", "diabetes", "energy", "fish", "ltfsid", "real", "yacht")
 MODELS = {"DRIFT": "drift", "DR": "normal", "TM": "boxcox"}
-# Outcomes with few values or a point mass, on which a density's score would measure nothing.
+# Outcomes with few values or a point mass, for which a density's log-score would be meaningless.
 TIED = {
     "wine": "y | {terms} ~ polr",
     "forest_fire": "Interval(censored, y) | {terms} | {terms} ~ drift",
@@ -49,7 +49,7 @@ def wine(data: Path, only: list[str]) -> pd.DataFrame:
 
 
 def covid(data: Path, only: list[str]) -> pd.DataFrame:
-    """Effects beside a Gaussian GAM's. The 43% of zeros are left-censored for the learnt flow."""
+    """Compare effects with a Gaussian GAM's. ``drift`` treats the 43% of zeros as left-censored."""
     import matplotlib.pyplot as plt
 
     frame = common.covid(data).assign(lower=lambda d: d.y.where(d.y > 0))
@@ -90,7 +90,7 @@ def electricity(data: Path, only: list[str]) -> pd.DataFrame:
 
 
 def arima(data: Path, only: list[str]) -> pd.DataFrame:
-    """The peer of ``electricity``, on seven clients since it is slow."""
+    """Score seasonal ARIMA on the electricity data, for only seven clients because it is slow."""
     series = common.electricity(data).groupby("client")
     tasks = {
         (client,): partial(common.run_r, "speed.R", series.get_group(client), "electricity", 1)

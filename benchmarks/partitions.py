@@ -40,7 +40,7 @@ def write(folder: str, rows: int) -> None:
 
 
 def peak_megabytes() -> float:
-    """Of this process alone. What `resource` gives is inherited from its parent."""
+    """Return this process's peak memory. The figure in `resource` can be that of its parent."""
     status = Path("/proc/self/status")
     if not status.exists():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
@@ -66,7 +66,7 @@ def fit(folder: str, workers: int, memory: str) -> dict[str, object]:
         return kept, total
 
     def received() -> float:
-        """By the workers, from each other."""
+        """Return the bytes that the workers have sent to each other."""
         return sum(
             client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total).values()
         )
@@ -106,7 +106,7 @@ def fit(folder: str, workers: int, memory: str) -> dict[str, object]:
 
 
 def gaps(results, folder: str) -> dict[str, float]:
-    """The largest differences from the fit in memory, in its standard errors."""
+    """Return the largest differences from the fit in memory, in its standard errors."""
     from drift_formula import drift
 
     whole = drift(FORMULA, pd.read_parquet(folder)).fit(progress=False)
@@ -119,7 +119,7 @@ def gaps(results, folder: str) -> dict[str, float]:
 
 
 def apart(function, *arguments):
-    """In a process of its own, so that its peak memory is its own."""
+    """Call a function in a new process, so that its peak memory is measured separately."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 

@@ -1,10 +1,10 @@
-"""The additive formula against the linear model, on real tables that a rule picks.
+"""The additive model compared with the linear model, on automatically selected real tables.
 
 python benchmarks/real_tables.py [--set develop|report] [--kinds ...] [--only package/item ...]
 
 ``table_selection.py`` states the rule. Choose constants on ``develop`` and quote ``report``.
-A quarter of each table is held out. ``loss`` is the linear model's mean log-score there less the
-additive model's, in nats a row, so a positive one means that the additive model is worse.
+A quarter of each table is held out. ``loss`` is the linear model's mean log-score there minus the
+additive model's, in nats per row, so a positive one means that the additive model is worse.
 To look into one table, with this folder on the path:
 
     from real_tables import formulas, split, tasks
@@ -24,11 +24,11 @@ from held_out import LIMIT, additive_terms, attempt, print_messages, with_seen_l
 from table_selection import KINDS, SETS, Task, tasks
 
 MODELS = {"continuous": "drift", "binary": "logit", "ordinal": "polr", "censored": "cox"}
-TOLERATED = 0.1  # nats a row
+TOLERATED = 0.1  # nats per row
 
 
 def split(task: Task) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The training rows, and the held-out rows less those with a level that training lacks."""
+    """Return the training rows, and the held-out rows that have no unseen factor level."""
     rows = task.rows()
     test, train = rows[: len(rows) // 4], rows[len(rows) // 4 :]
     train = train.loc[:, train.nunique() > 1]
@@ -36,7 +36,7 @@ def split(task: Task) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 
 def formulas(task: Task, train: pd.DataFrame, counts: str = "negbin") -> tuple[str, str]:
-    """The additive formula and the linear one."""
+    """Return the additive formula and the linear formula."""
     covariates = train.drop(columns=["y", "event"], errors="ignore")
     response = "Surv(y, event)" if task.kind == "censored" else "y"
     terms, model = additive_terms(covariates), MODELS.get(task.kind, counts)
@@ -54,7 +54,7 @@ def log_scores(test: pd.DataFrame, results: Any) -> dict[str, float]:
 
 
 def run(task: Task, counts: str = "negbin", limit: float = LIMIT) -> dict[str, Any]:
-    """Fit and score both models. A model with no score has one of minus infinity."""
+    """Fit and score both models. A model that cannot be scored gets minus infinity."""
     train, test = split(task)
     additive, linear = (
         {"log_score": np.nan, "worst_row": np.nan}

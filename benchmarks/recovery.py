@@ -11,7 +11,7 @@ from common import report
 
 from drift_formula import drift
 
-# Each truth, and the target for the RMSE of its centred estimate.
+# Each true function, and the target for the RMSE of its centred estimate.
 TRUTHS = {
     "sine": (lambda x: np.sin(2 * np.pi * x), 0.043),
     "steps": (lambda x: 2.0 * (x > 0.4) - 1.5 * (x > 0.75), 0.140),
@@ -21,7 +21,7 @@ TRUTHS = {
 
 
 def run(truth, seed: int) -> dict[str, float]:
-    """The error on a fine grid, so that the stretches between the rows count too."""
+    """Measure the error on a fine grid, so that the gaps between observations count too."""
     rng = np.random.default_rng(seed)
     x, grid = rng.uniform(size=1000), (np.arange(2000) + 0.5) / 2000
     results = drift("y | nb(x) ~ normal", {"x": x, "y": truth(x) + rng.normal(0, 0.5, 1000)}).fit()

@@ -1,4 +1,4 @@
-"""How far a file saved without data moves predictions, and what can still be guessed from it.
+"""How much saving without data changes predictions, and what the file still discloses.
 
 python benchmarks/saved_files.py
 """
@@ -129,7 +129,7 @@ def mixed():
 
 
 def guesses_from_effects():
-    """A guess from the nearest effects among other people, whose rows the guesser knows."""
+    """Guess each person's data from the people with the nearest effects, whose data are known."""
     print("Share of 2,000 people guessed from their effects: rows | HIV status | total outcome")
     for (family, outcome), each in itertools.product(OUTCOMES.items(), (1, 2, 6)):
         if each == 1 and family != "poisson":

@@ -1,9 +1,9 @@
-"""How often the search keeps a pair of noise or finds a true one, and the tests beside a network.
+"""Error rate and power of the search for interactions, and type I error rate beside a network.
 
 python benchmarks/searches.py [--runs 200]
 
 Each table has 500 rows and six correlated normal covariates, so 15 pairs. The network's table has a
-strong interaction and four terms of noise, and gets a fifth of the runs.
+strong interaction and four covariates without an effect, and gets a fifth of the runs.
 """
 
 import argparse

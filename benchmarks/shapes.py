@@ -1,9 +1,9 @@
-"""Curves with ``shape=`` and varying coefficients, where the truth is known.
+"""Curves with ``shape=`` and varying coefficients, in simulations with a known effect.
 
 python benchmarks/shapes.py [--runs 200] [--rows 400]
 
 Each model has the curve in x and a linear term w that is correlated with x. ``free`` is the same
-term without its shape, and ``isotonic`` scikit-learn's regression of y less w's true effect.
+term without its shape, and ``isotonic`` is isotonic regression of y minus w's true effect.
 """
 
 import argparse

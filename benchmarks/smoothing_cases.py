@@ -1,4 +1,4 @@
-"""Cases that are hard for the choice of smoothing, beside R's answers on the same samples.
+"""Difficult cases for smoothing parameter selection, compared with R on the same samples.
 
 python benchmarks/smoothing_cases.py [--cases rats frailty ring] [--tag NAME]
 
@@ -53,7 +53,7 @@ def ring_rmse(rows: pd.DataFrame, results: Any) -> dict[str, float]:
 
 
 def run(case: str) -> pd.DataFrame:
-    """A row for each run, with our figure and R's."""
+    """Return a row for each run, with our result and R's."""
     sample = {"rats": rats, "frailty": frailty, "ring": ring}[case]
     formula, measure = (SURFACE, ring_rmse) if case == "ring" else (FRAILTY, frailty_sd)
     samples = [sample(seed).assign(run=seed) for seed in range(RUNS[case])]

@@ -1,4 +1,4 @@
-"""Time, peak memory and accuracy of fits beside R, and where our time goes.
+"""Time, peak memory and accuracy of fits compared with R, and our time in each stage.
 
 python benchmarks/speed.py --data DIR [CASE ...] [--clock cpu] [--python-peers]
 
@@ -22,7 +22,7 @@ CLIENTS = (5, 25, 45)
 
 
 class Case(NamedTuple):
-    """``table`` names the rows and R's fit of them. ``target`` is for our time over R's."""
+    """``table`` names the data and R's fit to them. ``target`` is the time ratio to aim for."""
 
     table: str
     formula: str

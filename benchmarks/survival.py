@@ -1,4 +1,4 @@
-"""Speed of coxph beside R's, and coverage and size for hazards, varying effects and weights.
+"""Speed of coxph compared with R, and coverage and type I error rates of survival models.
 
 OMP_NUM_THREADS=1 python benchmarks/survival.py speed
 OMP_NUM_THREADS=1 python benchmarks/survival.py simulations [--runs N] [--cases finegray ...]
@@ -45,12 +45,12 @@ def rival_risk(rows: pd.DataFrame) -> np.ndarray:
 
 
 def event_times(rng: np.random.Generator, risks: np.ndarray) -> np.ndarray:
-    """Over a log-logistic baseline, whose hazard rises and then falls."""
+    """Draw event times with a log-logistic baseline, whose hazard rises and then falls."""
     return np.sqrt(np.expm1((rng.exponential(size=len(risks)) / risks).clip(max=700)))
 
 
 def survival(t: Any) -> np.ndarray:
-    """Of PEOPLE, along the last axis."""
+    """Return the true survival probabilities of PEOPLE, along the last axis."""
     return (1 + np.square(t)[..., None]) ** -risk(PEOPLE)
 
 
@@ -68,7 +68,7 @@ def covered(limits: pd.DataFrame, truth: Any) -> np.ndarray:
 
 
 def coverage(results: Any, which: str, truth: np.ndarray, **options: Any) -> float:
-    """The share of PEOPLE and TIMES whose limits hold the truth, which is (times, people)."""
+    """Return the coverage over PEOPLE and TIMES. ``truth`` has the shape (times, people)."""
     limits = results.get_prediction(PEOPLE, which, TIMES, **options).summary_frame()
     return covered(limits, truth.T.ravel()).mean()
 
@@ -175,7 +175,7 @@ def noise(model: str, rng: np.random.Generator) -> Figures:
 
 
 def weighted_noise(model: str, clustered: bool, rng: np.random.Generator) -> Figures:
-    """Log-normal weights that make a row worth 0.6. Clusters share part of u and of the noise."""
+    """Log-normal weights with an efficiency of 0.6. Clusters share part of u and of the error."""
     rows, cluster = covariates(rng), np.arange(N) // 8
     shared = rng.normal(size=(2, N // 8))[:, cluster] * clustered
     rows = rows.assign(u=rows.u + 0.3 * shared[0], cluster=cluster, w=rng.lognormal(3, 0.7, N))
@@ -191,7 +191,7 @@ def weighted_noise(model: str, clustered: bool, rng: np.random.Generator) -> Fig
 
 
 def inverse_probability(model: str, rng: np.random.Generator) -> Figures:
-    """z decides both the treatment and the outcome, and the weights use the true propensity."""
+    """z affects both the treatment and the outcome, and the weights use the true propensity."""
     z = rng.normal(size=N)
     chance = special.expit(0.8 * z)
     x = 1 * (rng.uniform(size=N) < chance)
@@ -242,7 +242,7 @@ def simulations(cases: list[str], runs: int | None) -> None:
 
 
 def timing(n: int, strata: int) -> Figures:
-    """Ten normal covariates, and times that are rounded, so that Efron's method has work."""
+    """Ten normal covariates, and rounded times, so that there are ties for Efron's method."""
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(rng.normal(size=(n, 10)).round(4)).add_prefix("x")
     terms = " + ".join([*rows.columns, *["strata(g)"] * (strata > 1)])

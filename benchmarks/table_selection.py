@@ -8,12 +8,12 @@
 3. Identifiers, constants, text of over 30 levels and columns over 20% missing are dropped.
 4. The outcome of each kind is the first column that passes its test below, leaving aside columns
    whose name or perfect balance shows that they were set by design.
-5. The covariates are the first ten other columns, less those that copy the outcome. There must be
+5. The covariates are the first ten other columns, except those that copy the outcome. There must be
    two, one of them a number of ten or more values, and 100 complete rows, of which 1,500 are kept.
 6. The hash's parity puts a table in ``develop`` or ``report``. It serves the scarcest kind that
    it can and that has fewer than 24 tables in its set.
 
-Those are the figures of ``SMALL``. ``LARGE`` has others, for tables on which trees can learn.
+Those numbers are for ``SMALL``. ``LARGE`` selects tables that are large enough for boosted trees.
 """
 
 import hashlib
@@ -69,7 +69,7 @@ LARGE = Rule("large", 1000, 8000, 5, 20, {"develop": (2, 0, 0, 4, 16), "report":
 
 @dataclass(frozen=True)
 class Task:
-    """A table, and the columns that play each part. ``outcome`` is a time and an event, or one."""
+    """A table, and the roles of its columns. ``outcome`` is one column, or a time and an event."""
 
     name: str
     set: str
@@ -98,7 +98,7 @@ def read_table(name: str) -> pd.DataFrame:
 
 
 def fingerprints(name: str, table: pd.DataFrame) -> set:
-    """What a copy of the table would share with it, even with its rows in another order."""
+    """Return features that any copy of the table would share, even with its rows reordered."""
     package, item = name.lower().split("/")
     marks: set = {item, (package, item[:3]), frozenset(table.columns)}
     for _, column in table.select_dtypes("number").items():
@@ -143,14 +143,14 @@ def kind_of(column: pd.Series) -> str | None:
             return "ordinal" if shares.min() >= 0.01 else None
         if values[0] == 0 and values[1] == 1 and len(values) >= 6 and column.skew() > 0.5:
             return "count"
-    # A density scores heavily tied values as well as it likes, so those would measure nothing.
+    # A density can be arbitrarily high at heavily tied values, so its score would be meaningless.
     return (
         "continuous" if is_number(column) and len(values) >= 50 and shares.max() <= 0.05 else None
     )
 
 
 def events(column: pd.Series) -> pd.Series:
-    """The highest code or a word for death. If that marks censoring, its time is modelled."""
+    """Mark as events the highest code or a word for death, even if it really means censoring."""
     return column == column.max() if is_number(column) else column.str.lower().isin(EVENT_LEVELS)
 
 

@@ -1,4 +1,4 @@
-"""What the scripts of speed share: clocks, a process for each run, and where a fit's time goes."""
+"""Shared parts of the speed benchmarks: clocks, separate processes, and the time of each stage."""
 
 import argparse
 import multiprocessing
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser, usual: Iterable[str], slow: I
 
 
 def timed(work: Callable[[], Any], repeats: int, clock: str) -> tuple[float, Any]:
-    """The median time, and the last result."""
+    """Return the median time of the repeats, and the last result."""
     seconds = []
     for _ in range(repeats):
         result = None
@@ -70,7 +70,7 @@ def survival_times(log_hazard: np.ndarray, rng: np.random.Generator) -> dict[str
 
 
 def stages_of(formula: str, frame: pd.DataFrame, clock: str) -> dict[str, float]:
-    """The seconds of each stage of one fit, and those of the matrix products in another."""
+    """Return the seconds in each stage of one fit, and in the linear algebra of a second fit."""
     spent = Counter[str]()
 
     def counted(name: str, function: Callable) -> Callable:
