@@ -12,9 +12,8 @@ from torch import Tensor
 
 from drift_formula.distributions.parameters import Parameter
 from drift_formula.distributions.support import Counts, Support
-from drift_formula.engine.autodiff import row_scores
 from drift_formula.engine.device import REAL
-from drift_formula.engine.row_sum import Pairs, Predictors
+from drift_formula.engine.row_sum import Pairs, Predictors, row_scores
 
 # The nodes of the expected information, in standard deviations from the mean. The trapezoid rule
 # in their asinh reaches 37 standard deviations, and is good to four digits for a normal density.

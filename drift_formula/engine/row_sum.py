@@ -268,3 +268,34 @@ class RowSum(Objective):
 def _even(count: int, most: int) -> list[slice]:
     size = -(-count // -(-count // most))
     return [slice(at, at + size) for at in range(0, count, size)]
+
+
+_STEP = 1e-6  # of a central difference, whose truncation and rounding errors are then near 1e-10
+
+
+def row_scores(log: Callable[[Predictors], Tensor], eta: Predictors) -> tuple[Tensor, Predictors]:
+    """Each row's value and gradient. Autograd can follow both if it follows the predictors."""
+    followed = torch.is_grad_enabled() and any(values.requires_grad for values in eta.values())
+    with torch.enable_grad():
+        leaves = {
+            name: values if followed and values.requires_grad else values.detach().requires_grad_()
+            for name, values in eta.items()
+        }
+        values = log(leaves)
+        slopes = torch.autograd.grad(values.sum(), [*leaves.values()], create_graph=followed)
+    return values if followed else values.detach(), dict(zip(eta, slopes, strict=True))
+
+
+def with_numerical_gradient(function: Callable[[Predictors], Tensor], eta: Predictors) -> Tensor:
+    """The value of a function that scipy computes, with central differences for autograd.
+
+    torch cannot differentiate the incomplete beta and gamma functions by their shapes.
+    """
+    fixed = {name: values.detach() for name, values in eta.items()}
+    found = function(fixed)
+    for name, values in eta.items():
+        if values.requires_grad and torch.is_grad_enabled():
+            up, down = (function(fixed | {name: fixed[name] + step}) for step in (_STEP, -_STEP))
+            moving = (values - fixed[name]) * ((up - down) / (2 * _STEP)).nan_to_num(0, 0, 0)
+            found = found + moving.where(found.isfinite(), 0.0)
+    return found

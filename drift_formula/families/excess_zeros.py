@@ -15,9 +15,8 @@ from torch.nn.functional import logsigmoid
 
 from drift_formula.data.dataset import Response
 from drift_formula.distributions.standard import BASES, Base
-from drift_formula.engine.autodiff import row_scores
 from drift_formula.engine.design.matrix import Rows
-from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors
+from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, row_scores
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.parametric.likelihood import AutogradLikelihood
 from drift_formula.families.quantile_search import searched_quantile

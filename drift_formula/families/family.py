@@ -24,7 +24,7 @@ from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.flows.response_basis import ResponseBasis
 from drift_formula.formula.models import ModelSpec
 from drift_formula.storage.forms import Form
-from drift_formula.terms.flow_term import FlowTerm
+from drift_formula.terms.term import FlowTerm
 
 
 class Ratio(NamedTuple):

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from drift_formula.data.dataset import Dataset, Response
 from drift_formula.data.rounding import tied_together, with_tied_times
-from drift_formula.engine.design.binning import EXACT_ROWS
 from drift_formula.engine.design.layout import VARYING
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
+from drift_formula.engine.design.quantile_scale import EXACT_ROWS
 from drift_formula.engine.device import whole
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDerivatives, RowSum
-from drift_formula.engine.survival.coupled import Episodes
+from drift_formula.engine.survival.partial_likelihood import Episodes
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import Family
 from drift_formula.families.hazards.distribution import Spliced

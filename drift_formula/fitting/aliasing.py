@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset
-from drift_formula.engine.design.binning import EXACT_ROWS
-from drift_formula.engine.design.collinearity import independent_by_gram
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
+from drift_formula.engine.design.quantile_scale import EXACT_ROWS
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.optimise.linear_algebra import cholesky, solve
+from drift_formula.engine.optimise.linear_algebra import cholesky, independent_by_gram, solve
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.term import Block
 from drift_formula.terms.varying import Varying

@@ -8,11 +8,11 @@ from scipy import sparse
 from torch import Tensor
 
 from drift_formula.engine.device import real
-from drift_formula.engine.mixed.elimination import Elimination
 from drift_formula.engine.mixed.given_effects import plain
 from drift_formula.engine.mixed.groupings import Groupings
 from drift_formula.engine.mixed.marginal import Marginal
 from drift_formula.engine.mixed.quadrature import Quadrature, beyond_laplace
+from drift_formula.engine.mixed.sparse_cholesky import Elimination
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.exceptions import DataWarning, warn
 

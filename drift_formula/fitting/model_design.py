@@ -14,15 +14,14 @@ from torch import Tensor
 from drift_formula.data import Dataset, Sample
 from drift_formula.data.notes import averaged_factors
 from drift_formula.distributions.parameters import WEAK, Prior
-from drift_formula.engine.design.binning import EXACT_ROWS
 from drift_formula.engine.design.layout import FAMILY_PARAMS, Layout, Placed
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
+from drift_formula.engine.design.quantile_scale import EXACT_ROWS
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.mixed.marginal import Marginal
 from drift_formula.engine.objective import Objective
-from drift_formula.engine.optimise.optimiser import Estimate, Start
+from drift_formula.engine.optimise.optimiser import Estimate, Start, smoothing_error
 from drift_formula.engine.optimise.penalty import STIFFEST, Penalties
-from drift_formula.engine.optimise.smoothing_error import smoothing_error
 from drift_formula.engine.row_sum import Likelihood, RowSum
 from drift_formula.families.catalogue import family_of
 from drift_formula.families.family import Family, Setup
@@ -33,11 +32,10 @@ from drift_formula.fitting.group_effects import GroupEffects, with_level_df
 from drift_formula.fitting.mixed import by_factor, groupings_of, marginal_of
 from drift_formula.formula.spec import Part, TermSpec
 from drift_formula.limits import check_coefficients
-from drift_formula.terms.flow_term import Intercepts
 from drift_formula.terms.linear import Intercept, Linear
 from drift_formula.terms.missing_level import with_gaps
 from drift_formula.terms.predictor import Predictor, constraints_of
-from drift_formula.terms.term import Block, Setting, Term
+from drift_formula.terms.term import Block, Intercepts, Setting, Term
 
 # For the parameters that have a strong prior:
 LINEAR_SD = 1.0  # the prior sd of a linear effect, in a model with penalties

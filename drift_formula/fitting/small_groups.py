@@ -12,8 +12,8 @@ import numpy as np
 from scipy import sparse
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.mixed.elimination import Elimination, block_diagonal
 from drift_formula.engine.mixed.groupings import Groupings
+from drift_formula.engine.mixed.sparse_cholesky import Elimination, block_diagonal
 from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.group_effects import GroupEffects
 from drift_formula.fitting.mixed import by_factor, columns_of, groupings_of

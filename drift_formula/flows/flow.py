@@ -7,10 +7,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from drift_formula.distributions.support import Levels, Support
+from drift_formula.distributions.support import Bounded, Counts, Levels, Positive, Support
 from drift_formula.engine.design.quantile_scale import QuantileScale
 from drift_formula.engine.device import REAL
-from drift_formula.flows.shapes import Shape
+from drift_formula.engine.optimise.monotone import Monotone
+from drift_formula.flows.shapes import Bernstein, Line, MonotoneNetwork, Shape, Thresholds
+from drift_formula.storage.forms import PLAIN, TENSOR, Each, Fields, OneOf, plain
 
 _HALVINGS = 36  # of a cell of the table, which leaves about 1e-11 of it
 
@@ -114,3 +116,24 @@ def _combined(basis: Tensor, weights: Tensor) -> Tensor:
     if weights.shape[:2] == (1, 1):  # one flow, for which einsum's kernel is slow
         return (basis if basis.dim() == 4 else basis[None]) @ weights[0, 0]
     return torch.einsum("smnk,snk->smn" if basis.dim() == 4 else "mnk,snk->smn", basis, weights)
+
+
+SPACING = Fields(QuantileScale, **plain("centre", "spread", "period"), marks=TENSOR)
+MONOTONE = Fields(Monotone, rotation=TENSOR, positive=TENSOR)
+
+_SUPPORT = OneOf(
+    real_line=Fields(Support),
+    positive_line=Fields(Positive),
+    bounded=Fields(Bounded, **plain("low", "high", "margins", "reach")),
+    counts=Fields(Counts, largest=PLAIN),
+    levels=Fields(Levels, count=PLAIN),
+)
+_SHAPE = OneOf(
+    line=Fields(Line, ends=PLAIN),
+    thresholds=Fields(Thresholds, cuts=PLAIN, ends=PLAIN),
+    bernstein=Fields(Bernstein, order=PLAIN, ends=PLAIN, warp=PLAIN),
+    monotone_network=Fields(
+        MonotoneNetwork, weights=Each(TENSOR), biases=Each(TENSOR), heights=TENSOR, ends=PLAIN
+    ),
+)
+FLOW = Fields(Flow, support=_SUPPORT, spacing=SPACING, shape=_SHAPE)

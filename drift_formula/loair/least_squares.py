@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from drift_formula.engine.design.collinearity import independent
+from drift_formula.engine.optimise.linear_algebra import independent
 from drift_formula.exceptions import DataError
 
 

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset
-from drift_formula.engine.design.binning import Bins, bin_codes
 from drift_formula.engine.design.layout import FAMILY_PARAMS
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
-from drift_formula.engine.design.quantile_scale import QuantileScale, tally
+from drift_formula.engine.design.quantile_scale import Bins, QuantileScale, bin_codes, tally
 from drift_formula.engine.device import REAL, real, whole
 from drift_formula.engine.row_sum import Likelihood, RowSum
 from drift_formula.families.family import Family

@@ -13,7 +13,7 @@ from drift_formula.data import Sample, Specification, as_frame, learn, specify
 from drift_formula.data.notes import count_gaps, dropped_notes, warn_if_most_are_missing
 from drift_formula.data.table import has_column
 from drift_formula.data.weights import unweighted_rows, weight_sums
-from drift_formula.engine.design.binning import EXACT_ROWS
+from drift_formula.engine.design.quantile_scale import EXACT_ROWS
 from drift_formula.engine.row_sum import BATCH
 from drift_formula.exceptions import DataError
 from drift_formula.formula.allowlist import names_read

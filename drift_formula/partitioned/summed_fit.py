@@ -13,7 +13,7 @@ from torch import Tensor
 from drift_formula.data import Encoder, Sample
 from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.table import has_column, not_found
-from drift_formula.engine.design.binning import EXACT_ROWS
+from drift_formula.engine.design.quantile_scale import EXACT_ROWS
 from drift_formula.estimation import Conclusion, Options, estimate, warned
 from drift_formula.exceptions import DataError
 from drift_formula.families.family import Family

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from drift_formula.data import Encoder
 from drift_formula.data.saved_data import SECTIONS, Saved
-from drift_formula.engine.mixed.elimination import Elimination
+from drift_formula.engine.mixed.sparse_cholesky import Elimination
 from drift_formula.families.catalogue import family_of
 from drift_formula.families.family import Family
 from drift_formula.fitting.aliasing import Alias

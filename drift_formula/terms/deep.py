@@ -13,7 +13,7 @@ from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import REAL
 from drift_formula.exceptions import DataError
-from drift_formula.flows.saved_flows import SPACING
+from drift_formula.flows.flow import SPACING
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.spelling import listing
@@ -29,9 +29,8 @@ from drift_formula.storage.forms import (
     plain,
     tensors,
 )
-from drift_formula.terms.builtin_network import Perceptrons
-from drift_formula.terms.embedding import Embedding
-from drift_formula.terms.network_inputs import NetworkInputs, RawInputs, ScaledInputs
+from drift_formula.terms.builtin_network import Embedding, Perceptrons
+from drift_formula.terms.inputs import NetworkInputs, RawInputs, ScaledInputs
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.saved_terms import ARGUMENTS, PERCEPTRON, PREDICTOR
 from drift_formula.terms.term import Block, Setting, Term

@@ -1,12 +1,15 @@
 """The inputs of a network of several variables, each brought to a common range."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from drift_formula.data.arrays import BATCH_VALUES, Arrays
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.design.quantile_scale import QuantileScale, tally
@@ -74,3 +77,204 @@ class Inputs:
 
     def __call__(self, rows: Dataset) -> Tensor:
         return torch.cat([*self.blocks(rows)], 1)
+
+
+_MOST_ROWS = 8192  # whose hidden layers stay in the cache
+_NORMAL_SPREAD = 1.28  # a `QuantileScale`'s spread, for a normal variable of standard deviation 1
+_FARTHEST = 4.0  # standard deviations. Beyond them only a value's rank enters the network
+
+
+@dataclass(frozen=True)
+class Features:
+    """The input matrix of some rows, which is formed one batch at a time.
+
+    Each block has the columns of the argument at the same place in ``sources``. A missing array is
+    filled with its argument's entry in ``fills``.
+    """
+
+    blocks: tuple[Tensor | Arrays, ...]
+    sources: tuple[str, ...]
+    fills: dict[str, float]
+
+    @cached_property
+    def _matrix(self) -> Tensor | None:
+        """Without arrays the whole matrix is small, and one look-up per batch is the fastest."""
+        tables = [block for block in self.blocks if isinstance(block, Tensor)]
+        return torch.cat(tables, 1) if len(tables) == len(self.blocks) else None
+
+    def __len__(self) -> int:
+        return len(self.blocks[0])
+
+    @property
+    def has_arrays(self) -> bool:
+        return self._matrix is None
+
+    @property
+    def widths(self) -> list[int]:
+        return [b.size if isinstance(b, Arrays) else b.shape[1] for b in self.blocks]
+
+    @property
+    def width(self) -> int:
+        return sum(self.widths)
+
+    def by_column(self, by_block: list[bool] | list[float]) -> Tensor:
+        """A value for each block, repeated for each of its columns."""
+        return torch.tensor(by_block).repeat_interleave(torch.tensor(self.widths))
+
+    def columns_of(self, arguments: Collection[str]) -> Tensor:
+        """Marks the columns that these arguments give."""
+        return self.by_column([source in arguments for source in self.sources])
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        """The shape is that of ``rows``, with a last axis of columns."""
+        if self._matrix is not None:
+            return self._matrix[rows]
+        flat, parts = rows.flatten(), []
+        for block, source in zip(self.blocks, self.sources, strict=True):
+            if isinstance(block, Arrays):
+                stacked = block[flat.numpy()].stacked(self.fills[source])
+                floats = stacked.astype(np.result_type(stacked, np.float32), copy=False)
+                parts.append(torch.from_numpy(floats).flatten(1))
+            else:
+                parts.append(block[flat])
+        return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).unflatten(0, rows.shape)
+
+    def without(self, rows: Tensor, hidden: Tensor) -> Tensor:
+        """The inputs of these rows, with the ``hidden`` columns at their means."""
+        return torch.where(hidden, self._means, self[rows]) if hidden.any() else self[rows]
+
+    @cached_property
+    def _means(self) -> Tensor:
+        return self.moments(torch.full([len(self)], 1 / len(self), dtype=REAL))[0]
+
+    def moments(self, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """Each column's mean and variance."""
+        chunks = self.chunks(torch.arange(len(self)))
+        mean, variance = torch.zeros(2, self.width, dtype=REAL)
+        for rows in chunks:
+            mean += shares[rows] @ self[rows].to(REAL)
+        for rows in chunks:
+            variance += shares[rows] @ (self[rows] - mean).square()
+        return mean, variance
+
+    def chunks(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """``rows``, split along their last axis so that each part's inputs take little memory."""
+        size = min(BATCH_VALUES // self.width, _MOST_ROWS) // math.prod(rows.shape[:-1])
+        return rows.split(max(size, 1), -1)
+
+
+def _array_means(arguments: tuple[str, ...], rows: Dataset) -> dict[str, float]:
+    """The mean of all numbers in each argument that holds arrays."""
+    means = {}
+    for name in arguments:
+        if isinstance(values := rows.variables[name], Arrays):
+            total = sum(batch.sum(dtype=float) for batch in values.batches())
+            means[name] = float(total / (values.size * (~values.missing()).sum()))
+    return means
+
+
+def _missing(values: np.ndarray | Arrays) -> np.ndarray:
+    return values.missing() if isinstance(values, Arrays) else np.isnan(values)
+
+
+def _with_gaps(arguments: Collection[str], rows: Dataset) -> tuple[str, ...]:
+    values = {name: rows.variables[name] for name in arguments}
+    return tuple(x for x, v in values.items() if not isinstance(v, Factor) and _missing(v).any())
+
+
+def _gap_indicators(gaps: tuple[str, ...], rows: Dataset) -> Iterator[tuple[str, Tensor]]:
+    for name in gaps:
+        yield name, real(_missing(rows.variables[name]))[:, None]  # type: ignore[arg-type]
+
+
+def _features(blocks: list[tuple[str, Tensor | Arrays]], fills: dict[str, float]) -> Features:
+    return Features(tuple(b for _, b in blocks), tuple(source for source, _ in blocks), fills)
+
+
+@dataclass(frozen=True)
+class ScaledInputs:
+    """The `Inputs` of the numbers and factors, at about unit variance, and then any arrays.
+
+    With ``lines`` each number also enters by its standardised value, as a straight line or a
+    product is easier to learn from that than from a rank. ``arrays`` has the mean of each argument
+    that holds arrays, and ``array_gaps`` names those that are missing in some training rows.
+    """
+
+    arguments: tuple[str, ...]
+    spacings: tuple[QuantileScale | None, ...]
+    gaps: tuple[str, ...] = ()
+    lines: bool = False
+    arrays: dict[str, float] | None = None
+    array_gaps: tuple[str, ...] = ()
+
+    @classmethod
+    def learn(cls, arguments: tuple[str, ...], rows: Dataset) -> "ScaledInputs":
+        means = _array_means(arguments, rows)
+        table = Inputs.learn(tuple(name for name in arguments if name not in means), rows)
+        return cls(arguments, table.spacings, table.gaps, True, means, _with_gaps(means, rows))
+
+    @property
+    def _table(self) -> Inputs:
+        names = tuple(name for name in self.arguments if name not in (self.arrays or ()))
+        return Inputs(names, self.spacings, self.gaps)
+
+    def __call__(self, rows: Dataset) -> Features:
+        table, arrays = self._table, self.arrays or {}
+        pairs = zip((*table.arguments, *self.gaps), table.blocks(rows), strict=True)
+        blocks: list[tuple[str, Tensor | Arrays]] = [(x, (b - 0.5) * 4) for x, b in pairs]
+        for name, spacing in zip(table.arguments, self.spacings, strict=True):
+            if spacing is not None and self.lines:
+                u = spacing.standardise(real(rows.numbers(name))).clamp(*spacing.ends)
+                line = (_NORMAL_SPREAD * u).clamp(-_FARTHEST, _FARTHEST).nan_to_num()
+                blocks.append((name, line[:, None]))
+        blocks += [(x, (b - 0.5) * 4) for x, b in _gap_indicators(self.array_gaps, rows)]
+        return _features(blocks + [(name, rows.arrays(name)) for name in arrays], arrays)
+
+    def roles(self) -> list[str]:
+        """What each block of the features is: a position, dummies, a line or an array."""
+        numbers = ["dummies" if spacing is None else "position" for spacing in self.spacings]
+        lines = ["line"] * numbers.count("position") * self.lines
+        arrays = ["dummies"] * len(self.array_gaps) + ["array"] * len(self.arrays or ())
+        return numbers + ["dummies"] * len(self.gaps) + lines + arrays
+
+
+@dataclass(frozen=True)
+class RawInputs:
+    """The user's numbers as they are, in the order of the arguments. A factor becomes dummies.
+
+    A missing value is replaced by its argument's entry in ``means``, and the arguments with
+    ``gaps`` have a last column each that marks such rows. ``shape`` is that of each row's array, if
+    it is the only argument.
+    """
+
+    arguments: tuple[str, ...]
+    means: dict[str, float]
+    gaps: tuple[str, ...]
+    shape: tuple[int, ...] | None = None
+
+    @classmethod
+    def learn(cls, arguments: tuple[str, ...], rows: Dataset) -> "RawInputs":
+        means = _array_means(arguments, rows)
+        check_width(tuple(name for name in arguments if name not in means), rows)
+        for name in arguments:
+            if isinstance(values := rows.variables[name], np.ndarray):
+                means[name] = float(np.nanmean(values))
+        if len(arguments) == 1 and isinstance(values, Arrays):
+            return cls(arguments, means, (), values.shape)
+        return cls(arguments, means, _with_gaps(arguments, rows))
+
+    def __call__(self, rows: Dataset) -> Features:
+        blocks = list[tuple[str, Tensor | Arrays]]()
+        for name in self.arguments:
+            values = rows.variables[name]
+            if isinstance(values, Factor):
+                dummies = Columns.dummies(whole(values.codes), len(values.levels))
+                blocks.append((name, dummies.dense()))
+            elif isinstance(values, np.ndarray):
+                blocks.append((name, real(values).nan_to_num(self.means[name])[:, None]))
+            else:
+                blocks.append((name, values))
+        return _features([*blocks, *_gap_indicators(self.gaps, rows)], self.means)
+
+
+NetworkInputs = ScaledInputs | RawInputs

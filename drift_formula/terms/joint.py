@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.design.binning import occupied
+from drift_formula.engine.design.quantile_scale import occupied
 from drift_formula.engine.device import real
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import KNOWN, PLAIN, TENSOR, Fields
-from drift_formula.terms.flow_term import FlowTerm
 from drift_formula.terms.inputs import Inputs
 from drift_formula.terms.saved_terms import INPUTS
+from drift_formula.terms.term import FlowTerm
 
 _MOST_FLOWS = 24
 

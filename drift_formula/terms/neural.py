@@ -5,7 +5,7 @@ import math
 from drift_formula.engine.design.quantile_scale import QuantileScale
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import PLAIN, Fields, OneOf, tensors
-from drift_formula.terms.features import Features, HiddenLayer, NetworkFeatures, Splines
+from drift_formula.terms.basis import Features, HiddenLayer, NetworkFeatures, Splines
 from drift_formula.terms.radial import Radial
 from drift_formula.terms.saved_terms import SMOOTH
 from drift_formula.terms.smooth import learn_smooth

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset, Factor
-from drift_formula.engine.design.binning import EXACT_ROWS, occupied
 from drift_formula.engine.design.matrix import Columns, scatter
-from drift_formula.engine.design.quantile_scale import QuantileScale
+from drift_formula.engine.design.quantile_scale import EXACT_ROWS, QuantileScale, occupied
 from drift_formula.engine.device import REAL, real, whole
-from drift_formula.flows.saved_flows import SPACING
+from drift_formula.flows.flow import SPACING
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import KNOWN, PLAIN, Each, Fields, tensors
 from drift_formula.terms.inputs import coarse_spacing, positions

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from drift_formula.engine.design.binning import Bins, bin_codes
-from drift_formula.engine.design.quantile_scale import QuantileScale, tally
+from drift_formula.engine.design.quantile_scale import Bins, QuantileScale, bin_codes, tally
 from drift_formula.engine.device import REAL, real
 from drift_formula.terms.smooth import Smooth
 

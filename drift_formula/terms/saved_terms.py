@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from drift_formula.engine.perceptron import Perceptron
-from drift_formula.flows.saved_flows import SPACING
+from drift_formula.flows.flow import SPACING
 from drift_formula.formula.term_kinds import ALL_KINDS, LINEAR
 from drift_formula.storage.forms import (
     KNOWN,
@@ -21,15 +21,13 @@ from drift_formula.storage.forms import (
     plain,
     tensors,
 )
-from drift_formula.terms.features import HiddenLayer, NetworkFeatures, Splines
-from drift_formula.terms.flow_term import Intercepts
+from drift_formula.terms.basis import HiddenLayer, Margin, NetworkFeatures, Splines
 from drift_formula.terms.inputs import Inputs
-from drift_formula.terms.learnt_units import Units
+from drift_formula.terms.learnt_units import Surface, Units
 from drift_formula.terms.linear import Intercept, Linear
-from drift_formula.terms.margin import Margin
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.smooth import Smooth
-from drift_formula.terms.trained_surface import Surface
+from drift_formula.terms.term import Intercepts
 
 # A term's form knows the ``part`` that it stands in, and the formula's ``spec`` of it.
 ARGUMENTS = Derived(lambda known: known["spec"].arguments)

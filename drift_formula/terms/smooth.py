@@ -12,15 +12,19 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.design.binning import EXACT_ROWS, Bins, bin_codes
 from drift_formula.engine.design.matrix import Columns
-from drift_formula.engine.design.quantile_scale import QuantileScale, tally
+from drift_formula.engine.design.quantile_scale import (
+    EXACT_ROWS,
+    Bins,
+    QuantileScale,
+    bin_codes,
+    tally,
+)
 from drift_formula.engine.device import REAL, real, whole
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.spec import SHAPES, TermSpec, term_label
 from drift_formula.limits import check_coefficients
-from drift_formula.terms.features import Features, HiddenLayer
-from drift_formula.terms.margin import Margin
+from drift_formula.terms.basis import Features, HiddenLayer, Margin
 from drift_formula.terms.term import Block, Setting, Term
 
 # By the number of variables: bins along each axis for many rows.

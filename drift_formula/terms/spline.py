@@ -4,7 +4,7 @@ import math
 
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import OneOf
-from drift_formula.terms.features import Splines
+from drift_formula.terms.basis import Splines
 from drift_formula.terms.saved_terms import SMOOTH
 from drift_formula.terms.smooth import learn_smooth
 from drift_formula.terms.term import Block, Setting

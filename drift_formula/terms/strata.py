@@ -13,8 +13,8 @@ from drift_formula.engine.device import REAL, whole
 from drift_formula.exceptions import DataError
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import KNOWN, PLAIN, Fields
-from drift_formula.terms.flow_term import FlowTerm
 from drift_formula.terms.saved_terms import ARGUMENTS
+from drift_formula.terms.term import FlowTerm
 
 
 def combinations(arguments: tuple[str, ...], rows: Dataset) -> np.ndarray:

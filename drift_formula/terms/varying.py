@@ -8,8 +8,8 @@ from torch import Tensor
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.exceptions import DataError
+from drift_formula.flows.flow import FLOW
 from drift_formula.flows.response_basis import FlowModes, Periods, ResponseBasis
-from drift_formula.flows.saved_flows import FLOW
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import KNOWN, Fields, OneOf, plain, tensors

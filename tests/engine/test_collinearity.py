@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from drift_formula import drift
-from drift_formula.engine.design.collinearity import independent, independent_by_gram
+from drift_formula.engine.optimise.linear_algebra import independent, independent_by_gram
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -10,9 +10,9 @@ from numpy.testing import assert_allclose
 from scipy import integrate, sparse, stats
 
 from drift_formula.data import prepare
-from drift_formula.engine.mixed.elimination import Elimination
 from drift_formula.engine.mixed.groupings import Grouping, Groupings
 from drift_formula.engine.mixed.marginal import Marginal
+from drift_formula.engine.mixed.sparse_cholesky import Elimination
 from drift_formula.fitting.model_design import build_design
 
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real, whole
-from drift_formula.engine.mixed.elimination import Elimination
 from drift_formula.engine.mixed.groupings import Groupings
+from drift_formula.engine.mixed.sparse_cholesky import Elimination
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.row_sum import Predictors, RowDerivatives, RowSum
 

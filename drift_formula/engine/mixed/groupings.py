@@ -10,8 +10,15 @@ from functools import cached_property
 
 import numpy as np
 from scipy import sparse
+from torch import Tensor
 
-from drift_formula.engine.mixed.elimination import block_diagonal
+from drift_formula.engine.design.layout import FAMILY_PARAMS, Layout
+from drift_formula.engine.design.matrix import Columns, DesignMatrix
+from drift_formula.engine.device import real
+from drift_formula.engine.mixed.sparse_cholesky import block_diagonal
+from drift_formula.engine.objective import Expansion
+from drift_formula.engine.optimise.monotone import Monotone
+from drift_formula.engine.row_sum import RowSum
 
 
 @dataclass(frozen=True)
@@ -112,3 +119,33 @@ class Groupings:
         for j, (_, row, column) in enumerate(self.entries()):
             found[column if transposed else row, j] = values[row if transposed else column]
         return found
+
+
+_ROWS = 10_000  # enough for a term that is of the order of the parameters, beside one of the rows
+
+
+@dataclass(frozen=True)
+class Residualised(RowSum):
+    """Every predictor has a dense column for every parameter, and they start from 0."""
+
+    def origin(self) -> Expansion:
+        zeros = self.weights.new_zeros(self.layout.size, self.layout.size)
+        return Expansion(zeros[0], 0.0, zeros[0], zeros, zeros, zeros)
+
+
+def residualised(
+    rows: RowSum, theta: Tensor, groupings: Groupings, following: np.ndarray
+) -> Residualised:
+    """Of evenly spaced rows that stand for all. The effects fall by ``following`` @ a step."""
+    step, own = -(-len(rows) // _ROWS), rows.layout.span(FAMILY_PARAMS)
+    some, designs = rows.take(slice(None, None, step)), {}
+    for name, values in some.eta(theta).items():
+        table = theta.new_zeros(len(some), len(theta))
+        table[:, rows.layout.span(name)] = some.designs[name].dense()
+        table[:, own] = table[:, own] @ rows.monotone.jacobian(theta[own])
+        if name in groupings.designs:
+            table -= real(groupings.designs[name][::step] @ following).to(theta.device)
+        designs[name] = DesignMatrix((Columns.of(table),), values)
+    free = Monotone.free(len(theta)).to(theta.device)
+    weights = some.weights * rows.weights.sum() / some.weights.sum()
+    return Residualised(some.likelihood, designs, weights, Layout({}, len(theta)), free)

@@ -19,10 +19,9 @@ from torch import Tensor
 from drift_formula.engine.design.layout import FAMILY_PARAMS
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real
-from drift_formula.engine.mixed.elimination import Elimination
 from drift_formula.engine.mixed.given_effects import GivenEffects, GivenRows, Modes, plain
-from drift_formula.engine.mixed.groupings import Groupings
-from drift_formula.engine.mixed.residualised import residualised
+from drift_formula.engine.mixed.groupings import Groupings, residualised
+from drift_formula.engine.mixed.sparse_cholesky import Elimination
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.optimise.linear_algebra import absolute, profiled
 from drift_formula.engine.optimise.smoothing import VAGUE

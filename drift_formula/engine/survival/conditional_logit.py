@@ -19,7 +19,7 @@ from torch.nn.functional import logsigmoid
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.objective import Expansion
 from drift_formula.engine.row_sum import Likelihood, Predictors, RowDerivatives, RowSum
-from drift_formula.engine.survival.coupled import Comparisons
+from drift_formula.engine.survival.partial_likelihood import Comparisons
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from scipy.linalg import block_diag
 from drift_formula.data import Sample
 from drift_formula.data.arrays import Arrays
 from drift_formula.data.dataset import Dataset, Factor
-from drift_formula.engine.design.collinearity import independent_by_gram
+from drift_formula.engine.optimise.linear_algebra import independent_by_gram
 from drift_formula.evaluation.baselines import splines
 from drift_formula.formula.models import ModelSpec
 from drift_formula.formula.spec import Part, TermSpec

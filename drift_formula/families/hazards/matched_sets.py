@@ -18,7 +18,7 @@ from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import FitState, Ratio, Setup
 from drift_formula.families.hazards.stratified import Stratified, strata_codes
 from drift_formula.limits import check_cells
-from drift_formula.terms.flow_term import FlowTerm
+from drift_formula.terms.term import FlowTerm
 
 _NO_PROBABILITY = (
     "A conditional likelihood leaves out each stratum's intercept, so no row has a probability of "

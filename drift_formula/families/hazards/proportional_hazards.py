@@ -25,7 +25,7 @@ from drift_formula.families.hazards.stratified import Stratified, strata_codes
 from drift_formula.families.varying_effects import periods_of
 from drift_formula.flows.response_basis import ResponseBasis
 from drift_formula.storage.forms import PLAIN, Form
-from drift_formula.terms.flow_term import FlowTerm
+from drift_formula.terms.term import FlowTerm
 
 
 def risk_sets(rows: Dataset, strata: tuple[FlowTerm, ...], ties: str) -> RiskSets:

@@ -15,8 +15,8 @@ from drift_formula.engine.row_sum import Likelihood
 from drift_formula.families.family import Family
 from drift_formula.formula.spelling import quoted
 from drift_formula.storage.forms import Form
-from drift_formula.terms.flow_term import FlowTerm
 from drift_formula.terms.saved_terms import Terms
+from drift_formula.terms.term import FlowTerm
 
 _MOST_CONSTANTS = 1000  # strata, whose square is the size of the check on new rows' collinearity
 

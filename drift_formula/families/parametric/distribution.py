@@ -11,10 +11,9 @@ from torch import Tensor
 from drift_formula.data.dataset import Response
 from drift_formula.distributions.parametric import ParametricDistribution
 from drift_formula.distributions.standard import BASES, Base, log1mexp
-from drift_formula.engine.autodiff import with_numerical_gradient
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import real
-from drift_formula.engine.row_sum import Predictors
+from drift_formula.engine.row_sum import Predictors, with_numerical_gradient
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.quantile_search import searched_quantile
 

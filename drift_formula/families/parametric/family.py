@@ -21,7 +21,7 @@ from drift_formula.families.family import Family, Ratio, Setup
 from drift_formula.families.parametric.distribution import ParametricPredictive
 from drift_formula.families.parametric.likelihood import ParametricLikelihood
 from drift_formula.storage.forms import PLAIN, Form
-from drift_formula.terms.flow_term import FlowTerm
+from drift_formula.terms.term import FlowTerm
 
 
 @dataclass(frozen=True)

@@ -39,13 +39,12 @@ from drift_formula.families.transformation.flow_design import (
 )
 from drift_formula.families.transformation.likelihood import EXACT, Bounds, Censored
 from drift_formula.families.varying_effects import periods_of
-from drift_formula.flows.flow import Flow
+from drift_formula.flows.flow import FLOW, MONOTONE, Flow
 from drift_formula.flows.response_basis import FlowModes, ResponseBasis
-from drift_formula.flows.saved_flows import FLOW, MONOTONE
 from drift_formula.flows.shapes import MonotoneNetwork
 from drift_formula.storage.forms import Form
-from drift_formula.terms.flow_term import FlowTerm
 from drift_formula.terms.saved_terms import Terms
+from drift_formula.terms.term import FlowTerm
 
 # The most smoothing of a free flow, which leaves it about six degrees of freedom. The evidence
 # often asks for a near-Weibull baseline, whose coefficients stray from the partial likelihood's.

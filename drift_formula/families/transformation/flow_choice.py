@@ -13,16 +13,14 @@ from torch import Tensor
 from drift_formula.data import Sample
 from drift_formula.distributions.standard import BASES
 from drift_formula.distributions.support import Bounded, Counts, Levels, Positive, Support
-from drift_formula.engine.design.binning import EXACT_ROWS
-from drift_formula.engine.design.quantile_scale import QuantileScale, tally
+from drift_formula.engine.design.quantile_scale import EXACT_ROWS, QuantileScale, tally
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.optimise.monotone import Monotone
 from drift_formula.families.transformation.likelihood import ABOVE, BETWEEN, EXACT, UNKNOWN, Bounds
 from drift_formula.flows.flow import Flow
 from drift_formula.flows.shapes import Bernstein, Line, MonotoneNetwork, Shape, Thresholds
 from drift_formula.limits import check_coefficients
-from drift_formula.terms.flow_term import FlowTerm
-from drift_formula.terms.term import mean_and_sd
+from drift_formula.terms.term import FlowTerm, mean_and_sd
 
 ROUGHNESS = 1.5  # power of the first-difference penalty on the flow's log slopes
 # A plain polynomial follows a log-normal of log sd 0.6, whose quantile plot loses this correlation.

@@ -11,14 +11,19 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.design.binning import EXACT_ROWS, Bins, bin_codes
 from drift_formula.engine.design.by_stratum import ByStratum
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
-from drift_formula.engine.design.quantile_scale import QuantileScale, tally
+from drift_formula.engine.design.quantile_scale import (
+    EXACT_ROWS,
+    Bins,
+    QuantileScale,
+    bin_codes,
+    tally,
+)
 from drift_formula.engine.device import REAL, real, whole
 from drift_formula.families.transformation.likelihood import EXACT, Bounds
 from drift_formula.flows.flow import Flow
-from drift_formula.terms.flow_term import FlowTerm
+from drift_formula.terms.term import FlowTerm
 
 FEW_STRATA = 3  # whose zeros cost less to multiply than to leave out
 # Rounding the ends of a time at risk adds to the score a variance of about a sixth of the hazard

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset
-from drift_formula.engine.design.collinearity import independent
 from drift_formula.engine.design.layout import Placed
 from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.device import real
 from drift_formula.engine.mixed.marginal import Marginal
 from drift_formula.engine.objective import Objective
+from drift_formula.engine.optimise.linear_algebra import independent
 from drift_formula.engine.optimise.newton import Newton
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.exceptions import DataError

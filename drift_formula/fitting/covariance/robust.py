@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drift_formula.engine.design.binning import EXACT_ROWS, bin_codes
 from drift_formula.engine.design.matrix import Columns
-from drift_formula.engine.design.quantile_scale import QuantileScale, tally
+from drift_formula.engine.design.quantile_scale import EXACT_ROWS, QuantileScale, bin_codes, tally
 from drift_formula.engine.device import real, whole
 from drift_formula.engine.optimise.linear_algebra import cholesky, restrict, ridged, solve
 from drift_formula.engine.optimise.optimiser import Estimate

@@ -17,7 +17,7 @@ from drift_formula.engine.optimise.linear_algebra import cholesky, inverse, rest
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.networks.neighbours import Neighbour, Neighbours
 from drift_formula.terms.deep import Deep
-from drift_formula.terms.network_inputs import Features
+from drift_formula.terms.inputs import Features
 from drift_formula.terms.predictor import Predictor
 
 # Each member averages over at least so many rows, and is evaluated at about so many points, for

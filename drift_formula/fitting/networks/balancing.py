@@ -19,7 +19,7 @@ from torch import Tensor
 from drift_formula.engine.device import REAL
 from drift_formula.limits import MAX_BUILTIN_ARRAY
 from drift_formula.terms.deep import Ensemble
-from drift_formula.terms.network_inputs import Features
+from drift_formula.terms.inputs import Features
 from drift_formula.terms.user_network import Modules
 
 

@@ -16,7 +16,7 @@ from drift_formula.engine.optimise.adam import minimise
 from drift_formula.fitting.networks.sampling_units import SamplingUnits
 from drift_formula.terms.builtin_network import Perceptrons
 from drift_formula.terms.deep import Ensemble
-from drift_formula.terms.network_inputs import Features, NetworkInputs, ScaledInputs
+from drift_formula.terms.inputs import Features, NetworkInputs, ScaledInputs
 
 LEARNING_RATE = 0.01
 MODULE_LEARNING_RATE = 0.005  # lower, as a user's module may be deep or pretrained

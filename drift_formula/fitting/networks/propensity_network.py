@@ -18,7 +18,7 @@ from drift_formula.fitting.networks.neighbours import Neighbour
 from drift_formula.limits import MAX_BUILTIN_ARRAY
 from drift_formula.terms.builtin_network import Perceptrons
 from drift_formula.terms.deep import ACTIVATION, COPIES, Deep, Ensemble, array_size
-from drift_formula.terms.network_inputs import NetworkInputs, ScaledInputs
+from drift_formula.terms.inputs import NetworkInputs, ScaledInputs
 from drift_formula.terms.user_network import Modules
 
 # This network is smaller than the first and gives up sooner, as its error matters only in a

@@ -20,11 +20,11 @@ from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.networks.average_effects import AverageEffects
 from drift_formula.fitting.networks.neighbours import Neighbours
 from drift_formula.formula.spelling import listing
+from drift_formula.terms.basis import HiddenLayer, NetworkFeatures
 from drift_formula.terms.deep import Deep
-from drift_formula.terms.features import HiddenLayer, NetworkFeatures
+from drift_formula.terms.learnt_units import Surface
 from drift_formula.terms.smooth import Smooth, centring_bins
 from drift_formula.terms.term import Block
-from drift_formula.terms.trained_surface import Surface
 
 # By a term's number of variables. The paper has 64-64-31, and 5 more units for a surface.
 TERM_UNITS = {1: (64, 64, 32), 2: (64, 64, 5)}

@@ -10,17 +10,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from drift_formula.engine.design.binning import Bins
+from drift_formula.engine.design.quantile_scale import Bins
 from drift_formula.engine.optimise.adam import minimise
 from drift_formula.engine.optimise.linear_algebra import solve
 from drift_formula.engine.optimise.penalty import STIFFEST, Penalties
 from drift_formula.engine.optimise.working_model import WorkingModel
-from drift_formula.terms.features import HiddenLayer, NetworkFeatures
-from drift_formula.terms.learnt_units import Units, candidates
+from drift_formula.terms.basis import HiddenLayer, NetworkFeatures
+from drift_formula.terms.learnt_units import Surface, Units, candidates
 from drift_formula.terms.radial import Radial
 from drift_formula.terms.smooth import Learnt, ScaledBins, Smooth
 from drift_formula.terms.term import Block
-from drift_formula.terms.trained_surface import Surface
 
 MOST_UNITS = 6
 # By the number of variables: bins along each axis, and the log evidence that a unit must bring.

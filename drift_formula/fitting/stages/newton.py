@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from drift_formula.data import Encoder
-from drift_formula.engine.design.binning import EXACT_ROWS
+from drift_formula.engine.design.quantile_scale import EXACT_ROWS
 from drift_formula.engine.mixed.marginal import Marginal
 from drift_formula.engine.optimise.optimiser import Estimate, Start, approach, maximise
 from drift_formula.engine.row_sum import RowSum
