@@ -84,7 +84,7 @@ class MatchedSets(Stratified):
         return Levels(2)
 
     def conditional(
-        self, rows: Dataset, predictors: Predictors, own: Tensor
+        self, rows: Dataset, predictors: Predictors, family_params: Tensor
     ) -> PredictiveDistribution:
         return LocationOnly(self.support, predictors)
 

@@ -86,24 +86,24 @@ class ProportionalHazards(Stratified):
         return EventTimes(-math.inf if (self._event_times[:1] < 0).any() else 0.0)
 
     def conditional(
-        self, rows: Dataset, predictors: Predictors, own: Tensor
+        self, rows: Dataset, predictors: Predictors, family_params: Tensor
     ) -> PredictiveDistribution:
         assert self.baseline is not None
         strata = strata_codes(self.flow_terms, rows)
-        hazards = self.baseline.cumulative(own)
+        hazards = self.baseline.cumulative(family_params)
         return Stepped(self.support, predictors, self.baseline, self._event_times, strata, *hazards)
 
     def watched(
         self,
-        conditional: PredictiveDistribution,
+        distribution: PredictiveDistribution,
         rows: Dataset,
-        own: Tensor,
+        family_params: Tensor,
         span: slice,
         tape: Tape,
     ) -> PredictiveDistribution:
-        assert isinstance(conditional, Stepped)
+        assert isinstance(distribution, Stepped)
         tape.steps = self.baseline
-        return replace(conditional, tape=tape)
+        return replace(distribution, tape=tape)
 
     def refusal(self, quantity: str) -> str:
         if quantity == "mean":

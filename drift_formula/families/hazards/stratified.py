@@ -10,9 +10,9 @@ from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder
 from drift_formula.engine.design.matrix import Columns
-from drift_formula.engine.device import REAL
 from drift_formula.engine.row_sum import Likelihood
 from drift_formula.families.family import Family
+from drift_formula.families.family_params import intercept_and_dummies
 from drift_formula.formula.spelling import quoted
 from drift_formula.storage.forms import Form
 from drift_formula.terms.saved_terms import Terms
@@ -33,7 +33,7 @@ class Stratified(Family):
         "among the rows that are compared, in one stratum and at one time, they are constant or "
         "collinear with earlier terms"
     )
-    flow_terms: tuple[FlowTerm, ...]
+    flow_terms: tuple[FlowTerm, ...] = ()
 
     def partial_likelihood(self, rows: Dataset) -> Family:
         return self
@@ -48,16 +48,11 @@ class Stratified(Family):
 
     def constants(self, rows: Dataset) -> list[Columns]:
         few = (term for term in self.flow_terms if term.count <= _MOST_CONSTANTS)
-        strata = [Columns.dummies(term.codes(rows), term.count) for term in few]
-        return [Columns.of(torch.ones(len(rows), 1, dtype=REAL)), *strata]
+        return intercept_and_dummies(few, rows)
 
     @property
     def holds_intercept(self) -> bool:
         return True
-
-    @property
-    def varies_with(self) -> tuple[FlowTerm, ...]:
-        return self.flow_terms
 
     def uninformative(self, marked: np.ndarray, lack: str) -> Iterator[str]:
         """A caution that names the marked strata, if there are any."""

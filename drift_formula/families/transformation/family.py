@@ -14,7 +14,7 @@ from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.distributions.parameters import SCALE
 from drift_formula.distributions.standard import BASES, Base
 from drift_formula.distributions.support import Levels, Support
-from drift_formula.engine.design.matrix import Columns, DesignMatrix
+from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.design.quantile_scale import tally
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.optimise.monotone import Monotone
@@ -22,7 +22,7 @@ from drift_formula.engine.optimise.penalty import STIFFEST
 from drift_formula.engine.row_sum import Predictors
 from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.family import Family, FitState, Hidden, Ratio, Setup
+from drift_formula.families.family import Family, FitState, HiddenWeights, Ratio, Setup
 from drift_formula.families.hazards.proportional_hazards import ProportionalHazards
 from drift_formula.families.transformation.checks import (
     latent_offset,
@@ -70,7 +70,7 @@ def _starting_log_scale(flow: Flow, base: Base) -> float:
 
 @dataclass(frozen=True)
 class Transformation(Family):
-    """The own parameters give a flow for each combination of the ``flow_terms``' weights.
+    """The family_params parameters give a flow for each combination of the ``flow_terms``' weights.
 
     A fixed flow is the standardised response itself and has no parameters: the location and the
     scale have intercepts instead.
@@ -82,8 +82,8 @@ class Transformation(Family):
         "monotone": MONOTONE,
     }
     flow: Flow
-    flow_terms: tuple[FlowTerm, ...]
     monotone: Monotone
+    flow_terms: tuple[FlowTerm, ...] = ()
 
     @classmethod
     def intercepts(cls, encoder: Encoder) -> dict[str, bool]:
@@ -98,18 +98,21 @@ class Transformation(Family):
         flow, weights = choose_flow(sample, flow_terms)
         if _is_fixed(encoder):
             intercepts = {"scale": _starting_log_scale(flow, BASES[model.base])}
-            return Setup(cls(model, flow, (), Monotone.free(0)), intercepts=intercepts)
+            return Setup(cls(model, flow, Monotone.free(0)), intercepts=intercepts)
         monotone, penalties = parametrise(flow.shape, flow_terms)
         free = model.free_flow and not any(term.smooth for term in flow_terms)
-        family, ceiling = cls(model, flow, flow_terms, monotone), FREE_FLOW if free else STIFFEST
+        family = cls(model, flow, monotone, flow_terms)
+        ceiling = FREE_FLOW if free else STIFFEST
         return Setup(family, monotone.parameters(weights), penalties, ceiling)
 
-    def for_adam(self, setup: Setup, rows: Dataset, seed: torch.Generator) -> tuple[Setup, Hidden]:
+    def for_adam(
+        self, setup: Setup, rows: Dataset, seed: torch.Generator
+    ) -> tuple[Setup, HiddenWeights]:
         """A monotone network becomes the paper's, with random weights that are all trained."""
         bounds, flow = Bounds.of(rows.outcomes), self.flow
         stretch = flow.log_stretch(bounds.points["first"]).where(bounds.kind == EXACT, 0.0)
         if not isinstance(flow.shape, MonotoneNetwork):
-            return setup, Hidden(stretch)
+            return setup, HiddenWeights(stretch)
         shape = MonotoneNetwork.random(flow.spacing, self.model.units or PAPER_UNITS, seed)
         flow, (monotone, penalties) = (
             replace(flow, shape=shape),
@@ -117,8 +120,8 @@ class Transformation(Family):
         )
         shares = mixing(self.flow_terms, rows).expand(len(rows), -1)
 
-        def predictors(own: Tensor, chosen: Tensor) -> Predictors:
-            weights = shares[chosen] @ monotone.weights(own).view(-1, shape.size)
+        def predictors(family_params: Tensor, chosen: Tensor) -> Predictors:
+            weights = shares[chosen] @ monotone.weights(family_params).view(-1, shape.size)
 
             def evaluate(y: Tensor) -> Iterator[Tensor]:
                 found = flow.evaluate(flow.standardise(y[None, chosen]), weights[None])
@@ -128,7 +131,9 @@ class Transformation(Family):
 
         start = monotone.parameters(monotone.positive.to(REAL))
         setup = Setup(replace(self, flow=flow, monotone=monotone), start, penalties, setup.ceiling)
-        return setup, Hidden(stretch, (*shape.weights, *shape.biases), shape.weights, predictors)
+        return setup, HiddenWeights(
+            stretch, (*shape.weights, *shape.biases), shape.weights, predictors
+        )
 
     def response_basis(self, setup: Setup, rows: Dataset) -> ResponseBasis:
         if self.model.sign < 0:
@@ -164,10 +169,6 @@ class Transformation(Family):
     def designs(self, rows: Dataset) -> dict[str, DesignMatrix]:
         return flow_designs(self.flow, self.flow_terms, not self.holds_intercept, rows)
 
-    def constants(self, rows: Dataset) -> list[Columns]:
-        strata = [Columns.dummies(t.codes(rows), t.count) for t in self.flow_terms if not t.smooth]
-        return [Columns.of(torch.ones(len(rows), 1, dtype=REAL)), *strata] * self.holds_intercept
-
     @property
     def transform(self) -> Monotone:
         return self.monotone
@@ -175,10 +176,6 @@ class Transformation(Family):
     @property
     def holds_intercept(self) -> bool:
         return len(self.monotone.positive) > 0
-
-    @property
-    def varies_with(self) -> tuple[FlowTerm, ...]:
-        return self.flow_terms
 
     def unit(self, part: str) -> float:
         if part != "location":
@@ -195,22 +192,27 @@ class Transformation(Family):
         return self.flow.support
 
     def conditional(
-        self, rows: Dataset, predictors: Predictors, own: Tensor
+        self, rows: Dataset, predictors: Predictors, family_params: Tensor
     ) -> PredictiveDistribution:
-        weights = own.new_tensor([0.0, 1.0]).expand(len(own), 1, 2)
+        weights = family_params.new_tensor([0.0, 1.0]).expand(len(family_params), 1, 2)
         if self.holds_intercept:
-            weights = self.monotone.weights(own).view(len(own), -1, self.flow.shape.size)
+            weights = self.monotone.weights(family_params).view(
+                len(family_params), -1, self.flow.shape.size
+            )
             weights = mixing(self.flow_terms, rows) @ weights
         base = BASES[self.model.base]
         return Transformed(self.support, predictors, base, self.flow, weights)
 
-    def perturbed(self, own: Tensor, steps: Tensor) -> Tensor:
+    def perturbed(self, family_params: Tensor, steps: Tensor) -> Tensor:
         """The flows still increase: a weight that the data barely fix is kept within 90% of its
         estimate on either side. The constants make up for that at the middle of the response."""
         if not self.holds_intercept:
             return steps
-        monotone, middle = self.monotone, self.flow.shape.basis(own.new_zeros(()))[0]
-        weights, wanted = monotone.weights(own), steps @ monotone.jacobian(own).T
+        monotone, middle = self.monotone, self.flow.shape.basis(family_params.new_zeros(()))[0]
+        weights, wanted = (
+            monotone.weights(family_params),
+            steps @ monotone.jacobian(family_params).T,
+        )
         reach = (0.9 * weights).abs().clamp(min=1e-300)
         change = torch.where(monotone.positive, reach * (wanted / reach).tanh(), wanted)
         missed = (wanted - change).view(len(steps), -1, len(middle)) @ middle
@@ -219,18 +221,18 @@ class Transformation(Family):
 
     def watched(
         self,
-        conditional: PredictiveDistribution,
+        distribution: PredictiveDistribution,
         rows: Dataset,
-        own: Tensor,
+        family_params: Tensor,
         span: slice,
         tape: Tape,
     ) -> PredictiveDistribution:
         if not self.holds_intercept:
-            return conditional
-        assert isinstance(conditional, Transformed)
-        through = span, mixing(self.flow_terms, rows), self.monotone.jacobian(own)
-        weights = tape.watch(conditional.weights.expand(1, len(rows), -1), *through)
-        return replace(conditional, weights=weights)
+            return distribution
+        assert isinstance(distribution, Transformed)
+        through = span, mixing(self.flow_terms, rows), self.monotone.jacobian(family_params)
+        weights = tape.watch(distribution.weights.expand(1, len(rows), -1), *through)
+        return replace(distribution, weights=weights)
 
     def cut_points(self, levels: tuple[str, ...]) -> tuple[list[str], Tensor] | None:
         blended = any(term.smooth for term in self.flow_terms)
