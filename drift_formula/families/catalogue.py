@@ -1,9 +1,8 @@
 """The family of each model."""
 
 from drift_formula.families.family import Family
-from drift_formula.families.hazards.fine_gray import FineGray
-from drift_formula.families.hazards.matched_sets import MatchedSets
-from drift_formula.families.hazards.proportional_hazards import ProportionalHazards
+from drift_formula.families.hazards.conditional_logistic import MatchedSets
+from drift_formula.families.hazards.proportional_hazards import FineGray, ProportionalHazards
 from drift_formula.families.parametric.family import Parametric
 from drift_formula.families.transformation.family import Transformation
 from drift_formula.formula.models import ModelSpec

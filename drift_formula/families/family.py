@@ -18,11 +18,11 @@ from drift_formula.engine.device import REAL
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.optimise.penalty import STIFFEST
 from drift_formula.engine.row_sum import Likelihood, Predictors, RowSum
-from drift_formula.families.checks import FitState as FitState
-from drift_formula.families.checks import Ratio as Ratio
-from drift_formula.families.checks import Reporting
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family_params import FamilyParams
+from drift_formula.families.reporting import FitState as FitState
+from drift_formula.families.reporting import Ratio as Ratio
+from drift_formula.families.reporting import Reporting
 from drift_formula.flows.response_basis import ResponseBasis
 from drift_formula.formula.models import ModelSpec
 from drift_formula.storage.forms import Form

@@ -15,15 +15,15 @@ from torch import Tensor
 from drift_formula.data.dataset import Dataset, Response
 from drift_formula.data.rounding import tied_together, with_tied_times
 from drift_formula.engine.design.layout import VARYING
-from drift_formula.engine.design.matrix import Columns, DesignMatrix
+from drift_formula.engine.design.matrix import Columns, DesignMatrix, Rows
 from drift_formula.engine.design.quantile_scale import EXACT_ROWS
 from drift_formula.engine.device import whole
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDerivatives, RowSum
 from drift_formula.engine.survival.partial_likelihood import Episodes
-from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.families.distribution import PredictiveDistribution, search_columns
 from drift_formula.families.family import Family
-from drift_formula.families.hazards.distribution import Spliced
+from drift_formula.families.hazards.distribution import QUANTILE_SLACK, Derived
 from drift_formula.families.transformation.distribution import Transformed
 from drift_formula.families.transformation.flow_design import row_products
 from drift_formula.families.transformation.likelihood import Bounds
@@ -127,6 +127,69 @@ class Added(Likelihood):
 
         by_name = {name: gradient[name.removeprefix(VARYING)] for name in eta}
         return RowDerivatives(values, by_name, spread(information), spread(excess))
+
+
+@dataclass(frozen=True)
+class Spliced(Derived):
+    """In each period the location gains the row's ``loadings`` times the basis there."""
+
+    interpolates: ClassVar[bool] = True
+    periods: Periods
+    loadings: Tensor
+
+    @property
+    def effort(self) -> int:
+        return self.inner.effort + len(self.periods.table)
+
+    def take(self, rows: Rows) -> "Spliced":
+        return Spliced.of(self.inner.take(rows), self.periods, self.loadings[:, rows])
+
+    def with_predictors(self, predictors: Predictors) -> "Spliced":
+        return Spliced.of(self.inner.with_predictors(predictors), self.periods, self.loadings)
+
+    def at_draws(self, draws: Tensor) -> "Spliced":
+        loadings = self.loadings[draws, torch.arange(len(self))][None]
+        return Spliced.of(self.inner.at_draws(draws), self.periods, loadings)
+
+    def shape_parameters(self) -> list[Tensor]:
+        return [self.loadings[0], *self.inner.shape_parameters()]
+
+    def _pieces(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Each period's hazard ratio, and the inner and own cumulative hazards at its start."""
+        ratios = (-self.periods.table @ self.loadings.mT).clamp(-300, 300).exp()
+        inner = self.inner.hazards(self.periods.cuts[:, None]).clamp(max=1e150)
+        inner = torch.nn.functional.pad(inner, (0, 0, 1, 0))
+        own = (ratios[:, :-1] * inner.diff(dim=1)).cumsum(1)
+        return ratios, inner, torch.nn.functional.pad(own, (0, 0, 1, 0))
+
+    def _period(self, y: Tensor) -> Tensor:
+        periods = torch.bucketize(self.snapped(y).contiguous(), self.periods.cuts)
+        return periods.expand(len(self.location), -1, len(self))
+
+    def hazards(self, y: Tensor) -> Tensor:
+        period = self._period(y)
+        ratio, inner, own = (each.gather(1, period) for each in self._pieces())
+        return own + ratio * (self.inner.hazards(y) - inner)
+
+    def log_rates(self, y: Tensor) -> Tensor:
+        shifts = (self.periods.table @ self.loadings.mT).gather(1, self._period(y))
+        return self.inner.log_rates(y) - shifts
+
+    def at_latent(self, z: Tensor) -> Tensor:
+        if len(self.location) > 1:
+            return super().at_latent(z)
+        goal = z.exp().expand(-1, len(self)) * (1 - QUANTILE_SLACK)
+        pieces = [each[0] for each in self._pieces()]
+        period = search_columns(pieces[2][1:], goal)
+        ratio, inner, own = (each.gather(0, period) for each in pieces)
+        # Under a huge ratio the rest is lost in the sum, yet it lies past the period's start.
+        rest = ((goal - own) / ratio).maximum(2 * QUANTILE_SLACK * inner)
+        return self.inner.at_latent((inner + rest).log())
+
+    def knots(self) -> Tensor:
+        knots = self.inner.knots()
+        cuts = self.periods.cuts[:, None].expand(-1, knots.shape[1])
+        return knots if self.support.steps else torch.cat([knots, cuts]).sort(0).values
 
 
 def varied(

@@ -7,7 +7,7 @@ from torch import Tensor
 from drift_formula.data import Dataset
 from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.hazards.competing_risks import Competing
+from drift_formula.families.hazards.distribution import Competing
 from drift_formula.fitting.fit import Fit
 
 

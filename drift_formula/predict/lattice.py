@@ -15,7 +15,7 @@ from torch import Tensor
 from drift_formula.distributions.support import Levels
 from drift_formula.engine.device import real, whole
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.hazards.competing_risks import Competing
+from drift_formula.families.hazards.distribution import Competing
 
 _STENCIL = np.arange(-2.0, 4.0)
 # A distribution changes little while its location moves by much less than its sigma.

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -13,12 +14,13 @@ from drift_formula.data.rounding import snap_to
 from drift_formula.distributions.standard import BASES, Base, log1mexp
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.row_sum import Predictors
 from drift_formula.engine.tape import Tape
-from drift_formula.families.distribution import PredictiveDistribution, mix
+from drift_formula.families.distribution import (
+    PredictiveDistribution,
+    accumulate,
+    mix,
+)
 from drift_formula.families.hazards.step_baseline import StepBaseline
-from drift_formula.families.integrals import search_columns
-from drift_formula.flows.response_basis import Periods
 
 D = TypeVar("D", bound="Derived")
 NO_MEAN = (
@@ -29,7 +31,8 @@ NO_DENSITY = (
     "A step baseline has no density or hazard rate, and so no likelihood for single rows. Ask for "
     'which="cumhazard" or "survival", or use cox, whose baseline is smooth.'
 )
-_SLACK = 1e-12  # so that a step's own probability reaches it, in spite of rounding
+_SPLITS = 6  # of each stretch between the knots of smooth hazards
+QUANTILE_SLACK = 1e-12  # so that a step's own probability reaches it, in spite of rounding
 
 
 def _ordered(bits: Tensor) -> Tensor:
@@ -57,7 +60,10 @@ class Hazards(PredictiveDistribution):
 
     def at_latent(self, z: Tensor) -> Tensor:
         """Numbers are ordered as their bits are, so bisecting those is exact."""
-        goal, (least, most) = z.exp().expand(-1, len(self)) * (1 - _SLACK), self.support.limits
+        goal, (least, most) = (
+            z.exp().expand(-1, len(self)) * (1 - QUANTILE_SLACK),
+            self.support.limits,
+        )
         low, high = (_ordered(torch.full_like(goal, y).view(torch.int64)) for y in (least, most))
         low = low - 1
         for _ in range(64):
@@ -138,7 +144,7 @@ class Stepped(Hazards):
     def at_latent(self, z: Tensor) -> Tensor:
         if len(self.location) > 1:
             return super().at_latent(z)
-        goal = (z - self._log_risks[0]).exp() * (1 - _SLACK)
+        goal = (z - self._log_risks[0]).exp() * (1 - QUANTILE_SLACK)
         return self.baseline.reaching(self.strata, goal).masked_fill(
             goal <= 0, self.support.limits[0]
         )
@@ -217,69 +223,6 @@ class Derived(Hazards):
 
 
 @dataclass(frozen=True)
-class Spliced(Derived):
-    """In each period the location gains the row's ``loadings`` times the basis there."""
-
-    interpolates: ClassVar[bool] = True
-    periods: Periods
-    loadings: Tensor
-
-    @property
-    def effort(self) -> int:
-        return self.inner.effort + len(self.periods.table)
-
-    def take(self, rows: Rows) -> "Spliced":
-        return Spliced.of(self.inner.take(rows), self.periods, self.loadings[:, rows])
-
-    def with_predictors(self, predictors: Predictors) -> "Spliced":
-        return Spliced.of(self.inner.with_predictors(predictors), self.periods, self.loadings)
-
-    def at_draws(self, draws: Tensor) -> "Spliced":
-        loadings = self.loadings[draws, torch.arange(len(self))][None]
-        return Spliced.of(self.inner.at_draws(draws), self.periods, loadings)
-
-    def shape_parameters(self) -> list[Tensor]:
-        return [self.loadings[0], *self.inner.shape_parameters()]
-
-    def _pieces(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Each period's hazard ratio, and the inner and own cumulative hazards at its start."""
-        ratios = (-self.periods.table @ self.loadings.mT).clamp(-300, 300).exp()
-        inner = self.inner.hazards(self.periods.cuts[:, None]).clamp(max=1e150)
-        inner = torch.nn.functional.pad(inner, (0, 0, 1, 0))
-        own = (ratios[:, :-1] * inner.diff(dim=1)).cumsum(1)
-        return ratios, inner, torch.nn.functional.pad(own, (0, 0, 1, 0))
-
-    def _period(self, y: Tensor) -> Tensor:
-        periods = torch.bucketize(self.snapped(y).contiguous(), self.periods.cuts)
-        return periods.expand(len(self.location), -1, len(self))
-
-    def hazards(self, y: Tensor) -> Tensor:
-        period = self._period(y)
-        ratio, inner, own = (each.gather(1, period) for each in self._pieces())
-        return own + ratio * (self.inner.hazards(y) - inner)
-
-    def log_rates(self, y: Tensor) -> Tensor:
-        shifts = (self.periods.table @ self.loadings.mT).gather(1, self._period(y))
-        return self.inner.log_rates(y) - shifts
-
-    def at_latent(self, z: Tensor) -> Tensor:
-        if len(self.location) > 1:
-            return super().at_latent(z)
-        goal = z.exp().expand(-1, len(self)) * (1 - _SLACK)
-        pieces = [each[0] for each in self._pieces()]
-        period = search_columns(pieces[2][1:], goal)
-        ratio, inner, own = (each.gather(0, period) for each in pieces)
-        # Under a huge ratio the rest is lost in the sum, yet it lies past the period's start.
-        rest = ((goal - own) / ratio).maximum(2 * _SLACK * inner)
-        return self.inner.at_latent((inner + rest).log())
-
-    def knots(self) -> Tensor:
-        knots = self.inner.knots()
-        cuts = self.periods.cuts[:, None].expand(-1, knots.shape[1])
-        return knots if self.support.steps else torch.cat([knots, cuts]).sort(0).values
-
-
-@dataclass(frozen=True)
 class Given(Derived):
     """Of rows that are known to exceed ``start``. A mixture is conditioned as a whole."""
 
@@ -321,3 +264,68 @@ class Given(Derived):
         )
         found = (after - before) * (-self.inner.logsf(self.start)).exp()
         return found.clamp(0, 1) * (y > self.start)
+
+
+@dataclass(frozen=True)
+class Competing(Derived):
+    """``inner`` is the first of the ``causes``."""
+
+    causes: tuple[PredictiveDistribution, ...]
+
+    @classmethod
+    def of(cls, inner: PredictiveDistribution, *own: Any) -> "Competing":
+        """The support is the widest of the causes', of which only some may occur before 0."""
+        found = super().of(inner, *own)
+        supports = (cause.support for cause in (inner, *found.causes))
+        return replace(found, support=min(supports, key=lambda support: support.limits[0]))
+
+    @property
+    def effort(self) -> int:
+        return sum(cause.effort for cause in self.causes)
+
+    def take(self, rows: Rows) -> "Competing":
+        causes = tuple(cause.take(rows) for cause in self.causes)
+        return Competing.of(causes[0], causes)
+
+    def hazards(self, y: Tensor) -> Tensor:
+        return reduce(torch.add, (cause.hazards(y) for cause in self.causes))
+
+    def snapped(self, y: Tensor) -> Tensor:
+        return reduce(lambda values, cause: cause.snapped(values), self.causes, y)
+
+    def log_rates(self, y: Tensor) -> Tensor:
+        return torch.stack([cause.log_rates(y) for cause in self.causes]).logsumexp(0)
+
+    def knots(self) -> Tensor:
+        each = [cause.knots() for cause in self.causes]
+        width = max(knots.shape[1] for knots in each)
+        return torch.cat([knots.expand(-1, width) for knots in each]).sort(0).values
+
+    def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
+        found = Hazards.moment(self, order, about)
+        with torch.no_grad():
+            endless = torch.stack([c.moment(order, about).isinf() for c in self.causes]).all(0)
+        return found.masked_fill(endless, math.inf)
+
+    def incidence(self, y: Tensor, cause: int) -> Tensor:
+        """The rows lost in a stretch are shared as the causes' hazards in it are.
+
+        So all incidences and survival add up to 1, and for steps this is the matrix exponential.
+        """
+
+        def piece(start: Tensor, end: Tensor) -> Tensor:
+            before, after = (
+                torch.stack([each.hazards(t).clamp(max=1e300) for each in self.causes])
+                for t in (start, end)
+            )
+            rises = (after - before).clamp(min=0)
+            total = rises.sum(0).clamp(min=1e-100)
+            return ((-before.sum(0)).exp() * -(-total).expm1() / total * rises[cause]).mean(0)
+
+        knots = self.knots()
+        if not self.support.steps:
+            steps = torch.arange(_SPLITS, dtype=REAL)[:, None] / _SPLITS
+            logs = knots.clamp(min=1e-300).log()
+            finer = (logs[:-1, None] + steps * logs.diff(dim=0)[:, None]).flatten(0, 1).exp()
+            knots = torch.cat([0 * knots[:1] - 1e-300, finer])
+        return accumulate(knots, y, piece)

@@ -7,25 +7,37 @@ from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder, Sample
-from drift_formula.data.rounding import tied_ranks
+from drift_formula.data.rounding import tied_ranks, tied_together
 from drift_formula.distributions.support import EventTimes, Support
+from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.objective import Objective
-from drift_formula.engine.row_sum import Predictors, RowSum
+from drift_formula.engine.row_sum import Likelihood, Predictors, RowSum
 from drift_formula.engine.survival.partial_likelihood import PartialLikelihood
 from drift_formula.engine.survival.risk_sets import RiskSets
+from drift_formula.engine.survival.subdistribution import FEWEST_ROWS, Subdistribution
 from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.family import FitState, Ratio, Setup
+from drift_formula.families.family import Family, FitState, Ratio, Setup
+from drift_formula.families.family_params import intercept_and_dummies
 from drift_formula.families.hazards.distribution import NO_DENSITY, NO_MEAN, Stepped
 from drift_formula.families.hazards.step_baseline import SAVED_BASELINE, StepBaseline, last_times
-from drift_formula.families.hazards.stratified import Stratified, strata_codes
 from drift_formula.families.varying_effects import periods_of
 from drift_formula.flows.response_basis import ResponseBasis
+from drift_formula.formula.spelling import quoted
 from drift_formula.storage.forms import PLAIN, Form
+from drift_formula.terms.saved_terms import Terms
 from drift_formula.terms.term import FlowTerm
+
+_MOST_CONSTANTS = 1000  # strata, whose square is the size of the check on new rows' collinearity
+
+
+def strata_codes(terms: tuple[FlowTerm, ...], rows: Dataset) -> Tensor:
+    """Each row's stratum, or one code for all."""
+    return terms[0].codes(rows) if terms else torch.zeros(1, dtype=torch.int64)
 
 
 def risk_sets(rows: Dataset, strata: tuple[FlowTerm, ...], ties: str) -> RiskSets:
@@ -36,6 +48,45 @@ def risk_sets(rows: Dataset, strata: tuple[FlowTerm, ...], ties: str) -> RiskSet
     times, ranks = tied_ranks(time if response.entry is None else np.append(time, response.entry))
     entered = None if response.entry is None else ranks[len(time) :]
     return RiskSets.of(times, entered, ranks[: len(time)], event, codes, rows.weights, ties)
+
+
+@dataclass(frozen=True)
+class Stratified(Family):
+    saved: ClassVar[dict[str, Form]] = {"flow_terms": Terms(of_flow=True)}
+    collinearity: ClassVar[str] = (
+        "among the rows that are compared, in one stratum and at one time, they are constant or "
+        "collinear with earlier terms"
+    )
+    flow_terms: tuple[FlowTerm, ...] = ()
+
+    def partial_likelihood(self, rows: Dataset) -> Family:
+        return self
+
+    @classmethod
+    def intercepts(cls, encoder: Encoder) -> dict[str, bool]:
+        return {"location": False, "scale": False}
+
+    def likelihood(self, rows: Dataset, flexible: bool = False, share: float = 1.0) -> Likelihood:
+        """No row has one of its own."""
+        return Likelihood()
+
+    def constants(self, rows: Dataset) -> list[Columns]:
+        few = (term for term in self.flow_terms if term.count <= _MOST_CONSTANTS)
+        return intercept_and_dummies(few, rows)
+
+    @property
+    def holds_intercept(self) -> bool:
+        return True
+
+    def uninformative(self, marked: np.ndarray, lack: str) -> Iterator[str]:
+        """A caution that names the marked strata, if there are any."""
+        for term in self.flow_terms if marked.any() else ():
+            names = quoted([term.names[j] for j in np.flatnonzero(marked)], 5)
+            yield (
+                f"{marked.sum():,} of the {term.count:,} strata of {term.label} "
+                f"{'has' if marked.sum() == 1 else 'have'} {lack}, and so no information on the "
+                f"effects: {names}."
+            )
 
 
 @dataclass(frozen=True)
@@ -138,4 +189,41 @@ class ProportionalHazards(Stratified):
         yield from self.uninformative(events == 0, "no event")
         yield from self.uninformative(
             (events > 0) & (np.bincount(codes, rows.weights) == 1), "one row"
+        )
+
+
+@dataclass(frozen=True)
+class FineGray(ProportionalHazards):
+    """Its distribution is that of the time to the cause, which is infinite after any other."""
+
+    needs_sandwich: ClassVar[bool] = True
+    quantities: ClassVar[tuple[str, ...] | None] = ("incidence", "cumhazard")
+    default_quantity: ClassVar[str] = "incidence"
+
+    def refusal(self, quantity: str) -> str:
+        return (
+            f"{self.model.name} models the incidence of cause {self.model.cause} alone, so it has "
+            f'no {quantity}. Ask for which="incidence", or fit a hazard for each cause with coxph.'
+        )
+
+    def objective(self, rows: Dataset, independent: RowSum) -> Objective:
+        response, sets = rows.outcomes, self._sets(rows)
+        censored = np.asarray(response.cause) == 0
+        return Subdistribution.of(independent, sets, tied_together(response.lower), censored)
+
+    @property
+    def description(self) -> str:
+        return f"subdistribution hazard of cause {self.model.cause}"
+
+    def location_effect(self, encoder: Encoder) -> str:
+        return "log subdistribution hazard ratio"
+
+    def ratios(self, encoder: Encoder) -> dict[str, Ratio]:
+        return {"subdistribution hazard ratio": Ratio()}
+
+    def notes(self, encoder: Encoder) -> Iterator[str]:
+        yield f"A positive effect raises the cumulative incidence of cause {self.model.cause}."
+        yield (
+            "Censoring is taken to depend on no covariate but strata, and on those only if they "
+            f"average {FEWEST_ROWS} rows. The weighted partial likelihood has no AIC."
         )

@@ -2,18 +2,20 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from drift_formula.data import Dataset, Encoder
+from drift_formula.data.dataset import Dataset
 from drift_formula.engine.device import real
-from drift_formula.families.checks import natural_range, spaced_rows
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import FitState
+from drift_formula.families.reporting import natural_range, spaced_rows
 from drift_formula.formula.models import ModelSpec
 
 RANGE_SHARE = 0.05  # fewer are the rows at the edge of any table, and cost the log-score little
+_UNSEEN = 0.1  # of the probability: every survival probability is lower by this share
 EXACT = 300  # the location's interquartile range in sigmas, at an R squared of about 0.99998
 
 
@@ -76,3 +78,21 @@ def _leaves_range(
         f"{label} is never {where}, yet the 95% prediction interval includes such values in "
         f"{affected:.0%} of the rows. {support_advice(model, low, high)}"
     )
+
+
+def before_first_entry(
+    predict: Callable[[Dataset], PredictiveDistribution], rows: Dataset
+) -> Iterator[str]:
+    """A caution, if much of the fitted probability lies where no row is at risk."""
+    entry = rows.outcomes.entry
+    if entry is None or np.isinf(first := entry.min()):
+        return
+    unseen = np.average(
+        predict(rows).logcdf(real([[first]]))[0].exp().numpy(), weights=rows.weights
+    )
+    if unseen > _UNSEEN:
+        yield (
+            f"No row is at risk before {first:.6g}, so the data cannot tell the {unseen:.0%} of "
+            "the probability that the fit puts there. Medians, means and survival probabilities "
+            f"rest on it: predict with given={first:.6g}, or count time from there."
+        )

@@ -25,11 +25,11 @@ from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import Family, FitState, HiddenWeights, Ratio, Setup
 from drift_formula.families.hazards.proportional_hazards import ProportionalHazards
 from drift_formula.families.transformation.checks import (
+    before_first_entry,
     latent_offset,
     learnt_density,
     support_advice,
 )
-from drift_formula.families.transformation.delayed_entry import before_first_entry
 from drift_formula.families.transformation.distribution import Transformed
 from drift_formula.families.transformation.flow_choice import choose_flow, parametrise
 from drift_formula.families.transformation.flow_design import (

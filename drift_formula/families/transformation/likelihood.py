@@ -16,6 +16,7 @@ curvatures by an interval's two ends grow as the inverse square of its width, an
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from itertools import combinations_with_replacement
 from typing import ClassVar
 
 import torch
@@ -25,10 +26,10 @@ from drift_formula.data.dataset import Response
 from drift_formula.distributions.standard import Base
 from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDerivatives
-from drift_formula.families.transformation.delayed_entry import information_at_risk
 
 _ENDS = ("first", "entry")  # the predictors from which the location is taken
 EXACT, ABOVE, BELOW, BETWEEN, UNKNOWN = range(5)
+_SHORTEST = 1e-6  # latent time at risk: below it rounding swamps m, and both terms vanish anyway
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,37 @@ def _by_interval(base: Base, z: Tensor, rise: Tensor, log_mass: Tensor) -> tuple
         ("first", "first"): bend,
         ("first", "rise"): late * slope - after,
         ("rise", "rise"): late * late - after,
+    }
+
+
+def information_at_risk(
+    base: Base, eta: Predictors, z: Predictors, precision: Tensor | float, event: Tensor
+) -> Pairs:
+    """For rows at risk from the latent ``entry`` to ``first``, by every pair of predictors."""
+    ends = z["first"], z["entry"]
+    logs = [base.logsf(end) for end in ends]
+    late, early = ((base.logpdf(end) - log).exp() for end, log in zip(ends, logs, strict=True))
+    exposed = (ends[0] - ends[1] > _SHORTEST) & (logs[1] - logs[0] > 1e-100)
+    exposure = (logs[1] - logs[0]).where(exposed, 1.0)
+
+    def by_predictor(first: Tensor, entry: Tensor) -> Predictors:
+        """A gradient, given that by the two latent values."""
+        return {
+            "location": -precision * (first + entry),
+            "scale": -first * ends[0] - entry * ends[1],
+            "first": precision * first,
+            "entry": precision * entry,
+            "slope": torch.zeros_like(first),
+        }
+
+    mean = by_predictor(late / exposure, -early / exposure)
+    gap = by_predictor(base.score(ends[0]) + late - late / exposure, early / exposure)
+    gap["scale"] = gap["scale"] - 1
+    if "slope" in eta:
+        gap["slope"] = 1 / eta["slope"].where(event, 1.0)
+    return {
+        (a, b): (exposure * mean[a] * mean[b] + event * gap[a] * gap[b]).where(exposed, 0.0)
+        for a, b in combinations_with_replacement([name for name in mean if name in eta], 2)
     }
 
 

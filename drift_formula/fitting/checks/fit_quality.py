@@ -14,9 +14,9 @@ from drift_formula.engine.device import real
 from drift_formula.engine.optimise.linear_algebra import step_in_errors
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.exceptions import DataWarning, warn
-from drift_formula.families.checks import natural_range, spaced_rows
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import FitState
+from drift_formula.families.reporting import natural_range, spaced_rows
 from drift_formula.fitting.fit import Fit, crossings
 from drift_formula.fitting.mixed import by_factor
 from drift_formula.fitting.model_design import ModelDesign

@@ -16,7 +16,7 @@ from drift_formula.engine.survival.conditional_logit import ConditionalLogit, Ro
 from drift_formula.exceptions import DataError
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import FitState, Ratio, Setup
-from drift_formula.families.hazards.stratified import Stratified, strata_codes
+from drift_formula.families.hazards.proportional_hazards import Stratified, strata_codes
 from drift_formula.limits import check_cells
 from drift_formula.terms.term import FlowTerm
 
