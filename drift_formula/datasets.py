@@ -41,20 +41,24 @@ _DISTRICTS = (
     "Yarrowfield and Westmoor",
 )
 _CENTRE = (45.0, 10.0)
-# Degrees in one city radius. Their ratio is the cosine of the latitude, so distances are true.
+# The city's radius in degrees of latitude and longitude. Their ratio is the cosine of the latitude,
+# so that distances are not distorted.
 _RADIUS = (0.14, 0.198)
 _CENSORED_AT = 600.0
 # The baseline is log-logistic, so that its hazard rises and falls and no Weibull model is true.
 _MEDIAN, _SHAPE = 320.0, 4.5
 
 _ORDER = np.arange(len(_DISTRICTS))
-# Seats on a sunflower spiral are evenly spread, and effects in this order have no spatial trend.
-_SEATS = np.sqrt((_ORDER + 0.5) / len(_ORDER)) * np.exp(1j * np.pi * (3 - np.sqrt(5)) * _ORDER)
+# District centres lie on a sunflower spiral, which spreads them evenly. In this order the district
+# effects have no spatial trend.
+_DISTRICT_CENTRES = np.sqrt((_ORDER + 0.5) / len(_ORDER)) * np.exp(
+    1j * np.pi * (3 - np.sqrt(5)) * _ORDER
+)
 _DISTRICT_EFFECTS = 0.35 * np.sin(_ORDER**2)
 
 
 def _boundary(angle: np.ndarray) -> np.ndarray:
-    """The distance from the centre to the city's edge."""
+    """Return the distance from the centre to the city's edge, in each direction."""
     waves = ((0.13, 2, 1.2), (0.12, 3, 0.5), (0.08, 5, 2.0), (0.04, 9, 0.0))
     return 1 + np.sum([size * np.sin(turns * angle + phase) for size, turns, phase in waves], 0)
 
@@ -80,7 +84,7 @@ def simulate_fire_calls(n: int = 5000, seed: int = 0) -> pd.DataFrame:
 
     See Also
     --------
-    fire_call_effects, fire_call_survival : The truth behind the calls.
+    fire_call_effects, fire_call_survival : The true effects and survival probabilities.
 
     Examples
     --------
@@ -90,14 +94,14 @@ def simulate_fire_calls(n: int = 5000, seed: int = 0) -> pd.DataFrame:
     """
     random = np.random.default_rng(seed)
     angle = random.uniform(0, 2 * np.pi, n)
-    # Calls are denser near the centre than the square root of a uniform would make them.
+    # An exponent of 0.5 would be uniform on the disc, so calls are denser near the centre.
     in_disc = random.uniform(size=n) ** 0.62 * np.exp(1j * angle)
     place = in_disc * _boundary(angle)
     nearest, distance = np.zeros(n, dtype=int), np.full(n, np.inf)
-    for position, seat in enumerate(_SEATS):
-        to_seat = np.abs(in_disc - seat)
-        nearest[to_seat < distance] = position
-        distance = np.minimum(distance, to_seat)
+    for position, centre in enumerate(_DISTRICT_CENTRES):
+        to_centre = np.abs(in_disc - centre)
+        nearest[to_centre < distance] = position
+        distance = np.minimum(distance, to_centre)
     by_day = random.uniform(size=n) < 0.5
     hour = np.where(by_day, random.normal(17, 4, n), random.uniform(0, 24, n)) % 24
     calls = pd.DataFrame(
@@ -116,20 +120,21 @@ def simulate_fire_calls(n: int = 5000, seed: int = 0) -> pd.DataFrame:
 
 
 def fire_call_effects(calls: pd.DataFrame) -> pd.DataFrame:
-    """The true log hazard ratios behind `simulate_fire_calls`.
+    """Return the true log hazard ratios of `simulate_fire_calls`.
 
-    A fit determines each effect up to a constant, so centre both before comparing.
+    Each effect is identified only up to a constant, so centre both before comparing.
 
     Parameters
     ----------
     calls : DataFrame
-        Any of ``hour``, ``lat`` with ``lon``, and ``district``. The result of ``partial_effect``
-        will do.
+        Any of the columns ``hour``, ``lat`` with ``lon``, and ``district``. The result of
+        ``partial_effect`` is accepted.
 
     Returns
     -------
     DataFrame
-        On the same index, those of ``hour``, ``place`` and ``district`` that the columns give.
+        The effects ``hour``, ``place`` and ``district``, as far as ``calls`` has their columns, on
+        the index of ``calls``.
 
     Examples
     --------
@@ -155,7 +160,7 @@ def fire_call_effects(calls: pd.DataFrame) -> pd.DataFrame:
 
 
 def fire_call_survival(calls: pd.DataFrame, time: float) -> pd.Series:
-    """The true probability that no engine has arrived after ``time`` seconds.
+    """Return the true probability that no engine has arrived after ``time`` seconds.
 
     Parameters
     ----------

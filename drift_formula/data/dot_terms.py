@@ -16,10 +16,10 @@ from drift_formula.data.table import has_column, raw_column
 from drift_formula.distributions.parameters import Prior
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.allowlist import columns_read
-from drift_formula.formula.constants import Context
-from drift_formula.formula.dots import DOT
+from drift_formula.formula.expansion import DOT
 from drift_formula.formula.expressions import display, quote, unquote
 from drift_formula.formula.models import parameters_of
+from drift_formula.formula.options import Context
 from drift_formula.formula.spec import Formula, Part, TermSpec
 from drift_formula.formula.spelling import listing
 from drift_formula.formula.term_kinds import KINDS, LINEAR, SHRUNK

@@ -26,15 +26,15 @@ from drift_formula.data.text import ISO_DATE
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula import coding
 from drift_formula.formula.allowlist import COMPARISONS, FUNCTIONS, check, from_context
-from drift_formula.formula.constants import ARITHMETIC, CONSTANTS, Context, constant
 from drift_formula.formula.expressions import (
     as_text,
+    combined,
     function_name,
     parse_expression,
     unquote,
     walk_names,
 )
-from drift_formula.formula.grouping import combined
+from drift_formula.formula.options import ARITHMETIC, CONSTANTS, Context, constant
 from drift_formula.formula.spelling import quoted, shorten, suggest
 
 

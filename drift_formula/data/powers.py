@@ -10,8 +10,8 @@ from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.table import Table
 from drift_formula.exceptions import DataError
 from drift_formula.formula.coding import read_transform_call
-from drift_formula.formula.constants import Context
 from drift_formula.formula.expressions import function_name, parse_expression
+from drift_formula.formula.options import Context
 from drift_formula.formula.spec import Part, term_label
 
 # Just above the share of its length that a column must have of its own to stay in the fit.

@@ -39,8 +39,8 @@ from drift_formula.data.table import Table, as_frame, raw_column
 from drift_formula.data.weights import refuse_shares
 from drift_formula.engine.design.layout import full_label
 from drift_formula.exceptions import DataError, FormulaError, MissingRowsError
-from drift_formula.formula.constants import Context
 from drift_formula.formula.expressions import display
+from drift_formula.formula.options import Context
 from drift_formula.formula.spelling import quoted, shorten
 
 T = TypeVar("T")

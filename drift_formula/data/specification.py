@@ -32,9 +32,9 @@ from drift_formula.data.weights import (
 from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
 from drift_formula.formula.allowlist import columns_read, names_read
 from drift_formula.formula.coding import CONTRASTS
-from drift_formula.formula.constants import Context
 from drift_formula.formula.expressions import (
     bare_name,
+    combined,
     display,
     factor_source,
     function_name,
@@ -42,8 +42,8 @@ from drift_formula.formula.expressions import (
     quote,
     walk_names,
 )
-from drift_formula.formula.grouping import combined
 from drift_formula.formula.models import MODELS, ModelSpec
+from drift_formula.formula.options import Context
 from drift_formula.formula.parser import parse
 from drift_formula.formula.restrictions import check_terms, model_for
 from drift_formula.formula.spec import Formula, Part, TermSpec

@@ -14,7 +14,7 @@ from drift_formula.data.columns import Column, refuse_rows, to_factor, to_number
 from drift_formula.data.dataset import Factor
 from drift_formula.exceptions import DataError
 from drift_formula.formula.allowlist import columns_read
-from drift_formula.formula.constants import Context
+from drift_formula.formula.options import Context
 from drift_formula.formula.spelling import quoted, shorten, suggest
 from drift_formula.parallel import is_partitioned
 

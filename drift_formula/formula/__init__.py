@@ -1,1 +1,1 @@
-"""Formula text to a frozen ``Formula``. The only user of formulaic."""
+"""Parse formula text into a frozen ``Formula``. No other package uses formulaic."""

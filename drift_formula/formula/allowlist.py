@@ -1,4 +1,7 @@
-"""The one check that every expression passes before it is evaluated, typed or loaded."""
+"""The operators and functions that a formula may use.
+
+Every expression is checked here before it is evaluated, whether it was typed or read from a file.
+"""
 
 import ast
 from collections.abc import Callable, Container, Iterator
@@ -8,7 +11,6 @@ import numpy as np
 
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.coding import STATEFUL, read_factor_call, read_transform_call
-from drift_formula.formula.constants import ARITHMETIC, CONSTANTS, Context, constant
 from drift_formula.formula.expressions import (
     as_text,
     function_name,
@@ -16,11 +18,12 @@ from drift_formula.formula.expressions import (
     unquote,
     walk_names,
 )
-from drift_formula.formula.from_r import function_hint
-from drift_formula.formula.spelling import shorten
+from drift_formula.formula.models import MODELS
+from drift_formula.formula.options import ARITHMETIC, CONSTANTS, Context, constant
+from drift_formula.formula.spelling import function_hint, shorten
 from drift_formula.formula.term_kinds import KINDS
 
-# Each response that is a call, with its arguments. Surv and Causes may also have an entry time.
+# The response functions and their arguments. Surv and Causes also accept an entry time.
 RESPONSES = {
     "Surv": ("time", "event"),
     "Causes": ("time", "status"),
@@ -44,8 +47,8 @@ def _round(x: Any, digits: float = 0) -> Any:
 _UFUNCS = """abs sqrt cbrt square exp exp2 expm1 log log2 log10 log1p sign floor ceil sin cos tan
 arcsin arccos arctan sinh cosh tanh arcsinh arctanh deg2rad rad2deg minimum maximum power hypot
 arctan2 mod"""
-# Each function with the numbers of arguments it takes. All act row by row, so that a row's value
-# never depends on which other rows are predicted with it.
+# Each function with the numbers of arguments that it accepts. All are elementwise, so that a
+# prediction never depends on which other rows are predicted with it.
 _ROWWISE: dict[str, tuple[Callable[..., Any], tuple[int, ...]]] = {
     **{name: (getattr(np, name), (getattr(np, name).nin,)) for name in _UFUNCS.split()},
     "clip": (np.clip, (3,)),
@@ -60,18 +63,18 @@ FUNCTIONS = {
 
 
 def check(expression: str, context: Context) -> tuple[str, ...]:
-    """Refuse all but arithmetic, comparisons and known functions, and list the names read."""
+    """Validate an expression, and return the names in it that may be columns."""
     return tuple(dict.fromkeys(names_read(parse_expression(expression), context)))
 
 
 def columns_read(columns: Container[str], context: Context, *expressions: str) -> tuple[str, ...]:
-    """The columns that these expressions read, each once."""
+    """Return the distinct ``columns`` that the expressions use."""
     names = (name for expression in expressions for name in check(expression, context))
     return tuple(name for name in dict.fromkeys(names) if name in columns)
 
 
 def names_read(node: ast.expr, context: Context) -> Iterator[str]:
-    """Check a tree, and yield each use of a name that may be a column."""
+    """Validate a syntax tree, and yield each occurrence of a name that may be a column."""
     operands: list[ast.expr] = []
     match node:
         case ast.Name(name):
@@ -106,7 +109,7 @@ def names_read(node: ast.expr, context: Context) -> Iterator[str]:
 
 
 def from_context(name: str | None, context: Context) -> bool:
-    """Whether a call goes to the caller's function. The formula's own words cannot be replaced."""
+    """Return whether ``context`` supplies a function. Terms, C and I cannot be overridden."""
     return name not in (*KINDS, "C", "I") and callable(context.get(str(name)))
 
 
@@ -133,11 +136,18 @@ def _arguments(call: ast.Call, context: Context) -> list[ast.expr]:
             raise FormulaError(f"{name} takes {wanted} unnamed argument(s), unlike in {text}.")
         return call.args
     if name in KINDS:
-        raise FormulaError(f"{text} is a term of its own, and cannot stand inside an expression.")
+        raise FormulaError(
+            f"{text} is a term of its own, so it cannot be used inside an expression."
+        )
     if name in RESPONSES:
         raise FormulaError(f"{text} can only be the whole response, at the start of the formula.")
+    if name in MODELS:
+        raise FormulaError(
+            f"{name} is a model, not a term. Write y | x ~ {text}, with 1 in place of x if there "
+            f"are no terms, or pass the model as family=."
+        )
     known = [*FUNCTIONS, *STATEFUL, *KINDS, *RESPONSES, "C", "I", "interaction", *context]
     raise FormulaError(
         f"{shorten(name)} in {text} is not a known term or function.{function_hint(name, known)} "
-        "A function of your own goes in context={...}, also when a model is loaded."
+        f"Pass your own functions in context={{...}}, both when fitting and when loading a model."
     )

@@ -1,4 +1,4 @@
-"""What formulaic supplies once levels are known: contrasts, full rank and stateful transforms."""
+"""The adapter to formulaic's contrasts, full-rank coding and stateful transforms."""
 
 import ast
 from collections.abc import Mapping, Sequence
@@ -13,8 +13,8 @@ from formulaic.transforms.contrasts import ContrastsRegistry
 
 from drift_formula import limits
 from drift_formula.exceptions import FormulaError
-from drift_formula.formula.constants import Context, bind, constant, is_number, one_of, whole_number
 from drift_formula.formula.expressions import as_text, function_name
+from drift_formula.formula.options import Context, bind, constant, is_number, one_of, whole_number
 
 _BOUNDS = ("lower_bound", "upper_bound")
 # The options of each stateful transform, in formulaic's order.
@@ -40,7 +40,7 @@ CONTRASTS = {
 
 @dataclass(frozen=True)
 class FactorCall:
-    """What ``C(...)`` asks for. ``base`` and ``levels`` are as typed, so not always text."""
+    """The arguments of ``C(...)``. ``base`` and ``levels`` are as typed: text or numbers."""
 
     data: ast.expr
     contrast: str
@@ -49,7 +49,7 @@ class FactorCall:
 
 
 def read_factor_call(call: ast.Call, context: Context) -> FactorCall:
-    """The arguments of ``C(g, contrasts, levels=)``."""
+    """Validate and return the arguments of ``C(g, contrasts, levels=)``."""
     text = as_text(call)
     bound = bind(call, ("data", "contrasts"), ("levels",))
     if "data" not in bound:
@@ -68,7 +68,7 @@ def read_factor_call(call: ast.Call, context: Context) -> FactorCall:
 
 
 def contrast_names(name: str, contrast: str, levels: Sequence[str], base: str | None) -> list[str]:
-    """formulaic's names for a factor's columns beside an intercept."""
+    """Return formulaic's names for a factor's columns in a model with an intercept."""
     options = {"base": base} if contrast == "treatment" else {}
     coder = getattr(ContrastsRegistry, contrast)(**options)
     template = coder.get_factor_format(levels, reduced_rank=True)
@@ -77,7 +77,7 @@ def contrast_names(name: str, contrast: str, levels: Sequence[str], base: str | 
 
 
 def contrast_matrix(contrast: str, size: int) -> np.ndarray:
-    """A row per level, for contrasts other than dummy coding."""
+    """Return the contrast matrix, with a row per level. Treatment coding does not use it."""
     if size < 2:
         return np.empty((size, 0))
     coder = getattr(ContrastsRegistry, contrast)()
@@ -87,13 +87,13 @@ def contrast_matrix(contrast: str, size: int) -> np.ndarray:
 def full_rank_products(
     terms: Sequence[tuple[str, ...]], factors: set[str], intercept: bool
 ) -> list[list[list[tuple[str, bool]]]]:
-    """For each term, the products of columns that it adds to the terms before it.
+    """Return, for each term, the products of columns that keep the design at full rank.
 
-    A product lists its expressions, each with whether it drops a level. formulaic decides that
-    from which expressions are ``factors`` alone, so two stand-in rows are all it is shown.
+    A product lists its expressions, each with a flag that says whether a level is dropped. This
+    depends only on which expressions are ``factors``, so formulaic is given two dummy rows.
     """
     products = {term: [[(item, item in factors) for item in term]] for term in terms}
-    # A term of numbers alone matters where it is the margin of another, as x is of x:g.
+    # A purely numeric term matters only if it is marginal to another, as x is to x:g.
     margins = {frozenset(term) - factors for term in terms if factors.intersection(term)}
     involved = [term for term in terms if frozenset(term) - factors in margins]
     if involved and not (intercept and all(len(term) == 1 for term in involved)):
@@ -113,7 +113,7 @@ def full_rank_products(
 
 
 def read_transform_call(call: ast.Call, context: Context) -> tuple[ast.expr, dict[str, Any]]:
-    """The argument and the checked options of a stateful transform."""
+    """Return the argument and the validated options of a stateful transform."""
     name, text = str(function_name(call)), as_text(call)
     bound = bind(call, ("x", *STATEFUL[name]), _KEYWORDS.get(name, ()))
     if "x" not in bound:
@@ -142,7 +142,7 @@ def read_transform_call(call: ast.Call, context: Context) -> tuple[ast.expr, dic
 
 
 def transform_width(node: ast.expr, context: Context) -> int:
-    """About how many columns an expression gives, known before they are made."""
+    """Estimate the number of columns of an expression, without computing them."""
     name = function_name(node)
     if not isinstance(node, ast.Call) or name not in STATEFUL or callable(context.get(name)):
         return 1
@@ -153,9 +153,9 @@ def transform_width(node: ast.expr, context: Context) -> int:
 def apply_transform(
     name: str, x: np.ndarray, options: Mapping[str, Any], state: Mapping[str, Any]
 ) -> tuple[np.ndarray, tuple[str, ...], dict[str, Any]]:
-    """A transform's values, its column suffixes, and its state as a model file can hold it.
+    """Return a transform's values, its column suffixes, and its state in a saveable form.
 
-    An empty ``state`` is learnt from ``x``. Any other is replayed.
+    If ``state`` is empty it is learnt from ``x``. Otherwise it is applied to ``x``.
     """
     learnt = dict(state)
     result = TRANSFORMS[name](x, **options, _state=learnt)
@@ -171,7 +171,7 @@ def apply_transform(
 
 def _storable(value: Any) -> Any:
     if isinstance(value, dict):
-        # poly keys its recurrence by 0, 1, 2, ..., which a tuple serves as well.
+        # poly indexes its recurrence coefficients by 0, 1, 2, ..., so a tuple can replace the dict.
         value = [value[degree] for degree in range(len(value))]
     if isinstance(value, list | tuple):
         return tuple(map(float, value))

@@ -1,8 +1,9 @@
-"""Expression text to syntax trees and back. Nothing here, or anywhere else, calls ``eval``.
+"""Convert expression text to syntax trees and back. The package never calls ``eval``.
 
-Column names may hold any character, and Python's and formulaic's tokenisers each trip on some.
-So awkward names and all strings are swapped for placeholders before either reads the text. A
-dotted name such as ``np.log`` or ``ph.ecog`` is then one name, and no tree has attribute access.
+Column names may contain any character, and Python's and formulaic's tokenisers each reject some. So
+unusual names and all strings are masked, that is replaced by placeholders, before either reads the
+text. A dotted name such as ``np.log`` or ``ph.ecog`` is then a single name, and no syntax tree
+contains attribute access.
 """
 
 import ast
@@ -26,30 +27,30 @@ _SYNTAX_WORDS = {"and", "or", "not", "in", "True", "False", "None"}
 
 
 def quote(name: str) -> str:
-    """The expression that reads a column: its name, in backticks if it needs them."""
+    """Return a column's name as it is written in a formula, in backticks if necessary."""
     if re.fullmatch(_WORD, name) and name not in _SYNTAX_WORDS:
         return name
     return "`" + name.replace("`", "``") + "`"
 
 
 def unquote(text: str) -> str:
-    """The inverse of ``quote``."""
+    """Remove the backticks that `quote` added."""
     return text[1:-1].replace("``", "`") if text.startswith("`") else text
 
 
 class Placeholders:
-    """The placeholders of one text."""
+    """Masks the strings and unusual names in one formula, and restores them afterwards."""
 
     def __init__(self) -> None:
         self._words: dict[tuple[bool, str], str] = {}
         self._hidden: dict[str, tuple[bool, str]] = {}
 
     def hide(self, text: str) -> str:
-        """The text on one line, with plain ASCII names and no quotes."""
+        """Return the masked text: one line, with plain ASCII names and no quotes."""
         if len(text) > limits.MAX_FORMULA_LENGTH:
             raise FormulaError(
                 f"The formula has {len(text):,} characters, and the limit is "
-                f"{limits.MAX_FORMULA_LENGTH:,}. A dot stands for all other columns: y ~ ."
+                f"{limits.MAX_FORMULA_LENGTH:,}. To use all other columns, write y ~ ."
             )
         masked = " ".join(_PIECE.sub(self._hide_piece, text).split())
         depths = [0, *bracket_depths(masked)]
@@ -60,12 +61,12 @@ class Placeholders:
         return masked
 
     def hide_name(self, name: str) -> str:
-        """The word that stands for a name."""
+        """Return the placeholder for a name, or the name itself if it needs none."""
         plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
         return name if plain and "_masked" not in name else self._placeholder(False, name)
 
     def show(self, masked: str) -> str:
-        """Masked text as the user would write it."""
+        """Return masked text as the user would write it."""
 
         def original(match: re.Match[str]) -> str:
             is_string, text = self._hidden.get(match[0], (False, match[0]))
@@ -91,7 +92,7 @@ class Placeholders:
         return piece if piece in _SYNTAX_WORDS else self.hide_name(piece)
 
     def tree(self, masked: str) -> ast.expr:
-        """The syntax tree of masked text, whose names are as ``quote`` gives them."""
+        """Parse masked text. Names in the returned tree are spelt as `quote` gives them."""
         hidden = self._hidden
 
         class Unmask(ast.NodeTransformer):
@@ -114,12 +115,12 @@ class Placeholders:
 
 
 def bracket_depths(masked: str) -> Iterator[int]:
-    """How many brackets are open after each character."""
+    """Yield the number of open brackets after each character."""
     return itertools.accumulate((each in "([{") - (each in ")]}") for each in masked)
 
 
 def too_deep() -> FormulaError:
-    """The refusal of an expression with too long a chain of operations."""
+    """Return the error for an expression that chains too many operations."""
     return FormulaError(f"An expression chains more operations than the limit, {limits.MAX_DEPTH}.")
 
 
@@ -138,36 +139,36 @@ def _syntax_tree(code: str, shown: str) -> ast.expr:
 
 @functools.lru_cache(maxsize=4096)
 def parse_expression(text: str) -> ast.expr:
-    """The syntax tree of an expression. It is shared, so it must not be changed."""
+    """Return the syntax tree of an expression. It is cached, so do not modify it."""
     words = Placeholders()
     return words.tree(words.hide(text))
 
 
 def as_text(node: ast.expr) -> str:
-    """A tree as a message shows it."""
+    """Return a syntax tree as text for a message."""
     return shorten(ast.unparse(node))
 
 
 def function_name(node: ast.AST) -> str | None:
-    """The name of the function that a node calls, if it is a call."""
+    """Return the name of the function that a node calls, or None if it is not a call."""
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
         return unquote(node.func.id)
     return None
 
 
 def bare_name(expression: str) -> str | None:
-    """The name that an expression consists of, if it is nothing more."""
+    """Return the name if the expression is a single name, and otherwise None."""
     tree = parse_expression(expression)
     return unquote(tree.id) if isinstance(tree, ast.Name) else None
 
 
 def display(expression: str) -> str:
-    """An expression as formulaic prints it: a lone name loses its backticks."""
+    """Return an expression as formulaic prints it: a single name loses its backticks."""
     return bare_name(expression) or expression
 
 
 def factor_source(expression: str) -> str:
-    """``g`` for ``C(g, ...)``, and any other expression as it is."""
+    """Return ``g`` for ``C(g, ...)``, and any other expression unchanged."""
     tree = parse_expression(expression)
     if isinstance(tree, ast.Call) and function_name(tree) == "C" and tree.args:
         return ast.unparse(tree.args[0])
@@ -175,5 +176,13 @@ def factor_source(expression: str) -> str:
 
 
 def walk_names(node: ast.AST) -> Iterator[str]:
-    """Every name in a tree, of values and of functions."""
+    """Yield every variable name and function name in a syntax tree."""
     return (unquote(each.id) for each in ast.walk(node) if isinstance(each, ast.Name))
+
+
+def combined(expression: str) -> list[str]:
+    """Return the factors of ``interaction(a, b)``, or a list of any other expression alone."""
+    node = parse_expression(expression)
+    if isinstance(node, ast.Call) and function_name(node) == "interaction":
+        return [ast.unparse(argument) for argument in node.args]
+    return [expression]

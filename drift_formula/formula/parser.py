@@ -1,36 +1,50 @@
-"""Formula text, in either spelling, to a ``Formula``."""
+"""Parse formula text, in either spelling, into its response, its parts and its model."""
 
 import ast
+import dataclasses
+import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 from drift_formula import limits
 from drift_formula.distributions.parameters import ZERO
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.allowlist import RESPONSES, check
-from drift_formula.formula.bars import read_bars
-from drift_formula.formula.constants import Context, bind, code_name, constant
-from drift_formula.formula.dots import dots_in_messages, mark_dots, with_candidates
-from drift_formula.formula.expansion import expand
 from drift_formula.formula.expressions import (
     Placeholders,
+    as_text,
     bracket_depths,
     display,
     function_name,
     parse_expression,
     walk_names,
 )
-from drift_formula.formula.from_r import model_hint
-from drift_formula.formula.grouping import expand_nesting
-from drift_formula.formula.models import MODELS, ModelSpec, parameters_of
-from drift_formula.formula.spec import Formula, Part, ResponseSpec, TermSpec, term_label
-from drift_formula.formula.special import model_name, read_model, read_term
-from drift_formula.formula.spelling import shorten, suggest
-from drift_formula.formula.term_kinds import KINDS
+from drift_formula.formula.models import BASES, FLOWS, MODELS, TIES, ZEROS, ModelSpec, parameters_of
+from drift_formula.formula.options import (
+    Context,
+    bind,
+    code_name,
+    constant,
+    is_number,
+    layer_sizes,
+    one_of,
+    whole_number,
+)
+from drift_formula.formula.restrictions import (
+    UNNAMED_PARTS,
+    estimated_parameters,
+    list_parameters,
+    named_part_hint,
+)
+from drift_formula.formula.spec import Formula, Part, ResponseSpec
+from drift_formula.formula.spelling import model_hint, parameter_name, shorten, suggest
+from drift_formula.formula.terms import read_part
 
 _NAMED_PART = re.compile(r"\s*([^\W\d]\w*)\s*=(?!=)(.*)", re.DOTALL)
 _SPELLINGS = "Write 'response ~ location | scale' or 'response | location | scale ~ model'."
+_CHOICES = {"base": BASES, "flow": FLOWS, "ties": TIES, "zero": ZEROS}
 
 
 def parse(
@@ -39,9 +53,9 @@ def parse(
     columns: Sequence[str] = (),
     context: Context | None = None,
 ) -> Formula:
-    """Read and check a formula. ``columns`` are those that a dot may stand for.
+    """Parse and validate a formula. ``columns`` are those that a dot may stand for.
 
-    What ``nb(.)`` makes of each of them depends on the data: see ``data/dot_terms.py``.
+    What ``nb(.)`` makes of each column depends on the data: see ``data/dot_terms.py``.
 
     >>> formula = parse("Surv(t, e) | nb(hour, period=24) + a*b ~ cox")
     >>> formula.model.name, formula.location.labels
@@ -52,64 +66,71 @@ def parse(
     context, words = context or {}, Placeholders()
     sides = _split(words.hide(text), "~")
     if len(sides) != 2:
-        raise FormulaError(f"A formula has exactly one ~. {_SPELLINGS}")
+        hint = " To model another parameter, name its part: y ~ x | scale = z." if sides[2:] else ""
+        raise FormulaError(f"A formula has exactly one ~. {_SPELLINGS}{hint}")
     first, *parts = _split(sides[0], "|")
-    model = None if family is None else _family(family, context)
+    model = None if family is None else _model_from_family(family, context)
     if parts:
-        named = _right_side(sides[1], words, context)
+        named = _model_from_right_side(sides[1], words, context)
         if model not in (None, named):
             raise FormulaError(f"The formula and family={family!r} name different models.")
         model = named
     else:
         parts = _split(sides[1], "|")
     written = _by_parameter(parts, words, model)
-    if not all(part.strip() for part in (first, *written.values())):
-        raise FormulaError(f"A part of the formula is empty; 1 means no terms. {_SPELLINGS}")
+    if not first.strip():
+        raise FormulaError(f"The response is empty. {_SPELLINGS}")
     response = _response(first.strip(), words, context)
     used = {name for argument in response.arguments for name in check(argument, context)}
     dot = [name for name in columns if name not in used]
-    read = {name: _part(terms, words, dot, context) for name, terms in written.items()}
+    read = {name: read_part(terms, words, dot, context) for name, terms in written.items()}
     return Formula(text, response, {"location": Part()} | read, model)
 
 
 def _by_parameter(parts: list[str], words: Placeholders, model: ModelSpec | None) -> dict[str, str]:
-    """The text of each parameter's terms. Unnamed parts are the location and then the scale."""
+    """Return the text of each parameter's terms. Unnamed parts are the location, then the scale."""
     parameters, found = parameters_of(model), dict[str, str]()
-    owner = f"of {model.name}" if model else "of the default models"
-    estimated = [name for name, parameter in parameters.items() if not parameter.fixed]
-    known = f"The parameters {owner} are: {', '.join(estimated)}."
-    unnamed = iter(("location", "scale"))
+    known = list_parameters(model)
+    unnamed = list(UNNAMED_PARTS)
     for part in parts:
+        if not part.strip():
+            raise FormulaError(
+                f"A part of the formula is empty. Write 1 for a part without terms. {_SPELLINGS}"
+            )
         if named := _NAMED_PART.fullmatch(part):
             name, terms = words.show(named[1]), named[2]
-        elif (name := next(unnamed, "")) == "":
-            raise FormulaError(
-                f"There are at most two parts without a name, location and scale. {known} Name any "
-                f"other part, as in zero = x. {_SPELLINGS}"
-            )
+        elif unnamed:
+            name, terms = unnamed.pop(0), part
         else:
-            terms = part
+            raise FormulaError(
+                f"A formula has at most two parts without a name: the location and the scale. "
+                f"{known}{named_part_hint(model)}"
+            )
         if name not in parameters:
             raise FormulaError(
-                f"The formula has a part for {shorten(name)}, which is no parameter. {known}"
-                + _parameter_hint(name, parameters, model)
+                f"The formula has a part for {shorten(name)}, which is not a parameter of the "
+                f"model. {known}{_parameter_hint(name, model)}"
             )
         if name in found:
             raise FormulaError(
-                f"The formula has two parts for the {name}. {known} Parts without a name are the "
-                "location and then the scale."
+                f"The formula has two parts for the parameter {name}. {known} The first part "
+                f"without a name is the location, and the second is the scale. To combine two "
+                f"parts, join their terms with +."
             )
+        if not terms.strip():
+            raise FormulaError(f"The {name} part is empty. For a constant, write {name} = 1.")
         found[name] = terms
     return {name: found[name] for name in parameters if name in found}
 
 
-def _parameter_hint(name: str, known: Iterable[str], model: ModelSpec | None) -> str:
-    """How to get a parameter that only an option adds, or else the nearest name."""
-    rows = [row.name for row in MODELS.values() if name == ZERO.name and name in row.takes]
-    if not rows:
-        return suggest(name, known)
-    chosen = model.name if model and model.name in rows else rows[-1]
-    return f' For excess zeros, use the model {chosen}(zero="inflated").'
+def _parameter_hint(name: str, model: ModelSpec | None) -> str:
+    """Return a sentence with the closest parameter, or with the option that adds this one."""
+    name, estimated = parameter_name(name), estimated_parameters(model)
+    with_option = [row.name for row in MODELS.values() if ZERO.name in row.takes]
+    if name != ZERO.name or name in estimated:
+        return suggest(name, estimated)
+    chosen = model.name if model and model.name in with_option else with_option[-1]
+    return f' For counts with excess zeros, use the model {chosen}(zero="inflated").'
 
 
 def _split(masked: str, separator: str) -> list[str]:
@@ -119,28 +140,33 @@ def _split(masked: str, separator: str) -> list[str]:
     return [masked[start + 1 : end] for start, end in pairwise([-1, *cuts, len(masked)])]
 
 
-def _family(family: str, context: Context) -> ModelSpec:
+def _model_from_family(family: str, context: Context) -> ModelSpec:
     if isinstance(family, str):
         node = parse_expression(family if family.strip() else repr(family))
-        name = model_name(node)
+        name = _model_name(node)
     else:  # such as a family of statsmodels, or its class
         node, name = None, getattr(family, "__name__", type(family).__name__)
     if node is None or name not in MODELS:
         raise FormulaError(
-            f"family must name a model, and {shorten(name)} is none.{model_hint(name, MODELS)} "
+            f"family must name a model, and {shorten(name)} is not one.{model_hint(name, MODELS)} "
             f"The models are {', '.join(MODELS)}."
         )
-    return read_model(node, context)
+    return _read_model(node, context)
 
 
-def _right_side(masked: str, words: Placeholders, context: Context) -> ModelSpec:
+def _model_from_right_side(masked: str, words: Placeholders, context: Context) -> ModelSpec:
+    if len(_split(masked, "|")) > 1:
+        raise FormulaError(
+            f"The formula has a | on both sides of ~. Put all parts on one side. {_SPELLINGS}"
+        )
     name = masked.partition("(")[0].strip()
-    if name in MODELS and model_name(node := words.tree(masked)) == name:
-        return read_model(node, context)
+    if name in MODELS and _model_name(node := words.tree(masked)) == name:
+        return _read_model(node, context)
     raise FormulaError(
-        f"With a | left of ~, the right side names the model, and "
-        f"{shorten(words.show(masked).strip())!r} is none.{model_hint(name, MODELS)} The models "
-        f"are {', '.join(MODELS)}. For strata, as in tram's y | g ~ x, write y ~ x + strata(g)."
+        f"With a | to the left of ~, the right side must name a model, and "
+        f"{shorten(words.show(masked).strip())!r} is not one.{model_hint(name, MODELS)} The "
+        f"models are {', '.join(MODELS)}. For strata, as in tram's y | g ~ x, write y ~ x + "
+        f"strata(g)."
     )
 
 
@@ -177,63 +203,61 @@ def _causes(call: ast.Call, context: Context) -> ResponseSpec:
     if not bound.keys() >= set(names):
         raise FormulaError(f"{shorten(label)} lacks an argument. {usage}")
     if set(walk_names(code)) - set(context):
-        raise FormulaError(f"censored in {shorten(label)} is a code, and no column. {usage}")
+        raise FormulaError(
+            f"censored in {shorten(label)} must be a value of the status, not a column. {usage}"
+        )
     arguments = tuple(ast.unparse(bound[name]) for name in ("entry", *names) if name in bound)
     censoring = code_name(constant(code, context), f"censored in {shorten(label)}")
     return ResponseSpec(label, "surv", arguments, censoring)
 
 
-@dots_in_messages()
-def _part(masked: str, words: Placeholders, dot: Sequence[str], context: Context) -> Part:
-    masked = mark_dots(masked)
-    text, bars = read_bars(masked, words, context)
-    terms, intercept = expand(expand_nesting(text), words, dot if "." in masked else ())
-    special = {term: spec for term in terms if (spec := _special(term, context, bars))}
-    strata = [term for term, spec in special.items() if spec.traits.stratifies]
-    if len(strata) > 1:
-        # As in R, each combination of their levels is a stratum.
-        factors = dict.fromkeys(x for term in strata for x in special[term].arguments)
-        merged = (f"{special[strata[0]].kind}({', '.join(factors)})",)
-        terms = list(dict.fromkeys(merged if term in strata else term for term in terms))
-        special = {term: spec for term in terms if (spec := _special(term, context, bars))}
-    # A dot leaves out what the part already holds as strata or as a random effect.
-    grouping = {
-        name
-        for spec in special.values()
-        if spec.traits.groups or spec.traits.enters == "flow"
-        for argument in spec.arguments
-        for name in check(argument, context)
-    }
-    if "." in masked and grouping.intersection(dot):
-        return _part(masked, words, [name for name in dot if name not in grouping], context)
-    special = {term: with_candidates(spec, masked, words, dot) for term, spec in special.items()}
-    labels = tuple(special[term].label if term in special else term_label(term) for term in terms)
-    if len(set(labels)) < len(labels):
-        twice = next(label for label in labels if labels.count(label) > 1)
-        raise FormulaError(f"Two terms would both be called {twice}. Rename the column.")
-    linear = tuple(term for term in terms if term not in special)
-    return Part(linear, tuple(special.values()), labels, intercept)
+def _model_name(node: ast.expr) -> str:
+    """Return the name in ``cox`` or ``cox(flow="nn")``."""
+    return function_name(node) or ast.unparse(node)
 
 
-def _special(term: tuple[str, ...], context: Context, bars: dict[str, TermSpec]) -> TermSpec | None:
-    """The term's spec if it is a special one. A linear term is only checked."""
-    for spec in (bars[expression] for expression in term if expression in bars):
-        if len(term) > 1:
-            raise FormulaError(f"{spec.label} cannot be part of an interaction. Write (1 + x | g).")
-        return spec
-    label = shorten(term_label(term))
-    if len(term) > limits.MAX_INTERACTION:
-        raise FormulaError(f"{label} has more factors than the limit, {limits.MAX_INTERACTION}.")
-    for expression in term:
-        node = parse_expression(expression)
-        if isinstance(node, ast.Call) and function_name(node) in KINDS:
-            if len(term) == 1:
-                return read_term(node, context)
+def _read_model(node: ast.expr, context: Context) -> ModelSpec:
+    """Look up a model in the table of models, and apply its options."""
+    model = MODELS[_model_name(node)]
+    if not isinstance(node, ast.Call):
+        return model
+    label, options = as_text(node), dict[str, Any]()
+    for name, given in bind(node, (), model.takes).items():
+        value, what = constant(given, context), f"{name} in {label}"
+        if name == "order":
+            options[name] = whole_number(value, what, 1, limits.MAX_ORDER)
+        elif name == "units":
+            options[name] = layer_sizes(value, label)
+        elif name == "support":
+            options[name] = _support(value, what, 0 if model.outcome == "positive" else -math.inf)
+        elif name == "cause":
+            options[name] = code_name(value, what)
+        else:
+            options[name] = one_of(value, what, _CHOICES[name])
+    model = dataclasses.replace(model, **options)
+    for name, flow in (("order", "bernstein"), ("units", "nn")):
+        if name in options and model.flow != flow:
             raise FormulaError(
-                f"{shorten(expression)} cannot be part of the interaction {label}. For a curve "
-                "per level write s(x, by=g) or nb(x, by=g), for a surface te(x, z) or nb2(x, z), "
-                "and for a slope per stratum x:g + strata(g)."
+                f'{name}= belongs to flow="{flow}", and {label} has flow="{model.flow}".'
             )
-        if not check(expression, context):
-            raise FormulaError(f"{shorten(expression)} reads no column, so it cannot be a term.")
-    return None
+    if "support" in options and not model.learns_density:
+        raise FormulaError(
+            f"{label} does not estimate a transformation of a continuous response, so it takes no "
+            f"support=. Use drift, boxcox, colr or cox. For a tobit model, use normal with the "
+            f"response Interval(lower, upper)."
+        )
+    return model
+
+
+def _support(value: Any, what: str, least: float) -> tuple[float, float] | None:
+    """Validate ``support=``. Return the two bounds, or None if both are infinite."""
+    pair = value if isinstance(value, tuple) and len(value) == 2 else (math.nan, math.nan)
+    low, high = (end if x is None else x for x, end in zip(pair, (least, math.inf), strict=True))
+    if not (all(is_number(x) or x in (-math.inf, math.inf) for x in (low, high)) and low < high):
+        raise FormulaError(
+            f"{what} must be a lower and a higher bound, with None for an open end, as in "
+            "support=(0, None) or support=(0, 1)."
+        )
+    if low < least:
+        raise FormulaError(f"{what} cannot start below 0, as the model is for positive values.")
+    return None if math.isinf(low) and math.isinf(high) else (float(low), float(high))

@@ -1,36 +1,59 @@
-"""Which terms may stand together, and with which model."""
+"""Check which terms may be combined with each other, and with which model and response."""
 
 import dataclasses
 from collections.abc import Callable
 
 from drift_formula.distributions.binomial import Binomial
+from drift_formula.distributions.parameters import LOCATION, SCALE
 from drift_formula.exceptions import FormulaError
-from drift_formula.formula.models import MODELS, ModelSpec
+from drift_formula.formula.models import MODELS, ModelSpec, parameters_of
 from drift_formula.formula.spec import Formula, TermSpec
 from drift_formula.formula.term_kinds import LINEAR
 
-# The columns that some expressions read.
+# The parameters that the parts without a name stand for, in order.
+UNNAMED_PARTS = (LOCATION.name, SCALE.name)
+
+# A function that returns the columns used by some expressions.
 Reads = Callable[..., tuple[str, ...]]
 
 
+def estimated_parameters(model: ModelSpec | None) -> list[str]:
+    """Return the names of the parameters that can have terms."""
+    return [name for name, parameter in parameters_of(model).items() if not parameter.fixed]
+
+
+def list_parameters(model: ModelSpec | None) -> str:
+    """Return a sentence that lists the parameters that can have terms."""
+    owner = model.name if model else "the default models"
+    return f"The parameters of {owner} are: {', '.join(estimated_parameters(model))}."
+
+
+def named_part_hint(model: ModelSpec | None) -> str:
+    """Return a sentence on how to write a part that needs a name, if the model has such a part."""
+    others = [name for name in estimated_parameters(model) if name not in UNNAMED_PARTS]
+    return f" Write the {others[0]} part with its name, as in | {others[0]} = x." if others else ""
+
+
 def check_terms(formula: Formula, reads: Reads) -> None:
-    """Refuse terms that cannot be told apart from the response or from the reference flow."""
+    """Reject terms that are in the wrong part, use the response, or are not identified."""
     others = {name: part for name, part in formula.parts.items() if part is not formula.location}
     for name, part in others.items():
         if not part.intercept:
             raise FormulaError(
-                f"The {name} always has its intercept, so it takes no `0 +` or `- 1`."
+                f"The {name} part always has an intercept. Remove its `0 +` or `- 1`."
             )
         for spec in (s for s in part.special if s.traits.varies or s.traits.enters == "flow"):
-            raise FormulaError(f"{spec.label} belongs in the location part, not in the {name}.")
-    # A term may read some of an outcome's columns, such as `before` in I(after - before).
+            raise FormulaError(
+                f"{spec.label} belongs in the location part, not in the {name} part."
+            )
+    # A term may use some of the response's columns, such as `before` in I(after - before).
     outcomes = [set(reads(argument)) for argument in formula.response.outcomes]
     for term in formula.terms:
         columns = set() if term.traits.lagged else set(reads(*term.inputs))
         if any(outcome and outcome <= columns for outcome in outcomes):
             raise FormulaError(
-                f"The term {term.label} reads the response, {formula.response.label}, which cannot "
-                "explain itself. For its past values write lags(y, p)."
+                f"The term {term.label} reads the response, {formula.response.label}, which "
+                f"cannot be its own covariate. For its past values, write lags(y, p)."
             )
     for flow in (spec for spec in formula.special if spec.traits.enters == "flow"):
         alike = [spec for spec in formula.location.special if spec.kind == flow.kind]
@@ -43,6 +66,7 @@ def check_terms(formula: Formula, reads: Reads) -> None:
 
 
 def _check_main_effects(formula: Formula, flow: TermSpec, reads: Reads) -> None:
+    """Reject a main effect of a variable on which the transformation already depends."""
     for term in formula.terms:
         main = (
             term.traits is LINEAR or term.traits.curve or term.traits.random or term.traits.varies
@@ -63,7 +87,7 @@ def _check_main_effects(formula: Formula, flow: TermSpec, reads: Reads) -> None:
 
 
 def model_for(formula: Formula, model: ModelSpec) -> ModelSpec:
-    """The model as it applies to this formula's response. Refuses what it cannot honour."""
+    """Return the model for this formula's response, after checking that it supports the formula."""
     if formula.response.trials:
         if not model.accepts.trials:
             binary = " or ".join(row.name for row in MODELS.values() if row.accepts.trials)
@@ -74,7 +98,10 @@ def model_for(formula: Formula, model: ModelSpec) -> ModelSpec:
         )
     for parameter in model.parameters:
         if parameter.fixed and formula.part(parameter.name).labels:
-            raise FormulaError(f"{model.name} takes no {parameter.name} part: {parameter.fixed}.")
+            raise FormulaError(
+                f"{model.name} takes no {parameter.name} part: "
+                f"{parameter.fixed}.{named_part_hint(model)}"
+            )
     _check_causes(formula, model)
     if model.partial:
         _check_partial(formula, model)
@@ -83,8 +110,9 @@ def model_for(formula: Formula, model: ModelSpec) -> ModelSpec:
     if not formula.location.intercept and not model.has_intercept:
         fixed = ", ".join(name for name, row in MODELS.items() if row.has_intercept)
         raise FormulaError(
-            f"`0 +` and `- 1` cannot be honoured: in {model.name} the intercept is part of the "
-            f"learnt flow. The models with an intercept to remove are {fixed}."
+            f"The intercept of {model.name} cannot be removed with `0 +` or `- 1`, because it is "
+            f"part of the estimated transformation or baseline hazard. It can be removed in "
+            f"{fixed}."
         )
     if formula.response.censored and not model.accepts.censoring:
         kind = "an uncensored" if model.outcome in ("real", "positive") else "a discrete"
@@ -99,8 +127,9 @@ def model_for(formula: Formula, model: ModelSpec) -> ModelSpec:
             and model.distribution is None
         ):
             raise FormulaError(
-                f"{model.name} takes no {spec.label}: a shift on its latent scale is no exposure. "
-                f"Use poisson or negbin, or {spec.arguments[0]} as an ordinary term."
+                f"{model.name} takes no {spec.label}, because a shift on its latent scale does "
+                f"not act as an exposure. Use poisson or negbin, or {spec.arguments[0]} as an "
+                f"ordinary term."
             )
     return model
 
@@ -111,16 +140,16 @@ def _check_causes(formula: Formula, model: ModelSpec) -> None:
         raise FormulaError(f"{model.name} needs the response Causes(time, status).")
     if model.accepts.one_cause and len(response.arguments) > 2:
         raise FormulaError(
-            f"{model.name} takes no entry times, as its weights allow for censoring alone. Use a "
-            "hazard for each cause, by coxph or cox."
+            f"{model.name} takes no entry times, because its weights correct for censoring but "
+            f"not for left truncation. Fit cause-specific hazards with coxph or cox."
         )
     timed = [n for n, row in MODELS.items() if row.outcome == "positive" and row.accepts.censoring]
     if response.competing and model.name not in timed:
-        raise FormulaError(f"{response.label} needs a model of times: {', '.join(timed)}.")
+        raise FormulaError(f"{response.label} needs a survival model: {', '.join(timed)}.")
 
 
 def _check_partial(formula: Formula, model: ModelSpec) -> None:
-    """A partial likelihood knows only the order of events within each stratum."""
+    """Check a partial likelihood, which uses only the order of events within each stratum."""
     whole = model.full_likelihood
     if formula.response.kind == "interval" and model.accepts.any_times:
         raise FormulaError(
@@ -129,23 +158,27 @@ def _check_partial(formula: Formula, model: ModelSpec) -> None:
     for spec in formula.special:
         if spec.traits.enters == "flow" and not spec.traits.stratifies:
             raise FormulaError(
-                f"{model.name} has no flow for {spec.label} to change. Use strata(g), or {whole}."
+                f"{model.name} has no transformation for {spec.label} to change. Use strata(g), "
+                f"or {whole}."
             )
 
 
 def _check_varying(spec: TermSpec, formula: Formula, model: ModelSpec) -> None:
+    """Check that the model can let an effect vary with time, or between thresholds."""
     if model.accepts.one_cause:
-        problem = "fixes its weights once for all times", "a hazard for each cause, by coxph"
+        reason = "computes its censoring weights once, for all times"
+        remedy = "cause-specific hazards, with coxph"
     elif model.outcome == "binary":
-        problem = "has one threshold", f"{spec.arguments[0]} as an ordinary term"
-    elif model.method == "loair" or not model.base:
-        problem = "has no flow along which an effect could change", "count, drift or a scale part"
-    elif model.sign < 0 and formula.part("scale").labels:
-        problem = "with a scale part has hazard ratios that change already", "one of the two"
+        reason, remedy = "has one threshold", f"{spec.arguments[0]} as an ordinary term"
+    elif model.adapts_coefficients or not model.base:
+        reason = "has no transformation of the response along which an effect could vary"
+        remedy = "count, drift or a scale part"
+    elif model.sign < 0 and formula.part(SCALE.name).labels:
+        reason = "with a scale part already has time-varying hazard ratios"
+        remedy = "one of the two"
     elif model.sign < 0 and formula.response.kind == "interval":
-        problem = "needs the period of each event, which intervals do not give", "colr or weibull"
+        reason = "needs the period of each event, which intervals do not give"
+        remedy = "colr or weibull"
     else:
         return
-    raise FormulaError(
-        f"{spec.label} cannot be fitted: {model.name} {problem[0]}. Use {problem[1]}."
-    )
+    raise FormulaError(f"{spec.label} cannot be fitted: {model.name} {reason}. Use {remedy}.")

@@ -1,4 +1,4 @@
-"""A parsed formula: what was asked for, before any data is seen."""
+"""The dataclasses of a parsed formula. They do not depend on any data."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -7,15 +7,24 @@ from drift_formula.formula.expressions import display
 from drift_formula.formula.models import ModelSpec
 from drift_formula.formula.term_kinds import LINEAR, TermKind, kind_named
 
-# The derivative of a curve that each shape holds, and its sign.
+# For each shape constraint, the order of the constrained derivative and its sign.
 SHAPES = {"increasing": (1, 1), "decreasing": (1, -1), "convex": (2, 1), "concave": (2, -1)}
 
 
 @dataclass(frozen=True)
 class ResponseSpec:
-    """``kind`` is ``plain``, ``surv``, ``interval`` or ``binomial``, of these expressions.
+    """The response of a formula.
 
-    ``Causes`` is a ``surv`` with ``censoring``, the code of its rows that had no event.
+    Attributes
+    ----------
+    label : str
+        The response as it is shown.
+    kind : str
+        ``plain``, ``surv``, ``interval`` or ``binomial``. ``Causes`` has the kind ``surv``.
+    arguments : tuple of str
+        Its expressions, starting with the entry time if there is one.
+    censoring : str, optional
+        For ``Causes``, the status code of censored observations.
     """
 
     label: str
@@ -25,39 +34,52 @@ class ResponseSpec:
 
     @property
     def competing(self) -> bool:
+        """Whether the response is ``Causes``, for competing risks."""
         return self.censoring is not None
 
     @property
     def censored(self) -> bool:
-        """Whether it is ``Surv`` or ``Interval``."""
+        """Whether the response is ``Surv``, ``Causes`` or ``Interval``."""
         return self.kind in ("surv", "interval")
 
     @property
     def trials(self) -> str | None:
-        """The second argument of ``Binomial``."""
+        """The expression for the number of trials, if the response is ``Binomial``."""
         return self.arguments[1] if self.kind == "binomial" else None
 
     @property
     def measured(self) -> str:
-        """What an axis of its values is called: the time, the successes, or the whole label."""
+        """The axis label for its values: the time, the successes, or the whole label."""
         return self.outcomes[0].strip("`") if self.kind in ("surv", "binomial") else self.label
 
     @property
     def outcomes(self) -> tuple[str, ...]:
-        """The arguments that are not known beforehand, as an entry time and the trials are."""
+        """The arguments that are random, which excludes an entry time and the trials."""
         return self.arguments[:1] if self.trials else self.arguments[-2:]
 
 
 @dataclass(frozen=True)
 class TermSpec:
-    """A term, whose ``kind`` names its row in the table of terms.
+    """One term of a formula. Options that are not listed below hold the values as typed.
 
-    ``label`` is the term as typed, with spacing normalised. ``arguments`` and ``by`` are
-    expressions, and the keys of their values in ``Dataset.variables``. ``period`` and ``k`` have
-    one entry per argument. ``net`` is a name in the context. A random term's groups each have its
-    ``slopes``, which are linear terms as in `Part`, and any ``intercept``. With ``numeric_by``, the
-    term is multiplied by ``by``, which is otherwise a factor. A search keeps at ``most`` so many
-    pairs of its arguments.
+    Attributes
+    ----------
+    label : str
+        The term as typed, with normalised spacing.
+    kind : str
+        The name of its row in the table of terms.
+    arguments, by : str
+        Expressions, which are also the keys of their values in ``Dataset.variables``.
+    period, k : tuple, optional
+        One entry per argument.
+    net : str, optional
+        The name of a torch module in the context.
+    slopes, intercept, correlated
+        The effects that vary between the groups of a random term. Slopes are as `Part.linear`.
+    numeric_by : bool
+        Whether ``by`` is a number that multiplies the term, rather than a factor.
+    most : int, optional
+        The largest number of pairs that ``interactions`` may select.
     """
 
     label: str
@@ -81,32 +103,33 @@ class TermSpec:
 
     @property
     def traits(self) -> TermKind:
+        """The term's row in the table of terms."""
         return kind_named(self.kind)
 
     @property
     def expressions(self) -> tuple[str, ...]:
-        """Its arguments, and its ``by``."""
+        """The arguments, followed by ``by`` if there is one."""
         return self.arguments if self.by is None else (*self.arguments, self.by)
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        """All that it reads: those, and the factors of its slopes."""
+        """All expressions that the term uses, including those of random slopes."""
         return (*self.expressions, *(x for term in self.slopes for x in term))
 
     @property
     def grouping(self) -> tuple[str, ...]:
-        """The expressions that are factors, whatever they hold."""
+        """The expressions that are treated as factors, even if they are numeric."""
         if self.numeric_by:
             return ()
         return self.expressions[0 if self.traits.groups else len(self.arguments) :]
 
     def pair(self, first: str, second: str) -> "TermSpec":
-        """The term that this search would find for two of its arguments."""
+        """Return the term that this interaction search would add for two of its arguments."""
         kind = self.traits.finds
         return TermSpec(f"{kind}({first}, {second})", kind, (first, second))
 
     def found(self, labels: Iterable[str]) -> Iterator["TermSpec"]:
-        """Those of these terms that this search may have found."""
+        """Yield the terms among ``labels`` that this interaction search could have added."""
         for label in labels if self.traits.finds else ():
             firsts = (x for x in self.arguments if label.startswith(f"{self.traits.finds}({x}, "))
             pairs = (self.pair(first, second) for first in firsts for second in self.arguments)
@@ -117,8 +140,15 @@ class TermSpec:
 class Part:
     """The terms of one parameter of the distribution.
 
-    ``linear`` holds each formulaic term as the expressions of its factors, with ``.`` expanded and
-    the factor of any ``by=`` added. ``labels`` lists every term, linear or special, as typed.
+    Attributes
+    ----------
+    linear : tuple of tuple of str
+        Each linear term as the expressions that it multiplies. Dots are expanded, and the main
+        effect of any ``by=`` factor is included.
+    special : tuple of TermSpec
+    labels : tuple of str
+        The labels of all terms, linear or special.
+    intercept : bool
     """
 
     linear: tuple[tuple[str, ...], ...] = ()
@@ -133,11 +163,11 @@ class Part:
 
     @property
     def strata(self) -> tuple[str, ...]:
-        """The factors whose levels have flows of their own."""
+        """The stratifying factors, whose levels each have their own baseline."""
         return tuple(x for spec in self.special if spec.traits.stratifies for x in spec.arguments)
 
     def with_found(self, labels: Iterable[str]) -> "Part":
-        """With those of a fit's terms that a search found in place of that search."""
+        """Return the part with its interaction search replaced by the pairs in ``labels``."""
         for search in (spec for spec in self.special if spec.traits.finds):
             found = [*search.found(x for x in dict.fromkeys(labels) if x not in self.labels)]
             at, others = self.labels.index(search.label), (s for s in self.special if s != search)
@@ -148,9 +178,10 @@ class Part:
 
 @dataclass(frozen=True)
 class Formula:
-    """``parts`` has the terms of the location, and of each other parameter that was given any.
+    """A parsed formula.
 
-    ``model`` is None where the response is left to choose it.
+    ``parts`` holds the terms of the location, and of each other parameter that has a part.
+    ``model`` is None if the formula names none, in which case the response decides.
     """
 
     text: str
@@ -163,7 +194,7 @@ class Formula:
         return self.parts["location"]
 
     def part(self, name: str) -> Part:
-        """The terms of a parameter. One without a part of the formula is a constant."""
+        """Return the terms of a parameter. A parameter without a part has only an intercept."""
         return self.parts.get(name, Part())
 
     @property
@@ -178,5 +209,5 @@ class Formula:
 
 
 def term_label(term: Sequence[str]) -> str:
-    """The label of a term, from its factors' expressions."""
+    """Return a linear term's label, such as ``a:b``, from its expressions."""
     return ":".join(map(display, term))

@@ -1,4 +1,4 @@
-"""The table of terms. No other module tests a term's name."""
+"""The table of terms. Other modules read its fields, and never test a term's name."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,25 +10,45 @@ Counterpart = Literal[
 
 @dataclass(frozen=True)
 class TermKind:
-    """What every layer needs to know of a kind of term, apart from how its columns are made.
+    """The properties of one kind of term. Its basis is built in ``terms/``.
 
-    ``module`` is the file of ``terms/`` whose ``learn`` builds it from the training rows. It is
-    called with ``count`` arguments (None for any number) and these ``options``, as in ``usage``.
-    It ``enters`` its part as columns with coefficients, as an offset, or through the flow.
-
-    It ``reads`` its variables as ``numbers``; as ``indicators``, which are numbers or factors of
-    two levels; as ``levels``, whatever they hold; as ``either``; or as a ``series``, of which a row
-    sees only the past. Its ``view`` is a ``grid`` across its columns, a ``profile`` along each in
-    turn, or a coefficient for each of its ``steps`` back. ``counterpart`` is the method of
-    ``compare/counterparts.py`` that stands in for it in a classical model, and ``nature`` is what
-    a table of models calls it.
-
-    A ``curve`` is one variable's whole smooth main effect, to which surfaces beside it give way.
-    The levels of a ``random`` term are draws from one distribution, so a new one can be predicted.
-    A term that ``varies`` is what its variable's linear effect gains or loses along the response.
-    A search has no columns of its own, and ``finds`` terms of another kind.
-    One that ``sums`` needs of the rows only a sample and sums, so they may lie in partitions.
-    One that ``takes_arrays`` also reads columns that hold an array in each row.
+    Attributes
+    ----------
+    module : str
+        The module of ``terms/`` whose ``learn`` builds the term from the training rows.
+    usage : str
+        An example call, for error messages.
+    count : int or None
+        The number of arguments, or None for any number.
+    options : tuple of str
+        The keyword arguments that it accepts.
+    enters : str
+        How it enters the model: as design ``columns``, as an ``offset``, or through the
+        transformation of the response (``flow``).
+    reads : str
+        What its arguments may be: ``numbers``; ``indicators``, which are numbers or two-level
+        factors; ``levels``, which treats any column as a factor; ``either`` numbers or factors; or
+        a ``series``, of which each row sees only earlier values.
+    view : str or None
+        How its partial effect is shown: on a ``grid`` over its columns, as a ``profile`` along each
+        column in turn, or as a coefficient per lag (``steps``).
+    counterpart : str
+        What replaces it in a classical baseline model: see ``evaluation/baselines``.
+    nature : str
+        What a table of models calls it.
+    curve : bool
+        Whether it is the smooth main effect of one variable. Surfaces in the same part then exclude
+        that main effect.
+    random : bool
+        Whether its levels are random effects, so that a new level can be predicted.
+    varies : bool
+        Whether it lets a linear effect vary along the response, as a time-varying effect does.
+    finds : str
+        For an interaction search, which has no columns itself, the kind of term that it adds.
+    sums : bool
+        Whether it needs only a subsample and sums over rows, and so works on a Dask frame.
+    takes_arrays : bool
+        Whether it accepts columns that hold an array in each row.
     """
 
     name: str
@@ -55,18 +75,18 @@ class TermKind:
 
     @property
     def lagged(self) -> bool:
-        """Whether it reads earlier rows, and nothing of the row itself."""
+        """Whether it uses only earlier rows of a time series."""
         return self.reads == "series"
 
     @property
     def stratifies(self) -> bool:
-        """Whether each combination of its levels has a flow of its own."""
+        """Whether each combination of its levels has its own baseline."""
         return self.groups and self.enters == "flow"
 
 
-# Whatever formulaic encodes. It is written without a call, so it is not among the KINDS.
+# Two kinds are never written as calls, and so are not in KINDS: the linear terms that formulaic
+# encodes, and the ridge-penalised factors that a dot term can expand to.
 LINEAR = TermKind("linear", "linear", count=None, reads="either", sums=True)
-# Nor is a factor whose levels are shrunk, which only a dot gives.
 SHRUNK = TermKind("shrunk", "shrunk", reads="levels", counterpart="random", nature="shrunk levels")
 
 _NEURAL = ("period", "by", "units", "activation")
@@ -184,5 +204,5 @@ ALL_KINDS = {LINEAR.name: LINEAR, SHRUNK.name: SHRUNK, **KINDS}
 
 
 def kind_named(name: str) -> TermKind:
-    """The row of a term, linear or not."""
+    """Return the row of the table for any kind of term, including linear terms."""
     return ALL_KINDS[name]

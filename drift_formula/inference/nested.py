@@ -9,8 +9,7 @@ from torch import Tensor
 from drift_formula.data import Dataset
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError, DataWarning, warn
-from drift_formula.formula.expressions import display, factor_source
-from drift_formula.formula.grouping import combined
+from drift_formula.formula.expressions import combined, display, factor_source
 from drift_formula.formula.spelling import listing
 from drift_formula.formula.term_kinds import LINEAR
 from drift_formula.inference.significance import on_boundary

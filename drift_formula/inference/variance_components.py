@@ -13,8 +13,7 @@ from drift_formula.data import Encoder
 from drift_formula.engine.design.layout import Placed
 from drift_formula.exceptions import DataWarning, FormulaError, warn
 from drift_formula.fitting.fit import Fit
-from drift_formula.formula.expressions import display, factor_source
-from drift_formula.formula.grouping import combined
+from drift_formula.formula.expressions import combined, display, factor_source
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference.coefficients import critical_value
 from drift_formula.terms.random_effects import Grouped, Random

@@ -15,8 +15,7 @@ import pandas as pd
 from drift_formula.data import Encoder, Factor, Sample
 from drift_formula.engine.design.layout import full_label
 from drift_formula.fitting.fit import Fit
-from drift_formula.formula.expressions import display, factor_source
-from drift_formula.formula.grouping import combined
+from drift_formula.formula.expressions import combined, display, factor_source
 from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.term_kinds import LINEAR, TermKind, kind_named
 from drift_formula.limits import MAX_COEFFICIENTS

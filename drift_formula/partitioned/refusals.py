@@ -7,7 +7,7 @@ import numpy as np
 from drift_formula.data import Dataset, Factor, Sample
 from drift_formula.estimation import Options
 from drift_formula.exceptions import DataError, FormulaError
-from drift_formula.formula.dots import DOT
+from drift_formula.formula.expansion import DOT
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spec import Formula
 from drift_formula.inference.state import cluster_columns

@@ -117,7 +117,7 @@ def test_the_formula_and_family_must_agree():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("y | 0 + x ~ cox", "cannot be honoured"),
+        ("y | 0 + x ~ cox", "intercept of cox cannot be removed"),
         ("Surv(t, e) | x ~ polr", "censored"),
         ("y | offset(log(n)) ~ count", r"poisson or negbin, or log\(n\) as an ordinary"),
     ],

@@ -283,7 +283,7 @@ def test_averages_and_held_out_groups():
         ("(nb(x) | g)", FormulaError, "a term of its own"),
         ("x:(1 | g)", FormulaError, "cannot be part of an interaction"),
         ("(0 | g)", FormulaError, "no effect that could vary"),
-        ("(1 | )", FormulaError, "is no random effect"),
+        ("(1 | )", FormulaError, "is not a valid random effect"),
         ("(1 | g + h)", FormulaError, "for crossed groups"),
         ("(y | g)", FormulaError, "reads the response"),
     ],

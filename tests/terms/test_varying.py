@@ -123,9 +123,9 @@ def test_thresholds_that_cross_are_announced_and_give_no_negative_probability():
     [
         ("event | varying(z) ~ logit", FormulaError, "has one threshold"),
         ("event | varying(z) ~ polr", DataError, "three or more levels"),
-        ("x | varying(z) ~ poisson", FormulaError, "no flow"),
+        ("x | varying(z) ~ poisson", FormulaError, "no transformation"),
         ("time | x | varying(z) ~ drift", FormulaError, "belongs in the location"),
-        ("time | varying(z) | x ~ cox", FormulaError, "change already"),
+        ("time | varying(z) | x ~ cox", FormulaError, "already has time-varying"),
         ("time | varying(x) + strata(x) ~ coxph", FormulaError, "both in strata"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The options of a call: constants, typed or taken from the context, and their valid ranges."""
+"""Evaluate and validate the options of a call, which are literals or names in ``context``."""
 
 import ast
 import datetime
@@ -17,7 +17,6 @@ from drift_formula.formula.expressions import as_text, function_name, unquote
 from drift_formula.formula.spelling import listing, shorten, suggest
 
 Context = Mapping[str, Any]
-
 ARITHMETIC: dict[type, np.ufunc] = {
     ast.Add: np.add,
     ast.Sub: np.subtract,
@@ -33,9 +32,9 @@ CONSTANTS = {"np.pi": math.pi, "np.e": math.e, "np.inf": math.inf, "np.nan": mat
 
 
 def constant(node: ast.expr, context: Context) -> Any:
-    """A number, text, bool, None or tuple of them.
+    """Evaluate a constant: a number, string, bool, None or tuple of these.
 
-    Arithmetic is in floating point, so that neither ``9**9**9`` nor ``'a' * 10**10`` takes time.
+    Arithmetic is in floating point, so that ``9**9**9`` and ``'a' * 10**10`` fail at once.
     """
     match node:
         case ast.Constant(value):
@@ -75,7 +74,7 @@ def _plain(value: Any, node: ast.expr) -> Any:
 
 def _calculate(node: ast.expr, op: ast.AST, operands: list[Any]) -> float:
     if not all(isinstance(operand, numbers.Real) for operand in operands):
-        raise FormulaError(f"Arithmetic needs numbers: {as_text(node)}.")
+        raise FormulaError(f"Arithmetic needs numbers, but {as_text(node)} has other values.")
     with np.errstate(all="ignore"):
         value = float(ARITHMETIC[type(op)](*map(float, operands)))
     if not math.isfinite(value) and all(map(math.isfinite, operands)):
@@ -86,11 +85,11 @@ def _calculate(node: ast.expr, op: ast.AST, operands: list[Any]) -> float:
 def bind(
     call: ast.Call, positional: Sequence[str], named: Sequence[str] = ()
 ) -> dict[str, ast.expr]:
-    """A call's arguments by name. ``named`` lists those that can only be given by keyword."""
+    """Match a call's arguments to their names. Those in ``named`` are keyword-only."""
     function = function_name(call)
     if len(call.args) > len(positional):
         usage = ", ".join([*positional, *(f"{name}=" for name in named)])
-        raise FormulaError(f"{as_text(call)} has too many arguments. It is {function}({usage}).")
+        raise FormulaError(f"{as_text(call)} has too many arguments. Write {function}({usage}).")
     bound = dict(zip(positional, call.args, strict=False))
     for option in call.keywords:
         if option.arg in bound:
@@ -106,12 +105,12 @@ def bind(
 
 
 def is_number(value: Any) -> bool:
-    """Whether a constant is a finite number, and not a bool."""
+    """Return whether a constant is a finite number. A bool is not."""
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def whole_number(value: Any, what: str, least: int, most: int) -> int:
-    """An option that counts something."""
+    """Validate an integer option. ``what`` names the option in the error message."""
     if not (is_number(value) and value == int(value) and least <= value <= most):
         raise FormulaError(
             f"{what} must be a whole number from {least} to the limit of {most:,}, "
@@ -121,7 +120,7 @@ def whole_number(value: Any, what: str, least: int, most: int) -> int:
 
 
 def one_of(value: Any, what: str, known: Sequence[str]) -> str:
-    """An option that names one of a few choices."""
+    """Validate an option that must be one of the ``known`` choices."""
     if value not in known:
         raise FormulaError(
             f"{what} cannot be {shorten(repr(value))}.{suggest(str(value), known)} "
@@ -131,7 +130,7 @@ def one_of(value: Any, what: str, known: Sequence[str]) -> str:
 
 
 def code_name(value: Any, what: str) -> str:
-    """An option that names one of a column's values, spelt as its level is."""
+    """Validate an option that names a value of a column, and return it as a level name."""
     if value is None or isinstance(value, tuple):
         raise FormulaError(f"{what} must be one number, or text in quotes.")
     whole = is_number(value) and value == int(value)
@@ -139,7 +138,7 @@ def code_name(value: Any, what: str) -> str:
 
 
 def layer_sizes(value: Any, where: str, deep: bool = False) -> tuple[int, ...]:
-    """The option ``units=``: one width, or a width per hidden layer."""
+    """Validate ``units=``, which is one width or a width for each hidden layer."""
     sizes = value if isinstance(value, tuple) else (value,)
     whole_number(len(sizes), f"The number of layers in {where}", 1, limits.MAX_LAYERS)
     widest = limits.MAX_UNITS if deep else limits.MAX_BASIS
