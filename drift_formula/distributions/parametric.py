@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from drift_formula.distributions.parameters import Parameter
-from drift_formula.distributions.support import Counts, Support
+from drift_formula.distributions.support import Support
 from drift_formula.engine.device import REAL
 from drift_formula.engine.row_sum import Pairs, Predictors, row_scores
 
-# The nodes of the expected information, in standard deviations from the mean. The trapezoid rule
-# in their asinh reaches 37 standard deviations, and is good to four digits for a normal density.
-_NODES = torch.linspace(-4.3, 4.3, 35, dtype=REAL, device="cpu")[:, None]
+# The expected information is integrated by the trapezoid rule in t, where the response is sinh(t)
+# standard deviations from its mean. That reaches 37 standard deviations, for heavy tails. Counts
+# need more nodes for an accuracy of 1%, because rounding spaces them unevenly.
+_REACH = 4.3
+_NODES, _COUNT_NODES = 35, 90
 
 
 @dataclass(frozen=True)
@@ -117,12 +119,14 @@ def _quadrature_nodes(
 ) -> tuple[Tensor, Tensor]:
     """Values of the response for each row, and the log of the width that each stands for."""
     mean, variance = distribution.moments(eta)
-    nodes = _NODES.to(mean.device)
-    if isinstance(support, Counts):
-        # Close to the mean every whole number is a node. A repeated node shares its width.
-        y = (mean + variance.sqrt().clamp(min=1) * nodes.sinh()).round().clamp(min=0)
+    count = _COUNT_NODES if support.discrete else _NODES
+    nodes = torch.linspace(-_REACH, _REACH, count, dtype=REAL, device=mean.device)[:, None]
+    if support.discrete:
+        # On the scale of log(1 + y), so that every small count is a node.
+        spread = (variance.sqrt().clamp(min=1) / (1 + mean)).clamp(max=1)
+        y = (mean.log1p() + spread * nodes.sinh()).expm1().round().clamp(min=0)
         y = y.minimum(distribution.largest(eta["trials"]))
-        padded = torch.cat([y[:1] - 1, y, y[-1:] + 1])
+        padded = torch.cat([y[:1] - 1, y, y[-1:] + 1])  # repeated nodes share their width
         return y, (padded[2:] - padded[:-2]).log()
     spread = variance.sqrt() * support.log_stretch(mean).exp()
     y = support.backward(support.forward(mean) + spread * nodes.sinh())

@@ -56,6 +56,8 @@ class ParametricPredictive(PredictiveDistribution):
         # A probability is most sensitive to the location at one half, and a rate at its largest.
         eta["location"] = eta["location"] * eta["trials"].isinf()
         mean, variance = self.formulas.moments(eta)
+        if self.formulas.outcome == "real":
+            return variance.sqrt()
         return (variance.sqrt() / mean).clamp(max=1)
 
     def _log_density(self, y: Tensor, eta: Predictors) -> Tensor:

@@ -131,7 +131,8 @@ class Parametric(Family):
         if dispersion > 1.2 and special.chdtrc(df, dispersion * df) < 0.001:
             yield (
                 f"The counts are overdispersed: their variance is {dispersion:.3g} times what "
-                f"{self.model.name} allows, so its intervals and model-based errors are too small. "
+                f"{self.model.name} allows, so its prediction intervals and model-based standard "
+                "errors are too small. "
                 f"{self.formulas.overdispersion_remedy}"
             )
 

@@ -1,0 +1,164 @@
+"""Families with parameters of their own: gamma, zero inflation, and one that is defined here."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from scipy import special, stats
+
+from drift_formula import DataError, FormulaError, drift, load
+from drift_formula.distributions.parameters import LOG, STRONG, Parameter
+from drift_formula.distributions.parametric import ParametricDistribution
+from drift_formula.formula.models import MODELS, ModelSpec
+
+INFLATED = "negbin(zero='inflated')"
+
+
+def simulate(count=1500, seed=0):
+    rng = np.random.default_rng(seed)
+    x, z, g = rng.uniform(-1, 1, count), rng.uniform(-1, 1, count), rng.integers(30, size=count)
+    mean, extra = np.exp(1.5 + 0.6 * x), special.expit(-0.8 + 1.5 * np.sin(3 * z))
+    counts = rng.poisson(mean * rng.gamma(3, 1 / 3, count))
+    in_groups = special.expit(-0.5 + rng.normal(size=30)[g])
+    dispersion = np.exp(-1 + np.sin(3 * z))
+    columns = {
+        "plain": rng.poisson(mean),
+        "counts": counts,
+        "visits": counts * (rng.uniform(size=count) > extra),
+        "grouped": counts * (rng.uniform(size=count) > in_groups),
+        "cost": rng.gamma(1 / dispersion, mean * dispersion),
+        "wait": rng.wald(mean, 8),
+    }
+    return pd.DataFrame({"x": x, "z": z, "g": g.astype(str), **columns})
+
+
+DATA = simulate()
+GRID = pd.DataFrame({"x": 0.0, "z": np.linspace(-0.9, 0.9, 19)})
+
+
+@pytest.mark.parametrize("term", ["s(z)", "nb(z)"])
+@pytest.mark.parametrize(
+    ("formula", "part", "truth"),
+    [
+        ("cost | x | {} ~ gamma", "scale", np.exp(-1 + np.sin(3 * GRID["z"]))),
+        (
+            f"visits | x | zero = {{}} ~ {INFLATED}",
+            "zero",
+            special.expit(-0.8 + 1.5 * np.sin(3 * GRID["z"])),
+        ),
+    ],
+)
+def test_a_curve_in_another_parameter_is_recovered(formula, part, truth, term):
+    results = drift(formula.format(term), DATA).fit()
+    band = results.get_prediction(GRID, part).summary_frame()
+    assert np.abs(np.log(band["estimate"] / truth)).mean() < 0.15
+    assert truth.between(band["lower"], band["upper"]).mean() > 0.8
+    assert results.term_tests().loc[f"{part}:{term}", "pvalue"] < 1e-6
+    assert abs(results.params["x"] - 0.6) < 3 * results.bse["x"]
+    assert stats.kstest(results.residuals(), "norm").pvalue > 0.01
+
+
+def test_a_new_group_is_averaged_over_its_random_effect_on_the_zeros():
+    results = drift(f"grouped | x | zero = (1 | g) ~ {INFLATED}", DATA).fit()
+    sd, params = results.random_sd.iloc[0], results.params
+    assert sd == pytest.approx(1, abs=0.35)
+    counted = stats.norm(params["zero:Intercept"], sd).expect(lambda t: special.expit(-t))
+    mean = results.predict({"x": [0.0]}, marginal=True).iloc[0]
+    assert mean == pytest.approx(counted * math.exp(params["Intercept"]), rel=1e-6)
+
+
+@pytest.mark.parametrize("uncertainty", [False, True])
+@pytest.mark.parametrize(
+    "formula",
+    ["cost | x | z ~ gamma", "cost | x + (1 | g) ~ gamma", f"visits | x | zero = z ~ {INFLATED}"],
+)
+def test_quantiles_invert_the_distribution_function(formula, uncertainty):
+    results = drift(formula, DATA[:300]).fit()
+    law = results.distribution(DATA[:4].assign(g=["0", "1", "new", "other"]), uncertainty)
+    p = np.array([1e-9, 0.01, 0.5, 0.9, 1 - 1e-9])[:, None]
+    y = law.ppf(p)
+    if law.discrete:
+        assert (law.cdf(y - 1) < p).all() and (law.cdf(y) >= p * (1 - 1e-9)).all()
+    else:
+        np.testing.assert_allclose(special.logit(law.cdf(y)), special.logit(p + 0 * y), atol=1e-5)
+    assert (law.support()[0] == 0).all() and np.isposinf(law.support()[1]).all()
+
+
+def test_gamma_keeps_its_tails_where_scipy_underflows():
+    law = drift("cost | 1 ~ gamma", DATA).fit().distribution({"x": [0.0]})
+    shape, scale = (law.mean() ** 2 / law.var())[0], (law.var() / law.mean())[0]
+    t = 5000.0
+    expected = (shape - 1) * math.log(t) - t - math.lgamma(shape)
+    assert law.logsf(t * scale)[0] == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e12])
+def test_gamma_does_not_depend_on_the_unit_of_the_response(unit):
+    first, second = (
+        drift("cost | s(x) | z ~ gamma", d).fit()
+        for d in (DATA, DATA.assign(cost=DATA["cost"] * unit))
+    )
+    np.testing.assert_allclose(second.predict() / unit, first.predict(), rtol=1e-4)
+
+
+def test_counts_without_extra_zeros_give_the_simpler_model():
+    data = DATA[DATA["plain"].gt(0) | (np.arange(len(DATA)) % 2 == 0)]
+    inflated = drift("plain | x ~ poisson(zero='inflated')", data).fit()
+    simple = drift("plain | x ~ poisson", data).fit()
+    assert inflated.converged and "no extra zeros" in str(inflated.summary())
+    np.testing.assert_allclose(inflated.bse[simple.bse.index], simple.bse, rtol=1e-4)
+    assert inflated.llf == pytest.approx(simple.llf, abs=1e-3)
+
+
+def test_gamma_refuses_zeros_and_censoring_with_a_remedy():
+    with pytest.raises(DataError, match=r"zero or negative.*support=\(0, None\)"):
+        drift("visits | x ~ gamma", DATA)
+    with pytest.raises(FormulaError, match="uncensored"):
+        drift("Surv(cost, x > 0) | z ~ gamma", DATA)
+
+
+class InverseGaussian(ParametricDistribution):
+    """Only what a family must define."""
+
+    description = "inverse Gaussian, log link"
+    parameters = (
+        Parameter("location", LOG, "log mean ratio"),
+        Parameter("spread", LOG, "log dispersion", STRONG),
+    )
+    outcome = "positive"
+
+    def log_density(self, y, eta):
+        squares = (y * (-eta["location"]).exp() - 1) ** 2 / y * (-eta["spread"]).exp()
+        return -(squares + eta["spread"] + 3 * y.log() + math.log(2 * math.pi)) / 2
+
+    def tails(self, y, eta):
+        mean, dispersion = (eta[name].exp().numpy() for name in ("location", "spread"))
+        law = stats.invgauss(mean * dispersion, scale=1 / dispersion)
+        return law.cdf(y.numpy()), law.sf(y.numpy())
+
+    def moments(self, eta):
+        return eta["location"].exp(), (3 * eta["location"] + eta["spread"]).exp()
+
+
+def test_a_new_family_is_one_class_and_one_row(monkeypatch, tmp_path):
+    row = ModelSpec(
+        "wald", "Wald regression", "positive", "parametric", distribution=InverseGaussian()
+    )
+    monkeypatch.setitem(MODELS, "wald", row)
+    data, family = DATA[:400], sm.families.InverseGaussian(sm.families.links.Log())
+    expected = sm.GLM(data["wait"], sm.add_constant(data["x"]), family).fit(tol=1e-12)
+    results = drift("wait | x ~ wald", data).fit()
+    np.testing.assert_allclose(results.params[:2], expected.params, rtol=1e-5)
+
+    results = drift("wait | s(x) | spread = s(z) ~ wald", data).fit()
+    assert results.converged and "spread:Intercept" in str(results.summary())
+    np.testing.assert_allclose(results.predict(GRID, "spread"), 1 / 8, rtol=0.3)
+    np.testing.assert_allclose(results.predict(GRID), math.exp(1.5), rtol=0.15)
+    law = results.distribution(GRID)
+    np.testing.assert_allclose(law.cdf(law.median()), 0.5)
+    assert results.partial_effect("spread:s(z)")["se"].gt(0).all()
+    assert results.contrast("x")["lower"].gt(0).all()
+    results.save(tmp_path / "wald")
+    assert load(tmp_path / "wald").predict(GRID).equals(results.predict(GRID))
