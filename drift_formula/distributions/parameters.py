@@ -75,7 +75,7 @@ class Parameter:
 
 LOCATION = Parameter("location", IDENTITY, "latent location")
 SCALE = Parameter(
-    "scale", LOG, "log scale", STRONG, note="Coefficients named scale: are effects on log sigma."
+    "scale", LOG, "log sigma", STRONG, note="Coefficients named scale: are effects on log sigma."
 )
 ZERO = Parameter(
     "zero",
@@ -90,4 +90,4 @@ ZERO = Parameter(
 
 def fixed_scale(reason: str) -> Parameter:
     """A scale that is 1 in every row, as the dispersion of a Poisson GLM is."""
-    return Parameter("scale", LOG, "log scale", STRONG, intercept=False, fixed=reason)
+    return Parameter("scale", LOG, "log sigma", STRONG, intercept=False, fixed=reason)
