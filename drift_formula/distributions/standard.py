@@ -1,4 +1,7 @@
-"""Base distributions: parameter-free, log-concave, and accurate far into both tails."""
+"""The base distributions of transformation models: normal, logistic and extreme value.
+
+They have no parameters, are log-concave, and are computed accurately far into both tails.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,12 +12,12 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 Function = Callable[[Tensor], Tensor]
-# The width at which the midpoint rule and a difference of probabilities are both good to 1e-11.
+# At this width, the midpoint rule and a difference of probabilities are both accurate to 1e-11.
 _NARROW = 1e-5
 
 
 def log1mexp(x: Tensor) -> Tensor:
-    """log(1 - exp(x)) for x <= 0, with each branch kept off the other's pole."""
+    """Return log(1 - exp(x)) for x <= 0. Each branch is clamped so that its gradient is finite."""
     near = torch.log(-torch.expm1(x.clamp(-0.7, 0)))
     far = torch.log1p(-torch.exp(x.clamp(max=-0.6)))
     return torch.where(x > -0.69, near, far)
@@ -22,9 +25,14 @@ def log1mexp(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Base:
-    """``score`` and ``curvature`` are the first two derivatives of ``logpdf``.
+    """A standard distribution, with functions named as in ``scipy.stats``.
 
-    ``tail_rates`` are the limits of the score's size on the left and on the right.
+    Attributes
+    ----------
+    score, curvature : callable
+        The first and second derivatives of ``logpdf``.
+    tail_rates : pair of float
+        The exponential rates of decay of the left and right tails, or infinity for faster decay.
     """
 
     logpdf: Function
@@ -38,11 +46,11 @@ class Base:
     symmetric: bool = False
 
     def __reduce__(self) -> tuple[Callable[[str], "Base"], tuple[str]]:
-        """Pickled by its name, as lambdas cannot be."""
+        """Pickle it by name, because lambdas cannot be pickled."""
         return _named, (next(name for name, base in BASES.items() if base == self),)
 
     def log_between(self, lower: Tensor, upper: Tensor) -> Tensor:
-        """log P(lower < Z <= upper), through the tail in which the difference keeps its digits."""
+        """Return log P(lower < Z <= upper), from the tail in which the difference is precise."""
         if self.symmetric:
             outer, inner = self.logcdf(upper.minimum(-lower)), self.logcdf(lower.minimum(-upper))
         else:
@@ -52,13 +60,13 @@ class Base:
         return outer + log1mexp((inner - outer).nan_to_num(nan=0.0, neginf=-math.inf))
 
     def is_narrow(self, lower: Tensor, width: Tensor) -> Tensor | None:
-        """The intervals over which the density is all but straight, if there are any."""
+        """Return which intervals are narrow enough for the midpoint rule, or None if none is."""
         if not (width < _NARROW).any():
             return None
         return (width > 0) & (width * (1 + self.score(lower).abs()) < _NARROW)
 
     def log_over(self, lower: Tensor, width: Tensor) -> Tensor:
-        """`log_between` for an interval of this width, which may be too small to add to its end."""
+        """Return log P(lower < Z <= lower + width), even if that sum would round to ``lower``."""
         if (narrow := self.is_narrow(lower, width)) is None:
             return self.log_between(lower, lower + width)
         middle = (
@@ -67,7 +75,7 @@ class Base:
         return middle.where(narrow, self.log_between(lower, lower + width.where(~narrow, 1.0)))
 
     def mirrored(self) -> "Base":
-        """The distribution of -Z."""
+        """Return the distribution of -Z."""
         return Base(
             logpdf=lambda z: self.logpdf(-z),
             score=lambda z: -self.score(-z),

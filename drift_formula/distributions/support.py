@@ -1,4 +1,4 @@
-"""The values that an outcome can take, and the scale on which the flow sees them."""
+"""The values that a response can take, and their map to an unbounded scale t."""
 
 import math
 from dataclasses import dataclass
@@ -14,40 +14,56 @@ from drift_formula.engine.device import REAL
 
 @dataclass(frozen=True)
 class Support:
-    """The real line. ``forward`` maps values to the flow's scale t, and ``backward`` returns."""
+    """The real line, and the base class of all supports.
+
+    Attributes
+    ----------
+    discrete : bool
+        Whether the values are whole numbers.
+    steps : bool
+        Whether all the probability lies at the event times of the training data.
+    exponential : bool
+        Whether the values grow exponentially with t.
+    least : float
+        The lower bound.
+    """
 
     discrete: ClassVar[bool] = False
-    steps: ClassVar[bool] = False  # whether all probability lies at the training data's event times
-    exponential: ClassVar[bool] = False  # whether values grow exponentially with t
+    steps: ClassVar[bool] = False
+    exponential: ClassVar[bool] = False
     least: ClassVar[float] = -math.inf
 
     @property
     def limits(self) -> tuple[float, float]:
+        """The lower and upper bounds, which may be infinite."""
         return self.least, math.inf
 
     def forward(self, y: Tensor) -> Tensor:
-        """t at which the flow gives P(Y <= y): infinite outside the support."""
+        """Return the t at which a flow gives P(Y <= y). It is infinite outside the support."""
         return y
 
     def backward(self, t: Tensor) -> Tensor:
+        """Return the value at t: the inverse of `forward`."""
         return t
 
     def log_stretch(self, y: Tensor) -> Tensor:
-        """log dt/dy."""
+        """Return the log Jacobian of `forward`, log dt/dy."""
         return torch.zeros_like(y)
 
     def has_mass(self, y: Tensor) -> Tensor:
-        """Where a distribution gives a probability, and not a density."""
+        """Return where a distribution has a point mass, and not a density."""
         return torch.full_like(y, self.discrete, dtype=torch.bool)
 
     @property
     def below_top(self) -> float:
-        """The greatest value that can be exceeded."""
+        """The largest value that the response can exceed."""
         return math.nextafter(self.limits[1], -math.inf)
 
 
 @dataclass(frozen=True)
 class Positive(Support):
+    """The positive numbers, with t = log y."""
+
     exponential: ClassVar[bool] = True
     least: ClassVar[float] = 0.0
 
@@ -75,11 +91,12 @@ class EventTimes(Support):
 
 @dataclass(frozen=True)
 class Bounded(Support):
-    """The range from ``low`` to ``high``, either of which may be infinite.
+    """The range from ``low`` to ``high``, one of which may be infinite.
 
-    t is the logit of y's place between two poles, which lie ``margins`` beyond the bounds. With one
-    bound it is the log of the distance from the pole, and turns straight past ``reach`` so that
-    every moment is finite. t is finite on a bound, which takes all the probability beyond it.
+    t is the logit of y's position between two poles, which lie ``margins`` beyond the bounds. With
+    one bound, t is the log of the distance from the pole, and becomes linear past ``reach`` so that
+    every moment is finite. t is finite on a bound, which is a point mass with all the probability
+    beyond it.
     """
 
     low: float
@@ -127,7 +144,10 @@ class Bounded(Support):
 
 @dataclass(frozen=True)
 class Counts(Support):
-    """log(1 + y) up to ``largest`` and its tangent beyond, so that every moment is finite."""
+    """The counts, with t = log(1 + y) up to ``largest``.
+
+    Beyond that t continues along its tangent, so that every moment is finite.
+    """
 
     discrete: ClassVar[bool] = True
     least: ClassVar[float] = 0.0
@@ -135,9 +155,8 @@ class Counts(Support):
 
     def forward(self, y: Tensor) -> Tensor:
         y = y.floor()
-        return y.clamp(-1, self.largest).log1p() + (y - self.largest).clamp(min=0) / (
-            1 + self.largest
-        )
+        beyond = (y - self.largest).clamp(min=0)
+        return y.clamp(-1, self.largest).log1p() + beyond / (1 + self.largest)
 
     def backward(self, t: Tensor) -> Tensor:
         knee = math.log1p(self.largest)
@@ -148,7 +167,7 @@ class Counts(Support):
 
 @dataclass(frozen=True)
 class Levels(Support):
-    """The positions 0, 1, ..., ``count`` - 1."""
+    """The levels of an ordinal or binary response, coded 0, 1, ..., ``count`` - 1."""
 
     discrete: ClassVar[bool] = True
     count: int
@@ -163,6 +182,7 @@ class Levels(Support):
 
     @property
     def cuts(self) -> Tensor:
+        """The codes of the levels that have a threshold above them."""
         return torch.arange(self.count - 1, dtype=REAL)
 
     def forward(self, y: Tensor) -> Tensor:

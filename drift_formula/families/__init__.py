@@ -1,1 +1,1 @@
-"""Each family's likelihood, predictive distribution and labels. They know nothing of smoothing."""
+"""The likelihood, predictive distribution and labels of each family, apart from any smoothing."""

@@ -1,4 +1,4 @@
-"""The family of each model."""
+"""The class that implements each family in the table of models."""
 
 from drift_formula.families.family import Family
 from drift_formula.families.hazards.conditional_logistic import MatchedSets
@@ -18,4 +18,5 @@ FAMILIES: dict[str, type[Family]] = {
 
 
 def family_of(model: ModelSpec) -> type[Family]:
+    """Return the class of a model's family, whose class methods work before any fit."""
     return look_up(FAMILIES, model.family)

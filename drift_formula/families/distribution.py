@@ -19,27 +19,40 @@ from drift_formula.engine.row_sum import Predictors
 Piece = Callable[[Tensor, Tensor], Tensor]
 C = TypeVar("C", bound="PredictiveDistribution")
 
-# Cumulative hazards from 1e-8 to 330, closest about the median, at whose quantiles knots lie.
+# Integration knots lie at the quantiles with these cumulative hazards, which run from 1e-8 to 330
+# and are densest near the median.
 _KNOTS = torch.linspace(-3.6, 6.5, 56, dtype=REAL, device="cpu").sinh().exp().log1p()[:, None]
-_COUNTS = 400  # knots between whole numbers, beyond which their sums are thinned
+# For counts, every whole number up to about this one is a knot. Larger ones are thinned out.
+_COUNTS = 400
 
 
 def mix(logs: Tensor) -> Tensor:
-    """The log of the mean over draws."""
+    """Return the log of the mean over draws, given the log of each draw's value."""
     return logs[0] if len(logs) == 1 else logs.logsumexp(0) - math.log(len(logs))
 
 
 @dataclass(frozen=True)
 class PredictiveDistribution:
-    """An equal mixture over draws of the coefficients: one draw, unless uncertainty is included.
+    """The distribution of the response in each of some rows.
 
-    ``predictors`` has the linear predictor of each parameter, as (draws, 1, rows). Arguments and
-    results are (points, rows), and an argument that all rows share may have one column. Autograd
-    can follow every method but `at_latent`.
+    It is an equally weighted mixture over draws of the coefficients. There is one draw unless
+    parameter uncertainty is included. Arguments and results have the shape (points, rows), and an
+    argument that all rows share may have one column. Results "for each draw" have a further first
+    axis. Autograd can differentiate every method but `at_latent`.
 
-    A class has ``closed_moments`` if its mean needs no numerical integration. One that
-    ``interpolates`` changes smoothly with the location, on the scale of its sigma, so that
-    integrals can be interpolated between rows.
+    A subclass defines `link`, `latent`, `at_latent`, `log_densities`, `log_rates`, `moments` and
+    `shortfall`, or overrides the methods that call them.
+
+    Attributes
+    ----------
+    support : Support
+    predictors : dict
+        The linear predictor of each parameter, with the shape (draws, 1, rows).
+    closed_moments : bool
+        Whether the mean and variance need no numerical integration.
+    interpolates : bool
+        Whether it changes smoothly enough with its predictors for integrals to be
+        interpolated between rows.
     """
 
     closed_moments: ClassVar[bool] = False
@@ -49,38 +62,47 @@ class PredictiveDistribution:
 
     @property
     def link(self) -> Base:
-        """P(Y <= y) is its cdf at the `latent` value, on whose scale intervals are computed."""
+        """The distribution F with P(Y <= y) = F(`latent`). Confidence intervals use its scale."""
         raise NotImplementedError
 
     @property
     def location(self) -> Tensor:
         return self.predictors["location"]
 
+    # Selecting rows and draws.
+
     def __len__(self) -> int:
         return self.location.shape[-1]
 
     def take(self: C, rows: Rows) -> C:
+        """Return the distribution of the chosen rows."""
         return replace(self, predictors={k: v[..., rows] for k, v in self.predictors.items()})
 
     def with_predictors(self: C, predictors: Predictors) -> C:
-        """The distribution with some of its linear predictors replaced."""
+        """Return the distribution with some of its linear predictors replaced."""
         return replace(self, predictors=self.predictors | predictors)
 
     def moved(self: C, shifts: Predictors) -> C:
-        """The distribution with these values added to its linear predictors."""
+        """Return the distribution with these values added to its linear predictors."""
         return self.with_predictors({k: self.predictors[k] + v for k, v in shifts.items()})
 
     def at_mean_draw(self: C) -> C:
+        """Return the single distribution at the mean of the draws."""
         return self.with_predictors({k: v.mean(0, True) for k, v in self.predictors.items()})
 
     def at_draws(self: C, draws: Tensor) -> C:
-        """The distribution in which each row keeps only the draw at the given position."""
+        """Return the distribution in which row i keeps only the draw ``draws[i]``."""
         rows = torch.arange(len(self))
         chosen = {name: values[draws, 0, rows] for name, values in self.predictors.items()}
         return self.with_predictors({name: values[None, None] for name, values in chosen.items()})
 
+    # The range of the response, and what callers need in order to interpolate.
+
     def shape_parameters(self) -> list[Tensor]:
-        """Whatever else differs between rows in the first draw, each as (rows or 1, any)."""
+        """Return all that differs between rows apart from the predictors, in the first draw.
+
+        Each tensor has a row for each row of data, or one row for all.
+        """
         return []
 
     @property
@@ -90,44 +112,48 @@ class PredictiveDistribution:
 
     @property
     def seen(self) -> Tensor | None:
-        """The two values beyond which the distribution is extrapolated, if there are such."""
+        """The range of the training responses, if the distribution is extrapolated beyond it."""
         return None
 
     @property
     def follow_up(self) -> Tensor | None:
-        """The greatest value that was seen, for each row or for all."""
+        """The end of follow-up, or largest training response, for each row or for all."""
         return None if self.seen is None else self.seen[1:]
+
+    def resolution(self) -> Tensor:
+        """Return roughly the change in location that moves the response by its own spread."""
+        return self.predictors["scale"].exp()
+
+    # The memory that an evaluation needs, from which callers choose a chunk size.
 
     @property
     def width(self) -> int:
-        """About how many numbers are held for each point of a row."""
+        """Roughly how many numbers are held for each point of each row."""
         return 4
 
     @property
     def inversion_effort(self) -> int:
-        """How many further numbers a row holds while its quantiles are computed."""
+        """How many further numbers are held for each row while its quantiles are computed."""
         return 0
 
     @property
     def effort(self) -> int:
-        """How many evaluations of a basis one call costs a row, beyond its points."""
+        """How many points each call evaluates for a row, in addition to those asked for."""
         return 0
 
     @property
     def copies(self) -> int:
-        """How many times it evaluates each point of a row."""
+        """How many times each point of a row is evaluated, as at the nodes of a quadrature."""
         return 1
 
-    def resolution(self) -> Tensor:
-        """About how far the location must move to move the response by its own spread."""
-        return self.predictors["scale"].exp()
+    # Probabilities, quantiles and hazards.
 
     def latent(self, y: Tensor) -> Tensor:
-        """The `link` of P(Y <= y), for each draw."""
+        """Return the quantile of `link` at P(Y <= y), for each draw."""
         raise NotImplementedError
 
     def at_latent(self, z: Tensor) -> Tensor:
-        """The quantile whose `latent` value is z. Unlike a probability, z resolves both tails."""
+        """Return the quantile whose `latent` value is z, which is accurate in both tails."""
         raise NotImplementedError
 
     def quantile(self, p: Tensor) -> Tensor:
@@ -140,84 +166,90 @@ class PredictiveDistribution:
         return mix(self.link.logsf(self.latent(y)))
 
     def hazards(self, y: Tensor) -> Tensor:
-        """The cumulative hazard, for each draw."""
+        """Return the cumulative hazard, for each draw."""
         return -self.link.logsf(self.latent(y))
 
     def log_rates(self, y: Tensor) -> Tensor:
-        """The log hazard of a continuous response, for each draw."""
+        """Return the log hazard of a continuous response, for each draw."""
         raise NotImplementedError
 
-    def mixed_rate(self, y: Tensor) -> Tensor:
-        """That of the mixture, in which a draw weighs as its survival does."""
-        logs = self.log_rates(y)
-        return (
-            logs[0] if len(logs) == 1 else (logs + (-self.hazards(y)).log_softmax(0)).logsumexp(0)
-        )
-
     def log_densities(self, y: Tensor) -> Tensor:
-        """The log density, or the log probability of a discrete value, for each draw."""
+        """Return the log density, or the log probability of a discrete value, for each draw."""
         raise NotImplementedError
 
     def logpdf(self, y: Tensor) -> Tensor:
         return mix(self.log_densities(y))
 
     def log_hazard(self, y: Tensor) -> Tensor:
-        if not self.support.discrete:
-            return self.mixed_rate(y)
-        return (self.logpdf(y) - self.logsf(y - 1)).clamp(max=0)
+        """Return the log hazard of the mixture, in which draws are weighted by their survival."""
+        if self.support.discrete:
+            return (self.logpdf(y) - self.logsf(y - 1)).clamp(max=0)
+        logs = self.log_rates(y)
+        if len(logs) == 1:
+            return logs[0]
+        return (logs + (-self.hazards(y)).log_softmax(0)).logsumexp(0)
+
+    # Likelihood and residuals.
 
     def loglik(self, response: Response) -> Tensor:
-        """The log-likelihood of each row's response. A class that takes censoring overrides it."""
+        """Return each row's log-likelihood. A subclass that allows censoring overrides this."""
         return self.logpdf(real(response.value)[None])[0]
 
     def snapped(self, y: Tensor) -> Tensor:
-        """The values, with any that differs from the time of a jump by rounding set to it."""
+        """Return the values, with any within rounding error of a jump in the cdf set to it."""
         return y
 
-    def tie(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        """A value with the hazard of just before any jump at y, and the share of that jump which
-        an event there is spared."""
+    def before_jump(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a time just before any jump in the hazard at y, and Efron's correction there.
+
+        The correction is the fraction of the jump to which a tied event at y is not exposed.
+        """
         return y, torch.zeros_like(y)
 
     def accrued(self, response: Response) -> tuple[Tensor, Tensor]:
-        """The cumulative hazards since entry, between which each row's response lies."""
+        """Return the cumulative hazard from each row's entry to the two bounds of its response."""
         lower, upper = real(response.lower)[None], real(response.upper)[None]
         entered = real([-math.inf] if response.entry is None else response.entry)[None]
-        points = entered, self.tie(lower)[0].where(lower == upper, lower), upper
+        points = entered, self.before_jump(lower)[0].where(lower == upper, lower), upper
         entry, start, end = (-self.logsf(y)[0] for y in points)
         return (start - entry).clamp(min=0), (end - entry).masked_fill(upper[0].isinf(), math.inf)
 
     def martingale(self, response: Response) -> Tensor:
-        """One less the expected cumulative hazard at the response, given its bounds."""
+        """Return the martingale residuals: 1 less the expected cumulative hazard at the event."""
         lower, upper = self.accrued(response)
         gap = (upper - lower).nan_to_num(0.0, 700.0).clamp(1e-300, 700)
         if not self.support.steps:
             return gap / gap.expm1() - lower
-        met = gap * (1 - self.tie(real(response.lower)[None])[1][0])
-        return real(response.observed) * (1 - met) - lower
+        accrued_in_jump = gap * (1 - self.before_jump(real(response.lower)[None])[1][0])
+        return real(response.observed) * (1 - accrued_in_jump) - lower
 
     def score(self, response: Response) -> Tensor:
-        """The derivative of each row's log-likelihood by its location."""
+        """Return the derivative of each row's log-likelihood with respect to its location."""
         with torch.enable_grad():
             location = self.location.clone().requires_grad_()
             total = self.with_predictors({"location": location}).loglik(response).sum()
             return torch.autograd.grad(total, location)[0][0, 0]
 
     def shortfall(self, response: Response) -> Tensor:
-        """How much each row's log-likelihood would gain at the location that suits it best."""
+        """Return half of each row's deviance: what its best location would add to `loglik`."""
         raise NotImplementedError
 
+    # Integrals.
+
     def moments(self, order: int, about: Tensor | float = 0.0) -> Tensor:
-        """E (Y - about)^order for order 1 or 2, as (draws, rows)."""
+        """Return E (Y - about)^order for order 1 or 2, with the shape (draws, rows)."""
         raise NotImplementedError
 
     def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
-        """That moment of the mixture over draws."""
+        """Return E (Y - about)^order under the mixture over draws."""
         return self.moments(order, about).mean(0)
 
     @torch.no_grad()
     def knots(self) -> Tensor:
-        """Rising values from where survival leaves 1, between which it is smooth or constant."""
+        """Return increasing values between which the survival function is smooth or constant.
+
+        Survival is still 1 at the first of them.
+        """
         middle = self.at_mean_draw()
         base, low = self.link, -(-_KNOTS).expm1()
         if self.support.discrete:
@@ -230,48 +262,49 @@ class PredictiveDistribution:
     def restricted_moment(
         self, limit: Tensor, order: int = 1, about: Tensor | float = 0.0
     ) -> Tensor:
-        """E (min(Y, limit) - about)^order."""
+        """Return E (min(Y, limit) - about)^order, of which the restricted mean is one case."""
         knots, flat = self.knots(), self.support.steps or self.support.discrete
 
         def integrand(y: Tensor) -> Tensor:
             return order * (y - about) ** (order - 1) * self.logsf(y).exp()
 
-        piece = gauss(integrand, 1 if flat else 4, self.support.exponential and not flat)
-        return (limit.minimum(knots[:1]) - about) ** order + accumulate(knots, limit, piece)
+        piece = gauss_legendre(integrand, 1 if flat else 4, self.support.exponential and not flat)
+        return (limit.minimum(knots[:1]) - about) ** order + piecewise_integral(knots, limit, piece)
 
     def incidence(self, y: Tensor, cause: int) -> Tensor:
-        """P(Y <= y, and the event is that of this position among the causes)."""
+        """Return the cumulative incidence at y of the cause with this index."""
         return -self.logsf(y).expm1()
 
     def proportion(self) -> Tensor:
-        """The probability of success in one trial."""
+        """Return the probability of success in one trial of a binomial response."""
         raise ValueError("Only a Binomial(successes, trials) response has a proportion.")
 
 
 def search_columns(knots: Tensor, y: Tensor, right: bool = False) -> Tensor:
-    """``searchsorted`` down each column, as an index for ``gather``."""
+    """Return ``searchsorted`` applied to each column, as an index for ``gather``."""
     places = torch.searchsorted(knots.T.contiguous(), y.T.contiguous(), right=right).T
     # torch 2.4 gathers the wrong entries by a single row that has the strides of a column.
     return places.clone(memory_format=torch.contiguous_format)
 
 
-def accumulate(knots: Tensor, y: Tensor, piece: Piece) -> Tensor:
-    """The sum of ``piece(a, b)`` over the stretches from the first knot to y.
+def piecewise_integral(knots: Tensor, y: Tensor, piece: Piece) -> Tensor:
+    """Return the integral from the first knot to y, given that from a to b as ``piece(a, b)``.
 
-    Knots rise along their first axis. They and y are (any, rows or 1), and pieces (any, rows).
+    The knots increase along their first axis. They and y have a column for each row, or one for all
+    rows, and ``piece`` returns a column for each row.
     """
     y = y.maximum(knots[:1])
     knots = knots[: max(int((knots <= y.nan_to_num(-np.inf).amax(0)).any(1).sum()), 2)]
-    wholes = torch.nn.functional.pad(piece(knots[:-1], knots[1:]).cumsum(0), (0, 0, 1, 0))
-    knots, y = (each.expand(-1, wholes.shape[1]) for each in (knots, y))
+    totals = torch.nn.functional.pad(piece(knots[:-1], knots[1:]).cumsum(0), (0, 0, 1, 0))
+    knots, y = (each.expand(-1, totals.shape[1]) for each in (knots, y))
     last = search_columns(knots, y, right=True) - 1
     start = knots.gather(0, last)
-    # The last knot leaves no probability, or none that is known.
-    return wholes.gather(0, last) + piece(start, y.where(~y.isinf(), start))
+    # Beyond the last knot there is no probability, or none that the data can tell of.
+    return totals.gather(0, last) + piece(start, y.where(~y.isinf(), start))
 
 
-def gauss(function: Callable[[Tensor], Tensor], order: int, logarithmic: bool) -> Piece:
-    """Gauss and Legendre's rule, of which the first order is the value in the middle."""
+def gauss_legendre(function: Callable[[Tensor], Tensor], order: int, logarithmic: bool) -> Piece:
+    """Return the Gauss-Legendre rule for ``function`` on an interval, or on its log scale."""
     nodes, weights = (real(v)[:, None, None] for v in np.polynomial.legendre.leggauss(order))
 
     def piece(start: Tensor, end: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The distribution of a row of a new group: a normal mixture over its random effects."""
+"""The marginal distribution of a row, with its group's random effects integrated out."""
 
 import math
 from collections.abc import Callable
@@ -18,65 +18,85 @@ from drift_formula.engine.row_sum import Predictors
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.distribution import Derived
 from drift_formula.families.quantile_search import searched_quantile
-from drift_formula.families.transformation.distribution import Transformed
+from drift_formula.families.transformation.distribution import TransformationDistribution
 
-_MOST_NODES = 801
+_MOST_NODES = 801  # for the location, which bounds the memory when its random effects are huge
 # Gauss-Hermite nodes for the random effects on each other parameter. Those on the scale are small.
 _OTHER_NODES = {"scale": 9}
 _DEFAULT_NODES = 21
 
 
-def integrated(conditional: PredictiveDistribution, spreads: Predictors) -> PredictiveDistribution:
-    """Of one draw. ``spreads`` has the sd of each row's effects on a predictor, as (1, 1, rows)."""
-    spreads = {"location": 0 * conditional.location} | spreads
+def integrated(distribution: PredictiveDistribution, spreads: Predictors) -> PredictiveDistribution:
+    """Return a distribution of one draw, averaged over normal random effects.
+
+    ``spreads`` has the standard deviation of the random effects on each linear predictor, with the
+    shape (1, 1, rows). With a normal base and effects on the location alone, the variances simply
+    add.
+    """
+    spreads = {"location": 0 * distribution.location} | spreads
     location, *others = spreads.values()
-    if isinstance(conditional, Transformed) and conditional.base is BASES["normal"] and not others:
-        variance = (2 * conditional.log_scale).exp() + location.square()
-        return conditional.with_predictors({"scale": variance.log() / 2})
-    # The trapezoid rule has eight digits once its step is below the width of what it integrates.
+    if (
+        isinstance(distribution, TransformationDistribution)
+        and distribution.base is BASES["normal"]
+        and not others
+    ):
+        variance = (2 * distribution.log_scale).exp() + location.square()
+        return distribution.with_predictors({"scale": variance.log() / 2})
+    # The trapezoid rule is accurate to eight digits once its step is below the integrand's width.
     with torch.no_grad():
         narrowest = {name: -2 * sd for name, sd in spreads.items()} | {"location": 2 * location}
-        width = conditional.moved(narrowest).resolution()
+        width = distribution.moved(narrowest).resolution()
         ratio, largest = (float(t.nan_to_num(0.0).max()) for t in (location / width, location))
-    reach = 6 + 2 * min(largest, 4) * (conditional.support.limits[1] == math.inf)
+    # In standard deviations. The moments of an unbounded response depend on the far tail.
+    reach = 6 + 2 * min(largest, 4) if distribution.support.limits[1] == math.inf else 6
     count = min(2 * math.ceil(reach * max(ratio / 0.6, 1 / 0.8)) + 1, _MOST_NODES)
-    shifts = np.linspace(-reach, reach, count if largest else 1) * bool(largest)
+    shifts = np.linspace(-reach, reach, count) if largest else np.zeros(1)
     rules = [(shifts, np.exp(-(shifts**2) / 2))]
     rules += [hermegauss(_OTHER_NODES.get(name, _DEFAULT_NODES)) for name in list(spreads)[1:]]
     nodes, weights = (
         real(np.reshape(np.meshgrid(*each), (len(rules), -1))) for each in zip(*rules, strict=True)
     )
-    return Integrated.of(conditional, spreads, nodes, weights.log().sum(0).log_softmax(0))
+    return Integrated.of(distribution, spreads, nodes, weights.log().sum(0).log_softmax(0))
 
 
 @dataclass(frozen=True)
 class Integrated(Derived):
-    """``nodes`` has standard normal values for each of ``spreads``, with log ``shares``."""
+    """The marginal distribution over random effects, computed by quadrature.
+
+    Attributes
+    ----------
+    spreads : dict
+        The standard deviation of each row's random effects, by parameter.
+    nodes : Tensor
+        The standard normal quadrature nodes, with a row for each entry of ``spreads``.
+    log_weights : Tensor
+        The logs of the nodes' weights, which sum to 1.
+    """
 
     spreads: Predictors
     nodes: Tensor
-    shares: Tensor
+    log_weights: Tensor
 
     @property
     def copies(self) -> int:
-        return len(self.shares)
+        return len(self.log_weights)
 
     def take(self, rows: Rows) -> "Integrated":
         spreads = {name: sd[..., rows] for name, sd in self.spreads.items()}
-        return Integrated.of(self.inner.take(rows), spreads, self.nodes, self.shares)
+        return Integrated.of(self.inner.take(rows), spreads, self.nodes, self.log_weights)
 
     @cached_property
     def _rows(self) -> Tensor:
         return torch.arange(len(self)).repeat(self.copies)
 
     def _at(self, nodes: Tensor) -> PredictiveDistribution:
-        """A copy of the rows for each of these nodes. Later predictors without any stay at 0."""
+        """Return a copy of the rows at each node. Predictors that have no nodes are not shifted."""
         spreads = zip(nodes, self.spreads.items(), strict=False)
         shifts = {name: (node[:, None] * sd[0]).view(1, 1, -1) for node, (name, sd) in spreads}
         return self.inner.take(torch.arange(len(self)).repeat(nodes.shape[1])).moved(shifts)
 
     def _each(self, value: Callable[[PredictiveDistribution, Tensor], Tensor], y: Tensor) -> Tensor:
-        """(points, nodes, rows)."""
+        """Return ``value`` at each quadrature node, with the shape (points, nodes, rows)."""
         found = value(self._at(self.nodes), y if y.shape[-1] == 1 else y[..., self._rows])
         return found.reshape(-1, self.copies, len(self))
 
@@ -84,26 +104,26 @@ class Integrated(Derived):
         self, value: Callable[[PredictiveDistribution, Tensor], Tensor], y: Tensor
     ) -> Tensor:
         logs = self._each(value, y)
-        nothing = logs.isneginf().all(1)
-        total = (logs.clamp(min=-1e300) + self.shares[:, None]).logsumexp(1)
-        return total.masked_fill(nothing, -math.inf)
+        impossible = logs.isneginf().all(1)
+        total = (logs.clamp(min=-1e300) + self.log_weights[:, None]).logsumexp(1)
+        return total.masked_fill(impossible, -math.inf)
 
     def _mean(self, value: Callable[[PredictiveDistribution, Tensor], Tensor], y: Tensor) -> Tensor:
-        return (self._each(value, y) * self.shares.exp()[:, None]).sum(1)
+        return (self._each(value, y) * self.log_weights.exp()[:, None]).sum(1)
 
     def logcdf(self, y: Tensor) -> Tensor:
         return self._log_mean(lambda c, at: c.logcdf(at), y).clamp(max=0)
 
     def hazards(self, y: Tensor) -> Tensor:
-        """Through the tail in which it keeps its digits."""
+        """Average whichever tail is the smaller, so as to keep its precision."""
         logs = self._each(lambda c, at: c.logsf(at), y)
-        below = (-logs.expm1() * self.shares.exp()[:, None]).sum(1)
-        above = (logs.clamp(min=-1e300) + self.shares[:, None]).logsumexp(1)
+        below = (-logs.expm1() * self.log_weights.exp()[:, None]).sum(1)
+        above = (logs.clamp(min=-1e300) + self.log_weights[:, None]).logsumexp(1)
         found = -torch.where(below < 0.5, (-below.clamp(max=0.6)).log1p(), above)
         return found.masked_fill(logs.isneginf().all(1), math.inf)[None]
 
     def at_latent(self, z: Tensor) -> Tensor:
-        """Where the moments are cheap, a search that starts from them takes far fewer steps."""
+        """Search from the mean and variance if they are cheap, which takes far fewer steps."""
         if not self.inner.closed_moments:
             return super().at_latent(z)
         return searched_quantile(self, z)

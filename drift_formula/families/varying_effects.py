@@ -1,7 +1,8 @@
-"""How a family applies effects that vary along the response.
+"""Effects that vary with time, or with the value of the response.
 
-In a hazard model they are log hazard ratios that change from period to period, so every row's
-hazard stays positive. In any other they join the location: F((h(y) - mu - x g(y)) / sigma).
+In a hazard model they are piecewise constant log hazard ratios, so every row's hazard stays
+positive. In any other transformation model they are added to the location, which gives P(Y <= y) =
+F((h(y) - mu - x g(y)) / sigma).
 """
 
 from collections.abc import Callable, Sequence
@@ -24,28 +25,29 @@ from drift_formula.engine.survival.partial_likelihood import Episodes
 from drift_formula.families.distribution import PredictiveDistribution, search_columns
 from drift_formula.families.family import Family
 from drift_formula.families.hazards.distribution import QUANTILE_SLACK, Derived
-from drift_formula.families.transformation.distribution import Transformed
+from drift_formula.families.transformation.distribution import TransformationDistribution
 from drift_formula.families.transformation.flow_design import row_products
 from drift_formula.families.transformation.likelihood import Bounds
 from drift_formula.flows.response_basis import FlowModes, Periods, ResponseBasis
 from drift_formula.limits import check_cells
 from drift_formula.terms.varying import Varying
 
-# A row costs half as many episodes. With 20, an effect that crosses its whole range in a straight
-# line is never further than 2.5% of that range from its steps.
-PERIODS, FEWEST_PERIODS = 50, 20
+# The average row is split into half as many episodes as there are periods, so large data get fewer.
+# With 20, the steps stay within 2.5% of the range of an effect that changes linearly.
+_MOST_PERIODS, _FEWEST_PERIODS = 50, 20
 
 
 def periods_of(rows: Dataset) -> Periods:
+    """Return the periods within which a time-varying hazard ratio is constant."""
     ended = np.isfinite(rows.outcomes.upper)
-    count = np.clip(EXACT_ROWS * 2 // len(rows), FEWEST_PERIODS, PERIODS)
+    count = np.clip(EXACT_ROWS * 2 // len(rows), _FEWEST_PERIODS, _MOST_PERIODS)
     return Periods.of(tied_together(rows.outcomes.upper[ended]), rows.weights[ended], int(count))
 
 
 def objective_of(
     family: Family, rows: Dataset, independent: RowSum, terms: Sequence[Varying]
 ) -> Objective:
-    """The family's objective with these terms, which are the last blocks of the location."""
+    """Return the family's objective with these varying terms, the last blocks of the location."""
     if not terms:
         return family.objective(rows, independent)
     if isinstance(basis := terms[0].basis, Periods):
@@ -59,51 +61,60 @@ def objective_of(
         columns = [row_products(-tables[name] @ basis.table, t.covariates(rows)) for t in terms]
         block = Columns.of(torch.cat(columns, 1)).to(zero.device)
         designs[VARYING + name] = DesignMatrix((block,), zero)
-    return replace(independent, likelihood=Added(independent.likelihood), designs=designs)
+    return replace(
+        independent, likelihood=SummedPredictors(independent.likelihood), designs=designs
+    )
 
 
 def _by_period(
     family: Family, rows: Dataset, independent: RowSum, terms: Sequence[Varying], basis: Periods
 ) -> Episodes:
+    """Return the objective of the rows after splitting their follow-up at the periods' ends."""
     origin, period, response = _episodes(rows.outcomes, basis.cuts.numpy())
     check_cells(len(origin), sum(term.width for term in terms) + 20, terms[0].label)
     episodes, device = replace(rows.take(origin), response=response), independent.weights.device
-    origin_, functions = whole(origin).to(device), basis.table[whole(period)]
-    location = independent.designs["location"].repeated(origin_)
-    own = (Columns.of(row_products(functions, t.covariates(episodes))).to(device) for t in terms)
+    source_rows, functions = whole(origin).to(device), basis.table[whole(period)]
+    location = independent.designs["location"].repeated(source_rows)
+    added = (Columns.of(row_products(functions, t.covariates(episodes))).to(device) for t in terms)
     designs = {name: design.to(device) for name, design in family.designs(episodes).items()}
-    designs["location"] = replace(location, blocks=(*location.blocks[: -len(terms)], *own))
+    designs["location"] = replace(location, blocks=(*location.blocks[: -len(terms)], *added))
     likelihood = family.likelihood(episodes).map(lambda values: values.to(device))
     split = replace(
-        independent, likelihood=likelihood, designs=designs, weights=independent.weights[origin_]
+        independent,
+        likelihood=likelihood,
+        designs=designs,
+        weights=independent.weights[source_rows],
     )
-    return Episodes(independent, family.objective(episodes, split), origin_)
+    return Episodes(independent, family.objective(episodes, split), source_rows)
 
 
 def _episodes(response: Response, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray, Response]:
-    """Each episode's row, period and response."""
+    """Split follow-up at the cuts, as ``survSplit`` does in R.
+
+    Returns each episode's original row, its period and its (start, stop] response.
+    """
     response = with_tied_times(response, cuts)
     entry = np.full(len(response.lower), -np.inf) if response.entry is None else response.entry
     last = np.searchsorted(cuts, response.lower)
     first = np.minimum(np.searchsorted(cuts, entry, "right"), last)
     origin = np.repeat(np.arange(len(last)), lengths := last - first + 1)
     period = np.arange(len(origin)) - (np.cumsum(lengths) - lengths - first)[origin]
-    whole_row, ends = response.take(origin), np.concatenate([[-np.inf], cuts, [np.inf]])
+    unsplit, ends = response.take(origin), np.concatenate([[-np.inf], cuts, [np.inf]])
     final = period == last[origin]
-    lower = np.where(final, whole_row.lower, ends[period + 1])
-    upper, begun = np.where(final, whole_row.upper, np.inf), np.maximum(entry[origin], ends[period])
-    return origin, period, Response(lower, upper, begun, lower, whole_row.observed & final)
+    lower = np.where(final, unsplit.lower, ends[period + 1])
+    upper, start = np.where(final, unsplit.upper, np.inf), np.maximum(entry[origin], ends[period])
+    return origin, period, Response(lower, upper, start, lower, unsplit.observed & final)
 
 
 @dataclass(frozen=True)
-class Added(Likelihood):
-    """A likelihood, some of whose predictors are the sum of two."""
+class SummedPredictors(Likelihood):
+    """The ``inner`` likelihood, with the varying effects added to the predictors they modify."""
 
     in_sigmas: ClassVar[bool] = True
     inner: Likelihood
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Added":
-        return Added(self.inner.map(function))
+    def map(self, function: Callable[[Tensor], Tensor]) -> "SummedPredictors":
+        return SummedPredictors(self.inner.map(function))
 
     def _sums(self, eta: Predictors) -> Predictors:
         plain = (name for name in eta if not name.startswith(VARYING))
@@ -130,8 +141,11 @@ class Added(Likelihood):
 
 
 @dataclass(frozen=True)
-class Spliced(Derived):
-    """In each period the location gains the row's ``loadings`` times the basis there."""
+class PiecewiseEffects(Derived):
+    """A hazard model whose log hazard ratios are piecewise constant in time.
+
+    In each period, a row's location is shifted by its ``loadings`` times the basis there.
+    """
 
     interpolates: ClassVar[bool] = True
     periods: Periods
@@ -141,26 +155,31 @@ class Spliced(Derived):
     def effort(self) -> int:
         return self.inner.effort + len(self.periods.table)
 
-    def take(self, rows: Rows) -> "Spliced":
-        return Spliced.of(self.inner.take(rows), self.periods, self.loadings[:, rows])
+    def take(self, rows: Rows) -> "PiecewiseEffects":
+        return PiecewiseEffects.of(self.inner.take(rows), self.periods, self.loadings[:, rows])
 
-    def with_predictors(self, predictors: Predictors) -> "Spliced":
-        return Spliced.of(self.inner.with_predictors(predictors), self.periods, self.loadings)
+    def with_predictors(self, predictors: Predictors) -> "PiecewiseEffects":
+        return PiecewiseEffects.of(
+            self.inner.with_predictors(predictors), self.periods, self.loadings
+        )
 
-    def at_draws(self, draws: Tensor) -> "Spliced":
+    def at_draws(self, draws: Tensor) -> "PiecewiseEffects":
         loadings = self.loadings[draws, torch.arange(len(self))][None]
-        return Spliced.of(self.inner.at_draws(draws), self.periods, loadings)
+        return PiecewiseEffects.of(self.inner.at_draws(draws), self.periods, loadings)
 
     def shape_parameters(self) -> list[Tensor]:
         return [self.loadings[0], *self.inner.shape_parameters()]
 
     def _pieces(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Each period's hazard ratio, and the inner and own cumulative hazards at its start."""
+        """Return each period's hazard ratio, and the cumulative hazards at its start.
+
+        The first cumulative hazard is that of ``inner``, and the second includes the effects.
+        """
         ratios = (-self.periods.table @ self.loadings.mT).clamp(-300, 300).exp()
         inner = self.inner.hazards(self.periods.cuts[:, None]).clamp(max=1e150)
         inner = torch.nn.functional.pad(inner, (0, 0, 1, 0))
-        own = (ratios[:, :-1] * inner.diff(dim=1)).cumsum(1)
-        return ratios, inner, torch.nn.functional.pad(own, (0, 0, 1, 0))
+        accrued = (ratios[:, :-1] * inner.diff(dim=1)).cumsum(1)
+        return ratios, inner, torch.nn.functional.pad(accrued, (0, 0, 1, 0))
 
     def _period(self, y: Tensor) -> Tensor:
         periods = torch.bucketize(self.snapped(y).contiguous(), self.periods.cuts)
@@ -168,8 +187,8 @@ class Spliced(Derived):
 
     def hazards(self, y: Tensor) -> Tensor:
         period = self._period(y)
-        ratio, inner, own = (each.gather(1, period) for each in self._pieces())
-        return own + ratio * (self.inner.hazards(y) - inner)
+        ratio, inner, accrued = (each.gather(1, period) for each in self._pieces())
+        return accrued + ratio * (self.inner.hazards(y) - inner)
 
     def log_rates(self, y: Tensor) -> Tensor:
         shifts = (self.periods.table @ self.loadings.mT).gather(1, self._period(y))
@@ -181,9 +200,9 @@ class Spliced(Derived):
         goal = z.exp().expand(-1, len(self)) * (1 - QUANTILE_SLACK)
         pieces = [each[0] for each in self._pieces()]
         period = search_columns(pieces[2][1:], goal)
-        ratio, inner, own = (each.gather(0, period) for each in pieces)
-        # Under a huge ratio the rest is lost in the sum, yet it lies past the period's start.
-        rest = ((goal - own) / ratio).maximum(2 * QUANTILE_SLACK * inner)
+        ratio, inner, accrued = (each.gather(0, period) for each in pieces)
+        # With a huge hazard ratio the remainder would round away, but it must pass the cut point.
+        rest = ((goal - accrued) / ratio).maximum(2 * QUANTILE_SLACK * inner)
         return self.inner.at_latent((inner + rest).log())
 
     def knots(self) -> Tensor:
@@ -193,10 +212,13 @@ class Spliced(Derived):
 
 
 def varied(
-    conditional: PredictiveDistribution, basis: ResponseBasis, loadings: Tensor
+    distribution: PredictiveDistribution, basis: ResponseBasis, loadings: Tensor
 ) -> PredictiveDistribution:
-    """The rows' distributions with their ``loadings``, (draws, rows, functions), on the basis."""
+    """Return the rows' distributions with their varying effects applied.
+
+    ``loadings`` has each row's coefficients on the basis, as (draws, rows, functions).
+    """
     if isinstance(basis, Periods):
-        return Spliced.of(conditional, basis, loadings)
-    assert isinstance(conditional, Transformed)
-    return conditional.rising(conditional.weights - loadings @ basis.table.T)
+        return PiecewiseEffects.of(distribution, basis, loadings)
+    assert isinstance(distribution, TransformationDistribution)
+    return distribution.rising(distribution.weights - loadings @ basis.table.T)

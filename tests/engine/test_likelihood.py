@@ -13,7 +13,7 @@ from drift_formula.distributions.standard import BASES
 from drift_formula.engine.optimise.newton import Newton
 from drift_formula.engine.optimise.optimiser import maximise
 from drift_formula.engine.optimise.penalty import SHAPE
-from drift_formula.families.transformation.likelihood import Censored
+from drift_formula.families.transformation.likelihood import BETWEEN, EXACT, UNKNOWN, Censored
 from drift_formula.fitting.model_design import build_design
 
 SCIPY = {
@@ -49,9 +49,11 @@ def assert_derivatives(likelihood, eta):
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
-@given(st.sampled_from(sorted(BASES)), st.integers(0, 10**6), st.booleans(), st.booleans())
-def test_row_derivatives_agree_with_autograd(base, seed, scaled, tied):
-    draws = torch.tensor(np.random.default_rng(seed).normal(size=(7, 8)))
+@given(st.sampled_from(sorted(BASES)), st.integers(0, 10**6), *[st.booleans()] * 3)
+def test_row_derivatives_agree_with_autograd(base, seed, scaled, tied, definite):
+    """Every kind of censoring occurs both with and without left truncation."""
+    kinds = UNKNOWN + 1
+    draws = torch.tensor(np.random.default_rng(seed).normal(size=(7, 2 * kinds)))
     eta = {
         "location": draws[0],
         "first": draws[1],
@@ -59,9 +61,19 @@ def test_row_derivatives_agree_with_autograd(base, seed, scaled, tied):
         "entry": draws[1] - draws[3].exp(),
         "slope": draws[4].exp(),
     } | ({"scale": draws[5] / 3} if scaled else {})
-    kind, truncated = torch.arange(8) % 4, torch.arange(8) > 3
-    rounding = draws[6].exp() * (kind == 0) if scaled and tied else None
-    assert_derivatives(Censored(BASES[base], kind, truncated, rounding, 0.8), eta)
+    kind, truncated = torch.arange(2 * kinds) % kinds, torch.arange(2 * kinds) >= kinds
+    rounding = draws[6].exp() * (kind == EXACT) if scaled and tied else None
+    assert_derivatives(Censored(BASES[base], kind, truncated, rounding, 0.8, definite), eta)
+
+
+@pytest.mark.parametrize("base", BASES)
+def test_derivatives_of_narrow_intervals_agree_with_autograd(base):
+    """Widths on both sides of that at which the midpoint rule takes over."""
+    rise = torch.tensor([1e-7, 1e-6, 1e-4, 1e-2], dtype=torch.float64)
+    first = torch.tensor([-1.0, 0.7, 1.2, -0.4], dtype=torch.float64)
+    eta = {"location": 0 * first + 0.2, "first": first, "rise": rise}
+    kind = torch.full((4,), BETWEEN)
+    assert_derivatives(Censored(BASES[base], kind, kind != BETWEEN), eta)
 
 
 FORMULAS = [

@@ -1,4 +1,4 @@
-"""PredictiveDistribution logistic regression, in which each stratum's intercept cancels."""
+"""Conditional logistic regression, in which each stratum's intercept cancels."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,14 +21,14 @@ from drift_formula.limits import check_cells
 from drift_formula.terms.term import FlowTerm
 
 _NO_PROBABILITY = (
-    "A conditional likelihood leaves out each stratum's intercept, so no row has a probability of "
-    'its own. predict(which="location") gives log odds that compare rows within a stratum. For '
-    "probabilities, use logit with re()."
+    "A conditional likelihood leaves out each stratum's intercept, so it cannot predict "
+    'probabilities. predict(which="location") gives log odds that compare observations within a '
+    "stratum. For probabilities, use logit with re()."
 )
 
 
 class LocationOnly(PredictiveDistribution):
-    """Linear predictors without a baseline, which give no distribution."""
+    """Linear predictors without a baseline. Asking them for a probability raises an error."""
 
     def latent(self, *given: Any, **named: Any) -> NoReturn:
         raise ValueError(_NO_PROBABILITY)
@@ -39,6 +39,8 @@ class LocationOnly(PredictiveDistribution):
 
 @dataclass(frozen=True)
 class MatchedSets(Stratified):
+    """Conditional logistic regression, with the exact likelihood of each matched set."""
+
     quantities: ClassVar[tuple[str, ...] | None] = ()
     default_quantity: ClassVar[str] = "location"
     strata_verb: ClassVar[str] = "matched"
@@ -58,23 +60,24 @@ class MatchedSets(Stratified):
                 f"The weights in {sample.encoder.weights!r} are not whole numbers, and "
                 f"{family.model.name} counts the rows and the cases of each stratum."
             )
-        if family._alike(rows).all():
+        if family._concordant(rows).all():
             raise DataError(
                 f"No stratum of {flow_terms[0].label} has both a case and a control, so there is "
                 "nothing to compare. Check that it names the matched sets."
             )
         return Setup(family)
 
-    def _alike(self, rows: Dataset) -> np.ndarray:
-        codes = strata_codes(self.flow_terms, rows).expand(len(rows)).numpy()
+    def _concordant(self, rows: Dataset) -> np.ndarray:
+        """Return, for each stratum, whether it has only cases or only controls."""
+        codes = strata_codes(self.flow_terms, rows).numpy()
         return np.bincount(codes, rows.outcomes.value) % np.bincount(codes) == 0
 
     def objective(self, rows: Dataset, independent: RowSum) -> Objective:
         cases, weights = real(rows.outcomes.value).to(independent.weights), independent.weights
-        sets = strata_codes(self.flow_terms, rows).expand(len(rows)).to(weights.device)
+        sets = strata_codes(self.flow_terms, rows).to(weights.device)
         what = f"The exact likelihood of {self.model.name}"
         counts = Roots.needed(sets, cases, weights)
-        # A pair of a row and a root holds some 20 numbers at a time.
+        # About 20 numbers are held for each pair of a row and a root of unity.
         check_cells(len(rows), 20 * int(counts[sets].double().mean().ceil()), what)
         check_cells(int(counts.sum()), 4 * independent.layout.size, what)
         return ConditionalLogit(independent, cases, Roots.of(sets, cases, weights))
@@ -102,4 +105,6 @@ class MatchedSets(Stratified):
         yield "Effects compare rows of one stratum. The log-likelihood is the conditional one."
 
     def cautions(self, fit: FitState) -> Iterator[str]:
-        yield from self.uninformative(self._alike(fit.sample.rows), "only cases or only controls")
+        yield from self.uninformative(
+            self._concordant(fit.sample.rows), "only cases or only controls"
+        )

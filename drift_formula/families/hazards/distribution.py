@@ -1,4 +1,4 @@
-"""Distributions that are given by their cumulative hazard: in steps, by period, or past a time."""
+"""Predictive distributions that are defined by their cumulative hazard."""
 
 import math
 from dataclasses import dataclass, replace
@@ -17,32 +17,38 @@ from drift_formula.engine.device import REAL, real
 from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import (
     PredictiveDistribution,
-    accumulate,
     mix,
+    piecewise_integral,
 )
 from drift_formula.families.hazards.step_baseline import StepBaseline
 
 D = TypeVar("D", bound="Derived")
 NO_MEAN = (
-    "A step baseline ends with follow-up, so it has no mean. Ask for the restricted mean, "
-    'which="rmst", or use cox.'
+    "A step-function baseline ends with follow-up, so it has no mean. Ask for the restricted "
+    'mean, which="rmst", or use cox.'
 )
 NO_DENSITY = (
-    "A step baseline has no density or hazard rate, and so no likelihood for single rows. Ask for "
-    'which="cumhazard" or "survival", or use cox, whose baseline is smooth.'
+    "A step-function baseline has no density or hazard rate, and so no likelihood for a single "
+    'observation. Ask for which="cumhazard" or "survival", or use cox, whose baseline is smooth.'
 )
-_SPLITS = 6  # of each stretch between the knots of smooth hazards
-QUANTILE_SLACK = 1e-12  # so that a step's own probability reaches it, in spite of rounding
+# Smooth cause-specific hazards are taken as proportional within each of this many parts of an
+# interval between knots.
+_SPLITS = 6
+QUANTILE_SLACK = 1e-12  # so that the quantile of P(Y <= t) at a jump is t, despite rounding
 
 
 def _ordered(bits: Tensor) -> Tensor:
-    """A number's bits as an integer that rises with it, or back."""
+    """Map the bits of a float to an integer with the same ordering, or back again."""
     return bits.where(bits >= 0, -(2**63) - bits.clamp(max=0))
 
 
 @dataclass(frozen=True)
 class Hazards(PredictiveDistribution):
-    """The latent value is the log of the cumulative hazard."""
+    """A distribution for which a subclass gives the cumulative hazard.
+
+    The latent value is the log cumulative hazard, so confidence intervals are computed on the
+    log-log scale.
+    """
 
     @property
     def link(self) -> Base:
@@ -59,7 +65,7 @@ class Hazards(PredictiveDistribution):
         return mix(-self.hazards(y))
 
     def at_latent(self, z: Tensor) -> Tensor:
-        """Numbers are ordered as their bits are, so bisecting those is exact."""
+        """Find the quantile by bisecting the bit patterns of floats, which is exact."""
         goal, (least, most) = (
             z.exp().expand(-1, len(self)) * (1 - QUANTILE_SLACK),
             self.support.limits,
@@ -75,9 +81,6 @@ class Hazards(PredictiveDistribution):
     def logpdf(self, y: Tensor) -> Tensor:
         hazards = self.hazards(y)
         return mix((self.log_rates(y) - hazards).masked_fill(hazards.isinf(), -math.inf))
-
-    def log_hazard(self, y: Tensor) -> Tensor:
-        return self.mixed_rate(y)
 
     def loglik(self, response: Response) -> Tensor:
         lower, upper = real(response.lower)[None], real(response.upper)[None]
@@ -97,11 +100,22 @@ class Hazards(PredictiveDistribution):
 
 
 @dataclass(frozen=True)
-class Stepped(Hazards):
-    """Proportional hazards over a step baseline, whose cumulative ``table`` has a row per draw.
+class StepBaselineDistribution(Hazards):
+    """A proportional hazards model with a step-function baseline hazard.
 
-    So have the ``origins``, the location in each stratum of a row with that very hazard.
-    ``times`` are the distinct times of its jumps, at which a time that is tied with one is read.
+    Attributes
+    ----------
+    baseline : StepBaseline
+    times : ndarray
+        The distinct event times. A time within rounding error of one is treated as equal to it.
+    strata : Tensor
+        The stratum of each row, or one for all rows.
+    table : Tensor
+        The cumulative baseline hazard after each jump, with a row per draw.
+    origins : Tensor
+        The location at which the hazard equals the baseline, by draw and stratum.
+    tape : Tape, optional
+        Records which entries of the table are read, for the delta method.
     """
 
     interpolates: ClassVar[bool] = True
@@ -123,7 +137,7 @@ class Stepped(Hazards):
     def seen(self) -> Tensor:
         return real([min(self.times[0], 0.0), float(self.baseline.ends.max())])
 
-    def take(self, rows: Rows) -> "Stepped":
+    def take(self, rows: Rows) -> "StepBaselineDistribution":
         strata = self.strata if len(self.strata) == 1 else self.strata[rows]
         return replace(super().take(rows), strata=strata)
 
@@ -154,29 +168,29 @@ class Stepped(Hazards):
 
     def knots(self) -> Tensor:
         knots = self.baseline.knots(self.strata)
-        return (
-            knots
-            if self.times[0] >= 0
-            else torch.cat([0 * knots[:1] + 2 * self.times[0], knots[1:]])
-        )
+        if self.times[0] >= 0:
+            return knots
+        before_first_event = 0 * knots[:1] + 2 * self.times[0]
+        return torch.cat([before_first_event, knots[1:]])
 
-    def tie(self, y: Tensor) -> tuple[Tensor, Tensor]:
+    def before_jump(self, y: Tensor) -> tuple[Tensor, Tensor]:
         y = self.snapped(y)
-        before, spared = self.baseline.tie(self.strata, y)
-        # A value just before a jump is tied with it, so the time of the last jump stands in.
+        before, spared = self.baseline.before_jump(self.strata, y)
+        # A time just before a jump would be snapped to it, so the previous jump's time is used.
         earlier = np.append(-np.inf, self.times)[np.searchsorted(self.times, y.numpy())]
         return real(earlier).where(before < y, y), spared
 
 
 @dataclass(frozen=True)
 class Derived(Hazards):
-    """A distribution made from an ``inner`` one, whose predictors it shares."""
+    """A distribution that is computed from an ``inner`` one, and shares its predictors."""
 
     inner: PredictiveDistribution
 
     @classmethod
-    def of(cls: type[D], inner: PredictiveDistribution, *own: Any) -> D:
-        return cls(inner.support, inner.predictors, inner, *own)
+    def of(cls: type[D], inner: PredictiveDistribution, *fields: Any) -> D:
+        """Wrap ``inner``, given the values of the subclass's further fields."""
+        return cls(inner.support, inner.predictors, inner, *fields)
 
     @property
     def largest(self) -> Tensor:
@@ -209,8 +223,8 @@ class Derived(Hazards):
     def copies(self) -> int:
         return self.inner.copies
 
-    def tie(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        return self.inner.tie(y)
+    def before_jump(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        return self.inner.before_jump(y)
 
     def snapped(self, y: Tensor) -> Tensor:
         return self.inner.snapped(y)
@@ -218,13 +232,16 @@ class Derived(Hazards):
     def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
         found = super().moment(order, about)
         with torch.no_grad():
-            endless = self.inner.moment(order, about).isinf()
-        return found.masked_fill(endless, math.inf)
+            infinite = self.inner.moment(order, about).isinf()
+        return found.masked_fill(infinite, math.inf)
 
 
 @dataclass(frozen=True)
 class Given(Derived):
-    """Of rows that are known to exceed ``start``. A mixture is conditioned as a whole."""
+    """The distribution of rows that are known to survive to ``start``, as at a landmark time.
+
+    A mixture over draws is conditioned as a whole, and not draw by draw.
+    """
 
     start: Tensor
 
@@ -237,16 +254,16 @@ class Given(Derived):
 
     def logpdf(self, y: Tensor) -> Tensor:
         logs = self.inner.logpdf(y) - self.inner.logsf(self.start)
-        return logs.masked_fill(self._passed(y), -math.inf)
+        return logs.masked_fill(self._before_start(y), -math.inf)
 
     def log_hazard(self, y: Tensor) -> Tensor:
-        return self.inner.log_hazard(y).masked_fill(self._passed(y), -math.inf)
+        return self.inner.log_hazard(y).masked_fill(self._before_start(y), -math.inf)
 
-    def _passed(self, y: Tensor) -> Tensor:
+    def _before_start(self, y: Tensor) -> Tensor:
         return (y < self.start) | ((y == self.start) & self.support.has_mass(y))
 
     def at_latent(self, z: Tensor) -> Tensor:
-        # Through the tail in which the level keeps its digits.
+        # The probability is passed through the smaller tail, which keeps its precision.
         logs, base = self.inner.logsf(self.start) - z.exp(), self.inner.link
         inner = torch.where(logs < -0.7, base.isf(logs.exp()), base.ppf(-logs.expm1()))
         return self.inner.at_latent(inner).maximum(self._least)
@@ -268,14 +285,17 @@ class Given(Derived):
 
 @dataclass(frozen=True)
 class Competing(Derived):
-    """``inner`` is the first of the ``causes``."""
+    """The time to the first of several competing events, from their cause-specific hazards.
+
+    ``inner`` is the first of the ``causes``.
+    """
 
     causes: tuple[PredictiveDistribution, ...]
 
     @classmethod
-    def of(cls, inner: PredictiveDistribution, *own: Any) -> "Competing":
-        """The support is the widest of the causes', of which only some may occur before 0."""
-        found = super().of(inner, *own)
+    def of(cls, inner: PredictiveDistribution, *fields: Any) -> "Competing":
+        """Use the widest of the causes' supports, as only some may have events before time 0."""
+        found = super().of(inner, *fields)
         supports = (cause.support for cause in (inner, *found.causes))
         return replace(found, support=min(supports, key=lambda support: support.limits[0]))
 
@@ -304,13 +324,15 @@ class Competing(Derived):
     def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
         found = Hazards.moment(self, order, about)
         with torch.no_grad():
-            endless = torch.stack([c.moment(order, about).isinf() for c in self.causes]).all(0)
-        return found.masked_fill(endless, math.inf)
+            infinite = torch.stack([c.moment(order, about).isinf() for c in self.causes]).all(0)
+        return found.masked_fill(infinite, math.inf)
 
     def incidence(self, y: Tensor, cause: int) -> Tensor:
-        """The rows lost in a stretch are shared as the causes' hazards in it are.
+        """Return the cumulative incidence of one cause.
 
-        So all incidences and survival add up to 1, and for steps this is the matrix exponential.
+        The probability of failing in each interval is divided among the causes in proportion to
+        their hazard increments. So the incidences and survival add up to 1. For step hazards this
+        is the matrix exponential form of the Aalen-Johansen estimator.
         """
 
         def piece(start: Tensor, end: Tensor) -> Tensor:
@@ -318,9 +340,9 @@ class Competing(Derived):
                 torch.stack([each.hazards(t).clamp(max=1e300) for each in self.causes])
                 for t in (start, end)
             )
-            rises = (after - before).clamp(min=0)
-            total = rises.sum(0).clamp(min=1e-100)
-            return ((-before.sum(0)).exp() * -(-total).expm1() / total * rises[cause]).mean(0)
+            increments = (after - before).clamp(min=0)
+            total = increments.sum(0).clamp(min=1e-100)
+            return ((-before.sum(0)).exp() * -(-total).expm1() / total * increments[cause]).mean(0)
 
         knots = self.knots()
         if not self.support.steps:
@@ -328,4 +350,4 @@ class Competing(Derived):
             logs = knots.clamp(min=1e-300).log()
             finer = (logs[:-1, None] + steps * logs.diff(dim=0)[:, None]).flatten(0, 1).exp()
             knots = torch.cat([0 * knots[:1] - 1e-300, finer])
-        return accumulate(knots, y, piece)
+        return piecewise_integral(knots, y, piece)

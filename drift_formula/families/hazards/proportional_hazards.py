@@ -1,4 +1,4 @@
-"""Cox's model with its partial likelihood, and a step baseline for predictions."""
+"""Cox and Fine-Gray regression by partial likelihood, with a step-function baseline hazard."""
 
 import math
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.data.rounding import tied_ranks, tied_together
 from drift_formula.distributions.support import EventTimes, Support
 from drift_formula.engine.design.matrix import Columns
+from drift_formula.engine.device import whole
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.row_sum import Likelihood, Predictors, RowSum
 from drift_formula.engine.survival.partial_likelihood import PartialLikelihood
@@ -23,7 +24,11 @@ from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import Family, FitState, Ratio, Setup
 from drift_formula.families.family_params import intercept_and_dummies
-from drift_formula.families.hazards.distribution import NO_DENSITY, NO_MEAN, Stepped
+from drift_formula.families.hazards.distribution import (
+    NO_DENSITY,
+    NO_MEAN,
+    StepBaselineDistribution,
+)
 from drift_formula.families.hazards.step_baseline import SAVED_BASELINE, StepBaseline, last_times
 from drift_formula.families.varying_effects import periods_of
 from drift_formula.flows.response_basis import ResponseBasis
@@ -32,17 +37,21 @@ from drift_formula.storage.forms import PLAIN, Form
 from drift_formula.terms.saved_terms import Terms
 from drift_formula.terms.term import FlowTerm
 
-_MOST_CONSTANTS = 1000  # strata, whose square is the size of the check on new rows' collinearity
+# With more strata, their indicators are left out of the collinearity check, which is quadratic.
+_MOST_CHECKED_STRATA = 1000
+
+
+_STEP_QUANTITIES = ("median", "quantile", "cdf", "survival", "cumhazard", "rmst", "incidence")
 
 
 def strata_codes(terms: tuple[FlowTerm, ...], rows: Dataset) -> Tensor:
-    """Each row's stratum, or one code for all."""
-    return terms[0].codes(rows) if terms else torch.zeros(1, dtype=torch.int64)
+    """Return each row's stratum, which is 0 in a model without strata."""
+    return terms[0].codes(rows) if terms else torch.zeros(1, dtype=torch.int64).expand(len(rows))
 
 
 def risk_sets(rows: Dataset, strata: tuple[FlowTerm, ...], ties: str) -> RiskSets:
-    """An event that is known only to lie before a time counts at that time."""
-    response, codes = rows.outcomes, strata_codes(strata, rows).expand(len(rows)).numpy()
+    """Return the rows' risk sets. A left-censored event is counted at its upper bound."""
+    response, codes = rows.outcomes, strata_codes(strata, rows).numpy()
     event = np.isfinite(response.upper)
     time = np.where(event, response.upper, np.nan_to_num(response.lower, neginf=0))
     times, ranks = tied_ranks(time if response.entry is None else np.append(time, response.entry))
@@ -52,10 +61,15 @@ def risk_sets(rows: Dataset, strata: tuple[FlowTerm, ...], ties: str) -> RiskSet
 
 @dataclass(frozen=True)
 class Stratified(Family):
+    """Base class of the partial and conditional likelihoods, which compare rows within strata.
+
+    Each stratum's baseline cancels from the likelihood, so there is no intercept and the strata
+    cost no coefficients.
+    """
+
     saved: ClassVar[dict[str, Form]] = {"flow_terms": Terms(of_flow=True)}
     collinearity: ClassVar[str] = (
-        "among the rows that are compared, in one stratum and at one time, they are constant or "
-        "collinear with earlier terms"
+        "within each risk set or matched set, they are constant or collinear with earlier terms"
     )
     flow_terms: tuple[FlowTerm, ...] = ()
 
@@ -67,11 +81,11 @@ class Stratified(Family):
         return {"location": False, "scale": False}
 
     def likelihood(self, rows: Dataset, flexible: bool = False, share: float = 1.0) -> Likelihood:
-        """No row has one of its own."""
+        """Return a placeholder, because no row has a likelihood of its own."""
         return Likelihood()
 
     def constants(self, rows: Dataset) -> list[Columns]:
-        few = (term for term in self.flow_terms if term.count <= _MOST_CONSTANTS)
+        few = (term for term in self.flow_terms if term.count <= _MOST_CHECKED_STRATA)
         return intercept_and_dummies(few, rows)
 
     @property
@@ -79,8 +93,10 @@ class Stratified(Family):
         return True
 
     def uninformative(self, marked: np.ndarray, lack: str) -> Iterator[str]:
-        """A caution that names the marked strata, if there are any."""
-        for term in self.flow_terms if marked.any() else ():
+        """Yield a warning that names the ``marked`` strata, which have the stated ``lack``."""
+        if not marked.any():
+            return
+        for term in self.flow_terms:
             names = quoted([term.names[j] for j in np.flatnonzero(marked)], 5)
             yield (
                 f"{marked.sum():,} of the {term.count:,} strata of {term.label} "
@@ -91,16 +107,22 @@ class Stratified(Family):
 
 @dataclass(frozen=True)
 class ProportionalHazards(Stratified):
-    """``baseline`` is None until the coefficients are known."""
+    """Cox regression by partial likelihood.
+
+    Attributes
+    ----------
+    baseline : StepBaseline, optional
+        The baseline hazard, which is None until the coefficients have been estimated.
+    sampled : bool
+        Whether the weights are sampling weights.
+    """
 
     saved: ClassVar[dict[str, Form]] = Stratified.saved | {
         "baseline": SAVED_BASELINE,
         "sampled": PLAIN,
     }
     follows: ClassVar[str] = "location"
-    quantities: ClassVar[tuple[str, ...] | None] = (
-        *("median", "quantile", "cdf", "survival", "cumhazard", "rmst", "incidence"),
-    )
+    quantities: ClassVar[tuple[str, ...] | None] = _STEP_QUANTITIES
     baseline: StepBaseline | None = None
     sampled: bool = False
 
@@ -121,7 +143,7 @@ class ProportionalHazards(Stratified):
     def fitted(self, rows: Dataset, objective: Objective, theta: Tensor) -> "ProportionalHazards":
         partial = getattr(objective, "split", objective)
         assert isinstance(partial, PartialLikelihood)
-        strata = strata_codes(self.flow_terms, rows).expand(len(rows)).numpy()
+        strata = strata_codes(self.flow_terms, rows).numpy()
         ends = last_times(strata, rows.outcomes.lower)
         return replace(self, baseline=StepBaseline.of(partial.at(theta), theta, ends, self.sampled))
 
@@ -140,9 +162,12 @@ class ProportionalHazards(Stratified):
         self, rows: Dataset, predictors: Predictors, family_params: Tensor
     ) -> PredictiveDistribution:
         assert self.baseline is not None
-        strata = strata_codes(self.flow_terms, rows)
+        # One code for all rows lets them share their look-ups in the baseline.
+        strata = self.flow_terms[0].codes(rows) if self.flow_terms else whole([0])
         hazards = self.baseline.cumulative(family_params)
-        return Stepped(self.support, predictors, self.baseline, self._event_times, strata, *hazards)
+        return StepBaselineDistribution(
+            self.support, predictors, self.baseline, self._event_times, strata, *hazards
+        )
 
     def watched(
         self,
@@ -152,7 +177,7 @@ class ProportionalHazards(Stratified):
         span: slice,
         tape: Tape,
     ) -> PredictiveDistribution:
-        assert isinstance(distribution, Stepped)
+        assert isinstance(distribution, StepBaselineDistribution)
         tape.steps = self.baseline
         return replace(distribution, tape=tape)
 
@@ -184,7 +209,7 @@ class ProportionalHazards(Stratified):
 
     def cautions(self, fit: FitState) -> Iterator[str]:
         rows = fit.sample.rows
-        codes = strata_codes(self.flow_terms, rows).expand(len(rows)).numpy()
+        codes = strata_codes(self.flow_terms, rows).numpy()
         events = np.bincount(codes, rows.outcomes.observed)
         yield from self.uninformative(events == 0, "no event")
         yield from self.uninformative(
@@ -194,7 +219,10 @@ class ProportionalHazards(Stratified):
 
 @dataclass(frozen=True)
 class FineGray(ProportionalHazards):
-    """Its distribution is that of the time to the cause, which is infinite after any other."""
+    """Fine-Gray regression: proportional subdistribution hazards for one cause.
+
+    Its distribution is that of the time to this cause, which is infinite after any competing event.
+    """
 
     needs_sandwich: ClassVar[bool] = True
     quantities: ClassVar[tuple[str, ...] | None] = ("incidence", "cumhazard")

@@ -1,4 +1,4 @@
-"""The fitted distribution of a transformation model: P(Y <= y) = F((h(y) - mu) / sigma)."""
+"""The predictive distribution of a transformation model."""
 
 import math
 from dataclasses import dataclass, replace
@@ -16,15 +16,21 @@ from drift_formula.families.distribution import PredictiveDistribution, mix
 from drift_formula.families.transformation.likelihood import EXACT, Bounds, Censored
 from drift_formula.flows.flow import Flow
 
-_MOST_STEPS = 120  # for a quantile: every other one halves a range, down to the last digit
-_FARTHEST = 1e-24  # tail probability at which quadrature stops
+_MOST_STEPS = 120  # every other step of a search halves its bracket, which reaches the last digit
+_INVERSION_TABLE = 515  # the most nodes at which a flow is tabulated in order to invert it
+_FARTHEST = 1e-24  # the tail probability at which the integral for a moment stops
 
 
 @dataclass(frozen=True)
-class Transformed(PredictiveDistribution):
-    """``weights`` are those of the flow's basis, as (draws, rows or 1, functions).
+class TransformationDistribution(PredictiveDistribution):
+    """The distribution P(Y <= y) = F((h(y) - mu) / sigma), for the ``base`` F and the flow h.
 
-    ``mended`` is the most probability that had to be moved to make each row's flow rise.
+    Attributes
+    ----------
+    weights : Tensor
+        The weights of the flow's basis, with the shape (draws, rows or 1, functions).
+    mended : Tensor, optional
+        After `rising`, the largest change in each row's cdf that it had to make.
     """
 
     interpolates: ClassVar[bool] = True
@@ -47,17 +53,17 @@ class Transformed(PredictiveDistribution):
 
     @property
     def inversion_effort(self) -> int:
-        """Rows with flows of their own each tabulate theirs."""
-        return 515 * (self.weights.shape[1] > 1)
+        """If the rows have different flows, each needs a table of its own."""
+        return _INVERSION_TABLE if self.weights.shape[1] > 1 else 0
 
-    def take(self, rows: Rows) -> "Transformed":
+    def take(self, rows: Rows) -> "TransformationDistribution":
         weights = self.weights if self.weights.shape[1] == 1 else self.weights[:, rows]
         return replace(super().take(rows), weights=weights)
 
-    def at_mean_draw(self) -> "Transformed":
+    def at_mean_draw(self) -> "TransformationDistribution":
         return replace(super().at_mean_draw(), weights=self.weights.mean(0, True))
 
-    def at_draws(self, draws: Tensor) -> "Transformed":
+    def at_draws(self, draws: Tensor) -> "TransformationDistribution":
         weights = self.weights.expand(-1, len(self), -1)[draws, torch.arange(len(self))]
         return replace(super().at_draws(draws), weights=weights[None])
 
@@ -69,8 +75,9 @@ class Transformed(PredictiveDistribution):
         return self.flow.restore(real(self.flow.spacing.ends))
 
     def _latent(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the latent value and the flow's slope at the standardised response u."""
         values, slopes = self.flow.evaluate(u, self.weights)
-        finite = values.isfinite()  # infinities stay out of the product, whose gradient they spoil
+        finite = values.isfinite()  # an infinity in the product would make its gradient NaN
         z = (values.where(finite, 0.0) - self.location) * (-self.log_scale).exp()
         return z.where(finite, values), slopes
 
@@ -95,56 +102,54 @@ class Transformed(PredictiveDistribution):
         return mix(logs)
 
     def _latent_bounds(self) -> Tensor:
-        """The latent values beyond which a row is on a bound: one for each closed end."""
+        """Return, for each finite bound, the latent value beyond which the response lies on it."""
         ends = real([self.support.limits[0], self.support.below_top])
         return self.latent(ends[real(self.support.limits).isfinite(), None])
 
     def log_rates(self, y: Tensor) -> Tensor:
-        # Far out, log density less log survival loses all digits.
         z, slopes = self._latent(self.flow.standardise(y))
-        survival, far = self.base.logsf(z), self.base.logsf(z) < -1e8
-        # There the base's hazard has become the size of its score.
-        own = torch.where(
+        survival = self.base.logsf(z)
+        far = survival < -1e8
+        # Far in the tail, log density minus log survival loses all precision. There the base's
+        # hazard equals the absolute value of its score.
+        base_hazard = torch.where(
             far, self.base.score(z.where(far, 1.0)).abs().log(), self.base.logpdf(z) - survival
         )
-        logs = own + slopes.log() - self.log_scale + self.flow.log_stretch(y)
+        logs = base_hazard + slopes.log() - self.log_scale + self.flow.log_stretch(y)
         return logs.masked_fill(z == -math.inf, -math.inf)
 
     def log_hazard(self, y: Tensor) -> Tensor:
-        if self.support.discrete:
-            return super().log_hazard(y)
-        logs = self.mixed_rate(y)
-        if (on_bound := self.support.has_mass(y)).any():
+        logs = super().log_hazard(y)
+        if not self.support.discrete and (on_bound := self.support.has_mass(y)).any():
             logs = self.logpdf(y).where(y == self.support.limits[0], 0.0).where(on_bound, logs)
         return logs
 
-    def rising(self, weights: Tensor) -> "Transformed":
-        """With these weights for each row, mended where its flow would fall.
+    def rising(self, weights: Tensor) -> "TransformationDistribution":
+        """Return the distribution with these weights, corrected where a flow would decrease.
 
-        There negative weights become almost 0, and the constant keeps the row's bulk in place.
+        In such a row the negative weights become almost 0, and the flow's constant is adjusted so
+        that the bulk of the distribution stays in place.
         """
         table, slopes = self.flow.shape.basis(self.flow.nodes[::8])
         if isinstance(self.support, Levels):
-            table, slopes = (
-                self.flow.shape.basis(self.support.cuts)[0],
-                torch.eye(table.shape[1])[1:],
-            )
+            table = self.flow.shape.basis(self.support.cuts)[0]
+            slopes = torch.eye(table.shape[1])[1:]
         falls = (weights[..., 1:] <= 0).any(2)
         falls[falls.clone()] = (weights[falls].detach() @ slopes.to(weights).T <= 0).any(1)
         if not falls.any():
             return replace(self, weights=weights)
-        wanted = weights[falls]
-        mended = wanted[:, 1:].maximum(1e-6 * wanted[:, 1:].detach().abs().amax(1, True))
+        falling = weights[falls]
+        mended = falling[:, 1:].maximum(1e-6 * falling[:, 1:].detach().abs().amax(1, True))
         location, log_scale = (
             t[:, 0].detach()[falls, None] for t in (self.location, self.log_scale)
         )
-        z = (wanted.detach() @ table.T - location) * (-log_scale).exp()
+        z = (falling.detach() @ table.T - location) * (-log_scale).exp()
         bulk = self.base.logpdf(z.clamp(-30, 30)).softmax(1)
-        constant = wanted[:, 0] + (bulk @ table[:, 1:] * (wanted[:, 1:] - mended)).sum(1)
+        constant = falling[:, 0] + (bulk @ table[:, 1:] * (falling[:, 1:] - mended)).sum(1)
         found = weights.index_put((falls,), torch.cat([constant[:, None], mended], 1))
         before, after = (
             self.base.logcdf((w.detach() @ table.T - location) * (-log_scale).exp()).exp()
-            for w in (wanted, found[falls])
+            for w in (falling, found[falls])
         )
         moved = torch.zeros_like(falls, dtype=REAL).index_put(
             (falls,), (after - before).abs().amax(1)
@@ -164,7 +169,7 @@ class Transformed(PredictiveDistribution):
     def shortfall(self, response: Response) -> Tensor:
         base = self.base
         lower, upper = (self.latent(real(y)[None])[0, 0] for y in (response.lower, response.upper))
-        best = _likeliest(base, (upper - lower).nan_to_num(0.0, 1e3).clamp(max=1e3))
+        best = _likeliest_interval(base, (upper - lower).nan_to_num(0.0, 1e3).clamp(max=1e3))
         return torch.where(
             lower == upper,
             base.logpdf(0 * lower) - base.logpdf(lower),
@@ -172,52 +177,64 @@ class Transformed(PredictiveDistribution):
             - base.log_between(lower.clamp(-1e100, 700), upper.clamp(-700, 1e100)),
         )
 
-    def _standardised(self, z: Tensor, polish: int = 4) -> Tensor:
+    def _inverse_flow(self, z: Tensor, polish: int = 4) -> Tensor:
+        """Return each draw's standardised quantile, refined by up to ``polish`` Newton steps."""
         if isinstance(self.support, Levels):
-            z = z - 1e-10  # a level's own probability reaches it, in spite of rounding
+            z = z - 1e-10  # so that the quantile of P(Y <= k) is k, despite rounding
         return self.flow.invert(self.location + self.log_scale.exp() * z, self.weights, polish)
 
     def at_latent(self, z: Tensor) -> Tensor:
         if len(self.location) == 1:
-            return self.flow.restore(self._standardised(z)[0])
-        return self._mixed_level(z) if self.support.discrete else self._mixed_quantile(z)
+            return self.flow.restore(self._inverse_flow(z)[0])
+        return (
+            self._discrete_mixture_quantile(z)
+            if self.support.discrete
+            else self._continuous_mixture_quantile(z)
+        )
 
-    def _excess(self, latent: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        """How far the mixture is past the order F(z), in the log of the nearer tail; that log."""
+    def _tail_error(self, latent: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        """Return how far the mixture's cdf exceeds F(z), and the log of its smaller tail.
+
+        The difference is measured on the log of that tail.
+        """
         base, right = self.base, z > 0
         above = mix(base.logsf(latent)) if right.any() else z
         tail = above if right.all() else above.where(right, mix(base.logcdf(latent)))
         return torch.where(right, base.logsf(z) - tail, tail - base.logcdf(z)), tail
 
-    def _mixed_level(self, z: Tensor) -> Tensor:
-        """By bisection, as a mixture's quantile lies among those of its parts."""
-        each = self.flow.restore(self._standardised(z))
+    def _discrete_mixture_quantile(self, z: Tensor) -> Tensor:
+        """Find the quantile by bisection, between the smallest and largest of the draws' own."""
+        each = self.flow.restore(self._inverse_flow(z))
         low, high = each.amin(0) - 1, each.amax(0)
         for _ in range(_MOST_STEPS):
             if not (high - low > 1).any():
                 break
             middle = ((low + high) / 2).ceil()
-            reached = self._excess(self.latent(middle), z)[0] >= -1e-12
+            reached = self._tail_error(self.latent(middle), z)[0] >= -1e-12
             low, high = low.where(reached, middle), middle.where(reached, high)
         return high
 
-    def _mixed_quantile(self, z: Tensor) -> Tensor:
-        """By Newton steps, or bisection where one would leave what is known to hold the answer."""
-        each, slack = self._standardised(z, polish=0), self.flow.nodes[1:-1].diff().max()
+    def _continuous_mixture_quantile(self, z: Tensor) -> Tensor:
+        """Find the quantile by Newton's method, bracketed by the quantiles of the draws.
+
+        The general `searched_quantile` would start from the moments, which here need numerical
+        integration and may be infinite.
+        """
+        each, slack = self._inverse_flow(z, polish=0), self.flow.nodes[1:-1].diff().max()
         low, high, u = each.amin(0) - slack, each.amax(0) + slack, each.mean(0)
         done = ~u.isfinite()
         for step in range(_MOST_STEPS):
             if done.all():
                 break
             latent, slopes = self._latent(u)
-            excess, tail = self._excess(latent, z)
+            error, tail = self._tail_error(latent, z)
             rate = ((self.base.logpdf(latent) - self.log_scale - tail).exp() * slopes).mean(0)
-            low, high = low.where(excess >= 0, u), u.where(excess >= 0, high)
-            ahead = u - excess / rate
-            # Newton's steps can circle or crawl, so after a while every other step halves.
+            low, high = low.where(error >= 0, u), u.where(error >= 0, high)
+            ahead = u - error / rate
+            # Newton's steps can cycle or crawl, so after a while every other step bisects.
             taken = (low <= ahead) & (ahead <= high) & (step < 8 or step % 2 == 0)
             u = u.where(done, ahead.where(taken, (low + high) / 2))
-            done |= (taken & (excess.abs() < 1e-7)) | (high - low < 1e-13 * (1 + u.abs()))
+            done |= (taken & (error.abs() < 1e-7)) | (high - low < 1e-13 * (1 + u.abs()))
         return self.flow.restore(u)
 
     def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
@@ -229,21 +246,21 @@ class Transformed(PredictiveDistribution):
         single = len(self.location) == 1
         t = torch.linspace(low, high, 200 if single else 60, dtype=REAL)[None, :, None]
         if single and self.flow.shape.size > 2:
-            bends = self._latent(self.flow.nodes[::4, None])[0].detach().asinh().clamp(low, high)
-            t = torch.cat([t.expand(1, -1, len(self)), bends], 1).sort(1).values
+            curved = self._latent(self.flow.nodes[::4, None])[0].detach().asinh().clamp(low, high)
+            t = torch.cat([t.expand(1, -1, len(self)), curved], 1).sort(1).values
         if isinstance(self.support, Bounded):
             # The slope of y jumps at a bound, so there is a node on either side.
             ends = self._latent_bounds().detach().asinh()
             kinks = torch.cat([ends - 1e-5, ends + 1e-5], 1).clamp(low, high)
             t = torch.cat([t.expand(len(kinks), -1, len(self)), kinks], 1).sort(1).values
         z = t.sinh()
-        y = self.flow.restore(self._standardised(z, polish=int(self.location.requires_grad)))
+        y = self.flow.restore(self._inverse_flow(z, polish=int(self.location.requires_grad)))
         density = self.base.logpdf(z).exp()
         integrand = (y - about) ** order * density
         total = torch.trapezoid(integrand * t.cosh(), t, dim=1)
         total = total / torch.trapezoid(density * t.cosh(), t, dim=1)
         if self.support.exponential and math.isfinite(self.base.tail_rates[1]):
-            # A power-law tail: the rest of the integral is closed, and may be infinite.
+            # In a power-law tail the rest of the integral has a closed form, and may be infinite.
             slopes = self.flow.evaluate(self.flow.nodes[-1:, None], self.weights)[1]
             growth = order * self.flow.spacing.spread * self.log_scale.exp() / slopes
             decay = (self.base.tail_rates[1] - growth)[:, 0]
@@ -252,12 +269,12 @@ class Transformed(PredictiveDistribution):
         return total.mean(0).clamp(least, most) if order == 1 else total.mean(0)
 
     def _discrete_moment(self, order: int, about: Tensor | float) -> Tensor:
-        """g(0) + the sum of (g(k + 1) - g(k)) P(Y > k), with large k thinned geometrically."""
+        """Return E g(Y) = g(0) + sum (g(k + 1) - g(k)) P(Y > k), with large k thinned out."""
         if isinstance(self.support, Levels):
             k = torch.arange(self.support.count, dtype=REAL)
         else:
             far = self.flow.restore(
-                self._standardised(self.base.isf(torch.tensor([[1e-12]], dtype=REAL)))
+                self._inverse_flow(self.base.isf(torch.tensor([[1e-12]], dtype=REAL)))
             )
             last = min(float(far.detach().max()) + 2, 1e15)
             k = torch.logspace(0, math.log10(last), int(150 * math.log(last)), dtype=REAL)
@@ -269,8 +286,8 @@ class Transformed(PredictiveDistribution):
         return (-about) ** order + (rises * survival).sum(0)
 
 
-def _likeliest(base: Base, width: Tensor) -> tuple[Tensor, Tensor]:
-    """The interval of this width with most probability, whose ends have the same density."""
+def _likeliest_interval(base: Base, width: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the most probable interval of this width, whose ends have the same density."""
     low, high = -width, torch.zeros_like(width)
     for _ in range(40):
         middle = (low + high) / 2

@@ -1,4 +1,7 @@
-"""Transformation models: P(Y <= y) = F((h(y) - mu) / sigma), for a base F and a flow h."""
+"""Transformation models: P(Y <= y) = F((h(y) - mu) / sigma).
+
+F is a fixed base distribution, and the increasing transformation h is called the flow.
+"""
 
 import math
 from collections.abc import Iterator
@@ -25,16 +28,16 @@ from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import Family, FitState, HiddenWeights, Ratio, Setup
 from drift_formula.families.hazards.proportional_hazards import ProportionalHazards
 from drift_formula.families.transformation.checks import (
-    before_first_entry,
-    latent_offset,
-    learnt_density,
+    check_first_entry,
+    check_learnt_density,
+    check_offset,
     support_advice,
 )
-from drift_formula.families.transformation.distribution import Transformed
-from drift_formula.families.transformation.flow_choice import choose_flow, parametrise
+from drift_formula.families.transformation.distribution import TransformationDistribution
+from drift_formula.families.transformation.flow_choice import choose_flow, reparametrise
 from drift_formula.families.transformation.flow_design import (
     flow_designs,
-    mixing,
+    flow_shares,
     rounding_variance,
 )
 from drift_formula.families.transformation.likelihood import EXACT, Bounds, Censored
@@ -46,23 +49,27 @@ from drift_formula.storage.forms import Form
 from drift_formula.terms.saved_terms import Terms
 from drift_formula.terms.term import FlowTerm
 
-# The most smoothing of a free flow, which leaves it about six degrees of freedom. The evidence
-# often asks for a near-Weibull baseline, whose coefficients stray from the partial likelihood's.
-FREE_FLOW = 0.05
-PAPER_UNITS = (10, 10)
+# The largest smoothing parameter of the baseline of cox, which leaves it about six degrees of
+# freedom. The marginal likelihood often prefers a nearly Weibull baseline, under which the
+# coefficients differ from those of the partial likelihood.
+_FREE_FLOW_CEILING = 0.05
+_PAPER_UNITS = (10, 10)  # the hidden layers of the monotone network in the DRIFT paper
 
-_BASES = {"gumbel_min": "minimum extreme value", "gumbel_max": "maximum extreme value"}
-_FLOWS = {"nn": "monotone network", "bernstein": "Bernstein"}
+_BASE_NAMES = {"gumbel_min": "minimum extreme value", "gumbel_max": "maximum extreme value"}
+_FLOW_NAMES = {"nn": "monotone network", "bernstein": "Bernstein"}
 
 
-def _is_fixed(encoder: Encoder) -> bool:
+def _has_fixed_flow(encoder: Encoder) -> bool:
+    """Return whether the flow is just the standardised response, as in normal regression."""
     varies = any(spec.traits.enters == "flow" for spec in encoder.formula.location.special)
     return encoder.model.has_intercept and not varies
 
 
 def _starting_log_scale(flow: Flow, base: Base) -> float:
-    """0, unless an outlier's curvature would have no digits: a light tail underflows, and the
-    curvature of a heavy one is lost beside 1 from z = 36 on."""
+    """Return 0, or a larger log sigma if that keeps the curvature at an outlier from vanishing.
+
+    In a light tail it would underflow, and in a heavy tail it is lost to rounding from z = 36 on.
+    """
     least, (low, high) = real([1e-300]), flow.spacing.ends
     left, right = (min(abs(float(end(least))), 36.0) for end in (base.ppf, base.isf))
     return math.log(max(1.0, -low / left, high / right))
@@ -70,10 +77,18 @@ def _starting_log_scale(flow: Flow, base: Base) -> float:
 
 @dataclass(frozen=True)
 class Transformation(Family):
-    """The family_params parameters give a flow for each combination of the ``flow_terms``' weights.
+    """A transformation model, whose family parameters determine the flow.
 
-    A fixed flow is the standardised response itself and has no parameters: the location and the
-    scale have intercepts instead.
+    There is a flow for each stratum, or for each combination of the basis functions of the
+    ``flow_terms``. A fixed flow has no parameters, and the location and scale then have intercepts
+    instead.
+
+    Attributes
+    ----------
+    flow : Flow
+        The basis of the transformation.
+    monotone : Monotone
+        The map from the family parameters to weights for which every flow increases.
     """
 
     saved: ClassVar[dict[str, Form]] = {
@@ -87,8 +102,8 @@ class Transformation(Family):
 
     @classmethod
     def intercepts(cls, encoder: Encoder) -> dict[str, bool]:
-        # With two levels the data cannot tell sigma from the size of the effects.
-        fixed, binary = _is_fixed(encoder), encoder.model.outcome == "binary"
+        # With a binary response, sigma is not identified separately from the effects.
+        fixed, binary = _has_fixed_flow(encoder), encoder.model.outcome == "binary"
         location = fixed and encoder.formula.location.intercept
         return {"location": location, "scale": fixed and not binary}
 
@@ -96,29 +111,27 @@ class Transformation(Family):
     def learn(cls, sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> Setup:
         encoder, model = sample.encoder, sample.encoder.model
         flow, weights = choose_flow(sample, flow_terms)
-        if _is_fixed(encoder):
+        if _has_fixed_flow(encoder):
             intercepts = {"scale": _starting_log_scale(flow, BASES[model.base])}
             return Setup(cls(model, flow, Monotone.free(0)), intercepts=intercepts)
-        monotone, penalties = parametrise(flow.shape, flow_terms)
+        monotone, penalties = reparametrise(flow.shape, flow_terms)
         free = model.free_flow and not any(term.smooth for term in flow_terms)
         family = cls(model, flow, monotone, flow_terms)
-        ceiling = FREE_FLOW if free else STIFFEST
+        ceiling = _FREE_FLOW_CEILING if free else STIFFEST
         return Setup(family, monotone.parameters(weights), penalties, ceiling)
 
     def for_adam(
         self, setup: Setup, rows: Dataset, seed: torch.Generator
     ) -> tuple[Setup, HiddenWeights]:
-        """A monotone network becomes the paper's, with random weights that are all trained."""
+        """Replace a monotone network by that of the DRIFT paper, with all its weights trained."""
         bounds, flow = Bounds.of(rows.outcomes), self.flow
-        stretch = flow.log_stretch(bounds.points["first"]).where(bounds.kind == EXACT, 0.0)
+        log_jacobian = flow.log_stretch(bounds.points["first"]).where(bounds.kind == EXACT, 0.0)
         if not isinstance(flow.shape, MonotoneNetwork):
-            return setup, HiddenWeights(stretch)
-        shape = MonotoneNetwork.random(flow.spacing, self.model.units or PAPER_UNITS, seed)
-        flow, (monotone, penalties) = (
-            replace(flow, shape=shape),
-            parametrise(shape, self.flow_terms),
-        )
-        shares = mixing(self.flow_terms, rows).expand(len(rows), -1)
+            return setup, HiddenWeights(log_jacobian)
+        shape = MonotoneNetwork.random(flow.spacing, self.model.units or _PAPER_UNITS, seed)
+        flow = replace(flow, shape=shape)
+        monotone, penalties = reparametrise(shape, self.flow_terms)
+        shares = flow_shares(self.flow_terms, rows).expand(len(rows), -1)
 
         def predictors(family_params: Tensor, chosen: Tensor) -> Predictors:
             weights = shares[chosen] @ monotone.weights(family_params).view(-1, shape.size)
@@ -132,7 +145,7 @@ class Transformation(Family):
         start = monotone.parameters(monotone.positive.to(REAL))
         setup = Setup(replace(self, flow=flow, monotone=monotone), start, penalties, setup.ceiling)
         return setup, HiddenWeights(
-            stretch, (*shape.weights, *shape.biases), shape.weights, predictors
+            log_jacobian, (*shape.weights, *shape.biases), shape.weights, predictors
         )
 
     def response_basis(self, setup: Setup, rows: Dataset) -> ResponseBasis:
@@ -154,7 +167,7 @@ class Transformation(Family):
     def partial_likelihood(self, rows: Dataset) -> Family | None:
         if self.model.sign > 0 or any(term.smooth for term in self.flow_terms):
             return None
-        # Only an event before all others has a known place in their order without an exact time.
+        # Without an exact time, an event has a known rank only if it precedes all the others.
         response = rows.outcomes
         unplaced = np.isfinite(response.upper) & ~response.exact
         first = np.min(response.lower, where=np.isfinite(response.lower), initial=np.inf)
@@ -199,13 +212,16 @@ class Transformation(Family):
             weights = self.monotone.weights(family_params).view(
                 len(family_params), -1, self.flow.shape.size
             )
-            weights = mixing(self.flow_terms, rows) @ weights
+            weights = flow_shares(self.flow_terms, rows) @ weights
         base = BASES[self.model.base]
-        return Transformed(self.support, predictors, base, self.flow, weights)
+        return TransformationDistribution(self.support, predictors, base, self.flow, weights)
 
     def perturbed(self, family_params: Tensor, steps: Tensor) -> Tensor:
-        """The flows still increase: a weight that the data barely fix is kept within 90% of its
-        estimate on either side. The constants make up for that at the middle of the response."""
+        """Return draws whose flows still increase.
+
+        A poorly determined weight is kept within 90% of its estimate on either side. Each flow's
+        constant makes up the difference at the middle of the response's range.
+        """
         if not self.holds_intercept:
             return steps
         monotone, middle = self.monotone, self.flow.shape.basis(family_params.new_zeros(()))[0]
@@ -229,14 +245,14 @@ class Transformation(Family):
     ) -> PredictiveDistribution:
         if not self.holds_intercept:
             return distribution
-        assert isinstance(distribution, Transformed)
-        through = span, mixing(self.flow_terms, rows), self.monotone.jacobian(family_params)
+        assert isinstance(distribution, TransformationDistribution)
+        through = span, flow_shares(self.flow_terms, rows), self.monotone.jacobian(family_params)
         weights = tape.watch(distribution.weights.expand(1, len(rows), -1), *through)
         return replace(distribution, weights=weights)
 
     def cut_points(self, levels: tuple[str, ...]) -> tuple[list[str], Tensor] | None:
-        blended = any(term.smooth for term in self.flow_terms)
-        if not (self.holds_intercept and isinstance(self.support, Levels)) or blended:
+        smooth = any(term.smooth for term in self.flow_terms)
+        if not (self.holds_intercept and isinstance(self.support, Levels)) or smooth:
             return None
         strata = [f"{name}: " for term in self.flow_terms for name in term.names] or [""]
         table = torch.block_diag(*[self.flow.shape.basis(self.support.cuts)[0]] * len(strata))
@@ -244,21 +260,18 @@ class Transformation(Family):
 
     @property
     def description(self) -> str:
-        base, flow, logged = self.model.base, self.model.flow, self.model.outcome == "positive"
-        ending = " of the log" * logged
+        base, flow = self.model.base, self.model.flow
+        ending = " of the log" if self.model.outcome == "positive" else ""
         if self.model.support:
             ending = " from {:g} to {:g}".format(*self.model.support)
-        return f"{_BASES.get(base, base)} base, {_FLOWS.get(flow, flow)} flow{ending}"
+        return f"{_BASE_NAMES.get(base, base)} base, {_FLOW_NAMES.get(flow, flow)} flow{ending}"
 
     def location_effect(self, encoder: Encoder) -> str:
-        model, response, scaled = (
-            self.model,
-            encoder.formula.response,
-            encoder.formula.part("scale").labels,
-        )
+        model, response = self.model, encoder.formula.response
+        scaled = encoder.formula.part("scale").labels
         if not (self.holds_intercept or self.support.discrete):
             name = response.arguments[-2].strip("`") if response.kind == "surv" else response.label
-            return f"effect on {'log ' * (model.outcome == 'positive')}{name}"
+            return f"effect on log {name}" if model.outcome == "positive" else f"effect on {name}"
         if model.sign < 0:
             return "log hazard at the reference scale" if scaled else "log hazard ratio"
         return "log odds ratio" if model.base == "logistic" and not scaled else "latent location"
@@ -268,37 +281,36 @@ class Transformation(Family):
         if model.outcome == "positive" and not self.holds_intercept:
             found["time ratio" if encoder.censored else "median ratio"] = Ratio()
         if model.base == "gumbel_min":
-            # Moving the response up lowers its hazard, unless effects are log hazards already.
+            # A larger response has a lower hazard, so the sign flips unless the model flips it.
             found["hazard ratio"] = Ratio(-model.sign, latent=True)
         if model.base == "logistic":
             found["odds ratio"] = Ratio(latent=True)
         return {} if encoder.formula.part("scale").labels else found
 
     def notes(self, encoder: Encoder) -> Iterator[str]:
-        formula, constant = encoder.formula, self.intercepts(encoder)
+        formula, has_intercept = encoder.formula, self.intercepts(encoder)
+        has_effects = any(term.traits.enters == "columns" for term in formula.location.terms)
         if self.model.sign < 0:
             yield "A positive effect raises the hazard, and so shortens the time."
-        elif constant["location"] or any(
-            t.traits.enters == "columns" for t in formula.location.terms
-        ):
+        elif has_intercept["location"] or has_effects:
             yield "A positive location effect moves the response up."
-        if formula.part("scale").labels and not constant["scale"]:
+        if formula.part("scale").labels and not has_intercept["scale"]:
             yield self.unit_note(encoder)
-        if constant["scale"] or formula.part("scale").linear:
+        if has_intercept["scale"] or formula.part("scale").linear:
             yield SCALE.note
 
     def advice_on_ties(self, bounds: tuple[float, float] | None) -> str:
-        advice = (
-            support_advice(self.model, *bounds) + " " if bounds and not self.model.support else ""
-        )
-        return advice + "For hazard ratios use coxph, which allows for ties. " * (
-            self.model.sign < 0
-        )
+        advice = ""
+        if bounds and not self.model.support:
+            advice += support_advice(self.model, *bounds) + " "
+        if self.model.sign < 0:
+            advice += "For hazard ratios use coxph, which allows for ties. "
+        return advice
 
     def cautions(self, fit: FitState) -> Iterator[str]:
-        yield from learnt_density(fit)
-        yield from latent_offset(fit.sample.encoder)
-        yield from before_first_entry(fit.predict, fit.sample.rows)
+        yield from check_learnt_density(fit)
+        yield from check_offset(fit.sample.encoder)
+        yield from check_first_entry(fit.predict, fit.sample.rows)
         if self.model.has_intercept and self.flow_terms and not self.support.discrete:
             yield (
                 f"With {self.flow_terms[0].label}, {self.model.name} has no Intercept, and its "

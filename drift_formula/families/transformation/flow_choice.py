@@ -1,4 +1,4 @@
-"""A flow chosen from the model's row of the table and fitted to the range of the response."""
+"""Choosing a flow's support, basis, starting weights and penalties from the training response."""
 
 import math
 from collections.abc import Callable
@@ -22,13 +22,14 @@ from drift_formula.flows.shapes import Bernstein, Line, MonotoneNetwork, Shape, 
 from drift_formula.limits import check_coefficients
 from drift_formula.terms.term import FlowTerm, mean_and_sd
 
-ROUGHNESS = 1.5  # power of the first-difference penalty on the flow's log slopes
-# A plain polynomial follows a log-normal of log sd 0.6, whose quantile plot loses this correlation.
-WARP_GAIN = 0.04
-FENCE = 2.5  # lengths of the middle 90% from its centre: eight standard deviations of a normal
+_ROUGHNESS = 1.5  # the power of the first-difference penalty on the flow's log slopes
+# An asinh is used only if it raises the normal Q-Q correlation by this much. That is the gain for a
+# log-normal with a log sd of 0.6, which a plain polynomial can still follow.
+_WARP_GAIN = 0.04
+# An outlier is this many widths of the middle 90% from its centre: eight sd of a normal.
+_FENCE = 2.5
 
-
-SUPPORTS: dict[str, Callable[[int, float], Support]] = {
+_SUPPORTS: dict[str, Callable[[int, float], Support]] = {
     "real": lambda levels, largest: Support(),
     "positive": lambda levels, largest: Positive(),
     "count": lambda levels, largest: Counts(largest),
@@ -38,13 +39,15 @@ SUPPORTS: dict[str, Callable[[int, float], Support]] = {
 
 
 def choose_flow(sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> tuple[Flow, Tensor]:
-    """The flow, and weights at which it roughly matches the response's distribution."""
+    """Return the flow, and starting weights that roughly match the marginal distribution."""
     encoder, model, rows = sample.encoder, sample.encoder.model, sample.rows
     bounds = Bounds.of(rows.outcomes)
-    y, weights, total = _points(bounds, real(rows.weights))
-    support = SUPPORTS[model.outcome](len(encoder.response_levels), float(y.max()))
+    y, weights, total = _finite_bounds(bounds, real(rows.weights))
+    support = _SUPPORTS[model.outcome](len(encoder.response_levels), float(y.max()))
     if model.support:
-        support = _bounded(*model.support, *tally(bounds.points["first"].numpy(), rows.weights))
+        support = _bounded_support(
+            *model.support, *tally(bounds.points["first"].numpy(), rows.weights)
+        )
     distinct, counts = tally(support.forward(y).numpy(), weights.numpy())
     ranks = (np.cumsum(counts) - counts / 2) / counts.sum()
     count = math.prod(term.count for term in flow_terms)
@@ -70,15 +73,17 @@ def choose_flow(sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> tuple[Flow,
             shape = _bernstein(model.order or size + size // 4, u.numpy(), ranks)
     check_coefficients(count * shape.size, " and ".join(t.label for t in flow_terms) or "the flow")
     flow = Flow(support, spacing, shape)
-    # A discrete value's flow is at the top of its step.
-    shares = _cumulative(u, bounds, flow, real(rows.weights)) if support.discrete else real(ranks)
-    return flow, _matching_weights(flow, u, BASES[model.base].ppf(shares)).repeat(count)
+    # At a discrete value the flow gives P(Y <= y), and not the mid-rank.
+    shares = (
+        _empirical_cdf(u, bounds, flow, real(rows.weights)) if support.discrete else real(ranks)
+    )
+    return flow, _starting_weights(flow, u, BASES[model.base].ppf(shares)).repeat(count)
 
 
 def _bernstein(order: int, u: np.ndarray, ranks: np.ndarray) -> Bernstein:
-    """A polynomial in u, or in an asinh of it where that makes the values far more nearly normal.
+    """Return a Bernstein basis in u, or in an asinh of u if that is much closer to normal.
 
-    Outliers are left to the straight tails, so that they do not stretch its interval.
+    Outliers are left to the linear tails, so that they do not stretch the polynomial's interval.
     """
     if len(u) < 4:
         return Bernstein(order, (float(u[0]), float(u[-1])))
@@ -88,33 +93,35 @@ def _bernstein(order: int, u: np.ndarray, ranks: np.ndarray) -> Bernstein:
     warps = list(product(centres.tolist(), np.geomspace(4, 1e-6, 23).tolist()))
     fits = _normality(np.stack([bulk, *(np.arcsinh((bulk - c) / s) for c, s in warps)]), levels)
     best = int(fits[1:].argmax())
-    warp = warps[best] if order > 2 and fits[1 + best] - fits[0] > WARP_GAIN else None
+    warp = warps[best] if order > 2 and fits[1 + best] - fits[0] > _WARP_GAIN else None
     v = u if warp is None else np.arcsinh((u - warp[0]) / warp[1])
     low, high = np.interp(levels[[0, -1]], ranks, v)
-    near = np.abs(v - (low + high) / 2) <= FENCE * (high - low)
+    near = np.abs(v - (low + high) / 2) <= _FENCE * (high - low)
     ends = np.interp([0.002, 0.998], ranks[near], u[near])
     return Bernstein(order, (float(ends[0]), float(ends[1])), warp)
 
 
-def _points(bounds: Bounds, weights: Tensor) -> tuple[Tensor, Tensor, float]:
-    """The finite bounds, their pull on the axis, and their whole weight.
+def _finite_bounds(bounds: Bounds, weights: Tensor) -> tuple[Tensor, Tensor, float]:
+    """Return all finite bounds, their weights in placing the basis, and their total weight.
 
-    Censoring bounds stretch the axis, but the observed values decide where it is fine.
+    Censoring times extend the basis' range, but get little weight, so that the observed values
+    decide where its resolution is finest.
     """
     used, between = bounds.kind != UNKNOWN, bounds.kind == BETWEEN
-    pull = weights * (0.1 + 0.9 * ((bounds.kind == EXACT) | between).to(REAL))
+    influence = weights * (0.1 + 0.9 * ((bounds.kind == EXACT) | between).to(REAL))
     first, rows = bounds.points["first"], between.nonzero()[:, 0]
     kept = slice(None) if used.all() else used
     y = torch.cat([first[kept], bounds.points.get("second", first).index_select(0, rows)])
     total = float(weights[kept].sum() + weights.index_select(0, rows).sum())
-    return y, torch.cat([pull[kept], pull.index_select(0, rows)]), total
+    return y, torch.cat([influence[kept], influence.index_select(0, rows)]), total
 
 
-def _bounded(low: float, high: float, distinct: np.ndarray, counts: np.ndarray) -> Bounded:
-    """A bound that no row is on gets a close pole, which leaves it well under one row in n.
+def _bounded_support(low: float, high: float, distinct: np.ndarray, counts: np.ndarray) -> Bounded:
+    """Return the support from ``low`` to ``high``, with a margin beyond each bound.
 
-    For any other the margin is that which makes the values inside look most nearly normal: wide
-    for a censored normal variable, and narrow for skewed costs.
+    A bound on which no row lies gets a narrow margin, which leaves it a probability well under 1 /
+    n. Any other gets the margin that makes the interior values most nearly normal: wide for a
+    censored normal variable, and narrow for skewed costs.
     """
     reached = distinct[0] <= low, distinct[-1] >= math.nextafter(high, low)
     inside = slice(int(reached[0]), max(len(distinct) - int(reached[1]), 1 + int(reached[0])))
@@ -134,20 +141,21 @@ def _bounded(low: float, high: float, distinct: np.ndarray, counts: np.ndarray) 
 
 
 def _normality(quantiles: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """For each row of quantiles, the correlation in its normal quantile plot."""
+    """Return the correlation of the normal Q-Q plot of each row of quantiles."""
     rows = real(np.vstack([special.ndtri(levels), quantiles]))
     return torch.corrcoef(rows)[0, 1:].nan_to_num().numpy()
 
 
 def _even_spacing(distinct: np.ndarray, counts: np.ndarray, centred: bool) -> QuantileScale:
+    """Return the linear scale that standardises the response."""
     mean, sd = (float(value) for value in mean_and_sd(real(distinct), counts))
-    centre = mean * centred
+    centre = mean if centred else 0.0
     low, high = (distinct[[0, -1]] - centre) / sd if len(distinct) > 1 else (-1, 1)
     return QuantileScale.even(centre, sd, low, high)
 
 
-def _cumulative(u: Tensor, bounds: Bounds, flow: Flow, weights: Tensor) -> Tensor:
-    """The share of rows known to lie at or below each of the values u."""
+def _empirical_cdf(u: Tensor, bounds: Bounds, flow: Flow, weights: Tensor) -> Tensor:
+    """Return the proportion of rows that are known to lie at or below each of the values u."""
     upper = flow.standardise(bounds.points.get("second", bounds.points["first"]))
     position = torch.bucketize(upper, u) + (bounds.kind == ABOVE)
     shares = torch.bincount(position, weights, len(u) + 1).cumsum(0)[: len(u)] / weights.sum()
@@ -155,14 +163,14 @@ def _cumulative(u: Tensor, bounds: Bounds, flow: Flow, weights: Tensor) -> Tenso
     return shares.clamp(margin, 1 - margin)
 
 
-def _matching_weights(flow: Flow, u: Tensor, latent: Tensor) -> Tensor:
-    """Weights at which h roughly follows the latent quantiles of the response."""
-    ruler = flow.spacing.at(torch.linspace(0, 1, 65, dtype=REAL))
-    nodes = flow.support.cuts if isinstance(flow.support, Levels) else ruler
+def _starting_weights(flow: Flow, u: Tensor, latent: Tensor) -> Tensor:
+    """Return weights for which the flow at u roughly equals the ``latent`` quantiles."""
+    grid = flow.spacing.at(torch.linspace(0, 1, 65, dtype=REAL))
+    nodes = flow.support.cuts if isinstance(flow.support, Levels) else grid
     target = real(np.interp(nodes.numpy(), u.numpy(), latent.numpy()))
     table = flow.shape.basis(nodes)[0][:, 1:]
     rises = table.diff(dim=0).clamp(min=0)
-    # Each function takes its share of the rise that is wanted wherever it rises.
+    # The increase that is wanted in each interval is shared among the functions that rise there.
     shares = rises / rises.sum(1, keepdim=True).clamp(min=1e-300)
     slopes = (target.diff().clamp(min=1e-2) @ shares) / rises.sum(0).clamp(min=1e-300)
     slopes = slopes.masked_fill(slopes <= 0, 1.0)
@@ -170,8 +178,11 @@ def _matching_weights(flow: Flow, u: Tensor, latent: Tensor) -> Tensor:
     return torch.cat([(target[middle] - table[middle] @ slopes)[None], slopes])
 
 
-def parametrise(shape: Shape, flow_terms: tuple[FlowTerm, ...]) -> tuple[Monotone, Tensor]:
-    """The rotation in which the penalties on the flows' roughness and differences are diagonal."""
+def reparametrise(shape: Shape, flow_terms: tuple[FlowTerm, ...]) -> tuple[Monotone, Tensor]:
+    """Return the parametrisation in which the flows' penalties are diagonal, and the diagonals.
+
+    The penalties are on each flow's roughness, and on the differences between flows.
+    """
     rising, spectra = shape.size - 1, [torch.linalg.eigh(g.roughness()) for g in flow_terms]
     modes = torch.arange(rising, dtype=REAL)
     # The cosines are the eigenvectors of the first-difference penalty.
@@ -180,17 +191,17 @@ def parametrise(shape: Shape, flow_terms: tuple[FlowTerm, ...]) -> tuple[Monoton
     rotation = reduce(torch.kron, [*(vectors.contiguous() for _, vectors in spectra), within])
     is_rising = (torch.arange(shape.size) > 0).to(REAL)
 
-    def spread(along: int | None, weights: Tensor) -> Tensor:
+    def diagonal(along: int | None, weights: Tensor) -> Tensor:
         parts = [
             v.where(v > 1e-9 * v.max(), 0.0) if j == along else v * 0 + 1
             for j, (v, _) in enumerate(spectra)
         ]
         return reduce(torch.kron, [*parts, weights])
 
-    bends = torch.cat([modes.new_zeros(1), modes ** (2 * ROUGHNESS)])
-    shapes = [spread(None, bends * shape.smooth)]
+    roughness = torch.cat([modes.new_zeros(1), modes ** (2 * _ROUGHNESS)])
+    shapes = [diagonal(None, roughness * shape.smooth)]
     for j, group in enumerate(flow_terms):
-        shapes.append(spread(j, is_rising * (group.smooth or (shape.smooth and rising > 1))))
-        shapes.append(spread(j, (1 - is_rising) * group.smooth))
+        shapes.append(diagonal(j, is_rising * (group.smooth or (shape.smooth and rising > 1))))
+        shapes.append(diagonal(j, (1 - is_rising) * group.smooth))
     penalties = torch.stack(shapes)
-    return Monotone(rotation, spread(None, is_rising) > 0), penalties[penalties.any(1)]
+    return Monotone(rotation, diagonal(None, is_rising) > 0), penalties[penalties.any(1)]

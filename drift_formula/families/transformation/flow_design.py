@@ -1,4 +1,4 @@
-"""A flow's basis at the bounds of the training rows."""
+"""The design matrices of a flow: its basis at the bounds of each training row's response."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -25,26 +25,30 @@ from drift_formula.families.transformation.likelihood import EXACT, Bounds
 from drift_formula.flows.flow import Flow
 from drift_formula.terms.term import FlowTerm
 
-FEW_STRATA = 3  # whose zeros cost less to multiply than to leave out
-# Rounding the ends of a time at risk adds to the score a variance of about a sixth of the hazard
-# in one bin, as a share of the information. So much hazard moves an estimate by 0.03 errors.
+FEW_STRATA = 3  # up to this many, a dense design is faster than one that skips its zeros
+# Binning entry and exit times adds variance to the score: relative to the information, about a
+# sixth of the hazard in one bin. This much hazard moves an estimate by 0.03 standard errors.
 _HAZARD_IN_A_BIN = 0.005
 
 
 def row_products(left: Tensor, right: Tensor) -> Tensor:
+    """Return the row-wise Kronecker product of two matrices."""
     return (left[:, :, None] * right[:, None, :]).flatten(1)
 
 
-def mixing(terms: tuple[FlowTerm, ...], rows: Dataset) -> Tensor:
-    """Each row's weight on each flow: one row for all if there is one flow."""
+def flow_shares(terms: tuple[FlowTerm, ...], rows: Dataset) -> Tensor:
+    """Return each row's weight on each flow, or a single 1 if there is only one flow."""
     return reduce(row_products, (term(rows) for term in terms), torch.ones(1, 1, dtype=REAL))
 
 
 def flow_designs(
     flow: Flow, terms: tuple[FlowTerm, ...], fixed: bool, rows: Dataset, exact: bool = False
 ) -> dict[str, DesignMatrix]:
-    """The design of each of the flow's predictors. Unless ``exact``, the bounds of many rows may be
-    rounded."""
+    """Return the design matrix of each of the flow's predictors.
+
+    A ``fixed`` flow has only offsets. Unless ``exact``, the response of a large data set may be
+    binned.
+    """
     bounds, zero = Bounds.of(rows.outcomes), torch.zeros((), dtype=REAL).expand(len(rows))
     if fixed:
         found = bounds.predictors(lambda y: (flow.standardise(y), zero + 1))
@@ -61,7 +65,7 @@ def flow_designs(
 def _flow_columns(
     flow: Flow, terms: tuple[FlowTerm, ...], bounds: Bounds, rows: Dataset, rounded: bool
 ) -> Iterator[tuple[str, Columns]]:
-    """An interval's two ends share their bins. The entries, which come last, have their own."""
+    """Yield each predictor's columns. An interval's ends are binned together, and entries apart."""
     for names in ("first", "second"), ("entry",):
         if u := {n: flow.standardise(bounds.points[n]) for n in names if n in bounds.points}:
             points, shares, index = _binned([*u.values()], terms, rows, rounded)
@@ -83,12 +87,15 @@ def _columns(
 
 
 def flow_bins(terms: tuple[FlowTerm, ...]) -> int:
-    """Into how many bins the response of many rows is rounded."""
+    """Return the number of bins for the response of a large data set."""
     return min(max(512, 8192 // math.prod(term.count for term in terms)), 4096)
 
 
 def may_round(flow: Flow, terms: tuple[FlowTerm, ...], bounds: Bounds, rows: Dataset) -> bool:
-    """The two ends of an interval must never share a bin, and times at risk must span many."""
+    """Return whether the response can be binned without harm.
+
+    The two ends of an interval must never share a bin, and times at risk must span many bins.
+    """
     if "second" in bounds.points or flow.support.discrete:
         return False
     if "entry" not in bounds.points:
@@ -103,8 +110,10 @@ def may_round(flow: Flow, terms: tuple[FlowTerm, ...], bounds: Bounds, rows: Dat
 def _binned(
     ends: list[Tensor], terms: tuple[FlowTerm, ...], rows: Dataset, rounded: bool
 ) -> tuple[Sequence[Tensor], Tensor, Tensor | None]:
-    """Each bin's ends and weights on the flows, or else its stratum, and each row's bin."""
-    shares = terms[0].codes(rows)[:, None].to(REAL) if _by_stratum(terms) else mixing(terms, rows)
+    """Return each bin's bounds, its weights on the flows or its stratum, and each row's bin."""
+    shares = (
+        terms[0].codes(rows)[:, None].to(REAL) if _by_stratum(terms) else flow_shares(terms, rows)
+    )
     if len(rows) <= EXACT_ROWS:
         return ends, shares, None
     if rounded:
@@ -121,7 +130,11 @@ def _binned(
 
 
 def rounding_variance(flow: Flow, bounds: Bounds, rows: Dataset) -> Tensor | None:
-    """Each repeated exact value as uniform over the gap to its nearest neighbour, in units of u."""
+    """Return the variance of each tied value's rounding error, in standardised units.
+
+    The error is taken to be uniform over the gap to the nearest distinct value. Returns None if no
+    value occurs more than twice.
+    """
     exact = (bounds.kind == EXACT).numpy()
     u = flow.standardise(bounds.points["first"]).numpy()[exact]
     distinct, index = np.unique(u, return_inverse=True)
@@ -131,6 +144,6 @@ def rounding_variance(flow: Flow, bounds: Bounds, rows: Dataset) -> Tensor | Non
     gaps = np.diff(distinct)
     nearest = np.minimum(np.append(gaps, np.inf), np.append(np.inf, gaps))
     variances = np.zeros(len(rows))
-    # A pair may be chance, and a lone value in a thin tail has a wide gap that is no rounding.
+    # Two equal values may be chance, and a lone value in a tail is far from others unrounded.
     variances[exact] = (nearest**2 / 12 * np.clip(1 - 2 / counts, 0, 1))[index]
     return real(variances)

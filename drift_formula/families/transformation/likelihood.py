@@ -1,16 +1,19 @@
 """The likelihood of a transformation model, for exact, discrete, censored and truncated rows.
 
-Its predictors are ``location`` (mu), ``scale`` (log sigma), the flow h at a row's bounds ``first``
-and ``entry``, its ``rise`` over an interval, and its ``slope`` at an exact value. With
-z = (h - mu) / sigma at each bound, a row contributes
+Its predictors are ``location`` (mu), ``scale`` (log sigma), the flow h at a row's ``first`` finite
+bound and at its ``entry`` time, the flow's ``rise`` over an interval, and its ``slope`` at an exact
+value. With z = (h - mu) / sigma at the first bound, a row contributes
 
-    exact      log f(z1) + log(slope / sigma)
-    above      log(1 - F(z1))
-    below      log F(z1)
-    between    log(F(z1 + rise / sigma) - F(z1))
+    exact                log f(z) + log(slope / sigma)
+    right-censored       log(1 - F(z))
+    left-censored        log F(z)
+    interval-censored    log(F(z + rise / sigma) - F(z))
 
-less log(1 - F(z at entry)) if it is left-truncated. The rise is a predictor of its own because the
-curvatures by an interval's two ends grow as the inverse square of its width, and cancel in sums.
+minus log(1 - F(z at entry)) if it is left-truncated. A discrete value is an interval. The rise is a
+predictor of its own because the second derivatives with respect to an interval's two ends grow as
+the inverse square of its width, and would cancel in sums.
+
+The derivatives are written by hand for speed, and tested against automatic differentiation.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -27,16 +30,20 @@ from drift_formula.distributions.standard import Base
 from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDerivatives
 
-_ENDS = ("first", "entry")  # the predictors from which the location is taken
+_ENDS = ("first", "entry")  # the predictors from which the location is subtracted
+# The kinds of row: observed exactly, right-, left- or interval-censored, or with no finite bound.
 EXACT, ABOVE, BELOW, BETWEEN, UNKNOWN = range(5)
-_SHORTEST = 1e-6  # latent time at risk: below it rounding swamps m, and both terms vanish anyway
+# Over a shorter latent time at risk, a row's information is negligible and lost to rounding.
+_SHORTEST_EXPOSURE = 1e-6
 
 
 @dataclass(frozen=True)
 class Bounds:
-    """Each row's kind, and the finite points at which it needs the flow.
+    """Each row's kind of censoring, and the finite values at which its likelihood needs the flow.
 
-    A row that does not use a bound repeats its first there, so that no infinity is evaluated.
+    ``points`` has the ``first`` finite bound and, if any row needs them, an interval's ``second``
+    bound and the ``entry`` time. A row without one of these repeats its first bound there, so that
+    the flow is never evaluated at infinity.
     """
 
     kind: Tensor
@@ -48,7 +55,7 @@ class Bounds:
         lower, upper = real(response.lower), real(response.upper)
         entry = None if response.entry is None else real(response.entry)
         open_below, open_above = lower.isinf(), upper.isinf()
-        # Sums, since assignment through a mask that follows no pattern is ten times as slow.
+        # The codes are summed, because assigning through an irregular mask is ten times as slow.
         closed, opening = ~(open_below | open_above), open_above + 2 * open_below.to(torch.int8)
         kind = BETWEEN * (closed & (lower != upper)).to(torch.int8) + opening + (opening == 3)
         first = torch.where(open_below, upper, lower) if open_below.any() else lower
@@ -62,7 +69,10 @@ class Bounds:
         return cls(kind, truncated, points)
 
     def predictors(self, flow: Callable[[Tensor], Iterable[Tensor]]) -> Predictors:
-        """From a function of the response that gives a flow's values and slopes, or its basis'."""
+        """Return the flow's predictors, given a function for its values and slopes at y.
+
+        If the function gives those of the flow's basis instead, this returns design matrices.
+        """
         found = Predictors()
         for name, y in self.points.items():
             found[name], slopes = flow(y)
@@ -77,7 +87,7 @@ def _pick(values: Tensor, rows: Tensor) -> Tensor:
 
 
 def _times(values: Tensor, factor: Tensor | float) -> Tensor:
-    """The only plain number among factors is the precision of a model without a scale: 1."""
+    """Multiply by the factor, unless it is a plain number, which here is always 1."""
     return values * factor if isinstance(factor, Tensor) else values
 
 
@@ -86,6 +96,7 @@ def _total(values: Iterable[Tensor]) -> Tensor:
 
 
 def _latent(eta: Predictors) -> tuple[Predictors, Tensor | float]:
+    """Return the latent value z of each bound, and 1 / sigma."""
     precision = (-eta["scale"]).exp() if "scale" in eta else 1.0
     latent = {name: eta[name] - eta["location"] for name in _ENDS if name in eta}
     latent |= {"rise": eta["rise"]} if "rise" in eta else {}
@@ -93,42 +104,49 @@ def _latent(eta: Predictors) -> tuple[Predictors, Tensor | float]:
 
 
 def _density_over(base: Base, z: Tensor, log_mass: Tensor) -> tuple[Tensor, Tensor]:
-    """The density and its derivative, each divided by the mass."""
+    """Return the density at z and its derivative, each divided by exp(``log_mass``)."""
     ratio = (base.logpdf(z) - log_mass).exp()
-    turn = ratio * base.score(z)
-    return ratio, turn if ratio.all() else torch.where(ratio == 0, ratio, turn)
+    slope_ratio = ratio * base.score(z)
+    return ratio, slope_ratio if ratio.all() else torch.where(ratio == 0, ratio, slope_ratio)
 
 
 def _by_interval(base: Base, z: Tensor, rise: Tensor, log_mass: Tensor) -> tuple[Predictors, Pairs]:
-    """The gradient and the negative Hessian of an interval's log mass."""
-    (early, before), (late, after) = (_density_over(base, end, log_mass) for end in (z, z + rise))
-    slope = late - early
-    bend = slope * slope - (after - before)
+    """Return the gradient and the negative Hessian of an interval's log probability."""
+    (at_start, before), (at_end, after) = (
+        _density_over(base, end, log_mass) for end in (z, z + rise)
+    )
+    slope = at_end - at_start
+    curvature = slope * slope - (after - before)
     if (narrow := base.is_narrow(z, rise)) is not None:
         middle = (z + rise / 2).where(narrow, 0.0)
-        slope, bend = (
-            base.score(middle).where(narrow, slope),
-            bend.where(~narrow, -base.curvature(middle)),
-        )
-    return {"first": slope, "rise": late}, {
-        ("first", "first"): bend,
-        ("first", "rise"): late * slope - after,
-        ("rise", "rise"): late * late - after,
+        slope = base.score(middle).where(narrow, slope)
+        curvature = curvature.where(~narrow, -base.curvature(middle))
+    return {"first": slope, "rise": at_end}, {
+        ("first", "first"): curvature,
+        ("first", "rise"): at_end * slope - after,
+        ("rise", "rise"): at_end * at_end - after,
     }
 
 
-def information_at_risk(
+def _information_at_risk(
     base: Base, eta: Predictors, z: Predictors, precision: Tensor | float, event: Tensor
 ) -> Pairs:
-    """For rows at risk from the latent ``entry`` to ``first``, by every pair of predictors."""
+    """Return a positive semidefinite information for left-truncated rows.
+
+    Their Hessian need not be definite. A row's Fisher information is the integral of g g' over its
+    cumulative hazard H, where g is the gradient of the log hazard. With m the gradient of log H,
+    this is the expectation of what is returned:
+
+        H m m' + event (g - m) (g - m)'.
+    """
     ends = z["first"], z["entry"]
     logs = [base.logsf(end) for end in ends]
-    late, early = ((base.logpdf(end) - log).exp() for end, log in zip(ends, logs, strict=True))
-    exposed = (ends[0] - ends[1] > _SHORTEST) & (logs[1] - logs[0] > 1e-100)
+    at_end, at_start = ((base.logpdf(end) - log).exp() for end, log in zip(ends, logs, strict=True))
+    exposed = (ends[0] - ends[1] > _SHORTEST_EXPOSURE) & (logs[1] - logs[0] > 1e-100)
     exposure = (logs[1] - logs[0]).where(exposed, 1.0)
 
     def by_predictor(first: Tensor, entry: Tensor) -> Predictors:
-        """A gradient, given that by the two latent values."""
+        """Return the gradient by each predictor, given that by the two latent values."""
         return {
             "location": -precision * (first + entry),
             "scale": -first * ends[0] - entry * ends[1],
@@ -137,8 +155,8 @@ def information_at_risk(
             "slope": torch.zeros_like(first),
         }
 
-    mean = by_predictor(late / exposure, -early / exposure)
-    gap = by_predictor(base.score(ends[0]) + late - late / exposure, early / exposure)
+    mean = by_predictor(at_end / exposure, -at_start / exposure)
+    gap = by_predictor(base.score(ends[0]) + at_end - at_end / exposure, at_start / exposure)
     gap["scale"] = gap["scale"] - 1
     if "slope" in eta:
         gap["slope"] = 1 / eta["slope"].where(event, 1.0)
@@ -150,9 +168,22 @@ def information_at_risk(
 
 @dataclass(frozen=True)
 class Censored(Likelihood):
-    """``share`` weights log(slope). ``rounding`` is the variance of a tied value's rounding: such
-    a row loses rounding * (slope / sigma)^2 / 2, so that sigma cannot collapse on it. Without
-    ``definite``, a row that enters late has its own Gauss-Newton form, which can be negative."""
+    """The log-likelihood of each row under a transformation model.
+
+    Attributes
+    ----------
+    base : Base
+    kind, truncated : Tensor
+        Each row's kind of censoring, and whether it is left-truncated.
+    rounding : Tensor, optional
+        The variance of the rounding error of each tied value. Such a row is penalised by
+        rounding * (slope / sigma)^2 / 2, so that sigma cannot collapse on it.
+    share : float
+        The weight of log(slope): a degrees-of-freedom correction like that of REML.
+    definite : bool
+        Whether left-truncated rows get a positive semidefinite information. If not, they keep
+        the Gauss-Newton form, which can be negative for them.
+    """
 
     in_sigmas: ClassVar[bool] = True
     base: Base
@@ -176,7 +207,7 @@ class Censored(Likelihood):
         return self.truncated.nonzero()[:, 0]
 
     def _log_mass(self, z: Predictors) -> Tensor:
-        """The part of the log-likelihood that the row's own bounds give."""
+        """Return the log density or probability of each row's latent value or interval."""
         base, mass, (*others, between) = self.base, torch.zeros_like(z["first"]), self._rows
         for rows, term in zip(others, (base.logpdf, base.logsf, base.logcdf), strict=True):
             if len(rows):
@@ -186,7 +217,8 @@ class Censored(Likelihood):
             mass.index_copy_(-1, between, base.log_over(*interval))
         return mass
 
-    def _complete(self, eta: Predictors, z: Predictors, mass: Tensor) -> Tensor:
+    def _log_likelihood(self, eta: Predictors, z: Predictors, mass: Tensor) -> Tensor:
+        """Add the Jacobian of exact rows and the truncation term to their `_log_mass`."""
         if len(exact := self._rows[EXACT]):
             log_slope, log_scale = eta["slope"].log(), eta.get("scale", 0.0)
             term = self.share * log_slope
@@ -200,18 +232,20 @@ class Censored(Likelihood):
 
     def log(self, eta: Predictors) -> Tensor:
         z, _ = _latent(eta)
-        return self._complete(eta, z, self._log_mass(z))
+        return self._log_likelihood(eta, z, self._log_mass(z))
 
     def _by_latent(self, z: Predictors, mass: Tensor) -> tuple[Predictors, Pairs]:
-        """Gradient and negative Hessian of each row with respect to its latent bounds."""
+        """Return each row's gradient and negative Hessian with respect to its latent bounds."""
         base, (exact, above, below, between) = self.base, self._rows
         gradient = {name: torch.zeros_like(mass) for name in z}
         information = {(name, name): torch.zeros_like(mass) for name in z}
 
         def bound(name: str, rows: Tensor, log_mass: Tensor, side: int, sign: int = 1) -> None:
-            ratio, turn = _density_over(base, _pick(z[name], rows), log_mass)
+            ratio, slope_ratio = _density_over(base, _pick(z[name], rows), log_mass)
             gradient[name].index_copy_(0, rows, sign * side * ratio)
-            information[name, name].index_copy_(0, rows, sign * (ratio * ratio - side * turn))
+            information[name, name].index_copy_(
+                0, rows, sign * (ratio * ratio - side * slope_ratio)
+            )
 
         if len(exact):
             at = _pick(z["first"], exact)
@@ -223,10 +257,10 @@ class Censored(Likelihood):
         if len(between):
             information["first", "rise"] = torch.zeros_like(mass)
             interval = (_pick(values, between) for values in (z["first"], z["rise"], mass))
-            slopes, bends = _by_interval(base, *interval)
+            slopes, curvatures = _by_interval(base, *interval)
             for name, values in slopes.items():
                 gradient[name].index_copy_(0, between, values)
-            for pair, values in bends.items():
+            for pair, values in curvatures.items():
                 information[pair].index_copy_(0, between, values)
         if len(entered := self._entered):
             bound("entry", entered, base.logsf(_pick(z["entry"], entered)), -1, sign=-1)
@@ -235,17 +269,22 @@ class Censored(Likelihood):
     def derivatives(self, eta: Predictors) -> RowDerivatives:
         z, precision = _latent(eta)
         mass = self._log_mass(z)
-        return RowDerivatives(self._complete(eta, z, mass), *self._slopes(eta, z, precision, mass))
+        return RowDerivatives(
+            self._log_likelihood(eta, z, mass), *self._by_predictor(eta, z, precision, mass)
+        )
 
     def information(self, eta: Predictors) -> Pairs:
         z, precision = _latent(eta)
-        return self._slopes(eta, z, precision, self._log_mass(z))[1]
+        return self._by_predictor(eta, z, precision, self._log_mass(z))[1]
 
-    def _slopes(
+    def _by_predictor(
         self, eta: Predictors, z: Predictors, precision: Tensor | float, mass: Tensor
     ) -> tuple[Predictors, Pairs, Pairs]:
-        """The information is the Gauss-Newton form, which stays positive where sigma is modelled
-        and has the expectation of the observed one."""
+        """Return the gradient, the information and the rest of the negative Hessian.
+
+        The information is the Gauss-Newton form. It stays positive when sigma is modelled, and has
+        the same expectation as the observed information.
+        """
         dz, dzz = self._by_latent(z, mass)
         zero, squared = mass.new_zeros(()), precision * precision
 
@@ -267,13 +306,15 @@ class Censored(Likelihood):
             gradient["slope"] = exact * self.share / eta["slope"]
             information["slope", "slope"] = gradient["slope"] / eta["slope"]
         if "scale" in eta:
-            pull = {name: across(name, z) for name in z}
+            cross_terms = {name: across(name, z) for name in z}
             gradient["scale"] = -sum((dz[name] * z[name] for name in z), exact)
             for name in z:
-                information["scale", name] = -precision * pull[name]
+                information["scale", name] = -precision * cross_terms[name]
                 excess["scale", name] = gradient[name]
-            information["location", "scale"] = precision * _total(pull[name] for name in ends)
-            information["scale", "scale"] = sum((pull[name] * z[name] for name in z), exact)
+            information["location", "scale"] = precision * _total(
+                cross_terms[name] for name in ends
+            )
+            information["scale", "scale"] = sum((cross_terms[name] * z[name] for name in z), exact)
             excess["location", "scale"] = gradient["location"]
             excess["scale", "scale"] = gradient["scale"]
         if "scale" in eta and "slope" in eta:
@@ -281,7 +322,7 @@ class Censored(Likelihood):
             excess["scale", "slope"] = gradient["slope"]
         if self.definite and len(self._entered):
             rows = self.truncated & (self.kind <= ABOVE)
-            positive = information_at_risk(self.base, eta, z, precision, self.kind == EXACT)
+            positive = _information_at_risk(self.base, eta, z, precision, self.kind == EXACT)
             for pair, values in positive.items():
                 pair = pair[::-1] if pair[::-1] in information else pair
                 before = information.get(pair, zero)
