@@ -89,7 +89,7 @@ def fit(folder: str, workers: int, memory: str) -> dict[str, object]:
     return {
         "workers": workers,
         "rows": int(results.nobs),
-        "parameters": len(results._fit.theta),
+        "parameters": len(results.fitted_model.theta),
         "drift() s": read - start,
         "fit() s": end - read,
         "passes": len(log),

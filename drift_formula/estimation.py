@@ -1,4 +1,4 @@
-"""A sample and the options of ``fit`` into the state that results hold."""
+"""Fitting in memory: from a sample and the options of ``fit`` to a `FittedModel`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +12,11 @@ from drift_formula.data.weights import weight_cautions, weight_sums
 from drift_formula.engine.device import resolve_device
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
+from drift_formula.fitted.base import cluster_columns
+from drift_formula.fitted.lazy import Lazy
+from drift_formula.fitted.model import CompetingRisksModel, FittedModel, of_cause
+from drift_formula.fitted.term_statistics import TermTest
+from drift_formula.fitted.views import describe_terms, viewed_terms
 from drift_formula.fitting.checks import fit_quality
 from drift_formula.fitting.checks.data_quality import (
     autocorrelation,
@@ -32,19 +37,20 @@ from drift_formula.fitting.checks.separation import hold_runaway_thresholds
 from drift_formula.fitting.checks.smooth_baseline import baseline_cautions
 from drift_formula.fitting.covariance import robust
 from drift_formula.fitting.covariance.dependence import Dependence
-from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.model_design import ModelDesign, build_design
 from drift_formula.fitting.stages.adam import Schedule, fit_by_adam
 from drift_formula.fitting.stages.newton import Tick, complete, fit_by_newton
 from drift_formula.inference.adjustment import adjustment_notes
+from drift_formula.inference.contributions import describe_contributions
 from drift_formula.inference.nested import fingerprints
 from drift_formula.inference.shape_checks import contradicted_shapes, unshaped_sums, within_shapes
 from drift_formula.inference.significance import ScoreSpreads, examine_terms
-from drift_formula.inference.state import CausesState, State, cluster_columns, of_cause
-from drift_formula.inference.views import TermView, describe_terms
 from drift_formula.progress import progress_bar
 
 COVARIANCES = {"nonrobust": "model-based", "HC0": "robust (HC0)", "cluster": "", "HAC": "HAC"}
+# Term tests that wait until they are asked for keep their inputs alive: the design, and several
+# square matrices over the coefficients. Beyond this many numbers (16 MB) they are not left to wait.
+_MOST_KEPT = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -83,36 +89,37 @@ class Options:
         return plain | self.adam | {"seed": int(self.seed), "groups": groups}
 
 
-def estimate(sample: Sample, options: Options, progress: bool | None) -> State:
-    if not sample.encoder.by_cause:
-        state = _estimate(sample, options, progress)[0]
-        state = replace(state, encoder=_with_network_notes(state.encoder, state.parts))
+def estimate(sample: Sample, options: Options, progress: bool | None) -> FittedModel:
+    """Fit the model, and issue its warnings."""
+    if sample.encoder.by_cause:
+        fitted = _estimate_causes(sample, options, progress)
     else:
-        state = _estimate_causes(sample, options, progress)
-    return warned(state)
+        fitted = _estimate(sample, options, progress)[0]
+        fitted = replace(fitted, encoder=_with_network_notes(fitted.encoder, fitted.parts))
+    return warned(fitted.with_training(sample))
 
 
-def warned(state: State) -> State:
-    """The state, once the caller has been told of its faults."""
-    for prefix, each in state.parts.items():
-        if problem := fit_quality.convergence_problem(each.fit):
+def warned(fitted: FittedModel) -> FittedModel:
+    """Issue the model's warnings, and return it."""
+    for prefix, each in fitted.parts.items():
+        if problem := fit_quality.convergence_problem(each):
             warn(of_cause(prefix, problem), ConvergenceWarning)
-    for note in state.cautions:
+    for note in fitted.cautions:
         warn(note, DataWarning)
-    return state
+    return fitted
 
 
-def _with_network_notes(encoder: Encoder, fits: dict[str, State]) -> Encoder:
+def _with_network_notes(encoder: Encoder, fits: dict[str, FittedModel]) -> Encoder:
     """The encoder's notes are saved with the model, so they stay true of the fit that it holds."""
     notes = (
         of_cause(prefix, note)
-        for prefix, state in fits.items()
-        for note in adjustment_notes(state.fit, encoder)
+        for prefix, fitted in fits.items()
+        for note in adjustment_notes(fitted, encoder)
     )
     return replace(encoder, notes=tuple(dict.fromkeys((*encoder.notes, *notes))))
 
 
-def _estimate_causes(sample: Sample, options: Options, progress: bool | None) -> State:
+def _estimate_causes(sample: Sample, options: Options, progress: bool | None) -> FittedModel:
     """The likelihood is a product over causes. Only a sandwich sees that they share their rows."""
     if options.cov_type == "HAC" and options.maxlags is None:
         raise ValueError(
@@ -121,21 +128,21 @@ def _estimate_causes(sample: Sample, options: Options, progress: bool | None) ->
         )
     found = {c: _estimate(sample.of_cause(c), options, progress) for c in sample.encoder.causes}
     encoder = _with_network_notes(sample.encoder, {f"{c}:": each for c, (each, _) in found.items()})
-    states = {c: replace(each, encoder=encoder.of_cause(c)) for c, (each, _) in found.items()}
-    own = [state.fit.covariance for state in states.values()]
+    causes = {c: replace(each, encoder=encoder.of_cause(c)) for c, (each, _) in found.items()}
+    own = [fitted.covariance for fitted in causes.values()]
     covariance, apart = torch.block_diag(*own), torch.block_diag(*map(torch.ones_like, own)) == 0
     for ways in zip(*(influences for _, influences in found.values()), strict=False):
         table = torch.cat([influence for _, influence in ways], 1)
         covariance += ways[0][0] * table.T @ table * apart
     counts = count_kinds(sample) | {
-        f"Events of cause {cause}": state.counts["Events"] for cause, state in states.items()
+        f"Events of cause {cause}": fitted.counts["Events"] for cause, fitted in causes.items()
     }
-    return CausesState.of(encoder, states, covariance, counts)
+    return CompetingRisksModel.of(encoder, causes, covariance, counts)
 
 
 def _estimate(
     sample: Sample, options: Options, progress: bool | None
-) -> tuple[State, list[tuple[int, torch.Tensor]]]:
+) -> tuple[FittedModel, list[tuple[int, torch.Tensor]]]:
     """Also, for one of several causes, each unit's effect on the parameters under a sandwich."""
     encoder, model = sample.encoder, sample.encoder.model
     groups, serial = cluster_columns(options.groups), options.cov_type == "HAC"
@@ -145,19 +152,27 @@ def _estimate(
     epochs = Schedule(**options.adam).epochs if options.method == "adam" else None
     with torch.no_grad(), progress_bar("Fitting", epochs, progress) as bar:
         design, found, added, history, faults = _optimum(sample, options, dependence, bar.update)
-        ending = Conclusion.of(design, found, encoder, dependence, options, added)
-        fit, found, influences = ending.fit, ending.found, []
-        if ending.sandwich and model.cause is not None and not model.accepts.one_cause:
+        fitted, found, robustly = conclude(design, found, encoder, dependence, options, added)
+        influences = []
+        if robustly and model.cause is not None and not model.accepts.one_cause:
             ways = robust.unit_scores(design, found, dependence)
             influences = [(sign, scores @ found.covariance) for sign, scores in ways]
-        faults += lonely_levels(sample.rows, dependence) if ending.sandwich else ()
-        totals = fit_quality.Totals.of(fit, sample.rows, design)
-        del design  # what follows has its memory
-        offsets = [name for predictor in fit.predictors.values() for name in predictor.offsets]
-        described = count_kinds(sample), fingerprints(sample.rows, offsets)
-        views, weights = describe_terms(sample, fit), weight_sums(sample.rows.weights)
-        state = ending.state(sample, views, *described, totals, weights)
-    return replace(state, history=history, cautions=(*faults, *state.cautions)), influences
+        faults += lonely_levels(sample.rows, dependence) if robustly else ()
+        totals = fit_quality.Totals.of(fitted, sample.rows, design)
+        del design  # to free its memory for the checks
+        weights = weight_sums(sample.rows.weights)
+        fitted = with_checks(fitted, sample, dependence, robustly, totals, weights)
+    offsets = [name for predictor in fitted.predictors.values() for name in predictor.offsets]
+    fitted = replace(
+        fitted,
+        history=history,
+        cautions=(*faults, *fitted.cautions),
+        counts=count_kinds(sample),
+        views=Lazy(describe_terms, sample, fitted.predictors),
+        fingerprints=Lazy(fingerprints, sample.rows, offsets),
+        contributions=Lazy(describe_contributions, fitted, sample.rows),
+    )
+    return fitted, influences
 
 
 def _optimum(
@@ -180,95 +195,102 @@ def _optimum(
     return whole.design, found, whole.covariance, None, [*faults, *whole.cautions]
 
 
-@dataclass(frozen=True)
-class Conclusion:
-    """All that needs the objective once its optimum is ``found``, wherever the rows lie.
+def conclude(
+    design: ModelDesign,
+    found: Estimate,
+    encoder: Encoder,
+    dependence: Dependence,
+    options: Options,
+    added: torch.Tensor | None = None,
+    in_memory: bool = True,
+) -> tuple[FittedModel, Estimate, bool]:
+    """Compute all that needs the objective once its optimum is ``found``, wherever the rows lie.
 
-    ``covariance`` takes the smoothing as given, and may be a ``sandwich``.
+    ``added`` is the covariance that networks add. The result is the fitted model, the estimate with
+    any infinite thresholds held fixed, and whether the covariance is a sandwich.
     """
+    found, runaway = hold_runaway_thresholds(design, found, encoder.response_levels)
+    errors, meat = dependence.description or COVARIANCES[options.cov_type], None
+    if design.family.needs_sandwich and not dependence.description:
+        errors = "sandwich"
+    if errors != COVARIANCES["nonrobust"] and found.covariance.isfinite().all():
+        meat = robust.score_covariance(design, found, dependence)
+    covariance = found.covariance if meat is None else robust.sandwich(found, meat)
+    covariance = covariance if added is None else covariance + added
+    fitted = replace(
+        design.fitted(found, covariance, encoder, options.keywords()),
+        runaway=runaway,
+        errors=errors,
+        design_df=None if dependence.survey is None else dependence.survey.df,
+        clusters=dependence.fewest_clusters,
+    )
+    evidence = Lazy(_test_evidence, design, found, dependence, meat, added)
+    tests = Lazy(_term_tests, fitted, found, covariance, evidence)
+    # Without penalised or random terms the evidence is free, and the design need not be kept.
+    width, costly = len(found.theta), len(design.penalties) or fitted.groups is not None
+    on_cpu = in_memory and design.device.type == "cpu"
+    if not (costly and on_cpu and design.count * width <= _MOST_KEPT):
+        evidence()
+    if 4 * width**2 > _MOST_KEPT:
+        tests()
+    notes, periods = [*dependence.cautions()], dependence.periods
+    if periods is not None and not (dependence.serial or dependence.clusters):
+        residuals = robust.location_totals(design.independent(found.theta), found, periods)[1]
+        notes += autocorrelation(residuals, encoder)
+    notes += () if meat is None else without_residuals(fitted)
+    notes += baseline_cautions(fitted, design, found if in_memory else None)
+    notes += rounded_errors(design, found)
+    notes += contradicted_shapes(design, found, covariance)
+    return replace(fitted, tests=tests, cautions=tuple(notes)), found, meat is not None
 
-    fit: Fit
-    found: Estimate
-    covariance: torch.Tensor
-    sandwich: bool
-    spreads: ScoreSpreads
-    ratios: dict[str, float]
-    errors: str
-    cautions: tuple[str, ...]
-    dependence: Dependence
-    options: Options
 
-    @classmethod
-    def of(
-        cls,
-        design: ModelDesign,
-        found: Estimate,
-        encoder: Encoder,
-        dependence: Dependence,
-        options: Options,
-        added: torch.Tensor | None = None,
-        in_memory: bool = True,
-    ) -> "Conclusion":
-        """``added`` is the covariance that networks add."""
-        found, runaway = hold_runaway_thresholds(design, found, encoder.response_levels)
-        errors, meat = dependence.description or COVARIANCES[options.cov_type], None
-        if design.family.needs_sandwich and not dependence.description:
-            errors = "sandwich"
-        if errors != COVARIANCES["nonrobust"] and found.covariance.isfinite().all():
-            meat = robust.score_covariance(design, found, dependence)
-        covariance = found.covariance if meat is None else robust.sandwich(found, meat)
-        covariance = covariance if added is None else covariance + added
-        fit = replace(design.fitted(found, covariance, options.method), runaway=runaway)
-        spreads = _score_spreads(design, found, dependence, meat)
-        spreads = spreads if added is None else spreads.widened(added)
-        ratios = {} if design.family.needs_sandwich else likelihood_ratios(design, found)
-        notes, periods = [*dependence.cautions()], dependence.periods
-        if periods is not None and not (dependence.serial or dependence.clusters):
-            residuals = robust.location_totals(design.independent(found.theta), found, periods)[1]
-            notes += autocorrelation(residuals, encoder)
-        notes += () if meat is None else without_residuals(fit)
-        notes += baseline_cautions(fit, design, found if in_memory else None)
-        notes += rounded_errors(design, found)
-        notes += contradicted_shapes(design, found, covariance)
-        estimates = fit, found, covariance, meat is not None, spreads, ratios
-        return cls(*estimates, errors, tuple(notes), dependence, options)
+def with_checks(
+    fitted: FittedModel,
+    sample: Sample,
+    dependence: Dependence,
+    sandwich: bool,
+    totals: fit_quality.Totals,
+    weights: np.ndarray,
+) -> FittedModel:
+    """Return the model with the warnings of the checks that need the rows but not the objective.
 
-    def state(
-        self,
-        sample: Sample,
-        views: dict[str, TermView],
-        counts: dict[str, float],
-        marks: dict[str, float],
-        totals: fit_quality.Totals,
-        weights: np.ndarray,
-    ) -> State:
-        """The ``sample`` may stand for more rows, of which ``marks`` are the `fingerprints` and
-        ``weights`` the `weight_sums`."""
-        fit, dependence, encoder = self.fit, self.dependence, sample.encoder
-        notes = [*self.cautions, *unshaped_sums(encoder)]
-        notes += fit_quality.cautions(fit, sample, totals, self.sandwich)
-        notes += [*unlogged_offset(fit), *stray_values(sample.rows)]
-        if dependence.maxlags is not None and dependence.periods is not None:
-            notes += trends_with_fixed_lags(fit, sample.rows, dependence.periods)
-        if not encoder.sampled:
-            notes += weight_cautions(weights, encoder.weights, bool(dependence.clusters))
-        tests = examine_terms(fit, self.spreads, self.ratios)
-        tests = within_shapes(tests, fit, self.found, self.covariance)
-        return State(
-            fit=fit,
-            encoder=encoder,
-            views=views,
-            tests={label: tests[label] for label in (*views, *tests) if label in tests},
-            counts=counts,
-            fingerprints=marks,
-            options=self.options.keywords(),
-            errors=self.errors,
-            history=None,
-            cautions=tuple(notes),
-            design_df=self.spreads.df,
-            clusters=dependence.fewest_clusters,
-            limit_cautions=tuple(clustered_baseline(fit.family, sample, dependence)),
-        )
+    The ``sample`` may stand for more rows, of which ``weights`` are the `weight_sums`.
+    """
+    encoder = sample.encoder
+    notes = [*fitted.cautions, *unshaped_sums(encoder)]
+    notes += fit_quality.cautions(fitted, sample, totals, sandwich)
+    notes += [*unlogged_offset(fitted), *stray_values(sample.rows)]
+    if dependence.maxlags is not None and dependence.periods is not None:
+        notes += trends_with_fixed_lags(fitted, sample.rows, dependence.periods)
+    if not encoder.sampled:
+        notes += weight_cautions(weights, encoder.weights, bool(dependence.clusters))
+    of_intervals = tuple(clustered_baseline(fitted.family, sample, dependence))
+    return replace(fitted, cautions=tuple(notes), limit_cautions=of_intervals)
+
+
+def _test_evidence(
+    design: ModelDesign,
+    found: Estimate,
+    dependence: Dependence,
+    meat: torch.Tensor | None,
+    added: torch.Tensor | None,
+) -> tuple[ScoreSpreads, dict[str, float]]:
+    """Return what the term tests need of the design: score covariances and likelihood ratios."""
+    spreads = _score_spreads(design, found, dependence, meat)
+    spreads = spreads if added is None else spreads.widened(added)
+    return spreads, {} if design.family.needs_sandwich else likelihood_ratios(design, found)
+
+
+def _term_tests(
+    fitted: FittedModel,
+    found: Estimate,
+    covariance: torch.Tensor,
+    evidence: Lazy[tuple[ScoreSpreads, dict[str, float]]],
+) -> dict[str, TermTest]:
+    """Return the tests in the formula's order. ``covariance`` takes the smoothing as given."""
+    tests = within_shapes(examine_terms(fitted, *evidence()), fitted, found, covariance)
+    written = viewed_terms(fitted.encoder, fitted.predictors)
+    return {label: tests[label] for label in (*written, *tests) if label in tests}
 
 
 def _score_spreads(

@@ -4,20 +4,20 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from drift_formula.engine.device import on_cpu
+from drift_formula.engine.device import torch_defaults
 from drift_formula.exceptions import DataError
 from drift_formula.loair import LoairModel, LoairResults
 from drift_formula.loair.model import fit_of
 from drift_formula.loair.rounded_fit import without_rows
 from drift_formula.loair.saved import LOAIR, SavedLoair
 from drift_formula.model import DriftModel
+from drift_formula.results import DriftResults
 from drift_formula.results.base import description_of
-from drift_formula.results.by_cause import results_of
-from drift_formula.results.saved_results import CAUSES, DRIFT
+from drift_formula.results.saved_results import restore
 from drift_formula.storage import read
 
 
-@on_cpu
+@torch_defaults
 def load(path: str | os.PathLike[str], context: Mapping[str, Any] | None = None) -> Any:
     """Open results that were written by their ``save`` method.
 
@@ -65,21 +65,22 @@ def load(path: str | os.PathLike[str], context: Mapping[str, Any] | None = None)
     return _results(read(path, build))
 
 
-@on_cpu
+@torch_defaults
 def as_if_saved(results: Any, context: Mapping[str, Any] | None) -> Any:
     """The results as `load` would give them from a file that was saved without the rows."""
     if isinstance(results, LoairResults):
         return LoairResults(without_rows(fit_of(results)), None)
-    return _results(_saved(description_of(results, results.llf, data=False), context))
+    return _results(_saved(description_of(results.fitted_model, results.llf, data=False), context))
 
 
 def _saved(description: dict[str, Any], context: Mapping[str, Any] | None) -> Any:
-    form = LOAIR if "loair" in description else CAUSES if "causes" in description else DRIFT
-    return form.read(description, {"context": dict(context or {})})
+    if "loair" in description:
+        return LOAIR.read(description, {"context": dict(context or {})})
+    return restore(description, dict(context or {}))
 
 
 def _results(saved: Any) -> Any:
-    sample = saved.sample()
     if isinstance(saved, SavedLoair):
+        sample = saved.sample()
         return LoairResults(saved.loair, None if sample is None else LoairModel(sample))
-    return results_of(DriftModel(sample or saved.data), saved.summary, sample, saved.llf)
+    return DriftResults(DriftModel(saved.training or saved.encoder), saved)

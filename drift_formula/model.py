@@ -4,17 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from drift_formula.data import Encoder, Sample, prepare, require_rows
-from drift_formula.engine.device import on_cpu
+from drift_formula.engine.device import torch_defaults
 from drift_formula.estimation import Options, estimate
 from drift_formula.inference.coefficients import coefficient_names
 from drift_formula.loair import LoairModel
 from drift_formula.parallel import is_partitioned
-from drift_formula.partitioned import Source, SummedResults, estimate_by_sums, read
+from drift_formula.partitioned import Source, estimate_by_sums, read
 from drift_formula.results import DriftResults
-from drift_formula.results.by_cause import results_of
 
 
-@on_cpu
 class DriftModel:
     """A model that is ready to fit. Build it with `drift`."""
 
@@ -34,20 +32,24 @@ class DriftModel:
         return require_rows(self._training)
 
     @property
+    @torch_defaults
     def formula(self) -> str:
         """The formula as it was given."""
         return self._encoder.formula.text
 
     @property
+    @torch_defaults
     def endog_names(self) -> str:
         """The response."""
         return self._encoder.formula.response.label
 
     @property
+    @torch_defaults
     def exog_names(self) -> list[str]:
         """The names of the linear coefficients."""
         return coefficient_names(self._encoder)
 
+    @torch_defaults
     def fit(
         self,
         *,
@@ -106,9 +108,8 @@ class DriftModel:
             method, seed, cov_type, groups, maxlags, str(device or "cpu"), given, strata
         )
         if self._partitions is not None:
-            state, llf = estimate_by_sums(self._partitions, options, progress)
-            return SummedResults(self, state, llf, self._partitions.frame)
-        return results_of(self, estimate(self._sample, options, progress), self._sample)
+            return DriftResults(self, estimate_by_sums(self._partitions, options, progress))
+        return DriftResults(self, estimate(self._sample, options, progress))
 
 
 def model_of(sample: Sample) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from drift_formula.data import as_frame, learn, specify
-from drift_formula.engine.device import on_cpu
+from drift_formula.engine.device import torch_defaults
 from drift_formula.evaluation.folds import make_folds, unit_column
 from drift_formula.evaluation.held_out import Plan, by_fold, score_folds, warn_of_unseen
 from drift_formula.evaluation.outcomes import outcome_of
@@ -14,7 +14,7 @@ from drift_formula.groups import hide_from_dot
 from drift_formula.model import model_of
 
 
-@on_cpu
+@torch_defaults
 def cross_validate(
     formula: str,
     data: Any,

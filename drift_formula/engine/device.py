@@ -1,11 +1,10 @@
 """Where tensors live, and how arrays become them."""
 
-import inspect
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, wraps
-from typing import Any, TypeVar, cast
+from functools import cache, wraps
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -14,12 +13,18 @@ from torch import Tensor
 
 REAL = torch.float64
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
-# glibc gives freed memory back to the system, which must then clear it again for the next tensor:
-# a fifth of a fit's time. It keeps blocks as large as the largest that was ever freed, up to
-# 32 MiB. This one is never touched, so it costs nothing.
-torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
+
+@cache
+def _retain_freed_memory() -> None:
+    """Make glibc reuse freed blocks of up to 32 MiB, instead of returning them to the system.
+
+    Otherwise each large temporary tensor faults its pages in again. glibc keeps blocks as large as
+    the largest that was ever freed. This one is never touched, so it takes no memory.
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
 class _StandardDtype:
@@ -61,30 +66,20 @@ def _standard_settings() -> Iterator[None]:
         yield
 
 
-def on_cpu(entry: T) -> T:
-    """Shield a public function, or a class's public members, from the caller's torch settings.
+def torch_defaults(function: Callable[P, T]) -> Callable[P, T]:
+    """Run a function under torch's default settings, whatever the caller has set.
 
     Within it tensors are on the CPU unless they name a device, gradients are recorded, and neither
-    autocast nor the caller's default dtype applies.
+    autocast nor the caller's default dtype applies. Every public function and method needs it.
     """
-    if inspect.isclass(entry):
-        for owner in entry.__mro__:
-            for name, member in list(vars(owner).items()):
-                if not name.startswith("_"):
-                    setattr(owner, name, on_cpu(member))
-    elif isinstance(entry, property):
-        return cast(T, property(on_cpu(entry.fget)))
-    elif isinstance(entry, cached_property):
-        entry.func = on_cpu(entry.func)
-    elif inspect.isfunction(function := entry):
 
-        @wraps(function)
-        def shielded(*arguments: Any, **options: Any) -> Any:
-            with _standard_settings():
-                return function(*arguments, **options)
+    @wraps(function)
+    def with_torch_defaults(*arguments: P.args, **options: P.kwargs) -> T:
+        _retain_freed_memory()
+        with _standard_settings():
+            return function(*arguments, **options)
 
-        return cast(T, shielded)
-    return entry
+    return with_torch_defaults
 
 
 def resolve_device(name: str | torch.device | None) -> torch.device:

@@ -8,14 +8,13 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data.table import as_frame, has_column
-from drift_formula.engine.device import on_cpu
+from drift_formula.engine.device import torch_defaults
 from drift_formula.evaluation import held_out
 from drift_formula.evaluation.folds import cluster_codes, count_folds, make_folds, unit_column
 from drift_formula.evaluation.outcomes import ALPHA, SURVIVAL, Scores
 from drift_formula.evaluation.scoring.row_scores import RowScores, standard_error
 from drift_formula.exceptions import DataError
-from drift_formula.inference.fitted_model import FittedModel
-from drift_formula.inference.state import cluster_columns
+from drift_formula.fitted.base import BaseFittedModel
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
 _HIGHER_IS_BETTER = ("log_score", "concordance")
 
 
-@on_cpu
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison:
     """Held-out scores of a model and of its baselines, as ``results.compare`` returns them.
@@ -41,7 +39,7 @@ class Comparison:
     {'drift': 1.0, 'ols': 3.0, 'gam': 1.0}
     """
 
-    _fitted: FittedModel
+    _results: Any
     _plan: held_out.Plan
     _folds: dict[Any, held_out.FoldScores]
     _index: pd.Index
@@ -62,6 +60,7 @@ class Comparison:
         }
 
     @property
+    @torch_defaults
     def table(self) -> pd.DataFrame:
         """A row per model and a column per score, over all held-out rows.
 
@@ -92,11 +91,13 @@ class Comparison:
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis("model")
 
     @property
+    @torch_defaults
     def folds(self) -> pd.DataFrame:
         """The scores by fold and model."""
         return held_out.by_fold(self._folds, self._plan.outcome)
 
     @property
+    @torch_defaults
     def brier(self) -> pd.DataFrame:
         """Brier scores at each time and integrated up to it, Graf's and reweighted, by model."""
         self._require_survival("brier")
@@ -107,6 +108,7 @@ class Comparison:
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["model", "time"])
 
     @property
+    @torch_defaults
     def residuals(self) -> pd.DataFrame:
         """Martingale residuals of the held-out rows, on their index, with a column per model."""
         self._require_survival("residuals")
@@ -118,13 +120,14 @@ class Comparison:
         if self._plan.outcome != SURVIVAL:
             raise AttributeError(f"Only a comparison of survival times has `{name}`.")
 
+    @torch_defaults
     def summary(self) -> "Summary":
         """The scores and their differences, as a statsmodels ``Summary``."""
         from drift_formula.tables.summary_formats import make_summary
 
         table, names = self.table, list(self._plan.outcome.scores)
         own, *baselines = table.index
-        encoder = self._fitted.encoder
+        encoder = self._results.fitted_model.encoder
         facts = [
             ("Formula", encoder.formula.text),
             ("Model", encoder.model.name),
@@ -169,6 +172,7 @@ class Comparison:
         notes.append(f"Standard errors take the fits as given and the {units} as independent.")
         return notes
 
+    @torch_defaults
     def plot(self, terms: str | Sequence[str] | None = None, ax: Any = None) -> "Figure":
         """The models' partial effects on one scale, their scores, and for survival their residuals.
 
@@ -186,7 +190,9 @@ class Comparison:
         from drift_formula.evaluation.overlay import draw_comparison
 
         residuals = self.residuals if self._plan.outcome == SURVIVAL else None
-        return draw_comparison(self._fitted, self._plan.baselines, terms, self.folds, residuals, ax)
+        return draw_comparison(
+            self._results, self._plan.baselines, terms, self.folds, residuals, ax
+        )
 
     def __repr__(self) -> str:
         return self.summary().as_text()
@@ -196,7 +202,7 @@ class Comparison:
 
 
 def compare(
-    fitted: FittedModel,
+    results: Any,
     baselines: Sequence[str],
     test: Any,
     cv: Any,
@@ -209,9 +215,10 @@ def compare(
     """Score the results beside baselines, on ``test`` or else refitted on each fold of ``cv``."""
     from drift_formula.evaluation.baselines.catalogue import choose
 
-    results, sample, options = fitted.results, fitted.sample, fitted.options
+    fitted: BaseFittedModel = results.fitted_model
+    sample, options = fitted.sample, fitted.options
     plan = held_out.Plan(*choose(baselines, sample), uncertainty, at)
-    groups = unit_column(sample, cluster_columns(options.get("groups")))
+    groups = unit_column(sample, fitted.cluster_columns)
     strata = options.get("strata")
     if test is None:
         frame, folds = sample.frame, make_folds(sample, cv, seed, groups, strata)
@@ -230,4 +237,4 @@ def compare(
     clusters = None
     if groups is not None and has_column(frame, groups):
         clusters = cluster_codes(frame, groups, strata)
-    return Comparison(fitted, plan, scored, frame.index, clusters, words)
+    return Comparison(results, plan, scored, frame.index, clusters, words)

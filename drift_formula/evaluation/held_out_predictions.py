@@ -19,7 +19,7 @@ from drift_formula.evaluation.scoring.categorical import Categorical
 from drift_formula.evaluation.scoring.follow_up import FollowUp, weighted_quantiles
 from drift_formula.evaluation.scoring.rules import log_survival
 from drift_formula.exceptions import DataError, DataWarning, warn
-from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.fitted.base import Results
 
 # Of follow-up, within each of which the predicted hazard ratios are taken as constant. The steps of
 # several strata's baselines are noise unless each period holds many of them.
@@ -169,7 +169,8 @@ def _answers(
     return {name: values[..., places] for name, values in found.items()}
 
 
-def on_new_rows(fitted: FittedModel, frame: pd.DataFrame, ask: Ask) -> HeldOut:
+def on_new_rows(results: Results, frame: pd.DataFrame, ask: Ask) -> HeldOut:
+    fitted = results.fitted_model
     rows = fitted.encoder.encode(frame, response=True)
     if len(rows) < 2:
         raise DataError(
@@ -185,7 +186,7 @@ def on_new_rows(fitted: FittedModel, frame: pd.DataFrame, ask: Ask) -> HeldOut:
         )
     asked = ask(rows)
     rows = asked.tied(rows)
-    columns = _answers(fitted.results, fitted.encoder, frame, rows.kept, rows, asked)
+    columns = _answers(results, fitted.encoder, frame, rows.kept, rows, asked)
     return HeldOut(asked, rows, columns, [slice(0, len(rows))])
 
 
@@ -206,18 +207,19 @@ def _on_fold(
 
 
 def across_folds(
-    fitted: FittedModel,
+    results: Results,
     folds: dict[Any, Fold],
     ask: Ask,
     n_jobs: int | None,
     progress: bool | None,
 ) -> HeldOut:
+    fitted = results.fitted_model
     sample, options = fitted.sample, fitted.options | {"progress": False}
     asked = ask(tested_rows(sample, folds))
     if not asked.uncertainty:
         # The estimates do not depend on the kind of errors, which a fold's clusters may not allow.
         options = {name: value for name, value in options.items() if name not in _OF_ERRORS}
-    model_of = type(fitted.results.model)
+    model_of = type(results.model)
     tasks = {k: partial(_on_fold, model_of, sample, options, f, asked) for k, f in folds.items()}
     done = run_folds(tasks, "The validation leaves out", n_jobs, progress)
     chosen, answers = zip(*done.values(), strict=True)

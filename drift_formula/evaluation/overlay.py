@@ -14,9 +14,9 @@ from drift_formula.evaluation.baselines.catalogue import Baseline
 from drift_formula.evaluation.baselines.conversion import Conversion
 from drift_formula.evaluation.baselines.counterparts import Effects
 from drift_formula.evaluation.outcomes import ALPHA
+from drift_formula.fitted.base import Results
+from drift_formula.fitted.views import TermView
 from drift_formula.inference.coefficients import critical_value
-from drift_formula.inference.fitted_model import FittedModel
-from drift_formula.inference.views import TermView
 from drift_formula.plots import marks, style
 from drift_formula.plots.covariates import Terms, unknown
 from drift_formula.plots.effect_panels import TermPanels, on_grid
@@ -30,7 +30,7 @@ EFFECT_NAMES = {"log odds": "log odds ratio", "log hazard": "log hazard ratio"}
 
 
 def draw_comparison(
-    fitted: FittedModel,
+    results: Results,
     baselines: Sequence[Baseline],
     terms: Terms,
     folds: pd.DataFrame,
@@ -40,7 +40,7 @@ def draw_comparison(
     # Baselines with effects come first, so that a model has one colour in all panels.
     baselines = sorted(baselines, key=lambda baseline: not baseline.scale)
     models = [folds.index.unique("model")[0], *(baseline.name for baseline in baselines)]
-    panels = _effect_panels(fitted, baselines, terms)
+    panels = _effect_panels(results, baselines, terms)
     shown = [name for name in SCORES_SHOWN if name in folds][:2]
     panels += [Panel(partial(_scores, folds[name], models)) for name in shown]
     if residuals is not None:
@@ -48,12 +48,13 @@ def draw_comparison(
     return style.draw(panels, ax)
 
 
-def _effect_panels(fitted: FittedModel, baselines: Sequence[Baseline], terms: Terms) -> list[Panel]:
+def _effect_panels(results: Results, baselines: Sequence[Baseline], terms: Terms) -> list[Panel]:
     """Of fits to all the model's rows, on the first baseline's scale."""
+    fitted = results.fitted_model
     scale, model = baselines[0].scale, fitted.encoder.model
     views = {
         label: view
-        for label, view in (fitted.views if scale else {}).items()
+        for label, view in (fitted.views() if scale else {}).items()
         if view.part == "location"
         if (view.coefficient or view).mask is not None or view.stepwise
     }
@@ -62,11 +63,11 @@ def _effect_panels(fitted: FittedModel, baselines: Sequence[Baseline], terms: Te
         raise unknown("effect to overlay of", absent[0], views)
     if not labels:
         return []
-    conversion = None if scale == model.additive_in else Conversion.of(fitted, scale)
+    conversion = None if scale == model.additive_in else Conversion.of(results, scale)
     fits = {row.name: row.fit(fitted.sample).effects for row in baselines if row.scale == scale}
     name, panels = EFFECT_NAMES.get(scale, f"effect on the {scale}"), []
     for view in (views[label] for label in labels):
-        grid, bands = _bands(fitted, view, conversion, fits)
+        grid, bands = _bands(results, view, conversion, fits)
         measure, view = view.measured_in(name), view.coefficient or view
         if view.stepwise or len(view.masks()) <= MOST_LEVELS[len(view.continuous)]:
             panels += TermPanels(view, fitted.encoder, Scale(measure)).panels(grid, bands)
@@ -77,13 +78,14 @@ def _effect_panels(fitted: FittedModel, baselines: Sequence[Baseline], terms: Te
 
 
 def _bands(
-    fitted: FittedModel,
+    results: Results,
     view: TermView,
     conversion: Conversion | None,
     fits: dict[str, Effects | None],
 ) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
     """A term's grid, and the band there of each model that has the term."""
-    alone = partial(fitted.results.partial_effect, view.label)
+    fitted = results.fitted_model
+    alone = partial(results.partial_effect, view.label)
     grid, own, contrast = on_grid(view.coefficient or view, fitted.encoder, alone)
     if view.stepwise:
         each = np.eye(len(grid))
@@ -92,7 +94,7 @@ def _bands(
         rows = fitted.encoder.encode_term("location", view.label, grid, per_unit=True)
     bands = {"drift": own}
     if conversion is not None:
-        bands = {"drift, converted": conversion.apply(fitted, view, own)}
+        bands = {"drift, converted": conversion.apply(results, view, own)}
     for name, fit in fits.items():
         if fit is not None and any(block.label == view.label for block in fit.design.blocks):
             effect, error = map(rows.spread, fit.of_term(view.label, rows, contrast))

@@ -11,7 +11,7 @@ from drift_formula.data import Encoder
 from drift_formula.data.causes import find_cause
 from drift_formula.data.columns import level_name
 from drift_formula.data.table import as_frame, has_column
-from drift_formula.engine.device import on_cpu
+from drift_formula.engine.device import torch_defaults
 from drift_formula.evaluation.folds import cluster_codes, count_folds, make_folds, unit_column
 from drift_formula.evaluation.held_out_predictions import (
     HeldOut,
@@ -24,10 +24,10 @@ from drift_formula.evaluation.scoring.measures import LIMITS, Sampling
 from drift_formula.evaluation.validation_measures import MEASURES, Findings
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.families.catalogue import family_of
+from drift_formula.fitted.base import Results
+from drift_formula.fitted.model import FittedModel
 from drift_formula.inference.calibration_curve import CalibrationCurve
 from drift_formula.inference.coefficients import critical_value
-from drift_formula.inference.fitted_model import FittedModel
-from drift_formula.inference.state import cluster_columns
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -41,7 +41,6 @@ _WHY_NONE = {
 }
 
 
-@on_cpu
 @dataclass(frozen=True, eq=False, repr=False)
 class Validation:
     """Discrimination and calibration on held-out rows, as ``results.validate`` returns them.
@@ -64,6 +63,7 @@ class Validation:
     _notes: list[str]
 
     @property
+    @torch_defaults
     def table(self) -> pd.DataFrame:
         """The ``estimate``, ``lower`` and ``upper`` of each measure that applies.
 
@@ -72,21 +72,25 @@ class Validation:
         return self._limits.drop(columns="se")
 
     @property
+    @torch_defaults
     def bse(self) -> pd.Series:
         """The standard error of each measure."""
         return self._limits["se"].rename(None).copy()
 
     @property
+    @torch_defaults
     def at(self) -> Any:
         """Where the risks were judged: as given, or for survival times the median follow-up."""
         return self._at
 
     @property
+    @torch_defaults
     def calibration(self) -> pd.DataFrame:
         """The points of `plot`: ``predicted``, ``observed``, ``lower`` and ``upper``, by panel."""
         panels = [curve.groups.assign(panel=curve.of) for curve in self._curves]
         return pd.concat(panels).set_index("panel")
 
+    @torch_defaults
     def plot(self, ax: Any = None) -> "Figure":
         """Observed against predicted, in groups and as a smooth curve.
 
@@ -96,6 +100,7 @@ class Validation:
 
         return plot_calibration(self._curves, ax)
 
+    @torch_defaults
     def summary(self) -> "Summary":
         """The measures with their errors and definitions, as a statsmodels ``Summary``."""
         from drift_formula.tables.summary_formats import make_summary
@@ -111,7 +116,7 @@ class Validation:
 
 
 def validate(
-    fitted: FittedModel,
+    results: Results,
     newdata: Any,
     at: Any,
     cause: Any,
@@ -122,6 +127,7 @@ def validate(
     n_jobs: int | None,
     progress: bool | None,
 ) -> Validation:
+    fitted = results.fitted_model
     encoder, critical = fitted.encoder, critical_value(alpha)
     if not family_of(encoder.model).predicts("cumhazard"):
         raise ValueError(
@@ -133,10 +139,10 @@ def validate(
     ask = partial(
         Questions.of, encoder, at=at, uncertainty=uncertainty, cause=_cause(encoder, cause)
     )
-    groups = fitted.groups
+    groups = next(iter(fitted.cluster_columns), None)
     if newdata is None:
         frame = fitted.sample.frame
-        groups = unit_column(fitted.sample, cluster_columns(fitted.options.get("groups")))
+        groups = unit_column(fitted.sample, fitted.cluster_columns)
         folds = make_folds(
             fitted.sample,
             FOLDS if cv is None else cv,
@@ -144,13 +150,13 @@ def validate(
             groups,
             fitted.options.get("strata"),
         )
-        held = across_folds(fitted, folds, ask, n_jobs, progress)
+        held = across_folds(results, folds, ask, n_jobs, progress)
         source, left_out = count_folds(len(held.parts), fitted.sample), held.unseen
     elif cv is not None:
         raise DataError("Give held-out rows in newdata or folds in cv, not both.")
     else:
         frame = as_frame(newdata)
-        held = on_new_rows(fitted, frame, ask)
+        held = on_new_rows(results, frame, ask)
         source, left_out = "new data", len(frame) - len(held.rows)
 
     if at is None and len(held.questions.points):
@@ -162,7 +168,7 @@ def validate(
     if held.questions.cause is not None:
         place = (encoder.coding.causes or ()).index(held.questions.cause) + 1
         counted = np.asarray(held.rows.outcomes.cause) == place
-    found = Findings(held, sampling, type(fitted.results.model), fitted.measured, words, counted)
+    found = Findings(held, sampling, type(results.model), fitted.measured, words, counted)
     found.gather()
     keys = sorted(found.rows, key=lambda key: (MEASURES.index(key[0]), key[1]))
     for name in dict.fromkeys(key[0] for key in keys if np.isnan(found.rows[key][0])):

@@ -1,6 +1,6 @@
 """The random terms of a formula, as the objective that integrates them out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -8,53 +8,17 @@ import numpy as np
 import torch
 
 from drift_formula import limits
-from drift_formula.data import Dataset
-from drift_formula.engine.design.layout import Layout, Placed, Unnamed
+from drift_formula.engine.design.layout import Layout, Unnamed
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real, whole
 from drift_formula.engine.mixed.given_effects import GivenColumns
-from drift_formula.engine.mixed.groupings import Grouping, Groupings
+from drift_formula.engine.mixed.groupings import Groupings
 from drift_formula.engine.mixed.marginal import Marginal
 from drift_formula.engine.mixed.quadrature import ORDERS, Quadrature
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.exceptions import DataError
-from drift_formula.formula.expressions import factor_source
 from drift_formula.formula.spelling import listing
-from drift_formula.terms.random_effects import Grouped
-from drift_formula.terms.term import Term
-
-
-def by_factor(layout: Layout[Term], omitted: str | None = None) -> list[list[Placed[Grouped]]]:
-    """The integrated terms of each grouping factor, the factor with most effects first."""
-    found: dict[str, list[Placed[Grouped]]] = {}
-    for placed in layout:
-        if isinstance(placed.term, Grouped) and placed.label != omitted:
-            found.setdefault(factor_source(placed.term.argument), []).append(placed)  # type: ignore[arg-type]
-    return sorted(
-        found.values(), key=lambda each: -sum(p.term.levels * len(p.term.names) for p in each)
-    )
-
-
-def columns_of(terms: list[Placed[Grouped]]) -> Iterator[tuple[Placed[Grouped], slice]]:
-    """Each term's columns among those of its factor."""
-    start = 0
-    for placed in terms:
-        yield placed, slice(start, start := start + len(placed.term.names))
-
-
-def groupings_of(layout: Layout[Term], rows: Dataset, omitted: str | None = None) -> Groupings:
-    each = []
-    for terms in by_factor(layout, omitted):
-        first, parts = terms[0].term, tuple(p.part for p in terms for _ in p.term.names)
-        places = [
-            np.column_stack([np.arange(p.span.start, p.span.stop), p.term.entries + own.start])
-            for p, own in columns_of(terms)
-        ]
-        columns = np.hstack([placed.term.covariates(rows) for placed in terms])
-        codes = rows.factor(first.argument).codes
-        each.append(Grouping(codes, first.levels, columns, parts, np.vstack(places)))
-    return Groupings(tuple(each))
 
 
 def marginal_of(

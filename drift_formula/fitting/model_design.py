@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drift_formula.data import Dataset, Sample
+from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.data.notes import averaged_factors
 from drift_formula.distributions.parameters import WEAK, Prior
 from drift_formula.engine.design.layout import FAMILY_PARAMS, Layout, Placed
@@ -26,10 +26,10 @@ from drift_formula.engine.row_sum import Likelihood, RowSum
 from drift_formula.families.catalogue import family_of
 from drift_formula.families.family import Family, Setup
 from drift_formula.families.varying_effects import objective_of
-from drift_formula.fitting.aliasing import Alias, identified
-from drift_formula.fitting.fit import Fit
-from drift_formula.fitting.group_effects import GroupEffects, with_level_df
-from drift_formula.fitting.mixed import by_factor, groupings_of, marginal_of
+from drift_formula.fitted.aliasing import Alias, identified
+from drift_formula.fitted.group_effects import GroupEffects, by_factor, groupings_of, with_level_df
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitting.mixed import marginal_of
 from drift_formula.formula.spec import Part, TermSpec
 from drift_formula.limits import check_coefficients
 from drift_formula.terms.linear import Intercept, Linear
@@ -233,9 +233,12 @@ class ModelDesign:
             padded(estimate.active, 1, True),
         )
 
-    def fitted(self, estimate: Estimate, covariance: Tensor, method: str) -> Fit:
+    def fitted(
+        self, estimate: Estimate, covariance: Tensor, encoder: Encoder, options: dict[str, Any]
+    ) -> FittedModel:
         """``covariance`` takes the smoothing as given."""
         span, rows, precision = self.layout.span, self.rows, estimate.precision
+        method = options["method"]
         if method != "adam" and len(self.penalties) and covariance.isfinite().all():
             curved = torch.zeros_like(estimate.active)
             for placed in self.layout:
@@ -263,21 +266,24 @@ class ModelDesign:
             groups = GroupEffects.of(given, theta, self.family.support.steps)
             edf = with_level_df(given, estimate)
             given = self._given(self._at_mean_risk(given, groups, theta))
-        return Fit(
-            self.family.fitted(rows, given, theta),
-            {part: self.predictor(part) for part in self.blocks},
-            aliases,
-            ranges,
-            estimate.theta,
-            covariance,
-            precision,
-            edf,
-            estimate.active,
-            separated,
-            float(kept[estimate.active & ~self.layout.mask(FAMILY_PARAMS)].sum()),
-            method,
-            estimate.steps,
-            estimate.failure,
+        return FittedModel(
+            encoder=encoder,
+            options=options,
+            family=self.family.fitted(rows, given, theta),
+            predictors={part: self.predictor(part) for part in self.blocks},
+            aliases=aliases,
+            ranges=ranges,
+            theta=estimate.theta,
+            covariance=covariance,
+            precision=precision,
+            prior_sd=precision.rsqrt(),
+            edf=edf,
+            active=estimate.active,
+            separated=separated,
+            testing_df=float(kept[estimate.active & ~self.layout.mask(FAMILY_PARAMS)].sum()),
+            method=method,
+            steps=estimate.steps,
+            failure=estimate.failure,
             boundaries=boundaries,
             groups=groups,
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from drift_formula.data import Encoder
-from drift_formula.fitting.fit import Fit
+from drift_formula.fitted.model import FittedModel
 from drift_formula.terms.deep import Deep
 
 CONDITIONAL = "A main effect holds where what it interacts with is 0 or at its reference level."
@@ -28,7 +28,7 @@ def only_in_networks(encoder: Encoder) -> tuple[str, ...]:
     return tuple(dict.fromkeys(found))
 
 
-def adjustment_notes(fit: Fit, encoder: Encoder) -> Iterator[str]:
+def adjustment_notes(fit: FittedModel, encoder: Encoder) -> Iterator[str]:
     """How the default fit has treated the terms beside each network."""
     for placed in () if fit.method == "adam" else fit.layout:
         if not isinstance(network := placed.term, Deep):

@@ -13,11 +13,10 @@ from torch import Tensor
 
 from drift_formula.data import Encoder
 from drift_formula.engine.design.layout import FAMILY_PARAMS, full_label
-from drift_formula.engine.device import on_cpu
+from drift_formula.engine.device import torch_defaults
 from drift_formula.families.catalogue import family_of
 from drift_formula.families.family import Ratio
-from drift_formula.fitting.fit import Fit
-from drift_formula.inference.state import State
+from drift_formula.fitted.model import FittedModel
 from drift_formula.terms.linear import Intercept, Linear
 from drift_formula.terms.varying import Varying
 
@@ -87,7 +86,7 @@ def coefficient_names(encoder: Encoder) -> list[str]:
     ]
 
 
-def origin(fit: Fit, part: str) -> tuple[float, Tensor]:
+def origin(fit: FittedModel, part: str) -> tuple[float, Tensor]:
     """The constant a and the vector b for which a + b @ theta undoes a part's centring.
 
     It is the linear terms and the offsets at the point where the engine's columns are zero.
@@ -99,8 +98,8 @@ def origin(fit: Fit, part: str) -> tuple[float, Tensor]:
     return predictor.offset_centre, slopes
 
 
-def coefficients(state: State) -> Estimates:
-    fits = [part.fit for part in state.parts.values()]
+def coefficients(fitted: FittedModel) -> Estimates:
+    fits = list(fitted.parts.values())
     maps, values, unknown = zip(*map(_reported, fits), strict=True)
 
     def report(by_parameter: Tensor) -> Tensor:
@@ -108,23 +107,24 @@ def coefficients(state: State) -> Estimates:
         found = [each(piece) for each, piece in zip(maps, pieces, strict=True)]
         return found[0] if len(found) == 1 else torch.cat(found)
 
-    covariance = report(report(state.predictive.covariance).T)
+    covariance = report(report(fitted.covariance).T)
     blank = torch.cat(unknown) | (covariance.diagonal() == 0)
     covariance.masked_fill_(blank | blank[:, None], math.nan)
-    names = pd.Index(coefficient_names(state.encoder))
-    return Estimates(names, torch.cat(values).numpy(), covariance.numpy(), _residual_df(state))
+    names = pd.Index(coefficient_names(fitted.encoder))
+    return Estimates(names, torch.cat(values).numpy(), covariance.numpy(), _residual_df(fitted))
 
 
-def _residual_df(state: State) -> int | None:
+def _residual_df(fitted: FittedModel) -> int | None:
     """As in R's svyglm, the design's less one for each slope, unless that would leave none."""
-    if state.design_df is None:
+    if fitted.design_df is None:
         return None
-    fit = state.fit
-    slopes = sum(int(fit.active[p.span].sum()) for p in fit.layout if isinstance(p.term, Linear))
-    return state.design_df - slopes * (slopes < state.design_df)
+    slopes = sum(
+        int(fitted.active[p.span].sum()) for p in fitted.layout if isinstance(p.term, Linear)
+    )
+    return fitted.design_df - slopes * (slopes < fitted.design_df)
 
 
-def _reported(fit: Fit) -> tuple[Callable[[Tensor], Tensor], Tensor, Tensor]:
+def _reported(fit: FittedModel) -> tuple[Callable[[Tensor], Tensor], Tensor, Tensor]:
     """The map from the parameters to the coefficients, their values, and which have no error."""
     positions, factors = list[int](), list[float]()
     constants: dict[int, tuple[float, Tensor]] = {}
@@ -151,7 +151,7 @@ def _reported(fit: Fit) -> tuple[Callable[[Tensor], Tensor], Tensor, Tensor]:
     return report, values.masked_fill(~fit.active[index], math.nan), unknown
 
 
-def thresholds(fit: Fit, encoder: Encoder) -> Estimates | None:
+def thresholds(fit: FittedModel, encoder: Encoder) -> Estimates | None:
     """The cut-points of each stratum, where the family has a set of them."""
     if (found := fit.family.cut_points(encoder.response_levels)) is None:
         return None
@@ -178,7 +178,7 @@ def thresholds(fit: Fit, encoder: Encoder) -> Estimates | None:
     return Estimates(pd.Index(names), values.numpy(), covariance.numpy())
 
 
-def _log_ratios(fit: Fit, linear: Estimates, ratio: Ratio) -> Estimates:
+def _log_ratios(fit: FittedModel, linear: Estimates, ratio: Ratio) -> Estimates:
     """The location coefficients as log ratios."""
     constant = sum(isinstance(term, Intercept) for term in fit.predictors["location"].terms)
     count = sum(t.width for t in fit.predictors["location"].terms if isinstance(t, Linear))
@@ -194,7 +194,7 @@ def _log_ratios(fit: Fit, linear: Estimates, ratio: Ratio) -> Estimates:
 
 
 def log_ratios(
-    fit: Fit, encoder: Encoder, linear: Estimates, alpha: float
+    fit: FittedModel, encoder: Encoder, linear: Estimates, alpha: float
 ) -> dict[str, pd.DataFrame]:
     """For each kind of ratio that holds, the coefficient table of its logs."""
     found = {}
@@ -207,16 +207,18 @@ def log_ratios(
     return found
 
 
-@on_cpu
-def chosen_log_ratios(state: State, kind: str | None, alpha: float) -> tuple[str, pd.DataFrame]:
+@torch_defaults
+def chosen_log_ratios(
+    fitted: FittedModel, kind: str | None, alpha: float
+) -> tuple[str, pd.DataFrame]:
     """The name of this kind, or of the model's first, and its `log_ratios` for every cause."""
-    if not (kinds := [*state.fit.family.ratios(state.encoder)]):
+    if not (kinds := [*fitted.family.ratios(fitted.encoder)]):
         raise ValueError("No ratio is constant here: that rules out scale terms and a normal base.")
     if not (names := [n for n in kinds if kind in (None, n, n.removesuffix(" ratio"))]):
         raise ValueError(f"kind={kind!r} does not hold here. This model has: {', '.join(kinds)}.")
     each = (
-        log_ratios(p.fit, p.encoder, coefficients(p), alpha)[names[0]].add_prefix(prefix, axis=0)
-        for prefix, p in state.parts.items()
+        log_ratios(p, p.encoder, coefficients(p), alpha)[names[0]].add_prefix(prefix, axis=0)
+        for prefix, p in fitted.parts.items()
     )
     return names[0], pd.concat(each)
 

@@ -1,7 +1,5 @@
 """How much of a term the other terms of its part could stand in for."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,7 +7,8 @@ from torch import Tensor
 from drift_formula.data import Dataset
 from drift_formula.engine.design.layout import Placed
 from drift_formula.engine.device import REAL, real
-from drift_formula.fitting.fit import Fit
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.term_statistics import Concurvity
 from drift_formula.terms.term import Term
 
 # They give a share to about 0.01, at the cost of one step of a fit.
@@ -17,21 +16,9 @@ MOST_ROWS, MOST_COLUMNS = 4000, 1000
 _RIDGE = 1e-9
 
 
-@dataclass(frozen=True)
-class Concurvity:
-    """``observed`` is the share of the term's fitted variance that lies in the others' span.
-
-    ``worst`` is the largest share that any of its shapes has there, and ``adjusted`` is the
-    observed one less what so many columns explain by chance. Alone, the ``closest`` explains most.
-    """
-
-    worst: float
-    observed: float
-    adjusted: float
-    closest: str
-
-
-def concurvities(fit: Fit, rows: Dataset, effects: dict[str, np.ndarray]) -> dict[str, Concurvity]:
+def concurvities(
+    fit: FittedModel, rows: Dataset, effects: dict[str, np.ndarray]
+) -> dict[str, Concurvity]:
     """Of rows in random order. Networks and integrated terms have no columns to compare."""
     rows, found = rows.take(slice(MOST_ROWS)), dict[str, Concurvity]()
     for part in fit.predictors:

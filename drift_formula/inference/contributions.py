@@ -7,11 +7,11 @@ import pandas as pd
 
 from drift_formula.data import Dataset, Encoder
 from drift_formula.engine.design.layout import full_label
-from drift_formula.fitting.fit import Fit
-from drift_formula.fitting.mixed import groupings_of
+from drift_formula.fitted.group_effects import groupings_of
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.term_statistics import Contribution
 from drift_formula.inference.coefficients import origin
 from drift_formula.inference.concurvity import concurvities
-from drift_formula.inference.state import Contribution
 from drift_formula.terms.linear import Intercept
 
 # They give a mean to within a hundredth of its term's sd.
@@ -22,7 +22,9 @@ _CHUNK = 8192
 Contributions = dict[str, Contribution]
 
 
-def _each(fit: Fit, encoder: Encoder, rows: Dataset) -> Iterator[tuple[str, str, np.ndarray]]:
+def _each(
+    fit: FittedModel, encoder: Encoder, rows: Dataset
+) -> Iterator[tuple[str, str, np.ndarray]]:
     """The part, the label and the values of each term that moves a row's location or scale."""
     designs = {} if fit.groups is None else groupings_of(fit.layout, rows).designs
     for label, placed in fit.by_label().items():
@@ -40,7 +42,7 @@ def _each(fit: Fit, encoder: Encoder, rows: Dataset) -> Iterator[tuple[str, str,
             yield part, full_label(part, spec.label), rows.numbers(spec.arguments[0])
 
 
-def _table(fit: Fit, encoder: Encoder, rows: Dataset) -> dict[tuple[str, str], np.ndarray]:
+def _table(fit: FittedModel, encoder: Encoder, rows: Dataset) -> dict[tuple[str, str], np.ndarray]:
     """By part and label, in the formula's order."""
     starts = range(0, max(len(rows), 1), _CHUNK)
     chunks = [[*_each(fit, encoder, rows.take(slice(at, at + _CHUNK)))] for at in starts]
@@ -55,10 +57,10 @@ def _table(fit: Fit, encoder: Encoder, rows: Dataset) -> dict[tuple[str, str], n
     return {key: found[key] for key in (*typed, *found) if key in found}
 
 
-def describe_contributions(fit: Fit, encoder: Encoder, rows: Dataset) -> Contributions:
+def describe_contributions(fit: FittedModel, rows: Dataset) -> Contributions:
     """From all of these rows, or from a fixed sample of many."""
     rows = rows.take(np.random.default_rng(0).permutation(len(rows))[:SAMPLED_ROWS])
-    table, shares = _table(fit, encoder, rows), rows.weights / rows.weights.sum()
+    table, shares = _table(fit, fit.encoder, rows), rows.weights / rows.weights.sum()
     overlaps = concurvities(fit, rows, {label: values for (_, label), values in table.items()})
     found = {}
     for (part, label), values in table.items():
@@ -68,14 +70,16 @@ def describe_contributions(fit: Fit, encoder: Encoder, rows: Dataset) -> Contrib
     return found
 
 
-def centred_terms(fit: Fit, encoder: Encoder, known: Contributions, rows: Dataset) -> pd.DataFrame:
+def centred_terms(
+    fit: FittedModel, encoder: Encoder, known: Contributions, rows: Dataset
+) -> pd.DataFrame:
     """A column per term, on the caller's index."""
     table = _table(fit, encoder, rows).items()
     columns = {label: rows.spread(values - known[label].mean) for (_, label), values in table}
     return pd.DataFrame(columns, rows.index)
 
 
-def constants(fit: Fit, known: Contributions) -> dict[str, float]:
+def constants(fit: FittedModel, known: Contributions) -> dict[str, float]:
     """What each part's centred terms lack to be the location, or the log of the scale."""
     found = {part: fit.family.origin(part) for part in fit.predictors}
     if fit.family.holds_intercept:

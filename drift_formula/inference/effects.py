@@ -16,12 +16,12 @@ from drift_formula.engine.design.layout import Placed, full_label
 from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
-from drift_formula.fitting.fit import Fit
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.views import TermView, marginal_to
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference.coefficients import critical_value
 from drift_formula.inference.missing_effects import grid_with_gaps
 from drift_formula.inference.varying_curves import curve_design, varying_terms
-from drift_formula.inference.views import TermView, marginal_to
 from drift_formula.terms.deep import Deep
 from drift_formula.terms.linear import Intercept, Linear
 from drift_formula.terms.predictor import Predictor
@@ -48,7 +48,7 @@ def find_view(views: Views, term: str) -> TermView:
 
 
 def partial_effect(
-    fit: Fit,
+    fit: FittedModel,
     encoder: Encoder,
     views: Views,
     term: str,
@@ -115,7 +115,9 @@ def partial_effect(
     return _banded(points, effect, se, design, covariance, alpha, simultaneous)
 
 
-def _arbitrary(fit: Fit, terms: list[Placed[Term]], design: Tensor, centred: bool) -> Tensor:
+def _arbitrary(
+    fit: FittedModel, terms: list[Placed[Term]], design: Tensor, centred: bool
+) -> Tensor:
     """Of terms that lost a collinear column, the points whose effect depends on which was dropped.
 
     A ``centred`` effect is known up to a constant. That is the training rows' if the collinearity
@@ -141,7 +143,7 @@ def _arbitrary(fit: Fit, terms: list[Placed[Term]], design: Tensor, centred: boo
 
 
 def _of_groups(
-    fit: Fit,
+    fit: FittedModel,
     encoder: Encoder,
     view: TermView,
     at: Any,

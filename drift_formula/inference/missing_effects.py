@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Encoder
-from drift_formula.fitting.fit import Fit
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.views import TermView
 from drift_formula.formula.expressions import display
 from drift_formula.inference.coefficients import Estimates
-from drift_formula.inference.views import TermView
 from drift_formula.terms.missing_level import MissingLevel
 
 
@@ -33,7 +33,7 @@ def grid_with_gaps(view: TermView, encoder: Encoder) -> pd.DataFrame:
     return pd.concat([view.grid(encoder), *gaps], ignore_index=True)
 
 
-def missing_levels(fit: Fit, encoder: Encoder) -> Estimates:
+def missing_levels(fit: FittedModel, encoder: Encoder) -> Estimates:
     """Of the smooth terms, against their mean over the rows that have the value."""
     names, places, units = [], list[int](), list[float]()
     for placed in fit.layout:

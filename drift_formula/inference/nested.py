@@ -9,18 +9,20 @@ from torch import Tensor
 from drift_formula.data import Dataset
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.expressions import combined, display, factor_source
 from drift_formula.formula.spelling import listing
 from drift_formula.formula.term_kinds import LINEAR
 from drift_formula.inference.significance import on_boundary
-from drift_formula.inference.state import State
 from drift_formula.terms.random_effects import Grouped
 
 
-def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float, float, float]:
+def likelihood_ratio(
+    full: FittedModel, restricted: FittedModel, gain: float
+) -> tuple[float, float, float]:
     """The statistic, its p-value and its df."""
     _require_same_rows(full, restricted)
-    limits = full.fit.family.parameters_at_boundary(restricted.fit.family)
+    limits = full.family.parameters_at_boundary(restricted.family)
     # The terms of such a parameter would mean nothing in the restricted model.
     alike = limits is not None and not any(full.encoder.parts[name].labels for name in limits)
     alike &= full.parts.keys() == restricted.parts.keys()
@@ -34,13 +36,13 @@ def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float
             f"A search chose {listing(chosen)} on these rows, which a likelihood ratio does not "
             "allow for. The p-values of term_tests do."
         )
-    if full.fit.family.needs_sandwich or full.encoder.sampled or restricted.encoder.sampled:
+    if full.family.needs_sandwich or full.encoder.sampled or restricted.encoder.sampled:
         raise ValueError(
             "Sampling or censoring weights give no likelihood, and so no likelihood ratio. Use "
             "wald_test or term_tests."
         )
-    df = sum(s.fit.testing_df for s in full.parts.values())
-    df -= sum(s.fit.testing_df for s in restricted.parts.values())
+    df = sum(s.testing_df for s in full.parts.values())
+    df -= sum(s.testing_df for s in restricted.parts.values())
     if df < 1e-6:
         raise ValueError(
             "The restricted model must have fewer degrees of freedom: call "
@@ -48,7 +50,7 @@ def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float
         )
     _require_nested_offsets(full, restricted)
     variances = 0
-    if full.fit.groups is not None or restricted.fit.groups is not None:
+    if full.groups is not None or restricted.groups is not None:
         if math.isnan(gain := gain + full.integration - restricted.integration):
             raise ValueError("Only one of the fits has a marginal likelihood. Fit the other again.")
         variances = min(max(_variances(full) - _variances(restricted), 0), int(df + 1e-6))
@@ -58,16 +60,16 @@ def likelihood_ratio(full: State, restricted: State, gain: float) -> tuple[float
     return 2 * gain, on_boundary(2 * gain, df, variances + len(limits or ())), df
 
 
-def _groupings(state: State) -> set[str]:
-    terms = (p.term for part in state.parts.values() for p in part.fit.layout)
+def _groupings(fitted: FittedModel) -> set[str]:
+    terms = (p.term for part in fitted.parts.values() for p in part.layout)
     each = (factor_source(term.argument) for term in terms if isinstance(term, Grouped))
     return {":".join(sorted(map(display, combined(source)))) for source in each}
 
 
-def _unlike_integrals(full: State, restricted: State) -> float:
+def _unlike_integrals(full: FittedModel, restricted: FittedModel) -> float:
     """By how much two rules of integration differ, where the fits use one each."""
     both = zip(full.parts.values(), restricted.parts.values(), strict=True)
-    pairs = ((a.fit.groups, b.fit.groups) for a, b in both)
+    pairs = ((a.groups, b.groups) for a, b in both)
     return sum(
         abs(a.shortfall + b.shortfall)
         for a, b in pairs
@@ -75,8 +77,8 @@ def _unlike_integrals(full: State, restricted: State) -> float:
     )
 
 
-def _variances(state: State) -> int:
-    terms = (p.term for part in state.parts.values() for p in part.fit.layout)
+def _variances(fitted: FittedModel) -> int:
+    terms = (p.term for part in fitted.parts.values() for p in part.layout)
     return sum(len(term.names) for term in terms if isinstance(term, Grouped))
 
 
@@ -95,7 +97,7 @@ def fingerprints(rows: Dataset, offsets: Iterable[str]) -> dict[str, float]:
     return {name: float(values @ rows.weights) for name, values in each.items()}
 
 
-def _require_same_rows(full: State, restricted: State) -> None:
+def _require_same_rows(full: FittedModel, restricted: FittedModel) -> None:
     slack = 1e-9 * full.counts["Observations"]
     differences = [
         f"{name.lower()} ({count:g} and {restricted.counts[name]:g})"
@@ -103,8 +105,8 @@ def _require_same_rows(full: State, restricted: State) -> None:
         if abs(count - restricted.counts.get(name, count)) > slack
     ] or [
         name
-        for name, mark in full.fingerprints.items()
-        if abs(mark - restricted.fingerprints.get(name, mark)) > slack
+        for name, mark in full.fingerprints().items()
+        if abs(mark - restricted.fingerprints().get(name, mark)) > slack
     ][:1]  # each fingerprint also moves with those before it
     if differences:
         raise DataError(
@@ -114,20 +116,20 @@ def _require_same_rows(full: State, restricted: State) -> None:
         )
 
 
-def _unshared_offsets(full: State, restricted: State) -> Iterator[tuple[str, str]]:
+def _unshared_offsets(full: FittedModel, restricted: FittedModel) -> Iterator[tuple[str, str]]:
     """The part and expression of each offset that one fit lacks, and the full has no slope for."""
-    for part, predictor in full.fit.predictors.items():
+    for part, predictor in full.predictors.items():
         free = {
             term.expressions[0]
             for term in full.encoder.parts[part].terms
             if len(term.expressions) == 1 and (term.traits.curve or term.traits is LINEAR)
         }
-        for offset in sorted({*predictor.offsets} ^ {*restricted.fit.predictors[part].offsets}):
+        for offset in sorted({*predictor.offsets} ^ {*restricted.predictors[part].offsets}):
             if offset not in free:
                 yield part, offset
 
 
-def _require_nested_offsets(full: State, restricted: State) -> None:
+def _require_nested_offsets(full: FittedModel, restricted: FittedModel) -> None:
     for part, offset in _unshared_offsets(full, restricted):
         columns = full.encoder.reads(offset) or restricted.encoder.reads(offset)
         if not _reads(full).issuperset((part, name) for name in columns):
@@ -137,11 +139,11 @@ def _require_nested_offsets(full: State, restricted: State) -> None:
             )
 
 
-def _shaped(state: State) -> set[str]:
-    return {spec.label for spec in state.encoder.special if spec.shape}
+def _shaped(fitted: FittedModel) -> set[str]:
+    return {spec.label for spec in fitted.encoder.special if spec.shape}
 
 
-def _doubts(full: State, restricted: State, gain: float) -> Iterator[str]:
+def _doubts(full: FittedModel, restricted: FittedModel, gain: float) -> Iterator[str]:
     # A derived column, such as merged levels, can be nested all the same.
     others = sorted({name for _, name in _reads(restricted) - _reads(full)})
     if others := others + [f"offset({x})" for _, x in _unshared_offsets(full, restricted)]:
@@ -150,9 +152,9 @@ def _doubts(full: State, restricted: State, gain: float) -> Iterator[str]:
             "terms, the two are not nested and this test is void."
         )
     elif any(
-        part.fit.failure or part.fit.method == "adam"
-        for state in (full, restricted)
-        for part in state.parts.values()
+        part.failure or part.method == "adam"
+        for fitted in (full, restricted)
+        for part in fitted.parts.values()
     ):
         yield "A fit stopped short of its maximum, so this likelihood ratio is void."
     elif shaped := sorted(_shaped(restricted) - _shaped(full)):
@@ -170,14 +172,14 @@ def _doubts(full: State, restricted: State, gain: float) -> Iterator[str]:
             f"One marginal likelihood is by quadrature and the other by Laplace's approximation, "
             f"which differ by {gap:.2f}, so this test is void. term_tests tests a random term."
         )
-    elif gain < -1e-3 and not full.fit.precision.any():
+    elif gain < -1e-3 and not full.precision.any():
         yield "The full model fits worse, so the two are not nested and this test is void."
     if full.options["cov_type"] != "nonrobust":
         yield "A likelihood ratio ignores the robust covariance. Prefer wald_test."
 
 
-def _reads(state: State) -> set[tuple[str, str]]:
-    encoder = state.encoder
+def _reads(fitted: FittedModel) -> set[tuple[str, str]]:
+    encoder = fitted.encoder
     return {
         (part, name)
         for part, terms in encoder.parts.items()

@@ -26,16 +26,15 @@ from drift_formula.families.transformation.family import Transformation
 from drift_formula.families.transformation.flow_design import row_products
 from drift_formula.families.transformation.likelihood import Bounds
 from drift_formula.families.varying_effects import objective_of
+from drift_formula.fitted.base import cluster_columns
+from drift_formula.fitted.group_effects import groupings_of
+from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.covariance.dependence import Dependence
-from drift_formula.fitting.fit import Fit
-from drift_formula.fitting.mixed import groupings_of
 from drift_formula.flows.flow import Flow
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spelling import listing
-from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.inference.schoenfeld import effect_columns, trend_scores
 from drift_formula.inference.significance import as_known, chi_squared
-from drift_formula.inference.state import cluster_columns
 from drift_formula.limits import check_coefficients
 from drift_formula.terms.term import mean_and_sd
 
@@ -47,8 +46,7 @@ Risks = tuple[Tensor, Tensor]
 
 def check_proportionality(fitted: FittedModel) -> pd.DataFrame:
     """A term that varies already is not tested. Clusters and sampling weights are allowed for."""
-    fit, rows, options = fitted.fit, fitted.sample.rows, fitted.options
-    assert fit is not None
+    fit, rows, options = fitted, fitted.sample.rows, fitted.options
     groups = cluster_columns(options["groups"])
     dependence = Dependence.of(fitted.sample, groups, options.get("strata"), False, None)
     family, varying = fit.family, fit.predictors["location"].varying
@@ -71,7 +69,7 @@ def remedy(tests: pd.DataFrame, fitted: FittedModel) -> str:
     rejected = [label for label in tests.index[tests["pvalue"] < 0.05] if label != "global"]
     if not rejected and not tests["pvalue"].iloc[-1] < 0.05:
         return ""
-    encoder, views = fitted.encoder, fitted.views  # which have the pairs that a search found
+    encoder, views = fitted.encoder, fitted.views()  # which have the pairs that a search found
     inputs = {label: [column.name for column in view.columns] for label, view in views.items()}
     inputs |= {s.label: [*map(display, s.arguments)] for s in encoder.formula.location.terms}
     worst = rejected or [tests["pvalue"].iloc[:-1].idxmin()]
@@ -88,7 +86,7 @@ def remedy(tests: pd.DataFrame, fitted: FittedModel) -> str:
 
 
 def _flow_scores(
-    fit: Fit, rows: Dataset, dependence: Dependence
+    fit: FittedModel, rows: Dataset, dependence: Dependence
 ) -> tuple[dict[str, int], Tensor, Tensor]:
     if not isinstance(family := fit.family, Transformation):
         advice = " For counts, check the model count." * (family.model.outcome == "count")
@@ -129,7 +127,7 @@ def _flow_scores(
 
 
 def _efficient_score(
-    fit: Fit,
+    fit: FittedModel,
     family: Transformation,
     rows: Dataset,
     x: Tensor,
@@ -178,7 +176,7 @@ def _test(score: Tensor, covariance: Tensor, df: int | None) -> tuple[float, flo
     return found.statistic, found.df, found.pvalue
 
 
-def _risks(fit: Fit, rows: Dataset) -> Risks:
+def _risks(fit: FittedModel, rows: Dataset) -> Risks:
     """Quantiles of the location, and the mean of the rows' flow weights."""
     conditional = fit.conditional(rows, quiet=True)
     order = conditional.location.flatten().argsort()
@@ -205,7 +203,7 @@ def _trend(flow: Flow, u: Tensor, risks: Risks, functions: int) -> tuple[Tensor,
 
 
 def _extended(
-    fit: Fit,
+    fit: FittedModel,
     family: Transformation,
     rows: Dataset,
     x: Tensor,

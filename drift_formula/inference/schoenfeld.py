@@ -15,13 +15,13 @@ from drift_formula.engine.device import real
 from drift_formula.engine.optimise.linear_algebra import cholesky
 from drift_formula.engine.survival.partial_likelihood import AtRisk, PartialLikelihood
 from drift_formula.families.hazards.proportional_hazards import risk_sets
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.partial_likelihood import about_fit, partial_family
 from drift_formula.fitting.covariance.dependence import Dependence
-from drift_formula.fitting.fit import Fit
-from drift_formula.fitting.partial_view import about_fit, partial_family
 from drift_formula.terms.linear import Linear
 
 
-def effect_columns(fit: Fit, rows: Dataset) -> dict[str, Tensor]:
+def effect_columns(fit: FittedModel, rows: Dataset) -> dict[str, Tensor]:
     """A linear term's columns, and any other's fitted effect. Random effects are left out."""
     found = {}
     for label, placed in fit.by_label().items():
@@ -38,7 +38,7 @@ def effect_columns(fit: Fit, rows: Dataset) -> dict[str, Tensor]:
     return found
 
 
-def has_risk_sets(fit: Fit, rows: Dataset) -> bool:
+def has_risk_sets(fit: FittedModel, rows: Dataset) -> bool:
     """Whether the fit has effects on a hazard, and the events have an order."""
     effects = any(not (t.random or t.varies) and t.width for t in fit.predictors["location"].terms)
     known = effects and bool((fit.active & ~fit.separated)[fit.layout.span("location")].any())
@@ -57,7 +57,7 @@ class _Events:
     origin: Tensor | None
 
     @classmethod
-    def of(cls, fit: Fit, rows: Dataset) -> "_Events":
+    def of(cls, fit: FittedModel, rows: Dataset) -> "_Events":
         family, effects = partial_family(fit, rows), effect_columns(fit, rows)
         if family is None or not family.predicts("cumhazard"):
             raise ValueError(
@@ -108,7 +108,7 @@ class Scaled(NamedTuple):
     weights: np.ndarray
 
 
-def scaled_residuals(fit: Fit, rows: Dataset) -> Scaled:
+def scaled_residuals(fit: FittedModel, rows: Dataset) -> Scaled:
     """Each event's estimate of the coefficients at its time.
 
     For any term but a linear one, it is the estimate of a factor on its fitted effect.
@@ -138,7 +138,7 @@ def scaled_residuals(fit: Fit, rows: Dataset) -> Scaled:
 
 
 def trend_scores(
-    fit: Fit, rows: Dataset, dependence: Dependence
+    fit: FittedModel, rows: Dataset, dependence: Dependence
 ) -> tuple[dict[str, int], Tensor, Tensor]:
     """Each effect's width, the scores of their products with time, and the scores' covariance."""
     events = _Events.of(fit, rows)

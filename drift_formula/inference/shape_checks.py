@@ -11,14 +11,15 @@ from drift_formula.engine.design.layout import Placed
 from drift_formula.engine.optimise.linear_algebra import cholesky, solve
 from drift_formula.engine.optimise.monotone import onto_cone
 from drift_formula.engine.optimise.optimiser import Estimate
-from drift_formula.fitting.fit import Fit
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.term_statistics import TermTest
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.stages.hidden_layers import working_of
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spec import SHAPES, TermSpec
 from drift_formula.formula.spelling import listing
 from drift_formula.formula.term_kinds import LINEAR
-from drift_formula.inference.significance import TermTest, chi_squared
+from drift_formula.inference.significance import chi_squared
 from drift_formula.terms.smooth import Smooth
 from drift_formula.terms.term import Term
 
@@ -33,7 +34,7 @@ def _squared_length(values: Tensor, covariance: Tensor, chosen: Tensor) -> float
 
 
 def within_shapes(
-    tests: dict[str, TermTest], fit: Fit, found: Estimate, covariance: Tensor
+    tests: dict[str, TermTest], fit: FittedModel, found: Estimate, covariance: Tensor
 ) -> dict[str, TermTest]:
     """The smooth test also sees effects that a shape forbids. So no p-value is left smaller than
     that of the fitted curve's own distance from 0, taken as one degree of freedom."""

@@ -24,7 +24,8 @@ from drift_formula.engine.optimise.linear_algebra import (
     ridged,
 )
 from drift_formula.engine.optimise.optimiser import Estimate
-from drift_formula.fitting.fit import Fit
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.term_statistics import TermTest
 from drift_formula.terms.term import Term
 
 # The Bonferroni factor of a learnt unit: the distinct places and widths that its search can reach,
@@ -35,14 +36,6 @@ _ROUNDING = 1e-11  # of an information that is the difference of larger ones
 
 # A score vector and its covariance.
 Score = tuple[Tensor, Tensor]
-
-
-@dataclass(frozen=True)
-class TermTest:
-    edf: float
-    statistic: float = math.nan
-    df: float = math.nan
-    pvalue: float = math.nan
 
 
 def chi_squared(edf: float, statistic: float, df: float) -> TermTest:
@@ -150,7 +143,9 @@ def on_boundary(statistic: float, df: float, variances: int) -> float:
     return 1.0 if statistic <= 0 else float(special.binom(variances, lost) @ tails / 2**variances)
 
 
-def examine_terms(fit: Fit, spreads: ScoreSpreads, ratios: dict[str, float]) -> dict[str, TermTest]:
+def examine_terms(
+    fit: FittedModel, spreads: ScoreSpreads, ratios: dict[str, float]
+) -> dict[str, TermTest]:
     """``ratios`` has the likelihood ratio of each integrated term that has one."""
     tests = {}
     for label, placed in fit.by_label().items():
@@ -201,7 +196,7 @@ def as_known(sums: np.ndarray, df: int | None) -> np.ndarray:
     return np.minimum(special.chdtri(ranks, pvalues), sums)
 
 
-def _wald(fit: Fit, index: Tensor, edf: float, df: int | None) -> TermTest:
+def _wald(fit: FittedModel, index: Tensor, edf: float, df: int | None) -> TermTest:
     index = index[~fit.separated[index]]
     if len(index) < round(edf):
         return TermTest(edf)

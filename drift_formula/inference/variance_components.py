@@ -12,7 +12,7 @@ from scipy import special
 from drift_formula.data import Encoder
 from drift_formula.engine.design.layout import Placed
 from drift_formula.exceptions import DataWarning, FormulaError, warn
-from drift_formula.fitting.fit import Fit
+from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.expressions import combined, display, factor_source
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference.coefficients import critical_value
@@ -22,7 +22,7 @@ from drift_formula.terms.term import Term
 FEW_GROUPS = 30  # below which t's 95% limits on the groups' df are over 4% wider than z's
 
 
-def find_random(fit: Fit, term: str | None) -> Placed[Term]:
+def find_random(fit: FittedModel, term: str | None) -> Placed[Term]:
     """A random term, by its label in any spelling or by its groups. One alone needs no name."""
     each = [placed for placed in fit.layout if placed.term.random]
     wanted = str(term).replace(" ", "").replace("`", "")
@@ -68,7 +68,7 @@ class Components:
     errors: np.ndarray
 
     @classmethod
-    def of(cls, fit: Fit, placed: Placed[Term]) -> "Components":
+    def of(cls, fit: FittedModel, placed: Placed[Term]) -> "Components":
         term, unit = placed.term, fit.predictors[placed.part].unit
         if not isinstance(term, Grouped):
             # Adam keeps the smoothing that it starts from, so it has no estimate.
@@ -127,11 +127,11 @@ class Components:
         return not sizes.all() or np.linalg.eigvalsh(self.matrix / sizes / sizes[:, None])[0] < 1e-9
 
 
-def components(fit: Fit) -> dict[str, Components]:
+def components(fit: FittedModel) -> dict[str, Components]:
     return {p.label: Components.of(fit, p) for p in fit.layout if p.term.random}
 
 
-def random_sd(fit: Fit) -> pd.Series:
+def random_sd(fit: FittedModel) -> pd.Series:
     """The standard deviation of each random effect, in the units of its part."""
     spreads = {
         _row(label, found, name): math.sqrt(found.matrix[j, j])
@@ -146,7 +146,7 @@ def _row(label: str, found: Components, name: str) -> str:
 
 
 def component_tables(
-    fit: Fit, alpha: float, limits: pd.Index
+    fit: FittedModel, alpha: float, limits: pd.Index
 ) -> Iterator[tuple[str, pd.DataFrame]]:
     critical, spreads, correlations = critical_value(alpha), {}, dict[str, list[float]]()
     for label, found in components(fit).items():
@@ -162,7 +162,7 @@ def component_tables(
     )
 
 
-def component_notes(fit: Fit) -> Iterator[str]:
+def component_notes(fit: FittedModel) -> Iterator[str]:
     for label, found in components(fit).items():
         zero = [name for j, name in enumerate(found.names) if found.matrix[j, j] == 0]
         if zero:
@@ -191,7 +191,9 @@ def component_notes(fit: Fit) -> Iterator[str]:
         )
 
 
-def level_effects(fit: Fit, encoder: Encoder, placed: Placed[Term], alpha: float) -> pd.DataFrame:
+def level_effects(
+    fit: FittedModel, encoder: Encoder, placed: Placed[Term], alpha: float
+) -> pd.DataFrame:
     """Their errors include those of the other estimates."""
     term = placed.term
     assert isinstance(term, Grouped | Random)
@@ -226,7 +228,7 @@ def level_effects(fit: Fit, encoder: Encoder, placed: Placed[Term], alpha: float
 
 
 def _integrated_effects(
-    fit: Fit, placed: Placed[Term], term: Grouped
+    fit: FittedModel, placed: Placed[Term], term: Grouped
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each (levels, effects), for the raw columns."""
     groups = fit.groups

@@ -12,12 +12,12 @@ from drift_formula.data import Encoder
 from drift_formula.engine.design.layout import Placed
 from drift_formula.engine.device import REAL, real
 from drift_formula.exceptions import DataError
-from drift_formula.fitting.fit import Fit
+from drift_formula.fitted.model import FittedModel
 from drift_formula.terms.term import Term
 from drift_formula.terms.varying import Varying
 
 
-def varying_terms(fit: Fit) -> dict[str, Placed[Term]]:
+def varying_terms(fit: FittedModel) -> dict[str, Placed[Term]]:
     return {placed.label: placed for placed in fit.layout if placed.term.varies}
 
 
@@ -27,7 +27,7 @@ def varies_over(encoder: Encoder) -> str:
 
 
 def curve_design(
-    fit: Fit, encoder: Encoder, placed: Placed[Term], at: Any
+    fit: FittedModel, encoder: Encoder, placed: Placed[Term], at: Any
 ) -> tuple[pd.DataFrame, Tensor, Tensor]:
     """The points, and the columns that give each coefficient there from the parameters listed.
 

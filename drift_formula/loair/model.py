@@ -12,9 +12,9 @@ import pandas as pd
 from drift_formula.data import Encoder, Sample, as_frame, require_rows
 from drift_formula.data.dataset import Dataset
 from drift_formula.data.missing_codes import missing_codes
-from drift_formula.engine.device import on_cpu, resolve_device
+from drift_formula.engine.device import resolve_device, torch_defaults
 from drift_formula.exceptions import DataWarning, warn
-from drift_formula.inference.fitted_model import FittedModel, only_columns
+from drift_formula.fitted.base import BaseFittedModel, only_columns
 from drift_formula.loair.design import check_formula
 from drift_formula.loair.fit import LoairFit, fit_loair
 from drift_formula.loair.intervals import LoairPrediction
@@ -25,7 +25,6 @@ from drift_formula.storage import write
 from drift_formula.storage.pickling import CopiedWhole
 
 
-@on_cpu
 class LoairModel:
     """A LoAIR regression that is ready to fit. Build it with :func:`loair`."""
 
@@ -36,6 +35,7 @@ class LoairModel:
     def __repr__(self) -> str:
         return f"<LoairModel {self._sample.encoder.formula.text!r}, {len(self._sample.rows)} rows>"
 
+    @torch_defaults
     def fit(
         self,
         architecture: str = "shared",
@@ -92,7 +92,6 @@ class LoairModel:
         return LoairResults(fit, self, device)
 
 
-@on_cpu
 class LoairResults(CopiedWhole):
     """A fitted LoAIR regression, as :func:`loair` shows.
 
@@ -103,7 +102,11 @@ class LoairResults(CopiedWhole):
     def __init__(self, fit: LoairFit, model: LoairModel | None, device: str = "cpu") -> None:
         self._fit = fit
         self._model = model
-        self._options = asdict(fit.settings) | {"device": device}
+        self.fitted_model = BaseFittedModel(
+            encoder=fit.encoder,
+            options=asdict(fit.settings) | {"device": device},
+            training=None if model is None else model._sample,
+        )
 
     def __repr__(self) -> str:
         return f"<LoairResults {self._encoder.formula.text!r}, {self.nobs:g} observations>"
@@ -112,6 +115,7 @@ class LoairResults(CopiedWhole):
         return self.summary().as_html()
 
     @property
+    @torch_defaults
     def model(self) -> LoairModel:
         """The model that was fitted."""
         return require_rows(self._model)
@@ -136,21 +140,25 @@ class LoairResults(CopiedWhole):
         return norm.logpdf(rows.outcomes.value, self._means(rows), self._fit.held_out.rmse)
 
     @property
+    @torch_defaults
     def nobs(self) -> float:
         """The number of rows used, or their total weight."""
         return self._fit.regression.ols.nobs
 
     @property
+    @torch_defaults
     def params(self) -> pd.Series:
         """The least-squares estimates, with NaN for columns that earlier ones determine."""
         return self._fit.by_column(self._fit.regression.ols.estimates)
 
     @property
+    @torch_defaults
     def bse(self) -> pd.Series:
         """The standard errors of ``params``."""
         return self._fit.by_column(self._fit.regression.ols.errors)
 
     @cached_property
+    @torch_defaults
     def ols(self) -> Any:
         """The statsmodels least-squares fit, without the columns that earlier ones determine.
 
@@ -171,22 +179,26 @@ class LoairResults(CopiedWhole):
         return model.fit(method="qr")
 
     @property
+    @torch_defaults
     def history(self) -> pd.DataFrame:
         """The ``training`` and ``validation`` RMSE by epoch. Epoch 0 is least squares."""
         errors = self._fit.regression.history.copy()
         return pd.DataFrame(errors, columns=["training", "validation"]).rename_axis("epoch")
 
+    @torch_defaults
     def summary(self, alpha: float = 0.05) -> Any:
         """A statsmodels ``Summary``: the OLS table, and each local coefficient's spread."""
         from drift_formula.loair.summary import summarise
 
         return summarise(self._fit, alpha)
 
+    @torch_defaults
     def predict(self, newdata: Any = None) -> pd.Series:
         """The predicted mean of the response."""
         rows = self._rows(newdata)
         return pd.Series(rows.spread(self._means(rows)), rows.index, name="mean")
 
+    @torch_defaults
     def get_prediction(self, newdata: Any = None) -> LoairPrediction:
         """Predictions, whose ``summary_frame(alpha)`` has intervals for a new response.
 
@@ -194,6 +206,7 @@ class LoairResults(CopiedWhole):
         """
         return LoairPrediction(self.predict(newdata), self._fit.held_out)
 
+    @torch_defaults
     def local_coefficients(self, newdata: Any = None) -> pd.DataFrame:
         """Each row's coefficients, under the column names of ``ols``.
 
@@ -204,6 +217,7 @@ class LoairResults(CopiedWhole):
         values = self._fit.regression.coefficients(self._fit.design(rows))
         return pd.DataFrame(rows.spread(values), rows.index, self._fit.names, copy=False)
 
+    @torch_defaults
     def local_slopes(self, newdata: Any = None) -> pd.DataFrame:
         """The derivative of each row's prediction by each numeric data column.
 
@@ -212,6 +226,7 @@ class LoairResults(CopiedWhole):
         """
         return self._fit.slopes(self._sample.frame if newdata is None else as_frame(newdata))
 
+    @torch_defaults
     def distribution(self, newdata: Any = None, uncertainty: bool = False) -> Any:
         """A frozen scipy normal per row, whose standard deviation is the held-out RMSE.
 
@@ -221,16 +236,19 @@ class LoairResults(CopiedWhole):
 
         return norm(self.predict(newdata).to_numpy(), self._fit.held_out.rmse)
 
+    @torch_defaults
     def loglikeobs(self, newdata: Any = None, uncertainty: bool = False) -> pd.Series:
         """The log density of each row's response under ``distribution``."""
         rows = self._rows(newdata, response=True)
         return pd.Series(rows.spread(self._log_densities(rows)), rows.index, name="loglike")
 
+    @torch_defaults
     def log_score(self, newdata: Any = None, uncertainty: bool = False) -> float:
         """The weighted mean of ``loglikeobs``."""
         rows = self._rows(newdata, response=True)
         return float(np.average(self._log_densities(rows), weights=rows.weights))
 
+    @torch_defaults
     def plot_effects(self, terms: str | Sequence[str] | None = None, ax: Any = None) -> Any:
         """Each local coefficient against its feature, over the OLS estimate and its range.
 
@@ -249,6 +267,7 @@ class LoairResults(CopiedWhole):
 
         return plot_coefficients(self._fit, terms, ax)
 
+    @torch_defaults
     def compare(
         self,
         *baselines: str,
@@ -276,9 +295,9 @@ class LoairResults(CopiedWhole):
         """
         from drift_formula.evaluation.comparison import compare
 
-        fitted = FittedModel(self, self._encoder, self._sample, self._options)
-        return compare(fitted, baselines, test, cv, n_jobs, progress, seed)
+        return compare(self, baselines, test, cv, n_jobs, progress, seed)
 
+    @torch_defaults
     def save(self, path: str | os.PathLike[str], data: bool = False) -> None:
         """Write one file for ``drift_formula.load``, with the training rows only if ``data``."""
         fit = self._fit if data else without_rows(self._fit)
@@ -287,7 +306,7 @@ class LoairResults(CopiedWhole):
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds no column that ``save(data=True)`` would leave out."""
         model = self._model and LoairModel(only_columns(self._sample))
-        return LoairResults, (self._fit, model, self._options["device"])
+        return LoairResults, (self._fit, model, self.fitted_model.options["device"])
 
 
 def fit_of(results: LoairResults) -> LoairFit:

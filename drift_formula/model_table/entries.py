@@ -10,16 +10,16 @@ import pandas as pd
 
 from drift_formula.data import Encoder
 from drift_formula.engine.design.layout import full_label
+from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.checks.fit_quality import convergence_problem
 from drift_formula.formula.expressions import combined
 from drift_formula.formula.spec import TermSpec
 from drift_formula.inference.coefficients import chosen_log_ratios
-from drift_formula.inference.state import State
 from drift_formula.inference.variance_components import components
 from drift_formula.loair import LoairResults
 from drift_formula.loair.model import fit_of
 from drift_formula.pooling.results import PooledResults, events, pooled_log_ratios, unconverged
-from drift_formula.results.base import state_of
+from drift_formula.results.base import fitted_model_of
 from drift_formula.tables.term_rows import (
     NUMBERS,
     Block,
@@ -107,28 +107,28 @@ def _numbers(results: Any, ratio: str, alpha: float) -> pd.DataFrame:
         if isinstance(results, PooledResults):
             ratios = ratio_numbers(pooled_log_ratios(results, ratio, alpha)[1])
         else:
-            ratios = ratio_numbers(chosen_log_ratios(state_of(results), ratio, alpha)[1])
+            ratios = ratio_numbers(chosen_log_ratios(fitted_model_of(results), ratio, alpha)[1])
         numbers.loc[ratios.index] = ratios
     # An estimate without limits is where the optimiser stopped on its way to infinity.
     return numbers.where(numbers["lower"].notna(), axis=0)
 
 
-def _totals(results: Any, states: Sequence[State]) -> dict[str, float]:
+def _totals(results: Any, models: Sequence[FittedModel]) -> dict[str, float]:
     """Where the response was imputed, the counts are means."""
     totals = {"Observations": results.nobs}
-    others = ("Trials", *["Competing events"] * states[0].encoder.model.accepts.one_cause)
-    counts = [{"Events": events(s)} | {name: s.counts.get(name) for name in others} for s in states]
+    others = ("Trials", *["Competing events"] * models[0].encoder.model.accepts.one_cause)
+    counts = [{"Events": events(s)} | {name: s.counts.get(name) for name in others} for s in models]
     for name, first in counts[0].items():
         if first:
             totals[name] = float(np.mean([each[name] or 0 for each in counts]))
     return totals
 
 
-def _group_counts(state: State) -> list[str]:
+def _group_counts(fitted: FittedModel) -> list[str]:
     counts = {
         variable(spec.arguments[0]): found.levels
-        for label, found in components(state.fit).items()
-        for spec in state.encoder.special
+        for label, found in components(fitted).items()
+        for spec in fitted.encoder.special
         if spec.label == label
     }
     return [f"with {count:,} groups of {name}" for name, count in counts.items()]
@@ -153,25 +153,25 @@ def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[Model
         return
     pooled = isinstance(results, PooledResults)
     fits = results.results if pooled else (results,)
-    whole, *_ = wholes = [state_of(each) for each in fits]
-    family, encoder = whole.fit.family, whole.encoder
+    whole, *_ = wholes = [fitted_model_of(each) for each in fits]
+    family, encoder = whole.family, whole.encoder
     kinds = list(family.ratios(encoder)) if ratios else []
     ratio = next(iter([k for k in kinds if ratios in (k, k.removesuffix(" ratio"))] + kinds), "")
     numbers, tests = _numbers(results, ratio, alpha), results.term_tests()
     spreads = pd.concat([each.random_sd for each in fits], axis=1).mean(axis=1, skipna=False)
-    for prefix, state in whole.parts.items():
+    for prefix, fitted in whole.parts.items():
         own = under(prefix, numbers).drop([INTERCEPT] * bool(ratio), errors="ignore")
-        states = [each.parts[prefix] for each in wholes]
-        cautions = [unconverged(fits) if pooled else convergence_problem(state.fit)]
-        cautions += [text for s in states for text in (*s.cautions, *s.fit.boundaries.values())]
+        models = [each.parts[prefix] for each in wholes]
+        cautions = [unconverged(fits) if pooled else convergence_problem(fitted)]
+        cautions += [text for s in models for text in (*s.cautions, *s.boundaries.values())]
         yield ModelColumn(
             encoder,
             ratio,
             {part: family.effect_scale(encoder, part) for part in encoder.parts},
             tuple(_blocks(encoder, own, under(prefix, tests), under(prefix, spreads))),
-            _totals(results, states),
-            state.errors if state.errors != "model-based" else "",
-            (*_group_counts(state), *[f"pooled over {len(fits)} imputations"] * pooled),
+            _totals(results, models),
+            fitted.errors if fitted.errors != "model-based" else "",
+            (*_group_counts(fitted), *[f"pooled over {len(fits)} imputations"] * pooled),
             tuple(filter(None, dict.fromkeys(cautions))),
-            state.encoder.model.cause,
+            fitted.encoder.model.cause,
         )

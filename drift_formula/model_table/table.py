@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from drift_formula.engine.device import on_cpu
+from drift_formula.engine.device import torch_defaults
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import critical_value
 from drift_formula.loair import LoairModel, LoairResults
@@ -92,7 +92,7 @@ class ModelTable:
         return TableFrame(cells, self._numbers.index, columns)
 
 
-@on_cpu
+@torch_defaults
 def table(
     *results: Any,
     names: Sequence[str] | None = None,

@@ -6,6 +6,5 @@ number that is reported.
 
 from drift_formula.partitioned.reading import Source, read
 from drift_formula.partitioned.summed_fit import estimate_by_sums
-from drift_formula.partitioned.summed_results import SummedResults
 
-__all__ = ["Source", "SummedResults", "estimate_by_sums", "read"]
+__all__ = ["Source", "estimate_by_sums", "read"]

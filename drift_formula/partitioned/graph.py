@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from drift_formula.engine.device import on_cpu
+from drift_formula.engine.device import torch_defaults
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.parallel import recorded_warnings
 from drift_formula.progress import progress_bar
@@ -36,7 +36,7 @@ class _Refusal:
     error: Exception
 
 
-@on_cpu
+@torch_defaults
 def _attempt(job: Callable[..., Any], *arguments: Any) -> Any:
     # What the rows give cause to warn of is said once, by the client.
     with torch.no_grad(), recorded_warnings():

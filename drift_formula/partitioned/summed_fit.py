@@ -1,4 +1,4 @@
-"""A Dask frame and the options of ``fit`` into the state that results hold."""
+"""A Dask frame and the options of ``fit`` into a fitted model."""
 
 import math
 from dataclasses import replace
@@ -14,18 +14,19 @@ from drift_formula.data import Encoder, Sample
 from drift_formula.data.evaluate import ModelFrame
 from drift_formula.data.table import has_column, not_found
 from drift_formula.engine.design.quantile_scale import EXACT_ROWS
-from drift_formula.estimation import Conclusion, Options, estimate, warned
+from drift_formula.estimation import Options, conclude, estimate, warned, with_checks
 from drift_formula.exceptions import DataError
 from drift_formula.families.family import Family
-from drift_formula.fitting.aliasing import Alias
+from drift_formula.fitted.aliasing import Alias
+from drift_formula.fitted.base import cluster_columns
+from drift_formula.fitted.lazy import Lazy, evaluated
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.views import describe_terms
 from drift_formula.fitting.checks import fit_quality
 from drift_formula.fitting.covariance.dependence import Dependence
-from drift_formula.fitting.fit import Fit
 from drift_formula.fitting.model_design import RANGE_SLACK, ModelDesign, build_design
 from drift_formula.fitting.stages.newton import fit_by_newton
 from drift_formula.inference.contributions import describe_contributions
-from drift_formula.inference.state import State, cluster_columns
-from drift_formula.inference.views import describe_terms
 from drift_formula.partitioned.chunks import Chunk, joined, located
 from drift_formula.partitioned.graph import Passes, passes
 from drift_formula.partitioned.pieces import Assembler, Piece
@@ -41,10 +42,8 @@ from drift_formula.terms.predictor import Predictor
 _CPU = torch.device("cpu")
 
 
-def estimate_by_sums(
-    source: Source, options: Options, progress: bool | None
-) -> tuple[State, float]:
-    """The state, and the log-likelihood."""
+def estimate_by_sums(source: Source, options: Options, progress: bool | None) -> FittedModel:
+    """Fit the model. The result has its log-likelihood, and the frame in place of rows."""
     refuse_options(options)
     groups = cluster_columns(options.groups)
     for name in groups:
@@ -52,25 +51,23 @@ def estimate_by_sums(
             raise DataError(not_found(columns_of(source.frame), str(name)))
     with torch.no_grad(), passes("Fitting", progress) as session:
         if source.count > EXACT_ROWS:
-            state, llf = _estimate(source, options, next(iter(groups), None), session)
-            return warned(state), llf
+            fitted = _estimate(source, options, next(iter(groups), None), session)
+            return warned(replace(fitted, partitions=source.frame))
         # So few rows are fitted without bins, and tested with care that no sum allows.
         encoder = source.sample.encoder
         rows = session.total(source.parts(*groups), partial(_kept, encoder), merge=joined)
     require_same(source.count, 0 if rows is None else len(rows))
     sample = Sample.restored(located(rows), encoder)
-    state = estimate(sample, options, progress)
-    state = replace(state, contributions=describe_contributions(state.fit, encoder, sample.rows))
-    return state, _scores(state.fit, encoder, Chunk(sample.frame, 0, 0))[0]
+    fitted = estimate(sample, options, progress)
+    llf = _scores(fitted, encoder, Chunk(sample.frame, 0, 0))[0]
+    return replace(fitted.with_training(None), llf=llf, partitions=source.frame)
 
 
 def _kept(encoder: Encoder, chunk: Chunk) -> pd.DataFrame:
     return chunk.rows(encoder.encode(chunk.frame, response=True).kept)
 
 
-def _estimate(
-    source: Source, options: Options, groups: str | None, session: Passes
-) -> tuple[State, float]:
+def _estimate(source: Source, options: Options, groups: str | None, session: Passes) -> FittedModel:
     sample, plain, generator = _of_full_rank(source, options.seed, session)
     views = describe_terms(sample)
     store = Store.of(
@@ -84,24 +81,29 @@ def _estimate(
         seen, logs = store.total(design, partial(_extremes, found.theta, design.bounded))
         found = separated if logs.low > math.log(0.5) else found
     encoder = with_references(sample, census, store.surveyor)
-    ending = Conclusion.of(design, found, encoder, dependence, options, in_memory=False)
+    fitted, _, sandwich = conclude(design, found, encoder, dependence, options, in_memory=False)
     if design.bounded:
         ranges = {part: (r.low - RANGE_SLACK, r.high + RANGE_SLACK) for part, r in seen.items()}
-        ending = replace(ending, fit=replace(ending.fit, ranges=ranges))
+        fitted = replace(fitted, ranges=ranges)
     session.release(store.pieces)
-    llf, misfit, count = session.total(store.parts, partial(_scores, ending.fit, encoder))
+    llf, misfit, count = session.total(
+        store.parts, partial(_scores, fitted.for_prediction(), encoder)
+    )
     require_same(source.count, count)
     totals = fit_quality.Totals(census.exact.values, census.exact.counts, misfit)
-    described = exact_views(views, census), census.kinds, census.fingerprints
-    state = ending.state(sample, *described, totals, source.drawn.weights)
+    fitted = with_checks(fitted, sample, dependence, sandwich, totals, source.drawn.weights)
     return replace(
-        state,
-        encoder=replace(encoder, notes=(*encoder.notes, *_unchecked(state.fit))),
-        contributions=describe_contributions(state.fit, encoder, sample.rows),
-    ), llf
+        fitted,
+        encoder=replace(encoder, notes=(*encoder.notes, *_unchecked(fitted))),
+        counts=census.kinds,
+        views=evaluated(exact_views(views, census)),
+        fingerprints=evaluated(census.fingerprints),
+        contributions=Lazy(describe_contributions, fitted, sample.rows),
+        llf=llf,
+    )
 
 
-def _unchecked(fit: Fit) -> list[str]:
+def _unchecked(fit: FittedModel) -> list[str]:
     linear = any(placed.term.test == "wald" for placed in fit.layout)
     note = "On a Dask frame, effects are not checked against those of Cox's partial likelihood."
     return [note] * (fit.family.smooth_baseline and linear)
@@ -170,7 +172,7 @@ def _extremes(
     return seen, Range.of(rows.likelihood.log(eta).numpy())
 
 
-def _scores(fit: Fit, encoder: Encoder, chunk: Chunk) -> Any:
+def _scores(fit: FittedModel, encoder: Encoder, chunk: Chunk) -> Any:
     """The log-likelihood without any bins, the family's misfit, and the number of rows."""
     if not len(rows := encoder.encode(chunk.frame, response=True)):
         return None

@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError
-from drift_formula.inference.fitted_model import FittedModel
-from drift_formula.inference.state import State
+from drift_formula.fitted.model import FittedModel
 from drift_formula.plots import marks, style
 from drift_formula.plots.style import AxesLike, Panel
 from drift_formula.predict.averages import Averaging, average
@@ -39,7 +38,6 @@ _IN_ITS_UNITS = ("mean", "median", "quantile", "rmst")
 
 
 def plot_average(
-    state: State,
     fitted: FittedModel,
     which: str | None,
     at: Any,
@@ -52,23 +50,23 @@ def plot_average(
     ax: AxesLike,
 ) -> Figure:
     encoder = fitted.encoder
-    timed = encoder.censored or state.fit.family.support.steps
+    timed = encoder.censored or fitted.family.support.steps
     if which is None and timed and (along is None or at is not None):
         which = "incidence" if encoder.causes else "survival"
     if along is not None:
         chosen = {along: _across(fitted, along), **(chosen or {})}
     takes = taken_by(which)
     joined = False
-    if at is None and along is None and takes and state.fit.family.predicts("cumhazard"):
-        at, joined = _grid(state, fitted, takes, chosen, newdata)
+    if at is None and along is None and takes and fitted.family.predicts("cumhazard"):
+        at, joined = _grid(fitted, takes, chosen, newdata)
         # A restricted mean needs a horizon above 0.
         at = at[1:] if which == "rmst" and at is not None else at
-        if which in ("hazard", "density") and at is not None and _is_open(state, at[0]):
+        if which in ("hazard", "density") and at is not None and _is_open(fitted, at[0]):
             at = at[1:]
     causes = encoder.causes if which == "incidence" and cause is None else ()
     shown = []
     for each in causes or (cause,):
-        asked = Averaging.of(state, which, at, each, alpha)
+        asked = Averaging.of(fitted, which, at, each, alpha)
         if asked.of_quantiles and encoder.response_levels:
             raise ValueError('The quantiles of levels are levels. Plot "probabilities" or "cdf".')
         one = _Shown.of(average(asked, fitted, chosen, by, newdata), asked, fitted, along)
@@ -78,9 +76,9 @@ def plot_average(
     return style.draw([Panel(one.along if one.x else one.side_by_side) for one in shown], ax, size)
 
 
-def _is_open(state: State, value: float) -> bool:
+def _is_open(fitted: FittedModel, value: float) -> bool:
     """Whether this is an end of the support that has no mass, where a density is given as 0."""
-    support = state.fit.family.support
+    support = fitted.family.support
     return value == support.limits[0] and not bool(support.has_mass(real([value])))
 
 
@@ -89,7 +87,7 @@ def _measure(asked: Averaging, fitted: FittedModel) -> str:
     if which == "mean" and encoder.model.outcome == "binary" and encoder.response_levels:
         event = f"{fitted.measured} = {encoder.response_levels[1]}"
         return f"probability of {event.removesuffix(' = True')}"
-    if which == "survival" and asked.state.fit.family.support.discrete:
+    if which == "survival" and asked.fitted.family.support.discrete:
         return f"probability of a higher {fitted.measured}"
     return _WORDS.get(which, which) + f" of {fitted.measured}" * (which in _IN_ITS_UNITS)
 
@@ -108,11 +106,9 @@ def _across(fitted: FittedModel, name: str) -> list[Any]:
     return view.restore(fitted.encoder, view.nodes(_COVARIATE_POINTS)).tolist()
 
 
-def _grid(
-    state: State, fitted: FittedModel, takes: str, chosen: Any, newdata: Any
-) -> tuple[Any, bool]:
+def _grid(fitted: FittedModel, takes: str, chosen: Any, newdata: Any) -> tuple[Any, bool]:
     """Values of ``at`` across the response's range, and whether they stand for unseen steps."""
-    support = state.fit.family.support
+    support = fitted.family.support
     if takes != "values" or fitted.encoder.response_levels:
         return np.arange(1, 20) / 20 if takes == "probabilities" else None, False
     if support.discrete:
@@ -122,7 +118,7 @@ def _grid(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         rows = Population.of(fitted, newdata, None, setting).rows(setting)
-        conditional = state.predictive.conditional(rows)
+        conditional = fitted.conditional(rows)
     assert conditional.seen is not None and conditional.follow_up is not None
     low = 0.0 if support.limits[0] == 0 else float(conditional.seen[0])
     high = float(conditional.follow_up.min())
@@ -163,7 +159,7 @@ class _Shown:
         encoder, which = fitted.encoder, asked.request.which
         keys = list(table.columns)[: list(table.columns).index("at") + 1]
         varying = [key for key in keys if table[key].nunique() > 1]
-        whole = asked.state.fit.family.support.discrete and not asked.of_quantiles
+        whole = asked.fitted.family.support.discrete and not asked.of_quantiles
         axes = [key for key in reversed(varying) if _is_axis(table[key], key == "at" and whole)]
         x = along if along and along in axes else next(iter(axes), "at" * ("at" in varying))
         names = {key: key for key in keys} | {
@@ -173,7 +169,7 @@ class _Shown:
         title = [f"{names[key]} = {marks.value_name(table[key].iloc[0])}" for key in held]
         if which == "incidence":
             title.insert(0, f"cause {encoder.causes[asked.request.cause]}")
-        steps = asked.state.fit.family.support.steps and x == "at" and which not in _IN_ITS_UNITS
+        steps = asked.fitted.family.support.steps and x == "at" and which not in _IN_ITS_UNITS
         looks = x, bool(axes), steps, _measure(asked, fitted), ", ".join(title)
         return cls(table, names, varying, *looks, which)
 

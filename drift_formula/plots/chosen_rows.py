@@ -10,9 +10,10 @@ from drift_formula.data import as_frame
 from drift_formula.data.table import has_column, raw_column
 from drift_formula.exceptions import DataError
 from drift_formula.families.catalogue import family_of
+from drift_formula.fitted.base import Results
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.views import ColumnView
 from drift_formula.formula.spelling import listing
-from drift_formula.inference.fitted_model import FittedModel
-from drift_formula.inference.views import ColumnView
 from drift_formula.plots.covariates import covariates, unknown, without_view
 from drift_formula.plots.marks import value_name
 
@@ -44,9 +45,10 @@ class Rows:
         return self.frame[self.title]
 
 
-def chosen_rows(fitted: FittedModel, newdata: object) -> Rows:
+def chosen_rows(results: Results, newdata: object) -> Rows:
     """The caller's rows, or else three training rows that span the predictions."""
-    if newdata is None and not fitted.views and not fitted.encoder.special:
+    fitted = results.fitted_model
+    if newdata is None and not fitted.views() and not fitted.encoder.special:
         frame, note = _with_trials(fitted, pd.DataFrame(index=[0]))
         return Rows(frame, np.array([0]), [""], note=note)
     frame = fitted.sample.frame if newdata is None else as_frame(newdata)
@@ -66,7 +68,7 @@ def chosen_rows(fitted: FittedModel, newdata: object) -> Rows:
     elif newdata is None:
         kept = fitted.sample.rows.kept
         frame = frame.iloc[kept[:: 1 + len(kept) // _MOST_POINTS]]
-        order = np.argsort(_typical_outcomes(fitted, frame), kind="stable")
+        order = np.argsort(_typical_outcomes(results, frame), kind="stable")
         frame = frame.iloc[order[(np.array([0.1, 0.5, 0.9]) * len(order)).astype(int)]]
         names = [
             f"{rank} (row {value_name(label)})"
@@ -83,11 +85,12 @@ def chosen_rows(fitted: FittedModel, newdata: object) -> Rows:
     return Rows(frame, shown, *_names(fitted, frame.iloc[shown]), f"{note}, {held}".strip(", "))
 
 
-def _typical_outcomes(fitted: FittedModel, frame: pd.DataFrame) -> np.ndarray:
+def _typical_outcomes(results: Results, frame: pd.DataFrame) -> np.ndarray:
+    fitted = results.fitted_model
     family = family_of(fitted.encoder.model)
     if not family.predicts("cdf"):
-        return fitted.results.predict(frame, "location").to_numpy()
-    law = fitted.results.distribution(frame)
+        return results.predict(frame, "location").to_numpy()
+    law = results.distribution(frame)
     if not family.predicts("mean"):  # whose medians may all be infinite
         return law.logsf(np.median(fitted.sample.rows.outcomes.lower))
     by_mean = law.discrete and not fitted.encoder.censored  # most medians are then tied
@@ -122,7 +125,7 @@ def _note(held: dict[str, pd.Series]) -> str:
 
 def _names(fitted: FittedModel, frame: pd.DataFrame) -> tuple[list[str], str]:
     """The rows' own labels if they are words, else the covariates in which they differ."""
-    read = {column.name for view in fitted.views.values() for column in view.columns}
+    read = {column.name for view in fitted.views().values() for column in view.columns}
     formula = fitted.encoder.formula
     read |= {name.strip("`") for spec in formula.location.special for name in spec.arguments}
     read -= {name for name in read if fitted.encoder.array_column(name)}
@@ -183,7 +186,7 @@ def rows_along(fitted: FittedModel, newdata: object, along: str, steps: int, cou
 def _group_columns(fitted: FittedModel) -> set[str]:
     """The columns that name the groups of integrated random terms, and that no other term reads."""
     encoder = fitted.encoder
-    if not fitted.mixed:
+    if fitted.groups is None:
         return set()
     groups = (spec.arguments[0] for spec in encoder.special if spec.traits.random)
     fixed = (x for spec in encoder.formula.terms if not spec.traits.random for x in spec.inputs)

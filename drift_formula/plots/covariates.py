@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from drift_formula.fitted.base import Results, results_by_cause
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.views import ColumnView, TermView, describe_column
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.formula.term_kinds import LINEAR, TermKind
-from drift_formula.inference.fitted_model import FittedModel
-from drift_formula.inference.views import ColumnView, TermView, describe_column
 
 Terms = str | Sequence[str] | None
 
@@ -22,11 +23,11 @@ def unknown(what: str, name: object, known: Iterable[str]) -> ValueError:
     return ValueError(f"There is no {what} {name!r}.{hint} {choice}")
 
 
-def by_cause(fitted: FittedModel, terms: Terms) -> Iterator[tuple[str, FittedModel, Terms]]:
+def by_cause(results: Results, terms: Terms) -> Iterator[tuple[str, Results, Terms]]:
     """Each fit with its prefix, and its share of the terms. One without a prefix is for all."""
     names = None if terms is None else _names(terms)
-    prefixes = tuple(filter(None, fitted.parts))
-    for prefix, part in fitted.parts.items():
+    prefixes = tuple(filter(None, results.fitted_model.parts))
+    for prefix, part in results_by_cause(results).items():
         own = [
             t.removeprefix(prefix)
             for t in names or ()
@@ -38,7 +39,7 @@ def by_cause(fitted: FittedModel, terms: Terms) -> Iterator[tuple[str, FittedMod
 
 def chosen_varying(fitted: FittedModel, terms: Terms) -> tuple[dict[str, str], Terms]:
     """The named terms that vary along the response, with their main effects, and the others."""
-    varying = fitted.fit.predictors["location"].varying if fitted.fit else []
+    varying = fitted.predictors["location"].varying
     mains = {term.label: term.main.label for term in varying}
     if terms is None:
         return mains, None
@@ -49,7 +50,7 @@ def chosen_varying(fitted: FittedModel, terms: Terms) -> tuple[dict[str, str], T
 
 def chosen_slopes(fitted: FittedModel, terms: Terms) -> tuple[dict[str, str], Terms]:
     """The named random terms that have slopes, each with its part, and the other terms."""
-    layout = fitted.fit.layout if fitted.fit else ()
+    layout = fitted.layout
     parts = {p.label: p.part for p in layout if p.label in fitted.encoder.slopes}
     if terms is None:
         return parts, None
@@ -60,7 +61,7 @@ def chosen_slopes(fitted: FittedModel, terms: Terms) -> tuple[dict[str, str], Te
 
 def chosen_views(fitted: FittedModel, terms: Terms) -> list[TermView]:
     """The views of the named terms. A column's name stands for every term that reads it."""
-    views: list[TermView] = list(fitted.views.values())
+    views: list[TermView] = list(fitted.views().values())
     if terms is None:
         return views
     chosen = []
@@ -68,7 +69,7 @@ def chosen_views(fitted: FittedModel, terms: Terms) -> list[TermView]:
         found = [view for view in views if view.label.replace(" ", "") == term.replace(" ", "")]
         found = found or [view for view in views if any(c.name == term for c in view.columns)]
         if not found:
-            raise unknown("term", term, fitted.views)
+            raise unknown("term", term, fitted.views())
         chosen += found
     return chosen
 
@@ -79,7 +80,7 @@ def covariates(fitted: FittedModel) -> dict[str, ColumnView]:
     Those of ``offset``, ``strata`` and ``joint`` are known only from the training rows.
     """
     columns: dict[str, ColumnView] = {}
-    for view in fitted.views.values():
+    for view in fitted.views().values():
         for column in () if view.traits.lagged else view.columns:
             # A column that any term takes as a factor can only be given its training values.
             if column.name not in columns or not column.continuous:

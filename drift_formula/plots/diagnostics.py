@@ -17,8 +17,9 @@ from scipy import special
 from drift_formula.data import Factor, as_frame
 from drift_formula.exceptions import DataError
 from drift_formula.families.catalogue import family_of
-from drift_formula.inference.fitted_model import FittedModel
-from drift_formula.inference.views import ColumnView
+from drift_formula.fitted.base import Results
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.views import ColumnView
 from drift_formula.plots import marks, style
 from drift_formula.plots.covariates import Terms, by_cause, chosen_varying, chosen_views, covariates
 from drift_formula.plots.rootogram import rootogram
@@ -35,7 +36,7 @@ _Z = special.ndtri(0.975)
 
 
 def plot_diagnostics(
-    fitted: FittedModel,
+    results: Results,
     newdata: object = None,
     terms: Terms = None,
     ax: style.AxesLike = None,
@@ -47,16 +48,20 @@ def plot_diagnostics(
 
     ``tests`` has each cause's tests of proportionality, if they are at hand.
     """
-    panels, title, model = [], "", fitted.encoder.model
-    for prefix, part, own in by_cause(fitted, terms):
-        varying, others = chosen_varying(part, own)
+    panels, title, model = [], "", results.fitted_model.encoder.model
+    for prefix, part, own in by_cause(results, terms):
+        varying, others = chosen_varying(part.fitted_model, own)
         own = None if others is None else [*others, *varying.values()]
         found = list[style.Panel]()
-        if has_row_residuals(part.encoder):
+        if has_row_residuals(part.fitted_model.encoder):
             found, title = _panels(part, newdata, own, ax is None, seed)
         # Callers lay out their own axes for `cox` without a place for these.
         if newdata is None and (ax is None or not family_of(model).predicts("density")):
-            labels = None if own is None else [view.label for view in chosen_views(part, own)]
+            labels = (
+                None
+                if own is None
+                else [view.label for view in chosen_views(part.fitted_model, own)]
+            )
             found += schoenfeld_panels(part, labels, (tests or {}).get(prefix))
         panels += [style.of_cause(prefix, panel) for panel in found]
     if not panels:
@@ -71,21 +76,22 @@ def plot_diagnostics(
 
 
 def _panels(
-    fitted: FittedModel, newdata: object, terms: Terms, free: bool, seed: int
+    results: Results, newdata: object, terms: Terms, free: bool, seed: int
 ) -> tuple[list[style.Panel], str]:
     """Those of quantile residuals, and a title if some covariates are left out."""
+    fitted = results.fitted_model
     frame = fitted.sample.frame if newdata is None else as_frame(newdata)
     rows = fitted.encoder.encode(frame, response=True)
     chosen = rows.kept[_by_weight(rows.weights, np.random.default_rng(seed))]
     lag, model, picked = fitted.encoder.longest_lag, fitted.encoder.model, frame.iloc[chosen]
     # The copies of a weighted row are randomised separately, as the people in it would be.
     asked, places = (frame, chosen) if lag else (picked, np.arange(len(chosen)))
-    if newdata is None and fitted.fit is not None and fitted.fit.groups is not None:
+    if newdata is None and fitted.groups is not None:
         own = fitted.encoder.encode(asked, response=True)
-        fit = fitted.fit.with_drawn_groups(own, seed)
+        fit = fitted.with_drawn_groups(own, seed)
         series = own.spread(row_residuals(fit, fitted.encoder, own, "quantile", seed))
     else:
-        series = fitted.results.residuals("quantile", asked, seed=seed).to_numpy()
+        series = results.residuals("quantile", asked, seed=seed).to_numpy()
     # A row the model calls impossible must stay in sight, at the edge of the plot.
     residuals = np.clip(series[places], -40, 40)
     drawn = rows.weights.sum() > _MOST_ROWS or fitted.encoder.sampled
@@ -96,7 +102,7 @@ def _panels(
     ]
     # Callers lay out their own axes for `count` without a place for it.
     if model.outcome == "count" and (free or not model.penalised):
-        counts, law = rows.spread(rows.outcomes.value)[chosen], fitted.results.distribution(asked)
+        counts, law = rows.spread(rows.outcomes.value)[chosen], results.distribution(asked)
         panels.append(style.Panel(partial(rootogram, counts, law, places, fitted.measured)))
     if lag:
         panels.append(

@@ -10,8 +10,9 @@ from matplotlib.lines import Line2D
 
 from drift_formula.data import Encoder
 from drift_formula.families.catalogue import family_of
-from drift_formula.inference.fitted_model import FittedModel
-from drift_formula.inference.views import CURVE_POINTS
+from drift_formula.fitted.base import Results
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.views import CURVE_POINTS
 from drift_formula.plots import marks, style
 from drift_formula.plots.chosen_rows import Rows, chosen_rows, rows_along
 from drift_formula.plots.covariates import unknown
@@ -46,7 +47,7 @@ _STEPS = {
 
 
 def plot_distribution(
-    fitted: FittedModel,
+    results: Results,
     newdata: object = None,
     which: str | None = None,
     along: str | None = None,
@@ -56,6 +57,7 @@ def plot_distribution(
     cause: object = None,
 ) -> Figure:
     """Draw ``which`` for each row of ``newdata``, or for one row as the column ``along`` varies."""
+    fitted = results.fitted_model
     encoder = fitted.encoder
     offered = _offered(encoder)
     if which is None and (encoder.causes or _in_steps(encoder)):
@@ -70,24 +72,24 @@ def plot_distribution(
         raise ValueError(f'which="{which}" needs a covariate: pass along="column".')
     classes = bool(encoder.response_levels)
     if along is None:
-        rows = chosen_rows(fitted, newdata)
+        rows = chosen_rows(results, newdata)
     else:
         steps = 6 if which == "probabilities" and not classes else _STEPS.get(which, 6)
         rows = rows_along(fitted, newdata, along, steps, counted=which != "proportion")
 
     def draw(cause: object, panel: Axes) -> None:
         if which == "centiles":
-            _centiles(panel, fitted, rows, _CENTILES if at is None else at, alpha)
+            _centiles(panel, results, rows, _CENTILES if at is None else at, alpha)
         elif which == "proportion":
-            _proportion(panel, fitted, rows, alpha)
+            _proportion(panel, results, rows, alpha)
         elif classes:
-            _classes(panel, fitted, rows, alpha)
+            _classes(panel, results, rows, alpha)
         elif which == "ridgeline":
-            _ridgeline(panel, fitted, rows, _inside(fitted, _response_grid(fitted, rows, at)))
+            _ridgeline(panel, results, rows, _inside(fitted, _response_grid(results, rows, at)))
         else:
-            _curves(panel, fitted, rows, which, _response_grid(fitted, rows, at), alpha, cause)
+            _curves(panel, results, rows, which, _response_grid(results, rows, at), alpha, cause)
         if which in ("density", "ridgeline"):
-            _bound_masses(panel, fitted, rows)
+            _bound_masses(panel, results, rows)
         panel.set_title(style.wrapped(rows.note, 70), fontsize="small")
 
     tall = which in _NEED_COVARIATE and len(rows.names) > 18 and not rows.continuous
@@ -112,14 +114,15 @@ def _offered(encoder: Encoder) -> tuple[str, ...]:
     return ("incidence",) * bool(encoder.causes) + own + ("proportion",) * trials
 
 
-def _response_grid(fitted: FittedModel, rows: Rows, at: Sequence[object] | None) -> np.ndarray:
+def _response_grid(results: Results, rows: Rows, at: Sequence[object] | None) -> np.ndarray:
     """Where nearly all the probability lies, but not past the end of follow-up."""
+    fitted = results.fitted_model
     encoder = fitted.encoder
     if at is not None:
         return encoder.response_values(at)
     if _in_steps(encoder) or encoder.causes:
         return _follow_up(fitted, rows)
-    ends = fitted.results.distribution(rows.frame, marginal=rows.marginal).ppf(
+    ends = results.distribution(rows.frame, marginal=rows.marginal).ppf(
         np.array([[0.002], [0.998]])
     )
     low, high = np.nanmin(ends), np.nanmax(ends)
@@ -138,7 +141,7 @@ def _response_grid(fitted: FittedModel, rows: Rows, at: Sequence[object] | None)
 def _follow_up(fitted: FittedModel, rows: Rows) -> np.ndarray:
     """Times from 0 to where the first of these rows' strata ends, with any jumps among them."""
     shown = fitted.encoder.encode(rows.frame)
-    laws = [part.fit.conditional(shown, quiet=True) for part in fitted.parts.values() if part.fit]
+    laws = [part.conditional(shown, quiet=True) for part in fitted.parts.values()]
     assert laws[0].follow_up is not None
     times = np.linspace(0, float(laws[0].follow_up.min()), _POINTS)
     if not laws[0].support.steps:
@@ -154,14 +157,14 @@ def _inside(fitted: FittedModel, y: np.ndarray) -> np.ndarray:
     return inside if len(inside) else y
 
 
-def _bound_masses(ax: Axes, fitted: FittedModel, rows: Rows) -> None:
+def _bound_masses(ax: Axes, results: Results, rows: Rows) -> None:
     """Name the probabilities that a plot of densities cannot show."""
-    bounds = [bound for bound in fitted.encoder.model.support or () if np.isfinite(bound)]
+    bounds = [
+        bound for bound in results.fitted_model.encoder.model.support or () if np.isfinite(bound)
+    ]
     lines = []
     for bound in bounds:
-        masses = fitted.results.distribution(rows.frame, marginal=rows.marginal).pdf(bound)[
-            rows.shown
-        ]
+        masses = results.distribution(rows.frame, marginal=rows.marginal).pdf(bound)[rows.shown]
         shown = masses if len(masses) <= marks.MOST_BANDS else masses[[0, -1]]
         values = (", " if shown is masses else " ... ").join(f"{mass:.0%}" for mass in shown)
         lines += [f"probability of {bound:g}: {values}"] * bool(masses.max() > 0.005)
@@ -170,12 +173,10 @@ def _bound_masses(ax: Axes, fitted: FittedModel, rows: Rows) -> None:
 
 
 def _predictions(
-    fitted: FittedModel, rows: Rows, which: str, at: object, alpha: float, cause: object = None
+    results: Results, rows: Rows, which: str, at: object, alpha: float, cause: object = None
 ) -> np.ndarray:
     """An array of rows by points by (estimate, lower, upper)."""
-    found = fitted.results.get_prediction(
-        rows.frame, which, at, cause=cause, marginal=rows.marginal
-    )
+    found = results.get_prediction(rows.frame, which, at, cause=cause, marginal=rows.marginal)
     long = found.summary_frame(alpha)
     return long[_LIMITS].to_numpy(dtype=float).reshape(len(rows.frame), -1, 3)[rows.shown]
 
@@ -187,16 +188,17 @@ def _name_rows(ax: Axes, lines: list[Line2D], rows: Rows, beside: bool = False) 
 
 def _curves(
     ax: Axes,
-    fitted: FittedModel,
+    results: Results,
     rows: Rows,
     which: str,
     y: np.ndarray,
     alpha: float,
     cause: object,
 ) -> None:
+    fitted = results.fitted_model
     asked = {"log_cumhazard": "cumhazard", "probabilities": "density"}.get(which, which)
     y = y if which in ("cdf", "survival") else _inside(fitted, y)
-    values = _predictions(fitted, rows, asked, y, alpha, cause)
+    values = _predictions(results, rows, asked, y, alpha, cause)
     if _in_steps(fitted.encoder):
         y, values = y.repeat(2)[1:], values.repeat(2, axis=1)[:, :-1]
     if which == "log_cumhazard":
@@ -221,9 +223,10 @@ def _curves(
     )
 
 
-def _classes(ax: Axes, fitted: FittedModel, rows: Rows, alpha: float) -> None:
+def _classes(ax: Axes, results: Results, rows: Rows, alpha: float) -> None:
+    fitted = results.fitted_model
     levels, response = fitted.encoder.response_levels, fitted.measured
-    values = _predictions(fitted, rows, "probabilities", None, alpha)
+    values = _predictions(results, rows, "probabilities", None, alpha)
     if rows.continuous:
         x, every = marks.positions(rows.values), range(len(levels))
         lines = marks.curves(ax, x, values.swapaxes(0, 1), ordered=True, shaded=every)
@@ -236,15 +239,16 @@ def _classes(ax: Axes, fitted: FittedModel, rows: Rows, alpha: float) -> None:
     ax.set_ylim(0, min(ax.get_ylim()[1], 1.02))
 
 
-def _proportion(ax: Axes, fitted: FittedModel, rows: Rows, alpha: float) -> None:
+def _proportion(ax: Axes, results: Results, rows: Rows, alpha: float) -> None:
     """The probability of a success."""
-    values = _predictions(fitted, rows, "proportion", None, alpha)
-    _along(ax, rows, values, f"{fitted.measured} per trial")
+    values = _predictions(results, rows, "proportion", None, alpha)
+    _along(ax, rows, values, f"{results.fitted_model.measured} per trial")
 
 
-def _centiles(ax: Axes, fitted: FittedModel, rows: Rows, at: Sequence, alpha: float) -> None:
+def _centiles(ax: Axes, results: Results, rows: Rows, at: Sequence, alpha: float) -> None:
+    fitted = results.fitted_model
     levels = np.sort(np.atleast_1d(at).astype(float))
-    values = _predictions(fitted, rows, "quantile", levels, alpha)
+    values = _predictions(results, rows, "quantile", levels, alpha)
     lines, names = _along(ax, rows, values, fitted.measured), [f"{100 * p:g}%" for p in levels]
     if rows.continuous:
         ax.locator_params(axis="y", integer=fitted.encoder.model.outcome == "count")
@@ -267,8 +271,8 @@ def _along(ax: Axes, rows: Rows, values: np.ndarray, name: str) -> list[Line2D]:
     return lines
 
 
-def _ridgeline(ax: Axes, fitted: FittedModel, rows: Rows, y: np.ndarray) -> None:
-    densities = fitted.results.predict(rows.frame, "density", y, marginal=rows.marginal).to_numpy()
+def _ridgeline(ax: Axes, results: Results, rows: Rows, y: np.ndarray) -> None:
+    densities = results.predict(rows.frame, "density", y, marginal=rows.marginal).to_numpy()
     # One factor for all, so that heights can be compared.
     heights = 2.2 * densities / np.nanquantile(densities.max(axis=1), 0.75)
     colours = style.colours(len(heights), ordered=True)
@@ -279,4 +283,4 @@ def _ridgeline(ax: Axes, fitted: FittedModel, rows: Rows, y: np.ndarray) -> None
     ticks = range(0, len(heights), 2 if rows.continuous else 1 + len(heights) // marks.MOST_NAMES)
     ax.set_yticks(ticks, [style.plain(rows.names[row]) for row in ticks])
     ax.margins(x=0, y=0.01)
-    style.label(ax, fitted.measured, rows.title)
+    style.label(ax, results.fitted_model.measured, rows.title)

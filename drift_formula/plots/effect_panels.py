@@ -10,11 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from drift_formula.data import Encoder
-from drift_formula.formula.term_kinds import LINEAR
-from drift_formula.inference.contributions import MANY_TERMS
-from drift_formula.inference.fitted_model import FittedModel
-from drift_formula.inference.missing_effects import gap_grids
-from drift_formula.inference.views import (
+from drift_formula.fitted.base import Results
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.views import (
     CURVE_POINTS,
     MASK_CELLS,
     ColumnView,
@@ -22,6 +20,9 @@ from drift_formula.inference.views import (
     marginal_to,
     within_rows,
 )
+from drift_formula.formula.term_kinds import LINEAR
+from drift_formula.inference.contributions import MANY_TERMS
+from drift_formula.inference.missing_effects import gap_grids
 from drift_formula.plots import maps, marks, style
 from drift_formula.plots.caterpillar import caterpillars
 from drift_formula.plots.covariates import (
@@ -40,7 +41,7 @@ LIMITS = ["effect", "lower", "upper"]
 
 
 def plot_effects(
-    fitted: FittedModel,
+    results: Results,
     terms: Terms = None,
     ax: style.AxesLike = None,
     alpha: float = 0.05,
@@ -50,7 +51,7 @@ def plot_effects(
     """Draw each term over its training range, with limits at level ``1 - alpha``."""
     panels = [
         style.of_cause(prefix, panel)
-        for prefix, part, own in by_cause(fitted, terms)
+        for prefix, part, own in by_cause(results, terms)
         for panel in _panels(part, own, ax is None, alpha, simultaneous, ratio)
     ]
     if not panels:
@@ -59,41 +60,42 @@ def plot_effects(
 
 
 def _scale(fitted: FittedModel, part: str, ratio: bool) -> Scale:
-    if not ratio or part != "location" or fitted.fit is None:
-        return Scale(fitted.scales[part])
-    family = fitted.fit.family
+    if not ratio or part != "location":
+        return Scale(fitted.effect_scale(part))
+    family = fitted.family
     # A ratio that must first be divided by an estimated sigma would need that error too.
     unit = not family.intercepts(fitted.encoder).get("scale")
     for name, kind in family.ratios(fitted.encoder).items():
         if kind.sign > 0 and (unit or not kind.latent):
             return Scale(name, ratio=True)
     raise ValueError(
-        f"The effects of this model are no log ratios, but on the scale {fitted.scales[part]!r}. "
-        "For the outcome's own units, see plot_average."
+        f"The effects of this model are no log ratios, but on the scale "
+        f"{fitted.effect_scale(part)!r}. For the outcome's own units, see plot_average."
     )
 
 
 def _panels(
-    fitted: FittedModel, terms: Terms, free: bool, alpha: float, simultaneous: bool, ratio: bool
+    results: Results, terms: Terms, free: bool, alpha: float, simultaneous: bool, ratio: bool
 ) -> list[Panel]:
     """A ``free`` layout is ours, and not that of the caller's axes."""
+    fitted = results.fitted_model
     panels: list[Panel] = []
     titles = set()
-    limits = partial(fitted.results.partial_effect, alpha=alpha, simultaneous=simultaneous)
+    limits = partial(results.partial_effect, alpha=alpha, simultaneous=simultaneous)
     sloped, terms = chosen_slopes(fitted, terms)
     varying, others = chosen_varying(fitted, terms)
     views, sizes = chosen_views(fitted, others), dict[str, float]()
     if terms is None and (fitted.encoder.dotted or (free and len(views) >= MANY_TERMS)):
-        views, sizes = by_size(fitted, views)
+        views, sizes = by_size(results, views)
     for view in views:
         start = len(panels)
         if terms is None and view.label in varying.values():  # the mean of a curve that follows
             continue
         # Alone, a product or a power depends on where its variables have their zeros.
-        beside = marginal_to(fitted.views, view) if view.traits is LINEAR else []
+        beside = marginal_to(fitted.views(), view) if view.traits is LINEAR else []
         effect = partial(limits, view.label, combined=bool(beside))
         summed = {each.label for each in (view, *beside)}
-        title = " + ".join(label for label in fitted.views if label in summed)
+        title = " + ".join(label for label in fitted.views() if label in summed)
         if title in titles and free:  # the powers of one column share a panel
             continue
         titles.add(title)
@@ -109,13 +111,13 @@ def _panels(
         if view.label in sizes and not beside:
             panels[start] = with_importance(panels[start], sizes[view.label])
     for label, part in sloped.items():
-        effects = fitted.results.random_effects(label, alpha)
+        effects = results.random_effects(label, alpha)
         panels += caterpillars(effects, label, _scale(fitted, part, ratio))
     for label in varying:
         scale = _scale(
             fitted, "location", ratio or fitted.encoder.model.additive_in == "log hazard"
         )
-        panels += varying_panels(fitted, label, scale, alpha, simultaneous)
+        panels += varying_panels(results, label, scale, alpha, simultaneous)
     return panels
 
 

@@ -3,19 +3,20 @@
 from matplotlib.axes import Axes
 
 from drift_formula.exceptions import DataError, warn
-from drift_formula.inference.fitted_model import FittedModel
-from drift_formula.inference.views import TermView
+from drift_formula.fitted.base import Results
+from drift_formula.fitted.views import TermView
 from drift_formula.plots.style import GREY, Panel
 
 MOST_TERMS = 24  # of each part: six rows of panels
 MOST_PROFILES = 4  # of a network: one row
 
 
-def by_size(fitted: FittedModel, views: list[TermView]) -> tuple[list[TermView], dict[str, float]]:
+def by_size(results: Results, views: list[TermView]) -> tuple[list[TermView], dict[str, float]]:
     """The views to draw, most important first, and each one's importance."""
+    fitted = results.fitted_model
     try:
-        sizes = fitted.results.importance().to_dict()
-    except DataError:  # an old file without its rows
+        sizes = results.importance().to_dict()
+    except DataError:  # a loaded model may have neither the importances nor the rows
         return views, {}
     views = sorted(views, key=lambda view: -sizes.get(view.label, 0))
     most = MOST_TERMS if fitted.encoder.dotted else None

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from scipy import special
 
-from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.fitted.base import Results
 from drift_formula.inference.proportionality import check_proportionality
 from drift_formula.inference.schoenfeld import has_risk_sets, scaled_residuals, time_scale
 from drift_formula.plots import marks, style
@@ -18,24 +18,25 @@ _MOST_POINTS = 2_000
 
 
 def schoenfeld_panels(
-    fitted: FittedModel, labels: list[str] | None, tests: pd.DataFrame | None
+    results: Results, labels: list[str] | None, tests: pd.DataFrame | None
 ) -> list[style.Panel]:
     """For each coefficient of these terms, or of all, if the fit is one of proportional hazards.
 
     Of many, each term has the one that trends most, and the smallest p-values come first.
     """
-    fit, rows = fitted.fit, fitted.sample.rows
-    if fit is None or not has_risk_sets(fit, rows):
+    fitted = results.fitted_model
+    rows = fitted.sample.rows
+    if not has_risk_sets(fitted, rows):
         return []
-    found = scaled_residuals(fit, rows)
-    varying = {term.main.label for term in fit.predictors["location"].varying}
+    found = scaled_residuals(fitted, rows)
+    varying = {term.main.label for term in fitted.predictors["location"].varying}
     tested = set(found.terms.values()) - varying
     if tests is None and tested:
         tests = check_proportionality(fitted)
     pvalues = pd.Series(dtype=float) if tests is None else tests["pvalue"]
     names = [name for name, term in found.terms.items() if labels is None or term in labels]
     times = found.table.index.to_numpy()
-    clock, params = time_scale(rows, times).numpy(), fitted.results.params
+    clock, params = time_scale(rows, times).numpy(), results.params
     if labels is None and len(names) > _MOST_PANELS:
         trends = ((clock - clock.mean()) @ found.table / found.table.std()).abs()
         each = {found.terms[name]: name for name in trends.sort_values(na_position="first").index}
@@ -46,7 +47,9 @@ def schoenfeld_panels(
         term, p = found.terms[name], pvalues.get(found.terms[name], np.nan)
         test = "varies" if np.isnan(p) else "p < 0.001" if p < 0.001 else f"p = {p:.2g}"
         title = f"Schoenfeld, {name}: {test}" + f" for {term}" * (term != name and term in tested)
-        scale = fitted.scales["location"] if name in params else "multiple of the fitted effect"
+        scale = (
+            fitted.effect_scale("location") if name in params else "multiple of the fitted effect"
+        )
         shown = times, clock, found.table[name].to_numpy(), found.weights, params.get(name, 1.0)
         panels.append(style.Panel(partial(_draw, *shown, (fitted.measured, scale, title))))
     return panels

@@ -7,17 +7,17 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
-from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.fitted.base import Results
 from drift_formula.plots import marks, style
 from drift_formula.plots.marks import Scale
 
 
 def varying_panels(
-    fitted: FittedModel, label: str, scale: Scale, alpha: float, simultaneous: bool
+    results: Results, label: str, scale: Scale, alpha: float, simultaneous: bool
 ) -> Iterator[style.Panel]:
     """One for each of the term's coefficients, with its mean as a dashed line."""
-    effects = fitted.results.partial_effect(label, alpha=alpha, simultaneous=simultaneous)
-    p, params = fitted.results.term_tests().loc[label, "pvalue"], fitted.results.params
+    effects = results.partial_effect(label, alpha=alpha, simultaneous=simultaneous)
+    p, params = results.term_tests().loc[label, "pvalue"], results.params
     test = "" if np.isnan(p) else ", constancy p " + ("< 0.001" if p < 0.001 else f"= {p:.2g}")
     names = effects["coefficient"]
     for name in names.unique():

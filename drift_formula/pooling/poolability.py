@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from drift_formula.exceptions import DataError
+from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spelling import listing, shorten
-from drift_formula.inference.state import State
 
 _SAME_CALL = "Fit each imputed table with the same call."
 _SAME_LEVELS = "Give the column the same categories in each table, and merge those that are rare."
@@ -18,20 +18,20 @@ _SAME_BASIS = (
 )
 
 
-def _features(state: State) -> Iterator[tuple[str, Any, str]]:
+def _features(fitted: FittedModel) -> Iterator[tuple[str, Any, str]]:
     """What must be shared, and what to do if it is not. A set's order does not count."""
-    encoder = state.encoder
+    encoder = fitted.encoder
     yield "response", encoder.formula.response.label, _SAME_CALL
     yield "model", encoder.model.name, _SAME_CALL
     for option, value in vars(encoder.model).items():
         yield f"model's {option}", str(value), _SAME_CALL
     for name, part in encoder.parts.items():
         yield f"{name} terms", {*part.labels, *["Intercept"] * part.intercept}, _SAME_CALL
-    yield "pairs found", {*state.found}, "Write those that matter as terms, such as pair(x, z)."
+    yield "pairs found", {*fitted.found}, "Write those that matter as terms, such as pair(x, z)."
     yield "weights", encoder.weights, _SAME_CALL
     yield "weight_type", encoder.weight_type, _SAME_CALL
     for option in ("method", "cov_type", "groups", "strata", "maxlags"):
-        yield option, state.options.get(option), _SAME_CALL
+        yield option, fitted.options.get(option), _SAME_CALL
     yield "response's levels", [*encoder.response_levels], _SAME_LEVELS
     yield "causes", [*encoder.causes], _SAME_LEVELS
     products = (p for terms in encoder.linear.values() for term in terms for p in term.products)
@@ -66,11 +66,11 @@ def _shown(value: Any) -> str:
     return "none" if value is None else shorten(str(value))
 
 
-def require_alike(states: Sequence[State]) -> None:
+def require_alike(models: Sequence[FittedModel]) -> None:
     """Name the first thing in which a fit differs from the first fit."""
-    first = list(_features(states[0]))
-    for number, state in enumerate(states[1:], 2):
-        for (name, ours, advice), (_, theirs, _) in zip(first, _features(state), strict=True):
+    first = list(_features(models[0]))
+    for number, fitted in enumerate(models[1:], 2):
+        for (name, ours, advice), (_, theirs, _) in zip(first, _features(fitted), strict=True):
             if _same(ours, theirs):
                 continue
             difference = f"{_shown(ours)} against {_shown(theirs)}"

@@ -11,20 +11,20 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.engine.design.layout import full_label
-from drift_formula.engine.device import on_cpu
+from drift_formula.engine.device import torch_defaults
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
+from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import (
     as_ratios,
     chosen_log_ratios,
     coefficients,
 )
-from drift_formula.inference.state import State
 from drift_formula.loair import LoairResults
 from drift_formula.pooling.poolability import require_alike
 from drift_formula.pooling.rubin import Pooled, from_p_values, joint_wald
 from drift_formula.results import DriftResults
-from drift_formula.results.base import state_of
+from drift_formula.results.base import fitted_model_of
 
 if TYPE_CHECKING:
     from statsmodels.iolib.summary import Summary
@@ -36,44 +36,45 @@ def pooled_log_ratios(
     pooled: "PooledResults", kind: str | None, alpha: float
 ) -> tuple[str, pd.DataFrame]:
     """As `chosen_log_ratios` gives them for one fit."""
-    found = [chosen_log_ratios(state_of(results), kind, alpha) for results in pooled.results]
+    found = [chosen_log_ratios(fitted_model_of(results), kind, alpha) for results in pooled.results]
     name, first = found[0]
     values, errors = np.array([logs.loc[first.index] for _, logs in found]).transpose(2, 0, 1)[:2]
     return name, Pooled.of(first.index, values, errors, pooled.df_complete).table(alpha)
 
 
-def events(state: State) -> float | None:
+def events(fitted: FittedModel) -> float | None:
     """How many rows had their event, whether or not its time is known exactly."""
-    counts, encoder = state.counts, state.encoder
+    counts, encoder = fitted.counts, fitted.encoder
     if encoder.formula.response.kind == "interval" and encoder.model.outcome != "positive":
         return None
     kinds = ("Events", "Left-censored", "Interval-censored", "Successes")
     return sum(counts.get(kind, 0) for kind in kinds) or None
 
 
-def _complete_df(state: State) -> float:
-    if (survey := coefficients(state).df) is not None:
+def _complete_df(fitted: FittedModel) -> float:
+    if (survey := coefficients(fitted).df) is not None:
         return survey
-    if state.clusters is not None:
-        return state.clusters - 1
-    if state.fit.family.learns_from_events:
+    if fitted.clusters is not None:
+        return fitted.clusters - 1
+    if fitted.family.learns_from_events:
         # A hazard model learns from its events, and its baseline costs none of them.
-        return (events(state) or 0) - float(np.nansum([t.edf for t in state.tests.values()]))
+        return (events(fitted) or 0) - float(np.nansum([t.edf for t in fitted.tests().values()]))
     # Adam leaves a network's df unknown.
-    counted = sum(float(part.fit.edf.sum()) for part in state.parts.values())
-    return state.counts["Observations"] - (counted if math.isnan(state.edf) else state.edf)
+    counted = sum(float(part.edf.sum()) for part in fitted.parts.values())
+    return fitted.counts["Observations"] - (
+        counted if math.isnan(fitted.total_edf) else fitted.total_edf
+    )
 
 
-@on_cpu
 class PooledResults:
     """Fits to imputed tables, combined by `pool`. It cannot be changed."""
 
     def __init__(self, results: Sequence[DriftResults], df_complete: float) -> None:
         self._results, self._complete = tuple(results), df_complete
-        self._state, self._names = state_of(results[0]), results[0].params.index
+        self._names = results[0].params.index
 
     def __repr__(self) -> str:
-        return f"<PooledResults {self._state.encoder.formula.text!r}, {len(self._results)} fits>"
+        return f"<PooledResults {fitted_model_of(self._results[0]).encoder.formula.text!r}, {len(self._results)} fits>"
 
     def _repr_html_(self) -> str:
         return self.summary().as_html()
@@ -96,60 +97,71 @@ class PooledResults:
         """The coefficients of each linear term."""
         return {
             cause + full_label(part, term.label): [cause + full_label(part, n) for n in term.names]
-            for cause in self._state.parts
-            for part in self._state.encoder.parts
-            for term in self._state.encoder.linear[part]
+            for cause in fitted_model_of(self._results[0]).parts
+            for part in fitted_model_of(self._results[0]).encoder.parts
+            for term in fitted_model_of(self._results[0]).encoder.linear[part]
         }
 
     @property
+    @torch_defaults
     def results(self) -> tuple[DriftResults, ...]:
         """The fits that were pooled."""
         return self._results
 
     @property
+    @torch_defaults
     def nobs(self) -> float:
         """The number of rows in a fit, or their total weight: the mean, if the fits differ."""
         return statistics.mean(each.nobs for each in self._results)
 
     @property
+    @torch_defaults
     def df_complete(self) -> float:
         """The degrees of freedom that there would be with nothing missing."""
         return self._complete
 
     @property
+    @torch_defaults
     def params(self) -> pd.Series:
         """The mean of each linear coefficient."""
         return pd.Series(self._linear.values, self._names, copy=True)
 
     @property
+    @torch_defaults
     def bse(self) -> pd.Series:
         """Their standard errors, from the variance within the fits and that between them."""
         return pd.Series(self._linear.errors, self._names, copy=True)
 
     @property
+    @torch_defaults
     def df(self) -> pd.Series:
         """Their degrees of freedom, by Barnard and Rubin."""
         return pd.Series(self._linear.df, self._names, copy=True)
 
     @property
+    @torch_defaults
     def fmi(self) -> pd.Series:
         """Their fractions of missing information."""
         return pd.Series(self._linear.missing_information, self._names)
 
     @property
+    @torch_defaults
     def tvalues(self) -> pd.Series:
         """Their t statistics."""
         return self._linear.table()["t"].rename(None)
 
     @property
+    @torch_defaults
     def pvalues(self) -> pd.Series:
         """Their two-sided p-values, on `df`."""
         return self._linear.table()["P>|t|"].rename(None)
 
+    @torch_defaults
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """Their confidence limits, in the columns 0 and 1."""
         return self._linear.table(alpha).iloc[:, -2:].set_axis([0, 1], axis="columns")
 
+    @torch_defaults
     def cov_params(self) -> pd.DataFrame:
         """Their total covariance matrix."""
         count, centred = len(self._results), self._values - self._linear.values
@@ -157,10 +169,12 @@ class PooledResults:
         total = self._covariances.mean(0) + (1 + 1 / count) * between
         return pd.DataFrame(total, self._names, self._names)
 
+    @torch_defaults
     def ratios(self, kind: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """The ratios of `DriftResults.ratios`, pooled as logs."""
         return as_ratios(*pooled_log_ratios(self, kind, alpha))
 
+    @torch_defaults
     def term_tests(self) -> pd.DataFrame:
         """Each term's mean ``edf``, and an F test that it is 0.
 
@@ -190,14 +204,22 @@ class PooledResults:
         names = [
             name.removesuffix("_") if name[:-1] in _EFFECT else name for name in points.columns
         ]
-        if names[0] == "coefficient" and names[0] not in self._state.encoder.schema:
-            return None if self._state.encoder.response_levels else points.iloc[:, 1].unique()
+        if (
+            names[0] == "coefficient"
+            and names[0] not in fitted_model_of(self._results[0]).encoder.schema
+        ):
+            return (
+                None
+                if fitted_model_of(self._results[0]).encoder.response_levels
+                else points.iloc[:, 1].unique()
+            )
         return (
             points.set_axis(names, axis=1)
-            if self._state.encoder.schema.keys() >= {*names}
+            if fitted_model_of(self._results[0]).encoder.schema.keys() >= {*names}
             else None
         )
 
+    @torch_defaults
     def partial_effect(
         self,
         term: str,
@@ -221,15 +243,17 @@ class PooledResults:
         found = Pooled.of(first.index, values, errors, self._complete).table(alpha)
         return first.assign(**dict(zip(_EFFECT, found.to_numpy().T[[0, 1, 4, 5]], strict=True)))
 
+    @torch_defaults
     def summary(self, alpha: float = 0.05) -> "Summary":
         """A statsmodels ``Summary``, with ``as_text()``, ``as_html()`` and ``as_latex()``."""
         from drift_formula.tables.summary_formats import make_summary
 
-        state, family = self._state, self._state.fit.family
+        fitted = fitted_model_of(self._results[0])
+        family = fitted.family
         linear = self._linear.table(alpha)
-        scale = family.effect_scale(state.encoder, "location")
+        scale = family.effect_scale(fitted.encoder, "location")
         tables = [(f"Coefficients ({scale})", linear)]
-        for name in family.ratios(state.encoder):
+        for name in family.ratios(fitted.encoder):
             ratios = as_ratios(*pooled_log_ratios(self, name, alpha))
             ratios = ratios.set_axis([name, *linear.columns[-2:]], axis=1)
             tables.append((f"{name.capitalize()}s", ratios))
@@ -241,22 +265,24 @@ class PooledResults:
             ("Random effects, averaged over the fits", spreads.mean(axis=1).to_frame("std dev")),
             ("Missing information", pd.DataFrame({"fraction": self.fmi, "df": self.df})),
         ]
-        counted = [count for each in self._results if (count := events(state_of(each)))]
+        counted = [count for each in self._results if (count := events(fitted_model_of(each)))]
         facts = [
-            ("Formula", state.encoder.formula.text),
+            ("Formula", fitted.encoder.formula.text),
             ("Model", f"{family.model.name} ({family.description})"),
             ("Observations", f"{self.nobs:,.10g}"),
             *([("Events", f"{np.mean(counted):,.10g}")] if counted else []),
             ("Imputations", str(len(self._results))),
-            ("Covariance", state.errors),
+            ("Covariance", fitted.errors),
             ("Complete-data df", f"{self._complete:,.6g}"),
         ]
         return make_summary("Pooled DRIFT regression results", facts, tables, [*self._notes()])
 
     def _notes(self) -> Iterator[str]:
-        state = self._state
+        fitted = fitted_model_of(self._results[0])
         yield from filter(None, [unconverged(self._results)])
-        yield from dict.fromkeys(text for each in self._results for text in state_of(each).cautions)
+        yield from dict.fromkeys(
+            text for each in self._results for text in fitted_model_of(each).cautions
+        )
         yield "Rubin's rules, with Barnard and Rubin's degrees of freedom."
         sizes = sorted(each.nobs for each in self._results)
         if not math.isclose(sizes[0], sizes[-1]):
@@ -264,13 +290,13 @@ class PooledResults:
                 f"The fits have from {sizes[0]:,.10g} to {sizes[-1]:,.10g} observations, as when "
                 "the rows are selected by an imputed column. Their mean is shown."
             )
-        yield from state.encoder.notes
-        yield from state.fit.family.notes(state.encoder)
-        for spec in (spec for spec in state.encoder.special if spec.traits.varies):
+        yield from fitted.encoder.notes
+        yield from fitted.family.notes(fitted.encoder)
+        for spec in (spec for spec in fitted.encoder.special if spec.traits.varies):
             yield f"{spec.label} tests that its effect is constant. The coefficient is its mean."
         if lacking := [*self._names[np.isnan(self._linear.errors)]]:
             yield f"Not estimable in at least one fit: {listing(lacking, 20)}."
-        penalised = [s.label for s in state.encoder.special if s.traits.enters == "columns"]
+        penalised = [s.label for s in fitted.encoder.special if s.traits.enters == "columns"]
         if penalised:
             yield (
                 f"The coefficients of {listing(penalised, 20)} are not pooled, as each fit has its "
@@ -287,7 +313,7 @@ def unconverged(results: Sequence[DriftResults]) -> str:
     ) * bool(failed)
 
 
-@on_cpu
+@torch_defaults
 def pool(
     results: Iterable[DriftResults] | Mapping[Any, DriftResults], df_complete: float | None = None
 ) -> PooledResults:
@@ -342,8 +368,8 @@ def pool(
         raise ValueError(f"pool needs a fit to each of two or more imputations, not {len(fits)}.")
     if not (df_complete is None or (isinstance(df_complete, Real) and df_complete > 0)):
         raise ValueError(f"df_complete must be a positive number, not {df_complete!r}.")
-    states = [state_of(each) for each in fits]
-    require_alike(states)
+    models = [fitted_model_of(each) for each in fits]
+    require_alike(models)
     if problem := unconverged(fits):
         warn(problem, ConvergenceWarning)
     if all(math.isclose(each.llf, fits[0].llf, rel_tol=1e-12) for each in fits):
@@ -352,5 +378,5 @@ def pool(
             "model reads no imputed value, or each table was imputed with the same numbers.",
             DataWarning,
         )
-    complete = df_complete or max(float(np.mean([_complete_df(state) for state in states])), 1.0)
+    complete = df_complete or max(float(np.mean([_complete_df(fitted) for fitted in models])), 1.0)
     return PooledResults(fits, float(complete))

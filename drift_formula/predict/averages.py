@@ -11,12 +11,11 @@ import torch
 from drift_formula.data.columns import level_name
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.checks.data_quality import warn_of_distant_rows
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.adjustment import only_in_networks
 from drift_formula.inference.coefficients import coefficients, critical_value
-from drift_formula.inference.fitted_model import FittedModel
-from drift_formula.inference.state import State
 from drift_formula.predict.distribution import level_numbers
 from drift_formula.predict.lattice import causes_of
 from drift_formula.predict.mixture import Average, Mixture
@@ -33,7 +32,7 @@ class Averaging:
     ``df`` are a survey's, for Student's t. ``cautions`` gathers what to warn of, once each.
     """
 
-    state: State
+    fitted: FittedModel
     request: Request
     critical: float
     df: int | None
@@ -41,29 +40,36 @@ class Averaging:
 
     @classmethod
     def of(
-        cls, state: State, which: str | None, at: Any, cause: Any, alpha: float, pairs: bool = False
+        cls,
+        fitted: FittedModel,
+        which: str | None,
+        at: Any,
+        cause: Any,
+        alpha: float,
+        pairs: bool = False,
     ) -> "Averaging":
         """Of the location only the differences within ``pairs`` of averages mean anything."""
         shift = pairs and which == "location"
-        if not state.fit.family.predicts("cumhazard") and not shift:
+        if not fitted.family.predicts("cumhazard") and not shift:
             raise ValueError(
-                f"{state.encoder.model.name} conditions away each set's own risk, so its rows have "
-                "no probabilities to average. Report ratios(), or fit logit with re() for the sets."
+                f"{fitted.encoder.model.name} conditions away each set's own risk, so its rows "
+                "have no probabilities to average. Report ratios(), or fit logit with re() for the "
+                "sets."
             )
-        if which in (*state.encoder.parts, "terms") and not shift:
+        if which in (*fitted.encoder.parts, "terms") and not shift:
             raise ValueError(
                 f"which={which!r} describes one row, and a mixture of rows has none. Ask for the "
                 "mean, a quantile or a probability, or for a contrast() of the location."
             )
-        request = Request.of(state, which, at, cause)
-        of_cause = cause is not None and state.encoder.by_cause
+        request = Request.of(fitted, which, at, cause)
+        of_cause = cause is not None and fitted.encoder.by_cause
         if of_cause and request.which not in ("incidence", "location"):
             raise ValueError(
                 f"One cause's {which} in a population depends on whom the other causes remove, so "
                 'it is no average of the rows\' own. Ask for which="incidence".'
             )
-        df = None if state.design_df is None else coefficients(state).df
-        return cls(state, request, critical_value(alpha, df), df)
+        df = None if fitted.design_df is None else coefficients(fitted).df
+        return cls(fitted, request, critical_value(alpha, df), df)
 
     @property
     def of_quantiles(self) -> bool:
@@ -71,8 +77,8 @@ class Averaging:
 
     def mixtures(self, population: Population, setting: Setting) -> Iterator[Mixture]:
         """For each group."""
-        rows, levels = population.rows(setting), level_numbers(self.state.encoder)
-        for placed, unseen in self.state.fit.new_groups(rows):
+        rows, levels = population.rows(setting), level_numbers(self.fitted.encoder)
+        for placed, unseen in self.fitted.new_groups(rows):
             self._caution(
                 f"{int(unseen.sum()):,} row(s) have a level of {placed.label} that the fit did not "
                 "see. Its effect is taken as 0, which the limits do not allow for."
@@ -80,7 +86,7 @@ class Averaging:
         for group, weights in population.grouped(rows):
             if self.request.which == "proportion" and group.trials is not None:
                 weights = weights * group.trials
-            yield Mixture(self.state.predictive, group, real(weights / weights.sum()), levels)
+            yield Mixture(self.fitted, group, real(weights / weights.sum()), levels)
 
     def over(self, mixture: Mixture) -> Average:
         if self.request.which == "location":
@@ -93,7 +99,7 @@ class Averaging:
     def _location(self, mixture: Mixture) -> Average:
         """The mean of the rows' locations, up to a constant."""
         cause = self.request.cause
-        unit = [*self.state.parts.values()][cause].fit.predictors["location"].unit
+        unit = [*self.fitted.parts.values()][cause].predictors["location"].unit
         found = mixture.of(lambda c, _: unit * causes_of(c)[cause].location[0], self.request.points)
         errors = found.errors(mixture.fit)
         limits = found.values + real([[-self.critical], [self.critical]]) * errors
@@ -103,7 +109,7 @@ class Averaging:
         self.cautions[message] = None
 
     def _note_extrapolation(self, mixture: Mixture, found: Average) -> None:
-        conditional, request, open_ends = mixture.conditional, self.request, self.state.open_ends
+        conditional, request, open_ends = mixture.conditional, self.request, self.fitted.open_ends
         values = found.estimate.values
         if request.which == "mean" and values.isinf().any():
             self._caution("The mean is infinite, for the fitted tail is too heavy. Use the median.")
@@ -143,25 +149,25 @@ class Averaging:
 
     def warn(self, *changed: str) -> None:
         """``changed`` are the columns that were set."""
-        if any(part.fit.separated.any() for part in self.state.parts.values()):
+        if any(part.separated.any() for part in self.fitted.parts.values()):
             self._caution(
                 "An effect in this fit is infinite, and these limits take it as known. They are "
                 "too narrow for an average over rows that it applies to."
             )
-        if networks := self.state.networks:
-            adam = self.state.fit.method == "adam"
+        if networks := self.fitted.networks:
+            adam = self.fitted.method == "adam"
             self._caution(
                 f"These limits take the network of {listing(networks)} as given, so they are too "
                 "narrow. For limits that allow for a neural term's shape, "
                 + ("fit nb or nb2 by the default method." if adam else "use nb or nb2.")
             )
-        if inputs := [name for name in changed if name in only_in_networks(self.state.encoder)]:
+        if inputs := [name for name in changed if name in only_in_networks(self.fitted.encoder)]:
             self._caution(
                 f"Only a network reads {listing(inputs)}. Early stopping shrinks its effect, so "
                 "the estimate may be far off, and the limits and any p-value cannot be trusted. "
                 f"Put a term such as nb({inputs[0]}), or a factor's main effect, beside it."
             )
-        for message in (*self.state.limit_cautions, *self.cautions):
+        for message in (*self.fitted.limit_cautions, *self.cautions):
             warn(message, DataWarning)
 
     def table(
@@ -205,7 +211,7 @@ def population_for(
     if asked.request.which != "location":  # whose contrast may be the same in every row
         population.require_subjects()
     if newdata is not None:
-        warn_of_distant_rows(asked.state.fit, population.rows(settings[0]))
+        warn_of_distant_rows(asked.fitted, population.rows(settings[0]))
     return population
 
 

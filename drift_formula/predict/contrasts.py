@@ -13,10 +13,10 @@ from drift_formula.data.columns import level_name
 from drift_formula.engine.design.layout import full_label
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.views import ColumnView
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import two_sided
-from drift_formula.inference.fitted_model import FittedModel
-from drift_formula.inference.views import ColumnView
 from drift_formula.predict.averages import Averaging, limit_columns, population_for
 from drift_formula.predict.lattice import causes_of
 from drift_formula.predict.mixture import Average
@@ -55,7 +55,7 @@ def _irregular(average: Average) -> Tensor:
 
 def _ratio_sign(asked: Averaging) -> int:
     """What turns a shift of the location into the log of the model's first kind of ratio."""
-    family, encoder = asked.state.fit.family, asked.state.encoder
+    family, encoder = asked.fitted.family, asked.fitted.encoder
     first = next(iter(family.ratios(encoder).values()), None)
     if first is None or (first.latent and family.intercepts(encoder)["scale"]):
         raise ValueError("A shift of this model's location is no ratio. Use the difference.")
@@ -81,7 +81,7 @@ def _require_estimated(fitted: FittedModel, variable: str) -> None:
         for term in terms.terms
         if variable in encoder.reads(*term.inputs)
     ]
-    for fit in (each.fit for each in fitted.parts.values() if each.fit):
+    for fit in fitted.parts.values():
         placed = fit.by_label()
         for label in labels:
             if label not in placed or any(fit.active[p.span].any() for p in placed[label]):
@@ -97,7 +97,7 @@ def _require_common_shift(
     asked: Averaging, population: Population, settings: list[Setting]
 ) -> None:
     """A shift that is the same in all rows of a group does not depend on how they are counted."""
-    fit, cause = asked.state.predictive, asked.request.cause
+    fit, cause = asked.fitted, asked.request.cause
     first, *others = (
         causes_of(fit.conditional(population.rows(each), quiet=True))[cause].location.flatten()
         for each in settings
@@ -120,7 +120,7 @@ def _between(asked: Averaging, a: Average, b: Average, ratio: bool, per: float =
         )
     change: Linearised = b.estimate.log() - a.estimate.log() if ratio else b.estimate - a.estimate
     change = change / per
-    values, errors = change.values, change.errors(asked.state.predictive)
+    values, errors = change.values, change.errors(asked.fitted)
     limits = values + real([[-asked.critical], [asked.critical]]) * errors
     jumps = _irregular(a) | _irregular(b)
     ends = [each.limits.log() if ratio else each.limits for each in (a, b)]
@@ -158,7 +158,7 @@ def _slope_step(asked: Averaging, population: Population, view: ColumnView) -> f
 
     def slopes(step: float) -> Tensor:
         down, up = (population.rows(setting) for setting in _nudged(population, view, step))
-        fit, moves = asked.state.predictive, list[Tensor]()
+        fit, moves = asked.fitted, list[Tensor]()
         for before, after in zip(
             *(causes_of(fit.conditional(r, quiet=True)) for r in (down, up)), strict=True
         ):
@@ -207,7 +207,7 @@ def contrast(
         assert view is not None
         if variable in fitted.encoder.trial_columns:
             raise DataError(f"{variable} counts trials, so it has no slope. Give values=(a, b).")
-        jumps = asked.state.fit.family.support.discrete or asked.state.fit.family.support.steps
+        jumps = asked.fitted.family.support.discrete or asked.fitted.family.support.steps
         if asked.of_quantiles and jumps:
             raise ValueError(
                 "The quantiles of a count or of a step curve move in jumps, so they have no slope. "

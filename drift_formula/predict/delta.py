@@ -8,11 +8,11 @@ from torch import Tensor
 from drift_formula.data import Dataset
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.fitting.fit import Predictive
+from drift_formula.fitted.model import FittedModel
 
 
 def row_errors(
-    fit: Predictive,
+    fit: FittedModel,
     rows: Dataset,
     copies: int,
     function: Callable[[PredictiveDistribution], Tensor],
@@ -33,7 +33,7 @@ def row_errors(
 
 
 def total_gradient(
-    fit: Predictive, rows: Dataset, function: Callable[[PredictiveDistribution], Iterable[Tensor]]
+    fit: FittedModel, rows: Dataset, function: Callable[[PredictiveDistribution], Iterable[Tensor]]
 ) -> tuple[Tensor, Tensor]:
     """The sums over rows that the function gives, and a gradient in a row for each.
 
@@ -51,7 +51,7 @@ def total_gradient(
     return torch.stack(values), torch.stack(gradients)
 
 
-def covariance(fit: Predictive, gradients: Tensor) -> Tensor:
+def covariance(fit: FittedModel, gradients: Tensor) -> Tensor:
     """Of the quantities that have these rows of `total_gradient`."""
     slopes, noise = gradients.tensor_split([len(fit.covariance)], 1)
     return slopes @ fit.covariance @ slopes.T + noise @ noise.T

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from drift_formula.data import Encoder
 from drift_formula.data.rounding import snap_to, to_whole
-from drift_formula.engine.device import on_cpu, real
+from drift_formula.engine.device import real, torch_defaults
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.limits import check_predictions
@@ -129,7 +129,6 @@ def warn_of_late_times(conditional: PredictiveDistribution, times: Tensor, name:
         )
 
 
-@on_cpu
 @dataclass(frozen=True, eq=False, repr=False)
 class Distribution:
     """A distribution for each row, as ``results.distribution`` returns it.
@@ -162,11 +161,13 @@ class Distribution:
         )
 
     @property
+    @torch_defaults
     def discrete(self) -> bool:
         """Whether the response is a count or a level."""
         return self._conditional.support.discrete
 
     @property
+    @torch_defaults
     def levels(self) -> np.ndarray | None:
         """Each ordinal level's number: its own if all are rising numbers, else its position."""
         return None if self._levels is None else self._levels.copy()
@@ -204,52 +205,63 @@ class Distribution:
             else np.interp(found, np.arange(len(self._levels)), self._levels)
         )
 
+    @torch_defaults
     def logcdf(self, y: ArrayLike) -> np.ndarray:
         """log P(Y <= y)."""
         return self._map("logcdf", self._positions(y))
 
+    @torch_defaults
     def logsf(self, y: ArrayLike) -> np.ndarray:
         """log P(Y > y)."""
         return self._map("logsf", self._positions(y))
 
+    @torch_defaults
     def logpdf(self, y: ArrayLike) -> np.ndarray:
         """The log density, or the log probability of a discrete value or of a bound."""
         return self._map("logpdf", self._positions(y))
 
+    @torch_defaults
     def cdf(self, y: ArrayLike) -> np.ndarray:
         """P(Y <= y)."""
         return np.exp(self.logcdf(y))
 
+    @torch_defaults
     def sf(self, y: ArrayLike) -> np.ndarray:
         """P(Y > y)."""
         return np.exp(self.logsf(y))
 
+    @torch_defaults
     def pdf(self, y: ArrayLike) -> np.ndarray:
         """The density, or the probability of a discrete value or of a bound."""
         return np.exp(self.logpdf(y))
 
     logpmf, pmf = logpdf, pdf
 
+    @torch_defaults
     def ppf(self, q: ArrayLike) -> np.ndarray:
         """The smallest y with P(Y <= y) >= q."""
         return self._quantile(self._conditional.link.ppf(torch.tensor(np.asarray(q, dtype=float))))
 
+    @torch_defaults
     def isf(self, q: ArrayLike) -> np.ndarray:
         """The smallest y with P(Y > y) <= q."""
         return self._quantile(self._conditional.link.isf(torch.tensor(np.asarray(q, dtype=float))))
 
+    @torch_defaults
     def median(self) -> np.ndarray:
         """The quantile of order one half. It warns where that lies past follow-up."""
         medians = self.ppf(0.5)
         warn_of_follow_up(self._conditional, self._open_ends, "median", medians[self._kept, None])
         return medians
 
+    @torch_defaults
     def interval(self, confidence: float) -> tuple[np.ndarray, np.ndarray]:
         """The central interval that holds this much of each distribution."""
         if not 0 <= confidence <= 1:
             raise ValueError(f"confidence must lie between 0 and 1, not {confidence!r}.")
         return self.ppf((1 - confidence) / 2), self.isf((1 - confidence) / 2)
 
+    @torch_defaults
     def support(self) -> tuple[np.ndarray, np.ndarray]:
         """The least and the greatest possible value."""
         return self.interval(1.0)
@@ -262,6 +274,7 @@ class Distribution:
             found[rows] = expectation(conditional.take(rows), levels, order, real(about[rows]))
         return found
 
+    @torch_defaults
     def mean(self) -> np.ndarray:
         """The mean. It warns where it rests on an extrapolated tail."""
 
@@ -273,6 +286,7 @@ class Distribution:
         warn_of_tail(self._conditional, self._open_ends, means[self._kept])
         return means
 
+    @torch_defaults
     def var(self) -> np.ndarray:
         """The variance."""
         mean = self.mean()
@@ -280,10 +294,12 @@ class Distribution:
         variances[self._kept] = self._moments(self._conditional, 2, about)
         return np.where(np.isinf(mean), np.inf, variances)
 
+    @torch_defaults
     def std(self) -> np.ndarray:
         """The standard deviation."""
         return np.sqrt(self.var())
 
+    @torch_defaults
     def rvs(
         self, size: int | tuple[int, ...] | None = None, random_state: Any = None
     ) -> np.ndarray:

@@ -14,10 +14,9 @@ from drift_formula.data.columns import level_name, to_numbers, typed_days
 from drift_formula.data.subjects import has_split_follow_up, subject_codes
 from drift_formula.data.table import has_column, raw_column, single_values
 from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.views import ColumnView, describe_column
 from drift_formula.formula.spelling import listing, quoted, suggest
-from drift_formula.inference.fitted_model import FittedModel
-from drift_formula.inference.state import cluster_columns
-from drift_formula.inference.views import ColumnView, describe_column
 
 MOST_AVERAGES = 2_000  # of settings times groups, each of which takes a pass of its own
 
@@ -41,7 +40,7 @@ def column_view(fitted: FittedModel, name: object) -> ColumnView | None:
         )
     if encoder.schema[str(name)].kind == "array":
         raise DataError(f"{name!r} holds an array in each row, so it has no values to set or plot.")
-    views = [c for view in fitted.views.values() for c in view.columns if c.name == name]
+    views = [c for view in fitted.views().values() for c in view.columns if c.name == name]
     grouping = name in encoder.reads(*(x for spec in encoder.special for x in spec.grouping))
     if not views and fitted.training is not None:
         views = [describe_column(fitted.sample, str(name), grouping)[0]]
@@ -150,7 +149,9 @@ class Population:
             given = frame = fitted.sample.frame
             kept, weights = fitted.sample.rows.kept, fitted.sample.rows.weights
             # Estimated effects are shrunk, so that an average given them is not that of the groups.
-            integrated = [x for x in random if fitted.mixed and not {*names} >= {*encoder.reads(x)}]
+            integrated = [
+                x for x in random if fitted.groups and not {*names} >= {*encoder.reads(x)}
+            ]
         else:
             given = as_frame(newdata)
             absent = _absent_groups(encoder, given, setting)
@@ -186,7 +187,7 @@ class Population:
         groups = keys.iloc[np.unique(codes, return_index=True)[1]].reset_index(drop=True)
         kept, weights, split = kept[known], weights[known], False
         if newdata is None:
-            columns = (*cluster_columns(fitted.options.get("groups")), *encoder.reads(*random))
+            columns = (*fitted.cluster_columns, *encoder.reads(*random))
             if (subjects := subject_codes(fitted.sample, columns)) is None:
                 split = has_split_follow_up(fitted.sample.rows.outcomes)
             else:

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder
-from drift_formula.engine.device import on_cpu, real
+from drift_formula.engine.device import real, torch_defaults
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.distribution import Given
-from drift_formula.fitting.fit import Fit, Predictive
+from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.models import parameters_of
 from drift_formula.inference.coefficients import critical_value, origin
 from drift_formula.limits import check_predictions
@@ -35,14 +35,14 @@ from drift_formula.predict.step_quantiles import band_crossings
 _CELLS = 600_000  # pairs of a row and a point, times the numbers that each holds, in one step
 
 
-def _uncentring(fit: Fit, part: str) -> tuple[float, Tensor]:
+def _uncentring(fit: FittedModel, part: str) -> tuple[float, Tensor]:
     """A learnt flow holds the location's centring. The scale keeps its reference point."""
     if part == "location" and fit.family.holds_intercept:
         return origin(fit, part)
     return fit.family.origin(part), torch.zeros_like(fit.theta)
 
 
-def _predictor(fit: Fit, part: str) -> Quantity:
+def _predictor(fit: FittedModel, part: str) -> Quantity:
     constant, slopes = _uncentring(fit, part)
     shift, unit = constant + float(slopes @ fit.theta), fit.predictors[part].unit
 
@@ -59,7 +59,6 @@ def _predictor(fit: Fit, part: str) -> Quantity:
     return Quantity("", lambda c, at: restore(c, link(c, at), at), link, restore)
 
 
-@on_cpu
 @dataclass(frozen=True, eq=False, repr=False)
 class Prediction:
     """Predictions with confidence limits, as ``results.get_prediction`` returns them.
@@ -73,7 +72,7 @@ class Prediction:
     0    0 NaN       5.0   3.61   6.39
     """
 
-    _fit: Predictive
+    _fit: FittedModel
     _encoder: Encoder
     _rows: Dataset
     _request: Request
@@ -88,7 +87,7 @@ class Prediction:
         which = self._request.which
         if which == "mean":
             return mean_of(level_numbers(self._encoder))
-        if which in self._encoder.parts and isinstance(self._fit, Fit):
+        if which in self._encoder.parts:
             return _predictor(self._fit, which)
         return self._request.quantity
 
@@ -119,6 +118,7 @@ class Prediction:
         return as_levels(self._encoder, values)
 
     @property
+    @torch_defaults
     def predicted(self) -> pd.Series | pd.DataFrame:
         """The estimates, as ``predict`` returns them."""
         values, request, index = self._rows.spread(self._estimates), self._request, self._rows.index
@@ -129,6 +129,7 @@ class Prediction:
             return frame.set_axis(request.labels, axis="columns")
         return pd.DataFrame(values, index, request.labels)
 
+    @torch_defaults
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """The predictions with pointwise confidence intervals, which are not for a new response.
 
@@ -181,7 +182,8 @@ class Prediction:
     def _linked(self, chosen: slice, link: Evaluate, points: Tensor) -> tuple[Tensor, Tensor]:
         """A quantity on its link scale and its standard error, each (points, rows)."""
         rows = self._rows.take(chosen)
-        if self._request.which == "location" and isinstance(fit := self._fit, Fit):
+        if self._request.which == "location":
+            fit = self._fit
             shift = _uncentring(fit, "location")[1] / fit.predictors["location"].unit
             errors = row_errors(fit, rows, 1, lambda c: c.location[0], shift)[1]
             return real(self._estimates[chosen]).T, errors * abs(fit.predictors["location"].unit)

@@ -17,8 +17,8 @@ from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import Family
+from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.spelling import listing, suggest
-from drift_formula.inference.state import State
 from drift_formula.predict.distribution import expectation
 
 Evaluate = Callable[[PredictiveDistribution, Tensor], Tensor]
@@ -186,9 +186,9 @@ class Request:
         return incidence_of(self.cause) if self.which == "incidence" else QUANTITIES[self.which]
 
     @classmethod
-    def of(cls, state: State, which: str | None, at: Any, cause: Any = None) -> "Request":
-        encoder, outcome = state.encoder, state.encoder.model.outcome
-        family, offered = state.fit.family, ("mean", *QUANTITIES, *encoder.parts)
+    def of(cls, fitted: FittedModel, which: str | None, at: Any, cause: Any = None) -> "Request":
+        encoder, outcome = fitted.encoder, fitted.encoder.model.outcome
+        family, offered = fitted.family, ("mean", *QUANTITIES, *encoder.parts)
         largest = getattr(family.support, "largest", 0.0)
         if which is None:
             usual = {

@@ -21,8 +21,8 @@ from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.distribution import Hazards
 from drift_formula.families.new_groups import Integrated
 from drift_formula.families.transformation.likelihood import Bounds
-from drift_formula.fitting.fit import Fit
-from drift_formula.fitting.partial_view import about_fit
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.partial_likelihood import about_fit
 from drift_formula.predict.distribution import expectation, level_numbers, row_chunks
 
 
@@ -37,7 +37,7 @@ def log_likelihoods(conditional: PredictiveDistribution, rows: Dataset) -> np.nd
 class _Rows:
     """Some rows' distributions and responses. ``chance`` is a uniform value for each."""
 
-    fit: Fit
+    fit: FittedModel
     encoder: Encoder
     conditional: PredictiveDistribution
     response: Response
@@ -135,7 +135,7 @@ def has_row_residuals(encoder: Encoder) -> bool:
     return family_of(encoder.model).predicts("cdf")
 
 
-def compared_residuals(fit: Fit, rows: Dataset, kind: str) -> np.ndarray:
+def compared_residuals(fit: FittedModel, rows: Dataset, kind: str) -> np.ndarray:
     """Observed less expected events, among the training rows that each row was compared with."""
     if kind not in ("martingale", "score"):
         raise ValueError(
@@ -147,7 +147,9 @@ def compared_residuals(fit: Fit, rows: Dataset, kind: str) -> np.ndarray:
     return (gradient / fit.predictors["location"].unit).numpy()
 
 
-def residuals(fit: Fit, encoder: Encoder, rows: Dataset, kind: str, seed: int) -> np.ndarray:
+def residuals(
+    fit: FittedModel, encoder: Encoder, rows: Dataset, kind: str, seed: int
+) -> np.ndarray:
     conditional, values = fit.conditional(rows), np.empty(len(rows))
     # The stream is not that of a plain default_rng(seed), which may have simulated these very rows.
     chance = real(np.random.default_rng([seed, 1]).uniform(1e-300, 1, len(rows)))

@@ -1,5 +1,6 @@
 """Paths simulated from a model with lags, each step drawn given the path so far."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,15 @@ from drift_formula.data import Encoder, Sample
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataWarning, FormulaError, warn
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.fitting.fit import Fit
-from drift_formula.fitting.group_effects import new_group_draws
-from drift_formula.fitting.mixed import groupings_of
+from drift_formula.fitted.group_effects import groupings_of, new_group_draws
+from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.expressions import bare_name
 from drift_formula.limits import MAX_SIMULATED
 from drift_formula.predict.distribution import level_numbers
 
 
 def simulate(
-    fit: Fit,
+    fit: FittedModel,
     encoder: Encoder,
     sample: Sample | None,
     steps: int,
@@ -44,7 +44,7 @@ def simulate(
     own = [spec for spec in encoder.special if spec.lags and spec.label not in future.variables]
     recent = {s.arguments[0]: np.tile(tail.values[s.arguments[0]][::-1], (paths, 1)) for s in own}
     random, levels = np.random.default_rng(seed), level_numbers(encoder)
-    simulated, fit = np.empty((steps, paths)), fit.at_mean_group()
+    simulated, fit = np.empty((steps, paths)), replace(fit, new_groups_at_mean=True)
     for step in range(steps):
         rows = future.take(np.full(paths, step))
         rows.variables.update({s.label: recent[s.arguments[0]][:, : s.lags] for s in own})

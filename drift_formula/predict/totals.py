@@ -12,7 +12,7 @@ from torch import Tensor
 from drift_formula.data import Dataset
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.distribution import Derived
-from drift_formula.fitting.fit import Predictive
+from drift_formula.fitted.model import FittedModel
 from drift_formula.limits import check_predictions
 from drift_formula.predict.delta import covariance, total_gradient
 from drift_formula.predict.distribution import integral_points
@@ -51,7 +51,7 @@ class Linearised:
     def exp(self) -> "Linearised":
         return self.mapped(self.values.exp(), self.values.exp())
 
-    def errors(self, fit: Predictive) -> Tensor:
+    def errors(self, fit: FittedModel) -> Tensor:
         blocks = self.gradients.split(math.isqrt(_CELLS))
         variances = torch.cat([covariance(fit, block).diagonal().clone() for block in blocks])
         return variances.clamp(min=0).sqrt()
@@ -94,7 +94,7 @@ class Totals:
     Integrals are taken as those of ``twin`` were, so that the errors of the two cancel in a slope.
     """
 
-    fit: Predictive
+    fit: FittedModel
     rows: Dataset
     shares: Tensor
     twin: "Totals | None" = field(default=None, kw_only=True)

@@ -1,16 +1,15 @@
 """The results that users hold. Every method hands its work to a layer below."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from drift_formula.engine.device import on_cpu
-from drift_formula.inference.fitted_model import only_columns
+from drift_formula.fitted.base import only_columns
+from drift_formula.inference.coefficients import chosen_log_ratios
 from drift_formula.results.averaging import Averages
-from drift_formula.results.base import description_of
+from drift_formula.results.base import description_of, results_method
 from drift_formula.results.estimates import Estimates
 from drift_formula.results.predictions import Predictions
-from drift_formula.results.publishing import Publishing
 from drift_formula.results.term_shares import TermShares
 from drift_formula.storage import write
 
@@ -18,14 +17,14 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from drift_formula.evaluation.comparison import Comparison
+    from drift_formula.evaluation.validated import Validation
 
 __all__ = ["DriftResults"]
 
 Terms = str | Sequence[str] | None
 
 
-@on_cpu
-class DriftResults(Publishing, Estimates, Predictions, Averages, TermShares):
+class DriftResults(Estimates, Predictions, Averages, TermShares):
     """A fitted model, as ``drift(...).fit()`` returns it. It cannot be changed.
 
     Every ``newdata`` defaults to the training rows. What comes back is on its index, with NaN for
@@ -47,6 +46,7 @@ class DriftResults(Publishing, Estimates, Predictions, Averages, TermShares):
     def _repr_html_(self) -> str:
         return self.summary().as_html()
 
+    @results_method
     def plot_effects(
         self,
         terms: Terms = None,
@@ -64,8 +64,9 @@ class DriftResults(Publishing, Estimates, Predictions, Averages, TermShares):
         """
         from drift_formula import plots
 
-        return plots.plot_effects(self._fitted, terms, ax, alpha, simultaneous, ratio)
+        return plots.plot_effects(self, terms, ax, alpha, simultaneous, ratio)
 
+    @results_method
     def plot_distribution(
         self,
         newdata: Any = None,
@@ -97,8 +98,9 @@ class DriftResults(Publishing, Estimates, Predictions, Averages, TermShares):
         """
         from drift_formula import plots
 
-        return plots.plot_distribution(self._fitted, newdata, which, along, at, alpha, ax, cause)
+        return plots.plot_distribution(self, newdata, which, along, at, alpha, ax, cause)
 
+    @results_method
     def plot_diagnostics(
         self, newdata: Any = None, terms: Terms = None, ax: Any = None, *, seed: int = 0
     ) -> "Figure":
@@ -108,20 +110,23 @@ class DriftResults(Publishing, Estimates, Predictions, Averages, TermShares):
         """
         from drift_formula import plots
 
-        return plots.plot_diagnostics(self._fitted, newdata, terms, ax, seed)
+        return plots.plot_diagnostics(self, newdata, terms, ax, seed)
 
+    @results_method
     def plot_history(self, ax: Any = None) -> "Figure":
         """The losses in `history`, with the epoch whose weights were kept."""
         from drift_formula import plots
 
         return plots.plot_history(self.history, ax)
 
+    @results_method
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page with the summary, effects and diagnostics."""
         from drift_formula.tables.report import write_report
 
-        write_report(self._fitted, path)
+        write_report(self, path)
 
+    @results_method
     def compare(
         self,
         *baselines: str,
@@ -151,8 +156,76 @@ class DriftResults(Publishing, Estimates, Predictions, Averages, TermShares):
         """
         from drift_formula.evaluation.comparison import compare
 
-        return compare(self._fitted, baselines, test, cv, n_jobs, progress, seed, uncertainty, at)
+        return compare(self, baselines, test, cv, n_jobs, progress, seed, uncertainty, at)
 
+    @results_method
+    def validate(
+        self,
+        newdata: Any = None,
+        at: Any = None,
+        *,
+        cause: Any = None,
+        alpha: float = 0.05,
+        cv: Any = None,
+        uncertainty: bool = False,
+        seed: int = 0,
+        n_jobs: int | None = None,
+        progress: bool | None = None,
+    ) -> "Validation":
+        """Measure discrimination and calibration on rows that the model was not fitted to.
+
+        Parameters
+        ----------
+        newdata : DataFrame, optional
+            Rows with their responses. Without them, the model is refitted on the folds of ``cv``.
+        at : value or list of values, optional
+            ``auc``, ``brier`` and ``observed_expected`` are then of the event that the response is
+            at most this. For survival times it is by default the median follow-up.
+        cause : optional
+            For ``Causes``, the one whose cumulative incidence is validated.
+        alpha : float, default 0.05
+            Of the confidence limits. ``coverage`` is always that of 95% prediction intervals.
+        cv, uncertainty, seed, n_jobs, progress
+            As in `cross_validate`. There are ten folds by default, which keep clusters whole.
+
+        Returns
+        -------
+        Validation
+            With ``table``, ``summary()`` and ``plot()``.
+        """
+        from drift_formula.evaluation.validated import validate
+
+        options = cv, uncertainty, seed, n_jobs, progress
+        return validate(self, newdata, at, cause, alpha, *options)
+
+    @results_method
+    def plot_ratios(
+        self,
+        kind: str | None = None,
+        terms: str | Sequence[str] | None = None,
+        *,
+        labels: Mapping[str, str] | None = None,
+        levels: Mapping[str, Mapping[Any, str]] | None = None,
+        alpha: float = 0.05,
+        ax: Any = None,
+    ) -> "Figure":
+        """A forest plot of `ratios`, with each factor's reference level and the numbers beside it.
+
+        Parameters
+        ----------
+        kind : str, optional
+            As in `ratios`.
+        terms : str or list of str, optional
+            The terms to show, in this order. By default all linear terms and factors.
+        labels, levels : dict, optional
+            As in `table`: ``{"sex": "Sex"}`` and ``{"sex": {1: "Male", 2: "Female"}}``.
+        """
+        from drift_formula.tables.ratio_rows import plot_ratios
+
+        ratio, logs = chosen_log_ratios(self.fitted_model, kind, alpha)
+        return plot_ratios(self.fitted_model, ratio, logs, terms, labels, levels, alpha, ax)
+
+    @results_method
     def save(self, path: str | os.PathLike[str], data: bool = False) -> None:
         """Write one file for `load`. It holds the training rows only if ``data`` is True.
 
@@ -161,12 +234,11 @@ class DriftResults(Publishing, Estimates, Predictions, Averages, TermShares):
         error, and changes their standard errors. The file is not anonymous: the page on saved
         models lists what it reveals.
         """
-        write(path, description_of(self, self.llf, data))
+        write(path, description_of(self.fitted_model, self.llf, data))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds no column that ``save(data=True)`` would leave out."""
-        from drift_formula.results.by_cause import results_of
-
-        sample = self._training and only_columns(self._training, *self._state.design_columns)
-        model = self.model and type(self.model)(sample or self._encoder)
-        return results_of, (model, self._state, sample, self._llf)
+        fitted = self.fitted_model
+        sample = fitted.training and only_columns(fitted.training, *fitted.design_columns)
+        model = self.model and type(self.model)(sample or fitted.encoder)
+        return DriftResults, (model, fitted.with_training(sample))

@@ -7,7 +7,7 @@ import pandas as pd
 
 from drift_formula.predict import averages, contrasts
 from drift_formula.predict.averages import Averaging
-from drift_formula.results.base import Fitted
+from drift_formula.results.base import ResultsBase, results_method
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 Columns = str | Sequence[str] | None
 
 
-class Averages(Fitted):
+class Averages(ResultsBase):
+    @results_method
     def average(
         self,
         which: str | None = None,
@@ -59,9 +60,10 @@ class Averages(Fitted):
            x  at  estimate    se  lower  upper
         0  1   5       0.5  0.28   0.08   0.92
         """
-        asked = Averaging.of(self._state, which, at, cause, alpha)
-        return averages.average(asked, self._fitted, set, by, newdata)
+        asked = Averaging.of(self.fitted_model, which, at, cause, alpha)
+        return averages.average(asked, self.fitted_model, set, by, newdata)
 
+    @results_method
     def contrast(
         self,
         variable: str,
@@ -105,9 +107,10 @@ class Averages(Fitted):
           contrast   at  estimate   se  lower  upper  pvalue
         0    b - a  0.9       5.0  1.0   3.04   6.96     0.0
         """
-        asked = Averaging.of(self._state, which, at, cause, alpha, pairs=True)
-        return contrasts.contrast(asked, self._fitted, variable, values, kind, by, newdata)
+        asked = Averaging.of(self.fitted_model, which, at, cause, alpha, pairs=True)
+        return contrasts.contrast(asked, self.fitted_model, variable, values, kind, by, newdata)
 
+    @results_method
     def plot_average(
         self,
         which: str | None = None,
@@ -135,4 +138,4 @@ class Averages(Fitted):
         from drift_formula.plots.adjusted import plot_average
 
         asked = which, at, set, by, along, newdata, cause, alpha
-        return plot_average(self._state, self._fitted, *asked, ax)
+        return plot_average(self.fitted_model, *asked, ax)

@@ -1,81 +1,74 @@
-"""What every group of the results' methods stands on."""
+"""The base class of the results' mixins, and the decorator of their public methods."""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar, cast
 
-from drift_formula.data import Dataset, Encoder, Sample, require_rows
-from drift_formula.fitting.fit import Fit
-from drift_formula.inference.contributions import describe_contributions
-from drift_formula.inference.fitted_model import FittedModel
-from drift_formula.inference.state import State
-from drift_formula.inference.views import TermView
+from drift_formula.data import Dataset, Encoder
+from drift_formula.engine.device import torch_defaults
+from drift_formula.exceptions import DataError, MissingRowsError
+from drift_formula.fitted.model import FittedModel
 from drift_formula.results.disclosure import without_quantiles, without_rows
 from drift_formula.results.saved_results import describe
 from drift_formula.storage.pickling import CopiedWhole
 
+Method = TypeVar("Method", bound=Callable[..., Any])
 
-class Fitted(CopiedWhole):
-    """``_llf`` is given for results that were loaded, which may have no rows to compute it from."""
+
+class ResultsBase(CopiedWhole):
+    """An immutable holder of the ``model`` that was fitted and of its ``fitted_model``."""
 
     model: Any
-    _state: State
-    _training: Sample | None
-    _llf: float | None
+    fitted_model: FittedModel
 
-    def __init__(
-        self, model: Any, state: State, training: Sample | None = None, llf: float | None = None
-    ) -> None:
-        vars(self).update(model=model, _state=state, _training=training, _llf=llf)
+    def __init__(self, model: Any, fitted_model: FittedModel) -> None:
+        vars(self).update(model=model, fitted_model=fitted_model)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError("Results cannot be changed. Fit the model again.")
 
     @property
-    def _fit(self) -> Fit:
-        return self._state.fit
-
-    @property
     def _encoder(self) -> Encoder:
-        return self._state.encoder
-
-    @property
-    def _sample(self) -> Sample:
-        return require_rows(self._training)
-
-    @cached_property
-    def _described(self) -> State:
-        """The state with its terms' contributions, unless an old file has no rows to give them."""
-        state = self._state
-        if state.contributions is not None or self._training is None:
-            return state
-        found = describe_contributions(state.fit, state.encoder, self._training.rows)
-        return replace(state, contributions=found)
-
-    @property
-    def _views(self) -> dict[str, TermView]:
-        return self._state.views
-
-    @property
-    def _fitted(self) -> FittedModel:
-        encoder, options = self._encoder, dict(self._state.options)
-        scales = {part: self._fit.family.effect_scale(encoder, part) for part in encoder.parts}
-        return FittedModel(self, encoder, self._training, options, self._views, scales, self._fit)
+        return self.fitted_model.encoder
 
     def _rows(self, newdata: Any, response: bool = False) -> Dataset:
-        return self._sample.rows if newdata is None else self._encoder.encode(newdata, response)
+        if newdata is None:
+            return self.fitted_model.sample.rows
+        return self._encoder.encode(newdata, response)
 
 
-def state_of(results: object) -> State:
-    if not isinstance(results, Fitted):
+def results_method(method: Method) -> Method:
+    """Apply `torch_defaults`, and say what to do if the method needs rows that lie on Dask."""
+    takes_rows = "newdata" in inspect.signature(method).parameters
+    remedy = "Pass such rows as newdata" if takes_rows else "Fit such rows to use it"
+
+    @wraps(method)
+    def explained(self: ResultsBase, *arguments: Any, **options: Any) -> Any:
+        try:
+            return method(self, *arguments, **options)
+        except MissingRowsError:
+            if self.fitted_model.partitions is None:
+                raise
+            raise DataError(
+                f"{method.__name__}() needs the training rows in memory here, and those of a Dask "
+                f"frame stay on the workers. data.sample(frac=0.01).compute() gives some. {remedy}."
+            ) from None
+
+    return cast(Method, torch_defaults(explained))
+
+
+def fitted_model_of(results: object) -> FittedModel:
+    """Return the fitted model of an argument that a user gave, which must be results of drift."""
+    if not isinstance(results, ResultsBase):
         raise TypeError(f"Expected the results of drift, not {type(results).__name__}.")
-    return results._state
+    return results.fitted_model
 
 
-def description_of(results: Fitted, llf: float, data: bool) -> dict[str, Any]:
-    """What ``results.save`` writes."""
+def description_of(fitted: FittedModel, llf: float, data: bool) -> dict[str, Any]:
+    """Return what ``save`` writes."""
     if data:
-        frame = results._sample.read_columns(*results._state.design_columns)
-        return describe(results._described, llf, frame)
-    state = without_rows(results._described, results._training)
-    return without_quantiles(describe(state, llf, None))
+        frame = fitted.sample.read_columns(*fitted.design_columns)
+        return describe(replace(fitted, llf=llf), frame)
+    return without_quantiles(describe(replace(without_rows(fitted), llf=llf), None))

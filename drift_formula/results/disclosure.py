@@ -8,45 +8,44 @@ from typing import Any, cast
 
 import numpy as np
 
-from drift_formula.data import Sample
 from drift_formula.data.row_labels import without_row_labels
 from drift_formula.families.hazards import coarse_baseline
-from drift_formula.fitting import small_groups
+from drift_formula.fitted.lazy import evaluated
+from drift_formula.fitted.model import CompetingRisksModel, FittedModel
+from drift_formula.fitted.views import TermView
 from drift_formula.inference.mask_blocks import in_blocks
-from drift_formula.inference.state import CausesState, State
-from drift_formula.inference.views import TermView
+from drift_formula.results import small_groups
 
 _SCALE_STEP = 1 / 32  # of the range of log sigma, which has a margin of log 2 already
 
 
-def without_rows(state: State, sample: Sample | None) -> State:
-    """The state without what would give back single rows. ``sample`` has them, if it is at hand."""
-    encoder = without_row_labels(state.encoder)
-    if isinstance(state, CausesState):
-        causes = {
-            cause: without_rows(each, sample and sample.of_cause(cause))
-            for cause, each in state.causes.items()
-        }
-        return CausesState.of(encoder, causes, state.covariance, state.counts)
-    fit, cautions = state.fit, state.limit_cautions
-    if fit.groups is not None:
-        fit = replace(fit, groups=small_groups.coarsened(fit, sample.rows if sample else None))
-    if (baseline := getattr(fit.family, "baseline", None)) is not None:
-        coarse = coarse_baseline.coarsened(baseline, fit.covariance)
-        fit = replace(fit, family=replace(cast(Any, fit.family), baseline=coarse))
-        change = coarse_baseline.change_of_errors(baseline, coarse, fit.covariance)
-        if change > small_groups.NOTICEABLE:
-            cautions += (
-                "This model was saved without its rows, so the standard errors of its curves may "
-                f"be off by about {change:.0%}. A file saved with data=True gives them exactly.",
-            )
-    # Each end of the range is the linear predictor of one row.
-    ranges = {part: _widened(*ends) for part, ends in fit.ranges.items()}
+def without_rows(fitted: FittedModel) -> FittedModel:
+    """Return the model without its training rows, or anything that would give back single ones."""
+    encoder = without_row_labels(fitted.encoder)
+    if isinstance(fitted, CompetingRisksModel):
+        causes = {cause: without_rows(each) for cause, each in fitted.causes.items()}
+        return CompetingRisksModel.of(encoder, causes, fitted.covariance, fitted.counts)
+    groups, cautions = fitted.groups, fitted.limit_cautions
+    if groups is not None:
+        groups = small_groups.coarsened(fitted, fitted.training.rows if fitted.training else None)
+    family, change = fitted.family, 0.0
+    if (baseline := getattr(family, "baseline", None)) is not None:
+        coarse = coarse_baseline.coarsened(baseline, fitted.covariance)
+        family = replace(cast(Any, family), baseline=coarse)
+        change = coarse_baseline.change_of_errors(baseline, coarse, fitted.covariance)
+    if change > small_groups.NOTICEABLE:
+        cautions += (
+            "This model was saved without its rows, so the standard errors of its curves may "
+            f"be off by about {change:.0%}. A file saved with data=True gives them exactly.",
+        )
     return replace(
-        state,
-        fit=replace(fit, ranges=ranges),
+        fitted.with_training(None),
         encoder=encoder,
-        views={label: _coarse_view(view) for label, view in state.views.items()},
+        family=family,
+        groups=groups,
+        # Each end of the range is the linear predictor of one row.
+        ranges={part: _widened(*ends) for part, ends in fitted.ranges.items()},
+        views=evaluated({label: _coarse_view(view) for label, view in fitted.views().items()}),
         limit_cautions=cautions,
     )
 

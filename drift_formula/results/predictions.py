@@ -1,5 +1,6 @@
 """The results' methods that describe rows."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,12 +27,13 @@ from drift_formula.predict.landmarks import known_to_exceed, past
 from drift_formula.predict.prediction import Prediction
 from drift_formula.predict.quantities import Request
 from drift_formula.predict.simulation import simulate
-from drift_formula.results.base import Fitted
+from drift_formula.results.base import ResultsBase, results_method
 from drift_formula.results.forecast import Forecast
 from drift_formula.results.lazily import lazily
 
 
-class Predictions(Fitted):
+class Predictions(ResultsBase):
+    @results_method
     def predict(
         self,
         newdata: Any = None,
@@ -100,24 +102,36 @@ class Predictions(Fitted):
             ).predicted
         if at is not None or given is not None or uncertainty:
             raise ValueError("which='terms' takes no at=, given= or uncertainty=.")
-        place = Request.of(self._state, "location", None, cause).cause
-        state, rows = [*self._described.parts.values()][place], self._predicted(newdata, marginal)
-        known = require_rows(state.contributions)
-        state.fit.conditional(rows)  # for its cautions
-        terms = centred_terms(state.fit, state.encoder, known, rows)
-        terms.attrs["constant"] = constants(state.fit, known)
+        place = Request.of(self.fitted_model, "location", None, cause).cause
+        fitted, rows = (
+            [*self.fitted_model.parts.values()][place],
+            self._predicted(newdata, marginal),
+        )
+        known = require_rows(fitted.contributions())
+        fitted.conditional(rows)  # for its cautions
+        terms = centred_terms(fitted, fitted.encoder, known, rows)
+        terms.attrs["constant"] = constants(fitted, known)
         return terms
+
+    def _causes(self) -> dict[str, "Predictions"]:
+        parts = zip(self._encoder.causes, self.fitted_model.parts.values(), strict=True)
+        return {cause: type(self)(self.model, part) for cause, part in parts}
 
     def _or_training(self, newdata: Any) -> Any:
         """Training rows that are in partitions stand in for None."""
-        return newdata
+        return self.fitted_model.partitions if newdata is None else newdata
 
     def _lazily(self, name: str, frame: Any, **options: Any) -> Any:
         """The workers get the estimates, without any training rows."""
-        state = self._described if options.get("which") == "terms" else self._state
-        kind = next(kind for kind in type(self).__mro__ if "_or_training" not in vars(kind))
-        return lazily(getattr(kind(None, state), name), self._encoder, frame, options)
+        fitted = self.fitted_model
+        fitted = (
+            fitted.with_training(None)
+            if options.get("which") == "terms"
+            else fitted.for_prediction()
+        )
+        return lazily(getattr(type(self)(None, fitted), name), self._encoder, frame, options)
 
+    @results_method
     def get_prediction(
         self,
         newdata: Any = None,
@@ -131,13 +145,13 @@ class Predictions(Fitted):
         """As `predict`, with confidence intervals from the result's ``summary_frame(alpha)``."""
         if which == "terms":
             raise ValueError("For a term with its limits, use partial_effect(term, newdata).")
-        if networks := self._state.networks:
+        if networks := self.fitted_model.networks:
             warn(
                 f"These limits take the network of {listing(networks)} as given, so they are too "
                 "narrow. For intervals of a new response, use distribution().interval().",
                 DataWarning,
             )
-        for caution in self._state.limit_cautions * (which not in self._encoder.parts):
+        for caution in self.fitted_model.limit_cautions * (which not in self._encoder.parts):
             warn(caution, DataWarning)
         return self._prediction(newdata, which, at, False, given, cause, marginal)
 
@@ -151,16 +165,16 @@ class Predictions(Fitted):
         cause: Any,
         marginal: bool,
     ) -> Prediction:
-        state, encoder = self._state, self._encoder
-        request, rows = Request.of(state, which, at, cause), self._predicted(newdata, marginal)
+        fitted, encoder = self.fitted_model, self._encoder
+        request, rows = Request.of(fitted, which, at, cause), self._predicted(newdata, marginal)
         check_predictions(len(rows.index), len(request.points))
         parts = encoder.parts
-        which, fit, start = request.which, state.predictive, None
+        which, fit, start = request.which, fitted, None
         if which in parts or (cause is not None and which != "incidence"):
-            own = list(state.parts.values())[request.cause].fit
-            fit = own.at_mean_group() if which in parts else own
+            own = list(fitted.parts.values())[request.cause]
+            fit = replace(own, new_groups_at_mean=True) if which in parts else own
         if given is not None:
-            frame = self._sample.frame if newdata is None else as_frame(newdata)
+            frame = self.fitted_model.sample.frame if newdata is None else as_frame(newdata)
             rows, start = known_to_exceed(encoder, frame, rows, given, which)
         if which not in parts and (uncertainty or which != encoder.model.additive_in):
             fit.warn_of_new_groups(rows, uncertainty)
@@ -172,27 +186,30 @@ class Predictions(Fitted):
             if timed:
                 warn_of_late_times(conditional, start, "given")
             conditional = past(conditional, start, rows)
-        prediction = Prediction(fit, encoder, rows, request, conditional, start)
+        prediction = Prediction(fit.for_prediction(), encoder, rows, request, conditional, start)
         if which == "mean":
-            warn_of_tail(conditional, state.open_ends, prediction.predicted.to_numpy()[rows.kept])
+            warn_of_tail(conditional, fitted.open_ends, prediction.predicted.to_numpy()[rows.kept])
         elif which in ("median", "quantile") and not encoder.response_levels:
             values = pd.DataFrame(prediction.predicted).to_numpy()[rows.kept]
-            warn_of_follow_up(conditional, state.open_ends, which, values)
+            warn_of_follow_up(conditional, fitted.open_ends, which, values)
         return prediction
 
     def _conditional(self, rows: Dataset, uncertainty: bool) -> PredictiveDistribution:
-        self._state.predictive.warn_of_new_groups(rows, uncertainty)
-        return self._state.predictive.conditional(rows, uncertainty)
+        self.fitted_model.warn_of_new_groups(rows, uncertainty)
+        return self.fitted_model.conditional(rows, uncertainty)
 
     def _predicted(self, newdata: Any, marginal: bool = False) -> Dataset:
         if marginal:
-            rows = self._encoder.in_new_groups(self._sample.frame if newdata is None else newdata)
+            rows = self._encoder.in_new_groups(
+                self.fitted_model.sample.frame if newdata is None else newdata
+            )
         else:
             rows = self._rows(newdata)
         if newdata is not None:
-            warn_of_distant_rows(self._state.fit, rows)
+            warn_of_distant_rows(self.fitted_model, rows)
         return rows
 
+    @results_method
     def distribution(
         self, newdata: Any = None, uncertainty: bool = False, *, marginal: bool = False
     ) -> Distribution:
@@ -207,8 +224,11 @@ class Predictions(Fitted):
             )
         rows = self._predicted(newdata, marginal)
         conditional, levels = self._conditional(rows, uncertainty), level_numbers(self._encoder)
-        return Distribution(conditional, rows.kept, len(rows.index), levels, self._state.open_ends)
+        return Distribution(
+            conditional, rows.kept, len(rows.index), levels, self.fitted_model.open_ends
+        )
 
+    @results_method
     def loglikeobs(self, newdata: Any = None, uncertainty: bool = False) -> pd.Series:
         """The log-likelihood of each row's response, unweighted, and NaN for a row left out."""
         if is_partitioned(newdata := self._or_training(newdata)):
@@ -217,9 +237,13 @@ class Predictions(Fitted):
         return pd.Series(rows.spread(values), rows.index, name="loglike")
 
     def _log_likelihoods(self, newdata: Any, uncertainty: bool) -> tuple[Dataset, np.ndarray]:
+        if self._encoder.by_cause:
+            each = [r._log_likelihoods(newdata, uncertainty) for r in self._causes().values()]
+            return each[0][0], np.sum([values for _, values in each], axis=0)
         rows = self._rows(newdata, response=True)
         return rows, residuals.log_likelihoods(self._conditional(rows, uncertainty), rows)
 
+    @results_method
     def log_score(self, newdata: Any = None, uncertainty: bool = False) -> float:
         """The mean of `loglikeobs`, weighted if the rows have the weights column."""
         rows, values = self._log_likelihoods(newdata, uncertainty)
@@ -229,6 +253,7 @@ class Predictions(Fitted):
             )
         return float(np.average(values, weights=rows.weights))
 
+    @results_method
     def residuals(self, kind: str = "quantile", newdata: Any = None, *, seed: int = 0) -> Any:
         """Residuals of the training rows or of held-out ones, on the caller's index.
 
@@ -255,6 +280,11 @@ class Predictions(Fitted):
         >>> drift("y | x ~ normal", data).fit().residuals("response").round(3).tolist()
         [-1.0, 1.0, -1.0, 1.0]
         """
+        if self._encoder.by_cause:
+            each = {c: r.residuals(kind, newdata, seed=seed) for c, r in self._causes().items()}
+            if kind == "schoenfeld":
+                return pd.concat(each, names=["cause"])
+            return pd.DataFrame(each).rename_axis(columns="cause")
         if kind not in (kinds := [*residuals.KINDS, "schoenfeld"]):
             hint, known = suggest(str(kind), kinds), listing(kinds, 10)
             raise ValueError(f"There are no {kind!r} residuals.{hint} Choose from {known}.")
@@ -267,15 +297,16 @@ class Predictions(Fitted):
             return self._lazily("residuals", newdata, kind=kind, seed=seed)
         rows = self._rows(newdata, response=True)
         if kind == "schoenfeld":
-            return scaled_residuals(self._fit, rows).table
+            return scaled_residuals(self.fitted_model, rows).table
         if by_row:
             drawn = kind == "quantile" and newdata is None
-            fit = self._fit.with_drawn_groups(rows, seed) if drawn else self._fit
+            fit = self.fitted_model.with_drawn_groups(rows, seed) if drawn else self.fitted_model
             values = residuals.residuals(fit, self._encoder, rows, kind, seed)
         else:
-            values = residuals.compared_residuals(self._fit, rows, kind)
+            values = residuals.compared_residuals(self.fitted_model, rows, kind)
         return pd.Series(rows.spread(values), rows.index, name=kind)
 
+    @results_method
     def forecast(
         self,
         steps: int,
@@ -303,5 +334,7 @@ class Predictions(Fitted):
         Forecast
             With ``paths``, ``quantiles()`` and ``plot()``.
         """
-        known = self._fit, self._encoder, self._training
+        if self._encoder.by_cause:
+            raise ValueError("This needs one fit, and Causes has one for each cause.")
+        known = self.fitted_model, self._encoder, self.fitted_model.training
         return Forecast(*simulate(*known, steps, newdata, paths, seed, uncertainty))

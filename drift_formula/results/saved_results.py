@@ -1,38 +1,39 @@
 """How a model file describes a `DriftResults`."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
-from torch import Tensor
+import torch
 
-from drift_formula.data import Encoder
+from drift_formula.data import Encoder, Sample
 from drift_formula.data.saved_data import SECTIONS, Saved
 from drift_formula.engine.mixed.sparse_cholesky import Elimination
 from drift_formula.families.catalogue import family_of
 from drift_formula.families.family import Family
-from drift_formula.fitting.aliasing import Alias
-from drift_formula.fitting.fit import Fit
-from drift_formula.fitting.group_effects import GroupEffects
+from drift_formula.fitted.aliasing import Alias
+from drift_formula.fitted.group_effects import GroupEffects
+from drift_formula.fitted.lazy import Lazy, evaluated
+from drift_formula.fitted.model import CompetingRisksModel, FittedModel
+from drift_formula.fitted.term_statistics import Concurvity, Contribution, TermTest
+from drift_formula.fitted.views import ColumnView, TermView
 from drift_formula.formula.models import ModelSpec
-from drift_formula.inference.concurvity import Concurvity
-from drift_formula.inference.significance import TermTest
-from drift_formula.inference.state import CausesState, Contribution, State
-from drift_formula.inference.views import ColumnView, TermView
+from drift_formula.inference.contributions import describe_contributions
 from drift_formula.storage.forms import (
     KNOWN,
     PLAIN,
     TENSOR,
+    UNSAVED,
     AsParts,
-    Derived,
     Each,
     Fields,
     Form,
     Known,
+    Section,
     plain,
+    require_keys,
     tensors,
 )
-from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.saved_terms import PREDICTOR
 
 
@@ -50,25 +51,25 @@ class OwnFields(Form):
         return self.form(known["model"]).read(stored, known)
 
 
-@dataclass(frozen=True)
-class SavedDrift(Saved):
-    family: Family
-    predictors: dict[str, Predictor]
-    estimates: Fit
-    summary: State
-    llf: float
+class Computed(Form):
+    """A `Lazy` value, which is stored as its result."""
+
+    def __init__(self, form: Form) -> None:
+        self.form = form
+
+    def write(self, value: Lazy[Any], known: Known) -> Any:
+        return None if value() is None else self.form.write(value(), known)
+
+    def read(self, stored: Any, known: Known) -> Lazy[Any]:
+        return evaluated(self.form.read(stored, known))
 
 
 _FACTOR = Fields(Elimination, roots=PLAIN, coupling=AsParts())
 _FACTOR.forms["rest"] = _FACTOR
-_ESTIMATES = Fields(
-    Fit,
-    family=KNOWN,
-    predictors=KNOWN,
+_ESTIMATES = Section(
     coefficients=TENSOR.at("theta"),
-    **tensors("covariance", "precision", "edf", "active", "separated"),
-    **plain("ranges", "testing_df", "method", "steps", "failure"),
-    **plain("draws_new_groups", "runaway", "boundaries"),
+    **tensors("covariance", "precision", "prior_sd", "edf", "active", "separated"),
+    **plain("ranges", "testing_df", "method", "steps", "failure", "runaway", "boundaries"),
     groups=Fields(
         GroupEffects,
         **plain("modes", "slopes", "integration", "nodes", "shortfall", "pull"),
@@ -81,82 +82,67 @@ _COLUMN = Fields(ColumnView, **plain("name", "values", "shares", "continuous", "
 _SEEN = {"label": KNOWN, **plain("part", "kind", "by", "mask"), "columns": Each(_COLUMN)}
 _VIEW = Fields(TermView, **_SEEN, coefficient=Fields(TermView, **_SEEN, coefficient=PLAIN))
 _CONCURVITY = Fields(Concurvity, **plain("worst", "observed", "adjusted", "closest"))
-_SUMMARY = Fields(
-    State,
-    estimates=KNOWN.at("fit"),
+_CONTRIBUTION = Fields(Contribution, **plain("part", "mean", "sd"), concurvity=_CONCURVITY)
+_SUMMARY = Section(
+    tests=Computed(Each(Fields(TermTest, **plain("edf", "statistic", "df", "pvalue")))),
+    views=Computed(Each(_VIEW, name="label")),
+    contributions=Computed(Each(_CONTRIBUTION)),
+    fingerprints=Computed(PLAIN),
+    **plain("counts", "options", "errors", "history", "design_df", "clusters"),
+    **plain("cautions", "limit_cautions"),
+)
+_FITTED = Fields(
+    FittedModel,
     data=KNOWN.at("encoder"),
-    tests=Each(Fields(TermTest, **plain("edf", "statistic", "df", "pvalue"))),
-    views=Each(_VIEW, name="label"),
-    contributions=Each(Fields(Contribution, **plain("part", "mean", "sd"), concurvity=_CONCURVITY)),
-    **plain(
-        "counts",
-        "fingerprints",
-        "options",
-        "errors",
-        "history",
-        "cautions",
-        "design_df",
-        "clusters",
-        "limit_cautions",
-    ),
+    family=OwnFields(),
+    predictors=Each(PREDICTOR, name="part"),
+    estimates=_ESTIMATES,
+    summary=_SUMMARY,
+    llf=PLAIN,
+    **dict.fromkeys(("training", "partitions", "new_groups_at_mean"), UNSAVED),
 )
-_FITTED = {
-    "family": OwnFields(),
-    "predictors": Each(PREDICTOR, name="part"),
-    "estimates": _ESTIMATES,
-    "summary": _SUMMARY,
-}
-DRIFT = Fields(SavedDrift, **SECTIONS, **_FITTED, llf=PLAIN)
+_HEADER = Fields(Saved, **SECTIONS)
 
 
-@dataclass(frozen=True)
-class SavedCause:
-    data: Encoder
-    model: ModelSpec
-    family: Family
-    predictors: dict[str, Predictor]
-    estimates: Fit
-    summary: State
+def _known(encoder: Encoder, outer: Known) -> Known:
+    return {**outer, "model": encoder.model, "formula": encoder.formula, "data": encoder}
 
 
-@dataclass(frozen=True)
-class SavedCauses(Saved):
-    causes: dict[str, SavedCause]
-    covariance: Tensor
-    counts: dict[str, float]
-    llf: float
-
-    @property
-    def summary(self) -> State:
-        states = {cause: saved.summary for cause, saved in self.causes.items()}
-        return CausesState.of(self.data, states, self.covariance, self.counts)
-
-
-_CAUSE = Fields(
-    SavedCause,
-    data=Derived(lambda known: known["data"].of_cause(known["cause"])),
-    model=Derived(lambda known: known["data"].model),
-    **_FITTED,
-)
-CAUSES = Fields(
-    SavedCauses,
-    **SECTIONS,
-    causes=Each(_CAUSE, name="cause"),
-    covariance=TENSOR,
-    **plain("counts", "llf"),
-)
-
-
-def _fitted(state: State) -> tuple[Family, dict[str, Predictor], Fit, State]:
-    return state.fit.family, state.fit.predictors, state.fit, state
-
-
-def describe(state: State, llf: float, rows: pd.DataFrame | None) -> dict[str, Any]:
-    shared = state.encoder.model, state.encoder.formula, state.encoder, rows
-    if not isinstance(state, CausesState):
-        return DRIFT.write(SavedDrift(*shared, *_fitted(state), llf), {})
-    causes = {
-        cause: SavedCause(each.encoder, each.encoder.model, *_fitted(each))
-        for cause, each in state.causes.items()
+def describe(fitted: FittedModel, rows: pd.DataFrame | None) -> dict[str, Any]:
+    """Return the description of a model that has its ``llf``, and of any training ``rows``."""
+    encoder = fitted.encoder
+    header = _HEADER.write(Saved(encoder.model, encoder.formula, encoder, rows), {})
+    if not isinstance(fitted, CompetingRisksModel):
+        return header | _FITTED.write(fitted, _known(encoder, {}))
+    return header | {
+        "causes": {c: _FITTED.write(m, _known(m.encoder, {})) for c, m in fitted.causes.items()},
+        "covariance": fitted.covariance.numpy(),
+        "counts": fitted.counts,
+        "llf": fitted.llf,
     }
-    return CAUSES.write(SavedCauses(*shared, causes, state.covariance, state.counts, llf), {})
+
+
+def restore(description: dict[str, Any], context: dict[str, Any]) -> FittedModel:
+    """Return the model that `describe` described."""
+    known, rest = {"context": context}, dict(description)
+    header = _HEADER.read({key: rest.pop(key) for key in SECTIONS}, known)
+    encoder, sample = header.data, header.sample()
+    if "causes" not in rest:
+        return _restore_one(rest, _known(encoder, known), sample).with_training(sample)
+    require_keys(rest, ["causes", "covariance", "counts", "llf"])
+    causes = {
+        c: _restore_one(each, _known(encoder.of_cause(c), known), sample)
+        for c, each in rest["causes"].items()
+    }
+    joint = torch.from_numpy(rest["covariance"]), rest["counts"], rest["llf"]
+    return CompetingRisksModel.of(encoder, causes, *joint).with_training(sample)
+
+
+def _restore_one(stored: dict[str, Any], known: Known, sample: Sample | None) -> FittedModel:
+    """Contributions that the file lacks are computed from its rows, if it has them."""
+    fitted = _FITTED.read(stored, known)
+    if stored["summary"].get("contributions") is not None:
+        return fitted
+    if sample is None:
+        return replace(fitted, contributions=evaluated(None))
+    return replace(fitted, contributions=Lazy(describe_contributions, fitted, sample.rows))

@@ -6,10 +6,11 @@ import pandas as pd
 
 from drift_formula.data import require_rows
 from drift_formula.inference.contributions import by_importance
-from drift_formula.results.base import Fitted
+from drift_formula.results.base import ResultsBase, results_method
 
 
-class TermShares(Fitted):
+class TermShares(ResultsBase):
+    @results_method
     def importance(self) -> pd.Series:
         """The standard deviation of each term over the training rows, largest first.
 
@@ -24,11 +25,12 @@ class TermShares(Fitted):
         {'g': 3.0, 'x': 1.0}
         """
         each = [
-            by_importance(require_rows(state.contributions)).add_prefix(prefix)
-            for prefix, state in self._described.parts.items()
+            by_importance(require_rows(fitted.contributions())).add_prefix(prefix)
+            for prefix, fitted in self.fitted_model.parts.items()
         ]
         return pd.concat(each).rename("importance").rename_axis("term")
 
+    @results_method
     def concurvity(self) -> pd.DataFrame:
         """How much of each term the other terms of its part could stand in for, from 0 to 1.
 
@@ -42,8 +44,8 @@ class TermShares(Fitted):
         """
         rows = {
             prefix + label: asdict(each.concurvity) | {"closest": prefix + each.concurvity.closest}
-            for prefix, state in self._described.parts.items()
-            for label, each in require_rows(state.contributions).items()
+            for prefix, fitted in self.fitted_model.parts.items()
+            for label, each in require_rows(fitted.contributions()).items()
             if each.concurvity is not None
         }
         columns = ["worst", "observed", "adjusted", "closest"]

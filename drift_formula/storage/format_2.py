@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 Record = dict[str, Any]
 
 
@@ -32,7 +34,13 @@ def _estimates(estimates: Record) -> Record:
     """Only the scale had a range for predictions, and only it could reach a boundary."""
     estimates = dict(estimates)
     ranges, limit = {"scale": estimates.pop("scale_range")}, estimates.pop("limit", "")
-    return estimates | {"ranges": ranges, "boundaries": {"scale": limit} if limit else {}}
+    # Release 0.1.0 drew no effect for a new level of a random term.
+    with np.errstate(divide="ignore"):
+        prior_sd = 1 / np.sqrt(estimates["precision"])
+    if not estimates.pop("draws_new_groups", True):
+        prior_sd = np.zeros_like(prior_sd)
+    boundaries = {"scale": limit} if limit else {}
+    return estimates | {"ranges": ranges, "boundaries": boundaries, "prior_sd": prior_sd}
 
 
 def _fit(fit: Record) -> Record:
@@ -41,12 +49,21 @@ def _fit(fit: Record) -> Record:
     counts = re.findall(r"([\d,]+) clusters of ", summary["errors"])
     fewest = min((int(count.replace(",", "")) for count in counts), default=None)
     # The estimates stay as they were, so the notes that release 0.2.0 printed beside them stay too.
-    notes = [*_beside_networks(fit), *_beside_curves(summary["views"])]
+    notes = [*_beside_networks(fit), *_beside_curves(summary["views"]), *_of_new_levels(fit)]
     if notes:
         notes.append("This model was saved by release 0.2.0 or earlier. Fit it again to mend that.")
     cautions = (*summary["cautions"], *notes)
     summary = {"clusters": fewest, **summary, "cautions": cautions}
     return fit | {"summary": summary, "estimates": _estimates(fit["estimates"])}
+
+
+def _of_new_levels(fit: Record) -> Iterator[str]:
+    random = [label for label in fit["summary"]["views"] if re.match(r"(scale:)?re\(", label)]
+    if random and not fit["estimates"].get("draws_new_groups", True):
+        yield (
+            f"A new level of {', '.join(random)} is given the effect 0, even with "
+            "uncertainty=True, so its predictive distribution is too narrow."
+        )
 
 
 def _columns(view: Record, continuous: bool = False) -> list[str]:

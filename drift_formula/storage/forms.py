@@ -6,7 +6,7 @@ attribute, keep its key and add ``.at("new_name")``.
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -66,6 +66,7 @@ class AsParts(Form):
 
 
 PLAIN, TENSOR, KNOWN = Form(), AsArray(), Derived()
+UNSAVED = Form()  # for a field that no file holds, and that loading leaves at its default
 
 
 class Each(Form):
@@ -86,6 +87,13 @@ class Each(Form):
         return self._each(self.form.read, stored, known)
 
 
+class Section(Form):
+    """Some of the fields of the enclosing `Fields`, which the file groups under one key."""
+
+    def __init__(self, **forms: Form) -> None:
+        self.forms = forms
+
+
 class Fields(Form):
     """An instance of ``cls``, with a key for each field. An absent key is the field's default."""
 
@@ -94,30 +102,55 @@ class Fields(Form):
 
     def write(self, value: Any, known: Known) -> dict[str, Any]:
         defaults = {field.name: field.default for field in dataclasses.fields(value)}
-        attributes = {key: form.attribute or key for key, form in self.forms.items()}
-        if type(value) is not self.cls or set(defaults) != set(attributes.values()):
+        if type(value) is not self.cls or set(defaults) != set(_attributes(self.forms)):
             raise TypeError(f"The saved form of {type(value).__name__} does not match its fields.")
-        stored, known = {}, dict(known)
-        for key, form in self.forms.items():
-            item = getattr(value, attributes[key])
-            if not (isinstance(form, Derived) or item is None is defaults[attributes[key]]):
-                stored[key] = None if item is None else form.write(item, known)
-            known[key] = item
-        return stored
+        return _write_fields(self.forms, value, defaults, dict(known))
 
     def read(self, stored: Any, known: Known) -> Any:
-        for key in stored.keys() - self.forms.keys():
-            raise UnknownContentError(f"the entry {key!r:.80}")
-        values, known = {}, dict(known)
-        for key, form in self.forms.items():
-            if isinstance(form, Derived):
-                known[key] = form.rule(known) if form.rule else known[key]
-            elif key in stored:
-                known[key] = None if stored[key] is None else form.read(stored[key], known)
-            else:
-                continue
-            values[form.attribute or key] = known[key]
-        return self.cls(**values)
+        return self.cls(**_read_fields(self.forms, stored, dict(known)))
+
+
+def _attributes(forms: dict[str, Form]) -> Iterator[str]:
+    for key, form in forms.items():
+        yield from _attributes(form.forms) if isinstance(form, Section) else [form.attribute or key]
+
+
+def _write_fields(
+    forms: dict[str, Form], value: Any, defaults: dict[str, Any], known: dict[str, Any]
+) -> dict[str, Any]:
+    stored: dict[str, Any] = {}
+    for key, form in forms.items():
+        if isinstance(form, Section):
+            stored[key] = _write_fields(form.forms, value, defaults, dict(known))
+        elif form is not UNSAVED:
+            item = getattr(value, attribute := form.attribute or key)
+            if not (isinstance(form, Derived) or item is None is defaults[attribute]):
+                stored[key] = None if item is None else form.write(item, known)
+            known[key] = item
+    return stored
+
+
+def _read_fields(forms: dict[str, Form], stored: Any, known: dict[str, Any]) -> dict[str, Any]:
+    require_keys(stored, [key for key, form in forms.items() if form is not UNSAVED])
+    values = {}
+    for key, form in forms.items():
+        if isinstance(form, Section):
+            values.update(_read_fields(form.forms, stored[key], dict(known)))
+            continue
+        if isinstance(form, Derived):
+            known[key] = form.rule(known) if form.rule else known[key]
+        elif key in stored:
+            known[key] = None if stored[key] is None else form.read(stored[key], known)
+        else:
+            continue
+        values[form.attribute or key] = known[key]
+    return values
+
+
+def require_keys(stored: Mapping[str, Any], keys: Iterable[str]) -> None:
+    """Refuse a record that has any key but these."""
+    for key in stored.keys() - set(keys):
+        raise UnknownContentError(f"the entry {key!r:.80}")
 
 
 class OneOf(Form):

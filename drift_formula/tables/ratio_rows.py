@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 
 from drift_formula.data import Encoder
 from drift_formula.data.model_matrix import LinearTerm
+from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.adjustment import CONDITIONAL, has_conditional_effects
-from drift_formula.inference.fitted_model import FittedModel
 from drift_formula.plots.covariates import Terms, chosen_views
 from drift_formula.plots.forest import INDENT, Row, forest
 from drift_formula.plots.style import AxesLike

@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.figure import Figure
 
-from drift_formula.inference.fitted_model import FittedModel
+from drift_formula.fitted.base import Results
 from drift_formula.inference.proportionality import check_proportionality, remedy
 from drift_formula.inference.schoenfeld import has_risk_sets
 from drift_formula.plots import plot_diagnostics, plot_effects
@@ -53,14 +53,15 @@ _NO_ROWS = (
 )
 
 
-def write_report(fitted: FittedModel, path: str | os.PathLike[str]) -> None:
+def write_report(results: Results, path: str | os.PathLike[str]) -> None:
     """Write the page, with its figures inside it."""
+    fitted = results.fitted_model
     formula = html.escape(fitted.encoder.formula.text)
-    sections = {"Summary": fitted.results.summary().as_html()}
-    if fitted.views:
-        sections["Effects"] = f"<p>{_EFFECTS}</p>{_image(plot_effects(fitted), 'Partial effects')}"
+    sections = {"Summary": results.summary().as_html()}
+    if fitted.views():
+        sections["Effects"] = f"<p>{_EFFECTS}</p>{_image(plot_effects(results), 'Partial effects')}"
     sections |= (
-        {"Diagnostics": f"<p>{_NO_ROWS}</p>"} if fitted.training is None else _checks(fitted)
+        {"Diagnostics": f"<p>{_NO_ROWS}</p>"} if fitted.training is None else _checks(results)
     )
     lines = [
         '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
@@ -74,20 +75,21 @@ def write_report(fitted: FittedModel, path: str | os.PathLike[str]) -> None:
         file.write("\n".join(lines).encode())
 
 
-def _checks(fitted: FittedModel) -> dict[str, str]:
+def _checks(results: Results) -> dict[str, str]:
+    fitted = results.fitted_model
     encoder, sections, tests, advice = fitted.encoder, {}, {}, []
     for prefix, part in fitted.parts.items():
         # Hazards and odds are said to be proportional. Other models claim no more than a shift.
         claimed = encoder.model.additive_in == "log hazard" or encoder.model.outcome == "ordinal"
-        if claimed and part.fit is not None:
+        if claimed:
             with suppress(ValueError):  # where there is no effect or no threshold to test
                 tests[prefix] = check_proportionality(part)
                 advice.append(remedy(tests[prefix], part))
-    hazards = any(p.fit and has_risk_sets(p.fit, p.sample.rows) for p in fitted.parts.values())
+    hazards = any(has_risk_sets(p, p.sample.rows) for p in fitted.parts.values())
     if hazards or has_row_residuals(encoder):
         words = _DIAGNOSTICS * has_row_residuals(encoder) + _SCHOENFELD * hazards
         words += _ROOTOGRAM * (encoder.model.outcome == "count")
-        image = _image(plot_diagnostics(fitted, tests=tests), "Plots of residuals")
+        image = _image(plot_diagnostics(results, tests=tests), "Plots of residuals")
         sections["Diagnostics"] = f"<p>{words}</p>{image}"
     if tests:
         table = pd.concat(found.add_prefix(prefix, axis=0) for prefix, found in tests.items())

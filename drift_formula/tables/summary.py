@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from statsmodels.iolib.summary import Summary
 
+from drift_formula.fitted.model import FittedModel, of_cause
 from drift_formula.fitting.checks.data_quality import few_rows
 from drift_formula.fitting.checks.fit_quality import convergence_problem
 from drift_formula.formula.spelling import listing
@@ -16,7 +17,6 @@ from drift_formula.inference import coefficients as linear
 from drift_formula.inference.coefficients import Estimates
 from drift_formula.inference.contributions import MANY_TERMS, by_importance
 from drift_formula.inference.missing_effects import missing_levels
-from drift_formula.inference.state import State, of_cause
 from drift_formula.inference.variance_components import component_notes, component_tables
 from drift_formula.inference.varying_curves import curve_design, varies_over, varying_terms
 from drift_formula.tables.summary_formats import format_number, make_summary
@@ -27,20 +27,20 @@ _NOTABLE_SCALE = 0.1  # an sd of log sigma that moves intervals by a tenth
 
 
 def summarise(
-    state: State, estimates: Estimates, criteria: dict[str, float], alpha: float
+    fitted: FittedModel, estimates: Estimates, criteria: dict[str, float], alpha: float
 ) -> Summary:
     table = estimates.table(alpha)
     if estimates.df is not None:
         table = table.rename(columns={"z": "t", "P>|z|": "P>|t|"})
-    scale = state.fit.family.effect_scale(state.encoder, "location")
+    scale = fitted.family.effect_scale(fitted.encoder, "location")
     found: dict[str, list[pd.DataFrame]] = defaultdict(list)
     notes = [
         of_cause(prefix, problem)
-        for prefix, part in state.parts.items()
-        if (problem := convergence_problem(part.fit))
+        for prefix, part in fitted.parts.items()
+        if (problem := convergence_problem(part))
     ]
-    notes += state.cautions
-    for prefix, part in state.parts.items():
+    notes += fitted.cautions
+    for prefix, part in fitted.parts.items():
         own = linear.coefficients(part) if prefix else estimates
         for title, frame in _tables(part, own, table.columns[-2:], alpha):
             found[title].append(frame.add_prefix(prefix, axis=0))
@@ -50,10 +50,10 @@ def summarise(
     ratios = [pair for pair in tables if pair[0].endswith(" ratios")]
     joined = _side_by_side([tables[0], *ratios]) if ratios else None
     facts = [
-        *_facts(state),
+        *_facts(fitted),
         *((name, format_number(v)) for name, v in criteria.items() if not math.isnan(v)),
     ]
-    if state.encoder.by_cause:
+    if fitted.encoder.by_cause:
         notes.append(
             "Each cause has its own hazard, and an effect on that is not one on its incidence."
         )
@@ -61,44 +61,44 @@ def summarise(
 
 
 def _tables(
-    state: State, estimates: Estimates, limits: pd.Index, alpha: float
+    fitted: FittedModel, estimates: Estimates, limits: pd.Index, alpha: float
 ) -> Iterator[tuple[str, pd.DataFrame]]:
     """Those that follow one fit's coefficients."""
-    fit, encoder, terms = state.fit, state.encoder, state.fit.by_label()
-    for name, logs in linear.log_ratios(fit, encoder, estimates, alpha).items():
+    encoder, terms = fitted.encoder, fitted.by_label()
+    for name, logs in linear.log_ratios(fitted, encoder, estimates, alpha).items():
         if len(logs):
             ratios = linear.as_ratios(name, logs)
             yield f"{name.capitalize()}s", ratios.set_axis([name, *limits], axis=1)
-    if (cuts := linear.thresholds(fit, encoder)) is not None:
+    if (cuts := linear.thresholds(fitted, encoder)) is not None:
         yield "Thresholds", cuts.table(alpha).drop(columns=["z", "P>|z|"])
-    for placed in varying_terms(fit).values() if encoder.response_levels else ():
-        points, design, span = curve_design(fit, encoder, placed, None)
-        unknown = design[:, fit.separated[span]].any(1)[:, None]
-        covariance = (design @ fit.covariance[span][:, span] @ design.T).masked_fill(
+    for placed in varying_terms(fitted).values() if encoder.response_levels else ():
+        points, design, span = curve_design(fitted, encoder, placed, None)
+        unknown = design[:, fitted.separated[span]].any(1)[:, None]
+        covariance = (design @ fitted.covariance[span][:, span] @ design.T).masked_fill(
             unknown, math.nan
         )
         names = pd.Index(points.iloc[:, 0] + " at " + points.iloc[:, 1])
-        by_threshold = Estimates(names, (design @ fit.theta[span]).numpy(), covariance.numpy())
+        by_threshold = Estimates(names, (design @ fitted.theta[span]).numpy(), covariance.numpy())
         yield "Effects by threshold", by_threshold.table(alpha)
-    yield "Missing values in smooth terms", missing_levels(fit, encoder).table(alpha)
+    yield "Missing values in smooth terms", missing_levels(fitted, encoder).table(alpha)
     tests = {
         label: asdict(test)
-        for label, test in state.tests.items()
+        for label, test in fitted.tests().items()
         if terms[label][0].term.test != "wald" or terms[label][0].term.width > 1
     }
-    title, known = "Terms", state.contributions or {}
+    title, known = "Terms", fitted.contributions() or {}
     if len(known) >= MANY_TERMS:
         title, sizes = (
             "Terms, by importance (the sd of the effect over the rows)",
             by_importance(known),
         )
         tests = {
-            label: {"importance": sizes.get(label, math.nan), **asdict(state.tests[label])}
-            for label in (*sizes.index, *state.tests)
-            if label in state.tests
+            label: {"importance": sizes.get(label, math.nan), **asdict(fitted.tests()[label])}
+            for label in (*sizes.index, *fitted.tests())
+            if label in fitted.tests()
         }
     yield title, _whole_df(pd.DataFrame(tests).T).rename(columns={"pvalue": "p-value"})
-    yield from component_tables(fit, alpha, limits)
+    yield from component_tables(fitted, alpha, limits)
 
 
 def _side_by_side(tables: list[tuple[str, pd.DataFrame]]) -> tuple[int, str, pd.DataFrame]:
@@ -117,30 +117,30 @@ def _whole_df(tests: pd.DataFrame) -> pd.DataFrame:
     return tests.astype({"df": "Int64"}) if whole else tests
 
 
-def _facts(state: State) -> Iterator[tuple[str, str]]:
-    fit, model, counts = state.fit, state.fit.family.model, state.counts
-    yield "Formula", state.encoder.formula.text
-    yield "Model", f"{model.name} ({fit.family.description})"
+def _facts(fitted: FittedModel) -> Iterator[tuple[str, str]]:
+    model, counts = fitted.family.model, fitted.counts
+    yield "Formula", fitted.encoder.formula.text
+    yield "Model", f"{model.name} ({fitted.family.description})"
     yield "Observations", f"{counts['Observations']:,.10g}"
     for name, count in counts.items():
         if count and name != "Observations":
             yield name, f"{count:,.10g}"
-    if state.encoder.weights:
-        kind = state.encoder.weight_type
-        yield "Weights", state.encoder.weights + f" ({kind})" * (kind != "frequency")
-    yield "Covariance", state.errors
-    fits = [part.fit for part in state.parts.values()]
-    kind = "epochs of Adam" if fit.method == "adam" else "Newton steps"
+    if fitted.encoder.weights:
+        kind = fitted.encoder.weight_type
+        yield "Weights", fitted.encoder.weights + f" ({kind})" * (kind != "frequency")
+    yield "Covariance", fitted.errors
+    fits = list(fitted.parts.values())
+    kind = "epochs of Adam" if fitted.method == "adam" else "Newton steps"
     steps = f"{sum(each.steps for each in fits)} {kind}"
     yield "Converged", "NO" if any(map(convergence_problem, fits)) else f"yes, {steps}"
-    if not math.isnan(state.edf):
-        yield "Effective df", f"{state.edf:.2f}"
+    if not math.isnan(fitted.total_edf):
+        yield "Effective df", f"{fitted.total_edf:.2f}"
 
 
-def _concurvity(state: State) -> Iterator[str]:
+def _concurvity(fitted: FittedModel) -> Iterator[str]:
     """Of the penalised terms that matter. Terms of the same columns overlap by design."""
-    known, terms, found = state.contributions or {}, state.fit.by_label(), {}
-    columns = {label: {c.name for c in view.columns} for label, view in state.views.items()}
+    known, terms, found = fitted.contributions() or {}, fitted.by_label(), {}
+    columns = {label: {c.name for c in view.columns} for label, view in fitted.views().items()}
     for label in by_importance(known).index:
         each, own = known[label], columns.get(label, set())
         if (overlap := each.concurvity) is None or not len(terms[label][0].term.penalties):
@@ -157,10 +157,10 @@ def _concurvity(state: State) -> Iterator[str]:
         )
 
 
-def _searches(state: State) -> Iterator[str]:
-    for name, part in state.encoder.parts.items():
+def _searches(fitted: FittedModel) -> Iterator[str]:
+    for name, part in fitted.encoder.parts.items():
         for spec in (spec for spec in part.special if spec.traits.finds):
-            kept = [p for p in state.fit.layout if p.part == name and p.label in state.found]
+            kept = [p for p in fitted.layout if p.part == name and p.label in fitted.found]
             search = f"In the {name}, {spec.label}"
             if not kept:
                 yield f"{search} found no pair with more evidence than the search explains."
@@ -172,21 +172,21 @@ def _searches(state: State) -> Iterator[str]:
             )
 
 
-def _notes(state: State, estimates: Estimates) -> Iterator[str]:
-    fit, encoder = state.fit, state.encoder
+def _notes(fitted: FittedModel, estimates: Estimates) -> Iterator[str]:
+    encoder = fitted.encoder
     yield from encoder.notes
-    yield from fit.family.notes(encoder)
+    yield from fitted.family.notes(encoder)
     if estimates.df is not None:
         yield f"The coefficients' limits and p-values are from Student's t on {estimates.df:,} df."
     else:
-        yield from few_rows(fit, state.counts["Observations"])
-    yield from fit.boundaries.values()
-    if (fit.covariance.diagonal() == 0)[fit.active & ~fit.separated].any():
+        yield from few_rows(fitted, fitted.counts["Observations"])
+    yield from fitted.boundaries.values()
+    if (fitted.covariance.diagonal() == 0)[fitted.active & ~fitted.separated].any():
         yield "A coefficient has no robust error if the residuals show none of its noise."
-    yield from _concurvity(state)
-    yield from _searches(state)
-    yield from component_notes(fit)
-    for term in fit.predictors["location"].varying:
+    yield from _concurvity(fitted)
+    yield from _searches(fitted)
+    yield from component_notes(fitted)
+    for term in fitted.predictors["location"].varying:
         yield (
             f"The coefficient of {term.main.label} is its mean over the {varies_over(encoder)}, "
             f"and the test of {term.label} is that it is constant."
@@ -194,20 +194,20 @@ def _notes(state: State, estimates: Estimates) -> Iterator[str]:
     aliased = [*estimates.names[np.isnan(estimates.values)]]
     aliased += [
         f"the straight part of {p.label}"
-        for p in fit.layout
-        if p.term.curved and not fit.active[p.span].all()
+        for p in fitted.layout
+        if p.term.curved and not fitted.active[p.span].all()
     ]
-    aliased += [p.label for p in fit.layout if p.term.curved and not p.term.width]
+    aliased += [p.label for p in fitted.layout if p.term.curved and not p.term.width]
     if aliased:
         names = listing(aliased, 20)
         yield f"Not estimable, being constant or collinear with earlier terms: {names}."
-    if any(p.term.test == "smooth" and not fit.is_trained(p.term) for p in fit.layout):
+    if any(p.term.test == "smooth" and not fitted.is_trained(p.term) for p in fitted.layout):
         yield (
             "A penalised term's statistic is chi-squared on its df smoothest components; its "
             "p-value allows for that choice of df."
         )
-    if fit.method == "adam":
-        if networks := listing(state.networks, 20):
+    if fitted.method == "adam":
+        if networks := listing(fitted.networks, 20):
             yield (
                 "All standard errors, tests and bands are conditional on the network of "
                 f"{networks}, which has none of its own."

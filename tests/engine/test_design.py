@@ -92,9 +92,9 @@ def test_one_inverse_gives_the_tests_that_a_factorisation_for_each_term_does(
 ):
     rows = simulated.assign(near=simulated.x + 1e-4 * np.sin(np.arange(len(simulated))))
     model = drift("y | g + nb(x) + nb(near) + s(z) | nb(z) ~ drift", rows)
-    shared = model.fit()._state.tests
+    shared = model.fit().fitted_model.tests()
     monkeypatch.setattr(Profiles, "_inverse", None)
-    for label, test in model.fit()._state.tests.items():
+    for label, test in model.fit().fitted_model.tests().items():
         assert shared[label].statistic == pytest.approx(test.statistic, rel=1e-4, nan_ok=True)
 
 
@@ -124,9 +124,11 @@ def test_leaving_out_the_zeros_of_strata_changes_nothing(
 def test_a_rotation_by_its_factors_is_the_whole_one(simulated, monkeypatch):
     model = drift("Surv(time, event) | x + strata(site) ~ cox", simulated)
     factored = model.fit()
-    assert factored._state.fit.family.transform._factors is not None
+    assert factored.fitted_model.family.transform._factors is not None
     monkeypatch.setattr(Monotone, "_factors", None)
-    assert_allclose(factored._state.fit.covariance, model.fit()._state.fit.covariance, atol=1e-7)
+    assert_allclose(
+        factored.fitted_model.covariance, model.fit().fitted_model.covariance, atol=1e-7
+    )
 
 
 def test_gathering_many_rows_into_cells_barely_changes_the_fit():

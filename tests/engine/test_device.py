@@ -1,4 +1,5 @@
 import contextlib
+import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,8 +9,25 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from drift_formula import cross_validate, drift, fit_groups, load, loair, pool, table
-from drift_formula.engine.device import on_cpu
+from drift_formula import (
+    DriftModel,
+    DriftResults,
+    LoairModel,
+    LoairResults,
+    cross_validate,
+    drift,
+    fit_groups,
+    load,
+    loair,
+    pool,
+    table,
+)
+from drift_formula.engine.device import torch_defaults
+from drift_formula.evaluation.comparison import Comparison
+from drift_formula.evaluation.validated import Validation
+from drift_formula.pooling.results import PooledResults
+from drift_formula.predict.distribution import Distribution
+from drift_formula.predict.prediction import Prediction
 from drift_formula.sklearn import DriftRegressor
 
 GPU = torch.cuda.is_available()
@@ -144,14 +162,47 @@ def test_what_was_made_in_inference_mode_works_outside_it(simulated):
 def test_the_last_thread_to_finish_restores_the_default_dtype():
     entered, released = threading.Event(), threading.Event()
 
-    @on_cpu
+    @torch_defaults
     def slow():
         entered.set()
         released.wait()
         return torch.get_default_dtype()
 
     with default_dtype(torch.float64), ThreadPoolExecutor(1) as threads:
-        start = on_cpu(lambda: (threads.submit(slow), entered.wait())[0])
+        start = torch_defaults(lambda: (threads.submit(slow), entered.wait())[0])
         running = start()
         released.set()
         assert running.result() == torch.float32
+
+
+def has_torch_defaults(function):
+    return function.__code__ is torch_defaults(print).__code__
+
+
+@pytest.mark.parametrize(
+    "owner",
+    [
+        DriftModel,
+        DriftResults,
+        LoairModel,
+        LoairResults,
+        PooledResults,
+        Distribution,
+        Prediction,
+        Comparison,
+        Validation,
+    ],
+)
+def test_every_public_method_and_property_runs_under_torchs_defaults(owner):
+    members = {name: member for name, member in inspect.getmembers(owner) if name[0] != "_"}
+    functions = {
+        name: getattr(member, "fget", None) or getattr(member, "func", member)
+        for name, member in members.items()
+    }
+    methods = {name: each for name, each in functions.items() if inspect.isfunction(each)}
+    assert methods
+    assert not [name for name, method in methods.items() if not has_torch_defaults(method)]
+
+
+def test_every_public_function_that_computes_runs_under_torchs_defaults():
+    assert all(map(has_torch_defaults, (cross_validate, load, pool, table)))

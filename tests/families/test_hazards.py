@@ -131,7 +131,7 @@ def test_smooth_incidence_is_the_integral_of_hazard_times_survival():
 @pytest.mark.parametrize("formula", [TIMED[0], TIMED[1], TIMED[4], TIMED[5]])
 def test_the_error_of_a_sum_agrees_with_a_rows_own_and_with_the_draws(formula):
     results = fitted(formula)
-    fit, rows = results._state.predictive, results._encoder.encode(NEW[1:])
+    fit, rows = results.fitted_model, results._encoder.encode(NEW[1:])
     limit = torch.tensor([[0.8]], dtype=torch.float64)
     value, gradient = total_gradient(fit, rows, lambda c: c.restricted_moment(limit).sum(1))
     error = float(covariance(fit, gradient).sqrt())
@@ -153,7 +153,7 @@ def test_shared_slopes_of_late_jumps_barely_move_the_limits(monkeypatch):
     exact = drift(formula, rows).fit().get_prediction(NEW, "survival", [0.5, 1.5]).summary_frame()
     monkeypatch.setattr(step_baseline, "_MEANS", 1)
     results = drift(formula, rows).fit()
-    assert len(results._fit.family.baseline.slopes) < 2700
+    assert len(results.fitted_model.family.baseline.slopes) < 2700
     assert_allclose(
         results.get_prediction(NEW, "survival", [0.5, 1.5]).summary_frame(), exact, rtol=1e-4
     )

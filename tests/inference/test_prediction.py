@@ -47,21 +47,21 @@ def test_limits_surround_the_prediction_and_stay_in_range(any_fit):
 
 @pytest.mark.filterwarnings("ignore:The mean rests")
 def test_standard_errors_are_those_of_numerical_derivatives(any_fit):
-    state, rows = any_fit._state, NEW[:1]
-    values, vectors = torch.linalg.eigh(state.fit.covariance)
+    fitted, rows = any_fit.fitted_model, NEW[:1]
+    values, vectors = torch.linalg.eigh(fitted.covariance)
     law = any_fit.distribution(rows)
     at = None if law.discrete else law.median()
 
     def moved(step, own=0):
-        fit = replace(state.fit, theta=state.fit.theta + step)
+        fit = replace(fitted, theta=fitted.theta + step)
         if groups := fit.groups:
             modes = groups.modes + groups.slopes @ step.numpy() + own
             fit = replace(fit, groups=replace(groups, modes=modes))
-        return DriftResults(any_fit.model, replace(state, fit=fit))
+        return DriftResults(any_fit.model, fit)
 
     neighbours = [moved(1e-5 * step) for step in (vectors * values.clamp(min=0).sqrt()).T]
-    if groups := state.fit.groups:  # each level also has an error of its own
-        sd = any_fit.random_sd.iloc[0] / state.fit.predictors["location"].unit
+    if groups := fitted.groups:  # each level also has an error of its own
+        sd = any_fit.random_sd.iloc[0] / fitted.predictors["location"].unit
         errors = sd * groups.factor.colour(np.eye(len(groups.modes)))
         neighbours += [moved(0 * values, 1e-5 * own) for own in errors.T]
     for which, points in ("cdf", at), ("density", at), ("mean", None), ("location", None):

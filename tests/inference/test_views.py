@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from drift_formula.data import prepare
-from drift_formula.inference.views import CURVE_POINTS, MASK_CELLS, describe_terms
+from drift_formula.fitted.views import CURVE_POINTS, MASK_CELLS, describe_terms
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,6 @@ import pytest
 
 from drift_formula import drift
 from drift_formula.families.transformation import flow_design
-from drift_formula.results.base import state_of
 
 pytestmark = pytest.mark.usefixtures("small_sample")
 
@@ -57,7 +56,7 @@ def test_penalised_fits_agree(data, formula, options, given):
     assert_close(ours, theirs, 0.1)
     assert ours.llf == pytest.approx(theirs.llf, rel=2e-4)  # on bases with other knots
     assert ours.edf == pytest.approx(theirs.edf, abs=1)
-    assert state_of(ours).counts == state_of(theirs).counts
+    assert ours.fitted_model.counts == theirs.fitted_model.counts
     columns = ["edf", "statistic"]
     np.testing.assert_allclose(ours.term_tests()[columns], theirs.term_tests()[columns], 0.1, 0.5)
     term = theirs.term_tests().filter(like="(x", axis=0).index[0]
@@ -87,8 +86,8 @@ def test_parametric_fits_are_the_same(data, formula):
     assert ours.llf == pytest.approx(theirs.llf, abs=0.01)
     if "scale(" not in formula:  # whose mean is printed with its rounding error
         assert ours._encoder.references == theirs._encoder.references
-    assert state_of(ours).fingerprints == pytest.approx(state_of(theirs).fingerprints)
-    assert state_of(ours).fit.scale_range == state_of(theirs).fit.scale_range
+    assert ours.fitted_model.fingerprints() == pytest.approx(theirs.fitted_model.fingerprints())
+    assert ours.fitted_model.ranges == theirs.fitted_model.ranges
 
 
 def test_the_summary_and_the_rugs_are_those_of_all_rows(data):
@@ -96,8 +95,8 @@ def test_the_summary_and_the_rugs_are_those_of_all_rows(data):
     ours, theirs = both("y | x * g + log(z) | v ~ normal", data, weights="w")
     a, b = (re.sub(r"\d Newton", "", each.summary().as_text()) for each in (ours, theirs))
     assert a == b
-    for label, view in state_of(theirs).views.items():
-        own = state_of(ours).views[label]
+    for label, view in theirs.fitted_model.views().items():
+        own = ours.fitted_model.views()[label]
         assert np.array_equal(own.mask, view.mask)
         for a, b in zip(own.columns, view.columns, strict=True):
             assert np.array_equal(a.values, b.values)
@@ -146,7 +145,7 @@ def test_much_repeated_rows_have_their_weight_in_the_sample(data):
     ours, theirs = both("k | s(x) ~ negbin", data)
     assert_close(ours, theirs, 0.25)
     rulers = [
-        state_of(r).fit.predictors["location"].terms[1].margins[0].spacing for r in (ours, theirs)
+        r.fitted_model.predictors["location"].terms[1].margins[0].spacing for r in (ours, theirs)
     ]
     assert rulers[0].centre == pytest.approx(0.5, abs=0.05)
     assert rulers[0].spread == pytest.approx(rulers[1].spread, rel=0.1)

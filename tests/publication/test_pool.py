@@ -3,7 +3,6 @@
 import json
 import math
 import pickle
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +13,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from drift_formula import DriftResults, drift, fit_groups, load, loair, pool, table
+from drift_formula import drift, fit_groups, load, loair, pool, table
 from drift_formula.exceptions import ConvergenceWarning, DataError, DataWarning
 from drift_formula.pooling.rubin import Pooled, from_p_values, joint_wald
-from drift_formula.results.base import state_of
 
 R = json.loads(Path(__file__).with_name("references.json").read_text())
 TABLES = [pd.DataFrame(R["rows"] | each).assign(site=np.arange(90) % 15) for each in R["imputed"]]
@@ -87,15 +85,10 @@ def test_the_complete_df_count_events_or_clusters():
     assert pool(fits("y | x ~ normal", cov_type="cluster", groups="site")).df_complete == 14
 
 
-@pytest.mark.parametrize("older", [False, True])
-def test_saved_fits_keep_the_df_of_their_clusters(tmp_path, monkeypatch, older):
-    """An early file of format 2 has no entry for their number."""
-    if older:
-        monkeypatch.setattr("drift_formula.storage.archive.VERSION", 2)
+def test_saved_fits_keep_the_df_of_their_clusters(tmp_path):
     loaded = []
     for fit in fits("y | x ~ normal", TABLES[:2], cov_type="cluster", groups="site"):
-        state = replace(state_of(fit), clusters=None) if older else state_of(fit)
-        DriftResults(fit.model, state, None, fit.llf).save(tmp_path / "fit")
+        fit.save(tmp_path / "fit")
         loaded.append(load(tmp_path / "fit"))
     assert pool(loaded).df_complete == 14
 

@@ -65,7 +65,7 @@ def test_a_file_gives_the_answers_of_its_fit(version, name, data):
     calls = made.asked.questions(results, ROWS, **expected["setting"])
     if data and (version, name) == (1, "weibull"):  # The release's test ignored the clusters.
         unclustered = opened(version, name, data)
-        unclustered._state.options.update(cov_type="nonrobust", groups=None)
+        unclustered.fitted_model.options.update(cov_type="nonrobust", groups=None)
         calls["check_proportionality"] = unclustered.check_proportionality
     assert any(essential <= set(expected["answers"]) for essential in ESSENTIAL)
     for question, answer in expected["answers"].items():
@@ -115,6 +115,11 @@ def test_a_file_of_default_sizes_still_gives_its_numbers(name):
     for key, values in made.numbers(results, made.as_frame(expected["rows"])).items():
         np.testing.assert_allclose(values, expected["numbers"][key], 1e-5, 1e-7, err_msg=key)
     assert "Formula" in str(results.summary())
+
+
+def test_the_number_of_clusters_is_recovered_for_a_file_that_lacks_the_entry():
+    fitted = opened(1, "weibull", data=True).fitted_model
+    assert fitted.clusters == fitted.sample.frame[fitted.options["groups"]].nunique()
 
 
 def test_a_file_still_gives_its_rows():

@@ -58,6 +58,7 @@ MOVED = {
     "formula.location": "parts.location",
     "formula.scale": "parts.scale",
     "estimates.scale_range": "estimates.ranges",
+    "estimates.draws_new_groups": "estimates.prior_sd",
     "estimates.limit": "estimates.boundaries",
 }
 OPAQUE = {"transforms", "rows"}

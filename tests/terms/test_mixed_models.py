@@ -1,5 +1,6 @@
 """Mixed models as users meet them: syntax, recovery, predictions and messages."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -146,7 +147,7 @@ def test_a_new_subject_has_the_variance_of_the_subjects_too():
 @pytest.mark.filterwarnings("ignore:The counts are overdispersed", "ignore:The mean rests")
 def test_a_new_groups_distribution_is_the_average_over_groups(formula, at):
     results, new = fitted(formula), pd.DataFrame({"x": [1.0], "g": "new", "n": 5})
-    fit, rows = results._fit.at_mean_group(), results._encoder.encode(new)
+    fit, rows = replace(results.fitted_model, new_groups_at_mean=True), results._encoder.encode(new)
     sd = np.sqrt(results.random_cov().to_numpy().sum()) / fit.predictors["location"].unit
     shifts = torch.from_numpy(stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000) * sd)[None, None]
     each = fit.conditional(rows).take(torch.zeros(20_000, dtype=int)).moved(shifts, 0)

@@ -103,7 +103,7 @@ def test_a_surface_with_every_kind_of_column_predicts_what_its_effect_shows():
     x, z = np.random.default_rng(0).uniform(size=(2, 3000))
     rows = sample(x, z, np.sin(9 * x) + 2 * ((x > 0.5) & (z > 0.4)), sd=0.3)
     results, wider = fit(rows), rows[["x", "z"]] * 1.4 - 0.2
-    surface = results._fit.predictors["location"].terms[-1]
+    surface = results.fitted_model.predictors["location"].terms[-1]
     assert surface.aligned and surface.learnt
     level = results.predict(wider) - results.partial_effect("nb2(x, z)", wider)["effect"]
     assert np.ptp(level) < 1e-9

@@ -80,7 +80,7 @@ def test_the_shape_holds_between_and_far_beyond_the_data_in_the_estimate_and_its
     formula, rows, shape = random_case(seed)
     results = quietly(formula, rows)
     (label,) = (label for label in results.term_tests().index if "shape" in label)
-    fit, encoder = results._state.fit, results._state.encoder
+    fit, encoder = results.fitted_model, results.fitted_model.encoder
     (placed,) = fit.by_label()[label]
     for reach in (0.1, 100):
         x = np.linspace(-reach, 1 + reach, 1501) * np.ptp(rows.x) + rows.x.min()

@@ -7,8 +7,8 @@ import pandas as pd
 from scipy.special import logit
 
 from drift_formula.evaluation.scoring.follow_up import FollowUp
-from drift_formula.inference.fitted_model import FittedModel
-from drift_formula.inference.views import TermView
+from drift_formula.fitted.base import Results
+from drift_formula.fitted.views import TermView
 
 MOST_ROWS = 5_000
 KNOTS = 8
@@ -30,14 +30,15 @@ class Conversion:
     slopes: np.ndarray
 
     @classmethod
-    def of(cls, fitted: FittedModel, scale: str) -> "Conversion":
+    def of(cls, results: Results, scale: str) -> "Conversion":
+        fitted = results.fitted_model
         rows = fitted.sample.rows
         some = np.random.default_rng(0).permutation(len(rows))[:MOST_ROWS]
         kept, weights = rows.kept[some], rows.weights[some]
-        target = _quantity(fitted, scale)[kept]
-        location = fitted.results.predict(which="location").to_numpy()[kept]
+        target = _quantity(results, scale)[kept]
+        location = results.predict(which="location").to_numpy()[kept]
         knots = np.unique(np.quantile(location, np.linspace(0, 1, KNOTS + 2), method="lower"))[1:-1]
-        held = [column[some] for column in _held_fixed(fitted)]
+        held = [column[some] for column in _held_fixed(results)]
         table = np.column_stack([*held, _hinges(location, knots), target])
         table = (table * np.sqrt(weights)[:, None])[np.isfinite(target)]
         bent, bent_error = _least_squares(table[:, :-1], table[:, -1])
@@ -49,7 +50,7 @@ class Conversion:
             knots, slopes = knots[:0], line[-1:]
         return cls(fitted.sample.frame.iloc[kept], weights, location, knots, slopes)
 
-    def apply(self, fitted: FittedModel, view: TermView, band: np.ndarray) -> np.ndarray:
+    def apply(self, results: Results, view: TermView, band: np.ndarray) -> np.ndarray:
         """The mean of the quantity over the rows, were this term's effect each value in ``band``.
 
         The result is 0 where the effect has a reference level, and otherwise has mean 0. A varying
@@ -61,7 +62,7 @@ class Conversion:
             return np.column_stack([effect, *np.sort(limits, axis=0)])
         own = np.zeros(len(self.frame))
         if not view.stepwise:
-            effects = fitted.results.partial_effect(view.label, self.frame)
+            effects = results.partial_effect(view.label, self.frame)
             own = effects["effect"].fillna(0).to_numpy()
         values = np.concatenate([band.ravel(), own, [0.0]])
         shifts = np.unique(np.nanquantile(values, np.linspace(0, 1, POINTS)))
@@ -74,16 +75,16 @@ class Conversion:
 
 
 @np.errstate(divide="ignore")
-def _quantity(fitted: FittedModel, scale: str) -> np.ndarray:
+def _quantity(results: Results, scale: str) -> np.ndarray:
     """What a baseline's terms add up to, by the model. Odds and hazards are at the median."""
-    rows, law = fitted.sample.rows, fitted.results.distribution()
+    rows, law = results.fitted_model.sample.rows, results.distribution()
     middle = float(FollowUp.of(rows.outcomes, rows.weights).quantiles(0.5))
     if scale == "log hazard":
         return np.log(-law.logsf(middle))
     if scale != "log odds":
         return law.mean() if scale == "mean" else np.log(law.mean())
     if law.levels is None:
-        return logit(fitted.results.predict().to_numpy())  # of a success in one trial
+        return logit(results.predict().to_numpy())  # of a success in one trial
     cut = law.levels[max(int(middle) - 1, 0)]
     return law.logsf(cut) - law.logcdf(cut)
 
@@ -97,14 +98,15 @@ def _least_squares(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
     return coefficients, float(np.sum((y - x @ coefficients) ** 2))
 
 
-def _held_fixed(fitted: FittedModel) -> list[np.ndarray]:
+def _held_fixed(results: Results) -> list[np.ndarray]:
     """A constant, the strata, and the scale unless it moves with the location's own columns."""
-    rows, views = fitted.sample.rows, fitted.views.values()
+    fitted = results.fitted_model
+    rows, views = fitted.sample.rows, fitted.views().values()
     columns = [np.ones(len(rows))]
     location = {column.name for view in views if view.part == "location" for column in view.columns}
     scale = {column.name for view in views if view.part == "scale" for column in view.columns}
     if fitted.encoder.formula.part("scale").labels and location.isdisjoint(scale):
-        columns.append(np.log(fitted.results.predict(which="scale").to_numpy()[rows.kept]))
+        columns.append(np.log(results.predict(which="scale").to_numpy()[rows.kept]))
     for stratum in map(rows.factor, fitted.encoder.formula.location.strata):
         columns += [stratum.codes == level for level in range(len(stratum.levels))]
     return columns

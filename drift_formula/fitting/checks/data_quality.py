@@ -10,8 +10,8 @@ from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.data.missing_codes import codes_in
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.family import Family
+from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.covariance.dependence import Dependence
-from drift_formula.fitting.fit import Fit
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spelling import listing
 from drift_formula.terms.linear import Intercept
@@ -23,7 +23,7 @@ _NO_LOG = 30.0  # the log of 1e13, which is more than the people, days or metres
 _STRAY = 1000  # a gap in widths of the other values, which then have a millionth of the variance
 
 
-def unlogged_offset(fit: Fit) -> Iterator[str]:
+def unlogged_offset(fit: FittedModel) -> Iterator[str]:
     """An exposure that was probably given without its log."""
     offsets, mean = fit.predictors["location"].offsets, fit.predictors["location"].offset_centre
     if mean > _NO_LOG and fit.family.model.additive_in == "log mean":
@@ -33,7 +33,7 @@ def unlogged_offset(fit: Fit) -> Iterator[str]:
         )
 
 
-def few_rows(fit: Fit, count: float) -> Iterator[str]:
+def few_rows(fit: FittedModel, count: float) -> Iterator[str]:
     """Where z tests of a continuous response err twice too often, as they would in least squares.
 
     Maximum likelihood divides the squared residuals by all rows. With penalised terms the spread
@@ -119,7 +119,7 @@ def _strays(values: np.ndarray, stray: float, other: float, fewest: int = 0) -> 
     return len(np.unique(values[~near])) <= 2 and len(np.unique(values[near])) >= fewest
 
 
-def without_residuals(fit: Fit) -> Iterator[str]:
+def without_residuals(fit: FittedModel) -> Iterator[str]:
     """The terms of which a sandwich sees no noise at all."""
     variances, known = fit.covariance.diagonal(), fit.active & ~fit.separated
     linear = ((p.label, variances[p.span][known[p.span]]) for p in fit.layout if p.term.parametric)
@@ -152,7 +152,7 @@ def autocorrelation(totals: np.ndarray, encoder: Encoder) -> Iterator[str]:
         )
 
 
-def trends_with_fixed_lags(fit: Fit, rows: Dataset, periods: np.ndarray) -> Iterator[str]:
+def trends_with_fixed_lags(fit: FittedModel, rows: Dataset, periods: np.ndarray) -> Iterator[str]:
     """A curve in time absorbs the slow noise, which no sum of residuals' products gets back."""
     order = np.argsort(periods)
     trends = {
@@ -169,7 +169,7 @@ def trends_with_fixed_lags(fit: Fit, rows: Dataset, periods: np.ndarray) -> Iter
         )
 
 
-def warn_of_distant_rows(fit: Fit, rows: Dataset) -> None:
+def warn_of_distant_rows(fit: FittedModel, rows: Dataset) -> None:
     """A curve is continued past its data by rule, and its band knows nothing of bends there."""
     found: dict[str, str] = {}
     distant = np.zeros(len(rows), dtype=bool)

@@ -17,8 +17,9 @@ from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import FitState
 from drift_formula.families.reporting import natural_range, spaced_rows
-from drift_formula.fitting.fit import Fit, crossings
-from drift_formula.fitting.mixed import by_factor
+from drift_formula.fitted.group_effects import by_factor
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.predictive import crossings
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.terms.linear import Intercept
 
@@ -28,7 +29,7 @@ COARSE = 0.1
 SATURATED = 0.75  # of the rows, as df. The residuals are then under half the size of the noise.
 
 
-def convergence_problem(fit: Fit) -> str:
+def convergence_problem(fit: FittedModel) -> str:
     """Why the fit cannot be trusted, or nothing."""
     doubtful = (p for p in fit.layout if p.part not in fit.boundaries)
     separated = [p for p in doubtful if fit.separated[p.span].any()]
@@ -97,7 +98,7 @@ class Totals(NamedTuple):
     misfit: np.ndarray
 
     @classmethod
-    def of(cls, fit: Fit, rows: Dataset, design: ModelDesign | None = None) -> "Totals":
+    def of(cls, fit: FittedModel, rows: Dataset, design: ModelDesign | None = None) -> "Totals":
         """The ``design`` of these rows spares evaluating their terms again."""
 
         def fitted() -> PredictiveDistribution:
@@ -114,7 +115,7 @@ class Totals(NamedTuple):
         return cls(values, counts, misfit)
 
 
-def cautions(fit: Fit, sample: Sample, totals: Totals, sandwich: bool) -> Iterator[str]:
+def cautions(fit: FittedModel, sample: Sample, totals: Totals, sandwich: bool) -> Iterator[str]:
     """Why a fit that converged may still mislead. A ``sandwich`` allows for overdispersion."""
     rows, family, edf = sample.rows, fit.family, float(fit.edf.sum())
     yield from missing_codes(sample)
@@ -142,7 +143,7 @@ def cautions(fit: Fit, sample: Sample, totals: Totals, sandwich: bool) -> Iterat
         yield from fit.family.misfit_cautions(totals.misfit, edf)
 
 
-def _saturated(fit: Fit, rows: Dataset) -> str:
+def _saturated(fit: FittedModel, rows: Dataset) -> str:
     """Terms with about as many columns as rows, or more, can take the noise for their own.
 
     Effects that are integrated out take none. A flow counts for the two intercepts that it holds.
@@ -158,7 +159,7 @@ def _saturated(fit: Fit, rows: Dataset) -> str:
     )
 
 
-def _rough_integral(fit: Fit) -> str:
+def _rough_integral(fit: FittedModel) -> str:
     """Whether a finer rule would move some estimate by half a standard error."""
     if fit.groups is None:
         return ""
@@ -178,7 +179,7 @@ def _rough_integral(fit: Fit) -> str:
     )
 
 
-def _ties(fit: Fit, sample: Sample, values: np.ndarray, counts: np.ndarray) -> str:
+def _ties(fit: FittedModel, sample: Sample, values: np.ndarray, counts: np.ndarray) -> str:
     """A density fitted to repeated values rewards itself for spiking at them."""
     response = sample.rows.outcomes
     if not len(values) or fit.family.support.steps:
@@ -207,7 +208,7 @@ def _ties(fit: Fit, sample: Sample, values: np.ndarray, counts: np.ndarray) -> s
     )
 
 
-def _rounding_probability(fit: Fit, rows: Dataset, values: np.ndarray) -> float:
+def _rounding_probability(fit: FittedModel, rows: Dataset, values: np.ndarray) -> float:
     """The mean fitted probability of being nearer to the row's own value than to any other."""
     some = spaced_rows(rows.take(np.flatnonzero(rows.outcomes.exact)))
     edges = np.concatenate([values[:1], (values[1:] + values[:-1]) / 2, values[-1:]])

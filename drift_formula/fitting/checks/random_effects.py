@@ -19,7 +19,7 @@ from drift_formula.engine.optimise.newton import Newton
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.exceptions import DataError
 from drift_formula.families.family import Family
-from drift_formula.fitting.mixed import by_factor
+from drift_formula.fitted.group_effects import by_factor
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.terms.linear import Intercept, Linear
 from drift_formula.terms.random_effects import Grouped

@@ -20,9 +20,9 @@ from drift_formula.engine.optimise.monotone import Monotone
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.families.family import Family
 from drift_formula.families.varying_effects import objective_of
-from drift_formula.fitting.fit import Fit
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.partial_likelihood import partial_family
 from drift_formula.fitting.model_design import ModelDesign
-from drift_formula.fitting.partial_view import partial_family
 from drift_formula.formula.spelling import quoted
 
 FEWEST_EVENTS = 5  # in the average stratum, whose baseline takes a parameter or more
@@ -30,7 +30,9 @@ MATERIAL = 0.5  # standard errors: a bias of that size makes 95% limits cover 92
 _MOST_MEANS = 50_000_000  # events times coefficients, beyond which the smooth fit's errors serve
 
 
-def baseline_cautions(fit: Fit, design: ModelDesign, estimate: Estimate | None) -> Iterator[str]:
+def baseline_cautions(
+    fit: FittedModel, design: ModelDesign, estimate: Estimate | None
+) -> Iterator[str]:
     """Without an ``estimate``, the partial likelihood is left out."""
     rows, terms = design.rows, fit.family.varies_with
     if not fit.family.smooth_baseline or any(term.smooth for term in terms):

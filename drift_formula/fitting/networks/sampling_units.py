@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.device import real, whole
+from drift_formula.fitted.group_effects import by_factor
 from drift_formula.fitting.covariance.dependence import Dependence
-from drift_formula.fitting.mixed import by_factor
 from drift_formula.fitting.model_design import ModelDesign
 
 FEWEST_CLUSTERS = 20  # with fewer, a fold of whole clusters would be a single one or none

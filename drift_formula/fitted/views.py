@@ -14,11 +14,11 @@ import pandas as pd
 
 from drift_formula.data import Encoder, Factor, Sample
 from drift_formula.engine.design.layout import full_label
-from drift_formula.fitting.fit import Fit
 from drift_formula.formula.expressions import combined, display, factor_source
 from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.term_kinds import LINEAR, TermKind, kind_named
 from drift_formula.limits import MAX_COEFFICIENTS
+from drift_formula.terms.predictor import Predictor
 
 CURVE_POINTS = 200
 # Every second bin of a rug is centred on a cell of a mask.
@@ -175,11 +175,30 @@ def within_rows(mask: np.ndarray) -> np.ndarray:
     return (held[0] <= cell) & (cell <= held[-1])
 
 
-def describe_terms(sample: Sample, fit: Fit | None = None) -> dict[str, TermView]:
-    """A view of each term that has an effect to show, under its label in results.
+def viewed_terms(
+    encoder: Encoder, predictors: Mapping[str, Predictor] | None = None
+) -> dict[str, tuple[str, TermSpec]]:
+    """Return the part and specification of each term that has an effect to show, by its label.
 
-    The ``fit`` has the terms that a search found.
+    The terms are in the formula's order. The fitted ``predictors`` add those that a search found.
     """
+    found = {}
+    for part in encoder.parts:
+        fitted = () if predictors is None else predictors[part].terms
+        written = encoder.parts[part].with_found(term.label for term in fitted)
+        terms = {spec.label: spec for spec in written.terms}
+        for spec in (terms[label] for label in written.labels):
+            # No grid of points could run through the values of an array.
+            arrays = any(map(encoder.array_column, spec.arguments))
+            if spec.traits.view is not None and not spec.slopes and not arrays:
+                found[full_label(part, spec.label)] = part, spec
+    return found
+
+
+def describe_terms(
+    sample: Sample, predictors: Mapping[str, Predictor] | None = None
+) -> dict[str, TermView]:
+    """Return a view of each of the `viewed_terms`."""
     encoder = sample.encoder
 
     @cache
@@ -187,36 +206,24 @@ def describe_terms(sample: Sample, fit: Fit | None = None) -> dict[str, TermView
         return describe_column(sample, name, as_factor, logged)
 
     views = {}
-    for part in encoder.parts:
-        fitted = () if fit is None else fit.predictors[part].terms
-        written = encoder.parts[part].with_found(term.label for term in fitted)
-        terms = {spec.label: spec for spec in written.terms}
-        for label in written.labels:
-            spec = terms[label]
-            # No grid of points could run through the values of an array.
-            if (
-                spec.traits.view is None
-                or spec.slopes
-                or any(map(encoder.array_column, spec.arguments))
-            ):
-                continue
-            factors = {
-                name.strip("`")
-                for expression in spec.expressions
-                for name in combined(expression)
-                if spec.traits is not LINEAR
-                and isinstance(sample.rows.variables.get(expression), Factor)
-            }
-            described = [
-                binned(name, name in factors or _calls("C", name, label), _calls(_LOG, name, label))
-                for name in encoder.columns(part, label)
-            ]
-            described.sort(key=lambda pair: not pair[0].continuous)
-            view = _view(full_label(part, label), part, spec, described)
-            if spec.numeric_by:
-                own = [pair for pair in described if pair[0].name in encoder.reads(*spec.arguments)]
-                view = replace(view, by=None, coefficient=_view(view.label, part, spec, own))
-            views[view.label] = view
+    for label, (part, spec) in viewed_terms(encoder, predictors).items():
+        factors = {
+            name.strip("`")
+            for expression in spec.expressions
+            for name in combined(expression)
+            if spec.traits is not LINEAR
+            and isinstance(sample.rows.variables.get(expression), Factor)
+        }
+        described = [
+            binned(name, name in factors or _calls("C", name, label), _calls(_LOG, name, label))
+            for name in encoder.columns(part, spec.label)
+        ]
+        described.sort(key=lambda pair: not pair[0].continuous)
+        view = _view(label, part, spec, described)
+        if spec.numeric_by:
+            own = [pair for pair in described if pair[0].name in encoder.reads(*spec.arguments)]
+            view = replace(view, by=None, coefficient=_view(label, part, spec, own))
+        views[label] = view
     return views
 
 

@@ -14,9 +14,8 @@ from scipy import sparse
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.mixed.groupings import Groupings
 from drift_formula.engine.mixed.sparse_cholesky import Elimination, block_diagonal
-from drift_formula.fitting.fit import Fit
-from drift_formula.fitting.group_effects import GroupEffects
-from drift_formula.fitting.mixed import by_factor, columns_of, groupings_of
+from drift_formula.fitted.group_effects import GroupEffects, by_factor, columns_of, groupings_of
+from drift_formula.fitted.model import FittedModel
 
 # A mean of fewer rows, or of fewer groups, says too much about each. Statistical agencies commonly
 # suppress cells below 5 to 20.
@@ -51,7 +50,7 @@ class _Factor:
         return self.private if enough else ~self.private
 
 
-def coarsened(fit: Fit, rows: Dataset | None) -> GroupEffects:
+def coarsened(fit: FittedModel, rows: Dataset | None) -> GroupEffects:
     """The fit's random effects. Without the training ``rows``, groups count as equally small."""
     groups = fit.groups
     assert groups is not None
@@ -84,7 +83,7 @@ def coarsened(fit: Fit, rows: Dataset | None) -> GroupEffects:
     return replace(found, caution=_caution(fit, found, rows, root))
 
 
-def _factors(fit: Fit, rows: Dataset | None) -> list[_Factor]:
+def _factors(fit: FittedModel, rows: Dataset | None) -> list[_Factor]:
     found, start = [], 0
     groupings = None if rows is None else groupings_of(fit.layout, rows)
     for position, terms in enumerate(by_factor(fit.layout)):
@@ -103,7 +102,7 @@ def _factors(fit: Fit, rows: Dataset | None) -> list[_Factor]:
     return found
 
 
-def _rows_are_alike(fit: Fit, rows: Dataset, members: sparse.csr_array) -> bool:
+def _rows_are_alike(fit: FittedModel, rows: Dataset, members: sparse.csr_array) -> bool:
     """Whether these groups' means give most of some column's variance, as of a person's age."""
     sums, squares, inside = 0.0, 0.0, members.sum(1)
     members = sparse.csr_array(sparse.hstack([members, np.ones((len(rows), 1))]))
@@ -118,7 +117,7 @@ def _rows_are_alike(fit: Fit, rows: Dataset, members: sparse.csr_array) -> bool:
     return bool(((within / inside.sum() < total / len(rows) / 2) & (total > 1e-9)).any())
 
 
-def _columns(fit: Fit, rows: Dataset) -> np.ndarray:
+def _columns(fit: FittedModel, rows: Dataset) -> np.ndarray:
     fixed = (each.design(rows).dense().numpy() for each in fit.predictors.values())
     return np.hstack([*fixed, *(each.columns for each in groupings_of(fit.layout, rows).each)])
 
@@ -210,7 +209,9 @@ def _shares(
     return shares * (first.members @ first.private) / (shares @ (first.members @ first.averaged))
 
 
-def _caution(fit: Fit, coarse: GroupEffects, rows: Dataset | None, root: sparse.csr_array) -> str:
+def _caution(
+    fit: FittedModel, coarse: GroupEffects, rows: Dataset | None, root: sparse.csr_array
+) -> str:
     """The warning, if the standard errors of the rows or of the effects changed noticeably."""
     assert fit.groups is not None
     change = "are approximate, and may be far off"
@@ -231,7 +232,11 @@ def _caution(fit: Fit, coarse: GroupEffects, rows: Dataset | None, root: sparse.
 
 
 def _errors(
-    fit: Fit, groups: GroupEffects, rows: Dataset, groupings: Groupings, root: sparse.csr_array
+    fit: FittedModel,
+    groups: GroupEffects,
+    rows: Dataset,
+    groupings: Groupings,
+    root: sparse.csr_array,
 ) -> list[np.ndarray]:
     """The standard errors of the rows' predictors, and then of each of their groups' effects."""
     asked = []

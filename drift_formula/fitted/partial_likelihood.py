@@ -12,11 +12,12 @@ from drift_formula.engine.optimise.monotone import Monotone
 from drift_formula.engine.row_sum import Likelihood, RowSum
 from drift_formula.families.family import Family
 from drift_formula.families.varying_effects import objective_of
-from drift_formula.fitting.fit import Fit
-from drift_formula.fitting.mixed import groupings_of
+from drift_formula.fitted.group_effects import groupings_of
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.predictive import linear_predictors
 
 
-def partial_family(fit: Fit, rows: Dataset) -> Family | None:
+def partial_family(fit: FittedModel, rows: Dataset) -> Family | None:
     """The family whose partial likelihood has this fit's effects, if there is one."""
     others = [predictor for part, predictor in fit.predictors.items() if part != "location"]
     if any(predictor.width or predictor.offsets for predictor in others):
@@ -25,16 +26,15 @@ def partial_family(fit: Fit, rows: Dataset) -> Family | None:
 
 
 def about_fit(
-    fit: Fit, family: Family, rows: Dataset, added: Tensor | None = None
+    fit: FittedModel, family: Family, rows: Dataset, added: Tensor | None = None
 ) -> tuple[Objective, Tensor]:
     """The family's objective, with the fitted location as an offset, and its parameters at the fit.
 
     They are a zero for each ``added`` column, and then the coefficients of the varying terms.
     """
     predictor, theta = fit.predictors["location"], fit.theta[fit.layout.span("location")]
-    location = fit.predicted(rows, fit.theta[None], groupings_of(fit.layout, rows))["location"][
-        0, 0
-    ]
+    fitted = linear_predictors(fit, rows, fit.theta[None], groupings_of(fit.layout, rows))
+    location = fitted["location"][0, 0]
     varying = predictor.varying
     added = location.new_zeros(len(rows), 0) if added is None else added
     blocks = (*[Columns.of(added)] * bool(added.shape[1]), *(t.columns(rows) for t in varying))

@@ -1,0 +1,1 @@
+"""The fitted model: what a fit estimated, and the distributions that it gives to rows."""

@@ -1,0 +1,352 @@
+"""The fitted model: everything that a fit estimated, and what is needed to report it."""
+
+import math
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from drift_formula.data import Dataset, Encoder, Sample
+from drift_formula.engine.design.layout import Layout, Placed, full_label
+from drift_formula.engine.tape import Tape
+from drift_formula.exceptions import DataWarning, warn
+from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.families.family import Family
+from drift_formula.families.hazards.distribution import Competing
+from drift_formula.fitted import predictive
+from drift_formula.fitted.aliasing import Alias
+from drift_formula.fitted.base import BaseFittedModel
+from drift_formula.fitted.group_effects import GroupEffects, by_factor, columns_of, groupings_of
+from drift_formula.fitted.lazy import Lazy, evaluated
+from drift_formula.fitted.term_statistics import Contribution, TermTest
+from drift_formula.fitted.views import viewed_terms
+from drift_formula.terms.linear import Intercept
+from drift_formula.terms.predictor import Predictor
+from drift_formula.terms.term import Term
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FittedModel(BaseFittedModel):
+    """A fitted distributional regression. Its tensors have an entry per coefficient of `layout`.
+
+    Attributes
+    ----------
+    family : Family
+        The response distribution, with what it learnt from the training rows.
+    predictors : dict of Predictor
+        The terms of each parameter's linear predictor.
+    theta, covariance : Tensor
+        The coefficients on the engine's standardised scale, and the covariance to report.
+    precision, edf : Tensor
+        Each coefficient's penalty, as a prior precision, and its effective degrees of freedom.
+    prior_sd : Tensor
+        The standard deviation from which a penalised random term draws a new level's effect.
+    active, separated : Tensor
+        Whether a coefficient was estimated (is not aliased), and whether its estimate is infinite.
+    aliases : dict of Alias
+        For each linear predictor that lost collinear columns, the collinearity.
+    ranges : dict
+        For some linear predictors, the interval to which predictions are clipped.
+    groups : GroupEffects, optional
+        The predicted effects of the random terms that were integrated out.
+    new_groups_at_mean : bool
+        Whether a new group gets the effect 0, where it is otherwise integrated over.
+    testing_df : float
+        The expected likelihood ratio statistic of all terms, if none of them had an effect.
+    method, steps, failure
+        The optimiser, its number of steps, and why it stopped short, if it did.
+    history : ndarray, optional
+        The training and validation loss of each epoch of Adam.
+    runaway : tuple of str
+        The thresholds whose estimates are infinite.
+    boundaries : dict
+        A note for each parameter that is on the boundary of its range in all rows.
+    errors : str
+        The kind of standard errors, in words.
+    design_df, clusters : int, optional
+        A survey's sampling units less its strata, and the fewest clusters in any cluster column.
+    counts : dict
+        The total weight of each kind of observation, such as events and right-censored ones.
+    cautions, limit_cautions : tuple of str
+        The warnings of the fit, and those given with confidence intervals of predictions.
+    tests, contributions : Lazy dict
+        Each term's test and its variation over the training rows. A model that was loaded without
+        either its contributions or its rows has None for them.
+    fingerprints : Lazy dict
+        Checksums by which a likelihood ratio test knows that two fits had the same rows.
+    llf : float, optional
+        The log-likelihood, where it is stored because the training rows may be absent.
+    partitions : Dask frame, optional
+        The training rows of a fit on Dask.
+    """
+
+    family: Family
+    predictors: dict[str, Predictor]
+    theta: Tensor
+    covariance: Tensor
+    precision: Tensor
+    edf: Tensor
+    prior_sd: Tensor
+    active: Tensor
+    separated: Tensor
+    aliases: dict[str, Alias]
+    ranges: dict[str, tuple[float, float]]
+    groups: GroupEffects | None = None
+    new_groups_at_mean: bool = False
+    testing_df: float
+    method: str
+    steps: int
+    failure: str
+    history: np.ndarray | None = None
+    runaway: tuple[str, ...] = ()
+    boundaries: dict[str, str] = field(default_factory=dict)
+    errors: str = ""
+    design_df: int | None = None
+    clusters: int | None = None
+    counts: dict[str, float] = field(default_factory=dict)
+    cautions: tuple[str, ...] = ()
+    limit_cautions: tuple[str, ...] = ()
+    tests: Lazy[dict[str, TermTest]] = field(default_factory=lambda: Lazy(dict))
+    contributions: Lazy[dict[str, Contribution] | None] = field(
+        default_factory=lambda: evaluated(None)
+    )
+    fingerprints: Lazy[dict[str, float]] = field(default_factory=lambda: Lazy(dict))
+    llf: float | None = None
+    partitions: Any = None
+
+    # The terms.
+
+    @cached_property
+    def layout(self) -> Layout[Term]:
+        """Where each term's coefficients lie in ``theta``."""
+        terms = {part: predictor.terms for part, predictor in self.predictors.items()}
+        return Layout(terms, len(self.family.transform.positive))
+
+    @property
+    def parts(self) -> dict[str, "FittedModel"]:
+        """The model of each competing cause under the prefix of its names, or else this one."""
+        return {"": self}
+
+    def by_label(self) -> dict[str, list[Placed[Term]]]:
+        """Return the terms other than intercepts. One with ``by=`` has an entry for each level."""
+        grouped: dict[str, list[Placed[Term]]] = {}
+        for placed in self.layout:
+            if not isinstance(placed.term, Intercept):
+                grouped.setdefault(placed.label, []).append(placed)
+        return grouped
+
+    def is_trained(self, term: Term) -> bool:
+        """Return whether the term was trained by gradient steps, and so has no standard error."""
+        return term.trained or (self.method == "adam" and term.curved)
+
+    @property
+    def networks(self) -> list[str]:
+        """The labels of the trained terms, which inference treats as known."""
+        return [label for label, p in self.by_label().items() if self.is_trained(p[0].term)]
+
+    @property
+    def found(self) -> list[str]:
+        """The labels of the terms that a search chose."""
+        written = {full_label(p, x) for p, part in self.encoder.parts.items() for x in part.labels}
+        return [
+            label for label in viewed_terms(self.encoder, self.predictors) if label not in written
+        ]
+
+    def effect_scale(self, part: str) -> str:
+        """Return in words what the effects on a parameter are measured in."""
+        return self.family.effect_scale(self.encoder, part)
+
+    # Summaries of the whole model.
+
+    @property
+    def total_edf(self) -> float:
+        """The effective degrees of freedom. A network counts for its optimism, NaN after Adam."""
+        total = float(self.edf.sum())
+        for placed in self.layout:
+            if self.is_trained(placed.term):
+                total += (placed.term.optimism - 1) * float(self.edf[placed.span.start])
+        return total
+
+    @property
+    def integration(self) -> float:
+        """The marginal less the conditional log-likelihood, or NaN if there is no marginal one."""
+        if any(p.term.random and not p.term.integrated for p in self.layout):
+            return math.nan
+        return sum(part.groups.integration for part in self.parts.values() if part.groups)
+
+    @property
+    def open_ends(self) -> tuple[bool, bool]:
+        """Whether any training row was left-censored, and whether any was right-censored."""
+        return self.counts["Left-censored"] > 0, self.counts["Right-censored"] > 0
+
+    # Random effects.
+
+    def new_groups(self, rows: Dataset) -> list[tuple[Placed[Term], Tensor]]:
+        """Return each penalised random term that meets a new level, and a mask of those rows."""
+        marked = ((placed, placed.term.unseen(rows)) for placed in self.layout)
+        return [(placed, unseen) for placed, unseen in marked if unseen.any()]
+
+    def warn_of_new_groups(self, rows: Dataset, uncertainty: bool) -> None:
+        """Warn if a prediction takes the effect of a new level as 0."""
+        if uncertainty:
+            return
+        if labels := ", ".join(p.label for p, _ in self.new_groups(rows) if p.term.random):
+            warn(
+                f"Some rows have a level of {labels} that the fit did not see, whose effect is "
+                "taken as 0, so their spread is too small. Pass uncertainty=True to average "
+                "over the effects that a new group may have.",
+                DataWarning,
+            )
+
+    def effect_places(self, placed: Placed[Term]) -> np.ndarray:
+        """Return the positions of a term's random effects among all, as (levels, effects)."""
+        start = 0
+        for terms in by_factor(self.layout):
+            levels, size = terms[0].term.levels, sum(len(p.term.names) for p in terms)
+            for other, own in columns_of(terms):
+                if other.span == placed.span:
+                    return np.arange(start, start + levels * size).reshape(levels, size)[:, own]
+            start += levels * size
+        raise LookupError(placed.label)
+
+    def with_drawn_groups(self, rows: Dataset, seed: int) -> "FittedModel":
+        """Return the model with one posterior draw of the random effects in place of their modes.
+
+        The modes absorb some of the noise of their own rows. Residuals from a draw have the
+        distribution that the model assumes.
+        """
+        if self.groups is None:
+            return self
+        noise = np.random.default_rng([seed, 3]).normal(size=len(self.groups.modes))
+        own = self.groups.factor.colour(noise)
+        own = groupings_of(self.layout, rows).root(self.theta.numpy()) @ own
+        return replace(self, groups=replace(self.groups, modes=self.groups.modes + own))
+
+    # Predictive distributions.
+
+    @cached_property
+    def draws(self) -> Tensor:
+        """Draws of ``theta`` from its approximate posterior, one in each row."""
+        return predictive.posterior_draws(self)
+
+    def conditional(
+        self, rows: Dataset, uncertainty: bool = False, quiet: bool = False
+    ) -> PredictiveDistribution:
+        """Return the rows' distributions: with ``uncertainty``, mixtures over the `draws`."""
+        return predictive.distribution(self, rows, uncertainty, quiet)
+
+    def taped(self, rows: Dataset, copies: int = 1) -> tuple[PredictiveDistribution, list[Tape]]:
+        """Return the distributions of copies of the rows, with tapes for the delta method."""
+        found, tape = predictive.taped_distribution(self, rows, copies)
+        return found, [tape]
+
+    # Copies that hold more or less.
+
+    def with_training(self, training: Sample | None) -> "FittedModel":
+        """Return the model with these training rows, or with none, and without a Dask frame."""
+        return replace(self, training=training, partitions=None)
+
+    def for_prediction(self) -> "FittedModel":
+        """Return the model without its training rows or anything that is computed from them."""
+        return replace(
+            self.with_training(None),
+            views=Lazy(dict),
+            tests=Lazy(dict),
+            fingerprints=Lazy(dict),
+            contributions=evaluated(None),
+        )
+
+
+def of_cause(prefix: str, sentence: str) -> str:
+    """Return the sentence, headed by its cause if it has the prefix of one."""
+    return f"Cause {prefix} {sentence}" if prefix else sentence
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CompetingRisksModel(FittedModel):
+    """A cause-specific hazard model for each of the ``causes``, which predict the first event.
+
+    ``covariance`` is that of all their coefficients, one cause after another. The encoder, counts,
+    tests and warnings cover all causes too. The other attributes are those of the first cause, and
+    serve only for what the causes share, such as the family and the terms. For estimates, loop
+    over `parts`.
+    """
+
+    causes: dict[str, FittedModel]
+
+    @classmethod
+    def of(
+        cls,
+        encoder: Encoder,
+        causes: dict[str, FittedModel],
+        covariance: Tensor,
+        counts: dict[str, float],
+        llf: float | None = None,
+    ) -> "CompetingRisksModel":
+        """Join the causes' models. Their training rows are left for `with_training` to give."""
+        parts = {f"{cause}:": model for cause, model in causes.items()}
+        shared = set.intersection(*(set(model.cautions) for model in causes.values()))
+        cautions = (
+            text if text in shared else of_cause(prefix, text)
+            for prefix, model in parts.items()
+            for text in model.cautions
+        )
+        first = next(iter(causes.values())).with_training(None)
+        joined: dict[str, Any] = {
+            "encoder": encoder,
+            "covariance": covariance,
+            "counts": counts,
+            "llf": llf,
+            "tests": Lazy(_joined_tests, parts),
+            "cautions": tuple(dict.fromkeys(cautions)),
+            "limit_cautions": max(model.limit_cautions for model in causes.values()),
+        }
+        attributes = {each.name: getattr(first, each.name) for each in fields(first)}
+        return cls(**attributes | joined, causes=causes)
+
+    @property
+    def parts(self) -> dict[str, FittedModel]:
+        return {f"{cause}:": model for cause, model in self.causes.items()}
+
+    @property
+    def found(self) -> list[str]:
+        return [prefix + label for prefix, part in self.parts.items() for label in part.found]
+
+    @property
+    def total_edf(self) -> float:
+        return sum(model.total_edf for model in self.causes.values())
+
+    def conditional(
+        self, rows: Dataset, uncertainty: bool = False, quiet: bool = False
+    ) -> PredictiveDistribution:
+        each = tuple(
+            predictive.distribution(model, rows, uncertainty, quiet, stream)
+            for stream, model in enumerate(self.causes.values())
+        )
+        return Competing.of(each[0], each)
+
+    def taped(self, rows: Dataset, copies: int = 1) -> tuple[PredictiveDistribution, list[Tape]]:
+        pairs = (predictive.taped_distribution(m, rows, copies) for m in self.causes.values())
+        each, tapes = zip(*pairs, strict=True)
+        return Competing.of(each[0], each), list(tapes)
+
+    def with_training(self, training: Sample | None) -> "CompetingRisksModel":
+        causes = {
+            cause: model.with_training(training and training.of_cause(cause))
+            for cause, model in self.causes.items()
+        }
+        return replace(self, training=training, partitions=None, causes=causes)
+
+    def for_prediction(self) -> "CompetingRisksModel":
+        causes = {cause: model.for_prediction() for cause, model in self.causes.items()}
+        return self.of(self.encoder, causes, self.covariance, self.counts)
+
+
+def _joined_tests(parts: dict[str, FittedModel]) -> dict[str, TermTest]:
+    return {
+        prefix + label: test
+        for prefix, model in parts.items()
+        for label, test in model.tests().items()
+    }

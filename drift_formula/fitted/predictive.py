@@ -1,0 +1,218 @@
+"""The predictive distributions of a fitted model, and the posterior draws that they mix over."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from drift_formula.data.dataset import Dataset
+from drift_formula.distributions.support import Levels
+from drift_formula.engine.design.layout import FAMILY_PARAMS
+from drift_formula.engine.design.matrix import DesignMatrix
+from drift_formula.engine.device import REAL, real
+from drift_formula.engine.mixed.groupings import Groupings
+from drift_formula.engine.optimise.linear_algebra import cholesky
+from drift_formula.engine.optimise.monotone import onto_cone
+from drift_formula.engine.row_sum import Predictors
+from drift_formula.engine.tape import Tape
+from drift_formula.exceptions import DataWarning, warn
+from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.families.new_groups import integrated
+from drift_formula.families.varying_effects import varied
+from drift_formula.fitted.group_effects import (
+    LevelErrors,
+    groupings_of,
+    new_group_spreads,
+    spread_slopes,
+)
+from drift_formula.terms.predictor import constraints_of
+from drift_formula.terms.varying import Varying
+
+if TYPE_CHECKING:
+    from drift_formula.fitted.model import FittedModel
+
+DRAWS = 200
+_STREAM_OFFSET = 7  # the draws of two causes are shifted by this many, to make them unrelated
+_LARGEST = 200  # of a linear predictor other than the location: exp(200) squared is finite
+_MENDED = 0.005  # of a row's probability: less is a bend in a tail that the row hardly reaches
+
+
+def posterior_draws(fit: "FittedModel") -> Tensor:
+    """Parameters drawn in opposite pairs from their approximate posterior, a row each."""
+    theta, own = fit.theta, fit.layout.span(FAMILY_PARAMS)
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randn(DRAWS // 2, len(theta), generator=generator, dtype=REAL)
+    covariance, held = fit.covariance, fit.separated
+    if held.any():
+        # Towards infinity the normal approximation says nothing, so condition on the estimate.
+        factor = cholesky(covariance[held][:, held])[0]
+        shared = torch.linalg.solve_triangular(factor, covariance[held], upper=False)
+        covariance = covariance - shared.T @ shared
+    free = fit.active & ~held
+    steps = theta.new_zeros(DRAWS, len(theta))
+    steps[:, free] = torch.cat([noise, -noise])[:, free] @ cholesky(covariance[free][:, free])[0].T
+    if len(constraints := constraints_of(fit.layout, fit.family.unit)):
+        steps = onto_cone(constraints, covariance * free * free[:, None], theta + steps)[0] - theta
+    draws = theta + steps
+    draws[:, own] = fit.family.perturbed(theta[own], steps[:, own])
+    return draws
+
+
+def distribution(
+    fit: "FittedModel",
+    rows: Dataset,
+    uncertainty: bool = False,
+    quiet: bool = False,
+    stream: int = 0,
+) -> PredictiveDistribution:
+    """The rows' distributions. Models with another ``stream`` have unrelated draws."""
+    theta = fit.draws.roll(stream * _STREAM_OFFSET, 0) if uncertainty else fit.theta[None]
+    groupings = groupings_of(fit.layout, rows)
+    predicted, spreads = (
+        linear_predictors(fit, rows, theta, groupings),
+        _spreads(fit, groupings, theta),
+    )
+    if uncertainty:
+        for j, (part, values) in enumerate(predicted.items()):
+            values += (
+                spreads.pop(part, 0.0) * _normal_scores(j + stream * _STREAM_OFFSET)[:, None, None]
+            )
+    for placed, unseen in fit.new_groups(rows) if uncertainty else ():
+        scores = _normal_scores(placed.span.start + stream * _STREAM_OFFSET)
+        effects = scores * fit.prior_sd[placed.span][0]
+        predicted[placed.part][:, 0] += effects.outer(unseen)
+    own = theta[:, fit.layout.span(fit.family.follows)]
+    found = _varied(fit, fit.family.conditional(rows, predicted, own), rows, theta)
+    for caution in () if quiet else (*_collinear(fit, rows), *crossings(found)):
+        warn(caution, DataWarning)
+    return integrated(found, spreads) if spreads else found
+
+
+def taped_distribution(
+    fit: "FittedModel", rows: Dataset, copies: int = 1
+) -> tuple[PredictiveDistribution, Tape]:
+    """The distributions of so many copies of the rows, and the record of their parameters."""
+    index, theta, span = torch.arange(len(rows)).repeat(copies), fit.theta, fit.layout.span
+    tape, pairs, everything = (
+        Tape(len(theta), len(index)),
+        rows.take(index.numpy()),
+        slice(None),
+    )
+    groupings = groupings_of(fit.layout, pairs)
+    matrices = {part: predictor.design(rows) for part, predictor in fit.predictors.items()}
+    once = groupings if copies == 1 else groupings_of(fit.layout, rows)
+    predicted = linear_predictors(fit, rows, theta[None], once, matrices)
+    for part, values in predicted.items():
+        design, own = matrices[part].dense(), span(part)
+        design = design if copies == 1 else design[index]
+        if fit.groups is not None and part in groupings.designs:
+            following = real(groupings.designs[part] @ fit.groups.slopes)
+            following[:, own] += design
+            design, own = following, everything
+        tape.predictors[part] = tape.watch(values[..., index], own, design)
+    if fit.groups is not None:
+        fit.groups.warn_of_errors(groupings)
+        root = groupings.root(theta.numpy())
+        designs = {part: design @ root for part, design in groupings.designs.items()}
+        tape.levels = LevelErrors(fit.groups.factor, designs)
+    own = span(fit.family.follows)
+    found = fit.family.conditional(pairs, dict(tape.predictors), theta[None, own])
+    found = fit.family.watched(found, pairs, theta[own], own, tape)
+    found = _varied(fit, found, pairs, theta[None], tape)
+    spreads = _spreads(fit, groupings, theta[None])
+    for part, sd in spreads.items():
+        slopes = spread_slopes(groupings, theta.numpy(), part, sd.flatten().numpy())
+        spreads[part] = tape.watch(sd, everything, slopes)
+    return integrated(found, spreads) if spreads else found, tape
+
+
+def linear_predictors(
+    fit: "FittedModel",
+    rows: Dataset,
+    theta: Tensor,
+    groupings: Groupings,
+    designs: dict[str, DesignMatrix] | None = None,
+) -> Predictors:
+    """The linear predictor of each parameter, as (draws, 1, rows), with known groups' effects.
+
+    The rows' ``designs`` are used if they are at hand.
+    """
+    found = {}
+    for part, predictor in fit.predictors.items():
+        coefficients = theta[:, fit.layout.span(part)].T
+        if designs is None:
+            values = predictor.evaluate(rows, coefficients)
+        else:
+            values = designs[part].times(coefficients) + designs[part].offset[:, None]
+        found[part] = values.T[:, None]
+    for part, (low, high) in fit.ranges.items():
+        offset = fit.predictors[part].offset(rows)
+        found[part] = found[part].clamp(offset + low, offset + high)
+    if fit.groups is not None:
+        effects = fit.groups.modes[:, None]
+        if len(theta) > 1:
+            fit.groups.warn_of_errors(groupings)
+            effects = fit.groups.drawn(groupings, fit.theta, theta)
+        for part, design in groupings.designs.items():
+            found[part] += real((design @ effects).T)[:, None]
+    bounded = [parameter.name for parameter in fit.family.parameters[1:]]
+    return found | {part: found[part].clamp(-_LARGEST, _LARGEST) for part in bounded}
+
+
+def _spreads(fit: "FittedModel", groupings: Groupings, theta: Tensor) -> dict[str, Tensor]:
+    """Of the effects of groups that the fit did not see, each (draws, 1, rows)."""
+    if fit.groups is None or fit.new_groups_at_mean or not fit.family.predicts("cumhazard"):
+        return {}
+    found = new_group_spreads(groupings, theta.numpy())
+    return {part: real(sd)[:, None] for part, sd in found.items()}
+
+
+def _varied(
+    fit: "FittedModel",
+    conditional: PredictiveDistribution,
+    rows: Dataset,
+    theta: Tensor,
+    tape: Tape | None = None,
+) -> PredictiveDistribution:
+    parts = []
+    for placed in fit.layout:
+        if isinstance(term := placed.term, Varying):
+            loadings, basis = term.loadings(rows, theta[:, placed.span]), term.basis
+            if tape is not None:
+                # The tape has a column's functions together, and theta a function's columns.
+                order = torch.arange(term.width).view(-1, term.dimensions).T.flatten()
+                jacobian = torch.eye(term.width, dtype=REAL)[order]
+                loadings = tape.watch(loadings, placed.span, term.covariates(rows), jacobian)
+            parts.append(loadings)
+    return varied(conditional, basis, torch.stack(parts).sum(0)) if parts else conditional
+
+
+def _collinear(fit: "FittedModel", rows: Dataset) -> Iterator[str]:
+    # Without a baseline, a location only compares rows of one stratum.
+    for part, alias in fit.aliases.items() if fit.family.predicts("cumhazard") else ():
+        if count := alias.violations(fit.predictors[part], fit.family.constants(rows), rows):
+            yield (
+                f"{count:,} row(s) cannot be predicted from this fit: their {part} depends on "
+                "columns that were dropped as collinear, so the result there is arbitrary."
+            )
+
+
+def crossings(conditional: PredictiveDistribution) -> Iterator[str]:
+    """A caution, where varying effects would have given rows a negative probability."""
+    mended = getattr(conditional, "mended", None)
+    least = 0.0 if isinstance(conditional.support, Levels) else _MENDED
+    if mended is not None and (count := int((mended > least).sum())):
+        yield (
+            f"In {count:,} of {len(mended):,} rows the varying effects would make a probability "
+            f"negative, as thresholds or quantiles cross. It is set to 0, which moves up to "
+            f"{float(mended.max()):.2g} of a row's probability. Merge sparse levels, predict "
+            "within the training range, or use a scale part or joint(), which cannot cross."
+        )
+
+
+def _normal_scores(seed: int) -> Tensor:
+    """Evenly spaced quantiles of the standard normal distribution, one for each draw, shuffled."""
+    order = torch.randperm(DRAWS, generator=torch.Generator().manual_seed(seed))
+    scores = torch.special.ndtri((order.to(REAL) + 0.5) / DRAWS)
+    return scores / scores.std(correction=0)
