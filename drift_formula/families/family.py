@@ -136,7 +136,7 @@ class Family(FamilyParams, Reporting):
     ) -> PredictiveDistribution:
         """Return the rows' predictive distribution, given their linear predictors.
 
-        ``family_params`` has the coefficients that the family ``follows``, with a row per draw.
+        ``family_params`` has the coefficients on which the baseline depends, with a row per draw.
         """
         raise NotImplementedError
 

@@ -109,8 +109,8 @@ class Reporting:
     def misfit(self, fitted: Callable[[], PredictiveDistribution], rows: Dataset) -> np.ndarray:
         """Return the sums over these rows that a goodness-of-fit test needs.
 
-        The caller adds them up over partitions and passes them to `misfit_cautions`. ``fitted``
-        returns the rows' distributions, which are computed only if it is called.
+        The caller adds them up over partitions and passes them to `misfit_cautions`.
+        ``fitted`` returns the rows' distributions, which are computed only if it is called.
         """
         return np.zeros(0)
 
