@@ -42,9 +42,9 @@ from drift_formula.fitting.stages.adam import Schedule, fit_by_adam
 from drift_formula.fitting.stages.newton import Tick, complete, fit_by_newton
 from drift_formula.inference.adjustment import adjustment_notes
 from drift_formula.inference.contributions import describe_contributions
-from drift_formula.inference.nested import fingerprints
+from drift_formula.inference.likelihood_ratio import fingerprints
 from drift_formula.inference.shape_checks import contradicted_shapes, unshaped_sums, within_shapes
-from drift_formula.inference.significance import ScoreSpreads, examine_terms
+from drift_formula.inference.term_tests import ScoreSpreads, examine_terms
 from drift_formula.progress import progress_bar
 
 COVARIANCES = {"nonrobust": "model-based", "HC0": "robust (HC0)", "cluster": "", "HAC": "HAC"}

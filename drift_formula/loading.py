@@ -13,7 +13,7 @@ from drift_formula.loair.saved import LOAIR, SavedLoair
 from drift_formula.model import DriftModel
 from drift_formula.results import DriftResults
 from drift_formula.results.base import description_of
-from drift_formula.results.saved_results import restore
+from drift_formula.results.saving import restore
 from drift_formula.storage import read
 
 

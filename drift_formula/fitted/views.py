@@ -5,7 +5,7 @@ Of a numeric column only the two ends of its range are kept exactly. All else is
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -304,3 +304,35 @@ def occupied_cells(described: list[tuple[ColumnView, np.ndarray]]) -> np.ndarray
     mask = np.zeros([size + 1 for size in shape], dtype=bool)
     mask[tuple(cells for _, cells in described)] = True
     return mask[tuple(slice(size) for size in shape)].copy()
+
+
+def gap_grids(view: TermView, encoder: Encoder) -> Iterator[tuple[TermView, pd.DataFrame]]:
+    """For each column that training rows lacked: the view of the others, and its points."""
+    for axis, column in enumerate(view.columns if view.mask is not None else ()):
+        if column.name in encoder.incomplete and view.mask is not None:
+            others = tuple(other for other in view.columns if other is not column)
+            label = f"{view.label}: {column.name} missing"
+            rest = replace(view, label=label, columns=others, mask=np.asarray(view.mask.any(axis)))
+            grid = rest.grid(encoder) if others else pd.DataFrame(index=range(1))
+            typical = column.restore(encoder, column.typical().repeat(len(grid)))
+            yield rest, grid.assign(**{column.name: typical.mask(typical.notna())})
+
+
+def grid_with_gaps(view: TermView, encoder: Encoder) -> pd.DataFrame:
+    """The view's grid, and after it the points at which a value is missing."""
+    gaps = (grid for _, grid in gap_grids(view, encoder))
+    return pd.concat([view.grid(encoder), *gaps], ignore_index=True)
+
+
+_BLOCK = 4  # cells along each side, about the least margin that a plot leaves around a row
+
+
+def in_blocks(mask: np.ndarray) -> np.ndarray:
+    """A mask that marks the middle cell of each block in which this one marks any.
+
+    The first two axes are those of the surface.
+    """
+    count, middle = len(mask) // _BLOCK, slice(_BLOCK // 2, None, _BLOCK)
+    found = np.zeros_like(mask)
+    found[middle, middle] = mask.reshape(count, _BLOCK, count, _BLOCK, *mask.shape[2:]).any((1, 3))
+    return found

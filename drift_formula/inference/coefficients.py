@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,9 @@ from drift_formula.engine.device import torch_defaults
 from drift_formula.families.catalogue import family_of
 from drift_formula.families.family import Ratio
 from drift_formula.fitted.model import FittedModel
+from drift_formula.formula.expressions import display
 from drift_formula.terms.linear import Intercept, Linear
+from drift_formula.terms.missing_level import MissingLevel
 from drift_formula.terms.varying import Varying
 
 
@@ -151,9 +154,9 @@ def _reported(fit: FittedModel) -> tuple[Callable[[Tensor], Tensor], Tensor, Ten
     return report, values.masked_fill(~fit.active[index], math.nan), unknown
 
 
-def thresholds(fit: FittedModel, encoder: Encoder) -> Estimates | None:
+def thresholds(fit: FittedModel) -> Estimates | None:
     """The cut-points of each stratum, where the family has a set of them."""
-    if (found := fit.family.cut_points(encoder.response_levels)) is None:
+    if (found := fit.family.cut_points(fit.encoder.response_levels)) is None:
         return None
     (names, table), own, transform = found, fit.layout.span(FAMILY_PARAMS), fit.family.transform
     centre, slopes = origin(fit, "location")
@@ -193,16 +196,14 @@ def _log_ratios(fit: FittedModel, linear: Estimates, ratio: Ratio) -> Estimates:
     return Estimates(linear.names[rows], values, covariance, linear.df)
 
 
-def log_ratios(
-    fit: FittedModel, encoder: Encoder, linear: Estimates, alpha: float
-) -> dict[str, pd.DataFrame]:
+def log_ratios(fit: FittedModel, linear: Estimates, alpha: float) -> dict[str, pd.DataFrame]:
     """For each kind of ratio that holds, the coefficient table of its logs."""
     found = {}
-    for name, ratio in fit.family.ratios(encoder).items():
+    for name, ratio in fit.family.ratios(fit.encoder).items():
         found[name] = _log_ratios(fit, linear, ratio).table(alpha)
         # Along a continuous flow, the mean of a varying effect is the logarithm of no ratio.
         for term in fit.predictors["location"].varying:
-            if encoder.model.additive_in != "log hazard" and not encoder.response_levels:
+            if fit.encoder.model.additive_in != "log hazard" and not fit.encoder.response_levels:
                 found[name].loc[list(term.main.names)] = math.nan
     return found
 
@@ -217,7 +218,7 @@ def chosen_log_ratios(
     if not (names := [n for n in kinds if kind in (None, n, n.removesuffix(" ratio"))]):
         raise ValueError(f"kind={kind!r} does not hold here. This model has: {', '.join(kinds)}.")
     each = (
-        log_ratios(p, p.encoder, coefficients(p), alpha)[names[0]].add_prefix(prefix, axis=0)
+        log_ratios(p, coefficients(p), alpha)[names[0]].add_prefix(prefix, axis=0)
         for prefix, p in fitted.parts.items()
     )
     return names[0], pd.concat(each)
@@ -227,3 +228,50 @@ def as_ratios(name: str, logs: pd.DataFrame) -> pd.DataFrame:
     """The ratios and their limits, from the coefficient table of their logs."""
     with np.errstate(over="ignore"):
         return logs.iloc[:, [0, 4, 5]].set_axis([name, "lower", "upper"], axis=1).apply(np.exp)
+
+
+def missing_levels(fit: FittedModel) -> Estimates:
+    """Of the smooth terms, against their mean over the rows that have the value."""
+    names, places, units = [], list[int](), list[float]()
+    for placed in fit.layout:
+        if isinstance(term := placed.term, MissingLevel):
+            name = f"{placed.label}[{' and '.join(map(display, term.lacking))} missing"
+            levels = fit.encoder.factors[term.by].levels if term.by and not term.size else ()
+            names += [f"{name}, {level}]" for level in levels] or [f"{name}]"]
+            places += range(placed.span.start, placed.span.start + term.levels)
+            units += [fit.predictors[placed.part].unit / (term.size or 1)] * term.levels
+    covariance = fit.covariance[places][:, places].numpy() * np.outer(units, units)
+    covariance *= math.nan if fit.separated[places].any() else 1.0
+    return Estimates(pd.Index(names), fit.theta[places].numpy() * units, covariance)
+
+
+def _holder(
+    names: list[str], values: np.ndarray, covariance: np.ndarray, df: int | None = None
+) -> Any:
+    from statsmodels.base.model import LikelihoodModelResults  # slow to import
+
+    model = SimpleNamespace(data=SimpleNamespace(cov_names=names, param_names=names))
+    holder = LikelihoodModelResults(model, values, covariance)
+    holder.df_resid = df or np.inf
+    return holder
+
+
+def constrained(method: str, linear: Estimates, constraints: Any, **options: Any) -> Any:
+    """The result of ``t_test`` or ``wald_test``. No constraint may use what was not estimated."""
+    names, unknown = list(linear.names), np.isnan(linear.errors)
+    values = np.nan_to_num(linear.values)
+    try:
+        with np.errstate(all="ignore"):
+            probe = _holder(names, values, np.diag(1.0 * unknown)).t_test(constraints, use_t=False)
+    except Exception as error:  # patsy and formulaic each have errors of their own
+        raise ValueError(
+            f"The constraints {constraints!r} cannot be read: {str(error).splitlines()[0]} "
+            f"The coefficients are {', '.join(names[:20])}{', ...' * (len(names) > 20)}."
+        ) from None
+    if np.any(probe.sd):
+        raise ValueError(
+            "The constraints use a coefficient that has no standard error. Those are: "
+            f"{', '.join(linear.names[unknown])}."
+        )
+    holder = _holder(names, values, np.nan_to_num(linear.covariance), linear.df)
+    return getattr(holder, method)(constraints, **options)

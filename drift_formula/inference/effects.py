@@ -17,16 +17,15 @@ from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
 from drift_formula.fitted.model import FittedModel
-from drift_formula.fitted.views import TermView, marginal_to
+from drift_formula.fitted.views import TermView, grid_with_gaps, marginal_to
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference.coefficients import critical_value
-from drift_formula.inference.missing_effects import grid_with_gaps
-from drift_formula.inference.varying_curves import curve_design, varying_terms
 from drift_formula.terms.deep import Deep
 from drift_formula.terms.linear import Intercept, Linear
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.random_effects import Grouped, Random
 from drift_formula.terms.term import Term
+from drift_formula.terms.varying import Varying
 
 _DRAWS = 10_000
 _NIL = 1e-6  # of a combination of standardised columns that is 0 but for rounding
@@ -62,7 +61,7 @@ def partial_effect(
         if label.replace(" ", "") == str(term).replace(" ", ""):
             if reference is not None:
                 raise ValueError(f"{label} is a coefficient along the response, with no reference.")
-            points, design, span = curve_design(fit, encoder, placed, at)
+            points, design, span = curve_design(fit, placed, at)
             covariance = fit.covariance[span][:, span]
             se = torch.linalg.vecdot(design @ covariance, design).clamp(min=0).sqrt()
             se[design[:, fit.separated[span]].any(1)] = math.nan
@@ -291,3 +290,39 @@ def _simultaneous(design: Tensor, covariance: Tensor, se: Tensor, alpha: float) 
     noise = torch.randn(_DRAWS, len(values), generator=torch.Generator().manual_seed(0), dtype=REAL)
     largest = torch.cat([(some @ root.T).abs().amax(1) for some in noise.split(500)])
     return float(largest.quantile(1 - alpha))
+
+
+def varying_terms(fit: FittedModel) -> dict[str, Placed[Term]]:
+    return {placed.label: placed for placed in fit.layout if placed.term.varies}
+
+
+def varies_over(encoder: Encoder) -> str:
+    """What a varying effect's coefficient is the mean over."""
+    return "thresholds" if encoder.response_levels else "events" if encoder.censored else "rows"
+
+
+def curve_design(
+    fit: FittedModel, placed: Placed[Term], at: Any
+) -> tuple[pd.DataFrame, Tensor, Tensor]:
+    """The points, and the columns that give each coefficient there from the parameters listed.
+
+    A point of an ordinal response is the threshold above that level.
+    """
+    encoder = fit.encoder
+    term, levels = placed.term, encoder.response_levels
+    assert isinstance(term, Varying)
+    y = term.basis.points if at is None else real(encoder.response_values(at))
+    if levels and (y == len(levels) - 1).any():
+        raise DataError(f"No threshold lies above the last level, {levels[-1]}.")
+    names, main = term.main.names, fit.by_label()[term.main.label][0]
+    along = torch.cat([torch.ones(len(y), 1, dtype=REAL), term.basis.functions(y)], 1)
+    units = torch.diag(fit.predictors["location"].unit / term.main.spread)
+    design = torch.einsum("cd,mk->cmkd", units, along).reshape(len(names) * len(y), -1)
+    span = torch.cat([torch.arange(p.span.start, p.span.stop) for p in (main, placed)])
+    design[design[:, : len(names)][:, ~fit.active[main.span]].any(1)] = math.nan
+    shown: Any = y.numpy() if at is None else np.atleast_1d(at)
+    if levels:
+        shown = [f"{levels[int(j)]}|{levels[int(j) + 1]}" for j in y]
+    axis = "threshold" if levels else encoder.formula.response.measured
+    points = {"coefficient": np.repeat(names, len(y)), axis: np.tile(shown, len(names))}
+    return pd.DataFrame(points), design, span

@@ -34,7 +34,7 @@ from drift_formula.flows.flow import Flow
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.schoenfeld import effect_columns, trend_scores
-from drift_formula.inference.significance import as_known, chi_squared
+from drift_formula.inference.term_tests import as_known, chi_squared
 from drift_formula.limits import check_coefficients
 from drift_formula.terms.term import mean_and_sd
 

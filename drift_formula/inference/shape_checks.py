@@ -19,7 +19,7 @@ from drift_formula.formula.expressions import display
 from drift_formula.formula.spec import SHAPES, TermSpec
 from drift_formula.formula.spelling import listing
 from drift_formula.formula.term_kinds import LINEAR
-from drift_formula.inference.significance import chi_squared
+from drift_formula.inference.term_tests import chi_squared
 from drift_formula.terms.smooth import Smooth
 from drift_formula.terms.term import Term
 

@@ -11,7 +11,7 @@ import numpy as np
 from drift_formula.data.row_labels import without_row_labels
 from drift_formula.loair.fit import LoairFit
 from drift_formula.loair.spread import CoefficientSpread
-from drift_formula.storage.coarse_numbers import to_bits, to_multiple
+from drift_formula.storage.rounding import to_bits, to_multiple
 
 _ERROR_BITS = 8  # which widens an interval by under 0.8%
 _COLUMNS = 16  # of a coefficient's plot, as many as a surface's mask has blocks

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from drift_formula.families.catalogue import family_of
 from drift_formula.inference.adjustment import CONDITIONAL, has_conditional_effects
-from drift_formula.inference.varying_curves import varies_over
+from drift_formula.inference.effects import varies_over
 from drift_formula.model_table.alignment import Row
 from drift_formula.model_table.entries import ModelColumn
 from drift_formula.tables.term_rows import Block, variable

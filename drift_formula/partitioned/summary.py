@@ -22,7 +22,7 @@ from drift_formula.families.transformation.flow_design import rounding_variance
 from drift_formula.families.transformation.likelihood import Bounds
 from drift_formula.fitted.views import TermView, occupied_cells, tally_column
 from drift_formula.fitting.model_design import ModelDesign
-from drift_formula.inference.nested import fingerprints
+from drift_formula.inference.likelihood_ratio import fingerprints
 from drift_formula.partitioned.chunks import Chunk
 from drift_formula.partitioned.pieces import Cutter, Key, Occupied, Piece
 from drift_formula.partitioned.sketch import hashed

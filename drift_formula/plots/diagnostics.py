@@ -89,7 +89,7 @@ def _panels(
     if newdata is None and fitted.groups is not None:
         own = fitted.encoder.encode(asked, response=True)
         fit = fitted.with_drawn_groups(own, seed)
-        series = own.spread(row_residuals(fit, fitted.encoder, own, "quantile", seed))
+        series = own.spread(row_residuals(fit, own, "quantile", seed))
     else:
         series = results.residuals("quantile", asked, seed=seed).to_numpy()
     # A row the model calls impossible must stay in sight, at the edge of the plot.

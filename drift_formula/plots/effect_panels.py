@@ -17,12 +17,12 @@ from drift_formula.fitted.views import (
     MASK_CELLS,
     ColumnView,
     TermView,
+    gap_grids,
     marginal_to,
     within_rows,
 )
 from drift_formula.formula.term_kinds import LINEAR
 from drift_formula.inference.contributions import MANY_TERMS
-from drift_formula.inference.missing_effects import gap_grids
 from drift_formula.plots import maps, marks, style
 from drift_formula.plots.caterpillar import caterpillars
 from drift_formula.plots.covariates import (

@@ -10,8 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from scipy import ndimage
 
 from drift_formula.data import Encoder
-from drift_formula.fitted.views import MASK_CELLS, TermView
-from drift_formula.inference.mask_blocks import in_blocks
+from drift_formula.fitted.views import MASK_CELLS, TermView, in_blocks
 from drift_formula.plots.marks import Scale, mark_axis, plain_ratios, positions
 from drift_formula.plots.style import DIVERGING, Panel, label, wrapped
 

@@ -18,6 +18,7 @@ from drift_formula.fitted.views import ColumnView
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import two_sided
 from drift_formula.predict.averages import Averaging, limit_columns, population_for
+from drift_formula.predict.delta import Linearised
 from drift_formula.predict.lattice import causes_of
 from drift_formula.predict.mixture import Average
 from drift_formula.predict.population import (
@@ -28,7 +29,6 @@ from drift_formula.predict.population import (
     listed,
     training_values,
 )
-from drift_formula.predict.totals import Linearised
 
 KINDS = {"difference": "-", "ratio": "/"}
 # Of a covariate's range, for a central difference. Its error is of the order of this squared,

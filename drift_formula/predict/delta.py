@@ -1,6 +1,10 @@
 """The delta method, for any function of the rows' distributions that autograd can follow."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -8,7 +12,12 @@ from torch import Tensor
 from drift_formula.data import Dataset
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.families.hazards.distribution import Derived
 from drift_formula.fitted.model import FittedModel
+from drift_formula.limits import check_predictions
+from drift_formula.predict.distribution import integral_points
+from drift_formula.predict.lattice import Lattice, causes_of, with_causes
+from drift_formula.predict.quantities import Evaluate
 
 
 def row_errors(
@@ -60,3 +69,165 @@ def covariance(fit: FittedModel, gradients: Tensor) -> Tensor:
 def _backward(total: Tensor) -> None:
     if total.requires_grad:
         total.backward(retain_graph=True)
+
+
+_CELLS = 4_000_000  # rows times the numbers that each holds, in one step
+
+Sums = Callable[[PredictiveDistribution, slice], Iterable[Tensor]]
+
+
+@dataclass(frozen=True)
+class Linearised:
+    """Estimates, each with its gradient in a row of ``gradients``."""
+
+    values: Tensor
+    gradients: Tensor
+
+    def __add__(self, other: "Linearised") -> "Linearised":
+        return Linearised(self.values + other.values, self.gradients + other.gradients)
+
+    def __sub__(self, other: "Linearised") -> "Linearised":
+        return Linearised(self.values - other.values, self.gradients - other.gradients)
+
+    def __truediv__(self, divisor: float) -> "Linearised":
+        return Linearised(self.values / divisor, self.gradients / divisor)
+
+    def mapped(self, values: Tensor, slopes: Tensor) -> "Linearised":
+        """A function of each estimate, by the chain rule. What is certain stays so."""
+        moves = self.gradients != 0
+        return Linearised(values, (self.gradients * slopes[:, None]).where(moves, 0.0))
+
+    def log(self) -> "Linearised":
+        return self.mapped(self.values.log(), 1 / self.values)
+
+    def exp(self) -> "Linearised":
+        return self.mapped(self.values.exp(), self.values.exp())
+
+    def errors(self, fit: FittedModel) -> Tensor:
+        blocks = self.gradients.split(math.isqrt(_CELLS))
+        variances = torch.cat([covariance(fit, block).diagonal().clone() for block in blocks])
+        return variances.clamp(min=0).sqrt()
+
+
+@dataclass(frozen=True)
+class _Stretch(Derived):
+    """A distribution with only the knots of one stretch, over which an integral's rise is cheap."""
+
+    inside: Tensor
+
+    def hazards(self, y: Tensor) -> Tensor:
+        return self.inner.hazards(y)
+
+    def knots(self) -> Tensor:
+        return self.inside
+
+
+def _rises(
+    conditional: PredictiveDistribution, value: Evaluate, points: Tensor
+) -> Iterator[Tensor]:
+    """Each row's integral up to the first of these rising points, then from each to the next."""
+    yield value(conditional, points[:1])[0]
+    causes = causes_of(conditional)
+    knots = [cause.knots() for cause in causes] if len(points) > 1 else []
+    for start, end in pairwise(points[:, 0].tolist()):
+        parts: list[PredictiveDistribution] = []
+        for cause, own in zip(causes, knots, strict=True):
+            inside = own[((start < own) & (own < end)).any(1)].clamp(start, end)
+            ends = torch.full_like(own[:1], start), own[-1:].clamp(start, end)
+            parts.append(_Stretch.of(cause, torch.cat([ends[0], inside, ends[1]])))
+        before, after = value(with_causes(conditional, parts), points.new_tensor([[start], [end]]))
+        yield after - before
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The rows have ``shares`` that sum to 1.
+
+    Integrals are taken as those of ``twin`` were, so that the errors of the two cancel in a slope.
+    """
+
+    fit: FittedModel
+    rows: Dataset
+    shares: Tensor
+    twin: "Totals | None" = field(default=None, kw_only=True)
+
+    @cached_property
+    def conditional(self) -> PredictiveDistribution:
+        return self.fit.conditional(self.rows)
+
+    @cached_property
+    def lattice(self) -> Lattice | None:
+        if self.twin and not self.twin.lattice:
+            return None
+        return Lattice.of(self.conditional, regardless=self.twin is not None)
+
+    def _chunks(self, count: int, points: int) -> list[slice]:
+        conditional = self.conditional
+        held = (points + conditional.effort) * conditional.copies * conditional.width
+        step = math.ceil(_CELLS / max(held, len(self.fit.covariance)))
+        return [slice(start, start + step) for start in range(0, count, step)]
+
+    def require_room(self, points: int) -> None:
+        """Each point has a gradient, with an entry for every step of a step baseline."""
+        if points > 1:
+            probe = total_gradient(self.fit, self.rows.take(slice(1)), lambda c: [self.shares[0]])
+            check_predictions(points, probe[1].shape[1])
+
+    def _sum(self, rows: Dataset, sums: Sums, points: int) -> Linearised:
+        parts = (
+            Linearised(*total_gradient(self.fit, rows.take(some), partial(_of, sums, some)))
+            for some in self._chunks(len(rows), points)
+        )
+        return sum(parts, next(parts))
+
+    def of(self, value: Evaluate, points: Tensor) -> Linearised:
+        """The average of a quantity of the rows, at each point."""
+
+        def sums(conditional: PredictiveDistribution, some: slice) -> Iterator[Tensor]:
+            return (value(conditional, at[None])[0] @ self.shares[some] for at in points)
+
+        return self._sum(self.rows, sums, 1)
+
+    def integral(self, value: Evaluate, points: Tensor) -> Linearised:
+        """The same, for a quantity that is an integral up to the point in each row."""
+        rising, places = points[:, 0].unique(return_inverse=True)
+        rises = partial(_rises, value=value, points=rising[:, None])
+        effort, lattice = integral_points(self.conditional), self.lattice
+        found = None if lattice is None else self._on_lattice(lattice, rises, effort)
+        if found is None or not found.values.isfinite().all():
+            found = self._sum(
+                self.rows, lambda c, some: (r @ self.shares[some] for r in rises(c)), effort
+            )
+        return Linearised(found.values.cumsum(0)[places], found.gradients.cumsum(0)[places])
+
+    def _on_lattice(
+        self,
+        lattice: Lattice,
+        rises: Callable[[PredictiveDistribution], Iterator[Tensor]],
+        effort: int,
+    ) -> Linearised:
+        """The family's own parameters move the nodes' values, and the predictors their masses."""
+        width, values = lattice.around.shape[1], list[Tensor]()
+        chunks = self._chunks(len(self.rows), width)
+        masses = torch.stack(
+            [lattice.masses(self.conditional.take(some), self.shares, some) for some in chunks]
+        ).sum(0)
+
+        def at_nodes(sources: PredictiveDistribution, some: slice) -> Iterator[Tensor]:
+            found = []
+            for rise in rises(lattice.moved(sources, some)):
+                found.append(rise.detach())
+                yield rise @ masses[some]
+            values.append(torch.stack(found))
+
+        def of_masses(conditional: PredictiveDistribution, some: slice) -> Iterator[Tensor]:
+            moving = lattice.masses(conditional, self.shares, some)
+            return (moving @ each for each in torch.cat(values, 1))
+
+        own = self._sum(self.rows.take(lattice.sources), at_nodes, effort)
+        moved = self._sum(self.rows, of_masses, width)
+        return Linearised(own.values, own.gradients + moved.gradients)
+
+
+def _of(sums: Sums, some: slice, conditional: PredictiveDistribution) -> Iterable[Tensor]:
+    return sums(conditional, some)

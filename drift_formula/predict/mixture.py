@@ -14,9 +14,9 @@ from torch import Tensor
 
 from drift_formula.engine.device import real
 from drift_formula.inference.coefficients import critical_value
+from drift_formula.predict.delta import Linearised, Totals
 from drift_formula.predict.distribution import row_chunks
 from drift_formula.predict.quantities import QUANTILE, QUANTITIES, Request, mean_of
-from drift_formula.predict.totals import Linearised, Totals
 
 _SLACK = 1e-10  # of a probability, so that the quantile of P(Y <= k) is k despite rounding
 # A step curve's slope is taken across the 95% limits of its quantile.

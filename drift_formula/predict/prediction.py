@@ -1,5 +1,7 @@
 """Predictions, and their confidence limits by the delta method."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -10,7 +12,11 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder
+from drift_formula.data.columns import refuse_rows
+from drift_formula.data.table import has_column, not_found, raw_column
 from drift_formula.engine.device import real, torch_defaults
+from drift_formula.exceptions import DataError
+from drift_formula.families.catalogue import family_of
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.distribution import Given
 from drift_formula.fitted.model import FittedModel
@@ -30,7 +36,6 @@ from drift_formula.predict.quantities import (
     mean_of,
     quantile_link,
 )
-from drift_formula.predict.step_quantiles import band_crossings
 
 _CELLS = 600_000  # pairs of a row and a point, times the numbers that each holds, in one step
 
@@ -196,3 +201,76 @@ class Prediction:
         linked, errors = row_errors(self._fit, rows, len(points), of_pairs)
         # Outside the support the answer is certain.
         return linked, errors.masked_fill(linked.isinf(), 0.0)
+
+
+_ROUNDS = 14  # each at least halves the distance, so what is left is nothing to the limits' width
+_ABOVE = 1 + 1e-10
+
+# The cumulative hazard at values that are (points, rows), and the half-width of its band.
+Band = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+def band_crossings(
+    conditional: PredictiveDistribution, levels: Tensor, band: Band
+) -> tuple[Tensor, Tensor]:
+    goal = -(-levels).log1p().expand(-1, len(conditional))
+
+    def reaching(hazard: Tensor) -> Tensor:
+        return conditional.at_latent(hazard.clamp(min=1e-300).log())
+
+    estimate = reaching(goal)
+    hazard, margin = band(estimate)
+    # The band widens with time, so each step stays short of where its lower edge reaches the goal.
+    upper = reaching(goal + margin)
+    for _ in range(_ROUNDS):
+        if torch.equal(upper, upper := upper.maximum(reaching(goal + band(upper)[1]))):
+            break
+    # Its upper edge only rises, so that crossing is bisected.
+    low, high = (goal - margin).clamp(min=0), goal.minimum(hazard)
+    lower = reaching(high).masked_fill(hazard + margin < goal, math.inf)
+    for _ in range(_ROUNDS):
+        if ((reaching(low * _ABOVE) >= lower) | lower.isinf()).all():
+            break
+        hazard, margin = band(y := reaching(middle := (low + high) / 2))
+        reached = hazard + margin >= goal
+        low, high = low.where(reached, hazard), middle.where(reached, high)
+        lower = y.minimum(lower).where(reached, lower)
+    return lower, upper
+
+
+def known_to_exceed(
+    encoder: Encoder, frame: pd.DataFrame, rows: Dataset, given: Any, which: str
+) -> tuple[Dataset, Tensor]:
+    """The rows that have such a value, and the values as (1, rows)."""
+    if which in (*encoder.parts, "proportion"):
+        raise ValueError(f"The {which} does not depend on given=. Leave one of them out.")
+    if not family_of(encoder.model).predicts("survival"):
+        raise ValueError(
+            f"given= needs the chance of no event of any cause, which {encoder.model.name} does "
+            "not model. Fit a hazard for each cause, with coxph or cox."
+        )
+    if isinstance(given, str) and has_column(frame, given):
+        given = raw_column(frame, given)
+    elif isinstance(given, str) and not encoder.response_levels:
+        raise DataError(f"given= takes a number or a column. {not_found(frame, given)}")
+    if isinstance(given, pd.Series) and not given.index.equals(frame.index):
+        raise DataError("given= is a Series whose index is not that of the rows. Make it a column.")
+    if np.ndim(given) and len(given) != len(frame):
+        raise DataError(f"given= has {len(given):,} values for {len(frame):,} rows.")
+    series = pd.Series(given).reset_index(drop=True)
+    values, known = np.full(len(series), np.nan), series.notna().to_numpy()
+    if known.any():
+        values[known] = encoder.response_values(series[known], "given")
+    start = np.broadcast_to(values, len(frame))[rows.kept]
+    return rows.take(np.flatnonzero(~np.isnan(start))), real(start[~np.isnan(start)])[None]
+
+
+def past(
+    conditional: PredictiveDistribution, start: Tensor, rows: Dataset
+) -> PredictiveDistribution:
+    """The distributions of rows that exceed ``start``, which must be possible."""
+    impossible = np.zeros(len(rows.index), dtype=bool)
+    for chunk in row_chunks(conditional, 1):
+        impossible[rows.kept[chunk]] = conditional.take(chunk).logsf(start[:, chunk])[0] < -700
+    refuse_rows(rows.index, impossible, "The fit leaves no chance of exceeding given=")
+    return Given.of(conditional, start)

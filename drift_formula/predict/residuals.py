@@ -38,7 +38,6 @@ class _Rows:
     """Some rows' distributions and responses. ``chance`` is a uniform value for each."""
 
     fit: FittedModel
-    encoder: Encoder
     conditional: PredictiveDistribution
     response: Response
     chance: Tensor
@@ -80,7 +79,7 @@ def _by_hazard(conditional: PredictiveDistribution) -> bool:
 
 def _deviance(rows: _Rows) -> Tensor:
     """Therneau's for survival times. Otherwise against the location that suits the row best."""
-    if rows.encoder.formula.response.kind == "surv" or _by_hazard(rows.conditional):
+    if rows.fit.encoder.formula.response.kind == "surv" or _by_hazard(rows.conditional):
         martingale = _martingale(rows)
         gain = -martingale - torch.xlogy(rows.ended, rows.ended - martingale)
         return martingale.sign() * (2 * gain.clamp(min=0)).sqrt()
@@ -100,21 +99,21 @@ def _observed(rows: _Rows, levels: np.ndarray | None) -> Tensor:
 
 def _response(rows: _Rows) -> Tensor:
     """From the mean, or if censored the median. A censored row stands at its bound or middle."""
-    conditional, levels = rows.conditional, level_numbers(rows.encoder)
+    conditional, levels = rows.conditional, level_numbers(rows.fit.encoder)
     value = _observed(rows, levels)
-    if rows.encoder.censored or conditional.support.steps:
+    if rows.fit.encoder.censored or conditional.support.steps:
         median = conditional.quantile(real([[0.5]]))[0]
         return value - median.masked_fill(median.isinf(), math.nan)
     return value - expectation(conditional, levels)
 
 
 def _pearson(rows: _Rows) -> Tensor:
-    if rows.encoder.censored or rows.conditional.support.steps:
+    if rows.fit.encoder.censored or rows.conditional.support.steps:
         raise ValueError(
             "Pearson residuals need each row's response and variance, which censoring hides. Ask "
             'for "deviance" or "quantile".'
         )
-    conditional, levels = rows.conditional, level_numbers(rows.encoder)
+    conditional, levels = rows.conditional, level_numbers(rows.fit.encoder)
     mean = expectation(conditional, levels)
     return (_observed(rows, levels) - mean) / expectation(conditional, levels, 2, mean).sqrt()
 
@@ -147,9 +146,7 @@ def compared_residuals(fit: FittedModel, rows: Dataset, kind: str) -> np.ndarray
     return (gradient / fit.predictors["location"].unit).numpy()
 
 
-def residuals(
-    fit: FittedModel, encoder: Encoder, rows: Dataset, kind: str, seed: int
-) -> np.ndarray:
+def residuals(fit: FittedModel, rows: Dataset, kind: str, seed: int) -> np.ndarray:
     conditional, values = fit.conditional(rows), np.empty(len(rows))
     # The stream is not that of a plain default_rng(seed), which may have simulated these very rows.
     chance = real(np.random.default_rng([seed, 1]).uniform(1e-300, 1, len(rows)))
@@ -160,5 +157,5 @@ def residuals(
         places = span if order is None else order[span]
         chunk = places if isinstance(places, slice) else torch.from_numpy(places)
         known = conditional.take(chunk), rows.outcomes.take(places), chance[chunk]
-        values[places] = KINDS[kind](_Rows(fit, encoder, *known))
+        values[places] = KINDS[kind](_Rows(fit, *known))
     return values

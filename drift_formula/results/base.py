@@ -11,7 +11,7 @@ from drift_formula.engine.device import torch_defaults
 from drift_formula.exceptions import DataError, MissingRowsError
 from drift_formula.fitted.model import FittedModel
 from drift_formula.results.disclosure import without_quantiles, without_rows
-from drift_formula.results.saved_results import describe
+from drift_formula.results.saving import describe
 from drift_formula.storage.pickling import CopiedWhole
 
 Method = TypeVar("Method", bound=Callable[..., Any])

@@ -12,8 +12,7 @@ from drift_formula.data.row_labels import without_row_labels
 from drift_formula.families.hazards import coarse_baseline
 from drift_formula.fitted.lazy import evaluated
 from drift_formula.fitted.model import CompetingRisksModel, FittedModel
-from drift_formula.fitted.views import TermView
-from drift_formula.inference.mask_blocks import in_blocks
+from drift_formula.fitted.views import TermView, in_blocks
 from drift_formula.results import small_groups
 
 _SCALE_STEP = 1 / 32  # of the range of log sigma, which has a margin of log 2 already

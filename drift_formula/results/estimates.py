@@ -15,8 +15,8 @@ from drift_formula.fitted.partial_likelihood import about_fit
 from drift_formula.fitting.checks.fit_quality import convergence_problem
 from drift_formula.formula.spelling import listing
 from drift_formula.inference import coefficients, effects, proportionality, variance_components
-from drift_formula.inference.constraints import constrained
-from drift_formula.inference.nested import likelihood_ratio
+from drift_formula.inference.coefficients import constrained
+from drift_formula.inference.likelihood_ratio import likelihood_ratio
 from drift_formula.predict.residuals import log_likelihoods
 from drift_formula.results.base import ResultsBase, fitted_model_of, results_method
 from drift_formula.results.level_effects import LevelEffects
@@ -117,7 +117,7 @@ class Estimates(ResultsBase):
     @results_method
     def thresholds(self) -> pd.Series:
         """The cut-points of ``polr``, for each stratum if there are strata."""
-        found = coefficients.thresholds(self.fitted_model, self._encoder)
+        found = coefficients.thresholds(self.fitted_model)
         if found is None:
             raise AttributeError("Only polr has thresholds, and only without joint().")
         return pd.Series(found.values, found.names)

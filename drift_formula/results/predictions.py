@@ -23,13 +23,12 @@ from drift_formula.predict.distribution import (
     warn_of_late_times,
     warn_of_tail,
 )
-from drift_formula.predict.landmarks import known_to_exceed, past
-from drift_formula.predict.prediction import Prediction
+from drift_formula.predict.forecasting import simulate
+from drift_formula.predict.prediction import Prediction, known_to_exceed, past
 from drift_formula.predict.quantities import Request
-from drift_formula.predict.simulation import simulate
 from drift_formula.results.base import ResultsBase, results_method
+from drift_formula.results.dask_frames import lazily
 from drift_formula.results.forecast import Forecast
-from drift_formula.results.lazily import lazily
 
 
 class Predictions(ResultsBase):
@@ -301,7 +300,7 @@ class Predictions(ResultsBase):
         if by_row:
             drawn = kind == "quantile" and newdata is None
             fit = self.fitted_model.with_drawn_groups(rows, seed) if drawn else self.fitted_model
-            values = residuals.residuals(fit, self._encoder, rows, kind, seed)
+            values = residuals.residuals(fit, rows, kind, seed)
         else:
             values = residuals.compared_residuals(self.fitted_model, rows, kind)
         return pd.Series(rows.spread(values), rows.index, name=kind)

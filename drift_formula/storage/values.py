@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from drift_formula.storage import frames
+from drift_formula.storage import pandas_objects
 from drift_formula.storage.archive import ARRAY_KINDS
-from drift_formula.storage.dtypes import Cells
 from drift_formula.storage.forms import look_up
+from drift_formula.storage.pandas_objects import Cells
 
 
 class Kind(NamedTuple):
@@ -37,17 +37,19 @@ def _iso(cls: Any) -> Kind:
 KINDS = {
     "float": Kind(float, lambda value: [repr(value)], float),
     "list": Kind(list, list, lambda *items: list(items)),
-    "frame": Kind(pd.DataFrame, frames.split_frame, frames.join_frame),
-    "series": Kind(pd.Series, frames.split_series, frames.join_series),
-    "range_index": Kind(pd.RangeIndex, frames.split_range, frames.join_range),
-    "multi_index": Kind(pd.MultiIndex, frames.split_multi_index, frames.join_multi_index),
-    "index": Kind(pd.Index, frames.split_index, frames.join_index),
+    "frame": Kind(pd.DataFrame, pandas_objects.split_frame, pandas_objects.join_frame),
+    "series": Kind(pd.Series, pandas_objects.split_series, pandas_objects.join_series),
+    "range_index": Kind(pd.RangeIndex, pandas_objects.split_range, pandas_objects.join_range),
+    "multi_index": Kind(
+        pd.MultiIndex, pandas_objects.split_multi_index, pandas_objects.join_multi_index
+    ),
+    "index": Kind(pd.Index, pandas_objects.split_index, pandas_objects.join_index),
     # The rest are what columns of objects hold.
     "na": Kind(type(pd.NA), lambda _: [], lambda: pd.NA),
     "nat": Kind(type(pd.NaT), lambda _: [], lambda: pd.NaT),
-    "timestamp": Kind(pd.Timestamp, frames.split_scalar, frames.join_scalar),
-    "duration": Kind(pd.Timedelta, frames.split_scalar, frames.join_scalar),
-    "period": Kind(pd.Period, frames.split_scalar, frames.join_scalar),
+    "timestamp": Kind(pd.Timestamp, pandas_objects.split_scalar, pandas_objects.join_scalar),
+    "duration": Kind(pd.Timedelta, pandas_objects.split_scalar, pandas_objects.join_scalar),
+    "period": Kind(pd.Period, pandas_objects.split_scalar, pandas_objects.join_scalar),
     "interval": Kind(pd.Interval, lambda span: [span.left, span.right, span.closed], pd.Interval),
     "datetime": _iso(datetime.datetime),
     "date": _iso(datetime.date),

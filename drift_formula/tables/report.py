@@ -15,7 +15,7 @@ from drift_formula.inference.proportionality import check_proportionality, remed
 from drift_formula.inference.schoenfeld import has_risk_sets
 from drift_formula.plots import plot_diagnostics, plot_effects
 from drift_formula.predict.residuals import has_row_residuals
-from drift_formula.storage.replacement import replacing
+from drift_formula.storage.archive import replacing
 from drift_formula.tables.summary_formats import make_summary
 
 _STYLE = """

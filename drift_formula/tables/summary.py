@@ -14,11 +14,10 @@ from drift_formula.fitting.checks.data_quality import few_rows
 from drift_formula.fitting.checks.fit_quality import convergence_problem
 from drift_formula.formula.spelling import listing
 from drift_formula.inference import coefficients as linear
-from drift_formula.inference.coefficients import Estimates
+from drift_formula.inference.coefficients import Estimates, missing_levels
 from drift_formula.inference.contributions import MANY_TERMS, by_importance
-from drift_formula.inference.missing_effects import missing_levels
+from drift_formula.inference.effects import curve_design, varies_over, varying_terms
 from drift_formula.inference.variance_components import component_notes, component_tables
-from drift_formula.inference.varying_curves import curve_design, varies_over, varying_terms
 from drift_formula.tables.summary_formats import format_number, make_summary
 from drift_formula.tables.typesetting import initials
 
@@ -65,14 +64,14 @@ def _tables(
 ) -> Iterator[tuple[str, pd.DataFrame]]:
     """Those that follow one fit's coefficients."""
     encoder, terms = fitted.encoder, fitted.by_label()
-    for name, logs in linear.log_ratios(fitted, encoder, estimates, alpha).items():
+    for name, logs in linear.log_ratios(fitted, estimates, alpha).items():
         if len(logs):
             ratios = linear.as_ratios(name, logs)
             yield f"{name.capitalize()}s", ratios.set_axis([name, *limits], axis=1)
-    if (cuts := linear.thresholds(fitted, encoder)) is not None:
+    if (cuts := linear.thresholds(fitted)) is not None:
         yield "Thresholds", cuts.table(alpha).drop(columns=["z", "P>|z|"])
     for placed in varying_terms(fitted).values() if encoder.response_levels else ():
-        points, design, span = curve_design(fitted, encoder, placed, None)
+        points, design, span = curve_design(fitted, placed, None)
         unknown = design[:, fitted.separated[span]].any(1)[:, None]
         covariance = (design @ fitted.covariance[span][:, span] @ design.T).masked_fill(
             unknown, math.nan
@@ -80,7 +79,7 @@ def _tables(
         names = pd.Index(points.iloc[:, 0] + " at " + points.iloc[:, 1])
         by_threshold = Estimates(names, (design @ fitted.theta[span]).numpy(), covariance.numpy())
         yield "Effects by threshold", by_threshold.table(alpha)
-    yield "Missing values in smooth terms", missing_levels(fitted, encoder).table(alpha)
+    yield "Missing values in smooth terms", missing_levels(fitted).table(alpha)
     tests = {
         label: asdict(test)
         for label, test in fitted.tests().items()

@@ -11,7 +11,7 @@ from drift_formula.engine.design.by_stratum import ByStratum
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.optimise.monotone import Monotone
 from drift_formula.families.transformation import flow_design
-from drift_formula.inference.significance import Profiles
+from drift_formula.inference.term_tests import Profiles
 
 
 @pytest.mark.parametrize("equal_weights", [False, True])

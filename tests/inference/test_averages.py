@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drift_formula import DataError, DataWarning, drift, load
-from drift_formula.predict import totals
+from drift_formula.predict import delta
 
 LIMITS = ["estimate", "lower", "upper"]
 
@@ -366,7 +366,7 @@ def test_rows_taken_in_chunks_give_the_same(competing, monkeypatch):
         return pd.concat(results.contrast("x", w, at, cause=c, newdata=rows) for w, at, c in asked)
 
     whole = tables()
-    monkeypatch.setattr(totals, "_CELLS", 3_000 * 40)
+    monkeypatch.setattr(delta, "_CELLS", 3_000 * 40)
     pd.testing.assert_frame_equal(tables(), whole, rtol=1e-6)
 
 

@@ -6,7 +6,7 @@ import pytest
 from scipy import special, stats
 
 from drift_formula import drift
-from drift_formula.inference.significance import any_of_nested
+from drift_formula.inference.term_tests import any_of_nested
 
 RESPONSES = {"cox": "Surv(y, event)", "polr": "y", "drift": "y"}
 

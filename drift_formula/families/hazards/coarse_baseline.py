@@ -16,7 +16,7 @@ from torch import Tensor
 
 from drift_formula.engine.device import REAL, real, whole
 from drift_formula.families.hazards.step_baseline import StepBaseline
-from drift_formula.storage.coarse_numbers import to_bits, to_multiple
+from drift_formula.storage.rounding import to_bits, to_multiple
 
 # Pooling and rounding may each change a cumulative hazard by this many standard errors.
 _TOLERANCE = 0.05

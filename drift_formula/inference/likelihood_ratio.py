@@ -13,7 +13,7 @@ from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.expressions import combined, display, factor_source
 from drift_formula.formula.spelling import listing
 from drift_formula.formula.term_kinds import LINEAR
-from drift_formula.inference.significance import on_boundary
+from drift_formula.inference.term_tests import on_boundary
 from drift_formula.terms.random_effects import Grouped
 
 
@@ -124,7 +124,8 @@ def _unshared_offsets(full: FittedModel, restricted: FittedModel) -> Iterator[tu
             for term in full.encoder.parts[part].terms
             if len(term.expressions) == 1 and (term.traits.curve or term.traits is LINEAR)
         }
-        for offset in sorted({*predictor.offsets} ^ {*restricted.predictors[part].offsets}):
+        theirs = restricted.predictors[part].offsets if part in restricted.predictors else ()
+        for offset in sorted({*predictor.offsets} ^ {*theirs}):
             if offset not in free:
                 yield part, offset
 
