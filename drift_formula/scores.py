@@ -21,14 +21,15 @@ from drift_formula.evaluation.scoring.arguments import (
     numbers,
     own_numbers,
 )
-from drift_formula.evaluation.scoring.brier import (
+from drift_formula.evaluation.scoring.concordance import concordant_pairs
+from drift_formula.evaluation.scoring.survival import (
     METHODS,
     Censoring,
+    FollowUp,
     brier_rows,
+    censored_coverage,
     integrated_brier_rows,
 )
-from drift_formula.evaluation.scoring.follow_up import FollowUp, censored_coverage
-from drift_formula.evaluation.scoring.ranks import concordant_pairs
 from drift_formula.exceptions import DataError
 from drift_formula.limits import check_predictions
 

@@ -8,11 +8,9 @@ from scipy import special
 
 from drift_formula.evaluation.scoring import recalibration
 from drift_formula.evaluation.scoring.centiles import LEVELS, Shares
-from drift_formula.evaluation.scoring.event_status import EventStatus
-from drift_formula.evaluation.scoring.follow_up import weighted_quantiles
-from drift_formula.evaluation.scoring.measures import Measure, Sampling
-from drift_formula.evaluation.scoring.recalibration import Regression
-from drift_formula.evaluation.scoring.row_scores import RowScores
+from drift_formula.evaluation.scoring.recalibration import EventStatus, Regression
+from drift_formula.evaluation.scoring.standard_errors import Measure, RowScores, Sampling
+from drift_formula.evaluation.scoring.survival import weighted_quantiles
 from drift_formula.inference.calibration_curve import CalibrationCurve
 
 _COLUMNS = ["predicted", "observed", "se", "lower", "upper"]
@@ -64,7 +62,7 @@ def _curve(
     grid = np.linspace(low, high, _CURVE_POINTS)
     basis = recalibration.spline(grid, knots)
     table = _table(
-        [[at, *sampling.limits(found.at(row))] for at, row in zip(grid, basis, strict=True)]
+        [[at, *sampling.interval(found.at(row))] for at, row in zip(grid, basis, strict=True)]
     )
     return table.apply({"logit": special.expit, "log": np.exp}.get(scale, np.positive))
 
@@ -83,7 +81,7 @@ def of_risk(
         # A group that was all lost before the time has no estimate.
         if not group.size.any():
             return None
-        return sampling.share_limits(group.observed().within(chosen), chosen, event.size)
+        return sampling.wilson_interval(group.observed().within(chosen), chosen, event.size)
 
     def regress(design: np.ndarray) -> Regression:
         return recalibration.regress_events([event], [design])
@@ -105,7 +103,7 @@ def of_mean(
 
     def limits(chosen: np.ndarray) -> list[float]:
         found = Measure.of(RowScores.mean_of(y[chosen], weights[chosen])).within(chosen)
-        return sampling.limits(found, "log" if y.min() >= 0 else "plain")
+        return sampling.interval(found, "log" if y.min() >= 0 else "plain")
 
     def regress(design: np.ndarray) -> Regression:
         return recalibration.regress(design, y, np.ones(len(y)), weights, scale)
@@ -122,6 +120,6 @@ def of_mean(
 
 def of_quantiles(name: str, shares: Shares, sampling: Sampling) -> CalibrationCurve:
     pairs = zip(LEVELS, shares, strict=True)
-    groups = _table([[level, *sampling.share_limits(share)] for level, share in pairs if share])
+    groups = _table([[level, *sampling.wilson_interval(share)] for level, share in pairs if share])
     axes = "order of the predicted quantile", "share of responses below it"
     return CalibrationCurve(f"quantiles of {name}", axes, groups)

@@ -10,8 +10,8 @@ import pandas as pd
 
 from drift_formula.data import Sample, prepare
 from drift_formula.evaluation.held_out_predictions import HeldOut
-from drift_formula.evaluation.scoring.follow_up import FollowUp
-from drift_formula.evaluation.scoring.measures import Sampling
+from drift_formula.evaluation.scoring.standard_errors import Sampling
+from drift_formula.evaluation.scoring.survival import FollowUp
 from drift_formula.exceptions import DataError
 
 _FARTHEST = 30.0  # normal score, which keeps a row that the model rules out finite

@@ -12,7 +12,7 @@ from drift_formula.engine.device import torch_defaults
 from drift_formula.evaluation import held_out
 from drift_formula.evaluation.folds import cluster_codes, count_folds, make_folds, unit_column
 from drift_formula.evaluation.outcomes import ALPHA, SURVIVAL, Scores
-from drift_formula.evaluation.scoring.row_scores import RowScores, standard_error
+from drift_formula.evaluation.scoring.standard_errors import RowScores, standard_error
 from drift_formula.exceptions import DataError
 from drift_formula.fitted.base import BaseFittedModel
 

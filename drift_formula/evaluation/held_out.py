@@ -11,8 +11,7 @@ import pandas as pd
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.evaluation.folds import Fold
 from drift_formula.evaluation.outcomes import Outcome, Scorer, Scores
-from drift_formula.evaluation.scoring.categorical import Categorical
-from drift_formula.evaluation.scoring.rules import log_likelihood
+from drift_formula.evaluation.scoring.rules import Categorical, log_likelihood
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.families.catalogue import family_of
 from drift_formula.parallel import listed, run_all

@@ -15,9 +15,8 @@ from drift_formula.data.rounding import with_tied_times
 from drift_formula.evaluation.folds import Fold
 from drift_formula.evaluation.held_out import as_history, run_folds, tested_rows
 from drift_formula.evaluation.outcomes import ALPHA, SURVIVAL, Outcome, outcome_of
-from drift_formula.evaluation.scoring.categorical import Categorical
-from drift_formula.evaluation.scoring.follow_up import FollowUp, weighted_quantiles
-from drift_formula.evaluation.scoring.rules import log_survival
+from drift_formula.evaluation.scoring.rules import Categorical, log_survival
+from drift_formula.evaluation.scoring.survival import FollowUp, weighted_quantiles
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.fitted.base import Results
 

@@ -9,10 +9,14 @@ from drift_formula.data import Encoder
 from drift_formula.data.dataset import Dataset
 from drift_formula.data.rounding import with_tied_times
 from drift_formula.evaluation.scoring import rules
-from drift_formula.evaluation.scoring.brier import Censoring, brier_rows, integrated_brier_rows
-from drift_formula.evaluation.scoring.follow_up import FollowUp
-from drift_formula.evaluation.scoring.ranks import concordant_pairs, concordant_trials
-from drift_formula.evaluation.scoring.row_scores import RowScores
+from drift_formula.evaluation.scoring.concordance import concordant_pairs, concordant_trials
+from drift_formula.evaluation.scoring.standard_errors import RowScores
+from drift_formula.evaluation.scoring.survival import (
+    Censoring,
+    FollowUp,
+    brier_rows,
+    integrated_brier_rows,
+)
 from drift_formula.families.catalogue import family_of
 
 ALPHA = 0.05

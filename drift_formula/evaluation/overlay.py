@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from drift_formula.data.dataset import Dataset
 from drift_formula.evaluation.baselines.catalogue import Baseline
 from drift_formula.evaluation.baselines.conversion import Conversion
-from drift_formula.evaluation.baselines.counterparts import Effects
+from drift_formula.evaluation.baselines.regression import Effects
 from drift_formula.evaluation.outcomes import ALPHA
 from drift_formula.fitted.base import Results
 from drift_formula.fitted.views import TermView
@@ -96,7 +96,7 @@ def _bands(
     if conversion is not None:
         bands = {"drift, converted": conversion.apply(results, view, own)}
     for name, fit in fits.items():
-        if fit is not None and any(block.label == view.label for block in fit.design.blocks):
+        if fit is not None and fit.has_term(view.label):
             effect, error = map(rows.spread, fit.of_term(view.label, rows, contrast))
             bands[name] = marks.band(effect, critical_value(ALPHA) * error)
     return grid, bands

@@ -20,7 +20,7 @@ from drift_formula.evaluation.held_out_predictions import (
     on_new_rows,
 )
 from drift_formula.evaluation.outcomes import BINARY, SUCCESSES, SURVIVAL, outcome_of
-from drift_formula.evaluation.scoring.measures import LIMITS, Sampling
+from drift_formula.evaluation.scoring.standard_errors import INTERVAL_COLUMNS, Sampling
 from drift_formula.evaluation.validation_measures import MEASURES, Findings
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.families.catalogue import family_of
@@ -195,7 +195,7 @@ def validate(
         f"{100 * (1 - alpha):g}% limits take the fitted model as given and {units} as independent."
     )
     return Validation(
-        pd.DataFrame([found.rows[key] for key in keys], index, LIMITS),
+        pd.DataFrame([found.rows[key] for key in keys], index, INTERVAL_COLUMNS),
         found.curves,
         at,
         [name + (f" at {words[point]}" if point >= 0 else "") for name, point in keys],

@@ -10,12 +10,21 @@ from drift_formula.evaluation.calibration_slopes import ModelOf, hazard_slope, l
 from drift_formula.evaluation.held_out_predictions import HeldOut
 from drift_formula.evaluation.outcomes import ALPHA, BINARY, ORDINAL, SUCCESSES, SURVIVAL
 from drift_formula.evaluation.scoring import centiles
-from drift_formula.evaluation.scoring.event_status import EventStatus
-from drift_formula.evaluation.scoring.follow_up import FollowUp, weighted_quantiles
-from drift_formula.evaluation.scoring.measures import Measure, Sampling, normal_limits
-from drift_formula.evaluation.scoring.ranks import concordant_pairs
-from drift_formula.evaluation.scoring.recalibration import line, linked, regress, regress_events
-from drift_formula.evaluation.scoring.row_scores import RowScores
+from drift_formula.evaluation.scoring.concordance import concordant_pairs
+from drift_formula.evaluation.scoring.recalibration import (
+    EventStatus,
+    line,
+    linked,
+    regress,
+    regress_events,
+)
+from drift_formula.evaluation.scoring.standard_errors import (
+    Measure,
+    RowScores,
+    Sampling,
+    wald_interval,
+)
+from drift_formula.evaluation.scoring.survival import FollowUp, weighted_quantiles
 from drift_formula.exceptions import DataError
 from drift_formula.inference.calibration_curve import CalibrationCurve
 
@@ -64,10 +73,10 @@ class Findings:
             self._numbers()
 
     def _add(self, name: str, measure: Measure, scale: str = "plain", point: int = -1) -> None:
-        self.rows[name, point] = self.sampling.limits(measure, scale)
+        self.rows[name, point] = self.sampling.interval(measure, scale)
 
     def _add_fitted_slope(self, slope: tuple[float, float], note: str) -> None:
-        self.rows["calibration_slope", -1] = normal_limits(*slope, self.sampling.critical, "plain")
+        self.rows["calibration_slope", -1] = wald_interval(*slope, self.sampling.critical, "plain")
         self.notes.append(f"The calibration slope is {note}.")
 
     def _pairs(self, order: np.ndarray, seen: Response, point: int = -1) -> None:
@@ -111,7 +120,7 @@ class Findings:
     def _quantiles(self, shares: centiles.Shares) -> None:
         """The coverage of a censored response, where enough is known of both its tails."""
         if shares[0] and shares[-1]:
-            self.rows["coverage", -1] = self.sampling.share_limits(shares[-1] - shares[0])
+            self.rows["coverage", -1] = self.sampling.wilson_interval(shares[-1] - shares[0])
             self.notes.append(f"{_INTERVALS}, allowing for censoring.")
         else:
             self.notes.append("There is no coverage: censoring hides the ends of most intervals.")
@@ -238,7 +247,7 @@ class Findings:
     def _coverage(self) -> None:
         columns, weights = self.held.columns, self.held.rows.weights
         covered = Measure.of(RowScores.mean_of(columns["covered"], weights))
-        self.rows["coverage", -1] = self.sampling.share_limits(covered)
+        self.rows["coverage", -1] = self.sampling.wilson_interval(covered)
         nominal = f"{np.average(columns['nominal'], weights=weights):.1%}"
         wider = f", which with their ends should hold {nominal}" * (nominal != f"{1 - ALPHA:.1%}")
         self.notes.append(f"{_INTERVALS}{wider}.")

@@ -8,13 +8,12 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from scipy import integrate
-from statsmodels.genmod.families import Poisson
-from statsmodels.genmod.generalized_linear_model import GLM
+from statsmodels.genmod.families import Gamma, links
 
 from drift_formula.data import prepare
 from drift_formula.evaluation.baselines.catalogue import choose
-from drift_formula.evaluation.baselines.pam import PiecewiseData
-from drift_formula.evaluation.scoring.follow_up import FollowUp
+from drift_formula.evaluation.baselines.survival import split
+from drift_formula.evaluation.scoring.survival import FollowUp
 from drift_formula.exceptions import DataError
 
 R = json.loads(Path(__file__).with_name("references.json").read_text())
@@ -129,24 +128,21 @@ def test_pam_density_integrates_to_its_cdf_beyond_follow_up_too():
     np.testing.assert_allclose(mass, np.exp(law.logcdf(6.0)), rtol=1e-3)
 
 
-def test_piecewise_likelihood_is_the_poisson_glm_of_the_split_rows():
-    rng = np.random.default_rng(0)
+def test_splitting_keeps_each_rows_time_at_risk_and_event():
     rows = FollowUp(*(ROWS[name].to_numpy() for name in ("entry", "time", "event", "w")))
     rows = FollowUp(rows.entry, rows.time, rows.event == 1, rows.weights)
-    cuts, baseline = np.array([0, 0.2, 0.5, 1, 4]), rng.normal(size=(4, 2))
-    covariates = ROWS[["x", "z"]].to_numpy()
-    data = PiecewiseData.split(rows, cuts, np.zeros(len(ROWS), int), baseline, covariates)
-    np.testing.assert_allclose(
-        np.bincount(data.row, np.exp(data.log_exposure)), rows.time - rows.entry
-    )
-    np.testing.assert_array_equal(np.bincount(data.row, data.event), rows.event)
+    cuts = np.array([0, 0.2, 0.5, 1, 4])
+    row, interval, pieces = split(rows, cuts)
+    np.testing.assert_allclose(np.bincount(row, pieces.time - pieces.entry), rows.time - rows.entry)
+    np.testing.assert_array_equal(np.bincount(row, pieces.event), rows.event)
+    assert np.all((cuts[interval] <= pieces.entry) & (pieces.time <= cuts[interval + 1]))
 
-    design = np.hstack([baseline[data.interval], covariates[data.row]])
-    glm = GLM(data.event, design, Poisson(), offset=data.log_exposure, freq_weights=data.weights)
-    params = rng.normal(size=4)
-    score, information = data.derivatives(params)
-    np.testing.assert_allclose(score, glm.score(params))
-    np.testing.assert_allclose(information, -glm.hessian(params))
+
+def test_a_gamma_model_is_compared_with_a_gamma_regression():
+    expected = smf.glm("time ~ x + g", ROWS, family=Gamma(links.Log())).fit()
+    law = fit("gam", "time | x + g ~ gamma")[1]()
+    np.testing.assert_allclose(law.mean(), expected.predict(FIRST), rtol=1e-4)
+    assert np.ptp(law.std() / law.mean()) < 1e-8
 
 
 def test_a_periodic_term_repeats_and_a_plain_one_continues_linearly():
@@ -186,6 +182,7 @@ def test_units_and_row_order_do_not_matter():
             "grade | nb(x) + re(g) ~ polr",
             ("smooth effects (made linear)", "re(g) (made fixed effects)"),
         ),
+        ("gam", 'spread | x ~ negbin(zero="inflated")', ("zero inflation",)),
         ("km", "Surv(time, event) | x | x ~ weibull", ("all covariates",)),
     ],
 )

@@ -11,8 +11,8 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 
 from drift_formula import scores
 from drift_formula.evaluation.scoring.arguments import Observations
-from drift_formula.evaluation.scoring.ranks import concordant_pairs, concordant_trials
-from drift_formula.evaluation.scoring.row_scores import RowScores, standard_error
+from drift_formula.evaluation.scoring.concordance import concordant_pairs, concordant_trials
+from drift_formula.evaluation.scoring.standard_errors import RowScores, standard_error
 from drift_formula.exceptions import DataError
 
 R = json.loads(Path(__file__).with_name("references.json").read_text())

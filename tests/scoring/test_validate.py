@@ -12,9 +12,8 @@ from statsmodels.duration.survfunc import CumIncidenceRight, SurvfuncRight
 
 from drift_formula import DataError, DataWarning, drift, load, scores
 from drift_formula.evaluation.scoring import centiles
-from drift_formula.evaluation.scoring.event_status import EventStatus
-from drift_formula.evaluation.scoring.follow_up import FollowUp
-from drift_formula.evaluation.scoring.recalibration import line, regress_events
+from drift_formula.evaluation.scoring.recalibration import EventStatus, line, regress_events
+from drift_formula.evaluation.scoring.survival import FollowUp
 
 
 @pytest.fixture(autouse=True)

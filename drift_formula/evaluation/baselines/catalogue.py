@@ -1,18 +1,18 @@
-"""The table of baselines: which response each suits, and what its effects measure."""
+"""The table of baselines, and the choice of those that suit a model's response."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from drift_formula.data import Sample
-from drift_formula.distributions.negative_binomial import NegativeBinomial
-from drift_formula.distributions.parametric import ParametricDistribution
-from drift_formula.evaluation.baselines import gam
-from drift_formula.evaluation.baselines.counterparts import Design, FittedBaseline
-from drift_formula.evaluation.baselines.km import fit_km
-from drift_formula.evaluation.baselines.pam import fit_pam
-from drift_formula.evaluation.baselines.polr import fit_polr
+from drift_formula.evaluation.baselines.counterparts import Counterparts
+from drift_formula.evaluation.baselines.regression import (
+    FittedBaseline,
+    fit_least_squares,
+    fit_regression,
+)
+from drift_formula.evaluation.baselines.survival import fit_kaplan_meier, fit_pam
 from drift_formula.evaluation.outcomes import (
     BINARY,
     CONTINUOUS,
@@ -24,85 +24,119 @@ from drift_formula.evaluation.outcomes import (
     outcome_of,
 )
 from drift_formula.exceptions import DataError
+from drift_formula.formula.models import MODELS, ModelSpec
+from drift_formula.formula.restrictions import model_for
+from drift_formula.formula.spec import Part
 from drift_formula.formula.spelling import suggest
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """``scale`` is what its terms add up to, in the words of a model's ``additive_in``.
+    """A classical model for one kind of response.
 
-    A row that names a ``distribution`` is for its models alone, and replaces its namesake.
+    Attributes
+    ----------
+    name : str
+    outcome : Outcome
+    model : ModelSpec or None
+        The model whose likelihood it maximises. None for the Kaplan-Meier curve.
+    fitter : callable
+    penalised : bool
+        Whether it has smooth and random terms.
+    default : bool
+        Whether ``compare`` uses it when no baseline is named.
     """
 
     name: str
     outcome: Outcome
-    fitter: Callable[..., FittedBaseline]
-    scale: str = ""
+    model: ModelSpec | None
+    fitter: Callable[[Counterparts, ModelSpec], FittedBaseline] = fit_regression
     penalised: bool = True
     default: bool = True
-    distribution: ParametricDistribution | None = None
+
+    @property
+    def scale(self) -> str:
+        """The quantity that its terms add up to, or an empty string if it has no terms."""
+        if self.model is None:
+            return ""
+        return "log hazard" if self.outcome == SURVIVAL else self.model.additive_in
 
     def fit(self, sample: Sample, uncertainty: bool = False) -> FittedBaseline:
-        if self.scale:
-            design = Design.learn(sample, self.penalised, self.scale)
-            fitted = self.fitter(sample, design)
-            omits = design.omits + fitted.omits
+        if self.model is None:
+            fitted = fit_kaplan_meier(sample)
+            omits = [*fitted.omits]
         else:
-            fitted, omits = self.fitter(sample), ("all covariates",)
+            terms, formula = (
+                Counterparts(sample, self.penalised, self.scale),
+                sample.encoder.formula,
+            )
+            model = self.model
+            if self.outcome == SUCCESSES:
+                model = model_for(replace(formula, parts={"location": Part()}), model)
+            fitted = self.fitter(terms, model)
+            omits = [*terms.omits, *fitted.omits, *self._simplifications(sample.encoder.model)]
         if uncertainty and fitted.predict_uncertain:
             fitted = replace(fitted, predict=fitted.predict_uncertain)
         elif uncertainty:
-            omits += ("estimation uncertainty",)
+            omits.append("estimation uncertainty")
         return replace(fitted, omits=tuple(dict.fromkeys(omits)))
+
+    def _simplifications(self, model: ModelSpec) -> Iterator[str]:
+        """Yield the features of a count model's distribution that the baseline's lacks."""
+        if self.outcome == COUNT and model.penalised:
+            yield "overdispersion"
+        if model.zero:
+            yield "zero inflation"
 
 
 BASELINES = (
-    Baseline("ols", CONTINUOUS, gam.fit_gaussian, "mean", penalised=False, default=False),
-    Baseline("gam", CONTINUOUS, gam.fit_gaussian, "mean"),
-    Baseline("gam", BINARY, gam.fit_binomial, "log odds"),
-    Baseline("gam", SUCCESSES, gam.fit_binomial, "log odds"),
-    Baseline("gam", COUNT, gam.fit_poisson, "log mean"),
-    Baseline("gam", COUNT, gam.fit_negative_binomial, "log mean", distribution=NegativeBinomial()),
-    Baseline("polr", ORDINAL, fit_polr, "log odds", penalised=False),
-    Baseline("polr", BINARY, fit_polr, "log odds", penalised=False, default=False),
-    Baseline("pam", SURVIVAL, fit_pam, "log hazard"),
-    Baseline("km", SURVIVAL, fit_km),
+    Baseline(
+        "ols", CONTINUOUS, MODELS["normal"], fit_least_squares, penalised=False, default=False
+    ),
+    Baseline("gam", CONTINUOUS, MODELS["normal"], fit_least_squares),
+    Baseline("gam", BINARY, MODELS["logit"]),
+    Baseline("gam", SUCCESSES, MODELS["logit"]),
+    Baseline("gam", COUNT, MODELS["poisson"]),
+    Baseline("polr", ORDINAL, MODELS["polr"], penalised=False),
+    Baseline("polr", BINARY, MODELS["logit"], penalised=False, default=False),
+    Baseline("pam", SURVIVAL, MODELS["poisson"], fit_pam),
+    Baseline("km", SURVIVAL, None),
 )
 
 
+def _suitable(sample: Sample, outcome: Outcome) -> tuple[dict[str, Baseline], str]:
+    """Return the baselines that suit a response, by name, and a description of that response."""
+    encoder, response = sample.encoder, sample.rows.outcomes
+    suitable = {row.name: row for row in BASELINES if row.outcome == outcome}
+    if (plain := MODELS[encoder.model.name]).distribution is not None:
+        # A parametric model is compared with a GAM of its own distribution.
+        suitable["gam"] = Baseline("gam", outcome, plain)
+    if outcome not in (CONTINUOUS, SURVIVAL):
+        return suitable, outcome.words
+    positive = np.all((response.upper > 0) & (np.nan_to_num(response.value, nan=1) > 0))
+    if positive and not encoder.coding.negative:
+        # A positive number can be read as a time that is never censored.
+        return suitable | {r.name: r for r in BASELINES if r.outcome == SURVIVAL}, outcome.words
+    if outcome == CONTINUOUS:
+        return suitable, outcome.words
+    # The PAM needs the log of time. The Kaplan-Meier curve needs only the order of the times.
+    suitable = {"km": suitable["km"]} if encoder.model.accepts.any_times else {}
+    return suitable, f"{outcome.words} with times that are not positive"
+
+
 def choose(names: Sequence[str], sample: Sample) -> tuple[tuple[Baseline, ...], Outcome]:
-    """The named baselines, or else the usual ones, and the kind of response to score them on."""
+    """Return the named baselines, or else the default ones, and the kind of response to score."""
     if sample.encoder.causes:
         raise DataError(
             "No baseline has competing risks. Use validate(), cross_validate() or kaplan_meier()."
         )
-    outcome, families = outcome_of(sample.encoder), (None, sample.encoder.model.distribution)
-    suitable = {r.name: r for r in BASELINES if r.outcome == outcome and r.distribution in families}
-    usual = [
-        name
-        for name, row in suitable.items()
-        if row.default or sample.encoder.model.adapts_coefficients
-    ]
-    if outcome in (CONTINUOUS, SURVIVAL):
-        # A positive number can be read as a time that is never censored.
-        timed = {row.name: row for row in BASELINES if row.outcome == SURVIVAL}
-        response = sample.rows.outcomes
-        positive = np.all((response.upper > 0) & (np.nan_to_num(response.value, nan=1) > 0))
-        positive &= not sample.encoder.coding.negative
-        if positive:
-            suitable |= timed
-        elif outcome == SURVIVAL:  # only a baseline without terms needs no log of time
-            steps = sample.encoder.model.accepts.any_times
-            suitable = {name: row for name, row in timed.items() if steps and not row.scale}
-            usual = [name for name in usual if name in suitable] or usual
-
-    offer = (
-        f"Baselines that suit it: {', '.join(map(repr, suitable))}."
-        if suitable
-        else "No baseline suits it, but `cross_validate` can score the model alone."
-    )
+    outcome = outcome_of(sample.encoder)
+    suitable, response = _suitable(sample, outcome)
+    offer = "No baseline suits it, but `cross_validate` can score the model alone."
+    if suitable:
+        offer = f"Baselines that suit it: {', '.join(map(repr, suitable))}."
     known = sorted({row.name for row in BASELINES})
-    for name in names or usual:
+    for name in names:
         if not isinstance(name, str):
             raise TypeError(
                 f"Baselines are named one by one, as in compare('pam', 'km'), not by a "
@@ -111,14 +145,15 @@ def choose(names: Sequence[str], sample: Sample) -> tuple[tuple[Baseline, ...], 
         if name not in known:
             hint = suggest(name, known)
             raise ValueError(
-                f"There is no baseline {name!r}.{hint} The response is {outcome.words}. {offer}"
+                f"There is no baseline {name!r}.{hint} The response is {response}. {offer}"
             )
         if name not in suitable:
-            early = " with times that are not positive" * (outcome == SURVIVAL and not positive)
-            raise DataError(
-                f"{name!r} does not suit a response that is {outcome.words}{early}. {offer}"
-            )
-    chosen = tuple(suitable[name] for name in dict.fromkeys(names or usual))
+            raise DataError(f"{name!r} does not suit a response that is {response}. {offer}")
+    chosen = tuple(suitable[name] for name in dict.fromkeys(names)) or tuple(
+        row
+        for row in suitable.values()
+        if row.outcome == outcome and (row.default or sample.encoder.model.adapts_coefficients)
+    )
     if not chosen:
-        raise DataError(f"The response is {outcome.words}. {offer}")
+        raise DataError(f"The response is {response}. {offer}")
     return chosen, SURVIVAL if any(row.outcome == SURVIVAL for row in chosen) else outcome

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import logit
 
-from drift_formula.evaluation.scoring.follow_up import FollowUp
+from drift_formula.evaluation.scoring.survival import FollowUp
 from drift_formula.fitted.base import Results
 from drift_formula.fitted.views import TermView
 

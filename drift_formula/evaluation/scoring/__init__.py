@@ -1,1 +1,1 @@
-"""The arithmetic of the scores. Users call it through ``drift_formula.scores``."""
+"""The computation of scores and their standard errors, behind ``drift_formula.scores``."""

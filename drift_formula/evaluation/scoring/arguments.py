@@ -1,4 +1,4 @@
-"""Checking what users pass to a score, and turning it into the package's own response."""
+"""Validation and conversion of the arguments of the functions in ``drift_formula.scores``."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +8,12 @@ import pandas as pd
 
 from drift_formula.data.dataset import Response
 from drift_formula.data.rounding import to_decimals, to_whole
-from drift_formula.evaluation.scoring.categorical import Categorical
+from drift_formula.evaluation.scoring.rules import Categorical
 from drift_formula.exceptions import DataError
 
 
 def numbers(values: Any, name: str, rows: int | None = None) -> np.ndarray:
-    """One float a row. Durations are in days, and ordered categories are their positions."""
+    """Return one float per row. Durations become days, and ordered categories their positions."""
     if np.ndim(values) != 1:
         raise DataError(f"`{name}` must have one dimension, but has shape {np.shape(values)}.")
     column = pd.Series(values)
@@ -75,13 +75,13 @@ class Observations:
         return cls(Response(lower, np.where(seen, value, np.inf), entry, value, seen), weights)
 
     def mean(self, values: np.ndarray) -> Any:
-        """Over the last axis. A row of weight 0 is absent, whatever its score."""
+        """Return the weighted mean over the last axis. Rows of weight 0 are left out."""
         used = self.weights > 0
         return np.average(values[..., used], axis=-1, weights=self.weights[used])
 
 
 def as_distribution(prediction: Any, y: Any) -> tuple[Any, bool, Any]:
-    """A prediction's distribution, whether it is discrete, and the outcomes on its scale."""
+    """Return a prediction's distribution, whether it is discrete, and the outcomes on its scale."""
     if getattr(prediction, "levels", None) is not None:
         y = _positions(y, np.asarray(prediction.levels))
         prediction = Categorical.of(prediction)
@@ -97,7 +97,7 @@ def as_distribution(prediction: Any, y: Any) -> tuple[Any, bool, Any]:
 
 
 def own_numbers(y: Any) -> Any:
-    """Categories that are increasing numbers stand for those numbers, as they do in a fit."""
+    """Return categories that are increasing numbers as those numbers, as a fit reads them."""
     categories = getattr(getattr(y, "dtype", None), "categories", None)
     if categories is None or categories.dtype.kind not in "biuf":
         return y

@@ -1,41 +1,39 @@
-"""The share of responses below their predicted quantiles, for any kind of censoring.
+"""The proportion of responses below their predicted quantiles, for any kind of censoring.
 
-Row i is known to have ``lower[i] < F_i(Y_i) <= upper[i]``, or to equal the two. Under the model
-those values are uniform. Each function gives a measure for each of `LEVELS`, or None where
-censoring leaves too little to estimate it from.
+The probability integral transform ``F_i(Y_i)`` is uniform if the model is right. It is known to lie
+in ``(lower[i], upper[i]]``, or to equal both bounds. Each function returns an estimate for each of
+`LEVELS`, or None where censoring leaves too little information.
 """
 
 import numpy as np
 
-from drift_formula.evaluation.scoring.brier import Censoring
-from drift_formula.evaluation.scoring.event_status import EventStatus
-from drift_formula.evaluation.scoring.follow_up import FollowUp
-from drift_formula.evaluation.scoring.measures import Measure
-from drift_formula.evaluation.scoring.row_scores import RowScores
+from drift_formula.evaluation.scoring.recalibration import EventStatus
+from drift_formula.evaluation.scoring.standard_errors import Measure, RowScores
+from drift_formula.evaluation.scoring.survival import Censoring, FollowUp
 
 LEVELS = np.array([0.025, *np.arange(1, 10) / 10, 0.975])
-# Of the information that the rows would hold without censoring. With less, a share rests on a few
-# heavily weighted rows, and neither it nor its error can be trusted.
+# As a fraction of the information without censoring. With less, an estimate depends on a few
+# heavily weighted rows, and neither it nor its standard error can be trusted.
 _LEAST_INFORMATION = 0.1
-_MOST_STEPS = 5_000
+_MOST_STEPS = 5_000  # of the EM algorithm, which converges slowly under heavy censoring
 
 Shares = list[Measure | None]
 
 
 def _below(lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
-    """The part of each row's interval that is at or below each level: (levels, rows)."""
+    """Return the fraction of each row's interval that is below each level, as (levels, rows)."""
     with np.errstate(divide="ignore", invalid="ignore"):
         part = ((LEVELS[:, None] - lower) / (upper - lower)).clip(0, 1)
     return np.where(upper > lower, part, upper <= LEVELS[:, None])
 
 
 def uncensored_shares(lower: np.ndarray, upper: np.ndarray, weights: np.ndarray) -> Shares:
-    """A value that has mass is spread evenly over its interval."""
+    """Return the proportions, spreading a discrete value evenly over its interval."""
     return [Measure.of(RowScores.mean_of(part, weights)) for part in _below(lower, upper)]
 
 
 def right_censored_shares(levels: np.ndarray, event: np.ndarray, weights: np.ndarray) -> Shares:
-    """From the Kaplan-Meier curve of the rows' levels."""
+    """Return the proportions from the Kaplan-Meier curve of the transformed responses."""
     rows = FollowUp(np.full(len(levels), -np.inf), levels, event, weights)
     censoring = Censoring.of(rows)
     followed = censoring.uncensored[censoring.step(LEVELS)] * (censoring.breaks[1] >= LEVELS)
@@ -46,7 +44,7 @@ def right_censored_shares(levels: np.ndarray, event: np.ndarray, weights: np.nda
 
 
 def interval_censored_shares(lower: np.ndarray, upper: np.ndarray, weights: np.ndarray) -> Shares:
-    """By maximum likelihood, for a density that is constant between the levels."""
+    """Return the maximum likelihood estimates for a density that is constant between levels."""
     widths, total = np.diff(LEVELS, prepend=0, append=1), weights.sum()
     cells = np.diff(_below(lower, upper), axis=0, prepend=0, append=1).T
     ratios, masses = cells / widths, widths
@@ -56,9 +54,9 @@ def interval_censored_shares(lower: np.ndarray, upper: np.ndarray, weights: np.n
             break
 
     def linearised(masses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The rows' influences on the shares, and the shares' variances from one row."""
+        """Return the rows' influences on the proportions, and the variances from one row."""
         scores = ratios * masses / (ratios @ masses)[:, None] - masses
-        # The ridge gives a vast variance, and not none, to what the rows say nothing of.
+        # With the ridge, a proportion that is not identified gets a huge variance.
         information = scores.T * weights @ scores / total + 1e-10 * np.eye(len(masses))
         slopes = np.cumsum(np.diag(masses) - np.outer(masses, masses), axis=0)[:-1]
         solved = np.linalg.solve(information, slopes.T)

@@ -1,4 +1,4 @@
-"""Regressions of what happened on what was predicted: calibration slopes and curves."""
+"""Predicted risks against observed events, and regressions of outcomes on their predictions."""
 
 import warnings
 from collections.abc import Sequence
@@ -7,22 +7,126 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import interpolate, special
 
-from drift_formula.evaluation.scoring.event_status import EventStatus
-from drift_formula.evaluation.scoring.follow_up import weighted_quantiles
-from drift_formula.evaluation.scoring.measures import Measure
+from drift_formula.engine.survival.kaplan_meier import AtRisk
+from drift_formula.evaluation.scoring.concordance import concordant_classes
+from drift_formula.evaluation.scoring.standard_errors import Measure, RowScores
+from drift_formula.evaluation.scoring.survival import Censoring, FollowUp, weighted_quantiles
 
-_KNOTS = (0.05, 0.35, 0.65, 0.95)  # Harrell's, for a restricted cubic spline
-_NEAREST = 1e-12  # to 0 or 1 that a prediction is taken to be
+_KNOTS = (0.05, 0.35, 0.65, 0.95)  # Harrell's quantiles for a restricted cubic spline
+_NEAREST = 1e-12  # the least distance of a prediction from 0 or 1, which keeps its link finite
+
+
+@dataclass(frozen=True)
+class EventStatus:
+    """A binary outcome, against which predicted risks are judged.
+
+    Under censoring, observations whose status is known get inverse probability of censoring
+    weights. The influence functions allow for the estimation of those weights.
+
+    Attributes
+    ----------
+    cases, controls : ndarray
+        How many cases and controls each row counts for, after any censoring weights.
+    size : ndarray
+        The number of trials in each row.
+    weights : ndarray
+    followed : FollowUp, optional
+        The survival data, if the outcome is the status at ``time``.
+    time : float
+    counted : ndarray, optional
+        With competing risks, the rows whose event is of the cause of interest.
+    """
+
+    cases: np.ndarray
+    controls: np.ndarray
+    size: np.ndarray
+    weights: np.ndarray
+    followed: FollowUp | None = None
+    time: float = np.inf
+    counted: np.ndarray | None = None
+
+    @classmethod
+    def known(
+        cls, successes: np.ndarray, weights: np.ndarray, trials: np.ndarray | None = None
+    ) -> "EventStatus":
+        """Return an outcome that is observed in every row."""
+        size = np.ones(len(weights)) if trials is None else trials
+        return cls(successes.astype(float), size - successes, size, weights)
+
+    @classmethod
+    def by(cls, rows: FollowUp, time: float, counted: np.ndarray | None = None) -> "EventStatus":
+        """Return the status at a time. A row with an event that is not ``counted`` is a control."""
+        censoring = Censoring.of(rows)
+        at_entry, failure, last = censoring.row_weights(rows)
+        size = ((rows.entry < time) & (time <= last)).astype(float)
+        failed = rows.event & (rows.time <= time)
+        case = failed if counted is None else failed & counted
+        alive = (~failed & (rows.time >= time)) * at_entry
+        controls = (failed & ~case) * failure + alive / censoring.uncensored[censoring.step(time)]
+        return cls(size * case * failure, size * controls, size, rows.weights, rows, time, counted)
+
+    def take(self, chosen: np.ndarray) -> "EventStatus":
+        """Return some of the rows, with censoring weights estimated from those rows alone."""
+        if self.followed is None:
+            return self.known(self.cases[chosen], self.weights[chosen], self.size[chosen])
+        counted = None if self.counted is None else self.counted[chosen]
+        return self.by(self.followed.take(chosen), self.time, counted)
+
+    def observed(self) -> Measure:
+        """Return the observed risk, which equals the Kaplan-Meier or Aalen-Johansen estimate."""
+        return self._ratio(self.cases, self.size)
+
+    def observed_expected(self, risk: np.ndarray) -> Measure:
+        return self._ratio(self.cases, self.size * risk)
+
+    def brier(self, risk: np.ndarray) -> Measure:
+        return self._ratio(self.cases * (1 - risk) ** 2 + self.controls * risk**2, self.size)
+
+    def auc(self, risk: np.ndarray, parts: list[slice]) -> Measure:
+        """Return the area under the ROC curve, pairing cases and controls within each part."""
+        columns = risk, self.cases, self.controls, self.weights
+        pairs = [concordant_classes(*(column[part] for column in columns)) for part in parts]
+        plain = Measure.of(RowScores.pooled(pairs))
+        return Measure(plain.value, plain.influence + self.through_censoring(plain.influence))
+
+    def _ratio(self, total: np.ndarray, count: np.ndarray) -> Measure:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            plain = Measure.of(RowScores(total, count, self.weights))
+            added = self.through_censoring(total / (self.weights @ count))
+        return Measure(plain.value, plain.influence + added)
+
+    def through_censoring(self, slopes: np.ndarray) -> np.ndarray:
+        """Return each row's influence on a statistic through the estimated censoring weights.
+
+        ``slopes`` are the statistic's derivatives with respect to each row's log censoring weight,
+        per unit of case weight. That log is the sum of -log(1 - hazard) over the censoring times
+        that the row has passed.
+        """
+        if (rows := self.followed) is None:
+            return np.zeros(len(slopes))
+        curve = rows.reverse_kaplan_meier()
+        inside = (curve.hazards < 1) & (curve.times < self.time)
+        times, hazards = curve.times[inside], curve.hazards[inside]
+        passing = AtRisk.of(times, rows.entry, np.nextafter(rows.time, -np.inf))
+        rates = passing.total(self.weights * slopes) / passing.total(self.weights)
+        # A row that is censored at one of the times is at risk there, but does not pass it.
+        censored_there = ~rows.event & (times.searchsorted(rows.time, "right") > passing.stop)
+        jumps = np.append(rates * (1 - hazards), 0.0)[passing.stop]
+        return censored_there * jumps - passing.accumulated(rates * hazards)
 
 
 @dataclass(frozen=True)
 class Regression:
-    """``influence`` has a row for each row and a column for each coefficient. NaN if no optimum."""
+    """A regression of outcomes on predictions. Its coefficients are NaN if it has no optimum.
+
+    ``influence`` has a row for each observation and a column for each coefficient.
+    """
 
     coefficients: np.ndarray
     influence: np.ndarray
 
     def at(self, columns: np.ndarray) -> Measure:
+        """Return the linear predictor at one row of the design matrix."""
         return Measure(float(columns @ self.coefficients), self.influence @ columns)
 
     @property
@@ -32,6 +136,7 @@ class Regression:
 
 
 def linked(values: np.ndarray, scale: str) -> np.ndarray:
+    """Return predictions on the ``logit``, ``log`` or ``plain`` scale."""
     if scale == "logit":
         return special.logit(values.clip(_NEAREST, 1 - _NEAREST))
     return np.log(values.clip(_NEAREST)) if scale == "log" else values
@@ -40,7 +145,7 @@ def linked(values: np.ndarray, scale: str) -> np.ndarray:
 def regress(
     design: np.ndarray, y: np.ndarray, size: np.ndarray, weights: np.ndarray, scale: str
 ) -> Regression:
-    """The generalised linear model whose canonical link is ``scale``, of means of ``size``."""
+    """Fit the GLM whose canonical link is ``scale``. Each y is a mean of ``size`` trials."""
     from statsmodels.genmod import families
     from statsmodels.genmod.generalized_linear_model import GLM
 
@@ -62,7 +167,7 @@ def regress(
 
 
 def regress_events(events: Sequence[EventStatus], designs: Sequence[np.ndarray]) -> Regression:
-    """One logistic regression of several events of the same rows, each with its own design."""
+    """Fit one logistic regression to several outcomes of the same rows, each with its design."""
     cases = np.concatenate([event.cases for event in events])
     size = cases + np.concatenate([event.controls for event in events])
     shares = np.divide(cases, size, out=np.zeros(len(size)), where=size > 0)
@@ -76,7 +181,7 @@ def regress_events(events: Sequence[EventStatus], designs: Sequence[np.ndarray])
 
 
 def line(x: np.ndarray, place: int = 0, intercepts: int = 1) -> np.ndarray:
-    """The design of a slope in x, with one of several intercepts."""
+    """Return the design matrix of a slope in x, using one of several intercepts."""
     return np.column_stack([np.tile(np.eye(intercepts)[place], (len(x), 1)), x])
 
 
@@ -85,7 +190,7 @@ def spline_knots(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 
 def spline(x: np.ndarray, knots: np.ndarray) -> np.ndarray:
-    """A basis of natural cubic splines that holds the constant, straight beyond the outer knots."""
+    """Return a restricted cubic spline basis, which includes the constant."""
     basis = interpolate.CubicSpline(knots, np.eye(len(knots)), bc_type="natural")
     inside = x.clip(knots[0], knots[-1])
     return basis(inside) + (x - inside)[:, None] * basis(inside, 1)

@@ -1,10 +1,11 @@
-"""Scoring rules for one predictive distribution a row.
+"""Scoring rules, evaluated for each observation under its own predictive distribution.
 
 A distribution is anything that broadcasts like a frozen scipy distribution with parameters of
 shape (n,).
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,32 +14,72 @@ from scipy.special import ndtr
 
 from drift_formula.data.dataset import Response
 
-BLOCK_CELLS = 2_000_000
+BLOCK_CELLS = 2_000_000  # in one array of grid points by rows, which bounds the memory
+# The CRPS is integrated with so many nodes between consecutive quantiles of these levels.
 QUADRATURE_NODES = 12
 CRPS_LEVELS = ndtr(np.array([-4.5, -3, -2, -1, 0, 1, 2, 3, 4.5]))
-LONGEST_EXACT_SUM = 1000
+LONGEST_EXACT_SUM = 1000  # beyond this count, interpolating the cdf is cheaper than summing it
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """Distributions on 0, 1, 2, ..., with a row of class ``probabilities`` per observation."""
+
+    probabilities: np.ndarray
+    discrete = True
+
+    @classmethod
+    def of(cls, distribution: Any) -> "Categorical":
+        """Convert a fitted ordinal or binary distribution, whatever numbers its levels have."""
+        return cls(distribution.pmf(np.asarray(distribution.levels)[:, None]).T)
+
+    def cdf(self, k: Any) -> np.ndarray:
+        return self._total(np.less_equal, k)
+
+    def logcdf(self, k: Any) -> np.ndarray:
+        return np.log(self.cdf(k))
+
+    def logsf(self, k: Any) -> np.ndarray:
+        return np.log(self._total(np.greater, k))
+
+    def pmf(self, k: Any) -> np.ndarray:
+        return self._total(np.equal, k)
+
+    def logpmf(self, k: Any) -> np.ndarray:
+        return np.log(self.pmf(k))
+
+    def ppf(self, level: Any) -> np.ndarray:
+        below = np.cumsum(self.probabilities, axis=1)[:, :-1] < np.asarray(level)[..., None]
+        return below.sum(axis=-1)
+
+    def mean(self) -> np.ndarray:
+        return self.probabilities @ np.arange(self.probabilities.shape[1])
+
+    def _total(self, relation: np.ufunc, k: Any) -> np.ndarray:
+        chosen = relation(np.arange(self.probabilities.shape[1]), np.asarray(k)[..., None])
+        return np.sum(self.probabilities * chosen, axis=-1)
 
 
 def blocks(nodes: int, rows: int) -> Iterator[slice]:
-    """Slices of a grid such that no grid-by-rows array is large."""
+    """Return slices of a grid that are small enough to evaluate for all rows at once."""
     step = max(1, BLOCK_CELLS // max(rows, 1))
     return (slice(start, start + step) for start in range(0, nodes, step))
 
 
 def _log_tail(function: Callable[..., Any], bound: np.ndarray, certain_at: float) -> np.ndarray:
-    """A ``logcdf`` or ``logsf``, which is never handed an open bound."""
+    """Evaluate a ``logcdf`` or ``logsf`` without passing it an infinite bound."""
     finite = np.isfinite(bound)
     inside = function(np.where(finite, bound, 1.0))
     return np.where(finite, inside, np.where(bound == certain_at, 0.0, -np.inf))
 
 
 def log_survival(distribution: Any, bound: np.ndarray | None) -> Any:
-    """``log P(Y > bound)``, where no bound is an open one below."""
+    """Return ``log P(Y > bound)``, which is 0 if there is no bound."""
     return 0.0 if bound is None else _log_tail(distribution.logsf, bound, -np.inf)
 
 
 def log_likelihood(distribution: Any, response: Response, discrete: bool) -> np.ndarray:
-    """The log density of exact values and the log probability of the others, given entry."""
+    """Return each observation's log-likelihood, allowing for censoring and delayed entry."""
     lower, upper = response.lower, response.upper
     exact = lower == upper
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -46,7 +87,7 @@ def log_likelihood(distribution: Any, response: Response, discrete: bool) -> np.
         by_survival = _log_difference(above, log_survival(distribution, upper))
         below = _log_tail(distribution.logcdf, upper, np.inf)
         by_cdf = _log_difference(below, _log_tail(distribution.logcdf, lower, np.inf))
-        # Subtract in the nearer tail, where the two probabilities keep their digits.
+        # Subtracting in the nearer tail avoids cancellation.
         values = np.where(above < np.log(0.5), by_survival, by_cdf)
         if exact.any():
             values = np.where(exact, distribution.logpdf(np.where(exact, lower, 1.0)), values)
@@ -62,14 +103,14 @@ def _log_difference(larger: np.ndarray, smaller: np.ndarray) -> np.ndarray:
 
 
 def ranked(distribution: Any, y: np.ndarray, discrete: bool) -> np.ndarray:
-    """The ranked probability score, or its continuous form."""
+    """Return each observation's ranked probability score, or its CRPS if it is continuous."""
     return (_discrete_ranked if discrete else _continuous_ranked)(distribution, y)
 
 
 def _continuous_ranked(distribution: Any, y: np.ndarray) -> np.ndarray:
-    """CRPS, the integral of ``(F(t) - [y <= t]) ** 2``.
+    """Return the CRPS, which is the integral of ``(F(t) - [y <= t]) ** 2``.
 
-    It is taken by Gauss-Legendre between y and a few of each row's own quantiles. They are few
+    It uses Gauss-Legendre quadrature between y and a few of each row's quantiles. They are few
     because a mixture's quantile costs as much as dozens of values of its cdf.
     """
     quantiles = np.broadcast_to(distribution.ppf(CRPS_LEVELS[:, None]), (len(CRPS_LEVELS), len(y)))
@@ -84,19 +125,21 @@ def _continuous_ranked(distribution: Any, y: np.ndarray) -> np.ndarray:
 
 
 def _discrete_ranked(distribution: Any, y: np.ndarray) -> np.ndarray:
-    """The sum over k = 0, 1, ... of ``(F(k) - [y <= k]) ** 2``."""
+    """Return the sum over k = 0, 1, ... of ``(F(k) - [y <= k]) ** 2``."""
     last = np.nanmax(np.maximum(y, distribution.ppf(np.full(len(y), 1 - 1e-6))), initial=0)
     if last > LONGEST_EXACT_SUM:
         return _ranked_between_quantiles(distribution, y)
-    support = np.arange(last + 1)[:, None]
-    total = np.zeros(len(y))
-    for block in blocks(len(support), len(y)):
-        total += np.sum((distribution.cdf(support[block]) - (y <= support[block])) ** 2, axis=0)
+    # Adding up probabilities is much cheaper than evaluating the cdf at every count.
+    counts, below = np.arange(1, last + 1)[:, None], distribution.cdf(np.zeros((1, 1)))
+    total = (below[0] - (y <= 0)) ** 2
+    for block in blocks(len(counts), len(y)):
+        below = below[-1] + np.cumsum(distribution.pmf(counts[block]), axis=0)
+        total += np.sum((below - (y <= counts[block])) ** 2, axis=0)
     return total
 
 
 def _ranked_between_quantiles(distribution: Any, y: np.ndarray) -> np.ndarray:
-    """The same sum for large counts, with F taken as linear between each row's own quantiles.
+    """Return that sum for large counts, interpolating F linearly between each row's quantiles.
 
     A count that holds much of the probability is a knot, and so is the count below it.
     """
@@ -108,6 +151,6 @@ def _ranked_between_quantiles(distribution: Any, y: np.ndarray) -> np.ndarray:
 
 
 def covered(distribution: Any, y: np.ndarray, alpha: float) -> np.ndarray:
-    """1 where y is inside the closed central interval, 0 where it is not, NaN without one."""
+    """Return 1 where y is in the closed central interval, 0 where not, and NaN if there is none."""
     lower, upper = distribution.ppf(np.array([[alpha / 2], [1 - alpha / 2]]))
     return np.where(np.isnan(lower) | np.isnan(upper), np.nan, (lower <= y) & (y <= upper))

@@ -3,14 +3,14 @@
 import numpy as np
 
 from drift_formula.data.dataset import Response
-from drift_formula.evaluation.scoring.row_scores import RowScores
+from drift_formula.evaluation.scoring.standard_errors import RowScores
 
 
 def concordant_pairs(prediction: np.ndarray, response: Response, weights: np.ndarray) -> RowScores:
-    """For each row, the weight of the rows it can be ordered against, and of those ordered rightly.
+    """Return, for each row, the weights of its concordant pairs and of its comparable pairs.
 
-    Row i is known to be below row j if it ended before j's lower bound, or at it when j is
-    censored there, and if j had entered by then. A tie in the predictions counts half.
+    Row i is known to be below row j if it ended before j's lower bound, or at that bound when j is
+    censored there, and if j had entered by then. Tied predictions count as half concordant.
     """
     if np.isnan(prediction).any():
         return RowScores.mean_of(np.full(len(weights), np.nan), weights)
@@ -35,7 +35,7 @@ def concordant_pairs(prediction: np.ndarray, response: Response, weights: np.nda
 def concordant_trials(
     mean: np.ndarray, successes: np.ndarray, trials: np.ndarray, weights: np.ndarray
 ) -> RowScores:
-    """The area under the ROC curve of the single trials, summed over the trials of each row."""
+    """Return the area under the ROC curve of the individual trials of binomial observations."""
     # Single precision restores the ties that multiplying by unequal trials and dividing broke.
     probability = (mean / trials).astype(np.float32)
     return concordant_classes(probability, successes, trials - successes, weights)
@@ -44,7 +44,7 @@ def concordant_trials(
 def concordant_classes(
     risk: np.ndarray, cases: np.ndarray, controls: np.ndarray, weights: np.ndarray
 ) -> RowScores:
-    """The area under the ROC curve, where each row counts for so many cases and controls."""
+    """Return the area under the ROC curve, where each row counts for so many cases and controls."""
     y, counts = np.repeat([0.0, 1.0], len(risk)), np.stack([controls, cases])
     response = Response(y, y, None, y, np.ones(len(y), dtype=bool))
     pairs = concordant_pairs(np.tile(risk, 2), response, (counts * weights).ravel())
@@ -55,7 +55,7 @@ def concordant_classes(
 def _later(
     times: np.ndarray, cutoffs: np.ndarray, rank: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
-    """Among rows with a time after each row's cutoff: the weight ranked above it, and in all."""
+    """Return the weight with a time after each row's cutoff: that ranked above it, and all."""
     order = np.argsort(-times)
     stops = np.searchsorted(-times[order], -cutoffs)
     everything = np.concatenate([[0.0], np.cumsum(weights[order])])[stops]
@@ -66,10 +66,10 @@ def _later(
 def _weight_below_and_at(
     ranks: np.ndarray, weights: np.ndarray, stops: np.ndarray, queries: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Among the first ``stop`` rows, the weight with a rank below ``query``, and equal to it.
+    """Return the weights of the first ``stop`` rows with a rank below and equal to each query.
 
-    A wavelet matrix: rows are stably partitioned by each bit of their rank in turn, and every query
-    follows the range of rows that agree with it so far.
+    This uses a wavelet matrix. The rows are stably partitioned by each bit of their rank in turn,
+    and every query follows the range of rows whose bits agree with its own so far.
     """
     below, starts = np.zeros(len(stops)), np.zeros_like(stops)
     for bit in reversed(range(int(ranks.max()).bit_length())):
