@@ -2,6 +2,13 @@
 
 import inspect
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+Warned = tuple[type[Warning], str]
+
+_recorded: ContextVar[list[Warned] | None] = ContextVar("recorded_warnings", default=None)
 
 
 class FormulaError(ValueError):
@@ -21,12 +28,32 @@ class ConvergenceWarning(UserWarning):
 
 
 class DataWarning(UserWarning):
-    """The result was computed, but something in the data may make it mislead."""
+    """The result was computed, but something in the data may make it misleading."""
 
 
 def warn(message: str, category: type[Warning]) -> None:
-    """Warn at the first line outside this package, which is the one the user can change."""
+    """Issue a warning, attributed to the first calling line outside this package.
+
+    Inside `recorded_warnings`, the warning is added to that list instead.
+    """
+    if (recorded := _recorded.get()) is not None:
+        recorded.append((category, message))
+        return
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[Warned]]:
+    """Collect the package's warnings in a list instead of issuing them.
+
+    Unlike ``warnings.catch_warnings``, this affects only the current thread.
+    """
+    recorded: list[Warned] = []
+    token = _recorded.set(recorded)
+    try:
+        yield recorded
+    finally:
+        _recorded.reset(token)

@@ -1,85 +1,46 @@
 """Running fits through joblib, on whichever backend the caller has chosen."""
 
+import os
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 from uuid import uuid4
 
-from drift_formula.exceptions import warn
+from drift_formula.exceptions import Warned, recorded_warnings, warn
 from drift_formula.progress import abandoned, progress_bar
 
-Warned = tuple[type[Warning], str]
+MAX_LISTED = 5  # keys that a message names, so that it stays one line
 
-NAMED_IN_A_MESSAGE = 5
-
-# How a fit fails on its rows: our own errors are ValueErrors, as are numpy's of linear algebra,
-# and torch's are RuntimeErrors. A TypeError, from a wrong option say, is the caller's at once.
+# The exceptions by which a fit can fail on its data. Ours and numpy's LinAlgError are ValueErrors,
+# and torch's are RuntimeErrors. Any other, such as the TypeError of a wrong option, is raised at
+# once.
 FIT_FAILURES = (ValueError, ArithmeticError, RuntimeError, MemoryError)
 
 
-class _WarningRecorder:
-    """Keeps each thread's warnings apart, which ``catch_warnings`` cannot do alone.
-
-    A Dask worker runs several tasks at once in threads. The first to start redirects the process's
-    warnings, and the last to finish restores them.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._logs: dict[int, list[list[Warned]]] = {}
-        self._restore = ExitStack()
-
-    @contextmanager
-    def recording(self) -> Iterator[list[Warned]]:
-        thread = threading.get_ident()
-        log: list[Warned] = []
-        with self._lock:
-            if not self._logs:
-                self._restore.enter_context(warnings.catch_warnings())
-                warnings.simplefilter("always", UserWarning)
-                warnings.simplefilter("always", RuntimeWarning)
-                warnings.showwarning = partial(self._record, warnings.showwarning)
-            self._logs.setdefault(thread, []).append(log)
-        try:
-            yield log
-        finally:
-            with self._lock:
-                self._logs[thread].pop()
-                if not self._logs[thread]:
-                    del self._logs[thread]
-                if not self._logs:
-                    self._restore.close()
-
-    def _record(self, show: Any, message: Any, category: type[Warning], *where: Any) -> None:
-        if logs := self._logs.get(threading.get_ident()):
-            logs[-1].append((category, str(message)))
-        else:
-            show(message, category, *where)
-
-
-recorded_warnings = _WarningRecorder().recording
+def _dask_task_key() -> Any:
+    """Return the key of the task that this thread runs on a Dask worker, or None."""
+    module = sys.modules.get("distributed.worker")
+    return None if module is None else getattr(module.thread_state, "key", None)
 
 
 @contextmanager
 def forwarded_warnings() -> Iterator[None]:
-    """A warning on a worker of a Dask cluster is raised by its clients."""
-    distributed = sys.modules.get("distributed")
-    if distributed is None:
+    """On a Dask worker, send the warnings of this block to the cluster's clients, once each."""
+    if _dask_task_key() is None:
         yield
         return
     with recorded_warnings() as warned:
         yield
     for category, message in dict.fromkeys(warned):
-        distributed.warn(message, category)
+        sys.modules["distributed"].warn(message, category)
 
 
 def is_partitioned(data: object) -> bool:
-    """Whether it is a Dask frame, which does not take importing Dask."""
+    """Return whether the data are a Dask DataFrame, without importing Dask."""
     return isinstance(data, getattr(sys.modules.get("dask.dataframe"), "DataFrame", ()))
 
 
@@ -90,26 +51,44 @@ class _Outcome:
     warned: list[Warned]
 
 
-_INTERRUPTED: set[str] = set()  # the calls of this process that ended before their tasks
+_INTERRUPTED: set[str] = set()  # calls of `run_all` that ended before their tasks did
 
 
 def _is_abandoned(call: str) -> bool:
-    """Neither joblib nor Dask can stop a thread, so its fit asks at each step."""
+    """Return whether the caller has stopped waiting for this call's tasks.
+
+    Neither joblib nor Dask can stop a running thread, so a fit checks this at each iteration.
+    """
     if call in _INTERRUPTED:
         return True
-    module = sys.modules.get("distributed.worker")
-    if module is None or (key := getattr(module.thread_state, "key", None)) is None:
+    if (key := _dask_task_key()) is None:
         return False
-    return getattr(module.get_worker().state.tasks.get(key), "state", None) == "cancelled"
+    task = sys.modules["distributed"].get_worker().state.tasks.get(key)
+    return getattr(task, "state", None) == "cancelled"
 
 
-class _Attempt:
-    """A task of one call. Dask's key for it holds its name, which is that call's."""
+class _Task:
+    """A task that returns its value, its error and its warnings instead of raising them.
+
+    Dask builds a task's key from ``__name__``, which lets `_abandon` find the tasks of one call.
+    """
 
     def __init__(self, task: Callable[[], Any], call: str) -> None:
-        self.task, self.__name__ = task, call
+        self.task, self.__name__, self.caller_pid = task, call, os.getpid()
 
     def __call__(self) -> _Outcome:
+        if os.getpid() == self.caller_pid or threading.current_thread() != threading.main_thread():
+            return self._run()
+        # A joblib worker process runs one task at a time, so the process-wide catch_warnings is
+        # safe here, and it brings back the warnings of other libraries too.
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            warnings.simplefilter("always", RuntimeWarning)
+            outcome = self._run()
+        outcome.warned.extend((each.category, str(each.message)) for each in caught)
+        return outcome
+
+    def _run(self) -> _Outcome:
         before = abandoned.get()
         token = abandoned.set(lambda: before() or _is_abandoned(self.__name__))
         with recorded_warnings() as warned:
@@ -122,7 +101,7 @@ class _Attempt:
 
 
 def _abandon(call: str, backend: Any) -> None:
-    """joblib kills its own workers, but leaves threads running and Dask's tasks queued."""
+    """Cancel a call's tasks. joblib kills worker processes, but not threads or Dask tasks."""
     _INTERRUPTED.add(call)
     if (client := getattr(backend, "client", None)) is not None:
         from distributed import Future
@@ -133,10 +112,11 @@ def _abandon(call: str, backend: Any) -> None:
 def run_all(
     tasks: Mapping[Any, Callable[[], Any]], noun: str, n_jobs: int | None, progress: bool | None
 ) -> tuple[dict[Any, Any], dict[Any, Exception]]:
-    """The values of the tasks that succeeded and the errors of the others, by the tasks' keys.
+    """Run the tasks, and return the values of those that succeed and the errors of the others.
 
-    Warnings are raised again here, once each, with the keys of the tasks that gave them. If every
-    task fails, the first error is raised. Worker threads are limited by joblib and by Dask.
+    Both dicts have the tasks' keys. Each distinct warning is issued once here, with the keys of the
+    tasks that gave it. If every task fails, the first error is raised. joblib and Dask limit the
+    number of threads in each worker.
     """
     from joblib.parallel import MultiprocessingBackend, Parallel, delayed, get_active_backend
 
@@ -148,7 +128,7 @@ def run_all(
     # Dask scatters a call's arguments to a worker, where they die with it. What is bound to the
     # function stays in the task graph, so that the scheduler can run it again elsewhere.
     call = f"{noun}_{uuid4().hex}"
-    calls = (delayed(_Attempt(task, call))() for task in tasks.values())
+    calls = (delayed(_Task(task, call))() for task in tasks.values())
     outcomes = {}
     with progress_bar(f"{noun.capitalize()}s", len(tasks), progress) as bar:
         try:
@@ -174,7 +154,9 @@ def run_all(
 
 
 def listed(noun: str, keys: list[Any]) -> str:
-    """Such as ``folds 0, 1, 2, 3, 4 and 5 more``."""
-    rest = len(keys) - NAMED_IN_A_MESSAGE
-    names = ", ".join(repr(key) for key in keys[:NAMED_IN_A_MESSAGE])
-    return f"{noun}{'s' * (len(keys) > 1)} {names}" + (f" and {rest} more" if rest > 0 else "")
+    """Return a phrase such as ``folds 0, 1, 2, 3, 4 and 5 more``."""
+    rest = len(keys) - MAX_LISTED
+    names = ", ".join(repr(key) for key in keys[:MAX_LISTED])
+    if rest > 0:
+        names += f" and {rest} more"
+    return f"{noun}s {names}" if len(keys) > 1 else f"{noun} {names}"

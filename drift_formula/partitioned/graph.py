@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from drift_formula.engine.device import torch_defaults
-from drift_formula.exceptions import DataError, FormulaError
-from drift_formula.parallel import recorded_warnings
+from drift_formula.exceptions import DataError, FormulaError, recorded_warnings
 from drift_formula.progress import progress_bar
 
 FAN_IN = 8  # results that one task adds up

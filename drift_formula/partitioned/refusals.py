@@ -6,12 +6,11 @@ import numpy as np
 
 from drift_formula.data import Dataset, Factor, Sample
 from drift_formula.estimation import Options
-from drift_formula.exceptions import DataError, FormulaError
+from drift_formula.exceptions import DataError, FormulaError, recorded_warnings
 from drift_formula.fitted.base import cluster_columns
 from drift_formula.formula.expansion import DOT
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spec import Formula
-from drift_formula.parallel import recorded_warnings
 
 IN_MEMORY = "Fit rows that fit in memory, such as data.sample(frac=0.01).compute()"
 
