@@ -1,4 +1,4 @@
-"""Progress bars that appear only once work has proved long."""
+"""Progress bars, and the cancellation of fits that run in threads."""
 
 import warnings
 from collections.abc import Callable
@@ -6,20 +6,20 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
-QUIET_SECONDS = 3.0
+QUIET_SECONDS = 3.0  # work that ends sooner needs no progress bar
 
-# Whether whoever asked for this thread's work has stopped waiting for it.
+# A function that says whether the caller has stopped waiting for this thread's work.
 abandoned: ContextVar[Callable[[], bool]] = ContextVar("abandoned", default=bool)
 
 
 class AbandonedError(RuntimeError):
-    """Ends a fit in a thread, which no interrupt reaches."""
+    """Ends a fit in a worker thread, which KeyboardInterrupt does not reach."""
 
 
 @cache
 def _bar_class() -> type:
-    """Made once, as tqdm starts a thread for each class."""
-    # Importing it probes for notebook widgets, and without them a text bar does as well.
+    """Return our subclass of tqdm. It is cached, as tqdm starts a monitor thread for each class."""
+    # The import warns if notebook widgets are missing, though a text bar does as well.
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "IProgress not found")
         from tqdm.auto import tqdm
@@ -36,9 +36,10 @@ def _bar_class() -> type:
 def progress_bar(
     description: str, total: int | None, progress: bool | None, unit: str = "it"
 ) -> Any:
-    """A tqdm bar: at once if ``progress``, never if False, and after a wait if None.
+    """Return a tqdm bar, shown at once if ``progress``, never if False, and after a delay if None.
 
-    Shown or not, each step of it ends work that has been `abandoned`.
+    Even when the bar is hidden, updating it raises `AbandonedError` if the work has been
+    `abandoned`.
     """
     delay = QUIET_SECONDS if progress is None else 0
     return _bar_class()(

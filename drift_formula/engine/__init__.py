@@ -1,1 +1,1 @@
-"""Tensors into estimates: base distributions, flows, one likelihood and its optimisers."""
+"""The numerical core: design matrices, log-likelihoods with their derivatives, and optimisers."""

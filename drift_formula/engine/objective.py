@@ -1,4 +1,4 @@
-"""What the optimiser knows of a log-likelihood."""
+"""The interface between a log-likelihood and the optimiser."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
@@ -14,11 +14,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Expansion:
-    """The log-likelihood to second order about ``theta``.
+    """The second-order Taylor expansion of a log-likelihood about ``theta``.
 
-    ``information`` is the Gauss-Newton or expected form, which stays positive far from the
-    maximum. Adding ``excess`` makes it the negative Hessian, and adding ``guard`` makes it safe
-    for long steps. Each covers as many of the last parameters as it has rows.
+    The last two matrices may be smaller than ``information``, and then apply to its last rows and
+    columns.
+
+    Attributes
+    ----------
+    information
+        The Gauss-Newton or expected (Fisher) information, which stays positive semidefinite far
+        from the maximum.
+    excess
+        What to add to ``information`` to get the observed information.
+    guard
+        A positive semidefinite term to add instead, which makes long steps safe.
     """
 
     theta: Tensor
@@ -29,7 +38,7 @@ class Expansion:
     guard: Tensor
 
     def matrix(self, precision: Tensor, observed: bool) -> Tensor:
-        """The observed or the guarded information, with a diagonal prior's."""
+        """Return the observed or the damped information, plus a diagonal prior precision."""
         matrix, added = self.information.clone(), self.excess if observed else self.guard
         start = len(matrix) - len(added)
         matrix[start:, start:] += added
@@ -38,10 +47,10 @@ class Expansion:
 
 
 class Objective:
-    """A log-likelihood, as a function of all the parameters.
+    """A log-likelihood as a function of the vector ``theta`` of all coefficients.
 
-    With ``slack``, its gradient may be wrong by so many standard errors, and its `trace_gradient`
-    is only near that of its information.
+    ``slack`` bounds the error of an approximate gradient, in standard errors. If it is
+    positive, `trace_gradient` is approximate too.
     """
 
     slack: ClassVar[float] = 0.0
@@ -56,40 +65,46 @@ class Objective:
         return self.expand(theta).gradient
 
     def trace_gradient(self, at: Expansion, covariance: Tensor) -> Tensor:
-        """The gradient of tr(covariance information) / 2, with the covariance held fixed."""
+        """Return the gradient of tr(covariance @ information) / 2, with the covariance fixed.
+
+        This is the derivative of the log determinant in the Laplace approximation.
+        """
         raise NotImplementedError
 
     def move(self, theta: Tensor, step: Tensor) -> Tensor:
-        """theta + step to first order, along a path on which the likelihood is nearly quadratic."""
+        """Return theta + step to first order, along a path that keeps the objective quadratic."""
         return theta + step
 
     def drifting(self, theta: Tensor, step: Tensor) -> Tensor:
-        """The parameters by which a step from theta moves some row's predictor noticeably."""
+        """Return a mask of the coefficients whose step still changes some linear predictor.
+
+        At convergence, these are the coefficients whose estimates are infinite.
+        """
         raise NotImplementedError
 
     def variation(self, theta: Tensor) -> Tensor | None:
-        """The information that tells which columns are aliased, unless their Gram matrix does."""
+        """Return the matrix that shows which columns are aliased, or None if X'X does."""
         return None
 
     def independent(self, theta: Tensor) -> "RowSum":
-        """Independent rows whose predictors have this objective's gradient at theta."""
+        """Return a likelihood of independent observations with the same gradient at theta."""
         raise NotImplementedError
 
     def score_totals(self, theta: Tensor, groups: Columns) -> Tensor:
-        """The weighted sum of the rows' scores in each of these dummies' groups."""
+        """Return the weighted sum of the observations' scores in each group, one row per group."""
         raise NotImplementedError
 
     def beyond_scores(self, theta: Tensor, groups: Columns) -> Tensor | float:
-        """The part of the score's covariance that those totals do not show."""
+        """Return the part of the score's covariance that `score_totals` does not capture."""
         return 0.0
 
     def unit_scores(self, theta: Tensor) -> Tensor:
-        """The scores of the independent units, such that their products add to a covariance."""
+        """Return a row of scores per independent unit, scaled so that S'S is their covariance."""
         weights = self.independent(theta).weights
         rows = Columns.dummies(torch.arange(len(weights), device=theta.device), len(weights))
         return self.score_totals(theta, rows) / weights.sqrt()[:, None]
 
     def outer_product(self, theta: Tensor) -> Tensor:
-        """The sum over independent units of each one's score times itself."""
+        """Return the sum of the units' outer products of scores: the meat of the sandwich."""
         scores = self.unit_scores(theta)
         return scores.T @ scores

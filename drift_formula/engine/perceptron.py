@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+NETWORK_ROWS = 8192  # rows evaluated at once, so that their hidden layers stay in the CPU cache
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "tanh": torch.tanh,
@@ -22,7 +24,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Perceptron:
-    """Layers that share an activation. An ensemble's tensors have a leading axis of members."""
+    """Dense layers with one activation. In an ensemble, each tensor's first axis is the member."""
 
     weights: tuple[Tensor, ...]
     biases: tuple[Tensor, ...]
@@ -37,7 +39,7 @@ class Perceptron:
         members: tuple[int, ...] = (),
         gain: float = 1.0,
     ) -> "Perceptron":
-        """For inputs of unit variance. ``sizes`` starts with their number."""
+        """Return random weights for inputs of unit variance. ``sizes[0]`` counts the inputs."""
 
         def uniform(rows: int, columns: int, bound: float) -> Tensor:
             return (2 * torch.rand(*members, rows, columns, generator=generator) - 1) * bound
@@ -57,7 +59,7 @@ class Perceptron:
     def __call__(
         self, x: Tensor, dropout: float = 0.0, generator: torch.Generator | None = None
     ) -> Tensor:
-        """The last layer's units. With a ``generator``, each unit is subject to ``dropout``."""
+        """Return the last layer's activations. Dropout is applied only with a ``generator``."""
         x = x.to(self.weights[0].dtype)
         for weight, bias in zip(self.weights, self.biases, strict=True):
             x = ACTIVATIONS[self.activation](affine(x, weight, bias))
@@ -68,7 +70,7 @@ class Perceptron:
 
 
 def affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """``x @ weight + bias`` as one operation, for one network or for each of an ensemble."""
+    """Return ``x @ weight + bias`` in one operation, for one network or for an ensemble."""
     if weight.dim() == 2:
         return torch.addmm(bias, x, weight)
     return torch.baddbmm(bias, x.expand(len(weight), -1, -1), weight)

@@ -1,4 +1,4 @@
-"""The objective of independent rows: a weighted sum of terms that depend on a few predictors."""
+"""The log-likelihood of independent observations, as a function of their linear predictors."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
@@ -10,14 +10,16 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from drift_formula.engine.design.layout import FAMILY_PARAMS, Layout
+from drift_formula.engine.design.layout import FAMILY_PARAMS, VARYING, Layout
 from drift_formula.engine.design.matrix import Columns, DesignMatrix, Rows
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.optimise.monotone import Monotone
 
-BATCH = 1_000_000  # rows whose products are taken at once, as each batch pays for all the bins
+BATCH = 1_000_000  # rows per cross-product: large, as each batch pays for all the bins
 PIECE = 125_000  # rows differentiated at once, which bounds the memory
-UNNOTICED = 1e-5  # a step in a standardised coefficient that is not worth a pass over the rows
+UNNOTICED = 1e-5  # a step in a standardised coefficient that is not worth checking
+
+_STEP = 1e-6  # of a central difference, whose truncation and rounding errors are then near 1e-10
 
 Predictors = dict[str, Tensor]
 Pairs = dict[tuple[str, str], Tensor]  # each unordered pair of predictors at most once
@@ -25,7 +27,10 @@ L = TypeVar("L", bound="Likelihood")
 
 
 class RowDerivatives(NamedTuple):
-    """Each row's share of an `Expansion`, by its predictors."""
+    """Each observation's log-likelihood, and its derivatives in the linear predictors.
+
+    The fields mean what those of `Expansion` do.
+    """
 
     values: Tensor
     gradient: Predictors
@@ -35,10 +40,17 @@ class RowDerivatives(NamedTuple):
 
 @dataclass(frozen=True)
 class Likelihood:
-    """Each row's log-likelihood, given its predictors. Tensors have the rows on their last axis.
+    """The log-likelihood of each observation, given its linear predictors ``eta``.
 
-    An ``expected`` information does not depend on the response. Where predictors count
-    ``in_sigmas``, the scale is the log of their unit.
+    Tensor fields have the observations on their last axis.
+
+    Attributes
+    ----------
+    expected
+        Whether the information is Fisher's, which does not depend on the response.
+    in_sigmas
+        Whether the likelihood depends on the location through location / sigma, where log sigma is
+        the linear predictor of the parameter ``scale``.
     """
 
     expected: ClassVar[bool] = False
@@ -51,10 +63,16 @@ class Likelihood:
         raise NotImplementedError
 
     def information(self, eta: Predictors) -> Pairs:
-        """That of `derivatives`, in a form that autograd can differentiate."""
+        """Return the information of `derivatives`, in a form that autograd can differentiate."""
         return self.derivatives(eta).information
 
+    def log_unit(self, predictor: str) -> str | None:
+        """Return the name of the linear predictor that is the log of this one's unit, if any."""
+        shifts = predictor == "location" or predictor.startswith(VARYING)
+        return "scale" if self.in_sigmas and shifts else None
+
     def map(self: L, function: Callable[[Tensor], Tensor]) -> L:
+        """Return a copy with the function applied to every tensor field."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         changed: dict[str, Any] = {
             k: function(v) for k, v in values.items() if isinstance(v, Tensor)
@@ -64,7 +82,11 @@ class Likelihood:
 
 @dataclass(frozen=True)
 class RowSum(Objective):
-    """``designs`` has one for each predictor. The family's own act on ``monotone``'s weights."""
+    """The weighted sum of the log-likelihoods of independent observations.
+
+    ``designs`` has a design matrix for each linear predictor. Those that belong to the family
+    multiply ``monotone.weights`` of the family's coefficients, and not the coefficients themselves.
+    """
 
     likelihood: Likelihood
     designs: dict[str, DesignMatrix]
@@ -77,17 +99,21 @@ class RowSum(Objective):
 
     @cached_property
     def batches(self) -> tuple["RowSum", ...]:
-        return (self,) if len(self) <= BATCH else tuple(map(self.take, _even(len(self), BATCH)))
+        return (
+            (self,) if len(self) <= BATCH else tuple(map(self.take, _even_slices(len(self), BATCH)))
+        )
 
     @cached_property
-    def _likelihoods(self) -> list[tuple[slice, Likelihood]]:
+    def _chunk_likelihoods(self) -> list[tuple[slice, Likelihood]]:
         if len(self) <= PIECE:
             return [(slice(None), self.likelihood)]
-        return [(rows, self.likelihood.map(itemgetter(rows))) for rows in _even(len(self), PIECE)]
+        return [
+            (rows, self.likelihood.map(itemgetter(rows))) for rows in _even_slices(len(self), PIECE)
+        ]
 
-    def _pieces(self, theta: Tensor) -> Iterator[tuple[slice, Likelihood, Predictors]]:
+    def _chunks(self, theta: Tensor) -> Iterator[tuple[slice, Likelihood, Predictors]]:
         eta = self.eta(theta)
-        for rows, likelihood in self._likelihoods:
+        for rows, likelihood in self._chunk_likelihoods:
             yield rows, likelihood, {name: values[rows] for name, values in eta.items()}
 
     def take(self, rows: Rows) -> "RowSum":
@@ -101,16 +127,21 @@ class RowSum(Objective):
         return RowSum(likelihood, designs, weights, self.layout, self.monotone.to(device))
 
     @property
-    def _own(self) -> slice:
+    def _family_span(self) -> slice:
         return self.layout.span(FAMILY_PARAMS)
 
     def move(self, theta: Tensor, step: Tensor) -> Tensor:
         moved = theta + step
-        moved[self._own] = self.monotone.move(theta[self._own], step[self._own])
+        moved[self._family_span] = self.monotone.move(
+            theta[self._family_span], step[self._family_span]
+        )
         return moved
 
     def eta(self, theta: Tensor) -> Predictors:
-        linear = torch.cat([theta[: self._own.start], self.monotone.weights(theta[self._own])])
+        """Return the linear predictors, including their offsets."""
+        linear = torch.cat(
+            [theta[: self._family_span.start], self.monotone.weights(theta[self._family_span])]
+        )
         return {
             name: design.times(linear[self.layout.span(name)]).add_(design.offset)
             for name, design in self.designs.items()
@@ -120,29 +151,30 @@ class RowSum(Objective):
         return sum(
             float(batch.weights[rows] @ likelihood.log(eta))
             for batch in self.batches
-            for rows, likelihood, eta in batch._pieces(theta)
+            for rows, likelihood, eta in batch._chunks(theta)
         )
 
     def by_row(self, theta: Tensor) -> RowDerivatives:
+        """Return each observation's unweighted log-likelihood and derivatives."""
         if len(self) <= PIECE:
             return self.likelihood.derivatives(self.eta(theta))
-        whole = RowDerivatives(self.weights.new_empty(len(self)), {}, {}, {})
-        for rows, likelihood, eta in self._pieces(theta):
-            piece = likelihood.derivatives(eta)
-            whole.values[rows] = piece.values
-            self._fill(whole.gradient, rows, piece.gradient)
-            self._fill(whole.information, rows, piece.information)
-            self._fill(whole.excess, rows, piece.excess)
-        return whole
+        total = RowDerivatives(self.weights.new_empty(len(self)), {}, {}, {})
+        for rows, likelihood, eta in self._chunks(theta):
+            chunk = likelihood.derivatives(eta)
+            total.values[rows] = chunk.values
+            self._fill(total.gradient, rows, chunk.gradient)
+            self._fill(total.information, rows, chunk.information)
+            self._fill(total.excess, rows, chunk.excess)
+        return total
 
-    def _fill(self, whole: dict[Any, Tensor], rows: slice, piece: dict[Any, Tensor]) -> None:
-        for key, values in piece.items():
-            if key not in whole:
-                whole[key] = self.weights.new_zeros(len(self))
-            whole[key][rows] = values
+    def _fill(self, total: dict[Any, Tensor], rows: slice, chunk: dict[Any, Tensor]) -> None:
+        for key, values in chunk.items():
+            if key not in total:
+                total[key] = self.weights.new_zeros(len(self))
+            total[key][rows] = values
 
     def expand(self, theta: Tensor) -> Expansion:
-        value, gradient, own = 0.0, torch.zeros_like(theta), self._own
+        value, gradient, family = 0.0, torch.zeros_like(theta), self._family_span
         information, excess = theta.new_zeros(len(theta), len(theta)), None
         for batch in self.batches:
             rows = batch.by_row(theta)
@@ -153,38 +185,45 @@ class RowSum(Objective):
                 excess = torch.zeros_like(information) if excess is None else excess
                 batch.add_matrix(excess, rows.excess)
 
-        gradient[own] = gradient[own] @ self.monotone.jacobian(theta[own])
-        bend, guard = self.monotone.bending(gradient[own])
+        gradient[family] = gradient[family] @ self.monotone.jacobian(theta[family])
+        curvature, guard = self.monotone.bending(gradient[family])
         if excess is not None:
-            self.monotone.transform(excess, own, theta)[own, own] += bend
-        information = self.monotone.transform(information, own, theta)
+            self.monotone.transform(excess, family, theta)[family, family] += curvature
+        information = self.monotone.transform(information, family, theta)
         return Expansion(
-            theta, value, gradient, information, bend if excess is None else excess, guard
+            theta, value, gradient, information, curvature if excess is None else excess, guard
         )
 
     def trace_gradient(self, at: Expansion, covariance: Tensor) -> Tensor:
-        own, gradient = self._own, torch.zeros_like(at.theta)
-        jacobian = self.monotone.jacobian(at.theta[own])
-        spread = self.monotone.transform(covariance.clone(), own, at.theta, back=True)
+        family, gradient = self._family_span, torch.zeros_like(at.theta)
+        jacobian = self.monotone.jacobian(at.theta[family])
+        weight_covariance = self.monotone.transform(covariance.clone(), family, at.theta, back=True)
         for batch in self.batches:
-            if not (slopes := batch._trace_slopes(at.theta, spread)):
+            if not (slopes := batch._trace_slopes(at.theta, weight_covariance)):
                 break
             batch.add_vector(gradient, slopes)
-        stretching = self.monotone.trace_gradient(covariance[own] @ at.information[:, own])
-        gradient[own] = gradient[own] @ jacobian + stretching
+        through_jacobian = self.monotone.trace_gradient(
+            covariance[family] @ at.information[:, family]
+        )
+        gradient[family] = gradient[family] @ jacobian + through_jacobian
         return gradient
 
-    def _trace_slopes(self, theta: Tensor, spread: Tensor) -> Predictors:
-        """Of each row's share of the trace, or nothing if the information is constant."""
+    def _trace_slopes(self, theta: Tensor, weight_covariance: Tensor) -> Predictors:
+        """Return the derivative of each row's share of the trace in its linear predictors.
+
+        The result is empty if the information does not depend on them.
+        """
         designs, span, found = self.designs, self.layout.span, Predictors()
 
         @cache
         def variances(a: str, b: str) -> Tensor:
-            return designs[a].row_forms(designs[b], spread[span(a), span(b)]) / (1 + (a == b))
+            return designs[a].row_forms(designs[b], weight_covariance[span(a), span(b)]) / (
+                1 + (a == b)
+            )
 
-        for rows, likelihood, eta in self._pieces(theta):
+        for rows, likelihood, eta in self._chunks(theta):
             leaves = [values.requires_grad_() for values in eta.values()]
-            # Given `grad_outputs` in place of a sum, torch spends a second on importing sympy.
+            # Summing first avoids `grad_outputs`, for which torch spends a second importing sympy.
             with torch.enable_grad():
                 pairs = likelihood.information(eta).items()
                 shares = [v @ variances(*pair)[rows] for pair, v in pairs if v.requires_grad]
@@ -198,7 +237,7 @@ class RowSum(Objective):
 
     def drifting(self, theta: Tensor, step: Tensor) -> Tensor:
         drifting = torch.zeros_like(step, dtype=torch.bool)
-        for name in (name for name in self.designs if self.layout.span(name) != self._own):
+        for name in (name for name in self.designs if self.layout.span(name) != self._family_span):
             sizes = step[span := self.layout.span(name)].abs()
             moves = (batch._longest_move(name, theta, step[span]) for batch in self.batches)
             if sizes.gt(UNNOTICED).any() and max(moves) > 0.02:
@@ -206,12 +245,17 @@ class RowSum(Objective):
         return drifting
 
     def _longest_move(self, name: str, theta: Tensor, step: Tensor) -> float:
-        """A row that lies so far out that the rounding of the others moves it does not count."""
-        design, own = self.designs[name], theta[self.layout.span(name)]
-        moves = design.times(step).abs() - 1e-4 * design.times(own).abs()
-        if self.likelihood.in_sigmas and name != "scale" and "scale" in self.designs:
-            scale = self.designs["scale"]
-            moves /= scale.times(theta[self.layout.span("scale")]).add_(scale.offset).exp()
+        """Return the largest change that the step makes in a linear predictor.
+
+        A change under 1e-4 of the predictor itself is discounted: in a row that lies far out, it is
+        only the rounding error of the coefficients.
+        """
+        design, coefficients = self.designs[name], theta[self.layout.span(name)]
+        moves = design.times(step).abs() - 1e-4 * design.times(coefficients).abs()
+        unit = self.likelihood.log_unit(name)
+        if unit is not None and unit in self.designs:
+            design = self.designs[unit]
+            moves /= design.times(theta[self.layout.span(unit)]).add_(design.offset).exp()
         return float(moves.max())
 
     def outer_product(self, theta: Tensor) -> Tensor:
@@ -220,7 +264,7 @@ class RowSum(Objective):
             first = batch.by_row(theta).gradient
             pairs = combinations_with_replacement(batch.designs, 2)
             batch.add_matrix(total, {(a, b): first[a] * first[b] for a, b in pairs})
-        return self.monotone.transform(total, self._own, theta)
+        return self.monotone.transform(total, self._family_span, theta)
 
     def independent(self, theta: Tensor) -> "RowSum":
         return self
@@ -228,36 +272,40 @@ class RowSum(Objective):
     def score_totals(self, theta: Tensor, groups: Columns) -> Tensor:
         total, start = theta.new_zeros(groups.width, len(theta)), 0
         for batch in self.batches:
-            own = groups.take(slice(start, start := start + len(batch)))
-            total += batch.by_group(theta, own, batch.by_row(theta).gradient)
+            batch_groups = groups.take(slice(start, start := start + len(batch)))
+            total += batch.by_group(theta, batch_groups, batch.by_row(theta).gradient)
         return total
 
     def by_group(self, theta: Tensor, groups: Columns, by_row: Predictors) -> Tensor:
-        """`pulled`, for the rows of each of these dummies."""
+        """Return the result of `pulled` for each group of rows."""
         total, left = theta.new_zeros(groups.width, len(theta)), DesignMatrix((groups,), theta)
         for name, design in self.designs.items():
             total[:, self.layout.span(name)] += left.cross(design, self.weights * by_row[name])
-        total[:, self._own] = total[:, self._own] @ self.monotone.jacobian(theta[self._own])
+        total[:, self._family_span] = total[:, self._family_span] @ self.monotone.jacobian(
+            theta[self._family_span]
+        )
         return total
 
     def pulled(self, theta: Tensor, by_row: Predictors) -> Tensor:
-        """The gradient by theta of a weighted sum that has these slopes in the predictors."""
+        """Return the gradient in theta of a weighted sum, from its gradient in the predictors."""
         self.add_vector(total := torch.zeros_like(theta), by_row)
-        total[self._own] = total[self._own] @ self.monotone.jacobian(theta[self._own])
+        total[self._family_span] = total[self._family_span] @ self.monotone.jacobian(
+            theta[self._family_span]
+        )
         return total
 
     def crossed(self, theta: Tensor, pairs: Pairs) -> Tensor:
-        """The same for its curvatures."""
+        """Return the information in theta, from each row's information in the predictors."""
         self.add_matrix(total := torch.diag(0 * theta), pairs)
-        return self.monotone.transform(total, self._own, theta)
+        return self.monotone.transform(total, self._family_span, theta)
 
     def add_vector(self, total: Tensor, by_row: Predictors) -> None:
-        """Add the weighted sum of X' v over predictors."""
+        """Add X' W v to the total for each linear predictor, where W holds the weights."""
         for name, design in self.designs.items():
             total[self.layout.span(name)] += design.transposed_times(self.weights * by_row[name])
 
     def add_matrix(self, total: Tensor, pairs: Pairs) -> None:
-        """Add the weighted sum of X' diag(v) Z over pairs of predictors."""
+        """Add X' W diag(v) Z to the total for each pair of linear predictors."""
         span = self.layout.span
         for (a, b), values in pairs.items():
             if self.designs[a].width and self.designs[b].width:
@@ -265,31 +313,36 @@ class RowSum(Objective):
                 self.designs[a].add_cross(self.designs[b], self.weights * values, *blocks)
 
 
-def _even(count: int, most: int) -> list[slice]:
+def _even_slices(count: int, most: int) -> list[slice]:
+    """Return the fewest slices of equal length, at most ``most``, that cover ``count`` rows."""
     size = -(-count // -(-count // most))
     return [slice(at, at + size) for at in range(0, count, size)]
 
 
-_STEP = 1e-6  # of a central difference, whose truncation and rounding errors are then near 1e-10
-
-
 def row_scores(log: Callable[[Predictors], Tensor], eta: Predictors) -> tuple[Tensor, Predictors]:
-    """Each row's value and gradient. Autograd can follow both if it follows the predictors."""
-    followed = torch.is_grad_enabled() and any(values.requires_grad for values in eta.values())
+    """Return each observation's log-likelihood and score, by automatic differentiation.
+
+    Both are differentiable in turn if the linear predictors require gradients.
+    """
+    differentiable = torch.is_grad_enabled() and any(
+        values.requires_grad for values in eta.values()
+    )
     with torch.enable_grad():
         leaves = {
-            name: values if followed and values.requires_grad else values.detach().requires_grad_()
+            name: values
+            if differentiable and values.requires_grad
+            else values.detach().requires_grad_()
             for name, values in eta.items()
         }
         values = log(leaves)
-        slopes = torch.autograd.grad(values.sum(), [*leaves.values()], create_graph=followed)
-    return values if followed else values.detach(), dict(zip(eta, slopes, strict=True))
+        slopes = torch.autograd.grad(values.sum(), [*leaves.values()], create_graph=differentiable)
+    return values if differentiable else values.detach(), dict(zip(eta, slopes, strict=True))
 
 
 def with_numerical_gradient(function: Callable[[Predictors], Tensor], eta: Predictors) -> Tensor:
-    """The value of a function that scipy computes, with central differences for autograd.
+    """Evaluate a function that scipy computes, and give autograd its central differences.
 
-    torch cannot differentiate the incomplete beta and gamma functions by their shapes.
+    torch cannot differentiate the incomplete beta and gamma functions in their shape parameters.
     """
     fixed = {name: values.detach() for name, values in eta.items()}
     found = function(fixed)

@@ -1,1 +1,1 @@
-"""Increasing functions of the response, and the base distributions that they map it to."""
+"""Monotone transformations of the response, as used by transformation models."""

@@ -1,4 +1,4 @@
-"""The inverse reference flow h: a support, a standardisation and a shape."""
+"""The monotone transformation h of the response (the inverse reference flow), and its inverse."""
 
 import math
 from dataclasses import dataclass
@@ -10,19 +10,21 @@ from torch import Tensor
 from drift_formula.distributions.support import Bounded, Counts, Levels, Positive, Support
 from drift_formula.engine.design.quantile_scale import QuantileScale
 from drift_formula.engine.device import REAL
+from drift_formula.engine.optimise.linear_algebra import TINY
 from drift_formula.engine.optimise.monotone import Monotone
 from drift_formula.flows.shapes import Bernstein, Line, MonotoneNetwork, Shape, Thresholds
 from drift_formula.storage.forms import PLAIN, TENSOR, Each, Fields, OneOf, plain
 
-_HALVINGS = 36  # of a cell of the table, which leaves about 1e-11 of it
+_MAX_BISECTIONS = 36  # bisections, which leave about 1e-11 of an interval
 
 
 @dataclass(frozen=True)
 class Flow:
-    """h(y) = basis(u) @ weights, at the standardised value u.
+    """The transformation h(y) = basis(u) @ weights, where u is the standardised response.
 
-    Values are laid out as (points, rows), weights as (draws, rows, basis functions), and results
-    as (draws, points, rows). Values and weights that all rows share have one row.
+    The support maps y to the real line, the quantile scale standardises it, and the shape gives the
+    basis. Values have the shape (points, rows), weights (draws, rows, basis functions), and results
+    (draws, points, rows). Values and weights that all rows share have one row.
     """
 
     support: Support
@@ -33,14 +35,15 @@ class Flow:
         return self.spacing.standardise(self.support.forward(y))
 
     def restore(self, u: Tensor) -> Tensor:
+        """Return the response y at the standardised value u."""
         return self.support.backward(self.spacing.centre + self.spacing.spread * u)
 
     def log_stretch(self, y: Tensor) -> Tensor:
-        """log du/dy."""
+        """Return the log Jacobian, log du/dy."""
         return self.support.log_stretch(y) - math.log(self.spacing.spread)
 
     def evaluate(self, u: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """h and dh/du, for u with or without a leading axis of draws."""
+        """Return h and dh/du, for u with or without a leading axis of draws."""
         finite = u.nan_to_num(0.0, 0.0, 0.0)
         inside, rising = finite.clamp(*self.shape.ends), weights[..., 1:]
         values, slopes = (_combined(part, rising) for part in self.shape.rising(inside))
@@ -49,18 +52,21 @@ class Flow:
 
     @cached_property
     def nodes(self) -> Tensor:
-        """Values of u between which h is nearly straight. The outer pairs lie in its tails."""
+        """A grid of u on which h is nearly piecewise linear. The outer intervals are its tails."""
         low, high = self.spacing.ends
-        reach = max(high - low, 1.0)
-        ruler = self.spacing.at(torch.linspace(0, 1, 513, dtype=REAL))
-        return torch.cat([ruler[:1] - reach, ruler, ruler[-1:] + reach]).unique()
+        tail = max(high - low, 1.0)
+        grid = self.spacing.at(torch.linspace(0, 1, 513, dtype=REAL))
+        return torch.cat([grid[:1] - tail, grid, grid[-1:] + tail]).unique()
 
     @cached_property
     def _at_nodes(self) -> tuple[Tensor, Tensor]:
         return self.shape.basis(self.nodes)
 
     def invert(self, target: Tensor, weights: Tensor, polish: int = 4) -> Tensor:
-        """The u at which h reaches ``target``: from a table, then by Newton steps."""
+        """Return the u at which h equals ``target``.
+
+        It is interpolated on the grid of `nodes`, and refined by up to ``polish`` Newton steps.
+        """
         if isinstance(self.support, Levels):
             cuts = self.evaluate(self.support.cuts[:, None], weights)[0]
             return (cuts[:, None] < target[:, :, None]).sum(2).to(REAL)
@@ -71,9 +77,9 @@ class Flow:
         sought = finite.detach().mT.reshape(*table.shape[:2], -1).contiguous()
         upper = torch.searchsorted(table, sought).clamp(1, len(nodes) - 1)
         start, end = table.gather(-1, upper - 1), table.gather(-1, upper)
-        fraction = (sought - start) / (end - start).clamp(min=1e-300)
+        fraction = (sought - start) / (end - start).clamp(min=TINY)
         if polish > 1 and flows.shape[1] == 1:
-            # Hermite's cubic in place of the chord leaves work for just one step.
+            # Cubic Hermite interpolation is so accurate that one Newton step is then enough.
             chords, slopes = table.diff() / nodes.diff(), flows @ self._at_nodes[1].T
             first, last = (
                 ((chords / ends).nan_to_num(1.0).clamp(0, 3) - 1).gather(-1, upper - 1)
@@ -88,31 +94,32 @@ class Flow:
         high = high.masked_fill(upper == len(nodes) - 1, math.inf)
         for _ in range(polish):
             values, slopes = self.evaluate(u.detach(), weights)
-            miss = values - finite
-            change = miss / slopes.detach().clamp(min=1e-300)
+            residual = values - finite
+            change = residual / slopes.detach().clamp(min=TINY)
             # The last term is zero, and carries the implicit derivative past the clamp.
             u = (u - change).detach().clamp(low, high) + (change.detach() - change)
-            if not miss.numel() or miss.abs().max() < 1e-7:
+            if not residual.numel() or residual.abs().max() < 1e-7:
                 break
         else:
-            u = self._halved(u, low, high, finite, weights) if polish > 1 else u
+            u = self._bisect(u, low, high, finite, weights) if polish > 1 else u
         return torch.where(target.isfinite(), u, target)
 
-    def _halved(
+    def _bisect(
         self, u: Tensor, low: Tensor, high: Tensor, target: Tensor, weights: Tensor
     ) -> Tensor:
-        """Where the flow all but jumps, Newton's steps circle, and halving does not."""
-        for _ in range(_HALVINGS):
-            miss = self.evaluate(u.detach(), weights)[0] - target
-            low, high = low.where(miss > 0, u.detach()), u.detach().where(miss > 0, high)
-            astray = (miss.abs() > 1e-7 * (1 + target.abs())) & (high - low).isfinite()
-            if not astray.any():
+        """Refine u by bisection, for where h is nearly a step and Newton's method cycles."""
+        for _ in range(_MAX_BISECTIONS):
+            residual = self.evaluate(u.detach(), weights)[0] - target
+            low, high = low.where(residual > 0, u.detach()), u.detach().where(residual > 0, high)
+            unconverged = (residual.abs() > 1e-7 * (1 + target.abs())) & (high - low).isfinite()
+            if not unconverged.any():
                 break
-            u = ((low + high) / 2).where(astray, u)
+            u = ((low + high) / 2).where(unconverged, u)
         return u
 
 
 def _combined(basis: Tensor, weights: Tensor) -> Tensor:
+    """Return basis @ weights, with the shape (draws, points, rows)."""
     if weights.shape[:2] == (1, 1):  # one flow, for which einsum's kernel is slow
         return (basis if basis.dim() == 4 else basis[None]) @ weights[0, 0]
     return torch.einsum("smnk,snk->smn" if basis.dim() == 4 else "mnk,snk->smn", basis, weights)

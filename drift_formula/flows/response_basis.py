@@ -1,4 +1,4 @@
-"""Functions of the response along which an effect may vary, each with mean 0 in training."""
+"""Basis functions of the response, for effects that vary with it, as time-varying ones do."""
 
 import math
 from dataclasses import dataclass
@@ -12,20 +12,23 @@ from drift_formula.engine.design.quantile_scale import QuantileScale, tally
 from drift_formula.engine.device import REAL, real
 from drift_formula.flows.flow import Flow
 
-SHOWN = 0.98  # of the events: the last few can take half the time axis, and say little of it
+SHOWN = 0.98  # the fraction of events that plots cover: the last few can take half the time axis
 FUNCTIONS = 8  # the penalty seldom leaves an effect more than four degrees of freedom
 
 
 @dataclass(frozen=True)
 class ResponseBasis:
-    """``table`` has a column for each function, and ``roughness`` its prior precision."""
+    """Basis functions that have mean 0 in the training data.
+
+    ``table`` has a column for each function, and ``roughness`` has each one's prior precision.
+    """
 
     table: Tensor
     roughness: Tensor
 
     @property
     def points(self) -> Tensor:
-        """The values at which an effect is shown."""
+        """The values of the response at which an effect is reported."""
         raise NotImplementedError
 
     def functions(self, y: Tensor) -> Tensor:
@@ -34,10 +37,10 @@ class ResponseBasis:
 
 @dataclass(frozen=True)
 class Periods(ResponseBasis):
-    """Functions that are constant from one of the ``cuts`` up to and at the next.
+    """Step functions of time, constant on each interval (a, b] between ``cuts``.
 
-    They are shown as curves through the periods' ``middles``, of which the first ``shown`` hold
-    nearly all events.
+    They are reported as curves through the periods' ``middles``. The first ``shown`` periods
+    contain nearly all the events.
     """
 
     cuts: Tensor
@@ -46,19 +49,22 @@ class Periods(ResponseBasis):
 
     @classmethod
     def of(cls, times: np.ndarray, weights: np.ndarray, count: int) -> "Periods":
-        """Equal steps of the events' ruler, and the smoothest modes of a second difference."""
+        """Return the smoothest eigenvectors of a second-difference penalty on ``count`` periods.
+
+        The periods are equal steps on the quantile scale of the event times.
+        """
         distinct, events = tally(times, weights)
         spacing = QuantileScale.of(distinct, events)
-        marks = spacing.centre + spacing.spread * spacing.at(
+        edges = spacing.centre + spacing.spread * spacing.at(
             torch.linspace(0, 1, 2 * count + 1, dtype=REAL)
         )
-        cuts, middles = marks[2:-1:2].contiguous(), marks[1::2].contiguous()
+        cuts, middles = edges[2:-1:2].contiguous(), edges[1::2].contiguous()
         shares = torch.bincount(torch.bucketize(real(distinct), cuts), real(events), count)
-        bends = torch.eye(count, dtype=REAL).diff(n=2, dim=0)
-        roughness, table = torch.linalg.eigh(bends.T @ bends)
+        differences = torch.eye(count, dtype=REAL).diff(n=2, dim=0)
+        roughness, table = torch.linalg.eigh(differences.T @ differences)
         table[:, 1], roughness[1] = torch.linspace(-1, 1, count) * (3 / count) ** 0.5, 0.0
         kept = slice(1, min(1 + FUNCTIONS, int(shares.count_nonzero())))
-        # The sign of an eigenvector is chance.
+        # The sign of an eigenvector is arbitrary, so it is fixed here.
         table = table[:, kept] * table[-1, kept].sign() * count**0.5
         table -= shares @ table / shares.sum()
         shown = int((shares.cumsum(0) < SHOWN * shares.sum()).sum()) + 1
@@ -75,15 +81,16 @@ class Periods(ResponseBasis):
 
 @dataclass(frozen=True)
 class FlowModes(ResponseBasis):
-    """Combinations of a flow's own basis, so that each row's flow is still one of that basis."""
+    """Combinations of a flow's basis functions, so that each row's flow stays in that basis."""
 
     flow: Flow
 
     @classmethod
     def of(cls, flow: Flow, weights: Tensor, y: Tensor, counts: Tensor) -> "FlowModes":
-        """The first mode stretches the flow of these ``weights``, and the others bend it.
+        """Return cosine perturbations of the slopes of the flow that has these ``weights``.
 
-        Thresholds are all free, and weigh equally in the mean.
+        The first rescales the flow, and the others bend it. For an ordinal response, every
+        threshold is free and they have equal weights in the mean.
         """
         rising = flow.shape.size - 1
         if isinstance(flow.support, Levels):
@@ -91,7 +98,7 @@ class FlowModes(ResponseBasis):
         modes = torch.arange(min(rising, FUNCTIONS) if flow.shape.smooth else rising, dtype=REAL)
         places = (torch.arange(rising, dtype=REAL)[:, None] + 0.5) / max(rising, 1)
         slopes = weights[1:, None] * torch.cos(places * modes * math.pi)
-        # Any common factor would do. This one makes the bends as large as the stretch.
+        # The scaling is arbitrary. This one makes all the functions about equally large.
         slopes *= modes + 1
         mean = counts @ flow.shape.basis(flow.standardise(y))[0] / counts.sum()
         roughness = modes**3 * (modes + 1) ** 2 * flow.shape.smooth / 4

@@ -1,8 +1,8 @@
-"""Increasing functions whose positive combinations are the flows.
+"""Bases of increasing functions, whose positive combinations are the monotone transformations.
 
-Each shape gives its ``basis`` at standardised values: a constant and then the rising functions,
-with their slopes. Equal weights on the rising functions make a straight line. Beyond ``ends`` every
-function continues linearly, so the flow is unbounded and the density integrates to 1.
+Each basis is a constant followed by increasing functions of the standardised response. Equal
+weights on the increasing functions give a straight line. Beyond ``ends`` every function is
+extrapolated linearly, so the transformation is unbounded and the density integrates to 1.
 """
 
 import math
@@ -16,16 +16,17 @@ from torch import Tensor
 
 from drift_formula.engine.design.quantile_scale import QuantileScale
 from drift_formula.engine.device import REAL
+from drift_formula.engine.optimise.linear_algebra import TINY
 
 
 def tanh(x: Tensor) -> Tensor:
-    """tanh through the logistic function, which torch computes in under half the time."""
+    """Return tanh(x) through the logistic function, which torch computes in under half the time."""
     logistic = (2 * x).sigmoid_()
     return 2 * logistic - 1 if x.requires_grad else logistic.mul_(2).sub_(1)
 
 
 class Shape:
-    """``smooth`` shapes have a roughness penalty on the logarithms of neighbouring weights."""
+    """A basis. If it is ``smooth``, differences between adjacent log weights are penalised."""
 
     smooth: ClassVar[bool] = True
     ends: tuple[float, float]
@@ -36,9 +37,11 @@ class Shape:
         return self.basis(torch.zeros((), dtype=REAL))[0].shape[-1]
 
     def rising(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the values and derivatives of the increasing functions, for u within ``ends``."""
         raise NotImplementedError
 
     def basis(self, u: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the values and derivatives of all the basis functions, for any u."""
         inside = u.clamp(*self.ends)
         values, slopes = self.rising(inside)
         values = torch.addcmul(values, (u - inside)[..., None], slopes)
@@ -56,7 +59,7 @@ class Line(Shape):
 
 @dataclass(frozen=True)
 class Thresholds(Shape):
-    """A free cut-point at each of the positions 0, 1, ..., ``cuts`` - 1."""
+    """Step functions, which give a free threshold at each of u = 0, 1, ..., ``cuts`` - 1."""
 
     smooth: ClassVar[bool] = False
     cuts: int
@@ -69,10 +72,10 @@ class Thresholds(Shape):
 
 @dataclass(frozen=True)
 class Bernstein(Shape):
-    """A Bernstein polynomial, written in the increments of its coefficients.
+    """A Bernstein polynomial, parameterised by the increments of its coefficients.
 
-    With a ``warp`` (c, s) it is a polynomial in asinh((u - c) / s), which is fine near c and
-    logarithmic far from it. Its equal weights make a line only roughly.
+    With ``warp`` = (c, s), it is a polynomial in asinh((u - c) / s), which is linear near c and
+    logarithmic far from it. Equal weights then give only roughly a straight line.
     """
 
     order: int
@@ -103,7 +106,7 @@ class Bernstein(Shape):
 
 @dataclass(frozen=True)
 class MonotoneNetwork(Shape):
-    """Layers of tanh units with positive weights, whose last layer is the basis."""
+    """A network of tanh units with positive weights, whose last hidden layer is the basis."""
 
     weights: tuple[Tensor, ...]
     biases: tuple[Tensor, ...]
@@ -112,7 +115,7 @@ class MonotoneNetwork(Shape):
 
     @classmethod
     def along(cls, spacing: QuantileScale, units: tuple[int, ...]) -> "MonotoneNetwork":
-        """Each layer's units are spread along the ruler, as seen through the layers before."""
+        """Return a network whose units are spread over the quantile scale of each layer's input."""
         weights, biases = [], []
         mixing, seen = torch.ones(1, dtype=REAL), spacing
         for count in units:
@@ -127,7 +130,7 @@ class MonotoneNetwork(Shape):
     def random(
         cls, spacing: QuantileScale, units: tuple[int, ...], generator: torch.Generator
     ) -> "MonotoneNetwork":
-        """The paper's equation 3: weights uniform on (0, 3 / max(fan in, fan out))."""
+        """Return weights uniform on (0, 3 / max(fan in, fan out)): the DRIFT paper's equation 3."""
         fans = pairwise((1, *units, 1))
         *weights, last = (
             torch.rand(fan, generator=generator, dtype=REAL) * 3 / max(fan) for fan in fans
@@ -135,12 +138,12 @@ class MonotoneNetwork(Shape):
         biases = tuple(weight.new_zeros(weight.shape[1]) for weight in weights)
         return cls(tuple(weights), biases, last[:, 0], spacing.ends)
 
-    def _straightened(self, marks: Tensor) -> "MonotoneNetwork":
-        """Heights at which the units add up to a line over ``marks``, by Richardson-Lucy steps."""
-        slopes = self.rising(marks)[1]
+    def _straightened(self, points: Tensor) -> "MonotoneNetwork":
+        """Rescale the units to add up to a line at these points, by Richardson-Lucy iterations."""
+        slopes = self.rising(points)[1]
         gains = torch.ones_like(self.heights)
         for _ in range(10):
-            gains = gains * (slopes.T @ (1 / (slopes @ gains))) / slopes.sum(0).clamp(min=1e-300)
+            gains = gains * (slopes.T @ (1 / (slopes @ gains))) / slopes.sum(0).clamp(min=TINY)
         return replace(self, heights=self.heights * gains.clamp(min=1e-3))
 
     def rising(self, u: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Functions of one standardised variable, each with a Gaussian prior on their weights."""
+"""Bases of functions of one standardised covariate: B-splines and layers of hidden units."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,33 +13,39 @@ from drift_formula.engine.device import REAL, real
 from drift_formula.engine.perceptron import Perceptron
 from drift_formula.flows.shapes import tanh
 
-# A unit's prior sd is its width to this power, which gives a cubic smoothing spline's spectrum.
+# A unit's prior standard deviation is its width to this power, which gives the spectrum of a cubic
+# smoothing spline.
 AMPLITUDE = 1.5
 
 
-class Features:
+class Basis:
+    """Basis functions, with a Gaussian prior on their coefficients."""
+
     def __call__(self, u: Tensor) -> Tensor:
         raise NotImplementedError
 
     def prior(self) -> Tensor:
-        """A root of the weights' prior covariance."""
+        """Return a matrix R such that R R' is the prior covariance of the coefficients."""
         raise NotImplementedError
 
 
 def distance(u: Tensor, centres: Tensor, cyclic: bool) -> Tensor:
-    """From each value to each centre. Round a cycle it is the chord, which is smooth."""
+    """Return the signed distance from each value to each centre.
+
+    For a cyclic covariate it is the chord of the circle, which is smooth and periodic.
+    """
     gap = u[:, None] - centres
     return torch.sin(math.pi * gap) / math.pi if cyclic else gap
 
 
 def bump(gap: Tensor, widths: Tensor, reach: Tensor) -> Tensor:
-    """The difference of two tanh units, ``reach`` to either side."""
+    """Return the difference of two tanh units that lie ``reach`` to either side of the centre."""
     return (tanh((gap + reach) / widths) - tanh((gap - reach) / widths)) / 2
 
 
 @dataclass(frozen=True)
-class HiddenLayer(Features):
-    """The default network's tanh units: a few wide ones, and ever more narrow ones."""
+class HiddenLayer(Basis):
+    """The default basis of ``nb``: tanh units at several resolutions, few wide and many narrow."""
 
     centres: Tensor
     widths: Tensor
@@ -65,8 +71,8 @@ class HiddenLayer(Features):
 
 
 @dataclass(frozen=True)
-class NetworkFeatures(Features):
-    """The last hidden layer of a perceptron of the user's choice."""
+class NetworkFeatures(Basis):
+    """The last hidden layer of a perceptron with the user's ``units`` and ``activation``."""
 
     network: Perceptron
     cyclic: bool
@@ -82,7 +88,7 @@ class NetworkFeatures(Features):
         cyclic = spacing.period is not None
         network = Perceptron.random((1 + cyclic, *units), activation, generator, gain=1.4)
         network = network.map(Tensor.double)
-        if not cyclic:  # the first layer bends at points spread along the ruler
+        if not cyclic:  # spread the first layer's units over the quantile scale
             network.biases[0][:] = -network.weights[0] * spacing.place(units[0])[0]
         return cls(network, cyclic)
 
@@ -96,8 +102,8 @@ class NetworkFeatures(Features):
 
 
 @dataclass(frozen=True)
-class Splines(Features):
-    """B-splines with knots along the ruler, under a penalty on second differences."""
+class Splines(Basis):
+    """P-splines: B-splines with knots on the quantile scale, and a second-difference penalty."""
 
     knots: np.ndarray
     degree: int
@@ -122,31 +128,40 @@ class Splines(Features):
         count = len(self.knots) - self.degree - 1
         if self.cyclic:
             identity = np.eye(count - self.degree)
-            bends = np.roll(identity, 1, 1) - 2 * identity + np.roll(identity, -1, 1)
+            differences = np.roll(identity, 1, 1) - 2 * identity + np.roll(identity, -1, 1)
         else:
             # Differences divided at the Greville abscissae leave a straight line unpenalised.
             sites = np.convolve(self.knots[1:-1], np.ones(self.degree) / self.degree, "valid")
-            bends = np.diff(np.diff(np.eye(count), axis=0) / np.diff(sites)[:, None], axis=0)
-            bends /= np.abs(bends).max(1, keepdims=True, initial=0)
-        return real(np.linalg.pinv(bends, rcond=1e-10))
+            differences = np.diff(np.diff(np.eye(count), axis=0) / np.diff(sites)[:, None], axis=0)
+            differences /= np.abs(differences).max(1, keepdims=True, initial=0)
+        return real(np.linalg.pinv(differences, rcond=1e-10))
 
 
-# The weight that a shaped curve's columns give to the whole range, beside the rows'. It keeps the
-# directions that no row sees, without which a curve could not level off between two values.
-_EVERYWHERE = 1e-3
+# The weight of an even grid, beside the observations, in the basis of a shape-constrained curve. It
+# keeps the directions that no observation sees, which let a curve level off between two values.
+_GRID_WEIGHT = 1e-3
 
 
 @dataclass(frozen=True)
-class Margin:
-    """Orthonormal columns: a constant, a line unless cyclic, then ever rougher curves.
+class MarginalBasis:
+    """The marginal basis of a smooth term in one covariate, in Demmler-Reinsch form.
 
-    The curves are the leading singular vectors of the Jacobian with respect to the output weights,
-    scaled by their prior. ``roughness`` is each column's prior precision, 0 for the first two.
-    Past each end of the training range the columns continue at ``slopes``.
+    Its columns are orthonormal on the training data: a constant, a line unless the covariate is
+    cyclic, and then curves of increasing roughness. The curves are the leading singular vectors of
+    the basis functions scaled by their prior, so the penalty is diagonal.
+
+    Attributes
+    ----------
+    projection
+        The matrix that takes (1, u, basis functions) to the columns.
+    roughness
+        Each column's prior precision, which is 0 for the constant and the line.
+    slopes
+        The slopes with which the columns are extrapolated below and above the training range.
     """
 
     spacing: QuantileScale
-    features: Features
+    features: Basis
     projection: Tensor
     roughness: Tensor
     slopes: Tensor
@@ -155,23 +170,26 @@ class Margin:
     def learn(
         cls,
         spacing: QuantileScale,
-        features: Features,
+        features: Basis,
         bins: Bins,
         curves: int,
-        continued: bool,
-        held: int = 0,
-    ) -> "Margin":
-        """``held`` is the derivative whose sign a shape fixes, if any."""
+        extrapolate: bool,
+        constrained_order: int = 0,
+    ) -> "MarginalBasis":
+        """Return a basis of at most ``curves`` curves, constant outside the data or extrapolated.
+
+        ``constrained_order`` is the order of the derivative whose sign is constrained, or 0.
+        """
         u, shares = bins.points[:, 0], bins.weights / bins.weights.sum()
-        if held and len(u) > 2:
+        if constrained_order and len(u) > 2:
             grid = spacing.at(torch.linspace(0, 1, 4 * curves, dtype=REAL))
-            spread = torch.full_like(grid, _EVERYWHERE / len(grid))
-            u, shares = torch.cat([u, grid]), torch.cat([shares * (1 - _EVERYWHERE), spread])
+            grid_weights = torch.full_like(grid, _GRID_WEIGHT / len(grid))
+            u, shares = torch.cat([u, grid]), torch.cat([shares * (1 - _GRID_WEIGHT), grid_weights])
         mean = shares @ u
         sd = (shares @ (u - mean).square()).sqrt()
-        plain = torch.tensor([[1.0, -mean / sd], [0.0, 1 / sd]], dtype=REAL)
-        plain = plain[:, : 1 if spacing.period is not None or len(u) < 2 else 2]
-        straight = torch.stack([torch.ones_like(u), u], 1) @ plain
+        linear = torch.tensor([[1.0, -mean / sd], [0.0, 1 / sd]], dtype=REAL)
+        linear = linear[:, : 1 if spacing.period is not None or len(u) < 2 else 2]
+        straight = torch.stack([torch.ones_like(u), u], 1) @ linear
 
         prior = features.prior()
         jacobian = features(u) @ prior
@@ -182,23 +200,24 @@ class Margin:
         count = min(curves, int((sizes > floor).sum()))
         leading = directions[:count].T / sizes[:count]
 
-        projection = torch.block_diag(plain, prior @ leading)
-        projection[:2, plain.shape[1] :] = -plain @ fitted @ leading
+        projection = torch.block_diag(linear, prior @ leading)
+        projection[:2, linear.shape[1] :] = -linear @ fitted @ leading
         variances = sizes[:count].square()
-        roughness = torch.cat([plain.new_zeros(plain.shape[1]), variances.sum() / variances])
-        margin = cls(spacing, features, projection, roughness, plain.new_zeros(2, len(roughness)))
-        if held == 2 and len(u) > 1:  # any line but the tangent could bend the wrong way
+        roughness = torch.cat([linear.new_zeros(linear.shape[1]), variances.sum() / variances])
+        margin = cls(spacing, features, projection, roughness, linear.new_zeros(2, len(roughness)))
+        if constrained_order == 2 and len(u) > 1:  # only the tangent keeps the curvature's sign
             return replace(margin, slopes=margin.derivative(1)[[0, -1]])
-        if not continued or len(u) < 2:
+        if not extrapolate or len(u) < 2:
             return margin
-        # A secant over the outer stretch is steadier than the slope at the very end.
+        # A secant over the outer 3% varies less than the tangent at the end.
         outer, inner = (spacing.at(torch.tensor(at, dtype=REAL)) for at in ([0, 1], [0.03, 0.97]))
         return replace(margin, slopes=(margin(outer) - margin(inner)) / (outer - inner)[:, None])
 
     def derivative(self, order: int) -> Tensor:
-        """Of splines' columns: its value at each end, and between them its B-spline coefficients.
+        """Return a spline's derivative at each end, with its B-spline coefficients in between.
 
-        Within the range, the first or second derivative is everywhere a mean of these rows.
+        Within the range, the first or second derivative is everywhere a convex combination of these
+        rows, so their signs fix its sign.
         """
         splines = self.features
         assert isinstance(splines, Splines)
@@ -209,15 +228,15 @@ class Margin:
         return real(rows) + self.projection[1] * (order == 1)
 
     def __call__(self, u: Tensor, combination: Tensor | None = None) -> Tensor:
-        """The columns at u, or, more cheaply, their product with ``combination``."""
+        """Return the columns at u, or, more cheaply, their product with ``combination``."""
         projection, slopes = self.projection, self.slopes
         if combination is not None:
             projection, slopes = projection @ combination, slopes @ combination
         inside = u.clamp(*self.spacing.ends)
         beyond = u - inside
-        plain = torch.stack(
+        linear = torch.stack(
             [torch.ones_like(u), inside, beyond.clamp(max=0), beyond.clamp(min=0)], 1
         )
         return torch.addmm(
-            plain @ torch.cat([projection[:2], slopes]), self.features(inside), projection[2:]
+            linear @ torch.cat([projection[:2], slopes]), self.features(inside), projection[2:]
         )

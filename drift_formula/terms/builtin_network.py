@@ -1,4 +1,4 @@
-"""The built-in network of ``deep``: an ensemble of perceptrons that train side by side."""
+"""The built-in network of ``deep``: an ensemble of perceptrons that are trained together."""
 
 import math
 from collections.abc import Callable
@@ -12,18 +12,23 @@ from drift_formula.engine.device import REAL, real
 from drift_formula.engine.perceptron import Perceptron, affine
 from drift_formula.terms.inputs import Features, ScaledInputs
 
-WAVES = 4
-FREQUENCY = 6.0  # the sd of a wave's first frequency, which is then some 4 cycles across the range
-GATE_PACE = 4.0  # of a gate's steps over those of a weight
-# The first gate of a position and of its waves. At 1, few noisy rows are overfitted before a trend
-# is found.
-QUIET = 0.5
-ARRAY_VARIANCE = 2.0  # of all elements of an array together, which so weighs as two numbers do
+WAVES = 4  # Fourier features per numeric input
+FREQUENCY = 6.0  # the standard deviation of their initial frequencies: about 4 cycles per range
+GATE_RATE = 4.0  # the learning rate of a gate, relative to that of a weight
+# The initial gate of a quantile position and its Fourier features. At 1, a small noisy sample is
+# overfitted before its trend is found.
+INITIAL_GATE = 0.5
+ARRAY_VARIANCE = 2.0  # the total variance of an array's elements, so it counts as two inputs
 
 
 @dataclass(frozen=True)
 class Embedding:
-    """``numbers`` are the columns that get waves. What is learnt has a leading axis of members."""
+    """The input layer: standardisation, learnt Fourier features, and a learnt gate per column.
+
+    A perceptron learns low frequencies long before high ones, which the Fourier features offset,
+    and the gates let it ignore inputs. ``numbers`` has the input column of each Fourier feature.
+    The trained tensors have the ensemble member on their first axis.
+    """
 
     centre: Tensor
     spread: Tensor
@@ -42,24 +47,25 @@ class Embedding:
         waves: int,
         generator: torch.Generator,
     ) -> "Embedding":
-        """``moments`` are each column's mean and variance.
+        """Return an untrained layer, given each column's mean and variance in ``moments``.
 
-        A dummy is halved, so that a factor weighs about as a number does. The elements of an array
-        share one scale, which keeps the distances between images or embeddings.
+        A dummy is halved, so that a factor has about the variance of a numeric input. The elements
+        of an array share one scale, which preserves the distances between images or embeddings.
         """
         centre, variances = moments
         spreads = [
-            math.sqrt(float(own.sum()) / min(ARRAY_VARIANCE, len(own))) or 1.0
+            math.sqrt(float(block_variances.sum()) / min(ARRAY_VARIANCE, len(block_variances)))
+            or 1.0
             if role == "array"
             else 1.0 + (role == "dummies")
-            for role, own in zip(roles, variances.split(features.widths), strict=True)
+            for role, block_variances in zip(roles, variances.split(features.widths), strict=True)
         ]
         positions = features.by_column([role == "position" for role in roles])
         numbers = positions.nonzero()[:, 0].repeat(waves)
         frequencies = FREQUENCY * torch.randn(members, 1, len(numbers), generator=generator)
         phases = math.tau * torch.rand(frequencies.shape, generator=generator)
-        quiet = torch.cat([positions, torch.ones(len(numbers), dtype=torch.bool)])
-        gates = (quiet * (QUIET - 1) / GATE_PACE).repeat(members, 1, 1)
+        damped = torch.cat([positions, torch.ones(len(numbers), dtype=torch.bool)])
+        gates = (damped * (INITIAL_GATE - 1) / GATE_RATE).repeat(members, 1, 1)
         spread = features.by_column(spreads)
         return cls(centre.float(), spread.float(), numbers, frequencies, phases, gates)
 
@@ -68,9 +74,9 @@ class Embedding:
         return self.frequencies, self.phases, self.gates
 
     @property
-    def openings(self) -> Tensor:
+    def gate_values(self) -> Tensor:
         """The factor by which each gate multiplies its column."""
-        return 1 + GATE_PACE * self.gates
+        return 1 + GATE_RATE * self.gates
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Embedding":
         frequencies, phases, gates = map(function, self.tensors)
@@ -78,7 +84,7 @@ class Embedding:
         return replace(self, frequencies=frequencies, phases=phases, gates=gates, **fixed)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """The columns and their waves, before the gates."""
+        """Return the standardised columns and their Fourier features, before the gates."""
         x = (x.to(self.centre.dtype) - self.centre) / self.spread
         if not len(self.numbers):
             return x
@@ -86,17 +92,17 @@ class Embedding:
         return torch.cat([x.expand(len(waves), -1, -1), waves], 2)
 
 
-# The cost of each group of weights, against that of a straight line or a dummy. A position and its
-# waves can fit noise in more ways than a line can, and an array in more ways still.
+# The group-lasso weights, relative to that of a linear input or a dummy. A quantile position and
+# its Fourier features can fit noise in more ways than a line can, and an array in more still.
 FLEXIBLE_COST, ARRAY_COST = 2.0, 4.0
-# The size of a column's weights beyond which its penalty flattens, so that an input which clearly
+# The norm of an input's weights beyond which the penalty flattens, so that an input that clearly
 # matters is hardly shrunk.
-CLEAR_SIZE = 0.3
+PENALTY_KNEE = 0.3
 
 
 @dataclass(frozen=True)
 class Perceptrons:
-    """Networks of one architecture, whose tensors have a leading axis of members."""
+    """An ensemble of networks of one architecture. Each tensor's first axis is the member."""
 
     hidden: Perceptron
     output: Tensor
@@ -117,7 +123,7 @@ class Perceptrons:
         outputs: int = 1,
         waves: int = WAVES,
     ) -> "Perceptrons":
-        """Untrained networks, whose outputs are all zero."""
+        """Return untrained networks, whose outputs are all zero."""
         features = inputs(rows)
         moments = features.moments(real(rows.weights / rows.weights.sum()))
         embedding = Embedding.random(features, inputs.roles(), moments, members, waves, generator)
@@ -147,13 +153,13 @@ class Perceptrons:
         return len(self.output)
 
     def trainable(self, device: torch.device, members: int | None = None) -> "Perceptrons":
-        """A copy of the first members, for training."""
+        """Return a copy of the first ``members`` networks that requires gradients."""
         return self.map(lambda t: t[:members].detach().to(device, copy=True).requires_grad_())
 
     def _first_weights(self) -> Tensor:
-        """The gates are applied to the weights, which are fewer than a batch's inputs."""
+        """Return the first layer's weights times the gates: cheaper than gating the inputs."""
         weights = self.hidden.weights[0]
-        return weights * self.embedding.openings.mT if self.embedding else weights
+        return weights * self.embedding.gate_values.mT if self.embedding else weights
 
     def __call__(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
         hidden = replace(self.hidden, weights=(self._first_weights(), *self.hidden.weights[1:]))
@@ -161,9 +167,10 @@ class Perceptrons:
         return affine(last, self.output[:, 1:], self.output[:, :1]).to(REAL)
 
     def input_penalty(self, features: Features, roles: list[str]) -> Callable[[], Tensor]:
-        """A group-lasso penalty, which removes the inputs that do not help, summed over members.
+        """Return a function that computes a concave group-lasso penalty, summed over members.
 
-        A group is the weights that leave one column, or all that leave one array.
+        The penalty removes inputs that do not help. A group is the first-layer weights of one
+        column, or of all the elements of an array.
         """
         assert self.embedding is not None
         embedding, weights = self.embedding, self.hidden.weights[0]
@@ -176,15 +183,9 @@ class Perceptrons:
         cost = torch.tensor(costs + [FLEXIBLE_COST] * waves).to(weights.device)
 
         def penalty() -> Tensor:
-            squares = weights.square().sum(2) * embedding.openings[:, 0].square()
+            squares = weights.square().sum(2) * embedding.gate_values[:, 0].square()
             totals = squares.new_full((self.members, len(cost)), 1e-12)
             norms = totals.index_add(1, groups, squares).sqrt()
-            return CLEAR_SIZE * ((norms / CLEAR_SIZE).log1p() @ cost).sum()
+            return PENALTY_KNEE * ((norms / PENALTY_KNEE).log1p() @ cost).sum()
 
         return penalty
-
-
-# What the built-in network makes of its inputs before its first layer.
-#
-# A perceptron learns slow changes long before quick ones, and heeds every input alike. So each number
-# also enters as a few waves, whose frequencies are learnt, and each column passes a learnt gate.

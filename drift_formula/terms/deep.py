@@ -1,4 +1,4 @@
-"""``deep(...)``: one network of all its inputs, as an ensemble of copies."""
+"""``deep(...)``: an ensemble of neural networks of several covariates."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,24 +36,25 @@ from drift_formula.terms.saved_terms import ARGUMENTS, PERCEPTRON, PREDICTOR
 from drift_formula.terms.term import Block, Setting, Term
 from drift_formula.terms.user_network import ModuleMismatchError, Modules
 
-# Each member lacks one part in so many of the rows. Ours train side by side, at little more cost
-# than one, and copies of the caller's module in turn.
+# The ensemble sizes of the built-in network and of the user's module. Each member holds out one
+# fold of the data. Built-in members train together at little more than the cost of one, whereas
+# copies of a module train one after another.
 MEMBERS, COPIES = 10, 5
 UNITS = (48, 48)
 ACTIVATION = "silu"
 
-# A call takes rows for all members or for each, and gives (members, rows, outputs). It is in
-# training if it has a generator to draw from.
+# An ensemble is called with inputs for all members or for each, and returns a tensor of shape
+# (members, rows, outputs). It is in training mode if it is given a random generator.
 Ensemble = Perceptrons | Modules
 
 
 @dataclass(frozen=True)
 class Controls:
-    """The further columns that make the fit's score orthogonal, as they are for new rows.
+    """Control variates that make the score Neyman-orthogonal, in the form used for new data.
 
-    In the fit they are made from the training rows' own values of the other terms. A new row gets
-    their regression on the network and the terms beside it: ``loadings`` times the network's
-    output, less the ``centres``, less those terms with the coefficients ``overlap``.
+    In the fit they are computed from the training values of the other terms. For new data they are
+    replaced by their regression on the network and the other terms: ``loadings`` times the
+    network's output, minus ``centres``, minus the other terms with the coefficients ``overlap``.
     """
 
     loadings: Tensor
@@ -63,11 +64,12 @@ class Controls:
 
 @dataclass(frozen=True)
 class Deep(Term):
-    """The network's column, and then any ``controls``.
+    """A network term, whose columns are the network's output and then any ``controls``.
 
-    The first is ``gain`` times the ensemble's mean, less the ``centre`` and the effects that it
-    has handed to the terms ``beside`` it, whose coefficients are ``overlap``. ``edf`` is how much
-    better the network fits rows that it has seen than rows that it has not.
+    The first column is ``gain`` times the ensemble mean, minus ``centre``, minus the effects that
+    are attributed to the terms ``beside`` it, whose coefficients are ``overlap``. ``edf`` is the
+    network's effective degrees of freedom, estimated from how much better it fits its training data
+    than held-out data.
     """
 
     trained: ClassVar[bool] = True
@@ -84,7 +86,7 @@ class Deep(Term):
 
     @property
     def penalties(self) -> Tensor:
-        """Shrinking the controls would bring back the bias that they remove."""
+        """A ridge on the first column only: shrinking the controls would bring back the bias."""
         return torch.eye(1, 1 + (len(self.controls.loadings) if self.controls else 0), dtype=REAL)
 
     @property
@@ -93,25 +95,27 @@ class Deep(Term):
 
     @torch.no_grad()
     def outputs(self, rows: Dataset) -> Tensor:
-        """Each member's output, (members, rows)."""
+        """Return each member's output, with the shape (members, rows)."""
         features = self.inputs(rows)
         outputs = torch.empty(self.ensemble.members, len(rows), dtype=REAL)
         try:
             for some in features.chunks(torch.arange(len(rows))):
                 outputs[:, some] = self.ensemble(features[some])[..., 0]
         except ModuleMismatchError as error:
-            raise self._refusal(rows, torch.ones(len(rows), dtype=torch.bool), str(error)) from None
+            raise self._module_error(
+                rows, torch.ones(len(rows), dtype=torch.bool), str(error)
+            ) from None
         if not (finite := outputs.isfinite().all(0)).all() and isinstance(self.ensemble, Modules):
-            raise self._refusal(rows, ~finite, "returned NaN or infinity.")
+            raise self._module_error(rows, ~finite, "returned NaN or infinity.")
         return self.gain * outputs
 
-    def _refusal(self, rows: Dataset, marked: Tensor, problem: str) -> DataError:
+    def _module_error(self, rows: Dataset, marked: Tensor, problem: str) -> DataError:
         names = listing([display(name) for name in self.inputs.arguments], 8)
         where = name_rows(rows.index, rows.kept[marked.numpy()])
         return DataError(f"For {names} in {where}, the module of {self.label} {problem}")
 
     def columns_given(self, rows: Dataset, beside: Callable[[Predictor, Tensor], Tensor]) -> Tensor:
-        """The columns, where ``beside`` evaluates the terms beside it at some coefficients."""
+        """Return the columns, where ``beside(terms, coefficients)`` evaluates the other terms."""
         output = self.outputs(rows).mean(0)[:, None]
         values = output - self.centre
         if self.beside is None or self.overlap is None:
@@ -127,18 +131,18 @@ class Deep(Term):
 
 
 def array_size(arguments: tuple[str, ...], rows: Dataset) -> int:
-    """How many numbers the arrays among these arguments have in each row."""
+    """Return the total number of array elements per row among these arguments."""
     values = (rows.variables[name] for name in arguments)
     return sum(each.size for each in values if isinstance(each, Arrays))
 
 
 def learn(spec: TermSpec, setting: Setting) -> list[Block]:
-    """The untrained term, whose column is zero until its network has been trained."""
+    """Return the untrained term, whose column is zero until its network has been trained."""
     rows = setting.rows
     if spec.net is not None:
         raw = RawInputs.learn(spec.arguments, rows)
         term = Deep(spec.label, raw, Modules.copies(spec.net, setting.context, raw.shape, COPIES))
-        term.outputs(rows.take(slice(2)))  # refuses a module that does not fit, before any work
+        term.outputs(rows.take(slice(2)))  # raises for an unsuitable module before any training
     else:
         if (size := array_size(spec.arguments, rows)) > MAX_BUILTIN_ARRAY:
             raise DataError(

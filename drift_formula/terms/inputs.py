@@ -1,4 +1,4 @@
-"""The inputs of a network of several variables, each brought to a common range."""
+"""The inputs of ``deep`` and ``joint``: rescaled for our networks, unchanged for the user's."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -14,6 +14,7 @@ from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.design.quantile_scale import QuantileScale, tally
 from drift_formula.engine.device import REAL, real, whole
+from drift_formula.engine.perceptron import NETWORK_ROWS
 from drift_formula.exceptions import DataError
 from drift_formula.formula.spelling import listing
 from drift_formula.limits import MAX_INPUTS, check_cells
@@ -21,20 +22,20 @@ from drift_formula.limits import MAX_INPUTS, check_cells
 _NO_VALUES = QuantileScale.even(0.0, 1.0, 0.0, 0.0)
 
 
-def coarse_spacing(values: np.ndarray, weights: np.ndarray) -> QuantileScale:
-    """A ruler of few marks, which does not carry the sample's noise into what is built on it."""
+def coarse_quantile_scale(values: np.ndarray, weights: np.ndarray) -> QuantileScale:
+    """Return a quantile scale with seven knots. So few keep it smooth."""
     known = ~np.isnan(values)
     fine = QuantileScale.of(*tally(values[known], weights[known])) if known.any() else _NO_VALUES
     return QuantileScale(fine.centre, fine.spread, fine.at(torch.linspace(0, 1, 7, dtype=REAL)))
 
 
 def positions(spacing: QuantileScale, values: np.ndarray) -> Tensor:
-    """Along the ruler, from 0 to 1."""
+    """Return the positions of the values on the quantile scale, from 0 to 1."""
     return spacing.position(spacing.standardise(real(values)))
 
 
 def check_width(arguments: tuple[str, ...], rows: Dataset) -> None:
-    """Refuse more numbers and levels than a network takes."""
+    """Raise `DataError` if there are more covariates and levels than a network accepts."""
     values = [rows.variables[name] for name in arguments]
     width = sum(len(v.levels) if isinstance(v, Factor) else 1 for v in values)
     if width > MAX_INPUTS:
@@ -47,9 +48,10 @@ def check_width(arguments: tuple[str, ...], rows: Dataset) -> None:
 
 @dataclass(frozen=True)
 class Inputs:
-    """A number becomes its position along its `QuantileScale`, from 0 to 1, and a factor dummies.
+    """Maps numeric covariates to their quantile positions in [0, 1], and factors to dummies.
 
-    A missing number stands in the middle, and those with ``gaps`` have a last column to say so.
+    A missing value gets the position 0.5, and each covariate in ``gaps`` gets a missing-value
+    indicator at the end.
     """
 
     arguments: tuple[str, ...]
@@ -62,7 +64,7 @@ class Inputs:
         numbers = {
             x: rows.numbers(x) for x in arguments if not isinstance(rows.variables[x], Factor)
         }
-        spacings = {x: coarse_spacing(v, rows.weights) for x, v in numbers.items()}
+        spacings = {x: coarse_quantile_scale(v, rows.weights) for x, v in numbers.items()}
         gaps = tuple(x for x, v in numbers.items() if np.isnan(v).any())
         return cls(arguments, tuple(map(spacings.get, arguments)), gaps)
 
@@ -79,17 +81,16 @@ class Inputs:
         return torch.cat([*self.blocks(rows)], 1)
 
 
-_MOST_ROWS = 8192  # whose hidden layers stay in the cache
-_NORMAL_SPREAD = 1.28  # a `QuantileScale`'s spread, for a normal variable of standard deviation 1
-_FARTHEST = 4.0  # standard deviations. Beyond them only a value's rank enters the network
+_NORMAL_SPREAD = 1.28  # the spread of the `QuantileScale` of a standard normal variable
+_MAX_Z = 4.0  # standard deviations, beyond which only a value's rank enters the network
 
 
 @dataclass(frozen=True)
 class Features:
-    """The input matrix of some rows, which is formed one batch at a time.
+    """The input matrix of a network, which is formed one batch of rows at a time.
 
-    Each block has the columns of the argument at the same place in ``sources``. A missing array is
-    filled with its argument's entry in ``fills``.
+    ``sources`` names the argument that each block of columns comes from. A missing array is filled
+    with its argument's value in ``fills``.
     """
 
     blocks: tuple[Tensor | Arrays, ...]
@@ -98,7 +99,7 @@ class Features:
 
     @cached_property
     def _matrix(self) -> Tensor | None:
-        """Without arrays the whole matrix is small, and one look-up per batch is the fastest."""
+        """The whole matrix if it has no arrays: it is then small, and faster to index at once."""
         tables = [block for block in self.blocks if isinstance(block, Tensor)]
         return torch.cat(tables, 1) if len(tables) == len(self.blocks) else None
 
@@ -118,15 +119,15 @@ class Features:
         return sum(self.widths)
 
     def by_column(self, by_block: list[bool] | list[float]) -> Tensor:
-        """A value for each block, repeated for each of its columns."""
+        """Return each block's value repeated for each of its columns."""
         return torch.tensor(by_block).repeat_interleave(torch.tensor(self.widths))
 
     def columns_of(self, arguments: Collection[str]) -> Tensor:
-        """Marks the columns that these arguments give."""
+        """Return a mask of the columns that come from these arguments."""
         return self.by_column([source in arguments for source in self.sources])
 
     def __getitem__(self, rows: Tensor) -> Tensor:
-        """The shape is that of ``rows``, with a last axis of columns."""
+        """Return the inputs of these rows, with the shape of ``rows`` plus an axis of columns."""
         if self._matrix is not None:
             return self._matrix[rows]
         flat, parts = rows.flatten(), []
@@ -140,7 +141,7 @@ class Features:
         return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).unflatten(0, rows.shape)
 
     def without(self, rows: Tensor, hidden: Tensor) -> Tensor:
-        """The inputs of these rows, with the ``hidden`` columns at their means."""
+        """Return the inputs of these rows, with the ``hidden`` columns set to their means."""
         return torch.where(hidden, self._means, self[rows]) if hidden.any() else self[rows]
 
     @cached_property
@@ -148,7 +149,7 @@ class Features:
         return self.moments(torch.full([len(self)], 1 / len(self), dtype=REAL))[0]
 
     def moments(self, shares: Tensor) -> tuple[Tensor, Tensor]:
-        """Each column's mean and variance."""
+        """Return each column's mean and variance, under weights that sum to 1."""
         chunks = self.chunks(torch.arange(len(self)))
         mean, variance = torch.zeros(2, self.width, dtype=REAL)
         for rows in chunks:
@@ -158,13 +159,13 @@ class Features:
         return mean, variance
 
     def chunks(self, rows: Tensor) -> tuple[Tensor, ...]:
-        """``rows``, split along their last axis so that each part's inputs take little memory."""
-        size = min(BATCH_VALUES // self.width, _MOST_ROWS) // math.prod(rows.shape[:-1])
+        """Split ``rows`` along their last axis, so that each part's inputs take little memory."""
+        size = min(BATCH_VALUES // self.width, NETWORK_ROWS) // math.prod(rows.shape[:-1])
         return rows.split(max(size, 1), -1)
 
 
 def _array_means(arguments: tuple[str, ...], rows: Dataset) -> dict[str, float]:
-    """The mean of all numbers in each argument that holds arrays."""
+    """Return the mean of all elements of each argument that holds arrays."""
     means = {}
     for name in arguments:
         if isinstance(values := rows.variables[name], Arrays):
@@ -177,12 +178,12 @@ def _missing(values: np.ndarray | Arrays) -> np.ndarray:
     return values.missing() if isinstance(values, Arrays) else np.isnan(values)
 
 
-def _with_gaps(arguments: Collection[str], rows: Dataset) -> tuple[str, ...]:
+def _with_missing(arguments: Collection[str], rows: Dataset) -> tuple[str, ...]:
     values = {name: rows.variables[name] for name in arguments}
     return tuple(x for x, v in values.items() if not isinstance(v, Factor) and _missing(v).any())
 
 
-def _gap_indicators(gaps: tuple[str, ...], rows: Dataset) -> Iterator[tuple[str, Tensor]]:
+def _missing_indicators(gaps: tuple[str, ...], rows: Dataset) -> Iterator[tuple[str, Tensor]]:
     for name in gaps:
         yield name, real(_missing(rows.variables[name]))[:, None]  # type: ignore[arg-type]
 
@@ -193,11 +194,11 @@ def _features(blocks: list[tuple[str, Tensor | Arrays]], fills: dict[str, float]
 
 @dataclass(frozen=True)
 class ScaledInputs:
-    """The `Inputs` of the numbers and factors, at about unit variance, and then any arrays.
+    """The inputs of the built-in network: `Inputs` at about unit variance, and then any arrays.
 
-    With ``lines`` each number also enters by its standardised value, as a straight line or a
-    product is easier to learn from that than from a rank. ``arrays`` has the mean of each argument
-    that holds arrays, and ``array_gaps`` names those that are missing in some training rows.
+    With ``lines``, each numeric covariate also enters by its standardised value, from which a
+    linear effect or a product is easier to learn than from a rank. ``arrays`` has the mean of each
+    argument that holds arrays, and ``array_gaps`` names those with missing training values.
     """
 
     arguments: tuple[str, ...]
@@ -211,7 +212,7 @@ class ScaledInputs:
     def learn(cls, arguments: tuple[str, ...], rows: Dataset) -> "ScaledInputs":
         means = _array_means(arguments, rows)
         table = Inputs.learn(tuple(name for name in arguments if name not in means), rows)
-        return cls(arguments, table.spacings, table.gaps, True, means, _with_gaps(means, rows))
+        return cls(arguments, table.spacings, table.gaps, True, means, _with_missing(means, rows))
 
     @property
     def _table(self) -> Inputs:
@@ -225,26 +226,26 @@ class ScaledInputs:
         for name, spacing in zip(table.arguments, self.spacings, strict=True):
             if spacing is not None and self.lines:
                 u = spacing.standardise(real(rows.numbers(name))).clamp(*spacing.ends)
-                line = (_NORMAL_SPREAD * u).clamp(-_FARTHEST, _FARTHEST).nan_to_num()
+                line = (_NORMAL_SPREAD * u).clamp(-_MAX_Z, _MAX_Z).nan_to_num()
                 blocks.append((name, line[:, None]))
-        blocks += [(x, (b - 0.5) * 4) for x, b in _gap_indicators(self.array_gaps, rows)]
+        blocks += [(x, (b - 0.5) * 4) for x, b in _missing_indicators(self.array_gaps, rows)]
         return _features(blocks + [(name, rows.arrays(name)) for name in arrays], arrays)
 
     def roles(self) -> list[str]:
-        """What each block of the features is: a position, dummies, a line or an array."""
+        """Return the kind of each block: ``position``, ``dummies``, ``line`` or ``array``."""
         numbers = ["dummies" if spacing is None else "position" for spacing in self.spacings]
-        lines = ["line"] * numbers.count("position") * self.lines
+        lines = ["line"] * numbers.count("position") if self.lines else []
         arrays = ["dummies"] * len(self.array_gaps) + ["array"] * len(self.arrays or ())
         return numbers + ["dummies"] * len(self.gaps) + lines + arrays
 
 
 @dataclass(frozen=True)
 class RawInputs:
-    """The user's numbers as they are, in the order of the arguments. A factor becomes dummies.
+    """The inputs of the user's module: the arguments unchanged and in order, factors as dummies.
 
-    A missing value is replaced by its argument's entry in ``means``, and the arguments with
-    ``gaps`` have a last column each that marks such rows. ``shape`` is that of each row's array, if
-    it is the only argument.
+    A missing value is replaced by its argument's value in ``means``, and each argument in ``gaps``
+    gets a missing-value indicator at the end. If the only argument holds arrays, ``shape`` is
+    theirs.
     """
 
     arguments: tuple[str, ...]
@@ -261,7 +262,7 @@ class RawInputs:
                 means[name] = float(np.nanmean(values))
         if len(arguments) == 1 and isinstance(values, Arrays):
             return cls(arguments, means, (), values.shape)
-        return cls(arguments, means, _with_gaps(arguments, rows))
+        return cls(arguments, means, _with_missing(arguments, rows))
 
     def __call__(self, rows: Dataset) -> Features:
         blocks = list[tuple[str, Tensor | Arrays]]()
@@ -274,7 +275,7 @@ class RawInputs:
                 blocks.append((name, real(values).nan_to_num(self.means[name])[:, None]))
             else:
                 blocks.append((name, values))
-        return _features([*blocks, *_gap_indicators(self.gaps, rows)], self.means)
+        return _features([*blocks, *_missing_indicators(self.gaps, rows)], self.means)
 
 
 NetworkInputs = ScaledInputs | RawInputs

@@ -1,4 +1,4 @@
-"""``interactions(k)``: k places, which ``fitting/pair_search.py`` fills with pairs."""
+"""``interactions(k)``: placeholders for the k pairwise interactions that a search selects."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -14,7 +14,10 @@ from drift_formula.terms.term import Block, Setting, Term, unpenalised
 
 @dataclass(frozen=True)
 class Vacancy(Term):
-    """No columns, and none is left after the search. The ``settled`` variables share a term."""
+    """A placeholder with no columns, which the search replaces by a pair or removes.
+
+    ``settled`` has the sets of variables that already share a term.
+    """
 
     test: ClassVar[str] = ""
     label: str

@@ -1,4 +1,4 @@
-"""``joint(x, z)``: a flow that changes smoothly with the features."""
+"""``joint(x, z)``: a transformation of the response that changes smoothly with covariates."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -16,12 +16,12 @@ from drift_formula.terms.inputs import Inputs
 from drift_formula.terms.saved_terms import INPUTS
 from drift_formula.terms.term import FlowTerm
 
-_MOST_FLOWS = 24
+_MAX_FLOWS = 24  # each flow has a full set of coefficients, and the cost is cubic in their number
 
 
 @dataclass(frozen=True)
 class Joint(FlowTerm):
-    """A softmax layer on the features, whose units are centred across the training rows."""
+    """Mixture weights that are normalised Gaussian kernels of the covariates, one per centre."""
 
     smooth: ClassVar[bool] = True
     label: str
@@ -38,7 +38,7 @@ class Joint(FlowTerm):
         return (logits / self.width**2).softmax(1)
 
     def roughness(self) -> Tensor:
-        """A graph Laplacian between neighbouring centres, to the power 3/2."""
+        """Return the graph Laplacian of neighbouring centres, to the power 3/2."""
         links = (
             -0.5 * (torch.cdist(self.centres, self.centres) / self.width).square()
         ).exp() + 1e-4
@@ -50,11 +50,12 @@ class Joint(FlowTerm):
 
 
 def learn(spec: TermSpec, rows: Dataset) -> Joint:
+    """Return the term, with centres chosen by farthest-point sampling of the training data."""
     label, arguments = spec.label, spec.arguments
     inputs = Inputs.learn(arguments, rows)
-    most = min(max(1 + 8 * len(arguments), int(rows.weights.sum() ** (1 / 3))), _MOST_FLOWS)
-    # Rounding to a lattice makes the choice independent of the order of the rows.
-    # Centres are saved, so for several features it is too coarse to give back a row's values.
+    most = min(max(1 + 8 * len(arguments), int(rows.weights.sum() ** (1 / 3))), _MAX_FLOWS)
+    # Rounding to a lattice makes the choice independent of the order of the rows. Centres are
+    # saved, so for several covariates the lattice is too coarse to disclose an observation.
     steps = 128 if len(arguments) == 1 else 16
     points = real(np.unique(np.floor(inputs(rows).numpy() * steps + 0.501) / steps, axis=0))
     chosen = [0]

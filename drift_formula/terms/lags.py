@@ -1,4 +1,4 @@
-"""``lags(y, p)``: the past values of a series, shrunk together."""
+"""``lags(y, p)``: autoregressive coefficients under one ridge penalty."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ from drift_formula.terms.term import Block, Setting, Term, mean_and_sd
 
 @dataclass(frozen=True)
 class Lags(Term):
-    """Lags 1 to p on one scale, held within ``limits`` where these are given."""
+    """Lags 1 to p, divided by one standard deviation, and clipped to ``limits`` if given."""
 
     label: str
     argument: str
@@ -27,18 +27,17 @@ class Lags(Term):
 
     @property
     def penalties(self) -> Tensor:
-        """One ridge, scaled so that its prior sd is the size of the whole term."""
+        """A ridge penalty, scaled so that its prior standard deviation is the whole term's."""
         return torch.full((1, len(self.centre)), len(self.centre), dtype=REAL)
 
     def columns(self, rows: Dataset) -> Columns:
         values = real(rows.numbers(self.label))
-        held = values if self.limits is None else values.clamp(*self.limits)
-        return Columns.of((held - self.centre) / self.spread)
+        clipped = values if self.limits is None else values.clamp(*self.limits)
+        return Columns.of((clipped - self.centre) / self.spread)
 
     def profile(self) -> tuple[dict[str, np.ndarray], Tensor]:
-        return {"lag": np.arange(1, self.width + 1)}, torch.eye(
-            self.width, dtype=REAL
-        ) / self.spread
+        columns = torch.eye(self.width, dtype=REAL) / self.spread
+        return {"lag": np.arange(1, self.width + 1)}, columns
 
 
 def learn(spec: TermSpec, setting: Setting) -> list[Block]:

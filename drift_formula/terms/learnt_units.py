@@ -1,4 +1,8 @@
-"""Hidden units that a smooth term learns from the outcome, for steps, spikes and edges."""
+"""The parts of a smooth term whose hidden weights are trained on the response.
+
+`Units` are single hidden units for steps, spikes and edges. A `Surface` is a whole
+network.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,13 +18,16 @@ from drift_formula.terms.basis import NetworkFeatures, distance
 from drift_formula.terms.smooth import Learnt
 
 FLAT, STEP, BUMP = range(3)
-# By the number of variables: how many steps, and how many bumps, of each width are tried.
-_TRIED = {1: {STEP: (16, 48, 128), BUMP: (12, 24, 48, 96)}, 2: {STEP: (14,), BUMP: (7, 14)}}
+# The numbers of candidate steps and bumps at each resolution, by the number of covariates.
+_CANDIDATES = {1: {STEP: (16, 48, 128), BUMP: (12, 24, 48, 96)}, 2: {STEP: (14,), BUMP: (7, 14)}}
 
 
-def _along(u: Tensor, forms: Tensor, settings: Tensor, cyclic: bool) -> Tensor:
-    """Every form is a difference of two logistic functions: a step of one and its mirror image,
-    and the constant of two that have long since ended."""
+def _unit_factors(u: Tensor, forms: Tensor, settings: Tensor, cyclic: bool) -> Tensor:
+    """Return each unit's factor in one covariate, as a difference of two logistic functions.
+
+    For a step the two are mirror images, for a bump they are shifted, and for a constant both are
+    saturated.
+    """
     slopes = (2 * (-settings[:, 1]).exp()).masked_fill(forms == FLAT, 0.0)
     shifts = (slopes * settings[:, 2].exp() * (forms == BUMP)).masked_fill(forms == FLAT, 50.0)
     mirrored, before = slopes.where(forms == BUMP, -slopes), distance(settings[:, 0], u, cyclic)
@@ -30,11 +37,18 @@ def _along(u: Tensor, forms: Tensor, settings: Tensor, cyclic: bool) -> Tensor:
 
 @dataclass(frozen=True)
 class Units(Learnt):
-    """Each unit is a product over the variables of a constant, a tanh step or a pair of them.
+    """Hidden units, each a product over the covariates of a constant, a tanh step or a bump.
 
-    ``forms`` is (units, variables), and ``settings`` adds an axis for the hidden weights: centre,
-    log width and log reach. The columns are the units times their ``heights``, then the Jacobian
-    with respect to the hidden weights, so that bands allow for where a step lies.
+    The columns are the units times their ``heights``, and then their Jacobian in the hidden
+    weights, so that confidence bands allow for the estimated position of a step.
+
+    Attributes
+    ----------
+    forms
+        `FLAT`, `STEP` or `BUMP`, with the shape (units, covariates).
+    settings
+        The hidden weights on a third axis: the centre, the log width of an edge, and the log
+        half-width of a bump.
     """
 
     forms: Tensor
@@ -52,20 +66,21 @@ class Units(Learnt):
 
     @property
     def free(self) -> Tensor:
+        """A mask of the hidden weights that each unit's form uses."""
         return torch.stack([self.forms != FLAT, self.forms != FLAT, self.forms == BUMP], -1)
 
     def values(self, u: Tensor) -> Tensor:
         parts = zip(u.T, self.forms.T, self.settings.unbind(1), self.cyclic, strict=True)
-        return math.prod((_along(*part) for part in parts), start=self.heights)
+        return math.prod((_unit_factors(*part) for part in parts), start=self.heights)
 
     def strides(self) -> Tensor:
-        """A row per free weight: a change of the settings by one prior sd of that weight."""
+        """Return a change of ``settings`` by one prior standard deviation in each free weight."""
         sizes = torch.ones_like(self.settings)
         sizes[..., 0] = self.settings[..., 1].exp()
         return torch.diag(sizes.flatten())[self.free.flatten()].view(-1, *sizes.shape)
 
     def jacobian(self, u: Tensor) -> Tensor:
-        """By central differences over one prior sd, the range that the bands must cover."""
+        """Return central differences over one prior standard deviation, which bands must cover."""
         owner = self.free.nonzero()[:, 0]
         stride = self.strides().sum(1) / 2
         ahead, behind = (
@@ -90,14 +105,14 @@ class Units(Learnt):
 def candidates(
     spacings: Sequence[QuantileScale], u: Tensor, covered: Sequence[bool]
 ) -> tuple[Units, Tensor]:
-    """The units from which learning starts, and their values at u.
+    """Return the candidate units of the search, and their values at u.
 
-    None depends only on a variable that is ``covered`` by a smooth of its own.
+    No candidate depends only on a covariate that is ``covered`` by its own smooth term.
     """
     forms, settings, tables = [], [], []
     for spacing, column in zip(spacings, u.T, strict=True):
         kinds, weights = [torch.tensor([FLAT])], [torch.zeros(1, 3, dtype=REAL)]
-        for form, counts in _TRIED[len(spacings)].items():
+        for form, counts in _CANDIDATES[len(spacings)].items():
             for count in counts if form == BUMP or spacing.period is None else ():
                 centres, lengths = spacing.place(count)
                 kinds.append(torch.full((count,), form))
@@ -106,7 +121,7 @@ def candidates(
                 )
         forms.append(torch.cat(kinds))
         settings.append(torch.cat(weights))
-        tables.append(_along(column, forms[-1], settings[-1], spacing.period is not None).T)
+        tables.append(_unit_factors(column, forms[-1], settings[-1], spacing.period is not None).T)
 
     def allowed(index: tuple[int, ...]) -> bool:
         used = [j for j, position in enumerate(index) if position]
@@ -127,7 +142,7 @@ def candidates(
 
 @dataclass(frozen=True)
 class Surface(Learnt):
-    """A linear output on one network's last layer, or on the tensor product of two."""
+    """A linear output layer on one network's last hidden layer, or on the tensor product of two."""
 
     networks: tuple[NetworkFeatures, ...]
     output: Tensor
@@ -135,7 +150,10 @@ class Surface(Learnt):
 
     @classmethod
     def over(cls, networks: tuple[NetworkFeatures, ...]) -> "Surface":
-        """A surface of zero, on trainable copies. Each layer gains a constant, for main effects."""
+        """Return the zero function on trainable copies of the networks.
+
+        Each hidden layer gets a constant unit, so that the tensor product includes main effects.
+        """
         sizes = [len(network.prior()) + 1 for network in networks]
         copies = tuple(replace(f, network=f.network.map(Tensor.clone)) for f in networks)
         surface = cls(copies, torch.zeros(sizes[0], math.prod(sizes[1:]), dtype=REAL))

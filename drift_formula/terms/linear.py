@@ -1,4 +1,4 @@
-"""The intercept and formulaic's terms, whose coefficients are reported one by one."""
+"""The intercept and the linear terms, whose coefficients are reported individually."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -29,7 +29,10 @@ class Intercept(Term):
 
 @dataclass(frozen=True)
 class Linear(Term):
-    """One of formulaic's terms. Numbers are standardised, and dummies are centred on request."""
+    """A term that formulaic encodes. Its columns are (x - centre) / spread.
+
+    Numeric columns are standardised, and dummies are centred only on request.
+    """
 
     parametric: ClassVar[bool] = True
     test: ClassVar[str] = "wald"
@@ -69,7 +72,7 @@ class Linear(Term):
         return Columns.of(torch.eye(dummies.bins, self.width) - self.centre, dummies.index)
 
     def weak_prior(self, rows: Dataset) -> Tensor:
-        """Of each standardised number's slope, or of each level's distance from their mean."""
+        """Return a unit precision for each standardised slope, or each level's centred effect."""
         block, identity = self._block(rows), torch.eye(self.width, dtype=REAL)
         if block.values is None:
             return identity - 1 / (self.width + 1)

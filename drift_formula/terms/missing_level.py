@@ -1,4 +1,4 @@
-"""What a smooth term is for the rows that lack one of its variables."""
+"""The effect of a smooth term for observations in which some of its covariates are missing."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -20,16 +20,24 @@ from drift_formula.terms.saved_terms import MISSING_KIND, SMOOTH
 from drift_formula.terms.smooth import Smooth
 from drift_formula.terms.term import Block, Setting, Term
 
-_SIDE_K = 8  # that of a surface's own margins
+_REDUCED_K = 8  # the default basis size of a margin of te()
 
 
 @dataclass(frozen=True)
 class MissingLevel(Term):
-    """For the rows that lack just these of a term's ``numbers``: a level, and a ``curve`` along
-    any argument that is left. A factor ``by`` has so many ``levels``, and a numeric one a ``size``.
+    """A constant, and possibly a curve, for one pattern of missing covariates.
 
-    Like the rest of the term the level is shrunk, towards the term's mean. So it stays finite for
-    one row, and where several columns are missing together their terms share the effect.
+    Like the rest of the term, the constant is shrunk towards the term's mean. So it is finite even
+    for one observation, and terms whose covariates are missing together share the effect.
+
+    Attributes
+    ----------
+    numbers, lacking
+        The term's numeric covariates, and those that are missing in this pattern.
+    levels, size
+        The number of levels of a factor ``by``, and the scale of a numeric one.
+    spec, curve
+        The term of the remaining covariate, and its curve, if one remains.
     """
 
     saved_as: ClassVar[str] = MISSING_KIND
@@ -44,11 +52,12 @@ class MissingLevel(Term):
 
     @property
     def penalties(self) -> Tensor:
-        own = torch.ones(1, self.levels, dtype=REAL)
-        return own if self.curve is None else torch.block_diag(own, self.curve.penalties)
+        ridge = torch.ones(1, self.levels, dtype=REAL)
+        return ridge if self.curve is None else torch.block_diag(ridge, self.curve.penalties)
 
     def inside(self, rows: Dataset) -> np.ndarray:
-        return (_gaps(self.numbers, rows) == np.isin(self.numbers, self.lacking)).all(1)
+        """Return a mask of the observations that have this pattern."""
+        return (_missing(self.numbers, rows) == np.isin(self.numbers, self.lacking)).all(1)
 
     def columns(self, rows: Dataset) -> Columns:
         inside = self.inside(rows)
@@ -67,41 +76,41 @@ class MissingLevel(Term):
         return Columns.of(torch.cat([table, table.new_zeros(1, self.width)]), whole(index))
 
 
-def _gaps(numbers: tuple[str, ...], rows: Dataset) -> np.ndarray:
+def _missing(numbers: tuple[str, ...], rows: Dataset) -> np.ndarray:
     return np.column_stack([np.isnan(rows.numbers(name)) for name in numbers])
 
 
-def _side(spec: TermSpec, lacking: tuple[str, ...]) -> TermSpec:
-    """The term of the arguments that are left."""
+def _reduced_spec(spec: TermSpec, lacking: tuple[str, ...]) -> TermSpec:
+    """Return the specification of the term without its missing arguments."""
     left = [name not in lacking for name in spec.arguments]
     period = spec.period and tuple(compress(spec.period, left))
     arguments = tuple(compress(spec.arguments, left))
-    return TermSpec(spec.label, spec.kind, arguments, period=period, k=(_SIDE_K,))
+    return TermSpec(spec.label, spec.kind, arguments, period=period, k=(_REDUCED_K,))
 
 
 def with_gaps(
     learn: Callable[[TermSpec, Setting], list[Block]], spec: TermSpec, setting: Setting
 ) -> list[Block]:
-    """A smooth term, learnt from the rows that have its numbers, and levels for the others."""
+    """Return a smooth term learnt from the complete cases, and a `MissingLevel` per pattern."""
     rows, numbers = setting.rows, tuple(x for x in spec.expressions if x not in spec.grouping)
-    gaps = _gaps(numbers, rows)
-    if (whole_rows := np.asarray(~gaps.any(1))).all():
+    missing = _missing(numbers, rows)
+    if (complete := np.asarray(~missing.any(1))).all():
         return learn(spec, setting)
-    if not whole_rows.any():
+    if not complete.any():
         raise DataError(f"No row has all the variables of {spec.label}.")
-    blocks = learn(spec, replace(setting, rows=rows.take(np.flatnonzero(whole_rows))))
-    patterns = (tuple(compress(numbers, each)) for each in np.unique(gaps[~whole_rows], axis=0))
+    blocks = learn(spec, replace(setting, rows=rows.take(np.flatnonzero(complete))))
+    patterns = (tuple(compress(numbers, each)) for each in np.unique(missing[~complete], axis=0))
     levels = _levels(spec, setting, numbers, patterns)
-    return [*(_on_all_rows(block, whole_rows) for block in blocks), *(t.on(rows) for t in levels)]
+    return [*(_on_all_rows(block, complete) for block in blocks), *(t.on(rows) for t in levels)]
 
 
 def _on_all_rows(block: Block, present: np.ndarray) -> Block:
-    """The other rows point past the last bin, as those of another level of ``by`` do."""
+    """Extend a block to all observations, by pointing incomplete ones at a last bin of zeros."""
     term, bins = block.term, block.bins
     assert isinstance(term, Smooth) and bins is not None
     index = torch.full((len(present),), len(bins.weights))
-    own = torch.arange(len(bins.weights)) if bins.index is None else bins.index
-    index[torch.from_numpy(present)] = own
+    bin_index = torch.arange(len(bins.weights)) if bins.index is None else bins.index
+    index[torch.from_numpy(present)] = bin_index
     return term.on_bins(replace(bins, index=index))
 
 
@@ -109,15 +118,15 @@ def _levels(
     spec: TermSpec, setting: Setting, numbers: tuple[str, ...], patterns: Iterator[tuple[str, ...]]
 ) -> Iterator[MissingLevel]:
     for lacking in patterns:
-        by, side = None if spec.by in lacking else spec.by, _side(spec, lacking)
+        by, reduced = None if spec.by in lacking else spec.by, _reduced_spec(spec, lacking)
         count = len(setting.rows.factor(by).levels) if by and by not in numbers else 1
-        term = MissingLevel(spec.label, numbers, lacking, by, count, None, side)
+        term = MissingLevel(spec.label, numbers, lacking, by, count, None, reduced)
         some = setting.rows.take(np.flatnonzero(term.inside(setting.rows)))
         if by in numbers:
             term = replace(term, size=float(np.abs(some.numbers(by)).mean()) or 1.0)
-        if len(side.arguments) == 1 and len(np.unique(some.numbers(*side.arguments))) > 1:
+        if len(reduced.arguments) == 1 and len(np.unique(some.numbers(*reduced.arguments))) > 1:
             alone = replace(setting, rows=some, straight=frozenset(), curved=frozenset())
-            curve = spline.learn(side, alone)[0].term
+            curve = spline.learn(reduced, alone)[0].term
             assert isinstance(curve, Smooth)
             term = replace(term, curve=replace(curve, shrink_lines=True))
         yield term
@@ -127,6 +136,6 @@ SAVED = Fields(
     MissingLevel,
     label=KNOWN,
     **plain("numbers", "lacking", "by", "levels", "size"),
-    spec=Derived(lambda known: _side(known["spec"], known["lacking"])),
+    spec=Derived(lambda known: _reduced_spec(known["spec"], known["lacking"])),
     curve=SMOOTH,
 )

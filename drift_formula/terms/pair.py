@@ -1,4 +1,4 @@
-"""``pair(a, b)``: what two numbers or factors do together, beyond the sum of their own effects."""
+"""``pair(a, b)``: the interaction of two covariates or factors, without their main effects."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,32 +9,39 @@ from torch import Tensor
 
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.engine.design.matrix import Columns, scatter
-from drift_formula.engine.design.quantile_scale import EXACT_ROWS, QuantileScale, occupied
+from drift_formula.engine.design.quantile_scale import (
+    EDGE_OFFSET,
+    EXACT_ROWS,
+    QuantileScale,
+    occupied,
+)
 from drift_formula.engine.device import REAL, real, whole
+from drift_formula.engine.optimise.linear_algebra import TINY
 from drift_formula.flows.flow import SPACING
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import KNOWN, PLAIN, Each, Fields, tensors
-from drift_formula.terms.inputs import coarse_spacing, positions
+from drift_formula.terms.inputs import coarse_quantile_scale, positions
 from drift_formula.terms.term import Block, Setting, Term
 
-MOST_COLUMNS = 64
-WAVES = 10  # half cycles of the roughest cosine along a number
-DECAY = 1.5  # the power of its frequency by which a cosine's prior sd falls
-BINS = 128  # along a number, for many rows
-_GRID = 1024  # bins on which a number's columns are made orthonormal
-_CHUNK = 65_536
-# On the regression of the products on the two sides. It matters only where the sides all but
-# determine each other, and keeps what is taken off from exploding away from those rows.
+MAX_COLUMNS = 64  # per pair, so that a model with many pairs stays quick to fit
+COSINES = 10  # per numeric covariate, the last with this many half cycles
+DECAY = 1.5  # a cosine's prior standard deviation is its frequency to minus this power
+BINS = 128  # per numeric covariate, in large samples
+_GRID = 1024  # bins on which a numeric covariate's columns are made orthonormal
+_CHUNK = 65_536  # rows whose products are formed at once, which bounds the memory
+# The ridge in the regression of the products on the main effects. It matters only if the two
+# covariates are nearly collinear, and then keeps the regression from exploding away from the data.
 _RIDGE = 1e-3
-_CHANCE = 4.0  # a slope of that regression within two standard errors of 0 counts as 0
+_CRITICAL_F = 4.0  # a slope of that regression within two standard errors of 0 is set to 0
 
 
 @dataclass(frozen=True)
 class Side:
-    """A variable as centred, orthonormal columns, in the order of their prior ``variances``.
+    """The marginal basis of one covariate: centred orthonormal columns, by prior variance.
 
-    They combine a factor's dummies, or cosines along a number's ruler, which stay level beyond
-    its range. A missing number is a level of its own, and a new level has zeros.
+    The columns combine a factor's dummies, or cosines of a numeric covariate's quantile position,
+    which are constant outside its range. A missing value is a level of its own, and an unseen level
+    gets zeros.
     """
 
     argument: str
@@ -49,29 +56,29 @@ class Side:
             spacing, features = None, torch.eye(len(values.levels), dtype=REAL)
             shares = torch.bincount(whole(values.codes), weights, len(features))
         else:
-            spacing = coarse_spacing(values := rows.numbers(argument), rows.weights)
+            spacing = coarse_quantile_scale(values := rows.numbers(argument), rows.weights)
             index = occupied([_bins(at := positions(spacing, values), _GRID)])
             shares = torch.bincount(index, weights)
-            features = _waves(torch.bincount(index, weights * at) / shares)
+            features = _cosines(torch.bincount(index, weights * at) / shares)
         mean = shares @ features
         root = (features - mean) * shares.sqrt()[:, None]
         sizes, directions = (each.flip(-1) for each in torch.linalg.eigh(root.T @ root))
-        count = min(int((sizes > 1e-9).sum()), MOST_COLUMNS)
+        count = min(int((sizes > 1e-9).sum()), MAX_COLUMNS)
         leading = directions[:, :count] / sizes[:count].sqrt()
         if spacing is not None and not mean[-1]:
-            leading[-1] = mean @ leading  # a gap, where training had none, is at the centre
-        # A factor's is a table of its levels, and a number's starts with the constant.
+            leading[-1] = mean @ leading  # a missing value that training lacked gets zeros
+        # A factor's projection has a row per level. A numeric covariate's starts with the constant.
         offset = -(mean @ leading)[None]
         projection = leading + offset if spacing is None else torch.cat([offset, leading])
         return cls(argument, spacing, projection, sizes[:count] / sizes[:count].sum())
 
-    def __call__(self, rows: Dataset, count: int = MOST_COLUMNS) -> Tensor:
+    def __call__(self, rows: Dataset, count: int = MAX_COLUMNS) -> Tensor:
         projection = self.projection[:, :count]
         if self.spacing is None:
             codes = whole(rows.factor(self.argument).codes)
             return Columns.dummies(codes, len(projection)).times(projection)
-        waves = _waves(positions(self.spacing, rows.numbers(self.argument)))
-        return torch.addmm(projection[0], waves, projection[1:])
+        cosines = _cosines(positions(self.spacing, rows.numbers(self.argument)))
+        return torch.addmm(projection[0], cosines, projection[1:])
 
     def bins(self, rows: Dataset) -> Tensor:
         if self.spacing is None:
@@ -80,21 +87,22 @@ class Side:
 
 
 def _bins(at: Tensor, count: int) -> Tensor:
-    # The odd fraction keeps edges off regularly spaced values, where rounding would decide.
-    return (at * count + 0.0137).nan_to_num(count + 1).long()
+    return (at * count + EDGE_OFFSET).nan_to_num(count + 1).long()
 
 
-def _waves(at: Tensor) -> Tensor:
-    frequencies = torch.arange(1, WAVES + 1, dtype=REAL)
-    waves = (math.pi * at).outer(frequencies).cos_().mul_(frequencies**-DECAY)
-    return torch.column_stack([waves.nan_to_num_(0.0), at.isnan()])
+def _cosines(at: Tensor) -> Tensor:
+    frequencies = torch.arange(1, COSINES + 1, dtype=REAL)
+    cosines = (math.pi * at).outer(frequencies).cos_().mul_(frequencies**-DECAY)
+    return torch.column_stack([cosines.nan_to_num_(0.0), at.isnan()])
 
 
 @dataclass(frozen=True)
 class Pair(Term):
-    """The likeliest ``products`` of the sides' columns, less their regression on both sides.
+    """Products of the two marginal bases, with the main effects regressed out.
 
-    A search chose it ``among`` so many pairs.
+    ``products`` indexes the pairs of columns with the largest prior variance, and ``overlap`` has
+    their regression coefficients. ``among`` is the number of candidates if a search selected the
+    pair.
     """
 
     label: str
@@ -109,21 +117,26 @@ class Pair(Term):
         return 1 / (left * right)[None]
 
     def raw(self, rows: Dataset) -> Tensor:
-        """The products, then a constant and the sides."""
+        """Return the products, then a constant, and then both marginal bases."""
         (left, right), (i, j) = (side(rows) for side in self.sides), self.products.T
         return torch.column_stack([left[:, i] * right[:, j], left.new_ones(len(rows)), left, right])
 
     def columns(self, rows: Dataset) -> Columns:
-        own, lower = self.raw(rows).tensor_split([self.width], 1)
-        return Columns.of(torch.addmm(own, lower, self.overlap, alpha=-1))
+        interaction, main_effects = self.raw(rows).tensor_split([self.width], 1)
+        return Columns.of(torch.addmm(interaction, main_effects, self.overlap, alpha=-1))
 
 
 def pair_of(label: str, left: Side, right: Side, rows: Dataset) -> Block:
-    """The term on its training rows. Many of them are averaged within the cells of a grid."""
+    """Return the term on its training data. A large sample is averaged in the cells of a grid."""
     variances = left.variances.outer(right.variances)
-    most = min(MOST_COLUMNS, max(16, int(math.sqrt(rows.weights.sum()))))
-    # Ties at the cut go by position, and not by rounding.
-    order = variances.flatten().log().round(decimals=6).argsort(descending=True, stable=True)[:most]
+    max_columns = min(MAX_COLUMNS, max(16, int(math.sqrt(rows.weights.sum()))))
+    # Ties at the cut-off are broken by position, and not by rounding error.
+    order = (
+        variances.flatten()
+        .log()
+        .round(decimals=6)
+        .argsort(descending=True, stable=True)[:max_columns]
+    )
     products = whole(np.column_stack(np.divmod(order.numpy(), max(variances.shape[1], 1))))
     term = Pair(label, (left, right), products, variances[:0])
     shares, index = real(rows.weights / rows.weights.sum()), None
@@ -138,27 +151,32 @@ def pair_of(label: str, left: Side, right: Side, rows: Dataset) -> Block:
                 index[span], torch.arange(len(raw)), shares[span], len(totals), raw
             )
         shares, table = totals, table / totals[:, None]
-    own, lower = table.tensor_split([len(products)], 1)
-    overlap = _overlap(own, lower, shares, 1 / term.penalties[0], float(rows.weights.sum()))
-    columns = Columns.of(torch.addmm(own, lower, overlap, alpha=-1), index)
+    interaction, main_effects = table.tensor_split([len(products)], 1)
+    overlap = _overlap(
+        interaction, main_effects, shares, 1 / term.penalties[0], float(rows.weights.sum())
+    )
+    columns = Columns.of(torch.addmm(interaction, main_effects, overlap, alpha=-1), index)
     return Block(replace(term, overlap=overlap), columns)
 
 
-def _overlap(own: Tensor, lower: Tensor, shares: Tensor, prior: Tensor, count: float) -> Tensor:
-    """The regression of the products on the constant and the sides, as far as it is not chance.
+def _overlap(
+    interaction: Tensor, main_effects: Tensor, shares: Tensor, prior: Tensor, count: float
+) -> Tensor:
+    """Return the regression of the products on the main effects, with noise shrunk to zero.
 
-    Unrelated sides explain some of their products in any sample. To take that off would put its
-    mirror image into the main effects, or, where those cannot follow it, into the predictions.
+    In any sample, independent covariates explain part of their products by chance. Subtracting that
+    part would put its negative into the main effects, or, if they cannot absorb it, into the
+    predictions.
     """
-    ridge = lower.new_full([lower.shape[1]], _RIDGE)
+    ridge = main_effects.new_full([main_effects.shape[1]], _RIDGE)
     ridge[0] = 0.0
-    factor = torch.linalg.cholesky((lower.T * shares) @ lower + torch.diag(ridge))
-    axes = torch.linalg.solve_triangular(factor, lower.T, upper=False)
-    slopes = (axes * shares) @ own
-    chance = axes.square() @ (shares * ((own - axes.T @ slopes).square() @ prior)) / count
-    doubt = _CHANCE * chance / (slopes.square() @ prior).clamp(min=1e-300)
-    doubt[0] = 0.0
-    slopes *= (1 - doubt.clamp(max=1).square())[:, None]
+    factor = torch.linalg.cholesky((main_effects.T * shares) @ main_effects + torch.diag(ridge))
+    axes = torch.linalg.solve_triangular(factor, main_effects.T, upper=False)
+    slopes = (axes * shares) @ interaction
+    noise = axes.square() @ (shares * ((interaction - axes.T @ slopes).square() @ prior)) / count
+    noise_ratio = _CRITICAL_F * noise / (slopes.square() @ prior).clamp(min=TINY)
+    noise_ratio[0] = 0.0
+    slopes *= (1 - noise_ratio.clamp(max=1).square())[:, None]
     return torch.linalg.solve_triangular(factor.T, slopes, upper=True)
 
 

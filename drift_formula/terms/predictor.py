@@ -1,4 +1,4 @@
-"""The location or the log scale: terms side by side, and their offsets."""
+"""The linear predictor of one parameter: its terms and its offsets."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,16 +11,16 @@ from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design.layout import Layout
 from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.device import REAL, real
+from drift_formula.engine.perceptron import NETWORK_ROWS
 from drift_formula.terms.term import Term
 from drift_formula.terms.varying import Varying
-
-_ROWS = 8192  # rows whose hidden layers stay in cache
 
 
 @dataclass(frozen=True)
 class Predictor:
-    """An effect in the data's units is ``unit`` times the engine's.
+    """The terms and offsets of a linear predictor.
 
+    The engine works on a standardised scale, and ``unit`` converts an effect to the data's units.
     ``offsets`` are expressions in the data's units, whose sum is centred at ``offset_centre``.
     """
 
@@ -53,16 +53,16 @@ class Predictor:
         return DesignMatrix(tuple(term.columns(rows) for term in self.terms), self.offset(rows))
 
     def evaluate(self, rows: Dataset, coefficients: Tensor) -> Tensor:
-        """(rows, draws), for coefficients with a column per draw."""
+        """Return the linear predictor, (rows, draws), for coefficients with a column per draw."""
         total = self.offset(rows)[:, None].repeat(1, coefficients.shape[1])
-        for start in range(0, len(rows) if self.terms else 0, _ROWS):
-            chunk = rows.take(slice(start, start + _ROWS))
+        for start in range(0, len(rows) if self.terms else 0, NETWORK_ROWS):
+            chunk = rows.take(slice(start, start + NETWORK_ROWS))
             for term, span in self.spans():
-                total[start : start + _ROWS] += term.effect(chunk, coefficients[span])
+                total[start : start + NETWORK_ROWS] += term.effect(chunk, coefficients[span])
         return total
 
 
 def constraints_of(layout: Layout[Term], unit: Callable[[str], float]) -> Tensor:
-    """The terms' constraints on all of the engine's parameters, whose ``unit`` may be negative."""
+    """Return all terms' inequality constraints on theta. A part's ``unit`` may be negative."""
     each = [placed.term.constraints * math.copysign(1, unit(placed.part)) for placed in layout]
     return torch.block_diag(*each, torch.zeros(0, layout.own, dtype=REAL))

@@ -1,4 +1,4 @@
-"""``nb2(x, z)`` as a layer of radial units, which prefers no direction."""
+"""``nb2(x, z)`` as an isotropic surface: a low-rank basis of radial functions."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,32 +6,32 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from drift_formula.engine.design.matrix import CACHE_CELLS
 from drift_formula.engine.design.quantile_scale import Bins, QuantileScale, bin_codes, tally
 from drift_formula.engine.device import REAL, real
 from drift_formula.terms.smooth import Smooth
 
-_FEWEST_ROWS = 3  # from the mean of two rows, one who knows either has the other
-CENTRES = 16  # along each side of the plane, which gives over two units for each column
-ROWS = 2048  # whose units stay in cache
-# The units' eigenvalues fall as rank^-1.5. To this power they fall as rank^-2.25, between the
-# spectra of a thin-plate spline and of a Matérn 3/2 process.
+_MIN_CELL_SIZE = 3  # the mean of two observations would disclose one to anyone who knows the other
+CENTRES = 16  # along each axis, which gives over two radial functions per column
+# The kernel's eigenvalues decay as rank^-1.5. Raised to this power they decay as rank^-2.25,
+# between the spectra of a thin-plate spline and of a Matérn 3/2 process.
 DECAY = 1.5
-FAR = 4.0  # standard deviations from the middle, beyond which a row is an outlier
-# The length of the secant that continues a surface: the whole range of a uniform variable. An edge
-# has few rows at each height, so a shorter one would carry its ripples far out.
+FAR = 4.0  # standard deviations from the centre, beyond which an observation is an outlier
+# The length of the secant that extrapolates a surface: the whole range of a uniform covariate. The
+# data are sparse along an edge, so a shorter secant would extrapolate noise.
 SECANT = 2.5
 
 
 def _plane(u: Tensor, origin: Tensor, whitening: Tensor) -> Tensor:
-    """The whitened points, whose distance from the origin turns logarithmic far out."""
+    """Return the whitened points, with large distances from the origin compressed by asinh."""
     v = (u - origin) @ whitening
     r = (v.norm(dim=1, keepdim=True) / FAR).clamp(min=1e-12)
     return v * (r.asinh() / r)
 
 
-def _units(v: Tensor, centres: Tensor) -> Tensor:
-    """exp(-r / 2) at a distance r, with its tip rounded over half the gap between centres."""
-    # One product gives every squared distance, in the units that make the rest a power of 2.
+def _kernel(v: Tensor, centres: Tensor) -> Tensor:
+    """Return the exponential kernel exp(-r / 2), smoothed near r = 0 over half a grid step."""
+    # One matrix product gives every squared distance, scaled so that the kernel is a power of 2.
     left = torch.column_stack([v, v.square().sum(1), v.new_ones(len(v))])
     right = torch.column_stack(
         [-2 * centres, v.new_ones(len(centres)), centres.square().sum(1) + 0.1**2]
@@ -41,11 +41,21 @@ def _units(v: Tensor, centres: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Radial(Smooth):
-    """The two lines, the radial columns, the ``axial`` products if ``aligned``, any learnt units.
+    """A surface whose curved tensor products are replaced by radial basis functions.
 
-    ``whitening`` takes the variables to a plane where they are uncorrelated and of unit variance,
-    so that neither their units nor their axes matter. A unit stands at each of the ``centres``
-    there. ``projection`` cuts the units to their leading directions, each of prior ``precision``.
+    Its columns are the two linear effects, the radial columns, the tensor products ``axial`` if
+    ``aligned``, and any learnt units.
+
+    Attributes
+    ----------
+    origin, whitening
+        The map to a plane where the covariates are uncorrelated and have unit variance, so that
+        neither their units nor a rotation of them matters.
+    centres
+        The centres of the radial functions in that plane.
+    projection, precision
+        The matrix that reduces the radial functions to their leading eigenvectors, and the prior
+        precision of each.
     """
 
     origin: Tensor
@@ -58,22 +68,23 @@ class Radial(Smooth):
 
     @classmethod
     def of(cls, tensor: Smooth, bins: Bins) -> Smooth:
-        """Radial units in place of the curved products, unless a variable has too few values."""
+        """Return the radial form of a tensor product, unless a covariate has too few values."""
         if not tensor.continuous:
             return tensor
         straight, (origin, whitening) = tensor.own.sum(1) <= 1, _whitening(bins)
         plane = Bins(_plane(bins.points, origin, whitening), bins.weights)
-        rulers = [QuantileScale.of(*tally(v.numpy(), bins.weights.numpy())) for v in plane.points.T]
-        centres, cells = _centres(plane, rulers), plane.coarser(rulers, 2 * CENTRES)
+        scales = [QuantileScale.of(*tally(v.numpy(), bins.weights.numpy())) for v in plane.points.T]
+        centres, cells = _centres(plane, scales), plane.coarser(scales, 2 * CENTRES)
 
-        # The Nyström approximation to the kernel's eigenfunctions, less what other columns cover.
+        # The Nyström approximation to the kernel's eigenfunctions, with the other columns regressed
+        # out.
         u = torch.stack([cells.total(bins.weights * c) / cells.weights for c in bins.points.T], 1)
         shares = (cells.weights / cells.weights.sum()).sqrt()[:, None]
         covered = shares * tensor.products(u, torch.cat([tensor.lower, tensor.own[straight]]))
-        values = shares * _units(_plane(u, origin, whitening), centres)
+        values = shares * _kernel(_plane(u, origin, whitening), centres)
         values -= covered @ (torch.linalg.pinv(covered, rtol=1e-6) @ values)
         root = torch.linalg.cholesky(
-            _units(centres, centres) + 1e-9 * torch.eye(len(centres), dtype=REAL)
+            _kernel(centres, centres) + 1e-9 * torch.eye(len(centres), dtype=REAL)
         )
         jacobian = torch.linalg.solve_triangular(root, values.T, upper=False)
         sizes, directions = torch.linalg.eigh(jacobian @ jacobian.T)
@@ -104,23 +115,23 @@ class Radial(Smooth):
         width, units = super().searched
         return len(self._added) + width, 0 if self.aligned else units
 
-    def further(self, u: Tensor, combination: Tensor | None = None) -> Tensor:
-        """Beyond the data the columns go on along a secant, if the margins' columns do."""
+    def extra_columns(self, u: Tensor, combination: Tensor | None = None) -> Tensor:
+        """Return the columns, extrapolated along a secant if the margins are extrapolated."""
         inside = self.within_range(u)
-        held = self._inside(inside, combination)
-        values = held.clone()
+        clipped = self._inside(inside, combination)
+        values = clipped.clone()
         for j, margin in enumerate(self.margins):
             beyond, along = (u - inside)[:, j], torch.arange(2) == j
             if (out := beyond != 0).any() and margin.slopes.any():
                 low, high = margin.spacing.ends
                 edge = inside[out]
                 inner = (edge[:, j] - SECANT * beyond[out].sign()).clamp(low, high)
-                rise = held[out] - self._inside(inner[:, None].where(along, edge), combination)
+                rise = clipped[out] - self._inside(inner[:, None].where(along, edge), combination)
                 values[out] += rise * (beyond[out] / (edge[:, j] - inner))[:, None]
         return values
 
     def _inside(self, u: Tensor, combination: Tensor | None) -> Tensor:
-        learnt = super().further(u)
+        learnt = super().extra_columns(u)
         if combination is None:
             radial = self._radial(u, self.projection)
             return torch.cat([radial, self.products(u, self._added), learnt], 1)
@@ -130,26 +141,29 @@ class Radial(Smooth):
         return self._radial(u, self.projection @ of_units) + rest
 
     def _radial(self, u: Tensor, weights: Tensor) -> Tensor:
-        """``units @ weights``, without holding the units of all rows."""
-        chunks = _plane(u, self.origin, self.whitening).split(ROWS)
-        return torch.cat([_units(v, self.centres) @ weights for v in chunks])
+        """Return kernel @ weights, without holding the kernel matrix of all rows in memory."""
+        chunks = _plane(u, self.origin, self.whitening).split(CACHE_CELLS // CENTRES**2)
+        return torch.cat([_kernel(v, self.centres) @ weights for v in chunks])
 
 
-def _centres(plane: Bins, rulers: list[QuantileScale]) -> Tensor:
-    """The mean of each cell's rows. Centres are saved, so that of a few is the cell's middle."""
-    cells = plane.coarser(rulers, CENTRES)
+def _centres(plane: Bins, scales: list[QuantileScale]) -> Tensor:
+    """Return the mean of the points in each cell of a grid.
+
+    Centres are saved, so a cell with very few distinct points gets its midpoint instead.
+    """
+    cells = plane.coarser(scales, CENTRES)
     middles = (torch.arange(CENTRES, dtype=REAL) + 0.5) / CENTRES
-    sides = zip(rulers, cells.points.T, strict=True)
+    sides = zip(scales, cells.points.T, strict=True)
     rounded = torch.stack(
-        [ruler.at(middles)[bin_codes(v, ruler, CENTRES)] for ruler, v in sides], 1
+        [scale.at(middles)[bin_codes(v, scale, CENTRES)] for scale, v in sides], 1
     )
     assert cells.index is not None
     distinct = torch.column_stack([cells.index, plane.points]).unique(dim=0)[:, 0].long().bincount()
-    return cells.points.where(distinct[:, None] >= _FEWEST_ROWS, rounded).unique(dim=0)
+    return cells.points.where(distinct[:, None] >= _MIN_CELL_SIZE, rounded).unique(dim=0)
 
 
 def _whitening(bins: Bins) -> tuple[Tensor, Tensor]:
-    """The mean and an inverse root of the covariance, with Huber's weights on outliers."""
+    """Return the mean and an inverse square root of the covariance, with Huber's weights."""
     v = bins.points  # standardised by quantiles, which is a robust start
     for _ in range(4):
         weights = bins.weights / (v.square().sum(1) / FAR**2).clamp(min=1)
@@ -157,10 +171,10 @@ def _whitening(bins: Bins) -> tuple[Tensor, Tensor]:
         covariance = torch.cov(bins.points.T, correction=0, aweights=weights)
         sd = covariance.diagonal().sqrt()
         sizes, axes = torch.linalg.eigh(covariance / sd / sd[:, None])
-        # The floor keeps the rounding of two all but equal variables from becoming a direction.
+        # The floor stops rounding error between two nearly equal covariates becoming a direction.
         whitening = axes / sizes.clamp(min=0.01).sqrt() @ axes.T / sd[:, None]
         v = (bins.points - origin) @ whitening
-    # The fourth moment turns with the points, so the grid of centres follows them and not the axes.
+    # The fourth moment rotates with the points, so the grid of centres is equivariant.
     moment = (weights * torch.complex(*_plane(bins.points, origin, whitening).T) ** 4).sum()
     angle = float((-moment).angle()) / 4
     cos, sin = math.cos(angle), math.sin(angle)

@@ -1,4 +1,4 @@
-"""``(1 + x | g)`` and ``re(g)``: effects that differ between groups, from one distribution."""
+"""``(1 + x | g)`` and ``re(g)``: normally distributed random intercepts and slopes."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -18,17 +18,17 @@ from drift_formula.storage.forms import KNOWN, PLAIN, Derived, Fields, OneOf, te
 from drift_formula.terms.saved_terms import ARGUMENT
 from drift_formula.terms.term import Block, Setting, Term, mean_and_sd, unpenalised
 
-# The prior alone holds the mean of more levels within a tenth of their sd, and their dummies stay
-# sparse.
-MOST_CENTRED = 100
+# Larger factors are not centred. The prior keeps the mean of so many effects within a tenth of
+# their standard deviation, and their dummies stay sparse.
+MAX_CENTRED_LEVELS = 100
 
 
 @dataclass(frozen=True)
 class Grouped(Term):
-    """Effects that the likelihood integrates out, one for each of the ``names`` in each level.
+    """Random effects that are integrated out: one for each of the ``names`` in each level.
 
-    Its coefficients are the entries of the effects' Cholesky factor. That is for the raw columns
-    times ``scaling``, which have about unit size.
+    The term's coefficients are the entries of the Cholesky factor of their covariance matrix. That
+    is the covariance for the covariates times ``scaling``, which standardises them.
     """
 
     random: ClassVar[bool] = True
@@ -45,7 +45,7 @@ class Grouped(Term):
 
     @property
     def entries(self) -> np.ndarray:
-        """The row and the column of each coefficient."""
+        """The row and the column of each coefficient in the Cholesky factor."""
         size = len(self.names)
         return np.argwhere(np.tri(size) if self.correlated else np.eye(size))
 
@@ -57,19 +57,23 @@ class Grouped(Term):
         return Columns.zeros(len(rows), self.width)
 
     def covariates(self, rows: Dataset) -> np.ndarray:
-        return _raw(rows, full_label(self.part, self.label), self.intercept) @ self.scaling.numpy()
+        return (
+            _raw_covariates(rows, full_label(self.part, self.label), self.intercept)
+            @ self.scaling.numpy()
+        )
 
 
-def _raw(rows: Dataset, key: str, intercept: bool) -> np.ndarray:
-    slopes = (block.dense() for block in rows.linear.get(key, ()))
-    return np.column_stack([*[np.ones(len(rows))] * intercept, *slopes])
+def _raw_covariates(rows: Dataset, key: str, intercept: bool) -> np.ndarray:
+    columns = [block.dense() for block in rows.linear.get(key, ())]
+    return np.column_stack([np.ones(len(rows)), *columns] if intercept else columns)
 
 
 @dataclass(frozen=True)
 class Random(Term):
-    """An intercept per level, as coefficients under a ridge: Adam's form, and that of old files.
+    """Random intercepts as ridge-penalised coefficients, as in fits by Adam and in old files.
 
-    With ``centre``, each level's share of the rows, an effect is the distance from their mean.
+    If ``centre`` has each level's share of the observations, the effects are deviations from their
+    weighted mean.
     """
 
     random: ClassVar[bool] = True
@@ -97,26 +101,29 @@ class Random(Term):
 def learn(spec: TermSpec, setting: Setting) -> list[Block]:
     (argument,), rows, key = spec.arguments, setting.rows, full_label(setting.part, spec.label)
     if not setting.integrates:
-        return [under_ridge(spec, setting).on(rows)]
+        return [ridge_intercepts(spec, setting).on(rows)]
     slopes = [name for block in rows.linear.get(key, ()) for name in block.names]
-    if len(names := (*["Intercept"] * spec.intercept, *slopes)) > MAX_GROUP_EFFECTS or not names:
+    names = ("Intercept", *slopes) if spec.intercept else tuple(slopes)
+    if not 1 <= len(names) <= MAX_GROUP_EFFECTS:
         raise DataError(
             f"{spec.label} has {len(names):,} effects in each group, and takes from 1 to the limit "
             f"of {MAX_GROUP_EFFECTS}. For a factor f of many levels, write (1 | g) + (1 | g:f)."
         )
-    mean, spread = mean_and_sd(real(_raw(rows, key, spec.intercept)), rows.weights)
+    mean, spread = mean_and_sd(real(_raw_covariates(rows, key, spec.intercept)), rows.weights)
     scaling = torch.diag(1 / spread.hypot(mean))
     if spec.intercept:
-        # Only a full covariance is the same model wherever a slope's variable has its zero.
+        # Only an unstructured covariance is invariant to centring the covariates.
         scaling = torch.diag(1 / spread) if spec.correlated else scaling
         scaling[0] = -mean / spread * spec.correlated
         scaling[0, 0] = 1.0
     levels = len(rows.factor(argument).levels)
-    own = names, scaling, spec.intercept, spec.correlated
-    return [Grouped(spec.label, setting.part, argument, levels, *own).on(rows)]
+    term = Grouped(
+        spec.label, setting.part, argument, levels, names, scaling, spec.intercept, spec.correlated
+    )
+    return [term.on(rows)]
 
 
-def under_ridge(spec: TermSpec, setting: Setting) -> Random:
+def ridge_intercepts(spec: TermSpec, setting: Setting) -> Random:
     rows, factor, centre = setting.rows, setting.rows.factor(spec.arguments[0]), None
     if spec.slopes:
         raise ValueError(
@@ -124,7 +131,7 @@ def under_ridge(spec: TermSpec, setting: Setting) -> Random:
             "likelihood. Use the default method."
         )
     check_coefficients(len(factor.levels), spec.label)
-    if spec.label in setting.averaged and len(factor.levels) <= MOST_CENTRED:
+    if spec.label in setting.averaged and len(factor.levels) <= MAX_CENTRED_LEVELS:
         shares = real(rows.weights / rows.weights.sum())
         centre = torch.bincount(whole(factor.codes), shares, len(factor.levels))
     return Random(spec.label, spec.arguments[0], len(factor.levels), centre)

@@ -1,4 +1,4 @@
-"""How a model file describes terms. Each is found by its kind, as ``SAVED`` in that kind's file."""
+"""The saved forms that several terms share. Each kind's own is ``SAVED`` in its module."""
 
 from collections.abc import Iterable
 from importlib import import_module
@@ -21,7 +21,7 @@ from drift_formula.storage.forms import (
     plain,
     tensors,
 )
-from drift_formula.terms.basis import HiddenLayer, Margin, NetworkFeatures, Splines
+from drift_formula.terms.basis import HiddenLayer, MarginalBasis, NetworkFeatures, Splines
 from drift_formula.terms.inputs import Inputs
 from drift_formula.terms.learnt_units import Surface, Units
 from drift_formula.terms.linear import Intercept, Linear
@@ -41,7 +41,10 @@ _ORDINARY = {
 
 
 class Terms(Form):
-    """The terms of a part. Those that enter a flow are intercepts, unless they are ``of_flow``."""
+    """The saved form of a part's terms.
+
+    A flow term is saved as `Intercepts`, unless these are the terms ``of_flow``.
+    """
 
     def __init__(self, of_flow: bool = False) -> None:
         self.of_flow = of_flow
@@ -76,8 +79,8 @@ class Terms(Form):
 def _specs(known: Known, labels: Iterable[str]) -> dict[str, Any]:
     parts = known["data"].parts
     shared = [spec for spec in parts["location"].terms if spec.traits.enters == "flow"]
-    own = parts[known.get("part", "location")].with_found(labels)
-    return {spec.label: spec for spec in (*shared, *own.terms)}
+    part = parts[known.get("part", "location")].with_found(labels)
+    return {spec.label: spec for spec in (*shared, *part.terms)}
 
 
 PREDICTOR = Fields(Predictor, terms=Terms(), **plain("unit", "offsets", "offset_centre"))
@@ -89,8 +92,11 @@ _FEATURES = OneOf(
     perceptron=Fields(NetworkFeatures, network=PERCEPTRON, cyclic=PLAIN),
     splines=Fields(Splines, **plain("knots", "degree", "cyclic")),
 )
-_MARGIN = Fields(
-    Margin, spacing=SPACING, features=_FEATURES, **tensors("projection", "roughness", "slopes")
+_MARGINAL_BASIS = Fields(
+    MarginalBasis,
+    spacing=SPACING,
+    features=_FEATURES,
+    **tensors("projection", "roughness", "slopes"),
 )
 _LEARNT = OneOf(
     units=Fields(Units, **tensors("forms", "settings", "heights"), cyclic=PLAIN),
@@ -103,7 +109,7 @@ SMOOTH = Fields(
     by=Derived(lambda known: known["spec"].by),
     shape=Derived(lambda known: known["spec"].shape),
     **plain("level", "shrink_lines", "by_size"),
-    margins=Each(_MARGIN),
+    margins=Each(_MARGINAL_BASIS),
     **tensors("own", "lower", "overlap"),
     learnt=_LEARNT,
 )

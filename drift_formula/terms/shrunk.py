@@ -1,4 +1,4 @@
-"""A factor whose levels are drawn towards their mean, as the dots give it."""
+"""A factor whose levels are shrunk towards their mean, as a dot in the formula gives it."""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -11,18 +11,18 @@ from drift_formula.engine.device import REAL, whole
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import Fields
 from drift_formula.terms import random_effects
-from drift_formula.terms.random_effects import Random, under_ridge
+from drift_formula.terms.random_effects import Random, ridge_intercepts
 from drift_formula.terms.term import Block, Setting
 
 
 @dataclass(frozen=True)
 class Shrunk(Random):
-    """A coefficient per level under a ridge. Its levels are no sample, so no sd is reported."""
+    """A ridge-penalised coefficient per level, for which no variance component is reported."""
 
     random: ClassVar[bool] = False
 
     def columns(self, rows: Dataset) -> Columns:
-        """A new level is at the prior's centre, being more like the rare than the common."""
+        """An unseen level gets the prior mean, as it resembles the rare levels most."""
         dummies = Columns.dummies(whole(rows.factor(self.argument).codes), self.levels)
         if self.centre is None:
             return dummies
@@ -31,9 +31,9 @@ class Shrunk(Random):
 
 
 def learn(spec: TermSpec, setting: Setting) -> list[Block]:
-    """Centred, so that a level's limits do not hold the error that all levels share."""
+    """Return a centred term, so that a level's confidence interval excludes the common error."""
     centred = replace(setting, averaged=frozenset([spec.label]))
-    return [Shrunk(**vars(under_ridge(spec, centred))).on(setting.rows)]
+    return [Shrunk(**vars(ridge_intercepts(spec, centred))).on(setting.rows)]
 
 
 SAVED = Fields(Shrunk, **random_effects.SAVED.forms["ridge"].forms)

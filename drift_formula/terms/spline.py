@@ -6,10 +6,10 @@ from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import OneOf
 from drift_formula.terms.basis import Splines
 from drift_formula.terms.saved_terms import SMOOTH
-from drift_formula.terms.smooth import learn_smooth
+from drift_formula.terms.smooth_construction import learn_smooth
 from drift_formula.terms.term import Block, Setting
 
-# The default k, by whether the prior is strong and by the number of variables.
+# The default basis size k, by whether the prior is strong and by the number of covariates.
 SPLINE_K = {(False, 1): 20, (False, 2): 8, (True, 1): 10, (True, 2): 5}
 
 

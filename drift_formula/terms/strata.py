@@ -1,4 +1,4 @@
-"""``strata(g)``: a flow for each level."""
+"""``strata(g)``: a separate transformation or baseline hazard for each level."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -18,7 +18,7 @@ from drift_formula.terms.term import FlowTerm
 
 
 def combinations(arguments: tuple[str, ...], rows: Dataset) -> np.ndarray:
-    """One code for each combination of the factors' levels."""
+    """Return one code for each combination of the factors' levels."""
     if not (factors := [rows.factor(name) for name in arguments]):
         return np.zeros(len(rows), dtype=int)
     return np.ravel_multi_index([f.codes for f in factors], [len(f.levels) for f in factors])
@@ -26,7 +26,7 @@ def combinations(arguments: tuple[str, ...], rows: Dataset) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Strata(FlowTerm):
-    """A flow for each combination of levels that was ``seen``."""
+    """A flow for each combination of levels that was ``seen`` in training."""
 
     smooth: ClassVar[bool] = False
     label: str

@@ -1,4 +1,4 @@
-"""What every term of a linear predictor can do."""
+"""The interfaces of terms: `Term` for a linear predictor, and `FlowTerm` for a transformation."""
 
 import math
 from collections.abc import Mapping
@@ -14,21 +14,40 @@ from drift_formula.distributions.parameters import WEAK, Prior
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.design.quantile_scale import Bins
 from drift_formula.engine.device import REAL, real
+from drift_formula.engine.optimise.linear_algebra import TINY
 from drift_formula.flows.response_basis import ResponseBasis
 from drift_formula.formula.spec import TermSpec
 from drift_formula.limits import check_coefficients
 
 
 class Term:
-    """Columns that can be made again for new rows, and a diagonal prior on their coefficients.
+    """Design columns that can be evaluated on new data, and a diagonal prior on their coefficients.
 
-    Several terms share a ``label`` where the formula's term has a curve per level. Fitting and
-    inference read what follows, and never a term's name. ``test`` is how it is tested: ``wald``,
-    ``whole`` (the same, for no linear term), ``smooth``, ``variance``, ``ratio`` or not. The
-    coefficients of a ``parametric`` term are reported, and of a ``random`` one their sd. A
-    ``curved`` term's line gives way to a linear term, and a ``trained`` one is a network whose
-    error is not known. One that ``varies`` along the response adds nothing to a row's location:
-    the family applies it. Nor does an ``integrated`` one, whose coefficients are a covariance.
+    Fitting and inference read these attributes, and never test the kind of a term.
+
+    Attributes
+    ----------
+    label
+        The term's name. With a curve per level of ``by``, several terms share one.
+    test
+        Its test of no effect: ``wald``, ``whole`` (a Wald test of a term that is not linear),
+        ``smooth``, ``variance``, ``ratio`` (a likelihood-ratio test), or empty for none.
+    parametric, random
+        Whether its coefficients are reported, and whether their standard deviation is.
+    curved
+        Whether it is a smooth, which gives up its linear part to a linear term beside it.
+    trained
+        Whether it is a neural network, whose estimation error is not known.
+    varies
+        Whether its effect varies with the response. The family then applies it, and its columns are
+        0.
+    integrated
+        Whether its effects are integrated out. Its coefficients then give their covariance, and its
+        columns are 0.
+    saved_as
+        Its kind in a model file, if the formula does not give that.
+    among
+        The number of candidates, if a search selected it.
     """
 
     test: ClassVar[str] = "smooth"
@@ -38,9 +57,9 @@ class Term:
     trained: ClassVar[bool] = False
     varies: ClassVar[bool] = False
     integrated: ClassVar[bool] = False
-    saved_as: ClassVar[str] = ""  # its kind in a model file, unless the formula gives that
+    saved_as: ClassVar[str] = ""
     label: str
-    among: int = 1  # candidates, if a search chose it
+    among: int = 1
 
     @property
     def width(self) -> int:
@@ -48,59 +67,60 @@ class Term:
 
     @property
     def penalties(self) -> Tensor:
-        """A row per penalty: the prior precisions at a smoothing parameter of 1."""
+        """A row per penalty, with the prior precisions at a smoothing parameter of 1."""
         raise NotImplementedError
 
     @property
     def constraints(self) -> Tensor:
-        """Rows whose products with the coefficients, in the data's units, may not be negative."""
+        """A matrix C such that C @ coefficients >= 0, for coefficients in the data's units."""
         return torch.zeros(0, self.width, dtype=REAL)
 
     def columns(self, rows: Dataset) -> Columns:
         raise NotImplementedError
 
     def effect(self, rows: Dataset, coefficients: Tensor) -> Tensor:
-        """The columns times coefficients that have a column per draw."""
+        """Return the columns times coefficients that have a column per draw."""
         return self.columns(rows).times(coefficients)
 
     def unseen(self, rows: Dataset) -> Tensor:
-        """1 for each row whose group has no coefficient, and 0 for the others."""
+        """Return 1 for each observation whose level was not seen in training, and 0 otherwise."""
         return torch.zeros(len(rows), dtype=REAL)
 
     def weak_prior(self, rows: Dataset) -> Tensor:
-        """The precision at which unpenalised effects are about 1, however they are coded."""
+        """Return a prior precision under which unpenalised effects are about 1, in any coding."""
         return torch.zeros(self.width, self.width, dtype=REAL)
 
     def on(self, rows: Dataset) -> "Block":
         return Block(self, self.columns(rows))
 
     def profile(self) -> tuple[dict[str, np.ndarray], Tensor] | None:
-        """Points and columns that show the effect, where a grid of its variables would not."""
+        """Return points and columns that display the effect, if a grid of covariates would not."""
         return None
 
     @property
     def dimensions(self) -> int:
-        """How many columns share the lowest roughness."""
+        """The number of columns that share the lowest roughness."""
         return 1
 
     @property
     def searched(self) -> tuple[int, int]:
-        """How many last columns were learnt from the outcome, and how many of them are units."""
+        """The number of last columns that were trained on the response, and of units among them."""
         return 0, 0
 
     @property
     def optimism(self) -> float:
-        """The degrees of freedom that a trained network spends, if they are known."""
+        """The effective degrees of freedom of a trained network, or NaN if they are unknown."""
         return math.nan
 
 
 def unpenalised(width: int) -> Tensor:
+    """Return the empty matrix of penalties of a term with this many columns."""
     return torch.zeros(0, width, dtype=REAL)
 
 
 @dataclass(frozen=True)
 class Block:
-    """A term with its columns on the training rows, and the bins at which it was evaluated."""
+    """A term, its columns on the training data, and the bins at which they were evaluated."""
 
     term: Term
     columns: Columns
@@ -109,13 +129,24 @@ class Block:
 
 @dataclass(frozen=True)
 class Setting:
-    """Where a term stands: its rows, its part, and what the terms beside it already cover.
+    """What a term is learnt from: the training data, its part, and that part's other terms.
 
-    ``straight`` holds the sets of expressions whose product is a linear term, and ``curved`` the
-    expressions that have a smooth of their own. ``averaged`` terms are centred at their mean.
-    ``along`` has the functions of the response by which an effect may vary. Unless the fit
-    ``integrates`` them out, random effects are coefficients. ``special`` has the part's terms that
-    are not linear, and ``prior`` is that of the part's parameter.
+    Attributes
+    ----------
+    straight
+        The sets of expressions whose product is a linear term.
+    curved
+        The expressions that have their own smooth term.
+    averaged
+        The labels of the terms that are to be centred at their mean.
+    along
+        The basis of the response for ``varying`` terms.
+    integrates
+        Whether random effects are integrated out, or else fitted as penalised coefficients.
+    special
+        The part's terms that are not linear.
+    prior
+        The prior of the part's parameter.
     """
 
     rows: Dataset
@@ -132,28 +163,28 @@ class Setting:
 
 
 def mean_and_sd(values: Tensor, weights: np.ndarray) -> tuple[Tensor, Tensor]:
-    """Of each column. A constant one gets its exact value and an sd of 1."""
+    """Return each column's weighted mean and standard deviation, which is 1 if it is constant."""
     shares = real(weights / weights.sum())
     mean = values[0] + shares @ (values - values[0])
     deviations = values - mean
-    size = deviations.abs().amax(0).clamp(min=1e-300)  # squares of 1e200 would overflow
+    size = deviations.abs().amax(0).clamp(min=TINY)  # squares of 1e200 would overflow
     sd = size * (shares @ deviations.div_(size).square_()).sqrt()
     return mean, sd.masked_fill(sd <= 1e-14 * mean.abs(), 1.0)
 
 
-# How the reference flow varies between rows: by stratum, or smoothly with features.
-#
-# Each row's flow is a mixture of increasing flows, with weights that are positive and sum to 1. It
-# is therefore increasing in the response whatever the features, as the paper's Proposition 1 asks.
-
-
 class FlowTerm:
-    """Each row's weights on ``count`` flows. A ``smooth`` term ties their levels together too."""
+    """A term that lets the transformation of the response differ between observations.
+
+    An observation's transformation is a convex combination of ``count`` increasing flows, and
+    calling the term returns the weights. So it is increasing for any covariates, as Proposition 1
+    of the DRIFT paper requires. A ``smooth`` term also penalises differences between the flows'
+    intercepts.
+    """
 
     smooth: ClassVar[bool]
     saved_as: ClassVar[str] = ""
     label: str
-    names: tuple[str, ...] = ()  # of the flows, where each row has just one
+    names: tuple[str, ...] = ()  # of the flows, if each observation has exactly one
 
     @property
     def count(self) -> int:
@@ -163,19 +194,20 @@ class FlowTerm:
         raise NotImplementedError
 
     def roughness(self) -> Tensor:
-        """A penalty matrix on differences between the flows."""
+        """Return the penalty matrix for differences between the flows."""
         raise NotImplementedError
 
     def codes(self, rows: Dataset) -> Tensor:
-        """Bins of rows whose weights are nearly the same."""
+        """Return bin codes that group observations with nearly equal weights."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Intercepts(Term):
-    """What a flow term is to a family without a flow: an intercept that changes in its way.
+    """A flow term in a family that has no flow, where it gives an intercept per flow.
 
-    The ``contrasts`` sum to zero, and have the prior precisions ``roughness``.
+    The ``contrasts`` between the intercepts sum to zero, and have the prior precisions
+    ``roughness``.
     """
 
     test: ClassVar[str] = ""
@@ -192,7 +224,7 @@ class Intercepts(Term):
 
     @property
     def penalties(self) -> Tensor:
-        return self.roughness[None][: int(self.roughness.any())]
+        return self.roughness[None] if self.roughness.any() else unpenalised(len(self.roughness))
 
     def columns(self, rows: Dataset) -> Columns:
         if self.varying.smooth:

@@ -1,4 +1,4 @@
-"""``deep(..., net=module)``: copies of the weights of the user's torch module."""
+"""``deep(..., net=module)``: an ensemble of copies of the user's torch module."""
 
 import copy
 import threading
@@ -22,10 +22,10 @@ class ModuleMismatchError(Exception):
 
 @dataclass(frozen=True)
 class Modules:
-    """Each member is a state of the module, which is itself never changed.
+    """An ensemble whose members are state dicts of one module, which is itself never changed.
 
-    The module gets each row's inputs in this ``shape``, or else as a vector. With ``outputs``
-    above 1, the states hold that many rows for the last linear layer, which had one.
+    The module gets each row's inputs in this ``shape``, or else as a vector. If ``outputs`` is
+    above 1, the states give its last linear layer that many outputs instead of one.
     """
 
     name: str
@@ -71,7 +71,7 @@ class Modules:
         return not all(parameter.requires_grad for parameter in self.module.parameters())
 
     def trainable(self, device: torch.device, members: int | None = None) -> "Modules":
-        """A copy of the first members, in which the weights that the user froze stay frozen."""
+        """Return a copy of the first members for training. Frozen weights stay frozen."""
         first = replace(self, states=self.states[:members])
         moved = first.map(lambda t: t.detach().to(device, copy=True))
         for name, parameter in self.module.named_parameters():
@@ -80,9 +80,9 @@ class Modules:
         return moved
 
     def with_head(self, weights: Callable[[int], Tensor], example: Tensor) -> "Modules | None":
-        """With other ``weights`` in its last layer, given how many inputs that has.
+        """Return a copy whose last layer has the weights ``weights(number of its inputs)``.
 
-        None unless that layer is linear, and the module can pass on more outputs than one.
+        Returns None if that layer is not linear, or if the module cannot return several outputs.
         """
         leaves = [each for each in self.module.named_modules() if not [*each[1].children()]]
         path, last = next((e for e in leaves[::-1] if not isinstance(e[1], nn.Flatten)), leaves[0])
@@ -92,7 +92,7 @@ class Modules:
         new = weight, weight.new_zeros(len(weight))
         head = {name: t.to(old[name].dtype) for name, t in zip(old, new, strict=False)}
         # The new head is trained even where the user froze the old one.
-        module = _skeleton(self.module, keep=old.values())
+        module = _copy_sharing_tensors(self.module, unshared=old.values())
         module.get_submodule(path).requires_grad_()
         states = tuple(state | head for state in self.states)
         found = replace(self, states=states, context={self.name: module}, outputs=len(weight))
@@ -103,12 +103,12 @@ class Modules:
         return found
 
     def hidden_units(self, example: Tensor) -> Callable[[Tensor], Tensor]:
-        """A function that gives the inputs of every member's last layer, (rows, units)."""
+        """Return a function that computes the inputs of all members' last layers, by row."""
         opened = self.with_head(torch.eye, example) or self
         return lambda x: opened(x).transpose(0, 1).flatten(1)
 
     def __call__(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        module, rows = _skeleton(self.module), x.shape[-2]
+        module, rows = _copy_sharing_tensors(self.module), x.shape[-2]
         _set_mode(module, training=generator is not None)
         x = x.to(self._input_dtype(module)).expand(self.members, -1, -1)
         batches = x if self.shape is None else x.unflatten(2, self.shape)
@@ -133,23 +133,23 @@ class Modules:
         return torch.stack(outputs).reshape(self.members, rows, self.outputs).to(REAL)
 
     def _input_dtype(self, module: nn.Module) -> torch.dtype:
-        """That of the weights, or integers for a module that starts by looking up tokens."""
+        """Return the dtype of the weights, or int64 if the first layer is a token embedding."""
         first = next((m for m in module.modules() if [*m.parameters(recurse=False)]), None)
         if self.shape is not None and isinstance(first, nn.Embedding | nn.EmbeddingBag):
             return torch.int64
         return next((t.dtype for t in self.tensors if t.is_floating_point()), REAL)
 
 
-def _skeleton(module: nn.Module, keep: Iterable[Tensor] = ()) -> nn.Module:
-    """A copy of the module's objects that shares its tensors, apart from those to ``keep``."""
-    private = set(map(id, keep))
+def _copy_sharing_tensors(module: nn.Module, unshared: Iterable[Tensor] = ()) -> nn.Module:
+    """Return a deep copy of the module that shares its tensors, except those in ``unshared``."""
+    private = set(map(id, unshared))
     plain = (value for part in module.modules() for value in vars(part).values())
     tensors = *module.parameters(), *module.buffers(), *filter(torch.is_tensor, plain)
     return copy.deepcopy(module, {id(t): t for t in tensors if id(t) not in private})
 
 
 def _set_mode(module: nn.Module, training: bool) -> None:
-    """A frozen part runs as in prediction, so its batch statistics do not change either."""
+    """Set training mode. Frozen layers stay in evaluation mode, to keep their batch statistics."""
     module.train(training)
     for part in module.modules() if training else ():
         trained = [parameter.requires_grad for parameter in part.parameters()]
@@ -159,9 +159,9 @@ def _set_mode(module: nn.Module, training: bool) -> None:
 
 @contextmanager
 def _seeded(generator: torch.Generator, device: torch.device) -> Iterator[None]:
-    """A module's own dropout can draw only from torch's global generator, so that is borrowed."""
+    """Seed torch's global generator, which a module's dropout uses, and restore it afterwards."""
     seed, on_gpu = int(torch.randint(2**31, (), generator=generator)), device.type == "cuda"
-    with _GLOBAL_GENERATOR, torch.random.fork_rng([device] * on_gpu):
+    with _GLOBAL_GENERATOR, torch.random.fork_rng([device] if on_gpu else []):
         torch.default_generator.manual_seed(seed)
         if on_gpu:
             torch.cuda.default_generators[device.index].manual_seed(seed)

@@ -1,4 +1,4 @@
-"""``varying(x)``: what the linear effect of x gains or loses along the response."""
+"""``varying(x)``: a coefficient of x that varies with the response, or with time."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -14,15 +14,15 @@ from drift_formula.formula.expressions import display
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import KNOWN, Fields, OneOf, plain, tensors
 from drift_formula.terms.linear import Linear
-from drift_formula.terms.term import Block, Setting, Term, mean_and_sd
+from drift_formula.terms.term import Block, Setting, Term, mean_and_sd, unpenalised
 
 
 @dataclass(frozen=True)
 class Varying(Term):
-    """Each function of the ``basis`` in turn, times each column of the ``main`` effect.
+    """The deviation from a constant effect: each basis function times each column of ``main``.
 
-    Those columns are centred, so the baseline is that of an average row. The test of the term is
-    one of a constant effect.
+    Those columns are centred, so the baseline is that of an average observation. The null
+    hypothesis of the term's test is a constant effect.
     """
 
     varies: ClassVar[bool] = True
@@ -37,7 +37,7 @@ class Varying(Term):
     @property
     def penalties(self) -> Tensor:
         roughness = self.basis.roughness.repeat_interleave(self.main.width)
-        return roughness[None][: int(roughness.any())]
+        return roughness[None] if roughness.any() else unpenalised(len(roughness))
 
     def columns(self, rows: Dataset) -> Columns:
         return Columns.zeros(len(rows), self.width)
@@ -46,12 +46,12 @@ class Varying(Term):
         return self.main.columns(rows).dense()
 
     def loadings(self, rows: Dataset, coefficients: Tensor) -> Tensor:
-        """(draws, rows, functions), for coefficients with a row per draw."""
+        """Return each row's weights on the basis, (draws, rows, functions), for a row per draw."""
         return self.covariates(rows) @ coefficients.view(len(coefficients), -1, self.main.width).mT
 
 
 class FreelyVarying(Varying):
-    """Without a penalty, as by threshold."""
+    """An unpenalised varying effect, such as one with a coefficient for each threshold."""
 
     test: ClassVar[str] = "whole"
 

@@ -13,7 +13,7 @@ from torch.autograd.functional import hessian, jacobian
 
 from drift_formula.data import prepare
 from drift_formula.engine.design.matrix import Columns
-from drift_formula.engine.survival.risk_sets import Ranges, Runs
+from drift_formula.engine.survival.risk_sets import CumulativeSums, SegmentTree
 from drift_formula.fitting.model_design import build_design
 
 SEEDED = settings(max_examples=8, deadline=None, derandomize=True)
@@ -126,7 +126,7 @@ def test_sums_through_the_tree_keep_their_digits_across_huge_risks(count, seed):
     rng = np.random.default_rng(seed)
     first, after = np.sort(rng.integers(count + 1, size=(2, 40)), axis=0)
     inside = (first[:, None] <= np.arange(count)) & (np.arange(count) < after[:, None])
-    risks, ranges = 10.0 ** rng.uniform(-80, 80, 40), Ranges.of(first, after, count)
+    risks, ranges = 10.0 ** rng.uniform(-80, 80, 40), SegmentTree.of(first, after, count)
     by_range = ranges.rows.contract(ranges.rows.by_bin(torch.from_numpy(risks)))
     assert_allclose(ranges.to_sets(by_range[:, None])[:, 0], risks @ inside, rtol=1e-13)
     by_set = 10.0 ** rng.uniform(-80, 80, (count, 1))
@@ -140,8 +140,8 @@ def test_running_totals_keep_their_digits_and_stay_within_their_runs(lengths):
     first = (np.cumsum(lengths) - lengths)[runs]
     after = first + rng.integers(np.array(lengths)[runs] + 1)
     inside = (first[:, None] <= np.arange(count)) & (np.arange(count) < after[:, None])
-    risks, ranges = 10.0 ** rng.uniform(-80, 80, 200), Ranges.of(first, after, count)
-    assert isinstance(ranges, Runs)
+    risks, ranges = 10.0 ** rng.uniform(-80, 80, 200), SegmentTree.of(first, after, count)
+    assert isinstance(ranges, CumulativeSums)
     by_range = ranges.rows.contract(ranges.rows.by_bin(torch.from_numpy(risks)))
     assert_allclose(ranges.to_sets(by_range[:, None])[:, 0], risks @ inside, rtol=1e-13)
     by_set = 10.0 ** rng.uniform(-80, 80, (count, 3))

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from drift_formula import ConvergenceWarning, drift, load
-from drift_formula.engine.optimise import optimiser
+from drift_formula.engine.optimise import smoothing
 from drift_formula.fitting import model_design
 
 ADDITIVE = "y | nb(a) + nb(b) + g | nb(a) + nb(b) + g ~ {}"
@@ -96,7 +96,7 @@ def test_threads_do_not_change_the_fit():
 
 
 def test_running_out_of_steps_is_not_convergence(monkeypatch):
-    monkeypatch.setattr(optimiser, "MAX_ROUNDS", 1)
+    monkeypatch.setattr(smoothing, "MAX_ROUNDS", 1)
     with pytest.warns(ConvergenceWarning, match="smoothing was still changing"):
         assert not drift(ADDITIVE.format("normal"), table(0, 400)).fit().converged
 

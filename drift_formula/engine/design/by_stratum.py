@@ -1,4 +1,4 @@
-"""Columns of which each stratum has its own copy, and which are zero outside it."""
+"""Design columns interacted with strata, stored without their zeros."""
 
 from dataclasses import dataclass, replace
 
@@ -10,9 +10,10 @@ from drift_formula.engine.design.matrix import Columns, Rows, scatter
 
 @dataclass(frozen=True)
 class ByStratum(Columns):
-    """A row of the table fills the columns of its entry in ``strata``.
+    """A block of columns for each stratum, which is zero outside that stratum.
 
-    A product costs a row the width of the table, however many strata there are.
+    Row i of ``table`` fills the block of stratum ``strata[i]``. The cost of a product per row is
+    the width of the table, however many strata there are.
     """
 
     table: Tensor
@@ -32,39 +33,38 @@ class ByStratum(Columns):
         return self.table.shape[1]
 
     @property
-    def _places(self) -> Tensor:
-        """The column of each entry of the table."""
-        own = torch.arange(self._size, device=self.strata.device)
-        return torch.add(own, self.strata[:, None], alpha=self._size)
+    def _entry_columns(self) -> Tensor:
+        """The column of the full matrix that each entry of the table belongs to."""
+        within = torch.arange(self._size, device=self.strata.device)
+        return torch.add(within, self.strata[:, None], alpha=self._size)
 
     @property
-    def _bins(self) -> Tensor:
-        """The row of each entry of the table."""
+    def _entry_rows(self) -> Tensor:
+        """The row of each entry of the flattened table."""
         return torch.arange(self.bins, device=self.strata.device).repeat_interleave(self._size)
 
-    def _by_row(self, by_bin: Tensor) -> Tensor:
-        return by_bin if self.index is None else by_bin.index_select(0, self.index)
-
     def dense(self) -> Tensor:
-        spread = self.table.new_zeros(self.bins, self.width).scatter_(1, self._places, self.table)
-        return self._by_row(spread)
+        by_bin = self.table.new_zeros(self.bins, self.width).scatter_(
+            1, self._entry_columns, self.table
+        )
+        return self.by_row(by_bin)
 
     def times(self, coefficients: Tensor) -> Tensor:
         if coefficients.dim() == 1:
-            own = coefficients.view(-1, self._size).index_select(0, self.strata)
-            return self._by_row(torch.linalg.vecdot(own, self.table))
-        entries = self._bins, self._places.flatten(), self.table.flatten()
-        return self._by_row(scatter(*entries, self.bins, coefficients.contiguous()))
+            by_stratum = coefficients.view(-1, self._size).index_select(0, self.strata)
+            return self.by_row(torch.linalg.vecdot(by_stratum, self.table))
+        entries = self._entry_rows, self._entry_columns.flatten(), self.table.flatten()
+        return self.by_row(scatter(*entries, self.bins, coefficients.contiguous()))
 
     def contract(self, by_bin: Tensor) -> Tensor:
         if by_bin.dim() == 1:
             each = torch.arange(self.bins, device=by_bin.device)
             return scatter(self.strata, each, by_bin, self.width // self._size, self.table).ravel()
-        entries = self._places.flatten(), self._bins, self.table.flatten()
+        entries = self._entry_columns.flatten(), self._entry_rows, self.table.flatten()
         return scatter(*entries, self.width, by_bin.contiguous())
 
     def _diagonal(self, matrix: Tensor) -> Tensor:
-        """A view of each stratum's own block."""
+        """Return a view of the matrix's diagonal blocks, one per stratum."""
         blocks = matrix.unflatten(1, (-1, self._size)).unflatten(0, (-1, self._size))
         return blocks.diagonal(dim1=0, dim2=2).permute(2, 0, 1)
 
@@ -76,8 +76,10 @@ class ByStratum(Columns):
             return total
         if other.table is None and self.bins * other.bins > len(weights) * self._size:
             assert other.index is not None
-            pairs = torch.add(other.index[:, None], self._by_row(self._places), alpha=other.bins)
-            values = self._by_row(self.table) * weights[:, None]
+            pairs = torch.add(
+                other.index[:, None], self.by_row(self._entry_columns), alpha=other.bins
+            )
+            values = self.by_row(self.table) * weights[:, None]
             sums = torch.bincount(pairs.flatten(), values.flatten(), self.width * other.bins)
             return sums.view(self.width, -1)[:, :-1]
         if self.index is None:
@@ -95,5 +97,5 @@ class ByStratum(Columns):
         left = replace(self, index=None).times(matrix)
         if self.index is None or (self.index is other.index and other.table is not None):
             right = other.dense() if self.index is None else other.table
-            return self._by_row(torch.linalg.vecdot(left, right))
+            return self.by_row(torch.linalg.vecdot(left, right))
         return Columns(None, self.index, self.bins).row_forms(other, left)

@@ -1,4 +1,4 @@
-"""Which coefficients belong to which predictor and term."""
+"""The positions of each linear predictor's and each term's coefficients in the vector theta."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,11 +8,13 @@ from typing import Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-FAMILY_PARAMS = "own"
-VARYING = "varying "  # before the name of a predictor, what the varying terms add to it
+FAMILY_PARAMS = "own"  # the name of the family's coefficients, such as thresholds
+VARYING = "varying "  # prefix of a linear predictor that the ``varying`` terms contribute
 
 
 class Sized(Protocol):
+    """What a layout needs to know of a term."""
+
     @property
     def label(self) -> str: ...
 
@@ -36,12 +38,13 @@ class Unnamed:
 
 
 def full_label(part: str, label: str) -> str:
+    """Return a term's label, prefixed by its parameter unless that is the location."""
     return label if part == "location" else f"{part}:{label}"
 
 
 @dataclass(frozen=True)
 class Placed(Generic[T]):
-    """A term, its ``position`` in its part, and where its coefficients lie among all."""
+    """A term, its ``position`` among its part's terms, and the ``span`` of its coefficients."""
 
     part: str
     position: int
@@ -55,9 +58,11 @@ class Placed(Generic[T]):
 
 @dataclass(frozen=True)
 class Layout(Generic[T]):
-    """The terms of each part in turn, and then the family's ``own`` parameters.
+    """The order of the coefficients: the terms of each part in turn, and then the
+    family's.
 
-    Terms whose effect varies along the response are the location's last.
+    The family has ``own`` coefficients. Terms whose effect varies with the response
+    come last in the location.
     """
 
     terms: Mapping[str, Sequence[T]]
@@ -82,7 +87,11 @@ class Layout(Generic[T]):
         return self.span(FAMILY_PARAMS).stop
 
     def span(self, predictor: str) -> slice:
-        """A predictor that is no part is the family's, and those all share its own parameters."""
+        """Return the slice of theta on which a linear predictor depends.
+
+        A predictor that is not a part of the formula belongs to the family, and all such predictors
+        share the family's coefficients.
+        """
         if predictor.startswith(VARYING) and self.terms:
             stop = self._spans["location"].stop
             return slice(stop - sum(t.width for t in self.terms["location"] if t.varies), stop)

@@ -1,4 +1,8 @@
-"""Design matrices that are never expanded by row unless they are small."""
+"""Design matrices stored as blocks of distinct rows with an index, and their products.
+
+Discretised covariates and factors have few distinct rows, so X' W X is computed from sums of
+weights per bin, and the full matrix is formed only when it is small.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,18 +15,18 @@ from torch import Tensor
 
 Rows = Tensor | slice
 
-CHUNK = 4096  # rows whose dense products stay in cache
-_CELLS = 2**19  # of a narrow table, which goes in longer chunks
-_PANEL = 96  # columns of a symmetric product that are taken together: fewer slow the kernel
-WIDE = 48  # dummies beyond this many are cheaper by index at any size
+CACHE_CELLS = 2**19  # numbers in one chunk of a dense product (4 MB), so that it stays in cache
+CHUNK = 4096  # the fewest rows in such a chunk, however wide the matrix
+_PANEL = 96  # columns of a symmetric product that are taken together: fewer slow down BLAS
+_MAX_DENSE_LEVELS = 48  # from this many dummies, products by index are faster for any sample size
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Columns whose row i is ``table[index[i]]``.
+    """A block of design columns whose row i is ``table[index[i]]``.
 
-    Without an index the table has every row. Without a table the columns are dummies, and the
-    index ``width`` stands for a row of zeros.
+    The rows of the table are called bins. Without an index, the table has every row. Without a
+    table, the columns are dummies, and the index ``width`` stands for a row of zeros.
     """
 
     table: Tensor | None
@@ -35,7 +39,7 @@ class Columns:
 
     @classmethod
     def dummies(cls, codes: Tensor, width: int) -> "Columns":
-        """A negative code is a row of zeros."""
+        """Return the indicator columns of the codes. A negative code gives a row of zeros."""
         return cls(None, codes.masked_fill(codes < 0, width), width)
 
     @classmethod
@@ -53,7 +57,7 @@ class Columns:
         return self if self.table is None else replace(self, table=self.table[rows])
 
     def select(self, mask: Tensor) -> "Columns":
-        """The columns where ``mask`` is True. Dummies go all together or not at all."""
+        """Return the columns where ``mask`` is True. For dummies, that must be all or none."""
         if self.table is None or mask.all():
             return replace(self, width=int(mask.sum()))
         return Columns.of(self.table[:, mask], self.index)
@@ -67,27 +71,33 @@ class Columns:
             assert self.index is not None
             levels = torch.arange(self.width, device=self.index.device)
             return (self.index[:, None] == levels).double()
-        return self.table if self.index is None else self.table.index_select(0, self.index)
+        return self.by_row(self.table)
 
     def times(self, coefficients: Tensor) -> Tensor:
-        """X b, for a vector b or a matrix with a column per draw."""
+        """Return X b, for a vector b or a matrix with a column per draw."""
         if self.table is None:
             by_bin = torch.cat([coefficients, coefficients.new_zeros(1, *coefficients.shape[1:])])
         else:
             by_bin = self.table @ coefficients
+        return self.by_row(by_bin)
+
+    def by_row(self, by_bin: Tensor) -> Tensor:
+        """Return the value of each row's bin."""
         return by_bin if self.index is None else by_bin.index_select(0, self.index)
 
     def by_bin(self, values: Tensor) -> Tensor:
+        """Return the sum of the values in each bin."""
         return values if self.index is None else torch.bincount(self.index, values, self.bins)
 
     def contract(self, by_bin: Tensor) -> Tensor:
-        """table' v, for v with a row per bin."""
+        """Return table' v, where v has a row per bin."""
         return by_bin[: self.width] if self.table is None else self.table.T @ by_bin
 
     def _pairs(self, other: "Columns") -> Tensor | None:
-        """Each row's pair of bins, if a grid of all pairs is cheaper than going row by row.
+        """Return each row's cell in the two-way table of bins, or None if that table is too big.
 
-        A row costs the width of the narrower table, and a cell of the grid about 8 such columns.
+        Going row by row costs the width of the narrower table per row, and a cell of the two-way
+        table costs about as much as 8 such columns.
         """
         if self.index is None or other.index is None:
             return None
@@ -102,10 +112,10 @@ class Columns:
         return _dense_cross(self.table, self.table, self.table.new_ones(len(self.table)))
 
     def cross(self, other: "Columns", weights: Tensor) -> Tensor:
-        """X' diag(weights) Z."""
-        if type(other) is not Columns:  # a special kind knows its own products
+        """Return X' diag(weights) Z, where Z is ``other``."""
+        if type(other) is not Columns:  # a subclass implements its own products
             return other.cross(self, weights).T
-        # A normal base without a scale part weighs all rows alike, at every step.
+        # With normal errors of constant variance the weights are equal, so X'X can be reused.
         dense = self is other and self.index is None and 0 < self.width <= len(weights)
         if dense and weights[0] == weights[-1] and weights.min() == weights.max():
             return self._gram * weights[0]
@@ -131,7 +141,7 @@ class Columns:
         return self.contract(scatter(self.index, source, weights, self.bins, other.table))
 
     def row_forms(self, other: "Columns", matrix: Tensor) -> Tensor:
-        """x' M z for each row."""
+        """Return the bilinear form x' M z of each row, which is the diagonal of X M Z'."""
         if type(other) is not Columns:
             return other.row_forms(self, matrix.T)
         if self.table is None and other.table is None:
@@ -139,23 +149,20 @@ class Columns:
         if other.table is None or (self.table is not None and self.width < other.width):
             return other.row_forms(self, matrix.T)
         if self.index is other.index and self.table is not None:
-            forms = _dense_forms(self.table, other.table, matrix)
-            return forms if self.index is None else forms.index_select(0, self.index)
+            return self.by_row(_dense_forms(self.table, other.table, matrix))
         left = replace(self, index=None).times(matrix)
         if (pairs := self._pairs(other)) is not None:
             return (left @ other.table.T).flatten().index_select(0, pairs)
         mixed, count = Columns.of(left, self.index), len(left if self.index is None else self.index)
-        spans, ones = (
-            [slice(at, at + CHUNK) for at in range(0, count, CHUNK)],
-            left.new_ones(other.width),
-        )
+        spans = [slice(at, at + CHUNK) for at in range(0, count, CHUNK)]
+        ones = left.new_ones(other.width)
         return torch.cat([(mixed.take(c).dense() * other.take(c).dense()) @ ones for c in spans])
 
 
 def scatter(
     target: Tensor, source: Tensor, weights: Tensor | None, bins: int, table: Tensor
 ) -> Tensor:
-    """For each target bin, the weighted sum of its rows of the table."""
+    """Return, for each bin, the sum of ``weights * table[source]`` where ``target`` is that bin."""
     shape = bins, len(table)
     weights = table.new_ones(len(source)) if weights is None else weights
     if weights.is_cpu:  # where scipy's sparse product is three times as fast as torch's
@@ -166,20 +173,20 @@ def scatter(
 
 
 def _sums_by_bin(index: Tensor, bins: int, table: Tensor, weights: Tensor) -> Tensor:
-    """`scatter` for a table that has every row, and lies column by column."""
-    total, step = table.new_zeros(table.shape[1], bins), _CELLS // max(len(table), 1) + 1
+    """Return `scatter` for a column-major table that has every row."""
+    total, step = table.new_zeros(table.shape[1], bins), CACHE_CELLS // max(len(table), 1) + 1
     for sums, columns in zip(total.split(step), table.T.split(step), strict=True):
         sums.scatter_add_(1, index.expand(len(sums), -1), columns * weights)
     return total.T
 
 
 def _chunks(*tables: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    size = max(CHUNK, _CELLS // max(tables[0].shape[1], 8))
+    size = max(CHUNK, CACHE_CELLS // max(tables[0].shape[1], 8))
     return zip(*(table.split(size) for table in tables), strict=True)
 
 
 def _panels(width: int, symmetric: bool) -> list[slice]:
-    """Of the left columns. If the product is symmetric, each skips the right columns before it."""
+    """Return panels of the left columns, by which a symmetric product skips its lower triangle."""
     count = max(round(width / _PANEL + 0.4), 1) if symmetric else 1
     return [slice(width * j // count, width * (j + 1) // count) for j in range(count)]
 
@@ -222,14 +229,15 @@ class DesignMatrix:
 
     @classmethod
     def of(cls, blocks: Sequence[Columns], offset: Tensor, expand: bool = False) -> "DesignMatrix":
-        """Neighbouring dense blocks are merged. ``expand`` makes all but wide dummies dense.
+        """Return a design matrix in which adjacent dense blocks are merged.
 
-        A merged table lies column by column, so that weighing its rows is one long loop.
+        ``expand`` first makes every block dense, except for the dummies of large factors. A merged
+        table is column-major, so that weighting its rows is one long loop.
         """
 
         def dense(block: Columns) -> bool:
             return block.index is None or (
-                expand and (block.table is not None or block.width < WIDE)
+                expand and (block.table is not None or block.width < _MAX_DENSE_LEVELS)
             )
 
         merged: list[Columns] = []
@@ -254,7 +262,7 @@ class DesignMatrix:
         return DesignMatrix(tuple(block.take(rows) for block in self.blocks), self.offset[rows])
 
     def repeated(self, rows: Tensor) -> "DesignMatrix":
-        """`take`, without a copy of the columns."""
+        """Return the same as `take`, by indexing instead of copying the columns."""
         blocks = (replace(b, index=rows) if b.index is None else b.take(rows) for b in self.blocks)
         return DesignMatrix(tuple(blocks), self.offset[rows])
 
@@ -268,7 +276,7 @@ class DesignMatrix:
         return torch.cat([nothing, *(block.dense() for block in self.blocks)], dim=1)
 
     def times(self, coefficients: Tensor) -> Tensor:
-        """X b, without the offset."""
+        """Return X b, without the offset."""
         total = self.offset.new_zeros(len(self.offset), *coefficients.shape[1:])
         for block, span in self.spans():
             total += block.times(coefficients[span])
@@ -286,7 +294,7 @@ class DesignMatrix:
     def add_cross(
         self, other: "DesignMatrix", weights: Tensor, total: Tensor, mirror: Tensor | None = None
     ) -> None:
-        """Add X' diag(weights) Z to the total, and its transpose to the ``mirror``."""
+        """Add X' diag(weights) Z to ``total``, and its transpose to ``mirror``."""
         mirror = total if self is other else mirror
         for left, rows in self.spans():
             for right, columns in other.spans():
@@ -300,7 +308,7 @@ class DesignMatrix:
                         mirror[columns, rows].add_(block.T)
 
     def row_forms(self, other: "DesignMatrix", matrix: Tensor) -> Tensor:
-        """x' M z for each row. With ``other`` the design itself, M must be symmetric."""
+        """Return the diagonal of X M Z'. If ``other`` is this design, M must be symmetric."""
         total = matrix.new_zeros(len(self.offset))
         for left, rows in self.spans():
             for right, columns in other.spans():

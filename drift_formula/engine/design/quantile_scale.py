@@ -1,4 +1,4 @@
-"""A variable's spread of values, which decides where hidden units, knots and bins go."""
+"""The quantile scale of a covariate, which places knots, hidden units and bins along it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,12 +9,16 @@ from torch import Tensor
 
 from drift_formula.engine.device import REAL, real
 
-LEVELS = np.linspace(0, 1, 129)
-END = 1 / 32  # the share of a ruler that sets its pace beyond each end
+LEVELS = np.linspace(0, 1, 129)  # the positions at which a quantile scale is tabulated
+_TAIL = 1 / 32  # the fraction at each end of the scale whose slope continues it beyond that end
+EXACT_ROWS = 20_000  # up to this many observations, covariates are not binned
+# An arbitrary fraction of a bin, which keeps its edges off regularly spaced values. On an edge,
+# rounding error would decide the bin.
+EDGE_OFFSET = 0.0137
 
 
 def tally(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct values, in order, and the weight of each."""
+    """Return the sorted distinct values, and the total weight of each."""
     if weights.min() == weights.max():
         distinct, counts = np.unique(values, return_counts=True)
         return distinct, counts * weights[0]
@@ -29,11 +33,18 @@ def tally(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 @dataclass(frozen=True)
 class QuantileScale:
-    """The standardised variable u = (x - centre) / spread, and a ruler along it.
+    """A standardised covariate u = (x - centre) / spread, and a map from [0, 1] onto its range.
 
-    ``marks`` is u at equal steps of a scale halfway between quantile and linear spacing, so that
-    both dense and sparse regions get their share. The linear half turns logarithmic far out, so
-    that one outlier does not take it all. With a ``period``, u is the fraction of the cycle.
+    The position of a value in [0, 1] is the mean of its quantile rank and its position on a linear
+    scale, so equal steps cover both dense and sparse regions. The linear scale turns logarithmic in
+    the tails (it is an asinh), so that one outlier does not take it all.
+
+    Attributes
+    ----------
+    marks
+        The values of u at equally spaced positions, which are interpolated linearly.
+    period
+        For a cyclic covariate, its period. Then u is the fraction of the cycle.
     """
 
     centre: float
@@ -43,15 +54,15 @@ class QuantileScale:
 
     @classmethod
     def of(cls, distinct: np.ndarray, weights: np.ndarray) -> "QuantileScale":
-        """From a `tally`."""
+        """Return the scale of a covariate from its `tally`."""
         if len(distinct) < 2:
             return cls(float(distinct[0]), 1.0, real(0 * LEVELS))
         ranks = (np.cumsum(weights) - weights / 2) / weights.sum()
         low, centre, high = np.interp([0.1, 0.5, 0.9], ranks, distinct)
         spread = (high - low) / 2 or (distinct[-1] - distinct[0]) / 2
         stretched = np.arcsinh((distinct - centre) / (2 * spread))
-        ruler = sum((s - s[0]) / (s[-1] - s[0]) for s in (ranks, stretched)) / 2
-        marks = 2 * np.sinh(np.interp(LEVELS, ruler, stretched))
+        positions = sum((s - s[0]) / (s[-1] - s[0]) for s in (ranks, stretched)) / 2
+        marks = 2 * np.sinh(np.interp(LEVELS, positions, stretched))
         return cls(float(centre), float(spread), real(marks))
 
     @classmethod
@@ -60,12 +71,12 @@ class QuantileScale:
 
     @classmethod
     def even(cls, centre: float, spread: float, low: float, high: float) -> "QuantileScale":
-        """A linear ruler from u = ``low`` to ``high``."""
+        """Return a linear scale from u = ``low`` to u = ``high``."""
         return cls(centre, spread, real(np.linspace(low, high, len(LEVELS))))
 
     @property
     def levels(self) -> np.ndarray:
-        """Each mark's position along the ruler."""
+        """The positions in [0, 1] at which the scale is tabulated."""
         return np.linspace(0, 1, len(self.marks))
 
     @property
@@ -77,43 +88,48 @@ class QuantileScale:
         return u if self.period is None else u.remainder(1.0)
 
     def at(self, levels: Tensor) -> Tensor:
-        """u at positions along the ruler, which runs from 0 to 1 and continues at its end pace."""
-        ruler = self.levels, self.marks.numpy()
-        inside = real(np.interp(levels.numpy(), *ruler))
-        below, _, above = np.diff(np.interp([0, END, 1 - END, 1], *ruler)) / END
+        """Return u at these positions, extrapolating linearly outside [0, 1]."""
+        table = self.levels, self.marks.numpy()
+        inside = real(np.interp(levels.numpy(), *table))
+        below, _, above = np.diff(np.interp([0, _TAIL, 1 - _TAIL, 1], *table)) / _TAIL
         return inside + below * levels.clamp(max=0) + above * (levels - 1).clamp(min=0)
 
     def position(self, u: Tensor) -> Tensor:
-        """The inverse of `at`, held within 0 and 1."""
+        """Return the inverse of `at`, clipped to [0, 1]."""
         return real(np.interp(u.numpy(), self.marks.numpy(), self.levels))
 
     def place(self, count: int, beyond: float = -0.5) -> tuple[Tensor, Tensor]:
-        """Centres at equal steps of the ruler, the outermost ``beyond`` steps past its ends, and
-        the length of the step at each."""
+        """Return ``count`` centres at equally spaced positions, and the step in u around each.
+
+        The outermost centres lie ``beyond`` steps past the ends of the range.
+        """
         step = 1 / (count - 1 - 2 * beyond)
         levels = (torch.arange(count, dtype=self.marks.dtype) - beyond) * step
         lengths = self.at(levels + step / 2) - self.at(levels - step / 2)
         return self.at(levels), lengths.clamp(min=1e-12)
 
 
-EXACT_ROWS = 20_000  # up to this many, every row is its own bin
-
-
 def bin_codes(
     u: Tensor, spacing: QuantileScale, count: int, distinct: Tensor | None = None
 ) -> Tensor:
-    """Each value's bin among ``count`` along the ruler, or among the ``distinct`` if as few."""
+    """Return each value's bin, among ``count`` equal steps of the quantile scale.
+
+    If there are no more than ``count`` ``distinct`` values, each has its own bin.
+    """
     if distinct is not None and len(distinct) <= count:
         edges = (distinct[1:] + distinct[:-1]) / 2
     else:
-        # The odd fraction keeps edges off regularly spaced values, where rounding would decide.
-        edges = spacing.at((torch.arange(1, count, dtype=REAL) + 0.0137) / count)
+        edges = spacing.at((torch.arange(1, count, dtype=REAL) + EDGE_OFFSET) / count)
     return torch.bucketize(u.contiguous(), edges)
 
 
 @dataclass(frozen=True)
 class Bins:
-    """``points`` has each bin's weighted mean, and ``index`` each row's bin, if not its own."""
+    """Observations grouped into bins, so that the cost of a basis does not grow with their number.
+
+    ``points`` has each bin's weighted mean. ``index`` has each observation's bin, and is None if
+    each has its own.
+    """
 
     points: Tensor
     weights: Tensor
@@ -121,26 +137,26 @@ class Bins:
 
     @classmethod
     def of(cls, values: Sequence[Tensor], weights: Tensor, codes: Sequence[Tensor]) -> "Bins":
-        """A bin for each combination of codes that occurs."""
+        """Return a bin for each combination of codes that occurs."""
         index = occupied(codes)
         totals = torch.bincount(index, weights)
         means = [torch.bincount(index, weights * column) / totals for column in values]
         return cls(torch.stack(means, 1), totals, index)
 
     def total(self, values: Tensor) -> Tensor:
-        """Sums by bin. A row whose index is past the last bin belongs to none."""
+        """Return the sum in each bin, ignoring observations whose index is past the last bin."""
         count = len(self.weights)
         return values if self.index is None else torch.bincount(self.index, values, count)[:count]
 
     def coarser(self, spacings: Sequence[QuantileScale], count: int) -> "Bins":
-        """These bins as the rows of others, at most ``count`` along each axis."""
+        """Return these bins grouped into at most ``count`` bins along each axis."""
         columns = self.points.unbind(1)
         codes = [bin_codes(u, a, count, u.unique()) for u, a in zip(columns, spacings, strict=True)]
         return Bins.of(columns, self.weights, codes)
 
 
 def occupied(codes: Sequence[Tensor]) -> Tensor:
-    """The combinations of codes, numbered in order without gaps."""
+    """Return each row's combination of codes, numbered consecutively in sorted order."""
     index = torch.zeros((), dtype=torch.int64)
     for code in codes:
         combined = torch.add(code, index, alpha=int(code.max()) + 1)

@@ -1,4 +1,4 @@
-"""A log-likelihood given the random effects b, to the order that integrating them out needs."""
+"""The log-likelihood conditional on the random effects b, and its derivatives."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,15 +18,16 @@ from drift_formula.engine.mixed.sparse_cholesky import Elimination
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.row_sum import Predictors, RowDerivatives, RowSum
 
-_STEP = 1e-4  # of a central difference, in a row's own standard errors
+_STEP = 1e-4  # of a central difference, in units of one observation's standard error
 
 
 def plain(values: Tensor) -> np.ndarray:
+    """Return the tensor as a numpy array."""
     return values.detach().cpu().numpy()
 
 
 class GivenEffects:
-    """At one theta and one b. The entries of Lambda in theta have no effect here."""
+    """The conditional log-likelihood at one theta and one b. It ignores the entries of Lambda."""
 
     @property
     def value(self) -> float:
@@ -34,36 +35,39 @@ class GivenEffects:
 
     @property
     def score(self) -> np.ndarray:
-        """The gradient by b."""
+        """The gradient in b."""
         raise NotImplementedError
 
     def curvature(self, observed: bool = True) -> Any:
-        """A, the information of b. Unless it is the observed one, it is never negative."""
+        """Return A, the information of b: the observed one, or one that is never indefinite."""
         raise NotImplementedError
 
     def expand(self) -> Expansion:
-        """In theta."""
+        """Return the expansion in theta, with b fixed."""
         raise NotImplementedError
 
     def cross(self) -> np.ndarray:
-        """The observed information between b and theta."""
+        """Return the observed information between b and theta."""
         raise NotImplementedError
 
     def trace_gradient(self, covariance: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
-        """That of tr(covariance A) / 2, by theta and by b."""
+        """Return the gradients of tr(covariance @ A) / 2 in theta and in b."""
         raise NotImplementedError
 
     def independent(self) -> RowSum:
         raise NotImplementedError
 
     def score_totals(self, groups: Columns) -> tuple[Tensor, Any]:
-        """By theta, and by b."""
+        """Return each group's score for theta and for b."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class GivenRows(GivenEffects):
-    """For independent rows, whose A is sparse. ``fixed`` has their predictors at b = 0."""
+    """The case of conditionally independent observations, where A is sparse.
+
+    ``fixed`` has the linear predictors at b = 0.
+    """
 
     rows: RowSum
     groupings: Groupings
@@ -88,16 +92,19 @@ class GivenRows(GivenEffects):
     def value(self) -> float:
         return float(self.rows.weights @ self._derivatives.values)
 
-    def _back(self, by_row: Predictors) -> np.ndarray:
+    def _to_effects(self, by_row: Predictors) -> np.ndarray:
+        """Return Z' W v, summed over the linear predictors."""
         designs = self.groupings.designs.items()
         return np.sum([plain(self.rows.weights * by_row[part]) @ z for part, z in designs], axis=0)
 
     @cached_property
     def score(self) -> np.ndarray:
-        return self._back(self._derivatives.gradient)
+        return self._to_effects(self._derivatives.gradient)
 
-    def _with(self, rows: RowDerivatives, part: str, observed: bool = True) -> Predictors:
-        """Each row's information between a part and every predictor."""
+    def _information_with(
+        self, rows: RowDerivatives, part: str, observed: bool = True
+    ) -> Predictors:
+        """Return each observation's information between one linear predictor and every other."""
         found = {name: torch.zeros_like(rows.values) for name in self.eta}
         for pairs in (rows.information, rows.excess)[: 1 + observed]:
             for (a, b), values in pairs.items():
@@ -108,7 +115,7 @@ class GivenRows(GivenEffects):
     def curvature(self, observed: bool = True) -> sparse.csr_array:
         total, designs = None, self.groupings.designs
         for a, left in designs.items():
-            each = self._with(self._derivatives, a, observed)
+            each = self._information_with(self._derivatives, a, observed)
             for b, right in designs.items():
                 block = left.T @ _scaled(right, plain(self.rows.weights * each[b]))
                 total = block if total is None else total + block
@@ -129,28 +136,36 @@ class GivenRows(GivenEffects):
             levels = Columns.dummies(whole(grouping.codes), grouping.count).to(device)
             for c, part in enumerate(grouping.parts):
                 column = real(grouping.columns[:, c]).to(device)
-                by_row = {k: v * column for k, v in self._with(self._derivatives, part).items()}
+                by_row = {
+                    k: v * column
+                    for k, v in self._information_with(self._derivatives, part).items()
+                }
                 found = self.rows.by_group(self.theta, levels, by_row)
                 total[span.start + c : span.stop : grouping.size] = plain(found)
         return total
 
     def _leverages(self, covariance: sparse.csr_array) -> Iterator[tuple[str, str, Tensor]]:
-        """Each row's z' C z, for each pair of parts."""
+        """Yield each observation's z' C z, for each pair of linear predictors."""
         for a, b in product(self.groupings.designs, repeat=2):
             pairs = product(self.groupings.effects(a), self.groupings.effects(b))
             total = sum(np.ravel(covariance[i, j]) * x * z for (i, x), (j, z) in pairs)
             yield a, b, real(total).to(self.theta.device)
 
     def trace_gradient(self, covariance: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
-        """Third derivatives are symmetric, so a step in one part gives them for every predictor."""
+        """Take third derivatives by central differences of the information.
+
+        They are symmetric, so a step in one linear predictor gives them for all.
+        """
         by_row = {name: torch.zeros_like(values) for name, values in self.eta.items()}
         for a, b, leverage in self._leverages(covariance):
-            step = _STEP * (1 + self._with(self._derivatives, b, False)[b].abs()).rsqrt()
+            step = (
+                _STEP * (1 + self._information_with(self._derivatives, b, False)[b].abs()).rsqrt()
+            )
             for signed in (step, -step):
                 moved = self.rows.likelihood.derivatives(self.eta | {b: self.eta[b] + signed})
-                for name, values in self._with(moved, a).items():
+                for name, values in self._information_with(moved, a).items():
                     by_row[name] += leverage * values / (4 * signed)
-        return plain(self.rows.pulled(self.theta, by_row)), self._back(by_row)
+        return plain(self.rows.pulled(self.theta, by_row)), self._to_effects(by_row)
 
     def score_totals(self, groups: Columns) -> tuple[Tensor, Any]:
         assert groups.index is not None
@@ -169,9 +184,9 @@ def _scaled(design: sparse.csr_array, by_row: np.ndarray) -> sparse.csr_array:
 
 @dataclass(frozen=True)
 class GivenColumns(GivenEffects):
-    """For rows that depend on each other, whose A is dense.
+    """The case of a partial likelihood, where A is dense.
 
-    The first parameters of the ``joint`` objective are the effects, in this ``order``.
+    The ``joint`` objective has b, in this ``order``, as its first coefficients.
     """
 
     joint: Objective
@@ -209,18 +224,18 @@ class GivenColumns(GivenEffects):
         return matrix[self._places][:, self._places]
 
     def expand(self) -> Expansion:
-        at, own = self._at, slice(len(self.order), None)
+        at, fixed = self._at, slice(len(self.order), None)
         excess = at.excess[-len(self.theta) :, -len(self.theta) :]
         return Expansion(
-            self.theta, at.value, at.gradient[own], at.information[own, own], excess, at.guard
+            self.theta, at.value, at.gradient[fixed], at.information[fixed, fixed], excess, at.guard
         )
 
     def cross(self) -> np.ndarray:
         return self._observed[self._places, len(self.order) :]
 
     def trace_gradient(self, covariance: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
-        own = real(covariance.toarray()[self.order][:, self.order]).to(self.theta.device)
-        padded = torch.nn.functional.pad(own, (0, len(self.theta), 0, len(self.theta)))
+        ordered = real(covariance.toarray()[self.order][:, self.order]).to(self.theta.device)
+        padded = torch.nn.functional.pad(ordered, (0, len(self.theta), 0, len(self.theta)))
         found = plain(self.joint.trace_gradient(self._at, padded))
         return found[len(self.order) :], found[self._places]
 
@@ -237,7 +252,10 @@ class GivenColumns(GivenEffects):
 
 @dataclass(frozen=True)
 class Modes:
-    """The likeliest u at one theta, with the factor of I + Lambda' A Lambda there."""
+    """The conditional modes u at one theta.
+
+    ``root`` is Lambda, ``curvature`` is A, and ``factor`` factorises I + Lambda' A Lambda.
+    """
 
     given: GivenEffects
     theta: Tensor
@@ -247,14 +265,14 @@ class Modes:
     factor: Elimination
 
     def following(self) -> np.ndarray:
-        """By how much u falls as each parameter but Lambda's entries rises."""
+        """Return -du/dtheta, except in the columns of Lambda's entries."""
         return self.factor.solve(self.root.T @ self.given.cross())
 
     def precisions(self) -> np.ndarray:
-        """Of each effect given the others, as a multiple of its prior's."""
+        """Return each effect's precision given the others, relative to its prior precision."""
         return 1 + (self.root * (self.curvature @ self.root)).sum(0)
 
     @property
     def value(self) -> float:
-        """Laplace's approximation of the marginal log-likelihood."""
+        """The Laplace approximation to the marginal log-likelihood."""
         return self.given.value - float(self.u @ self.u) / 2 - self.factor.half_log_determinant

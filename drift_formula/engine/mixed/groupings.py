@@ -1,7 +1,7 @@
 """The design of the random effects b = Lambda u, where u is standard normal.
 
-Lambda is lower triangular and the same for each level, and its entries are parameters. A variance
-of 0 is then an ordinary point, and no bound is needed.
+Lambda is the lower Cholesky factor of a level's covariance matrix, and its entries are coefficients
+in theta. A variance of 0 is then an interior point, so no bounds are needed.
 """
 
 from collections.abc import Iterator
@@ -16,17 +16,25 @@ from drift_formula.engine.design.layout import FAMILY_PARAMS, Layout
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import real
 from drift_formula.engine.mixed.sparse_cholesky import block_diagonal
-from drift_formula.engine.objective import Expansion
 from drift_formula.engine.optimise.monotone import Monotone
 from drift_formula.engine.row_sum import RowSum
+
+# Observations that are enough for the log determinant's gradient, which is small beside the score.
+_SUBSAMPLE = 10_000
 
 
 @dataclass(frozen=True)
 class Grouping:
-    """A factor of ``count`` levels, with an effect for each of the ``columns`` in each level.
+    """A grouping factor of ``count`` levels, each with a random effect for every column.
 
-    ``codes`` is -1 for a row of no level. ``parts`` has each column's predictor, and ``places`` a
-    row for each entry of Lambda: its position among the parameters, its row and its column.
+    Attributes
+    ----------
+    codes
+        Each observation's level, or -1 for none.
+    columns, parts
+        The covariate of each effect, and the linear predictor that it enters.
+    places
+        A row for each entry of Lambda: its position in theta, its row and its column.
     """
 
     codes: np.ndarray
@@ -40,13 +48,13 @@ class Grouping:
         return len(self.parts)
 
     def within(self, others: np.ndarray) -> bool:
-        """Whether all rows of a level have the same of these other codes."""
+        """Return whether each level is nested within one of these other codes."""
         found = np.empty(self.count, dtype=others.dtype)
         found[self.codes] = others
         return bool((found[self.codes] == others).all())
 
     def root(self, theta: np.ndarray) -> np.ndarray:
-        """Lambda, for parameters along the last axis."""
+        """Return Lambda, for coefficients on the last axis of theta."""
         position, row, column = self.places.T
         root = np.zeros((*theta.shape[:-1], self.size, self.size))
         root[..., row, column] = theta[..., position]
@@ -55,7 +63,7 @@ class Grouping:
 
 @dataclass(frozen=True)
 class Groupings:
-    """The largest comes first. Effects are numbered by grouping, by level and then by column."""
+    """All grouping factors, the largest first. Effects are ordered by factor, level and column."""
 
     each: tuple[Grouping, ...]
 
@@ -74,26 +82,26 @@ class Groupings:
 
     @cached_property
     def positions(self) -> np.ndarray:
-        """Of the entries of Lambda among the parameters."""
+        """The positions in theta of the entries of Lambda."""
         return np.concatenate([grouping.places[:, 0] for grouping in self.each])
 
     @cached_property
     def diagonal(self) -> np.ndarray:
-        """Those of them that lie on its diagonal."""
+        """The positions in theta of the diagonal entries of Lambda."""
         places = np.concatenate([grouping.places for grouping in self.each])
         return places[places[:, 1] == places[:, 2], 0]
 
     def effects(self, part: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For each column of a predictor, each row's effect and its value there."""
+        """Yield, for each random term of a part, each row's index in b and its covariate."""
         for grouping, span in self:
             seen = grouping.codes >= 0
-            for c in (c for c, own in enumerate(grouping.parts) if own == part):
+            for c in (c for c, name in enumerate(grouping.parts) if name == part):
                 places = span.start + grouping.codes * seen * grouping.size + c
                 yield places, grouping.columns[:, c] * seen
 
     @cached_property
     def designs(self) -> dict[str, sparse.csr_array]:
-        """Z, for each predictor that has random effects."""
+        """The sparse design matrix Z of each linear predictor that has random effects."""
         found, rows = {}, len(self.each[0].codes)
         for part in dict.fromkeys(part for grouping in self.each for part in grouping.parts):
             places, values = (np.stack(each, 1) for each in zip(*self.effects(part), strict=True))
@@ -102,50 +110,42 @@ class Groupings:
         return found
 
     def root(self, theta: np.ndarray) -> sparse.csr_array:
-        """Lambda for all levels."""
+        """Return the block-diagonal Lambda of all levels."""
         blocks = (np.broadcast_to(g.root(theta), (g.count, g.size, g.size)) for g in self.each)
         return sparse.csr_array(sparse.block_diag(list(map(block_diagonal, blocks))))
 
     def entries(self) -> Iterator[tuple[int, slice, slice]]:
-        """Each entry's position, and the effects of its row and of its column in all levels."""
+        """Yield each entry's position in theta, and the slices of b for its row and its column."""
         for grouping, span in self:
             for position, *ends in grouping.places:
                 row, column = (slice(span.start + j, span.stop, grouping.size) for j in ends)
                 yield position, row, column
 
     def slopes(self, values: np.ndarray, transposed: bool = False) -> np.ndarray:
-        """The derivative of Lambda @ values, or of its transpose's, by each entry in turn."""
+        """Return the Jacobian of Lambda @ values, or of Lambda' @ values, in Lambda's entries."""
         found = np.zeros((self.total, len(self.positions)))
         for j, (_, row, column) in enumerate(self.entries()):
             found[column if transposed else row, j] = values[row if transposed else column]
         return found
 
 
-_ROWS = 10_000  # enough for a term that is of the order of the parameters, beside one of the rows
-
-
-@dataclass(frozen=True)
-class Residualised(RowSum):
-    """Every predictor has a dense column for every parameter, and they start from 0."""
-
-    def origin(self) -> Expansion:
-        zeros = self.weights.new_zeros(self.layout.size, self.layout.size)
-        return Expansion(zeros[0], 0.0, zeros[0], zeros, zeros, zeros)
-
-
 def residualised(
-    rows: RowSum, theta: Tensor, groupings: Groupings, following: np.ndarray
-) -> Residualised:
-    """Of evenly spaced rows that stand for all. The effects fall by ``following`` @ a step."""
-    step, own = -(-len(rows) // _ROWS), rows.layout.span(FAMILY_PARAMS)
+    rows: RowSum, theta: Tensor, groupings: Groupings, sensitivity: np.ndarray
+) -> RowSum:
+    """Return the likelihood of a systematic subsample, with the random effects projected out.
+
+    Its coefficients are steps from theta, and every linear predictor has a dense column for each. A
+    step changes the random effects by ``-sensitivity @ step``.
+    """
+    step, family = -(-len(rows) // _SUBSAMPLE), rows.layout.span(FAMILY_PARAMS)
     some, designs = rows.take(slice(None, None, step)), {}
     for name, values in some.eta(theta).items():
         table = theta.new_zeros(len(some), len(theta))
         table[:, rows.layout.span(name)] = some.designs[name].dense()
-        table[:, own] = table[:, own] @ rows.monotone.jacobian(theta[own])
+        table[:, family] = table[:, family] @ rows.monotone.jacobian(theta[family])
         if name in groupings.designs:
-            table -= real(groupings.designs[name][::step] @ following).to(theta.device)
+            table -= real(groupings.designs[name][::step] @ sensitivity).to(theta.device)
         designs[name] = DesignMatrix((Columns.of(table),), values)
     free = Monotone.free(len(theta)).to(theta.device)
     weights = some.weights * rows.weights.sum() / some.weights.sum()
-    return Residualised(some.likelihood, designs, weights, Layout({}, len(theta)), free)
+    return RowSum(some.likelihood, designs, weights, Layout({}, len(theta)), free)

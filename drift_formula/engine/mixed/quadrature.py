@@ -1,8 +1,9 @@
 """The marginal log-likelihood of one grouping factor, by adaptive Gauss-Hermite quadrature.
 
-Each level's nodes are centred on its mode and scaled by its curvature. At a node, the entries of
-Lambda are ordinary coefficients, so the gradient is the posterior mean of the rows' scores, and
-the information is their mean information less the variance of the levels' scores (Louis, 1982).
+Each level's nodes are centred on its conditional mode and scaled by its curvature. At a node, the
+entries of Lambda are ordinary coefficients. So the gradient is the posterior mean of the
+conditional score, and the information is the posterior mean of the conditional information minus
+the posterior variance of the score (Louis's identity).
 """
 
 import math
@@ -23,33 +24,38 @@ from drift_formula.engine.mixed.marginal import Marginal
 from drift_formula.engine.objective import Expansion
 from drift_formula.engine.row_sum import PIECE, Pairs, Predictors
 
-# By the effects of a level, the nodes along each that are tried in turn. Three are exact for a
-# normal response. With more effects the nodes would be too many, and Laplace's one is used.
+# The numbers of nodes per dimension that are tried in turn, by the number of effects per level.
+# Three are exact for a normal response. With more effects, the Laplace approximation is used.
 ORDERS = {1: (3, 5, 9, 15, 25, 45, 81), 2: (3, 5, 7, 11, 17), 3: (3, 5, 7)}
-# A level's information is what is left of two terms that are each its precision times as large.
-# Three nodes miss it by their error in the value times the precision, or without skew its square.
+# A level's information is the difference of two terms that are larger by the factor of its
+# relative precision. So the error of three nodes in the log-likelihood is magnified by that
+# precision, or without skewness by its square. This is the tolerance for the magnified error.
 _THREE_NODES = 1e-3
-_PRECISE = 1e5  # from which five nodes are exact, so that what more of them change is rounding
-_ROUNDING = 3e-3  # of the information, from which Laplace's approximation has the better one
+_PRECISE = 1e5  # a relative precision at which five nodes are exact, and more only add rounding
+_ROUNDING = 3e-3  # a rounding error in the information at which Laplace's is more accurate
 
 
 @cache
 def _rule(order: int, size: int) -> tuple[Tensor, Tensor]:
-    """The nodes, and their log weights over the standard normal density."""
+    """Return a product rule's nodes, and their log weights over the standard normal density."""
     points, weights = np.polynomial.hermite_e.hermegauss(order)
     logs = np.log(weights / weights.sum()) + points**2 / 2
     nodes = np.array(list(product(range(order), repeat=size)))
     return real(points[nodes]), real(logs[nodes].sum(1))
 
 
-def _by_level(modes: Modes, grouping: Grouping) -> np.ndarray:
-    """The precision of each level's best known effect."""
+def _level_precisions(modes: Modes, grouping: Grouping) -> np.ndarray:
+    """Return the relative precision of each level's best determined effect."""
     return modes.precisions().reshape(grouping.count, -1).max(1)
 
 
 @dataclass(frozen=True)
 class _Nodes:
-    """Some nodes, with a copy of the rows for each. ``u`` is (nodes, levels, effects)."""
+    """A batch of nodes, with a copy of the observations for each.
+
+    ``u`` has the shape (nodes, levels, effects). ``rows`` and ``cells`` have each copy's
+    observation, and its pair of a node and a level.
+    """
 
     chosen: slice
     u: Tensor
@@ -60,8 +66,11 @@ class _Nodes:
 
 @dataclass(frozen=True)
 class Quadrature(Marginal):
-    """``rank`` holds the place of the rule in use among `ORDERS`. It only rises, until rounding
-    spoils every rule. Then it is empty, and Laplace's approximation is used."""
+    """The marginal log-likelihood, with as many nodes as its accuracy needs.
+
+    ``rank`` holds the position in `ORDERS` of the current rule, which only increases. It is emptied
+    if rounding error spoils every rule, and the Laplace approximation is then used.
+    """
 
     rank: list[int] = field(default_factory=lambda: [0])
 
@@ -78,8 +87,8 @@ class Quadrature(Marginal):
         codes, step = whole(grouping.codes).to(device), max(PIECE // count, 1)
         for start in range(0, len(points), step):
             some = points[start : start + step].numpy()
-            away = modes.factor.colour(np.tile(some, grouping.count).T).T
-            u = real(modes.u + away).view(-1, *shape).to(device)
+            deviations = modes.factor.colour(np.tile(some, grouping.count).T).T
+            u = real(modes.u + deviations).view(-1, *shape).to(device)
             copies = torch.arange(len(u), device=device)[:, None]
             rows = torch.arange(count, device=device).repeat(len(u))
             eta = {name: values[rows] for name, values in given.fixed.items()}
@@ -89,7 +98,7 @@ class Quadrature(Marginal):
             yield _Nodes(slice(start, start + step), u, rows, cells, eta)
 
     def _logs(self, modes: Modes, order: int) -> Tensor:
-        """Each node's part in each level's likelihood, but for the determinant."""
+        """Return the log of each node's term in each level's likelihood, less the determinant."""
         found, size = [], self.groupings.each[0].size
         for at in self._nodes(modes, order):
             values = self.rows.likelihood.map(lambda v, rows=at.rows: v[rows]).log(at.eta)  # type: ignore[misc]
@@ -107,11 +116,11 @@ class Quadrature(Marginal):
         return self._total(modes, self._logs(modes, self.order)) if self.rank else modes.value
 
     def _refined(self, modes: Modes) -> Tensor | None:
-        """`_logs` by the first rule that the next one confirms, unless rounding spoils them."""
+        """Return `_logs` by the first rule that the next confirms, or None if rounding prevails."""
         grouping, logs = self.groupings.each[0], self._logs(modes, self.order)
-        # The gradient's error, in standard errors, is about 30 times this over root levels.
+        # The gradient's error, in standard errors, is about 30 * tolerance / sqrt(levels).
         tolerance = min(max(2e-6 * grouping.count, 1e-4), 0.02)
-        precisions = _by_level(modes, grouping)
+        precisions = _level_precisions(modes, grouping)
         for order in ORDERS[grouping.size][self.rank[0] + 1 :]:
             finer = self._logs(modes, order)
             changes = plain(finer.logsumexp(0) - logs.logsumexp(0))
@@ -125,16 +134,16 @@ class Quadrature(Marginal):
         return logs
 
     def last_change(self, theta: Tensor) -> Tensor:
-        """What the finest rule added to the gradient, if no other could confirm it."""
+        """Return the change in the gradient between the two finest rules, if the finest is used."""
         orders, modes = ORDERS[self.groupings.each[0].size], self.settled(theta)
         if self.order != orders[-1]:
             return 0 * theta
         rules = self, replace(self, rank=[len(orders) - 2])
-        fine, rough = (rule._sums(modes, rule._logs(modes, rule.order))[0] for rule in rules)
-        return (fine - rough).sum(0)
+        fine, coarse = (rule._sums(modes, rule._logs(modes, rule.order))[0] for rule in rules)
+        return (fine - coarse).sum(0)
 
     def _sums(self, modes: Modes, logs: Tensor) -> tuple[Tensor, Tensor]:
-        """Each level's score, and the observed information without the bend."""
+        """Return each level's score, and the observed information without `_link_curvature`."""
         grouping, theta, rows = self.groupings.each[0], modes.theta, self.rows
         posterior, columns = logs.softmax(0), real(grouping.columns).to(theta.device)
         levels = Columns.dummies(whole(grouping.codes), grouping.count).to(theta.device)
@@ -143,8 +152,8 @@ class Quadrature(Marginal):
         mean, entries = Pairs(), [dict[str, Tensor]() for _ in grouping.places]
         for at in self._nodes(modes, self.order):
             found = rows.likelihood.map(lambda v, chosen=at.rows: v[chosen]).derivatives(at.eta)  # type: ignore[misc]
-            chances = posterior[at.chosen].flatten()
-            shares, copies = chances[at.cells], len(at.u)
+            probabilities = posterior[at.chosen].flatten()
+            shares, copies = probabilities[at.cells], len(at.u)
             slopes = [
                 (
                     position,
@@ -157,22 +166,22 @@ class Quadrature(Marginal):
                 for (a, b), values in pairs.items():
                     values = (shares * values).nan_to_num(0.0, 0.0, 0.0)
                     mean[a, b] = mean.get((a, b), 0) + values.view(copies, -1).sum(0)
-                    for own, other in {(a, b), (b, a)}:
+                    for one, other in {(a, b), (b, a)}:
                         for (j, part, slope), sums in zip(slopes, entries, strict=True):
-                            if part == own:
+                            if part == one:
                                 each = values * slope
                                 sums[other] = sums.get(other, 0) + each.view(copies, -1).sum(0)
                                 each *= rows.weights[at.rows]
-                                for k, _, beside in (s for s in slopes if s[1] == other):
-                                    hessian[j, k] += each @ beside
-            # A node that a level cannot reach has no finite score, and no weight.
+                                for k, _, other_slope in (s for s in slopes if s[1] == other):
+                                    hessian[j, k] += each @ other_slope
+            # A node of posterior probability 0 may have no finite score.
             gradient = {k: v.where(shares > 0, 0.0) for k, v in found.gradient.items()}
             by_node = self._by_cell(theta, levels, at, gradient)
             for j, part, slope in slopes:
                 by_row = gradient[part] * slope * rows.weights[at.rows]
                 by_node[:, j] = torch.bincount(at.cells, by_row, len(by_node))
-            hessian -= by_node.T @ (by_node * chances[:, None])
-            scores += (by_node * chances[:, None]).view(copies, grouping.count, -1).sum(0)
+            hessian -= by_node.T @ (by_node * probabilities[:, None])
+            scores += (by_node * probabilities[:, None]).view(copies, grouping.count, -1).sum(0)
         hessian += rows.crossed(theta, mean) + scores.T @ scores
         for position, sums in zip(grouping.places[:, 0], entries, strict=True):
             shared = rows.pulled(
@@ -191,11 +200,11 @@ class Quadrature(Marginal):
 
     def expand(self, theta: Tensor) -> Expansion:
         if (modes := self.modes(theta)) is None:
-            return self._unknown(theta)
+            return self._not_finite(theta)
         if not self.rank or (logs := self._refined(modes)) is None:
             self.rank.clear()
             return super().expand(theta)
-        self.memory.anchor = modes
+        self.cache.anchor = modes
         scores, hessian = self._sums(modes, logs)
         return self._expansion(theta, self._total(modes, logs), scores.sum(0), hessian)
 
@@ -224,20 +233,24 @@ class Quadrature(Marginal):
 
 
 def beyond_laplace(objective: Marginal, theta: Tensor) -> tuple[float, Tensor]:
-    """What quadrature adds to the value and the gradient, for the first factor given the others."""
+    """Return what quadrature would add to the Laplace log-likelihood and to its gradient.
+
+    Only the first grouping factor is integrated, with the others held at their modes.
+    """
     modes, first = objective.settled(theta), objective.groupings.each[0]
     if not isinstance(modes.given, GivenRows) or first.size not in ORDERS:
         return 0.0, 0 * theta
     others = modes.root @ modes.u
     others[: first.count * first.size] = 0
     rows = replace(modes.given, effects=others).independent()
-    fine, rough = (kind.of_rows(rows, Groupings((first,))) for kind in (Quadrature, Marginal))
-    if not abs(fine.value(theta) - rough.value(theta)) > 1e-3:
+    fine, coarse = (kind.of_rows(rows, Groupings((first,))) for kind in (Quadrature, Marginal))
+    if not abs(fine.value(theta) - coarse.value(theta)) > 1e-3:
         return 0.0, 0 * theta
-    if (exact := _by_level(fine.settled(theta), first) > _PRECISE).any():
-        # Laplace's approximation suits these levels, and their rounding would spoil the nodes.
+    if (exact := _level_precisions(fine.settled(theta), first) > _PRECISE).any():
+        # The Laplace approximation is accurate for these levels, and their rounding error would
+        # spoil the quadrature.
         kept = real(~exact[first.codes]).to(theta.device)
         rows = replace(rows, weights=rows.weights * kept)
-        fine, rough = (kind.of_rows(rows, Groupings((first,))) for kind in (Quadrature, Marginal))
+        fine, coarse = (kind.of_rows(rows, Groupings((first,))) for kind in (Quadrature, Marginal))
     at = fine.expand(theta)
-    return at.value - rough.value(theta), at.gradient - rough.gradient(theta)
+    return at.value - coarse.value(theta), at.gradient - coarse.gradient(theta)

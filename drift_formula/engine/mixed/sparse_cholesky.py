@@ -1,7 +1,8 @@
-"""The Cholesky factor of the random effects' precision, one grouping factor at a time.
+"""The sparse Cholesky factorisation of the random effects' precision matrix.
 
-The levels of a factor share no row, so the first factor's block is block diagonal. So is the next
-one's after that is eliminated, if the first is nested in it. What is left of crossed ones is dense.
+The grouping factors are eliminated one at a time. No observation is in two levels of a factor, so
+the first factor's block is block diagonal. So is the next factor's Schur complement, if the first
+is nested in it. The Schur complement of crossed factors is dense.
 """
 
 from collections.abc import Sequence
@@ -13,10 +14,11 @@ import numpy as np
 import torch
 from scipy import sparse
 
-_CELLS = 4_000_000  # of a dense product that is held at once
+_MAX_DENSE_CELLS = 4_000_000  # numbers in a dense product that is held at once (32 MB)
 
 
 def block_diagonal(blocks: np.ndarray) -> sparse.csr_array:
+    """Return the sparse block-diagonal matrix of a stack of square blocks."""
     count, size, _ = blocks.shape
     parts = np.ascontiguousarray(blocks), np.arange(count), np.arange(count + 1)
     return sparse.bsr_array(parts, shape=(count * size, count * size)).tocsr()
@@ -28,10 +30,17 @@ def _dense(matrix: Any) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Elimination:
-    """Of M = L L'. ``roots`` are the inverses of the first diagonal blocks of L, and ``coupling``
-    is the transpose of what lies below them. ``rest`` has the other blocks, if there are any.
+    """The block Cholesky factorisation M = L L', as a chain of one link per grouping factor.
 
-    A dense matrix is one block.
+    Attributes
+    ----------
+    roots
+        The inverses of this factor's diagonal blocks of L. For a dense matrix, the one block L
+        itself.
+    coupling
+        The transpose of the part of L below those blocks.
+    rest
+        The factorisation of the Schur complement, or None after the last factor.
     """
 
     roots: np.ndarray
@@ -40,7 +49,10 @@ class Elimination:
 
     @classmethod
     def of(cls, matrix: Any, sizes: Sequence[tuple[int, int]]) -> "Elimination | None":
-        """``sizes`` has each factor's levels and effects. None unless it is positive definite."""
+        """Return the factorisation, or None if the matrix is not positive definite.
+
+        ``sizes`` has each grouping factor's number of levels and of effects per level.
+        """
         (count, size), stop = sizes[0], sizes[0][0] * sizes[0][1]
         top = matrix[:stop, :stop].tocoo() if sparse.issparse(matrix) else None
         if top is None or (top.row // size != top.col // size).any():
@@ -60,7 +72,7 @@ class Elimination:
 
     @property
     def whole(self) -> bool:
-        """Whether it is one dense block, whose ``roots`` is L itself, as that is cheaper."""
+        """Whether the matrix is one dense block, which is cheaper to solve with than to invert."""
         return len(self.roots) == 1 and self.rest is None
 
     @cached_property
@@ -73,11 +85,11 @@ class Elimination:
 
     @property
     def half_log_determinant(self) -> float:
-        own = np.log(self.roots.diagonal(axis1=1, axis2=2)).sum() * (1 if self.whole else -1)
-        return float(own) + (self.rest.half_log_determinant if self.rest else 0.0)
+        first = np.log(self.roots.diagonal(axis1=1, axis2=2)).sum() * (1 if self.whole else -1)
+        return float(first) + (self.rest.half_log_determinant if self.rest else 0.0)
 
     def lower(self) -> sparse.csr_array:
-        """L itself."""
+        """Return L as a sparse matrix."""
         first = block_diagonal(self.roots if self.whole else np.linalg.inv(self.roots))
         if self.rest is None or self.coupling is None:
             return first
@@ -100,11 +112,11 @@ class Elimination:
         return [first, *self.rest._whitened(values[self._stop :] - self.coupling.T @ first)]
 
     def whiten(self, values: np.ndarray) -> np.ndarray:
-        """The inverse of L times the values."""
+        """Return inv(L) @ values."""
         return np.concatenate(self._whitened(values))
 
     def colour(self, values: np.ndarray) -> np.ndarray:
-        """The inverse of L' times the values, which gives white noise the covariance inv(M)."""
+        """Return inv(L') @ values, which gives standard normal noise the covariance inv(M)."""
         if self.whole:
             return self._triangular(values, True)
         if self.rest is None or self.coupling is None:
@@ -118,9 +130,9 @@ class Elimination:
         return self.colour(self.whiten(values))
 
     def forms(self, rows: sparse.csr_array) -> np.ndarray:
-        """z' inv(M) z for each of these rows z."""
+        """Return the quadratic form z' inv(M) z of each row z."""
         found = np.zeros(rows.shape[0])
-        for start in range(0, len(found), step := max(_CELLS // self._dense_size, 1)):
+        for start in range(0, len(found), step := max(_MAX_DENSE_CELLS // self._dense_size, 1)):
             parts = self._whitened(rows[start : start + step].T.tocsr())
             found[start : start + step] = sum(np.ravel((part * part).sum(0)) for part in parts)
         return found
@@ -130,18 +142,18 @@ class Elimination:
         return self.rest._dense_size if self.rest else self.roots.shape[1]
 
     @cached_property
-    def _later(self) -> Any:
-        """inv(M) beyond the first blocks, wherever the matrix that is left there has an entry."""
+    def _inverse_rest(self) -> Any:
+        """The block of inv(M) for the later factors, where their Schur complement is nonzero."""
         assert self.rest is not None
         if self.rest.whole or self.rest.rest is None:
-            return self.rest._top
-        top, stop = self.rest._top, self.rest._stop
-        below = sparse.hstack([top[:, stop:].T, sparse.csr_array(self.rest._later)])
+            return self.rest._inverse_rows
+        top, stop = self.rest._inverse_rows, self.rest._stop
+        below = sparse.hstack([top[:, stop:].T, sparse.csr_array(self.rest._inverse_rest)])
         return sparse.csr_array(sparse.vstack([top, below]))
 
     @cached_property
-    def _top(self) -> Any:
-        """The first rows of inv(M), in the blocks where M has an entry (Takahashi's recurrence)."""
+    def _inverse_rows(self) -> Any:
+        """This factor's rows of inv(M), in the blocks where M is nonzero (Takahashi's method)."""
         if self.whole:
             return torch.cholesky_inverse(torch.from_numpy(self.roots[0])).numpy()
         blocks, size = self.roots.transpose(0, 2, 1) @ self.roots, self.roots.shape[1]
@@ -150,24 +162,26 @@ class Elimination:
         regression = sparse.csr_array(self._root.T @ self.coupling)
         cross = sparse.csr_array(block_diagonal(np.ones_like(blocks)) @ abs(self.coupling))
         step = (
-            max(_CELLS // cross.shape[1], 1) if isinstance(self._later, np.ndarray) else self._stop
+            max(_MAX_DENSE_CELLS // cross.shape[1], 1)
+            if isinstance(self._inverse_rest, np.ndarray)
+            else self._stop
         )
         for start in range(0, self._stop, step):
             some, at = cross[start : start + step].tocoo(), cross.indptr[start]
-            product = regression[start : start + step] @ self._later
-            cross.data[at : at + some.nnz] = -_picked(product, some.row, some.col)
+            product = regression[start : start + step] @ self._inverse_rest
+            cross.data[at : at + some.nnz] = -_entries_at(product, some.row, some.col)
         for c, e in np.ndindex(size, size):
             blocks[:, c, e] -= np.ravel(cross[c::size].multiply(regression[e::size]).sum(1))
         return sparse.csr_array(sparse.hstack([block_diagonal(blocks), cross]))
 
     def entries(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Of inv(M), for pairs of effects whose levels are the same or share a row."""
+        """Return entries of inv(M), for effects whose levels are equal or share an observation."""
         low, high = np.minimum(rows, columns), np.maximum(rows, columns)
         found, first = np.empty(len(rows)), low < self._stop
-        found[first] = _picked(self._top, low[first], high[first])
+        found[first] = _entries_at(self._inverse_rows, low[first], high[first])
         if not first.all():
-            found[~first] = _picked(
-                self._later, low[~first] - self._stop, high[~first] - self._stop
+            found[~first] = _entries_at(
+                self._inverse_rest, low[~first] - self._stop, high[~first] - self._stop
             )
         return found
 
@@ -180,15 +194,15 @@ def _inverted(lower: torch.Tensor) -> np.ndarray:
 
 
 def _gram(matrix: sparse.csr_array) -> Any:
-    """By dense products where the rows are so full that those are quicker."""
+    """Return X'X, by dense products if X is so full that those are faster."""
     if (np.diff(matrix.indptr) ** 2.0).sum() * 100 < matrix.shape[0] * matrix.shape[1] ** 2.0:
         return sparse.csr_array(matrix.T @ matrix)
-    total, step = 0, max(_CELLS // matrix.shape[1], 1)
+    total, step = 0, max(_MAX_DENSE_CELLS // matrix.shape[1], 1)
     for start in range(0, matrix.shape[0], step):
         some = torch.from_numpy(matrix[start : start + step].toarray())
         total = total + (some.T @ some).numpy()
     return sparse.csr_array(total)
 
 
-def _picked(matrix: Any, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+def _entries_at(matrix: Any, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     return np.ravel(matrix[rows, columns]) if len(rows) else np.empty(0)

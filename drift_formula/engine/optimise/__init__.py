@@ -1,1 +1,1 @@
-"""Optimisers: Newton's method, the choice of smoothing parameters, and Adam."""
+"""Optimisers: penalised Newton iterations, smoothing parameter selection, and Adam."""

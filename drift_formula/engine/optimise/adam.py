@@ -1,4 +1,4 @@
-"""Adam with early stopping: the one loop for every network that is trained by gradient steps."""
+"""Adam with early stopping, the training loop of every neural network."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -7,14 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-MOMENTUM, MEMORY, EPSILON = 0.9, 0.999, 1e-8
+BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-8  # the defaults of torch.optim.AdamW
 
 
 class _Adam:
-    """The steps of ``torch.optim.AdamW``, whose first use imports torch's compiler.
+    """The update of ``torch.optim.AdamW``, which we avoid as it imports torch's compiler.
 
-    The parameters, of one dtype, become views of ``values``: a step is then a few operations,
-    however many they are. ``mean`` is ``values`` itself, or its running mean.
+    The parameters, all of one dtype, become views of the flat tensor ``values``, so a step takes a
+    few operations however many there are. ``mean`` is the exponential moving average of ``values``,
+    or ``values`` itself without averaging.
     """
 
     def __init__(self, parameters: list[Tensor], averaged_steps: int) -> None:
@@ -29,21 +30,21 @@ class _Adam:
     def step(self, gradients: Iterable[Tensor], rate: float, decay: float) -> None:
         self.steps += 1
         gradient = torch.cat([each.flatten() for each in gradients]).detach()
-        self.velocity.lerp_(gradient, 1 - MOMENTUM)
-        self.squares.lerp_(gradient.square_(), 1 - MEMORY)
-        correction = math.sqrt(1 - MEMORY**self.steps)
+        self.velocity.lerp_(gradient, 1 - BETA_1)
+        self.squares.lerp_(gradient.square_(), 1 - BETA_2)
+        correction = math.sqrt(1 - BETA_2**self.steps)
         size = torch.sqrt(self.squares, out=gradient).add_(EPSILON * correction)
         if decay:
             self.values.mul_(1 - rate * decay)
-        rate *= correction / (1 - MOMENTUM**self.steps)
+        rate *= correction / (1 - BETA_1**self.steps)
         self.values.addcdiv_(self.velocity, size, value=-rate)
-        if self.averaged_steps:  # a young mean is short, or it would cling to the start
+        if self.averaged_steps:  # early on the window is shorter, to forget the initial weights
             self.mean.lerp_(self.values, max(1 / self.averaged_steps, 10 / (self.steps + 10)))
 
 
 @dataclass(frozen=True)
 class Stop:
-    """The best epoch, where 0 is the start, its validation loss, and whether patience ran out."""
+    """The best epoch (0 is the start), its validation loss, and whether training stopped early."""
 
     epoch: int
     loss: float
@@ -64,12 +65,13 @@ def minimise(
     weight_decay: float = 0.0,
     averaged_steps: int = 0,
 ) -> Stop:
-    """Train those ``tensors`` that require a gradient, and leave all as in the best epoch.
+    """Train the ``tensors`` that require gradients, and restore all of them to the best epoch.
 
-    ``epoch(n)``, from n = 1, yields each batch's loss, and resumes after the step down that loss.
-    ``validate()`` then gives a loss, which must beat ``start`` and is never better for being NaN.
-    Patience runs out after ``patience`` epochs that together gain no more than ``tolerance``. With
-    ``averaged_steps``, a running mean of about so many steps is what is validated and kept.
+    ``epoch(n)``, from n = 1, yields the loss of each minibatch, and is resumed after the step on
+    that loss. ``validate()`` then returns the validation loss, which has to be below ``start`` to
+    count, and does not count if NaN. Training stops after ``patience`` epochs that together improve
+    it by no more than ``tolerance``. With ``averaged_steps``, the weights that are validated and
+    kept are a moving average over about that many steps.
     """
     trained = [tensor for tensor in tensors if tensor.requires_grad]
     optimisers = [
@@ -90,8 +92,8 @@ def minimise(
             for loss in epoch(number):
                 gradients = iter(torch.autograd.grad(loss, trained, materialize_grads=True))
                 for adam in optimisers:
-                    own = (next(gradients) for _ in adam.parameters)
-                    adam.step(own, learning_rate, weight_decay)
+                    next_gradients = (next(gradients) for _ in adam.parameters)
+                    adam.step(next_gradients, learning_rate, weight_decay)
         latest = [adam.values.clone() for adam in optimisers if averaged_steps]
         load([adam.mean for adam in optimisers if averaged_steps])
         if (value := validate()) < best.loss:

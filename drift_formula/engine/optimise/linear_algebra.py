@@ -1,4 +1,4 @@
-"""Symmetric systems, as the optimiser and the tests of terms need them."""
+"""Cholesky factorisations of symmetric matrices, and the detection of collinear columns."""
 
 import math
 from collections.abc import Callable
@@ -8,9 +8,21 @@ import torch
 from scipy.linalg import lapack
 from torch import Tensor
 
+TINY = 1e-300  # the floor under a divisor or the argument of a logarithm that may be exactly 0
+
+# A column is aliased if its residual on the earlier columns is shorter than this fraction of its
+# norm. The first value is that of R's lm. A Gram matrix keeps only half the digits of its columns,
+# so the second is larger.
+TOLERANCE = 1e-7
+GRAM_TOLERANCE = 5e-6
+_CLEARLY_INDEPENDENT = 1e-3  # a fraction too large to be rounding error in the Gram matrix
+
 
 def cholesky(matrix: Tensor) -> tuple[Tensor, bool]:
-    """A Cholesky factor, damped if need be, and whether the matrix was positive definite."""
+    """Return a lower Cholesky factor, and whether the matrix is positive definite.
+
+    If it is not, growing multiples of its diagonal are added until the factorisation succeeds.
+    """
     factor, failed = torch.linalg.cholesky_ex(matrix)
     definite, damping = not failed, 1e-12
     size = matrix.diagonal().abs().clamp(min=1e-12)
@@ -21,8 +33,11 @@ def cholesky(matrix: Tensor) -> tuple[Tensor, bool]:
 
 
 def factored(build: Callable[[], Tensor]) -> tuple[Tensor, bool]:
-    """`cholesky` of a new matrix, which the factor overwrites. It is built again if that fails."""
-    # LAPACK works on the transpose, which lies column by column, without a copy.
+    """Return `cholesky` of ``build()``, factorising in place to save memory.
+
+    ``build`` is called again if the matrix turns out not to be positive definite.
+    """
+    # The transpose is column-major, so LAPACK needs no copy of it.
     factor = build().T
     failed = torch.zeros((), dtype=torch.int32, device=factor.device)
     torch.linalg.cholesky_ex(factor, out=(factor, failed))
@@ -30,13 +45,14 @@ def factored(build: Callable[[], Tensor]) -> tuple[Tensor, bool]:
 
 
 def ridged(matrix: Tensor, ridge: Tensor) -> Tensor:
+    """Return a copy of the matrix with the ridge added to its diagonal."""
     total = matrix.clone()
     total.diagonal().add_(ridge)
     return total
 
 
-def absolute(matrix: Tensor) -> Tensor:
-    """The matrix with its negative curvatures turned positive, on the scale of its diagonal."""
+def with_absolute_eigenvalues(matrix: Tensor) -> Tensor:
+    """Return the matrix with its negative eigenvalues negated, after scaling to unit diagonal."""
     sizes = matrix.diagonal().abs().sqrt()
     scaled = matrix / sizes.where(sizes > 0, 1.0) / sizes.where(sizes > 0, 1.0)[:, None]
     ridge = 1e-10 * torch.diag(torch.ones_like(sizes))
@@ -47,51 +63,48 @@ def absolute(matrix: Tensor) -> Tensor:
 
 
 def solve(factor: Tensor, vector: Tensor) -> Tensor:
+    """Return the solution x of L L' x = vector, given the Cholesky factor L."""
     half = torch.linalg.solve_triangular(factor, vector[:, None], upper=False)
     return torch.linalg.solve_triangular(factor.T, half, upper=True)[:, 0]
 
 
 def restrict(matrix: Tensor, free: Tensor) -> Tensor:
-    """The matrix, changed in place to the identity's rows and columns where not ``free``."""
+    """Replace the rows and columns that are not ``free`` by the identity's, in place."""
     held = (~free).nonzero()[:, 0]
     matrix.index_fill_(0, held, 0.0).index_fill_(1, held, 0.0).diagonal().add_(1.0 * ~free)
     return matrix
 
 
 def inverse(factor: Tensor, free: Tensor) -> Tensor:
-    """The inverse of a restricted matrix from its factor, and zero where not ``free``."""
+    """Return the inverse of a `restrict`-ed matrix from its factor, with 0 where not ``free``."""
     matrix = torch.cholesky_inverse(factor)
     matrix.diagonal().mul_(free)
     return matrix
 
 
 def step_in_errors(covariance: Tensor, gradient: Tensor) -> Tensor:
-    """By how many of its standard errors one Newton step moves each parameter."""
+    """Return how far one Newton step moves each coefficient, in its standard errors."""
     return (covariance @ gradient / covariance.diagonal().sqrt()).nan_to_num().abs()
 
 
 def profiled(matrix: Tensor, kept: Tensor, others: Tensor, ridge: Tensor) -> tuple[Tensor, Tensor]:
-    """The information on ``kept`` once ``others`` are fitted under a ridge, and the regression
-    of the first on the second."""
+    """Return the information on ``kept`` with ``others`` profiled out under a ridge penalty.
+
+    That is a Schur complement. The second result is the regression of ``kept`` on ``others``.
+    """
     factor = cholesky(matrix[others][:, others] + torch.diag(ridge[others]))[0]
     shared = torch.linalg.solve_triangular(factor, matrix[others][:, kept], upper=False)
     regression = torch.linalg.solve_triangular(factor.T, shared, upper=True)
     return matrix[kept][:, kept].addmm_(shared.T, shared, alpha=-1), regression
 
 
-# A column is aliased if those before it leave less than this share of its length. The first is R's
-# in lm. A Gram matrix has half the digits of its columns, so the second is coarser.
-TOLERANCE = 1e-7
-GRAM_TOLERANCE = 5e-6
-_CLEAR = 1e-3  # a share so far above that, that no rounding in the Gram matrix explains it
-
-
 def independent(
     columns: np.ndarray, tolerance: float = TOLERANCE, rounding: np.ndarray | float = 0.0
 ) -> np.ndarray:
-    """False for each aliased column. ``rounding`` is the length of the error that each may hold.
+    """Return a mask that is False for each column that is a combination of earlier ones.
 
-    Any matrix with the same Gram matrix, such as a triangular factor, may stand for the columns.
+    ``rounding`` is the norm of the rounding error that each column may contain. Any matrix with the
+    same Gram matrix, such as a triangular factor, can be passed in place of the columns.
     """
     least = tolerance * np.linalg.norm(columns, axis=0) + rounding
     triangle = np.asarray(np.linalg.qr(columns, mode="r"))
@@ -108,14 +121,14 @@ def independent(
 
 
 def independent_by_gram(gram: np.ndarray) -> np.ndarray:
-    """`independent`, given the mean products of columns whose size is about 1, or 0."""
+    """Return `independent` from X'X / n, for columns whose root mean square is about 1, or 0."""
     sizes = np.sqrt(gram.diagonal())
     sizes = np.where(sizes > 1e-13, sizes, np.inf)
-    # As a rule every column is far from those before it, which a plain factorisation shows.
+    # Usually no column is near collinear, which a Cholesky factorisation without pivoting shows.
     scaled = gram / sizes
     scaled /= sizes[:, None]
     factor, failed = lapack.dpotrf(scaled.T, overwrite_a=True, clean=False)
-    if not failed and (factor.diagonal() > _CLEAR).all():
+    if not failed and (factor.diagonal() > _CLEARLY_INDEPENDENT).all():
         return np.ones(len(gram), dtype=bool)
     factor, order, rank, _ = lapack.dpstrf(gram / sizes / sizes[:, None], tol=1e-13)
     return independent(np.triu(factor[:rank])[:, np.argsort(order)], GRAM_TOLERANCE)

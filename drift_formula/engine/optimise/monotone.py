@@ -1,7 +1,8 @@
-"""Weights that must not be negative, as keeps a flow increasing or a curve in its shape.
+"""Positivity constraints, which keep a transformation increasing or a curve in its shape.
 
-A flow's slopes must never be 0, so they are exponentials. A curve's may be, along a flat stretch,
-so its coefficients stay linear and are projected on the cone that the shape allows.
+The slopes of a transformation must never be 0, so they are parameterised by their logarithms. A
+shape-constrained curve may be flat, so its coefficients stay linear and are projected onto the cone
+of its linear inequality constraints.
 """
 
 from dataclasses import dataclass
@@ -12,17 +13,19 @@ from scipy.optimize import nnls
 from torch import Tensor
 
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.optimise.linear_algebra import cholesky
+from drift_formula.engine.optimise.linear_algebra import TINY, cholesky
 
-_LARGE = 200  # parameters, below which one dense product is quicker than two small ones
+_KRONECKER_SIZE = (
+    200  # coefficients, below which one dense product is faster than two Kronecker factors
+)
 
 
 @dataclass(frozen=True)
 class Monotone:
-    """Weights are ``rotation @ theta``, exponentiated where ``positive``.
+    """The map from coefficients to weights: ``rotation @ theta``, with exp() where ``positive``.
 
-    The rotation is orthogonal and makes the flow's penalties diagonal. Parameters run along the
-    last axis.
+    The rotation is orthogonal, and makes the transformation's penalties diagonal. Coefficients are
+    on the last axis.
     """
 
     rotation: Tensor
@@ -30,7 +33,7 @@ class Monotone:
 
     @classmethod
     def free(cls, count: int) -> "Monotone":
-        """Weights that are the parameters themselves."""
+        """Return the identity map on ``count`` coefficients."""
         return cls(torch.eye(count, dtype=REAL), torch.zeros(count, dtype=torch.bool))
 
     def to(self, device: torch.device) -> "Monotone":
@@ -41,16 +44,17 @@ class Monotone:
         return torch.where(self.positive, (free * self.positive).exp(), free)
 
     def parameters(self, weights: Tensor) -> Tensor:
-        return torch.where(self.positive, weights.clamp(min=1e-300).log(), weights) @ self.rotation
+        """Return the coefficients that give these weights."""
+        return torch.where(self.positive, weights.clamp(min=TINY).log(), weights) @ self.rotation
 
     def jacobian(self, theta: Tensor) -> Tensor:
         return torch.where(self.positive, self.weights(theta), 1.0)[:, None] * self.rotation
 
     @cached_property
     def _factors(self) -> tuple[Tensor, Tensor] | None:
-        """A large rotation as the Kronecker product of one between flows and one within each."""
+        """The Kronecker factors of a large rotation: one between flows and one within a flow."""
         size, flows = len(self.positive), int((~self.positive).sum())
-        if size < _LARGE or not flows or size % flows:
+        if size < _KRONECKER_SIZE or not flows or size % flows:
             return None
         between = self.rotation[:: size // flows, :: size // flows].contiguous()
         within = (self.rotation[: size // flows, : size // flows] / between[0, 0]).contiguous()
@@ -58,7 +62,7 @@ class Monotone:
         return (between, within) if exact else None
 
     def _rotated(self, matrix: Tensor, back: bool = False) -> Tensor:
-        """The matrix times the rotation, or ``back`` times its transpose."""
+        """Return the matrix times the rotation, or times its transpose if ``back``."""
         if self._factors is None:
             return matrix @ (self.rotation.T if back else self.rotation)
         between, within = (factor.T if back else factor for factor in self._factors)
@@ -66,46 +70,56 @@ class Monotone:
         return (inner.mT.contiguous() @ between).mT.flatten(1)
 
     def transform(self, matrix: Tensor, span: slice, theta: Tensor, back: bool = False) -> Tensor:
-        """J' M J in place, or ``back`` J M J', where J is the identity outside the span."""
+        """Overwrite M with J' M J, or J M J' if ``back``, for the Jacobian J on this span."""
         sizes = torch.where(self.positive, self.weights(theta[span]), 1.0)
         for side in matrix, matrix.T:
-            own = side[:, span]
-            own.copy_(self._rotated(own, True) * sizes if back else self._rotated(own * sizes))
+            block = side[:, span]
+            block.copy_(
+                self._rotated(block, True) * sizes if back else self._rotated(block * sizes)
+            )
         return matrix
 
     def bending(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        """What the exponential adds to the negative Hessian, given the gradient by the parameters,
-        and the positive part of that."""
-        bend = (-self.rotation @ gradient * self.positive)[:, None]
-        bends = (self._rotated((self.rotation * each).T) for each in (bend, bend.clamp(min=0)))
-        return next(bends), next(bends)
+        """Return the exponential's term in the negative Hessian, and that term's positive part.
+
+        ``gradient`` is that of the log-likelihood in the coefficients.
+        """
+        curvature = (-self.rotation @ gradient * self.positive)[:, None]
+        terms = (
+            self._rotated((self.rotation * each).T) for each in (curvature, curvature.clamp(min=0))
+        )
+        return next(terms), next(terms)
 
     def trace_gradient(self, product: Tensor) -> Tensor:
-        """The gradient of tr(C J' H J) / 2 through the Jacobian J, given the product C J' H J."""
+        """Return the gradient of tr(C J' H J) / 2 through J alone, given the product C J' H J."""
         diagonal = (self._rotated(product, True) * self.rotation.T).sum(0)
         return (diagonal * self.positive) @ self.rotation
 
     def move(self, theta: Tensor, step: Tensor) -> Tensor:
-        """Take a step along which the weights, not their logarithms, change linearly.
+        """Return the end of a step along which the weights, not their logs, change linearly.
 
-        The likelihood is nearly quadratic in the weights, so this follows the narrow valley in
-        which flow and location grow together. A weight that would more than halve decays instead.
+        The log-likelihood is nearly quadratic in the weights, so this path follows the narrow ridge
+        on which the transformation and the location grow together. A weight that would fall below
+        half its value decays exponentially instead.
         """
         change = step @ self.rotation.T
-        bent = torch.log1p(change.clamp(min=-0.5)) + (2 * (change + 0.5)).clamp(-4, 0)
-        return theta + torch.where(self.positive, bent, change) @ self.rotation
+        log_change = torch.log1p(change.clamp(min=-0.5)) + (2 * (change + 0.5)).clamp(-4, 0)
+        return theta + torch.where(self.positive, log_change, change) @ self.rotation
 
 
 def onto_cone(constraints: Tensor, covariance: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
-    """The nearest points, in standard errors, with ``constraints @ point >= 0``, and which of the
-    constraints bind at each. Points are rows, and a parameter without variance stays as it is."""
+    """Project each row of ``points`` onto the cone ``constraints @ point >= 0``.
+
+    Distance is Mahalanobis distance under the covariance, so a coefficient with no variance does
+    not move. Returns the projections, and a mask of the active constraints at each.
+    """
     given, device = constraints.cpu(), points.device
     covariance, points = covariance.cpu(), points.cpu().clone()
     moving = given.any(0) & (covariance.diagonal() > 0)
     root = cholesky(covariance[moving][:, moving])[0]
     along = torch.linalg.solve_triangular(root, covariance[moving], upper=False)
     normals = given[:, moving] @ root
-    sizes = normals.norm(dim=1).clamp(min=1e-300)
+    sizes = normals.norm(dim=1).clamp(min=TINY)
     binding = torch.zeros(len(points), len(given), dtype=torch.bool)
     for point, binds in zip(points, binding, strict=True):
         shortfall = -given @ point / sizes
@@ -114,18 +128,20 @@ def onto_cone(constraints: Tensor, covariance: Tensor, points: Tensor) -> tuple[
         # Lawson and Hanson's reduction of the least distance to non-negative least squares.
         table = torch.cat([normals.T / sizes, shortfall[None] / worst])
         target = (torch.arange(len(table)) == len(root)).to(REAL)
-        forces = real(nnls(table.numpy(), target.numpy(), maxiter=100 * len(given))[0])
-        residual = table @ forces - target
+        multipliers = real(nnls(table.numpy(), target.numpy(), maxiter=100 * len(given))[0])
+        residual = table @ multipliers - target
         point -= worst * residual[:-1] / residual[-1] @ along
-        binds.copy_(forces > 0)
-    # What an ill-conditioned covariance leaves is mended without it, down to the last digits.
+        binds.copy_(multipliers > 0)
+    # An ill-conditioned covariance leaves small violations, which a Euclidean projection removes.
     points[:, moving] += (-points @ given.T).clamp(min=0) @ torch.linalg.pinv(given[:, moving]).T
     return points.to(device), binding.to(device)
 
 
-def edf_on_face(binding: Tensor, factor: Tensor, precision: Tensor) -> Tensor:
-    """Each parameter's degrees of freedom while ``binding @ theta`` stays 0, given the Cholesky
-    factor of the information plus this prior ``precision``."""
+def constrained_edf(binding: Tensor, factor: Tensor, precision: Tensor) -> Tensor:
+    """Return each coefficient's effective degrees of freedom subject to ``binding @ theta = 0``.
+
+    ``factor`` is the Cholesky factor of the information plus the diagonal prior ``precision``.
+    """
     root = torch.linalg.solve_triangular(factor, torch.diag(1 + 0 * precision), upper=False)
     held = torch.linalg.qr(root @ binding.T)[0]
     lost = root.T @ held

@@ -1,4 +1,4 @@
-"""The posterior mode for given smoothing parameters, by Newton's method."""
+"""Penalised Newton iterations, which find the posterior mode for fixed smoothing parameters."""
 
 import math
 from collections.abc import Callable
@@ -13,19 +13,36 @@ from drift_formula.engine.optimise.monotone import onto_cone
 from drift_formula.engine.optimise.penalty import Penalties
 
 MAX_STEPS = 200
-LONGEST = 3.0  # step in an outer coefficient, which acts through an exponential
-_LEAP = 5.0  # times a parameter's size: a step towards infinity is a small part of it
-_SLIGHT = 1e-3  # standard errors: so short a step moves a row only where the likelihood is flat
+# The longest step in a quantity that acts through an exponential, such as a log scale or a log
+# smoothing parameter. The curvature changes by a factor e over a step of about 1.
+MAX_LOG_STEP = 3.0
+# A step this many times a coefficient's size is numerical error: under separation, steps are only
+# a small fraction of it.
+_MAX_RELATIVE_STEP = 5.0
+# In standard errors. So short a step moves a linear predictor only where the likelihood is flat.
+_PROBE_LENGTH = 1e-3
 
 
 @dataclass(frozen=True)
 class Mode:
-    """The mode lies a ``step`` from the point ``at``.
+    """An approximate posterior mode, which lies one Newton ``step`` from the point ``at``.
 
-    ``decrement`` is the step's squared length in standard errors, and ``factor`` the Cholesky
-    factor of the matrix that gave it: the observed information, or the guarded one plus a diagonal
-    ``damping``. ``failure`` says why the steps stopped short, or is empty. ``binding`` marks the
-    constraints that held the step back, and ``untaken`` is a step whose gain rounding has hidden.
+    Attributes
+    ----------
+    factor
+        The Cholesky factor of the penalised information that gave the step.
+    decrement
+        The squared Newton decrement, ``step @ gradient``: the squared length of the step in
+        standard errors.
+    failure
+        Why the iterations did not converge, or an empty string.
+    levenberg
+        None if the step used the observed information. Otherwise it used the damped information
+        plus this diagonal, as in the Levenberg-Marquardt method.
+    binding
+        A mask of the active inequality constraints.
+    untaken
+        A last step that was rejected because rounding error hid its gain.
     """
 
     at: Expansion
@@ -33,23 +50,34 @@ class Mode:
     step: Tensor
     decrement: float
     failure: str = ""
-    damping: Tensor | None = None
+    levenberg: Tensor | None = None
     binding: Tensor | None = None
     untaken: Tensor | None = None
 
     def drifting(self, objective: Objective) -> Tensor:
-        """Towards infinity the steps stay long while the gain vanishes."""
-        return objective.drifting(self.at.theta, self.heading)
+        """Return a mask of diverging coefficients, whose steps stay long as the gain vanishes."""
+        return objective.drifting(self.at.theta, self.direction)
 
     @property
-    def heading(self) -> Tensor:
+    def direction(self) -> Tensor:
         return self.step if self.untaken is None else self.untaken
 
 
 @dataclass
 class Newton:
-    """The objective under the fixed priors. ``ridge`` ties all parameters to ``anchor``, and
-    ``tilt`` is a constant added to the gradient. ``constrained`` steps keep to the constraints."""
+    """Newton's method with a line search, for the objective plus its fixed log priors.
+
+    Attributes
+    ----------
+    tick
+        Called at each evaluation of the derivatives, which ``steps`` counts.
+    anchor, ridge
+        A ridge penalty of this precision shrinks all coefficients towards ``anchor``.
+    linear_term
+        The coefficients of a linear term that is added to the objective.
+    constrained
+        Whether steps obey the inequality constraints of ``penalties``.
+    """
 
     objective: Objective
     penalties: Penalties
@@ -57,16 +85,16 @@ class Newton:
     anchor: Tensor
     ridge: float = 0.0
     steps: int = 0
-    tilt: Tensor | float = 0.0
+    linear_term: Tensor | float = 0.0
     constrained: bool = False
 
     def _prior(self, theta: Tensor) -> tuple[float, Tensor]:
-        """The fixed priors' log density and its gradient."""
-        outer, away = self.penalties.outer, theta - self.anchor
-        pull, gradient = self.penalties.fixed @ theta[outer], -self.ridge * away
-        value = float(gradient @ away - pull @ theta[outer]) / 2
-        gradient[outer] -= pull
-        return value + float((self.tilt * away).sum()), gradient + self.tilt
+        """Return the log density of the fixed priors, and its gradient."""
+        outer, displacement = self.penalties.outer, theta - self.anchor
+        penalty_gradient, gradient = self.penalties.fixed @ theta[outer], -self.ridge * displacement
+        value = float(gradient @ displacement - penalty_gradient @ theta[outer]) / 2
+        gradient[outer] -= penalty_gradient
+        return value + float((self.linear_term * displacement).sum()), gradient + self.linear_term
 
     def expand(self, theta: Tensor) -> Expansion:
         self.tick()
@@ -76,10 +104,13 @@ class Newton:
         return replace(at, value=at.value + value, gradient=at.gradient + gradient)
 
     def find_mode(
-        self, at: Expansion, precision: Tensor, free: Tensor, tolerance: float, most: int = 0
+        self, at: Expansion, precision: Tensor, free: Tensor, tolerance: float, max_steps: int = 0
     ) -> Mode:
-        """Move the ``free`` parameters until the decrement is within ``tolerance``."""
-        most, taken = most or MAX_STEPS, 0
+        """Maximise over the ``free`` coefficients until the decrement is below ``tolerance``.
+
+        ``precision`` is the diagonal penalty, and ``max_steps`` defaults to `MAX_STEPS`.
+        """
+        max_steps, taken = max_steps or MAX_STEPS, 0
         while True:
             if not (math.isfinite(at.value) and at.information.sum().isfinite()):
                 unknown = torch.full_like(at.information, math.nan)
@@ -89,13 +120,15 @@ class Newton:
             mode = self.within_constraints(mode, gradient, free) if self.constrained else mode
             if mode.decrement < tolerance:
                 return mode
-            if (taken := taken + 1) == most:
-                return replace(mode, failure=f"it was still moving after {most} Newton steps")
-            mode = mode if self.constrained else _without_leaps(mode, precision, gradient, free)
+            if (taken := taken + 1) == max_steps:
+                return replace(mode, failure=f"it was still moving after {max_steps} Newton steps")
+            mode = (
+                mode if self.constrained else _without_huge_steps(mode, precision, gradient, free)
+            )
             if not (length := self._line_search(mode, precision)):
                 # Rounding in the sum over rows can hide so small a gain.
                 failure = "" if mode.decrement < 1e-2 else "no step improves the likelihood"
-                untaken = mode.step * min(_SLIGHT / mode.decrement**0.5, 1)
+                untaken = mode.step * min(_PROBE_LENGTH / mode.decrement**0.5, 1)
                 return replace(
                     mode, step=0 * mode.step, decrement=0.0, failure=failure, untaken=untaken
                 )
@@ -104,41 +137,41 @@ class Newton:
             at = self.expand(theta)
 
     def within_constraints(self, mode: Mode, gradient: Tensor, free: Tensor) -> Mode:
-        """The step to the best point of the same quadratic model that the constraints allow."""
+        """Return the step that maximises the same quadratic model subject to the constraints."""
         theta, covariance = mode.at.theta, inverse(mode.factor, free)
         end, binding = onto_cone(self.penalties.constraints, covariance, (theta + mode.step)[None])
         step = end[0] - theta
         return replace(mode, step=step, decrement=float(step @ gradient), binding=binding[0])
 
     def _line_search(self, mode: Mode, precision: Tensor) -> float:
-        """A step length that gains a fair share of what the quadratic model promises, or 0."""
+        """Return a step length that meets the Armijo condition, by backtracking, or 0 if none."""
         current, length = mode.at.value - float(precision @ mode.at.theta.square()) / 2, 1.0
         for _ in range(40):
             moved = self.objective.move(mode.at.theta, mode.step * length)
             prior = self._prior(moved)[0] - float(precision @ moved.square()) / 2
-            gain, promise = self.objective.value(moved) + prior - current, length * mode.decrement
-            doubt = 1e-13 * abs(current) + self.objective.slack * length * mode.decrement**0.5
-            if math.isfinite(gain) and gain >= 0.2 * promise - doubt:
+            gain, predicted = self.objective.value(moved) + prior - current, length * mode.decrement
+            allowance = 1e-13 * abs(current) + self.objective.slack * length * mode.decrement**0.5
+            if math.isfinite(gain) and gain >= 0.2 * predicted - allowance:
                 return length
-            if self.objective.slack and length < 0.01 and promise < 1e-4:
-                break  # an inexact gradient points nowhere
-            # The top of the parabola through what is known, within safe bounds.
-            length *= max(promise / (2 * (promise - gain)) if math.isfinite(gain) else 0, 0.25)
+            if self.objective.slack and length < 0.01 and predicted < 1e-4:
+                break  # the gradient's error is larger than the gradient
+            # Maximise the interpolating parabola, but shrink by at most a factor of 4.
+            length *= max(predicted / (2 * (predicted - gain)) if math.isfinite(gain) else 0, 0.25)
             if length < 0.01 and length * mode.decrement < 5e-13 * abs(current):
-                break  # rounding alone would let it pass, step after step
+                break  # shorter steps would pass on rounding error alone
         return 0.0
 
 
-def _without_leaps(mode: Mode, precision: Tensor, gradient: Tensor, free: Tensor) -> Mode:
-    """The step with the parameters held that would leap far, if most of its gain is kept.
+def _without_huge_steps(mode: Mode, precision: Tensor, gradient: Tensor, free: Tensor) -> Mode:
+    """Return the step without its huge components, if that keeps over half of its gain.
 
-    Where the likelihood is flat, the least error in the information gives a leap, after which the
-    predictors have no digits left.
+    Where the likelihood is flat, a tiny error in the information gives a huge step, after which the
+    linear predictors have no significant digits left.
     """
-    leaping = mode.step.abs() > _LEAP * (1 + mode.at.theta.abs())
-    if not leaping.any():
+    huge = mode.step.abs() > _MAX_RELATIVE_STEP * (1 + mode.at.theta.abs())
+    if not huge.any():
         return mode
-    held = step_by(mode.at, precision, gradient * ~leaping, free & ~leaping, mode.damping)[0]
+    held = solve_step(mode.at, precision, gradient * ~huge, free & ~huge, mode.levenberg)[0]
     return (
         replace(mode, step=held.step, decrement=held.decrement)
         if 2 * held.decrement > mode.decrement
@@ -146,24 +179,27 @@ def _without_leaps(mode: Mode, precision: Tensor, gradient: Tensor, free: Tensor
     )
 
 
-def step_by(
-    at: Expansion, precision: Tensor, gradient: Tensor, free: Tensor, damping: Tensor | None
+def solve_step(
+    at: Expansion, precision: Tensor, gradient: Tensor, free: Tensor, levenberg: Tensor | None
 ) -> tuple[Mode, bool]:
-    """Newton's step, and whether its matrix is positive definite."""
-    diagonal = precision if damping is None else precision + damping
-    factor, definite = factored(lambda: restrict(at.matrix(diagonal, damping is None), free))
+    """Return the Newton step, and whether its matrix is positive definite.
+
+    The matrix is the observed information if ``levenberg`` is None, and the damped one otherwise.
+    """
+    diagonal = precision if levenberg is None else precision + levenberg
+    factor, definite = factored(lambda: restrict(at.matrix(diagonal, levenberg is None), free))
     step = solve(factor, gradient)
-    return Mode(at, factor, step, float(step @ gradient), damping=damping), definite
+    return Mode(at, factor, step, float(step @ gradient), levenberg=levenberg), definite
 
 
 def newton_step(
     at: Expansion, precision: Tensor, gradient: Tensor, free: Tensor, outer: Tensor
 ) -> Mode:
-    """By the observed information near a maximum, and by the guarded one elsewhere."""
-    exact, definite = step_by(at, precision, gradient, free, None)
-    definite = definite and not (exact.step * outer).abs().gt(LONGEST).any()
-    # The posterior's bulk lies within a decrement of about the number of parameters.
+    """Return a Newton step near the maximum, and a damped Fisher scoring step elsewhere."""
+    exact, definite = solve_step(at, precision, gradient, free, None)
+    definite = definite and not (exact.step * outer).abs().gt(MAX_LOG_STEP).any()
+    # Most posterior mass lies within a decrement of about the number of coefficients.
     if (definite and exact.decrement < len(gradient)) or not len(at.excess):
         return exact
     del exact
-    return step_by(at, precision, gradient, free, outer * gradient.abs() / LONGEST)[0]
+    return solve_step(at, precision, gradient, free, outer * gradient.abs() / MAX_LOG_STEP)[0]

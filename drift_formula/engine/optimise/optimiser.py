@@ -1,6 +1,5 @@
-"""The fit: Newton's method for the coefficients, within an ascent of the marginal likelihood."""
+"""Model fitting: Newton's method for the coefficients, inside a search for the smoothing."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -9,25 +8,30 @@ from torch import Tensor
 
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.optimise.linear_algebra import cholesky, factored, inverse, restrict
-from drift_formula.engine.optimise.monotone import edf_on_face, onto_cone
+from drift_formula.engine.optimise.monotone import constrained_edf, onto_cone
 from drift_formula.engine.optimise.newton import Mode, Newton
 from drift_formula.engine.optimise.penalty import Penalties
-from drift_formula.engine.optimise.smoothing import REACH, Ascent, Laplace
+from drift_formula.engine.optimise.smoothing import (
+    LOOSE_TOLERANCE,
+    MAX_ROUNDS,
+    TIGHT_TOLERANCE,
+    Ascent,
+    Laplace,
+    select_smoothing,
+)
 
-MAX_ROUNDS = 200
-CIRCLING = 30  # rounds without a new height, as an inexact gradient can lead round and round
-# Bounds on the squared length, in standard errors, of the last step. That step is still taken.
-EXACT, CLOSE = 1e-8, 1e-3
-FINE = 1e-6  # the longest last step of a fit without penalties, so that errors have six digits too
-LEAP = 1.0  # in a log smoothing parameter, over which the curvature changes e-fold
-LOCAL = 2.0  # nats: a step that promises more says little of the curvature where it ends
+# The longest last step of an unpenalised fit, so that its standard errors have six digits too.
+MAX_LAST_STEP = 1e-6
+# A penalty on more coefficients than this has a well-determined smoothing parameter.
+MAX_INTEGRATED = 400
 
 
 @dataclass(frozen=True)
 class Start:
-    """Where the steps begin. A NaN smoothing parameter is chosen from the first information.
+    """Starting values of the coefficients and the smoothing parameters.
 
-    ``active`` is False for aliased parameters, which stay 0.
+    A NaN smoothing parameter is chosen from the information at the start. ``active`` is False for
+    aliased coefficients, which stay at 0.
     """
 
     theta: Tensor
@@ -40,13 +44,25 @@ class Start:
 
 @dataclass(frozen=True)
 class Estimate(Start):
-    """``covariance`` is the inverse of the observed information and the prior precision.
+    """The estimated coefficients and smoothing parameters, with their posterior covariance.
 
-    ``steady`` is the same by the guarded information, which is never negative. ``separated`` marks
-    the parameters whose optimum is at infinity, and ``edf`` has each one's effective degrees of
-    freedom. ``failure`` says why the steps stopped short, or is empty. ``gains`` is what each
-    accepted step added to the marginal likelihood. Where constraints bind, ``release`` is Newton's
-    step without them. They lower ``edf``, but not the covariance.
+    Attributes
+    ----------
+    covariance
+        The inverse of the observed information plus the prior precision.
+    steady
+        The same with the damped information, which is never indefinite.
+    edf
+        Each coefficient's effective degrees of freedom. Active constraints lower these, but not the
+        covariance.
+    separated
+        A mask of the coefficients whose maximum likelihood estimate is infinite.
+    failure
+        Why the fit did not converge, or an empty string.
+    gains
+        The increase in the log marginal likelihood at each accepted step.
+    release
+        If any constraint is active, the Newton step that ignores the constraints.
     """
 
     penalties: Penalties
@@ -62,7 +78,7 @@ class Estimate(Start):
 
     @classmethod
     def at(cls, at: Expansion, start: Start, penalties: Penalties) -> "Estimate":
-        """The estimate ``start``, with the curvature found ``at`` a point beside it."""
+        """Return the values in ``start`` as an estimate, with the information ``at`` nearby."""
         precision, active = start.smoothing @ penalties.shapes, start.active
         factor, definite = factored(lambda: restrict(at.matrix(precision, True), active))
         covariance = steady = inverse(factor, active)
@@ -72,16 +88,17 @@ class Estimate(Start):
         edf = (1 - steady.diagonal() * precision).clamp(0, 1) * active
         # Outer coefficients maximise the marginal likelihood, where this one need not be concave.
         flat = not definite and not (len(penalties) and penalties.outer.any())
-        failure = "the likelihood is flat or curves upwards at the end" * flat
+        failure = "the likelihood is flat or curves upwards at the end" if flat else ""
         known = penalties, at.information, covariance if definite else steady, steady, edf
-        return cls(start.theta, start.smoothing, active, *known, active & ~active, 0, failure)
+        separated = torch.zeros_like(active)
+        return cls(start.theta, start.smoothing, active, *known, separated, failure=failure)
 
     @property
     def precision(self) -> Tensor:
         return self.smoothing @ self.penalties.shapes
 
     def released(self) -> "Estimate":
-        """The estimate at the centre of its normal approximation, where the gradient is 0."""
+        """Return the estimate without its constraints: the mean of its normal approximation."""
         return self if self.release is None else replace(self, theta=self.theta + self.release)
 
     def cpu(self) -> "Estimate":
@@ -92,28 +109,35 @@ class Estimate(Start):
 def maximise(
     objective: Objective, penalties: Penalties, start: Start, tick: Callable[[], object]
 ) -> Estimate:
-    """The maximum of the likelihood, or with penalties that of the marginal likelihood."""
+    """Return the maximum likelihood estimate, or with penalties the posterior mode.
+
+    The smoothing parameters maximise the Laplace approximation to the marginal likelihood. ``tick``
+    is called at each iteration.
+    """
     newton, gains = Newton(objective, penalties, tick, start.theta), list[float]()
-    at, smoothing = _begin(newton, start)
+    at, smoothing = _first_expansion(newton, start)
     free = start.active & ~penalties.outer if len(penalties) else start.active
-    mode = newton.find_mode(at, smoothing @ penalties.shapes, free, 1 if len(penalties) else EXACT)
+    mode = newton.find_mode(
+        at, smoothing @ penalties.shapes, free, 1 if len(penalties) else TIGHT_TOLERANCE
+    )
     point, last, failure = Laplace(penalties, smoothing, start.active, mode), mode, mode.failure
     if len(penalties) and not failure:
-        ascent, failure = _ascend(newton, point, free, gains)
+        ascent, failure = select_smoothing(newton, point, free, gains)
         point, last = ascent.point, ascent.newton
 
     smoothing, precision, improper = point.smoothing, point.precision, point.improper
     separated = last.drifting(objective) & improper
     del at, mode, point  # with thousands of coefficients, their matrices are most of the memory
     if separated.any() and not failure:
-        inner = newton.find_mode(last.at, precision, free, EXACT / 10)
-        separated &= inner.drifting(objective).where(free, last.heading.abs() > 0.3)
+        inner = newton.find_mode(last.at, precision, free, TIGHT_TOLERANCE / 10)
+        separated &= inner.drifting(objective).where(free, last.direction.abs() > 0.3)
         last, failure = inner, inner.failure
-    elif not (failure or len(penalties)) and last.step.abs().gt(FINE).any():
+    elif not (failure or len(penalties)) and last.step.abs().gt(MAX_LAST_STEP).any():
         theta = objective.move(last.at.theta, last.step)
         del last
-        last = newton.find_mode(newton.expand(theta), precision, free, EXACT)
-        # Far out the gradient is mostly rounding, so one step may have been short by chance.
+        last = newton.find_mode(newton.expand(theta), precision, free, TIGHT_TOLERANCE)
+        # Under separation the gradient is mostly rounding error, so one step can be short by
+        # chance.
         separated = last.drifting(objective) & improper
     at = last.at
     theta = at.theta if failure else objective.move(at.theta, last.step)
@@ -128,32 +152,32 @@ def maximise(
 
 
 def _constrained(newton: Newton, found: Estimate, start: Start) -> Estimate:
-    """The mode within the constraints, at the smoothing that was found without them.
+    """Return the mode under the inequality constraints, keeping the unconstrained smoothing.
 
-    V would jump whenever a constraint began to bind. The outer coefficients do follow the mode,
-    under the force by which the determinant in V holds them off it.
+    The smoothing is not estimated again, as the criterion V would jump whenever a constraint became
+    active. The outer coefficients are, with the log determinant of V replaced by a linear term.
     """
     objective, penalties, precision = newton.objective, found.penalties, found.precision
     constraints, active = penalties.constraints, found.active
     outer = penalties.outer & active & bool(len(penalties) and not found.failure)
 
-    def force(at: Expansion) -> Tensor:
+    def log_det_slope(at: Expansion) -> Tensor:
         point = Laplace(penalties, found.smoothing, active, Mode(at, at.information, at.theta, 0))
         return -objective.trace_gradient(at, point.covariance) if outer.any() else 0 * at.theta
 
-    # What reaches them through the inner coefficients is small, and stays as it was.
+    # The determinant's effect through the inner coefficients is small, and is held fixed.
     at = newton.expand(found.theta)
-    indirect = precision * at.theta - at.gradient - force(at)
+    indirect = precision * at.theta - at.gradient - log_det_slope(at)
     newton.constrained, flat = True, ~constraints.any(0)
     nearest = onto_cone(constraints, found.steady, found.theta[None])[0][0]
-    # A projection can be far off, as it is from infinity. A flat curve has every shape.
+    # The projection is a poor start under separation. A flat curve always meets the constraints.
     starts = start.theta * flat, objective.move(found.theta, nearest - found.theta)
     at = newton.expand(begun := max(starts, key=objective.value))
     for _ in range(MAX_ROUNDS):
         if outer.any():
-            newton.tilt = (force(at) + indirect).where(outer, 0.0)
+            newton.linear_term = (log_det_slope(at) + indirect).where(outer, 0.0)
             at = newton.expand(at.theta)
-        mode = newton.find_mode(at, precision, active, CLOSE / 10, 3)
+        mode = newton.find_mode(at, precision, active, LOOSE_TOLERANCE / 10, 3)
         if mode.at is at:
             break
         at = mode.at
@@ -161,16 +185,16 @@ def _constrained(newton: Newton, found: Estimate, start: Start) -> Estimate:
         return replace(found, theta=begun, failure=mode.failure)
     at, theta = mode.at, mode.at.theta if mode.failure else objective.move(mode.at.theta, mode.step)
     # The gradient is not 0 here, so the observed information need not be positive.
-    held = Estimate.at(
+    estimate = Estimate.at(
         replace(at, excess=at.guard), Start(theta, found.smoothing, active), penalties
     )
     factor = cholesky(restrict(at.matrix(precision, False), active))[0]
     return replace(
-        held,
-        edf=edf_on_face(constraints[mode.binding] * active, factor, precision) * active,
+        estimate,
+        edf=constrained_edf(constraints[mode.binding] * active, factor, precision) * active,
         separated=found.separated & mode.drifting(objective),
         failure=mode.failure or found.failure,
-        release=held.steady @ (at.gradient - precision * at.theta) - mode.step,
+        release=estimate.steady @ (at.gradient - precision * at.theta) - mode.step,
     )
 
 
@@ -182,12 +206,13 @@ def approach(
     gain: float,
     ridge: float = 0.0,
 ) -> Start:
-    """A cheap start for `maximise`: unchecked steps, until one promises less than ``gain``.
+    """Return a cheap start for `maximise`, by steps in the smoothing that are not verified.
 
-    ``ridge`` ties the parameters loosely to where they began.
+    It stops when the predicted gain is below ``gain``. ``ridge`` shrinks the coefficients weakly
+    towards their starting values.
     """
     newton = Newton(objective, penalties, tick, start.theta, ridge)
-    (at, smoothing), active, found = _begin(newton, start), start.active, start
+    (at, smoothing), active, found = _first_expansion(newton, start), start.active, start
     for _ in range(6):
         mode = newton.find_mode(at, smoothing @ penalties.shapes, active, 2 * gain, 30)
         if mode.failure:
@@ -195,138 +220,66 @@ def approach(
         found = Start(objective.move(mode.at.theta, mode.step), smoothing, active)
         if not len(penalties):
             break
-        joint = replace(penalties, outer=active & ~active, fixed=penalties.fixed[:0, :0])
+        joint = replace(penalties, outer=torch.zeros_like(active), fixed=penalties.fixed[:0, :0])
         ascent = Ascent(objective, Laplace(joint, smoothing, active, mode), 0 * mode.step)
-        spread, theta, promise = ascent.propose(1.0, torch.diag(0 * smoothing))
-        smoothing = spread.smoothing
-        if promise < gain:
+        posterior, theta, predicted_gain = ascent.propose(1.0, torch.diag(0 * smoothing))
+        smoothing = posterior.smoothing
+        if predicted_gain < gain:
             return Start(theta, smoothing, active)
         at = newton.expand(theta)
     return found
 
 
-def _begin(newton: Newton, start: Start) -> tuple[Expansion, Tensor]:
+def _first_expansion(newton: Newton, start: Start) -> tuple[Expansion, Tensor]:
     at = newton.expand(start.theta)
     guess = newton.penalties.initial(at.information.nan_to_num(1.0, 1.0, 1.0))
     return at, torch.where(start.smoothing.isnan(), guess, start.smoothing)
 
 
-def _gain(objective: Objective, ascent: Ascent, trial: Laplace, promise: float) -> float:
-    """What V gains. Where its gradient is not exact, that of the V which has this gradient."""
-    point, drift = ascent.point, ascent.drift
-    if not objective.slack:
-        return trial.value(drift) - point.value(drift)
-    gain = trial.held_at(point, drift) - point.value(drift)
-    return max(gain, promise / 2) if abs(gain - promise) < objective.slack * promise**0.5 else gain
-
-
-def _astray(before: Expansion, at: Expansion, precision: Tensor, promise: float) -> bool:
-    """Whether a proposal is so much worse than no move that its mode is not worth finding.
-
-    An outer coefficient may rightly lose what the determinant gains, which is under a nat for each.
-    """
-    shrunk = float(precision @ (before.theta.square() - at.theta.square())) / 2
-    return not at.value - before.value + shrunk > -len(precision) - promise
-
-
-def _ascend(newton: Newton, point: Laplace, free: Tensor, gains: list[float]) -> tuple[Ascent, str]:
-    """Trust-region steps, each kept only if it raises V, until the gradient of V is small.
-
-    A mode is found only as precisely as is needed to judge the step at hand. The working model
-    can have a false peak far away, so a leap that has failed bounds the ``reach`` of later steps.
-    """
-    objective, shapes = newton.objective, point.penalties.shapes
-
-    def ascent_from(point: Laplace) -> Ascent:
-        return Ascent(objective, point, objective.trace_gradient(point.mode.at, point.covariance))
-
-    ascent, trust, reach = ascent_from(point), 1.0, REACH
-    missing, best = torch.diag(0 * point.smoothing), (-math.inf, 0)
-    for turn in range(MAX_ROUNDS):
-        point = ascent.point
-        if ascent.steepness < 1 and ascent.newton.decrement < CLOSE:
-            return ascent, ""
-        best = max(best, (point.value(ascent.drift), turn))
-        if turn - best[1] > CIRCLING:
-            return ascent, f"the marginal likelihood did not rise in {CIRCLING} steps"
-        spread, theta, promise = ascent.propose(trust, missing, reach)
-        smoothing, gain = spread.smoothing, 0.0
-        length = float((smoothing / point.smoothing).log().abs().max())
-        if promise > point.mode.decrement / 100:
-            at, tolerance = newton.expand(theta), min(max(promise / 10, EXACT), 1)
-            gain, precision = -math.inf, smoothing @ shapes
-            if not _astray(point.mode.at, at, precision, promise):
-                mode = newton.find_mode(at, precision, free, tolerance, 30)
-                trial = replace(point, smoothing=smoothing, mode=mode)
-                gain = gain if mode.failure else _gain(objective, ascent, trial, promise)
-            if gain < -promise and length > LEAP:
-                reach = max(length / 4, LEAP / 2)
-            elif gain > promise / 2 and length > 0.99 * reach:
-                reach *= 2
-            if gain > 0:
-                gains.append(gain)
-                after = ascent_from(trial)
-                missing = ascent.learn(after, spread, missing) if promise < LOCAL else 0 * missing
-                ascent = after
-                # The trust that would have been best, were V a parabola along the step.
-                trust = min(trust / max(2 - (2 - trust) * gain / promise, 0.25), 1.0)
-                continue
-        tolerance = max(min(promise / 100, CLOSE / 10), EXACT)
-        if point.mode.decrement > max(tolerance, gain**2):
-            mode = newton.find_mode(point.mode.at, point.precision, free, tolerance)
-            if mode.failure:
-                return ascent, mode.failure
-            ascent = ascent_from(replace(point, mode=mode))
-        elif (trust := trust / 4) < 1e-5:
-            return (
-                ascent,
-                "no step raises the marginal likelihood, though its gradient is not small",
-            )
-    return ascent, f"the smoothing was still changing after {MAX_ROUNDS} steps"
-
-
-WIDEST = 400  # a penalty on more coefficients than this has a well-determined smoothing parameter
-
-
 def smoothing_error(estimate: Estimate, curved: Tensor) -> Tensor:
-    """What to add to the posterior covariance, where ``curved`` marks the coefficients of curves.
+    """Return the correction to the posterior covariance for smoothing bias and uncertainty.
 
-    That covariance is the sampling variance plus the squared bias that the prior expects. For a
-    cubic spline's spectrum, 95% bands from it cover 95% of a curve as rough as the prior and 97.6%
-    of a smooth one. Half of the bias gives 93.3% and 96.6%, and real curves lie between the two.
+    ``curved`` is a mask of the coefficients of smooth terms. The posterior covariance is the
+    sampling variance plus the squared bias that the prior expects. For the spectrum of a cubic
+    spline, its 95% bands have a coverage of 95% for a curve as rough as the prior, and 97.6% for a
+    smooth one. Keeping half of the squared bias gives 93.3% and 96.6%, and real curves lie between
+    the two.
     """
-    reach = estimate.covariance[:, curved] * estimate.precision[curved].sqrt()
-    total = reach @ (reach.T / -2)
+    loadings = estimate.covariance[:, curved] * estimate.precision[curved].sqrt()
+    total = loadings @ (loadings.T / -2)
     for j, shape in enumerate(estimate.penalties.shapes):
-        if len(own := shape.nonzero()[:, 0]) <= WIDEST:
-            total.addmm_(*_integrated(estimate, j, own))
+        if len(indices := shape.nonzero()[:, 0]) <= MAX_INTEGRATED:
+            total.addmm_(*_smoothing_uncertainty(estimate, j, indices))
     return total
 
 
-def _integrated(estimate: Estimate, j: int, own: Tensor) -> tuple[Tensor, Tensor]:
-    """Two factors of what not knowing smoothing parameter j adds, by integrating it out on a grid.
+def _smoothing_uncertainty(estimate: Estimate, j: int, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Return two factors of the covariance that is due to estimating smoothing parameter j.
 
-    Without this, a term that the evidence shrinks to a line gets the band of a line, and the usual
-    expansion about the maximum does not mend that. The prior on the term's size is exponential.
-    The observed information will not do: it can vanish by chance along an axis where the score
-    does not, and the evidence for less smoothing then has no bound.
+    The parameter is integrated out on a grid, under an exponential prior on the term's standard
+    deviation. Otherwise a term that is shrunk to a line would get the confidence band of a line,
+    which the usual Taylor expansion about the maximum does not correct. The damped information is
+    used, because the observed one can vanish by chance in a direction where the score does not, and
+    the evidence for less smoothing is then unbounded.
     """
     smoothing, covariance = estimate.smoothing[j], estimate.steady
-    precision = smoothing * estimate.penalties.shapes[j, own]
+    precision = smoothing * estimate.penalties.shapes[j, indices]
     weight = precision.sqrt()
-    held, axes = torch.linalg.eigh(weight[:, None] * covariance[own][:, own] * weight)
-    # Along an axis without information the data pull nowhere.
-    mode = axes.T @ (weight * estimate.theta[own]) * (held < 1 - 1e-12)
-    held = held.clamp(1e-12, 1)
+    shrinkage, axes = torch.linalg.eigh(weight[:, None] * covariance[indices][:, indices] * weight)
+    # A direction with no information has no estimate to unshrink.
+    mode = axes.T @ (weight * estimate.theta[indices]) * (shrinkage < 1 - 1e-12)
+    shrinkage = shrinkage.clamp(1e-12, 1)
     # The smoothing parameter times `factors` multiplies the precision along each axis by `gain`.
     factors = torch.linspace(-20, 6, 105, dtype=mode.dtype).exp()[:, None]
-    gain = 1 + (factors - 1) * held
-    prior = 1 + (factors - 1) * precision / estimate.precision[own]
-    evidence = (mode.square() / held * (1 / gain - 1) - gain.log() + prior.log()).sum(1) / 2
+    gain = 1 + (factors - 1) * shrinkage
+    prior = 1 + (factors - 1) * precision / estimate.precision[indices]
+    evidence = (mode.square() / shrinkage * (1 / gain - 1) - gain.log() + prior.log()).sum(1) / 2
     size = (smoothing * factors[:, 0]).rsqrt()
     rate = estimate.penalties.rates[j] + 1 / (3 * smoothing.rsqrt() + 2)
     posterior = (evidence + size.log() - rate * size).softmax(0)
     shifts = mode * (1 / gain - 1)
-    spread = (posterior @ (held * (1 / gain - 1))).clamp(min=0)
-    reach = covariance[:, own] @ (weight[:, None] * axes / held)
-    return reach @ (shifts.T @ (posterior[:, None] * shifts) + torch.diag(spread)), reach.T
+    added_variance = (posterior @ (shrinkage * (1 / gain - 1))).clamp(min=0)
+    loadings = covariance[:, indices] @ (weight[:, None] * axes / shrinkage)
+    return loadings @ (
+        shifts.T @ (posterior[:, None] * shifts) + torch.diag(added_variance)
+    ), loadings.T

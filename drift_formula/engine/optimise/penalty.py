@@ -1,25 +1,36 @@
-"""Gaussian priors on the coefficients, and the priors of their smoothing parameters."""
+"""Quadratic penalties as Gaussian priors, and the priors of their smoothing parameters."""
 
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-STIFFEST = 1e20
-# The shape of the gamma prior on each term's size. Past the data's resolution the likelihood is
-# flat in the smoothing parameter, and this slope leads back. It costs a term of no effect about
-# as many degrees of freedom.
+STIFFEST = 1e20  # a smoothing parameter that is in effect infinite
+# The shape of the gamma prior on each term's standard deviation. The marginal likelihood is flat in
+# a very large smoothing parameter, and this prior gives it a slope back. It costs a term with no
+# effect about this many degrees of freedom.
 SHAPE = 0.04
 
 
 @dataclass(frozen=True)
 class Penalties:
-    """The prior precision is ``smoothing @ shapes``, with a row of ``shapes`` per penalty.
+    """All the penalties of a model. The prior precision is the diagonal ``smoothing @ shapes``.
 
-    A penalty's size, smoothing^(-1/2), has a gamma prior of the rate in ``rates``. No smoothing
-    parameter passes its entry in ``ceilings``. ``outer`` marks the coefficients that are chosen
-    with them, as REML chooses variances, and ``fixed`` is a further prior precision of just those.
-    The estimate keeps ``constraints @ theta`` from being negative.
+    Attributes
+    ----------
+    shapes
+        A row per penalty, with its diagonal at a smoothing parameter of 1.
+    rates
+        The rate of the gamma prior on each penalty's standard deviation, smoothing^(-1/2).
+    ceilings
+        An upper bound for each smoothing parameter.
+    outer
+        A mask of the outer coefficients. Like variances in REML, these maximise the marginal
+        likelihood together with the smoothing parameters.
+    fixed
+        A further prior precision matrix of the outer coefficients, which is not estimated.
+    constraints
+        The estimate satisfies ``constraints @ theta >= 0``.
     """
 
     shapes: Tensor
@@ -36,27 +47,30 @@ class Penalties:
         return Penalties(*(tensor.to(device) for tensor in vars(self).values()))
 
     def add_fixed(self, matrix: Tensor) -> Tensor:
-        """The matrix, with the fixed precision added in place."""
+        """Add the fixed prior precision to the matrix in place, and return it."""
         index = self.outer.nonzero()
         matrix[index, index.T] += self.fixed
         return matrix
 
     def initial(self, information: Tensor) -> Tensor:
-        """Smoothing parameters that leave about a fifth of each penalty's coefficients free."""
+        """Return smoothing parameters at which about a fifth of the coefficients are unshrunk."""
         diagonal = information.diagonal().abs().clamp(min=1e-8)
         ratios = [diagonal[shape > 0] / shape[shape > 0] for shape in self.shapes]
         found = diagonal.new_tensor([float(ratio.quantile(0.8)) for ratio in ratios])
         return found.minimum(self.ceilings)
 
     def log_prior(self, smoothing: Tensor) -> float:
-        """The log density of the log smoothing parameters, and the coefficients' normaliser."""
+        """Return log|S| / 2 plus the log prior density of the log smoothing parameters."""
         precision, size = smoothing @ self.shapes, smoothing.rsqrt()
         normaliser = precision[precision > 0].log().sum() / 2
         return float(normaliser + (SHAPE * size.log() - self.rates * size).sum())
 
     def slopes(self, smoothing: Tensor, squares: Tensor) -> Tensor:
-        """The gradient by log smoothing of the marginal likelihood, where the information is
-        constant. ``squares`` is each coefficient's posterior mean square."""
+        """Return the gradient of the log marginal likelihood in the log smoothing parameters.
+
+        The information is taken as constant. ``squares`` is each coefficient's posterior mean
+        square.
+        """
         precision = smoothing @ self.shapes
         surplus = (1 / precision - squares).where(precision > 0, 0.0)
         return (smoothing * (self.shapes @ surplus) + self.rates * smoothing.rsqrt() - SHAPE) / 2

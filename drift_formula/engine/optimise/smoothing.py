@@ -1,13 +1,15 @@
-"""The Laplace marginal likelihood that chooses all smoothing, and its gradient.
+"""Smoothing parameter selection by the Laplace approximation to the marginal likelihood.
 
-For the log smoothing parameters r and the outer coefficients c, with all others at their mode b,
+Let r be the log smoothing parameters, c the outer coefficients (see `Penalties`), and b the
+posterior mode of the other, inner, coefficients. The criterion is
 
     V(r, c) = l(b, c) - (b, c)' S (b, c) / 2 + log|S| / 2 - log|H + S| / 2 + log p(r),
 
 where S is the prior precision and H the information. Outer coefficients without a prior are left
-out of the determinant, so for a normal response V is the restricted likelihood.
+out of the determinant, so for a normal response V is the restricted (REML) log-likelihood.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -15,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from drift_formula.engine.objective import Objective
+from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.optimise.linear_algebra import (
     factored,
     inverse,
@@ -24,19 +26,30 @@ from drift_formula.engine.optimise.linear_algebra import (
     ridged,
     solve,
 )
-from drift_formula.engine.optimise.newton import Mode, newton_step, step_by
+from drift_formula.engine.optimise.newton import Mode, Newton, newton_step, solve_step
 from drift_formula.engine.optimise.penalty import Penalties
-from drift_formula.engine.optimise.working_model import Spread, WorkingModel, metric, unsettled
+from drift_formula.engine.optimise.working_model import (
+    PosteriorFactor,
+    WorkingModel,
+    positive_curvature,
+    scaled_gradient,
+)
 
-# The precision, in the determinant alone, of a coefficient without a prior. An effect of 30 on a
-# standardised column is as good as infinite, so separation cannot raise V without limit.
+# The prior precision that an unpenalised coefficient gets in the determinant only. An effect of 30
+# on a standardised column is in effect infinite, so separation cannot raise V without bound.
 VAGUE = 1e-3
-REACH = 8.0  # of one step in a log smoothing parameter, at full trust
+MAX_RADIUS = 8.0  # the longest step in a log smoothing parameter
+LONG_STEP = 1.0  # in a log smoothing parameter, over which the curvature changes by a factor e
+MAX_SECANT_GAIN = 2.0  # a step that predicts a larger gain says little of the curvature at its end
+MAX_ROUNDS = 200
+PATIENCE = 30  # rounds without a new maximum, as an approximate gradient can make the steps cycle
+# Tolerances for the squared Newton decrement of the last step, which is still taken.
+TIGHT_TOLERANCE, LOOSE_TOLERANCE = 1e-8, 1e-3
 
 
 @dataclass(frozen=True)
 class Laplace:
-    """V at one point. ``mode`` is that of the active coefficients that are not outer."""
+    """The criterion V at one point. ``mode`` is that of the active inner coefficients."""
 
     penalties: Penalties
     smoothing: Tensor
@@ -49,18 +62,19 @@ class Laplace:
 
     @cached_property
     def floored(self) -> Tensor:
+        """The prior precision, with `VAGUE` for unpenalised coefficients."""
         return self.precision.where(self.precision > 0, VAGUE)
 
     @cached_property
     def improper(self) -> Tensor:
-        """The coefficients without a prior."""
+        """A mask of the coefficients with a flat prior."""
         improper = self.precision == 0
         improper[self.penalties.outer] &= self.penalties.fixed.diagonal() == 0
         return improper
 
     @cached_property
     def integrated(self) -> Tensor:
-        """The coefficients in the determinant."""
+        """A mask of the coefficients that are integrated out, and so enter the determinant."""
         return self.active & ~(self.improper & self.penalties.outer)
 
     @cached_property
@@ -72,60 +86,67 @@ class Laplace:
     def covariance(self) -> Tensor:
         return inverse(self.factor, self.integrated)
 
-    def value(self, drift: Tensor) -> float:
-        """``drift``, the gradient of log|H + S| / 2, carries the determinant over the last step."""
+    def value(self, log_det_gradient: Tensor) -> float:
+        """Return V, extrapolated over the mode's last step.
+
+        ``log_det_gradient`` is the gradient of log|H + S| / 2 in the coefficients.
+        """
         at, step = self.mode.at, self.mode.step
         rest = self.precision @ at.theta.square() / 2 + self.factor.diagonal().log().sum()
         prior = self.penalties.log_prior(self.smoothing)
-        return at.value + self.mode.decrement / 2 + prior - float(rest + drift @ step)
+        return at.value + self.mode.decrement / 2 + prior - float(rest + log_det_gradient @ step)
 
-    def held_at(self, other: "Laplace", drift: Tensor) -> float:
-        """`value` with the other point's information, which ``drift`` carries over to this one."""
+    def extrapolated_value(self, other: "Laplace", log_det_gradient: Tensor) -> float:
+        """Return `value` with the determinant extrapolated linearly from the other point."""
         at, before = self.mode.at, other.mode.at
         mode = replace(self.mode, at=replace(at, information=before.information))
-        return replace(self, mode=mode).value(drift) - float(drift @ (at.theta - before.theta))
+        change = float(log_det_gradient @ (at.theta - before.theta))
+        return replace(self, mode=mode).value(log_det_gradient) - change
 
 
 class Proposal(NamedTuple):
-    """``promise`` is the gain in V that the working model expects."""
+    """A trial point, and the gain in V that the working model predicts for it."""
 
-    spread: Spread
+    posterior: PosteriorFactor
     theta: Tensor
-    promise: float
+    predicted_gain: float
 
 
 @dataclass(frozen=True)
 class Ascent:
-    """The gradient of V at a point, and the steps that follow from it."""
+    """The gradient of V at a point, and the steps that it proposes."""
 
     objective: Objective
     point: Laplace
-    drift: Tensor
+    log_det_gradient: Tensor
 
     @cached_property
-    def _response(self) -> Tensor:
-        """How log|H + S| / 2 follows a force on the inner coefficients, through their mode."""
+    def _adjoint(self) -> Tensor:
+        """The derivative of log|H + S| / 2 in the inner score, through its effect on the mode."""
         point = self.point
-        return solve(point.mode.factor, self.drift * (point.active & ~point.penalties.outer))
+        inner = point.active & ~point.penalties.outer
+        return solve(point.mode.factor, self.log_det_gradient * inner)
 
     @cached_property
-    def _outward(self) -> Tensor:
-        """The gradient of V by the outer coefficients, and zero for the others."""
+    def _outer_gradient(self) -> Tensor:
+        """The gradient of V in the outer coefficients, with zeros for the inner ones."""
         point, at, outer = self.point, self.point.mode.at, self.point.penalties.outer
-        own = at.gradient - point.precision * at.theta - self.drift
-        return (own + at.matrix(0 * own, True) @ self._response) * (outer & point.active)
+        direct = at.gradient - point.precision * at.theta - self.log_det_gradient
+        return (direct + at.matrix(0 * direct, True) @ self._adjoint) * (outer & point.active)
 
     def _gradient(self, trust: float) -> Tensor:
-        """The likelihood's, changed so that the outer coefficients go this share of their way."""
+        """Return the score, modified so that the outer coefficients take ``trust`` of a step."""
         point, at = self.point, self.point.mode.at
-        # The inner coefficients always go all their way, and that shifts the outer gradient.
-        pushed = at.matrix(0 * at.theta, True) @ point.mode.step if trust < 1 else 0
-        resting = point.precision * at.theta + trust * self._outward + (1 - trust) * pushed
-        return resting.where(point.penalties.outer, at.gradient)
+        # The inner coefficients always take their full step, which shifts the outer gradient.
+        shift = at.matrix(0 * at.theta, True) @ point.mode.step if trust < 1 else 0
+        outer_score = (
+            point.precision * at.theta + trust * self._outer_gradient + (1 - trust) * shift
+        )
+        return outer_score.where(point.penalties.outer, at.gradient)
 
     @cached_property
     def newton(self) -> Mode:
-        """The step of all coefficients to the maximum of V, at these smoothing parameters."""
+        """The Newton step of all coefficients towards the maximum of V, for fixed smoothing."""
         point, at, outer = self.point, self.point.mode.at, self.point.penalties.outer
         if not outer.any():
             return point.mode
@@ -133,10 +154,13 @@ class Ascent:
         return newton_step(at, point.precision, gradient, point.active, outer)
 
     def _step(self, precision: Tensor, trust: float) -> Tensor:
-        """By the same matrix as `newton` where it can be, as the slopes of V assume."""
+        """Return the step under a new penalty, by the same matrix as `newton` if possible.
+
+        The gradient of V assumes that matrix.
+        """
         point, at = self.point, self.point.mode.at
         given = at, precision, (self._gradient(trust) - precision * at.theta) * point.active
-        mode, definite = step_by(*given, point.active, self.newton.damping)
+        mode, definite = solve_step(*given, point.active, self.newton.levenberg)
         return (mode if definite else newton_step(*given, point.active, point.penalties.outer)).step
 
     @cached_property
@@ -146,70 +170,162 @@ class Ascent:
         return kept, others, *profiled(point.mode.at.information, kept, others, point.floored)
 
     @cached_property
-    def _spread(self) -> Spread:
+    def _posterior(self) -> PosteriorFactor:
         point, (kept, others, information, _) = self.point, self._profiled
-        spread = Spread.of(information, point.penalties.shapes[:, kept], point.smoothing)
-        if spread.definite and torch.equal(kept | others, point.integrated):
-            return replace(spread, inverse=point.covariance[kept][:, kept])
-        return spread
+        posterior = PosteriorFactor.of(
+            information, point.penalties.shapes[:, kept], point.smoothing
+        )
+        if posterior.definite and torch.equal(kept | others, point.integrated):
+            return replace(posterior, inverse=point.covariance[kept][:, kept])
+        return posterior
 
-    def _model(self, trust: float, missing: Tensor, stiffness: Tensor) -> WorkingModel:
-        """The quadratic model in the penalised coefficients, with the slopes of V at the point."""
+    def _model(self, trust: float, secant: Tensor, stiffness: Tensor) -> WorkingModel:
+        """Return a working model of the penalised coefficients that has V's gradient here."""
         point, theta, penalties = self.point, self.point.mode.at.theta, self.point.penalties
         (kept, others, information, regression), full = self._profiled, self._gradient(trust)
         gradient = full[kept] - full[others] @ regression
-        reduced = replace(penalties, shapes=self._spread.shapes)
+        reduced = replace(penalties, shapes=self._posterior.shapes)
         model = WorkingModel(theta[kept], gradient, information, reduced, point.smoothing)
         mode, untaken = theta + self.newton.step, (1 - trust) * (self.newton.step - point.mode.step)
         squares = point.covariance.diagonal() + mode.square() - untaken.square()
-        squares -= 2 * self._response * (mode - untaken)
-        own = model.derivatives(model.solve_by(self._spread))[0]
-        correction = penalties.slopes(point.smoothing, squares) - own
-        return replace(model, adjustment=(correction, missing, stiffness))
+        squares -= 2 * self._adjoint * (mode - untaken)
+        uncorrected = model.derivatives(model.solve_with(self._posterior))[0]
+        correction = penalties.slopes(point.smoothing, squares) - uncorrected
+        return replace(model, adjustment=(correction, secant, stiffness))
 
     @cached_property
-    def _plain(self) -> WorkingModel:
+    def _unadjusted(self) -> WorkingModel:
         nothing = torch.diag(0 * self.point.smoothing)
         return self._model(1.0, nothing, nothing)
 
     @cached_property
     def _derivatives(self) -> tuple[Tensor, Tensor]:
-        return self._plain.derivatives(self._plain.solve_by(self._spread))
+        return self._unadjusted.derivatives(self._unadjusted.solve_with(self._posterior))
 
     @cached_property
     def steepness(self) -> float:
-        """The largest slope of V by a log smoothing parameter, as a multiple of the tolerance."""
+        """The largest gradient of V in a log smoothing parameter, over its tolerance."""
         at_ceiling = self.point.smoothing >= self.point.penalties.ceilings
-        return unsettled(self._derivatives[0], self._derivatives[1].diagonal(), at_ceiling)
+        return scaled_gradient(self._derivatives[0], self._derivatives[1].diagonal(), at_ceiling)
 
-    def propose(self, trust: float, missing: Tensor, reach: float = REACH) -> Proposal:
-        """The best step by the working model, with the curvature that it is ``missing`` added.
+    def propose(self, trust: float, secant: Tensor, radius: float = MAX_RADIUS) -> Proposal:
+        """Return the maximum of the working model, with ``secant`` added to its curvature.
 
-        A ``trust`` below 1 shortens the step, in the smoothing and in the outer coefficients.
-        No log smoothing parameter moves by more than ``reach``.
+        A ``trust`` below 1 shortens the step in both the smoothing parameters and the outer
+        coefficients. No log smoothing parameter moves by more than ``radius``.
         """
         point, (slopes, curvature) = self.point, self._derivatives
-        model = self._model(trust, missing, metric(slopes, curvature + missing) * (1 / trust - 1))
-        # A round costs the cube of the coefficients, and soon more than a pass over the rows.
+        stiffness = positive_curvature(slopes, curvature + secant) * (1 / trust - 1)
+        model = self._model(trust, secant, stiffness)
+        # A round is cubic in the number of coefficients, and soon costs more than a data pass.
         rounds = 12 if len(model.centre) < 1000 else 2
-        start = model.solve_by(self._spread)
-        found = model.climb(start, rounds, min(reach, REACH * trust**0.5))
-        smoothing = found.spread.smoothing
+        start = model.solve_with(self._posterior)
+        found = model.climb(start, rounds, min(radius, MAX_RADIUS * trust**0.5))
+        smoothing = found.posterior.smoothing
         step = self._step(smoothing @ point.penalties.shapes, trust)
-        outward = trust * (2 - trust) * max(self.newton.decrement - point.mode.decrement, 0) / 2
+        outer_gain = trust * (2 - trust) * max(self.newton.decrement - point.mode.decrement, 0) / 2
         theta = self.objective.move(point.mode.at.theta, step)
-        return Proposal(found.spread, theta, found.evidence - start.evidence + outward)
+        return Proposal(found.posterior, theta, found.evidence - start.evidence + outer_gain)
 
-    def learn(self, after: "Ascent", spread: Spread, missing: Tensor) -> Tensor:
-        """The missing curvature, by the symmetric rank-one update from the slopes after a step.
+    def secant_update(self, after: "Ascent", posterior: PosteriorFactor, secant: Tensor) -> Tensor:
+        """Return the curvature correction after a symmetric rank-one (SR1) secant update.
 
-        The working model holds the information constant, where V lets it follow the mode.
-        ``spread`` is that of the step's proposal.
+        The working model keeps the information constant, whereas in V it changes with the mode, and
+        ``secant`` estimates the difference. ``posterior`` is from the step's proposal.
         """
         step = 2 * ((after.point.smoothing / self.point.smoothing).log() / 2).tanh()
-        expected = self._plain.derivatives(self._plain.solve_by(spread))[0]
-        surprise = expected - after._derivatives[0] - missing @ step
-        sizes, along = metric(*after._derivatives).diagonal().sqrt(), surprise @ step
-        if not abs(along) > 0.1 * (surprise / sizes).norm() * (step * sizes).norm():
-            return missing
-        return missing + torch.outer(surprise, surprise) / along
+        expected = self._unadjusted.derivatives(self._unadjusted.solve_with(posterior))[0]
+        residual = expected - after._derivatives[0] - secant @ step
+        sizes, along = positive_curvature(*after._derivatives).diagonal().sqrt(), residual @ step
+        if not abs(along) > 0.1 * (residual / sizes).norm() * (step * sizes).norm():
+            return secant
+        return secant + torch.outer(residual, residual) / along
+
+
+def _gain(objective: Objective, ascent: Ascent, trial: Laplace, predicted_gain: float) -> float:
+    """Return the increase in V from the current point to the trial.
+
+    If the objective's gradient is approximate, V is taken to be the function that has that
+    gradient.
+    """
+    point, log_det_gradient = ascent.point, ascent.log_det_gradient
+    if not objective.slack:
+        return trial.value(log_det_gradient) - point.value(log_det_gradient)
+    gain = trial.extrapolated_value(point, log_det_gradient) - point.value(log_det_gradient)
+    if abs(gain - predicted_gain) < objective.slack * predicted_gain**0.5:
+        return max(gain, predicted_gain / 2)
+    return gain
+
+
+def _is_hopeless(
+    before: Expansion, at: Expansion, precision: Tensor, predicted_gain: float
+) -> bool:
+    """Return whether a proposal is so much worse than no move that its mode is not worth finding.
+
+    An outer coefficient may rightly lose the log-likelihood that the determinant gains, which is
+    below 1 per coefficient.
+    """
+    shrunk = float(precision @ (before.theta.square() - at.theta.square())) / 2
+    return not at.value - before.value + shrunk > -len(precision) - predicted_gain
+
+
+def select_smoothing(
+    newton: Newton, point: Laplace, free: Tensor, gains: list[float]
+) -> tuple[Ascent, str]:
+    """Maximise V by trust-region steps. Return the last point, and the reason for any failure.
+
+    Each mode is found only as precisely as is needed to accept or reject the step. The working
+    model can have a false maximum far away, so a long step that fails shrinks the ``radius`` of
+    later ones. The gain of each accepted step is appended to ``gains``.
+    """
+    objective, shapes = newton.objective, point.penalties.shapes
+
+    def ascent_from(point: Laplace) -> Ascent:
+        return Ascent(objective, point, objective.trace_gradient(point.mode.at, point.covariance))
+
+    ascent, trust, radius = ascent_from(point), 1.0, MAX_RADIUS
+    secant, best = torch.diag(0 * point.smoothing), (-math.inf, 0)
+    for iteration in range(MAX_ROUNDS):
+        point = ascent.point
+        if ascent.steepness < 1 and ascent.newton.decrement < LOOSE_TOLERANCE:
+            return ascent, ""
+        best = max(best, (point.value(ascent.log_det_gradient), iteration))
+        if iteration - best[1] > PATIENCE:
+            return ascent, f"the marginal likelihood did not rise in {PATIENCE} steps"
+        posterior, theta, predicted_gain = ascent.propose(trust, secant, radius)
+        smoothing, gain = posterior.smoothing, 0.0
+        length = float((smoothing / point.smoothing).log().abs().max())
+        if predicted_gain > point.mode.decrement / 100:
+            at, tolerance = newton.expand(theta), min(max(predicted_gain / 10, TIGHT_TOLERANCE), 1)
+            gain, precision = -math.inf, smoothing @ shapes
+            if not _is_hopeless(point.mode.at, at, precision, predicted_gain):
+                mode = newton.find_mode(at, precision, free, tolerance, 30)
+                trial = replace(point, smoothing=smoothing, mode=mode)
+                gain = gain if mode.failure else _gain(objective, ascent, trial, predicted_gain)
+            if gain < -predicted_gain and length > LONG_STEP:
+                radius = max(length / 4, LONG_STEP / 2)
+            elif gain > predicted_gain / 2 and length > 0.99 * radius:
+                radius *= 2
+            if gain > 0:
+                gains.append(gain)
+                after = ascent_from(trial)
+                if predicted_gain < MAX_SECANT_GAIN:
+                    secant = ascent.secant_update(after, posterior, secant)
+                else:
+                    secant = 0 * secant
+                ascent = after
+                # The trust that would have been best, were V a parabola along the step.
+                trust = min(trust / max(2 - (2 - trust) * gain / predicted_gain, 0.25), 1.0)
+                continue
+        tolerance = max(min(predicted_gain / 100, LOOSE_TOLERANCE / 10), TIGHT_TOLERANCE)
+        if point.mode.decrement > max(tolerance, gain**2):
+            mode = newton.find_mode(point.mode.at, point.precision, free, tolerance)
+            if mode.failure:
+                return ascent, mode.failure
+            ascent = ascent_from(replace(point, mode=mode))
+        elif (trust := trust / 4) < 1e-5:
+            return (
+                ascent,
+                "no step raises the marginal likelihood, though its gradient is not small",
+            )
+    return ascent, f"the smoothing was still changing after {MAX_ROUNDS} steps"

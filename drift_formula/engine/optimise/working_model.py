@@ -1,4 +1,8 @@
-"""Smoothing parameters for a quadratic log-likelihood, whose marginal likelihood is exact."""
+"""Smoothing parameter selection for a quadratic log-likelihood.
+
+Its marginal likelihood (the evidence) has a closed form, so it can be maximised without another
+pass over the data.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,20 +12,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from drift_formula.engine.optimise.linear_algebra import factored, ridged, solve
+from drift_formula.engine.optimise.linear_algebra import TINY, factored, ridged, solve
+from drift_formula.engine.optimise.newton import MAX_LOG_STEP
 from drift_formula.engine.optimise.penalty import Penalties
 
-# A slope counts as zero below this, in nats for a standard error of the log smoothing parameter,
-# or for one unit if that is less. It is half the prior's slope, so a flat stretch is no optimum.
-SETTLED = 0.01
-LONGEST = 3.0  # step in a log smoothing parameter: the curvature changes e-fold over about one
+# The gradient of the log marginal likelihood counts as zero below this, per standard error of the
+# log smoothing parameter, or per unit if that is shorter. It is half the slope of the prior, so a
+# plateau is not mistaken for a maximum.
+GRADIENT_TOLERANCE = 0.01
 
 
 @dataclass(frozen=True)
-class Spread:
-    """The posterior precision's factor at some smoothing parameters, which is the costly part.
+class PosteriorFactor:
+    """The Cholesky factor of the posterior precision at some smoothing parameters.
 
-    Its ``inverse`` is given where that is known already.
+    It is the costly part of a `Solution`, so models with the same information share it. ``inverse``
+    is the posterior covariance, if that is already known.
     """
 
     smoothing: Tensor
@@ -31,7 +37,7 @@ class Spread:
     inverse: Tensor | None = None
 
     @classmethod
-    def of(cls, information: Tensor, shapes: Tensor, smoothing: Tensor) -> "Spread":
+    def of(cls, information: Tensor, shapes: Tensor, smoothing: Tensor) -> "PosteriorFactor":
         return cls(smoothing, shapes, *factored(lambda: ridged(information, smoothing @ shapes)))
 
     @cached_property
@@ -43,30 +49,33 @@ class Spread:
 
 
 class Solution(NamedTuple):
-    spread: Spread
+    """The posterior mode and the log marginal likelihood at some smoothing parameters."""
+
+    posterior: PosteriorFactor
     mode: Tensor
     evidence: float
 
 
-def unsettled(slopes: Tensor, curvatures: Tensor, at_ceiling: Tensor) -> float:
-    """The steepest slope that no bound stops, as a multiple of `SETTLED`."""
+def scaled_gradient(slopes: Tensor, curvatures: Tensor, at_ceiling: Tensor) -> float:
+    """Return the largest gradient that no bound blocks, as a multiple of its tolerance."""
     steepness = slopes.abs() / curvatures.clamp(min=1).sqrt()
-    return float(steepness.masked_fill(at_ceiling & (slopes > 0), 0.0).max()) / SETTLED
+    return float(steepness.masked_fill(at_ceiling & (slopes > 0), 0.0).max()) / GRADIENT_TOLERANCE
 
 
-def metric(slopes: Tensor, curvature: Tensor) -> Tensor:
-    """A positive curvature for Newton's step, under which no step is much over `LONGEST`."""
+def positive_curvature(slopes: Tensor, curvature: Tensor) -> Tensor:
+    """Return a positive definite curvature whose Newton steps are at most about `MAX_LOG_STEP`."""
     values, axes = torch.linalg.eigh(curvature)
-    return axes * values.abs() @ axes.T + torch.diag(slopes.abs() / LONGEST + 1e-6)
+    return axes * values.abs() @ axes.T + torch.diag(slopes.abs() / MAX_LOG_STEP + 1e-6)
 
 
 @dataclass(frozen=True)
 class WorkingModel:
-    """The log-likelihood ``gradient @ d - d @ information @ d / 2`` at ``centre + d``.
+    """The quadratic log-likelihood ``gradient @ d - d @ information @ d / 2`` at ``centre + d``.
 
-    It may stand for one that is not quadratic. Then ``adjustment`` has the slopes and the
-    curvature that it lacks at the smoothing parameters ``anchor``, which both fade with the
-    distance from there, and a further curvature that keeps steps short.
+    When it approximates another log-likelihood, ``adjustment`` has three terms. The first two
+    correct the gradient and the curvature of its log evidence at the smoothing parameters
+    ``anchor``, and fade with the distance from there. The third is a curvature that keeps steps
+    short.
     """
 
     centre: Tensor
@@ -77,49 +86,57 @@ class WorkingModel:
     adjustment: tuple[Tensor, Tensor, Tensor] | None = None
 
     def _adjusted(self, smoothing: Tensor) -> tuple[Tensor | float, Tensor | float, Tensor | float]:
-        """What the adjustment adds to the log evidence, its gradient and its curvature."""
+        """Return the adjustment's terms in the log evidence, its gradient and its curvature."""
         if self.adjustment is None:
             return 0.0, 0.0, 0.0
-        (correction, missing, stiffness), away = self.adjustment, (smoothing / self.anchor).log()
+        (correction, secant, stiffness), away = self.adjustment, (smoothing / self.anchor).log()
         near, fading = 2 * (away / 2).tanh(), (away / 2).cosh() ** -2
-        value = (correction - missing @ near / 2) @ near - away @ stiffness @ away / 2
-        gradient = (correction - missing @ near) * fading - stiffness @ away
-        return value, gradient, fading[:, None] * missing * fading + stiffness
+        value = (correction - secant @ near / 2) @ near - away @ stiffness @ away / 2
+        gradient = (correction - secant @ near) * fading - stiffness @ away
+        return value, gradient, fading[:, None] * secant * fading + stiffness
 
     def solve(self, smoothing: Tensor) -> Solution:
-        return self.solve_by(Spread.of(self.information, self.penalties.shapes, smoothing))
+        return self.solve_with(
+            PosteriorFactor.of(self.information, self.penalties.shapes, smoothing)
+        )
 
-    def solve_by(self, spread: Spread) -> Solution:
-        """With the spread of any model that has this information."""
-        smoothing, factor = spread.smoothing, spread.factor
+    def solve_with(self, posterior: PosteriorFactor) -> Solution:
+        """Return the solution from an existing factor of the posterior precision."""
+        smoothing, factor = posterior.smoothing, posterior.factor
         precision = smoothing @ self.penalties.shapes
-        step = solve(factor, pull := self.gradient - precision * self.centre)
-        fit = (pull @ step - precision @ self.centre.square()) / 2 - factor.diagonal().log().sum()
+        step = solve(factor, penalised_gradient := self.gradient - precision * self.centre)
+        fit = (
+            penalised_gradient @ step - precision @ self.centre.square()
+        ) / 2 - factor.diagonal().log().sum()
         evidence = float(fit + self._adjusted(smoothing)[0]) + self.penalties.log_prior(smoothing)
-        return Solution(spread, self.centre + step, evidence if spread.definite else -math.inf)
+        return Solution(
+            posterior, self.centre + step, evidence if posterior.definite else -math.inf
+        )
 
     def derivatives(self, at: Solution) -> tuple[Tensor, Tensor]:
-        """The gradient and the negative Hessian of the log evidence, by log smoothing."""
-        penalties, smoothing = self.penalties, at.spread.smoothing
-        parts, (variances, traces) = smoothing[:, None] * penalties.shapes, at.spread.moments
-        shares, squares = parts / parts.sum(0).clamp(min=1e-300), variances + at.mode.square()
-        pulls = torch.linalg.solve_triangular(at.spread.factor, (parts * at.mode).T, upper=False)
-        own = (parts @ squares - shares.sum(1)) / 2 + penalties.rates * smoothing.rsqrt() / 4
-        curvature = torch.diag(own) + (shares @ shares.T - traces) / 2 - pulls.T @ pulls
-        _, steeper, stiffer = self._adjusted(smoothing)
-        return penalties.slopes(smoothing, squares) + steeper, curvature + stiffer
+        """Return the log evidence's gradient and negative Hessian in the log smoothing."""
+        penalties, smoothing = self.penalties, at.posterior.smoothing
+        parts, (variances, traces) = smoothing[:, None] * penalties.shapes, at.posterior.moments
+        shares, squares = parts / parts.sum(0).clamp(min=TINY), variances + at.mode.square()
+        whitened = torch.linalg.solve_triangular(
+            at.posterior.factor, (parts * at.mode).T, upper=False
+        )
+        diagonal = (parts @ squares - shares.sum(1)) / 2 + penalties.rates * smoothing.rsqrt() / 4
+        curvature = torch.diag(diagonal) + (shares @ shares.T - traces) / 2 - whitened.T @ whitened
+        _, added_gradient, added_curvature = self._adjusted(smoothing)
+        return penalties.slopes(smoothing, squares) + added_gradient, curvature + added_curvature
 
-    def climb(self, at: Solution, rounds: int, reach: float = math.inf) -> Solution:
-        """Newton steps that raise the evidence, within a factor exp(reach) of the anchor."""
-        low = self.anchor * math.exp(-reach)
-        high = (self.anchor * math.exp(reach)).minimum(self.penalties.ceilings)
+    def climb(self, at: Solution, rounds: int, radius: float = math.inf) -> Solution:
+        """Maximise the evidence by Newton steps, within ``radius`` of the anchor on a log scale."""
+        low = self.anchor * math.exp(-radius)
+        high = (self.anchor * math.exp(radius)).minimum(self.penalties.ceilings)
         for _ in range(rounds if len(self.penalties) else 0):
-            smoothing, (slopes, curvature) = at.spread.smoothing, self.derivatives(at)
+            smoothing, (slopes, curvature) = at.posterior.smoothing, self.derivatives(at)
             free = torch.where(slopes > 0, smoothing < high, smoothing > low)
-            if unsettled(slopes * free, curvature.diagonal(), ~free) < 0.2:
+            if scaled_gradient(slopes * free, curvature.diagonal(), ~free) < 0.2:
                 break
             step = torch.linalg.solve(
-                metric(slopes, curvature * free * free[:, None]), slopes * free
+                positive_curvature(slopes, curvature * free * free[:, None]), slopes * free
             )
             for length in (1, 0.3, 0.1, 0.01):
                 trial = self.solve((smoothing * (length * step).exp()).clamp(low, high))

@@ -1,4 +1,7 @@
-"""Objectives in which a row's contribution depends on other rows."""
+"""Cox's partial likelihood, and what it shares with other likelihoods that compare observations.
+
+The relative risk is exp(-location), so a higher location means a later event.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -16,8 +19,8 @@ from drift_formula.limits import check_cells
 
 
 @dataclass(frozen=True)
-class Exposed(Likelihood):
-    """Poisson's, for ``events`` whose mean is exp(``log_exposure`` - location)."""
+class PoissonLikelihood(Likelihood):
+    """The Poisson log-likelihood of ``events`` with mean exp(``log_exposure`` - location)."""
 
     expected: ClassVar[bool] = True
     events: Tensor
@@ -33,11 +36,11 @@ class Exposed(Likelihood):
 
 
 @dataclass(frozen=True)
-class Comparisons(Objective):
-    """A likelihood of the location alone, which compares each row with others in its set.
+class WithinSetLikelihood(Objective):
+    """A likelihood of the location alone, which compares each observation with others in a set.
 
-    Its information is the rows' mean squares less the part that lies between sets. ``rows`` has
-    their design and weights.
+    Its information is the within-set covariance of the design: the mean squares minus their
+    between-set part. ``rows`` supplies the design matrix and the weights.
     """
 
     rows: RowSum
@@ -54,7 +57,7 @@ class Comparisons(Objective):
         return self.design.times(theta).add_(self.design.offset)
 
     def moments(self, theta: Tensor) -> tuple[float, Tensor, Tensor, Tensor]:
-        """The value, the gradient, the mean squares, and their part between sets."""
+        """Return the value, the gradient, the mean squares, and their between-set part."""
         raise NotImplementedError
 
     def expand(self, theta: Tensor) -> Expansion:
@@ -64,7 +67,7 @@ class Comparisons(Objective):
 
     def variation(self, theta: Tensor) -> Tensor:
         _, _, squares, between = self.moments(theta)
-        # What is left of a column that no set tells apart is the rounding of that difference.
+        # For a column that is constant within every set, this difference is only rounding error.
         varies = (squares - between).diagonal() > 1e-11 * squares.diagonal()
         return (squares - between) * torch.outer(varies, varies)
 
@@ -74,7 +77,10 @@ class Comparisons(Objective):
 
 @dataclass(frozen=True)
 class Episodes(Objective):
-    """``split`` is the objective of the episodes, and ``origin`` has each one's row of ``rows``."""
+    """A likelihood whose observations are split into episodes, for time-varying effects.
+
+    ``split`` is the objective of the episodes, and ``origin`` has each episode's row in ``rows``.
+    """
 
     rows: RowSum
     split: Objective
@@ -103,7 +109,7 @@ class Episodes(Objective):
 
     def independent(self, theta: Tensor) -> RowSum:
         found = [batch.by_row(theta) for batch in self.split.independent(theta).batches]
-        surplus, expected = (
+        residuals, expected = (
             torch.bincount(self.origin, torch.cat(values), len(self.rows))
             for values in (
                 [each.gradient["location"] for each in found],
@@ -112,7 +118,7 @@ class Episodes(Objective):
         )
         rows = replace(self.rows, designs={"location": self.rows.designs["location"]})
         log_exposure = expected.clamp(min=0).log() + rows.eta(theta)["location"]
-        return replace(rows, likelihood=Exposed(expected - surplus, log_exposure))
+        return replace(rows, likelihood=PoissonLikelihood(expected - residuals, log_exposure))
 
     def score_totals(self, theta: Tensor, groups: Columns) -> Tensor:
         return self.split.score_totals(theta, groups.take(self.origin))
@@ -120,7 +126,11 @@ class Episodes(Objective):
 
 @dataclass(frozen=True)
 class AtRisk:
-    """The risk sets at one location. Each stratum's risks are relative to its ``least`` one."""
+    """The sums over the risk sets at one value of the linear predictor.
+
+    To avoid overflow, the risks of each stratum are relative to its highest, which is at the
+    location ``least``. A term is one term of the partial likelihood, as in `RiskSets`.
+    """
 
     sets: RiskSets
     design: DesignMatrix
@@ -140,11 +150,12 @@ class AtRisk:
 
     @cached_property
     def risks(self) -> Tensor:
-        """With the rows' weights."""
+        """The relative risks times the observations' weights."""
         return self.log_risks.exp() * self.weights
 
     @cached_property
     def sizes(self) -> Tensor:
+        """The total risk in each term's risk set."""
         return self.sets.total(self.risks)
 
     @cached_property
@@ -157,17 +168,17 @@ class AtRisk:
 
     @cached_property
     def jumps(self) -> Tensor:
-        """What each term adds to the baseline's cumulative hazard."""
+        """Each term's increment of the cumulative baseline hazard."""
         return self.sets.weights / self.sizes
 
     @cached_property
     def expected(self) -> Tensor:
-        """The events that each row should have had, with its weight."""
+        """Each observation's expected number of events, times its weight."""
         return self.risks * self.sets.exposure(self.jumps)
 
     @cached_property
     def means(self) -> Tensor:
-        """Of the columns in each term's set, by risk."""
+        """The risk-weighted mean of the design in each term's risk set."""
         check_cells(len(self.sets.sets), self.design.width, "The table of the risk sets' means")
         totals = [self.sets.totals(block, self.risks).T for block in self.design.blocks]
         if len(totals) != 1:
@@ -184,13 +195,13 @@ class AtRisk:
 
     @cached_property
     def rivals(self) -> Columns:
-        """For a row with an event, the mean of the columns that it was compared with."""
+        """For each event, the mean of the design in its risk set, averaged over tied terms."""
         shares = self.sets.weights / self.sets.by_set(self.sets.weights)[self.sets.sets]
         table = self.sets.by_set(self.means * shares[:, None])
         return Columns.of(table, self.sets.own.clamp(min=0))
 
     def spread(self, factors: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The sum over terms, times these factors, of the mean squares and the squared means."""
+        """Return the sums over terms of the mean squares and squared means, times ``factors``."""
         expected, weights = self.expected, self.sets.weights
         if factors is not None:
             expected = self.risks * self.sets.exposure(self.jumps * factors)
@@ -199,19 +210,21 @@ class AtRisk:
         return self.design.cross(self.design, expected), means.cross(means, weights)
 
     def score_totals(self, groups: Columns, factors: Tensor) -> Tensor:
-        """Of Lin and Wei's score residuals, in which each set counts by its factor."""
+        """Return the groups' sums of Lin and Wei's score residuals, with a factor per risk set."""
         jumps = self.jumps * factors[self.sets.sets]
         events = self.events * factors[self.sets.own.clamp(min=0)]
-        surplus = self.risks * self.sets.exposure(jumps) - events
-        total = DesignMatrix((groups,), self.weights).cross(self.design, surplus)
+        residuals = self.risks * self.sets.exposure(jumps) - events
+        total = DesignMatrix((groups,), self.weights).cross(self.design, residuals)
         total += groups.cross(self.rivals, events)
-        for sums, share in self.sets.met(self.means * jumps[:, None]):
+        for sums, share in self.sets.exposure_factors(self.means * jumps[:, None]):
             total -= groups.cross(sums, self.risks * share)
         return total
 
 
 @dataclass(frozen=True)
-class PartialLikelihood(Comparisons):
+class PartialLikelihood(WithinSetLikelihood):
+    """Cox's log partial likelihood."""
+
     sets: RiskSets
 
     @cached_property
@@ -219,12 +232,12 @@ class PartialLikelihood(Comparisons):
         return []
 
     def at(self, theta: Tensor) -> AtRisk:
-        """The last one is kept, as a point is asked for its value, its expansion and its trace."""
+        """Return the sums at theta. They are cached, as the value and derivatives share them."""
         for seen, found in self._last:
             if torch.equal(seen, theta) and not theta.requires_grad:
                 return found
         found = AtRisk(self.sets, self.design, self.weights, self.location(theta))
-        self._last[:] = [(theta.clone(), found)] * (not theta.requires_grad)
+        self._last[:] = [] if theta.requires_grad else [(theta.clone(), found)]
         return found
 
     def value(self, theta: Tensor) -> float:
@@ -237,15 +250,15 @@ class PartialLikelihood(Comparisons):
         return self.at(theta).moments
 
     def trace_gradient(self, at: Expansion, covariance: Tensor) -> Tensor:
-        """Each term adds the covariance, by risk, of x and (x - mean)' C (x - mean)."""
+        """Sum, over the terms, the risk-weighted covariance of x and (x - mean)' C (x - mean)."""
         now, design, sets = self.at(at.theta), self.design, self.sets
         squares = design.row_forms(design, covariance)
-        pulled = now.means @ covariance
-        level = 2 * torch.linalg.vecdot(pulled, now.means)
+        scaled_means = now.means @ covariance
+        level = 2 * torch.linalg.vecdot(scaled_means, now.means)
         level -= sets.total(now.risks * squares) / now.sizes
         by_row = now.expected * squares + now.risks * sets.exposure(now.jumps * level)
         identity = torch.diag(torch.ones_like(at.theta))
-        for sums, share in sets.met(pulled.mul_(now.jumps[:, None])):
+        for sums, share in sets.exposure_factors(scaled_means.mul_(now.jumps[:, None])):
             crossed = design.row_forms(DesignMatrix((sums,), design.offset), identity)
             by_row -= 2 * now.risks * share * crossed
         return -design.transposed_times(by_row) / 2
@@ -253,7 +266,9 @@ class PartialLikelihood(Comparisons):
     def independent(self, theta: Tensor) -> RowSum:
         at = self.at(theta)
         log_exposure = (at.expected / self.weights).log() + at.location
-        return replace(self.rows, likelihood=Exposed(at.events / self.weights, log_exposure))
+        return replace(
+            self.rows, likelihood=PoissonLikelihood(at.events / self.weights, log_exposure)
+        )
 
     def score_totals(self, theta: Tensor, groups: Columns) -> Tensor:
         return self.at(theta).score_totals(groups, torch.ones_like(self.sets.times))

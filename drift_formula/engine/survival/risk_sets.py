@@ -1,4 +1,9 @@
-"""Sums over the rows at risk at each event, in O(n log n) for any strata and entry times."""
+"""Sums over risk sets in O(n log n) time, for any strata and entry times.
+
+The risk sets are numbered by stratum and then by time, so each observation belongs to a range of
+consecutive sets. Without delayed entry the sums are cumulative sums, and with it they go through a
+segment tree.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,12 +19,18 @@ from drift_formula.engine.device import real, whole
 
 
 @dataclass(frozen=True)
-class Runs:
-    """Ranges of sets, each from the start of a run of sets to a place within it.
+class CumulativeSums:
+    """Cumulative sums over ranges of risk sets that each start where a run of sets starts.
 
-    ``rows`` gives each row's last set. ``grids`` has the sets of each run in a row, padded with
-    ``count``, and runs of like length together. A total never passes from one run to the next, so
-    none has to be subtracted. Without ``grids``, one run has every set.
+    A run is usually a stratum. No sum passes from one run to the next, so nothing is subtracted.
+
+    Attributes
+    ----------
+    rows
+        The dummies of each observation's last risk set, among ``count``.
+    grids
+        Matrices with a row of sets for each run, padded with ``count``. Runs of similar length
+        share a matrix. None if all sets form one run.
     """
 
     rows: Columns
@@ -27,8 +38,8 @@ class Runs:
     grids: tuple[Tensor, ...] | None
 
     @classmethod
-    def of(cls, first: np.ndarray, after: np.ndarray, count: int) -> "Runs | None":
-        """None if a range begins inside another that began earlier."""
+    def of(cls, first: np.ndarray, after: np.ndarray, count: int) -> "CumulativeSums | None":
+        """Return the sums for the ranges [first, after), or None if one starts inside another."""
         used, ends = first < after, np.zeros(count + 1, dtype=np.int64)
         np.maximum.at(ends, first[used], after[used])
         starts = np.flatnonzero(ends)
@@ -39,18 +50,18 @@ class Runs:
         if lengths.tolist() == [count]:
             return cls(rows, count, None)
         sizes = np.frexp(lengths - 1)[1]
-        for like in (sizes == size for size in np.unique(sizes[lengths > 1])):
-            steps = np.arange(lengths[like].max())
-            sets = np.where(steps < lengths[like, None], starts[like, None] + steps, count)
+        for similar in (sizes == size for size in np.unique(sizes[lengths > 1])):
+            steps = np.arange(lengths[similar].max())
+            sets = np.where(steps < lengths[similar, None], starts[similar, None] + steps, count)
             grids.append(whole(sets))
         return cls(rows, count, tuple(grids))
 
-    def to(self, device: torch.device) -> "Runs":
+    def to(self, device: torch.device) -> "CumulativeSums":
         grids = None if self.grids is None else tuple(grid.to(device) for grid in self.grids)
-        return Runs(self.rows.to(device), self.count, grids)
+        return CumulativeSums(self.rows.to(device), self.count, grids)
 
     def _within_runs(self, by_set: Tensor, backwards: bool) -> Tensor:
-        """Running totals, with a last row of zeros."""
+        """Return the cumulative sums within each run, followed by a row of zeros."""
 
         def running(values: Tensor) -> Tensor:
             return values.flip(-1).cumsum_(-1).flip(-1) if backwards else values.cumsum_(-1)
@@ -65,34 +76,35 @@ class Runs:
         return totals.T
 
     def to_sets(self, by_range: Tensor) -> Tensor:
-        """For each set, the sum of these rows over the ranges that hold it."""
+        """Return, for each risk set, the sum of the values of the ranges that contain it."""
         if self.grids is not None and not self.grids:
             return by_range
         return self._within_runs(by_range, True)[:-1]
 
     def to_rows(self, by_set: Tensor) -> Columns:
-        """For each row, the sum of these rows over its sets."""
+        """Return, for each observation, the sum of the values of its risk sets."""
         return Columns.of(self._within_runs(by_set, False).contiguous(), self.rows.index)
 
 
-def picked(table: Tensor, rows: Tensor) -> Tensor:
-    """``table[rows]``, by the way that is quick for how the table lies."""
+def _take_rows(table: Tensor, rows: Tensor) -> Tensor:
+    """Return ``table[rows]`` by the method that is fastest for the table's memory layout."""
     if table.stride(0) == 1:
         return table.T.gather(1, rows.expand(table.shape[1], -1)).T
     return table.index_select(0, rows)
 
 
-_MOST_COPIES = 100  # terms for the tied events of one time: more change its sum by under 1%
-_COLUMNS = 32  # that pass through the tree at once, which bounds its memory
+_MAX_TIED_TERMS = 100  # terms per tied time: more change its contribution by under 1%
+_COLUMNS = 32  # summed through the tree at once, which bounds its memory
 
 
 @dataclass(frozen=True)
-class Ranges:
-    """Each row's range of consecutive sets, of which there are ``count``.
+class SegmentTree:
+    """A segment tree over ``count`` risk sets, for sums over arbitrary ranges of them.
 
-    ``rows`` gives the row's place among the distinct ranges. A range is the union of a few nodes
-    of a binary tree over the sets, listed in ``owner`` and ``node``. Sums through the tree never
-    subtract, as running totals would, so they keep their digits however the rows' risks differ.
+    ``rows`` has the dummies of each observation's range among the distinct ranges. A range is the
+    union of a few nodes of the tree, and ``owner`` and ``node`` list those pairs. Unlike
+    differences of cumulative sums, these sums never subtract, so they stay accurate however much
+    the risks differ.
     """
 
     rows: Columns
@@ -101,9 +113,10 @@ class Ranges:
     count: int
 
     @classmethod
-    def of(cls, first: np.ndarray, after: np.ndarray, count: int) -> "Ranges | Runs":
+    def of(cls, first: np.ndarray, after: np.ndarray, count: int) -> "SegmentTree | CumulativeSums":
+        """Return a tree for the ranges [first, after), or cumulative sums if those will do."""
         used = first < after
-        if runs := Runs.of(first, after, count):
+        if runs := CumulativeSums.of(first, after, count):
             return runs
         keys, place = np.unique((first * (count + 1) + after)[used], return_inverse=True)
         codes = np.full(len(first), -1)
@@ -119,16 +132,18 @@ class Ranges:
         owner, node = (whole(np.concatenate(each)) for each in (owners, nodes))
         return cls(Columns.dummies(whole(codes), len(keys)), owner, node, count)
 
-    def to(self, device: torch.device) -> "Ranges":
-        return Ranges(self.rows.to(device), self.owner.to(device), self.node.to(device), self.count)
+    def to(self, device: torch.device) -> "SegmentTree":
+        return SegmentTree(
+            self.rows.to(device), self.owner.to(device), self.node.to(device), self.count
+        )
 
     def _levels(self, tree: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each level's nodes and their pairs of children, from the root down."""
+        """Yield each level's nodes and their pairs of children, from the root down."""
         for size in (2**depth for depth in range((self.count - 1).bit_length())):
             yield tree[size : 2 * size], tree[2 * size : 4 * size].unflatten(0, (size, 2))
 
     def to_sets(self, by_range: Tensor) -> Tensor:
-        """For each set, the sum of these rows over the ranges that hold it."""
+        """Return, for each risk set, the sum of the values of the ranges that contain it."""
         leaves, found = _leaves(self.count), []
         for some in by_range.split(_COLUMNS, 1):
             tree = scatter(self.node, self.owner, None, 2 * leaves, some.contiguous())
@@ -138,7 +153,7 @@ class Ranges:
         return torch.cat(found, 1)
 
     def to_rows(self, by_set: Tensor) -> Columns:
-        """For each row, the sum of these rows over its sets."""
+        """Return, for each observation, the sum of the values of its risk sets."""
         leaves, found = _leaves(self.count), []
         for some in by_set.split(_COLUMNS, 1):
             tree = torch.nn.functional.pad(some, (0, 0, leaves, leaves - self.count))
@@ -154,9 +169,9 @@ def _leaves(count: int) -> int:
 
 @dataclass(frozen=True)
 class Membership:
-    """A row counts in each term within its ``ranges`` by ``by_row`` times ``by_term``."""
+    """An observation is in each term of its range with the weight ``by_row * by_term``."""
 
-    ranges: Ranges | Runs
+    ranges: SegmentTree | CumulativeSums
     by_row: Tensor | float = 1.0
     by_term: Tensor | float = 1.0
 
@@ -166,13 +181,13 @@ class Membership:
 
     @cached_property
     def _rows(self) -> Rows:
-        """Those that have a range, if they are few, as tied events may be."""
+        """The observations with a nonempty range if they are few, as tied events may be."""
         assert self.ranges.rows.index is not None
         used = self.ranges.rows.index < self.ranges.rows.width
         return used.nonzero()[:, 0] if 4 * used.sum() < len(used) else slice(None)
 
     def totals(self, columns: Columns, risks: Tensor) -> Tensor:
-        """For each set, the sum of risk times the columns over its rows."""
+        """Return, for each risk set, the sum of risk times the columns over its observations."""
         rows, weights = self._rows, risks * self.by_row
         return self.ranges.to_sets(
             self.ranges.rows.take(rows).cross(columns.take(rows), weights[rows])
@@ -181,11 +196,21 @@ class Membership:
 
 @dataclass(frozen=True)
 class RiskSets:
-    """A set for each time of an event in each stratum, numbered by stratum and then by time.
+    """The risk sets of a Cox model: one for each distinct event time in each stratum.
 
-    The partial likelihood has a term for each set, or with Efron's ties for each event, and
-    ``sets`` and ``weights`` are those terms'. ``spared`` is the share of its tied events that a
-    term leaves out. ``own`` is the set of each row's event, or -1.
+    The partial likelihood has a term for each risk set, or with Efron's method for each event.
+
+    Attributes
+    ----------
+    strata, own
+        Each observation's stratum, and the risk set of its event (-1 if it has none).
+    set_strata, times
+        Each risk set's stratum and time.
+    sets, weights, spared
+        Each term's risk set, its weight, and the fraction of the tied events that Efron's method
+        removes from it.
+    members
+        Memberships that add up to each observation's weight in each term.
     """
 
     strata: Tensor
@@ -208,33 +233,32 @@ class RiskSets:
         weights: np.ndarray,
         ties: str,
     ) -> "RiskSets":
-        """A row is at risk after it ``entered``, up to and at the time it ``left``.
+        """Return the risk sets of observations that are at risk in (``entered``, ``left``].
 
-        Both are positions in ``times``.
-
-        ``ties`` is ``breslow``, ``efron``, or ``copies``: Efron's for rows repeated by weight.
+        Both are positions in ``times``. ``ties`` is ``breslow``, ``efron``, or ``copies``, which is
+        Efron's method with frequency weights.
         """
         origins = np.arange(strata.max() + 1) * len(times)
         cells, cell = np.arange(len(times)), left
         if len(origins) > 1:
             cells, cell = np.unique(origins[strata] + cell, return_inverse=True)
-        eventful = np.bincount(cell, event, len(cells)) > 0
-        keys, after = cells[eventful], np.cumsum(eventful)[cell]
+        has_event = np.bincount(cell, event, len(cells)) > 0
+        keys, after = cells[has_event], np.cumsum(has_event)[cell]
         first = np.searchsorted(keys, origins)[strata]
         if entered is not None:
             first = np.searchsorted(keys, origins[strata] + entered + 1)
         own = np.where(event, after - 1, -1)
-        members = [Membership(Ranges.of(np.minimum(first, after - event), after, len(keys)))]
+        members = [Membership(SegmentTree.of(np.minimum(first, after - event), after, len(keys)))]
 
         events, tied = np.bincount(own[event], weights[event]), np.ones(len(keys), dtype=int)
         if ties != "breslow":
             tied = np.bincount(own[event])
         if ties == "copies":
-            tied = np.maximum(tied, events.round().clip(1, _MOST_COPIES).astype(int))
+            tied = np.maximum(tied, events.round().clip(1, _MAX_TIED_TERMS).astype(int))
         sets = np.repeat(np.arange(len(keys)), tied)
         spared = real((np.arange(len(sets)) - (np.cumsum(tied) - tied)[sets]) / tied[sets])
         if len(sets) > len(keys):
-            ranges = Ranges.of(own, own + (event & (tied[own] > 1)), len(keys))
+            ranges = SegmentTree.of(own, own + (event & (tied[own] > 1)), len(keys))
             members.append(Membership(ranges, by_term=-spared))
         shares = (events / tied)[sets]
         places = whole(keys // len(times)), real(times[keys % len(times)]), whole(sets)
@@ -245,7 +269,7 @@ class RiskSets:
         return replace(self, **moved, members=tuple(m.to(device) for m in self.members))
 
     def totals(self, columns: Columns, risks: Tensor) -> Tensor:
-        """For each term, the sum of risk times the columns over its rows."""
+        """Return, for each term, the sum of risk times the columns over its risk set."""
         first, *others = self.members
         total = _scaled(self._by_term(first.totals(columns, risks)), first.by_term)
         for member in others:
@@ -258,28 +282,31 @@ class RiskSets:
         return total
 
     def total(self, risks: Tensor) -> Tensor:
-        """For each term, the sum of its rows' risks."""
+        """Return, for each term, the total risk in its risk set."""
         return self.totals(Columns.of(risks[:, None]), torch.ones_like(risks))[:, 0]
 
-    def met(self, by_term: Tensor) -> Iterator[tuple[Columns, Tensor | float]]:
-        """Columns and factors by row, whose products add up to each row's sum over its terms."""
+    def exposure_factors(self, by_term: Tensor) -> Iterator[tuple[Columns, Tensor | float]]:
+        """Yield columns and row factors whose products add up to `exposure` of a matrix."""
         for member in self.members:
             by_set = self.by_set(_scaled(by_term, member.by_term))
             yield member.ranges.to_rows(by_set), member.by_row
 
     def exposure(self, by_term: Tensor) -> Tensor:
-        """For each row, the sum of these values over its terms."""
-        parts = [sums.dense()[:, 0] * share for sums, share in self.met(by_term[:, None])]
+        """Return, for each observation, the sum of these values over the terms it is at risk in."""
+        parts = [
+            sums.dense()[:, 0] * share for sums, share in self.exposure_factors(by_term[:, None])
+        ]
         return torch.stack(parts).sum(0)
 
     def by_set(self, by_term: Tensor) -> Tensor:
+        """Return the sum over the terms of each risk set."""
         if len(self.sets) == len(self.times):
             return by_term
         total = by_term.new_zeros(*by_term.shape[1:], len(self.times))
         return total.scatter_add_(-1, self.sets.expand(by_term.t().shape), by_term.t()).t()
 
     def _by_term(self, by_set: Tensor) -> Tensor:
-        return by_set if len(self.sets) == len(self.times) else picked(by_set, self.sets)
+        return by_set if len(self.sets) == len(self.times) else _take_rows(by_set, self.sets)
 
 
 def _scaled(table: Tensor, factors: Tensor | float) -> Tensor:
