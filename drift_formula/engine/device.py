@@ -1,4 +1,4 @@
-"""Where tensors live, and how arrays become them."""
+"""The choice of device, torch's global settings, and conversions from arrays to tensors."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -28,24 +28,27 @@ def _retain_freed_memory() -> None:
 
 
 class _StandardDtype:
-    """Holds torch's default dtype at float32. All threads share it, so the last out restores it."""
+    """Sets torch's default dtype to float32.
+
+    All threads share that setting, so the last call to finish restores the caller's.
+    """
 
     def __init__(self) -> None:
-        self._lock, self._calls, self._callers = threading.Lock(), 0, torch.float32
+        self._lock, self._calls, self._callers_dtype = threading.Lock(), 0, torch.float32
 
     def __enter__(self) -> None:
         with self._lock:
             self._calls += 1
             if (found := torch.get_default_dtype()) != torch.float32:
-                self._callers = found
+                self._callers_dtype = found
                 torch.set_default_dtype(torch.float32)
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._calls -= 1
-            if not self._calls and self._callers != torch.float32:
-                torch.set_default_dtype(self._callers)
-                self._callers = torch.float32
+            if not self._calls and self._callers_dtype != torch.float32:
+                torch.set_default_dtype(self._callers_dtype)
+                self._callers_dtype = torch.float32
 
 
 _STANDARD_DTYPE = _StandardDtype()
@@ -53,7 +56,7 @@ _STANDARD_DTYPE = _StandardDtype()
 
 @contextmanager
 def _standard_settings() -> Iterator[None]:
-    """torch as it is on import. A context is entered only where it changes something."""
+    """Apply torch's default settings, entering only the contexts that change something."""
     with _STANDARD_DTYPE, ExitStack() as stack:
         if not torch.empty(0).is_cpu:
             stack.enter_context(torch.device("cpu"))
@@ -83,7 +86,7 @@ def torch_defaults(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def resolve_device(name: str | torch.device | None) -> torch.device:
-    """The torch device called ``name``, which must exist on this machine."""
+    """Return the torch device called ``name``, which must exist on this machine."""
     kind, _, number = str(name or "cpu").partition(":")
     if kind not in ("cpu", "cuda") or not (number.isdigit() or not number):
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {name!r}.")
@@ -96,10 +99,10 @@ def resolve_device(name: str | torch.device | None) -> torch.device:
 
 
 def real(values: ArrayLike) -> Tensor:
-    """A float64 tensor, sharing memory where the array allows it."""
+    """Return a float64 tensor, which shares the array's memory if possible."""
     return torch.from_numpy(np.require(values, np.float64, ["C", "W"]))
 
 
 def whole(values: ArrayLike) -> Tensor:
-    """An int64 tensor, sharing memory where the array allows it."""
+    """Return an int64 tensor, which shares the array's memory if possible."""
     return torch.from_numpy(np.require(values, np.int64, ["C", "W"]))

@@ -116,7 +116,7 @@ class Newton:
                 unknown = torch.full_like(at.information, math.nan)
                 return Mode(at, unknown, 0 * unknown[0], math.inf, "the likelihood is not finite")
             gradient = (at.gradient - precision * at.theta) * free
-            mode = newton_step(at, precision, gradient, free, self.penalties.outer)
+            mode = newton_step(at, precision, gradient, free, self.penalties.step_limited)
             mode = self.within_constraints(mode, gradient, free) if self.constrained else mode
             if mode.decrement < tolerance:
                 return mode
@@ -193,13 +193,16 @@ def solve_step(
 
 
 def newton_step(
-    at: Expansion, precision: Tensor, gradient: Tensor, free: Tensor, outer: Tensor
+    at: Expansion, precision: Tensor, gradient: Tensor, free: Tensor, limited: Tensor
 ) -> Mode:
-    """Return a Newton step near the maximum, and a damped Fisher scoring step elsewhere."""
+    """Return a Newton step near the maximum, and a damped Fisher scoring step elsewhere.
+
+    The damping keeps the steps of the ``limited`` coefficients to about `MAX_LOG_STEP`.
+    """
     exact, definite = solve_step(at, precision, gradient, free, None)
-    definite = definite and not (exact.step * outer).abs().gt(MAX_LOG_STEP).any()
+    short = not (exact.step * limited).abs().gt(MAX_LOG_STEP).any()
     # Most posterior mass lies within a decrement of about the number of coefficients.
-    if (definite and exact.decrement < len(gradient)) or not len(at.excess):
+    if short and ((definite and exact.decrement < len(gradient)) or not len(at.excess)):
         return exact
     del exact
-    return solve_step(at, precision, gradient, free, outer * gradient.abs() / MAX_LOG_STEP)[0]
+    return solve_step(at, precision, gradient, free, limited * gradient.abs() / MAX_LOG_STEP)[0]

@@ -1,6 +1,6 @@
 """Quadratic penalties as Gaussian priors, and the priors of their smoothing parameters."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -31,6 +31,9 @@ class Penalties:
         A further prior precision matrix of the outer coefficients, which is not estimated.
     constraints
         The estimate satisfies ``constraints @ theta >= 0``.
+    short_steps
+        A mask of further coefficients whose steps are limited, as the outer ones' are. Where their
+        information vanishes faster than their score, Fisher scoring would overshoot the maximum.
     """
 
     shapes: Tensor
@@ -39,12 +42,18 @@ class Penalties:
     outer: Tensor
     fixed: Tensor
     constraints: Tensor = field(default_factory=lambda: torch.zeros(0, 0))
+    short_steps: Tensor | None = None
+
+    @property
+    def step_limited(self) -> Tensor:
+        """A mask of the coefficients whose Newton steps are limited in length."""
+        return self.outer if self.short_steps is None else self.outer | self.short_steps
 
     def __len__(self) -> int:
         return len(self.rates)
 
     def to(self, device: torch.device) -> "Penalties":
-        return Penalties(*(tensor.to(device) for tensor in vars(self).values()))
+        return replace(self, **{k: v.to(device) for k, v in vars(self).items() if v is not None})
 
     def add_fixed(self, matrix: Tensor) -> Tensor:
         """Add the fixed prior precision to the matrix in place, and return it."""

@@ -151,7 +151,9 @@ class Ascent:
         if not outer.any():
             return point.mode
         gradient = (self._gradient(1.0) - point.precision * at.theta) * point.active
-        return newton_step(at, point.precision, gradient, point.active, outer)
+        return newton_step(
+            at, point.precision, gradient, point.active, point.penalties.step_limited
+        )
 
     def _step(self, precision: Tensor, trust: float) -> Tensor:
         """Return the step under a new penalty, by the same matrix as `newton` if possible.
@@ -161,7 +163,9 @@ class Ascent:
         point, at = self.point, self.point.mode.at
         given = at, precision, (self._gradient(trust) - precision * at.theta) * point.active
         mode, definite = solve_step(*given, point.active, self.newton.levenberg)
-        return (mode if definite else newton_step(*given, point.active, point.penalties.outer)).step
+        if not definite:
+            mode = newton_step(*given, point.active, point.penalties.step_limited)
+        return mode.step
 
     @cached_property
     def _profiled(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
