@@ -203,6 +203,13 @@ class Family(FamilyParams, Reporting):
         """Return the family with whatever is estimated after the fit, such as a step baseline."""
         return self
 
+    def coarsened(self, covariance: Tensor) -> tuple["Family", float]:
+        """Return the family without what would disclose single rows, for a file that omits them.
+
+        Also returns the relative change that this makes to the standard errors of its curves.
+        """
+        return self, 0.0
+
     def partial_likelihood(self, rows: Dataset) -> "Family | None":
         """Return the family whose partial likelihood estimates the same effects, if there is one.
 

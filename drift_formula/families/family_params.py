@@ -13,6 +13,7 @@ from drift_formula.engine.device import REAL
 from drift_formula.engine.optimise.monotone import Monotone
 from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.flows.flow import Flow
 from drift_formula.terms.term import FlowTerm
 
 
@@ -48,6 +49,11 @@ class FamilyParams:
         if not self.holds_intercept:
             return []
         return intercept_and_dummies([term for term in self.flow_terms if not term.smooth], rows)
+
+    @property
+    def response_flow(self) -> Flow | None:
+        """The monotone transformation of the response, if the family has one."""
+        return None
 
     @property
     def transform(self) -> Monotone:

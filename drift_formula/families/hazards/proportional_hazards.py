@@ -24,6 +24,7 @@ from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import Family, FitState, Ratio, Setup
 from drift_formula.families.family_params import intercept_and_dummies
+from drift_formula.families.hazards import coarse_baseline
 from drift_formula.families.hazards.distribution import (
     NO_DENSITY,
     NO_MEAN,
@@ -146,6 +147,12 @@ class ProportionalHazards(Stratified):
         strata = strata_codes(self.flow_terms, rows).numpy()
         ends = last_times(strata, rows.outcomes.lower)
         return replace(self, baseline=StepBaseline.of(partial.at(theta), theta, ends, self.sampled))
+
+    def coarsened(self, covariance: Tensor) -> tuple[Family, float]:
+        assert self.baseline is not None
+        coarse = coarse_baseline.coarsened(self.baseline, covariance)
+        change = coarse_baseline.change_of_errors(self.baseline, coarse, covariance)
+        return replace(self, baseline=coarse), change
 
     def unit(self, part: str) -> float:
         return -1.0 if part == "location" else 1.0

@@ -183,6 +183,10 @@ class Transformation(Family):
         return flow_designs(self.flow, self.flow_terms, not self.holds_intercept, rows)
 
     @property
+    def response_flow(self) -> Flow:
+        return self.flow
+
+    @property
     def transform(self) -> Monotone:
         return self.monotone
 
