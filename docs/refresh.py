@@ -17,7 +17,7 @@ from typing import Any
 import drift_formula
 import drift_formula.sklearn
 from drift_formula.evaluation.comparison import Comparison
-from drift_formula.evaluation.validated import Validation
+from drift_formula.evaluation.validation import Validation
 from drift_formula.groups import GroupResults
 from drift_formula.model_table.table import ModelTable
 from drift_formula.nonparametric import KaplanMeier

@@ -1,6 +1,7 @@
 """Distributional regression with neural terms, from a formula."""
 
 from drift_formula import datasets, scores
+from drift_formula.cross_validation import cross_validate
 from drift_formula.exceptions import ConvergenceWarning, DataError, DataWarning, FormulaError
 from drift_formula.groups import fit_groups
 from drift_formula.loading import load
@@ -10,7 +11,6 @@ from drift_formula.model_table.table import table
 from drift_formula.nonparametric import kaplan_meier
 from drift_formula.pooling.results import pool
 from drift_formula.results import DriftResults
-from drift_formula.validation import cross_validate
 
 __version__ = "0.2.0"
 

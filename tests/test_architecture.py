@@ -42,7 +42,7 @@ BELOW = {
     "nonparametric": ["tables"],
     "loading": ["model"],
     "groups": ["model"],
-    "validation": ["groups"],
+    "cross_validation": ["groups"],
     "sklearn": ["loading"],
 }
 

@@ -187,7 +187,7 @@ class Comparison:
         ax : Axes or sequence of Axes, optional
             One for each panel.
         """
-        from drift_formula.evaluation.overlay import draw_comparison
+        from drift_formula.evaluation.comparison_plot import draw_comparison
 
         residuals = self.residuals if self._plan.outcome == SURVIVAL else None
         return draw_comparison(

@@ -5,11 +5,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from drift_formula.data.dataset import Response
-from drift_formula.evaluation import calibration_curves
-from drift_formula.evaluation.calibration_slopes import ModelOf, hazard_slope, latent_slope
-from drift_formula.evaluation.held_out_predictions import HeldOut
+from drift_formula.evaluation import calibration
+from drift_formula.evaluation.calibration import ModelOf, hazard_slope, latent_slope
 from drift_formula.evaluation.outcomes import ALPHA, BINARY, ORDINAL, SUCCESSES, SURVIVAL
-from drift_formula.evaluation.scoring import centiles
 from drift_formula.evaluation.scoring.concordance import concordant_pairs
 from drift_formula.evaluation.scoring.recalibration import (
     EventStatus,
@@ -25,6 +23,7 @@ from drift_formula.evaluation.scoring.standard_errors import (
     wald_interval,
 )
 from drift_formula.evaluation.scoring.survival import FollowUp, weighted_quantiles
+from drift_formula.evaluation.validation_predictions import HeldOut
 from drift_formula.exceptions import DataError
 from drift_formula.inference.calibration_curve import CalibrationCurve
 
@@ -98,7 +97,7 @@ class Findings:
         self._add("auc", event.auc(risk, self.held.parts), "logit", point)
         self._add("brier", event.brier(risk), "logit", point)
         self._add("observed_expected", event.observed_expected(risk), "log", point)
-        self.curves.append(calibration_curves.of_risk(name, event, risk, self.sampling))
+        self.curves.append(calibration.of_risk(name, event, risk, self.sampling))
 
     def _events_up_to_points(self) -> None:
         """Of a response whose side of each point is known."""
@@ -117,7 +116,7 @@ class Findings:
         if len(held.questions.points):
             self.notes.append(f"With at, a measure is of the event {self.name} ≤ at.")
 
-    def _quantiles(self, shares: centiles.Shares) -> None:
+    def _quantiles(self, shares: calibration.Shares) -> None:
         """The coverage of a censored response, where enough is known of both its tails."""
         if shares[0] and shares[-1]:
             self.rows["coverage", -1] = self.sampling.wilson_interval(shares[-1] - shares[0])
@@ -136,7 +135,7 @@ class Findings:
             self._event(name, EventStatus.by(rows, time), held.columns["risk"][point], point)
         self._note_weighting("Concordance and the slope use all follow-up.")
         levels = np.where(rows.event, held.centiles("upper"), held.centiles("lower"))
-        self._quantiles(centiles.right_censored_shares(levels, rows.event, rows.weights))
+        self._quantiles(calibration.right_censored_shares(levels, rows.event, rows.weights))
 
     def _note_weighting(self, before: str) -> None:
         self.notes.append(
@@ -172,9 +171,9 @@ class Findings:
         self._latent_slope()
         self._events_up_to_points()
         bounds = held.centiles("lower"), held.centiles("upper")
-        shares = centiles.interval_censored_shares(*bounds, held.rows.weights)
+        shares = calibration.interval_censored_shares(*bounds, held.rows.weights)
         self._quantiles(shares)
-        self.curves.append(calibration_curves.of_quantiles(self.name, shares, self.sampling))
+        self.curves.append(calibration.of_quantiles(self.name, shares, self.sampling))
 
     def _latent_slope(self) -> None:
         slope = latent_slope(self.model_of, self.held, self.sampling)
@@ -215,7 +214,7 @@ class Findings:
         self.notes.append("brier is the ranked probability score: its sum over the cut-points.")
         for cut, event in zip(cuts, events, strict=True):
             name, risk = f"{self.name} ≤ {levels[cut]}", _tied(below[cut].clip(0, 1))
-            self.curves.append(calibration_curves.of_risk(name, event, risk, self.sampling))
+            self.curves.append(calibration.of_risk(name, event, risk, self.sampling))
 
     def _numbers(self) -> None:
         held, y, weights = self.held, self.held.rows.outcomes.value, self.held.rows.weights
@@ -233,7 +232,7 @@ class Findings:
                 "a Poisson regression's, on the log" if scale == "log" else "least squares', on the"
             )
             self.notes.append(f"The calibration slope is {kind} predicted mean.")
-            self.curves.append(calibration_curves.of_mean(self.name, y, mean, scale, self.sampling))
+            self.curves.append(calibration.of_mean(self.name, y, mean, scale, self.sampling))
             if y.min() >= 0 and mean.min() > 0 and not len(held.questions.points):
                 self._add("observed_expected", Measure.of(RowScores(y, mean, weights)), "log")
         else:
@@ -241,8 +240,10 @@ class Findings:
             self._latent_slope()
         self._events_up_to_points()
         self._coverage()
-        shares = centiles.uncensored_shares(held.centiles("lower"), held.centiles("upper"), weights)
-        self.curves.append(calibration_curves.of_quantiles(self.name, shares, self.sampling))
+        shares = calibration.uncensored_shares(
+            held.centiles("lower"), held.centiles("upper"), weights
+        )
+        self.curves.append(calibration.of_quantiles(self.name, shares, self.sampling))
 
     def _coverage(self) -> None:
         columns, weights = self.held.columns, self.held.rows.weights

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from drift_formula.nonparametric.curve_results import KaplanMeier
 from drift_formula.nonparametric.grouped_times import read_times
+from drift_formula.nonparametric.results import KaplanMeier
 
 __all__ = ["KaplanMeier", "kaplan_meier"]
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+from drift_formula.nonparametric.curves import AtRisk
 from drift_formula.nonparametric.grouped_times import Times
-from drift_formula.nonparametric.product_limit import AtRisk
 
 
 @dataclass(frozen=True)

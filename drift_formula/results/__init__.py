@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from drift_formula.evaluation.comparison import Comparison
-    from drift_formula.evaluation.validated import Validation
+    from drift_formula.evaluation.validation import Validation
 
 __all__ = ["DriftResults"]
 
@@ -193,7 +193,7 @@ class DriftResults(Estimates, Predictions, Averages, TermShares):
         Validation
             With ``table``, ``summary()`` and ``plot()``.
         """
-        from drift_formula.evaluation.validated import validate
+        from drift_formula.evaluation.validation import validate
 
         options = cv, uncertainty, seed, n_jobs, progress
         return validate(self, newdata, at, cause, alpha, *options)

@@ -24,7 +24,7 @@ from drift_formula import (
 )
 from drift_formula.engine.device import torch_defaults
 from drift_formula.evaluation.comparison import Comparison
-from drift_formula.evaluation.validated import Validation
+from drift_formula.evaluation.validation import Validation
 from drift_formula.pooling.results import PooledResults
 from drift_formula.predict.distribution import Distribution
 from drift_formula.predict.prediction import Prediction

@@ -1,6 +1,6 @@
 # Makes validation.json, R's measures of models on rows that they were not fitted to:
 #     apt-get install r-cran-{riskregression,rms,proc,sandwich,numderiv,jsonlite}
-#     Rscript tests/scoring/validation.R > tests/scoring/validation.json
+#     Rscript tests/evaluation/validation.R > tests/evaluation/validation.json
 suppressPackageStartupMessages({
   library(survival)
   library(riskRegression)

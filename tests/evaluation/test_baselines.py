@@ -16,7 +16,7 @@ from drift_formula.evaluation.baselines.survival import split
 from drift_formula.evaluation.scoring.survival import FollowUp
 from drift_formula.exceptions import DataError
 
-R = json.loads(Path(__file__).with_name("references.json").read_text())
+R = json.loads(Path(__file__).with_name("baselines.json").read_text())
 ROWS = pd.DataFrame(R["rows"])
 FIRST = ROWS.head(20)
 

@@ -12,15 +12,8 @@ from drift_formula.data.columns import level_name
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import critical_value
+from drift_formula.nonparametric.curves import LIMITS, AtRisk, Curves, band, crossing, estimate
 from drift_formula.nonparametric.grouped_times import GroupedTimes
-from drift_formula.nonparametric.product_limit import (
-    LIMITS,
-    AtRisk,
-    Curves,
-    band,
-    crossing,
-    estimate,
-)
 from drift_formula.nonparametric.rank_tests import LogRank, gray, log_rank
 
 if TYPE_CHECKING:
@@ -223,7 +216,7 @@ class KaplanMeier:
         For ``Causes`` there are no medians, and ``at`` defaults to the end of the shortest
         follow-up. It is a statsmodels ``Summary``, with ``as_html()`` and ``as_latex()``.
         """
-        from drift_formula.nonparametric.curve_summary import summarise
+        from drift_formula.nonparametric.summary import summarise
 
         method = f"{100 * (1 - self._alpha):g}%, {self._limits}"
         return summarise(self, self._data, self._curves, at, method, self._cautions)
@@ -259,7 +252,7 @@ class KaplanMeier:
         -------
         matplotlib.figure.Figure
         """
-        from drift_formula.nonparametric.curve_plot import Drawing
+        from drift_formula.nonparametric.plot import Drawing
 
         steps, ticks = (
             [*map(self._steps, self._curves)],

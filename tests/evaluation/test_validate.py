@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 from statsmodels.duration.survfunc import CumIncidenceRight, SurvfuncRight
 
 from drift_formula import DataError, DataWarning, drift, load, scores
-from drift_formula.evaluation.scoring import centiles
+from drift_formula.evaluation import calibration
 from drift_formula.evaluation.scoring.recalibration import EventStatus, line, regress_events
 from drift_formula.evaluation.scoring.survival import FollowUp
 
@@ -67,11 +67,11 @@ def test_shares_below_quantiles_are_recovered_from_intervals():
     rng, n = np.random.default_rng(0), 6000
     y, shift = 1.25 * rng.normal(size=n), rng.uniform(size=n)
     lower = np.floor(2 * y - shift) / 2 + shift / 2
-    found = centiles.interval_censored_shares(*special.ndtr([lower, lower + 0.5]), np.ones(n))
-    truth = special.ndtr(special.ndtri(centiles.LEVELS) / 1.25)
+    found = calibration.interval_censored_shares(*special.ndtr([lower, lower + 0.5]), np.ones(n))
+    truth = special.ndtr(special.ndtri(calibration.LEVELS) / 1.25)
     for share, true in zip(found, truth, strict=True):
         assert abs(share.value - true) < 3 * np.linalg.norm(share.influence) < 0.03
-    hidden = centiles.interval_censored_shares(
+    hidden = calibration.interval_censored_shares(
         np.where(y < 0, 0, special.ndtr(y)), special.ndtr(y.clip(0)), np.ones(n)
     )
     assert hidden[0] is None and hidden[-1] is not None

@@ -15,7 +15,7 @@ from drift_formula.evaluation.scoring.concordance import concordant_pairs, conco
 from drift_formula.evaluation.scoring.standard_errors import RowScores, standard_error
 from drift_formula.exceptions import DataError
 
-R = json.loads(Path(__file__).with_name("references.json").read_text())
+R = json.loads(Path(__file__).with_name("scores.json").read_text())
 ROWS = pd.DataFrame(R["rows"])
 CURVES = stats.expon(scale=1 / ROWS["rate"].to_numpy())
 

@@ -1,5 +1,5 @@
-# Makes references.json, which holds simulated times and R's scores of them:
-#     Rscript tests/scoring/references.R > tests/scoring/references.json
+# Makes scores.json, which holds simulated times and R's scores of them:
+#     Rscript tests/evaluation/scores.R > tests/evaluation/scores.json
 library(survival)
 set.seed(1)
 n <- 60

@@ -13,15 +13,15 @@ from drift_formula.data.columns import level_name
 from drift_formula.data.table import as_frame, has_column
 from drift_formula.engine.device import torch_defaults
 from drift_formula.evaluation.folds import cluster_codes, count_folds, make_folds, unit_column
-from drift_formula.evaluation.held_out_predictions import (
+from drift_formula.evaluation.outcomes import BINARY, SUCCESSES, SURVIVAL, outcome_of
+from drift_formula.evaluation.scoring.standard_errors import INTERVAL_COLUMNS, Sampling
+from drift_formula.evaluation.validation_measures import MEASURES, Findings
+from drift_formula.evaluation.validation_predictions import (
     HeldOut,
     Questions,
     across_folds,
     on_new_rows,
 )
-from drift_formula.evaluation.outcomes import BINARY, SUCCESSES, SURVIVAL, outcome_of
-from drift_formula.evaluation.scoring.standard_errors import INTERVAL_COLUMNS, Sampling
-from drift_formula.evaluation.validation_measures import MEASURES, Findings
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.families.catalogue import family_of
 from drift_formula.fitted.base import Results

@@ -1,5 +1,5 @@
-# Makes references.json, which holds simulated rows and R's fits of the baselines to them:
-#     Rscript tests/compare/references.R > tests/compare/references.json
+# Makes baselines.json, which holds simulated rows and R's fits of the baselines to them:
+#     Rscript tests/evaluation/baselines.R > tests/evaluation/baselines.json
 suppressPackageStartupMessages({
   library(mgcv)
   library(survival)

@@ -9,8 +9,8 @@ import pandas as pd
 from statsmodels.iolib.summary import Summary
 
 from drift_formula.formula.spelling import listing
+from drift_formula.nonparametric.curves import Curves
 from drift_formula.nonparametric.grouped_times import GroupedTimes, in_words
-from drift_formula.nonparametric.product_limit import Curves
 from drift_formula.tables.summary_formats import make_summary
 from drift_formula.tables.typesetting import cause_name
 
