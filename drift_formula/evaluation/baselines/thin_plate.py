@@ -16,8 +16,8 @@ from torch import Tensor
 from drift_formula.engine.design.quantile_scale import QuantileScale
 from drift_formula.engine.device import REAL, real
 from drift_formula.formula.spec import TermSpec
-from drift_formula.terms.basis import Features, Splines
-from drift_formula.terms.smooth import learn_smooth
+from drift_formula.terms.basis import Basis, Splines
+from drift_formula.terms.smooth_construction import learn_smooth
 from drift_formula.terms.term import Block, Setting
 
 BASIS_SIZE = 10  # mgcv's default
@@ -25,7 +25,7 @@ MOST_KNOTS = 300  # more would cost time and hardly change the leading eigenvect
 
 
 @dataclass(frozen=True)
-class ThinPlate(Features):
+class ThinPlate(Basis):
     """The smoothest natural cubic splines on some knots, each scaled to have unit roughness."""
 
     curves: CubicSpline
@@ -57,7 +57,7 @@ def learn(spec: TermSpec, setting: Setting) -> list[Block]:
     """Return the blocks of a spline or a tensor product. A periodic margin is a cyclic spline."""
     sizes = spec.k or (BASIS_SIZE,) * len(spec.arguments)
 
-    def features(scale: QuantileScale, margin: int) -> Features:
+    def features(scale: QuantileScale, margin: int) -> Basis:
         if scale.period is not None:
             return Splines.along(scale, sizes[margin])
         values = real(setting.rows.numbers(spec.arguments[margin]))
