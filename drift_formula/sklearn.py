@@ -17,8 +17,8 @@ from sklearn.utils.validation import (
 )
 
 from drift_formula.data import Sample, as_frame, prepare
-from drift_formula.data.evaluate import ModelFrame
-from drift_formula.data.row_labels import without_row_labels
+from drift_formula.data.model_frame import ModelFrame
+from drift_formula.data.notes import without_row_labels
 from drift_formula.data.table import Table, raw_column
 from drift_formula.evaluation.scoring.concordance import concordant_pairs
 from drift_formula.exceptions import DataError, FormulaError
@@ -159,7 +159,7 @@ class DriftRegressor(CopiedWhole, RegressorMixin, BaseEstimator):
         """The fit took its weights for the trials, which these rows need not have."""
         (share,) = self._typed_response(frame).arguments
         data = ModelFrame.complete(Table(frame, self._encoder.schema, self._encoder.context), share)
-        observed, predicted = data.with_gaps(data.numbers(share)), self._predicted(frame)
+        observed, predicted = data.on_all_rows(data.numbers(share)), self._predicted(frame)
         kept = _scored(np.flatnonzero(~np.isnan(observed + predicted)))
         return float(r2_score(observed[kept], predicted[kept], sample_weight=weights[kept]))
 

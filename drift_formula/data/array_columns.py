@@ -1,4 +1,4 @@
-"""Reading a column that holds an array in each row, from pandas, Polars, Arrow or a dict."""
+"""Read a column that holds an array in each row, from pandas, Polars, Arrow or a dict."""
 
 import collections
 import math
@@ -8,19 +8,19 @@ import numpy as np
 import pandas as pd
 import torch
 
-from drift_formula.data.arrays import Arrays
 from drift_formula.data.columns import Column, describe, refuse_rows
+from drift_formula.data.dataset import Arrays
 from drift_formula.exceptions import DataError
 from drift_formula.limits import MAX_ARRAY
 
 
 def rows_of(array: Any) -> np.ndarray:
-    """An array of two or more dimensions as a column whose cells are views of its rows."""
+    """Convert an array of two or more dimensions to an object column of views of its rows."""
     return np.fromiter(_as_numpy(array), dtype=object, count=len(array))
 
 
 def holds_arrays(series: pd.Series) -> bool:
-    """Whether the first value that is not missing is an array or a list of numbers."""
+    """Return whether the first non-missing value is an array or a list of numbers."""
     if isinstance(series.dtype, pd.ArrowDtype):
         kind = series.dtype.pyarrow_dtype
         return hasattr(getattr(kind, "storage_type", kind), "value_field")
@@ -31,7 +31,7 @@ def holds_arrays(series: pd.Series) -> bool:
 
 
 def describe_any(series: pd.Series, as_factor: bool) -> tuple[Column, str | None]:
-    """`describe`, for a column that may hold arrays. Their shape is the one that most rows have."""
+    """`describe` a column that may hold arrays, whose shape is then the most common one."""
     if not holds_arrays(series):
         return describe(series, as_factor)
     shapes = collections.Counter(cell.shape for cell in _cells(series) if cell is not None)
@@ -47,7 +47,7 @@ def describe_any(series: pd.Series, as_factor: bool) -> tuple[Column, str | None
 
 
 def to_arrays(series: pd.Series, column: Column) -> Arrays:
-    """The column's cells, which must all have the training shape and be finite."""
+    """Return the column's arrays, which must all be finite and have the training shape."""
     if not (holds_arrays(series) or series.isna().all()):
         raise DataError(
             f"Column {series.name!r} held an array of the shape {column.shape} in each row of the "
@@ -71,7 +71,7 @@ def to_arrays(series: pd.Series, column: Column) -> Arrays:
 
 
 def _as_numpy(values: Any) -> np.ndarray:
-    """A tensor may require a gradient, lie on a GPU, or have a type that numpy lacks."""
+    """Convert to numpy, even a tensor that requires a gradient, is on a GPU or is bfloat16."""
     if isinstance(values, torch.Tensor):
         return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
     return np.asarray(values)
@@ -82,7 +82,7 @@ def _is_missing(cell: Any) -> bool:
 
 
 def _as_array(cell: Any) -> np.ndarray | None:
-    """A cell's numbers, without a copy if it is an array already, or None if it has others."""
+    """Return a cell as a numeric array, without copying it, or None if it is not one."""
     try:
         array = _as_numpy(cell)
         if array.dtype == object and array.ndim:  # as pandas reads nested lists from Parquet
@@ -94,12 +94,14 @@ def _as_array(cell: Any) -> np.ndarray | None:
 
 
 def _cells(series: pd.Series) -> np.ndarray:
-    """Each row's array, or None where it is missing."""
+    """Return each row's array, or None where it is missing."""
     given: Any = series.array
     if isinstance(series.dtype, pd.ArrowDtype):
         given = [cell for chunk in given.__arrow_array__().chunks for cell in _arrow_cells(chunk)]
     missing = np.array([_is_missing(cell) for cell in given], dtype=bool)
-    arrays = (None if gap else _as_array(cell) for cell, gap in zip(given, missing, strict=True))
+    arrays = (
+        None if absent else _as_array(cell) for cell, absent in zip(given, missing, strict=True)
+    )
     cells = np.fromiter(arrays, dtype=object, count=len(series))
     refuse_rows(
         series.index,
@@ -111,7 +113,7 @@ def _cells(series: pd.Series) -> np.ndarray:
 
 
 def _arrow_cells(chunk: Any) -> list[Any]:
-    """Views of Arrow's own memory, unless the lists differ in length."""
+    """Return views of Arrow's memory, or copies if the lists differ in length."""
     lists, shape = getattr(chunk, "storage", chunk), list[int]()
     values = lists.drop_null() if lists.null_count else lists
     count = len(values)

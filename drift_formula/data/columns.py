@@ -1,8 +1,12 @@
-"""One column of any dtype to float64 numbers, days, or levels."""
+"""Infer the type of a column of any dtype, and convert it to float64 or to a factor.
+
+Dates and durations become numbers of days. Text may hold numbers, dates or levels.
+"""
 
 import datetime
 import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +14,12 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data.dataset import Factor
-from drift_formula.data.text import FEW_VALUES, ISO_DATE, TRUTH, meaning
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.expressions import quote
 from drift_formula.formula.spelling import listing, quoted
 
-# The index of some rows of a Dask frame. No column that a formula reads has such a name.
+# The index names of rows sampled from a Dask frame. The leading spaces keep them apart from
+# columns.
 PLACE = (" partition", " row", " index")
 
 _BY_DTYPE = {**dict.fromkeys("fiu", "number"), "b": "bool", "M": "date", "m": "duration"}
@@ -27,15 +31,40 @@ _KINDS = {
     "boolean": "bool",
     "categorical": "factor",
 }
+# Text with up to this many distinct values may be a factor, even if it looks like numbers.
+
+FEW_VALUES = 20
+TRUTH = {"false": 0.0, "true": 1.0}
+ISO_DATE = re.compile(r"\d{4}-(0[1-9]|1[0-2])(-\d\d([ T]\d\d:\d\d.*)?)?")
+_OTHER_DATE = re.compile(
+    r"(\d{1,4}([./-])\d{1,2}\2\d{2,4}|\d{1,2}\.?[ -][A-Za-z]{3,9}[ -]\d{2,4}"
+    r"|[A-Za-z]{3,9}\.? \d{1,2}, \d{4})([ T].*)?"
+)
+# A number, possibly with a decimal comma, thousands separators, a currency, a percent sign or "<".
+_NUMBER = re.compile(
+    r"[<>(']?\s*[-+\u2212]?[$€£¥]?\s*[-+]?[.,]?\d[\d.,'\u2019\s]*([eE][-+]?\d+)?[%$€£)-]?"
+)
+# A number with a unit: "12 mg", "USD 1.50", "08:30", "3 days 01:00:00".
+_MEASURE = re.compile(
+    r"[-+]?\d[\d.,]*(?:\s+[^\W\d_]|\s*[a-z°µ])[\w/°]{0,11}( [\d:.+]+)?"
+    r"|[A-Z]{3}\s?-?\d[\d,]*[.,]\d+|\d{1,3}:\d\d(:[\d.]+)?( ?[AaPp][Mm])?"
+)
 
 
 @dataclass(frozen=True)
 class Column:
-    """How a column is read.
+    """The type of a column, as inferred from the training data.
 
-    ``kind`` is ``number``, ``bool``, ``factor``, ``date``, ``duration`` or ``array``. ``levels``
-    are those of the training rows, ``zone`` is the time zone of dates, and ``shape`` is that of
-    each row's array.
+    Attributes
+    ----------
+    kind : str
+        ``number``, ``bool``, ``factor``, ``date``, ``duration`` or ``array``.
+    levels, ordered
+        A factor's levels in the training rows, and whether they are ordered.
+    zone : str, optional
+        The time zone of dates.
+    shape : tuple of int
+        The shape of each row's array.
     """
 
     kind: str
@@ -46,12 +75,12 @@ class Column:
 
     @property
     def in_days(self) -> bool:
-        """Whether it holds dates or durations."""
+        """Whether it holds dates or durations, which are converted to days."""
         return self.kind in ("date", "duration")
 
 
 def level_name(value: Any) -> str:
-    """A value as a level: 2 and 2.0 are one level, and so are "a" and " a"."""
+    """Return the level name of a value. 2 and 2.0 are one level, and so are "a" and " a"."""
     if isinstance(value, float | np.floating):
         number = float(value)
         return str(int(number)) if number.is_integer() and abs(number) < 1e16 else str(value)
@@ -61,20 +90,20 @@ def level_name(value: Any) -> str:
 
 
 def refuse_rows(index: pd.Index, marked: np.ndarray, problem: str, advice: str = "") -> None:
-    """Name the marked rows, if there are any, after the ``problem`` that they have."""
+    """If any rows are marked, raise a `DataError` that names the problem and those rows."""
     if marked.any():
         rows = name_rows(index, np.flatnonzero(marked))
         raise DataError(f"{problem} in {rows}. {advice}".strip())
 
 
 def narrow_float(series: pd.Series) -> type | None:
-    """The type of a float32 or float16 column, in which 0.1 is not float64's 0.1."""
+    """Return the scalar type of a float32 or float16 column, and otherwise None."""
     dtype = getattr(series.dtype, "numpy_dtype", series.dtype)
     return dtype.type if isinstance(dtype, np.dtype) and dtype.char in "ef" else None
 
 
 def name_rows(index: pd.Index, positions: np.ndarray) -> str:
-    """Rows in words: counted from 1, with their index labels."""
+    """Name some rows for a message, by their numbers (from 1) and their index labels."""
     shown = positions[:5]
     if tuple(index.names) == PLACE:
         places = (f"row {r + 1} of partition {p} (index {i})" for p, r, i in index[shown])
@@ -85,7 +114,10 @@ def name_rows(index: pd.Index, positions: np.ndarray) -> str:
 
 
 def to_factor(values: pd.Series | np.ndarray) -> Factor:
-    """Levels in a categorical's own order, and otherwise sorted. Blank text is missing."""
+    """Convert values to a factor. Blank text counts as missing.
+
+    A categorical keeps its order of levels, and other levels are sorted.
+    """
     series = pd.Series(values, copy=False)
     ordered = False
     if isinstance(series.dtype, pd.CategoricalDtype):
@@ -95,7 +127,10 @@ def to_factor(values: pd.Series | np.ndarray) -> Factor:
         try:
             codes, uniques = pd.factorize(series)
         except (TypeError, NotImplementedError):
-            raise DataError(f"Column {series.name!r} holds lists or the like.") from None
+            raise DataError(
+                f"Column {series.name!r} holds lists or other containers, which cannot be levels. "
+                f"Convert each to a single value."
+            ) from None
         textual = kind_held(series) == "text"
         uniques = uniques if textual else pd.Index(uniques)
         narrow = narrow_float(series)
@@ -107,7 +142,7 @@ def to_factor(values: pd.Series | np.ndarray) -> Factor:
 
 
 def kind_held(series: pd.Series) -> str:
-    """What a column holds, whichever of numpy, pandas or Arrow stores it."""
+    """Return the kind of values in a column, whether numpy, pandas or Arrow stores them."""
     if series.dtype.kind in _BY_DTYPE:
         return _BY_DTYPE[series.dtype.kind]
     if isinstance(series.dtype, pd.ArrowDtype):
@@ -117,12 +152,12 @@ def kind_held(series: pd.Series) -> str:
 
 
 def describe(series: pd.Series, as_factor: bool) -> tuple[Column, str | None]:
-    """Decide how a training column is read, with a note if the summary should say so."""
+    """Infer the type of a training column. Return it, and a note for the summary or None."""
     name, held = series.name, kind_held(series)
     if held == "factor" or (as_factor and held != "text"):
         return Column("factor", ordered=bool(getattr(series.dtype, "ordered", False))), None
     if held == "text":
-        held = "factor" if as_factor else _meaning_of_text(series)
+        held = "factor" if as_factor else _infer_text_column(series)
         if held == "number":
             return Column(held), f"{name} holds numbers as text, which were read as numbers."
     if held == "date":
@@ -135,38 +170,38 @@ def describe(series: pd.Series, as_factor: bool) -> tuple[Column, str | None]:
         return Column(held), None
     raise DataError(
         f"Column {name!r} holds {held} values, which are not numbers, dates or levels. Convert "
-        f"it to numbers, or write {_as_factor(series)} to use it as a factor."
+        f"it to numbers, or write {_factor_call(series)} to use it as a factor."
     )
 
 
 def _zone_name(zone: Any) -> str:
-    """The name under which pandas finds a zone again. dateutil's zones print as a file."""
+    """Return a name by which pandas can find a time zone. dateutil's zones print as a path."""
     found = re.fullmatch(r"(?:tzfile\('(?:.*zoneinfo/)?)?([A-Za-z][\w/+:-]*)(?:'\))?", str(zone))
     return found[1] if found else "UTC"
 
 
-def _meaning_of_text(series: pd.Series) -> str:
-    """Whether text spells numbers, dates or levels, judged on rows spread over the column."""
+def _infer_text_column(series: pd.Series) -> str:
+    """Infer whether text holds numbers, dates or levels, from an evenly spaced sample of rows."""
     name, values = series.name, series.dropna()
     texts = [str(value).strip() for value in values.iloc[:: len(values) // 2000 + 1]]
-    kind, distinct = meaning([text for text in texts if text]), set(texts) - {""}
+    kind, distinct = _kind_of_text([text for text in texts if text]), set(texts) - {""}
     if kind == "number":
         to_numbers(series, Column("number"))
         if 2 < len(distinct) <= FEW_VALUES and all(text.isdecimal() for text in distinct):
             warn(
                 f"Column {name!r} holds whole numbers as text, which were read as numbers. Convert "
-                f"it with pd.to_numeric, or write {_as_factor(series)} if they are levels.",
+                f"it with pd.to_numeric, or write {_factor_call(series)} if they are levels.",
                 DataWarning,
             )
     return kind
 
 
-def _as_factor(series: pd.Series) -> str:
+def _factor_call(series: pd.Series) -> str:
     return f"C({quote(str(series.name))})"
 
 
-def _text(series: pd.Series) -> pd.Series:
-    """Stripped text, with blanks as missing."""
+def _stripped(series: pd.Series) -> pd.Series:
+    """Return stripped text, with blanks as missing."""
     text = series.astype(object).map(lambda value: str(value).strip(), na_action="ignore")
     return text.astype(object).where(text.notna() & (text != ""), None)
 
@@ -174,7 +209,7 @@ def _text(series: pd.Series) -> pd.Series:
 def _refuse_text(series: pd.Series, bad: pd.Series, wanted: str, advice: str) -> None:
     values = list(dict.fromkeys(map(str, series[bad.to_numpy()].iloc[:5])))[:3]
     problem = f"Column {series.name!r} should hold {wanted}, but has text such as {quoted(values)}"
-    advice += f" If these are levels, fit with {_as_factor(series)}."
+    advice += f" If these are levels, fit with {_factor_call(series)}."
     refuse_rows(series.index, bad.to_numpy(), problem, advice)
 
 
@@ -186,21 +221,24 @@ def _to_dates(series: pd.Series) -> pd.Series:
         return series.astype(pd.DatetimeTZDtype("us", zone) if zone else np.dtype("datetime64[us]"))
     if series.dtype.kind == "M":
         return series
-    text = _text(series)
+    text = _stripped(series)
     advice = "Only dates like 2024-01-31 are read from text; use pd.to_datetime(..., format=...)."
     _refuse_text(
         series, text.notna() & ~text.fillna("").str.match(ISO_DATE.pattern), "dates", advice
     )
     zoned = text.dropna().str.contains(r":\d\d.*(?:Z|[-+]\d\d(?::?\d\d)?)$")
     if zoned.any() and not zoned.all():
-        raise DataError(f"Column {series.name!r} mixes dates with and without a time zone.")
+        raise DataError(
+            f"Column {series.name!r} mixes dates with and without a time zone. Give all of them a "
+            f"zone, or none."
+        )
     dates = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=bool(zoned.any()))
     _refuse_text(series, text.notna() & dates.isna(), "dates", advice)
     return dates
 
 
 def to_dates(series: pd.Series, column: Column) -> pd.Series:
-    """Dates in the training time zone."""
+    """Convert a column to dates in the time zone of the training data."""
     dates = _to_dates(series)
     if (dates.dt.tz is None) != (column.zone is None):
         had = f"in the time zone {column.zone}" if column.zone else "without a time zone"
@@ -209,7 +247,7 @@ def to_dates(series: pd.Series, column: Column) -> pd.Series:
 
 
 def typed_days(dates: pd.Series, column: Column) -> np.ndarray:
-    """Dates that the user typed, as days. Without a zone they are in the column's local time."""
+    """Convert dates given as arguments to days. Those without a zone are in the column's zone."""
     dates = _to_dates(dates)
     if column.zone and dates.dt.tz is None:
         summer = np.ones(len(dates), dtype=bool)
@@ -218,7 +256,10 @@ def typed_days(dates: pd.Series, column: Column) -> np.ndarray:
 
 
 def to_numbers(series: pd.Series, column: Column) -> np.ndarray:
-    """float64 with NaN where missing. A float64 column is not copied, so it may be read-only."""
+    """Convert a column to float64, with NaN where it is missing.
+
+    A float64 column is not copied, so the result may be read-only.
+    """
     held = kind_held(series)
     if held == "factor":
         series = series.astype(object)
@@ -230,7 +271,9 @@ def to_numbers(series: pd.Series, column: Column) -> np.ndarray:
             plain = series if series.dtype == object else series.astype("Float64")
             return plain.to_numpy(dtype=float, na_value=np.nan)
         except (OverflowError, ValueError):
-            raise DataError(f"Column {series.name!r} holds numbers beyond float64.") from None
+            raise DataError(
+                f"Column {series.name!r} holds numbers beyond float64's range. Rescale it."
+            ) from None
     if series.isna().all():
         return np.full(len(series), np.nan)
     if column.kind == "date" and held in ("date", "text"):
@@ -240,7 +283,7 @@ def to_numbers(series: pd.Series, column: Column) -> np.ndarray:
     if column.kind == "duration" and held == "duration":
         return series.astype("timedelta64[us]").to_numpy() / np.timedelta64(86400, "s")
     if held == "text" and column.kind in ("number", "bool"):
-        text = _text(series)
+        text = _stripped(series)
         numbers = pd.to_numeric(text, errors="coerce")
         if column.kind == "bool":
             numbers = numbers.fillna(text.str.casefold().map(TRUTH))
@@ -248,12 +291,13 @@ def to_numbers(series: pd.Series, column: Column) -> np.ndarray:
         _refuse_text(series, text.notna() & numbers.isna(), "numbers", advice)
         return numbers.to_numpy(dtype=float)
     raise DataError(
-        f"Column {series.name!r} held {column.kind} values in the fit, but {held} values here."
+        f"Column {series.name!r} held {column.kind} values in the fit, but {held} values here. "
+        f"Convert it to the type that it had in the fit."
     )
 
 
 def from_numbers(values: np.ndarray, column: Column) -> pd.Series:
-    """The inverse of ``to_numbers``, to the millisecond."""
+    """Convert numbers back to the column's type. Dates and durations are rounded to 1 ms."""
     if not column.in_days:
         return pd.Series(values, dtype=float)
     spans = np.round(np.asarray(values, dtype=float) * 86_400_000).astype("timedelta64[ms]")
@@ -261,3 +305,38 @@ def from_numbers(values: np.ndarray, column: Column) -> pd.Series:
         return pd.Series(spans)
     dates = pd.Series(np.datetime64(0, "ms") + spans)
     return dates.dt.tz_localize("UTC").dt.tz_convert(column.zone) if column.zone else dates
+
+
+def _kind_of_text(texts: Sequence[str]) -> str:
+    """Classify text as ``number``, ``date`` or ``factor``. Conversion may still fail later.
+
+    Text that looks like numbers is never taken for levels, because that would silently give a
+    coefficient for each distinct value.
+    """
+    distinct = set(texts)
+
+    def mostly(fits: set[str]) -> bool:
+        # Distinct values are counted too, in case most rows hold one marker such as "n/a".
+        by_value = len(fits) > max(len(distinct) / 2, FEW_VALUES)
+        return by_value or sum(text in fits for text in texts) > len(texts) / 2
+
+    def matching(pattern: re.Pattern[str]) -> set[str]:
+        return {text for text in distinct if len(text) <= 60 and pattern.fullmatch(text)}
+
+    if not texts:
+        return "number"
+    if all(map(_is_season, distinct)):
+        return "factor"
+    if mostly(matching(ISO_DATE) | matching(_OTHER_DATE)):
+        return "date"
+    numbers, measures = matching(_NUMBER), matching(_MEASURE)
+    if len(measures) > FEW_VALUES:
+        numbers |= measures
+    bands = len(distinct) <= FEW_VALUES and all(text[0] in "<>" for text in numbers)
+    return "number" if mostly(numbers) and not bands else "factor"
+
+
+def _is_season(text: str) -> bool:
+    """Return whether text such as 2010-11 names two consecutive years rather than a month."""
+    years = re.fullmatch(r"(\d{4})-(\d\d)", text)
+    return years is not None and (int(years[1]) + 1) % 100 == int(years[2])

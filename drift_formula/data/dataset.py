@@ -1,24 +1,74 @@
-"""Clean rows, as every later layer receives them."""
+"""The model-ready arrays that every later layer receives."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
-from drift_formula.data.arrays import Arrays
+# The number of values that are stacked at once: 4 MB in single precision.
+BATCH_VALUES = 2**20
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """A column with an array in each row, such as an image, a signal or an embedding.
+
+    ``cells`` holds each row's array of this ``shape``, or None where it is missing. They are the
+    caller's own arrays, in their own dtype. They are stacked one batch at a time, so that a column
+    of images is never copied whole.
+    """
+
+    cells: np.ndarray
+    shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __getitem__(self, chosen: slice | np.ndarray) -> "Arrays":
+        return replace(self, cells=self.cells[chosen])
+
+    @property
+    def size(self) -> int:
+        """The number of values in each row's array."""
+        return math.prod(self.shape)
+
+    def missing(self) -> np.ndarray:
+        return np.array([cell is None for cell in self.cells], dtype=bool)
+
+    def stacked(self, gap: float = 0) -> np.ndarray:
+        """Return one array of shape (rows, ...), with missing rows filled with ``gap``."""
+        if not len(self):
+            return np.zeros((0, *self.shape))
+        return np.array([np.full(self.shape, gap) if c is None else c for c in self.cells])
+
+    def batches(self) -> Iterator[np.ndarray]:
+        """Yield stacked batches of rows."""
+        step = max(BATCH_VALUES // self.size, 1)
+        for start in range(0, len(self), step):
+            yield self[start : start + step].stacked()
 
 
 @dataclass(frozen=True)
 class Response:
-    """Each row says ``lower < Y <= upper``, or ``Y == lower`` where the two are equal.
+    """The response as bounds: ``lower < Y <= upper``, or ``Y == lower`` where the two are equal.
 
-    Open bounds are infinite. A discrete value k (a count, or a level's position) is the interval
-    ``(k - 1, k]``, open below at 0 and open above at the last level. ``entry`` is the bound of left
-    truncation, -inf for a row without one. ``value`` is the number seen: the exact value, count,
-    level position or time of right censoring, and NaN for other censoring. ``observed`` is False
-    for censored rows. A value on a bound of the support is observed, and open beyond that bound.
-    For ``Causes``, ``cause`` is each row's place among them from 1, and 0 if it is censored.
+    Attributes
+    ----------
+    lower, upper : ndarray
+        Infinite where the interval is open. A discrete value k (a count, or the position of a
+        level) is the interval ``(k - 1, k]``, open below at 0 and open above at the last level.
+    entry : ndarray or None
+        The left truncation time, or -inf for an observation without one.
+    value : ndarray
+        The exact value, count, position of the level or right censoring time. It is NaN under left
+        or interval censoring.
+    observed : ndarray
+        False for censored observations. A value on a bound of the support counts as observed,
+        though its interval is open beyond that bound.
+    cause : ndarray or None
+        For competing risks, the position of the cause, counted from 1, or 0 if censored.
     """
 
     lower: np.ndarray
@@ -36,15 +86,22 @@ class Response:
         return replace(self, **{k: v[chosen] for k, v in vars(self).items() if v is not None})
 
     def of_cause(self, place: int) -> "Response":
-        """With the events of all other causes as censored."""
-        own = self.cause == place
-        upper, value = np.where(own, self.upper, np.inf), np.where(own, self.value, self.lower)
-        return replace(self, upper=upper, value=value, observed=self.observed & own)
+        """Return the cause-specific response, in which all other causes count as censored."""
+        is_cause = self.cause == place
+        upper, value = (
+            np.where(is_cause, self.upper, np.inf),
+            np.where(is_cause, self.value, self.lower),
+        )
+        return replace(self, upper=upper, value=value, observed=self.observed & is_cause)
 
 
 @dataclass(frozen=True)
 class Factor:
-    """Positions in ``levels``, or -1 if missing or unseen, and the coding ``C`` asked for."""
+    """A categorical variable.
+
+    ``codes`` are positions in ``levels``, with -1 for a missing or unseen value. ``contrast`` and
+    ``base`` are the coding and the reference level that ``C(...)`` asked for.
+    """
 
     codes: np.ndarray
     levels: tuple[str, ...]
@@ -56,31 +113,31 @@ class Factor:
         return replace(self, codes=self.codes[chosen])
 
     def present(self) -> tuple[str, ...]:
-        """The levels that occur."""
+        """Return the levels that occur."""
         seen = np.zeros(len(self.levels) + 1, dtype=bool)
         seen[self.codes] = True
         return tuple(level for level, occurs in zip(self.levels, seen, strict=False) if occurs)
 
     def positions(self, levels: Sequence[str]) -> np.ndarray:
-        """Each row's position in other levels, or -1."""
+        """Return each row's position in another list of levels, or -1 if it is not there."""
         if tuple(levels) == self.levels:
             return self.codes
         place = {level: position for position, level in enumerate(levels)}
         return np.array([*(place.get(level, -1) for level in self.levels), -1])[self.codes]
 
     def to_series(self) -> pd.Series:
-        """The factor as pandas holds it."""
+        """Return the factor as a categorical Series."""
         return pd.Series(pd.Categorical.from_codes(self.codes, pd.Index(self.levels), self.ordered))
 
 
 @dataclass(frozen=True)
 class LinearBlock:
-    """The design columns of one formulaic term, without an intercept.
+    """The design columns of one linear term, without an intercept.
 
-    A lone factor is never expanded by row. With dummy coding ``values`` is None and ``codes`` is
-    each row's column, or -1 for the reference level. With other contrasts ``values`` has a row per
-    level and ``codes`` picks it. For other terms ``codes`` is None and ``values`` has all rows.
-    ``numeric`` is False for columns that are made of factors alone.
+    The main effect of a factor is stored compactly. Under treatment coding, ``values`` is None and
+    ``codes`` is each row's column, or -1 for the reference level. Under other contrasts, ``values``
+    has a row per level, which ``codes`` selects. For all other terms ``codes`` is None and
+    ``values`` has a row per observation. ``numeric`` is False if the term consists only of factors.
     """
 
     label: str
@@ -90,7 +147,7 @@ class LinearBlock:
     numeric: bool
 
     def dense(self) -> np.ndarray:
-        """The columns with a row per observation."""
+        """Return the design columns, with a row per observation."""
         if self.values is None:
             return np.equal.outer(np.asarray(self.codes), np.arange(len(self.names))).astype(float)
         return self.values if self.codes is None else self.values[self.codes]
@@ -103,13 +160,23 @@ class LinearBlock:
 
 @dataclass(frozen=True)
 class Dataset:
-    """The usable rows of a frame, in the frame's order.
+    """The usable rows of a table, encoded for the model and in their original order.
 
-    ``index`` is the caller's whole index and ``kept`` the positions of these rows in it.
-    ``variables`` holds the arguments of special terms under their expressions, as float64 columns,
-    factors or arrays, and the matrix of each ``lags`` term (lag 1 first) under the term's label.
-    ``linear`` has a key for each parameter of the model, and for each random term with
-    slopes. ``trials`` are those of a ``Binomial`` response, where the frame has them.
+    Attributes
+    ----------
+    index : Index
+        The index of the caller's whole table.
+    kept : ndarray
+        The positions of the usable rows in that table.
+    weights : ndarray
+    variables : dict
+        The arguments of special terms, keyed by expression. The matrix of a ``lags`` term (lag 1
+        first) is keyed by the term's label.
+    linear : dict
+        The linear terms of each parameter, and the random slopes of each random term.
+    response : Response or None
+    trials : ndarray or None
+        The numbers of trials of a ``Binomial`` response, if the table has them.
     """
 
     index: pd.Index
@@ -140,12 +207,12 @@ class Dataset:
 
     @property
     def outcomes(self) -> Response:
-        """The response of rows that were encoded with it."""
+        """The response. The rows must have been encoded with it."""
         assert self.response is not None
         return self.response
 
     def take(self, chosen: slice | np.ndarray) -> "Dataset":
-        """Some of the rows."""
+        """Return a subset of the rows."""
         variables = {name: values[chosen] for name, values in self.variables.items()}
         linear = {part: tuple(b.take(chosen) for b in each) for part, each in self.linear.items()}
         response = None if self.response is None else self.response.take(chosen)
@@ -154,7 +221,7 @@ class Dataset:
         return Dataset(self.index, kept, weights, variables, linear, response, trials)
 
     def spread(self, values: np.ndarray) -> np.ndarray:
-        """Values of the kept rows on all the caller's rows, with NaN for the others."""
+        """Expand values of the usable rows to all of the caller's rows, with NaN elsewhere."""
         full = np.full((len(self.index), *values.shape[1:]), np.nan)
         full[self.kept] = values
         return full

@@ -1,4 +1,4 @@
-"""What ``nb(.)``, ``s(.)`` and ``deep(.)`` stand for in a table, column by column."""
+"""Expand ``nb(.)``, ``s(.)`` and ``deep(.)`` into a suitable term for each column of a table."""
 
 import hashlib
 import re
@@ -11,93 +11,111 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data.array_columns import holds_arrays
-from drift_formula.data.columns import describe, to_factor, to_numbers
-from drift_formula.data.table import has_column, raw_column
+from drift_formula.data.dataset import Factor
+from drift_formula.data.table import Table
+from drift_formula.data.weights import raw_weights
 from drift_formula.distributions.parameters import Prior
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.allowlist import columns_read
 from drift_formula.formula.expansion import DOT
 from drift_formula.formula.expressions import display, quote, unquote
 from drift_formula.formula.models import parameters_of
-from drift_formula.formula.options import Context
 from drift_formula.formula.spec import Formula, Part, TermSpec
 from drift_formula.formula.spelling import listing
 from drift_formula.formula.term_kinds import KINDS, LINEAR, SHRUNK
 
-# Under this many rows a level's own effect is uncertain by over a fifth of the noise, and its
-# sigma by over a sixth.
-RARE_ROWS = 20
-LISTED_LEVELS = 10  # more make a table of coefficients that nobody reads
-# Each level that is shrunk by a ridge is a row of the information matrix. Past this many, the
-# sparse fit of a random effect is the cheaper one.
-RIDGE_LEVELS = 500
-_SHOWN = 100  # names in a note
+# With fewer rows, the standard error of a level's effect exceeds a fifth of the residual standard
+# deviation, and that of its sigma exceeds a sixth of sigma.
+_RARE_ROWS = 20
+# Factors with more levels are shrunk, as their table of coefficients would be too long to read.
+_LISTED_LEVELS = 10
+# Each ridge-penalised level adds a row to the dense information matrix. With more levels than this,
+# the sparse fit of a random effect is faster.
+_RIDGE_LEVELS = 500
+# The most column names that a note lists.
+_SHOWN = 100
 
 _RANDOM = next(kind for kind in KINDS.values() if kind.random)
 _ID = re.compile(r"(?i:(^|[\W_])(id|rownames?)$|^unnamed: \d+$)|[a-z]I[dD]$")
 _TIME = re.compile(r"(?i)year|time|month|week|day|date|period|quarter|^(t|age|yr)$")
-_WORDS = {LINEAR.name: "ordinary terms", SHRUNK.name: "shrunk levels", _RANDOM.name: "groups"}
+_TERM_NAMES = {LINEAR.name: "ordinary terms", SHRUNK.name: "shrunk levels", _RANDOM.name: "groups"}
 
 
 @dataclass(frozen=True)
-class Profile:
-    """What a column holds. Two columns of one ``key`` say the same, in other words or units."""
+class _ColumnProfile:
+    """The properties of a column that decide which term it gets.
+
+    Attributes
+    ----------
+    expression : str
+        How a term refers to the column.
+    factor, array : bool
+    distinct : int
+        The number of distinct values.
+    rare : bool
+        Whether some value has too few rows for an unpenalised coefficient.
+    is_identifier : bool
+    key : bytes
+        A hash that is equal for two columns that differ only in their labels or units.
+    """
 
     expression: str
     factor: bool
     distinct: int
     rare: bool
-    identifies: bool
+    is_identifier: bool
     key: bytes
     array: bool = False
 
     @classmethod
-    def of(cls, series: pd.Series, keep: bool, frequencies: np.ndarray) -> "Profile":
-        """With ``keep``, to be missing is one more value."""
-        name = str(series.name)
-        if holds_arrays(series):
-            return cls(quote(name), False, len(series), False, False, name.encode(), array=True)
-        column = describe(series, as_factor=False)[0]
-        if factor := column.kind == "factor":
-            codes = to_factor(series).codes
-            values = np.where(codes < 0, np.nan, codes)
-        else:
-            values = to_numbers(series, column)
+    def of(
+        cls, table: Table, name: str, keep: bool, frequencies: np.ndarray | None
+    ) -> "_ColumnProfile":
+        """Profile a column. With ``keep``, being missing counts as one more value."""
+        if holds_arrays(table.series(name)):
+            return cls(quote(name), False, len(table), False, False, name.encode(), array=True)
+        column = table.describe(name)[0]
+        values, factor = table.column(name, column), column.kind == "factor"
+        if isinstance(values, Factor):
+            values = np.where(values.codes < 0, np.nan, values.codes)
         codes, distinct = pd.factorize(values)
         counts, expression = np.bincount(codes[codes >= 0], minlength=1), quote(name)
         rows, whole = int(counts.sum()), column.kind == "number" and _are_whole(distinct)
         if whole and _ID.search(name) and len(distinct) > 2:
             factor, expression = True, f"C({expression})"
-        # Where nine rows in ten have a level to themselves, so will nine new rows in ten.
-        identifies = factor and (counts == 1).sum() > 0.9 * rows
+        # If nine rows in ten have a level of their own, nine new rows in ten will have a new level.
+        is_identifier = factor and (counts == 1).sum() > 0.9 * rows
         if whole and len(distinct) == rows > 1 and not _TIME.search(name):
-            # Measurements would tie about this often. None with 10 expected is no chance.
-            identifies |= rows**2 / (2 * np.ptp(distinct)) > 10
+            # This is the expected number of ties among measurements. None where 10 are expected
+            # means that the values are unique by design.
+            is_identifier |= rows**2 / (2 * np.ptp(distinct)) > 10
         totals = np.bincount(codes + 1, frequencies, 2)
-        # A curve through a few values can be any function of them, as a factor is.
-        if factor or len(distinct) <= max(2, min(LISTED_LEVELS, totals[1:].sum() / RARE_ROWS)):
+        # A curve through a few distinct values is as flexible as a factor, so it is hashed as one.
+        if factor or len(distinct) <= max(2, min(_LISTED_LEVELS, totals[1:].sum() / _RARE_ROWS)):
             content = codes
         else:
             with np.errstate(all="ignore"):
                 content = np.round((values - distinct[0]) / (distinct[1] - distinct[0]), 6) + 0.0
             content = np.nan_to_num(content, nan=np.pi)
-        gaps = keep and 0 < rows < len(codes)
-        if gaps and len(distinct) == 1 and not factor:
+        has_missing = keep and 0 < rows < len(codes)
+        if has_missing and len(distinct) == 1 and not factor:
             factor, expression = True, f"C({expression})"
-        totals = totals[not gaps :]
-        rare = totals[totals > 0].min(initial=RARE_ROWS) < min(RARE_ROWS, totals.sum() / 10)
+        totals = totals if has_missing else totals[1:]
+        rare = totals[totals > 0].min(initial=_RARE_ROWS) < min(_RARE_ROWS, totals.sum() / 10)
         key = hashlib.sha256(content.tobytes()).digest()
-        return cls(expression, factor, len(distinct) + gaps, bool(rare), bool(identifies), key)
+        return cls(
+            expression, factor, len(distinct) + has_missing, bool(rare), bool(is_identifier), key
+        )
 
     def term(self, dot: TermSpec, prior: Prior) -> TermSpec | None:
-        """Its main effect. Under a strong prior all are shrunk, as a curve's linear part is."""
+        """Return the column's main effect, or None. Under a strong prior it is always penalised."""
         label, arguments = display(self.expression), (self.expression,)
         if self.array:
             return None
-        if self.factor and self.distinct > RIDGE_LEVELS:
+        if self.factor and self.distinct > _RIDGE_LEVELS:
             groups = TermSpec(f"{_RANDOM.name}({self.expression})", _RANDOM.name, arguments)
             return None if prior.strong else groups
-        if self.factor and (prior.strong or self.rare or self.distinct > LISTED_LEVELS):
+        if self.factor and (prior.strong or self.rare or self.distinct > _LISTED_LEVELS):
             return TermSpec(label, SHRUNK.name, arguments)
         if self.factor or (self.distinct <= 2 and not prior.strong):
             return TermSpec(label, LINEAR.name, arguments)
@@ -110,18 +128,18 @@ def _are_whole(values: np.ndarray) -> bool:
 
 @dataclass
 class Dots:
-    """Expands the dots of one formula. It gathers ``notes``, and the columns ``taken``.
+    """Expands the dot terms of one formula, and collects ``notes`` and the columns ``taken``.
 
-    ``weights`` names a column of frequencies, by which a level is rare or not.
+    ``keep`` says whether missing values are kept. ``weights`` names any column of frequency
+    weights, which count towards whether a level is rare.
     """
 
-    frame: pd.DataFrame
-    context: Context
+    table: Table
     keep: bool
     weights: str | None
     notes: list[str] = field(default_factory=list)
     taken: dict[str, None] = field(default_factory=dict)
-    _profiles: dict[str, Profile] = field(default_factory=dict)
+    _profiles: dict[str, _ColumnProfile] = field(default_factory=dict)
     _left_out: dict[str, str] = field(default_factory=dict)
     _listed: dict[frozenset[str], str] = field(default_factory=dict)
 
@@ -129,12 +147,12 @@ class Dots:
         parts = {name: self._part(formula, name) for name in formula.parts}
         if self._left_out:
             reasons = [f"{name} ({why})" for name, why in self._left_out.items()]
-            self.notes.append(f"Left out of the dots: {listing(reasons, _SHOWN)}.")
-        if names := [name for name in self._left_out if self._profiles[name].identifies]:
+            self.notes.append(f"Left out of the dot terms: {listing(reasons, _SHOWN)}.")
+        if names := [name for name in self._left_out if self._profiles[name].is_identifier]:
             warn(
-                f"The dots leave out {listing(names)}: with another value in nearly every row, "
-                f"that looks like an identifier. To confirm it write - {quote(names[0])}, and to "
-                "use it give it a term of its own.",
+                f"The dot terms leave out {listing(names)}, because a column with a different "
+                f"value in nearly every row looks like an identifier. To confirm this, write - "
+                f"{quote(names[0])}. To use the column, give it a term of its own.",
                 DataWarning,
             )
         return replace(formula, parts=parts)
@@ -158,28 +176,32 @@ class Dots:
                     meaning += f". It skips {listing(arrays)}, as only deep() takes arrays"
             else:
                 inputs = (
-                    p.expression for p in profiles if not p.factor or p.distinct <= RIDGE_LEVELS
+                    p.expression for p in profiles if not p.factor or p.distinct <= _RIDGE_LEVELS
                 )
                 arguments = (*spec.arguments[:cut], *inputs)
                 terms = [replace(spec, arguments=arguments)] if arguments else []
-                columns = self._listing([*map(display, arguments)], f"the {name}'s {spec.label}")
+                columns = self._listing(
+                    [*map(display, arguments)], f"the {name} part's {spec.label}"
+                )
                 meaning = f"a network of {columns}"
             labels[at:at] = [term.label for term in terms]
             linear += [term.arguments for term in terms if term.traits is LINEAR]
             special += [term for term in terms if term.traits is not LINEAR]
             meaning = meaning if terms else "no column"
-            self.notes.append(f"In the {name}, {spec.label} stands for {meaning}.")
+            self.notes.append(f"In the {name} part, {spec.label} stands for {meaning}.")
         return Part(tuple(sorted(linear, key=len)), tuple(special), tuple(labels), part.intercept)
 
-    def _usable(self, formula: Formula, part: Part, free: tuple[str, ...]) -> Iterator[Profile]:
-        """Of the columns that say something which the response and the other terms do not."""
+    def _usable(
+        self, formula: Formula, part: Part, free: tuple[str, ...]
+    ) -> Iterator[_ColumnProfile]:
+        """Yield the candidates that are not constant, identifiers or copies of a column in use."""
         flow = [x for s in formula.location.special if s.traits.enters == "flow" for x in s.inputs]
         named = [x for term in part.terms if DOT not in term.arguments for x in term.inputs]
         earlier: dict[bytes, str] = {}
         for name in self._reads(*formula.response.outcomes, *named):
             try:
                 earlier.setdefault(self._profile(name).key, name)
-            except DataError:  # its own term may read it in another way
+            except DataError:  # its own term may convert it differently
                 continue
         in_flow = self._reads(*flow)
         for name in (name for name in map(unquote, free) if name not in in_flow):
@@ -189,7 +211,7 @@ class Dots:
                 raise DataError(f"{error} To leave it out, write - {quote(name)}.") from None
             if profile.distinct < 2:
                 self._left_out[name] = "constant" if profile.distinct else "always missing"
-            elif profile.identifies:
+            elif profile.is_identifier:
                 self._left_out[name] = "an identifier"
             elif (first := earlier.setdefault(profile.key, name)) != name:
                 self._left_out[name] = f"the same as {first}"
@@ -198,35 +220,31 @@ class Dots:
                 yield profile
 
     def _reads(self, *expressions: str) -> tuple[str, ...]:
-        return columns_read(self.frame.columns, self.context, *expressions)
+        return columns_read(self.table.frame.columns, self.table.context, *expressions)
 
-    def _profile(self, name: str) -> Profile:
+    def _profile(self, name: str) -> _ColumnProfile:
         if name not in self._profiles:
-            series = raw_column(self.frame, name)
-            self._profiles[name] = Profile.of(series, self.keep, self._frequencies)
+            self._profiles[name] = _ColumnProfile.of(self.table, name, self.keep, self._frequencies)
         return self._profiles[name]
 
     @cached_property
-    def _frequencies(self) -> np.ndarray:
-        """Weights that are not usable are refused or dropped later."""
-        if self.weights is not None and has_column(self.frame, self.weights):
-            series = raw_column(self.frame, self.weights)
-            if (column := describe(series, as_factor=False)[0]).kind != "factor":
-                return np.nan_to_num(to_numbers(series, column))
-        return np.ones(len(self.frame))
+    def _frequencies(self) -> np.ndarray | None:
+        """The frequency weights, if any. Invalid ones are rejected or dropped later."""
+        weights = raw_weights(self.table.frame, self.weights)
+        return None if weights is None else np.nan_to_num(weights)
 
     def _in_words(self, terms: list[TermSpec], part: str, label: str) -> str:
         names, columns = defaultdict(list), [display(term.arguments[0]) for term in terms]
         for term, column in zip(terms, columns, strict=True):
-            names[_WORDS.get(term.kind, "curves")].append(column)
+            names[_TERM_NAMES.get(term.kind, "curves")].append(column)
         phrases = [
-            f"{words} of " + self._listing(each, f"the {part}'s {words}")
+            f"{words} of " + self._listing(each, f"the {part} part's {words}")
             for words, each in names.items()
         ]
-        self._listed.setdefault(frozenset(columns), f"the {part}'s {label}")
+        self._listed.setdefault(frozenset(columns), f"the {part} part's {label}")
         return "; ".join(phrases)
 
     def _listing(self, columns: list[str], owner: str) -> str:
-        """Their names, or if that is shorter the owner under which a note has listed them."""
+        """List the columns, or refer to an earlier note that lists them if that is shorter."""
         names, first = listing(columns, _SHOWN), self._listed.setdefault(frozenset(columns), owner)
         return names if first == owner else min(names, f"the columns of {first}", key=len)

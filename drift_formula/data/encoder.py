@@ -1,4 +1,4 @@
-"""All that training learnt about the data, replayed on new rows."""
+"""Encode new data exactly as the training data was encoded."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -7,42 +7,57 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from drift_formula.data.arrays import Arrays
 from drift_formula.data.columns import describe, from_numbers, level_name, to_numbers, typed_days
-from drift_formula.data.dataset import Dataset, Factor
-from drift_formula.data.evaluate import MISSING_LEVEL, ModelFrame
-from drift_formula.data.gaps import needed_columns
+from drift_formula.data.dataset import Arrays, Dataset, Factor
+from drift_formula.data.frames import as_frame
+from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.model_matrix import (
     LEVEL_MODES,
     FactorCoding,
     LinearTerm,
     encode_block,
     level_codes,
+    warn_of_new_levels,
 )
 from drift_formula.data.response import ResponseReader, fitted_name
 from drift_formula.data.rounding import to_whole
-from drift_formula.data.selection import Selection, select_rows
+from drift_formula.data.selection import Selection, needed_columns, select_rows
 from drift_formula.data.series import SeriesEnd, lag_matrix, time_order
 from drift_formula.data.specification import Specification
-from drift_formula.data.table import States, Table, as_frame, has_column, raw_column
+from drift_formula.data.table import States, Table, has_column, raw_column
 from drift_formula.data.weights import read_weights
-from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
-from drift_formula.formula.expressions import bare_name, display, factor_source
+from drift_formula.exceptions import DataError, FormulaError
+from drift_formula.formula.expressions import bare_name
 from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.spelling import listing, quoted, suggest
 
 T = TypeVar("T")
-_LEVELLED = ("factor", "indicator")
+_FACTOR_KINDS = ("factor", "indicator")
 Terms = dict[str, tuple[LinearTerm, ...]]
 
 
 @dataclass(frozen=True)
 class Encoder(Specification):
-    """Turns frames into the columns of one fitted model. It holds no training rows but ``tail``.
+    """Converts tables to the `Dataset` of one fitted model.
 
-    ``variables`` says how each argument of a special term is delivered: as a ``number``, a
-    ``factor``, an ``indicator`` of the second of two levels, or an ``array``. ``incomplete`` are
-    the columns that some of the kept rows lacked.
+    Attributes
+    ----------
+    states : dict
+        What stateful transforms, such as ``center(x)``, learnt from the training rows.
+    factors : dict of str to FactorCoding
+    variables : dict of str to str
+        The kind of each argument of a special term: ``number``, ``factor``, ``array``, or
+        ``indicator`` of the second of two levels.
+    linear : dict
+        The linear terms of each parameter, and the random slopes of each random term.
+    tail : SeriesEnd or None
+        The last values of any lagged series. The encoder holds no other training rows.
+    notes : tuple of str
+        Notes for the summary on what was done to the data.
+    references : dict of str to str
+        For each parameter, a description of the point at which its terms are centred.
+    incomplete : tuple of str
+        The columns that had missing values in the training rows, with ``missing="keep"``.
     """
 
     states: States
@@ -61,7 +76,7 @@ class Encoder(Specification):
 
     @property
     def censored(self) -> bool:
-        """Whether the response is ``Surv`` or ``Interval``."""
+        """Whether the response is ``Surv``, ``Causes`` or ``Interval``."""
         return self.formula.response.censored
 
     @property
@@ -72,30 +87,30 @@ class Encoder(Specification):
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        """Every column that the model reads, with the response, weights and time."""
+        """Every column that the model uses, including the response, weights and time."""
         return tuple(self.schema)
 
     @property
     def causes(self) -> tuple[str, ...]:
-        """Those of ``Causes`` that the model gives an incidence for."""
+        """The competing risks whose cumulative incidence the model predicts."""
         return (self.coding.causes or ()) if self.model.cause is None else (self.model.cause,)
 
     @property
     def by_cause(self) -> bool:
-        """Whether the model is a fit for each cause."""
+        """Whether the model consists of a cause-specific fit for each competing risk."""
         return self.formula.response.competing and self.model.cause is None
 
     def of_cause(self, cause: str) -> "Encoder":
         return replace(self, model=replace(self.model, cause=cause))
 
     def encode(self, frame: Any, response: bool = False) -> Dataset:
-        """New rows. Those that a missing value leaves without an answer are not ``kept``."""
+        """Encode new rows, with their response if asked. Those that cannot be used are dropped."""
         if response:
             return self._with_trials(self.table(as_frame(frame), self.states), self.special, True)
         return self._read(frame, lambda table: self._with_trials(table, self.special, False))
 
     def in_new_groups(self, frame: Any) -> Dataset:
-        """New rows, each in a group that no random term has seen. They need no such columns."""
+        """Encode new rows as members of new groups. The grouping columns are not needed."""
         others = [spec for spec in self.special if not spec.traits.random]
         rows = self._read(frame, lambda table: self._with_trials(table, others, False))
         for expression in (spec.arguments[0] for spec in self.special if spec.traits.random):
@@ -105,9 +120,9 @@ class Encoder(Specification):
         return rows
 
     def encode_term(self, part: str, label: str, frame: Any, per_unit: bool = False) -> Dataset:
-        """One term's variables or block, from that term's columns alone.
+        """Encode the variables of one term, from a frame that needs only that term's columns.
 
-        With ``per_unit``, a numeric ``by=`` is not read, and is 1 in every row.
+        With ``per_unit``, a numeric ``by=`` variable is not read, and is set to 1.
         """
         self.columns(part, label)
         special = [s for s in self.parts[part].with_found([label]).special if s.label == label]
@@ -119,10 +134,10 @@ class Encoder(Specification):
         return replace(rows, variables=rows.variables | dict.fromkeys(ones, np.ones(len(rows))))
 
     def encode_future(self, newdata: Any, steps: int) -> Dataset:
-        """The rows after the training series, on ``tail.future_index(steps)``.
+        """Encode the ``steps`` rows that follow the training series.
 
-        Lags of the response are left to the caller, who simulates them. Lags of other series are
-        in ``variables``, continued from the tail with ``newdata``.
+        Lags of the response are left to the caller, who simulates them. Lags of other series
+        continue from `tail` into ``newdata``.
         """
         if self.tail is None:
             raise FormulaError("Only a model with a lags(...) term can forecast.")
@@ -164,47 +179,45 @@ class Encoder(Specification):
         if len(frame) < steps:
             raise DataError(f"newdata has {len(frame)} row(s), but the forecast has {steps} steps.")
         frame = self.tail.next_rows(frame, steps)
-        wanted = (*needed, *[str(self.weights)] * bool(self.precision))
+        wanted = (*needed, str(self.weights)) if self.precision else needed
         columns = {n: raw_column(frame, n).array for n in wanted if has_column(frame, n)}
         return pd.DataFrame(columns, index=index)
 
     def time_order(self, frame: Any) -> np.ndarray:
-        """Row positions, earliest first. Rows without a time are left out."""
+        """Return the positions of the rows that have a time, earliest first."""
         frame = as_frame(frame)
         if self.time is None:
             return np.arange(len(frame))
         return time_order(raw_column(frame, self.time), self.schema[self.time])
 
     def columns(self, part: str, label: str) -> tuple[str, ...]:
-        """The data columns that a term reads."""
+        """Return the columns that a term uses. Raise if the part has no such term."""
         for term in self.parts[part].with_found([label]).terms:
             if term.label == label:
                 return self.reads(*term.expressions)
         labels = self.parts[part].labels
         raise FormulaError(
-            f"The {part} has no term {label!r}.{suggest(str(label), labels)} "
-            f"Its terms are {listing(labels, 20) or 'none'}."
+            f"The {part} part has no term {label!r}.{suggest(str(label), labels)} Its terms are "
+            f"{listing(labels, 20) or 'none'}."
         )
 
     def column_kind(self, name: str) -> str:
-        """``number`` (bools too), ``factor``, ``date`` or ``duration``."""
+        """Return a column's kind as in `Column`, except that a bool counts as a ``number``."""
         return self.schema[name].kind.replace("bool", "number")
 
     def column_values(self, frame: Any, name: str) -> np.ndarray | Factor:
-        """All rows of a column: NaN where missing, or -1 where missing or unseen. Dates in days."""
-        values, levels = (
-            self._read(frame, lambda table: table.column(name)),
-            self.schema[name].levels,
-        )
+        """Return a converted column. Missing numbers are NaN, and missing or new levels are -1."""
+        values = self._read(frame, lambda table: table.column(name))
+        levels = self.schema[name].levels
         return Factor(values.positions(levels), levels) if isinstance(values, Factor) else values
 
     def evaluate(self, expression: str, frame: Any) -> np.ndarray:
-        """One of the formula's numeric expressions, on rows that have all its columns."""
+        """Evaluate one of the formula's numeric expressions. Its columns must be complete."""
         table = self._table(frame)
         return ModelFrame(table, np.arange(len(table))).numbers(expression)
 
     def restore(self, name: str, values: np.ndarray | Factor) -> pd.Series:
-        """The inverse of ``column_values``. A factor may also be given as its codes."""
+        """Invert `column_values`. A factor may also be given as its codes."""
         column = self.schema[name]
         if column.kind != "factor":
             return from_numbers(np.asarray(values), column).rename(name)
@@ -213,7 +226,7 @@ class Encoder(Specification):
         return Factor(codes, factor.levels, column.ordered).to_series().rename(name)
 
     def unseen(self, frame: Any) -> np.ndarray:
-        """The rows with a level that ``encode`` refuses, of the response too if it is there."""
+        """Mark the rows with a new level that `encode` rejects, in a covariate or the response."""
         table = self.table(as_frame(frame), self.states)
         unseen = np.zeros(len(table), dtype=bool)
         for expression in dict.fromkeys(self._closed_factors()):
@@ -227,9 +240,9 @@ class Encoder(Specification):
         return unseen
 
     def row_weights(self, frame: pd.DataFrame) -> np.ndarray:
-        """How much each row counts: NaN where missing, and 1 without a column of weights.
+        """Return each row's weight: NaN where it is missing, and 1 without a column of weights.
 
-        A row of any positive precision counts once.
+        A row with a positive precision weight counts once.
         """
         if self.weights is None or not has_column(frame, self.weights):
             return np.ones(len(frame))
@@ -237,20 +250,20 @@ class Encoder(Specification):
         return np.sign(weights) if self.precision else weights
 
     def count_lost(self, frame: pd.DataFrame, used: int) -> int:
-        """The rows that lack a value. Those of weight 0 or that start a series are not lost."""
+        """Count the rows dropped for missing values, given the number that were ``used``."""
         return max(int(np.count_nonzero(self.row_weights(frame))) - self.longest_lag - used, 0)
 
     def _closed_factors(self) -> Iterator[str]:
-        """The factors that cannot predict a new level: see `takes_new_levels`."""
+        """Yield the factors that cannot predict a new level: see `takes_new_levels`."""
         for terms in self.linear.values():
             for product in (product for term in terms for product in term.products):
                 yield from (expression for expression, mode in product if mode in LEVEL_MODES)
         for spec in self.special:
             if not (self.takes_new_levels(spec) or spec.lags):
-                yield from (x for x in spec.expressions if self.variables[x] in _LEVELLED)
+                yield from (x for x in spec.expressions if self.variables[x] in _FACTOR_KINDS)
 
     def response_values(self, at: Any, name: str = "at") -> np.ndarray:
-        """Numbers, durations, dates or level names as floats on the scale of ``Response``."""
+        """Convert numbers, durations, dates or level names to floats on the scale of `Response`."""
         series = _flat(at)
         if levels := self.response_levels:
             names = [fitted_name(level_name(value), levels) for value in series]
@@ -276,14 +289,14 @@ class Encoder(Specification):
         return to_whole(values) if self.model.outcome == "count" else values
 
     def reference(self, part: str) -> str:
-        """The point at which a part's terms are centred, in words."""
+        """Describe the point at which a part's terms are centred."""
         return (self.references or {})[part]
 
     def _table(self, frame: Any) -> Table:
         return Table(as_frame(frame), self.schema, self.context, dict(self.states))
 
     def _read(self, frame: Any, read: Callable[[Table], T]) -> T:
-        """Rows without weight are predicted too, unless they hold codes that cannot be read."""
+        """Apply ``read`` to all rows. If that fails, try again without the rows of weight 0."""
         whole = self._table(frame)
         try:
             return read(whole)
@@ -293,7 +306,7 @@ class Encoder(Specification):
         return read(weighted)
 
     def _precision_offsets(self, data: ModelFrame, offset: TermSpec) -> np.ndarray:
-        """A new row without a positive weight has the median weight of the training rows."""
+        """Return the offsets on log sigma. A missing or zero weight becomes the training median."""
         name, median = str(self.weights), self.states[offset.label]["median"]
         weights = np.full(len(data.kept), np.nan)
         if has_column(data.table.frame, name):
@@ -301,7 +314,7 @@ class Encoder(Specification):
         return -np.log(np.where(weights > 0, weights, median)) / 2
 
     def _inputs(self, special: Sequence[TermSpec], linear: Terms) -> tuple[str, ...]:
-        """The columns that a row itself needs for these terms."""
+        """Return the columns that these terms use in the row itself, which excludes lags."""
         return self.reads(*self._expressions(special, linear))
 
     def _expressions(self, special: Sequence[TermSpec], linear: Terms) -> list[str]:
@@ -317,26 +330,10 @@ class Encoder(Specification):
         if self.keeps_missing:
             columns = needed_columns(self, table, columns, special, self.incomplete)
         selection = select_rows(self, table, columns, lags, response, clock)
-        data = ModelFrame(table, selection.kept, gaps=self.keeps_missing)
-        self._warn_of_new_levels(data, [s for s in special if not s.traits.random], linear)
+        data = ModelFrame(table, selection.kept, keeps_missing=self.keeps_missing)
+        fixed = [spec for spec in special if not spec.traits.random]
+        warn_of_new_levels(self._expressions(fixed, linear), data, self.factors)
         return self.assemble(data, selection, special, linear)
-
-    def _warn_of_new_levels(
-        self, data: ModelFrame, special: Sequence[TermSpec], linear: Terms
-    ) -> None:
-        found = {}
-        for expression in dict.fromkeys(self._expressions(special, linear)):
-            if (coding := self.factors.get(expression)) and not coding.closed:
-                values = data.factor(expression)
-                known = (*coding.levels, *[MISSING_LEVEL] * self.keeps_missing)
-                if new := values[values.positions(known) < 0].present():
-                    found[display(factor_source(expression))] = quoted(new, 3)
-        if found:
-            levels = listing([f"{name} ({new})" for name, new in found.items()], 5)
-            warn(
-                f"Levels that the fit did not see are predicted as an average level: {levels}.",
-                DataWarning,
-            )
 
     def _with_trials(self, table: Table, special: Sequence[TermSpec], response: bool) -> Dataset:
         rows = self._encode(table, special, self.linear, response)
@@ -346,7 +343,7 @@ class Encoder(Specification):
     def assemble(
         self, data: ModelFrame, selection: Selection, special: Sequence[TermSpec], linear: Terms
     ) -> Dataset:
-        """The values of these terms on selected rows."""
+        """Build the `Dataset` of these terms, on rows that have been selected."""
         variables: dict[str, np.ndarray | Factor | Arrays] = {}
         for spec in special:
             if spec.lags and selection.history:
@@ -384,13 +381,12 @@ class Encoder(Specification):
         codes = level_codes(expression, data, coding)
         if self.variables[expression] == "factor":
             return Factor(codes, coding.levels)
-        return np.where(
-            (codes < 0) | (data.lacking(expression) if data.gaps else False), np.nan, codes
-        )
+        missing = data.missing_rows(expression) if data.keeps_missing else False
+        return np.where((codes < 0) | missing, np.nan, codes)
 
 
 def _flat(at: Any) -> pd.Series:
-    """One value, or a list of them, as a Series."""
+    """Convert one value, or a flat list of values, to a Series."""
     if isinstance(at, np.ndarray) and at.ndim == 1 and at.dtype != object:
         return pd.Series(at, name="at")
     is_list = pd.api.types.is_list_like

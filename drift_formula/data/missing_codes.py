@@ -1,4 +1,4 @@
-"""Numbers such as 999 or -9 that probably stand for a missing value."""
+"""Detect numbers such as 999 or -9 that are probably codes for missing values."""
 
 import ast
 import re
@@ -13,19 +13,21 @@ from drift_formula.formula.spelling import listing
 # The conventions of surveys and instruments: 9, 97 to 99, 996 to 999 and so on, 99.9, 777 and 888.
 # Below zero also -1, -7, -8, -77 and -88.
 _CODE = re.compile(r"-?(9|9[78]|9{2,}[6-9]?(\.9+)?|7{3,}|8{3,})|-(1|7+|8+)")
-_MOST_CODES = 4  # at one end of a column, as for refused, unknown, not asked and not applicable
-_REPEATED = 3  # equal values, in which a tail seldom ends
+# The most codes at one end of a column: refused, unknown, not asked and not applicable.
+_MOST_CODES = 4
+# The tail of a distribution seldom ends in this many equal values.
+_REPEATED = 3
 
 
 def missing_codes(sample: Sample, terms: bool = True) -> Iterator[str]:
-    """A caution that names the codes in the numeric columns, before any transformation.
+    """Yield a warning that names any such codes in the untransformed numeric columns.
 
-    Those are the columns of the response, with its entry time, and unless told not, of the terms.
+    It checks the columns of the response, with its entry time, and if ``terms`` the covariates.
     """
     encoder, response, found = sample.encoder, sample.encoder.formula.response, []
     covariates = [x for term in encoder.formula.terms for x in term.inputs if terms]
     outcomes = response.arguments if response.kind == "surv" else response.outcomes
-    # A column that the formula compares with a value may have a term for its code.
+    # If the formula compares a column with a value, it may already model that code.
     compared = encoder.reads(*filter(_compares, covariates))
     for name in encoder.reads(*outcomes, *covariates):
         if encoder.schema[name].kind == "number" and name not in compared:
@@ -41,17 +43,17 @@ def missing_codes(sample: Sample, terms: bool = True) -> Iterator[str]:
 
 
 def codes_in(values: np.ndarray) -> list[float]:
-    """The conventional codes that stand apart at either end of these values.
+    """Return the conventional codes that lie far from the other values, at either end.
 
     >>> codes_in(np.array([20, 35, 41, 79, 998, 999]))
     [998.0, 999.0]
     """
     ends = np.fmin.reduce(values, initial=0), np.fmax.reduce(values, initial=0)
-    if not any(map(is_code, ends)):
+    if not any(map(_is_code, ends)):
         return []
     distinct, counts = np.unique(values[np.isfinite(values)].astype(float), return_counts=True)
     found: list[float] = []
-    # Once 9999 is set aside, 999 may stand apart from what is left.
+    # Repeat, because once 9999 is removed, 999 may lie far from what is left.
     while codes := _outer_codes(distinct, counts) or _negative_codes(distinct, counts):
         found, left = found + codes, ~np.isin(distinct, codes)
         distinct, counts = distinct[left], counts[left]
@@ -59,12 +61,12 @@ def codes_in(values: np.ndarray) -> list[float]:
 
 
 def _negative_codes(distinct: np.ndarray, counts: np.ndarray) -> list[float]:
-    """Repeated codes that are the only negative values, however wide the range of the others.
+    """Return repeated codes that are the only negative values, whatever the others' range.
 
-    They must not continue the steps of the others, as -1 does those of 0, 1 and 2.
+    A value that continues the spacing of the others, as -1 does for 0, 1 and 2, is not a code.
     """
     negative, rest = distinct[distinct < 0], distinct[distinct >= 0]
-    if not len(rest) or len(negative) > _MOST_CODES or not all(map(is_code, negative)):
+    if not len(rest) or len(negative) > _MOST_CODES or not all(map(_is_code, negative)):
         return []
     step = np.diff(rest).min() if len(rest) > 1 else max(rest[0], 1)
     codes = negative[rest[0] - negative > 3 * step]
@@ -72,34 +74,35 @@ def _negative_codes(distinct: np.ndarray, counts: np.ndarray) -> list[float]:
 
 
 def _outer_codes(distinct: np.ndarray, counts: np.ndarray) -> list[float]:
-    """The codes of like size that lie far beyond either end of the other distinct values."""
+    """Return codes of similar size that lie far beyond either end of the other values."""
     low, high = _leading_codes(distinct, -1), _leading_codes(distinct[::-1], 1)
     # The codes at one end must not widen the range against which those at the other are judged.
     for below, above in (low, high), (low, 0), (0, high):
         rest = distinct[below : len(distinct) - above]
-        sides = [slice(below)] * bool(below) + [slice(-above, None)] * bool(above)
+        ends = (below, slice(below)), (above, slice(-above, None))
+        sides = [side for count, side in ends if count]
         if sides and all(_stand_apart(distinct[s], counts[s].sum(), rest) for s in sides):
             return [code for side in sides for code in distinct[side].tolist()]
     return []
 
 
-def is_code(value: float) -> bool:
-    """Whether the value is a conventional code, to the seven digits that float32 keeps."""
+def _is_code(value: float) -> bool:
+    """Return whether a value is a conventional code, to the seven digits that float32 keeps."""
     return _CODE.fullmatch(f"{value:.7g}") is not None
 
 
 def _leading_codes(distinct: np.ndarray, sign: int) -> int:
-    """How many of the first values are codes of this sign, and near the first in size."""
+    """Count the leading values that are codes of this sign, and similar in size to the first."""
     first = distinct[:_MOST_CODES].tolist()
-    marks = [is_code(value) and sign * value > sign * first[0] / 2 > 0 for value in first]
+    marks = [_is_code(value) and sign * value > sign * first[0] / 2 > 0 for value in first]
     return [*marks, False].index(False)
 
 
 def _stand_apart(codes: np.ndarray, count: int, rest: np.ndarray) -> bool:
-    """Whether the gap to the other distinct values is too wide for a long tail or a dose.
+    """Return whether the gap to the other values is too wide for a long tail or a high dose.
 
-    A tail seldom ends in three equal values after a gap of a quarter of its range. A lone value
-    needs a gap four times as wide, and so again does 9, which many small counts reach.
+    A tail seldom ends in three equal values after a gap of a quarter of its range. Fewer values
+    need a gap four times as wide. So does the code 9, which small counts often reach.
     """
     if len(rest) < 2:
         return False

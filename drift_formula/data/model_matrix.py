@@ -1,4 +1,4 @@
-"""The design columns of formulaic's terms, from learnt levels and contrasts."""
+"""Learn how factors and terms are coded, and build the design columns of the linear terms."""
 
 import itertools
 import math
@@ -9,27 +9,37 @@ from typing import Any
 import numpy as np
 
 from drift_formula import limits
+from drift_formula.data.columns import FEW_VALUES
 from drift_formula.data.dataset import Factor, LinearBlock
-from drift_formula.data.evaluate import MISSING_LEVEL, Basis, ModelFrame
-from drift_formula.data.text import FEW_VALUES
-from drift_formula.exceptions import DataError
+from drift_formula.data.model_frame import MISSING_LEVEL, Basis, ModelFrame
+from drift_formula.data.specification import Specification
+from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.coding import (
     contrast_matrix,
     contrast_names,
     full_rank_products,
     transform_width,
 )
-from drift_formula.formula.expressions import display, parse_expression, quote
+from drift_formula.formula.expressions import display, factor_source, parse_expression, quote
 from drift_formula.formula.spec import Part, term_label
-from drift_formula.formula.spelling import quoted, shorten, suggest
+from drift_formula.formula.spelling import listing, quoted, shorten, suggest
 
 
 @dataclass(frozen=True)
 class FactorCoding:
-    """A factor's training levels and its contrast. ``base`` is dummy coding's reference level.
+    """How a factor is coded, as learnt from the training rows.
 
-    With ``shares``, each level's share of the rows, a missing value that training did not have is
-    taken as their average, and so is any new level unless the factor is ``closed``.
+    Attributes
+    ----------
+    levels : tuple of str
+    contrast : str
+    base : str, optional
+        The reference level of treatment coding.
+    shares : tuple of float, optional
+        Each level's weighted proportion of the rows. If given, a missing value that training did
+        not see is predicted as the weighted average of the levels.
+    closed : bool
+        Whether a new level is an error. If not, it too is predicted as that average.
     """
 
     levels: tuple[str, ...]
@@ -39,18 +49,18 @@ class FactorCoding:
     closed: bool = True
 
     def refuses(self, values: Factor) -> np.ndarray:
-        """Marks the rows whose level can be given no effect."""
-        known = (*self.levels, *[MISSING_LEVEL] * (self.shares is not None))
+        """Return a mask of the rows whose level is new, and cannot be predicted."""
+        known = self.levels if self.shares is None else (*self.levels, MISSING_LEVEL)
         return (values.positions(tuple(dict.fromkeys(known))) < 0) & self.closed
 
 
 @dataclass(frozen=True)
 class LinearTerm:
-    """The columns of a term are those of its ``products``, side by side.
+    """A linear term, whose design columns are those of its ``products`` side by side.
 
-    A product lists expressions, each with its coding: ``number``, ``full`` (a column per level) or
-    ``reduced`` (contrasts). A number that may be missing is then at its mean, and ``missing``
-    codes that it is.
+    A product lists expressions, each with its coding: ``number``, ``full`` (a column per level),
+    ``reduced`` (contrasts) or ``missing`` (an indicator that the number is missing). A missing
+    number is replaced by its training mean.
     """
 
     label: str
@@ -64,11 +74,12 @@ Product = tuple[tuple[str, str], ...]
 
 
 def learn_factor(expression: str, values: Factor) -> FactorCoding:
-    """The levels that occur. A reference level that does not occur gives way to the default."""
+    """Learn a factor's coding. If its reference level does not occur, the default is used."""
     levels = values.present()
     if values.contrast == "poly" and len(levels) > limits.MAX_DEGREE:
         raise DataError(
-            f"{expression} has more levels than contr.poly's limit, {limits.MAX_DEGREE}."
+            f"{expression} has more levels than contr.poly's limit, {limits.MAX_DEGREE}. Use "
+            f"another contrast, or a smooth term of its numeric scores."
         )
     if values.contrast not in ("treatment", "SAS"):
         return FactorCoding(levels, values.contrast)
@@ -77,7 +88,7 @@ def learn_factor(expression: str, values: Factor) -> FactorCoding:
 
 
 def level_codes(expression: str, data: ModelFrame, coding: FactorCoding) -> np.ndarray:
-    """Positions in the training levels. Any other level is -1, unless it is refused."""
+    """Return positions in the training levels. A new level is -1, or raises if ``closed``."""
     values = data.factor(expression)
     codes = values.positions(coding.levels)
     if codes.min(initial=0) < 0 and (refused := coding.refuses(values)).any():
@@ -96,7 +107,7 @@ def level_codes(expression: str, data: ModelFrame, coding: FactorCoding) -> np.n
 def learn_terms(
     part: Part, data: ModelFrame, factors: dict[str, FactorCoding]
 ) -> tuple[LinearTerm, ...]:
-    """Each term's coding and column names. The factors met are added to ``factors``."""
+    """Learn the coding and column names of a part's linear terms, and add to ``factors``."""
     expressions = dict.fromkeys(itertools.chain(*part.linear))
     sizes = [(transform_width(parse_expression(x), data.context), x) for x in expressions]
     if sizes:
@@ -110,12 +121,16 @@ def learn_terms(
             limits.check_coefficients(count - 1, f"{display(expression)} ({count:,} levels)")
             if len(factors[expression].levels) == len(data.kept) > FEW_VALUES:
                 raise DataError(
-                    f"{display(expression)} has another level in each of the {len(data.kept):,} "
-                    "rows, so it would fit them exactly. If it is an identifier, leave it out."
+                    f"{display(expression)} has a different level in each of the "
+                    f"{len(data.kept):,} rows, so it would fit them exactly. If it is an "
+                    f"identifier, leave it out."
                 )
-            if values.contrast == "poly" and data.lacking(expression).any():
-                raise DataError(f"{expression} has missing values, which are in no order.")
-    terms, widths, marked = [], {}, set[frozenset[Any]]()
+            if values.contrast == "poly" and data.missing_rows(expression).any():
+                raise DataError(
+                    f"{expression} has missing values, which have no place in the order that "
+                    f"contr.poly needs. Use another contrast, or drop those rows."
+                )
+    terms, widths, indicated = [], {}, set[frozenset[Any]]()
     found = full_rank_products(part.linear, categorical, part.intercept)
     for term, ranked in zip(part.linear, found, strict=True):
         label, names = term_label(term), list[str]()
@@ -126,9 +141,13 @@ def learn_terms(
             )
             for product in ranked
         )
-        products += tuple(gap for each in products for gap in _gap_products(each, data, marked))
+        products += tuple(
+            indicator
+            for each in products
+            for indicator in _missing_indicators(each, data, indicated)
+        )
         for product in products:
-            parts = [_names(item, mode, data, factors) for item, mode in product]
+            parts = [_column_names(item, mode, data, factors) for item, mode in product]
             widths[label] = len(names) + math.prod(map(len, parts))
             if (total := sum(widths.values())) > limits.MAX_COEFFICIENTS:
                 limits.check_coefficients(total, shorten(max(widths, key=widths.__getitem__)))
@@ -138,33 +157,36 @@ def learn_terms(
     return tuple(terms)
 
 
-def _gap_products(
-    product: Product, data: ModelFrame, marked: set[frozenset[Any]]
+def _missing_indicators(
+    product: Product, data: ModelFrame, indicated: set[frozenset[Any]]
 ) -> Iterator[Product]:
-    """The product for each set of its numbers that some rows lack together.
+    """Yield a missingness indicator for each subset of a product's numbers missing together.
 
-    ``x`` and ``I(x**2)`` lack the same rows, so those that are ``marked`` get no second column.
+    ``x`` and ``I(x**2)`` are missing in the same rows, so ``indicated`` records the indicators that
+    already exist.
     """
-    gaps = {x: rows for x, mode in product if mode == "number" and (rows := data.lacking(x)).any()}
-    for count in range(1, len(gaps) + 1):
-        for chosen in itertools.combinations(gaps, count):
-            rows = np.logical_and.reduce([gaps[x] for x in chosen])
+    missing = {
+        x: rows for x, mode in product if mode == "number" and (rows := data.missing_rows(x)).any()
+    }
+    for count in range(1, len(missing) + 1):
+        for chosen in itertools.combinations(missing, count):
+            rows = np.logical_and.reduce([missing[x] for x in chosen])
             columns = (
-                name for name in data.table.reads(*chosen) if data.lacking(quote(name)).any()
+                name for name in data.table.reads(*chosen) if data.missing_rows(quote(name)).any()
             )
             key = frozenset([*columns, *(item for item in product if item[0] not in chosen)])
-            if rows.any() and key not in marked:
-                marked.add(key)
+            if rows.any() and key not in indicated:
+                indicated.add(key)
                 yield tuple((x, "missing" if x in chosen else mode) for x, mode in product)
 
 
 def learn_means(terms: Iterable[LinearTerm], data: ModelFrame, weights: np.ndarray) -> None:
-    """Add to the table's states the mean at which each number stands where it is missing."""
+    """Store in the table's states the weighted mean that replaces each missing number."""
     items = {item for term in terms for product in term.products for item in product}
     for expression in sorted(x for x, mode in items if mode == "number"):
-        seen = ~data.lacking(expression)
+        seen = ~data.missing_rows(expression)
         if not seen.any():
-            raise DataError(f"No row has all the columns of {expression}.")
+            raise DataError(f"No row has all the columns of {expression}. Remove that term.")
         mean = np.average(_numbers(expression, data)[seen], axis=0, weights=weights[seen])
         data.table.states[f"mean({expression})"] = {"mean": tuple(mean.tolist())}
 
@@ -174,7 +196,7 @@ def _numbers(expression: str, data: ModelFrame) -> np.ndarray:
     return value.values if isinstance(value, Basis) else data.numbers(expression)[:, None]
 
 
-def _names(expression: str, mode: str, data: ModelFrame, factors: Factors) -> list[str]:
+def _column_names(expression: str, mode: str, data: ModelFrame, factors: Factors) -> list[str]:
     name = display(expression)
     if mode == "missing":
         return [f"{name}[{MISSING_LEVEL}]"]
@@ -188,14 +210,16 @@ def _names(expression: str, mode: str, data: ModelFrame, factors: Factors) -> li
 
 
 def encode_block(term: LinearTerm, data: ModelFrame, factors: Factors) -> LinearBlock:
-    """A term's columns on the kept rows."""
+    """Return a linear term's design columns for the kept rows."""
     items = [item for product in term.products for item in product]
     if len(items) == 1:
-        return _single(term, *items[0], data, factors)
+        return _single_block(term, *items[0], data, factors)
     limits.check_cells(len(data.kept), len(term.names), shorten(term.label))
     values, start = np.empty((len(data.kept), len(term.names))), 0
     for product in term.products:
-        blocks = [_single(term, expression, mode, data, factors) for expression, mode in product]
+        blocks = [
+            _single_block(term, expression, mode, data, factors) for expression, mode in product
+        ]
         width = math.prod(len(block.names) for block in blocks)
         if width:
             columns = blocks[0].dense()
@@ -208,29 +232,31 @@ def encode_block(term: LinearTerm, data: ModelFrame, factors: Factors) -> Linear
     return LinearBlock(term.label, term.names, values, None, numeric)
 
 
-def _single(
+def _single_block(
     term: LinearTerm, expression: str, mode: str, data: ModelFrame, factors: Factors
 ) -> LinearBlock:
-    names = tuple(_names(expression, mode, data, factors))
+    names = tuple(_column_names(expression, mode, data, factors))
     if mode == "number":
         values = _numbers(expression, data)
-        if (lacking := data.lacking(expression)).any():
+        if (missing_rows := data.missing_rows(expression)).any():
             values = np.where(
-                lacking[:, None], data.table.states[f"mean({expression})"]["mean"], values
+                missing_rows[:, None], data.table.states[f"mean({expression})"]["mean"], values
             )
         return LinearBlock(term.label, names, values, None, True)
     if mode == "missing":
-        return LinearBlock(term.label, names, 1.0 * data.lacking(expression)[:, None], None, True)
+        return LinearBlock(
+            term.label, names, 1.0 * data.missing_rows(expression)[:, None], None, True
+        )
     coding = factors[expression]
     codes = level_codes(expression, data, coding)
     if coding.shares is None or codes.min(initial=0) >= 0:
-        return _of_levels(term.label, names, mode, coding, codes)
-    each = _of_levels(term.label, names, mode, coding, np.arange(len(coding.levels))).dense()
+        return _factor_block(term.label, names, mode, coding, codes)
+    each = _factor_block(term.label, names, mode, coding, np.arange(len(coding.levels))).dense()
     values = np.vstack([each, np.array(coding.shares) @ each])
     return LinearBlock(term.label, names, values, codes % len(values), False)
 
 
-def _of_levels(
+def _factor_block(
     label: str, names: tuple[str, ...], mode: str, coding: FactorCoding, codes: np.ndarray
 ) -> LinearBlock:
     if mode == "full":
@@ -241,3 +267,49 @@ def _of_levels(
     base, positions = coding.levels.index(coding.base), np.arange(len(coding.levels))
     column = np.where(positions == base, -1, positions - (positions > base))
     return LinearBlock(label, names, None, column[codes], False)
+
+
+def learn_variables(
+    specification: Specification, data: ModelFrame, factors: dict[str, FactorCoding]
+) -> dict[str, str]:
+    """Learn the kind of each argument of a special term, and add to ``factors``."""
+    variables: dict[str, str] = {}
+    for spec in (spec for spec in specification.special if not spec.lags):
+        for expression in spec.expressions:
+            if specification.array_column(expression):
+                variables[expression] = "array"
+                continue
+            grouping = expression in spec.grouping
+            if not grouping and not isinstance(data.value(expression), Factor):
+                variables[expression] = "number"
+                continue
+            factors[expression] = coding = learn_factor(expression, data.factor(expression))
+            has_missing_level = data.keeps_missing and coding.levels[-1] == MISSING_LEVEL
+            if grouping or spec.traits.reads == "either":
+                variables.setdefault(expression, "factor")
+            elif spec.traits.reads == "indicators" and len(coding.levels) <= 2 + has_missing_level:
+                variables[expression] = "indicator"
+            else:
+                raise DataError(
+                    f"{spec.label} needs numbers, but {display(expression)} holds the levels "
+                    f"{quoted(coding.levels, 4)}. Use a factor as an ordinary term, in re(g), or "
+                    f"in by=g."
+                )
+    return variables
+
+
+def warn_of_new_levels(expressions: Iterable[str], data: ModelFrame, factors: Factors) -> None:
+    """Warn of new levels that are predicted as the average of the training levels."""
+    found = {}
+    for expression in dict.fromkeys(expressions):
+        if (coding := factors.get(expression)) and not coding.closed:
+            values = data.factor(expression)
+            known = (*coding.levels, MISSING_LEVEL) if data.keeps_missing else coding.levels
+            if new := values[values.positions(known) < 0].present():
+                found[display(factor_source(expression))] = quoted(new, 3)
+    if found:
+        levels = listing([f"{name} ({new})" for name, new in found.items()], 5)
+        warn(
+            f"Levels that the fit did not see are predicted as an average level: {levels}.",
+            DataWarning,
+        )

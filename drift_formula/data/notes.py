@@ -1,64 +1,83 @@
-"""The sentences in which a summary says what was done to the data."""
+"""The notes in a model's summary that say what was done to the data."""
+
+import re
+from dataclasses import replace
 
 import numpy as np
 
-from drift_formula.data.columns import name_rows
+from drift_formula.data.columns import TRUTH, name_rows
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.encoder import Encoder
-from drift_formula.data.evaluate import ModelFrame
+from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.selection import MISSING, MISSING_LAGS, Selection
 from drift_formula.data.table import Table
-from drift_formula.data.text import TRUTH
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spelling import listing, quoted
 
+# Matches the output of `name_rows`. An index label may contain brackets, so it runs to the last
+# one.
+_NAMED_ROWS = re.compile(r"rows? \d[^()]*\(index .*\)(, and perhaps others)?", re.DOTALL)
+
 
 def count_rows(count: int) -> str:
-    """``1 row`` or ``2 rows``."""
-    return f"{count:,} row" + "s" * (count != 1)
+    """Return ``1 row``, ``2 rows`` and so on."""
+    return "1 row" if count == 1 else f"{count:,} rows"
 
 
 def count_gaps(table: Table) -> dict[str, int]:
-    """How many values each column lacks, in the rows that are read."""
-    gaps = {name: table.missing([name]) > table.ignored.get(name, False) for name in table.schema}
-    return {name: int(np.count_nonzero(marked)) for name, marked in gaps.items()}
+    """Count the missing values of each column, in the rows that are not ignored."""
+    masks = {name: table.missing([name]) > table.ignored.get(name, False) for name in table.schema}
+    return {name: int(np.count_nonzero(mask)) for name, mask in masks.items()}
 
 
 def warn_if_most_are_missing(
-    dropped: dict[str, int], gaps: dict[str, int], kept: int, keeps_missing: bool = False
+    dropped: dict[str, int], missing_counts: dict[str, int], kept: int, keeps_missing: bool = False
 ) -> None:
-    """A fit to the smaller part of the rows may describe another population."""
+    """Warn if most rows were dropped, since the rest may not represent the population."""
     if dropped[MISSING] + dropped.get(MISSING_LAGS, 0) > kept:
-        worst = [name for name, count in gaps.items() if 2 * count >= max(gaps.values())]
+        worst = [
+            name
+            for name, count in missing_counts.items()
+            if 2 * count >= max(missing_counts.values())
+        ]
         keep = "" if keeps_missing else ' For a covariate, missing="keep" keeps them.'
-        # Without counts, the warnings of many groups are one.
+        # The message has no counts, so that the warnings of many groups collapse into one.
         warn(
-            f"Most rows were dropped for missing values, above all in {quoted(worst, 5)}. Fill "
-            f"them, or leave the column out.{keep} If this is meant, drop those rows first.",
+            f"Most rows were dropped for missing values, mainly in {quoted(worst, 5)}. Impute "
+            f"them, or leave the column out.{keep} If this is intended, drop those rows before "
+            f"fitting.",
             DataWarning,
         )
 
 
-def dropped_notes(dropped: dict[str, int], gaps: dict[str, int]) -> list[str]:
+def dropped_notes(dropped: dict[str, int], missing_counts: dict[str, int]) -> list[str]:
+    """Return a note for each reason for which rows were dropped."""
     notes = []
     for which, count in dropped.items():
         if count and which == MISSING:
-            which += f" (in {listing([name for name in gaps if gaps[name]], 5)})"
+            which += (
+                f" (in {listing([name for name in missing_counts if missing_counts[name]], 5)})"
+            )
         if count:
             notes.append(f"{count_rows(count)} {which} {'was' if count == 1 else 'were'} dropped.")
     return notes
 
 
-def write_notes(encoder: Encoder, data: ModelFrame, selection: Selection) -> tuple[str, ...]:
-    """Rows dropped, the response's coding, and how columns were read."""
-    others = (name for name in encoder.schema if name not in encoder.incomplete)
-    needed, gaps = encoder.reads(*encoder.formula.response.arguments), count_gaps(data.table)
-    notes = dropped_notes(selection.dropped, {name: gaps[name] for name in (*needed, *others)})
+def write_notes(
+    encoder: Encoder, data: ModelFrame, selection: Selection, missing_counts: dict[str, int]
+) -> tuple[str, ...]:
+    """Return the notes on dropped rows, the coding of the response, and the types of columns."""
+    # Missing values drop a row if they are in the response, or in a column that does not keep them.
+    dropping = [*encoder.reads(*encoder.formula.response.arguments)]
+    dropping += [name for name in encoder.schema if name not in encoder.incomplete]
+    notes = dropped_notes(selection.dropped, {name: missing_counts[name] for name in dropping})
     if encoder.incomplete:
         lost = {name: data.select(data.table.missing([name])).sum() for name in encoder.incomplete}
         each = [f"{name} ({count_rows(int(n))})" for name, n in lost.items()]
-        notes.append(f"To be missing is a level of its own in the terms of {listing(each, 100)}.")
+        notes.append(
+            f"Missing values have a level of their own in the terms of {listing(each, 100)}."
+        )
     notes += _response_notes(encoder, data, selection)
     notes += encoder.column_notes
     for expression, coding in encoder.factors.items():
@@ -66,7 +85,9 @@ def write_notes(encoder: Encoder, data: ModelFrame, selection: Selection) -> tup
         if len(coding.levels) == 1:
             notes.append(f"{name} has one level, {coding.levels[0]}, so it has no effect.")
         elif isinstance(values, Factor) and values.base not in (None, coding.base):
-            notes.append(f"{name} has no row of {values.base}; its reference is {coding.base}.")
+            notes.append(
+                f"{name} has no row of {values.base}, so its reference level is {coding.base}."
+            )
         if encoder.variables.get(expression) == "indicator" and len(coding.levels) > 1:
             notes.append(f"In smooth terms {name} is 1 for {coding.levels[1]}, and otherwise 0.")
     return tuple(notes)
@@ -107,10 +128,11 @@ def _response_notes(encoder: Encoder, data: ModelFrame, selection: Selection) ->
 
 
 def averaged_factors(encoder: Encoder, rows: Dataset) -> set[str]:
-    """The scale's factors whose reference level is too rare to be the unit of location effects.
+    """Return the scale's factors that are centred on their mean, not on their reference level.
 
-    Under 20 rows its sigma is uncertain by over 16%, and every effect and test would share that.
-    A model without a learnt flow or a penalised term keeps the level, as R does.
+    Location effects are in units of sigma at the reference point. With under 20 rows, a level's
+    sigma has a relative standard error above 16%, which every effect and test would inherit. A
+    model without any penalty keeps the reference level, as R does.
     """
     special = (spec for part in encoder.parts.values() for spec in part.special)
     if not encoder.model.penalised and all(s.traits.enters != "columns" for s in special):
@@ -123,7 +145,7 @@ def averaged_factors(encoder: Encoder, rows: Dataset) -> set[str]:
 
 
 def describe_reference(encoder: Encoder, rows: Dataset, part: str) -> str:
-    """Numeric columns at their training mean, and factors at their reference level."""
+    """Describe a part's reference point: numbers at their mean, factors at their base level."""
     phrases, centred, weights = [], [], rows.weights / rows.weights.sum()
     averaged = averaged_factors(encoder, rows) if part == "scale" else ()
     for term, block in zip(encoder.linear[part], rows.linear[part], strict=True):
@@ -139,9 +161,13 @@ def describe_reference(encoder: Encoder, rows: Dataset, part: str) -> str:
                 where = "averaged over its levels" if base is None else f"= {base}"
                 phrases.append(f"{display(expression)} {where}")
     centred += [s.label for s in encoder.parts[part].special if s.traits.enters == "columns"]
-    where = "at their mean effects" if centred[1:] else "at its mean effect"
-    groups = (
-        listing(list(dict.fromkeys(phrases)), 20),
-        f"{listing(centred)} {where}" * bool(centred),
-    )
-    return "; ".join(filter(None, groups))
+    groups = [listing(list(dict.fromkeys(phrases)), 20)] if phrases else []
+    if centred:
+        where = "at their mean effects" if len(centred) > 1 else "at its mean effect"
+        groups.append(f"{listing(centred)} {where}")
+    return "; ".join(groups)
+
+
+def without_row_labels(encoder: Encoder) -> Encoder:
+    """Replace row labels in the notes by "some rows", because labels may identify people."""
+    return replace(encoder, notes=tuple(_NAMED_ROWS.sub("some rows", n) for n in encoder.notes))

@@ -1,6 +1,6 @@
-"""Times and counts that differ only by floating-point rounding.
+"""Treat times and counts that differ only by floating-point rounding as equal.
 
-This is the one rule by which fits, predictions and scores tie two times.
+Fits, predictions and scores all use this one rule to decide whether two times are tied.
 """
 
 import math
@@ -11,22 +11,25 @@ from numpy.typing import ArrayLike
 
 from drift_formula.data.dataset import Response
 
-# Relative to the size of a time, as in R's survival package: 1.5e-8.
+# The relative tolerance for tied times: 1.5e-8, as in R's survival package.
 TOLERANCE = math.sqrt(np.finfo(float).eps)
-# Of a time, the least share that stands in for the range, which is 0 if there is only one time.
+# The range of the times is 0 if there is only one, so it is taken as at least this fraction of a
+# time.
 _LEAST_RANGE = 1e-3
-# Relative to a count: the error of a product of two float32 numbers, such as a rate and a time.
+# The relative error of a product of two float32 numbers, such as a rate and an exposure.
 _COUNT_TOLERANCE = 2 * float(np.finfo(np.float32).eps)
-_LARGEST_COUNT_ERROR = 0.01  # so that 12,345,678.5 is no count
-# The float32 step of a calendar year, the largest decimal number from which times are subtracted.
+# An absolute cap on that error, so that 12,345,678.5 is not taken for a count.
+_LARGEST_COUNT_ERROR = 0.01
+# The float32 spacing near 2000. A calendar year is the largest decimal from which times are
+# subtracted.
 _LARGEST_FLOAT32_ERROR = 2.0**-12
-# How many times wider than their errors the steps between times must be. Ages under 128 have errors
-# of up to 7.6e-6, so three decimals can be told from them and four cannot.
-_CLEAR, _MOST_DECIMALS = 50, 3
+# Steps between times must be this many times their rounding error. Ages under 128 have float32
+# errors of up to 7.6e-6, so three decimals can be recovered and four cannot.
+_SEPARATION, _MOST_DECIMALS = 50, 3
 
 
 def to_whole(values: np.ndarray) -> np.ndarray:
-    """The values, with those that miss a whole number only by rounding set to it."""
+    """Round the values that are within rounding error of an integer, and keep the others."""
     whole = np.round(values) + 0.0
     slack = np.minimum(_COUNT_TOLERANCE * np.maximum(np.abs(whole), 1), _LARGEST_COUNT_ERROR)
     with np.errstate(invalid="ignore"):
@@ -34,7 +37,7 @@ def to_whole(values: np.ndarray) -> np.ndarray:
 
 
 def to_decimals(values: np.ndarray) -> np.ndarray:
-    """Float32 times as the short decimals that they all miss only by rounding, if they all do.
+    """Round float32 times to a few decimals, if all are within rounding error of such values.
 
     >>> to_decimals(np.float32([60.7, 41.2]) - np.float32([60, 40.5])).tolist()
     [0.7, 0.7]
@@ -43,26 +46,27 @@ def to_decimals(values: np.ndarray) -> np.ndarray:
     errors = _float32_errors(times)
     for decimals in range(_MOST_DECIMALS + 1 if len(times) else 0):
         rounded = times.round(decimals)
-        slack = np.minimum(errors, np.minimum(10.0**-decimals, np.abs(times)) / _CLEAR)
+        slack = np.minimum(errors, np.minimum(10.0**-decimals, np.abs(times)) / _SEPARATION)
         if (np.abs(times - rounded) <= slack).all():
             return values.astype(float).round(decimals)
     return values
 
 
 def has_split_ties(values: np.ndarray) -> bool:
-    """Whether float32 times fall in tight clusters, as differences of months over 12 would.
+    """Return whether float32 times form tight clusters, which suggests ties split by rounding.
 
-    Among times without ties, the k least gaps are so far below the next with a chance of 50^-k.
+    This happens to differences of months divided by 12. Among untied times, the probability that
+    the k smallest gaps are so far below the next is 50^-k.
     """
     times = np.unique(_float32_times(values))
     gaps, errors = np.diff(times), _float32_errors(times)
     order = np.argsort(gaps)
     slight = np.logical_and.accumulate((gaps <= errors[1:] + errors[:-1])[order])
-    return bool((slight[:-1] & (gaps[order][1:] >= _CLEAR * gaps[order][:-1]))[2:].any())
+    return bool((slight[:-1] & (gaps[order][1:] >= _SEPARATION * gaps[order][:-1]))[2:].any())
 
 
 def _float32_times(values: np.ndarray) -> np.ndarray:
-    """The finite values if float32 holds them exactly and some are not whole, and else none."""
+    """Return the finite values if they are float32 numbers and not all integers, or else none."""
     times = values[np.isfinite(values)].astype(float, copy=False)
     with np.errstate(over="ignore"):
         narrow = (times == times.astype(np.float32)).all() and (times != times.round()).any()
@@ -70,20 +74,22 @@ def _float32_times(values: np.ndarray) -> np.ndarray:
 
 
 def _float32_errors(times: np.ndarray) -> np.ndarray:
-    """The most that each time is off, if it is a difference of two float32 numbers.
+    """Bound the rounding error of times that are differences of two float32 numbers.
 
-    A difference keeps the binary grid of its operands, so its error is within twice its last bit.
+    A difference stays on the binary grid of its operands, so its error is at most twice its lowest
+    nonzero bit.
     """
     fraction, exponent = np.frexp(times)
     digits = np.ldexp(fraction, 24).astype(np.int64)
     return np.minimum(2 * np.ldexp(1.0 * (digits & -digits), exponent - 24), _LARGEST_FLOAT32_ERROR)
 
 
-def _slack(values: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """How far rounding may have moved each value, on the axis of these sorted times.
+def _tolerance(values: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Return the absolute tolerance for each value, on the axis of these sorted times.
 
-    Calendar times lie far from 0, so a size counts only up to the range of the times. An axis with
-    negative times has an arbitrary zero, near which times are no more exact than elsewhere.
+    It is relative to the value, but capped by the range of the times, because calendar times lie
+    far from 0. If some times are negative the origin is arbitrary, so times near 0 get the
+    tolerance of a typical time.
     """
     size = np.abs(values)
     if times[0] < 0:
@@ -92,10 +98,13 @@ def _slack(values: np.ndarray, times: np.ndarray) -> np.ndarray:
 
 
 def _are_tied(a: np.ndarray, b: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """Within the tolerance, or one the float32 form of the other. Whole numbers are exact."""
+    """Mark pairs that are within the tolerance, or of which one is the other in float32.
+
+    Two different integers are never tied.
+    """
     with np.errstate(over="ignore", invalid="ignore"):
         a_exact, b_exact = a == np.round(a), b == np.round(b)
-        near = (np.abs(a - b) <= _slack(b, times)) & ~(a_exact & b_exact)
+        near = (np.abs(a - b) <= _tolerance(b, times)) & ~(a_exact & b_exact)
         narrowed = ((a == b.astype(np.float32)) & ~a_exact) | (
             (b == a.astype(np.float32)) & ~b_exact
         )
@@ -103,7 +112,7 @@ def _are_tied(a: np.ndarray, b: np.ndarray, times: np.ndarray) -> np.ndarray:
 
 
 def snap_to(values: ArrayLike, times: np.ndarray) -> np.ndarray:
-    """Each value as the one of these sorted finite times that it is tied with, if there is one."""
+    """Replace each value that is tied with one of the sorted, finite ``times`` by that time."""
     values = np.asarray(values, dtype=float)
     if not len(times):
         return values
@@ -114,7 +123,7 @@ def snap_to(values: ArrayLike, times: np.ndarray) -> np.ndarray:
 
 
 def tied_ranks(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The least of each set of tied times, in order, and the position of each value's set."""
+    """Return the smallest time of each set of ties, in order, and the rank of each value's set."""
     distinct, index = np.unique(values, return_inverse=True)
     first, finite = np.ones(len(distinct), dtype=bool), np.flatnonzero(np.isfinite(distinct))
     if len(times := distinct[finite]):
@@ -123,7 +132,7 @@ def tied_ranks(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def tied_together(values: np.ndarray, preferred: ArrayLike = ()) -> np.ndarray:
-    """Each time as the least of those that it is tied with, or as a ``preferred`` one of them.
+    """Replace each time by the smallest that it is tied with, or by a ``preferred`` one.
 
     >>> tied_together(np.array([0.1 + 0.2, 0.3, 60.7 - 60, np.inf]), preferred=[0.7]).tolist()
     [0.3, 0.3, 0.7, inf]
@@ -135,17 +144,17 @@ def tied_together(values: np.ndarray, preferred: ArrayLike = ()) -> np.ndarray:
 
 
 def with_tied_times(response: Response, preferred: ArrayLike = ()) -> Response:
-    """The response with its bounds and entry times `tied_together`.
+    """Return the response with `tied_together` applied to its bounds and entry times.
 
-    A row whose entry is tied with its own time stays at risk for the shortest possible time.
+    An observation whose entry is tied with its exit stays at risk for the shortest possible time.
     """
-    names = ["lower", "upper", "value", *["entry"] * (response.entry is not None)]
+    names = ["lower", "upper", "value"] + ([] if response.entry is None else ["entry"])
     tied = np.stack([getattr(response, name) for name in names]).astype(float, copy=False)
     # Most bounds and values repeat the lower bound, and sorting them again would treble the work.
     repeats = tied == tied[0]
     repeats[0] = False
-    own = np.isfinite(tied) & ~repeats
-    tied[own] = tied_together(tied[own], preferred)
+    distinct = np.isfinite(tied) & ~repeats
+    tied[distinct] = tied_together(tied[distinct], preferred)
     tied = np.where(repeats, tied[0], tied)
     if response.entry is not None:
         ended = np.where(np.isfinite(tied[1]), tied[1], tied[0])

@@ -1,27 +1,25 @@
-"""A formula and a table to the training rows, and the encoder that replays them."""
+"""Prepare the training sample: its usable rows, and the encoder that is learnt from them."""
 
 import collections
-import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from drift_formula import limits
-from drift_formula.data.causes import require_each_cause
 from drift_formula.data.columns import Column, name_rows, to_factor
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.encoder import Encoder
-from drift_formula.data.evaluate import MISSING_LEVEL, ModelFrame
-from drift_formula.data.gaps import incomplete_columns
+from drift_formula.data.frames import as_frame
+from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.model_matrix import (
     FactorCoding,
     LinearTerm,
-    learn_factor,
     learn_means,
     learn_terms,
+    learn_variables,
     level_codes,
 )
 from drift_formula.data.notes import (
@@ -31,15 +29,13 @@ from drift_formula.data.notes import (
     warn_if_most_are_missing,
     write_notes,
 )
-from drift_formula.data.response import check_informative
-from drift_formula.data.selection import History, Selection, select_rows
-from drift_formula.data.series import SeriesEnd, row_clock
+from drift_formula.data.response_coding import check_informative, require_each_cause
+from drift_formula.data.selection import Selection, incomplete_columns, select_rows
 from drift_formula.data.specification import Specification, specify
-from drift_formula.data.table import Table, as_frame, raw_column
-from drift_formula.data.weights import refuse_shares
+from drift_formula.data.table import Table, raw_column
+from drift_formula.data.weights import check_frequencies
 from drift_formula.engine.design.layout import full_label
 from drift_formula.exceptions import DataError, FormulaError, MissingRowsError
-from drift_formula.formula.expressions import display
 from drift_formula.formula.options import Context
 from drift_formula.formula.spelling import quoted, shorten
 
@@ -48,29 +44,29 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Sample:
-    """A private copy of the caller's table, its usable rows, and what was learnt from them."""
+    """The training data: a private copy of the table, its encoder, and its encoded usable rows."""
 
     frame: pd.DataFrame
     encoder: Encoder
     rows: Dataset
 
     def on(self, frame: Any) -> "Sample":
-        """The same model on other rows, such as a fold. See ``learn``."""
+        """Return the sample of the same model on other rows, such as a fold. See `learn`."""
         return learn(self.encoder, frame, again=True)
 
     def of_cause(self, cause: str) -> "Sample":
-        """With the other causes of ``Causes`` as censored."""
+        """Return the cause-specific sample, in which all other causes count as censored."""
         place = (self.encoder.coding.causes or ()).index(cause) + 1
-        rows = dataclasses.replace(self.rows, response=self.rows.outcomes.of_cause(place))
+        rows = replace(self.rows, response=self.rows.outcomes.of_cause(place))
         return Sample(self.frame, self.encoder.of_cause(cause), rows)
 
     @classmethod
     def restored(cls, frame: pd.DataFrame, encoder: Encoder) -> "Sample":
-        """The sample whose ``read_columns`` these are."""
+        """Rebuild a sample from its encoder and the frame that `read_columns` returned."""
         return cls(frame, encoder, encoder.encode(frame, response=True))
 
     def read_columns(self, *others: str | None) -> pd.DataFrame:
-        """The columns that the model reads, and these others."""
+        """Return the frame with only the columns that the model uses, and these ``others``."""
         wanted = {*self.encoder.inputs, *others}
         frame = self.frame[[name for name in self.frame.columns if name in wanted]]
         table = self.encoder.table(frame, {})
@@ -78,18 +74,20 @@ class Sample:
         return frame.assign(**{name: table.arrays(name).cells for name in arrays})
 
     def labels(self, column: str) -> np.ndarray:
-        """Integer codes, from 0 without gaps, of a column on the kept rows."""
+        """Return a column on the usable rows as consecutive integer codes, starting at 0."""
         if not isinstance(column, str):
             raise DataError(f"Expected the name of a column, not a {type(column).__name__}.")
         codes = to_factor(raw_column(self.frame, column)).codes[self.rows.kept]
         if (codes < 0).any():
             rows = name_rows(self.frame.index, self.rows.kept[codes < 0])
-            raise DataError(f"Column {column!r} is missing in {rows}.")
+            raise DataError(
+                f"Column {column!r} is missing in {rows}. Fill in those values, or drop the rows."
+            )
         return np.unique(codes, return_inverse=True)[1]
 
 
 def require_rows(holder: T | None) -> T:
-    """What holds the training rows, which loaded results may lack."""
+    """Return ``holder``, or raise if it is None because results were saved without their data."""
     if holder is None:
         raise MissingRowsError(
             "This needs the training rows, and these results were saved without them. "
@@ -119,11 +117,11 @@ def prepare(
 
 
 def learn(specification: Specification, data: Any, again: bool = False) -> Sample:
-    """Follow a specification on these rows, learning factor levels and stateful transforms.
+    """Learn factor levels and stateful transforms from these rows, and encode them.
 
-    The response keeps its coding and order. An ordinal level that these rows lack has no
-    threshold to estimate, so it is left out, and ``Encoder.unseen`` marks new rows that have it.
-    Rows that are read ``again`` were warned of the first time.
+    The response keeps the coding of the specification. An ordinal level that does not occur has no
+    threshold to estimate, so it is dropped, and `Encoder.unseen` marks new rows that have it.
+    ``again`` suppresses the warning about dropped rows, for data that has been prepared before.
     """
     frame = as_frame(data, private=True)
     return _learn(specification, specification.table(frame, {}), again)
@@ -133,33 +131,45 @@ def _learn(specification: Specification, table: Table, again: bool = False) -> S
     lags = [spec for spec in specification.special if spec.lags]
     terms = [term for term in specification.formula.terms if not term.lags]
     columns = specification.reads(*(x for term in terms for x in term.inputs))
-    states = dict(specification.coding.states)
-    table = dataclasses.replace(table, states=states)
+    table = replace(table, states=dict(specification.coding.states))
     keep = specification.keeps_missing
     selection = select_rows(specification, table, () if keep else columns, lags, response=True)
     if not len(selection.kept):
         raise DataError(_why_no_rows(table, selection))
     if not specification.sampled:
-        refuse_shares(selection.weights, specification.weights)
+        check_frequencies(selection.weights, specification.weights)
+    missing_counts = count_gaps(table)
     if not again:
-        warn_if_most_are_missing(selection.dropped, count_gaps(table), len(selection.kept), keep)
-    data = ModelFrame(table, selection.kept, gaps=keep)
+        warn_if_most_are_missing(selection.dropped, missing_counts, len(selection.kept), keep)
+    data = ModelFrame(table, selection.kept, keeps_missing=keep)
     incomplete = incomplete_columns(specification, data, columns) if keep else ()
+    encoder = _learn_encoder(specification, data, selection)
+    rows = encoder.assemble(data, selection, specification.special, encoder.linear)
+    check_informative(rows, specification.model, specification.formula.response.label)
+    references = {part: describe_reference(encoder, rows, part) for part in specification.parts}
+    encoder = replace(encoder, incomplete=incomplete, references=references)
+    notes = write_notes(encoder, data, selection, missing_counts)
+    return Sample(table.frame, replace(encoder, notes=notes), rows)
+
+
+def _learn_encoder(specification: Specification, data: ModelFrame, selection: Selection) -> Encoder:
+    """Learn the coding of every term from the selected rows."""
+    table, keep = data.table, specification.keeps_missing
     factors: dict[str, FactorCoding] = {}
     parts = specification.parts | specification.slopes
     linear = {name: learn_terms(part, data, factors) for name, part in parts.items()}
-    variables = _learn_variables(specification, data, factors)
+    variables = learn_variables(specification, data, factors)
     for expression, coding in factors.items():
         closed = not set(specification.reads(expression)) <= set(specification.dotted)
         if keep or not closed:
             totals = np.bincount(level_codes(expression, data, coding), selection.weights)
             shares = tuple((totals / totals.sum()).tolist())
-            factors[expression] = dataclasses.replace(coding, shares=shares, closed=closed)
+            factors[expression] = replace(coding, shares=shares, closed=closed)
     if keep:
         learn_means((term for each in linear.values() for term in each), data, selection.weights)
     if precision := specification.precision:
         weights = data.select(np.asarray(table.column(str(specification.weights))))
-        states[precision.label] = {"median": float(np.median(weights))}
+        table.states[precision.label] = {"median": float(np.median(weights))}
     _check_size(specification, linear, factors)
     _check_names(specification, linear)
     fields = {name: getattr(specification, name) for name in Specification.__dataclass_fields__}
@@ -169,20 +179,18 @@ def _learn(specification: Specification, table: Table, again: bool = False) -> S
     if selection.outcome and (levels := selection.outcome.levels):
         present = data.select(levels).present()
         kept_levels = tuple(level for level in specification.coding.levels if level in present)
-        fields["coding"] = dataclasses.replace(specification.coding, levels=kept_levels)
+        fields["coding"] = replace(specification.coding, levels=kept_levels)
     if selection.outcome and selection.outcome.cause is not None:
         require_each_cause(specification.coding.causes or (), data.select(selection.outcome.cause))
-    fields["incomplete"] = incomplete
-    tail = _tail(specification, table, selection.history) if selection.history else None
-    encoder = Encoder(
-        **fields, states=states, factors=factors, variables=variables, linear=linear, tail=tail
-    )
-    rows = encoder.assemble(data, selection, specification.special, linear)
-    check_informative(rows, specification.model, specification.formula.response.label)
-    notes = write_notes(encoder, data, selection)
-    references = {part: describe_reference(encoder, rows, part) for part in specification.parts}
-    return Sample(
-        table.frame, dataclasses.replace(encoder, notes=notes, references=references), rows
+    history = selection.history
+    tail = history.end(specification.longest_lag, table.frame.index) if history else None
+    return Encoder(
+        **fields,
+        states=table.states,
+        factors=factors,
+        variables=variables,
+        linear=linear,
+        tail=tail,
     )
 
 
@@ -198,43 +206,13 @@ def _why_no_rows(table: Table, selection: Selection) -> str:
 
 
 def _with_levels(name: str, data: ModelFrame, column: Column) -> Column:
-    """A column with the levels of the kept rows. Ordered levels all stay, to keep their order."""
+    """Record a factor's levels in the kept rows. An ordered factor keeps all its levels."""
     if column.kind != "factor":
         return column
     values = data.table.column(name)
     assert isinstance(values, Factor)
     levels = values.levels if column.ordered else data.select(values).present()
-    return dataclasses.replace(column, levels=levels)
-
-
-def _learn_variables(
-    specification: Specification, data: ModelFrame, factors: dict[str, FactorCoding]
-) -> dict[str, str]:
-    variables: dict[str, str] = {}
-    for spec in (spec for spec in specification.special if not spec.lags):
-        for expression in spec.expressions:
-            if specification.array_column(expression):
-                variables[expression] = "array"
-                continue
-            grouping = expression in spec.grouping
-            if not grouping and not isinstance(data.value(expression), Factor):
-                variables[expression] = "number"
-                continue
-            factors[expression] = coding = learn_factor(expression, data.factor(expression))
-            if grouping or spec.traits.reads == "either":
-                variables.setdefault(expression, "factor")
-            elif (
-                len(coding.levels) <= 2 + (coding.levels[-1] == MISSING_LEVEL and data.gaps)
-                and spec.traits.reads == "indicators"
-            ):
-                variables[expression] = "indicator"
-            else:
-                raise DataError(
-                    f"{spec.label} needs numbers, but {display(expression)} holds the levels "
-                    f"{quoted(coding.levels, 4)}. Use a factor as an "
-                    "ordinary term, in re(g), or in by=g."
-                )
-    return variables
+    return replace(column, levels=levels)
 
 
 def _check_size(
@@ -242,7 +220,7 @@ def _check_size(
     linear: dict[str, tuple[LinearTerm, ...]],
     factors: dict[str, FactorCoding],
 ) -> None:
-    """Count the coefficients that are known already. Bases of default size add to them later."""
+    """Check the number of coefficients known so far. Bases of default size add more later."""
     sizes = [(len(term.names), term.label) for terms in linear.values() for term in terms]
     for spec in specification.special:
         groups = spec.grouping if spec.traits.enters == "columns" and not spec.traits.random else ()
@@ -253,17 +231,11 @@ def _check_size(
 
 
 def _check_names(specification: Specification, linear: dict[str, tuple[LinearTerm, ...]]) -> None:
-    """A coefficient is looked up by its name, which a column called Intercept would share."""
+    """Raise if two coefficients would share a name, as a column called Intercept would cause."""
     names = []
     for part, terms in specification.parts.items():
-        own = ["Intercept"] * terms.intercept + [x for term in linear[part] for x in term.names]
-        names += [full_label(part, name) for name in own]
+        columns = ["Intercept"] * terms.intercept + [x for term in linear[part] for x in term.names]
+        names += [full_label(part, name) for name in columns]
     name, count = collections.Counter(names).most_common(1)[0]
     if count > 1:
         raise FormulaError(f"Two coefficients would both be called {name}. Rename the column.")
-
-
-def _tail(specification: Specification, table: Table, history: History) -> SeriesEnd:
-    longest = specification.longest_lag
-    values = {expression: series[-longest:].copy() for expression, series in history.series.items()}
-    return SeriesEnd(values, history.clock or row_clock(table.frame.index))

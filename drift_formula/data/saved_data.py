@@ -1,4 +1,4 @@
-"""How a model file describes the model, its formula and the coding of its data."""
+"""How the model, the formula and the encoder are stored in a saved file."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ MODEL = Fields(
     ModelSpec,
     **plain("name", "family", "base", "flow", "outcome", "sign", "order", "units", "support"),
     **plain("ties", "cause", "zero"),
-    # These are rules for fitting and words, and change no answer of a fit.
+    # These do not affect a fitted model's predictions, so they are looked up rather than saved.
     takes=Derived(lambda known: look_up(MODELS, known["name"]).takes),
     free_flow=Derived(lambda known: MODELS[known["name"]].free_flow),
     method=Derived(lambda known: MODELS[known["name"]].method),
@@ -64,13 +64,13 @@ DATA = Fields(
     tail=Fields(SeriesEnd, values=PLAIN, clock=_CLOCK),
 )
 
-# What every file starts with.
+# The sections that every saved file starts with.
 SECTIONS: dict[str, Form] = {"model": MODEL, "formula": FORMULA, "data": DATA, "rows": PLAIN}
 
 
 @dataclass(frozen=True)
 class Saved:
-    """The sections that every file has. ``rows`` is None unless it was saved with its data."""
+    """The sections of every saved file. ``rows`` is None unless it was saved with ``data=True``."""
 
     model: ModelSpec
     formula: Formula

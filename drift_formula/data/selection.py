@@ -1,46 +1,49 @@
-"""Which rows of a table are usable, and why the others are not."""
+"""Select the usable rows of a table, and count the others by the reason for dropping them.
+
+With ``missing="keep"``, a missing covariate becomes a level of its own, and its row is kept.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from drift_formula import limits
-from drift_formula.data.evaluate import ModelFrame
+from drift_formula.data.columns import name_rows
+from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.response import RawResponse, ResponseReader, uninformative
 from drift_formula.data.series import (
+    History,
     TimeAxis,
     lacks_history,
-    lag_matrix,
-    read_clock,
+    read_time_axis,
     warn_if_unsorted,
 )
 from drift_formula.data.specification import Specification
 from drift_formula.data.table import Table, has_column, raw_column
-from drift_formula.data.weights import effective, read_weights
+from drift_formula.data.weights import read_weights, to_effective_size
+from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.spec import TermSpec
+from drift_formula.formula.spelling import quoted
+
+# Reasons for dropping rows, worded to follow "3 rows".
 
 MISSING = "with missing values"
 MISSING_LAGS = "whose lags include a missing value"
 
 
 @dataclass(frozen=True)
-class History:
-    """Each lagged expression in time order, and each row's place in that order (-1 for none)."""
-
-    series: dict[str, np.ndarray]
-    places: np.ndarray
-    clock: TimeAxis | None
-
-    def matrix(self, spec: TermSpec, kept: np.ndarray) -> np.ndarray:
-        """The lags of the kept rows, lag 1 first."""
-        limits.check_cells(len(kept), spec.lags or 0, spec.label)
-        return lag_matrix(self.series[spec.arguments[0]], self.places[kept], spec.lags or 0)
-
-
-@dataclass(frozen=True)
 class Selection:
-    """The kept rows and their weights. ``dropped`` counts the others under their first reason."""
+    """The usable rows of a table.
+
+    Attributes
+    ----------
+    kept, weights : ndarray
+        The positions and weights of the usable rows.
+    dropped : dict
+        The number of dropped rows for each reason. A row counts under the first that applies.
+    outcome, history
+        The response and the lagged series on all rows, if they were asked for.
+    """
 
     kept: np.ndarray
     weights: np.ndarray
@@ -57,7 +60,7 @@ def select_rows(
     response: bool,
     clock: TimeAxis | None = None,
 ) -> Selection:
-    """The rows that have these columns, the history of these lags and, if asked, a response."""
+    """Select the rows that have these columns, these lags and, if asked for, a response."""
     reasons = {MISSING: table.missing(columns)}
     outcome = history = weights = None
     if lags:
@@ -90,9 +93,9 @@ def select_rows(
         dropped[reason] = int(np.count_nonzero(marked & usable))
         usable &= ~marked
     kept = np.flatnonzero(usable)
-    # Precision weights act through the scale, and each of their rows counts once.
+    # Precision weights enter as an offset on the scale, so each of their rows counts once.
     weights = np.ones(len(kept)) if weights is None or specification.precision else weights[kept]
-    weights = effective(weights) if specification.sampled else weights
+    weights = to_effective_size(weights) if specification.sampled else weights
     return Selection(kept, weights, dropped, outcome, history)
 
 
@@ -102,7 +105,7 @@ def _history(
     order = np.arange(len(table))
     if specification.time is not None:
         times = raw_column(table.frame, specification.time)
-        order, clock = read_clock(times, specification.schema[specification.time], clock)
+        order, clock = read_time_axis(times, specification.schema[specification.time], clock)
     else:
         warn_if_unsorted(table.frame.index)
     places = np.full(len(table), -1)
@@ -110,5 +113,62 @@ def _history(
     series = {}
     for expression in dict.fromkeys(spec.arguments[0] for spec in lags):
         data = ModelFrame.complete(table, expression)
-        series[expression] = data.with_gaps(data.numbers(expression))[order]
+        series[expression] = data.on_all_rows(data.numbers(expression))[order]
     return History(series, places, clock)
+
+
+def _has_missing_level(specification: Specification, spec: TermSpec) -> bool:
+    """Return whether a term can have a level for missing values.
+
+    An offset has no coefficient for one, and rows without a matched set do not form a set.
+    """
+    if spec.traits.stratifies:
+        return not specification.model.accepts.new_strata
+    return spec.traits.enters == "columns"
+
+
+def incomplete_columns(
+    specification: Specification, data: ModelFrame, columns: Sequence[str]
+) -> tuple[str, ...]:
+    """Return the columns with missing training values. Raise if a term cannot accept them."""
+    missing = {name: data.select(data.table.missing([name])) for name in columns}
+    for name in (name for name, marked in missing.items() if marked.all()):
+        raise DataError(f"Every value of {name!r} is missing. Remove it from the formula.")
+    for spec in (s for s in specification.special if not _has_missing_level(specification, s)):
+        for name in specification.reads(*spec.expressions):
+            data.refuse(
+                missing[name],
+                f'{spec.label} can have no level for missing="keep", but {name!r} is missing',
+                "Fill those rows, or drop them.",
+            )
+    return tuple(name for name, marked in missing.items() if marked.any())
+
+
+def needed_columns(
+    specification: Specification,
+    table: Table,
+    columns: Sequence[str],
+    special: Sequence[TermSpec],
+    incomplete: Sequence[str],
+) -> tuple[str, ...]:
+    """Return the columns without which a new row cannot be predicted.
+
+    It warns of missing values in columns that were complete in the training rows.
+    """
+    # A stratum without training rows has no baseline, and baselines cannot be averaged.
+    strict = (s for s in special if s.traits.stratifies or not _has_missing_level(specification, s))
+    closed = specification.reads(*(x for spec in strict for x in spec.expressions))
+    new = [name for name in columns if name not in incomplete and table.missing([name]).any()]
+    needed = [name for name in new if name in closed]
+    for names, answer in (
+        (needed, "the prediction is NaN"),
+        ([name for name in new if name not in needed], "those terms are taken at their average"),
+    ):
+        if names:
+            rows = name_rows(table.frame.index, np.flatnonzero(table.missing(names)))
+            warn(
+                f"The fit saw no missing value in {quoted(names, 5)}, and so has no level for it. "
+                f"For {rows} {answer}.",
+                DataWarning,
+            )
+    return tuple(needed)

@@ -1,4 +1,4 @@
-"""Rows in time order: the step between them, their lags, and the times that come next."""
+"""Time series: the order and spacing of the rows, their lags, and the times to forecast."""
 
 import contextlib
 from collections.abc import Callable
@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.frequencies import to_offset
 
+from drift_formula import limits
 from drift_formula.data.columns import (
     Column,
     describe,
@@ -21,10 +22,11 @@ from drift_formula.data.columns import (
 )
 from drift_formula.data.table import has_column, raw_column
 from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.formula.spec import TermSpec
 
 _DAY = 86_400
 _MILLISECOND = 1e-3
-# So many of each calendar unit, as a pandas offset.
+# For each calendar unit, a function from a number of units to a pandas offset.
 _CALENDAR: dict[str, Callable[[int], Any]] = {
     "day": lambda count: pd.DateOffset(days=count),
     "business day": pd.offsets.BDay,
@@ -33,7 +35,9 @@ _CALENDAR: dict[str, Callable[[int], Any]] = {
     "business month start": pd.offsets.BMonthBegin,
     "business month end": pd.offsets.BMonthEnd,
 }
-_OWN_CALENDARS = (
+# Frequencies that cannot be inferred from the dates alone.
+
+_CUSTOM_CALENDARS = (
     pd.offsets.CustomBusinessDay,
     pd.offsets.CustomBusinessMonthBegin,
     pd.offsets.CustomBusinessMonthEnd,
@@ -50,12 +54,24 @@ TIME_INDEXES = (pd.DatetimeIndex, pd.PeriodIndex, pd.TimedeltaIndex)
 
 @dataclass(frozen=True)
 class TimeAxis:
-    """Consecutive rows lie ``step`` ``unit``s apart.
+    """A regular time axis, on which consecutive rows are ``step`` units apart.
 
-    ``unit`` is ``number``, ``second`` or a calendar unit. Those follow local time, so that a
-    change of summer time is no gap. ``last`` is the last training time as ``column`` reads it, and
-    ``period`` the frequency of pandas periods. ``calendar`` holds the name and options of an
-    index's own frequency, such as its holidays, for the unit ``calendar step``.
+    Attributes
+    ----------
+    name : str or None
+        The time column, or the name of the index.
+    column : Column
+    unit : str
+        ``number``, ``second`` or a calendar unit. Calendar units follow local time, so that a
+        change to daylight saving time is not a gap.
+    step : float
+    last : float
+        The last training time, in days for dates.
+    period : str, optional
+        The frequency, if the times are pandas periods.
+    calendar : dict, optional
+        For the unit ``calendar step``, the name and options (such as holidays) of the index's
+        frequency.
     """
 
     name: str | None
@@ -67,7 +83,7 @@ class TimeAxis:
     calendar: dict[str, Any] | None = None
 
     def times(self, steps: np.ndarray) -> pd.Index:
-        """The times so many steps after the last."""
+        """Return the times that lie these numbers of steps after the last training time."""
         ahead = self.step * steps
         if not self.column.in_days:
             times = self.last + ahead
@@ -94,9 +110,9 @@ class TimeAxis:
 
 
 def _calendar(index: pd.Index) -> dict[str, Any] | None:
-    """The frequency of an index, if it is one that the dates alone would not give away."""
+    """Return the name and options of an index's frequency, if it is a custom calendar."""
     offset: Any = getattr(index, "freq", None)
-    if not isinstance(offset, _OWN_CALENDARS):
+    if not isinstance(offset, _CUSTOM_CALENDARS):
         return None
     options: dict[str, Any] = {"name": offset.freqstr}
     if (days := getattr(offset, "calendar", None)) is not None:
@@ -108,7 +124,7 @@ def _calendar(index: pd.Index) -> dict[str, Any] | None:
 
 
 def _offset(calendar: dict[str, Any]) -> Any:
-    """The inverse of ``_calendar``."""
+    """Rebuild the pandas offset that `_calendar` described."""
     options = dict(calendar)
     plain = to_offset(options.pop("name"))
     return type(plain)(plain.n, **options) if options else plain
@@ -116,17 +132,17 @@ def _offset(calendar: dict[str, Any]) -> Any:
 
 @dataclass(frozen=True)
 class SeriesEnd:
-    """The end of the training series: each lagged expression's last values, oldest first."""
+    """The end of the training series: the last values of each lagged expression, oldest first."""
 
     values: dict[str, np.ndarray]
     clock: TimeAxis
 
     def future_index(self, steps: int) -> pd.Index:
-        """The times, or row numbers, of the next rows."""
+        """Return the times, or row numbers, of the next ``steps`` rows."""
         return self.clock.times(np.arange(1, steps + 1))
 
     def next_rows(self, frame: pd.DataFrame, steps: int) -> pd.DataFrame:
-        """The rows of the next steps: by their times if they have any, and otherwise as listed."""
+        """Return the rows for the next steps, matched by time or else taken in order."""
         name, column, wanted = self.clock.name, self.clock.column, self.future_index(steps)
         dated = isinstance(frame.index, TIME_INDEXES)
         if name is not None and has_column(frame, name):
@@ -148,17 +164,36 @@ class SeriesEnd:
         return frame.iloc[order]
 
 
+@dataclass(frozen=True)
+class History:
+    """Each lagged expression in time order, and each row's position in that order (-1 for none)."""
+
+    series: dict[str, np.ndarray]
+    places: np.ndarray
+    clock: TimeAxis | None
+
+    def matrix(self, spec: TermSpec, kept: np.ndarray) -> np.ndarray:
+        """Return the lags of the kept rows, lag 1 first."""
+        limits.check_cells(len(kept), spec.lags or 0, spec.label)
+        return lag_matrix(self.series[spec.arguments[0]], self.places[kept], spec.lags or 0)
+
+    def end(self, length: int, index: pd.Index) -> SeriesEnd:
+        """Return the last ``length`` values of each series, from which a forecast starts."""
+        values = {expression: series[-length:].copy() for expression, series in self.series.items()}
+        return SeriesEnd(values, self.clock or row_time_axis(index))
+
+
 def time_order(series: pd.Series, column: Column) -> np.ndarray:
-    """The positions of the rows that have a time, earliest first."""
+    """Return the positions of the rows that have a time, earliest first."""
     times = to_numbers(series, column)
     refuse_rows(series.index, np.isinf(times), f"The time column {series.name!r} is infinite")
     return np.argsort(times, kind="stable")[: np.count_nonzero(~np.isnan(times))]
 
 
-def _ticks(
+def _in_each_unit(
     series: pd.Series, column: Column, calendar: dict[str, Any] | None
 ) -> dict[str, np.ndarray]:
-    """Sorted times in each unit that can express them, coarsest first."""
+    """Express sorted times in every unit that can represent them, coarsest first."""
     numbers = to_numbers(series, column)
     if not column.in_days:
         return {"number": numbers}
@@ -197,16 +232,16 @@ def _usual_step(ticks: np.ndarray) -> float:
     return float(step if len(_irregular(ticks, step)) else (ticks[-1] - ticks[0]) / len(gaps))
 
 
-def read_clock(
+def read_time_axis(
     series: pd.Series, column: Column, fitted: TimeAxis | None = None
 ) -> tuple[np.ndarray, TimeAxis]:
-    """The rows in time order, and their clock. A gap, a repeat or a new step is refused."""
+    """Return the time order of the rows and their axis. Raise if the steps are not equal."""
     order, name = time_order(series, column), str(series.name)
     ordered = series.iloc[order]
     if len(order) < 2:
         return order, fitted or TimeAxis(name, Column("number"), "number", 1.0, 0.0)
     calendar = fitted.calendar if fitted else _calendar(series.index)
-    ticks = _ticks(ordered, column, calendar)
+    ticks = _in_each_unit(ordered, column, calendar)
     gaps = np.diff(list(ticks.values())[-1])
     if len(repeats := np.flatnonzero(gaps <= (0.9 * _MILLISECOND if "second" in ticks else 0))):
         at = repeats[0]
@@ -230,10 +265,11 @@ def read_clock(
     if len(wrong):
         usual = f"{step:g}" if unit == "number" else f"{step:g} {unit}(s)"
         raise DataError(
-            f"The time column {name!r} has a gap or another step between {ordered.iloc[wrong[0]]} "
-            f"and {ordered.iloc[wrong[0] + 1]}, where its step {'in the fit ' if fitted else ''}is "
-            f"{usual}. lags needs equal steps: add any absent times as rows of missing values, "
-            "give local times their time zone, or give months as periods."
+            f"The time column {name!r} has a gap or an irregular step between "
+            f"{ordered.iloc[wrong[0]]} and {ordered.iloc[wrong[0] + 1]}, where its step "
+            f"{'in the fit ' if fitted else ''}is {usual}. lags needs equal steps: add any absent "
+            f"times as rows of missing values, give local times their time zone, or give months "
+            f"as periods."
         )
     is_period = isinstance(series.dtype, pd.PeriodDtype)
     period = str(series.dtype)[len("period[") : -1] if is_period else None
@@ -244,34 +280,34 @@ def read_clock(
 
 
 def warn_if_unsorted(index: pd.Index) -> None:
-    """For rows that are taken in order."""
+    """Warn if rows that are taken in their given order have a time index that is not sorted."""
     if isinstance(index, TIME_INDEXES) and not index.dropna().is_monotonic_increasing:
         warn(
-            "lags takes the rows in order, but the times in the index do not rise, so a row may "
-            "see its future. Sort the rows, or name the time with time=.",
+            "lags takes the rows in order, but the times in the index are not increasing, so a "
+            "lag may hold a future value. Sort the rows, or name the time column with time=.",
             DataWarning,
         )
 
 
-def row_clock(index: pd.Index) -> TimeAxis:
-    """The clock of rows that are taken in order: their index if it is regular, else their count."""
+def row_time_axis(index: pd.Index) -> TimeAxis:
+    """Return the time axis without ``time=``: the index if it is regular, or else row numbers."""
     is_time = isinstance(index, TIME_INDEXES) or index.dtype.kind in "iu"
     if is_time and index.is_monotonic_increasing:
         times = index.to_series()
         with contextlib.suppress(DataError):
-            clock = read_clock(times, describe(times, as_factor=False)[0])[1]
+            clock = read_time_axis(times, describe(times, as_factor=False)[0])[1]
             return replace(clock, name=index.name if isinstance(index.name, str) else None)
     return TimeAxis(None, Column("number"), "number", 1.0, len(index) - 1.0)
 
 
 def lag_matrix(series: np.ndarray, places: np.ndarray, lags: int) -> np.ndarray:
-    """Lags 1 to ``lags`` of a series in time order, for rows at these places in it."""
+    """Return lags 1 to ``lags`` of a time-ordered series, for the rows at these positions in it."""
     if not len(places):
         return np.empty((0, lags))
     return np.lib.stride_tricks.sliding_window_view(series, lags)[:, ::-1][places - lags]
 
 
 def lacks_history(series: np.ndarray, lags: int) -> np.ndarray:
-    """The places in a series whose ``lags`` earlier values include a missing one."""
+    """Mark the positions in a series whose previous ``lags`` values include a missing one."""
     missing_before = np.concatenate([[0], np.cumsum(np.isnan(series))])[:-1]
     return missing_before > missing_before[np.maximum(np.arange(len(series)) - lags, 0)]

@@ -1,95 +1,34 @@
-"""The caller's table as a private frame, whose columns are cleaned when first read."""
+"""Access to the columns of a frame. Each is converted when it is first read, and only once."""
 
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from drift_formula.data.array_columns import holds_arrays, rows_of, to_arrays
-from drift_formula.data.arrays import Arrays
+from drift_formula.data.array_columns import describe_any, holds_arrays, to_arrays
 from drift_formula.data.columns import Column, refuse_rows, to_factor, to_numbers
-from drift_formula.data.dataset import Factor
+from drift_formula.data.dataset import Arrays, Factor
 from drift_formula.exceptions import DataError
 from drift_formula.formula.allowlist import columns_read
 from drift_formula.formula.options import Context
 from drift_formula.formula.spelling import quoted, shorten, suggest
-from drift_formula.parallel import is_partitioned
 
-# What each stateful call, such as center(x), has learnt.
+# The state that each stateful transform, such as center(x), learnt from the training rows.
 States = dict[str, dict[str, Any]]
-
-_COPY_ON_WRITE = int(pd.__version__.partition(".")[0]) >= 3
-_NOT_A_TABLE = {
-    "Series": " For one row, write frame.iloc[[0]].",
-    "LazyFrame": " Call its collect() first.",
-    "str": " Read a file first, as with pd.read_csv.",
-}
-
-
-def as_frame(data: Any, private: bool = False) -> pd.DataFrame:
-    """A pandas frame with text column names. A ``private`` one ignores later edits of ``data``."""
-    if isinstance(data, pd.DataFrame):
-        frame = data.copy(deep=private and not _COPY_ON_WRITE)
-    elif isinstance(data, Mapping):
-        one_row = all(pd.api.types.is_scalar(value) for value in data.values())
-        try:
-            columns = {name: _as_column(value) for name, value in data.items()}
-            frame = pd.DataFrame(columns, index=[0] if one_row else None)
-        except (ValueError, TypeError) as error:
-            raise DataError(f"The dict is not a table of equally long columns: {error}") from None
-    else:
-        frame = _converted(data)
-    if not all(isinstance(name, str) for name in frame.columns):
-        frame.columns = pd.Index([str(name) for name in frame.columns])
-    return frame
-
-
-def _as_column(values: Any) -> Any:
-    """A dict's entry as pandas needs it to keep its values."""
-    if getattr(values, "ndim", 1) > 1:
-        return rows_of(values)
-    if isinstance(values, list | tuple) and any(getattr(cell, "ndim", 0) for cell in values[:1]):
-        return np.fromiter(values, dtype=object, count=len(values))
-    # pandas reads integers with a None as float64, which merges large ones.
-    if isinstance(values, list | tuple) and pd.api.types.infer_dtype(values) == "integer":
-        return np.array(values, dtype=object) if any(v is None for v in values) else values
-    return values
-
-
-def _converted(data: Any) -> pd.DataFrame:
-    kind = type(data).__name__
-    if is_partitioned(data):
-        raise DataError(
-            "Only drift, predict, residuals and loglikeobs take a Dask frame. Here pass rows that "
-            "fit in memory, such as data.compute() or data.sample(frac=0.01).compute()."
-        )
-    source = type(data).__module__.partition(".")[0], kind
-    try:
-        if source in (("polars", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch")):
-            from drift_formula.data.arrow_tables import from_arrow, from_polars
-
-            return from_polars(data) if source[0] == "polars" else from_arrow(data)
-        frame = data.to_pandas() if hasattr(data, "to_pandas") else None
-    except (ImportError, NotImplementedError, TypeError, ValueError) as error:
-        raise DataError(f"The {kind} cannot be converted to pandas: {error}") from None
-    if not isinstance(frame, pd.DataFrame):
-        raise DataError(
-            "The data must be a pandas or Polars DataFrame, an Arrow table or a dict of columns, "
-            f"not a {kind}.{_NOT_A_TABLE.get(kind, '')}"
-        )
-    return frame
+T = TypeVar("T")
 
 
 def has_column(frame: pd.DataFrame, name: str) -> bool:
-    """Whether a name is a column or a level of the index."""
+    """Return whether a name is a column or a level of the index."""
     return name in frame.columns or name in frame.index.names
 
 
 def not_found(frame: pd.DataFrame, name: str) -> str:
-    """The message for a column that the frame lacks."""
+    """Return the error message for a column that the frame lacks, with its likely cause."""
     names = list(frame.columns)
     hint = suggest(name, names)
     if len(names) == 1 and any(separator in names[0] for separator in ";\t|,"):
@@ -104,16 +43,18 @@ def not_found(frame: pd.DataFrame, name: str) -> str:
 
 
 def raw_column(frame: pd.DataFrame, name: str) -> pd.Series:
-    """A column as the caller gave it."""
+    """Return a column, or a level of the index, with its values as the caller gave them."""
     if not has_column(frame, name):
         raise DataError(not_found(frame, name))
     if name not in frame.columns:
         if frame.index.names.count(name) > 1:
-            raise DataError(f"The index has several levels named {name!r}.")
+            raise DataError(f"The index has several levels named {name!r}. Rename all but one.")
         return pd.Series(frame.index.get_level_values(name), index=frame.index, name=name)
     series = frame[name]
     if isinstance(series, pd.DataFrame):
-        raise DataError(f"The data has {series.shape[1]} columns named {name!r}.")
+        raise DataError(
+            f"The data has {series.shape[1]} columns named {name!r}. Rename or drop all but one."
+        )
     if isinstance(series.dtype, pd.SparseDtype):
         return pd.Series(np.asarray(series), frame.index, name=name)
     if isinstance(series.dtype, np.dtype) and not series.dtype.isnative:
@@ -124,7 +65,7 @@ def raw_column(frame: pd.DataFrame, name: str) -> pd.Series:
 
 
 def single_values(frame: pd.DataFrame, name: str) -> pd.Series:
-    """`raw_column`, for a use that needs one value in each row, such as grouping."""
+    """Return `raw_column`, after checking that it holds no arrays and so can group the rows."""
     if holds_arrays(series := raw_column(frame, name)):
         raise DataError(f"Column {name!r} holds an array in each row, so it cannot group the rows.")
     return series
@@ -132,10 +73,19 @@ def single_values(frame: pd.DataFrame, name: str) -> pd.Series:
 
 @dataclass(frozen=True)
 class Table:
-    """A frame read by position through a schema. Columns that nothing reads are never touched.
+    """A frame together with the types of its columns. Unused columns are never touched.
 
-    ``states`` gains each stateful call that is evaluated on it for the first time. ``ignored``
-    marks the rows of a column that are read as missing, whatever they hold.
+    Attributes
+    ----------
+    frame : DataFrame
+    schema : mapping of str to Column
+        The type of each column that the model uses.
+    context : mapping
+        The functions and constants that the user passed with the formula.
+    states : dict
+        The state of each stateful transform. It is added when the transform is first evaluated.
+    ignored : mapping of str to ndarray
+        For each column, the rows that are read as missing whatever they hold.
     """
 
     frame: pd.DataFrame
@@ -143,62 +93,77 @@ class Table:
     context: Context
     states: States = field(default_factory=dict)
     ignored: Mapping[str, np.ndarray] = field(default_factory=dict)
-    _cleaned: dict[str, np.ndarray | Factor] = field(default_factory=dict)
-    _arrays: dict[str, Arrays] = field(default_factory=dict)
+    # Copies made with `replace` share the cache. Reset it if `frame` or `ignored` changes.
+    cache: dict[tuple[Any, ...], Any] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
         return len(self.frame)
 
+    def cached(self, key: tuple[Any, ...], compute: Callable[[], T]) -> T:
+        """Return ``compute()``, calling it only the first time that ``key`` is asked for."""
+        if key not in self.cache:
+            self.cache[key] = compute()
+        return self.cache[key]
+
+    def describe(self, name: str, as_factor: bool = False) -> tuple[Column, str | None]:
+        """Infer a column's type. Return it, and a note for the summary or None."""
+        key = "type", name, as_factor
+        return self.cached(key, lambda: describe_any(self.series(name), as_factor))
+
     def series(self, name: str) -> pd.Series:
-        """A column as the caller gave it, but for its ignored rows."""
+        """Return an unconverted column, with its ignored rows set to missing."""
         series = raw_column(self.frame, name)
         return series.where(~self.ignored[name]) if name in self.ignored else series
 
-    def column(self, name: str) -> np.ndarray | Factor:
-        """All rows of a column."""
-        if name not in self._cleaned:
-            if (column := self.schema[name]).kind == "factor":
-                # A level of the ignored rows alone is still one that the formula may name.
-                factor = to_factor(raw_column(self.frame, name))
-                if name in self.ignored:
-                    factor = replace(factor, codes=np.where(self.ignored[name], -1, factor.codes))
-                self._cleaned[name] = _in_training_order(factor, column)
-            else:
-                series = self.series(name)
-                self._cleaned[name] = values = to_numbers(series, column)
-                if column.kind == "bool":
-                    problem = f"Column {name!r} must be True or False, unlike"
-                    refuse_rows(series.index, np.abs(values * (values - 1)) > 0, problem)
-        return self._cleaned[name]
+    def column(self, name: str, column: Column | None = None) -> np.ndarray | Factor:
+        """Return a column converted to the type ``column``, by default that in the schema."""
+        wanted = column or self.schema[name]
+        return self.cached(("values", name, wanted.kind), lambda: self._convert(name, wanted))
+
+    def _convert(self, name: str, column: Column) -> np.ndarray | Factor:
+        if column.kind == "factor":
+            # The formula may name a level that occurs only in ignored rows, so that is kept.
+            factor = to_factor(raw_column(self.frame, name))
+            if name in self.ignored:
+                factor = replace(factor, codes=np.where(self.ignored[name], -1, factor.codes))
+            return _in_training_order(factor, column)
+        values = to_numbers(self.series(name), column)
+        if column.kind == "bool":
+            problem = f"Column {name!r} must be True or False, as in the fit, but has other values"
+            refuse_rows(self.frame.index, np.abs(values * (values - 1)) > 0, problem)
+        return values
 
     def arrays(self, name: str) -> Arrays:
-        """All rows of a column of arrays."""
-        if name not in self._arrays:
-            self._arrays[name] = to_arrays(self.series(name), self.schema[name])
-        return self._arrays[name]
+        """Return all rows of a column of arrays."""
+        return self.cached(
+            ("arrays", name), lambda: to_arrays(self.series(name), self.schema[name])
+        )
 
     def reads(self, *expressions: str) -> tuple[str, ...]:
-        """The columns that these expressions read."""
+        """Return the columns that these expressions use."""
         return columns_read(self.schema, self.context, *expressions)
 
     def has(self, *expressions: str) -> bool:
-        """Whether the frame has all the columns of these expressions."""
+        """Return whether the frame has all the columns that these expressions use."""
         return all(has_column(self.frame, name) for name in self.reads(*expressions))
 
     def missing(self, names: Iterable[str]) -> np.ndarray:
-        """The rows that lack a value in any of these columns."""
+        """Return a mask of the rows that have a missing value in any of these columns."""
         missing = np.zeros(len(self), dtype=bool)
         for name in names:
-            if self.schema[name].kind == "array":
-                missing |= self.arrays(name).missing()
-            else:
-                values = self.column(name)
-                missing |= values.codes < 0 if isinstance(values, Factor) else np.isnan(values)
+            key = "missing", name, self.schema[name].kind
+            missing |= self.cached(key, partial(self._missing, name))
         return missing
+
+    def _missing(self, name: str) -> np.ndarray:
+        if self.schema[name].kind == "array":
+            return self.arrays(name).missing()
+        values = self.column(name)
+        return values.codes < 0 if isinstance(values, Factor) else np.isnan(values)
 
 
 def _in_training_order(values: Factor, column: Column) -> Factor:
-    """Levels that were ordered in the fit keep that order, however new data holds them."""
+    """Give an ordered factor its training order, whatever its order in new data."""
     if not (column.ordered and column.levels):
         return replace(values, ordered=column.ordered)
     levels = tuple(dict.fromkeys((*column.levels, *values.present())))

@@ -1,4 +1,4 @@
-"""The three kinds of weights, and the signs that a column holds another kind."""
+"""Read and validate frequency, sampling and precision weights."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,6 @@ from drift_formula.exceptions import DataError
 from drift_formula.formula.allowlist import columns_read
 from drift_formula.formula.expressions import quote
 from drift_formula.formula.models import MODELS, ModelSpec
-from drift_formula.formula.options import Context
 from drift_formula.formula.spec import Formula, TermSpec
 from drift_formula.formula.term_kinds import KINDS
 
@@ -21,7 +20,7 @@ _MISLEADING = 1.25
 _WITH_PRECISION = " or ".join(
     name for name, model in MODELS.items() if "precision" in model.accepts.weight_types
 )
-_REMEDY = (
+_OTHER_WEIGHT_TYPES = (
     'For inverse variances, as in R\'s lm and lmer, pass weight_type="precision" to the model '
     f"{_WITH_PRECISION}. For survey or inverse-probability weights, pass "
     'weight_type="sampling", and give any groups to fit(groups=) in place of a random term.'
@@ -30,10 +29,13 @@ _OFFSET = next(kind for kind in KINDS.values() if kind.enters == "offset")
 
 
 def check_weight_type(weight_type: str, weights: str | None, model: ModelSpec) -> None:
-    """Refuse a kind of weights that has no meaning in this model."""
+    """Raise if the model does not support this type of weights."""
     accepted = model.accepts.weight_types
     if weight_type != "frequency" and accepted == ("frequency",):
-        raise ValueError(f"{model.name} counts rows, and takes no weight_type={weight_type!r}.")
+        raise ValueError(
+            f"{model.name} supports only frequency weights, and takes no "
+            f"weight_type={weight_type!r}."
+        )
     if weight_type == "precision" and weights is None:
         raise ValueError('weight_type="precision" needs the column of weights, in weights=.')
     if weight_type not in accepted:
@@ -46,68 +48,80 @@ def check_weight_type(weight_type: str, weights: str | None, model: ModelSpec) -
 
 
 def precision_offset(name: str) -> TermSpec:
-    """A variance of sigma^2 / w is an offset of -log(w) / 2 on log sigma."""
+    """Return the offset -log(w) / 2 on log sigma, which gives the variance sigma^2 / w."""
     expression = f"-log({quote(name)}) / 2"
     return TermSpec(f"{_OFFSET.name}({expression})", _OFFSET.name, (expression,))
 
 
-def unweighted_rows(frame: pd.DataFrame, name: str | None) -> np.ndarray:
-    """Marks the rows whose weight is 0 or missing. Text is refused later."""
+def raw_weights(frame: pd.DataFrame, name: str | None) -> np.ndarray | None:
+    """Return the weights before validation, or None if the frame has no such numeric column."""
     if name is not None and has_column(frame, name):
         series = raw_column(frame, name)
         if (column := describe(series, as_factor=False)[0]).kind in ("number", "bool"):
-            return ~(np.abs(to_numbers(series, column)) > 0)
-    return np.zeros(len(frame), dtype=bool)
+            return to_numbers(series, column)
+    return None
+
+
+def unweighted_rows(frame: pd.DataFrame, name: str | None) -> np.ndarray:
+    """Return a mask of the rows whose weight is 0 or missing."""
+    weights = raw_weights(frame, name)
+    return np.zeros(len(frame), dtype=bool) if weights is None else ~(np.abs(weights) > 0)
 
 
 def ignored_cells(
-    formula: Formula, frame: pd.DataFrame, context: Context, weights: str | None, time: str | None
+    formula: Formula, table: Table, unweighted: np.ndarray, *always_read: str | None
 ) -> dict[str, np.ndarray]:
-    """For `Table.ignored`: a row without weight may hold any code. It still supplies lags."""
-    if not (rows := unweighted_rows(frame, weights)).any():
+    """Return `Table.ignored`, so that rows without weight may hold any value.
+
+    They still supply lags, so lagged columns are read in full, as are those ``always_read``.
+    """
+    if not unweighted.any():
         return {}
-    names = [str(name) for name in (*frame.columns, *frame.index.names)]
-    lagged = columns_read(names, context, *(s.arguments[0] for s in formula.special if s.lags))
-    return {name: rows for name in names if name not in (weights, time, *lagged)}
+    names = [str(name) for name in (*table.frame.columns, *table.frame.index.names)]
+    series = (spec.arguments[0] for spec in formula.special if spec.lags)
+    lagged = columns_read(names, table.context, *series)
+    return {name: unweighted for name in names if name not in (*always_read, *lagged)}
 
 
-def effective(weights: np.ndarray) -> np.ndarray:
-    """Sampling weights that add up to Kish's effective number of rows.
+def to_effective_size(weights: np.ndarray) -> np.ndarray:
+    """Rescale sampling weights so that they sum to Kish's effective sample size.
 
-    A mean then has the variance that it would have with so many rows, which smoothing relies on.
+    A weighted mean then has the variance of a mean of that many rows, which smoothing relies on.
     """
     shares = weights / weights.max(initial=0)
     return shares * (shares.sum() / (shares @ shares)) if len(shares) else shares
 
 
 def read_weights(table: Table, name: str) -> np.ndarray:
-    """All rows of the column, with NaN where it is missing."""
+    """Return the validated weights of all rows, with NaN where they are missing."""
     weights = np.asarray(table.column(name))
+    advice = "Correct those weights, or set them to 0 to leave the rows out."
     for problem, bad in (("negative", weights < 0), ("infinite", weights == np.inf)):
-        refuse_rows(table.frame.index, bad, f"The weights column {name!r} is {problem}")
+        refuse_rows(table.frame.index, bad, f"The weights column {name!r} is {problem}", advice)
     return weights
 
 
-def refuse_shares(weights: np.ndarray, name: str | None) -> None:
-    """Weights that add up to less than two rows leave nothing to estimate a spread from."""
+def check_frequencies(weights: np.ndarray, name: str | None) -> None:
+    """Raise if frequency weights sum to less than 2, too few to estimate a variance."""
     if weights.sum() < min(2, len(weights)):
         raise DataError(
             f"The weights in {name!r} add up to {weights.sum():.3g} over {len(weights):,} rows, "
-            f"so they are not frequencies. {_REMEDY}"
+            f"so they are not frequencies. {_OTHER_WEIGHT_TYPES}"
         )
 
 
 def weight_sums(weights: np.ndarray) -> np.ndarray:
-    """Their number, their sum, that of their squares, and how many are fractions."""
+    """Return the weights' count, sum and sum of squares, and the number of non-integers."""
     fractions = ~np.isclose(weights, weights.round(), rtol=1e-9, atol=1e-6)
     return np.array([len(weights), weights.sum(), weights @ weights, fractions.sum()])
 
 
 def weight_cautions(sums: np.ndarray, name: str | None, clustered: bool) -> Iterator[str]:
-    """Fractions are seldom frequencies, which matters if sampling weights give other errors.
+    """Yield a warning if frequency weights look like sampling or precision weights.
 
-    Those rest on Kish's effective number of rows. Clustered errors do not depend on the size of
-    the weights, but smoothing and likelihood ratios still do.
+    It is given when some weights are not integers, and standard errors based on Kish's effective
+    sample size would differ noticeably. Cluster-robust standard errors do not depend on the scale
+    of the weights, but smoothing and likelihood-ratio tests still do.
     """
     count, total, squares, fractions = sums
     effective = count if clustered else total**2 / squares
@@ -115,5 +129,6 @@ def weight_cautions(sums: np.ndarray, name: str | None, clustered: bool) -> Iter
     if factor > _MISLEADING and fractions:
         yield (
             f"The weights in {name!r} are not whole numbers. Unless they are frequencies, they "
-            f"misstate the size of the sample, and so errors and tests. {_REMEDY}"
+            f"misstate the sample size, so standard errors and p-values will be wrong. "
+            f"{_OTHER_WEIGHT_TYPES}"
         )

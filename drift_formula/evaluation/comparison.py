@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from drift_formula.data.table import as_frame, has_column
+from drift_formula.data.frames import as_frame
+from drift_formula.data.table import has_column
 from drift_formula.engine.device import torch_defaults
 from drift_formula.evaluation import held_out
 from drift_formula.evaluation.folds import cluster_codes, count_folds, make_folds, unit_column

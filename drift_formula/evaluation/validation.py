@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Encoder
-from drift_formula.data.causes import find_cause
 from drift_formula.data.columns import level_name
-from drift_formula.data.table import as_frame, has_column
+from drift_formula.data.frames import as_frame
+from drift_formula.data.response import find_cause
+from drift_formula.data.table import has_column
 from drift_formula.engine.device import torch_defaults
 from drift_formula.evaluation.folds import cluster_codes, count_folds, make_folds, unit_column
 from drift_formula.evaluation.outcomes import BINARY, SUCCESSES, SURVIVAL, outcome_of

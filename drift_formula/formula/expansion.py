@@ -75,7 +75,7 @@ def _advice(masked: str, reason: str) -> str:
     if "=" in outside:
         return " A named part starts after a |, as in y ~ x | scale = z."
     if "`|`" in reason:
-        return " A random effect has its written brackets, as in (1 + x | g)."
+        return " A random effect has its own brackets, as in (1 + x | g)."
     if re.search(r"\w\(\s*\w+\s*:", masked):
         return " Within a call, write a product as I(a * b), and two factors as interaction(a, b)."
     if re.search(r"\bby ?=[^,)]*:", masked):

@@ -207,6 +207,11 @@ class Formula:
         """All terms of all parts."""
         return tuple(spec for part in self.parts.values() for spec in part.terms)
 
+    @property
+    def expressions(self) -> tuple[str, ...]:
+        """Every expression of the response and the terms, once for each use."""
+        return (*self.response.arguments, *(x for term in self.terms for x in term.inputs))
+
 
 def term_label(term: Sequence[str]) -> str:
     """Return a linear term's label, such as ``a:b``, from its expressions."""

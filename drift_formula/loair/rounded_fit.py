@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from drift_formula.data.row_labels import without_row_labels
+from drift_formula.data.notes import without_row_labels
 from drift_formula.loair.fit import LoairFit
 from drift_formula.loair.spread import CoefficientSpread
 from drift_formula.storage.rounding import to_bits, to_multiple

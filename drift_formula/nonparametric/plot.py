@@ -13,7 +13,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from drift_formula.data.causes import find_cause
+from drift_formula.data.response import find_cause
 from drift_formula.nonparametric.grouped_times import GroupedTimes
 from drift_formula.plots import style
 from drift_formula.tables.typesetting import cause_name

@@ -14,7 +14,7 @@ import pandas as pd
 
 from drift_formula import limits
 from drift_formula.data import Factor, Specification
-from drift_formula.data.evaluate import ModelFrame
+from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.response import ResponseReader
 from drift_formula.data.selection import Selection, select_rows
 from drift_formula.formula.expressions import display

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Encoder, Sample
-from drift_formula.data.evaluate import ModelFrame
+from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.table import has_column, not_found
 from drift_formula.engine.design.quantile_scale import EXACT_ROWS
 from drift_formula.estimation import Options, conclude, estimate, warned, with_checks

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from drift_formula.data import Specification
-from drift_formula.data.evaluate import ModelFrame
+from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.table import States
 from drift_formula.formula import coding
 from drift_formula.formula.allowlist import from_context

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Encoder
-from drift_formula.data.causes import find_cause
+from drift_formula.data.response import find_cause
 from drift_formula.distributions.standard import log1mexp
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError

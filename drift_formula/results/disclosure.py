@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from drift_formula.data.row_labels import without_row_labels
+from drift_formula.data.notes import without_row_labels
 from drift_formula.families.hazards import coarse_baseline
 from drift_formula.fitted.lazy import evaluated
 from drift_formula.fitted.model import CompetingRisksModel, FittedModel

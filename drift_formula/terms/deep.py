@@ -7,9 +7,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from drift_formula.data.arrays import Arrays
 from drift_formula.data.columns import name_rows
-from drift_formula.data.dataset import Dataset
+from drift_formula.data.dataset import Arrays, Dataset
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import REAL
 from drift_formula.exceptions import DataError

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drift_formula.data.arrays import BATCH_VALUES, Arrays
-from drift_formula.data.dataset import Dataset, Factor
+from drift_formula.data.dataset import BATCH_VALUES, Arrays, Dataset, Factor
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.design.quantile_scale import QuantileScale, tally
 from drift_formula.engine.device import REAL, real, whole

@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 from drift_formula import DataError, FormulaError
 from drift_formula.data import prepare
+from drift_formula.distributions.binomial import Binomial
 
 HERDS = pd.DataFrame({"k": [0, 2, 5, 1], "n": [3, 4, 5, 9], "x": [0.5, 1, 2, 4]}, list("abcd"))
 
@@ -58,7 +59,7 @@ def test_what_a_count_model_cannot_honour_is_refused(formula, message):
 def test_binomial_rows_are_counts_with_trials(formula, name, base, trials):
     sample = prepare(formula, HERDS)
     model, response = sample.encoder.model, sample.rows.outcomes
-    assert (model.name, model.base, model.family) == (name, base, "binomial")
+    assert (model.name, model.base, type(model.distribution)) == (name, base, Binomial)
     assert model.outcome == "count" and not sample.encoder.censored
     assert_array_equal([response.value, response.upper], [HERDS.k, HERDS.k])
     assert_array_equal(response.lower, [-inf, 1, 4, 0])

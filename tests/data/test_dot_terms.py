@@ -85,7 +85,7 @@ def test_columns_that_say_nothing_new_are_left_out_with_a_note(table):
     sample = prepare("y ~ nb(.)", data)
     assert sample.encoder.formula.location == prepare("y ~ nb(.)", table).encoder.formula.location
     assert (
-        "Left out of the dots: one (constant), none (always missing), f (the same as x), "
+        "Left out of the dot terms: one (constant), none (always missing), f (the same as x), "
         "G (the same as g), leak (the same as y), code (the same as g)."
     ) in sample.encoder.notes
 
@@ -152,14 +152,14 @@ def test_a_long_list_of_columns_is_given_once():
     encoder = prepare("y | nb(.) + deep(.) | nb(.) ~ drift", rows).encoder
     notes = " ".join(encoder.notes)
     assert notes.count("measure_5") == 1
-    assert "a network of the columns of the location's nb(.)." in notes
-    assert "curves of the columns of the location's curves; shrunk levels of g." in notes
+    assert "a network of the columns of the location part's nb(.)." in notes
+    assert "curves of the columns of the location part's curves; shrunk levels of g." in notes
     assert encoder.reference("scale").endswith("nb(measure_5), g at their mean effects")
 
 
 def test_the_summary_says_what_the_dots_stand_for(fitted):
     assert (
-        "In the location, nb(.) stands for curves of x, dose mg; ordinary terms of flag, g; "
+        "In the location part, nb(.) stands for curves of x, dose mg; ordinary terms of flag, g; "
         "shrunk levels of town."
     ) in fitted.summary().extra_txt
 

@@ -107,7 +107,7 @@ def test_a_curve_shows_its_missing_level(smooth):
     effect = smooth.partial_effect("nb(x)")
     assert effect["x"].isna().tolist() == [False] * 200 + [True]
     assert effect["lower"].iloc[-1] < 2 - np.sin(2 * DATA["x"]).mean() < effect["upper"].iloc[-1]
-    text = str(smooth.summary())
+    text = " ".join(str(smooth.summary()).split())
     assert "nb(x)[x missing]" in text and f"x ({DATA['x'].isna().sum()} rows)" in text
     figure = smooth.plot_effects(["nb(x)", "g"])
     curve, levels = figure.axes

@@ -32,7 +32,7 @@ def test_the_fit_is_that_of_centred_powers(years, ours, theirs):
     assert_allclose(results.predict(years[:5]), expected.fittedvalues[:5], atol=1e-6)
     names = ["z", "year", "I((year - 2015) ** 3)"]
     assert_allclose(results.params[names], expected.params[["z", "year", "I(u ** 3)"]], rtol=1e-5)
-    assert "taken of year - 2015" in " ".join(results.summary().extra_txt.split())
+    assert "powers of year - 2015" in " ".join(results.summary().extra_txt.split())
 
 
 @pytest.mark.parametrize(

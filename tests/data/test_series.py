@@ -62,7 +62,7 @@ def test_without_a_regular_index_the_forecast_counts_rows():
 
 
 def test_an_index_that_runs_backwards_warns():
-    with pytest.warns(DataWarning, match="see its future"):
+    with pytest.warns(DataWarning, match="hold a future value"):
         prepare(FORMULA, series(DAILY[::-1]).set_index("when"))
 
 
@@ -173,5 +173,5 @@ def test_future_dates_in_the_index_stand_for_the_time_column(with_covariate):
 def test_new_rows_whose_index_runs_backwards_warn():
     data = series(DAILY).set_index("when")
     encoder = prepare(FORMULA, data).encoder
-    with pytest.warns(DataWarning, match="see its future"):
+    with pytest.warns(DataWarning, match="hold a future value"):
         encoder.encode(data[::-1])

@@ -235,7 +235,7 @@ def test_causes_may_be_words_in_the_second_spelling():
         results.predict(NEW, at=1, cause="relaps")
     with pytest.raises(DataError, match=r"cause that the fit did not see, such as 'moved'"):
         results.loglikeobs(rows.assign(how="moved"))
-    with pytest.raises(DataError, match=r"code 0 of censoring.*'alive'.*censored="):
+    with pytest.raises(DataError, match=r"censoring code 0.*'alive'.*censored="):
         drift("Causes(time, how) ~ x", rows)
 
 

@@ -85,7 +85,7 @@ def test_few_numbers_are_levels_unless_they_are_called_floats():
     assert list(numeric.term_tests().index) == ["s(x, by=float(z))"]
     assert "by=z is read as a number" in str(numeric.summary())
     assert np.isfinite(numeric.predict(rows.assign(z=0.5))).all()
-    with pytest.raises(DataError, match="a date, which has no zero"):
+    with pytest.raises(DataError, match="a date, which has no natural zero"):
         fit("s(x, by=date)", rows)
     with pytest.raises(FormulaError, match="takes one variable"):
         fit("s(x, by=float())", rows)

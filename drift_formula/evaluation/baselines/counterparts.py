@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Sample
-from drift_formula.data.arrays import Arrays
-from drift_formula.data.dataset import Dataset, Factor
+from drift_formula.data.dataset import Arrays, Dataset, Factor
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real
 from drift_formula.evaluation.baselines import thin_plate

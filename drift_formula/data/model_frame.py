@@ -1,9 +1,8 @@
-"""The values of expressions on complete rows, by walking their checked syntax trees."""
+"""Evaluate the formula's expressions on a set of rows, by walking their syntax trees."""
 
 import ast
-import dataclasses
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -11,6 +10,7 @@ import pandas as pd
 
 from drift_formula import limits
 from drift_formula.data.columns import (
+    ISO_DATE,
     describe,
     from_numbers,
     level_name,
@@ -22,7 +22,6 @@ from drift_formula.data.columns import (
 )
 from drift_formula.data.dataset import Factor
 from drift_formula.data.table import Table, raw_column
-from drift_formula.data.text import ISO_DATE
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula import coding
 from drift_formula.formula.allowlist import COMPARISONS, FUNCTIONS, check, from_context
@@ -37,39 +36,39 @@ from drift_formula.formula.expressions import (
 from drift_formula.formula.options import ARITHMETIC, CONSTANTS, Context, constant
 from drift_formula.formula.spelling import quoted, shorten, suggest
 
+MISSING_LEVEL = "missing"
+Rows = TypeVar("Rows", bound=np.ndarray | Factor)
+
 
 @dataclass(frozen=True)
 class Basis:
-    """The columns of ``poly`` or a spline, and the suffixes of their names."""
+    """The columns of a polynomial or spline basis, and the suffixes of their names."""
 
     values: np.ndarray
     suffixes: tuple[str, ...]
 
 
 Value = np.ndarray | Factor | Basis
-MISSING_LEVEL = "missing"
-Rows = TypeVar("Rows", bound=np.ndarray | Factor)
 
 
 @dataclass
 class ModelFrame:
-    """The values of expressions on the rows ``kept``, none of which lacks a column that is read.
+    """Evaluates and caches expressions on the rows ``kept`` of a table.
 
-    With ``gaps`` some may, and their value is then NaN, or the level "missing".
-
-    ``strict`` refuses a level that the formula names and the data lacks: on all rows that is a
-    misspelling, but in a fold it is chance.
+    Those rows are complete unless ``keeps_missing``, in which case a missing input gives NaN or the
+    level "missing". With ``strict``, it is an error if the formula names a level that the data
+    lacks: in the whole table that is a misspelling, though in a fold it can be chance.
     """
 
     table: Table
     kept: np.ndarray
     strict: bool = False
-    gaps: bool = False
-    _values: dict[str, Value] = dataclasses.field(default_factory=dict)
+    keeps_missing: bool = False
+    _values: dict[str, Value] = field(default_factory=dict)
 
     @classmethod
     def complete(cls, table: Table, expression: str, strict: bool = False) -> "ModelFrame":
-        """On all rows for which one expression has its columns."""
+        """Return the model frame of the rows that are complete for one expression."""
         return cls(table, np.flatnonzero(~table.missing(table.reads(expression))), strict)
 
     @property
@@ -77,21 +76,21 @@ class ModelFrame:
         return self.table.context
 
     def select(self, values: Rows) -> Rows:
-        """Values of all the table's rows on the kept ones."""
+        """Subset values of all the table's rows to the kept rows."""
         return values if len(self.kept) == len(self.table) else cast(Rows, values[self.kept])
 
-    def with_gaps(self, values: np.ndarray, gap: float = np.nan) -> np.ndarray:
-        """Values of the kept rows on all the table's rows."""
+    def on_all_rows(self, values: np.ndarray, fill: float = np.nan) -> np.ndarray:
+        """Expand values of the kept rows to all the table's rows, with ``fill`` elsewhere."""
         if len(self.kept) == len(self.table):
             return values
-        full = np.full(len(self.table), gap)
+        full = np.full(len(self.table), fill)
         full[self.kept] = values
         return full
 
     def value(self, expression: str, infinite: bool = False) -> Value:
-        """Numbers, bools, levels or a basis, with a row for each of ``kept``."""
-        if expression not in self._values and (lacking := self.lacking(expression)).any():
-            self._values[expression] = self._around_gaps(expression, lacking)
+        """Evaluate an expression. ``infinite`` says whether infinite values are allowed."""
+        if expression not in self._values and (missing_rows := self.missing_rows(expression)).any():
+            self._values[expression] = self._with_missing_values(expression, missing_rows)
         if expression not in self._values:
             check(expression, self.context)
             with np.errstate(all="ignore"):
@@ -106,38 +105,38 @@ class ModelFrame:
             self._values[expression] = value
         return self._values[expression]
 
-    def lacking(self, expression: str) -> np.ndarray:
-        """Marks the kept rows that lack a column of an expression. It is empty without ``gaps``."""
-        if not self.gaps:
+    def missing_rows(self, expression: str) -> np.ndarray:
+        """Mark the kept rows with a missing input. The mask is empty unless ``keeps_missing``."""
+        if not self.keeps_missing:
             return np.zeros(0, dtype=bool)
         return self.select(self.table.missing(self.table.reads(expression)))
 
-    def _around_gaps(self, expression: str, lacking: np.ndarray) -> Value:
+    def _with_missing_values(self, expression: str, missing_rows: np.ndarray) -> Value:
         if len(factors := combined(expression)) > 1:
-            return _combined([self.factor(each) for each in factors])
-        value = ModelFrame(self.table, self.kept[~lacking], self.strict).value(expression)
+            return _interaction([self.factor(each) for each in factors])
+        value = ModelFrame(self.table, self.kept[~missing_rows], self.strict).value(expression)
         if isinstance(value, Factor):
-            return _with_missing_level(value, lacking)
+            return _with_missing_level(value, missing_rows)
         seen = value.values if isinstance(value, Basis) else value
-        full = np.full((len(lacking), *seen.shape[1:]), np.nan)
-        full[~lacking] = seen
+        full = np.full((len(missing_rows), *seen.shape[1:]), np.nan)
+        full[~missing_rows] = seen
         return Basis(full, value.suffixes) if isinstance(value, Basis) else full
 
     def numbers(self, expression: str, infinite: bool = False) -> np.ndarray:
-        """One float64 column."""
+        """Evaluate an expression as one float64 column."""
         return self._as_numbers(self.value(expression, infinite), parse_expression(expression))
 
     def factor(self, expression: str) -> Factor:
-        """Levels, whatever the expression gives."""
+        """Evaluate an expression as a factor, even if it is numeric."""
         value = self.value(expression)
-        if not isinstance(value, Factor) and (lacking := self.lacking(expression)).any():
-            seen = ModelFrame(self.table, self.kept[~lacking]).factor(expression)
-            return _with_missing_level(seen, lacking)
+        if not isinstance(value, Factor) and (missing_rows := self.missing_rows(expression)).any():
+            seen = ModelFrame(self.table, self.kept[~missing_rows]).factor(expression)
+            return _with_missing_level(seen, missing_rows)
         return self._as_factor(value, parse_expression(expression))
 
     def refuse(self, marked: np.ndarray, problem: str, advice: str = "") -> None:
-        """Name those of the kept rows that have a problem, if there are any."""
-        refuse_rows(self.table.frame.index, self.with_gaps(marked, False), problem, advice)
+        """If any kept rows are marked, raise a `DataError` that names them."""
+        refuse_rows(self.table.frame.index, self.on_all_rows(marked, False), problem, advice)
 
     def _check_finite(self, values: np.ndarray, expression: str, infinite: bool = False) -> None:
         good = ~np.isnan(values) if infinite else np.isfinite(values)
@@ -169,7 +168,7 @@ class ModelFrame:
         return self._as_numbers(self._visit(node), node)
 
     def _operands(self, nodes: list[ast.expr]) -> list[Any]:
-        """Numbers, where a typed date beside a column of dates is in that column's days."""
+        """Evaluate numeric operands. A quoted date beside a date column is converted to days."""
         values, schema = [self._visit(node) for node in nodes], self.table.schema
         if any(isinstance(value, str) for value in values):
             names = (name for node in nodes for name in walk_names(node) if name in schema)
@@ -182,7 +181,9 @@ class ModelFrame:
             case ast.Name(name) if unquote(name) in self.table.schema:
                 return self._column(unquote(name))
             case ast.Name(name) if unquote(name) not in self.context and name not in CONSTANTS:
-                raise FormulaError(f"{name} is no column of the fit, nor in context={{...}}.")
+                raise FormulaError(
+                    f"{name} is neither a column of the fit nor a name in context={{...}}."
+                )
             case ast.BinOp(left, ast.BitAnd() | ast.BitOr() as op, right):
                 both = np.logical_and if isinstance(op, ast.BitAnd) else np.logical_or
                 return both(self._truth(left), self._truth(right))
@@ -235,14 +236,17 @@ class ModelFrame:
     def _comparable(
         self, value: Any, node: ast.expr, other: Any, other_node: ast.expr, by_order: bool
     ) -> tuple[Any, Any]:
-        """Both sides of a comparison as numbers. Only ``other`` may be a typed level or date."""
+        """Return both sides of a comparison as numbers. Only ``other`` may be a literal."""
         text = as_text(node)
         if isinstance(value, Factor) and isinstance(other, Factor) and not by_order:
             return value.codes, other.positions(value.levels)
         if isinstance(value, Factor) and isinstance(other, str | int | float):
             level = level_name(other)
             if by_order and not value.ordered:
-                raise DataError(f"{text} has levels of no known order, so only == and != apply.")
+                raise DataError(
+                    f"{text} has levels of no known order, so only == and != apply. Make it an "
+                    f"ordered pd.Categorical to compare it with < or >."
+                )
             if self.strict or by_order:
                 _check_level(level, value, text)
             return value.codes, value.levels.index(level) if level in value.levels else -2
@@ -251,7 +255,7 @@ class ModelFrame:
         return self._defined(value, node), self._defined(other, other_node)
 
     def _as_stored(self, value: Any, name: str) -> Any:
-        """A constant as this column would hold it."""
+        """Convert a constant to the precision and units of a column, to compare the two."""
         column = self.table.schema[name]
         if column.kind == "date" and isinstance(value, str) and ISO_DATE.fullmatch(value):
             return typed_days(pd.Series([value], name=name), column)[0]
@@ -265,7 +269,7 @@ class ModelFrame:
         return float(narrow(value)) if narrow and isinstance(value, float) else value
 
     def _defined(self, value: Any, node: ast.expr) -> Any:
-        """Numbers without NaN, which a comparison would quietly turn into False."""
+        """Return numbers after checking for NaN, for which a comparison is silently False."""
         numbers = self._as_numbers(value, node)
         self._check_finite(np.broadcast_to(numbers, len(self.kept)), ast.unparse(node), True)
         return numbers
@@ -279,7 +283,7 @@ class ModelFrame:
         if name == "C":
             return self._factor(coding.read_factor_call(call, self.context))
         if name == "interaction":
-            return _combined([self._as_factor(self._visit(node), node) for node in call.args])
+            return _interaction([self._as_factor(self._visit(node), node) for node in call.args])
         if name in coding.STATEFUL:
             return self._transform(name, call)
         arguments = self._operands(call.args)
@@ -293,12 +297,15 @@ class ModelFrame:
         if call.levels is not None:
             levels = tuple(dict.fromkeys(map(level_name, call.levels)))
             if others := [level for level in values.present() if level not in levels]:
-                raise DataError(f"{text} has the level {quoted(others)}, which levels= lacks.")
+                raise DataError(
+                    f"{text} has the level {quoted(others)}, which levels= lacks. Add it to the "
+                    f"list, or drop those rows."
+                )
             values = Factor(values.positions(levels), levels, ordered=True)
         base = None if call.base is None else level_name(call.base)
         if self.strict and base is not None:
             _check_level(base, values, text)
-        return dataclasses.replace(values, contrast=call.contrast, base=base)
+        return replace(values, contrast=call.contrast, base=base)
 
     def _transform(self, name: str, call: ast.Call) -> np.ndarray | Basis:
         node, options = coding.read_transform_call(call, self.context)
@@ -318,10 +325,12 @@ class ModelFrame:
         return Basis(values, suffixes) if suffixes else values
 
     def _call_context(self, name: str, call: ast.Call) -> Any:
-        """Call the user's function on Series, and read its result as a column."""
+        """Call a user's function on Series, and convert its result as a column."""
         text = as_text(call)
-        arguments = [self._for_user(node) for node in call.args]
-        options = {str(option.arg): self._for_user(option.value) for option in call.keywords}
+        arguments = [self._argument_for_user(node) for node in call.args]
+        options = {
+            str(option.arg): self._argument_for_user(option.value) for option in call.keywords
+        }
         try:
             result = self.context[name](*arguments, **options)
         except Exception as error:
@@ -344,7 +353,7 @@ class ModelFrame:
         self._check_finite(np.where(values.codes < 0, np.nan, 0), text)
         return values
 
-    def _for_user(self, node: ast.expr) -> Any:
+    def _argument_for_user(self, node: ast.expr) -> Any:
         name = unquote(node.id) if isinstance(node, ast.Name) else None
         if name is not None and name not in self.table.schema and name in self.context:
             return self.context[name]
@@ -360,8 +369,8 @@ class ModelFrame:
         return pd.Series(value, copy=True) if isinstance(value, np.ndarray) else value
 
 
-def _combined(factors: list[Factor]) -> Factor:
-    """A level such as ``a:x`` for each combination that occurs."""
+def _interaction(factors: list[Factor]) -> Factor:
+    """Return a factor with a level such as ``a:x`` for each combination that occurs."""
     codes = np.zeros(len(factors[0].codes), dtype=int)
     for factor in factors:
         keys = codes * (len(factor.levels) + 1) + factor.codes
@@ -369,19 +378,17 @@ def _combined(factors: list[Factor]) -> Factor:
     seen = np.column_stack([factor.codes[first] for factor in factors]).tolist()
     # A colon within a level is escaped, so that no two combinations share a name.
     names = [[level.replace(":", "\\:") for level in factor.levels] for factor in factors]
-    levels = (":".join(own[code] for own, code in zip(names, row, strict=True)) for row in seen)
+    levels = (":".join(named[code] for named, code in zip(names, row, strict=True)) for row in seen)
     return Factor(codes, tuple(levels))
 
 
-def _with_missing_level(seen: Factor, lacking: np.ndarray) -> Factor:
-    """The level comes last, and is never the reference."""
+def _with_missing_level(seen: Factor, missing_rows: np.ndarray) -> Factor:
+    """Add the level "missing". It comes last, and is never the reference level."""
     levels = tuple(dict.fromkeys((*seen.levels, MISSING_LEVEL)))
-    codes = np.full(len(lacking), levels.index(MISSING_LEVEL))
-    codes[~lacking] = seen.codes
+    codes = np.full(len(missing_rows), levels.index(MISSING_LEVEL))
+    codes[~missing_rows] = seen.codes
     last = seen.present()[-1:] if seen.contrast == "SAS" else ()
-    return dataclasses.replace(
-        seen, codes=codes, levels=levels, base=seen.base or next(iter(last), None)
-    )
+    return replace(seen, codes=codes, levels=levels, base=seen.base or next(iter(last), None))
 
 
 def _check_level(level: str, values: Factor, text: str) -> None:
