@@ -23,6 +23,7 @@ from drift_formula.families.family_params import FamilyParams
 from drift_formula.families.reporting import FitState as FitState
 from drift_formula.families.reporting import Ratio as Ratio
 from drift_formula.families.reporting import Reporting
+from drift_formula.families.response_storage import ResponseStorage
 from drift_formula.flows.response_basis import ResponseBasis
 from drift_formula.formula.models import ModelSpec
 from drift_formula.storage.forms import Form
@@ -222,6 +223,10 @@ class Family(FamilyParams, Reporting):
     ) -> tuple[Setup, HiddenWeights]:
         """Return the setup for minibatch training, and any further weights to be trained."""
         return setup, HiddenWeights(torch.zeros(len(rows), dtype=REAL))
+
+    def response_storage(self, subsample: Dataset) -> ResponseStorage:
+        """Return how the workers of a Dask fit keep the responses of their partitions."""
+        return ResponseStorage(self)
 
     def response_basis(self, setup: Setup, rows: Dataset) -> ResponseBasis | None:
         """Return the basis for effects that vary with time or with the response, if it has any."""

@@ -41,6 +41,10 @@ from drift_formula.families.transformation.flow_design import (
     rounding_variance,
 )
 from drift_formula.families.transformation.likelihood import EXACT, Bounds, Censored
+from drift_formula.families.transformation.response_storage import (
+    EstimatedFlowStorage,
+    FixedFlowStorage,
+)
 from drift_formula.families.varying_effects import periods_of
 from drift_formula.flows.flow import FLOW, MONOTONE, Flow
 from drift_formula.flows.response_basis import FlowModes, ResponseBasis
@@ -147,6 +151,11 @@ class Transformation(Family):
         return setup, HiddenWeights(
             log_jacobian, (*shape.weights, *shape.biases), shape.weights, predictors
         )
+
+    def response_storage(self, subsample: Dataset) -> FixedFlowStorage:
+        if self.holds_intercept:
+            return EstimatedFlowStorage.of(self, subsample)
+        return FixedFlowStorage(self)
 
     def response_basis(self, setup: Setup, rows: Dataset) -> ResponseBasis:
         if self.model.sign < 0:
