@@ -198,7 +198,11 @@ class ModelDesign:
         ceilings = real([STIFFEST] * len(rates) + [self.setup.ceiling] * own)
         rates += [WEAK.rate] * own
         constraints = constraints_of(self.layout, self.family.unit)
-        return Penalties(shapes, real(rates), ceilings, outer, fixed, constraints)
+        # Near an end of a parameter's range, Fisher scoring can leap past a finite optimum.
+        short_steps = ~(self.layout.mask("location") | self.layout.mask(FAMILY_PARAMS))
+        return Penalties(
+            shapes, real(rates), ceilings, outer, fixed, constraints, short_steps=short_steps
+        )
 
     def start(self) -> Start:
         """No effects, and intercepts or own parameters that match the response."""

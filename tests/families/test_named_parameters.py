@@ -8,7 +8,7 @@ import pytest
 import statsmodels.api as sm
 from scipy import special, stats
 
-from drift_formula import DataError, FormulaError, drift, load
+from drift_formula import ConvergenceWarning, DataError, FormulaError, drift, load
 from drift_formula.distributions.parameters import LOG, STRONG, Parameter
 from drift_formula.distributions.parametric import ParametricDistribution
 from drift_formula.formula.models import MODELS, ModelSpec
@@ -162,3 +162,18 @@ def test_a_new_family_is_one_class_and_one_row(monkeypatch, tmp_path):
     assert results.contrast("x")["lower"].gt(0).all()
     results.save(tmp_path / "wald")
     assert load(tmp_path / "wald").predict(GRID).equals(results.predict(GRID))
+
+
+def test_a_level_without_zeros_is_named():
+    data = DATA.assign(kind=np.where(DATA["visits"].gt(0) & DATA["x"].gt(0.5), "b", "a"))
+    with pytest.warns(ConvergenceWarning, match="zero:kind"):
+        drift(f"visits | x | zero = kind ~ {INFLATED}", data).fit()
+
+
+def test_the_likelihood_ratio_allows_for_the_boundary_of_the_zeros():
+    data = DATA[:60]
+    full, restricted = (drift(f"visits | x ~ {m}", data).fit() for m in (INFLATED, "negbin"))
+    statistic, pvalue, df = full.compare_lr_test(restricted)
+    assert (df, pvalue) == (1, pytest.approx(stats.chi2.sf(statistic, 1) / 2))
+    with pytest.raises(ValueError, match="same model"):
+        restricted.compare_lr_test(full)
