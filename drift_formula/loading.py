@@ -8,8 +8,7 @@ from drift_formula.engine.device import torch_defaults
 from drift_formula.exceptions import DataError
 from drift_formula.loair import LoairModel, LoairResults
 from drift_formula.loair.model import fit_of
-from drift_formula.loair.rounded_fit import without_rows
-from drift_formula.loair.saved import LOAIR, SavedLoair
+from drift_formula.loair.saved import LOAIR, SavedLoair, without_rows
 from drift_formula.model import DriftModel
 from drift_formula.results import DriftResults
 from drift_formula.results.base import description_of

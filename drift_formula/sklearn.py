@@ -46,11 +46,11 @@ class DriftRegressor(CopiedWhole, RegressorMixin, BaseEstimator):
     Parameters
     ----------
     formula : str
-        Its response is filled from ``y``.
+        Its response takes its values from ``y``.
     family, context, missing
         As for `drift_formula.drift`.
     fit_options : dict, optional
-        For the model's ``fit``.
+        Keyword arguments for the model's ``fit``.
 
     Attributes
     ----------
@@ -90,19 +90,19 @@ class DriftRegressor(CopiedWhole, RegressorMixin, BaseEstimator):
         X : DataFrame or array of shape (rows, features)
         y : array, DataFrame or None
             The response. For ``Surv``, ``Interval`` or ``Binomial`` it is a frame or structured
-            array of the columns named there. Left out, the response is read from ``X``.
+            array of the columns named there. If None, the response is read from ``X``.
         sample_weight : array, optional
-            Whole numbers are frequencies: weight 2 is the row twice. Of other weights only the
-            ratios matter.
+            Integers are frequency weights, so weight 2 counts a row twice. Other weights are
+            rescaled to a mean of 1.
         """
         frame = self._features(X, reset=True)
         added = self._response(frame, y)
         shared = [name for name in added if name in frame]
         others = [name for name in shared if not _same(frame[name], added[name])]
-        self._renamed = {name: _unused(name, frame) for name in others}
+        self._renamed = {name: _unused_name(name, frame) for name in others}
         if sample_weight is not None:
             added[_WEIGHTS] = _frequencies(sample_weight)
-        frame = _beside(frame.rename(columns=self._renamed), added)
+        frame = _with_columns(frame.rename(columns=self._renamed), added)
         weights = None if sample_weight is None else _WEIGHTS
         sample = prepare(
             self.formula, frame, self.family, weights, context=self.context, missing=self.missing
@@ -113,9 +113,10 @@ class DriftRegressor(CopiedWhole, RegressorMixin, BaseEstimator):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
-        """The mean; the median if censored or ordinal; for ``Binomial`` the success probability.
+        """Return the predicted mean, or the median of a censored or ordinal response.
 
-        A partial likelihood, whose medians may be infinite, gives the log hazard or log odds.
+        For ``Binomial`` it is the probability of success. A partial likelihood, whose median may be
+        infinite, gives the linear predictor: the log hazard ratio or the log odds.
         """
         return self._predicted(self._features(X))
 
@@ -127,40 +128,43 @@ class DriftRegressor(CopiedWhole, RegressorMixin, BaseEstimator):
         return np.asarray(self.results_.predict(frame, "mean" if self._has_mean() else "median"))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """R-squared, or the log-score of a censored, ordinal or ``Binomial`` response.
+        """Return R-squared, or the log-score of a censored, ordinal or ``Binomial`` response.
 
-        A partial likelihood has no log-score, and gives the concordance. Proportions that were
-        fitted with their trials as ``sample_weight`` give R-squared.
+        A partial likelihood has no log-score, so it gives the concordance index. Proportions that
+        were fitted with their trials as ``sample_weight`` give R-squared.
 
-        Every row that has its response is scored, so that a search compares its candidates on the
-        same rows. Unless ``missing="keep"``, a missing covariate is taken at its training median,
-        or its commonest level.
+        Every row with a response is scored, so that a grid search compares its candidates on the
+        same rows. Unless ``missing="keep"``, a missing covariate is imputed by its training median
+        or its most common level.
         """
-        frame = self._filled(self._features(X))
-        frame = _beside(frame, self._response(frame, y))
+        frame = self._imputed(self._features(X))
+        frame = _with_columns(frame, self._response(frame, y))
         weights = np.ones(len(frame)) if sample_weight is None else np.asarray(sample_weight, float)
         check_consistent_length(frame, weights)
         if _WEIGHTS in self._encoder.trial_columns:
-            return self._score_of_shares(frame, weights)
+            return self._score_proportions(frame, weights)
         rows = self._encoder.encode(frame, response=True)
-        weights = weights[_scored(rows.kept)]
+        weights = weights[_require_scorable(rows.kept)]
         if not family_of(self._encoder.model).predicts("mean"):
-            later = self._predicted(frame)[rows.kept] * (
-                -1 if self._encoder.model.additive_in == "log hazard" else 1
-            )
-            return concordant_pairs(later, rows.outcomes, weights).value
+            # Concordance expects larger values for later events, which is a lower hazard.
+            sign = -1 if self._encoder.model.additive_in == "log hazard" else 1
+            return concordant_pairs(
+                sign * self._predicted(frame)[rows.kept], rows.outcomes, weights
+            ).value
         if not self._has_mean():
             values = self.results_.loglikeobs(frame).to_numpy()[rows.kept]
             return float(np.average(values, weights=weights))
         observed = rows.outcomes.value if y is None else np.ravel(y)[rows.kept]
         return float(r2_score(observed, self._predicted(frame)[rows.kept], sample_weight=weights))
 
-    def _score_of_shares(self, frame: pd.DataFrame, weights: np.ndarray) -> float:
-        """The fit took its weights for the trials, which these rows need not have."""
-        (share,) = self._typed_response(frame).arguments
-        data = ModelFrame.complete(Table(frame, self._encoder.schema, self._encoder.context), share)
-        observed, predicted = data.on_all_rows(data.numbers(share)), self._predicted(frame)
-        kept = _scored(np.flatnonzero(~np.isnan(observed + predicted)))
+    def _score_proportions(self, frame: pd.DataFrame, weights: np.ndarray) -> float:
+        """Return R-squared for proportions whose trials were the weights. New rows need none."""
+        (proportion,) = self._written_response(frame).arguments
+        data = ModelFrame.complete(
+            Table(frame, self._encoder.schema, self._encoder.context), proportion
+        )
+        observed, predicted = data.on_all_rows(data.numbers(proportion)), self._predicted(frame)
+        kept = _require_scorable(np.flatnonzero(~np.isnan(observed + predicted)))
         return float(r2_score(observed[kept], predicted[kept], sample_weight=weights[kept]))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -177,13 +181,13 @@ class DriftRegressor(CopiedWhole, RegressorMixin, BaseEstimator):
         tags.target_tags.required = False
         return tags
 
-    def _filled(self, frame: pd.DataFrame) -> pd.DataFrame:
-        """The features, with a typical value wherever a covariate is missing."""
-        table, filled = Table(frame, self._encoder.schema, self._encoder.context), {}
+    def _imputed(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Return the features with each missing covariate replaced by its typical value."""
+        table, imputed = Table(frame, self._encoder.schema, self._encoder.context), {}
         for name, typical in self._typical.items():
             if name in frame and (missing := table.missing([name])).any():
-                filled[name] = frame[name].astype(object).mask(missing, typical).infer_objects()
-        return frame.assign(**filled)
+                imputed[name] = frame[name].astype(object).mask(missing, typical).infer_objects()
+        return frame.assign(**imputed)
 
     def _has_mean(self) -> bool:
         encoder = self._encoder
@@ -205,14 +209,14 @@ class DriftRegressor(CopiedWhole, RegressorMixin, BaseEstimator):
             frame.columns = getattr(self, "feature_names_in_", frame.columns)
         return frame if reset else frame.rename(columns=self._renamed)
 
-    def _typed_response(self, frame: pd.DataFrame) -> ResponseSpec:
+    def _written_response(self, frame: pd.DataFrame) -> ResponseSpec:
         return parse(self.formula, self.family, list(frame.columns), self.context).response
 
     def _response(self, frame: pd.DataFrame, y: Any) -> dict[str, pd.Series]:
-        """The columns that ``y`` fills."""
+        """Return ``y`` as the columns that the formula's response names."""
         if y is None:
             return {}
-        response = self._typed_response(frame)
+        response = self._written_response(frame)
         y = y if hasattr(y, "shape") else np.asarray(y)
         if response.kind != "plain":
             if not (hasattr(y, "columns") or getattr(y.dtype, "names", None)):
@@ -233,7 +237,7 @@ class DriftRegressor(CopiedWhole, RegressorMixin, BaseEstimator):
 
 
 def _typical_values(sample: Sample) -> dict[str, Any]:
-    """Each covariate's median, or its commonest level. A model that keeps gaps needs none."""
+    """Return each covariate's median or most common level, unless missing values are kept."""
     encoder, found = sample.encoder, {}
     response = (*encoder.reads(*encoder.formula.response.arguments), encoder.weights)
     for name, column in () if encoder.keeps_missing else encoder.schema.items():
@@ -243,13 +247,14 @@ def _typical_values(sample: Sample) -> dict[str, Any]:
         if column.kind in ("factor", "bool"):
             found[name] = values.value_counts().index[0]
         elif column.kind == "number" or column.in_days:
-            # One of the values, as the formula may read a number as a level.
+            # The median must be an observed value, because the formula may treat the number as a
+            # level.
             numbers = np.asarray(encoder.column_values(sample.frame, name))[sample.rows.kept]
             found[name] = values.iloc[np.argsort(numbers)[len(values) // 2]]
     return found
 
 
-def _scored(kept: np.ndarray) -> np.ndarray:
+def _require_scorable(kept: np.ndarray) -> np.ndarray:
     if not len(kept):
         raise DataError("No row can be scored: each lacks its response, or a lag's history.")
     return kept
@@ -259,20 +264,20 @@ def _same(first: pd.Series, second: pd.Series) -> bool:
     return pd.Index(first, dtype=object).equals(pd.Index(second, dtype=object))
 
 
-def _unused(name: str, frame: pd.DataFrame) -> str:
-    return _unused(f"{name}_", frame) if name in frame else name
+def _unused_name(name: str, frame: pd.DataFrame) -> str:
+    return _unused_name(f"{name}_", frame) if name in frame else name
 
 
 def _frequencies(sample_weight: Any) -> pd.Series:
-    """Weights that are not whole are given a mean of 1, so that they count as the rows do."""
+    """Return frequency weights. Non-integer weights are rescaled so that their mean is 1."""
     weights = check_array(sample_weight, ensure_2d=False, dtype=float, input_name="sample_weight")
     if weights.ndim != 1 or weights.min() < 0 or not weights.any():
         raise DataError("sample_weight must be one column, with none negative and not all zero.")
     return pd.Series(weights / weights[weights > 0].mean() if (weights % 1).any() else weights)
 
 
-def _beside(frame: pd.DataFrame, columns: dict[str, pd.Series]) -> pd.DataFrame:
-    """The features with these columns beside them, matched by position."""
+def _with_columns(frame: pd.DataFrame, columns: dict[str, pd.Series]) -> pd.DataFrame:
+    """Return the features with these columns added, matched by position."""
     for name, values in columns.items():
         if len(values) != len(frame):
             raise DataError(f"X has {len(frame)} rows, but {name} has {len(values)}.")

@@ -9,7 +9,7 @@ import pytest
 
 from drift_formula import DataError, limits
 from drift_formula.formula.parser import parse
-from drift_formula.loair import training
+from drift_formula.loair import network
 from drift_formula.storage import archive
 
 # Each formula with the data it is given, and the limit that its refusal must state.
@@ -120,6 +120,6 @@ def test_the_limits_themselves_are_allowed():
 def test_the_manual_states_every_limit():
     page = (Path(__file__).parents[1] / "docs" / "limits.md").read_text(encoding="utf-8")
     values = [value for name, value in vars(limits).items() if name.startswith("MAX_")]
-    stated = [f"{value:,}" for value in (*values, training.MAX_WEIGHTS)]
+    stated = [f"{value:,}" for value in (*values, network.MAX_WEIGHTS)]
     stated.append(f"{archive.MAX_UNPACKED_BYTES // 2**30} GiB")
     assert [value for value in stated if f"| {value} |" not in page] == []

@@ -1,4 +1,4 @@
-"""LoAIR: least squares, with coefficients that a network adapts to each row."""
+"""Locally adaptive interpretable regression (LoAIR): OLS with coefficients that vary by row."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,8 +14,8 @@ def loair(
 ) -> LoairModel:
     """Build a locally adaptive interpretable regression.
 
-    Least squares gives each coefficient an estimate and a standard error. A network then moves
-    each coefficient, row by row, within its confidence range.
+    Ordinary least squares (OLS) gives each coefficient an estimate and a standard error. A neural
+    network then moves each coefficient, separately for each row, within its confidence interval.
 
     Parameters
     ----------

@@ -1,4 +1,4 @@
-"""What LoAIR accepts of a formula, and its design matrix."""
+"""Check a LoAIR formula, build its design matrix, and differentiate that by the data columns."""
 
 from collections.abc import Sequence
 
@@ -11,22 +11,24 @@ from drift_formula.exceptions import FormulaError
 from drift_formula.formula.spec import Formula
 
 INTERCEPT = "Intercept"
-# The central difference's step, relative to the column's size.
-STEP = 1e-5
+# The step of the central difference, relative to the column's size. It is near the cube root of
+# float64's precision, which balances truncation and rounding error.
+_STEP = 1e-5
 
 
 def check_formula(formula: Formula) -> None:
-    """Refuse, by name, whatever is more than a linear regression."""
+    """Raise if the formula is more than a linear regression."""
     if formula.response.kind != "plain":
         raise FormulaError(
             f"loair is least squares, so it cannot take the censored response "
             f"{formula.response.label}. Use drift() with a model such as lognormal."
         )
-    if scale := formula.part("scale").labels:
-        raise FormulaError(
-            f"loair has no scale part, so it cannot take {', '.join(scale)} after "
-            "the '|'. Use drift() with a model such as normal."
-        )
+    for name, part in formula.parts.items():
+        if part.labels and part is not formula.location:
+            raise FormulaError(
+                f"loair has no {name} part, so it cannot take {', '.join(part.labels)} after the "
+                f"'|'. Use drift() with a model such as normal."
+            )
     if formula.location.special:
         labels = ", ".join(term.label for term in formula.location.special)
         raise FormulaError(
@@ -37,52 +39,51 @@ def check_formula(formula: Formula) -> None:
 
 
 def design_columns(encoder: Encoder, rows: Dataset) -> list[tuple[str, str]]:
-    """The term and the name of each column."""
-    intercept = [(INTERCEPT, INTERCEPT)] * encoder.formula.location.intercept
-    blocks = rows.linear["location"]
-    return intercept + [(block.label, name) for block in blocks for name in block.names]
+    """Return the term and the name of each design column."""
+    columns = [(block.label, name) for block in rows.linear["location"] for name in block.names]
+    return [(INTERCEPT, INTERCEPT), *columns] if encoder.formula.location.intercept else columns
 
 
 def design_matrix(encoder: Encoder, rows: Dataset, chosen: np.ndarray | None = None) -> np.ndarray:
-    """The dense design, or its ``chosen`` columns."""
-    intercept = [np.ones((len(rows), 1))] * encoder.formula.location.intercept
+    """Return the dense design matrix, or its ``chosen`` columns."""
+    intercept = [np.ones((len(rows), 1))] if encoder.formula.location.intercept else []
     design = np.hstack(intercept + [block.dense() for block in rows.linear["location"]])
     return design if chosen is None or chosen.all() else design[:, chosen]
 
 
 def raw_columns(encoder: Encoder, labels: Sequence[str]) -> list[str]:
-    """The data columns that these terms read, each once."""
+    """Return the distinct data columns that these terms use."""
     names = (name for label in labels for name in encoder.columns("location", label))
     return list(dict.fromkeys(names))
 
 
-def numeric_spreads(sample: Sample) -> dict[str, float]:
-    """The standard deviation of each data column that the prediction has a derivative by."""
-    encoder, spreads = sample.encoder, {}
+def standard_deviations(sample: Sample) -> dict[str, float]:
+    """Return the standard deviation of each numeric data column that the terms use."""
+    encoder, deviations = sample.encoder, {}
     labels = [block.label for block in sample.rows.linear["location"] if block.numeric]
     for name in raw_columns(encoder, labels):
         values = encoder.column_values(sample.frame, name)
         if isinstance(values, np.ndarray):
-            spreads[name] = float(np.nanstd(values[sample.rows.kept])) or 1.0
-    return spreads
+            deviations[name] = float(np.nanstd(values[sample.rows.kept])) or 1.0
+    return deviations
 
 
 def chain_rule(
     encoder: Encoder,
     frame: pd.DataFrame,
     name: str,
-    spread: float,
+    deviation: float,
     gradients: dict[str, np.ndarray],
 ) -> np.ndarray | None:
-    """The derivative by a data column, given those by each term's design columns.
+    """Return the derivative with respect to a data column, from those for each term's columns.
 
-    formulaic's transforms have no derivatives, so the design alone is differenced. The result is
-    None for a number that is also used as a factor, which cannot be moved a little.
+    formulaic's transforms have no derivatives, so the design matrix is differentiated by central
+    differences. Return None for a number that is also used as a factor, which has no derivative.
     """
     values = np.asarray(encoder.column_values(frame, name))
     if encoder.column_kind(name) == "number":
         # A step in proportion to a small value stays within the domain of log and sqrt.
-        step = STEP * np.clip(np.abs(values), STEP * spread, spread)
+        step = _STEP * np.clip(np.abs(values), _STEP * deviation, deviation)
         step = np.maximum(step, 8 * np.spacing(np.abs(values)))
     else:
         step = np.full(len(values), 1.0)

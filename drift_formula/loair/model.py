@@ -1,8 +1,8 @@
-"""The model and the results that users hold. They share a file as each leads to the other."""
+"""The public LoAIR classes: the model, its results and their prediction intervals."""
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -16,13 +16,45 @@ from drift_formula.engine.device import resolve_device, torch_defaults
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.fitted.base import BaseFittedModel, only_columns
 from drift_formula.loair.design import check_formula
-from drift_formula.loair.fit import LoairFit, fit_loair
-from drift_formula.loair.intervals import LoairPrediction
-from drift_formula.loair.rounded_fit import without_rows
-from drift_formula.loair.saved import describe
-from drift_formula.loair.training import Settings
+from drift_formula.loair.fit import HeldOutErrors, LoairFit, fit_loair
+from drift_formula.loair.network import Settings
+from drift_formula.loair.saved import describe, without_rows
 from drift_formula.storage import write
 from drift_formula.storage.pickling import CopiedWhole
+
+
+@dataclass(frozen=True)
+class LoairPrediction:
+    """Predictions, with prediction intervals for a new response."""
+
+    _estimates: pd.Series
+    _errors: HeldOutErrors
+
+    def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return the predictions and their split-conformal prediction intervals.
+
+        Parameters
+        ----------
+        alpha : float
+            One minus the coverage, which holds on average over rows.
+
+        Returns
+        -------
+        DataFrame
+            ``row`` (the label), ``at`` (NaN), ``estimate``, ``lower`` and ``upper``, on the index
+            of the data.
+        """
+        estimates, width = self._estimates.to_numpy(), self._errors.half_width(alpha)
+        return pd.DataFrame(
+            {
+                "row": self._estimates.index.to_flat_index(),
+                "at": np.nan,
+                "estimate": estimates,
+                "lower": estimates - width,
+                "upper": estimates + width,
+            },
+            self._estimates.index,
+        )
 
 
 class LoairModel:
@@ -60,23 +92,23 @@ class LoairModel:
             One network with an output per coefficient, or a network for each.
         level : float, optional
             The level of the normal confidence interval that bounds each coefficient. By default
-            the paper's smoothing constants do, at -4.75 and +4.29 standard errors.
+            the paper's smoothing constants set the bounds, at -4.75 and +4.29 standard errors.
         units : sequence of int
             The widths of the hidden layers.
         epochs : int
-            The most passes over the rows. Early stopping usually ends training far sooner.
+            The maximum number of epochs. Early stopping usually ends training much sooner.
         batch_size : int, optional
             By default it grows with the number of rows, from 64 to 1,024.
         learning_rate : float
             Adam's step size.
         validation_split : float
-            The share of rows held out for early stopping and for prediction intervals.
+            The proportion of rows held out for early stopping and for prediction intervals.
         seed : int
-            Decides the validation rows, the starting weights and the batches.
+            The random seed for the validation split, the initial weights and the batches.
         device : str
-            Where to train: ``"cpu"`` or ``"cuda"``. The results live on the CPU.
+            Where to train: ``"cpu"`` or ``"cuda"``. The results are always on the CPU.
         progress : bool, optional
-            Whether to show a progress bar. By default one appears if the fit proves long.
+            Whether to show a progress bar. By default one appears if the fit is slow.
 
         Returns
         -------
@@ -86,16 +118,16 @@ class LoairModel:
         settings = Settings(
             architecture, level, widths, epochs, batch_size, learning_rate, validation_split, seed
         )
-        for caution in missing_codes(self._sample):
-            warn(caution, DataWarning)
+        for message in missing_codes(self._sample):
+            warn(message, DataWarning)
         fit = fit_loair(self._sample, settings, resolve_device(device), progress)
         return LoairResults(fit, self, device)
 
 
 class LoairResults(CopiedWhole):
-    """A fitted LoAIR regression, as :func:`loair` shows.
+    """A fitted LoAIR regression. See :func:`loair` for an example.
 
-    Every ``newdata`` defaults to the training rows. What comes back is on its index, with NaN
+    Every ``newdata`` defaults to the training rows. Results have the index of ``newdata``, with NaN
     for rows that have a missing value.
     """
 
@@ -142,13 +174,13 @@ class LoairResults(CopiedWhole):
     @property
     @torch_defaults
     def nobs(self) -> float:
-        """The number of rows used, or their total weight."""
+        """The number of observations used, or the sum of their weights."""
         return self._fit.regression.ols.nobs
 
     @property
     @torch_defaults
     def params(self) -> pd.Series:
-        """The least-squares estimates, with NaN for columns that earlier ones determine."""
+        """The OLS estimates, with NaN for columns that are collinear with earlier ones."""
         return self._fit.by_column(self._fit.regression.ols.estimates)
 
     @property
@@ -160,7 +192,7 @@ class LoairResults(CopiedWhole):
     @cached_property
     @torch_defaults
     def ols(self) -> Any:
-        """The statsmodels least-squares fit, without the columns that earlier ones determine.
+        """The statsmodels OLS results, without the collinear columns.
 
         With weights it is a Gaussian ``GLM``, since ``WLS`` has no frequency weights.
         """
@@ -174,7 +206,8 @@ class LoairResults(CopiedWhole):
         if self._encoder.weights is not None:
             return GLM(response, design, freq_weights=rows.weights).fit(use_t=True, wls_method="qr")
         model = OLS(response, design)
-        # statsmodels' own rank depends on the columns' units, and these are all estimable.
+        # statsmodels' numerical rank depends on the columns' units, and these are known to be of
+        # full rank.
         model.df_resid, model.df_model = len(design) - len(names), len(names) - model.k_constant
         return model.fit(method="qr")
 
@@ -187,31 +220,32 @@ class LoairResults(CopiedWhole):
 
     @torch_defaults
     def summary(self, alpha: float = 0.05) -> Any:
-        """A statsmodels ``Summary``: the OLS table, and each local coefficient's spread."""
+        """Return a statsmodels ``Summary`` of the OLS fit and of the local coefficients."""
         from drift_formula.loair.summary import summarise
 
         return summarise(self._fit, alpha)
 
     @torch_defaults
     def predict(self, newdata: Any = None) -> pd.Series:
-        """The predicted mean of the response."""
+        """Return the predicted mean of the response."""
         rows = self._rows(newdata)
         return pd.Series(rows.spread(self._means(rows)), rows.index, name="mean")
 
     @torch_defaults
     def get_prediction(self, newdata: Any = None) -> LoairPrediction:
-        """Predictions, whose ``summary_frame(alpha)`` has intervals for a new response.
+        """Return predictions whose ``summary_frame(alpha)`` has prediction intervals.
 
-        The intervals come from the errors on the validation rows, and have one width for all rows.
+        These are split-conformal intervals from the validation rows, of the same width for all
+        rows.
         """
         return LoairPrediction(self.predict(newdata), self._fit.held_out)
 
     @torch_defaults
     def local_coefficients(self, newdata: Any = None) -> pd.DataFrame:
-        """Each row's coefficients, under the column names of ``ols``.
+        """Return each row's coefficients, with the column names of ``ols``.
 
-        Their products with the row of the design sum to the prediction. They are not slopes, since
-        they move with the features themselves, and they depend on where each feature's zero lies.
+        Their inner product with the row of the design matrix is the prediction. They are not
+        slopes, because they vary with the features, and they depend on each feature's origin.
         """
         rows = self._rows(newdata)
         values = self._fit.regression.coefficients(self._fit.design(rows))
@@ -219,18 +253,18 @@ class LoairResults(CopiedWhole):
 
     @torch_defaults
     def local_slopes(self, newdata: Any = None) -> pd.DataFrame:
-        """The derivative of each row's prediction by each numeric data column.
+        """Return the derivative of each prediction with respect to each numeric data column.
 
-        For ``log(x)`` or ``x + I(x**2)`` that is one column, ``x``. Dates and durations are in
-        days. Factors have no derivative, and no column.
+        ``log(x)`` or ``x + I(x**2)`` gives one column, ``x``. Dates and durations are in days.
+        Factors have no derivative, and so no column.
         """
         return self._fit.slopes(self._sample.frame if newdata is None else as_frame(newdata))
 
     @torch_defaults
     def distribution(self, newdata: Any = None, uncertainty: bool = False) -> Any:
-        """A frozen scipy normal per row, whose standard deviation is the held-out RMSE.
+        """Return a frozen scipy normal distribution, with the validation RMSE as its scale.
 
-        Held-out errors already include those of estimation, so ``uncertainty`` changes nothing.
+        Validation errors already include estimation error, so ``uncertainty`` has no effect.
         """
         from scipy.stats import norm
 
@@ -238,24 +272,24 @@ class LoairResults(CopiedWhole):
 
     @torch_defaults
     def loglikeobs(self, newdata: Any = None, uncertainty: bool = False) -> pd.Series:
-        """The log density of each row's response under ``distribution``."""
+        """Return the log density of each row's response under ``distribution``."""
         rows = self._rows(newdata, response=True)
         return pd.Series(rows.spread(self._log_densities(rows)), rows.index, name="loglike")
 
     @torch_defaults
     def log_score(self, newdata: Any = None, uncertainty: bool = False) -> float:
-        """The weighted mean of ``loglikeobs``."""
+        """Return the weighted mean of ``loglikeobs``."""
         rows = self._rows(newdata, response=True)
         return float(np.average(self._log_densities(rows), weights=rows.weights))
 
     @torch_defaults
     def plot_effects(self, terms: str | Sequence[str] | None = None, ax: Any = None) -> Any:
-        """Each local coefficient against its feature, over the OLS estimate and its range.
+        """Plot each local coefficient against its feature, with the OLS estimate and its bounds.
 
         Parameters
         ----------
         terms : str or sequence of str, optional
-            The terms or design columns to draw, ``"Intercept"`` among them. By default, all.
+            The terms or design columns to draw, which may include ``"Intercept"``. By default, all.
         ax : Axes or sequence of Axes, optional
             Where to draw: a panel per numeric column, and one per factor.
 
@@ -299,15 +333,16 @@ class LoairResults(CopiedWhole):
 
     @torch_defaults
     def save(self, path: str | os.PathLike[str], data: bool = False) -> None:
-        """Write one file for ``drift_formula.load``, with the training rows only if ``data``."""
+        """Save to one file for ``drift_formula.load``, with the training rows only if ``data``."""
         fit = self._fit if data else without_rows(self._fit)
         write(path, describe(fit, self._sample.read_columns() if data else None))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds no column that ``save(data=True)`` would leave out."""
+        """Pickle only the columns that ``save(data=True)`` would write."""
         model = self._model and LoairModel(only_columns(self._sample))
         return LoairResults, (self._fit, model, self.fitted_model.options["device"])
 
 
 def fit_of(results: LoairResults) -> LoairFit:
+    """Return the `LoairFit` behind public results, for use within the package."""
     return results._fit

@@ -1,4 +1,4 @@
-"""Local coefficients over the OLS estimate and the range that they may move in."""
+"""Plot the local coefficients against the OLS estimates and their confidence intervals."""
 
 import math
 from collections.abc import Sequence
@@ -9,18 +9,17 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from drift_formula.loair.fit import LoairFit
-from drift_formula.loair.spread import CoefficientSpread
+from drift_formula.loair.fit import CoefficientSpread, LoairFit
 from drift_formula.plots import style
 from drift_formula.plots.covariates import Terms, unknown
 
 LOCAL, OLS = style.PALETTE[:2]
-# How many labelled lines fit in a panel of the usual height.
+# The number of labelled rows that fit in a panel of the usual height.
 LINES_PER_PANEL = 16
 
 
 def plot_coefficients(fit: LoairFit, terms: Terms, ax: style.AxesLike) -> Figure:
-    """A panel per numeric column, and one for all the indicators of a term."""
+    """Draw a panel for each numeric column, and one for all the indicators of each factor."""
     groups: dict[str, list[int]] = {}
     for position in _chosen(fit.spreads, terms):
         spread = fit.spreads[position]
@@ -29,7 +28,7 @@ def plot_coefficients(fit: LoairFit, terms: Terms, ax: style.AxesLike) -> Figure
     panels = []
     for group in groups.values():
         spreads = [fit.spreads[position] for position in group]
-        draw = _draw_cloud if spreads[0].feature else _draw_levels
+        draw = _draw_scatter if spreads[0].feature else _draw_levels
         height = min(4, math.ceil(len(group) / LINES_PER_PANEL))
         panels.append(style.Panel(partial(draw, spreads, ranges[group]), height))
     figure = style.draw(panels, ax)
@@ -59,7 +58,7 @@ def _chosen(spreads: Sequence[CoefficientSpread], terms: Terms) -> list[int]:
     return list(dict.fromkeys(chosen))
 
 
-def _draw_cloud(spreads: Sequence[CoefficientSpread], ranges: np.ndarray, ax: Axes) -> None:
+def _draw_scatter(spreads: Sequence[CoefficientSpread], ranges: np.ndarray, ax: Axes) -> None:
     (spread,), ((estimate, lowest, highest),) = spreads, ranges
     opacity = 0.3 + 0.7 * np.sqrt(spread.shares / spread.shares.max())
     x, y = spread.points.T
@@ -78,7 +77,7 @@ def _draw_levels(spreads: Sequence[CoefficientSpread], ranges: np.ndarray, ax: A
     ax.plot(median, lines, "o", color=LOCAL, markersize=4, label="local coefficient")
     ax.vlines(estimates, lines - 0.3, lines + 0.3, OLS, "--", label="OLS estimate", linewidth=1.2)
     ax.barh(lines, highest - lowest, 0.6, lowest, color=OLS, alpha=0.1, label="confidence range")
-    every = -(-len(lines) // (5 * LINES_PER_PANEL))
+    every = math.ceil(len(lines) / (5 * LINES_PER_PANEL))
     ax.set_yticks(lines[::every], [style.wrapped(spread.name, 36) for spread in spreads[::every]])
     ax.set_ylim(len(lines) - 0.4, -0.6)
     ax.use_sticky_edges = False

@@ -1,4 +1,4 @@
-"""The tables of a LoAIR fit."""
+"""The summary tables of a LoAIR fit."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from drift_formula.tables.summary_formats import format_number, make_summary
 
 
 def summarise(fit: LoairFit, alpha: float) -> Any:
-    """The facts of the fit, the OLS table and the spread of each local coefficient."""
+    """Return the summary: fit statistics, the OLS table, and the spread of local coefficients."""
     if not 0 < alpha < 1:
         raise ValueError(f"alpha must lie between 0 and 1, not {alpha!r}.")
     regression, settings = fit.regression, fit.settings
@@ -32,12 +32,13 @@ def summarise(fit: LoairFit, alpha: float) -> Any:
     ]
     tables = [
         ("Least squares", least_squares_table(fit, alpha)),
-        ("Local coefficients, and the limits that they can reach", _spreads(fit)),
+        ("Local coefficients, and their lowest and highest possible values", _spreads(fit)),
     ]
     return make_summary("Locally adaptive regression (LoAIR)", facts, tables, _notes(fit))
 
 
 def least_squares_table(fit: LoairFit, alpha: float) -> pd.DataFrame:
+    """Return the OLS coefficient table, with NaN for collinear columns."""
     ols = fit.regression.ols
     table = coefficient_table(fit.names, ols.estimates, ols.errors, ols.df_resid, alpha, "t")
     table.loc[~(ols.errors > 0), ["t", "P>|t|"]] = np.nan

@@ -9,7 +9,7 @@ import statsmodels.formula.api as smf
 
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.loair import loair
-from drift_formula.loair.least_squares import least_squares
+from drift_formula.loair.regression import least_squares
 
 
 @pytest.mark.parametrize(

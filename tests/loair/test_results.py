@@ -11,7 +11,7 @@ from scipy import stats
 from drift_formula import cross_validate, drift, load
 from drift_formula.exceptions import ConvergenceWarning, DataError, DataWarning
 from drift_formula.loair import LoairResults, loair
-from drift_formula.loair.intervals import HeldOutErrors
+from drift_formula.loair.fit import HeldOutErrors
 
 
 @pytest.fixture(autouse=True)
