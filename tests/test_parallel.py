@@ -7,7 +7,7 @@ from functools import partial
 import joblib
 import pytest
 
-from drift_formula.exceptions import ConvergenceWarning, warn
+from drift_formula.exceptions import ConvergenceWarning, recorded_warnings, warn
 from drift_formula.parallel import run_all
 
 
@@ -34,6 +34,29 @@ def test_threads_that_overlap_keep_their_own_warnings():
         run_all({0: partial(task, "a"), 1: partial(task, "b")}, "fold", 2, False)
         assert (warnings.filters, warnings.showwarning) == before
     assert [str(w.message) for w in caught] == ["In fold 0: a", "In fold 1: b"]
+
+
+def test_a_task_runs_under_the_callers_warning_settings():
+    def settings():
+        return list(warnings.filters), warnings.showwarning
+
+    assert run_all({0: settings}, "fold", None, False)[0] == {0: settings()}
+
+
+def test_recording_leaves_the_warnings_of_other_threads_alone():
+    other = threading.Thread(target=warn, args=("theirs", ConvergenceWarning))
+    with pytest.warns(ConvergenceWarning, match="theirs"), recorded_warnings() as recorded:
+        warn("mine", ConvergenceWarning)
+        other.start()
+        other.join()
+    assert recorded == [(ConvergenceWarning, "mine")]
+
+
+def test_another_librarys_warning_comes_back_from_a_worker_process():
+    tasks = dict.fromkeys("ab", partial(warnings.warn, "overflow", RuntimeWarning))
+    with pytest.warns(RuntimeWarning) as caught:
+        run_all(tasks, "group", 2, False)
+    assert [str(w.message) for w in caught] == ["In groups 'a', 'b': overflow"]
 
 
 def test_a_failed_task_does_not_lose_the_others():

@@ -8,13 +8,13 @@ its stratum.
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import real, whole
 from drift_formula.engine.row_sum import RowSum
+from drift_formula.engine.survival.kaplan_meier import AtRisk, ProductLimit
 from drift_formula.engine.survival.partial_likelihood import PartialLikelihood
 from drift_formula.engine.survival.risk_sets import Membership, RiskSets, SegmentTree
 
@@ -58,35 +58,20 @@ class Subdistribution(PartialLikelihood):
         after = np.searchsorted(keys, (strata + 1) * len(times))
         stratified = round(weights.sum()) >= FEWEST_ROWS * (strata.max() + 1)
         cells, ranks = np.unique(strata * len(times) * stratified + ranks, return_inverse=True)
-        set_ranks, curves = (
-            np.searchsorted(cells, keys if stratified else keys % len(times)),
-            cells // len(times),
-        )
-        leaving = pd.Series(np.bincount(ranks, weights)[::-1])
-        followed = leaving.groupby(curves[::-1]).cumsum().to_numpy()[::-1].copy()
-        censoring_hazard = np.bincount(ranks, weights * censored) / followed
-        survival = (
-            pd.Series(1 - censoring_hazard)
-            .groupby(curves)
-            .cumprod()
-            .groupby(curves)
-            .shift(fill_value=1)
-            .to_numpy()
-        )
+        set_ranks = np.searchsorted(cells, keys if stratified else keys % len(times))
+        curves = cells // len(times)
+        starts = np.searchsorted(curves, curves)
+        censoring = ProductLimit.on(AtRisk(cells, starts[ranks], ranks + 1), censored, weights)
+        logs = censoring.log_survival(if_exhausted=1.0)
+        survival = np.exp(logs[:-1] - logs[starts])  # G just before each time, within its curve
         competing = ~censored & (sets.own.numpy() < 0)
         ranges = SegmentTree.of(first, after * competing, len(keys))
         staying = Membership(ranges, real(1 / survival[ranks]), real(survival[set_ranks]))
         device = rows.weights.device
         sets = replace(sets, members=(*sets.members, staying)).to(device)
-        known = (
-            whole(ranks),
-            whole(set_ranks),
-            real(censored),
-            real(followed),
-            real(censoring_hazard),
-        )
-        starts = whole(np.searchsorted(curves, curves))
-        return cls(rows, sets, *(values.to(device) for values in (*known, starts)))
+        by_row = whole(ranks), whole(set_ranks), real(censored)
+        by_time = real(censoring.at_risk), real(censoring.hazards), whole(starts)
+        return cls(rows, sets, *(values.to(device) for values in (*by_row, *by_time)))
 
     def score_totals(self, theta: Tensor, groups: Columns) -> Tensor:
         """Return the groups' scores, including the term for having estimated G."""
