@@ -106,8 +106,9 @@ def learn(spec: TermSpec, setting: Setting) -> list[Block]:
     names = ("Intercept", *slopes) if spec.intercept else tuple(slopes)
     if not 1 <= len(names) <= MAX_GROUP_EFFECTS:
         raise DataError(
-            f"{spec.label} has {len(names):,} effects in each group, and takes from 1 to the limit "
-            f"of {MAX_GROUP_EFFECTS}. For a factor f of many levels, write (1 | g) + (1 | g:f)."
+            f"{spec.label} has {len(names):,} effects in each group, but must have from 1 to the "
+            f"limit of {MAX_GROUP_EFFECTS}. For a factor f with many levels, write "
+            "(1 | g) + (1 | g:f)."
         )
     mean, spread = mean_and_sd(real(_raw_covariates(rows, key, spec.intercept)), rows.weights)
     scaling = torch.diag(1 / spread.hypot(mean))

@@ -163,7 +163,7 @@ def _products(
     if spec.shape and SHAPES[spec.shape][0] == 1 and (1,) in lower:
         line = term_label(spec.expressions)
         raise FormulaError(
-            f"{spec.label} holds its own straight line, and the linear term {line} beside it could "
+            f"{spec.label} includes a linear effect, and the separate linear term {line} could "
             f"undo its shape. Remove that term, as with `- {line}`, or the varying() that adds it."
         )
     return whole(kept).view(-1, len(margins)), whole(lower).view(-1, len(margins))

@@ -97,7 +97,7 @@ def test_threads_do_not_change_the_fit():
 
 def test_running_out_of_steps_is_not_convergence(monkeypatch):
     monkeypatch.setattr(smoothing, "MAX_ROUNDS", 1)
-    with pytest.warns(ConvergenceWarning, match="smoothing was still changing"):
+    with pytest.warns(ConvergenceWarning, match="smoothing parameters were still changing"):
         assert not drift(ADDITIVE.format("normal"), table(0, 400)).fit().converged
 
 

@@ -144,7 +144,7 @@ class Marginal(Objective):
         """Return the modes at an estimate, or those of the last expansion if it has none."""
         found = self.modes(theta) or self.cache.anchor
         if found is None:
-            raise ArithmeticError("The likelihood is not finite where the fit starts.")
+            raise ArithmeticError("The likelihood is not finite at the starting values.")
         return found
 
     def value(self, theta: Tensor) -> float:

@@ -121,13 +121,14 @@ class Newton:
             if mode.decrement < tolerance:
                 return mode
             if (taken := taken + 1) == max_steps:
-                return replace(mode, failure=f"it was still moving after {max_steps} Newton steps")
+                failure = f"the coefficients were still moving after {max_steps} Newton steps"
+                return replace(mode, failure=failure)
             mode = (
                 mode if self.constrained else _without_huge_steps(mode, precision, gradient, free)
             )
             if not (length := self._line_search(mode, precision)):
                 # Rounding in the sum over rows can hide so small a gain.
-                failure = "" if mode.decrement < 1e-2 else "no step improves the likelihood"
+                failure = "" if mode.decrement < 1e-2 else "the line search found no better point"
                 untaken = mode.step * min(_PROBE_LENGTH / mode.decrement**0.5, 1)
                 return replace(
                     mode, step=0 * mode.step, decrement=0.0, failure=failure, untaken=untaken

@@ -88,7 +88,7 @@ class Estimate(Start):
         edf = (1 - steady.diagonal() * precision).clamp(0, 1) * active
         # Outer coefficients maximise the marginal likelihood, where this one need not be concave.
         flat = not definite and not (len(penalties) and penalties.outer.any())
-        failure = "the likelihood is flat or curves upwards at the end" if flat else ""
+        failure = "the observed information is not positive definite" if flat else ""
         known = penalties, at.information, covariance if definite else steady, steady, edf
         separated = torch.zeros_like(active)
         return cls(start.theta, start.smoothing, active, *known, separated, failure=failure)

@@ -295,7 +295,7 @@ def select_smoothing(
             return ascent, ""
         best = max(best, (point.value(ascent.log_det_gradient), iteration))
         if iteration - best[1] > PATIENCE:
-            return ascent, f"the marginal likelihood did not rise in {PATIENCE} steps"
+            return ascent, f"the marginal likelihood did not increase in {PATIENCE} steps"
         posterior, theta, predicted_gain = ascent.propose(trust, secant, radius)
         smoothing, gain = posterior.smoothing, 0.0
         length = float((smoothing / point.smoothing).log().abs().max())
@@ -328,8 +328,5 @@ def select_smoothing(
                 return ascent, mode.failure
             ascent = ascent_from(replace(point, mode=mode))
         elif (trust := trust / 4) < 1e-5:
-            return (
-                ascent,
-                "no step raises the marginal likelihood, though its gradient is not small",
-            )
-    return ascent, f"the smoothing was still changing after {MAX_ROUNDS} steps"
+            return ascent, "no step increases the marginal likelihood, though its gradient is not 0"
+    return ascent, f"the smoothing parameters were still changing after {MAX_ROUNDS} steps"
