@@ -1,6 +1,7 @@
 """Cross-validation of a formula."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -8,7 +9,8 @@ import pandas as pd
 from drift_formula.data import as_frame, learn, specify
 from drift_formula.engine.device import torch_defaults
 from drift_formula.evaluation.folds import make_folds, unit_column
-from drift_formula.evaluation.held_out import Plan, by_fold, score_folds, warn_of_unseen
+from drift_formula.evaluation.held_out import evaluate_folds, tested_rows
+from drift_formula.evaluation.model_scores import Scorer, by_fold, score_models
 from drift_formula.evaluation.outcomes import outcome_of
 from drift_formula.groups import hide_from_dot
 from drift_formula.model import model_of
@@ -36,40 +38,40 @@ def cross_validate(
 ) -> pd.DataFrame:
     """Fit a formula on each fold's training rows, and score it on the fold's test rows.
 
-    Everything but the coding of the response is learnt inside the fold. A test row with a level
-    that its training rows lack is left out, counted and warned of. A fold that cannot be fitted is
-    warned of and has NaN scores.
+    Everything except the coding of the response is estimated within each fold. A test row with a
+    level that its training rows lack is left out and counted, with a warning. A fold that cannot be
+    fitted has NaN scores, also with a warning.
 
     Parameters
     ----------
     formula, data, family, weights, time, context, weight_type, missing
         As for `drift`.
     cv : int, str, scikit-learn splitter or iterable of (train, test) positions, default 10
-        A number gives random folds, balanced on events or on the response's levels. With ``lags``
-        it gives forward splits: the later half of the series in that many blocks, each predicted
-        one step ahead by a fit to all before it. A str names a column of fold labels, which ``.``
-        in the formula then leaves out.
+        A number gives random folds, stratified by event status or response level. With ``lags``
+        it gives forward splits: the second half of the series is cut into that many blocks, and
+        each is predicted one step ahead by a fit to all earlier data. A str names a column of fold
+        labels, which ``.`` in the formula then leaves out.
     groups : str, optional
-        A column whose rows stay together in a fold, such as a patient's. ``.`` leaves it out.
-        Start-stop rows need it, unless a random term or the folds of ``cv`` tell the subjects.
+        A column whose rows stay together in a fold, such as a patient ID. ``.`` leaves it out.
+        Start-stop rows need it, unless a random term or the folds of ``cv`` identify the subjects.
     uncertainty : bool, default False
         Whether predictions include the uncertainty of the estimates.
     at : float or duration, optional
         For survival times, the horizon of ``ibs``. By default the third quartile of follow-up.
     seed : int, default 0
-        Of the folds and of each fit.
+        The random seed of the folds and of each fit.
     n_jobs : int, optional
         As in joblib, whose ``parallel_config`` chooses the backend.
     progress : bool, optional
         By default a bar appears once the work has taken a few seconds.
     **options
-        For ``fit``.
+        Passed to ``fit``.
 
     Returns
     -------
     DataFrame
         A row per fold, and a column for each function of `drift_formula.scores` that applies.
-        ``rows`` were scored, and ``left_out`` had a new level.
+        ``rows`` counts the observations that were scored, and ``left_out`` those with a new level.
 
     Examples
     --------
@@ -87,10 +89,12 @@ def cross_validate(
     )
     sample = learn(specification, frame)
     folds = make_folds(sample, cv, seed, unit_column(sample, [] if groups is None else [groups]))
-    plan = Plan((), outcome_of(sample.encoder), uncertainty, at)
+    outcome = outcome_of(sample.encoder)
+    scorer = Scorer.of(sample.encoder, outcome, tested_rows(sample, folds), at)
+    score = partial(score_models, scorer, (), uncertainty)
+    options["seed"] = seed
     if options.get("cov_type") == "cluster":
         options["groups"] = groups
-    scored = score_folds(model_of, sample, options | {"seed": seed}, folds, plan, n_jobs, progress)
-    warn_of_unseen(scored)
-    table = by_fold(scored, plan.outcome).droplevel("model").reindex(list(folds))
+    scored = evaluate_folds(model_of, sample, options, folds, score, n_jobs, progress)
+    table = by_fold(scored, outcome).droplevel("model").reindex(list(folds))
     return table.fillna({"rows": 0, "left_out": 0}).astype({"rows": int, "left_out": int})

@@ -1,4 +1,4 @@
-"""One model for each group of rows."""
+"""``fit_groups``: the same formula fitted separately to each group of rows."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -23,7 +23,7 @@ class GroupResults(Mapping[Any, Any]):
 
     @property
     def failures(self) -> Mapping[Any, Exception]:
-        """The error of each group that could not be fitted."""
+        """The exception raised by each group that could not be fitted."""
         return MappingProxyType(self._failures)
 
     def __getitem__(self, group: Any) -> Any:
@@ -60,7 +60,7 @@ def fit_groups(
     """Fit a formula to each group's rows.
 
     The model and the coding of the response are chosen once, from all rows. Everything else is
-    learnt in the group. A group that fails is named in a warning, and the others are kept.
+    estimated within the group. A group that fails is named in a warning, and the others are kept.
 
     Parameters
     ----------
@@ -73,13 +73,13 @@ def fit_groups(
     progress : bool, optional
         By default a bar appears once the work has taken a few seconds.
     **options
-        For ``fit``.
+        Passed to ``fit``.
 
     Returns
     -------
     mapping
-        From a group's value, or its tuple of values, to its results, in sorted order. Its
-        ``failures`` maps each group that failed to the error.
+        The results of each group, under its value or tuple of values, in sorted order. Its
+        ``failures`` maps each group that failed to the exception.
 
     Examples
     --------
@@ -120,13 +120,13 @@ def fit_groups(
 
 
 def _fit_group(specification: Specification, frame: pd.DataFrame, options: dict[str, Any]) -> Any:
-    """The results' class and attributes. Pickled whole by a worker, they would lose columns."""
+    """Return the results' class and attributes. Pickling the results would drop unused columns."""
     results = model_of(learn(specification, frame)).fit(**options)
     return type(results), vars(results)
 
 
 def hide_from_dot(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
-    """Move columns to the index, where a formula can name them but ``.`` does not reach."""
+    """Move columns to the index, where a formula can name them but ``.`` leaves them out."""
     columns = [name for name in dict.fromkeys(names) if name in frame.columns]
     if not columns:
         return frame

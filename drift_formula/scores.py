@@ -2,8 +2,8 @@
 
 A ``distribution`` is ``results.distribution(newdata)`` or a frozen scipy distribution, with one row
 per observation. For ordered classes it may be a table of probabilities with a column per level.
-Arguments are matched by position. ``weights`` are frequencies: weight 2 is the row twice. A
-prediction that is NaN makes the score NaN.
+Arguments are matched by position. ``weights`` are frequencies: a weight of 2 counts the row twice.
+A prediction that is NaN makes the score NaN.
 """
 
 from collections.abc import Callable
@@ -121,7 +121,7 @@ def rmse(prediction: ArrayLike, y: ArrayLike, *, weights: ArrayLike | None = Non
     Parameters
     ----------
     prediction : array_like or distribution
-        A distribution predicts its mean.
+        For a distribution the mean is used.
     y : array_like
         Uncensored outcomes.
     weights : array_like, optional
@@ -145,7 +145,7 @@ def coverage(
     entry: ArrayLike | None = None,
     weights: ArrayLike | None = None,
 ) -> float:
-    """The share of observations inside their central ``1 - alpha`` prediction interval.
+    """The proportion of observations inside their central ``1 - alpha`` prediction interval.
 
     Intervals include their ends, so those of a discrete distribution cover more than ``1 - alpha``.
 
@@ -154,8 +154,8 @@ def coverage(
     distribution : distribution or table of class probabilities
     y : array_like
     event : array_like, optional
-        0 where ``y`` is right-censored. The share is then read from the Kaplan-Meier curve of the
-        rows' ``P(Y <= y)``, which needs some follow-up to pass the interval's upper end.
+        0 where ``y`` is right-censored. Coverage is then estimated from the Kaplan-Meier curve of
+        the rows' ``P(Y <= y)``, which needs some follow-up beyond the upper end of the interval.
     alpha : float, default 0.05
     entry : array_like, optional
         Times of delayed entry, on which each row's interval is conditional.
@@ -189,7 +189,7 @@ def concordance(
     entry: ArrayLike | None = None,
     weights: ArrayLike | None = None,
 ) -> float:
-    """Harrell's C: the share of comparable pairs that the predictions order rightly.
+    """Harrell's C: the proportion of comparable pairs that the predictions order correctly.
 
     Higher is better, and 0.5 is chance. Tied predictions count half, and tied outcomes are not
     compared. For two classes it is the area under the ROC curve.
@@ -197,8 +197,8 @@ def concordance(
     Parameters
     ----------
     prediction : array_like or distribution
-        Larger where ``y`` should be larger, so negate a log hazard. A distribution predicts its
-        median, or its mean if it is discrete.
+        Larger values predict a larger ``y``, so negate a log hazard. For a distribution the median
+        is used, or the mean if it is discrete.
     y : array_like
     event : array_like, optional
         0 where ``y`` is right-censored.
@@ -243,9 +243,9 @@ def brier(
         By default the quartiles of ``y``.
     method : {"graf", "reweighted"}
         Graf's score uses every row for as long as it is followed. The reweighted score uses only
-        rows with an event, so it says nothing of those who outlive the study.
+        rows with an event, so it says nothing about those who survive beyond the study.
     entry : array_like, optional
-        Times of delayed entry. A row is scored once it has entered, on its curve given entry.
+        Times of delayed entry. A row is scored once it has entered, conditionally on its entry.
     weights : array_like, optional
 
     Returns

@@ -1,26 +1,24 @@
-"""The proportion of responses below their predicted quantiles, for any kind of censoring.
+"""Calibration of held-out predictions: quantiles, curves, and slopes for censored responses.
 
-The probability integral transform ``F_i(Y_i)`` is uniform if the model is right. It is known to lie
-in ``(lower[i], upper[i]]``, or to equal both bounds. Each function returns an estimate for each of
-`LEVELS`, or None where censoring leaves too little information.
+Quantiles are checked by the probability integral transform ``F_i(Y_i)``, which is uniform if the
+model is right. It is known to lie in ``(lower[i], upper[i]]``, or to equal both bounds.
 """
 
 import math
-import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from drift_formula.data import Sample, prepare
+from drift_formula.data import prepare
+from drift_formula.evaluation.held_out import ModelOf
 from drift_formula.evaluation.scoring import recalibration
 from drift_formula.evaluation.scoring.recalibration import EventStatus, Regression
 from drift_formula.evaluation.scoring.standard_errors import Measure, RowScores, Sampling
 from drift_formula.evaluation.scoring.survival import Censoring, FollowUp, weighted_quantiles
-from drift_formula.evaluation.validation_predictions import HeldOut
-from drift_formula.exceptions import DataError
+from drift_formula.evaluation.validation_predictions import Predictions
+from drift_formula.exceptions import DataError, recorded_warnings
 from drift_formula.inference.calibration_curve import CalibrationCurve
 
 LEVELS = np.array([0.025, *np.arange(1, 10) / 10, 0.975])
@@ -29,7 +27,15 @@ LEVELS = np.array([0.025, *np.arange(1, 10) / 10, 0.975])
 _LEAST_INFORMATION = 0.1
 _MOST_STEPS = 5_000  # of the EM algorithm, which converges slowly under heavy censoring
 
-Shares = list[Measure | None]
+_COLUMNS = ["predicted", "observed", "se", "lower", "upper"]
+_MOST_GROUPS, _GROUP_ROWS = 10, 20  # deciles of the predictions, unless they would be too small
+_CURVE_ENDS = (0.01, 0.99)  # the quantiles of the predictions beyond which a curve is too uncertain
+_CURVE_POINTS, _BINS = 60, 80  # enough for a curve and a histogram to look smooth
+_FARTHEST = 30.0  # the largest normal score, which keeps a response of probability 0 finite
+
+# The proportion of responses below their predicted quantile for each of `LEVELS`, or None where
+# censoring leaves too little information.
+Proportions = list[Measure | None]
 
 
 def _below(lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
@@ -39,12 +45,16 @@ def _below(lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
     return np.where(upper > lower, part, upper <= LEVELS[:, None])
 
 
-def uncensored_shares(lower: np.ndarray, upper: np.ndarray, weights: np.ndarray) -> Shares:
+def uncensored_proportions(
+    lower: np.ndarray, upper: np.ndarray, weights: np.ndarray
+) -> Proportions:
     """Return the proportions, spreading a discrete value evenly over its interval."""
     return [Measure.of(RowScores.mean_of(part, weights)) for part in _below(lower, upper)]
 
 
-def right_censored_shares(levels: np.ndarray, event: np.ndarray, weights: np.ndarray) -> Shares:
+def right_censored_proportions(
+    levels: np.ndarray, event: np.ndarray, weights: np.ndarray
+) -> Proportions:
     """Return the proportions from the Kaplan-Meier curve of the transformed responses."""
     rows = FollowUp(np.full(len(levels), -np.inf), levels, event, weights)
     censoring = Censoring.of(rows)
@@ -55,7 +65,9 @@ def right_censored_shares(levels: np.ndarray, event: np.ndarray, weights: np.nda
     ]
 
 
-def interval_censored_shares(lower: np.ndarray, upper: np.ndarray, weights: np.ndarray) -> Shares:
+def interval_censored_proportions(
+    lower: np.ndarray, upper: np.ndarray, weights: np.ndarray
+) -> Proportions:
     """Return the maximum likelihood estimates for a density that is constant between levels."""
     widths, total = np.diff(LEVELS, prepend=0, append=1), weights.sum()
     cells = np.diff(_below(lower, upper), axis=0, prepend=0, append=1).T
@@ -79,22 +91,14 @@ def interval_censored_shares(lower: np.ndarray, upper: np.ndarray, weights: np.n
     return [measure if usable else None for measure, usable in zip(found, known, strict=True)]
 
 
-_COLUMNS = ["predicted", "observed", "se", "lower", "upper"]
-_MOST_GROUPS = 10
-_GROUP_ROWS = 20
-_CURVE_ENDS = (0.01, 0.99)
-_CURVE_POINTS = 60
-_BINS = 80
-
-
 def _table(rows: list[list[float]]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=_COLUMNS, dtype=float).drop(columns="se").dropna(how="all")
 
 
 def _groups(
-    predicted: np.ndarray, mass: np.ndarray, limits: Callable[[np.ndarray], list[float] | None]
+    predicted: np.ndarray, mass: np.ndarray, interval: Callable[[np.ndarray], list[float] | None]
 ) -> pd.DataFrame:
-    """A group for each distinct prediction if they are few, and otherwise groups of equal size."""
+    """Return the observed values by quantile group, or by prediction if there are only a few."""
     cuts = np.unique(predicted[mass > 0])
     if len(cuts) > _MOST_GROUPS:
         count = int(
@@ -104,7 +108,7 @@ def _groups(
     codes = np.where(mass > 0, np.searchsorted(cuts, predicted), -1)
     rows = []
     for code in np.unique(codes[codes >= 0]):
-        if found := limits(chosen := codes == code):
+        if found := interval(chosen := codes == code):
             rows.append([float(np.average(predicted[chosen], weights=mass[chosen])), *found])
     return _table(rows)
 
@@ -116,7 +120,7 @@ def _curve(
     regress: Callable[[np.ndarray], Regression],
     sampling: Sampling,
 ) -> pd.DataFrame | None:
-    """A restricted cubic spline of the predictions, on the scale of the slope."""
+    """Return a restricted cubic spline of the outcome in the predictions, on the link scale."""
     x = recalibration.linked(predicted, scale)
     knots = recalibration.spline_knots(x, mass)
     if len(np.unique(x[mass > 0])) <= _MOST_GROUPS or len(knots) < 3:
@@ -133,7 +137,7 @@ def _curve(
     return table.apply({"logit": special.expit, "log": np.exp}.get(scale, np.positive))
 
 
-def _spread(predicted: np.ndarray, mass: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _histogram(predicted: np.ndarray, mass: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     ends = weighted_quantiles(predicted, mass, (0.001, 0.999))
     shares, edges = np.histogram(predicted, _BINS, (ends[0], ends[1]), weights=mass)
     return (edges[1:] + edges[:-1]) / 2, shares
@@ -142,9 +146,11 @@ def _spread(predicted: np.ndarray, mass: np.ndarray) -> tuple[np.ndarray, np.nda
 def of_risk(
     name: str, event: EventStatus, risk: np.ndarray, sampling: Sampling
 ) -> CalibrationCurve:
-    def limits(chosen: np.ndarray) -> list[float] | None:
+    """Return the calibration curve of predicted risks."""
+
+    def interval(chosen: np.ndarray) -> list[float] | None:
         group = event.take(chosen)
-        # A group that was all lost before the time has no estimate.
+        # A group that was all censored before the time has no estimate.
         if not group.size.any():
             return None
         return sampling.wilson_interval(group.observed().within(chosen), chosen, event.size)
@@ -156,18 +162,19 @@ def of_risk(
     return CalibrationCurve(
         name,
         ("predicted risk", "observed risk"),
-        _groups(risk, mass, limits),
+        _groups(risk, mass, interval),
         _curve(risk, mass, "logit", regress, sampling),
-        _spread(risk, mass),
+        _histogram(risk, mass),
     )
 
 
 def of_mean(
     name: str, y: np.ndarray, mean: np.ndarray, scale: str, sampling: Sampling
 ) -> CalibrationCurve:
+    """Return the calibration curve of predicted means."""
     weights = sampling.weights
 
-    def limits(chosen: np.ndarray) -> list[float]:
+    def interval(chosen: np.ndarray) -> list[float]:
         found = Measure.of(RowScores.mean_of(y[chosen], weights[chosen])).within(chosen)
         return sampling.interval(found, "log" if y.min() >= 0 else "plain")
 
@@ -177,38 +184,36 @@ def of_mean(
     return CalibrationCurve(
         f"mean of {name}",
         ("predicted mean", "observed mean"),
-        _groups(mean, weights, limits),
+        _groups(mean, weights, interval),
         _curve(mean, weights, scale, regress, sampling),
-        _spread(mean, weights),
+        _histogram(mean, weights),
         probability=False,
     )
 
 
-def of_quantiles(name: str, shares: Shares, sampling: Sampling) -> CalibrationCurve:
+def of_quantiles(name: str, shares: Proportions, sampling: Sampling) -> CalibrationCurve:
+    """Return the calibration plot of predicted quantiles."""
     pairs = zip(LEVELS, shares, strict=True)
     groups = _table([[level, *sampling.wilson_interval(share)] for level, share in pairs if share])
-    axes = "order of the predicted quantile", "share of responses below it"
+    axes = "level of the predicted quantile", "proportion of responses below it"
     return CalibrationCurve(f"quantiles of {name}", axes, groups)
 
 
-_FARTHEST = 30.0  # normal score, which keeps a row that the model rules out finite
-
-ModelOf = Callable[[Sample], Any]
-
-
 def _slope(
-    model_of: ModelOf, formula: str, rows: pd.DataFrame, sampling: Sampling, errors: str
+    model_of: ModelOf, formula: str, rows: pd.DataFrame, sampling: Sampling, cov_type: str
 ) -> tuple[float, float]:
-    """The coefficient of ``index`` and its error. ``rows`` is indexed by the held-out rows."""
+    """Return the coefficient of ``index`` and its standard error, or NaN if the fit fails.
+
+    The index of ``rows`` has positions among the held-out rows.
+    """
     # A row that several folds hold out still counts once.
     codes = np.unique(sampling.units, return_inverse=True)[1]
     repeats = 1 if sampling.clustered else np.bincount(codes)[codes]
     rows = rows.assign(weight=(sampling.weights / repeats)[rows.index], unit=codes[rows.index])
-    options = {"cov_type": errors}
+    options = {"cov_type": cov_type}
     if sampling.clustered:
         options = {"cov_type": "cluster", "groups": "unit"}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with recorded_warnings():  # and dropped, because they are about this auxiliary model
         try:
             found = model_of(prepare(formula, rows, weights="weight")).fit(
                 **options, progress=False
@@ -220,17 +225,17 @@ def _slope(
     return found.params["index"], found.bse["index"]
 
 
-def hazard_slope(model_of: ModelOf, held: HeldOut, sampling: Sampling) -> tuple[float, float]:
-    """Cox's coefficient of the predicted log hazard, with a baseline for each fold.
+def hazard_slope(model_of: ModelOf, held: Predictions, sampling: Sampling) -> tuple[float, float]:
+    """Return the Cox coefficient of the predicted log hazard, stratified by fold, and its SE.
 
-    That hazard is taken period by period, so the slope is 1 for any true model. Under proportional
-    hazards the periods change nothing, and it is the coefficient of the prognostic index.
+    The hazard is a time-varying covariate that is constant within periods, so the slope is 1 for
+    any true model. Under proportional hazards it is the coefficient of the prognostic index.
     """
     rows, pieces = FollowUp.of(held.rows.outcomes, held.rows.weights), []
-    for fold, part in enumerate(held.parts):
+    for fold, part in enumerate(held.folds):
         places = np.arange(part.start, part.stop)
         for start, end, hazard in _periods(
-            held.questions.periods, held.columns["cumhazard"][:, part]
+            held.targets.periods, held.columns["cumhazard"][:, part]
         ):
             piece = {
                 "start": rows.entry[part].clip(start),
@@ -245,20 +250,20 @@ def hazard_slope(model_of: ModelOf, held: HeldOut, sampling: Sampling) -> tuple[
     # The partial likelihood reads only the order of the times.
     times = frame[["start", "stop"]].to_numpy()
     frame[["start", "stop"]] = np.unique(times, return_inverse=True)[1].reshape(times.shape)
-    strata = " + strata(fold)" * (len(held.parts) > 1)
+    strata = " + strata(fold)" if len(held.folds) > 1 else ""
     formula = f"Surv(start, stop, event) | index{strata} ~ coxph"
     return _slope(model_of, formula, frame, sampling, "nonrobust")
 
 
 def _periods(ends: np.ndarray, cumhazard: np.ndarray) -> list[tuple[float, float, np.ndarray]]:
-    """Each period's start, its end, and its log hazards less their mean.
+    """Return each period's start, its end, and the rows' centred log hazards in it.
 
-    One in which a step baseline gives some row no hazard is joined to the next, and so is one whose
-    hazard ratios are the next one's.
+    A period is merged with the next if a step baseline gives some row no hazard in it, or if the
+    two have the same hazard ratios.
     """
     starts, logs = list[float](), list[np.ndarray]()
     start, passed = -math.inf, np.zeros(cumhazard.shape[1])
-    # A row that has no hazard in all its follow-up has no log of it.
+    # A row with no hazard in the whole of follow-up has no log hazard.
     usable = (cumhazard[-1] > 0) & np.isfinite(cumhazard[-1])
     for end, reached in zip(ends, cumhazard, strict=True):
         if usable.any() and (rises := reached[usable] - passed[usable]).min() > 0:
@@ -273,11 +278,12 @@ def _periods(ends: np.ndarray, cumhazard: np.ndarray) -> list[tuple[float, float
     return list(zip(starts, [*starts[1:], math.inf], logs, strict=True))
 
 
-def latent_slope(model_of: ModelOf, held: HeldOut, sampling: Sampling) -> tuple[float, float]:
-    """Of the response on its prediction, both as normal scores, by interval regression.
+def latent_slope(model_of: ModelOf, held: Predictions, sampling: Sampling) -> tuple[float, float]:
+    """Return the interval regression slope of the response on its prediction, and its SE.
 
-    A row's prediction is how far its distribution lies above the middle, and its response is that
-    plus its quantile residual. For a normal model these are the mean and the response, over sigma.
+    Both are normal scores. The prediction is how far a row's distribution lies above the median of
+    all responses, and the response is that plus the quantile residual. For a normal model they are
+    the mean and the response, divided by sigma.
     """
     index = -held.normal_scores("order").clip(-_FARTHEST, _FARTHEST)
     response, frame = held.rows.outcomes, pd.DataFrame({"index": index})

@@ -1,18 +1,29 @@
-"""A fitted model beside its classical counterparts, on the same held-out rows."""
+"""The comparison of a fitted model with classical baselines on the same held-out data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
+from drift_formula.data import Dataset
 from drift_formula.data.frames import as_frame
 from drift_formula.data.table import has_column
 from drift_formula.engine.device import torch_defaults
-from drift_formula.evaluation import held_out
+from drift_formula.evaluation.baselines.catalogue import Baseline, choose
 from drift_formula.evaluation.folds import cluster_codes, count_folds, make_folds, unit_column
-from drift_formula.evaluation.outcomes import ALPHA, SURVIVAL, Scores
+from drift_formula.evaluation.held_out import (
+    Evaluated,
+    HeldOutRows,
+    evaluate_fit,
+    evaluate_folds,
+    tested_rows,
+    warn_of_unseen,
+)
+from drift_formula.evaluation.model_scores import ModelScores, Scorer, Scores, by_fold, score_models
+from drift_formula.evaluation.outcomes import ALPHA, SURVIVAL, Outcome
 from drift_formula.evaluation.scoring.standard_errors import RowScores, standard_error
 from drift_formula.exceptions import DataError
 from drift_formula.fitted.base import BaseFittedModel
@@ -41,8 +52,9 @@ class Comparison:
     """
 
     _results: Any
-    _plan: held_out.Plan
-    _folds: dict[Any, held_out.FoldScores]
+    _baselines: tuple[Baseline, ...]
+    _outcome: Outcome
+    _folds: dict[Any, Evaluated[ModelScores]]
     _index: pd.Index
     _clusters: np.ndarray | None
     _held_out: str
@@ -54,7 +66,7 @@ class Comparison:
     @property
     def _pooled(self) -> dict[str, Scores]:
         """Each model's scores over the rows of all folds."""
-        folds = [fold.models for fold in self._folds.values()]
+        folds = [fold.value.models for fold in self._folds.values()]
         return {
             model: {key: RowScores.pooled([fold[model][key] for fold in folds]) for key in scores}
             for model, scores in folds[0].items()
@@ -63,13 +75,14 @@ class Comparison:
     @property
     @torch_defaults
     def table(self) -> pd.DataFrame:
-        """A row per model and a column per score, over all held-out rows.
+        """The scores over all held-out observations, with a row per model.
 
         ``<score>_diff`` is a baseline's score minus the model's, and ``<score>_se`` the standard
-        error of that paired difference. ``rows`` were scored and ``left_out`` had a level that
-        their training rows lack. ``omits`` says what a baseline leaves out of the formula.
+        error of that paired difference. ``rows`` counts the observations that were scored, and
+        ``left_out`` those with a level that their training data lacks. ``omits`` says what a
+        baseline leaves out of the formula.
         """
-        names, folds, positions = self._plan.outcome.scores, self._folds.values(), self._positions
+        names, folds, positions = self._outcome.scores, self._folds.values(), self._positions
         clustered = self._clusters is not None
         units = positions if self._clusters is None else self._clusters[positions]
         pooled, rows = self._pooled, {}
@@ -83,7 +96,7 @@ class Comparison:
                         paired = scores[name].influence() - own[name].influence()
                     row[f"{name}_diff"] = row[name] - own[name].value
                     row[f"{name}_se"] = standard_error(paired, own[name].weights, units, clustered)
-            omits = (words for fold in folds for words in fold.omits.get(model, ()))
+            omits = (text for fold in folds for text in fold.value.omits.get(model, ()))
             rows[model] = row | {
                 "rows": len(positions),
                 "left_out": sum(fold.unseen for fold in folds),
@@ -95,12 +108,12 @@ class Comparison:
     @torch_defaults
     def folds(self) -> pd.DataFrame:
         """The scores by fold and model."""
-        return held_out.by_fold(self._folds, self._plan.outcome)
+        return by_fold(self._folds, self._outcome)
 
     @property
     @torch_defaults
     def brier(self) -> pd.DataFrame:
-        """Brier scores at each time and integrated up to it, Graf's and reweighted, by model."""
+        """Graf's and the reweighted Brier scores, and their integrals, by model and time."""
         self._require_survival("brier")
         rows: dict[tuple[str, float], dict[str, float]] = {}
         for model, scores in self._pooled.items():
@@ -111,22 +124,22 @@ class Comparison:
     @property
     @torch_defaults
     def residuals(self) -> pd.DataFrame:
-        """Martingale residuals of the held-out rows, on their index, with a column per model."""
+        """The martingale residuals of the held-out observations, with a column per model."""
         self._require_survival("residuals")
         columns = {model: scores["martingale"].total for model, scores in self._pooled.items()}
         positions = self._positions
         return pd.DataFrame(columns, self._index[positions]).iloc[positions.argsort(kind="stable")]
 
     def _require_survival(self, name: str) -> None:
-        if self._plan.outcome != SURVIVAL:
+        if self._outcome != SURVIVAL:
             raise AttributeError(f"Only a comparison of survival times has `{name}`.")
 
     @torch_defaults
     def summary(self) -> "Summary":
-        """The scores and their differences, as a statsmodels ``Summary``."""
+        """Return the scores and their differences as a statsmodels ``Summary``."""
         from drift_formula.tables.summary_formats import make_summary
 
-        table, names = self.table, list(self._plan.outcome.scores)
+        table, names = self.table, list(self._outcome.scores)
         own, *baselines = table.index
         encoder = self._results.fitted_model.encoder
         facts = [
@@ -149,7 +162,7 @@ class Comparison:
             ("Held-out scores", table[names].rename_axis(None)),
             (f"Paired differences, baseline minus {own}", differences),
         ]
-        if self._plan.outcome == SURVIVAL:
+        if self._outcome == SURVIVAL:
             brier = self.brier
             frames.append(
                 ("Brier scores", brier.set_axis([f"{m}, t = {t:g}" for m, t in brier.index]))
@@ -157,7 +170,7 @@ class Comparison:
         return make_summary("Held-out comparison", facts, frames, self._notes(table))
 
     def _notes(self, table: pd.DataFrame) -> list[str]:
-        names = self._plan.outcome.scores
+        names = self._outcome.scores
         lower = [name for name in names if name not in (*_HIGHER_IS_BETTER, "coverage")]
         notes = [
             f"Higher is better for {' and '.join(_HIGHER_IS_BETTER)}"
@@ -168,18 +181,18 @@ class Comparison:
         if "ibs" in names:
             _, last = self.brier.index[-1]
             notes.append(f"ibs is Graf's Brier score, averaged up to t = {last:g}.")
-        notes += [f"{model} omits: {words}." for model, words in table["omits"].items() if words]
-        units = "rows" if self._clusters is None else "clusters"
-        notes.append(f"Standard errors take the fits as given and the {units} as independent.")
+        notes += [f"{model} omits: {text}." for model, text in table["omits"].items() if text]
+        units = "observations" if self._clusters is None else "clusters"
+        notes.append(f"Standard errors treat the fits as fixed and the {units} as independent.")
         return notes
 
     @torch_defaults
     def plot(self, terms: str | Sequence[str] | None = None, ax: Any = None) -> "Figure":
-        """The models' partial effects on one scale, their scores, and for survival their residuals.
+        """Plot the models' partial effects, their scores, and for survival data their residuals.
 
-        The effects are those of fits to all the model's rows, with pointwise 95% bands. They are on
-        the first baseline's scale. Where the model's own is another, its effects are converted to
-        their average consequence over the training rows, and the legend says so.
+        The effects come from fits to all the training data, and have pointwise 95% confidence
+        bands. They are on the scale of the first baseline. If the model uses another scale, its
+        effects are converted and averaged over the training data, and the legend says so.
 
         Parameters
         ----------
@@ -190,10 +203,8 @@ class Comparison:
         """
         from drift_formula.evaluation.comparison_plot import draw_comparison
 
-        residuals = self.residuals if self._plan.outcome == SURVIVAL else None
-        return draw_comparison(
-            self._results, self._plan.baselines, terms, self.folds, residuals, ax
-        )
+        residuals = self.residuals if self._outcome == SURVIVAL else None
+        return draw_comparison(self._results, self._baselines, terms, self.folds, residuals, ax)
 
     def __repr__(self) -> str:
         return self.summary().as_text()
@@ -213,29 +224,32 @@ def compare(
     uncertainty: bool = False,
     at: Any = None,
 ) -> Comparison:
-    """Score the results beside baselines, on ``test`` or else refitted on each fold of ``cv``."""
-    from drift_formula.evaluation.baselines.catalogue import choose
-
+    """Score the results and some baselines on ``test``, or else refitted on each fold of ``cv``."""
     fitted: BaseFittedModel = results.fitted_model
     sample, options = fitted.sample, fitted.options
-    plan = held_out.Plan(*choose(baselines, sample), uncertainty, at)
-    groups = unit_column(sample, fitted.cluster_columns)
-    strata = options.get("strata")
+    chosen, outcome = choose(baselines, sample)
+    groups, strata = unit_column(sample, fitted.cluster_columns), options.get("strata")
+
+    def scoring(rows: Dataset) -> Callable[[Any, HeldOutRows], ModelScores]:
+        scorer = Scorer.of(sample.encoder, outcome, rows, at)
+        return partial(score_models, scorer, chosen, uncertainty)
+
     if test is None:
         frame, folds = sample.frame, make_folds(sample, cv, seed, groups, strata)
-        model = type(results.model)
-        scored = held_out.score_folds(model, sample, options, folds, plan, n_jobs, progress)
-        words = count_folds(len(scored), sample)
+        model_of, score = type(results.model), scoring(tested_rows(sample, folds))
+        scored = evaluate_folds(model_of, sample, options, folds, score, n_jobs, progress)
+        held_out = count_folds(len(scored), sample)
         if len(scored) < len(folds):
-            words += f" ({len(folds) - len(scored)} more failed)"
+            held_out += f" ({len(folds) - len(scored)} more failed)"
     else:
         if not (isinstance(cv, int) and cv == 5) and cv is not None:
             raise DataError("Give held-out rows in `test` or folds in `cv`, not both.")
         frame = as_frame(test)
-        every, words = np.ones(len(frame), dtype=bool), f"{len(frame):,} test rows"
-        scored = {"test": held_out.score_rows(results, sample, frame, every, plan)}
-    held_out.warn_of_unseen(scored)
+        usable = HeldOutRows.of(sample.encoder, frame, np.ones(len(frame), dtype=bool))
+        scored = {"test": evaluate_fit(results, usable, scoring(usable.rows))}
+        held_out = f"{len(frame):,} test rows"
+        warn_of_unseen(scored.values())
     clusters = None
     if groups is not None and has_column(frame, groups):
         clusters = cluster_codes(frame, groups, strata)
-    return Comparison(results, plan, scored, frame.index, clusters, words)
+    return Comparison(results, chosen, outcome, scored, frame.index, clusters, held_out)

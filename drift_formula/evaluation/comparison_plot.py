@@ -1,4 +1,4 @@
-"""Drawing a comparison: effects on one scale, scores by fold, and residuals against each other."""
+"""The plot of a comparison: partial effects on one scale, scores by fold, and residuals."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,21 +25,21 @@ from drift_formula.plots.effect_panels import TermPanels, on_grid
 from drift_formula.plots.marks import Scale
 from drift_formula.plots.style import Panel
 
-# For the levels of a term, by its number of continuous columns: how many can be laid out.
+# How many levels of a term can be laid out, if it has 0, 1 or 2 continuous variables.
 MOST_LEVELS = (marks.MOST_NAMES, 8, 1)
 SCORES_SHOWN = ("log_score", "ibs", "rps", "crps")
 EFFECT_NAMES = {"log odds": "log odds ratio", "log hazard": "log hazard ratio"}
-MOST_ROWS = 5_000
-KNOTS = 8
-POINTS = 200
+# A conversion is fitted to a sample of so many rows, has so many knots, and is interpolated between
+# so many points. More would not change the plot visibly.
+MOST_ROWS, KNOTS, POINTS = 5_000, 8, 200
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """The baseline's quantity, such as the mean, as a broken line in the model's location.
+    """A piecewise linear map from the model's location to a baseline's scale, such as the mean.
 
-    It is fitted to the model's predictions for the training rows in ``frame``, and is exact where
-    the one is linear in the other, as the log hazard is in a Weibull model's location.
+    It is fitted to the model's predictions for the training rows in ``frame``. It is exact if the
+    relation is linear, as that between the log hazard and the location of a Weibull model is.
     """
 
     frame: pd.DataFrame
@@ -62,7 +62,7 @@ class Conversion:
         table = (table * np.sqrt(weights)[:, None])[np.isfinite(target)]
         bent, bent_error = _least_squares(table[:, :-1], table[:, -1])
         line, line_error = _least_squares(table[:, : len(held) + 1], table[:, -1])
-        # By BIC. What else shapes the rows, such as joint(), is noise that the bends would follow.
+        # BIC chooses, because the knots would follow the noise from other terms, such as joint().
         if bent_error * len(table) ** (len(knots) / len(table)) < line_error:
             slopes = bent[len(held) :]
         else:
@@ -70,15 +70,15 @@ class Conversion:
         return cls(fitted.sample.frame.iloc[kept], weights, location, knots, slopes)
 
     def apply(self, results: Results, view: TermView, band: np.ndarray) -> np.ndarray:
-        """The mean of the quantity over the rows, were this term's effect each value in ``band``.
+        """Convert a term's effect and confidence band, averaging over the training rows.
 
-        The result is 0 where the effect has a reference level, and otherwise has mean 0. A varying
-        coefficient is multiplied by the quantity's mean slope.
+        The result is 0 at any reference level, and otherwise has mean 0. A varying coefficient is
+        multiplied by the average slope of the map.
         """
         if view.coefficient is not None:
             past = self.location[:, None] > np.append(-np.inf, self.knots)
-            effect, *limits = band.T * np.average(past @ self.slopes, weights=self.weights)
-            return np.column_stack([effect, *np.sort(limits, axis=0)])
+            effect, *ends = band.T * np.average(past @ self.slopes, weights=self.weights)
+            return np.column_stack([effect, *np.sort(ends, axis=0)])
         own = np.zeros(len(self.frame))
         if not view.stepwise:
             effects = results.partial_effect(view.label, self.frame)
@@ -89,23 +89,23 @@ class Conversion:
         means = [shares @ _hinges(rest + shift, self.knots) @ self.slopes for shift in shifts]
         has_reference = (band[:, 1] == band[:, 2]).any()
         origin = shares @ np.interp(own * (not has_reference), shifts, means)
-        effect, *limits = np.interp(band, shifts, means).T - origin
-        return np.column_stack([effect, *np.sort(limits, axis=0)])
+        effect, *ends = np.interp(band, shifts, means).T - origin
+        return np.column_stack([effect, *np.sort(ends, axis=0)])
 
 
 @np.errstate(divide="ignore")
 def _quantity(results: Results, scale: str) -> np.ndarray:
-    """What a baseline's terms add up to, by the model. Odds and hazards are at the median."""
-    rows, law = results.fitted_model.sample.rows, results.distribution()
+    """Return the model's predictions on a baseline's scale. Odds and hazards are at the median."""
+    rows, distribution = results.fitted_model.sample.rows, results.distribution()
     middle = float(FollowUp.of(rows.outcomes, rows.weights).quantiles(0.5))
     if scale == "log hazard":
-        return np.log(-law.logsf(middle))
+        return np.log(-distribution.logsf(middle))
     if scale != "log odds":
-        return law.mean() if scale == "mean" else np.log(law.mean())
-    if law.levels is None:
+        return distribution.mean() if scale == "mean" else np.log(distribution.mean())
+    if distribution.levels is None:
         return logit(results.predict().to_numpy())  # of a success in one trial
-    cut = law.levels[max(int(middle) - 1, 0)]
-    return law.logsf(cut) - law.logcdf(cut)
+    cut = distribution.levels[max(int(middle) - 1, 0)]
+    return distribution.logsf(cut) - distribution.logcdf(cut)
 
 
 def _hinges(x: np.ndarray, knots: np.ndarray) -> np.ndarray:
@@ -118,7 +118,7 @@ def _least_squares(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
 
 
 def _held_fixed(results: Results) -> list[np.ndarray]:
-    """A constant, the strata, and the scale unless it moves with the location's own columns."""
+    """Return a constant, the strata, and the log scale unless it shares the location's columns."""
     fitted = results.fitted_model
     rows, views = fitted.sample.rows, fitted.views().values()
     columns = [np.ones(len(rows))]
@@ -151,7 +151,7 @@ def draw_comparison(
 
 
 def _effect_panels(results: Results, baselines: Sequence[Baseline], terms: Terms) -> list[Panel]:
-    """Of fits to all the model's rows, on the first baseline's scale."""
+    """Return the panels of the effects, from fits to all rows, on the first baseline's scale."""
     fitted = results.fitted_model
     scale, model = baselines[0].scale, fitted.encoder.model
     views = {
@@ -185,7 +185,7 @@ def _bands(
     conversion: Conversion | None,
     fits: dict[str, Effects | None],
 ) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
-    """A term's grid, and the band there of each model that has the term."""
+    """Return a term's grid, and there the effect and band of each model that has the term."""
     fitted = results.fitted_model
     alone = partial(results.partial_effect, view.label)
     grid, own, contrast = on_grid(view.coefficient or view, fitted.encoder, alone)
@@ -205,7 +205,7 @@ def _bands(
 
 
 def _against(table: pd.DataFrame, title: str) -> list[Panel]:
-    """The first column against each of the others."""
+    """Return scatter plots of the first column against each of the others."""
     own, *others = table.columns
 
     def draw(model: str, colour: str, ax: Axes) -> None:
@@ -217,7 +217,7 @@ def _against(table: pd.DataFrame, title: str) -> list[Panel]:
 
 
 def _scores(scores: pd.Series, models: list[Any], ax: Axes) -> None:
-    """A line joins the scores of one fold, so that the paired differences can be seen."""
+    """Plot the scores, joining those of each fold by a line to show the paired differences."""
     table = scores.unstack("model")[models].dropna(axis=1, how="all")
     places = np.arange(table.shape[1])
     ax.plot(places, table.T.to_numpy(), color=style.GREY, lw=0.6, alpha=0.5)
@@ -228,5 +228,5 @@ def _scores(scores: pd.Series, models: list[Any], ax: Axes) -> None:
     ax.set_xlim(-0.5, len(places) - 0.5)
     ax.ticklabel_format(axis="y", useOffset=False)
     better = "higher" if scores.name == "log_score" else "lower"
-    title = "Held-out score" + " by fold" * (len(table) > 1)
+    title = "Held-out score by fold" if len(table) > 1 else "Held-out score"
     style.label(ax, y=f"{scores.name} ({better} is better)", title=title)

@@ -1,4 +1,4 @@
-"""Turning ``cv`` into training and test rows."""
+"""The folds of cross-validation: the training and test rows that ``cv`` describes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,9 +16,9 @@ from drift_formula.exceptions import DataError
 
 @dataclass(frozen=True)
 class Fold:
-    """Positions in the sample's frame, in time order for a model with lags.
+    """The rows of one fold, as positions in the sample's frame. With lags they are in time order.
 
-    ``shown`` is what the fitted model is given to predict: the test rows and their history.
+    ``shown`` has the rows that the fitted model is given to predict: the test rows and any history.
     """
 
     train: np.ndarray
@@ -27,8 +27,11 @@ class Fold:
 
 
 def unit_column(sample: Sample, groups: Sequence[str]) -> str | None:
-    """The column whose rows stay together: the first of ``groups``, or for start-stop rows
-    whichever of those or of the random terms' groups tells the subjects."""
+    """Return the column whose rows must stay in one fold, if any.
+
+    For start-stop rows it is the one among ``groups``, or else among the random terms' grouping
+    factors, that identifies the subjects. Otherwise it is the first of ``groups``.
+    """
     return _subject_column(sample, groups or _random_columns(sample)) or next(iter(groups), None)
 
 
@@ -44,9 +47,9 @@ def _subject_column(sample: Sample, columns: Sequence[str]) -> str | None:
 def make_folds(
     sample: Sample, cv: Any, seed: int, groups: str | None, strata: str | None = None
 ) -> dict[Any, Fold]:
-    """The folds under their labels. Only rows that the model can use are tested.
+    """Return the folds by label. Only rows that the model can use are tested.
 
-    A survey's ``strata`` may each number their ``groups`` alike.
+    In a survey, the same label of ``groups`` means different clusters in different ``strata``.
     """
     usable = np.zeros(len(sample.frame), dtype=bool)
     usable[sample.rows.kept] = True
@@ -55,7 +58,7 @@ def make_folds(
     usable = usable[order]
     columns = [*filter(None, [groups]), *_random_columns(sample)]
     split = repeats_subjects(sample, columns)
-    # Folds that the caller lists may keep subjects together. Those drawn from rows cannot.
+    # Folds that the caller lists may keep subjects together, but random folds of rows do not.
     if split and groups is None and (isinstance(cv, Integral) or _is_splitter(cv)):
         raise DataError(
             "These look like start-stop rows, so folds of rows would train and test on the same "
@@ -66,7 +69,7 @@ def make_folds(
     subject = (_subject_column(sample, columns) or groups) if split else None
     subjects = cluster_codes(sample.frame, subject, strata)[order] if subject else None
 
-    # Splits are made of places in this order, and turned back into positions at the end.
+    # The splits index the rows in time order, and become positions in the frame at the end.
     if isinstance(cv, Integral) and history:
         splits = _forward_splits(usable, _checked(int(cv), usable.sum() - 1, "rows"))
     elif isinstance(cv, Integral):
@@ -88,10 +91,11 @@ def make_folds(
             raise DataError(f"Fold {label!r} of `cv` has rows that it both trains and tests on.")
         if subjects is not None and np.isin(subjects[test], subjects[train[usable[train]]]).any():
             remedy = f"Pass groups={subject!r}, and give `cv` a number."
+            if subject == groups:
+                remedy = "Give `cv` a number, or use GroupKFold."
             raise DataError(
                 f"Fold {label!r} of `cv` trains and tests on start-stop rows of the same "
-                f"{subject}. "
-                + ("Give `cv` a number, or use GroupKFold." if subject == groups else remedy)
+                f"{subject}. {remedy}"
             )
         if not len(test) or not usable[train].any():
             continue
@@ -112,12 +116,13 @@ def _is_splitter(cv: Any) -> bool:
 
 
 def count_folds(count: int, sample: Sample) -> str:
+    """Return the number of folds in words, for a summary."""
     kind = "forward split" if sample.encoder.longest_lag else "fold"
-    return f"{count} {kind}{'s' * (count > 1)}"
+    return f"{count} {kind}s" if count > 1 else f"{count} {kind}"
 
 
 def cluster_codes(frame: pd.DataFrame, groups: str, strata: str | None = None) -> np.ndarray:
-    """Each row's cluster, within its stratum if the frame has those, or -1 if it has none."""
+    """Return a code for each row's cluster, nested in any strata, or -1 if it is missing."""
     codes = pd.factorize(raw_column(frame, groups))[0]
     if strata is None or not has_column(frame, strata):
         return codes
@@ -132,14 +137,14 @@ def _checked(count: int, most: int, units: str) -> int:
 
 
 def _forward_splits(usable: np.ndarray, count: int) -> dict[Any, Any]:
-    """The later half of the series in blocks, each predicted from all that came before it."""
+    """Split the second half of the series into blocks, each predicted from all earlier rows."""
     places = np.flatnonzero(usable)
     blocks = np.array_split(places[-max(len(places) // 2, count) :], count)
     return {label: (np.arange(block[0]), block) for label, block in enumerate(blocks)}
 
 
 def _target(sample: Sample) -> np.ndarray:
-    """What a splitter may stratify on: the response, or whether there was an event."""
+    """Return what folds may be stratified by: the response, or the event indicator."""
     response = sample.rows.outcomes
     return response.observed.astype(float) if sample.encoder.censored else response.value
 
@@ -147,11 +152,12 @@ def _target(sample: Sample) -> np.ndarray:
 def _random_labels(
     sample: Sample, count: int, seed: int, groups: str | None, strata: str | None
 ) -> pd.Series:
-    """Deal shuffled rows to the folds class by class, or deal whole groups."""
+    """Return random fold labels, stratified by class, or the same for all rows of a group."""
     rng, rows = np.random.default_rng(seed), len(sample.rows)
     if groups is None:
         _checked(count, rows, "rows")
-        classes = _target(sample) * bool(sample.encoder.censored or sample.encoder.response_levels)
+        stratified = sample.encoder.censored or sample.encoder.response_levels
+        classes = _target(sample) if stratified else np.zeros(rows)
         turn = np.argsort(np.lexsort((rng.random(rows), classes)))
     else:
         units = sample.labels(groups)
@@ -163,7 +169,7 @@ def _random_labels(
 
 
 def _splits_by_label(labels: pd.Series, forward: bool = False) -> dict[Any, Any]:
-    """A row without a label is never tested."""
+    """Return a split for each label. A row without a label is never tested."""
     codes, names = pd.factorize(labels, sort=True)
     splits = {}
     for code, name in enumerate(names.tolist()):

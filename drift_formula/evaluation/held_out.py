@@ -1,68 +1,69 @@
-"""Fitting on some rows, and scoring the model and its baselines on the same other rows."""
+"""The held-out loop: refit a model on each fold, and evaluate it on the fold's test rows.
 
-from collections.abc import Callable, Sequence
+``compare``, ``cross_validate`` and ``validate`` differ only in the function that evaluates.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.evaluation.folds import Fold
-from drift_formula.evaluation.outcomes import Outcome, Scorer, Scores
-from drift_formula.evaluation.scoring.rules import Categorical, log_likelihood
 from drift_formula.exceptions import DataError, DataWarning, warn
-from drift_formula.families.catalogue import family_of
 from drift_formula.parallel import listed, run_all
 
-if TYPE_CHECKING:
-    from drift_formula.evaluation.baselines.catalogue import Baseline
+T = TypeVar("T")
+
+# Returns the model, ready to fit, of some training rows.
+ModelOf = Callable[[Sample], Any]
 
 
 @dataclass(frozen=True)
-class FoldScores:
-    """Each model's scores on the rows at ``positions``, the fitted model's first.
+class HeldOutRows:
+    """The test rows that a fitted model can predict.
 
-    ``unseen`` counts the test rows left out for a level that the training rows lack.
+    Attributes
+    ----------
+    frame : DataFrame
+        What the model is given to predict. It may have other rows, such as the history for lags.
+    rows : Dataset
+        The test rows, encoded by that model. Their positions in ``frame`` are ``rows.kept``.
+    positions : ndarray
+        Their positions in the caller's table.
+    unseen : int
+        The number of test rows that were left out for a level that the training rows lack.
     """
 
+    frame: pd.DataFrame
+    rows: Dataset
     positions: np.ndarray
-    unseen: int
-    models: dict[str, Scores]
-    omits: dict[str, tuple[str, ...]]
+    unseen: int = 0
 
-
-@dataclass(frozen=True)
-class Plan:
-    """What every fold does. ``at`` are the times of the Brier scores, if the caller gave any."""
-
-    baselines: Sequence["Baseline"]
-    outcome: Outcome
-    uncertainty: bool
-    at: Any
-
-
-class _SomeRows:
-    """A distribution of many rows, of which only some are scored."""
-
-    def __init__(self, distribution: Any, chosen: np.ndarray, rows: int) -> None:
-        self._distribution, self._chosen, self._rows = distribution, chosen, rows
-
-    def __getattr__(self, name: str) -> Callable[..., np.ndarray]:
-        return partial(self._call, getattr(self._distribution, name))
-
-    def _call(self, method: Callable[..., np.ndarray], *values: Any) -> np.ndarray:
-        if values and np.shape(values[0])[-1:] == (len(self._chosen),):
-            # The other rows are asked about the first chosen row's value, which is a valid one.
-            source = np.zeros(self._rows, dtype=int)
-            source[self._chosen] = np.arange(len(self._chosen))
-            values = (values[0][..., source],)
-        return np.asarray(method(*values))[..., self._chosen]
+    @classmethod
+    def of(cls, encoder: Encoder, frame: pd.DataFrame, tested: np.ndarray) -> "HeldOutRows":
+        """Return those of the ``tested`` rows that have all their values and no new level."""
+        unseen = np.asarray(encoder.unseen(frame))
+        if encoder.longest_lag:
+            frame, source = as_history(encoder, frame, unseen), np.arange(len(frame))
+        else:
+            source = np.flatnonzero(~unseen)
+            frame = frame.iloc[source]
+        count = int(np.count_nonzero(unseen & tested))
+        if count == tested.sum():
+            raise DataError("Every test row has a level that the training rows lack.")
+        rows = encoder.encode(frame, response=True)
+        wanted = (tested & ~unseen)[source[rows.kept]]
+        if not wanted.any():
+            raise DataError("No test row can be scored: each has a missing value or a new level.")
+        return cls(frame, rows.take(np.flatnonzero(wanted)), source[rows.kept[wanted]], count)
 
 
 def as_history(encoder: Encoder, frame: pd.DataFrame, unseen: np.ndarray) -> pd.DataFrame:
-    """An ``unseen`` row may be history for those after it, so it stays and loses the rest."""
+    """Return the frame with the ``unseen`` rows blanked, except for what later rows lag."""
     series = encoder.reads(*(spec.arguments[0] for spec in encoder.special if spec.lags))
     others = set(encoder.inputs) & set(frame) - {*series, encoder.time, *encoder.trial_columns}
     # Integers become nullable ones, as float64 would merge large identifiers.
@@ -72,123 +73,71 @@ def as_history(encoder: Encoder, frame: pd.DataFrame, unseen: np.ndarray) -> pd.
     return frame.assign(**{name: whole.get(name, frame[name]).where(~unseen) for name in others})
 
 
-def _scorable(
-    encoder: Encoder, frame: pd.DataFrame, tested: np.ndarray
-) -> tuple[pd.DataFrame, Dataset, np.ndarray, int]:
-    """The frame to predict, its rows to score, their positions, and how many are unseen."""
-    unseen = np.asarray(encoder.unseen(frame))
-    if encoder.longest_lag:
-        frame, source = as_history(encoder, frame, unseen), np.arange(len(frame))
-    else:
-        source = np.flatnonzero(~unseen)
-        frame = frame.iloc[source]
-    count = int(np.count_nonzero(unseen & tested))
-    if count == tested.sum():
-        raise DataError("Every test row has a level that the training rows lack.")
-    rows = encoder.encode(frame, response=True)
-    wanted = (tested & ~unseen)[source[rows.kept]]
-    if not wanted.any():
-        raise DataError("No test row can be scored: each has a missing value or a new level.")
-    return frame, rows.take(np.flatnonzero(wanted)), source[rows.kept[wanted]], count
+@dataclass(frozen=True)
+class Evaluated(Generic[T]):
+    """The ``value`` of an evaluation, with ``positions`` and ``unseen`` as in `HeldOutRows`."""
+
+    value: T
+    positions: np.ndarray
+    unseen: int
 
 
-def score_rows(
-    results: Any,
-    training: Sample,
-    frame: pd.DataFrame,
-    tested: np.ndarray,
-    plan: Plan,
-    scorer: Scorer | None = None,
-) -> FoldScores:
-    """Score fitted results, and baselines fitted on the same rows, on the rows marked as tested."""
-    encoder = training.encoder
-    frame, rows, positions, unseen = _scorable(encoder, frame, tested)
-    scorer = scorer or Scorer.of(encoder, plan.outcome, rows, plan.at)
-    law = results.distribution(frame, uncertainty=plan.uncertainty)
-    law = _SomeRows(Categorical.of(law) if encoder.response_levels else law, rows.kept, len(frame))
-    log_score = np.full(len(rows), np.nan)
-    if family_of(encoder.model).predicts("density"):
-        log_score = results.loglikeobs(frame, uncertainty=plan.uncertainty).to_numpy()[rows.kept]
-    models = {encoder.model.method: scorer.score(law, log_score, rows)}
-    omits = {}
-    for baseline in plan.baselines:
-        fitted = baseline.fit(training, plan.uncertainty)
-        law, log_score = fitted.predict(rows), np.full(len(rows), np.nan)
-        if hasattr(law, "logcdf"):
-            log_score = log_likelihood(law, rows.outcomes, plan.outcome.discrete)
-        models[baseline.name] = scorer.score(law, log_score, rows)
-        omits[baseline.name] = fitted.omits
-    return FoldScores(positions, unseen, models, omits)
+def evaluate_fit(
+    results: Any, test: HeldOutRows, evaluate: Callable[[Any, HeldOutRows], T]
+) -> Evaluated[T]:
+    """Evaluate fitted results on test rows."""
+    return Evaluated(evaluate(results, test), test.positions, test.unseen)
 
 
-def _score_fold(
-    model_of: Callable[[Sample], Any],
-    sample: Sample,
-    options: dict[str, Any],
-    fold: Fold,
-    plan: Plan,
-    scorer: Scorer,
-) -> FoldScores:
-    training = sample.on(sample.frame.iloc[fold.train])
-    results = model_of(training).fit(**options)
-    shown, tested = sample.frame.iloc[fold.shown], np.isin(fold.shown, fold.test)
-    scores = score_rows(results, training, shown, tested, plan, scorer)
-    return replace(scores, positions=fold.shown[scores.positions])
-
-
-def score_folds(
-    model_of: Callable[[Sample], Any],
+def evaluate_folds(
+    model_of: ModelOf,
     sample: Sample,
     options: dict[str, Any],
     folds: dict[Any, Fold],
-    plan: Plan,
+    evaluate: Callable[[Any, HeldOutRows], T],
     n_jobs: int | None,
     progress: bool | None,
-) -> dict[Any, FoldScores]:
-    """Refit and score each fold. One that fails is reported, and left out for every model."""
-    scorer = Scorer.of(sample.encoder, plan.outcome, tested_rows(sample, folds), plan.at)
-    options = options | {"progress": False}
-    tasks = {
-        label: partial(_score_fold, model_of, sample, options, fold, plan, scorer)
-        for label, fold in folds.items()
-    }
-    return run_folds(tasks, "The scores leave out", n_jobs, progress)
+) -> dict[Any, Evaluated[T]]:
+    """Fit and evaluate each fold. A fold that fails is left out, with a warning."""
+    run = partial(_evaluate_fold, model_of, sample, options | {"progress": False}, evaluate)
+    tasks = {label: partial(run, fold) for label, fold in folds.items()}
+    done, errors = run_all(tasks, "fold", n_jobs, progress)
+    if errors:
+        warn(
+            f"The scores leave out {listed('fold', list(errors))}, which failed. "
+            f"The first error was: {next(iter(errors.values()))}",
+            DataWarning,
+        )
+    warn_of_unseen(done.values())
+    return done
+
+
+def _evaluate_fold(
+    model_of: ModelOf,
+    sample: Sample,
+    options: dict[str, Any],
+    evaluate: Callable[[Any, HeldOutRows], T],
+    fold: Fold,
+) -> Evaluated[T]:
+    training = sample.on(sample.frame.iloc[fold.train])
+    results = model_of(training).fit(**options)
+    frame, tested = sample.frame.iloc[fold.shown], np.isin(fold.shown, fold.test)
+    test = HeldOutRows.of(training.encoder, frame, tested)
+    return evaluate_fit(results, replace(test, positions=fold.shown[test.positions]), evaluate)
 
 
 def tested_rows(sample: Sample, folds: dict[Any, Fold]) -> Dataset:
+    """Return the sample's rows that any fold tests."""
     tested = np.concatenate([fold.test for fold in folds.values()])
     return sample.rows.take(np.flatnonzero(np.isin(sample.rows.kept, tested)))
 
 
-def run_folds(
-    tasks: dict[Any, Any], loss: str, n_jobs: int | None, progress: bool | None
-) -> dict[Any, Any]:
-    """The results of the folds that ran. ``loss`` opens the warning that names any others."""
-    done, errors = run_all(tasks, "fold", n_jobs, progress)
-    if errors:
+def warn_of_unseen(folds: Iterable[Evaluated[Any]]) -> None:
+    """Warn of the test rows that were left out for a new level."""
+    if count := sum(fold.unseen for fold in folds):
+        rows, were = ("rows", "were") if count > 1 else ("row", "was")
         warn(
-            f"{loss} {listed('fold', list(errors))}, which failed. "
-            f"The first error was: {next(iter(errors.values()))}",
+            f"{count:,} held-out {rows} had a level that the training rows lack, and {were} left "
+            "out of every score. The result counts the rows that were left out.",
             DataWarning,
         )
-    return done
-
-
-def warn_of_unseen(scored: dict[Any, FoldScores]) -> None:
-    if count := sum(fold.unseen for fold in scored.values()):
-        warn(
-            f"{count} held-out row{'s' * (count > 1)} had a level that the training rows lack, and "
-            f"{'were' if count > 1 else 'was'} left out of every score. See the column 'left_out'.",
-            DataWarning,
-        )
-
-
-def by_fold(scored: dict[Any, FoldScores], outcome: Outcome) -> pd.DataFrame:
-    """A row for each fold and model."""
-    rows = {
-        (label, model): {name: scores[name].value for name in outcome.scores}
-        | {"rows": len(fold.positions), "left_out": fold.unseen}
-        for label, fold in scored.items()
-        for model, scores in fold.models.items()
-    }
-    return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["fold", "model"])

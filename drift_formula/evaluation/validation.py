@@ -1,4 +1,4 @@
-"""How well a model's predictions hold on rows that it was not fitted to."""
+"""``results.validate``: the discrimination and calibration of a model on held-out data."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -16,10 +16,10 @@ from drift_formula.engine.device import torch_defaults
 from drift_formula.evaluation.folds import cluster_codes, count_folds, make_folds, unit_column
 from drift_formula.evaluation.outcomes import BINARY, SUCCESSES, SURVIVAL, outcome_of
 from drift_formula.evaluation.scoring.standard_errors import INTERVAL_COLUMNS, Sampling
-from drift_formula.evaluation.validation_measures import MEASURES, Findings
+from drift_formula.evaluation.validation_measures import MEASURES, Measures
 from drift_formula.evaluation.validation_predictions import (
-    HeldOut,
-    Questions,
+    Predictions,
+    Targets,
     across_folds,
     on_new_rows,
 )
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 FOLDS = 10
 _WHY_NONE = {
-    "concordance": "no two rows of one fold can be put in order",
+    "concordance": "no fold has a pair of observations that can be compared",
     "auc": "no fold has both a case and a control",
     "calibration_slope": "the predictions do not vary, or they separate the responses",
 }
@@ -56,7 +56,7 @@ class Validation:
     ['concordance', 'auc', 'brier', 'calibration_slope', 'observed_expected']
     """
 
-    _limits: pd.DataFrame
+    _intervals: pd.DataFrame
     _curves: list[CalibrationCurve]
     _at: Any
     _names: list[str]
@@ -66,22 +66,22 @@ class Validation:
     @property
     @torch_defaults
     def table(self) -> pd.DataFrame:
-        """The ``estimate``, ``lower`` and ``upper`` of each measure that applies.
+        """The ``estimate`` and confidence interval (``lower``, ``upper``) of each measure.
 
         If ``at`` was a list, the index has it as a second level.
         """
-        return self._limits.drop(columns="se")
+        return self._intervals.drop(columns="se")
 
     @property
     @torch_defaults
     def bse(self) -> pd.Series:
         """The standard error of each measure."""
-        return self._limits["se"].rename(None).copy()
+        return self._intervals["se"].rename(None).copy()
 
     @property
     @torch_defaults
     def at(self) -> Any:
-        """Where the risks were judged: as given, or for survival times the median follow-up."""
+        """The points at which risks were evaluated: as given, or the median follow-up time."""
         return self._at
 
     @property
@@ -93,7 +93,7 @@ class Validation:
 
     @torch_defaults
     def plot(self, ax: Any = None) -> "Figure":
-        """Observed against predicted, in groups and as a smooth curve.
+        """Plot observed against predicted values, in groups and as a smooth curve.
 
         There is a panel for each risk, for the mean, and for the quantiles, as they apply.
         """
@@ -103,10 +103,10 @@ class Validation:
 
     @torch_defaults
     def summary(self) -> "Summary":
-        """The measures with their errors and definitions, as a statsmodels ``Summary``."""
+        """Return a statsmodels ``Summary`` of the measures, with standard errors and notes."""
         from drift_formula.tables.summary_formats import make_summary
 
-        table = self._limits.set_axis(self._names).rename(columns={"se": "std err"})
+        table = self._intervals.set_axis(self._names).rename(columns={"se": "std err"})
         return make_summary("Validation", self._facts, [("", table)], self._notes)
 
     def __repr__(self) -> str:
@@ -128,17 +128,18 @@ def validate(
     n_jobs: int | None,
     progress: bool | None,
 ) -> Validation:
+    """Validate the results on ``newdata``, or else refitted on each fold of ``cv``."""
     fitted = results.fitted_model
     encoder, critical = fitted.encoder, critical_value(alpha)
-    if not family_of(encoder.model).predicts("cumhazard"):
+    if not family_of(encoder.model).has_absolute_risk():
         raise ValueError(
-            f"{encoder.model.name} conditions away each set's own risk, so it predicts no "
+            f"{encoder.model.name} conditions on the events in each set, so it predicts no "
             "probability that could be validated."
         )
     if at is not None and outcome_of(encoder) in (BINARY, SUCCESSES):
         raise ValueError("A binary response has one event, so validate takes no at=.")
-    ask = partial(
-        Questions.of, encoder, at=at, uncertainty=uncertainty, cause=_cause(encoder, cause)
+    targets_of = partial(
+        Targets.of, encoder, at=at, uncertainty=uncertainty, cause=_cause(encoder, cause)
     )
     groups = next(iter(fitted.cluster_columns), None)
     if newdata is None:
@@ -151,25 +152,25 @@ def validate(
             groups,
             fitted.options.get("strata"),
         )
-        held = across_folds(results, folds, ask, n_jobs, progress)
-        source, left_out = count_folds(len(held.parts), fitted.sample), held.unseen
+        held = across_folds(results, folds, targets_of, n_jobs, progress)
+        source = count_folds(len(held.folds), fitted.sample)
     elif cv is not None:
         raise DataError("Give held-out rows in newdata or folds in cv, not both.")
     else:
         frame = as_frame(newdata)
-        held = on_new_rows(results, frame, ask)
-        source, left_out = "new data", len(frame) - len(held.rows)
+        held = on_new_rows(results, frame, targets_of)
+        source = "new data"
 
-    if at is None and len(held.questions.points):
-        at = float(held.questions.points[0])
+    if at is None and len(held.targets.points):
+        at = float(held.targets.points[0])
     given = [] if at is None else list(at) if np.ndim(at) else [at]
-    words = [f"{v:g}" if isinstance(v, float) else level_name(v) for v in given]
+    labels = [f"{v:g}" if isinstance(v, float) else level_name(v) for v in given]
     sampling, units = _sampling(fitted, frame, held, groups, critical)
     counted = None
-    if held.questions.cause is not None:
-        place = (encoder.coding.causes or ()).index(held.questions.cause) + 1
+    if held.targets.cause is not None:
+        place = (encoder.coding.causes or ()).index(held.targets.cause) + 1
         counted = np.asarray(held.rows.outcomes.cause) == place
-    found = Findings(held, sampling, type(results.model), fitted.measured, words, counted)
+    found = Measures(held, sampling, type(results.model), fitted.measured, labels, counted)
     found.gather()
     keys = sorted(found.rows, key=lambda key: (MEASURES.index(key[0]), key[1]))
     for name in dict.fromkeys(key[0] for key in keys if np.isnan(found.rows[key][0])):
@@ -185,21 +186,22 @@ def validate(
         ("Formula", encoder.formula.text),
         ("Held out", source),
         ("Rows scored", f"{len(rows):,}"),
-        ("Rows left out", f"{left_out:,}"),
+        ("Rows left out", f"{held.left_out:,}"),
     ]
     if found.counted is not None:
-        name, events = f"Events of cause {held.questions.cause}", held.rows.kept[found.counted]
+        name, events = f"Events of cause {held.targets.cause}", held.rows.kept[found.counted]
         facts.append((name, f"{len(np.unique(events)):,}"))
-    elif held.questions.outcome == SURVIVAL:
+    elif held.targets.outcome == SURVIVAL:
         facts.append(("Events", f"{np.count_nonzero(np.isfinite(rows.outcomes.upper)):,}"))
     level = (
-        f"{100 * (1 - alpha):g}% limits take the fitted model as given and {units} as independent."
+        f"The {100 * (1 - alpha):g}% confidence intervals treat the fitted model as fixed and "
+        f"{units} as independent."
     )
     return Validation(
         pd.DataFrame([found.rows[key] for key in keys], index, INTERVAL_COLUMNS),
         found.curves,
         at,
-        [name + (f" at {words[point]}" if point >= 0 else "") for name, point in keys],
+        [f"{name} at {labels[point]}" if point >= 0 else name for name, point in keys],
         facts,
         [*found.notes, level],
     )
@@ -214,16 +216,16 @@ def _cause(encoder: Encoder, cause: Any) -> str | None:
 
 
 def _sampling(
-    fitted: FittedModel, frame: pd.DataFrame, held: HeldOut, groups: str | None, critical: float
+    fitted: FittedModel, frame: pd.DataFrame, held: Predictions, groups: str | None, critical: float
 ) -> tuple[Sampling, str]:
-    """The independent units, and their name."""
+    """Return the independent sampling units, and a description of them."""
     rows = held.rows
     if groups is None or not has_column(frame, groups):
         # A sampled row is one unit, whatever its weight.
-        return Sampling(rows.weights, rows.kept, fitted.encoder.sampled, critical), "the rows"
+        return Sampling(
+            rows.weights, rows.kept, fitted.encoder.sampled, critical
+        ), "the observations"
     clusters = cluster_codes(frame, groups, fitted.options.get("strata"))[rows.kept]
     if missing := np.count_nonzero(clusters < 0):
-        raise DataError(
-            f"The clusters' column {groups!r} is missing in {missing:,} held-out row(s)."
-        )
+        raise DataError(f"The cluster column {groups!r} is missing in {missing:,} held-out row(s).")
     return Sampling(rows.weights, clusters, True, critical), f"the clusters of {groups}"

@@ -1,4 +1,4 @@
-"""Which measures of discrimination and calibration each kind of response gets."""
+"""The measures of discrimination and calibration for each kind of response."""
 
 from dataclasses import dataclass, field, replace
 
@@ -6,7 +6,8 @@ import numpy as np
 
 from drift_formula.data.dataset import Response
 from drift_formula.evaluation import calibration
-from drift_formula.evaluation.calibration import ModelOf, hazard_slope, latent_slope
+from drift_formula.evaluation.calibration import hazard_slope, latent_slope
+from drift_formula.evaluation.held_out import ModelOf
 from drift_formula.evaluation.outcomes import ALPHA, BINARY, ORDINAL, SUCCESSES, SURVIVAL
 from drift_formula.evaluation.scoring.concordance import concordant_pairs
 from drift_formula.evaluation.scoring.recalibration import (
@@ -23,30 +24,46 @@ from drift_formula.evaluation.scoring.standard_errors import (
     wald_interval,
 )
 from drift_formula.evaluation.scoring.survival import FollowUp, weighted_quantiles
-from drift_formula.evaluation.validation_predictions import HeldOut
+from drift_formula.evaluation.validation_predictions import Predictions
 from drift_formula.exceptions import DataError
 from drift_formula.inference.calibration_curve import CalibrationCurve
 
 MEASURES = ("concordance", "auc", "brier", "calibration_slope", "observed_expected", "coverage")
-_MOST_CUTS = 6  # of an ordinal response, for its slope and its panels
+_MOST_CUTS = 6  # cut-points of an ordinal response, each of which gets a panel in the plot
 _INTERVALS = f"Coverage is that of central {1 - ALPHA:.0%} prediction intervals"
 
 
 def _tied(values: np.ndarray) -> np.ndarray:
-    """To 40 bits, so that the rounding of like rows' predictions does not put them in order."""
+    """Round to 40 bits, so that predictions that differ only by rounding error are tied."""
     mantissa, exponent = np.frexp(values)
     return np.ldexp(np.round(mantissa * 2.0**40), exponent - 40)
 
 
 @dataclass(frozen=True)
-class Findings:
-    """``rows`` has each measure's limits under its name and the position of its ``at``, or -1.
+class Measures:
+    """The measures of discrimination and calibration, which `gather` computes.
 
-    ``name`` is the response's, and ``points`` says each value of ``at`` in words. With
-    competing risks, the ``counted`` rows ended in the cause that is validated.
+    Attributes
+    ----------
+    held : Predictions
+    sampling : Sampling
+    model_of : callable
+        Makes the small models that estimate the calibration slopes of censored responses.
+    name : str
+        The name of the response.
+    points : list of str
+        A label for each value of ``at``.
+    counted : ndarray or None
+        With competing risks, the rows that had an event of the cause of interest.
+    rows : dict
+        Each measure's estimate, standard error and confidence interval, under its name and the
+        position of its ``at``, or -1.
+    curves : list of CalibrationCurve
+    notes : list of str
+        The definitions for the summary.
     """
 
-    held: HeldOut
+    held: Predictions
     sampling: Sampling
     model_of: ModelOf
     name: str
@@ -57,7 +74,7 @@ class Findings:
     notes: list[str] = field(default_factory=list)
 
     def gather(self) -> None:
-        outcome = self.held.questions.outcome
+        outcome = self.held.targets.outcome
         if self.counted is not None:
             self._competing(self.counted)
         elif outcome == SURVIVAL:
@@ -80,31 +97,32 @@ class Findings:
 
     def _pairs(self, order: np.ndarray, seen: Response, point: int = -1) -> None:
         order, weights = _tied(order), self.held.rows.weights
-        pairs = [concordant_pairs(order[at], seen.take(at), weights[at]) for at in self.held.parts]
+        pairs = [concordant_pairs(order[at], seen.take(at), weights[at]) for at in self.held.folds]
         self._add("concordance", Measure.of(RowScores.pooled(pairs)), "logit", point)
 
     def _concordance(self, order: np.ndarray, note: str) -> None:
         self._pairs(order, self.held.rows.outcomes)
-        self.notes.append(f"Concordance is Harrell's, of {note}.")
+        self.notes.append(f"Concordance is Harrell's C of {note}.")
 
     def _event(self, name: str, event: EventStatus, risk: np.ndarray, point: int = -1) -> None:
         if not (event.cases.any() and event.controls.any()):
+            advice = " Choose another at." if point >= 0 else ""
             raise DataError(
                 f"{'Every' if event.cases.any() else 'No'} held-out row has the event {name}, so "
-                "its risks cannot be validated." + " Choose another at." * (point >= 0)
+                f"its risks cannot be validated.{advice}"
             )
         risk = _tied(risk.clip(0, 1))
-        self._add("auc", event.auc(risk, self.held.parts), "logit", point)
+        self._add("auc", event.auc(risk, self.held.folds), "logit", point)
         self._add("brier", event.brier(risk), "logit", point)
         self._add("observed_expected", event.observed_expected(risk), "log", point)
         self.curves.append(calibration.of_risk(name, event, risk, self.sampling))
 
     def _events_up_to_points(self) -> None:
-        """Of a response whose side of each point is known."""
+        """Add the measures of the event Y <= at, whose status must be known in every row."""
         seen, held = self.held.rows.outcomes, self.held
-        for point, value in enumerate(held.questions.points):
+        for point, value in enumerate(held.targets.points):
             name, below = f"{self.name} ≤ {self.points[point]}", seen.upper <= value
-            if held.questions.outcome.discrete:
+            if held.targets.outcome.discrete:
                 below = seen.value <= value
             elif unknown := np.count_nonzero(~below & (seen.lower < value)):
                 raise DataError(
@@ -113,11 +131,11 @@ class Findings:
                 )
             event = EventStatus.known(below, held.rows.weights)
             self._event(name, event, held.columns["risk"][point], point)
-        if len(held.questions.points):
-            self.notes.append(f"With at, a measure is of the event {self.name} ≤ at.")
+        if len(held.targets.points):
+            self.notes.append(f"A measure with an at refers to the event {self.name} ≤ at.")
 
-    def _quantiles(self, shares: calibration.Shares) -> None:
-        """The coverage of a censored response, where enough is known of both its tails."""
+    def _quantiles(self, shares: calibration.Proportions) -> None:
+        """Add the coverage of a censored response, if enough is known about both its tails."""
         if shares[0] and shares[-1]:
             self.rows["coverage", -1] = self.sampling.wilson_interval(shares[-1] - shares[0])
             self.notes.append(f"{_INTERVALS}, allowing for censoring.")
@@ -125,33 +143,33 @@ class Findings:
             self.notes.append("There is no coverage: censoring hides the ends of most intervals.")
 
     def _survival(self) -> None:
-        held, asked = self.held, self.held.questions
+        held, targets = self.held, self.held.targets
         rows = FollowUp.of(held.rows.outcomes, held.rows.weights)
         self._concordance(held.columns["order"], "the risks at the median follow-up")
         slope = hazard_slope(self.model_of, held, self.sampling)
-        self._add_fitted_slope(slope, "Cox's coefficient of the predicted log hazard")
-        for point, time in enumerate(asked.points):
+        self._add_fitted_slope(slope, "the Cox regression coefficient of the predicted log hazard")
+        for point, time in enumerate(targets.points):
             name = f"{self.name} ≤ {self.points[point]}"
             self._event(name, EventStatus.by(rows, time), held.columns["risk"][point], point)
         self._note_weighting("Concordance and the slope use all follow-up.")
         levels = np.where(rows.event, held.centiles("upper"), held.centiles("lower"))
-        self._quantiles(calibration.right_censored_shares(levels, rows.event, rows.weights))
+        self._quantiles(calibration.right_censored_proportions(levels, rows.event, rows.weights))
 
     def _note_weighting(self, before: str) -> None:
         self.notes.append(
-            f"{before} Other measures weight by the inverse probability of censoring, which must "
-            "not depend on the covariates."
+            f"{before} The other measures use inverse probability of censoring weights, so "
+            "censoring must not depend on the covariates."
         )
         if self.held.rows.outcomes.entry is not None:
-            self.notes.append("A row's risk is that from its entry, with its covariates held.")
+            self.notes.append("Each risk is conditional on entry, with the covariates held fixed.")
 
     def _competing(self, counted: np.ndarray) -> None:
         held, seen = self.held, self.held.rows.outcomes
         # A model of one cause reads the others as censoring, which here they are not.
         rows = replace(FollowUp.of(seen, held.rows.weights), event=np.asarray(seen.cause) > 0)
-        for point, time in enumerate(held.questions.points):
+        for point, time in enumerate(held.targets.points):
             event, risk = EventStatus.by(rows, time, counted), held.columns["risk"][point]
-            self._event(f"cause {held.questions.cause} by {self.points[point]}", event, risk, point)
+            self._event(f"cause {held.targets.cause} by {self.points[point]}", event, risk, point)
             slope = regress_events([event], [line(linked(risk, "logit"))]).slope
             self._add("calibration_slope", slope, point=point)
             case = counted & (rows.time <= time)
@@ -161,39 +179,41 @@ class Findings:
             )
         self.notes.append(
             "Risks are cumulative incidences, and a row that ended in another cause is a control. "
-            "The calibration slope is a logistic regression's, on their log odds."
+            "The calibration slope is from a logistic regression on their log odds."
         )
-        self._note_weighting("Concordance is Wolbers' form of Harrell's, up to the time.")
+        self._note_weighting("Concordance is Wolbers' form of Harrell's C, truncated at the time.")
 
     def _bounded(self) -> None:
         held = self.held
-        self._concordance(held.columns["order"], "the pairs that their bounds put in order")
+        self._concordance(held.columns["order"], "the pairs whose order is known from their bounds")
         self._latent_slope()
         self._events_up_to_points()
         bounds = held.centiles("lower"), held.centiles("upper")
-        shares = calibration.interval_censored_shares(*bounds, held.rows.weights)
+        shares = calibration.interval_censored_proportions(*bounds, held.rows.weights)
         self._quantiles(shares)
         self.curves.append(calibration.of_quantiles(self.name, shares, self.sampling))
 
     def _latent_slope(self) -> None:
         slope = latent_slope(self.model_of, self.held, self.sampling)
-        self._add_fitted_slope(slope, "that of the response on its prediction, as normal scores")
+        self._add_fitted_slope(
+            slope, "from a regression of the response on its prediction, as normal scores"
+        )
 
     def _successes(self) -> None:
-        rows, levels = self.held.rows, self.held.questions.levels
+        rows, levels = self.held.rows, self.held.targets.levels
         event = EventStatus.known(rows.outcomes.value, rows.weights, rows.trials)
         risk = self.held.columns["mean"] / event.size
         name = f"{self.name} = {levels[1]}".removesuffix(" = True") if levels else self.name
         self._event(name, event, risk)
         self.rows["concordance", -1] = self.rows["auc", -1]
         self._add("calibration_slope", regress_events([event], [line(linked(risk, "logit"))]).slope)
-        self.notes.append("The calibration slope is a logistic regression's, on the log odds.")
+        self.notes.append("The calibration slope is from a logistic regression on the log odds.")
         if rows.trials is not None:
-            self.notes.append("Each trial counts once, and errors keep a row's trials together.")
+            self.notes.append("Each trial counts once, and standard errors are clustered by row.")
             self._coverage()
 
     def _ordinal(self) -> None:
-        held, y, levels = self.held, self.held.rows.outcomes.value, self.held.questions.levels
+        held, y, levels = self.held, self.held.rows.outcomes.value, self.held.targets.levels
         weights, below = held.rows.weights, held.columns["below"]
         self._concordance(held.columns["mean"], "the mean predicted position among the levels")
         cuts = np.unique(y)[:-1].astype(int)
@@ -205,13 +225,13 @@ class Findings:
         events = [EventStatus.known(y <= cut, weights) for cut in cuts]
         designs = [line(linked(below[cut], "logit"), j, len(cuts)) for j, cut in enumerate(cuts)]
         self._add("calibration_slope", regress_events(events, designs).slope)
-        self.notes.append("The calibration slope is common to the cumulative log odds.")
+        self.notes.append("The calibration slope is common to all the cumulative log odds.")
         self._events_up_to_points()
-        if len(held.questions.points):
+        if len(held.targets.points):
             return
         losses = ((below - (y <= np.arange(len(below))[:, None])) ** 2).sum(0)
         self._add("brier", Measure.of(RowScores.mean_of(losses, weights)), "log")
-        self.notes.append("brier is the ranked probability score: its sum over the cut-points.")
+        self.notes.append("brier is summed over the cut-points: the ranked probability score.")
         for cut, event in zip(cuts, events, strict=True):
             name, risk = f"{self.name} ≤ {levels[cut]}", _tied(below[cut].clip(0, 1))
             self.curves.append(calibration.of_risk(name, event, risk, self.sampling))
@@ -220,7 +240,7 @@ class Findings:
         held, y, weights = self.held, self.held.rows.outcomes.value, self.held.rows.weights
         mean, scale = (
             _tied(held.columns["mean"]),
-            "log" if held.questions.outcome.discrete else "plain",
+            "log" if held.targets.outcome.discrete else "plain",
         )
         if np.isfinite(mean).all():
             self._concordance(mean, "the predicted means")
@@ -228,19 +248,17 @@ class Findings:
             self._add(
                 "calibration_slope", regress(design, y, np.ones(len(y)), weights, scale).slope
             )
-            kind = (
-                "a Poisson regression's, on the log" if scale == "log" else "least squares', on the"
-            )
-            self.notes.append(f"The calibration slope is {kind} predicted mean.")
+            kind = "Poisson regression on the log" if scale == "log" else "linear regression on the"
+            self.notes.append(f"The calibration slope is from a {kind} predicted mean.")
             self.curves.append(calibration.of_mean(self.name, y, mean, scale, self.sampling))
-            if y.min() >= 0 and mean.min() > 0 and not len(held.questions.points):
+            if y.min() >= 0 and mean.min() > 0 and not len(held.targets.points):
                 self._add("observed_expected", Measure.of(RowScores(y, mean, weights)), "log")
         else:
-            self._concordance(held.columns["order"], "the chances of exceeding the median")
+            self._concordance(held.columns["order"], "the probabilities of exceeding the median")
             self._latent_slope()
         self._events_up_to_points()
         self._coverage()
-        shares = calibration.uncensored_shares(
+        shares = calibration.uncensored_proportions(
             held.centiles("lower"), held.centiles("upper"), weights
         )
         self.curves.append(calibration.of_quantiles(self.name, shares, self.sampling))
@@ -250,5 +268,7 @@ class Findings:
         covered = Measure.of(RowScores.mean_of(columns["covered"], weights))
         self.rows["coverage", -1] = self.sampling.wilson_interval(covered)
         nominal = f"{np.average(columns['nominal'], weights=weights):.1%}"
-        wider = f", which with their ends should hold {nominal}" * (nominal != f"{1 - ALPHA:.1%}")
-        self.notes.append(f"{_INTERVALS}{wider}.")
+        if nominal == f"{1 - ALPHA:.1%}":
+            self.notes.append(f"{_INTERVALS}.")
+        else:
+            self.notes.append(f"{_INTERVALS}, which include their ends and should hold {nominal}.")

@@ -1,4 +1,4 @@
-"""What a model predicts for rows that it was not fitted to, gathered over any folds."""
+"""The held-out predictions that ``validate`` judges, for new data or pooled over folds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,45 +9,57 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from drift_formula.data import Dataset, Encoder, Sample
+from drift_formula.data import Dataset, Encoder
 from drift_formula.data.dataset import Response
 from drift_formula.data.rounding import with_tied_times
 from drift_formula.evaluation.folds import Fold
-from drift_formula.evaluation.held_out import as_history, run_folds, tested_rows
+from drift_formula.evaluation.held_out import HeldOutRows, evaluate_folds, tested_rows
 from drift_formula.evaluation.outcomes import ALPHA, SURVIVAL, Outcome, outcome_of
 from drift_formula.evaluation.scoring.rules import Categorical, log_survival
 from drift_formula.evaluation.scoring.survival import FollowUp, weighted_quantiles
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.fitted.base import Results
 
-# Of follow-up, within each of which the predicted hazard ratios are taken as constant. The steps of
-# several strata's baselines are noise unless each period holds many of them.
+# The number of periods of follow-up within which predicted hazard ratios are taken as constant.
+# Ratios between the step baselines of several strata are noise unless a period has many steps.
 _PERIODS, _STRATIFIED_PERIODS = 25, 4
-# Of the events. The last steps rest on few rows and are the largest, so they would set the last
-# period's ratios. Those from before this point are carried on instead.
+# The quantile of the event times at which stratified periods end. The last steps are the largest
+# and depend on few rows, so they would dominate. The earlier hazard ratios are carried on instead.
 _STRATIFIED_END = 0.9
 
-_OF_ERRORS = ("cov_type", "groups", "strata", "maxlags")
+_COVARIANCE_OPTIONS = ("cov_type", "groups", "strata", "maxlags")
 _ENTRY = "entry, as validate reads it"
 
 Columns = dict[str, np.ndarray]
-Ask = Callable[[Dataset], "Questions"]
+TargetsOf = Callable[[Dataset], "Targets"]
 
 
 def _tied(rows: Dataset, outcome: Outcome, times: np.ndarray) -> Dataset:
-    """Censored rows, whose times are tied with each other and with these as a fit ties them."""
+    """Return the rows with any survival times tied, as in a fit, with each other and these."""
     return (
         replace(rows, response=with_tied_times(rows.outcomes, times)) if outcome.censored else rows
     )
 
 
 @dataclass(frozen=True)
-class Questions:
-    """What every fold is asked, which is fixed once from all the held-out rows.
+class Targets:
+    """What to predict in every fold, which is fixed once from all the held-out rows.
 
-    Risks are those of a response of at most each of ``points``. Censored rows are ranked at
-    ``middle``, as `Scorer` ranks them. ``periods`` are the ends of stretches of follow-up.
-    With competing risks, the risks are the incidence of one ``cause``.
+    Attributes
+    ----------
+    outcome : Outcome
+    levels : tuple of str
+        The levels of an ordinal or binary response.
+    points : ndarray
+        The values y at which to predict the risk P(Y <= y).
+    middle : float
+        The median response or follow-up time. Censored rows are ranked by their survival there.
+    periods : ndarray
+        The ends of the periods of follow-up, for the calibration slope of survival times.
+    uncertainty : bool
+        Whether predictions include the uncertainty of the estimates.
+    cause : str or None
+        With competing risks, the cause whose cumulative incidence is the risk.
     """
 
     outcome: Outcome
@@ -61,7 +73,7 @@ class Questions:
     @classmethod
     def of(
         cls, encoder: Encoder, rows: Dataset, at: Any, uncertainty: bool, cause: str | None
-    ) -> "Questions":
+    ) -> "Targets":
         outcome = outcome_of(encoder)
         points = np.empty(0) if at is None else encoder.response_values(at)
         if at is not None and not (len(points) and np.isfinite(points).all()):
@@ -80,27 +92,33 @@ class Questions:
         return cls(outcome, encoder.response_levels, points, middle, periods, uncertainty, cause)
 
     def tied(self, rows: Dataset) -> Dataset:
-        """The rows, with times that equal those asked about where only rounding parts them."""
+        """Return the rows with times that differ from a target only by rounding set to it."""
         return _tied(rows, self.outcome, np.append(self.periods, self.points))
 
-    def put_to(
-        self, results: Any, encoder: Encoder, frame: pd.DataFrame, seen: Response
-    ) -> Columns:
-        """Arrays whose last axis is the frame's rows, which have the responses ``seen``."""
+    def predict(self, results: Any, test: HeldOutRows, responses: Response) -> Columns:
+        """Return the columns of `Predictions` for the test rows, which have these responses."""
+        # The frame's other rows are only history. They get the first response, which is valid.
+        source = np.zeros(len(test.frame), dtype=int)
+        source[test.rows.kept] = np.arange(len(test.rows))
+        columns = self._columns(results, test.frame, responses.take(source))
+        return {name: values[..., test.rows.kept] for name, values in columns.items()}
+
+    def _columns(self, results: Any, frame: pd.DataFrame, seen: Response) -> Columns:
         if self.cause is not None:
             return {"risk": self._risks(results, frame, seen, "incidence")}
-        law = results.distribution(frame, uncertainty=self.uncertainty)
+        distribution = results.distribution(frame, uncertainty=self.uncertainty)
         if self.levels:
             # A fold may lack a level, so positions are those among all the levels.
             table = np.zeros((len(frame), len(self.levels)))
-            places = [self.levels.index(level) for level in encoder.response_levels]
-            table[:, places] = Categorical.of(law).probabilities
-            law = Categorical(table)
+            own_levels = results.fitted_model.encoder.response_levels
+            places = [self.levels.index(level) for level in own_levels]
+            table[:, places] = Categorical.of(distribution).probabilities
+            distribution = Categorical(table)
         with np.errstate(divide="ignore", invalid="ignore"):
-            at_entry = log_survival(law, seen.entry)
+            at_entry = log_survival(distribution, seen.entry)
 
             def given_entry(y: np.ndarray) -> np.ndarray:
-                return np.minimum(log_survival(law, y) - at_entry, 0)
+                return np.minimum(log_survival(distribution, y) - at_entry, 0)
 
             found = {"lower": given_entry(seen.lower), "upper": given_entry(seen.upper)}
             found["risk"] = np.zeros((0, len(frame)))
@@ -108,23 +126,23 @@ class Questions:
                 found["risk"] = self._risks(results, frame, seen, "cdf")
             elif len(self.points):
                 found["risk"] = -np.expm1(given_entry(self.points[:, None]))
-            found["order"] = law.logsf(self.middle)
+            found["order"] = distribution.logsf(self.middle)
             if self.outcome == SURVIVAL:
-                found["cumhazard"] = -law.logsf(self.periods[:, None])
+                found["cumhazard"] = -distribution.logsf(self.periods[:, None])
         if self.outcome.censored:
             return found
         if self.levels:
-            below = np.cumsum(law.probabilities, axis=1).T[:-1]
-            return found | {"mean": law.mean(), "below": below}
-        low, high = law.interval(1 - ALPHA)
+            below = np.cumsum(distribution.probabilities, axis=1).T[:-1]
+            return found | {"mean": distribution.mean(), "below": below}
+        low, high = distribution.interval(1 - ALPHA)
         return found | {
-            "mean": law.mean(),
+            "mean": distribution.mean(),
             "covered": (low <= seen.value) & (seen.value <= high),
-            "nominal": law.cdf(high) - law.cdf(np.nextafter(low, -np.inf)),
+            "nominal": distribution.cdf(high) - distribution.cdf(np.nextafter(low, -np.inf)),
         }
 
     def _risks(self, results: Any, frame: pd.DataFrame, seen: Response, which: str) -> np.ndarray:
-        """Given each row's entry. ``predict`` warns of a time past the fit's own follow-up."""
+        """Return the risks given entry. ``predict`` warns of times past the fit's follow-up."""
         options: dict[str, Any] = {"cause": self.cause, "uncertainty": self.uncertainty}
         if seen.entry is not None:
             before = min(seen.entry[np.isfinite(seen.entry)].min(initial=0), 0)
@@ -133,103 +151,86 @@ class Questions:
 
 
 @dataclass(frozen=True)
-class HeldOut:
-    """The scored rows, fold after fold, with the answers to the ``questions`` in ``columns``.
+class Predictions:
+    """The held-out rows, fold after fold, with their predictions.
 
-    ``lower``, ``upper`` and ``order`` are logs of the probability of exceeding the row's bounds,
-    given its entry, and the middle. ``unseen`` rows were left out for a level new to their fold.
+    Attributes
+    ----------
+    targets : Targets
+    rows : Dataset
+    columns : dict of ndarray
+        The predictions, with the rows on the last axis. ``lower`` and ``upper`` are the log
+        probabilities of exceeding the bounds of a row's response, given its entry, and ``order``
+        is that of exceeding the median of all responses. ``risk`` has the risks at the targets'
+        points, and ``cumhazard`` the cumulative hazards at the ends of their periods.
+    folds : list of slice
+        The rows of each fold.
+    left_out : int
+        The number of held-out rows that could not be predicted.
     """
 
-    questions: Questions
+    targets: Targets
     rows: Dataset
     columns: Columns
-    parts: list[slice]
-    unseen: int = 0
+    folds: list[slice]
+    left_out: int
 
     def centiles(self, bound: str) -> np.ndarray:
+        """Return the predicted cdf at the ``lower`` or ``upper`` bound of each response."""
         return -np.expm1(self.columns[bound])
 
     def normal_scores(self, name: str) -> np.ndarray:
+        """Return the normal quantiles that correspond to a column of log survival probabilities."""
         return -special.ndtri_exp(self.columns[name])
 
 
-def _answers(
-    results: Any,
-    encoder: Encoder,
-    frame: pd.DataFrame,
-    places: np.ndarray,
-    rows: Dataset,
-    asked: Questions,
-) -> Columns:
-    """For the ``rows``, which lie at these places. The frame's other rows may be their history."""
-    source = np.zeros(len(frame), dtype=int)
-    source[places] = np.arange(len(places))
-    found = asked.put_to(results, encoder, frame, rows.outcomes.take(source))
-    return {name: values[..., places] for name, values in found.items()}
-
-
-def on_new_rows(results: Results, frame: pd.DataFrame, ask: Ask) -> HeldOut:
-    fitted = results.fitted_model
-    rows = fitted.encoder.encode(frame, response=True)
+def on_new_rows(results: Results, frame: pd.DataFrame, targets_of: TargetsOf) -> Predictions:
+    """Return the predictions of fitted results for new data."""
+    encoder = results.fitted_model.encoder
+    rows = encoder.encode(frame, response=True)
     if len(rows) < 2:
         raise DataError(
             f"newdata has {len(rows)} usable row(s), too few to validate on. A row needs its "
             "response, every covariate, and the history for any lags."
         )
-    if lost := fitted.encoder.count_lost(frame, len(rows)):
-        wanted = lost + len(rows) + fitted.encoder.longest_lag
+    if lost := encoder.count_lost(frame, len(rows)):
+        wanted = lost + len(rows) + encoder.longest_lag
         warn(
             f"The validation leaves out {lost:,} of {wanted:,} rows, which lack a value that the "
             "model needs.",
             DataWarning,
         )
-    asked = ask(rows)
-    rows = asked.tied(rows)
-    columns = _answers(results, fitted.encoder, frame, rows.kept, rows, asked)
-    return HeldOut(asked, rows, columns, [slice(0, len(rows))])
-
-
-def _on_fold(
-    model_of: Any, sample: Sample, options: dict[str, Any], fold: Fold, asked: Questions
-) -> tuple[np.ndarray, Columns]:
-    """The places among the sample's rows of the test rows that can be predicted, and answers."""
-    training = sample.on(sample.frame.iloc[fold.train])
-    results, encoder = model_of(training).fit(**options), training.encoder
-    frame = sample.frame.iloc[fold.shown]
-    unseen = encoder.unseen(frame)
-    frame = as_history(encoder, frame, unseen) if unseen.any() else frame
-    places = np.flatnonzero(np.isin(fold.shown, fold.test) & ~unseen)
-    if not len(places):
-        raise DataError("Every test row has a level that the training rows lack.")
-    chosen = np.searchsorted(sample.rows.kept, fold.shown[places])
-    return chosen, _answers(results, encoder, frame, places, sample.rows.take(chosen), asked)
+    targets = targets_of(rows)
+    rows = targets.tied(rows)
+    columns = targets.predict(results, HeldOutRows(frame, rows, rows.kept), rows.outcomes)
+    return Predictions(targets, rows, columns, [slice(0, len(rows))], len(frame) - len(rows))
 
 
 def across_folds(
     results: Results,
     folds: dict[Any, Fold],
-    ask: Ask,
+    targets_of: TargetsOf,
     n_jobs: int | None,
     progress: bool | None,
-) -> HeldOut:
-    fitted = results.fitted_model
-    sample, options = fitted.sample, fitted.options | {"progress": False}
-    asked = ask(tested_rows(sample, folds))
-    if not asked.uncertainty:
-        # The estimates do not depend on the kind of errors, which a fold's clusters may not allow.
-        options = {name: value for name, value in options.items() if name not in _OF_ERRORS}
-    model_of = type(results.model)
-    tasks = {k: partial(_on_fold, model_of, sample, options, f, asked) for k, f in folds.items()}
-    done = run_folds(tasks, "The validation leaves out", n_jobs, progress)
-    chosen, answers = zip(*done.values(), strict=True)
-    columns = {name: np.concatenate([a[name] for a in answers], axis=-1) for name in answers[0]}
-    ends = np.cumsum([0, *map(len, chosen)]).tolist()
-    unseen = sum(len(folds[label].test) for label in done) - ends[-1]
-    if unseen:
-        warn(
-            f"{unseen:,} held-out row(s) had a level that their training rows lack, and were left "
-            "out of the validation.",
-            DataWarning,
-        )
-    rows = asked.tied(sample.rows.take(np.concatenate(chosen)))
-    return HeldOut(asked, rows, columns, list(map(slice, ends[:-1], ends[1:])), unseen)
+) -> Predictions:
+    """Return the predictions for each fold's test rows, from a refit to its training rows."""
+    sample, options = results.fitted_model.sample, results.fitted_model.options
+    targets = targets_of(tested_rows(sample, folds))
+    if not targets.uncertainty:
+        # The estimates do not depend on the covariance, for which a fold may have too few clusters.
+        options = {name: v for name, v in options.items() if name not in _COVARIANCE_OPTIONS}
+    predict, model_of = partial(_predict_fold, targets, sample.rows), type(results.model)
+    done = evaluate_folds(model_of, sample, options, folds, predict, n_jobs, progress)
+    values, positions = [f.value for f in done.values()], [f.positions for f in done.values()]
+    columns = {name: np.concatenate([each[name] for each in values], axis=-1) for name in values[0]}
+    rows = sample.rows.take(np.searchsorted(sample.rows.kept, np.concatenate(positions)))
+    ends = np.cumsum([0, *map(len, positions)]).tolist()
+    left_out = sum(len(folds[label].test) for label in done) - len(rows)
+    spans = list(map(slice, ends[:-1], ends[1:]))
+    return Predictions(targets, targets.tied(rows), columns, spans, left_out)
+
+
+def _predict_fold(targets: Targets, every: Dataset, results: Any, test: HeldOutRows) -> Columns:
+    """The responses are coded as in ``every`` row, because a fold may lack an ordinal level."""
+    responses = every.outcomes.take(np.searchsorted(every.kept, test.positions))
+    return targets.predict(results, test, responses)

@@ -67,11 +67,13 @@ def test_shares_below_quantiles_are_recovered_from_intervals():
     rng, n = np.random.default_rng(0), 6000
     y, shift = 1.25 * rng.normal(size=n), rng.uniform(size=n)
     lower = np.floor(2 * y - shift) / 2 + shift / 2
-    found = calibration.interval_censored_shares(*special.ndtr([lower, lower + 0.5]), np.ones(n))
+    found = calibration.interval_censored_proportions(
+        *special.ndtr([lower, lower + 0.5]), np.ones(n)
+    )
     truth = special.ndtr(special.ndtri(calibration.LEVELS) / 1.25)
     for share, true in zip(found, truth, strict=True):
         assert abs(share.value - true) < 3 * np.linalg.norm(share.influence) < 0.03
-    hidden = calibration.interval_censored_shares(
+    hidden = calibration.interval_censored_proportions(
         np.where(y < 0, 0, special.ndtr(y)), special.ndtr(y.clip(0)), np.ones(n)
     )
     assert hidden[0] is None and hidden[-1] is not None

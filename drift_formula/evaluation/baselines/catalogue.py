@@ -112,16 +112,18 @@ def _suitable(sample: Sample, outcome: Outcome) -> tuple[dict[str, Baseline], st
         # A parametric model is compared with a GAM of its own distribution.
         suitable["gam"] = Baseline("gam", outcome, plain)
     if outcome not in (CONTINUOUS, SURVIVAL):
-        return suitable, outcome.words
+        return suitable, outcome.description
     positive = np.all((response.upper > 0) & (np.nan_to_num(response.value, nan=1) > 0))
     if positive and not encoder.coding.negative:
         # A positive number can be read as a time that is never censored.
-        return suitable | {r.name: r for r in BASELINES if r.outcome == SURVIVAL}, outcome.words
+        return suitable | {
+            r.name: r for r in BASELINES if r.outcome == SURVIVAL
+        }, outcome.description
     if outcome == CONTINUOUS:
-        return suitable, outcome.words
+        return suitable, outcome.description
     # The PAM needs the log of time. The Kaplan-Meier curve needs only the order of the times.
     suitable = {"km": suitable["km"]} if encoder.model.accepts.any_times else {}
-    return suitable, f"{outcome.words} with times that are not positive"
+    return suitable, f"{outcome.description} with times that are not positive"
 
 
 def choose(names: Sequence[str], sample: Sample) -> tuple[tuple[Baseline, ...], Outcome]:
