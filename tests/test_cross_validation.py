@@ -138,7 +138,7 @@ def test_lags_accept_only_splits_that_run_forwards(series):
     by_column = cross_validate(SERIES, series.assign(fold=series.index // 40), cv="fold")
     by_splitter = cross_validate(SERIES, series, cv=TimeSeriesSplit(2))
     np.testing.assert_array_equal(by_column, by_splitter)
-    with pytest.raises(DataError, match="hold a future value"):
+    with pytest.raises(DataError, match="see its future"):
         cross_validate(SERIES, series, cv=KFold(3))
     with pytest.raises(DataError, match="one stretch of time"):
         cross_validate(SERIES, series, cv="fold")

@@ -1,9 +1,9 @@
-"""Survival and incidence curves by group, with no model."""
+"""Nonparametric survival and cumulative incidence curves by group."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from drift_formula.nonparametric.grouped_times import read_times
+from drift_formula.nonparametric.grouped_times import read_groups
 from drift_formula.nonparametric.results import KaplanMeier
 
 __all__ = ["KaplanMeier", "kaplan_meier"]
@@ -20,7 +20,7 @@ def kaplan_meier(
     limits: str = "log",
     alpha: float = 0.05,
 ) -> KaplanMeier:
-    """Estimate a survival curve for each group, or with ``Causes`` the incidence of each cause.
+    """Estimate a survival curve for each group, or with ``Causes`` cumulative incidences.
 
     Parameters
     ----------
@@ -31,10 +31,10 @@ def kaplan_meier(
     data, weights, context, weight_type
         As for `drift`.
     given : float, optional
-        A landmark: the curves and tests are of those who are still free of events at this time.
+        A landmark time. The curves and tests use only those who are still event-free then.
     limits : {"log", "log-log", "plain"}
-        The scale on which the pointwise limits are symmetric. R's default is ``log``, and that of
-        SAS and Stata is ``log-log``.
+        The scale on which the pointwise confidence intervals are symmetric. R's default is ``log``,
+        and that of SAS and Stata is ``log-log``.
     alpha : float, default 0.05
 
     Returns
@@ -49,5 +49,5 @@ def kaplan_meier(
     >>> curves.quantiles(0.5)["time"].tolist(), round(curves.logrank.pvalue, 3)
     ([2.0, 5.0], 0.116)
     """
-    times = read_times(formula, data, weights, context, weight_type, given)
+    times = read_groups(formula, data, weights, context, weight_type, given)
     return KaplanMeier(times, limits, alpha)

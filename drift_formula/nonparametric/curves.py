@@ -1,7 +1,7 @@
-"""Kaplan and Meier's estimate, and Aalen and Johansen's for competing causes.
+"""Kaplan-Meier and Aalen-Johansen curves, with their standard errors and confidence intervals.
 
-statsmodels' estimators are not used. With weights theirs is the error of the cumulative hazard,
-their incidence takes no entry times, and their log-rank test no weights.
+statsmodels' estimators are not used. With weights their standard error is that of the cumulative
+hazard, their cumulative incidence takes no entry times, and their log-rank test takes no weights.
 """
 
 import math
@@ -9,48 +9,30 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from drift_formula.engine.survival.kaplan_meier import AtRisk, ProductLimit
 from drift_formula.nonparametric.grouped_times import Times
 
-LIMITS = ("log", "log-log", "plain")
-_LEVEL = math.sqrt(np.finfo(float).eps)  # within this, a product of fractions is on a level
-
-
-@dataclass(frozen=True)
-class AtRisk:
-    """Each row is at risk at the ``times`` from position ``first`` up to but not at ``stop``."""
-
-    times: np.ndarray
-    first: np.ndarray
-    stop: np.ndarray
-
-    @classmethod
-    def of(cls, times: np.ndarray, entry: np.ndarray, time: np.ndarray) -> "AtRisk":
-        return cls(times, times.searchsorted(entry, "right"), times.searchsorted(time, "right"))
-
-    def _sums(self, places: np.ndarray, values: np.ndarray) -> np.ndarray:
-        return np.bincount(places, values, len(self.times) + 1)[1:]
-
-    def total(self, values: np.ndarray) -> np.ndarray:
-        """At each time, the sum over the rows at risk."""
-        net = self._sums(self.stop, values) - self._sums(self.first, values)
-        return net[::-1].cumsum()[::-1]
-
-    def leaving(self, values: np.ndarray) -> np.ndarray:
-        """At each time, the sum over the rows that are at risk for the last time."""
-        return self._sums(self.stop, values)
-
-    def along(self, steps: np.ndarray) -> np.ndarray:
-        """For each row, the sum of the steps at the times when it is at risk."""
-        running = np.append(0.0, steps.cumsum())
-        return running[self.stop] - running[self.first]
+INTERVAL_SCALES = ("log", "log-log", "plain")
+_LEVEL = math.sqrt(np.finfo(float).eps)  # a curve this close to a level is at it, up to rounding
 
 
 @dataclass(frozen=True)
 class Curves:
-    """One group's curves at each time that a row leaves. Matrices have a row per curve.
+    """One group's estimates at each time of an event or of censoring.
 
-    That is one of survival, or one of incidence for each competing cause. The counts are of
-    subjects, so they ignore sampling weights.
+    There is one curve of survival, or one of cumulative incidence for each competing cause.
+
+    Attributes
+    ----------
+    times : ndarray
+    at_risk, censored : ndarray
+        Numbers of subjects, which ignore any sampling weights.
+    events : ndarray
+        The same, with a row per curve.
+    survival : ndarray
+        The probability of being free of all events.
+    values, standard_errors : ndarray
+        With a row per curve.
     """
 
     times: np.ndarray
@@ -59,36 +41,35 @@ class Curves:
     censored: np.ndarray
     survival: np.ndarray
     values: np.ndarray
-    errors: np.ndarray
+    standard_errors: np.ndarray
 
 
 def estimate(rows: Times, causes: int) -> Curves:
-    """Survival if there are 0 ``causes``. Its error is Greenwood's, unless rows were sampled."""
+    """Return the cumulative incidence of each cause, or survival if there are 0 ``causes``.
+
+    The variance of survival is Greenwood's. For incidences, and with sampling weights, it is the
+    infinitesimal jackknife's.
+    """
     times, places = np.unique(rows.time, return_inverse=True)
-    sets, weights = AtRisk(times, times.searchsorted(rows.entry, "right"), places + 1), rows.weights
+    sets = AtRisk(times, times.searchsorted(rows.entry, "right"), places + 1)
+    curve = ProductLimit.on(sets, rows.cause > 0, rows.weights)
+    survival, hazard = curve.survival, curve.hazards
     marks = [rows.cause == cause + 1 for cause in range(causes or 1)]
-    exposed = sets.total(weights)
-    hazards = np.array([sets.leaving(weights * marked) for marked in marks]) / exposed
-    # Whether all at risk failed is decided on whole rows, as sums of weights are rounded.
-    all_fail = sets.total(np.ones(len(weights))) == sets.leaving(1.0 * (rows.cause > 0))
-    hazard = np.where(all_fail, 1.0, hazards.sum(0))
-    survival = np.cumprod(1 - hazard)
-    before, odds = (
-        np.append(1.0, survival[:-1]),
-        np.divide(1, 1 - hazard, where=~all_fail, out=0 * hazard),
-    )
+    hazards = np.array([sets.leaving(rows.weights * marked) for marked in marks]) / curve.at_risk
+    before = np.append(1.0, survival[:-1])
+    odds = np.divide(1, 1 - hazard, where=hazard < 1, out=0 * hazard)
     if causes or rows.sampled:
         pairs = zip(marks, hazards, strict=True)
         variances = [_jackknife(rows, sets, *pair, hazard, before, odds) for pair in pairs]
     else:
-        variances = [survival**2 * np.cumsum(hazard * odds / exposed)]
+        variances = [survival**2 * np.cumsum(hazard * odds / curve.at_risk)]
     values, errors = (before * hazards).cumsum(1).clip(0, 1), np.sqrt(np.maximum(variances, 0))
     if not causes:
         values, errors = survival[None], np.where(survival > 0, errors, np.nan)
     counts = rows.counts
     events = np.array([sets.leaving(counts * marked) for marked in marks])
     censored = sets.leaving(counts * (rows.cause == 0))
-    return Curves(sets.times, sets.total(counts), events, censored, survival, values, errors)
+    return Curves(times, sets.total(counts), events, censored, survival, values, errors)
 
 
 def _jackknife(
@@ -100,12 +81,14 @@ def _jackknife(
     before: np.ndarray,
     odds: np.ndarray,
 ) -> np.ndarray:
-    """The variance of one cause's incidence F, as the sum of the squares of the rows' influences.
+    """Return the infinitesimal jackknife variance of one cause's cumulative incidence F.
 
-    With S the survival ``before`` each time, h the hazard and c the cause's ``own``, a row's
-    influence at t is A - F(t) B, where A sums S dc + F dh / (1 - h) up to t and B sums
-    dh / (1 - h). While it is at risk these are what running sums have lost since it entered, and
-    after that they are constant. So sums over rows of their products give every time at once.
+    It is the sum of the rows' squared influences. Let S be the survival ``before`` each time, h the
+    all-cause ``hazard``, c the cause's ``own`` hazard, and d the derivative with respect to a row's
+    weight. The row's influence at t is A - F(t) B, where A is the sum of S dc + F dh / (1 - h) up
+    to t, and B is the sum of dh / (1 - h). While the row is at risk, A and B are differences of
+    running sums that all rows share, and afterwards they are constant. Sums of their products over
+    the rows therefore give the variance at every time in one pass.
     """
     exposed, incidence = sets.total(rows.weights), np.cumsum(before * own)
     steps = np.array([before * own + incidence * odds * hazard, odds * hazard]) / exposed
@@ -126,13 +109,13 @@ def _jackknife(
         return gone + staying(at_entry[i] * at_entry[j]) - cross + count * running[i] * running[j]
 
     variance = products(0, 0) - 2 * incidence * products(0, 1) + incidence**2 * products(1, 1)
-    return np.where(incidence > 0, variance, 0.0)  # and not what rounding leaves of the sums
+    return np.where(incidence > 0, variance, 0.0)  # exactly 0 before the first event
 
 
-def band(
+def confidence_interval(
     values: np.ndarray, errors: np.ndarray, kind: str, critical: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Pointwise limits, between 0 and 1."""
+    """Return pointwise confidence intervals, symmetric on one of the `INTERVAL_SCALES`."""
     margin = critical * errors
     with np.errstate(all="ignore"):
         if kind == "plain":
@@ -148,7 +131,7 @@ def band(
 
 
 def crossing(times: np.ndarray, falling: np.ndarray, level: float) -> float:
-    """When a curve first reaches a level. If it rests there and then falls, midway between."""
+    """Return when a curve first reaches a level, or the midpoint of a step that lies on it."""
     reached, passed = times[falling <= level + _LEVEL], times[falling < level - _LEVEL]
     if not len(reached):
         return math.nan

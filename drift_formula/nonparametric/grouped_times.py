@@ -1,4 +1,4 @@
-"""A formula and a table to the times, groups and strata that curves are estimated from."""
+"""The survival times, groups and strata that ``kaplan_meier`` reads from a formula and a table."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,8 +20,8 @@ from drift_formula.formula.parser import parse
 from drift_formula.formula.spec import Formula
 from drift_formula.formula.spelling import listing
 
-MAX_CURVES = 100
-# Like a partial likelihood, the curves take times as they are, with ties and events at 0.
+MAX_CURVES = 100  # more suggests a continuous variable that was meant to be cut into groups
+# Like a partial likelihood, the curves use the times as they are, with ties and events at 0.
 _READ_AS = "coxph"
 _USAGE = 'Write "Surv(time, event) ~ g", or ~ 1 for one curve.'
 
@@ -63,7 +63,7 @@ class Times:
 
 @dataclass(frozen=True)
 class GroupedTimes:
-    """``groups`` and ``strata`` have a row of levels for each code."""
+    """The data of all curves. ``groups`` and ``strata`` have a row of levels for each code."""
 
     formula: str
     encoder: Encoder
@@ -75,17 +75,17 @@ class GroupedTimes:
 
     @property
     def causes(self) -> tuple[str, ...]:
-        """Empty for ``Surv``."""
+        """The competing causes, which are empty for ``Surv``."""
         return self.encoder.coding.causes or ()
 
     @property
     def origin(self) -> float:
-        """Where the curves begin."""
+        """The time at which the curves begin."""
         return max(float(self.rows.entry.min()), self.earliest)
 
     @property
     def earliest(self) -> float:
-        """The landmark, or else 0 or the least time before it."""
+        """The landmark, or else 0, or the first time if that is negative."""
         return min(float(self._distinct[0]), 0.0) if self.given is None else self.given
 
     @cached_property
@@ -94,7 +94,7 @@ class GroupedTimes:
         return times[np.isfinite(times)]
 
     def snapped(self, times: np.ndarray) -> np.ndarray:
-        """Each time as the rows hold it, if they do up to rounding."""
+        """Return the times, with any that equals an observed time up to rounding set to it."""
         return snap_to(times, self._distinct)
 
     @property
@@ -102,8 +102,8 @@ class GroupedTimes:
         """Each group in words, as in ``sex = 1, arm = b``."""
         return in_words(self.groups) if len(self.groups.columns) else ["All"]
 
-    def clock(self, at: Any, name: str = "at") -> np.ndarray:
-        """Times as the user gives them, as numbers."""
+    def read_times(self, at: Any, name: str = "at") -> np.ndarray:
+        """Check the times that a user gives, and return them as numbers."""
         times, start = self.encoder.response_values(at), self.earliest
         early = ~(snap_to(times, np.array([start])) >= start)
         if self.given is None and start < 0:  # such an axis has no origin
@@ -120,12 +120,14 @@ def in_words(levels: pd.DataFrame) -> list[str]:
 
 
 def _factors(formula: Formula) -> tuple[list[str], list[str]]:
-    """The expressions that part the curves, and those that stratify the tests."""
+    """Return the expressions that define the groups, and those that stratify the tests."""
     if formula.response.kind != "surv":
         raise FormulaError(
             f"kaplan_meier needs Surv(...) or Causes(...), not {formula.response.label}. {_USAGE}"
         )
-    if formula.model is not None or formula.part("scale").labels:
+    if formula.model is not None or any(
+        formula.part(name).labels for name in formula.parts if name != "location"
+    ):
         raise FormulaError(f"kaplan_meier has no model and no scale part. {_USAGE}")
     for spec in formula.location.special:
         if not spec.traits.stratifies:
@@ -141,7 +143,7 @@ def _factors(formula: Formula) -> tuple[list[str], list[str]]:
 
 
 def _combinations(rows: Dataset, expressions: list[str]) -> tuple[np.ndarray, pd.DataFrame]:
-    """A code for each combination of levels that occurs, and a row of its levels."""
+    """Return each row's code for its combination of levels, and the levels of each code."""
     codes = np.zeros(len(rows), dtype=np.int64)
     for factor in map(rows.factor, expressions):
         codes = pd.factorize(codes * len(factor.levels) + factor.codes, sort=True)[0]
@@ -152,7 +154,7 @@ def _combinations(rows: Dataset, expressions: list[str]) -> tuple[np.ndarray, pd
 
 
 def _at_risk(rows: Dataset, label: str) -> tuple[np.ndarray, np.ndarray]:
-    """The entries and times of rows whose times have been tied."""
+    """Return the entry and exit times, of rows whose nearly equal times have been tied."""
     response, time = rows.outcomes, rows.outcomes.lower
     entry = np.full(len(rows), -np.inf) if response.entry is None else response.entry.copy()
     if (empty := entry >= np.nextafter(time, -np.inf)).any():
@@ -163,7 +165,7 @@ def _at_risk(rows: Dataset, label: str) -> tuple[np.ndarray, np.ndarray]:
     return entry, time
 
 
-def read_times(
+def read_groups(
     text: str, data: Any, weights: str | None, context: Context | None, weight_type: str, given: Any
 ) -> GroupedTimes:
     if not isinstance(text, str) or "~" not in text:
@@ -211,12 +213,12 @@ def read_times(
     if landmark is not None:
         entry[entry <= landmark] = -np.inf
     cause = rows.outcomes.observed * 1 if rows.outcomes.cause is None else rows.outcomes.cause
-    cautions = list(missing_codes(sample, terms=False))
+    messages = list(missing_codes(sample, terms=False))
     if not encoder.sampled:
-        cautions += weight_cautions(weight_sums(rows.weights), weights, False)
-    for caution in cautions:
-        warn(caution, DataWarning)
-        notes += (caution,)
+        messages += weight_cautions(weight_sums(rows.weights), weights, False)
+    for message in messages:
+        warn(message, DataWarning)
+        notes += (message,)
     times = Times(entry, time, cause, rows.weights, group, stratum, encoder.sampled)
     return GroupedTimes(text, encoder, times, levels, layers, landmark, notes)
 

@@ -1,4 +1,4 @@
-"""Step curves with their bands, over a table of the numbers at risk."""
+"""The plot of Kaplan-Meier curves with confidence bands, above the numbers at risk."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,8 +18,8 @@ from drift_formula.nonparametric.grouped_times import GroupedTimes
 from drift_formula.plots import style
 from drift_formula.tables.typesetting import cause_name
 
-MAX_DRAWN = 20
-# Finer steps and closer censoring marks than this share of the time axis cannot be seen.
+MAX_DRAWN = 20  # more curves cannot be told apart
+# Finer steps and closer censoring marks than this fraction of the time axis cannot be seen.
 _RESOLUTION = 1 / 4000
 _NAME = 28  # characters of a group's name beside its numbers
 
@@ -28,7 +28,10 @@ Steps = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Drawing:
-    """``steps`` has the columns of each curve of each group. ``counter`` gives those at risk."""
+    """What to draw. ``steps`` has the life table of each curve of each group.
+
+    ``counter`` returns each group's numbers at risk at some times, if they are to be shown.
+    """
 
     data: GroupedTimes
     steps: Sequence[Sequence[Steps]]
@@ -45,7 +48,7 @@ class Drawing:
         causes, groups = self.data.causes, len(self.steps)
         kinds = ("incidence",) if causes else ("survival", "incidence")
         if which not in (None, *kinds):
-            hint = " For survival free of all causes, use Surv(time, status != 0)." * bool(causes)
+            hint = " For event-free survival, use Surv(time, status != 0)." if causes else ""
             raise ValueError(f"which must be {' or '.join(map(repr, kinds))}, not {which!r}.{hint}")
         if cause is not None and not causes:
             raise ValueError(f"cause={cause!r} needs the response Causes(time, status).")
@@ -67,15 +70,16 @@ class Drawing:
             name, test = "Gray's test", gray
         elif self.data.causes:
             name = "cause-specific log-rank"
-        name = "stratified " * bool(len(self.data.strata.columns)) + name
+        if len(self.data.strata.columns):
+            name = f"stratified {name}"
+        name = name[0].upper() + name[1:]
         return [
-            f"{name[0].upper()}{name[1:]} p {'< 0.001' if p < 0.001 else f'= {p:.3f}'}"
-            * (not math.isnan(p))
+            "" if math.isnan(p) else f"{name} p < 0.001" if p < 0.001 else f"{name} p = {p:.3f}"
             for p in np.ravel(test.pvalue)
         ]
 
     def _axis(self) -> tuple[np.ndarray, float, float]:
-        """The ticks, and where the axis starts and ends."""
+        """Return the ticks, and where the axis starts and ends."""
         start, end = self.data.origin, float(self.data.rows.time.max())
         if self.ticks is not None:
             ticks = np.unique(self.ticks)
@@ -133,7 +137,7 @@ class Drawing:
         ax.step(x, value, where="post", linewidth=1.5, **look)
         if not self.bands:
             return float(value.max())
-        # Each step's own two corners, so that the last before a missing limit is drawn in full.
+        # Both corners of each step, so that the last step before a missing bound is drawn in full.
         corners = x.repeat(2)[1:-1], lower[:-1].repeat(2), upper[:-1].repeat(2)
         ax.fill_between(*corners, color=look["color"], alpha=0.15, linewidth=0)
         return float(np.nanmax([value, lower, upper]))
@@ -141,7 +145,7 @@ class Drawing:
     def _numbers(
         self, ax: Axes, ticks: np.ndarray, counts: list[np.ndarray], shades: list[str]
     ) -> None:
-        """Annotations that hang from the axis's label, so they follow any layout of the axes."""
+        """Write the numbers at risk. They are anchored to the axis label, so follow any layout."""
         size = FontProperties(size="small").get_size_in_points()
         texts = [[f"{count:,.0f}" for count in row] for row in counts]
         left = -size * (0.8 + 0.33 * max(len(row[0]) for row in texts))

@@ -1,4 +1,4 @@
-"""Tests that groups have the same hazard, or the same incidence of a cause."""
+"""The log-rank test of equal hazards, and Gray's test of equal cumulative incidences."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from drift_formula.nonparametric.curves import AtRisk
+from drift_formula.engine.survival.kaplan_meier import AtRisk, ProductLimit
 from drift_formula.nonparametric.grouped_times import Times
 
 
@@ -25,7 +25,7 @@ class LogRank:
 
 
 def _chi_squared(score: np.ndarray, covariance: np.ndarray) -> tuple[float, int, float]:
-    """On as many df as there are contrasts between groups that were ever at risk together."""
+    """Return the statistic, df and p-value. Only groups that were at risk together add df."""
     sizes = np.sqrt(covariance.diagonal().clip(0))
     kept = sizes > 1e-7 * max(sizes.max(), 1.0)
     scaled = covariance[kept][:, kept] / np.outer(sizes[kept], sizes[kept])
@@ -40,20 +40,20 @@ def _chi_squared(score: np.ndarray, covariance: np.ndarray) -> tuple[float, int,
 
 
 def _by_group(sets: AtRisk, rows: Times, weights: np.ndarray, groups: int) -> np.ndarray:
-    """The weight at risk, with a row per group. Where no row is, it is exactly 0."""
+    """Return the weight at risk with a row per group. It is exactly 0 for an empty risk set."""
     members = (1.0 * (rows.group == group) for group in range(groups))
     return np.array([sets.total(weights * each) * (sets.total(each) > 0) for each in members])
 
 
 def _stratum_after_stratum(rows: Times) -> tuple[np.ndarray, np.ndarray]:
-    """The entries and times as ranks on one axis, on which no two strata overlap."""
+    """Return the entry and exit times as ranks on one axis, on which no two strata overlap."""
     values, ranks = np.unique(np.append(rows.entry, rows.time), return_inverse=True)
     entry, time = ranks.reshape(2, -1) + rows.stratum * len(values)
     return entry, time
 
 
 def log_rank(rows: Times, groups: int, cause: int) -> LogRank:
-    """Other causes count as censoring. For sampled rows it is the robust score test."""
+    """Test one cause, censoring the others. With sampling weights it is the robust score test."""
     (entry, time), failed = _stratum_after_stratum(rows), rows.cause == cause
     weights = rows.weights / rows.weights.mean() if rows.sampled else rows.weights
     sets = AtRisk.of(np.unique(time[failed]), entry, time)
@@ -64,7 +64,9 @@ def log_rank(rows: Times, groups: int, cause: int) -> LogRank:
         residuals = np.empty((groups, len(time)))
         for group, share in enumerate(shares):
             member, own = rows.group == group, np.append(0.0, share)[sets.stop]
-            expected = member * sets.along(events / total) - sets.along(share * events / total)
+            expected = member * sets.accumulated(events / total) - sets.accumulated(
+                share * events / total
+            )
             residuals[group] = weights * (failed * (member - own) - expected)
         covariance = residuals @ residuals.T
     else:
@@ -76,12 +78,12 @@ def log_rank(rows: Times, groups: int, cause: int) -> LogRank:
 
 
 def _untied(events: np.ndarray, exposed: np.ndarray) -> np.ndarray:
-    """The share of its variance that a count keeps where several events are drawn at once."""
+    """Return the hypergeometric correction of the variance for tied events."""
     return 1 - _over((events - 1).clip(0), exposed - 1)
 
 
 def gray(rows: Times, groups: int, cause: int) -> tuple[float, int, float]:
-    """Gray's (1988) test that the groups have the same incidence of a cause."""
+    """Return Gray's (1988) test that the groups have the same cumulative incidence of a cause."""
     score, covariance = np.zeros(groups), np.zeros((groups, groups))
     for stratum in rows.split(rows.stratum):
         if (stratum.cause == cause).any():
@@ -91,26 +93,30 @@ def gray(rows: Times, groups: int, cause: int) -> tuple[float, int, float]:
 
 
 def _over(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """A ratio that is 0 where there is no one left to divide by."""
+    """Return a / b, or 0 where b is 0 because no one is at risk."""
     return np.divide(a, b, where=b > 0, out=np.zeros(np.broadcast(a, b).shape))
 
 
 def _gray_score(rows: Times, groups: int, cause: int) -> tuple[np.ndarray, np.ndarray]:
-    """Matrices have a row per group and a column per time. ``reach`` is Gray's h: how many of a
-    group would be under observation if no event removed any."""
+    """Return the score of Gray's test in one stratum, and its covariance.
+
+    Matrices have a row per group and a column per time. ``reach`` is Gray's h: the number in a
+    group that would be under observation if no event removed any.
+    """
     sets = AtRisk.of(np.unique(rows.time[rows.cause > 0]), rows.entry, rows.time)
     exposed = _by_group(sets, rows, rows.weights, groups)
     own, other = (
         np.array([sets.leaving(rows.weights * (marked & (rows.group == g))) for g in range(groups)])
         for marked in (rows.cause == cause, (rows.cause > 0) & (rows.cause != cause))
     )
-    survival = np.cumprod(1 - _over(own + other, exposed), 1)
+    curves = zip(exposed, _over(own + other, exposed), strict=True)
+    survival = np.array([ProductLimit(sets.times, *curve).survival for curve in curves])
     before = np.pad(survival[:, :-1], ((0, 0), (1, 0)), constant_values=1.0)
     jumps, reach, events = before * _over(own, exposed), _over(exposed, before), own.sum(0)
     candidates = reach * (1 - jumps.cumsum(1) + jumps)
     score = (own - events * _over(candidates, candidates.sum(0))).sum(1)
 
-    # The incidence that all groups share under the hypothesis, and its hazard.
+    # The incidence that all groups share under the null hypothesis, and its hazard.
     total = reach.sum(0)
     shared = events / total
     remaining = 1 - shared.cumsum()

@@ -1,4 +1,4 @@
-"""The curves that users hold."""
+"""The results of ``kaplan_meier``."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -9,10 +9,17 @@ import pandas as pd
 
 from drift_formula.data import Factor
 from drift_formula.data.columns import level_name
+from drift_formula.engine.survival.kaplan_meier import AtRisk
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import critical_value
-from drift_formula.nonparametric.curves import LIMITS, AtRisk, Curves, band, crossing, estimate
+from drift_formula.nonparametric.curves import (
+    INTERVAL_SCALES,
+    Curves,
+    confidence_interval,
+    crossing,
+    estimate,
+)
 from drift_formula.nonparametric.grouped_times import GroupedTimes
 from drift_formula.nonparametric.rank_tests import LogRank, gray, log_rank
 
@@ -24,7 +31,7 @@ _TEST = ["statistic", "df", "pvalue"]
 
 
 def _as_given(levels: Sequence[str]) -> pd.Index:
-    """Levels that spell numbers or truth values as those, so that ``table.sex == 1`` finds rows."""
+    """Return levels as numbers or booleans if they are such, so that ``table.sex == 1`` works."""
     if {*levels} <= {"False", "True"}:
         return pd.Index([level == "True" for level in levels])
     numbers = pd.to_numeric(pd.Series(levels), errors="coerce")
@@ -33,21 +40,21 @@ def _as_given(levels: Sequence[str]) -> pd.Index:
 
 
 class KaplanMeier:
-    """The curves of `kaplan_meier`.
+    """Survival or cumulative incidence curves by group, as `kaplan_meier` returns them.
 
-    Each frame starts with the groups' columns, and for ``Causes`` with ``cause``. Its estimate is
+    Each table starts with the grouping columns, and for ``Causes`` with ``cause``. The estimate is
     called ``survival``, or for ``Causes`` ``incidence``.
     """
 
     def __init__(self, data: GroupedTimes, limits: str, alpha: float) -> None:
-        if limits not in LIMITS:
-            raise ValueError(f"limits must be one of {LIMITS}, not {limits!r}.")
+        if limits not in INTERVAL_SCALES:
+            raise ValueError(f"limits must be one of {INTERVAL_SCALES}, not {limits!r}.")
         self._data, self._limits, self._alpha = data, limits, alpha
         self._critical, self._rows = critical_value(alpha), data.rows.split(data.rows.group)
         self._curves = [estimate(rows, len(data.causes)) for rows in self._rows]
-        self._cautions = tuple(self._gaps())
-        for caution in self._cautions:
-            warn(caution, DataWarning)
+        self._warnings = tuple(self._gaps())
+        for message in self._warnings:
+            warn(message, DataWarning)
 
     def __repr__(self) -> str:
         count = self._data.rows.counts.sum()
@@ -57,7 +64,7 @@ class KaplanMeier:
         return self.summary().as_html()
 
     def _gaps(self) -> Iterator[str]:
-        """With late entries, all who are at risk can leave before the next have come."""
+        """Yield a warning for each group whose risk set empties before later rows enter."""
         for name, rows, curves in zip(self._data.names, self._rows, self._curves, strict=True):
             if not rows.delayed:
                 continue
@@ -74,14 +81,14 @@ class KaplanMeier:
                 )
 
     def _framed(self, columns: list[list[dict[str, Any]]]) -> pd.DataFrame:
-        """One frame of some columns for each group and each of its curves."""
+        """Stack the columns of each curve of each group into one table."""
         frames = [pd.DataFrame(each) for curves in columns for each in curves]
         curve = np.repeat(np.arange(len(frames)), [*map(len, frames)])
         group, cause = np.divmod(curve, len(columns[0]))
         frame = pd.concat(frames, ignore_index=True)
         if self._data.causes:
             frame.insert(0, "cause", Factor(cause, self._data.causes).to_series())
-        # A group's column that is called "time" or "events" gives way.
+        # A grouping column that is called "time" or "events" is renamed.
         levels = self._data.groups.rename(columns={name: f"{name}_" for name in frame.columns})
         frame = pd.concat([levels.iloc[group].reset_index(drop=True), frame], axis=1)
         for name, column in frame.select_dtypes("category").items():
@@ -89,7 +96,7 @@ class KaplanMeier:
         return frame
 
     def _estimates(self, values: np.ndarray, errors: np.ndarray) -> dict[str, np.ndarray]:
-        lower, upper = band(values, errors, self._limits, self._critical)
+        lower, upper = confidence_interval(values, errors, self._limits, self._critical)
         name = "incidence" if self._data.causes else "survival"
         return {name: values, "se": errors, "lower": lower, "upper": upper}
 
@@ -98,16 +105,17 @@ class KaplanMeier:
             {"time": curves.times, "at_risk": curves.at_risk, "events": events}
             | {"censored": curves.censored, **self._estimates(values, errors)}
             for events, values, errors in zip(
-                curves.events, curves.values, curves.errors, strict=True
+                curves.events, curves.values, curves.standard_errors, strict=True
             )
         ]
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each ``time`` at which some rows leave.
+        """The life table, with a row for each ``time`` of an event or of censoring.
 
-        It has those ``at_risk`` just before, the ``events`` and the ``censored`` at that time, and
-        the estimate just after, with its ``se``, ``lower`` and ``upper``.
+        It has the number ``at_risk`` just before that time, the ``events`` and the ``censored`` at
+        it, and the estimate just after it, with its standard error (``se``) and confidence interval
+        (``lower``, ``upper``).
         """
         return self._framed([*map(self._steps, self._curves)])
 
@@ -116,11 +124,11 @@ class KaplanMeier:
         return [AtRisk.of(grid, r.entry, r.time).total(r.counts)[places] for r in self._rows]
 
     def at(self, times: Any) -> pd.DataFrame:
-        """The curves at chosen times, with those ``at_risk`` and the ``events`` so far.
+        """Return the curves at chosen times, with the number ``at_risk`` and the ``events`` so far.
 
-        Past a group's follow-up its estimate is NaN, with a warning, unless no one survived it.
+        Beyond a group's follow-up the estimate is NaN, with a warning, unless no one survived.
         """
-        times, columns = self._data.clock(times), []
+        times, columns = self._data.read_times(times), []
         read = self._data.snapped(times)
         start = np.full((len(self._data.causes) or 1, 1), float(not self._data.causes))
         for name, curves, at_risk in zip(
@@ -138,7 +146,7 @@ class KaplanMeier:
                 for first, steps in (
                     (0 * start, curves.events.cumsum(1)),
                     (start, curves.values),
-                    (0 * start, curves.errors),
+                    (0 * start, curves.standard_errors),
                 )
             )
             values[:, late] = errors[:, late] = np.nan
@@ -151,9 +159,10 @@ class KaplanMeier:
         return self._framed(columns)
 
     def quantiles(self, probabilities: Any = 0.5) -> pd.DataFrame:
-        """The ``time`` by which each ``probability`` of the event is reached, with its limits.
+        """Return the ``time`` at which each ``probability`` of the event is reached.
 
-        Those are where the curve's limits reach it. What is not reached within follow-up is NaN.
+        Its confidence interval lies between the times at which the curve's confidence bounds reach
+        that probability. A time that is not reached within follow-up is NaN.
         """
         wanted = np.ravel(probabilities)
         if not (len(wanted) and wanted.dtype.kind == "f" and ((wanted > 0) & (wanted < 1)).all()):
@@ -211,15 +220,16 @@ class KaplanMeier:
         return pd.DataFrame(tests, _as_given(causes).rename("cause"), _TEST)
 
     def summary(self, at: Any = None) -> "Summary":
-        """Each group's counts and median with its limits, the tests, and the curves ``at`` times.
+        """Return each group's counts and median, the tests, and the curves ``at`` chosen times.
 
-        For ``Causes`` there are no medians, and ``at`` defaults to the end of the shortest
-        follow-up. It is a statsmodels ``Summary``, with ``as_html()`` and ``as_latex()``.
+        Medians have confidence intervals. For ``Causes`` there are no medians, and ``at`` defaults
+        to the end of the shortest follow-up. The result is a statsmodels ``Summary``, with
+        ``as_html()`` and ``as_latex()``.
         """
         from drift_formula.nonparametric.summary import summarise
 
         method = f"{100 * (1 - self._alpha):g}%, {self._limits}"
-        return summarise(self, self._data, self._curves, at, method, self._cautions)
+        return summarise(self, self._data, self._curves, at, method, self._warnings)
 
     def plot(
         self,
@@ -233,19 +243,19 @@ class KaplanMeier:
         pvalue: bool = True,
         ax: Any = None,
     ) -> "Figure":
-        """The curves, with the numbers at risk under the time axis.
+        """Plot the curves, with the numbers at risk under the time axis.
 
         Parameters
         ----------
         which : {"survival", "incidence"}, optional
-            The incidence of ``Surv`` is one less its survival. ``Causes`` has only incidence.
+            The incidence of ``Surv`` is one minus its survival. ``Causes`` has only incidence.
         cause : optional
             One of ``Causes``. By default each has a panel.
         at : list, optional
-            The ticks of the time axis, where those at risk are counted. The plot ends at the last.
+            The ticks of the time axis, where the numbers at risk are shown. The last ends the plot.
         bands, censoring, at_risk, pvalue : bool, default True
-            Whether to draw the pointwise limits, a tick at each censored time, the numbers at
-            risk, and the p-value of the log-rank test or of Gray's.
+            Whether to draw the pointwise confidence bands, a tick at each censored time, the
+            numbers at risk, and the p-value of the log-rank test or of Gray's test.
         ax : Axes or sequence of Axes, optional
 
         Returns
@@ -254,10 +264,8 @@ class KaplanMeier:
         """
         from drift_formula.nonparametric.plot import Drawing
 
-        steps, ticks = (
-            [*map(self._steps, self._curves)],
-            None if at is None else self._data.clock(at),
-        )
+        steps = [*map(self._steps, self._curves)]
+        ticks = None if at is None else self._data.read_times(at)
         counter = self._at_risk if at_risk else None
         drawing = Drawing(self._data, steps, ticks, counter, bands, censoring)
         return drawing.figure(which, cause, self if pvalue else None, ax)

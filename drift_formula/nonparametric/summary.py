@@ -1,4 +1,4 @@
-"""What the summary of a set of curves says."""
+"""The tables and notes of ``KaplanMeier.summary``."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ _NOT_REACHED = "NR"
 
 
 def _plain(values: Any) -> list[str]:
-    """Counts and times, without the zeros that estimates are given."""
+    """Format counts and times, without the trailing zeros of estimates."""
     return [
         _NOT_REACHED if math.isnan(value) else f"{value:.10g}" if value >= 1e5 else f"{value:.5g}"
         for value in values
@@ -41,7 +41,7 @@ def _groups(results: Any, data: GroupedTimes, curves: Sequence[Curves]) -> pd.Da
 
 
 def _at_times(results: Any, data: GroupedTimes, at: Any) -> Iterator[tuple[str, pd.DataFrame]]:
-    found, count = results.at(at), len(data.clock(at))
+    found, count = results.at(at), len(data.read_times(at))
     frame = found.iloc[:, -7:].rename(columns={"at_risk": "at risk", "se": "std err"})
     frame = frame.assign(**{name: _plain(frame[name]) for name in frame.columns[:3]})
     frame.index = pd.Index(np.repeat(data.names, count * (len(data.causes) or 1)))
@@ -80,9 +80,9 @@ def _notes(data: GroupedTimes, groups: pd.DataFrame) -> Iterator[str]:
     if data.given is not None:
         yield f"Only those who were free of events and still followed after {data.given:g} count."
     if rows.sampled:
-        yield "The counts are of rows. Estimates, errors and tests allow for the sampling weights."
+        yield "Counts are unweighted. Estimates, standard errors and tests use sampling weights."
     if rows.delayed:
-        yield "Rows are at risk only after their entry, so n exceeds those at the start."
+        yield "Rows are at risk only after their entry, so n exceeds the number at risk at first."
     if len(data.strata.columns):
         yield f"The tests are stratified by {listing([*data.strata.columns])}. The curves are not."
         pairs = np.unique(rows.stratum * len(data.groups) + rows.group) // len(data.groups)
@@ -97,17 +97,17 @@ def summarise(
     data: GroupedTimes,
     curves: Sequence[Curves],
     at: Any,
-    limits: str,
-    cautions: Sequence[str],
+    intervals: str,
+    warnings: Sequence[str],
 ) -> Summary:
-    """``results`` is the `KaplanMeier`, of which only public methods are called."""
+    """Return the summary of ``results``, a `KaplanMeier` whose public methods are called."""
     counts, groups = data.rows.counts, _groups(results, data, curves)
     facts = [
         ("Formula", data.formula),
         ("Observations", f"{counts.sum():,.10g}"),
         ("Events", f"{counts @ (data.rows.cause > 0):,.10g}"),
         *([("Weights", data.encoder.weights)] if data.encoder.weights else []),
-        ("Limits", limits),
+        ("Confidence intervals", intervals),
     ]
     if at is None and data.causes:
         at = min(each.times[-1] for each in curves)
@@ -115,4 +115,4 @@ def summarise(
     if len(curves) > 1:
         tables.append(("Tests", _tests(results, data)))
     title = "Aalen-Johansen incidence" if data.causes else "Kaplan-Meier survival"
-    return make_summary(title, facts, tables, [*cautions, *_notes(data, groups)])
+    return make_summary(title, facts, tables, [*warnings, *_notes(data, groups)])
