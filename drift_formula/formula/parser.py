@@ -104,7 +104,7 @@ def _by_parameter(parts: list[str], words: Placeholders, model: ModelSpec | None
         else:
             raise FormulaError(
                 f"A formula has at most two parts without a name: the location and the scale. "
-                f"{known}{named_part_hint(model)}"
+                f"{known}{named_part_hint(model, found)}"
             )
         if name not in parameters:
             raise FormulaError(

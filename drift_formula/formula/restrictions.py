@@ -1,7 +1,7 @@
 """Check which terms may be combined with each other, and with which model and response."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from drift_formula.distributions.binomial import Binomial
 from drift_formula.distributions.parameters import LOCATION, SCALE
@@ -28,9 +28,9 @@ def list_parameters(model: ModelSpec | None) -> str:
     return f"The parameters of {owner} are: {', '.join(estimated_parameters(model))}."
 
 
-def named_part_hint(model: ModelSpec | None) -> str:
-    """Return a sentence on how to write a part that needs a name, if the model has such a part."""
-    others = [name for name in estimated_parameters(model) if name not in UNNAMED_PARTS]
+def named_part_hint(model: ModelSpec | None, written: Collection[str]) -> str:
+    """Return a sentence on how to write a part that needs a name, unless all are ``written``."""
+    others = [x for x in estimated_parameters(model) if x not in (*UNNAMED_PARTS, *written)]
     return f" Write the {others[0]} part with its name, as in | {others[0]} = x." if others else ""
 
 
@@ -100,7 +100,7 @@ def model_for(formula: Formula, model: ModelSpec) -> ModelSpec:
         if parameter.fixed and formula.part(parameter.name).labels:
             raise FormulaError(
                 f"{model.name} takes no {parameter.name} part: "
-                f"{parameter.fixed}.{named_part_hint(model)}"
+                f"{parameter.fixed}.{named_part_hint(model, formula.parts)}"
             )
     _check_causes(formula, model)
     if model.partial:

@@ -129,3 +129,10 @@ def test_the_two_part_formula_of_pscl_is_told_to_name_its_zero_part():
     formula = parse("y ~ x | z", "poisson(zero='inflated')")
     with pytest.raises(FormulaError, match=r"no scale part.*\| zero = x"):
         model_for(formula, formula.model)
+
+
+def test_a_zero_part_that_has_its_name_is_not_asked_for():
+    formula = parse("y ~ x | s | zero = z", "poisson(zero='inflated')")
+    with pytest.raises(FormulaError, match="no scale part") as raised:
+        model_for(formula, formula.model)
+    assert "zero" not in str(raised.value)
