@@ -36,7 +36,8 @@ class Prior:
 
 
 # Fitting noise costs far more log-likelihood in a scale than in a location, so scale and shape
-# parameters are shrunk harder.
+# parameters are shrunk harder. So is zero inflation, which the data often barely identify: under
+# the weak prior, a curve in it can run off to infinity along a few chance zeros.
 WEAK = Prior(rate=0.003)
 STRONG = Prior(rate=1.5, strong=True)
 
@@ -81,6 +82,7 @@ ZERO = Parameter(
     "zero",
     LOGIT,
     "log odds of an extra zero",
+    STRONG,
     note=(
         "Coefficients named zero: are effects on the log odds of an extra zero. The other "
         "coefficients describe the counts that are not extra zeros."

@@ -38,8 +38,11 @@ def zero_boundaries(eta: Predictors) -> dict[str, str]:
 
 def _log_mass(is_zero: Tensor, inner: Tensor, zero: Tensor) -> Tensor:
     """The log probability of a count, from its log probability in the ``inner`` family."""
-    counted = logsigmoid(-zero) + inner
-    return torch.logaddexp(logsigmoid(zero), counted.where(is_zero, 0.0)).where(is_zero, counted)
+    # log(exp(zero) + exp(inner)). The second derivative of torch.logaddexp overflows.
+    at_zero = inner.where(is_zero, 0.0).clamp(min=-1e300)
+    larger, smaller = zero.where(zero > at_zero, at_zero), at_zero.where(zero > at_zero, zero)
+    either = larger - logsigmoid(larger - smaller)
+    return logsigmoid(-zero) + either.where(is_zero, inner)
 
 
 def _without_zero(eta: Predictors) -> Predictors:

@@ -112,6 +112,24 @@ def test_counts_without_extra_zeros_give_the_simpler_model():
     assert inflated.llf == pytest.approx(simple.llf, abs=1e-3)
 
 
+def test_large_counts_with_extra_zeros_converge():
+    rng, x = np.random.default_rng(0), DATA["x"][:200]
+    y = rng.poisson(1e4 * np.exp(x / 2)) * (rng.uniform(size=200) > 0.3)
+    results = drift("y | x ~ poisson(zero='inflated')", {"x": x, "y": y}).fit()
+    assert results.predict(which="zero").iloc[0] == pytest.approx(np.mean(y == 0))
+    assert results.params["x"] == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize("parts", ["x", "s(x) | zero = s(x)"])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_fit_converges_where_there_are_no_extra_zeros(seed, parts):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=150)
+    data = {"x": x, "y": rng.poisson(np.exp(1 + x / 2))}
+    results = drift(f"y | {parts} ~ {INFLATED}", data).fit()
+    assert results.converged and results.predict(which="zero").mean() < 0.06
+
+
 def test_gamma_refuses_zeros_and_censoring_with_a_remedy():
     with pytest.raises(DataError, match=r"zero or negative.*support=\(0, None\)"):
         drift("visits | x ~ gamma", DATA)

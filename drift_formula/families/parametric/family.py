@@ -64,7 +64,10 @@ class Parametric(Family):
 
     def boundaries(self, eta: Predictors) -> dict[str, str]:
         found = self.formulas.boundaries(eta)
-        return found | excess_zeros.zero_boundaries(eta) if self.model.zero else found
+        if not self.model.zero:
+            return found
+        notes = {name: f"Apart from any extra zeros: {note}" for name, note in found.items()}
+        return notes | excess_zeros.zero_boundaries(eta)
 
     def parameters_at_boundary(self, restricted: Family) -> list[str] | None:
         other = restricted.model
