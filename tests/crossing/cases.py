@@ -1,13 +1,24 @@
-"""Seeded cases: a formula, its rows and the options of its fit, drawn from `MODELS` and `KINDS`."""
+"""Seeded cases: a formula, its data and the options of its fit, drawn from `MODELS` and `KINDS`."""
 
-import itertools
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-import pandas as pd
 
 from drift_formula import drift
-from drift_formula.formula.models import BASES, LEARNT, MODELS
+from drift_formula.formula.models import MODELS
+
+from .simulation import HARDSHIPS, simulate
+
+# Each model as it is written in a formula. An option that adds a parameter makes another model.
+VARIANTS = MODELS | {
+    f"{name}(zero='inflated')": replace(model, zero="inflated")
+    for name, model in MODELS.items()
+    if "zero" in model.takes
+}
+STEP_BASELINES = {"coxph", "finegray"}
+PARTIAL_LIKELIHOODS = {*STEP_BASELINES, "clogit"}
+ESTIMATED_FLOWS = {"drift", "boxcox", "colr", "cox", "count"}
 
 # Ways to write each kind of term. The first is the plainest.
 RECIPES = {
@@ -27,7 +38,19 @@ RECIPES = {
     "strata": ["x + strata(k)"],
     "joint": ["x + joint(u)"],
 }
-SCALES = ["z", "g", "x + g", "rare", "s(z, k=4)", "nb(x)", "(1 | h)", "offset(shift)"]
+TERMS = [term for recipes in RECIPES.values() for term in recipes]
+# What is drawn, and with what odds, for a part that is not the subject of a case.
+OTHER_PARTS = {
+    "z": 6,
+    "g": 4,
+    "x + g": 2,
+    "rare": 2,
+    "s(z, k=4)": 1,
+    "nb(x)": 1,
+    "(1 | h)": 1,
+    "offset(shift)": 1,
+}
+BASES = ["normal", "logistic", "gumbel_min", "gumbel_max"]
 TIMES = ["Surv(time, event)", "Surv(entry, time, event)", "Causes(time, status)"]
 RESPONSES = {
     "real": ["y", "y", "Interval(lower, upper)", "Surv(time, event)"],
@@ -49,79 +72,157 @@ COVARIANCES = [
     {"cov_type": "HAC"},
     {"cov_type": "HAC", "maxlags": 2},
 ]
-HARDSHIPS = [
-    "tied response",
-    "tied covariates",
-    "rare level",
-    "heavy censoring",
-    "heavy tails",
-    "outlier",
-    "covariate outlier",
-    "strong effect",
-    "constant column",
-    "huge response",
-    "tiny response",
-    "gaps",
+SIZES = {2: 1, 3: 1, 5: 2, 8: 3, 12: 4, 20: 6, 30: 7, 50: 7, 80: 5}  # sample sizes, and their odds
+EASY_SIZE = 90
+
+
+def free_parameters(variant):
+    """Return the names of the parameters that may have terms, starting with the location."""
+    if variant == "loair":
+        return ["location"]
+    return [each.name for each in VARIANTS[variant].parameters if not each.fixed]
+
+
+CELLS = [
+    (variant, part, term)
+    for variant in VARIANTS
+    for part in free_parameters(variant)
+    for term in TERMS
 ]
-SIZES = {2: 1, 3: 1, 5: 2, 8: 3, 12: 4, 20: 6, 30: 7, 50: 7, 80: 5}  # rows, and their odds
-TERMS = [term for recipes in RECIPES.values() for term in recipes]
-CELLS = list(itertools.product(MODELS, TERMS))
 LAPS = len(WEIGHTS) * len(COVARIANCES)
 
 
 @dataclass(frozen=True)
 class Case:
-    """``build`` has the keywords of `drift`, and ``options`` those of ``fit``."""
+    """A model to fit, and the data to fit it to.
 
-    seed: int
-    name: str
+    Attributes
+    ----------
+    formula : str
+        In the form ``response | terms ~ model``.
+    seed, size, hardships
+        The arguments of `simulate`.
+    build, options : dict
+        The keyword arguments of `drift`, and of ``fit``.
+    """
+
     formula: str
-    size: int
+    seed: int = 0
+    size: int = EASY_SIZE
     hardships: tuple[str, ...] = ()
     build: dict = field(default_factory=dict)
     options: dict = field(default_factory=dict)
 
     @property
     def model(self):
-        return MODELS[self.name]
+        """The model as it is written, with its options."""
+        return self.formula.rpartition(" ~ ")[2]
+
+    @property
+    def name(self):
+        return self.model.partition("(")[0]
+
+    @property
+    def variant(self):
+        """The model's key in `VARIANTS`."""
+        inflated = f"{self.name}(zero='inflated')"
+        return inflated if "zero='inflated'" in self.model else self.name
+
+    @property
+    def response(self):
+        return self.formula.partition(" | ")[0]
+
+    @property
+    def parts(self):
+        """The terms of each parameter that has a part in the formula."""
+        _, *written = re.split(r" \| (?![^(]*\))", self.formula.rpartition(" ~ ")[0])
+        parts = {}
+        for position, text in enumerate(written):
+            name, _, terms = text.rpartition(" = ")
+            parts[name or MODELS[self.name].parameters[position].name] = terms
+        return parts
+
+    def has(self, *texts):
+        """Whether any of these texts occurs in the terms of any part."""
+        return any(text in terms for text in texts for terms in self.parts.values())
 
     def fit(self, rows):
         return drift(self.formula, rows, **self.build).fit(progress=False, **self.options)
 
     def rows(self):
-        """Only the columns that are named, and a few more for a dot to find."""
-        table = _table(np.random.default_rng([self.seed, 1]), self.size, self.hardships)
+        """Return the columns that the case names, and a few more for a dot to find."""
+        table = simulate(self.seed, self.size, self.hardships)
         text = f"{self.formula} {[*self.build.values(), *self.options.values()]} x g rare"
-        words = "".join(c if c.isalnum() else " " for c in text.replace("k=", "")).split()
+        words = re.findall(r"[^\W_]+", text.replace("k=", ""))
         return table[[name for name in table if name in words]]
 
 
+def responses(variant):
+    """Return the responses to draw from for a model. The first is the plainest."""
+    model = VARIANTS[variant]
+    if model.name == "finegray":
+        return ["Causes(time, status)"]
+    if model.name == "coxph":
+        return TIMES
+    if model.name in ("clogit", "loair"):
+        return RESPONSES[model.outcome][:1]
+    if model.outcome == "positive" and not model.accepts.censoring:
+        return ["time"]
+    if "zero" in free_parameters(variant):
+        return ["claims", "claims", "visits"]  # visits has no extra zeros
+    return RESPONSES[model.outcome]
+
+
+def written(variant, parts, seed=0, response=None, model_options=(), **fields):
+    """Return the case with these terms for each parameter, adding whatever the model requires."""
+    name, parts = VARIANTS[variant].name, dict(parts)
+    model_options = [*re.findall(r"\((.*)\)", variant), *model_options]
+    if name == "finegray":
+        model_options.append("cause=1")
+    if name == "clogit":
+        parts["location"] += " + strata(matched)"
+    if name == "loair":
+        fields["options"] = {"epochs": 5, "units": (4,)}
+    texts = [response or responses(variant)[0], parts.pop("location")]
+    if "scale" in parts and seed % 2:  # the scale may be given by position or by name
+        texts.append(parts.pop("scale"))
+    texts += [f"{part} = {terms}" for part, terms in parts.items()]
+    model = f"{name}({', '.join(model_options)})" if model_options else name
+    case = Case(f"{' | '.join(texts)} ~ {model}", seed, **fields)
+    if case.has("lags") or case.options.get("cov_type") == "HAC":
+        return replace(case, build=case.build | {"time": "day"})
+    return case
+
+
 def crossed(number):
-    """A model with a term, on easy rows. Each meets every kind of weight and covariance in turn."""
+    """Return a model with a term in one of its parts, on easy data.
+
+    Over the `LAPS` passes through `CELLS`, each cell meets every kind of weight and covariance.
+    """
     lap, cell = divmod(number, len(CELLS))
-    (name, term), rng = CELLS[cell], np.random.default_rng([number, 2])
+    (variant, part, term), rng = CELLS[cell], np.random.default_rng([number, 2])
     turn = sum(divmod(cell, len(TERMS))) + 7 * lap
     covariance, weights = divmod(turn % LAPS, len(WEIGHTS))
-    gaps = ("gaps",) * (rng.random() < 0.2)
-    return _case(number, rng, name, term, 90, gaps, WEIGHTS[weights], COVARIANCES[covariance])
+    hardships = ("gaps",) if rng.random() < 0.2 else ()
+    parts = {"location": TERMS[0]} | {part: term}
+    return _with_drawn_options(
+        number, rng, variant, parts, EASY_SIZE, hardships, WEIGHTS[weights], COVARIANCES[covariance]
+    )
 
 
 def drawn(seed):
-    """Any model on hard rows. Cheap models and terms are drawn most often."""
+    """Return any model on hard data. Cheap models and terms are drawn most often."""
     rng = np.random.default_rng([seed, 0])
-    name = _pick(
-        rng, MODELS, [0.3 if row.local or row.flow in LEARNT else 1 for row in MODELS.values()]
-    )
+    costly = {*ESTIMATED_FLOWS, "loair"}
+    variant = _pick(rng, VARIANTS, [0.3 if each in costly else 1 for each in VARIANTS])
     odds = [{"linear": 40, "deep": 0.2, "offset": 4, "strata": 3}.get(kind, 1) for kind in RECIPES]
-    kinds = [_pick(rng, RECIPES, odds) for _ in range(1 + (rng.random() < 0.15))]
-    terms = " + ".join(_pick(rng, RECIPES[kind]) for kind in kinds)
+    kinds = [_pick(rng, RECIPES, odds) for _ in range(2 if rng.random() < 0.15 else 1)]
+    parts = {"location": " + ".join(_pick(rng, RECIPES[kind]) for kind in kinds)}
     hardships = tuple(rng.choice(HARDSHIPS, rng.integers(4), replace=False).tolist())
-    weights, covariance = (
-        _pick(rng, WEIGHTS, [3, 2, 1]),
-        _pick(rng, COVARIANCES, [12, 2, 2, 1, 1, 1]),
-    )
+    weights = _pick(rng, WEIGHTS, [3, 2, 1])
+    covariance = _pick(rng, COVARIANCES, [12, 2, 2, 1, 1, 1])
     size = _pick(rng, SIZES, [*SIZES.values()])
-    return _case(seed, rng, name, terms, size, hardships, weights, covariance)
+    return _with_drawn_options(seed, rng, variant, parts, size, hardships, weights, covariance)
 
 
 def _pick(rng, choices, odds=None):
@@ -129,89 +230,21 @@ def _pick(rng, choices, odds=None):
     return list(choices)[rng.choice(len(choices), p=shares)]
 
 
-def _case(seed, rng, name, terms, size, hardships, weights, covariance):
-    model, options, build = MODELS[name], [], dict(weights)
-    responses = RESPONSES[model.outcome]
-    response = _pick(rng, responses[:3] if model.accepts.any_times else responses)
-    if model.accepts.one_cause:
-        response, options = TIMES[2], ["cause=1"]
-    if model.accepts.new_strata:
-        response, terms = responses[0], f"{terms} + strata(matched)"
-    if model.adapts_coefficients:
-        response, covariance = responses[0], {"epochs": 5, "units": (4,)}
-    if "ties" in model.takes and (weights.get("weights") == "w" or rng.random() < 0.3):
-        options.append("ties='breslow'")  # under Efron's, weight 2 is not the row twice
-    if "base" in model.takes and rng.random() < 0.15:
-        options.append(f"base='{_pick(rng, BASES)}'")
-    if model.learns_density and response == "y" and rng.random() < 0.2:
-        response, options = "cost", [*options, "support=(0, None)"]
-    if (
-        model.parameters[1].fixed == ""
-        and not (model.partial or model.adapts_coefficients)
-        and rng.random() < 0.15
-    ):
-        terms += " | " + _pick(rng, SCALES, [6, 4, 2, 2, 1, 1, 1, 1])
-    if "lags" in terms or covariance.get("cov_type") == "HAC":
-        build["time"] = "day"
+def _with_drawn_options(seed, rng, variant, parts, size, hardships, weights, covariance):
+    """Complete a case by drawing its response, the model's options and the other parts."""
+    takes, model_options, build = VARIANTS[variant].takes, [], dict(weights)
+    response = _pick(rng, responses(variant))
+    if "ties" in takes and (weights.get("weights") == "w" or rng.random() < 0.3):
+        model_options.append("ties='breslow'")  # under Efron's, weight 2 is not the row twice
+    if "base" in takes and rng.random() < 0.15:
+        model_options.append(f"base='{_pick(rng, BASES)}'")
+    if variant in ESTIMATED_FLOWS and response == "y" and rng.random() < 0.2:
+        response = "cost"
+        model_options.append("support=(0, None)")
+    for part in free_parameters(variant):
+        if part not in parts and rng.random() < 0.15:
+            parts[part] = _pick(rng, OTHER_PARTS, [*OTHER_PARTS.values()])
     if "gaps" in hardships:
         build["missing"] = _pick(rng, ["keep", "drop"], [3, 1])
-    written = f"{name}({', '.join(options)})" if options else name
-    return Case(seed, name, f"{response} | {terms} ~ {written}", size, hardships, build, covariance)
-
-
-def _table(rng, n, hardships):
-    has = hardships.__contains__
-    x, z, u = rng.normal(size=(3, n))
-    if has("tied covariates"):
-        x, z = x.round(), (2 * z).round()
-    g, h, k = (rng.permutation(n) % levels for levels in (3, max(2, n // 6), 2))
-    if has("rare level"):
-        g, k = np.where(np.arange(n) == 0, 2, g % 2), 1 * (np.arange(n) == n - 1)
-    noise = rng.standard_cauchy(n) if has("heavy tails") else rng.normal(size=n)
-    y = (20 if has("strong effect") else 0.8) * np.sin(x) + 0.4 * (g == 1) + noise
-    y += 0.5 * rng.normal(size=n + 2)[h] + 0.8 * x * z * (n > 50)
-    y = y.round() if has("tied response") else y
-    y[0] = 1e6 if has("outlier") else y[0]
-    x[-1] = 1e6 if has("covariate outlier") else x[-1]
-    unit = 1e9 if has("huge response") else 1e-9 if has("tiny response") else 1.0
-    time = np.exp(np.arcsinh(y / 2))
-    event = rng.random(n) < (0.12 if has("heavy censoring") else 0.8)
-    centre, trials = 1.5 * has("heavy censoring"), rng.integers(1, 6, n)
-    table = pd.DataFrame(
-        {
-            "x": x,
-            "z": 0 * z + 2 if has("constant column") else z,
-            "u": u,
-            "b": rng.random(n) < 0.4,
-            "hour": rng.uniform(0, 24, n),
-            "shift": rng.uniform(-0.3, 0.3, n),
-            "g": np.array(list("abc"))[g],
-            "rare": np.array(list("pqrst"))[rng.geometric(0.6, n).clip(max=5) - 1],
-            "h": h,
-            "k": k,
-            "matched": np.arange(n) // 5,
-            "unit": rng.permutation(n) % max(2, n // 3),
-            "wave": rng.permutation(n) % max(2, n // 4),
-            "day": np.arange(n),
-            "w": rng.integers(1, 4, n),
-            "p": rng.uniform(0.5, 3, n),
-            "y": unit * y,
-            "cost": unit * y.clip(0),
-            "lower": unit * np.where(y < -1.5, np.nan, np.floor(y)),
-            "upper": unit * np.where(event, np.floor(y) + 1, np.where(y < -1.5, 0, np.nan)),
-            "time": unit * time,
-            "entry": unit * time * rng.uniform(-0.5, 0.6, n).clip(0),
-            "early": unit * np.floor(2 * time) / 2,
-            "late": unit * np.where(event | (time < 0.5), np.floor(2 * time + 1) / 2, np.inf),
-            "event": event,
-            "status": event * rng.integers(1, 3, n),
-            "grade": np.digitize(y - centre, [-1, 0, 1]),
-            "sick": y > centre,
-            "trials": trials,
-            "successes": rng.binomial(trials, (1 + np.tanh(y / 2 - centre)) / 2),
-            "visits": rng.poisson(time * (0.15 if centre else 1e4 if unit > 1 else 2)),
-        }
-    )
-    for name in ("x", "z", "g") * has("gaps"):
-        table[name] = table[name].mask(rng.random(n) < 0.12)
-    return table
+    fields = {"size": size, "hardships": hardships, "build": build, "options": covariance}
+    return written(variant, parts, seed, response, model_options, **fields)
