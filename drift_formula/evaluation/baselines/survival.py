@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from drift_formula.data import Sample
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.rounding import snap_to, with_tied_times
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import real, whole
-from drift_formula.engine.optimise.optimiser import Start
+from drift_formula.engine.optimise.optimiser import Start, approach
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.evaluation.baselines import thin_plate
 from drift_formula.evaluation.baselines.counterparts import Counterparts
@@ -30,6 +31,7 @@ from drift_formula.evaluation.baselines.regression import (
     with_blocks,
 )
 from drift_formula.evaluation.scoring.survival import FollowUp
+from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.formula.models import ModelSpec
 from drift_formula.formula.spec import TermSpec
 from drift_formula.terms.strata import combinations
@@ -38,6 +40,8 @@ from drift_formula.terms.term import Block, Setting
 # Enough intervals for a step function to follow a spline with `BASELINE_SIZE` basis functions.
 CUTS_AT_QUANTILES, EVEN_CUTS = 40, 20
 BASELINE_SIZE = 20
+# From so many rows on, it is faster to take the first steps of a fit on this fraction of them.
+LARGE, PILOT_FRACTION = 5_000, 1 / 8
 
 
 @dataclass(frozen=True)
@@ -126,43 +130,64 @@ def _baseline_splines(log_time: np.ndarray, strata: int) -> list[Block]:
     return thin_plate.learn(spec, setting)
 
 
+def _poisson_objective(
+    design: ModelDesign,
+    by_row: DesignMatrix,
+    by_interval: Tensor,
+    times: FollowUp,
+    stratum: np.ndarray,
+    cuts: np.ndarray,
+) -> RowSum:
+    """Return the Poisson likelihood of the pieces of follow-up.
+
+    Their design matrix is never expanded: each piece points to its row and to its interval.
+    """
+    row, interval, pieces = split(times, cuts)
+    blocks = (
+        Columns.of(by_row.dense(), whole(row)),
+        Columns.of(by_interval, whole(stratum[row] * (len(cuts) - 1) + interval)),
+    )
+    matrix = DesignMatrix(blocks, by_row.offset[row] + real(np.log(pieces.time - pieces.entry)))
+    events = exact_response(pieces.event.astype(float))
+    likelihood = design.family.likelihood(
+        Dataset(design.rows.index, row, pieces.weights, {}, {}, events)
+    )
+    weights = real(pieces.weights)
+    return RowSum(likelihood, {"location": matrix}, weights, design.layout, design.family.transform)
+
+
+def _start(covariates: ModelDesign, design: ModelDesign, times: FollowUp) -> Start:
+    """Return a constant hazard at the overall event rate, with aliased covariates inactive."""
+    start = covariates.start()
+    padding = (0, design.layout.size - len(start.theta))
+    theta = torch.nn.functional.pad(start.theta, padding)
+    theta[0] -= np.log(np.average(times.time - times.entry.clip(0), weights=times.weights))
+    active = torch.nn.functional.pad(start.active, padding, value=True)
+    return Start(theta, real(np.full(len(design.penalties), np.nan)), active)
+
+
 def fit_pam(terms: Counterparts, poisson: ModelSpec) -> FittedBaseline:
     """Fit a piecewise exponential additive model, with a baseline hazard for each stratum."""
     rows, strata = terms.sample.rows, terms.part.strata
     times = FollowUp.of(with_tied_times(rows.outcomes), rows.weights)
     cuts = _cuts(times)
-    row, interval, pieces = split(times, cuts)
     seen, stratum = np.unique(combinations(strata, rows), return_inverse=True)
     log_time = np.log((np.maximum(cuts[:-1], times.start) + cuts[1:]) / 2)
     splines = _baseline_splines(log_time, len(seen))
     covariates = classical_design(terms, poisson, exact_response(times.event.astype(float)))
-    design = with_blocks(covariates, splines)
-
-    # The design of the pieces is never expanded: each points to its row and to its interval.
-    by_row = covariates.row_sum.designs["location"]
+    design, by_row = with_blocks(covariates, splines), covariates.row_sum.designs["location"]
     by_interval = torch.cat([block.columns.dense() for block in splines], 1)
-    blocks = (
-        Columns.of(by_row.dense(), whole(row)),
-        Columns.of(by_interval, whole(stratum[row] * len(log_time) + interval)),
-    )
-    exposure = pieces.time - pieces.entry
-    matrix = DesignMatrix(blocks, by_row.offset[row] + real(np.log(exposure)))
-    counts = Dataset(rows.index, row, pieces.weights, {}, {}, exact_response(1.0 * pieces.event))
-    family = design.family
-    objective = RowSum(
-        family.likelihood(counts),
-        {"location": matrix},
-        real(pieces.weights),
-        design.layout,
-        family.transform,
-    )
 
-    start, padding = covariates.start(), (0, by_interval.shape[1])
-    theta = torch.nn.functional.pad(start.theta, padding)
-    theta[0] -= np.log(pieces.weights @ exposure / rows.weights.sum())  # from a risk to a rate
-    active = torch.nn.functional.pad(start.active, padding, value=True)
-    smoothing = real(np.full(len(design.penalties), np.nan))
-    estimate = optimum(design, objective, Start(theta, smoothing, active))
+    objective = _poisson_objective(design, by_row, by_interval, times, stratum, cuts)
+    start = _start(covariates, design, times)
+    if len(rows) >= LARGE:
+        some = np.random.default_rng(0).permutation(len(rows))[: int(PILOT_FRACTION * len(rows))]
+        given = by_row.take(whole(some)), by_interval, times.take(some), stratum[some], cuts
+        pilot = _poisson_objective(design, *given)
+        # The ridge keeps the coefficient of a level finite if the subsample has no event in it.
+        found = approach(pilot, design.penalties, start, lambda: None, gain=1.0, ridge=0.05)
+        start = max(start, found, key=lambda each: objective.value(each.theta))
+    estimate = optimum(design, objective, start)
     of_row, of_time = estimate.theta.tensor_split([by_row.width])
     log_hazards = (by_interval @ of_time).view(len(seen), -1).numpy()
 
