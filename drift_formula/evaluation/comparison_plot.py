@@ -21,7 +21,7 @@ from drift_formula.fitted.views import TermView
 from drift_formula.inference.coefficients import critical_value
 from drift_formula.plots import marks, style
 from drift_formula.plots.covariates import Terms, unknown
-from drift_formula.plots.effect_panels import TermPanels, on_grid
+from drift_formula.plots.effects import TermPanels, on_grid
 from drift_formula.plots.marks import Scale
 from drift_formula.plots.style import Panel
 

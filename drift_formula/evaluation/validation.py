@@ -97,7 +97,7 @@ class Validation:
 
         There is a panel for each risk, for the mean, and for the quantiles, as they apply.
         """
-        from drift_formula.plots.calibration import plot_calibration
+        from drift_formula.plots.diagnostics import plot_calibration
 
         return plot_calibration(self._curves, ax)
 

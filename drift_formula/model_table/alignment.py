@@ -1,4 +1,4 @@
-"""The rows that several models share, in one order."""
+"""Matching the terms and levels of several models, so that each has one row in the table."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
@@ -6,33 +6,42 @@ from dataclasses import dataclass, replace
 
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.spelling import listing, suggest
-from drift_formula.model_table.entries import ModelColumn
+from drift_formula.model_table.columns import ModelColumn
 from drift_formula.tables.term_rows import Block, Entry
-from drift_formula.tables.wording import Labels, squeezed
+from drift_formula.tables.wording import Labels, lookup_key
 
-# One term in each model, or None where the model lacks it.
+# The same term in each model, with None where a model does not have it.
 Shared = list[Block | None]
 
 
 @dataclass(frozen=True)
 class Row:
-    """A term's own row has no ``level``. ``part`` is empty for the counts under the terms."""
+    """A labelled row, with an entry for each model that has it.
+
+    ``level`` is None in a term's own row. ``part`` is empty for the counts under the terms.
+    """
 
     part: str
     term: str
     level: str | None
     entries: tuple[Entry | None, ...]
 
+    @property
+    def of_further_parameter(self) -> bool:
+        """Whether the row belongs to a parameter after the location, such as the scale."""
+        return self.part not in ("", "location")
+
 
 def _first(blocks: Shared) -> tuple[int, Block]:
+    """Return the position of the first model that has the term, and its rows."""
     return next((model, block) for model, block in enumerate(blocks) if block is not None)
 
 
 def share_terms(columns: Sequence[ModelColumn]) -> list[Shared]:
-    """Terms in the order in which they first appear, with those of the same variables together.
+    """Return the terms in order of first appearance, with those of the same variables together.
 
-    How a term was spelt does not part it from its like: ``a:b`` is ``b:a``, and ``s(x)`` shares
-    the row of ``nb(x)``.
+    Terms are matched by meaning and not by spelling: ``a:b`` shares the row of ``b:a``, and
+    ``s(x)`` that of ``nb(x)``.
     """
     groups: dict[Hashable, dict[Hashable, Shared]] = {}
     for model, column in enumerate(columns):
@@ -49,7 +58,7 @@ def share_terms(columns: Sequence[ModelColumn]) -> list[Shared]:
 def choose_terms(
     shared: Sequence[Shared], columns: Sequence[ModelColumn], wanted: Sequence[str]
 ) -> list[Shared]:
-    """The terms that have one of these names or read a column of that name, in the names' order."""
+    """Return the terms that have one of these names or use a column of that name, in order."""
     known: list[set[str]] = []
     for blocks in shared:
         known.append(set())
@@ -60,7 +69,7 @@ def choose_terms(
                     known[-1] |= {*column.encoder.columns(block.part, block.label)}
     chosen: list[int] = []
     for name in wanted:
-        found = [at for at, names in enumerate(known) if squeezed(name) in map(squeezed, names)]
+        found = [at for at, names in enumerate(known) if lookup_key(name) in map(lookup_key, names)]
         if not found:
             terms = [*dict.fromkeys(_first(blocks)[1].entries[0].name for blocks in shared)]
             raise FormulaError(
@@ -72,7 +81,10 @@ def choose_terms(
 
 
 def _details(blocks: Shared) -> list[list[Entry | None]]:
-    """The levels of all models. One that earlier models lack goes before its successor."""
+    """Return a row for each level of a term that any model has.
+
+    A level that the earlier models lack is placed before the level that follows it.
+    """
     order: list[Hashable] = []
     found: dict[Hashable, list[Entry | None]] = {}
     for model, block in enumerate(blocks):
@@ -91,9 +103,9 @@ def _details(blocks: Shared) -> list[list[Entry | None]]:
 def align(
     shared: Sequence[Shared], columns: Sequence[ModelColumn], labels: Labels
 ) -> Iterator[Row]:
-    """The location's rows, and then the scale's."""
-    printed = set()
-    for blocks in sorted(shared, key=lambda blocks: _first(blocks)[1].part != "location"):
+    """Yield the labelled rows of the location, followed by those of each other parameter."""
+    printed, parts = set(), [part for column in columns for part in column.encoder.parts]
+    for blocks in sorted(shared, key=lambda blocks: parts.index(_first(blocks)[1].part)):
         model, first = _first(blocks)
         spellings = (labels.of(b.entries[0].name, b.label) for b in blocks if b is not None)
         term = next(filter(None, spellings), labels.term(first, columns[model].encoder.schema))

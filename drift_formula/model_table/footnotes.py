@@ -6,10 +6,9 @@ from drift_formula.families.catalogue import family_of
 from drift_formula.inference.adjustment import CONDITIONAL, has_conditional_effects
 from drift_formula.inference.effects import varies_over
 from drift_formula.model_table.alignment import Row
-from drift_formula.model_table.entries import ModelColumn
+from drift_formula.model_table.columns import ModelColumn
 from drift_formula.tables.term_rows import Block, variable
-from drift_formula.tables.typesetting import initials
-from drift_formula.tables.wording import NOT_ESTIMABLE, Labels, cell
+from drift_formula.tables.wording import NOT_ESTIMABLE, Labels, cell, initials
 
 _ABBREVIATIONS = {
     "edf": "effective degrees of freedom",
@@ -19,20 +18,21 @@ _ABBREVIATIONS = {
 
 
 def in_words(names: Sequence[str]) -> str:
-    """``a, b and c``."""
+    """Return the names as ``a, b and c``."""
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 def by_model(names: Sequence[str], notes: Sequence[Sequence[str]]) -> Iterator[str]:
-    """Each note once, after the names of the models that it is about, unless that is all."""
+    """Yield each note once, after the names of its models unless it applies to all of them."""
     for text in dict.fromkeys(text for each in notes for text in each):
         about = [name for name, each in zip(names, notes, strict=True) if text in each]
         yield text if len(about) == len(names) else f"{in_words(about)}: {text}"
 
 
 def abbreviations(rows: Sequence[Row], ratios: Sequence[str]) -> str:
+    """Return the note that explains the abbreviations in these rows."""
     entries = [entry for row in rows for entry in row.entries if entry]
-    used = {cell(entry, False, 0).value.partition(" ")[0] for entry in entries}
+    used = {cell(entry, False, 0).estimate.partition(" ")[0] for entry in entries}
     meanings = {short: words for short, words in _ABBREVIATIONS.items() if short in used}
     meanings |= {"CI": "confidence interval"} | {initials(ratio): ratio for ratio in ratios}
     return (
@@ -41,7 +41,7 @@ def abbreviations(rows: Sequence[Row], ratios: Sequence[str]) -> str:
 
 
 def describe(column: ModelColumn, hidden: Sequence[Block], labels: Labels) -> Iterator[str]:
-    """What a reader must know of a model that its rows do not show."""
+    """Yield sentences about a model that its rows do not show, such as the ``hidden`` terms."""
     encoder, response = column.encoder, column.encoder.formula.response
 
     def named(expressions: Iterable[str]) -> str:
@@ -86,5 +86,5 @@ def describe(column: ModelColumn, hidden: Sequence[Block], labels: Labels) -> It
             f"The effect of {named(varying)} may change: the estimate is its average over the "
             f"{varies_over(encoder)}, and the row of its change tests that it is constant."
         )
-    if column.errors:
-        yield f"Standard errors: {column.errors}."
+    if column.standard_errors:
+        yield f"Standard errors: {column.standard_errors}."

@@ -1,9 +1,8 @@
-"""Models side by side, as a paper prints them."""
+"""The function `table`, which puts models side by side in a table for publication."""
 
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
-from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -15,29 +14,28 @@ from drift_formula.inference.coefficients import critical_value
 from drift_formula.loair import LoairModel, LoairResults
 from drift_formula.model import DriftModel
 from drift_formula.model_table.alignment import Row, align, choose_terms, share_terms
-from drift_formula.model_table.entries import ModelColumn, columns_of
+from drift_formula.model_table.columns import ModelColumn, columns_of
 from drift_formula.model_table.footnotes import abbreviations, by_model, describe
 from drift_formula.pooling.results import PooledResults
 from drift_formula.results import DriftResults
-from drift_formula.tables.grid import Cell, Grid, Line, as_text
-from drift_formula.tables.grid_latex import as_latex
-from drift_formula.tables.grid_markup import as_html, as_markdown
+from drift_formula.tables import layout
+from drift_formula.tables.latex import latex_float
+from drift_formula.tables.markup import html_table, html_with_notes, markdown_table
 from drift_formula.tables.spreadsheet import LABELS, TableFrame
 from drift_formula.tables.term_rows import NUMBERS, Entry
-from drift_formula.tables.typesetting import initials, one_line
-from drift_formula.tables.wording import Labels, cell
+from drift_formula.tables.wording import Cell, Labels, cell, initials, one_line
 
 _STATISTICS = {"llf": "Log-likelihood", "edf": "Effective df", "aic": "AIC", "bic": "BIC"}
 
 
 class ModelTable:
-    """What `table` returns. It prints as text, and a notebook shows it as HTML."""
+    """A table of models, as `table` returns it. It prints as text, or in a notebook as HTML."""
 
-    def __init__(self, grid: Grid, numbers: pd.DataFrame) -> None:
-        self._grid, self._numbers = grid, numbers
+    def __init__(self, printed: layout.Table, notes: Iterable[str], numbers: pd.DataFrame) -> None:
+        self._table, self._notes, self._numbers = printed, tuple(notes), numbers
 
     def __repr__(self) -> str:
-        return as_text(self._grid)
+        return layout.text_table(self._table, notes=self._notes)
 
     def _repr_html_(self) -> str:
         return self.to_html()
@@ -45,26 +43,29 @@ class ModelTable:
     @property
     def notes(self) -> tuple[str, ...]:
         """The notes under the table."""
-        return self._grid.notes
+        return self._notes
 
     def to_html(self) -> str:
-        """The table and its notes, with their styles inline."""
-        return as_html(self._grid)
+        """Return the table and its notes as HTML with inline styles."""
+        return html_with_notes([html_table(self._table)], self._notes)
 
     def to_markdown(self) -> str:
-        """A pipe table, as GitHub and pandoc read it."""
-        return as_markdown(self._grid)
+        """Return the table and its notes as Markdown, with a pipe table for GitHub or pandoc."""
+        return markdown_table(self._table, self._notes)
 
     def to_latex(self, label: str | None = None, width: float = 345) -> str:
-        """A ``table`` that needs the package booktabs, or past one page a ``longtable``.
+        """Return a LaTeX ``table``, which needs the booktabs package.
+
+        A table that may not fit on one page is a ``longtable``, which also needs that package.
 
         Parameters
         ----------
         label : str, optional
-            The name by which the text refers to the table.
+            The key by which the document refers to the table.
         width : float, default 345
-            The length of a line in points, at a type size of 10. Labels wrap to fit it, then the
-            limits move under the estimates, and then the models continue in a further table.
+            The text width in points, at a font size of 10. To fit it, the labels wrap, then the
+            confidence intervals move under the estimates, and then the models continue in a
+            further table.
         """
         if not (
             label is None or (isinstance(label, str) and re.fullmatch(r"[\w:./-]+", label, re.A))
@@ -72,10 +73,10 @@ class ModelTable:
             raise ValueError(f"label may hold letters, digits and : . / - _, unlike {label!r}.")
         if not (isinstance(width, Real) and 0 < width < math.inf):
             raise ValueError(f"width must be a number of points, such as 345, not {width!r}.")
-        return as_latex(self._grid, label, float(width))
+        return latex_float(self._table, self._notes, label, float(width))
 
     def to_frame(self, numeric: bool = False) -> pd.DataFrame:
-        """The printed cells, with the rows indexed by term and level, and the columns by model.
+        """Return the printed cells, with rows indexed by term and level, and columns by model.
 
         With ``numeric``, each model has ``estimate``, ``lower``, ``upper`` and ``pvalue`` instead,
         unrounded. A reference level's estimate is 1 or 0, and a penalised term's is NaN.
@@ -83,11 +84,9 @@ class ModelTable:
         """
         if numeric:
             return TableFrame(self._numbers, copy=True)
-        grid, models = self._grid, self._numbers.columns.unique(0)
-        headers = [
-            (m, text) for m, h in zip(models, grid.headers, strict=True) for text in grid.texts([h])
-        ]
-        cells = [grid.texts(line.cells) for line in grid.lines if not line.title]
+        printed, models = self._table, self._numbers.columns.unique(0)
+        headers = list(zip(models.repeat(printed.group_size), printed.headers, strict=True))
+        cells = [row.cells for row in printed.rows if not row.section]
         columns = pd.MultiIndex.from_tuples(headers, names=self._numbers.columns.names)
         return TableFrame(cells, self._numbers.index, columns)
 
@@ -107,7 +106,7 @@ def table(
     caption: str = "",
     notes: str | Sequence[str] | None = None,
 ) -> ModelTable:
-    """One table for a paper, with a column for each model.
+    """Return a table for publication, with a column for each model.
 
     Parameters
     ----------
@@ -122,7 +121,7 @@ def table(
     levels : dict, optional
         What to print for levels, as in ``{"sex": {1: "Male", 2: "Female"}}``.
     terms : list of str, optional
-        The terms to show, in order. A column's name stands for all the terms that read it. A note
+        The terms to show, in order. A column's name stands for all the terms that use it. A note
         says what else each model is adjusted for.
     ratios : bool or str, default True
         False shows coefficients throughout. A kind such as ``"hazard"`` chooses where a model has
@@ -131,11 +130,12 @@ def table(
     statistics : list of {"llf", "edf", "aic", "bic"}, optional
         Rows to add under the counts.
     digits : int, optional
-        The decimals of estimates and limits. By default 2, and more where a row needs them.
+        The number of decimals of estimates and confidence intervals. The default is 2, or more
+        where a row needs them.
     alpha : float, default 0.05
     caption : str, optional
     notes : list of str, optional
-        To print in place of the table's own. A fit's warnings are printed in any case.
+        Footnotes that replace the automatic ones. A fit's warnings are always printed.
 
     Returns
     -------
@@ -161,7 +161,7 @@ def table(
     fits, given = _named_fits(results, names)
     statistics = _as_list(statistics)
     _check_options(statistics, digits, ratios)
-    critical_value(alpha)  # refuses one out of range
+    critical_value(alpha)  # raises an error if alpha is out of range
     interval = f"({100 * (1 - alpha):g}% CI)"
     models = [[*columns_of(each, ratios, alpha)] for each in fits]
     columns = [column for model in models for column in model]
@@ -183,19 +183,23 @@ def table(
     if notes is None:
         notes = [*by_model(headings, [[text] for text in described]), abbreviations(rows, kinds)]
         if statistics and len(columns) > len(models):
-            notes.append("A likelihood's statistics, under its first cause, are of all its causes.")
+            notes.append("A model's statistics cover all its causes, and appear under the first.")
     notes = [*_as_list(notes), *by_model(headings, [column.cautions for column in columns])]
-    grid = Grid(
+    headers = list[layout.Column]()
+    for column in columns:
+        measure = initials(column.ratio) or "Estimate"
+        headers.append(layout.Column(f"{measure} {interval}", "estimate"))
+        if pvalues:
+            headers.append(layout.Column("p"))
+    printed = layout.Table(
         one_line(caption or ""),
+        tuple(headers),
+        tuple(_printed_rows([row for row in rows if row.part], columns, digits, pvalues)),
+        tuple(_printed_rows([row for row in rows if not row.part], columns, digits, pvalues)),
         tuple(headings),
-        tuple(
-            Cell(initials(c.ratio) or "Estimate", interval, "p" * bool(pvalues)) for c in columns
-        ),
-        tuple(_lines([row for row in rows if row.part], columns, digits, pvalues)),
-        tuple(_lines([row for row in rows if not row.part], columns, digits, pvalues)),
-        tuple(filter(None, map(one_line, notes))),
     )
-    return ModelTable(grid, _numbers(rows, columns, [name or "Model 1" for name in headings]))
+    numbers = _numbers(rows, columns, [name or "Model 1" for name in headings])
+    return ModelTable(printed, filter(None, map(one_line, notes)), numbers)
 
 
 def _as_list(items: str | Iterable[str]) -> list[str]:
@@ -203,6 +207,7 @@ def _as_list(items: str | Iterable[str]) -> list[str]:
 
 
 def _named_fits(results: tuple[Any, ...], names: Any) -> tuple[list[Any], list[str]]:
+    """Return the results as a list, and any names that were given for them."""
     fits = list(results)
     if len(fits) == 1 and isinstance(fits[0], Mapping):
         keys = (", ".join(map(str, k)) if isinstance(k, tuple) else k for k in fits[0])
@@ -213,10 +218,10 @@ def _named_fits(results: tuple[Any, ...], names: Any) -> tuple[list[Any], list[s
         raise ValueError("table needs the results of at least one model.")
     for number, each in enumerate(fits, 1):
         if not isinstance(each, DriftResults | PooledResults | LoairResults):
-            kind = type(each).__name__
+            advice = " Call its fit() first." if isinstance(each, DriftModel | LoairModel) else ""
             raise TypeError(
-                f"table takes the results of drift, loair or pool, but model {number} is a {kind}."
-                + " Call its fit() first." * isinstance(each, DriftModel | LoairModel)
+                f"table takes the results of drift, loair or pool, but model {number} is a "
+                f"{type(each).__name__}.{advice}"
             )
     headings = [] if names is None else [one_line(name) for name in _as_list(names)]
     if names is not None and not len(fits) == len(headings) == len({*headings} - {""}):
@@ -236,7 +241,7 @@ def _check_options(statistics: Sequence[str], digits: Any, ratios: Any) -> None:
 
 
 def _headings(models: Sequence[list[ModelColumn]], names: list[str], words: Labels) -> list[str]:
-    """By default the responses if they tell the models apart, and otherwise numbers."""
+    """Return each column's heading: by default its response if these differ, or else a number."""
 
     def response(column: ModelColumn) -> str:
         encoder = column.encoder
@@ -248,11 +253,13 @@ def _headings(models: Sequence[list[ModelColumn]], names: list[str], words: Labe
         names = [response(model[0]) for model in models] if models[1:] else [""]
         if len({*names}) < len(names) or any(model[1:] for model in models if models[1:]):
             names = [f"Model {number + 1}" for number in range(len(names))]
-    headings = [
-        ", ".join(filter(None, [name, words.cause(c.encoder, str(c.cause)) * c.encoder.by_cause]))
-        for name, model in zip(names, models, strict=True)
-        for c in model
-    ]
+    headings = []
+    for name, model in zip(names, models, strict=True):
+        for column in model:
+            cause = (
+                words.cause(column.encoder, str(column.cause)) if column.encoder.by_cause else ""
+            )
+            headings.append(", ".join(filter(None, [name, cause])))
     headings = [re.sub(r"^cause (?=\d+$)", "Cause ", heading) for heading in headings]
     if len({*headings}) < len(headings):
         raise ValueError(f"The columns need different headings, not {listing(headings)}.")
@@ -265,6 +272,7 @@ def _totals(
     statistics: Sequence[str],
     words: Labels,
 ) -> Iterator[Row]:
+    """Yield the rows of counts, and then those of the statistics that were asked for."""
     columns = [column for model in models for column in model]
     found = {
         ("count", name): [column.totals.get(name) for column in columns]
@@ -282,35 +290,38 @@ def _totals(
         yield Row("", words.of(name) or name, None, tuple(entries))
 
 
-def _lines(
+def _printed_rows(
     rows: Sequence[Row], columns: Sequence[ModelColumn], digits: int | None, pvalues: bool
-) -> Iterator[Line]:
+) -> Iterator[layout.Row]:
+    """Yield the rounded rows. Each parameter after the location starts with a heading."""
+    per_model = 2 if pvalues else 1
     for at, row in enumerate(rows):
-        if row.part not in ("", "location") and not (at and rows[at - 1].part == row.part):
-            scales = (
-                c.scales[row.part] for c in columns if c.encoder.formula.part(row.part).labels
+        if row.of_further_parameter and not (at and rows[at - 1].part == row.part):
+            scales = dict.fromkeys(
+                c.scales[row.part] for c in columns if any(b.part == row.part for b in c.blocks)
             )
-            heading = "Spread" if row.part == "scale" else row.part.capitalize()
-            title = f"{heading}: {' or '.join(dict.fromkeys(scales)).replace('scale', 'sigma')}"
-            yield Line(title, (Cell(),) * len(columns), title=True)
+            title = f"{row.part.capitalize()}: {' or '.join(scales)}"
+            yield layout.Row(title, ("",) * per_model * len(columns), section=True)
         cells = (
-            cell(entry, bool(column.ratio) and row.part == "location", digits) if entry else Cell()
+            cell(entry, column.shows_ratio(row.part), digits) if entry else Cell()
             for entry, column in zip(row.entries, columns, strict=True)
         )
-        printed = tuple(each if pvalues else replace(each, pvalue="") for each in cells)
-        yield Line(row.term if row.level is None else row.level, printed, row.level is not None)
+        texts = tuple(text for each in cells for text in each[:per_model])
+        label = row.term if row.level is None else row.level
+        yield layout.Row(label, texts, indented=row.level is not None)
 
 
 def _numbers(
     rows: Sequence[Row], columns: Sequence[ModelColumn], names: Sequence[str]
 ) -> pd.DataFrame:
+    """Return the unrounded numbers of each model in each row."""
+
     def numbers(row: Row, entry: Entry | None, column: ModelColumn) -> list[float]:
         if entry is None:
             return [math.nan] * len(NUMBERS)
-        none = float(bool(column.ratio) and row.part == "location")
-        estimate = {"reference": none, "edf": math.nan, "SD": math.nan}.get(
-            entry.kind, entry.estimate
-        )
+        null_value = 1.0 if column.shows_ratio(row.part) else 0.0
+        replaced = {"reference": null_value, "edf": math.nan, "SD": math.nan}
+        estimate = replaced.get(entry.kind, entry.estimate)
         return [estimate, entry.lower, entry.upper, entry.pvalue]
 
     values = [
@@ -318,7 +329,7 @@ def _numbers(
         for row in rows
     ]
     labels = [
-        (f"{row.part}: " * (row.part not in ("", "location")) + row.term, row.level or "")
+        (f"{row.part}: {row.term}" if row.of_further_parameter else row.term, row.level or "")
         for row in rows
     ]
     return pd.DataFrame(

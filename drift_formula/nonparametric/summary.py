@@ -12,7 +12,7 @@ from drift_formula.formula.spelling import listing
 from drift_formula.nonparametric.curves import Curves
 from drift_formula.nonparametric.grouped_times import GroupedTimes, in_words
 from drift_formula.tables.summary_formats import make_summary
-from drift_formula.tables.typesetting import cause_name
+from drift_formula.tables.wording import cause_name
 
 _NOT_REACHED = "NR"
 

@@ -1,4 +1,4 @@
-"""The rows whose distributions are drawn."""
+"""Choosing the rows of data whose predictive distributions are drawn."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,6 @@ from matplotlib.ticker import MaxNLocator
 from drift_formula.data import as_frame
 from drift_formula.data.table import has_column, raw_column
 from drift_formula.exceptions import DataError
-from drift_formula.families.catalogue import family_of
 from drift_formula.fitted.base import Results
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.views import ColumnView
@@ -17,17 +16,28 @@ from drift_formula.formula.spelling import listing
 from drift_formula.plots.covariates import covariates, unknown, without_view
 from drift_formula.plots.marks import value_name
 
-_MOST_ROWS = 50
-_MOST_POINTS = 3_000
+_MOST_ROWS = 50  # more curves cannot be told apart
+_MOST_POINTS = 3_000  # training rows, which are enough to find typical ones or to draw the data
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Rows to predict, the positions of those to show, and what to call them.
+    """The rows whose distributions are drawn.
 
-    ``title`` heads the names and ``note`` the plot. Along a ``continuous`` covariate, ``values``
-    holds it, and ``observed`` the training responses indexed by it if it is the only one. The
-    distributions of ``marginal`` rows are integrated over the groups of the random terms.
+    Attributes
+    ----------
+    frame : DataFrame
+        The rows to predict, including any that only supply the history of ``lags``.
+    shown, names
+        The positions of the rows to draw, and the name of each.
+    title, note : str
+        The heading of the names, which along a covariate is its name, and the title of the plot.
+    continuous, logarithmic : bool
+        Whether the rows run along a continuous covariate, and whether its axis is logarithmic.
+    observed : Series, optional
+        Training responses indexed by that covariate, if the model has no other.
+    marginal : bool
+        Whether the random effects are integrated out.
     """
 
     frame: pd.DataFrame
@@ -46,14 +56,14 @@ class Rows:
 
 
 def chosen_rows(results: Results, newdata: object) -> Rows:
-    """The caller's rows, or else three training rows that span the predictions."""
+    """Return the caller's rows, or else three training rows that span the predictions."""
     fitted = results.fitted_model
     if newdata is None and not fitted.views() and not fitted.encoder.special:
         frame, note = _with_trials(fitted, pd.DataFrame(index=[0]))
         return Rows(frame, np.array([0]), [""], note=note)
     frame = fitted.sample.frame if newdata is None else as_frame(newdata)
     if newdata is None:
-        # Rows are compared at equal trials, unless a term reads them.
+        # Rows are compared at equal trials, unless a term uses their number.
         read = fitted.encoder.reads(
             *(x for t in fitted.encoder.formula.terms for x in t.expressions)
         )
@@ -86,19 +96,20 @@ def chosen_rows(results: Results, newdata: object) -> Rows:
 
 
 def _typical_outcomes(results: Results, frame: pd.DataFrame) -> np.ndarray:
+    """Return a prediction for each row, by which the rows can be sorted."""
     fitted = results.fitted_model
-    family = family_of(fitted.encoder.model)
-    if not family.predicts("cdf"):
+    family = fitted.family
+    if not family.has_full_distribution():
         return results.predict(frame, "location").to_numpy()
-    law = results.distribution(frame)
-    if not family.predicts("mean"):  # whose medians may all be infinite
-        return law.logsf(np.median(fitted.sample.rows.outcomes.lower))
-    by_mean = law.discrete and not fitted.encoder.censored  # most medians are then tied
-    return law.mean() if by_mean else law.ppf(0.5)
+    distribution = results.distribution(frame)
+    if not family.predicts("mean"):  # the medians may then all be infinite
+        return distribution.logsf(np.median(fitted.sample.rows.outcomes.lower))
+    by_mean = distribution.discrete and not fitted.encoder.censored  # most medians are then tied
+    return distribution.mean() if by_mean else distribution.ppf(0.5)
 
 
 def _typical_trials(fitted: FittedModel, given: pd.DataFrame) -> dict[str, pd.Series]:
-    """The columns of trials that are not given, from the training row with the median trials."""
+    """Return any columns of trials that are not given, from the training row with the median."""
     absent = [name for name in fitted.encoder.trial_columns if not has_column(given, name)]
     if not absent:
         return {}
@@ -113,7 +124,7 @@ def _typical_trials(fitted: FittedModel, given: pd.DataFrame) -> dict[str, pd.Se
 
 
 def _with_trials(fitted: FittedModel, frame: pd.DataFrame) -> tuple[pd.DataFrame, str]:
-    """The rows, with typical trials if they have none, and a note of that."""
+    """Return the rows, with a typical number of trials if they have none, and a note of that."""
     held = _typical_trials(fitted, frame)
     return frame.assign(**{name: one.iloc[0] for name, one in held.items()}), _note(held)
 
@@ -124,7 +135,7 @@ def _note(held: dict[str, pd.Series]) -> str:
 
 
 def _names(fitted: FittedModel, frame: pd.DataFrame) -> tuple[list[str], str]:
-    """The rows' own labels if they are words, else the covariates in which they differ."""
+    """Return the rows' names and their heading: the index, or the covariates that differ."""
     read = {column.name for view in fitted.views().values() for column in view.columns}
     formula = fitted.encoder.formula
     read |= {name.strip("`") for spec in formula.location.special for name in spec.arguments}
@@ -138,9 +149,10 @@ def _names(fitted: FittedModel, frame: pd.DataFrame) -> tuple[list[str], str]:
 
 
 def rows_along(fitted: FittedModel, newdata: object, along: str, steps: int, counted: bool) -> Rows:
-    """Copies of one row, with this column running over its training range or its levels.
+    """Return copies of one row, with this column running over its training range or its levels.
 
-    The successes of ``Binomial`` are ``counted`` in typical trials, or else shown as a share.
+    If ``counted``, a ``Binomial`` response gets a typical number of trials. A plot of the
+    proportion needs none.
     """
     if fitted.encoder.longest_lag:
         raise ValueError("along= cannot make up the history that lags need. Pass newdata alone.")
@@ -166,16 +178,18 @@ def rows_along(fitted: FittedModel, newdata: object, along: str, steps: int, cou
     copies = np.zeros(len(values), dtype=int)
     fixed = {name: one.iloc[copies].reset_index(drop=True) for name, one in held.items()}
     alone = column.continuous and not (columns or encoder.censored or (trials and counted))
-    # The commonest group is no typical one: its own effect may be any.
+    # The most common group need not have a typical effect, so average over the groups.
     groups = _group_columns(fitted)
     marginal = bool(groups) and groups.isdisjoint([along, *given])
     note = _note({name: one for name, one in held.items() if not (marginal and name in groups)})
+    if marginal:
+        note = f"{note}, over all {listing(sorted(groups))}".strip(", ")
     return Rows(
         pd.DataFrame({along: values, **fixed}),
         np.arange(len(values)),
         [value_name(value) for value in values],
         along,
-        (note + f", over all {listing(sorted(groups))}" * marginal).strip(", "),
+        note,
         column.continuous,
         column.logarithmic,
         _observed(fitted, column) if alone and fitted.training is not None else None,
@@ -184,7 +198,7 @@ def rows_along(fitted: FittedModel, newdata: object, along: str, steps: int, cou
 
 
 def _group_columns(fitted: FittedModel) -> set[str]:
-    """The columns that name the groups of integrated random terms, and that no other term reads."""
+    """Return the grouping columns of integrated random terms that no other term uses."""
     encoder = fitted.encoder
     if fitted.groups is None:
         return set()
@@ -194,7 +208,7 @@ def _group_columns(fitted: FittedModel) -> set[str]:
 
 
 def _nodes(fitted: FittedModel, column: ColumnView, steps: int) -> np.ndarray:
-    """Where each value gets a name of its own, round numbers read best."""
+    """Return about ``steps`` values of a covariate: round numbers, if each gets a label."""
     plain = fitted.encoder.column_kind(column.name) == "number" and not column.logarithmic
     if not (column.continuous and plain and steps < _MOST_ROWS):
         return column.nodes(steps)
@@ -205,6 +219,7 @@ def _nodes(fitted: FittedModel, column: ColumnView, steps: int) -> np.ndarray:
 
 
 def _observed(fitted: FittedModel, column: ColumnView) -> pd.Series:
+    """Return a sample of the training responses, indexed by the covariate."""
     rows, encoder = fitted.sample.rows, fitted.encoder
     some = np.random.default_rng(0).permutation(len(rows))[:_MOST_POINTS]
     x = encoder.column_values(fitted.sample.frame.iloc[rows.kept[some]], column.name)

@@ -1,4 +1,4 @@
-"""Which terms and columns a plot is asked for."""
+"""Finding the terms and covariates that the ``terms`` argument of a plot selects."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -16,7 +16,7 @@ def _names(terms: str | Sequence[str]) -> Sequence[str]:
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> ValueError:
-    """The error for a name that is not among the known ones."""
+    """Return the error for a name that is not among the known ones."""
     names = list(known)
     hint = suggest(str(name), names)
     choice = f"Choose from: {listing(names, 20)}." if names else "The model has none."
@@ -24,7 +24,7 @@ def unknown(what: str, name: object, known: Iterable[str]) -> ValueError:
 
 
 def by_cause(results: Results, terms: Terms) -> Iterator[tuple[str, Results, Terms]]:
-    """Each fit with its prefix, and its share of the terms. One without a prefix is for all."""
+    """Yield each cause's prefix, results and terms. A term without a prefix is for every cause."""
     names = None if terms is None else _names(terms)
     prefixes = tuple(filter(None, results.fitted_model.parts))
     for prefix, part in results_by_cause(results).items():
@@ -38,7 +38,7 @@ def by_cause(results: Results, terms: Terms) -> Iterator[tuple[str, Results, Ter
 
 
 def chosen_varying(fitted: FittedModel, terms: Terms) -> tuple[dict[str, str], Terms]:
-    """The named terms that vary along the response, with their main effects, and the others."""
+    """Return the chosen ``varying`` terms with their main effects, and the remaining names."""
     varying = fitted.predictors["location"].varying
     mains = {term.label: term.main.label for term in varying}
     if terms is None:
@@ -49,9 +49,8 @@ def chosen_varying(fitted: FittedModel, terms: Terms) -> tuple[dict[str, str], T
 
 
 def chosen_slopes(fitted: FittedModel, terms: Terms) -> tuple[dict[str, str], Terms]:
-    """The named random terms that have slopes, each with its part, and the other terms."""
-    layout = fitted.layout
-    parts = {p.label: p.part for p in layout if p.label in fitted.encoder.slopes}
+    """Return the chosen random slope terms with their parameters, and the remaining names."""
+    parts = {p.label: p.part for p in fitted.layout if p.label in fitted.encoder.slopes}
     if terms is None:
         return parts, None
     names, spelt = _names(terms), {k.replace(" ", ""): k for k in parts}
@@ -60,7 +59,7 @@ def chosen_slopes(fitted: FittedModel, terms: Terms) -> tuple[dict[str, str], Te
 
 
 def chosen_views(fitted: FittedModel, terms: Terms) -> list[TermView]:
-    """The views of the named terms. A column's name stands for every term that reads it."""
+    """Return the views of the named terms. A column's name selects every term that uses it."""
     views: list[TermView] = list(fitted.views().values())
     if terms is None:
         return views
@@ -75,9 +74,9 @@ def chosen_views(fitted: FittedModel, terms: Terms) -> list[TermView]:
 
 
 def covariates(fitted: FittedModel) -> dict[str, ColumnView]:
-    """Every raw column that the predictors read in the row itself, so not through ``lags``.
+    """Return every data column that the linear predictors use, other than through ``lags``.
 
-    Those of ``offset``, ``strata`` and ``joint`` are known only from the training rows.
+    The columns of ``offset``, ``strata`` and ``joint`` are known only with the training data.
     """
     columns: dict[str, ColumnView] = {}
     for view in fitted.views().values():
@@ -92,7 +91,7 @@ def covariates(fitted: FittedModel) -> dict[str, ColumnView]:
 
 
 def without_view(fitted: FittedModel) -> dict[str, TermKind]:
-    """The raw columns of terms that have no effect to show, each with its term's kind."""
+    """Return the columns of terms that have no effect to plot, each with its term's kind."""
     encoder = fitted.encoder
     return {
         name: spec.traits if name in encoder.reads(*spec.expressions) else LINEAR

@@ -1,38 +1,37 @@
-"""Checks of a fit through its quantile residuals.
+"""Diagnostic plots of the randomised quantile residuals, and calibration plots.
 
-Each is drawn at random within its row's interval of censoring or discreteness, so under the model
-they are standard normal for every kind of response, and one set of plots serves all.
+The residual of a censored or discrete observation is drawn at random within its interval. If the
+model is correct, they are then standard normal for every kind of response.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from scipy import special
 
 from drift_formula.data import Factor, as_frame
 from drift_formula.exceptions import DataError
-from drift_formula.families.catalogue import family_of
 from drift_formula.fitted.base import Results
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.views import ColumnView
+from drift_formula.inference.calibration_curve import CalibrationCurve
 from drift_formula.plots import marks, style
 from drift_formula.plots.covariates import Terms, by_cause, chosen_varying, chosen_views, covariates
-from drift_formula.plots.rootogram import rootogram
-from drift_formula.plots.running_mean import running_mean
-from drift_formula.plots.schoenfeld_panels import schoenfeld_panels
+from drift_formula.plots.schoenfeld import schoenfeld_panels
 from drift_formula.predict.residuals import has_row_residuals
 from drift_formula.predict.residuals import residuals as row_residuals
 
-_MOST_ROWS = 200_000
-_MOST_POINTS = 2_000
-_MOST_COVARIATES = 14
+_MOST_ROWS = 200_000  # beyond this many rows, a sample shows as much and is faster
+_MOST_COVARIATES = 14  # with the worm plot and the histogram, four rows of four panels
+_MOST_BARS = 30  # of a rootogram, so that each bar stays visible
 _BAND: dict[str, Any] = {"color": style.BAND, "linewidth": 0}
-_Z = special.ndtri(0.975)
 
 
 def plot_diagnostics(
@@ -43,25 +42,21 @@ def plot_diagnostics(
     seed: int = 0,
     tests: dict[str, pd.DataFrame] | None = None,
 ) -> Figure:
-    """A worm plot, a PIT histogram, a rootogram of counts, the residuals by each covariate, and
-    the Schoenfeld residuals of a hazard model's training rows.
+    """Return a figure of the quantile residuals, and of a hazard model's Schoenfeld residuals.
 
-    ``tests`` has each cause's tests of proportionality, if they are at hand.
+    The rootogram and the Schoenfeld panels are left out if ``ax`` has too few axes for them.
+    ``tests`` holds each cause's tests of proportionality, if they have already been computed.
     """
     panels, title, model = [], "", results.fitted_model.encoder.model
-    for prefix, part, own in by_cause(results, terms):
-        varying, others = chosen_varying(part.fitted_model, own)
-        own = None if others is None else [*others, *varying.values()]
-        found = list[style.Panel]()
-        if has_row_residuals(part.fitted_model.encoder):
-            found, title = _panels(part, newdata, own, ax is None, seed)
-        # Callers lay out their own axes for `cox` without a place for these.
-        if newdata is None and (ax is None or not family_of(model).predicts("density")):
-            labels = (
-                None
-                if own is None
-                else [view.label for view in chosen_views(part.fitted_model, own)]
-            )
+    causes = list(by_cause(results, terms))
+    for prefix, part, names in causes:
+        fitted, found = part.fitted_model, list[style.Panel]()
+        varying, others = chosen_varying(fitted, names)
+        names = None if others is None else [*others, *varying.values()]
+        if has_row_residuals(fitted.encoder):
+            found, title = _residual_panels(part, newdata, names, seed)
+        if newdata is None and len(found) * len(causes) < style.axes_count(ax):
+            labels = None if names is None else [v.label for v in chosen_views(fitted, names)]
             found += schoenfeld_panels(part, labels, (tests or {}).get(prefix))
         panels += [style.of_cause(prefix, panel) for panel in found]
     if not panels:
@@ -75,16 +70,16 @@ def plot_diagnostics(
     return figure
 
 
-def _panels(
-    results: Results, newdata: object, terms: Terms, free: bool, seed: int
+def _residual_panels(
+    results: Results, newdata: object, terms: Terms, seed: int
 ) -> tuple[list[style.Panel], str]:
-    """Those of quantile residuals, and a title if some covariates are left out."""
+    """Return the panels of quantile residuals, and a title if some covariates are left out."""
     fitted = results.fitted_model
     frame = fitted.sample.frame if newdata is None else as_frame(newdata)
     rows = fitted.encoder.encode(frame, response=True)
     chosen = rows.kept[_by_weight(rows.weights, np.random.default_rng(seed))]
     lag, model, picked = fitted.encoder.longest_lag, fitted.encoder.model, frame.iloc[chosen]
-    # The copies of a weighted row are randomised separately, as the people in it would be.
+    # The copies of a weighted row are randomised separately, like separate observations.
     asked, places = (frame, chosen) if lag else (picked, np.arange(len(chosen)))
     if newdata is None and fitted.groups is not None:
         own = fitted.encoder.encode(asked, response=True)
@@ -92,18 +87,19 @@ def _panels(
         series = own.spread(row_residuals(fit, own, "quantile", seed))
     else:
         series = results.residuals("quantile", asked, seed=seed).to_numpy()
-    # A row the model calls impossible must stay in sight, at the edge of the plot.
+    # An observation with probability 0 must stay visible, at the edge of the plot.
     residuals = np.clip(series[places], -40, 40)
-    drawn = rows.weights.sum() > _MOST_ROWS or fitted.encoder.sampled
-    note = "a sample of " * drawn + f"{len(chosen):,}"
+    size = f"{len(chosen):,} rows" if newdata is None else f"{len(chosen):,} new rows"
+    if rows.weights.sum() > _MOST_ROWS or fitted.encoder.sampled:
+        size = f"a sample of {size}"
     panels = [
-        style.Panel(partial(_worm, residuals, f"{note} {'' if newdata is None else 'new '}rows")),
+        style.Panel(partial(_worm, residuals, size)),
         style.Panel(partial(_histogram, residuals)),
     ]
-    # Callers lay out their own axes for `count` without a place for it.
-    if model.outcome == "count" and (free or not model.penalised):
-        counts, law = rows.spread(rows.outcomes.value)[chosen], results.distribution(asked)
-        panels.append(style.Panel(partial(rootogram, counts, law, places, fitted.measured)))
+    if model.outcome == "count":
+        counts = rows.spread(rows.outcomes.value)[chosen]
+        draw = partial(rootogram, counts, results.distribution(asked), places, fitted.measured)
+        panels.append(style.Panel(draw, optional=True))
     if lag:
         panels.append(
             style.Panel(partial(_autocorrelation, series[fitted.encoder.time_order(frame)], lag))
@@ -113,30 +109,31 @@ def _panels(
         read = (c.name for view in chosen_views(fitted, terms) for c in view.columns)
         columns = {name: columns[name] for name in read if name in columns}
     shown = list(columns.values())[: _MOST_COVARIATES if terms is None else None]
-    panels += [_against(fitted, column, picked, residuals) for column in shown]
+    panels += [_against_covariate(fitted, column, picked, residuals) for column in shown]
     title = f"The first {len(shown)} of {len(columns)} covariates. Choose others with terms=."
-    return panels, title * (len(shown) < len(columns))
+    return panels, title if len(shown) < len(columns) else ""
 
 
 def _by_weight(weights: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Each row's position as often as its weight says, thinned if that makes too many."""
+    """Return each row's position as many times as its weight, or a sample if that is too many."""
     if not len(weights):
         raise DataError("No row is complete, so there are no residuals to plot.")
     total = weights.sum()
     count = min(round(max(total, total**2 / (weights**2).sum())), _MOST_ROWS)
-    # A step through shuffled rows, since one through sorted rows could keep time with a cycle.
+    # Systematic sampling, of shuffled rows so that it cannot follow a cycle in the data.
     order = random.permutation(len(weights))
     steps = (np.arange(count) + 0.5) * total / count
     return order[np.searchsorted(np.cumsum(weights[order]), steps)]
 
 
 def _worm(residuals: np.ndarray, rows: str, ax: Axes) -> None:
+    """Draw a worm plot, which is a detrended normal Q-Q plot, with a pointwise band."""
     n = len(residuals)
     rank = np.arange(1, n + 1)
-    if n > _MOST_POINTS:
+    if n > marks.MOST_POINTS:
         # Even steps in the normal quantile keep every point of the tails.
         edge = special.ndtri(1 - 0.5 / n)
-        steps = special.ndtr(np.linspace(-edge, edge, _MOST_POINTS))
+        steps = special.ndtr(np.linspace(-edge, edge, marks.MOST_POINTS))
         rank = np.unique(np.rint(n * steps + 0.5).astype(int))
     expected = special.ndtri((rank - 0.5) / n)
     # The kth of n uniform values is Beta(k, n + 1 - k).
@@ -149,10 +146,11 @@ def _worm(residuals: np.ndarray, rows: str, ax: Axes) -> None:
 
 
 def _histogram(residuals: np.ndarray, ax: Axes) -> None:
+    """Draw a histogram of the probability integral transform, which should be flat."""
     n = len(residuals)
     bins = int(np.clip(np.sqrt(n) / 2, 4, 20))
     heights, edges = np.histogram(special.ndtr(residuals), bins, (0, 1), density=True)
-    margin = _Z * np.sqrt((bins - 1) / n)
+    margin = marks.Z_95 * np.sqrt((bins - 1) / n)
     ax.fill_between([0, 1], max(1 - margin, 0), 1 + margin, **_BAND)
     ax.bar(edges[:-1], heights, 1 / bins, align="edge", color=style.PALETTE[0], alpha=0.5, ec="w")
     ax.axhline(1, color=style.GREY, linewidth=0.6)
@@ -165,16 +163,17 @@ def _autocorrelation(series: np.ndarray, lag: int, ax: Axes) -> None:
     centred = np.where(usable, series - series[usable].mean(), 0)
     lags = np.arange(1, min(max(lag, 24), usable.sum() // 2) + 1)
     correlations = [centred[k:] @ centred[:-k] / (centred @ centred) for k in lags]
-    margin = _Z / np.sqrt(usable.sum())
+    margin = marks.Z_95 / np.sqrt(usable.sum())
     ax.fill_between([0, len(lags) + 1], -margin, margin, **_BAND)
     marks.zero_line(ax)
     ax.vlines(lags, 0, correlations, color=style.PALETTE[0])
     style.label(ax, "lag", "correlation", "Autocorrelation of residuals")
 
 
-def _against(
+def _against_covariate(
     fitted: FittedModel, column: ColumnView, frame: pd.DataFrame, residuals: np.ndarray
 ) -> style.Panel:
+    """Return the panel of the residuals against one covariate."""
     values = fitted.encoder.column_values(frame, column.name)
     x = values.codes if isinstance(values, Factor) else values
     present = x >= 0 if isinstance(values, Factor) else np.isfinite(x)
@@ -183,7 +182,7 @@ def _against(
     if column.continuous:
         return style.Panel(partial(_scatter, column, restore, x, residuals))
     levels, codes, counts = np.unique(x, return_inverse=True, return_counts=True)
-    mean, margin = np.bincount(codes, residuals) / counts, _Z / np.sqrt(counts)
+    mean, margin = np.bincount(codes, residuals) / counts, marks.Z_95 / np.sqrt(counts)
     listed = pd.Index(column.values).get_indexer(levels) if isinstance(values, Factor) else levels
     order = np.argsort(listed)
     names = [marks.value_name(level) for level in restore(levels[order])]
@@ -198,15 +197,93 @@ def _scatter(
     residuals: np.ndarray,
     ax: Axes,
 ) -> None:
-    # The rows come shuffled, so the first are a fair sample. The extremes are always drawn.
-    points = (np.arange(len(x)) < _MOST_POINTS) | (np.abs(residuals) > 3.5)
+    # The rows are shuffled, so the first are a random sample. The extremes are always drawn.
+    points = (np.arange(len(x)) < marks.MOST_POINTS) | (np.abs(residuals) > 3.5)
     values = restore(x[points])
     marks.cloud(ax, marks.positions(values), residuals[points])
-    centres, mean, se, sd = running_mean(x, residuals, np.ones(len(x)))
+    centres, mean, se, sd = marks.running_mean(x, residuals, np.ones(len(x)))
     at = marks.positions(restore(centres))
     for level in (-1, 0, 1):
         ax.axhline(level, color="0.2", linewidth=0.5, linestyle=":" if level else "-")
-    marks.curves(ax, at, [marks.band(mean, _Z * se)])
+    marks.curves(ax, at, [marks.band(mean, marks.Z_95 * se)])
     ax.plot(at, np.column_stack([mean - sd, mean + sd]), "--", color=style.PALETTE[1], lw=1.1)
     name = marks.mark_axis(ax, "x", values, column.logarithmic)
     style.label(ax, name, "quantile residual", f"Residuals by {column.name}: mean ± sd")
+
+
+def rootogram(counts: np.ndarray, distribution: Any, rows: np.ndarray, name: str, ax: Axes) -> None:
+    """Draw a hanging rootogram of ``counts``, which belong to these ``rows`` of the distribution.
+
+    The square root of a frequency has a standard deviation of at most about 1/2, which gives the
+    band.
+    """
+    starts = _bar_starts(counts.min(), counts.max())
+    # The outer bars take the tails, so that both sets of frequencies add up to the sample size.
+    below = distribution.cdf(starts[1:, None] - 1)[:, rows].sum(axis=1)
+    expected = np.sqrt(np.maximum(np.diff([0, *below, len(counts)]), 0))
+    observed = np.sqrt(
+        np.bincount(np.searchsorted(starts, counts, "right") - 1, minlength=len(starts))
+    )
+    bars, margin = np.arange(len(starts)), marks.Z_95 / 2
+    ax.axhspan(-margin, margin, color=style.BAND, linewidth=0)
+    ax.bar(bars, observed, 0.85, expected - observed, color=style.PALETTE[0], alpha=0.5)
+    ax.axhline(0, color=style.GREY, linewidth=0.6)
+    ax.plot(bars, expected, "o-", color=style.PALETTE[1], markersize=3, linewidth=1.2)
+    ax.use_sticky_edges = False
+    ticks = bars[np.isin(bars, MaxNLocator(7, integer=True).tick_values(0, len(bars)))]
+    ax.set_xticks(ticks, [f"{start:,.0f}" for start in starts[ticks]])
+    name = f"{name}, in bins of increasing width" if np.any(np.diff(starts) > 1) else name
+    style.label(ax, name, "square root of frequency", "Hanging rootogram")
+
+
+def _bar_starts(low: float, high: float) -> np.ndarray:
+    """Return the first count of each bar. Bins widen with the counts, so 0 keeps its own bar."""
+    if high - low < _MOST_BARS:
+        return np.arange(low, high + 1)
+    edges = np.unique(np.rint(np.geomspace(low + 1, high + 2, _MOST_BARS + 1)))
+    return low + np.cumsum([0, *np.sort(np.diff(edges))[:-1]])
+
+
+def plot_calibration(curves: Sequence[CalibrationCurve], ax: style.AxesLike) -> Figure:
+    """Return a figure with a panel for each calibration curve."""
+    return style.draw(
+        [style.Panel(partial(_draw_calibration, curve)) for curve in curves], ax, size=(3.9, 3.9)
+    )
+
+
+def _calibration_range(shown: CalibrationCurve) -> tuple[float, float]:
+    """Return one range for both axes, which holds the curve and the groups' intervals."""
+    values = shown.groups.to_numpy().ravel()
+    if shown.curve is not None:
+        values = np.append(values, shown.curve[["predicted", "observed"]])
+    values = values[np.isfinite(values)]
+    low, high = (values.min(), values.max()) if len(values) else (0.0, 1.0)
+    margin = 0.04 * (high - low or abs(high) or 1)
+    return (0.0 if shown.probability else low) - margin, high + margin
+
+
+def _draw_calibration(shown: CalibrationCurve, ax: Axes) -> None:
+    low, high = _calibration_range(shown)
+    handles: dict[str, Artist] = {}
+    (handles["ideal"],) = ax.plot([low, high], [low, high], "--", color=style.GREY, linewidth=0.8)
+    if (curve := shown.curve) is not None:
+        x = curve["predicted"]
+        ax.fill_between(x, curve["lower"], curve["upper"], color=style.PALETTE[0], alpha=0.18, lw=0)
+        (handles["smooth"],) = ax.plot(x, curve["observed"], color=style.PALETTE[0], linewidth=1.6)
+    groups = shown.groups
+    ax.vlines(groups["predicted"], groups["lower"], groups["upper"], color="black", linewidth=0.9)
+    (handles["observed" if shown.spread is None else "groups"],) = ax.plot(
+        groups["predicted"], groups["observed"], "o", color="black", markersize=4
+    )
+    floor = low
+    if shown.spread is not None:
+        middles, shares = (values[shown.spread[1] > 0] for values in shown.spread)
+        depth = style.RUG * (high - low)
+        floor = low - depth
+        ax.vlines(
+            middles, floor, floor + depth * shares / shares.max(), color=style.GREY, linewidth=1
+        )
+    ax.set(xlim=(low, high), ylim=(floor, high))
+    ax.locator_params(nbins=6, steps=[1, 2, 5, 10])
+    ax.legend(handles.values(), handles, fontsize="small", frameon=False, loc="upper left")
+    style.label(ax, *shown.axes, shown.of)

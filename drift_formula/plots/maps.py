@@ -1,4 +1,4 @@
-"""An effect of two covariates as a map."""
+"""Contour maps of the effect of two covariates."""
 
 from functools import partial
 
@@ -14,7 +14,7 @@ from drift_formula.fitted.views import MASK_CELLS, TermView, in_blocks
 from drift_formula.plots.marks import Scale, mark_axis, plain_ratios, positions
 from drift_formula.plots.style import DIVERGING, Panel, label, wrapped
 
-_ZOOM = 4
+_ZOOM = 4  # maps are interpolated to a grid this many times finer, so that their edges are smooth
 
 
 def maps(
@@ -25,7 +25,7 @@ def maps(
     titles: list[str],
     scale: Scale,
 ) -> list[Panel]:
-    """A panel for each square of the view's grid in ``values``, all with the same colours."""
+    """Return a map for each copy of the view's grid in ``values``, on a common colour scale."""
     sheets = values.reshape(-1, MASK_CELLS, MASK_CELLS)
     effects = [_masked(sheet.T, mask) for sheet, mask in zip(sheets, masks, strict=True)]
     limit = max(np.abs(effect).filled(0).max() for effect in effects) or 1.0
@@ -38,9 +38,9 @@ def maps(
 
 
 def _near_data(occupied: np.ndarray) -> np.ndarray:
-    """The cells that held rows, with a margin and the gaps that sparseness alone would leave.
+    """Return which cells of the finer grid are near the data.
 
-    The result is on a finer grid, so that its outline is smooth.
+    These are the occupied cells, a margin around them, and any gaps that are due to sparseness.
     """
     reach = np.clip(1.6 * len(occupied) / np.sqrt(occupied.sum()), 3, 9)
     pad = int(reach) + 2
@@ -68,7 +68,7 @@ def _draw_map(
     levels = MaxNLocator(8, symmetric=True).tick_values(-limit, limit)
     if ((effect.min() < levels) & (levels < effect.max())).any():
         ax.contour(x, y, effect.T, levels, colors="0.2", linewidths=0.35)
-    # White is an effect of zero, so the ground where nothing is known must be another colour.
+    # White means an effect of zero, so the area without data needs another colour.
     ax.set_facecolor("0.88")
     if names[0].startswith(("lon", "lng")) and names[1].startswith("lat") and abs(y).max() <= 90:
         ax.set_aspect(1 / np.cos(np.radians(y.mean())))
@@ -84,6 +84,6 @@ def _draw_map(
 
 
 def _masked(effect: np.ndarray, occupied: np.ndarray) -> np.ma.MaskedArray:
-    """The effect on the finer grid, hidden far from the data."""
+    """Return the effect on the finer grid, masked where it is far from the data."""
     fine = ndimage.zoom(effect, _ZOOM, order=1)
     return np.ma.masked_array(fine, ~_near_data(in_blocks(occupied)) | np.isnan(fine))

@@ -1,8 +1,8 @@
-"""Curves, rugs and intervals: the marks that several plots are made of."""
+"""Curves, confidence intervals, rugs and axes, which several plots are made of."""
 
 import math
 import textwrap
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
@@ -14,21 +14,25 @@ from matplotlib.axis import Axis
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+from scipy import special
 
 from drift_formula.plots import style
 from drift_formula.plots.style import GREY, PALETTE, RUG, Panel
 
 # Beyond this many levels the names cannot be read, and the levels are ranked instead.
 MOST_NAMES = 60
-MOST_BANDS = 5
-_NAMES_PER_ROW = 18
+MOST_BANDS = 5  # more confidence bands than this would hide one another
+MOST_POINTS = 2_000  # a scatter plot of more points is no clearer, and is slow to draw
+_NAMES_PER_ROW = 18  # as many names as fit in the height of a panel
+Z_95 = special.ndtri(0.975)  # diagnostic plots have 95% bands
 
-# Three columns: estimates, their lower limits and their upper limits.
+# An array of three columns: the estimates, and the two ends of their confidence intervals.
 Band = np.ndarray
+BAND_COLUMNS = ["estimate", "lower", "upper"]
 
 
 def positions(values: pd.Series | pd.Index) -> np.ndarray:
-    """Values that matplotlib can place: dates on their own clock, and durations in days."""
+    """Return values that matplotlib can plot: dates in their local time, and durations in days."""
     index = pd.Index(values)
     if isinstance(index, pd.PeriodIndex):
         index = index.to_timestamp()
@@ -54,7 +58,7 @@ def mark_axis(ax: Axes, which: str, values: pd.Series | pd.Index, log: bool = Fa
 
 
 def value_name(value: object) -> str:
-    """A covariate's value, short enough for a legend."""
+    """Return a covariate's value as text that is short enough for a legend."""
     if pd.isna(value) is True:  # type: ignore[call-overload]
         return "missing"
     if isinstance(value, pd.Timestamp):
@@ -67,7 +71,7 @@ def value_name(value: object) -> str:
 
 
 def level_names(levels: pd.DataFrame) -> list[str]:
-    """A name for each row's combination of levels."""
+    """Return a name for each row's combination of levels."""
     columns = [[value_name(value) for value in column] for _, column in levels.items()]
     return [", ".join(row) for row in zip(*columns, strict=True)] or [""]
 
@@ -78,7 +82,7 @@ def zero_line(ax: Axes) -> None:
 
 @dataclass(frozen=True)
 class Scale:
-    """What effects are measured in. A ``ratio`` is their exponential, on a logarithmic axis."""
+    """The scale of an effect axis. If ``ratio``, effects are exponentiated, on a log axis."""
 
     name: str
     ratio: bool = False
@@ -87,7 +91,7 @@ class Scale:
         return np.exp(effects.clip(-30, 30)) if self.ratio else effects
 
     def mark(self, ax: Axes, which: str) -> None:
-        """Make that axis one of effects, with a line where there is none."""
+        """Set up the x or y axis for these effects, with a line at the null value."""
         line = ax.axhline if which == "y" else ax.axvline
         line(float(self.ratio), color=GREY, linewidth=0.6, zorder=1)
         if self.ratio:
@@ -96,7 +100,7 @@ class Scale:
 
 
 class _RatioTicks(LogLocator):
-    """Round numbers over a narrow range, and 1, 2 and 5 or the powers of ten over wider ones."""
+    """Ticks at round numbers in a narrow range, and at 1, 2, 5 or powers of ten in wider ones."""
 
     def tick_values(self, vmin: float, vmax: float) -> Any:
         if 4 * vmin < vmax < 20 * vmin:
@@ -110,12 +114,14 @@ class _RatioTicks(LogLocator):
 
 
 def plain_ratios(axis: Axis) -> None:
+    """Label a logarithmic axis with ordinary numbers instead of powers."""
     axis.set_major_locator(_RatioTicks())
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axis.set_minor_locator(NullLocator())
 
 
-def band(estimate: np.ndarray, margin: np.ndarray) -> np.ndarray:
+def band(estimate: np.ndarray, margin: np.ndarray) -> Band:
+    """Return the estimates with symmetric confidence intervals of this half-width."""
     return np.column_stack([estimate, estimate - margin, estimate + margin])
 
 
@@ -126,7 +132,10 @@ def curves(
     ordered: bool = False,
     shaded: Collection[int] | None = None,
 ) -> list[Line2D]:
-    """A line for each band. ``shaded`` says which show their limits: by default all, if few."""
+    """Draw a curve for each band, and return the lines.
+
+    The curves at the positions in ``shaded`` get confidence bands. By default all do, if few.
+    """
     if shaded is None:
         shaded = range(len(bands) if len(bands) <= MOST_BANDS else 0)
     looks = zip(
@@ -142,7 +151,7 @@ def curves(
 
 
 def _side_by_side(bands: Collection[Band], ordered: bool) -> Iterable[tuple]:
-    """Each band's three columns, with a shift, a colour and a marker of its own."""
+    """Return each band's three columns, with its offset, colour and marker."""
     count = len(bands)
     shifts = (np.arange(count) - (count - 1) / 2) * min(0.2, 0.7 / count)
     return zip(
@@ -154,7 +163,7 @@ def _side_by_side(bands: Collection[Band], ordered: bool) -> Iterable[tuple]:
 
 
 def dots(ax: Axes, x: np.ndarray, bands: Collection[Band], ordered: bool = False) -> list[Line2D]:
-    """Estimates on upright intervals, side by side at each whole number x."""
+    """Draw estimates with vertical confidence intervals, side by side at each integer x."""
     lines, size = [], 4.5 if len(x) < 25 else 2.5
     for (estimate, lower, upper), shift, colour, marker in _side_by_side(bands, ordered):
         ax.vlines(x + shift, lower, upper, color=colour, linewidth=1.2)
@@ -164,14 +173,14 @@ def dots(ax: Axes, x: np.ndarray, bands: Collection[Band], ordered: bool = False
 
 
 def cloud(ax: Axes, x: np.ndarray, y: np.ndarray) -> None:
-    """Grey dots, fainter the more there are, which curves are drawn over."""
+    """Draw a scatter plot in grey, which is fainter the more points it has."""
     opacity = float(np.clip(12 / np.sqrt(max(len(x), 1)), 0.2, 0.7))
     ax.plot(x, y, "o", color="0.45", markersize=3.5, mew=0, alpha=opacity, rasterized=True)
 
 
 def keep_curves_legible(ax: Axes, bands: np.ndarray) -> None:
-    """Let a band that flares where there are few rows leave the panel, not flatten the curves."""
-    forward, back = _evenly(ax)
+    """Limit the y axis, so that a band that is very wide somewhere does not flatten the curves."""
+    forward, back = _y_transforms(ax)
     estimate, lower, upper = forward(bands[~np.isnan(bands).any(axis=-1)]).T
     if len(estimate):
         reach = 1.5 * max(np.ptp(estimate), np.median(upper - lower))
@@ -180,25 +189,25 @@ def keep_curves_legible(ax: Axes, bands: np.ndarray) -> None:
             ax.set_ylim(back([max(low, estimate.min() - reach), min(high, estimate.max() + reach)]))
 
 
-def _evenly(ax: Axes) -> tuple[Any, Any]:
-    """To and from the scale on which the y axis is even."""
+def _y_transforms(ax: Axes) -> tuple[Any, Any]:
+    """Return the functions to and from the scale on which the y axis is linear."""
     return (np.log, np.exp) if ax.get_yscale() == "log" else (np.asarray, np.asarray)
 
 
 def rug(ax: Axes, x: np.ndarray, shares: np.ndarray) -> None:
-    """A tick under the curve for each bin that held rows, taller where it held more."""
+    """Draw a tick for each bin that has observations, which is taller where there are more."""
     held = shares > 0
     heights = RUG * (0.2 + 0.8 * shares[held] / shares.max())
-    forward, back = _evenly(ax)
+    forward, back = _y_transforms(ax)
     low, high = forward(ax.get_ylim())
     ax.vlines(x[held], 0, heights, transform=ax.get_xaxis_transform(), color=GREY, linewidth=0.8)
     ax.set_ylim(back([low - RUG * (high - low), high]))
 
 
 def with_missing(curve: Panel, band: Band, ax: Axes) -> None:
-    """A curve's panel, and right of it the one interval of the rows that lack its variable."""
+    """Draw a curve's panel, and to its right the effect of a missing value."""
     curve.draw(ax)
-    forward, back = _evenly(ax)
+    forward, back = _y_transforms(ax)
     low, high = forward(ax.get_ylim())
     ends, room = forward(band[np.isfinite(band)]), 0.05 * (high - low)
     ax.set_ylim(back([min([low, *(ends - room)]), max([high, *(ends + room)])]))
@@ -211,7 +220,7 @@ def with_missing(curve: Panel, band: Band, ax: Axes) -> None:
     side.spines[["top", "right", "left"]].set_visible(False)
 
 
-def name_rows(ax: Axes, names: Sequence[str]) -> None:
+def _name_rows(ax: Axes, names: Sequence[str]) -> None:
     """Write names down the y axis, the first at the top."""
     lines = 2 if len(names) <= 8 else 1
     short = [name if len(name) <= 36 * lines else f"{name[:22]}…{name[-13:]}" for name in names]
@@ -227,9 +236,10 @@ def name_rows(ax: Axes, names: Sequence[str]) -> None:
 def intervals(
     ax: Axes, names: Sequence[str], bands: Collection[Band], ordered: bool = False
 ) -> list[Line2D]:
-    """A dot and a line for each name. A reference level, which has no interval, is hollow.
+    """Draw an estimate with a horizontal confidence interval for each name.
 
-    ``ordered`` bands, such as centiles, share a line and have no reference.
+    A reference level has no interval, and is a hollow point. Bands that are ``ordered``, such as
+    centiles, are drawn on the same line and have no reference level.
     """
     lines = []
     for (estimate, lower, upper), shift, colour, marker in _side_by_side(bands, ordered):
@@ -242,14 +252,17 @@ def intervals(
             place = 0.02, row, "not estimable"
             across = ax.get_yaxis_transform()
             ax.text(*place, transform=across, va="center", fontsize="x-small", color=GREY)
-    name_rows(ax, names)
+    _name_rows(ax, names)
     return lines
 
 
 def levels_panel(
     names: Sequence[str], bands: dict[str, Band], scale: Scale | str, title: str
 ) -> Panel:
-    """An interval for each level and band. Levels too many to name are ranked by the first."""
+    """Return a panel with a confidence interval for each level in each band.
+
+    If there are too many levels to name, only the first band is drawn, sorted by its estimates.
+    """
     axis = Scale(scale) if isinstance(scale, str) else scale
     bands = {name: axis.shown(band) for name, band in bands.items()}
 
@@ -270,3 +283,32 @@ def levels_panel(
     if len(names) > MOST_NAMES:
         return Panel(ranked)
     return Panel(named, max(math.ceil(len(names) / _NAMES_PER_ROW), 1))
+
+
+def caterpillars(effects: pd.DataFrame, label: str, scale: Scale) -> Iterator[Panel]:
+    """Yield a caterpillar plot of the sorted groups for each random effect of a term."""
+    several = effects["effect"].nunique() > 1
+    for name, own in effects.groupby("effect", sort=False):
+        ranked = own.sort_values("estimate", ascending=False, kind="stable")
+        band = ranked[BAND_COLUMNS].to_numpy()
+        title = f"{label}: {name}" if several else label
+        yield levels_panel(list(ranked.index), {"": band}, scale, title)
+
+
+def running_mean(
+    x: np.ndarray, residuals: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """Return a running mean of the residuals, by a Gaussian kernel in the ranks of x.
+
+    The four arrays are the values of x, the mean, its standard error if the residuals had unit
+    variance, and the running standard deviation.
+    """
+    edges = np.unique(np.quantile(x, np.linspace(0, 1, 101)))
+    _, bins = np.unique(np.searchsorted(edges, x), return_inverse=True)
+    counts = np.bincount(bins, weights)
+    rank = (np.cumsum(counts) - counts / 2) / counts.sum()
+    kernel = np.exp(-0.5 * (np.subtract.outer(rank, rank) / (0.3 * len(x) ** -0.2)) ** 2)
+    mass = kernel @ counts
+    mean, square = (kernel @ np.bincount(bins, weights * residuals**k) / mass for k in (1, 2))
+    sd = np.sqrt(np.maximum(square - mean**2, 0))
+    return np.bincount(bins, weights * x) / counts, mean, np.sqrt(kernel**2 @ counts) / mass, sd

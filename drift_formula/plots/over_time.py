@@ -1,4 +1,4 @@
-"""Plots along time: a forecast's fan, and the course of training."""
+"""The fan chart of a forecast, and the losses during training."""
 
 from functools import partial
 from typing import Any
@@ -9,11 +9,12 @@ from matplotlib.figure import Figure
 
 from drift_formula.plots import marks, style
 
+# The coverage of each prediction interval, and its colour.
 _FAN = {0.95: "#D3E6F2", 0.8: "#9DC8E2", 0.5: "#5CA4CD"}
 
 
 def plot_forecast(forecast: Any, ax: style.AxesLike = None) -> Figure:
-    """The last values, then the median and central intervals of the simulated paths."""
+    """Return a fan chart: the last values, then the median and central prediction intervals."""
     return style.draw([style.Panel(partial(_fan, forecast))], ax, size=(7.0, 3.6))
 
 
@@ -31,7 +32,7 @@ def _fan(forecast: Any, ax: Axes) -> None:
 
 
 def plot_history(history: pd.DataFrame, ax: style.AxesLike = None) -> Figure:
-    """The loss at each epoch, with the best on the validation rows marked."""
+    """Return a plot of the losses in each epoch, with the lowest validation loss marked."""
     losses = history.dropna(axis="columns", how="all")
     return style.draw([style.Panel(partial(_losses, losses))], ax, size=(5.5, 3.6))
 

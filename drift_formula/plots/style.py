@@ -1,9 +1,12 @@
-"""The look that all plots share. It is set on each artist, never in matplotlib's settings."""
+"""The colours, panel layout, labels and legends that all plots share.
+
+They are set on each artist, and never in matplotlib's settings.
+"""
 
 import math
 import textwrap
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import matplotlib.pyplot as plt
@@ -22,31 +25,42 @@ GREY = "#666666"
 BAND = "0.87"
 SEQUENTIAL = "viridis"
 DIVERGING = "RdBu_r"
-PANEL = (4.2, 3.2)
+PANEL = (4.2, 3.2)  # the width and height of a panel, in inches
 # The share of a panel's height that is kept for a rug.
 RUG = 0.06
-_LEGEND_ROWS = 17
+_LEGEND_ROWS = 17  # as many entries as fit in the height of a panel
 
 AxesLike = Axes | Sequence[Axes] | np.ndarray | None
 
 
 @dataclass(frozen=True)
 class Panel:
-    """How to draw one panel, and how many rows of the figure it takes."""
+    """One panel of a figure.
+
+    Attributes
+    ----------
+    draw : callable
+        Draws the panel on the axes that it is given.
+    height : int
+        The number of rows that it takes in the figure.
+    optional : bool
+        Whether it may be left out if the caller's axes are too few for all the panels.
+    """
 
     draw: Callable[[Axes], None]
     height: int = 1
+    optional: bool = False
 
 
 def of_cause(prefix: str, panel: Panel) -> Panel:
-    """The panel, with a cause's prefix before its title if there is one."""
+    """Return the panel with the cause before its title, if there is a cause's prefix."""
 
     def draw(ax: Axes) -> None:
         panel.draw(ax)
         title = ax.get_title().replace("\n", " ").replace(r"\$", "$")
         ax.set_title(wrapped(f"Cause {prefix} {title}"), fontsize="medium")
 
-    return Panel(draw, panel.height) if prefix else panel
+    return replace(panel, draw=draw) if prefix else panel
 
 
 def _close_if_inline(figure: Figure, **options: object) -> dict[str, object]:
@@ -56,7 +70,7 @@ def _close_if_inline(figure: Figure, **options: object) -> dict[str, object]:
 
 
 def _shown_once(figure: Figure) -> Figure:
-    """The figure, which a notebook will now show once.
+    """Return the figure, changed so that a notebook shows it only once.
 
     The inline backend shows every open figure when a cell ends, and the cell's value as well. So
     the figure leaves pyplot's list when it is shown as a value. It can still be changed and saved.
@@ -66,28 +80,33 @@ def _shown_once(figure: Figure) -> Figure:
 
 
 def plain(text: object) -> str:
-    """Text that matplotlib draws as it is: no mathematics, and no legend entry hidden."""
+    """Return text that matplotlib draws literally, even with ``$`` or a leading underscore."""
     escaped = str(text).replace("$", r"\$")
     return "\N{ZERO WIDTH SPACE}" + escaped if escaped.startswith("_") else escaped
 
 
 def wrapped(text: object, width: int = 44) -> str:
-    """Plain text on at most three lines."""
+    """Return literal text, wrapped to at most three lines."""
     lines = textwrap.wrap(str(text), width, max_lines=3, placeholder="…", break_on_hyphens=False)
     return plain("\n".join(lines))
 
 
 def colours(count: int, ordered: bool = False) -> list[str]:
-    """The palette while it lasts, and for ordered or many series a ramp from dark to light."""
+    """Return colours from the palette, or from dark to light for ordered or many series."""
     if count <= len(PALETTE) and not ordered:
         return list(PALETTE[:count])
     return [to_hex(colour) for colour in colormaps[SEQUENTIAL](np.linspace(0, 0.85, count))]
 
 
+def axes_count(ax: AxesLike) -> float:
+    """Return the number of axes that the caller gave, or infinity if the plot makes its own."""
+    return math.inf if ax is None else np.asarray(ax, dtype=object).size
+
+
 def _axes(
     heights: Sequence[int], ax: AxesLike, size: tuple[float, float]
 ) -> tuple[Figure, list[Axes]]:
-    """The caller's axes, or new ones. A panel may be several rows high."""
+    """Return the figure and the caller's axes, or new axes for panels of these heights."""
     if ax is not None:
         axes = list(np.ravel(np.asarray(ax, dtype=object)))
         if len(axes) < len(heights):
@@ -104,7 +123,7 @@ def _axes(
 
 
 def _places(heights: Sequence[int]) -> list[tuple[slice, int]]:
-    """Each panel's rows and column. Tall panels go to the right, and the others flow around."""
+    """Return each panel's rows and column. Tall panels go on the right, and others fill in."""
     cells, tallest = sum(heights), max(heights)
     columns = 2 if cells == 4 else 3 if cells <= 12 else 4
     filled, places = [0] * min(columns, math.ceil(cells / tallest)), {}
@@ -116,14 +135,16 @@ def _places(heights: Sequence[int]) -> list[tuple[slice, int]]:
     return [places[panel] for panel in range(len(heights))]
 
 
-def draw(parts: Sequence[Panel], ax: AxesLike, size: tuple[float, float] = PANEL) -> Figure:
-    """Draw each panel on its axes."""
-    figure, axes = _axes([part.height for part in parts], ax, size)
+def draw(panels: Sequence[Panel], ax: AxesLike, size: tuple[float, float] = PANEL) -> Figure:
+    """Draw the panels on the caller's axes, or on new ones of this size, and return the figure."""
+    if axes_count(ax) < len(panels):
+        panels = [panel for panel in panels if not panel.optional] or panels
+    figure, axes = _axes([panel.height for panel in panels], ax, size)
     try:
-        for part, one in zip(parts, axes, strict=False):
+        for panel, one in zip(panels, axes, strict=False):
             one.spines[["top", "right"]].set_visible(False)
             one.tick_params(labelsize="small")
-            part.draw(one)
+            panel.draw(one)
     except BaseException:
         # A notebook would show the empty figure under the error.
         if ax is None:
@@ -133,7 +154,7 @@ def draw(parts: Sequence[Panel], ax: AxesLike, size: tuple[float, float] = PANEL
 
 
 def label(ax: Axes, x: object = "", y: object = "", title: object = "") -> None:
-    """Name the axes and the panel."""
+    """Set the axis labels and the title."""
     ax.set_xlabel(wrapped(x))
     ax.set_ylabel(wrapped(y, 36))
     ax.set_title(wrapped(title), fontsize="medium")
@@ -146,7 +167,7 @@ def legend(
     title: str = "",
     beside: bool = False,
 ) -> None:
-    """A legend inside the panel while it is short, and beside it otherwise."""
+    """Add a legend, inside the panel if it is short and beside it otherwise."""
     if list(names) == [""] or len(names) > 2 * _LEGEND_ROWS:
         return
     beside = beside or len(names) > 7

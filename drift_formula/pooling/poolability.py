@@ -1,4 +1,4 @@
-"""Whether fits estimate the same quantities, so that they may be pooled."""
+"""The check that fits estimate the same quantities, and so can be pooled."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,23 +10,26 @@ from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spelling import listing, shorten
 
-_SAME_CALL = "Fit each imputed table with the same call."
-_SAME_LEVELS = "Give the column the same categories in each table, and merge those that are rare."
+_SAME_CALL = "Fit each imputed data set with the same call."
+_SAME_LEVELS = (
+    "Give the column the same categories in each data set, and merge those that are rare."
+)
 _SAME_BASIS = (
-    "It learns that from the rows. Fix it in the formula, as in I((x - 50) / 10), "
+    "That is computed from the data. Fix it in the formula, as in I((x - 50) / 10), "
     "poly(x, 2, raw=True), or a spline's knots=, lower_bound= and upper_bound=."
 )
 
 
 def _features(fitted: FittedModel) -> Iterator[tuple[str, Any, str]]:
-    """What must be shared, and what to do if it is not. A set's order does not count."""
+    """Yield the name and value of everything that fits must share, with advice if they differ."""
     encoder = fitted.encoder
     yield "response", encoder.formula.response.label, _SAME_CALL
     yield "model", encoder.model.name, _SAME_CALL
     for option, value in vars(encoder.model).items():
         yield f"model's {option}", str(value), _SAME_CALL
     for name, part in encoder.parts.items():
-        yield f"{name} terms", {*part.labels, *["Intercept"] * part.intercept}, _SAME_CALL
+        intercept = ["Intercept"] if part.intercept else []
+        yield f"{name} terms", {*part.labels, *intercept}, _SAME_CALL
     yield "pairs found", {*fitted.found}, "Write those that matter as terms, such as pair(x, z)."
     yield "weights", encoder.weights, _SAME_CALL
     yield "weight_type", encoder.weight_type, _SAME_CALL
@@ -52,7 +55,7 @@ def _features(fitted: FittedModel) -> Iterator[tuple[str, Any, str]]:
 
 def _same(a: Any, b: Any) -> bool:
     if np.asarray(a).dtype.kind == np.asarray(b).dtype.kind == "f" and np.shape(a) == np.shape(b):
-        # The order of the rows moves the last digits of a sum.
+        # The order of the rows changes the last digits of a sum.
         return np.allclose(a, b, rtol=1e-9, atol=1e-12)
     return bool(a == b)
 
@@ -67,7 +70,7 @@ def _shown(value: Any) -> str:
 
 
 def require_alike(models: Sequence[FittedModel]) -> None:
-    """Name the first thing in which a fit differs from the first fit."""
+    """Raise a `DataError` that names the first difference between a fit and the first fit."""
     first = list(_features(models[0]))
     for number, fitted in enumerate(models[1:], 2):
         for (name, ours, advice), (_, theirs, _) in zip(first, _features(fitted), strict=True):

@@ -1,4 +1,4 @@
-"""One result from the fits to several imputations of a table."""
+"""The function `pool` and its results, which combine the fits to multiply imputed data."""
 
 import math
 import statistics
@@ -24,7 +24,6 @@ from drift_formula.loair import LoairResults
 from drift_formula.pooling.poolability import require_alike
 from drift_formula.pooling.rubin import Pooled, from_p_values, joint_wald
 from drift_formula.results import DriftResults
-from drift_formula.results.base import fitted_model_of
 
 if TYPE_CHECKING:
     from statsmodels.iolib.summary import Summary
@@ -35,15 +34,15 @@ _EFFECT = ["effect", "se", "lower", "upper"]
 def pooled_log_ratios(
     pooled: "PooledResults", kind: str | None, alpha: float
 ) -> tuple[str, pd.DataFrame]:
-    """As `chosen_log_ratios` gives them for one fit."""
-    found = [chosen_log_ratios(fitted_model_of(results), kind, alpha) for results in pooled.results]
+    """Return the name of a kind of ratio, and the table of its pooled logarithms."""
+    found = [chosen_log_ratios(results.fitted_model, kind, alpha) for results in pooled.results]
     name, first = found[0]
     values, errors = np.array([logs.loc[first.index] for _, logs in found]).transpose(2, 0, 1)[:2]
     return name, Pooled.of(first.index, values, errors, pooled.df_complete).table(alpha)
 
 
 def events(fitted: FittedModel) -> float | None:
-    """How many rows had their event, whether or not its time is known exactly."""
+    """Return the number of events, including those whose time is not known exactly."""
     counts, encoder = fitted.counts, fitted.encoder
     if encoder.formula.response.kind == "interval" and encoder.model.outcome != "positive":
         return None
@@ -52,29 +51,34 @@ def events(fitted: FittedModel) -> float | None:
 
 
 def _complete_df(fitted: FittedModel) -> float:
+    """Return the default complete-data degrees of freedom of one fit."""
     if (survey := coefficients(fitted).df) is not None:
         return survey
     if fitted.clusters is not None:
         return fitted.clusters - 1
     if fitted.family.learns_from_events:
-        # A hazard model learns from its events, and its baseline costs none of them.
+        # A hazard model's sample size is its number of events, and its baseline costs no df.
         return (events(fitted) or 0) - float(np.nansum([t.edf for t in fitted.tests().values()]))
-    # Adam leaves a network's df unknown.
-    counted = sum(float(part.edf.sum()) for part in fitted.parts.values())
-    return fitted.counts["Observations"] - (
-        counted if math.isnan(fitted.total_edf) else fitted.total_edf
-    )
+    edf = fitted.total_edf
+    if math.isnan(edf):  # a network's degrees of freedom are unknown after Adam
+        edf = sum(float(part.edf.sum()) for part in fitted.parts.values())
+    return fitted.counts["Observations"] - edf
 
 
 class PooledResults:
-    """Fits to imputed tables, combined by `pool`. It cannot be changed."""
+    """The read-only results of fits to imputed data sets, combined by `pool`."""
 
     def __init__(self, results: Sequence[DriftResults], df_complete: float) -> None:
         self._results, self._complete = tuple(results), df_complete
         self._names = results[0].params.index
 
+    @property
+    def _first(self) -> FittedModel:
+        """The first fit, which stands for all in what they share, such as the terms."""
+        return self._results[0].fitted_model
+
     def __repr__(self) -> str:
-        return f"<PooledResults {fitted_model_of(self._results[0]).encoder.formula.text!r}, {len(self._results)} fits>"
+        return f"<PooledResults {self._first.encoder.formula.text!r}, {len(self._results)} fits>"
 
     def _repr_html_(self) -> str:
         return self.summary().as_html()
@@ -94,12 +98,12 @@ class PooledResults:
 
     @cached_property
     def _terms(self) -> dict[str, list[str]]:
-        """The coefficients of each linear term."""
+        """The names of the coefficients of each linear term."""
         return {
             cause + full_label(part, term.label): [cause + full_label(part, n) for n in term.names]
-            for cause in fitted_model_of(self._results[0]).parts
-            for part in fitted_model_of(self._results[0]).encoder.parts
-            for term in fitted_model_of(self._results[0]).encoder.linear[part]
+            for cause in self._first.parts
+            for part in self._first.encoder.parts
+            for term in self._first.encoder.linear[part]
         }
 
     @property
@@ -111,59 +115,59 @@ class PooledResults:
     @property
     @torch_defaults
     def nobs(self) -> float:
-        """The number of rows in a fit, or their total weight: the mean, if the fits differ."""
+        """The number of observations, or their total weight, averaged over the fits."""
         return statistics.mean(each.nobs for each in self._results)
 
     @property
     @torch_defaults
     def df_complete(self) -> float:
-        """The degrees of freedom that there would be with nothing missing."""
+        """The complete-data degrees of freedom, which there would be with nothing missing."""
         return self._complete
 
     @property
     @torch_defaults
     def params(self) -> pd.Series:
-        """The mean of each linear coefficient."""
+        """The mean of each linear coefficient over the fits."""
         return pd.Series(self._linear.values, self._names, copy=True)
 
     @property
     @torch_defaults
     def bse(self) -> pd.Series:
-        """Their standard errors, from the variance within the fits and that between them."""
-        return pd.Series(self._linear.errors, self._names, copy=True)
+        """The standard errors, which combine the within- and between-imputation variance."""
+        return pd.Series(self._linear.standard_errors, self._names, copy=True)
 
     @property
     @torch_defaults
     def df(self) -> pd.Series:
-        """Their degrees of freedom, by Barnard and Rubin."""
+        """The Barnard-Rubin degrees of freedom of each coefficient."""
         return pd.Series(self._linear.df, self._names, copy=True)
 
     @property
     @torch_defaults
     def fmi(self) -> pd.Series:
-        """Their fractions of missing information."""
+        """The fraction of missing information of each coefficient."""
         return pd.Series(self._linear.missing_information, self._names)
 
     @property
     @torch_defaults
     def tvalues(self) -> pd.Series:
-        """Their t statistics."""
+        """The t statistic of each coefficient."""
         return self._linear.table()["t"].rename(None)
 
     @property
     @torch_defaults
     def pvalues(self) -> pd.Series:
-        """Their two-sided p-values, on `df`."""
+        """The two-sided p-value of each coefficient, from a t distribution with `df`."""
         return self._linear.table()["P>|t|"].rename(None)
 
     @torch_defaults
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Their confidence limits, in the columns 0 and 1."""
+        """Return the confidence interval of each coefficient, in the columns 0 and 1."""
         return self._linear.table(alpha).iloc[:, -2:].set_axis([0, 1], axis="columns")
 
     @torch_defaults
     def cov_params(self) -> pd.DataFrame:
-        """Their total covariance matrix."""
+        """Return the total covariance matrix of the coefficients."""
         count, centred = len(self._results), self._values - self._linear.values
         between = centred.T @ centred / (count - 1)
         total = self._covariances.mean(0) + (1 + 1 / count) * between
@@ -171,16 +175,16 @@ class PooledResults:
 
     @torch_defaults
     def ratios(self, kind: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
-        """The ratios of `DriftResults.ratios`, pooled as logs."""
+        """Return the ratios of `DriftResults.ratios`, pooled on the log scale."""
         return as_ratios(*pooled_log_ratios(self, kind, alpha))
 
     @torch_defaults
     def term_tests(self) -> pd.DataFrame:
-        """Each term's mean ``edf``, and an F test that it is 0.
+        """Return each term's mean ``edf``, and an F test that the term has no effect.
 
-        The test has a ``statistic``, ``df``, ``df_denom`` and ``pvalue``. A linear term's is the
-        Wald test D1. A penalised term has other coefficients in each fit, so its p-values are
-        combined instead, by the rule D2, which is rougher.
+        The test has a ``statistic``, ``df``, ``df_denom`` and ``pvalue``. For a linear term it is
+        the Wald test D1. A penalised term has different coefficients in each fit, so its p-values
+        are combined instead, by the approximate rule D2.
         """
         tests = [each.term_tests() for each in self._results]
         linear = self._terms
@@ -199,23 +203,16 @@ class PooledResults:
         return pd.DataFrame([*rows.values()], tests[0].index, columns, dtype=float)
 
     def _points(self, effect: pd.DataFrame) -> Any:
-        """Where one fit drew an effect. Lags and thresholds are the same in all, and need none."""
+        """Return the points of a fit's effect, or None for lags and thresholds, which all share."""
         points = effect.iloc[:, : -len(_EFFECT)]
         names = [
             name.removesuffix("_") if name[:-1] in _EFFECT else name for name in points.columns
         ]
-        if (
-            names[0] == "coefficient"
-            and names[0] not in fitted_model_of(self._results[0]).encoder.schema
-        ):
-            return (
-                None
-                if fitted_model_of(self._results[0]).encoder.response_levels
-                else points.iloc[:, 1].unique()
-            )
+        if names[0] == "coefficient" and names[0] not in self._first.encoder.schema:
+            return None if self._first.encoder.response_levels else points.iloc[:, 1].unique()
         return (
             points.set_axis(names, axis=1)
-            if fitted_model_of(self._results[0]).encoder.schema.keys() >= {*names}
+            if self._first.encoder.schema.keys() >= {*names}
             else None
         )
 
@@ -229,9 +226,10 @@ class PooledResults:
         reference: Any = None,
         combined: bool = False,
     ) -> pd.DataFrame:
-        """`DriftResults.partial_effect`, pooled point by point. ``at`` defaults to the first fit's.
+        """Return `DriftResults.partial_effect`, pooled separately at each point.
 
-        Each fit centres a curve on its own rows. With ``reference`` they share one zero.
+        ``at`` defaults to the points of the first fit. Each fit centres a curve on its own data, so
+        pass ``reference`` to make all the curves zero at the same point.
         """
         if at is None:
             at = self._points(self._results[0].partial_effect(term))
@@ -245,13 +243,13 @@ class PooledResults:
 
     @torch_defaults
     def summary(self, alpha: float = 0.05) -> "Summary":
-        """A statsmodels ``Summary``, with ``as_text()``, ``as_html()`` and ``as_latex()``."""
+        """Return a statsmodels ``Summary``, with ``as_text``, ``as_html`` and ``as_latex``."""
         from drift_formula.tables.summary_formats import make_summary
 
-        fitted = fitted_model_of(self._results[0])
+        fitted = self._first
         family = fitted.family
         linear = self._linear.table(alpha)
-        scale = family.effect_scale(fitted.encoder, "location")
+        scale = fitted.effect_scale("location")
         tables = [(f"Coefficients ({scale})", linear)]
         for name in family.ratios(fitted.encoder):
             ratios = as_ratios(*pooled_log_ratios(self, name, alpha))
@@ -259,13 +257,13 @@ class PooledResults:
             tables.append((f"{name.capitalize()}s", ratios))
         tests = self.term_tests().astype({"df": "Int64"})
         tests = tests.drop([term for term, names in self._terms.items() if len(names) == 1])
-        spreads = pd.concat([each.random_sd for each in self._results], axis=1)
+        random_sd = pd.concat([each.random_sd for each in self._results], axis=1)
         tables += [
             ("Terms", tests.set_axis(["edf", "F", "df", "df denom", "p-value"], axis=1)),
-            ("Random effects, averaged over the fits", spreads.mean(axis=1).to_frame("std dev")),
+            ("Random effects, averaged over the fits", random_sd.mean(axis=1).to_frame("std dev")),
             ("Missing information", pd.DataFrame({"fraction": self.fmi, "df": self.df})),
         ]
-        counted = [count for each in self._results if (count := events(fitted_model_of(each)))]
+        counted = [count for each in self._results if (count := events(each.fitted_model))]
         facts = [
             ("Formula", fitted.encoder.formula.text),
             ("Model", f"{family.model.name} ({family.description})"),
@@ -278,12 +276,12 @@ class PooledResults:
         return make_summary("Pooled DRIFT regression results", facts, tables, [*self._notes()])
 
     def _notes(self) -> Iterator[str]:
-        fitted = fitted_model_of(self._results[0])
+        fitted = self._first
         yield from filter(None, [unconverged(self._results)])
         yield from dict.fromkeys(
-            text for each in self._results for text in fitted_model_of(each).cautions
+            text for each in self._results for text in each.fitted_model.cautions
         )
-        yield "Rubin's rules, with Barnard and Rubin's degrees of freedom."
+        yield "The fits are pooled by Rubin's rules, with Barnard-Rubin degrees of freedom."
         sizes = sorted(each.nobs for each in self._results)
         if not math.isclose(sizes[0], sizes[-1]):
             yield (
@@ -294,7 +292,7 @@ class PooledResults:
         yield from fitted.family.notes(fitted.encoder)
         for spec in (spec for spec in fitted.encoder.special if spec.traits.varies):
             yield f"{spec.label} tests that its effect is constant. The coefficient is its mean."
-        if lacking := [*self._names[np.isnan(self._linear.errors)]]:
+        if lacking := [*self._names[np.isnan(self._linear.standard_errors)]]:
             yield f"Not estimable in at least one fit: {listing(lacking, 20)}."
         penalised = [s.label for s in fitted.encoder.special if s.traits.enters == "columns"]
         if penalised:
@@ -305,33 +303,36 @@ class PooledResults:
 
 
 def unconverged(results: Sequence[DriftResults]) -> str:
-    """Which fits cannot be trusted, or nothing."""
+    """Return a warning that names the fits that did not converge, or an empty string."""
     failed = [number for number, each in enumerate(results, 1) if not each.converged]
+    if not failed:
+        return ""
     return (
         f"Of the {len(results)} fits, number {listing(failed)} did not converge, so the pooled "
         "numbers cannot be trusted either. That fit's summary has the cause."
-    ) * bool(failed)
+    )
 
 
 @torch_defaults
 def pool(
     results: Iterable[DriftResults] | Mapping[Any, DriftResults], df_complete: float | None = None
 ) -> PooledResults:
-    """Combine the fits of one model to several imputations of a table, by Rubin's rules.
+    """Combine the fits of one model to multiply imputed data sets, by Rubin's rules.
 
-    Fits that differ in their response, model, terms, levels, weights or kind of errors are
-    refused, with the difference named. Their rows may differ, as in a subgroup that is selected by
-    an imputed column.
+    It is an error, which names the difference, if the fits differ in their response, model, terms,
+    levels, weights or type of standard errors. They may use different observations, as in a
+    subgroup that is selected by an imputed column.
 
     Parameters
     ----------
     results : list of DriftResults
-        Two or more, with or without their rows, or what `fit_groups` returns for stacked tables.
+        Two or more fits, with or without their data, or the result of `fit_groups` on the stacked
+        data sets.
     df_complete : float, optional
-        The degrees of freedom with nothing missing. By default the observations less the
-        parameters, for a hazard model the events less the coefficients, and with clustered errors
-        the clusters less one. A survey has those of its own limits. ``math.inf`` gives Rubin's df
-        for large samples.
+        The complete-data degrees of freedom. The default is the number of observations minus the
+        number of parameters. For a hazard model it is the events minus the coefficients, with
+        clustered standard errors the clusters minus one, and for a survey the degrees of freedom of
+        its own confidence intervals. ``math.inf`` gives Rubin's large-sample degrees of freedom.
 
     Returns
     -------
@@ -368,14 +369,15 @@ def pool(
         raise ValueError(f"pool needs a fit to each of two or more imputations, not {len(fits)}.")
     if not (df_complete is None or (isinstance(df_complete, Real) and df_complete > 0)):
         raise ValueError(f"df_complete must be a positive number, not {df_complete!r}.")
-    models = [fitted_model_of(each) for each in fits]
+    models = [each.fitted_model for each in fits]
     require_alike(models)
     if problem := unconverged(fits):
         warn(problem, ConvergenceWarning)
     if all(math.isclose(each.llf, fits[0].llf, rel_tol=1e-12) for each in fits):
         warn(
-            f"The {len(fits)} fits are the same, so the errors allow for no imputation. Either the "
-            "model reads no imputed value, or each table was imputed with the same numbers.",
+            f"The {len(fits)} fits are the same, so the standard errors do not allow for "
+            "imputation. Either the model uses no imputed value, or each data set was imputed "
+            "with the same values.",
             DataWarning,
         )
     complete = df_complete or max(float(np.mean([_complete_df(fitted) for fitted in models])), 1.0)

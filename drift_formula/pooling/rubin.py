@@ -1,6 +1,6 @@
-"""Rubin's rules, and the tests of several parameters that go with them.
+"""Rubin's rules, and the tests D1 and D2 of several parameters.
 
-Arrays have a row per imputation. ``complete`` is the df that there would be with nothing missing.
+Arrays have a row for each imputation. ``complete`` is the complete-data degrees of freedom.
 """
 
 import math
@@ -12,13 +12,16 @@ from scipy import special
 
 from drift_formula.inference.coefficients import coefficient_table
 
-# An F statistic, its two df and its p-value.
+# An F statistic, its numerator and denominator degrees of freedom, and its p-value.
 FTest = tuple[float, float, float, float]
 NO_TEST = (math.nan,) * 4
 
 
 def barnard_rubin(share: np.ndarray | float, count: int, complete: float) -> np.ndarray:
-    """The df of an estimate that owes this share of its variance to the missing values."""
+    """Return the Barnard-Rubin degrees of freedom for ``count`` imputations.
+
+    ``share`` is the proportion of the total variance that is due to the missing values.
+    """
     observed = (1 - share) * complete / (1 + 2 / (complete + 1)) if complete < math.inf else np.inf
     with np.errstate(divide="ignore"):
         return 1 / (np.square(share) / (count - 1) + np.divide(1, observed))
@@ -26,21 +29,25 @@ def barnard_rubin(share: np.ndarray | float, count: int, complete: float) -> np.
 
 @dataclass(frozen=True)
 class Pooled:
-    """Estimates with a t distribution. One that any imputation lacks is NaN."""
+    """Pooled estimates, which have t distributions. One is NaN if any imputation lacks it.
+
+    ``share`` is the proportion of each one's variance that is due to the missing values.
+    """
 
     names: pd.Index
     values: np.ndarray
-    errors: np.ndarray
+    standard_errors: np.ndarray
     df: np.ndarray
     share: np.ndarray
 
     @classmethod
     def of(
-        cls, names: pd.Index, values: np.ndarray, errors: np.ndarray, complete: float
+        cls, names: pd.Index, values: np.ndarray, standard_errors: np.ndarray, complete: float
     ) -> "Pooled":
+        """Return the result of Rubin's rules for these estimates and standard errors."""
         count = len(values)
         between = (1 + 1 / count) * values.var(0, ddof=1)
-        total = np.square(errors).mean(0) + between
+        total = np.square(standard_errors).mean(0) + between
         share = between / np.where(total == 0, 1, total)
         df = barnard_rubin(share, count, complete)
         return cls(names, values.mean(0), np.sqrt(total), df, share)
@@ -50,7 +57,7 @@ class Pooled:
         return self.share + (1 - self.share) * 2 / (self.df + 3)
 
     def table(self, alpha: float = 0.05) -> pd.DataFrame:
-        return coefficient_table(self.names, self.values, self.errors, self.df, alpha, "t")
+        return coefficient_table(self.names, self.values, self.standard_errors, self.df, alpha, "t")
 
 
 def _f_test(statistic: float, k: float, df: float) -> FTest:
@@ -60,14 +67,14 @@ def _f_test(statistic: float, k: float, df: float) -> FTest:
 
 
 def joint_wald(values: np.ndarray, covariances: np.ndarray, complete: float) -> FTest:
-    """The test D1 of Li, Raghunathan and Rubin (1991) that all these coefficients are 0."""
+    """Return the test D1 of Li, Raghunathan and Rubin (1991) that all coefficients are 0."""
     count, k = values.shape
     within = covariances.mean(0)
     if not k or not (np.isfinite(within).all() and within.diagonal().all()):
         return NO_TEST
     sizes = np.sqrt(within.diagonal())
     within, values = within / np.outer(sizes, sizes), values / sizes
-    # A clustered covariance has no more rank than clusters, and then there is no test.
+    # A cluster-robust covariance is singular if there are too few clusters.
     if np.linalg.eigvalsh(within)[0] < 1e-8:
         return NO_TEST
     mean, between = values.mean(0), np.atleast_2d(np.cov(values, rowvar=False))
@@ -77,9 +84,10 @@ def joint_wald(values: np.ndarray, covariances: np.ndarray, complete: float) -> 
 
 
 def _denominator_df(increase: float, k: int, count: int, complete: float) -> float:
-    """Reiter's (2007), and where that is not defined Marchenko and Reiter's (2009).
+    """Return the denominator degrees of freedom of D1, given the relative increase in variance.
 
-    For one coefficient it is Barnard and Rubin's, so that the test is that coefficient's own.
+    They are those of Reiter (2007), or of Marchenko and Reiter (2009) where his are undefined. For
+    one coefficient they are Barnard and Rubin's, so that D1 agrees with the coefficient's t test.
     """
     t, most = k * (count - 1), float(barnard_rubin(0.0, count, complete))
     a = increase * t / (t - 2) if t > 4 else math.inf
@@ -99,7 +107,10 @@ def _denominator_df(increase: float, k: int, count: int, complete: float) -> flo
 
 
 def from_p_values(pvalues: np.ndarray, k: int) -> FTest:
-    """The test D2 of Li, Meng, Raghunathan and Rubin (1991), each p-value as chi-squared on k."""
+    """Return the test D2 of Li, Meng, Raghunathan and Rubin (1991).
+
+    Each p-value is first converted to a chi-squared statistic with ``k`` degrees of freedom.
+    """
     if np.isnan(pvalues).any():
         return NO_TEST
     count, statistics = len(pvalues), special.chdtri(k, pvalues.clip(1e-300, 1))

@@ -220,7 +220,7 @@ class DriftResults(Estimates, Predictions, Averages, TermShares):
         labels, levels : dict, optional
             As in `table`: ``{"sex": "Sex"}`` and ``{"sex": {1: "Male", 2: "Female"}}``.
         """
-        from drift_formula.tables.ratio_rows import plot_ratios
+        from drift_formula.tables.forest_plot import plot_ratios
 
         ratio, logs = chosen_log_ratios(self.fitted_model, kind, alpha)
         return plot_ratios(self.fitted_model, ratio, logs, terms, labels, levels, alpha, ax)

@@ -135,7 +135,7 @@ class Averages(ResultsBase):
         along : str, optional
             A covariate to set to values across its training range, as the horizontal axis.
         """
-        from drift_formula.plots.adjusted import plot_average
+        from drift_formula.plots.averages import plot_average
 
         asked = which, at, set, by, along, newdata, cause, alpha
         return plot_average(self.fitted_model, *asked, ax)

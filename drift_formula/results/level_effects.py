@@ -24,6 +24,6 @@ class LevelEffects(pd.DataFrame):
     def plot(self, ax: Any = None) -> "Figure":  # type: ignore[override]
         """The levels in order of size with their limits, in a panel for each effect."""
         from drift_formula.plots import marks, style
-        from drift_formula.plots.caterpillar import caterpillars
+        from drift_formula.plots.marks import caterpillars
 
         return style.draw(list(caterpillars(self, self._label, marks.Scale(self._scale))), ax)

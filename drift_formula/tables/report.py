@@ -1,4 +1,4 @@
-"""One HTML page with a fit's summary, effects and diagnostics. It needs no other file."""
+"""The report: a self-contained HTML page with a fit's summary, effects and diagnostics."""
 
 import base64
 import html
@@ -29,32 +29,33 @@ section > p { color: #555; max-width: 60em; }
 img { max-width: 100%; height: auto; }
 """
 _EFFECTS = (
-    "Each term over its training range, with pointwise 95% limits. Ticks under a curve show where "
-    "the rows lay, a map is grey where there were none, and a hollow dot is a reference level."
+    "The partial effect of each term over its training range, with pointwise 95% confidence "
+    "intervals. Ticks under a curve show where the observations lie, a map is grey where there "
+    "are none, and a hollow point is a reference level."
 )
 _DIAGNOSTICS = (
-    "If the model is right, the quantile residuals are standard normal: the worm and the histogram "
-    "stay mostly within their grey 95% bands, and against each covariate the mean is near 0 and "
-    "the dashed lines are near -1 and 1. Residuals of censored or discrete rows are drawn at "
-    "random within their intervals."
+    "If the model is correct, the quantile residuals are standard normal: the worm plot and the "
+    "histogram stay mostly within their grey 95% bands, and against each covariate the mean is "
+    "near 0 and the dashed lines are near -1 and 1. The residuals of censored or discrete "
+    "observations are drawn at random within their intervals."
 )
 _ROOTOGRAM = (
-    " The rootogram hangs the frequency of each count from the expected curve: a bar that ends "
-    "below the band was seen too often, and one that ends above it too seldom."
+    "In the rootogram, the observed frequency of each count hangs from the expected frequency. A "
+    "bar that ends below the band was observed too often, and one that ends above it too seldom."
 )
 _SCHOENFELD = (
-    " Schoenfeld residuals scatter about the coefficient at each time: if hazards are "
+    "The Schoenfeld residuals scatter about the coefficient at each time. If the hazards are "
     "proportional, their running mean follows the dashed line."
 )
 _PROPORTIONALITY = "Score tests that each effect is constant"
 _NO_ROWS = (
-    "Diagnostics need the training rows, and this model was saved without them. "
+    "Diagnostics need the training data, and this model was saved without them. "
     "Save it with data=True, or call plot_diagnostics(newdata)."
 )
 
 
 def write_report(results: Results, path: str | os.PathLike[str]) -> None:
-    """Write the page, with its figures inside it."""
+    """Write the report to a file, with its figures embedded."""
     fitted = results.fitted_model
     formula = html.escape(fitted.encoder.formula.text)
     sections = {"Summary": results.summary().as_html()}
@@ -76,19 +77,23 @@ def write_report(results: Results, path: str | os.PathLike[str]) -> None:
 
 
 def _checks(results: Results) -> dict[str, str]:
+    """Return the HTML of the diagnostic plots and the tests of proportionality, by heading."""
     fitted = results.fitted_model
     encoder, sections, tests, advice = fitted.encoder, {}, {}, []
     for prefix, part in fitted.parts.items():
-        # Hazards and odds are said to be proportional. Other models claim no more than a shift.
-        claimed = encoder.model.additive_in == "log hazard" or encoder.model.outcome == "ordinal"
-        if claimed:
+        # Only hazard and ordinal models assume that something is proportional.
+        if encoder.model.additive_in == "log hazard" or encoder.model.outcome == "ordinal":
             with suppress(ValueError):  # where there is no effect or no threshold to test
                 tests[prefix] = check_proportionality(part)
                 advice.append(remedy(tests[prefix], part))
     hazards = any(has_risk_sets(p, p.sample.rows) for p in fitted.parts.values())
     if hazards or has_row_residuals(encoder):
-        words = _DIAGNOSTICS * has_row_residuals(encoder) + _SCHOENFELD * hazards
-        words += _ROOTOGRAM * (encoder.model.outcome == "count")
+        explanations = {
+            _DIAGNOSTICS: has_row_residuals(encoder),
+            _SCHOENFELD: hazards,
+            _ROOTOGRAM: encoder.model.outcome == "count",
+        }
+        words = " ".join(text for text, applies in explanations.items() if applies)
         image = _image(plot_diagnostics(results, tests=tests), "Plots of residuals")
         sections["Diagnostics"] = f"<p>{words}</p>{image}"
     if tests:
@@ -100,6 +105,7 @@ def _checks(results: Results) -> dict[str, str]:
 
 
 def _image(figure: Figure, description: str) -> str:
+    """Return an ``img`` element that holds the figure as a PNG."""
     # Closed first, so that neither a notebook nor a later plt.show() displays it.
     plt.close(figure)
     picture = io.BytesIO()

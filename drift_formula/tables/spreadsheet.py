@@ -1,4 +1,4 @@
-"""Text that a spreadsheet would read as a formula, kept as text."""
+"""Tables as CSV and Excel files, in which no label is mistaken for a formula."""
 
 import csv
 import io
@@ -10,10 +10,10 @@ import pandas as pd
 LABELS = "term", "level"  # the names of a table's row labels
 
 
-def csv_cell(value: Any) -> Any:
-    """Text that starts as a formula does gets the apostrophe by which spreadsheets mark text.
+def _csv_cell(value: Any) -> Any:
+    """Return a value, with an apostrophe before it if it is text that starts like a formula.
 
-    >>> [csv_cell(text) for text in ("=>65", "+ve", "-0.5", "age")]
+    >>> [_csv_cell(text) for text in ("=>65", "+ve", "-0.5", "age")]
     ["'=>65", "'+ve", '-0.5', 'age']
     """
     if not (isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))):
@@ -26,14 +26,14 @@ def csv_cell(value: Any) -> Any:
 
 
 def _excel_cell(value: Any) -> Any:
-    """A workbook's cells have types, and its writers take only these starts for formulas."""
+    """Return a value, with a space before it if an Excel writer would store it as a formula."""
     return f" {value}" if isinstance(value, str) and value.startswith(("=", "{=")) else value
 
 
 def as_csv(rows: Iterable[Iterable[Any]]) -> str:
-    """The rows as comma-separated text."""
+    """Return the rows as comma-separated text."""
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(csv_cell, row) for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(map(_csv_cell, row) for row in rows)
     return text.getvalue()
 
 
@@ -52,7 +52,7 @@ class TableFrame(pd.DataFrame):
         return frame
 
     def to_csv(self, *arguments: Any, **options: Any) -> Any:
-        return self._as_text(csv_cell).to_csv(*arguments, **options)
+        return self._as_text(_csv_cell).to_csv(*arguments, **options)
 
     def to_excel(self, *arguments: Any, **options: Any) -> None:  # type: ignore[misc]
         self._as_text(_excel_cell).to_excel(*arguments, **options)

@@ -1,4 +1,4 @@
-"""What a fit's summary says."""
+"""The facts, tables and notes in the summary of a fitted model."""
 
 import math
 from collections import defaultdict
@@ -19,104 +19,95 @@ from drift_formula.inference.contributions import MANY_TERMS, by_importance
 from drift_formula.inference.effects import curve_design, varies_over, varying_terms
 from drift_formula.inference.variance_components import component_notes, component_tables
 from drift_formula.tables.summary_formats import format_number, make_summary
-from drift_formula.tables.typesetting import initials
 
-HIGH_CONCURVITY = 0.8  # at which an effect's variance is five times what it would be alone
-_NOTABLE_SCALE = 0.1  # an sd of log sigma that moves intervals by a tenth
+HIGH_CONCURVITY = 0.8  # at this concurvity, an effect's variance is five times as large
+_NOTABLE_SCALE = 0.1  # an effect on log sigma with this sd changes interval widths by a tenth
 
 
 def summarise(
     fitted: FittedModel, estimates: Estimates, criteria: dict[str, float], alpha: float
 ) -> Summary:
-    table = estimates.table(alpha)
+    """Return the summary. ``criteria`` holds the log-likelihood and information criteria."""
+    coefficients = estimates.table(alpha)
     if estimates.df is not None:
-        table = table.rename(columns={"z": "t", "P>|z|": "P>|t|"})
-    scale = fitted.family.effect_scale(fitted.encoder, "location")
-    found: dict[str, list[pd.DataFrame]] = defaultdict(list)
+        coefficients = coefficients.rename(columns={"z": "t", "P>|z|": "P>|t|"})
+    interval = coefficients.columns[-2:]
     notes = [
         of_cause(prefix, problem)
         for prefix, part in fitted.parts.items()
         if (problem := convergence_problem(part))
     ]
     notes += fitted.cautions
+    # Each of these tables has the rows of every cause.
+    ratios: dict[str, list[pd.DataFrame]] = defaultdict(list)
+    others: dict[str, list[pd.DataFrame]] = defaultdict(list)
     for prefix, part in fitted.parts.items():
-        own = linear.coefficients(part) if prefix else estimates
-        for title, frame in _tables(part, own, table.columns[-2:], alpha):
-            found[title].append(frame.add_prefix(prefix, axis=0))
-        notes += _notes(part, own)
-    tables = [(f"Coefficients ({scale})", table)]
-    tables += [(title, pd.concat(frames)) for title, frames in found.items()]
-    ratios = [pair for pair in tables if pair[0].endswith(" ratios")]
-    joined = _side_by_side([tables[0], *ratios]) if ratios else None
-    facts = [
-        *_facts(fitted),
-        *((name, format_number(v)) for name, v in criteria.items() if not math.isnan(v)),
-    ]
+        of_part = linear.coefficients(part) if prefix else estimates
+        for name, logs in linear.log_ratios(part, of_part, alpha).items():
+            frame = linear.as_ratios(name, logs).set_axis([name, *interval], axis=1)
+            ratios[name].append(frame.add_prefix(prefix, axis=0))
+        for title, frame in _other_tables(part, interval, alpha):
+            others[title].append(frame.add_prefix(prefix, axis=0))
+        notes += _notes(part, of_part)
     if fitted.encoder.by_cause:
         notes.append(
             "Each cause has its own hazard, and an effect on that is not one on its incidence."
         )
-    return make_summary("DRIFT regression results", facts, tables, [*dict.fromkeys(notes)], joined)
+    facts = list(_facts(fitted))
+    facts += [(name, format_number(v)) for name, v in criteria.items() if not math.isnan(v)]
+    tables = [(f"Coefficients ({fitted.effect_scale('location')})", coefficients)]
+    tables += [(title, pd.concat(frames)) for title, frames in others.items()]
+    ratio_tables = [pd.concat(frames) for frames in ratios.values()]
+    title = "DRIFT regression results"
+    return make_summary(title, facts, tables, list(dict.fromkeys(notes)), ratio_tables)
 
 
-def _tables(
-    fitted: FittedModel, estimates: Estimates, limits: pd.Index, alpha: float
+def _other_tables(
+    fitted: FittedModel, interval: pd.Index, alpha: float
 ) -> Iterator[tuple[str, pd.DataFrame]]:
-    """Those that follow one fit's coefficients."""
-    encoder, terms = fitted.encoder, fitted.by_label()
-    for name, logs in linear.log_ratios(fitted, estimates, alpha).items():
-        if len(logs):
-            ratios = linear.as_ratios(name, logs)
-            yield f"{name.capitalize()}s", ratios.set_axis([name, *limits], axis=1)
-    if (cuts := linear.thresholds(fitted)) is not None:
-        yield "Thresholds", cuts.table(alpha).drop(columns=["z", "P>|z|"])
-    for placed in varying_terms(fitted).values() if encoder.response_levels else ():
+    """Yield the titled tables that follow the coefficients. ``interval`` has the CI's headers."""
+    if (thresholds := linear.thresholds(fitted)) is not None:
+        yield "Thresholds", thresholds.table(alpha).drop(columns=["z", "P>|z|"])
+    for placed in varying_terms(fitted).values() if fitted.encoder.response_levels else ():
         points, design, span = curve_design(fitted, placed, None)
-        unknown = design[:, fitted.separated[span]].any(1)[:, None]
-        covariance = (design @ fitted.covariance[span][:, span] @ design.T).masked_fill(
-            unknown, math.nan
-        )
+        infinite = design[:, fitted.separated[span]].any(1)[:, None]
+        covariance = design @ fitted.covariance[span][:, span] @ design.T
+        covariance = covariance.masked_fill(infinite, math.nan)
         names = pd.Index(points.iloc[:, 0] + " at " + points.iloc[:, 1])
         by_threshold = Estimates(names, (design @ fitted.theta[span]).numpy(), covariance.numpy())
         yield "Effects by threshold", by_threshold.table(alpha)
     yield "Missing values in smooth terms", missing_levels(fitted).table(alpha)
-    tests = {
-        label: asdict(test)
-        for label, test in fitted.tests().items()
-        if terms[label][0].term.test != "wald" or terms[label][0].term.width > 1
-    }
-    title, known = "Terms", fitted.contributions() or {}
-    if len(known) >= MANY_TERMS:
-        title, sizes = (
-            "Terms, by importance (the sd of the effect over the rows)",
-            by_importance(known),
-        )
-        tests = {
-            label: {"importance": sizes.get(label, math.nan), **asdict(fitted.tests()[label])}
-            for label in (*sizes.index, *fitted.tests())
-            if label in fitted.tests()
+    yield _term_tests(fitted)
+    yield from component_tables(fitted, alpha, interval)
+
+
+def _term_tests(fitted: FittedModel) -> tuple[str, pd.DataFrame]:
+    """Return the title and table of the terms' tests. Many terms are sorted by importance."""
+    tests, contributions = fitted.tests(), fitted.contributions() or {}
+    if len(contributions) >= MANY_TERMS:
+        title = "Terms, by importance (the standard deviation of the partial effect)"
+        importance = by_importance(contributions)
+        rows = {
+            label: {"importance": importance.get(label, math.nan), **asdict(tests[label])}
+            for label in (*importance.index, *tests)
+            if label in tests
         }
-    yield title, _whole_df(pd.DataFrame(tests).T).rename(columns={"pvalue": "p-value"})
-    yield from component_tables(fitted, alpha, limits)
-
-
-def _side_by_side(tables: list[tuple[str, pd.DataFrame]]) -> tuple[int, str, pd.DataFrame]:
-    """The coefficients and their ratios. There is room for the limits of only the first ratio."""
-    (caption, coefficients), *ratios = tables
-    frames, captions = [coefficients.iloc[:, :-2]], [caption]
-    for title, frame in ratios:
-        name, first = frame.columns[0], len(frames) == 1
-        frames.append(frame.rename(columns={name: initials(name)}).iloc[:, : 3 if first else 1])
-        captions.append(f"{title} ({initials(name)}){' with limits' * first}")
-    return len(tables), ". ".join(captions), pd.concat(frames, axis=1)
-
-
-def _whole_df(tests: pd.DataFrame) -> pd.DataFrame:
-    whole = "df" in tests and (tests["df"].dropna() % 1 == 0).all()
-    return tests.astype({"df": "Int64"}) if whole else tests
+    else:
+        # The Wald test of a single coefficient is already in the table of coefficients.
+        title, terms = "Terms", fitted.by_label()
+        rows = {
+            label: asdict(test)
+            for label, test in tests.items()
+            if terms[label][0].term.test != "wald" or terms[label][0].term.width > 1
+        }
+    table = pd.DataFrame(rows).T.rename(columns={"pvalue": "p-value"})
+    if "df" in table and (table["df"].dropna() % 1 == 0).all():
+        table = table.astype({"df": "Int64"})
+    return title, table
 
 
 def _facts(fitted: FittedModel) -> Iterator[tuple[str, str]]:
+    """Yield the names and values at the top of the summary."""
     model, counts = fitted.family.model, fitted.counts
     yield "Formula", fitted.encoder.formula.text
     yield "Model", f"{model.name} ({fitted.family.description})"
@@ -124,9 +115,9 @@ def _facts(fitted: FittedModel) -> Iterator[tuple[str, str]]:
     for name, count in counts.items():
         if count and name != "Observations":
             yield name, f"{count:,.10g}"
-    if fitted.encoder.weights:
+    if weights := fitted.encoder.weights:
         kind = fitted.encoder.weight_type
-        yield "Weights", fitted.encoder.weights + f" ({kind})" * (kind != "frequency")
+        yield "Weights", weights if kind == "frequency" else f"{weights} ({kind})"
     yield "Covariance", fitted.errors
     fits = list(fitted.parts.values())
     kind = "epochs of Adam" if fitted.method == "adam" else "Newton steps"
@@ -137,7 +128,10 @@ def _facts(fitted: FittedModel) -> Iterator[tuple[str, str]]:
 
 
 def _concurvity(fitted: FittedModel) -> Iterator[str]:
-    """Of the penalised terms that matter. Terms of the same columns overlap by design."""
+    """Yield a note on the important penalised terms that other terms can reproduce.
+
+    Terms that share a covariate overlap by design, and are left out.
+    """
     known, terms, found = fitted.contributions() or {}, fitted.by_label(), {}
     columns = {label: {c.name for c in view.columns} for label, view in fitted.views().items()}
     for label in by_importance(known).index:
@@ -157,6 +151,7 @@ def _concurvity(fitted: FittedModel) -> Iterator[str]:
 
 
 def _searches(fitted: FittedModel) -> Iterator[str]:
+    """Yield a note on the result of each search for interactions."""
     for name, part in fitted.encoder.parts.items():
         for spec in (spec for spec in part.special if spec.traits.finds):
             kept = [p for p in fitted.layout if p.part == name and p.label in fitted.found]
@@ -164,24 +159,32 @@ def _searches(fitted: FittedModel) -> Iterator[str]:
             if not kept:
                 yield f"{search} found no pair with more evidence than the search explains."
                 continue
-            more = " There may be more." * (len(kept) == spec.most)
+            more = " There may be more." if len(kept) == spec.most else ""
             yield (
                 f"{search} kept {len(kept)} of {kept[0].term.among:,} pairs. Their p-values are "
-                f"multiplied by that number, and their bands do not allow for the search.{more}"
+                "multiplied by that number, and their confidence bands do not allow for the "
+                f"search.{more}"
             )
 
 
 def _notes(fitted: FittedModel, estimates: Estimates) -> Iterator[str]:
+    """Yield the notes on how to read the summary."""
     encoder = fitted.encoder
     yield from encoder.notes
     yield from fitted.family.notes(encoder)
     if estimates.df is not None:
-        yield f"The coefficients' limits and p-values are from Student's t on {estimates.df:,} df."
+        yield (
+            "The coefficients' confidence intervals and p-values are from Student's t on "
+            f"{estimates.df:,} df."
+        )
     else:
         yield from few_rows(fitted, fitted.counts["Observations"])
     yield from fitted.boundaries.values()
     if (fitted.covariance.diagonal() == 0)[fitted.active & ~fitted.separated].any():
-        yield "A coefficient has no robust error if the residuals show none of its noise."
+        yield (
+            "A coefficient has no robust standard error if the residuals show none of its sampling "
+            "variation."
+        )
     yield from _concurvity(fitted)
     yield from _searches(fitted)
     yield from component_notes(fitted)
@@ -192,7 +195,7 @@ def _notes(fitted: FittedModel, estimates: Estimates) -> Iterator[str]:
         )
     aliased = [*estimates.names[np.isnan(estimates.values)]]
     aliased += [
-        f"the straight part of {p.label}"
+        f"the linear part of {p.label}"
         for p in fitted.layout
         if p.term.curved and not fitted.active[p.span].all()
     ]

@@ -1,4 +1,4 @@
-"""A term's rows in a table or a forest plot, in numbers, under the names that the formula gave."""
+"""The rows of a term in a table of models or a forest plot, before labelling and rounding."""
 
 import math
 import re
@@ -15,11 +15,14 @@ from drift_formula.formula.expressions import display, factor_source
 from drift_formula.inference.coefficients import as_ratios
 
 NUMBERS = ["estimate", "lower", "upper", "pvalue"]
-Table = TypeVar("Table", pd.Series, pd.DataFrame)
+Indexed = TypeVar("Indexed", pd.Series, pd.DataFrame)
 
 
 class Level(NamedTuple):
-    """A factor's level, ``against`` another in an interaction, or one column of a basis."""
+    """A level of a factor, or one column of a basis.
+
+    In an interaction, ``against`` is the reference level with which it is compared.
+    """
 
     variable: str
     name: str
@@ -28,10 +31,19 @@ class Level(NamedTuple):
 
 @dataclass(frozen=True)
 class Entry:
-    """One row of one model. ``name`` is the term's or the coefficient's in the results.
+    """The numbers of one model in one row.
 
-    ``kind`` is ``heading``, ``reference`` or ``estimate``, or says what other number ``estimate``
-    is: an ``edf``, an ``SD``, a ``count`` or a ``statistic``.
+    Attributes
+    ----------
+    kind : str
+        ``heading``, ``reference`` or ``estimate``. The kinds ``edf``, ``SD``, ``count`` and
+        ``statistic`` hold that number in ``estimate``, and have no confidence interval.
+    name : str
+        The name of the term or coefficient in the results.
+    levels : tuple of Level
+        The levels that the row is about. A term's own row has none.
+    lower, upper : float
+        The confidence interval.
     """
 
     kind: str
@@ -45,7 +57,19 @@ class Entry:
 
 @dataclass(frozen=True)
 class Block:
-    """A term, with its own row first. ``nature`` says in a word what it is, unless it is linear."""
+    """All the rows of one term in one model.
+
+    Attributes
+    ----------
+    part : str
+        The parameter of the distribution that the term belongs to.
+    entries : tuple of Entry
+        The term's own row, followed by any rows for its levels.
+    nature : str
+        A short description, such as ``smooth``. It is empty for a linear term.
+    by : str, optional
+        The variable in its ``by=`` argument.
+    """
 
     part: str
     label: str
@@ -56,23 +80,27 @@ class Block:
 
 
 def ratio_numbers(logs: pd.DataFrame) -> pd.DataFrame:
-    """A ratio that involves sigma has a test of its own, which agrees with its limits."""
+    """Return ratios with confidence intervals and p-values, from the table of their logarithms.
+
+    The p-value of a ratio that involves sigma agrees with its interval, and so differs from that
+    of the coefficient.
+    """
     return as_ratios("estimate", logs).assign(pvalue=logs.iloc[:, 3])
 
 
-def under(prefix: str, table: Table) -> Table:
-    """The rows of one cause, without its prefix."""
+def under(prefix: str, table: Indexed) -> Indexed:
+    """Return the rows of one cause, with its prefix removed from their names."""
     own = table[np.array([name.startswith(prefix) for name in table.index], dtype=bool)]
     return own.set_axis([name.removeprefix(prefix) for name in own.index], axis=0)
 
 
 def variable(expression: str) -> str:
-    """What a reader knows an expression by: ``g`` for ``C(g, ...)``."""
+    """Return the name by which a reader knows an expression: ``g`` for ``C(g, ...)``."""
     return display(factor_source(expression))
 
 
 def _levels(encoder: Encoder, term: LinearTerm, name: str) -> tuple[Level, ...]:
-    """A column's name taken apart, by the first of the term's products that could have made it."""
+    """Return the levels in a coefficient's name, parsed by the first product that matches it."""
     for product in sorted(term.products, key=len, reverse=True):
         pattern = ":".join(re.escape(display(x)) + r"(?:\[(.*)\])?" for x, _ in product)
         if not (match := re.fullmatch(pattern, name, re.DOTALL)):
@@ -89,6 +117,7 @@ def _levels(encoder: Encoder, term: LinearTerm, name: str) -> tuple[Level, ...]:
 def linear_entries(
     encoder: Encoder, part: str, term: LinearTerm, numbers: pd.DataFrame, pvalue: float
 ) -> list[Entry]:
+    """Return the rows of a linear term, whose joint test has this p-value."""
     names = [full_label(part, name) for name in term.names]
     entries = [
         Entry("estimate", name, _levels(encoder, term, column), *row)
@@ -96,7 +125,7 @@ def linear_entries(
     ]
     if len(entries) == 1 and not entries[0].levels:
         return entries
-    if not entries[0].levels:  # a number, beside the level of the rows that lack it
+    if not entries[0].levels:  # a slope, followed by the effect of a missing value
         entries[0] = replace(entries[0], levels=(Level(term.label, "per unit"),))
     items = [item for product in term.products for item in product]
     if len(items) == 1 and items[0][1] == "reduced":

@@ -1,9 +1,9 @@
-"""The words and the rounded numbers of a table of models, and of a forest plot."""
+"""The labels and the rounded numbers in a table of models or a forest plot."""
 
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -11,24 +11,40 @@ from drift_formula.data import Encoder
 from drift_formula.data.columns import level_name
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.formula.spelling import suggest
-from drift_formula.tables.grid import Cell
 from drift_formula.tables.term_rows import Block, Entry, variable
-from drift_formula.tables.typesetting import cause_name, one_line
 
 NOT_ESTIMABLE = "NE"
 _TIMES = " \N{MULTIPLICATION SIGN} "
-# Quoted text, a name in backticks, or a name that is not being called or given a value.
+# Matches quoted text, a name in backticks, or a name that is neither a function nor a keyword.
 _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|`([^`]*)`|(?<![\w.])([^\W\d]\w*+)(?!\(|=[^=])""")
 
 
-def _filled(labels: Mapping[Any, Any]) -> list[tuple[Any, str]]:
-    """A codebook's blank is no label."""
+def one_line(value: object) -> str:
+    """Return a value as text, with each run of white space replaced by one space."""
+    return " ".join(str(value).split())
+
+
+def cause_name(code: str) -> str:
+    """Return ``cause 2`` for a numeric code, and a code such as ``relapse`` unchanged."""
+    return f"cause {code}" if code.lstrip("-").isdigit() else code
+
+
+def initials(ratio: str) -> str:
+    """Return the abbreviation of a ratio, such as ``HR``."""
+    return "".join(word[0] for word in ratio.upper().split())
+
+
+def _given(labels: Mapping[Any, Any]) -> list[tuple[Any, str]]:
+    """Return the keys with their labels, without the blanks that a codebook may have."""
     given = ((key, one_line(text)) for key, text in labels.items() if pd.isna(text) is not True)
     return [(key, text) for key, text in given if text]
 
 
 class Labels:
-    """The user's names for things. It remembers what was looked up, to notice a misspelt key."""
+    """The user's display names for terms, columns and levels.
+
+    It records which names were looked up, so that it can warn of a misspelt key.
+    """
 
     def __init__(self, labels: Any, levels: Any) -> None:
         labels, levels = ({} if each is None else each for each in (labels, levels))
@@ -41,22 +57,22 @@ class Labels:
             isinstance(levels, Mapping) and all(isinstance(v, Mapping) for v in levels.values())
         ):
             raise TypeError('levels must be like {"sex": {1: "Male", 2: "Female"}}.')
-        self._labels = {squeezed(key): (str(key), text) for key, text in _filled(labels)}
+        self._labels = {lookup_key(key): (str(key), text) for key, text in _given(labels)}
         self._levels = {
-            str(name): {level_name(level): text for level, text in _filled(each)}
+            str(name): {level_name(level): text for level, text in _given(each)}
             for name, each in levels.items()
         }
         self._asked: set[str] = set()
         self._levels_asked: dict[str, set[str]] = {}
 
     def of(self, *names: str) -> str | None:
-        """The label of the first of these names that has one."""
+        """Return the label of the first of these names that has one."""
         self._asked.update(names)
-        found = (self._labels[key][1] for key in map(squeezed, names) if key in self._labels)
+        found = (self._labels[key][1] for key in map(lookup_key, names) if key in self._labels)
         return next(found, None)
 
     def expression(self, text: str, columns: Iterable[str]) -> str:
-        """Its own label, or the expression with the labels of the columns in it."""
+        """Return an expression's label, or else the expression with its columns relabelled."""
         if (label := self.of(text)) is not None or text in columns:
             return one_line(text if label is None else label)
 
@@ -68,6 +84,7 @@ class Labels:
         return one_line(_TOKEN.sub(relabelled, text))
 
     def term(self, block: Block, columns: Iterable[str]) -> str:
+        """Return a term's label, or else a description such as ``Age (smooth, by Sex)``."""
         if (label := self.of(block.entries[0].name, block.label)) is not None:
             return label
         names = [self.expression(name, columns) for name in block.variables] or [block.label]
@@ -77,18 +94,19 @@ class Labels:
         return f"{', '.join(names)} ({block.nature}{by})"
 
     def level(self, name: str, level: str) -> str:
+        """Return the label of a level of the factor with this name."""
         self._levels_asked.setdefault(name, set()).add(level)
         return self._levels.get(name, {}).get(level, one_line(level))
 
     def cause(self, encoder: Encoder, code: str) -> str:
-        """A cause is a level of the status column."""
+        """Return the label of a cause, which is a level of the status column."""
         status = variable(encoder.formula.response.arguments[-1])
         return self._levels.get(status, {}).get(code, cause_name(one_line(code)))
 
     def detail(self, entries: Sequence[Entry], bracketed: bool = False) -> str:
-        """The label of a row that these models' entries share.
+        """Return the label of an indented row, from the entry that each model has in it.
 
-        Several comparisons are each in brackets, and one alone only if ``bracketed``.
+        Each comparison is put in brackets if there are several, or if ``bracketed`` is true.
         """
         words = [
             " vs ".join(self.level(name, each) for each in (level, against) if each is not None)
@@ -102,9 +120,9 @@ class Labels:
         return _TIMES.join(words) if label is None else label
 
     def warn_of_unused(self) -> None:
-        """One dict may serve many tables, so a key is suspect only if it is near a name here."""
-        used = {*map(squeezed, self._asked)}
-        bare = sorted(name for name in self._asked if squeezed(name) not in self._labels)
+        """Warn of unused keys that resemble a name here. Others may be meant for another table."""
+        used = {*map(lookup_key, self._asked)}
+        bare = sorted(name for name in self._asked if lookup_key(name) not in self._labels)
         unused = [(key, bare) for found, (key, _) in self._labels.items() if found not in used]
         factors = sorted(self._levels_asked.keys() - self._levels.keys())
         unused += [(key, factors) for key in self._levels if key not in self._levels_asked]
@@ -121,31 +139,33 @@ class Labels:
                 )
 
 
-def squeezed(name: object) -> str:
-    """Terms are found however their calls were spaced."""
+def lookup_key(name: object) -> str:
+    """Return a name without the spaces in its calls, so that spacing does not affect a match."""
     return str(name).replace(" ", "") if "(" in str(name) else str(name)
 
 
-def _place(size: float) -> int:
-    """The decimals that reach a number's first significant digit."""
+def _leading_decimal(size: float) -> int:
+    """Return the decimal place of a number's first significant digit."""
     return -math.floor(math.log10(size)) if 0 < size < math.inf else 0
 
 
 def _rounded(entry: Entry, ratio: bool, digits: int | None) -> list[str]:
-    """The estimate and its limits, all with the same decimals.
+    """Return the estimate and the ends of its confidence interval, with equally many decimals.
 
-    By default that is two, or as many as tell the limits apart and give the larger one two
-    significant digits. An interval that is hundreds wide needs none, unless it is of a ratio. A
-    limit that would round to no effect gets one more, to show on which side it lies.
+    The default is two decimals, or as many as tell the ends apart and give the larger one two
+    significant digits. An interval that is hundreds wide gets none, unless it is that of a ratio.
+    If an end would round to the null value, one more decimal shows on which side it lies.
     """
     values, margin = (entry.estimate, entry.lower, entry.upper), (entry.upper - entry.lower) / 2
     if digits is None:
         largest = max(map(abs, values))
         fewest = 2 if ratio or not margin >= 100 else 0
-        digits = max(fewest, _place(margin), _place(largest) + 1)
-        digits += any(round(limit, digits) == ratio for limit in values[1:])
+        digits = max(fewest, _leading_decimal(margin), _leading_decimal(largest) + 1)
+        null_value = 1 if ratio else 0
+        if any(round(end, digits) == null_value for end in values[1:]):
+            digits += 1
         if (digits > 6 and largest < 0.1) or (largest >= 1e7 and not ratio):
-            figures = min(max(_place(margin) - _place(largest), 2), 8)
+            figures = min(max(_leading_decimal(margin) - _leading_decimal(largest), 2), 8)
             return [f"{value:.{figures}e}" for value in values]
     texts = []
     for value in values:
@@ -159,24 +179,33 @@ def _rounded(entry: Entry, ratio: bool, digits: int | None) -> list[str]:
 def _p_value(value: float) -> str:
     if math.isnan(value):
         return ""
-    return "<0.001" if value < 0.001 else ">0.999" if value > 0.999 else f"{value:.3f}"
+    if value < 0.001:
+        return "<0.001"
+    return ">0.999" if value > 0.999 else f"{value:.3f}"
+
+
+class Cell(NamedTuple):
+    """What is printed for one model in one row."""
+
+    estimate: str = ""
+    pvalue: str = ""
 
 
 def cell(entry: Entry, ratio: bool, digits: int | None) -> Cell:
-    """``ratio`` says whether an estimate is one."""
+    """Return an entry's numbers as they are printed. ``ratio`` says whether they are ratios."""
     pvalue = _p_value(entry.pvalue)
     if entry.kind == "count":
         return Cell(f"{round(entry.estimate, 1):,.12g}")
     if entry.kind == "statistic":
         return Cell("" if math.isnan(entry.estimate) else f"{entry.estimate:z,.1f}")
     if entry.kind in ("heading", "reference"):
-        return Cell("Reference" * (entry.kind == "reference"), "", pvalue)
+        return Cell("Reference" if entry.kind == "reference" else "", pvalue)
     if math.isnan(entry.estimate):
-        return Cell(NOT_ESTIMABLE if entry.kind == "estimate" else "Included", "", pvalue)
+        return Cell(NOT_ESTIMABLE if entry.kind == "estimate" else "Included", pvalue)
     if entry.kind == "estimate":
         value, lower, upper = _rounded(entry, ratio, digits)
-        return Cell(value, f"({lower} to {upper})", pvalue)
-    decimals = min(max(_place(entry.estimate) + 1, 2), 4) if digits is None else digits
-    return Cell(
-        f"{entry.kind} {entry.estimate:,.{1 if entry.kind == 'edf' else decimals}f}", "", pvalue
-    )
+        return Cell(f"{value} ({lower} to {upper})", pvalue)
+    if entry.kind == "edf":
+        return Cell(f"edf {entry.estimate:,.1f}", pvalue)
+    decimals = min(max(_leading_decimal(entry.estimate) + 1, 2), 4) if digits is None else digits
+    return Cell(f"{entry.kind} {entry.estimate:,.{decimals}f}", pvalue)

@@ -1,3 +1,4 @@
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -18,6 +19,14 @@ def test_a_true_model_passes_under_censoring(fire_fit):
     assert_allclose([bar.get_height() for bar in histogram.patches], 1, atol=0.4)
     titles = [ax.get_title().split()[0] for ax in others]
     assert titles == ["Residuals"] * 4 + ["Schoenfeld,"] * 3
+
+
+@pytest.mark.parametrize(("count", "schoenfeld"), [(6, 0), (7, 0), (9, 3)])
+def test_schoenfeld_panels_are_drawn_if_the_callers_axes_have_room(fire_fit, count, schoenfeld):
+    _, axes = plt.subplots(1, count)
+    fire_fit.plot_diagnostics(ax=axes)
+    titles = [ax.get_title().partition(" ")[0] for ax in axes]
+    assert (titles.count("Residuals"), titles.count("Schoenfeld,")) == (4, schoenfeld)
 
 
 def test_held_out_rows_from_a_slower_city_fail(fire_fit):

@@ -125,3 +125,13 @@ def test_a_stratified_model_saved_without_rows_is_drawn_from_new_ones(data, curv
     assert len(loaded.plot_diagnostics(data).axes) == 3
     with pytest.raises(ValueError, match="data=True"):
         loaded.plot_distribution(along="g")
+
+
+def test_the_survival_function_of_an_amount_is_not_called_survival(data, curves):
+    amounts = data.assign(cost=np.exp(data.y))
+    gamma, weibull = (drift(f"cost | x ~ {name}", amounts).fit() for name in ("gamma", "weibull"))
+    assert weibull.plot_distribution(which="survival").axes[0].get_ylabel().startswith("survival")
+    for figure in gamma.plot_distribution(which="survival"), gamma.plot_average("survival"):
+        assert figure.axes[0].get_ylabel() == "probability of a higher value"
+        falling = curves(figure.axes[0])[0].get_ydata()
+        assert falling[0] > 0.95 and falling[-1] < 0.02

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from drift_formula import drift, table
-from drift_formula.plots import adjusted
+from drift_formula.plots import averages
 
 
 def names(ax):
@@ -145,7 +145,7 @@ def test_the_ticks_of_many_counts_stand_apart(simulated):
 
 
 def test_the_steps_of_many_rows_are_drawn_as_a_line_through_few_points(simulated, monkeypatch):
-    monkeypatch.setattr(adjusted, "_MANY_ROWS", 100)
+    monkeypatch.setattr(averages, "_MANY_ROWS", 100)
     results = drift("Surv(time, event) | x ~ coxph", simulated).fit()
     times, survival = results.plot_average().axes[0].lines[0].get_data()
     assert len(times) == len(set(times)) <= 50

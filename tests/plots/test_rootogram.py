@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 from drift_formula import drift
-from drift_formula.plots.rootogram import rootogram
+from drift_formula.plots.diagnostics import rootogram
 
 
 def frequencies(ax):
@@ -36,9 +36,12 @@ def test_large_counts_share_bars_and_zero_keeps_its_own(mean):
     assert np.abs(seen**0.5 - expected**0.5).max() < 1.6
 
 
-def test_count_has_a_rootogram_except_on_the_callers_axes(data):
-    fit = drift("visits | x ~ count", data).fit()
+@pytest.mark.parametrize("model", ["count", "poisson"])
+def test_the_rootogram_is_left_out_only_if_the_callers_axes_are_too_few(data, model):
+    fit = drift(f"visits | x ~ {model}", data).fit()
     assert fit.plot_diagnostics().axes[2].get_title() == "Hanging rootogram"
-    _, axes = plt.subplots(1, 3)
-    fit.plot_diagnostics(ax=axes)
-    assert axes[2].get_xlabel() == "x"
+    (_, few), (_, enough) = plt.subplots(1, 3), plt.subplots(1, 4)
+    fit.plot_diagnostics(ax=few)
+    fit.plot_diagnostics(ax=enough)
+    assert few[2].get_xlabel() == enough[3].get_xlabel() == "x"
+    assert enough[2].get_title() == "Hanging rootogram"

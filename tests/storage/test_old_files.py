@@ -25,6 +25,11 @@ ESSENTIAL = (
     {"params", "limits location", "training residuals martingale"},
     {"params", "limits incidence of a cause", "training residuals martingale"},
 )
+# Phrases in the recorded notes that have since been reworded, as (old text, new text).
+REWORDED = (
+    ("their bands do not allow", "their confidence bands do not allow"),
+    ("coefficients' limits and p-values", "coefficients' confidence intervals and p-values"),
+)
 each_file = pytest.mark.parametrize("data", [False, True], ids=["bare", "data"])
 
 # Some of these fits are separated or extrapolate on purpose.
@@ -83,6 +88,8 @@ def test_the_summary_keeps_its_facts_and_notes(version, name):
 
     expected, summary = recorded(version, name), words(str(opened(version, name).summary()))
     for statement in *map(" ".join, expected["facts"]), *expected["notes"]:
+        for old, new in REWORDED:
+            statement = statement.replace(old, new)
         assert words(statement) in summary
 
 

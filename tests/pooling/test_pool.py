@@ -62,7 +62,11 @@ def test_p_values_are_combined_as_by_mitml():
 def test_no_df_exceeds_that_of_complete_data(count, k, complete, spread, seed):
     values = 1 + spread * np.random.default_rng(seed).normal(size=(count, k))
     pooled = Pooled.of(pd.RangeIndex(k), values, np.ones((count, k)), complete)
-    assert (pooled.errors >= 1).all() and (pooled.df > 0).all() and (pooled.df <= complete).all()
+    assert (
+        (pooled.standard_errors >= 1).all()
+        and (pooled.df > 0).all()
+        and (pooled.df <= complete).all()
+    )
     _, _, df, pvalue = joint_wald(values, np.tile(np.eye(k), (count, 1, 1)), complete)
     assert 0 < df <= complete and 0 <= pvalue <= 1
     if k == 1:

@@ -1,4 +1,4 @@
-"""Fitted distributions, for chosen rows or along a covariate."""
+"""Plots of predictive distributions, for chosen rows or along a covariate."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -17,7 +17,7 @@ from drift_formula.plots import marks, style
 from drift_formula.plots.chosen_rows import Rows, chosen_rows, rows_along
 from drift_formula.plots.covariates import unknown
 
-_LIMITS = ["estimate", "lower", "upper"]
+EXCEEDANCE = "probability of a higher value"  # the survival function, if the response is no time
 _CURVES = {
     "density": "density",
     "cdf": "cumulative probability",
@@ -26,7 +26,7 @@ _CURVES = {
     "cumhazard": "cumulative hazard",
     "log_cumhazard": "log cumulative hazard",
 }
-# What each kind of outcome offers: first the default for rows, and last the default along.
+# The plots of each kind of response. The first is the default for rows, and the last with `along`.
 _CONTINUOUS = (*_CURVES, "ridgeline", "centiles")
 _OFFERED = {
     "real": _CONTINUOUS,
@@ -38,7 +38,7 @@ _OFFERED = {
 _STEPWISE = ("survival", "cdf", "cumhazard", "log_cumhazard", "centiles")
 _NEED_COVARIATE = ("centiles", "ridgeline", "proportion")
 _CENTILES = (0.03, 0.1, 0.25, 0.5, 0.75, 0.9, 0.97)
-_POINTS = 200
+_POINTS = 200  # along the response, which is enough for a smooth curve
 # How many values of a continuous covariate each plot takes.
 _STEPS = {
     "ridgeline": 18,
@@ -100,22 +100,32 @@ def plot_distribution(
     return style.draw(panels, ax, size=(6.0 if len(panels) == 1 else 5.0, 7.0 if tall else 4.0))
 
 
-def _in_steps(encoder: Encoder) -> bool:
-    return not family_of(encoder.model).predicts("density")
-
-
-def _offered(encoder: Encoder) -> tuple[str, ...]:
+def is_survival_time(encoder: Encoder) -> bool:
+    """Return whether the response is censored, or its model is one for times to an event."""
     model = encoder.model
-    if not family_of(model).predicts("cumhazard"):
+    return encoder.censored or (model.outcome == "positive" and model.accepts.censoring)
+
+
+def _in_steps(encoder: Encoder) -> bool:
+    """Return whether the distribution is a step function, and so has no density."""
+    return not family_of(encoder.model).has_row_likelihood()
+
+
+def _offered(encoder: Encoder) -> list[str]:
+    """Return the values of ``which`` that the model supports."""
+    model, family = encoder.model, family_of(encoder.model)
+    if not family.has_absolute_risk():
         raise ValueError(f"{model.name} gives no row a distribution. See plot_effects().")
-    own = _STEPWISE if _in_steps(encoder) else _OFFERED[model.outcome]
-    own = own if family_of(model).predicts("cdf") else ()
-    trials = bool(encoder.formula.response.trials)
-    return ("incidence",) * bool(encoder.causes) + own + ("proportion",) * trials
+    offered = ["incidence"] if encoder.causes else []
+    if family.has_full_distribution():
+        offered += _STEPWISE if _in_steps(encoder) else _OFFERED[model.outcome]
+    if encoder.formula.response.trials:
+        offered.append("proportion")
+    return offered
 
 
 def _response_grid(results: Results, rows: Rows, at: Sequence[object] | None) -> np.ndarray:
-    """Where nearly all the probability lies, but not past the end of follow-up."""
+    """Return response values that cover nearly all the probability, within the follow-up."""
     fitted = results.fitted_model
     encoder = fitted.encoder
     if at is not None:
@@ -139,35 +149,34 @@ def _response_grid(results: Results, rows: Rows, at: Sequence[object] | None) ->
 
 
 def _follow_up(fitted: FittedModel, rows: Rows) -> np.ndarray:
-    """Times from 0 to where the first of these rows' strata ends, with any jumps among them."""
+    """Return times up to the shortest follow-up of these rows' strata, including any jumps."""
     shown = fitted.encoder.encode(rows.frame)
-    laws = [part.conditional(shown, quiet=True) for part in fitted.parts.values()]
-    assert laws[0].follow_up is not None
-    times = np.linspace(0, float(laws[0].follow_up.min()), _POINTS)
-    if not laws[0].support.steps:
+    distributions = [part.conditional(shown, quiet=True) for part in fitted.parts.values()]
+    assert distributions[0].follow_up is not None
+    times = np.linspace(0, float(distributions[0].follow_up.min()), _POINTS)
+    if not distributions[0].support.steps:
         return times[1:]
-    jumps = np.unique(np.concatenate([each.knots().flatten() for each in laws]))
+    jumps = np.unique(np.concatenate([each.knots().flatten() for each in distributions]))
     jumps = jumps[(jumps > 0) & (jumps < times[-1])]
     return np.concatenate([[0], jumps[:: 1 + len(jumps) // (2 * _POINTS)], times[-1:]])
 
 
 def _inside(fitted: FittedModel, y: np.ndarray) -> np.ndarray:
-    """The points that have a density, as a bound has a probability instead."""
+    """Return the points that have a density. A censoring bound has a probability instead."""
     inside = y[~np.isin(y, fitted.encoder.model.support or ())]
     return inside if len(inside) else y
 
 
 def _bound_masses(ax: Axes, results: Results, rows: Rows) -> None:
-    """Name the probabilities that a plot of densities cannot show."""
-    bounds = [
-        bound for bound in results.fitted_model.encoder.model.support or () if np.isfinite(bound)
-    ]
+    """Add to the axis label the probability of each bound, which a density cannot show."""
+    bounds = filter(np.isfinite, results.fitted_model.encoder.model.support or ())
     lines = []
     for bound in bounds:
         masses = results.distribution(rows.frame, marginal=rows.marginal).pdf(bound)[rows.shown]
         shown = masses if len(masses) <= marks.MOST_BANDS else masses[[0, -1]]
         values = (", " if shown is masses else " ... ").join(f"{mass:.0%}" for mass in shown)
-        lines += [f"probability of {bound:g}: {values}"] * bool(masses.max() > 0.005)
+        if masses.max() > 0.005:  # a smaller one would be printed as 0%
+            lines.append(f"probability of {bound:g}: {values}")
     if lines:
         ax.set_xlabel("\n".join([ax.get_xlabel(), "; ".join(lines)]))
 
@@ -175,10 +184,12 @@ def _bound_masses(ax: Axes, results: Results, rows: Rows) -> None:
 def _predictions(
     results: Results, rows: Rows, which: str, at: object, alpha: float, cause: object = None
 ) -> np.ndarray:
-    """An array of rows by points by (estimate, lower, upper)."""
+    """Return predictions with confidence intervals, in the shape (rows, points, 3)."""
     found = results.get_prediction(rows.frame, which, at, cause=cause, marginal=rows.marginal)
     long = found.summary_frame(alpha)
-    return long[_LIMITS].to_numpy(dtype=float).reshape(len(rows.frame), -1, 3)[rows.shown]
+    return (
+        long[marks.BAND_COLUMNS].to_numpy(dtype=float).reshape(len(rows.frame), -1, 3)[rows.shown]
+    )
 
 
 def _name_rows(ax: Axes, lines: list[Line2D], rows: Rows, beside: bool = False) -> None:
@@ -195,6 +206,7 @@ def _curves(
     alpha: float,
     cause: object,
 ) -> None:
+    """Draw a function of the response, such as the density, for each row."""
     fitted = results.fitted_model
     asked = {"log_cumhazard": "cumhazard", "probabilities": "density"}.get(which, which)
     y = y if which in ("cdf", "survival") else _inside(fitted, y)
@@ -202,7 +214,7 @@ def _curves(
     if _in_steps(fitted.encoder):
         y, values = y.repeat(2)[1:], values.repeat(2, axis=1)[:, :-1]
     if which == "log_cumhazard":
-        # Below this no sample has events to speak of, and the axis would show only the tail.
+        # Hardly any sample has events below this, and the axis would show only the tail.
         values = np.log(np.where(values[..., :1] > 1e-4, np.maximum(values, 1e-300), np.nan))
     counts = fitted.encoder.model.outcome == "count"
     lines = (marks.dots if counts else marks.curves)(ax, y, values, rows.continuous)
@@ -212,18 +224,18 @@ def _curves(
     if which in ("cdf", "survival"):
         ax.set_ylim(0, 1.02)
     elif which != "log_cumhazard":
-        # A band that flares where there is no data must not flatten the curves.
+        # A band that is very wide where there are no data must not flatten the curves.
         ax.set_ylim(0, min(ax.get_ylim()[1], 1.6 * np.nanmax(values[..., 0])))
     name = "cumulative incidence" if which == "incidence" else _CURVES.get(which, "probability")
-    style.label(
-        ax,
-        fitted.measured,
-        name
-        + ("" if cause is None else f": cause {cause}" if str(cause).isdigit() else f": {cause}"),
-    )
+    if which == "survival" and not is_survival_time(fitted.encoder):
+        name = EXCEEDANCE
+    if cause is not None:
+        name += f": cause {cause}" if str(cause).isdigit() else f": {cause}"
+    style.label(ax, fitted.measured, name)
 
 
 def _classes(ax: Axes, results: Results, rows: Rows, alpha: float) -> None:
+    """Draw the probability of each level of a categorical response."""
     fitted = results.fitted_model
     levels, response = fitted.encoder.response_levels, fitted.measured
     values = _predictions(results, rows, "probabilities", None, alpha)
@@ -240,7 +252,7 @@ def _classes(ax: Axes, results: Results, rows: Rows, alpha: float) -> None:
 
 
 def _proportion(ax: Axes, results: Results, rows: Rows, alpha: float) -> None:
-    """The probability of a success."""
+    """Draw the probability of a success along the covariate."""
     values = _predictions(results, rows, "proportion", None, alpha)
     _along(ax, rows, values, f"{results.fitted_model.measured} per trial")
 
@@ -257,7 +269,7 @@ def _centiles(ax: Axes, results: Results, rows: Rows, at: Sequence, alpha: float
 
 
 def _along(ax: Axes, rows: Rows, values: np.ndarray, name: str) -> list[Line2D]:
-    """Each point's predictions against the covariate, over the training rows if they are known."""
+    """Draw predictions against the covariate, over the training data if they are known."""
     bands, count = values.swapaxes(0, 1), values.shape[1]
     if not rows.continuous:
         style.label(ax, name, rows.title)
@@ -272,9 +284,15 @@ def _along(ax: Axes, rows: Rows, values: np.ndarray, name: str) -> list[Line2D]:
 
 
 def _ridgeline(ax: Axes, results: Results, rows: Rows, y: np.ndarray) -> None:
+    """Draw the rows' densities one above another. Probabilities of counts are drawn as bars."""
     densities = results.predict(rows.frame, "density", y, marginal=rows.marginal).to_numpy()
-    # One factor for all, so that heights can be compared.
+    # All rows are scaled alike, so that their heights can be compared.
     heights = 2.2 * densities / np.nanquantile(densities.max(axis=1), 0.75)
+    if results.fitted_model.encoder.model.outcome == "count":
+        # Bars must not reach the next row, where they would hide its bars.
+        heights = 0.95 * densities / np.nanmax(densities)
+        edges = np.concatenate([y[:1] - 0.5, (y[:-1] + y[1:]) / 2, y[-1:] + 0.5])
+        y, heights = edges.repeat(2)[1:-1], heights.repeat(2, axis=1)
     colours = style.colours(len(heights), ordered=True)
     for row in reversed(range(len(heights))):
         depth, top = 3 - row / len(heights), row + heights[row]

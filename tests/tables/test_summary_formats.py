@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from statsmodels.iolib.summary import Summary
+from statsmodels.iolib.table import SimpleTable
 
 from drift_formula import drift
 from drift_formula.tables.summary_formats import format_number, make_summary
@@ -57,6 +58,13 @@ def test_it_is_a_statsmodels_summary_without_the_empty_tables(summary):
     assert isinstance(summary, Summary)
     assert len(summary.tables) == 2
     assert str(summary) == summary.as_text() == str(pickle.loads(pickle.dumps(summary)))
+
+
+def test_it_prints_the_tables_and_notes_that_statsmodels_adds(summary):
+    summary.tables.append(SimpleTable([["mine"]]))
+    summary.add_extra_txt(["My note."])
+    for text in summary.as_text(), summary.as_html(), summary.as_latex(), summary.as_csv():
+        assert "mine" in text and "My note." in text
 
 
 def test_names_stay_text_in_html(summary):

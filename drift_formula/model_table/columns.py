@@ -1,4 +1,4 @@
-"""What each model has to say in a table, in numbers, under the names that the formula gave."""
+"""The numbers in each model's column of a table, before labelling and rounding."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -36,9 +36,24 @@ INTERCEPT = "Intercept"
 
 @dataclass(frozen=True)
 class ModelColumn:
-    """``ratio`` names the location's ratios, if they are shown. ``scales`` says what each part's
-    coefficients are.
-    ``cause`` is the one of ``Causes`` that the column is about.
+    """Everything that a table shows of one model, or of one cause in a competing risks model.
+
+    Attributes
+    ----------
+    ratio : str
+        The kind of ratio that is shown for the location's terms, or empty for coefficients.
+    scales : dict
+        For each parameter of the distribution, what its coefficients measure.
+    blocks : tuple of Block
+        The rows of each term.
+    totals : dict
+        The counts under the terms, such as the number of observations.
+    standard_errors : str
+        Their type, or empty if they are model-based.
+    remarks : tuple of str
+        Further clauses for the note that describes the model.
+    cause : str, optional
+        The cause that the column is about.
     """
 
     encoder: Encoder
@@ -46,31 +61,36 @@ class ModelColumn:
     scales: dict[str, str]
     blocks: tuple[Block, ...]
     totals: dict[str, float]
-    errors: str = ""
+    standard_errors: str = ""
     remarks: tuple[str, ...] = ()
     cautions: tuple[str, ...] = ()
     cause: str | None = None
 
+    def shows_ratio(self, part: str) -> bool:
+        """Return whether the rows of this parameter hold ratios, and not coefficients."""
+        return bool(self.ratio) and part == "location"
+
 
 def _special_block(
-    encoder: Encoder, part: str, spec: TermSpec, tests: pd.DataFrame, spreads: pd.Series
+    encoder: Encoder, part: str, spec: TermSpec, tests: pd.DataFrame, random_sd: pd.Series
 ) -> Block:
+    """Return the rows of a term that is not linear, such as a smooth or a random term."""
     name, traits = full_label(part, spec.label), spec.traits
     edf, pvalue = tests.reindex([name])[["edf", "pvalue"]].to_numpy()[0]
     entry, nature = Entry("edf", name, estimate=edf, pvalue=pvalue), traits.nature
     if traits.random:
-        entry = replace(entry, kind="SD", estimate=spreads.get(name, math.nan))
+        entry = replace(entry, kind="SD", estimate=random_sd.get(name, math.nan))
     elif traits.varies:
         along = "by threshold" if encoder.response_levels else "along the response"
         timed = encoder.formula.response.kind == "surv" or encoder.model.additive_in == "log hazard"
         entry = Entry("heading", name, pvalue=pvalue)
         nature = f"change {'over time' if timed else along}"
     elif traits.lagged:
-        nature = f"{spec.lags} lag" + "s" * (spec.lags != 1)
+        nature = "1 lag" if spec.lags == 1 else f"{spec.lags} lags"
     variables = tuple(variable(x) for argument in spec.arguments for x in combined(argument))
     entries = [entry]
-    if traits.random and name not in spreads:
-        own = spreads[[label.startswith(f"{name}: ") for label in spreads.index]]
+    if traits.random and name not in random_sd:
+        own = random_sd[[label.startswith(f"{name}: ") for label in random_sd.index]]
         entries = [Entry("heading", name, pvalue=pvalue)]
         entries += [
             Entry("SD", label, (Level(name, label.removeprefix(f"{name}: ")),), sd)
@@ -80,8 +100,9 @@ def _special_block(
 
 
 def _blocks(
-    encoder: Encoder, numbers: pd.DataFrame, tests: pd.DataFrame, spreads: pd.Series
+    encoder: Encoder, numbers: pd.DataFrame, tests: pd.DataFrame, random_sd: pd.Series
 ) -> Iterator[Block]:
+    """Yield the rows of each term of each parameter, in the order of the formula."""
     for part, typed in encoder.parts.items():
         prefix = full_label(part, "")
         written = typed.with_found(x[len(prefix) :] for x in tests.index if x.startswith(prefix))
@@ -96,11 +117,11 @@ def _blocks(
                 entries = linear_entries(encoder, part, linear[spec.label], numbers, pvalue)
                 yield Block(part, spec.label, tuple(map(variable, spec.arguments)), tuple(entries))
             elif spec.traits.enters == "columns":
-                yield _special_block(encoder, part, spec, tests, spreads)
+                yield _special_block(encoder, part, spec, tests, random_sd)
 
 
 def _numbers(results: Any, ratio: str, alpha: float) -> pd.DataFrame:
-    """The coefficients, with ratios in place of the location's if there is a kind to show."""
+    """Return the coefficients, with those of the location replaced by any ``ratio`` to show."""
     columns = [results.params, results.conf_int(alpha), results.pvalues]
     numbers = pd.concat(columns, axis=1).set_axis(NUMBERS, axis=1)
     if ratio:
@@ -109,14 +130,16 @@ def _numbers(results: Any, ratio: str, alpha: float) -> pd.DataFrame:
         else:
             ratios = ratio_numbers(chosen_log_ratios(fitted_model_of(results), ratio, alpha)[1])
         numbers.loc[ratios.index] = ratios
-    # An estimate without limits is where the optimiser stopped on its way to infinity.
+    # An estimate without a confidence interval is infinite, wherever the optimiser stopped.
     return numbers.where(numbers["lower"].notna(), axis=0)
 
 
 def _totals(results: Any, models: Sequence[FittedModel]) -> dict[str, float]:
-    """Where the response was imputed, the counts are means."""
+    """Return the numbers of observations, events and trials, averaged over any imputations."""
     totals = {"Observations": results.nobs}
-    others = ("Trials", *["Competing events"] * models[0].encoder.model.accepts.one_cause)
+    others = ["Trials"]
+    if models[0].encoder.model.accepts.one_cause:
+        others.append("Competing events")
     counts = [{"Events": events(s)} | {name: s.counts.get(name) for name in others} for s in models]
     for name, first in counts[0].items():
         if first:
@@ -125,6 +148,7 @@ def _totals(results: Any, models: Sequence[FittedModel]) -> dict[str, float]:
 
 
 def _group_counts(fitted: FittedModel) -> list[str]:
+    """Return a clause with the number of groups of each grouping factor."""
     counts = {
         variable(spec.arguments[0]): found.levels
         for label, found in components(fitted).items()
@@ -147,7 +171,10 @@ def _loair_column(results: LoairResults, alpha: float) -> ModelColumn:
 
 
 def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[ModelColumn]:
-    """A column for each cause. A model that lacks the ratio asked for shows its own first kind."""
+    """Yield a model's column, or one for each cause.
+
+    A model that lacks the kind of ratio that was asked for shows its own first kind.
+    """
     if isinstance(results, LoairResults):
         yield _loair_column(results, alpha)
         return
@@ -156,11 +183,17 @@ def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[Model
     whole, *_ = wholes = [fitted_model_of(each) for each in fits]
     family, encoder = whole.family, whole.encoder
     kinds = list(family.ratios(encoder)) if ratios else []
-    ratio = next(iter([k for k in kinds if ratios in (k, k.removesuffix(" ratio"))] + kinds), "")
+    wanted = [kind for kind in kinds if ratios in (kind, kind.removesuffix(" ratio"))]
+    ratio = next(iter(wanted or kinds), "")
     numbers, tests = _numbers(results, ratio, alpha), results.term_tests()
-    spreads = pd.concat([each.random_sd for each in fits], axis=1).mean(axis=1, skipna=False)
+    random_sd = pd.concat([each.random_sd for each in fits], axis=1).mean(axis=1, skipna=False)
     for prefix, fitted in whole.parts.items():
-        own = under(prefix, numbers).drop([INTERCEPT] * bool(ratio), errors="ignore")
+        own = under(prefix, numbers)
+        if ratio:
+            own = own.drop(INTERCEPT, errors="ignore")
+        remarks = _group_counts(fitted)
+        if pooled:
+            remarks.append(f"pooled over {len(fits)} imputations")
         models = [each.parts[prefix] for each in wholes]
         cautions = [unconverged(fits) if pooled else convergence_problem(fitted)]
         cautions += [text for s in models for text in (*s.cautions, *s.boundaries.values())]
@@ -168,10 +201,10 @@ def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[Model
             encoder,
             ratio,
             {part: family.effect_scale(encoder, part) for part in encoder.parts},
-            tuple(_blocks(encoder, own, under(prefix, tests), under(prefix, spreads))),
+            tuple(_blocks(encoder, own, under(prefix, tests), under(prefix, random_sd))),
             _totals(results, models),
             fitted.errors if fitted.errors != "model-based" else "",
-            (*_group_counts(fitted), *[f"pooled over {len(fits)} imputations"] * pooled),
+            tuple(remarks),
             tuple(filter(None, dict.fromkeys(cautions))),
             fitted.encoder.model.cause,
         )

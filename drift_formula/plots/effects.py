@@ -1,4 +1,4 @@
-"""A panel for each term's partial effect, as one model has it or as several do."""
+"""Plots of the partial effect of each term, for one model or for several overlaid."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from drift_formula.data import Encoder
+from drift_formula.exceptions import DataError, warn
 from drift_formula.fitted.base import Results
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.views import (
@@ -24,7 +25,6 @@ from drift_formula.fitted.views import (
 from drift_formula.formula.term_kinds import LINEAR
 from drift_formula.inference.contributions import MANY_TERMS
 from drift_formula.plots import maps, marks, style
-from drift_formula.plots.caterpillar import caterpillars
 from drift_formula.plots.covariates import (
     Terms,
     by_cause,
@@ -32,12 +32,12 @@ from drift_formula.plots.covariates import (
     chosen_varying,
     chosen_views,
 )
-from drift_formula.plots.importance import MOST_PROFILES, by_size, with_importance
 from drift_formula.plots.marks import Scale
 from drift_formula.plots.style import Panel
-from drift_formula.plots.varying_panels import varying_panels
 
-LIMITS = ["effect", "lower", "upper"]
+_EFFECT_BAND = ["effect", "lower", "upper"]
+_MOST_TERMS = 24  # of each parameter of a formula with dots: six rows of panels
+_MOST_PROFILES = 4  # of a network in such a formula: one row of panels
 
 
 def plot_effects(
@@ -48,7 +48,7 @@ def plot_effects(
     simultaneous: bool = False,
     ratio: bool = False,
 ) -> Figure:
-    """Draw each term over its training range, with limits at level ``1 - alpha``."""
+    """Return a figure of each term's effect, with confidence intervals at level ``1 - alpha``."""
     panels = [
         style.of_cause(prefix, panel)
         for prefix, part, own in by_cause(results, terms)
@@ -60,43 +60,44 @@ def plot_effects(
 
 
 def _scale(fitted: FittedModel, part: str, ratio: bool) -> Scale:
+    """Return the scale on which a parameter's effects are drawn."""
     if not ratio or part != "location":
         return Scale(fitted.effect_scale(part))
     family = fitted.family
-    # A ratio that must first be divided by an estimated sigma would need that error too.
+    # An effect that must first be divided by an estimated sigma would need its uncertainty too.
     unit = not family.intercepts(fitted.encoder).get("scale")
     for name, kind in family.ratios(fitted.encoder).items():
         if kind.sign > 0 and (unit or not kind.latent):
             return Scale(name, ratio=True)
     raise ValueError(
-        f"The effects of this model are no log ratios, but on the scale "
+        "The effects of this model are no log ratios, but on the scale "
         f"{fitted.effect_scale(part)!r}. For the outcome's own units, see plot_average."
     )
 
 
 def _panels(
-    results: Results, terms: Terms, free: bool, alpha: float, simultaneous: bool, ratio: bool
+    results: Results, terms: Terms, new_axes: bool, alpha: float, simultaneous: bool, ratio: bool
 ) -> list[Panel]:
-    """A ``free`` layout is ours, and not that of the caller's axes."""
+    """Return one model's panels. On ``new_axes`` they may be sorted, and repeats left out."""
     fitted = results.fitted_model
     panels: list[Panel] = []
     titles = set()
-    limits = partial(results.partial_effect, alpha=alpha, simultaneous=simultaneous)
+    with_intervals = partial(results.partial_effect, alpha=alpha, simultaneous=simultaneous)
     sloped, terms = chosen_slopes(fitted, terms)
     varying, others = chosen_varying(fitted, terms)
     views, sizes = chosen_views(fitted, others), dict[str, float]()
-    if terms is None and (fitted.encoder.dotted or (free and len(views) >= MANY_TERMS)):
-        views, sizes = by_size(results, views)
+    if terms is None and (fitted.encoder.dotted or (new_axes and len(views) >= MANY_TERMS)):
+        views, sizes = _by_importance(results, views)
     for view in views:
         start = len(panels)
-        if terms is None and view.label in varying.values():  # the mean of a curve that follows
+        if terms is None and view.label in varying.values():  # drawn with its varying term
             continue
-        # Alone, a product or a power depends on where its variables have their zeros.
+        # Without its lower-order terms, a product or power depends on its variables' origins.
         beside = marginal_to(fitted.views(), view) if view.traits is LINEAR else []
-        effect = partial(limits, view.label, combined=bool(beside))
+        effect = partial(with_intervals, view.label, combined=bool(beside))
         summed = {each.label for each in (view, *beside)}
         title = " + ".join(label for label in fitted.views() if label in summed)
-        if title in titles and free:  # the powers of one column share a panel
+        if title in titles and new_axes:  # the powers of one column share a panel
             continue
         titles.add(title)
         scale = _scale(fitted, view.part, ratio)
@@ -104,45 +105,45 @@ def _panels(
         term = TermPanels(replace(view, label=title), fitted.encoder, scale)
         if view.mask is None and not view.stepwise:
             panels += term.profiles(
-                effect, MOST_PROFILES if sizes and fitted.encoder.dotted else None
+                effect, _MOST_PROFILES if sizes and fitted.encoder.dotted else None
             )
         else:
-            panels += term.with_gaps(effect)
+            panels += term.with_missing(effect)
         if view.label in sizes and not beside:
-            panels[start] = with_importance(panels[start], sizes[view.label])
+            panels[start] = _with_importance(panels[start], sizes[view.label])
     for label, part in sloped.items():
         effects = results.random_effects(label, alpha)
-        panels += caterpillars(effects, label, _scale(fitted, part, ratio))
+        panels += marks.caterpillars(effects, label, _scale(fitted, part, ratio))
     for label in varying:
         scale = _scale(
             fitted, "location", ratio or fitted.encoder.model.additive_in == "log hazard"
         )
-        panels += varying_panels(results, label, scale, alpha, simultaneous)
+        panels += _varying_panels(results, label, scale, alpha, simultaneous)
     return panels
 
 
 def on_grid(
     view: TermView, encoder: Encoder, effect: Callable[..., pd.DataFrame]
 ) -> tuple[pd.DataFrame, np.ndarray, bool]:
-    """The points to draw, the band there, and whether it is a contrast with the first point."""
+    """Return the points to draw, the band, and whether it is a contrast with the first point."""
     values = effect()
     grid = values[["lag"]] if view.stepwise else view.grid(encoder)
     values = values[: len(grid)]
     if contrast := view.wants_reference(values):
         values = effect(reference=grid[:1])[: len(grid)]
-    return grid, values[LIMITS].to_numpy(), contrast
+    return grid, values[_EFFECT_BAND].to_numpy(), contrast
 
 
 @dataclass(frozen=True)
 class TermPanels:
-    """Lays out one term's effects, which are measured in ``scale``."""
+    """Makes the panels of one term, whose effects are measured in ``scale``."""
 
     view: TermView
     encoder: Encoder
     scale: Scale
 
     def panels(self, grid: pd.DataFrame, bands: dict[str, np.ndarray]) -> list[Panel]:
-        """Of each model's band on the view's grid."""
+        """Return the panels for each model's band on the view's grid."""
         view, dimensions = self.view, len(self.view.continuous)
         if view.stepwise:
             return [Panel(partial(self._lags, grid["lag"].to_numpy(), bands))]
@@ -171,15 +172,15 @@ class TermPanels:
             for i, level in enumerate(levels)
         ]
 
-    def with_gaps(self, effect: Callable[..., pd.DataFrame]) -> list[Panel]:
-        """The term's panels, with what it is where a value is missing."""
+    def with_missing(self, effect: Callable[..., pd.DataFrame]) -> list[Panel]:
+        """Return the term's panels, including the effects of missing values."""
         view = self.view
         grid, band, contrast = on_grid(view, self.encoder, effect)
         gaps = [
             (
                 rest,
                 points,
-                effect(points, reference=grid[:1] if contrast else None)[LIMITS].to_numpy(),
+                effect(points, reference=grid[:1] if contrast else None)[_EFFECT_BAND].to_numpy(),
             )
             for rest, points in gap_grids(view, self.encoder)
         ]
@@ -198,17 +199,21 @@ class TermPanels:
     def profiles(
         self, effect: Callable[..., pd.DataFrame], most: int | None = None
     ) -> Iterator[Panel]:
-        """Along each column in turn, for a term of too many to cross, or the ``most`` steep."""
+        """Yield a panel along each input of a term that has too many for a grid.
+
+        The other inputs are held at typical values. ``most`` keeps only that many of the steepest.
+        """
         label, columns = self.view.label, self.view.columns
         grids = [self.view.profile(self.encoder, column) for column in columns]
         ends = np.cumsum([len(grid) for grid in grids])[:-1]
-        bands = np.split(effect(pd.concat(grids, ignore_index=True))[LIMITS].to_numpy(), ends)
+        bands = np.split(effect(pd.concat(grids, ignore_index=True))[_EFFECT_BAND].to_numpy(), ends)
         each = list(zip(columns, grids, bands, strict=True))
         if most is not None:
             each = sorted(each, key=lambda found: -found[2][:, 0].std())[:most]
         for column, points, band in each:
             title = label if len(label) <= 40 else f"{label[:38]}…)"
-            title += f" along {column.name}, others typical" * (len(columns) > 1)
+            if len(columns) > 1:
+                title += f" along {column.name}, others typical"
             if column.continuous:
                 yield Panel(partial(self._curves, column, band[None], [""], "", title))
             else:
@@ -236,3 +241,82 @@ class TermPanels:
         style.legend(ax, marks.dots(ax, lags, shown), list(bands))
         ax.set_xlim(0.3, len(lags) + 0.7)
         style.label(ax, "lag", f"{self.scale.name}, per unit", self.view.label)
+
+
+def _by_importance(
+    results: Results, views: list[TermView]
+) -> tuple[list[TermView], dict[str, float]]:
+    """Return the views to draw, with the most important first, and the importance of each."""
+    fitted = results.fitted_model
+    try:
+        sizes = results.importance().to_dict()
+    except DataError:  # a loaded model may have neither the importances nor the rows
+        return views, {}
+    views = sorted(views, key=lambda view: -sizes.get(view.label, 0))
+    most = _MOST_TERMS if fitted.encoder.dotted else None
+    shown = [
+        view
+        for part in fitted.encoder.parts
+        for view in [v for v in views if v.part == part][:most]
+    ]
+    if len(shown) < len(views):
+        warn(
+            f"The {len(shown)} most important of {len(views)} terms are drawn. For others, name "
+            "them, as in plot_effects(list(results.importance().index)).",
+            UserWarning,
+        )
+    return shown, sizes
+
+
+def _with_importance(panel: Panel, size: float) -> Panel:
+    """Return the panel with its importance under the title, since each has its own axis range."""
+
+    def draw(ax: Axes) -> None:
+        panel.draw(ax)
+        ax.set_title(ax.get_title(), fontsize="medium", pad=14)
+        place = 0.5, 1.01, f"importance {size:.3g}"
+        ax.text(*place, transform=ax.transAxes, ha="center", fontsize="x-small", color=style.GREY)
+
+    return replace(panel, draw=draw)
+
+
+def _varying_panels(
+    results: Results, label: str, scale: Scale, alpha: float, simultaneous: bool
+) -> Iterator[style.Panel]:
+    """Yield a panel for each coefficient of a ``varying`` term, with its mean as a dashed line."""
+    effects = results.partial_effect(label, alpha=alpha, simultaneous=simultaneous)
+    p, params = results.term_tests().loc[label, "pvalue"], results.params
+    test = "" if np.isnan(p) else ", constancy p " + ("< 0.001" if p < 0.001 else f"= {p:.2g}")
+    names = effects["coefficient"]
+    for name in names.unique():
+        title = label + test if label == f"varying({name})" else f"{name} in {label}{test}"
+        yield style.Panel(
+            partial(_draw_varying, effects[names == name], params[name], scale, title)
+        )
+
+
+def _threshold_label(name: str) -> str:
+    below, _, above = name.partition("|")
+    return (
+        style.plain(name)
+        if len(name) < 10
+        else f"{style.wrapped(below, 14)} |\n{style.wrapped(above, 14)}"
+    )
+
+
+def _draw_varying(effects: pd.DataFrame, mean: float, scale: Scale, title: str, ax: Axes) -> None:
+    along, band = effects.iloc[:, 1], effects[_EFFECT_BAND].to_numpy()
+    if pd.api.types.is_numeric_dtype(along):
+        marks.curves(ax, along.to_numpy(), [scale.shown(band)])
+        scale.mark(ax, "y")
+        marks.keep_curves_legible(ax, scale.shown(band)[None])
+        marks.mark_axis(ax, "x", along)
+    else:
+        marks.dots(ax, np.arange(len(band)), [scale.shown(band)])
+        scale.mark(ax, "y")
+        ax.set_xticks(range(len(band)), [_threshold_label(name) for name in along])
+        ax.set_xlim(-0.5, len(band) - 0.5)
+    ax.axhline(
+        float(scale.shown(np.array(mean))), color=style.PALETTE[1], linestyle="--", linewidth=1
+    )
+    style.label(ax, along.name, scale.name, title)

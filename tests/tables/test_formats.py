@@ -114,7 +114,8 @@ class TestLatex:
         local = loair(f"y ~ {'*'.join(LONG[:2])} + {LONG[2]} + region", wordy).fit(epochs=2)
         other = drift(f"Surv(t, e) | {'*'.join(LONG[:2])} + s({LONG[2]}) ~ weibull", wordy).fit()
         body = local.summary().as_latex() + other.summary().as_latex()
-        compiled(body, tmp_path, size, "booktabs")
+        compiled(body, tmp_path, size)
+        compiled(other.summary().as_latex(), tmp_path, size, "booktabs")
         for name in local.params.index[local.params.index.str.contains("District")]:
             assert f"District {name.split()[-1][:-1]}{{]}}" in body
 
@@ -122,6 +123,23 @@ class TestLatex:
 def test_an_ordinary_summary_stays_in_one_piece(simulated):
     results = drift("Surv(time, event) | x + g ~ weibull", simulated).fit()
     assert "continued" not in results.summary().as_latex()
+
+
+def test_only_a_long_summary_needs_longtable(wordy):
+    short, long = (drift(f"y | {x} ~ normal", wordy).fit().summary() for x in ("t", "region"))
+    assert "longtable" not in short.as_latex()
+    assert r"% Needs \usepackage{booktabs,longtable}" in long.as_latex()
+    assert "longtable" not in long.tables[1].as_latex_tabular(center=False)
+
+
+def test_a_model_keeps_only_the_sections_that_it_has_when_the_table_is_split(simulated):
+    fits = [
+        drift(f"w | x | {part} = z ~ negbin(zero='inflated')", simulated).fit()
+        for part in ("scale", "zero")
+    ]
+    first, second = str(table(fits, names=["a" * 70, "b" * 70])).split("b" * 70, 1)
+    assert ("Scale:" in first, "Zero:" in first) == (True, False)
+    assert ("Scale:" in second, "Zero:" in second) == (False, True)
 
 
 def test_wrong_latex_options_are_refused(marked):

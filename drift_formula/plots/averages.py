@@ -1,7 +1,6 @@
-"""Averages over rows, drawn along the response, along a covariate, or side by side."""
+"""Adjusted curves: averaged predictions along the response or a covariate, or by level."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,21 +11,23 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from drift_formula.engine.device import real
-from drift_formula.exceptions import DataError
+from drift_formula.exceptions import DataError, recorded_warnings
 from drift_formula.fitted.model import FittedModel
 from drift_formula.plots import marks, style
+from drift_formula.plots.distributions import EXCEEDANCE, is_survival_time
 from drift_formula.plots.style import AxesLike, Panel
 from drift_formula.predict.averages import Averaging, average
 from drift_formula.predict.population import Population, column_view, settings_of, training_values
 from drift_formula.predict.quantities import taken_by
 
+# Each value of a covariate needs the predictions of all rows anew, so it gets fewer points.
 _RESPONSE_POINTS, _COVARIATE_POINTS = 100, 25
-_MANY_ROWS = 10_000  # whose steps are too small to see, while each point is a pass over them all
-_FEWEST_ON_A_CURVE = 4
-_MOST_CURVES = 12
-_MOST_TICKS = 13
+_MANY_ROWS = 10_000  # with more rows, steps are too small to see and points are slow to compute
+_SAMPLED_ROWS = 500  # enough to find the range of the response, or its event times
+_FEWEST_ON_A_CURVE = 4  # fewer values are drawn as separate points
+_MOST_CURVES = 12  # more cannot be told apart
+_MOST_TICKS = 13  # more labels would overlap
 _SIZE = (5.2, 3.7)
-_BAND = ["estimate", "lower", "upper"]
 _WORDS = {
     "cdf": "cumulative probability",
     "cumhazard": "cumulative hazard",
@@ -34,7 +35,7 @@ _WORDS = {
     "probabilities": "probability",
     "rmst": "restricted mean",
 }
-_IN_ITS_UNITS = ("mean", "median", "quantile", "rmst")
+_IN_RESPONSE_UNITS = ("mean", "median", "quantile", "rmst")
 
 
 def plot_average(
@@ -49,6 +50,7 @@ def plot_average(
     alpha: float,
     ax: AxesLike,
 ) -> Figure:
+    """Return a plot of `average`. ``chosen`` is its argument ``set``."""
     encoder = fitted.encoder
     timed = encoder.censored or fitted.family.support.steps
     if which is None and timed and (along is None or at is not None):
@@ -57,7 +59,7 @@ def plot_average(
         chosen = {along: _across(fitted, along), **(chosen or {})}
     takes = taken_by(which)
     joined = False
-    if at is None and along is None and takes and fitted.family.predicts("cumhazard"):
+    if at is None and along is None and takes and fitted.family.has_absolute_risk():
         at, joined = _grid(fitted, takes, chosen, newdata)
         # A restricted mean needs a horizon above 0.
         at = at[1:] if which == "rmst" and at is not None else at
@@ -68,8 +70,11 @@ def plot_average(
     for each in causes or (cause,):
         asked = Averaging.of(fitted, which, at, each, alpha)
         if asked.of_quantiles and encoder.response_levels:
-            raise ValueError('The quantiles of levels are levels. Plot "probabilities" or "cdf".')
-        one = _Shown.of(average(asked, fitted, chosen, by, newdata), asked, fitted, along)
+            raise ValueError(
+                "The quantiles of a categorical response are levels, and cannot be drawn. "
+                'Plot "probabilities" or "cdf".'
+            )
+        one = _AveragePanel.of(average(asked, fitted, chosen, by, newdata), asked, fitted, along)
         shown.append(replace(one, steps=False) if joined else one)
     rows = min(len(shown[0].table), marks.MOST_NAMES)
     size = _SIZE if shown[0].x else (_SIZE[0], 1.2 + 0.3 * max(rows, 3))
@@ -77,28 +82,31 @@ def plot_average(
 
 
 def _is_open(fitted: FittedModel, value: float) -> bool:
-    """Whether this is an end of the support that has no mass, where a density is given as 0."""
+    """Return whether this is an open lower end of the support, where the density is 0."""
     support = fitted.family.support
     return value == support.limits[0] and not bool(support.has_mass(real([value])))
 
 
 def _measure(asked: Averaging, fitted: FittedModel) -> str:
+    """Return the axis label of the averaged quantity."""
     which, encoder = asked.request.which, fitted.encoder
     if which == "mean" and encoder.model.outcome == "binary" and encoder.response_levels:
         event = f"{fitted.measured} = {encoder.response_levels[1]}"
         return f"probability of {event.removesuffix(' = True')}"
-    if which == "survival" and asked.fitted.family.support.discrete:
-        return f"probability of a higher {fitted.measured}"
-    return _WORDS.get(which, which) + f" of {fitted.measured}" * (which in _IN_ITS_UNITS)
+    if which == "survival" and not is_survival_time(encoder):
+        return EXCEEDANCE
+    name = _WORDS.get(which, which)
+    return f"{name} of {fitted.measured}" if which in _IN_RESPONSE_UNITS else name
 
 
 def _is_axis(values: pd.Series, whole: bool) -> bool:
-    """Whether there are enough numbers or dates for a curve. Few whole ones are shown apart."""
+    """Return whether these are enough numbers or dates for a curve. Counts need more."""
     fewest = 25 if whole else _FEWEST_ON_A_CURVE
     return values.dtype.kind in "iufMm" and values.nunique() >= fewest
 
 
 def _across(fitted: FittedModel, name: str) -> list[Any]:
+    """Return values across a covariate's training range, or its levels."""
     if (view := column_view(fitted, name)) is None:
         raise DataError(f"The range of {name!r} is known only to a model saved with data=True.")
     if not view.continuous:
@@ -107,7 +115,7 @@ def _across(fitted: FittedModel, name: str) -> list[Any]:
 
 
 def _grid(fitted: FittedModel, takes: str, chosen: Any, newdata: Any) -> tuple[Any, bool]:
-    """Values of ``at`` across the response's range, and whether they stand for unseen steps."""
+    """Return values of ``at`` across the response's range, and whether to hide the steps."""
     support = fitted.family.support
     if takes != "values" or fitted.encoder.response_levels:
         return np.arange(1, 20) / 20 if takes == "probabilities" else None, False
@@ -115,17 +123,21 @@ def _grid(fitted: FittedModel, takes: str, chosen: Any, newdata: Any) -> tuple[A
         largest = getattr(support, "largest", 0.0)
         return np.unique(np.linspace(0, largest, _RESPONSE_POINTS).astype(int)), False
     setting = settings_of(fitted, chosen)[0]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with recorded_warnings():  # they are issued when the averages are computed
         rows = Population.of(fitted, newdata, None, setting).rows(setting)
         conditional = fitted.conditional(rows)
-    assert conditional.seen is not None and conditional.follow_up is not None
-    low = 0.0 if support.limits[0] == 0 else float(conditional.seen[0])
-    high = float(conditional.follow_up.min())
+    some = conditional.take(slice(None, None, 1 + len(rows) // _SAMPLED_ROWS))
+    if conditional.seen is None or conditional.follow_up is None:
+        # The model keeps no observed range, so use one that holds nearly all of most rows' mass.
+        lower, upper = some.quantile(real([[0.01], [0.99]]))
+        low, high = float(lower.quantile(0.1)), float(upper.quantile(0.9))
+    else:
+        low, high = float(conditional.seen[0]), float(conditional.follow_up.min())
+    low = 0.0 if support.limits[0] == 0 else low
     if not conditional.support.steps:
         return np.linspace(low, high, _RESPONSE_POINTS), False
-    # Every step while they are few, and else steps that are evenly spaced in rank and in time.
-    knots = conditional.take(slice(None, None, 1 + len(rows) // 500)).knots().unique().numpy()
+    # Use every step if there are few, and otherwise some, evenly spaced in rank and in time.
+    knots = some.knots().unique().numpy()
     times = np.unique(np.append(knots.clip(low, high), [low, high]))
     if len(times) <= 2 * _RESPONSE_POINTS:
         return times, False
@@ -136,10 +148,21 @@ def _grid(fitted: FittedModel, takes: str, chosen: Any, newdata: Any) -> tuple[A
 
 
 @dataclass(frozen=True)
-class _Shown:
-    """``names`` says what to call each key of the table, of which some are ``varying``.
+class _AveragePanel:
+    """A table of averages, and how to draw it. Its keys are its columns up to ``at``.
 
-    One of those may be the axis ``x``, which is ``curved`` unless its values stand apart.
+    Attributes
+    ----------
+    names : dict
+        The label of each key.
+    varying : list of str
+        The keys that have more than one value.
+    x : str
+        The key on the horizontal axis, or empty if the averages are listed down the vertical one.
+    curved, steps : bool
+        Whether the averages are joined by a curve, and whether that is a step function.
+    measure : str
+        The axis label of the averaged quantity, which is ``which``.
     """
 
     table: pd.DataFrame
@@ -155,13 +178,13 @@ class _Shown:
     @classmethod
     def of(
         cls, table: pd.DataFrame, asked: Averaging, fitted: FittedModel, along: str | None
-    ) -> "_Shown":
+    ) -> "_AveragePanel":
         encoder, which = fitted.encoder, asked.request.which
         keys = list(table.columns)[: list(table.columns).index("at") + 1]
         varying = [key for key in keys if table[key].nunique() > 1]
         whole = asked.fitted.family.support.discrete and not asked.of_quantiles
         axes = [key for key in reversed(varying) if _is_axis(table[key], key == "at" and whole)]
-        x = along if along and along in axes else next(iter(axes), "at" * ("at" in varying))
+        x = along if along and along in axes else next(iter(axes), "at" if "at" in varying else "")
         names = {key: key for key in keys} | {
             "at": "order" if asked.of_quantiles else fitted.measured
         }
@@ -169,12 +192,12 @@ class _Shown:
         title = [f"{names[key]} = {marks.value_name(table[key].iloc[0])}" for key in held]
         if which == "incidence":
             title.insert(0, f"cause {encoder.causes[asked.request.cause]}")
-        steps = asked.fitted.family.support.steps and x == "at" and which not in _IN_ITS_UNITS
-        looks = x, bool(axes), steps, _measure(asked, fitted), ", ".join(title)
-        return cls(table, names, varying, *looks, which)
+        steps = asked.fitted.family.support.steps and x == "at" and which not in _IN_RESPONSE_UNITS
+        measure = _measure(asked, fitted)
+        return cls(table, names, varying, x, bool(axes), steps, measure, ", ".join(title), which)
 
     def _series(self, keys: list[str]) -> tuple[list[str], list[pd.DataFrame]]:
-        """The name and the rows of each combination of these keys."""
+        """Return the name and the rows of each combination of these keys."""
         if not keys:
             return [""], [self.table]
         parts = [part for _, part in self.table.groupby(keys, observed=True, sort=False)]
@@ -184,8 +207,9 @@ class _Shown:
         return ", ".join(self.names[key] for key in keys)
 
     def side_by_side(self, ax: Axes) -> None:
+        """Draw each average with its confidence interval, one below another."""
         names, _ = self._series(self.varying)
-        band = self.table[_BAND].to_numpy(dtype=float)
+        band = self.table[marks.BAND_COLUMNS].to_numpy(dtype=float)
         if len(names) > marks.MOST_NAMES:
             marks.levels_panel(names, {"": band}, self.measure, self.title).draw(ax)
             return
@@ -193,6 +217,7 @@ class _Shown:
         style.label(ax, self.measure, self._heading(self.varying), self.title)
 
     def along(self, ax: Axes) -> None:
+        """Draw a series along ``x`` for each combination of the other keys."""
         x, curved = self.x, self.curved
         keys = [key for key in self.varying if key != x]
         names, parts = self._series(keys)
@@ -204,7 +229,8 @@ class _Shown:
         values = self.table[x].drop_duplicates()
         values = values.sort_values() if curved else values
         bands = [
-            part.drop_duplicates(x).set_index(x).reindex(values)[_BAND].to_numpy() for part in parts
+            part.drop_duplicates(x).set_index(x).reindex(values)[marks.BAND_COLUMNS].to_numpy()
+            for part in parts
         ]
         if curved:
             places = marks.positions(values)
@@ -218,7 +244,7 @@ class _Shown:
             step = math.ceil(len(values) / _MOST_TICKS) if values.dtype.kind in "iuf" else 1
             ticks = [style.plain(marks.value_name(v)) for v in values]
             ax.set_xticks(range(0, len(values), step), ticks[::step])
-        if x == "at" and self.which not in _IN_ITS_UNITS:
+        if x == "at" and self.which not in _IN_RESPONSE_UNITS:
             ax.set_ylim(0, 1.02 if self.which in ("survival", "cdf") else None)
         style.legend(ax, lines, names, self._heading(keys), beside=not curved)
         style.label(ax, label, self.measure, self.title)

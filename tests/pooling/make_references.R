@@ -1,7 +1,7 @@
 # Writes references.json: simulated rows, mice's imputations of them, and mice's pooled fits.
 #
 #   apt-get install r-cran-{mice,mitml,survival,jsonlite}
-#   Rscript tests/publication/make_references.R tests/publication/references.json
+#   Rscript tests/pooling/make_references.R tests/pooling/references.json
 
 suppressPackageStartupMessages({
   library(mice)
