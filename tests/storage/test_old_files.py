@@ -27,6 +27,15 @@ ESSENTIAL = (
 )
 # Phrases in the recorded notes that have since been reworded, as (old text, new text).
 REWORDED = (
+    (
+        "the partial one, and the BIC counts events",
+        "partial, and the BIC uses the number of events",
+    ),
+    ("In Efron's ties a weighted row is", "With Efron's method a weighted row counts as"),
+    ("weight 2 is exactly the row twice", "a weight of 2 is the same as repeating the row"),
+    ("Censoring is taken to", "Censoring is assumed to"),
+    ("compare rows of one stratum", "compare observations within a stratum"),
+    ("is the conditional one", "is conditional"),
     ("their bands do not allow", "their confidence bands do not allow"),
     ("coefficients' limits and p-values", "coefficients' confidence intervals and p-values"),
 )

@@ -102,7 +102,7 @@ class MatchedSets(Stratified):
         return {"odds ratio": Ratio()}
 
     def notes(self, encoder: Encoder) -> Iterator[str]:
-        yield "Effects compare rows of one stratum. The log-likelihood is the conditional one."
+        yield "Effects compare observations within a stratum. The log-likelihood is conditional."
 
     def cautions(self, fit: FitState) -> Iterator[str]:
         yield from self.uninformative(

@@ -207,11 +207,11 @@ class ProportionalHazards(Stratified):
         yield "A positive effect raises the hazard, and so shortens the time."
         if self.sampled:
             return
-        yield "The log-likelihood is the partial one, and the BIC counts events."
+        yield "The log-likelihood is partial, and the BIC uses the number of events."
         if encoder.weights and self.model.ties == "efron":
             yield (
-                "In Efron's ties a weighted row is one tied event, as in R. With "
-                'ties="breslow", weight 2 is exactly the row twice.'
+                "With Efron's method a weighted row counts as one tied event, as in R. With "
+                'ties="breslow", a weight of 2 is the same as repeating the row.'
             )
 
     def cautions(self, fit: FitState) -> Iterator[str]:
@@ -259,6 +259,6 @@ class FineGray(ProportionalHazards):
     def notes(self, encoder: Encoder) -> Iterator[str]:
         yield f"A positive effect raises the cumulative incidence of cause {self.model.cause}."
         yield (
-            "Censoring is taken to depend on no covariate but strata, and on those only if they "
+            "Censoring is assumed to depend on no covariate but strata, and on those only if they "
             f"average {FEWEST_ROWS} rows. The weighted partial likelihood has no AIC."
         )
