@@ -9,7 +9,7 @@ import pandas as pd
 from drift_formula.data import as_frame, learn, specify
 from drift_formula.engine.device import torch_defaults
 from drift_formula.evaluation.folds import make_folds, unit_column
-from drift_formula.evaluation.held_out import evaluate_folds, tested_rows
+from drift_formula.evaluation.held_out import all_test_rows, evaluate_folds
 from drift_formula.evaluation.model_scores import Scorer, by_fold, score_models
 from drift_formula.evaluation.outcomes import outcome_of
 from drift_formula.groups import hide_from_dot
@@ -90,7 +90,7 @@ def cross_validate(
     sample = learn(specification, frame)
     folds = make_folds(sample, cv, seed, unit_column(sample, [] if groups is None else [groups]))
     outcome = outcome_of(sample.encoder)
-    scorer = Scorer.of(sample.encoder, outcome, tested_rows(sample, folds), at)
+    scorer = Scorer.of(sample.encoder, outcome, all_test_rows(sample, folds), at)
     score = partial(score_models, scorer, (), uncertainty)
     options["seed"] = seed
     if options.get("cov_type") == "cluster":

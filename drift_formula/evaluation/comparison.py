@@ -17,9 +17,9 @@ from drift_formula.evaluation.folds import cluster_codes, count_folds, make_fold
 from drift_formula.evaluation.held_out import (
     Evaluated,
     HeldOutRows,
+    all_test_rows,
     evaluate_fit,
     evaluate_folds,
-    tested_rows,
     warn_of_unseen,
 )
 from drift_formula.evaluation.model_scores import ModelScores, Scorer, Scores, by_fold, score_models
@@ -236,7 +236,7 @@ def compare(
 
     if test is None:
         frame, folds = sample.frame, make_folds(sample, cv, seed, groups, strata)
-        model_of, score = type(results.model), scoring(tested_rows(sample, folds))
+        model_of, score = type(results.model), scoring(all_test_rows(sample, folds))
         scored = evaluate_folds(model_of, sample, options, folds, score, n_jobs, progress)
         held_out = count_folds(len(scored), sample)
         if len(scored) < len(folds):

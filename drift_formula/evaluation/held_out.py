@@ -126,7 +126,7 @@ def _evaluate_fold(
     return evaluate_fit(results, replace(test, positions=fold.shown[test.positions]), evaluate)
 
 
-def tested_rows(sample: Sample, folds: dict[Any, Fold]) -> Dataset:
+def all_test_rows(sample: Sample, folds: dict[Any, Fold]) -> Dataset:
     """Return the sample's rows that any fold tests."""
     tested = np.concatenate([fold.test for fold in folds.values()])
     return sample.rows.take(np.flatnonzero(np.isin(sample.rows.kept, tested)))

@@ -13,7 +13,7 @@ from drift_formula.data import Dataset, Encoder
 from drift_formula.data.dataset import Response
 from drift_formula.data.rounding import with_tied_times
 from drift_formula.evaluation.folds import Fold
-from drift_formula.evaluation.held_out import HeldOutRows, evaluate_folds, tested_rows
+from drift_formula.evaluation.held_out import HeldOutRows, all_test_rows, evaluate_folds
 from drift_formula.evaluation.outcomes import ALPHA, SURVIVAL, Outcome, outcome_of
 from drift_formula.evaluation.scoring.rules import Categorical, log_survival
 from drift_formula.evaluation.scoring.survival import FollowUp, weighted_quantiles
@@ -215,7 +215,7 @@ def across_folds(
 ) -> Predictions:
     """Return the predictions for each fold's test rows, from a refit to its training rows."""
     sample, options = results.fitted_model.sample, results.fitted_model.options
-    targets = targets_of(tested_rows(sample, folds))
+    targets = targets_of(all_test_rows(sample, folds))
     if not targets.uncertainty:
         # The estimates do not depend on the covariance, for which a fold may have too few clusters.
         options = {name: v for name, v in options.items() if name not in _COVARIANCE_OPTIONS}
