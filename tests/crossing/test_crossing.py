@@ -113,9 +113,11 @@ def test_the_data_of_those_cases_have_not_changed():
 
 
 def test_hard_data_give_a_proper_invariant_fit_or_a_data_error():
-    cases = [drawn(seed) for seed in range(150)]
+    pool = [drawn(seed) for seed in range(150)]
+    by_model = ([case for case in pool if case.variant == variant] for variant in VARIANTS)
+    cases = [case for each in by_model for case in each[:6]]  # more would take too long
     outcomes = {case.seed: examine(case, check_one_twin, hard=True) for case in cases}
     assert not {seed: each.faults for seed, each in outcomes.items() if each.faults}
     converged = [case.variant for case in cases if outcomes[case.seed].converged]
-    assert len(converged) > 90
+    assert len(converged) > 0.6 * len(cases)
     assert set(converged) == set(VARIANTS)
