@@ -62,7 +62,7 @@ def fit(folder: str, workers: int, memory: str) -> dict[str, object]:
         log.append((time.perf_counter() - start, len(pickle.dumps(total)), type(total)))
         print(f"{log[-1][0]:.1f}", end=" ", flush=True)
         if keep:
-            held[0] = sum(client.nbytes([each.key for each in kept], summary=False).values())
+            held[0] = sum(client.nbytes(kept.__dask_keys__(), summary=False).values())
         return kept, total
 
     def received() -> float:

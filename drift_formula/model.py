@@ -5,7 +5,8 @@ from typing import Any
 
 from drift_formula.data import Encoder, Sample, prepare, require_rows
 from drift_formula.engine.device import torch_defaults
-from drift_formula.estimation import Options, estimate
+from drift_formula.estimation import estimate
+from drift_formula.fitting.options import Options
 from drift_formula.inference.coefficients import coefficient_names
 from drift_formula.loair import LoairModel
 from drift_formula.parallel import is_partitioned

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import torch
 
 from drift_formula import limits
 from drift_formula.engine.design.layout import Layout, Unnamed
@@ -81,19 +80,3 @@ def _check_size(groupings: Groupings, parameters: int, labels: list[str]) -> Non
             f"{named} has {crossed:,} effects that are crossed with the largest factor, and the "
             f"limit is {limits.MAX_CROSSED_EFFECTS:,}. Nested factors do not count."
         )
-
-
-def starting_roots(
-    objective: Marginal, theta: torch.Tensor, sigma: float, active: torch.Tensor
-) -> torch.Tensor:
-    """A fit without random effects, with the likeliest of a few sizes of uncorrelated ones."""
-    sizes = torch.zeros_like(theta)
-    for grouping in objective.groupings.each:
-        for position, row, column in grouping.places:
-            sizes[position] = (row == column) * (
-                sigma if grouping.parts[row] == "location" else 0.3
-            )
-    sizes *= active / len(objective.groupings.diagonal) ** 0.5
-    return max(
-        (theta + share * sizes for share in (0.25, 0.8)), key=lambda t: Marginal.value(objective, t)
-    )

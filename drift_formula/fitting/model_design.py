@@ -4,15 +4,12 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from importlib import import_module
-from typing import Any
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from drift_formula.data import Dataset, Encoder, Sample
-from drift_formula.data.notes import averaged_factors
+from drift_formula.data import Dataset, Encoder
 from drift_formula.distributions.parameters import WEAK, Prior
 from drift_formula.engine.design.layout import FAMILY_PARAMS, Layout, Placed
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
@@ -23,24 +20,21 @@ from drift_formula.engine.objective import Objective
 from drift_formula.engine.optimise.optimiser import Estimate, Start, smoothing_error
 from drift_formula.engine.optimise.penalty import STIFFEST, Penalties
 from drift_formula.engine.row_sum import Likelihood, RowSum
-from drift_formula.families.catalogue import family_of
 from drift_formula.families.family import Family, Setup
 from drift_formula.families.varying_effects import objective_of
 from drift_formula.fitted.aliasing import Alias, identified
 from drift_formula.fitted.group_effects import GroupEffects, by_factor, groupings_of, with_level_df
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.mixed import marginal_of
-from drift_formula.formula.spec import Part, TermSpec
-from drift_formula.limits import check_coefficients
-from drift_formula.terms.linear import Intercept, Linear
-from drift_formula.terms.missing_level import with_gaps
+from drift_formula.terms.linear import Intercept
 from drift_formula.terms.predictor import Predictor, constraints_of
-from drift_formula.terms.term import Block, Intercepts, Setting, Term
+from drift_formula.terms.term import Block, Term
 
-# For the parameters that have a strong prior:
+# These apply to the parameters that have a strong prior.
 LINEAR_SD = 1.0  # the prior sd of a linear effect, in a model with penalties
-RANGE_SLACK = math.log(2)  # by which a new row's predictor may pass those of the training rows
+RANGE_SLACK = math.log(2)  # how far a new row's linear predictor may leave the training range
 
+Tick = Callable[[], object]  # advances the progress bar
 Derivatives = Callable[[Placed[Term]], tuple[Block, tuple[Tensor, ...]]]
 
 
@@ -51,10 +45,11 @@ class ModelDesign:
     terms in ``held`` have no variance.
     """
 
+    in_memory: ClassVar[bool] = True
     rows: Dataset
     setup: Setup
     likelihood: Likelihood
-    own_designs: dict[str, DesignMatrix]
+    family_designs: dict[str, DesignMatrix]
     bare: dict[str, Predictor]
     blocks: dict[str, tuple[Block, ...]]
     device: torch.device
@@ -111,7 +106,7 @@ class ModelDesign:
         }
         weights, transform = real(self.rows.weights), self.family.transform
         objective = RowSum(
-            self.likelihood, designs | self.own_designs, weights, self.layout, transform
+            self.likelihood, designs | self.family_designs, weights, self.layout, transform
         )
         return objective if self.device.type == "cpu" else objective.to(self.device)
 
@@ -172,6 +167,15 @@ class ModelDesign:
         rows = {part: (objective.weights.cpu(), *torch.cat(own, 1)) for part, own in pieces.items()}
         return lambda placed: (self.blocks[placed.part][placed.position], rows[placed.part])
 
+    def predictor_ranges(self, theta: Tensor) -> dict[str, tuple[float, float]]:
+        """Return the range over all rows of each `bounded` linear predictor, without offsets."""
+        return ranges_of(self.row_sum, theta.to(self.device), self.bounded)
+
+    def classifies_every_row(self, theta: Tensor) -> bool:
+        """Return whether every row's observed outcome has a fitted probability above a half."""
+        batches = self.independent(theta).batches
+        return all(classifies(batch, theta.to(self.device)) for batch in batches)
+
     def _design(self, part: str) -> DesignMatrix:
         offset, blocks = self.bare[part].offset(self.rows), self.blocks[part]
         offset = offset + self.within[part] if part in self.within else offset
@@ -194,7 +198,8 @@ class ModelDesign:
             if self.priors[placed.part].strong or placed.term.integrated:
                 outer[placed.span] = True
                 weak.append(placed.term.weak_prior(self.rows))
-        fixed = torch.block_diag(shapes[:0, :0], *weak) * bool(len(shapes)) / LINEAR_SD**2
+        fixed = torch.block_diag(shapes[:0, :0], *weak) / LINEAR_SD**2
+        fixed = fixed if len(shapes) else torch.zeros_like(fixed)
         ceilings = real([STIFFEST] * len(rates) + [self.setup.ceiling] * own)
         rates += [WEAK.rate] * own
         constraints = constraints_of(self.layout, self.family.unit)
@@ -253,10 +258,10 @@ class ModelDesign:
             for part in self.blocks
             if not (active := estimate.active[span(part)]).all()
         }
-        ranges = {}
-        for part in self.bounded:
-            seen = self.row_sum.designs[part].times(estimate.theta[span(part)].to(self.device))
-            ranges[part] = float(seen.min()) - RANGE_SLACK, float(seen.max()) + RANGE_SLACK
+        seen = self.predictor_ranges(estimate.theta) if self.bounded else {}
+        ranges = {
+            part: (low - RANGE_SLACK, high + RANGE_SLACK) for part, (low, high) in seen.items()
+        }
         # The trace of 2F - F^2 over the terms, where F maps the unpenalised estimate to this one.
         kept = 1 - (estimate.covariance.square() @ precision) * precision
         theta, given = estimate.theta.to(self.device), self.objective
@@ -293,60 +298,16 @@ class ModelDesign:
         )
 
 
-# Runs the engine on a new design, from the estimate of an old one: (new, old, estimate).
+# Fits a new design, starting from the estimate of an old one. It takes (new, old, estimate).
 Refit = Callable[[ModelDesign, ModelDesign, Start], Estimate]
 
 
-def build_design(
-    sample: Sample, generator: torch.Generator, device: torch.device, integrates: bool = True
-) -> ModelDesign:
-    encoder, rows = sample.encoder, sample.rows
-    kind, special = family_of(encoder.model), encoder.formula.location.special
-    flow_terms = tuple(_learn(spec, rows) for spec in special if spec.traits.enters == "flow")
-    setup, constant = kind.learn(sample, flow_terms), kind.intercepts(encoder)
-    family, bare, blocks = setup.family, {}, {}
-    for parameter, (part, terms) in zip(family.parameters, encoder.parts.items(), strict=True):
-        centred = constant[part] or family.holds_intercept or part != "location"
-        curved = frozenset(s.arguments[0] for s in terms.special if s.traits.curve and s.by is None)
-        straight = frozenset(map(frozenset, terms.linear))
-        setting = Setting(rows, part, straight, curved, encoder.context, generator)
-        setting = replace(
-            setting, prior=parameter.prior, integrates=integrates, special=terms.special
-        )
-        if any(spec.traits.varies for spec in terms.special):
-            setting = replace(setting, along=family.response_basis(setup, rows))
-        if part != "location" and not constant[part]:
-            averaged = averaged_factors(encoder, rows) | {spec.label for spec in terms.special}
-            setting = replace(setting, averaged=frozenset(averaged))
-        blocks[part] = (*[Intercept().on(rows)] * constant[part], *_blocks(terms, setting, centred))
-        if not family.varies_with and (constant[part] or part == "location"):
-            blocks[part] += tuple(Intercepts.of(term).on(rows) for term in flow_terms)
-        blocks[part] = tuple(sorted(blocks[part], key=lambda block: block.term.varies))
-        offsets = tuple(s.arguments[0] for s in terms.special if s.traits.enters == "offset")
-        means = (np.average(rows.numbers(name), weights=rows.weights) for name in offsets)
-        bare[part] = Predictor((), family.unit(part), offsets, float(sum(means)) * centred)
-    widths = [(block.term.width, block.term.label) for part in blocks for block in blocks[part]]
-    total, widest = sum(width for width, _ in widths), max(widths, default=(0, "the flow"))[1]
-    check_coefficients(total + len(setup.start), widest)
-    flexible = {part: any(len(block.term.penalties) for block in blocks[part]) for part in blocks}
-    unpenalised = sum(int((~block.term.penalties.any(0)).sum()) for block in blocks["location"])
-    share = max(1 - unpenalised / rows.weights.sum(), 0.5) if flexible["location"] else 1.0
-    others = [block.term for part in list(blocks)[1:] for block in blocks[part]]
-    loose = any(len(term.penalties) or term.random for term in others)
-    likelihood = family.likelihood(rows, loose, share)
-    return ModelDesign(rows, setup, likelihood, family.designs(rows), bare, blocks, device)
+def ranges_of(rows: RowSum, theta: Tensor, parts: list[str]) -> dict[str, tuple[float, float]]:
+    """Return the range over these rows of each part's linear predictor, without its offset."""
+    values = {part: rows.designs[part].times(theta[rows.layout.span(part)]) for part in parts}
+    return {part: (float(each.min()), float(each.max())) for part, each in values.items()}
 
 
-def _blocks(terms: Part, setting: Setting, centred: bool) -> list[Block]:
-    """The blocks of the linear terms in formulaic's order, then the others as typed."""
-    rows = setting.rows
-    linear = [Linear.learn(block, setting, centred).on(rows) for block in rows.linear[setting.part]]
-    special = (_learn(spec, setting) for spec in terms.special if spec.traits.enters == "columns")
-    return [*linear, *(block for blocks in special for block in blocks)]
-
-
-def _learn(spec: TermSpec, where: Setting | Dataset) -> Any:
-    learn = import_module(f"drift_formula.terms.{spec.traits.module}").learn
-    if spec.traits.reads == "indicators" and isinstance(where, Setting):
-        return with_gaps(learn, spec, where)
-    return learn(spec, where)
+def classifies(rows: RowSum, theta: Tensor) -> bool:
+    """Return whether each of these rows' outcomes has a fitted probability above a half."""
+    return bool(rows.likelihood.log(rows.eta(theta)).min() > math.log(0.5))

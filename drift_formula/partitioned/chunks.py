@@ -62,17 +62,21 @@ class _Chunks:
         return int(self.frame.memory_usage().sum())
 
 
-def partitions(frame: Any, names: Sequence[str], most: int = BATCH) -> list[Any]:
+def _as_item(frame: pd.DataFrame, partition: int, names: Sequence[str], most: int) -> list[_Chunks]:
+    return [_Chunks(frame, partition, names, most)]
+
+
+def partitions(frame: Any, names: Sequence[str], most: int = BATCH) -> Any:
     """A task for each partition of a Dask frame: these columns, at ``most`` so many rows a time."""
-    from dask import config
+    from dask import bag, config
     from dask.delayed import delayed
 
     narrow = frame[[column for column in frame.columns if str(column) in names]]
     # Tuning merges files of which few columns are read, and so would renumber the partitions.
     with config.set({"optimization.tune.active": False}):
         parts = narrow.to_delayed()
-    make = delayed(_Chunks, pure=False)
-    return [make(part, j, tuple(names), most) for j, part in enumerate(parts)]
+    make = delayed(_as_item, pure=False)
+    return bag.from_delayed([make(part, j, tuple(names), most) for j, part in enumerate(parts)])
 
 
 def joined(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:

@@ -1,6 +1,6 @@
 """Passes over partitions on Dask's scheduler, each reduced as a tree in a fixed order."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial, reduce
@@ -12,7 +12,7 @@ from drift_formula.engine.device import torch_defaults
 from drift_formula.exceptions import DataError, FormulaError, recorded_warnings
 from drift_formula.progress import progress_bar
 
-FAN_IN = 8  # results that one task adds up
+FAN_IN = 8  # results that one task adds up, and so holds in memory at once
 
 Merge = Callable[[Any, Any], Any]
 
@@ -37,12 +37,16 @@ class _Refusal:
 
 @torch_defaults
 def _attempt(job: Callable[..., Any], *arguments: Any) -> Any:
-    # What the rows give cause to warn of is said once, by the client.
+    # Warnings about the rows are issued once, by the client.
     with torch.no_grad(), recorded_warnings():
         try:
             return job(*arguments)
         except (DataError, FormulaError) as error:
             return _Refusal(error.with_traceback(None))
+
+
+def _on_partition(chunks: Any, work: Callable[..., Any], *shared: Any) -> Any:
+    return chunks if isinstance(chunks, _Refusal) else _attempt(work, chunks, *shared)
 
 
 def _merged(merge: Merge, results: Iterable[Any]) -> Any:
@@ -54,47 +58,37 @@ def _merged(merge: Merge, results: Iterable[Any]) -> Any:
     return reduce(join, results, None)
 
 
-def _branch(merge: Merge, *results: Any) -> Any:
-    return _attempt(_merged, merge, results)
-
-
 def _folded(job: Callable[..., Any], merge: Merge, chunks: Any, *shared: Any) -> Any:
-    if isinstance(chunks, _Refusal):
-        return chunks
     return _merged(merge, (chunk.apply(partial(job, *shared)) for chunk in chunks))
 
 
-def _mapped(job: Callable[..., Any], merge: Merge, chunks: Any) -> tuple[Any, Any]:
+def _mapped(job: Callable[..., Any], chunks: Any) -> tuple[Any, Any]:
     kept, total = [], None
     for made, sums in filter(None, (chunk.apply(job) for chunk in chunks)):
         kept.append(made)
-        total = _merged(merge, [total, sums])
+        total = add(total, sums)
     return kept, total
 
 
-def _half(which: int, result: Any) -> Any:
-    return result if isinstance(result, _Refusal) else result[which]
+def _item(which: int, pair: Any) -> Any:
+    return pair if isinstance(pair, _Refusal) else pair[which]
 
 
 def _itself(value: Any) -> Any:
     return value
 
 
-def _task(function: Callable[..., Any], *arguments: Any) -> Any:
+def _task(value: Any) -> Any:
+    """Return a task that gives the value. Unlike scattered data, it survives a worker's loss."""
     from dask.delayed import delayed
 
-    return delayed(function, pure=False)(*arguments)
+    return delayed(partial(_itself, value), pure=False)()
 
 
-def _node(value: Any) -> Any:
-    """A task that gives the value. Unlike scattered data, it outlives the workers that hold it."""
-    return _task(partial(_itself, value))
-
-
-def _tree(merge: Merge, nodes: list[Any]) -> Any:
-    groups = (nodes[at : at + FAN_IN] for at in range(0, len(nodes), FAN_IN))
-    branches = [_task(partial(_branch, merge), *group) for group in groups]
-    return branches[0] if len(branches) == 1 else _tree(merge, branches)
+def _reduced(results: Any, merge: Merge) -> Any:
+    """Return a task that merges a bag of results, always in the order of their partitions."""
+    combine = partial(_attempt, _merged, merge)
+    return results.reduction(combine, combine, FAN_IN, name="merge").to_delayed(False)
 
 
 def _client() -> Any:
@@ -107,68 +101,75 @@ def _client() -> Any:
 
 @dataclass
 class Passes:
-    """Runs passes, and keeps track of what the workers hold for them.
+    """Runs passes over the partitions, and keeps track of what the workers hold for them.
 
-    A partition is a task that gives chunks, each of which can ``apply`` a job to itself.
+    The partitions are a Dask bag with one item each. An item is an iterable of chunks, and a chunk
+    can ``apply`` a job to itself.
     """
 
     tick: Callable[[], object]
     client: Any
     held: list[Any] = field(default_factory=list)
 
-    def total(
-        self, parts: Sequence[Any], job: Callable[..., Any], *shared: Any, merge: Merge = add
-    ) -> Any:
-        """The sum of ``job(*shared, chunk)``, where `share` gave the ``shared`` values."""
-        work = _node(partial(_folded, job, merge))
-        leaves = [_task(_attempt, work, part, *shared) for part in parts]
-        return self._run(leaves, _tree(merge, leaves), False)[1]
+    def total(self, parts: Any, job: Callable[..., Any], *shared: Any, merge: Merge = add) -> Any:
+        """Return the sum of ``job(*shared, chunk)``. The ``shared`` values come from `share`."""
+        results = parts.map(_on_partition, _task(partial(_folded, job, merge)), *shared)
+        return self._run(results, _reduced(results, merge), False)[1]
 
-    def keep(self, parts: Sequence[Any], job: Callable[..., Any]) -> tuple[list[Any], Any]:
-        """Of the pairs that the job gives, the first stay on the workers and the second add up."""
-        work = _node(partial(_mapped, job, add))
-        both = [_task(_attempt, work, part) for part in parts]
-        kept, sums = ([_task(_half, which, each) for each in both] for which in range(2))
-        return self._run(kept, _tree(add, sums), True)
+    def keep(self, parts: Any, job: Callable[..., Any]) -> tuple[Any, Any]:
+        """Run a job that turns a chunk into a new chunk and some sums.
+
+        Returns the new partitions, which stay on the workers, and the total of the sums.
+        """
+        pairs = parts.map(_on_partition, _task(partial(_mapped, job)))
+        kept, sums = (pairs.map(partial(_item, which)) for which in range(2))
+        return self._run(kept, _reduced(sums, add), True)
 
     def share(self, value: Any) -> Any:
-        """A value that goes to each worker once, for many passes."""
+        """Return a task for a value that is sent to each worker once, and used in many passes."""
         if self.client is None:
-            return _node(value)
-        self.held.append(node := self.client.persist(_node(value)))
-        return node
+            return _task(value)
+        self.held.append(task := self.client.persist(_task(value)))
+        return task
 
-    def release(self, nodes: Sequence[Any]) -> None:
-        """Stop the work on these, and free their memory, whoever still refers to them."""
-        keys = {node.key for node in nodes}
-        if self.client is not None and nodes:
-            self.client.cancel(list(nodes))
-        self.held = [node for node in self.held if node.key not in keys]
+    def release(self, collection: Any) -> None:
+        """Stop the work on a collection and free its memory, whoever still refers to it."""
+        if self.client is not None:
+            self.client.cancel(collection)
+        self.held = [each for each in self.held if each is not collection]
 
-    def _run(self, leaves: list[Any], root: Any, keep: bool) -> tuple[list[Any], Any]:
+    def _run(self, leaves: Any, root: Any, keep: bool) -> tuple[Any, Any]:
+        """Return the bag of ``leaves`` if it is to be kept, and the value of the ``root``."""
         run = self._locally if self.client is None else self._on_cluster
         kept, total = run(leaves, root, keep)
         if isinstance(total, _Refusal):
             raise total.error
         return kept, total
 
-    def _locally(self, leaves: list[Any], root: Any, keep: bool) -> tuple[list[Any], Any]:
-        from dask.base import compute
+    def _locally(self, leaves: Any, root: Any, keep: bool) -> tuple[Any, Any]:
+        from dask.base import get_scheduler, persist
         from dask.callbacks import Callback
 
-        keys = {leaf.key for leaf in leaves}
+        # A bag would by default use processes, and so copy the rows in every pass.
+        options = {"scheduler": get_scheduler(collections=[root]), "optimize_graph": False}
+        keys = set(leaves.__dask_keys__())
         with Callback(posttask=lambda key, *_: key in keys and self.tick()):
-            total, *kept = compute(root, *leaves * keep, optimize_graph=False)
-        return list(map(_node, kept)), total
+            if not keep:
+                return None, root.compute(**options)
+            root, leaves = persist(root, leaves, **options)
+        return leaves, root.compute(**options)
 
-    def _on_cluster(self, leaves: list[Any], root: Any, keep: bool) -> tuple[list[Any], Any]:
+    def _on_cluster(self, leaves: Any, root: Any, keep: bool) -> tuple[Any, Any]:
         from distributed import as_completed, futures_of
 
-        root, *leaves = self.client.persist([root, *leaves], optimize_graph=False)
-        self.held += [root, *leaves * keep]
-        waiting, leaves = as_completed(futures_of(leaves)), leaves * keep
+        root, leaves = self.client.persist([root, leaves], optimize_graph=False)
+        waiting = as_completed(futures_of(leaves))
+        if keep:
+            self.held.append(leaves)
+        else:
+            # Each result is then dropped as soon as it has been added, which bounds the memory.
+            leaves = None
         try:
-            # A leaf is let go as it finishes, so that its result lives only until it is added.
             for _ in waiting:
                 self.tick()
             return leaves, futures_of(root)[0].result()
@@ -176,7 +177,6 @@ class Passes:
             self.client.cancel(list(waiting.futures))
             raise
         finally:
-            self.held = [node for node in self.held if node is not root]
             self.client.cancel(root)
 
 
@@ -188,4 +188,5 @@ def passes(description: str, progress: bool | None) -> Iterator[Passes]:
         try:
             yield session
         finally:
-            session.release(session.held)
+            for collection in session.held:
+                session.release(collection)

@@ -62,7 +62,7 @@ class Source:
         """Of the rows that the fit keeps."""
         return int(self.drawn.weights[0])
 
-    def parts(self, *others: str, most: int = BATCH) -> list[Any]:
+    def parts(self, *others: str, most: int = BATCH) -> Any:
         return partitions(self.frame, list(dict.fromkeys([*self.spec.schema, *others])), most)
 
     def with_rows(self, rows: pd.DataFrame) -> "Source":

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from drift_formula.data import Dataset, Factor, Sample
-from drift_formula.estimation import Options
 from drift_formula.exceptions import DataError, FormulaError, recorded_warnings
 from drift_formula.fitted.base import cluster_columns
+from drift_formula.fitting.options import Options
 from drift_formula.formula.expansion import DOT
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spec import Formula

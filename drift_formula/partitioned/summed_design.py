@@ -1,32 +1,34 @@
 """A design whose objective is that of all partitions, while its ``rows`` are their sample."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from drift_formula.engine.design.grid import OccupiedCells
 from drift_formula.engine.device import real
 from drift_formula.engine.objective import Objective
-from drift_formula.engine.optimise.optimiser import Start, approach
 from drift_formula.engine.row_sum import BATCH, PIECE, RowSum
 from drift_formula.exceptions import DataError
-from drift_formula.fitting.model_design import Derivatives, ModelDesign
+from drift_formula.fitting.build_design import is_flexible
+from drift_formula.fitting.model_design import Derivatives, ModelDesign, classifies, ranges_of
 from drift_formula.partitioned.chunks import Chunk
 from drift_formula.partitioned.graph import Passes, add
 from drift_formula.partitioned.packing import Packed
-from drift_formula.partitioned.pieces import Assembler, Key, Occupied, Piece
+from drift_formula.partitioned.pieces import Assembler, Key, Piece
 from drift_formula.partitioned.reading import Source
 from drift_formula.partitioned.summary import (
     PartitionSummariser,
     PartitionSummary,
     centred,
-    rounding_of,
 )
-from drift_formula.partitioned.summed_objective import Partitioned
+from drift_formula.partitioned.summed_objective import Partitioned, on_piece
+from drift_formula.partitioned.tallies import Range
 from drift_formula.terms.smooth import Smooth, with_pooled
 from drift_formula.terms.term import Block
 
@@ -36,25 +38,25 @@ class Store:
     """The pieces on the workers, which are cut anew when they must be ``exact_at`` a new point."""
 
     session: Passes
-    parts: list[Any]
-    surveyor: PartitionSummariser
-    pieces: list[Any]
-    census: PartitionSummary
+    parts: Any
+    summariser: PartitionSummariser
+    pieces: Any
+    summary: PartitionSummary
     exact_at: Tensor | None = None
 
     @classmethod
-    def of(cls, source: Source, surveyor: PartitionSummariser, session: Passes) -> "Store":
-        most = PIECE if surveyor.cutter.flow_by_row else BATCH
-        parts = source.parts(*filter(None, [surveyor.groups]), most=most)
-        pieces, census = session.keep(parts, partial(_surveyed, surveyor))
-        require_same(source.count, census.count if census else 0)
-        return cls(session, parts, surveyor, pieces, census)
+    def of(cls, source: Source, summariser: PartitionSummariser, session: Passes) -> "Store":
+        most = PIECE if summariser.binner.storage.basis_by_row else BATCH
+        parts = source.parts(*filter(None, [summariser.groups]), most=most)
+        pieces, summary = session.keep(parts, partial(_summarised, summariser))
+        require_same(source.count, summary.count if summary else 0)
+        return cls(session, parts, summariser, pieces, summary)
 
     @cached_property
-    def occupied(self) -> dict[Key | str, Occupied]:
-        found = {key: Occupied.of(sums) for key, sums in self.census.grids.items()}
+    def occupied(self) -> dict[Key, OccupiedCells]:
+        found = {key: OccupiedCells.of(sums) for key, sums in self.summary.grids.items()}
         levels: dict[tuple[str, str], dict[Key, Smooth]] = {}
-        for key, term in self.surveyor.cutter.smooths.items():
+        for key, term in self.summariser.binner.smooths.items():
             if term.by is not None and term.by_size is None:
                 levels.setdefault((key[0], term.label), {})[key] = term
         for curves in levels.values():
@@ -66,12 +68,10 @@ class Store:
     def total(self, design: "SummedDesign", job: Callable[..., Any], merge: Any = add) -> Any:
         if design.exact_at is not None and design.exact_at is not self.exact_at:
             self.session.release(self.pieces)
-            recut = partial(_unrounded, self.surveyor, design.assembler, design.exact_at)
-            (self.pieces, count), self.exact_at = (
-                self.session.keep(self.parts, recut),
-                design.exact_at,
-            )
-            require_same(self.census.count, count or 0)
+            encode = partial(_unbinned, self.summariser, design.assembler, design.exact_at)
+            self.pieces, count = self.session.keep(self.parts, encode)
+            self.exact_at = design.exact_at
+            require_same(self.summary.count, count or 0)
         return self.session.total(self.pieces, job, design.shared, merge=merge)
 
 
@@ -83,25 +83,26 @@ def require_same(count: int, now: int) -> None:
         )
 
 
-def _surveyed(
-    surveyor: PartitionSummariser, chunk: Chunk
+def _summarised(
+    summariser: PartitionSummariser, chunk: Chunk
 ) -> tuple[Packed, PartitionSummary] | None:
-    if not len(rows := surveyor.encoder.encode(chunk.frame, response=True)):
+    if not len(rows := summariser.encoder.encode(chunk.frame, response=True)):
         return None
-    piece, census = surveyor.census(chunk, rows)
-    return Packed.of(piece), census
+    piece, summary = summariser.summarise(chunk, rows)
+    return Packed.of(piece), summary
 
 
-def _unrounded(
-    surveyor: PartitionSummariser, maker: Assembler, theta: Tensor, chunk: Chunk
+def _unbinned(
+    summariser: PartitionSummariser, assembler: Assembler, theta: Tensor, chunk: Chunk
 ) -> tuple[Packed, int] | None:
     """What the terms do within their bins is small, so float32 holds it."""
-    if not len(rows := surveyor.encoder.encode(chunk.frame, response=True)):
+    if not len(rows := summariser.encoder.encode(chunk.frame, response=True)):
         return None
-    piece, span = surveyor.cut(chunk, rows)[0], maker.template.layout.span
-    seen, within = maker.row_sum(piece).eta(theta), {}
+    piece = summariser.with_clusters(summariser.binner.piece(rows)[0], chunk, rows)
+    span = assembler.template.layout.span
+    seen, within = assembler.row_sum(piece).eta(theta), {}
     for part in {part for part, _ in piece.cells}:
-        exact = maker.predictors[part].evaluate(rows, theta[span(part), None])[:, 0]
+        exact = assembler.predictors[part].evaluate(rows, theta[span(part), None])[:, 0]
         within[part] = (exact - seen[part]).float()
     return Packed.of(replace(piece, within=within)), len(rows)
 
@@ -110,16 +111,17 @@ def _unrounded(
 class SummedDesign(ModelDesign):
     """Its `row_sum` and what is `independent` are the sample's, with weights that stand for all."""
 
+    in_memory: ClassVar[bool] = False
     store: Store = field(kw_only=True)
 
     @classmethod
     def of(cls, design: ModelDesign, store: Store) -> "SummedDesign":
-        design = centred(design, store.census, store.surveyor, store.occupied)
+        design = centred(design, store.summary, store.summariser, store.occupied)
         return cls(**{f.name: getattr(design, f.name) for f in fields(design)}, store=store)
 
     @property
     def count(self) -> int:
-        return self.store.census.count
+        return self.store.summary.count
 
     @cached_property
     def nothing(self) -> RowSum:
@@ -130,8 +132,13 @@ class SummedDesign(ModelDesign):
     def assembler(self) -> Assembler:
         predictors = {part: self.predictor(part) for part in self.blocks}
         template = replace(self.nothing, designs=dict.fromkeys(self.nothing.designs))  # type: ignore[arg-type]
-        rounding = rounding_of(self, self.store.census.exact)
-        return Assembler(self.family, predictors, self.store.occupied, template, rounding)
+        summary, ties = self.store.summary, None
+        # Among more distinct values than a tally holds, the rounding error is negligible.
+        if is_flexible(self.blocks) and len(summary.exact.keys) and not summary.exact.shift:
+            ties = summary.exact.values, summary.exact.weights
+        storage = self.store.summariser.binner.storage
+        storage = storage.for_all_rows(summary.responses, template.likelihood, ties)
+        return Assembler(predictors, self.store.occupied, storage, template)
 
     @cached_property
     def shared(self) -> Any:
@@ -143,28 +150,35 @@ class SummedDesign(ModelDesign):
     def independent(self, theta: Tensor) -> RowSum:
         return self.row_sum
 
-    def pilot(self) -> Start:
-        """A fit to the sample, as the number of rows that it is."""
-        start, weights = self.start(), self.row_sum.weights
-        if len(start.theta) > 1000:
-            return start
-        some = replace(self.row_sum, weights=weights / weights.mean())
-        found = approach(some, self.penalties, start, lambda: None, gain=0.5, ridge=0.05)
-        return found if some.value(found.theta) > some.value(start.theta) else start
+    def predictor_ranges(self, theta: Tensor) -> dict[str, tuple[float, float]]:
+        found = self.store.total(self, partial(_ranges, theta, self.bounded))
+        return {part: (each.low, each.high) for part, each in found.items()}
+
+    def classifies_every_row(self, theta: Tensor) -> bool:
+        """The partitions are read only if the subsample has no misclassified row."""
+        job = partial(on_piece, classifies, (theta,))
+        return super().classifies_every_row(theta) and self.store.total(self, job, operator.and_)
 
     def derivatives(self, theta: Tensor) -> Derivatives:
         sums = self.store.total(self, partial(_by_bin, theta))
         return lambda p: _stand_ins(self.blocks[p.part][p.position], real(sums[p.part, p.position]))
 
 
-def _by_bin(theta: Tensor, maker: Assembler, piece: Piece) -> dict[Key, np.ndarray]:
+def _ranges(
+    theta: Tensor, parts: list[str], assembler: Assembler, piece: Piece
+) -> dict[str, Range]:
+    found = ranges_of(assembler.row_sum(piece), theta, parts)
+    return {part: Range(*ends) for part, ends in found.items()}
+
+
+def _by_bin(theta: Tensor, assembler: Assembler, piece: Piece) -> dict[Key, np.ndarray]:
     """Each bin's sums of 1, g, w, g^2, g w and w^2, for the rows' gradient and information."""
-    rows, found = maker.row_sum(piece), {}
+    rows, found = assembler.row_sum(piece), {}
     _, gradient, information, _ = rows.by_row(theta)
     for part, position in piece.cells:
         g, w = gradient[part], information[part, part].clamp(min=1e-12)
         bins = replace(
-            maker.occupied[part, position].bins, index=maker.index(piece, (part, position))
+            assembler.occupied[part, position].bins, index=assembler.index(piece, (part, position))
         )
         each = [bins.total(rows.weights * v) for v in (1.0, g, w, g * g, g * w, w * w)]
         found[part, position] = torch.stack(each).numpy()

@@ -1,6 +1,5 @@
 """A Dask frame and the options of ``fit`` into a fitted model."""
 
-import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,38 +7,33 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
 from drift_formula.data import Encoder, Sample
 from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.table import has_column, not_found
 from drift_formula.engine.design.quantile_scale import EXACT_ROWS
-from drift_formula.estimation import Options, conclude, estimate, warned, with_checks
+from drift_formula.estimation import estimate, fit_rows, warned
 from drift_formula.exceptions import DataError
 from drift_formula.families.family import Family
 from drift_formula.fitted.aliasing import Alias
 from drift_formula.fitted.base import cluster_columns
-from drift_formula.fitted.lazy import Lazy, evaluated
+from drift_formula.fitted.lazy import evaluated
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.views import describe_terms
-from drift_formula.fitting.checks import fit_quality
-from drift_formula.fitting.covariance.dependence import Dependence
-from drift_formula.fitting.model_design import RANGE_SLACK, ModelDesign, build_design
-from drift_formula.fitting.stages.newton import fit_by_newton
-from drift_formula.inference.contributions import describe_contributions
+from drift_formula.fitting.build_design import build_design
+from drift_formula.fitting.checks.fit_quality import Totals
+from drift_formula.fitting.covariance.dependence import Dependence, require_several
+from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.fitting.options import Options
 from drift_formula.partitioned.chunks import Chunk, joined, located
 from drift_formula.partitioned.graph import Passes, passes
-from drift_formula.partitioned.pieces import Assembler, Piece
 from drift_formula.partitioned.reading import Source, columns_of
 from drift_formula.partitioned.refusals import refuse_options
 from drift_formula.partitioned.sketch import Sketch, contents
 from drift_formula.partitioned.summary import PartitionSummariser, exact_views, with_references
 from drift_formula.partitioned.summed_design import Store, SummedDesign, require_same
-from drift_formula.partitioned.tallies import Range
 from drift_formula.predict.residuals import log_likelihoods
 from drift_formula.terms.predictor import Predictor
-
-_CPU = torch.device("cpu")
 
 
 def estimate_by_sums(source: Source, options: Options, progress: bool | None) -> FittedModel:
@@ -51,15 +45,17 @@ def estimate_by_sums(source: Source, options: Options, progress: bool | None) ->
             raise DataError(not_found(columns_of(source.frame), str(name)))
     with torch.no_grad(), passes("Fitting", progress) as session:
         if source.count > EXACT_ROWS:
-            fitted = _estimate(source, options, next(iter(groups), None), session)
-            return warned(replace(fitted, partitions=source.frame))
-        # So few rows are fitted without bins, and tested with care that no sum allows.
+            # The progress bar counts partitions, so the steps of the fit do not advance it.
+            partitioned = PartitionedRows(source, options, session)
+            return warned(fit_rows(partitioned, options, tick=lambda: None)[0])
+        # So few rows are fitted without bins, and their tests have small-sample corrections that
+        # need the rows themselves. They are collected and fitted in memory.
         encoder = source.sample.encoder
         rows = session.total(source.parts(*groups), partial(_kept, encoder), merge=joined)
     require_same(source.count, 0 if rows is None else len(rows))
     sample = Sample.restored(located(rows), encoder)
     fitted = estimate(sample, options, progress)
-    llf = _scores(fitted, encoder, Chunk(sample.frame, 0, 0))[0]
+    llf = _fit_sums(fitted, encoder, Chunk(sample.frame, 0, 0))[0]
     return replace(fitted.with_training(None), llf=llf, partitions=source.frame)
 
 
@@ -67,67 +63,61 @@ def _kept(encoder: Encoder, chunk: Chunk) -> pd.DataFrame:
     return chunk.rows(encoder.encode(chunk.frame, response=True).kept)
 
 
-def _estimate(source: Source, options: Options, groups: str | None, session: Passes) -> FittedModel:
-    sample, plain, generator = _of_full_rank(source, options.seed, session)
-    views = describe_terms(sample)
-    store = Store.of(
-        source, PartitionSummariser.of(sample, plain, views, groups, source.drawn.tallies), session
-    )
-    census, dependence = store.census, _dependence(store)
-    design: Any = SummedDesign.of(plain, store)
-    design, found = fit_by_newton(design, generator, lambda: None, design.pilot())
-    separated = fit_quality.with_separation(design, found)
-    if design.bounded or separated is not found:
-        seen, logs = store.total(design, partial(_extremes, found.theta, design.bounded))
-        found = separated if logs.low > math.log(0.5) else found
-    encoder = with_references(sample, census, store.surveyor)
-    fitted, _, sandwich = conclude(design, found, encoder, dependence, options, in_memory=False)
-    if design.bounded:
-        ranges = {part: (r.low - RANGE_SLACK, r.high + RANGE_SLACK) for part, r in seen.items()}
-        fitted = replace(fitted, ranges=ranges)
-    session.release(store.pieces)
-    llf, misfit, count = session.total(
-        store.parts, partial(_scores, fitted.for_prediction(), encoder)
-    )
-    require_same(source.count, count)
-    totals = fit_quality.Totals(census.exact.values, census.exact.counts, misfit)
-    fitted = with_checks(fitted, sample, dependence, sandwich, totals, source.drawn.weights)
-    return replace(
-        fitted,
-        encoder=replace(encoder, notes=(*encoder.notes, *_unchecked(fitted))),
-        counts=census.kinds,
-        views=evaluated(exact_views(views, census)),
-        fingerprints=evaluated(census.fingerprints),
-        contributions=Lazy(describe_contributions, fitted, sample.rows),
-        llf=llf,
-    )
+class PartitionedRows:
+    """The `TrainingRows` of a Dask frame. Creating them encodes the rows on the workers."""
 
+    def __init__(self, source: Source, options: Options, session: Passes) -> None:
+        sample, design, self._generator = _of_full_rank(source, options, session)
+        groups = next(iter(cluster_columns(options.groups)), None)
+        summariser = PartitionSummariser.of(
+            sample, design, describe_terms(sample), groups, source.drawn.tallies
+        )
+        self._source, self._store = source, Store.of(source, summariser, session)
+        summary = self._store.summary
+        self._design = SummedDesign.of(design, self._store)
+        self.sample = replace(sample, encoder=with_references(sample, summary, summariser))
+        # Only the number of clusters is needed here. The workers know which rows are in each.
+        found = summary.clusters
+        clusters = {} if found is None else {found.column: np.arange(len(found.labels))}
+        require_several(clusters)
+        self.dependence = Dependence(clusters)
 
-def _unchecked(fit: FittedModel) -> list[str]:
-    linear = any(placed.term.test == "wald" for placed in fit.layout)
-    note = "On a Dask frame, effects are not checked against those of Cox's partial likelihood."
-    return [note] * (fit.family.smooth_baseline and linear)
+    def design(self) -> tuple[ModelDesign, torch.Generator]:
+        return self._design, self._generator
 
+    def totals(self, fitted: FittedModel, design: ModelDesign) -> Totals:
+        store, exact = self._store, self._store.summary.exact
+        store.session.release(store.pieces)
+        job = partial(_fit_sums, fitted.for_prediction(), self.sample.encoder)
+        llf, lack_of_fit, count = store.session.total(store.parts, job)
+        require_same(self._source.count, count)
+        return Totals(exact.values, exact.counts, lack_of_fit, self._source.drawn.weights, llf)
 
-def _dependence(store: Store) -> Dependence:
-    clusters = {}
-    if (found := store.census.clusters) is not None:
-        if len(found.labels) < 2:
-            raise DataError(
-                f"Clustered errors need several clusters, and {found.column!r} has one."
+    def described(self, fitted: FittedModel) -> FittedModel:
+        summary, notes = self._store.summary, fitted.encoder.notes
+        if fitted.family.smooth_baseline and any(p.term.test == "wald" for p in fitted.layout):
+            notes += (
+                "On a Dask frame, effects are not checked against those of Cox's partial "
+                "likelihood.",
             )
-        clusters[found.column] = np.arange(len(found.labels))
-    return Dependence(clusters, None, False, None, None, None)
+        return replace(
+            fitted,
+            encoder=replace(fitted.encoder, notes=notes),
+            counts=summary.kinds,
+            views=evaluated(exact_views(self._store.summariser.views, summary)),
+            fingerprints=evaluated(summary.fingerprints),
+            partitions=self._source.frame,
+        )
 
 
 def _of_full_rank(
-    source: Source, seed: int, session: Passes
+    source: Source, options: Options, session: Passes
 ) -> tuple[Sample, ModelDesign, torch.Generator]:
     """The sample gains rows until its collinear columns are collinear in all partitions."""
     rank = -1
     while True:
-        sample, generator = source.sample, torch.Generator().manual_seed(int(seed))
-        design = build_design(sample, generator, _CPU)
+        sample, generator = source.sample, options.generator()
+        design = build_design(sample, generator, torch.device("cpu"))
         active, span, rows = design.start().active, design.layout.span, sample.rows
         aliases = [
             (
@@ -162,17 +152,7 @@ def _breaking(
     return Sketch.of(chunk, data.kept, contents(data), ({}, numbers), np.zeros(0, np.uint64))[0]
 
 
-def _extremes(
-    theta: Tensor, parts: list[str], maker: Assembler, piece: Piece
-) -> tuple[dict[str, Range], Range]:
-    """The ranges of these parts' terms, and of the rows' log-likelihoods."""
-    rows = maker.row_sum(piece)
-    eta = rows.eta(theta)
-    seen = {part: Range.of((eta[part] - rows.designs[part].offset).numpy()) for part in parts}
-    return seen, Range.of(rows.likelihood.log(eta).numpy())
-
-
-def _scores(fit: FittedModel, encoder: Encoder, chunk: Chunk) -> Any:
+def _fit_sums(fit: FittedModel, encoder: Encoder, chunk: Chunk) -> Any:
     """The log-likelihood without any bins, the family's misfit, and the number of rows."""
     if not len(rows := encoder.encode(chunk.frame, response=True)):
         return None

@@ -29,7 +29,7 @@ class Partitioned(Objective):
     _last: list[Expansion] = field(default_factory=list)
 
     def _sum(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        return self.total(partial(_of_piece, method, arguments))
+        return self.total(partial(on_piece, method, arguments))
 
     def value(self, theta: Tensor) -> float:
         """A trial point is nearly always accepted, so one pass serves its expansion too."""
@@ -66,8 +66,8 @@ class Partitioned(Objective):
         return real(self.total(partial(_cluster_scores, theta), merge=_by_label).to_numpy())
 
 
-def _of_piece(method: Callable[..., Any], arguments: Any, maker: Assembler, piece: Piece) -> Any:
-    return method(maker.row_sum(piece), *arguments)
+def on_piece(method: Callable[..., Any], arguments: Any, assembler: Assembler, piece: Piece) -> Any:
+    return method(assembler.row_sum(piece), *arguments)
 
 
 def _expansion(rows: RowSum, theta: Tensor) -> tuple[Any, ...]:
@@ -80,10 +80,10 @@ def _trace_gradient(rows: RowSum, theta: Tensor, covariance: Tensor) -> Tensor:
     return rows.trace_gradient(Expansion(theta, 0.0, theta, zero, zero, zero), covariance)
 
 
-def _cluster_scores(theta: Tensor, maker: Assembler, piece: Piece) -> pd.DataFrame:
+def _cluster_scores(theta: Tensor, assembler: Assembler, piece: Piece) -> pd.DataFrame:
     assert piece.clusters is not None
     labels, codes = piece.clusters
-    totals = maker.row_sum(piece).score_totals(theta, Columns.dummies(codes, len(labels)))
+    totals = assembler.row_sum(piece).score_totals(theta, Columns.dummies(codes, len(labels)))
     return pd.DataFrame(totals.numpy(), labels)
 
 

@@ -1,7 +1,7 @@
 """What ``center``, ``scale``, ``poly`` and formulaic's splines learn, from all partitions."""
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,7 +23,7 @@ from drift_formula.partitioned.tallies import CELLS, Range, Tally
 Calls = dict[str, tuple[ast.Call, str | None]]
 
 
-def with_states(spec: Specification, parts: Sequence[Any], session: Passes) -> Specification:
+def with_states(spec: Specification, parts: Any, session: Passes) -> Specification:
     """Every stateful call is learnt, with a pass for each depth at which they are nested."""
     places: list[tuple[str, str | None]] = [(x, x) for x in spec.formula.response.arguments]
     places += [(x, None) for term in spec.formula.terms for x in term.inputs]

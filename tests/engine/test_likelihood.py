@@ -14,7 +14,7 @@ from drift_formula.engine.optimise.newton import Newton
 from drift_formula.engine.optimise.optimiser import maximise
 from drift_formula.engine.optimise.penalty import SHAPE
 from drift_formula.families.transformation.likelihood import BETWEEN, EXACT, UNKNOWN, Censored
-from drift_formula.fitting.model_design import build_design
+from drift_formula.fitting.build_design import build_design
 
 SCIPY = {
     "normal": stats.norm,

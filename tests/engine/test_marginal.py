@@ -13,7 +13,7 @@ from drift_formula.data import prepare
 from drift_formula.engine.mixed.groupings import Grouping, Groupings
 from drift_formula.engine.mixed.marginal import Marginal
 from drift_formula.engine.mixed.sparse_cholesky import Elimination
-from drift_formula.fitting.model_design import build_design
+from drift_formula.fitting.build_design import build_design
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)

@@ -14,7 +14,7 @@ from torch.autograd.functional import hessian, jacobian
 from drift_formula.data import prepare
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.survival.risk_sets import CumulativeSums, SegmentTree
-from drift_formula.fitting.model_design import build_design
+from drift_formula.fitting.build_design import build_design
 
 SEEDED = settings(max_examples=8, deadline=None, derandomize=True)
 

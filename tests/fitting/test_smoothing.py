@@ -9,7 +9,7 @@ from scipy import stats
 
 from drift_formula import ConvergenceWarning, drift, load
 from drift_formula.engine.optimise import smoothing
-from drift_formula.fitting import model_design
+from drift_formula.fitting import build_design
 
 ADDITIVE = "y | nb(a) + nb(b) + g | nb(a) + nb(b) + g ~ {}"
 
@@ -77,7 +77,7 @@ def test_random_effects_in_the_scale_make_the_mean_groups_scale_the_unit(tmp_pat
 
 def test_short_steps_converge_along_a_ridge_between_the_scale_and_the_flow(monkeypatch):
     """With sigma fixed on one row, the others' can grow with the location and the flow."""
-    monkeypatch.setattr(model_design, "averaged_factors", lambda *_: set())
+    monkeypatch.setattr(build_design, "averaged_factors", lambda *_: set())
     assert drift(ADDITIVE.format("drift"), table(4, 400)).fit().converged
 
 

@@ -30,4 +30,8 @@ def data():
     d["k"] = rng.poisson(d.w * np.exp(mu / 2) * rng.gamma(3, 1 / 3, n))
     d["wins"] = rng.binomial(d.w, 1 / (1 + np.exp(-mu)))
     d["low"], d["rounded"] = np.floor(d.y), (2 * d.y).round() / 2
+    dispersion = np.exp(-1 + 0.5 * np.sin(5 * d.v))
+    d["cost"] = rng.gamma(1 / dispersion, dispersion * np.exp(mu / 2))
+    extra_zero = rng.random(n) < 1 / (1 + np.exp(1 - np.cos(2 * np.log(d.z))))
+    d["visits"] = np.where(extra_zero, 0, rng.poisson(5 * d.cost))
     return d

@@ -49,6 +49,8 @@ def assert_close(ours, theirs, errors):
         ("k | s(x) + v + strata(w) ~ count", {}, {}),
         ("rounded | s(x) + v | s(v) ~ colr", {}, {}),
         ("Binomial(wins, w) | s(x, shape='increasing') + v ~ logit", {}, {}),
+        ("cost | s(x) + g + v | s(v) ~ gamma", {}, {}),
+        ("visits | s(x) + g + v | s(v) | zero = s(log(z)) ~ negbin(zero='inflated')", {}, {}),
     ],
 )
 def test_penalised_fits_agree(data, formula, options, given):

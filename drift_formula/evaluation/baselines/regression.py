@@ -16,7 +16,8 @@ from drift_formula.engine.optimise.optimiser import Estimate, Start, approach, m
 from drift_formula.evaluation.baselines.counterparts import Counterparts, with_linear_variables
 from drift_formula.evaluation.scoring.rules import Categorical
 from drift_formula.exceptions import ConvergenceWarning, warn
-from drift_formula.fitting.model_design import ModelDesign, build_design
+from drift_formula.fitting.build_design import build_design
+from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.formula.models import ModelSpec
 from drift_formula.limits import check_coefficients
 from drift_formula.predict.distribution import Distribution

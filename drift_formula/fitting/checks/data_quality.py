@@ -23,6 +23,31 @@ _NO_LOG = 30.0  # the log of 1e13, which is more than the people, days or metres
 _STRAY = 1000  # a gap in widths of the other values, which then have a millionth of the variance
 
 
+def count_observations(sample: Sample) -> dict[str, float]:
+    """The weight of each kind of row."""
+    response, weights = sample.rows.response, sample.rows.weights
+    weights = np.ones_like(weights) if sample.encoder.sampled else weights
+    assert response is not None
+    below, above = np.isinf(response.lower), np.isinf(response.upper)
+    competing = ~response.observed & above & (response.cause is not None and response.cause > 0)
+    kinds = {
+        "Events": response.observed & sample.encoder.censored,
+        "On a bound": response.observed & (below | above) & bool(sample.encoder.model.support),
+        "Competing events": competing,
+        "Right-censored": ~response.observed & above & ~competing,
+        "Left-censored": ~response.observed & below,
+        "Interval-censored": ~(response.observed | above | below),
+        "Delayed entry": np.isfinite(-np.inf if response.entry is None else response.entry),
+    }
+    counts = {name: float(weights.sum(where=marked)) for name, marked in kinds.items()}
+    if response.cause is None:
+        del counts["Competing events"]
+    if (trials := sample.rows.trials) is not None or sample.encoder.model.outcome == "binary":
+        counts["Successes"] = float(weights @ response.value)
+        counts |= {} if trials is None else {"Trials": float(weights @ trials)}
+    return {"Observations": float(weights.sum())} | counts
+
+
 def unlogged_offset(fit: FittedModel) -> Iterator[str]:
     """An exposure that was probably given without its log."""
     offsets, mean = fit.predictors["location"].offsets, fit.predictors["location"].offset_centre

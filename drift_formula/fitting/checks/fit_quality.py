@@ -1,8 +1,6 @@
 """Warnings about a fit that ran but may mislead."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +8,8 @@ import numpy as np
 
 from drift_formula.data import Dataset, Sample
 from drift_formula.data.missing_codes import missing_codes
+from drift_formula.data.weights import weight_sums
+from drift_formula.distributions.parameters import SCALE
 from drift_formula.engine.device import real
 from drift_formula.engine.optimise.linear_algebra import step_in_errors
 from drift_formula.engine.optimise.optimiser import Estimate
@@ -27,24 +27,21 @@ from drift_formula.terms.linear import Intercept
 # points. Below it, fitting rounded values as exact moves effects little.
 COARSE = 0.1
 SATURATED = 0.75  # of the rows, as df. The residuals are then under half the size of the noise.
+_DIVERGING = 15  # a standardised coefficient on a log or logit scale, so a factor of 3 million
 
 
 def convergence_problem(fit: FittedModel) -> str:
-    """Why the fit cannot be trusted, or nothing."""
+    """Return a message that says why the fit did not converge, or "" if it did."""
     doubtful = (p for p in fit.layout if p.part not in fit.boundaries)
     separated = [p for p in doubtful if fit.separated[p.span].any()]
     effects = [p for p in separated if not isinstance(p.term, Intercept)] or separated
-    if spread := [placed.label for placed in effects if placed.term.integrated]:
+    if random := [placed.label for placed in effects if placed.term.integrated]:
         return (
-            f"The likelihood keeps rising as the variance of {', '.join(spread)} goes to infinity: "
+            f"The likelihood keeps rising as the variance of {', '.join(random)} goes to infinity: "
             "the response hardly varies within any group. Analyse one row for each group."
         )
     if named := ", ".join(dict.fromkeys(placed.label for placed in effects)):
-        cause = "the response is separated, or a level has no events"
-        if all(placed.part == "scale" for placed in effects):
-            cause = "some rows have no spread beyond the least that the model allows, or no events"
-        elif all(placed.part != "location" for placed in effects):
-            cause = f"in some rows the parameter {effects[0].part} is at an end of its range"
+        cause = _cause_of_separation(list(dict.fromkeys(placed.part for placed in effects)))
         return (
             f"The likelihood keeps rising as the effect of {named} goes to infinity: {cause}. No "
             "standard error or p-value is given there. Merge sparse levels, or shrink them with "
@@ -56,37 +53,33 @@ def convergence_problem(fit: FittedModel) -> str:
             "has no row on one side, so they go to infinity and have no standard error. Merge "
             "those levels, or write the stratum as an ordinary term."
         )
-    if not fit.failure:
-        return ""
-    advice = (
-        "Raise epochs or learning_rate."
-        if fit.method == "adam"
-        else "The model may fit some rows exactly, or have too many terms for the data: try fewer, "
-        "above all in the scale."
-    )
-    scale = [
-        p.label for p in fit.layout if p.part == "scale" and fit.theta[p.span].abs().gt(15).any()
-    ]
-    if scale:
-        advice = (
-            f"Sigma collapses along {', '.join(scale)}, as it does where rows are fitted exactly."
+    return f"The fit did not converge: {fit.failure}. {_advice(fit)}" if fit.failure else ""
+
+
+def _cause_of_separation(parts: list[str]) -> str:
+    """Return the likely reason why effects on these parameters are infinite."""
+    if "location" in parts:
+        return "the response is separated, or a level has no events"
+    # In every family that has a scale, it measures the spread. Other parameters may mean anything.
+    if parts == [SCALE.name]:
+        return "some rows have no spread beyond the least that the model allows, or no events"
+    return f"in some rows the parameter {' or '.join(parts)} is at an end of its range"
+
+
+def _advice(fit: FittedModel) -> str:
+    """Return what to try after a fit that did not converge."""
+    others = (p for p in fit.layout if p.part != "location")
+    if diverging := [p.label for p in others if fit.theta[p.span].abs().gt(_DIVERGING).any()]:
+        return (
+            f"The effect of {', '.join(diverging)} drives its parameter to an end of its range, as "
+            "happens where some rows are fitted exactly."
         )
-    return f"The fit did not converge: {fit.failure}. {advice}"
-
-
-def with_separation(design: ModelDesign, estimate: Estimate) -> Estimate:
-    """Penalised terms never escape, yet they can classify every row, and then all effects do."""
-    location, theta = design.layout.mask("location"), estimate.theta.to(design.device)
-    response = design.rows.outcomes
-    has_densities = response.exact.any()
-    # Given their own effects, groups can be fitted exactly by a sound model.
-    mixed = any(placed.term.integrated for placed in design.layout)
-    if has_densities or mixed or not estimate.precision[location].any():
-        return estimate
-    batches = design.independent(theta).batches
-    if not all(b.likelihood.log(b.eta(theta)).min() > math.log(0.5) for b in batches):
-        return estimate
-    return replace(estimate, separated=estimate.active.where(location, estimate.separated))
+    if fit.method == "adam":
+        return "Raise epochs or learning_rate."
+    return (
+        "The model may fit some rows exactly, or have too many terms for the data: try fewer, "
+        "above all for the parameters other than the location."
+    )
 
 
 class Totals(NamedTuple):
@@ -95,14 +88,17 @@ class Totals(NamedTuple):
 
     values: np.ndarray
     counts: np.ndarray
-    misfit: np.ndarray
+    lack_of_fit: np.ndarray
+    weights: np.ndarray
+    llf: float | None = None
 
     @classmethod
-    def of(cls, fit: FittedModel, rows: Dataset, design: ModelDesign | None = None) -> "Totals":
+    def of(cls, fit: FittedModel, design: ModelDesign) -> "Totals":
         """The ``design`` of these rows spares evaluating their terms again."""
+        rows = design.rows
 
         def fitted() -> PredictiveDistribution:
-            if design is None or fit.groups or any(fit.is_trained(p.term) for p in fit.layout):
+            if fit.groups or any(fit.is_trained(p.term) for p in fit.layout):
                 return fit.conditional(rows, quiet=True)
             eta = design.row_sum.eta(fit.theta.to(design.device))
             absent = 0 * eta["location"]
@@ -111,11 +107,10 @@ class Totals(NamedTuple):
             return fit.family.conditional(rows, predictors, own)
 
         values, counts = np.unique(rows.outcomes.lower[rows.outcomes.exact], return_counts=True)
-        misfit = fit.family.misfit(fitted, rows)
-        return cls(values, counts, misfit)
+        return cls(values, counts, fit.family.misfit(fitted, rows), weight_sums(rows.weights))
 
 
-def cautions(fit: FittedModel, sample: Sample, totals: Totals, sandwich: bool) -> Iterator[str]:
+def fit_warnings(fit: FittedModel, sample: Sample, totals: Totals, sandwich: bool) -> Iterator[str]:
     """Why a fit that converged may still mislead. A ``sandwich`` allows for overdispersion."""
     rows, family, edf = sample.rows, fit.family, float(fit.edf.sum())
     yield from missing_codes(sample)
@@ -140,7 +135,7 @@ def cautions(fit: FittedModel, sample: Sample, totals: Totals, sandwich: bool) -
     separated = bool(fit.separated.any())
     yield from family.cautions(FitState(sample, predict, not fit.failure, separated, bool(ties)))
     if not sandwich:
-        yield from fit.family.misfit_cautions(totals.misfit, edf)
+        yield from fit.family.misfit_cautions(totals.lack_of_fit, edf)
 
 
 def _saturated(fit: FittedModel, rows: Dataset) -> str:

@@ -134,7 +134,7 @@ def _absorbed(design: ModelDesign, placed: Placed[Grouped]) -> bool:
     if not term.intercept:
         return False
     values = np.random.default_rng(0).normal(size=term.levels)[rows.factor(term.argument).codes]
-    for strata in (each for each in design.family.varies_with if isinstance(each, Strata)):
+    for strata in (each for each in design.family.flow_terms if isinstance(each, Strata)):
         same = values == _of_a_row(values, strata.codes(rows).numpy())
         if placed.part == "location" and same.all():
             return True
@@ -162,13 +162,15 @@ def refuse_unidentified(design: ModelDesign, sampled: bool) -> tuple[ModelDesign
             f"{label} needs the chance that each group was sampled, which the rows' "
             "sampling weights do not give. Leave it out, and name the groups in fit(groups=)."
         )
-    cautions, held = [], []
+    warnings, held = [], []
     for placed, message, unknown in unidentified(design):
         if unknown and placed.term.label.startswith("("):
             raise DataError(message)
-        cautions.append(message + " Its variance is held at 0." * unknown)
-        held += [placed.label] * unknown
-    return replace(design, held=tuple(held)) if held else design, cautions
+        if unknown:
+            held.append(placed.label)
+            message += " Its variance is held at 0."
+        warnings.append(message)
+    return replace(design, held=tuple(held)) if held else design, warnings
 
 
 def with_exact_zeros(design: ModelDesign, estimate: Estimate) -> Estimate:

@@ -11,14 +11,30 @@ from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.fitting.model_design import ModelDesign
 
 
-def hold_runaway_thresholds(
+def with_separation(design: ModelDesign, estimate: Estimate) -> Estimate:
+    """Return the estimate, with the whole location marked as separated if it classifies every row.
+
+    A penalty keeps its term finite, so the optimiser cannot detect separation by such a term.
+    """
+    location = design.layout.mask("location")
+    has_densities = design.rows.outcomes.exact.any()
+    # Given their random effects, groups can be fitted exactly by a sound model.
+    mixed = any(placed.term.integrated for placed in design.layout)
+    if has_densities or mixed or not estimate.precision[location].any():
+        return estimate
+    if not design.classifies_every_row(estimate.theta):
+        return estimate
+    return replace(estimate, separated=estimate.active.where(location, estimate.separated))
+
+
+def hold_infinite_thresholds(
     design: ModelDesign, estimate: Estimate, levels: tuple[str, ...]
 ) -> tuple[Estimate, tuple[str, ...]]:
     """Their names, and the covariance given them. Their own variance would swamp the others'."""
     family, rows, own = design.family, design.rows, design.layout.span(FAMILY_PARAMS)
-    if not family.varies_with or (cuts := family.cut_points(levels)) is None:
+    if not family.flow_terms or (cuts := family.cut_points(levels)) is None:
         return estimate, ()
-    (names, table), strata = cuts, family.varies_with[0].codes(rows).numpy()
+    (names, table), strata = cuts, family.flow_terms[0].codes(rows).numpy()
     least = pd.Series(rows.outcomes.upper).groupby(strata).min().to_numpy()[:, None]
     most = pd.Series(rows.outcomes.lower).groupby(strata).max().to_numpy()[:, None]
     positions = np.arange(len(levels) - 1)

@@ -30,11 +30,9 @@ MATERIAL = 0.5  # standard errors: a bias of that size makes 95% limits cover 92
 _MOST_MEANS = 50_000_000  # events times coefficients, beyond which the smooth fit's errors serve
 
 
-def baseline_cautions(
-    fit: FittedModel, design: ModelDesign, estimate: Estimate | None
-) -> Iterator[str]:
+def baseline_warnings(fit: FittedModel, design: ModelDesign, estimate: Estimate) -> Iterator[str]:
     """Without an ``estimate``, the partial likelihood is left out."""
-    rows, terms = design.rows, fit.family.varies_with
+    rows, terms = design.rows, fit.family.flow_terms
     if not fit.family.smooth_baseline or any(term.smooth for term in terms):
         return
     ended = np.isfinite(rows.outcomes.upper)
@@ -54,7 +52,7 @@ def baseline_cautions(
             f"{terms[0].label} has {events:.2g} events a stratum, too few to learn a baseline for "
             "each, so effects and their errors come out too large. Use coxph, or re()."
         )
-    elif estimate is not None and not unsound and (family := partial_family(fit, rows)):
+    elif design.in_memory and not unsound and (family := partial_family(fit, rows)):
         steps = _steps(family, design, estimate)
         moved = {
             p.label: float(steps[p.span].max())
@@ -111,7 +109,7 @@ def _steps(family: Family, design: ModelDesign, estimate: Estimate) -> Tensor:
     gradient = objective.gradient(here).cpu() - _balanced(design, estimate)[span]
     steps = step_in_errors(covariance, gradient)
     # With one baseline from the start, the two likelihoods have nearly the same information.
-    alike = rows.outcomes.entry is None and not family.varies_with
+    alike = rows.outcomes.entry is None and not family.flow_terms
     if (alike and steps.max() < MATERIAL / 2) or len(rows) * len(theta) > _MOST_MEANS:
         return steps
     information = objective.variation(here)

@@ -31,11 +31,11 @@ class Dependence:
     """
 
     clusters: dict[str, np.ndarray]
-    periods: np.ndarray | None
-    serial: bool
-    maxlags: int | None
-    survey: SurveyDesign | None
-    strata: str | None
+    periods: np.ndarray | None = None
+    serial: bool = False
+    maxlags: int | None = None
+    survey: SurveyDesign | None = None
+    strata: str | None = None
 
     @classmethod
     def of(
@@ -47,8 +47,8 @@ class Dependence:
         maxlags: int | None,
     ) -> "Dependence":
         clusters, survey = {name: sample.labels(name) for name in groups}, None
-        for name in (name for name, codes in clusters.items() if not (codes.max() or strata)):
-            raise DataError(f"Clustered errors need several clusters, and {name!r} has one.")
+        if not strata:
+            require_several(clusters)
         if strata is not None and not sample.encoder.sampled:
             raise ValueError(
                 'strata= names the strata of a survey, and needs weight_type="sampling". For a '
@@ -90,7 +90,7 @@ class Dependence:
     def covariance(self, totals: Callable[[Columns], Tensor]) -> Tensor:
         return reduce(torch.add, (sign * table.T @ table for sign, table in self.tables(totals)))
 
-    def cautions(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
         if self.survey is not None and self.survey.df < _FEW_CLUSTERS - 1:
             yield (
                 f"The design has only {self.survey.df} degrees of freedom. The coefficients' "
@@ -119,6 +119,15 @@ class Dependence:
         parts = [f"{units:,} clusters of {name}" for name in self.clusters]
         parts += [f"{layers:,} strata of {self.strata}"] * (self.strata is not None)
         return ", ".join(["design-based", *parts])
+
+
+def require_several(clusters: dict[str, np.ndarray]) -> None:
+    """Raise an error if some column of cluster codes has only one cluster."""
+    for name, codes in clusters.items():
+        if not codes.max():
+            raise DataError(
+                f"Clustered standard errors need several clusters, and {name!r} has one."
+            )
 
 
 def _periods(sample: Sample, needed: bool) -> np.ndarray | None:

@@ -82,21 +82,25 @@ def null_covariances(
     return found
 
 
-def pooled_in_scale(design: ModelDesign, estimate: Estimate) -> Tensor | None:
-    """The scale's block of M for independent rows, if all their scores had the mean variance.
+def pooled_variance_scores(design: ModelDesign, estimate: Estimate) -> Tensor | None:
+    """Return the blocks of M for the scale and shape parameters, with one variance for all rows.
 
-    That score is skewed, so where sigma seems small by chance, M is small too, and a test by M
-    alone rejects too often. Among many rows that does not happen, and the result is None.
+    These are the parameters with a strong prior. Their scores are skewed: where a spread seems
+    small by chance, M is small too, so a test based on M alone is anti-conservative. The result is
+    None if they have no penalised term, or if the rows are so many that this does not happen.
     """
-    objective, span = design.objective, design.layout.span("scale")
-    few = len(design.rows) <= EXACT_ROWS
-    if not (isinstance(objective, RowSum) and few and estimate.precision[span].any()):
+    objective, span = design.objective, design.layout.span
+    strong = (part for part, prior in design.priors.items() if prior.strong)
+    parts = [part for part in strong if estimate.precision[span(part)].any()]
+    if not (isinstance(objective, RowSum) and len(design.rows) <= EXACT_ROWS and parts):
         return None
     rows, weights = objective.by_row(estimate.theta.to(design.device)), objective.weights
-    sizes = rows.gradient["scale"].square(), rows.information["scale", "scale"]
-    variance = max(float((weights * each).sum() / weights.sum()) for each in sizes)
-    pooled, columns = torch.zeros_like(estimate.covariance), objective.designs["scale"]
-    pooled[span, span] = columns.cross(columns, weights * variance).cpu()
+    pooled = torch.zeros_like(estimate.covariance)
+    for part in parts:
+        sizes = rows.gradient[part].square(), rows.information[part, part]
+        variance = max(float((weights * each).sum() / weights.sum()) for each in sizes)
+        columns = objective.designs[part]
+        pooled[span(part), span(part)] = columns.cross(columns, weights * variance).cpu()
     return pooled
 
 
@@ -180,6 +184,19 @@ def sandwich(estimate: Estimate, meat: Tensor) -> Tensor:
     return found.masked_fill_(blind | blind[:, None], 0.0)
 
 
+def averaged_information(rows: RowSum, theta: Tensor, part: str, bins: Tensor) -> Tensor:
+    """Return each row's information about a linear predictor, averaged over the rows of its bin.
+
+    This estimates the expected information where only the observed one is known. If the predictor
+    is measured in units of sigma, the average is taken in those units.
+    """
+    eta, weights, unit = rows.eta(theta), rows.weights.cpu(), rows.likelihood.log_unit(part)
+    variances = (2 * eta[unit].cpu()).exp() if unit and unit in eta else 1.0
+    observed = rows.by_row(theta).information[part, part].cpu()
+    means = torch.bincount(bins, weights * observed * variances) / torch.bincount(bins, weights)
+    return means[bins].clamp(min=0) / variances
+
+
 def expected_information(design: ModelDesign, estimate: Estimate) -> Tensor | None:
     """The location's information, with each row's averaged over rows of a similar location.
 
@@ -198,14 +215,12 @@ def expected_information(design: ModelDesign, estimate: Estimate) -> Tensor | No
     theta, objective = estimate.theta.to(design.device), design.objective
     eta, weights = objective.eta(theta), objective.weights.cpu()
     location = eta["location"].cpu().round(decimals=8)  # so that copies of a row are tied
-    variance = (2 * eta["scale"].cpu()).exp() if "scale" in eta else 1.0
-    observed = objective.by_row(theta).information["location", "location"].cpu() * variance
-    spacing = QuantileScale.of(*tally(location.numpy(), rows.weights))
-    bins = bin_codes(spacing.standardise(location), spacing, int(weights.sum() ** 0.5 / 3) + 1)
-    means = torch.bincount(bins, weights * observed) / torch.bincount(bins, weights)
+    quantiles = QuantileScale.of(*tally(location.numpy(), rows.weights))
+    bins = bin_codes(quantiles.standardise(location), quantiles, int(weights.sum() ** 0.5 / 3) + 1)
+    information = averaged_information(objective, theta, "location", bins)
     constants = design.family.constants(rows)
     matrix = design.matrix([*constants, *(b.columns for b in design.blocks["location"])], weights)
-    gram = matrix.cross(matrix, weights * means[bins].clamp(min=0) / variance)
+    gram = matrix.cross(matrix, weights * information)
     count = sum(block.width for block in constants)
     shared = torch.linalg.pinv(gram[:count, :count], hermitian=True) @ gram[:count, count:]
     return gram[count:, count:] - gram[count:, :count] @ shared

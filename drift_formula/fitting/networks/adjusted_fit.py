@@ -8,8 +8,8 @@
    orthogonal to the network's error, so the usual covariance and tests apply in every family.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from drift_formula.data import Encoder
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.fitting.covariance.dependence import Dependence
-from drift_formula.fitting.model_design import ModelDesign, Refit
+from drift_formula.fitting.model_design import ModelDesign, Refit, Tick
 from drift_formula.fitting.networks.average_effects import AverageEffects
 from drift_formula.fitting.networks.balancing import Balancer
 from drift_formula.fitting.networks.cross_fitting import Folds
@@ -33,14 +33,13 @@ from drift_formula.terms.deep import Controls, Deep
 from drift_formula.terms.term import Block
 
 
-@dataclass(frozen=True)
-class WithNetworks:
+class WithNetworks(NamedTuple):
     """A design and its estimate, with the ``covariance`` that the networks' average effects add."""
 
     design: ModelDesign
     estimate: Estimate
     covariance: Tensor | None = None
-    cautions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class NetworkFitter:
     dependence: Dependence
     refit: Refit
     generator: torch.Generator
-    tick: Callable[[], object]
+    tick: Tick
 
     def add_all(self, design: ModelDesign, estimate: Estimate) -> WithNetworks:
         """Train each deep term in turn."""
@@ -85,7 +84,7 @@ class NetworkFitter:
         found = self.refit(trained, design, start)
         if not found.theta[span] > 0:  # held-out rows speak against the network, so it is left out
             term = replace(term, gain=0.0, centre=0.0, overlap=0 * effects.coefficients)
-            return replace(fit, design=_with_columns(beside, term, 0 * unseen)), checks
+            return fit._replace(design=_with_columns(beside, term, 0 * unseen)), checks
         theta, familiar = found.theta.to(design.device), outputs.mean(0)[:, None]
         optimism = _with_columns(beside, term, familiar).objective.value(theta)
         optimism -= trained.objective.value(theta)
@@ -94,7 +93,7 @@ class NetworkFitter:
         if beside.shared:
             added = found.theta[span] ** 2 * effects.covariance
             covariance = added if covariance is None else covariance + added
-        return WithNetworks(trained, found, covariance, fit.cautions), checks
+        return WithNetworks(trained, found, covariance, fit.warnings), checks
 
     def _add_controls(
         self, fit: WithNetworks, label: str, folds: Folds, untrained: Deep, checks: int
@@ -103,7 +102,7 @@ class NetworkFitter:
         design, beside = fit.design, self._neighbours(fit, label)
         term, rows = beside.network.term, design.rows
         given = untrained, rows, folds, checks, design.device, self.generator, self.tick
-        balancer = Balancer(term.ensemble, untrained.ensemble, term.inputs(rows), self.generator)
+        balancer = Balancer(term.ensemble, untrained.ensemble, beside.features, self.generator)
         found = control_columns(beside, folds.units, lambda t: predict_targets(t, *given), balancer)
         if found is None:
             return fit
@@ -119,8 +118,8 @@ class NetworkFitter:
             covariance = torch.zeros_like(estimate.covariance).masked_scatter(
                 old.outer(old), covariance
             )
-        cautions = [_no_overlap(label, found.determined)] * bool(found.determined)
-        return WithNetworks(design, estimate, covariance, (*fit.cautions, *cautions))
+        warnings = [_no_overlap(label, found.determined)] if found.determined else []
+        return WithNetworks(design, estimate, covariance, (*fit.warnings, *warnings))
 
 
 def _with_columns(beside: Neighbours, term: Deep, columns: Tensor) -> ModelDesign:

@@ -42,7 +42,7 @@ class AverageEffects:
         cls, term: Deep, beside: Neighbours, dependence: Dependence, generator: torch.Generator
     ) -> "AverageEffects":
         size, members = beside.design.layout.size, term.ensemble.members
-        features = term.inputs(beside.design.rows)
+        features = beside.features
         coefficients = torch.zeros(size, dtype=REAL)
         covariance = torch.zeros(size, size, dtype=REAL)
         for variables in _variable_groups(beside):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.optimise.adam import minimise
+from drift_formula.fitting.model_design import Tick
 from drift_formula.fitting.networks.sampling_units import SamplingUnits
 from drift_formula.terms.builtin_network import Perceptrons
 from drift_formula.terms.deep import Ensemble
@@ -94,7 +95,7 @@ def train(
     weights: Tensor,
     losses: Losses,
     generator: torch.Generator,
-    tick: Callable[[], object],
+    tick: Tick,
     others: Sequence[Tensor] = (),
     noise: float = 1.0,
     patience: int = PATIENCE,

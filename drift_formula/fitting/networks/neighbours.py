@@ -12,10 +12,12 @@ from drift_formula.engine.design.layout import Placed
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.optimise.linear_algebra import cholesky, inverse, restrict, ridged
 from drift_formula.engine.optimise.optimiser import Start
+from drift_formula.fitting.covariance.robust import averaged_information
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.networks.cross_fitting import coarse
 from drift_formula.formula.spec import TermSpec
 from drift_formula.terms.deep import Deep
+from drift_formula.terms.inputs import Features
 from drift_formula.terms.linear import Intercept
 from drift_formula.terms.term import Block, Term
 
@@ -53,6 +55,11 @@ class Neighbours:
     def inputs(self) -> dict[str, frozenset[str]]:
         """The data columns that each of the network's arguments reads."""
         return {x: frozenset(self.encoder.reads(x)) for x in self.network.term.inputs.arguments}
+
+    @cached_property
+    def features(self) -> Features:
+        """The network's inputs on the training rows."""
+        return self.network.term.inputs(self.design.rows)
 
     @cached_property
     def terms(self) -> list[Neighbour]:
@@ -106,16 +113,12 @@ class Neighbours:
         """
         theta, part = self.estimate.theta.to(self.design.device), self.network.part
         rows = self.design.independent(theta)
-        eta = {name: values.cpu() for name, values in rows.eta(theta).items()}
-        found = rows.by_row(theta).information[part, part].cpu().expand_as(self.weights)
         if rows.likelihood.expected and rows is self.design.objective:
-            return found
-        in_sigmas = part == "location" and rows.likelihood.in_sigmas and "scale" in eta
-        variances = (2 * eta["scale"]).exp() if in_sigmas else 1.0
-        edges = eta[part].sort().values[:: max(len(found) // _BINS, _BIN_ROWS)][1:-1]
-        bins = torch.bucketize(eta[part].round(decimals=6), edges.round(decimals=6).unique())
-        totals = torch.bincount(bins, self.weights * found * variances)
-        return (totals / torch.bincount(bins, self.weights))[bins].clamp(min=0) / variances
+            return rows.by_row(theta).information[part, part].cpu().expand_as(self.weights)
+        eta = rows.eta(theta)[part].cpu()
+        edges = eta.sort().values[:: max(len(eta) // _BINS, _BIN_ROWS)][1:-1]
+        bins = torch.bucketize(eta.round(decimals=6), edges.round(decimals=6).unique())
+        return averaged_information(rows, theta, part, bins)
 
     @cached_property
     def mean_information(self) -> float:

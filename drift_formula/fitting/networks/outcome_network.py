@@ -1,13 +1,13 @@
 """Training a network on the likelihood, jointly with the terms that the data identify."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from drift_formula.engine.row_sum import Predictors, RowSum
+from drift_formula.fitting.model_design import Tick
 from drift_formula.fitting.networks.cross_fitting import Folds, coarse, train
 from drift_formula.fitting.networks.neighbours import Neighbours
 from drift_formula.terms.deep import Deep
@@ -26,7 +26,7 @@ def train_outcome_network(
     rows: RowSum,
     folds: Folds,
     generator: torch.Generator,
-    tick: Callable[[], object],
+    tick: Tick,
 ) -> tuple[Deep, int]:
     """The trained term, and the checks that took. ``rows`` is the likelihood of the fit without it.
 
@@ -35,9 +35,9 @@ def train_outcome_network(
     """
     term, part, device = beside.network.term, beside.network.part, beside.design.device
     eta = rows.eta(beside.estimate.theta.to(device))
-    noise = 1.0
-    if part == "location" and "scale" in eta and not rows.likelihood.expected:
-        noise = float(coarse(eta["scale"].median().exp()))
+    sigma_part, noise = rows.likelihood.log_unit(part), 1.0
+    if sigma_part and sigma_part in eta:
+        noise = float(coarse(eta[sigma_part].median().exp()))
     replaced = _replaced(beside)
     size = float(coarse(replaced.square().mean().sqrt()))
     if size > REACH * noise:
@@ -51,11 +51,10 @@ def train_outcome_network(
     if not any(tensor.requires_grad for tensor in ensemble.tensors):
         return term, 0
 
-    eta, features = _rounded(rows, eta), term.inputs(beside.design.rows)
+    eta, features = _rounded(rows, eta), beside.features
     joint = _JointTerms(beside, folds.members, unit)
     # Two numbers are learnt from held-out rows alone, as the final fit will choose them: the log of
     # the factor by which the noise has narrowed, and of that by which the output should be shrunk.
-    narrows = part == "location" and rows.likelihood.in_sigmas
     logs = torch.zeros(2, dtype=torch.float32, device=device, requires_grad=True)
 
     def losses(chosen: Tensor, held_out: Tensor, seed: torch.Generator | None) -> Tensor:
@@ -67,9 +66,9 @@ def train_outcome_network(
         output = output.where(~held_out, log_factor.exp() * output.detach())
         shifted = {name: values[flat] for name, values in eta.items()}
         shifted[part] = shifted[part] + output.flatten()
-        if narrows:
+        if sigma_part:
             change = log_sigma.where(held_out.expand_as(output), log_sigma.detach())
-            shifted["scale"] = shifted.get("scale", 0.0) + change.flatten()
+            shifted[sigma_part] = shifted.get(sigma_part, 0.0) + change.flatten()
         each = rows.likelihood.map(lambda values: values[flat]).log(shifted).view_as(output)
         return -each if seed is None else joint.penalty() - each
 

@@ -4,7 +4,6 @@ For a treatment, that is its propensity score. It finds the confounders that act
 treatment and so weakly on the response that the first network misses them.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import compress
 
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from drift_formula.data import Dataset
 from drift_formula.engine.device import REAL
+from drift_formula.fitting.model_design import Tick
 from drift_formula.fitting.networks.cross_fitting import Folds, train
 from drift_formula.fitting.networks.neighbours import Neighbour
 from drift_formula.limits import MAX_BUILTIN_ARRAY
@@ -70,7 +70,7 @@ def predict_targets(
     most_checks: int,
     device: torch.device,
     generator: torch.Generator,
-    tick: Callable[[], object],
+    tick: Tick,
 ) -> Tensor:
     """Each row's prediction by a member that never saw it, (rows, columns)."""
     predictions = torch.zeros_like(targets.values)

@@ -16,9 +16,10 @@ from drift_formula.engine.optimise.adam import Stop, minimise
 from drift_formula.engine.optimise.optimiser import Estimate, Start
 from drift_formula.exceptions import DataError
 from drift_formula.fitting.covariance.dependence import Dependence
-from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.fitting.model_design import ModelDesign, Tick
 from drift_formula.fitting.networks.average_effects import AverageEffects
 from drift_formula.fitting.networks.neighbours import Neighbours
+from drift_formula.fitting.options import Schedule
 from drift_formula.formula.spelling import listing
 from drift_formula.terms.basis import HiddenLayer, NetworkFeatures
 from drift_formula.terms.deep import Deep
@@ -28,24 +29,6 @@ from drift_formula.terms.term import Block
 
 # By a term's number of variables. The paper has 64-64-31, and 5 more units for a surface.
 TERM_UNITS = {1: (64, 64, 32), 2: (64, 64, 5)}
-
-
-@dataclass(frozen=True)
-class Schedule:
-    epochs: int = 1000
-    batch_size: int = 128
-    learning_rate: float = 0.001
-    validation_split: float = 0.1
-    patience: int = 50
-
-    def __post_init__(self) -> None:
-        for name in ("epochs", "batch_size", "patience"):
-            if not (isinstance(value := getattr(self, name), int) and value > 0):
-                raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
-        if not 0 < self.learning_rate < math.inf:
-            raise ValueError(f"learning_rate must be positive, not {self.learning_rate!r}.")
-        if not 0 <= self.validation_split < 1:
-            raise ValueError(f"validation_split must lie in [0, 1), not {self.validation_split!r}.")
 
 
 @dataclass(frozen=True)
@@ -63,7 +46,7 @@ def fit_by_adam(
     dependence: Dependence,
     schedule: Schedule,
     generator: torch.Generator,
-    tick: Callable[[], object],
+    tick: Tick,
 ) -> tuple[ModelDesign, Estimate, np.ndarray]:
     if design.objective is not design.row_sum:
         varying = [term.label for term in design.predictor("location").varying]
@@ -76,7 +59,7 @@ def fit_by_adam(
             f'method="adam" cannot keep the shape of {shaped[0]}. Use the default method.'
         )
     setup, hidden = design.family.for_adam(design.setup, design.rows, generator)
-    design = replace(design, setup=setup, own_designs=setup.family.designs(design.rows))
+    design = replace(design, setup=setup, family_designs=setup.family.designs(design.rows))
     design, networks = _with_networks(design, generator)
     objective, start, own = design.row_sum, design.start(), design.layout.span(FAMILY_PARAMS)
     # Splines, random effects and lags keep the smoothing that Newton would start from.
@@ -130,7 +113,7 @@ def _train(
     loss: Callable[[Tensor, bool], Tensor],
     penalty: Callable[[], Tensor],
     generator: torch.Generator,
-    tick: Callable[[], object],
+    tick: Tick,
 ) -> tuple[np.ndarray, Stop]:
     """Also gives each epoch's mean loss on the training rows and on the validation rows."""
     held = math.ceil(schedule.validation_split * count)
@@ -231,7 +214,7 @@ def _surface(
 
 def _with_trained(design: ModelDesign, networks: dict[int, _Network], found: Start) -> ModelDesign:
     """Each network becomes a column, whose coefficient and smoothing in ``found`` are set to 1."""
-    design = replace(design, own_designs=design.family.designs(design.rows))
+    design = replace(design, family_designs=design.family.designs(design.rows))
     penalties, theta, smoothing = design.penalties, found.theta, found.smoothing
     for j, network in networks.items():
         placed = list(design.layout)[j]

@@ -1,7 +1,6 @@
 """The default fit: fixed hidden layers first, then learnt ones, then pairs and deep networks."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -13,25 +12,23 @@ from drift_formula.engine.mixed.marginal import Marginal
 from drift_formula.engine.optimise.optimiser import Estimate, Start, approach, maximise
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.fitting.covariance.dependence import Dependence
-from drift_formula.fitting.mixed import starting_roots
-from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.fitting.model_design import ModelDesign, Tick
 from drift_formula.fitting.networks.adjusted_fit import NetworkFitter, WithNetworks
 from drift_formula.fitting.stages.binning_error import rounding_matters, unbinned
 from drift_formula.fitting.stages.hidden_layers import learn_hidden_layer
 from drift_formula.fitting.stages.pair_search import with_pairs
 
-PILOT_ROWS = 12_000
-_UNBINNINGS = 8
-
-Tick = Callable[[], object]
+PILOT_ROWS = 12_000  # enough for a start, and few enough that its steps are cheap
+_PILOT_COEFFICIENTS = 1000  # with more, factorising the information costs more than the rows do
+_UNBINNINGS = 8  # the most rounds of correcting for the bins
 
 
 def fit_by_newton(
-    design: ModelDesign, generator: torch.Generator, tick: Tick, pilot: Start | None = None
+    design: ModelDesign, generator: torch.Generator, tick: Tick
 ) -> tuple[ModelDesign, Estimate]:
     """A design whose rows lie elsewhere brings its own ``pilot`` fit."""
     device, refit = design.device, partial(_refit, tick)
-    start = _with_variances(design, pilot or _pilot(design, tick), tick)
+    start = _with_variances(design, _pilot(design, tick), tick)
     if design.count > EXACT_ROWS and any(block.bins for _, block in design.each()):
         # A rough fit is close enough for learning, whose result needs a new fit anyway.
         given = design.objective, design.penalties.to(device), start.to(device), tick
@@ -41,8 +38,9 @@ def fit_by_newton(
         if estimate.failure and learnt is not design:
             learnt, estimate = design, refit(design, design, start)
         design = learnt
-        matters = not estimate.failure and rounding_matters(design, estimate)
-        for _ in range(_UNBINNINGS * matters):
+        if estimate.failure or not rounding_matters(design, estimate):
+            return design, estimate
+        for _ in range(_UNBINNINGS):
             design, before = unbinned(design, estimate), estimate.theta
             estimate = refit(design, design, estimate)
             if ((estimate.theta - before).square() <= 0.01 * estimate.covariance.diagonal()).all():
@@ -57,7 +55,7 @@ def fit_by_newton(
     return design, estimate
 
 
-def complete(
+def add_pairs_and_networks(
     design: ModelDesign,
     estimate: Estimate,
     encoder: Encoder,
@@ -72,7 +70,8 @@ def complete(
     found = WithNetworks(design, estimate)
     if estimate.theta.isfinite().all():
         found = NetworkFitter(encoder, dependence, refit, generator, tick).add_all(design, estimate)
-    return replace(found, estimate=replace(found.estimate, steps=max(found.estimate.steps, steps)))
+    steps = max(found.estimate.steps, steps)
+    return found._replace(estimate=replace(found.estimate, steps=steps))
 
 
 def _refit(tick: Tick, new: ModelDesign, old: ModelDesign, start: Start) -> Estimate:
@@ -81,20 +80,23 @@ def _refit(tick: Tick, new: ModelDesign, old: ModelDesign, start: Start) -> Esti
 
 
 def _pilot(design: ModelDesign, tick: Tick) -> Start:
-    """For many rows, a start from a subsample, in which early steps are cheap."""
+    """Return a starting point. For many rows, it is a cheap fit to a subsample."""
     objective, start = design.fixed_objective, design.start()
-    if not isinstance(objective, RowSum) or len(objective) < 4 * PILOT_ROWS:
+    if len(start.theta) > _PILOT_COEFFICIENTS:
         return start
-    if len(start.theta) > 1000:
+    if not design.in_memory:
+        some, gain = design.row_sum, 0.5
+    elif isinstance(objective, RowSum) and len(objective) >= 4 * PILOT_ROWS:
+        generator = torch.Generator().manual_seed(0)
+        chosen = torch.randint(len(objective), (PILOT_ROWS,), generator=generator)
+        some, gain = objective.take(chosen.to(design.device)), 5.0
+    else:
         return start
-    chosen = torch.randint(
-        len(objective), (PILOT_ROWS,), generator=torch.Generator().manual_seed(0)
-    )
-    some = objective.take(chosen.to(design.device))
     some, begun = replace(some, weights=some.weights / some.weights.mean()), start.to(design.device)
-    # The ridge holds a level that the subsample lacks or separates.
-    found = approach(some, design.penalties.to(design.device), begun, tick, gain=5.0, ridge=0.05)
-    better = objective.value(found.theta) > objective.value(begun.theta)
+    # The ridge keeps a level finite that the subsample lacks or separates.
+    found = approach(some, design.penalties.to(design.device), begun, tick, gain=gain, ridge=0.05)
+    judge = objective if design.in_memory else some  # a pass over all partitions is too costly
+    better = judge.value(found.theta) > judge.value(begun.theta)
     return found.to(torch.device("cpu")) if better else start
 
 
@@ -109,13 +111,27 @@ def _with_variances(design: ModelDesign, start: Start, tick: Tick) -> Start:
         design.penalties.to(design.device),
     )
     found = approach(design.fixed_objective, penalties, begun, tick, gain=0.5, ridge=0.05)
-    scale = design.row_sum.eta(found.theta).get("scale")
-    sigma = (
-        float(scale.median().exp()) if scale is not None and design.likelihood.in_sigmas else 1.0
-    )
-    theta = starting_roots(objective, found.theta, sigma, active)
+    eta, unit = design.row_sum.eta(found.theta), design.likelihood.log_unit("location")
+    sigma = float(eta[unit].median().exp()) if unit and unit in eta else 1.0
+    theta = _starting_roots(objective, found.theta, sigma, active)
     # The groups take over some of what the terms fitted, so the smoothing starts afresh.
     return Start(theta.cpu(), start.smoothing * math.nan, start.active)
+
+
+def _starting_roots(
+    objective: Marginal, theta: torch.Tensor, sigma: float, active: torch.Tensor
+) -> torch.Tensor:
+    """A fit without random effects, with the likeliest of a few sizes of uncorrelated ones."""
+    sizes = torch.zeros_like(theta)
+    for grouping in objective.groupings.each:
+        for position, row, column in grouping.places:
+            sizes[position] = (row == column) * (
+                sigma if grouping.parts[row] == "location" else 0.3
+            )
+    sizes *= active / len(objective.groupings.diagonal) ** 0.5
+    return max(
+        (theta + share * sizes for share in (0.25, 0.8)), key=lambda t: Marginal.value(objective, t)
+    )
 
 
 def _learn(design: ModelDesign, estimate: Start, generator: torch.Generator) -> ModelDesign:

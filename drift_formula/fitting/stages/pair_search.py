@@ -5,7 +5,7 @@ terms profiled out, and keeps the best of those if its Bayes factor pays for the
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -18,7 +18,7 @@ from drift_formula.engine.device import REAL, whole
 from drift_formula.engine.optimise.linear_algebra import cholesky, restrict
 from drift_formula.engine.optimise.optimiser import Estimate, Start
 from drift_formula.fitting.covariance.dependence import Dependence
-from drift_formula.fitting.model_design import ModelDesign, Refit
+from drift_formula.fitting.model_design import ModelDesign, Refit, Tick
 from drift_formula.formula.expressions import factor_source
 from drift_formula.limits import check_cells
 from drift_formula.terms.interactions import Vacancy
@@ -172,7 +172,7 @@ def _search(
     vacancy: Vacancy,
     rows: Dataset,
     residuals: Residuals,
-    tick: Callable[[], object],
+    tick: Tick,
     had: list[Pair],
 ) -> Iterator[Weighed]:
     """The pairs that pay, best first, each given those before it and those that the fit ``had``."""
@@ -216,7 +216,7 @@ def with_pairs(
     estimate: Estimate,
     dependence: Dependence,
     refit: Refit,
-    tick: Callable[[], object],
+    tick: Tick,
 ) -> tuple[ModelDesign, Estimate]:
     """The design with the pairs that were found in place of its vacancies, and its estimate.
 
@@ -243,7 +243,7 @@ def _filled(
     design: ModelDesign,
     estimate: Estimate,
     dependence: Dependence,
-    tick: Callable[[], object],
+    tick: Tick,
     had: dict[str, list[Pair]],
 ) -> tuple[ModelDesign, Start]:
     """After one search in each part, whose pairs are added to those that it ``had``."""

@@ -1,0 +1,90 @@
+"""Learning the bases of a formula's terms and of its family from the training rows."""
+
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+
+from drift_formula.data import Dataset, Encoder, Sample
+from drift_formula.data.notes import averaged_factors
+from drift_formula.families.catalogue import family_of
+from drift_formula.families.family import Family
+from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.formula.spec import Part, TermSpec
+from drift_formula.limits import check_coefficients
+from drift_formula.terms.linear import Intercept, Linear
+from drift_formula.terms.missing_level import with_gaps
+from drift_formula.terms.predictor import Predictor
+from drift_formula.terms.term import Block, Intercepts, Setting
+
+
+def build_design(
+    sample: Sample, generator: torch.Generator, device: torch.device, integrates: bool = True
+) -> ModelDesign:
+    encoder, rows = sample.encoder, sample.rows
+    kind, special = family_of(encoder.model), encoder.formula.location.special
+    flow_terms = tuple(_learn(spec, rows) for spec in special if spec.traits.enters == "flow")
+    setup, has_intercept = kind.learn(sample, flow_terms), kind.intercepts(encoder)
+    family, bare, blocks = setup.family, {}, {}
+    for parameter, (part, terms) in zip(family.parameters, encoder.parts.items(), strict=True):
+        centred = is_centred(family, encoder, part)
+        curved = frozenset(s.arguments[0] for s in terms.special if s.traits.curve and s.by is None)
+        straight = frozenset(map(frozenset, terms.linear))
+        setting = Setting(rows, part, straight, curved, encoder.context, generator)
+        setting = replace(
+            setting, prior=parameter.prior, integrates=integrates, special=terms.special
+        )
+        if any(spec.traits.varies for spec in terms.special):
+            setting = replace(setting, along=family.response_basis(setup, rows))
+        if part != "location" and not has_intercept[part]:
+            averaged = averaged_factors(encoder, rows) | {spec.label for spec in terms.special}
+            setting = replace(setting, averaged=frozenset(averaged))
+        intercept = [Intercept().on(rows)] if has_intercept[part] else []
+        blocks[part] = (*intercept, *_blocks(terms, setting, centred))
+        if not family.flow_terms and (has_intercept[part] or part == "location"):
+            blocks[part] += tuple(Intercepts.of(term).on(rows) for term in flow_terms)
+        blocks[part] = tuple(sorted(blocks[part], key=lambda block: block.term.varies))
+        offsets = tuple(s.arguments[0] for s in terms.special if s.traits.enters == "offset")
+        means = (np.average(rows.numbers(name), weights=rows.weights) for name in offsets)
+        bare[part] = Predictor(
+            (), family.unit(part), offsets, float(sum(means)) if centred else 0.0
+        )
+    widths = [(block.term.width, block.term.label) for part in blocks for block in blocks[part]]
+    total, widest = sum(width for width, _ in widths), max(widths, default=(0, "the flow"))[1]
+    check_coefficients(total + len(setup.start), widest)
+    penalised = any(len(block.term.penalties) for block in blocks["location"])
+    unpenalised = sum(int((~block.term.penalties.any(0)).sum()) for block in blocks["location"])
+    share = max(1 - unpenalised / rows.weights.sum(), 0.5) if penalised else 1.0
+    likelihood = family.likelihood(rows, is_flexible(blocks), share)
+    return ModelDesign(rows, setup, likelihood, family.designs(rows), bare, blocks, device)
+
+
+def _blocks(terms: Part, setting: Setting, centred: bool) -> list[Block]:
+    """The blocks of the linear terms in formulaic's order, then the others as typed."""
+    rows = setting.rows
+    linear = [Linear.learn(block, setting, centred).on(rows) for block in rows.linear[setting.part]]
+    special = (_learn(spec, setting) for spec in terms.special if spec.traits.enters == "columns")
+    return [*linear, *(block for blocks in special for block in blocks)]
+
+
+def _learn(spec: TermSpec, where: Setting | Dataset) -> Any:
+    learn = import_module(f"drift_formula.terms.{spec.traits.module}").learn
+    if spec.traits.reads == "indicators" and isinstance(where, Setting):
+        return with_gaps(learn, spec, where)
+    return learn(spec, where)
+
+
+def is_centred(family: Family, encoder: Encoder, part: str) -> bool:
+    """Return whether a part's numeric columns and offsets are centred at their means.
+
+    A location without an intercept is not, because centring would change the model.
+    """
+    return family.intercepts(encoder)[part] or family.holds_intercept or part != "location"
+
+
+def is_flexible(blocks: dict[str, tuple[Block, ...]]) -> bool:
+    """Return whether a parameter other than the location has a penalised or random term."""
+    others = (block.term for part in blocks if part != "location" for block in blocks[part])
+    return any(len(term.penalties) or term.random for term in others)
