@@ -21,7 +21,6 @@ from drift_formula.fitted.model import CompetingRisksModel, FittedModel, of_caus
 from drift_formula.fitted.term_statistics import TermTest
 from drift_formula.fitted.views import describe_terms, viewed_terms
 from drift_formula.fitting.build_design import build_design
-from drift_formula.fitting.checks import fit_quality
 from drift_formula.fitting.checks.data_quality import (
     autocorrelation,
     clustered_baseline,
@@ -32,14 +31,19 @@ from drift_formula.fitting.checks.data_quality import (
     unlogged_offset,
     without_residuals,
 )
-from drift_formula.fitting.checks.fit_quality import Totals
+from drift_formula.fitting.checks.fit_quality import Totals, fit_warnings
 from drift_formula.fitting.checks.random_effects import (
     likelihood_ratios,
     refuse_unidentified,
     rounded_errors,
     with_exact_zeros,
 )
-from drift_formula.fitting.checks.separation import hold_infinite_thresholds, with_separation
+from drift_formula.fitting.checks.separation import (
+    convergence_problem,
+    hold_infinite_thresholds,
+    warn_of_early_stop,
+    with_separation,
+)
 from drift_formula.fitting.checks.smooth_baseline import baseline_warnings
 from drift_formula.fitting.covariance import robust
 from drift_formula.fitting.covariance.dependence import Dependence
@@ -148,7 +152,7 @@ def fit_rows(rows: TrainingRows, options: Options, tick: Tick) -> tuple[FittedMo
     if options.method == "adam":
         schedule = Schedule(**options.adam)
         design, found, history = fit_by_adam(design, encoder, dependence, schedule, generator, tick)
-        fit_quality.warn_of_early_stop(design, found)
+        warn_of_early_stop(design, found)
     else:
         design, found = fit_by_newton(design, generator, tick)
         design, found, added, of_networks = add_pairs_and_networks(
@@ -245,7 +249,7 @@ def _warnings_from_rows(
     """Yield the warnings of the checks that need the rows but not the design."""
     sample, dependence, encoder = rows.sample, rows.dependence, rows.sample.encoder
     yield from unshaped_sums(encoder)
-    yield from fit_quality.fit_warnings(fitted, sample, totals, sandwich)
+    yield from fit_warnings(fitted, sample, totals, sandwich)
     yield from unlogged_offset(fitted)
     yield from stray_values(sample.rows)
     if dependence.maxlags is not None and dependence.periods is not None:
@@ -257,7 +261,7 @@ def _warnings_from_rows(
 def warned(fitted: FittedModel) -> FittedModel:
     """Issue the model's warnings, and return it."""
     for prefix, each in fitted.parts.items():
-        if problem := fit_quality.convergence_problem(each):
+        if problem := convergence_problem(each):
             warn(of_cause(prefix, problem), ConvergenceWarning)
     for note in fitted.cautions:
         warn(note, DataWarning)
@@ -265,7 +269,10 @@ def warned(fitted: FittedModel) -> FittedModel:
 
 
 def _with_network_notes(encoder: Encoder, fits: dict[str, FittedModel]) -> Encoder:
-    """The encoder's notes are saved with the model, so they stay true of the fit that it holds."""
+    """Return the encoder with the notes on how each network adjusts the other terms.
+
+    The encoder's notes are saved with the model, so they stay true of the fit that it holds.
+    """
     notes = (
         of_cause(prefix, note)
         for prefix, fitted in fits.items()
@@ -275,7 +282,11 @@ def _with_network_notes(encoder: Encoder, fits: dict[str, FittedModel]) -> Encod
 
 
 def _estimate_causes(sample: Sample, options: Options, progress: bool | None) -> FittedModel:
-    """The likelihood is a product over causes. Only a sandwich sees that they share their rows."""
+    """Fit each competing cause separately, as the likelihood is a product over causes.
+
+    Only a sandwich covariance allows for the causes' estimates being correlated by their shared
+    rows.
+    """
     if options.cov_type == "HAC" and options.maxlags is None:
         raise ValueError(
             "HAC standard errors fit a separate autoregression for each cause, which does not "

@@ -23,6 +23,10 @@ from drift_formula.terms.term import Block, Intercepts, Setting
 def build_design(
     sample: Sample, generator: torch.Generator, device: torch.device, integrates: bool = True
 ) -> ModelDesign:
+    """Return the design of the sample's model.
+
+    Unless it ``integrates`` the random terms out, they become penalised columns.
+    """
     encoder, rows = sample.encoder, sample.rows
     kind, special = family_of(encoder.model), encoder.formula.location.special
     flow_terms = tuple(_learn(spec, rows) for spec in special if spec.traits.enters == "flow")
@@ -62,7 +66,7 @@ def build_design(
 
 
 def _blocks(terms: Part, setting: Setting, centred: bool) -> list[Block]:
-    """The blocks of the linear terms in formulaic's order, then the others as typed."""
+    """Return the blocks of the linear terms in formulaic's order, then the others as written."""
     rows = setting.rows
     linear = [Linear.learn(block, setting, centred).on(rows) for block in rows.linear[setting.part]]
     special = (_learn(spec, setting) for spec in terms.special if spec.traits.enters == "columns")

@@ -1,4 +1,4 @@
-"""The random terms of a formula, as the objective that integrates them out."""
+"""The marginal likelihood of a model with random terms, and the limits on their size."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -27,7 +27,11 @@ def marginal_of(
     labels: list[str],
     by_laplace: bool,
 ) -> Marginal:
-    """``objective_of`` gives the objective of some rows, were there no random effects."""
+    """Return the objective that integrates the random effects out.
+
+    ``objective_of`` gives the objective of some rows in the absence of random effects. Quadrature
+    is used where it can be, unless ``by_laplace`` is set.
+    """
     _check_size(groupings, independent.layout.size, labels)
     if isinstance(rows := objective_of(independent), RowSum):
         alone = len(groupings.each) == 1 and groupings.each[0].size in ORDERS

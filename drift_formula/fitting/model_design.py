@@ -1,4 +1,4 @@
-"""A formula's terms and family on its training rows, as the engine takes them."""
+"""A formula's terms and family on the training rows, in the form that the optimiser takes."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -40,9 +40,26 @@ Derivatives = Callable[[Placed[Term]], tuple[Block, tuple[Tensor, ...]]]
 
 @dataclass(frozen=True)
 class ModelDesign:
-    """``bare`` holds each part's unit and offsets, ``blocks`` its terms, and ``within`` what
-    they do within a bin of rows at the parameters ``exact_at``, where that matters. The random
-    terms in ``held`` have no variance.
+    """The design matrices, likelihood and penalties of a model on its training rows.
+
+    Attributes
+    ----------
+    in_memory : bool
+        Whether ``rows`` has all the rows of the objective, and not just a subsample of them.
+    setup : Setup
+        The family, with its starting values.
+    family_designs : dict of DesignMatrix
+        The design matrices of the family's baseline.
+    bare : dict of Predictor
+        Each part's unit and offsets, without its terms.
+    blocks : dict
+        Each part's terms, with their columns.
+    within : dict of Tensor
+        For each part, the exact linear predictor less the binned one, if the difference matters.
+    held : tuple of str
+        The random terms whose variance is held at 0.
+    exact_at : Tensor, optional
+        The coefficients at which ``within`` was computed.
     """
 
     in_memory: ClassVar[bool] = True
@@ -59,7 +76,7 @@ class ModelDesign:
 
     @property
     def count(self) -> int:
-        """How many rows the objective has."""
+        """The number of rows in the objective."""
         return len(self.rows)
 
     @property
@@ -83,9 +100,11 @@ class ModelDesign:
         )
 
     def each(self) -> Iterator[tuple[Placed[Term], Block]]:
+        """Iterate over the terms, giving each one's place in the layout and its block."""
         return ((placed, self.blocks[placed.part][placed.position]) for placed in self.layout)
 
     def with_block(self, placed: Placed[Term], block: Block) -> "ModelDesign":
+        """Return a copy in which one term has another block."""
         blocks = list(self.blocks[placed.part])
         blocks[placed.position] = block
         return replace(self, blocks=self.blocks | {placed.part: tuple(blocks)})
@@ -98,7 +117,7 @@ class ModelDesign:
 
     @cached_property
     def row_sum(self) -> RowSum:
-        """The rows' designs, weights and likelihoods, of which the family makes its objective."""
+        """The log-likelihood of independent rows, from which the family makes its objective."""
         designs = {
             part: self._design(part)
             for part in self.blocks
@@ -112,10 +131,11 @@ class ModelDesign:
 
     @cached_property
     def objective(self) -> Objective:
+        """The log-likelihood to be maximised, with the random terms integrated out."""
         return self.objective_without(None)
 
     def objective_without(self, label: str | None) -> Objective:
-        """With every random term integrated out, but for this one, which is left out."""
+        """Return the objective with the random term of this label left out."""
         terms = [p for each in by_factor(self.layout, label) for p in each]
         if not terms:
             return self._given(self.row_sum)
@@ -130,11 +150,11 @@ class ModelDesign:
 
     @cached_property
     def fixed_objective(self) -> Objective:
-        """Without random effects."""
+        """The objective without any random effects."""
         return self._given(self.row_sum) if by_factor(self.layout) else self.objective
 
     def given_modes(self, theta: Tensor) -> RowSum:
-        """`row_sum`, with the random effects at their modes as an offset."""
+        """Return `row_sum` with the random effects at their modes, as an offset."""
         if not isinstance(self.objective, Marginal):
             return self.row_sum
         found = self.objective.independent(theta.to(self.device)).designs
@@ -143,7 +163,11 @@ class ModelDesign:
         )
 
     def _at_mean_risk(self, objective: Marginal, groups: GroupEffects, theta: Tensor) -> RowSum:
-        """A step baseline follows from the posterior mean of exp(b), which exceeds exp(mode)."""
+        """Return the rows from which the baseline of a mixed model is computed.
+
+        A step baseline needs the posterior mean of exp(b) for a random effect b, which exceeds
+        exp(mode).
+        """
         rows, groupings = self.given_modes(theta), objective.groupings
         if not self.family.support.steps:
             return rows
@@ -153,11 +177,15 @@ class ModelDesign:
         return replace(rows, designs=rows.designs | {"location": replace(location, offset=offset)})
 
     def independent(self, theta: Tensor) -> RowSum:
-        """Independent rows that stand for the objective near theta."""
+        """Return a sum over independent rows that approximates the objective near theta."""
         return self.objective.independent(theta.to(self.device))
 
     def derivatives(self, theta: Tensor) -> Derivatives:
-        """For a term, its block and each row's weight, gradient and information in its part."""
+        """Return a function that gives the working data of a smooth term at theta.
+
+        Those are its block, and each row's weight, score and information in the term's linear
+        predictor.
+        """
         objective, parts = self.independent(theta), {p.part for p, b in self.each() if b.bins}
         pieces: dict[str, list[Tensor]] = {part: [] for part in parts}
         for batch in objective.batches:
@@ -188,7 +216,11 @@ class ModelDesign:
 
     @cached_property
     def penalties(self) -> Penalties:
-        """A model without any penalty has no prior on its scale either, and so equals R's."""
+        """The priors and the constraints of the coefficients.
+
+        A model without penalised terms gets no prior at all, so its fit is by maximum likelihood,
+        as in R.
+        """
         rates = [
             self.priors[placed.part].rate for placed in self.layout for _ in placed.term.penalties
         ]
@@ -210,7 +242,7 @@ class ModelDesign:
         )
 
     def start(self) -> Start:
-        """No effects, and intercepts or own parameters that match the response."""
+        """Return a start with no effects, and intercepts or a baseline that match the response."""
         layout, constants = self.layout, self.family.constants(self.rows)
         theta, active = torch.zeros(layout.size, dtype=REAL), layout.mask(FAMILY_PARAMS)
         theta[layout.span(FAMILY_PARAMS)] = self.setup.start
@@ -225,7 +257,7 @@ class ModelDesign:
         return Start(theta, torch.full((len(self.penalties),), torch.nan, dtype=REAL), active)
 
     def resume(self, before: "ModelDesign", estimate: Start) -> Start:
-        """An earlier estimate as a start, where terms have since gained columns or penalties."""
+        """Return an earlier estimate as a start, after terms have gained columns or penalties."""
         old, new = before._shapes(), self._shapes()
 
         def padded(values: Tensor, axis: int, fill: float) -> Tensor:
@@ -245,7 +277,7 @@ class ModelDesign:
     def fitted(
         self, estimate: Estimate, covariance: Tensor, encoder: Encoder, options: dict[str, Any]
     ) -> FittedModel:
-        """``covariance`` takes the smoothing as given."""
+        """Return the fitted model. ``covariance`` is conditional on the smoothing parameters."""
         span, rows, precision = self.layout.span, self.rows, estimate.precision
         method = options["method"]
         if method != "adam" and len(self.penalties) and covariance.isfinite().all():

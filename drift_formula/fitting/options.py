@@ -15,6 +15,8 @@ COVARIANCE_TYPES = ("nonrobust", "HC0", "cluster", "HAC")
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of ``fit``. ``adam`` holds those of `Schedule` that were given."""
+
     method: str
     seed: int
     cov_type: str
@@ -45,7 +47,7 @@ class Options:
         return torch.Generator().manual_seed(int(self.seed))
 
     def keywords(self) -> dict[str, Any]:
-        """The arguments of ``fit`` that give these options again."""
+        """Return the arguments of ``fit`` that give these options again."""
         plain = {name: value for name, value in vars(self).items() if name != "adam"}
         if self.strata is None:
             del plain["strata"]
@@ -55,6 +57,8 @@ class Options:
 
 @dataclass(frozen=True)
 class Schedule:
+    """The arguments of ``fit`` that control training with ``method="adam"``."""
+
     epochs: int = 1000
     batch_size: int = 128
     learning_rate: float = 0.001

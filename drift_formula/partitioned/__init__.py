@@ -1,7 +1,7 @@
-"""One fit over the partitions of a Dask frame. Dask is imported only once there is such a frame.
+"""Fitting one model to the partitions of a Dask frame. Dask is imported only when it is needed.
 
-A bounded sample of the rows gives the levels, the bases and a start. Sums over all rows give every
-number that is reported.
+A subsample of bounded size gives the factor levels, the bases and the starting values. Every number
+that is reported comes from sums over all rows.
 """
 
 from drift_formula.partitioned.reading import Source, read

@@ -1,4 +1,4 @@
-"""Partitions in chunks of bounded size, whose rows remember where they lay."""
+"""Partitions in chunks of bounded size, and the compact form in which workers keep arrays."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,27 +13,30 @@ from drift_formula.data.table import raw_column
 from drift_formula.engine.row_sum import BATCH
 from drift_formula.exceptions import DataError
 
-# While rows travel, their place is in columns whose names are no text, as the user's all are.
+# A row's location is kept in columns with integer names, which cannot clash with the user's.
 _PLACE = list(range(len(PLACE)))
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """The rows of a partition from ``start`` on."""
+    """Consecutive rows of a partition, from the position ``start`` on."""
 
     frame: pd.DataFrame
     partition: int
     start: int
 
     def apply(self, job: Callable[["Chunk"], Any]) -> Any:
-        """An index of places is costly, so only a job that refuses a row is given one."""
+        """Return ``job(self)``. If it refuses a row, run it again so that its error names the row.
+
+        The index that locates rows is costly, so the first attempt goes without.
+        """
         try:
             return job(self)
         except DataError:
             return job(replace(self, frame=located(self.rows(np.arange(len(self.frame))))))
 
     def rows(self, positions: np.ndarray) -> pd.DataFrame:
-        """Some rows, ready to be `joined` with others."""
+        """Return some rows with their locations, ready to be `joined` with other rows."""
         some = self.frame.iloc[positions]
         place: Any = np.full(len(some), self.partition), self.start + positions, some.index
         some = some.reset_index(drop=True)
@@ -44,6 +47,8 @@ class Chunk:
 
 @dataclass(frozen=True)
 class _Chunks:
+    """The chunks of one partition, which are made as they are iterated over."""
+
     frame: pd.DataFrame
     partition: int
     names: Sequence[str]
@@ -67,7 +72,7 @@ def _as_item(frame: pd.DataFrame, partition: int, names: Sequence[str], most: in
 
 
 def partitions(frame: Any, names: Sequence[str], most: int = BATCH) -> Any:
-    """A task for each partition of a Dask frame: these columns, at ``most`` so many rows a time."""
+    """Return a Dask bag with each partition's named columns, in chunks of at ``most`` rows."""
     from dask import bag, config
     from dask.delayed import delayed
 
@@ -80,7 +85,7 @@ def partitions(frame: Any, names: Sequence[str], most: int = BATCH) -> Any:
 
 
 def joined(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
-    """Rows of two partitions, whose categoricals may each know only their own levels."""
+    """Concatenate rows of two partitions, whose categoricals may have different levels."""
     if not (len(a) and len(b)):
         return a if len(a) else b
     both = pd.concat([a, b], ignore_index=True)
@@ -97,6 +102,6 @@ def joined(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
 
 
 def located(rows: pd.DataFrame) -> pd.DataFrame:
-    """With their places as the index, by which messages name them."""
+    """Return the rows indexed by partition, position and label, which is how errors name them."""
     index = pd.MultiIndex.from_arrays([rows[name] for name in _PLACE], names=PLACE)
     return rows.drop(columns=_PLACE).set_axis(index)

@@ -1,4 +1,7 @@
-"""Passes over partitions on Dask's scheduler, each reduced as a tree in a fixed order."""
+"""Passes over the partitions on Dask's scheduler.
+
+Results are added in a fixed order, so they do not depend on the order in which workers finish.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -18,7 +21,7 @@ Merge = Callable[[Any, Any], Any]
 
 
 def add(a: Any, b: Any) -> Any:
-    """The sum of two results, through dicts and tuples. None is nothing, and True wins."""
+    """Return the sum of two results, through dicts and tuples. None adds nothing."""
     if a is None or b is None:
         return b if a is None else a
     if isinstance(a, dict):
@@ -30,13 +33,14 @@ def add(a: Any, b: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Refusal:
-    """A fault of the data as a result, so that the first partition's is the one that is raised."""
+    """An error in the data, passed on as a result so that the first partition's is raised."""
 
     error: Exception
 
 
 @torch_defaults
 def _attempt(job: Callable[..., Any], *arguments: Any) -> Any:
+    """Return the job's result, or a `_Refusal` if it finds an error in the data."""
     # Warnings about the rows are issued once, by the client.
     with torch.no_grad(), recorded_warnings():
         try:
@@ -50,6 +54,8 @@ def _on_partition(chunks: Any, work: Callable[..., Any], *shared: Any) -> Any:
 
 
 def _merged(merge: Merge, results: Iterable[Any]) -> Any:
+    """Return the results merged from left to right, or the first refusal among them."""
+
     def join(a: Any, b: Any) -> Any:
         if isinstance(a, _Refusal) or b is None:
             return a
@@ -59,10 +65,12 @@ def _merged(merge: Merge, results: Iterable[Any]) -> Any:
 
 
 def _folded(job: Callable[..., Any], merge: Merge, chunks: Any, *shared: Any) -> Any:
+    """Return the merged results of a job on each chunk of a partition."""
     return _merged(merge, (chunk.apply(partial(job, *shared)) for chunk in chunks))
 
 
 def _mapped(job: Callable[..., Any], chunks: Any) -> tuple[Any, Any]:
+    """Return the new chunks that a job makes of a partition's, and the total of its sums."""
     kept, total = [], None
     for made, sums in filter(None, (chunk.apply(job) for chunk in chunks)):
         kept.append(made)
@@ -92,7 +100,7 @@ def _reduced(results: Any, merge: Merge) -> Any:
 
 
 def _client() -> Any:
-    """The cluster's client, if Dask would send work there."""
+    """Return the cluster's client if Dask would send work there, or else None."""
     from dask.base import get_scheduler
 
     owner = getattr(get_scheduler(), "__self__", None)
@@ -182,7 +190,7 @@ class Passes:
 
 @contextmanager
 def passes(description: str, progress: bool | None) -> Iterator[Passes]:
-    """With a bar that counts partitions. However it ends, the workers are left with nothing."""
+    """Open a series of passes with a progress bar, and free the workers' memory at its end."""
     with progress_bar(description, None, progress, " partitions") as bar:
         session = Passes(bar.update, _client())
         try:

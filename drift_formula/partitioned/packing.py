@@ -13,6 +13,8 @@ _NARROW = (np.uint8, np.int16, np.int32, np.float32)
 
 @dataclass(frozen=True)
 class _Array:
+    """An array or tensor that is stored in the smallest type that holds its values exactly."""
+
     values: np.ndarray
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -29,7 +31,7 @@ class _Array:
 
 
 def _narrowed(values: np.ndarray) -> np.ndarray:
-    """A copy, as a view would keep its whole partition alive."""
+    """Return the values in the fewest bytes. It is a copy, as a view keeps its partition alive."""
     if len(values) and (values == values[:1]).all():
         return values[:1].copy()
     with np.errstate(all="ignore"):
@@ -42,6 +44,7 @@ def _narrowed(values: np.ndarray) -> np.ndarray:
 
 
 def _walk(value: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:
+    """Return the value with all instances of these kinds changed, however deeply nested."""
     if isinstance(value, kinds):
         return change(value)
     if isinstance(value, dict):
@@ -56,7 +59,7 @@ def _walk(value: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:
 
 @dataclass(frozen=True)
 class Packed:
-    """A chunk as a worker keeps it. Its ``size`` tells Dask when to move it to disk."""
+    """A chunk with its arrays compressed losslessly. Dask reads ``size`` to decide on spilling."""
 
     content: Any
     size: int

@@ -1,4 +1,4 @@
-"""A formula and a Dask frame to an encoder, and a weighted sample that stands for all rows."""
+"""Reading a Dask frame: checking its rows, and drawing a weighted subsample of them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -34,9 +34,18 @@ _BOOLS = {"False": False, "True": True}
 
 
 class Drawn(NamedTuple):
-    """``gaps`` counts each column's missing values, and ``weights`` are `weight_sums`.
+    """What the pass that draws the subsample finds in the rows.
 
-    ``tallies`` has the distribution over all rows of each variable of a surface.
+    Attributes
+    ----------
+    dropped, gaps : dict
+        The number of rows dropped for each reason, and of missing values in each column.
+    weights : ndarray
+        The `weight_sums`.
+    tallies : dict of Tally
+        The distribution of each variable of a surface.
+    frequent : Frequent, optional
+        Counts of the rows that are repeated most.
     """
 
     dropped: dict[str, int]
@@ -49,7 +58,15 @@ class Drawn(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """A Dask frame, and the ``rows`` of its sample, which each stand for ``expansions`` rows."""
+    """A Dask frame that has been read for a formula.
+
+    Attributes
+    ----------
+    rows : DataFrame
+        The subsample.
+    expansions : ndarray
+        How many rows of the frame each row of the subsample represents.
+    """
 
     frame: Any
     spec: Specification
@@ -59,19 +76,25 @@ class Source:
 
     @property
     def count(self) -> int:
-        """Of the rows that the fit keeps."""
+        """The number of rows that the fit uses."""
         return int(self.drawn.weights[0])
 
     def parts(self, *others: str, most: int = BATCH) -> Any:
+        """Return the `partitions` of the columns that the formula reads, and of any others."""
         return partitions(self.frame, list(dict.fromkeys([*self.spec.schema, *others])), most)
 
     def with_rows(self, rows: pd.DataFrame) -> "Source":
+        """Return a copy with more rows in the subsample, which each represent only themselves."""
         expansions = np.append(self.expansions, np.ones(len(rows)))
         return replace(self, rows=joined(self.rows, rows), expansions=expansions)
 
     @cached_property
     def sample(self) -> Sample:
-        """Bases and checks depend on whether rows are many, so few distinct ones are repeated."""
+        """The encoded subsample, weighted to represent all rows.
+
+        The bases and the checks depend on whether there are many rows, so a subsample of few
+        distinct rows repeats them.
+        """
         copies = np.full(len(self.rows), EXACT_ROWS // len(self.rows) + 1)
         copies = self.expansions.round().astype(int) if self.count <= EXACT_ROWS else copies
         index = np.repeat(np.arange(len(self.rows)), copies)
@@ -83,7 +106,7 @@ class Source:
 
 
 def columns_of(frame: Any) -> pd.DataFrame:
-    """A frame of no rows, with the same names."""
+    """Return an empty pandas frame with the same column names and index name."""
     return as_frame(pd.DataFrame(columns=frame.columns)).rename_axis(frame.index.name)
 
 
@@ -97,7 +120,7 @@ def read(
     weight_type: str,
     missing: str,
 ) -> Source:
-    """Check every row, in a pass for the columns' values and one for the sample."""
+    """Check every row, in one pass for the values of the columns and one for the subsample."""
     check = partial(specify, text, family=family, weights=weights, context=context)
     empty = columns_of(frame)
     known = context if isinstance(context, dict) else dict(context or {})
@@ -118,7 +141,7 @@ def read(
         examples = empty if found is None else found
 
         def specified(rows: pd.DataFrame) -> Specification:
-            """Whether ``by=`` is a number shows only in the rows."""
+            """Return the specification, checked again as only rows show if ``by=`` is numeric."""
             rows = _with_bools(located(rows)) if len(rows) else rows
             spec = check(rows, weight_type=weight_type, missing=missing)[0]
             refuse_model(spec.formula, time, weight_type, missing)
@@ -146,7 +169,7 @@ def read(
 
 
 def _with_bools(rows: pd.DataFrame) -> pd.DataFrame:
-    """Bools with missing values are objects in pandas, and Dask converts objects to text."""
+    """Restore Boolean columns with missing values, which Dask converts to text."""
     rows = rows.copy(deep=False)
     for name, column in rows.items():
         if isinstance(column.dtype, pd.StringDtype) and column.dropna().isin(_BOOLS).all():
@@ -155,7 +178,10 @@ def _with_bools(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _telling(names: Sequence[str], weights: str | None, frame: pd.DataFrame) -> np.ndarray:
-    """The first row with each value of each column, and some that lack nothing."""
+    """Return the position of the first row with each value of each column.
+
+    Those of some rows without missing values are added.
+    """
     # Rows without weight come last, as nothing is learnt from them.
     order = np.argsort(unweighted := unweighted_rows(frame, weights), kind="stable")
     frame = frame.iloc[order] if unweighted.any() else frame

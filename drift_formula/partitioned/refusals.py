@@ -1,4 +1,4 @@
-"""What cannot be fitted from sums over partitions."""
+"""The models and options that cannot be fitted from sums over partitions."""
 
 from collections.abc import Iterator
 
@@ -39,7 +39,7 @@ def _obstacles(
     if missing == "keep":
         yield 'missing="keep"', "fill the gaps, and add a column that marks them"
     if weight_type == "sampling":
-        yield 'weight_type="sampling"', 'for robust errors, use frequencies and cov_type="HC0"'
+        yield 'weight_type="sampling"', 'for a sandwich, use frequencies and cov_type="HC0"'
 
 
 def refuse_options(options: Options) -> None:
@@ -55,10 +55,11 @@ def refuse_options(options: Options) -> None:
 
 
 def require_row_by_row(sample: Sample) -> None:
-    """A function that looks at other rows, as a rank does, would see one partition at a time.
+    """Raise an error if a function in the formula depends on other rows, as a rank does.
 
-    A third of the rows can have the maximum or the median of all, which a sorted partition lacks.
-    So each column's two outermost rows are also tried, each with only a copy of itself.
+    It would see one partition at a time. The test evaluates it again on a third of the rows. Those
+    can have the same maximum or median as all rows, so each column's two extreme rows are also
+    tried, each with only a copy of itself.
     """
     encoder, rows = sample.encoder, sample.rows
     if not any(map(callable, encoder.context.values())):

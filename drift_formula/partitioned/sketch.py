@@ -1,8 +1,9 @@
-"""A bounded, weighted sample that depends on which rows there are, and not on where they lie.
+"""A weighted subsample of bounded size, which does not depend on the order or partitioning.
 
-Rows are drawn by a hash of their content over their weight: the lowest overall, and the lowest of
-each level. So a row's chance is in proportion to its weight, as in priority sampling. Added to
-those are each number's most extreme rows and values, and rows that are much repeated.
+It is a priority sample. A row's priority is a hash of its content divided by its weight, and the
+rows with the lowest priorities are drawn, both overall and within each factor level. So a row's
+inclusion probability is proportional to its weight. The extreme rows and values of each numeric
+variable are added, and so are rows that are repeated many times.
 """
 
 from collections.abc import Iterator
@@ -23,9 +24,8 @@ from drift_formula.terms.smooth import RESOLUTION
 
 SKETCH_ROWS = 50_000  # quantiles, and so knots, are then within half a percent
 LEVEL_ROWS = 20  # at least: a level of fewer is rare, which the sample must be able to tell
-TAIL = (
-    max(RESOLUTION.values()) // 2
-)  # values at each end, so that any which get a bin each are seen
+# The values kept at each end, so that a variable with a bin for each value has them all.
+TAIL = max(RESOLUTION.values()) // 2
 _WEIGHT = " weight"  # among the numbers, where no column has such a name
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -33,7 +33,7 @@ Keys = dict[str, np.ndarray]
 
 
 def usable(spec: Specification, chunk: Chunk) -> tuple[ModelFrame, Selection]:
-    """The rows of a chunk that the fit keeps."""
+    """Return the rows of a chunk that the fit uses."""
     table = spec.table(chunk.frame, spec.coding.states)
     columns = spec.reads(*(x for term in spec.formula.terms for x in term.inputs))
     selection = select_rows(spec, table, columns, [], response=True)
@@ -41,7 +41,7 @@ def usable(spec: Specification, chunk: Chunk) -> tuple[ModelFrame, Selection]:
 
 
 def hashed(values: np.ndarray | Factor) -> np.ndarray:
-    """Of numbers or of the names of levels, however a partition stores or numbers them."""
+    """Return a hash of each number or level name, however a partition stores or codes them."""
     if isinstance(values, Factor):
         return pd.util.hash_array(np.array([*values.levels, ""], dtype=object))[values.codes]
     return pd.util.hash_array(np.where(np.isnan(values), np.nan, values + 0.0))
@@ -52,12 +52,15 @@ def _combined(hashes: list[np.ndarray]) -> np.ndarray:
 
 
 def contents(data: ModelFrame) -> np.ndarray:
-    """A hash of each kept row."""
+    """Return a hash of the content of each row that is used."""
     return _combined([hashed(data.select(data.table.column(n))) for n in data.table.schema])
 
 
 def keys_of(spec: Specification, data: ModelFrame, selection: Selection) -> tuple[Keys, Keys]:
-    """The groupings whose every level the sample must hold, and the numbers whose extremes."""
+    """Return the factors whose every level the subsample needs, and the numeric variables.
+
+    The subsample includes the extremes of those variables.
+    """
     values = {name: data.select(data.table.column(name)) for name in spec.schema}
     for term in spec.formula.terms:
         for x in term.inputs:
@@ -87,8 +90,11 @@ def keys_of(spec: Specification, data: ModelFrame, selection: Selection) -> tupl
 
 
 def _low_tail(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The positions of the lowest rows, of those that none outside them ties with, and of the
-    first row with each of the lowest distinct values."""
+    """Return three sets of positions among the lowest values.
+
+    They are the lowest rows, those of them that tie with no row outside that set, and the first row
+    with each of the lowest distinct values.
+    """
     values = np.where(np.isfinite(values), values, np.inf)
     some = np.argpartition(values, min(4 * TAIL, len(values) - 1))[: 4 * TAIL + 1]
     some = some[np.argsort(values[some])]
@@ -101,10 +107,10 @@ def _low_tail(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 @dataclass(frozen=True)
 class Sketch:
-    """Distinct rows in the order in which they are drawn, with how often each occurs.
+    """The subsample of some partitions: distinct rows in order of priority, with their counts.
 
-    A row that belongs in the sample of all partitions belongs in that of each, so its count is
-    exact. Rows whose hash is ``wanted`` are kept too.
+    A row that belongs in the subsample of all partitions belongs in that of each partition, so its
+    count is exact. Rows whose hash is ``wanted`` are kept too.
     """
 
     rows: pd.DataFrame
@@ -123,7 +129,7 @@ class Sketch:
         keys: tuple[Keys, Keys],
         wanted: np.ndarray,
     ) -> tuple["Sketch", "Sketch"]:
-        """The chunk's sample, and all its distinct rows by their position alone."""
+        """Return the chunk's subsample, and all its distinct rows, the latter as positions only."""
         every = cls(pd.DataFrame({0: kept}), hashes, np.ones(len(kept)), *keys, wanted)._distinct()
         some = every._thinned()
         return replace(some, rows=chunk.rows(some.rows[0].to_numpy())), every
@@ -140,7 +146,7 @@ class Sketch:
 
     @property
     def weights(self) -> np.ndarray:
-        """Of all the copies of each row."""
+        """The total weight of the copies of each row."""
         return self.counts * self.numbers.get(_WEIGHT, 1.0)
 
     @property
@@ -160,7 +166,7 @@ class Sketch:
         return replace(self.take(first[ranked]), counts=counts[ranked])
 
     def _ranks(self) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
-        """Each row's level and its rank there, and how many are drawn of a level."""
+        """Yield for each factor the rows' levels, their ranks, and the number drawn per level."""
         if self.groups:
             yield np.zeros(len(self.hashes), dtype=int), np.arange(len(self.hashes)), SKETCH_ROWS
         for name, labels in self.groups.items():
@@ -171,7 +177,7 @@ class Sketch:
             yield codes, ranks, max(SKETCH_ROWS // (2 * len(levels)), LEVEL_ROWS)
 
     def _tails(self) -> np.ndarray:
-        """Three masks, as `_low_tail` has them, for both ends of every number."""
+        """Return the three sets of `_low_tail` as masks, over both ends of every variable."""
         found = np.zeros((3, len(self.hashes)), dtype=bool)
         for values in (sign * each for each in self.numbers.values() for sign in (1, -1)):
             for mask, positions in zip(found, _low_tail(values), strict=True):
@@ -179,14 +185,17 @@ class Sketch:
         return found
 
     def _thinned(self) -> "Sketch":
-        """The first row that is not drawn of a level stays too, as it tells the rate."""
+        """Return the drawn rows, and each level's next row, which gives its sampling rate."""
         kept = self._tails().any(0) | np.isin(self.hashes, self.wanted)
         for _, ranks, drawn in self._ranks():
             kept |= ranks <= drawn
         return self.take(np.flatnonzero(kept))
 
     def expansions(self, heavy: float) -> np.ndarray:
-        """How many rows each stands for. Copies that weigh over ``heavy`` stand for no others."""
+        """Return how many rows each one represents, which is 0 if it is not drawn.
+
+        A row whose copies weigh more than ``heavy`` represents only those copies.
+        """
         _, taken, telling = self._tails()
         chance, sizes = taken.astype(float), self.numbers.get(_WEIGHT, 1.0)
         for codes, ranks, drawn in self._ranks():

@@ -31,7 +31,7 @@ from drift_formula.terms.smooth import Smooth
 
 @dataclass(frozen=True)
 class Clusters:
-    """The hashes of the distinct labels of a column, of which there may be so ``most``."""
+    """The hashes of the distinct labels in a column of clusters, of which at ``most`` may occur."""
 
     labels: np.ndarray
     column: str
@@ -49,8 +49,23 @@ class Clusters:
 
 
 class PartitionSummary(NamedTuple):
-    """``moments`` has the weighted sums of a linear term's columns and of their squares, ``nodes``
-    those of the views' columns, and ``exact`` the values of the response that are not censored."""
+    """Sums that describe some rows, and add up over partitions.
+
+    Attributes
+    ----------
+    grids, responses
+        The sums of each smooth term's grid, and those of the family's `ResponseStorage`.
+    moments : dict
+        The weighted sums of each linear term's columns, and of their squares.
+    offsets : dict
+        The weighted sum of each offset.
+    nodes, masks : dict
+        For each term's view, the weight at each value of its columns, and the cells that have rows.
+    kinds : dict
+        The result of `count_observations`.
+    exact : Tally
+        The uncensored values of the response.
+    """
 
     count: int  # type: ignore[assignment]
     grids: dict[Key, np.ndarray]
@@ -67,7 +82,7 @@ class PartitionSummary(NamedTuple):
 
 @dataclass(frozen=True)
 class PartitionSummariser:
-    """Encodes a chunk, and takes its summary. ``groups`` is the column of clusters, if any."""
+    """Turns a chunk into a `Piece` and its summary. ``groups`` is any column of clusters."""
 
     encoder: Encoder
     binner: Binner
@@ -101,6 +116,7 @@ class PartitionSummariser:
         return replace(piece, clusters=(labels, whole(codes)))
 
     def summarise(self, chunk: Chunk, rows: Dataset) -> tuple[Piece, PartitionSummary]:
+        """Return the piece that the worker keeps of a chunk's encoded rows, and their summary."""
         piece, grids, responses = self.binner.piece(rows)
         piece = self.with_clusters(piece, chunk, rows)
         sample = Sample(chunk.frame, self.encoder, rows)
@@ -143,7 +159,7 @@ def centred(
     summariser: PartitionSummariser,
     occupied: dict[Key, OccupiedCells],
 ) -> ModelDesign:
-    """The sample's design, with its terms and offsets centred over all rows."""
+    """Return the design of the subsample, with its terms and offsets centred over all rows."""
     rows, total, binner = design.rows, summary.kinds["Observations"], summariser.binner
     parts = [part for part in design.blocks if is_centred(design.family, summariser.encoder, part)]
     for placed in design.layout:
@@ -170,7 +186,7 @@ def centred(
 
 
 def _placed_anew(term: Radial, occupied: OccupiedCells) -> Smooth:
-    """The surface with its units placed among all rows, as those of a fit in memory are."""
+    """Return the surface with its radial units placed among all rows, as in a fit in memory."""
     shared = {field.name: getattr(term, field.name) for field in fields(Smooth)}
     tensor = replace(Smooth(**shared), own=torch.cat([term.own, term.axial]))
     return Radial.of(tensor, occupied.bins)
@@ -179,7 +195,7 @@ def _placed_anew(term: Radial, occupied: OccupiedCells) -> Smooth:
 def with_references(
     sample: Sample, summary: PartitionSummary, summariser: PartitionSummariser
 ) -> Encoder:
-    """The encoder, whose words for where the terms are centred have the means of all rows."""
+    """Return the encoder, with the means of all rows in its descriptions of reference points."""
     linear = {part: list(blocks) for part, blocks in sample.rows.linear.items()}
     for key, term in summariser.linear.items():
         mean = (
@@ -198,6 +214,8 @@ def with_references(
 
 
 def exact_views(views: dict[str, TermView], summary: PartitionSummary) -> dict[str, TermView]:
+    """Return the subsample's term views, with the distribution of the covariates in all rows."""
+
     def shares(label: str, name: str) -> Any:
         return (summary.nodes[label, name] / summary.nodes[label, name].sum()).astype(np.float32)
 

@@ -1,4 +1,4 @@
-"""A design whose objective is that of all partitions, while its ``rows`` are their sample."""
+"""The design and the objective of rows that are stored on Dask's workers."""
 
 import operator
 from collections.abc import Callable
@@ -35,7 +35,15 @@ from drift_formula.terms.term import Block
 
 @dataclass
 class Store:
-    """The pieces on the workers, which are cut anew when they must be ``exact_at`` a new point."""
+    """The encoded rows on the workers.
+
+    Attributes
+    ----------
+    parts, pieces : Dask bag
+        The partitions of the frame, and their encoded form.
+    exact_at : Tensor, optional
+        The coefficients at which the pieces have been corrected for binning.
+    """
 
     session: Passes
     parts: Any
@@ -54,6 +62,7 @@ class Store:
 
     @cached_property
     def occupied(self) -> dict[Key, OccupiedCells]:
+        """The bins of each smooth term, over all rows."""
         found = {key: OccupiedCells.of(sums) for key, sums in self.summary.grids.items()}
         levels: dict[tuple[str, str], dict[Key, Smooth]] = {}
         for key, term in self.summariser.binner.smooths.items():
@@ -66,6 +75,10 @@ class Store:
         return found
 
     def total(self, design: "SummedDesign", job: Callable[..., Any], merge: Any = add) -> Any:
+        """Return the sum of ``job(assembler, piece)`` over all pieces.
+
+        The rows are first encoded again if the design corrects for binning at other coefficients.
+        """
         if design.exact_at is not None and design.exact_at is not self.exact_at:
             self.session.release(self.pieces)
             encode = partial(_unbinned, self.summariser, design.assembler, design.exact_at)
@@ -76,6 +89,7 @@ class Store:
 
 
 def require_same(count: int, now: int) -> None:
+    """Raise an error if a pass finds another number of rows than the first pass did."""
     if now != count:
         raise DataError(
             f"The Dask frame had {count:,} usable rows, and now has {now:,}. It must give the same "
@@ -95,7 +109,7 @@ def _summarised(
 def _unbinned(
     summariser: PartitionSummariser, assembler: Assembler, theta: Tensor, chunk: Chunk
 ) -> tuple[Packed, int] | None:
-    """What the terms do within their bins is small, so float32 holds it."""
+    """Return a chunk's piece with the correction for binning, which is small enough for float32."""
     if not len(rows := summariser.encoder.encode(chunk.frame, response=True)):
         return None
     piece = summariser.with_clusters(summariser.binner.piece(rows)[0], chunk, rows)
@@ -109,7 +123,10 @@ def _unbinned(
 
 @dataclass(frozen=True)
 class SummedDesign(ModelDesign):
-    """Its `row_sum` and what is `independent` are the sample's, with weights that stand for all."""
+    """A design whose objective sums over all partitions.
+
+    Its ``rows``, `row_sum` and `independent` are those of the weighted subsample.
+    """
 
     in_memory: ClassVar[bool] = False
     store: Store = field(kw_only=True)
@@ -125,6 +142,7 @@ class SummedDesign(ModelDesign):
 
     @cached_property
     def nothing(self) -> RowSum:
+        """The objective of one row of weight 0, which has all that does not depend on the rows."""
         one = self.row_sum.take(torch.zeros(1, dtype=torch.int64))
         return replace(one, weights=0 * one.weights)
 
@@ -172,7 +190,7 @@ def _ranges(
 
 
 def _by_bin(theta: Tensor, assembler: Assembler, piece: Piece) -> dict[Key, np.ndarray]:
-    """Each bin's sums of 1, g, w, g^2, g w and w^2, for the rows' gradient and information."""
+    """Return each bin's sums of 1, g, w, g^2, g w and w^2, for the scores g and information w."""
     rows, found = assembler.row_sum(piece), {}
     _, gradient, information, _ = rows.by_row(theta)
     for part, position in piece.cells:
@@ -186,8 +204,11 @@ def _by_bin(theta: Tensor, assembler: Assembler, piece: Piece) -> dict[Key, np.n
 
 
 def _stand_ins(block: Block, sums: Tensor) -> tuple[Block, tuple[Tensor, ...]]:
-    """Three rows a bin that have those sums: one with all the information and the gradient that
-    goes with it, and two with the mean and the spread of the rest of the gradient."""
+    """Return three pseudo-rows for each bin that reproduce its sums from `_by_bin`.
+
+    One has all the information and the part of the score that is proportional to it. The other two
+    have the mean and the variance of the rest of the score.
+    """
     size, g, w, gg, gw, ww = sums
     slope = gw / ww
     mean = (g - slope * w) / size

@@ -1,4 +1,4 @@
-"""A Dask frame and the options of ``fit`` into a fitted model."""
+"""The rows of a Dask frame as `TrainingRows`, and the fit to them."""
 
 from dataclasses import replace
 from functools import partial
@@ -37,7 +37,7 @@ from drift_formula.terms.predictor import Predictor
 
 
 def estimate_by_sums(source: Source, options: Options, progress: bool | None) -> FittedModel:
-    """Fit the model. The result has its log-likelihood, and the frame in place of rows."""
+    """Fit the model, and return it with its log-likelihood and the frame in place of its rows."""
     refuse_options(options)
     groups = cluster_columns(options.groups)
     for name in groups:
@@ -113,7 +113,10 @@ class PartitionedRows:
 def _of_full_rank(
     source: Source, options: Options, session: Passes
 ) -> tuple[Sample, ModelDesign, torch.Generator]:
-    """The sample gains rows until its collinear columns are collinear in all partitions."""
+    """Return the subsample, its design, and the generator after building that design.
+
+    The subsample gains rows until its collinear columns are collinear in all partitions too.
+    """
     rank = -1
     while True:
         sample, generator = source.sample, options.generator()
@@ -138,7 +141,10 @@ def _of_full_rank(
 def _breaking(
     encoder: Encoder, family: Family, aliases: list[tuple[Predictor, Alias]], chunk: Chunk
 ) -> Sketch | None:
-    """Rows that break the sample's collinearity, each by another amount, and so in another way."""
+    """Return some rows that break the subsample's collinearity.
+
+    They are chosen to do so by varied amounts, and hence in varied ways.
+    """
     if not len(rows := encoder.encode(chunk.frame, response=True)):
         return None
     constants = family.constants(rows)
@@ -153,7 +159,7 @@ def _breaking(
 
 
 def _fit_sums(fit: FittedModel, encoder: Encoder, chunk: Chunk) -> Any:
-    """The log-likelihood without any bins, the family's misfit, and the number of rows."""
+    """Return a chunk's exact log-likelihood, the family's lack-of-fit sums, and its row count."""
     if not len(rows := encoder.encode(chunk.frame, response=True)):
         return None
     conditional = fit.conditional(rows, quiet=True)

@@ -1,4 +1,4 @@
-"""The objective of rows that lie on workers, each of which evaluates a `RowSum`."""
+"""x"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,9 +19,14 @@ from drift_formula.partitioned.pieces import Assembler, Piece
 
 @dataclass(frozen=True)
 class Partitioned(Objective):
-    """``total`` adds up a job of an `Assembler` and a `Piece` over all pieces.
+    """The log-likelihood of all partitions. Each worker evaluates a `RowSum` of its own rows.
 
-    ``nothing`` is the objective of a row of weight 0, which has all that does not depend on rows.
+    Attributes
+    ----------
+    total : callable
+        Takes a function of an `Assembler` and a `Piece`, and returns its sum over all pieces.
+    nothing : RowSum
+        The objective of a row of weight 0, which has all that does not depend on the rows.
     """
 
     total: Callable[..., Any]
@@ -32,7 +37,7 @@ class Partitioned(Objective):
         return self.total(partial(on_piece, method, arguments))
 
     def value(self, theta: Tensor) -> float:
-        """A trial point is nearly always accepted, so one pass serves its expansion too."""
+        """Return the value. A trial point is nearly always accepted, so its expansion is kept."""
         self._last[:] = [self.expand(theta)]
         return self._last[0].value
 
@@ -62,7 +67,7 @@ class Partitioned(Objective):
         return self._sum(RowSum.outer_product, theta)
 
     def score_totals(self, theta: Tensor, groups: Columns) -> Tensor:
-        """For the clusters that the pieces hold, which are as many as the ``groups``."""
+        """Return the scores summed by the pieces' own clusters. ``groups`` is not needed."""
         return real(self.total(partial(_cluster_scores, theta), merge=_by_label).to_numpy())
 
 

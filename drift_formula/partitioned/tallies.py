@@ -1,4 +1,4 @@
-"""Summaries of bounded size that add up to the same, in whatever order the rows come."""
+"""Summaries of bounded size that can be added up in any order with the same result."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,8 @@ CELLS = 2**15
 
 @dataclass(frozen=True)
 class Range:
+    """The smallest and the largest of some values."""
+
     low: float
     high: float
 
@@ -24,10 +26,16 @@ class Range:
 
 @dataclass(frozen=True)
 class Tally:
-    """The distinct values, or where they are too many, their means in cells.
+    """The distinct values of a variable, or if those are too many, their means within cells.
 
-    A cell's values agree in all but their last ``shift`` bits. ``sums`` has its count, its weight
-    and the sum of its values.
+    Attributes
+    ----------
+    keys : ndarray
+        The leading bits that the values of each cell share, in increasing order.
+    sums : ndarray
+        Three rows, with each cell's count, its weight, and the sum of its values.
+    shift : int
+        The number of trailing bits in which the values of a cell may differ.
     """
 
     keys: np.ndarray
@@ -68,14 +76,17 @@ class Tally:
 
 
 def _in_order(bits: np.ndarray) -> np.ndarray:
-    """The bits of floats as integers in the same order, and back."""
+    """Map the bits of floats to integers in the same order. The map is its own inverse."""
     return bits ^ ((bits >> 63) & np.iinfo(np.int64).max)
 
 
 @dataclass(frozen=True)
 class Frequent:
-    """Misra and Gries's counters. Each falls short by at most ``slack``, and a key without one
-    has no more rows than that."""
+    """The Misra-Gries summary of the most frequent keys, with at ``most`` so many counters.
+
+    Each count is too small by at most ``slack``, and a key without a counter has no more rows than
+    that.
+    """
 
     keys: np.ndarray
     counts: np.ndarray
@@ -95,5 +106,5 @@ class Frequent:
         return Frequent(self.keys[over], self.counts[over] - cut, self.most, self.slack + cut)
 
     def candidates(self, least: float) -> np.ndarray:
-        """The keys that may have more rows than this."""
+        """Return the keys that may have more rows than this."""
         return self.keys[self.counts + self.slack > least]

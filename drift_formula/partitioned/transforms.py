@@ -1,4 +1,4 @@
-"""What ``center``, ``scale``, ``poly`` and formulaic's splines learn, from all partitions."""
+"""Learning the state of ``center``, ``scale``, ``poly`` and formulaic's splines from all rows."""
 
 import ast
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ Calls = dict[str, tuple[ast.Call, str | None]]
 
 
 def with_states(spec: Specification, parts: Any, session: Passes) -> Specification:
-    """Every stateful call is learnt, with a pass for each depth at which they are nested."""
+    """Return the specification with all stateful calls learnt, in a pass per level of nesting."""
     places: list[tuple[str, str | None]] = [(x, x) for x in spec.formula.response.arguments]
     places += [(x, None) for term in spec.formula.terms for x in term.inputs]
     left: Calls = {}
@@ -45,6 +45,7 @@ def with_states(spec: Specification, parts: Any, session: Passes) -> Specificati
 
 
 def given(spec: Specification, states: States) -> Specification:
+    """Return the specification with these states of its transforms."""
     return replace(spec, coding=replace(spec.coding, states=states))
 
 
@@ -66,9 +67,9 @@ def _tallies(spec: Specification, calls: Calls, chunk: Chunk) -> dict[str, tuple
 
 
 def _state(call: ast.Call, spec: Specification, tally: Tally, ends: Range) -> Any:
-    """Knots come from evenly spaced order statistics, and moments from the tally itself.
+    """Return a call's state, with knots from order statistics and moments from the tally.
 
-    Too few values give None, and are refused when the sample is read.
+    It is None if there are too few values. The call is then refused when the subsample is read.
     """
     name, options = str(function_name(call)), coding.read_transform_call(call, spec.context)[1]
     x, counts = tally.values, tally.counts
@@ -96,7 +97,7 @@ def _state(call: ast.Call, spec: Specification, tally: Tally, ends: Range) -> An
 
 
 def _recurrence(x: np.ndarray, counts: np.ndarray, degree: int) -> dict[str, tuple[float, ...]]:
-    """That of the monic orthogonal polynomials, and their squared lengths."""
+    """Return the three-term recurrence of the monic orthogonal polynomials, and their norms."""
     alpha, norms = list[float](), [float(counts.sum())]
     before, now = np.zeros_like(x), np.ones_like(x)
     for j in range(degree):

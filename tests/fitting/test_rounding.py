@@ -108,7 +108,9 @@ def test_two_clusters_that_each_have_a_coefficient_give_no_error():
     rows = amounts(100).assign(site=lambda d: d.g < 5)
     with pytest.warns(DataWarning) as caught:
         results = drift("y | site ~ negbin", rows).fit(cov_type="cluster", groups="site")
-    assert any("no robust errors for Intercept, site" in str(each.message) for each in caught)
+    assert any(
+        "no robust standard errors for Intercept, site" in str(each.message) for each in caught
+    )
     assert results.pvalues.isna().tolist() == [True, True, False]
     assert results.term_tests()["pvalue"].isna().all()
     assert results.contrast("site", "location")["pvalue"].isna().all()

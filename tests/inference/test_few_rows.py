@@ -47,7 +47,7 @@ def test_the_summary_says_how_often_tests_err_with_few_rows():
     for _ in range(60):
         rows = pd.DataFrame(rng.normal(size=(30, 10)), columns=[*"yabcdefghi"])
         pvalues.append((results := drift("y | . ~ normal", rows).fit()).pvalues[[*"abcdefghi"]])
-    assert "errs 13% of the time" in " ".join(str(results.summary()).split())
+    assert "type I error rate of 13%" in " ".join(str(results.summary()).split())
     assert np.mean(np.less(pvalues, 0.05)) == pytest.approx(0.125, abs=0.035)
     assert "errs" not in str(drift("y | a + b ~ normal", rows).fit().summary())
 

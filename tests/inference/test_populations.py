@@ -58,7 +58,7 @@ def test_a_frailty_names_the_subjects(people, years):
     assert_allclose(results.average("survival", 2)["estimate"], expected)
 
 
-@pytest.mark.filterwarnings("ignore:These limits allow for the clusters")
+@pytest.mark.filterwarnings("ignore:These confidence intervals allow for the clusters")
 @pytest.mark.parametrize("options", [{}, {"cov_type": "cluster", "groups": "clinic"}])
 def test_start_stop_rows_of_unknown_subjects_are_refused(people, years, options):
     results = drift("Surv(start, stop, event) | x * arm ~ coxph", years).fit(**options)

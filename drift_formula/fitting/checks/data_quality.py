@@ -1,4 +1,4 @@
-"""Why a fit that converged, or a prediction from it, may still mislead."""
+"""Checks of the data, for reasons why a converged fit or its predictions may mislead."""
 
 from collections.abc import Iterator
 
@@ -19,12 +19,12 @@ from drift_formula.terms.smooth import Smooth
 
 # In widths of the training range. Held-out rows of a skewed column often pass its end by less.
 _FAR = 0.5
-_NO_LOG = 30.0  # the log of 1e13, which is more than the people, days or metres of a row
+_NO_LOG = 30.0  # the log of 1e13, which is more than any exposure in people, days or metres
 _STRAY = 1000  # a gap in widths of the other values, which then have a millionth of the variance
 
 
 def count_observations(sample: Sample) -> dict[str, float]:
-    """The weight of each kind of row."""
+    """Return the total weight of each kind of observation, such as events or censored ones."""
     response, weights = sample.rows.response, sample.rows.weights
     weights = np.ones_like(weights) if sample.encoder.sampled else weights
     assert response is not None
@@ -49,7 +49,7 @@ def count_observations(sample: Sample) -> dict[str, float]:
 
 
 def unlogged_offset(fit: FittedModel) -> Iterator[str]:
-    """An exposure that was probably given without its log."""
+    """Warn of an exposure that was probably given as an offset without its log."""
     offsets, mean = fit.predictors["location"].offsets, fit.predictors["location"].offset_centre
     if mean > _NO_LOG and fit.family.model.additive_in == "log mean":
         yield (
@@ -59,10 +59,11 @@ def unlogged_offset(fit: FittedModel) -> Iterator[str]:
 
 
 def few_rows(fit: FittedModel, count: float) -> Iterator[str]:
-    """Where z tests of a continuous response err twice too often, as they would in least squares.
+    """Note when z tests of a continuous response have twice their nominal type I error rate.
 
-    Maximum likelihood divides the squared residuals by all rows. With penalised terms the spread
-    is estimated as by REML, and only its uncertainty is ignored.
+    The rate is worked out for least squares, where maximum likelihood divides the residual sum of
+    squares by n. With penalised terms the variance is estimated as by REML, so only its uncertainty
+    is ignored.
     """
     fixed = [p for p in fit.layout if not (p.term.integrated or isinstance(p.term, Intercept))]
     spent = sum(float(fit.edf[p.span].sum()) for p in fixed)
@@ -72,27 +73,30 @@ def few_rows(fit: FittedModel, count: float) -> Iterator[str]:
     shrunk = 1.0 if penalised else (left / count) ** 0.5
     if (size := 2 * special.stdtr(left, special.ndtri(0.025) * shrunk)) > 0.1:
         yield (
-            f"Limits and p-values assume many rows. With {count:,.0f} for effects of {spent:,.3g} "
-            f"df, such a test at 5% errs {size:.0%} of the time in least squares."
+            f"Confidence intervals and p-values assume a large sample. With {count:,.0f} rows and "
+            f"effects of {spent:,.3g} df, such a test at the 5% level has a type I error rate of "
+            f"{size:.0%} in least squares."
         )
 
 
 def clustered_baseline(family: Family, sample: Sample, dependence: Dependence) -> Iterator[str]:
-    """A step baseline's own error is that of independent events, as in R."""
+    """Warn that the variance of a step baseline assumes independent events, as it does in R."""
     events = sample.rows.outcomes.observed
     for name, codes in dependence.clusters.items() if family.support.steps else ():
         if np.bincount(codes, events).max() > 1:
             yield (
-                f"These limits allow for the clusters of {name!r} in the coefficients, but not in "
-                "the step baseline, so they may be far too narrow. Those of cox allow for both."
+                f"These confidence intervals allow for the clusters of {name!r} in the "
+                "coefficients, but not in the step baseline, so they may be far too narrow. Those "
+                "of cox allow for both."
             )
             return
 
 
 def lonely_levels(rows: Dataset, dependence: Dependence) -> Iterator[str]:
-    """A level fits its only row or cluster exactly, so a sandwich sees none of that one's noise.
+    """Warn of a factor level with one row or cluster, whose noise a sandwich cannot see.
 
-    A dummy for every cluster is passed over, as nobody reads those coefficients.
+    Such a level fits its unit exactly. A factor with a level for every cluster is passed over,
+    because those coefficients are nuisance parameters.
     """
     units = {f"cluster of {name!r}": codes for name, codes in dependence.clusters.items()}
     for unit, codes in (units or {"row": np.arange(len(rows))}).items():
@@ -106,19 +110,20 @@ def lonely_levels(rows: Dataset, dependence: Dependence) -> Iterator[str]:
             if levels is not None:
                 ends = pd.Series(codes).groupby(levels).agg(["min", "max"])
                 alone = ends["min"] == ends["max"]
-                found += [block.label] * bool(alone.any() and not alone.all())
+                if alone.any() and not alone.all():
+                    found.append(block.label)
         if found:
             yield (
-                f"Robust errors are far too small for a level that has only one {unit}, as in "
-                f"{listing(list(dict.fromkeys(found)))}. Merge or drop such levels, or read their "
-                "model-based errors."
+                f"Robust standard errors are far too small for a level that has only one {unit}, "
+                f"as in {listing(list(dict.fromkeys(found)))}. Merge or drop such levels, or use "
+                "their model-based standard errors."
             )
 
 
 def stray_values(rows: Dataset) -> Iterator[str]:
-    """The first linear column that has one. Its products with others would have it too.
+    """Warn of the first linear column with an extreme outlier, as its interactions have it too.
 
-    Conventional codes have a warning of their own.
+    Conventional codes for missing values have a warning of their own.
     """
     for block in (block for part in rows.linear.values() for block in part if block.numeric):
         values = block.dense()
@@ -131,36 +136,40 @@ def stray_values(rows: Dataset) -> Iterator[str]:
                         yield (
                             f"The value {stray:.7g} of {name} lies over {_STRAY:,} times as far "
                             "from its others as they do from each other, so the effect rests on "
-                            "it. If it is a slip or a code for a missing value, replace it with "
+                            "it. If it is a typo or a code for a missing value, replace it with "
                             "NaN."
                         )
                     return
 
 
 def _strays(values: np.ndarray, stray: float, other: float, fewest: int = 0) -> bool:
-    """Whether so many distinct values lie beside the ``other`` end, and at most two do not: the
-    stray one, and the mean that it has pulled away, which stands in for missing ones."""
+    """Return whether all but two distinct values, and at least ``fewest``, lie near ``other``.
+
+    The two exceptions are the outlier, and the mean that it has pulled away, which may have been
+    filled in for missing values.
+    """
     near = abs(values - other) < abs(stray - other) / _STRAY
     return len(np.unique(values[~near])) <= 2 and len(np.unique(values[near])) >= fewest
 
 
 def without_residuals(fit: FittedModel) -> Iterator[str]:
-    """The terms of which a sandwich sees no noise at all."""
+    """Warn of the terms whose sandwich variance is exactly 0."""
     variances, known = fit.covariance.diagonal(), fit.active & ~fit.separated
     linear = ((p.label, variances[p.span][known[p.span]]) for p in fit.layout if p.term.parametric)
     if found := [label for label, own in linear if len(own) and not own.any()]:
         yield (
-            f"There are no robust errors for {listing(found)}, as the residuals do not vary "
-            "between the units that would give them. Limits that rest on them have no width. Use "
-            "fewer terms or more units, or read the model-based errors."
+            f"There are no robust standard errors for {listing(found)}, as the residuals do not "
+            "vary between the units that would give them. Confidence intervals that rest on them "
+            "have no width. Use fewer terms or more units, or model-based standard errors."
         )
 
 
 def autocorrelation(totals: np.ndarray, encoder: Encoder) -> Iterator[str]:
-    """Of residuals in time order, where it is clear (p < 0.001) and makes errors a tenth too small.
+    """Warn of autocorrelation (p < 0.001) that makes standard errors a tenth too small.
 
-    It is weighed against the products' own spread, so an outlier or two cannot make it clear.
-    A pure autoregression is for forecasts, and has no other effect whose test could mislead.
+    ``totals`` are the residuals summed by period. The test uses the empirical variance of their
+    lagged products, so an outlier or two cannot make it significant. A pure autoregression is not
+    checked: it is for forecasts, and has no other effect whose test could mislead.
     """
     outcomes, terms = {*encoder.reads(*encoder.formula.response.outcomes)}, encoder.formula.terms
     lagged = [term for term in terms if term.lags and outcomes & {*encoder.reads(*term.arguments)}]
@@ -178,7 +187,10 @@ def autocorrelation(totals: np.ndarray, encoder: Encoder) -> Iterator[str]:
 
 
 def trends_with_fixed_lags(fit: FittedModel, rows: Dataset, periods: np.ndarray) -> Iterator[str]:
-    """A curve in time absorbs the slow noise, which no sum of residuals' products gets back."""
+    """Warn of a smooth trend in time when the Newey-West estimator is used.
+
+    The trend absorbs the slowly varying noise, which no sum of products of residuals can recover.
+    """
     order = np.argsort(periods)
     trends = {
         placed.label: None
@@ -189,13 +201,16 @@ def trends_with_fixed_lags(fit: FittedModel, rows: Dataset, periods: np.ndarray)
     }
     if trends:
         yield (
-            f"{', '.join(trends)} follows the noise along time, so with maxlags= its band is too "
-            "narrow and its p-value too small. Leave maxlags out."
+            f"{', '.join(trends)} follows the noise along time, so with maxlags= its confidence "
+            "band is too narrow and its p-value too small. Leave maxlags out."
         )
 
 
 def warn_of_distant_rows(fit: FittedModel, rows: Dataset) -> None:
-    """A curve is continued past its data by rule, and its band knows nothing of bends there."""
+    """Warn of new rows that lie far outside the training range of a smooth term.
+
+    The curve is extrapolated there, and its confidence band does not allow for any change in shape.
+    """
     found: dict[str, str] = {}
     distant = np.zeros(len(rows), dtype=bool)
     for placed in fit.layout:
@@ -212,7 +227,7 @@ def warn_of_distant_rows(fit: FittedModel, rows: Dataset) -> None:
     if found:
         warn(
             f"{distant.sum():,} of {len(rows):,} rows lie far outside the training range of "
-            f"{', '.join(found.values())}. The data say nothing of the curve there, and its limits "
-            "do not allow for that. Check the units, or predict within the range.",
+            f"{', '.join(found.values())}. The data say nothing of the curve there, and its "
+            "confidence band does not allow for that. Check the units, or predict within the range.",
             DataWarning,
         )

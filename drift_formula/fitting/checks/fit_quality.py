@@ -1,4 +1,4 @@
-"""Warnings about a fit that ran but may mislead."""
+"""Checks of a converged fit, for reasons why its results may mislead."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,11 +9,8 @@ import numpy as np
 from drift_formula.data import Dataset, Sample
 from drift_formula.data.missing_codes import missing_codes
 from drift_formula.data.weights import weight_sums
-from drift_formula.distributions.parameters import SCALE
 from drift_formula.engine.device import real
 from drift_formula.engine.optimise.linear_algebra import step_in_errors
-from drift_formula.engine.optimise.optimiser import Estimate
-from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import FitState
 from drift_formula.families.reporting import natural_range, spaced_rows
@@ -21,70 +18,27 @@ from drift_formula.fitted.group_effects import by_factor
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.predictive import crossings
 from drift_formula.fitting.model_design import ModelDesign
-from drift_formula.terms.linear import Intercept
 
 # The probability of the values that round to a row's own. A predicted cdf is then off by up to five
 # points. Below it, fitting rounded values as exact moves effects little.
 COARSE = 0.1
-SATURATED = 0.75  # of the rows, as df. The residuals are then under half the size of the noise.
-_DIVERGING = 15  # a standardised coefficient on a log or logit scale, so a factor of 3 million
-
-
-def convergence_problem(fit: FittedModel) -> str:
-    """Return a message that says why the fit did not converge, or "" if it did."""
-    doubtful = (p for p in fit.layout if p.part not in fit.boundaries)
-    separated = [p for p in doubtful if fit.separated[p.span].any()]
-    effects = [p for p in separated if not isinstance(p.term, Intercept)] or separated
-    if random := [placed.label for placed in effects if placed.term.integrated]:
-        return (
-            f"The likelihood keeps rising as the variance of {', '.join(random)} goes to infinity: "
-            "the response hardly varies within any group. Analyse one row for each group."
-        )
-    if named := ", ".join(dict.fromkeys(placed.label for placed in effects)):
-        cause = _cause_of_separation(list(dict.fromkeys(placed.part for placed in effects)))
-        return (
-            f"The likelihood keeps rising as the effect of {named} goes to infinity: {cause}. No "
-            "standard error or p-value is given there. Merge sparse levels, or shrink them with "
-            "re()."
-        )
-    if fit.runaway:
-        return (
-            f"The response is separated at the thresholds {', '.join(fit.runaway)}: their stratum "
-            "has no row on one side, so they go to infinity and have no standard error. Merge "
-            "those levels, or write the stratum as an ordinary term."
-        )
-    return f"The fit did not converge: {fit.failure}. {_advice(fit)}" if fit.failure else ""
-
-
-def _cause_of_separation(parts: list[str]) -> str:
-    """Return the likely reason why effects on these parameters are infinite."""
-    if "location" in parts:
-        return "the response is separated, or a level has no events"
-    # In every family that has a scale, it measures the spread. Other parameters may mean anything.
-    if parts == [SCALE.name]:
-        return "some rows have no spread beyond the least that the model allows, or no events"
-    return f"in some rows the parameter {' or '.join(parts)} is at an end of its range"
-
-
-def _advice(fit: FittedModel) -> str:
-    """Return what to try after a fit that did not converge."""
-    others = (p for p in fit.layout if p.part != "location")
-    if diverging := [p.label for p in others if fit.theta[p.span].abs().gt(_DIVERGING).any()]:
-        return (
-            f"The effect of {', '.join(diverging)} drives its parameter to an end of its range, as "
-            "happens where some rows are fitted exactly."
-        )
-    if fit.method == "adam":
-        return "Raise epochs or learning_rate."
-    return (
-        "The model may fit some rows exactly, or have too many terms for the data: try fewer, "
-        "above all for the parameters other than the location."
-    )
+SATURATED = 0.75  # degrees of freedom per row, at which residuals are half the size of the noise
 
 
 class Totals(NamedTuple):
-    """What `cautions` needs of all rows: the distinct exact ``values``, their ``counts``, and the
-    family's ``misfit``."""
+    """What the checks need to know of all the rows.
+
+    Attributes
+    ----------
+    values, counts : ndarray
+        The distinct uncensored values of the response, and how often each occurs.
+    lack_of_fit : ndarray
+        The sums from which the family tests its fit, such as for overdispersion.
+    weights : ndarray
+        The `weight_sums`.
+    llf : float, optional
+        The log-likelihood, if it cannot be computed later because the rows are not in memory.
+    """
 
     values: np.ndarray
     counts: np.ndarray
@@ -94,7 +48,7 @@ class Totals(NamedTuple):
 
     @classmethod
     def of(cls, fit: FittedModel, design: ModelDesign) -> "Totals":
-        """The ``design`` of these rows spares evaluating their terms again."""
+        """Return the totals of rows in memory. The design spares evaluating their terms again."""
         rows = design.rows
 
         def fitted() -> PredictiveDistribution:
@@ -111,7 +65,10 @@ class Totals(NamedTuple):
 
 
 def fit_warnings(fit: FittedModel, sample: Sample, totals: Totals, sandwich: bool) -> Iterator[str]:
-    """Why a fit that converged may still mislead. A ``sandwich`` allows for overdispersion."""
+    """Yield the reasons why a converged fit may mislead.
+
+    Overdispersion is not among them under a ``sandwich`` covariance, which allows for it.
+    """
     rows, family, edf = sample.rows, fit.family, float(fit.edf.sum())
     yield from missing_codes(sample)
     if ties := _ties(fit, sample, totals.values, totals.counts):
@@ -139,9 +96,10 @@ def fit_warnings(fit: FittedModel, sample: Sample, totals: Totals, sandwich: boo
 
 
 def _saturated(fit: FittedModel, rows: Dataset) -> str:
-    """Terms with about as many columns as rows, or more, can take the noise for their own.
+    """Return a warning if the model has nearly as many degrees of freedom as rows, or else "".
 
-    Effects that are integrated out take none. A flow counts for the two intercepts that it holds.
+    Random effects that are integrated out do not count. A flow counts as the two intercepts that it
+    absorbs.
     """
     edf = sum(float(fit.edf[p.span].sum()) for p in fit.layout if not p.term.integrated)
     edf, count = edf + 2 * fit.family.holds_intercept, max(len(rows), rows.weights.sum())
@@ -155,7 +113,7 @@ def _saturated(fit: FittedModel, rows: Dataset) -> str:
 
 
 def _rough_integral(fit: FittedModel) -> str:
-    """Whether a finer rule would move some estimate by half a standard error."""
+    """Return a warning if finer integration would move an estimate by half a standard error."""
     if fit.groups is None:
         return ""
     distance = float(step_in_errors(fit.covariance, real(fit.groups.pull)).max())
@@ -175,7 +133,7 @@ def _rough_integral(fit: FittedModel) -> str:
 
 
 def _ties(fit: FittedModel, sample: Sample, values: np.ndarray, counts: np.ndarray) -> str:
-    """A density fitted to repeated values rewards itself for spiking at them."""
+    """Return a warning if a density is fitted to tied values, at which it can gain by spiking."""
     response = sample.rows.outcomes
     if not len(values) or fit.family.support.steps:
         return ""
@@ -204,28 +162,9 @@ def _ties(fit: FittedModel, sample: Sample, values: np.ndarray, counts: np.ndarr
 
 
 def _rounding_probability(fit: FittedModel, rows: Dataset, values: np.ndarray) -> float:
-    """The mean fitted probability of being nearer to the row's own value than to any other."""
+    """Return the mean fitted probability of the interval that rounds to a row's own value."""
     some = spaced_rows(rows.take(np.flatnonzero(rows.outcomes.exact)))
     edges = np.concatenate([values[:1], (values[1:] + values[:-1]) / 2, values[-1:]])
     cells = np.searchsorted(edges[1:-1], some.outcomes.lower)
     below = fit.conditional(some, quiet=True).logcdf(real(edges[[cells, cells + 1]])).exp()
     return float(np.average(below.diff(dim=0)[0].numpy(), weights=some.weights))
-
-
-def warn_of_early_stop(design: ModelDesign, estimate: Estimate) -> None:
-    """Adam's standard errors are those of the optimum, which early stopping may leave far off."""
-    gradient = (
-        design.objective.expand(estimate.theta).gradient - estimate.precision * estimate.theta
-    )
-    distance = step_in_errors(estimate.covariance, gradient)
-    short = [
-        p.term.label
-        for p in design.layout
-        if p.term.test == "wald" and distance[p.span].gt(2).any()
-    ]
-    if short and not estimate.failure:
-        warn(
-            f"Adam stopped early with {', '.join(short)} over two standard errors from the "
-            "optimum. For coefficients to report, use the default method.",
-            DataWarning,
-        )

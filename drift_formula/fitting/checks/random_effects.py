@@ -1,4 +1,4 @@
-"""Random terms whose variance the data cannot tell, and the test that one has none."""
+"""Checks of random terms: whether their variances are identified, and whether they are 0."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,12 +26,13 @@ from drift_formula.terms.random_effects import Grouped
 from drift_formula.terms.strata import Strata
 
 _AT_ZERO = 1e-3  # an entry's squared distance from 0, in standard errors
-# An effect's precision over its prior's. Against direct integration, errors are within 4% below it.
+# The ratio of an effect's posterior precision to its prior precision. Below this, standard errors
+# are within 4% of those from direct integration.
 _TOO_PRECISE = 1e12
 
 
 def unidentified(design: ModelDesign) -> Iterator[tuple[Placed[Grouped], str, bool]]:
-    """Each term that has a fault, what that is, and whether it leaves the variance unknown."""
+    """Yield each faulty random term, a message, and whether its variance is unidentified."""
     rows, each = design.rows, by_factor(design.layout)
     for terms, placed in ((own, placed) for own in each for placed in own):
         beside = [p.term for p in terms if p.part == placed.part and p is not placed]
@@ -57,7 +58,10 @@ def unidentified(design: ModelDesign) -> Iterator[tuple[Placed[Grouped], str, bo
 def _fault(
     term: Grouped, beside: list[Grouped], rows: Dataset, family: Family
 ) -> tuple[str, bool] | None:
-    """The terms ``beside`` it have the same groups."""
+    """Return what is wrong with one random term, and whether its variance is unidentified.
+
+    The terms ``beside`` it have the same grouping factor.
+    """
     codes, model, size = rows.factor(term.argument).codes, family.model, len(term.names)
     if term.levels < 2:
         return "has a single group, which gives no variance between groups. Leave it out.", True
@@ -76,7 +80,7 @@ def _fault(
                 "distribution alone, and is poorly known."
             ), False
         return (
-            f"has {count} in each group, which cannot be told from the noise. Leave it out.",
+            f"has {count} in each group, which is confounded with the noise. Leave it out.",
             True,
         )
     bounds = np.column_stack([rows.outcomes.lower, rows.outcomes.upper])
@@ -118,9 +122,10 @@ def _constant_within(columns: np.ndarray, codes: np.ndarray) -> np.ndarray:
 
 
 def _variance_design(term: Grouped, rows: Dataset) -> np.ndarray:
-    """Effects that are constant within groups show only in the variance of their sum.
+    """Return the design matrix of the variances of effects that are constant within groups.
 
-    That is linear in their variances and covariances, with these products as its design matrix.
+    The data show only the variance of the sum of such effects, which is linear in their variances
+    and covariances.
     """
     columns = term.covariates(rows)
     steady = _constant_within(columns, rows.factor(term.argument).codes)
@@ -129,7 +134,7 @@ def _variance_design(term: Grouped, rows: Dataset) -> np.ndarray:
 
 
 def _absorbed(design: ModelDesign, placed: Placed[Grouped]) -> bool:
-    """Whether the linear terms or the strata can fit arbitrary intercepts of the groups."""
+    """Return whether the linear terms or the strata can fit any intercepts for the groups."""
     rows, term = design.rows, placed.term
     if not term.intercept:
         return False
@@ -149,17 +154,21 @@ def _absorbed(design: ModelDesign, placed: Placed[Grouped]) -> bool:
 
 
 def _of_a_row(columns: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """For each row, the values of one chosen row of its group."""
+    """Return, for each row, the values of one representative row of its group."""
     chosen = np.zeros(codes.max() + 1, dtype=int)
     chosen[codes] = np.arange(len(codes))
     return columns[chosen[codes]]
 
 
 def refuse_unidentified(design: ModelDesign, sampled: bool) -> tuple[ModelDesign, list[str]]:
-    """The design and its cautions. Released programs fit any ``re(g)``, so it is held at 0."""
+    """Return the design and its warnings, or raise an error for an unidentified random term.
+
+    A term written as ``re(g)`` is always accepted. If it is unidentified, its variance is held at
+    0.
+    """
     for label in (placed.label for placed in design.layout if sampled and placed.term.random):
         raise DataError(
-            f"{label} needs the chance that each group was sampled, which the rows' "
+            f"{label} needs the probability that each group was sampled, which the rows' "
             "sampling weights do not give. Leave it out, and name the groups in fit(groups=)."
         )
     warnings, held = [], []
@@ -174,7 +183,7 @@ def refuse_unidentified(design: ModelDesign, sampled: bool) -> tuple[ModelDesign
 
 
 def with_exact_zeros(design: ModelDesign, estimate: Estimate) -> Estimate:
-    """Newton's steps approach a variance of 0 without reaching it."""
+    """Return the estimate with negligible variances set to 0, which Newton's steps never reach."""
     if not isinstance(objective := design.objective, Marginal) or estimate.failure:
         return estimate
     theta, distances = (
@@ -194,19 +203,23 @@ def with_exact_zeros(design: ModelDesign, estimate: Estimate) -> Estimate:
 
 
 def rounded_errors(design: ModelDesign, estimate: Estimate) -> Iterator[str]:
-    """The information between groups is what is left of that within them, with all its rounding."""
+    """Warn if rounding error may spoil the standard errors of effects between groups.
+
+    Their information is a small difference of two large ones, if the groups' effects are known
+    almost exactly.
+    """
     if isinstance(objective := design.objective, Marginal) and not estimate.failure:
         modes = objective.settled(estimate.theta.to(design.device))
         if modes.precisions().max(initial=0) > _TOO_PRECISE:
             yield (
                 "Some groups' effects are known almost exactly, as with counts in the trillions. "
-                "Rounding may then move the errors of effects between groups by a tenth or more. "
-                "Analyse one row for each group, or use negbin for counts."
+                "Rounding may then change the standard errors of effects between groups by a tenth "
+                "or more. Analyse one row for each group, or use negbin for counts."
             )
 
 
 def likelihood_ratios(design: ModelDesign, estimate: Estimate) -> dict[str, float]:
-    """Twice what the marginal likelihood loses without each random term, at the same smoothing."""
+    """Return the likelihood ratio statistic of each random term, at fixed smoothing parameters."""
     if not isinstance(design.objective, Marginal) or estimate.failure:
         return {}
     penalties, device = estimate.penalties.to(design.device), design.device

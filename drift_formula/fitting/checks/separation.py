@@ -1,4 +1,4 @@
-"""Thresholds at infinity, where a stratum has no row on one side of them."""
+"""Why a fit did not converge, including separation that the optimiser does not detect."""
 
 from dataclasses import replace
 
@@ -6,9 +6,87 @@ import numpy as np
 import pandas as pd
 import torch
 
+from drift_formula.distributions.parameters import SCALE
 from drift_formula.engine.design.layout import FAMILY_PARAMS
+from drift_formula.engine.optimise.linear_algebra import step_in_errors
 from drift_formula.engine.optimise.optimiser import Estimate
+from drift_formula.exceptions import DataWarning, warn
+from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.terms.linear import Intercept
+
+_DIVERGING = 15  # a standardised coefficient on a log or logit scale, so a factor of 3 million
+
+
+def convergence_problem(fit: FittedModel) -> str:
+    """Return a message that says why the fit did not converge, or "" if it did."""
+    doubtful = (p for p in fit.layout if p.part not in fit.boundaries)
+    separated = [p for p in doubtful if fit.separated[p.span].any()]
+    effects = [p for p in separated if not isinstance(p.term, Intercept)] or separated
+    if random := [placed.label for placed in effects if placed.term.integrated]:
+        return (
+            f"The likelihood keeps rising as the variance of {', '.join(random)} goes to infinity: "
+            "the response hardly varies within any group. Analyse one row for each group."
+        )
+    if named := ", ".join(dict.fromkeys(placed.label for placed in effects)):
+        cause = _cause_of_separation(list(dict.fromkeys(placed.part for placed in effects)))
+        return (
+            f"The likelihood keeps rising as the effect of {named} goes to infinity: {cause}. No "
+            "standard error or p-value is given there. Merge sparse levels, or shrink them with "
+            "re()."
+        )
+    if fit.runaway:
+        return (
+            f"The response is separated at the thresholds {', '.join(fit.runaway)}: their stratum "
+            "has no row on one side, so they go to infinity and have no standard error. Merge "
+            "those levels, or write the stratum as an ordinary term."
+        )
+    return f"The fit did not converge: {fit.failure}. {_advice(fit)}" if fit.failure else ""
+
+
+def _cause_of_separation(parts: list[str]) -> str:
+    """Return the likely reason why effects on these parameters are infinite."""
+    if "location" in parts:
+        return "the response is separated, or a level has no events"
+    # In every family that has a scale, it measures the spread. Other parameters may mean anything.
+    if parts == [SCALE.name]:
+        return "some rows have no spread beyond the least that the model allows, or no events"
+    return f"in some rows the parameter {' or '.join(parts)} is at an end of its range"
+
+
+def _advice(fit: FittedModel) -> str:
+    """Return what to try after a fit that did not converge."""
+    others = (p for p in fit.layout if p.part != "location")
+    if diverging := [p.label for p in others if fit.theta[p.span].abs().gt(_DIVERGING).any()]:
+        return (
+            f"The effect of {', '.join(diverging)} drives its parameter to an end of its range, as "
+            "happens where some rows are fitted exactly."
+        )
+    if fit.method == "adam":
+        return "Raise epochs or learning_rate."
+    return (
+        "The model may fit some rows exactly, or have too many terms for the data: try fewer, "
+        "above all for the parameters other than the location."
+    )
+
+
+def warn_of_early_stop(design: ModelDesign, estimate: Estimate) -> None:
+    """Warn if Adam stopped far from the optimum, at which its standard errors would be valid."""
+    gradient = (
+        design.objective.expand(estimate.theta).gradient - estimate.precision * estimate.theta
+    )
+    distance = step_in_errors(estimate.covariance, gradient)
+    short = [
+        p.term.label
+        for p in design.layout
+        if p.term.test == "wald" and distance[p.span].gt(2).any()
+    ]
+    if short and not estimate.failure:
+        warn(
+            f"Adam stopped early with {', '.join(short)} over two standard errors from the "
+            "optimum. For coefficients to report, use the default method.",
+            DataWarning,
+        )
 
 
 def with_separation(design: ModelDesign, estimate: Estimate) -> Estimate:
@@ -30,7 +108,11 @@ def with_separation(design: ModelDesign, estimate: Estimate) -> Estimate:
 def hold_infinite_thresholds(
     design: ModelDesign, estimate: Estimate, levels: tuple[str, ...]
 ) -> tuple[Estimate, tuple[str, ...]]:
-    """Their names, and the covariance given them. Their own variance would swamp the others'."""
+    """Return the estimate conditional on any infinite thresholds, and their names.
+
+    A threshold is infinite if its stratum has no row on one side of it. Its variance would swamp
+    the others.
+    """
     family, rows, own = design.family, design.rows, design.layout.span(FAMILY_PARAMS)
     if not family.flow_terms or (cuts := family.cut_points(levels)) is None:
         return estimate, ()

@@ -26,12 +26,17 @@ from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.formula.spelling import quoted
 
 FEWEST_EVENTS = 5  # in the average stratum, whose baseline takes a parameter or more
-MATERIAL = 0.5  # standard errors: a bias of that size makes 95% limits cover 92%
-_MOST_MEANS = 50_000_000  # events times coefficients, beyond which the smooth fit's errors serve
+MATERIAL = 0.5  # standard errors: a bias of that size lowers the coverage of 95% intervals to 92%
+_MOST_MEANS = (
+    50_000_000  # events times coefficients, above which the smooth fit's covariance is used
+)
 
 
 def baseline_warnings(fit: FittedModel, design: ModelDesign, estimate: Estimate) -> Iterator[str]:
-    """Without an ``estimate``, the partial likelihood is left out."""
+    """Yield the reasons why a smooth baseline hazard may have biased the effects.
+
+    The comparison with the partial likelihood needs all rows, so it is made only in memory.
+    """
     rows, terms = design.rows, fit.family.flow_terms
     if not fit.family.smooth_baseline or any(term.smooth for term in terms):
         return
@@ -49,8 +54,8 @@ def baseline_warnings(fit: FittedModel, design: ModelDesign, estimate: Estimate)
     unsound = fit.method == "adam" or fit.failure or fit.separated.any()
     if terms and events < FEWEST_EVENTS:
         yield (
-            f"{terms[0].label} has {events:.2g} events a stratum, too few to learn a baseline for "
-            "each, so effects and their errors come out too large. Use coxph, or re()."
+            f"{terms[0].label} has {events:.2g} events per stratum, too few to estimate a baseline "
+            "for each, so effects and standard errors come out too large. Use coxph, or re()."
         )
     elif design.in_memory and not unsound and (family := partial_family(fit, rows)):
         steps = _steps(family, design, estimate)
@@ -70,9 +75,10 @@ def baseline_warnings(fit: FittedModel, design: ModelDesign, estimate: Estimate)
 
 
 def _balanced(design: ModelDesign, estimate: Estimate) -> Tensor:
-    """The smooth fit's gradient, which its penalties and random effects balance.
+    """Return the gradient of the smooth fit, which its penalties and random effects balance.
 
-    Given random effects the baseline is not at its best, as that of a partial likelihood is.
+    Given the random effects the baseline is not at its maximum, so it is profiled out, as it is in
+    a partial likelihood.
     """
     rows, theta = design.independent(estimate.theta), estimate.theta.to(design.device)
     if not any(placed.term.integrated for placed in design.layout):
@@ -87,7 +93,7 @@ def _balanced(design: ModelDesign, estimate: Estimate) -> Tensor:
 
 
 def _steps(family: Family, design: ModelDesign, estimate: Estimate) -> Tensor:
-    """One Newton step of the penalised partial likelihood, in standard errors."""
+    """Return one Newton step of the penalised partial likelihood, in standard errors."""
     rows, span, predictor = (
         design.rows,
         design.layout.span("location"),

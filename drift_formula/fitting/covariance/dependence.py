@@ -1,4 +1,4 @@
-"""Which rows may depend on each other, as the options of a fit say."""
+"""Which rows may be correlated: clusters, periods of time, and the design of a survey."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,15 +19,28 @@ from drift_formula.engine.device import whole
 from drift_formula.exceptions import DataError
 from drift_formula.fitting.covariance.survey_design import SurveyDesign
 
-_FEW_CLUSTERS = 10
+_FEW_CLUSTERS = 10  # the t quantile of a 95% interval is then 15% above the normal one
 _FEW_TIMES = 30  # an autocorrelation then has a standard error of 0.2
 
 
 @dataclass(frozen=True)
 class Dependence:
-    """``clusters`` has each row's code in each column of them, and ``periods`` its rank in time.
+    """The dependence between rows that the options of a fit describe.
 
-    The errors allow for time only if they are ``serial``. A ``survey``'s units are the clusters.
+    Attributes
+    ----------
+    clusters : dict of ndarray
+        Each row's cluster code, for each column of clusters.
+    periods : ndarray, optional
+        The rank of each row's time.
+    serial : bool
+        Whether the standard errors allow for autocorrelation.
+    maxlags : int, optional
+        The number of lags of the Newey-West estimator, if that is used.
+    survey : SurveyDesign, optional
+        The design of a survey, whose sampling units then serve as the clusters.
+    strata : str, optional
+        The column that holds the survey's strata.
     """
 
     clusters: dict[str, np.ndarray]
@@ -64,7 +77,7 @@ class Dependence:
 
     @property
     def grouped(self) -> bool:
-        """Whether the errors come from the totals of clusters or sampling units."""
+        """Whether the standard errors come from the score totals of clusters or sampling units."""
         return not self.serial and bool(self.clusters or self.survey)
 
     @property
@@ -72,9 +85,10 @@ class Dependence:
         return min((int(codes.max()) + 1 for codes in self.clusters.values()), default=None)
 
     def tables(self, totals: Callable[[Columns], Tensor]) -> Iterator[tuple[int, Tensor]]:
-        """Tables with a row per unit, whose signed products add up to a covariance of scores.
+        """Yield tables of score totals, whose signed cross-products sum to the scores' covariance.
 
-        ``totals`` gives those scores' sums for each of some dummies.
+        ``totals`` takes the indicator columns of some units, and returns the sum of the scores in
+        each. Several columns of clusters are combined by inclusion and exclusion.
         """
         if (survey := self.survey) is not None:
             yield (
@@ -88,27 +102,36 @@ class Dependence:
                 yield -((-1) ** size), totals(Columns.dummies(whole(cells), int(cells.max()) + 1))
 
     def covariance(self, totals: Callable[[Columns], Tensor]) -> Tensor:
+        """Return the covariance of the scores, for ``totals`` as in `tables`."""
         return reduce(torch.add, (sign * table.T @ table for sign, table in self.tables(totals)))
 
     def warnings(self) -> Iterator[str]:
+        """Yield a warning if there are too few clusters or periods for robust standard errors."""
         if self.survey is not None and self.survey.df < _FEW_CLUSTERS - 1:
             yield (
                 f"The design has only {self.survey.df} degrees of freedom. The coefficients' "
-                "limits allow for that, but those of bands and predictions are too narrow."
+                "confidence intervals allow for that, but those of curves and predictions are too "
+                "narrow."
             )
         for column, codes in self.clusters.items() if self.survey is None else ():
             if (count := codes.max() + 1) < _FEW_CLUSTERS:
-                yield f"With only {count} clusters in {column!r}, clustered errors are too small."
+                yield (
+                    f"With only {count} clusters in {column!r}, clustered standard errors are too "
+                    "small."
+                )
         if self.periods is None or not self.serial:
             return
         if (count := self.periods.max() + 1) < _FEW_TIMES:
-            yield f"With only {count} distinct times, HAC errors are too small."
+            yield f"With only {count} distinct times, HAC standard errors are too small."
         elif 1.5 * count < _FEW_CLUSTERS * (self.maxlags or 0):  # the df of Bartlett's window
-            yield f"With {self.maxlags} lags of {count} times, HAC errors are too small. Use fewer."
+            yield (
+                f"With {self.maxlags} lags of {count} times, HAC standard errors are too small. "
+                "Use fewer."
+            )
 
     @property
     def description(self) -> str:
-        """In words, or empty if rows are independent."""
+        """The dependence in words, or "" if the rows are independent."""
         if self.serial:
             return "HAC" if self.maxlags is None else f"HAC, {self.maxlags} lags"
         if self.survey is None:
@@ -117,7 +140,8 @@ class Dependence:
             )
         units, layers = len(self.survey.strata), self.survey.strata.max() + 1
         parts = [f"{units:,} clusters of {name}" for name in self.clusters]
-        parts += [f"{layers:,} strata of {self.strata}"] * (self.strata is not None)
+        if self.strata is not None:
+            parts.append(f"{layers:,} strata of {self.strata}")
         return ", ".join(["design-based", *parts])
 
 
@@ -131,7 +155,7 @@ def require_several(clusters: dict[str, np.ndarray]) -> None:
 
 
 def _periods(sample: Sample, needed: bool) -> np.ndarray | None:
-    """Each row's rank in time: by ``time=``, by an index of times, or if needed by position."""
+    """Return each row's rank in time: by ``time=``, by a time index, or if needed by position."""
     encoder, index, kept = sample.encoder, sample.frame.index, sample.rows.kept
     times: Any = kept
     if encoder.time is not None:
@@ -144,7 +168,7 @@ def _periods(sample: Sample, needed: bool) -> np.ndarray | None:
     if needed and (periods.min() < 0 or periods.max() < 2):
         fault = f"{name_rows(index, kept[periods < 0])} have none" if periods.min() < 0 else ""
         raise DataError(
-            f"HAC errors need a time for each row, and in {encoder.time or 'the index'} "
+            f"HAC standard errors need a time for each row, and in {encoder.time or 'the index'} "
             f"{fault or 'there are fewer than three times'}."
         )
     return periods if periods.min() == 0 else None

@@ -1,4 +1,4 @@
-"""Estimates of the scores' covariance other than the observed information."""
+"""The sandwich covariance, and other estimates of the covariance M of the scores."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -28,15 +28,10 @@ from drift_formula.terms.lags import Lags
 _UNSEEN = 1e-12  # of a model-based variance: the rounding of a product of three matrices
 
 
-def _totals(chunks: Iterable[tuple[slice, Tensor]], weights: Tensor, codes: np.ndarray) -> Tensor:
-    """The weighted sum of the rows with each code. A row of weight 2 is two rows of that code."""
-    index, totals = whole(codes).to(weights.device), None
-    for rows, values in chunks:
-        if totals is None:
-            totals = values.new_zeros(int(codes.max()) + 1, values.shape[1])
-        totals.index_add_(0, index[rows], values * weights[rows, None])
-    assert totals is not None
-    return totals.cpu()
+def _totals(values: Tensor, weights: Tensor, codes: np.ndarray) -> Tensor:
+    """Return the weighted sum of the rows with each code. A row of weight 2 counts as two rows."""
+    totals = values.new_zeros(int(codes.max()) + 1, values.shape[1])
+    return totals.index_add_(0, whole(codes).to(weights.device), values * weights[:, None]).cpu()
 
 
 def _scores(design: ModelDesign, theta: Tensor, groups: Columns) -> Tensor:
@@ -47,7 +42,7 @@ def _scores(design: ModelDesign, theta: Tensor, groups: Columns) -> Tensor:
 def unit_scores(
     design: ModelDesign, estimate: Estimate, dependence: Dependence
 ) -> Iterable[tuple[int, Tensor]]:
-    """Tables of scores with a row per unit, whose signed products add up to their covariance."""
+    """Return tables of the independent units' scores, whose signed cross-products sum to M."""
     if dependence.serial and dependence.periods is not None:
         return [(1, _serial(design, estimate, dependence.periods, dependence.maxlags))]
     if dependence.grouped:
@@ -58,10 +53,10 @@ def unit_scores(
 def null_covariances(
     design: ModelDesign, estimate: Estimate, dependence: Dependence
 ) -> dict[str, Tensor]:
-    """For each smooth term, the scores' covariance where it is 0 and the others make up for that.
+    """Return M under the null hypothesis of each smooth term, with the other terms adjusted.
 
-    Smoothing takes rows as independent, so a term follows what a cluster shares, and shrinks the
-    cluster's total. Its own test must not rest on those.
+    The smoothing parameters assume independent rows, so a term follows the noise that a cluster
+    shares and shrinks the cluster's score total. The term's own test must not rest on those totals.
     """
     found, information = {}, estimate.information + torch.diag(estimate.precision)
     smooths = [
@@ -116,7 +111,7 @@ def _beyond_scores(design: ModelDesign, estimate: Estimate, dependence: Dependen
 
 
 def score_covariance(design: ModelDesign, estimate: Estimate, dependence: Dependence) -> Tensor:
-    """The covariance M of the scores. Rows that share any cluster may be correlated."""
+    """Return the covariance M of the scores. Rows that share any cluster may be correlated."""
     if dependence.serial or dependence.grouped:
         tables = unit_scores(design, estimate, dependence)
         meat = reduce(torch.add, (sign * table.T @ table for sign, table in tables))
@@ -136,17 +131,17 @@ def score_covariance(design: ModelDesign, estimate: Estimate, dependence: Depend
 
 
 def location_totals(objective: RowSum, estimate: Estimate, periods: np.ndarray) -> np.ndarray:
-    """Each period's weight, and its sums of the location's score and information."""
+    """Return each period's weight, and its sums of the location's score and information."""
     rows = objective.by_row(estimate.theta.to(objective.weights.device))
     score, information = rows.gradient["location"], rows.information["location", "location"]
     columns = torch.stack([torch.ones_like(score), score, information.expand_as(score)], 1)
-    return _totals([(slice(None), columns)], objective.weights, periods).numpy().T
+    return _totals(columns, objective.weights, periods).numpy().T
 
 
 def _serial(
     model: ModelDesign, estimate: Estimate, periods: np.ndarray, maxlags: int | None
 ) -> Tensor:
-    """Rows whose products add up to M, where rows close in time may be correlated."""
+    """Return a table whose cross-product is the HAC estimate of M."""
     scores = _scores(
         model, estimate.theta, Columns.dummies(whole(periods), periods.max() + 1)
     ).numpy()
@@ -157,7 +152,7 @@ def _serial(
     design, span = objective.designs["location"].dense(), objective.layout.span("location")
     # Each score is a column times the period's mean residual, and a remainder.
     columns = np.outer(sizes, residuals @ scores / max(residuals @ residuals, 1e-300))
-    columns[:, span] = _totals([(slice(None), design)], objective.weights, periods).numpy()
+    columns[:, span] = _totals(design, objective.weights, periods).numpy()
     means, errors = columns[:, span] / sizes[:, None], residuals / sizes
     fitted = means @ estimate.theta[span].numpy() * information.sum() / sizes.sum()
     lagged = [isinstance(p.term, Lags) for p in objective.layout for _ in range(p.term.width)]
@@ -174,9 +169,11 @@ def _serial(
 
 
 def sandwich(estimate: Estimate, meat: Tensor) -> Tensor:
-    """V (M + S) V. The penalty S stays in the middle, so that bands allow for smoothing bias.
+    """Return the sandwich covariance V (M + S) V, for the model-based V and the penalty S.
 
-    A parameter that no unit's score moves gets a variance of exactly 0, for no estimate.
+    With S in the middle, confidence bands allow for smoothing bias. A coefficient on which no
+    unit's score has an effect gets a variance of exactly 0, which marks it as having no standard
+    error.
     """
     middle = estimate.penalties.add_fixed(meat + torch.diag(estimate.precision))
     found = estimate.covariance @ middle @ estimate.covariance
@@ -198,10 +195,11 @@ def averaged_information(rows: RowSum, theta: Tensor, part: str, bins: Tensor) -
 
 
 def expected_information(design: ModelDesign, estimate: Estimate) -> Tensor | None:
-    """The location's information, with each row's averaged over rows of a similar location.
+    """Return an estimate of the location's expected information, for the tests of smooth terms.
 
-    A wiggly column rests on few rows, whose observed information can by chance be far too small.
-    Among many rows that does not happen, and the result is None.
+    A wiggly basis function rests on few rows, whose observed information can by chance be far too
+    small. So each row's is averaged over rows with a similar location. The result is None if that
+    is not needed, as with many rows.
     """
     objective, rows = design.row_sum, design.rows
     penalised = estimate.penalties.shapes[:, objective.layout.span("location")].any()

@@ -1,9 +1,10 @@
-"""The covariance of the scores of rows that follow each other in time.
+"""HAC estimates of the covariance of the scores, for rows that are ordered in time.
 
-A curve in time absorbs the slow part of correlated noise, so its residuals hide the very variance
-that its test needs, at any number of lags. The noise is therefore taken to be an autoregression,
-whose order and coefficients are estimated together with a new smoothing. The scores are then
-written as sums of its uncorrelated innovations, of any variance.
+A smooth trend absorbs the slowly varying part of correlated noise, so its residuals hide the
+variance that its test needs, at any number of lags. The noise is therefore modelled as an
+autoregression, whose order and coefficients are estimated jointly with new smoothing parameters.
+The scores are then written as sums of its innovations, which are uncorrelated but may be
+heteroscedastic.
 """
 
 from dataclasses import dataclass
@@ -11,17 +12,17 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg, signal
 
-_ROUNDS = 50
+_ROUNDS = 50  # the most EM steps
 _SETTLED = 1e-3  # the change in the log of the long-run sd at which the rounds end
-_PERSISTENT = 0.9  # to start from, as a start from independence stays with its wiggly curve
+_PERSISTENT = 0.9  # the starting autocorrelation: a start at 0 would keep a wiggly trend
 
 
 @dataclass(frozen=True)
 class WorkingRegression:
-    """The location as least squares, with the prior precision ``smoothing @ shapes``.
+    """The location as a penalised least-squares problem, with the penalty ``smoothing @ shapes``.
 
-    The errors are by definition uncorrelated with the ``regressors``. Without that, a lagged
-    response would hand its effect over to the noise.
+    The errors are defined to be uncorrelated with the ``regressors``. Otherwise the effect of a
+    lagged response would be attributed to the noise.
     """
 
     design: np.ndarray
@@ -32,7 +33,7 @@ class WorkingRegression:
 
 
 def newey_west(scores: np.ndarray, maxlags: int) -> np.ndarray:
-    """Moving sums, whose products are the scores' with Bartlett's weights on the lags."""
+    """Return moving sums of the scores, whose cross-product is the Newey-West estimate."""
     width = min(maxlags + 1, len(scores))
     totals = np.pad(scores, ((width, width - 1), (0, 0))).cumsum(0)
     sums = totals[width:] - totals[:-width]
@@ -41,20 +42,20 @@ def newey_west(scores: np.ndarray, maxlags: int) -> np.ndarray:
 
 
 def prewhitened(scores: np.ndarray) -> np.ndarray:
-    """Each column as the innovations of its own AR(1), scaled to have the same sum."""
+    """Return the innovations of an AR(1) model of each column, scaled to keep the column's sum."""
     rho = (scores[1:] * scores[:-1]).sum(0) / (scores**2).sum(0).clip(1e-300)
     return np.vstack([scores[:1], scores[1:] - rho * scores[:-1]]) / (1 - rho)
 
 
 def innovation_scores(columns: np.ndarray, working: WorkingRegression) -> np.ndarray:
-    """Uncorrelated rows whose sum is that of the columns times the regression's errors."""
+    """Return uncorrelated rows with the same sum as the columns times the regression's errors."""
     taps, errors = _fit_noise(working)
     reach = signal.lfilter([1], taps, columns[::-1], axis=0)[::-1]
     return reach * signal.lfilter(taps, [1], errors)[:, None]
 
 
 def _fit_noise(working: WorkingRegression) -> tuple[np.ndarray, np.ndarray]:
-    """The filter that whitens the errors, and the errors, by EM steps of REML."""
+    """Return the filter that whitens the errors, and the errors, by EM steps for REML."""
     x, y, shapes, smoothing = working.design, working.response, working.shapes, working.smoothing
     count, ridge = len(y), 1e-9 * (x**2).sum(0) + 1e-100  # for aliased columns
     lags = range(min(int(10 * np.log10(count)), count // 10) + 1)  # R's orders, given ten rows each
@@ -81,11 +82,11 @@ def _fit_noise(working: WorkingRegression) -> tuple[np.ndarray, np.ndarray]:
         if abs(np.log(taps.sum() / before)) < _SETTLED:
             break
     inflation = np.sqrt(count / max(count - edf.sum(), 1))
-    return _cautious(taps, np.array(products), count), errors * inflation
+    return _more_persistent(taps, np.array(products), count), errors * inflation
 
 
 def _autoregression(products: np.ndarray, count: int) -> np.ndarray:
-    """The Yule-Walker filter of the order that has the least AIC."""
+    """Return the Yule-Walker filter whose order has the smallest AIC."""
     filters = [np.ones(1)] + [
         np.append(1, -linalg.solve_toeplitz(products[:order], products[1 : order + 1]))
         for order in range(1, len(products))
@@ -93,8 +94,8 @@ def _autoregression(products: np.ndarray, count: int) -> np.ndarray:
     return min(filters, key=lambda f: count * np.log(f @ products[: len(f)]) + 2 * len(f))
 
 
-def _cautious(taps: np.ndarray, products: np.ndarray, count: int) -> np.ndarray:
-    """The filter with one more standard error of persistence, which allows for its estimation."""
+def _more_persistent(taps: np.ndarray, products: np.ndarray, count: int) -> np.ndarray:
+    """Return the filter with its persistence raised by one standard error, as it is estimated."""
     if (order := len(taps) - 1) == 0:
         return taps
     direction = linalg.solve_toeplitz(products[:order], np.ones(order))

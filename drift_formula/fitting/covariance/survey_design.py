@@ -17,9 +17,16 @@ from drift_formula.formula.spelling import quoted
 
 @dataclass(frozen=True)
 class SurveyDesign:
-    """Each used row's unit, and each unit's stratum. Units are drawn with replacement.
+    """A stratified design whose sampling units are drawn with replacement.
 
-    A unit whose rows were all dropped was still drawn, and counts with a total of 0.
+    A unit whose rows were all dropped was still drawn, so it counts with a total of 0.
+
+    Attributes
+    ----------
+    units : ndarray
+        The sampling unit of each row that is used.
+    strata : ndarray
+        The stratum of each unit.
     """
 
     units: np.ndarray
@@ -27,7 +34,10 @@ class SurveyDesign:
 
     @classmethod
     def of(cls, sample: Sample, groups: str | None, strata: str | None) -> "SurveyDesign":
-        """Without ``groups`` each row is a unit. Strata may number their units alike."""
+        """Return the design. Without ``groups`` each row is a unit.
+
+        Units in different strata may have the same label.
+        """
         size, names = len(sample.frame), tuple[str, ...]([""])
         units, layers = np.arange(size), np.zeros(size, dtype=int)
         for name in filter(None, (groups, strata)):
@@ -44,17 +54,17 @@ class SurveyDesign:
         if lonely := [names[level] for level in levels[counts == 1]]:
             raise DataError(
                 f"The stratum {quoted(lonely)} of {strata!r} has one sampling unit, which gives no "
-                "variance. Merge it with a like stratum."
+                "variance. Merge it with a similar stratum."
             )
         return cls(codes[sample.rows.kept], of_unit)
 
     @property
     def df(self) -> int:
-        """The units with a used row, less the strata."""
+        """The degrees of freedom: the units that have a used row, less the strata."""
         return max(len(np.unique(self.units)) - int(self.strata.max()) - 1, 1)
 
     def centred(self, totals: Tensor) -> Tensor:
-        """The units' totals, scaled about their stratum's mean so that their products add up."""
+        """Return the units' totals, centred by stratum and scaled for an unbiased covariance."""
         strata, counts = whole(self.strata), real(np.bincount(self.strata))[:, None]
         means = (
             totals.new_zeros(len(counts), totals.shape[1]).index_add_(0, strata, totals) / counts

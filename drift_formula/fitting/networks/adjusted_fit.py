@@ -34,7 +34,7 @@ from drift_formula.terms.term import Block
 
 
 class WithNetworks(NamedTuple):
-    """A design and its estimate, with the ``covariance`` that the networks' average effects add."""
+    """A design and its estimate, with the ``covariance`` that networks add, and their warnings."""
 
     design: ModelDesign
     estimate: Estimate
@@ -44,7 +44,7 @@ class WithNetworks(NamedTuple):
 
 @dataclass(frozen=True)
 class NetworkFitter:
-    """All that stays the same from one network of a model to the next."""
+    """Adds the deep terms to a fit. It holds what is the same for all networks of a model."""
 
     encoder: Encoder
     dependence: Dependence
@@ -68,7 +68,7 @@ class NetworkFitter:
         return Neighbours(fit.design, fit.estimate, self.encoder, placed)  # type: ignore[arg-type]
 
     def _add_output(self, fit: WithNetworks, label: str, folds: Folds) -> tuple[WithNetworks, int]:
-        """The fit with the trained network (steps 1 to 3), and how many checks training took."""
+        """Return the fit with the trained network (steps 1 to 3), and its number of checks."""
         design, estimate, beside = fit.design, fit.estimate, self._neighbours(fit, label)
         # The random effects of whole held-out groups would hide what the network could learn.
         objective = design.objective if folds.units.clusters is None else design.fixed_objective
@@ -82,7 +82,7 @@ class NetworkFitter:
         loose = design.penalties.shapes[:, span].any(1)
         start = replace(estimate, smoothing=estimate.smoothing.masked_fill(loose, 1.0))
         found = self.refit(trained, design, start)
-        if not found.theta[span] > 0:  # held-out rows speak against the network, so it is left out
+        if not found.theta[span] > 0:  # it does not help on held-out rows, so it is left out
             term = replace(term, gain=0.0, centre=0.0, overlap=0 * effects.coefficients)
             return fit._replace(design=_with_columns(beside, term, 0 * unseen)), checks
         theta, familiar = found.theta.to(design.device), outputs.mean(0)[:, None]
@@ -98,7 +98,7 @@ class NetworkFitter:
     def _add_controls(
         self, fit: WithNetworks, label: str, folds: Folds, untrained: Deep, checks: int
     ) -> WithNetworks:
-        """The fit with controls for the terms that the network's inputs confound (step 4)."""
+        """Return the fit with controls for the terms that the inputs confound (step 4)."""
         design, beside = fit.design, self._neighbours(fit, label)
         term, rows = beside.network.term, design.rows
         given = untrained, rows, folds, checks, design.device, self.generator, self.tick

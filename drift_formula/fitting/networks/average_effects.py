@@ -30,8 +30,15 @@ PENALTY_SHARE = 0.1
 
 @dataclass(frozen=True)
 class AverageEffects:
-    """The ``coefficients`` of the shared terms, and the ``covariance`` that averaging over a sample
-    adds to them, among all coefficients of the model."""
+    """A network's partial dependence on the variables of the terms that it shares.
+
+    Attributes
+    ----------
+    coefficients : Tensor
+        The coefficients of those terms that reproduce it.
+    covariance : Tensor
+        The covariance that averaging over a sample adds, over all coefficients of the model.
+    """
 
     beside: Neighbours
     coefficients: Tensor
@@ -58,10 +65,10 @@ class AverageEffects:
         return cls(beside, coefficients[beside.positions(beside.shared)], covariance)
 
     def taken_from(self, term: Deep) -> tuple[Deep, Tensor]:
-        """The term less these effects, and the same for each member's output, (members, rows).
+        """Return the term less these effects, and each member's output likewise, (members, rows).
 
-        Where members differ by something that the shared terms can fit, that is taken off too. It
-        would be noise in the cross-fitted predictions, and the terms are fitted afresh anyway.
+        Differences between members that the shared terms can fit are removed too. They would be
+        noise in the cross-fitted predictions, and those terms are refitted anyway.
         """
         beside, weights = self.beside, self.beside.working_weights
         outputs = term.outputs(beside.design.rows)
@@ -76,10 +83,10 @@ class AverageEffects:
 
 
 def _variable_groups(beside: Neighbours) -> list[frozenset[str]]:
-    """The sets of data columns that are changed together, the smallest first.
+    """Return the sets of data columns that are changed together, the smallest first.
 
-    Columns that one term or one argument combines form a group. A ``pair`` has no main effects in
-    it, so it does not join its columns' groups, and takes what those have left.
+    Columns that one term or one argument combines form a group. A ``pair`` contains no main
+    effects, so it does not join the groups of its columns, and gets what those leave unexplained.
     """
     pairs = [
         each for each in beside.shared if each.spec and each.spec.traits.nature == "interaction"
@@ -95,15 +102,22 @@ def _variable_groups(beside: Neighbours) -> list[frozenset[str]]:
 
 @dataclass(frozen=True)
 class _Draw:
-    """Each member's ``background`` rows, (members, rows), and for each of those the ``donors`` of
-    the changed variables, (draws, rows)."""
+    """The points at which partial dependence is evaluated.
+
+    Attributes
+    ----------
+    background : Tensor
+        The rows over which each member averages, (members, rows).
+    donors : Tensor
+        For each of those, the rows from which the changed variables are taken, (draws, rows).
+    """
 
     background: Tensor
     donors: Tensor
 
     @classmethod
     def of(cls, weights: Tensor, members: int, generator: torch.Generator) -> "_Draw":
-        """The members' rows together cover the data evenly."""
+        """Draw the points so that the members' rows together cover the data evenly."""
         count = len(weights)
         size = min(count, max(BACKGROUND_ROWS, -(-count // members)))
         starts = torch.arange(members)[:, None] * count // members
@@ -120,7 +134,7 @@ class _Draw:
 
     @torch.no_grad()
     def changes(self, term: Deep, features: Features, columns: Tensor) -> Tensor:
-        """The outputs with the donors' ``columns``, about their mean, (draws, rows, members)."""
+        """Return the centred outputs with the donors' ``columns``, (draws, rows, members)."""
         pieces, start = [], 0
         for rows in features.chunks(self.background):
             x, donors = features[rows], self.donors[:, start : (start := start + rows.shape[1])]
@@ -138,8 +152,10 @@ def _regress(
     terms: list[Neighbour],
     dependence: Dependence,
 ) -> tuple[Tensor, Tensor]:
-    """What to add to the ``earlier`` coefficients so that the terms change as the network does,
-    and its sandwich covariance."""
+    """Regress the network's changes on the terms' changes.
+
+    Returns what must be added to the ``earlier`` coefficients, and its sandwich covariance.
+    """
     (draws, size), members, own = draw.donors.shape, changes.shape[2], beside.positions(terms)
     x = beside.matrix(terms).take(draw.donors.flatten()).dense().view(draws, size, -1)
     x = x - x.mean(0)
@@ -151,7 +167,7 @@ def _regress(
     relative = beside.weights[draw.background.T] / beside.weights[draw.background].mean(1)
 
     def pulls(coefficients: Tensor) -> Tensor:
-        """Each background row's term of the normal equations, (members, rows, coefficients)."""
+        """Return each background row's term of the normal equations, (members, rows, columns)."""
         residuals = (changes - (x @ coefficients)[..., None]) * relative
         return (weight / members * residuals.permute(1, 2, 0) @ x.transpose(0, 1)).transpose(0, 1)
 

@@ -24,7 +24,7 @@ from drift_formula.terms.user_network import Modules
 
 
 class Budget(NamedTuple):
-    """The features per observation and in all, and the rows from which they are found."""
+    """The most features per observation and in all, and the most rows that define them."""
 
     share: float
     features: int
@@ -44,7 +44,7 @@ Transform = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Balancer:
-    """Features of the inputs of a ``trained`` ensemble, which was once ``untrained``."""
+    """Builds features of the inputs of an ensemble, given ``trained`` and ``untrained``."""
 
     trained: Ensemble
     untrained: Ensemble
@@ -52,9 +52,9 @@ class Balancer:
     generator: torch.Generator
 
     def residuals(self, values: Tensor, weights: Tensor, size: float, hidden: Tensor) -> Tensor:
-        """Of the values' regression on features of the input columns that are not ``hidden``.
+        """Return the residuals of a regression on features of the inputs that are not ``hidden``.
 
-        ``size`` is how many independent observations the values amount to.
+        ``size`` is the effective sample size of the values.
         """
         inputs = self.inputs
         budget = ARRAYS if inputs.has_arrays else TABLES
@@ -84,10 +84,11 @@ class Balancer:
         return residuals
 
     def _features(self, sample: Tensor, count: int) -> Transform:
-        """The inputs' principal components, and then those of a Gaussian kernel.
+        """Return a map to the inputs' principal components, followed by those of a Gaussian kernel.
 
-        A user's module adds its last hidden layer as it was given, if it has frozen weights and so
-        is pretrained. Random weights would only dilute the inputs, unless those are too many.
+        A user's module with frozen weights is pretrained, so its last hidden layer is added to the
+        inputs. Random weights would only dilute the inputs, so they are used only if those are too
+        many.
         """
         spaces = []
         if self.inputs.width <= MAX_BUILTIN_ARRAY:
@@ -111,7 +112,7 @@ class Balancer:
         return lambda x: torch.cat([(z := scaled(x)) @ lines, gaussian(z) @ curves], 1).to(REAL)
 
     def _relevance(self, sample: Tensor) -> Tensor:
-        """For each block of the inputs, how far the network's output moves without its argument."""
+        """Return how much the network's output changes without each block of its inputs."""
         sources, mean, moves = self.inputs.sources, sample.mean(0), {}
         if len(set(sources)) == 1:
             return torch.ones(len(sources))
@@ -125,7 +126,7 @@ class Balancer:
 
 
 def _scaled(sample: Tensor, widths: list[int], shares: Tensor) -> Transform:
-    """Centres the columns, and divides a total variance of 1 among their blocks in these shares."""
+    """Return a map that centres the columns, and gives their blocks these shares of variance 1."""
     mean, variances = sample.mean(0), sample.var(0, correction=0).split(widths)
     totals = torch.stack([each.sum() for each in variances]).to(REAL)
     factors = (shares / shares.sum() / totals).where(totals > 1e-20, 0.0).sqrt()
@@ -134,14 +135,14 @@ def _scaled(sample: Tensor, widths: list[int], shares: Tensor) -> Transform:
 
 
 def _leading_vectors(matrix: Tensor, most: int) -> Tensor:
-    """The eigenvectors of the largest eigenvalues, as far as those are more than rounding."""
+    """Return the eigenvectors of the largest eigenvalues, omitting any that are rounding error."""
     values, vectors = torch.linalg.eigh(matrix)
     count = min(most, int((values > _NEGLIGIBLE * values[-1]).sum()))
     return vectors[:, len(values) - count :].clone()
 
 
 def _principal_axes(points: Tensor, most: int) -> Tensor:
-    """Of centred points, from the smaller of their two matrices of products."""
+    """Return the principal axes of centred points, from the smaller of their two Gram matrices."""
     if points.shape[1] <= len(points):
         return _leading_vectors(points.T @ points, most)
     return points.T @ _leading_vectors(points @ points.T, most)

@@ -26,7 +26,7 @@ MOST_STEPS = 6000
 CHECK_EVERY = 40  # steps
 PATIENCE = 8  # checks without gain
 AVERAGED_STEPS = 100  # the weights that are kept are a running mean of about so many
-JUDGED = 2048  # rows on which each member is validated
+VALIDATION_ROWS = 2048  # rows on which each member is validated
 BATCH_INPUTS = 200_000  # numbers in a batch, which bounds the memory that images take
 # The group lasso costs this many units of log-likelihood per unit of weight, as a prior would. On
 # fewer than `FULL_ROWS` it falls as the square root of the rows, or it would remove every input.
@@ -35,15 +35,23 @@ SPARSITY, FULL_ROWS = 9.5, 1000
 SMALL_GAIN, SMALL_GAIN_PER_ROW = 2.0, 2e-4
 
 # Each member's loss for some rows, (members, rows). The arguments are the rows' positions, for all
-# members or for each; a mark of those that each member is trained without; and in training a
+# members or for each; a mask of those that each member is trained without; and in training a
 # generator to draw from.
 Losses = Callable[[Tensor, Tensor, torch.Generator | None], Tensor]
 
 
 @dataclass(frozen=True)
 class Folds:
-    """The rows in pieces, each with its row, the member that is trained without it, and its
-    ``shares`` of the row's weight. Only a row with a frequency above 1 has several pieces."""
+    """The assignment of rows to folds. A row with a frequency above 1 may be in several.
+
+    Attributes
+    ----------
+    rows, member, shares : Tensor
+        For each piece of a row: the row, the member that is trained without it, and its share of
+        the row's weight.
+    members : int
+        The size of the ensemble.
+    """
 
     rows: Tensor
     member: Tensor
@@ -53,9 +61,9 @@ class Folds:
 
     @classmethod
     def draw(cls, units: SamplingUnits, members: int, generator: torch.Generator) -> "Folds":
-        """A cluster stays in one fold, as a network that had seen some of it would know the rest.
+        """Return random folds. A cluster stays in one fold, as its rows predict each other.
 
-        The copies that a frequency stands for are dealt out one by one, as if they were rows.
+        The copies that a frequency weight stands for are assigned one by one, as if they were rows.
         """
         count = len(units.copies)
         if units.clusters is None and units.copies.max() > 1:
@@ -68,20 +76,22 @@ class Folds:
         return cls(torch.arange(count), member, torch.ones(count, dtype=REAL), members, units)
 
     def merged(self, members: int) -> "Folds":
-        """For a smaller ensemble."""
+        """Return these folds merged for a smaller ensemble."""
         return replace(self, member=self.member % members, members=members)
 
     @cached_property
     def held_out(self) -> tuple[Tensor, Tensor]:
-        """Each member's held-out rows in a random order, and their shares. Both are padded to one
-        length, with a share of 0."""
+        """Each member's held-out rows in a random order, and their shares of the weight.
+
+        Both are padded to one length, with a share of 0.
+        """
         order = torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(0))
         own = [order[self.member[order] == member] for member in range(self.members)]
         pieces = torch.nn.utils.rnn.pad_sequence(own, batch_first=True, padding_value=-1)
         return self.rows[pieces], self.shares[pieces] * (pieces >= 0)
 
     def by_row(self, values: Tensor) -> Tensor:
-        """Values for the rows of `held_out`, (members, rows, columns), in the data's order."""
+        """Return values given in the order of `held_out` as (rows, columns), in the data's order."""
         rows, shares = self.held_out
         total = values.new_zeros(len(self.units.copies), values.shape[2])
         return total.index_add_(0, rows.flatten(), (values * shares[..., None]).flatten(0, 1))
@@ -101,10 +111,10 @@ def train(
     patience: int = PATIENCE,
     most_checks: int = MOST_STEPS // CHECK_EVERY,
 ) -> int:
-    """Train the ensemble and these ``other`` tensors in place, until held-out rows gain no more.
+    """Train the ensemble and the ``others`` in place, until the held-out loss stops falling.
 
-    ``noise`` is the standard deviation of a row's gradient by the ensemble's output. It returns
-    about how many checks that took.
+    ``noise`` is the standard deviation of a row's score with respect to the ensemble's output.
+    Returns roughly the number of validation checks that were made.
     """
     count, device, members = len(folds.rows), weights.device, torch.arange(folds.members)[:, None]
     size = min(max(128, count // 64), 1024, max(BATCH_INPUTS // features.width, 16))
@@ -125,7 +135,7 @@ def train(
             loss = (losses(folds.rows[pieces], held_out, generator) @ by_piece[pieces]).sum() / size
             yield loss if penalty is None else loss + strength * penalty()
 
-    judged, shares = (each[:, :JUDGED] for each in folds.held_out)
+    judged, shares = (each[:, :VALIDATION_ROWS] for each in folds.held_out)
     shares = weights[judged] * shares.to(device)
     shares /= shares.sum()
 
@@ -151,10 +161,10 @@ def train(
 
 
 def coarse(values: Tensor) -> Tensor:
-    """The values to three significant digits.
+    """Return the values rounded to three significant digits.
 
-    Their last digits vary with the number of threads, and training would amplify those into
-    another network.
+    Their last digits vary with the number of threads, and training would amplify that into a
+    different network.
     """
     mantissas, exponents = torch.frexp(values)
     return (mantissas * 1024).round() / 1024 * torch.exp2(exponents.to(values.dtype))

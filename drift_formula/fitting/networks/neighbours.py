@@ -27,11 +27,17 @@ _HEAVIEST = 20.0  # a row's information, over the mean
 
 @dataclass(frozen=True, eq=False)
 class Neighbour:
-    """A term in a network's part, the data columns that it ``reads``, and the network's
-    ``arguments`` that read any of those.
+    """A structured term in the same linear predictor as a network.
 
-    It is ``shared`` if the network reads all its columns. The data then cannot tell the term's
-    effect from the network's. Any other term is identified by the data.
+    Attributes
+    ----------
+    reads : frozenset of str
+        The data columns that it reads.
+    arguments : tuple of str
+        The network's arguments that read any of those columns.
+    shared : bool
+        Whether the network reads all its columns. The data then cannot separate the term's effect
+        from the network's. Any other term is identified by the data.
     """
 
     placed: Placed[Term]
@@ -93,7 +99,7 @@ class Neighbours:
         return self.design.blocks[self.network.part][self.network.position].columns
 
     def positions(self, terms: list[Neighbour]) -> Tensor:
-        """The positions of these terms' coefficients among all of the model's."""
+        """Return the positions of these terms' coefficients among all of the model's."""
         spans = (torch.arange(each.placed.span.start, each.placed.span.stop) for each in terms)
         return torch.cat([torch.zeros(0, dtype=torch.int64), *spans])
 
@@ -106,10 +112,10 @@ class Neighbours:
 
     @cached_property
     def information(self) -> Tensor:
-        """Each row's expected information about the network's part, without its weight.
+        """Each row's expected information about the network's linear predictor, unweighted.
 
-        An observed information depends on the row's own response, so it is averaged over rows
-        that have a similar prediction.
+        The observed information depends on the row's own response, so it is averaged over rows with
+        a similar prediction.
         """
         theta, part = self.estimate.theta.to(self.design.device), self.network.part
         rows = self.design.independent(theta)
@@ -134,8 +140,10 @@ class Neighbours:
         return self.weights * coarse(relative.clamp(1e-3, _HEAVIEST))
 
     def regression(self, terms: list[Neighbour], *more: Columns) -> tuple[DesignMatrix, Tensor]:
-        """The columns of these terms, any ``more`` and a constant, and the inverse of their
-        weighted cross-products under the terms' penalties."""
+        """Return a design matrix and the inverse of its penalised, weighted Gram matrix.
+
+        Its columns are those of these terms, any ``more``, and a constant.
+        """
         positions, weights = self.positions(terms), self.working_weights
         last = [*more, Intercept().columns(self.design.rows)]
         matrix = DesignMatrix.of([*self.matrix(terms).blocks, *last], weights)

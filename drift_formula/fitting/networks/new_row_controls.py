@@ -26,7 +26,19 @@ CHANCE_LOSS, CLEAR_LOSS = 0.005, 0.1
 
 
 def with_controls(beside: Neighbours, controls: Tensor, fitted: Estimate) -> Deep:
-    """The term, given its neighbours in the fit without controls, and the estimate with them."""
+    """Return the network's term with what stands in for its control columns in a prediction.
+
+    A control is computed from a training row's own values, so a new row has none. It gets the
+    control's regression on the network's output and on the terms that the network reads.
+    Predictions then change with any other term by its adjusted coefficient.
+
+    That costs some accuracy, as the term no longer stands in for what the network has missed. The
+    cost is large only if the inputs nearly determine the term, whose adjusted coefficient is then
+    mostly noise. In that case the control is regressed on the term too, as far as is needed to
+    bound the cost.
+
+    ``beside`` describes the fit without controls, and ``fitted`` is the estimate with them.
+    """
     term, shared = beside.network.term, beside.shared
     others = [each for each in beside.identified if not each.placed.term.trained]
     (narrow, on_shared), (wide, on_all) = (
@@ -55,7 +67,7 @@ def with_controls(beside: Neighbours, controls: Tensor, fitted: Estimate) -> Dee
 def _regression(
     beside: Neighbours, terms: list[Neighbour], controls: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The controls' fitted values, and their coefficients on the terms, the network and 1."""
+    """Return the controls' fitted values, and coefficients on the terms, the network and 1."""
     (matrix, covariance), weights = beside.regression(terms, beside.columns), beside.working_weights
     found = covariance @ matrix.cross(DesignMatrix((Columns.of(controls),), weights), weights)
     return matrix.times(found), found

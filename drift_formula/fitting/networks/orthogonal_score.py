@@ -33,8 +33,15 @@ LEAST_OVERLAP = 0.01
 
 @dataclass(frozen=True)
 class ControlColumns:
-    """``values`` is (rows, controls). ``determined`` names the terms that the network does not
-    read, but that are all but functions of its inputs."""
+    """The control columns of one network.
+
+    Attributes
+    ----------
+    values : Tensor
+        The columns, (rows, controls).
+    determined : tuple of str
+        The terms that the network does not read, but that are nearly functions of its inputs.
+    """
 
     values: Tensor
     determined: tuple[str, ...]
@@ -46,7 +53,10 @@ def control_columns(
     predict: Callable[[Targets], Tensor],
     balancer: Balancer,
 ) -> ControlColumns | None:
-    """Those that the terms beside a fitted network need, if any. ``predict`` cross-fits targets."""
+    """Return the controls that the terms beside a network need, or None if they need none.
+
+    ``predict`` returns cross-fitted predictions of some targets from the network's inputs.
+    """
     if (targets := _targets(beside)) is None:
         return None
     values, weights, predictions = targets.values, targets.weights, predict(targets)
@@ -69,10 +79,10 @@ def control_columns(
 
 
 def _most_confounded(targets: Targets, relation: Tensor) -> list[tuple[tuple[str, ...], Tensor]]:
-    """The groups of columns to balance: their withheld arguments, and a mark of the columns.
+    """Return the groups of columns to balance, as their withheld arguments and a column mask.
 
-    A curve that the network shares is not among them. It has been regressed on the other curves,
-    which does much the same.
+    A smooth term that the network shares is not among them. It has been regressed on the other
+    smooth terms, which has much the same effect.
     """
     wanted = {(), *compress(targets.withheld, targets.reported)}
     found = [(g, own & (relation > RELATED)) for g, own in targets.groups.items() if g in wanted]
@@ -81,16 +91,17 @@ def _most_confounded(targets: Targets, relation: Tensor) -> list[tuple[tuple[str
 
 
 def _for_instrument(columns: Tensor, remainder: Tensor, weights: Tensor) -> Tensor:
-    """The controls beside which the columns T get the estimate (V' W T)^-1 V' W y.
+    """Return the controls beside which the columns T get the estimate (V' W T)^-1 V' W y.
 
-    That uses the remainder V as an instrument. They are T less its projection on V.
+    That is the estimate with the remainder V as an instrument. The controls are T less its
+    projection on V.
     """
     weighted = remainder.T * weights
     return columns - remainder @ torch.linalg.pinv(weighted @ remainder) @ (weighted @ columns)
 
 
 def _chosen_columns(beside: Neighbours) -> Iterator[tuple[Neighbour, Tensor]]:
-    """Each term's unpenalised columns, and the smoothest of a curve or surface."""
+    """Yield each term with its unpenalised columns, and the smoothest of a curve or surface."""
     room = MOST_TARGETS
     for each in sorted(beside.terms, key=lambda each: each.placed.term.width):
         term = each.placed.term
@@ -106,7 +117,7 @@ def _chosen_columns(beside: Neighbours) -> Iterator[tuple[Neighbour, Tensor]]:
 
 
 def _targets(beside: Neighbours) -> Targets | None:
-    """The chosen columns less their regression on the other terms, which is adjusted for."""
+    """Return the chosen columns less their regression on the other terms of the model."""
     if not (chosen := list(_chosen_columns(beside))):
         return None
     others = [each for each in beside.terms if not isinstance(each.placed.term, Intercept)]

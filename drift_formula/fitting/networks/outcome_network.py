@@ -28,10 +28,11 @@ def train_outcome_network(
     generator: torch.Generator,
     tick: Tick,
 ) -> tuple[Deep, int]:
-    """The trained term, and the checks that took. ``rows`` is the likelihood of the fit without it.
+    """Return the trained term, and the number of validation checks that training took.
 
-    The network learns the effect of its inputs afresh, in place of the terms that read only those.
-    Their residuals would not do, as they have lost much of what it could find.
+    ``rows`` is the likelihood of the fit without the network. The network learns the whole effect
+    of its inputs, in place of the terms that read only those inputs. Training on those terms'
+    residuals would not do, because they have lost much of the structure that it could find.
     """
     term, part, device = beside.network.term, beside.network.part, beside.design.device
     eta = rows.eta(beside.estimate.theta.to(device))
@@ -102,7 +103,7 @@ class _JointTerms:
         self.changes = self.start.new_zeros(members, len(positions), requires_grad=True)
 
     def __call__(self, rows: Tensor) -> Tensor | float:
-        """What the changes add to these rows' predictor, (members, rows)."""
+        """Return what the changes add to these rows' linear predictor, (members, rows)."""
         if not self.matrix.width:
             return 0.0
         flat = rows.flatten().to(self.centre.device)
@@ -110,14 +111,14 @@ class _JointTerms:
         return ((self.pace * self.changes)[:, None] @ columns.mT)[:, 0]
 
     def penalty(self) -> Tensor | float:
-        """Each row's share of the terms' own penalties, (members, 1)."""
+        """Return each row's share of the terms' own penalties, (members, 1)."""
         if not self.penalised:
             return 0.0
         return (self.start + self.pace * self.changes).square() @ self.precision[:, None] / 2
 
 
 def _replaced(beside: Neighbours) -> Tensor:
-    """The centred effect of the terms that read nothing but the network's inputs."""
+    """Return the centred effect of the terms that read nothing but the network's inputs."""
     terms = [term for term in beside.shared if term.spec and not term.spec.shape]
     total = beside.matrix(terms).times(beside.estimate.theta[beside.positions(terms)])
     return total - total.mean()
@@ -126,9 +127,9 @@ def _replaced(beside: Neighbours) -> Tensor:
 def _calibrated(
     term: Deep, beside: Neighbours, rows: RowSum, eta: Predictors
 ) -> tuple[Deep, float]:
-    """A user's module with a gain that suits its first outputs, and the mean of those.
+    """Return a user's module with a gain that suits its initial outputs, and their mean.
 
-    A pretrained module predicts in units of its own, and perhaps with the other sign.
+    A pretrained module predicts in units of its own, and perhaps with the opposite sign.
     """
     chosen = slice(None, None, len(rows) // _PROBED + 1)
     outputs = replace(term, gain=1.0).outputs(beside.design.rows.take(chosen))[0]
@@ -140,10 +141,10 @@ def _calibrated(
 
 
 def _rounded(objective: RowSum, eta: Predictors) -> Predictors:
-    """The predictors without their last digits, which vary with the number of threads.
+    """Return the linear predictors without the last digits, which vary with the thread count.
 
-    Training would amplify those into another network. A row whose likelihood needs them, as a
-    very narrow interval does, keeps them.
+    Training would amplify those into a different network. A row keeps them if its likelihood needs
+    them, as that of a very narrow interval does.
     """
     coarse = {name: (values / GRID).round() * GRID for name, values in eta.items()}
     harmless = (objective.likelihood.log(coarse) - objective.likelihood.log(eta)).abs() < 0.1

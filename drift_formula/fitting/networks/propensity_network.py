@@ -28,10 +28,10 @@ UNITS, PATIENCE, FEWEST_CHECKS = (32, 32), 6, 15
 
 @dataclass(frozen=True)
 class Targets:
-    """Columns to predict, (rows, columns), under these ``weights``.
+    """The columns that the second network predicts, (rows, columns), with the rows' weights.
 
-    Each belongs to one of the ``terms``. If the network reads that term's variables, the column is
-    predicted without them.
+    Each column belongs to one of the ``terms``. If the first network reads that term's variables,
+    the column is predicted without them.
     """
 
     values: Tensor
@@ -50,12 +50,12 @@ class Targets:
 
     @property
     def groups(self) -> dict[tuple[str, ...], Tensor]:
-        """For each set of withheld arguments, a mark of its columns."""
+        """For each set of withheld arguments, a mask of its columns."""
         withheld = self.withheld
         return {g: torch.tensor([own == g for own in withheld]) for g in dict.fromkeys(withheld)}
 
     def turns(self) -> Tensor:
-        """A cycle through the groups, in which those with reported columns fill half or more."""
+        """Return a cycle through the groups, at least half of it those with reported columns."""
         groups = list(self.groups)
         first = {groups.index(own) for own in compress(self.withheld, self.reported)}
         repeats = len(groups) // max(len(first), 1)
@@ -72,7 +72,7 @@ def predict_targets(
     generator: torch.Generator,
     tick: Tick,
 ) -> Tensor:
-    """Each row's prediction by a member that never saw it, (rows, columns)."""
+    """Return each row's prediction by a member that was trained without it, (rows, columns)."""
     predictions = torch.zeros_like(targets.values)
     if (network := _network(untrained, rows, len(targets.terms), generator)) is None:
         return predictions
@@ -86,7 +86,7 @@ def predict_targets(
         return ensemble(features.without(chosen, hidden[group]).to(device), seed)
 
     def losses(chosen: Tensor, held_out: Tensor, seed: torch.Generator | None) -> Tensor:
-        """Each row predicts the columns of one group."""
+        """Return the squared errors. Each row predicts the columns of just one group."""
         turn = chosen if seed is None else torch.randint(len(turns), chosen.shape, generator=seed)
         group = turns[turn % len(turns)]
         errors = outputs(chosen, group, seed) - values[chosen.to(device)]
@@ -106,7 +106,7 @@ def predict_targets(
 def _network(
     untrained: Deep, rows: Dataset, outputs: int, generator: torch.Generator
 ) -> tuple[NetworkInputs, Ensemble] | None:
-    """The user's module with a new head, if it reads an array, or else the built-in network."""
+    """Return the user's module with a new head if it reads an array, or else a built-in network."""
     module, arguments = untrained.ensemble, untrained.inputs.arguments
     if isinstance(module, Modules) and module.shape:
         example = untrained.inputs(rows)[torch.zeros(2, dtype=torch.int64)]

@@ -1,4 +1,4 @@
-"""The paper's training: every weight trained by Adam on minibatches, with early stopping."""
+"""The training of the DRIFT paper: all weights by Adam on minibatches, with early stopping."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +33,18 @@ TERM_UNITS = {1: (64, 64, 32), 2: (64, 64, 5)}
 
 @dataclass(frozen=True)
 class _Network:
-    """A term under training: its value on chosen rows, and its block once trained."""
+    """A term that is being trained.
+
+    Attributes
+    ----------
+    tensors : tuple of Tensor
+        Its weights.
+    output : callable
+        Takes the positions of some rows and whether this is a training step, and returns its
+        values.
+    finish : callable
+        Returns its block once it is trained.
+    """
 
     tensors: tuple[Tensor, ...]
     output: Callable[[Tensor, bool], Tensor]
@@ -48,6 +59,7 @@ def fit_by_adam(
     generator: torch.Generator,
     tick: Tick,
 ) -> tuple[ModelDesign, Estimate, np.ndarray]:
+    """Return the design with its trained networks, the estimate, and each epoch's losses."""
     if design.objective is not design.row_sum:
         varying = [term.label for term in design.predictor("location").varying]
         raise ValueError(
@@ -115,7 +127,7 @@ def _train(
     generator: torch.Generator,
     tick: Tick,
 ) -> tuple[np.ndarray, Stop]:
-    """Also gives each epoch's mean loss on the training rows and on the validation rows."""
+    """Run Adam. Return each epoch's mean training and validation loss, and how training ended."""
     held = math.ceil(schedule.validation_split * count)
     if held >= count:
         raise DataError(
@@ -155,9 +167,9 @@ def _train(
 def _with_networks(
     design: ModelDesign, generator: torch.Generator
 ) -> tuple[ModelDesign, dict[int, _Network]]:
-    """Each network's block becomes one column of zeros, which its output replaces at the end.
+    """Return the design with a column of zeros for each network, and the networks to train.
 
-    The networks are keyed by their terms' positions in the layout.
+    The networks are keyed by the positions of their terms in the layout.
     """
     networks, zeros = {}, Columns.of(torch.zeros(len(design.rows), 1, dtype=REAL))
     for j, (placed, block) in enumerate(list(design.each())):
@@ -213,7 +225,10 @@ def _surface(
 
 
 def _with_trained(design: ModelDesign, networks: dict[int, _Network], found: Start) -> ModelDesign:
-    """Each network becomes a column, whose coefficient and smoothing in ``found`` are set to 1."""
+    """Return the design with each trained network as a column.
+
+    The coefficient and the smoothing parameter of that column are set to 1 in ``found``.
+    """
     design = replace(design, family_designs=design.family.designs(design.rows))
     penalties, theta, smoothing = design.penalties, found.theta, found.smoothing
     for j, network in networks.items():

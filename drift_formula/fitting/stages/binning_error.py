@@ -14,15 +14,13 @@ from drift_formula.engine.optimise.linear_algebra import step_in_errors
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.fitting.model_design import ModelDesign
 
-_CHECKED_ROWS = 20_000
-_NOISE = (
-    0.01  # the share of a row's variance, in the likelihood's own measure, that may be rounding
-)
+_CHECKED_ROWS = 20_000  # the size of the subsample on which the binning error is measured
+_NOISE = 0.01  # the share of a row's variance that may be binning error
 _SHIFT = 0.25  # standard errors by which rounding may move a linear coefficient
 
 
 def _errors(design: ModelDesign, theta: Tensor, chosen: np.ndarray | slice) -> dict[str, Tensor]:
-    """Each part's exact value on the chosen rows, less the one that the engine sees."""
+    """Return each part's exact linear predictor on the chosen rows, less the binned one."""
     rows, objective = design.rows.take(chosen), design.row_sum
     index = chosen if isinstance(chosen, slice) else torch.from_numpy(chosen).to(design.device)
     seen = objective.take(index).eta(theta.to(design.device))
@@ -35,7 +33,7 @@ def _errors(design: ModelDesign, theta: Tensor, chosen: np.ndarray | slice) -> d
 
 
 def rounding_matters(design: ModelDesign, estimate: Estimate) -> bool:
-    """Judged on a sample of the rows, allowing for that sample's own noise."""
+    """Return whether binning affects the fit, judged on a subsample and allowing for its noise."""
     count = len(design.rows)
     chosen = np.random.default_rng(0).integers(count, size=_CHECKED_ROWS)
     some = design.independent(estimate.theta).take(torch.from_numpy(chosen).to(design.device))
@@ -55,7 +53,11 @@ def rounding_matters(design: ModelDesign, estimate: Estimate) -> bool:
 
 
 def unbinned(design: ModelDesign, estimate: Estimate) -> ModelDesign:
-    """The design whose predictors are exact at this estimate."""
+    """Return the design with offsets that make its linear predictors exact at this estimate.
+
+    What a smooth effect does within a bin would otherwise pass for noise, or for the effect of a
+    correlated covariate.
+    """
     errors = _errors(design, estimate.theta, slice(None))
     within = {part: design.within.get(part, 0) + values for part, values in errors.items()}
     return replace(design, within=within, exact_at=estimate.theta)

@@ -1,7 +1,8 @@
-"""Learning a neural term's hidden layer, and keeping it only where the evidence improves.
+"""Learning the hidden layer of a neural term, where that raises the marginal likelihood.
 
-With the rest of the model held at its fit, a term faces weighted least squares on a few hundred
-bins. That objective is small enough to search, and to judge by its exact marginal likelihood.
+With the rest of the model held fixed, fitting one term is a weighted least-squares problem on a few
+hundred bins. That is small enough to search, and to judge by its exact log marginal likelihood,
+which is called the evidence here.
 """
 
 from dataclasses import dataclass, replace
@@ -22,20 +23,31 @@ from drift_formula.terms.smooth import Learnt, ScaledBins, Smooth
 from drift_formula.terms.term import Block
 
 MOST_UNITS = 6
-# By the number of variables: bins along each axis, and the log evidence that a unit must bring.
-# The price covers the search, so that pure noise buys a unit in under 1% of fits.
+# By the number of variables: the bins along each axis, and the log Bayes factor that a new unit
+# needs. That threshold allows for the search, so that pure noise gets a unit in under 1% of fits.
 BINS = {1: 1024, 2: 32}
-PRICE = {1: 11.0, 2: 12.5}
-# What the tensor product must bring to join radial units, with no search: a Bayes factor of 20.
-AXES_PRICE = 3.0
+THRESHOLD = {1: 11.0, 2: 12.5}
+# Adding the tensor product to radial units involves no search, so it needs a Bayes factor of 20.
+AXES_THRESHOLD = 3.0
 
 
 @dataclass(frozen=True)
 class Working:
-    """The log-likelihood of an effect f, by bin: ``pull @ f - information @ f^2 / 2``.
+    """The working model of one term: a quadratic approximation of the log-likelihood, by bin.
 
-    ``moments`` holds the sums of g^2, g w and w^2 over rows, for the rows' gradient g and
-    information w at the current ``effect``. ``basis`` has the term's fixed columns and a constant.
+    An effect f has the log-likelihood ``pull @ f - information @ f^2 / 2``.
+
+    Attributes
+    ----------
+    points : Tensor
+        The location of each bin.
+    effect : Tensor
+        The current value of f.
+    moments : Tensor
+        Each bin's sums of g^2, g w and w^2, for the rows' scores g and information w at that
+        effect.
+    basis : Tensor
+        The term's fixed basis functions, and a constant.
     """
 
     points: Tensor
@@ -51,7 +63,7 @@ class Working:
         return self.basis.T @ (self.basis * self.information[:, None])
 
     def solve(self, extra: Tensor, smoothing: Tensor, rounds: int = 0) -> "Solution":
-        """The best fit with ``extra`` columns of unit prior variance."""
+        """Return the best fit with ``extra`` columns, which have a standard normal prior."""
         table = torch.cat([self.basis, extra], 1)
         shapes = torch.nn.functional.pad(self.penalties.shapes, (0, extra.shape[1]))
         ridge = torch.cat([torch.full_like(self.basis[0], 1e-8), torch.ones_like(extra[0])])
@@ -66,10 +78,10 @@ class Working:
         return Solution(table, coefficients, spread.factor, spread.smoothing, fit, evidence)
 
     def dispersion(self, direction: Tensor, fitted: Tensor) -> float:
-        """How much noisier the rows along a direction are than the model says, and at least 1.
+        """Return the overdispersion of the rows along a direction, which is at least 1.
 
-        It is taken halfway to the model's own, since the residuals hold any signal too. Dividing
-        evidence by it keeps a few surprising rows from earning a unit of their own.
+        The estimate is shrunk halfway to 1, because the residuals contain any signal too. Dividing
+        the evidence by it keeps a few outliers from getting a hidden unit of their own.
         """
         change = fitted - self.effect
         squares = self.moments[0] - 2 * change * self.moments[1] + change**2 * self.moments[2]
@@ -78,6 +90,8 @@ class Working:
 
 @dataclass(frozen=True)
 class Solution:
+    """A fit of the working model, with its penalised log-likelihood ``fit`` and its evidence."""
+
     table: Tensor
     coefficients: Tensor
     factor: Tensor
@@ -98,9 +112,9 @@ def learn_hidden_layer(
     rows: tuple[Tensor, ...],
     generator: torch.Generator,
 ) -> Block | None:
-    """The block with a learnt hidden layer, or None if its present one serves as well.
+    """Return the block with a learnt hidden layer, or None if its present one is as good.
 
-    ``rows`` has each row's weight, and its gradient and information in the term's part.
+    ``rows`` has each row's weight, and its score and information in the term's linear predictor.
     """
     term, bins = block.term, block.bins
     if not isinstance(term, Smooth) or bins is None or not term.width:
@@ -116,7 +130,7 @@ def learn_hidden_layer(
         start = torch.cat([smoothing, smoothing[-1].repeat(len(wider.penalties) - len(smoothing))])
         plain = work.solve(work.basis[:, :0], smoothing, rounds=20)
         trial = wider.solve(work.basis[:, :0], start, rounds=20)
-        if trial.evidence - plain.evidence > AXES_PRICE:
+        if trial.evidence - plain.evidence > AXES_THRESHOLD:
             term, work, smoothing = richer, wider, trial.smoothing
     learnt: Learnt | None
     if isinstance(features, HiddenLayer):
@@ -135,7 +149,7 @@ def working_of(
     rows: tuple[Tensor, ...],
     count: int = 0,
 ) -> Working:
-    """What the term would face in this fitted block's place, on ``count`` bins along each axis."""
+    """Return the working model of a term in a fitted block's place, on ``count`` bins per axis."""
     (weights, gradient, information), bins, columns = rows, block.bins, block.columns
     assert bins is not None and isinstance(block.term, Smooth)
     if isinstance(bins, ScaledBins):  # the curve is a coefficient, which a row tells of by its size
@@ -168,16 +182,16 @@ def working_of(
 
 
 def _grow_units(term: Smooth, work: Working, smoothing: Tensor) -> Units | None:
-    """Add the most promising unit, train all the added ones, and repeat while that pays."""
+    """Add the most promising hidden unit and train all added ones, while the evidence rises."""
     spacings, u = [margin.spacing for margin in term.margins], work.points
     covered = (term.lower > 1).any(0).tolist()
     pool, table = candidates(spacings, u, covered)
     weighted = table * work.information[:, None]
     sizes = (weighted * table).sum(0)
     kept = term.learnt if isinstance(term.learnt, Units) else pool.pick(slice(0))
-    # A unit is a rectangle, so on a surface that has shown no axes it must earn its price twice.
+    # A unit is a rectangle, so on a surface that has shown no axes it needs twice the threshold.
     isotropic = isinstance(term, Radial) and not term.aligned
-    before, price = kept.units, PRICE[len(spacings)] * (2 if isotropic else 1)
+    before, threshold = kept.units, THRESHOLD[len(spacings)] * (2 if isotropic else 1)
     current = work.solve(kept.values(u), smoothing, rounds=3)
 
     while kept.units < MOST_UNITS:
@@ -187,7 +201,7 @@ def _grow_units(term: Smooth, work: Working, smoothing: Tensor) -> Units | None:
         room = (sizes - explained.square().sum(0)).clamp(min=1e-9 * sizes + 1e-300)
         scores = (work.pull - work.information * current.fitted) @ table
         best = int((scores**2 / room).argmax())
-        if scores[best] ** 2 / room[best] < 1.3 * price:
+        if scores[best] ** 2 / room[best] < 1.3 * threshold:
             break
         direction = table[:, best] - current.table @ solve(
             current.factor, weighted[:, best] @ current.table
@@ -195,7 +209,7 @@ def _grow_units(term: Smooth, work: Working, smoothing: Tensor) -> Units | None:
         added = replace(pool.pick(slice(best, best + 1)), heights=(scores / room)[best, None])
         units, trial = _train_units(kept.joined(added), term, work, current.smoothing)
         gain = (trial.evidence - current.evidence) / work.dispersion(direction, current.fitted)
-        if not gain > price:
+        if not gain > threshold:
             break
         kept, current = units, trial
     return kept if kept.units > before else None
@@ -204,7 +218,7 @@ def _grow_units(term: Smooth, work: Working, smoothing: Tensor) -> Units | None:
 def _train_units(
     units: Units, term: Smooth, work: Working, smoothing: Tensor
 ) -> tuple[Units, Solution]:
-    """Gauss-Newton steps on the hidden weights, through the network's Jacobian."""
+    """Return the units after Gauss-Newton steps on their hidden weights, and their fit."""
     u, count, fixed = work.points, len(units.forms), work.basis.shape[1]
     current = work.solve(units.values(u), smoothing, rounds=5)
     for _ in range(12):
@@ -229,7 +243,7 @@ def _train_units(
 
 
 def _held(units: Units, term: Smooth, u: Tensor) -> Units:
-    """Units kept within the data, and no sharper than the bins can show."""
+    """Return the units kept within the range of the data, and no sharper than the bins resolve."""
     settings = units.settings.clone()
     for j, margin in enumerate(term.margins):
         spacing, centres = margin.spacing, settings[:, j, 0]
@@ -247,9 +261,9 @@ def _held(units: Units, term: Smooth, u: Tensor) -> Units:
 def _train_surface(
     term: Smooth, work: Working, smoothing: Tensor, generator: torch.Generator
 ) -> Surface | None:
-    """Train every layer of the user's network on what its first features miss.
+    """Train every layer of the user's network on the residuals from its initial features.
 
-    Its weights are too many for an evidence, so a quarter of the bins judge it instead.
+    It has too many weights for a marginal likelihood, so it is validated on a quarter of the bins.
     """
     held = torch.rand(len(work.pull), generator=generator) < 0.25
     seen = replace(work, information=work.information * ~held, pull=work.pull * ~held)
@@ -263,7 +277,7 @@ def _train_surface(
 
     @torch.enable_grad()
     def validate() -> float:
-        """The loss of the held bins. That of the others is kept for the next step."""
+        """Return the loss on the validation bins, and keep that of each bin for the next step."""
         nonlocal each
         values = size * surface(work.points)[:, 0]
         # The fixed columns take whatever they can of the network's output.
@@ -283,6 +297,6 @@ def _train_surface(
         patience=100,
         start=initial,
     )
-    if not initial - stop.loss > PRICE[1] / 3:
+    if not initial - stop.loss > THRESHOLD[1] / 3:
         return None
     return replace(surface, output=size * surface.output)

@@ -26,7 +26,7 @@ _UNBINNINGS = 8  # the most rounds of correcting for the bins
 def fit_by_newton(
     design: ModelDesign, generator: torch.Generator, tick: Tick
 ) -> tuple[ModelDesign, Estimate]:
-    """A design whose rows lie elsewhere brings its own ``pilot`` fit."""
+    """Return the design with any hidden layers that were learnt, and its estimate."""
     device, refit = design.device, partial(_refit, tick)
     start = _with_variances(design, _pilot(design, tick), tick)
     if design.count > EXACT_ROWS and any(block.bins for _, block in design.each()):
@@ -63,7 +63,7 @@ def add_pairs_and_networks(
     generator: torch.Generator,
     tick: Tick,
 ) -> WithNetworks:
-    """Add the terms that start from the fit of the others: pairs, and then deep networks."""
+    """Add the terms that start from the fit of the others: interactions, then deep networks."""
     refit, steps = partial(_refit, tick), estimate.steps
     if any(spec.traits.finds for spec in encoder.special):
         design, estimate = with_pairs(design, estimate, dependence, refit, tick)
@@ -101,7 +101,7 @@ def _pilot(design: ModelDesign, tick: Tick) -> Start:
 
 
 def _with_variances(design: ModelDesign, start: Start, tick: Tick) -> Start:
-    """For a mixed model, a rough fit without its random effects, and a guess of their sizes."""
+    """Return a start for a mixed model: a rough fit of the fixed effects, and guessed variances."""
     if not isinstance(objective := design.objective, Marginal):
         return start
     fixed, active = start.active.clone(), start.active.to(design.device)
@@ -121,7 +121,10 @@ def _with_variances(design: ModelDesign, start: Start, tick: Tick) -> Start:
 def _starting_roots(
     objective: Marginal, theta: torch.Tensor, sigma: float, active: torch.Tensor
 ) -> torch.Tensor:
-    """A fit without random effects, with the likeliest of a few sizes of uncorrelated ones."""
+    """Return theta with the likeliest of a few standard deviations for the random effects.
+
+    They start uncorrelated. ``sigma`` is the unit in which the location is measured.
+    """
     sizes = torch.zeros_like(theta)
     for grouping in objective.groupings.each:
         for position, row, column in grouping.places:
@@ -135,7 +138,7 @@ def _starting_roots(
 
 
 def _learn(design: ModelDesign, estimate: Start, generator: torch.Generator) -> ModelDesign:
-    """The design with every hidden layer that is worth learning, or itself if none is."""
+    """Return the design with every hidden layer that is worth learning, or itself if none is."""
     smooths = [(placed, block) for placed, block in design.each() if block.bins]
     if not smooths or estimate.smoothing.isnan().any():
         return design

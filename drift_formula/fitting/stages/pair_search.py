@@ -1,7 +1,8 @@
-"""The search of ``interactions(k)``, on the working model of the fit without them.
+"""The search of ``interactions(k)``, on the working model of the fit without interactions.
 
-Each round screens all pairs by two matrix products, weighs the best few exactly with the other
-terms profiled out, and keeps the best of those if its Bayes factor pays for the search.
+Each round screens all pairs of variables with two matrix products. It then computes the Bayes
+factors of the best few exactly, with the other terms profiled out, and keeps the best pair if its
+Bayes factor passes a threshold that allows for the search.
 """
 
 import math
@@ -29,7 +30,7 @@ from drift_formula.terms.term import Block
 # A Bayes factor has mean 1 under noise, so by Markov's inequality the chance that any of m passes
 # m / LEVEL is at most LEVEL.
 LEVEL = 0.05
-SHORTLIST = 4
+SHORTLIST = 4  # pairs whose Bayes factors are computed exactly in each round
 AGAIN = 0.1  # the gain in log-likelihood per row that repeats a search: sigma has lost a tenth
 SCREENED = {False: 3, True: 8}  # columns of a number and of a factor
 # The prior on a pair's size: even in the log of the chi-squared that it adds, from 7 to 9 million.
@@ -38,8 +39,20 @@ _FLAT = 1e-6  # the precision of a coefficient without a prior
 
 
 @dataclass(frozen=True)
-class Weighed:
-    """A pair's log Bayes factor, its likeliest smoothing, and what it would add to each row."""
+class Candidate:
+    """A candidate pair, evaluated on the working model.
+
+    Attributes
+    ----------
+    evidence : float
+        Its log Bayes factor.
+    smoothing : float
+        Its most likely smoothing parameter.
+    change : Tensor
+        What it would add to each row's linear predictor.
+    explained, information : Tensor
+        Its whitened cross-products with the existing columns, and its information given those.
+    """
 
     block: Block
     evidence: float
@@ -51,9 +64,9 @@ class Weighed:
 
 @dataclass(frozen=True)
 class Residuals:
-    """Each row's ``gradient`` and ``information`` in one part, at the mode of its ``columns``.
+    """Each row's score and information in one linear predictor, at the fit of its ``columns``.
 
-    ``factor`` is the Cholesky factor of their penalised information.
+    ``factor`` is the Cholesky factor of the penalised information of those columns.
     """
 
     weights: Tensor
@@ -77,7 +90,8 @@ class Residuals:
         factor = cholesky(restrict(gram, active))[0]
         return cls(weights, found.gradient[part].cpu(), information, columns, active, factor, given)
 
-    def weigh(self, block: Block) -> Weighed:
+    def evaluate(self, block: Block) -> Candidate:
+        """Return the Bayes factor and the effect of adding this pair."""
         own, sd = DesignMatrix((block.columns,), self.weights), block.term.penalties[0].rsqrt()
         curvature = self.weights * self.information
         shared = self.columns.cross(own, curvature) * self.active[:, None]
@@ -96,8 +110,8 @@ class Residuals:
         # Outliers, overdispersion and clusters make scores noisier than the model says.
         noise = self._variance(self.gradient * change)
         if not (self.dependence.grouped or self.dependence.serial):
-            # By that, a strong pair in few rows is its own noise. By each row's residual from the
-            # other rows' pair, two outliers vouch for each other. So the two meet halfway.
+            # That estimate counts a strong pair in few rows as noise. With leave-one-out residuals,
+            # two outliers would support each other. So the geometric mean of the two is used.
             root = sd[:, None] * axes * (variances / (1 + variances * sizes))[best].sqrt()
             leverage = self.information * own.row_forms(own, root @ root.T)
             left = (self.gradient - self.information * change) / (1 - leverage).clamp(min=_FLAT)
@@ -105,10 +119,10 @@ class Residuals:
         dispersion = noise / max(float(curvature @ change.square()), 1e-300)
         evidence = (modes @ scores / 2 / max(1.0, dispersion) - cost).logsumexp(0)
         found = float(evidence) - math.log(len(SIGNALS)), 1 / float(variances[best])
-        return Weighed(block, *found, change, explained, information)
+        return Candidate(block, *found, change, explained, information)
 
     def _variance(self, scores: Tensor) -> float:
-        """Of their weighted sum. In a series, rows depend on each other within long stretches."""
+        """Return the variance of the scores' weighted sum. A series is cut into long blocks."""
         dependence, weighted = self.dependence, self.weights * scores
         if dependence.serial and (periods := dependence.periods) is not None:
             stretches = whole(periods // math.isqrt(periods.max() + 1))
@@ -117,8 +131,8 @@ class Residuals:
             return float(weighted @ scores)
         return float(dependence.covariance(lambda by: by.contract(by.by_bin(weighted))[:, None]))
 
-    def after(self, kept: Weighed) -> "Residuals":
-        """With one more term among the columns."""
+    def after(self, kept: Candidate) -> "Residuals":
+        """Return the residuals after a pair has been added to the columns."""
         ridge = torch.diag(kept.smoothing * kept.block.term.penalties[0])
         factor, count = (
             torch.block_diag(self.factor, cholesky(kept.information + ridge)[0]),
@@ -135,7 +149,7 @@ class Residuals:
 
 
 class Screen:
-    """Rough log Bayes factors of all pairs, as if their products were orthogonal."""
+    """Computes approximate log Bayes factors of all pairs, as if their columns were orthogonal."""
 
     def __init__(self, sides: list[Side], rows: Dataset, residuals: Residuals) -> None:
         variances = [side.variances[: SCREENED[side.spacing is None]] for side in sides]
@@ -174,8 +188,8 @@ def _search(
     residuals: Residuals,
     tick: Tick,
     had: list[Pair],
-) -> Iterator[Weighed]:
-    """The pairs that pay, best first, each given those before it and those that the fit ``had``."""
+) -> Iterator[Candidate]:
+    """Yield the pairs that pass, best first, each given the earlier ones and those it ``had``."""
     spec = vacancy.spec
     sides = [side for x in spec.arguments if len((side := Side.learn(x, rows)).variances)]
     open_pairs = torch.ones(len(sides), len(sides), dtype=torch.bool).triu(1)
@@ -184,7 +198,7 @@ def _search(
         open_pairs &= ~(inside & inside[:, None])
     if not (among := int(open_pairs.sum())):
         return
-    screen, price = Screen(sides, rows, residuals), math.log(among / LEVEL)
+    screen, threshold = Screen(sides, rows, residuals), math.log(among / LEVEL)
     places = {side.argument: j for j, side in enumerate(sides)}
     for left, right in (pair.sides for pair in had):
         open_pairs[places[left.argument], places[right.argument]] = False
@@ -200,11 +214,11 @@ def _search(
         tick()
         order = screen(residuals)[open_pairs].argsort(descending=True)[:SHORTLIST]
         shortlist = open_pairs.nonzero()[order].tolist()
-        weighed = {(i, j): residuals.weigh(block(i, j)) for i, j in shortlist}
-        best = max(weighed.values(), key=lambda each: each.evidence)
-        for place, each in weighed.items():
-            open_pairs[place] = each.evidence > price and each is not best
-        if best.evidence > price:
+        candidates = {(i, j): residuals.evaluate(block(i, j)) for i, j in shortlist}
+        best = max(candidates.values(), key=lambda each: each.evidence)
+        for place, each in candidates.items():
+            open_pairs[place] = each.evidence > threshold and each is not best
+        if best.evidence > threshold:
             yield best
             residuals = residuals.after(best)
         else:
@@ -218,9 +232,10 @@ def with_pairs(
     refit: Refit,
     tick: Tick,
 ) -> tuple[ModelDesign, Estimate]:
-    """The design with the pairs that were found in place of its vacancies, and its estimate.
+    """Return the design with the pairs that were found, and its estimate.
 
-    Strong pairs were most of the noise by which the others were judged, so those are tried again.
+    Strong pairs were most of the noise against which the others were judged, so after a large gain
+    the search is repeated.
     """
     had: dict[str, list[Pair]] = {part: [] for part in design.blocks}
     while estimate.theta.isfinite().all():
@@ -246,7 +261,7 @@ def _filled(
     tick: Tick,
     had: dict[str, list[Pair]],
 ) -> tuple[ModelDesign, Start]:
-    """After one search in each part, whose pairs are added to those that it ``had``."""
+    """Search once in each part, and return the design and a start. ``had`` gains the new pairs."""
     filled, smoothing = design, {}
     for part in design.blocks:
         vacancies = [p for p in design.layout if p.part == part and isinstance(p.term, Vacancy)]
