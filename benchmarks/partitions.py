@@ -52,7 +52,7 @@ def fit(folder: str, workers: int, memory: str) -> dict[str, object]:
     from distributed import Client, LocalCluster
 
     from drift_formula import drift
-    from drift_formula.partitioned.graph import Passes
+    from drift_formula.partitioned.passes import Passes
 
     log, original, held = [], Passes._run, [0.0]
 

@@ -21,6 +21,12 @@ from drift_formula.fitted.model import CompetingRisksModel, FittedModel, of_caus
 from drift_formula.fitted.term_statistics import TermTest
 from drift_formula.fitted.views import describe_terms, viewed_terms
 from drift_formula.fitting.build_design import build_design
+from drift_formula.fitting.checks.convergence import (
+    convergence_problem,
+    hold_infinite_thresholds,
+    warn_of_early_stop,
+    with_separation,
+)
 from drift_formula.fitting.checks.data_quality import (
     autocorrelation,
     clustered_baseline,
@@ -37,12 +43,6 @@ from drift_formula.fitting.checks.random_effects import (
     refuse_unidentified,
     rounded_errors,
     with_exact_zeros,
-)
-from drift_formula.fitting.checks.separation import (
-    convergence_problem,
-    hold_infinite_thresholds,
-    warn_of_early_stop,
-    with_separation,
 )
 from drift_formula.fitting.checks.smooth_baseline import baseline_warnings
 from drift_formula.fitting.covariance import robust

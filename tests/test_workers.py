@@ -194,13 +194,13 @@ MANY = pd.concat([DATA] * 100, ignore_index=True).assign(
 
 
 def test_a_partitioned_fit_survives_the_loss_of_a_worker(spare_client, monkeypatch, capsys):
-    from drift_formula.partitioned.summed_objective import Partitioned
+    from drift_formula.partitioned.design import PartitionedObjective
 
     model = drift(FORMULA, dd.from_pandas(MANY, 10))
     undisturbed = model.fit(progress=True)
     assert "partitions" in capsys.readouterr().err
     assert is_idle(spare_client)
-    original, lost = Partitioned.trace_gradient, []
+    original, lost = PartitionedObjective.trace_gradient, []
 
     def fatal(*arguments):
         if not lost:
@@ -209,7 +209,7 @@ def test_a_partitioned_fit_survives_the_loss_of_a_worker(spare_client, monkeypat
             os.kill(lost[1], signal.SIGKILL)
         return original(*arguments)
 
-    monkeypatch.setattr(Partitioned, "trace_gradient", fatal)
+    monkeypatch.setattr(PartitionedObjective, "trace_gradient", fatal)
     results = model.fit()
     assert lost[0] >= 5
     assert results.llf == undisturbed.llf

@@ -11,7 +11,7 @@ import pandas as pd
 from drift_formula.data import Encoder
 from drift_formula.engine.design.layout import full_label
 from drift_formula.fitted.model import FittedModel
-from drift_formula.fitting.checks.fit_quality import convergence_problem
+from drift_formula.fitting.checks.convergence import convergence_problem
 from drift_formula.formula.expressions import combined
 from drift_formula.formula.spec import TermSpec
 from drift_formula.inference.coefficients import chosen_log_ratios

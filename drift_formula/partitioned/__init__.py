@@ -4,7 +4,7 @@ A subsample of bounded size gives the factor levels, the bases and the starting 
 that is reported comes from sums over all rows.
 """
 
+from drift_formula.partitioned.fit import estimate_by_sums
 from drift_formula.partitioned.reading import Source, read
-from drift_formula.partitioned.summed_fit import estimate_by_sums
 
 __all__ = ["Source", "estimate_by_sums", "read"]

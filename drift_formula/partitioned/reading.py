@@ -20,11 +20,11 @@ from drift_formula.formula.allowlist import names_read
 from drift_formula.formula.expressions import display, parse_expression
 from drift_formula.formula.options import Context
 from drift_formula.formula.parser import parse
-from drift_formula.partitioned import sketch
+from drift_formula.partitioned import subsample
 from drift_formula.partitioned.chunks import Chunk, joined, located, partitions
-from drift_formula.partitioned.graph import passes
+from drift_formula.partitioned.passes import passes
 from drift_formula.partitioned.refusals import refuse_model, require_row_by_row
-from drift_formula.partitioned.sketch import Sketch, contents, keys_of, usable
+from drift_formula.partitioned.subsample import Subsample, contents, keys_of, usable
 from drift_formula.partitioned.tallies import Frequent, Tally
 from drift_formula.partitioned.transforms import given, with_states
 
@@ -44,6 +44,8 @@ class Drawn(NamedTuple):
         The `weight_sums`.
     tallies : dict of Tally
         The distribution of each variable of a surface.
+    chosen : Subsample, optional
+        The rows that were drawn.
     frequent : Frequent, optional
         Counts of the rows that are repeated most.
     """
@@ -52,7 +54,7 @@ class Drawn(NamedTuple):
     gaps: dict[str, int]
     weights: np.ndarray
     tallies: dict[str, Tally]
-    sketch: Sketch | None = None
+    chosen: Subsample | None = None
     frequent: Frequent | None = None
 
 
@@ -151,15 +153,15 @@ def read(
             spec = specified(examples)
         spec = with_states(spec, parts, session)
         drawn = session.total(parts, partial(_draw, spec, np.zeros(0, np.uint64)))
-        if drawn.sketch is None:
+        if drawn.chosen is None:
             causes = " ".join(dropped_notes(drawn.dropped, drawn.gaps))
             raise DataError(f"No rows are left to fit. {causes}")
-        heavy = drawn.weights[1] / sketch.SKETCH_ROWS
-        missed = np.setdiff1d(drawn.frequent.candidates(heavy), drawn.sketch.hashes)
+        heavy = drawn.weights[1] / subsample.SUBSAMPLE_ROWS
+        missed = np.setdiff1d(drawn.frequent.candidates(heavy), drawn.chosen.hashes)
         if len(missed):
             drawn = session.total(parts, partial(_draw, spec, drawn.frequent.candidates(heavy)))
-    expansions = drawn.sketch.expansions(heavy)
-    rows = drawn.sketch.rows[expansions > 0]
+    expansions = drawn.chosen.expansions(heavy)
+    rows = drawn.chosen.rows[expansions > 0]
     spec = given(specified(joined(rows, examples)), spec.coding.states)
     warn_if_most_are_missing(drawn.dropped, drawn.gaps, int(drawn.weights[0]))
     drawn = Drawn(*drawn[:4])
@@ -215,8 +217,8 @@ def _draw(spec: Specification, wanted: np.ndarray, chunk: Chunk) -> Drawn:
     if not len(data.kept):
         return drawn
     keys = keys_of(spec, data, selection)
-    some, every = Sketch.of(chunk, data.kept, contents(data), keys, wanted)
-    frequent = Frequent(every.hashes, every.weights, sketch.SKETCH_ROWS).pruned()
+    some, every = Subsample.of(chunk, data.kept, contents(data), keys, wanted)
+    frequent = Frequent(every.hashes, every.weights, subsample.SUBSAMPLE_ROWS).pruned()
     surfaces = (term for term in spec.special if len(term.arguments) == 2)
     variables = {x: keys[1].get(display(x)) for term in surfaces for x in term.arguments}
     tallies = {x: Tally.of(v, selection.weights) for x, v in variables.items() if v is not None}

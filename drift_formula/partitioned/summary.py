@@ -22,7 +22,7 @@ from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.inference.likelihood_ratio import fingerprints
 from drift_formula.partitioned.chunks import Chunk
 from drift_formula.partitioned.pieces import Binner, Key, Piece
-from drift_formula.partitioned.sketch import hashed
+from drift_formula.partitioned.subsample import hashed
 from drift_formula.partitioned.tallies import Tally
 from drift_formula.terms.linear import Linear
 from drift_formula.terms.radial import Radial

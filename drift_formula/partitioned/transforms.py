@@ -15,8 +15,8 @@ from drift_formula.formula import coding
 from drift_formula.formula.allowlist import from_context
 from drift_formula.formula.expressions import function_name, parse_expression
 from drift_formula.partitioned.chunks import Chunk
-from drift_formula.partitioned.graph import Passes
-from drift_formula.partitioned.sketch import usable
+from drift_formula.partitioned.passes import Passes
+from drift_formula.partitioned.subsample import usable
 from drift_formula.partitioned.tallies import CELLS, Range, Tally
 
 # A call, and the response's argument that holds it, or None if a term does.

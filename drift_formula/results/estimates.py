@@ -12,7 +12,7 @@ import pandas as pd
 from drift_formula.exceptions import FormulaError, warn
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.partial_likelihood import about_fit
-from drift_formula.fitting.checks.fit_quality import convergence_problem
+from drift_formula.fitting.checks.convergence import convergence_problem
 from drift_formula.formula.spelling import listing
 from drift_formula.inference import coefficients, effects, proportionality, variance_components
 from drift_formula.inference.coefficients import constrained

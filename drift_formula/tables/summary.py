@@ -10,8 +10,8 @@ import pandas as pd
 from statsmodels.iolib.summary import Summary
 
 from drift_formula.fitted.model import FittedModel, of_cause
+from drift_formula.fitting.checks.convergence import convergence_problem
 from drift_formula.fitting.checks.data_quality import few_rows
-from drift_formula.fitting.checks.fit_quality import convergence_problem
 from drift_formula.formula.spelling import listing
 from drift_formula.inference import coefficients as linear
 from drift_formula.inference.coefficients import Estimates, missing_levels

@@ -3,13 +3,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from drift_formula.partitioned import sketch
+from drift_formula.partitioned import subsample
 
 
 @pytest.fixture
 def small_sample(monkeypatch):
     """One process, and a sample that is a small part of the tests' rows."""
-    monkeypatch.setattr(sketch, "SKETCH_ROWS", 3000)
+    monkeypatch.setattr(subsample, "SUBSAMPLE_ROWS", 3000)
     with dask.config.set(scheduler="synchronous"):
         yield
 

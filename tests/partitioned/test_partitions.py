@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from drift_formula import DataError, DataWarning, FormulaError, drift, limits, load
 from drift_formula.partitioned import tallies
-from drift_formula.partitioned.packing import Packed
+from drift_formula.partitioned.chunks import Packed
 
 pytestmark = pytest.mark.usefixtures("small_sample")
 

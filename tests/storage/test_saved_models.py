@@ -27,7 +27,9 @@ each_kind = pytest.mark.parametrize("name", NAMES)
 # The fits are made once, so parallel runs should keep this file's tests on one worker.
 pytestmark = [
     pytest.mark.xdist_group("saved_models"),
-    pytest.mark.filterwarnings("ignore:These limits", "ignore:The counts are overdispersed"),
+    pytest.mark.filterwarnings(
+        "ignore:These (limits|confidence intervals)", "ignore:The counts are overdispersed"
+    ),
     pytest.mark.filterwarnings("ignore:.*has a variance at zero"),
 ]
 

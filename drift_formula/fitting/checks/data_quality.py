@@ -228,6 +228,7 @@ def warn_of_distant_rows(fit: FittedModel, rows: Dataset) -> None:
         warn(
             f"{distant.sum():,} of {len(rows):,} rows lie far outside the training range of "
             f"{', '.join(found.values())}. The data say nothing of the curve there, and its "
-            "confidence band does not allow for that. Check the units, or predict within the range.",
+            "confidence band does not allow for that. Check the units, or predict within the "
+            "range.",
             DataWarning,
         )

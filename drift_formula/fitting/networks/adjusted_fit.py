@@ -21,13 +21,11 @@ from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.model_design import ModelDesign, Refit, Tick
 from drift_formula.fitting.networks.average_effects import AverageEffects
 from drift_formula.fitting.networks.balancing import Balancer
-from drift_formula.fitting.networks.cross_fitting import Folds
+from drift_formula.fitting.networks.controls import control_columns, with_controls
+from drift_formula.fitting.networks.cross_fitting import Folds, SamplingUnits
 from drift_formula.fitting.networks.neighbours import Neighbours
-from drift_formula.fitting.networks.new_row_controls import with_controls
-from drift_formula.fitting.networks.orthogonal_score import control_columns
 from drift_formula.fitting.networks.outcome_network import train_outcome_network
 from drift_formula.fitting.networks.propensity_network import predict_targets
-from drift_formula.fitting.networks.sampling_units import SamplingUnits
 from drift_formula.formula.spelling import listing
 from drift_formula.terms.deep import Controls, Deep
 from drift_formula.terms.term import Block

@@ -1,4 +1,4 @@
-"""Cross-fitting: each member of an ensemble is trained without one fold of the rows.
+"""Cross-fitting: each member of an ensemble is trained without one fold of the sampling units.
 
 Every row then has a prediction from a member that never saw it, which carries none of its noise.
 """
@@ -11,13 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from drift_formula.engine.device import REAL, real
+from drift_formula.engine.device import REAL, real, whole
 from drift_formula.engine.optimise.adam import minimise
-from drift_formula.fitting.model_design import Tick
-from drift_formula.fitting.networks.sampling_units import SamplingUnits
+from drift_formula.fitted.group_effects import by_factor
+from drift_formula.fitting.covariance.dependence import Dependence
+from drift_formula.fitting.model_design import ModelDesign, Tick
 from drift_formula.terms.builtin_network import Perceptrons
 from drift_formula.terms.deep import Ensemble
 from drift_formula.terms.inputs import Features, NetworkInputs, ScaledInputs
+
+FEWEST_CLUSTERS = 20  # with fewer, a fold of whole clusters would be a single one or none
 
 LEARNING_RATE = 0.01
 MODULE_LEARNING_RATE = 0.005  # lower, as a user's module may be deep or pretrained
@@ -38,6 +41,63 @@ SMALL_GAIN, SMALL_GAIN_PER_ROW = 2.0, 2e-4
 # members or for each; a mask of those that each member is trained without; and in training a
 # generator to draw from.
 Losses = Callable[[Tensor, Tensor, torch.Generator | None], Tensor]
+
+
+@dataclass(frozen=True)
+class SamplingUnits:
+    """The independent units of the data: its rows, the individuals they count, or their clusters.
+
+    Attributes
+    ----------
+    clusters : Tensor, optional
+        Each row's cluster, numbered from 0.
+    copies : Tensor
+        How many rows each one stands for, by its frequency weight.
+    people : Tensor
+        That number times any binomial trials.
+    """
+
+    clusters: Tensor | None
+    copies: Tensor
+    people: Tensor
+
+    @classmethod
+    def of(cls, design: ModelDesign, dependence: Dependence, sampled: bool) -> "SamplingUnits":
+        """Return the units, by the coarsest grouping of the standard errors or random effects."""
+        rows, factors = design.rows, (terms[0].term.argument for terms in by_factor(design.layout))
+        groupings = [*dependence.clusters.values(), *(rows.factor(x).codes for x in factors)]
+        usable = [codes for codes in groupings if codes.max() + 1 >= FEWEST_CLUSTERS]
+        copies = real(np.ones(len(rows)) if sampled else np.floor(rows.weights).clip(min=1))
+        people = copies if rows.trials is None else copies * real(rows.trials).clamp(min=1)
+        return cls(whole(min(usable, key=np.max)) if usable else None, copies, people)
+
+    def _totals(self, values: Tensor) -> Tensor:
+        """Return sums by unit, whose squares add up to the variance of the overall sum."""
+        if self.clusters is None:
+            return values / self.people.sqrt()[:, None]
+        totals = values.new_zeros(int(self.clusters.max()) + 1, values.shape[1])
+        return totals.index_add_(0, self.clusters, values)
+
+    def relation(self, values: Tensor, others: Tensor, weights: Tensor) -> Tensor:
+        """Return the z statistic of each standardised column's covariance with that of ``others``.
+
+        It uses the smaller of the robust variance and the variance under independence. The robust
+        one is too large if a few rows have all the variation, as with a rare treatment.
+        """
+        pulls = weights[:, None] * (others - weights @ others / weights.sum())
+        errors = (self._totals(each).norm(dim=0) for each in (pulls * values, pulls))
+        return ((pulls * values).sum(0) / torch.minimum(*errors)).nan_to_num()
+
+    def effective_size(self, values: Tensor, weights: Tensor) -> float:
+        """Return Kish's effective sample size.
+
+        It counts clusters if some standardised column varies mostly between them.
+        """
+        if self.clusters is not None:
+            sizes, totals = (self._totals(weights[:, None] * v) for v in (values**0, values))
+            if (totals.square() / sizes).nansum(0).max() > weights.sum() / 2:
+                return float(weights.sum() ** 2 / sizes[:, 0].square().sum())
+        return float(weights.sum() ** 2 / (weights.square() / self.people).sum())
 
 
 @dataclass(frozen=True)
@@ -91,7 +151,7 @@ class Folds:
         return self.rows[pieces], self.shares[pieces] * (pieces >= 0)
 
     def by_row(self, values: Tensor) -> Tensor:
-        """Return values given in the order of `held_out` as (rows, columns), in the data's order."""
+        """Return values for the rows of `held_out` as (rows, columns), in the data's order."""
         rows, shares = self.held_out
         total = values.new_zeros(len(self.units.copies), values.shape[2])
         return total.index_add_(0, rows.flatten(), (values * shares[..., None]).flatten(0, 1))

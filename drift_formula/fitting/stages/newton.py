@@ -4,23 +4,29 @@ import math
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from drift_formula.data import Encoder
 from drift_formula.engine.design.quantile_scale import EXACT_ROWS
 from drift_formula.engine.mixed.marginal import Marginal
+from drift_formula.engine.optimise.linear_algebra import step_in_errors
 from drift_formula.engine.optimise.optimiser import Estimate, Start, approach, maximise
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.model_design import ModelDesign, Tick
 from drift_formula.fitting.networks.adjusted_fit import NetworkFitter, WithNetworks
-from drift_formula.fitting.stages.binning_error import rounding_matters, unbinned
 from drift_formula.fitting.stages.hidden_layers import learn_hidden_layer
 from drift_formula.fitting.stages.pair_search import with_pairs
 
 PILOT_ROWS = 12_000  # enough for a start, and few enough that its steps are cheap
 _PILOT_COEFFICIENTS = 1000  # with more, factorising the information costs more than the rows do
 _UNBINNINGS = 8  # the most rounds of correcting for the bins
+
+_CHECKED_ROWS = 20_000  # the size of the subsample on which the binning error is measured
+_NOISE = 0.01  # the share of a row's variance that may be binning error
+_SHIFT = 0.25  # standard errors by which binning may move a linear coefficient
 
 
 def fit_by_newton(
@@ -38,10 +44,10 @@ def fit_by_newton(
         if estimate.failure and learnt is not design:
             learnt, estimate = design, refit(design, design, start)
         design = learnt
-        if estimate.failure or not rounding_matters(design, estimate):
+        if estimate.failure or not _binning_matters(design, estimate):
             return design, estimate
         for _ in range(_UNBINNINGS):
-            design, before = unbinned(design, estimate), estimate.theta
+            design, before = _unbinned(design, estimate), estimate.theta
             estimate = refit(design, design, estimate)
             if ((estimate.theta - before).square() <= 0.01 * estimate.covariance.diagonal()).all():
                 break
@@ -154,3 +160,49 @@ def _learn(design: ModelDesign, estimate: Start, generator: torch.Generator) -> 
             better = better.term.on_bins(block.bins)  # type: ignore[attr-defined]
         learnt = learnt if better is None else learnt.with_block(placed, better)
     return learnt
+
+
+def _binning_errors(
+    design: ModelDesign, theta: Tensor, chosen: np.ndarray | slice
+) -> dict[str, Tensor]:
+    """Return each part's exact linear predictor on the chosen rows, less the binned one."""
+    rows, objective = design.rows.take(chosen), design.row_sum
+    index = chosen if isinstance(chosen, slice) else torch.from_numpy(chosen).to(design.device)
+    seen = objective.take(index).eta(theta.to(design.device))
+    return {
+        part: design.predictor(part).evaluate(rows, theta[objective.layout.span(part), None])[:, 0]
+        - seen[part].cpu()
+        for part, blocks in design.blocks.items()
+        if any(block.bins for block in blocks)
+    }
+
+
+def _binning_matters(design: ModelDesign, estimate: Estimate) -> bool:
+    """Return whether binning affects the fit, judged on a subsample and allowing for its noise."""
+    count = len(design.rows)
+    chosen = np.random.default_rng(0).integers(count, size=_CHECKED_ROWS)
+    some = design.independent(estimate.theta).take(torch.from_numpy(chosen).to(design.device))
+    some = some.to(torch.device("cpu"))
+    information = some.by_row(estimate.theta).information
+    pull, noise = torch.zeros_like(estimate.theta), 0.0
+    for part, errors in _binning_errors(design, estimate.theta, chosen).items():
+        weighted = some.weights * information[part, part] * errors
+        noise += float(weighted @ errors / some.weights.sum())
+        pull[some.layout.span(part)] = (
+            some.designs[part].transposed_times(weighted) * count / len(some)
+        )
+    shifts = step_in_errors(estimate.covariance, pull)
+    chance = (noise * float(some.weights.mean()) * count / len(some)) ** 0.5
+    linear = [shifts[placed.span] for placed in design.layout if placed.term.test == "wald"]
+    return noise > _NOISE or any((shift > _SHIFT + 4 * chance).any() for shift in linear)
+
+
+def _unbinned(design: ModelDesign, estimate: Estimate) -> ModelDesign:
+    """Return the design with offsets that make its linear predictors exact at this estimate.
+
+    What a smooth effect does within a bin would otherwise pass for noise, or for the effect of a
+    correlated covariate.
+    """
+    errors = _binning_errors(design, estimate.theta, slice(None))
+    within = {part: design.within.get(part, 0) + values for part, values in errors.items()}
+    return replace(design, within=within, exact_at=estimate.theta)

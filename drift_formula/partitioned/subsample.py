@@ -22,7 +22,7 @@ from drift_formula.formula.expressions import display
 from drift_formula.partitioned.chunks import Chunk, joined
 from drift_formula.terms.smooth import RESOLUTION
 
-SKETCH_ROWS = 50_000  # quantiles, and so knots, are then within half a percent
+SUBSAMPLE_ROWS = 50_000  # quantiles, and so knots, are then within half a percent
 LEVEL_ROWS = 20  # at least: a level of fewer is rare, which the sample must be able to tell
 # The values kept at each end, so that a variable with a bin for each value has them all.
 TAIL = max(RESOLUTION.values()) // 2
@@ -106,7 +106,7 @@ def _low_tail(values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 @dataclass(frozen=True)
-class Sketch:
+class Subsample:
     """The subsample of some partitions: distinct rows in order of priority, with their counts.
 
     A row that belongs in the subsample of all partitions belongs in that of each partition, so its
@@ -128,20 +128,22 @@ class Sketch:
         hashes: np.ndarray,
         keys: tuple[Keys, Keys],
         wanted: np.ndarray,
-    ) -> tuple["Sketch", "Sketch"]:
+    ) -> tuple["Subsample", "Subsample"]:
         """Return the chunk's subsample, and all its distinct rows, the latter as positions only."""
         every = cls(pd.DataFrame({0: kept}), hashes, np.ones(len(kept)), *keys, wanted)._distinct()
         some = every._thinned()
         return replace(some, rows=chunk.rows(some.rows[0].to_numpy())), every
 
-    def __add__(self, other: "Sketch") -> "Sketch":
+    def __add__(self, other: "Subsample") -> "Subsample":
         def both(a: Keys, b: Keys) -> Keys:
             return {name: np.append(a[name], b[name]) for name in a}
 
         own = np.append(self.hashes, other.hashes), np.append(self.counts, other.counts)
         keys = both(self.groups, other.groups), both(self.numbers, other.numbers)
         return (
-            Sketch(joined(self.rows, other.rows), *own, *keys, self.wanted)._distinct()._thinned()
+            Subsample(joined(self.rows, other.rows), *own, *keys, self.wanted)
+            ._distinct()
+            ._thinned()
         )
 
     @property
@@ -153,12 +155,12 @@ class Sketch:
     def _priorities(self) -> np.ndarray:
         return self.hashes / 2.0**64 / self.numbers.get(_WEIGHT, 1.0)
 
-    def take(self, chosen: np.ndarray) -> "Sketch":
+    def take(self, chosen: np.ndarray) -> "Subsample":
         keys = ({k: v[chosen] for k, v in each.items()} for each in (self.groups, self.numbers))
         rows = self.rows.iloc[chosen].reset_index(drop=True)
-        return Sketch(rows, self.hashes[chosen], self.counts[chosen], *keys, self.wanted)  # type: ignore[call-arg, arg-type]
+        return Subsample(rows, self.hashes[chosen], self.counts[chosen], *keys, self.wanted)  # type: ignore[call-arg, arg-type]
 
-    def _distinct(self) -> "Sketch":
+    def _distinct(self) -> "Subsample":
         hashes = self.hashes[order := np.argsort(self.hashes)]
         starts = np.flatnonzero(np.append(True, hashes[1:] != hashes[:-1]))
         first, counts = order[starts], np.add.reduceat(self.counts[order], starts)
@@ -168,13 +170,13 @@ class Sketch:
     def _ranks(self) -> Iterator[tuple[np.ndarray, np.ndarray, int]]:
         """Yield for each factor the rows' levels, their ranks, and the number drawn per level."""
         if self.groups:
-            yield np.zeros(len(self.hashes), dtype=int), np.arange(len(self.hashes)), SKETCH_ROWS
+            yield np.zeros(len(self.hashes), dtype=int), np.arange(len(self.hashes)), SUBSAMPLE_ROWS
         for name, labels in self.groups.items():
             codes, levels = pd.factorize(labels)
             if len(levels) > 2 * limits.MAX_COEFFICIENTS:
                 limits.check_coefficients(len(levels), f"{name} (at least {len(levels):,} levels)")
             ranks = pd.Series(codes).groupby(codes, sort=False).cumcount().to_numpy()
-            yield codes, ranks, max(SKETCH_ROWS // (2 * len(levels)), LEVEL_ROWS)
+            yield codes, ranks, max(SUBSAMPLE_ROWS // (2 * len(levels)), LEVEL_ROWS)
 
     def _tails(self) -> np.ndarray:
         """Return the three sets of `_low_tail` as masks, over both ends of every variable."""
@@ -184,7 +186,7 @@ class Sketch:
                 mask[positions] = True
         return found
 
-    def _thinned(self) -> "Sketch":
+    def _thinned(self) -> "Subsample":
         """Return the drawn rows, and each level's next row, which gives its sampling rate."""
         kept = self._tails().any(0) | np.isin(self.hashes, self.wanted)
         for _, ranks, drawn in self._ranks():

@@ -26,12 +26,12 @@ from drift_formula.fitting.covariance.dependence import Dependence, require_seve
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.options import Options
 from drift_formula.partitioned.chunks import Chunk, joined, located
-from drift_formula.partitioned.graph import Passes, passes
+from drift_formula.partitioned.design import Store, SummedDesign, require_same
+from drift_formula.partitioned.passes import Passes, passes
 from drift_formula.partitioned.reading import Source, columns_of
 from drift_formula.partitioned.refusals import refuse_options
-from drift_formula.partitioned.sketch import Sketch, contents
+from drift_formula.partitioned.subsample import Subsample, contents
 from drift_formula.partitioned.summary import PartitionSummariser, exact_views, with_references
-from drift_formula.partitioned.summed_design import Store, SummedDesign, require_same
 from drift_formula.predict.residuals import log_likelihoods
 from drift_formula.terms.predictor import Predictor
 
@@ -140,7 +140,7 @@ def _of_full_rank(
 
 def _breaking(
     encoder: Encoder, family: Family, aliases: list[tuple[Predictor, Alias]], chunk: Chunk
-) -> Sketch | None:
+) -> Subsample | None:
     """Return some rows that break the subsample's collinearity.
 
     They are chosen to do so by varied amounts, and hence in varied ways.
@@ -155,7 +155,7 @@ def _breaking(
         return None
     data = ModelFrame(encoder.table(chunk.frame, {}), rows.kept[chosen])
     numbers = {"amount": np.asarray(amounts)[chosen].astype(np.float32)}
-    return Sketch.of(chunk, data.kept, contents(data), ({}, numbers), np.zeros(0, np.uint64))[0]
+    return Subsample.of(chunk, data.kept, contents(data), ({}, numbers), np.zeros(0, np.uint64))[0]
 
 
 def _fit_sums(fit: FittedModel, encoder: Encoder, chunk: Chunk) -> Any:
