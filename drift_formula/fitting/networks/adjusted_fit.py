@@ -82,7 +82,8 @@ class NetworkFitter:
         found = self.refit(trained, design, start)
         if not found.theta[span] > 0:  # it does not help on held-out rows, so it is left out
             term = replace(term, gain=0.0, centre=0.0, overlap=0 * effects.coefficients)
-            return fit._replace(design=_with_columns(beside, term, 0 * unseen)), checks
+            without = _with_columns(beside, term, 0 * unseen)
+            return WithNetworks(without, estimate, fit.covariance, fit.warnings), checks
         theta, familiar = found.theta.to(design.device), outputs.mean(0)[:, None]
         optimism = _with_columns(beside, term, familiar).objective.value(theta)
         optimism -= trained.objective.value(theta)

@@ -76,8 +76,8 @@ def add_pairs_and_networks(
     found = WithNetworks(design, estimate)
     if estimate.theta.isfinite().all():
         found = NetworkFitter(encoder, dependence, refit, generator, tick).add_all(design, estimate)
-    steps = max(found.estimate.steps, steps)
-    return found._replace(estimate=replace(found.estimate, steps=steps))
+    estimate = replace(found.estimate, steps=max(found.estimate.steps, steps))
+    return WithNetworks(found.design, estimate, found.covariance, found.warnings)
 
 
 def _refit(tick: Tick, new: ModelDesign, old: ModelDesign, start: Start) -> Estimate:
