@@ -104,6 +104,11 @@ class GroupEffects:
         ):
             warn(self.caution, DataWarning)
 
+    def level_covariances(self, places: np.ndarray) -> np.ndarray:
+        """Return the covariance matrix of the standardised effects in each row of ``places``."""
+        rows, columns = np.broadcast_arrays(places[:, :, None], places[:, None])
+        return self.factor.entries(rows.ravel(), columns.ravel()).reshape(rows.shape)
+
     def drawn(self, groupings: Groupings, theta: Tensor, draws: Tensor) -> np.ndarray:
         """(effects, draws), in opposite pairs as the draws of the parameters are."""
         noise = np.random.default_rng(0).normal(size=(len(self.modes), len(draws) // 2))

@@ -84,7 +84,7 @@ def coefficient_names(encoder: Encoder) -> list[str]:
     return [
         full_label(part, name)
         for part in encoder.parts
-        for name in ["Intercept"] * constant[part]
+        for name in (["Intercept"] if constant[part] else [])
         + [name for term in encoder.linear[part] for name in term.names]
     ]
 
@@ -124,7 +124,7 @@ def _residual_df(fitted: FittedModel) -> int | None:
     slopes = sum(
         int(fitted.active[p.span].sum()) for p in fitted.layout if isinstance(p.term, Linear)
     )
-    return fitted.design_df - slopes * (slopes < fitted.design_df)
+    return fitted.design_df - slopes if slopes < fitted.design_df else fitted.design_df
 
 
 def _reported(fit: FittedModel) -> tuple[Callable[[Tensor], Tensor], Tensor, Tensor]:
@@ -264,9 +264,10 @@ def constrained(method: str, linear: Estimates, constraints: Any, **options: Any
         with np.errstate(all="ignore"):
             probe = _holder(names, values, np.diag(1.0 * unknown)).t_test(constraints, use_t=False)
     except Exception as error:  # patsy and formulaic each have errors of their own
+        more = ", ..." if len(names) > 20 else ""
         raise ValueError(
             f"The constraints {constraints!r} cannot be read: {str(error).splitlines()[0]} "
-            f"The coefficients are {', '.join(names[:20])}{', ...' * (len(names) > 20)}."
+            f"The coefficients are {', '.join(names[:20])}{more}."
         ) from None
     if np.any(probe.sd):
         raise ValueError(

@@ -7,8 +7,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from drift_formula.data import Dataset, Encoder
+from drift_formula.data import Dataset, require_rows
 from drift_formula.engine.design.layout import Placed, full_label
+from drift_formula.engine.design.matrix import CHUNK
 from drift_formula.engine.device import REAL, real
 from drift_formula.fitted.group_effects import groupings_of
 from drift_formula.fitted.model import FittedModel
@@ -18,16 +19,16 @@ from drift_formula.terms.linear import Intercept
 from drift_formula.terms.term import Term
 
 # They give a mean to within a hundredth of its term's sd.
-SAMPLED_ROWS = 20_000
+_SAMPLED_ROWS = 20_000
 MANY_TERMS = 8  # from which a reader needs them in order
-_CHUNK = 8192
+# They give a share to about 0.01, at the cost of one step of a fit.
+_MOST_ROWS, _MOST_COLUMNS = 4000, 1000
+_RIDGE = 1e-9
 
 Contributions = dict[str, Contribution]
 
 
-def _each(
-    fit: FittedModel, encoder: Encoder, rows: Dataset
-) -> Iterator[tuple[str, str, np.ndarray]]:
+def _each(fit: FittedModel, rows: Dataset) -> Iterator[tuple[str, str, np.ndarray]]:
     """The part, the label and the values of each term that moves a row's location or scale."""
     designs = {} if fit.groups is None else groupings_of(fit.layout, rows).designs
     for label, placed in fit.by_label().items():
@@ -40,31 +41,31 @@ def _each(
         else:
             values = sum(p.term.effect(rows, fit.theta[p.span, None])[:, 0].numpy() for p in placed)
         yield part, label, fit.predictors[part].unit * values
-    for part, terms in encoder.parts.items():
+    for part, terms in fit.encoder.parts.items():
         for spec in (spec for spec in terms.special if spec.traits.enters == "offset"):
             yield part, full_label(part, spec.label), rows.numbers(spec.arguments[0])
 
 
-def _table(fit: FittedModel, encoder: Encoder, rows: Dataset) -> dict[tuple[str, str], np.ndarray]:
+def _table(fit: FittedModel, rows: Dataset) -> dict[tuple[str, str], np.ndarray]:
     """By part and label, in the formula's order."""
-    starts = range(0, max(len(rows), 1), _CHUNK)
-    chunks = [[*_each(fit, encoder, rows.take(slice(at, at + _CHUNK)))] for at in starts]
+    starts = range(0, max(len(rows), 1), CHUNK)
+    chunks = [[*_each(fit, rows.take(slice(at, at + CHUNK)))] for at in starts]
     found = {
         each[0][:2]: np.concatenate([c[2] for c in each]) for each in zip(*chunks, strict=True)
     }
     typed = [
         (part, full_label(part, label))
         for part in fit.predictors
-        for label in encoder.parts[part].labels
+        for label in fit.encoder.parts[part].labels
     ]
     return {key: found[key] for key in (*typed, *found) if key in found}
 
 
 def describe_contributions(fit: FittedModel, rows: Dataset) -> Contributions:
     """From all of these rows, or from a fixed sample of many."""
-    rows = rows.take(np.random.default_rng(0).permutation(len(rows))[:SAMPLED_ROWS])
-    table, shares = _table(fit, fit.encoder, rows), rows.weights / rows.weights.sum()
-    overlaps = concurvities(fit, rows, {label: values for (_, label), values in table.items()})
+    rows = rows.take(np.random.default_rng(0).permutation(len(rows))[:_SAMPLED_ROWS])
+    table, shares = _table(fit, rows), rows.weights / rows.weights.sum()
+    overlaps = _concurvities(fit, rows, {label: values for (_, label), values in table.items()})
     found = {}
     for (part, label), values in table.items():
         mean = float(shares @ values)
@@ -73,16 +74,18 @@ def describe_contributions(fit: FittedModel, rows: Dataset) -> Contributions:
     return found
 
 
-def centred_terms(
-    fit: FittedModel, encoder: Encoder, known: Contributions, rows: Dataset
-) -> pd.DataFrame:
-    """A column per term, on the caller's index."""
-    table = _table(fit, encoder, rows).items()
+def centred_terms(fit: FittedModel, rows: Dataset) -> pd.DataFrame:
+    """Return a column for each term, centred on its training mean, and `_constants` in attrs."""
+    known = require_rows(fit.contributions())
+    fit.conditional(rows)  # for its warnings about these rows
+    table = _table(fit, rows).items()
     columns = {label: rows.spread(values - known[label].mean) for (_, label), values in table}
-    return pd.DataFrame(columns, rows.index)
+    terms = pd.DataFrame(columns, rows.index)
+    terms.attrs["constant"] = _constants(fit, known)
+    return terms
 
 
-def constants(fit: FittedModel, known: Contributions) -> dict[str, float]:
+def _constants(fit: FittedModel, known: Contributions) -> dict[str, float]:
     """What each part's centred terms lack to be the location, or the log of the scale."""
     found = {part: fit.family.origin(part) for part in fit.predictors}
     if fit.family.holds_intercept:
@@ -103,21 +106,16 @@ def by_importance(known: Contributions) -> pd.Series:
     return pd.Series([known[label].sd for label in order], pd.Index(order, dtype=str), float)
 
 
-# They give a share to about 0.01, at the cost of one step of a fit.
-MOST_ROWS, MOST_COLUMNS = 4000, 1000
-_RIDGE = 1e-9
-
-
-def concurvities(
+def _concurvities(
     fit: FittedModel, rows: Dataset, effects: dict[str, np.ndarray]
 ) -> dict[str, Concurvity]:
     """Of rows in random order. Networks and integrated terms have no columns to compare."""
-    rows, found = rows.take(slice(MOST_ROWS)), dict[str, Concurvity]()
+    rows, found = rows.take(slice(_MOST_ROWS)), dict[str, Concurvity]()
     for part in fit.predictors:
         terms = {
             label: placed
             for label, placed in fit.by_label().items()
-            if placed[0].part == part and label in effects and np.ptp(effects[label][:MOST_ROWS])
+            if placed[0].part == part and label in effects and np.ptp(effects[label][:_MOST_ROWS])
             if not (placed[0].term.integrated or fit.is_trained(placed[0].term))
         }
         if len(terms) > 1:
@@ -134,7 +132,7 @@ def _of_part(
     bases, targets = [], []
     for label, placed in terms.items():
         leading = (p.term.columns(rows).dense()[:, : each - 1] for p in placed)
-        columns = torch.cat([real(effects[label][:MOST_ROWS])[:, None], *leading], 1)
+        columns = torch.cat([real(effects[label][:_MOST_ROWS])[:, None], *leading], 1)
         columns = (columns - shares @ columns) * shares.sqrt()[:, None]
         columns = torch.nn.functional.normalize(columns, dim=0, eps=1e-300)
         values, vectors = torch.linalg.eigh(columns.T @ columns)
@@ -162,9 +160,9 @@ def _of_part(
 
 def _widest(widths: list[int], count: float) -> int:
     """How many columns each may keep. With more than half as many as rows, all explain all."""
-    sizes = np.arange(1, min(max(widths) + 1, MOST_COLUMNS) + 1)
+    sizes = np.arange(1, min(max(widths) + 1, _MOST_COLUMNS) + 1)
     totals = np.minimum.outer(sizes, widths).sum(1)
-    return int(sizes[totals <= min(count / 2, MOST_COLUMNS)].max(initial=1))
+    return int(sizes[totals <= min(count / 2, _MOST_COLUMNS)].max(initial=1))
 
 
 def _adjusted(unexplained: Tensor, columns: Tensor, count: float) -> Tensor:

@@ -32,11 +32,13 @@ _NIL = 1e-6  # of a combination of standardised columns that is 0 but for roundi
 Views = Mapping[str, TermView]
 
 
-def find_view(views: Views, term: str) -> TermView:
+def _same_label(label: str, term: object) -> bool:
+    return label.replace(" ", "") == str(term).replace(" ", "")
+
+
+def _find_view(views: Views, term: str) -> TermView:
     """The view of a term, named as in ``term_tests`` or by a column that only it reads."""
-    found = [
-        v for label, v in views.items() if label.replace(" ", "") == str(term).replace(" ", "")
-    ]
+    found = [view for label, view in views.items() if _same_label(label, term)]
     found = found or [v for v in views.values() if [c.name for c in v.columns] == [term]]
     if len(found) != 1:
         raise FormulaError(
@@ -48,8 +50,6 @@ def find_view(views: Views, term: str) -> TermView:
 
 def partial_effect(
     fit: FittedModel,
-    encoder: Encoder,
-    views: Views,
     term: str,
     at: Any,
     alpha: float,
@@ -58,22 +58,16 @@ def partial_effect(
     combined: bool,
 ) -> pd.DataFrame:
     for label, placed in varying_terms(fit).items():
-        if label.replace(" ", "") == str(term).replace(" ", ""):
+        if _same_label(label, term):
             if reference is not None:
                 raise ValueError(f"{label} is a coefficient along the response, with no reference.")
-            points, design, span = curve_design(fit, placed, at)
-            covariance = fit.covariance[span][:, span]
-            se = torch.linalg.vecdot(design @ covariance, design).clamp(min=0).sqrt()
-            se[design[:, fit.separated[span]].any(1)] = math.nan
-            return _banded(
-                points, design @ fit.theta[span], se, design, covariance, alpha, simultaneous
-            )
-    by_label = fit.by_label()
+            return _varying_effect(fit, placed, at, alpha, simultaneous)
+    views, by_label = fit.views(), fit.by_label()
     if term not in views and term in by_label and by_label[term][0].term.random:
         raise FormulaError(f"{term} has slopes. Ask for random_effects({term!r}).")
-    view = find_view(views, term)
+    view = _find_view(views, term)
     if isinstance(by_label[view.label][0].term, Grouped):
-        return _of_groups(fit, encoder, view, at, alpha, simultaneous, reference)
+        return _of_groups(fit, view, at, alpha, simultaneous, reference)
     per_unit = not combined and _asks_for_coefficient(view, at)
     view = (view.coefficient or view) if per_unit else view
     counted = [
@@ -84,14 +78,13 @@ def partial_effect(
     first, every = groups[0][0].term, [placed for group in groups for placed in group]
 
     def columns(frame: pd.DataFrame) -> Tensor:
-        return torch.cat([_design(encoder, views, each, frame, per_unit) for each in groups], 1)
+        return torch.cat([_design(fit, each, frame, per_unit) for each in groups], 1)
 
     if at is None and (profile := first.profile()):
         points, design = pd.DataFrame(profile[0]), profile[1]
     else:
-        frame = grid_with_gaps(view, encoder) if at is None else _points(view, at)
-        names, design = [column.name for column in view.columns], columns(frame)
-        points = pd.DataFrame({name: raw_column(frame, name).array for name in names}, frame.index)
+        frame = grid_with_gaps(view, fit.encoder) if at is None else _points(view, at)
+        points, design = _shown(view, frame), columns(frame)
     unseen = 1.0 * ~(design > 0).any(1)
     if reference is not None:
         contrast = columns(_points(view, reference))
@@ -112,6 +105,17 @@ def partial_effect(
     trained = any(fit.is_trained(placed.term) for placed in every)
     se[effect.isnan() | design[:, fit.separated[span]].any(1) | trained] = math.nan
     return _banded(points, effect, se, design, covariance, alpha, simultaneous)
+
+
+def _varying_effect(
+    fit: FittedModel, placed: Placed[Term], at: Any, alpha: float, simultaneous: bool
+) -> pd.DataFrame:
+    """Return a coefficient that varies along the response, with its confidence band."""
+    points, design, span = curve_design(fit, placed, at)
+    covariance = fit.covariance[span][:, span]
+    se = torch.linalg.vecdot(design @ covariance, design).clamp(min=0).sqrt()
+    se[design[:, fit.separated[span]].any(1)] = math.nan
+    return _banded(points, design @ fit.theta[span], se, design, covariance, alpha, simultaneous)
 
 
 def _arbitrary(
@@ -143,7 +147,6 @@ def _arbitrary(
 
 def _of_groups(
     fit: FittedModel,
-    encoder: Encoder,
     view: TermView,
     at: Any,
     alpha: float,
@@ -152,7 +155,7 @@ def _of_groups(
 ) -> pd.DataFrame:
     """A random intercept at some levels. A new one has the whole sd as its error."""
     placed = fit.by_label()[view.label][0]
-    term = placed.term
+    term, encoder = placed.term, fit.encoder
     assert isinstance(term, Grouped) and fit.groups is not None
     places, groups = fit.effect_places(placed)[:, 0], fit.groups
 
@@ -161,9 +164,8 @@ def _of_groups(
         codes = rows.spread(rows.factor(term.argument).codes)
         seen = np.flatnonzero(codes >= 0)
         given = np.ones(len(seen)), (seen, places[codes[seen].astype(int)])
-        return sparse.csr_array(given, shape=(len(frame), len(groups.modes))), (
-            codes < 0
-        ) + 0 * codes
+        unseen = np.where(np.isnan(codes), np.nan, codes < 0)
+        return sparse.csr_array(given, shape=(len(frame), len(groups.modes))), unseen
 
     frame = grid_with_gaps(view, encoder) if at is None else _points(view, at)
     design, unseen = dummies(frame)
@@ -175,16 +177,11 @@ def _of_groups(
     slopes, unit = design @ groups.slopes, fit.predictors[placed.part].unit
     variance = (groups.factor.forms(design) + unseen) * float(fit.theta[placed.span]) ** 2
     variance += (slopes @ fit.covariance.numpy() * slopes).sum(1)
-    points = pd.DataFrame(
-        {c.name: raw_column(frame, c.name).array for c in view.columns}, frame.index
-    )
     # The levels' errors are nearly independent, so Sidak's level holds for all at once.
     level = 1 - (1 - alpha) ** (1 / max(len(frame), 1)) if simultaneous else alpha
-    effect, se = (
-        real(unit * (design @ groups.modes) + 0 * unseen),
-        real(abs(unit) * np.sqrt(variance)),
-    )
-    return _with_limits(points, effect, se, critical_value(level))
+    effect = real(np.where(np.isnan(unseen), np.nan, unit * (design @ groups.modes)))
+    se = real(abs(unit) * np.sqrt(variance))
+    return _with_interval(_shown(view, frame), effect, se, critical_value(level))
 
 
 def _banded(
@@ -199,10 +196,12 @@ def _banded(
     critical = critical_value(alpha)
     if simultaneous:
         critical = max(critical, _simultaneous(design, covariance, se, alpha))
-    return _with_limits(points, effect, se, critical)
+    return _with_interval(points, effect, se, critical)
 
 
-def _with_limits(points: pd.DataFrame, effect: Tensor, se: Tensor, critical: float) -> pd.DataFrame:
+def _with_interval(
+    points: pd.DataFrame, effect: Tensor, se: Tensor, critical: float
+) -> pd.DataFrame:
     values = {
         "effect": effect,
         "se": se,
@@ -237,6 +236,12 @@ def _counted_beside(views: Views, view: TermView, combined: bool, compared: bool
     return []
 
 
+def _shown(view: TermView, frame: pd.DataFrame) -> pd.DataFrame:
+    """Return the frame's columns that the term reads."""
+    columns = {column.name: raw_column(frame, column.name).array for column in view.columns}
+    return pd.DataFrame(columns, frame.index)
+
+
 def _points(view: TermView, at: Any) -> pd.DataFrame:
     """A table, or for a term of one column just its values."""
     if len(view.columns) == 1 and not (isinstance(at, Mapping) or hasattr(at, "columns")):
@@ -245,14 +250,14 @@ def _points(view: TermView, at: Any) -> pd.DataFrame:
 
 
 def _design(
-    encoder: Encoder, views: Views, placed: list[Placed[Term]], frame: pd.DataFrame, per_unit: bool
+    fit: FittedModel, placed: list[Placed[Term]], frame: pd.DataFrame, per_unit: bool
 ) -> Tensor:
     """The term's columns on every row of the frame, with NaN where a value is missing."""
     part, term = placed[0].part, placed[0].term
-    rows = encoder.encode_term(part, term.label, frame, per_unit)
+    rows = fit.encoder.encode_term(part, term.label, frame, per_unit)
     if isinstance(term, Deep):
         values = term.columns_given(
-            rows, lambda terms, at: _held_typical(encoder, views, part, frame, terms, at)[rows.kept]
+            rows, lambda terms, at: _held_typical(fit, part, frame, terms, at)[rows.kept]
         )
         return torch.from_numpy(rows.spread(values.numpy()))
     design = DesignMatrix(
@@ -262,10 +267,11 @@ def _design(
 
 
 def _held_typical(
-    encoder: Encoder, views: Views, part: str, frame: pd.DataFrame, terms: Predictor, at: Tensor
+    fit: FittedModel, part: str, frame: pd.DataFrame, terms: Predictor, at: Tensor
 ) -> Tensor:
     """Some terms' sum ``at`` these coefficients. Columns that the frame lacks are held typical."""
     total = at.new_zeros(len(frame), at.shape[1])
+    encoder, views = fit.encoder, fit.views()
     for term, span in terms.spans():
         view = views.get(full_label(part, term.label))
         if isinstance(term, Intercept):

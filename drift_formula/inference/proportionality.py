@@ -26,7 +26,6 @@ from drift_formula.families.transformation.family import Transformation
 from drift_formula.families.transformation.flow_design import row_products
 from drift_formula.families.transformation.likelihood import Bounds
 from drift_formula.families.varying_effects import objective_of
-from drift_formula.fitted.base import cluster_columns
 from drift_formula.fitted.group_effects import groupings_of
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.covariance.dependence import Dependence
@@ -44,11 +43,10 @@ _NEGLIGIBLE = 1e-9  # a variance, over the largest
 Risks = tuple[Tensor, Tensor]
 
 
-def check_proportionality(fitted: FittedModel) -> pd.DataFrame:
+def check_proportionality(fit: FittedModel) -> pd.DataFrame:
     """A term that varies already is not tested. Clusters and sampling weights are allowed for."""
-    fit, rows, options = fitted, fitted.sample.rows, fitted.options
-    groups = cluster_columns(options["groups"])
-    dependence = Dependence.of(fitted.sample, groups, options.get("strata"), False, None)
+    rows, strata = fit.sample.rows, fit.options.get("strata")
+    dependence = Dependence.of(fit.sample, fit.cluster_columns, strata, False, None)
     family, varying = fit.family, fit.predictors["location"].varying
     if family.support.steps or (varying and family.model.additive_in == "log hazard"):
         widths, score, covariance = trend_scores(fit, rows, dependence)
@@ -76,8 +74,10 @@ def remedy(tests: pd.DataFrame, fitted: FittedModel) -> str:
     names = dict.fromkeys(name for label in worst for name in inputs[label])
     terms = " + ".join(f"varying({name})" for name in names)
     model, which = encoder.model, f"for {listing(rejected)}" if rejected else "overall"
-    which += f" in cause {model.cause}" * bool(model.cause)
-    terms += ", in a hazard for each cause," * model.accepts.one_cause
+    if model.cause:
+        which += f" in cause {model.cause}"
+    if model.accepts.one_cause:
+        terms += ", in a hazard for each cause,"
     return (
         f"Proportionality is rejected at the 5% level {which}. Write {terms} to let an effect "
         f"change along {encoder.formula.response.measured}, or strata() for a factor whose effect "
@@ -89,7 +89,7 @@ def _flow_scores(
     fit: FittedModel, rows: Dataset, dependence: Dependence
 ) -> tuple[dict[str, int], Tensor, Tensor]:
     if not isinstance(family := fit.family, Transformation):
-        advice = " For counts, check the model count." * (family.model.outcome == "count")
+        advice = " For counts, check the model count." if family.model.outcome == "count" else ""
         raise ValueError(
             f"{family.model.name} has no flow along which an effect could change.{advice}"
         )
@@ -197,9 +197,8 @@ def _trend(flow: Flow, u: Tensor, risks: Risks, functions: int) -> tuple[Tensor,
     h, slope = (table @ weights for table in flow.shape.basis(u))
     hazard = (h[:, None] - locations).clamp(-30, 30).exp()
     mean = -torch.expm1(-hazard) / hazard
-    return 1 - mean.mean(1, keepdim=True), (mean - (-hazard).exp()).mean(1, keepdim=True) * slope[
-        :, None
-    ]
+    rate = (mean - (-hazard).exp()).mean(1, keepdim=True)
+    return 1 - mean.mean(1, keepdim=True), rate * slope[:, None]
 
 
 def _extended(
@@ -222,9 +221,8 @@ def _extended(
 
     def alternative(y: Tensor) -> tuple[Tensor, Tensor]:
         values, slopes = _trend(family.flow, family.flow.standardise(y), risks, functions)
-        return torch.cat([x, row_products(x, values)], 1), torch.cat(
-            [0 * x, row_products(x, slopes)], 1
-        )
+        levels = torch.cat([x, row_products(x, values)], 1)
+        return levels, torch.cat([torch.zeros_like(x), row_products(x, slopes)], 1)
 
     columns = bounds.predictors(alternative)
     for name, design in family.designs(rows).items():

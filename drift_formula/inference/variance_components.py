@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from drift_formula.data import Encoder
 from drift_formula.engine.design.layout import Placed
 from drift_formula.exceptions import DataWarning, FormulaError, warn
 from drift_formula.fitted.model import FittedModel
@@ -19,7 +18,7 @@ from drift_formula.inference.coefficients import critical_value
 from drift_formula.terms.random_effects import Grouped, Random
 from drift_formula.terms.term import Term
 
-FEW_GROUPS = 30  # below which t's 95% limits on the groups' df are over 4% wider than z's
+_FEW_GROUPS = 30  # below which t's 95% limits on the groups' df are over 4% wider than z's
 
 
 def find_random(fit: FittedModel, term: str | None) -> Placed[Term]:
@@ -44,13 +43,17 @@ def find_random(fit: FittedModel, term: str | None) -> Placed[Term]:
 def _other_names(placed: Placed[Term]) -> set[str]:
     term = placed.term
     assert isinstance(term, Grouped | Random)
-    groups = ":".join(map(display, combined(factor_source(term.argument))))
+    groups = _grouping(term)
     prefix, alone = placed.label.removesuffix(term.label), _names(term) == ("Intercept",)
     spellings = {groups, term.label.replace("(1 + ", "(", 1), term.label.strip("()")}
     return {
         prefix + name
         for name in spellings | ({f"re({groups})", f"(1|{groups})"} if alone else set())
     }
+
+
+def _grouping(term: Grouped | Random) -> str:
+    return ":".join(map(display, combined(factor_source(term.argument))))
 
 
 def _names(term: Term) -> tuple[str, ...]:
@@ -173,7 +176,7 @@ def component_notes(fit: FittedModel) -> Iterator[str]:
                 f"The covariance of {label} is singular, as with a correlation of 1 or -1: the "
                 "data do not tell all its effects apart. Try || or fewer slopes."
             )
-        if found.levels < FEW_GROUPS:
+        if found.levels < _FEW_GROUPS:
             yield (
                 f"{label} has only {found.levels} groups, so its variance is roughly known, and "
                 "limits for terms that do not vary within them are too narrow."
@@ -191,13 +194,11 @@ def component_notes(fit: FittedModel) -> Iterator[str]:
         )
 
 
-def level_effects(
-    fit: FittedModel, encoder: Encoder, placed: Placed[Term], alpha: float
-) -> pd.DataFrame:
+def level_effects(fit: FittedModel, placed: Placed[Term], alpha: float) -> pd.DataFrame:
     """Their errors include those of the other estimates."""
     term = placed.term
     assert isinstance(term, Grouped | Random)
-    levels, names = encoder.factors[term.argument].levels, _names(term)
+    levels, names = fit.encoder.factors[term.argument].levels, _names(term)
     if isinstance(term, Random):
         centring = np.eye(term.width) - (0 if term.centre is None else term.centre.numpy())
         estimates = centring @ fit.theta[placed.span].numpy()
@@ -221,9 +222,7 @@ def level_effects(
         "lower": estimates - margin,
         "upper": estimates + margin,
     }
-    index = pd.Index(
-        levels * len(names), name=":".join(map(display, combined(factor_source(term.argument))))
-    )
+    index = pd.Index(levels * len(names), name=_grouping(term))
     return pd.DataFrame({"effect": np.repeat(names, len(levels))} | columns, index)
 
 
@@ -237,8 +236,7 @@ def _integrated_effects(
     places, scaling = fit.effect_places(placed), term.scaling.numpy()
     root = np.zeros_like(scaling)
     root[*term.entries.T] = fit.theta[placed.span].numpy()
-    rows, columns = np.broadcast_arrays(places[:, :, None], places[:, None])
-    own = groups.factor.entries(rows.ravel(), columns.ravel()).reshape(rows.shape)
+    own = groups.level_covariances(places)
     slopes = scaling @ groups.slopes[places]
     variances = (scaling @ root @ own * (scaling @ root)).sum(2)
     variances += (slopes @ fit.covariance.numpy() * slopes).sum(2)

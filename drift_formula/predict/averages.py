@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import torch
 
-from drift_formula.data.columns import level_name
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.fitted.model import FittedModel
@@ -17,12 +16,12 @@ from drift_formula.formula.spelling import listing
 from drift_formula.inference.adjustment import only_in_networks
 from drift_formula.inference.coefficients import coefficients, critical_value
 from drift_formula.predict.distribution import level_numbers
+from drift_formula.predict.extrapolation import Extrapolation
+from drift_formula.predict.intervals import normal_interval
 from drift_formula.predict.lattice import causes_of
 from drift_formula.predict.mixture import Average, Mixture
 from drift_formula.predict.population import Population, Setting, check_count, settings_of
 from drift_formula.predict.quantities import QUANTILE, QUANTITIES, Request, as_levels
-
-_UNSEEN = 0.05  # of the probability, past which a mean is said to rest on the extrapolated tail
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,15 @@ class Averaging:
             return self._location(mixture)
         mixture.require_room(len(self.request.points))
         found = mixture.average(self.request, self.critical)
-        self._note_extrapolation(mixture, found)
+        extrapolation = Extrapolation(mixture.conditional, self.fitted.open_ends)
+        values, request = found.estimate.values, self.request
+        if request.which == "mean":
+            messages = extrapolation.of_average_mean(values, mixture.shares)
+        elif self.of_quantiles:
+            messages = extrapolation.of_average_quantiles(request.which, values)
+        else:
+            messages = extrapolation.of_average_at(request.points[:, 0], request.at)
+        self.cautions.update(dict.fromkeys(messages))
         return found
 
     def _location(self, mixture: Mixture) -> Average:
@@ -102,50 +109,11 @@ class Averaging:
         unit = [*self.fitted.parts.values()][cause].predictors["location"].unit
         found = mixture.of(lambda c, _: unit * causes_of(c)[cause].location[0], self.request.points)
         errors = found.errors(mixture.fit)
-        limits = found.values + real([[-self.critical], [self.critical]]) * errors
+        limits = normal_interval(found.values, self.critical * errors)
         return Average(found, errors, limits, np.inf)
 
     def _caution(self, message: str) -> None:
         self.cautions[message] = None
-
-    def _note_extrapolation(self, mixture: Mixture, found: Average) -> None:
-        conditional, request, open_ends = mixture.conditional, self.request, self.fitted.open_ends
-        values = found.estimate.values
-        if request.which == "mean" and values.isinf().any():
-            self._caution("The mean is infinite, for the fitted tail is too heavy. Use the median.")
-        open_ends = open_ends[0], open_ends[1] or conditional.support.steps
-        if conditional.seen is None or conditional.follow_up is None or not any(open_ends):
-            return
-        low, high = float(conditional.seen[0]), float(conditional.follow_up.min())
-        seen = f"follow-up ends at {high:.6g}" + " in some rows' stratum" * bool(
-            conditional.follow_up.max() > high
-        )
-        if open_ends[0]:
-            seen = f"the response was seen from {low:.6g} to {high:.6g}"
-        after = "stays at its last value" if conditional.support.steps else "is extrapolated"
-        if request.which == "mean":
-            tails = conditional.logcdf(real([[low]])), conditional.logsf(real([[high]]))
-            if real(open_ends) @ torch.cat(tails).exp() @ mixture.shares > _UNSEEN:
-                self._caution(
-                    f"The mean rests on the extrapolated tail: {seen}, and much of it comes from "
-                    'beyond. Prefer which="rmst", the median or a survival probability.'
-                )
-            return
-        places = values if self.of_quantiles else request.points[:, 0]
-        slack = 1e-9 * max(abs(low), abs(high))
-        beyond = (open_ends[0] & (places < low - slack)) | (open_ends[1] & (places > high + slack))
-        if not (self.of_quantiles and conditional.support.steps):
-            beyond &= ~torch.isin(places, real(conditional.support.limits))
-        if beyond.any() and self.of_quantiles:
-            self._caution(
-                f"The {request.which} is not reached within follow-up: {seen}, and from there the "
-                f'curve {after}. Prefer which="survival" or "rmst" within that range.'
-            )
-        elif beyond.any():
-            named = listing([level_name(value) for value in request.at[beyond.numpy()]], 4)
-            self._caution(
-                f"at = {named} is past follow-up: {seen}, and from there the curve {after}."
-            )
 
     def warn(self, *changed: str) -> None:
         """``changed`` are the columns that were set."""

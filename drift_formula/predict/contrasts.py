@@ -19,6 +19,7 @@ from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import two_sided
 from drift_formula.predict.averages import Averaging, limit_columns, population_for
 from drift_formula.predict.delta import Linearised
+from drift_formula.predict.intervals import normal_interval
 from drift_formula.predict.lattice import causes_of
 from drift_formula.predict.mixture import Average
 from drift_formula.predict.population import (
@@ -121,7 +122,7 @@ def _between(asked: Averaging, a: Average, b: Average, ratio: bool, per: float =
     change: Linearised = b.estimate.log() - a.estimate.log() if ratio else b.estimate - a.estimate
     change = change / per
     values, errors = change.values, change.errors(asked.fitted)
-    limits = values + real([[-asked.critical], [asked.critical]]) * errors
+    limits = normal_interval(values, asked.critical * errors)
     jumps = _irregular(a) | _irregular(b)
     ends = [each.limits.log() if ratio else each.limits for each in (a, b)]
     limits = torch.where(jumps, (ends[1] - ends[0].flip(0)) / per, limits)

@@ -12,15 +12,17 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from drift_formula.data import Encoder
-from drift_formula.data.rounding import snap_to, to_whole
+from drift_formula.data.rounding import to_whole
+from drift_formula.engine.design.matrix import CHUNK
 from drift_formula.engine.device import real, torch_defaults
-from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.limits import check_predictions
+from drift_formula.predict import CHUNK_VALUES
+from drift_formula.predict.extrapolation import Extrapolation
 from drift_formula.predict.lattice import by_lattice
 
-_AT_ONCE = 600_000  # values held by one step
-_TAIL = 0.05
+# The points at which an integral evaluates a smooth distribution, for the sake of sizing chunks.
+INTEGRAL_POINTS = 330
 
 
 def level_numbers(encoder: Encoder) -> np.ndarray | None:
@@ -43,14 +45,14 @@ def row_chunks(
     """Rows few enough for the flow's basis at so many points each to stay small."""
     held = (max(points, 1) + conditional.effort) * conditional.copies * conditional.width
     cost = len(conditional.location) * (held + conditional.inversion_effort * inverts)
-    step = max(1, _AT_ONCE // cost)
+    step = max(1, CHUNK_VALUES // cost)
     return (slice(start, start + step) for start in range(0, len(conditional), step))
 
 
 def integral_points(conditional: PredictiveDistribution) -> int:
     """About how many points an integral over a row's distribution takes."""
     if not len(conditional) or not conditional.support.steps:
-        return 330 * (1 + 2 * len(getattr(conditional, "causes", ())))
+        return INTEGRAL_POINTS * (1 + 2 * len(getattr(conditional, "causes", ())))
     return 2 * len(conditional.take(slice(1000)).knots())
 
 
@@ -62,71 +64,6 @@ def expectation(
         return conditional.moment(order, about)
     probabilities = conditional.logpdf(real(np.arange(len(levels)))[:, None]).exp()
     return (probabilities * (real(levels)[:, None] - about) ** order).sum(0)
-
-
-def warn_of_tail(
-    conditional: PredictiveDistribution, open_ends: tuple[bool, bool], means: np.ndarray
-) -> None:
-    """Past the last response or censoring time the data say nothing, yet a mean depends on it."""
-    if conditional.seen is None:
-        return
-    low, high = conditional.seen[:, None, None]
-    dragged = (real(means) > high[0]) & conditional.support.exponential
-    if not (any(open_ends) or dragged.any()) or not len(conditional):
-        return
-    below, above = conditional.logcdf(low)[0].exp(), conditional.logsf(high)[0].exp()
-    # Either censoring hides much of the probability, or a thin tail holds most of the mean.
-    resting = (open_ends[0] * below + open_ends[1] * above > _TAIL) | (dragged & (above < _TAIL))
-    if count := int(resting.sum()):
-        warn(
-            f"The mean rests on the extrapolated tail in {count:,} of {len(conditional):,} rows: "
-            "much of it comes from past the range in which the response was seen. Prefer the "
-            "median or a survival probability.",
-            DataWarning,
-        )
-
-
-def warn_of_follow_up(
-    conditional: PredictiveDistribution, open_ends: tuple[bool, bool], what: str, values: np.ndarray
-) -> None:
-    """``values`` are quantiles, with a row for each of the conditional's."""
-    if conditional.seen is None or not (any(open_ends) or conditional.support.steps):
-        return
-    low, high = conditional.seen.tolist()
-    if conditional.support.steps:
-        if count := int(np.isinf(values).any(1).sum()):
-            warn(
-                f"The {what} is not reached within follow-up, which ends at {high:.6g}, in "
-                f"{count:,} of {len(values):,} rows, and is given there as inf. Prefer "
-                'which="survival" or "rmst" within that range.',
-                DataWarning,
-            )
-        return
-    beyond = (open_ends[0] & (values < low)) | (open_ends[1] & (values > high))
-    if count := int((beyond & ~np.isin(values, conditional.support.limits)).any(1).sum()):
-        warn(
-            f"The {what} is not reached within follow-up in {count:,} of {len(values):,} rows: the "
-            f"response was seen from {low:.6g} to {high:.6g}, and beyond that it is extrapolated. "
-            'Prefer which="survival" within that range.',
-            DataWarning,
-        )
-
-
-def warn_of_late_times(conditional: PredictiveDistribution, times: Tensor, name: str) -> None:
-    """``times`` are (points, rows or 1). No row was followed past its stratum's last time."""
-    if (ends := conditional.follow_up) is None or not len(conditional):
-        return
-    times = real(snap_to(times.numpy(), np.unique(ends.numpy())))
-    times, ends = torch.broadcast_tensors(times, ends)
-    if (late := (times > ends) & times.isfinite()).any():
-        how = "stays at its last value" if conditional.support.steps else "is extrapolated"
-        where = " in some rows' stratum" * bool(ends.max() > ends[late].min())
-        warn(
-            f"{name}={float(times[late].min()):.6g} is past follow-up, which ends at "
-            f"{float(ends[late].min()):.6g}{where}. The data say nothing of the curve there, and "
-            f"it {how}.",
-            DataWarning,
-        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -172,6 +109,10 @@ class Distribution:
         """Each ordinal level's number: its own if all are rising numbers, else its position."""
         return None if self._levels is None else self._levels.copy()
 
+    @property
+    def _extrapolation(self) -> Extrapolation:
+        return Extrapolation(self._conditional, self._open_ends)
+
     def _map(self, method: str, x: ArrayLike, inverts: bool = False) -> np.ndarray:
         values = np.asarray(x, dtype=float)
         shape = np.broadcast_shapes(values.shape, (self._rows,))
@@ -181,8 +122,8 @@ class Distribution:
             values.reshape(-1, 1) if shared else values.reshape(math.prod(shape[:-1]), self._rows)
         )
         result = np.full((len(points), self._rows), np.nan)
-        for start in range(0, len(points), 4096):
-            some = slice(start, start + 4096)
+        for start in range(0, len(points), CHUNK):
+            some = slice(start, start + CHUNK)
             for rows in row_chunks(self._conditional, len(points[some]), inverts):
                 at = real(points[some] if shared else points[some, self._kept[rows]])
                 result[some, self._kept[rows]] = getattr(self._conditional.take(rows), method)(at)
@@ -251,7 +192,7 @@ class Distribution:
     def median(self) -> np.ndarray:
         """The quantile of order one half. It warns where that lies past follow-up."""
         medians = self.ppf(0.5)
-        warn_of_follow_up(self._conditional, self._open_ends, "median", medians[self._kept, None])
+        self._extrapolation.warn_of_quantiles("median", medians[self._kept, None])
         return medians
 
     @torch_defaults
@@ -270,7 +211,9 @@ class Distribution:
         self, conditional: PredictiveDistribution, order: int, about: np.ndarray
     ) -> Tensor:
         found, levels = real(np.empty(len(conditional))), self._levels
-        for rows in row_chunks(conditional, 330 if levels is None else len(levels), True):
+        for rows in row_chunks(
+            conditional, INTEGRAL_POINTS if levels is None else len(levels), True
+        ):
             found[rows] = expectation(conditional.take(rows), levels, order, real(about[rows]))
         return found
 
@@ -283,7 +226,7 @@ class Distribution:
 
         means = np.full(self._rows, np.nan)
         means[self._kept] = by_lattice(self._conditional, integrate)[:, 0]
-        warn_of_tail(self._conditional, self._open_ends, means[self._kept])
+        self._extrapolation.warn_of_means(means[self._kept])
         return means
 
     @torch_defaults

@@ -20,8 +20,6 @@ from drift_formula.predict.distribution import level_numbers
 
 def simulate(
     fit: FittedModel,
-    encoder: Encoder,
-    sample: Sample | None,
     steps: int,
     newdata: Any,
     paths: int,
@@ -29,6 +27,7 @@ def simulate(
     uncertainty: bool,
 ) -> tuple[pd.DataFrame, pd.Series]:
     """The paths, a column each, and the history that they continue."""
+    encoder = fit.encoder
     for name, value in (("steps", steps), ("paths", paths)):
         if not (isinstance(value, int | np.integer) and value > 0):
             raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
@@ -64,7 +63,7 @@ def simulate(
     table = pd.DataFrame(simulated, future.index, pd.RangeIndex(paths, name="path"))
     if own and conditional.seen is not None:
         _warn_if_range_is_left(encoder, table, *conditional.seen.tolist())
-    return table, _history(encoder, sample, steps)
+    return table, _history(encoder, fit.training, steps)
 
 
 def _warn_if_range_is_left(encoder: Encoder, paths: pd.DataFrame, low: float, high: float) -> None:
@@ -97,12 +96,8 @@ def _lagged(
     """A lagged expression of the response, from simulated responses."""
     response = encoder.formula.response
     known = dict(zip(map(bare_name, response.arguments), (values, trials), strict=False))
-    coded = encoder.model.outcome == "binary" and set(encoder.response_levels) - {
-        "0",
-        "1",
-        "False",
-        "True",
-    }
+    plain = {"0", "1", "False", "True"}
+    coded = encoder.model.outcome == "binary" and not plain.issuperset(encoder.response_levels)
     if response.outcomes == (expression,) and not coded:
         return values
     if response.censored or coded or not set(encoder.reads(expression)) <= set(known):

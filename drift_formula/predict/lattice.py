@@ -16,13 +16,13 @@ from drift_formula.distributions.support import Levels
 from drift_formula.engine.device import real, whole
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.distribution import Competing
+from drift_formula.predict import CHUNK_VALUES
 
 _STENCIL = np.arange(-2.0, 4.0)
 # A distribution changes little while its location moves by much less than its sigma.
 _LOCATION_STEP, _SCALE_STEP = 1 / 8, 1 / 20
 _FEWEST_ROWS = 2_000  # below which it is quick enough to integrate each row
 _DOUBT = 1e-5  # the share of a value by which the last degree may change it
-_ROWS = 16_384  # that are interpolated at once
 _MOST_PREDICTORS = 3  # each of which multiplies a row's nodes by six
 
 # The position of a cause, and the name of one of its predictors.
@@ -141,7 +141,8 @@ def by_lattice(
         return integrate(conditional)
     values = integrate(lattice.moved(conditional.take(whole(lattice.sources)), slice(None)))
     found = values.new_empty(len(conditional), values.shape[1])
-    sure, size = torch.ones(len(found), dtype=torch.bool), _ROWS // values.shape[1] + 1
+    sure = torch.ones(len(found), dtype=torch.bool)
+    size = CHUNK_VALUES // (lattice.around.shape[1] * values.shape[1]) + 1
     for some in (slice(start, start + size) for start in range(0, len(found), size)):
         found[some], rough = (lattice.at_rows(conditional, values, some, k) for k in (6, 5))
         sure[some] = ((found[some] - rough).abs() <= _DOUBT * found[some].abs()).all(1)

@@ -16,6 +16,7 @@ from drift_formula.engine.device import real
 from drift_formula.inference.coefficients import critical_value
 from drift_formula.predict.delta import Linearised, Totals
 from drift_formula.predict.distribution import row_chunks
+from drift_formula.predict.intervals import bounded_interval, normal_interval
 from drift_formula.predict.quantities import QUANTILE, QUANTITIES, Request, mean_of
 
 _SLACK = 1e-10  # of a probability, so that the quantile of P(Y <= k) is k despite rounding
@@ -64,7 +65,7 @@ class Mixture(Totals):
         found = Linearised(found.values.clamp(low, high), found.gradients)
         errors = found.errors(self.fit).where(found.values.isfinite(), math.nan)
         return Average(
-            found, errors, _within(found.values, critical * errors, low, high), high - low
+            found, errors, bounded_interval(found.values, critical * errors, low, high), high - low
         )
 
     def _hazard(self, points: Tensor) -> Linearised:
@@ -79,7 +80,7 @@ class Mixture(Totals):
         """From the errors of the probabilities that have these latent values."""
         steps = errors / self.conditional.link.logpdf(latent).exp()
         steps = steps.where(latent.isfinite() & (errors != 0), 0.0)
-        return latent + real([[-critical], [critical]]) * steps
+        return normal_interval(latent, critical * steps)
 
     def _tail(self, which: str, points: Tensor, critical: float) -> Average:
         base, below = self.conditional.link, which == "cdf"
@@ -157,19 +158,3 @@ def _middle(low: float, high: float, whole: bool) -> float:
         return (low + high) // 2
     start, end = np.array([low, high]).view(np.int64)
     return float((start + (end - start) // 2).view(np.float64))
-
-
-def _within(values: Tensor, margins: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """Normal limits on the logit scale between two ends, and on the log scale from one."""
-    steps, above, below = real([[-1.0], [1.0]]) * margins, values - low, high - values
-    odds = (above / below).log() + steps * (1 / above + 1 / below)
-    limits = torch.where(
-        low.isfinite(),
-        torch.where(
-            high.isfinite(),
-            low + (high - low) * odds.sigmoid(),
-            low + above * (steps / above).exp(),
-        ),
-        torch.where(high.isfinite(), high - below * (-steps / below).exp(), values + steps),
-    )
-    return limits.where((above > 0) & (below > 0), values + steps).clamp(low, high)

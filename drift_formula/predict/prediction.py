@@ -1,8 +1,6 @@
 """Predictions, and their confidence limits by the delta method."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -11,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from drift_formula.data import Dataset, Encoder
+from drift_formula.data import Dataset, Encoder, as_frame
 from drift_formula.data.columns import refuse_rows
 from drift_formula.data.table import has_column, not_found, raw_column
 from drift_formula.engine.device import real, torch_defaults
@@ -20,11 +18,15 @@ from drift_formula.families.catalogue import family_of
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.distribution import Given
 from drift_formula.fitted.model import FittedModel
+from drift_formula.fitting.checks.data_quality import warn_of_distant_rows
 from drift_formula.formula.models import parameters_of
 from drift_formula.inference.coefficients import critical_value, origin
 from drift_formula.limits import check_predictions
+from drift_formula.predict import CHUNK_VALUES
 from drift_formula.predict.delta import row_errors
 from drift_formula.predict.distribution import integral_points, level_numbers, row_chunks
+from drift_formula.predict.extrapolation import Extrapolation
+from drift_formula.predict.intervals import band_crossings
 from drift_formula.predict.lattice import by_lattice
 from drift_formula.predict.quantities import (
     QUANTILE,
@@ -36,8 +38,6 @@ from drift_formula.predict.quantities import (
     mean_of,
     quantile_link,
 )
-
-_CELLS = 600_000  # pairs of a row and a point, times the numbers that each holds, in one step
 
 
 def _uncentring(fit: FittedModel, part: str) -> tuple[float, Tensor]:
@@ -78,7 +78,6 @@ class Prediction:
     """
 
     _fit: FittedModel
-    _encoder: Encoder
     _rows: Dataset
     _request: Request
     _conditional: PredictiveDistribution
@@ -91,8 +90,8 @@ class Prediction:
     def _quantity(self) -> Quantity:
         which = self._request.which
         if which == "mean":
-            return mean_of(level_numbers(self._encoder))
-        if which in self._encoder.parts:
+            return mean_of(level_numbers(self._fit.encoder))
+        if which in self._fit.encoder.parts:
             return _predictor(self._fit, which)
         return self._request.quantity
 
@@ -118,9 +117,9 @@ class Prediction:
 
     def _shown(self, values: np.ndarray) -> Any:
         """A column of all the caller's rows. The quantiles of levels are levels."""
-        if self._quantity is not QUANTILE or not self._encoder.response_levels:
+        if self._quantity is not QUANTILE or not self._fit.encoder.response_levels:
             return values
-        return as_levels(self._encoder, values)
+        return as_levels(self._fit.encoder, values)
 
     @property
     @torch_defaults
@@ -129,7 +128,7 @@ class Prediction:
         values, request, index = self._rows.spread(self._estimates), self._request, self._rows.index
         if request.labels is None:
             return pd.Series(self._shown(values[:, 0]), index, name=request.which)
-        if self._quantity is QUANTILE and self._encoder.response_levels:
+        if self._quantity is QUANTILE and self._fit.encoder.response_levels:
             frame = pd.DataFrame(dict(enumerate(map(self._shown, values.T))), index)
             return frame.set_axis(request.labels, axis="columns")
         return pd.DataFrame(values, index, request.labels)
@@ -149,7 +148,9 @@ class Prediction:
         critical, estimates = critical_value(alpha), self._estimates
         limits = np.empty((2, *estimates.shape))
         effort = 20 * (1 + self._knots + self._conditional.effort) * self._conditional.copies
-        size = _CELLS // (max(len(self._fit.covariance), effort) * len(self._request.points)) + 1
+        size = (
+            CHUNK_VALUES // (max(len(self._fit.covariance), effort) * len(self._request.points)) + 1
+        )
         for start in range(0, len(estimates), size):
             rows = slice(start, start + size)
             limits[:, rows] = torch.stack(self._limits(rows, critical)).mT
@@ -203,42 +204,56 @@ class Prediction:
         return linked, errors.masked_fill(linked.isinf(), 0.0)
 
 
-_ROUNDS = 14  # each at least halves the distance, so what is left is nothing to the limits' width
-_ABOVE = 1 + 1e-10
-
-# The cumulative hazard at values that are (points, rows), and the half-width of its band.
-Band = Callable[[Tensor], tuple[Tensor, Tensor]]
-
-
-def band_crossings(
-    conditional: PredictiveDistribution, levels: Tensor, band: Band
-) -> tuple[Tensor, Tensor]:
-    goal = -(-levels).log1p().expand(-1, len(conditional))
-
-    def reaching(hazard: Tensor) -> Tensor:
-        return conditional.at_latent(hazard.clamp(min=1e-300).log())
-
-    estimate = reaching(goal)
-    hazard, margin = band(estimate)
-    # The band widens with time, so each step stays short of where its lower edge reaches the goal.
-    upper = reaching(goal + margin)
-    for _ in range(_ROUNDS):
-        if torch.equal(upper, upper := upper.maximum(reaching(goal + band(upper)[1]))):
-            break
-    # Its upper edge only rises, so that crossing is bisected.
-    low, high = (goal - margin).clamp(min=0), goal.minimum(hazard)
-    lower = reaching(high).masked_fill(hazard + margin < goal, math.inf)
-    for _ in range(_ROUNDS):
-        if ((reaching(low * _ABOVE) >= lower) | lower.isinf()).all():
-            break
-        hazard, margin = band(y := reaching(middle := (low + high) / 2))
-        reached = hazard + margin >= goal
-        low, high = low.where(reached, hazard), middle.where(reached, high)
-        lower = y.minimum(lower).where(reached, lower)
-    return lower, upper
+def rows_to_predict(fitted: FittedModel, newdata: Any, marginal: bool) -> Dataset:
+    """Encode ``newdata``, or else return the training rows. ``marginal`` makes all groups new."""
+    if newdata is None:
+        sample = fitted.sample
+        return fitted.encoder.in_new_groups(sample.frame) if marginal else sample.rows
+    rows = fitted.encoder.in_new_groups(newdata) if marginal else fitted.encoder.encode(newdata)
+    warn_of_distant_rows(fitted, rows)
+    return rows
 
 
-def known_to_exceed(
+def predict(
+    fitted: FittedModel,
+    newdata: Any,
+    request: Request,
+    uncertainty: bool,
+    given: Any,
+    marginal: bool,
+) -> Prediction:
+    """Return the prediction for the arguments of ``results.predict``, and issue its warnings."""
+    encoder, which, rows = fitted.encoder, request.which, rows_to_predict(fitted, newdata, marginal)
+    check_predictions(len(rows.index), len(request.points))
+    is_parameter, model, start = which in encoder.parts, fitted, None
+    if is_parameter or (request.names_cause and which != "incidence"):
+        model = list(fitted.parts.values())[request.cause]
+    if is_parameter:
+        model = replace(model, new_groups_at_mean=True)
+    if given is not None:
+        frame = fitted.sample.frame if newdata is None else as_frame(newdata)
+        rows, start = _known_to_exceed(encoder, frame, rows, given, which)
+    if not is_parameter and (uncertainty or which != encoder.model.additive_in):
+        model.warn_of_new_groups(rows, uncertainty)
+    conditional = model.conditional(rows, uncertainty and not is_parameter)
+    if encoder.formula.response.kind == "surv" or conditional.support.steps:
+        checks = Extrapolation(conditional, fitted.open_ends)
+        if not is_parameter and which not in ("mean", "median", "quantile"):
+            checks.warn_of_late_times("at", request.points)
+        if start is not None:
+            checks.warn_of_late_times("given", start)
+    if start is not None:
+        conditional = _truncated(conditional, start, rows)
+    prediction = Prediction(model.for_prediction(), rows, request, conditional, start)
+    checks = Extrapolation(conditional, fitted.open_ends)
+    if which == "mean":
+        checks.warn_of_means(prediction._estimates[:, 0])
+    elif which in ("median", "quantile") and not encoder.response_levels:
+        checks.warn_of_quantiles(which, prediction._estimates)
+    return prediction
+
+
+def _known_to_exceed(
     encoder: Encoder, frame: pd.DataFrame, rows: Dataset, given: Any, which: str
 ) -> tuple[Dataset, Tensor]:
     """The rows that have such a value, and the values as (1, rows)."""
@@ -265,7 +280,7 @@ def known_to_exceed(
     return rows.take(np.flatnonzero(~np.isnan(start))), real(start[~np.isnan(start)])[None]
 
 
-def past(
+def _truncated(
     conditional: PredictiveDistribution, start: Tensor, rows: Dataset
 ) -> PredictiveDistribution:
     """The distributions of rows that exceed ``start``, which must be possible."""

@@ -20,8 +20,10 @@ from drift_formula.families.family import Family
 from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.predict.distribution import expectation
+from drift_formula.predict.intervals import from_unbounded, to_unbounded
 
 Evaluate = Callable[[PredictiveDistribution, Tensor], Tensor]
+Bounds = Callable[[PredictiveDistribution, Tensor], tuple[Any, Any]]
 
 
 @dataclass(frozen=True)
@@ -86,56 +88,30 @@ def quantile_link(
     return conditional.link.ppf(p) + z - z.detach()
 
 
+def _bounded(takes: str, value: Evaluate, bounds: Bounds, integral: bool = True) -> Quantity:
+    """Return a quantity whose intervals stay within its ``bounds``."""
+
+    def link(distribution: PredictiveDistribution, at: Tensor) -> Tensor:
+        return to_unbounded(value(distribution, at), *map(real, bounds(distribution, at)))
+
+    def restore(distribution: PredictiveDistribution, linked: Tensor, at: Tensor) -> Tensor:
+        return from_unbounded(linked, *map(real, bounds(distribution, at)))
+
+    return Quantity(takes, value, link, restore, integral)
+
+
 def mean_of(levels: np.ndarray | None) -> Quantity:
-    """The mean, with limits on the logit scale between two ends, and on the log scale from one."""
-
-    def ends(conditional: PredictiveDistribution) -> tuple[float, float]:
-        return conditional.support.limits if levels is None else (levels[0], levels[-1])
-
-    def value(conditional: PredictiveDistribution, _: Tensor) -> Tensor:
-        return expectation(conditional, levels)[None]
-
-    def link(conditional: PredictiveDistribution, at: Tensor) -> Tensor:
-        mean, (low, high) = value(conditional, at), ends(conditional)
-        if math.isfinite(high - low):
-            return ((mean - low) / (high - low)).logit(1e-15)
-        if math.isfinite(high):
-            return (high - mean).log()
-        return (mean - low).log() if math.isfinite(low) else mean
-
-    def restore(conditional: PredictiveDistribution, linked: Tensor, _: Tensor) -> Tensor:
-        low, high = ends(conditional)
-        if math.isfinite(high - low):
-            return (low + (high - low) * linked.sigmoid()).clamp(max=high)
-        if math.isfinite(high):
-            return high - linked.exp()
-        return low + linked.exp() if math.isfinite(low) else linked
-
-    return Quantity("", value, link, restore, integral=True)
-
-
-def incidence_of(cause: int) -> Quantity:
-    """Of the cause at this position."""
-    return Quantity(
-        "values",
-        lambda c, y: c.incidence(y, cause),
-        lambda c, y: c.incidence(y, cause).logit(),
-        lambda c, linked, _: linked.sigmoid(),
-        integral=True,
+    """Return the mean as a quantity. An ordinal response takes the values ``levels``."""
+    return _bounded(
+        "",
+        lambda c, _: expectation(c, levels)[None],
+        lambda c, _: c.support.limits if levels is None else (levels[0], levels[-1]),
     )
 
 
-def _restricted_link(conditional: PredictiveDistribution, limit: Tensor) -> Tensor:
-    """The logit between the least value and the limit, or else the log of what is lost."""
-    mean, low = conditional.restricted_moment(limit), conditional.support.limits[0]
-    lost = (limit - mean).clamp(min=0).log()
-    return lost - (mean - low).log() if math.isfinite(low) else lost
-
-
-def _restricted(conditional: PredictiveDistribution, linked: Tensor, limit: Tensor) -> Tensor:
-    low = conditional.support.limits[0]
-    lost = (limit - low) * linked.sigmoid() if math.isfinite(low) else linked.exp()
-    return limit - lost
+def incidence_of(cause: int) -> Quantity:
+    """Return the cumulative incidence of the cause with this index as a quantity."""
+    return _bounded("values", lambda c, y: c.incidence(y, cause), lambda c, _: (0, 1))
 
 
 QUANTILE = Quantity("probabilities", _quantile, quantile_link, lambda c, z, _: c.at_latent(z))
@@ -149,16 +125,11 @@ QUANTITIES = {
     "hazard": _of_log(lambda c, y: c.log_hazard(y)),
     "cumhazard": _of_latent(lambda base, z: base.logsf(z).abs(), lambda c, y: c.logsf(y).abs()),
     "probabilities": DENSITY,
-    "rmst": Quantity(
-        "values", lambda c, t: c.restricted_moment(t), _restricted_link, _restricted, integral=True
+    "rmst": _bounded(
+        "values", lambda c, t: c.restricted_moment(t), lambda c, t: (c.support.limits[0], t)
     ),
     "incidence": incidence_of(0),
-    "proportion": Quantity(
-        "",
-        lambda c, _: c.proportion(),
-        lambda c, _: c.proportion().logit(1e-300),
-        lambda c, linked, _: linked.sigmoid(),
-    ),
+    "proportion": _bounded("", lambda c, _: c.proportion(), lambda c, _: (0, 1), integral=False),
 }
 
 
@@ -179,6 +150,7 @@ class Request:
     labels: pd.Index | None
     at: pd.Index
     cause: int = 0
+    names_cause: bool = False
 
     @property
     def quantity(self) -> Quantity:
@@ -213,7 +185,7 @@ class Request:
                 raise ValueError(
                     f"which={which!r} takes no at=. Say what to predict there, as in which='cdf'."
                 )
-            return cls(which, real([[0.5]]), None, pd.Index([np.nan]), place)
+            return cls(which, real([[0.5]]), None, pd.Index([np.nan]), place, cause is not None)
         if at is None and takes == "values" and encoder.response_levels:
             at = level_labels(encoder)
         elif at is None and takes == "values" and outcome == "count" and largest <= 1000:
@@ -228,7 +200,14 @@ class Request:
         if which == "rmst" and not ((least < points) & (points < np.inf)).all():
             raise DataError(f"The restricted mean needs a finite horizon above 0, not at={at!r}.")
         labels = pd.Index(list(at) if np.ndim(at) else [at])
-        return cls(which, real(points)[:, None], labels if np.ndim(at) else None, labels, place)
+        return cls(
+            which,
+            real(points)[:, None],
+            labels if np.ndim(at) else None,
+            labels,
+            place,
+            cause is not None,
+        )
 
 
 def _place_of(family: Family, encoder: Encoder, which: str, cause: Any) -> int:

@@ -23,7 +23,12 @@ from drift_formula.families.new_groups import Integrated
 from drift_formula.families.transformation.likelihood import Bounds
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.partial_likelihood import about_fit
-from drift_formula.predict.distribution import expectation, level_numbers, row_chunks
+from drift_formula.predict.distribution import (
+    INTEGRAL_POINTS,
+    expectation,
+    level_numbers,
+    row_chunks,
+)
 
 
 def log_likelihoods(conditional: PredictiveDistribution, rows: Dataset) -> np.ndarray:
@@ -153,7 +158,7 @@ def residuals(fit: FittedModel, rows: Dataset, kind: str, seed: int) -> np.ndarr
     integral = kind in ("response", "pearson")
     # Times are found among the jumps of a step baseline several times as fast when they are sorted.
     order = np.argsort(rows.outcomes.lower) if conditional.support.steps else None
-    for span in row_chunks(conditional, 330 if integral else 1, integral):
+    for span in row_chunks(conditional, INTEGRAL_POINTS if integral else 1, integral):
         places = span if order is None else order[span]
         chunk = places if isinstance(places, slice) else torch.from_numpy(places)
         known = conditional.take(chunk), rows.outcomes.take(places), chance[chunk]

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from drift_formula.fitted.base import only_columns
 from drift_formula.inference.coefficients import chosen_log_ratios
-from drift_formula.results.averaging import Averages
+from drift_formula.results.averaging import AverageMethods
 from drift_formula.results.base import description_of, results_method
-from drift_formula.results.estimates import Estimates
-from drift_formula.results.predictions import Predictions
-from drift_formula.results.term_shares import TermShares
+from drift_formula.results.estimates import EstimateMethods
+from drift_formula.results.predictions import PredictionMethods
+from drift_formula.results.terms import TermMethods
 from drift_formula.storage import write
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ __all__ = ["DriftResults"]
 Terms = str | Sequence[str] | None
 
 
-class DriftResults(Estimates, Predictions, Averages, TermShares):
+class DriftResults(EstimateMethods, TermMethods, PredictionMethods, AverageMethods):
     """A fitted model, as ``drift(...).fit()`` returns it. It cannot be changed.
 
     Every ``newdata`` defaults to the training rows. What comes back is on its index, with NaN for

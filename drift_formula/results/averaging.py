@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Columns = str | Sequence[str] | None
 
 
-class Averages(ResultsBase):
+class AverageMethods(ResultsBase):
     @results_method
     def average(
         self,

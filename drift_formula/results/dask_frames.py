@@ -33,13 +33,12 @@ class _Job:
     def _answer(self, rows: pd.DataFrame, number: int, start: int) -> Any:
         options = dict(self.options)
         if "seed" in options:  # or all partitions would be randomised alike
-            options["seed"] = np.random.default_rng([options["seed"], number, start]).integers(
-                2**62
-            )
+            random = np.random.default_rng([options["seed"], number, start])
+            options["seed"] = random.integers(2**62)
         try:
             return self.method(newdata=rows, **options)
         except DataError as error:
-            counted = f", counting from its row {start + 1:,}" * bool(start)
+            counted = f", counting from its row {start + 1:,}" if start else ""
             raise DataError(f"In partition {number}, as Dask read it{counted}: {error}") from None
 
     def __dask_tokenize__(self) -> str:

@@ -1,37 +1,28 @@
 """The results' methods that describe rows."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from drift_formula.data import Dataset, as_frame, require_rows
+from drift_formula.data import Dataset
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.fitting.checks.data_quality import warn_of_distant_rows
 from drift_formula.formula.spelling import listing, suggest
-from drift_formula.inference.contributions import centred_terms, constants
+from drift_formula.inference.contributions import centred_terms
 from drift_formula.inference.schoenfeld import scaled_residuals
-from drift_formula.limits import check_predictions
 from drift_formula.parallel import is_partitioned
 from drift_formula.predict import residuals
-from drift_formula.predict.distribution import (
-    Distribution,
-    level_numbers,
-    warn_of_follow_up,
-    warn_of_late_times,
-    warn_of_tail,
-)
+from drift_formula.predict.distribution import Distribution, level_numbers
 from drift_formula.predict.forecasting import simulate
-from drift_formula.predict.prediction import Prediction, known_to_exceed, past
+from drift_formula.predict.prediction import Prediction, predict, rows_to_predict
 from drift_formula.predict.quantities import Request
 from drift_formula.results.base import ResultsBase, results_method
 from drift_formula.results.dask_frames import lazily
 from drift_formula.results.forecast import Forecast
 
 
-class Predictions(ResultsBase):
+class PredictionMethods(ResultsBase):
     @results_method
     def predict(
         self,
@@ -96,23 +87,17 @@ class Predictions(ResultsBase):
             }
             return self._lazily("predict", newdata, which=which, at=at, **options)
         if which != "terms":
-            return self._prediction(
-                newdata, which, at, uncertainty, given, cause, marginal
+            request = Request.of(self.fitted_model, which, at, cause)
+            return predict(
+                self.fitted_model, newdata, request, uncertainty, given, marginal
             ).predicted
         if at is not None or given is not None or uncertainty:
             raise ValueError("which='terms' takes no at=, given= or uncertainty=.")
         place = Request.of(self.fitted_model, "location", None, cause).cause
-        fitted, rows = (
-            [*self.fitted_model.parts.values()][place],
-            self._predicted(newdata, marginal),
-        )
-        known = require_rows(fitted.contributions())
-        fitted.conditional(rows)  # for its cautions
-        terms = centred_terms(fitted, fitted.encoder, known, rows)
-        terms.attrs["constant"] = constants(fitted, known)
-        return terms
+        fitted = list(self.fitted_model.parts.values())[place]
+        return centred_terms(fitted, rows_to_predict(self.fitted_model, newdata, marginal))
 
-    def _causes(self) -> dict[str, "Predictions"]:
+    def _causes(self) -> dict[str, "PredictionMethods"]:
         parts = zip(self._encoder.causes, self.fitted_model.parts.values(), strict=True)
         return {cause: type(self)(self.model, part) for cause, part in parts}
 
@@ -122,12 +107,10 @@ class Predictions(ResultsBase):
 
     def _lazily(self, name: str, frame: Any, **options: Any) -> Any:
         """The workers get the estimates, without any training rows."""
-        fitted = self.fitted_model
-        fitted = (
-            fitted.with_training(None)
-            if options.get("which") == "terms"
-            else fitted.for_prediction()
-        )
+        if options.get("which") == "terms":
+            fitted = self.fitted_model.with_training(None)
+        else:
+            fitted = self.fitted_model.for_prediction()
         return lazily(getattr(type(self)(None, fitted), name), self._encoder, frame, options)
 
     @results_method
@@ -150,63 +133,15 @@ class Predictions(ResultsBase):
                 "narrow. For intervals of a new response, use distribution().interval().",
                 DataWarning,
             )
-        for caution in self.fitted_model.limit_cautions * (which not in self._encoder.parts):
-            warn(caution, DataWarning)
-        return self._prediction(newdata, which, at, False, given, cause, marginal)
-
-    def _prediction(
-        self,
-        newdata: Any,
-        which: str | None,
-        at: Any,
-        uncertainty: bool,
-        given: Any,
-        cause: Any,
-        marginal: bool,
-    ) -> Prediction:
-        fitted, encoder = self.fitted_model, self._encoder
-        request, rows = Request.of(fitted, which, at, cause), self._predicted(newdata, marginal)
-        check_predictions(len(rows.index), len(request.points))
-        parts = encoder.parts
-        which, fit, start = request.which, fitted, None
-        if which in parts or (cause is not None and which != "incidence"):
-            own = list(fitted.parts.values())[request.cause]
-            fit = replace(own, new_groups_at_mean=True) if which in parts else own
-        if given is not None:
-            frame = self.fitted_model.sample.frame if newdata is None else as_frame(newdata)
-            rows, start = known_to_exceed(encoder, frame, rows, given, which)
-        if which not in parts and (uncertainty or which != encoder.model.additive_in):
-            fit.warn_of_new_groups(rows, uncertainty)
-        conditional = fit.conditional(rows, uncertainty and which not in parts)
-        timed = encoder.formula.response.kind == "surv" or conditional.support.steps
-        if timed and which not in ("mean", "median", "quantile", *parts):
-            warn_of_late_times(conditional, request.points, "at")
-        if start is not None:
-            if timed:
-                warn_of_late_times(conditional, start, "given")
-            conditional = past(conditional, start, rows)
-        prediction = Prediction(fit.for_prediction(), encoder, rows, request, conditional, start)
-        if which == "mean":
-            warn_of_tail(conditional, fitted.open_ends, prediction.predicted.to_numpy()[rows.kept])
-        elif which in ("median", "quantile") and not encoder.response_levels:
-            values = pd.DataFrame(prediction.predicted).to_numpy()[rows.kept]
-            warn_of_follow_up(conditional, fitted.open_ends, which, values)
-        return prediction
+        if which not in self._encoder.parts:
+            for message in self.fitted_model.limit_cautions:
+                warn(message, DataWarning)
+        request = Request.of(self.fitted_model, which, at, cause)
+        return predict(self.fitted_model, newdata, request, False, given, marginal)
 
     def _conditional(self, rows: Dataset, uncertainty: bool) -> PredictiveDistribution:
         self.fitted_model.warn_of_new_groups(rows, uncertainty)
         return self.fitted_model.conditional(rows, uncertainty)
-
-    def _predicted(self, newdata: Any, marginal: bool = False) -> Dataset:
-        if marginal:
-            rows = self._encoder.in_new_groups(
-                self.fitted_model.sample.frame if newdata is None else newdata
-            )
-        else:
-            rows = self._rows(newdata)
-        if newdata is not None:
-            warn_of_distant_rows(self.fitted_model, rows)
-        return rows
 
     @results_method
     def distribution(
@@ -221,7 +156,7 @@ class Predictions(ResultsBase):
             raise ValueError(
                 f"{self._encoder.model.name} does not model a row's whole distribution."
             )
-        rows = self._predicted(newdata, marginal)
+        rows = rows_to_predict(self.fitted_model, newdata, marginal)
         conditional, levels = self._conditional(rows, uncertainty), level_numbers(self._encoder)
         return Distribution(
             conditional, rows.kept, len(rows.index), levels, self.fitted_model.open_ends
@@ -335,5 +270,4 @@ class Predictions(ResultsBase):
         """
         if self._encoder.by_cause:
             raise ValueError("This needs one fit, and Causes has one for each cause.")
-        known = self.fitted_model, self._encoder, self.fitted_model.training
-        return Forecast(*simulate(*known, steps, newdata, paths, seed, uncertainty))
+        return Forecast(*simulate(self.fitted_model, steps, newdata, paths, seed, uncertainty))

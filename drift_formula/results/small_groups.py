@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from drift_formula.data.dataset import Dataset
+from drift_formula.engine.design.matrix import CHUNK
 from drift_formula.engine.mixed.groupings import Groupings
 from drift_formula.engine.mixed.sparse_cholesky import Elimination, block_diagonal
 from drift_formula.fitted.group_effects import GroupEffects, by_factor, columns_of, groupings_of
@@ -26,7 +27,6 @@ _MOVE = 0.05
 NOTICEABLE = 0.1  # the share by which standard errors may change without a warning
 _MEASURED_ROWS = 2000  # which leave 50 beyond each of the quantiles that the warning gives
 _TINY = 1e-8  # a standard deviation that changes no answer, and whose inverse keeps eight digits
-_CHUNK = 8192  # rows of a design that are dense at once
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def coarsened(fit: FittedModel, rows: Dataset | None) -> GroupEffects:
     # Where rows are compared with each other, the dense factor holds the risk sets that each two
     # groups shared, and so the order of their times. Levels are then taken to be independent.
     if rows is None or groups.factor.whole or len(factors) == 1:
-        blocks = [np.linalg.inv(_covariances(groups.factor, each.places)) for each in factors]
+        blocks = [np.linalg.inv(groups.level_covariances(each.places)) for each in factors]
         lower = _diagonal([block_diagonal(np.linalg.cholesky(each)) for each in blocks])
         sets = [[each] for each in factors]
     else:
@@ -107,8 +107,8 @@ def _rows_are_alike(fit: FittedModel, rows: Dataset, members: sparse.csr_array) 
     sums, squares, inside = 0.0, 0.0, members.sum(1)
     members = sparse.csr_array(sparse.hstack([members, np.ones((len(rows), 1))]))
     first = _columns(fit, rows.take(slice(1)))  # taken off, so that a constant has no variance
-    for start in range(0, len(rows), _CHUNK):
-        some = slice(start, start + _CHUNK)
+    for start in range(0, len(rows), CHUNK):
+        some = slice(start, start + CHUNK)
         columns = _columns(fit, rows.take(some)) - first
         sums += members[some].T @ columns
         squares += np.stack([inside[some] @ columns**2, (columns**2).sum(0)])
@@ -253,12 +253,6 @@ def _errors(
         variances = (slopes @ fit.covariance.numpy() * slopes).sum(1)
         found.append(np.sqrt(variances.clip(0) + groups.factor.forms(design @ root)))
     return found
-
-
-def _covariances(factor: Elimination, places: np.ndarray) -> np.ndarray:
-    """For each row of ``places``, the covariance matrix of those standardised effects."""
-    rows, columns = np.broadcast_arrays(places[:, :, None], places[:, None])
-    return factor.entries(rows.ravel(), columns.ravel()).reshape(rows.shape)
 
 
 def _blocks(lower: sparse.csr_array, size: int) -> np.ndarray:

@@ -145,7 +145,7 @@ def test_new_rows_need_arrays_of_the_training_shape(results, notes):
 
 
 def test_arrays_can_be_held_fixed_but_not_set_or_grouped_by(results, notes):
-    with pytest.warns(DataWarning, match="as given"):
+    with pytest.warns(DataWarning, match="as known"):
         assert len(results.plot_distribution(notes[:2]).axes) == 1
     for call in (
         lambda: results.contrast("text"),

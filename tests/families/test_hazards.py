@@ -303,7 +303,7 @@ def test_what_a_model_lacks_is_named():
 @pytest.mark.parametrize("formula", [TIMED[0], TIMED[2], TIMED[4]])
 def test_a_time_past_follow_up_is_named(formula):
     for asked in {"which": "survival", "at": [1, 40]}, {"which": "rmst", "at": 40}:
-        with pytest.warns(DataWarning, match="at=40 is past follow-up, which ends at"):
+        with pytest.warns(DataWarning, match="at=40 is past follow-up: follow-up ends at"):
             fitted(formula).predict(NEW, **asked)
 
 

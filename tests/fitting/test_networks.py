@@ -33,7 +33,7 @@ def test_deep_finds_an_interaction_and_leaves_the_coefficient_its_meaning(rows):
     assert results.params["x"] == pytest.approx(2, abs=0.05)
     assert "shows their average effect" in " ".join(str(results.summary()).split())
     assert np.isnan(results.term_tests().pvalue["deep(x, u, v)"])
-    with pytest.warns(DataWarning, match="as given"):
+    with pytest.warns(DataWarning, match="as known"):
         results.get_prediction(test)
 
 

@@ -198,7 +198,7 @@ def test_rows_that_are_left_out_are_counted(weibull, simulated):
     ("options", "message"),
     [
         ({"set": {"x": [0.5, 1.5]}}, r"x = 1.5 is outside its training range, 0.000\d+ to 0.99"),
-        ({"which": "survival", "at": [1, 500]}, "at = 500 is past follow-up"),
+        ({"which": "survival", "at": [1, 500]}, "at=500 is past follow-up"),
         ({"which": "quantile", "at": 1 - 1e-12}, "not reached within follow-up"),
     ],
 )
@@ -321,9 +321,11 @@ def test_a_step_curves_quantile_is_a_time_of_an_event_or_not_reached(simulated):
 
 def test_matched_sets_have_no_averages_and_no_validation(simulated):
     results = drift("y > 1 | x + strata(g) ~ clogit", simulated).fit()
-    for method in results.average, results.plot_average, results.validate:
+    for method in results.average, results.plot_average:
         with pytest.raises(ValueError, match="conditions away each set's own risk"):
             method()
+    with pytest.raises(ValueError, match="conditions on the events in each set"):
+        results.validate()
 
 
 def test_a_surveys_contrast_has_the_limits_of_its_coefficient(simulated):
@@ -351,7 +353,7 @@ def test_a_network_has_a_slope_whose_limits_are_warned_of(simulated):
     with pytest.warns(DataWarning) as caught:
         slope = results.contrast("x").estimate.item()
     given, shrunk = (str(each.message) for each in caught)
-    assert "take the network of deep(x, z) as given" in given
+    assert "treat the network of deep(x, z) as known" in given
     assert "Only a network reads x." in shrunk and "such as nb(x)" in shrunk
     down, up = (results.predict(simulated.assign(x=simulated.x + s)).mean() for s in (-1e-3, 1e-3))
     assert slope == pytest.approx((up - down) / 2e-3, 0.01) and slope > 1

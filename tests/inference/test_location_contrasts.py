@@ -73,7 +73,7 @@ def test_an_effect_that_is_no_shift_is_refused(rows, terms):
 def test_ratios_are_the_contrasts_with_all_else_held_fixed(rows, terms):
     results = drift(f"t | {terms} ~ lognormal", rows).fit()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*as given")
+        warnings.filterwarnings("ignore", ".*as known")
         contrasts = results.contrast("g", "location", kind="ratio")["estimate"]
     assert_allclose(results.ratios().iloc[:, 0], contrasts, rtol=1e-3)
     assert "not adjusted" not in str(table(results)) + str(results.summary())

@@ -1,7 +1,5 @@
 """The shortcuts that predictions take, against the long way."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -49,7 +47,7 @@ def test_an_interpolated_mean_keeps_within_its_bounds(simulated):
 
 def test_rows_beside_a_pole_are_not_interpolated(simulated, many):
     conditional = drift("y | x ~ normal", simulated).fit().distribution(many)._conditional
-    conditional, asked = replace(conditional, location=10 * conditional.location), []
+    conditional, asked = conditional.with_predictors({"location": 10 * conditional.location}), []
 
     def integrate(some):
         asked.append(len(some))
