@@ -1,4 +1,4 @@
-"""Saved results, opened again."""
+"""Loading saved results."""
 
 import os
 from collections.abc import Mapping
@@ -18,29 +18,28 @@ from drift_formula.storage import read
 
 @torch_defaults
 def load(path: str | os.PathLike[str], context: Mapping[str, Any] | None = None) -> Any:
-    """Open results that were written by their ``save`` method.
+    """Load results from a file that their ``save`` method wrote.
 
-    The file holds only arrays and JSON, and no code in it is run.
+    The file holds only arrays and JSON, so loading it runs no code from it.
 
     Parameters
     ----------
-    path : str or path
+    path : str or path-like
         The saved file.
     context : dict, optional
         The functions, constants and torch modules that the formula took from ``context`` when it
-        was fitted. These are never saved, so they must be given again.
+        was fitted. They are never saved, so they must be given again.
 
     Returns
     -------
     DriftResults or LoairResults
-        Results with the same predictions, summary and effect plots, apart from what `save`
-        rounds. Methods that need the training rows work only if the file was saved with
-        ``data=True``.
+        Results with the same predictions, summary and effect plots, apart from what `save` rounds.
+        Methods that need the training data work only if the file was saved with ``data=True``.
 
     Raises
     ------
     DataError
-        If the file is cut short, altered, too large, or from a newer version of the package.
+        If the file is truncated, altered, too large, or from a newer version of the package.
 
     Examples
     --------
@@ -66,7 +65,7 @@ def load(path: str | os.PathLike[str], context: Mapping[str, Any] | None = None)
 
 @torch_defaults
 def as_if_saved(results: Any, context: Mapping[str, Any] | None) -> Any:
-    """The results as `load` would give them from a file that was saved without the rows."""
+    """Return the results as `load` would give them from a file without the training rows."""
     if isinstance(results, LoairResults):
         return LoairResults(without_rows(fit_of(results)), None)
     return _results(_saved(description_of(results.fitted_model, results.llf, data=False), context))

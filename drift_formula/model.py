@@ -1,4 +1,4 @@
-"""A formula with its data, ready to fit."""
+"""The function `drift`, and the model that it builds from a formula and data."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from drift_formula.results import DriftResults
 
 
 class DriftModel:
-    """A model that is ready to fit. Build it with `drift`."""
+    """A distributional regression model that is ready to fit. Build it with `drift`."""
 
     _partitions: Source | None = None
 
@@ -35,19 +35,19 @@ class DriftModel:
     @property
     @torch_defaults
     def formula(self) -> str:
-        """The formula as it was given."""
+        """The formula, as it was given to `drift`."""
         return self._encoder.formula.text
 
     @property
     @torch_defaults
     def endog_names(self) -> str:
-        """The response."""
+        """The name of the response."""
         return self._encoder.formula.response.label
 
     @property
     @torch_defaults
     def exog_names(self) -> list[str]:
-        """The names of the linear coefficients."""
+        """The names of the linear coefficients, in the order of ``params``."""
         return coefficient_names(self._encoder)
 
     @torch_defaults
@@ -68,34 +68,43 @@ class DriftModel:
         validation_split: float | None = None,
         patience: int | None = None,
     ) -> DriftResults:
-        """Fit the model. Nothing needs tuning, and on the CPU the same call gives the same numbers.
+        """Fit the model by penalised maximum likelihood.
+
+        Smoothing parameters are estimated automatically, so nothing needs tuning. On the CPU, the
+        same call always gives the same numbers.
 
         Parameters
         ----------
         seed : int, default 0
-            Of the random weights and batches of ``deep``, of ``units=`` and of Adam.
-        cov_type : {"nonrobust", "HC0", "cluster", "HAC"}
-            The model's own covariance, or the sandwich for rows that are independent, in clusters,
-            or correlated in time.
+            The seed for the initial weights and the batches of ``deep``, of terms with ``units=``
+            and of Adam.
+        cov_type : {"nonrobust", "HC0", "cluster", "HAC"}, default "nonrobust"
+            The covariance estimator. ``"nonrobust"`` is model-based. The others are sandwich
+            estimators for observations that are independent, clustered, or correlated in time.
         groups : str or list of str, optional
-            The column of clusters, or several for multi-way clusters.
+            With ``cov_type="cluster"``, the column that identifies the clusters. Give several
+            columns for multi-way clustering.
         strata : str, optional
-            With sampling weights, the column of the survey's strata. ``groups`` are its units.
+            With sampling weights, the column of the survey's strata. ``groups`` then identifies the
+            primary sampling units.
         maxlags : int, optional
-            For Newey and West's HAC errors with this many lags. By default the dependence is
-            estimated as an autoregression, which the test of a trend needs.
-        device : {"cpu", "cuda"}
-            Where the work is done. The results live on the CPU.
+            With ``cov_type="HAC"``, use the Newey-West estimator with this many lags. By default
+            the serial correlation is estimated by an autoregression, which a valid test of a trend
+            needs.
+        device : {"cpu", "cuda"}, default "cpu"
+            The device on which to fit. The results are always on the CPU.
         progress : bool, optional
-            Whether to show a progress bar. By default one appears if the fit proves long.
-        method : {"newton", "adam"}
-            Penalised Newton with automatic smoothing, or the DRIFT paper's minibatch training.
+            Whether to show a progress bar. By default one appears if the fit takes long.
+        method : {"newton", "adam"}, default "newton"
+            Penalised Newton steps with automatic smoothing, or the minibatch training of the DRIFT
+            paper.
         epochs, batch_size, learning_rate, validation_split, patience
-            For Adam only. By default 1000, 128, 0.001, 0.1 and 50 epochs.
+            The settings of ``method="adam"``. The defaults are 1000, 128, 0.001, 0.1 and 50 epochs.
 
         Returns
         -------
         DriftResults
+            The estimates, with methods for inference, prediction and plotting.
         """
         adam = {
             "epochs": epochs,
@@ -114,7 +123,7 @@ class DriftModel:
 
 
 def model_of(sample: Sample) -> Any:
-    """The model that a sample's formula names."""
+    """Return the unfitted model that a sample's formula names."""
     return {"drift": DriftModel, "loair": LoairModel}[sample.encoder.model.method](sample)
 
 
@@ -134,30 +143,34 @@ def drift(
     Parameters
     ----------
     formula : str
-        ``response | location [| scale] ~ model``, or ``response ~ location [| scale]``.
+        Either ``response | location [| scale] ~ model`` or ``response ~ location [| scale]``. A
+        part can also name the parameter that it models, as in ``| zero = age``.
     data : DataFrame
-        A pandas, Polars or Arrow table, or a dict of columns. It is never changed. The rows of a
-        Dask frame stay on its workers. For ``deep``, a column may hold an array in each row.
+        A pandas, Polars or Arrow table, a dict of columns, or a Dask frame, whose rows stay on its
+        workers. It is never modified. For ``deep``, a column may hold an array in each row.
     family : str, optional
-        The model of the second spelling, such as ``"cox"``. By default the response chooses it.
+        The model, such as ``"cox"``, for a formula of the second form. By default it is chosen from
+        the type of the response.
     weights : str, optional
-        A column of weights.
+        The name of a column of weights.
     time : str, optional
-        The column that orders the rows for ``lags`` and for HAC errors.
+        The name of the column that orders the observations, for ``lags`` and for HAC standard
+        errors.
     context : dict, optional
-        Functions, constants and torch modules that the formula may use.
-    weight_type : {"frequency", "sampling", "precision"}
-        A frequency of 2 is the row twice. Survey and inverse-probability weights are ``sampling``
-        weights: their size does not matter, and all errors are design-based. A ``precision`` weight
-        divides its row's variance, as in R's ``lm`` and ``lmer``, for ``normal`` and ``lognormal``.
-    missing : {"drop", "keep"}
-        With ``keep``, a row that lacks a covariate stays, in the fit and in predictions, and
-        "missing" is a level of its own in each term.
+        Functions, constants and torch modules that the formula may refer to by name.
+    weight_type : {"frequency", "sampling", "precision"}, default "frequency"
+        A frequency weight of 2 counts the observation twice. Survey and inverse-probability weights
+        are ``sampling`` weights: their overall scale does not matter, and all standard errors are
+        design-based. A ``precision`` weight divides the observation's variance, as in R's ``lm``
+        and ``lmer``, and is for ``normal`` and ``lognormal``.
+    missing : {"drop", "keep"}, default "drop"
+        With ``"keep"``, an observation with a missing covariate stays in the fit and in
+        predictions, and "missing" is a level of its own in each term.
 
     Returns
     -------
     DriftModel
-        Call its ``fit()``. For the model ``loair`` it is a `LoairModel`.
+        The model, whose ``fit`` method estimates it. For the model ``loair`` it is a `LoairModel`.
 
     Examples
     --------

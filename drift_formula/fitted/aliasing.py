@@ -1,4 +1,4 @@
-"""Collinear columns: which are dropped, and which new rows can be predicted without them."""
+"""Collinearity: which columns are dropped, and which new rows can be predicted without them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,10 +18,12 @@ from drift_formula.terms.varying import Varying
 
 
 def _gram(columns: Sequence[Columns], rows: Dataset) -> tuple[DesignMatrix, Tensor, Tensor]:
+    """Return the design of these columns, the rows' shares of the weight, and the Gram matrix."""
     shares = real(rows.weights / rows.weights.sum())
     design = DesignMatrix(tuple(columns), shares)
     gram = shares.new_zeros(design.width, design.width)
-    # In pieces, merging needs no second copy of the design. Each piece pays for all pairs of bins.
+    # Working in chunks avoids a second copy of the design. Each chunk has a fixed cost for all
+    # pairs of bins.
     size = max([EXACT_ROWS, *(each.bins**2 for each in columns if each.index is not None)])
     for start in range(0, len(rows), size):
         some = design.take(slice(start, start + size))
@@ -33,13 +35,14 @@ def _gram(columns: Sequence[Columns], rows: Dataset) -> tuple[DesignMatrix, Tens
 def identified(
     blocks: Sequence[Block], constants: list[Columns], rows: Dataset, variation: Tensor | None
 ) -> Tensor:
-    """False for each unpenalised column that is a combination of those before it.
+    """Return a mask that is False for each unpenalised column that earlier ones determine.
 
-    An objective's ``variation`` stands in for the Gram matrix of the columns and the constants.
+    If an objective's ``variation`` is given, it replaces the Gram matrix of the columns and the
+    constants.
     """
     masks = [~block.term.penalties.any(0) & (not block.term.integrated) for block in blocks]
     kept = torch.ones(sum(map(len, masks)), dtype=torch.bool)
-    # A smooth's line gives way to a linear term, wherever the two were typed.
+    # The linear part of a smooth is dropped in favour of a linear term, whichever comes first.
     order = sorted(range(len(blocks)), key=lambda j: blocks[j].term.curved)
     order = [
         j for j in order if masks[j].any() and (variation is not None or not blocks[j].term.varies)
@@ -66,10 +69,10 @@ def _independent(gram: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Alias:
-    """A random combination of the dropped columns, less its regression on the kept ones.
+    """A random linear combination of the dropped columns, less its regression on the kept ones.
 
-    It is within ``gap`` of zero on every training row. Where it is not, a prediction would depend
-    on which columns were dropped.
+    It is within ``gap`` of zero on every training row. For a row where it is not, a prediction
+    would depend on which columns were dropped.
     """
 
     coefficients: Tensor
@@ -95,7 +98,8 @@ class Alias:
         noise = torch.rand(len(active), generator=torch.Generator().manual_seed(0), dtype=REAL)
         combination = torch.cat([gram.new_zeros(count), (1 + noise) * ~active])
         factor = cholesky(gram[kept][:, kept])[0]
-        for _ in range(3):  # refined on the rows, since the Gram matrix has half their digits
+        # Iterative refinement on the rows, since the Gram matrix has only half their precision.
+        for _ in range(3):
             combination[kept] -= solve(
                 factor, design.transposed_times(shares * design.times(combination))[kept]
             )
@@ -104,11 +108,11 @@ class Alias:
         )
 
     def violations(self, predictor: Predictor, constants: list[Columns], rows: Dataset) -> int:
-        """How many of these rows break the training rows' collinearity."""
+        """Return how many of these rows violate the collinearity of the training rows."""
         return int(self.departures(predictor, constants, rows).count_nonzero())
 
     def departures(self, predictor: Predictor, constants: list[Columns], rows: Dataset) -> Tensor:
-        """By how much each row breaks it, and 0 for a row that keeps it."""
+        """Return by how much each row violates it, with 0 for a row that does not."""
         offset = predictor.offset(rows)
         values = predictor.evaluate(rows, self.coefficients[:, None])[:, 0] - offset
         values += DesignMatrix(tuple(constants), offset).times(self.constants)

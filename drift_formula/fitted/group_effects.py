@@ -1,4 +1,4 @@
-"""The estimated effect of each level of the random terms, and how well it is known."""
+"""The predicted effects of integrated random terms, and their uncertainty."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ from drift_formula.terms.term import Term
 
 
 def by_factor(layout: Layout[Term], omitted: str | None = None) -> list[list[Placed[Grouped]]]:
-    """The integrated terms of each grouping factor, the factor with most effects first."""
+    """Return the integrated terms of each grouping factor, with the largest factor first."""
     found: dict[str, list[Placed[Grouped]]] = {}
     for placed in layout:
         if isinstance(placed.term, Grouped) and placed.label != omitted:
@@ -35,13 +35,14 @@ def by_factor(layout: Layout[Term], omitted: str | None = None) -> list[list[Pla
 
 
 def columns_of(terms: list[Placed[Grouped]]) -> Iterator[tuple[Placed[Grouped], slice]]:
-    """Each term's columns among those of its factor."""
+    """Yield each term with the slice of its columns among those of its grouping factor."""
     start = 0
     for placed in terms:
         yield placed, slice(start, start := start + len(placed.term.names))
 
 
 def groupings_of(layout: Layout[Term], rows: Dataset, omitted: str | None = None) -> Groupings:
+    """Return the random-effects design for these rows, without any ``omitted`` term."""
     each = []
     for terms in by_factor(layout, omitted):
         first, parts = terms[0].term, tuple(p.part for p in terms for _ in p.term.names)
@@ -57,13 +58,26 @@ def groupings_of(layout: Layout[Term], rows: Dataset, omitted: str | None = None
 
 @dataclass(frozen=True)
 class GroupEffects:
-    """The posterior ``modes`` of the effects b = Lambda u, and their ``slopes`` by theta.
+    """The posterior of the random effects b = Lambda u, where u is standard normal a priori.
 
-    Given theta, u has the precision that ``factor`` factors. ``integration`` is the marginal
-    log-likelihood less that given the modes, by so many ``nodes`` for each effect of a level.
-    A finer rule would add about ``shortfall`` to Laplace's value, and ``pull`` to either gradient.
-    ``coarse`` effects were saved without the training rows: see small_groups.py. They have a
-    ``caution`` if that changed their standard errors noticeably.
+    Attributes
+    ----------
+    modes, slopes : ndarray
+        The conditional modes of b, and their derivatives with respect to the coefficients.
+    factor : Elimination
+        The Cholesky factor of the posterior precision of u, given the coefficients.
+    integration : float
+        The marginal log-likelihood less the log-likelihood at the modes.
+    nodes : int
+        The number of quadrature nodes for each effect of a group.
+    shortfall : float
+        Roughly what a finer rule would add to Laplace's approximation.
+    pull : ndarray
+        Roughly what a finer rule would add to the gradient of the marginal log-likelihood.
+    coarse : bool
+        Whether the effects were perturbed for saving. See results/small_groups.py.
+    caution : str
+        A warning, if that changed their standard errors noticeably.
     """
 
     modes: np.ndarray
@@ -78,7 +92,11 @@ class GroupEffects:
 
     @classmethod
     def of(cls, objective: Marginal, theta: Tensor, baseline: bool) -> "GroupEffects":
-        """A step ``baseline`` takes up any shift of all levels, whose error then has no effect."""
+        """Compute the posterior at the coefficients ``theta``.
+
+        A step ``baseline`` absorbs any common shift of all groups, so that shift gets no
+        uncertainty.
+        """
         found, groupings = objective.settled(theta), objective.groupings
         slopes, factor = found.root @ objective.regression(found), found.factor
         slopes[:, groupings.positions] += groupings.slopes(found.u)
@@ -98,7 +116,7 @@ class GroupEffects:
         return cls(found.root @ found.u, slopes, factor, *integral)
 
     def warn_of_errors(self, groupings: Groupings | None = None) -> None:
-        """Give the caution, unless the rows of these ``groupings`` are all in new groups."""
+        """Issue any warning, unless all rows of these ``groupings`` are in new groups."""
         if self.caution and (
             groupings is None or any((g.codes >= 0).any() for g in groupings.each)
         ):
@@ -110,14 +128,14 @@ class GroupEffects:
         return self.factor.entries(rows.ravel(), columns.ravel()).reshape(rows.shape)
 
     def drawn(self, groupings: Groupings, theta: Tensor, draws: Tensor) -> np.ndarray:
-        """(effects, draws), in opposite pairs as the draws of the parameters are."""
+        """Return draws of the effects as (effects, draws), in antithetic pairs like ``draws``."""
         noise = np.random.default_rng(0).normal(size=(len(self.modes), len(draws) // 2))
         own = groupings.root(plain(theta)) @ self.factor.colour(np.hstack([noise, -noise]))
         return self.modes[:, None] + self.slopes @ plain(draws - theta).T + own
 
 
 def with_level_df(objective: Marginal, estimate: Estimate) -> Tensor:
-    """Each parameter's degrees of freedom, where Lambda's diagonal has those of the effects."""
+    """Return each coefficient's edf, with that of the random effects on Lambda's diagonal."""
     modes, edf = (
         objective.settled(estimate.theta.to(objective.rows.weights.device)),
         estimate.edf.clone(),
@@ -133,9 +151,9 @@ def with_level_df(objective: Marginal, estimate: Estimate) -> Tensor:
 
 
 def new_group_spreads(groupings: Groupings, theta: np.ndarray) -> dict[str, np.ndarray]:
-    """For each part, the sd of each row's effects from levels that the fit did not see.
+    """Return for each linear predictor the standard deviation that new groups add to each row.
 
-    Parameters lie along the last axis of theta, and rows along that of the result.
+    The coefficients lie along the last axis of ``theta``, and the rows along that of the result.
     """
     variances: dict[str, np.ndarray] = {}
     for grouping in (each for each in groupings.each if (each.codes < 0).any()):
@@ -147,7 +165,7 @@ def new_group_spreads(groupings: Groupings, theta: np.ndarray) -> dict[str, np.n
 
 
 def new_group_draws(groupings: Groupings, theta: np.ndarray, seed: int) -> dict[str, np.ndarray]:
-    """For each part, each row's effects from unseen levels of its own, drawn from the seed."""
+    """Return for each linear predictor a draw of the effects of each row's own new groups."""
     found, random = dict[str, np.ndarray](), np.random.default_rng([seed, 2])
     for grouping in groupings.each:
         effects = random.normal(size=grouping.columns.shape) @ grouping.root(theta).T
@@ -157,7 +175,7 @@ def new_group_draws(groupings: Groupings, theta: np.ndarray, seed: int) -> dict[
 
 
 def spread_slopes(groupings: Groupings, theta: np.ndarray, part: str, sd: np.ndarray) -> Tensor:
-    """The gradient of `new_group_spreads` by theta, for each row."""
+    """Return each row's gradient of `new_group_spreads` with respect to the coefficients."""
     found = np.zeros((len(sd), len(theta)))
     for grouping in groupings.each:
         scaled = grouping.columns @ grouping.root(theta) * (grouping.codes < 0)[:, None]
@@ -169,7 +187,10 @@ def spread_slopes(groupings: Groupings, theta: np.ndarray, part: str, sd: np.nda
 
 @dataclass(frozen=True)
 class LevelErrors:
-    """The levels' own errors in some rows' predictors, for a tape. ``designs`` are Z Lambda."""
+    """The part of a delta-method variance that is due to the groups' own uncertainty.
+
+    ``designs`` has Z Lambda for each linear predictor.
+    """
 
     factor: Elimination
     designs: dict[str, sparse.csr_array]

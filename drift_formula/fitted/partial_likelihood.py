@@ -1,4 +1,4 @@
-"""A fitted model's partial likelihood, whether or not that is what it maximised."""
+"""The partial likelihood of a fitted model, whether or not that is what it maximised."""
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from drift_formula.fitted.predictive import linear_predictors
 
 
 def partial_family(fit: FittedModel, rows: Dataset) -> Family | None:
-    """The family whose partial likelihood has this fit's effects, if there is one."""
+    """Return the family whose partial likelihood has this model's effects, if there is one."""
     others = [predictor for part, predictor in fit.predictors.items() if part != "location"]
     if any(predictor.width or predictor.offsets for predictor in others):
         return None
@@ -28,9 +28,9 @@ def partial_family(fit: FittedModel, rows: Dataset) -> Family | None:
 def about_fit(
     fit: FittedModel, family: Family, rows: Dataset, added: Tensor | None = None
 ) -> tuple[Objective, Tensor]:
-    """The family's objective, with the fitted location as an offset, and its parameters at the fit.
+    """Return the family's objective with the fitted location as an offset, and its optimum.
 
-    They are a zero for each ``added`` column, and then the coefficients of the varying terms.
+    The coefficients there are a zero for each ``added`` column, then those of the varying terms.
     """
     predictor, theta = fit.predictors["location"], fit.theta[fit.layout.span("location")]
     fitted = linear_predictors(fit, rows, fit.theta[None], groupings_of(fit.layout, rows))

@@ -32,20 +32,22 @@ from drift_formula.terms.varying import Varying
 if TYPE_CHECKING:
     from drift_formula.fitted.model import FittedModel
 
-DRAWS = 200
+DRAWS = 200  # of the posterior. A prediction with uncertainty costs this many without it.
 _STREAM_OFFSET = 7  # the draws of two causes are shifted by this many, to make them unrelated
-_LARGEST = 200  # of a linear predictor other than the location: exp(200) squared is finite
-_MENDED = 0.005  # of a row's probability: less is a bend in a tail that the row hardly reaches
+# The bound on linear predictors other than the location, which keeps exp(x) squared finite.
+_LARGEST = 200
+# A crossing that moves less of a row's probability than this lies far in a tail, and is ignored.
+_MENDED = 0.005
 
 
 def posterior_draws(fit: "FittedModel") -> Tensor:
-    """Parameters drawn in opposite pairs from their approximate posterior, a row each."""
+    """Return antithetic draws from the coefficients' approximate posterior, one in each row."""
     theta, own = fit.theta, fit.layout.span(FAMILY_PARAMS)
     generator = torch.Generator().manual_seed(0)
     noise = torch.randn(DRAWS // 2, len(theta), generator=generator, dtype=REAL)
     covariance, held = fit.covariance, fit.separated
     if held.any():
-        # Towards infinity the normal approximation says nothing, so condition on the estimate.
+        # The normal approximation fails for an infinite estimate, so the draws condition on it.
         factor = cholesky(covariance[held][:, held])[0]
         shared = torch.linalg.solve_triangular(factor, covariance[held], upper=False)
         covariance = covariance - shared.T @ shared
@@ -66,7 +68,11 @@ def distribution(
     quiet: bool = False,
     stream: int = 0,
 ) -> PredictiveDistribution:
-    """The rows' distributions. Models with another ``stream`` have unrelated draws."""
+    """Return the rows' distributions, with warnings about them unless ``quiet``.
+
+    With ``uncertainty`` they are mixtures over posterior draws. Models with different values of
+    ``stream`` get unrelated draws.
+    """
     theta = fit.draws.roll(stream * _STREAM_OFFSET, 0) if uncertainty else fit.theta[None]
     groupings = groupings_of(fit.layout, rows)
     predicted, spreads = (
@@ -92,7 +98,7 @@ def distribution(
 def taped_distribution(
     fit: "FittedModel", rows: Dataset, copies: int = 1
 ) -> tuple[PredictiveDistribution, Tape]:
-    """The distributions of so many copies of the rows, and the record of their parameters."""
+    """Return the distributions of copies of the rows, and a tape that records their gradients."""
     index, theta, span = torch.arange(len(rows)).repeat(copies), fit.theta, fit.layout.span
     tape, pairs, everything = (
         Tape(len(theta), len(index)),
@@ -134,9 +140,9 @@ def linear_predictors(
     groupings: Groupings,
     designs: dict[str, DesignMatrix] | None = None,
 ) -> Predictors:
-    """The linear predictor of each parameter, as (draws, 1, rows), with known groups' effects.
+    """Return each linear predictor as (draws, 1, rows), including the known groups' effects.
 
-    The rows' ``designs`` are used if they are at hand.
+    The rows' ``designs`` are used if they are given, and are otherwise computed.
     """
     found = {}
     for part, predictor in fit.predictors.items():
@@ -161,7 +167,7 @@ def linear_predictors(
 
 
 def _spreads(fit: "FittedModel", groupings: Groupings, theta: Tensor) -> dict[str, Tensor]:
-    """Of the effects of groups that the fit did not see, each (draws, 1, rows)."""
+    """Return the standard deviation that new groups add to each linear predictor."""
     if fit.groups is None or fit.new_groups_at_mean or not fit.family.predicts("cumhazard"):
         return {}
     found = new_group_spreads(groupings, theta.numpy())
@@ -175,6 +181,7 @@ def _varied(
     theta: Tensor,
     tape: Tape | None = None,
 ) -> PredictiveDistribution:
+    """Return the distribution with any effects that vary along the response applied to it."""
     parts = []
     for placed in fit.layout:
         if isinstance(term := placed.term, Varying):
@@ -189,6 +196,7 @@ def _varied(
 
 
 def _collinear(fit: "FittedModel", rows: Dataset) -> Iterator[str]:
+    """Yield a warning for rows that violate the collinearity of the training rows."""
     # Without a baseline, a location only compares rows of one stratum.
     for part, alias in fit.aliases.items() if fit.family.predicts("cumhazard") else ():
         if count := alias.violations(fit.predictors[part], fit.family.constants(rows), rows):
@@ -199,7 +207,7 @@ def _collinear(fit: "FittedModel", rows: Dataset) -> Iterator[str]:
 
 
 def crossings(conditional: PredictiveDistribution) -> Iterator[str]:
-    """A caution, where varying effects would have given rows a negative probability."""
+    """Yield a warning if varying effects would have given some rows a negative probability."""
     mended = getattr(conditional, "mended", None)
     least = 0.0 if isinstance(conditional.support, Levels) else _MENDED
     if mended is not None and (count := int((mended > least).sum())):
@@ -212,7 +220,7 @@ def crossings(conditional: PredictiveDistribution) -> Iterator[str]:
 
 
 def _normal_scores(seed: int) -> Tensor:
-    """Evenly spaced quantiles of the standard normal distribution, one for each draw, shuffled."""
+    """Return evenly spaced standard normal quantiles, one for each draw, in random order."""
     order = torch.randperm(DRAWS, generator=torch.Generator().manual_seed(seed))
     scores = torch.special.ndtri((order.to(REAL) + 0.5) / DRAWS)
     return scores / scores.std(correction=0)

@@ -1,6 +1,6 @@
-"""Where the training rows lay, term by term: enough to draw an effect once the rows are gone.
+"""The training distribution of each term's covariates, from which its effect can be plotted.
 
-Of a numeric column only the two ends of its range are kept exactly. All else is binned.
+Of a numeric column only the minimum and the maximum are kept exactly. The rest is binned.
 """
 
 import math
@@ -24,19 +24,27 @@ CURVE_POINTS = 200
 # Every second bin of a rug is centred on a cell of a mask.
 MASK_CELLS = 64
 _RUG_BINS = 2 * MASK_CELLS - 1
-_LARGEST_GRID = 300_000
-_MOST_COMBINATIONS = MAX_COEFFICIENTS**2 // 4  # of levels alone: those of any re(a/b)
+_LARGEST_GRID = 300_000  # cells in a mask that has a continuous column, which bounds a file's size
+# The most combinations of levels in a mask, which is enough for any re(a/b).
+_MOST_COMBINATIONS = MAX_COEFFICIENTS**2 // 4
 _LOG = "log(2|10)?"
 
 
 @dataclass(frozen=True)
 class ColumnView:
-    """One raw column, with the share of the training weight at each of its ``nodes``.
+    """The training distribution of one column. Dates and durations are in days.
 
-    The ``values`` of a factor are positions in the encoder's levels. A number that is used as a
-    factor, or is one of only two, has its distinct ``values``. Any other is ``continuous``: its
-    ``values`` are the ends of its range, and its nodes are evenly spaced between them, on the log
-    scale if the term takes its log. Dates and durations are in days.
+    Attributes
+    ----------
+    values : ndarray
+        For a factor, the indices of its levels in the encoder. For a number that is used as a
+        factor or has only two values, its distinct values. Otherwise its minimum and maximum.
+    shares : ndarray
+        The share of the training weight at each of the `nodes`.
+    continuous : bool
+        Whether the nodes are evenly spaced between the minimum and the maximum.
+    logarithmic : bool
+        Whether that spacing is on the log scale, because the term takes the column's log.
     """
 
     name: str
@@ -46,14 +54,14 @@ class ColumnView:
     logarithmic: bool = False
 
     def nodes(self, count: int = _RUG_BINS) -> np.ndarray:
-        """The distinct values, or this many points across the range."""
+        """Return the distinct values, or this many points over the range."""
         if not self.continuous:
             return self.values
         low, high = self.values
         return (np.geomspace if self.logarithmic else np.linspace)(low, high, count)
 
     def tally(self, values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The weight at each node, and the cell of a mask in which each of these values lies."""
+        """Return the total weight at each node, and the cell of a mask for each value."""
         if self.continuous:
             start, end = np.log(self.values) if self.logarithmic else self.values
             fraction = ((np.log(values) if self.logarithmic else values) - start) / (end - start)
@@ -64,24 +72,32 @@ class ColumnView:
         return totals, (bins + 1) // 2 if self.continuous else bins
 
     def typical(self) -> np.ndarray:
-        """The median node, or the commonest value, in an array of one."""
+        """Return the median node, or the most common value, in an array of length one."""
         middle = np.searchsorted(np.cumsum(self.shares), 0.5)
         return self.nodes()[[middle if self.continuous else self.shares.argmax()]]
 
     def restore(self, encoder: Encoder, values: np.ndarray) -> pd.Series:
-        """These values as the user would give them."""
+        """Return these values with the type in which a user would give them."""
         return encoder.restore(self.name, values)
 
 
 @dataclass(frozen=True)
 class TermView:
-    """A term's raw columns, continuous ones first.
+    """The training distribution of a term's columns.
 
-    ``label`` is the term's name in results, and ``kind`` names its row in the table of terms.
-    ``mask`` has an axis per column and says which cells held a row. It is None where the columns
-    are too many to cross or the view is no grid; a profile then varies each in turn, with the
-    others held at a typical value. A term with a numeric ``by=`` has a view of its ``coefficient``,
-    whose ``by`` is that number and which lacks its columns.
+    Attributes
+    ----------
+    label, part, kind : str
+        The term's name in results, its parameter, and its row in the table of terms.
+    columns : tuple of ColumnView
+        Its columns, with the continuous ones first.
+    mask : ndarray, optional
+        Marks the cells that held a training row, with an axis for each column. It is None if there
+        are too many columns to cross or the term is not drawn on a grid. Each column is then varied
+        in turn, with the others at a typical value.
+    coefficient : TermView, optional
+        For a term with a numeric ``by=``, the view of that number's varying coefficient. Its ``by``
+        is the number, and its columns leave the number out.
     """
 
     label: str
@@ -98,7 +114,7 @@ class TermView:
 
     @property
     def stepwise(self) -> bool:
-        """Whether the effect is a coefficient for each lag, and no function of the columns."""
+        """Whether the effect is a coefficient for each lag, and not a function of the columns."""
         return self.traits.view == "steps"
 
     @property
@@ -106,12 +122,12 @@ class TermView:
         return tuple(column for column in self.columns if column.continuous)
 
     def measured_in(self, scale: str) -> str:
-        """What the plot of a term shows, where its part is measured in this scale."""
+        """Return the units of the term's plot, given those of its linear predictor."""
         by = self.coefficient.by if self.coefficient else None
         return f"{scale}, per unit of {display(by)}" if by else scale
 
     def wants_reference(self, effect: pd.DataFrame) -> bool:
-        """Whether this is a centred effect of two values, which reads better as their contrast."""
+        """Return whether this is a centred effect of two values, best shown as a contrast."""
         two = (
             len(self.columns) == 1
             and len(effect) == 2
@@ -120,13 +136,13 @@ class TermView:
         return two and bool((effect["lower"] < effect["upper"]).all())
 
     def masks(self) -> list[np.ndarray]:
-        """The cells that held rows, for each combination of levels in the order of `grid`."""
+        """Return the mask of each combination of levels that occurred, in the order of `grid`."""
         assert self.mask is not None
         sheets = self.mask.T.reshape(-1, *self.mask.shape[: len(self.continuous)])
         return [sheet.T for sheet in sheets if sheet.any()]
 
     def grid(self, encoder: Encoder) -> pd.DataFrame:
-        """Points across the training range, for each combination of levels that occurred.
+        """Return points over the training range, for each combination of levels that occurred.
 
         The first column varies fastest, and the levels slowest.
         """
@@ -146,7 +162,7 @@ class TermView:
         )
 
     def profile(self, encoder: Encoder, along: ColumnView) -> pd.DataFrame:
-        """One column across its range, and the others at a typical value."""
+        """Return points along one column's range, with the others at a typical value."""
         nodes = along.nodes(CURVE_POINTS)
         return pd.DataFrame(
             {
@@ -159,7 +175,7 @@ class TermView:
 
 
 def marginal_to(views: Mapping[str, TermView], view: TermView) -> list[TermView]:
-    """The other terms of a term's part that read no columns but its own."""
+    """Return the other terms of the same parameter that use no columns but this term's."""
     names = {column.name for column in view.columns}
     return [
         other
@@ -170,7 +186,7 @@ def marginal_to(views: Mapping[str, TermView], view: TermView) -> list[TermView]
 
 
 def within_rows(mask: np.ndarray) -> np.ndarray:
-    """Which points of a curve lie between the first and the last cell that held a row."""
+    """Mark the points of a curve that lie between the first and the last occupied cell."""
     cell, held = np.rint(np.linspace(0, MASK_CELLS - 1, CURVE_POINTS)), np.flatnonzero(mask)
     return (held[0] <= cell) & (cell <= held[-1])
 
@@ -235,14 +251,14 @@ def _view(
 
 
 def _calls(function: str, name: str, label: str) -> bool:
-    """Whether the term applies the function to the bare column."""
+    """Return whether the term applies the function directly to the column."""
     return bool(re.search(rf"\b{function}\(`?{re.escape(name)}`?[,)]", label))
 
 
 def describe_column(
     sample: Sample, name: str, as_factor: bool = False, logged: bool = False
 ) -> tuple[ColumnView, np.ndarray]:
-    """A raw column's view, and the cell of a mask in which each kept row lies: -1 if missing."""
+    """Return a column's view, and each row's cell in a mask, or -1 if its value is missing."""
     values, _, _ = found = _present(sample, name)
     low, high = (values.min(), values.max()) if len(values) else (0, 0)
     coded = sample.encoder.column_kind(name) == "factor"
@@ -257,7 +273,7 @@ def describe_column(
 
 
 def _listed_order(encoder: Encoder, name: str, codes: np.ndarray) -> np.ndarray:
-    """The order that ``C(name, levels=)`` gives to these levels, or else their own."""
+    """Return the order that ``C(name, levels=)`` gives these levels, or else their own."""
     levels = tuple(encoder.schema[name].levels[code] for code in codes)
     for expression, coding in encoder.factors.items():
         reordered = coding.levels != levels and {*coding.levels} >= {*levels}
@@ -267,12 +283,12 @@ def _listed_order(encoder: Encoder, name: str, codes: np.ndarray) -> np.ndarray:
 
 
 def tally_column(sample: Sample, view: ColumnView) -> tuple[np.ndarray, np.ndarray]:
-    """`ColumnView.tally` of some of the rows that the view describes."""
+    """Return `ColumnView.tally` for some of the rows that the view describes."""
     return _placed(view, *_present(sample, view.name))
 
 
 def _present(sample: Sample, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A column's values and weights on the kept rows that have it, and which those are."""
+    """Return a column's values and weights in the rows that have a value, and a mask of those."""
     column = sample.encoder.column_values(sample.frame, name)
     values, weights = column.codes if isinstance(column, Factor) else column, sample.rows.weights
     if len(sample.rows) < len(values):
@@ -293,7 +309,7 @@ def _placed(
 
 
 def occupied_cells(described: list[tuple[ColumnView, np.ndarray]]) -> np.ndarray | None:
-    """A term's mask, from each column's view and cells."""
+    """Return a term's mask from each column's view and cells, or None if it would be too large."""
     columns = [column for column, _ in described]
     shape = [MASK_CELLS if column.continuous else len(column.values) for column in columns]
     continuous = sum(column.continuous for column in columns)
@@ -307,7 +323,7 @@ def occupied_cells(described: list[tuple[ColumnView, np.ndarray]]) -> np.ndarray
 
 
 def gap_grids(view: TermView, encoder: Encoder) -> Iterator[tuple[TermView, pd.DataFrame]]:
-    """For each column that training rows lacked: the view of the others, and its points."""
+    """Yield for each column with missing values the view of the others, and points that lack it."""
     for axis, column in enumerate(view.columns if view.mask is not None else ()):
         if column.name in encoder.incomplete and view.mask is not None:
             others = tuple(other for other in view.columns if other is not column)
@@ -319,18 +335,20 @@ def gap_grids(view: TermView, encoder: Encoder) -> Iterator[tuple[TermView, pd.D
 
 
 def grid_with_gaps(view: TermView, encoder: Encoder) -> pd.DataFrame:
-    """The view's grid, and after it the points at which a value is missing."""
+    """Return the view's grid, followed by the points at which a value is missing."""
     gaps = (grid for _, grid in gap_grids(view, encoder))
     return pd.concat([view.grid(encoder), *gaps], ignore_index=True)
 
 
-_BLOCK = 4  # cells along each side, about the least margin that a plot leaves around a row
+# The side of a block in cells, which is about the smallest margin that a plot leaves around a row.
+_BLOCK = 4
 
 
 def in_blocks(mask: np.ndarray) -> np.ndarray:
-    """A mask that marks the middle cell of each block in which this one marks any.
+    """Return a surface's mask with only the middle cell of each occupied block marked.
 
-    The first two axes are those of the surface.
+    That is what its plot shows, and all that a file without the rows keeps. The first two axes are
+    those of the surface.
     """
     count, middle = len(mask) // _BLOCK, slice(_BLOCK // 2, None, _BLOCK)
     found = np.zeros_like(mask)

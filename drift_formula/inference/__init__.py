@@ -1,1 +1,1 @@
-"""Estimates into tests, predictive distributions, effects, residuals and tables."""
+"""Inference from a fitted model: coefficients, tests, partial effects and diagnostics."""

@@ -1,4 +1,4 @@
-"""How the terms of a formula relate to each other, as far as that bears on reading them."""
+"""Notes on what each term is adjusted for, which bears on how its effect is read."""
 
 from collections.abc import Iterator
 
@@ -10,14 +10,14 @@ CONDITIONAL = "A main effect holds where what it interacts with is 0 or at its r
 
 
 def has_conditional_effects(encoder: Encoder) -> bool:
-    """Whether a term is part of an interaction, whose other variables it takes at their zero."""
+    """Return whether some effect is conditional on the reference point of an interaction."""
     dummies = all(coding.base is not None for coding in encoder.factors.values())
     parts = ([*map(set, part.linear)] for part in encoder.parts.values())
     return dummies and any(a < b for terms in parts for b in terms if len(b) > 1 for a in terms)
 
 
 def only_in_networks(encoder: Encoder) -> tuple[str, ...]:
-    """The columns that in some part only a network reads."""
+    """Return the covariates that enter some linear predictor only through a network."""
     found = list[str]()
     for part in encoder.parts.values():
         networks = [spec for spec in part.terms if spec.traits.view == "profile"]
@@ -29,7 +29,7 @@ def only_in_networks(encoder: Encoder) -> tuple[str, ...]:
 
 
 def adjustment_notes(fit: FittedModel, encoder: Encoder) -> Iterator[str]:
-    """How the default fit has treated the terms beside each network."""
+    """Yield a note for each network on how the terms beside it were adjusted for its inputs."""
     for placed in () if fit.method == "adam" else fit.layout:
         if not isinstance(network := placed.term, Deep):
             continue

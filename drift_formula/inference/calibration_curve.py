@@ -1,4 +1,4 @@
-"""What one panel of a calibration plot shows."""
+"""The contents of one panel of a calibration plot."""
 
 from dataclasses import dataclass
 
@@ -8,10 +8,21 @@ import pandas as pd
 
 @dataclass(frozen=True)
 class CalibrationCurve:
-    """``groups`` and ``curve`` have the columns ``predicted``, ``observed``, ``lower``, ``upper``.
+    """Observed against predicted values.
 
-    ``of`` names the quantity, and ``axes`` the two axes. ``spread`` has the middles of bins of the
-    predictions and their weights.
+    Attributes
+    ----------
+    of : str
+        The name of the quantity.
+    axes : tuple of str
+        The labels of the two axes.
+    groups, curve : DataFrame
+        The binned points and the optional smooth curve, each with the columns ``predicted``,
+        ``observed``, ``lower`` and ``upper``.
+    spread : tuple of ndarray, optional
+        A histogram of the predictions: the midpoints of its bins, and their weights.
+    probability : bool
+        Whether the quantity is a probability.
     """
 
     of: str

@@ -1,4 +1,4 @@
-"""The linear coefficients, thresholds and ratios, in the data's own units."""
+"""The linear coefficients, thresholds and ratios in the data's units, and their Wald tests."""
 
 import math
 from collections.abc import Callable
@@ -25,7 +25,7 @@ from drift_formula.terms.varying import Varying
 
 
 def critical_value(alpha: float, df: Any = None) -> Any:
-    """How many standard errors two-sided limits of level ``1 - alpha`` lie from the estimate."""
+    """Return the two-sided critical value of the normal distribution, or with ``df`` of t."""
     if not 0 < alpha < 1:
         raise ValueError(f"alpha must lie between 0 and 1, not {alpha!r}.")
     found = -(special.ndtri(alpha / 2) if df is None else special.stdtrit(df, alpha / 2))
@@ -33,7 +33,7 @@ def critical_value(alpha: float, df: Any = None) -> Any:
 
 
 def two_sided(statistics: Any, df: Any) -> Any:
-    """The p-values of z statistics, or with ``df`` of t statistics."""
+    """Return the two-sided p-values of z statistics, or with ``df`` of t statistics."""
     tail = -np.abs(statistics)
     return 2 * (special.ndtr(tail) if df is None else special.stdtr(df, tail))
 
@@ -41,7 +41,10 @@ def two_sided(statistics: Any, df: Any) -> Any:
 def coefficient_table(
     names: Any, values: np.ndarray, errors: np.ndarray, df: Any, alpha: float, letter: str
 ) -> pd.DataFrame:
-    """As statsmodels has it. ``df`` is None, one for all or one each, and ``letter`` is z or t."""
+    """Return a coefficient table with the columns of statsmodels'.
+
+    ``df`` is None, one number, or one for each coefficient. ``letter`` is z or t, for the headings.
+    """
     margin = critical_value(alpha, df) * errors
     with np.errstate(divide="ignore", invalid="ignore"):
         statistics = values / errors
@@ -58,9 +61,9 @@ def coefficient_table(
 
 @dataclass(frozen=True)
 class Estimates:
-    """Named values with a normal sampling distribution. What cannot be estimated is NaN.
+    """Named estimates and their covariance matrix. Whatever cannot be estimated is NaN.
 
-    With ``df``, the covariance is itself an estimate, and the distribution is Student's.
+    Their sampling distribution is normal, or Student's t if ``df`` is given.
     """
 
     names: pd.Index
@@ -70,13 +73,16 @@ class Estimates:
 
     @property
     def errors(self) -> np.ndarray:
+        """The standard errors."""
         return np.sqrt(self.covariance.diagonal())
 
     def table(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Return their `coefficient_table`."""
         return coefficient_table(self.names, self.values, self.errors, self.df, alpha, "z")
 
 
 def coefficient_names(encoder: Encoder) -> list[str]:
+    """Return the names of the linear coefficients, in the order of ``params``."""
     if encoder.by_cause:
         names = coefficient_names(encoder.of_cause(encoder.causes[0]))
         return [f"{cause}:{name}" for cause in encoder.causes for name in names]
@@ -90,9 +96,9 @@ def coefficient_names(encoder: Encoder) -> list[str]:
 
 
 def origin(fit: FittedModel, part: str) -> tuple[float, Tensor]:
-    """The constant a and the vector b for which a + b @ theta undoes a part's centring.
+    """Return the a and b for which a + b @ theta undoes the centring of a linear predictor.
 
-    It is the linear terms and the offsets at the point where the engine's columns are zero.
+    It is the sum of the linear terms and offsets at the point where their centred columns are zero.
     """
     predictor, slopes = fit.predictors[part], torch.zeros_like(fit.theta)
     for placed in fit.layout:
@@ -102,6 +108,7 @@ def origin(fit: FittedModel, part: str) -> tuple[float, Tensor]:
 
 
 def coefficients(fitted: FittedModel) -> Estimates:
+    """Return the intercepts and linear coefficients, in the data's units."""
     fits = list(fitted.parts.values())
     maps, values, unknown = zip(*map(_reported, fits), strict=True)
 
@@ -118,7 +125,10 @@ def coefficients(fitted: FittedModel) -> Estimates:
 
 
 def _residual_df(fitted: FittedModel) -> int | None:
-    """As in R's svyglm, the design's less one for each slope, unless that would leave none."""
+    """Return a survey design's degrees of freedom less one for each slope, as in R's svyglm.
+
+    If that would leave none, it is the design's own. Without a survey design it is None.
+    """
     if fitted.design_df is None:
         return None
     slopes = sum(
@@ -128,7 +138,10 @@ def _residual_df(fitted: FittedModel) -> int | None:
 
 
 def _reported(fit: FittedModel) -> tuple[Callable[[Tensor], Tensor], Tensor, Tensor]:
-    """The map from the parameters to the coefficients, their values, and which have no error."""
+    """Return the linear map to the reported coefficients, their values, and a mask.
+
+    The mask marks those that have no standard error.
+    """
     positions, factors = list[int](), list[float]()
     constants: dict[int, tuple[float, Tensor]] = {}
     for placed in fit.layout:
@@ -155,7 +168,7 @@ def _reported(fit: FittedModel) -> tuple[Callable[[Tensor], Tensor], Tensor, Ten
 
 
 def thresholds(fit: FittedModel) -> Estimates | None:
-    """The cut-points of each stratum, where the family has a set of them."""
+    """Return the thresholds of each stratum, or None if the family has none."""
     if (found := fit.family.cut_points(fit.encoder.response_levels)) is None:
         return None
     (names, table), own, transform = found, fit.layout.span(FAMILY_PARAMS), fit.family.transform
@@ -182,7 +195,7 @@ def thresholds(fit: FittedModel) -> Estimates | None:
 
 
 def _log_ratios(fit: FittedModel, linear: Estimates, ratio: Ratio) -> Estimates:
-    """The location coefficients as log ratios."""
+    """Return the location coefficients as log ratios, by the delta method if sigma divides them."""
     constant = sum(isinstance(term, Intercept) for term in fit.predictors["location"].terms)
     count = sum(t.width for t in fit.predictors["location"].terms if isinstance(t, Linear))
     rows = slice(constant, constant + count)
@@ -197,11 +210,11 @@ def _log_ratios(fit: FittedModel, linear: Estimates, ratio: Ratio) -> Estimates:
 
 
 def log_ratios(fit: FittedModel, linear: Estimates, alpha: float) -> dict[str, pd.DataFrame]:
-    """For each kind of ratio that holds, the coefficient table of its logs."""
+    """Return the coefficient table of the log ratios, for each kind of ratio that the model has."""
     found = {}
     for name, ratio in fit.family.ratios(fit.encoder).items():
         found[name] = _log_ratios(fit, linear, ratio).table(alpha)
-        # Along a continuous flow, the mean of a varying effect is the logarithm of no ratio.
+        # With a continuous flow, the mean of a varying effect is not the log of any ratio.
         for term in fit.predictors["location"].varying:
             if fit.encoder.model.additive_in != "log hazard" and not fit.encoder.response_levels:
                 found[name].loc[list(term.main.names)] = math.nan
@@ -212,7 +225,7 @@ def log_ratios(fit: FittedModel, linear: Estimates, alpha: float) -> dict[str, p
 def chosen_log_ratios(
     fitted: FittedModel, kind: str | None, alpha: float
 ) -> tuple[str, pd.DataFrame]:
-    """The name of this kind, or of the model's first, and its `log_ratios` for every cause."""
+    """Return the name of this kind of ratio, or of the first, and its table for all causes."""
     if not (kinds := [*fitted.family.ratios(fitted.encoder)]):
         raise ValueError("No ratio is constant here: that rules out scale terms and a normal base.")
     if not (names := [n for n in kinds if kind in (None, n, n.removesuffix(" ratio"))]):
@@ -225,13 +238,16 @@ def chosen_log_ratios(
 
 
 def as_ratios(name: str, logs: pd.DataFrame) -> pd.DataFrame:
-    """The ratios and their limits, from the coefficient table of their logs."""
+    """Return the ratios and their confidence intervals, given the table of their logs."""
     with np.errstate(over="ignore"):
         return logs.iloc[:, [0, 4, 5]].set_axis([name, "lower", "upper"], axis=1).apply(np.exp)
 
 
 def missing_levels(fit: FittedModel) -> Estimates:
-    """Of the smooth terms, against their mean over the rows that have the value."""
+    """Return the effect of a missing value in each smooth term, under ``missing="keep"``.
+
+    Each is relative to the term's mean over the rows in which the covariate was observed.
+    """
     names, places, units = [], list[int](), list[float]()
     for placed in fit.layout:
         if isinstance(term := placed.term, MissingLevel):
@@ -248,6 +264,7 @@ def missing_levels(fit: FittedModel) -> Estimates:
 def _holder(
     names: list[str], values: np.ndarray, covariance: np.ndarray, df: int | None = None
 ) -> Any:
+    """Return a statsmodels results object that can test hypotheses about these estimates."""
     from statsmodels.base.model import LikelihoodModelResults  # slow to import
 
     model = SimpleNamespace(data=SimpleNamespace(cov_names=names, param_names=names))
@@ -257,7 +274,7 @@ def _holder(
 
 
 def constrained(method: str, linear: Estimates, constraints: Any, **options: Any) -> Any:
-    """The result of ``t_test`` or ``wald_test``. No constraint may use what was not estimated."""
+    """Run statsmodels' ``t_test`` or ``wald_test``, refusing inestimable coefficients."""
     names, unknown = list(linear.names), np.isnan(linear.errors)
     values = np.nan_to_num(linear.values)
     try:

@@ -1,4 +1,4 @@
-"""What each term adds to each row, and how much that varies over the training rows."""
+"""Each term's contribution to its linear predictor, with its importance and concurvity."""
 
 from collections.abc import Iterator
 
@@ -18,18 +18,19 @@ from drift_formula.inference.coefficients import origin
 from drift_formula.terms.linear import Intercept
 from drift_formula.terms.term import Term
 
-# They give a mean to within a hundredth of its term's sd.
+# This many rows give a term's mean to within a hundredth of its standard deviation.
 _SAMPLED_ROWS = 20_000
-MANY_TERMS = 8  # from which a reader needs them in order
-# They give a share to about 0.01, at the cost of one step of a fit.
+# With this many terms or more, summaries and plots order them by importance.
+MANY_TERMS = 8
+# This many give a concurvity to about 0.01, at the cost of one Newton step.
 _MOST_ROWS, _MOST_COLUMNS = 4000, 1000
-_RIDGE = 1e-9
+_RIDGE = 1e-9  # keeps the inverse finite where terms are exactly collinear
 
 Contributions = dict[str, Contribution]
 
 
 def _each(fit: FittedModel, rows: Dataset) -> Iterator[tuple[str, str, np.ndarray]]:
-    """The part, the label and the values of each term that moves a row's location or scale."""
+    """Yield the part, the label and the values of each term that adds to a linear predictor."""
     designs = {} if fit.groups is None else groupings_of(fit.layout, rows).designs
     for label, placed in fit.by_label().items():
         part, term = placed[0].part, placed[0].term
@@ -47,7 +48,7 @@ def _each(fit: FittedModel, rows: Dataset) -> Iterator[tuple[str, str, np.ndarra
 
 
 def _table(fit: FittedModel, rows: Dataset) -> dict[tuple[str, str], np.ndarray]:
-    """By part and label, in the formula's order."""
+    """Return each term's values by its part and label, in the formula's order."""
     starts = range(0, max(len(rows), 1), CHUNK)
     chunks = [[*_each(fit, rows.take(slice(at, at + CHUNK)))] for at in starts]
     found = {
@@ -62,7 +63,7 @@ def _table(fit: FittedModel, rows: Dataset) -> dict[tuple[str, str], np.ndarray]
 
 
 def describe_contributions(fit: FittedModel, rows: Dataset) -> Contributions:
-    """From all of these rows, or from a fixed sample of many."""
+    """Summarise each term over these rows, or over a fixed random sample if they are many."""
     rows = rows.take(np.random.default_rng(0).permutation(len(rows))[:_SAMPLED_ROWS])
     table, shares = _table(fit, rows), rows.weights / rows.weights.sum()
     overlaps = _concurvities(fit, rows, {label: values for (_, label), values in table.items()})
@@ -86,7 +87,7 @@ def centred_terms(fit: FittedModel, rows: Dataset) -> pd.DataFrame:
 
 
 def _constants(fit: FittedModel, known: Contributions) -> dict[str, float]:
-    """What each part's centred terms lack to be the location, or the log of the scale."""
+    """Return what must be added to the centred terms to give each linear predictor."""
     found = {part: fit.family.origin(part) for part in fit.predictors}
     if fit.family.holds_intercept:
         centre, slopes = origin(fit, "location")
@@ -100,7 +101,7 @@ def _constants(fit: FittedModel, known: Contributions) -> dict[str, float]:
 
 
 def by_importance(known: Contributions) -> pd.Series:
-    """The terms of each parameter in turn, with the largest sd first."""
+    """Return the terms' standard deviations, largest first within each parameter."""
     parts = [*dict.fromkeys(each.part for each in known.values())]
     order = sorted(known, key=lambda label: (parts.index(known[label].part), -known[label].sd))
     return pd.Series([known[label].sd for label in order], pd.Index(order, dtype=str), float)
@@ -109,7 +110,10 @@ def by_importance(known: Contributions) -> pd.Series:
 def _concurvities(
     fit: FittedModel, rows: Dataset, effects: dict[str, np.ndarray]
 ) -> dict[str, Concurvity]:
-    """Of rows in random order. Networks and integrated terms have no columns to compare."""
+    """Return each term's concurvity, given rows in random order and the terms' ``effects``.
+
+    Networks and integrated random terms have no columns to compare, and are left out.
+    """
     rows, found = rows.take(slice(_MOST_ROWS)), dict[str, Concurvity]()
     for part in fit.predictors:
         terms = {
@@ -126,6 +130,7 @@ def _concurvities(
 def _of_part(
     terms: dict[str, list[Placed[Term]]], rows: Dataset, effects: dict[str, np.ndarray]
 ) -> dict[str, Concurvity]:
+    """Return the concurvity of the terms of one linear predictor."""
     shares = real(rows.weights / rows.weights.sum())
     count = 1 / float(shares @ shares)
     each = _widest([p.term.width for placed in terms.values() for p in placed], count)
@@ -144,7 +149,8 @@ def _of_part(
     root, rank = vectors * (values.clamp(min=0) + _RIDGE).rsqrt(), int((values > 1e-7).sum())
     found, labels = {}, list(terms)
     for j, (own, cross) in enumerate(zip(root.split(widths), gram.split(widths), strict=True)):
-        # The inverse of a diagonal block of the inverse is what the other terms leave of it.
+        # The inverse of a diagonal block of the inverse is the term's residual covariance, given
+        # the other terms.
         inverse, shapes = torch.linalg.eigh(own @ own.T)
         left = (1 / inverse).clamp(0, 1)
         unexplained = float((targets[j] @ shapes).square() @ left)
@@ -159,12 +165,16 @@ def _of_part(
 
 
 def _widest(widths: list[int], count: float) -> int:
-    """How many columns each may keep. With more than half as many as rows, all explain all."""
+    """Return how many columns each term may keep, so that they total at most half the rows.
+
+    With more, any term could be reproduced by chance.
+    """
     sizes = np.arange(1, min(max(widths) + 1, _MOST_COLUMNS) + 1)
     totals = np.minimum.outer(sizes, widths).sum(1)
     return int(sizes[totals <= min(count / 2, _MOST_COLUMNS)].max(initial=1))
 
 
 def _adjusted(unexplained: Tensor, columns: Tensor, count: float) -> Tensor:
+    """Return the adjusted R-squared of a regression of ``count`` rows on this many columns."""
     spare = count - 1 - columns
     return (1 - unexplained * (count - 1) / spare).masked_fill(spare < 1, torch.nan)

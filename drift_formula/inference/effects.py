@@ -1,4 +1,4 @@
-"""One term's effect at chosen points, with its band."""
+"""The partial effect of one term at chosen points, with its confidence band."""
 
 import math
 from collections.abc import Mapping
@@ -27,8 +27,9 @@ from drift_formula.terms.random_effects import Grouped, Random
 from drift_formula.terms.term import Term
 from drift_formula.terms.varying import Varying
 
-_DRAWS = 10_000
-_NIL = 1e-6  # of a combination of standardised columns that is 0 but for rounding
+_DRAWS = 10_000  # which give a simultaneous band's critical value to about 0.02
+# A combination of standardised columns below this is zero but for rounding error.
+_NIL = 1e-6
 Views = Mapping[str, TermView]
 
 
@@ -37,7 +38,7 @@ def _same_label(label: str, term: object) -> bool:
 
 
 def _find_view(views: Views, term: str) -> TermView:
-    """The view of a term, named as in ``term_tests`` or by a column that only it reads."""
+    """Return a term's view, given its label or the name of a column that only it uses."""
     found = [view for label, view in views.items() if _same_label(label, term)]
     found = found or [v for v in views.values() if [c.name for c in v.columns] == [term]]
     if len(found) != 1:
@@ -57,6 +58,7 @@ def partial_effect(
     reference: Any,
     combined: bool,
 ) -> pd.DataFrame:
+    """Return the table of ``results.partial_effect``."""
     for label, placed in varying_terms(fit).items():
         if _same_label(label, term):
             if reference is not None:
@@ -98,7 +100,8 @@ def partial_effect(
     effect = design @ fit.theta[span]
     few = isinstance(first, Random) and not design.isnan().any()
     se = ((design.to_sparse() if few else design) @ covariance * design).sum(1).clamp(min=0).sqrt()
-    if isinstance(first, Random):  # a level that was not seen adds the whole prior's uncertainty
+    # A new level has the whole prior variance.
+    if isinstance(first, Random):
         variance = fit.predictors[view.part].unit ** 2 / fit.precision[span][0]
         se = (se.square() + variance * unseen).sqrt()
     effect[unknown] = math.nan
@@ -121,10 +124,11 @@ def _varying_effect(
 def _arbitrary(
     fit: FittedModel, terms: list[Placed[Term]], design: Tensor, centred: bool
 ) -> Tensor:
-    """Of terms that lost a collinear column, the points whose effect depends on which was dropped.
+    """Mark the points whose effect depends on which of some collinear columns was dropped.
 
-    A ``centred`` effect is known up to a constant. That is the training rows' if the collinearity
-    lies within these terms, and otherwise that of the point where all their columns are 0.
+    A ``centred`` effect is identified only up to a constant. That is fixed by the training rows if
+    the collinearity lies within these terms, and otherwise by the point where all their columns are
+    0.
     """
     if all(fit.active[p.span].all() or not p.term.parametric for p in terms):
         return torch.zeros(len(design), dtype=torch.bool)
@@ -153,7 +157,7 @@ def _of_groups(
     simultaneous: bool,
     reference: Any,
 ) -> pd.DataFrame:
-    """A random intercept at some levels. A new one has the whole sd as its error."""
+    """Return a random intercept at some levels. A new level has its sd as its standard error."""
     placed = fit.by_label()[view.label][0]
     term, encoder = placed.term, fit.encoder
     assert isinstance(term, Grouped) and fit.groups is not None
@@ -177,7 +181,7 @@ def _of_groups(
     slopes, unit = design @ groups.slopes, fit.predictors[placed.part].unit
     variance = (groups.factor.forms(design) + unseen) * float(fit.theta[placed.span]) ** 2
     variance += (slopes @ fit.covariance.numpy() * slopes).sum(1)
-    # The levels' errors are nearly independent, so Sidak's level holds for all at once.
+    # The levels' errors are nearly independent, so Sidak's correction gives a simultaneous band.
     level = 1 - (1 - alpha) ** (1 / max(len(frame), 1)) if simultaneous else alpha
     effect = real(np.where(np.isnan(unseen), np.nan, unit * (design @ groups.modes)))
     se = real(abs(unit) * np.sqrt(variance))
@@ -193,6 +197,7 @@ def _banded(
     alpha: float,
     simultaneous: bool,
 ) -> pd.DataFrame:
+    """Return the table of effects, with a pointwise or a simultaneous band."""
     critical = critical_value(alpha)
     if simultaneous:
         critical = max(critical, _simultaneous(design, covariance, se, alpha))
@@ -208,13 +213,13 @@ def _with_interval(
         "lower": effect - critical * se,
         "upper": effect + critical * se,
     }
-    # A covariate called "effect" or "se" gives way.
+    # A covariate named "effect" or "se" is renamed.
     points = points.rename(columns={name: f"{name}_" for name in values})
     return points.assign(**{name: column.numpy() for name, column in values.items()})
 
 
 def _asks_for_coefficient(view: TermView, at: Any) -> bool:
-    """A term z f(x) is shown as f(x), except at points that give z."""
+    """Return whether to show a term z f(x) as f(x), as is done unless the points give z."""
     if view.coefficient is None or not (isinstance(at, Mapping) or hasattr(at, "columns")):
         return view.coefficient is not None
     frame = as_frame(at)
@@ -222,7 +227,10 @@ def _asks_for_coefficient(view: TermView, at: Any) -> bool:
 
 
 def _counted_beside(views: Views, view: TermView, combined: bool, compared: bool) -> list[TermView]:
-    """Curves by level are centred one by one, so they compare only with their main effects."""
+    """Return the other terms to add to this one's effect.
+
+    Curves by level are centred separately, so levels can be compared only with their main effects.
+    """
     others = [] if view.stepwise else marginal_to(views, view)
     if combined or (compared and view.by is not None):
         return others
@@ -243,7 +251,7 @@ def _shown(view: TermView, frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _points(view: TermView, at: Any) -> pd.DataFrame:
-    """A table, or for a term of one column just its values."""
+    """Return ``at`` as a frame. For a term of one covariate it may be just the values."""
     if len(view.columns) == 1 and not (isinstance(at, Mapping) or hasattr(at, "columns")):
         return pd.Series(at).to_frame(view.columns[0].name)
     return as_frame(at)
@@ -252,7 +260,7 @@ def _points(view: TermView, at: Any) -> pd.DataFrame:
 def _design(
     fit: FittedModel, placed: list[Placed[Term]], frame: pd.DataFrame, per_unit: bool
 ) -> Tensor:
-    """The term's columns on every row of the frame, with NaN where a value is missing."""
+    """Return the term's columns for every row of the frame, with NaN where a value is missing."""
     part, term = placed[0].part, placed[0].term
     rows = fit.encoder.encode_term(part, term.label, frame, per_unit)
     if isinstance(term, Deep):
@@ -269,7 +277,7 @@ def _design(
 def _held_typical(
     fit: FittedModel, part: str, frame: pd.DataFrame, terms: Predictor, at: Tensor
 ) -> Tensor:
-    """Some terms' sum ``at`` these coefficients. Columns that the frame lacks are held typical."""
+    """Return the sum of some terms ``at`` these coefficients, with absent covariates typical."""
     total = at.new_zeros(len(frame), at.shape[1])
     encoder, views = fit.encoder, fit.views()
     for term, span in terms.spans():
@@ -287,7 +295,7 @@ def _held_typical(
 
 
 def _simultaneous(design: Tensor, covariance: Tensor, se: Tensor, alpha: float) -> float:
-    """The quantile of the largest standardised error over the points, by seeded simulation."""
+    """Return the critical value of a simultaneous band, by seeded simulation of the maximum."""
     usable = se > 0
     if not usable.any():
         return 0.0
@@ -299,20 +307,22 @@ def _simultaneous(design: Tensor, covariance: Tensor, se: Tensor, alpha: float) 
 
 
 def varying_terms(fit: FittedModel) -> dict[str, Placed[Term]]:
+    """Return the terms whose coefficients vary along the response, by label."""
     return {placed.label: placed for placed in fit.layout if placed.term.varies}
 
 
 def varies_over(encoder: Encoder) -> str:
-    """What a varying effect's coefficient is the mean over."""
+    """Return in a word what the reported coefficient of a varying effect is averaged over."""
     return "thresholds" if encoder.response_levels else "events" if encoder.censored else "rows"
 
 
 def curve_design(
     fit: FittedModel, placed: Placed[Term], at: Any
 ) -> tuple[pd.DataFrame, Tensor, Tensor]:
-    """The points, and the columns that give each coefficient there from the parameters listed.
+    """Return the points of a varying coefficient's curve, its design, and that design's columns.
 
-    A point of an ordinal response is the threshold above that level.
+    The columns are positions in ``theta``. For an ordinal response, a point is the threshold above
+    that level.
     """
     encoder = fit.encoder
     term, levels = placed.term, encoder.response_levels

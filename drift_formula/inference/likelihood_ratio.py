@@ -1,4 +1,4 @@
-"""The likelihood ratio of two nested fits."""
+"""The likelihood ratio test of two nested fits, and the checks that it is valid."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -20,7 +20,7 @@ from drift_formula.terms.random_effects import Grouped
 def likelihood_ratio(
     full: FittedModel, restricted: FittedModel, gain: float
 ) -> tuple[float, float, float]:
-    """The statistic, its p-value and its df."""
+    """Return the statistic, p-value and df, given the ``gain`` in conditional log-likelihood."""
     _require_same_rows(full, restricted)
     limits = full.family.parameters_at_boundary(restricted.family)
     # The terms of such a parameter would mean nothing in the restricted model.
@@ -61,13 +61,14 @@ def likelihood_ratio(
 
 
 def _groupings(fitted: FittedModel) -> set[str]:
+    """Return the grouping factors of the integrated random terms."""
     terms = (p.term for part in fitted.parts.values() for p in part.layout)
     each = (factor_source(term.argument) for term in terms if isinstance(term, Grouped))
     return {":".join(sorted(map(display, combined(source)))) for source in each}
 
 
 def _unlike_integrals(full: FittedModel, restricted: FittedModel) -> float:
-    """By how much two rules of integration differ, where the fits use one each."""
+    """Return the discrepancy between quadrature and Laplace's method, if each fit used one."""
     both = zip(full.parts.values(), restricted.parts.values(), strict=True)
     pairs = ((a.groups, b.groups) for a, b in both)
     return sum(
@@ -78,12 +79,13 @@ def _unlike_integrals(full: FittedModel, restricted: FittedModel) -> float:
 
 
 def _variances(fitted: FittedModel) -> int:
+    """Return the number of variances of integrated random effects."""
     terms = (p.term for part in fitted.parts.values() for p in part.layout)
     return sum(len(term.names) for term in terms if isinstance(term, Grouped))
 
 
 def fingerprints(rows: Dataset, offsets: Iterable[str]) -> dict[str, float]:
-    """Numbers that two fits share if they have the same values, in any order of the rows."""
+    """Return checksums that two fits share if their responses are the same, in any row order."""
     response = rows.outcomes
     bounds = np.nan_to_num([response.lower, response.upper], posinf=1.0, neginf=2.0)
     beside = {"entry times": response.entry, "trials": rows.trials}
@@ -99,15 +101,19 @@ def fingerprints(rows: Dataset, offsets: Iterable[str]) -> dict[str, float]:
 
 def _require_same_rows(full: FittedModel, restricted: FittedModel) -> None:
     slack = 1e-9 * full.counts["Observations"]
-    differences = [
-        f"{name.lower()} ({count:g} and {restricted.counts[name]:g})"
-        for name, count in full.counts.items()
-        if abs(count - restricted.counts.get(name, count)) > slack
-    ] or [
-        name
-        for name, mark in full.fingerprints().items()
-        if abs(mark - restricted.fingerprints().get(name, mark)) > slack
-    ][:1]  # each fingerprint also moves with those before it
+    differences = (
+        [
+            f"{name.lower()} ({count:g} and {restricted.counts[name]:g})"
+            for name, count in full.counts.items()
+            if abs(count - restricted.counts.get(name, count)) > slack
+        ]
+        or [
+            name
+            for name, mark in full.fingerprints().items()
+            if abs(mark - restricted.fingerprints().get(name, mark)) > slack
+            # Each fingerprint also changes with those before it, so only the first is named.
+        ][:1]
+    )
     if differences:
         raise DataError(
             "A likelihood ratio needs the same response and rows in both fits, and these differ "
@@ -117,7 +123,10 @@ def _require_same_rows(full: FittedModel, restricted: FittedModel) -> None:
 
 
 def _unshared_offsets(full: FittedModel, restricted: FittedModel) -> Iterator[tuple[str, str]]:
-    """The part and expression of each offset that one fit lacks, and the full has no slope for."""
+    """Yield the part and expression of each offset that only one fit has.
+
+    An offset is left out if the full model has a term for the same expression.
+    """
     for part, predictor in full.predictors.items():
         free = {
             term.expressions[0]
@@ -145,19 +154,20 @@ def _shaped(fitted: FittedModel) -> set[str]:
 
 
 def _doubts(full: FittedModel, restricted: FittedModel, gain: float) -> Iterator[str]:
+    """Yield warnings of anything that may make the test invalid."""
     # A derived column, such as merged levels, can be nested all the same.
     others = sorted({name for _, name in _reads(restricted) - _reads(full)})
     if others := others + [f"offset({x})" for _, x in _unshared_offsets(full, restricted)]:
         yield (
             f"Only one fit has {', '.join(others)}. Unless that follows from the full model's "
-            "terms, the two are not nested and this test is void."
+            "terms, the two are not nested and this test is invalid."
         )
     elif any(
         part.failure or part.method == "adam"
         for fitted in (full, restricted)
         for part in fitted.parts.values()
     ):
-        yield "A fit stopped short of its maximum, so this likelihood ratio is void."
+        yield ("A fit stopped short of its maximum, so this likelihood ratio test is invalid.")
     elif shaped := sorted(_shaped(restricted) - _shaped(full)):
         yield (
             f"Only the restricted fit has {listing(shaped)}. A shape takes no fixed number of "
@@ -166,20 +176,22 @@ def _doubts(full: FittedModel, restricted: FittedModel, gain: float) -> Iterator
     elif lost := sorted(_groupings(restricted) - _groupings(full)):
         yield (
             f"Only the restricted fit has random effects of {listing(lost)}, so the two are not "
-            "nested and this test is void."
+            "nested and this test is invalid."
         )
     elif (gap := _unlike_integrals(full, restricted)) > 0.1:
         yield (
-            f"One marginal likelihood is by quadrature and the other by Laplace's approximation, "
-            f"which differ by {gap:.2f}, so this test is void. term_tests tests a random term."
+            "One marginal likelihood is by quadrature and the other by Laplace's approximation, "
+            f"which differ by {gap:.2f}, so this test is invalid. To test a random term, use "
+            "term_tests."
         )
     elif gain < -1e-3 and not full.precision.any():
-        yield "The full model fits worse, so the two are not nested and this test is void."
+        yield ("The full model fits worse, so the two are not nested and this test is invalid.")
     if full.options["cov_type"] != "nonrobust":
         yield "A likelihood ratio ignores the robust covariance. Prefer wald_test."
 
 
 def _reads(fitted: FittedModel) -> set[tuple[str, str]]:
+    """Return each pair of a parameter and a covariate that one of its terms uses."""
     encoder = fitted.encoder
     return {
         (part, name)

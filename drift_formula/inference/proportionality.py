@@ -1,9 +1,9 @@
-"""Score tests that a term shifts the whole latent distribution by the same amount.
+"""Score tests of proportional hazards or odds: that a term shifts the whole latent distribution.
 
-The alternative adds x G(y) to the flow, for each column x of the term. For an ordinal response the
-functions G give each threshold its own effect. Otherwise G makes the log hazard ratio linear in
-the marginal distribution function of time, which is the default of R's ``cox.zph``. A step baseline
-has no flow, and gets that very test.
+The alternative adds x G(y) to the flow, for each column x of the term. For an ordinal response, the
+functions G give each threshold its own effect. Otherwise G makes the log hazard ratio linear in the
+marginal distribution function of time, which is the default of R's ``cox.zph``. A model with a step
+baseline has no flow, and gets exactly that test.
 """
 
 from dataclasses import replace
@@ -37,14 +37,18 @@ from drift_formula.inference.term_tests import as_known, chi_squared
 from drift_formula.limits import check_coefficients
 from drift_formula.terms.term import mean_and_sd
 
-_MOST_CONTRASTS = 10
-_NEGLIGIBLE = 1e-9  # a variance, over the largest
+_MOST_CONTRASTS = 10  # of an ordinal response's thresholds, which bounds the test's df
+# A variance below this fraction of the largest counts as zero.
+_NEGLIGIBLE = 1e-9
 
 Risks = tuple[Tensor, Tensor]
 
 
 def check_proportionality(fit: FittedModel) -> pd.DataFrame:
-    """A term that varies already is not tested. Clusters and sampling weights are allowed for."""
+    """Return the test of each term that does not already vary, and the global test.
+
+    The tests allow for clusters and sampling weights.
+    """
     rows, strata = fit.sample.rows, fit.options.get("strata")
     dependence = Dependence.of(fit.sample, fit.cluster_columns, strata, False, None)
     family, varying = fit.family, fit.predictors["location"].varying
@@ -63,7 +67,7 @@ def check_proportionality(fit: FittedModel) -> pd.DataFrame:
 
 
 def remedy(tests: pd.DataFrame, fitted: FittedModel) -> str:
-    """What to do about the terms whose proportionality is rejected at 5%, if there are any."""
+    """Return advice for the terms whose proportionality is rejected at the 5% level, if any."""
     rejected = [label for label in tests.index[tests["pvalue"] < 0.05] if label != "global"]
     if not rejected and not tests["pvalue"].iloc[-1] < 0.05:
         return ""
@@ -88,6 +92,7 @@ def remedy(tests: pd.DataFrame, fitted: FittedModel) -> str:
 def _flow_scores(
     fit: FittedModel, rows: Dataset, dependence: Dependence
 ) -> tuple[dict[str, int], Tensor, Tensor]:
+    """Return each term's number of scores, the scores themselves, and their covariance."""
     if not isinstance(family := fit.family, Transformation):
         advice = " For counts, check the model count." if family.model.outcome == "count" else ""
         raise ValueError(
@@ -107,7 +112,8 @@ def _flow_scores(
     functions = min(support.count - 2, _MOST_CONTRASTS) if isinstance(support, Levels) else 1
     check_coefficients(x.shape[1] * functions, "the test of proportionality")
 
-    # A penalised effect is free to grow under both hypotheses, or its shrinkage would be tested.
+    # The size of a penalised effect is free under both hypotheses. Otherwise the test would detect
+    # its shrinkage.
     shrunk = [
         fit.by_label()[label][0].term.test != "wald"
         for label, block in covariates.items()
@@ -136,7 +142,7 @@ def _efficient_score(
     definite: bool,
     dependence: Dependence,
 ) -> tuple[Tensor, Tensor, bool]:
-    """The score given the free parameters, its covariance, and whether that is positive."""
+    """Return the efficient score, its covariance, and whether that is positive semidefinite."""
     count, risks = len(fit.theta), _risks(fit, rows)
     theta = torch.nn.functional.pad(fit.theta, (0, x.shape[1] * (functions + 1)))
     gradient, information = torch.zeros_like(theta), theta.new_zeros(len(theta), len(theta))
@@ -169,6 +175,7 @@ def _efficient_score(
 
 
 def _test(score: Tensor, covariance: Tensor, df: int | None) -> tuple[float, float, float]:
+    """Return the statistic, df and p-value of a score test, by a generalised inverse."""
     values, vectors = torch.linalg.eigh(covariance)
     usable = values > _NEGLIGIBLE * values.max()
     sums = as_known(((score @ vectors).square() / values)[usable].cumsum(0).numpy(), df)
@@ -177,7 +184,7 @@ def _test(score: Tensor, covariance: Tensor, df: int | None) -> tuple[float, flo
 
 
 def _risks(fit: FittedModel, rows: Dataset) -> Risks:
-    """Quantiles of the location, and the mean of the rows' flow weights."""
+    """Return 15 quantiles of the fitted locations, and the mean of the rows' flow weights."""
     conditional = fit.conditional(rows, quiet=True)
     order = conditional.location.flatten().argsort()
     shares = np.cumsum(rows.weights[order.numpy()]) / rows.weights.sum()
@@ -187,7 +194,7 @@ def _risks(fit: FittedModel, rows: Dataset) -> Risks:
 
 
 def _trend(flow: Flow, u: Tensor, risks: Risks, functions: int) -> tuple[Tensor, Tensor]:
-    """G and its slope at the standardised values u."""
+    """Return the functions G and their derivatives at the standardised responses u."""
     locations, weights = risks
     if isinstance(flow.support, Levels):
         angles = torch.pi * (u[:, None] + 0.5) / (flow.support.count - 1)
@@ -210,7 +217,7 @@ def _extended(
     functions: int,
     definite: bool,
 ) -> Objective:
-    """The fitted model's likelihood on these rows, with the alternative's columns in its flow."""
+    """Return the model's likelihood on these rows, with the alternative's columns in its flow."""
     bounds, added = Bounds.of(rows.outcomes), x.shape[1] * (functions + 1)
     designs = {part: fit.predictors[part].design(rows) for part in fit.predictors}
     if fit.groups is not None:

@@ -1,4 +1,4 @@
-"""Schoenfeld's residuals, and Grambsch and Therneau's test that they have no trend in time."""
+"""Schoenfeld residuals, and Grambsch and Therneau's test that they have no trend in time."""
 
 from dataclasses import dataclass
 from itertools import compress
@@ -22,7 +22,7 @@ from drift_formula.terms.linear import Linear
 
 
 def effect_columns(fit: FittedModel, rows: Dataset) -> dict[str, Tensor]:
-    """A linear term's columns, and any other's fitted effect. Random effects are left out."""
+    """Return a linear term's columns, and any other fixed location term's fitted effect."""
     found = {}
     for label, placed in fit.by_label().items():
         term, span = placed[0].term, placed[0].span
@@ -39,7 +39,7 @@ def effect_columns(fit: FittedModel, rows: Dataset) -> dict[str, Tensor]:
 
 
 def has_risk_sets(fit: FittedModel, rows: Dataset) -> bool:
-    """Whether the fit has effects on a hazard, and the events have an order."""
+    """Return whether the model has effects on a hazard, and events that can be ordered."""
     effects = any(not (t.random or t.varies) and t.width for t in fit.predictors["location"].terms)
     known = effects and bool((fit.active & ~fit.separated)[fit.layout.span("location")].any())
     return known and fit.family.predicts("cumhazard") and partial_family(fit, rows) is not None
@@ -47,7 +47,7 @@ def has_risk_sets(fit: FittedModel, rows: Dataset) -> bool:
 
 @dataclass(frozen=True)
 class _Events:
-    """The risk sets at the fit. Their columns are the ``effects``, and then the varying terms'."""
+    """The risk sets at the estimates. Their columns are the ``effects``, then the varying terms."""
 
     at: AtRisk
     effects: dict[str, Tensor]
@@ -86,14 +86,14 @@ class _Events:
         return torch.sub(*self.at.spread(factors))
 
     def scores(self) -> tuple[Tensor, Tensor]:
-        """The rows that had an event, in the order of their sets, and the score of each."""
+        """Return the rows that had an event, in the order of their risk sets, and their scores."""
         own = self.at.sets.own
         ended = own.argsort(stable=True)[int((own < 0).sum()) :]
         return ended, self.at.rivals.take(ended).dense() - self.at.design.take(ended).dense()
 
 
 def time_scale(rows: Dataset, times: Tensor | np.ndarray) -> Tensor:
-    """One less the Kaplan-Meier curve of all rows, just before each of these times."""
+    """Return one minus the Kaplan-Meier curve of all rows, just before each of these times."""
     sets = risk_sets(rows, (), "breslow")
     lost = sets.weights / sets.total(real(rows.weights))
     survival = torch.nn.functional.pad((1 - lost).clamp(min=0).cumprod(0), (1, 0), value=1.0)
@@ -101,7 +101,7 @@ def time_scale(rows: Dataset, times: Tensor | np.ndarray) -> Tensor:
 
 
 class Scaled(NamedTuple):
-    """``terms`` has the term of each column of the table, and ``weights`` are the events'."""
+    """Scaled Schoenfeld residuals, with the term of each column and the weight of each event."""
 
     table: pd.DataFrame
     terms: dict[str, str]
@@ -109,9 +109,9 @@ class Scaled(NamedTuple):
 
 
 def scaled_residuals(fit: FittedModel, rows: Dataset) -> Scaled:
-    """Each event's estimate of the coefficients at its time.
+    """Return the scaled Schoenfeld residuals, which estimate the coefficients at each event time.
 
-    For any term but a linear one, it is the estimate of a factor on its fitted effect.
+    For a term that is not linear, they estimate a multiplier of its fitted effect.
     """
     events, by_label = _Events.of(fit, rows), fit.by_label()
     (ended, scores), count = events.scores(), events.count
@@ -140,7 +140,7 @@ def scaled_residuals(fit: FittedModel, rows: Dataset) -> Scaled:
 def trend_scores(
     fit: FittedModel, rows: Dataset, dependence: Dependence
 ) -> tuple[dict[str, int], Tensor, Tensor]:
-    """Each effect's width, the scores of their products with time, and the scores' covariance."""
+    """Return each effect's width, the scores of its product with time, and their covariance."""
     events = _Events.of(fit, rows)
     sets, count, free = events.at.sets, events.count, events.free
     clock = time_scale(rows, sets.times)

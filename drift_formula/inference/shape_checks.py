@@ -1,4 +1,4 @@
-"""What a curve's ``shape=`` means for its test, and when the shape may mislead."""
+"""The tests of shape-constrained smooths, and warnings that a constraint may mislead."""
 
 from collections.abc import Iterator
 
@@ -24,11 +24,13 @@ from drift_formula.terms.smooth import Smooth
 from drift_formula.terms.term import Term
 
 _LEVEL = 0.01  # of the test that the data contradict a shape
-_BINS = 64  # at least, and three for each coefficient, so that they show what the curve cannot
+# The fewest bins. There are also at least three for each coefficient, so that they resolve more
+# than the curve does.
+_BINS = 64
 
 
 def _squared_length(values: Tensor, covariance: Tensor, chosen: Tensor) -> float:
-    """Of the chosen values, in standard errors."""
+    """Return the squared Mahalanobis length of the chosen values."""
     values, factor = values[chosen], cholesky(covariance[chosen][:, chosen])[0]
     return float(values @ solve(factor, values))
 
@@ -36,8 +38,11 @@ def _squared_length(values: Tensor, covariance: Tensor, chosen: Tensor) -> float
 def within_shapes(
     tests: dict[str, TermTest], fit: FittedModel, found: Estimate, covariance: Tensor
 ) -> dict[str, TermTest]:
-    """The smooth test also sees effects that a shape forbids. So no p-value is left smaller than
-    that of the fitted curve's own distance from 0, taken as one degree of freedom."""
+    """Return the tests, made conservative for terms that have a shape constraint.
+
+    The smooth test also detects effects that the constraint forbids. So no p-value is left smaller
+    than that of the fitted curve's own distance from 0, on one degree of freedom.
+    """
     tests = dict(tests)
     for label, curves in () if found.release is None else fit.by_label().items():
         if any(len(placed.term.constraints) for placed in curves):
@@ -49,7 +54,7 @@ def within_shapes(
 
 
 def contradicted_shapes(design: ModelDesign, found: Estimate, covariance: Tensor) -> Iterator[str]:
-    """Where a curve would move significantly without its shape, and the rows bear that out."""
+    """Yield a warning for each constraint without which its curve would change significantly."""
     if found.release is None or found.failure:
         return
     edf, labels = 1 - found.steady.diagonal() * found.precision, list[str]()
@@ -74,10 +79,11 @@ def contradicted_shapes(design: ModelDesign, found: Estimate, covariance: Tensor
 
 
 def _seen_in_rows(design: ModelDesign, found: Estimate, placed: Placed[Term]) -> float:
-    """The squared score, in bins of rows, of what the free spline has against the shape.
+    """Return the score statistic, on binned rows, of the free spline's departure from the shape.
 
-    Beside a jump or a kink a spline rings, and so breaks a shape that the truth has. But what
-    isotonic or convex regression leaves of it has no positive product with any such truth.
+    Beside a jump or a kink a spline oscillates, and so violates a shape that the true curve has.
+    But its residual from an isotonic or convex regression has no positive inner product with any
+    true curve of that shape.
     """
     block, rows = design.derivatives(found.theta)(placed)
     term, part = block.term, placed.part
@@ -95,7 +101,7 @@ def _seen_in_rows(design: ModelDesign, found: Estimate, placed: Placed[Term]) ->
 
 
 def unshaped_sums(encoder: Encoder) -> Iterator[str]:
-    """Where other terms of a part read a shaped curve's variable, and could undo its shape."""
+    """Yield a warning where other terms use a constrained covariate, and could undo its shape."""
     for name, part in encoder.parts.items():
         for spec in (spec for spec in part.special if spec.shape):
             if others := [t.label for t in part.terms if _may_undo(encoder, t, spec)]:

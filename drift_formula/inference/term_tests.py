@@ -1,8 +1,8 @@
 """Tests that a whole term is zero.
 
-A penalised term is tested through its score at zero, with the other terms profiled out. That score
-does not depend on how much the term itself was smoothed, nor on any hidden weights that it learnt,
-so neither can make the p-value too small.
+A penalised term is tested by its score at zero, with the other terms profiled out. That score
+depends neither on how much the term itself was smoothed nor on any hidden weights that it learnt,
+so neither can make the test anti-conservative.
 """
 
 import math
@@ -28,23 +28,25 @@ from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.term_statistics import TermTest
 from drift_formula.terms.term import Term
 
-# The Bonferroni factor of a learnt unit: the distinct places and widths that its search can reach,
-# times 20, so that this route to a small p-value spends a twentieth of the level.
+# The Bonferroni factor for a learnt unit. Its search can reach about 3000 distinct positions and
+# widths, and the factor 20 limits this test to a twentieth of the significance level.
 _SEARCHED = 20 * 3000
-_GRID = 1000
-_ROUNDING = 1e-11  # of an information that is the difference of larger ones
+_GRID = 1000  # points on which the distribution of a running sum is convolved
+# The relative rounding error of an information that is a difference of larger ones.
+_ROUNDING = 1e-11
 
 # A score vector and its covariance.
 Score = tuple[Tensor, Tensor]
 
 
 def chi_squared(edf: float, statistic: float, df: float) -> TermTest:
+    """Return the test of a chi-squared statistic."""
     return TermTest(edf, statistic, df, float(special.chdtrc(df, statistic)) if df else math.nan)
 
 
 @dataclass(frozen=True)
 class Profiles:
-    """An information on the first parameters, from which one term at a time is singled out."""
+    """An information matrix of the leading coefficients, for profiling one term at a time."""
 
     estimate: Estimate
     information: Tensor
@@ -55,19 +57,21 @@ class Profiles:
 
     @cached_property
     def _inverse(self) -> Tensor | None:
-        """Under the penalties, if there is one. It spares each term a factorisation of its own."""
+        """The inverse of the penalised information, if any. It saves a factorisation per term."""
         active = self.estimate.active[: len(self.information)]
         factor, definite = factored(lambda: restrict(ridged(self.information, self._ridge), active))
         return inverse(factor, active) if definite else None
 
     def _profile(self, index: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a term's efficient information, and the map from all scores to its own."""
         information, ridge, identity = self.information, self._ridge, torch.eye(len(index))
         if self._inverse is not None:
             factor, definite = cholesky((columns := self._inverse[index])[:, index])
             if definite:
                 profile = torch.cholesky_solve(columns, factor)
                 profile[:, index] = identity.to(profile)
-                # This form is least at the exact profile, so its rounding enters only squared.
+                # This quadratic form is smallest at the exact profile, so the profile's rounding
+                # error enters only squared.
                 pulled = torch.addmm(profile * ridge.index_fill(0, index, 0), profile, information)
                 return pulled @ profile.T, profile
         others = self.estimate.active[: len(information)].index_fill(0, index, False)
@@ -77,21 +81,33 @@ class Profiles:
         return covariance, profile
 
     def score(self, index: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """A term's score at zero once the others have been fitted, its covariance by this
-        information, and the matrix that takes all scores to it."""
+        """Return a term's efficient score at zero, its covariance, and the map from all scores."""
         theta, (covariance, profile) = self.estimate.theta[index], self._profile(index)
         score = covariance @ theta + self._ridge[index] * theta
-        # What is left of a column that the others span is rounding, which would pass for a score.
+        # The residual of a column that the others span is rounding error, which must not pass for a
+        # score.
         own = covariance.diagonal() > _ROUNDING * self.information.diagonal()[index].clamp(min=1e-9)
         return score * own, covariance * own.outer(own), profile * own[:, None]
 
 
 @dataclass(frozen=True)
 class ScoreSpreads:
-    """Estimates of the covariance of the scores. ``expected`` covers the location alone.
+    """Estimates of the covariance matrix of the scores.
 
-    ``df`` is the degrees of freedom of the robust one, where they are counted. A term in
-    ``null`` has a robust one of its own, and ``pooled`` is a second one for the scale.
+    Attributes
+    ----------
+    estimate : Estimate
+        The optimum, which has the observed information.
+    expected : Tensor, optional
+        The expected information, for the location alone.
+    robust : Tensor, optional
+        The empirical covariance of the scores, for a sandwich.
+    df : int, optional
+        The degrees of freedom of the robust estimate, under a survey design.
+    null : dict
+        For some terms, a robust estimate under the null hypothesis that the term is zero.
+    pooled : Tensor, optional
+        A second robust estimate for the scale, with one variance for all rows' scores.
     """
 
     estimate: Estimate
@@ -111,7 +127,7 @@ class ScoreSpreads:
         return Profiles(self.estimate, self.expected)
 
     def widened(self, covariance: Tensor) -> "ScoreSpreads":
-        """For estimates that have this further covariance."""
+        """Return the covariances for estimates that have this additional covariance."""
         estimate = self.estimate
         matrix = estimate.information + torch.diag(estimate.precision)
         added = matrix @ covariance @ matrix
@@ -119,7 +135,7 @@ class ScoreSpreads:
         return replace(self, robust=robust, null={k: v + added for k, v in self.null.items()})
 
     def of_term(self, label: str, index: Tensor) -> list[Score]:
-        """One term's score and its covariance, by each estimate."""
+        """Return a term's score and its covariance, under each estimate that applies."""
         score, covariance, profile = self.observed.score(index)
         if self.robust is not None:
             others = self.estimate.precision.index_fill(0, index, 0.0)
@@ -134,9 +150,10 @@ class ScoreSpreads:
 
 
 def on_boundary(statistic: float, df: float, variances: int) -> float:
-    """The p-value of a likelihood ratio of which so many parameters are variances at 0.
+    """Return the p-value of a likelihood ratio in which some ``variances`` are 0 under the null.
 
-    Each lands on its bound half of the time, and then costs no degree of freedom.
+    Each is estimated at its bound half of the time, and then costs no degree of freedom. So the
+    null distribution is a binomial mixture of chi-squared distributions.
     """
     lost = np.arange(variances + 1)
     tails = np.where(df > lost, special.chdtrc(np.maximum(df - lost, 1e-9), statistic), 0.0)
@@ -146,7 +163,7 @@ def on_boundary(statistic: float, df: float, variances: int) -> float:
 def examine_terms(
     fit: FittedModel, spreads: ScoreSpreads, ratios: dict[str, float]
 ) -> dict[str, TermTest]:
-    """``ratios`` has the likelihood ratio of each integrated term that has one."""
+    """Test every term. ``ratios`` has the likelihood ratio statistics of random terms."""
     tests = {}
     for label, placed in fit.by_label().items():
         index, term = _smoothest_first(placed), placed[0].term
@@ -174,7 +191,7 @@ def examine_terms(
 
 
 def _smoothest_first(placed: list[Placed[Term]]) -> Tensor:
-    """The positions of a term's coefficients: levels in turn, and learnt columns last."""
+    """Return the positions of a term's coefficients, with levels interleaved and learnt last."""
     keyed = [
         (j >= p.term.width - p.term.searched[0], j, p.span.start + j)
         for p in placed
@@ -184,9 +201,9 @@ def _smoothest_first(placed: list[Placed[Term]]) -> Tensor:
 
 
 def as_known(sums: np.ndarray, df: int | None) -> np.ndarray:
-    """Hotelling's statistics of ranks 1, 2, ... as chi-squared ones that have the same p-values.
+    """Convert Hotelling's statistics of ranks 1, 2, ... to chi-squared ones of equal p-value.
 
-    Ranks beyond the ``df`` of the estimated covariance have no test.
+    Ranks beyond the ``df`` of the estimated covariance have no test, and are dropped.
     """
     if df is None:
         return sums
@@ -197,11 +214,13 @@ def as_known(sums: np.ndarray, df: int | None) -> np.ndarray:
 
 
 def _wald(fit: FittedModel, index: Tensor, edf: float, df: int | None) -> TermTest:
+    """Return the Wald test of these coefficients."""
     index = index[~fit.separated[index]]
     if len(index) < round(edf):
         return TermTest(edf)
     parts = _whitened(fit.theta, fit.covariance, index)
-    # A clustered covariance has no more rank than clusters, and then there is no test.
+    # The rank of a clustered covariance is at most the number of clusters. Beyond it there is no
+    # test.
     sums = as_known(parts.square().cumsum(0).numpy(), df)
     if parts.isnan().any() or len(sums) < len(parts):
         return TermTest(edf)
@@ -209,7 +228,10 @@ def _wald(fit: FittedModel, index: Tensor, edf: float, df: int | None) -> TermTe
 
 
 def _whitened(values: Tensor, covariance: Tensor, chosen: Tensor) -> Tensor:
-    """Independent standard normal parts, in order. One that earlier ones determine is NaN."""
+    """Return the chosen values as independent standard normals, by Cholesky's decomposition.
+
+    A value that the earlier ones determine gives NaN.
+    """
     sizes = covariance.diagonal()[chosen].clamp(min=1e-300).sqrt()
 
     def correlation() -> Tensor:
@@ -223,7 +245,7 @@ def _whitened(values: Tensor, covariance: Tensor, chosen: Tensor) -> Tensor:
 
 
 def _running_sums(scores: list[Score], chosen: Tensor, df: int | None) -> np.ndarray:
-    """Chi-squared on 1, 2, ... df: at each, the smallest that any of the scores gives."""
+    """Return chi-squared statistics on 1, 2, ... df: for each, the smallest of any score's."""
     parts = torch.stack([_whitened(u, c, chosen) for u, c in scores])
     return as_known(parts[:, ~parts.isnan().any(0)].square().cumsum(1).amin(0).numpy(), df)
 
@@ -231,9 +253,10 @@ def _running_sums(scores: list[Score], chosen: Tensor, df: int | None) -> np.nda
 def _smooth(
     placed: list[Placed[Term]], index: Tensor, scores: list[Score], edf: float, df: int | None
 ) -> TermTest:
-    """Neyman's smooth test on the leading 1, 2, 4, ... columns, adjusted for taking the best.
+    """Return Neyman's smooth test on the first 1, 2, 4, ... columns, adjusted for the choice.
 
-    Simple shapes are the likelier ones, so a rank's share of the level falls as its square root.
+    Simple shapes are more likely, so a rank's share of the significance level is inversely
+    proportional to its square root.
     """
     learnt = sum(p.term.searched[0] for p in placed)
     sums = _running_sums(scores, torch.arange(len(index) - learnt), df)
@@ -259,7 +282,10 @@ def _smooth(
 
 
 def any_of_nested(levels: np.ndarray, ranks: np.ndarray) -> float:
-    """The chance that any of the nested chi-squared sums of these ranks reaches its level."""
+    """Return the probability that any of some nested chi-squared sums is significant.
+
+    The sums have these ``ranks``, and each is tested at its own one of the ``levels``.
+    """
     if len(ranks) == 1 or not 1e-9 < levels[0] < 0.999:
         return float(min(levels.sum(), max(levels[0], 0.999)))
     limits = special.chdtri(ranks, levels)
@@ -278,7 +304,7 @@ def any_of_nested(levels: np.ndarray, ranks: np.ndarray) -> float:
 
 
 def _variance_component(spreads: ScoreSpreads, label: str, index: Tensor, edf: float) -> TermTest:
-    """The score test that a random effect has no variance, by Satterthwaite's approximation."""
+    """Return the score test of a zero variance, by Satterthwaite's approximation."""
     information = spreads.estimate.information
     score, covariance, _ = spreads.observed.score(index)
     if spreads.robust is not None:

@@ -1,4 +1,4 @@
-"""The random terms' covariances, with limits, and each level's estimated effect."""
+"""Variance components with their confidence intervals, and the predicted random effects."""
 
 import math
 from collections.abc import Iterator
@@ -18,11 +18,12 @@ from drift_formula.inference.coefficients import critical_value
 from drift_formula.terms.random_effects import Grouped, Random
 from drift_formula.terms.term import Term
 
-_FEW_GROUPS = 30  # below which t's 95% limits on the groups' df are over 4% wider than z's
+# With fewer groups, a 95% interval from Student's t is over 4% wider than a normal one.
+_FEW_GROUPS = 30
 
 
 def find_random(fit: FittedModel, term: str | None) -> Placed[Term]:
-    """A random term, by its label in any spelling or by its groups. One alone needs no name."""
+    """Return the random term with this label or grouping factor. A single one needs no name."""
     each = [placed for placed in fit.layout if placed.term.random]
     wanted = str(term).replace(" ", "").replace("`", "")
     for names in (lambda p: {p.label}), _other_names:
@@ -41,6 +42,7 @@ def find_random(fit: FittedModel, term: str | None) -> Placed[Term]:
 
 
 def _other_names(placed: Placed[Term]) -> set[str]:
+    """Return the other spellings by which a user may name a random term."""
     term = placed.term
     assert isinstance(term, Grouped | Random)
     groups = _grouping(term)
@@ -62,7 +64,21 @@ def _names(term: Term) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Components:
-    """A term's covariance matrix in its part's units, and its derivative by each coefficient."""
+    """The covariance matrix of one random term's effects.
+
+    Attributes
+    ----------
+    names : tuple of str
+        The names of the effects.
+    levels : int
+        The number of groups.
+    matrix : ndarray
+        The covariance matrix, in the units of the linear predictor.
+    slopes : ndarray
+        Its derivative with respect to each of the term's coefficients.
+    errors : ndarray
+        The covariance matrix of those coefficients.
+    """
 
     names: tuple[str, ...]
     levels: int
@@ -74,7 +90,7 @@ class Components:
     def of(cls, fit: FittedModel, placed: Placed[Term]) -> "Components":
         term, unit = placed.term, fit.predictors[placed.part].unit
         if not isinstance(term, Grouped):
-            # Adam keeps the smoothing that it starts from, so it has no estimate.
+            # Adam keeps its initial smoothing parameters, so it does not estimate this variance.
             variance = unit**2 / float(fit.precision[placed.span][0])
             matrix = np.array([[math.nan if fit.method == "adam" else variance]])
             return cls(_names(term), term.width, matrix, np.ones((1, 1, 1)), matrix * math.nan)
@@ -93,10 +109,11 @@ class Components:
         return float(np.sqrt(max(slopes @ self.errors @ slopes, 0)))
 
     def spreads(self, critical: float) -> Iterator[tuple[str, float, float, float]]:
-        """Each sd with its limits. A variance of 0 has none.
+        """Yield each effect's name, standard deviation and confidence interval.
 
-        Between balanced groups, the variance plus the noise of a group's mean is a multiple of a
-        chi-squared variable. The limits are those of that likelihood, with the curvature of ours.
+        With balanced groups, the variance plus the sampling variance of a group's mean is a
+        multiple of a chi-squared variable. The interval is the likelihood interval of that model,
+        matched to the curvature of ours. A variance of 0 has no interval.
         """
         level = -math.exp(-1 - critical**2 / self.levels)
         stretches = -1 / special.lambertw(level, [-1, 0]).real - 1
@@ -109,7 +126,7 @@ class Components:
             yield name, math.sqrt(variance), low, high
 
     def correlations(self, critical: float) -> Iterator[tuple[str, float, float, float]]:
-        """Each one that is estimated, with limits on Fisher's scale."""
+        """Yield each estimated correlation, with an interval by Fisher's z transformation."""
         for a, b in combinations(range(len(self.names)), 2):
             product = self.matrix[a, a] * self.matrix[b, b]
             if len(self.slopes) == len(self.names) or not product:
@@ -124,6 +141,7 @@ class Components:
 
     @property
     def singular(self) -> bool:
+        """Whether a variance is 0, or the correlation matrix is singular."""
         sizes = np.sqrt(self.matrix.diagonal())
         if np.isnan(sizes).any():
             return False
@@ -131,11 +149,12 @@ class Components:
 
 
 def components(fit: FittedModel) -> dict[str, Components]:
+    """Return the covariance of each random term, by label."""
     return {p.label: Components.of(fit, p) for p in fit.layout if p.term.random}
 
 
 def random_sd(fit: FittedModel) -> pd.Series:
-    """The standard deviation of each random effect, in the units of its part."""
+    """Return the standard deviation of each random effect, in its linear predictor's units."""
     spreads = {
         _row(label, found, name): math.sqrt(found.matrix[j, j])
         for label, found in components(fit).items()
@@ -151,6 +170,7 @@ def _row(label: str, found: Components, name: str) -> str:
 def component_tables(
     fit: FittedModel, alpha: float, limits: pd.Index
 ) -> Iterator[tuple[str, pd.DataFrame]]:
+    """Yield the summary's tables of variances and correlations, with their titles."""
     critical, spreads, correlations = critical_value(alpha), {}, dict[str, list[float]]()
     for label, found in components(fit).items():
         for name, sd, *ends in found.spreads(critical):
@@ -166,6 +186,7 @@ def component_tables(
 
 
 def component_notes(fit: FittedModel) -> Iterator[str]:
+    """Yield the summary's notes on the random terms."""
     for label, found in components(fit).items():
         zero = [name for j, name in enumerate(found.names) if found.matrix[j, j] == 0]
         if zero:
@@ -178,8 +199,8 @@ def component_notes(fit: FittedModel) -> Iterator[str]:
             )
         if found.levels < _FEW_GROUPS:
             yield (
-                f"{label} has only {found.levels} groups, so its variance is roughly known, and "
-                "limits for terms that do not vary within them are too narrow."
+                f"{label} has only {found.levels} groups, so its variance is imprecise, and "
+                "confidence intervals for terms that do not vary within groups are too narrow."
             )
     if fit.groups is not None:
         rule = "Laplace's approximation"
@@ -195,7 +216,7 @@ def component_notes(fit: FittedModel) -> Iterator[str]:
 
 
 def level_effects(fit: FittedModel, placed: Placed[Term], alpha: float) -> pd.DataFrame:
-    """Their errors include those of the other estimates."""
+    """Return each group's effects. The standard errors allow for the other estimates."""
     term = placed.term
     assert isinstance(term, Grouped | Random)
     levels, names = fit.encoder.factors[term.argument].levels, _names(term)
@@ -209,8 +230,8 @@ def level_effects(fit: FittedModel, placed: Placed[Term], alpha: float) -> pd.Da
         estimates, variances = _integrated_effects(fit, placed, term)
         if Components.of(fit, placed).singular:
             warn(
-                f"{placed.label} has a variance at zero or a correlation of 1 or -1. The limits of "
-                "its effects take that as known, and so are too narrow.",
+                f"{placed.label} has a variance at zero or a correlation of 1 or -1. The "
+                "intervals for its effects treat that as known, and so are too narrow.",
                 DataWarning,
             )
     unit = fit.predictors[placed.part].unit
@@ -229,7 +250,7 @@ def level_effects(fit: FittedModel, placed: Placed[Term], alpha: float) -> pd.Da
 def _integrated_effects(
     fit: FittedModel, placed: Placed[Term], term: Grouped
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each (levels, effects), for the raw columns."""
+    """Return the effects of the unscaled columns and their variances, as (levels, effects)."""
     groups = fit.groups
     assert groups is not None
     groups.warn_of_errors()

@@ -1,4 +1,4 @@
-"""Averages over rows and their contrasts, as tables."""
+"""Population averages, as the table that ``results.average`` returns."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -26,9 +26,16 @@ from drift_formula.predict.quantities import QUANTILE, QUANTITIES, Request, as_l
 
 @dataclass(frozen=True)
 class Averaging:
-    """One quantity, to be averaged over any rows.
+    """A quantity to average, with the settings that all its averages share.
 
-    ``df`` are a survey's, for Student's t. ``cautions`` gathers what to warn of, once each.
+    Attributes
+    ----------
+    critical : float
+        The critical value for the confidence intervals.
+    df : int, optional
+        The degrees of freedom of a survey design, for Student's t.
+    cautions : dict
+        The distinct warnings that have been collected, in order, as its keys.
     """
 
     fitted: FittedModel
@@ -47,7 +54,7 @@ class Averaging:
         alpha: float,
         pairs: bool = False,
     ) -> "Averaging":
-        """Of the location only the differences within ``pairs`` of averages mean anything."""
+        """Check the arguments. The location is allowed only for contrasts between ``pairs``."""
         shift = pairs and which == "location"
         if not fitted.family.predicts("cumhazard") and not shift:
             raise ValueError(
@@ -75,12 +82,13 @@ class Averaging:
         return QUANTITIES.get(self.request.which) is QUANTILE
 
     def mixtures(self, population: Population, setting: Setting) -> Iterator[Mixture]:
-        """For each group."""
+        """Yield the mixture of each group's rows, with their covariates set as given."""
         rows, levels = population.rows(setting), level_numbers(self.fitted.encoder)
         for placed, unseen in self.fitted.new_groups(rows):
             self._caution(
-                f"{int(unseen.sum()):,} row(s) have a level of {placed.label} that the fit did not "
-                "see. Its effect is taken as 0, which the limits do not allow for."
+                f"{int(unseen.sum()):,} row(s) have a level of {placed.label} that the fit did "
+                "not see. Its effect is taken as 0, which the confidence intervals do not allow "
+                "for."
             )
         for group, weights in population.grouped(rows):
             if self.request.which == "proportion" and group.trials is not None:
@@ -88,6 +96,7 @@ class Averaging:
             yield Mixture(self.fitted, group, real(weights / weights.sum()), levels)
 
     def over(self, mixture: Mixture) -> Average:
+        """Return the quantity of this mixture, and collect any warnings about it."""
         if self.request.which == "location":
             return self._location(mixture)
         mixture.require_room(len(self.request.points))
@@ -104,7 +113,7 @@ class Averaging:
         return found
 
     def _location(self, mixture: Mixture) -> Average:
-        """The mean of the rows' locations, up to a constant."""
+        """Return the mean of the rows' locations, up to a constant."""
         cause = self.request.cause
         unit = [*self.fitted.parts.values()][cause].predictors["location"].unit
         found = mixture.of(lambda c, _: unit * causes_of(c)[cause].location[0], self.request.points)
@@ -116,24 +125,25 @@ class Averaging:
         self.cautions[message] = None
 
     def warn(self, *changed: str) -> None:
-        """``changed`` are the columns that were set."""
+        """Issue the collected warnings. ``changed`` names the covariates that were set."""
         if any(part.separated.any() for part in self.fitted.parts.values()):
             self._caution(
-                "An effect in this fit is infinite, and these limits take it as known. They are "
-                "too narrow for an average over rows that it applies to."
+                "An effect in this fit is infinite, and these confidence intervals treat it as "
+                "known. They are too narrow for an average over rows that it applies to."
             )
         if networks := self.fitted.networks:
             adam = self.fitted.method == "adam"
             self._caution(
-                f"These limits take the network of {listing(networks)} as given, so they are too "
-                "narrow. For limits that allow for a neural term's shape, "
+                f"These confidence intervals treat the network of {listing(networks)} as known, "
+                "so they are too narrow. For intervals that allow for a neural term's shape, "
                 + ("fit nb or nb2 by the default method." if adam else "use nb or nb2.")
             )
         if inputs := [name for name in changed if name in only_in_networks(self.fitted.encoder)]:
             self._caution(
                 f"Only a network reads {listing(inputs)}. Early stopping shrinks its effect, so "
-                "the estimate may be far off, and the limits and any p-value cannot be trusted. "
-                f"Put a term such as nb({inputs[0]}), or a factor's main effect, beside it."
+                "the estimate may be badly biased, and the confidence interval and any p-value "
+                f"cannot be trusted. Put a term such as nb({inputs[0]}), or a factor's main "
+                "effect, beside it."
             )
         for message in (*self.fitted.limit_cautions, *self.cautions):
             warn(message, DataWarning)
@@ -141,7 +151,7 @@ class Averaging:
     def table(
         self, keys: pd.DataFrame, groups: pd.DataFrame, columns: dict[str, Any]
     ) -> pd.DataFrame:
-        """A row for each of ``keys``, each group and each point, in which order ``columns`` lie."""
+        """Return a table with a row for each key, group and point, nested in that order."""
         at = self.request.at
         names = [*keys, *groups, "at", *columns]
         if twice := [name for name in dict.fromkeys(names) if names.count(name) > 1]:
@@ -156,7 +166,7 @@ class Averaging:
 
 
 def limit_columns(values: Any, errors: Any, limits: Any) -> dict[str, np.ndarray]:
-    """Rounding must not put an estimate outside its limits."""
+    """Return the columns of estimates and intervals. Rounding never puts an estimate outside."""
     estimate, (lower, upper) = torch.cat(values).numpy(), torch.cat(limits, dim=1).numpy()
     return {
         "estimate": estimate,
@@ -174,9 +184,11 @@ def population_for(
     settings: list[Setting],
     along: str | None = None,
 ) -> Population:
+    """Return the rows to average over, after checking them against what was asked."""
     population = Population.of(fitted, newdata, by, settings[0], along)
     check_count(len(settings) * len(population.groups))
-    if asked.request.which != "location":  # whose contrast may be the same in every row
+    # A contrast of the location may be the same in every row, and is checked later.
+    if asked.request.which != "location":
         population.require_subjects()
     if newdata is not None:
         warn_of_distant_rows(asked.fitted, population.rows(settings[0]))
@@ -186,6 +198,7 @@ def population_for(
 def average(
     asked: Averaging, fitted: FittedModel, chosen: Mapping[str, Any] | None, by: Any, newdata: Any
 ) -> pd.DataFrame:
+    """Return the table of ``results.average``. ``chosen`` is its argument ``set``."""
     settings = settings_of(fitted, chosen)
     population = population_for(asked, fitted, newdata, by, settings)
     found = [

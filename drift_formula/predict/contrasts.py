@@ -1,4 +1,4 @@
-"""Differences and ratios of averages between a covariate's values, and average slopes."""
+"""Contrasts of population averages: differences, ratios and average slopes."""
 
 import math
 from dataclasses import dataclass, replace
@@ -32,8 +32,8 @@ from drift_formula.predict.population import (
 )
 
 KINDS = {"difference": "-", "ratio": "/"}
-# Of a covariate's range, for a central difference. Its error is of the order of this squared,
-# while the rounding of an integral, divided by it, stays under a millionth.
+# The step of a central difference, as a fraction of the covariate's range. The truncation error is
+# of the order of its square, and the rounding error of an integral divided by it stays below 1e-6.
 _STEP = 1e-5
 
 
@@ -46,16 +46,17 @@ class _Contrast:
 
 
 def _irregular(average: Average) -> Tensor:
-    """Where no normal error describes it, so that any value within its limits is possible.
+    """Mark the averages that the normal approximation does not describe.
 
-    A quantile may move in jumps, and an effect at infinity gives limits that fill the range.
+    A quantile may move in jumps, and an infinite effect gives an interval that fills the whole
+    range. Their contrasts allow for any value within their intervals.
     """
     spans = average.limits.diff(dim=0)[0].abs()
     return average.errors.isnan() | (spans >= 0.999999 * average.width)
 
 
 def _ratio_sign(asked: Averaging) -> int:
-    """What turns a shift of the location into the log of the model's first kind of ratio."""
+    """Return the sign that turns a shift of the location into the model's first log ratio."""
     family, encoder = asked.fitted.family, asked.fitted.encoder
     first = next(iter(family.ratios(encoder).values()), None)
     if first is None or (first.latent and family.intercepts(encoder)["scale"]):
@@ -64,6 +65,7 @@ def _ratio_sign(asked: Averaging) -> int:
 
 
 def _require_pure_shift(fitted: FittedModel, variable: str) -> None:
+    """Refuse a covariate that also changes the shape of the distribution."""
     for spec in fitted.encoder.special:
         reshapes = spec.traits.enters == "flow" or spec.traits.stratifies or spec.traits.varies
         if reshapes and variable in fitted.encoder.reads(*spec.expressions):
@@ -74,7 +76,7 @@ def _require_pure_shift(fitted: FittedModel, variable: str) -> None:
 
 
 def _require_estimated(fitted: FittedModel, variable: str) -> None:
-    """Refuse a variable all of whose columns were dropped, so that it would seem to do nothing."""
+    """Refuse a covariate all of whose columns were dropped, which would seem to have no effect."""
     encoder = fitted.encoder
     labels = [
         full_label(part, term.label)
@@ -97,7 +99,7 @@ def _require_estimated(fitted: FittedModel, variable: str) -> None:
 def _require_common_shift(
     asked: Averaging, population: Population, settings: list[Setting]
 ) -> None:
-    """A shift that is the same in all rows of a group does not depend on how they are counted."""
+    """Refuse start-stop rows of unknown subjects, unless all in a group have the same shift."""
     fit, cause = asked.fitted, asked.request.cause
     first, *others = (
         causes_of(fit.conditional(population.rows(each), quiet=True))[cause].location.flatten()
@@ -110,7 +112,7 @@ def _require_common_shift(
 
 
 def _between(asked: Averaging, a: Average, b: Average, ratio: bool, per: float = 1.0) -> _Contrast:
-    """b against a. A ratio has its limits and its test on the log scale."""
+    """Contrast b with a. The interval and the test of a ratio are computed on the log scale."""
     if ratio and asked.request.which == "location":
         shift, sign = _between(asked, a, b, False, per), _ratio_sign(asked)
         values, limits = (sign * shift.values).exp(), (sign * shift.limits).exp().sort(0).values
@@ -127,7 +129,7 @@ def _between(asked: Averaging, a: Average, b: Average, ratio: bool, per: float =
     ends = [each.limits.log() if ratio else each.limits for each in (a, b)]
     limits = torch.where(jumps, (ends[1] - ends[0].flip(0)) / per, limits)
     errors = errors.masked_fill(jumps, math.nan)
-    # An error that is only rounding, as a sandwich may give, tests nothing.
+    # A sandwich may give a standard error that is only rounding error, and then there is no test.
     statistics = (values / errors).where(errors > 1e-12 * values.abs(), math.nan)
     pvalues = real(two_sided(statistics.numpy(), asked.df))
     if ratio:
@@ -137,7 +139,7 @@ def _between(asked: Averaging, a: Average, b: Average, ratio: bool, per: float =
 
 
 def _levels(fitted: FittedModel, view: ColumnView) -> list[Any]:
-    """The training values, after any reference level that the formula chose."""
+    """Return the training values, starting with any reference level that the formula chose."""
     encoder, values = fitted.encoder, training_values(fitted, view)
     codings = (c for x, c in encoder.factors.items() if encoder.reads(x) == (view.name,))
     names = [level_name(value) for value in values]
@@ -146,7 +148,7 @@ def _levels(fitted: FittedModel, view: ColumnView) -> list[Any]:
 
 
 def _nudged(population: Population, view: ColumnView, step: float) -> list[Setting]:
-    """Each row a step down and a step up. At an end of the range both steps are taken inwards."""
+    """Return settings a step below and above each row's value, kept within the training range."""
     x, (low, high) = population.values(view.name), view.values
     x = np.where((low <= x) & (x <= high), x.clip(low + step, high - step), x)
     restore = population.encoder.restore
@@ -154,7 +156,7 @@ def _nudged(population: Population, view: ColumnView, step: float) -> list[Setti
 
 
 def _slope_step(asked: Averaging, population: Population, view: ColumnView) -> float:
-    """A step over which every row's predictors are straight, or a refusal where they jump."""
+    """Return the step for a central difference, or refuse if the model is not smooth there."""
     low, high = view.values
 
     def slopes(step: float) -> Tensor:
@@ -188,6 +190,7 @@ def contrast(
     by: Any,
     newdata: Any,
 ) -> pd.DataFrame:
+    """Return the table of ``results.contrast``."""
     if kind not in KINDS:
         raise ValueError(f"kind must be 'difference' or 'ratio', not {kind!r}.")
     view, ratio = column_view(fitted, variable), kind == "ratio"
@@ -242,8 +245,9 @@ def contrast(
     columns["pvalue"] = torch.cat([each.pvalues for each in found]).numpy()
     if not columns["se"].any() and (columns["estimate"] == ratio).all():
         warn(
-            f"{variable} changes nothing here, so the contrast has no error. If a function of "
-            "your own reads it, that must work row by row, and not centre or rank its column.",
+            f"{variable} changes nothing here, so the contrast has no standard error. If a "
+            "function of your own reads it, that must work row by row, and not centre or rank "
+            "its column.",
             DataWarning,
         )
     table = asked.table(pd.DataFrame({"contrast": names}), population.groups, columns)

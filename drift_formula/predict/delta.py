@@ -1,4 +1,4 @@
-"""The delta method, for any function of the rows' distributions that autograd can follow."""
+"""The delta method, for functions of the rows' distributions and for their weighted sums."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -27,10 +27,10 @@ def row_errors(
     function: Callable[[PredictiveDistribution], Tensor],
     shift: Tensor | float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    """A value for each row of each copy of the rows, and its standard error, each (copies, rows).
+    """Return a function of each copy of each row and its standard error, as (copies, rows).
 
-    Each copy of a row has parameters of its own, so one backward pass gives all gradients. All
-    of them gain the ``shift``.
+    Each copy of a row has its own copy of the parameters, so one backward pass gives all gradients.
+    ``shift`` is added to every gradient.
     """
     with torch.enable_grad():
         conditional, tapes = fit.taped(rows, copies)
@@ -44,10 +44,11 @@ def row_errors(
 def total_gradient(
     fit: FittedModel, rows: Dataset, function: Callable[[PredictiveDistribution], Iterable[Tensor]]
 ) -> tuple[Tensor, Tensor]:
-    """The sums over rows that the function gives, and a gradient in a row for each.
+    """Return the sums over rows that the function yields, and the gradient of each in a row.
 
-    Gradients add up over chunks of rows. Their columns are the parameters, and then the errors of
-    any step baseline. A function that yields its sums one by one makes each backward pass short.
+    Gradients can be added over chunks of rows. Their columns are the coefficients, followed by the
+    standardised errors of any step baseline or random effects. A function that yields its sums one
+    at a time keeps each backward pass short.
     """
     values, gradients = [], []
     with torch.enable_grad():
@@ -61,7 +62,7 @@ def total_gradient(
 
 
 def covariance(fit: FittedModel, gradients: Tensor) -> Tensor:
-    """Of the quantities that have these rows of `total_gradient`."""
+    """Return the covariance matrix of the sums that have these rows of `total_gradient`."""
     slopes, noise = gradients.tensor_split([len(fit.covariance)], 1)
     return slopes @ fit.covariance @ slopes.T + noise @ noise.T
 
@@ -71,14 +72,16 @@ def _backward(total: Tensor) -> None:
         total.backward(retain_graph=True)
 
 
-_CELLS = 4_000_000  # rows times the numbers that each holds, in one step
+# The numbers in one chunk. Each chunk takes a backward pass for every point, with a cost that does
+# not shrink with its rows, so chunks are larger than those of predictions.
+_CELLS = 4_000_000
 
 Sums = Callable[[PredictiveDistribution, slice], Iterable[Tensor]]
 
 
 @dataclass(frozen=True)
 class Linearised:
-    """Estimates, each with its gradient in a row of ``gradients``."""
+    """Estimates, with the gradient of each in a row of ``gradients``."""
 
     values: Tensor
     gradients: Tensor
@@ -93,7 +96,10 @@ class Linearised:
         return Linearised(self.values / divisor, self.gradients / divisor)
 
     def mapped(self, values: Tensor, slopes: Tensor) -> "Linearised":
-        """A function of each estimate, by the chain rule. What is certain stays so."""
+        """Apply the chain rule for a function that has these values and slopes.
+
+        A zero gradient stays zero, even where the slope is infinite.
+        """
         moves = self.gradients != 0
         return Linearised(values, (self.gradients * slopes[:, None]).where(moves, 0.0))
 
@@ -104,6 +110,7 @@ class Linearised:
         return self.mapped(self.values.exp(), self.values.exp())
 
     def errors(self, fit: FittedModel) -> Tensor:
+        """Return the standard errors."""
         blocks = self.gradients.split(math.isqrt(_CELLS))
         variances = torch.cat([covariance(fit, block).diagonal().clone() for block in blocks])
         return variances.clamp(min=0).sqrt()
@@ -111,7 +118,7 @@ class Linearised:
 
 @dataclass(frozen=True)
 class _Stretch(Derived):
-    """A distribution with only the knots of one stretch, over which an integral's rise is cheap."""
+    """A distribution with only the knots of one interval, so that an integral over it is cheap."""
 
     inside: Tensor
 
@@ -125,7 +132,7 @@ class _Stretch(Derived):
 def _rises(
     conditional: PredictiveDistribution, value: Evaluate, points: Tensor
 ) -> Iterator[Tensor]:
-    """Each row's integral up to the first of these rising points, then from each to the next."""
+    """Yield each row's integral up to the first of some increasing points, then each increment."""
     yield value(conditional, points[:1])[0]
     causes = causes_of(conditional)
     knots = [cause.knots() for cause in causes] if len(points) > 1 else []
@@ -141,9 +148,10 @@ def _rises(
 
 @dataclass(frozen=True)
 class Totals:
-    """The rows have ``shares`` that sum to 1.
+    """Weighted averages over rows, with their gradients. The ``shares`` sum to 1.
 
-    Integrals are taken as those of ``twin`` were, so that the errors of the two cancel in a slope.
+    If there is a ``twin``, integrals are approximated in the same way as its own, so that the
+    approximation errors cancel in a finite difference.
     """
 
     fit: FittedModel
@@ -168,7 +176,7 @@ class Totals:
         return [slice(start, start + step) for start in range(0, count, step)]
 
     def require_room(self, points: int) -> None:
-        """Each point has a gradient, with an entry for every step of a step baseline."""
+        """Refuse too many points: each has a gradient as long as any step baseline."""
         if points > 1:
             probe = total_gradient(self.fit, self.rows.take(slice(1)), lambda c: [self.shares[0]])
             check_predictions(points, probe[1].shape[1])
@@ -181,7 +189,7 @@ class Totals:
         return sum(parts, next(parts))
 
     def of(self, value: Evaluate, points: Tensor) -> Linearised:
-        """The average of a quantity of the rows, at each point."""
+        """Return the average of a quantity of the rows, at each point."""
 
         def sums(conditional: PredictiveDistribution, some: slice) -> Iterator[Tensor]:
             return (value(conditional, at[None])[0] @ self.shares[some] for at in points)
@@ -189,7 +197,7 @@ class Totals:
         return self._sum(self.rows, sums, 1)
 
     def integral(self, value: Evaluate, points: Tensor) -> Linearised:
-        """The same, for a quantity that is an integral up to the point in each row."""
+        """Return the average of a quantity that is an integral up to each point."""
         rising, places = points[:, 0].unique(return_inverse=True)
         rises = partial(_rises, value=value, points=rising[:, None])
         effort, lattice = integral_points(self.conditional), self.lattice
@@ -206,7 +214,11 @@ class Totals:
         rises: Callable[[PredictiveDistribution], Iterator[Tensor]],
         effort: int,
     ) -> Linearised:
-        """The family's own parameters move the nodes' values, and the predictors their masses."""
+        """Return the average by interpolation on a lattice.
+
+        The gradient has two parts: the family's own parameters change the values at the nodes, and
+        the linear predictors change the nodes' weights.
+        """
         width, values = lattice.around.shape[1], list[Tensor]()
         chunks = self._chunks(len(self.rows), width)
         masses = torch.stack(

@@ -1,4 +1,4 @@
-"""The fitted distribution of each row, with the manners of a frozen scipy distribution."""
+"""The predictive distributions that users get, with the interface of scipy's."""
 
 import math
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ INTEGRAL_POINTS = 330
 
 
 def level_numbers(encoder: Encoder) -> np.ndarray | None:
-    """An ordinal response's own numbers if it has rising ones, and otherwise 0, 1, 2, ..."""
+    """Return an ordinal response's levels if they are increasing numbers, else 0, 1, 2, ..."""
     levels = encoder.response_levels
     if not levels:
         return None
@@ -42,7 +42,10 @@ def level_numbers(encoder: Encoder) -> np.ndarray | None:
 def row_chunks(
     conditional: PredictiveDistribution, points: int, inverts: bool = False
 ) -> Iterator[slice]:
-    """Rows few enough for the flow's basis at so many points each to stay small."""
+    """Split the rows into chunks that can be evaluated at this many points in bounded memory.
+
+    ``inverts`` says that quantiles will be computed, which takes more.
+    """
     held = (max(points, 1) + conditional.effort) * conditional.copies * conditional.width
     cost = len(conditional.location) * (held + conditional.inversion_effort * inverts)
     step = max(1, CHUNK_VALUES // cost)
@@ -50,7 +53,7 @@ def row_chunks(
 
 
 def integral_points(conditional: PredictiveDistribution) -> int:
-    """About how many points an integral over a row's distribution takes."""
+    """Return roughly how many points an integral over one row's distribution takes."""
     if not len(conditional) or not conditional.support.steps:
         return INTEGRAL_POINTS * (1 + 2 * len(getattr(conditional, "causes", ())))
     return 2 * len(conditional.take(slice(1000)).knots())
@@ -59,7 +62,7 @@ def integral_points(conditional: PredictiveDistribution) -> int:
 def expectation(
     conditional: PredictiveDistribution, levels: np.ndarray | None, order: int = 1, about: Any = 0.0
 ) -> Tensor:
-    """E (Y - about)^order, where an ordinal response takes the values ``levels``."""
+    """Return E (Y - about)^order, where an ordinal response takes the values ``levels``."""
     if levels is None:
         return conditional.moment(order, about)
     probabilities = conditional.logpdf(real(np.arange(len(levels)))[:, None]).exp()
@@ -68,11 +71,11 @@ def expectation(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Distribution:
-    """A distribution for each row, as ``results.distribution`` returns it.
+    """The predictive distribution of each observation, as returned by ``results.distribution``.
 
-    Arguments broadcast against the rows, which lie along the last axis, as in scipy: give a column
-    such as ``y[:, None]`` to evaluate every row at every value. Rows with a missing covariate give
-    NaN. An ordinal response takes the values in `levels`.
+    The observations lie along the last axis, and arguments broadcast against them as in scipy. To
+    evaluate every observation at every value, pass a column such as ``y[:, None]``. An observation
+    with a missing covariate gives NaN. An ordinal response takes the values in `levels`.
 
     Examples
     --------
@@ -100,13 +103,16 @@ class Distribution:
     @property
     @torch_defaults
     def discrete(self) -> bool:
-        """Whether the response is a count or a level."""
+        """Whether the response is a count or ordinal."""
         return self._conditional.support.discrete
 
     @property
     @torch_defaults
     def levels(self) -> np.ndarray | None:
-        """Each ordinal level's number: its own if all are rising numbers, else its position."""
+        """The numeric value of each level of an ordinal response, or None for other responses.
+
+        They are the levels themselves if those are increasing numbers, and otherwise 0, 1, 2, ...
+        """
         return None if self._levels is None else self._levels.copy()
 
     @property
@@ -130,7 +136,7 @@ class Distribution:
         return result.reshape(shape)
 
     def _positions(self, y: ArrayLike) -> np.ndarray:
-        """Values on the engine's scale. One between two levels is half a step above the lower."""
+        """Return values on the model's scale, with one between two levels put halfway."""
         values = np.asarray(y, dtype=float)
         if self._levels is None:
             return to_whole(values) if self.discrete else values
@@ -148,63 +154,63 @@ class Distribution:
 
     @torch_defaults
     def logcdf(self, y: ArrayLike) -> np.ndarray:
-        """log P(Y <= y)."""
+        """Return the log of the cumulative distribution function, log P(Y <= y)."""
         return self._map("logcdf", self._positions(y))
 
     @torch_defaults
     def logsf(self, y: ArrayLike) -> np.ndarray:
-        """log P(Y > y)."""
+        """Return the log of the survival function, log P(Y > y)."""
         return self._map("logsf", self._positions(y))
 
     @torch_defaults
     def logpdf(self, y: ArrayLike) -> np.ndarray:
-        """The log density, or the log probability of a discrete value or of a bound."""
+        """Return the log density, or the log probability of a discrete value or of a bound."""
         return self._map("logpdf", self._positions(y))
 
     @torch_defaults
     def cdf(self, y: ArrayLike) -> np.ndarray:
-        """P(Y <= y)."""
+        """Return the cumulative distribution function, P(Y <= y)."""
         return np.exp(self.logcdf(y))
 
     @torch_defaults
     def sf(self, y: ArrayLike) -> np.ndarray:
-        """P(Y > y)."""
+        """Return the survival function, P(Y > y)."""
         return np.exp(self.logsf(y))
 
     @torch_defaults
     def pdf(self, y: ArrayLike) -> np.ndarray:
-        """The density, or the probability of a discrete value or of a bound."""
+        """Return the density, or the probability of a discrete value or of a bound."""
         return np.exp(self.logpdf(y))
 
     logpmf, pmf = logpdf, pdf
 
     @torch_defaults
     def ppf(self, q: ArrayLike) -> np.ndarray:
-        """The smallest y with P(Y <= y) >= q."""
+        """Return the quantile function: the smallest y with P(Y <= y) >= q."""
         return self._quantile(self._conditional.link.ppf(torch.tensor(np.asarray(q, dtype=float))))
 
     @torch_defaults
     def isf(self, q: ArrayLike) -> np.ndarray:
-        """The smallest y with P(Y > y) <= q."""
+        """Return the inverse survival function: the smallest y with P(Y > y) <= q."""
         return self._quantile(self._conditional.link.isf(torch.tensor(np.asarray(q, dtype=float))))
 
     @torch_defaults
     def median(self) -> np.ndarray:
-        """The quantile of order one half. It warns where that lies past follow-up."""
+        """Return the median, with a warning if it lies beyond follow-up."""
         medians = self.ppf(0.5)
         self._extrapolation.warn_of_quantiles("median", medians[self._kept, None])
         return medians
 
     @torch_defaults
     def interval(self, confidence: float) -> tuple[np.ndarray, np.ndarray]:
-        """The central interval that holds this much of each distribution."""
+        """Return the two ends of the central prediction interval with this probability."""
         if not 0 <= confidence <= 1:
             raise ValueError(f"confidence must lie between 0 and 1, not {confidence!r}.")
         return self.ppf((1 - confidence) / 2), self.isf((1 - confidence) / 2)
 
     @torch_defaults
     def support(self) -> tuple[np.ndarray, np.ndarray]:
-        """The least and the greatest possible value."""
+        """Return the smallest and the largest possible value."""
         return self.interval(1.0)
 
     def _moments(
@@ -219,7 +225,7 @@ class Distribution:
 
     @torch_defaults
     def mean(self) -> np.ndarray:
-        """The mean. It warns where it rests on an extrapolated tail."""
+        """Return the mean, with a warning if it depends on an extrapolated tail."""
 
         def integrate(conditional: PredictiveDistribution) -> Tensor:
             return self._moments(conditional, 1, np.zeros(len(conditional)))[:, None]
@@ -231,7 +237,7 @@ class Distribution:
 
     @torch_defaults
     def var(self) -> np.ndarray:
-        """The variance."""
+        """Return the variance."""
         mean = self.mean()
         variances, about = mean.copy(), np.nan_to_num(mean[self._kept], posinf=0)
         variances[self._kept] = self._moments(self._conditional, 2, about)
@@ -239,14 +245,18 @@ class Distribution:
 
     @torch_defaults
     def std(self) -> np.ndarray:
-        """The standard deviation."""
+        """Return the standard deviation."""
         return np.sqrt(self.var())
 
     @torch_defaults
     def rvs(
         self, size: int | tuple[int, ...] | None = None, random_state: Any = None
     ) -> np.ndarray:
-        """Random values: one for each row, or an array of this size whose last axis is the rows."""
+        """Draw a random value for each observation, or an array of the shape ``size``.
+
+        The last axis of ``size`` is the observations. ``random_state`` is a seed or a numpy
+        ``Generator``.
+        """
         shape = (self._rows,) if size is None else tuple(np.atleast_1d(size))
         if self._rows != 1 and shape[-1:] != (self._rows,):
             raise ValueError(f"size must end in the number of rows, as in (100, {self._rows}).")

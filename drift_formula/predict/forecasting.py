@@ -1,4 +1,4 @@
-"""Paths simulated from a model with lags, each step drawn given the path so far."""
+"""Forecasting by simulation: each step is drawn given the earlier values of its path."""
 
 from dataclasses import replace
 from typing import Any
@@ -26,7 +26,7 @@ def simulate(
     seed: int,
     uncertainty: bool,
 ) -> tuple[pd.DataFrame, pd.Series]:
-    """The paths, a column each, and the history that they continue."""
+    """Return the simulated paths, one in each column, and the history that they continue."""
     encoder = fit.encoder
     for name, value in (("steps", steps), ("paths", paths)):
         if not (isinstance(value, int | np.integer) and value > 0):
@@ -67,9 +67,10 @@ def simulate(
 
 
 def _warn_if_range_is_left(encoder: Encoder, paths: pd.DataFrame, low: float, high: float) -> None:
-    """A series that grows mostly varies more as it does, which the fitted rows cannot show.
+    """Warn if the median forecast leaves the range of the training responses.
 
-    A response that is transformed already is taken to have been put on a scale that suits it.
+    The variance of a growing series usually grows with it, which the training rows cannot show. A
+    response that is already transformed is assumed to be on a suitable scale.
     """
     y, medians = encoder.formula.response.arguments[0], paths.median(axis="columns")
     outside = medians.index[(medians < low) | (medians > high)]
@@ -84,7 +85,7 @@ def _warn_if_range_is_left(encoder: Encoder, paths: pd.DataFrame, low: float, hi
 
 
 def _one_draw_each(conditional: PredictiveDistribution) -> PredictiveDistribution:
-    """Each path keeps one draw of the parameters through all its steps."""
+    """Give each path one draw of the coefficients, which it keeps through all its steps."""
     if len(conditional.location) == 1:
         return conditional
     return conditional.at_draws(torch.arange(len(conditional)) % len(conditional.location))
@@ -93,7 +94,7 @@ def _one_draw_each(conditional: PredictiveDistribution) -> PredictiveDistributio
 def _lagged(
     encoder: Encoder, expression: str, values: np.ndarray, trials: np.ndarray | None
 ) -> np.ndarray:
-    """A lagged expression of the response, from simulated responses."""
+    """Return the values of a lagged expression of the response, given simulated responses."""
     response = encoder.formula.response
     known = dict(zip(map(bare_name, response.arguments), (values, trials), strict=False))
     plain = {"0", "1", "False", "True"}
@@ -109,6 +110,7 @@ def _lagged(
 
 
 def _history(encoder: Encoder, sample: Sample | None, steps: int) -> pd.Series:
+    """Return the last observed responses, on their times."""
     response, tail = encoder.formula.response, encoder.tail
     assert tail is not None
     values = tail.values.get(response.arguments[0], np.empty(0))

@@ -54,6 +54,11 @@ def bounded_interval(values: Tensor, margins: Tensor, low: Tensor, high: Tensor)
 def band_crossings(
     conditional: PredictiveDistribution, levels: Tensor, band: Band
 ) -> tuple[Tensor, Tensor]:
+    """Return confidence intervals for the quantiles of a step curve, as in R's ``survfit``.
+
+    They end where the edges of the curve's confidence band first reach the probabilities
+    ``levels``.
+    """
     goal = -(-levels).log1p().expand(-1, len(conditional))
 
     def reaching(hazard: Tensor) -> Tensor:
@@ -61,12 +66,13 @@ def band_crossings(
 
     estimate = reaching(goal)
     hazard, margin = band(estimate)
-    # The band widens with time, so each step stays short of where its lower edge reaches the goal.
+    # The band widens with time, so this iteration approaches the point where its lower edge reaches
+    # the goal from below.
     upper = reaching(goal + margin)
     for _ in range(_ROUNDS):
         if torch.equal(upper, upper := upper.maximum(reaching(goal + band(upper)[1]))):
             break
-    # Its upper edge only rises, so that crossing is bisected.
+    # The upper edge never decreases, so its crossing is found by bisection.
     low, high = (goal - margin).clamp(min=0), goal.minimum(hazard)
     lower = reaching(high).masked_fill(hazard + margin < goal, math.inf)
     for _ in range(_ROUNDS):

@@ -1,7 +1,7 @@
-"""Many rows as a few weighted nodes, for an average whose every term is an integral.
+"""Interpolation of integrals, such as means, between many rows.
 
-A row's mean is a smooth function of its predictors. So it is computed only on a lattice of those,
-and interpolated by polynomials of degree five. The error is about a millionth.
+A row's mean is a smooth function of its linear predictors. So it is computed only on a lattice of
+their values, and interpolated by polynomials of degree five. The relative error is about 1e-6.
 """
 
 from collections.abc import Callable
@@ -18,11 +18,12 @@ from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.distribution import Competing
 from drift_formula.predict import CHUNK_VALUES
 
-_STENCIL = np.arange(-2.0, 4.0)
+_STENCIL = np.arange(-2.0, 4.0)  # the six nodes around the cell from 0 to 1
 # A distribution changes little while its location moves by much less than its sigma.
 _LOCATION_STEP, _SCALE_STEP = 1 / 8, 1 / 20
 _FEWEST_ROWS = 2_000  # below which it is quick enough to integrate each row
-_DOUBT = 1e-5  # the share of a value by which the last degree may change it
+# The relative difference between degrees four and five up to which interpolation is trusted.
+_DOUBT = 1e-5
 _MOST_PREDICTORS = 3  # each of which multiplies a row's nodes by six
 
 # The position of a cause, and the name of one of its predictors.
@@ -30,12 +31,14 @@ Predictor = tuple[int, str]
 
 
 def causes_of(conditional: PredictiveDistribution) -> tuple[PredictiveDistribution, ...]:
+    """Return the distribution of each competing cause, or else the distribution alone."""
     return conditional.causes if isinstance(conditional, Competing) else (conditional,)
 
 
 def with_causes(
     conditional: PredictiveDistribution, causes: list[PredictiveDistribution]
 ) -> PredictiveDistribution:
+    """Return the distribution with its `causes_of` replaced."""
     return (
         Competing.of(causes[0], tuple(causes)) if isinstance(conditional, Competing) else causes[0]
     )
@@ -46,7 +49,7 @@ def _values(conditional: PredictiveDistribution, predictor: Predictor) -> Tensor
 
 
 def _lagrange(fractions: Tensor, points: int = len(_STENCIL)) -> Tensor:
-    """The weight of each of the stencil's first points, at these places in its middle cell."""
+    """Return the Lagrange weights of the stencil's first points, for places in its middle cell."""
     inverse = real(np.linalg.inv(np.vander(_STENCIL[:points], increasing=True)))
     weights = torch.linalg.vander(fractions, N=points) @ inverse
     return torch.nn.functional.pad(weights, (0, len(_STENCIL) - points))
@@ -54,10 +57,22 @@ def _lagrange(fractions: Tensor, points: int = len(_STENCIL)) -> Tensor:
 
 @dataclass(frozen=True)
 class Lattice:
-    """Each row lies in a cell, which ``corners`` has for each predictor that varies.
+    """A regular grid over the linear predictors, with nodes only where there are rows.
 
-    ``around`` has the nodes about each occupied cell, and ``occupied`` is each row's among those.
-    ``sources`` has for each node a row that differs from it only in its predictors.
+    Attributes
+    ----------
+    steps : dict
+        The spacing along each linear predictor that varies.
+    corners : dict
+        The lower corner of each row's cell, in steps.
+    nodes : dict
+        The linear predictors at each node.
+    around : Tensor
+        For each cell that holds a row, the nodes of its stencil.
+    occupied : Tensor
+        Each row's cell, as an index into ``around``.
+    sources : ndarray
+        For each node, a row that differs from it only in its linear predictors.
     """
 
     steps: dict[Predictor, float]
@@ -69,7 +84,7 @@ class Lattice:
 
     @classmethod
     def of(cls, conditional: PredictiveDistribution, regardless: bool = False) -> "Lattice | None":
-        """None where it would save little, unless it is wanted ``regardless``."""
+        """Return the lattice, or None if it saves little and is not wanted ``regardless``."""
         count, steps, causes = len(conditional), dict[Predictor, float](), causes_of(conditional)
         if not all(cause.interpolates for cause in causes):
             return None
@@ -96,7 +111,7 @@ class Lattice:
         return cls(steps, corners, values, *places, rows[first // near.shape[1]])
 
     def masses(self, conditional: PredictiveDistribution, shares: Tensor, some: slice) -> Tensor:
-        """Each node's part of some rows' shares, which autograd can follow to their predictors."""
+        """Spread some rows' shares over the nodes, differentiably in their linear predictors."""
         parts = shares[some, None]
         for key, step in self.steps.items():
             weights = _lagrange(_values(conditional, key) / step - self.corners[key][some])
@@ -107,7 +122,7 @@ class Lattice:
     def at_rows(
         self, conditional: PredictiveDistribution, values: Tensor, some: slice, points: int
     ) -> Tensor:
-        """Some rows' values from those of the nodes, by so many points along each predictor."""
+        """Interpolate the nodes' values at some rows, with this many points along each axis."""
         found = values[self.around[self.occupied[some]]]
         for key, step in self.steps.items():
             fractions = _values(conditional, key)[some] / step - self.corners[key][some]
@@ -116,9 +131,10 @@ class Lattice:
         return found
 
     def moved(self, sources: PredictiveDistribution, some: slice) -> PredictiveDistribution:
-        """The distributions at some nodes, from those of their sources.
+        """Return the distributions at some nodes, given those of their sources.
 
-        The predictors stay in autograd's graph, with no slope, since quadrature asks if they are.
+        The linear predictors stay in the autograd graph with a zero gradient, because the
+        quadrature checks whether they require one.
         """
         causes = list(causes_of(sources))
         for (place, name), nodes in self.nodes.items():
@@ -130,9 +146,9 @@ class Lattice:
 def by_lattice(
     conditional: PredictiveDistribution, integrate: Callable[[PredictiveDistribution], Tensor]
 ) -> Tensor:
-    """What ``integrate`` gives, as (rows, points), but interpolated where that is safe and quick.
+    """Return ``integrate`` as (rows, points), by interpolation where that is accurate and faster.
 
-    A row is integrated itself if a polynomial of one degree less gives another answer.
+    A row is integrated directly if a polynomial of one degree less gives a different answer.
     """
     many = len(conditional) >= _FEWEST_ROWS and len(conditional.location) == 1
     if not many or isinstance(conditional.support, Levels):
@@ -154,11 +170,11 @@ def by_lattice(
 
 
 def _codes(keys: np.ndarray) -> np.ndarray:
-    """The same number for equal rows."""
+    """Return an integer for each row that is the same for equal rows."""
     return pd.DataFrame(keys).groupby(list(range(keys.shape[1]))).ngroup().to_numpy()
 
 
 def _distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The distinct rows, the position of each one's first, and each row's place among them."""
+    """Return the distinct rows, the index of each one's first occurrence, and each row's code."""
     first = np.unique(codes := _codes(keys), return_index=True)[1]
     return keys[first], first, codes

@@ -1,4 +1,4 @@
-"""Quantities of the mixture of some rows' distributions, with their gradients and limits.
+"""Quantities of a mixture of rows' distributions, with gradients and confidence intervals.
 
 A mean or a probability of the mixture is the average of the rows' own. A quantile, a hazard or a
 cumulative hazard is not: each follows from the averaged distribution function and density.
@@ -20,13 +20,23 @@ from drift_formula.predict.intervals import bounded_interval, normal_interval
 from drift_formula.predict.quantities import QUANTILE, QUANTITIES, Request, mean_of
 
 _SLACK = 1e-10  # of a probability, so that the quantile of P(Y <= k) is k despite rounding
-# A step curve's slope is taken across the 95% limits of its quantile.
+# The density of a step curve is estimated over the 95% confidence interval of its quantile.
 _WINDOW = critical_value(0.05)
 
 
 @dataclass(frozen=True)
 class Average:
-    """An ``estimate``, whose ``limits`` are (2, points). Its range has this ``width``."""
+    """An estimated quantity of a mixture, at each of some points.
+
+    Attributes
+    ----------
+    errors : Tensor
+        The standard errors.
+    limits : Tensor
+        The confidence intervals, as (2, points).
+    width : Tensor or float
+        The width of the range of possible values.
+    """
 
     estimate: Linearised
     errors: Tensor
@@ -36,11 +46,12 @@ class Average:
 
 @dataclass(frozen=True)
 class Mixture(Totals):
-    """``levels`` are the numbers of an ordinal response's levels."""
+    """A mixture of rows' distributions. An ordinal response takes the values ``levels``."""
 
     levels: np.ndarray | None
 
     def average(self, request: Request, critical: float) -> Average:
+        """Return the quantity, with intervals that extend ``critical`` standard errors."""
         which, points, support = request.which, request.points, self.conditional.support
         if QUANTITIES.get(which) is QUANTILE:
             return self._quantiles(points[:, 0], critical)
@@ -77,12 +88,13 @@ class Mixture(Totals):
         return (density.log() - at_risk.log()).exp()
 
     def _latent_limits(self, latent: Tensor, errors: Tensor, critical: float) -> Tensor:
-        """From the errors of the probabilities that have these latent values."""
+        """Return intervals for latent values, given their probabilities' standard errors."""
         steps = errors / self.conditional.link.logpdf(latent).exp()
         steps = steps.where(latent.isfinite() & (errors != 0), 0.0)
         return normal_interval(latent, critical * steps)
 
     def _tail(self, which: str, points: Tensor, critical: float) -> Average:
+        """Return the cdf, survival or cumulative hazard, with intervals on the latent scale."""
         base, below = self.conditional.link, which == "cdf"
         found = self.of(QUANTITIES["cdf" if below else "survival"].value, points)
         found = Linearised(found.values.clamp(0, 1), found.gradients)
@@ -95,7 +107,7 @@ class Mixture(Totals):
         return Average(found, found.errors(self.fit), logs.abs(), math.inf)
 
     def _quantiles(self, orders: Tensor, critical: float) -> Average:
-        """Limits are the quantiles at the limits of the probability below, as Woodruff's are."""
+        """Return quantiles with Woodruff's intervals, which invert those of the cdf."""
         conditional, support = self.conditional, self.conditional.support
         latent = conditional.link.ppf(orders)
         values = self._at_latents(latent)
@@ -123,7 +135,7 @@ class Mixture(Totals):
         return real([self._at_latent(each) for each in z.flatten()]).view(z.shape)
 
     def _at_latent(self, z: Tensor) -> float:
-        """The smallest value below which the mixture has the probability F(z)."""
+        """Return the quantile of the mixture at the probability F(z), where F is the link."""
         conditional, support = self.conditional, self.conditional.support
         if z.isnan():
             return math.nan
@@ -148,12 +160,16 @@ class Mixture(Totals):
             return optimize.brentq(excess, low, top, xtol=1e-300, rtol=1e-13, maxiter=2_000)
         while low < (middle := _middle(low, high, support.discrete)) < high:
             low, high = (low, middle) if excess(middle) >= -_SLACK else (middle, high)
-        # The halving ends at the least value that is tied with the time of a jump.
+        # The bisection ends at the smallest value that is tied with the time of a jump.
         return float(conditional.snapped(real([[high]])).max())
 
 
 def _middle(low: float, high: float, whole: bool) -> float:
-    """Positive numbers are ordered as their bits are, so halving those ends on a step exactly."""
+    """Return the midpoint for a bisection, of whole numbers or of positive floats.
+
+    Positive floats are ordered as their bit patterns are, so bisecting those ends exactly on a
+    jump.
+    """
     if whole:
         return (low + high) // 2
     start, end = np.array([low, high]).view(np.int64)

@@ -1,4 +1,4 @@
-"""The rows that an average runs over: their groups, and their columns set to other values."""
+"""The rows that an average is taken over, their groups, and the covariates that are set."""
 
 import itertools
 import math
@@ -18,17 +18,19 @@ from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.views import ColumnView, describe_column
 from drift_formula.formula.spelling import listing, quoted, suggest
 
-MOST_AVERAGES = 2_000  # of settings times groups, each of which takes a pass of its own
+# The most combinations of a setting and a group. Each takes its own pass over the rows.
+MOST_AVERAGES = 2_000
 
 Setting = dict[str, Any]
 
 
 def listed(values: Any) -> list[Any]:
+    """Return a list-like argument as a list, and any other as a list of one."""
     return list(values) if pd.api.types.is_list_like(values) else [values]
 
 
 def column_view(fitted: FittedModel, name: object) -> ColumnView | None:
-    """Where a covariate lay in training, if that is known. Any other name is refused."""
+    """Return a covariate's training distribution, if it is known. Other names are refused."""
     encoder = fitted.encoder
     read = encoder.reads(*(x for term in encoder.formula.terms for x in term.inputs))
     outcomes = encoder.reads(*encoder.formula.response.outcomes)
@@ -52,7 +54,7 @@ def column_view(fitted: FittedModel, name: object) -> ColumnView | None:
 
 
 def training_values(fitted: FittedModel, view: ColumnView) -> list[Any]:
-    """The levels of a column, or the ends of its range, as the caller's own rows hold them."""
+    """Return a column's levels, or the ends of its range, with the type of the user's data."""
     encoder, name = fitted.encoder, view.name
     values = view.restore(encoder, view.values).tolist()
     if fitted.training is not None and not view.continuous:
@@ -62,7 +64,7 @@ def training_values(fitted: FittedModel, view: ColumnView) -> list[Any]:
 
 
 def checked_values(fitted: FittedModel, name: str, values: list[Any]) -> list[Any]:
-    """Refuse a level that the fit did not see, and warn of a number outside its range."""
+    """Return the values to set, after refusing new levels and warning of extrapolation."""
     view, encoder = column_view(fitted, name), fitted.encoder
     if not values or any(pd.api.types.is_list_like(v) or pd.isna(v) for v in values):
         raise DataError(f"{name} must be set to one or more values, none missing, not {values!r}.")
@@ -90,7 +92,7 @@ def checked_values(fitted: FittedModel, name: str, values: list[Any]) -> list[An
             beyond = listing([_shown(value) for value in typed[outside]])
             warn(
                 f"{name} = {beyond} is outside its training range, {low} to {high}. The result "
-                "there is extrapolated, and its limits do not allow for that.",
+                "there is extrapolated, and its confidence interval does not allow for that.",
                 DataWarning,
             )
     return encoder.restore(name, numbers).tolist() if column.kind == "date" else values
@@ -101,7 +103,7 @@ def _shown(value: Any) -> str:
 
 
 def settings_of(fitted: FittedModel, chosen: Mapping[str, Any] | None) -> list[Setting]:
-    """Each combination of the values in ``set``, the last column's changing fastest."""
+    """Return each combination of the values in ``set``, with the last column varying fastest."""
     if not (chosen is None or isinstance(chosen, Mapping)):
         raise TypeError(f'set must be a dict such as {{"arm": ["a", "b"]}}, not {chosen!r}.')
     values = {n: checked_values(fitted, n, listed(each)) for n, each in (chosen or {}).items()}
@@ -110,6 +112,7 @@ def settings_of(fitted: FittedModel, chosen: Mapping[str, Any] | None) -> list[S
 
 
 def check_count(count: int) -> None:
+    """Refuse more than `MOST_AVERAGES`."""
     if count > MOST_AVERAGES:
         raise DataError(
             f"That would be {count:,} averages, and the limit is {MOST_AVERAGES:,}. Set fewer "
@@ -119,10 +122,20 @@ def check_count(count: int) -> None:
 
 @dataclass(frozen=True)
 class Population:
-    """``kept`` are positions in ``frame``. Each has a weight, and its code in ``groups``.
+    """The rows to average over.
 
-    The random terms' groups in ``integrated`` count as new, unless they are set. If the rows are
-    ``split``, they are start-stop rows whose subjects are not known.
+    Attributes
+    ----------
+    kept : ndarray
+        The positions in ``frame`` of the rows that count.
+    weights, codes : ndarray
+        Each kept row's weight, and the index of its group in ``groups``.
+    groups : DataFrame
+        The distinct values of the columns in ``by``.
+    integrated : tuple of str
+        The grouping factors whose random effects are integrated over, unless they are set.
+    split : bool
+        Whether the rows are start-stop rows whose subjects are not known.
     """
 
     encoder: Encoder
@@ -138,9 +151,10 @@ class Population:
     def of(
         cls, fitted: FittedModel, newdata: Any, by: Any, setting: Setting, along: str | None = None
     ) -> "Population":
-        """``setting`` is any that will be made, for a column that is set need not be given.
+        """Select and group the rows of ``newdata``, or else of the training data.
 
-        Only the rows that have a value can have a slope ``along`` it.
+        ``setting`` is any one of the settings to come, since a column that is set need not be
+        given. For a slope ``along`` a covariate, rows in which it is missing are left out.
         """
         encoder = fitted.encoder
         random = [spec.arguments[0] for spec in encoder.special if spec.traits.random]
@@ -148,7 +162,8 @@ class Population:
         if newdata is None:
             given = frame = fitted.sample.frame
             kept, weights = fitted.sample.rows.kept, fitted.sample.rows.weights
-            # Estimated effects are shrunk, so that an average given them is not that of the groups.
+            # Predicted random effects are shrunk, so an average conditional on them is not that of
+            # the population of groups.
             integrated = [
                 x for x in random if fitted.groups and not {*names} >= {*encoder.reads(x)}
             ]
@@ -205,13 +220,13 @@ class Population:
             )
 
     def values(self, name: str) -> np.ndarray:
-        """A numeric column, on all the frame's rows."""
+        """Return a numeric column, for all rows of the frame."""
         values = self.encoder.column_values(self.frame, name)
         assert not isinstance(values, Factor)
         return values
 
     def rows(self, setting: Setting) -> Dataset:
-        """The rows after the setting, which reaches every term that reads its columns."""
+        """Return the encoded rows with the setting applied, in every term that uses its columns."""
         rows = self.encoder.encode(_with(self.frame, setting))
         if lost := np.count_nonzero(~np.isin(self.kept, rows.kept)):
             raise DataError(f"Setting {listing(list(setting))} leaves {lost:,} row(s) undefined.")
@@ -220,14 +235,14 @@ class Population:
         return rows.take(np.searchsorted(rows.kept, self.kept))
 
     def grouped(self, rows: Dataset) -> Iterator[tuple[Dataset, np.ndarray]]:
-        """Each group's rows and weights."""
+        """Yield each group's rows and weights."""
         order = np.argsort(self.codes, kind="stable")
         for chosen in np.split(order, np.cumsum(np.bincount(self.codes))[:-1]):
             yield rows.take(chosen), self.weights[chosen]
 
 
 def _absent_groups(encoder: Encoder, frame: pd.DataFrame, setting: Setting) -> Setting:
-    """A placeholder for each column that the frame lacks and that only groups a random term."""
+    """Return a placeholder for each absent column that serves only as a grouping factor."""
     grouping, others = list[str](), list[str]()
     for term in encoder.formula.terms:
         own = term.arguments[:1] if term.traits.random else ()
@@ -243,7 +258,7 @@ def _absent_groups(encoder: Encoder, frame: pd.DataFrame, setting: Setting) -> S
 def _first_rows(
     rows: Dataset, subjects: np.ndarray, kept: np.ndarray, codes: np.ndarray
 ) -> np.ndarray:
-    """The places in ``kept`` of each subject's earliest row within each group of ``codes``."""
+    """Return the indices into ``kept`` of each subject's earliest row within each group."""
     assert rows.outcomes.entry is not None
     places = np.searchsorted(rows.kept, kept)
     table = pd.DataFrame({"subject": subjects[places], "group": codes})
@@ -259,7 +274,7 @@ def _with(frame: pd.DataFrame, setting: Setting) -> pd.DataFrame:
 
 
 def _labels(column: pd.Series) -> pd.Series:
-    """A column to group by. Text is read as levels are: trimmed, and missing where blank."""
+    """Return a column to group by. As for factors, text is trimmed and blank text is missing."""
     column = column.reset_index(drop=True)
     if isinstance(column.dtype, pd.CategoricalDtype) or column.dtype.kind not in "OU":
         return column

@@ -1,4 +1,4 @@
-"""Predictions, and their confidence limits by the delta method."""
+"""Predictions for single rows, with confidence intervals by the delta method."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -41,13 +41,17 @@ from drift_formula.predict.quantities import (
 
 
 def _uncentring(fit: FittedModel, part: str) -> tuple[float, Tensor]:
-    """A learnt flow holds the location's centring. The scale keeps its reference point."""
+    """Return the a and b for which a + b @ theta takes a linear predictor to the data's origin.
+
+    A learnt flow absorbs the centring of the location. Other parameters keep their reference point.
+    """
     if part == "location" and fit.family.holds_intercept:
         return origin(fit, part)
     return fit.family.origin(part), torch.zeros_like(fit.theta)
 
 
 def _predictor(fit: FittedModel, part: str) -> Quantity:
+    """Return a parameter as a quantity, with intervals on the scale of its linear predictor."""
     constant, slopes = _uncentring(fit, part)
     shift, unit = constant + float(slopes @ fit.theta), fit.predictors[part].unit
 
@@ -66,7 +70,7 @@ def _predictor(fit: FittedModel, part: str) -> Quantity:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prediction:
-    """Predictions with confidence limits, as ``results.get_prediction`` returns them.
+    """Predictions with confidence intervals, as returned by ``results.get_prediction``.
 
     Examples
     --------
@@ -97,12 +101,12 @@ class Prediction:
 
     @cached_property
     def _knots(self) -> int:
-        """The points at which a row's flow is evaluated, beyond those that were asked for."""
+        """The number of points at which an integral evaluates each row's distribution."""
         return integral_points(self._conditional) if self._quantity.integral else 0
 
     @cached_property
     def _estimates(self) -> np.ndarray:
-        """(kept rows, points)."""
+        """The predictions for the rows without missing values, as (rows, points)."""
         if self._quantity.integral:
             return by_lattice(self._conditional, self._values).numpy()
         return self._values(self._conditional).numpy()
@@ -116,7 +120,7 @@ class Prediction:
         return values
 
     def _shown(self, values: np.ndarray) -> Any:
-        """A column of all the caller's rows. The quantiles of levels are levels."""
+        """Return values as the user sees them: quantiles of an ordinal response as levels."""
         if self._quantity is not QUANTILE or not self._fit.encoder.response_levels:
             return values
         return as_levels(self._fit.encoder, values)
@@ -124,7 +128,7 @@ class Prediction:
     @property
     @torch_defaults
     def predicted(self) -> pd.Series | pd.DataFrame:
-        """The estimates, as ``predict`` returns them."""
+        """The point predictions, as ``predict`` returns them."""
         values, request, index = self._rows.spread(self._estimates), self._request, self._rows.index
         if request.labels is None:
             return pd.Series(self._shown(values[:, 0]), index, name=request.which)
@@ -135,13 +139,17 @@ class Prediction:
 
     @torch_defaults
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
-        """The predictions with pointwise confidence intervals, which are not for a new response.
+        """Return the predictions with pointwise confidence intervals at the level ``1 - alpha``.
+
+        These are intervals for the predicted quantity, and not prediction intervals for a new
+        response.
 
         Returns
         -------
         DataFrame
-            ``row`` (the label in the data's index), ``at``, ``estimate``, ``lower`` and ``upper``.
-            It is on the index of the data, with each label repeated for each value of ``at``.
+            The columns are ``row`` (the label in the data's index), ``at``, ``estimate``, ``lower``
+            and ``upper``. The index is that of the data, with each label repeated for each value of
+            ``at``.
         """
         index, at = self._rows.index, self._request.at
         check_predictions(len(index), 6 * len(at))  # five columns and the index
@@ -154,7 +162,7 @@ class Prediction:
         for start in range(0, len(estimates), size):
             rows = slice(start, start + size)
             limits[:, rows] = torch.stack(self._limits(rows, critical)).mT
-        # A falling link swaps the limits, and rounding must not put the estimate outside them.
+        # A decreasing link swaps the ends, and rounding must not put the estimate outside them.
         columns = {
             "estimate": estimates,
             "lower": np.minimum(limits.min(0), estimates),
@@ -169,6 +177,7 @@ class Prediction:
         return pd.DataFrame(keys | shown, labels)
 
     def _limits(self, chosen: slice, critical: float) -> tuple[Tensor, Tensor]:
+        """Return the two ends of the chosen rows' intervals, in either order."""
         conditional, points = self._conditional.take(chosen), self._request.points
         if conditional.support.steps and self._quantity is QUANTILE:
 
@@ -186,7 +195,7 @@ class Prediction:
         return restore(conditional, low, points), restore(conditional, high, points)
 
     def _linked(self, chosen: slice, link: Evaluate, points: Tensor) -> tuple[Tensor, Tensor]:
-        """A quantity on its link scale and its standard error, each (points, rows)."""
+        """Return a quantity on its link scale and its standard error, as (points, rows)."""
         rows = self._rows.take(chosen)
         if self._request.which == "location":
             fit = self._fit
@@ -200,7 +209,7 @@ class Prediction:
             return link(pairs, points.expand(-1, len(rows)).reshape(1, -1))
 
         linked, errors = row_errors(self._fit, rows, len(points), of_pairs)
-        # Outside the support the answer is certain.
+        # At a bound of its range the quantity is certain.
         return linked, errors.masked_fill(linked.isinf(), 0.0)
 
 
@@ -256,13 +265,13 @@ def predict(
 def _known_to_exceed(
     encoder: Encoder, frame: pd.DataFrame, rows: Dataset, given: Any, which: str
 ) -> tuple[Dataset, Tensor]:
-    """The rows that have such a value, and the values as (1, rows)."""
+    """Return the rows that have a value of ``given``, and those values as (1, rows)."""
     if which in (*encoder.parts, "proportion"):
         raise ValueError(f"The {which} does not depend on given=. Leave one of them out.")
     if not family_of(encoder.model).predicts("survival"):
         raise ValueError(
-            f"given= needs the chance of no event of any cause, which {encoder.model.name} does "
-            "not model. Fit a hazard for each cause, with coxph or cox."
+            f"given= needs the probability of no event of any cause, which {encoder.model.name} "
+            "does not model. Fit a hazard for each cause, with coxph or cox."
         )
     if isinstance(given, str) and has_column(frame, given):
         given = raw_column(frame, given)
@@ -283,7 +292,7 @@ def _known_to_exceed(
 def _truncated(
     conditional: PredictiveDistribution, start: Tensor, rows: Dataset
 ) -> PredictiveDistribution:
-    """The distributions of rows that exceed ``start``, which must be possible."""
+    """Return the distributions conditional on exceeding ``start``, which must be possible."""
     impossible = np.zeros(len(rows.index), dtype=bool)
     for chunk in row_chunks(conditional, 1):
         impossible[rows.kept[chunk]] = conditional.take(chunk).logsf(start[:, chunk])[0] < -700

@@ -1,4 +1,4 @@
-"""What can be predicted, each on a scale where normal confidence limits stay in range."""
+"""The quantities that can be predicted, and the checking of ``which``, ``at`` and ``cause``."""
 
 import math
 from collections.abc import Callable
@@ -28,11 +28,20 @@ Bounds = Callable[[PredictiveDistribution, Tensor], tuple[Any, Any]]
 
 @dataclass(frozen=True)
 class Quantity:
-    """``value`` gives (points, rows). Its limits are those of ``link``, through ``restore``.
+    """A function of a predictive distribution, and the scale of its confidence interval.
 
-    ``takes`` is what ``at`` holds: ``values`` of the response, ``probabilities``, or nothing.
-    ``restore`` is given the linked values, and then those points. An ``integral`` evaluates each
-    row's distribution at all its knots.
+    Attributes
+    ----------
+    takes : str
+        What ``at`` holds: ``values`` of the response, ``probabilities``, or nothing.
+    value : callable
+        Returns the quantity as (points, rows), given the distribution and the points.
+    link : callable
+        Returns it on a scale where a normal interval cannot leave its range.
+    restore : callable
+        Transforms back from that scale, given the distribution, the values there and the points.
+    integral : bool
+        Whether it evaluates each row's distribution at all its knots.
     """
 
     takes: str
@@ -47,7 +56,10 @@ def _latent(conditional: PredictiveDistribution, y: Tensor) -> Tensor:
 
 
 def _of_latent(function: Callable[[Any, Tensor], Tensor], value: Evaluate) -> Quantity:
-    """The limits of a step curve are those of its cumulative hazard, as in R's survfit."""
+    """Return a tail probability or cumulative hazard, with intervals on the latent scale.
+
+    For a step curve they are on the scale of the cumulative hazard, as in R's ``survfit``.
+    """
 
     def link(conditional: PredictiveDistribution, y: Tensor) -> Tensor:
         return conditional.hazards(y)[0] if conditional.support.steps else _latent(conditional, y)
@@ -59,7 +71,10 @@ def _of_latent(function: Callable[[Any, Tensor], Tensor], value: Evaluate) -> Qu
 
 
 def _of_log(log: Evaluate) -> Quantity:
-    """A density or a hazard, which at a value that has mass is a probability."""
+    """Return a density or hazard, with intervals on the log scale.
+
+    At a value that has a point mass it is a probability, and they are on the logit scale.
+    """
 
     def link(conditional: PredictiveDistribution, y: Tensor) -> Tensor:
         logs = log(conditional, y)
@@ -81,7 +96,7 @@ def _quantile(conditional: PredictiveDistribution, p: Tensor) -> Tensor:
 def quantile_link(
     conditional: PredictiveDistribution, p: Tensor, known: Tensor | None = None
 ) -> Tensor:
-    """The latent quantile, moving with the parameters as the latent value at the estimate does."""
+    """Return the latent quantile, with the gradient of the latent value at the estimate."""
     with torch.no_grad():
         y = _quantile(conditional, p) if known is None else known
     z = _latent(conditional, y.clamp(max=conditional.support.below_top)).nan_to_num(0.0, 0.0, 0.0)
@@ -134,15 +149,24 @@ QUANTITIES = {
 
 
 def taken_by(which: str | None) -> str:
-    """What ``at`` holds for this quantity, if anything."""
+    """Return what ``at`` holds for this quantity, or an empty string if it takes none."""
     return QUANTITIES[which].takes if which in QUANTITIES and which != "median" else ""
 
 
 @dataclass(frozen=True)
 class Request:
-    """A checked ``which`` and ``at``. ``labels`` is None where the answer is one value a row.
+    """The checked arguments ``which``, ``at`` and ``cause`` of a prediction.
 
-    ``cause`` is a position among the model's causes.
+    Attributes
+    ----------
+    points : Tensor
+        The values of ``at`` on the model's scale, as a column.
+    at : Index
+        Those values as they were given.
+    labels : Index, optional
+        The columns of the result. It is None if the result has one value for each row.
+    cause : int
+        The index of the cause among the model's, which is 0 unless ``names_cause``.
     """
 
     which: str
@@ -154,11 +178,12 @@ class Request:
 
     @property
     def quantity(self) -> Quantity:
-        """Unless it is the mean or a predictor."""
+        """The quantity. The mean and the parameters depend on the model, and are not covered."""
         return incidence_of(self.cause) if self.which == "incidence" else QUANTITIES[self.which]
 
     @classmethod
     def of(cls, fitted: FittedModel, which: str | None, at: Any, cause: Any = None) -> "Request":
+        """Check the arguments against the model, and fill in their defaults."""
         encoder, outcome = fitted.encoder, fitted.encoder.model.outcome
         family, offered = fitted.family, ("mean", *QUANTITIES, *encoder.parts)
         largest = getattr(family.support, "largest", 0.0)
@@ -211,7 +236,7 @@ class Request:
 
 
 def _place_of(family: Family, encoder: Encoder, which: str, cause: Any) -> int:
-    """The position of the cause, once the model is known to have this quantity."""
+    """Check that the model has this quantity, and return the index of the cause."""
     causes, parts = encoder.causes, encoder.parts
     if not causes and (which == "incidence" or cause is not None):
         raise ValueError(
@@ -243,7 +268,7 @@ def _probabilities(at: Any) -> np.ndarray:
 
 
 def level_labels(encoder: Encoder) -> pd.Index:
-    """The response's levels as its column held them: bools, numbers or text."""
+    """Return the response's levels with the type of its column: bools, numbers or text."""
     levels = pd.Index(encoder.response_levels)
     if set(levels) <= {"False", "True"}:
         return pd.Index(levels == "True")
@@ -256,7 +281,7 @@ def level_labels(encoder: Encoder) -> pd.Index:
 
 
 def as_levels(encoder: Encoder, positions: np.ndarray) -> Any:
-    """The response's levels at these positions, which may be NaN."""
+    """Return the response's levels at these indices, which may be NaN."""
     labels = level_labels(encoder)
     found = pd.Categorical.from_codes(np.nan_to_num(positions, nan=-1).astype(int), labels, True)
     return np.asarray(found) if labels.dtype.kind in "iuf" else found

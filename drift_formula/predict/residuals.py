@@ -1,7 +1,8 @@
-"""Each row's log-likelihood and residuals.
+"""The log-likelihood and the residuals of each row.
 
-All kinds are functions of the bounds, so they are defined for every kind of response. Under the
-model the cumulative hazard at the response is a unit exponential, counted from the row's entry.
+Every kind of residual is a function of the bounds on the response, so it is defined for exact,
+censored and discrete responses alike. Under the model, the cumulative hazard from a row's entry to
+its response has a standard exponential distribution.
 """
 
 import math
@@ -32,6 +33,7 @@ from drift_formula.predict.distribution import (
 
 
 def log_likelihoods(conditional: PredictiveDistribution, rows: Dataset) -> np.ndarray:
+    """Return each row's log-likelihood, unweighted."""
     values = np.empty(len(rows))
     for chunk in row_chunks(conditional, 1):
         values[chunk] = conditional.take(chunk).loglik(rows.outcomes.take(chunk))
@@ -40,7 +42,7 @@ def log_likelihoods(conditional: PredictiveDistribution, rows: Dataset) -> np.nd
 
 @dataclass(frozen=True)
 class _Rows:
-    """Some rows' distributions and responses. ``chance`` is a uniform value for each."""
+    """Some rows' distributions and responses. ``chance`` is a uniform random value for each."""
 
     fit: FittedModel
     conditional: PredictiveDistribution
@@ -53,7 +55,7 @@ class _Rows:
 
     @property
     def ended(self) -> Tensor:
-        """1 unless right-censored."""
+        """The event indicator: 0 for a right-censored row, and otherwise 1."""
         return real(self.response.observed | np.isfinite(self.response.upper))
 
 
@@ -83,7 +85,7 @@ def _by_hazard(conditional: PredictiveDistribution) -> bool:
 
 
 def _deviance(rows: _Rows) -> Tensor:
-    """Therneau's for survival times. Otherwise against the location that suits the row best."""
+    """Return Therneau's deviance residuals for survival times, and otherwise the usual ones."""
     if rows.fit.encoder.formula.response.kind == "surv" or _by_hazard(rows.conditional):
         martingale = _martingale(rows)
         gain = -martingale - torch.xlogy(rows.ended, rows.ended - martingale)
@@ -93,7 +95,7 @@ def _deviance(rows: _Rows) -> Tensor:
 
 
 def _observed(rows: _Rows, levels: np.ndarray | None) -> Tensor:
-    """A censored row stands at its bound, or midway between two."""
+    """Return the responses. A censored one is put at its bound, or midway between its two."""
     if rows.conditional.support.discrete:
         lower, upper = rows.bounds
         value = upper.where(upper.isfinite(), lower + 1)
@@ -103,7 +105,7 @@ def _observed(rows: _Rows, levels: np.ndarray | None) -> Tensor:
 
 
 def _response(rows: _Rows) -> Tensor:
-    """From the mean, or if censored the median. A censored row stands at its bound or middle."""
+    """Return the response minus its mean, or minus its median in a model with censoring."""
     conditional, levels = rows.conditional, level_numbers(rows.fit.encoder)
     value = _observed(rows, levels)
     if rows.fit.encoder.censored or conditional.support.steps:
@@ -135,12 +137,12 @@ KINDS: dict[str, Callable[[_Rows], Tensor]] = {
 
 
 def has_row_residuals(encoder: Encoder) -> bool:
-    """Whether the fit gives each row's response a distribution."""
+    """Return whether the model gives each row's response a distribution."""
     return family_of(encoder.model).predicts("cdf")
 
 
 def compared_residuals(fit: FittedModel, rows: Dataset, kind: str) -> np.ndarray:
-    """Observed less expected events, among the training rows that each row was compared with."""
+    """Return the observed minus the expected events, within risk sets or matched sets."""
     if kind not in ("martingale", "score"):
         raise ValueError(
             f"{fit.family.model.name} does not model a row's whole response, so it has no {kind} "
@@ -152,8 +154,9 @@ def compared_residuals(fit: FittedModel, rows: Dataset, kind: str) -> np.ndarray
 
 
 def residuals(fit: FittedModel, rows: Dataset, kind: str, seed: int) -> np.ndarray:
+    """Return one of the `KINDS` of residual, for a model that `has_row_residuals`."""
     conditional, values = fit.conditional(rows), np.empty(len(rows))
-    # The stream is not that of a plain default_rng(seed), which may have simulated these very rows.
+    # The stream differs from that of default_rng(seed), which may have simulated these very rows.
     chance = real(np.random.default_rng([seed, 1]).uniform(1e-300, 1, len(rows)))
     integral = kind in ("response", "pearson")
     # Times are found among the jumps of a step baseline several times as fast when they are sorted.

@@ -1,4 +1,4 @@
-"""The results that users hold. Every method hands its work to a layer below."""
+"""The results that `fit` returns. Each method passes its work to a lower layer."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -25,11 +25,11 @@ Terms = str | Sequence[str] | None
 
 
 class DriftResults(EstimateMethods, TermMethods, PredictionMethods, AverageMethods):
-    """A fitted model, as ``drift(...).fit()`` returns it. It cannot be changed.
+    """The results of a fitted model, as returned by ``drift(...).fit()``. They are immutable.
 
-    Every ``newdata`` defaults to the training rows. What comes back is on its index, with NaN for
-    rows that have a missing value. Every plot takes ``ax``, an Axes for each of its panels, and
-    returns the matplotlib ``Figure``.
+    Wherever a method takes ``newdata``, the default is the training data. The result has the index
+    of those data, with NaN for observations that have a missing value. Every plot method takes
+    ``ax``, a matplotlib Axes for each of its panels, and returns the ``Figure``.
 
     Examples
     --------
@@ -56,11 +56,23 @@ class DriftResults(EstimateMethods, TermMethods, PredictionMethods, AverageMetho
         simultaneous: bool = False,
         ratio: bool = False,
     ) -> "Figure":
-        """A panel for each term, or for those in ``terms``, as `partial_effect` gives it.
+        """Plot the `partial_effect` of each term, with its confidence band.
 
-        Those of dots, or of eight terms or more, are in order of `importance`, and dots show the
-        first 24 of each part. With ``ratio``, location effects are drawn as hazard, odds, rate or
-        time ratios.
+        If the formula has a dot, or eight terms or more, the panels are in order of `importance`.
+        With a dot, only the first 24 terms of each parameter are shown.
+
+        Parameters
+        ----------
+        terms : str or list of str, optional
+            The terms to plot. By default all of them.
+        ax : Axes or sequence of Axes, optional
+            Where to draw, with one Axes for each panel.
+        alpha : float, default 0.05
+            The bands have the confidence level ``1 - alpha``.
+        simultaneous : bool, default False
+            Whether to draw simultaneous bands instead of pointwise ones.
+        ratio : bool, default False
+            Whether to draw location effects as hazard, odds, rate or time ratios.
         """
         from drift_formula import plots
 
@@ -78,23 +90,26 @@ class DriftResults(EstimateMethods, TermMethods, PredictionMethods, AverageMetho
         alpha: float = 0.05,
         ax: Any = None,
     ) -> "Figure":
-        """The distributions of chosen rows, or of one row as a covariate varies.
+        """Plot the predictive distributions of some observations, or along one covariate.
 
         Parameters
         ----------
         newdata : DataFrame, optional
-            The rows to draw: by default three that span the predictions. With ``along``, one row
-            of values to hold fixed; columns that it lacks are held at a typical value.
+            The observations to plot. By default they are three that span the range of the
+            predictions. With ``along``, it is one row of covariate values to hold fixed, and any
+            covariate that it lacks is held at a typical value.
         which : str, optional
-            ``density``, ``cdf``, ``survival``, ``hazard``, ``cumhazard``, ``log_cumhazard``,
-            ``incidence`` or ``probabilities``, and with ``along`` also ``centiles``, ``ridgeline``
-            or, for ``Binomial``, ``proportion``.
+            What to plot: ``density``, ``cdf``, ``survival``, ``hazard``, ``cumhazard``,
+            ``log_cumhazard``, ``incidence`` or ``probabilities``. With ``along`` it can also be
+            ``centiles``, ``ridgeline`` or, for a ``Binomial`` response, ``proportion``.
         along : str, optional
-            A column to vary over its training range.
+            A covariate to vary over its training range.
         at : list, optional
             The values of the response, or the probabilities of the centiles.
         cause : optional
-            For ``Causes``, the one to draw. By default each has a panel.
+            For a ``Causes`` response, the cause to plot. By default each has a panel.
+        alpha : float, default 0.05
+            The bands have the confidence level ``1 - alpha``.
         """
         from drift_formula import plots
 
@@ -104,9 +119,20 @@ class DriftResults(EstimateMethods, TermMethods, PredictionMethods, AverageMetho
     def plot_diagnostics(
         self, newdata: Any = None, terms: Terms = None, ax: Any = None, *, seed: int = 0
     ) -> "Figure":
-        """A worm plot, a PIT histogram, a rootogram of counts, and residuals by each covariate.
+        """Plot the residual diagnostics.
 
-        A hazard model also shows its Schoenfeld residuals, with their test.
+        The panels are a worm plot, a histogram of the probability integral transform (PIT), a
+        rootogram for counts, and the quantile residuals against each covariate. A proportional
+        hazards model also shows its Schoenfeld residuals, with their test.
+
+        Parameters
+        ----------
+        newdata : DataFrame, optional
+            Held-out observations, with their responses.
+        terms : str or list of str, optional
+            The terms whose covariates to plot the residuals against.
+        seed : int, default 0
+            The seed for the randomised residuals of censored and discrete responses.
         """
         from drift_formula import plots
 
@@ -114,14 +140,14 @@ class DriftResults(EstimateMethods, TermMethods, PredictionMethods, AverageMetho
 
     @results_method
     def plot_history(self, ax: Any = None) -> "Figure":
-        """The losses in `history`, with the epoch whose weights were kept."""
+        """Plot the losses in `history`, and mark the epoch whose weights were kept."""
         from drift_formula import plots
 
         return plots.plot_history(self.history, ax)
 
     @results_method
     def report(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained HTML page with the summary, effects and diagnostics."""
+        """Write a self-contained HTML page with the summary, effect plots and diagnostics."""
         from drift_formula.tables.report import write_report
 
         write_report(self, path)
@@ -138,21 +164,22 @@ class DriftResults(EstimateMethods, TermMethods, PredictionMethods, AverageMetho
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> "Comparison":
-        """Score this model and classical ones on the same held-out rows.
+        """Compare this model with classical ones, by their scores on the same held-out data.
 
         Parameters
         ----------
         *baselines : {"polr", "gam", "ols", "pam", "km"}
-            By default those that suit the response.
+            The models to compare with. By default all that suit the response.
         test : DataFrame, optional
-            Rows to score. Without them, every model is refitted on the folds of ``cv``.
+            The observations to score. Without them, every model is cross-validated on the folds of
+            ``cv``.
         cv, uncertainty, at, seed, n_jobs, progress
             As in `cross_validate`.
 
         Returns
         -------
         Comparison
-            With ``table``, ``summary()`` and ``plot()``.
+            The scores, with ``table``, ``summary()`` and ``plot()``.
         """
         from drift_formula.evaluation.comparison import compare
 
@@ -172,26 +199,28 @@ class DriftResults(EstimateMethods, TermMethods, PredictionMethods, AverageMetho
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> "Validation":
-        """Measure discrimination and calibration on rows that the model was not fitted to.
+        """Measure discrimination and calibration on data that the model was not fitted to.
 
         Parameters
         ----------
         newdata : DataFrame, optional
-            Rows with their responses. Without them, the model is refitted on the folds of ``cv``.
+            Held-out observations, with their responses. Without them, the model is cross-validated
+            on the folds of ``cv``.
         at : value or list of values, optional
-            ``auc``, ``brier`` and ``observed_expected`` are then of the event that the response is
-            at most this. For survival times it is by default the median follow-up.
+            ``auc``, ``brier`` and ``observed_expected`` then refer to the event that the response
+            is at most this value. For survival times the default is the median follow-up.
         cause : optional
-            For ``Causes``, the one whose cumulative incidence is validated.
+            For a ``Causes`` response, the cause whose cumulative incidence is validated.
         alpha : float, default 0.05
-            Of the confidence limits. ``coverage`` is always that of 95% prediction intervals.
+            The confidence intervals have the level ``1 - alpha``. The measure ``coverage`` is
+            always that of 95% prediction intervals.
         cv, uncertainty, seed, n_jobs, progress
-            As in `cross_validate`. There are ten folds by default, which keep clusters whole.
+            As in `cross_validate`. By default there are ten folds, which never split a cluster.
 
         Returns
         -------
         Validation
-            With ``table``, ``summary()`` and ``plot()``.
+            The measures, with ``table``, ``summary()`` and ``plot()``.
         """
         from drift_formula.evaluation.validation import validate
 
@@ -209,16 +238,19 @@ class DriftResults(EstimateMethods, TermMethods, PredictionMethods, AverageMetho
         alpha: float = 0.05,
         ax: Any = None,
     ) -> "Figure":
-        """A forest plot of `ratios`, with each factor's reference level and the numbers beside it.
+        """Draw a forest plot of `ratios`, with reference levels and the numbers beside it.
 
         Parameters
         ----------
         kind : str, optional
-            As in `ratios`.
+            The kind of ratio, as in `ratios`.
         terms : str or list of str, optional
             The terms to show, in this order. By default all linear terms and factors.
         labels, levels : dict, optional
-            As in `table`: ``{"sex": "Sex"}`` and ``{"sex": {1: "Male", 2: "Female"}}``.
+            Display names, as in `table`: ``{"sex": "Sex"}`` and ``{"sex": {1: "Male", 2:
+            "Female"}}``.
+        alpha : float, default 0.05
+            The confidence intervals have the level ``1 - alpha``.
         """
         from drift_formula.tables.forest_plot import plot_ratios
 
@@ -227,17 +259,23 @@ class DriftResults(EstimateMethods, TermMethods, PredictionMethods, AverageMetho
 
     @results_method
     def save(self, path: str | os.PathLike[str], data: bool = False) -> None:
-        """Write one file for `load`. It holds the training rows only if ``data`` is True.
+        """Save the results in one file, which `load` opens.
 
-        Without them, what would give back single rows is rounded or averaged. That moves the
-        curves of ``coxph`` and ``finegray``, and random effects, by at most a tenth of a standard
-        error, and changes their standard errors. The file is not anonymous: the page on saved
-        models lists what it reveals.
+        Parameters
+        ----------
+        path : str or path-like
+            The file to write.
+        data : bool, default False
+            Whether to include the training data. Without them, anything that could disclose a
+            single observation is rounded or averaged. That moves random effects, and the curves of
+            ``coxph`` and ``finegray``, by at most a tenth of a standard error, and changes their
+            standard errors. The file is still not anonymous: the manual's page on saved models
+            lists what it reveals.
         """
         write(path, description_of(self.fitted_model, self.llf, data))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds no column that ``save(data=True)`` would leave out."""
+        """Pickle the results without any column that ``save(data=True)`` would leave out."""
         fitted = self.fitted_model
         sample = fitted.training and only_columns(fitted.training, *fitted.design_columns)
         model = self.model and type(self.model)(sample or fitted.encoder)

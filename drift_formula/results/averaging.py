@@ -1,4 +1,4 @@
-"""The results' methods that give effects in the response's own units, averaged over rows."""
+"""The results' methods for population averages and their contrasts."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -28,29 +28,33 @@ class AverageMethods(ResultsBase):
         cause: Any = None,
         alpha: float = 0.05,
     ) -> pd.DataFrame:
-        """A quantity of the whole population of rows: of the mixture of their distributions.
+        """Estimate a quantity of a population: of the mixture of its members' distributions.
 
-        A mean or a probability is the average of the rows' own. A median is the value that half of
-        the population would fall below, and not the average of their medians.
+        This is also known as standardisation, or predictive margins. A mean or a probability is the
+        average of the observations' own. A median is the value that half of the population would
+        fall below, which is not the average of their medians.
 
         Parameters
         ----------
         which, at, cause
-            As in `predict`, less ``location``, ``scale`` and ``terms``.
+            As in `predict`, except that ``which`` cannot be a parameter or ``terms``.
         set : dict, optional
-            Columns to overwrite in every row, with one value or a list. Each combination gives an
-            average, as in ``{"arm": ["a", "b"]}``.
+            Covariates to set in every observation, each to one value or a list of values, as in
+            ``{"arm": ["a", "b"]}``. Each combination gives an average.
         by : str or list of str, optional
-            Columns whose groups are averaged apart. The model need not read them.
+            Columns that define groups to average separately. They need not be in the model.
         newdata : DataFrame, optional
-            The rows, weighted if they have the weights column. By default the training rows.
+            The population, which is weighted if it has the weights column. By default the training
+            data.
         alpha : float, default 0.05
+            The confidence intervals have the level ``1 - alpha``.
 
         Returns
         -------
         DataFrame
-            The columns of ``set`` and ``by``, then ``at``, ``estimate``, ``se``, ``lower`` and
-            ``upper``. The limits come from the fit's covariance, and take the rows as fixed.
+            The columns of ``set`` and ``by``, followed by ``at``, ``estimate``, ``se``, ``lower``
+            and ``upper``. The intervals follow from the fit's covariance matrix by the delta
+            method, and treat the covariates as fixed.
 
         Examples
         --------
@@ -77,27 +81,29 @@ class AverageMethods(ResultsBase):
         cause: Any = None,
         alpha: float = 0.05,
     ) -> pd.DataFrame:
-        """How an `average` changes when one covariate is changed in every row.
+        """Estimate how an `average` changes when one covariate is changed in every observation.
 
         Parameters
         ----------
         variable : str
-            A column. Each level of a factor, or the higher of two numbers, is set against the
-            first or the formula's reference level. Any other number gives its average slope.
+            The covariate. For a factor, each level is compared with the first, or with the
+            formula's reference level. For a number with two values, the higher is compared with the
+            lower. Any other number gives its average slope (average marginal effect).
         which, at, by, newdata, cause, alpha
-            As in `average`. ``by`` reads the rows as they were, so it may name ``variable``.
+            As in `average`. ``by`` uses the observed values, so it may name ``variable``.
             ``which="location"`` gives the effect on the scale of the coefficients.
         values : sequence, optional
-            ``(a, b)`` for b against a. With more values, each is set against the first.
-        kind : {"difference", "ratio"}
-            A slope's ratio is that per unit of the variable. That of the location is the model's
-            hazard, odds, rate or time ratio, as `ratios` gives it.
+            The values to compare: ``(a, b)`` compares b with a. If there are more, each is compared
+            with the first.
+        kind : {"difference", "ratio"}, default "difference"
+            For a slope, the ratio is per unit of the covariate. For the location, it is the model's
+            hazard, odds, rate or time ratio, as in `ratios`.
 
         Returns
         -------
         DataFrame
-            ``contrast``, the columns of ``by``, then ``at``, ``estimate``, ``se``, ``lower``,
-            ``upper`` and ``pvalue``.
+            ``contrast`` and the columns of ``by``, followed by ``at``, ``estimate``, ``se``,
+            ``lower``, ``upper`` and ``pvalue``.
 
         Examples
         --------
@@ -124,16 +130,18 @@ class AverageMethods(ResultsBase):
         alpha: float = 0.05,
         ax: Any = None,
     ) -> "Figure":
-        """Adjusted curves with pointwise bands: `average`, with a curve for each setting and group.
+        """Plot `average` as covariate-adjusted curves with pointwise confidence bands.
+
+        There is a curve for each combination of ``set`` and ``by``.
 
         Parameters
         ----------
         which, at, set, by, newdata, cause, alpha
-            As in `average`. By default a censored response shows its survival, and ``Causes`` the
-            incidence of each in a panel. A quantity that needs ``at`` and has none is drawn across
-            the range of the response.
+            As in `average`. By default a censored response shows its survival function, and a
+            ``Causes`` response shows the cumulative incidence of each cause in a panel. If the
+            quantity needs ``at`` and none is given, it is drawn over the range of the response.
         along : str, optional
-            A covariate to set to values across its training range, as the horizontal axis.
+            A covariate for the horizontal axis, which is set to values over its training range.
         """
         from drift_formula.plots.averages import plot_average
 

@@ -1,4 +1,4 @@
-"""A method of the results on each partition of a Dask frame."""
+"""Applying a method of the results to each partition of a Dask frame."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,6 +17,8 @@ from drift_formula.parallel import forwarded_warnings
 
 @dataclass(frozen=True)
 class _Job:
+    """The task for one partition. ``width`` is the number of columns that it returns."""
+
     method: Callable[..., Any]
     options: dict[str, Any]
     columns: list[Any]
@@ -32,7 +34,8 @@ class _Job:
 
     def _answer(self, rows: pd.DataFrame, number: int, start: int) -> Any:
         options = dict(self.options)
-        if "seed" in options:  # or all partitions would be randomised alike
+        # With one seed, all partitions would get the same random numbers.
+        if "seed" in options:
             random = np.random.default_rng([options["seed"], number, start])
             options["seed"] = random.integers(2**62)
         try:
@@ -42,14 +45,14 @@ class _Job:
             raise DataError(f"In partition {number}, as Dask read it{counted}: {error}") from None
 
     def __dask_tokenize__(self) -> str:
-        """Dask would otherwise hash the whole model."""
+        """Identify the task, for which Dask would otherwise hash the whole model."""
         return self.token
 
 
 def lazily(
     method: Callable[..., Any], encoder: Encoder, frame: Any, options: dict[str, Any]
 ) -> Any:
-    """A lazy answer with the frame's own index and partitions."""
+    """Return the method's result as a Dask collection with the frame's index and partitions."""
     from dask.dataframe.dispatch import make_meta
 
     if lagged := [spec.label for spec in encoder.special if spec.lags]:
@@ -60,8 +63,9 @@ def lazily(
     wanted = {*encoder.inputs, *(value for value in options.values() if isinstance(value, str))}
     columns = [column for column in frame.columns if str(column) in wanted]
     meta = method(newdata=make_meta(frame)[columns], **options)
-    # Dask merges Parquet files the more, the fewer columns an expression reads, and then pairs
-    # partitions by position. A step that needs every column makes all uses share one reading.
+    # The fewer columns an expression reads, the more Parquet files Dask merges into a partition,
+    # yet it pairs partitions by position. A step that needs every column makes all expressions
+    # share one reading of the files.
     whole = frame.map_partitions(_unchanged, meta=make_meta(frame), enforce_metadata=False)
     job = _Job(method, options, columns, pd.DataFrame(meta).shape[1])
     return whole.map_partitions(job, meta=meta, token=method.__name__)

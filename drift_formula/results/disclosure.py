@@ -1,6 +1,6 @@
-"""What is taken out of results, or made coarser, when they are saved without their training rows.
+"""Disclosure control for results that are saved without their training rows.
 
-docs/file-format.md lists what remains. Each step changes nothing if it is applied again.
+docs/saving.md lists what a file still reveals. Each step changes nothing if it is applied again.
 """
 
 from dataclasses import replace
@@ -15,7 +15,8 @@ from drift_formula.fitted.model import CompetingRisksModel, FittedModel
 from drift_formula.fitted.views import TermView, in_blocks
 from drift_formula.results import small_groups
 
-_SCALE_STEP = 1 / 32  # of the range of log sigma, which has a margin of log 2 already
+# The grid for the range of a linear predictor. It is small beside that range's margin of log 2.
+_SCALE_STEP = 1 / 32
 
 
 def without_rows(fitted: FittedModel) -> FittedModel:
@@ -50,12 +51,13 @@ def without_rows(fitted: FittedModel) -> FittedModel:
 
 
 def _widened(low: float, high: float) -> tuple[float, float]:
+    """Round a range outwards."""
     ends = np.floor(low / _SCALE_STEP), np.ceil(high / _SCALE_STEP)
     return float(ends[0] * _SCALE_STEP), float(ends[1] * _SCALE_STEP)
 
 
 def _coarse_view(view: TermView) -> TermView:
-    """A mask is a scatter plot of the rows. A plot needs only the outline of it."""
+    """Return the view with only the outline of its mask, which is a scatter plot of the rows."""
     coefficient, mask = view.coefficient and _coarse_view(view.coefficient), view.mask
     if mask is not None and len(view.continuous) == 1:
         # A curve is drawn from the first to the last cell that held a row.
@@ -66,9 +68,10 @@ def _coarse_view(view: TermView) -> TermView:
 
 
 def without_quantiles(description: Any) -> Any:
-    """A description in which each smooth term keeps only the range of its variable.
+    """Return a description in which each smooth term keeps only the range of its covariate.
 
-    The quantiles between placed its basis. With few rows they give every value of the column.
+    The quantiles in between served only to place its basis. With few rows they would give away
+    every value of the column.
     """
     if isinstance(description, tuple):
         return tuple(map(without_quantiles, description))

@@ -1,4 +1,4 @@
-"""The results' methods that describe the model: estimates, tests and effects."""
+"""The results' methods for coefficients, their tests, and measures of fit."""
 
 import math
 from functools import cached_property
@@ -39,44 +39,63 @@ class EstimateMethods(ResultsBase):
     @property
     @results_method
     def params(self) -> pd.Series:
-        """The linear coefficients, in the data's units. A collinear column's is NaN."""
+        """The estimated linear coefficients, in the units of the data.
+
+        A coefficient that was dropped because of collinearity is NaN.
+        """
         return self._column("coef")
 
     @property
     @results_method
     def bse(self) -> pd.Series:
-        """Their standard errors. One whose estimate runs off to infinity has none."""
+        """The standard errors of `params`. An infinite estimate, as under separation, has NaN."""
         return self._column("std err")
 
     @property
     @results_method
     def tvalues(self) -> pd.Series:
-        """Their z statistics."""
+        """The Wald statistics of `params`: each estimate divided by its standard error."""
         return self._column("z")
 
     @property
     @results_method
     def pvalues(self) -> pd.Series:
-        """Their two-sided p-values."""
+        """The two-sided p-values of the Wald tests that each of `params` is zero."""
         return self._column("P>|z|")
 
     @results_method
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Their confidence limits, in the columns 0 and 1."""
+        """Return the Wald confidence intervals of `params`, at the level ``1 - alpha``.
+
+        Returns
+        -------
+        DataFrame
+            The lower bounds in column 0 and the upper bounds in column 1.
+        """
         return self._linear.table(alpha).iloc[:, -2:].set_axis([0, 1], axis="columns")
 
     @results_method
     def cov_params(self) -> pd.DataFrame:
-        """Their covariance matrix."""
+        """Return the estimated covariance matrix of `params`."""
         return pd.DataFrame(
             self._linear.covariance, self._linear.names, self._linear.names, copy=True
         )
 
     @results_method
     def ratios(self, kind: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
-        """The summary's hazard, odds, rate or time ratios, with limits ``lower`` and ``upper``.
+        """Return the hazard, odds, rate or time ratios, with their confidence intervals.
 
-        ``kind`` chooses where a model has two, as in ``"hazard"`` for ``weibull``.
+        Parameters
+        ----------
+        kind : str, optional
+            The kind of ratio, for a model that has two, such as ``"hazard"`` for ``weibull``.
+        alpha : float, default 0.05
+            The intervals have the level ``1 - alpha``.
+
+        Returns
+        -------
+        DataFrame
+            The ratio, ``lower`` and ``upper`` for each location coefficient, as in the summary.
         """
         return coefficients.as_ratios(
             *coefficients.chosen_log_ratios(self.fitted_model, kind, alpha)
@@ -85,7 +104,7 @@ class EstimateMethods(ResultsBase):
     @property
     @results_method
     def thresholds(self) -> pd.Series:
-        """The cut-points of ``polr``, for each stratum if there are strata."""
+        """The estimated thresholds (cut-points) of ``polr``, for each stratum if it has any."""
         found = coefficients.thresholds(self.fitted_model)
         if found is None:
             raise AttributeError("Only polr has thresholds, and only without joint().")
@@ -94,16 +113,20 @@ class EstimateMethods(ResultsBase):
     @property
     @results_method
     def marginal_llf(self) -> float:
-        """The log-likelihood with the random effects integrated out. Without any, it is `llf`.
+        """The marginal log-likelihood, with the random effects integrated out.
 
-        It is NaN where they were fitted as coefficients: by Adam, or by the first release.
+        It equals `llf` if there are none. It is NaN if they were fitted as penalised coefficients,
+        as by ``method="adam"`` or in a file of release 0.1.0.
         """
         return self.llf + self.fitted_model.integration
 
     @cached_property
     @results_method
     def llf(self) -> float:
-        """The log-likelihood at the estimates, without the penalties. It may be a partial one."""
+        """The log-likelihood at the estimates, without the penalties.
+
+        For a model that is fitted by partial likelihood, it is the partial log-likelihood.
+        """
         if self.fitted_model.llf is not None:
             return self.fitted_model.llf
         return sum(map(_log_likelihood, self.fitted_model.parts.values()))
@@ -111,38 +134,54 @@ class EstimateMethods(ResultsBase):
     @property
     @results_method
     def nobs(self) -> float:
-        """The number of rows used, or their total frequency weight."""
+        """The number of observations used, or the sum of their frequency weights."""
         return self.fitted_model.counts["Observations"]
 
     @property
     @results_method
     def edf(self) -> float:
-        """The effective number of parameters, with the flow's. NaN for networks fitted by Adam."""
+        """The effective degrees of freedom of the model, including those of the flow.
+
+        It is NaN if the model has networks that were fitted by Adam.
+        """
         return self.fitted_model.total_edf
 
     @property
     @results_method
     def aic(self) -> float:
-        """Akaike's criterion, from `edf`. NaN for a weighted likelihood, which is no true one."""
+        """Akaike's information criterion, ``2 * edf - 2 * llf``.
+
+        It is NaN for a likelihood with sampling or censoring weights, which is not a true
+        likelihood.
+        """
         weighted = self._encoder.sampled or self.fitted_model.family.needs_sandwich
         return math.nan if weighted else 2 * self.edf - 2 * self.llf
 
     @property
     @results_method
     def bic(self) -> float:
-        """Schwarz's criterion, from `edf` and `nobs`, or a partial likelihood's events."""
+        """The Bayesian information criterion, ``log(nobs) * edf - 2 * llf``.
+
+        For a partial likelihood, the number of events takes the place of `nobs`.
+        """
         events = self.fitted_model.counts["Events"] if self.fitted_model.family.support.steps else 0
         return self.aic + (math.log(events or self.nobs) - 2) * self.edf
 
     @property
     @results_method
     def converged(self) -> bool:
-        """Whether the fit reached a finite optimum."""
+        """Whether the fit converged to a finite optimum."""
         return not any(map(convergence_problem, self.fitted_model.parts.values()))
 
     @results_method
     def summary(self, alpha: float = 0.05) -> "Summary":
-        """A statsmodels ``Summary``, with ``as_text()``, ``as_html()`` and ``as_latex()``."""
+        """Summarise the fit, with confidence intervals at the level ``1 - alpha``.
+
+        Returns
+        -------
+        Summary
+            A statsmodels summary, with ``as_text()``, ``as_html()`` and ``as_latex()``.
+        """
         from drift_formula.tables.summary import summarise
 
         criteria = {"Log-likelihood": self.llf, "AIC": self.aic, "BIC": self.bic}
@@ -153,24 +192,58 @@ class EstimateMethods(ResultsBase):
 
     @results_method
     def t_test(self, r_matrix: Any) -> Any:
-        """A z test of each constraint on `params`, like ``"a = b, c = 0"``, as in statsmodels."""
+        """Test each of some linear hypotheses about `params`, as in statsmodels.
+
+        Parameters
+        ----------
+        r_matrix : str, array or tuple
+            The hypotheses, such as ``"a = b, c = 0"``.
+
+        Returns
+        -------
+        ContrastResults
+            A z test of each hypothesis, or a t test under a survey design.
+        """
         return constrained("t_test", self._linear, r_matrix, use_t=self._linear.df is not None)
 
     @results_method
     def wald_test(self, r_matrix: Any, scalar: bool = True) -> Any:
-        """The joint chi-squared test of constraints on `params`, as in statsmodels."""
+        """Test linear hypotheses about `params` jointly, as in statsmodels.
+
+        Parameters
+        ----------
+        r_matrix : str, array or tuple
+            The hypotheses, such as ``"a = b, c = 0"``.
+        scalar : bool, default True
+            Whether the statistic is a float instead of an array.
+
+        Returns
+        -------
+        ContrastResults
+            A Wald chi-squared test, or an F test under a survey design.
+        """
         return constrained(
             "wald_test", self._linear, r_matrix, use_f=self._linear.df is not None, scalar=scalar
         )
 
     @results_method
     def compare_lr_test(self, restricted: "EstimateMethods") -> tuple[float, float, float]:
-        """The likelihood ratio against a nested model: the statistic, its p-value and its df.
+        """Test this model against a nested one, by the likelihood ratio.
 
-        With penalised terms the df are effective ones and the test is approximate. For one whole
-        term, `term_tests` is better calibrated. Random effects are integrated out, and the p-value
-        allows for variances that the restricted model holds at 0, as ``poisson`` does the
-        dispersion of ``negbin``.
+        With penalised terms, the test uses effective degrees of freedom and is approximate. To test
+        one whole term, `term_tests` is better calibrated. Random effects are integrated out. The
+        p-value allows for parameters that the restricted model puts on the boundary of their range,
+        such as a variance of 0, or the dispersion of ``negbin`` in ``poisson``.
+
+        Parameters
+        ----------
+        restricted : DriftResults
+            The fit of the smaller model to the same observations.
+
+        Returns
+        -------
+        tuple of float
+            The likelihood ratio statistic, its p-value and its degrees of freedom.
         """
         return likelihood_ratio(
             self.fitted_model, fitted_model_of(restricted), self.llf - restricted.llf
@@ -179,7 +252,7 @@ class EstimateMethods(ResultsBase):
     @property
     @results_method
     def history(self) -> pd.DataFrame:
-        """The ``training`` and ``validation`` loss by epoch, for ``method="adam"``."""
+        """The ``training`` and ``validation`` loss in each epoch of ``method="adam"``."""
         losses = self.fitted_model.history
         if losses is None:
             raise AttributeError('Only a fit with method="adam" has a training history.')

@@ -1,4 +1,4 @@
-"""The forecast that users hold."""
+"""The forecast that ``results.forecast`` returns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,14 +13,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Forecast:
-    """Simulated futures, as ``results.forecast`` returns them.
+    """Simulated future paths of a time series, as returned by ``results.forecast``.
 
     Attributes
     ----------
     paths : DataFrame
-        A row per future time and a column per path.
+        The simulated values, with a row for each future time and a column for each path.
     history : Series
-        The last values of the response.
+        The last observed values of the response.
 
     Examples
     --------
@@ -35,15 +35,15 @@ class Forecast:
     history: pd.Series
 
     def quantiles(self, at: Sequence[float] = (0.025, 0.1, 0.5, 0.9, 0.975)) -> pd.DataFrame:
-        """A row per future time and a column per probability."""
+        """Return the quantiles of the paths, with a row per time and a column per probability."""
         return self.paths.quantile(list(np.atleast_1d(at)), axis="columns").T
 
     def mean(self) -> pd.Series:
-        """The mean of the paths at each future time."""
+        """Return the mean of the paths at each future time."""
         return self.paths.mean(axis="columns")
 
     def plot(self, ax: Any = None) -> "Figure":
-        """A fan chart: the history, the median, and the central 50%, 80% and 95%."""
+        """Draw a fan chart: the history, the median, and 50%, 80% and 95% prediction intervals."""
         from drift_formula.plots import plot_forecast
 
         return plot_forecast(self, ax)

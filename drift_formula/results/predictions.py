@@ -1,4 +1,4 @@
-"""The results' methods that describe rows."""
+"""The results' methods for single observations: predictions, residuals and forecasts."""
 
 from typing import Any
 
@@ -35,40 +35,42 @@ class PredictionMethods(ResultsBase):
         cause: Any = None,
         marginal: bool = False,
     ) -> pd.Series | pd.DataFrame:
-        """Predict a feature of each row's distribution.
+        """Predict a quantity of each observation's distribution, such as its mean.
 
         Parameters
         ----------
         newdata : DataFrame, optional
-            By default the training rows. A row with a missing covariate gives NaN. A Dask frame
-            gives a lazy answer.
+            The observations to predict. By default the training data. One with a missing covariate
+            gives NaN. A Dask frame gives a lazy result.
         which : str, optional
-            ``mean``, ``median``, ``quantile``, ``cdf``, ``survival``, ``density``, ``hazard``,
-            ``cumhazard``, ``rmst`` (the mean restricted to ``at``), ``incidence``,
-            ``probabilities``, ``proportion``, ``location``, ``scale`` or the name of another
-            parameter, such as ``zero`` for the probability of an extra zero. By default the
-            probabilities of an ordinal response, the median of a censored one, the proportion of
-            successes of ``Binomial``, and else the mean. ``terms`` gives a column per term, with
-            mean 0 over the training rows. Those of a part add up to the location or the log scale,
-            less the number in the result's ``attrs["constant"]``.
+            The quantity: ``mean``, ``median``, ``quantile``, ``cdf``, ``survival``, ``density``,
+            ``hazard``, ``cumhazard``, ``rmst`` (the mean restricted to ``at``), ``incidence``,
+            ``probabilities`` or ``proportion``. It can also be a parameter: ``location``,
+            ``scale``, or another such as ``zero`` for the probability of an extra zero. The default
+            is the probabilities for an ordinal response, the median for a censored one, the
+            proportion of successes for ``Binomial``, and otherwise the mean. ``terms`` gives a
+            column for each term, with mean 0 over the training data. The terms of a parameter and
+            its entry in the result's ``attrs["constant"]`` add up to its linear predictor, such as
+            the location or the log scale.
         at : value or list of values, optional
-            Probabilities for ``quantile``, and otherwise values or levels of the response.
+            The probabilities for ``quantile``, and otherwise values or levels of the response.
         uncertainty : bool, default False
             Whether to average the distribution over the uncertainty of the estimates.
         given : value or str, optional
-            A value that each row is known to exceed, or the column of such values: the time that
-            it has survived so far. ``at`` and the answer stay on the original clock.
+            Condition on the response exceeding this value, or the values in this column, such as
+            the time survived so far. ``at`` and the result stay on the original time scale.
         cause : value, optional
-            For ``Causes``, the one whose ``incidence``, hazard or location is wanted. All else is
-            of the first event of any cause.
+            For a ``Causes`` response, the cause whose ``incidence``, hazard or location to predict.
+            All other quantities refer to the first event of any cause.
         marginal : bool, default False
-            Whether to average over the groups of the random terms, as is always done for a group
-            that the fit did not see. Their columns are then not needed.
+            Whether to integrate over the random effects, as is always done for a new group. The
+            grouping columns are then not needed.
 
         Returns
         -------
         Series or DataFrame
-            On the index of ``newdata``, with a column for each value if ``at`` is a list.
+            The predictions, with the index of ``newdata``. If ``at`` is a list, there is a column
+            for each of its values.
 
         Examples
         --------
@@ -102,11 +104,11 @@ class PredictionMethods(ResultsBase):
         return {cause: type(self)(self.model, part) for cause, part in parts}
 
     def _or_training(self, newdata: Any) -> Any:
-        """Training rows that are in partitions stand in for None."""
+        """Return ``newdata``, or in its absence the Dask frame that was fitted, if any."""
         return self.fitted_model.partitions if newdata is None else newdata
 
     def _lazily(self, name: str, frame: Any, **options: Any) -> Any:
-        """The workers get the estimates, without any training rows."""
+        """Apply a method to each partition. The workers get the model without its rows."""
         if options.get("which") == "terms":
             fitted = self.fitted_model.with_training(None)
         else:
@@ -124,13 +126,21 @@ class PredictionMethods(ResultsBase):
         cause: Any = None,
         marginal: bool = False,
     ) -> Prediction:
-        """As `predict`, with confidence intervals from the result's ``summary_frame(alpha)``."""
+        """Predict as `predict` does, with confidence intervals by the delta method.
+
+        Returns
+        -------
+        Prediction
+            Its ``summary_frame(alpha)`` method gives the estimates and their intervals.
+        """
         if which == "terms":
-            raise ValueError("For a term with its limits, use partial_effect(term, newdata).")
+            raise ValueError(
+                "For a term with its confidence band, use partial_effect(term, newdata)."
+            )
         if networks := self.fitted_model.networks:
             warn(
-                f"These limits take the network of {listing(networks)} as given, so they are too "
-                "narrow. For intervals of a new response, use distribution().interval().",
+                f"These confidence intervals treat the network of {listing(networks)} as known, "
+                "so they are too narrow. For prediction intervals, use distribution().interval().",
                 DataWarning,
             )
         if which not in self._encoder.parts:
@@ -147,10 +157,22 @@ class PredictionMethods(ResultsBase):
     def distribution(
         self, newdata: Any = None, uncertainty: bool = False, *, marginal: bool = False
     ) -> Distribution:
-        """The distribution of each row, as one object that acts like a frozen scipy distribution.
+        """Return the predictive distribution of each observation.
 
-        With ``uncertainty`` it is a mixture over draws of the estimates, and so a little wider.
-        With ``marginal`` it is that of a row in a new group, as in `predict`.
+        Parameters
+        ----------
+        newdata : DataFrame, optional
+            The observations. By default the training data.
+        uncertainty : bool, default False
+            Whether to mix over draws of the estimates, which makes the distributions a little
+            wider.
+        marginal : bool, default False
+            Whether to integrate over the random effects, as in `predict`.
+
+        Returns
+        -------
+        Distribution
+            One object for all observations, with the methods of a frozen scipy distribution.
         """
         if not residuals.has_row_residuals(self._encoder):
             raise ValueError(
@@ -164,7 +186,7 @@ class PredictionMethods(ResultsBase):
 
     @results_method
     def loglikeobs(self, newdata: Any = None, uncertainty: bool = False) -> pd.Series:
-        """The log-likelihood of each row's response, unweighted, and NaN for a row left out."""
+        """Return each observation's log-likelihood, unweighted, or NaN if it is left out."""
         if is_partitioned(newdata := self._or_training(newdata)):
             return self._lazily("loglikeobs", newdata, uncertainty=uncertainty)
         rows, values = self._log_likelihoods(newdata, uncertainty)
@@ -179,7 +201,7 @@ class PredictionMethods(ResultsBase):
 
     @results_method
     def log_score(self, newdata: Any = None, uncertainty: bool = False) -> float:
-        """The mean of `loglikeobs`, weighted if the rows have the weights column."""
+        """Return the mean of `loglikeobs`, weighted if the data have the weights column."""
         rows, values = self._log_likelihoods(newdata, uncertainty)
         if not len(rows):
             raise DataError(
@@ -189,23 +211,30 @@ class PredictionMethods(ResultsBase):
 
     @results_method
     def residuals(self, kind: str = "quantile", newdata: Any = None, *, seed: int = 0) -> Any:
-        """Residuals of the training rows or of held-out ones, on the caller's index.
+        """Return the residuals of the training data or of held-out data.
 
         Parameters
         ----------
-        kind : str
-            ``quantile``: standard normal under the model, randomised within the interval of a
-            censored or discrete row, and for the training rows over the random effects.
-            ``martingale``: events less the cumulative hazard.
-            ``cox_snell``: that cumulative hazard. ``deviance``. ``score``: the derivative of the
-            row's log-likelihood by its location. ``response``: the response less its prediction.
-            ``pearson``: that over the row's standard deviation.
-            ``schoenfeld``: scaled, as a DataFrame with a row for each event, on its time. With
-            ``Causes``, each kind is given for each cause.
+        kind : str, default "quantile"
+            ``quantile`` residuals are standard normal under the model. They are randomised within
+            the interval of a censored or discrete response, and for the training data over the
+            random effects. ``martingale`` residuals are the number of events minus the cumulative
+            hazard, and ``cox_snell`` residuals are that cumulative hazard. ``deviance`` residuals
+            are the signed roots of the deviance. ``score`` residuals are the derivatives of the
+            log-likelihood with respect to the location. ``response`` residuals are the response
+            minus its prediction, and ``pearson`` residuals divide those by the standard deviation.
+            ``schoenfeld`` gives the scaled Schoenfeld residuals.
         newdata : DataFrame, optional
-            Rows with their responses.
+            Held-out observations, with their responses.
         seed : int, default 0
-            Of the randomisation.
+            The seed for the randomisation.
+
+        Returns
+        -------
+        Series or DataFrame
+            The residuals, with the index of the data. Schoenfeld residuals have a row for each
+            event, indexed by its time. For a ``Causes`` response, each kind is given for each
+            cause.
 
         Examples
         --------
@@ -250,24 +279,27 @@ class PredictionMethods(ResultsBase):
         seed: int = 0,
         uncertainty: bool = False,
     ) -> Forecast:
-        """Simulate the series onwards from its end, for a model with ``lags``.
+        """Forecast a time series by simulating paths from its end, for a model with ``lags``.
 
         Parameters
         ----------
         steps : int
+            The number of future time steps.
         newdata : DataFrame, optional
-            Future values of any other covariates, a row for each step. Rows that have times, in
-            the index or in the fit's time column, are matched by them.
+            The future values of any other covariates, with a row for each step. If the rows have
+            times, in their index or in the model's time column, they are matched by those.
         paths : int, default 1000
+            The number of paths to simulate.
         seed : int, default 0
+            The seed for the simulation.
         uncertainty : bool, default False
             Whether each path has its own draw of the estimates.
 
         Returns
         -------
         Forecast
-            With ``paths``, ``quantiles()`` and ``plot()``.
+            The simulated ``paths``, with ``quantiles()``, ``mean()`` and ``plot()``.
         """
         if self._encoder.by_cause:
-            raise ValueError("This needs one fit, and Causes has one for each cause.")
+            raise ValueError("A forecast needs a single model, and Causes has one for each cause.")
         return Forecast(*simulate(self.fitted_model, steps, newdata, paths, seed, uncertainty))

@@ -1,4 +1,4 @@
-"""How a model file describes a `DriftResults`."""
+"""The description of a fitted model in a model file."""
 
 from dataclasses import replace
 from typing import Any
@@ -38,7 +38,7 @@ from drift_formula.terms.saved_terms import PREDICTOR
 
 
 class OwnFields(Form):
-    """The fields that the model's family says it has."""
+    """The form of a family, which lists its own saved fields."""
 
     def form(self, model: ModelSpec) -> Fields:
         family = family_of(model)

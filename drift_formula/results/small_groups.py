@@ -1,8 +1,9 @@
-"""Random effects without what they reveal of a group's rows, for files without training rows.
+"""Disclosure control for random effects, in files that are saved without the training rows.
 
-A group's precision gives its rows' risk scores, and the slopes of its effect by the coefficients
-give their covariates. So a group that may be one person gets both from an average group of its size
-and effect. Exact effects could be matched by trying values, so each is moved a little.
+A group's precision reveals the risk scores of its rows, and the derivatives of its effect with
+respect to the coefficients reveal their covariates. So a group that may be one person gets both
+from an average group of the same size and effect. An exact effect could be matched by trying out
+values, so a little noise is added to each.
 """
 
 import hashlib
@@ -21,20 +22,30 @@ from drift_formula.fitted.model import FittedModel
 # A mean of fewer rows, or of fewer groups, says too much about each. Statistical agencies commonly
 # suppress cells below 5 to 20.
 _FEWEST_ROWS, _FEWEST_GROUPS = 20, 10
-# The most that a row's predictor moves, in standard errors. An average of many groups then moves
-# with a standard deviation of 0.03 of its own, and so stays within 0.1 too.
+# The most that the noise moves a row's linear predictor, in standard errors. An average over many
+# groups then moves with a standard deviation of 0.03 of its standard error, and so also stays
+# within 0.1.
 _MOVE = 0.05
 NOTICEABLE = 0.1  # the share by which standard errors may change without a warning
-_MEASURED_ROWS = 2000  # which leave 50 beyond each of the quantiles that the warning gives
+# Rows on which the change is measured: 50 lie beyond each quantile that the warning reports.
+_MEASURED_ROWS = 2000
 _TINY = 1e-8  # a standard deviation that changes no answer, and whose inverse keeps eight digits
 
 
 @dataclass(frozen=True)
 class _Factor:
-    """A grouping factor. ``places`` are its effects' among all, as (levels, effects).
+    """A grouping factor.
 
-    ``members`` has a row for each training row, with a 1 at its level. ``private`` levels may be
-    one person. ``root`` is Lambda.
+    Attributes
+    ----------
+    places : ndarray
+        The positions of its effects among all random effects, as (levels, effects).
+    root : ndarray
+        The Cholesky factor Lambda of the covariance of one level's effects.
+    members : sparse array
+        An indicator of its level for each training row.
+    private : ndarray
+        Marks the levels that may be one person.
     """
 
     places: np.ndarray
@@ -44,14 +55,16 @@ class _Factor:
 
     @property
     def averaged(self) -> np.ndarray:
-        """The levels that make the average. From one with a few private levels in it, the other
-        levels could be subtracted."""
+        """The levels that form the average group.
+
+        Few private levels are left out, since they could be recovered by subtracting the others.
+        """
         enough = self.private.sum() >= _FEWEST_GROUPS or self.private.all()
         return self.private if enough else ~self.private
 
 
 def coarsened(fit: FittedModel, rows: Dataset | None) -> GroupEffects:
-    """The fit's random effects. Without the training ``rows``, groups count as equally small."""
+    """Return the random effects to save. Without the ``rows``, every group counts as small."""
     groups = fit.groups
     assert groups is not None
     factors = [] if groups.coarse else _factors(fit, rows)
@@ -63,8 +76,8 @@ def coarsened(fit: FittedModel, rows: Dataset | None) -> GroupEffects:
     inverse = _for_all([np.linalg.inv(each) for each in regular], factors)
     lower = groups.factor.lower()
     modes = groups.modes + root @ _noise(groups.modes, lower, factors)
-    # Where rows are compared with each other, the dense factor holds the risk sets that each two
-    # groups shared, and so the order of their times. Levels are then taken to be independent.
+    # Under a partial likelihood, the dense factor reveals the risk sets that any two groups shared,
+    # and so the order of their times. The levels are then treated as independent.
     if rows is None or groups.factor.whole or len(factors) == 1:
         blocks = [np.linalg.inv(groups.level_covariances(each.places)) for each in factors]
         lower = _diagonal([block_diagonal(np.linalg.cholesky(each)) for each in blocks])
@@ -103,10 +116,14 @@ def _factors(fit: FittedModel, rows: Dataset | None) -> list[_Factor]:
 
 
 def _rows_are_alike(fit: FittedModel, rows: Dataset, members: sparse.csr_array) -> bool:
-    """Whether these groups' means give most of some column's variance, as of a person's age."""
+    """Return whether these groups' means explain most of the variance of some column.
+
+    That suggests that each group is a person, with an attribute such as age in all their rows.
+    """
     sums, squares, inside = 0.0, 0.0, members.sum(1)
     members = sparse.csr_array(sparse.hstack([members, np.ones((len(rows), 1))]))
-    first = _columns(fit, rows.take(slice(1)))  # taken off, so that a constant has no variance
+    # The first row is subtracted, so that a constant column has a variance of exactly 0.
+    first = _columns(fit, rows.take(slice(1)))
     for start in range(0, len(rows), CHUNK):
         some = slice(start, start + CHUNK)
         columns = _columns(fit, rows.take(some)) - first
@@ -123,11 +140,12 @@ def _columns(fit: FittedModel, rows: Dataset) -> np.ndarray:
 
 
 def _noise(modes: np.ndarray, lower: sparse.csr_array, factors: list[_Factor]) -> np.ndarray:
-    """For the standardised effects, within the error that each level has given all the others.
+    """Return noise for the standardised effects, scaled by each level's conditional variance.
 
-    That bounds the move of any row, however correlated its effects are. All levels move, as the
-    effects add up to 0. The seed cannot be had from the file. Rounding would not do: its step would
-    give the exact precision, and the errors of like groups would add up in an average.
+    That bounds the change in any row's prediction, however correlated its effects are. All levels
+    get noise, because the effects sum to 0. The seed cannot be recovered from the file. Rounding
+    would not do: its step would reveal the exact precision, and the rounding errors of similar
+    groups would add up in an average.
     """
     random = np.random.default_rng(int.from_bytes(hashlib.sha256(modes.tobytes()).digest()))
     found = []
@@ -150,10 +168,11 @@ def _pooled(
     pulls: np.ndarray,
     variances: list[int],
 ) -> tuple[sparse.csr_array, np.ndarray]:
-    """These factors' precision and ``pulls``, were each row of a private level an average one.
+    """Return the precision and ``pulls`` if each row of a private level were an average row.
 
-    The pulls are the precision times the slopes of the ``standard`` effects. Like the precision
-    they are sums over rows, but by the parameters of the ``variances`` they are linear in those.
+    The pulls are the precision times the derivatives of the ``standard`` effects with respect to
+    the coefficients. Like the precision they are sums over rows, except that those for the
+    coefficients of the ``variances`` are linear in the effects.
     """
     first, own = factors[0], [lower[each.places.ravel()] for each in factors]
     shares = _shares(factors, rows, _blocks(own[0], len(first.root)), standard)
@@ -186,11 +205,11 @@ def _pooled(
 def _shares(
     factors: list[_Factor], rows: Dataset | None, blocks: np.ndarray, standard: np.ndarray
 ) -> np.ndarray:
-    """Each private row's information, as a share of all that the averaged levels have.
+    """Return each private row's information, as a share of that of all averaged levels.
 
-    It follows the row's weight and trials, and its groups' stored effects: a high rate gives more
-    events, and a probability near 0 or 1 less information. ``blocks`` are the first factor's
-    precisions.
+    It is predicted from the row's weight and trials, and from its groups' stored effects: a high
+    rate gives more events, and a probability near 0 or 1 gives less information. ``blocks`` are the
+    precisions of the first factor's levels.
     """
     first = factors[0]
     shares = np.ones(len(blocks)) if rows is None else np.asarray(rows.weights, float)
@@ -212,7 +231,7 @@ def _shares(
 def _caution(
     fit: FittedModel, coarse: GroupEffects, rows: Dataset | None, root: sparse.csr_array
 ) -> str:
-    """The warning, if the standard errors of the rows or of the effects changed noticeably."""
+    """Return a warning if the standard errors of predictions or effects changed noticeably."""
     assert fit.groups is not None
     change = "are approximate, and may be far off"
     if rows is not None:
@@ -238,7 +257,7 @@ def _errors(
     groupings: Groupings,
     root: sparse.csr_array,
 ) -> list[np.ndarray]:
-    """The standard errors of the rows' predictors, and then of each of their groups' effects."""
+    """Return the standard errors of the rows' linear predictors, and of their groups' effects."""
     asked = []
     for part, design in groupings.designs.items():
         fixed = np.zeros((len(rows), len(fit.theta)))
@@ -256,7 +275,7 @@ def _errors(
 
 
 def _blocks(lower: sparse.csr_array, size: int) -> np.ndarray:
-    """The diagonal blocks of the matrix times its transpose."""
+    """Return the diagonal blocks of ``lower @ lower.T``."""
     entries = [lower[c::size].multiply(lower[e::size]).sum(1) for c, e in np.ndindex(size, size)]
     return np.column_stack(entries).reshape(-1, size, size)
 
@@ -266,6 +285,6 @@ def _diagonal(matrices: list[sparse.csr_array]) -> sparse.csr_array:
 
 
 def _for_all(blocks: list[np.ndarray], factors: list[_Factor]) -> sparse.csr_array:
-    """The matrix that has each factor's block for each of its levels."""
+    """Return the block diagonal matrix that repeats each factor's block for each of its levels."""
     pairs = zip(blocks, factors, strict=True)
     return _diagonal([block_diagonal(np.tile(b, (len(each.places), 1, 1))) for b, each in pairs])

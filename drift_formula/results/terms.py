@@ -1,4 +1,4 @@
-"""x"""
+"""The results' methods for whole terms: their tests, effects, sizes and random effects."""
 
 from collections.abc import Callable
 from dataclasses import asdict
@@ -23,9 +23,16 @@ Table = TypeVar("Table", pd.Series, pd.DataFrame)
 class TermMethods(ResultsBase):
     @results_method
     def term_tests(self) -> pd.DataFrame:
-        """Each term's ``edf``, and the ``statistic``, ``df`` and ``pvalue`` of a test that it is 0.
+        """Test whether each term is zero.
 
-        A factor is tested jointly. A network trained by gradient steps has no test.
+        The levels of a factor are tested jointly. A network that was trained by gradient steps has
+        no test.
+
+        Returns
+        -------
+        DataFrame
+            For each term, its effective degrees of freedom ``edf``, and the ``statistic``, ``df``
+            and ``pvalue`` of its test.
         """
         tests, columns = self.fitted_model.tests(), ["edf", "statistic", "df", "pvalue"]
         index = pd.Index(list(tests), name="term")
@@ -33,15 +40,17 @@ class TermMethods(ResultsBase):
 
     @results_method
     def check_proportionality(self) -> pd.DataFrame:
-        """Score tests of proportional hazards as in R's ``cox.zph``, or of proportional odds.
+        """Test the assumption of proportional hazards or proportional odds, by score tests.
 
-        For other models the test is that a term shifts the whole latent distribution equally. A
-        rejection at 5% comes with a warning that names the ``varying`` term to add.
+        For hazards, the test is that of R's ``cox.zph``. For other models, the null hypothesis is
+        that a term shifts the whole latent distribution by the same amount. A rejection at the 5%
+        level also gives a warning that names the ``varying`` term to add.
 
         Returns
         -------
         DataFrame
-            ``statistic``, ``df`` and ``pvalue`` for each location term, and ``global``.
+            The ``statistic``, ``df`` and ``pvalue`` for each location term, and for all of them
+            jointly in the row ``global``.
         """
         return _by_cause(self.fitted_model, _proportionality)
 
@@ -56,34 +65,38 @@ class TermMethods(ResultsBase):
         reference: Any = None,
         combined: bool = False,
     ) -> pd.DataFrame:
-        """One term's contribution to the linear predictor of its parameter.
+        """Return one term's contribution to its linear predictor, with a confidence band.
 
-        Smooth and numeric terms have mean 0 over the training rows, and a factor is 0 at its
-        reference level. For ``lags`` without ``at``, it is the coefficient of each lag. For
-        ``varying(x)`` it is the whole coefficient of x along the response, and ``at`` holds values
-        of the response. With a numeric ``by=z`` it is the coefficient of z, unless ``at`` gives z
-        or it is ``combined``.
+        Smooth and numeric terms have mean 0 over the training data, and a factor is 0 at its
+        reference level. Three kinds of term give a coefficient instead. For ``lags`` without
+        ``at``, it is the coefficient of each lag. For ``varying(x)``, it is the whole coefficient
+        of x along the response, and ``at`` holds values of the response. For a smooth with a
+        numeric ``by=z``, it is the coefficient of z, unless ``at`` includes z or ``combined`` is
+        True.
 
         Parameters
         ----------
         term : str
-            As in `term_tests`: ``"nb(x)"``, ``"district"`` or ``"scale:nb(x)"``.
+            The term's name in `term_tests`, such as ``"nb(x)"``, ``"district"`` or
+            ``"scale:nb(x)"``.
         at : DataFrame, optional
-            Values of the term's variables. By default a grid over their training range.
+            Values of the term's covariates. By default a grid over their training range.
         alpha : float, default 0.05
+            The band has the confidence level ``1 - alpha``.
         simultaneous : bool, default False
-            Whether the band is to hold at all these points at once.
+            Whether the band holds for all the points at once, instead of pointwise.
         reference : value, dict or DataFrame of one row, optional
             A point whose effect is subtracted. For ``cox``, the exponentials of the effect and its
-            limits are then a hazard-ratio curve. For a term with ``by=``, the result is the whole
-            difference between the points, with the main effects of its variables.
+            bounds are then a hazard ratio curve. For a term with ``by=``, the result is the whole
+            difference between the points, including the main effects of its covariates.
         combined : bool, default False
-            Whether to add the terms that read only this term's variables: ``x + g`` to ``x:g``.
+            Whether to add the terms that use only this term's covariates, such as ``x + g`` to
+            ``x:g``.
 
         Returns
         -------
         DataFrame
-            The term's variables, then ``effect``, ``se``, ``lower`` and ``upper``.
+            The term's covariates, followed by ``effect``, ``se``, ``lower`` and ``upper``.
 
         Examples
         --------
@@ -99,10 +112,15 @@ class TermMethods(ResultsBase):
 
     @results_method
     def importance(self) -> pd.Series:
-        """The standard deviation of each term over the training rows, largest first.
+        """Return the standard deviation of each term's effect over the training data.
 
-        It is in the units of the term's effect, so it compares the terms of one part. The scale's
-        follow the location's. It measures size, where `term_tests` measures evidence.
+        It is in the units of the linear predictor, so it compares the terms of one parameter. It
+        measures the size of an effect, whereas `term_tests` measures the evidence for it.
+
+        Returns
+        -------
+        Series
+            The location's terms from the largest down, followed by those of each other parameter.
 
         Examples
         --------
@@ -118,15 +136,18 @@ class TermMethods(ResultsBase):
 
     @results_method
     def concurvity(self) -> pd.DataFrame:
-        """How much of each term the other terms of its part could stand in for, from 0 to 1.
+        """Measure how much of each term the other terms of the same parameter can reproduce.
+
+        Concurvity is the nonlinear analogue of collinearity, and ranges from 0 to 1.
 
         Returns
         -------
         DataFrame
             ``worst`` and ``observed`` are as in mgcv: the share of the term's variance that the
-            others' columns reproduce, for its worst shape and for the fitted one. ``adjusted`` is
-            the observed share less what chance explains. ``closest`` names the term that alone
-            comes nearest. Networks, random effects and the only term of a part have no row.
+            other terms' columns reproduce, for its worst possible shape and for the fitted one.
+            ``adjusted`` is the observed share less what chance would explain. ``closest`` names the
+            single term that reproduces most. Networks, random effects and the only term of a
+            parameter have no row.
         """
         rows = {
             prefix + label: asdict(each.concurvity) | {"closest": prefix + each.concurvity.closest}
@@ -140,14 +161,20 @@ class TermMethods(ResultsBase):
     @property
     @results_method
     def random_sd(self) -> pd.Series:
-        """The standard deviation of each random effect."""
+        """The estimated standard deviation of each random effect."""
         return _by_cause(self.fitted_model, variance_components.random_sd)
 
     @results_method
     def random_cov(self, term: str | None = None) -> pd.DataFrame:
-        """The covariance matrix of a random term's effects, in the units of its part.
+        """Return the estimated covariance matrix of a random term's effects.
 
-        ``term`` is as in `term_tests`, or the name of its groups. One alone need not be named.
+        It is in the units of the term's linear predictor.
+
+        Parameters
+        ----------
+        term : str, optional
+            The term's name in `term_tests`, or the name of its grouping factor. It can be left out
+            if the model has only one random term.
         """
         fitted, term = _of_term(self.fitted_model, term)
         placed = variance_components.find_random(fitted, term)
@@ -156,13 +183,20 @@ class TermMethods(ResultsBase):
 
     @results_method
     def random_effects(self, term: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
-        """Each group's estimated effects, as distances from the mean of all groups.
+        """Return each group's predicted random effects, as deviations from the overall mean.
+
+        Parameters
+        ----------
+        term : str, optional
+            The random term, as in `random_cov`.
+        alpha : float, default 0.05
+            The intervals have the level ``1 - alpha``.
 
         Returns
         -------
         DataFrame
-            On the groups, with the ``effect``'s name, ``estimate``, ``se``, ``lower`` and
-            ``upper``. Its ``plot()`` is a caterpillar plot.
+            The name of the ``effect``, and its ``estimate``, ``se``, ``lower`` and ``upper``,
+            indexed by group. Its ``plot()`` method draws a caterpillar plot.
 
         Examples
         --------
@@ -178,7 +212,7 @@ class TermMethods(ResultsBase):
 
 
 class LevelEffects(pd.DataFrame):
-    """A DataFrame whose ``plot()`` is a caterpillar plot. Any derived one is plain."""
+    """A DataFrame whose ``plot()`` is a caterpillar plot. Frames derived from it are plain."""
 
     _metadata: ClassVar[list[str]] = ["_label", "_scale"]
     _label: str
@@ -191,7 +225,7 @@ class LevelEffects(pd.DataFrame):
         return found
 
     def plot(self, ax: Any = None) -> "Figure":  # type: ignore[override]
-        """The levels in order of size with their limits, in a panel for each effect."""
+        """Plot the groups in order of size with their intervals, in a panel for each effect."""
         from drift_formula.plots import marks, style
         from drift_formula.plots.caterpillar import caterpillars
 

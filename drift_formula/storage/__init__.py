@@ -1,4 +1,4 @@
-"""Model files: one versioned archive of arrays and JSON, described in docs/file-format.md."""
+"""Model files: a versioned archive of arrays and JSON, described in docs/file-format.md."""
 
 import os
 from collections.abc import Callable
@@ -17,14 +17,14 @@ __all__ = ["read", "write"]
 
 
 def write(path: str | os.PathLike[str], description: Any) -> None:
-    """Write a description atomically."""
+    """Write a description to a model file, atomically."""
     arrays: list[np.ndarray] = []
     tree = encode(description, arrays)
     write_archive(Path(path), tree, arrays)
 
 
 def read(path: str | os.PathLike[str], build: Callable[[Any], Any] = lambda found: found) -> Any:
-    """What ``build`` makes of a file's description, which is in today's format."""
+    """Read a file's description, upgrade it to the current format, and return ``build`` of it."""
     path = Path(path).expanduser()
     with path.open("rb") as file:
         try:
@@ -45,6 +45,6 @@ def read(path: str | os.PathLike[str], build: Callable[[Any], Any] = lambda foun
 
 
 def _upgraded(version: int, tree: Any, arrays: dict[int, np.ndarray]) -> Any:
-    """A file's description, taken through each format that followed its own."""
+    """Return a file's description after each upgrade that followed its format."""
     description = format_1.upgrade(tree, arrays) if version == 1 else decode(tree, arrays)
     return format_2.upgrade(description) if version <= 2 else description

@@ -1,4 +1,4 @@
-"""The container: an uncompressed zip of JSON and arrays, sealed with a digest of all its bytes."""
+"""The container of a model file: an uncompressed zip of JSON and arrays, with a checksum."""
 
 import hashlib
 import json
@@ -27,7 +27,7 @@ DIGEST_LENGTH = 64
 
 
 def write_archive(path: Path, tree: Any, arrays: Sequence[np.ndarray]) -> None:
-    """Replace ``path`` with a whole new file, or leave it as it was."""
+    """Replace ``path`` with a complete new file, or on failure leave it as it was."""
     text = json.dumps(tree, allow_nan=False, separators=(",", ":"))
     # The margins cover the zip and array headers, so that whatever is written can be read.
     _check_size(path, 1024 + len(text) + sum(array.nbytes + 1024 for array in arrays))
@@ -45,7 +45,7 @@ def write_archive(path: Path, tree: Any, arrays: Sequence[np.ndarray]) -> None:
 
 
 def read_archive(path: Path, file: IO[bytes]) -> tuple[int, Any, dict[int, np.ndarray]]:
-    """The format's version, the JSON tree and the arrays. ``path`` names ``file`` in errors."""
+    """Return the format's version, the JSON tree and the arrays. ``path`` is only for messages."""
     size = file.seek(0, os.SEEK_END)
     _check_size(path, size)
     with zipfile.ZipFile(file) as archive:
@@ -73,7 +73,7 @@ def _check_size(path: Path, size: int) -> None:
 
 
 def _version(path: Path, archive: zipfile.ZipFile) -> int:
-    """This comes before the other checks, which a later format is free to change."""
+    """Return the format's version. It is checked first, as a later format may change the rest."""
     member = archive.getinfo("header.json")
     # zipfile bounds what one read inflates for these two methods only.
     if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -91,7 +91,7 @@ def _version(path: Path, archive: zipfile.ZipFile) -> int:
 
 
 def _digest(file: IO[bytes]) -> bytes:
-    """SHA-256 of all that precedes the digest's place, where the file is left positioned."""
+    """Return the SHA-256 of all bytes before the checksum, and leave the file positioned there."""
     length, block = max(0, file.seek(0, os.SEEK_END) - DIGEST_LENGTH), 2**20
     digest = hashlib.sha256()
     file.seek(0)

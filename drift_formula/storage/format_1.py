@@ -1,8 +1,8 @@
-"""A file of format 1 as the description of format 2. It is the only module that knows format 1.
+"""The upgrade of format 1 to format 2. No other module knows format 1.
 
-Format 1 is a tree of named records. Most differ from their description only by fields that are
-dropped or renamed. It kept the smoothing parameters, from which the estimates' covariance and
-degrees of freedom are worked out here as release 0.1.0 did on loading.
+Format 1 is a tree of named records. Most differ from those of format 2 only by fields that are
+dropped or renamed. It stored the smoothing parameters, from which the covariance matrix and the
+degrees of freedom are computed here as release 0.1.0 did on loading.
 """
 
 import math
@@ -50,7 +50,7 @@ _WIDEST = 400  # a penalty on more coefficients than this added nothing to the c
 
 
 def upgrade(tree: Any, arrays: dict[int, np.ndarray]) -> Record:
-    """The description of the results that a tree of format 1 holds."""
+    """Return the description, in format 2, of the results in a tree of format 1."""
     terms: list[Record] = []
     saved = _value(tree, arrays, terms)
     fitted = saved["state"] if "state" in saved else saved["fit"]
@@ -76,7 +76,7 @@ def upgrade(tree: Any, arrays: dict[int, np.ndarray]) -> Record:
 
 
 def _value(node: Any, arrays: dict[int, np.ndarray], terms: list[Record]) -> Any:
-    """A node with its records as dicts. The terms that lack their kind are added to ``terms``."""
+    """Return a node with its records as dicts, and collect the ``terms`` that lack a kind."""
     if not isinstance(node, dict | list):
         return node
     ((kind, content),) = dict(node).items()
@@ -136,7 +136,7 @@ def _estimates(fit: Record) -> Record:
 
 
 def _smoothing_uncertainty(estimate: Record, precision: np.ndarray) -> np.ndarray:
-    """What integrating out each smoothing parameter in turn, on a grid, adds to the covariance."""
+    """Return the covariance added by integrating over each smoothing parameter on a grid."""
     theta, covariance, penalties = estimate["theta"], estimate["covariance"], estimate["penalties"]
     added, factors = np.zeros_like(covariance), np.exp(np.linspace(-20, 6, 105))[:, None]
     each = zip(penalties["shapes"], estimate["strengths"], penalties["rates"], strict=True)

@@ -1,4 +1,4 @@
-"""A description of format 2 as one of format 3. It is the only module that knows format 2."""
+"""The upgrade of format 2 to format 3. No other module knows format 2."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ Record = dict[str, Any]
 
 
 def upgrade(description: Any) -> Any:
-    """The description with what format 3 added. Anything but fitted results is left as it is."""
+    """Return the description in format 3. Anything but fitted results is left as it is."""
     if not isinstance(description, dict):
         return description
     if "formula" in description:
@@ -22,7 +22,7 @@ def upgrade(description: Any) -> Any:
 
 
 def _specification(model: Record, formula: Record) -> Record:
-    """A formula had exactly two parts, and each parametric distribution was a family."""
+    """Upgrade the model and formula: two fixed parts, and a family for each distribution."""
     parts = {name: formula[name] for name in ("location", "scale")}
     formula = {key: value for key, value in formula.items() if key not in parts}
     if model["family"] in ("poisson", "negative_binomial", "binomial"):
@@ -31,7 +31,7 @@ def _specification(model: Record, formula: Record) -> Record:
 
 
 def _estimates(estimates: Record) -> Record:
-    """Only the scale had a range for predictions, and only it could reach a boundary."""
+    """Upgrade the estimates, in which only the scale had a range or could reach a boundary."""
     estimates = dict(estimates)
     ranges, limit = {"scale": estimates.pop("scale_range")}, estimates.pop("limit", "")
     # Release 0.1.0 drew no effect for a new level of a random term.
@@ -44,7 +44,7 @@ def _estimates(estimates: Record) -> Record:
 
 
 def _fit(fit: Record) -> Record:
-    """Early files have the number of clusters only in the name of their standard errors."""
+    """Upgrade one fit. Early files give the number of clusters only in the covariance's name."""
     summary = fit["summary"]
     counts = re.findall(r"([\d,]+) clusters of ", summary["errors"])
     fewest = min((int(count.replace(",", "")) for count in counts), default=None)
@@ -58,6 +58,7 @@ def _fit(fit: Record) -> Record:
 
 
 def _of_new_levels(fit: Record) -> Iterator[str]:
+    """Yield a note for the random terms of release 0.1.0, which draw no effect for a new level."""
     random = [label for label in fit["summary"]["views"] if re.match(r"(scale:)?re\(", label)]
     if random and not fit["estimates"].get("draws_new_groups", True):
         yield (
@@ -71,6 +72,7 @@ def _columns(view: Record, continuous: bool = False) -> list[str]:
 
 
 def _beside_networks(fit: Record) -> Iterator[str]:
+    """Yield the notes of release 0.2.0 on the terms beside a network."""
     views, networks, unadjusted = fit["summary"]["views"], [], []
     for part, predictor in fit["predictors"].items():
         prefix = "" if part == "location" else f"{part}:"
@@ -95,6 +97,7 @@ def _beside_networks(fit: Record) -> Iterator[str]:
 
 
 def _beside_curves(views: Record) -> Iterator[str]:
+    """Yield the notes of release 0.2.0 on the main effect of a smooth's ``by`` factor."""
     for label, view in views.items():
         if view["by"] is None or not (along := ", ".join(_columns(view, continuous=True))):
             continue

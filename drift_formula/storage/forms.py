@@ -1,6 +1,6 @@
-"""Forms, which say how objects are described in a model file and built again from it.
+"""Forms: declarations of how objects are described in a model file and rebuilt from it.
 
-A form's keys belong to the file format, and its classes and attributes do not. To rename an
+A form's keys are part of the file format, whereas its classes and attributes are not. To rename an
 attribute, keep its key and add ``.at("new_name")``.
 """
 
@@ -12,33 +12,37 @@ from typing import Any
 import torch
 from scipy import sparse
 
-# By key, all that has been described before a value and around it.
+# The values that were described before this one or that enclose it, by key.
 Known = Mapping[str, Any]
 
 
 class UnknownContentError(ValueError):
-    """A sound file that holds something which this version has no form for."""
+    """An undamaged file holds something for which this version has no form."""
 
 
 class Form:
-    """A value as it is: a number, text, an array, a frame, or tuples and dicts of them."""
+    """A value stored as it is: a number, text, array or frame, or tuples and dicts of them."""
 
     attribute: str | None = None
 
     def at(self, attribute: str) -> "Form":
-        """This form, for an attribute that is not named as its key is."""
+        """Return this form for an attribute whose name differs from its key."""
         form = copy.copy(self)
         form.attribute = attribute
         return form
 
     def write(self, value: Any, known: Known) -> Any:
+        """Return the description of a value."""
         return value
 
     def read(self, stored: Any, known: Known) -> Any:
+        """Return the value that has this description."""
         return stored
 
 
 class AsArray(Form):
+    """A tensor, which is stored as an array."""
+
     def write(self, value: torch.Tensor, known: Known) -> Any:
         return value.numpy(force=True)
 
@@ -47,14 +51,17 @@ class AsArray(Form):
 
 
 class Derived(Form):
-    """Not stored, as a rule gives it. Without one, it is what is known under the same key."""
+    """A value that is not stored, because a rule computes it from what is already known.
+
+    Without a rule, it is the value that is known under the same key.
+    """
 
     def __init__(self, rule: Callable[[Known], Any] | None = None) -> None:
         self.rule = rule
 
 
 class AsParts(Form):
-    """A sparse matrix, as its compressed rows."""
+    """A sparse matrix, which is stored in compressed sparse row form."""
 
     def write(self, value: sparse.csr_array, known: Known) -> Any:
         return value.data, value.indices, value.indptr, tuple(map(int, value.shape))
@@ -70,7 +77,7 @@ UNSAVED = Form()  # for a field that no file holds, and that loading leaves at i
 
 
 class Each(Form):
-    """A tuple or a dict of one form. Each item of a dict knows its own name as ``name``."""
+    """A tuple or dict whose items have one form. An item of a dict knows its key as ``name``."""
 
     def __init__(self, form: Form, name: str = "") -> None:
         self.form, self.name = form, name
@@ -154,7 +161,7 @@ def require_keys(stored: Mapping[str, Any], keys: Iterable[str]) -> None:
 
 
 class OneOf(Form):
-    """One of several classes, told apart by the name under ``key``, or else the ``default``."""
+    """An instance of one of several classes, named under ``key`` or else the ``default``."""
 
     def __init__(self, key: str = "kind", /, default: str = "", **forms: Fields) -> None:
         self.key, self.default, self.forms = key, default, forms
@@ -171,17 +178,17 @@ class OneOf(Form):
 
 
 def plain(*keys: str) -> dict[str, Form]:
-    """Keys whose values are stored as they are."""
+    """Return forms for keys whose values are stored as they are."""
     return dict.fromkeys(keys, PLAIN)
 
 
 def tensors(*keys: str) -> dict[str, Form]:
-    """Keys whose values are tensors."""
+    """Return forms for keys whose values are tensors."""
     return dict.fromkeys(keys, TENSOR)
 
 
 def look_up(table: Mapping[str, Any], name: str) -> Any:
-    """The row of a table that a file names."""
+    """Return the entry of a table that a file names, or refuse an unknown name."""
     if name not in table:
         raise UnknownContentError(f"{name!r:.80}")
     return table[name]

@@ -1,4 +1,7 @@
-"""One pandas column as plain arrays and values, and back with the same dtype."""
+"""pandas columns, indexes and frames as plain arrays and values, and back with the same dtypes.
+
+Each ``join`` function takes what its ``split`` function returns.
+"""
 
 import datetime
 import re
@@ -17,7 +20,7 @@ class Cells(tuple[Any, ...]):
 
 
 def split_column(values: pd.Series | pd.Index) -> Column:
-    """Take apart the values alone, without index or name."""
+    """Return the layout and the parts of the values, without their index or name."""
     dtype, array = values.dtype, values.array
     if isinstance(dtype, np.dtype):
         plain = values.to_numpy()
@@ -43,7 +46,7 @@ def split_column(values: pd.Series | pd.Index) -> Column:
 
 
 def join_column(column: Column) -> pd.Series:
-    """The values, on a default index."""
+    """Return the values as a Series with a default index."""
     layout, *parts = column
     values = JOINS[layout](*parts)
     # Without the dtype, pandas would infer a new one for objects.
@@ -63,7 +66,7 @@ def _split_objects(objects: np.ndarray) -> Column:
 
 
 def _split_arrays(objects: np.ndarray, held: np.ndarray) -> Column:
-    """A column whose cells are arrays where ``held``, such as images, and otherwise missing."""
+    """Split a column whose cells are arrays, such as images, where ``held``, and else missing."""
     if len({(cell.shape, cell.dtype) for cell in objects[held]}) == 1:
         return "arrays", np.stack(list(objects[held])), held, _split_objects(objects[~held])
     # Stacking would convert the cells to a common dtype, so each is stored by itself.
@@ -88,7 +91,7 @@ def _join_nullable(values: np.ndarray, missing: np.ndarray) -> Any:
 
 
 def _zone_name(zone: Any) -> str:
-    """The zone's name, or its offset if it has none. dateutil's zones print as their file."""
+    """Return a time zone's name, or else its offset. dateutil's zones print as their file."""
     if found := re.fullmatch(r"tzfile\('(?:.*zoneinfo/)?(.*)'\)", str(zone)):
         return f"dateutil/{found[1]}"
     name = getattr(zone, "key", None) or getattr(zone, "zone", None)

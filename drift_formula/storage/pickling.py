@@ -7,14 +7,14 @@ T = TypeVar("T")
 
 
 def rebuilt(cls: type[T], attributes: dict[str, Any]) -> T:
-    """The instance that has these attributes, as `vars` gave them."""
+    """Return an instance that has these attributes, without calling its constructor."""
     instance = object.__new__(cls)
     vars(instance).update(attributes)
     return instance
 
 
 class CopiedWhole:
-    """`copy` follows pickle's protocol by default. A copy stays in memory, so it keeps all."""
+    """A mixin whose copies keep every attribute. By default `copy` would follow the pickle."""
 
     def __copy__(self) -> Self:
         return rebuilt(type(self), vars(self))

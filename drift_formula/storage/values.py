@@ -1,7 +1,7 @@
-"""A description as a JSON tree, with the arrays set aside.
+"""The encoding of a description as a JSON tree and a list of arrays.
 
 None, bools, integers, finite floats, text, tuples and dicts stand for themselves. Anything else is
-an object with one key: a dollar sign and its kind.
+a JSON object with one key: a dollar sign followed by its kind.
 """
 
 import datetime
@@ -22,7 +22,7 @@ from drift_formula.storage.pandas_objects import Cells
 
 
 class Kind(NamedTuple):
-    """``split`` takes an instance of ``cls`` to simpler values, from which ``join`` builds it."""
+    """A type of value. ``split`` takes an instance to simpler values, and ``join`` rebuilds it."""
 
     cls: type
     split: Callable[[Any], Any]
@@ -68,7 +68,7 @@ KINDS = {
 
 
 def encode(value: Any, arrays: list[np.ndarray]) -> Any:
-    """The tree of ``value``. Its arrays are appended to ``arrays``, and referred to by position."""
+    """Return the tree of a value, which refers by index to what it appends to ``arrays``."""
     if isinstance(value, np.generic) and value.dtype.kind in "biufU":
         value = value.item()
     if value is None or isinstance(value, int | str):
@@ -92,7 +92,7 @@ def encode(value: Any, arrays: list[np.ndarray]) -> Any:
 
 
 def _encode_cell(value: Any, arrays: list[np.ndarray]) -> Any:
-    """An object of another class, such as an enum, is stored as its text, as models read it."""
+    """Encode an object in a column. An unknown class is stored as text, as models read it."""
     try:
         return encode(value, arrays)
     except TypeError:
@@ -100,7 +100,7 @@ def _encode_cell(value: Any, arrays: list[np.ndarray]) -> Any:
 
 
 def decode(node: Any, arrays: dict[int, np.ndarray]) -> Any:
-    """The value of a tree. Each array is handed out once, so a small file cannot multiply one."""
+    """Return the value of a tree. An array is used once, so a small file cannot multiply it."""
     if isinstance(node, list):
         return tuple(decode(item, arrays) for item in node)
     if not isinstance(node, dict):
@@ -115,6 +115,6 @@ def decode(node: Any, arrays: dict[int, np.ndarray]) -> Any:
 
 
 def _kind(node: dict[str, Any]) -> str:
-    """The only key of an object that is no dict, or nothing."""
+    """Return the key that names a node's kind, or an empty string for a plain dict."""
     key = next(iter(node), "")
     return key if len(node) == 1 and key.startswith("$") else ""

@@ -67,7 +67,7 @@ def drift_answers(results, rows):
 
 
 @pytest.mark.filterwarnings("ignore:.*epochs")
-@pytest.mark.filterwarnings("ignore:These limits take the network")
+@pytest.mark.filterwarnings("ignore:These confidence intervals treat the network")
 @pytest.mark.parametrize(
     ("formula", "options", "answers"),
     [
