@@ -8,6 +8,7 @@ baseline has no flow, and gets exactly that test.
 
 from dataclasses import replace
 from functools import reduce
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -22,7 +23,6 @@ from drift_formula.engine.objective import Objective
 from drift_formula.engine.optimise.linear_algebra import cholesky
 from drift_formula.engine.optimise.monotone import Monotone
 from drift_formula.engine.row_sum import RowSum
-from drift_formula.families.transformation.family import Transformation
 from drift_formula.families.transformation.flow_design import row_products
 from drift_formula.families.transformation.likelihood import Bounds
 from drift_formula.families.varying_effects import objective_of
@@ -93,7 +93,8 @@ def _flow_scores(
     fit: FittedModel, rows: Dataset, dependence: Dependence
 ) -> tuple[dict[str, int], Tensor, Tensor]:
     """Return each term's number of scores, the scores themselves, and their covariance."""
-    if not isinstance(family := fit.family, Transformation):
+    family = fit.family
+    if (flow := family.response_flow) is None:
         advice = " For counts, check the model count." if family.model.outcome == "count" else ""
         raise ValueError(
             f"{family.model.name} has no flow along which an effect could change.{advice}"
@@ -123,7 +124,7 @@ def _flow_scores(
     # Under delayed entry the observed information, which cox.zph takes, can be negative.
     for definite in (False, True):
         score, covariance, valid = _efficient_score(
-            fit, family, rows, x, functions, free, definite, dependence
+            fit, flow, rows, x, functions, free, definite, dependence
         )
         if valid or rows.outcomes.entry is None:
             break
@@ -134,7 +135,7 @@ def _flow_scores(
 
 def _efficient_score(
     fit: FittedModel,
-    family: Transformation,
+    flow: Flow,
     rows: Dataset,
     x: Tensor,
     functions: int,
@@ -149,7 +150,7 @@ def _efficient_score(
     chunks = [slice(start, start + CHUNK) for start in range(0, len(rows), CHUNK)]
 
     def extended(chunk: slice) -> Objective:
-        return _extended(fit, family, rows.take(chunk), x[chunk], risks, functions, definite)
+        return _extended(fit, flow, rows.take(chunk), x[chunk], risks, functions, definite)
 
     for chunk in chunks:
         at = extended(chunk).expand(theta)
@@ -210,7 +211,7 @@ def _trend(flow: Flow, u: Tensor, risks: Risks, functions: int) -> tuple[Tensor,
 
 def _extended(
     fit: FittedModel,
-    family: Transformation,
+    flow: Flow,
     rows: Dataset,
     x: Tensor,
     risks: Risks,
@@ -218,6 +219,7 @@ def _extended(
     definite: bool,
 ) -> Objective:
     """Return the model's likelihood on these rows, with the alternative's columns in its flow."""
+    family = fit.family
     bounds, added = Bounds.of(rows.outcomes), x.shape[1] * (functions + 1)
     designs = {part: fit.predictors[part].design(rows) for part in fit.predictors}
     if fit.groups is not None:
@@ -227,7 +229,7 @@ def _extended(
     designs = {part: DesignMatrix.of(d.blocks, d.offset, True) for part, d in designs.items()}
 
     def alternative(y: Tensor) -> tuple[Tensor, Tensor]:
-        values, slopes = _trend(family.flow, family.flow.standardise(y), risks, functions)
+        values, slopes = _trend(flow, flow.standardise(y), risks, functions)
         levels = torch.cat([x, row_products(x, values)], 1)
         return levels, torch.cat([torch.zeros_like(x), row_products(x, slopes)], 1)
 
@@ -235,10 +237,10 @@ def _extended(
     for name, design in family.designs(rows).items():
         designs[name] = replace(design, blocks=(*design.blocks, Columns.of(columns[name])))
     monotone = Monotone(
-        torch.block_diag(family.monotone.rotation, torch.eye(added, dtype=REAL)),
-        torch.nn.functional.pad(family.monotone.positive, (0, added)),
+        torch.block_diag(family.transform.rotation, torch.eye(added, dtype=REAL)),
+        torch.nn.functional.pad(family.transform.positive, (0, added)),
     )
     layout = replace(fit.layout, own=fit.layout.own + added)
-    likelihood = replace(family.likelihood(rows), definite=definite)
+    likelihood = replace(cast(Any, family.likelihood(rows)), definite=definite)
     independent = RowSum(likelihood, designs, real(rows.weights), layout, monotone)
     return objective_of(family, rows, independent, fit.predictors["location"].varying)

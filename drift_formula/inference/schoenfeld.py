@@ -13,6 +13,7 @@ from drift_formula.data import Dataset
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real
 from drift_formula.engine.optimise.linear_algebra import cholesky
+from drift_formula.engine.survival.kaplan_meier import ProductLimit
 from drift_formula.engine.survival.partial_likelihood import AtRisk, PartialLikelihood
 from drift_formula.families.hazards.proportional_hazards import risk_sets
 from drift_formula.fitted.model import FittedModel
@@ -95,9 +96,9 @@ class _Events:
 def time_scale(rows: Dataset, times: Tensor | np.ndarray) -> Tensor:
     """Return one minus the Kaplan-Meier curve of all rows, just before each of these times."""
     sets = risk_sets(rows, (), "breslow")
-    lost = sets.weights / sets.total(real(rows.weights))
-    survival = torch.nn.functional.pad((1 - lost).clamp(min=0).cumprod(0), (1, 0), value=1.0)
-    return 1 - survival[torch.bucketize(real(times), sets.times)]
+    at_risk = sets.total(real(rows.weights)).numpy()
+    curve = ProductLimit(sets.times.numpy(), at_risk, (sets.weights.numpy() / at_risk).clip(max=1))
+    return real(1 - curve.before(np.asarray(times)))
 
 
 class Scaled(NamedTuple):

@@ -4,12 +4,11 @@ docs/saving.md lists what a file still reveals. Each step changes nothing if it 
 """
 
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from drift_formula.data.notes import without_row_labels
-from drift_formula.families.hazards import coarse_baseline
 from drift_formula.fitted.lazy import evaluated
 from drift_formula.fitted.model import CompetingRisksModel, FittedModel
 from drift_formula.fitted.views import TermView, in_blocks
@@ -28,11 +27,7 @@ def without_rows(fitted: FittedModel) -> FittedModel:
     groups, cautions = fitted.groups, fitted.limit_cautions
     if groups is not None:
         groups = small_groups.coarsened(fitted, fitted.training.rows if fitted.training else None)
-    family, change = fitted.family, 0.0
-    if (baseline := getattr(family, "baseline", None)) is not None:
-        coarse = coarse_baseline.coarsened(baseline, fitted.covariance)
-        family = replace(cast(Any, family), baseline=coarse)
-        change = coarse_baseline.change_of_errors(baseline, coarse, fitted.covariance)
+    family, change = fitted.family.coarsened(fitted.covariance)
     if change > small_groups.NOTICEABLE:
         cautions += (
             "This model was saved without its rows, so the standard errors of its curves may "

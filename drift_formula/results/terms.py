@@ -227,9 +227,8 @@ class LevelEffects(pd.DataFrame):
     def plot(self, ax: Any = None) -> "Figure":  # type: ignore[override]
         """Plot the groups in order of size with their intervals, in a panel for each effect."""
         from drift_formula.plots import marks, style
-        from drift_formula.plots.caterpillar import caterpillars
 
-        return style.draw(list(caterpillars(self, self._label, marks.Scale(self._scale))), ax)
+        return style.draw(list(marks.caterpillars(self, self._label, marks.Scale(self._scale))), ax)
 
 
 def _by_cause(fitted: FittedModel, table: Callable[[FittedModel], Table]) -> Table:

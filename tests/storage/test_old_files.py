@@ -36,6 +36,10 @@ REWORDED = (
     ("Censoring is taken to", "Censoring is assumed to"),
     ("compare rows of one stratum", "compare observations within a stratum"),
     ("is the conditional one", "is conditional"),
+    (
+        "is roughly known, and limits for terms that do not vary within them",
+        "is imprecise, and confidence intervals for terms that do not vary within groups",
+    ),
     ("their bands do not allow", "their confidence bands do not allow"),
     ("coefficients' limits and p-values", "coefficients' confidence intervals and p-values"),
 )
@@ -45,7 +49,7 @@ each_file = pytest.mark.parametrize("data", [False, True], ids=["bare", "data"])
 pytestmark = pytest.mark.filterwarnings(
     "ignore::drift_formula.DataWarning",
     "ignore::drift_formula.ConvergenceWarning",
-    "ignore:These limits",
+    "ignore:These (limits|confidence intervals)",
     "ignore:Proportionality is rejected",
 )
 
