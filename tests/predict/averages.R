@@ -1,6 +1,6 @@
 # Makes averages.json, R's averages over the rows of a fit and their contrasts:
 #     apt-get install r-cran-{emmeans,riskregression,numderiv,jsonlite}
-#     Rscript tests/inference/averages.R > tests/inference/averages.json
+#     Rscript tests/predict/averages.R > tests/predict/averages.json
 suppressPackageStartupMessages({
   library(survival)
   library(emmeans)
