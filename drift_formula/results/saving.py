@@ -125,11 +125,12 @@ def describe(fitted: FittedModel, rows: pd.DataFrame | None) -> dict[str, Any]:
 def restore(description: dict[str, Any], context: dict[str, Any]) -> FittedModel:
     """Return the model that `describe` described."""
     known, rest = {"context": context}, dict(description)
-    header = _HEADER.read({key: rest.pop(key) for key in SECTIONS}, known)
+    keys = ["causes", "covariance", "counts", "llf"] if "causes" in rest else _FITTED.forms
+    require_keys(rest, [*SECTIONS, *keys])
+    header = _HEADER.read({key: rest.pop(key) for key in SECTIONS if key in rest}, known)
     encoder, sample = header.data, header.sample()
     if "causes" not in rest:
         return _restore_one(rest, _known(encoder, known), sample).with_training(sample)
-    require_keys(rest, ["causes", "covariance", "counts", "llf"])
     causes = {
         c: _restore_one(each, _known(encoder.of_cause(c), known), sample)
         for c, each in rest["causes"].items()

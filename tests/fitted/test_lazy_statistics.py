@@ -9,6 +9,7 @@ import pytest
 
 from drift_formula import drift, estimation
 from drift_formula.fitted.lazy import Lazy
+from drift_formula.fitting.model_design import ModelDesign
 
 
 def test_a_lazy_value_is_computed_once_and_then_releases_its_arguments():
@@ -51,13 +52,13 @@ def test_a_fit_leaves_its_statistics_until_they_are_needed(
     [("y | s(x)", 10**6, True), ("y | s(x)", 1000, False), ("y | x", 10**6, False)],
 )
 def test_only_a_small_penalised_fit_keeps_its_design(simulated, monkeypatch, formula, most, kept):
-    designs, original = [], estimation.conclude
+    designs, original = [], estimation.Lazy
 
-    def conclude(design, *others):
-        designs.append(weakref.ref(design))
-        return original(design, *others)
+    def lazy(compute, *arguments):
+        designs.extend(weakref.ref(each) for each in arguments if isinstance(each, ModelDesign))
+        return original(compute, *arguments)
 
-    monkeypatch.setattr(estimation, "conclude", conclude)
+    monkeypatch.setattr(estimation, "Lazy", lazy)
     monkeypatch.setattr(estimation, "_MOST_KEPT", most)
     results = drift(f"{formula} ~ normal", simulated).fit()
     gc.collect()

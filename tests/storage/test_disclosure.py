@@ -354,8 +354,8 @@ def test_loair_keeps_no_row_s_exact_error_or_coefficient(saved):
 
 
 def test_the_range_of_the_scale_is_no_row_s_predictor(saved):
-    ends = np.array(saved(load(OLD / "normal.drift"))["estimates"]["scale_range"])
-    exact = np.array(read(OLD / "normal.drift")["estimates"]["scale_range"])
+    ends = np.array(saved(load(OLD / "normal.drift"))["estimates"]["ranges"]["scale"])
+    exact = np.array(read(OLD / "normal.drift")["estimates"]["ranges"]["scale"])
     assert ((ends - exact) * [-1, 1] > 0).all()
     assert (ends * 32 % 1 == 0).all()
 
