@@ -3,6 +3,7 @@
 Results are added in a fixed order, so they do not depend on the order in which workers finish.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -96,7 +97,9 @@ def _task(value: Any) -> Any:
 def _reduced(results: Any, merge: Merge) -> Any:
     """Return a task that merges a bag of results, always in the order of their partitions."""
     combine = partial(_attempt, _merged, merge)
-    return results.reduction(combine, combine, FAN_IN, name="merge").to_delayed(False)
+    # A reduction starts with a task for each partition. Grouping the results first saves most.
+    groups = results.repartition(math.ceil(results.npartitions / FAN_IN))
+    return groups.reduction(combine, combine, FAN_IN, name="merge").to_delayed(False)
 
 
 def _client() -> Any:

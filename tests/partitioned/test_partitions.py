@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 
+import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -13,7 +14,8 @@ from hypothesis import strategies as st
 
 from drift_formula import DataError, DataWarning, FormulaError, drift, limits, load
 from drift_formula.partitioned import tallies
-from drift_formula.partitioned.chunks import Packed
+from drift_formula.partitioned.chunks import Packed, partitions
+from drift_formula.partitioned.passes import Passes
 
 pytestmark = pytest.mark.usefixtures("small_sample")
 
@@ -251,6 +253,17 @@ def test_tallies_add_up_and_packing_loses_nothing(a, b):
     assert whole.counts.tolist() == added.counts.tolist()
     assert (np.diff(whole.values) > 0).all()
     assert Packed.of({"a": (np.array(a),)}).apply(lambda found: found["a"][0].tolist()) == a
+
+
+def test_results_are_merged_in_the_order_of_the_partitions(data):
+    """With so many partitions the reduction has three levels, and threads finish in any order."""
+    parts = partitions(dd.from_pandas(data[:210], 70), ["x"], most=2)
+    ticks = []
+    with dask.config.set(scheduler="threads"):
+        session = Passes(lambda: ticks.append(1), client=None)
+        found = session.total(parts, lambda chunk: chunk.frame["x"].tolist())
+    assert found == data.x[:210].tolist()
+    assert len(ticks) == 70
 
 
 def test_importing_the_package_leaves_dask_out():
