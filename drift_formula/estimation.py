@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 
 from drift_formula.data import Encoder, Sample
-from drift_formula.data.weights import weight_cautions
+from drift_formula.data.weights import weight_warnings
 from drift_formula.engine.device import resolve_device
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
@@ -170,14 +170,14 @@ def fit_rows(rows: TrainingRows, options: Options, tick: Tick) -> tuple[FittedMo
 
     if sandwich and design.in_memory:
         warnings += lonely_levels(sample.rows, dependence)
-    warnings += fitted.cautions
+    warnings += fitted.warnings
     totals = rows.totals(fitted, design)
     del design  # to free its memory for the remaining checks
     warnings += _warnings_from_rows(fitted, rows, totals, sandwich)
     fitted = replace(
         fitted,
-        cautions=tuple(warnings),
-        limit_cautions=tuple(clustered_baseline(fitted.family, sample, dependence)),
+        warnings=tuple(warnings),
+        interval_warnings=tuple(clustered_baseline(fitted.family, sample, dependence)),
         contributions=Lazy(describe_contributions, fitted, sample.rows),
         history=history,
         llf=totals.llf,
@@ -206,7 +206,7 @@ def _with_covariance(
     covariance = covariance if added is None else covariance + added
     fitted = replace(
         design.fitted(found, covariance, encoder, options.keywords()),
-        runaway=infinite,
+        infinite_thresholds=infinite,
         errors=kind or "model-based",
         design_df=None if dependence.survey is None else dependence.survey.df,
         clusters=dependence.fewest_clusters,
@@ -231,7 +231,7 @@ def _with_covariance(
     warnings += baseline_warnings(fitted, design, found)
     warnings += rounded_errors(design, found)
     warnings += contradicted_shapes(design, found, covariance)
-    return replace(fitted, tests=tests, cautions=tuple(warnings)), meat is not None
+    return replace(fitted, tests=tests, warnings=tuple(warnings)), meat is not None
 
 
 def _robust_kind(design: ModelDesign, dependence: Dependence, options: Options) -> str:
@@ -255,7 +255,7 @@ def _warnings_from_rows(
     if dependence.maxlags is not None and dependence.periods is not None:
         yield from trends_with_fixed_lags(fitted, sample.rows, dependence.periods)
     if not encoder.sampled:
-        yield from weight_cautions(totals.weights, encoder.weights, bool(dependence.clusters))
+        yield from weight_warnings(totals.weights, encoder.weights, bool(dependence.clusters))
 
 
 def warned(fitted: FittedModel) -> FittedModel:
@@ -263,7 +263,7 @@ def warned(fitted: FittedModel) -> FittedModel:
     for prefix, each in fitted.parts.items():
         if problem := convergence_problem(each):
             warn(of_cause(prefix, problem), ConvergenceWarning)
-    for note in fitted.cautions:
+    for note in fitted.warnings:
         warn(note, DataWarning)
     return fitted
 
@@ -337,8 +337,8 @@ def _score_spreads(
     expected = robust.expected_information(design, found)
     df = None if dependence.survey is None else dependence.survey.df
     if meat is None:
-        return ScoreSpreads(found.released(), expected, None, df)
+        return ScoreSpreads(found.unconstrained(), expected, None, df)
     null = robust.null_covariances(design, found, dependence)
     alone = not (dependence.grouped or dependence.serial)
     pooled = robust.pooled_variance_scores(design, found) if alone else None
-    return ScoreSpreads(found.released(), expected, meat, df, null, pooled)
+    return ScoreSpreads(found.unconstrained(), expected, meat, df, null, pooled)

@@ -25,7 +25,7 @@ def count_rows(count: int) -> str:
     return "1 row" if count == 1 else f"{count:,} rows"
 
 
-def count_gaps(table: Table) -> dict[str, int]:
+def count_missing(table: Table) -> dict[str, int]:
     """Count the missing values of each column, in the rows that are not ignored."""
     masks = {name: table.missing([name]) > table.ignored.get(name, False) for name in table.schema}
     return {name: int(np.count_nonzero(mask)) for name, mask in masks.items()}

@@ -23,7 +23,7 @@ from drift_formula.data.model_matrix import (
     level_codes,
 )
 from drift_formula.data.notes import (
-    count_gaps,
+    count_missing,
     count_rows,
     describe_reference,
     warn_if_most_are_missing,
@@ -138,7 +138,7 @@ def _learn(specification: Specification, table: Table, again: bool = False) -> S
         raise DataError(_why_no_rows(table, selection))
     if not specification.sampled:
         check_frequencies(selection.weights, specification.weights)
-    missing_counts = count_gaps(table)
+    missing_counts = count_missing(table)
     if not again:
         warn_if_most_are_missing(selection.dropped, missing_counts, len(selection.kept), keep)
     data = ModelFrame(table, selection.kept, keeps_missing=keep)
@@ -199,7 +199,9 @@ def _why_no_rows(table: Table, selection: Selection) -> str:
         return "The data has no rows."
     causes = [f"{count_rows(n)} {why}" for why, n in selection.dropped.items() if n]
     empty = [
-        name for name, count in count_gaps(table).items() if count and table.missing([name]).all()
+        name
+        for name, count in count_missing(table).items()
+        if count and table.missing([name]).all()
     ]
     hint = f" Every value of {quoted(empty)} is missing." if empty else ""
     return f"No rows are left to fit, after dropping {' and '.join(causes)}.{hint}"

@@ -116,7 +116,7 @@ def weight_sums(weights: np.ndarray) -> np.ndarray:
     return np.array([len(weights), weights.sum(), weights @ weights, fractions.sum()])
 
 
-def weight_cautions(sums: np.ndarray, name: str | None, clustered: bool) -> Iterator[str]:
+def weight_warnings(sums: np.ndarray, name: str | None, clustered: bool) -> Iterator[str]:
     """Yield a warning if frequency weights look like sampling or precision weights.
 
     It is given when some weights are not integers, and standard errors based on Kish's effective

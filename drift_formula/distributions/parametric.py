@@ -128,7 +128,7 @@ def _quadrature_nodes(
         y = y.minimum(distribution.largest(eta["trials"]))
         padded = torch.cat([y[:1] - 1, y, y[-1:] + 1])  # repeated nodes share their width
         return y, (padded[2:] - padded[:-2]).log()
-    spread = variance.sqrt() * support.log_stretch(mean).exp()
+    spread = variance.sqrt() * support.log_jacobian(mean).exp()
     y = support.backward(support.forward(mean) + spread * nodes.sinh())
     y = y.clamp(max(support.limits[0] + 1e-300, -1e150), 1e150)
-    return y, nodes.cosh().log() - support.log_stretch(y)
+    return y, nodes.cosh().log() - support.log_jacobian(y)

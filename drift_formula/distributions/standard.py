@@ -24,7 +24,7 @@ def log1mexp(x: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Base:
+class BaseDistribution:
     """A standard distribution, with functions named as in ``scipy.stats``.
 
     Attributes
@@ -45,7 +45,7 @@ class Base:
     tail_rates: tuple[float, float]
     symmetric: bool = False
 
-    def __reduce__(self) -> tuple[Callable[[str], "Base"], tuple[str]]:
+    def __reduce__(self) -> tuple[Callable[[str], "BaseDistribution"], tuple[str]]:
         """Pickle it by name, because lambdas cannot be pickled."""
         return _named, (next(name for name, base in BASES.items() if base == self),)
 
@@ -74,9 +74,9 @@ class Base:
         )
         return middle.where(narrow, self.log_between(lower, lower + width.where(~narrow, 1.0)))
 
-    def mirrored(self) -> "Base":
+    def mirrored(self) -> "BaseDistribution":
         """Return the distribution of -Z."""
-        return Base(
+        return BaseDistribution(
             logpdf=lambda z: self.logpdf(-z),
             score=lambda z: -self.score(-z),
             curvature=lambda z: self.curvature(-z),
@@ -88,7 +88,7 @@ class Base:
         )
 
 
-def _named(name: str) -> Base:
+def _named(name: str) -> BaseDistribution:
     return BASES[name]
 
 
@@ -96,7 +96,7 @@ def _gumbel_logcdf(z: Tensor) -> Tensor:
     return torch.where(z < -36, z, log1mexp(-z.clamp(-37, 700).exp()))
 
 
-_GUMBEL_MIN = Base(
+_GUMBEL_MIN = BaseDistribution(
     logpdf=lambda z: z.clamp(max=1e300) - z.exp(),
     score=lambda z: 1 - z.exp(),
     curvature=lambda z: -z.exp(),
@@ -108,7 +108,7 @@ _GUMBEL_MIN = Base(
 )
 
 BASES = {
-    "normal": Base(
+    "normal": BaseDistribution(
         logpdf=lambda z: -0.5 * (z * z + math.log(2 * math.pi)),
         score=torch.neg,
         curvature=lambda z: torch.full_like(z, -1.0),
@@ -119,7 +119,7 @@ BASES = {
         tail_rates=(math.inf, math.inf),
         symmetric=True,
     ),
-    "logistic": Base(
+    "logistic": BaseDistribution(
         logpdf=lambda z: 2 * logsigmoid(z.abs()) - z.abs(),
         score=lambda z: 1 - 2 * z.sigmoid(),
         curvature=lambda z: -2 * z.sigmoid() * (-z).sigmoid(),

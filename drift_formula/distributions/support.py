@@ -46,7 +46,7 @@ class Support:
         """Return the value at t: the inverse of `forward`."""
         return t
 
-    def log_stretch(self, y: Tensor) -> Tensor:
+    def log_jacobian(self, y: Tensor) -> Tensor:
         """Return the log Jacobian of `forward`, log dt/dy."""
         return torch.zeros_like(y)
 
@@ -73,7 +73,7 @@ class Positive(Support):
     def backward(self, t: Tensor) -> Tensor:
         return t.exp()
 
-    def log_stretch(self, y: Tensor) -> Tensor:
+    def log_jacobian(self, y: Tensor) -> Tensor:
         return (-y.clamp(min=0).log()).masked_fill(y <= 0, -math.inf)
 
 
@@ -132,7 +132,7 @@ class Bounded(Support):
         ends = self.low + (above - self.margins[0]), self.high - (below - self.margins[1])
         return torch.where(lower, *ends).clamp(self.low, self.high)
 
-    def log_stretch(self, y: Tensor) -> Tensor:
+    def log_jacobian(self, y: Tensor) -> Tensor:
         above, below = self._distances(y)
         if math.isfinite(self.high - self.low):
             return (1 / above + 1 / below).log()

@@ -24,9 +24,9 @@ class Expansion:
     information
         The Gauss-Newton or expected (Fisher) information, which stays positive semidefinite far
         from the maximum.
-    excess
+    hessian_correction
         What to add to ``information`` to get the observed information.
-    guard
+    damping
         A positive semidefinite term to add instead, which makes long steps safe.
     """
 
@@ -34,12 +34,15 @@ class Expansion:
     value: float
     gradient: Tensor
     information: Tensor
-    excess: Tensor
-    guard: Tensor
+    hessian_correction: Tensor
+    damping: Tensor
 
     def matrix(self, precision: Tensor, observed: bool) -> Tensor:
         """Return the observed or the damped information, plus a diagonal prior precision."""
-        matrix, added = self.information.clone(), self.excess if observed else self.guard
+        matrix, added = (
+            self.information.clone(),
+            self.hessian_correction if observed else self.damping,
+        )
         start = len(matrix) - len(added)
         matrix[start:, start:] += added
         matrix.diagonal().add_(precision)
@@ -49,11 +52,11 @@ class Expansion:
 class Objective:
     """A log-likelihood as a function of the vector ``theta`` of all coefficients.
 
-    ``slack`` bounds the error of an approximate gradient, in standard errors. If it is
+    ``gradient_error`` bounds the error of an approximate gradient, in standard errors. If it is
     positive, `trace_gradient` is approximate too.
     """
 
-    slack: ClassVar[float] = 0.0
+    gradient_error: ClassVar[float] = 0.0
 
     def value(self, theta: Tensor) -> float:
         raise NotImplementedError
@@ -75,14 +78,14 @@ class Objective:
         """Return theta + step to first order, along a path that keeps the objective quadratic."""
         return theta + step
 
-    def drifting(self, theta: Tensor, step: Tensor) -> Tensor:
+    def diverging(self, theta: Tensor, step: Tensor) -> Tensor:
         """Return a mask of the coefficients whose step still changes some linear predictor.
 
         At convergence, these are the coefficients whose estimates are infinite.
         """
         raise NotImplementedError
 
-    def variation(self, theta: Tensor) -> Tensor | None:
+    def aliasing_matrix(self, theta: Tensor) -> Tensor | None:
         """Return the matrix that shows which columns are aliased, or None if X'X does."""
         return None
 
@@ -94,7 +97,7 @@ class Objective:
         """Return the weighted sum of the observations' scores in each group, one row per group."""
         raise NotImplementedError
 
-    def beyond_scores(self, theta: Tensor, groups: Columns) -> Tensor | float:
+    def model_based_variance(self, theta: Tensor, groups: Columns) -> Tensor | float:
         """Return the part of the score's covariance that `score_totals` does not capture."""
         return 0.0
 

@@ -13,11 +13,11 @@ from torch import Tensor
 from drift_formula.engine.design.layout import FAMILY_PARAMS, VARYING, Layout
 from drift_formula.engine.design.matrix import Columns, DesignMatrix, Rows
 from drift_formula.engine.objective import Expansion, Objective
-from drift_formula.engine.optimise.monotone import Monotone
+from drift_formula.engine.optimise.monotone import WeightTransform
 
 BATCH = 1_000_000  # rows per cross-product: large, as each batch pays for all the bins
-PIECE = 125_000  # rows differentiated at once, which bounds the memory
-UNNOTICED = 1e-5  # a step in a standardised coefficient that is not worth checking
+DERIVATIVE_ROWS = 125_000  # rows differentiated at once, which bounds the memory
+NEGLIGIBLE_STEP = 1e-5  # a step in a standardised coefficient that is not worth checking
 
 _STEP = 1e-6  # of a central difference, whose truncation and rounding errors are then near 1e-10
 
@@ -35,7 +35,7 @@ class RowDerivatives(NamedTuple):
     values: Tensor
     gradient: Predictors
     information: Pairs
-    excess: Pairs
+    hessian_correction: Pairs
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class RowSum(Objective):
     designs: dict[str, DesignMatrix]
     weights: Tensor
     layout: Layout[Any]
-    monotone: Monotone
+    monotone: WeightTransform
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -105,10 +105,11 @@ class RowSum(Objective):
 
     @cached_property
     def _chunk_likelihoods(self) -> list[tuple[slice, Likelihood]]:
-        if len(self) <= PIECE:
+        if len(self) <= DERIVATIVE_ROWS:
             return [(slice(None), self.likelihood)]
         return [
-            (rows, self.likelihood.map(itemgetter(rows))) for rows in _even_slices(len(self), PIECE)
+            (rows, self.likelihood.map(itemgetter(rows)))
+            for rows in _even_slices(len(self), DERIVATIVE_ROWS)
         ]
 
     def _chunks(self, theta: Tensor) -> Iterator[tuple[slice, Likelihood, Predictors]]:
@@ -156,7 +157,7 @@ class RowSum(Objective):
 
     def by_row(self, theta: Tensor) -> RowDerivatives:
         """Return each observation's unweighted log-likelihood and derivatives."""
-        if len(self) <= PIECE:
+        if len(self) <= DERIVATIVE_ROWS:
             return self.likelihood.derivatives(self.eta(theta))
         total = RowDerivatives(self.weights.new_empty(len(self)), {}, {}, {})
         for rows, likelihood, eta in self._chunks(theta):
@@ -164,7 +165,7 @@ class RowSum(Objective):
             total.values[rows] = chunk.values
             self._fill(total.gradient, rows, chunk.gradient)
             self._fill(total.information, rows, chunk.information)
-            self._fill(total.excess, rows, chunk.excess)
+            self._fill(total.hessian_correction, rows, chunk.hessian_correction)
         return total
 
     def _fill(self, total: dict[Any, Tensor], rows: slice, chunk: dict[Any, Tensor]) -> None:
@@ -175,23 +176,32 @@ class RowSum(Objective):
 
     def expand(self, theta: Tensor) -> Expansion:
         value, gradient, family = 0.0, torch.zeros_like(theta), self._family_span
-        information, excess = theta.new_zeros(len(theta), len(theta)), None
+        information, hessian_correction = theta.new_zeros(len(theta), len(theta)), None
         for batch in self.batches:
             rows = batch.by_row(theta)
             value += float(batch.weights @ rows.values)
             batch.add_vector(gradient, rows.gradient)
             batch.add_matrix(information, rows.information)
-            if rows.excess:
-                excess = torch.zeros_like(information) if excess is None else excess
-                batch.add_matrix(excess, rows.excess)
+            if rows.hessian_correction:
+                hessian_correction = (
+                    torch.zeros_like(information)
+                    if hessian_correction is None
+                    else hessian_correction
+                )
+                batch.add_matrix(hessian_correction, rows.hessian_correction)
 
         gradient[family] = gradient[family] @ self.monotone.jacobian(theta[family])
-        curvature, guard = self.monotone.bending(gradient[family])
-        if excess is not None:
-            self.monotone.transform(excess, family, theta)[family, family] += curvature
+        curvature, damping = self.monotone.link_curvature(gradient[family])
+        if hessian_correction is not None:
+            self.monotone.transform(hessian_correction, family, theta)[family, family] += curvature
         information = self.monotone.transform(information, family, theta)
         return Expansion(
-            theta, value, gradient, information, curvature if excess is None else excess, guard
+            theta,
+            value,
+            gradient,
+            information,
+            curvature if hessian_correction is None else hessian_correction,
+            damping,
         )
 
     def trace_gradient(self, at: Expansion, covariance: Tensor) -> Tensor:
@@ -235,14 +245,14 @@ class RowSum(Objective):
             self._fill(found, rows, dict(zip(eta, by_row, strict=True)))
         return found
 
-    def drifting(self, theta: Tensor, step: Tensor) -> Tensor:
-        drifting = torch.zeros_like(step, dtype=torch.bool)
+    def diverging(self, theta: Tensor, step: Tensor) -> Tensor:
+        diverging = torch.zeros_like(step, dtype=torch.bool)
         for name in (name for name in self.designs if self.layout.span(name) != self._family_span):
             sizes = step[span := self.layout.span(name)].abs()
             moves = (batch._longest_move(name, theta, step[span]) for batch in self.batches)
-            if sizes.gt(UNNOTICED).any() and max(moves) > 0.02:
-                drifting[span] |= sizes > 0.01 * sizes.max()
-        return drifting
+            if sizes.gt(NEGLIGIBLE_STEP).any() and max(moves) > 0.02:
+                diverging[span] |= sizes > 0.01 * sizes.max()
+        return diverging
 
     def _longest_move(self, name: str, theta: Tensor, step: Tensor) -> float:
         """Return the largest change that the step makes in a linear predictor.
@@ -277,7 +287,7 @@ class RowSum(Objective):
         return total
 
     def by_group(self, theta: Tensor, groups: Columns, by_row: Predictors) -> Tensor:
-        """Return the result of `pulled` for each group of rows."""
+        """Return the result of `gradient_in_theta` for each group of rows."""
         total, left = theta.new_zeros(groups.width, len(theta)), DesignMatrix((groups,), theta)
         for name, design in self.designs.items():
             total[:, self.layout.span(name)] += left.cross(design, self.weights * by_row[name])
@@ -286,7 +296,7 @@ class RowSum(Objective):
         )
         return total
 
-    def pulled(self, theta: Tensor, by_row: Predictors) -> Tensor:
+    def gradient_in_theta(self, theta: Tensor, by_row: Predictors) -> Tensor:
         """Return the gradient in theta of a weighted sum, from its gradient in the predictors."""
         self.add_vector(total := torch.zeros_like(theta), by_row)
         total[self._family_span] = total[self._family_span] @ self.monotone.jacobian(

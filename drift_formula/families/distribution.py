@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Response
-from drift_formula.distributions.standard import Base
+from drift_formula.distributions.standard import BaseDistribution
 from drift_formula.distributions.support import Support
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import REAL, real
@@ -40,8 +40,8 @@ class PredictiveDistribution:
     argument that all rows share may have one column. Results "for each draw" have a further first
     axis. Autograd can differentiate every method but `at_latent`.
 
-    A subclass defines `link`, `latent`, `at_latent`, `log_densities`, `log_rates`, `moments` and
-    `shortfall`, or overrides the methods that call them.
+    A subclass defines `link`, `latent`, `at_latent`, `log_densities`, `log_hazards`, `moments` and
+    `half_deviance`, or overrides the methods that call them.
 
     Attributes
     ----------
@@ -61,7 +61,7 @@ class PredictiveDistribution:
     predictors: Predictors
 
     @property
-    def link(self) -> Base:
+    def link(self) -> BaseDistribution:
         """The distribution F with P(Y <= y) = F(`latent`). Confidence intervals use its scale."""
         raise NotImplementedError
 
@@ -169,7 +169,7 @@ class PredictiveDistribution:
         """Return the cumulative hazard, for each draw."""
         return -self.link.logsf(self.latent(y))
 
-    def log_rates(self, y: Tensor) -> Tensor:
+    def log_hazards(self, y: Tensor) -> Tensor:
         """Return the log hazard of a continuous response, for each draw."""
         raise NotImplementedError
 
@@ -184,7 +184,7 @@ class PredictiveDistribution:
         """Return the log hazard of the mixture, in which draws are weighted by their survival."""
         if self.support.discrete:
             return (self.logpdf(y) - self.logsf(y - 1)).clamp(max=0)
-        logs = self.log_rates(y)
+        logs = self.log_hazards(y)
         if len(logs) == 1:
             return logs[0]
         return (logs + (-self.hazards(y)).log_softmax(0)).logsumexp(0)
@@ -230,7 +230,7 @@ class PredictiveDistribution:
             total = self.with_predictors({"location": location}).loglik(response).sum()
             return torch.autograd.grad(total, location)[0][0, 0]
 
-    def shortfall(self, response: Response) -> Tensor:
+    def half_deviance(self, response: Response) -> Tensor:
         """Return half of each row's deviance: what its best location would add to `loglik`."""
         raise NotImplementedError
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from drift_formula.data.dataset import Response
-from drift_formula.distributions.standard import BASES, Base
+from drift_formula.distributions.standard import BASES, BaseDistribution
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, row_scores
 from drift_formula.families.distribution import PredictiveDistribution
@@ -92,7 +92,7 @@ class ZeroInflated(PredictiveDistribution):
         return cls(inner.support, inner.predictors, inner)
 
     @property
-    def link(self) -> Base:
+    def link(self) -> BaseDistribution:
         return BASES["gumbel_min"]
 
     def take(self, rows: Rows) -> "ZeroInflated":
@@ -122,10 +122,10 @@ class ZeroInflated(PredictiveDistribution):
     def log_densities(self, y: Tensor) -> Tensor:
         return _log_mass(y == 0, self.inner.log_densities(y), self.predictors["zero"])
 
-    def shortfall(self, response: Response) -> Tensor:
+    def half_deviance(self, response: Response) -> Tensor:
         """A zero would be certain at the location that suits it best."""
         is_zero = torch.from_numpy(response.value == 0)
-        return (-self.loglik(response)).where(is_zero, self.inner.shortfall(response))
+        return (-self.loglik(response)).where(is_zero, self.inner.half_deviance(response))
 
     def moments(self, order: int, about: Tensor | float = 0.0) -> Tensor:
         zero = self.predictors["zero"][:, 0]

@@ -16,12 +16,10 @@ from drift_formula.distributions.parameters import Parameter
 from drift_formula.distributions.support import Support
 from drift_formula.engine.device import REAL
 from drift_formula.engine.objective import Objective
-from drift_formula.engine.optimise.penalty import STIFFEST
+from drift_formula.engine.optimise.penalty import MAX_SMOOTHING
 from drift_formula.engine.row_sum import Likelihood, Predictors, RowSum
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family_params import FamilyParams
-from drift_formula.families.reporting import FitState as FitState
-from drift_formula.families.reporting import Ratio as Ratio
 from drift_formula.families.reporting import Reporting
 from drift_formula.families.response_storage import ResponseStorage
 from drift_formula.flows.response_basis import ResponseBasis
@@ -55,7 +53,7 @@ class Setup:
     family: "Family"
     start: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=REAL))
     penalties: Tensor = field(default_factory=lambda: torch.zeros(0, 0, dtype=REAL))
-    ceiling: float = STIFFEST
+    ceiling: float = MAX_SMOOTHING
     intercepts: dict[str, float] = field(default_factory=dict)
 
 
@@ -87,7 +85,7 @@ class Family(FamilyParams, Reporting):
     """A likelihood for the response, as a function of one linear predictor for each parameter.
 
     A distribution with a density and a cdf needs no new family: write a `ParametricDistribution`.
-    Any other family defines `learn`, `likelihood`, `support` and `conditional`, and the two
+    Any other family defines `learn`, `likelihood`, `support` and `distribution`, and the two
     labels that `Reporting` requires. Everything else has a default. A family with a baseline,
     such as thresholds or a baseline hazard, also overrides `FamilyParams`.
 
@@ -132,7 +130,7 @@ class Family(FamilyParams, Reporting):
         """The values that the response can take."""
         raise NotImplementedError
 
-    def conditional(
+    def distribution(
         self, rows: Dataset, predictors: Predictors, family_params: Tensor
     ) -> PredictiveDistribution:
         """Return the rows' predictive distribution, given their linear predictors.

@@ -10,7 +10,7 @@ from drift_formula.data import Dataset
 from drift_formula.engine.design.layout import FAMILY_PARAMS
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import REAL
-from drift_formula.engine.optimise.monotone import Monotone
+from drift_formula.engine.optimise.monotone import WeightTransform
 from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.flows.flow import Flow
@@ -27,26 +27,22 @@ class FamilyParams:
     ----------
     flow_terms : tuple of FlowTerm
         The terms, such as ``strata(g)``, with which the baseline varies.
-    follows : str
+    baseline_block : str
         The block of coefficients on which the baseline depends. A step-function baseline has no
         coefficients and is computed from those of the location.
     """
 
-    follows: ClassVar[str] = FAMILY_PARAMS
+    baseline_block: ClassVar[str] = FAMILY_PARAMS
     flow_terms: tuple[FlowTerm, ...] = ()
 
     @property
-    def varies_with(self) -> tuple[FlowTerm, ...]:
-        return self.flow_terms
-
-    @property
-    def holds_intercept(self) -> bool:
+    def absorbs_intercept(self) -> bool:
         """Whether the baseline absorbs the intercepts, so that the formula's parts have none."""
         return False
 
-    def constants(self, rows: Dataset) -> list[Columns]:
+    def absorbed_columns(self, rows: Dataset) -> list[Columns]:
         """Return the columns that the baseline absorbs. A term collinear with them is aliased."""
-        if not self.holds_intercept:
+        if not self.absorbs_intercept:
             return []
         return intercept_and_dummies([term for term in self.flow_terms if not term.smooth], rows)
 
@@ -56,9 +52,9 @@ class FamilyParams:
         return None
 
     @property
-    def transform(self) -> Monotone:
+    def transform(self) -> WeightTransform:
         """The map from the unconstrained family parameters to the weights of their `designs`."""
-        return Monotone.free(0)
+        return WeightTransform.free(0)
 
     def designs(self, rows: Dataset) -> dict[str, DesignMatrix]:
         """Return the design matrix of each predictor that the baseline adds to the likelihood."""

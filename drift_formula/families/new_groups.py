@@ -16,7 +16,7 @@ from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Predictors
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.hazards.distribution import Derived
+from drift_formula.families.hazards.distribution import DerivedDistribution
 from drift_formula.families.quantile_search import searched_quantile
 from drift_formula.families.transformation.distribution import TransformationDistribution
 
@@ -26,7 +26,9 @@ _OTHER_NODES = {"scale": 9}
 _DEFAULT_NODES = 21
 
 
-def integrated(distribution: PredictiveDistribution, spreads: Predictors) -> PredictiveDistribution:
+def marginalised(
+    distribution: PredictiveDistribution, spreads: Predictors
+) -> PredictiveDistribution:
     """Return a distribution of one draw, averaged over normal random effects.
 
     ``spreads`` has the standard deviation of the random effects on each linear predictor, with the
@@ -56,11 +58,13 @@ def integrated(distribution: PredictiveDistribution, spreads: Predictors) -> Pre
     nodes, weights = (
         real(np.reshape(np.meshgrid(*each), (len(rules), -1))) for each in zip(*rules, strict=True)
     )
-    return Integrated.of(distribution, spreads, nodes, weights.log().sum(0).log_softmax(0))
+    return MarginalDistribution.of(
+        distribution, spreads, nodes, weights.log().sum(0).log_softmax(0)
+    )
 
 
 @dataclass(frozen=True)
-class Integrated(Derived):
+class MarginalDistribution(DerivedDistribution):
     """The marginal distribution over random effects, computed by quadrature.
 
     Attributes
@@ -81,9 +85,9 @@ class Integrated(Derived):
     def copies(self) -> int:
         return len(self.log_weights)
 
-    def take(self, rows: Rows) -> "Integrated":
+    def take(self, rows: Rows) -> "MarginalDistribution":
         spreads = {name: sd[..., rows] for name, sd in self.spreads.items()}
-        return Integrated.of(self.inner.take(rows), spreads, self.nodes, self.log_weights)
+        return MarginalDistribution.of(self.inner.take(rows), spreads, self.nodes, self.log_weights)
 
     @cached_property
     def _rows(self) -> Tensor:
@@ -131,7 +135,7 @@ class Integrated(Derived):
     def logpdf(self, y: Tensor) -> Tensor:
         return self._log_mean(lambda c, at: c.logpdf(at), y)
 
-    def log_rates(self, y: Tensor) -> Tensor:
+    def log_hazards(self, y: Tensor) -> Tensor:
         return self.logpdf(y) + self.hazards(y)
 
     def log_hazard(self, y: Tensor) -> Tensor:
@@ -150,8 +154,8 @@ class Integrated(Derived):
     def score(self, response: Response) -> Tensor:
         return self.inner.score(response)
 
-    def shortfall(self, response: Response) -> Tensor:
-        return self.inner.shortfall(response)
+    def half_deviance(self, response: Response) -> Tensor:
+        return self.inner.half_deviance(response)
 
     def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
         centre = real(about) if isinstance(about, float) else about

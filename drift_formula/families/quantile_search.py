@@ -57,7 +57,7 @@ def _continuous_quantile(
     support, given = distribution.support, z
     z = z.nan_to_num(0.0, 0.0, 0.0)
     goal, upper = _goal(distribution, z), z > 0
-    spread = variance.sqrt() * support.log_stretch(mean).exp()
+    spread = variance.sqrt() * support.log_jacobian(mean).exp()
     t = support.forward(mean) + spread.clamp(max=1) * z
     low, high = torch.full_like(t, -math.inf), torch.full_like(t, math.inf)
     reach, done = 4 * spread.expand_as(t), ~t.isfinite()
@@ -67,7 +67,7 @@ def _continuous_quantile(
         y = support.backward(t)
         tail = _nearer_tail(distribution, y, upper)
         error = tail - goal
-        slope = (distribution.logpdf(y) - support.log_stretch(y) + tail.abs()).exp()
+        slope = (distribution.logpdf(y) - support.log_jacobian(y) + tail.abs()).exp()
         low, high = low.where(error >= 0, t), t.where(error >= 0, high)
         ahead = t - error / slope
         taken = (low <= ahead) & (ahead <= high) & ((ahead - t).abs() <= reach)

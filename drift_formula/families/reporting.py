@@ -95,7 +95,7 @@ class Reporting:
 
     # Warnings.
 
-    def cautions(self, fit: FitState) -> Iterator[str]:
+    def warnings(self, fit: FitState) -> Iterator[str]:
         """Yield the warnings about a fit that are specific to this family."""
         yield from ()
 
@@ -106,16 +106,18 @@ class Reporting:
         """
         return ""
 
-    def misfit(self, fitted: Callable[[], PredictiveDistribution], rows: Dataset) -> np.ndarray:
+    def lack_of_fit_sums(
+        self, fitted: Callable[[], PredictiveDistribution], rows: Dataset
+    ) -> np.ndarray:
         """Return the sums over these rows that a goodness-of-fit test needs.
 
-        The caller adds them up over partitions and passes them to `misfit_cautions`.
+        The caller adds them up over partitions and passes them to `lack_of_fit_warnings`.
         ``fitted`` returns the rows' distributions, which are computed only if it is called.
         """
         return np.zeros(0)
 
-    def misfit_cautions(self, sums: np.ndarray, edf: float) -> Iterator[str]:
-        """Yield warnings of lack of fit, given the `misfit` sums and the model's edf."""
+    def lack_of_fit_warnings(self, sums: np.ndarray, edf: float) -> Iterator[str]:
+        """Yield warnings of lack of fit, given the `lack_of_fit_sums` and the model's edf."""
         yield from ()
 
 

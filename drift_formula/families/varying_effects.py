@@ -24,7 +24,7 @@ from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDeriv
 from drift_formula.engine.survival.partial_likelihood import Episodes
 from drift_formula.families.distribution import PredictiveDistribution, search_columns
 from drift_formula.families.family import Family
-from drift_formula.families.hazards.distribution import QUANTILE_SLACK, Derived
+from drift_formula.families.hazards.distribution import QUANTILE_SLACK, DerivedDistribution
 from drift_formula.families.transformation.distribution import TransformationDistribution
 from drift_formula.families.transformation.flow_design import row_products
 from drift_formula.families.transformation.likelihood import Bounds
@@ -141,7 +141,7 @@ class SummedPredictors(Likelihood):
 
 
 @dataclass(frozen=True)
-class PiecewiseEffects(Derived):
+class PiecewiseEffects(DerivedDistribution):
     """A hazard model whose log hazard ratios are piecewise constant in time.
 
     In each period, a row's location is shifted by its ``loadings`` times the basis there.
@@ -190,9 +190,9 @@ class PiecewiseEffects(Derived):
         ratio, inner, accrued = (each.gather(1, period) for each in self._pieces())
         return accrued + ratio * (self.inner.hazards(y) - inner)
 
-    def log_rates(self, y: Tensor) -> Tensor:
+    def log_hazards(self, y: Tensor) -> Tensor:
         shifts = (self.periods.table @ self.loadings.mT).gather(1, self._period(y))
-        return self.inner.log_rates(y) - shifts
+        return self.inner.log_hazards(y) - shifts
 
     def at_latent(self, z: Tensor) -> Tensor:
         if len(self.location) > 1:
@@ -211,7 +211,7 @@ class PiecewiseEffects(Derived):
         return knots if self.support.steps else torch.cat([knots, cuts]).sort(0).values
 
 
-def varied(
+def with_varying_effects(
     distribution: PredictiveDistribution, basis: ResponseBasis, loadings: Tensor
 ) -> PredictiveDistribution:
     """Return the rows' distributions with their varying effects applied.

@@ -9,32 +9,36 @@ from scipy import sparse
 from torch import Tensor
 
 from drift_formula.data import Dataset
-from drift_formula.engine.design.layout import Layout, Placed
+from drift_formula.engine.design.layout import IndexedTerm, Layout
 from drift_formula.engine.device import real
 from drift_formula.engine.mixed.given_effects import plain
 from drift_formula.engine.mixed.groupings import Grouping, Groupings
-from drift_formula.engine.mixed.marginal import Marginal
-from drift_formula.engine.mixed.quadrature import Quadrature, beyond_laplace
-from drift_formula.engine.mixed.sparse_cholesky import Elimination
+from drift_formula.engine.mixed.marginal import MarginalLikelihood
+from drift_formula.engine.mixed.quadrature import Quadrature, quadrature_correction
+from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.formula.expressions import factor_source
-from drift_formula.terms.random_effects import Grouped
+from drift_formula.terms.random_effects import RandomEffects
 from drift_formula.terms.term import Term
 
 
-def by_factor(layout: Layout[Term], omitted: str | None = None) -> list[list[Placed[Grouped]]]:
+def by_factor(
+    layout: Layout[Term], omitted: str | None = None
+) -> list[list[IndexedTerm[RandomEffects]]]:
     """Return the integrated terms of each grouping factor, with the largest factor first."""
-    found: dict[str, list[Placed[Grouped]]] = {}
+    found: dict[str, list[IndexedTerm[RandomEffects]]] = {}
     for placed in layout:
-        if isinstance(placed.term, Grouped) and placed.label != omitted:
+        if isinstance(placed.term, RandomEffects) and placed.label != omitted:
             found.setdefault(factor_source(placed.term.argument), []).append(placed)  # type: ignore[arg-type]
     return sorted(
         found.values(), key=lambda each: -sum(p.term.levels * len(p.term.names) for p in each)
     )
 
 
-def columns_of(terms: list[Placed[Grouped]]) -> Iterator[tuple[Placed[Grouped], slice]]:
+def columns_of(
+    terms: list[IndexedTerm[RandomEffects]],
+) -> Iterator[tuple[IndexedTerm[RandomEffects], slice]]:
     """Yield each term with the slice of its columns among those of its grouping factor."""
     start = 0
     for placed in terms:
@@ -76,28 +80,28 @@ class GroupEffects:
         Roughly what a finer rule would add to the gradient of the marginal log-likelihood.
     coarse : bool
         Whether the effects were perturbed for saving. See results/small_groups.py.
-    caution : str
+    warning : str
         A warning, if that changed their standard errors noticeably.
     """
 
     modes: np.ndarray
     slopes: np.ndarray
-    factor: Elimination
+    factor: SparseCholesky
     integration: float
     nodes: int
     shortfall: float
     pull: np.ndarray
     coarse: bool = False
-    caution: str = ""
+    warning: str = ""
 
     @classmethod
-    def of(cls, objective: Marginal, theta: Tensor, baseline: bool) -> "GroupEffects":
+    def of(cls, objective: MarginalLikelihood, theta: Tensor, baseline: bool) -> "GroupEffects":
         """Compute the posterior at the coefficients ``theta``.
 
         A step ``baseline`` absorbs any common shift of all groups, so that shift gets no
         uncertainty.
         """
-        found, groupings = objective.settled(theta), objective.groupings
+        found, groupings = objective.final_modes(theta), objective.groupings
         slopes, factor = found.root @ objective.regression(found), found.factor
         slopes[:, groupings.positions] += groupings.slopes(found.u)
         if baseline:
@@ -111,16 +115,16 @@ class GroupEffects:
         if isinstance(objective, Quadrature) and objective.order > 1:
             nodes, shortfall, pull = objective.order, 0.0, objective.last_change(theta)
         else:
-            nodes, (shortfall, pull) = 1, beyond_laplace(objective, theta)
+            nodes, (shortfall, pull) = 1, quadrature_correction(objective, theta)
         integral = value - found.given.value, nodes, shortfall, plain(pull)
         return cls(found.root @ found.u, slopes, factor, *integral)
 
     def warn_of_errors(self, groupings: Groupings | None = None) -> None:
         """Issue any warning, unless all rows of these ``groupings`` are in new groups."""
-        if self.caution and (
+        if self.warning and (
             groupings is None or any((g.codes >= 0).any() for g in groupings.each)
         ):
-            warn(self.caution, DataWarning)
+            warn(self.warning, DataWarning)
 
     def level_covariances(self, places: np.ndarray) -> np.ndarray:
         """Return the covariance matrix of the standardised effects in each row of ``places``."""
@@ -134,16 +138,16 @@ class GroupEffects:
         return self.modes[:, None] + self.slopes @ plain(draws - theta).T + own
 
 
-def with_level_df(objective: Marginal, estimate: Estimate) -> Tensor:
+def with_level_df(objective: MarginalLikelihood, estimate: Estimate) -> Tensor:
     """Return each coefficient's edf, with that of the random effects on Lambda's diagonal."""
     modes, edf = (
-        objective.settled(estimate.theta.to(objective.rows.weights.device)),
+        objective.final_modes(estimate.theta.to(objective.rows.weights.device)),
         estimate.edf.clone(),
     )
     following = modes.following()
     every = np.arange(len(following))
     left = modes.factor.entries(every, every) + (
-        following @ plain(estimate.steady) * following
+        following @ plain(estimate.damped_covariance) * following
     ).sum(1)
     for position, row, column in objective.groupings.entries():
         edf[position] = max((1 - left[row]).sum(), 0) * (row == column)
@@ -192,7 +196,7 @@ class LevelErrors:
     ``designs`` has Z Lambda for each linear predictor.
     """
 
-    factor: Elimination
+    factor: SparseCholesky
     designs: dict[str, sparse.csr_array]
 
     def _combined(self, gradients: dict[str, Tensor]) -> sparse.csr_array:

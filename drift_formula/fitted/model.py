@@ -9,12 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder, Sample
-from drift_formula.engine.design.layout import Layout, Placed, full_label
+from drift_formula.engine.design.layout import IndexedTerm, Layout, full_label
 from drift_formula.engine.tape import Tape
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import Family
-from drift_formula.families.hazards.distribution import Competing
+from drift_formula.families.hazards.distribution import CompetingRisks
 from drift_formula.fitted import predictive
 from drift_formula.fitted.aliasing import Alias
 from drift_formula.fitted.base import BaseFittedModel
@@ -59,7 +59,7 @@ class FittedModel(BaseFittedModel):
         The optimiser, its number of steps, and why it stopped short, if it did.
     history : ndarray, optional
         The training and validation loss of each epoch of Adam.
-    runaway : tuple of str
+    infinite_thresholds : tuple of str
         The thresholds whose estimates are infinite.
     boundaries : dict
         A note for each parameter that is on the boundary of its range in all rows.
@@ -100,14 +100,14 @@ class FittedModel(BaseFittedModel):
     steps: int
     failure: str
     history: np.ndarray | None = None
-    runaway: tuple[str, ...] = ()
+    infinite_thresholds: tuple[str, ...] = ()
     boundaries: dict[str, str] = field(default_factory=dict)
     errors: str = ""
     design_df: int | None = None
     clusters: int | None = None
     counts: dict[str, float] = field(default_factory=dict)
-    cautions: tuple[str, ...] = ()
-    limit_cautions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    interval_warnings: tuple[str, ...] = ()
     tests: Lazy[dict[str, TermTest]] = field(default_factory=lambda: Lazy(dict))
     contributions: Lazy[dict[str, Contribution] | None] = field(
         default_factory=lambda: evaluated(None)
@@ -129,9 +129,9 @@ class FittedModel(BaseFittedModel):
         """The model of each competing cause under the prefix of its names, or else this one."""
         return {"": self}
 
-    def by_label(self) -> dict[str, list[Placed[Term]]]:
+    def by_label(self) -> dict[str, list[IndexedTerm[Term]]]:
         """Return the terms other than intercepts. One with ``by=`` has an entry for each level."""
-        grouped: dict[str, list[Placed[Term]]] = {}
+        grouped: dict[str, list[IndexedTerm[Term]]] = {}
         for placed in self.layout:
             if not isinstance(placed.term, Intercept):
                 grouped.setdefault(placed.label, []).append(placed)
@@ -183,7 +183,7 @@ class FittedModel(BaseFittedModel):
 
     # Random effects.
 
-    def new_groups(self, rows: Dataset) -> list[tuple[Placed[Term], Tensor]]:
+    def new_groups(self, rows: Dataset) -> list[tuple[IndexedTerm[Term], Tensor]]:
         """Return each penalised random term that meets a new level, and a mask of those rows."""
         marked = ((placed, placed.term.unseen(rows)) for placed in self.layout)
         return [(placed, unseen) for placed, unseen in marked if unseen.any()]
@@ -200,7 +200,7 @@ class FittedModel(BaseFittedModel):
                 DataWarning,
             )
 
-    def effect_places(self, placed: Placed[Term]) -> np.ndarray:
+    def effect_places(self, placed: IndexedTerm[Term]) -> np.ndarray:
         """Return the positions of a term's random effects among all, as (levels, effects)."""
         start = 0
         for terms in by_factor(self.layout):
@@ -231,7 +231,7 @@ class FittedModel(BaseFittedModel):
         """Draws of ``theta`` from its approximate posterior, one in each row."""
         return predictive.posterior_draws(self)
 
-    def conditional(
+    def distribution(
         self, rows: Dataset, uncertainty: bool = False, quiet: bool = False
     ) -> PredictiveDistribution:
         """Return the rows' distributions: with ``uncertainty``, mixtures over the `draws`."""
@@ -287,11 +287,11 @@ class CompetingRisksModel(FittedModel):
     ) -> "CompetingRisksModel":
         """Join the causes' models. Their training rows are left for `with_training` to give."""
         parts = {f"{cause}:": model for cause, model in causes.items()}
-        shared = set.intersection(*(set(model.cautions) for model in causes.values()))
-        cautions = (
+        shared = set.intersection(*(set(model.warnings) for model in causes.values()))
+        messages = (
             text if text in shared else of_cause(prefix, text)
             for prefix, model in parts.items()
-            for text in model.cautions
+            for text in model.warnings
         )
         first = next(iter(causes.values())).with_training(None)
         joined: dict[str, Any] = {
@@ -300,8 +300,8 @@ class CompetingRisksModel(FittedModel):
             "counts": counts,
             "llf": llf,
             "tests": Lazy(_joined_tests, parts),
-            "cautions": tuple(dict.fromkeys(cautions)),
-            "limit_cautions": max(model.limit_cautions for model in causes.values()),
+            "warnings": tuple(dict.fromkeys(messages)),
+            "interval_warnings": max(model.interval_warnings for model in causes.values()),
         }
         attributes = {each.name: getattr(first, each.name) for each in fields(first)}
         return cls(**attributes | joined, causes=causes)
@@ -318,19 +318,19 @@ class CompetingRisksModel(FittedModel):
     def total_edf(self) -> float:
         return sum(model.total_edf for model in self.causes.values())
 
-    def conditional(
+    def distribution(
         self, rows: Dataset, uncertainty: bool = False, quiet: bool = False
     ) -> PredictiveDistribution:
         each = tuple(
             predictive.distribution(model, rows, uncertainty, quiet, stream)
             for stream, model in enumerate(self.causes.values())
         )
-        return Competing.of(each[0], each)
+        return CompetingRisks.of(each[0], each)
 
     def taped(self, rows: Dataset, copies: int = 1) -> tuple[PredictiveDistribution, list[Tape]]:
         pairs = (predictive.taped_distribution(m, rows, copies) for m in self.causes.values())
         each, tapes = zip(*pairs, strict=True)
-        return Competing.of(each[0], each), list(tapes)
+        return CompetingRisks.of(each[0], each), list(tapes)
 
     def with_training(self, training: Sample | None) -> "CompetingRisksModel":
         causes = {

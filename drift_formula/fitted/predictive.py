@@ -13,13 +13,13 @@ from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.mixed.groupings import Groupings
 from drift_formula.engine.optimise.linear_algebra import cholesky
-from drift_formula.engine.optimise.monotone import onto_cone
+from drift_formula.engine.optimise.monotone import project_onto_cone
 from drift_formula.engine.row_sum import Predictors
 from drift_formula.engine.tape import Tape
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.new_groups import integrated
-from drift_formula.families.varying_effects import varied
+from drift_formula.families.new_groups import marginalised
+from drift_formula.families.varying_effects import with_varying_effects
 from drift_formula.fitted.group_effects import (
     LevelErrors,
     groupings_of,
@@ -55,7 +55,10 @@ def posterior_draws(fit: "FittedModel") -> Tensor:
     steps = theta.new_zeros(DRAWS, len(theta))
     steps[:, free] = torch.cat([noise, -noise])[:, free] @ cholesky(covariance[free][:, free])[0].T
     if len(constraints := constraints_of(fit.layout, fit.family.unit)):
-        steps = onto_cone(constraints, covariance * free * free[:, None], theta + steps)[0] - theta
+        steps = (
+            project_onto_cone(constraints, covariance * free * free[:, None], theta + steps)[0]
+            - theta
+        )
     draws = theta + steps
     draws[:, own] = fit.family.perturbed(theta[own], steps[:, own])
     return draws
@@ -88,11 +91,11 @@ def distribution(
         scores = _normal_scores(placed.span.start + stream * _STREAM_OFFSET)
         effects = scores * fit.prior_sd[placed.span][0]
         predicted[placed.part][:, 0] += effects.outer(unseen)
-    own = theta[:, fit.layout.span(fit.family.follows)]
-    found = _varied(fit, fit.family.conditional(rows, predicted, own), rows, theta)
-    for caution in () if quiet else (*_collinear(fit, rows), *crossings(found)):
-        warn(caution, DataWarning)
-    return integrated(found, spreads) if spreads else found
+    own = theta[:, fit.layout.span(fit.family.baseline_block)]
+    found = _varied(fit, fit.family.distribution(rows, predicted, own), rows, theta)
+    for message in () if quiet else (*_collinear(fit, rows), *crossings(found)):
+        warn(message, DataWarning)
+    return marginalised(found, spreads) if spreads else found
 
 
 def taped_distribution(
@@ -122,15 +125,15 @@ def taped_distribution(
         root = groupings.root(theta.numpy())
         designs = {part: design @ root for part, design in groupings.designs.items()}
         tape.levels = LevelErrors(fit.groups.factor, designs)
-    own = span(fit.family.follows)
-    found = fit.family.conditional(pairs, dict(tape.predictors), theta[None, own])
+    own = span(fit.family.baseline_block)
+    found = fit.family.distribution(pairs, dict(tape.predictors), theta[None, own])
     found = fit.family.watched(found, pairs, theta[own], own, tape)
     found = _varied(fit, found, pairs, theta[None], tape)
     spreads = _spreads(fit, groupings, theta[None])
     for part, sd in spreads.items():
         slopes = spread_slopes(groupings, theta.numpy(), part, sd.flatten().numpy())
         spreads[part] = tape.watch(sd, everything, slopes)
-    return integrated(found, spreads) if spreads else found, tape
+    return marginalised(found, spreads) if spreads else found, tape
 
 
 def linear_predictors(
@@ -168,7 +171,7 @@ def linear_predictors(
 
 def _spreads(fit: "FittedModel", groupings: Groupings, theta: Tensor) -> dict[str, Tensor]:
     """Return the standard deviation that new groups add to each linear predictor."""
-    if fit.groups is None or fit.new_groups_at_mean or not fit.family.predicts("cumhazard"):
+    if fit.groups is None or fit.new_groups_at_mean or not fit.family.has_absolute_risk():
         return {}
     found = new_group_spreads(groupings, theta.numpy())
     return {part: real(sd)[:, None] for part, sd in found.items()}
@@ -176,7 +179,7 @@ def _spreads(fit: "FittedModel", groupings: Groupings, theta: Tensor) -> dict[st
 
 def _varied(
     fit: "FittedModel",
-    conditional: PredictiveDistribution,
+    distribution: PredictiveDistribution,
     rows: Dataset,
     theta: Tensor,
     tape: Tape | None = None,
@@ -192,24 +195,28 @@ def _varied(
                 jacobian = torch.eye(term.width, dtype=REAL)[order]
                 loadings = tape.watch(loadings, placed.span, term.covariates(rows), jacobian)
             parts.append(loadings)
-    return varied(conditional, basis, torch.stack(parts).sum(0)) if parts else conditional
+    return (
+        with_varying_effects(distribution, basis, torch.stack(parts).sum(0))
+        if parts
+        else distribution
+    )
 
 
 def _collinear(fit: "FittedModel", rows: Dataset) -> Iterator[str]:
     """Yield a warning for rows that violate the collinearity of the training rows."""
     # Without a baseline, a location only compares rows of one stratum.
-    for part, alias in fit.aliases.items() if fit.family.predicts("cumhazard") else ():
-        if count := alias.violations(fit.predictors[part], fit.family.constants(rows), rows):
+    for part, alias in fit.aliases.items() if fit.family.has_absolute_risk() else ():
+        if count := alias.violations(fit.predictors[part], fit.family.absorbed_columns(rows), rows):
             yield (
                 f"{count:,} row(s) cannot be predicted from this fit: their {part} depends on "
                 "columns that were dropped as collinear, so the result there is arbitrary."
             )
 
 
-def crossings(conditional: PredictiveDistribution) -> Iterator[str]:
+def crossings(distribution: PredictiveDistribution) -> Iterator[str]:
     """Yield a warning if varying effects would have given some rows a negative probability."""
-    mended = getattr(conditional, "mended", None)
-    least = 0.0 if isinstance(conditional.support, Levels) else _MENDED
+    mended = getattr(distribution, "cdf_correction", None)
+    least = 0.0 if isinstance(distribution.support, Levels) else _MENDED
     if mended is not None and (count := int((mended > least).sum())):
         yield (
             f"In {count:,} of {len(mended):,} rows the varying effects would make a probability "

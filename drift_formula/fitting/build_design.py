@@ -15,9 +15,9 @@ from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.formula.spec import Part, TermSpec
 from drift_formula.limits import check_coefficients
 from drift_formula.terms.linear import Intercept, Linear
-from drift_formula.terms.missing_level import with_gaps
+from drift_formula.terms.missing_level import learn_with_missing
 from drift_formula.terms.predictor import Predictor
-from drift_formula.terms.term import Block, Intercepts, Setting
+from drift_formula.terms.term import Block, Intercepts, TermContext
 
 
 def build_design(
@@ -36,7 +36,7 @@ def build_design(
         centred = is_centred(family, encoder, part)
         curved = frozenset(s.arguments[0] for s in terms.special if s.traits.curve and s.by is None)
         straight = frozenset(map(frozenset, terms.linear))
-        setting = Setting(rows, part, straight, curved, encoder.context, generator)
+        setting = TermContext(rows, part, straight, curved, encoder.context, generator)
         setting = replace(
             setting, prior=parameter.prior, integrates=integrates, special=terms.special
         )
@@ -65,7 +65,7 @@ def build_design(
     return ModelDesign(rows, setup, likelihood, family.designs(rows), bare, blocks, device)
 
 
-def _blocks(terms: Part, setting: Setting, centred: bool) -> list[Block]:
+def _blocks(terms: Part, setting: TermContext, centred: bool) -> list[Block]:
     """Return the blocks of the linear terms in formulaic's order, then the others as written."""
     rows = setting.rows
     linear = [Linear.learn(block, setting, centred).on(rows) for block in rows.linear[setting.part]]
@@ -73,10 +73,10 @@ def _blocks(terms: Part, setting: Setting, centred: bool) -> list[Block]:
     return [*linear, *(block for blocks in special for block in blocks)]
 
 
-def _learn(spec: TermSpec, where: Setting | Dataset) -> Any:
+def _learn(spec: TermSpec, where: TermContext | Dataset) -> Any:
     learn = import_module(f"drift_formula.terms.{spec.traits.module}").learn
-    if spec.traits.reads == "indicators" and isinstance(where, Setting):
-        return with_gaps(learn, spec, where)
+    if spec.traits.reads == "indicators" and isinstance(where, TermContext):
+        return learn_with_missing(learn, spec, where)
     return learn(spec, where)
 
 
@@ -85,7 +85,7 @@ def is_centred(family: Family, encoder: Encoder, part: str) -> bool:
 
     A location without an intercept is not, because centring would change the model.
     """
-    return family.intercepts(encoder)[part] or family.holds_intercept or part != "location"
+    return family.intercepts(encoder)[part] or family.absorbs_intercept or part != "location"
 
 
 def is_flexible(blocks: dict[str, tuple[Block, ...]]) -> bool:

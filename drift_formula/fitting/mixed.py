@@ -12,7 +12,7 @@ from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real, whole
 from drift_formula.engine.mixed.given_effects import GivenColumns
 from drift_formula.engine.mixed.groupings import Groupings
-from drift_formula.engine.mixed.marginal import Marginal
+from drift_formula.engine.mixed.marginal import MarginalLikelihood
 from drift_formula.engine.mixed.quadrature import ORDERS, Quadrature
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.row_sum import RowSum
@@ -26,7 +26,7 @@ def marginal_of(
     groupings: Groupings,
     labels: list[str],
     by_laplace: bool,
-) -> Marginal:
+) -> MarginalLikelihood:
     """Return the objective that integrates the random effects out.
 
     ``objective_of`` gives the objective of some rows in the absence of random effects. Quadrature
@@ -35,7 +35,9 @@ def marginal_of(
     _check_size(groupings, independent.layout.size, labels)
     if isinstance(rows := objective_of(independent), RowSum):
         alone = len(groupings.each) == 1 and groupings.each[0].size in ORDERS
-        return (Quadrature if alone and not by_laplace else Marginal).of_rows(rows, groupings)
+        return (Quadrature if alone and not by_laplace else MarginalLikelihood).of_rows(
+            rows, groupings
+        )
     if groupings.total > limits.MAX_COEFFICIENTS:
         raise DataError(
             f"{listing(labels)} has {groupings.total:,} effects. Where rows are compared with each "
@@ -56,9 +58,11 @@ def marginal_of(
     terms = {**layout.terms, "location": [Unnamed(groupings.total), *layout.terms["location"]]}
     own = (block.to(independent.weights.device) for block in blocks)
     designs = independent.designs | {"location": replace(location, blocks=(*own, *location.blocks))}
-    joint = objective_of(replace(independent, designs=designs, layout=Layout(terms, layout.own)))
+    joint = objective_of(
+        replace(independent, designs=designs, layout=Layout(terms, layout.family_params))
+    )
     places = np.concatenate(order)
-    return Marginal(
+    return MarginalLikelihood(
         independent,
         groupings,
         lambda theta: partial(GivenColumns, joint, independent, places, theta),

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder
 from drift_formula.distributions.parameters import WEAK, Prior
-from drift_formula.engine.design.layout import FAMILY_PARAMS, Layout, Placed
+from drift_formula.engine.design.layout import FAMILY_PARAMS, IndexedTerm, Layout
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.design.quantile_scale import EXACT_ROWS
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.mixed.marginal import Marginal
+from drift_formula.engine.mixed.marginal import MarginalLikelihood
 from drift_formula.engine.objective import Objective
-from drift_formula.engine.optimise.optimiser import Estimate, Start, smoothing_error
-from drift_formula.engine.optimise.penalty import STIFFEST, Penalties
+from drift_formula.engine.optimise.optimiser import Estimate, Start, smoothing_correction
+from drift_formula.engine.optimise.penalty import MAX_SMOOTHING, Penalties
 from drift_formula.engine.row_sum import Likelihood, RowSum
 from drift_formula.families.family import Family, Setup
 from drift_formula.families.varying_effects import objective_of
@@ -35,7 +35,7 @@ LINEAR_SD = 1.0  # the prior sd of a linear effect, in a model with penalties
 RANGE_SLACK = math.log(2)  # how far a new row's linear predictor may leave the training range
 
 Tick = Callable[[], object]  # advances the progress bar
-Derivatives = Callable[[Placed[Term]], tuple[Block, tuple[Tensor, ...]]]
+Derivatives = Callable[[IndexedTerm[Term]], tuple[Block, tuple[Tensor, ...]]]
 
 
 @dataclass(frozen=True)
@@ -99,11 +99,11 @@ class ModelDesign:
             {part: self.predictor(part).terms for part in self.blocks}, len(self.setup.start)
         )
 
-    def each(self) -> Iterator[tuple[Placed[Term], Block]]:
+    def each(self) -> Iterator[tuple[IndexedTerm[Term], Block]]:
         """Iterate over the terms, giving each one's place in the layout and its block."""
         return ((placed, self.blocks[placed.part][placed.position]) for placed in self.layout)
 
-    def with_block(self, placed: Placed[Term], block: Block) -> "ModelDesign":
+    def with_block(self, placed: IndexedTerm[Term], block: Block) -> "ModelDesign":
         """Return a copy in which one term has another block."""
         blocks = list(self.blocks[placed.part])
         blocks[placed.position] = block
@@ -141,7 +141,7 @@ class ModelDesign:
             return self._given(self.row_sum)
         groupings = groupings_of(self.layout, self.rows, label)
         # A likelihood ratio needs the same approximation on both sides.
-        rough = label is not None and type(self.objective) is Marginal
+        rough = label is not None and type(self.objective) is MarginalLikelihood
         return marginal_of(self.row_sum, self._given, groupings, [p.label for p in terms], rough)
 
     def _given(self, independent: RowSum) -> Objective:
@@ -155,14 +155,16 @@ class ModelDesign:
 
     def given_modes(self, theta: Tensor) -> RowSum:
         """Return `row_sum` with the random effects at their modes, as an offset."""
-        if not isinstance(self.objective, Marginal):
+        if not isinstance(self.objective, MarginalLikelihood):
             return self.row_sum
         found = self.objective.independent(theta.to(self.device)).designs
         return replace(
             self.row_sum, designs={k: found.get(k, v) for k, v in self.row_sum.designs.items()}
         )
 
-    def _at_mean_risk(self, objective: Marginal, groups: GroupEffects, theta: Tensor) -> RowSum:
+    def _at_mean_risk(
+        self, objective: MarginalLikelihood, groups: GroupEffects, theta: Tensor
+    ) -> RowSum:
         """Return the rows from which the baseline of a mixed model is computed.
 
         A step baseline needs the posterior mean of exp(b) for a random effect b, which exceeds
@@ -232,7 +234,7 @@ class ModelDesign:
                 weak.append(placed.term.weak_prior(self.rows))
         fixed = torch.block_diag(shapes[:0, :0], *weak) / LINEAR_SD**2
         fixed = fixed if len(shapes) else torch.zeros_like(fixed)
-        ceilings = real([STIFFEST] * len(rates) + [self.setup.ceiling] * own)
+        ceilings = real([MAX_SMOOTHING] * len(rates) + [self.setup.ceiling] * own)
         rates += [WEAK.rate] * own
         constraints = constraints_of(self.layout, self.family.unit)
         # Near an end of a parameter's range, Fisher scoring can leap past a finite optimum.
@@ -243,10 +245,10 @@ class ModelDesign:
 
     def start(self) -> Start:
         """Return a start with no effects, and intercepts or a baseline that match the response."""
-        layout, constants = self.layout, self.family.constants(self.rows)
+        layout, constants = self.layout, self.family.absorbed_columns(self.rows)
         theta, active = torch.zeros(layout.size, dtype=REAL), layout.mask(FAMILY_PARAMS)
         theta[layout.span(FAMILY_PARAMS)] = self.setup.start
-        variation = self.fixed_objective.variation(theta.to(self.device))
+        variation = self.fixed_objective.aliasing_matrix(theta.to(self.device))
         for part in self.blocks:
             blocks = self.blocks[part]
             active[layout.span(part)] = identified(blocks, constants, self.rows, variation)
@@ -284,9 +286,9 @@ class ModelDesign:
             curved = torch.zeros_like(estimate.active)
             for placed in self.layout:
                 curved[placed.span] = placed.term.curved
-            covariance = covariance + smoothing_error(estimate.released(), curved)
+            covariance = covariance + smoothing_correction(estimate.unconstrained(), curved)
         aliases = {
-            part: Alias.of(self.blocks[part], self.family.constants(rows), rows, active)
+            part: Alias.of(self.blocks[part], self.family.absorbed_columns(rows), rows, active)
             for part in self.blocks
             if not (active := estimate.active[span(part)]).all()
         }
@@ -303,7 +305,7 @@ class ModelDesign:
             boundaries = {part: notes[part] for part in diverged if part in notes}
         for part in boundaries:
             separated[span(part)] |= estimate.active[span(part)]
-        if isinstance(given, Marginal):
+        if isinstance(given, MarginalLikelihood):
             groups = GroupEffects.of(given, theta, self.family.support.steps)
             edf = with_level_df(given, estimate)
             given = self._given(self._at_mean_risk(given, groups, theta))

@@ -11,7 +11,7 @@ from drift_formula.distributions.support import Bounded, Counts, Levels, Positiv
 from drift_formula.engine.design.quantile_scale import QuantileScale
 from drift_formula.engine.device import REAL
 from drift_formula.engine.optimise.linear_algebra import TINY
-from drift_formula.engine.optimise.monotone import Monotone
+from drift_formula.engine.optimise.monotone import WeightTransform
 from drift_formula.flows.shapes import Bernstein, Line, MonotoneNetwork, Shape, Thresholds
 from drift_formula.storage.forms import PLAIN, TENSOR, Each, Fields, OneOf, plain
 
@@ -28,19 +28,19 @@ class Flow:
     """
 
     support: Support
-    spacing: QuantileScale
+    quantile_scale: QuantileScale
     shape: Shape
 
     def standardise(self, y: Tensor) -> Tensor:
-        return self.spacing.standardise(self.support.forward(y))
+        return self.quantile_scale.standardise(self.support.forward(y))
 
     def restore(self, u: Tensor) -> Tensor:
         """Return the response y at the standardised value u."""
-        return self.support.backward(self.spacing.centre + self.spacing.spread * u)
+        return self.support.backward(self.quantile_scale.centre + self.quantile_scale.spread * u)
 
-    def log_stretch(self, y: Tensor) -> Tensor:
+    def log_jacobian(self, y: Tensor) -> Tensor:
         """Return the log Jacobian, log du/dy."""
-        return self.support.log_stretch(y) - math.log(self.spacing.spread)
+        return self.support.log_jacobian(y) - math.log(self.quantile_scale.spread)
 
     def evaluate(self, u: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Return h and dh/du, for u with or without a leading axis of draws."""
@@ -53,9 +53,9 @@ class Flow:
     @cached_property
     def nodes(self) -> Tensor:
         """A grid of u on which h is nearly piecewise linear. The outer intervals are its tails."""
-        low, high = self.spacing.ends
+        low, high = self.quantile_scale.ends
         tail = max(high - low, 1.0)
-        grid = self.spacing.at(torch.linspace(0, 1, 513, dtype=REAL))
+        grid = self.quantile_scale.at(torch.linspace(0, 1, 513, dtype=REAL))
         return torch.cat([grid[:1] - tail, grid, grid[-1:] + tail]).unique()
 
     @cached_property
@@ -125,8 +125,10 @@ def _combined(basis: Tensor, weights: Tensor) -> Tensor:
     return torch.einsum("smnk,snk->smn" if basis.dim() == 4 else "mnk,snk->smn", basis, weights)
 
 
-SPACING = Fields(QuantileScale, **plain("centre", "spread", "period"), marks=TENSOR)
-MONOTONE = Fields(Monotone, rotation=TENSOR, positive=TENSOR)
+QUANTILE_SCALE = Fields(
+    QuantileScale, **plain("centre", "spread", "period"), marks=TENSOR.at("knots")
+)
+MONOTONE = Fields(WeightTransform, rotation=TENSOR, positive=TENSOR)
 
 _SUPPORT = OneOf(
     real_line=Fields(Support),
@@ -143,4 +145,4 @@ _SHAPE = OneOf(
         MonotoneNetwork, weights=Each(TENSOR), biases=Each(TENSOR), heights=TENSOR, ends=PLAIN
     ),
 )
-FLOW = Fields(Flow, support=_SUPPORT, spacing=SPACING, shape=_SHAPE)
+FLOW = Fields(Flow, support=_SUPPORT, spacing=QUANTILE_SCALE.at("quantile_scale"), shape=_SHAPE)

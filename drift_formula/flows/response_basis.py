@@ -54,8 +54,8 @@ class Periods(ResponseBasis):
         The periods are equal steps on the quantile scale of the event times.
         """
         distinct, events = tally(times, weights)
-        spacing = QuantileScale.of(distinct, events)
-        edges = spacing.centre + spacing.spread * spacing.at(
+        quantile_scale = QuantileScale.of(distinct, events)
+        edges = quantile_scale.centre + quantile_scale.spread * quantile_scale.at(
             torch.linspace(0, 1, 2 * count + 1, dtype=REAL)
         )
         cuts, middles = edges[2:-1:2].contiguous(), edges[1::2].contiguous()
@@ -109,7 +109,7 @@ class FlowModes(ResponseBasis):
         flow = self.flow
         if isinstance(flow.support, Levels):
             return flow.support.cuts
-        u = flow.spacing.at(torch.linspace(0.01, 0.99, 100, dtype=REAL))
+        u = flow.quantile_scale.at(torch.linspace(0.01, 0.99, 100, dtype=REAL))
         return flow.restore(u).unique()
 
     def functions(self, y: Tensor) -> Tensor:

@@ -114,21 +114,23 @@ class MonotoneNetwork(Shape):
     ends: tuple[float, float]
 
     @classmethod
-    def along(cls, spacing: QuantileScale, units: tuple[int, ...]) -> "MonotoneNetwork":
+    def along(cls, quantile_scale: QuantileScale, units: tuple[int, ...]) -> "MonotoneNetwork":
         """Return a network whose units are spread over the quantile scale of each layer's input."""
         weights, biases = [], []
-        mixing, seen = torch.ones(1, dtype=REAL), spacing
+        mixing, seen = torch.ones(1, dtype=REAL), quantile_scale
         for count in units:
             centres, widths = seen.place(count, beyond=1.0 if count > 5 else -0.5)
             weights.append(mixing[:, None] / widths)
             biases.append(-centres / widths)
             mixing = widths / 2
-            seen = replace(seen, marks=tanh((seen.marks[:, None] - centres) / widths) @ mixing)
-        return cls(tuple(weights), tuple(biases), mixing, spacing.ends)._straightened(spacing.marks)
+            seen = replace(seen, knots=tanh((seen.knots[:, None] - centres) / widths) @ mixing)
+        return cls(tuple(weights), tuple(biases), mixing, quantile_scale.ends)._straightened(
+            quantile_scale.knots
+        )
 
     @classmethod
     def random(
-        cls, spacing: QuantileScale, units: tuple[int, ...], generator: torch.Generator
+        cls, quantile_scale: QuantileScale, units: tuple[int, ...], generator: torch.Generator
     ) -> "MonotoneNetwork":
         """Return weights uniform on (0, 3 / max(fan in, fan out)): the DRIFT paper's equation 3."""
         fans = pairwise((1, *units, 1))
@@ -136,7 +138,7 @@ class MonotoneNetwork(Shape):
             torch.rand(fan, generator=generator, dtype=REAL) * 3 / max(fan) for fan in fans
         )
         biases = tuple(weight.new_zeros(weight.shape[1]) for weight in weights)
-        return cls(tuple(weights), biases, last[:, 0], spacing.ends)
+        return cls(tuple(weights), biases, last[:, 0], quantile_scale.ends)
 
     def _straightened(self, points: Tensor) -> "MonotoneNetwork":
         """Rescale the units to add up to a line at these points, by Richardson-Lucy iterations."""

@@ -16,7 +16,7 @@ from drift_formula.data import Encoder
 from drift_formula.engine.design.layout import FAMILY_PARAMS, full_label
 from drift_formula.engine.device import torch_defaults
 from drift_formula.families.catalogue import family_of
-from drift_formula.families.family import Ratio
+from drift_formula.families.reporting import Ratio
 from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.expressions import display
 from drift_formula.terms.linear import Intercept, Linear
@@ -189,7 +189,7 @@ def thresholds(fit: FittedModel) -> Estimates | None:
     covariance = jacobian @ fit.covariance @ jacobian.T
     # A varying effect at infinity takes the thresholds of an average row with it.
     lost = any(placed.term.varies and fit.separated[placed.span].any() for placed in fit.layout)
-    unknown = torch.tensor([lost or name in fit.runaway for name in names])
+    unknown = torch.tensor([lost or name in fit.infinite_thresholds for name in names])
     covariance = covariance.masked_fill(unknown | unknown[:, None], math.nan)
     return Estimates(pd.Index(names), values.numpy(), covariance.numpy())
 

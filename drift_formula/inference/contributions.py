@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset, require_rows
-from drift_formula.engine.design.layout import Placed, full_label
+from drift_formula.engine.design.layout import IndexedTerm, full_label
 from drift_formula.engine.design.matrix import CHUNK
 from drift_formula.engine.device import REAL, real
 from drift_formula.fitted.group_effects import groupings_of
@@ -78,7 +78,7 @@ def describe_contributions(fit: FittedModel, rows: Dataset) -> Contributions:
 def centred_terms(fit: FittedModel, rows: Dataset) -> pd.DataFrame:
     """Return a column for each term, centred on its training mean, and `_constants` in attrs."""
     known = require_rows(fit.contributions())
-    fit.conditional(rows)  # for its warnings about these rows
+    fit.distribution(rows)  # for its warnings about these rows
     table = _table(fit, rows).items()
     columns = {label: rows.spread(values - known[label].mean) for (_, label), values in table}
     terms = pd.DataFrame(columns, rows.index)
@@ -89,7 +89,7 @@ def centred_terms(fit: FittedModel, rows: Dataset) -> pd.DataFrame:
 def _constants(fit: FittedModel, known: Contributions) -> dict[str, float]:
     """Return what must be added to the centred terms to give each linear predictor."""
     found = {part: fit.family.origin(part) for part in fit.predictors}
-    if fit.family.holds_intercept:
+    if fit.family.absorbs_intercept:
         centre, slopes = origin(fit, "location")
         found["location"] = centre + float(slopes @ fit.theta)
     for placed in fit.layout:
@@ -128,7 +128,7 @@ def _concurvities(
 
 
 def _of_part(
-    terms: dict[str, list[Placed[Term]]], rows: Dataset, effects: dict[str, np.ndarray]
+    terms: dict[str, list[IndexedTerm[Term]]], rows: Dataset, effects: dict[str, np.ndarray]
 ) -> dict[str, Concurvity]:
     """Return the concurvity of the terms of one linear predictor."""
     shares = real(rows.weights / rows.weights.sum())

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from drift_formula.data import Encoder, as_frame
 from drift_formula.data.table import has_column, raw_column
-from drift_formula.engine.design.layout import Placed, full_label
+from drift_formula.engine.design.layout import IndexedTerm, full_label
 from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
@@ -23,7 +23,7 @@ from drift_formula.inference.coefficients import critical_value
 from drift_formula.terms.deep import Deep
 from drift_formula.terms.linear import Intercept, Linear
 from drift_formula.terms.predictor import Predictor
-from drift_formula.terms.random_effects import Grouped, Random
+from drift_formula.terms.random_effects import RandomEffects, RidgeIntercepts
 from drift_formula.terms.term import Term
 from drift_formula.terms.varying import Varying
 
@@ -68,7 +68,7 @@ def partial_effect(
     if term not in views and term in by_label and by_label[term][0].term.random:
         raise FormulaError(f"{term} has slopes. Ask for random_effects({term!r}).")
     view = _find_view(views, term)
-    if isinstance(by_label[view.label][0].term, Grouped):
+    if isinstance(by_label[view.label][0].term, RandomEffects):
         return _of_groups(fit, view, at, alpha, simultaneous, reference)
     per_unit = not combined and _asks_for_coefficient(view, at)
     view = (view.coefficient or view) if per_unit else view
@@ -98,10 +98,10 @@ def partial_effect(
     unknown = _arbitrary(fit, every, design, reference is None)
     design, covariance = design * fit.predictors[view.part].unit, fit.covariance[span][:, span]
     effect = design @ fit.theta[span]
-    few = isinstance(first, Random) and not design.isnan().any()
+    few = isinstance(first, RidgeIntercepts) and not design.isnan().any()
     se = ((design.to_sparse() if few else design) @ covariance * design).sum(1).clamp(min=0).sqrt()
     # A new level has the whole prior variance.
-    if isinstance(first, Random):
+    if isinstance(first, RidgeIntercepts):
         variance = fit.predictors[view.part].unit ** 2 / fit.precision[span][0]
         se = (se.square() + variance * unseen).sqrt()
     effect[unknown] = math.nan
@@ -111,7 +111,7 @@ def partial_effect(
 
 
 def _varying_effect(
-    fit: FittedModel, placed: Placed[Term], at: Any, alpha: float, simultaneous: bool
+    fit: FittedModel, placed: IndexedTerm[Term], at: Any, alpha: float, simultaneous: bool
 ) -> pd.DataFrame:
     """Return a coefficient that varies along the response, with its confidence band."""
     points, design, span = curve_design(fit, placed, at)
@@ -122,7 +122,7 @@ def _varying_effect(
 
 
 def _arbitrary(
-    fit: FittedModel, terms: list[Placed[Term]], design: Tensor, centred: bool
+    fit: FittedModel, terms: list[IndexedTerm[Term]], design: Tensor, centred: bool
 ) -> Tensor:
     """Mark the points whose effect depends on which of some collinear columns was dropped.
 
@@ -160,7 +160,7 @@ def _of_groups(
     """Return a random intercept at some levels. A new level has its sd as its standard error."""
     placed = fit.by_label()[view.label][0]
     term, encoder = placed.term, fit.encoder
-    assert isinstance(term, Grouped) and fit.groups is not None
+    assert isinstance(term, RandomEffects) and fit.groups is not None
     places, groups = fit.effect_places(placed)[:, 0], fit.groups
 
     def dummies(frame: pd.DataFrame) -> tuple[sparse.csr_array, np.ndarray]:
@@ -258,7 +258,7 @@ def _points(view: TermView, at: Any) -> pd.DataFrame:
 
 
 def _design(
-    fit: FittedModel, placed: list[Placed[Term]], frame: pd.DataFrame, per_unit: bool
+    fit: FittedModel, placed: list[IndexedTerm[Term]], frame: pd.DataFrame, per_unit: bool
 ) -> Tensor:
     """Return the term's columns for every row of the frame, with NaN where a value is missing."""
     part, term = placed[0].part, placed[0].term
@@ -306,7 +306,7 @@ def _simultaneous(design: Tensor, covariance: Tensor, se: Tensor, alpha: float) 
     return float(largest.quantile(1 - alpha))
 
 
-def varying_terms(fit: FittedModel) -> dict[str, Placed[Term]]:
+def varying_terms(fit: FittedModel) -> dict[str, IndexedTerm[Term]]:
     """Return the terms whose coefficients vary along the response, by label."""
     return {placed.label: placed for placed in fit.layout if placed.term.varies}
 
@@ -317,7 +317,7 @@ def varies_over(encoder: Encoder) -> str:
 
 
 def curve_design(
-    fit: FittedModel, placed: Placed[Term], at: Any
+    fit: FittedModel, placed: IndexedTerm[Term], at: Any
 ) -> tuple[pd.DataFrame, Tensor, Tensor]:
     """Return the points of a varying coefficient's curve, its design, and that design's columns.
 

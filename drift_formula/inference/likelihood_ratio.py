@@ -14,7 +14,7 @@ from drift_formula.formula.expressions import combined, display, factor_source
 from drift_formula.formula.spelling import listing
 from drift_formula.formula.term_kinds import LINEAR
 from drift_formula.inference.term_tests import on_boundary
-from drift_formula.terms.random_effects import Grouped
+from drift_formula.terms.random_effects import RandomEffects
 
 
 def likelihood_ratio(
@@ -63,7 +63,7 @@ def likelihood_ratio(
 def _groupings(fitted: FittedModel) -> set[str]:
     """Return the grouping factors of the integrated random terms."""
     terms = (p.term for part in fitted.parts.values() for p in part.layout)
-    each = (factor_source(term.argument) for term in terms if isinstance(term, Grouped))
+    each = (factor_source(term.argument) for term in terms if isinstance(term, RandomEffects))
     return {":".join(sorted(map(display, combined(source)))) for source in each}
 
 
@@ -81,7 +81,7 @@ def _unlike_integrals(full: FittedModel, restricted: FittedModel) -> float:
 def _variances(fitted: FittedModel) -> int:
     """Return the number of variances of integrated random effects."""
     terms = (p.term for part in fitted.parts.values() for p in part.layout)
-    return sum(len(term.names) for term in terms if isinstance(term, Grouped))
+    return sum(len(term.names) for term in terms if isinstance(term, RandomEffects))
 
 
 def fingerprints(rows: Dataset, offsets: Iterable[str]) -> dict[str, float]:

@@ -21,7 +21,7 @@ from drift_formula.engine.design.matrix import CHUNK, Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.optimise.linear_algebra import cholesky
-from drift_formula.engine.optimise.monotone import Monotone
+from drift_formula.engine.optimise.monotone import WeightTransform
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.families.transformation.flow_design import row_products
 from drift_formula.families.transformation.likelihood import Bounds
@@ -186,12 +186,14 @@ def _test(score: Tensor, covariance: Tensor, df: int | None) -> tuple[float, flo
 
 def _risks(fit: FittedModel, rows: Dataset) -> Risks:
     """Return 15 quantiles of the fitted locations, and the mean of the rows' flow weights."""
-    conditional = fit.conditional(rows, quiet=True)
-    order = conditional.location.flatten().argsort()
+    distribution = fit.distribution(rows, quiet=True)
+    order = distribution.location.flatten().argsort()
     shares = np.cumsum(rows.weights[order.numpy()]) / rows.weights.sum()
     chosen = order[np.searchsorted(shares, (np.arange(15) + 0.5) / 15)]
-    weights = conditional.shape_parameters()[0].expand(len(rows), -1)
-    return conditional.location.flatten()[chosen], real(rows.weights / rows.weights.sum()) @ weights
+    weights = distribution.shape_parameters()[0].expand(len(rows), -1)
+    return distribution.location.flatten()[chosen], real(
+        rows.weights / rows.weights.sum()
+    ) @ weights
 
 
 def _trend(flow: Flow, u: Tensor, risks: Risks, functions: int) -> tuple[Tensor, Tensor]:
@@ -236,11 +238,11 @@ def _extended(
     columns = bounds.predictors(alternative)
     for name, design in family.designs(rows).items():
         designs[name] = replace(design, blocks=(*design.blocks, Columns.of(columns[name])))
-    monotone = Monotone(
+    monotone = WeightTransform(
         torch.block_diag(family.transform.rotation, torch.eye(added, dtype=REAL)),
         torch.nn.functional.pad(family.transform.positive, (0, added)),
     )
-    layout = replace(fit.layout, own=fit.layout.own + added)
+    layout = replace(fit.layout, family_params=fit.layout.family_params + added)
     likelihood = replace(cast(Any, family.likelihood(rows)), definite=definite)
     independent = RowSum(likelihood, designs, real(rows.weights), layout, monotone)
     return objective_of(family, rows, independent, fit.predictors["location"].varying)

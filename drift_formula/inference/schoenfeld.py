@@ -14,7 +14,7 @@ from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real
 from drift_formula.engine.optimise.linear_algebra import cholesky
 from drift_formula.engine.survival.kaplan_meier import ProductLimit
-from drift_formula.engine.survival.partial_likelihood import AtRisk, PartialLikelihood
+from drift_formula.engine.survival.partial_likelihood import PartialLikelihood, RiskSetSums
 from drift_formula.families.hazards.proportional_hazards import risk_sets
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.partial_likelihood import about_fit, partial_family
@@ -43,14 +43,14 @@ def has_risk_sets(fit: FittedModel, rows: Dataset) -> bool:
     """Return whether the model has effects on a hazard, and events that can be ordered."""
     effects = any(not (t.random or t.varies) and t.width for t in fit.predictors["location"].terms)
     known = effects and bool((fit.active & ~fit.separated)[fit.layout.span("location")].any())
-    return known and fit.family.predicts("cumhazard") and partial_family(fit, rows) is not None
+    return known and fit.family.has_absolute_risk() and partial_family(fit, rows) is not None
 
 
 @dataclass(frozen=True)
 class _Events:
     """The risk sets at the estimates. Their columns are the ``effects``, then the varying terms."""
 
-    at: AtRisk
+    at: RiskSetSums
     effects: dict[str, Tensor]
     theta: Tensor
     precision: Tensor
@@ -60,7 +60,7 @@ class _Events:
     @classmethod
     def of(cls, fit: FittedModel, rows: Dataset) -> "_Events":
         family, effects = partial_family(fit, rows), effect_columns(fit, rows)
-        if family is None or not family.predicts("cumhazard"):
+        if family is None or not family.has_absolute_risk():
             raise ValueError(
                 "Schoenfeld residuals need proportional hazards and the order of the events: use "
                 "coxph, or cox without a scale part, joint() or Interval."
@@ -88,9 +88,11 @@ class _Events:
 
     def scores(self) -> tuple[Tensor, Tensor]:
         """Return the rows that had an event, in the order of their risk sets, and their scores."""
-        own = self.at.sets.own
+        own = self.at.sets.event_set
         ended = own.argsort(stable=True)[int((own < 0).sum()) :]
-        return ended, self.at.rivals.take(ended).dense() - self.at.design.take(ended).dense()
+        return ended, self.at.risk_set_means.take(ended).dense() - self.at.design.take(
+            ended
+        ).dense()
 
 
 def time_scale(rows: Dataset, times: Tensor | np.ndarray) -> Tensor:
@@ -116,7 +118,7 @@ def scaled_residuals(fit: FittedModel, rows: Dataset) -> Scaled:
     """
     events, by_label = _Events.of(fit, rows), fit.by_label()
     (ended, scores), count = events.scores(), events.count
-    times, weights = events.at.sets.times[events.at.sets.own[ended]], events.at.weights[ended]
+    times, weights = events.at.sets.times[events.at.sets.event_set[ended]], events.at.weights[ended]
     factor = cholesky(events.information()[:count, :count])[0]
     steps = torch.cholesky_solve(scores[:, :count].T, factor).T * weights.sum()
     widths, columns = [block.shape[1] for block in events.effects.values()], {}
@@ -154,7 +156,7 @@ def trend_scores(
     regression = torch.cholesky_solve(shared, cholesky(nuisance)[0]).T
     covariance = events.information(clock[sets.sets].square())[:count, :count]
     widths = {label: block.shape[1] for label, block in events.effects.items()}
-    trend = clock[sets.own[ended]] @ scores[:, :count]
+    trend = clock[sets.event_set[ended]] @ scores[:, :count]
 
     def totals(groups: Columns) -> Tensor:
         groups = groups if events.origin is None else groups.take(events.origin)

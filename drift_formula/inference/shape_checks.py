@@ -7,9 +7,9 @@ from scipy import special
 from torch import Tensor
 
 from drift_formula.data import Encoder
-from drift_formula.engine.design.layout import Placed
+from drift_formula.engine.design.layout import IndexedTerm
 from drift_formula.engine.optimise.linear_algebra import cholesky, solve
-from drift_formula.engine.optimise.monotone import onto_cone
+from drift_formula.engine.optimise.monotone import project_onto_cone
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.term_statistics import TermTest
@@ -44,7 +44,7 @@ def within_shapes(
     than that of the fitted curve's own distance from 0, on one degree of freedom.
     """
     tests = dict(tests)
-    for label, curves in () if found.release is None else fit.by_label().items():
+    for label, curves in () if found.unconstrained_step is None else fit.by_label().items():
         if any(len(placed.term.constraints) for placed in curves):
             own = torch.cat([torch.arange(p.span.start, p.span.stop) for p in curves])
             distance = _squared_length(found.theta, covariance, own[found.active[own]])
@@ -55,9 +55,9 @@ def within_shapes(
 
 def contradicted_shapes(design: ModelDesign, found: Estimate, covariance: Tensor) -> Iterator[str]:
     """Yield a warning for each constraint without which its curve would change significantly."""
-    if found.release is None or found.failure:
+    if found.unconstrained_step is None or found.failure:
         return
-    edf, labels = 1 - found.steady.diagonal() * found.precision, list[str]()
+    edf, labels = 1 - found.damped_covariance.diagonal() * found.precision, list[str]()
     for placed in design.layout:
         read = torch.arange(placed.span.start, placed.span.stop)[placed.term.constraints.any(0)]
         if not found.active[read].all():
@@ -67,7 +67,7 @@ def contradicted_shapes(design: ModelDesign, found: Estimate, covariance: Tensor
             )
         elif len(read):
             critical = special.chdtri(max(float(edf[read].sum()), 1), _LEVEL)
-            moves = _squared_length(found.release, covariance, read) > critical
+            moves = _squared_length(found.unconstrained_step, covariance, read) > critical
             if moves and _seen_in_rows(design, found, placed) > critical:
                 labels.append(placed.label)
     for label in dict.fromkeys(labels):
@@ -78,7 +78,7 @@ def contradicted_shapes(design: ModelDesign, found: Estimate, covariance: Tensor
         )
 
 
-def _seen_in_rows(design: ModelDesign, found: Estimate, placed: Placed[Term]) -> float:
+def _seen_in_rows(design: ModelDesign, found: Estimate, placed: IndexedTerm[Term]) -> float:
     """Return the score statistic, on binned rows, of the free spline's departure from the shape.
 
     Beside a jump or a kink a spline oscillates, and so violates a shape that the true curve has.
@@ -96,7 +96,7 @@ def _seen_in_rows(design: ModelDesign, found: Estimate, placed: Placed[Term]) ->
     order, sign = SHAPES[term.shape]
     slopes = torch.diag(torch.ones_like(x)).diff(dim=0) / x.diff()[:, None]
     constraints = slopes.diff(order - 1, dim=0) * sign * design.family.unit(part)
-    left = free - onto_cone(constraints, torch.diag(1 / weights), free[None])[0][0]
+    left = free - project_onto_cone(constraints, torch.diag(1 / weights), free[None])[0][0]
     return float((left @ work.pull).clamp(min=0) ** 2 / (weights @ left**2))
 
 

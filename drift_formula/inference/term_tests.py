@@ -14,14 +14,14 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from drift_formula.engine.design.layout import Placed
+from drift_formula.engine.design.layout import IndexedTerm
 from drift_formula.engine.optimise.linear_algebra import (
     cholesky,
-    factored,
+    cholesky_in_place,
     inverse,
     profiled,
     restrict,
-    ridged,
+    with_ridge,
 )
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.fitted.model import FittedModel
@@ -59,7 +59,9 @@ class Profiles:
     def _inverse(self) -> Tensor | None:
         """The inverse of the penalised information, if any. It saves a factorisation per term."""
         active = self.estimate.active[: len(self.information)]
-        factor, definite = factored(lambda: restrict(ridged(self.information, self._ridge), active))
+        factor, definite = cholesky_in_place(
+            lambda: restrict(with_ridge(self.information, self._ridge), active)
+        )
         return inverse(factor, active) if definite else None
 
     def _profile(self, index: Tensor) -> tuple[Tensor, Tensor]:
@@ -190,7 +192,7 @@ def examine_terms(
     return tests
 
 
-def _smoothest_first(placed: list[Placed[Term]]) -> Tensor:
+def _smoothest_first(placed: list[IndexedTerm[Term]]) -> Tensor:
     """Return the positions of a term's coefficients, with levels interleaved and learnt last."""
     keyed = [
         (j >= p.term.width - p.term.searched[0], j, p.span.start + j)
@@ -239,7 +241,7 @@ def _whitened(values: Tensor, covariance: Tensor, chosen: Tensor) -> Tensor:
         matrix.diagonal().add_(1e-10)
         return matrix
 
-    factor, scaled = factored(correlation)[0], values[chosen] / sizes
+    factor, scaled = cholesky_in_place(correlation)[0], values[chosen] / sizes
     parts = torch.linalg.solve_triangular(factor, scaled[:, None], upper=False)[:, 0]
     return parts.masked_fill(factor.diagonal().square() < 1e-7, math.nan)
 
@@ -251,7 +253,7 @@ def _running_sums(scores: list[Score], chosen: Tensor, df: int | None) -> np.nda
 
 
 def _smooth(
-    placed: list[Placed[Term]], index: Tensor, scores: list[Score], edf: float, df: int | None
+    placed: list[IndexedTerm[Term]], index: Tensor, scores: list[Score], edf: float, df: int | None
 ) -> TermTest:
     """Return Neyman's smooth test on the first 1, 2, 4, ... columns, adjusted for the choice.
 

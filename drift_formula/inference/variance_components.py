@@ -9,20 +9,20 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from drift_formula.engine.design.layout import Placed
+from drift_formula.engine.design.layout import IndexedTerm
 from drift_formula.exceptions import DataWarning, FormulaError, warn
 from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.expressions import combined, display, factor_source
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference.coefficients import critical_value
-from drift_formula.terms.random_effects import Grouped, Random
+from drift_formula.terms.random_effects import RandomEffects, RidgeIntercepts
 from drift_formula.terms.term import Term
 
 # With fewer groups, a 95% interval from Student's t is over 4% wider than a normal one.
 _FEW_GROUPS = 30
 
 
-def find_random(fit: FittedModel, term: str | None) -> Placed[Term]:
+def find_random(fit: FittedModel, term: str | None) -> IndexedTerm[Term]:
     """Return the random term with this label or grouping factor. A single one needs no name."""
     each = [placed for placed in fit.layout if placed.term.random]
     wanted = str(term).replace(" ", "").replace("`", "")
@@ -41,10 +41,10 @@ def find_random(fit: FittedModel, term: str | None) -> Placed[Term]:
     )
 
 
-def _other_names(placed: Placed[Term]) -> set[str]:
+def _other_names(placed: IndexedTerm[Term]) -> set[str]:
     """Return the other spellings by which a user may name a random term."""
     term = placed.term
-    assert isinstance(term, Grouped | Random)
+    assert isinstance(term, RandomEffects | RidgeIntercepts)
     groups = _grouping(term)
     prefix, alone = placed.label.removesuffix(term.label), _names(term) == ("Intercept",)
     spellings = {groups, term.label.replace("(1 + ", "(", 1), term.label.strip("()")}
@@ -54,12 +54,12 @@ def _other_names(placed: Placed[Term]) -> set[str]:
     }
 
 
-def _grouping(term: Grouped | Random) -> str:
+def _grouping(term: RandomEffects | RidgeIntercepts) -> str:
     return ":".join(map(display, combined(factor_source(term.argument))))
 
 
 def _names(term: Term) -> tuple[str, ...]:
-    return term.names if isinstance(term, Grouped) else ("Intercept",)
+    return term.names if isinstance(term, RandomEffects) else ("Intercept",)
 
 
 @dataclass(frozen=True)
@@ -87,9 +87,9 @@ class Components:
     errors: np.ndarray
 
     @classmethod
-    def of(cls, fit: FittedModel, placed: Placed[Term]) -> "Components":
+    def of(cls, fit: FittedModel, placed: IndexedTerm[Term]) -> "Components":
         term, unit = placed.term, fit.predictors[placed.part].unit
-        if not isinstance(term, Grouped):
+        if not isinstance(term, RandomEffects):
             # Adam keeps its initial smoothing parameters, so it does not estimate this variance.
             variance = unit**2 / float(fit.precision[placed.span][0])
             matrix = np.array([[math.nan if fit.method == "adam" else variance]])
@@ -215,12 +215,12 @@ def component_notes(fit: FittedModel) -> Iterator[str]:
         )
 
 
-def level_effects(fit: FittedModel, placed: Placed[Term], alpha: float) -> pd.DataFrame:
+def level_effects(fit: FittedModel, placed: IndexedTerm[Term], alpha: float) -> pd.DataFrame:
     """Return each group's effects. The standard errors allow for the other estimates."""
     term = placed.term
-    assert isinstance(term, Grouped | Random)
+    assert isinstance(term, RandomEffects | RidgeIntercepts)
     levels, names = fit.encoder.factors[term.argument].levels, _names(term)
-    if isinstance(term, Random):
+    if isinstance(term, RidgeIntercepts):
         centring = np.eye(term.width) - (0 if term.centre is None else term.centre.numpy())
         estimates = centring @ fit.theta[placed.span].numpy()
         variances = np.diag(
@@ -248,7 +248,7 @@ def level_effects(fit: FittedModel, placed: Placed[Term], alpha: float) -> pd.Da
 
 
 def _integrated_effects(
-    fit: FittedModel, placed: Placed[Term], term: Grouped
+    fit: FittedModel, placed: IndexedTerm[Term], term: RandomEffects
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the effects of the unscaled columns and their variances, as (levels, effects)."""
     groups = fit.groups

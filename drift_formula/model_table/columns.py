@@ -63,7 +63,7 @@ class ModelColumn:
     totals: dict[str, float]
     standard_errors: str = ""
     remarks: tuple[str, ...] = ()
-    cautions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
     cause: str | None = None
 
     def shows_ratio(self, part: str) -> bool:
@@ -195,8 +195,8 @@ def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[Model
         if pooled:
             remarks.append(f"pooled over {len(fits)} imputations")
         models = [each.parts[prefix] for each in wholes]
-        cautions = [unconverged(fits) if pooled else convergence_problem(fitted)]
-        cautions += [text for s in models for text in (*s.cautions, *s.boundaries.values())]
+        messages = [unconverged(fits) if pooled else convergence_problem(fitted)]
+        messages += [text for s in models for text in (*s.warnings, *s.boundaries.values())]
         yield ModelColumn(
             encoder,
             ratio,
@@ -205,6 +205,6 @@ def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[Model
             _totals(results, models),
             fitted.errors if fitted.errors != "model-based" else "",
             tuple(remarks),
-            tuple(filter(None, dict.fromkeys(cautions))),
+            tuple(filter(None, dict.fromkeys(messages))),
             fitted.encoder.model.cause,
         )

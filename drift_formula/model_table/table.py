@@ -184,7 +184,7 @@ def table(
         notes = [*by_model(headings, [[text] for text in described]), abbreviations(rows, kinds)]
         if statistics and len(columns) > len(models):
             notes.append("A model's statistics cover all its causes, and appear under the first.")
-    notes = [*_as_list(notes), *by_model(headings, [column.cautions for column in columns])]
+    notes = [*_as_list(notes), *by_model(headings, [column.warnings for column in columns])]
     headers = list[layout.Column]()
     for column in columns:
         measure = initials(column.ratio) or "Estimate"

@@ -12,7 +12,7 @@ from drift_formula.data.columns import describe, name_rows
 from drift_formula.data.missing_codes import missing_codes
 from drift_formula.data.rounding import snap_to, with_tied_times
 from drift_formula.data.table import has_column, raw_column
-from drift_formula.data.weights import weight_cautions, weight_sums
+from drift_formula.data.weights import weight_sums, weight_warnings
 from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
 from drift_formula.formula.expressions import bare_name, display, factor_source
 from drift_formula.formula.options import Context
@@ -215,7 +215,7 @@ def read_groups(
     cause = rows.outcomes.observed * 1 if rows.outcomes.cause is None else rows.outcomes.cause
     messages = list(missing_codes(sample, terms=False))
     if not encoder.sampled:
-        messages += weight_cautions(weight_sums(rows.weights), weights, False)
+        messages += weight_warnings(weight_sums(rows.weights), weights, False)
     for message in messages:
         warn(message, DataWarning)
         notes += (message,)

@@ -16,7 +16,7 @@ from drift_formula.engine.design.layout import FAMILY_PARAMS
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real
 from drift_formula.engine.objective import Expansion, Objective
-from drift_formula.engine.row_sum import BATCH, PIECE, UNNOTICED, RowSum
+from drift_formula.engine.row_sum import BATCH, DERIVATIVE_ROWS, NEGLIGIBLE_STEP, RowSum
 from drift_formula.exceptions import DataError
 from drift_formula.fitting.build_design import is_flexible
 from drift_formula.fitting.model_design import Derivatives, ModelDesign, classifies, ranges_of
@@ -55,7 +55,7 @@ class Store:
 
     @classmethod
     def of(cls, source: Source, summariser: PartitionSummariser, session: Passes) -> "Store":
-        most = PIECE if summariser.binner.storage.basis_by_row else BATCH
+        most = DERIVATIVE_ROWS if summariser.binner.storage.basis_by_row else BATCH
         parts = source.parts(*filter(None, [summariser.groups]), most=most)
         pieces, summary = session.keep(parts, partial(_summarised, summariser))
         require_same(source.count, summary.count if summary else 0)
@@ -70,8 +70,10 @@ class Store:
             if term.by is not None and term.by_size is None:
                 levels.setdefault((key[0], term.label), {})[key] = term
         for curves in levels.values():
-            spacings = [margin.spacing for margin in next(iter(curves.values())).margins]
-            pooled = with_pooled([found[key].bins for key in curves], spacings)
+            quantile_scales = [
+                margin.quantile_scale for margin in next(iter(curves.values())).margins
+            ]
+            pooled = with_pooled([found[key].bins for key in curves], quantile_scales)
             found |= {k: replace(found[k], bins=b) for k, b in zip(curves, pooled, strict=True)}
         return found
 
@@ -251,7 +253,9 @@ class PartitionedObjective(Objective):
         excess = torch.zeros(max(excesses), max(excesses), dtype=theta.dtype)
         for size, each in sorted(excesses.items()):
             excess[len(excess) - size :, len(excess) - size :] += each
-        guard = self.nothing.monotone.bending(gradient[self.nothing.layout.span(FAMILY_PARAMS)])[1]
+        guard = self.nothing.monotone.link_curvature(
+            gradient[self.nothing.layout.span(FAMILY_PARAMS)]
+        )[1]
         return Expansion(theta, value, gradient, information, excess, guard)
 
     def trace_gradient(self, at: Expansion, covariance: Tensor) -> Tensor:
@@ -261,10 +265,15 @@ class PartitionedObjective(Objective):
     def move(self, theta: Tensor, step: Tensor) -> Tensor:
         return self.nothing.move(theta, step)
 
-    def drifting(self, theta: Tensor, step: Tensor) -> Tensor:
-        if not step[: self.nothing.layout.span(FAMILY_PARAMS).start].abs().gt(UNNOTICED).any():
+    def diverging(self, theta: Tensor, step: Tensor) -> Tensor:
+        if (
+            not step[: self.nothing.layout.span(FAMILY_PARAMS).start]
+            .abs()
+            .gt(NEGLIGIBLE_STEP)
+            .any()
+        ):
             return torch.zeros_like(step, dtype=torch.bool)
-        return self._sum(RowSum.drifting, theta, step)
+        return self._sum(RowSum.diverging, theta, step)
 
     def outer_product(self, theta: Tensor) -> Tensor:
         return self._sum(RowSum.outer_product, theta)
@@ -282,7 +291,12 @@ def _on_piece(
 
 def _expansion(rows: RowSum, theta: Tensor) -> tuple[Any, ...]:
     at = rows.expand(theta)
-    return at.value, at.gradient, at.information, {len(at.excess): at.excess}
+    return (
+        at.value,
+        at.gradient,
+        at.information,
+        {len(at.hessian_correction): at.hessian_correction},
+    )
 
 
 def _trace_gradient(rows: RowSum, theta: Tensor, covariance: Tensor) -> Tensor:

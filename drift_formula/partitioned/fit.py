@@ -125,7 +125,7 @@ def _of_full_rank(
         aliases = [
             (
                 design.predictor(part),
-                Alias.of(design.blocks[part], design.family.constants(rows), rows, own),
+                Alias.of(design.blocks[part], design.family.absorbed_columns(rows), rows, own),
             )
             for part in design.blocks
             if not (own := active[span(part)]).all()
@@ -147,7 +147,7 @@ def _breaking(
     """
     if not len(rows := encoder.encode(chunk.frame, response=True)):
         return None
-    constants = family.constants(rows)
+    constants = family.absorbed_columns(rows)
     amounts = sum(
         alias.departures(terms, constants, rows).abs().numpy() for terms, alias in aliases
     )
@@ -162,6 +162,6 @@ def _fit_sums(fit: FittedModel, encoder: Encoder, chunk: Chunk) -> Any:
     """Return a chunk's exact log-likelihood, the family's lack-of-fit sums, and its row count."""
     if not len(rows := encoder.encode(chunk.frame, response=True)):
         return None
-    conditional = fit.conditional(rows, quiet=True)
-    llf = float(rows.weights @ log_likelihoods(conditional, rows))
-    return llf, fit.family.misfit(lambda: conditional, rows), len(rows)
+    distribution = fit.distribution(rows, quiet=True)
+    llf = float(rows.weights @ log_likelihoods(distribution, rows))
+    return llf, fit.family.lack_of_fit_sums(lambda: distribution, rows), len(rows)

@@ -107,10 +107,10 @@ def _scales(term: Smooth, tallies: dict[str, Tally]) -> list[QuantileScale]:
     Where all rows have been tallied, the scale is theirs, and gives the bins of a fit in memory.
     """
     scales = []
-    for argument, own in zip(term.arguments, (m.spacing for m in term.margins), strict=True):
+    for argument, own in zip(term.arguments, (m.quantile_scale for m in term.margins), strict=True):
         if argument in tallies and own.period is None:
             every = QuantileScale.of(tallies[argument].values, tallies[argument].weights)
-            own = replace(own, marks=own.standardise(every.centre + every.spread * every.marks))
+            own = replace(own, knots=own.standardise(every.centre + every.spread * every.knots))
         scales.append(own)
     return scales
 

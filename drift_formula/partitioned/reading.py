@@ -10,7 +10,7 @@ import pandas as pd
 
 from drift_formula import limits
 from drift_formula.data import Sample, Specification, as_frame, learn, specify
-from drift_formula.data.notes import count_gaps, dropped_notes, warn_if_most_are_missing
+from drift_formula.data.notes import count_missing, dropped_notes, warn_if_most_are_missing
 from drift_formula.data.table import has_column
 from drift_formula.data.weights import unweighted_rows, weight_sums
 from drift_formula.engine.design.quantile_scale import EXACT_ROWS
@@ -213,7 +213,7 @@ def _fewer(
 
 def _draw(spec: Specification, wanted: np.ndarray, chunk: Chunk) -> Drawn:
     data, selection = usable(spec, chunk)
-    drawn = Drawn(selection.dropped, count_gaps(data.table), weight_sums(selection.weights), {})
+    drawn = Drawn(selection.dropped, count_missing(data.table), weight_sums(selection.weights), {})
     if not len(data.kept):
         return drawn
     keys = keys_of(spec, data, selection)

@@ -188,7 +188,7 @@ def centred(
 def _placed_anew(term: Radial, occupied: OccupiedCells) -> Smooth:
     """Return the surface with its radial units placed among all rows, as in a fit in memory."""
     shared = {field.name: getattr(term, field.name) for field in fields(Smooth)}
-    tensor = replace(Smooth(**shared), own=torch.cat([term.own, term.axial]))
+    tensor = replace(Smooth(**shared), kept=torch.cat([term.kept, term.axial]))
     return Radial.of(tensor, occupied.bins)
 
 

@@ -125,16 +125,16 @@ def _grid(fitted: FittedModel, takes: str, chosen: Any, newdata: Any) -> tuple[A
     setting = settings_of(fitted, chosen)[0]
     with recorded_warnings():  # they are issued when the averages are computed
         rows = Population.of(fitted, newdata, None, setting).rows(setting)
-        conditional = fitted.conditional(rows)
-    some = conditional.take(slice(None, None, 1 + len(rows) // _SAMPLED_ROWS))
-    if conditional.seen is None or conditional.follow_up is None:
+        distribution = fitted.distribution(rows)
+    some = distribution.take(slice(None, None, 1 + len(rows) // _SAMPLED_ROWS))
+    if distribution.seen is None or distribution.follow_up is None:
         # The model keeps no observed range, so use one that holds nearly all of most rows' mass.
         lower, upper = some.quantile(real([[0.01], [0.99]]))
         low, high = float(lower.quantile(0.1)), float(upper.quantile(0.9))
     else:
-        low, high = float(conditional.seen[0]), float(conditional.follow_up.min())
+        low, high = float(distribution.seen[0]), float(distribution.follow_up.min())
     low = 0.0 if support.limits[0] == 0 else low
-    if not conditional.support.steps:
+    if not distribution.support.steps:
         return np.linspace(low, high, _RESPONSE_POINTS), False
     # Use every step if there are few, and otherwise some, evenly spaced in rank and in time.
     knots = some.knots().unique().numpy()

@@ -151,7 +151,7 @@ def _response_grid(results: Results, rows: Rows, at: Sequence[object] | None) ->
 def _follow_up(fitted: FittedModel, rows: Rows) -> np.ndarray:
     """Return times up to the shortest follow-up of these rows' strata, including any jumps."""
     shown = fitted.encoder.encode(rows.frame)
-    distributions = [part.conditional(shown, quiet=True) for part in fitted.parts.values()]
+    distributions = [part.distribution(shown, quiet=True) for part in fitted.parts.values()]
     assert distributions[0].follow_up is not None
     times = np.linspace(0, float(distributions[0].follow_up.min()), _POINTS)
     if not distributions[0].support.steps:

@@ -279,7 +279,7 @@ class PooledResults:
         fitted = self._first
         yield from filter(None, [unconverged(self._results)])
         yield from dict.fromkeys(
-            text for each in self._results for text in each.fitted_model.cautions
+            text for each in self._results for text in each.fitted_model.warnings
         )
         yield "The fits are pooled by Rubin's rules, with Barnard-Rubin degrees of freedom."
         sizes = sorted(each.nobs for each in self._results)

@@ -34,7 +34,7 @@ class Averaging:
         The critical value for the confidence intervals.
     df : int, optional
         The degrees of freedom of a survey design, for Student's t.
-    cautions : dict
+    warnings : dict
         The distinct warnings that have been collected, in order, as its keys.
     """
 
@@ -42,7 +42,7 @@ class Averaging:
     request: Request
     critical: float
     df: int | None
-    cautions: dict[str, None] = field(default_factory=dict)
+    warnings: dict[str, None] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -56,7 +56,7 @@ class Averaging:
     ) -> "Averaging":
         """Check the arguments. The location is allowed only for contrasts between ``pairs``."""
         shift = pairs and which == "location"
-        if not fitted.family.predicts("cumhazard") and not shift:
+        if not fitted.family.has_absolute_risk() and not shift:
             raise ValueError(
                 f"{fitted.encoder.model.name} conditions away each set's own risk, so its rows "
                 "have no probabilities to average. Report ratios(), or fit logit with re() for the "
@@ -85,7 +85,7 @@ class Averaging:
         """Yield the mixture of each group's rows, with their covariates set as given."""
         rows, levels = population.rows(setting), level_numbers(self.fitted.encoder)
         for placed, unseen in self.fitted.new_groups(rows):
-            self._caution(
+            self._warning(
                 f"{int(unseen.sum()):,} row(s) have a level of {placed.label} that the fit did "
                 "not see. Its effect is taken as 0, which the confidence intervals do not allow "
                 "for."
@@ -101,7 +101,7 @@ class Averaging:
             return self._location(mixture)
         mixture.require_room(len(self.request.points))
         found = mixture.average(self.request, self.critical)
-        extrapolation = Extrapolation(mixture.conditional, self.fitted.open_ends)
+        extrapolation = Extrapolation(mixture.distribution, self.fitted.open_ends)
         values, request = found.estimate.values, self.request
         if request.which == "mean":
             messages = extrapolation.of_average_mean(values, mixture.shares)
@@ -109,7 +109,7 @@ class Averaging:
             messages = extrapolation.of_average_quantiles(request.which, values)
         else:
             messages = extrapolation.of_average_at(request.points[:, 0], request.at)
-        self.cautions.update(dict.fromkeys(messages))
+        self.warnings.update(dict.fromkeys(messages))
         return found
 
     def _location(self, mixture: Mixture) -> Average:
@@ -118,34 +118,34 @@ class Averaging:
         unit = [*self.fitted.parts.values()][cause].predictors["location"].unit
         found = mixture.of(lambda c, _: unit * causes_of(c)[cause].location[0], self.request.points)
         errors = found.errors(mixture.fit)
-        limits = normal_interval(found.values, self.critical * errors)
-        return Average(found, errors, limits, np.inf)
+        interval = normal_interval(found.values, self.critical * errors)
+        return Average(found, errors, interval, np.inf)
 
-    def _caution(self, message: str) -> None:
-        self.cautions[message] = None
+    def _warning(self, message: str) -> None:
+        self.warnings[message] = None
 
     def warn(self, *changed: str) -> None:
         """Issue the collected warnings. ``changed`` names the covariates that were set."""
         if any(part.separated.any() for part in self.fitted.parts.values()):
-            self._caution(
+            self._warning(
                 "An effect in this fit is infinite, and these confidence intervals treat it as "
                 "known. They are too narrow for an average over rows that it applies to."
             )
         if networks := self.fitted.networks:
             adam = self.fitted.method == "adam"
-            self._caution(
+            self._warning(
                 f"These confidence intervals treat the network of {listing(networks)} as known, "
                 "so they are too narrow. For intervals that allow for a neural term's shape, "
                 + ("fit nb or nb2 by the default method." if adam else "use nb or nb2.")
             )
         if inputs := [name for name in changed if name in only_in_networks(self.fitted.encoder)]:
-            self._caution(
+            self._warning(
                 f"Only a network reads {listing(inputs)}. Early stopping shrinks its effect, so "
                 "the estimate may be badly biased, and the confidence interval and any p-value "
                 f"cannot be trusted. Put a term such as nb({inputs[0]}), or a factor's main "
                 "effect, beside it."
             )
-        for message in (*self.fitted.limit_cautions, *self.cautions):
+        for message in (*self.fitted.interval_warnings, *self.warnings):
             warn(message, DataWarning)
 
     def table(
@@ -165,9 +165,9 @@ class Averaging:
         return pd.concat([*parts, pd.DataFrame(columns)], axis="columns")
 
 
-def limit_columns(values: Any, errors: Any, limits: Any) -> dict[str, np.ndarray]:
+def limit_columns(values: Any, errors: Any, interval: Any) -> dict[str, np.ndarray]:
     """Return the columns of estimates and intervals. Rounding never puts an estimate outside."""
-    estimate, (lower, upper) = torch.cat(values).numpy(), torch.cat(limits, dim=1).numpy()
+    estimate, (lower, upper) = torch.cat(values).numpy(), torch.cat(interval, dim=1).numpy()
     return {
         "estimate": estimate,
         "se": torch.cat(errors).numpy(),
@@ -205,7 +205,7 @@ def average(
         asked.over(each) for setting in settings for each in asked.mixtures(population, setting)
     ]
     columns: dict[str, Any] = limit_columns(
-        *zip(*((each.estimate.values, each.errors, each.limits) for each in found), strict=True)
+        *zip(*((each.estimate.values, each.errors, each.interval) for each in found), strict=True)
     )
     if asked.of_quantiles and fitted.encoder.response_levels:
         for name in "estimate", "lower", "upper":

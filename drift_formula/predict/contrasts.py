@@ -41,7 +41,7 @@ _STEP = 1e-5
 class _Contrast:
     values: Tensor
     errors: Tensor
-    limits: Tensor
+    interval: Tensor
     pvalues: Tensor
 
 
@@ -51,7 +51,7 @@ def _irregular(average: Average) -> Tensor:
     A quantile may move in jumps, and an infinite effect gives an interval that fills the whole
     range. Their contrasts allow for any value within their intervals.
     """
-    spans = average.limits.diff(dim=0)[0].abs()
+    spans = average.interval.diff(dim=0)[0].abs()
     return average.errors.isnan() | (spans >= 0.999999 * average.width)
 
 
@@ -102,7 +102,7 @@ def _require_common_shift(
     """Refuse start-stop rows of unknown subjects, unless all in a group have the same shift."""
     fit, cause = asked.fitted, asked.request.cause
     first, *others = (
-        causes_of(fit.conditional(population.rows(each), quiet=True))[cause].location.flatten()
+        causes_of(fit.distribution(population.rows(each), quiet=True))[cause].location.flatten()
         for each in settings
     )
     for shifts in (pd.Series((other - first).numpy()) for other in others):
@@ -115,8 +115,8 @@ def _between(asked: Averaging, a: Average, b: Average, ratio: bool, per: float =
     """Contrast b with a. The interval and the test of a ratio are computed on the log scale."""
     if ratio and asked.request.which == "location":
         shift, sign = _between(asked, a, b, False, per), _ratio_sign(asked)
-        values, limits = (sign * shift.values).exp(), (sign * shift.limits).exp().sort(0).values
-        return _Contrast(values, values * shift.errors, limits, shift.pvalues)
+        values, interval = (sign * shift.values).exp(), (sign * shift.interval).exp().sort(0).values
+        return _Contrast(values, values * shift.errors, interval, shift.pvalues)
     if ratio and not all(bool((each.estimate.values >= 0).all()) for each in (a, b)):
         raise DataError(
             f"The {asked.request.which} is negative here, so it has no ratio. Use the difference."
@@ -124,18 +124,18 @@ def _between(asked: Averaging, a: Average, b: Average, ratio: bool, per: float =
     change: Linearised = b.estimate.log() - a.estimate.log() if ratio else b.estimate - a.estimate
     change = change / per
     values, errors = change.values, change.errors(asked.fitted)
-    limits = normal_interval(values, asked.critical * errors)
+    interval = normal_interval(values, asked.critical * errors)
     jumps = _irregular(a) | _irregular(b)
-    ends = [each.limits.log() if ratio else each.limits for each in (a, b)]
-    limits = torch.where(jumps, (ends[1] - ends[0].flip(0)) / per, limits)
+    ends = [each.interval.log() if ratio else each.interval for each in (a, b)]
+    interval = torch.where(jumps, (ends[1] - ends[0].flip(0)) / per, interval)
     errors = errors.masked_fill(jumps, math.nan)
     # A sandwich may give a standard error that is only rounding error, and then there is no test.
     statistics = (values / errors).where(errors > 1e-12 * values.abs(), math.nan)
     pvalues = real(two_sided(statistics.numpy(), asked.df))
     if ratio:
-        return _Contrast(values.exp(), values.exp() * errors, limits.exp(), pvalues)
+        return _Contrast(values.exp(), values.exp() * errors, interval.exp(), pvalues)
     width = real(a.width).maximum(real(b.width)) / per
-    return _Contrast(values, errors, limits.clamp(-width, width), pvalues)
+    return _Contrast(values, errors, interval.clamp(-width, width), pvalues)
 
 
 def _levels(fitted: FittedModel, view: ColumnView) -> list[Any]:
@@ -163,7 +163,7 @@ def _slope_step(asked: Averaging, population: Population, view: ColumnView) -> f
         down, up = (population.rows(setting) for setting in _nudged(population, view, step))
         fit, moves = asked.fitted, list[Tensor]()
         for before, after in zip(
-            *(causes_of(fit.conditional(r, quiet=True)) for r in (down, up)), strict=True
+            *(causes_of(fit.distribution(r, quiet=True)) for r in (down, up)), strict=True
         ):
             each = ([*d.predictors.values(), *d.shape_parameters()] for d in (before, after))
             moves += [(new - old).flatten() for old, new in zip(*each, strict=True)]
@@ -241,7 +241,7 @@ def contrast(
         for setting in settings[1:]
         for (twin, a), b in zip(first, asked.mixtures(population, setting), strict=True)
     ]
-    columns = limit_columns(*zip(*((c.values, c.errors, c.limits) for c in found), strict=True))
+    columns = limit_columns(*zip(*((c.values, c.errors, c.interval) for c in found), strict=True))
     columns["pvalue"] = torch.cat([each.pvalues for each in found]).numpy()
     if not columns["se"].any() and (columns["estimate"] == ratio).all():
         warn(

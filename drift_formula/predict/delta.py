@@ -12,7 +12,7 @@ from torch import Tensor
 from drift_formula.data import Dataset
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.hazards.distribution import Derived
+from drift_formula.families.hazards.distribution import DerivedDistribution
 from drift_formula.fitted.model import FittedModel
 from drift_formula.limits import check_predictions
 from drift_formula.predict.distribution import integral_points
@@ -33,8 +33,8 @@ def row_errors(
     ``shift`` is added to every gradient.
     """
     with torch.enable_grad():
-        conditional, tapes = fit.taped(rows, copies)
-        _backward((values := function(conditional)).sum())
+        distribution, tapes = fit.taped(rows, copies)
+        _backward((values := function(distribution)).sum())
     slopes, noise = zip(*(tape.by_row() for tape in tapes), strict=True)
     gradients = Columns.of((slopes[0] if len(slopes) == 1 else torch.cat(slopes, 1)).add_(shift))
     variances = gradients.row_forms(gradients, fit.covariance) + sum(noise)
@@ -52,8 +52,8 @@ def total_gradient(
     """
     values, gradients = [], []
     with torch.enable_grad():
-        conditional, tapes = fit.taped(rows)
-        for total in function(conditional):
+        distribution, tapes = fit.taped(rows)
+        for total in function(distribution):
             _backward(total)
             slopes, noise = zip(*(tape.in_total() for tape in tapes), strict=True)
             values.append(total.detach())
@@ -117,7 +117,7 @@ class Linearised:
 
 
 @dataclass(frozen=True)
-class _Stretch(Derived):
+class _Stretch(DerivedDistribution):
     """A distribution with only the knots of one interval, so that an integral over it is cheap."""
 
     inside: Tensor
@@ -130,11 +130,11 @@ class _Stretch(Derived):
 
 
 def _rises(
-    conditional: PredictiveDistribution, value: Evaluate, points: Tensor
+    distribution: PredictiveDistribution, value: Evaluate, points: Tensor
 ) -> Iterator[Tensor]:
     """Yield each row's integral up to the first of some increasing points, then each increment."""
-    yield value(conditional, points[:1])[0]
-    causes = causes_of(conditional)
+    yield value(distribution, points[:1])[0]
+    causes = causes_of(distribution)
     knots = [cause.knots() for cause in causes] if len(points) > 1 else []
     for start, end in pairwise(points[:, 0].tolist()):
         parts: list[PredictiveDistribution] = []
@@ -142,7 +142,7 @@ def _rises(
             inside = own[((start < own) & (own < end)).any(1)].clamp(start, end)
             ends = torch.full_like(own[:1], start), own[-1:].clamp(start, end)
             parts.append(_Stretch.of(cause, torch.cat([ends[0], inside, ends[1]])))
-        before, after = value(with_causes(conditional, parts), points.new_tensor([[start], [end]]))
+        before, after = value(with_causes(distribution, parts), points.new_tensor([[start], [end]]))
         yield after - before
 
 
@@ -160,18 +160,18 @@ class Totals:
     twin: "Totals | None" = field(default=None, kw_only=True)
 
     @cached_property
-    def conditional(self) -> PredictiveDistribution:
-        return self.fit.conditional(self.rows)
+    def distribution(self) -> PredictiveDistribution:
+        return self.fit.distribution(self.rows)
 
     @cached_property
     def lattice(self) -> Lattice | None:
         if self.twin and not self.twin.lattice:
             return None
-        return Lattice.of(self.conditional, regardless=self.twin is not None)
+        return Lattice.of(self.distribution, regardless=self.twin is not None)
 
     def _chunks(self, count: int, points: int) -> list[slice]:
-        conditional = self.conditional
-        held = (points + conditional.effort) * conditional.copies * conditional.width
+        distribution = self.distribution
+        held = (points + distribution.effort) * distribution.copies * distribution.width
         step = math.ceil(_CELLS / max(held, len(self.fit.covariance)))
         return [slice(start, start + step) for start in range(0, count, step)]
 
@@ -191,8 +191,8 @@ class Totals:
     def of(self, value: Evaluate, points: Tensor) -> Linearised:
         """Return the average of a quantity of the rows, at each point."""
 
-        def sums(conditional: PredictiveDistribution, some: slice) -> Iterator[Tensor]:
-            return (value(conditional, at[None])[0] @ self.shares[some] for at in points)
+        def sums(distribution: PredictiveDistribution, some: slice) -> Iterator[Tensor]:
+            return (value(distribution, at[None])[0] @ self.shares[some] for at in points)
 
         return self._sum(self.rows, sums, 1)
 
@@ -200,7 +200,7 @@ class Totals:
         """Return the average of a quantity that is an integral up to each point."""
         rising, places = points[:, 0].unique(return_inverse=True)
         rises = partial(_rises, value=value, points=rising[:, None])
-        effort, lattice = integral_points(self.conditional), self.lattice
+        effort, lattice = integral_points(self.distribution), self.lattice
         found = None if lattice is None else self._on_lattice(lattice, rises, effort)
         if found is None or not found.values.isfinite().all():
             found = self._sum(
@@ -222,7 +222,7 @@ class Totals:
         width, values = lattice.around.shape[1], list[Tensor]()
         chunks = self._chunks(len(self.rows), width)
         masses = torch.stack(
-            [lattice.masses(self.conditional.take(some), self.shares, some) for some in chunks]
+            [lattice.masses(self.distribution.take(some), self.shares, some) for some in chunks]
         ).sum(0)
 
         def at_nodes(sources: PredictiveDistribution, some: slice) -> Iterator[Tensor]:
@@ -232,8 +232,8 @@ class Totals:
                 yield rise @ masses[some]
             values.append(torch.stack(found))
 
-        def of_masses(conditional: PredictiveDistribution, some: slice) -> Iterator[Tensor]:
-            moving = lattice.masses(conditional, self.shares, some)
+        def of_masses(distribution: PredictiveDistribution, some: slice) -> Iterator[Tensor]:
+            moving = lattice.masses(distribution, self.shares, some)
             return (moving @ each for each in torch.cat(values, 1))
 
         own = self._sum(self.rows.take(lattice.sources), at_nodes, effort)
@@ -241,5 +241,5 @@ class Totals:
         return Linearised(own.values, own.gradients + moved.gradients)
 
 
-def _of(sums: Sums, some: slice, conditional: PredictiveDistribution) -> Iterable[Tensor]:
-    return sums(conditional, some)
+def _of(sums: Sums, some: slice, distribution: PredictiveDistribution) -> Iterable[Tensor]:
+    return sums(distribution, some)

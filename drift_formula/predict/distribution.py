@@ -40,32 +40,35 @@ def level_numbers(encoder: Encoder) -> np.ndarray | None:
 
 
 def row_chunks(
-    conditional: PredictiveDistribution, points: int, inverts: bool = False
+    distribution: PredictiveDistribution, points: int, inverts: bool = False
 ) -> Iterator[slice]:
     """Split the rows into chunks that can be evaluated at this many points in bounded memory.
 
     ``inverts`` says that quantiles will be computed, which takes more.
     """
-    held = (max(points, 1) + conditional.effort) * conditional.copies * conditional.width
-    cost = len(conditional.location) * (held + conditional.inversion_effort * inverts)
+    held = (max(points, 1) + distribution.effort) * distribution.copies * distribution.width
+    cost = len(distribution.location) * (held + distribution.inversion_effort * inverts)
     step = max(1, CHUNK_VALUES // cost)
-    return (slice(start, start + step) for start in range(0, len(conditional), step))
+    return (slice(start, start + step) for start in range(0, len(distribution), step))
 
 
-def integral_points(conditional: PredictiveDistribution) -> int:
+def integral_points(distribution: PredictiveDistribution) -> int:
     """Return roughly how many points an integral over one row's distribution takes."""
-    if not len(conditional) or not conditional.support.steps:
-        return INTEGRAL_POINTS * (1 + 2 * len(getattr(conditional, "causes", ())))
-    return 2 * len(conditional.take(slice(1000)).knots())
+    if not len(distribution) or not distribution.support.steps:
+        return INTEGRAL_POINTS * (1 + 2 * len(getattr(distribution, "causes", ())))
+    return 2 * len(distribution.take(slice(1000)).knots())
 
 
 def expectation(
-    conditional: PredictiveDistribution, levels: np.ndarray | None, order: int = 1, about: Any = 0.0
+    distribution: PredictiveDistribution,
+    levels: np.ndarray | None,
+    order: int = 1,
+    about: Any = 0.0,
 ) -> Tensor:
     """Return E (Y - about)^order, where an ordinal response takes the values ``levels``."""
     if levels is None:
-        return conditional.moment(order, about)
-    probabilities = conditional.logpdf(real(np.arange(len(levels)))[:, None]).exp()
+        return distribution.moment(order, about)
+    probabilities = distribution.logpdf(real(np.arange(len(levels)))[:, None]).exp()
     return (probabilities * (real(levels)[:, None] - about) ** order).sum(0)
 
 
@@ -86,7 +89,7 @@ class Distribution:
     ([0.5, 0.841], [1.0, 1.0])
     """
 
-    _conditional: PredictiveDistribution
+    _distribution: PredictiveDistribution
     _kept: np.ndarray
     _rows: int
     _levels: np.ndarray | None
@@ -104,7 +107,7 @@ class Distribution:
     @torch_defaults
     def discrete(self) -> bool:
         """Whether the response is a count or ordinal."""
-        return self._conditional.support.discrete
+        return self._distribution.support.discrete
 
     @property
     @torch_defaults
@@ -117,7 +120,7 @@ class Distribution:
 
     @property
     def _extrapolation(self) -> Extrapolation:
-        return Extrapolation(self._conditional, self._open_ends)
+        return Extrapolation(self._distribution, self._open_ends)
 
     def _map(self, method: str, x: ArrayLike, inverts: bool = False) -> np.ndarray:
         values = np.asarray(x, dtype=float)
@@ -130,9 +133,9 @@ class Distribution:
         result = np.full((len(points), self._rows), np.nan)
         for start in range(0, len(points), CHUNK):
             some = slice(start, start + CHUNK)
-            for rows in row_chunks(self._conditional, len(points[some]), inverts):
+            for rows in row_chunks(self._distribution, len(points[some]), inverts):
                 at = real(points[some] if shared else points[some, self._kept[rows]])
-                result[some, self._kept[rows]] = getattr(self._conditional.take(rows), method)(at)
+                result[some, self._kept[rows]] = getattr(self._distribution.take(rows), method)(at)
         return result.reshape(shape)
 
     def _positions(self, y: ArrayLike) -> np.ndarray:
@@ -187,12 +190,12 @@ class Distribution:
     @torch_defaults
     def ppf(self, q: ArrayLike) -> np.ndarray:
         """Return the quantile function: the smallest y with P(Y <= y) >= q."""
-        return self._quantile(self._conditional.link.ppf(torch.tensor(np.asarray(q, dtype=float))))
+        return self._quantile(self._distribution.link.ppf(torch.tensor(np.asarray(q, dtype=float))))
 
     @torch_defaults
     def isf(self, q: ArrayLike) -> np.ndarray:
         """Return the inverse survival function: the smallest y with P(Y > y) <= q."""
-        return self._quantile(self._conditional.link.isf(torch.tensor(np.asarray(q, dtype=float))))
+        return self._quantile(self._distribution.link.isf(torch.tensor(np.asarray(q, dtype=float))))
 
     @torch_defaults
     def median(self) -> np.ndarray:
@@ -214,24 +217,24 @@ class Distribution:
         return self.interval(1.0)
 
     def _moments(
-        self, conditional: PredictiveDistribution, order: int, about: np.ndarray
+        self, distribution: PredictiveDistribution, order: int, about: np.ndarray
     ) -> Tensor:
-        found, levels = real(np.empty(len(conditional))), self._levels
+        found, levels = real(np.empty(len(distribution))), self._levels
         for rows in row_chunks(
-            conditional, INTEGRAL_POINTS if levels is None else len(levels), True
+            distribution, INTEGRAL_POINTS if levels is None else len(levels), True
         ):
-            found[rows] = expectation(conditional.take(rows), levels, order, real(about[rows]))
+            found[rows] = expectation(distribution.take(rows), levels, order, real(about[rows]))
         return found
 
     @torch_defaults
     def mean(self) -> np.ndarray:
         """Return the mean, with a warning if it depends on an extrapolated tail."""
 
-        def integrate(conditional: PredictiveDistribution) -> Tensor:
-            return self._moments(conditional, 1, np.zeros(len(conditional)))[:, None]
+        def integrate(distribution: PredictiveDistribution) -> Tensor:
+            return self._moments(distribution, 1, np.zeros(len(distribution)))[:, None]
 
         means = np.full(self._rows, np.nan)
-        means[self._kept] = by_lattice(self._conditional, integrate)[:, 0]
+        means[self._kept] = by_lattice(self._distribution, integrate)[:, 0]
         self._extrapolation.warn_of_means(means[self._kept])
         return means
 
@@ -240,7 +243,7 @@ class Distribution:
         """Return the variance."""
         mean = self.mean()
         variances, about = mean.copy(), np.nan_to_num(mean[self._kept], posinf=0)
-        variances[self._kept] = self._moments(self._conditional, 2, about)
+        variances[self._kept] = self._moments(self._distribution, 2, about)
         return np.where(np.isinf(mean), np.inf, variances)
 
     @torch_defaults

@@ -47,11 +47,11 @@ def simulate(
     for step in range(steps):
         rows = future.take(np.full(paths, step))
         rows.variables.update({s.label: recent[s.arguments[0]][:, : s.lags] for s in own})
-        conditional = _one_draw_each(fit.conditional(rows, uncertainty))
+        distribution = _one_draw_each(fit.distribution(rows, uncertainty))
         if fit.groups is not None:  # a path keeps its new group through all its steps
             shifts = new_group_draws(groupings_of(fit.layout, rows), fit.theta.numpy(), seed)
-            conditional = conditional.moved({part: real(each) for part, each in shifts.items()})
-        y = conditional.quantile(real(random.uniform(1e-300, 1, (1, paths))))
+            distribution = distribution.moved({part: real(each) for part, each in shifts.items()})
+        y = distribution.quantile(real(random.uniform(1e-300, 1, (1, paths))))
         simulated[step] = y[0].numpy() if levels is None else levels[y[0].long().numpy()]
         if not np.isfinite(simulated[step]).all():
             warn(f"The paths explode, so the forecast is NaN from step {step + 1} on.", DataWarning)
@@ -61,8 +61,8 @@ def simulate(
             latest = _lagged(encoder, expression, simulated[step], rows.trials)
             recent[expression] = np.column_stack([latest, past[:, :-1]])
     table = pd.DataFrame(simulated, future.index, pd.RangeIndex(paths, name="path"))
-    if own and conditional.seen is not None:
-        _warn_if_range_is_left(encoder, table, *conditional.seen.tolist())
+    if own and distribution.seen is not None:
+        _warn_if_range_is_left(encoder, table, *distribution.seen.tolist())
     return table, _history(encoder, fit.training, steps)
 
 
@@ -84,11 +84,11 @@ def _warn_if_range_is_left(encoder: Encoder, paths: pd.DataFrame, low: float, hi
         )
 
 
-def _one_draw_each(conditional: PredictiveDistribution) -> PredictiveDistribution:
+def _one_draw_each(distribution: PredictiveDistribution) -> PredictiveDistribution:
     """Give each path one draw of the coefficients, which it keeps through all its steps."""
-    if len(conditional.location) == 1:
-        return conditional
-    return conditional.at_draws(torch.arange(len(conditional)) % len(conditional.location))
+    if len(distribution.location) == 1:
+        return distribution
+    return distribution.at_draws(torch.arange(len(distribution)) % len(distribution.location))
 
 
 def _lagged(

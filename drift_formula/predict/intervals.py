@@ -52,17 +52,17 @@ def bounded_interval(values: Tensor, margins: Tensor, low: Tensor, high: Tensor)
 
 
 def band_crossings(
-    conditional: PredictiveDistribution, levels: Tensor, band: Band
+    distribution: PredictiveDistribution, levels: Tensor, band: Band
 ) -> tuple[Tensor, Tensor]:
     """Return confidence intervals for the quantiles of a step curve, as in R's ``survfit``.
 
     They end where the edges of the curve's confidence band first reach the probabilities
     ``levels``.
     """
-    goal = -(-levels).log1p().expand(-1, len(conditional))
+    goal = -(-levels).log1p().expand(-1, len(distribution))
 
     def reaching(hazard: Tensor) -> Tensor:
-        return conditional.at_latent(hazard.clamp(min=1e-300).log())
+        return distribution.at_latent(hazard.clamp(min=1e-300).log())
 
     estimate = reaching(goal)
     hazard, margin = band(estimate)

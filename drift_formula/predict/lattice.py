@@ -15,7 +15,7 @@ from torch import Tensor
 from drift_formula.distributions.support import Levels
 from drift_formula.engine.device import real, whole
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.hazards.distribution import Competing
+from drift_formula.families.hazards.distribution import CompetingRisks
 from drift_formula.predict import CHUNK_VALUES
 
 _STENCIL = np.arange(-2.0, 4.0)  # the six nodes around the cell from 0 to 1
@@ -30,22 +30,24 @@ _MOST_PREDICTORS = 3  # each of which multiplies a row's nodes by six
 Predictor = tuple[int, str]
 
 
-def causes_of(conditional: PredictiveDistribution) -> tuple[PredictiveDistribution, ...]:
+def causes_of(distribution: PredictiveDistribution) -> tuple[PredictiveDistribution, ...]:
     """Return the distribution of each competing cause, or else the distribution alone."""
-    return conditional.causes if isinstance(conditional, Competing) else (conditional,)
+    return distribution.causes if isinstance(distribution, CompetingRisks) else (distribution,)
 
 
 def with_causes(
-    conditional: PredictiveDistribution, causes: list[PredictiveDistribution]
+    distribution: PredictiveDistribution, causes: list[PredictiveDistribution]
 ) -> PredictiveDistribution:
     """Return the distribution with its `causes_of` replaced."""
     return (
-        Competing.of(causes[0], tuple(causes)) if isinstance(conditional, Competing) else causes[0]
+        CompetingRisks.of(causes[0], tuple(causes))
+        if isinstance(distribution, CompetingRisks)
+        else causes[0]
     )
 
 
-def _values(conditional: PredictiveDistribution, predictor: Predictor) -> Tensor:
-    return causes_of(conditional)[predictor[0]].predictors[predictor[1]][0, 0]
+def _values(distribution: PredictiveDistribution, predictor: Predictor) -> Tensor:
+    return causes_of(distribution)[predictor[0]].predictors[predictor[1]][0, 0]
 
 
 def _lagrange(fractions: Tensor, points: int = len(_STENCIL)) -> Tensor:
@@ -83,9 +85,9 @@ class Lattice:
     sources: np.ndarray
 
     @classmethod
-    def of(cls, conditional: PredictiveDistribution, regardless: bool = False) -> "Lattice | None":
+    def of(cls, distribution: PredictiveDistribution, regardless: bool = False) -> "Lattice | None":
         """Return the lattice, or None if it saves little and is not wanted ``regardless``."""
-        count, steps, causes = len(conditional), dict[Predictor, float](), causes_of(conditional)
+        count, steps, causes = len(distribution), dict[Predictor, float](), causes_of(distribution)
         if not all(cause.interpolates for cause in causes):
             return None
         for place, cause in enumerate(causes):
@@ -95,7 +97,7 @@ class Lattice:
                     steps[place, name] = _SCALE_STEP
         if count < _FEWEST_ROWS or len(steps) > _MOST_PREDICTORS:
             return None
-        corners = {key: (_values(conditional, key) / step).floor() for key, step in steps.items()}
+        corners = {key: (_values(distribution, key) / step).floor() for key, step in steps.items()}
         shapes = [_codes(each.numpy()) for cause in causes for each in cause.shape_parameters()]
         shape = _codes(np.column_stack([np.broadcast_to(codes, count) for codes in shapes]))
         cells, rows, occupied = _distinct(np.column_stack([shape, *corners.values()]))
@@ -110,22 +112,22 @@ class Lattice:
         places = whole(around.reshape(len(cells), -1)), whole(occupied)
         return cls(steps, corners, values, *places, rows[first // near.shape[1]])
 
-    def masses(self, conditional: PredictiveDistribution, shares: Tensor, some: slice) -> Tensor:
+    def masses(self, distribution: PredictiveDistribution, shares: Tensor, some: slice) -> Tensor:
         """Spread some rows' shares over the nodes, differentiably in their linear predictors."""
         parts = shares[some, None]
         for key, step in self.steps.items():
-            weights = _lagrange(_values(conditional, key) / step - self.corners[key][some])
+            weights = _lagrange(_values(distribution, key) / step - self.corners[key][some])
             parts = (parts[:, :, None] * weights[:, None]).flatten(1)
         places = self.around[self.occupied[some]].ravel()
         return parts.new_zeros(len(self.sources)).index_add(0, places, parts.ravel())
 
     def at_rows(
-        self, conditional: PredictiveDistribution, values: Tensor, some: slice, points: int
+        self, distribution: PredictiveDistribution, values: Tensor, some: slice, points: int
     ) -> Tensor:
         """Interpolate the nodes' values at some rows, with this many points along each axis."""
         found = values[self.around[self.occupied[some]]]
         for key, step in self.steps.items():
-            fractions = _values(conditional, key)[some] / step - self.corners[key][some]
+            fractions = _values(distribution, key)[some] / step - self.corners[key][some]
             weights = _lagrange(fractions, points)[:, :, None]
             found = (weights * found.view(len(found), len(_STENCIL), -1)).sum(1)
         return found
@@ -144,28 +146,28 @@ class Lattice:
 
 
 def by_lattice(
-    conditional: PredictiveDistribution, integrate: Callable[[PredictiveDistribution], Tensor]
+    distribution: PredictiveDistribution, integrate: Callable[[PredictiveDistribution], Tensor]
 ) -> Tensor:
     """Return ``integrate`` as (rows, points), by interpolation where that is accurate and faster.
 
     A row is integrated directly if a polynomial of one degree less gives a different answer.
     """
-    many = len(conditional) >= _FEWEST_ROWS and len(conditional.location) == 1
-    if not many or isinstance(conditional.support, Levels):
-        return integrate(conditional)
-    if (lattice := Lattice.of(conditional)) is None:
-        return integrate(conditional)
-    values = integrate(lattice.moved(conditional.take(whole(lattice.sources)), slice(None)))
-    found = values.new_empty(len(conditional), values.shape[1])
+    many = len(distribution) >= _FEWEST_ROWS and len(distribution.location) == 1
+    if not many or isinstance(distribution.support, Levels):
+        return integrate(distribution)
+    if (lattice := Lattice.of(distribution)) is None:
+        return integrate(distribution)
+    values = integrate(lattice.moved(distribution.take(whole(lattice.sources)), slice(None)))
+    found = values.new_empty(len(distribution), values.shape[1])
     sure = torch.ones(len(found), dtype=torch.bool)
     size = CHUNK_VALUES // (lattice.around.shape[1] * values.shape[1]) + 1
     for some in (slice(start, start + size) for start in range(0, len(found), size)):
-        found[some], rough = (lattice.at_rows(conditional, values, some, k) for k in (6, 5))
+        found[some], rough = (lattice.at_rows(distribution, values, some, k) for k in (6, 5))
         sure[some] = ((found[some] - rough).abs() <= _DOUBT * found[some].abs()).all(1)
     # Rounding must not take a mean past its bound, or a restricted mean past its limit.
     found = found.fmax(values.amin(0)).fmin(values.amax(0))
     doubtful = (~sure).nonzero()[:, 0]
-    found[doubtful] = integrate(conditional.take(doubtful))
+    found[doubtful] = integrate(distribution.take(doubtful))
     return found
 
 

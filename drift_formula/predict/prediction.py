@@ -16,7 +16,7 @@ from drift_formula.engine.device import real, torch_defaults
 from drift_formula.exceptions import DataError
 from drift_formula.families.catalogue import family_of
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.hazards.distribution import Given
+from drift_formula.families.hazards.distribution import LeftTruncated
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.checks.data_quality import warn_of_distant_rows
 from drift_formula.formula.models import parameters_of
@@ -45,7 +45,7 @@ def _uncentring(fit: FittedModel, part: str) -> tuple[float, Tensor]:
 
     A learnt flow absorbs the centring of the location. Other parameters keep their reference point.
     """
-    if part == "location" and fit.family.holds_intercept:
+    if part == "location" and fit.family.absorbs_intercept:
         return origin(fit, part)
     return fit.family.origin(part), torch.zeros_like(fit.theta)
 
@@ -55,8 +55,8 @@ def _predictor(fit: FittedModel, part: str) -> Quantity:
     constant, slopes = _uncentring(fit, part)
     shift, unit = constant + float(slopes @ fit.theta), fit.predictors[part].unit
 
-    def link(conditional: PredictiveDistribution, _: Tensor) -> Tensor:
-        return shift + unit * conditional.predictors[part].mean(0)
+    def link(distribution: PredictiveDistribution, _: Tensor) -> Tensor:
+        return shift + unit * distribution.predictors[part].mean(0)
 
     def restore(_: PredictiveDistribution, linked: Tensor, at: Tensor) -> Tensor:
         return (
@@ -84,7 +84,7 @@ class Prediction:
     _fit: FittedModel
     _rows: Dataset
     _request: Request
-    _conditional: PredictiveDistribution
+    _distribution: PredictiveDistribution
     _given: Tensor | None = None
 
     def __repr__(self) -> str:
@@ -102,21 +102,21 @@ class Prediction:
     @cached_property
     def _knots(self) -> int:
         """The number of points at which an integral evaluates each row's distribution."""
-        return integral_points(self._conditional) if self._quantity.integral else 0
+        return integral_points(self._distribution) if self._quantity.integral else 0
 
     @cached_property
     def _estimates(self) -> np.ndarray:
         """The predictions for the rows without missing values, as (rows, points)."""
         if self._quantity.integral:
-            return by_lattice(self._conditional, self._values).numpy()
-        return self._values(self._conditional).numpy()
+            return by_lattice(self._distribution, self._values).numpy()
+        return self._values(self._distribution).numpy()
 
-    def _values(self, conditional: PredictiveDistribution) -> Tensor:
+    def _values(self, distribution: PredictiveDistribution) -> Tensor:
         points, quantity = self._request.points, self._quantity
-        values = points.new_empty(len(conditional), len(points))
+        values = points.new_empty(len(distribution), len(points))
         inverts = quantity.takes != "values" or quantity.integral
-        for rows in row_chunks(conditional, len(points) + self._knots, inverts):
-            values[rows] = quantity.value(conditional.take(rows), points).T
+        for rows in row_chunks(distribution, len(points) + self._knots, inverts):
+            values[rows] = quantity.value(distribution.take(rows), points).T
         return values
 
     def _shown(self, values: np.ndarray) -> Any:
@@ -154,19 +154,19 @@ class Prediction:
         index, at = self._rows.index, self._request.at
         check_predictions(len(index), 6 * len(at))  # five columns and the index
         critical, estimates = critical_value(alpha), self._estimates
-        limits = np.empty((2, *estimates.shape))
-        effort = 20 * (1 + self._knots + self._conditional.effort) * self._conditional.copies
+        interval = np.empty((2, *estimates.shape))
+        effort = 20 * (1 + self._knots + self._distribution.effort) * self._distribution.copies
         size = (
             CHUNK_VALUES // (max(len(self._fit.covariance), effort) * len(self._request.points)) + 1
         )
         for start in range(0, len(estimates), size):
             rows = slice(start, start + size)
-            limits[:, rows] = torch.stack(self._limits(rows, critical)).mT
+            interval[:, rows] = torch.stack(self._interval(rows, critical)).mT
         # A decreasing link swaps the ends, and rounding must not put the estimate outside them.
         columns = {
             "estimate": estimates,
-            "lower": np.minimum(limits.min(0), estimates),
-            "upper": np.maximum(limits.max(0), estimates),
+            "lower": np.minimum(interval.min(0), estimates),
+            "upper": np.maximum(interval.max(0), estimates),
         }
         labels = index.repeat(len(at)) if len(at) > 1 else index
         keys = {
@@ -176,23 +176,23 @@ class Prediction:
         shown = {name: self._shown(self._rows.spread(v).ravel()) for name, v in columns.items()}
         return pd.DataFrame(keys | shown, labels)
 
-    def _limits(self, chosen: slice, critical: float) -> tuple[Tensor, Tensor]:
+    def _interval(self, chosen: slice, critical: float) -> tuple[Tensor, Tensor]:
         """Return the two ends of the chosen rows' intervals, in either order."""
-        conditional, points = self._conditional.take(chosen), self._request.points
-        if conditional.support.steps and self._quantity is QUANTILE:
+        distribution, points = self._distribution.take(chosen), self._request.points
+        if distribution.support.steps and self._quantity is QUANTILE:
 
             def band(y: Tensor) -> tuple[Tensor, Tensor]:
                 hazards, errors = self._linked(chosen, QUANTITIES["cumhazard"].link, y)
                 return hazards, critical * errors
 
-            return band_crossings(conditional, points, band)
+            return band_crossings(distribution, points, band)
         link = self._quantity.link
         if self._quantity is QUANTILE:
             link = partial(quantile_link, known=real(self._estimates[chosen]).T.reshape(1, -1))
         linked, errors = self._linked(chosen, link, points)
         low, high = (linked + sign * critical * errors for sign in (-1, 1))
         restore = self._quantity.restore
-        return restore(conditional, low, points), restore(conditional, high, points)
+        return restore(distribution, low, points), restore(distribution, high, points)
 
     def _linked(self, chosen: slice, link: Evaluate, points: Tensor) -> tuple[Tensor, Tensor]:
         """Return a quantity on its link scale and its standard error, as (points, rows)."""
@@ -205,7 +205,7 @@ class Prediction:
 
         def of_pairs(pairs: PredictiveDistribution) -> Tensor:
             if self._given is not None:
-                pairs = Given.of(pairs, self._given[:, chosen].repeat(1, len(points)))
+                pairs = LeftTruncated.of(pairs, self._given[:, chosen].repeat(1, len(points)))
             return link(pairs, points.expand(-1, len(rows)).reshape(1, -1))
 
         linked, errors = row_errors(self._fit, rows, len(points), of_pairs)
@@ -244,17 +244,17 @@ def predict(
         rows, start = _known_to_exceed(encoder, frame, rows, given, which)
     if not is_parameter and (uncertainty or which != encoder.model.additive_in):
         model.warn_of_new_groups(rows, uncertainty)
-    conditional = model.conditional(rows, uncertainty and not is_parameter)
-    if encoder.formula.response.kind == "surv" or conditional.support.steps:
-        checks = Extrapolation(conditional, fitted.open_ends)
+    distribution = model.distribution(rows, uncertainty and not is_parameter)
+    if encoder.formula.response.kind == "surv" or distribution.support.steps:
+        checks = Extrapolation(distribution, fitted.open_ends)
         if not is_parameter and which not in ("mean", "median", "quantile"):
             checks.warn_of_late_times("at", request.points)
         if start is not None:
             checks.warn_of_late_times("given", start)
     if start is not None:
-        conditional = _truncated(conditional, start, rows)
-    prediction = Prediction(model.for_prediction(), rows, request, conditional, start)
-    checks = Extrapolation(conditional, fitted.open_ends)
+        distribution = _truncated(distribution, start, rows)
+    prediction = Prediction(model.for_prediction(), rows, request, distribution, start)
+    checks = Extrapolation(distribution, fitted.open_ends)
     if which == "mean":
         checks.warn_of_means(prediction._estimates[:, 0])
     elif which in ("median", "quantile") and not encoder.response_levels:
@@ -290,11 +290,11 @@ def _known_to_exceed(
 
 
 def _truncated(
-    conditional: PredictiveDistribution, start: Tensor, rows: Dataset
+    distribution: PredictiveDistribution, start: Tensor, rows: Dataset
 ) -> PredictiveDistribution:
     """Return the distributions conditional on exceeding ``start``, which must be possible."""
     impossible = np.zeros(len(rows.index), dtype=bool)
-    for chunk in row_chunks(conditional, 1):
-        impossible[rows.kept[chunk]] = conditional.take(chunk).logsf(start[:, chunk])[0] < -700
+    for chunk in row_chunks(distribution, 1):
+        impossible[rows.kept[chunk]] = distribution.take(chunk).logsf(start[:, chunk])[0] < -700
     refuse_rows(rows.index, impossible, "The fit leaves no chance of exceeding given=")
-    return Given.of(conditional, start)
+    return LeftTruncated.of(distribution, start)

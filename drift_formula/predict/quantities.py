@@ -51,8 +51,8 @@ class Quantity:
     integral: bool = False
 
 
-def _latent(conditional: PredictiveDistribution, y: Tensor) -> Tensor:
-    return conditional.latent(y)[0]
+def _latent(distribution: PredictiveDistribution, y: Tensor) -> Tensor:
+    return distribution.latent(y)[0]
 
 
 def _of_latent(function: Callable[[Any, Tensor], Tensor], value: Evaluate) -> Quantity:
@@ -61,11 +61,15 @@ def _of_latent(function: Callable[[Any, Tensor], Tensor], value: Evaluate) -> Qu
     For a step curve they are on the scale of the cumulative hazard, as in R's ``survfit``.
     """
 
-    def link(conditional: PredictiveDistribution, y: Tensor) -> Tensor:
-        return conditional.hazards(y)[0] if conditional.support.steps else _latent(conditional, y)
+    def link(distribution: PredictiveDistribution, y: Tensor) -> Tensor:
+        return (
+            distribution.hazards(y)[0] if distribution.support.steps else _latent(distribution, y)
+        )
 
-    def restore(conditional: PredictiveDistribution, z: Tensor, _: Tensor) -> Tensor:
-        return function(conditional.link, z.clamp(min=0).log() if conditional.support.steps else z)
+    def restore(distribution: PredictiveDistribution, z: Tensor, _: Tensor) -> Tensor:
+        return function(
+            distribution.link, z.clamp(min=0).log() if distribution.support.steps else z
+        )
 
     return Quantity("values", value, link, restore)
 
@@ -76,9 +80,9 @@ def _of_log(log: Evaluate) -> Quantity:
     At a value that has a point mass it is a probability, and they are on the logit scale.
     """
 
-    def link(conditional: PredictiveDistribution, y: Tensor) -> Tensor:
-        logs = log(conditional, y)
-        mass = conditional.support.has_mass(y)
+    def link(distribution: PredictiveDistribution, y: Tensor) -> Tensor:
+        logs = log(distribution, y)
+        mass = distribution.support.has_mass(y)
         return logs - log1mexp(logs.clamp(max=-1e-300).where(mass, -math.inf))
 
     return Quantity(
@@ -89,18 +93,18 @@ def _of_log(log: Evaluate) -> Quantity:
     )
 
 
-def _quantile(conditional: PredictiveDistribution, p: Tensor) -> Tensor:
-    return conditional.quantile(p)
+def _quantile(distribution: PredictiveDistribution, p: Tensor) -> Tensor:
+    return distribution.quantile(p)
 
 
 def quantile_link(
-    conditional: PredictiveDistribution, p: Tensor, known: Tensor | None = None
+    distribution: PredictiveDistribution, p: Tensor, known: Tensor | None = None
 ) -> Tensor:
     """Return the latent quantile, with the gradient of the latent value at the estimate."""
     with torch.no_grad():
-        y = _quantile(conditional, p) if known is None else known
-    z = _latent(conditional, y.clamp(max=conditional.support.below_top)).nan_to_num(0.0, 0.0, 0.0)
-    return conditional.link.ppf(p) + z - z.detach()
+        y = _quantile(distribution, p) if known is None else known
+    z = _latent(distribution, y.clamp(max=distribution.support.below_top)).nan_to_num(0.0, 0.0, 0.0)
+    return distribution.link.ppf(p) + z - z.detach()
 
 
 def _bounded(takes: str, value: Evaluate, bounds: Bounds, integral: bool = True) -> Quantity:

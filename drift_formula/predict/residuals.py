@@ -19,8 +19,8 @@ from drift_formula.data.dataset import Response
 from drift_formula.engine.device import real
 from drift_formula.families.catalogue import family_of
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.hazards.distribution import Hazards
-from drift_formula.families.new_groups import Integrated
+from drift_formula.families.hazards.distribution import HazardDistribution
+from drift_formula.families.new_groups import MarginalDistribution
 from drift_formula.families.transformation.likelihood import Bounds
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.partial_likelihood import about_fit
@@ -32,11 +32,11 @@ from drift_formula.predict.distribution import (
 )
 
 
-def log_likelihoods(conditional: PredictiveDistribution, rows: Dataset) -> np.ndarray:
+def log_likelihoods(distribution: PredictiveDistribution, rows: Dataset) -> np.ndarray:
     """Return each row's log-likelihood, unweighted."""
     values = np.empty(len(rows))
-    for chunk in row_chunks(conditional, 1):
-        values[chunk] = conditional.take(chunk).loglik(rows.outcomes.take(chunk))
+    for chunk in row_chunks(distribution, 1):
+        values[chunk] = distribution.take(chunk).loglik(rows.outcomes.take(chunk))
     return values
 
 
@@ -45,7 +45,7 @@ class _Rows:
     """Some rows' distributions and responses. ``chance`` is a uniform random value for each."""
 
     fit: FittedModel
-    conditional: PredictiveDistribution
+    distribution: PredictiveDistribution
     response: Response
     chance: Tensor
 
@@ -60,7 +60,7 @@ class _Rows:
 
 
 def _martingale(rows: _Rows) -> Tensor:
-    return rows.conditional.martingale(rows.response)
+    return rows.distribution.martingale(rows.response)
 
 
 def _cox_snell(rows: _Rows) -> Tensor:
@@ -68,7 +68,7 @@ def _cox_snell(rows: _Rows) -> Tensor:
 
 
 def _quantile(rows: _Rows) -> Tensor:
-    lower, upper = rows.conditional.accrued(rows.response)
+    lower, upper = rows.distribution.accrued(rows.response)
     drawn = lower - torch.log1p(
         rows.chance * (lower - upper).nan_to_num(0.0, neginf=-math.inf).expm1()
     )
@@ -76,27 +76,27 @@ def _quantile(rows: _Rows) -> Tensor:
 
 
 def _score(rows: _Rows) -> Tensor:
-    return rows.conditional.score(rows.response) / rows.fit.predictors["location"].unit
+    return rows.distribution.score(rows.response) / rows.fit.predictors["location"].unit
 
 
-def _by_hazard(conditional: PredictiveDistribution) -> bool:
-    inner = conditional.inner if isinstance(conditional, Integrated) else conditional
-    return isinstance(inner, Hazards)
+def _by_hazard(distribution: PredictiveDistribution) -> bool:
+    inner = distribution.inner if isinstance(distribution, MarginalDistribution) else distribution
+    return isinstance(inner, HazardDistribution)
 
 
 def _deviance(rows: _Rows) -> Tensor:
     """Return Therneau's deviance residuals for survival times, and otherwise the usual ones."""
-    if rows.fit.encoder.formula.response.kind == "surv" or _by_hazard(rows.conditional):
+    if rows.fit.encoder.formula.response.kind == "surv" or _by_hazard(rows.distribution):
         martingale = _martingale(rows)
         gain = -martingale - torch.xlogy(rows.ended, rows.ended - martingale)
         return martingale.sign() * (2 * gain.clamp(min=0)).sqrt()
     side = _score(rows) * rows.fit.predictors["location"].unit
-    return side.sign() * (2 * rows.conditional.shortfall(rows.response).clamp(min=0)).sqrt()
+    return side.sign() * (2 * rows.distribution.half_deviance(rows.response).clamp(min=0)).sqrt()
 
 
 def _observed(rows: _Rows, levels: np.ndarray | None) -> Tensor:
     """Return the responses. A censored one is put at its bound, or midway between its two."""
-    if rows.conditional.support.discrete:
+    if rows.distribution.support.discrete:
         lower, upper = rows.bounds
         value = upper.where(upper.isfinite(), lower + 1)
         return value if levels is None else real(levels)[value.long()]
@@ -106,23 +106,23 @@ def _observed(rows: _Rows, levels: np.ndarray | None) -> Tensor:
 
 def _response(rows: _Rows) -> Tensor:
     """Return the response minus its mean, or minus its median in a model with censoring."""
-    conditional, levels = rows.conditional, level_numbers(rows.fit.encoder)
+    distribution, levels = rows.distribution, level_numbers(rows.fit.encoder)
     value = _observed(rows, levels)
-    if rows.fit.encoder.censored or conditional.support.steps:
-        median = conditional.quantile(real([[0.5]]))[0]
+    if rows.fit.encoder.censored or distribution.support.steps:
+        median = distribution.quantile(real([[0.5]]))[0]
         return value - median.masked_fill(median.isinf(), math.nan)
-    return value - expectation(conditional, levels)
+    return value - expectation(distribution, levels)
 
 
 def _pearson(rows: _Rows) -> Tensor:
-    if rows.fit.encoder.censored or rows.conditional.support.steps:
+    if rows.fit.encoder.censored or rows.distribution.support.steps:
         raise ValueError(
             "Pearson residuals need each row's response and variance, which censoring hides. Ask "
             'for "deviance" or "quantile".'
         )
-    conditional, levels = rows.conditional, level_numbers(rows.fit.encoder)
-    mean = expectation(conditional, levels)
-    return (_observed(rows, levels) - mean) / expectation(conditional, levels, 2, mean).sqrt()
+    distribution, levels = rows.distribution, level_numbers(rows.fit.encoder)
+    mean = expectation(distribution, levels)
+    return (_observed(rows, levels) - mean) / expectation(distribution, levels, 2, mean).sqrt()
 
 
 KINDS: dict[str, Callable[[_Rows], Tensor]] = {
@@ -138,7 +138,7 @@ KINDS: dict[str, Callable[[_Rows], Tensor]] = {
 
 def has_row_residuals(encoder: Encoder) -> bool:
     """Return whether the model gives each row's response a distribution."""
-    return family_of(encoder.model).predicts("cdf")
+    return family_of(encoder.model).has_full_distribution()
 
 
 def compared_residuals(fit: FittedModel, rows: Dataset, kind: str) -> np.ndarray:
@@ -155,15 +155,15 @@ def compared_residuals(fit: FittedModel, rows: Dataset, kind: str) -> np.ndarray
 
 def residuals(fit: FittedModel, rows: Dataset, kind: str, seed: int) -> np.ndarray:
     """Return one of the `KINDS` of residual, for a model that `has_row_residuals`."""
-    conditional, values = fit.conditional(rows), np.empty(len(rows))
+    distribution, values = fit.distribution(rows), np.empty(len(rows))
     # The stream differs from that of default_rng(seed), which may have simulated these very rows.
     chance = real(np.random.default_rng([seed, 1]).uniform(1e-300, 1, len(rows)))
     integral = kind in ("response", "pearson")
     # Times are found among the jumps of a step baseline several times as fast when they are sorted.
-    order = np.argsort(rows.outcomes.lower) if conditional.support.steps else None
-    for span in row_chunks(conditional, INTEGRAL_POINTS if integral else 1, integral):
+    order = np.argsort(rows.outcomes.lower) if distribution.support.steps else None
+    for span in row_chunks(distribution, INTEGRAL_POINTS if integral else 1, integral):
         places = span if order is None else order[span]
         chunk = places if isinstance(places, slice) else torch.from_numpy(places)
-        known = conditional.take(chunk), rows.outcomes.take(places), chance[chunk]
+        known = distribution.take(chunk), rows.outcomes.take(places), chance[chunk]
         values[places] = KINDS[kind](_Rows(fit, *known))
     return values

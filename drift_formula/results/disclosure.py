@@ -24,12 +24,12 @@ def without_rows(fitted: FittedModel) -> FittedModel:
     if isinstance(fitted, CompetingRisksModel):
         causes = {cause: without_rows(each) for cause, each in fitted.causes.items()}
         return CompetingRisksModel.of(encoder, causes, fitted.covariance, fitted.counts)
-    groups, cautions = fitted.groups, fitted.limit_cautions
+    groups, messages = fitted.groups, fitted.interval_warnings
     if groups is not None:
         groups = small_groups.coarsened(fitted, fitted.training.rows if fitted.training else None)
     family, change = fitted.family.coarsened(fitted.covariance)
     if change > small_groups.NOTICEABLE:
-        cautions += (
+        messages += (
             "This model was saved without its rows, so the standard errors of its curves may "
             f"be off by about {change:.0%}. A file saved with data=True gives them exactly.",
         )
@@ -41,7 +41,7 @@ def without_rows(fitted: FittedModel) -> FittedModel:
         # Each end of the range is the linear predictor of one row.
         ranges={part: _widened(*ends) for part, ends in fitted.ranges.items()},
         views=evaluated({label: _coarse_view(view) for label, view in fitted.views().items()}),
-        limit_cautions=cautions,
+        interval_warnings=messages,
     )
 
 

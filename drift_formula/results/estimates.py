@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 
 def _log_likelihood(fitted: FittedModel) -> float:
     rows = fitted.sample.rows
-    if not fitted.family.predicts("density"):
+    if not fitted.family.has_row_likelihood():
         objective, theta = about_fit(fitted, fitted.family, rows)
         return objective.value(theta)
-    return float(rows.weights @ log_likelihoods(fitted.conditional(rows, quiet=True), rows))
+    return float(rows.weights @ log_likelihoods(fitted.distribution(rows, quiet=True), rows))
 
 
 class EstimateMethods(ResultsBase):

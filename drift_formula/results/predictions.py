@@ -144,14 +144,14 @@ class PredictionMethods(ResultsBase):
                 DataWarning,
             )
         if which not in self._encoder.parts:
-            for message in self.fitted_model.limit_cautions:
+            for message in self.fitted_model.interval_warnings:
                 warn(message, DataWarning)
         request = Request.of(self.fitted_model, which, at, cause)
         return predict(self.fitted_model, newdata, request, False, given, marginal)
 
-    def _conditional(self, rows: Dataset, uncertainty: bool) -> PredictiveDistribution:
+    def _distribution(self, rows: Dataset, uncertainty: bool) -> PredictiveDistribution:
         self.fitted_model.warn_of_new_groups(rows, uncertainty)
-        return self.fitted_model.conditional(rows, uncertainty)
+        return self.fitted_model.distribution(rows, uncertainty)
 
     @results_method
     def distribution(
@@ -179,9 +179,9 @@ class PredictionMethods(ResultsBase):
                 f"{self._encoder.model.name} does not model a row's whole distribution."
             )
         rows = rows_to_predict(self.fitted_model, newdata, marginal)
-        conditional, levels = self._conditional(rows, uncertainty), level_numbers(self._encoder)
+        distribution, levels = self._distribution(rows, uncertainty), level_numbers(self._encoder)
         return Distribution(
-            conditional, rows.kept, len(rows.index), levels, self.fitted_model.open_ends
+            distribution, rows.kept, len(rows.index), levels, self.fitted_model.open_ends
         )
 
     @results_method
@@ -197,7 +197,7 @@ class PredictionMethods(ResultsBase):
             each = [r._log_likelihoods(newdata, uncertainty) for r in self._causes().values()]
             return each[0][0], np.sum([values for _, values in each], axis=0)
         rows = self._rows(newdata, response=True)
-        return rows, residuals.log_likelihoods(self._conditional(rows, uncertainty), rows)
+        return rows, residuals.log_likelihoods(self._distribution(rows, uncertainty), rows)
 
     @results_method
     def log_score(self, newdata: Any = None, uncertainty: bool = False) -> float:

@@ -8,7 +8,7 @@ import torch
 
 from drift_formula.data import Encoder, Sample
 from drift_formula.data.saved_data import SECTIONS, Saved
-from drift_formula.engine.mixed.sparse_cholesky import Elimination
+from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
 from drift_formula.families.catalogue import family_of
 from drift_formula.families.family import Family
 from drift_formula.fitted.aliasing import Alias
@@ -64,16 +64,18 @@ class Computed(Form):
         return evaluated(self.form.read(stored, known))
 
 
-_FACTOR = Fields(Elimination, roots=PLAIN, coupling=AsParts())
+_FACTOR = Fields(SparseCholesky, roots=PLAIN, coupling=AsParts())
 _FACTOR.forms["rest"] = _FACTOR
 _ESTIMATES = Section(
     coefficients=TENSOR.at("theta"),
     **tensors("covariance", "precision", "prior_sd", "edf", "active", "separated"),
-    **plain("ranges", "testing_df", "method", "steps", "failure", "runaway", "boundaries"),
+    **plain("ranges", "testing_df", "method", "steps", "failure", "boundaries"),
+    runaway=PLAIN.at("infinite_thresholds"),
     groups=Fields(
         GroupEffects,
         **plain("modes", "slopes", "integration", "nodes", "shortfall", "pull"),
-        **plain("coarse", "caution"),
+        coarse=PLAIN,
+        caution=PLAIN.at("warning"),
         factor=_FACTOR,
     ),
     aliases=Each(Fields(Alias, **tensors("coefficients", "constants"), gap=PLAIN)),
@@ -89,7 +91,8 @@ _SUMMARY = Section(
     contributions=Computed(Each(_CONTRIBUTION)),
     fingerprints=Computed(PLAIN),
     **plain("counts", "options", "errors", "history", "design_df", "clusters"),
-    **plain("cautions", "limit_cautions"),
+    cautions=PLAIN.at("warnings"),
+    limit_cautions=PLAIN.at("interval_warnings"),
 )
 _FITTED = Fields(
     FittedModel,

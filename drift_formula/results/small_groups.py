@@ -15,7 +15,7 @@ from scipy import sparse
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design.matrix import CHUNK
 from drift_formula.engine.mixed.groupings import Groupings
-from drift_formula.engine.mixed.sparse_cholesky import Elimination, block_diagonal
+from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky, block_diagonal
 from drift_formula.fitted.group_effects import GroupEffects, by_factor, columns_of, groupings_of
 from drift_formula.fitted.model import FittedModel
 
@@ -89,11 +89,11 @@ def coarsened(fit: FittedModel, rows: Dataset | None) -> GroupEffects:
     variances = [j for each in by_factor(fit.layout) for p in each for j in np.r_[p.span]]
     pooled = [_pooled(some, rows, lower, standard, pulls, variances) for some in sets]
     precision = _diagonal([each for each, _ in pooled])
-    factor = Elimination.of(precision, [each.places.shape for each in factors])
+    factor = SparseCholesky.of(precision, [each.places.shape for each in factors])
     assert factor is not None
     slopes = _for_all(regular, factors) @ factor.solve(np.vstack([each for _, each in pooled]))
     found = replace(groups, modes=modes, slopes=slopes, factor=factor, coarse=True)
-    return replace(found, caution=_caution(fit, found, rows, root))
+    return replace(found, warning=_warning(fit, found, rows, root))
 
 
 def _factors(fit: FittedModel, rows: Dataset | None) -> list[_Factor]:
@@ -228,7 +228,7 @@ def _shares(
     return shares * (first.members @ first.private) / (shares @ (first.members @ first.averaged))
 
 
-def _caution(
+def _warning(
     fit: FittedModel, coarse: GroupEffects, rows: Dataset | None, root: sparse.csr_array
 ) -> str:
     """Return a warning if the standard errors of predictions or effects changed noticeably."""

@@ -52,8 +52,8 @@ def _fit(fit: Record) -> Record:
     notes = [*_beside_networks(fit), *_beside_curves(summary["views"]), *_of_new_levels(fit)]
     if notes:
         notes.append("This model was saved by release 0.2.0 or earlier. Fit it again to mend that.")
-    cautions = (*summary["cautions"], *notes)
-    summary = {"clusters": fewest, **summary, "cautions": cautions}
+    messages = (*summary["cautions"], *notes)
+    summary = {"clusters": fewest, **summary, "cautions": messages}
     return fit | {"summary": summary, "estimates": _estimates(fit["estimates"])}
 
 

@@ -37,7 +37,7 @@ def summarise(
         for prefix, part in fitted.parts.items()
         if (problem := convergence_problem(part))
     ]
-    notes += fitted.cautions
+    notes += fitted.warnings
     # Each of these tables has the rows of every cause.
     ratios: dict[str, list[pd.DataFrame]] = defaultdict(list)
     others: dict[str, list[pd.DataFrame]] = defaultdict(list)

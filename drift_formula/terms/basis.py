@@ -53,11 +53,11 @@ class HiddenLayer(Basis):
     cyclic: bool
 
     @classmethod
-    def along(cls, spacing: QuantileScale, counts: tuple[int, ...]) -> "HiddenLayer":
-        placed = [spacing.place(count) for count in counts]
+    def along(cls, quantile_scale: QuantileScale, counts: tuple[int, ...]) -> "HiddenLayer":
+        placed = [quantile_scale.place(count) for count in counts]
         centres, widths = (torch.cat(parts) for parts in zip(*placed, strict=True))
         amplitudes = torch.cat([torch.full((c,), c**-AMPLITUDE, dtype=REAL) for c in counts])
-        return cls(centres, widths, amplitudes, spacing.period is not None)
+        return cls(centres, widths, amplitudes, quantile_scale.period is not None)
 
     def __call__(self, u: Tensor) -> Tensor:
         if self.cyclic:
@@ -80,16 +80,16 @@ class NetworkFeatures(Basis):
     @classmethod
     def along(
         cls,
-        spacing: QuantileScale,
+        quantile_scale: QuantileScale,
         units: tuple[int, ...],
         activation: str,
         generator: torch.Generator,
     ) -> "NetworkFeatures":
-        cyclic = spacing.period is not None
+        cyclic = quantile_scale.period is not None
         network = Perceptron.random((1 + cyclic, *units), activation, generator, gain=1.4)
         network = network.map(Tensor.double)
         if not cyclic:  # spread the first layer's units over the quantile scale
-            network.biases[0][:] = -network.weights[0] * spacing.place(units[0])[0]
+            network.biases[0][:] = -network.weights[0] * quantile_scale.place(units[0])[0]
         return cls(network, cyclic)
 
     def __call__(self, u: Tensor) -> Tensor:
@@ -110,10 +110,10 @@ class Splines(Basis):
     cyclic: bool
 
     @classmethod
-    def along(cls, spacing: QuantileScale, count: int) -> "Splines":
-        cyclic, degree = spacing.period is not None, min(3, count - 1)
+    def along(cls, quantile_scale: QuantileScale, count: int) -> "Splines":
+        cyclic, degree = quantile_scale.period is not None, min(3, count - 1)
         spans = count if cyclic else count - degree
-        knots = spacing.at(torch.arange(-degree, spans + degree + 1, dtype=REAL) / spans)
+        knots = quantile_scale.at(torch.arange(-degree, spans + degree + 1, dtype=REAL) / spans)
         return cls(knots.numpy(), degree, cyclic)
 
     def __call__(self, u: Tensor) -> Tensor:
@@ -160,7 +160,7 @@ class MarginalBasis:
         The slopes with which the columns are extrapolated below and above the training range.
     """
 
-    spacing: QuantileScale
+    quantile_scale: QuantileScale
     features: Basis
     projection: Tensor
     roughness: Tensor
@@ -169,7 +169,7 @@ class MarginalBasis:
     @classmethod
     def learn(
         cls,
-        spacing: QuantileScale,
+        quantile_scale: QuantileScale,
         features: Basis,
         bins: Bins,
         curves: int,
@@ -182,13 +182,13 @@ class MarginalBasis:
         """
         u, shares = bins.points[:, 0], bins.weights / bins.weights.sum()
         if constrained_order and len(u) > 2:
-            grid = spacing.at(torch.linspace(0, 1, 4 * curves, dtype=REAL))
+            grid = quantile_scale.at(torch.linspace(0, 1, 4 * curves, dtype=REAL))
             grid_weights = torch.full_like(grid, _GRID_WEIGHT / len(grid))
             u, shares = torch.cat([u, grid]), torch.cat([shares * (1 - _GRID_WEIGHT), grid_weights])
         mean = shares @ u
         sd = (shares @ (u - mean).square()).sqrt()
         linear = torch.tensor([[1.0, -mean / sd], [0.0, 1 / sd]], dtype=REAL)
-        linear = linear[:, : 1 if spacing.period is not None or len(u) < 2 else 2]
+        linear = linear[:, : 1 if quantile_scale.period is not None or len(u) < 2 else 2]
         straight = torch.stack([torch.ones_like(u), u], 1) @ linear
 
         prior = features.prior()
@@ -204,13 +204,17 @@ class MarginalBasis:
         projection[:2, linear.shape[1] :] = -linear @ fitted @ leading
         variances = sizes[:count].square()
         roughness = torch.cat([linear.new_zeros(linear.shape[1]), variances.sum() / variances])
-        margin = cls(spacing, features, projection, roughness, linear.new_zeros(2, len(roughness)))
+        margin = cls(
+            quantile_scale, features, projection, roughness, linear.new_zeros(2, len(roughness))
+        )
         if constrained_order == 2 and len(u) > 1:  # only the tangent keeps the curvature's sign
             return replace(margin, slopes=margin.derivative(1)[[0, -1]])
         if not extrapolate or len(u) < 2:
             return margin
         # A secant over the outer 3% varies less than the tangent at the end.
-        outer, inner = (spacing.at(torch.tensor(at, dtype=REAL)) for at in ([0, 1], [0.03, 0.97]))
+        outer, inner = (
+            quantile_scale.at(torch.tensor(at, dtype=REAL)) for at in ([0, 1], [0.03, 0.97])
+        )
         return replace(margin, slopes=(margin(outer) - margin(inner)) / (outer - inner)[:, None])
 
     def derivative(self, order: int) -> Tensor:
@@ -224,7 +228,7 @@ class MarginalBasis:
         curves = BSpline(splines.knots.copy(), self.projection[2:].numpy(), splines.degree)
         slopes = curves.derivative(order)
         inner = slopes.c[1 : len(slopes.t) - slopes.k - 2]
-        rows = np.insert(slopes(self.spacing.ends), 1, inner, axis=0)
+        rows = np.insert(slopes(self.quantile_scale.ends), 1, inner, axis=0)
         return real(rows) + self.projection[1] * (order == 1)
 
     def __call__(self, u: Tensor, combination: Tensor | None = None) -> Tensor:
@@ -232,7 +236,7 @@ class MarginalBasis:
         projection, slopes = self.projection, self.slopes
         if combination is not None:
             projection, slopes = projection @ combination, slopes @ combination
-        inside = u.clamp(*self.spacing.ends)
+        inside = u.clamp(*self.quantile_scale.ends)
         beyond = u - inside
         linear = torch.stack(
             [torch.ones_like(u), inside, beyond.clamp(max=0), beyond.clamp(min=0)], 1

@@ -10,7 +10,7 @@ from torch import Tensor
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.perceptron import Perceptron, affine
-from drift_formula.terms.inputs import Features, ScaledInputs
+from drift_formula.terms.inputs import InputMatrix, ScaledInputs
 
 WAVES = 4  # Fourier features per numeric input
 FREQUENCY = 6.0  # the standard deviation of their initial frequencies: about 4 cycles per range
@@ -40,7 +40,7 @@ class Embedding:
     @classmethod
     def random(
         cls,
-        features: Features,
+        features: InputMatrix,
         roles: list[str],
         moments: tuple[Tensor, Tensor],
         members: int,
@@ -166,7 +166,7 @@ class Perceptrons:
         last = hidden(self.embedding(x) if self.embedding else x, self.dropout, generator)
         return affine(last, self.output[:, 1:], self.output[:, :1]).to(REAL)
 
-    def input_penalty(self, features: Features, roles: list[str]) -> Callable[[], Tensor]:
+    def input_penalty(self, features: InputMatrix, roles: list[str]) -> Callable[[], Tensor]:
         """Return a function that computes a concave group-lasso penalty, summed over members.
 
         The penalty removes inputs that do not help. A group is the first-layer weights of one

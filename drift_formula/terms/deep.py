@@ -12,7 +12,7 @@ from drift_formula.data.dataset import Arrays, Dataset
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import REAL
 from drift_formula.exceptions import DataError
-from drift_formula.flows.flow import SPACING
+from drift_formula.flows.flow import QUANTILE_SCALE
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.spelling import listing
@@ -32,7 +32,7 @@ from drift_formula.terms.builtin_network import Embedding, Perceptrons
 from drift_formula.terms.inputs import NetworkInputs, RawInputs, ScaledInputs
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.saved_terms import ARGUMENTS, PERCEPTRON, PREDICTOR
-from drift_formula.terms.term import Block, Setting, Term
+from drift_formula.terms.term import Block, Term, TermContext
 from drift_formula.terms.user_network import ModuleMismatchError, Modules
 
 # The ensemble sizes of the built-in network and of the user's module. Each member holds out one
@@ -135,7 +135,7 @@ def array_size(arguments: tuple[str, ...], rows: Dataset) -> int:
     return sum(each.size for each in values if isinstance(each, Arrays))
 
 
-def learn(spec: TermSpec, setting: Setting) -> list[Block]:
+def learn(spec: TermSpec, setting: TermContext) -> list[Block]:
     """Return the untrained term, whose column is zero until its network has been trained."""
     rows = setting.rows
     if spec.net is not None:
@@ -172,7 +172,7 @@ _INPUTS = OneOf(
     scaled=Fields(
         ScaledInputs,
         arguments=ARGUMENTS,
-        spacings=Each(SPACING),
+        spacings=Each(QUANTILE_SCALE).at("quantile_scales"),
         **plain("gaps", "lines", "arrays", "array_gaps"),
     ),
     raw=Fields(RawInputs, arguments=ARGUMENTS, **plain("means", "gaps", "shape")),

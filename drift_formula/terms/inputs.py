@@ -28,9 +28,9 @@ def coarse_quantile_scale(values: np.ndarray, weights: np.ndarray) -> QuantileSc
     return QuantileScale(fine.centre, fine.spread, fine.at(torch.linspace(0, 1, 7, dtype=REAL)))
 
 
-def positions(spacing: QuantileScale, values: np.ndarray) -> Tensor:
+def positions(quantile_scale: QuantileScale, values: np.ndarray) -> Tensor:
     """Return the positions of the values on the quantile scale, from 0 to 1."""
-    return spacing.position(spacing.standardise(real(values)))
+    return quantile_scale.position(quantile_scale.standardise(real(values)))
 
 
 def check_width(arguments: tuple[str, ...], rows: Dataset) -> None:
@@ -54,7 +54,7 @@ class Inputs:
     """
 
     arguments: tuple[str, ...]
-    spacings: tuple[QuantileScale | None, ...]
+    quantile_scales: tuple[QuantileScale | None, ...]
     gaps: tuple[str, ...] = ()
 
     @classmethod
@@ -63,17 +63,17 @@ class Inputs:
         numbers = {
             x: rows.numbers(x) for x in arguments if not isinstance(rows.variables[x], Factor)
         }
-        spacings = {x: coarse_quantile_scale(v, rows.weights) for x, v in numbers.items()}
+        quantile_scales = {x: coarse_quantile_scale(v, rows.weights) for x, v in numbers.items()}
         gaps = tuple(x for x, v in numbers.items() if np.isnan(v).any())
-        return cls(arguments, tuple(map(spacings.get, arguments)), gaps)
+        return cls(arguments, tuple(map(quantile_scales.get, arguments)), gaps)
 
     def blocks(self, rows: Dataset) -> Iterator[Tensor]:
-        for name, spacing in zip(self.arguments, self.spacings, strict=True):
-            if spacing is None:
+        for name, quantile_scale in zip(self.arguments, self.quantile_scales, strict=True):
+            if quantile_scale is None:
                 groups = rows.factor(name)
                 yield Columns.dummies(whole(groups.codes), len(groups.levels)).dense()
             else:
-                yield positions(spacing, rows.numbers(name)).nan_to_num(0.5)[:, None]
+                yield positions(quantile_scale, rows.numbers(name)).nan_to_num(0.5)[:, None]
         yield from (real(np.isnan(rows.numbers(name)))[:, None] for name in self.gaps)
 
     def __call__(self, rows: Dataset) -> Tensor:
@@ -85,7 +85,7 @@ _MAX_Z = 4.0  # standard deviations, beyond which only a value's rank enters the
 
 
 @dataclass(frozen=True)
-class Features:
+class InputMatrix:
     """The input matrix of a network, which is formed one batch of rows at a time.
 
     ``sources`` names the argument that each block of columns comes from. A missing array is filled
@@ -187,8 +187,8 @@ def _missing_indicators(gaps: tuple[str, ...], rows: Dataset) -> Iterator[tuple[
         yield name, real(_missing(rows.variables[name]))[:, None]  # type: ignore[arg-type]
 
 
-def _features(blocks: list[tuple[str, Tensor | Arrays]], fills: dict[str, float]) -> Features:
-    return Features(tuple(b for _, b in blocks), tuple(source for source, _ in blocks), fills)
+def _features(blocks: list[tuple[str, Tensor | Arrays]], fills: dict[str, float]) -> InputMatrix:
+    return InputMatrix(tuple(b for _, b in blocks), tuple(source for source, _ in blocks), fills)
 
 
 @dataclass(frozen=True)
@@ -201,7 +201,7 @@ class ScaledInputs:
     """
 
     arguments: tuple[str, ...]
-    spacings: tuple[QuantileScale | None, ...]
+    quantile_scales: tuple[QuantileScale | None, ...]
     gaps: tuple[str, ...] = ()
     lines: bool = False
     arrays: dict[str, float] | None = None
@@ -211,20 +211,22 @@ class ScaledInputs:
     def learn(cls, arguments: tuple[str, ...], rows: Dataset) -> "ScaledInputs":
         means = _array_means(arguments, rows)
         table = Inputs.learn(tuple(name for name in arguments if name not in means), rows)
-        return cls(arguments, table.spacings, table.gaps, True, means, _with_missing(means, rows))
+        return cls(
+            arguments, table.quantile_scales, table.gaps, True, means, _with_missing(means, rows)
+        )
 
     @property
     def _table(self) -> Inputs:
         names = tuple(name for name in self.arguments if name not in (self.arrays or ()))
-        return Inputs(names, self.spacings, self.gaps)
+        return Inputs(names, self.quantile_scales, self.gaps)
 
-    def __call__(self, rows: Dataset) -> Features:
+    def __call__(self, rows: Dataset) -> InputMatrix:
         table, arrays = self._table, self.arrays or {}
         pairs = zip((*table.arguments, *self.gaps), table.blocks(rows), strict=True)
         blocks: list[tuple[str, Tensor | Arrays]] = [(x, (b - 0.5) * 4) for x, b in pairs]
-        for name, spacing in zip(table.arguments, self.spacings, strict=True):
-            if spacing is not None and self.lines:
-                u = spacing.standardise(real(rows.numbers(name))).clamp(*spacing.ends)
+        for name, quantile_scale in zip(table.arguments, self.quantile_scales, strict=True):
+            if quantile_scale is not None and self.lines:
+                u = quantile_scale.standardise(real(rows.numbers(name))).clamp(*quantile_scale.ends)
                 line = (_NORMAL_SPREAD * u).clamp(-_MAX_Z, _MAX_Z).nan_to_num()
                 blocks.append((name, line[:, None]))
         blocks += [(x, (b - 0.5) * 4) for x, b in _missing_indicators(self.array_gaps, rows)]
@@ -232,7 +234,10 @@ class ScaledInputs:
 
     def roles(self) -> list[str]:
         """Return the kind of each block: ``position``, ``dummies``, ``line`` or ``array``."""
-        numbers = ["dummies" if spacing is None else "position" for spacing in self.spacings]
+        numbers = [
+            "dummies" if quantile_scale is None else "position"
+            for quantile_scale in self.quantile_scales
+        ]
         lines = ["line"] * numbers.count("position") if self.lines else []
         arrays = ["dummies"] * len(self.array_gaps) + ["array"] * len(self.arrays or ())
         return numbers + ["dummies"] * len(self.gaps) + lines + arrays
@@ -263,7 +268,7 @@ class RawInputs:
             return cls(arguments, means, (), values.shape)
         return cls(arguments, means, _with_missing(arguments, rows))
 
-    def __call__(self, rows: Dataset) -> Features:
+    def __call__(self, rows: Dataset) -> InputMatrix:
         blocks = list[tuple[str, Tensor | Arrays]]()
         for name in self.arguments:
             values = rows.variables[name]

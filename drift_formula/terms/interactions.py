@@ -9,11 +9,11 @@ from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.formula.expressions import factor_source
 from drift_formula.formula.spec import TermSpec
-from drift_formula.terms.term import Block, Setting, Term, unpenalised
+from drift_formula.terms.term import Block, Term, TermContext, unpenalised
 
 
 @dataclass(frozen=True)
-class Vacancy(Term):
+class PairPlaceholder(Term):
     """A placeholder with no columns, which the search replaces by a pair or removes.
 
     ``settled`` has the sets of variables that already share a term.
@@ -32,7 +32,7 @@ class Vacancy(Term):
         return Columns.zeros(len(rows), 0)
 
 
-def learn(spec: TermSpec, setting: Setting) -> list[Block]:
+def learn(spec: TermSpec, setting: TermContext) -> list[Block]:
     shown = (other.expressions for other in setting.special if other.traits.view == "grid")
     settled = (frozenset(map(factor_source, x)) for x in (*setting.straight, *shown) if len(x) > 1)
-    return [Vacancy(spec.label, spec, tuple(settled)).on(setting.rows)] * (spec.most or 0)
+    return [PairPlaceholder(spec.label, spec, tuple(settled)).on(setting.rows)] * (spec.most or 0)

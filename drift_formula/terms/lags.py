@@ -12,7 +12,7 @@ from drift_formula.engine.device import REAL, real
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import KNOWN, TENSOR, Fields, plain
 from drift_formula.terms.saved_terms import ARGUMENT
-from drift_formula.terms.term import Block, Setting, Term, mean_and_sd
+from drift_formula.terms.term import Block, Term, TermContext, mean_and_sd
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Lags(Term):
         return {"lag": np.arange(1, self.width + 1)}, columns
 
 
-def learn(spec: TermSpec, setting: Setting) -> list[Block]:
+def learn(spec: TermSpec, setting: TermContext) -> list[Block]:
     values = real(setting.rows.numbers(spec.label))
     centre, sd = mean_and_sd(values, setting.rows.weights)
     limits = (float(values.min()), float(values.max())) if setting.prior.strong else None

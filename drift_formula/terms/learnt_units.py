@@ -1,6 +1,6 @@
 """The parts of a smooth term whose hidden weights are trained on the response.
 
-`Units` are single hidden units for steps, spikes and edges. A `Surface` is a whole
+`LearntUnits` are single hidden units for steps, spikes and edges. A `TrainedSurface` is a whole
 network.
 """
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from drift_formula.engine.design.quantile_scale import QuantileScale
 from drift_formula.engine.device import REAL
 from drift_formula.terms.basis import NetworkFeatures, distance
-from drift_formula.terms.smooth import Learnt
+from drift_formula.terms.smooth import LearntColumns
 
 FLAT, STEP, BUMP = range(3)
 # The numbers of candidate steps and bumps at each resolution, by the number of covariates.
@@ -36,7 +36,7 @@ def _unit_factors(u: Tensor, forms: Tensor, settings: Tensor, cyclic: bool) -> T
 
 
 @dataclass(frozen=True)
-class Units(Learnt):
+class LearntUnits(LearntColumns):
     """Hidden units, each a product over the covariates of a constant, a tanh step or a bump.
 
     The columns are the units times their ``heights``, and then their Jacobian in the hidden
@@ -84,7 +84,9 @@ class Units(Learnt):
         owner = self.free.nonzero()[:, 0]
         stride = self.strides().sum(1) / 2
         ahead, behind = (
-            Units(self.forms[owner], self.settings[owner] + s, self.heights[owner], self.cyclic)
+            LearntUnits(
+                self.forms[owner], self.settings[owner] + s, self.heights[owner], self.cyclic
+            )
             for s in (stride, -stride)
         )
         return ahead.values(u) - behind.values(u)
@@ -92,47 +94,49 @@ class Units(Learnt):
     def __call__(self, u: Tensor) -> Tensor:
         return torch.cat([self.values(u), self.jacobian(u)], 1)
 
-    def joined(self, other: "Units") -> "Units":
+    def joined(self, other: "LearntUnits") -> "LearntUnits":
         names = ("forms", "settings", "heights")
         forms, settings, heights = (torch.cat([vars(self)[n], vars(other)[n]]) for n in names)
-        return Units(forms, settings, heights, self.cyclic)
+        return LearntUnits(forms, settings, heights, self.cyclic)
 
-    def pick(self, chosen: slice) -> "Units":
+    def pick(self, chosen: slice) -> "LearntUnits":
         forms, settings, heights = self.forms[chosen], self.settings[chosen], self.heights[chosen]
         return replace(self, forms=forms, settings=settings, heights=heights)
 
 
 def candidates(
-    spacings: Sequence[QuantileScale], u: Tensor, covered: Sequence[bool]
-) -> tuple[Units, Tensor]:
+    quantile_scales: Sequence[QuantileScale], u: Tensor, covered: Sequence[bool]
+) -> tuple[LearntUnits, Tensor]:
     """Return the candidate units of the search, and their values at u.
 
     No candidate depends only on a covariate that is ``covered`` by its own smooth term.
     """
     forms, settings, tables = [], [], []
-    for spacing, column in zip(spacings, u.T, strict=True):
+    for quantile_scale, column in zip(quantile_scales, u.T, strict=True):
         kinds, weights = [torch.tensor([FLAT])], [torch.zeros(1, 3, dtype=REAL)]
-        for form, counts in _CANDIDATES[len(spacings)].items():
-            for count in counts if form == BUMP or spacing.period is None else ():
-                centres, lengths = spacing.place(count)
+        for form, counts in _CANDIDATES[len(quantile_scales)].items():
+            for count in counts if form == BUMP or quantile_scale.period is None else ():
+                centres, lengths = quantile_scale.place(count)
                 kinds.append(torch.full((count,), form))
                 weights.append(
                     torch.stack([centres, (lengths / 2).log(), (0.8 * lengths).log()], 1)
                 )
         forms.append(torch.cat(kinds))
         settings.append(torch.cat(weights))
-        tables.append(_unit_factors(column, forms[-1], settings[-1], spacing.period is not None).T)
+        tables.append(
+            _unit_factors(column, forms[-1], settings[-1], quantile_scale.period is not None).T
+        )
 
     def allowed(index: tuple[int, ...]) -> bool:
         used = [j for j, position in enumerate(index) if position]
         return len(used) > 1 or (len(used) == 1 and not covered[used[0]])
 
     index = torch.tensor(list(filter(allowed, product(*(range(len(f)) for f in forms))))).T
-    units = Units(
+    units = LearntUnits(
         torch.stack([f[i] for f, i in zip(forms, index, strict=True)], 1),
         torch.stack([s[i] for s, i in zip(settings, index, strict=True)], 1),
         torch.ones(index.shape[1], dtype=REAL),
-        tuple(spacing.period is not None for spacing in spacings),
+        tuple(quantile_scale.period is not None for quantile_scale in quantile_scales),
     )
     values = tables[0].index_select(0, index[0])
     for table, positions in zip(tables[1:], index[1:], strict=True):
@@ -141,7 +145,7 @@ def candidates(
 
 
 @dataclass(frozen=True)
-class Surface(Learnt):
+class TrainedSurface(LearntColumns):
     """A linear output layer on one network's last hidden layer, or on the tensor product of two."""
 
     networks: tuple[NetworkFeatures, ...]
@@ -149,7 +153,7 @@ class Surface(Learnt):
     width: int = 1
 
     @classmethod
-    def over(cls, networks: tuple[NetworkFeatures, ...]) -> "Surface":
+    def over(cls, networks: tuple[NetworkFeatures, ...]) -> "TrainedSurface":
         """Return the zero function on trainable copies of the networks.
 
         Each hidden layer gets a constant unit, so that the tensor product includes main effects.

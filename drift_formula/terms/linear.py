@@ -9,7 +9,7 @@ from torch import Tensor
 from drift_formula.data.dataset import Dataset, LinearBlock
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import REAL, real, whole
-from drift_formula.terms.term import Setting, Term, mean_and_sd, unpenalised
+from drift_formula.terms.term import Term, TermContext, mean_and_sd, unpenalised
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Linear(Term):
     spread: Tensor
 
     @classmethod
-    def learn(cls, block: LinearBlock, setting: Setting, centred: bool) -> "Linear":
+    def learn(cls, block: LinearBlock, setting: TermContext, centred: bool) -> "Linear":
         centre = torch.zeros(len(block.names), dtype=REAL)
         spread = centre + 1
         if block.numeric:

@@ -18,7 +18,7 @@ from drift_formula.storage.forms import KNOWN, Derived, Fields, plain
 from drift_formula.terms import spline
 from drift_formula.terms.saved_terms import MISSING_KIND, SMOOTH
 from drift_formula.terms.smooth import Smooth
-from drift_formula.terms.term import Block, Setting, Term
+from drift_formula.terms.term import Block, Term, TermContext
 
 _REDUCED_K = 8  # the default basis size of a margin of te()
 
@@ -88,8 +88,8 @@ def _reduced_spec(spec: TermSpec, lacking: tuple[str, ...]) -> TermSpec:
     return TermSpec(spec.label, spec.kind, arguments, period=period, k=(_REDUCED_K,))
 
 
-def with_gaps(
-    learn: Callable[[TermSpec, Setting], list[Block]], spec: TermSpec, setting: Setting
+def learn_with_missing(
+    learn: Callable[[TermSpec, TermContext], list[Block]], spec: TermSpec, setting: TermContext
 ) -> list[Block]:
     """Return a smooth term learnt from the complete cases, and a `MissingLevel` per pattern."""
     rows, numbers = setting.rows, tuple(x for x in spec.expressions if x not in spec.grouping)
@@ -115,7 +115,10 @@ def _on_all_rows(block: Block, present: np.ndarray) -> Block:
 
 
 def _levels(
-    spec: TermSpec, setting: Setting, numbers: tuple[str, ...], patterns: Iterator[tuple[str, ...]]
+    spec: TermSpec,
+    setting: TermContext,
+    numbers: tuple[str, ...],
+    patterns: Iterator[tuple[str, ...]],
 ) -> Iterator[MissingLevel]:
     for lacking in patterns:
         by, reduced = None if spec.by in lacking else spec.by, _reduced_spec(spec, lacking)

@@ -9,7 +9,7 @@ from drift_formula.terms.basis import Basis, HiddenLayer, NetworkFeatures, Splin
 from drift_formula.terms.radial import Radial
 from drift_formula.terms.saved_terms import SMOOTH
 from drift_formula.terms.smooth_construction import learn_smooth
-from drift_formula.terms.term import Block, Setting
+from drift_formula.terms.term import Block, TermContext
 
 # The numbers of hidden units at each resolution, by the number of covariates.
 UNITS = {1: (3, 6, 12, 27), 2: (2, 4, 8, 16)}
@@ -17,16 +17,16 @@ UNITS = {1: (3, 6, 12, 27), 2: (2, 4, 8, 16)}
 NETWORK_COLUMNS = {(False, 1): 25, (False, 2): 110, (True, 1): 11, (True, 2): 40}
 
 
-def learn(spec: TermSpec, setting: Setting) -> list[Block]:
+def learn(spec: TermSpec, setting: TermContext) -> list[Block]:
     dimensions = len(spec.arguments)
 
-    def features(spacing: QuantileScale, _: int) -> Basis:
+    def features(quantile_scale: QuantileScale, _: int) -> Basis:
         if spec.shape:  # no sum of tanh units is exactly flat on an interval
-            return Splines.along(spacing, max_columns)
+            return Splines.along(quantile_scale, max_columns)
         if spec.units is None and spec.activation is None:
-            return HiddenLayer.along(spacing, UNITS[dimensions])
+            return HiddenLayer.along(quantile_scale, UNITS[dimensions])
         units, activation = spec.units or (48,), spec.activation or "tanh"
-        return NetworkFeatures.along(spacing, units, activation, setting.generator)
+        return NetworkFeatures.along(quantile_scale, units, activation, setting.generator)
 
     max_columns = NETWORK_COLUMNS[setting.prior.strong, dimensions]
     max_columns = min(max_columns, max(25, int(2.5 * math.sqrt(setting.rows.weights.sum()))))

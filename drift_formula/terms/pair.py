@@ -17,11 +17,11 @@ from drift_formula.engine.design.quantile_scale import (
 )
 from drift_formula.engine.device import REAL, real, whole
 from drift_formula.engine.optimise.linear_algebra import TINY
-from drift_formula.flows.flow import SPACING
+from drift_formula.flows.flow import QUANTILE_SCALE
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import KNOWN, PLAIN, Each, Fields, tensors
 from drift_formula.terms.inputs import coarse_quantile_scale, positions
-from drift_formula.terms.term import Block, Setting, Term
+from drift_formula.terms.term import Block, Term, TermContext
 
 MAX_COLUMNS = 64  # per pair, so that a model with many pairs stays quick to fit
 COSINES = 10  # per numeric covariate, the last with this many half cycles
@@ -36,7 +36,7 @@ _CRITICAL_F = 4.0  # a slope of that regression within two standard errors of 0 
 
 
 @dataclass(frozen=True)
-class Side:
+class PairMargin:
     """The marginal basis of one covariate: centred orthonormal columns, by prior variance.
 
     The columns combine a factor's dummies, or cosines of a numeric covariate's quantile position,
@@ -45,19 +45,19 @@ class Side:
     """
 
     argument: str
-    spacing: QuantileScale | None
+    quantile_scale: QuantileScale | None
     projection: Tensor
     variances: Tensor
 
     @classmethod
-    def learn(cls, argument: str, rows: Dataset) -> "Side":
+    def learn(cls, argument: str, rows: Dataset) -> "PairMargin":
         values, weights = rows.variables[argument], real(rows.weights / rows.weights.sum())
         if isinstance(values, Factor):
-            spacing, features = None, torch.eye(len(values.levels), dtype=REAL)
+            quantile_scale, features = None, torch.eye(len(values.levels), dtype=REAL)
             shares = torch.bincount(whole(values.codes), weights, len(features))
         else:
-            spacing = coarse_quantile_scale(values := rows.numbers(argument), rows.weights)
-            index = occupied([_bins(at := positions(spacing, values), _GRID)])
+            quantile_scale = coarse_quantile_scale(values := rows.numbers(argument), rows.weights)
+            index = occupied([_bins(at := positions(quantile_scale, values), _GRID)])
             shares = torch.bincount(index, weights)
             features = _cosines(torch.bincount(index, weights * at) / shares)
         mean = shares @ features
@@ -65,25 +65,25 @@ class Side:
         sizes, directions = (each.flip(-1) for each in torch.linalg.eigh(root.T @ root))
         count = min(int((sizes > 1e-9).sum()), MAX_COLUMNS)
         leading = directions[:, :count] / sizes[:count].sqrt()
-        if spacing is not None and not mean[-1]:
+        if quantile_scale is not None and not mean[-1]:
             leading[-1] = mean @ leading  # a missing value that training lacked gets zeros
         # A factor's projection has a row per level. A numeric covariate's starts with the constant.
         offset = -(mean @ leading)[None]
-        projection = leading + offset if spacing is None else torch.cat([offset, leading])
-        return cls(argument, spacing, projection, sizes[:count] / sizes[:count].sum())
+        projection = leading + offset if quantile_scale is None else torch.cat([offset, leading])
+        return cls(argument, quantile_scale, projection, sizes[:count] / sizes[:count].sum())
 
     def __call__(self, rows: Dataset, count: int = MAX_COLUMNS) -> Tensor:
         projection = self.projection[:, :count]
-        if self.spacing is None:
+        if self.quantile_scale is None:
             codes = whole(rows.factor(self.argument).codes)
             return Columns.dummies(codes, len(projection)).times(projection)
-        cosines = _cosines(positions(self.spacing, rows.numbers(self.argument)))
+        cosines = _cosines(positions(self.quantile_scale, rows.numbers(self.argument)))
         return torch.addmm(projection[0], cosines, projection[1:])
 
     def bins(self, rows: Dataset) -> Tensor:
-        if self.spacing is None:
+        if self.quantile_scale is None:
             return whole(rows.factor(self.argument).codes)
-        return _bins(positions(self.spacing, rows.numbers(self.argument)), BINS)
+        return _bins(positions(self.quantile_scale, rows.numbers(self.argument)), BINS)
 
 
 def _bins(at: Tensor, count: int) -> Tensor:
@@ -106,7 +106,7 @@ class Pair(Term):
     """
 
     label: str
-    sides: tuple[Side, ...]
+    sides: tuple[PairMargin, ...]
     products: Tensor
     overlap: Tensor
     among: int = 1
@@ -126,7 +126,7 @@ class Pair(Term):
         return Columns.of(torch.addmm(interaction, main_effects, self.overlap, alpha=-1))
 
 
-def pair_of(label: str, left: Side, right: Side, rows: Dataset) -> Block:
+def pair_of(label: str, left: PairMargin, right: PairMargin, rows: Dataset) -> Block:
     """Return the term on its training data. A large sample is averaged in the cells of a grid."""
     variances = left.variances.outer(right.variances)
     max_columns = min(MAX_COLUMNS, max(16, int(math.sqrt(rows.weights.sum()))))
@@ -180,10 +180,15 @@ def _overlap(
     return torch.linalg.solve_triangular(factor.T, slopes, upper=True)
 
 
-def learn(spec: TermSpec, setting: Setting) -> list[Block]:
-    left, right = (Side.learn(argument, setting.rows) for argument in spec.arguments)
+def learn(spec: TermSpec, setting: TermContext) -> list[Block]:
+    left, right = (PairMargin.learn(argument, setting.rows) for argument in spec.arguments)
     return [pair_of(spec.label, left, right, setting.rows)]
 
 
-_SIDE = Fields(Side, argument=PLAIN, spacing=SPACING, **tensors("projection", "variances"))
+_SIDE = Fields(
+    PairMargin,
+    argument=PLAIN,
+    spacing=QUANTILE_SCALE.at("quantile_scale"),
+    **tensors("projection", "variances"),
+)
 SAVED = Fields(Pair, label=KNOWN, sides=Each(_SIDE), **tensors("products", "overlap"), among=PLAIN)

@@ -65,4 +65,4 @@ class Predictor:
 def constraints_of(layout: Layout[Term], unit: Callable[[str], float]) -> Tensor:
     """Return all terms' inequality constraints on theta. A part's ``unit`` may be negative."""
     each = [placed.term.constraints * math.copysign(1, unit(placed.part)) for placed in layout]
-    return torch.block_diag(*each, torch.zeros(0, layout.own, dtype=REAL))
+    return torch.block_diag(*each, torch.zeros(0, layout.family_params, dtype=REAL))

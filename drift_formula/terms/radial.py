@@ -71,7 +71,7 @@ class Radial(Smooth):
         """Return the radial form of a tensor product, unless a covariate has too few values."""
         if not tensor.continuous:
             return tensor
-        straight, (origin, whitening) = tensor.own.sum(1) <= 1, _whitening(bins)
+        straight, (origin, whitening) = tensor.kept.sum(1) <= 1, _whitening(bins)
         plane = Bins(_plane(bins.points, origin, whitening), bins.weights)
         scales = [QuantileScale.of(*tally(v.numpy(), bins.weights.numpy())) for v in plane.points.T]
         centres, cells = _centres(plane, scales), plane.coarser(scales, 2 * CENTRES)
@@ -80,7 +80,7 @@ class Radial(Smooth):
         # out.
         u = torch.stack([cells.total(bins.weights * c) / cells.weights for c in bins.points.T], 1)
         shares = (cells.weights / cells.weights.sum()).sqrt()[:, None]
-        covered = shares * tensor.products(u, torch.cat([tensor.lower, tensor.own[straight]]))
+        covered = shares * tensor.products(u, torch.cat([tensor.lower, tensor.kept[straight]]))
         values = shares * _kernel(_plane(u, origin, whitening), centres)
         values -= covered @ (torch.linalg.pinv(covered, rtol=1e-6) @ values)
         root = torch.linalg.cholesky(
@@ -93,13 +93,13 @@ class Radial(Smooth):
             return tensor
         leading, variances = directions[:, kept] / sizes[kept].sqrt(), sizes[kept] ** DECAY
         return cls(
-            **vars(replace(tensor, own=tensor.own[straight])),
+            **vars(replace(tensor, kept=tensor.kept[straight])),
             origin=origin,
             whitening=whitening,
             centres=centres,
             projection=torch.linalg.solve_triangular(root.T, leading, upper=True),
             precision=variances.sum() / variances,
-            axial=tensor.own[~straight],
+            axial=tensor.kept[~straight],
         )
 
     @property
@@ -123,7 +123,7 @@ class Radial(Smooth):
         for j, margin in enumerate(self.margins):
             beyond, along = (u - inside)[:, j], torch.arange(2) == j
             if (out := beyond != 0).any() and margin.slopes.any():
-                low, high = margin.spacing.ends
+                low, high = margin.quantile_scale.ends
                 edge = inside[out]
                 inner = (edge[:, j] - SECANT * beyond[out].sign()).clamp(low, high)
                 rise = clipped[out] - self._inside(inner[:, None].where(along, edge), combination)

@@ -16,7 +16,7 @@ from drift_formula.formula.spec import TermSpec
 from drift_formula.limits import MAX_GROUP_EFFECTS, check_coefficients
 from drift_formula.storage.forms import KNOWN, PLAIN, Derived, Fields, OneOf, tensors
 from drift_formula.terms.saved_terms import ARGUMENT
-from drift_formula.terms.term import Block, Setting, Term, mean_and_sd, unpenalised
+from drift_formula.terms.term import Block, Term, TermContext, mean_and_sd, unpenalised
 
 # Larger factors are not centred. The prior keeps the mean of so many effects within a tenth of
 # their standard deviation, and their dummies stay sparse.
@@ -24,7 +24,7 @@ MAX_CENTRED_LEVELS = 100
 
 
 @dataclass(frozen=True)
-class Grouped(Term):
+class RandomEffects(Term):
     """Random effects that are integrated out: one for each of the ``names`` in each level.
 
     The term's coefficients are the entries of the Cholesky factor of their covariance matrix. That
@@ -69,7 +69,7 @@ def _raw_covariates(rows: Dataset, key: str, intercept: bool) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Random(Term):
+class RidgeIntercepts(Term):
     """Random intercepts as ridge-penalised coefficients, as in fits by Adam and in old files.
 
     If ``centre`` has each level's share of the observations, the effects are deviations from their
@@ -98,7 +98,7 @@ class Random(Term):
         return real(rows.factor(self.argument).codes < 0)
 
 
-def learn(spec: TermSpec, setting: Setting) -> list[Block]:
+def learn(spec: TermSpec, setting: TermContext) -> list[Block]:
     (argument,), rows, key = spec.arguments, setting.rows, full_label(setting.part, spec.label)
     if not setting.integrates:
         return [ridge_intercepts(spec, setting).on(rows)]
@@ -118,13 +118,13 @@ def learn(spec: TermSpec, setting: Setting) -> list[Block]:
         scaling[0] = -mean / spread * spec.correlated
         scaling[0, 0] = 1.0
     levels = len(rows.factor(argument).levels)
-    term = Grouped(
+    term = RandomEffects(
         spec.label, setting.part, argument, levels, names, scaling, spec.intercept, spec.correlated
     )
     return [term.on(rows)]
 
 
-def ridge_intercepts(spec: TermSpec, setting: Setting) -> Random:
+def ridge_intercepts(spec: TermSpec, setting: TermContext) -> RidgeIntercepts:
     rows, factor, centre = setting.rows, setting.rows.factor(spec.arguments[0]), None
     if spec.slopes:
         raise ValueError(
@@ -135,7 +135,7 @@ def ridge_intercepts(spec: TermSpec, setting: Setting) -> Random:
     if spec.label in setting.averaged and len(factor.levels) <= MAX_CENTRED_LEVELS:
         shares = real(rows.weights / rows.weights.sum())
         centre = torch.bincount(whole(factor.codes), shares, len(factor.levels))
-    return Random(spec.label, spec.arguments[0], len(factor.levels), centre)
+    return RidgeIntercepts(spec.label, spec.arguments[0], len(factor.levels), centre)
 
 
 _LEVELS = Derived(lambda known: len(known["data"].factors[known["argument"]].levels))
@@ -143,9 +143,9 @@ _SHARED = {"label": KNOWN, "argument": ARGUMENT, "levels": _LEVELS}
 SAVED = OneOf(
     "form",
     default="ridge",
-    ridge=Fields(Random, **_SHARED, **tensors("centre")),
+    ridge=Fields(RidgeIntercepts, **_SHARED, **tensors("centre")),
     integrated=Fields(
-        Grouped,
+        RandomEffects,
         **_SHARED,
         part=KNOWN,
         names=PLAIN,

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from drift_formula.engine.perceptron import Perceptron
-from drift_formula.flows.flow import SPACING
+from drift_formula.flows.flow import QUANTILE_SCALE
 from drift_formula.formula.term_kinds import ALL_KINDS, LINEAR
 from drift_formula.storage.forms import (
     KNOWN,
@@ -23,7 +23,7 @@ from drift_formula.storage.forms import (
 )
 from drift_formula.terms.basis import HiddenLayer, MarginalBasis, NetworkFeatures, Splines
 from drift_formula.terms.inputs import Inputs
-from drift_formula.terms.learnt_units import Surface, Units
+from drift_formula.terms.learnt_units import LearntUnits, TrainedSurface
 from drift_formula.terms.linear import Intercept, Linear
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.smooth import Smooth
@@ -84,7 +84,9 @@ def _specs(known: Known, labels: Iterable[str]) -> dict[str, Any]:
 
 
 PREDICTOR = Fields(Predictor, terms=Terms(), **plain("unit", "offsets", "offset_centre"))
-INPUTS = Fields(Inputs, arguments=ARGUMENTS, spacings=Each(SPACING), gaps=PLAIN)
+INPUTS = Fields(
+    Inputs, arguments=ARGUMENTS, spacings=Each(QUANTILE_SCALE).at("quantile_scales"), gaps=PLAIN
+)
 PERCEPTRON = Fields(Perceptron, weights=Each(TENSOR), biases=Each(TENSOR), activation=PLAIN)
 
 _FEATURES = OneOf(
@@ -94,13 +96,15 @@ _FEATURES = OneOf(
 )
 _MARGINAL_BASIS = Fields(
     MarginalBasis,
-    spacing=SPACING,
+    spacing=QUANTILE_SCALE.at("quantile_scale"),
     features=_FEATURES,
     **tensors("projection", "roughness", "slopes"),
 )
 _LEARNT = OneOf(
-    units=Fields(Units, **tensors("forms", "settings", "heights"), cyclic=PLAIN),
-    networks=Fields(Surface, networks=Each(_FEATURES), output=TENSOR, width=Derived(lambda _: 1)),
+    units=Fields(LearntUnits, **tensors("forms", "settings", "heights"), cyclic=PLAIN),
+    networks=Fields(
+        TrainedSurface, networks=Each(_FEATURES), output=TENSOR, width=Derived(lambda _: 1)
+    ),
 )
 SMOOTH = Fields(
     Smooth,
@@ -110,6 +114,7 @@ SMOOTH = Fields(
     shape=Derived(lambda known: known["spec"].shape),
     **plain("level", "shrink_lines", "by_size"),
     margins=Each(_MARGINAL_BASIS),
-    **tensors("own", "lower", "overlap"),
+    own=TENSOR.at("kept"),
+    **tensors("lower", "overlap"),
     learnt=_LEARNT,
 )

@@ -11,12 +11,12 @@ from drift_formula.engine.device import REAL, whole
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import Fields
 from drift_formula.terms import random_effects
-from drift_formula.terms.random_effects import Random, ridge_intercepts
-from drift_formula.terms.term import Block, Setting
+from drift_formula.terms.random_effects import RidgeIntercepts, ridge_intercepts
+from drift_formula.terms.term import Block, TermContext
 
 
 @dataclass(frozen=True)
-class Shrunk(Random):
+class Shrunk(RidgeIntercepts):
     """A ridge-penalised coefficient per level, for which no variance component is reported."""
 
     random: ClassVar[bool] = False
@@ -30,7 +30,7 @@ class Shrunk(Random):
         return Columns.of(table, dummies.index)
 
 
-def learn(spec: TermSpec, setting: Setting) -> list[Block]:
+def learn(spec: TermSpec, setting: TermContext) -> list[Block]:
     """Return a centred term, so that a level's confidence interval excludes the common error."""
     centred = replace(setting, averaged=frozenset([spec.label]))
     return [Shrunk(**vars(ridge_intercepts(spec, centred))).on(setting.rows)]

@@ -43,10 +43,12 @@ class LevelBins(Bins):
     pooled: Bins
 
 
-def with_pooled(levels: Sequence[Bins], spacings: Sequence[QuantileScale]) -> list[LevelBins]:
+def with_pooled(
+    levels: Sequence[Bins], quantile_scales: Sequence[QuantileScale]
+) -> list[LevelBins]:
     """Return each level's bins together with coarse bins of all the levels."""
     every = Bins(torch.cat([b.points for b in levels]), torch.cat([b.weights for b in levels]))
-    pooled = every.coarser(spacings, POOLED_RESOLUTION[len(spacings)])
+    pooled = every.coarser(quantile_scales, POOLED_RESOLUTION[len(quantile_scales)])
     return [LevelBins(each.points, each.weights, each.index, pooled=pooled) for each in levels]
 
 
@@ -55,7 +57,7 @@ def centring_bins(bins: Bins) -> Bins:
     return bins.pooled if isinstance(bins, LevelBins) else bins
 
 
-class Learnt:
+class LearntColumns:
     """Columns whose hidden weights were trained on the response."""
 
     width: int
@@ -75,7 +77,7 @@ class Smooth(Term):
 
     Attributes
     ----------
-    own
+    kept
         The products that are the term's columns. Each row has a column number in every margin.
     lower, overlap
         The lower-order products that the intercept or other terms already span, and the
@@ -93,13 +95,13 @@ class Smooth(Term):
     label: str
     arguments: tuple[str, ...]
     margins: tuple[MarginalBasis, ...]
-    own: Tensor
+    kept: Tensor
     lower: Tensor
     overlap: Tensor
     shrink_lines: bool
     by: str | None = None
     level: int = 0
-    learnt: Learnt | None = None
+    learnt: LearntColumns | None = None
     by_size: float | None = None
     shape: str | None = None
 
@@ -109,7 +111,7 @@ class Smooth(Term):
 
     def fixed_penalties(self) -> Tensor:
         """Return a roughness penalty for each covariate, and any penalty on the linear part."""
-        shapes = self.roughness(self.own)
+        shapes = self.roughness(self.kept)
         lines = (shapes.sum(0, keepdim=True) == 0).to(REAL)
         return torch.cat([shapes, lines]) if self.shrink_lines else shapes
 
@@ -126,7 +128,7 @@ class Smooth(Term):
             return super().constraints
         # The lower-order columns are a constant, and a line only if the constraint ignores it.
         order, sign = SHAPES[self.shape]
-        rows = margin.derivative(order)[:, self.own[:, 0]]
+        rows = margin.derivative(order)[:, self.kept[:, 0]]
         return sign * torch.nn.functional.normalize(rows[rows.any(1)])
 
     @property
@@ -142,19 +144,19 @@ class Smooth(Term):
         """Whether each covariate has the five distinct values that placing a hidden unit needs."""
         return min(len(margin.roughness) for margin in self.margins) >= 5
 
-    def trained_as(self, network: Learnt) -> "Smooth":
+    def trained_as(self, network: LearntColumns) -> "Smooth":
         """Return the term with this network as its only column."""
         shared = {field.name: getattr(self, field.name) for field in fields(Smooth)}
-        return replace(Smooth(**shared), own=self.own[:0], learnt=network)
+        return replace(Smooth(**shared), kept=self.kept[:0], learnt=network)
 
     def points(self, rows: Dataset) -> Tensor:
         """Return the standardised covariates, with 0 for a missing value (see `in_level`)."""
         pairs = zip(self.margins, self.arguments, strict=True)
-        u = torch.stack([m.spacing.standardise(real(rows.numbers(a))) for m, a in pairs], 1)
+        u = torch.stack([m.quantile_scale.standardise(real(rows.numbers(a))) for m, a in pairs], 1)
         return u.masked_fill_(u.isnan(), 0.0)
 
     def within_range(self, u: Tensor) -> Tensor:
-        return u.clamp(*real([margin.spacing.ends for margin in self.margins]).T)
+        return u.clamp(*real([margin.quantile_scale.ends for margin in self.margins]).T)
 
     def products(self, u: Tensor, index: Tensor) -> Tensor:
         if not len(index):
@@ -170,12 +172,12 @@ class Smooth(Term):
 
     def raw(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """Return the term's columns before centring, and the lower-order columns."""
-        products = self.products(u, torch.cat([self.own, self.lower]))
-        columns, lower = products.tensor_split([len(self.own)], 1)
+        products = self.products(u, torch.cat([self.kept, self.lower]))
+        columns, lower = products.tensor_split([len(self.kept)], 1)
         return torch.cat([columns, self.extra_columns(u)], 1), lower
 
     def columns(self, rows: Dataset) -> Columns:
-        u, count = self.points(rows), len(self.own)
+        u, count = self.points(rows), len(self.kept)
         if len(self.margins) > 1:
             columns, lower = self.raw(u)
             return Columns.of(
@@ -183,7 +185,7 @@ class Smooth(Term):
             )
         # A curve's columns are combinations of its margin's, which one product gives.
         mixing = u.new_zeros(len(self.margins[0].roughness), self.overlap.shape[1])
-        mixing[self.own[:, 0], torch.arange(count)], mixing[self.lower[:, 0]] = 1.0, -self.overlap
+        mixing[self.kept[:, 0], torch.arange(count)], mixing[self.lower[:, 0]] = 1.0, -self.overlap
         values = self.margins[0](u[:, 0], mixing)
         values[:, count:] += self.extra_columns(u)
         return Columns.of(self.in_level(rows, values))
@@ -191,9 +193,9 @@ class Smooth(Term):
     def effect(self, rows: Dataset, coefficients: Tensor) -> Tensor:
         if coefficients.shape[1] > 1:
             return super().effect(rows, coefficients)
-        u, count = self.points(rows), len(self.own)
+        u, count = self.points(rows), len(self.kept)
         weights = torch.cat([coefficients[:count], -self.overlap @ coefficients])
-        values = self.combined(u, torch.cat([self.own, self.lower]), weights)
+        values = self.combined(u, torch.cat([self.kept, self.lower]), weights)
         return self.in_level(rows, values + self.extra_columns(u, coefficients[count:]))
 
     def combined(self, u: Tensor, index: Tensor, weights: Tensor) -> Tensor:

@@ -22,14 +22,14 @@ from drift_formula.formula.spec import SHAPES, TermSpec, term_label
 from drift_formula.limits import check_coefficients
 from drift_formula.terms.basis import Basis, HiddenLayer, MarginalBasis
 from drift_formula.terms.smooth import RESOLUTION, ScaledBins, Smooth, with_pooled
-from drift_formula.terms.term import Block, Setting
+from drift_formula.terms.term import Block, TermContext
 
 BY_RESOLUTION = 64  # bins of a numeric by=: few suffice, as the term is linear in it
 
 
 def learn_smooth(
     spec: TermSpec,
-    setting: Setting,
+    setting: TermContext,
     features: Callable[[QuantileScale, int], Basis],
     curves: Sequence[int],
     max_columns: int,
@@ -44,23 +44,26 @@ def learn_smooth(
     values = [rows.numbers(argument) for argument in spec.arguments]
     tallies = [tally(column, rows.weights) for column in values]
     periods = spec.period or (None,) * len(values)
-    spacings = [
+    quantile_scales = [
         QuantileScale.of(*seen)
         if period is None
         else QuantileScale.cyclic(float(seen[0][0]), period)
         for seen, period in zip(tallies, periods, strict=True)
     ]
-    if any(spacing.ends[0] == spacing.ends[1] for spacing in spacings):
-        bases: list[Basis] = [HiddenLayer.along(spacing, (1,)) for spacing in spacings]
+    if any(quantile_scale.ends[0] == quantile_scale.ends[1] for quantile_scale in quantile_scales):
+        bases: list[Basis] = [
+            HiddenLayer.along(quantile_scale, (1,)) for quantile_scale in quantile_scales
+        ]
     else:
-        bases = [features(spacing, j) for j, spacing in enumerate(spacings)]
+        bases = [features(quantile_scale, j) for j, quantile_scale in enumerate(quantile_scales)]
     points = [
-        spacing.standardise(real(column)) for spacing, column in zip(spacings, values, strict=True)
+        quantile_scale.standardise(real(column))
+        for quantile_scale, column in zip(quantile_scales, values, strict=True)
     ]
     codes = []
     if len(rows) > EXACT_ROWS:
-        for u, spacing, (distinct, _) in zip(points, spacings, tallies, strict=True):
-            codes.append(_codes(u, spacing, distinct, RESOLUTION[len(spacings)]))
+        for u, quantile_scale, (distinct, _) in zip(points, quantile_scales, tallies, strict=True):
+            codes.append(_codes(u, quantile_scale, distinct, RESOLUTION[len(quantile_scales)]))
 
     groups = rows.factor(spec.by) if spec.by and not spec.numeric_by else None
     check_coefficients(max_columns * (len(groups.levels) if groups else 1), spec.label)
@@ -73,21 +76,21 @@ def learn_smooth(
         levels = np.unique(groups.codes[groups.codes >= 0]).tolist()
         insides = (whole(np.flatnonzero(groups.codes == level)) for level in levels)
         each = [_bins(points, real(rows.weights), codes, inside) for inside in insides]
-        by_level.update(zip(levels, with_pooled(each, spacings), strict=True))
+        by_level.update(zip(levels, with_pooled(each, quantile_scales), strict=True))
     blocks = []
     for level, bins in by_level.items():
         margins = tuple(
             MarginalBasis.learn(
-                spacing,
+                quantile_scale,
                 bases[j],
                 Bins(bins.points[:, j : j + 1], bins.weights).coarser(
-                    [spacing], max(256, 4 * curves[j])
+                    [quantile_scale], max(256, 4 * curves[j])
                 ),
                 curves[j],
                 extrapolate=not setting.prior.strong,
                 constrained_order=SHAPES[spec.shape][0] if spec.shape else 0,
             )
-            for j, spacing in enumerate(spacings)
+            for j, quantile_scale in enumerate(quantile_scales)
         )
         products, lower = _products(spec, setting, margins, max_columns)
         shrunk = setting.prior.strong
@@ -107,9 +110,9 @@ def learn_smooth(
     return blocks
 
 
-def _codes(u: Tensor, spacing: QuantileScale, distinct: np.ndarray, count: int) -> Tensor:
-    few = spacing.standardise(real(distinct)).unique() if len(distinct) <= count else None
-    return bin_codes(u, spacing, count, few)
+def _codes(u: Tensor, quantile_scale: QuantileScale, distinct: np.ndarray, count: int) -> Tensor:
+    few = quantile_scale.standardise(real(distinct)).unique() if len(distinct) <= count else None
+    return bin_codes(u, quantile_scale, count, few)
 
 
 def _scaled_bins(
@@ -120,8 +123,11 @@ def _scaled_bins(
     size = largest * math.sqrt(np.average((by / largest) ** 2, weights=weights)) or 1.0
     if codes:
         distinct, totals = tally(by, weights)
-        spacing = QuantileScale.of(distinct, totals)
-        codes = [*codes, _codes(spacing.standardise(real(by)), spacing, distinct, BY_RESOLUTION)]
+        quantile_scale = QuantileScale.of(distinct, totals)
+        codes = [
+            *codes,
+            _codes(quantile_scale.standardise(real(by)), quantile_scale, distinct, BY_RESOLUTION),
+        ]
     bins = _bins([*points, real(by / size)], real(weights), codes, None)
     inner, factors = bins.points[:, :-1], bins.points[:, -1]
     return ScaledBins(inner, bins.weights, bins.index, factors=factors), size
@@ -140,7 +146,7 @@ def _bins(
 
 
 def _products(
-    spec: TermSpec, setting: Setting, margins: tuple[MarginalBasis, ...], max_columns: int
+    spec: TermSpec, setting: TermContext, margins: tuple[MarginalBasis, ...], max_columns: int
 ) -> tuple[Tensor, Tensor]:
     """Return the smoothest products that belong to the term, and those that other terms span."""
     roughness = [margin.roughness.tolist() for margin in margins]
@@ -169,7 +175,7 @@ def _products(
     return whole(kept).view(-1, len(margins)), whole(lower).view(-1, len(margins))
 
 
-def _spanned_by_others(spec: TermSpec, setting: Setting) -> tuple[Set[Set[str]], Set[str]]:
+def _spanned_by_others(spec: TermSpec, setting: TermContext) -> tuple[Set[Set[str]], Set[str]]:
     """Return the linear terms and the curves that the part's other terms already span.
 
     A curve per level of a factor overlaps none of them. For a numeric ``by``, they are those of its

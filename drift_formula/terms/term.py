@@ -128,7 +128,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Setting:
+class TermContext:
     """What a term is learnt from: the training data, its part, and that part's other terms.
 
     Attributes

@@ -14,7 +14,7 @@ from drift_formula.formula.expressions import display
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import KNOWN, Fields, OneOf, plain, tensors
 from drift_formula.terms.linear import Linear
-from drift_formula.terms.term import Block, Setting, Term, mean_and_sd, unpenalised
+from drift_formula.terms.term import Block, Term, TermContext, mean_and_sd, unpenalised
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class FreelyVarying(Varying):
     test: ClassVar[str] = "whole"
 
 
-def learn(spec: TermSpec, setting: Setting) -> list[Block]:
+def learn(spec: TermSpec, setting: TermContext) -> list[Block]:
     rows, basis, name = setting.rows, setting.along, display(spec.arguments[0])
     if basis is None or not len(basis.roughness):
         raise DataError(

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from drift_formula.engine.optimise.adam import Stop, minimise
+from drift_formula.engine.optimise.adam import TrainingResult, minimise
 
 
 @pytest.mark.parametrize("dtypes", [[torch.float32] * 2, [torch.float64, torch.float32]])
@@ -66,16 +66,16 @@ def climb(losses, **options):
 
 def test_early_stopping_restores_the_best_epoch_and_ignores_nan():
     stop, seen = climb([4.0, 3.0, math.nan, 3.5, 1.0], start=5.0)
-    assert stop == Stop(2, 3.0, True)
+    assert stop == TrainingResult(2, 3.0, True)
     assert seen == pytest.approx([1, 2, 3, 4])
 
 
 def test_the_start_is_kept_if_no_epoch_beats_it():
-    assert climb([2.0], start=1.0)[0] == Stop(0, 1.0, False)
+    assert climb([2.0], start=1.0)[0] == TrainingResult(0, 1.0, False)
 
 
 def test_gains_below_the_tolerance_are_kept_but_do_not_renew_patience():
-    assert climb([0.99, 0.98, 0.0], start=1.0, tolerance=0.1)[0] == Stop(2, 0.98, True)
+    assert climb([0.99, 0.98, 0.0], start=1.0, tolerance=0.1)[0] == TrainingResult(2, 0.98, True)
 
 
 def test_a_running_mean_is_validated_while_the_steps_go_on_from_the_weights():

@@ -9,7 +9,7 @@ from drift_formula import drift
 from drift_formula.engine import row_sum
 from drift_formula.engine.design.by_stratum import ByStratum
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
-from drift_formula.engine.optimise.monotone import Monotone
+from drift_formula.engine.optimise.monotone import WeightTransform
 from drift_formula.families.transformation import flow_design
 from drift_formula.inference.term_tests import Profiles
 
@@ -81,7 +81,7 @@ def test_batches_and_pieces_of_rows_change_nothing(simulated, monkeypatch):
     model = drift("Surv(time, event) | g + nb(x) | z ~ cox", simulated.sort_values("event"))
     whole = model.fit()
     monkeypatch.setattr(row_sum, "BATCH", 150)
-    monkeypatch.setattr(row_sum, "PIECE", 60)
+    monkeypatch.setattr(row_sum, "DERIVATIVE_ROWS", 60)
     split = model.fit()
     assert_allclose(split.params, whole.params, rtol=1e-7)
     assert_allclose(split.bse, whole.bse, rtol=1e-7)
@@ -125,7 +125,7 @@ def test_a_rotation_by_its_factors_is_the_whole_one(simulated, monkeypatch):
     model = drift("Surv(time, event) | x + strata(site) ~ cox", simulated)
     factored = model.fit()
     assert factored.fitted_model.family.transform._factors is not None
-    monkeypatch.setattr(Monotone, "_factors", None)
+    monkeypatch.setattr(WeightTransform, "_factors", None)
     assert_allclose(
         factored.fitted_model.covariance, model.fit().fitted_model.covariance, atol=1e-7
     )

@@ -11,8 +11,8 @@ from scipy import integrate, sparse, stats
 
 from drift_formula.data import prepare
 from drift_formula.engine.mixed.groupings import Grouping, Groupings
-from drift_formula.engine.mixed.marginal import Marginal
-from drift_formula.engine.mixed.sparse_cholesky import Elimination
+from drift_formula.engine.mixed.marginal import MarginalLikelihood
+from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
 from drift_formula.fitting.build_design import build_design
 
 
@@ -31,14 +31,14 @@ def test_the_factor_is_that_of_the_dense_matrix_for_nested_and_crossed_factors(s
     groupings = Groupings(tuple(each))
     design = groupings.designs["location"]
     matrix = sparse.csr_array(design.T @ design + sparse.identity(groupings.total))
-    factor, inverse = Elimination.of(matrix, groupings.sizes), np.linalg.inv(matrix.toarray())
+    factor, inverse = SparseCholesky.of(matrix, groupings.sizes), np.linalg.inv(matrix.toarray())
     assert 2 * factor.half_log_determinant == pytest.approx(-np.linalg.slogdet(inverse)[1])
     assert_allclose(factor.solve(np.eye(len(inverse))), inverse, atol=1e-10)
     rows, columns = matrix.nonzero()
     assert_allclose(factor.entries(rows, columns), inverse[rows, columns], atol=1e-10)
     assert_allclose(factor.forms(design), np.diag(design @ inverse @ design.T), atol=1e-10)
     assert (factor.rest is not None and len(factor.rest.roots) > 1) >= layout.startswith("n")
-    assert Elimination.of(-matrix, groupings.sizes) is None
+    assert SparseCholesky.of(-matrix, groupings.sizes) is None
 
 
 def table(n=80):
@@ -80,7 +80,7 @@ def test_the_gradient_is_that_of_the_value_and_a_quadratures_hessian_that_of_its
     objective, theta = started(formula)
     at, steps = objective.expand(theta), 1e-4 * torch.eye(len(theta), dtype=torch.float64)
     slopes = [(objective.value(theta + h) - objective.value(theta - h)) / 2e-4 for h in steps]
-    exact = type(objective) is Marginal
+    exact = type(objective) is MarginalLikelihood
     assert_allclose(at.gradient, slopes, atol=2e-4 if exact else 0.01)
     if not exact:
         bends = [
@@ -102,4 +102,4 @@ def test_quadrature_is_the_integral_where_laplace_is_not():
         np.log(integrate.quad(level, -7, 7, (rows.g == g,), epsabs=0)[0]) for g in range(10)
     )
     assert objective.expand(theta).value == pytest.approx(exact, abs=3e-4)
-    assert abs(Marginal.value(objective, theta) - exact) > 0.03
+    assert abs(MarginalLikelihood.value(objective, theta) - exact) > 0.03

@@ -39,7 +39,7 @@ def test_the_information_is_positive_and_has_the_hessians_expectation(name):
 
     lowest = torch.linalg.eigvalsh(matrices(rows.information)).min()
     assert lowest > -1e-6  # rounding, in entries of 1e9
-    assert_allclose(matrices(rows.excess).mean(0), 0, atol=2e-3)
+    assert_allclose(matrices(rows.hessian_correction).mean(0), 0, atol=2e-3)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -144,7 +144,7 @@ def test_the_error_of_a_sum_agrees_with_a_rows_own_and_with_the_draws(formula):
         error * 0.8 / found.estimate / (0.8 - found.estimate)
     )
     grid = torch.linspace(0, 0.8, 400, dtype=torch.float64)[:, None]
-    drawn = (-fit.conditional(rows, True).hazards(grid)).exp().mean(1) * 0.8
+    drawn = (-fit.distribution(rows, True).hazards(grid)).exp().mean(1) * 0.8
     assert float(drawn.std()) == pytest.approx(error, rel=0.2)
 
 

@@ -147,7 +147,8 @@ def test_much_repeated_rows_have_their_weight_in_the_sample(data):
     ours, theirs = both("k | s(x) ~ negbin", data)
     assert_close(ours, theirs, 0.25)
     rulers = [
-        r.fitted_model.predictors["location"].terms[1].margins[0].spacing for r in (ours, theirs)
+        r.fitted_model.predictors["location"].terms[1].margins[0].quantile_scale
+        for r in (ours, theirs)
     ]
     assert rulers[0].centre == pytest.approx(0.5, abs=0.05)
     assert rulers[0].spread == pytest.approx(rulers[1].spread, rel=0.1)

@@ -46,7 +46,7 @@ def test_an_interpolated_mean_keeps_within_its_bounds(simulated):
 
 
 def test_rows_beside_a_pole_are_not_interpolated(simulated, many):
-    conditional = drift("y | x ~ normal", simulated).fit().distribution(many)._conditional
+    conditional = drift("y | x ~ normal", simulated).fit().distribution(many)._distribution
     conditional, asked = conditional.with_predictors({"location": 10 * conditional.location}), []
 
     def integrate(some):

@@ -150,7 +150,7 @@ def test_a_new_groups_distribution_is_the_average_over_groups(formula, at):
     fit, rows = replace(results.fitted_model, new_groups_at_mean=True), results._encoder.encode(new)
     sd = np.sqrt(results.random_cov().to_numpy().sum()) / fit.predictors["location"].unit
     shifts = torch.from_numpy(stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000) * sd)[None, None]
-    each = fit.conditional(rows).take(torch.zeros(20_000, dtype=int)).moved({"location": shifts})
+    each = fit.distribution(rows).take(torch.zeros(20_000, dtype=int)).moved({"location": shifts})
     points = torch.from_numpy(results._encoder.response_values(at))[:, None]
     found = results.get_prediction(new, "cdf", at).summary_frame()
     assert_allclose(found.estimate, each.logcdf(points).exp().mean(1), atol=2e-5)

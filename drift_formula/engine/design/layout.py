@@ -43,7 +43,7 @@ def full_label(part: str, label: str) -> str:
 
 
 @dataclass(frozen=True)
-class Placed(Generic[T]):
+class IndexedTerm(Generic[T]):
     """A term, its ``position`` among its part's terms, and the ``span`` of its coefficients."""
 
     part: str
@@ -66,13 +66,13 @@ class Layout(Generic[T]):
     """
 
     terms: Mapping[str, Sequence[T]]
-    own: int
+    family_params: int
 
-    def __iter__(self) -> Iterator[Placed[T]]:
+    def __iter__(self) -> Iterator[IndexedTerm[T]]:
         for part, terms in self.terms.items():
             start = self.span(part).start
             for position, term in enumerate(terms):
-                yield Placed(part, position, term, slice(start, start + term.width))
+                yield IndexedTerm(part, position, term, slice(start, start + term.width))
                 start += term.width
 
     @cached_property
@@ -80,7 +80,7 @@ class Layout(Generic[T]):
         spans, start = {}, 0
         for part, terms in self.terms.items():
             spans[part] = slice(start, start := start + sum(term.width for term in terms))
-        return spans | {FAMILY_PARAMS: slice(start, start + self.own)}
+        return spans | {FAMILY_PARAMS: slice(start, start + self.family_params)}
 
     @property
     def size(self) -> int:

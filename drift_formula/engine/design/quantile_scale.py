@@ -41,7 +41,7 @@ class QuantileScale:
 
     Attributes
     ----------
-    marks
+    knots
         The values of u at equally spaced positions, which are interpolated linearly.
     period
         For a cyclic covariate, its period. Then u is the fraction of the cycle.
@@ -49,7 +49,7 @@ class QuantileScale:
 
     centre: float
     spread: float
-    marks: Tensor
+    knots: Tensor
     period: float | None = None
 
     @classmethod
@@ -62,8 +62,8 @@ class QuantileScale:
         spread = (high - low) / 2 or (distinct[-1] - distinct[0]) / 2
         stretched = np.arcsinh((distinct - centre) / (2 * spread))
         positions = sum((s - s[0]) / (s[-1] - s[0]) for s in (ranks, stretched)) / 2
-        marks = 2 * np.sinh(np.interp(LEVELS, positions, stretched))
-        return cls(float(centre), float(spread), real(marks))
+        knots = 2 * np.sinh(np.interp(LEVELS, positions, stretched))
+        return cls(float(centre), float(spread), real(knots))
 
     @classmethod
     def cyclic(cls, start: float, period: float) -> "QuantileScale":
@@ -77,11 +77,11 @@ class QuantileScale:
     @property
     def levels(self) -> np.ndarray:
         """The positions in [0, 1] at which the scale is tabulated."""
-        return np.linspace(0, 1, len(self.marks))
+        return np.linspace(0, 1, len(self.knots))
 
     @property
     def ends(self) -> tuple[float, float]:
-        return float(self.marks[0]), float(self.marks[-1])
+        return float(self.knots[0]), float(self.knots[-1])
 
     def standardise(self, x: Tensor) -> Tensor:
         u = (x - self.centre) / self.spread
@@ -89,14 +89,14 @@ class QuantileScale:
 
     def at(self, levels: Tensor) -> Tensor:
         """Return u at these positions, extrapolating linearly outside [0, 1]."""
-        table = self.levels, self.marks.numpy()
+        table = self.levels, self.knots.numpy()
         inside = real(np.interp(levels.numpy(), *table))
         below, _, above = np.diff(np.interp([0, _TAIL, 1 - _TAIL, 1], *table)) / _TAIL
         return inside + below * levels.clamp(max=0) + above * (levels - 1).clamp(min=0)
 
     def position(self, u: Tensor) -> Tensor:
         """Return the inverse of `at`, clipped to [0, 1]."""
-        return real(np.interp(u.numpy(), self.marks.numpy(), self.levels))
+        return real(np.interp(u.numpy(), self.knots.numpy(), self.levels))
 
     def place(self, count: int, beyond: float = -0.5) -> tuple[Tensor, Tensor]:
         """Return ``count`` centres at equally spaced positions, and the step in u around each.
@@ -104,13 +104,13 @@ class QuantileScale:
         The outermost centres lie ``beyond`` steps past the ends of the range.
         """
         step = 1 / (count - 1 - 2 * beyond)
-        levels = (torch.arange(count, dtype=self.marks.dtype) - beyond) * step
+        levels = (torch.arange(count, dtype=self.knots.dtype) - beyond) * step
         lengths = self.at(levels + step / 2) - self.at(levels - step / 2)
         return self.at(levels), lengths.clamp(min=1e-12)
 
 
 def bin_codes(
-    u: Tensor, spacing: QuantileScale, count: int, distinct: Tensor | None = None
+    u: Tensor, quantile_scale: QuantileScale, count: int, distinct: Tensor | None = None
 ) -> Tensor:
     """Return each value's bin, among ``count`` equal steps of the quantile scale.
 
@@ -119,7 +119,7 @@ def bin_codes(
     if distinct is not None and len(distinct) <= count:
         edges = (distinct[1:] + distinct[:-1]) / 2
     else:
-        edges = spacing.at((torch.arange(1, count, dtype=REAL) + EDGE_OFFSET) / count)
+        edges = quantile_scale.at((torch.arange(1, count, dtype=REAL) + EDGE_OFFSET) / count)
     return torch.bucketize(u.contiguous(), edges)
 
 
@@ -148,10 +148,13 @@ class Bins:
         count = len(self.weights)
         return values if self.index is None else torch.bincount(self.index, values, count)[:count]
 
-    def coarser(self, spacings: Sequence[QuantileScale], count: int) -> "Bins":
+    def coarser(self, quantile_scales: Sequence[QuantileScale], count: int) -> "Bins":
         """Return these bins grouped into at most ``count`` bins along each axis."""
         columns = self.points.unbind(1)
-        codes = [bin_codes(u, a, count, u.unique()) for u, a in zip(columns, spacings, strict=True)]
+        codes = [
+            bin_codes(u, a, count, u.unique())
+            for u, a in zip(columns, quantile_scales, strict=True)
+        ]
         return Bins.of(columns, self.weights, codes)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real, whole
 from drift_formula.engine.mixed.groupings import Groupings
-from drift_formula.engine.mixed.sparse_cholesky import Elimination
+from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.row_sum import Predictors, RowDerivatives, RowSum
 
@@ -106,7 +106,7 @@ class GivenRows(GivenEffects):
     ) -> Predictors:
         """Return each observation's information between one linear predictor and every other."""
         found = {name: torch.zeros_like(rows.values) for name in self.eta}
-        for pairs in (rows.information, rows.excess)[: 1 + observed]:
+        for pairs in (rows.information, rows.hessian_correction)[: 1 + observed]:
             for (a, b), values in pairs.items():
                 if part in (a, b):
                     found[b if a == part else a] += values
@@ -165,7 +165,7 @@ class GivenRows(GivenEffects):
                 moved = self.rows.likelihood.derivatives(self.eta | {b: self.eta[b] + signed})
                 for name, values in self._information_with(moved, a).items():
                     by_row[name] += leverage * values / (4 * signed)
-        return plain(self.rows.pulled(self.theta, by_row)), self._to_effects(by_row)
+        return plain(self.rows.gradient_in_theta(self.theta, by_row)), self._to_effects(by_row)
 
     def score_totals(self, groups: Columns) -> tuple[Tensor, Any]:
         assert groups.index is not None
@@ -225,9 +225,14 @@ class GivenColumns(GivenEffects):
 
     def expand(self) -> Expansion:
         at, fixed = self._at, slice(len(self.order), None)
-        excess = at.excess[-len(self.theta) :, -len(self.theta) :]
+        hessian_correction = at.hessian_correction[-len(self.theta) :, -len(self.theta) :]
         return Expansion(
-            self.theta, at.value, at.gradient[fixed], at.information[fixed, fixed], excess, at.guard
+            self.theta,
+            at.value,
+            at.gradient[fixed],
+            at.information[fixed, fixed],
+            hessian_correction,
+            at.damping,
         )
 
     def cross(self) -> np.ndarray:
@@ -262,7 +267,7 @@ class Modes:
     root: sparse.csr_array
     u: np.ndarray
     curvature: Any
-    factor: Elimination
+    factor: SparseCholesky
 
     def following(self) -> np.ndarray:
         """Return -du/dtheta, except in the columns of Lambda's entries."""

@@ -16,7 +16,7 @@ from drift_formula.engine.design.layout import FAMILY_PARAMS, Layout
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import real
 from drift_formula.engine.mixed.sparse_cholesky import block_diagonal
-from drift_formula.engine.optimise.monotone import Monotone
+from drift_formula.engine.optimise.monotone import WeightTransform
 from drift_formula.engine.row_sum import RowSum
 
 # Observations that are enough for the log determinant's gradient, which is small beside the score.
@@ -146,6 +146,6 @@ def residualised(
         if name in groupings.designs:
             table -= real(groupings.designs[name][::step] @ sensitivity).to(theta.device)
         designs[name] = DesignMatrix((Columns.of(table),), values)
-    free = Monotone.free(len(theta)).to(theta.device)
+    free = WeightTransform.free(len(theta)).to(theta.device)
     weights = some.weights * rows.weights.sum() / some.weights.sum()
     return RowSum(some.likelihood, designs, weights, Layout({}, len(theta)), free)

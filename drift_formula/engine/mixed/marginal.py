@@ -21,7 +21,7 @@ from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real
 from drift_formula.engine.mixed.given_effects import GivenEffects, GivenRows, Modes, plain
 from drift_formula.engine.mixed.groupings import Groupings, residualised
-from drift_formula.engine.mixed.sparse_cholesky import Elimination
+from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.optimise.linear_algebra import profiled, with_absolute_eigenvalues
 from drift_formula.engine.optimise.smoothing import VAGUE
@@ -59,14 +59,14 @@ class _Cache:
 
 
 @dataclass(frozen=True)
-class Marginal(Objective):
+class MarginalLikelihood(Objective):
     """The marginal log-likelihood L.
 
     ``rows`` has the fixed effects' design matrices, with columns of zeros for Lambda.
     """
 
     # The gradient and the value agree only as far as the modes or the quadrature are exact.
-    slack: ClassVar[float] = 0.02
+    gradient_error: ClassVar[float] = 0.02
     rows: RowSum
     groupings: Groupings
     given: Given
@@ -131,16 +131,16 @@ class Marginal(Objective):
             u = moved
         return None
 
-    def factor(self, root: sparse.csr_array, curvature: Any) -> Elimination | None:
+    def factor(self, root: sparse.csr_array, curvature: Any) -> SparseCholesky | None:
         """Return the factorisation of I + Lambda' A Lambda."""
         matrix = root.T @ (root.T @ curvature).T
         identity = sparse.csr_array(sparse.identity(root.shape[0]))
         matrix = (
             sparse.csr_array(matrix + identity) if sparse.issparse(matrix) else matrix + identity
         )
-        return Elimination.of(matrix, self.groupings.sizes)
+        return SparseCholesky.of(matrix, self.groupings.sizes)
 
-    def settled(self, theta: Tensor) -> Modes:
+    def final_modes(self, theta: Tensor) -> Modes:
         """Return the modes at an estimate, or those of the last expansion if it has none."""
         found = self.modes(theta) or self.cache.anchor
         if found is None:
@@ -196,8 +196,8 @@ class Marginal(Objective):
     def _link_curvature(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
         """Return the Hessian term of the family's positive weights, and its positive part."""
         family = self.rows.layout.span(FAMILY_PARAMS)
-        curvature, guard = self.rows.monotone.bending(gradient[family])
-        return torch.nn.functional.pad(curvature, (family.start, 0, family.start, 0)), guard
+        curvature, damping = self.rows.monotone.link_curvature(gradient[family])
+        return torch.nn.functional.pad(curvature, (family.start, 0, family.start, 0)), damping
 
     def _linear_hessian(self, at: Expansion) -> Tensor:
         return at.matrix(0 * at.theta, True) - self._link_curvature(at.gradient)[0]
@@ -206,12 +206,12 @@ class Marginal(Objective):
         self, theta: Tensor, value: float, gradient: Tensor, hessian: Tensor
     ) -> Expansion:
         """Return an expansion from a negative Hessian that lacks the term of `_link_curvature`."""
-        (curvature, guard), information = (
+        (curvature, damping), information = (
             self._link_curvature(gradient),
             with_absolute_eigenvalues(hessian),
         )
         return Expansion(
-            theta, value, gradient, information, hessian - information + curvature, guard
+            theta, value, gradient, information, hessian - information + curvature, damping
         )
 
     def _not_finite(self, theta: Tensor) -> Expansion:
@@ -270,7 +270,7 @@ class Marginal(Objective):
         chosen = set(self.groupings.positions.tolist())
         for part in layout.terms.keys() - {"location"}:
             chosen.update(range(len(theta))[layout.span(part)][:3])
-        effects = 1 if sparse.issparse(self.settled(theta).curvature) else self.groupings.total
+        effects = 1 if sparse.issparse(self.final_modes(theta).curvature) else self.groupings.total
         if len(self.rows) * len(theta) * effects < _SMALL_DESIGN:
             chosen = set(range(len(theta)))
         found, columns = torch.zeros_like(approximate), sorted(chosen)
@@ -293,7 +293,7 @@ class Marginal(Objective):
 
     def trace_gradient(self, at: Expansion, covariance: Tensor) -> Tensor:
         """Return an approximation from the conditional information, with b projected out."""
-        modes, lambdas = self.settled(at.theta), self.groupings.positions
+        modes, lambdas = self.final_modes(at.theta), self.groupings.positions
         cross = modes.given.cross()
         sensitivity = modes.factor.solve(modes.root.T @ cross)
         rows, found = modes.given.independent(), torch.zeros_like(at.theta)
@@ -318,15 +318,15 @@ class Marginal(Objective):
     def move(self, theta: Tensor, step: Tensor) -> Tensor:
         return self.rows.move(theta, step)
 
-    def drifting(self, theta: Tensor, step: Tensor) -> Tensor:
+    def diverging(self, theta: Tensor, step: Tensor) -> Tensor:
         lambdas, fixed = self.groupings.positions, step.clone()
         fixed[lambdas] = 0
-        drifting = self.rows.drifting(theta, fixed)
-        drifting[lambdas] = step[lambdas].abs() > 0.3
-        return drifting
+        diverging = self.rows.diverging(theta, fixed)
+        diverging[lambdas] = step[lambdas].abs() > 0.3
+        return diverging
 
     def independent(self, theta: Tensor) -> RowSum:
-        return self.settled(theta).given.independent()
+        return self.final_modes(theta).given.independent()
 
     def nested_in(self, groups: Columns) -> bool:
         """Return whether each level of every grouping factor lies within one of these groups."""
@@ -339,7 +339,7 @@ class Marginal(Objective):
         If a level spans several groups, the random effects are projected out of the scores.
         Lambda's scores are replaced by their regression on the others.
         """
-        modes, lambdas = self.settled(theta), self.groupings.positions
+        modes, lambdas = self.final_modes(theta), self.groupings.positions
         totals, by_effect = modes.given.score_totals(groups)
         if not self.nested_in(groups):
             sensitivity = modes.root @ modes.following()
@@ -361,9 +361,9 @@ class Marginal(Objective):
         variance, regression[others] = profiled(information, kept, others, ridge)
         return regression, variance
 
-    def beyond_scores(self, theta: Tensor, groups: Columns) -> Tensor:
+    def model_based_variance(self, theta: Tensor, groups: Columns) -> Tensor:
         """Return the model-based score variance of Lambda, and of levels that span groups."""
-        modes, lambdas = self.settled(theta), self.groupings.positions
+        modes, lambdas = self.final_modes(theta), self.groupings.positions
         found = theta.new_zeros(len(theta), len(theta))
         regression, variance = self._regress_lambda_scores(theta)
         if not self.nested_in(groups):

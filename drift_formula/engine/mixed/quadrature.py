@@ -20,9 +20,9 @@ from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real, whole
 from drift_formula.engine.mixed.given_effects import GivenRows, Modes, plain
 from drift_formula.engine.mixed.groupings import Grouping, Groupings
-from drift_formula.engine.mixed.marginal import Marginal
+from drift_formula.engine.mixed.marginal import MarginalLikelihood
 from drift_formula.engine.objective import Expansion
-from drift_formula.engine.row_sum import PIECE, Pairs, Predictors
+from drift_formula.engine.row_sum import DERIVATIVE_ROWS, Pairs, Predictors
 
 # The numbers of nodes per dimension that are tried in turn, by the number of effects per level.
 # Three are exact for a normal response. With more effects, the Laplace approximation is used.
@@ -65,7 +65,7 @@ class _Nodes:
 
 
 @dataclass(frozen=True)
-class Quadrature(Marginal):
+class Quadrature(MarginalLikelihood):
     """The marginal log-likelihood, with as many nodes as its accuracy needs.
 
     ``rank`` holds the position in `ORDERS` of the current rule, which only increases. It is emptied
@@ -84,7 +84,7 @@ class Quadrature(Marginal):
         points, count = _rule(order, grouping.size)[0], len(self.rows)
         shape = grouping.count, grouping.size
         scaled = real(grouping.columns @ grouping.root(plain(modes.theta))).to(device)
-        codes, step = whole(grouping.codes).to(device), max(PIECE // count, 1)
+        codes, step = whole(grouping.codes).to(device), max(DERIVATIVE_ROWS // count, 1)
         for start in range(0, len(points), step):
             some = points[start : start + step].numpy()
             deviations = modes.factor.colour(np.tile(some, grouping.count).T).T
@@ -135,7 +135,7 @@ class Quadrature(Marginal):
 
     def last_change(self, theta: Tensor) -> Tensor:
         """Return the change in the gradient between the two finest rules, if the finest is used."""
-        orders, modes = ORDERS[self.groupings.each[0].size], self.settled(theta)
+        orders, modes = ORDERS[self.groupings.each[0].size], self.final_modes(theta)
         if self.order != orders[-1]:
             return 0 * theta
         rules = self, replace(self, rank=[len(orders) - 2])
@@ -162,7 +162,7 @@ class Quadrature(Marginal):
                 )
                 for position, c, e in grouping.places
             ]
-            for pairs in found.information, found.excess:
+            for pairs in found.information, found.hessian_correction:
                 for (a, b), values in pairs.items():
                     values = (shares * values).nan_to_num(0.0, 0.0, 0.0)
                     mean[a, b] = mean.get((a, b), 0) + values.view(copies, -1).sum(0)
@@ -184,7 +184,7 @@ class Quadrature(Marginal):
             scores += (by_node * probabilities[:, None]).view(copies, grouping.count, -1).sum(0)
         hessian += rows.crossed(theta, mean) + scores.T @ scores
         for position, sums in zip(grouping.places[:, 0], entries, strict=True):
-            shared = rows.pulled(
+            shared = rows.gradient_in_theta(
                 theta, {name: sums.get(name, 0 * rows.weights) for name in rows.designs}
             )
             hessian[position] += shared
@@ -218,39 +218,43 @@ class Quadrature(Marginal):
         if not self._scores_levels(groups):
             return super().score_totals(theta, groups)
         assert groups.index is not None
-        grouping, modes = self.groupings.each[0], self.settled(theta)
+        grouping, modes = self.groupings.each[0], self.final_modes(theta)
         within = groups.index.new_empty(grouping.count)
         within[whole(grouping.codes)] = groups.index
         scores = self._sums(modes, self._logs(modes, self.order))[0]
         return scores.new_zeros(groups.width, len(theta)).index_add_(0, within, scores)
 
-    def beyond_scores(self, theta: Tensor, groups: Columns) -> Tensor:
+    def model_based_variance(self, theta: Tensor, groups: Columns) -> Tensor:
         return (
             torch.diag(0 * theta)
             if self._scores_levels(groups)
-            else super().beyond_scores(theta, groups)
+            else super().model_based_variance(theta, groups)
         )
 
 
-def beyond_laplace(objective: Marginal, theta: Tensor) -> tuple[float, Tensor]:
+def quadrature_correction(objective: MarginalLikelihood, theta: Tensor) -> tuple[float, Tensor]:
     """Return what quadrature would add to the Laplace log-likelihood and to its gradient.
 
     Only the first grouping factor is integrated, with the others held at their modes.
     """
-    modes, first = objective.settled(theta), objective.groupings.each[0]
+    modes, first = objective.final_modes(theta), objective.groupings.each[0]
     if not isinstance(modes.given, GivenRows) or first.size not in ORDERS:
         return 0.0, 0 * theta
     others = modes.root @ modes.u
     others[: first.count * first.size] = 0
     rows = replace(modes.given, effects=others).independent()
-    fine, coarse = (kind.of_rows(rows, Groupings((first,))) for kind in (Quadrature, Marginal))
+    fine, coarse = (
+        kind.of_rows(rows, Groupings((first,))) for kind in (Quadrature, MarginalLikelihood)
+    )
     if not abs(fine.value(theta) - coarse.value(theta)) > 1e-3:
         return 0.0, 0 * theta
-    if (exact := _level_precisions(fine.settled(theta), first) > _PRECISE).any():
+    if (exact := _level_precisions(fine.final_modes(theta), first) > _PRECISE).any():
         # The Laplace approximation is accurate for these levels, and their rounding error would
         # spoil the quadrature.
         kept = real(~exact[first.codes]).to(theta.device)
         rows = replace(rows, weights=rows.weights * kept)
-        fine, coarse = (kind.of_rows(rows, Groupings((first,))) for kind in (Quadrature, Marginal))
+        fine, coarse = (
+            kind.of_rows(rows, Groupings((first,))) for kind in (Quadrature, MarginalLikelihood)
+        )
     at = fine.expand(theta)
     return at.value - coarse.value(theta), at.gradient - coarse.gradient(theta)

@@ -29,7 +29,7 @@ def _dense(matrix: Any) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Elimination:
+class SparseCholesky:
     """The block Cholesky factorisation M = L L', as a chain of one link per grouping factor.
 
     Attributes
@@ -45,10 +45,10 @@ class Elimination:
 
     roots: np.ndarray
     coupling: sparse.csr_array | None = None
-    rest: "Elimination | None" = None
+    rest: "SparseCholesky | None" = None
 
     @classmethod
-    def of(cls, matrix: Any, sizes: Sequence[tuple[int, int]]) -> "Elimination | None":
+    def of(cls, matrix: Any, sizes: Sequence[tuple[int, int]]) -> "SparseCholesky | None":
         """Return the factorisation, or None if the matrix is not positive definite.
 
         ``sizes`` has each grouping factor's number of levels and of effects per level.

@@ -43,7 +43,7 @@ class _Adam:
 
 
 @dataclass(frozen=True)
-class Stop:
+class TrainingResult:
     """The best epoch (0 is the start), its validation loss, and whether training stopped early."""
 
     epoch: int
@@ -64,7 +64,7 @@ def minimise(
     tolerance: float = 0.0,
     weight_decay: float = 0.0,
     averaged_steps: int = 0,
-) -> Stop:
+) -> TrainingResult:
     """Train the ``tensors`` that require gradients, and restore all of them to the best epoch.
 
     ``epoch(n)``, from n = 1, yields the loss of each minibatch, and is resumed after the step on
@@ -85,7 +85,7 @@ def minimise(
         for tensor, value in zip(state, values, strict=False):
             tensor.copy_(value)
 
-    best, kept = Stop(0, start, False), [tensor.clone() for tensor in state]
+    best, kept = TrainingResult(0, start, False), [tensor.clone() for tensor in state]
     to_beat, waited = start, 0
     for number in range(1, epochs + 1):
         with torch.enable_grad():
@@ -97,7 +97,7 @@ def minimise(
         latest = [adam.values.clone() for adam in optimisers if averaged_steps]
         load([adam.mean for adam in optimisers if averaged_steps])
         if (value := validate()) < best.loss:
-            best, kept = Stop(number, value, False), [tensor.clone() for tensor in state]
+            best, kept = TrainingResult(number, value, False), [tensor.clone() for tensor in state]
         if averaged_steps:
             load(latest)
         to_beat, waited = (value, 0) if value < to_beat - tolerance else (to_beat, waited + 1)
@@ -106,4 +106,4 @@ def minimise(
     load(kept)
     for tensor in trained:
         tensor.requires_grad_(False).set_(tensor.clone())  # type: ignore[call-overload]
-    return Stop(best.epoch, best.loss, waited == patience)
+    return TrainingResult(best.epoch, best.loss, waited == patience)

@@ -32,7 +32,7 @@ def cholesky(matrix: Tensor) -> tuple[Tensor, bool]:
     return (torch.diag(size.sqrt()) if failed else factor), definite
 
 
-def factored(build: Callable[[], Tensor]) -> tuple[Tensor, bool]:
+def cholesky_in_place(build: Callable[[], Tensor]) -> tuple[Tensor, bool]:
     """Return `cholesky` of ``build()``, factorising in place to save memory.
 
     ``build`` is called again if the matrix turns out not to be positive definite.
@@ -44,7 +44,7 @@ def factored(build: Callable[[], Tensor]) -> tuple[Tensor, bool]:
     return cholesky(build()) if failed else (factor, True)
 
 
-def ridged(matrix: Tensor, ridge: Tensor) -> Tensor:
+def with_ridge(matrix: Tensor, ridge: Tensor) -> Tensor:
     """Return a copy of the matrix with the ridge added to its diagonal."""
     total = matrix.clone()
     total.diagonal().add_(ridge)
@@ -82,7 +82,7 @@ def inverse(factor: Tensor, free: Tensor) -> Tensor:
     return matrix
 
 
-def step_in_errors(covariance: Tensor, gradient: Tensor) -> Tensor:
+def step_in_standard_errors(covariance: Tensor, gradient: Tensor) -> Tensor:
     """Return how far one Newton step moves each coefficient, in its standard errors."""
     return (covariance @ gradient / covariance.diagonal().sqrt()).nan_to_num().abs()
 

@@ -21,7 +21,7 @@ _KRONECKER_SIZE = (
 
 
 @dataclass(frozen=True)
-class Monotone:
+class WeightTransform:
     """The map from coefficients to weights: ``rotation @ theta``, with exp() where ``positive``.
 
     The rotation is orthogonal, and makes the transformation's penalties diagonal. Coefficients are
@@ -32,12 +32,12 @@ class Monotone:
     positive: Tensor
 
     @classmethod
-    def free(cls, count: int) -> "Monotone":
+    def free(cls, count: int) -> "WeightTransform":
         """Return the identity map on ``count`` coefficients."""
         return cls(torch.eye(count, dtype=REAL), torch.zeros(count, dtype=torch.bool))
 
-    def to(self, device: torch.device) -> "Monotone":
-        return Monotone(self.rotation.to(device), self.positive.to(device))
+    def to(self, device: torch.device) -> "WeightTransform":
+        return WeightTransform(self.rotation.to(device), self.positive.to(device))
 
     def weights(self, theta: Tensor) -> Tensor:
         free = theta @ self.rotation.T
@@ -79,7 +79,7 @@ class Monotone:
             )
         return matrix
 
-    def bending(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    def link_curvature(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
         """Return the exponential's term in the negative Hessian, and that term's positive part.
 
         ``gradient`` is that of the log-likelihood in the coefficients.
@@ -107,7 +107,9 @@ class Monotone:
         return theta + torch.where(self.positive, log_change, change) @ self.rotation
 
 
-def onto_cone(constraints: Tensor, covariance: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+def project_onto_cone(
+    constraints: Tensor, covariance: Tensor, points: Tensor
+) -> tuple[Tensor, Tensor]:
     """Project each row of ``points`` onto the cone ``constraints @ point >= 0``.
 
     Distance is Mahalanobis distance under the covariance, so a coefficient with no variance does

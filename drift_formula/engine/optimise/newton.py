@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.objective import Expansion, Objective
-from drift_formula.engine.optimise.linear_algebra import factored, inverse, restrict, solve
-from drift_formula.engine.optimise.monotone import onto_cone
+from drift_formula.engine.optimise.linear_algebra import cholesky_in_place, inverse, restrict, solve
+from drift_formula.engine.optimise.monotone import project_onto_cone
 from drift_formula.engine.optimise.penalty import Penalties
 
 MAX_STEPS = 200
@@ -54,9 +54,9 @@ class Mode:
     binding: Tensor | None = None
     untaken: Tensor | None = None
 
-    def drifting(self, objective: Objective) -> Tensor:
+    def diverging(self, objective: Objective) -> Tensor:
         """Return a mask of diverging coefficients, whose steps stay long as the gain vanishes."""
-        return objective.drifting(self.at.theta, self.direction)
+        return objective.diverging(self.at.theta, self.direction)
 
     @property
     def direction(self) -> Tensor:
@@ -140,7 +140,9 @@ class Newton:
     def within_constraints(self, mode: Mode, gradient: Tensor, free: Tensor) -> Mode:
         """Return the step that maximises the same quadratic model subject to the constraints."""
         theta, covariance = mode.at.theta, inverse(mode.factor, free)
-        end, binding = onto_cone(self.penalties.constraints, covariance, (theta + mode.step)[None])
+        end, binding = project_onto_cone(
+            self.penalties.constraints, covariance, (theta + mode.step)[None]
+        )
         step = end[0] - theta
         return replace(mode, step=step, decrement=float(step @ gradient), binding=binding[0])
 
@@ -151,10 +153,12 @@ class Newton:
             moved = self.objective.move(mode.at.theta, mode.step * length)
             prior = self._prior(moved)[0] - float(precision @ moved.square()) / 2
             gain, predicted = self.objective.value(moved) + prior - current, length * mode.decrement
-            allowance = 1e-13 * abs(current) + self.objective.slack * length * mode.decrement**0.5
+            allowance = (
+                1e-13 * abs(current) + self.objective.gradient_error * length * mode.decrement**0.5
+            )
             if math.isfinite(gain) and gain >= 0.2 * predicted - allowance:
                 return length
-            if self.objective.slack and length < 0.01 and predicted < 1e-4:
+            if self.objective.gradient_error and length < 0.01 and predicted < 1e-4:
                 break  # the gradient's error is larger than the gradient
             # Maximise the interpolating parabola, but shrink by at most a factor of 4.
             length *= max(predicted / (2 * (predicted - gain)) if math.isfinite(gain) else 0, 0.25)
@@ -188,7 +192,9 @@ def solve_step(
     The matrix is the observed information if ``levenberg`` is None, and the damped one otherwise.
     """
     diagonal = precision if levenberg is None else precision + levenberg
-    factor, definite = factored(lambda: restrict(at.matrix(diagonal, levenberg is None), free))
+    factor, definite = cholesky_in_place(
+        lambda: restrict(at.matrix(diagonal, levenberg is None), free)
+    )
     step = solve(factor, gradient)
     return Mode(at, factor, step, float(step @ gradient), levenberg=levenberg), definite
 
@@ -203,7 +209,7 @@ def newton_step(
     exact, definite = solve_step(at, precision, gradient, free, None)
     short = not (exact.step * limited).abs().gt(MAX_LOG_STEP).any()
     # Most posterior mass lies within a decrement of about the number of coefficients.
-    if short and ((definite and exact.decrement < len(gradient)) or not len(at.excess)):
+    if short and ((definite and exact.decrement < len(gradient)) or not len(at.hessian_correction)):
         return exact
     del exact
     return solve_step(at, precision, gradient, free, limited * gradient.abs() / MAX_LOG_STEP)[0]

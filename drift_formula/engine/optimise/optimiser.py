@@ -7,8 +7,13 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.objective import Expansion, Objective
-from drift_formula.engine.optimise.linear_algebra import cholesky, factored, inverse, restrict
-from drift_formula.engine.optimise.monotone import constrained_edf, onto_cone
+from drift_formula.engine.optimise.linear_algebra import (
+    cholesky,
+    cholesky_in_place,
+    inverse,
+    restrict,
+)
+from drift_formula.engine.optimise.monotone import constrained_edf, project_onto_cone
 from drift_formula.engine.optimise.newton import Mode, Newton
 from drift_formula.engine.optimise.penalty import Penalties
 from drift_formula.engine.optimise.smoothing import (
@@ -50,7 +55,7 @@ class Estimate(Start):
     ----------
     covariance
         The inverse of the observed information plus the prior precision.
-    steady
+    damped_covariance
         The same with the damped information, which is never indefinite.
     edf
         Each coefficient's effective degrees of freedom. Active constraints lower these, but not the
@@ -61,35 +66,41 @@ class Estimate(Start):
         Why the fit did not converge, or an empty string.
     gains
         The increase in the log marginal likelihood at each accepted step.
-    release
+    unconstrained_step
         If any constraint is active, the Newton step that ignores the constraints.
     """
 
     penalties: Penalties
     information: Tensor
     covariance: Tensor
-    steady: Tensor
+    damped_covariance: Tensor
     edf: Tensor
     separated: Tensor
     steps: int = 0
     failure: str = ""
     gains: tuple[float, ...] = ()
-    release: Tensor | None = None
+    unconstrained_step: Tensor | None = None
 
     @classmethod
     def at(cls, at: Expansion, start: Start, penalties: Penalties) -> "Estimate":
         """Return the values in ``start`` as an estimate, with the information ``at`` nearby."""
         precision, active = start.smoothing @ penalties.shapes, start.active
-        factor, definite = factored(lambda: restrict(at.matrix(precision, True), active))
-        covariance = steady = inverse(factor, active)
-        if len(at.excess) and (precision.any() or not definite):
-            factor = factored(lambda: restrict(at.matrix(precision, False), active))[0]
-            steady = inverse(factor, active)
-        edf = (1 - steady.diagonal() * precision).clamp(0, 1) * active
+        factor, definite = cholesky_in_place(lambda: restrict(at.matrix(precision, True), active))
+        covariance = damped_covariance = inverse(factor, active)
+        if len(at.hessian_correction) and (precision.any() or not definite):
+            factor = cholesky_in_place(lambda: restrict(at.matrix(precision, False), active))[0]
+            damped_covariance = inverse(factor, active)
+        edf = (1 - damped_covariance.diagonal() * precision).clamp(0, 1) * active
         # Outer coefficients maximise the marginal likelihood, where this one need not be concave.
         flat = not definite and not (len(penalties) and penalties.outer.any())
         failure = "the observed information is not positive definite" if flat else ""
-        known = penalties, at.information, covariance if definite else steady, steady, edf
+        known = (
+            penalties,
+            at.information,
+            covariance if definite else damped_covariance,
+            damped_covariance,
+            edf,
+        )
         separated = torch.zeros_like(active)
         return cls(start.theta, start.smoothing, active, *known, separated, failure=failure)
 
@@ -97,9 +108,13 @@ class Estimate(Start):
     def precision(self) -> Tensor:
         return self.smoothing @ self.penalties.shapes
 
-    def released(self) -> "Estimate":
+    def unconstrained(self) -> "Estimate":
         """Return the estimate without its constraints: the mean of its normal approximation."""
-        return self if self.release is None else replace(self, theta=self.theta + self.release)
+        return (
+            self
+            if self.unconstrained_step is None
+            else replace(self, theta=self.theta + self.unconstrained_step)
+        )
 
     def cpu(self) -> "Estimate":
         tensors = {name: v.cpu() for name, v in vars(self).items() if isinstance(v, Tensor)}
@@ -126,11 +141,11 @@ def maximise(
         point, last = ascent.point, ascent.newton
 
     smoothing, precision, improper = point.smoothing, point.precision, point.improper
-    separated = last.drifting(objective) & improper
+    separated = last.diverging(objective) & improper
     del at, mode, point  # with thousands of coefficients, their matrices are most of the memory
     if separated.any() and not failure:
         inner = newton.find_mode(last.at, precision, free, TIGHT_TOLERANCE / 10)
-        separated &= inner.drifting(objective).where(free, last.direction.abs() > 0.3)
+        separated &= inner.diverging(objective).where(free, last.direction.abs() > 0.3)
         last, failure = inner, inner.failure
     elif not (failure or len(penalties)) and last.step.abs().gt(MAX_LAST_STEP).any():
         theta = objective.move(last.at.theta, last.step)
@@ -138,7 +153,7 @@ def maximise(
         last = newton.find_mode(newton.expand(theta), precision, free, TIGHT_TOLERANCE)
         # Under separation the gradient is mostly rounding error, so one step can be short by
         # chance.
-        separated = last.drifting(objective) & improper
+        separated = last.diverging(objective) & improper
     at = last.at
     theta = at.theta if failure else objective.move(at.theta, last.step)
     del last
@@ -169,7 +184,7 @@ def _constrained(newton: Newton, found: Estimate, start: Start) -> Estimate:
     at = newton.expand(found.theta)
     indirect = precision * at.theta - at.gradient - log_det_slope(at)
     newton.constrained, flat = True, ~constraints.any(0)
-    nearest = onto_cone(constraints, found.steady, found.theta[None])[0][0]
+    nearest = project_onto_cone(constraints, found.damped_covariance, found.theta[None])[0][0]
     # The projection is a poor start under separation. A flat curve always meets the constraints.
     starts = start.theta * flat, objective.move(found.theta, nearest - found.theta)
     at = newton.expand(begun := max(starts, key=objective.value))
@@ -186,19 +201,20 @@ def _constrained(newton: Newton, found: Estimate, start: Start) -> Estimate:
     at, theta = mode.at, mode.at.theta if mode.failure else objective.move(mode.at.theta, mode.step)
     # The gradient is not 0 here, so the observed information need not be positive.
     estimate = Estimate.at(
-        replace(at, excess=at.guard), Start(theta, found.smoothing, active), penalties
+        replace(at, hessian_correction=at.damping), Start(theta, found.smoothing, active), penalties
     )
     factor = cholesky(restrict(at.matrix(precision, False), active))[0]
     return replace(
         estimate,
         edf=constrained_edf(constraints[mode.binding] * active, factor, precision) * active,
-        separated=found.separated & mode.drifting(objective),
+        separated=found.separated & mode.diverging(objective),
         failure=mode.failure or found.failure,
-        release=estimate.steady @ (at.gradient - precision * at.theta) - mode.step,
+        unconstrained_step=estimate.damped_covariance @ (at.gradient - precision * at.theta)
+        - mode.step,
     )
 
 
-def approach(
+def warm_start(
     objective: Objective,
     penalties: Penalties,
     start: Start,
@@ -236,7 +252,7 @@ def _first_expansion(newton: Newton, start: Start) -> tuple[Expansion, Tensor]:
     return at, torch.where(start.smoothing.isnan(), guess, start.smoothing)
 
 
-def smoothing_error(estimate: Estimate, curved: Tensor) -> Tensor:
+def smoothing_correction(estimate: Estimate, curved: Tensor) -> Tensor:
     """Return the correction to the posterior covariance for smoothing bias and uncertainty.
 
     ``curved`` is a mask of the coefficients of smooth terms. The posterior covariance is the
@@ -262,7 +278,7 @@ def _smoothing_uncertainty(estimate: Estimate, j: int, indices: Tensor) -> tuple
     used, because the observed one can vanish by chance in a direction where the score does not, and
     the evidence for less smoothing is then unbounded.
     """
-    smoothing, covariance = estimate.smoothing[j], estimate.steady
+    smoothing, covariance = estimate.smoothing[j], estimate.damped_covariance
     precision = smoothing * estimate.penalties.shapes[j, indices]
     weight = precision.sqrt()
     shrinkage, axes = torch.linalg.eigh(weight[:, None] * covariance[indices][:, indices] * weight)

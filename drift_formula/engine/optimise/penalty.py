@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-STIFFEST = 1e20  # a smoothing parameter that is in effect infinite
+MAX_SMOOTHING = 1e20  # a smoothing parameter that is in effect infinite
 # The shape of the gamma prior on each term's standard deviation. The marginal likelihood is flat in
 # a very large smoothing parameter, and this prior gives it a slope back. It costs a term with no
 # effect about this many degrees of freedom.

@@ -19,12 +19,12 @@ from torch import Tensor
 
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.optimise.linear_algebra import (
-    factored,
+    cholesky_in_place,
     inverse,
     profiled,
     restrict,
-    ridged,
     solve,
+    with_ridge,
 )
 from drift_formula.engine.optimise.newton import Mode, Newton, newton_step, solve_step
 from drift_formula.engine.optimise.penalty import Penalties
@@ -80,7 +80,9 @@ class Laplace:
     @cached_property
     def factor(self) -> Tensor:
         information, floored = self.mode.at.information, self.floored
-        return factored(lambda: restrict(ridged(information, floored), self.integrated))[0]
+        return cholesky_in_place(
+            lambda: restrict(with_ridge(information, floored), self.integrated)
+        )[0]
 
     @cached_property
     def covariance(self) -> Tensor:
@@ -224,7 +226,7 @@ class Ascent:
         # A round is cubic in the number of coefficients, and soon costs more than a data pass.
         rounds = 12 if len(model.centre) < 1000 else 2
         start = model.solve_with(self._posterior)
-        found = model.climb(start, rounds, min(radius, MAX_RADIUS * trust**0.5))
+        found = model.maximise_evidence(start, rounds, min(radius, MAX_RADIUS * trust**0.5))
         smoothing = found.posterior.smoothing
         step = self._step(smoothing @ point.penalties.shapes, trust)
         outer_gain = trust * (2 - trust) * max(self.newton.decrement - point.mode.decrement, 0) / 2
@@ -253,10 +255,10 @@ def _gain(objective: Objective, ascent: Ascent, trial: Laplace, predicted_gain: 
     gradient.
     """
     point, log_det_gradient = ascent.point, ascent.log_det_gradient
-    if not objective.slack:
+    if not objective.gradient_error:
         return trial.value(log_det_gradient) - point.value(log_det_gradient)
     gain = trial.extrapolated_value(point, log_det_gradient) - point.value(log_det_gradient)
-    if abs(gain - predicted_gain) < objective.slack * predicted_gain**0.5:
+    if abs(gain - predicted_gain) < objective.gradient_error * predicted_gain**0.5:
         return max(gain, predicted_gain / 2)
     return gain
 

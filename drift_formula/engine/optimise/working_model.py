@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from drift_formula.engine.optimise.linear_algebra import TINY, factored, ridged, solve
+from drift_formula.engine.optimise.linear_algebra import TINY, cholesky_in_place, solve, with_ridge
 from drift_formula.engine.optimise.newton import MAX_LOG_STEP
 from drift_formula.engine.optimise.penalty import Penalties
 
@@ -38,7 +38,11 @@ class PosteriorFactor:
 
     @classmethod
     def of(cls, information: Tensor, shapes: Tensor, smoothing: Tensor) -> "PosteriorFactor":
-        return cls(smoothing, shapes, *factored(lambda: ridged(information, smoothing @ shapes)))
+        return cls(
+            smoothing,
+            shapes,
+            *cholesky_in_place(lambda: with_ridge(information, smoothing @ shapes)),
+        )
 
     @cached_property
     def moments(self) -> tuple[Tensor, Tensor]:
@@ -126,7 +130,7 @@ class WorkingModel:
         _, added_gradient, added_curvature = self._adjusted(smoothing)
         return penalties.slopes(smoothing, squares) + added_gradient, curvature + added_curvature
 
-    def climb(self, at: Solution, rounds: int, radius: float = math.inf) -> Solution:
+    def maximise_evidence(self, at: Solution, rounds: int, radius: float = math.inf) -> Solution:
         """Maximise the evidence by Newton steps, within ``radius`` of the anchor on a log scale."""
         low = self.anchor * math.exp(-radius)
         high = (self.anchor * math.exp(radius)).minimum(self.penalties.ceilings)

@@ -48,7 +48,7 @@ def _sums(index: Tensor, values: Tensor, count: int) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Roots:
+class RootsOfUnity:
     """The roots of unity of each matched set, of which only the upper half plane is stored.
 
     A set of only cases or only controls has none.
@@ -85,7 +85,7 @@ class Roots:
         return (needed.long() // 2 + 1) * (variance > 0)
 
     @classmethod
-    def of(cls, sets: Tensor, cases: Tensor, weights: Tensor) -> "Roots":
+    def of(cls, sets: Tensor, cases: Tensor, weights: Tensor) -> "RootsOfUnity":
         sizes, counts = torch.bincount(sets, weights), torch.bincount(sets, weights * cases)
         halves = cls.needed(sets, cases, weights)
         owner, order = _runs(halves)
@@ -110,7 +110,7 @@ def _runs(lengths: Tensor) -> tuple[Tensor, Tensor]:
 class _Mixture:
     """The mixture over the roots of unity, at one value of the linear predictor."""
 
-    roots: Roots
+    roots: RootsOfUnity
     cases: Tensor
     weights: Tensor
     location: Tensor
@@ -185,7 +185,7 @@ class ConditionalLogit(WithinSetLikelihood):
     """The log-likelihood of conditional logistic regression. Weights are frequencies."""
 
     cases: Tensor
-    roots: Roots
+    roots: RootsOfUnity
 
     def _at(self, theta: Tensor) -> _Mixture:
         return _Mixture(self.roots, self.cases, self.weights, self.location(theta))

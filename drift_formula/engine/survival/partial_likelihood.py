@@ -65,14 +65,14 @@ class WithinSetLikelihood(Objective):
         nothing = theta.new_zeros(0, 0)
         return Expansion(theta, value, gradient, squares - between, nothing, nothing)
 
-    def variation(self, theta: Tensor) -> Tensor:
+    def aliasing_matrix(self, theta: Tensor) -> Tensor:
         _, _, squares, between = self.moments(theta)
         # For a column that is constant within every set, this difference is only rounding error.
         varies = (squares - between).diagonal() > 1e-11 * squares.diagonal()
         return (squares - between) * torch.outer(varies, varies)
 
-    def drifting(self, theta: Tensor, step: Tensor) -> Tensor:
-        return self.rows.drifting(theta, step)
+    def diverging(self, theta: Tensor, step: Tensor) -> Tensor:
+        return self.rows.diverging(theta, step)
 
 
 @dataclass(frozen=True)
@@ -101,11 +101,11 @@ class Episodes(Objective):
     def move(self, theta: Tensor, step: Tensor) -> Tensor:
         return self.split.move(theta, step)
 
-    def drifting(self, theta: Tensor, step: Tensor) -> Tensor:
-        return self.split.drifting(theta, step)
+    def diverging(self, theta: Tensor, step: Tensor) -> Tensor:
+        return self.split.diverging(theta, step)
 
-    def variation(self, theta: Tensor) -> Tensor | None:
-        return self.split.variation(theta)
+    def aliasing_matrix(self, theta: Tensor) -> Tensor | None:
+        return self.split.aliasing_matrix(theta)
 
     def independent(self, theta: Tensor) -> RowSum:
         found = [batch.by_row(theta) for batch in self.split.independent(theta).batches]
@@ -125,7 +125,7 @@ class Episodes(Objective):
 
 
 @dataclass(frozen=True)
-class AtRisk:
+class RiskSetSums:
     """The sums over the risk sets at one value of the linear predictor.
 
     To avoid overflow, the risks of each stratum are relative to its highest, which is at the
@@ -160,7 +160,7 @@ class AtRisk:
 
     @cached_property
     def events(self) -> Tensor:
-        return self.weights * (self.sets.own >= 0)
+        return self.weights * (self.sets.event_set >= 0)
 
     @cached_property
     def value(self) -> float:
@@ -194,11 +194,11 @@ class AtRisk:
         return self.value, self.gradient, *self.spread()
 
     @cached_property
-    def rivals(self) -> Columns:
+    def risk_set_means(self) -> Columns:
         """For each event, the mean of the design in its risk set, averaged over tied terms."""
         shares = self.sets.weights / self.sets.by_set(self.sets.weights)[self.sets.sets]
         table = self.sets.by_set(self.means * shares[:, None])
-        return Columns.of(table, self.sets.own.clamp(min=0))
+        return Columns.of(table, self.sets.event_set.clamp(min=0))
 
     def spread(self, factors: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the sums over terms of the mean squares and squared means, times ``factors``."""
@@ -212,10 +212,10 @@ class AtRisk:
     def score_totals(self, groups: Columns, factors: Tensor) -> Tensor:
         """Return the groups' sums of Lin and Wei's score residuals, with a factor per risk set."""
         jumps = self.jumps * factors[self.sets.sets]
-        events = self.events * factors[self.sets.own.clamp(min=0)]
+        events = self.events * factors[self.sets.event_set.clamp(min=0)]
         residuals = self.risks * self.sets.exposure(jumps) - events
         total = DesignMatrix((groups,), self.weights).cross(self.design, residuals)
-        total += groups.cross(self.rivals, events)
+        total += groups.cross(self.risk_set_means, events)
         for sums, share in self.sets.exposure_factors(self.means * jumps[:, None]):
             total -= groups.cross(sums, self.risks * share)
         return total
@@ -228,15 +228,15 @@ class PartialLikelihood(WithinSetLikelihood):
     sets: RiskSets
 
     @cached_property
-    def _last(self) -> list[tuple[Tensor, AtRisk]]:
+    def _last(self) -> list[tuple[Tensor, RiskSetSums]]:
         return []
 
-    def at(self, theta: Tensor) -> AtRisk:
+    def at(self, theta: Tensor) -> RiskSetSums:
         """Return the sums at theta. They are cached, as the value and derivatives share them."""
         for seen, found in self._last:
             if torch.equal(seen, theta) and not theta.requires_grad:
                 return found
-        found = AtRisk(self.sets, self.design, self.weights, self.location(theta))
+        found = RiskSetSums(self.sets, self.design, self.weights, self.location(theta))
         self._last[:] = [] if theta.requires_grad else [(theta.clone(), found)]
         return found
 

@@ -202,11 +202,11 @@ class RiskSets:
 
     Attributes
     ----------
-    strata, own
+    strata, event_set
         Each observation's stratum, and the risk set of its event (-1 if it has none).
     set_strata, times
         Each risk set's stratum and time.
-    sets, weights, spared
+    sets, weights, efron_fractions
         Each term's risk set, its weight, and the fraction of the tied events that Efron's method
         removes from it.
     members
@@ -214,12 +214,12 @@ class RiskSets:
     """
 
     strata: Tensor
-    own: Tensor
+    event_set: Tensor
     set_strata: Tensor
     times: Tensor
     sets: Tensor
     weights: Tensor
-    spared: Tensor
+    efron_fractions: Tensor
     members: tuple[Membership, ...]
 
     @classmethod
@@ -247,22 +247,26 @@ class RiskSets:
         first = np.searchsorted(keys, origins)[strata]
         if entered is not None:
             first = np.searchsorted(keys, origins[strata] + entered + 1)
-        own = np.where(event, after - 1, -1)
+        event_set = np.where(event, after - 1, -1)
         members = [Membership(SegmentTree.of(np.minimum(first, after - event), after, len(keys)))]
 
-        events, tied = np.bincount(own[event], weights[event]), np.ones(len(keys), dtype=int)
+        events, tied = np.bincount(event_set[event], weights[event]), np.ones(len(keys), dtype=int)
         if ties != "breslow":
-            tied = np.bincount(own[event])
+            tied = np.bincount(event_set[event])
         if ties == "copies":
             tied = np.maximum(tied, events.round().clip(1, _MAX_TIED_TERMS).astype(int))
         sets = np.repeat(np.arange(len(keys)), tied)
-        spared = real((np.arange(len(sets)) - (np.cumsum(tied) - tied)[sets]) / tied[sets])
+        efron_fractions = real((np.arange(len(sets)) - (np.cumsum(tied) - tied)[sets]) / tied[sets])
         if len(sets) > len(keys):
-            ranges = SegmentTree.of(own, own + (event & (tied[own] > 1)), len(keys))
-            members.append(Membership(ranges, by_term=-spared))
+            ranges = SegmentTree.of(
+                event_set, event_set + (event & (tied[event_set] > 1)), len(keys)
+            )
+            members.append(Membership(ranges, by_term=-efron_fractions))
         shares = (events / tied)[sets]
         places = whole(keys // len(times)), real(times[keys % len(times)]), whole(sets)
-        return cls(whole(strata), whole(own), *places, real(shares), spared, tuple(members))
+        return cls(
+            whole(strata), whole(event_set), *places, real(shares), efron_fractions, tuple(members)
+        )
 
     def to(self, device: torch.device) -> "RiskSets":
         moved = {name: v.to(device) for name, v in vars(self).items() if isinstance(v, Tensor)}

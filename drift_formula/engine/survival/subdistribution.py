@@ -64,7 +64,7 @@ class Subdistribution(PartialLikelihood):
         censoring = ProductLimit.on(AtRisk(cells, starts[ranks], ranks + 1), censored, weights)
         logs = censoring.log_survival(if_exhausted=1.0)
         survival = np.exp(logs[:-1] - logs[starts])  # G just before each time, within its curve
-        competing = ~censored & (sets.own.numpy() < 0)
+        competing = ~censored & (sets.event_set.numpy() < 0)
         ranges = SegmentTree.of(first, after * competing, len(keys))
         staying = Membership(ranges, real(1 / survival[ranks]), real(survival[set_ranks]))
         device = rows.weights.device

@@ -16,8 +16,8 @@ from drift_formula.evaluation.baselines import thin_plate
 from drift_formula.formula.spec import Part, TermSpec
 from drift_formula.limits import check_coefficients
 from drift_formula.terms import strata
-from drift_formula.terms.missing_level import with_gaps
-from drift_formula.terms.term import Block, Setting, Term, mean_and_sd, unpenalised
+from drift_formula.terms.missing_level import learn_with_missing
+from drift_formula.terms.term import Block, Term, TermContext, mean_and_sd, unpenalised
 
 # With fewer observations per level, fixed effects for the groups would mostly fit noise.
 ROWS_PER_FIXED_LEVEL = 20
@@ -149,8 +149,10 @@ class Counterparts:
         straight = frozenset(map(frozenset, self.part.linear))
         curved = frozenset(s.arguments[0] for s in self.smooths if s.traits.curve and s.by is None)
         generator, smooths = torch.Generator(), tuple(self.smooths)
-        setting = Setting(rows, "location", straight, curved, None, generator, special=smooths)
-        splines = (b for spec in smooths for b in with_gaps(thin_plate.learn, spec, setting))
+        setting = TermContext(rows, "location", straight, curved, None, generator, special=smooths)
+        splines = (
+            b for spec in smooths for b in learn_with_missing(thin_plate.learn, spec, setting)
+        )
         return [*(term.on(rows) for term in self.linear), *splines]
 
     def _add_columns(self, label: str, read: Reader, by: str | None = None) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from drift_formula.data import Sample
 from drift_formula.data.dataset import Dataset, Response
 from drift_formula.engine.objective import Objective
-from drift_formula.engine.optimise.optimiser import Estimate, Start, approach, maximise
+from drift_formula.engine.optimise.optimiser import Estimate, Start, maximise, warm_start
 from drift_formula.evaluation.baselines.counterparts import Counterparts, with_linear_variables
 from drift_formula.evaluation.scoring.rules import Categorical
 from drift_formula.exceptions import ConvergenceWarning, warn
@@ -112,7 +112,7 @@ def with_blocks(design: ModelDesign, blocks: list[Block]) -> ModelDesign:
 
 def optimum(design: ModelDesign, objective: Objective, start: Start) -> Estimate:
     """Return the penalised estimate, with smoothing parameters selected by REML."""
-    start = approach(objective, design.penalties, start, lambda: None, gain=ROUGH_GAIN)
+    start = warm_start(objective, design.penalties, start, lambda: None, gain=ROUGH_GAIN)
     estimate = maximise(objective, design.penalties, start, lambda: None)
     if estimate.failure:
         warn(
@@ -136,13 +136,13 @@ def fit_regression(terms: Counterparts, model: ModelSpec) -> FittedBaseline:
     encoder = terms.sample.encoder
     design = classical_design(terms, model, terms.sample.rows.outcomes)
     estimate = optimum(design, design.objective, design.start())
-    family_params = estimate.theta[None, design.layout.span(design.family.follows)]
+    family_params = estimate.theta[None, design.layout.span(design.family.baseline_block)]
     levels = np.arange(len(encoder.response_levels), dtype=float)
 
     def predict(rows: Dataset) -> Any:
         predictors = linear_predictors(design, estimate.theta, rows)
         predictors = {part: values[None, None] for part, values in predictors.items()}
-        predictive = design.family.conditional(rows, predictors, family_params)
+        predictive = design.family.distribution(rows, predictors, family_params)
         every, censored_ends = np.arange(len(rows)), (False, False)
         distribution = Distribution(predictive, every, len(rows), None, censored_ends)
         return Categorical(distribution.pmf(levels[:, None]).T) if len(levels) else distribution

@@ -17,7 +17,7 @@ from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.rounding import snap_to, with_tied_times
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import real, whole
-from drift_formula.engine.optimise.optimiser import Start, approach
+from drift_formula.engine.optimise.optimiser import Start, warm_start
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.evaluation.baselines import thin_plate
 from drift_formula.evaluation.baselines.counterparts import Counterparts
@@ -35,7 +35,7 @@ from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.formula.models import ModelSpec
 from drift_formula.formula.spec import TermSpec
 from drift_formula.terms.strata import combinations
-from drift_formula.terms.term import Block, Setting
+from drift_formula.terms.term import Block, TermContext
 
 # Enough intervals for a step function to follow a spline with `BASELINE_SIZE` basis functions.
 CUTS_AT_QUANTILES, EVEN_CUTS = 40, 20
@@ -126,7 +126,7 @@ def _baseline_splines(log_time: np.ndarray, strata: int) -> list[Block]:
     variables: dict[str, Any] = {"log time": np.tile(log_time, strata), "stratum": stratum}
     rows = Dataset(pd.RangeIndex(count), np.arange(count), np.ones(count), variables, {}, None)
     spec = TermSpec("the baseline hazard", "s", ("log time",), "stratum", k=(BASELINE_SIZE,))
-    setting = Setting(rows, "location", frozenset(), frozenset(), None, torch.Generator())
+    setting = TermContext(rows, "location", frozenset(), frozenset(), None, torch.Generator())
     return thin_plate.learn(spec, setting)
 
 
@@ -185,7 +185,7 @@ def fit_pam(terms: Counterparts, poisson: ModelSpec) -> FittedBaseline:
         given = by_row.take(whole(some)), by_interval, times.take(some), stratum[some], cuts
         pilot = _poisson_objective(design, *given)
         # The ridge keeps the coefficient of a level finite if the subsample has no event in it.
-        found = approach(pilot, design.penalties, start, lambda: None, gain=1.0, ridge=0.05)
+        found = warm_start(pilot, design.penalties, start, lambda: None, gain=1.0, ridge=0.05)
         start = max(start, found, key=lambda each: objective.value(each.theta))
     estimate = optimum(design, objective, start)
     of_row, of_time = estimate.theta.tensor_split([by_row.width])

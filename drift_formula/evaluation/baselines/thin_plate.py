@@ -18,7 +18,7 @@ from drift_formula.engine.device import REAL, real
 from drift_formula.formula.spec import TermSpec
 from drift_formula.terms.basis import Basis, Splines
 from drift_formula.terms.smooth_construction import learn_smooth
-from drift_formula.terms.term import Block, Setting
+from drift_formula.terms.term import Block, TermContext
 
 BASIS_SIZE = 10  # mgcv's default
 MOST_KNOTS = 300  # more would cost time and hardly change the leading eigenvectors
@@ -53,7 +53,7 @@ class ThinPlate(Basis):
         return torch.eye(self.curves.c.shape[-1], dtype=REAL)
 
 
-def learn(spec: TermSpec, setting: Setting) -> list[Block]:
+def learn(spec: TermSpec, setting: TermContext) -> list[Block]:
     """Return the blocks of a spline or a tensor product. A periodic margin is a cyclic spline."""
     sizes = spec.k or (BASIS_SIZE,) * len(spec.arguments)
 

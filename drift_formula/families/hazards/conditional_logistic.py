@@ -12,11 +12,12 @@ from drift_formula.distributions.support import Levels, Support
 from drift_formula.engine.device import real
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.row_sum import Predictors, RowSum
-from drift_formula.engine.survival.conditional_logit import ConditionalLogit, Roots
+from drift_formula.engine.survival.conditional_logit import ConditionalLogit, RootsOfUnity
 from drift_formula.exceptions import DataError
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.family import FitState, Ratio, Setup
+from drift_formula.families.family import Setup
 from drift_formula.families.hazards.proportional_hazards import Stratified, strata_codes
+from drift_formula.families.reporting import FitState, Ratio
 from drift_formula.limits import check_cells
 from drift_formula.terms.term import FlowTerm
 
@@ -76,17 +77,17 @@ class MatchedSets(Stratified):
         cases, weights = real(rows.outcomes.value).to(independent.weights), independent.weights
         sets = strata_codes(self.flow_terms, rows).to(weights.device)
         what = f"The exact likelihood of {self.model.name}"
-        counts = Roots.needed(sets, cases, weights)
+        counts = RootsOfUnity.needed(sets, cases, weights)
         # About 20 numbers are held for each pair of a row and a root of unity.
         check_cells(len(rows), 20 * int(counts[sets].double().mean().ceil()), what)
         check_cells(int(counts.sum()), 4 * independent.layout.size, what)
-        return ConditionalLogit(independent, cases, Roots.of(sets, cases, weights))
+        return ConditionalLogit(independent, cases, RootsOfUnity.of(sets, cases, weights))
 
     @property
     def support(self) -> Support:
         return Levels(2)
 
-    def conditional(
+    def distribution(
         self, rows: Dataset, predictors: Predictors, family_params: Tensor
     ) -> PredictiveDistribution:
         return LocationOnly(self.support, predictors)
@@ -104,7 +105,7 @@ class MatchedSets(Stratified):
     def notes(self, encoder: Encoder) -> Iterator[str]:
         yield "Effects compare observations within a stratum. The log-likelihood is conditional."
 
-    def cautions(self, fit: FitState) -> Iterator[str]:
+    def warnings(self, fit: FitState) -> Iterator[str]:
         yield from self.uninformative(
             self._concordant(fit.sample.rows), "only cases or only controls"
         )

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from drift_formula.data.dataset import Response
 from drift_formula.data.rounding import snap_to
-from drift_formula.distributions.standard import BASES, Base, log1mexp
+from drift_formula.distributions.standard import BASES, BaseDistribution, log1mexp
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.tape import Tape
@@ -22,7 +22,7 @@ from drift_formula.families.distribution import (
 )
 from drift_formula.families.hazards.step_baseline import StepBaseline
 
-D = TypeVar("D", bound="Derived")
+D = TypeVar("D", bound="DerivedDistribution")
 NO_MEAN = (
     "A step-function baseline ends with follow-up, so it has no mean. Ask for the restricted "
     'mean, which="rmst", or use cox.'
@@ -43,7 +43,7 @@ def _ordered(bits: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Hazards(PredictiveDistribution):
+class HazardDistribution(PredictiveDistribution):
     """A distribution for which a subclass gives the cumulative hazard.
 
     The latent value is the log cumulative hazard, so confidence intervals are computed on the
@@ -51,7 +51,7 @@ class Hazards(PredictiveDistribution):
     """
 
     @property
-    def link(self) -> Base:
+    def link(self) -> BaseDistribution:
         return BASES["gumbel_min"]
 
     def hazards(self, y: Tensor) -> Tensor:
@@ -80,12 +80,12 @@ class Hazards(PredictiveDistribution):
 
     def logpdf(self, y: Tensor) -> Tensor:
         hazards = self.hazards(y)
-        return mix((self.log_rates(y) - hazards).masked_fill(hazards.isinf(), -math.inf))
+        return mix((self.log_hazards(y) - hazards).masked_fill(hazards.isinf(), -math.inf))
 
     def loglik(self, response: Response) -> Tensor:
         lower, upper = real(response.lower)[None], real(response.upper)[None]
         start, end = self.hazards(lower), self.hazards(upper)
-        logs = self.log_rates(lower).where(lower == upper, log1mexp(start - end)) - start
+        logs = self.log_hazards(lower).where(lower == upper, log1mexp(start - end)) - start
         if response.entry is not None:
             logs = logs + self.hazards(real(response.entry)[None])
         return mix(logs)[0]
@@ -100,7 +100,7 @@ class Hazards(PredictiveDistribution):
 
 
 @dataclass(frozen=True)
-class StepBaselineDistribution(Hazards):
+class StepBaselineDistribution(HazardDistribution):
     """A proportional hazards model with a step-function baseline hazard.
 
     Attributes
@@ -163,7 +163,7 @@ class StepBaselineDistribution(Hazards):
             goal <= 0, self.support.limits[0]
         )
 
-    def log_rates(self, y: Tensor) -> Tensor:
+    def log_hazards(self, y: Tensor) -> Tensor:
         raise ValueError(NO_DENSITY)
 
     def knots(self) -> Tensor:
@@ -182,7 +182,7 @@ class StepBaselineDistribution(Hazards):
 
 
 @dataclass(frozen=True)
-class Derived(Hazards):
+class DerivedDistribution(HazardDistribution):
     """A distribution that is computed from an ``inner`` one, and shares its predictors."""
 
     inner: PredictiveDistribution
@@ -237,7 +237,7 @@ class Derived(Hazards):
 
 
 @dataclass(frozen=True)
-class Given(Derived):
+class LeftTruncated(DerivedDistribution):
     """The distribution of rows that are known to survive to ``start``, as at a landmark time.
 
     A mixture over draws is conditioned as a whole, and not draw by draw.
@@ -245,8 +245,8 @@ class Given(Derived):
 
     start: Tensor
 
-    def take(self, rows: Rows) -> "Given":
-        return Given.of(self.inner.take(rows), self.start[:, rows])
+    def take(self, rows: Rows) -> "LeftTruncated":
+        return LeftTruncated.of(self.inner.take(rows), self.start[:, rows])
 
     def hazards(self, y: Tensor) -> Tensor:
         logs = self.inner.logsf(self.start) - self.inner.logsf(y.maximum(self.start))
@@ -284,7 +284,7 @@ class Given(Derived):
 
 
 @dataclass(frozen=True)
-class Competing(Derived):
+class CompetingRisks(DerivedDistribution):
     """The time to the first of several competing events, from their cause-specific hazards.
 
     ``inner`` is the first of the ``causes``.
@@ -293,7 +293,7 @@ class Competing(Derived):
     causes: tuple[PredictiveDistribution, ...]
 
     @classmethod
-    def of(cls, inner: PredictiveDistribution, *fields: Any) -> "Competing":
+    def of(cls, inner: PredictiveDistribution, *fields: Any) -> "CompetingRisks":
         """Use the widest of the causes' supports, as only some may have events before time 0."""
         found = super().of(inner, *fields)
         supports = (cause.support for cause in (inner, *found.causes))
@@ -303,9 +303,9 @@ class Competing(Derived):
     def effort(self) -> int:
         return sum(cause.effort for cause in self.causes)
 
-    def take(self, rows: Rows) -> "Competing":
+    def take(self, rows: Rows) -> "CompetingRisks":
         causes = tuple(cause.take(rows) for cause in self.causes)
-        return Competing.of(causes[0], causes)
+        return CompetingRisks.of(causes[0], causes)
 
     def hazards(self, y: Tensor) -> Tensor:
         return reduce(torch.add, (cause.hazards(y) for cause in self.causes))
@@ -313,8 +313,8 @@ class Competing(Derived):
     def snapped(self, y: Tensor) -> Tensor:
         return reduce(lambda values, cause: cause.snapped(values), self.causes, y)
 
-    def log_rates(self, y: Tensor) -> Tensor:
-        return torch.stack([cause.log_rates(y) for cause in self.causes]).logsumexp(0)
+    def log_hazards(self, y: Tensor) -> Tensor:
+        return torch.stack([cause.log_hazards(y) for cause in self.causes]).logsumexp(0)
 
     def knots(self) -> Tensor:
         each = [cause.knots() for cause in self.causes]
@@ -322,7 +322,7 @@ class Competing(Derived):
         return torch.cat([knots.expand(-1, width) for knots in each]).sort(0).values
 
     def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
-        found = Hazards.moment(self, order, about)
+        found = HazardDistribution.moment(self, order, about)
         with torch.no_grad():
             infinite = torch.stack([c.moment(order, about).isinf() for c in self.causes]).all(0)
         return found.masked_fill(infinite, math.inf)

@@ -22,7 +22,7 @@ from drift_formula.engine.survival.risk_sets import RiskSets
 from drift_formula.engine.survival.subdistribution import FEWEST_ROWS, Subdistribution
 from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.family import Family, FitState, Ratio, Setup
+from drift_formula.families.family import Family, Setup
 from drift_formula.families.family_params import intercept_and_dummies
 from drift_formula.families.hazards import coarse_baseline
 from drift_formula.families.hazards.distribution import (
@@ -31,6 +31,7 @@ from drift_formula.families.hazards.distribution import (
     StepBaselineDistribution,
 )
 from drift_formula.families.hazards.step_baseline import SAVED_BASELINE, StepBaseline, last_times
+from drift_formula.families.reporting import FitState, Ratio
 from drift_formula.families.varying_effects import periods_of
 from drift_formula.flows.response_basis import ResponseBasis
 from drift_formula.formula.spelling import quoted
@@ -85,12 +86,12 @@ class Stratified(Family):
         """Return a placeholder, because no row has a likelihood of its own."""
         return Likelihood()
 
-    def constants(self, rows: Dataset) -> list[Columns]:
+    def absorbed_columns(self, rows: Dataset) -> list[Columns]:
         few = (term for term in self.flow_terms if term.count <= _MOST_CHECKED_STRATA)
         return intercept_and_dummies(few, rows)
 
     @property
-    def holds_intercept(self) -> bool:
+    def absorbs_intercept(self) -> bool:
         return True
 
     def uninformative(self, marked: np.ndarray, lack: str) -> Iterator[str]:
@@ -122,7 +123,7 @@ class ProportionalHazards(Stratified):
         "baseline": SAVED_BASELINE,
         "sampled": PLAIN,
     }
-    follows: ClassVar[str] = "location"
+    baseline_block: ClassVar[str] = "location"
     quantities: ClassVar[tuple[str, ...] | None] = _STEP_QUANTITIES
     baseline: StepBaseline | None = None
     sampled: bool = False
@@ -165,7 +166,7 @@ class ProportionalHazards(Stratified):
     def support(self) -> Support:
         return EventTimes(-math.inf if (self._event_times[:1] < 0).any() else 0.0)
 
-    def conditional(
+    def distribution(
         self, rows: Dataset, predictors: Predictors, family_params: Tensor
     ) -> PredictiveDistribution:
         assert self.baseline is not None
@@ -214,7 +215,7 @@ class ProportionalHazards(Stratified):
                 'ties="breslow", a weight of 2 is the same as repeating the row.'
             )
 
-    def cautions(self, fit: FitState) -> Iterator[str]:
+    def warnings(self, fit: FitState) -> Iterator[str]:
         rows = fit.sample.rows
         codes = strata_codes(self.flow_terms, rows).numpy()
         events = np.bincount(codes, rows.outcomes.observed)

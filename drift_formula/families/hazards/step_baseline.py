@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
 from drift_formula.engine.device import REAL, real, whole
-from drift_formula.engine.survival.partial_likelihood import AtRisk
+from drift_formula.engine.survival.partial_likelihood import RiskSetSums
 from drift_formula.storage.forms import PLAIN, Fields, tensors
 
 _MOST_KNOTS = 2048  # bounds the cost of integrating one stratum's survival curve
@@ -58,7 +58,7 @@ class StepBaseline:
     coarse: bool = False
 
     @classmethod
-    def of(cls, at: AtRisk, theta: Tensor, ends: Tensor, sampled: bool) -> "StepBaseline":
+    def of(cls, at: RiskSetSums, theta: Tensor, ends: Tensor, sampled: bool) -> "StepBaseline":
         """Estimate the baseline from the risk sets at the coefficients ``theta``.
 
         If ``sampled``, the weights are sampling weights and not frequencies, which changes the
@@ -71,10 +71,10 @@ class StepBaseline:
         origins /= torch.bincount(sets.strata, at.events, len(ends)).clamp(min=1e-300)
         jumps = sets.by_set(at.jumps)
         level = (at.least[sets.set_strata] - origins[sets.set_strata]).exp()
-        spared = sets.by_set(at.jumps * sets.spared) / jumps
+        spared = sets.by_set(at.jumps * sets.efron_fractions) / jumps
         variances = sets.by_set(at.jumps / at.sizes) * level.square()
         if sampled:
-            codes, events = sets.own.clamp(min=0), at.events
+            codes, events = sets.event_set.clamp(min=0), at.events
             variances *= torch.bincount(codes, events.square()) / torch.bincount(codes, events)
         slopes = (sets.by_set(at.means * at.jumps[:, None]) * level[:, None]).cpu()
         strata, jumps = sets.set_strata.cpu(), (jumps * level).cpu()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from drift_formula.data.dataset import Response
 from drift_formula.distributions.parametric import ParametricDistribution
-from drift_formula.distributions.standard import BASES, Base, log1mexp
+from drift_formula.distributions.standard import BASES, BaseDistribution, log1mexp
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Predictors, with_numerical_gradient
@@ -29,7 +29,7 @@ class ParametricPredictive(PredictiveDistribution):
     trials: Tensor | None
 
     @property
-    def link(self) -> Base:
+    def link(self) -> BaseDistribution:
         """Confidence intervals of probabilities are computed on the probit scale."""
         return BASES["normal"]
 
@@ -71,7 +71,7 @@ class ParametricPredictive(PredictiveDistribution):
     def log_densities(self, y: Tensor) -> Tensor:
         return self._log_density(y, self._eta)
 
-    def log_rates(self, y: Tensor) -> Tensor:
+    def log_hazards(self, y: Tensor) -> Tensor:
         return self.log_densities(y) + self.hazards(y)
 
     def _probit(self, y: Tensor, eta: Predictors) -> Tensor:
@@ -100,7 +100,7 @@ class ParametricPredictive(PredictiveDistribution):
     def at_latent(self, z: Tensor) -> Tensor:
         return searched_quantile(self, z)
 
-    def shortfall(self, response: Response) -> Tensor:
+    def half_deviance(self, response: Response) -> Tensor:
         y, eta = real(response.value), self._eta
         best = eta | {"location": self.formulas.best_location(y, eta)}
         return (self.formulas.log_density(y, best) - self.formulas.log_density(y, eta))[0, 0]

@@ -17,9 +17,10 @@ from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Likelihood, Predictors
 from drift_formula.families import excess_zeros
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.family import Family, Ratio, Setup
+from drift_formula.families.family import Family, Setup
 from drift_formula.families.parametric.distribution import ParametricPredictive
 from drift_formula.families.parametric.likelihood import ParametricLikelihood
+from drift_formula.families.reporting import Ratio
 from drift_formula.storage.forms import PLAIN, Form
 from drift_formula.terms.term import FlowTerm
 
@@ -84,8 +85,8 @@ class Parametric(Family):
         supports = {"count": Counts(self.largest), "positive": Positive(), "real": Support()}
         return supports[self.model.outcome]
 
-    def conditional(
-        self, rows: Dataset, predictors: Predictors, own: Tensor
+    def distribution(
+        self, rows: Dataset, predictors: Predictors, family_params: Tensor
     ) -> PredictiveDistribution:
         trials = None if rows.trials is None else real(rows.trials)
         found = ParametricPredictive(self.support, predictors, self.formulas, trials)
@@ -113,7 +114,9 @@ class Parametric(Family):
         """Whether a scale without an intercept has terms, by which it divides the location."""
         return any(encoder.parts[p.name].labels for p in self.parameters if not p.intercept)
 
-    def misfit(self, fitted: Callable[[], PredictiveDistribution], rows: Dataset) -> np.ndarray:
+    def lack_of_fit_sums(
+        self, fitted: Callable[[], PredictiveDistribution], rows: Dataset
+    ) -> np.ndarray:
         if not self.formulas.overdispersion_remedy:
             return np.zeros(3)
         mean = (distribution := fitted()).moment(1)
@@ -124,7 +127,7 @@ class Parametric(Family):
         shares = rows.weights / (2 * variance + 1)
         return np.array([rows.weights.sum(), shares @ variance, shares @ squares])
 
-    def misfit_cautions(self, sums: np.ndarray, edf: float) -> Iterator[str]:
+    def lack_of_fit_warnings(self, sums: np.ndarray, edf: float) -> Iterator[str]:
         """Overdispersion with p < 0.001 that makes the standard errors a tenth too small."""
         total, precision, squares = sums
         if total < edf + 1:

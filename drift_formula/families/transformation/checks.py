@@ -9,8 +9,7 @@ import numpy as np
 from drift_formula.data import Dataset, Encoder
 from drift_formula.engine.device import real
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.family import FitState
-from drift_formula.families.reporting import natural_range, spaced_rows
+from drift_formula.families.reporting import FitState, natural_range, spaced_rows
 from drift_formula.formula.models import ModelSpec
 
 # The proportion of rows whose prediction intervals may leave the response's range. So few occur at

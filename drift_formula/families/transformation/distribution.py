@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Response
-from drift_formula.distributions.standard import Base
+from drift_formula.distributions.standard import BaseDistribution
 from drift_formula.distributions.support import Bounded, Levels
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import REAL, real
@@ -29,18 +29,18 @@ class TransformationDistribution(PredictiveDistribution):
     ----------
     weights : Tensor
         The weights of the flow's basis, with the shape (draws, rows or 1, functions).
-    mended : Tensor, optional
+    cdf_correction : Tensor, optional
         After `rising`, the largest change in each row's cdf that it had to make.
     """
 
     interpolates: ClassVar[bool] = True
-    base: Base
+    base: BaseDistribution
     flow: Flow
     weights: Tensor
-    mended: Tensor | None = None
+    cdf_correction: Tensor | None = None
 
     @property
-    def link(self) -> Base:
+    def link(self) -> BaseDistribution:
         return self.base
 
     @property
@@ -72,7 +72,7 @@ class TransformationDistribution(PredictiveDistribution):
 
     @property
     def seen(self) -> Tensor:
-        return self.flow.restore(real(self.flow.spacing.ends))
+        return self.flow.restore(real(self.flow.quantile_scale.ends))
 
     def _latent(self, u: Tensor) -> tuple[Tensor, Tensor]:
         """Return the latent value and the flow's slope at the standardised response u."""
@@ -92,7 +92,7 @@ class TransformationDistribution(PredictiveDistribution):
             below = self.latent(y - 1).clamp(-1e100, 700)
             logs = self.base.log_between(below, z.clamp(-700, 1e100)).where(~z.isnan(), z)
             return mix(logs).masked_fill(impossible, -math.inf)
-        logs = self.base.logpdf(z) + slopes.log() - self.log_scale + self.flow.log_stretch(y)
+        logs = self.base.logpdf(z) + slopes.log() - self.log_scale + self.flow.log_jacobian(y)
         logs = logs.masked_fill(z.isinf(), -math.inf)
         if (on_bound := self.support.has_mass(y)).any():
             ends = self._latent_bounds()
@@ -106,7 +106,7 @@ class TransformationDistribution(PredictiveDistribution):
         ends = real([self.support.limits[0], self.support.below_top])
         return self.latent(ends[real(self.support.limits).isfinite(), None])
 
-    def log_rates(self, y: Tensor) -> Tensor:
+    def log_hazards(self, y: Tensor) -> Tensor:
         z, slopes = self._latent(self.flow.standardise(y))
         survival = self.base.logsf(z)
         far = survival < -1e8
@@ -115,7 +115,7 @@ class TransformationDistribution(PredictiveDistribution):
         base_hazard = torch.where(
             far, self.base.score(z.where(far, 1.0)).abs().log(), self.base.logpdf(z) - survival
         )
-        logs = base_hazard + slopes.log() - self.log_scale + self.flow.log_stretch(y)
+        logs = base_hazard + slopes.log() - self.log_scale + self.flow.log_jacobian(y)
         return logs.masked_fill(z == -math.inf, -math.inf)
 
     def log_hazard(self, y: Tensor) -> Tensor:
@@ -154,7 +154,7 @@ class TransformationDistribution(PredictiveDistribution):
         moved = torch.zeros_like(falls, dtype=REAL).index_put(
             (falls,), (after - before).abs().amax(1)
         )
-        return replace(self, weights=found, mended=moved.mean(0))
+        return replace(self, weights=found, cdf_correction=moved.mean(0))
 
     def loglik(self, response: Response) -> Tensor:
         bounds = Bounds.of(response)
@@ -163,10 +163,10 @@ class TransformationDistribution(PredictiveDistribution):
         eta |= bounds.predictors(
             lambda y: (each[:, 0] for each in flow.evaluate(flow.standardise(y[None]), weights))
         )
-        stretch = flow.log_stretch(bounds.points["first"]).where(bounds.kind == EXACT, 0.0)
+        stretch = flow.log_jacobian(bounds.points["first"]).where(bounds.kind == EXACT, 0.0)
         return mix(Censored(self.base, bounds.kind, bounds.truncated).log(eta)) + stretch
 
-    def shortfall(self, response: Response) -> Tensor:
+    def half_deviance(self, response: Response) -> Tensor:
         base = self.base
         lower, upper = (self.latent(real(y)[None])[0, 0] for y in (response.lower, response.upper))
         best = _likeliest_interval(base, (upper - lower).nan_to_num(0.0, 1e3).clamp(max=1e3))
@@ -262,7 +262,7 @@ class TransformationDistribution(PredictiveDistribution):
         if self.support.exponential and math.isfinite(self.base.tail_rates[1]):
             # In a power-law tail the rest of the integral has a closed form, and may be infinite.
             slopes = self.flow.evaluate(self.flow.nodes[-1:, None], self.weights)[1]
-            growth = order * self.flow.spacing.spread * self.log_scale.exp() / slopes
+            growth = order * self.flow.quantile_scale.spread * self.log_scale.exp() / slopes
             decay = (self.base.tail_rates[1] - growth)[:, 0]
             total = (total + integrand[:, -1] / decay).masked_fill(decay <= 0, math.inf)
         least, most = (end - about for end in real(self.support.limits))
@@ -286,7 +286,7 @@ class TransformationDistribution(PredictiveDistribution):
         return (-about) ** order + (rises * survival).sum(0)
 
 
-def _likeliest_interval(base: Base, width: Tensor) -> tuple[Tensor, Tensor]:
+def _likeliest_interval(base: BaseDistribution, width: Tensor) -> tuple[Tensor, Tensor]:
     """Return the most probable interval of this width, whose ends have the same density."""
     low, high = -width, torch.zeros_like(width)
     for _ in range(40):

@@ -15,18 +15,19 @@ from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.distributions.parameters import SCALE
-from drift_formula.distributions.standard import BASES, Base
+from drift_formula.distributions.standard import BASES, BaseDistribution
 from drift_formula.distributions.support import Levels, Support
 from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.design.quantile_scale import tally
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.optimise.monotone import Monotone
-from drift_formula.engine.optimise.penalty import STIFFEST
+from drift_formula.engine.optimise.monotone import WeightTransform
+from drift_formula.engine.optimise.penalty import MAX_SMOOTHING
 from drift_formula.engine.row_sum import Predictors
 from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.family import Family, FitState, HiddenWeights, Ratio, Setup
+from drift_formula.families.family import Family, HiddenWeights, Setup
 from drift_formula.families.hazards.proportional_hazards import ProportionalHazards
+from drift_formula.families.reporting import FitState, Ratio
 from drift_formula.families.transformation.checks import (
     check_first_entry,
     check_learnt_density,
@@ -69,12 +70,12 @@ def _has_fixed_flow(encoder: Encoder) -> bool:
     return encoder.model.has_intercept and not varies
 
 
-def _starting_log_scale(flow: Flow, base: Base) -> float:
+def _starting_log_scale(flow: Flow, base: BaseDistribution) -> float:
     """Return 0, or a larger log sigma if that keeps the curvature at an outlier from vanishing.
 
     In a light tail it would underflow, and in a heavy tail it is lost to rounding from z = 36 on.
     """
-    least, (low, high) = real([1e-300]), flow.spacing.ends
+    least, (low, high) = real([1e-300]), flow.quantile_scale.ends
     left, right = (min(abs(float(end(least))), 36.0) for end in (base.ppf, base.isf))
     return math.log(max(1.0, -low / left, high / right))
 
@@ -101,7 +102,7 @@ class Transformation(Family):
         "monotone": MONOTONE,
     }
     flow: Flow
-    monotone: Monotone
+    monotone: WeightTransform
     flow_terms: tuple[FlowTerm, ...] = ()
 
     @classmethod
@@ -117,11 +118,11 @@ class Transformation(Family):
         flow, weights = choose_flow(sample, flow_terms)
         if _has_fixed_flow(encoder):
             intercepts = {"scale": _starting_log_scale(flow, BASES[model.base])}
-            return Setup(cls(model, flow, Monotone.free(0)), intercepts=intercepts)
+            return Setup(cls(model, flow, WeightTransform.free(0)), intercepts=intercepts)
         monotone, penalties = reparametrise(flow.shape, flow_terms)
         free = model.free_flow and not any(term.smooth for term in flow_terms)
         family = cls(model, flow, monotone, flow_terms)
-        ceiling = _FREE_FLOW_CEILING if free else STIFFEST
+        ceiling = _FREE_FLOW_CEILING if free else MAX_SMOOTHING
         return Setup(family, monotone.parameters(weights), penalties, ceiling)
 
     def for_adam(
@@ -129,10 +130,10 @@ class Transformation(Family):
     ) -> tuple[Setup, HiddenWeights]:
         """Replace a monotone network by that of the DRIFT paper, with all its weights trained."""
         bounds, flow = Bounds.of(rows.outcomes), self.flow
-        log_jacobian = flow.log_stretch(bounds.points["first"]).where(bounds.kind == EXACT, 0.0)
+        log_jacobian = flow.log_jacobian(bounds.points["first"]).where(bounds.kind == EXACT, 0.0)
         if not isinstance(flow.shape, MonotoneNetwork):
             return setup, HiddenWeights(log_jacobian)
-        shape = MonotoneNetwork.random(flow.spacing, self.model.units or _PAPER_UNITS, seed)
+        shape = MonotoneNetwork.random(flow.quantile_scale, self.model.units or _PAPER_UNITS, seed)
         flow = replace(flow, shape=shape)
         monotone, penalties = reparametrise(shape, self.flow_terms)
         shares = flow_shares(self.flow_terms, rows).expand(len(rows), -1)
@@ -153,7 +154,7 @@ class Transformation(Family):
         )
 
     def response_storage(self, subsample: Dataset) -> FixedFlowStorage:
-        if self.holds_intercept:
+        if self.absorbs_intercept:
             return EstimatedFlowStorage.of(self, subsample)
         return FixedFlowStorage(self)
 
@@ -161,7 +162,7 @@ class Transformation(Family):
         if self.model.sign < 0:
             return periods_of(rows)
         weights = torch.tensor([0.0, 1.0], dtype=REAL)
-        if self.holds_intercept:
+        if self.absorbs_intercept:
             weights = self.monotone.weights(setup.start)[: self.flow.shape.size]
         bounds = Bounds.of(rows.outcomes)
         y, counts = tally(bounds.points["first"].numpy(), rows.weights)
@@ -170,7 +171,7 @@ class Transformation(Family):
     def likelihood(self, rows: Dataset, flexible: bool = False, share: float = 1.0) -> Censored:
         bounds = Bounds.of(rows.outcomes)
         rounding = rounding_variance(self.flow, bounds, rows) if flexible else None
-        share = share if self.holds_intercept and not bounds.truncated.any() else 1.0
+        share = share if self.absorbs_intercept and not bounds.truncated.any() else 1.0
         return Censored(BASES[self.model.base], bounds.kind, bounds.truncated, rounding, share)
 
     def partial_likelihood(self, rows: Dataset) -> Family | None:
@@ -189,39 +190,39 @@ class Transformation(Family):
         return self.model.free_flow and self.model.learns_density
 
     def designs(self, rows: Dataset) -> dict[str, DesignMatrix]:
-        return flow_designs(self.flow, self.flow_terms, not self.holds_intercept, rows)
+        return flow_designs(self.flow, self.flow_terms, not self.absorbs_intercept, rows)
 
     @property
     def response_flow(self) -> Flow:
         return self.flow
 
     @property
-    def transform(self) -> Monotone:
+    def transform(self) -> WeightTransform:
         return self.monotone
 
     @property
-    def holds_intercept(self) -> bool:
+    def absorbs_intercept(self) -> bool:
         return len(self.monotone.positive) > 0
 
     def unit(self, part: str) -> float:
         if part != "location":
             return 1.0
-        return float(self.model.sign) if self.holds_intercept else self.flow.spacing.spread
+        return float(self.model.sign) if self.absorbs_intercept else self.flow.quantile_scale.spread
 
     def origin(self, part: str) -> float:
-        spacing = self.flow.spacing
-        origin = spacing.centre if part == "location" else math.log(spacing.spread)
-        return 0.0 if self.holds_intercept else origin
+        quantile_scale = self.flow.quantile_scale
+        origin = quantile_scale.centre if part == "location" else math.log(quantile_scale.spread)
+        return 0.0 if self.absorbs_intercept else origin
 
     @property
     def support(self) -> Support:
         return self.flow.support
 
-    def conditional(
+    def distribution(
         self, rows: Dataset, predictors: Predictors, family_params: Tensor
     ) -> PredictiveDistribution:
         weights = family_params.new_tensor([0.0, 1.0]).expand(len(family_params), 1, 2)
-        if self.holds_intercept:
+        if self.absorbs_intercept:
             weights = self.monotone.weights(family_params).view(
                 len(family_params), -1, self.flow.shape.size
             )
@@ -235,7 +236,7 @@ class Transformation(Family):
         A poorly determined weight is kept within 90% of its estimate on either side. Each flow's
         constant makes up the difference at the middle of the response's range.
         """
-        if not self.holds_intercept:
+        if not self.absorbs_intercept:
             return steps
         monotone, middle = self.monotone, self.flow.shape.basis(family_params.new_zeros(()))[0]
         weights, wanted = (
@@ -256,7 +257,7 @@ class Transformation(Family):
         span: slice,
         tape: Tape,
     ) -> PredictiveDistribution:
-        if not self.holds_intercept:
+        if not self.absorbs_intercept:
             return distribution
         assert isinstance(distribution, TransformationDistribution)
         through = span, flow_shares(self.flow_terms, rows), self.monotone.jacobian(family_params)
@@ -265,7 +266,7 @@ class Transformation(Family):
 
     def cut_points(self, levels: tuple[str, ...]) -> tuple[list[str], Tensor] | None:
         smooth = any(term.smooth for term in self.flow_terms)
-        if not (self.holds_intercept and isinstance(self.support, Levels)) or smooth:
+        if not (self.absorbs_intercept and isinstance(self.support, Levels)) or smooth:
             return None
         strata = [f"{name}: " for term in self.flow_terms for name in term.names] or [""]
         table = torch.block_diag(*[self.flow.shape.basis(self.support.cuts)[0]] * len(strata))
@@ -282,7 +283,7 @@ class Transformation(Family):
     def location_effect(self, encoder: Encoder) -> str:
         model, response = self.model, encoder.formula.response
         scaled = encoder.formula.part("scale").labels
-        if not (self.holds_intercept or self.support.discrete):
+        if not (self.absorbs_intercept or self.support.discrete):
             name = response.arguments[-2].strip("`") if response.kind == "surv" else response.label
             return f"effect on log {name}" if model.outcome == "positive" else f"effect on {name}"
         if model.sign < 0:
@@ -291,7 +292,7 @@ class Transformation(Family):
 
     def ratios(self, encoder: Encoder) -> dict[str, Ratio]:
         model, found = self.model, {}
-        if model.outcome == "positive" and not self.holds_intercept:
+        if model.outcome == "positive" and not self.absorbs_intercept:
             found["time ratio" if encoder.censored else "median ratio"] = Ratio()
         if model.base == "gumbel_min":
             # A larger response has a lower hazard, so the sign flips unless the model flips it.
@@ -320,7 +321,7 @@ class Transformation(Family):
             advice += "For hazard ratios use coxph, which allows for ties. "
         return advice
 
-    def cautions(self, fit: FitState) -> Iterator[str]:
+    def warnings(self, fit: FitState) -> Iterator[str]:
         yield from check_learnt_density(fit)
         yield from check_offset(fit.sample.encoder)
         yield from check_first_entry(fit.predict, fit.sample.rows)

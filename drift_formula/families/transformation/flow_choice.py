@@ -15,7 +15,7 @@ from drift_formula.distributions.standard import BASES
 from drift_formula.distributions.support import Bounded, Counts, Levels, Positive, Support
 from drift_formula.engine.design.quantile_scale import EXACT_ROWS, QuantileScale, tally
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.optimise.monotone import Monotone
+from drift_formula.engine.optimise.monotone import WeightTransform
 from drift_formula.families.transformation.likelihood import ABOVE, BETWEEN, EXACT, UNKNOWN, Bounds
 from drift_formula.flows.flow import Flow
 from drift_formula.flows.shapes import Bernstein, Line, MonotoneNetwork, Shape, Thresholds
@@ -53,26 +53,26 @@ def choose_flow(sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> tuple[Flow,
     count = math.prod(term.count for term in flow_terms)
 
     if isinstance(support, Levels):
-        spacing = QuantileScale.even(0.0, 1.0, 0, support.count - 2)
+        quantile_scale = QuantileScale.even(0.0, 1.0, 0, support.count - 2)
     elif model.flow == "linear" or len(distinct) < 2:
         centred = encoder.formula.location.intercept or bool(flow_terms)
-        spacing = _even_spacing(distinct, counts, centred)
+        quantile_scale = _even_scale(distinct, counts, centred)
     else:
-        spacing = QuantileScale.of(distinct, counts)
-    u = spacing.standardise(real(distinct))
+        quantile_scale = QuantileScale.of(distinct, counts)
+    u = quantile_scale.standardise(real(distinct))
 
     shape: Shape = Line()
     if isinstance(support, Levels) and (flow_terms or not model.has_intercept):
-        shape = Thresholds(support.count - 1, spacing.ends)
+        shape = Thresholds(support.count - 1, quantile_scale.ends)
     elif not isinstance(support, Levels) and model.flow != "linear":
         budget = 200 if len(rows) <= EXACT_ROWS else 400
         size = min(max(8, budget // count), 24 if total > 150 else 12, max(len(u), 3))
         if model.flow == "nn":
-            shape = MonotoneNetwork.along(spacing, model.units or (size,))
+            shape = MonotoneNetwork.along(quantile_scale, model.units or (size,))
         else:
             shape = _bernstein(model.order or size + size // 4, u.numpy(), ranks)
     check_coefficients(count * shape.size, " and ".join(t.label for t in flow_terms) or "the flow")
-    flow = Flow(support, spacing, shape)
+    flow = Flow(support, quantile_scale, shape)
     # At a discrete value the flow gives P(Y <= y), and not the mid-rank.
     shares = (
         _empirical_cdf(u, bounds, flow, real(rows.weights)) if support.discrete else real(ranks)
@@ -146,7 +146,7 @@ def _normality(quantiles: np.ndarray, levels: np.ndarray) -> np.ndarray:
     return torch.corrcoef(rows)[0, 1:].nan_to_num().numpy()
 
 
-def _even_spacing(distinct: np.ndarray, counts: np.ndarray, centred: bool) -> QuantileScale:
+def _even_scale(distinct: np.ndarray, counts: np.ndarray, centred: bool) -> QuantileScale:
     """Return the linear scale that standardises the response."""
     mean, sd = (float(value) for value in mean_and_sd(real(distinct), counts))
     centre = mean if centred else 0.0
@@ -165,7 +165,7 @@ def _empirical_cdf(u: Tensor, bounds: Bounds, flow: Flow, weights: Tensor) -> Te
 
 def _starting_weights(flow: Flow, u: Tensor, latent: Tensor) -> Tensor:
     """Return weights for which the flow at u roughly equals the ``latent`` quantiles."""
-    grid = flow.spacing.at(torch.linspace(0, 1, 65, dtype=REAL))
+    grid = flow.quantile_scale.at(torch.linspace(0, 1, 65, dtype=REAL))
     nodes = flow.support.cuts if isinstance(flow.support, Levels) else grid
     target = real(np.interp(nodes.numpy(), u.numpy(), latent.numpy()))
     table = flow.shape.basis(nodes)[0][:, 1:]
@@ -178,7 +178,7 @@ def _starting_weights(flow: Flow, u: Tensor, latent: Tensor) -> Tensor:
     return torch.cat([(target[middle] - table[middle] @ slopes)[None], slopes])
 
 
-def reparametrise(shape: Shape, flow_terms: tuple[FlowTerm, ...]) -> tuple[Monotone, Tensor]:
+def reparametrise(shape: Shape, flow_terms: tuple[FlowTerm, ...]) -> tuple[WeightTransform, Tensor]:
     """Return the parametrisation in which the flows' penalties are diagonal, and the diagonals.
 
     The penalties are on each flow's roughness, and on the differences between flows.
@@ -204,4 +204,4 @@ def reparametrise(shape: Shape, flow_terms: tuple[FlowTerm, ...]) -> tuple[Monot
         shapes.append(diagonal(j, is_rising * (group.smooth or (shape.smooth and rising > 1))))
         shapes.append(diagonal(j, (1 - is_rising) * group.smooth))
     penalties = torch.stack(shapes)
-    return Monotone(rotation, diagonal(None, is_rising) > 0), penalties[penalties.any(1)]
+    return WeightTransform(rotation, diagonal(None, is_rising) > 0), penalties[penalties.any(1)]

@@ -101,7 +101,8 @@ def may_round(flow: Flow, terms: tuple[FlowTerm, ...], bounds: Bounds, rows: Dat
     if "entry" not in bounds.points:
         return True
     end, start = (
-        flow.spacing.position(flow.standardise(bounds.points[name])) for name in ("first", "entry")
+        flow.quantile_scale.position(flow.standardise(bounds.points[name]))
+        for name in ("first", "entry")
     )
     at_risk = flow_bins(terms) * rows.weights @ (end - start * bounds.truncated).numpy()
     return bool(rows.weights @ np.isfinite(rows.outcomes.upper) <= _HAZARD_IN_A_BIN * at_risk)
@@ -118,9 +119,9 @@ def _binned(
         return ends, shares, None
     if rounded:
         distinct, counts = tally(ends[0].numpy(), rows.weights)
-        spacing = QuantileScale.of(distinct, counts)
-        u, known = spacing.standardise(ends[0]), spacing.standardise(real(distinct))
-        codes = bin_codes(u, spacing, flow_bins(terms), known)
+        quantile_scale = QuantileScale.of(distinct, counts)
+        u, known = quantile_scale.standardise(ends[0]), quantile_scale.standardise(real(distinct))
+        codes = bin_codes(u, quantile_scale, flow_bins(terms), known)
     else:
         codes = whole(pd.factorize(torch.complex(ends[0], ends[-1]).numpy())[0])
     values = [*ends, *shares.unbind(1)] if terms else ends

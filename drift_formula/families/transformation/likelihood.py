@@ -26,7 +26,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Response
-from drift_formula.distributions.standard import Base
+from drift_formula.distributions.standard import BaseDistribution
 from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDerivatives
 
@@ -103,14 +103,16 @@ def _latent(eta: Predictors) -> tuple[Predictors, Tensor | float]:
     return {name: _times(values, precision) for name, values in latent.items()}, precision
 
 
-def _density_over(base: Base, z: Tensor, log_mass: Tensor) -> tuple[Tensor, Tensor]:
+def _density_over(base: BaseDistribution, z: Tensor, log_mass: Tensor) -> tuple[Tensor, Tensor]:
     """Return the density at z and its derivative, each divided by exp(``log_mass``)."""
     ratio = (base.logpdf(z) - log_mass).exp()
     slope_ratio = ratio * base.score(z)
     return ratio, slope_ratio if ratio.all() else torch.where(ratio == 0, ratio, slope_ratio)
 
 
-def _by_interval(base: Base, z: Tensor, rise: Tensor, log_mass: Tensor) -> tuple[Predictors, Pairs]:
+def _by_interval(
+    base: BaseDistribution, z: Tensor, rise: Tensor, log_mass: Tensor
+) -> tuple[Predictors, Pairs]:
     """Return the gradient and the negative Hessian of an interval's log probability."""
     (at_start, before), (at_end, after) = (
         _density_over(base, end, log_mass) for end in (z, z + rise)
@@ -129,7 +131,7 @@ def _by_interval(base: Base, z: Tensor, rise: Tensor, log_mass: Tensor) -> tuple
 
 
 def _information_at_risk(
-    base: Base, eta: Predictors, z: Predictors, precision: Tensor | float, event: Tensor
+    base: BaseDistribution, eta: Predictors, z: Predictors, precision: Tensor | float, event: Tensor
 ) -> Pairs:
     """Return a positive semidefinite information for left-truncated rows.
 
@@ -172,7 +174,7 @@ class Censored(Likelihood):
 
     Attributes
     ----------
-    base : Base
+    base : BaseDistribution
     kind, truncated : Tensor
         Each row's kind of censoring, and whether it is left-truncated.
     rounding : Tensor, optional
@@ -186,7 +188,7 @@ class Censored(Likelihood):
     """
 
     in_sigmas: ClassVar[bool] = True
-    base: Base
+    base: BaseDistribution
     kind: Tensor
     truncated: Tensor
     rounding: Tensor | None = None

@@ -8,7 +8,7 @@ import torch
 
 from drift_formula.distributions.parameters import SCALE
 from drift_formula.engine.design.layout import FAMILY_PARAMS
-from drift_formula.engine.optimise.linear_algebra import step_in_errors
+from drift_formula.engine.optimise.linear_algebra import step_in_standard_errors
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.fitted.model import FittedModel
@@ -35,9 +35,9 @@ def convergence_problem(fit: FittedModel) -> str:
             "standard error or p-value is given there. Merge sparse levels, or shrink them with "
             "re()."
         )
-    if fit.runaway:
+    if fit.infinite_thresholds:
         return (
-            f"The response is separated at the thresholds {', '.join(fit.runaway)}: their stratum "
+            f"The response is separated at the thresholds {', '.join(fit.infinite_thresholds)}: their stratum "
             "has no row on one side, so they go to infinity and have no standard error. Merge "
             "those levels, or write the stratum as an ordinary term."
         )
@@ -75,7 +75,7 @@ def warn_of_early_stop(design: ModelDesign, estimate: Estimate) -> None:
     gradient = (
         design.objective.expand(estimate.theta).gradient - estimate.precision * estimate.theta
     )
-    distance = step_in_errors(estimate.covariance, gradient)
+    distance = step_in_standard_errors(estimate.covariance, gradient)
     short = [
         p.term.label
         for p in design.layout

@@ -219,9 +219,9 @@ def warn_of_distant_rows(fit: FittedModel, rows: Dataset) -> None:
         for argument, margin, u in zip(
             term.arguments, term.margins, term.points(rows).numpy().T, strict=True
         ):
-            low, high = margin.spacing.ends
+            low, high = margin.quantile_scale.ends
             beyond = np.maximum(low - u, u - high) > _FAR * (high - low)
-            if margin.spacing.period is None and beyond.any():
+            if margin.quantile_scale.period is None and beyond.any():
                 found.setdefault(argument, f"{display(argument)} in {placed.label}")
                 distant |= beyond
     if found:

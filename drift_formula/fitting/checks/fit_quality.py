@@ -10,10 +10,9 @@ from drift_formula.data import Dataset, Sample
 from drift_formula.data.missing_codes import missing_codes
 from drift_formula.data.weights import weight_sums
 from drift_formula.engine.device import real
-from drift_formula.engine.optimise.linear_algebra import step_in_errors
+from drift_formula.engine.optimise.linear_algebra import step_in_standard_errors
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.family import FitState
-from drift_formula.families.reporting import natural_range, spaced_rows
+from drift_formula.families.reporting import FitState, natural_range, spaced_rows
 from drift_formula.fitted.group_effects import by_factor
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.predictive import crossings
@@ -53,15 +52,17 @@ class Totals(NamedTuple):
 
         def fitted() -> PredictiveDistribution:
             if fit.groups or any(fit.is_trained(p.term) for p in fit.layout):
-                return fit.conditional(rows, quiet=True)
+                return fit.distribution(rows, quiet=True)
             eta = design.row_sum.eta(fit.theta.to(design.device))
             absent = 0 * eta["location"]
             predictors = {part: eta.get(part, absent).cpu()[None, None] for part in fit.predictors}
-            own = fit.theta[None, fit.layout.span(fit.family.follows)]
-            return fit.family.conditional(rows, predictors, own)
+            own = fit.theta[None, fit.layout.span(fit.family.baseline_block)]
+            return fit.family.distribution(rows, predictors, own)
 
         values, counts = np.unique(rows.outcomes.lower[rows.outcomes.exact], return_counts=True)
-        return cls(values, counts, fit.family.misfit(fitted, rows), weight_sums(rows.weights))
+        return cls(
+            values, counts, fit.family.lack_of_fit_sums(fitted, rows), weight_sums(rows.weights)
+        )
 
 
 def fit_warnings(fit: FittedModel, sample: Sample, totals: Totals, sandwich: bool) -> Iterator[str]:
@@ -86,13 +87,13 @@ def fit_warnings(fit: FittedModel, sample: Sample, totals: Totals, sandwich: boo
             f"Columns of {', '.join(dropped)} were dropped as collinear, though only nearly so. "
             "If they matter, centre their variables first, or use poly()."
         )
-    predict = partial(fit.conditional, quiet=True)
+    predict = partial(fit.distribution, quiet=True)
     if fit.predictors["location"].varying and not fit.failure:
         yield from crossings(predict(rows))
     separated = bool(fit.separated.any())
-    yield from family.cautions(FitState(sample, predict, not fit.failure, separated, bool(ties)))
+    yield from family.warnings(FitState(sample, predict, not fit.failure, separated, bool(ties)))
     if not sandwich:
-        yield from fit.family.misfit_cautions(totals.lack_of_fit, edf)
+        yield from fit.family.lack_of_fit_warnings(totals.lack_of_fit, edf)
 
 
 def _saturated(fit: FittedModel, rows: Dataset) -> str:
@@ -102,7 +103,7 @@ def _saturated(fit: FittedModel, rows: Dataset) -> str:
     absorbs.
     """
     edf = sum(float(fit.edf[p.span].sum()) for p in fit.layout if not p.term.integrated)
-    edf, count = edf + 2 * fit.family.holds_intercept, max(len(rows), rows.weights.sum())
+    edf, count = edf + 2 * fit.family.absorbs_intercept, max(len(rows), rows.weights.sum())
     if not edf > SATURATED * count:
         return ""
     return (
@@ -116,7 +117,7 @@ def _rough_integral(fit: FittedModel) -> str:
     """Return a warning if finer integration would move an estimate by half a standard error."""
     if fit.groups is None:
         return ""
-    distance = float(step_in_errors(fit.covariance, real(fit.groups.pull)).max())
+    distance = float(step_in_standard_errors(fit.covariance, real(fit.groups.pull)).max())
     label = by_factor(fit.layout)[0][0].label
     if fit.groups.nodes > 1 and (distance > 0.5 or (distance and fit.failure)):
         return (
@@ -166,5 +167,5 @@ def _rounding_probability(fit: FittedModel, rows: Dataset, values: np.ndarray) -
     some = spaced_rows(rows.take(np.flatnonzero(rows.outcomes.exact)))
     edges = np.concatenate([values[:1], (values[1:] + values[:-1]) / 2, values[-1:]])
     cells = np.searchsorted(edges[1:-1], some.outcomes.lower)
-    below = fit.conditional(some, quiet=True).logcdf(real(edges[[cells, cells + 1]])).exp()
+    below = fit.distribution(some, quiet=True).logcdf(real(edges[[cells, cells + 1]])).exp()
     return float(np.average(below.diff(dim=0)[0].numpy(), weights=some.weights))

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset
-from drift_formula.engine.design.layout import Placed
+from drift_formula.engine.design.layout import IndexedTerm
 from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.device import real
-from drift_formula.engine.mixed.marginal import Marginal
+from drift_formula.engine.mixed.marginal import MarginalLikelihood
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.optimise.linear_algebra import independent
 from drift_formula.engine.optimise.newton import Newton
@@ -22,7 +22,7 @@ from drift_formula.families.family import Family
 from drift_formula.fitted.group_effects import by_factor
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.terms.linear import Intercept, Linear
-from drift_formula.terms.random_effects import Grouped
+from drift_formula.terms.random_effects import RandomEffects
 from drift_formula.terms.strata import Strata
 
 _AT_ZERO = 1e-3  # an entry's squared distance from 0, in standard errors
@@ -31,7 +31,7 @@ _AT_ZERO = 1e-3  # an entry's squared distance from 0, in standard errors
 _TOO_PRECISE = 1e12
 
 
-def unidentified(design: ModelDesign) -> Iterator[tuple[Placed[Grouped], str, bool]]:
+def unidentified(design: ModelDesign) -> Iterator[tuple[IndexedTerm[RandomEffects], str, bool]]:
     """Yield each faulty random term, a message, and whether its variance is unidentified."""
     rows, each = design.rows, by_factor(design.layout)
     for terms, placed in ((own, placed) for own in each for placed in own):
@@ -56,7 +56,7 @@ def unidentified(design: ModelDesign) -> Iterator[tuple[Placed[Grouped], str, bo
 
 
 def _fault(
-    term: Grouped, beside: list[Grouped], rows: Dataset, family: Family
+    term: RandomEffects, beside: list[RandomEffects], rows: Dataset, family: Family
 ) -> tuple[str, bool] | None:
     """Return what is wrong with one random term, and whether its variance is unidentified.
 
@@ -121,7 +121,7 @@ def _constant_within(columns: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return np.isclose(columns, _of_a_row(columns, codes), rtol=1e-12, atol=1e-12).all(0)
 
 
-def _variance_design(term: Grouped, rows: Dataset) -> np.ndarray:
+def _variance_design(term: RandomEffects, rows: Dataset) -> np.ndarray:
     """Return the design matrix of the variances of effects that are constant within groups.
 
     The data show only the variance of the sum of such effects, which is linear in their variances
@@ -133,7 +133,7 @@ def _variance_design(term: Grouped, rows: Dataset) -> np.ndarray:
     return columns[:, a] * columns[:, b]
 
 
-def _absorbed(design: ModelDesign, placed: Placed[Grouped]) -> bool:
+def _absorbed(design: ModelDesign, placed: IndexedTerm[RandomEffects]) -> bool:
     """Return whether the linear terms or the strata can fit any intercepts for the groups."""
     rows, term = design.rows, placed.term
     if not term.intercept:
@@ -184,7 +184,7 @@ def refuse_unidentified(design: ModelDesign, sampled: bool) -> tuple[ModelDesign
 
 def with_exact_zeros(design: ModelDesign, estimate: Estimate) -> Estimate:
     """Return the estimate with negligible variances set to 0, which Newton's steps never reach."""
-    if not isinstance(objective := design.objective, Marginal) or estimate.failure:
+    if not isinstance(objective := design.objective, MarginalLikelihood) or estimate.failure:
         return estimate
     theta, distances = (
         estimate.theta.clone(),
@@ -208,8 +208,8 @@ def rounded_errors(design: ModelDesign, estimate: Estimate) -> Iterator[str]:
     Their information is a small difference of two large ones, if the groups' effects are known
     almost exactly.
     """
-    if isinstance(objective := design.objective, Marginal) and not estimate.failure:
-        modes = objective.settled(estimate.theta.to(design.device))
+    if isinstance(objective := design.objective, MarginalLikelihood) and not estimate.failure:
+        modes = objective.final_modes(estimate.theta.to(design.device))
         if modes.precisions().max(initial=0) > _TOO_PRECISE:
             yield (
                 "Some groups' effects are known almost exactly, as with counts in the trillions. "
@@ -220,11 +220,11 @@ def rounded_errors(design: ModelDesign, estimate: Estimate) -> Iterator[str]:
 
 def likelihood_ratios(design: ModelDesign, estimate: Estimate) -> dict[str, float]:
     """Return the likelihood ratio statistic of each random term, at fixed smoothing parameters."""
-    if not isinstance(design.objective, Marginal) or estimate.failure:
+    if not isinstance(design.objective, MarginalLikelihood) or estimate.failure:
         return {}
     penalties, device = estimate.penalties.to(design.device), design.device
     precision, found = estimate.precision.to(device), {}
-    constrained = estimate.release is not None
+    constrained = estimate.unconstrained_step is not None
 
     def best(objective: Objective, theta: Tensor, free: Tensor) -> float:
         newton = Newton(objective, penalties, lambda: None, theta, constrained=constrained)

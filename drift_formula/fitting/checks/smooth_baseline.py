@@ -14,9 +14,9 @@ from drift_formula.engine.optimise.linear_algebra import (
     inverse,
     restrict,
     solve,
-    step_in_errors,
+    step_in_standard_errors,
 )
-from drift_formula.engine.optimise.monotone import Monotone
+from drift_formula.engine.optimise.monotone import WeightTransform
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.families.family import Family
 from drift_formula.families.varying_effects import objective_of
@@ -82,7 +82,7 @@ def _balanced(design: ModelDesign, estimate: Estimate) -> Tensor:
     """
     rows, theta = design.independent(estimate.theta), estimate.theta.to(design.device)
     if not any(placed.term.integrated for placed in design.layout):
-        return rows.pulled(theta, rows.by_row(theta).gradient).cpu()
+        return rows.gradient_in_theta(theta, rows.by_row(theta).gradient).cpu()
     at, own, precision = (
         rows.expand(theta),
         design.layout.span(FAMILY_PARAMS),
@@ -108,19 +108,19 @@ def _steps(family: Family, design: ModelDesign, estimate: Estimate) -> Tensor:
         given,
         designs={"location": given.designs["location"]},
         layout=Layout({"location": predictor.terms}, 0),
-        monotone=Monotone.free(0),
+        monotone=WeightTransform.free(0),
     )
     objective = objective_of(family, rows, independent, predictor.varying)
     here, covariance = theta.to(design.device), estimate.covariance[span, span]
     gradient = objective.gradient(here).cpu() - _balanced(design, estimate)[span]
-    steps = step_in_errors(covariance, gradient)
+    steps = step_in_standard_errors(covariance, gradient)
     # With one baseline from the start, the two likelihoods have nearly the same information.
     alike = rows.outcomes.entry is None and not family.flow_terms
     if (alike and steps.max() < MATERIAL / 2) or len(rows) * len(theta) > _MOST_MEANS:
         return steps
-    information = objective.variation(here)
+    information = objective.aliasing_matrix(here)
     assert information is not None
     # A column that follows time alone, such as the period, is part of the baseline.
     active = active & (information.cpu().diagonal() + precision > 0)
     factor = cholesky(restrict(information.cpu() + torch.diag(precision * (1 + 1e-9)), active))[0]
-    return step_in_errors(inverse(factor, active), gradient)
+    return step_in_standard_errors(inverse(factor, active), gradient)

@@ -11,7 +11,7 @@ from torch import Tensor
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.design.quantile_scale import EXACT_ROWS, QuantileScale, bin_codes, tally
 from drift_formula.engine.device import real, whole
-from drift_formula.engine.optimise.linear_algebra import cholesky, restrict, ridged, solve
+from drift_formula.engine.optimise.linear_algebra import cholesky, restrict, solve, with_ridge
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.fitting.covariance.dependence import Dependence
@@ -106,7 +106,7 @@ def _beyond_scores(design: ModelDesign, estimate: Estimate, dependence: Dependen
     elif dependence.clusters:
         codes = min(dependence.clusters.values(), key=np.max)
     groups = Columns.dummies(whole(codes), int(codes.max()) + 1).to(design.device)
-    found = design.objective.beyond_scores(estimate.theta.to(design.device), groups)
+    found = design.objective.model_based_variance(estimate.theta.to(design.device), groups)
     return torch.as_tensor(found).cpu()
 
 
@@ -123,7 +123,7 @@ def score_covariance(design: ModelDesign, estimate: Estimate, dependence: Depend
     # A difference of covariances can have negative variances, which are raised to 0. On the scale
     # of the information, that does not depend on how the terms are coded.
     active = estimate.active
-    factor = cholesky(restrict(ridged(estimate.information, estimate.precision), active))[0]
+    factor = cholesky(restrict(with_ridge(estimate.information, estimate.precision), active))[0]
     half = torch.linalg.solve_triangular(factor, meat * active.outer(active), upper=False)
     values, vectors = torch.linalg.eigh(torch.linalg.solve_triangular(factor, half.T, upper=False))
     root = factor @ vectors * values.clamp(min=0).sqrt()
@@ -216,7 +216,7 @@ def expected_information(design: ModelDesign, estimate: Estimate) -> Tensor | No
     quantiles = QuantileScale.of(*tally(location.numpy(), rows.weights))
     bins = bin_codes(quantiles.standardise(location), quantiles, int(weights.sum() ** 0.5 / 3) + 1)
     information = averaged_information(objective, theta, "location", bins)
-    constants = design.family.constants(rows)
+    constants = design.family.absorbed_columns(rows)
     matrix = design.matrix([*constants, *(b.columns for b in design.blocks["location"])], weights)
     gram = matrix.cross(matrix, weights * information)
     count = sum(block.width for block in constants)

@@ -17,7 +17,7 @@ from drift_formula.engine.optimise.linear_algebra import cholesky, inverse, rest
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.networks.neighbours import Neighbour, Neighbours
 from drift_formula.terms.deep import Deep
-from drift_formula.terms.inputs import Features
+from drift_formula.terms.inputs import InputMatrix
 from drift_formula.terms.predictor import Predictor
 
 # Each member averages over at least so many rows, and is evaluated at about so many points, for
@@ -133,7 +133,7 @@ class _Draw:
         return cls(background, donors.view(draws, size))
 
     @torch.no_grad()
-    def changes(self, term: Deep, features: Features, columns: Tensor) -> Tensor:
+    def changes(self, term: Deep, features: InputMatrix, columns: Tensor) -> Tensor:
         """Return the centred outputs with the donors' ``columns``, (draws, rows, members)."""
         pieces, start = [], 0
         for rows in features.chunks(self.background):

@@ -19,7 +19,7 @@ from torch import Tensor
 from drift_formula.engine.device import REAL
 from drift_formula.limits import MAX_BUILTIN_ARRAY
 from drift_formula.terms.deep import Ensemble
-from drift_formula.terms.inputs import Features
+from drift_formula.terms.inputs import InputMatrix
 from drift_formula.terms.user_network import Modules
 
 
@@ -48,7 +48,7 @@ class Balancer:
 
     trained: Ensemble
     untrained: Ensemble
-    inputs: Features
+    inputs: InputMatrix
     generator: torch.Generator
 
     def residuals(self, values: Tensor, weights: Tensor, size: float, hidden: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.model_design import ModelDesign, Tick
 from drift_formula.terms.builtin_network import Perceptrons
 from drift_formula.terms.deep import Ensemble
-from drift_formula.terms.inputs import Features, NetworkInputs, ScaledInputs
+from drift_formula.terms.inputs import InputMatrix, NetworkInputs, ScaledInputs
 
 FEWEST_CLUSTERS = 20  # with fewer, a fold of whole clusters would be a single one or none
 
@@ -160,7 +160,7 @@ class Folds:
 def train(
     ensemble: Ensemble,
     inputs: NetworkInputs,
-    features: Features,
+    features: InputMatrix,
     folds: Folds,
     weights: Tensor,
     losses: Losses,

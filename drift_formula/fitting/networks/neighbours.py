@@ -8,16 +8,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from drift_formula.data import Encoder
-from drift_formula.engine.design.layout import Placed
+from drift_formula.engine.design.layout import IndexedTerm
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
-from drift_formula.engine.optimise.linear_algebra import cholesky, inverse, restrict, ridged
+from drift_formula.engine.optimise.linear_algebra import cholesky, inverse, restrict, with_ridge
 from drift_formula.engine.optimise.optimiser import Start
 from drift_formula.fitting.covariance.robust import averaged_information
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.networks.cross_fitting import coarse
 from drift_formula.formula.spec import TermSpec
 from drift_formula.terms.deep import Deep
-from drift_formula.terms.inputs import Features
+from drift_formula.terms.inputs import InputMatrix
 from drift_formula.terms.linear import Intercept
 from drift_formula.terms.term import Block, Term
 
@@ -40,7 +40,7 @@ class Neighbour:
         from the network's. Any other term is identified by the data.
     """
 
-    placed: Placed[Term]
+    placed: IndexedTerm[Term]
     block: Block
     spec: TermSpec | None
     reads: frozenset[str]
@@ -55,7 +55,7 @@ class Neighbours:
     design: ModelDesign
     estimate: Start
     encoder: Encoder
-    network: Placed[Deep]
+    network: IndexedTerm[Deep]
 
     @cached_property
     def inputs(self) -> dict[str, frozenset[str]]:
@@ -63,7 +63,7 @@ class Neighbours:
         return {x: frozenset(self.encoder.reads(x)) for x in self.network.term.inputs.arguments}
 
     @cached_property
-    def features(self) -> Features:
+    def features(self) -> InputMatrix:
         """The network's inputs on the training rows."""
         return self.network.term.inputs(self.design.rows)
 
@@ -149,7 +149,7 @@ class Neighbours:
         matrix = DesignMatrix.of([*self.matrix(terms).blocks, *last], weights)
         ridge = pad(self.precision[positions] / self.mean_information, (0, len(last)))
         active = pad(self.estimate.active[positions], (0, len(last)), value=True)
-        gram = restrict(ridged(matrix.cross(matrix, weights), ridge + 1e-9), active)
+        gram = restrict(with_ridge(matrix.cross(matrix, weights), ridge + 1e-9), active)
         return matrix, inverse(cholesky(gram)[0], active)
 
     @cached_property

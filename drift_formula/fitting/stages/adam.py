@@ -12,7 +12,7 @@ from drift_formula.data import Encoder
 from drift_formula.engine.design.layout import FAMILY_PARAMS
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import REAL
-from drift_formula.engine.optimise.adam import Stop, minimise
+from drift_formula.engine.optimise.adam import TrainingResult, minimise
 from drift_formula.engine.optimise.optimiser import Estimate, Start
 from drift_formula.exceptions import DataError
 from drift_formula.fitting.covariance.dependence import Dependence
@@ -23,7 +23,7 @@ from drift_formula.fitting.options import Schedule
 from drift_formula.formula.spelling import listing
 from drift_formula.terms.basis import HiddenLayer, NetworkFeatures
 from drift_formula.terms.deep import Deep
-from drift_formula.terms.learnt_units import Surface
+from drift_formula.terms.learnt_units import TrainedSurface
 from drift_formula.terms.smooth import Smooth, centring_bins
 from drift_formula.terms.term import Block
 
@@ -113,7 +113,7 @@ def fit_by_adam(
             design = design.with_block(placed, term.on(design.rows))
     # The covariance takes the networks as given.
     at = design.objective.expand(found.theta)
-    estimate = Estimate.at(replace(at, excess=at.guard), found, design.penalties)
+    estimate = Estimate.at(replace(at, hessian_correction=at.damping), found, design.penalties)
     return design, replace(estimate, steps=len(history), failure=failure), history
 
 
@@ -126,7 +126,7 @@ def _train(
     penalty: Callable[[], Tensor],
     generator: torch.Generator,
     tick: Tick,
-) -> tuple[np.ndarray, Stop]:
+) -> tuple[np.ndarray, TrainingResult]:
     """Run Adam. Return each epoch's mean training and validation loss, and how training ended."""
     held = math.ceil(schedule.validation_split * count)
     if held >= count:
@@ -198,17 +198,19 @@ def _surface(
     term: Smooth, block: Block, design: ModelDesign, generator: torch.Generator
 ) -> tuple[Smooth, _Network]:
     assert block.bins is not None
-    bins, spacings = block.bins, [margin.spacing for margin in term.margins]
+    bins, quantile_scales = block.bins, [margin.quantile_scale for margin in term.margins]
     features = tuple(
         margin.features
         if isinstance(margin.features, NetworkFeatures)
-        else NetworkFeatures.along(margin.spacing, TERM_UNITS[len(spacings)], "relu", generator)
+        else NetworkFeatures.along(
+            margin.quantile_scale, TERM_UNITS[len(quantile_scales)], "relu", generator
+        )
         for margin in term.margins
     )
-    surface = Surface.over(features)
+    surface = TrainedSurface.over(features)
     term = term.trained_as(surface)
     # Each step centres the network on a coarse summary of all rows, not on its minibatch.
-    coarse = centring_bins(bins).coarser(spacings, 64 if len(spacings) == 1 else 12)
+    coarse = centring_bins(bins).coarser(quantile_scales, 64 if len(quantile_scales) == 1 else 12)
     points = term.points(design.rows)
     lower, coarse_lower = (term.raw(u)[1].detach() for u in (points, coarse.points))
     root = coarse.weights.sqrt()

@@ -14,12 +14,12 @@ from torch import Tensor
 from drift_formula.engine.design.quantile_scale import Bins
 from drift_formula.engine.optimise.adam import minimise
 from drift_formula.engine.optimise.linear_algebra import solve
-from drift_formula.engine.optimise.penalty import STIFFEST, Penalties
+from drift_formula.engine.optimise.penalty import MAX_SMOOTHING, Penalties
 from drift_formula.engine.optimise.working_model import WorkingModel
 from drift_formula.terms.basis import HiddenLayer, NetworkFeatures
-from drift_formula.terms.learnt_units import Surface, Units, candidates
+from drift_formula.terms.learnt_units import LearntUnits, TrainedSurface, candidates
 from drift_formula.terms.radial import Radial
-from drift_formula.terms.smooth import Learnt, ScaledBins, Smooth
+from drift_formula.terms.smooth import LearntColumns, ScaledBins, Smooth
 from drift_formula.terms.term import Block
 
 MOST_UNITS = 6
@@ -73,7 +73,7 @@ class Working:
         pull = self.pull @ table
         penalties = replace(self.penalties, shapes=shapes)
         model = WorkingModel(0 * pull, pull, gram, penalties, smoothing)
-        spread, coefficients, evidence = model.climb(model.solve(smoothing), rounds)
+        spread, coefficients, evidence = model.maximise_evidence(model.solve(smoothing), rounds)
         fit = float(pull @ coefficients) / 2
         return Solution(table, coefficients, spread.factor, spread.smoothing, fit, evidence)
 
@@ -132,7 +132,7 @@ def learn_hidden_layer(
         trial = wider.solve(work.basis[:, :0], start, rounds=20)
         if trial.evidence - plain.evidence > AXES_THRESHOLD:
             term, work, smoothing = richer, wider, trial.smoothing
-    learnt: Learnt | None
+    learnt: LearntColumns | None
     if isinstance(features, HiddenLayer):
         learnt = _grow_units(term, work, smoothing)
     else:
@@ -159,7 +159,9 @@ def working_of(
         columns = block.term.on_bins(Bins(bins.points, bins.weights)).columns
     effect = columns.table @ coefficients  # type: ignore[operator]
     information = information.clamp(min=1e-12)
-    coarse = bins.coarser([m.spacing for m in term.margins], count or BINS[len(term.margins)])
+    coarse = bins.coarser(
+        [m.quantile_scale for m in term.margins], count or BINS[len(term.margins)]
+    )
 
     def total(values: Tensor) -> Tensor:
         return coarse.total(bins.total(weights * values))
@@ -173,7 +175,7 @@ def working_of(
     fixed = replace(term, learnt=None)
     own, lower = fixed.raw(coarse.points)
     shapes = torch.nn.functional.pad(fixed.penalties, (0, lower.shape[1]))
-    rates, ceilings = (torch.full_like(shapes[:, 0], value) for value in (rate, STIFFEST))
+    rates, ceilings = (torch.full_like(shapes[:, 0], value) for value in (rate, MAX_SMOOTHING))
     penalties = Penalties(shapes, rates, ceilings, shapes.sum(0) < 0, shapes[:0, :0])
     pull = total(gradient) + summed * effect
     return Working(
@@ -181,17 +183,17 @@ def working_of(
     )
 
 
-def _grow_units(term: Smooth, work: Working, smoothing: Tensor) -> Units | None:
+def _grow_units(term: Smooth, work: Working, smoothing: Tensor) -> LearntUnits | None:
     """Add the most promising hidden unit and train all added ones, while the evidence rises."""
-    spacings, u = [margin.spacing for margin in term.margins], work.points
+    quantile_scales, u = [margin.quantile_scale for margin in term.margins], work.points
     covered = (term.lower > 1).any(0).tolist()
-    pool, table = candidates(spacings, u, covered)
+    pool, table = candidates(quantile_scales, u, covered)
     weighted = table * work.information[:, None]
     sizes = (weighted * table).sum(0)
-    kept = term.learnt if isinstance(term.learnt, Units) else pool.pick(slice(0))
+    kept = term.learnt if isinstance(term.learnt, LearntUnits) else pool.pick(slice(0))
     # A unit is a rectangle, so on a surface that has shown no axes it needs twice the threshold.
     isotropic = isinstance(term, Radial) and not term.aligned
-    before, threshold = kept.units, THRESHOLD[len(spacings)] * (2 if isotropic else 1)
+    before, threshold = kept.units, THRESHOLD[len(quantile_scales)] * (2 if isotropic else 1)
     current = work.solve(kept.values(u), smoothing, rounds=3)
 
     while kept.units < MOST_UNITS:
@@ -216,8 +218,8 @@ def _grow_units(term: Smooth, work: Working, smoothing: Tensor) -> Units | None:
 
 
 def _train_units(
-    units: Units, term: Smooth, work: Working, smoothing: Tensor
-) -> tuple[Units, Solution]:
+    units: LearntUnits, term: Smooth, work: Working, smoothing: Tensor
+) -> tuple[LearntUnits, Solution]:
     """Return the units after Gauss-Newton steps on their hidden weights, and their fit."""
     u, count, fixed = work.points, len(units.forms), work.basis.shape[1]
     current = work.solve(units.values(u), smoothing, rounds=5)
@@ -242,15 +244,21 @@ def _train_units(
     return units, current
 
 
-def _held(units: Units, term: Smooth, u: Tensor) -> Units:
+def _held(units: LearntUnits, term: Smooth, u: Tensor) -> LearntUnits:
     """Return the units kept within the range of the data, and no sharper than the bins resolve."""
     settings = units.settings.clone()
     for j, margin in enumerate(term.margins):
-        spacing, centres = margin.spacing, settings[:, j, 0]
-        centres.copy_(centres.clamp(*spacing.ends) if spacing.period is None else centres % 1)
-        at, half = spacing.position(centres), 0.5 / len(u[:, j].unique())
-        width_of_bin = (spacing.at(at + half) - spacing.at(at - half)).clamp(min=1e-12)
-        widest = torch.full_like(width_of_bin, spacing.ends[1] - spacing.ends[0]).log()
+        quantile_scale, centres = margin.quantile_scale, settings[:, j, 0]
+        centres.copy_(
+            centres.clamp(*quantile_scale.ends) if quantile_scale.period is None else centres % 1
+        )
+        at, half = quantile_scale.position(centres), 0.5 / len(u[:, j].unique())
+        width_of_bin = (quantile_scale.at(at + half) - quantile_scale.at(at - half)).clamp(
+            min=1e-12
+        )
+        widest = torch.full_like(
+            width_of_bin, quantile_scale.ends[1] - quantile_scale.ends[0]
+        ).log()
         settings[:, j, 1] = settings[:, j, 1].clamp((width_of_bin / 2).log(), widest)
         settings[:, j, 2] = settings[:, j, 2].clamp(
             (width_of_bin * min(3, 0.03 / half)).log(), widest
@@ -260,7 +268,7 @@ def _held(units: Units, term: Smooth, u: Tensor) -> Units:
 
 def _train_surface(
     term: Smooth, work: Working, smoothing: Tensor, generator: torch.Generator
-) -> Surface | None:
+) -> TrainedSurface | None:
     """Train every layer of the user's network on the residuals from its initial features.
 
     It has too many weights for a marginal likelihood, so it is validated on a quarter of the bins.
@@ -271,7 +279,7 @@ def _train_surface(
     residual = work.pull / work.information - start.fitted
     size = float((work.information @ residual**2 / work.information.sum()).sqrt())
     networks = tuple(m.features for m in term.margins if isinstance(m.features, NetworkFeatures))
-    surface = Surface.over(networks)
+    surface = TrainedSurface.over(networks)
 
     each = residual
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from drift_formula.data import Encoder
 from drift_formula.engine.design.quantile_scale import EXACT_ROWS
-from drift_formula.engine.mixed.marginal import Marginal
-from drift_formula.engine.optimise.linear_algebra import step_in_errors
-from drift_formula.engine.optimise.optimiser import Estimate, Start, approach, maximise
+from drift_formula.engine.mixed.marginal import MarginalLikelihood
+from drift_formula.engine.optimise.linear_algebra import step_in_standard_errors
+from drift_formula.engine.optimise.optimiser import Estimate, Start, maximise, warm_start
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.model_design import ModelDesign, Tick
@@ -38,7 +38,7 @@ def fit_by_newton(
     if design.count > EXACT_ROWS and any(block.bins for _, block in design.each()):
         # A rough fit is close enough for learning, whose result needs a new fit anyway.
         given = design.objective, design.penalties.to(device), start.to(device), tick
-        start = approach(*given, gain=5e-4 * design.count).to(torch.device("cpu"))
+        start = warm_start(*given, gain=5e-4 * design.count).to(torch.device("cpu"))
         learnt = _learn(design, start, generator)
         estimate = refit(learnt, design, start)
         if estimate.failure and learnt is not design:
@@ -100,7 +100,7 @@ def _pilot(design: ModelDesign, tick: Tick) -> Start:
         return start
     some, begun = replace(some, weights=some.weights / some.weights.mean()), start.to(design.device)
     # The ridge keeps a level finite that the subsample lacks or separates.
-    found = approach(some, design.penalties.to(design.device), begun, tick, gain=gain, ridge=0.05)
+    found = warm_start(some, design.penalties.to(design.device), begun, tick, gain=gain, ridge=0.05)
     judge = objective if design.in_memory else some  # a pass over all partitions is too costly
     better = judge.value(found.theta) > judge.value(begun.theta)
     return found.to(torch.device("cpu")) if better else start
@@ -108,7 +108,7 @@ def _pilot(design: ModelDesign, tick: Tick) -> Start:
 
 def _with_variances(design: ModelDesign, start: Start, tick: Tick) -> Start:
     """Return a start for a mixed model: a rough fit of the fixed effects, and guessed variances."""
-    if not isinstance(objective := design.objective, Marginal):
+    if not isinstance(objective := design.objective, MarginalLikelihood):
         return start
     fixed, active = start.active.clone(), start.active.to(design.device)
     fixed[objective.groupings.positions] = False
@@ -116,7 +116,7 @@ def _with_variances(design: ModelDesign, start: Start, tick: Tick) -> Start:
         replace(start, active=fixed).to(design.device),
         design.penalties.to(design.device),
     )
-    found = approach(design.fixed_objective, penalties, begun, tick, gain=0.5, ridge=0.05)
+    found = warm_start(design.fixed_objective, penalties, begun, tick, gain=0.5, ridge=0.05)
     eta, unit = design.row_sum.eta(found.theta), design.likelihood.log_unit("location")
     sigma = float(eta[unit].median().exp()) if unit and unit in eta else 1.0
     theta = _starting_roots(objective, found.theta, sigma, active)
@@ -125,7 +125,7 @@ def _with_variances(design: ModelDesign, start: Start, tick: Tick) -> Start:
 
 
 def _starting_roots(
-    objective: Marginal, theta: torch.Tensor, sigma: float, active: torch.Tensor
+    objective: MarginalLikelihood, theta: torch.Tensor, sigma: float, active: torch.Tensor
 ) -> torch.Tensor:
     """Return theta with the likeliest of a few standard deviations for the random effects.
 
@@ -139,7 +139,8 @@ def _starting_roots(
             )
     sizes *= active / len(objective.groupings.diagonal) ** 0.5
     return max(
-        (theta + share * sizes for share in (0.25, 0.8)), key=lambda t: Marginal.value(objective, t)
+        (theta + share * sizes for share in (0.25, 0.8)),
+        key=lambda t: MarginalLikelihood.value(objective, t),
     )
 
 
@@ -191,7 +192,7 @@ def _binning_matters(design: ModelDesign, estimate: Estimate) -> bool:
         pull[some.layout.span(part)] = (
             some.designs[part].transposed_times(weighted) * count / len(some)
         )
-    shifts = step_in_errors(estimate.covariance, pull)
+    shifts = step_in_standard_errors(estimate.covariance, pull)
     chance = (noise * float(some.weights.mean()) * count / len(some)) ** 0.5
     linear = [shifts[placed.span] for placed in design.layout if placed.term.test == "wald"]
     return noise > _NOISE or any((shift > _SHIFT + 4 * chance).any() for shift in linear)

@@ -22,9 +22,9 @@ from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.model_design import ModelDesign, Refit, Tick
 from drift_formula.formula.expressions import factor_source
 from drift_formula.limits import check_cells
-from drift_formula.terms.interactions import Vacancy
+from drift_formula.terms.interactions import PairPlaceholder
 from drift_formula.terms.linear import Intercept
-from drift_formula.terms.pair import Pair, Side, pair_of
+from drift_formula.terms.pair import Pair, PairMargin, pair_of
 from drift_formula.terms.term import Block
 
 # A Bayes factor has mean 1 under noise, so by Markov's inequality the chance that any of m passes
@@ -151,8 +151,8 @@ class Residuals:
 class Screen:
     """Computes approximate log Bayes factors of all pairs, as if their columns were orthogonal."""
 
-    def __init__(self, sides: list[Side], rows: Dataset, residuals: Residuals) -> None:
-        variances = [side.variances[: SCREENED[side.spacing is None]] for side in sides]
+    def __init__(self, sides: list[PairMargin], rows: Dataset, residuals: Residuals) -> None:
+        variances = [side.variances[: SCREENED[side.quantile_scale is None]] for side in sides]
         widths = [len(each) for each in variances]
         check_cells(len(rows), sum(widths), "The search for interactions")
         self.columns = torch.cat(
@@ -183,7 +183,7 @@ class Screen:
 
 
 def _search(
-    vacancy: Vacancy,
+    vacancy: PairPlaceholder,
     rows: Dataset,
     residuals: Residuals,
     tick: Tick,
@@ -191,7 +191,7 @@ def _search(
 ) -> Iterator[Candidate]:
     """Yield the pairs that pass, best first, each given the earlier ones and those it ``had``."""
     spec = vacancy.spec
-    sides = [side for x in spec.arguments if len((side := Side.learn(x, rows)).variances)]
+    sides = [side for x in spec.arguments if len((side := PairMargin.learn(x, rows)).variances)]
     open_pairs = torch.ones(len(sides), len(sides), dtype=torch.bool).triu(1)
     for settled in vacancy.settled:
         inside = torch.tensor([factor_source(side.argument) in settled for side in sides]).bool()
@@ -248,7 +248,7 @@ def with_pairs(
         if estimate.failure or gain < AGAIN * design.rows.weights.sum():
             break
     blocks = {
-        part: tuple(block for block in each if not isinstance(block.term, Vacancy))
+        part: tuple(block for block in each if not isinstance(block.term, PairPlaceholder))
         for part, each in design.blocks.items()
     }
     return replace(design, blocks=blocks), estimate
@@ -264,7 +264,9 @@ def _filled(
     """Search once in each part, and return the design and a start. ``had`` gains the new pairs."""
     filled, smoothing = design, {}
     for part in design.blocks:
-        vacancies = [p for p in design.layout if p.part == part and isinstance(p.term, Vacancy)]
+        vacancies = [
+            p for p in design.layout if p.part == part and isinstance(p.term, PairPlaceholder)
+        ]
         residuals = Residuals.of(design, estimate, part, dependence) if vacancies else None
         if residuals is not None and residuals.factor.isfinite().all():
             found = _search(vacancies[0].term, design.rows, residuals, tick, had[part])  # type: ignore[arg-type]
