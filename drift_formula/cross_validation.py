@@ -8,8 +8,7 @@ import pandas as pd
 
 from drift_formula.data import as_frame, learn, specify
 from drift_formula.engine.device import torch_defaults
-from drift_formula.evaluation.folds import make_folds, unit_column
-from drift_formula.evaluation.held_out import all_test_rows, evaluate_folds
+from drift_formula.evaluation.held_out import all_test_rows, evaluate_folds, make_folds, unit_column
 from drift_formula.evaluation.model_scores import Scorer, by_fold, score_models
 from drift_formula.evaluation.outcomes import outcome_of
 from drift_formula.groups import hide_from_dot

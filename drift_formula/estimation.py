@@ -17,8 +17,7 @@ from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
 from drift_formula.fitted.base import cluster_columns
 from drift_formula.fitted.lazy import Lazy
-from drift_formula.fitted.model import CompetingRisksModel, FittedModel, of_cause
-from drift_formula.fitted.term_statistics import TermTest
+from drift_formula.fitted.model import CompetingRisksModel, FittedModel, TermTest, of_cause
 from drift_formula.fitted.views import describe_terms, viewed_terms
 from drift_formula.fitting.build_design import build_design
 from drift_formula.fitting.checks.convergence import (

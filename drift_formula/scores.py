@@ -21,7 +21,7 @@ from drift_formula.evaluation.scoring.arguments import (
     numbers,
     own_numbers,
 )
-from drift_formula.evaluation.scoring.concordance import concordant_pairs
+from drift_formula.evaluation.scoring.rules import concordant_pairs
 from drift_formula.evaluation.scoring.survival import (
     METHODS,
     Censoring,

@@ -20,7 +20,7 @@ from drift_formula.data import Sample, as_frame, prepare
 from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.notes import without_row_labels
 from drift_formula.data.table import Table, raw_column
-from drift_formula.evaluation.scoring.concordance import concordant_pairs
+from drift_formula.evaluation.scoring.rules import concordant_pairs
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.families.catalogue import family_of
 from drift_formula.formula.expressions import bare_name

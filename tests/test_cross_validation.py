@@ -7,7 +7,7 @@ from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold, TimeSeri
 
 from drift_formula import DataError, DataWarning, cross_validate, drift, scores
 from drift_formula.data import prepare
-from drift_formula.evaluation.folds import make_folds
+from drift_formula.evaluation.held_out import make_folds
 
 LINE = "y | x + g ~ normal"
 SERIES = "y | lags(y, 3) ~ normal"

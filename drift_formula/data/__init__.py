@@ -14,9 +14,9 @@ The data passes through these stages in order:
 
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.encoder import Encoder
-from drift_formula.data.frames import as_frame
 from drift_formula.data.sample import Sample, learn, prepare, require_rows
 from drift_formula.data.specification import Specification, specify
+from drift_formula.data.table import as_frame
 
 __all__ = [
     "Dataset",

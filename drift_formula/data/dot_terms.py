@@ -16,9 +16,9 @@ from drift_formula.data.table import Table
 from drift_formula.data.weights import raw_weights
 from drift_formula.distributions.parameters import Prior
 from drift_formula.exceptions import DataError, DataWarning, warn
-from drift_formula.formula.allowlist import columns_read
 from drift_formula.formula.expansion import DOT
 from drift_formula.formula.expressions import display, quote, unquote
+from drift_formula.formula.functions import columns_read
 from drift_formula.formula.models import parameters_of
 from drift_formula.formula.spec import Formula, Part, TermSpec
 from drift_formula.formula.spelling import listing

@@ -9,7 +9,6 @@ import pandas as pd
 
 from drift_formula.data.columns import describe, from_numbers, level_name, to_numbers, typed_days
 from drift_formula.data.dataset import Arrays, Dataset, Factor
-from drift_formula.data.frames import as_frame
 from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.model_matrix import (
     LEVEL_MODES,
@@ -24,7 +23,7 @@ from drift_formula.data.rounding import to_whole
 from drift_formula.data.selection import Selection, needed_columns, select_rows
 from drift_formula.data.series import SeriesEnd, lag_matrix, time_order
 from drift_formula.data.specification import Specification
-from drift_formula.data.table import States, Table, has_column, raw_column
+from drift_formula.data.table import States, Table, as_frame, has_column, raw_column
 from drift_formula.data.weights import read_weights
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.expressions import bare_name

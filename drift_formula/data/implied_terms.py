@@ -18,8 +18,8 @@ from drift_formula.data.dataset import Factor
 from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.table import Table, raw_column
 from drift_formula.exceptions import DataError, FormulaError
-from drift_formula.formula.coding import read_transform_call
 from drift_formula.formula.expressions import (
+    Context,
     bare_name,
     display,
     factor_source,
@@ -27,7 +27,7 @@ from drift_formula.formula.expressions import (
     parse_expression,
     quote,
 )
-from drift_formula.formula.options import Context
+from drift_formula.formula.functions import read_transform_call
 from drift_formula.formula.spec import Formula, Part, TermSpec, term_label
 from drift_formula.formula.term_kinds import LINEAR
 

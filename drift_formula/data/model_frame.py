@@ -23,17 +23,20 @@ from drift_formula.data.columns import (
 from drift_formula.data.dataset import Factor
 from drift_formula.data.table import Table, raw_column
 from drift_formula.exceptions import DataError, FormulaError
-from drift_formula.formula import coding
-from drift_formula.formula.allowlist import COMPARISONS, FUNCTIONS, check, from_context
+from drift_formula.formula import functions
 from drift_formula.formula.expressions import (
+    ARITHMETIC,
+    CONSTANTS,
+    Context,
     as_text,
     combined,
+    constant,
     function_name,
     parse_expression,
     unquote,
     walk_names,
 )
-from drift_formula.formula.options import ARITHMETIC, CONSTANTS, Context, constant
+from drift_formula.formula.functions import COMPARISONS, FUNCTIONS, check, from_context
 from drift_formula.formula.spelling import quoted, shorten, suggest
 
 MISSING_LEVEL = "missing"
@@ -281,10 +284,10 @@ class ModelFrame:
         if name == "I":
             return self._visit(call.args[0])
         if name == "C":
-            return self._factor(coding.read_factor_call(call, self.context))
+            return self._factor(functions.read_factor_call(call, self.context))
         if name == "interaction":
             return _interaction([self._as_factor(self._visit(node), node) for node in call.args])
-        if name in coding.STATEFUL:
+        if name in functions.STATEFUL:
             return self._transform(name, call)
         arguments = self._operands(call.args)
         try:
@@ -292,7 +295,7 @@ class ModelFrame:
         except (TypeError, ValueError, OverflowError):
             raise FormulaError(f"{as_text(call)} has an invalid argument.") from None
 
-    def _factor(self, call: coding.FactorCall) -> Factor:
+    def _factor(self, call: functions.FactorCall) -> Factor:
         values, text = self._as_factor(self._visit(call.data), call.data), as_text(call.data)
         if call.levels is not None:
             levels = tuple(dict.fromkeys(map(level_name, call.levels)))
@@ -308,16 +311,16 @@ class ModelFrame:
         return replace(values, contrast=call.contrast, base=base)
 
     def _transform(self, name: str, call: ast.Call) -> np.ndarray | Basis:
-        node, options = coding.read_transform_call(call, self.context)
+        node, options = functions.read_transform_call(call, self.context)
         key, x = ast.unparse(call), np.broadcast_to(self._operand(node), len(self.kept))
         self._check_finite(x, ast.unparse(node))
-        limits.check_cells(len(x), coding.transform_width(call, self.context), shorten(key))
+        limits.check_cells(len(x), functions.transform_width(call, self.context), shorten(key))
         if key not in self.table.states:
             needed = {"poly": options.get("degree", 1) + 1, "center": 1}.get(name, 2)
             if len(pd.unique(x)) < needed:
                 raise DataError(f"{shorten(key)} needs at least {needed} distinct value(s).")
         try:
-            values, suffixes, self.table.states[key] = coding.apply_transform(
+            values, suffixes, self.table.states[key] = functions.apply_transform(
                 name, x, options, self.table.states.get(key, {})
             )
         except (ValueError, TypeError, LookupError, ArithmeticError) as error:

@@ -14,13 +14,13 @@ from drift_formula.data.dataset import Factor, LinearBlock
 from drift_formula.data.model_frame import MISSING_LEVEL, Basis, ModelFrame
 from drift_formula.data.specification import Specification
 from drift_formula.exceptions import DataError, DataWarning, warn
-from drift_formula.formula.coding import (
+from drift_formula.formula.expressions import display, factor_source, parse_expression, quote
+from drift_formula.formula.functions import (
     contrast_matrix,
     contrast_names,
     full_rank_products,
     transform_width,
 )
-from drift_formula.formula.expressions import display, factor_source, parse_expression, quote
 from drift_formula.formula.spec import Part, term_label
 from drift_formula.formula.spelling import listing, quoted, shorten, suggest
 

@@ -12,7 +12,6 @@ from drift_formula import limits
 from drift_formula.data.columns import Column, name_rows, to_factor
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.encoder import Encoder
-from drift_formula.data.frames import as_frame
 from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.model_matrix import (
     FactorCoding,
@@ -32,11 +31,11 @@ from drift_formula.data.notes import (
 from drift_formula.data.response_coding import check_informative, require_each_cause
 from drift_formula.data.selection import Selection, incomplete_columns, select_rows
 from drift_formula.data.specification import Specification, specify
-from drift_formula.data.table import Table, raw_column
+from drift_formula.data.table import Table, as_frame, raw_column
 from drift_formula.data.weights import check_frequencies
 from drift_formula.engine.design.layout import full_label
 from drift_formula.exceptions import DataError, FormulaError, MissingRowsError
-from drift_formula.formula.options import Context
+from drift_formula.formula.expressions import Context
 from drift_formula.formula.spelling import quoted, shorten
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ import pandas as pd
 from drift_formula.data.columns import describe, refuse_rows, to_numbers
 from drift_formula.data.table import Table, has_column, raw_column
 from drift_formula.exceptions import DataError
-from drift_formula.formula.allowlist import columns_read
 from drift_formula.formula.expressions import quote
+from drift_formula.formula.functions import columns_read
 from drift_formula.formula.models import MODELS, ModelSpec
 from drift_formula.formula.spec import Formula, TermSpec
 from drift_formula.formula.term_kinds import KINDS

@@ -7,8 +7,7 @@ from scipy import special
 from torch import Tensor
 
 from drift_formula.distributions.parameters import LOG, STRONG, Parameter
-from drift_formula.distributions.parametric import ParametricDistribution
-from drift_formula.distributions.stirling import stirling_remainder
+from drift_formula.distributions.parametric import ParametricDistribution, stirling_remainder
 from drift_formula.engine.row_sum import Pairs, Predictors
 
 _NOTE = (

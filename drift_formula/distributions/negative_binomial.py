@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from drift_formula.distributions.parameters import LOG, STRONG, Parameter
-from drift_formula.distributions.parametric import ParametricDistribution
+from drift_formula.distributions.parametric import ParametricDistribution, stirling_remainder
 from drift_formula.distributions.poisson import RATE, Poisson
-from drift_formula.distributions.stirling import stirling_remainder
 from drift_formula.engine.row_sum import Pairs, Predictors
 
 _NO_OVERDISPERSION = 0.01  # the variance exceeds Poisson's by less than this share in every row

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, wraps
+from functools import wraps
 from typing import ParamSpec, TypeVar
 
 import numpy as np
@@ -15,16 +15,6 @@ REAL = torch.float64
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-
-@cache
-def _retain_freed_memory() -> None:
-    """Make glibc reuse freed blocks of up to 32 MiB, instead of returning them to the system.
-
-    Otherwise each large temporary tensor faults its pages in again. glibc keeps blocks as large as
-    the largest that was ever freed. This one is never touched, so it takes no memory.
-    """
-    torch.empty(2**25 - 2**16, dtype=torch.uint8, device="cpu")
 
 
 class _StandardDtype:
@@ -78,7 +68,6 @@ def torch_defaults(function: Callable[P, T]) -> Callable[P, T]:
 
     @wraps(function)
     def with_torch_defaults(*arguments: P.args, **options: P.kwargs) -> T:
-        _retain_freed_memory()
         with _standard_settings():
             return function(*arguments, **options)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from drift_formula.engine.design.layout import FAMILY_PARAMS, VARYING, Layout
 from drift_formula.engine.design.matrix import Columns, DesignMatrix, Rows
 from drift_formula.engine.objective import Expansion, Objective
-from drift_formula.engine.optimise.monotone import WeightTransform
+from drift_formula.engine.optimise.penalty import WeightTransform
 
 BATCH = 1_000_000  # rows per cross-product: large, as each batch pays for all the bins
 DERIVATIVE_ROWS = 125_000  # rows differentiated at once, which bounds the memory

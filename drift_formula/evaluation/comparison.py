@@ -9,17 +9,19 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Dataset
-from drift_formula.data.frames import as_frame
-from drift_formula.data.table import has_column
+from drift_formula.data.table import as_frame, has_column
 from drift_formula.engine.device import torch_defaults
 from drift_formula.evaluation.baselines.catalogue import Baseline, choose
-from drift_formula.evaluation.folds import cluster_codes, count_folds, make_folds, unit_column
 from drift_formula.evaluation.held_out import (
     Evaluated,
     HeldOutRows,
     all_test_rows,
+    cluster_codes,
+    count_folds,
     evaluate_fit,
     evaluate_folds,
+    make_folds,
+    unit_column,
     warn_of_unseen,
 )
 from drift_formula.evaluation.model_scores import ModelScores, Scorer, Scores, by_fold, score_models

@@ -13,7 +13,7 @@ from drift_formula.data.rounding import with_tied_times
 from drift_formula.evaluation.held_out import Evaluated, HeldOutRows
 from drift_formula.evaluation.outcomes import ALPHA, Outcome
 from drift_formula.evaluation.scoring import rules
-from drift_formula.evaluation.scoring.concordance import concordant_pairs, concordant_trials
+from drift_formula.evaluation.scoring.rules import concordant_pairs, concordant_trials
 from drift_formula.evaluation.scoring.standard_errors import RowScores
 from drift_formula.evaluation.scoring.survival import (
     Censoring,

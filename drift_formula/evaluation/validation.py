@@ -9,11 +9,10 @@ import pandas as pd
 
 from drift_formula.data import Encoder
 from drift_formula.data.columns import level_name
-from drift_formula.data.frames import as_frame
 from drift_formula.data.response import find_cause
-from drift_formula.data.table import has_column
+from drift_formula.data.table import as_frame, has_column
 from drift_formula.engine.device import torch_defaults
-from drift_formula.evaluation.folds import cluster_codes, count_folds, make_folds, unit_column
+from drift_formula.evaluation.held_out import cluster_codes, count_folds, make_folds, unit_column
 from drift_formula.evaluation.outcomes import BINARY, SUCCESSES, SURVIVAL, outcome_of
 from drift_formula.evaluation.scoring.standard_errors import INTERVAL_COLUMNS, Sampling
 from drift_formula.evaluation.validation_measures import MEASURES, Measures

@@ -9,7 +9,6 @@ from drift_formula.evaluation import calibration
 from drift_formula.evaluation.calibration import hazard_slope, latent_slope
 from drift_formula.evaluation.held_out import ModelOf
 from drift_formula.evaluation.outcomes import ALPHA, BINARY, ORDINAL, SUCCESSES, SURVIVAL
-from drift_formula.evaluation.scoring.concordance import concordant_pairs
 from drift_formula.evaluation.scoring.recalibration import (
     EventStatus,
     line,
@@ -17,6 +16,7 @@ from drift_formula.evaluation.scoring.recalibration import (
     regress,
     regress_events,
 )
+from drift_formula.evaluation.scoring.rules import concordant_pairs
 from drift_formula.evaluation.scoring.standard_errors import (
     Measure,
     RowScores,

@@ -12,8 +12,7 @@ from scipy import special
 from drift_formula.data import Dataset, Encoder
 from drift_formula.data.dataset import Response
 from drift_formula.data.rounding import with_tied_times
-from drift_formula.evaluation.folds import Fold
-from drift_formula.evaluation.held_out import HeldOutRows, all_test_rows, evaluate_folds
+from drift_formula.evaluation.held_out import Fold, HeldOutRows, all_test_rows, evaluate_folds
 from drift_formula.evaluation.outcomes import ALPHA, SURVIVAL, Outcome, outcome_of
 from drift_formula.evaluation.scoring.rules import Categorical, log_survival
 from drift_formula.evaluation.scoring.survival import FollowUp, weighted_quantiles

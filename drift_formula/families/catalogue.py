@@ -1,8 +1,7 @@
 """The class that implements each family in the table of models."""
 
 from drift_formula.families.family import Family
-from drift_formula.families.hazards.conditional_logistic import MatchedSets
-from drift_formula.families.hazards.proportional_hazards import FineGray, ProportionalHazards
+from drift_formula.families.hazards.family import FineGray, MatchedSets, ProportionalHazards
 from drift_formula.families.parametric.family import Parametric
 from drift_formula.families.transformation.family import Transformation
 from drift_formula.formula.models import ModelSpec

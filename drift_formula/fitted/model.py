@@ -20,11 +20,52 @@ from drift_formula.fitted.aliasing import Alias
 from drift_formula.fitted.base import BaseFittedModel
 from drift_formula.fitted.group_effects import GroupEffects, by_factor, columns_of, groupings_of
 from drift_formula.fitted.lazy import Lazy, evaluated
-from drift_formula.fitted.term_statistics import Contribution, TermTest
 from drift_formula.fitted.views import viewed_terms
 from drift_formula.terms.linear import Intercept
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.term import Term
+
+
+@dataclass(frozen=True)
+class TermTest:
+    """A term's effective degrees of freedom, and a chi-squared test that the term is zero."""
+
+    edf: float
+    statistic: float = math.nan
+    df: float = math.nan
+    pvalue: float = math.nan
+
+
+@dataclass(frozen=True)
+class Concurvity:
+    """How much of a term the other terms of the same linear predictor can reproduce.
+
+    Attributes
+    ----------
+    worst : float
+        The largest share of variance that they reproduce of any shape that the term can take.
+    observed : float
+        The share that they reproduce of the fitted shape.
+    adjusted : float
+        The observed share, less what that many columns would explain by chance.
+    closest : str
+        The label of the term that reproduces most of it alone.
+    """
+
+    worst: float
+    observed: float
+    adjusted: float
+    closest: str
+
+
+@dataclass(frozen=True)
+class Contribution:
+    """The mean and standard deviation of a term over the training rows, in its part's units."""
+
+    part: str
+    mean: float
+    sd: float
+    concurvity: Concurvity | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -8,7 +8,7 @@ from drift_formula.engine.design.layout import Layout, Unnamed
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import real
 from drift_formula.engine.objective import Objective
-from drift_formula.engine.optimise.monotone import WeightTransform
+from drift_formula.engine.optimise.penalty import WeightTransform
 from drift_formula.engine.row_sum import Likelihood, RowSum
 from drift_formula.families.family import Family
 from drift_formula.families.varying_effects import objective_of

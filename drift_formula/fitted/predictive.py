@@ -13,7 +13,7 @@ from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.mixed.groupings import Groupings
 from drift_formula.engine.optimise.linear_algebra import cholesky
-from drift_formula.engine.optimise.monotone import project_onto_cone
+from drift_formula.engine.optimise.penalty import project_onto_cone
 from drift_formula.engine.row_sum import Predictors
 from drift_formula.engine.tape import Tape
 from drift_formula.exceptions import DataWarning, warn

@@ -11,27 +11,25 @@ from typing import Any
 from drift_formula import limits
 from drift_formula.distributions.parameters import ZERO
 from drift_formula.exceptions import FormulaError
-from drift_formula.formula.allowlist import RESPONSES, check
 from drift_formula.formula.expressions import (
+    Context,
     Placeholders,
     as_text,
-    bracket_depths,
-    display,
-    function_name,
-    parse_expression,
-    walk_names,
-)
-from drift_formula.formula.models import BASES, FLOWS, MODELS, TIES, ZEROS, ModelSpec, parameters_of
-from drift_formula.formula.options import (
-    Context,
     bind,
+    bracket_depths,
     code_name,
     constant,
+    display,
+    function_name,
     is_number,
     layer_sizes,
     one_of,
+    parse_expression,
+    walk_names,
     whole_number,
 )
+from drift_formula.formula.functions import RESPONSES, check
+from drift_formula.formula.models import BASES, FLOWS, MODELS, TIES, ZEROS, ModelSpec, parameters_of
 from drift_formula.formula.restrictions import (
     UNNAMED_PARTS,
     estimated_parameters,

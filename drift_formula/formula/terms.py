@@ -12,7 +12,6 @@ from typing import Any
 
 from drift_formula import limits
 from drift_formula.exceptions import FormulaError
-from drift_formula.formula.allowlist import check
 from drift_formula.formula.expansion import (
     dots_in_messages,
     expand,
@@ -21,24 +20,23 @@ from drift_formula.formula.expansion import (
     with_dot_columns,
 )
 from drift_formula.formula.expressions import (
+    Context,
     Placeholders,
     as_text,
+    bind,
     bracket_depths,
     combined,
-    function_name,
-    parse_expression,
-    unquote,
-    walk_names,
-)
-from drift_formula.formula.options import (
-    Context,
-    bind,
     constant,
+    function_name,
     is_number,
     layer_sizes,
     one_of,
+    parse_expression,
+    unquote,
+    walk_names,
     whole_number,
 )
+from drift_formula.formula.functions import check
 from drift_formula.formula.spec import SHAPES, Part, TermSpec, term_label
 from drift_formula.formula.spelling import shorten
 from drift_formula.formula.term_kinds import KINDS, TermKind

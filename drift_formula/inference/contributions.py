@@ -12,8 +12,7 @@ from drift_formula.engine.design.layout import IndexedTerm, full_label
 from drift_formula.engine.design.matrix import CHUNK
 from drift_formula.engine.device import REAL, real
 from drift_formula.fitted.group_effects import groupings_of
-from drift_formula.fitted.model import FittedModel
-from drift_formula.fitted.term_statistics import Concurvity, Contribution
+from drift_formula.fitted.model import Concurvity, Contribution, FittedModel
 from drift_formula.inference.coefficients import origin
 from drift_formula.terms.linear import Intercept
 from drift_formula.terms.term import Term

@@ -21,7 +21,7 @@ from drift_formula.engine.design.matrix import CHUNK, Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.optimise.linear_algebra import cholesky
-from drift_formula.engine.optimise.monotone import WeightTransform
+from drift_formula.engine.optimise.penalty import WeightTransform
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.families.transformation.flow_design import row_products
 from drift_formula.families.transformation.likelihood import Bounds

@@ -15,7 +15,7 @@ from drift_formula.engine.device import real
 from drift_formula.engine.optimise.linear_algebra import cholesky
 from drift_formula.engine.survival.kaplan_meier import ProductLimit
 from drift_formula.engine.survival.partial_likelihood import PartialLikelihood, RiskSetSums
-from drift_formula.families.hazards.proportional_hazards import risk_sets
+from drift_formula.families.hazards.family import risk_sets
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.partial_likelihood import about_fit, partial_family
 from drift_formula.fitting.covariance.dependence import Dependence

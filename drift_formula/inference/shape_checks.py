@@ -9,10 +9,9 @@ from torch import Tensor
 from drift_formula.data import Encoder
 from drift_formula.engine.design.layout import IndexedTerm
 from drift_formula.engine.optimise.linear_algebra import cholesky, solve
-from drift_formula.engine.optimise.monotone import project_onto_cone
 from drift_formula.engine.optimise.optimiser import Estimate
-from drift_formula.fitted.model import FittedModel
-from drift_formula.fitted.term_statistics import TermTest
+from drift_formula.engine.optimise.penalty import project_onto_cone
+from drift_formula.fitted.model import FittedModel, TermTest
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.stages.hidden_layers import working_of
 from drift_formula.formula.expressions import display

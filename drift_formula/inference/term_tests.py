@@ -24,8 +24,7 @@ from drift_formula.engine.optimise.linear_algebra import (
     with_ridge,
 )
 from drift_formula.engine.optimise.optimiser import Estimate
-from drift_formula.fitted.model import FittedModel
-from drift_formula.fitted.term_statistics import TermTest
+from drift_formula.fitted.model import FittedModel, TermTest
 from drift_formula.terms.term import Term
 
 # The Bonferroni factor for a learnt unit. Its search can reach about 3000 distinct positions and

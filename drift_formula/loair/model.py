@@ -15,8 +15,7 @@ from drift_formula.data.missing_codes import missing_codes
 from drift_formula.engine.device import resolve_device, torch_defaults
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.fitted.base import BaseFittedModel, only_columns
-from drift_formula.loair.design import check_formula
-from drift_formula.loair.fit import HeldOutErrors, LoairFit, fit_loair
+from drift_formula.loair.fit import HeldOutErrors, LoairFit, check_formula, fit_loair
 from drift_formula.loair.network import Settings
 from drift_formula.loair.saved import describe, without_rows
 from drift_formula.storage import write

@@ -13,8 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from drift_formula.engine.optimise.adam import minimise
-from drift_formula.engine.perceptron import Perceptron, affine
+from drift_formula.engine.neural_network import Perceptron, affine, minimise
 from drift_formula.exceptions import ConvergenceWarning, DataError, warn
 from drift_formula.progress import progress_bar
 

@@ -5,10 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from drift_formula.families.catalogue import family_of
 from drift_formula.inference.adjustment import CONDITIONAL, has_conditional_effects
 from drift_formula.inference.effects import varies_over
-from drift_formula.model_table.alignment import Row
-from drift_formula.model_table.columns import ModelColumn
-from drift_formula.tables.term_rows import Block, variable
-from drift_formula.tables.wording import NOT_ESTIMABLE, Labels, cell, initials
+from drift_formula.model_table.columns import ModelColumn, Row
+from drift_formula.tables.term_rows import NOT_ESTIMABLE, Block, Labels, cell, initials, variable
 
 _ABBREVIATIONS = {
     "edf": "effective degrees of freedom",

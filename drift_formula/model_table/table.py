@@ -13,17 +13,27 @@ from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import critical_value
 from drift_formula.loair import LoairModel, LoairResults
 from drift_formula.model import DriftModel
-from drift_formula.model_table.alignment import Row, align, choose_terms, share_terms
-from drift_formula.model_table.columns import ModelColumn, columns_of
+from drift_formula.model_table.columns import (
+    ModelColumn,
+    Row,
+    align,
+    choose_terms,
+    columns_of,
+    share_terms,
+)
 from drift_formula.model_table.footnotes import abbreviations, by_model, describe
 from drift_formula.pooling.results import PooledResults
 from drift_formula.results import DriftResults
 from drift_formula.tables import layout
+from drift_formula.tables.export import (
+    LABELS,
+    TableFrame,
+    html_table,
+    html_with_notes,
+    markdown_table,
+)
 from drift_formula.tables.latex import latex_float
-from drift_formula.tables.markup import html_table, html_with_notes, markdown_table
-from drift_formula.tables.spreadsheet import LABELS, TableFrame
-from drift_formula.tables.term_rows import NUMBERS, Entry
-from drift_formula.tables.wording import Cell, Labels, cell, initials, one_line
+from drift_formula.tables.term_rows import NUMBERS, Cell, Entry, Labels, cell, initials, one_line
 
 _STATISTICS = {"llf": "Log-likelihood", "edf": "Effective df", "aic": "AIC", "bic": "BIC"}
 

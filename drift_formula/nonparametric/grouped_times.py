@@ -14,8 +14,7 @@ from drift_formula.data.rounding import snap_to, with_tied_times
 from drift_formula.data.table import has_column, raw_column
 from drift_formula.data.weights import weight_sums, weight_warnings
 from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
-from drift_formula.formula.expressions import bare_name, display, factor_source
-from drift_formula.formula.options import Context
+from drift_formula.formula.expressions import Context, bare_name, display, factor_source
 from drift_formula.formula.parser import parse
 from drift_formula.formula.spec import Formula
 from drift_formula.formula.spelling import listing

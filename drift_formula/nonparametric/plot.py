@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator
 from drift_formula.data.response import find_cause
 from drift_formula.nonparametric.grouped_times import GroupedTimes
 from drift_formula.plots import style
-from drift_formula.tables.wording import cause_name
+from drift_formula.tables.term_rows import cause_name
 
 MAX_DRAWN = 20  # more curves cannot be told apart
 # Finer steps and closer censoring marks than this fraction of the time axis cannot be seen.

@@ -13,15 +13,17 @@ from drift_formula.engine.survival.kaplan_meier import AtRisk
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import critical_value
-from drift_formula.nonparametric.curves import (
+from drift_formula.nonparametric.estimators import (
     INTERVAL_SCALES,
     Curves,
+    LogRank,
     confidence_interval,
     crossing,
     estimate,
+    gray,
+    log_rank,
 )
 from drift_formula.nonparametric.grouped_times import GroupedTimes
-from drift_formula.nonparametric.rank_tests import LogRank, gray, log_rank
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,10 +9,10 @@ import pandas as pd
 from statsmodels.iolib.summary import Summary
 
 from drift_formula.formula.spelling import listing
-from drift_formula.nonparametric.curves import Curves
+from drift_formula.nonparametric.estimators import Curves
 from drift_formula.nonparametric.grouped_times import GroupedTimes, in_words
 from drift_formula.tables.summary_formats import make_summary
-from drift_formula.tables.wording import cause_name
+from drift_formula.tables.term_rows import cause_name
 
 _NOT_REACHED = "NR"
 

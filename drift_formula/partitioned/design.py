@@ -11,9 +11,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from drift_formula.engine.design.grid import OccupiedCells
 from drift_formula.engine.design.layout import FAMILY_PARAMS
 from drift_formula.engine.design.matrix import Columns
+from drift_formula.engine.design.quantile_scale import OccupiedCells
 from drift_formula.engine.device import real
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.row_sum import BATCH, DERIVATIVE_ROWS, NEGLIGIBLE_STEP, RowSum

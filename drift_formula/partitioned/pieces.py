@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset
-from drift_formula.engine.design.grid import Grid, OccupiedCells
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
-from drift_formula.engine.design.quantile_scale import QuantileScale
+from drift_formula.engine.design.quantile_scale import Grid, OccupiedCells, QuantileScale
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.families.response_storage import ResponseStorage

@@ -16,9 +16,8 @@ from drift_formula.data.weights import unweighted_rows, weight_sums
 from drift_formula.engine.design.quantile_scale import EXACT_ROWS
 from drift_formula.engine.row_sum import BATCH
 from drift_formula.exceptions import DataError, recorded_warnings
-from drift_formula.formula.allowlist import names_read
-from drift_formula.formula.expressions import display, parse_expression
-from drift_formula.formula.options import Context
+from drift_formula.formula.expressions import Context, display, parse_expression
+from drift_formula.formula.functions import names_read
 from drift_formula.formula.parser import parse
 from drift_formula.partitioned import subsample
 from drift_formula.partitioned.chunks import Chunk, joined, located, partitions

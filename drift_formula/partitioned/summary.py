@@ -11,8 +11,8 @@ from drift_formula import limits
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.data.columns import refuse_rows, to_factor
 from drift_formula.data.notes import describe_reference
-from drift_formula.engine.design.grid import OccupiedCells
 from drift_formula.engine.design.matrix import DesignMatrix
+from drift_formula.engine.design.quantile_scale import OccupiedCells
 from drift_formula.engine.device import real, whole
 from drift_formula.exceptions import DataError
 from drift_formula.fitted.views import TermView, occupied_cells, tally_column

@@ -11,9 +11,9 @@ import numpy as np
 from drift_formula.data import Specification
 from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.table import States
-from drift_formula.formula import coding
-from drift_formula.formula.allowlist import from_context
+from drift_formula.formula import functions
 from drift_formula.formula.expressions import function_name, parse_expression
+from drift_formula.formula.functions import from_context
 from drift_formula.partitioned.chunks import Chunk
 from drift_formula.partitioned.passes import Passes
 from drift_formula.partitioned.subsample import usable
@@ -52,7 +52,7 @@ def given(spec: Specification, states: States) -> Specification:
 def _stateful(tree: ast.expr, spec: Specification) -> Iterator[ast.Call]:
     for node in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
         name = str(function_name(node))
-        if name in coding.STATEFUL and not from_context(name, spec.context):
+        if name in functions.STATEFUL and not from_context(name, spec.context):
             yield node
 
 
@@ -61,7 +61,7 @@ def _tallies(spec: Specification, calls: Calls, chunk: Chunk) -> dict[str, tuple
     for key, (call, place) in calls.items():
         rows = data if place is None else ModelFrame.complete(data.table, place)
         if len(rows.kept):
-            x = rows.numbers(ast.unparse(coding.read_transform_call(call, spec.context)[0]))
+            x = rows.numbers(ast.unparse(functions.read_transform_call(call, spec.context)[0]))
             found[key] = Tally.of(x, np.ones(len(x))), Range.of(x)
     return found
 
@@ -71,7 +71,7 @@ def _state(call: ast.Call, spec: Specification, tally: Tally, ends: Range) -> An
 
     It is None if there are too few values. The call is then refused when the subsample is read.
     """
-    name, options = str(function_name(call)), coding.read_transform_call(call, spec.context)[1]
+    name, options = str(function_name(call)), functions.read_transform_call(call, spec.context)[1]
     x, counts = tally.values, tally.counts
     if len(x) < {"poly": options.get("degree", 1) + 1, "center": 1}.get(name, 2):
         return None
@@ -80,7 +80,7 @@ def _state(call: ast.Call, spec: Specification, tally: Tally, ends: Range) -> An
     spaced[[0, -1]] = ends.low, ends.high
     try:
         with np.errstate(all="ignore"):
-            state = coding.apply_transform(name, spaced, options, {})[2]
+            state = functions.apply_transform(name, spaced, options, {})[2]
     except (ValueError, TypeError, LookupError, ArithmeticError):
         return None
     if "alpha" in state:

@@ -17,11 +17,9 @@ from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.views import ColumnView
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import two_sided
-from drift_formula.predict.averages import Averaging, limit_columns, population_for
+from drift_formula.predict.averages import Average, Averaging, limit_columns, population_for
 from drift_formula.predict.delta import Linearised
-from drift_formula.predict.intervals import normal_interval
 from drift_formula.predict.lattice import causes_of
-from drift_formula.predict.mixture import Average
 from drift_formula.predict.population import (
     Population,
     Setting,
@@ -30,6 +28,7 @@ from drift_formula.predict.population import (
     listed,
     training_values,
 )
+from drift_formula.predict.quantities import normal_interval
 
 KINDS = {"difference": "-", "ratio": "/"}
 # The step of a central difference, as a fraction of the covariate's range. The truncation error is

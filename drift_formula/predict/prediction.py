@@ -26,7 +26,6 @@ from drift_formula.predict import CHUNK_VALUES
 from drift_formula.predict.delta import row_errors
 from drift_formula.predict.distribution import integral_points, level_numbers, row_chunks
 from drift_formula.predict.extrapolation import Extrapolation
-from drift_formula.predict.intervals import band_crossings
 from drift_formula.predict.lattice import by_lattice
 from drift_formula.predict.quantities import (
     QUANTILE,
@@ -35,6 +34,7 @@ from drift_formula.predict.quantities import (
     Quantity,
     Request,
     as_levels,
+    band_crossings,
     mean_of,
     quantile_link,
 )

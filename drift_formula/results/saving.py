@@ -14,8 +14,13 @@ from drift_formula.families.family import Family
 from drift_formula.fitted.aliasing import Alias
 from drift_formula.fitted.group_effects import GroupEffects
 from drift_formula.fitted.lazy import Lazy, evaluated
-from drift_formula.fitted.model import CompetingRisksModel, FittedModel
-from drift_formula.fitted.term_statistics import Concurvity, Contribution, TermTest
+from drift_formula.fitted.model import (
+    CompetingRisksModel,
+    Concurvity,
+    Contribution,
+    FittedModel,
+    TermTest,
+)
 from drift_formula.fitted.views import ColumnView, TermView
 from drift_formula.formula.models import ModelSpec
 from drift_formula.inference.contributions import describe_contributions

@@ -28,12 +28,13 @@ from drift_formula.plots.style import GREY, PALETTE, AxesLike, Panel
 from drift_formula.tables.term_rows import (
     Block,
     Entry,
+    Labels,
+    cell,
     linear_entries,
     ratio_numbers,
     under,
     variable,
 )
-from drift_formula.tables.wording import Labels, cell
 
 _ROW_HEIGHT, _AXIS_WIDTH = 0.23, 3.0  # inches
 _NOTE_WIDTH = 70  # characters

@@ -13,11 +13,10 @@ import pandas as pd
 from statsmodels.iolib.summary import Summary
 from statsmodels.iolib.table import SimpleTable
 
+from drift_formula.tables.export import as_csv, html_table, html_with_notes
 from drift_formula.tables.latex import latex_in_text, latex_notes
 from drift_formula.tables.layout import Column, Row, Table, text_table, text_width, wrapped
-from drift_formula.tables.markup import html_table, html_with_notes
-from drift_formula.tables.spreadsheet import as_csv
-from drift_formula.tables.wording import initials, one_line
+from drift_formula.tables.term_rows import initials, one_line
 
 # The headers of the columns that hold p-values, and test statistics or degrees of freedom.
 _P_VALUES = ("P>|z|", "P>|t|", "p-value", "pvalue")

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from drift_formula.engine.design.quantile_scale import Bins, QuantileScale
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.perceptron import Perceptron
-from drift_formula.flows.shapes import tanh
+from drift_formula.engine.neural_network import Perceptron
+from drift_formula.flows.flow import tanh
 
 # A unit's prior standard deviation is its width to this power, which gives the spectrum of a cubic
 # smoothing spline.

@@ -28,12 +28,11 @@ from drift_formula.storage.forms import (
     plain,
     tensors,
 )
-from drift_formula.terms.builtin_network import Embedding, Perceptrons
 from drift_formula.terms.inputs import NetworkInputs, RawInputs, ScaledInputs
+from drift_formula.terms.networks import Embedding, ModuleMismatchError, Modules, Perceptrons
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.saved_terms import ARGUMENTS, PERCEPTRON, PREDICTOR
 from drift_formula.terms.term import Block, Term, TermContext
-from drift_formula.terms.user_network import ModuleMismatchError, Modules
 
 # The ensemble sizes of the built-in network and of the user's module. Each member holds out one
 # fold of the data. Built-in members train together at little more than the cost of one, whereas

@@ -13,7 +13,7 @@ from drift_formula.data.dataset import BATCH_VALUES, Arrays, Dataset, Factor
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.design.quantile_scale import QuantileScale, tally
 from drift_formula.engine.device import REAL, real, whole
-from drift_formula.engine.perceptron import NETWORK_ROWS
+from drift_formula.engine.neural_network import NETWORK_ROWS
 from drift_formula.exceptions import DataError
 from drift_formula.formula.spelling import listing
 from drift_formula.limits import MAX_INPUTS, check_cells

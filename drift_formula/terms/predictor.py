@@ -11,7 +11,7 @@ from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design.layout import Layout
 from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.perceptron import NETWORK_ROWS
+from drift_formula.engine.neural_network import NETWORK_ROWS
 from drift_formula.terms.term import Term
 from drift_formula.terms.varying import Varying
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
-from drift_formula.engine.perceptron import Perceptron
+from drift_formula.engine.neural_network import Perceptron
 from drift_formula.flows.flow import QUANTILE_SCALE
 from drift_formula.formula.term_kinds import ALL_KINDS, LINEAR
 from drift_formula.storage.forms import (

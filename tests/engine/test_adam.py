@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from drift_formula.engine.optimise.adam import TrainingResult, minimise
+from drift_formula.engine.neural_network import TrainingResult, minimise
 
 
 @pytest.mark.parametrize("dtypes", [[torch.float32] * 2, [torch.float64, torch.float32]])

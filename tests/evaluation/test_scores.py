@@ -11,7 +11,7 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 
 from drift_formula import scores
 from drift_formula.evaluation.scoring.arguments import Observations
-from drift_formula.evaluation.scoring.concordance import concordant_pairs, concordant_trials
+from drift_formula.evaluation.scoring.rules import concordant_pairs, concordant_trials
 from drift_formula.evaluation.scoring.standard_errors import RowScores, standard_error
 from drift_formula.exceptions import DataError
 

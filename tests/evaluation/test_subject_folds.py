@@ -7,7 +7,7 @@ from sklearn.model_selection import GroupKFold, KFold
 
 from drift_formula import DataError, cross_validate, drift
 from drift_formula.data import prepare
-from drift_formula.evaluation.folds import make_folds, unit_column
+from drift_formula.evaluation.held_out import make_folds, unit_column
 
 FORMULA = "Surv(start, stop, event) | x ~ coxph"
 

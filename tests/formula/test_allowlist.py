@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import drift_formula
 from drift_formula import FormulaError
 from drift_formula.data import prepare
-from drift_formula.formula.allowlist import FUNCTIONS
+from drift_formula.formula.functions import FUNCTIONS
 
 DATA = {"y": [1.5, 2.0, 4.0, 3.0], "x": [1.0, 2.0, 3.0, 5.0], "g": list("abab")}
 FORBIDDEN = [

@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from drift_formula import DataError, DataWarning, FormulaError, drift
-from drift_formula.formula.allowlist import FUNCTIONS
+from drift_formula.formula.functions import FUNCTIONS
 from drift_formula.formula.models import MODELS
 
 RNG, ROWS = np.random.default_rng(0), 24

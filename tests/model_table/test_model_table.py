@@ -15,8 +15,7 @@ from scipy import stats
 
 from drift_formula import drift, fit_groups, load, loair, table
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, FormulaError
-from drift_formula.tables.term_rows import Entry
-from drift_formula.tables.wording import cell
+from drift_formula.tables.term_rows import Entry, cell
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from drift_formula import DataWarning, drift, load
-from drift_formula.families.hazards.coarse_baseline import coarsened
-from drift_formula.families.hazards.step_baseline import StepBaseline
+from drift_formula.families.hazards.step_baseline import StepBaseline, coarsened
 
 TERMS = "age + hiv + bmi"
 MODELS = {

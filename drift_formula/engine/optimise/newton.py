@@ -9,8 +9,7 @@ from torch import Tensor
 
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.optimise.linear_algebra import cholesky_in_place, inverse, restrict, solve
-from drift_formula.engine.optimise.monotone import project_onto_cone
-from drift_formula.engine.optimise.penalty import Penalties
+from drift_formula.engine.optimise.penalty import Penalties, project_onto_cone
 
 MAX_STEPS = 200
 # The longest step in a quantity that acts through an exponential, such as a log scale or a log

@@ -13,9 +13,8 @@ from drift_formula.engine.optimise.linear_algebra import (
     inverse,
     restrict,
 )
-from drift_formula.engine.optimise.monotone import constrained_edf, project_onto_cone
 from drift_formula.engine.optimise.newton import Mode, Newton
-from drift_formula.engine.optimise.penalty import Penalties
+from drift_formula.engine.optimise.penalty import Penalties, constrained_edf, project_onto_cone
 from drift_formula.engine.optimise.smoothing import (
     LOOSE_TOLERANCE,
     MAX_ROUNDS,

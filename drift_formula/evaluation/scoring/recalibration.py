@@ -8,7 +8,7 @@ import numpy as np
 from scipy import interpolate, special
 
 from drift_formula.engine.survival.kaplan_meier import AtRisk
-from drift_formula.evaluation.scoring.concordance import concordant_classes
+from drift_formula.evaluation.scoring.rules import concordant_classes
 from drift_formula.evaluation.scoring.standard_errors import Measure, RowScores
 from drift_formula.evaluation.scoring.survival import Censoring, FollowUp, weighted_quantiles
 

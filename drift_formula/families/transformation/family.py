@@ -20,13 +20,12 @@ from drift_formula.distributions.support import Levels, Support
 from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.design.quantile_scale import tally
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.optimise.monotone import WeightTransform
-from drift_formula.engine.optimise.penalty import MAX_SMOOTHING
+from drift_formula.engine.optimise.penalty import MAX_SMOOTHING, WeightTransform
 from drift_formula.engine.row_sum import Predictors
 from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import Family, HiddenWeights, Setup
-from drift_formula.families.hazards.proportional_hazards import ProportionalHazards
+from drift_formula.families.hazards.family import ProportionalHazards
 from drift_formula.families.reporting import FitState, Ratio
 from drift_formula.families.transformation.checks import (
     check_first_entry,
@@ -35,10 +34,11 @@ from drift_formula.families.transformation.checks import (
     support_advice,
 )
 from drift_formula.families.transformation.distribution import TransformationDistribution
-from drift_formula.families.transformation.flow_choice import choose_flow, reparametrise
 from drift_formula.families.transformation.flow_design import (
+    choose_flow,
     flow_designs,
     flow_shares,
+    reparametrise,
     rounding_variance,
 )
 from drift_formula.families.transformation.likelihood import EXACT, Bounds, Censored
@@ -47,9 +47,8 @@ from drift_formula.families.transformation.response_storage import (
     FixedFlowStorage,
 )
 from drift_formula.families.varying_effects import periods_of
-from drift_formula.flows.flow import FLOW, MONOTONE, Flow
+from drift_formula.flows.flow import FLOW, MONOTONE, Flow, MonotoneNetwork
 from drift_formula.flows.response_basis import FlowModes, ResponseBasis
-from drift_formula.flows.shapes import MonotoneNetwork
 from drift_formula.storage.forms import Form
 from drift_formula.terms.saved_terms import Terms
 from drift_formula.terms.term import FlowTerm

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset, Response
-from drift_formula.engine.design.grid import Grid, OccupiedCells
 from drift_formula.engine.design.matrix import DesignMatrix
-from drift_formula.engine.design.quantile_scale import QuantileScale, tally
+from drift_formula.engine.design.quantile_scale import Grid, OccupiedCells, QuantileScale, tally
 from drift_formula.engine.device import real, whole
 from drift_formula.engine.row_sum import Likelihood
 from drift_formula.families.response_storage import ResponseStorage, Ties

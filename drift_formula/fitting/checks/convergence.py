@@ -37,9 +37,9 @@ def convergence_problem(fit: FittedModel) -> str:
         )
     if fit.infinite_thresholds:
         return (
-            f"The response is separated at the thresholds {', '.join(fit.infinite_thresholds)}: their stratum "
-            "has no row on one side, so they go to infinity and have no standard error. Merge "
-            "those levels, or write the stratum as an ordinary term."
+            f"The response is separated at the thresholds {', '.join(fit.infinite_thresholds)}: "
+            "their stratum has no row on one side, so they go to infinity and have no standard "
+            "error. Merge those levels, or write the stratum as an ordinary term."
         )
     return f"The fit did not converge: {fit.failure}. {_advice(fit)}" if fit.failure else ""
 

@@ -16,8 +16,8 @@ from drift_formula.engine.optimise.linear_algebra import (
     solve,
     step_in_standard_errors,
 )
-from drift_formula.engine.optimise.monotone import WeightTransform
 from drift_formula.engine.optimise.optimiser import Estimate
+from drift_formula.engine.optimise.penalty import WeightTransform
 from drift_formula.families.family import Family
 from drift_formula.families.varying_effects import objective_of
 from drift_formula.fitted.model import FittedModel

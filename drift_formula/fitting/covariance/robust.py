@@ -1,11 +1,19 @@
-"""The sandwich covariance, and other estimates of the covariance M of the scores."""
+"""Sandwich covariance estimators, for independent rows, clusters, surveys and time series (HAC).
+
+In a time series, a smooth trend absorbs slowly varying noise, so its residuals hide the
+variance that its test needs, at any number of lags. The noise is therefore modelled as an
+autoregression, whose order and coefficients are estimated jointly with new smoothing parameters.
+The scores are then written as sums of its innovations, which are uncorrelated but may be
+heteroscedastic.
+"""
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 import numpy as np
 import torch
+from scipy import linalg, signal
 from torch import Tensor
 
 from drift_formula.engine.design.matrix import Columns
@@ -15,12 +23,6 @@ from drift_formula.engine.optimise.linear_algebra import cholesky, restrict, sol
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.fitting.covariance.dependence import Dependence
-from drift_formula.fitting.covariance.serial import (
-    WorkingRegression,
-    innovation_scores,
-    newey_west,
-    prewhitened,
-)
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.limits import check_cells
 from drift_formula.terms.lags import Lags
@@ -222,3 +224,94 @@ def expected_information(design: ModelDesign, estimate: Estimate) -> Tensor | No
     count = sum(block.width for block in constants)
     shared = torch.linalg.pinv(gram[:count, :count], hermitian=True) @ gram[:count, count:]
     return gram[count:, count:] - gram[count:, :count] @ shared
+
+
+_ROUNDS = 50  # the most EM steps
+_SETTLED = 1e-3  # the change in the log of the long-run sd at which the rounds end
+_PERSISTENT = 0.9  # the starting autocorrelation: a start at 0 would keep a wiggly trend
+
+
+@dataclass(frozen=True)
+class WorkingRegression:
+    """The location as a penalised least-squares problem, with the penalty ``smoothing @ shapes``.
+
+    The errors are defined to be uncorrelated with the ``regressors``. Otherwise the effect of a
+    lagged response would be attributed to the noise.
+    """
+
+    design: np.ndarray
+    response: np.ndarray
+    shapes: np.ndarray
+    smoothing: np.ndarray
+    regressors: np.ndarray
+
+
+def newey_west(scores: np.ndarray, maxlags: int) -> np.ndarray:
+    """Return moving sums of the scores, whose cross-product is the Newey-West estimate."""
+    width = min(maxlags + 1, len(scores))
+    totals = np.pad(scores, ((width, width - 1), (0, 0))).cumsum(0)
+    sums = totals[width:] - totals[:-width]
+    sums[width - 1] *= (maxlags + 2 - width) ** 0.5  # it stands for every window that holds all
+    return sums / (maxlags + 1) ** 0.5
+
+
+def prewhitened(scores: np.ndarray) -> np.ndarray:
+    """Return the innovations of an AR(1) model of each column, scaled to keep the column's sum."""
+    rho = (scores[1:] * scores[:-1]).sum(0) / (scores**2).sum(0).clip(1e-300)
+    return np.vstack([scores[:1], scores[1:] - rho * scores[:-1]]) / (1 - rho)
+
+
+def innovation_scores(columns: np.ndarray, working: WorkingRegression) -> np.ndarray:
+    """Return uncorrelated rows with the same sum as the columns times the regression's errors."""
+    taps, errors = _fit_noise(working)
+    reach = signal.lfilter([1], taps, columns[::-1], axis=0)[::-1]
+    return reach * signal.lfilter(taps, [1], errors)[:, None]
+
+
+def _fit_noise(working: WorkingRegression) -> tuple[np.ndarray, np.ndarray]:
+    """Return the filter that whitens the errors, and the errors, by EM steps for REML."""
+    x, y, shapes, smoothing = working.design, working.response, working.shapes, working.smoothing
+    count, ridge = len(y), 1e-9 * (x**2).sum(0) + 1e-100  # for aliased columns
+    lags = range(min(int(10 * np.log10(count)), count // 10) + 1)  # R's orders, given ten rows each
+    taps, basis = np.array([1, -_PERSISTENT]), linalg.orth(working.regressors)
+    for _ in range(_ROUNDS):
+        white_x, white_y = (signal.lfilter(taps, [1], values, axis=0) for values in (x, y))
+        precision = smoothing @ shapes
+        covariance = np.linalg.inv(white_x.T @ white_x + np.diag(precision + ridge))
+        theta = covariance @ (white_x.T @ white_y)
+        squares = np.sum((white_y - white_x @ theta) ** 2) + precision @ theta**2
+        edf = 1 - (precision + ridge) * covariance.diagonal()
+        variance = squares / max(count - edf[precision == 0].sum(), 1)
+        # The step of Wood and Fasiolo, and the errors' products as expected given the data.
+        free = shapes @ ((precision > 0) * (1 / (precision + ridge) - covariance.diagonal()))
+        wanted = variance * free / (shapes @ theta**2 + 1e-300)
+        smoothing = wanted.clip(smoothing / 10, smoothing * 10)
+        errors, spread = y - x @ theta, variance * x @ covariance
+        errors -= basis @ (basis.T @ errors)
+        products = [
+            errors[lag:] @ errors[: count - lag] + np.vdot(spread[lag:], x[: count - lag])
+            for lag in lags
+        ]
+        before, taps = taps.sum(), _autoregression(np.array(products), count)
+        if abs(np.log(taps.sum() / before)) < _SETTLED:
+            break
+    inflation = np.sqrt(count / max(count - edf.sum(), 1))
+    return _more_persistent(taps, np.array(products), count), errors * inflation
+
+
+def _autoregression(products: np.ndarray, count: int) -> np.ndarray:
+    """Return the Yule-Walker filter whose order has the smallest AIC."""
+    filters = [np.ones(1)] + [
+        np.append(1, -linalg.solve_toeplitz(products[:order], products[1 : order + 1]))
+        for order in range(1, len(products))
+    ]
+    return min(filters, key=lambda f: count * np.log(f @ products[: len(f)]) + 2 * len(f))
+
+
+def _more_persistent(taps: np.ndarray, products: np.ndarray, count: int) -> np.ndarray:
+    """Return the filter with its persistence raised by one standard error, as it is estimated."""
+    if (order := len(taps) - 1) == 0:
+        return taps
+    direction = linalg.solve_toeplitz(products[:order], np.ones(order))
+    gap, se = taps.sum(), np.sqrt(direction.sum() * (taps @ products[: order + 1]) / count)
+    return taps - np.append(0, direction / direction.sum()) * gap * se / (gap + se)

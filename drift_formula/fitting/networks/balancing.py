@@ -20,7 +20,7 @@ from drift_formula.engine.device import REAL
 from drift_formula.limits import MAX_BUILTIN_ARRAY
 from drift_formula.terms.deep import Ensemble
 from drift_formula.terms.inputs import InputMatrix
-from drift_formula.terms.user_network import Modules
+from drift_formula.terms.networks import Modules
 
 
 class Budget(NamedTuple):

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.device import REAL, real, whole
-from drift_formula.engine.optimise.adam import minimise
+from drift_formula.engine.neural_network import minimise
 from drift_formula.fitted.group_effects import by_factor
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.model_design import ModelDesign, Tick
-from drift_formula.terms.builtin_network import Perceptrons
 from drift_formula.terms.deep import Ensemble
 from drift_formula.terms.inputs import InputMatrix, NetworkInputs, ScaledInputs
+from drift_formula.terms.networks import Perceptrons
 
 FEWEST_CLUSTERS = 20  # with fewer, a fold of whole clusters would be a single one or none
 

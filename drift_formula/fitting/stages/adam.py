@@ -12,13 +12,12 @@ from drift_formula.data import Encoder
 from drift_formula.engine.design.layout import FAMILY_PARAMS
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import REAL
-from drift_formula.engine.optimise.adam import TrainingResult, minimise
+from drift_formula.engine.neural_network import TrainingResult, minimise
 from drift_formula.engine.optimise.optimiser import Estimate, Start
 from drift_formula.exceptions import DataError
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.model_design import ModelDesign, Tick
-from drift_formula.fitting.networks.average_effects import AverageEffects
-from drift_formula.fitting.networks.neighbours import Neighbours
+from drift_formula.fitting.networks.average_effects import AverageEffects, Neighbours
 from drift_formula.fitting.options import Schedule
 from drift_formula.formula.spelling import listing
 from drift_formula.terms.basis import HiddenLayer, NetworkFeatures

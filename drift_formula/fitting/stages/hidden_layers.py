@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.design.quantile_scale import Bins
-from drift_formula.engine.optimise.adam import minimise
+from drift_formula.engine.neural_network import minimise
 from drift_formula.engine.optimise.linear_algebra import solve
 from drift_formula.engine.optimise.penalty import MAX_SMOOTHING, Penalties
 from drift_formula.engine.optimise.working_model import WorkingModel
