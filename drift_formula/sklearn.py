@@ -147,7 +147,7 @@ class DriftRegressor(CopiedWhole, RegressorMixin, BaseEstimator):
         weights = weights[_require_scorable(rows.kept)]
         if not family_of(self._encoder.model).predicts("mean"):
             # Concordance expects larger values for later events, which is a lower hazard.
-            sign = -1 if self._encoder.model.additive_in == "log hazard" else 1
+            sign = self.results_.fitted_model.family.unit("location")
             return concordant_pairs(
                 sign * self._predicted(frame)[rows.kept], rows.outcomes, weights
             ).value

@@ -1,6 +1,7 @@
 """The shape of the source: which way imports point, and what a module may know of another."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -154,8 +155,30 @@ def test_only_the_families_read_a_models_flags():
     wrong = [
         f"{path}:{node.lineno} {ast.unparse(node)}"
         for path, node in nodes(ast.Attribute)
-        if path.parts[0] not in ("families", "formula", "evaluation")
+        if path.parts[0] not in ("families", "formula")
         if node.attr in FLAGS and ast.unparse(node.value).split(".")[-1] == "model"
+    ]
+    assert not wrong
+
+
+def test_only_the_families_ask_which_of_their_classes_they_have():
+    classes = {node.name for path, node in nodes(ast.ClassDef) if path.parts[0] == "families"}
+    wrong = [
+        f"{path}:{node.lineno} {ast.unparse(node)}"
+        for path, node in nodes(ast.Call)
+        if path.parts[0] != "families" and ast.unparse(node.func) in ("isinstance", "issubclass")
+        if classes & set(re.findall(r"\w+", ast.unparse(node.args[1])))
+    ]
+    assert not wrong
+
+
+def test_only_the_families_ask_which_quantity_a_model_is_additive_in():
+    """Others may compare it with another quantity, such as a baseline's, but not with a name."""
+    wrong = [
+        f"{path}:{node.lineno} {subject}"
+        for path, node in nodes(ast.Compare, ast.Match)
+        for subject, others in [compared(node)]
+        if path.parts[0] != "families" and "additive_in" in subject and others
     ]
     assert not wrong
 

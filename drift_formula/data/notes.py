@@ -127,18 +127,20 @@ def _response_notes(encoder: Encoder, data: ModelFrame, selection: Selection) ->
     return notes
 
 
-def averaged_factors(encoder: Encoder, rows: Dataset) -> set[str]:
-    """Return the scale's factors that are centred on their mean, not on their reference level.
+def averaged_factors(encoder: Encoder, rows: Dataset, part: str) -> set[str]:
+    """Return a part's factors that are centred on their mean, not on their reference level.
 
-    Location effects are in units of sigma at the reference point. With under 20 rows, a level's
-    sigma has a relative standard error above 16%, which every effect and test would inherit. A
-    model without any penalty keeps the reference level, as R does.
+    Where the scale has no intercept, location effects are in units of sigma at the reference point.
+    With under 20 rows, a level's sigma has a relative standard error above 16%, which every effect
+    and test would inherit. The location keeps its reference levels, and so does a model without any
+    penalty, as in R.
     """
-    special = (spec for part in encoder.parts.values() for spec in part.special)
-    if not encoder.model.penalised and all(s.traits.enters != "columns" for s in special):
+    special = (spec for terms in encoder.parts.values() for spec in terms.special)
+    penalised = encoder.model.penalised or any(s.traits.enters == "columns" for s in special)
+    if part == "location" or not penalised:
         return set()
     few, found = min(20, rows.weights.sum() / 10), set()
-    for block in rows.linear.get("scale", ()):
+    for block in rows.linear[part]:
         if block.values is None and 0 < rows.weights @ (np.asarray(block.codes) < 0) < few:
             found.add(block.label)
     return found
@@ -147,7 +149,7 @@ def averaged_factors(encoder: Encoder, rows: Dataset) -> set[str]:
 def describe_reference(encoder: Encoder, rows: Dataset, part: str) -> str:
     """Describe a part's reference point: numbers at their mean, factors at their base level."""
     phrases, centred, weights = [], [], rows.weights / rows.weights.sum()
-    averaged = averaged_factors(encoder, rows) if part == "scale" else ()
+    averaged = averaged_factors(encoder, rows, part)
     for term, block in zip(encoder.linear[part], rows.linear[part], strict=True):
         if block.numeric and len(block.names) == 1:
             phrases.append(f"{block.names[0]} = {(weights @ block.dense())[0]:.4g} (mean)")

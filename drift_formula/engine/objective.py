@@ -89,6 +89,13 @@ class Objective:
         """Return the matrix that shows which columns are aliased, or None if X'X does."""
         return None
 
+    def by_episode(self) -> tuple["Objective", Tensor | None]:
+        """Return the likelihood of the episodes into which follow-up is split, and their rows.
+
+        Where nothing is split, these are the objective itself and None.
+        """
+        return self, None
+
     def independent(self, theta: Tensor) -> "RowSum":
         """Return a likelihood of independent observations with the same gradient at theta."""
         raise NotImplementedError

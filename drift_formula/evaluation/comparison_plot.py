@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from scipy.special import logit
 
 from drift_formula.data.dataset import Dataset
+from drift_formula.engine.device import real
 from drift_formula.evaluation.baselines.catalogue import Baseline
 from drift_formula.evaluation.baselines.regression import Effects
 from drift_formula.evaluation.outcomes import ALPHA
@@ -118,14 +119,24 @@ def _least_squares(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
 
 
 def _held_fixed(results: Results) -> list[np.ndarray]:
-    """Return a constant, the strata, and the log scale unless it shares the location's columns."""
+    """Return a constant, the strata, and the linear predictors of the other parameters.
+
+    A parameter that shares a covariate with the location is left out.
+    """
     fitted = results.fitted_model
     rows, views = fitted.sample.rows, fitted.views().values()
+
+    def covariates(part: str) -> set[str]:
+        return {column.name for view in views if view.part == part for column in view.columns}
+
     columns = [np.ones(len(rows))]
-    location = {column.name for view in views if view.part == "location" for column in view.columns}
-    scale = {column.name for view in views if view.part == "scale" for column in view.columns}
-    if fitted.encoder.formula.part("scale").labels and location.isdisjoint(scale):
-        columns.append(np.log(results.predict(which="scale").to_numpy()[rows.kept]))
+    for parameter in fitted.family.parameters[1:]:
+        name = parameter.name
+        if fitted.encoder.parts[name].labels and covariates(name).isdisjoint(
+            covariates("location")
+        ):
+            values = results.predict(which=name).to_numpy()[rows.kept]
+            columns.append(parameter.link.forward(real(values)).numpy())
     for stratum in map(rows.factor, fitted.encoder.formula.location.strata):
         columns += [stratum.codes == level for level in range(len(stratum.levels))]
     return columns

@@ -96,6 +96,27 @@ class PredictiveDistribution:
         chosen = {name: values[draws, 0, rows] for name, values in self.predictors.items()}
         return self.with_predictors({name: values[None, None] for name, values in chosen.items()})
 
+    # How it was built.
+
+    @property
+    def by_cause(self) -> tuple["PredictiveDistribution", ...]:
+        """The distribution of each competing cause, or else this distribution alone."""
+        return (self,)
+
+    def with_causes(self, causes: list["PredictiveDistribution"]) -> "PredictiveDistribution":
+        """Return the distribution with those in `by_cause` replaced."""
+        return causes[0]
+
+    @property
+    def models_hazard(self) -> bool:
+        """Whether the model is defined by its hazard, so that it has survival residuals."""
+        return False
+
+    @property
+    def cdf_correction(self) -> Tensor | None:
+        """The largest change that kept each row's cdf increasing, if it has varying effects."""
+        return None
+
     # The range of the response, and what callers need in order to interpolate.
 
     def shape_parameters(self) -> list[Tensor]:
@@ -316,77 +337,3 @@ def gauss_legendre(function: Callable[[Tensor], Tensor], order: int, logarithmic
         return (values * shares).sum(0)
 
     return piece
-
-
-_MOST_STEPS = 200  # a bracket is doubled or halved at least every other step
-
-
-def _nearer_tail(distribution: PredictiveDistribution, y: Tensor, upper: Tensor) -> Tensor:
-    """log P(Y <= y), or -log P(Y > y) where ``upper``. Both increase with y."""
-    link, latent = distribution.link, distribution.latent(y)
-    return torch.where(upper, -mix(link.logsf(latent)), mix(link.logcdf(latent)))
-
-
-def _goal(distribution: PredictiveDistribution, z: Tensor) -> Tensor:
-    """The value of `_nearer_tail` at the quantile whose latent value is z."""
-    return torch.where(z > 0, -distribution.link.logsf(z), distribution.link.logcdf(z))
-
-
-def searched_quantile(distribution: PredictiveDistribution, z: Tensor) -> Tensor:
-    """The quantile at each latent value z, by a search that starts from the mean and variance."""
-    with torch.no_grad():
-        mean = distribution.moment(1)
-        variance = distribution.moment(2, mean)
-        search = _count_quantile if distribution.support.discrete else _continuous_quantile
-        return search(distribution, z, mean, variance.clamp(max=1e300))
-
-
-def _count_quantile(
-    distribution: PredictiveDistribution, z: Tensor, mean: Tensor, variance: Tensor
-) -> Tensor:
-    """By bisection, below an upper bound that is guessed from the moments and then doubled."""
-    goal = _goal(distribution, z)
-    goal = goal - 1e-10 * goal.abs()  # so that the quantile of P(Y <= k) is k, despite rounding
-
-    def too_low(k: Tensor) -> Tensor:
-        return (_nearer_tail(distribution, k, z > 0) < goal) & z.isfinite()
-
-    high = (mean + variance.sqrt() * z.nan_to_num(0.0, 0.0, 0.0).clamp(min=0)).ceil()
-    low = torch.full_like(high, -1.0)
-    while (more := too_low(high)).any():
-        low, high = high.where(more, low), (2 * high + 1).where(more, high)
-    while ((low < (middle := (low / 2 + high / 2).floor())) & (middle < high)).any():
-        more = too_low(middle) | (middle <= low)
-        low, high = middle.where(more, low), high.where(more | middle.isinf(), middle)
-    return torch.where(z == math.inf, distribution.largest, high)
-
-
-def _continuous_quantile(
-    distribution: PredictiveDistribution, z: Tensor, mean: Tensor, variance: Tensor
-) -> Tensor:
-    """By Newton's method on the support's unbounded scale, safeguarded by a bracket."""
-    support, given = distribution.support, z
-    z = z.nan_to_num(0.0, 0.0, 0.0)
-    goal, upper = _goal(distribution, z), z > 0
-    spread = variance.sqrt() * support.log_jacobian(mean).exp()
-    t = support.forward(mean) + spread.clamp(max=1) * z
-    low, high = torch.full_like(t, -math.inf), torch.full_like(t, math.inf)
-    reach, done = 4 * spread.expand_as(t), ~t.isfinite()
-    for step in range(_MOST_STEPS):
-        if done.all():
-            break
-        y = support.backward(t)
-        tail = _nearer_tail(distribution, y, upper)
-        error = tail - goal
-        slope = (distribution.logpdf(y) - support.log_jacobian(y) + tail.abs()).exp()
-        low, high = low.where(error >= 0, t), t.where(error >= 0, high)
-        ahead = t - error / slope
-        taken = (low <= ahead) & (ahead <= high) & ((ahead - t).abs() <= reach)
-        taken &= step < 12 or step % 2 == 0  # Newton's steps can cycle or crawl
-        bracketed = (high - low).isfinite()
-        otherwise = ((low + high) / 2).where(bracketed, t - error.sign() * reach)
-        t, reach = t.where(done, ahead.where(taken, otherwise)), reach.where(taken, 2 * reach)
-        done |= (taken & (error.abs() < 1e-7 * goal.abs().clamp(max=1))) | (
-            high - low < 1e-13 * (1 + t.abs())
-        )
-    return support.backward(t.where(given.isfinite(), given))

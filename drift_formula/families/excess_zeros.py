@@ -17,8 +17,9 @@ from drift_formula.data.dataset import Response
 from drift_formula.distributions.standard import BASES, BaseDistribution
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, row_scores
-from drift_formula.families.distribution import PredictiveDistribution, searched_quantile
+from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.parametric.likelihood import AutogradLikelihood
+from drift_formula.families.quantile_search import searched_quantile
 
 _NO_EXTRA_ZEROS = 1e-3  # the probability of an extra zero is below this in every row
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.distributions.parameters import Parameter
-from drift_formula.distributions.support import Support
+from drift_formula.distributions.support import Counts, Support
 from drift_formula.engine.design.layout import FAMILY_PARAMS
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import REAL
@@ -268,6 +268,11 @@ class Family(FamilyParams, Reporting):
         """Return whether each row has a likelihood of its own, unlike in a partial likelihood."""
         return cls.predicts("density")
 
+    @property
+    def largest_count(self) -> float:
+        """The largest training response if that is a count, and otherwise 0."""
+        return self.support.largest if isinstance(self.support, Counts) else 0.0
+
     # For likelihoods that are not a plain sum over rows, and for special ways of fitting.
 
     def objective(self, rows: Dataset, independent: RowSum) -> Objective:
@@ -309,6 +314,11 @@ class Family(FamilyParams, Reporting):
         """Return the basis for effects that vary with time or with the response, if it has any."""
         return None
 
+    @classmethod
+    def varies_by_period(cls, encoder: Encoder) -> bool:
+        """Return whether a varying effect is a log hazard ratio for each period of time."""
+        return encoder.model.additive_in == "log hazard"
+
     # What tests and checks need to know.
 
     def boundaries(self, eta: Predictors) -> dict[str, str]:
@@ -334,6 +344,19 @@ class Family(FamilyParams, Reporting):
     def latent_error(self) -> bool:
         """Whether it has an additive error on a latent scale, which can mimic a random effect."""
         return bool(self.model.base)
+
+    @property
+    def confounds_row_effects(self) -> bool:
+        """Whether a random intercept for each row cannot be told from the latent error.
+
+        In a hazard model it is a frailty, which the assumed proportionality identifies.
+        """
+        return self.latent_error and self.model.additive_in != "log hazard"
+
+    @property
+    def assumes_proportionality(self) -> bool:
+        """Whether it assumes proportional hazards, or the same effects at every threshold."""
+        return self.model.additive_in == "log hazard" or self.model.outcome == "ordinal"
 
     @property
     def smooth_baseline(self) -> bool:

@@ -15,8 +15,9 @@ from drift_formula.distributions.standard import BASES
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Predictors
-from drift_formula.families.distribution import PredictiveDistribution, searched_quantile
+from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.distribution import DerivedDistribution
+from drift_formula.families.quantile_search import searched_quantile
 from drift_formula.families.transformation.distribution import TransformationDistribution
 
 _MOST_NODES = 801  # for the location, which bounds the memory when its random effects are huge
@@ -83,6 +84,10 @@ class MarginalDistribution(DerivedDistribution):
     @property
     def copies(self) -> int:
         return len(self.log_weights)
+
+    @property
+    def models_hazard(self) -> bool:
+        return self.inner.models_hazard
 
     def take(self, rows: Rows) -> "MarginalDistribution":
         spreads = {name: sd[..., rows] for name, sd in self.spreads.items()}

@@ -16,11 +16,12 @@ CHECKED_ROWS = 2000  # enough to estimate a proportion to within one or two perc
 class Ratio(NamedTuple):
     """How a location coefficient b becomes a ratio, such as a hazard ratio.
 
-    The ratio is exp(``sign`` * b), or exp(``sign`` * b / sigma) if it is ``latent``.
+    The ratio is exp(``sign`` * b). If ``divisor`` names a parameter, b is first divided by sigma,
+    where log sigma is that parameter's intercept.
     """
 
     sign: int = 1
-    latent: bool = False
+    divisor: str = ""
 
 
 class FitState(NamedTuple):

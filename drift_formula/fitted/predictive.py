@@ -37,7 +37,7 @@ _STREAM_OFFSET = 7  # the draws of two causes are shifted by this many, to make 
 # The bound on linear predictors other than the location, which keeps exp(x) squared finite.
 _LARGEST = 200
 # A crossing that moves less of a row's probability than this lies far in a tail, and is ignored.
-_MENDED = 0.005
+_NEGLIGIBLE_CORRECTION = 0.005
 
 
 def posterior_draws(fit: "FittedModel") -> Tensor:
@@ -215,14 +215,15 @@ def _collinear(fit: "FittedModel", rows: Dataset) -> Iterator[str]:
 
 def crossings(distribution: PredictiveDistribution) -> Iterator[str]:
     """Yield a warning if varying effects would have given some rows a negative probability."""
-    mended = getattr(distribution, "cdf_correction", None)
-    least = 0.0 if isinstance(distribution.support, Levels) else _MENDED
-    if mended is not None and (count := int((mended > least).sum())):
+    corrections = distribution.cdf_correction
+    least = 0.0 if isinstance(distribution.support, Levels) else _NEGLIGIBLE_CORRECTION
+    if corrections is not None and (count := int((corrections > least).sum())):
         yield (
-            f"In {count:,} of {len(mended):,} rows the varying effects would make a probability "
-            f"negative, as thresholds or quantiles cross. It is set to 0, which moves up to "
-            f"{float(mended.max()):.2g} of a row's probability. Merge sparse levels, predict "
-            "within the training range, or use a scale part or joint(), which cannot cross."
+            f"In {count:,} of {len(corrections):,} rows the varying effects would make a "
+            "probability negative, as thresholds or quantiles cross. It is set to 0, which moves "
+            f"up to {float(corrections.max()):.2g} of a row's probability. Merge sparse levels, "
+            "predict within the training range, or use a scale part or joint(), which cannot "
+            "cross."
         )
 
 

@@ -43,7 +43,7 @@ def build_design(
         if any(spec.traits.varies for spec in terms.special):
             setting = replace(setting, along=family.response_basis(setup, rows))
         if part != "location" and not has_intercept[part]:
-            averaged = averaged_factors(encoder, rows) | {spec.label for spec in terms.special}
+            averaged = averaged_factors(encoder, rows, part) | {s.label for s in terms.special}
             setting = replace(setting, averaged=frozenset(averaged))
         intercept = [Intercept().on(rows)] if has_intercept[part] else []
         blocks[part] = (*intercept, *_blocks(terms, setting, centred))

@@ -200,8 +200,8 @@ def _log_ratios(fit: FittedModel, linear: Estimates, ratio: Ratio) -> Estimates:
     count = sum(t.width for t in fit.predictors["location"].terms if isinstance(t, Linear))
     rows = slice(constant, constant + count)
     values, covariance = linear.values[rows] * ratio.sign, linear.covariance[rows, rows]
-    if ratio.latent and rows.stop < len(linear.values):
-        at = rows.stop  # the scale's intercept, which follows the location's coefficients
+    if ratio.divisor:
+        at = list(linear.names).index(full_label(ratio.divisor, "Intercept"))
         sigma, cross = np.exp(linear.values[at]), linear.covariance[rows, at]
         mixed = np.outer(cross, linear.values[rows])
         added = np.outer(values, values) * linear.covariance[at, at] - mixed - mixed.T
@@ -216,7 +216,7 @@ def log_ratios(fit: FittedModel, linear: Estimates, alpha: float) -> dict[str, p
         found[name] = _log_ratios(fit, linear, ratio).table(alpha)
         # With a continuous flow, the mean of a varying effect is not the log of any ratio.
         for term in fit.predictors["location"].varying:
-            if fit.encoder.model.additive_in != "log hazard" and not fit.encoder.response_levels:
+            if not (fit.family.varies_by_period(fit.encoder) or fit.encoder.response_levels):
                 found[name].loc[list(term.main.names)] = math.nan
     return found
 

@@ -52,7 +52,7 @@ def check_proportionality(fit: FittedModel) -> pd.DataFrame:
     rows, strata = fit.sample.rows, fit.options.get("strata")
     dependence = Dependence.of(fit.sample, fit.cluster_columns, strata, False, None)
     family, varying = fit.family, fit.predictors["location"].varying
-    if family.support.steps or (varying and family.model.additive_in == "log hazard"):
+    if family.support.steps or (varying and family.varies_by_period(fit.encoder)):
         widths, score, covariance = trend_scores(fit, rows, dependence)
     else:
         widths, score, covariance = _flow_scores(fit, rows, dependence)

@@ -69,15 +69,13 @@ class _Events:
             raise ValueError("The location has no term whose proportionality could be checked.")
         columns = torch.cat(list(effects.values()), 1)
         objective, theta = about_fit(fit, family, rows, columns)
-        partial = getattr(objective, "split", objective)
+        partial, origin = objective.by_episode()
         assert isinstance(partial, PartialLikelihood)
         stop, count = fit.layout.span("location").stop, columns.shape[1]
         varying = slice(stop - len(theta) + count, stop)
         precision = torch.nn.functional.pad(fit.precision[varying], (count, 0))
         free = torch.nn.functional.pad(fit.active[varying], (count, 0), value=True)
-        return cls(
-            partial.at(theta), effects, theta, precision, free, getattr(objective, "origin", None)
-        )
+        return cls(partial.at(theta), effects, theta, precision, free, origin)
 
     @property
     def count(self) -> int:

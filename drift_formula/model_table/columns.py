@@ -12,6 +12,7 @@ import pandas as pd
 from drift_formula.data import Encoder
 from drift_formula.engine.design.layout import full_label
 from drift_formula.exceptions import FormulaError
+from drift_formula.families.catalogue import family_of
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.checks.convergence import convergence_problem
 from drift_formula.formula.expressions import combined
@@ -87,7 +88,8 @@ def _special_block(
         entry = replace(entry, kind="SD", estimate=random_sd.get(name, math.nan))
     elif traits.varies:
         along = "by threshold" if encoder.response_levels else "along the response"
-        timed = encoder.formula.response.kind == "surv" or encoder.model.additive_in == "log hazard"
+        by_period = family_of(encoder.model).varies_by_period(encoder)
+        timed = encoder.formula.response.kind == "surv" or by_period
         entry = Entry("heading", name, pvalue=pvalue)
         nature = f"change {'over time' if timed else along}"
     elif traits.lagged:

@@ -120,7 +120,7 @@ def _grid(fitted: FittedModel, takes: str, chosen: Any, newdata: Any) -> tuple[A
     if takes != "values" or fitted.encoder.response_levels:
         return np.arange(1, 20) / 20 if takes == "probabilities" else None, False
     if support.discrete:
-        largest = getattr(support, "largest", 0.0)
+        largest = fitted.family.largest_count
         return np.unique(np.linspace(0, largest, _RESPONSE_POINTS).astype(int)), False
     setting = settings_of(fitted, chosen)[0]
     with recorded_warnings():  # they are issued when the averages are computed

@@ -26,7 +26,6 @@ from drift_formula.inference.proportionality import check_proportionality
 from drift_formula.inference.schoenfeld import has_risk_sets, scaled_residuals, time_scale
 from drift_formula.plots import marks, style
 from drift_formula.plots.covariates import Terms, by_cause, chosen_varying, chosen_views, covariates
-from drift_formula.predict.residuals import has_row_residuals
 from drift_formula.predict.residuals import residuals as row_residuals
 
 _MOST_ROWS = 200_000  # beyond this many rows, a sample shows as much and is faster
@@ -54,7 +53,7 @@ def plot_diagnostics(
         fitted, found = part.fitted_model, list[style.Panel]()
         varying, others = chosen_varying(fitted, names)
         names = None if others is None else [*others, *varying.values()]
-        if has_row_residuals(fitted.encoder):
+        if fitted.family.has_full_distribution():
             found, title = _residual_panels(part, newdata, names, seed)
         if newdata is None and len(found) * len(causes) < style.axes_count(ax):
             labels = None if names is None else [v.label for v in chosen_views(fitted, names)]

@@ -60,7 +60,7 @@ def plot_distribution(
     fitted = results.fitted_model
     encoder = fitted.encoder
     offered = _offered(encoder)
-    if which is None and (encoder.causes or _in_steps(encoder)):
+    if which is None and (encoder.causes or fitted.family.support.steps):
         which = offered[0]
     elif which is None and along is not None:
         which = offered[-1]
@@ -106,11 +106,6 @@ def is_survival_time(encoder: Encoder) -> bool:
     return encoder.censored or (model.outcome == "positive" and model.accepts.censoring)
 
 
-def _in_steps(encoder: Encoder) -> bool:
-    """Return whether the distribution is a step function, and so has no density."""
-    return not family_of(encoder.model).has_row_likelihood()
-
-
 def _offered(encoder: Encoder) -> list[str]:
     """Return the values of ``which`` that the model supports."""
     model, family = encoder.model, family_of(encoder.model)
@@ -118,7 +113,7 @@ def _offered(encoder: Encoder) -> list[str]:
         raise ValueError(f"{model.name} gives no row a distribution. See plot_effects().")
     offered = ["incidence"] if encoder.causes else []
     if family.has_full_distribution():
-        offered += _STEPWISE if _in_steps(encoder) else _OFFERED[model.outcome]
+        offered += _OFFERED[model.outcome] if family.has_row_likelihood() else _STEPWISE
     if encoder.formula.response.trials:
         offered.append("proportion")
     return offered
@@ -130,7 +125,7 @@ def _response_grid(results: Results, rows: Rows, at: Sequence[object] | None) ->
     encoder = fitted.encoder
     if at is not None:
         return encoder.response_values(at)
-    if _in_steps(encoder) or encoder.causes:
+    if fitted.family.support.steps or encoder.causes:
         return _follow_up(fitted, rows)
     ends = results.distribution(rows.frame, marginal=rows.marginal).ppf(
         np.array([[0.002], [0.998]])
@@ -211,7 +206,7 @@ def _curves(
     asked = {"log_cumhazard": "cumhazard", "probabilities": "density"}.get(which, which)
     y = y if which in ("cdf", "survival") else _inside(fitted, y)
     values = _predictions(results, rows, asked, y, alpha, cause)
-    if _in_steps(fitted.encoder):
+    if fitted.family.support.steps:
         y, values = y.repeat(2)[1:], values.repeat(2, axis=1)[:, :-1]
     if which == "log_cumhazard":
         # Hardly any sample has events below this, and the axis would show only the tail.

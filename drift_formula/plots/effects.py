@@ -63,11 +63,9 @@ def _scale(fitted: FittedModel, part: str, ratio: bool) -> Scale:
     """Return the scale on which a parameter's effects are drawn."""
     if not ratio or part != "location":
         return Scale(fitted.effect_scale(part))
-    family = fitted.family
-    # An effect that must first be divided by an estimated sigma would need its uncertainty too.
-    unit = not family.intercepts(fitted.encoder).get("scale")
-    for name, kind in family.ratios(fitted.encoder).items():
-        if kind.sign > 0 and (unit or not kind.latent):
+    for name, kind in fitted.family.ratios(fitted.encoder).items():
+        # An effect that must first be divided by an estimated sigma would need its uncertainty too.
+        if kind.sign > 0 and not kind.divisor:
             return Scale(name, ratio=True)
     raise ValueError(
         "The effects of this model are no log ratios, but on the scale "
@@ -115,9 +113,7 @@ def _panels(
         effects = results.random_effects(label, alpha)
         panels += marks.caterpillars(effects, label, _scale(fitted, part, ratio))
     for label in varying:
-        scale = _scale(
-            fitted, "location", ratio or fitted.encoder.model.additive_in == "log hazard"
-        )
+        scale = _scale(fitted, "location", ratio or fitted.family.varies_by_period(fitted.encoder))
         panels += _varying_panels(results, label, scale, alpha, simultaneous)
     return panels
 

@@ -25,7 +25,6 @@ from drift_formula.inference.coefficients import coefficients, critical_value
 from drift_formula.predict.delta import Linearised, Totals
 from drift_formula.predict.distribution import level_numbers, row_chunks
 from drift_formula.predict.extrapolation import Extrapolation
-from drift_formula.predict.lattice import causes_of
 from drift_formula.predict.population import Population, Setting, check_count, settings_of
 from drift_formula.predict.quantities import (
     QUANTILE,
@@ -288,7 +287,7 @@ class Averaging:
         """Return the mean of the rows' locations, up to a constant."""
         cause = self.request.cause
         unit = [*self.fitted.parts.values()][cause].predictors["location"].unit
-        found = mixture.of(lambda c, _: unit * causes_of(c)[cause].location[0], self.request.points)
+        found = mixture.of(lambda c, _: unit * c.by_cause[cause].location[0], self.request.points)
         errors = found.errors(mixture.fit)
         interval = normal_interval(found.values, self.critical * errors)
         return Average(found, errors, interval, np.inf)

@@ -19,7 +19,6 @@ from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import two_sided
 from drift_formula.predict.averages import Average, Averaging, limit_columns, population_for
 from drift_formula.predict.delta import Linearised
-from drift_formula.predict.lattice import causes_of
 from drift_formula.predict.population import (
     Population,
     Setting,
@@ -58,7 +57,7 @@ def _ratio_sign(asked: Averaging) -> int:
     """Return the sign that turns a shift of the location into the model's first log ratio."""
     family, encoder = asked.fitted.family, asked.fitted.encoder
     first = next(iter(family.ratios(encoder).values()), None)
-    if first is None or (first.latent and family.intercepts(encoder)["scale"]):
+    if first is None or first.divisor:
         raise ValueError("A shift of this model's location is no ratio. Use the difference.")
     return first.sign
 
@@ -101,7 +100,7 @@ def _require_common_shift(
     """Refuse start-stop rows of unknown subjects, unless all in a group have the same shift."""
     fit, cause = asked.fitted, asked.request.cause
     first, *others = (
-        causes_of(fit.distribution(population.rows(each), quiet=True))[cause].location.flatten()
+        fit.distribution(population.rows(each), quiet=True).by_cause[cause].location.flatten()
         for each in settings
     )
     for shifts in (pd.Series((other - first).numpy()) for other in others):
@@ -162,7 +161,7 @@ def _slope_step(asked: Averaging, population: Population, view: ColumnView) -> f
         down, up = (population.rows(setting) for setting in _nudged(population, view, step))
         fit, moves = asked.fitted, list[Tensor]()
         for before, after in zip(
-            *(causes_of(fit.distribution(r, quiet=True)) for r in (down, up)), strict=True
+            *(fit.distribution(r, quiet=True).by_cause for r in (down, up)), strict=True
         ):
             each = ([*d.predictors.values(), *d.shape_parameters()] for d in (before, after))
             moves += [(new - old).flatten() for old, new in zip(*each, strict=True)]

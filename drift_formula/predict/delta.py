@@ -16,7 +16,7 @@ from drift_formula.families.hazards.distribution import DerivedDistribution
 from drift_formula.fitted.model import FittedModel
 from drift_formula.limits import check_predictions
 from drift_formula.predict.distribution import integral_points
-from drift_formula.predict.lattice import Lattice, causes_of, with_causes
+from drift_formula.predict.lattice import Lattice
 from drift_formula.predict.quantities import Evaluate
 
 
@@ -134,7 +134,7 @@ def _rises(
 ) -> Iterator[Tensor]:
     """Yield each row's integral up to the first of some increasing points, then each increment."""
     yield value(distribution, points[:1])[0]
-    causes = causes_of(distribution)
+    causes = distribution.by_cause
     knots = [cause.knots() for cause in causes] if len(points) > 1 else []
     for start, end in pairwise(points[:, 0].tolist()):
         parts: list[PredictiveDistribution] = []
@@ -142,7 +142,7 @@ def _rises(
             inside = own[((start < own) & (own < end)).any(1)].clamp(start, end)
             ends = torch.full_like(own[:1], start), own[-1:].clamp(start, end)
             parts.append(_Stretch.of(cause, torch.cat([ends[0], inside, ends[1]])))
-        before, after = value(with_causes(distribution, parts), points.new_tensor([[start], [end]]))
+        before, after = value(distribution.with_causes(parts), points.new_tensor([[start], [end]]))
         yield after - before
 
 

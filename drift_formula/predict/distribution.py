@@ -55,7 +55,8 @@ def row_chunks(
 def integral_points(distribution: PredictiveDistribution) -> int:
     """Return roughly how many points an integral over one row's distribution takes."""
     if not len(distribution) or not distribution.support.steps:
-        return INTEGRAL_POINTS * (1 + 2 * len(getattr(distribution, "causes", ())))
+        causes = len(distribution.by_cause)
+        return INTEGRAL_POINTS * (1 if causes == 1 else 1 + 2 * causes)
     return 2 * len(distribution.take(slice(1000)).knots())
 
 

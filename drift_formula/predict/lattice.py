@@ -15,7 +15,6 @@ from torch import Tensor
 from drift_formula.distributions.support import Levels
 from drift_formula.engine.device import real, whole
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.hazards.distribution import CompetingRisks
 from drift_formula.predict import CHUNK_VALUES
 
 _STENCIL = np.arange(-2.0, 4.0)  # the six nodes around the cell from 0 to 1
@@ -30,24 +29,8 @@ _MOST_PREDICTORS = 3  # each of which multiplies a row's nodes by six
 Predictor = tuple[int, str]
 
 
-def causes_of(distribution: PredictiveDistribution) -> tuple[PredictiveDistribution, ...]:
-    """Return the distribution of each competing cause, or else the distribution alone."""
-    return distribution.causes if isinstance(distribution, CompetingRisks) else (distribution,)
-
-
-def with_causes(
-    distribution: PredictiveDistribution, causes: list[PredictiveDistribution]
-) -> PredictiveDistribution:
-    """Return the distribution with its `causes_of` replaced."""
-    return (
-        CompetingRisks.of(causes[0], tuple(causes))
-        if isinstance(distribution, CompetingRisks)
-        else causes[0]
-    )
-
-
 def _values(distribution: PredictiveDistribution, predictor: Predictor) -> Tensor:
-    return causes_of(distribution)[predictor[0]].predictors[predictor[1]][0, 0]
+    return distribution.by_cause[predictor[0]].predictors[predictor[1]][0, 0]
 
 
 def _lagrange(fractions: Tensor, points: int = len(_STENCIL)) -> Tensor:
@@ -87,7 +70,7 @@ class Lattice:
     @classmethod
     def of(cls, distribution: PredictiveDistribution, regardless: bool = False) -> "Lattice | None":
         """Return the lattice, or None if it saves little and is not wanted ``regardless``."""
-        count, steps, causes = len(distribution), dict[Predictor, float](), causes_of(distribution)
+        count, steps, causes = len(distribution), dict[Predictor, float](), distribution.by_cause
         if not all(cause.interpolates for cause in causes):
             return None
         for place, cause in enumerate(causes):
@@ -138,11 +121,11 @@ class Lattice:
         The linear predictors stay in the autograd graph with a zero gradient, because the
         quadrature checks whether they require one.
         """
-        causes = list(causes_of(sources))
+        causes = list(sources.by_cause)
         for (place, name), nodes in self.nodes.items():
             values = nodes[some] + 0 * causes[place].predictors[name]
             causes[place] = causes[place].with_predictors({name: values})
-        return with_causes(sources, causes)
+        return sources.with_causes(causes)
 
 
 def by_lattice(

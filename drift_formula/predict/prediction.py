@@ -268,7 +268,7 @@ def _known_to_exceed(
     """Return the rows that have a value of ``given``, and those values as (1, rows)."""
     if which in (*encoder.parts, "proportion"):
         raise ValueError(f"The {which} does not depend on given=. Leave one of them out.")
-    if not family_of(encoder.model).predicts("survival"):
+    if not family_of(encoder.model).has_full_distribution():
         raise ValueError(
             f"given= needs the probability of no event of any cause, which {encoder.model.name} "
             "does not model. Fit a hazard for each cause, with coxph or cox."

@@ -265,7 +265,7 @@ class Request:
         """Check the arguments against the model, and fill in their defaults."""
         encoder, outcome = fitted.encoder, fitted.encoder.model.outcome
         family, offered = fitted.family, ("mean", *QUANTITIES, *encoder.parts)
-        largest = getattr(family.support, "largest", 0.0)
+        largest = family.largest_count
         if which is None:
             usual = {
                 "incidence": cause is not None,

@@ -14,13 +14,10 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from drift_formula.data import Dataset, Encoder
+from drift_formula.data import Dataset
 from drift_formula.data.dataset import Response
 from drift_formula.engine.device import real
-from drift_formula.families.catalogue import family_of
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.hazards.distribution import HazardDistribution
-from drift_formula.families.new_groups import MarginalDistribution
 from drift_formula.families.transformation.likelihood import Bounds
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.partial_likelihood import about_fit
@@ -79,14 +76,9 @@ def _score(rows: _Rows) -> Tensor:
     return rows.distribution.score(rows.response) / rows.fit.predictors["location"].unit
 
 
-def _by_hazard(distribution: PredictiveDistribution) -> bool:
-    inner = distribution.inner if isinstance(distribution, MarginalDistribution) else distribution
-    return isinstance(inner, HazardDistribution)
-
-
 def _deviance(rows: _Rows) -> Tensor:
     """Return Therneau's deviance residuals for survival times, and otherwise the usual ones."""
-    if rows.fit.encoder.formula.response.kind == "surv" or _by_hazard(rows.distribution):
+    if rows.fit.encoder.formula.response.kind == "surv" or rows.distribution.models_hazard:
         martingale = _martingale(rows)
         gain = -martingale - torch.xlogy(rows.ended, rows.ended - martingale)
         return martingale.sign() * (2 * gain.clamp(min=0)).sqrt()
@@ -136,11 +128,6 @@ KINDS: dict[str, Callable[[_Rows], Tensor]] = {
 }
 
 
-def has_row_residuals(encoder: Encoder) -> bool:
-    """Return whether the model gives each row's response a distribution."""
-    return family_of(encoder.model).has_full_distribution()
-
-
 def compared_residuals(fit: FittedModel, rows: Dataset, kind: str) -> np.ndarray:
     """Return the observed minus the expected events, within risk sets or matched sets."""
     if kind not in ("martingale", "score"):
@@ -154,7 +141,7 @@ def compared_residuals(fit: FittedModel, rows: Dataset, kind: str) -> np.ndarray
 
 
 def residuals(fit: FittedModel, rows: Dataset, kind: str, seed: int) -> np.ndarray:
-    """Return one of the `KINDS` of residual, for a model that `has_row_residuals`."""
+    """Return one of the `KINDS` of residual, for a family that `has_full_distribution`."""
     distribution, values = fit.distribution(rows), np.empty(len(rows))
     # The stream differs from that of default_rng(seed), which may have simulated these very rows.
     chance = real(np.random.default_rng([seed, 1]).uniform(1e-300, 1, len(rows)))

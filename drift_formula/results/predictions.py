@@ -222,7 +222,7 @@ class PredictionMethods(ResultsBase):
         Distribution
             One object for all observations, with the methods of a frozen scipy distribution.
         """
-        if not residuals.has_row_residuals(self._encoder):
+        if not self.fitted_model.family.has_full_distribution():
             raise ValueError(
                 f"{self._encoder.model.name} does not model a row's whole distribution."
             )
@@ -299,7 +299,7 @@ class PredictionMethods(ResultsBase):
         if kind not in (kinds := [*residuals.KINDS, "schoenfeld"]):
             hint, known = suggest(str(kind), kinds), listing(kinds, 10)
             raise ValueError(f"There are no {kind!r} residuals.{hint} Choose from {known}.")
-        by_row = kind != "schoenfeld" and residuals.has_row_residuals(self._encoder)
+        by_row = kind != "schoenfeld" and self.fitted_model.family.has_full_distribution()
         if not by_row and newdata is not None:
             raise ValueError(
                 "These residuals compare the training rows with each other, and take no newdata."

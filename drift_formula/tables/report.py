@@ -14,7 +14,6 @@ from drift_formula.fitted.base import Results
 from drift_formula.inference.proportionality import check_proportionality, remedy
 from drift_formula.inference.schoenfeld import has_risk_sets
 from drift_formula.plots import plot_diagnostics, plot_effects
-from drift_formula.predict.residuals import has_row_residuals
 from drift_formula.storage.archive import replacing
 from drift_formula.tables.summary_formats import make_summary
 
@@ -81,15 +80,14 @@ def _checks(results: Results) -> dict[str, str]:
     fitted = results.fitted_model
     encoder, sections, tests, advice = fitted.encoder, {}, {}, []
     for prefix, part in fitted.parts.items():
-        # Only hazard and ordinal models assume that something is proportional.
-        if encoder.model.additive_in == "log hazard" or encoder.model.outcome == "ordinal":
+        if part.family.assumes_proportionality:
             with suppress(ValueError):  # where there is no effect or no threshold to test
                 tests[prefix] = check_proportionality(part)
                 advice.append(remedy(tests[prefix], part))
     hazards = any(has_risk_sets(p, p.sample.rows) for p in fitted.parts.values())
-    if hazards or has_row_residuals(encoder):
+    if hazards or fitted.family.has_full_distribution():
         explanations = {
-            _DIAGNOSTICS: has_row_residuals(encoder),
+            _DIAGNOSTICS: fitted.family.has_full_distribution(),
             _SCHOENFELD: hazards,
             _ROOTOGRAM: encoder.model.outcome == "count",
         }

@@ -86,6 +86,9 @@ class Episodes(Objective):
     split: Objective
     origin: Tensor
 
+    def by_episode(self) -> tuple[Objective, Tensor]:
+        return self.split, self.origin
+
     def value(self, theta: Tensor) -> float:
         return self.split.value(theta)
 

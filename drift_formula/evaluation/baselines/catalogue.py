@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from drift_formula.data import Sample
+from drift_formula.distributions.parameters import ZERO
 from drift_formula.evaluation.baselines.counterparts import Counterparts
 from drift_formula.evaluation.baselines.regression import (
     FittedBaseline,
@@ -85,7 +86,7 @@ class Baseline:
         """Yield the features of a count model's distribution that the baseline's lacks."""
         if self.outcome == COUNT and model.penalised:
             yield "overdispersion"
-        if model.zero:
+        if ZERO in model.parameters:
             yield "zero inflation"
 
 

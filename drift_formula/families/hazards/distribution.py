@@ -54,6 +54,10 @@ class HazardDistribution(PredictiveDistribution):
     def link(self) -> BaseDistribution:
         return BASES["gumbel_min"]
 
+    @property
+    def models_hazard(self) -> bool:
+        return True
+
     def hazards(self, y: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -303,9 +307,15 @@ class CompetingRisks(DerivedDistribution):
     def effort(self) -> int:
         return sum(cause.effort for cause in self.causes)
 
+    @property
+    def by_cause(self) -> tuple[PredictiveDistribution, ...]:
+        return self.causes
+
+    def with_causes(self, causes: list[PredictiveDistribution]) -> "CompetingRisks":
+        return CompetingRisks.of(causes[0], tuple(causes))
+
     def take(self, rows: Rows) -> "CompetingRisks":
-        causes = tuple(cause.take(rows) for cause in self.causes)
-        return CompetingRisks.of(causes[0], causes)
+        return self.with_causes([cause.take(rows) for cause in self.causes])
 
     def hazards(self, y: Tensor) -> Tensor:
         return reduce(torch.add, (cause.hazards(y) for cause in self.causes))

@@ -145,7 +145,7 @@ class ProportionalHazards(Stratified):
         return PartialLikelihood(independent, sets)
 
     def fitted(self, rows: Dataset, objective: Objective, theta: Tensor) -> "ProportionalHazards":
-        partial = getattr(objective, "split", objective)
+        partial, _ = objective.by_episode()
         assert isinstance(partial, PartialLikelihood)
         strata = strata_codes(self.flow_terms, rows).numpy()
         ends = last_times(strata, rows.outcomes.lower)

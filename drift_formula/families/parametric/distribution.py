@@ -14,7 +14,8 @@ from drift_formula.distributions.standard import BASES, BaseDistribution, log1me
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Predictors, with_numerical_gradient
-from drift_formula.families.distribution import PredictiveDistribution, searched_quantile
+from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.families.quantile_search import searched_quantile
 
 _UNDERFLOW = -600  # the log of a tail probability that is about to underflow
 

@@ -291,13 +291,14 @@ class Transformation(Family):
 
     def ratios(self, encoder: Encoder) -> dict[str, Ratio]:
         model, found = self.model, {}
+        divisor = "scale" if self.intercepts(encoder)["scale"] else ""
         if model.outcome == "positive" and not self.absorbs_intercept:
             found["time ratio" if encoder.censored else "median ratio"] = Ratio()
         if model.base == "gumbel_min":
             # A larger response has a lower hazard, so the sign flips unless the model flips it.
-            found["hazard ratio"] = Ratio(-model.sign, latent=True)
+            found["hazard ratio"] = Ratio(-model.sign, divisor=divisor)
         if model.base == "logistic":
-            found["odds ratio"] = Ratio(latent=True)
+            found["odds ratio"] = Ratio(divisor=divisor)
         return {} if encoder.formula.part("scale").labels else found
 
     def notes(self, encoder: Encoder) -> Iterator[str]:

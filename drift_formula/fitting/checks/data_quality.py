@@ -8,6 +8,7 @@ from scipy import special
 
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.data.missing_codes import codes_in
+from drift_formula.distributions.parameters import LOG
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.family import Family
 from drift_formula.fitted.model import FittedModel
@@ -51,7 +52,7 @@ def count_observations(sample: Sample) -> dict[str, float]:
 def unlogged_offset(fit: FittedModel) -> Iterator[str]:
     """Warn of an exposure that was probably given as an offset without its log."""
     offsets, mean = fit.predictors["location"].offsets, fit.predictors["location"].offset_centre
-    if mean > _NO_LOG and fit.family.model.additive_in == "log mean":
+    if mean > _NO_LOG and fit.family.parameters[0].link == LOG:
         yield (
             f"The offset is added to the log of the mean, and at an average of {mean:.4g} it is "
             f"hardly a log. For an exposure write offset(log({display(offsets[0])}))."

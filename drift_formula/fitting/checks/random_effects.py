@@ -62,7 +62,7 @@ def _fault(
 
     The terms ``beside`` it have the same grouping factor.
     """
-    codes, model, size = rows.factor(term.argument).codes, family.model, len(term.names)
+    codes, size = rows.factor(term.argument).codes, len(term.names)
     if term.levels < 2:
         return "has a single group, which gives no variance between groups. Leave it out.", True
     counts = rows.weights.clip(1) * (1 if rows.trials is None else rows.trials)
@@ -73,8 +73,7 @@ def _fault(
         sizes.max() < 2 and rows.trials is not None
     ):
         count = "one row" if sizes.max() < 2 else f"no more rows than its {size} effects"
-        confounded = family.latent_error and model.additive_in != "log hazard"
-        if not confounded or term.part != "location" or size > 1:
+        if not family.confounds_row_effects or term.part != "location" or size > 1:
             return (
                 f"has {count} in each group, so its variance rests on the assumed shape of the "
                 "distribution alone, and is poorly known."
