@@ -1,7 +1,7 @@
 """Encode new data exactly as the training data was encoded."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -65,7 +65,7 @@ class Encoder(Specification):
     linear: Terms
     tail: SeriesEnd | None
     notes: tuple[str, ...] = ()
-    references: dict[str, str] | None = None
+    references: dict[str, str] = field(default_factory=dict)
     incomplete: tuple[str, ...] = ()
 
     @property
@@ -286,10 +286,6 @@ class Encoder(Specification):
             )
         values = to_numbers(series, column).copy()
         return to_whole(values) if self.model.outcome == "count" else values
-
-    def reference(self, part: str) -> str:
-        """Describe the point at which a part's terms are centred."""
-        return (self.references or {})[part]
 
     def _table(self, frame: Any) -> Table:
         return Table(as_frame(frame), self.schema, self.context, dict(self.states))

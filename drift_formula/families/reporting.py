@@ -91,7 +91,7 @@ class Reporting:
 
     def unit_note(self, encoder: Encoder) -> str:
         """Return the note for a model whose scale has terms but no intercept."""
-        point = encoder.reference("scale") or "the mean offset"
+        point = encoder.references["scale"] or "the mean offset"
         return f"Location effects are in units of sigma at the scale's reference point: {point}."
 
     # Warnings.

@@ -148,7 +148,7 @@ def restore(description: dict[str, Any], context: dict[str, Any]) -> FittedModel
 
 
 def _restore_one(stored: dict[str, Any], known: Known, sample: Sample | None) -> FittedModel:
-    """Contributions that the file lacks are computed from its rows, if it has them."""
+    """Return one fit. The contributions of its terms, if absent, are computed from any rows."""
     fitted = _FITTED.read(stored, known)
     if stored["summary"].get("contributions") is not None:
         return fitted

@@ -54,7 +54,33 @@ def _fit(fit: Record) -> Record:
         notes.append("This model was saved by release 0.2.0 or earlier. Fit it again to mend that.")
     messages = (*summary["cautions"], *notes)
     summary = {"clusters": fewest, **summary, "cautions": messages}
-    return fit | {"summary": summary, "estimates": _estimates(fit["estimates"])}
+    return fit | {
+        "family": _family(fit["family"]),
+        "predictors": {part: _predictor(each) for part, each in fit["predictors"].items()},
+        "estimates": _estimates(fit["estimates"]),
+        "summary": summary,
+    }
+
+
+def _family(family: Record) -> Record:
+    """Upgrade the family. Early files have a step baseline at the location 0."""
+    if (baseline := family.get("baseline")) is None:
+        return family
+    return family | {"baseline": {"origins": np.zeros_like(baseline["ends"]), **baseline}}
+
+
+def _predictor(predictor: Record) -> Record:
+    return predictor | {"terms": tuple(map(_term, predictor["terms"]))}
+
+
+def _term(term: Record) -> Record:
+    """Name the form of a random term or of a network's inputs, of which there once was only one."""
+    if term["kind"] == "re":
+        return {"form": "ridge", **term}
+    if "ensemble" not in term:
+        return term
+    term = term | {"inputs": {"form": "scaled", **term["inputs"]}}
+    return term | {"beside": _predictor(term["beside"])} if term.get("beside") else term
 
 
 def _of_new_levels(fit: Record) -> Iterator[str]:

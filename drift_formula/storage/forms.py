@@ -161,10 +161,10 @@ def require_keys(stored: Mapping[str, Any], keys: Iterable[str]) -> None:
 
 
 class OneOf(Form):
-    """An instance of one of several classes, named under ``key`` or else the ``default``."""
+    """An instance of one of several classes, whose name is stored under ``key``."""
 
-    def __init__(self, key: str = "kind", /, default: str = "", **forms: Fields) -> None:
-        self.key, self.default, self.forms = key, default, forms
+    def __init__(self, key: str = "kind", /, **forms: Fields) -> None:
+        self.key, self.forms = key, forms
 
     def write(self, value: Any, known: Known) -> dict[str, Any]:
         for name, form in self.forms.items():
@@ -174,7 +174,7 @@ class OneOf(Form):
 
     def read(self, stored: Any, known: Known) -> Any:
         rest = dict(stored)
-        return look_up(self.forms, rest.pop(self.key, self.default)).read(rest, known)
+        return look_up(self.forms, rest.pop(self.key, "")).read(rest, known)
 
 
 def plain(*keys: str) -> dict[str, Form]:

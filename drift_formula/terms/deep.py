@@ -167,7 +167,6 @@ _EMBEDDING = Fields(
 )
 _INPUTS = OneOf(
     "form",
-    default="scaled",
     scaled=Fields(
         ScaledInputs,
         arguments=ARGUMENTS,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -196,7 +196,8 @@ class ScaledInputs:
     """The inputs of the built-in network: `Inputs` at about unit variance, and then any arrays.
 
     With ``lines``, each numeric covariate also enters by its standardised value, from which a
-    linear effect or a product is easier to learn than from a rank. ``arrays`` has the mean of each
+    linear effect or a product is easier to learn than from a rank. It is False only in networks
+    from older files, which were trained without those inputs. ``arrays`` has the mean of each
     argument that holds arrays, and ``array_gaps`` names those with missing training values.
     """
 
@@ -204,7 +205,7 @@ class ScaledInputs:
     quantile_scales: tuple[QuantileScale | None, ...]
     gaps: tuple[str, ...] = ()
     lines: bool = False
-    arrays: dict[str, float] | None = None
+    arrays: dict[str, float] = field(default_factory=dict)
     array_gaps: tuple[str, ...] = ()
 
     @classmethod
@@ -217,11 +218,11 @@ class ScaledInputs:
 
     @property
     def _table(self) -> Inputs:
-        names = tuple(name for name in self.arguments if name not in (self.arrays or ()))
+        names = tuple(name for name in self.arguments if name not in self.arrays)
         return Inputs(names, self.quantile_scales, self.gaps)
 
     def __call__(self, rows: Dataset) -> InputMatrix:
-        table, arrays = self._table, self.arrays or {}
+        table, arrays = self._table, self.arrays
         pairs = zip((*table.arguments, *self.gaps), table.blocks(rows), strict=True)
         blocks: list[tuple[str, Tensor | Arrays]] = [(x, (b - 0.5) * 4) for x, b in pairs]
         for name, quantile_scale in zip(table.arguments, self.quantile_scales, strict=True):
@@ -239,7 +240,7 @@ class ScaledInputs:
             for quantile_scale in self.quantile_scales
         ]
         lines = ["line"] * numbers.count("position") if self.lines else []
-        arrays = ["dummies"] * len(self.array_gaps) + ["array"] * len(self.arrays or ())
+        arrays = ["dummies"] * len(self.array_gaps) + ["array"] * len(self.arrays)
         return numbers + ["dummies"] * len(self.gaps) + lines + arrays
 
 

@@ -107,7 +107,10 @@ PENALTY_KNEE = 0.3
 
 @dataclass(frozen=True)
 class Perceptrons:
-    """An ensemble of networks of one architecture. Each tensor's first axis is the member."""
+    """An ensemble of networks of one architecture. Each tensor's first axis is the member.
+
+    ``embedding`` is None only in networks from older files, which read their inputs directly.
+    """
 
     hidden: Perceptron
     output: Tensor

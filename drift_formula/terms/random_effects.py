@@ -142,7 +142,6 @@ _LEVELS = Derived(lambda known: len(known["data"].factors[known["argument"]].lev
 _SHARED = {"label": KNOWN, "argument": ARGUMENT, "levels": _LEVELS}
 SAVED = OneOf(
     "form",
-    default="ridge",
     ridge=Fields(RidgeIntercepts, **_SHARED, **tensors("centre")),
     integrated=Fields(
         RandomEffects,

@@ -154,7 +154,7 @@ def test_a_long_list_of_columns_is_given_once():
     assert notes.count("measure_5") == 1
     assert "a network of the columns of the location part's nb(.)." in notes
     assert "curves of the columns of the location part's curves; shrunk levels of g." in notes
-    assert encoder.reference("scale").endswith("nb(measure_5), g at their mean effects")
+    assert encoder.references["scale"].endswith("nb(measure_5), g at their mean effects")
 
 
 def test_the_summary_says_what_the_dots_stand_for(fitted):

@@ -49,8 +49,8 @@ class StepBaseline:
         The coefficients at which all this was computed.
     ends : Tensor
         The end of follow-up in each stratum.
-    origins : Tensor, optional
-        The location in each stratum at which the hazard equals the baseline. The default is 0.
+    origins : Tensor
+        The location in each stratum at which the hazard equals the baseline.
     coarse : bool
         Whether it has been rounded by `coarsened`, for a file without the training data.
     """
@@ -64,7 +64,7 @@ class StepBaseline:
     slopes: Tensor
     estimate: Tensor
     ends: Tensor
-    origins: Tensor | None = None
+    origins: Tensor
     coarse: bool = False
 
     @classmethod
@@ -167,7 +167,7 @@ class StepBaseline:
         If ``theta`` has several draws of the coefficients, each gets a log-normal draw of the
         jumps. The origins then absorb the change in each stratum's first jump.
         """
-        origins = (0 * self.ends if self.origins is None else self.origins)[None]
+        origins = self.origins[None]
         if len(theta) == 1:
             return self._sums[:1], origins
         spread = (self.variances / self.jumps.square()).log1p()[:, None]
@@ -258,8 +258,7 @@ def coarsened(baseline: StepBaseline, covariance: Tensor) -> StepBaseline:
     exact = (baseline.jumps / baseline.variances.sqrt()).square().numpy()
     events = to_bits(np.where(np.isfinite(exact) & (exact > 0), exact, 1.0), 5)
     logs = baseline.jumps.clamp(1e-300, 1e300).log().numpy() - np.log(events)
-    if baseline.origins is not None:
-        logs = logs + baseline.origins.numpy()[strata]
+    logs = logs + baseline.origins.numpy()[strata]
     logs = _rounded(logs, events, strata, _pooled_runs(logs, events, strata))
     # The exact origins would disclose the mean risk score of the rows with an event.
     origins, first = np.zeros(len(baseline.ends)), _is_first(strata)
