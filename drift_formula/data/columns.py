@@ -89,6 +89,15 @@ def level_name(value: Any) -> str:
     return unicodedata.normalize("NFC", str(value).strip())
 
 
+def level_labels(levels: Sequence[str]) -> pd.Index:
+    """Return level names as the booleans or numbers that they name, if all do, or else as text."""
+    if {*levels} <= {"False", "True"}:
+        return pd.Index([level == "True" for level in levels])
+    numbers = pd.to_numeric(pd.Series(levels), errors="coerce")
+    same = numbers.notna().all() and [*map(level_name, numbers)] == [*levels]
+    return pd.Index(numbers if same else levels)
+
+
 def refuse_rows(index: pd.Index, marked: np.ndarray, problem: str, advice: str = "") -> None:
     """If any rows are marked, raise a `DataError` that names the problem and those rows."""
     if marked.any():

@@ -1,7 +1,7 @@
 """The model-ready arrays that every later layer receives."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -77,6 +77,11 @@ class Response:
     value: np.ndarray
     observed: np.ndarray
     cause: np.ndarray | None = None
+
+    @classmethod
+    def uncensored(cls, values: np.ndarray) -> "Response":
+        """Return the response that has exactly these values."""
+        return cls(values, values, None, values, np.ones(len(values), dtype=bool))
 
     @property
     def exact(self) -> np.ndarray:
@@ -225,3 +230,23 @@ class Dataset:
         full = np.full((len(self.index), *values.shape[1:]), np.nan)
         full[self.kept] = values
         return full
+
+
+def distinct_rows(
+    columns: Iterable[np.ndarray], count: int, sort: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the position of a row with each combination of values, and each row's combination.
+
+    The columns have ``count`` rows. Combinations are numbered in lexicographic order, or without
+    ``sort``, which is faster, in order of appearance.
+    """
+    keys, possible = np.zeros(count, dtype=np.int64), 1
+    for column in columns:
+        codes, values = pd.factorize(column, sort=sort, use_na_sentinel=False)
+        if possible * len(values) >= 2**63:  # the keys would overflow
+            keys, possible = pd.factorize(keys, sort=sort)[0], count
+        keys, possible = keys * len(values) + codes, possible * len(values)
+    codes, combinations = pd.factorize(keys, sort=sort)
+    examples = np.zeros(len(combinations), dtype=np.int64)
+    examples[codes] = np.arange(count)
+    return examples, codes

@@ -20,7 +20,7 @@ from drift_formula.data.columns import (
     to_numbers,
     typed_days,
 )
-from drift_formula.data.dataset import Factor
+from drift_formula.data.dataset import Factor, distinct_rows
 from drift_formula.data.table import Table, raw_column
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula import functions
@@ -374,10 +374,7 @@ class ModelFrame:
 
 def _interaction(factors: list[Factor]) -> Factor:
     """Return a factor with a level such as ``a:x`` for each combination that occurs."""
-    codes = np.zeros(len(factors[0].codes), dtype=int)
-    for factor in factors:
-        keys = codes * (len(factor.levels) + 1) + factor.codes
-        _, first, codes = np.unique(keys, return_index=True, return_inverse=True)
+    first, codes = distinct_rows((factor.codes for factor in factors), len(factors[0].codes))
     seen = np.column_stack([factor.codes[first] for factor in factors]).tolist()
     # A colon within a level is escaped, so that no two combinations share a name.
     names = [[level.replace(":", "\\:") for level in factor.levels] for factor in factors]

@@ -21,6 +21,7 @@ from drift_formula.engine.design.quantile_scale import EXACT_ROWS
 from drift_formula.engine.device import whole
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDerivatives, RowSum
+from drift_formula.engine.survival.kaplan_meier import episode_indices
 from drift_formula.engine.survival.partial_likelihood import Episodes
 from drift_formula.families.distribution import PredictiveDistribution, search_columns
 from drift_formula.families.family import Family
@@ -97,8 +98,7 @@ def _episodes(response: Response, cuts: np.ndarray) -> tuple[np.ndarray, np.ndar
     entry = np.full(len(response.lower), -np.inf) if response.entry is None else response.entry
     last = np.searchsorted(cuts, response.lower)
     first = np.minimum(np.searchsorted(cuts, entry, "right"), last)
-    origin = np.repeat(np.arange(len(last)), lengths := last - first + 1)
-    period = np.arange(len(origin)) - (np.cumsum(lengths) - lengths - first)[origin]
+    origin, period = episode_indices(first, last)
     unsplit, ends = response.take(origin), np.concatenate([[-np.inf], cuts, [np.inf]])
     final = period == last[origin]
     lower = np.where(final, unsplit.lower, ends[period + 1])
@@ -124,7 +124,7 @@ class SummedPredictors(Likelihood):
         return self.inner.log(self._sums(eta))
 
     def derivatives(self, eta: Predictors) -> RowDerivatives:
-        values, gradient, information, excess = self.inner.derivatives(self._sums(eta))
+        values, gradient, information, correction = self.inner.derivatives(self._sums(eta))
 
         def spread(pairs: Pairs) -> Pairs:
             names = {a: [name for name in (a, VARYING + a) if name in eta] for a in gradient}
@@ -137,7 +137,7 @@ class SummedPredictors(Likelihood):
             }
 
         by_name = {name: gradient[name.removeprefix(VARYING)] for name in eta}
-        return RowDerivatives(values, by_name, spread(information), spread(excess))
+        return RowDerivatives(values, by_name, spread(information), spread(correction))
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from drift_formula.data import Dataset, Encoder, as_frame, learn, specify
 from drift_formula.data.columns import describe, name_rows
+from drift_formula.data.dataset import distinct_rows
 from drift_formula.data.missing_codes import missing_codes
 from drift_formula.data.rounding import snap_to, with_tied_times
 from drift_formula.data.table import has_column, raw_column
@@ -143,11 +144,7 @@ def _factors(formula: Formula) -> tuple[list[str], list[str]]:
 
 def _combinations(rows: Dataset, expressions: list[str]) -> tuple[np.ndarray, pd.DataFrame]:
     """Return each row's code for its combination of levels, and the levels of each code."""
-    codes = np.zeros(len(rows), dtype=np.int64)
-    for factor in map(rows.factor, expressions):
-        codes = pd.factorize(codes * len(factor.levels) + factor.codes, sort=True)[0]
-    first = np.zeros(codes.max() + 1, dtype=int)
-    first[codes] = np.arange(len(codes))
+    first, codes = distinct_rows((rows.factor(x).codes for x in expressions), len(rows))
     levels = {display(factor_source(x)): rows.factor(x)[first].to_series() for x in expressions}
     return codes, pd.DataFrame(levels, index=range(len(first)))
 

@@ -1,6 +1,6 @@
 """The results of ``kaplan_meier``."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Factor
-from drift_formula.data.columns import level_name
+from drift_formula.data.columns import level_labels
 from drift_formula.engine.survival.kaplan_meier import AtRisk
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.formula.spelling import listing
@@ -30,15 +30,6 @@ if TYPE_CHECKING:
     from statsmodels.iolib.summary import Summary
 
 _TEST = ["statistic", "df", "pvalue"]
-
-
-def _as_given(levels: Sequence[str]) -> pd.Index:
-    """Return levels as numbers or booleans if they are such, so that ``table.sex == 1`` works."""
-    if {*levels} <= {"False", "True"}:
-        return pd.Index([level == "True" for level in levels])
-    numbers = pd.to_numeric(pd.Series(levels), errors="coerce")
-    same = numbers.notna().all() and [*map(level_name, numbers)] == [*levels]
-    return pd.Index(numbers if same else levels)
 
 
 class KaplanMeier:
@@ -94,7 +85,7 @@ class KaplanMeier:
         levels = self._data.groups.rename(columns={name: f"{name}_" for name in frame.columns})
         frame = pd.concat([levels.iloc[group].reset_index(drop=True), frame], axis=1)
         for name, column in frame.select_dtypes("category").items():
-            frame[name] = column.cat.rename_categories([*_as_given([*column.cat.categories])])
+            frame[name] = column.cat.rename_categories([*level_labels([*column.cat.categories])])
         return frame
 
     def _estimates(self, values: np.ndarray, errors: np.ndarray) -> dict[str, np.ndarray]:
@@ -205,7 +196,7 @@ class KaplanMeier:
         if not self._data.causes:
             return self._log_ranks[0]
         rows = [(test.statistic, test.df, test.pvalue) for test in self._log_ranks]
-        return pd.DataFrame(rows, _as_given(self._data.causes).rename("cause"), _TEST)
+        return pd.DataFrame(rows, level_labels(self._data.causes).rename("cause"), _TEST)
 
     @property
     def gray(self) -> pd.DataFrame:
@@ -219,7 +210,7 @@ class KaplanMeier:
                 "and compares each cause's hazard."
             )
         tests = [gray(rows, groups, cause + 1) for cause in range(len(causes))]
-        return pd.DataFrame(tests, _as_given(causes).rename("cause"), _TEST)
+        return pd.DataFrame(tests, level_labels(causes).rename("cause"), _TEST)
 
     def summary(self, at: Any = None) -> "Summary":
         """Return each group's counts and median, the tests, and the curves ``at`` chosen times.

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
+from drift_formula.data.dataset import distinct_rows
 from drift_formula.distributions.support import Levels
 from drift_formula.engine.device import real, whole
 from drift_formula.families.distribution import PredictiveDistribution
@@ -156,10 +156,10 @@ def by_lattice(
 
 def _codes(keys: np.ndarray) -> np.ndarray:
     """Return an integer for each row that is the same for equal rows."""
-    return pd.DataFrame(keys).groupby(list(range(keys.shape[1]))).ngroup().to_numpy()
+    return distinct_rows(keys.T, len(keys))[1]
 
 
 def _distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the distinct rows, the index of each one's first occurrence, and each row's code."""
-    first = np.unique(codes := _codes(keys), return_index=True)[1]
-    return keys[first], first, codes
+    """Return the distinct rows, the index of an occurrence of each, and each row's code."""
+    examples, codes = distinct_rows(keys.T, len(keys))
+    return keys[examples], examples, codes

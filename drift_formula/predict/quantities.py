@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Encoder
+from drift_formula.data.columns import level_labels
 from drift_formula.data.response import find_cause
 from drift_formula.distributions.standard import log1mexp
 from drift_formula.engine.device import real
@@ -291,7 +292,7 @@ class Request:
                 )
             return cls(which, real([[0.5]]), None, pd.Index([np.nan]), place, cause is not None)
         if at is None and takes == "values" and encoder.response_levels:
-            at = level_labels(encoder)
+            at = level_labels(encoder.response_levels)
         elif at is None and takes == "values" and outcome == "count" and largest <= 1000:
             at = np.arange(int(largest) + 1)
         elif at is None:
@@ -346,21 +347,8 @@ def _probabilities(at: Any) -> np.ndarray:
     return points
 
 
-def level_labels(encoder: Encoder) -> pd.Index:
-    """Return the response's levels with the type of its column: bools, numbers or text."""
-    levels = pd.Index(encoder.response_levels)
-    if set(levels) <= {"False", "True"}:
-        return pd.Index(levels == "True")
-    try:
-        numbers = pd.Index(pd.to_numeric(levels.tolist()))
-    except ValueError:
-        return levels
-    spelt = [f"{number:.15g}" for number in numbers]
-    return numbers if spelt == list(levels) else levels
-
-
 def as_levels(encoder: Encoder, positions: np.ndarray) -> Any:
     """Return the response's levels at these indices, which may be NaN."""
-    labels = level_labels(encoder)
+    labels = level_labels(encoder.response_levels)
     found = pd.Categorical.from_codes(np.nan_to_num(positions, nan=-1).astype(int), labels, True)
     return np.asarray(found) if labels.dtype.kind in "iuf" else found

@@ -8,6 +8,9 @@ import numpy as np
 
 Record = dict[str, Any]
 
+# The entries that a kind of term may lack, because they once had only one value.
+_IMPLIED: dict[str, Record] = {"re": {"form": "ridge"}}
+
 
 def upgrade(description: Any) -> Any:
     """Return the description in format 3. Anything but fitted results is left as it is."""
@@ -74,9 +77,8 @@ def _predictor(predictor: Record) -> Record:
 
 
 def _term(term: Record) -> Record:
-    """Name the form of a random term or of a network's inputs, of which there once was only one."""
-    if term["kind"] == "re":
-        return {"form": "ridge", **term}
+    """Upgrade a term. Early files give no form for a random term or a network's inputs."""
+    term = _IMPLIED.get(term["kind"], {}) | term
     if "ensemble" not in term:
         return term
     term = term | {"inputs": {"form": "scaled", **term["inputs"]}}

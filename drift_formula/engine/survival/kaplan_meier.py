@@ -96,3 +96,10 @@ class ProductLimit:
         """
         factors = np.where(self.hazards < 1, 1 - self.hazards, if_exhausted)
         return np.append(0.0, np.log(factors).cumsum())
+
+
+def episode_indices(first: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the row and period of each episode, for rows at risk in periods first to last."""
+    counts = last - first + 1
+    rows = np.repeat(np.arange(len(counts)), counts)
+    return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts - first)[rows]

@@ -83,11 +83,6 @@ class FittedBaseline:
     predict_uncertain: Callable[[Dataset], Any] | None = None
 
 
-def exact_response(values: np.ndarray) -> Response:
-    """Return a response that has these values and no censoring."""
-    return Response(values, values, None, values, np.ones(len(values), dtype=bool))
-
-
 def classical_design(terms: Counterparts, model: ModelSpec, response: Response) -> ModelDesign:
     """Return the design of a model that has these location terms and is otherwise constant."""
     encoder, rows = terms.sample.encoder, terms.sample.rows
@@ -153,7 +148,7 @@ def fit_regression(terms: Counterparts, model: ModelSpec) -> FittedBaseline:
 def fit_least_squares(terms: Counterparts, model: ModelSpec) -> FittedBaseline:
     """Fit a normal model, whose variance is estimated on the residual degrees of freedom."""
     training = terms.sample.rows
-    design = classical_design(terms, model, exact_response(training.outcomes.value))
+    design = classical_design(terms, model, Response.uncensored(training.outcomes.value))
     estimate = optimum(design, design.objective, design.start())
     # With penalties the variance is estimated by REML already, and otherwise by maximum likelihood.
     inflation, nobs = 1.0, training.weights.sum()

@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Sample
-from drift_formula.data.dataset import Dataset, Factor
+from drift_formula.data.dataset import Dataset, Factor, Response
 from drift_formula.data.rounding import snap_to, with_tied_times
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import real, whole
 from drift_formula.engine.optimise.optimiser import Start, warm_start
 from drift_formula.engine.row_sum import RowSum
+from drift_formula.engine.survival.kaplan_meier import episode_indices
 from drift_formula.evaluation.baselines import thin_plate
 from drift_formula.evaluation.baselines.counterparts import Counterparts
 from drift_formula.evaluation.baselines.regression import (
     Effects,
     FittedBaseline,
     classical_design,
-    exact_response,
     linear_predictors,
     optimum,
     with_blocks,
@@ -110,9 +110,7 @@ def split(rows: FollowUp, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray, Fol
     """Split follow-up at the cuts. Return each piece's row, its interval, and the pieces."""
     entry = np.maximum(rows.entry, 0)
     first = np.searchsorted(cuts, entry, side="right") - 1
-    counts = np.searchsorted(cuts, rows.time) - first
-    row = np.repeat(np.arange(len(entry)), counts)
-    interval = np.arange(len(row)) - (np.cumsum(counts) - counts - first)[row]
+    row, interval = episode_indices(first, np.searchsorted(cuts, rows.time) - 1)
     start = np.maximum(cuts[interval], entry[row])
     stop = np.minimum(cuts[interval + 1], rows.time[row])
     event = rows.event[row] & (stop == rows.time[row])
@@ -148,7 +146,7 @@ def _poisson_objective(
         Columns.of(by_interval, whole(stratum[row] * (len(cuts) - 1) + interval)),
     )
     matrix = DesignMatrix(blocks, by_row.offset[row] + real(np.log(pieces.time - pieces.entry)))
-    events = exact_response(pieces.event.astype(float))
+    events = Response.uncensored(pieces.event.astype(float))
     likelihood = design.family.likelihood(
         Dataset(design.rows.index, row, pieces.weights, {}, {}, events)
     )
@@ -174,7 +172,7 @@ def fit_pam(terms: Counterparts, poisson: ModelSpec) -> FittedBaseline:
     seen, stratum = np.unique(combinations(strata, rows), return_inverse=True)
     log_time = np.log((np.maximum(cuts[:-1], times.start) + cuts[1:]) / 2)
     splines = _baseline_splines(log_time, len(seen))
-    covariates = classical_design(terms, poisson, exact_response(times.event.astype(float)))
+    covariates = classical_design(terms, poisson, Response.uncensored(times.event.astype(float)))
     design, by_row = with_blocks(covariates, splines), covariates.row_sum.designs["location"]
     by_interval = torch.cat([block.columns.dense() for block in splines], 1)
 

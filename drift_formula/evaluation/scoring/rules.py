@@ -197,7 +197,7 @@ def concordant_classes(
 ) -> RowScores:
     """Return the area under the ROC curve, where each row counts for so many cases and controls."""
     y, counts = np.repeat([0.0, 1.0], len(risk)), np.stack([controls, cases])
-    response = Response(y, y, None, y, np.ones(len(y), dtype=bool))
+    response = Response.uncensored(y)
     pairs = concordant_pairs(np.tile(risk, 2), response, (counts * weights).ravel())
     total, count = (np.sum(counts * v.reshape(2, -1), axis=0) for v in (pairs.total, pairs.count))
     return RowScores(total, count, weights, degree=2)

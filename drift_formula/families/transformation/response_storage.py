@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from drift_formula.data.dataset import Dataset, Response
+from drift_formula.data.dataset import Dataset, Response, distinct_rows
 from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.design.quantile_scale import Grid, OccupiedCells, QuantileScale, tally
 from drift_formula.engine.device import real, whole
@@ -56,7 +56,7 @@ class FixedFlowStorage(ResponseStorage):
     def _rounding_by_value(
         self, y: np.ndarray, weights: np.ndarray
     ) -> tuple[Tensor, Tensor] | None:
-        response = Response(y, y, None, y, np.ones(len(y), dtype=bool))
+        response = Response.uncensored(y)
         rows = Dataset(pd.RangeIndex(0), np.arange(len(y)), weights, {}, {}, response)
         variances = rounding_variance(self.family.flow, Bounds.of(response), rows)
         return None if variances is None else (self.family.flow.standardise(real(y)), variances)
@@ -115,9 +115,9 @@ class EstimatedFlowStorage(FixedFlowStorage):
                 found = grid.sums(cells[name], y[:, None], used)
                 sums = found if sums is None else sums + found
         strata = [term.codes(rows) for term in terms]
-        chosen, index = _distinct_rows(
-            [bounds.kind, bounds.truncated, *strata, *(cells or bounds.points).values()]
-        )
+        keys = [bounds.kind, bounds.truncated, *strata, *(cells or bounds.points).values()]
+        chosen, codes = distinct_rows((key.numpy() for key in keys), len(rows), sort=False)
+        index = whole(codes)
         distinct = replace(
             rows,
             index=pd.RangeIndex(0),
@@ -152,14 +152,3 @@ class EstimatedFlowStorage(FixedFlowStorage):
                 y = getattr(response, name)
                 changed[name] = np.where(np.isfinite(y), self.occupied.means(cells[bound]), y)
         return replace(rows, response=replace(response, **changed))
-
-
-def _distinct_rows(columns: list[Tensor]) -> tuple[np.ndarray, Tensor]:
-    """Return one row's position for each combination of values, and each row's combination."""
-    index = np.zeros(len(columns[0]), dtype=np.int64)
-    for column in columns:
-        codes, distinct = pd.factorize(column.numpy())
-        index = pd.factorize(index * len(distinct) + codes)[0] if len(distinct) > 1 else index
-    chosen = np.zeros(index.max() + 1, dtype=np.int64)
-    chosen[index] = np.arange(len(index))
-    return chosen, whole(index)
