@@ -20,15 +20,20 @@ from drift_formula.terms.random_effects import RandomEffects
 def likelihood_ratio(
     full: FittedModel, restricted: FittedModel, gain: float
 ) -> tuple[float, float, float]:
-    """Return the statistic, p-value and df, given the ``gain`` in conditional log-likelihood."""
+    """Return the likelihood ratio statistic, its p-value and its degrees of freedom.
+
+    ``gain`` is the full minus the restricted log-likelihood, given any random effects. With random
+    effects, the test uses marginal likelihoods. Parameters on a boundary under the null hypothesis
+    make the null distribution a mixture of chi-squared distributions.
+    """
     _require_same_rows(full, restricted)
     limits = full.family.parameters_at_boundary(restricted.family)
-    # The terms of such a parameter would mean nothing in the restricted model.
+    # A parameter on its boundary must have no covariates, whose effects would be unidentified.
     alike = limits is not None and not any(full.encoder.parts[name].labels for name in limits)
     alike &= full.parts.keys() == restricted.parts.keys()
     if not alike or full.networks or restricted.networks:
         raise ValueError(
-            "A likelihood ratio needs the same model, strata and joint term in both fits, and no "
+            "A likelihood ratio needs the same model, strata and joint() term in both fits, and no "
             "network trained by gradient steps. Compare their AIC, or cross_validate them."
         )
     if chosen := sorted({*full.found} ^ {*restricted.found}):
@@ -90,6 +95,7 @@ def fingerprints(rows: Dataset, offsets: Iterable[str]) -> dict[str, float]:
     bounds = np.nan_to_num([response.lower, response.upper], posinf=1.0, neginf=2.0)
     beside = {"entry times": response.entry, "trials": rows.trials}
     beside |= {f"offset({expression})": rows.numbers(expression) for expression in offsets}
+    # The cosine is even, so the sine is needed to detect a response whose sign was changed.
     waves = (wave(real(bounds)).sum(0).numpy() for wave in (Tensor.cos, Tensor.sin))
     each = dict(zip(("responses or weights", "signs"), waves, strict=True)) | {
         name: np.cos(np.nan_to_num(values, neginf=0.0) + bounds.sum(0))
@@ -170,8 +176,9 @@ def _doubts(full: FittedModel, restricted: FittedModel, gain: float) -> Iterator
         yield ("A fit stopped short of its maximum, so this likelihood ratio test is invalid.")
     elif shaped := sorted(_shaped(restricted) - _shaped(full)):
         yield (
-            f"Only the restricted fit has {listing(shaped)}. A shape takes no fixed number of "
-            "degrees of freedom, so this is no test of it. A fit warns if its data contradict it."
+            f"Only the restricted fit has {listing(shaped)}. A shape constraint has no fixed "
+            "degrees of freedom, so this does not test it. A fit warns if its data contradict the "
+            "constraint."
         )
     elif lost := sorted(_groupings(restricted) - _groupings(full)):
         yield (

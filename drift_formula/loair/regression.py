@@ -1,4 +1,8 @@
-"""LoAIR on a design matrix: the OLS fit, and the local regression that adapts it to each row."""
+"""Locally adaptive interpretable regression (LoAIR) on a design matrix.
+
+This is a varying-coefficient model. Row x has the coefficients b + z(x) * se, where b and se are
+the OLS estimates and standard errors, and z is a neural network with bounded outputs.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -145,10 +149,10 @@ def adapt(
     """Return the local regression, after training the network that adapts ``ols``."""
     centre = weights @ design / ols.nobs
     squares = sum(weights[rows] @ (design[rows] - centre) ** 2 for rows in _chunks(len(design)))
-    # Rounding gives a constant column a standard deviation near 1e-16, so it must not be divided by
-    # it.
+    # A constant column's standard deviation is rounding error. An infinite spread scales it to 0.
     spread = np.where(np.ptp(design, axis=0) > 0, np.sqrt(squares / ols.nobs), np.inf)
     unit = ols.sigma or 1.0
+    # The sensitivity is the derivative of a prediction in the network's outputs, divided by sigma.
     inputs, sensitivity = np.empty((2, *design.shape), dtype=np.float32)
     for rows in _chunks(len(design)):
         inputs[rows] = (design[rows] - centre) / spread

@@ -1,4 +1,4 @@
-"""The results of ``kaplan_meier``."""
+"""The results of ``kaplan_meier``: Kaplan-Meier or Aalen-Johansen curves, and their tests."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -70,7 +70,7 @@ class KaplanMeier:
                 when = f"at {ended[0]:g}" if len(ended) else f"after {gaps[0]:g}"
                 yield (
                     f"In the curve of {name}, {problem} {when}, before later rows entered, so it "
-                    "means little from there on. Start the curves at a later time, with given=."
+                    "is unreliable from then on. Start the curves at a later time, with given=."
                 )
 
     def _framed(self, columns: list[list[dict[str, Any]]]) -> pd.DataFrame:

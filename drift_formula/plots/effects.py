@@ -36,8 +36,9 @@ from drift_formula.plots.marks import Scale
 from drift_formula.plots.style import Panel
 
 _EFFECT_BAND = ["effect", "lower", "upper"]
-_MOST_TERMS = 24  # of each parameter of a formula with dots: six rows of panels
-_MOST_PROFILES = 4  # of a network in such a formula: one row of panels
+# Limits on the panels of a formula that selects all columns, as nb(.) and deep(.) do.
+_MOST_TERMS = 24  # terms per distribution parameter: six rows of panels
+_MOST_PROFILES = 4  # inputs per network: one row of panels
 
 
 def plot_effects(
@@ -60,7 +61,7 @@ def plot_effects(
 
 
 def _scale(fitted: FittedModel, part: str, ratio: bool) -> Scale:
-    """Return the scale on which a parameter's effects are drawn."""
+    """Return the axis scale for a parameter's effects: additive, or exponentiated to ratios."""
     if not ratio or part != "location":
         return Scale(fitted.effect_scale(part))
     for name, kind in fitted.family.ratios(fitted.encoder).items():
@@ -68,7 +69,7 @@ def _scale(fitted: FittedModel, part: str, ratio: bool) -> Scale:
         if kind.sign > 0 and not kind.divisor:
             return Scale(name, ratio=True)
     raise ValueError(
-        "The effects of this model are no log ratios, but on the scale "
+        "The effects of this model are not log ratios. They are on the scale "
         f"{fitted.effect_scale(part)!r}. For the outcome's own units, see plot_average."
     )
 

@@ -1,7 +1,8 @@
 """Predictions averaged over rows, with delta-method confidence intervals.
 
-A mean or a probability of the mixture is the average of the rows' own. A quantile, a hazard or a
-cumulative hazard is not: each follows from the averaged distribution function and density.
+This is regression standardisation. The population's distribution is the weighted mixture of the
+rows' predictive distributions, so its mean and probabilities are averages over rows. Its quantiles,
+hazard and cumulative hazard are computed from the averaged distribution function and density.
 """
 
 import math
@@ -36,8 +37,10 @@ from drift_formula.predict.quantities import (
     normal_interval,
 )
 
-_SLACK = 1e-10  # of a probability, so that the quantile of P(Y <= k) is k despite rounding
-# The density of a step curve is estimated over the 95% confidence interval of its quantile.
+# A relative tolerance for probabilities, so that the quantile at P(Y <= k) is k despite rounding.
+_SLACK = 1e-10
+# If the cdf is a step function, the density at a quantile is estimated by a difference quotient
+# across that quantile's 95% confidence interval.
 _WINDOW = critical_value(0.05)
 
 
@@ -105,7 +108,7 @@ class Mixture(Totals):
         return (density.log() - at_risk.log()).exp()
 
     def _latent_interval(self, latent: Tensor, errors: Tensor, critical: float) -> Tensor:
-        """Return intervals for latent values, given their probabilities' standard errors."""
+        """Return Wald intervals on the link scale, given the probabilities' standard errors."""
         steps = errors / self.distribution.link.logpdf(latent).exp()
         steps = steps.where(latent.isfinite() & (errors != 0), 0.0)
         return normal_interval(latent, critical * steps)
@@ -165,7 +168,7 @@ class Mixture(Totals):
             share = getattr(distribution, tail)(real([[y]]))[0].exp() @ self.shares
             return sign * (float(share) / goal - 1)
 
-        # A mixture's quantile lies among those of its parts.
+        # A mixture's quantile lies between the smallest and largest quantile of its components.
         chunks = (distribution.take(some) for some in row_chunks(distribution, 1, True))
         own = torch.cat([chunk.at_latent(z.view(1, 1))[0] for chunk in chunks])
         low, high = float(own.min()), float(own.max())
@@ -225,7 +228,7 @@ class Averaging:
         alpha: float,
         pairs: bool = False,
     ) -> "Averaging":
-        """Check the arguments. The location is allowed only for contrasts between ``pairs``."""
+        """Check the arguments. ``pairs`` marks a contrast, which may also be of the location."""
         shift = pairs and which == "location"
         if not fitted.family.has_absolute_risk() and not shift:
             raise ValueError(
@@ -243,7 +246,7 @@ class Averaging:
         if of_cause and request.which not in ("incidence", "location"):
             raise ValueError(
                 f"One cause's {which} in a population depends on whom the other causes remove, so "
-                'it is no average of the rows\' own. Ask for which="incidence".'
+                'it is not an average over rows. Ask for which="incidence".'
             )
         df = None if fitted.design_df is None else coefficients(fitted).df
         return cls(fitted, request, critical_value(alpha, df), df)

@@ -68,8 +68,8 @@ def _require_pure_shift(fitted: FittedModel, variable: str) -> None:
         reshapes = spec.traits.enters == "flow" or spec.traits.stratifies or spec.traits.varies
         if reshapes and variable in fitted.encoder.reads(*spec.expressions):
             raise ValueError(
-                f"With {spec.label}, the effect of {variable} is no one shift of the location. "
-                "Contrast a mean, a quantile or a probability."
+                f"With {spec.label}, the effect of {variable} is not a single shift of the "
+                "location. Contrast a mean, a quantile or a probability."
             )
 
 

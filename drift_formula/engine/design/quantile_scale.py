@@ -1,4 +1,7 @@
-"""The quantile scale of a covariate, which places knots, hidden units and bins along it."""
+"""Quantile-based placement of knots and hidden units along a covariate, and binning of rows.
+
+The covariate itself is only standardised. It is not replaced by its ranks.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +13,7 @@ from torch import Tensor
 from drift_formula.engine.device import REAL, real
 
 LEVELS = np.linspace(0, 1, 129)  # the positions at which a quantile scale is tabulated
-_TAIL = 1 / 32  # the fraction at each end of the scale whose slope continues it beyond that end
+_TAIL = 1 / 32  # extrapolation uses the average slope over this fraction of the scale at each end
 EXACT_ROWS = 20_000  # up to this many observations, covariates are not binned
 # An arbitrary fraction of a bin, which keeps its edges off regularly spaced values. On an edge,
 # rounding error would decide the bin.
@@ -37,12 +40,13 @@ class QuantileScale:
 
     The position of a value in [0, 1] is the mean of its quantile rank and its position on a linear
     scale, so equal steps cover both dense and sparse regions. The linear scale turns logarithmic in
-    the tails (it is an asinh), so that one outlier does not take it all.
+    the tails (it is an asinh), so that one outlier does not compress all the other values.
 
     Attributes
     ----------
     knots
-        The values of u at equally spaced positions, which are interpolated linearly.
+        The values of u at equally spaced positions, which are interpolated linearly. These are not
+        the knots of a spline, which `place` returns.
     period
         For a cyclic covariate, its period. Then u is the fraction of the cycle.
     """
@@ -101,7 +105,8 @@ class QuantileScale:
     def place(self, count: int, beyond: float = -0.5) -> tuple[Tensor, Tensor]:
         """Return ``count`` centres at equally spaced positions, and the step in u around each.
 
-        The outermost centres lie ``beyond`` steps past the ends of the range.
+        The outermost centres lie ``beyond`` steps outside the range. The default, -0.5, puts them
+        half a step inside it.
         """
         step = 1 / (count - 1 - 2 * beyond)
         levels = (torch.arange(count, dtype=self.knots.dtype) - beyond) * step

@@ -16,9 +16,9 @@ from drift_formula.engine.device import REAL, real
 from drift_formula.engine.optimise.linear_algebra import TINY, cholesky
 
 MAX_SMOOTHING = 1e20  # a smoothing parameter that is in effect infinite
-# The shape of the gamma prior on each term's standard deviation. The marginal likelihood is flat in
-# a very large smoothing parameter, and this prior gives it a slope back. It costs a term with no
-# effect about this many degrees of freedom.
+# The shape parameter of the gamma prior on each term's standard deviation. The marginal likelihood
+# flattens as a smoothing parameter grows, and this prior keeps the maximum finite. A term with no
+# effect keeps about this many effective degrees of freedom.
 SHAPE = 0.04
 
 
@@ -79,7 +79,10 @@ class Penalties:
         return found.minimum(self.ceilings)
 
     def log_prior(self, smoothing: Tensor) -> float:
-        """Return log|S| / 2 plus the log prior density of the log smoothing parameters."""
+        """Return log|S| / 2 plus the log prior density of the log smoothing parameters.
+
+        |S| is the pseudo-determinant of the diagonal prior precision.
+        """
         precision, size = smoothing @ self.shapes, smoothing.rsqrt()
         normaliser = precision[precision > 0].log().sum() / 2
         return float(normaliser + (SHAPE * size.log() - self.rates * size).sum())
@@ -95,16 +98,16 @@ class Penalties:
         return (smoothing * (self.shapes @ surplus) + self.rates * smoothing.rsqrt() - SHAPE) / 2
 
 
-_KRONECKER_SIZE = (
-    200  # coefficients, below which one dense product is faster than two Kronecker factors
-)
+# With fewer coefficients than this, one dense product is faster than two Kronecker factors.
+_KRONECKER_SIZE = 200
 
 
 @dataclass(frozen=True)
 class WeightTransform:
     """The map from coefficients to weights: ``rotation @ theta``, with exp() where ``positive``.
 
-    The rotation is orthogonal, and makes the transformation's penalties diagonal. Coefficients are
+    The weights multiply the basis functions of the flow, the increasing transformation of the
+    response. The rotation is orthogonal, and makes the flow's penalties diagonal. Coefficients are
     on the last axis.
     """
 

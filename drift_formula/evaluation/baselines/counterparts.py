@@ -1,4 +1,7 @@
-"""The translation of a formula's location terms into those of a classical regression model."""
+"""The translation of a formula's location terms into those of a classical regression model.
+
+That model is a baseline: a reference model, such as a GLM or GAM, that ``compare`` fits.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -130,7 +133,8 @@ class Counterparts:
         encoder = self.sample.encoder
         for term in self.part.special:
             getattr(self, term.traits.counterpart)(term)
-        if self.penalised and encoder.model.adapts_coefficients:  # LoAIR's linear terms bend too
+        # LoAIR's coefficients vary by row, so its linear terms are compared with smooths.
+        if self.penalised and encoder.model.adapts_coefficients:
             numbers = with_linear_variables(replace(self.sample.rows, variables={})).variables
             self.smooths += [TermSpec(name, "s", (name,)) for name in numbers]
         if not self.part.intercept:
@@ -176,7 +180,7 @@ class Counterparts:
                 self._add_variable(term.label, name, term.by)
             self.omits.append("smooth effects (made linear)")
         if term.shape:
-            self.omits.append("the shapes of curves")
+            self.omits.append("shape constraints")
 
     def additive(self, term: TermSpec) -> None:
         """Translate a network into a term for each of its inputs."""
@@ -199,7 +203,7 @@ class Counterparts:
         if term.intercept:
             check_coefficients(levels, f"{term.label} in the baseline")
             if not self.penalised and rows.weights.sum() < ROWS_PER_FIXED_LEVEL * levels:
-                self.omits.append(f"{term.label} (too few rows a level for fixed effects)")
+                self.omits.append(f"{term.label} (too few rows per level for fixed effects)")
                 return
         if term.slopes:
             self.omits.append(f"the slopes of {term.label}")
@@ -232,7 +236,7 @@ class Counterparts:
             self.omits.append(f"{term.label} (made a factor)")
 
     def constant(self, term: TermSpec) -> None:
-        """Drop the variation of an effect, whose constant part is a linear term already."""
+        """Replace a ``varying`` effect by its constant part, which is already a linear term."""
         self.omits.append(f"{term.label} (made constant)")
 
     def omitted(self, term: TermSpec) -> None:

@@ -1,4 +1,7 @@
-"""The training of the DRIFT paper: all weights by Adam on minibatches, with early stopping."""
+"""Fitting with ``method="adam"``: all weights by minibatch Adam, with early stopping.
+
+This follows the DRIFT paper, and replaces Newton's method. Smoothing parameters are not estimated.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +29,7 @@ from drift_formula.terms.learnt_units import TrainedSurface
 from drift_formula.terms.smooth import Smooth, centring_bins
 from drift_formula.terms.term import Block
 
-# By a term's number of variables. The paper has 64-64-31, and 5 more units for a surface.
+# The hidden layer widths of a term of one or two variables. The paper has 64-64-31 and 64-64-31-5.
 TERM_UNITS = {1: (64, 64, 32), 2: (64, 64, 5)}
 
 
@@ -67,7 +70,7 @@ def fit_by_adam(
         )
     if shaped := [placed.label for placed in design.layout if len(placed.term.constraints)]:
         raise ValueError(
-            f'method="adam" cannot keep the shape of {shaped[0]}. Use the default method.'
+            f'method="adam" cannot constrain the shape of {shaped[0]}. Use the default method.'
         )
     setup, hidden = design.family.for_adam(design.setup, design.rows, generator)
     design = replace(design, setup=setup, family_designs=setup.family.designs(design.rows))
@@ -104,7 +107,8 @@ def fit_by_adam(
     design = _with_trained(design, networks, found)
     for placed in design.layout:
         if isinstance(placed.term, Deep):
-            # Handing the network's average effects to the other terms changes no prediction.
+            # Move the network's partial dependence on shared inputs into the other terms'
+            # coefficients. Predictions do not change.
             beside = Neighbours(design, found, encoder, placed)  # type: ignore[arg-type]
             effects = AverageEffects.of(placed.term, beside, dependence, generator)
             found.theta[beside.positions(beside.shared)] += effects.coefficients
