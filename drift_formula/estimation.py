@@ -40,7 +40,7 @@ from drift_formula.fitting.checks.fit_quality import Totals, fit_warnings
 from drift_formula.fitting.checks.random_effects import (
     likelihood_ratios,
     refuse_unidentified,
-    rounded_errors,
+    rounded_standard_errors,
     with_exact_zeros,
 )
 from drift_formula.fitting.checks.smooth_baseline import baseline_warnings
@@ -49,7 +49,11 @@ from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.options import Options, Schedule
 from drift_formula.fitting.stages.adam import fit_by_adam
-from drift_formula.fitting.stages.newton import Tick, add_pairs_and_networks, fit_by_newton
+from drift_formula.fitting.stages.newton import (
+    ProgressCallback,
+    add_pairs_and_networks,
+    fit_by_newton,
+)
 from drift_formula.inference.adjustment import adjustment_notes
 from drift_formula.inference.contributions import describe_contributions
 from drift_formula.inference.likelihood_ratio import fingerprints
@@ -138,7 +142,9 @@ def _estimate(
 
 
 @torch.no_grad()
-def fit_rows(rows: TrainingRows, options: Options, tick: Tick) -> tuple[FittedModel, Influences]:
+def fit_rows(
+    rows: TrainingRows, options: Options, on_progress: ProgressCallback
+) -> tuple[FittedModel, Influences]:
     """Run every step of a fit, and return the model with its warnings not yet issued.
 
     The influences are empty unless this is one of several causes and has a sandwich covariance.
@@ -150,12 +156,14 @@ def fit_rows(rows: TrainingRows, options: Options, tick: Tick) -> tuple[FittedMo
     history, added = None, None
     if options.method == "adam":
         schedule = Schedule(**options.adam)
-        design, found, history = fit_by_adam(design, encoder, dependence, schedule, generator, tick)
+        design, found, history = fit_by_adam(
+            design, encoder, dependence, schedule, generator, on_progress
+        )
         warn_of_early_stop(design, found)
     else:
-        design, found = fit_by_newton(design, generator, tick)
+        design, found = fit_by_newton(design, generator, on_progress)
         design, found, added, of_networks = add_pairs_and_networks(
-            design, found, encoder, dependence, generator, tick
+            design, found, encoder, dependence, generator, on_progress
         )
         warnings += of_networks
         found = with_exact_zeros(design, with_separation(design, found))
@@ -206,7 +214,7 @@ def _with_covariance(
     fitted = replace(
         design.fitted(found, covariance, encoder, options.keywords()),
         infinite_thresholds=infinite,
-        errors=kind or "model-based",
+        covariance_label=kind or "model-based",
         design_df=None if dependence.survey is None else dependence.survey.df,
         clusters=dependence.fewest_clusters,
     )
@@ -228,7 +236,7 @@ def _with_covariance(
     if meat is not None:
         warnings += without_residuals(fitted)
     warnings += baseline_warnings(fitted, design, found)
-    warnings += rounded_errors(design, found)
+    warnings += rounded_standard_errors(design, found)
     warnings += contradicted_shapes(design, found, covariance)
     return replace(fitted, tests=tests, warnings=tuple(warnings)), meat is not None
 
@@ -294,8 +302,11 @@ def _estimate_causes(sample: Sample, options: Options, progress: bool | None) ->
     found = {c: _estimate(sample.of_cause(c), options, progress) for c in sample.encoder.causes}
     encoder = _with_network_notes(sample.encoder, {f"{c}:": each for c, (each, _) in found.items()})
     causes = {c: replace(each, encoder=encoder.of_cause(c)) for c, (each, _) in found.items()}
-    own = [fitted.covariance for fitted in causes.values()]
-    covariance, apart = torch.block_diag(*own), torch.block_diag(*map(torch.ones_like, own)) == 0
+    by_cause = [fitted.covariance for fitted in causes.values()]
+    covariance, apart = (
+        torch.block_diag(*by_cause),
+        torch.block_diag(*map(torch.ones_like, by_cause)) == 0,
+    )
     for ways in zip(*(influences for _, influences in found.values()), strict=False):
         table = torch.cat([influence for _, influence in ways], 1)
         covariance += ways[0][0] * table.T @ table * apart

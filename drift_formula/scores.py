@@ -18,8 +18,8 @@ from drift_formula.evaluation.scoring import rules
 from drift_formula.evaluation.scoring.arguments import (
     Observations,
     as_distribution,
+    category_numbers,
     numbers,
-    own_numbers,
 )
 from drift_formula.evaluation.scoring.rules import concordant_pairs
 from drift_formula.evaluation.scoring.survival import (
@@ -131,7 +131,7 @@ def rmse(prediction: ArrayLike, y: ArrayLike, *, weights: ArrayLike | None = Non
     >>> rmse([1.0, 5.0], [3.0, 3.0])
     2.0
     """
-    seen = Observations.of(own_numbers(y), weights)
+    seen = Observations.of(category_numbers(y), weights)
     errors = _points(prediction, "mean", len(seen.weights)) - seen.response.value
     return float(np.sqrt(seen.mean(errors**2)))
 

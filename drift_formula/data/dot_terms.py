@@ -246,5 +246,8 @@ class Dots:
 
     def _listing(self, columns: list[str], owner: str) -> str:
         """List the columns, or refer to an earlier note that lists them if that is shorter."""
-        names, first = listing(columns, _SHOWN), self._listed.setdefault(frozenset(columns), owner)
+        names, first = (
+            listing(columns, _SHOWN),
+            self._listed.setdefault(frozenset(columns), owner),
+        )
         return names if first == owner else min(names, f"the columns of {first}", key=len)

@@ -124,7 +124,7 @@ class Encoder(Specification):
         With ``per_unit``, a numeric ``by=`` variable is not read, and is set to 1.
         """
         self.columns(part, label)
-        special = [s for s in self.parts[part].with_found([label]).special if s.label == label]
+        special = [s for s in self.parts[part].with_selected([label]).special if s.label == label]
         linear = {name: tuple[LinearTerm, ...]() for name in self.linear}
         linear[part] = tuple(term for term in self.linear[part] if term.label == label)
         ones = [str(spec.by) for spec in special if per_unit and spec.numeric_by]
@@ -191,7 +191,7 @@ class Encoder(Specification):
 
     def columns(self, part: str, label: str) -> tuple[str, ...]:
         """Return the columns that a term uses. Raise if the part has no such term."""
-        for term in self.parts[part].with_found([label]).terms:
+        for term in self.parts[part].with_selected([label]).terms:
             if term.label == label:
                 return self.reads(*term.expressions)
         labels = self.parts[part].labels

@@ -18,9 +18,9 @@ _NARROW = 1e-5
 
 def log1mexp(x: Tensor) -> Tensor:
     """Return log(1 - exp(x)) for x <= 0. Each branch is clamped so that its gradient is finite."""
-    near = torch.log(-torch.expm1(x.clamp(-0.7, 0)))
-    far = torch.log1p(-torch.exp(x.clamp(max=-0.6)))
-    return torch.where(x > -0.69, near, far)
+    near_zero = torch.log(-torch.expm1(x.clamp(-0.7, 0)))
+    far_from_zero = torch.log1p(-torch.exp(x.clamp(max=-0.6)))
+    return torch.where(x > -0.69, near_zero, far_from_zero)
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,20 @@ class BaseDistribution:
         """Pickle it by name, because lambdas cannot be pickled."""
         return _named, (next(name for name, base in BASES.items() if base == self),)
 
-    def log_between(self, lower: Tensor, upper: Tensor) -> Tensor:
+    def log_prob_between(self, lower: Tensor, upper: Tensor) -> Tensor:
         """Return log P(lower < Z <= upper), from the tail in which the difference is precise."""
         if self.symmetric:
-            outer, inner = self.logcdf(upper.minimum(-lower)), self.logcdf(lower.minimum(-upper))
+            log_larger, log_smaller = (
+                self.logcdf(upper.minimum(-lower)),
+                self.logcdf(lower.minimum(-upper)),
+            )
         else:
             right = lower + upper > 0
-            outer = torch.where(right, self.logsf(lower), self.logcdf(upper))
-            inner = torch.where(right, self.logsf(upper), self.logcdf(lower))
-        return outer + log1mexp((inner - outer).nan_to_num(nan=0.0, neginf=-math.inf))
+            log_larger = torch.where(right, self.logsf(lower), self.logcdf(upper))
+            log_smaller = torch.where(right, self.logsf(upper), self.logcdf(lower))
+        return log_larger + log1mexp(
+            (log_smaller - log_larger).nan_to_num(nan=0.0, neginf=-math.inf)
+        )
 
     def is_narrow(self, lower: Tensor, width: Tensor) -> Tensor | None:
         """Return which intervals are narrow enough for the midpoint rule, or None if none is."""
@@ -65,14 +70,14 @@ class BaseDistribution:
             return None
         return (width > 0) & (width * (1 + self.score(lower).abs()) < _NARROW)
 
-    def log_over(self, lower: Tensor, width: Tensor) -> Tensor:
+    def log_prob_of_width(self, lower: Tensor, width: Tensor) -> Tensor:
         """Return log P(lower < Z <= lower + width), even if that sum would round to ``lower``."""
         if (narrow := self.is_narrow(lower, width)) is None:
-            return self.log_between(lower, lower + width)
+            return self.log_prob_between(lower, lower + width)
         middle = (
             self.logpdf((lower + width / 2).where(narrow, 0.0)) + width.where(narrow, 1.0).log()
         )
-        return middle.where(narrow, self.log_between(lower, lower + width.where(~narrow, 1.0)))
+        return middle.where(narrow, self.log_prob_between(lower, lower + width.where(~narrow, 1.0)))
 
     def mirrored(self) -> "BaseDistribution":
         """Return the distribution of -Z."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from drift_formula.engine.design.layout import FAMILY_PARAMS, VARYING, Layout
 from drift_formula.engine.design.matrix import Columns, DesignMatrix, Rows
 from drift_formula.engine.objective import Expansion, Objective
-from drift_formula.engine.optimise.penalty import WeightTransform
+from drift_formula.engine.optimise.constraints import WeightTransform
 
 BATCH = 1_000_000  # rows per cross-product: large, as each batch pays for all the bins
 DERIVATIVE_ROWS = 125_000  # rows differentiated at once, which bounds the memory
@@ -191,7 +191,7 @@ class RowSum(Objective):
                 batch.add_matrix(hessian_correction, rows.hessian_correction)
 
         gradient[family] = gradient[family] @ self.monotone.jacobian(theta[family])
-        curvature, damping = self.monotone.link_curvature(gradient[family])
+        curvature, damping = self.monotone.exp_curvature(gradient[family])
         if hessian_correction is not None:
             self.monotone.transform(hessian_correction, family, theta)[family, family] += curvature
         information = self.monotone.transform(information, family, theta)

@@ -88,16 +88,18 @@ class Comparison:
         clustered = self._clusters is not None
         units = positions if self._clusters is None else self._clusters[positions]
         pooled, rows = self._pooled, {}
-        own = next(iter(pooled.values()))
+        of_model = next(iter(pooled.values()))
         for model, scores in pooled.items():
             row: dict[str, Any] = {name: scores[name].value for name in names}
             for name in names:
                 row[f"{name}_diff"] = row[f"{name}_se"] = np.nan
-                if scores is not own:
+                if scores is not of_model:
                     with np.errstate(invalid="ignore"):
-                        paired = scores[name].influence() - own[name].influence()
-                    row[f"{name}_diff"] = row[name] - own[name].value
-                    row[f"{name}_se"] = standard_error(paired, own[name].weights, units, clustered)
+                        paired = scores[name].influence() - of_model[name].influence()
+                    row[f"{name}_diff"] = row[name] - of_model[name].value
+                    row[f"{name}_se"] = standard_error(
+                        paired, of_model[name].weights, units, clustered
+                    )
             omits = (text for fold in folds for text in fold.value.omits.get(model, ()))
             rows[model] = row | {
                 "rows": len(positions),
@@ -142,7 +144,7 @@ class Comparison:
         from drift_formula.tables.summary_formats import make_summary
 
         table, names = self.table, list(self._outcome.scores)
-        own, *baselines = table.index
+        model_name, *baselines = table.index
         encoder = self._results.fitted_model.encoder
         facts = [
             ("Formula", encoder.formula.text),
@@ -162,7 +164,7 @@ class Comparison:
         ).dropna(subset="difference")
         frames = [
             ("Held-out scores", table[names].rename_axis(None)),
-            (f"Paired differences, baseline minus {own}", differences),
+            (f"Paired differences, baseline minus {model_name}", differences),
         ]
         if self._outcome == SURVIVAL:
             brier = self.brier

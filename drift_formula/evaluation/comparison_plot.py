@@ -80,16 +80,16 @@ class Conversion:
             past = self.location[:, None] > np.append(-np.inf, self.knots)
             effect, *ends = band.T * np.average(past @ self.slopes, weights=self.weights)
             return np.column_stack([effect, *np.sort(ends, axis=0)])
-        own = np.zeros(len(self.frame))
-        if not view.stepwise:
+        term_effect = np.zeros(len(self.frame))
+        if not view.by_lag:
             effects = results.partial_effect(view.label, self.frame)
-            own = effects["effect"].fillna(0).to_numpy()
-        values = np.concatenate([band.ravel(), own, [0.0]])
+            term_effect = effects["effect"].fillna(0).to_numpy()
+        values = np.concatenate([band.ravel(), term_effect, [0.0]])
         shifts = np.unique(np.nanquantile(values, np.linspace(0, 1, POINTS)))
-        rest, shares = self.location - own, self.weights / self.weights.sum()
+        rest, shares = self.location - term_effect, self.weights / self.weights.sum()
         means = [shares @ _hinges(rest + shift, self.knots) @ self.slopes for shift in shifts]
         has_reference = (band[:, 1] == band[:, 2]).any()
-        origin = shares @ np.interp(own * (not has_reference), shifts, means)
+        origin = shares @ np.interp(term_effect * (not has_reference), shifts, means)
         effect, *ends = np.interp(band, shifts, means).T - origin
         return np.column_stack([effect, *np.sort(ends, axis=0)])
 
@@ -169,7 +169,7 @@ def _effect_panels(results: Results, baselines: Sequence[Baseline], terms: Terms
         label: view
         for label, view in (fitted.views() if scale else {}).items()
         if view.part == "location"
-        if (view.coefficient or view).mask is not None or view.stepwise
+        if (view.coefficient or view).mask is not None or view.by_lag
     }
     labels = list(views) if terms is None else [terms] if isinstance(terms, str) else list(terms)
     if absent := [label for label in labels if label not in views]:
@@ -182,7 +182,7 @@ def _effect_panels(results: Results, baselines: Sequence[Baseline], terms: Terms
     for view in (views[label] for label in labels):
         grid, bands = _bands(results, view, conversion, fits)
         measure, view = view.measured_in(name), view.coefficient or view
-        if view.stepwise or len(view.masks()) <= MOST_LEVELS[len(view.continuous)]:
+        if view.by_lag or len(view.masks()) <= MOST_LEVELS[len(view.continuous)]:
             panels += TermPanels(view, fitted.encoder, Scale(measure)).panels(grid, bands)
         else:
             effects = pd.DataFrame({name: band[:, 0] for name, band in bands.items()})
@@ -199,15 +199,15 @@ def _bands(
     """Return a term's grid, and there the effect and band of each model that has the term."""
     fitted = results.fitted_model
     alone = partial(results.partial_effect, view.label)
-    grid, own, contrast = on_grid(view.coefficient or view, fitted.encoder, alone)
-    if view.stepwise:
+    grid, model_band, contrast = on_grid(view.coefficient or view, fitted.encoder, alone)
+    if view.by_lag:
         each = np.eye(len(grid))
         rows = Dataset(grid.index, np.arange(len(grid)), each.sum(1), {view.label: each}, {}, None)
     else:
         rows = fitted.encoder.encode_term("location", view.label, grid, per_unit=True)
-    bands = {"drift": own}
+    bands = {"drift": model_band}
     if conversion is not None:
-        bands = {"drift, converted": conversion.apply(results, view, own)}
+        bands = {"drift, converted": conversion.apply(results, view, model_band)}
     for name, fit in fits.items():
         if fit is not None and fit.has_term(view.label):
             effect, error = map(rows.spread, fit.of_term(view.label, rows, contrast))
@@ -217,12 +217,12 @@ def _bands(
 
 def _against(table: pd.DataFrame, title: str) -> list[Panel]:
     """Return scatter plots of the first column against each of the others."""
-    own, *others = table.columns
+    first, *others = table.columns
 
     def draw(model: str, colour: str, ax: Axes) -> None:
-        ax.scatter(table[model], table[own], s=6, color=colour, alpha=0.4, lw=0, rasterized=True)
+        ax.scatter(table[model], table[first], s=6, color=colour, alpha=0.4, lw=0, rasterized=True)
         ax.axline((0, 0), slope=1, color=style.GREY, lw=0.8)
-        style.label(ax, model, own, title)
+        style.label(ax, model, first, title)
 
     return [Panel(partial(draw, *pair)) for pair in zip(others, style.PALETTE[1:], strict=False)]
 

@@ -144,8 +144,8 @@ def score_models(
     log_score = no_density = np.full(len(rows), np.nan)
     if family_of(training.encoder.model).has_row_likelihood():
         log_score = results.loglikeobs(frame, uncertainty=uncertainty).to_numpy()[rows.kept]
-    own = scorer.score(_SomeRows(distribution, rows.kept, len(frame)), log_score, rows)
-    scores = ModelScores({training.encoder.model.method: own}, {})
+    of_model = scorer.score(_SomeRows(distribution, rows.kept, len(frame)), log_score, rows)
+    scores = ModelScores({training.encoder.model.method: of_model}, {})
     for baseline in baselines:
         fitted = baseline.fit(training, uncertainty)
         distribution, log_score = fitted.predict(rows), no_density

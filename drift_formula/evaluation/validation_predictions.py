@@ -109,8 +109,8 @@ class Targets:
         if self.levels:
             # A fold may lack a level, so positions are those among all the levels.
             table = np.zeros((len(frame), len(self.levels)))
-            own_levels = results.fitted_model.encoder.response_levels
-            places = [self.levels.index(level) for level in own_levels]
+            fold_levels = results.fitted_model.encoder.response_levels
+            places = [self.levels.index(level) for level in fold_levels]
             table[:, places] = Categorical.of(distribution).probabilities
             distribution = Categorical(table)
         with np.errstate(divide="ignore", invalid="ignore"):

@@ -216,7 +216,7 @@ class PredictiveDistribution:
         """Return each row's log-likelihood. A subclass that allows censoring overrides this."""
         return self.logpdf(real(response.value)[None])[0]
 
-    def snapped(self, y: Tensor) -> Tensor:
+    def tied_to_observed(self, y: Tensor) -> Tensor:
         """Return the values, with any within rounding error of a jump in the cdf set to it."""
         return y
 

@@ -66,12 +66,14 @@ class ZeroInflatedLikelihood(AutogradLikelihood):
 
     def information(self, eta: Predictors) -> Pairs:
         """That of the complete data, less what is lost by not knowing which zeros are extra."""
-        own, zero = _without_zero(eta), eta["zero"]
-        log_zero, scores = row_scores(self.at_zero.log, own)
+        count_eta, zero = _without_zero(eta), eta["zero"]
+        log_zero, scores = row_scores(self.at_zero.log, count_eta)
         extra, counted = zero.sigmoid(), (-zero).sigmoid()
         # P(Y = 0) times the posterior variance of being an extra zero, given Y = 0.
         lost = extra * (log_zero - zero).sigmoid()
-        complete = {pair: counted * each for pair, each in self.inner.information(own).items()}
+        complete = {
+            pair: counted * each for pair, each in self.inner.information(count_eta).items()
+        }
         complete["zero", "zero"] = extra * counted
         scores["zero"] = -torch.ones_like(zero)
         return {

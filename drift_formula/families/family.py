@@ -18,7 +18,8 @@ from drift_formula.engine.design.layout import FAMILY_PARAMS
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import REAL
 from drift_formula.engine.objective import Objective
-from drift_formula.engine.optimise.penalty import MAX_SMOOTHING, WeightTransform
+from drift_formula.engine.optimise.constraints import WeightTransform
+from drift_formula.engine.optimise.penalty import MAX_SMOOTHING
 from drift_formula.engine.row_sum import Likelihood, Predictors, RowSum
 from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution

@@ -182,7 +182,7 @@ class PiecewiseEffects(DerivedDistribution):
         return ratios, inner, torch.nn.functional.pad(accrued, (0, 0, 1, 0))
 
     def _period(self, y: Tensor) -> Tensor:
-        periods = torch.bucketize(self.snapped(y).contiguous(), self.periods.cuts)
+        periods = torch.bucketize(self.tied_to_observed(y).contiguous(), self.periods.cuts)
         return periods.expand(len(self.location), -1, len(self))
 
     def hazards(self, y: Tensor) -> Tensor:

@@ -51,8 +51,10 @@ def groupings_of(layout: Layout[Term], rows: Dataset, omitted: str | None = None
     for terms in by_factor(layout, omitted):
         first, parts = terms[0].term, tuple(p.part for p in terms for _ in p.term.names)
         places = [
-            np.column_stack([np.arange(p.span.start, p.span.stop), p.term.entries + own.start])
-            for p, own in columns_of(terms)
+            np.column_stack(
+                [np.arange(p.span.start, p.span.stop), p.term.entries + term_columns.start]
+            )
+            for p, term_columns in columns_of(terms)
         ]
         columns = np.hstack([placed.term.covariates(rows) for placed in terms])
         codes = rows.factor(first.argument).codes
@@ -70,13 +72,13 @@ class GroupEffects:
         The conditional modes of b, and their derivatives with respect to the coefficients.
     factor : Elimination
         The Cholesky factor of the posterior precision of u, given the coefficients.
-    integration : float
+    marginal_minus_conditional : float
         The marginal log-likelihood less the log-likelihood at the modes.
     nodes : int
         The number of quadrature nodes for each effect of a group.
-    shortfall : float
+    laplace_error : float
         Roughly what a finer rule would add to Laplace's approximation.
-    pull : ndarray
+    gradient_correction : ndarray
         Roughly what a finer rule would add to the gradient of the marginal log-likelihood.
     coarse : bool
         Whether the effects were perturbed for saving. See results/small_groups.py.
@@ -87,10 +89,10 @@ class GroupEffects:
     modes: np.ndarray
     slopes: np.ndarray
     factor: SparseCholesky
-    integration: float
+    marginal_minus_conditional: float
     nodes: int
-    shortfall: float
-    pull: np.ndarray
+    laplace_error: float
+    gradient_correction: np.ndarray
     coarse: bool = False
     warning: str = ""
 
@@ -108,18 +110,24 @@ class GroupEffects:
             pinned = found.curvature.copy()
             for grouping, span in groupings:
                 for c in np.flatnonzero((grouping.columns == 1).all(0)):
-                    own = slice(span.start + c, span.stop, grouping.size)
-                    pinned[own, own] += 1e6 * (1 + pinned.diagonal().max()) / grouping.count
+                    intercepts = slice(span.start + c, span.stop, grouping.size)
+                    pinned[intercepts, intercepts] += (
+                        1e6 * (1 + pinned.diagonal().max()) / grouping.count
+                    )
             factor = objective.factor(found.root, pinned) or factor
         value = objective.value(theta)
         if isinstance(objective, Quadrature) and objective.order > 1:
-            nodes, shortfall, pull = objective.order, 0.0, objective.last_change(theta)
+            nodes, laplace_error, gradient_correction = (
+                objective.order,
+                0.0,
+                objective.last_change(theta),
+            )
         else:
-            nodes, (shortfall, pull) = 1, quadrature_correction(objective, theta)
-        integral = value - found.given.value, nodes, shortfall, plain(pull)
+            nodes, (laplace_error, gradient_correction) = 1, quadrature_correction(objective, theta)
+        integral = value - found.given.value, nodes, laplace_error, plain(gradient_correction)
         return cls(found.root @ found.u, slopes, factor, *integral)
 
-    def warn_of_errors(self, groupings: Groupings | None = None) -> None:
+    def warn_of_standard_errors(self, groupings: Groupings | None = None) -> None:
         """Issue any warning, unless all rows of these ``groupings`` are in new groups."""
         if self.warning and (
             groupings is None or any((g.codes >= 0).any() for g in groupings.each)
@@ -134,8 +142,8 @@ class GroupEffects:
     def drawn(self, groupings: Groupings, theta: Tensor, draws: Tensor) -> np.ndarray:
         """Return draws of the effects as (effects, draws), in antithetic pairs like ``draws``."""
         noise = np.random.default_rng(0).normal(size=(len(self.modes), len(draws) // 2))
-        own = groupings.root(plain(theta)) @ self.factor.colour(np.hstack([noise, -noise]))
-        return self.modes[:, None] + self.slopes @ plain(draws - theta).T + own
+        deviations = groupings.root(plain(theta)) @ self.factor.colour(np.hstack([noise, -noise]))
+        return self.modes[:, None] + self.slopes @ plain(draws - theta).T + deviations
 
 
 def with_level_df(objective: MarginalLikelihood, estimate: Estimate) -> Tensor:
@@ -163,8 +171,8 @@ def new_group_spreads(groupings: Groupings, theta: np.ndarray) -> dict[str, np.n
     for grouping in (each for each in groupings.each if (each.codes < 0).any()):
         scaled = grouping.columns @ grouping.root(theta) * (grouping.codes < 0)[:, None]
         for part in dict.fromkeys(grouping.parts):
-            own = np.square(scaled[..., np.equal(grouping.parts, part)]).sum(-1)
-            variances[part] = variances.get(part, 0) + own
+            added = np.square(scaled[..., np.equal(grouping.parts, part)]).sum(-1)
+            variances[part] = variances.get(part, 0) + added
     return {part: np.sqrt(values) for part, values in variances.items()}
 
 

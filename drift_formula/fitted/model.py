@@ -104,13 +104,13 @@ class FittedModel(BaseFittedModel):
         The thresholds whose estimates are infinite.
     boundaries : dict
         A note for each parameter that is on the boundary of its range in all rows.
-    errors : str
+    covariance_label : str
         The kind of standard errors, in words.
     design_df, clusters : int, optional
         A survey's sampling units less its strata, and the fewest clusters in any cluster column.
     counts : dict
         The total weight of each kind of observation, such as events and right-censored ones.
-    cautions, limit_cautions : tuple of str
+    warnings, interval_warnings : tuple of str
         The warnings of the fit, and those given with confidence intervals of predictions.
     tests, contributions : Lazy dict
         Each term's test and its variation over the training rows. A model that was loaded without
@@ -143,7 +143,7 @@ class FittedModel(BaseFittedModel):
     history: np.ndarray | None = None
     infinite_thresholds: tuple[str, ...] = ()
     boundaries: dict[str, str] = field(default_factory=dict)
-    errors: str = ""
+    covariance_label: str = ""
     design_df: int | None = None
     clusters: int | None = None
     counts: dict[str, float] = field(default_factory=dict)
@@ -188,7 +188,7 @@ class FittedModel(BaseFittedModel):
         return [label for label, p in self.by_label().items() if self.is_trained(p[0].term)]
 
     @property
-    def found(self) -> list[str]:
+    def selected_terms(self) -> list[str]:
         """The labels of the terms that a search chose."""
         written = {full_label(p, x) for p, part in self.encoder.parts.items() for x in part.labels}
         return [
@@ -211,11 +211,11 @@ class FittedModel(BaseFittedModel):
         return total
 
     @property
-    def integration(self) -> float:
+    def marginal_minus_conditional(self) -> float:
         """The marginal less the conditional log-likelihood, or NaN if there is no marginal one."""
         if any(p.term.random and not p.term.integrated for p in self.layout):
             return math.nan
-        return sum(part.groups.integration for part in self.parts.values() if part.groups)
+        return sum(p.groups.marginal_minus_conditional for p in self.parts.values() if p.groups)
 
     @property
     def open_ends(self) -> tuple[bool, bool]:
@@ -246,9 +246,10 @@ class FittedModel(BaseFittedModel):
         start = 0
         for terms in by_factor(self.layout):
             levels, size = terms[0].term.levels, sum(len(p.term.names) for p in terms)
-            for other, own in columns_of(terms):
+            for other, term_columns in columns_of(terms):
                 if other.span == placed.span:
-                    return np.arange(start, start + levels * size).reshape(levels, size)[:, own]
+                    places = np.arange(start, start + levels * size).reshape(levels, size)
+                    return places[:, term_columns]
             start += levels * size
         raise LookupError(placed.label)
 
@@ -261,9 +262,9 @@ class FittedModel(BaseFittedModel):
         if self.groups is None:
             return self
         noise = np.random.default_rng([seed, 3]).normal(size=len(self.groups.modes))
-        own = self.groups.factor.colour(noise)
-        own = groupings_of(self.layout, rows).root(self.theta.numpy()) @ own
-        return replace(self, groups=replace(self.groups, modes=self.groups.modes + own))
+        deviations = self.groups.factor.colour(noise)
+        deviations = groupings_of(self.layout, rows).root(self.theta.numpy()) @ deviations
+        return replace(self, groups=replace(self.groups, modes=self.groups.modes + deviations))
 
     # Predictive distributions.
 
@@ -278,9 +279,11 @@ class FittedModel(BaseFittedModel):
         """Return the rows' distributions: with ``uncertainty``, mixtures over the `draws`."""
         return predictive.distribution(self, rows, uncertainty, quiet)
 
-    def taped(self, rows: Dataset, copies: int = 1) -> tuple[PredictiveDistribution, list[Tape]]:
+    def recorded_distribution(
+        self, rows: Dataset, copies: int = 1
+    ) -> tuple[PredictiveDistribution, list[Tape]]:
         """Return the distributions of copies of the rows, with tapes for the delta method."""
-        found, tape = predictive.taped_distribution(self, rows, copies)
+        found, tape = predictive.recorded_distribution(self, rows, copies)
         return found, [tape]
 
     # Copies that hold more or less.
@@ -352,8 +355,8 @@ class CompetingRisksModel(FittedModel):
         return {f"{cause}:": model for cause, model in self.causes.items()}
 
     @property
-    def found(self) -> list[str]:
-        return [prefix + label for prefix, part in self.parts.items() for label in part.found]
+    def selected_terms(self) -> list[str]:
+        return [prefix + x for prefix, part in self.parts.items() for x in part.selected_terms]
 
     @property
     def total_edf(self) -> float:
@@ -368,8 +371,10 @@ class CompetingRisksModel(FittedModel):
         )
         return CompetingRisks.of(each[0], each)
 
-    def taped(self, rows: Dataset, copies: int = 1) -> tuple[PredictiveDistribution, list[Tape]]:
-        pairs = (predictive.taped_distribution(m, rows, copies) for m in self.causes.values())
+    def recorded_distribution(
+        self, rows: Dataset, copies: int = 1
+    ) -> tuple[PredictiveDistribution, list[Tape]]:
+        pairs = (predictive.recorded_distribution(m, rows, copies) for m in self.causes.values())
         each, tapes = zip(*pairs, strict=True)
         return CompetingRisks.of(each[0], each), list(tapes)
 

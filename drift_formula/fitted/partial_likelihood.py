@@ -8,7 +8,7 @@ from drift_formula.engine.design.layout import Layout, Unnamed
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import real
 from drift_formula.engine.objective import Objective
-from drift_formula.engine.optimise.penalty import WeightTransform
+from drift_formula.engine.optimise.constraints import WeightTransform
 from drift_formula.engine.row_sum import Likelihood, RowSum
 from drift_formula.families.family import Family
 from drift_formula.families.varying_effects import objective_of
@@ -41,6 +41,6 @@ def about_fit(
     layout = Layout({"location": [Unnamed(added.shape[1]), *varying]}, 0)  # type: ignore[type-var]
     designs = {"location": DesignMatrix(blocks, location)}
     independent = RowSum(Likelihood(), designs, real(rows.weights), layout, WeightTransform.free(0))
-    own = theta[len(theta) - sum(term.width for term in varying) :]
-    parameters = torch.nn.functional.pad(own, (added.shape[1], 0))
+    of_varying = theta[len(theta) - sum(term.width for term in varying) :]
+    parameters = torch.nn.functional.pad(of_varying, (added.shape[1], 0))
     return objective_of(family, rows, independent, varying), parameters

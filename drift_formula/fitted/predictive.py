@@ -12,8 +12,8 @@ from drift_formula.engine.design.layout import FAMILY_PARAMS
 from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.mixed.groupings import Groupings
+from drift_formula.engine.optimise.constraints import project_onto_cone
 from drift_formula.engine.optimise.linear_algebra import cholesky
-from drift_formula.engine.optimise.penalty import project_onto_cone
 from drift_formula.engine.row_sum import Predictors
 from drift_formula.engine.tape import Tape
 from drift_formula.exceptions import DataWarning, warn
@@ -42,7 +42,7 @@ _NEGLIGIBLE_CORRECTION = 0.005
 
 def posterior_draws(fit: "FittedModel") -> Tensor:
     """Return antithetic draws from the coefficients' approximate posterior, one in each row."""
-    theta, own = fit.theta, fit.layout.span(FAMILY_PARAMS)
+    theta, family_span = fit.theta, fit.layout.span(FAMILY_PARAMS)
     generator = torch.Generator().manual_seed(0)
     noise = torch.randn(DRAWS // 2, len(theta), generator=generator, dtype=REAL)
     covariance, held = fit.covariance, fit.separated
@@ -60,7 +60,7 @@ def posterior_draws(fit: "FittedModel") -> Tensor:
             - theta
         )
     draws = theta + steps
-    draws[:, own] = fit.family.perturbed(theta[own], steps[:, own])
+    draws[:, family_span] = fit.family.perturbed(theta[family_span], steps[:, family_span])
     return draws
 
 
@@ -91,14 +91,14 @@ def distribution(
         scores = _normal_scores(placed.span.start + stream * _STREAM_OFFSET)
         effects = scores * fit.prior_sd[placed.span][0]
         predicted[placed.part][:, 0] += effects.outer(unseen)
-    own = theta[:, fit.layout.span(fit.family.baseline_block)]
-    found = _varied(fit, fit.family.distribution(rows, predicted, own), rows, theta)
+    family_params = theta[:, fit.layout.span(fit.family.baseline_block)]
+    found = _varied(fit, fit.family.distribution(rows, predicted, family_params), rows, theta)
     for message in () if quiet else (*_collinear(fit, rows), *crossings(found)):
         warn(message, DataWarning)
     return marginalised(found, spreads) if spreads else found
 
 
-def taped_distribution(
+def recorded_distribution(
     fit: "FittedModel", rows: Dataset, copies: int = 1
 ) -> tuple[PredictiveDistribution, Tape]:
     """Return the distributions of copies of the rows, and a tape that records their gradients."""
@@ -113,21 +113,21 @@ def taped_distribution(
     once = groupings if copies == 1 else groupings_of(fit.layout, rows)
     predicted = linear_predictors(fit, rows, theta[None], once, matrices)
     for part, values in predicted.items():
-        design, own = matrices[part].dense(), span(part)
+        design, watched_span = matrices[part].dense(), span(part)
         design = design if copies == 1 else design[index]
         if fit.groups is not None and part in groupings.designs:
             following = real(groupings.designs[part] @ fit.groups.slopes)
-            following[:, own] += design
-            design, own = following, everything
-        tape.predictors[part] = tape.watch(values[..., index], own, design)
+            following[:, watched_span] += design
+            design, watched_span = following, everything
+        tape.predictors[part] = tape.watch(values[..., index], watched_span, design)
     if fit.groups is not None:
-        fit.groups.warn_of_errors(groupings)
+        fit.groups.warn_of_standard_errors(groupings)
         root = groupings.root(theta.numpy())
         designs = {part: design @ root for part, design in groupings.designs.items()}
         tape.levels = LevelErrors(fit.groups.factor, designs)
-    own = span(fit.family.baseline_block)
-    found = fit.family.distribution(pairs, dict(tape.predictors), theta[None, own])
-    found = fit.family.watched(found, pairs, theta[own], own, tape)
+    watched_span = span(fit.family.baseline_block)
+    found = fit.family.distribution(pairs, dict(tape.predictors), theta[None, watched_span])
+    found = fit.family.watched(found, pairs, theta[watched_span], watched_span, tape)
     found = _varied(fit, found, pairs, theta[None], tape)
     spreads = _spreads(fit, groupings, theta[None])
     for part, sd in spreads.items():
@@ -161,7 +161,7 @@ def linear_predictors(
     if fit.groups is not None:
         effects = fit.groups.modes[:, None]
         if len(theta) > 1:
-            fit.groups.warn_of_errors(groupings)
+            fit.groups.warn_of_standard_errors(groupings)
             effects = fit.groups.drawn(groupings, fit.theta, theta)
         for part, design in groupings.designs.items():
             found[part] += real((design @ effects).T)[:, None]

@@ -113,7 +113,7 @@ class TermView:
         return kind_named(self.kind)
 
     @property
-    def stepwise(self) -> bool:
+    def by_lag(self) -> bool:
         """Whether the effect is a coefficient for each lag, and not a function of the columns."""
         return self.traits.view == "steps"
 
@@ -129,9 +129,7 @@ class TermView:
     def wants_reference(self, effect: pd.DataFrame) -> bool:
         """Return whether this is a centred effect of two values, best shown as a contrast."""
         two = (
-            len(self.columns) == 1
-            and len(effect) == 2
-            and not (self.traits.random or self.stepwise)
+            len(self.columns) == 1 and len(effect) == 2 and not (self.traits.random or self.by_lag)
         )
         return two and bool((effect["lower"] < effect["upper"]).all())
 
@@ -180,7 +178,7 @@ def marginal_to(views: Mapping[str, TermView], view: TermView) -> list[TermView]
     return [
         other
         for other in views.values()
-        if other is not view and other.part == view.part and not other.stepwise
+        if other is not view and other.part == view.part and not other.by_lag
         if other.columns and names.issuperset(column.name for column in other.columns)
     ]
 
@@ -201,7 +199,7 @@ def viewed_terms(
     found = {}
     for part in encoder.parts:
         fitted = () if predictors is None else predictors[part].terms
-        written = encoder.parts[part].with_found(term.label for term in fitted)
+        written = encoder.parts[part].with_selected(term.label for term in fitted)
         terms = {spec.label: spec for spec in written.terms}
         for spec in (terms[label] for label in written.labels):
             # No grid of points could run through the values of an array.
@@ -237,8 +235,10 @@ def describe_terms(
         described.sort(key=lambda pair: not pair[0].continuous)
         view = _view(label, part, spec, described)
         if spec.numeric_by:
-            own = [pair for pair in described if pair[0].name in encoder.reads(*spec.arguments)]
-            view = replace(view, by=None, coefficient=_view(label, part, spec, own))
+            of_arguments = [
+                pair for pair in described if pair[0].name in encoder.reads(*spec.arguments)
+            ]
+            view = replace(view, by=None, coefficient=_view(label, part, spec, of_arguments))
         views[label] = view
     return views
 
@@ -322,7 +322,9 @@ def occupied_cells(described: list[tuple[ColumnView, np.ndarray]]) -> np.ndarray
     return mask[tuple(slice(size) for size in shape)].copy()
 
 
-def gap_grids(view: TermView, encoder: Encoder) -> Iterator[tuple[TermView, pd.DataFrame]]:
+def missing_value_grids(
+    view: TermView, encoder: Encoder
+) -> Iterator[tuple[TermView, pd.DataFrame]]:
     """Yield for each column with missing values the view of the others, and points that lack it."""
     for axis, column in enumerate(view.columns if view.mask is not None else ()):
         if column.name in encoder.incomplete and view.mask is not None:
@@ -336,7 +338,7 @@ def gap_grids(view: TermView, encoder: Encoder) -> Iterator[tuple[TermView, pd.D
 
 def grid_with_gaps(view: TermView, encoder: Encoder) -> pd.DataFrame:
     """Return the view's grid, followed by the points at which a value is missing."""
-    gaps = (grid for _, grid in gap_grids(view, encoder))
+    gaps = (grid for _, grid in missing_value_grids(view, encoder))
     return pd.concat([view.grid(encoder), *gaps], ignore_index=True)
 
 

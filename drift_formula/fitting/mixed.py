@@ -56,8 +56,10 @@ def marginal_of(
             order.append(np.arange(span.start + c, span.stop, grouping.size))
     layout, location = independent.layout, independent.designs["location"]
     terms = {**layout.terms, "location": [Unnamed(groupings.total), *layout.terms["location"]]}
-    own = (block.to(independent.weights.device) for block in blocks)
-    designs = independent.designs | {"location": replace(location, blocks=(*own, *location.blocks))}
+    on_device = (block.to(independent.weights.device) for block in blocks)
+    designs = independent.designs | {
+        "location": replace(location, blocks=(*on_device, *location.blocks))
+    }
     joint = objective_of(
         replace(independent, designs=designs, layout=Layout(terms, layout.family_params))
     )

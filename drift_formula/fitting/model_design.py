@@ -34,7 +34,7 @@ from drift_formula.terms.term import Block, Term
 LINEAR_SD = 1.0  # the prior sd of a linear effect, in a model with penalties
 RANGE_SLACK = math.log(2)  # how far a new row's linear predictor may leave the training range
 
-Tick = Callable[[], object]  # advances the progress bar
+ProgressCallback = Callable[[], object]  # advances the progress bar
 Derivatives = Callable[[IndexedTerm[Term]], tuple[Block, tuple[Tensor, ...]]]
 
 
@@ -194,7 +194,10 @@ class ModelDesign:
             _, gradient, information, _ = batch.by_row(theta.to(self.device))
             for part in parts:
                 pieces[part].append(torch.stack([gradient[part], information[part, part]]).cpu())
-        rows = {part: (objective.weights.cpu(), *torch.cat(own, 1)) for part, own in pieces.items()}
+        rows = {
+            part: (objective.weights.cpu(), *torch.cat(batches, 1))
+            for part, batches in pieces.items()
+        }
         return lambda placed: (self.blocks[placed.part][placed.position], rows[placed.part])
 
     def predictor_ranges(self, theta: Tensor) -> dict[str, tuple[float, float]]:
@@ -226,7 +229,7 @@ class ModelDesign:
         rates = [
             self.priors[placed.part].rate for placed in self.layout for _ in placed.term.penalties
         ]
-        own, shapes = len(self.setup.penalties), torch.block_diag(*self._shapes())
+        family_count, shapes = len(self.setup.penalties), torch.block_diag(*self._shapes())
         outer, weak = torch.zeros(self.layout.size, dtype=torch.bool), []
         for placed in self.layout:
             if self.priors[placed.part].strong or placed.term.integrated:
@@ -234,13 +237,13 @@ class ModelDesign:
                 weak.append(placed.term.weak_prior(self.rows))
         fixed = torch.block_diag(shapes[:0, :0], *weak) / LINEAR_SD**2
         fixed = fixed if len(shapes) else torch.zeros_like(fixed)
-        ceilings = real([MAX_SMOOTHING] * len(rates) + [self.setup.ceiling] * own)
-        rates += [WEAK.rate] * own
+        max_smoothing = real([MAX_SMOOTHING] * len(rates) + [self.setup.ceiling] * family_count)
+        rates += [WEAK.rate] * family_count
         constraints = constraints_of(self.layout, self.family.unit)
         # Near an end of a parameter's range, Fisher scoring can leap past a finite optimum.
         short_steps = ~(self.layout.mask("location") | self.layout.mask(FAMILY_PARAMS))
         return Penalties(
-            shapes, real(rates), ceilings, outer, fixed, constraints, short_steps=short_steps
+            shapes, real(rates), max_smoothing, outer, fixed, constraints, short_steps=short_steps
         )
 
     def start(self) -> Start:

@@ -17,8 +17,8 @@ from torch import Tensor
 from drift_formula.distributions.support import Bounded, Counts, Levels, Positive, Support
 from drift_formula.engine.design.quantile_scale import QuantileScale
 from drift_formula.engine.device import REAL
+from drift_formula.engine.optimise.constraints import WeightTransform
 from drift_formula.engine.optimise.linear_algebra import TINY
-from drift_formula.engine.optimise.penalty import WeightTransform
 from drift_formula.storage.forms import PLAIN, TENSOR, Each, Fields, OneOf, plain
 
 

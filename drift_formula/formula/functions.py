@@ -318,7 +318,7 @@ def _arguments(call: ast.Call, context: Context) -> list[ast.expr]:
     if name in MODELS:
         raise FormulaError(
             f"{name} is a model, not a term. Write y | x ~ {text}, with 1 in place of x if there "
-            f"are no terms, or pass the model as family=."
+            f"are not terms, or pass the model as family=."
         )
     known = [*FUNCTIONS, *STATEFUL, *KINDS, *RESPONSES, "C", "I", "interaction", *context]
     raise FormulaError(

@@ -166,7 +166,7 @@ class Part:
         """The stratifying factors, whose levels each have their own baseline."""
         return tuple(x for spec in self.special if spec.traits.stratifies for x in spec.arguments)
 
-    def with_found(self, labels: Iterable[str]) -> "Part":
+    def with_selected(self, labels: Iterable[str]) -> "Part":
         """Return the part with its interaction search replaced by the pairs in ``labels``."""
         for search in (spec for spec in self.special if spec.traits.finds):
             found = [*search.found(x for x in dict.fromkeys(labels) if x not in self.labels)]

@@ -4,7 +4,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 Counterpart = Literal[
-    "smooth", "additive", "random", "ridge", "shift", "factors", "constant", "omitted"
+    "smooth",
+    "additive",
+    "random",
+    "ridge",
+    "offset",
+    "stratum_intercepts",
+    "constant_effect",
+    "omitted",
 ]
 
 
@@ -163,7 +170,7 @@ KINDS = {
             "varying(x)",
             reads="either",
             view=None,
-            counterpart="constant",
+            counterpart="constant_effect",
             varies=True,
         ),
         TermKind(
@@ -172,7 +179,7 @@ KINDS = {
             enters="offset",
             reads="numbers",
             view=None,
-            counterpart="shift",
+            counterpart="offset",
             sums=True,
         ),
         TermKind(
@@ -183,7 +190,7 @@ KINDS = {
             enters="flow",
             reads="levels",
             view=None,
-            counterpart="factors",
+            counterpart="stratum_intercepts",
             sums=True,
         ),
         TermKind(

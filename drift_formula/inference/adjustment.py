@@ -39,7 +39,7 @@ def adjustment_notes(fit: FittedModel, encoder: Encoder) -> Iterator[str]:
         if not network.gain:
             note = f"{placed.label} did not improve the fit to held-out rows, and is left out."
         else:
-            note = f"{placed.label} has no test of its own."
+            note = f"{placed.label} has does not test its own."
         if others and (network.gain or network.controls):
             note += (
                 f" The other terms of the {placed.part} are adjusted for its inputs, by "

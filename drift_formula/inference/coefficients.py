@@ -39,18 +39,18 @@ def two_sided(statistics: Any, df: Any) -> Any:
 
 
 def coefficient_table(
-    names: Any, values: np.ndarray, errors: np.ndarray, df: Any, alpha: float, letter: str
+    names: Any, values: np.ndarray, standard_errors: np.ndarray, df: Any, alpha: float, letter: str
 ) -> pd.DataFrame:
     """Return a coefficient table with the columns of statsmodels'.
 
     ``df`` is None, one number, or one for each coefficient. ``letter`` is z or t, for the headings.
     """
-    margin = critical_value(alpha, df) * errors
+    margin = critical_value(alpha, df) * standard_errors
     with np.errstate(divide="ignore", invalid="ignore"):
-        statistics = values / errors
+        statistics = values / standard_errors
     columns = {
         "coef": values,
-        "std err": errors,
+        "std err": standard_errors,
         letter: statistics,
         f"P>|{letter}|": two_sided(statistics, df),
         f"[{alpha / 2:g}": values - margin,
@@ -72,13 +72,13 @@ class Estimates:
     df: int | None = None
 
     @property
-    def errors(self) -> np.ndarray:
+    def standard_errors(self) -> np.ndarray:
         """The standard errors."""
         return np.sqrt(self.covariance.diagonal())
 
     def table(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return their `coefficient_table`."""
-        return coefficient_table(self.names, self.values, self.errors, self.df, alpha, "z")
+        return coefficient_table(self.names, self.values, self.standard_errors, self.df, alpha, "z")
 
 
 def coefficient_names(encoder: Encoder) -> list[str]:
@@ -171,11 +171,15 @@ def thresholds(fit: FittedModel) -> Estimates | None:
     """Return the thresholds of each stratum, or None if the family has none."""
     if (found := fit.family.cut_points(fit.encoder.response_levels)) is None:
         return None
-    (names, table), own, transform = found, fit.layout.span(FAMILY_PARAMS), fit.family.transform
+    (names, table), family_span, transform = (
+        found,
+        fit.layout.span(FAMILY_PARAMS),
+        fit.family.transform,
+    )
     centre, slopes = origin(fit, "location")
-    values = table @ transform.weights(fit.theta[own]) + centre + slopes @ fit.theta
+    values = table @ transform.weights(fit.theta[family_span]) + centre + slopes @ fit.theta
     jacobian = slopes.repeat(len(values), 1)
-    jacobian[:, own] = table @ transform.jacobian(fit.theta[own])
+    jacobian[:, family_span] = table @ transform.jacobian(fit.theta[family_span])
     for placed in fit.layout:
         if isinstance(term := placed.term, Varying):
             # The thresholds are those where its variable is 0, and not at its mean.
@@ -275,7 +279,7 @@ def _holder(
 
 def constrained(method: str, linear: Estimates, constraints: Any, **options: Any) -> Any:
     """Run statsmodels' ``t_test`` or ``wald_test``, refusing inestimable coefficients."""
-    names, unknown = list(linear.names), np.isnan(linear.errors)
+    names, unknown = list(linear.names), np.isnan(linear.standard_errors)
     values = np.nan_to_num(linear.values)
     try:
         with np.errstate(all="ignore"):

@@ -34,8 +34,8 @@ def _each(fit: FittedModel, rows: Dataset) -> Iterator[tuple[str, str, np.ndarra
     for label, placed in fit.by_label().items():
         part, term = placed[0].part, placed[0].term
         if term.integrated and fit.groups is not None:
-            own = fit.effect_places(placed[0]).ravel()
-            values = designs[part][:, own] @ fit.groups.modes[own]
+            effect_places = fit.effect_places(placed[0]).ravel()
+            values = designs[part][:, effect_places] @ fit.groups.modes[effect_places]
         elif term.varies:
             continue
         else:
@@ -147,10 +147,12 @@ def _of_part(
     values, vectors = torch.linalg.eigh(gram)
     root, rank = vectors * (values.clamp(min=0) + _RIDGE).rsqrt(), int((values > 1e-7).sum())
     found, labels = {}, list(terms)
-    for j, (own, cross) in enumerate(zip(root.split(widths), gram.split(widths), strict=True)):
+    for j, (term_root, cross) in enumerate(
+        zip(root.split(widths), gram.split(widths), strict=True)
+    ):
         # The inverse of a diagonal block of the inverse is the term's residual covariance, given
         # the other terms.
-        inverse, shapes = torch.linalg.eigh(own @ own.T)
+        inverse, shapes = torch.linalg.eigh(term_root @ term_root.T)
         left = (1 / inverse).clamp(0, 1)
         unexplained = float((targets[j] @ shapes).square() @ left)
         others = rank - int((left > 1e-7).sum())

@@ -136,9 +136,9 @@ def _arbitrary(
     null = torch.zeros_like(fit.theta)
     # Columns that are collinear only within risk sets have no such combination.
     null[part] = alias.coefficients * (~fit.active[part] | (alias.gap < _NIL))
-    own = torch.cat([null[p.span] for p in terms])
+    term_null = torch.cat([null[p.span] for p in terms])
     intercept = null[[p.span.start for p in fit.layout if isinstance(p.term, Intercept)]]
-    others = null.abs().sum() - own.abs().sum() - intercept.abs().sum()
+    others = null.abs().sum() - term_null.abs().sum() - intercept.abs().sum()
     if not centred:
         constant = 0.0
     elif alias.gap < _NIL and others + alias.constants[1:].abs().sum() < _NIL:
@@ -146,7 +146,7 @@ def _arbitrary(
     else:
         linear = ((p.term, null[p.span]) for p in terms if isinstance(p.term, Linear))
         constant = sum(float(term.centre / term.spread @ each) for term, each in linear)
-    return ((design @ own + constant).abs() > _NIL) & design.any(1)
+    return ((design @ term_null + constant).abs() > _NIL) & design.any(1)
 
 
 def _of_groups(
@@ -231,7 +231,7 @@ def _counted_beside(views: Views, view: TermView, combined: bool, compared: bool
 
     Curves by level are centred separately, so levels can be compared only with their main effects.
     """
-    others = [] if view.stepwise else marginal_to(views, view)
+    others = [] if view.by_lag else marginal_to(views, view)
     if combined or (compared and view.by is not None):
         return others
     if compared and others:

@@ -13,30 +13,32 @@ from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.expressions import combined, display, factor_source
 from drift_formula.formula.spelling import listing
 from drift_formula.formula.term_kinds import LINEAR
-from drift_formula.inference.term_tests import on_boundary
+from drift_formula.inference.term_tests import chi_bar_pvalue
 from drift_formula.terms.random_effects import RandomEffects
 
 
 def likelihood_ratio(
-    full: FittedModel, restricted: FittedModel, gain: float
+    full: FittedModel, restricted: FittedModel, llf_difference: float
 ) -> tuple[float, float, float]:
     """Return the likelihood ratio statistic, its p-value and its degrees of freedom.
 
-    ``gain`` is the full minus the restricted log-likelihood, given any random effects. With random
-    effects, the test uses marginal likelihoods. Parameters on a boundary under the null hypothesis
-    make the null distribution a mixture of chi-squared distributions.
+    ``llf_difference`` is the full minus the restricted log-likelihood, given any random effects.
+    With random effects, the test uses marginal likelihoods. Parameters on a boundary under the null
+    hypothesis make the null distribution a mixture of chi-squared distributions.
     """
     _require_same_rows(full, restricted)
-    limits = full.family.parameters_at_boundary(restricted.family)
+    boundary_parameters = full.family.parameters_at_boundary(restricted.family)
     # A parameter on its boundary must have no covariates, whose effects would be unidentified.
-    alike = limits is not None and not any(full.encoder.parts[name].labels for name in limits)
-    alike &= full.parts.keys() == restricted.parts.keys()
-    if not alike or full.networks or restricted.networks:
+    same_family = boundary_parameters is not None and not any(
+        full.encoder.parts[name].labels for name in boundary_parameters
+    )
+    same_family &= full.parts.keys() == restricted.parts.keys()
+    if not same_family or full.networks or restricted.networks:
         raise ValueError(
             "A likelihood ratio needs the same model, strata and joint() term in both fits, and no "
             "network trained by gradient steps. Compare their AIC, or cross_validate them."
         )
-    if chosen := sorted({*full.found} ^ {*restricted.found}):
+    if chosen := sorted({*full.selected_terms} ^ {*restricted.selected_terms}):
         raise ValueError(
             f"A search chose {listing(chosen)} on these rows, which a likelihood ratio does not "
             "allow for. The p-values of term_tests do."
@@ -56,13 +58,21 @@ def likelihood_ratio(
     _require_nested_offsets(full, restricted)
     variances = 0
     if full.groups is not None or restricted.groups is not None:
-        if math.isnan(gain := gain + full.integration - restricted.integration):
+        if math.isnan(
+            llf_difference := llf_difference
+            + full.marginal_minus_conditional
+            - restricted.marginal_minus_conditional
+        ):
             raise ValueError("Only one of the fits has a marginal likelihood. Fit the other again.")
         variances = min(max(_variances(full) - _variances(restricted), 0), int(df + 1e-6))
-    for doubt in _doubts(full, restricted, gain):
+    for doubt in _validity_warnings(full, restricted, llf_difference):
         warn(doubt, DataWarning)
     df = max(round(df, 9), 1.0)
-    return 2 * gain, on_boundary(2 * gain, df, variances + len(limits or ())), df
+    return (
+        2 * llf_difference,
+        chi_bar_pvalue(2 * llf_difference, df, variances + len(boundary_parameters or ())),
+        df,
+    )
 
 
 def _groupings(fitted: FittedModel) -> set[str]:
@@ -72,12 +82,12 @@ def _groupings(fitted: FittedModel) -> set[str]:
     return {":".join(sorted(map(display, combined(source)))) for source in each}
 
 
-def _unlike_integrals(full: FittedModel, restricted: FittedModel) -> float:
+def _integration_discrepancy(full: FittedModel, restricted: FittedModel) -> float:
     """Return the discrepancy between quadrature and Laplace's method, if each fit used one."""
     both = zip(full.parts.values(), restricted.parts.values(), strict=True)
     pairs = ((a.groups, b.groups) for a, b in both)
     return sum(
-        abs(a.shortfall + b.shortfall)
+        abs(a.laplace_error + b.laplace_error)
         for a, b in pairs
         if a and b and (a.nodes == 1) != (b.nodes == 1)
     )
@@ -93,30 +103,30 @@ def fingerprints(rows: Dataset, offsets: Iterable[str]) -> dict[str, float]:
     """Return checksums that two fits share if their responses are the same, in any row order."""
     response = rows.outcomes
     bounds = np.nan_to_num([response.lower, response.upper], posinf=1.0, neginf=2.0)
-    beside = {"entry times": response.entry, "trials": rows.trials}
-    beside |= {f"offset({expression})": rows.numbers(expression) for expression in offsets}
+    other_columns = {"entry times": response.entry, "trials": rows.trials}
+    other_columns |= {f"offset({expression})": rows.numbers(expression) for expression in offsets}
     # The cosine is even, so the sine is needed to detect a response whose sign was changed.
     waves = (wave(real(bounds)).sum(0).numpy() for wave in (Tensor.cos, Tensor.sin))
     each = dict(zip(("responses or weights", "signs"), waves, strict=True)) | {
         name: np.cos(np.nan_to_num(values, neginf=0.0) + bounds.sum(0))
-        for name, values in beside.items()
+        for name, values in other_columns.items()
         if values is not None
     }
     return {name: float(values @ rows.weights) for name, values in each.items()}
 
 
 def _require_same_rows(full: FittedModel, restricted: FittedModel) -> None:
-    slack = 1e-9 * full.counts["Observations"]
+    tolerance = 1e-9 * full.counts["Observations"]
     differences = (
         [
             f"{name.lower()} ({count:g} and {restricted.counts[name]:g})"
             for name, count in full.counts.items()
-            if abs(count - restricted.counts.get(name, count)) > slack
+            if abs(count - restricted.counts.get(name, count)) > tolerance
         ]
         or [
             name
-            for name, mark in full.fingerprints().items()
-            if abs(mark - restricted.fingerprints().get(name, mark)) > slack
+            for name, checksum in full.fingerprints().items()
+            if abs(checksum - restricted.fingerprints().get(name, checksum)) > tolerance
             # Each fingerprint also changes with those before it, so only the first is named.
         ][:1]
     )
@@ -148,21 +158,23 @@ def _unshared_offsets(full: FittedModel, restricted: FittedModel) -> Iterator[tu
 def _require_nested_offsets(full: FittedModel, restricted: FittedModel) -> None:
     for part, offset in _unshared_offsets(full, restricted):
         columns = full.encoder.reads(offset) or restricted.encoder.reads(offset)
-        if not _reads(full).issuperset((part, name) for name in columns):
+        if not _covariates_used(full).issuperset((part, name) for name in columns):
             raise ValueError(
                 f"Only one fit has offset({offset}) in its {part}, so they are not nested. Give "
                 f"it to both, or give the full model {offset} as a term."
             )
 
 
-def _shaped(fitted: FittedModel) -> set[str]:
+def _shape_constrained_terms(fitted: FittedModel) -> set[str]:
     return {spec.label for spec in fitted.encoder.special if spec.shape}
 
 
-def _doubts(full: FittedModel, restricted: FittedModel, gain: float) -> Iterator[str]:
+def _validity_warnings(
+    full: FittedModel, restricted: FittedModel, llf_difference: float
+) -> Iterator[str]:
     """Yield warnings of anything that may make the test invalid."""
     # A derived column, such as merged levels, can be nested all the same.
-    others = sorted({name for _, name in _reads(restricted) - _reads(full)})
+    others = sorted({name for _, name in _covariates_used(restricted) - _covariates_used(full)})
     if others := others + [f"offset({x})" for _, x in _unshared_offsets(full, restricted)]:
         yield (
             f"Only one fit has {', '.join(others)}. Unless that follows from the full model's "
@@ -174,7 +186,7 @@ def _doubts(full: FittedModel, restricted: FittedModel, gain: float) -> Iterator
         for part in fitted.parts.values()
     ):
         yield ("A fit stopped short of its maximum, so this likelihood ratio test is invalid.")
-    elif shaped := sorted(_shaped(restricted) - _shaped(full)):
+    elif shaped := sorted(_shape_constrained_terms(restricted) - _shape_constrained_terms(full)):
         yield (
             f"Only the restricted fit has {listing(shaped)}. A shape constraint has no fixed "
             "degrees of freedom, so this does not test it. A fit warns if its data contradict the "
@@ -185,19 +197,19 @@ def _doubts(full: FittedModel, restricted: FittedModel, gain: float) -> Iterator
             f"Only the restricted fit has random effects of {listing(lost)}, so the two are not "
             "nested and this test is invalid."
         )
-    elif (gap := _unlike_integrals(full, restricted)) > 0.1:
+    elif (gap := _integration_discrepancy(full, restricted)) > 0.1:
         yield (
             "One marginal likelihood is by quadrature and the other by Laplace's approximation, "
             f"which differ by {gap:.2f}, so this test is invalid. To test a random term, use "
             "term_tests."
         )
-    elif gain < -1e-3 and not full.precision.any():
+    elif llf_difference < -1e-3 and not full.precision.any():
         yield ("The full model fits worse, so the two are not nested and this test is invalid.")
     if full.options["cov_type"] != "nonrobust":
         yield "A likelihood ratio ignores the robust covariance. Prefer wald_test."
 
 
-def _reads(fitted: FittedModel) -> set[tuple[str, str]]:
+def _covariates_used(fitted: FittedModel) -> set[tuple[str, str]]:
     """Return each pair of a parameter and a covariate that one of its terms uses."""
     encoder = fitted.encoder
     return {

@@ -20,8 +20,8 @@ from drift_formula.distributions.support import Levels
 from drift_formula.engine.design.matrix import CHUNK, Columns, DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.objective import Objective
+from drift_formula.engine.optimise.constraints import WeightTransform
 from drift_formula.engine.optimise.linear_algebra import cholesky
-from drift_formula.engine.optimise.penalty import WeightTransform
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.families.transformation.flow_design import row_products
 from drift_formula.families.transformation.likelihood import Bounds
@@ -169,7 +169,9 @@ def _efficient_score(
 
     def totals(groups: Columns) -> Tensor:
         each = (extended(chunk).score_totals(theta, groups.take(chunk)) for chunk in chunks)
-        return reduce(torch.add, (own[:, tested] - own[:, free] @ regression.T for own in each))
+        return reduce(
+            torch.add, (block[:, tested] - block[:, free] @ regression.T for block in each)
+        )
 
     covariance = dependence.covariance(totals) if dependence.grouped else covariance
     return gradient[tested] - regression @ gradient[free], covariance, valid

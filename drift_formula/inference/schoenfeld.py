@@ -86,8 +86,8 @@ class _Events:
 
     def scores(self) -> tuple[Tensor, Tensor]:
         """Return the rows that had an event, in the order of their risk sets, and their scores."""
-        own = self.at.sets.event_set
-        ended = own.argsort(stable=True)[int((own < 0).sum()) :]
+        event_set = self.at.sets.event_set
+        ended = event_set.argsort(stable=True)[int((event_set < 0).sum()) :]
         return ended, self.at.risk_set_means.take(ended).dense() - self.at.design.take(
             ended
         ).dense()

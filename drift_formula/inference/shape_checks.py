@@ -8,9 +8,9 @@ from torch import Tensor
 
 from drift_formula.data import Encoder
 from drift_formula.engine.design.layout import IndexedTerm
+from drift_formula.engine.optimise.constraints import project_onto_cone
 from drift_formula.engine.optimise.linear_algebra import cholesky, solve
 from drift_formula.engine.optimise.optimiser import Estimate
-from drift_formula.engine.optimise.penalty import project_onto_cone
 from drift_formula.fitted.model import FittedModel, TermTest
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.stages.hidden_layers import working_of
@@ -45,8 +45,10 @@ def within_shapes(
     tests = dict(tests)
     for label, curves in () if found.unconstrained_step is None else fit.by_label().items():
         if any(len(placed.term.constraints) for placed in curves):
-            own = torch.cat([torch.arange(p.span.start, p.span.stop) for p in curves])
-            distance = _squared_length(found.theta, covariance, own[found.active[own]])
+            constrained = torch.cat([torch.arange(p.span.start, p.span.stop) for p in curves])
+            distance = _squared_length(
+                found.theta, covariance, constrained[found.active[constrained]]
+            )
             if (bound := chi_squared(tests[label].edf, distance, 1.0)).pvalue > tests[label].pvalue:
                 tests[label] = bound
     return tests
@@ -91,12 +93,12 @@ def _seen_in_rows(design: ModelDesign, found: Estimate, placed: IndexedTerm[Term
     x, weights = work.points[:, 0], work.information
     ridge = torch.nn.functional.pad(found.precision[placed.span], (0, len(term.lower)))
     gram = work.basis.T @ (work.basis * weights[:, None]) + torch.diag(ridge)
-    free = work.basis @ solve(cholesky(gram)[0], work.pull @ work.basis)
+    free = work.basis @ solve(cholesky(gram)[0], work.score @ work.basis)
     order, sign = SHAPES[term.shape]
     slopes = torch.diag(torch.ones_like(x)).diff(dim=0) / x.diff()[:, None]
     constraints = slopes.diff(order - 1, dim=0) * sign * design.family.unit(part)
     left = free - project_onto_cone(constraints, torch.diag(1 / weights), free[None])[0][0]
-    return float((left @ work.pull).clamp(min=0) ** 2 / (weights @ left**2))
+    return float((left @ work.score).clamp(min=0) ** 2 / (weights @ left**2))
 
 
 def unshaped_sums(encoder: Encoder) -> Iterator[str]:

@@ -87,8 +87,14 @@ class Profiles:
         score = covariance @ theta + self._ridge[index] * theta
         # The residual of a column that the others span is rounding error, which must not pass for a
         # score.
-        own = covariance.diagonal() > _ROUNDING * self.information.diagonal()[index].clamp(min=1e-9)
-        return score * own, covariance * own.outer(own), profile * own[:, None]
+        informative = covariance.diagonal() > _ROUNDING * self.information.diagonal()[index].clamp(
+            min=1e-9
+        )
+        return (
+            score * informative,
+            covariance * informative.outer(informative),
+            profile * informative[:, None],
+        )
 
 
 @dataclass(frozen=True)
@@ -150,7 +156,7 @@ class ScoreSpreads:
         return [(score, covariance), self._expected.score(index)[:2]]
 
 
-def on_boundary(statistic: float, df: float, variances: int) -> float:
+def chi_bar_pvalue(statistic: float, df: float, variances: int) -> float:
     """Return the p-value of a likelihood ratio in which some ``variances`` are 0 under the null.
 
     Each is estimated at its bound half of the time, and then costs no degree of freedom. So the
@@ -177,7 +183,7 @@ def examine_terms(
             tests[label] = TermTest(edf)
         elif term.test == "ratio":
             statistic = float(np.maximum(ratios.get(label, math.nan), 0))
-            pvalue = on_boundary(statistic, term.width, len(term.names))  # type: ignore[attr-defined]
+            pvalue = chi_bar_pvalue(statistic, term.width, len(term.names))  # type: ignore[attr-defined]
             tests[label] = TermTest(edf, statistic, float(term.width), pvalue)
         elif term.test in ("wald", "whole"):
             tests[label] = _wald(fit, index, edf, spreads.df)
@@ -274,8 +280,8 @@ def _smooth(
     for p in placed:
         start, count = p.span.stop - p.term.searched[0], p.term.searched[1]
         if count:
-            own = ((index >= start) & (index < start + count)).nonzero()[:, 0]
-            statistic = float(_running_sums(scores, own, df).max(initial=0))
+            in_block = ((index >= start) & (index < start + count)).nonzero()[:, 0]
+            statistic = float(_running_sums(scores, in_block, df).max(initial=0))
             pvalue = float(special.chdtrc(count, statistic)) * len(placed) * _SEARCHED**count
             if pvalue < best.pvalue:
                 best = TermTest(edf, statistic, float(count), pvalue)

@@ -76,7 +76,7 @@ class Components:
         The covariance matrix, in the units of the linear predictor.
     slopes : ndarray
         Its derivative with respect to each of the term's coefficients.
-    errors : ndarray
+    coefficient_covariance : ndarray
         The covariance matrix of those coefficients.
     """
 
@@ -84,7 +84,7 @@ class Components:
     levels: int
     matrix: np.ndarray
     slopes: np.ndarray
-    errors: np.ndarray
+    coefficient_covariance: np.ndarray
 
     @classmethod
     def of(cls, fit: FittedModel, placed: IndexedTerm[Term]) -> "Components":
@@ -99,14 +99,18 @@ class Components:
         units = term.scaling.numpy() @ units
         root = np.tensordot(fit.theta[placed.span].numpy(), units, 1)
         slopes = units @ root.T + root @ units.transpose(0, 2, 1)
-        errors = fit.covariance[placed.span, placed.span].numpy()
+        coefficient_covariance = fit.covariance[placed.span, placed.span].numpy()
         known = not fit.separated[placed.span].any()
         return cls(
-            term.names, term.levels, root @ root.T, slopes, errors if known else errors * math.nan
+            term.names,
+            term.levels,
+            root @ root.T,
+            slopes,
+            coefficient_covariance if known else coefficient_covariance * math.nan,
         )
 
     def _error(self, slopes: np.ndarray) -> float:
-        return float(np.sqrt(max(slopes @ self.errors @ slopes, 0)))
+        return float(np.sqrt(max(slopes @ self.coefficient_covariance @ slopes, 0)))
 
     def spreads(self, critical: float) -> Iterator[tuple[str, float, float, float]]:
         """Yield each effect's name, standard deviation and confidence interval.
@@ -132,8 +136,10 @@ class Components:
             if len(self.slopes) == len(self.names) or not product:
                 continue
             r = float(np.clip(self.matrix[a, b] / math.sqrt(product), -1, 1))
-            own = sum(self.slopes[:, j, j] / self.matrix[j, j] for j in (a, b))
-            error = self._error(self.slopes[:, a, b] / math.sqrt(product) - r * own / 2)
+            log_variance_slopes = sum(self.slopes[:, j, j] / self.matrix[j, j] for j in (a, b))
+            error = self._error(
+                self.slopes[:, a, b] / math.sqrt(product) - r * log_variance_slopes / 2
+            )
             ends = np.full(2, math.nan)
             if abs(r) < 1 - 1e-9:
                 ends = np.tanh(math.atanh(r) + np.array([-1, 1]) * critical * error / (1 - r * r))
@@ -204,7 +210,7 @@ def component_notes(fit: FittedModel) -> Iterator[str]:
             )
     if fit.groups is not None:
         rule = "Laplace's approximation"
-        if fit.groups.nodes > 1 and fit.groups.pull.any():
+        if fit.groups.nodes > 1 and fit.groups.gradient_correction.any():
             rule = f"adaptive quadrature with the most nodes, {fit.groups.nodes} an effect"
         elif fit.groups.nodes > 1:
             rule = f"adaptive quadrature, for which {fit.groups.nodes} nodes an effect were enough"
@@ -235,11 +241,14 @@ def level_effects(fit: FittedModel, placed: IndexedTerm[Term], alpha: float) -> 
                 DataWarning,
             )
     unit = fit.predictors[placed.part].unit
-    estimates, errors = unit * estimates.T.ravel(), abs(unit) * np.sqrt(variances.T.ravel().clip(0))
-    margin = critical_value(alpha) * errors
+    estimates, coefficient_covariance = (
+        unit * estimates.T.ravel(),
+        abs(unit) * np.sqrt(variances.T.ravel().clip(0)),
+    )
+    margin = critical_value(alpha) * coefficient_covariance
     columns = {
         "estimate": estimates,
-        "se": errors,
+        "se": coefficient_covariance,
         "lower": estimates - margin,
         "upper": estimates + margin,
     }
@@ -253,12 +262,12 @@ def _integrated_effects(
     """Return the effects of the unscaled columns and their variances, as (levels, effects)."""
     groups = fit.groups
     assert groups is not None
-    groups.warn_of_errors()
+    groups.warn_of_standard_errors()
     places, scaling = fit.effect_places(placed), term.scaling.numpy()
     root = np.zeros_like(scaling)
     root[*term.entries.T] = fit.theta[placed.span].numpy()
-    own = groups.level_covariances(places)
+    level_covariances = groups.level_covariances(places)
     slopes = scaling @ groups.slopes[places]
-    variances = (scaling @ root @ own * (scaling @ root)).sum(2)
+    variances = (scaling @ root @ level_covariances * (scaling @ root)).sum(2)
     variances += (slopes @ fit.covariance.numpy() * slopes).sum(2)
     return groups.modes[places] @ scaling.T, variances

@@ -14,7 +14,7 @@ from drift_formula.data.dataset import Dataset
 from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
 from drift_formula.formula.spec import Formula
 from drift_formula.loair.network import Settings
-from drift_formula.loair.regression import LocalRegression, adapt, least_squares
+from drift_formula.loair.regression import VaryingCoefficients, adapt, least_squares
 
 INTERCEPT = "Intercept"
 # The step of the central difference, relative to the column's size. It is near the cube root of
@@ -219,7 +219,7 @@ class LoairFit:
     encoder: Encoder
     settings: Settings
     columns: tuple[str, ...]
-    regression: LocalRegression
+    regression: VaryingCoefficients
     held_out: HeldOutErrors
     spreads: tuple[CoefficientSpread, ...]
     deviations: dict[str, float]

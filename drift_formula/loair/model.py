@@ -186,7 +186,7 @@ class LoairResults(CopiedWhole):
     @torch_defaults
     def bse(self) -> pd.Series:
         """The standard errors of ``params``."""
-        return self._fit.by_column(self._fit.regression.ols.errors)
+        return self._fit.by_column(self._fit.regression.ols.standard_errors)
 
     @cached_property
     @torch_defaults

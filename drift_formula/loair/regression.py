@@ -22,12 +22,12 @@ class LeastSquares:
     """An OLS fit with frequency weights.
 
     ``estimable`` marks the design columns that are not collinear with earlier ones. ``estimates``
-    and their standard ``errors`` are for those columns only.
+    and their ``standard_errors`` are for those columns only.
     """
 
     estimable: np.ndarray
     estimates: np.ndarray
-    errors: np.ndarray
+    standard_errors: np.ndarray
     nobs: float
     sigma: float
     rsquared: float
@@ -79,7 +79,7 @@ def least_squares(
     fit = LeastSquares(
         estimable=estimable,
         estimates=estimates,
-        errors=sigma * np.linalg.norm(root, axis=1),
+        standard_errors=sigma * np.linalg.norm(root, axis=1),
         nobs=nobs,
         sigma=sigma,
         rsquared=float(1 - (r_factor[-1, -1] / np.linalg.norm(r_factor[:, -1])) ** 2),
@@ -89,7 +89,7 @@ def least_squares(
 
 
 @dataclass(frozen=True)
-class LocalRegression:
+class VaryingCoefficients:
     """The OLS fit and the trained network that adapts its coefficients to each row.
 
     Every method takes the estimable design columns, and works in double precision. The network's
@@ -107,7 +107,7 @@ class LocalRegression:
     def bounds(self) -> np.ndarray:
         """Return the lowest and highest possible value of each coefficient, as two rows."""
         quantiles = special.ndtri([self.network.lowest, self.network.highest])
-        return self.ols.estimates + np.outer(quantiles, self.ols.errors)
+        return self.ols.estimates + np.outer(quantiles, self.ols.standard_errors)
 
     def coefficients(self, design: np.ndarray) -> np.ndarray:
         """Return each row's local coefficients."""
@@ -134,7 +134,7 @@ class LocalRegression:
 
     def _local(self, network: MetaLearner, design: torch.Tensor) -> torch.Tensor:
         quantiles = network((design - torch.tensor(self.centre)) / torch.tensor(self.spread))
-        return torch.tensor(self.ols.estimates) + quantiles * torch.tensor(self.ols.errors)
+        return torch.tensor(self.ols.estimates) + quantiles * torch.tensor(self.ols.standard_errors)
 
 
 def adapt(
@@ -145,24 +145,26 @@ def adapt(
     settings: Settings,
     device: torch.device,
     progress: bool | None,
-) -> LocalRegression:
-    """Return the local regression, after training the network that adapts ``ols``."""
+) -> VaryingCoefficients:
+    """Return the varying-coefficient regression, after training the network that adapts ``ols``."""
     centre = weights @ design / ols.nobs
     squares = sum(weights[rows] @ (design[rows] - centre) ** 2 for rows in _chunks(len(design)))
     # A constant column's standard deviation is rounding error. An infinite spread scales it to 0.
     spread = np.where(np.ptp(design, axis=0) > 0, np.sqrt(squares / ols.nobs), np.inf)
-    unit = ols.sigma or 1.0
+    residual_sd = ols.sigma or 1.0
     # The sensitivity is the derivative of a prediction in the network's outputs, divided by sigma.
     inputs, sensitivity = np.empty((2, *design.shape), dtype=np.float32)
     for rows in _chunks(len(design)):
         inputs[rows] = (design[rows] - centre) / spread
-        sensitivity[rows] = design[rows] * (ols.errors / unit)
+        sensitivity[rows] = design[rows] * (ols.standard_errors / residual_sd)
     arrays = (
         inputs,
         sensitivity,
-        (response - design @ ols.estimates) / unit,
+        (response - design @ ols.estimates) / residual_sd,
         weights / weights.mean(),
     )
     tensors = (torch.from_numpy(array).to(device, torch.float32) for array in arrays)
-    network, errors, best_epoch = train(TrainingRows(*tensors), settings, progress)
-    return LocalRegression(ols, network, centre, spread, unit * np.sqrt(errors), best_epoch)
+    network, mean_squared_errors, best_epoch = train(TrainingRows(*tensors), settings, progress)
+    return VaryingCoefficients(
+        ols, network, centre, spread, residual_sd * np.sqrt(mean_squared_errors), best_epoch
+    )

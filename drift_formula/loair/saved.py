@@ -10,8 +10,8 @@ from drift_formula.data.notes import without_row_labels
 from drift_formula.data.saved_data import SECTIONS, Saved
 from drift_formula.loair.fit import CoefficientSpread, HeldOutErrors, LoairFit
 from drift_formula.loair.network import MetaLearner, Settings
-from drift_formula.loair.regression import LeastSquares, LocalRegression
-from drift_formula.storage.forms import KNOWN, TENSOR, Each, Fields, plain
+from drift_formula.loair.regression import LeastSquares, VaryingCoefficients
+from drift_formula.storage.forms import KNOWN, PLAIN, TENSOR, Each, Fields, plain
 from drift_formula.storage.rounding import to_bits, to_multiple
 
 # Rounding errors up to this many bits widens a prediction interval by under 0.8%.
@@ -34,7 +34,10 @@ _SETTINGS = Fields(
     **plain("validation_split", "seed"),
 )
 _OLS = Fields(
-    LeastSquares, **plain("estimable", "estimates", "errors", "nobs", "sigma", "rsquared")
+    LeastSquares,
+    **plain("estimable", "estimates"),
+    errors=PLAIN.at("standard_errors"),
+    **plain("nobs", "sigma", "rsquared"),
 )
 _NETWORK = Fields(
     MetaLearner,
@@ -44,7 +47,7 @@ _NETWORK = Fields(
     **plain("lowest", "highest"),
 )
 _REGRESSION = Fields(
-    LocalRegression,
+    VaryingCoefficients,
     ols=_OLS,
     network=_NETWORK,
     **plain("centre", "spread", "history", "best_epoch"),

@@ -40,8 +40,10 @@ def summarise(fit: LoairFit, alpha: float) -> Any:
 def least_squares_table(fit: LoairFit, alpha: float) -> pd.DataFrame:
     """Return the OLS coefficient table, with NaN for collinear columns."""
     ols = fit.regression.ols
-    table = coefficient_table(fit.names, ols.estimates, ols.errors, ols.df_resid, alpha, "t")
-    table.loc[~(ols.errors > 0), ["t", "P>|t|"]] = np.nan
+    table = coefficient_table(
+        fit.names, ols.estimates, ols.standard_errors, ols.df_resid, alpha, "t"
+    )
+    table.loc[~(ols.standard_errors > 0), ["t", "P>|t|"]] = np.nan
     return table.reindex(fit.columns)
 
 

@@ -97,11 +97,11 @@ def _special_block(
     variables = tuple(variable(x) for argument in spec.arguments for x in combined(argument))
     entries = [entry]
     if traits.random and name not in random_sd:
-        own = random_sd[[label.startswith(f"{name}: ") for label in random_sd.index]]
+        of_term = random_sd[[label.startswith(f"{name}: ") for label in random_sd.index]]
         entries = [Entry("heading", name, pvalue=pvalue)]
         entries += [
             Entry("SD", label, (Level(name, label.removeprefix(f"{name}: ")),), sd)
-            for label, sd in zip(own.index, own, strict=True)
+            for label, sd in zip(of_term.index, of_term, strict=True)
         ]
     return Block(part, spec.label, variables, tuple(entries), nature, spec.by and variable(spec.by))
 
@@ -112,7 +112,7 @@ def _blocks(
     """Yield the rows of each term of each parameter, in the order of the formula."""
     for part, typed in encoder.parts.items():
         prefix = full_label(part, "")
-        written = typed.with_found(x[len(prefix) :] for x in tests.index if x.startswith(prefix))
+        written = typed.with_selected(x[len(prefix) :] for x in tests.index if x.startswith(prefix))
         constant = full_label(part, INTERCEPT)
         if constant in numbers.index and (part == "location" or written.labels):
             entry = Entry("estimate", constant, (), *numbers.loc[[constant]].to_numpy()[0])
@@ -195,9 +195,9 @@ def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[Model
     numbers, tests = _numbers(results, ratio, alpha), results.term_tests()
     random_sd = pd.concat([each.random_sd for each in fits], axis=1).mean(axis=1, skipna=False)
     for prefix, fitted in whole.parts.items():
-        own = under(prefix, numbers)
+        of_cause = under(prefix, numbers)
         if ratio:
-            own = own.drop(INTERCEPT, errors="ignore")
+            of_cause = of_cause.drop(INTERCEPT, errors="ignore")
         remarks = _group_counts(fitted)
         if pooled:
             remarks.append(f"pooled over {len(fits)} imputations")
@@ -208,9 +208,9 @@ def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[Model
             encoder,
             ratio,
             {part: family.effect_scale(encoder, part) for part in encoder.parts},
-            tuple(_blocks(encoder, own, under(prefix, tests), under(prefix, random_sd))),
+            tuple(_blocks(encoder, of_cause, under(prefix, tests), under(prefix, random_sd))),
             _totals(results, models),
-            fitted.errors if fitted.errors != "model-based" else "",
+            fitted.covariance_label if fitted.covariance_label != "model-based" else "",
             tuple(remarks),
             tuple(filter(None, dict.fromkeys(messages))),
             fitted.encoder.model.cause,

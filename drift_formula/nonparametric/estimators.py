@@ -77,7 +77,7 @@ def _jackknife(
     rows: Times,
     sets: AtRisk,
     marked: np.ndarray,
-    own: np.ndarray,
+    cause_hazard: np.ndarray,
     hazard: np.ndarray,
     before: np.ndarray,
     odds: np.ndarray,
@@ -85,14 +85,14 @@ def _jackknife(
     """Return the infinitesimal jackknife variance of one cause's cumulative incidence F.
 
     It is the sum of the rows' squared influences. Let S be the survival ``before`` each time, h the
-    all-cause ``hazard``, c the cause's ``own`` hazard, and d the derivative with respect to a row's
+    all-cause ``hazard``, c the ``cause_hazard``, and d the derivative with respect to a row's
     weight. The row's influence at t is A - F(t) B, where A is the sum of S dc + F dh / (1 - h) up
     to t, and B is the sum of dh / (1 - h). While the row is at risk, A and B are differences of
     running sums that all rows share, and afterwards they are constant. Sums of their products over
     the rows therefore give the variance at every time in one pass.
     """
-    exposed, incidence = sets.total(rows.weights), np.cumsum(before * own)
-    steps = np.array([before * own + incidence * odds * hazard, odds * hazard]) / exposed
+    exposed, incidence = sets.total(rows.weights), np.cumsum(before * cause_hazard)
+    steps = np.array([before * cause_hazard + incidence * odds * hazard, odds * hazard]) / exposed
     running, last, failed = steps.cumsum(1), sets.stop - 1, rows.cause > 0
     at_entry = np.pad(running, ((0, 0), (1, 0)))[:, sets.first]
     jump = [before[last] * marked + (incidence * odds)[last] * failed, odds[last] * failed]
@@ -131,7 +131,7 @@ def confidence_interval(
     return lower, upper
 
 
-def crossing(times: np.ndarray, falling: np.ndarray, level: float) -> float:
+def first_time_at_level(times: np.ndarray, falling: np.ndarray, level: float) -> float:
     """Return when a curve first reaches a level, or the midpoint of a step that lies on it."""
     reached, passed = times[falling <= level + _LEVEL], times[falling < level - _LEVEL]
     if not len(reached):
@@ -192,11 +192,11 @@ def log_rank(rows: Times, groups: int, cause: int) -> LogRank:
     if rows.sampled:
         residuals = np.empty((groups, len(time)))
         for group, share in enumerate(shares):
-            member, own = rows.group == group, np.append(0.0, share)[sets.stop]
+            member, share_at_exit = rows.group == group, np.append(0.0, share)[sets.stop]
             expected = member * sets.accumulated(events / total) - sets.accumulated(
                 share * events / total
             )
-            residuals[group] = weights * (failed * (member - own) - expected)
+            residuals[group] = weights * (failed * (member - share_at_exit) - expected)
         covariance = residuals @ residuals.T
     else:
         spread = events * _untied(events, total)
@@ -216,8 +216,8 @@ def gray(rows: Times, groups: int, cause: int) -> tuple[float, int, float]:
     score, covariance = np.zeros(groups), np.zeros((groups, groups))
     for stratum in rows.split(rows.stratum):
         if (stratum.cause == cause).any():
-            own, spread = _gray_score(stratum, groups, cause)
-            score, covariance = score + own, covariance + spread
+            stratum_score, spread = _gray_score(stratum, groups, cause)
+            score, covariance = score + stratum_score, covariance + spread
     return _chi_squared(score, covariance)
 
 
@@ -234,16 +234,20 @@ def _gray_score(rows: Times, groups: int, cause: int) -> tuple[np.ndarray, np.nd
     """
     sets = AtRisk.of(np.unique(rows.time[rows.cause > 0]), rows.entry, rows.time)
     exposed = _by_group(sets, rows, rows.weights, groups)
-    own, other = (
+    of_cause, other = (
         np.array([sets.leaving(rows.weights * (marked & (rows.group == g))) for g in range(groups)])
         for marked in (rows.cause == cause, (rows.cause > 0) & (rows.cause != cause))
     )
-    curves = zip(exposed, _over(own + other, exposed), strict=True)
+    curves = zip(exposed, _over(of_cause + other, exposed), strict=True)
     survival = np.array([ProductLimit(sets.times, *curve).survival for curve in curves])
     before = np.pad(survival[:, :-1], ((0, 0), (1, 0)), constant_values=1.0)
-    jumps, reach, events = before * _over(own, exposed), _over(exposed, before), own.sum(0)
+    jumps, reach, events = (
+        before * _over(of_cause, exposed),
+        _over(exposed, before),
+        of_cause.sum(0),
+    )
     candidates = reach * (1 - jumps.cumsum(1) + jumps)
-    score = (own - events * _over(candidates, candidates.sum(0))).sum(1)
+    score = (of_cause - events * _over(candidates, candidates.sum(0))).sum(1)
 
     # The incidence that all groups share under the null hypothesis, and its hazard.
     total = reach.sum(0)
@@ -254,8 +258,12 @@ def _gray_score(rows: Times, groups: int, cause: int) -> tuple[np.ndarray, np.nd
         now = reach[group] * ((np.arange(groups) == group)[:, None] - reach / total)
         later = (now * hazard).sum(1, keepdims=True) - (now * hazard).cumsum(1)
         ratio = _over(remaining, survival[group])
-        by_own, by_other = now + (1 - ratio) * later, ratio * later
-        of_own = _over(shared, reach[group]) * _untied(events, total * before[group])
-        of_other = _over(other[group], reach[group] ** 2) * _untied(other[group], exposed[group])
-        covariance += (by_own * of_own) @ by_own.T + (by_other * of_other) @ by_other.T
+        by_cause, by_other = now + (1 - ratio) * later, ratio * later
+        cause_variance = _over(shared, reach[group]) * _untied(events, total * before[group])
+        other_variance = _over(other[group], reach[group] ** 2) * _untied(
+            other[group], exposed[group]
+        )
+        covariance += (by_cause * cause_variance) @ by_cause.T + (
+            by_other * other_variance
+        ) @ by_other.T
     return score, covariance

@@ -93,7 +93,7 @@ class GroupedTimes:
         times = np.unique(np.append(self.rows.entry, self.rows.time))
         return times[np.isfinite(times)]
 
-    def snapped(self, times: np.ndarray) -> np.ndarray:
+    def tied_to_observed(self, times: np.ndarray) -> np.ndarray:
         """Return the times, with any that equals an observed time up to rounding set to it."""
         return snap_to(times, self._distinct)
 

@@ -118,7 +118,7 @@ class Drawing:
     ) -> float:
         """Draw one curve up to ``end``, and return the highest point drawn."""
         competing = bool(self.data.causes)
-        count = steps["time"].searchsorted(self.data.snapped(np.array([end]))[0], "right")
+        count = steps["time"].searchsorted(self.data.tied_to_observed(np.array([end]))[0], "right")
         times = np.append(start, steps["time"][:count])
         lines = np.array(
             [steps[n][:count] for n in ("incidence" if competing else "survival", "lower", "upper")]

@@ -18,8 +18,8 @@ from drift_formula.nonparametric.estimators import (
     Curves,
     LogRank,
     confidence_interval,
-    crossing,
     estimate,
+    first_time_at_level,
     gray,
     log_rank,
 )
@@ -42,10 +42,10 @@ class KaplanMeier:
     def __init__(self, data: GroupedTimes, limits: str, alpha: float) -> None:
         if limits not in INTERVAL_SCALES:
             raise ValueError(f"limits must be one of {INTERVAL_SCALES}, not {limits!r}.")
-        self._data, self._limits, self._alpha = data, limits, alpha
+        self._data, self._conf_type, self._alpha = data, limits, alpha
         self._critical, self._rows = critical_value(alpha), data.rows.split(data.rows.group)
         self._curves = [estimate(rows, len(data.causes)) for rows in self._rows]
-        self._warnings = tuple(self._gaps())
+        self._warnings = tuple(self._empty_risk_set_warnings())
         for message in self._warnings:
             warn(message, DataWarning)
 
@@ -56,7 +56,7 @@ class KaplanMeier:
     def _repr_html_(self) -> str:
         return self.summary().as_html()
 
-    def _gaps(self) -> Iterator[str]:
+    def _empty_risk_set_warnings(self) -> Iterator[str]:
         """Yield a warning for each group whose risk set empties before later rows enter."""
         for name, rows, curves in zip(self._data.names, self._rows, self._curves, strict=True):
             if not rows.delayed:
@@ -73,7 +73,7 @@ class KaplanMeier:
                     "is unreliable from then on. Start the curves at a later time, with given=."
                 )
 
-    def _framed(self, columns: list[list[dict[str, Any]]]) -> pd.DataFrame:
+    def _stack_tables(self, columns: list[list[dict[str, Any]]]) -> pd.DataFrame:
         """Stack the columns of each curve of each group into one table."""
         frames = [pd.DataFrame(each) for curves in columns for each in curves]
         curve = np.repeat(np.arange(len(frames)), [*map(len, frames)])
@@ -88,16 +88,16 @@ class KaplanMeier:
             frame[name] = column.cat.rename_categories([*level_labels([*column.cat.categories])])
         return frame
 
-    def _estimates(self, values: np.ndarray, errors: np.ndarray) -> dict[str, np.ndarray]:
-        lower, upper = confidence_interval(values, errors, self._limits, self._critical)
+    def _estimates(self, values: np.ndarray, standard_errors: np.ndarray) -> dict[str, np.ndarray]:
+        lower, upper = confidence_interval(values, standard_errors, self._conf_type, self._critical)
         name = "incidence" if self._data.causes else "survival"
-        return {name: values, "se": errors, "lower": lower, "upper": upper}
+        return {name: values, "se": standard_errors, "lower": lower, "upper": upper}
 
     def _steps(self, curves: Curves) -> list[dict[str, np.ndarray]]:
         return [
             {"time": curves.times, "at_risk": curves.at_risk, "events": events}
-            | {"censored": curves.censored, **self._estimates(values, errors)}
-            for events, values, errors in zip(
+            | {"censored": curves.censored, **self._estimates(values, standard_errors)}
+            for events, values, standard_errors in zip(
                 curves.events, curves.values, curves.standard_errors, strict=True
             )
         ]
@@ -110,10 +110,10 @@ class KaplanMeier:
         it, and the estimate just after it, with its standard error (``se``) and confidence interval
         (``lower``, ``upper``).
         """
-        return self._framed([*map(self._steps, self._curves)])
+        return self._stack_tables([*map(self._steps, self._curves)])
 
     def _at_risk(self, times: np.ndarray) -> list[np.ndarray]:
-        grid, places = np.unique(self._data.snapped(times), return_inverse=True)
+        grid, places = np.unique(self._data.tied_to_observed(times), return_inverse=True)
         return [AtRisk.of(grid, r.entry, r.time).total(r.counts)[places] for r in self._rows]
 
     def at(self, times: Any) -> pd.DataFrame:
@@ -122,7 +122,7 @@ class KaplanMeier:
         Beyond a group's follow-up the estimate is NaN, with a warning, unless no one survived.
         """
         times, columns = self._data.read_times(times), []
-        read = self._data.snapped(times)
+        read = self._data.tied_to_observed(times)
         start = np.full((len(self._data.causes) or 1, 1), float(not self._data.causes))
         for name, curves, at_risk in zip(
             self._data.names, self._curves, self._at_risk(times), strict=True
@@ -134,7 +134,7 @@ class KaplanMeier:
                     f"{listing([f'{time:g}' for time in times[late]])}.",
                     DataWarning,
                 )
-            events, values, errors = (
+            events, values, standard_errors = (
                 np.hstack([first, steps])[:, passed]
                 for first, steps in (
                     (0 * start, curves.events.cumsum(1)),
@@ -142,14 +142,14 @@ class KaplanMeier:
                     (0 * start, curves.standard_errors),
                 )
             )
-            values[:, late] = errors[:, late] = np.nan
+            values[:, late] = standard_errors[:, late] = np.nan
             columns.append(
                 [
                     {"time": times, "at_risk": at_risk, "events": count, **self._estimates(*rest)}
-                    for count, *rest in zip(events, values, errors, strict=True)
+                    for count, *rest in zip(events, values, standard_errors, strict=True)
                 ]
             )
-        return self._framed(columns)
+        return self._stack_tables(columns)
 
     def quantiles(self, probabilities: Any = 0.5) -> pd.DataFrame:
         """Return the ``time`` at which each ``probability`` of the event is reached.
@@ -167,12 +167,15 @@ class KaplanMeier:
                 if self._data.causes
                 else [steps[name] for name in ("survival", "lower", "upper")]
             )
-            found = ([crossing(steps["time"], each, 1 - p) for p in wanted] for each in falling)
+            found = (
+                [first_time_at_level(steps["time"], each, 1 - p) for p in wanted]
+                for each in falling
+            )
             return {"probability": wanted} | dict(
                 zip(("time", "lower", "upper"), found, strict=True)
             )
 
-        return self._framed([[*map(reached, self._steps(curves))] for curves in self._curves])
+        return self._stack_tables([[*map(reached, self._steps(curves))] for curves in self._curves])
 
     @cached_property
     def _log_ranks(self) -> list[LogRank]:
@@ -221,7 +224,7 @@ class KaplanMeier:
         """
         from drift_formula.nonparametric.summary import summarise
 
-        method = f"{100 * (1 - self._alpha):g}%, {self._limits}"
+        method = f"{100 * (1 - self._alpha):g}%, {self._conf_type}"
         return summarise(self, self._data, self._curves, at, method, self._warnings)
 
     def plot(

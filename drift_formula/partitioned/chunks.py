@@ -152,8 +152,8 @@ def _walk(value: Any, kinds: Any, change: Callable[[Any], Any]) -> Any:
     if type(value) is tuple:
         return tuple(_walk(each, kinds, change) for each in value)
     if is_dataclass(value) and not isinstance(value, type):
-        own = {f.name: _walk(getattr(value, f.name), kinds, change) for f in fields(value)}
-        return replace(value, **own)
+        changed = {f.name: _walk(getattr(value, f.name), kinds, change) for f in fields(value)}
+        return replace(value, **changed)
     return value
 
 

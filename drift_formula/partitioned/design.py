@@ -249,14 +249,14 @@ class PartitionedObjective(Objective):
     def expand(self, theta: Tensor) -> Expansion:
         if self._last and (last := self._last.pop()).theta.equal(theta):
             return last
-        value, gradient, information, excesses = self._sum(_expansion, theta)
-        excess = torch.zeros(max(excesses), max(excesses), dtype=theta.dtype)
-        for size, each in sorted(excesses.items()):
-            excess[len(excess) - size :, len(excess) - size :] += each
-        guard = self.nothing.monotone.link_curvature(
+        value, gradient, information, corrections = self._sum(_expansion, theta)
+        correction = torch.zeros(max(corrections), max(corrections), dtype=theta.dtype)
+        for size, each in sorted(corrections.items()):
+            correction[len(correction) - size :, len(correction) - size :] += each
+        damping = self.nothing.monotone.exp_curvature(
             gradient[self.nothing.layout.span(FAMILY_PARAMS)]
         )[1]
-        return Expansion(theta, value, gradient, information, excess, guard)
+        return Expansion(theta, value, gradient, information, correction, damping)
 
     def trace_gradient(self, at: Expansion, covariance: Tensor) -> Tensor:
         rows = self._sum(_trace_gradient, at.theta, covariance)

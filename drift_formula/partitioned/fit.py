@@ -47,7 +47,7 @@ def estimate_by_sums(source: Source, options: Options, progress: bool | None) ->
         if source.count > EXACT_ROWS:
             # The progress bar counts partitions, so the steps of the fit do not advance it.
             partitioned = PartitionedRows(source, options, session)
-            return warned(fit_rows(partitioned, options, tick=lambda: None)[0])
+            return warned(fit_rows(partitioned, options, on_progress=lambda: None)[0])
         # So few rows are fitted without bins, and their tests have small-sample corrections that
         # need the rows themselves. They are collected and fitted in memory.
         encoder = source.sample.encoder
@@ -125,10 +125,10 @@ def _of_full_rank(
         aliases = [
             (
                 design.predictor(part),
-                Alias.of(design.blocks[part], design.family.absorbed_columns(rows), rows, own),
+                Alias.of(design.blocks[part], design.family.absorbed_columns(rows), rows, in_part),
             )
             for part in design.blocks
-            if not (own := active[span(part)]).all()
+            if not (in_part := active[span(part)]).all()
         ]
         job = partial(_breaking, sample.encoder, design.family, aliases)
         if not aliases or rank >= (rank := int(active.sum())):

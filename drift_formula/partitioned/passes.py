@@ -118,7 +118,7 @@ class Passes:
     can ``apply`` a job to itself.
     """
 
-    tick: Callable[[], object]
+    on_progress: Callable[[], object]
     client: Any
     held: list[Any] = field(default_factory=list)
 
@@ -164,7 +164,7 @@ class Passes:
         # A bag would by default use processes, and so copy the rows in every pass.
         options = {"scheduler": get_scheduler(collections=[root]), "optimize_graph": False}
         keys = set(leaves.__dask_keys__())
-        with Callback(posttask=lambda key, *_: key in keys and self.tick()):
+        with Callback(posttask=lambda key, *_: key in keys and self.on_progress()):
             if not keep:
                 return None, root.compute(**options)
             root, leaves = persist(root, leaves, **options)
@@ -182,7 +182,7 @@ class Passes:
             leaves = None
         try:
             for _ in waiting:
-                self.tick()
+                self.on_progress()
             return leaves, futures_of(root)[0].result()
         except BaseException:
             self.client.cancel(list(waiting.futures))

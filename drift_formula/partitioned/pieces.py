@@ -106,11 +106,15 @@ def _scales(term: Smooth, tallies: dict[str, Tally]) -> list[QuantileScale]:
     Where all rows have been tallied, the scale is theirs, and gives the bins of a fit in memory.
     """
     scales = []
-    for argument, own in zip(term.arguments, (m.quantile_scale for m in term.margins), strict=True):
-        if argument in tallies and own.period is None:
+    for argument, scale in zip(
+        term.arguments, (m.quantile_scale for m in term.margins), strict=True
+    ):
+        if argument in tallies and scale.period is None:
             every = QuantileScale.of(tallies[argument].values, tallies[argument].weights)
-            own = replace(own, knots=own.standardise(every.centre + every.spread * every.knots))
-        scales.append(own)
+            scale = replace(
+                scale, knots=scale.standardise(every.centre + every.spread * every.knots)
+            )
+        scales.append(scale)
     return scales
 
 

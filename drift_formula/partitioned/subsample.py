@@ -138,10 +138,10 @@ class Subsample:
         def both(a: Keys, b: Keys) -> Keys:
             return {name: np.append(a[name], b[name]) for name in a}
 
-        own = np.append(self.hashes, other.hashes), np.append(self.counts, other.counts)
+        by_row = np.append(self.hashes, other.hashes), np.append(self.counts, other.counts)
         keys = both(self.groups, other.groups), both(self.numbers, other.numbers)
         return (
-            Subsample(joined(self.rows, other.rows), *own, *keys, self.wanted)
+            Subsample(joined(self.rows, other.rows), *by_row, *keys, self.wanted)
             ._distinct()
             ._thinned()
         )

@@ -129,8 +129,10 @@ class PartitionSummariser:
         nodes, masks = dict[tuple[str, str], np.ndarray](), {}
         for label, view in self.views.items():
             found = [tally_column(sample, column) for column in view.columns]
-            nodes |= {(label, c.name): own[0] for c, own in zip(view.columns, found, strict=True)}
-            cells = [(c, own[1]) for c, own in zip(view.columns, found, strict=True)]
+            nodes |= {
+                (label, c.name): tallied[0] for c, tallied in zip(view.columns, found, strict=True)
+            }
+            cells = [(c, tallied[1]) for c, tallied in zip(view.columns, found, strict=True)]
             masks[label] = None if view.mask is None else occupied_cells(cells)
         if self.delayed_entry and response.entry is None:
             rows = replace(rows, response=replace(response, entry=np.full(len(rows), -np.inf)))

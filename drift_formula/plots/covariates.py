@@ -28,13 +28,13 @@ def by_cause(results: Results, terms: Terms) -> Iterator[tuple[str, Results, Ter
     names = None if terms is None else _names(terms)
     prefixes = tuple(filter(None, results.fitted_model.parts))
     for prefix, part in results_by_cause(results).items():
-        own = [
+        of_cause = [
             t.removeprefix(prefix)
             for t in names or ()
             if t.startswith(prefix) or not t.startswith(prefixes)
         ]
-        if own or not names:
-            yield prefix, part, own if names else names
+        if of_cause or not names:
+            yield prefix, part, of_cause if names else names
 
 
 def chosen_varying(fitted: FittedModel, terms: Terms) -> tuple[dict[str, str], Terms]:

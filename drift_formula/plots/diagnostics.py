@@ -82,9 +82,9 @@ def _residual_panels(
     # The copies of a weighted row are randomised separately, like separate observations.
     asked, places = (frame, chosen) if lag else (picked, np.arange(len(chosen)))
     if newdata is None and fitted.groups is not None:
-        own = fitted.encoder.encode(asked, response=True)
-        fit = fitted.with_drawn_groups(own, seed)
-        series = own.spread(row_residuals(fit, own, "quantile", seed))
+        encoded = fitted.encoder.encode(asked, response=True)
+        fit = fitted.with_drawn_groups(encoded, seed)
+        series = encoded.spread(row_residuals(fit, encoded, "quantile", seed))
     else:
         series = results.residuals("quantile", asked, seed=seed).to_numpy()
     # An observation with probability 0 must stay visible, at the edge of the plot.

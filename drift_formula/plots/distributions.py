@@ -17,7 +17,7 @@ from drift_formula.plots import marks, style
 from drift_formula.plots.chosen_rows import Rows, chosen_rows, rows_along
 from drift_formula.plots.covariates import unknown
 
-EXCEEDANCE = "probability of a higher value"  # the survival function, if the response is no time
+EXCEEDANCE = "probability of a higher value"  # the survival function, if the response is not a time
 _CURVES = {
     "density": "density",
     "cdf": "cumulative probability",

@@ -18,8 +18,8 @@ from drift_formula.fitted.views import (
     MASK_CELLS,
     ColumnView,
     TermView,
-    gap_grids,
     marginal_to,
+    missing_value_grids,
     within_rows,
 )
 from drift_formula.formula.term_kinds import LINEAR
@@ -52,8 +52,8 @@ def plot_effects(
     """Return a figure of each term's effect, with confidence intervals at level ``1 - alpha``."""
     panels = [
         style.of_cause(prefix, panel)
-        for prefix, part, own in by_cause(results, terms)
-        for panel in _panels(part, own, ax is None, alpha, simultaneous, ratio)
+        for prefix, part, labels in by_cause(results, terms)
+        for panel in _panels(part, labels, ax is None, alpha, simultaneous, ratio)
     ]
     if not panels:
         raise ValueError("There is no term to plot. plot_distribution() shows the fit itself.")
@@ -82,19 +82,19 @@ def _panels(
     panels: list[Panel] = []
     titles = set()
     with_intervals = partial(results.partial_effect, alpha=alpha, simultaneous=simultaneous)
-    sloped, terms = chosen_slopes(fitted, terms)
+    random_slopes, terms = chosen_slopes(fitted, terms)
     varying, others = chosen_varying(fitted, terms)
-    views, sizes = chosen_views(fitted, others), dict[str, float]()
+    views, importances = chosen_views(fitted, others), dict[str, float]()
     if terms is None and (fitted.encoder.dotted or (new_axes and len(views) >= MANY_TERMS)):
-        views, sizes = _by_importance(results, views)
+        views, importances = _by_importance(results, views)
     for view in views:
         start = len(panels)
         if terms is None and view.label in varying.values():  # drawn with its varying term
             continue
         # Without its lower-order terms, a product or power depends on its variables' origins.
-        beside = marginal_to(fitted.views(), view) if view.traits is LINEAR else []
-        effect = partial(with_intervals, view.label, combined=bool(beside))
-        summed = {each.label for each in (view, *beside)}
+        lower_order = marginal_to(fitted.views(), view) if view.traits is LINEAR else []
+        effect = partial(with_intervals, view.label, combined=bool(lower_order))
+        summed = {each.label for each in (view, *lower_order)}
         title = " + ".join(label for label in fitted.views() if label in summed)
         if title in titles and new_axes:  # the powers of one column share a panel
             continue
@@ -102,15 +102,15 @@ def _panels(
         scale = _scale(fitted, view.part, ratio)
         scale, view = replace(scale, name=view.measured_in(scale.name)), view.coefficient or view
         term = TermPanels(replace(view, label=title), fitted.encoder, scale)
-        if view.mask is None and not view.stepwise:
+        if view.mask is None and not view.by_lag:
             panels += term.profiles(
-                effect, _MOST_PROFILES if sizes and fitted.encoder.dotted else None
+                effect, _MOST_PROFILES if importances and fitted.encoder.dotted else None
             )
         else:
             panels += term.with_missing(effect)
-        if view.label in sizes and not beside:
-            panels[start] = _with_importance(panels[start], sizes[view.label])
-    for label, part in sloped.items():
+        if view.label in importances and not lower_order:
+            panels[start] = _with_importance(panels[start], importances[view.label])
+    for label, part in random_slopes.items():
         effects = results.random_effects(label, alpha)
         panels += marks.caterpillars(effects, label, _scale(fitted, part, ratio))
     for label in varying:
@@ -124,7 +124,7 @@ def on_grid(
 ) -> tuple[pd.DataFrame, np.ndarray, bool]:
     """Return the points to draw, the band, and whether it is a contrast with the first point."""
     values = effect()
-    grid = values[["lag"]] if view.stepwise else view.grid(encoder)
+    grid = values[["lag"]] if view.by_lag else view.grid(encoder)
     values = values[: len(grid)]
     if contrast := view.wants_reference(values):
         values = effect(reference=grid[:1])[: len(grid)]
@@ -142,7 +142,7 @@ class TermPanels:
     def panels(self, grid: pd.DataFrame, bands: dict[str, np.ndarray]) -> list[Panel]:
         """Return the panels for each model's band on the view's grid."""
         view, dimensions = self.view, len(self.view.continuous)
-        if view.stepwise:
+        if view.by_lag:
             return [Panel(partial(self._lags, grid["lag"].to_numpy(), bands))]
         step = (1, CURVE_POINTS, MASK_CELLS**2)[dimensions]
         levels = marks.level_names(grid.iloc[::step, dimensions:])
@@ -173,22 +173,22 @@ class TermPanels:
         """Return the term's panels, including the effects of missing values."""
         view = self.view
         grid, band, contrast = on_grid(view, self.encoder, effect)
-        gaps = [
+        missing_effects = [
             (
                 rest,
                 points,
                 effect(points, reference=grid[:1] if contrast else None)[_EFFECT_BAND].to_numpy(),
             )
-            for rest, points in gap_grids(view, self.encoder)
+            for rest, points in missing_value_grids(view, self.encoder)
         ]
-        if gaps and len(view.columns) == 1:
-            _, point, extra = gaps[0]
+        if missing_effects and len(view.columns) == 1:
+            _, point, extra = missing_effects[0]
             if view.continuous:
                 curve = self.panels(grid, {"": band})[0]
                 return [Panel(partial(marks.with_missing, curve, self.scale.shown(extra)))]
             return self.panels(pd.concat([grid, point]), {"": np.vstack([band, extra])})
         panels = self.panels(grid, {"": band})
-        for rest, points, extra in gaps:
+        for rest, points, extra in missing_effects:
             shown = points[[column.name for column in rest.columns]]
             panels += replace(self, view=rest).panels(shown, {"": extra})
         return panels
@@ -246,10 +246,10 @@ def _by_importance(
     """Return the views to draw, with the most important first, and the importance of each."""
     fitted = results.fitted_model
     try:
-        sizes = results.importance().to_dict()
+        importances = results.importance().to_dict()
     except DataError:  # a loaded model may have neither the importances nor the rows
         return views, {}
-    views = sorted(views, key=lambda view: -sizes.get(view.label, 0))
+    views = sorted(views, key=lambda view: -importances.get(view.label, 0))
     most = _MOST_TERMS if fitted.encoder.dotted else None
     shown = [
         view
@@ -262,7 +262,7 @@ def _by_importance(
             "them, as in plot_effects(list(results.importance().index)).",
             UserWarning,
         )
-    return shown, sizes
+    return shown, importances
 
 
 def _with_importance(panel: Panel, size: float) -> Panel:

@@ -288,8 +288,8 @@ def levels_panel(
 def caterpillars(effects: pd.DataFrame, label: str, scale: Scale) -> Iterator[Panel]:
     """Yield a caterpillar plot of the sorted groups for each random effect of a term."""
     several = effects["effect"].nunique() > 1
-    for name, own in effects.groupby("effect", sort=False):
-        ranked = own.sort_values("estimate", ascending=False, kind="stable")
+    for name, of_effect in effects.groupby("effect", sort=False):
+        ranked = of_effect.sort_values("estimate", ascending=False, kind="stable")
         band = ranked[BAND_COLUMNS].to_numpy()
         title = f"{label}: {name}" if several else label
         yield levels_panel(list(ranked.index), {"": band}, scale, title)

@@ -30,7 +30,11 @@ def _features(fitted: FittedModel) -> Iterator[tuple[str, Any, str]]:
     for name, part in encoder.parts.items():
         intercept = ["Intercept"] if part.intercept else []
         yield f"{name} terms", {*part.labels, *intercept}, _SAME_CALL
-    yield "pairs found", {*fitted.found}, "Write those that matter as terms, such as pair(x, z)."
+    yield (
+        "pairs found",
+        {*fitted.selected_terms},
+        "Write those that matter as terms, such as pair(x, z).",
+    )
     yield "weights", encoder.weights, _SAME_CALL
     yield "weight_type", encoder.weight_type, _SAME_CALL
     for option in ("method", "cov_type", "groups", "strata", "maxlags"):

@@ -270,7 +270,7 @@ class PooledResults:
             ("Observations", f"{self.nobs:,.10g}"),
             *([("Events", f"{np.mean(counted):,.10g}")] if counted else []),
             ("Imputations", str(len(self._results))),
-            ("Covariance", fitted.errors),
+            ("Covariance", fitted.covariance_label),
             ("Complete-data df", f"{self._complete:,.6g}"),
         ]
         return make_summary("Pooled DRIFT regression results", facts, tables, [*self._notes()])

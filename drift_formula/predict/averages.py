@@ -23,7 +23,7 @@ from drift_formula.fitting.checks.data_quality import warn_of_distant_rows
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.adjustment import only_in_networks
 from drift_formula.inference.coefficients import coefficients, critical_value
-from drift_formula.predict.delta import Linearised, Totals
+from drift_formula.predict.delta import Linearised, RowAverages
 from drift_formula.predict.distribution import level_numbers, row_chunks
 from drift_formula.predict.extrapolation import Extrapolation
 from drift_formula.predict.population import Population, Setting, check_count, settings_of
@@ -38,10 +38,10 @@ from drift_formula.predict.quantities import (
 )
 
 # A relative tolerance for probabilities, so that the quantile at P(Y <= k) is k despite rounding.
-_SLACK = 1e-10
+_TOLERANCE = 1e-10
 # If the cdf is a step function, the density at a quantile is estimated by a difference quotient
 # across that quantile's 95% confidence interval.
-_WINDOW = critical_value(0.05)
+_Z_95 = critical_value(0.05)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Average:
 
     Attributes
     ----------
-    errors : Tensor
+    standard_errors : Tensor
         The standard errors.
     interval : Tensor
         The confidence intervals, as (2, points).
@@ -59,13 +59,13 @@ class Average:
     """
 
     estimate: Linearised
-    errors: Tensor
+    standard_errors: Tensor
     interval: Tensor
     width: Tensor | float
 
 
 @dataclass(frozen=True)
-class Mixture(Totals):
+class Mixture(RowAverages):
     """A mixture of rows' distributions. An ordinal response takes the values ``levels``."""
 
     levels: np.ndarray | None
@@ -94,10 +94,9 @@ class Mixture(Totals):
         elif which == "rmst":
             low, high = real(support.limits[0]), points[:, 0].clamp(max=support.limits[1])
         found = Linearised(found.values.clamp(low, high), found.gradients)
-        errors = found.errors(self.fit).where(found.values.isfinite(), math.nan)
-        return Average(
-            found, errors, bounded_interval(found.values, critical * errors, low, high), high - low
-        )
+        standard_errors = found.standard_errors(self.fit).where(found.values.isfinite(), math.nan)
+        interval = bounded_interval(found.values, critical * standard_errors, low, high)
+        return Average(found, standard_errors, interval, high - low)
 
     def _hazard(self, points: Tensor) -> Linearised:
         density = self.of(QUANTITIES["density"].value, points)
@@ -107,41 +106,41 @@ class Mixture(Totals):
         at_risk += density.mapped(density.values * mass, mass.to(density.values))
         return (density.log() - at_risk.log()).exp()
 
-    def _latent_interval(self, latent: Tensor, errors: Tensor, critical: float) -> Tensor:
+    def _latent_interval(self, latent: Tensor, standard_errors: Tensor, critical: float) -> Tensor:
         """Return Wald intervals on the link scale, given the probabilities' standard errors."""
-        steps = errors / self.distribution.link.logpdf(latent).exp()
-        steps = steps.where(latent.isfinite() & (errors != 0), 0.0)
-        return normal_interval(latent, critical * steps)
+        latent_errors = standard_errors / self.distribution.link.logpdf(latent).exp()
+        latent_errors = latent_errors.where(latent.isfinite() & (standard_errors != 0), 0.0)
+        return normal_interval(latent, critical * latent_errors)
 
     def _tail(self, which: str, points: Tensor, critical: float) -> Average:
         """Return the cdf, survival or cumulative hazard, with intervals on the latent scale."""
         base, below = self.distribution.link, which == "cdf"
         found = self.of(QUANTITIES["cdf" if below else "survival"].value, points)
         found = Linearised(found.values.clamp(0, 1), found.gradients)
-        errors = found.errors(self.fit)
+        standard_errors = found.standard_errors(self.fit)
         latent = (base.ppf if below else base.isf)(found.values)
         logs = (base.logcdf if below else base.logsf)(
-            self._latent_interval(latent, errors, critical)
+            self._latent_interval(latent, standard_errors, critical)
         )
         if which != "cumhazard":
-            return Average(found, errors, logs.exp().sort(0).values, 1.0)
+            return Average(found, standard_errors, logs.exp().sort(0).values, 1.0)
         found = found.mapped(found.values.log().abs(), -1 / found.values)
-        return Average(found, found.errors(self.fit), logs.abs(), math.inf)
+        return Average(found, found.standard_errors(self.fit), logs.abs(), math.inf)
 
-    def _quantiles(self, orders: Tensor, critical: float) -> Average:
+    def _quantiles(self, probabilities: Tensor, critical: float) -> Average:
         """Return quantiles with Woodruff's intervals, which invert those of the cdf."""
         distribution, support = self.distribution, self.distribution.support
-        latent = distribution.link.ppf(orders)
+        latent = distribution.link.ppf(probabilities)
         values = self._at_latents(latent)
         points = values.clamp(max=support.below_top)[:, None]
         if not distribution.support.steps:
             points = points.where(values.isfinite()[:, None], 0.0)
-        below = self.of(QUANTITIES["survival"].value, points)
-        errors = below.errors(self.fit)
-        interval = self._at_latents(self._latent_interval(latent, errors, critical))
+        survival = self.of(QUANTITIES["survival"].value, points)
+        standard_errors = survival.standard_errors(self.fit)
+        interval = self._at_latents(self._latent_interval(latent, standard_errors, critical))
         if distribution.support.steps:
-            window = self._latent_interval(latent, errors, _WINDOW)
-            ends = interval if critical == _WINDOW else self._at_latents(window)
+            window = self._latent_interval(latent, standard_errors, _Z_95)
+            ends = interval if critical == _Z_95 else self._at_latents(window)
             density = (distribution.link.logcdf(window).exp().diff(dim=0) / ends.diff(dim=0))[0]
         elif support.discrete:
             density = torch.zeros_like(values)
@@ -149,9 +148,9 @@ class Mixture(Totals):
             density = torch.cat([distribution.logpdf(y[None]).exp() @ self.shares for y in points])
         # A quantile on a value that has mass moves in jumps, so it has no derivative.
         smooth = ~support.has_mass(values) & values.isfinite() & (density > 0) & density.isfinite()
-        found = below.mapped(values, (1 / density).where(smooth, 0.0))
-        errors = found.errors(self.fit).where(smooth, math.nan)
-        return Average(found, errors, interval, support.limits[1] - support.limits[0])
+        found = survival.mapped(values, (1 / density).where(smooth, 0.0))
+        standard_errors = found.standard_errors(self.fit).where(smooth, math.nan)
+        return Average(found, standard_errors, interval, support.limits[1] - support.limits[0])
 
     def _at_latents(self, z: Tensor) -> Tensor:
         return real([self._at_latent(each) for each in z.flatten()]).view(z.shape)
@@ -170,20 +169,20 @@ class Mixture(Totals):
 
         # A mixture's quantile lies between the smallest and largest quantile of its components.
         chunks = (distribution.take(some) for some in row_chunks(distribution, 1, True))
-        own = torch.cat([chunk.at_latent(z.view(1, 1))[0] for chunk in chunks])
-        low, high = float(own.min()), float(own.max())
+        row_quantiles = torch.cat([chunk.at_latent(z.view(1, 1))[0] for chunk in chunks])
+        low, high = float(row_quantiles.min()), float(row_quantiles.max())
         if low == high or not goal:
             return low if z < 0 else high
-        if excess(low) >= -_SLACK:
+        if excess(low) >= -_TOLERANCE:
             return low
         if not (support.discrete or distribution.support.steps):
             if excess(top := min(high, support.below_top)) <= 0:
                 return high
             return optimize.brentq(excess, low, top, xtol=1e-300, rtol=1e-13, maxiter=2_000)
         while low < (middle := _middle(low, high, support.discrete)) < high:
-            low, high = (low, middle) if excess(middle) >= -_SLACK else (middle, high)
+            low, high = (low, middle) if excess(middle) >= -_TOLERANCE else (middle, high)
         # The bisection ends at the smallest value that is tied with the time of a jump.
-        return float(distribution.snapped(real([[high]])).max())
+        return float(distribution.tied_to_observed(real([[high]])).max())
 
 
 def _middle(low: float, high: float, whole: bool) -> float:
@@ -229,14 +228,14 @@ class Averaging:
         pairs: bool = False,
     ) -> "Averaging":
         """Check the arguments. ``pairs`` marks a contrast, which may also be of the location."""
-        shift = pairs and which == "location"
-        if not fitted.family.has_absolute_risk() and not shift:
+        location_contrast = pairs and which == "location"
+        if not fitted.family.has_absolute_risk() and not location_contrast:
             raise ValueError(
                 f"{fitted.encoder.model.name} conditions away each set's own risk, so its rows "
                 "have no probabilities to average. Report ratios(), or fit logit with re() for the "
                 "sets."
             )
-        if which in (*fitted.encoder.parts, "terms") and not shift:
+        if which in (*fitted.encoder.parts, "terms") and not location_contrast:
             raise ValueError(
                 f"which={which!r} describes one row, and a mixture of rows has none. Ask for the "
                 "mean, a quantile or a probability, or for a contrast() of the location."
@@ -273,7 +272,7 @@ class Averaging:
         """Return the quantity of this mixture, and collect any warnings about it."""
         if self.request.which == "location":
             return self._location(mixture)
-        mixture.require_room(len(self.request.points))
+        mixture.check_gradient_size(len(self.request.points))
         found = mixture.average(self.request, self.critical)
         extrapolation = Extrapolation(mixture.distribution, self.fitted.open_ends)
         values, request = found.estimate.values, self.request
@@ -291,9 +290,9 @@ class Averaging:
         cause = self.request.cause
         unit = [*self.fitted.parts.values()][cause].predictors["location"].unit
         found = mixture.of(lambda c, _: unit * c.by_cause[cause].location[0], self.request.points)
-        errors = found.errors(mixture.fit)
-        interval = normal_interval(found.values, self.critical * errors)
-        return Average(found, errors, interval, np.inf)
+        standard_errors = found.standard_errors(mixture.fit)
+        interval = normal_interval(found.values, self.critical * standard_errors)
+        return Average(found, standard_errors, interval, np.inf)
 
     def _warning(self, message: str) -> None:
         self.warnings[message] = None
@@ -339,19 +338,19 @@ class Averaging:
         return pd.concat([*parts, pd.DataFrame(columns)], axis="columns")
 
 
-def limit_columns(values: Any, errors: Any, interval: Any) -> dict[str, np.ndarray]:
+def interval_columns(values: Any, standard_errors: Any, interval: Any) -> dict[str, np.ndarray]:
     """Return the columns of estimates and intervals. Rounding never puts an estimate outside."""
     estimate, (lower, upper) = torch.cat(values).numpy(), torch.cat(interval, dim=1).numpy()
     return {
         "estimate": estimate,
-        "se": torch.cat(errors).numpy(),
+        "se": torch.cat(standard_errors).numpy(),
         "lower": np.minimum(lower, estimate),
         "upper": np.maximum(upper, estimate),
     }
 
 
 def population_for(
-    asked: Averaging,
+    averaging: Averaging,
     fitted: FittedModel,
     newdata: Any,
     by: Any,
@@ -362,34 +361,40 @@ def population_for(
     population = Population.of(fitted, newdata, by, settings[0], along)
     check_count(len(settings) * len(population.groups))
     # A contrast of the location may be the same in every row, and is checked later.
-    if asked.request.which != "location":
-        population.require_subjects()
+    if averaging.request.which != "location":
+        population.require_one_row_per_subject()
     if newdata is not None:
-        warn_of_distant_rows(asked.fitted, population.rows(settings[0]))
+        warn_of_distant_rows(averaging.fitted, population.rows(settings[0]))
     return population
 
 
 def average(
-    asked: Averaging, fitted: FittedModel, chosen: Mapping[str, Any] | None, by: Any, newdata: Any
+    averaging: Averaging,
+    fitted: FittedModel,
+    chosen: Mapping[str, Any] | None,
+    by: Any,
+    newdata: Any,
 ) -> pd.DataFrame:
     """Return the table of ``results.average``. ``chosen`` is its argument ``set``."""
     settings = settings_of(fitted, chosen)
-    population = population_for(asked, fitted, newdata, by, settings)
+    population = population_for(averaging, fitted, newdata, by, settings)
     found = [
-        asked.over(each) for setting in settings for each in asked.mixtures(population, setting)
+        averaging.over(each)
+        for setting in settings
+        for each in averaging.mixtures(population, setting)
     ]
-    columns: dict[str, Any] = limit_columns(
-        *zip(*((each.estimate.values, each.errors, each.interval) for each in found), strict=True)
-    )
-    if asked.of_quantiles and fitted.encoder.response_levels:
+    estimates = ((each.estimate.values, each.standard_errors, each.interval) for each in found)
+    columns: dict[str, Any] = interval_columns(*zip(*estimates, strict=True))
+    if averaging.of_quantiles and fitted.encoder.response_levels:
         for name in "estimate", "lower", "upper":
             columns[name] = as_levels(fitted.encoder, columns[name])
-    table = asked.table(pd.DataFrame(settings, range(len(settings))), population.groups, columns)
+    labels = pd.DataFrame(settings, range(len(settings)))
+    table = averaging.table(labels, population.groups, columns)
     if len(population.groups) > 1 and not fitted.encoder.formula.terms:
         warn(
             "The model has no terms, so every group gets the same average. For each group's own, "
             f"fit a model of {listing(list(population.groups))}.",
             DataWarning,
         )
-    asked.warn(*settings[0])
+    averaging.warn(*settings[0])
     return table

@@ -17,7 +17,7 @@ from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.views import ColumnView
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import two_sided
-from drift_formula.predict.averages import Average, Averaging, limit_columns, population_for
+from drift_formula.predict.averages import Average, Averaging, interval_columns, population_for
 from drift_formula.predict.delta import Linearised
 from drift_formula.predict.population import (
     Population,
@@ -38,7 +38,7 @@ _STEP = 1e-5
 @dataclass(frozen=True)
 class _Contrast:
     values: Tensor
-    errors: Tensor
+    standard_errors: Tensor
     interval: Tensor
     pvalues: Tensor
 
@@ -50,15 +50,15 @@ def _irregular(average: Average) -> Tensor:
     range. Their contrasts allow for any value within their intervals.
     """
     spans = average.interval.diff(dim=0)[0].abs()
-    return average.errors.isnan() | (spans >= 0.999999 * average.width)
+    return average.standard_errors.isnan() | (spans >= 0.999999 * average.width)
 
 
-def _ratio_sign(asked: Averaging) -> int:
+def _ratio_sign(averaging: Averaging) -> int:
     """Return the sign that turns a shift of the location into the model's first log ratio."""
-    family, encoder = asked.fitted.family, asked.fitted.encoder
+    family, encoder = averaging.fitted.family, averaging.fitted.encoder
     first = next(iter(family.ratios(encoder).values()), None)
     if first is None or first.divisor:
-        raise ValueError("A shift of this model's location is no ratio. Use the difference.")
+        raise ValueError("A shift of this model's location is not a ratio. Use the difference.")
     return first.sign
 
 
@@ -95,10 +95,10 @@ def _require_estimated(fitted: FittedModel, variable: str) -> None:
 
 
 def _require_common_shift(
-    asked: Averaging, population: Population, settings: list[Setting]
+    averaging: Averaging, population: Population, settings: list[Setting]
 ) -> None:
     """Refuse start-stop rows of unknown subjects, unless all in a group have the same shift."""
-    fit, cause = asked.fitted, asked.request.cause
+    fit, cause = averaging.fitted, averaging.request.cause
     first, *others = (
         fit.distribution(population.rows(each), quiet=True).by_cause[cause].location.flatten()
         for each in settings
@@ -106,34 +106,37 @@ def _require_common_shift(
     for shifts in (pd.Series((other - first).numpy()) for other in others):
         groups = shifts.groupby(population.codes)
         if (groups.max() - groups.min()).max() > 1e-6 * shifts.abs().max():
-            population.require_subjects()
+            population.require_one_row_per_subject()
 
 
-def _between(asked: Averaging, a: Average, b: Average, ratio: bool, per: float = 1.0) -> _Contrast:
+def _between(
+    averaging: Averaging, a: Average, b: Average, ratio: bool, per: float = 1.0
+) -> _Contrast:
     """Contrast b with a. The interval and the test of a ratio are computed on the log scale."""
-    if ratio and asked.request.which == "location":
-        shift, sign = _between(asked, a, b, False, per), _ratio_sign(asked)
+    if ratio and averaging.request.which == "location":
+        shift, sign = _between(averaging, a, b, False, per), _ratio_sign(averaging)
         values, interval = (sign * shift.values).exp(), (sign * shift.interval).exp().sort(0).values
-        return _Contrast(values, values * shift.errors, interval, shift.pvalues)
+        return _Contrast(values, values * shift.standard_errors, interval, shift.pvalues)
     if ratio and not all(bool((each.estimate.values >= 0).all()) for each in (a, b)):
         raise DataError(
-            f"The {asked.request.which} is negative here, so it has no ratio. Use the difference."
+            f"The {averaging.request.which} is negative here, so it has no ratio. "
+            "Use the difference."
         )
     change: Linearised = b.estimate.log() - a.estimate.log() if ratio else b.estimate - a.estimate
     change = change / per
-    values, errors = change.values, change.errors(asked.fitted)
-    interval = normal_interval(values, asked.critical * errors)
+    values, standard_errors = change.values, change.standard_errors(averaging.fitted)
+    interval = normal_interval(values, averaging.critical * standard_errors)
     jumps = _irregular(a) | _irregular(b)
     ends = [each.interval.log() if ratio else each.interval for each in (a, b)]
     interval = torch.where(jumps, (ends[1] - ends[0].flip(0)) / per, interval)
-    errors = errors.masked_fill(jumps, math.nan)
+    standard_errors = standard_errors.masked_fill(jumps, math.nan)
     # A sandwich may give a standard error that is only rounding error, and then there is no test.
-    statistics = (values / errors).where(errors > 1e-12 * values.abs(), math.nan)
-    pvalues = real(two_sided(statistics.numpy(), asked.df))
+    statistics = (values / standard_errors).where(standard_errors > 1e-12 * values.abs(), math.nan)
+    pvalues = real(two_sided(statistics.numpy(), averaging.df))
     if ratio:
-        return _Contrast(values.exp(), values.exp() * errors, interval.exp(), pvalues)
+        return _Contrast(values.exp(), values.exp() * standard_errors, interval.exp(), pvalues)
     width = real(a.width).maximum(real(b.width)) / per
-    return _Contrast(values, errors, interval.clamp(-width, width), pvalues)
+    return _Contrast(values, standard_errors, interval.clamp(-width, width), pvalues)
 
 
 def _levels(fitted: FittedModel, view: ColumnView) -> list[Any]:
@@ -153,13 +156,13 @@ def _nudged(population: Population, view: ColumnView, step: float) -> list[Setti
     return [{view.name: restore(view.name, x + shift).array} for shift in (-step, step)]
 
 
-def _slope_step(asked: Averaging, population: Population, view: ColumnView) -> float:
+def _slope_step(averaging: Averaging, population: Population, view: ColumnView) -> float:
     """Return the step for a central difference, or refuse if the model is not smooth there."""
     low, high = view.values
 
     def slopes(step: float) -> Tensor:
         down, up = (population.rows(setting) for setting in _nudged(population, view, step))
-        fit, moves = asked.fitted, list[Tensor]()
+        fit, moves = averaging.fitted, list[Tensor]()
         for before, after in zip(
             *(fit.distribution(r, quiet=True).by_cause for r in (down, up)), strict=True
         ):
@@ -180,7 +183,7 @@ def _slope_step(asked: Averaging, population: Population, view: ColumnView) -> f
 
 
 def contrast(
-    asked: Averaging,
+    averaging: Averaging,
     fitted: FittedModel,
     variable: str,
     values: Any,
@@ -193,11 +196,11 @@ def contrast(
         raise ValueError(f"kind must be 'difference' or 'ratio', not {kind!r}.")
     view, ratio = column_view(fitted, variable), kind == "ratio"
     _require_estimated(fitted, variable)
-    if asked.request.which == "location":
+    if averaging.request.which == "location":
         _require_pure_shift(fitted, variable)
-    if asked.of_quantiles and fitted.encoder.response_levels:
+    if averaging.of_quantiles and fitted.encoder.response_levels:
         raise ValueError(
-            f"The {asked.request.which} of {fitted.measured} is a level, and levels have no "
+            f"The {averaging.request.which} of {fitted.measured} is a level, and levels have no "
             f'{kind}. Contrast which="probabilities" or "cdf", or list the levels with average().'
         )
     if values is None and view is None:
@@ -209,14 +212,14 @@ def contrast(
         assert view is not None
         if variable in fitted.encoder.trial_columns:
             raise DataError(f"{variable} counts trials, so it has no slope. Give values=(a, b).")
-        jumps = asked.fitted.family.support.discrete or asked.fitted.family.support.steps
-        if asked.of_quantiles and jumps:
+        jumps = averaging.fitted.family.support.discrete or averaging.fitted.family.support.steps
+        if averaging.of_quantiles and jumps:
             raise ValueError(
                 "The quantiles of a count or of a step curve move in jumps, so they have no slope. "
                 "Give values=(a, b)."
             )
-        population = population_for(asked, fitted, newdata, by, [{}, {}], variable)
-        step = _slope_step(asked, population, view)
+        population = population_for(averaging, fitted, newdata, by, [{}, {}], variable)
+        step = _slope_step(averaging, population, view)
         settings, per = _nudged(population, view, step), 2 * step
         names = ["ratio per unit" if ratio else "slope"]
     else:
@@ -228,18 +231,20 @@ def contrast(
                 f"A contrast needs two or more distinct values of {variable}, not {words}."
             )
         settings, per = [{variable: value} for value in values], 1.0
-        population = population_for(asked, fitted, newdata, by, settings)
+        population = population_for(averaging, fitted, newdata, by, settings)
         names = [f"{word} {KINDS[kind]} {words[0]}" for word in words[1:]]
 
     if population.split:
-        _require_common_shift(asked, population, settings)
-    first = [(each, asked.over(each)) for each in asked.mixtures(population, settings[0])]
+        _require_common_shift(averaging, population, settings)
+    first = [(each, averaging.over(each)) for each in averaging.mixtures(population, settings[0])]
     found = [
-        _between(asked, a, asked.over(replace(b, twin=twin) if slope else b), ratio, per)
+        _between(averaging, a, averaging.over(replace(b, twin=twin) if slope else b), ratio, per)
         for setting in settings[1:]
-        for (twin, a), b in zip(first, asked.mixtures(population, setting), strict=True)
+        for (twin, a), b in zip(first, averaging.mixtures(population, setting), strict=True)
     ]
-    columns = limit_columns(*zip(*((c.values, c.errors, c.interval) for c in found), strict=True))
+    columns = interval_columns(
+        *zip(*((c.values, c.standard_errors, c.interval) for c in found), strict=True)
+    )
     columns["pvalue"] = torch.cat([each.pvalues for each in found]).numpy()
     if not columns["se"].any() and (columns["estimate"] == ratio).all():
         warn(
@@ -248,6 +253,6 @@ def contrast(
             "its column.",
             DataWarning,
         )
-    table = asked.table(pd.DataFrame({"contrast": names}), population.groups, columns)
-    asked.warn(variable)
+    table = averaging.table(pd.DataFrame({"contrast": names}), population.groups, columns)
+    averaging.warn(variable)
     return table

@@ -20,7 +20,7 @@ from drift_formula.predict.lattice import Lattice
 from drift_formula.predict.quantities import Evaluate
 
 
-def row_errors(
+def row_standard_errors(
     fit: FittedModel,
     rows: Dataset,
     copies: int,
@@ -33,7 +33,7 @@ def row_errors(
     ``shift`` is added to every gradient.
     """
     with torch.enable_grad():
-        distribution, tapes = fit.taped(rows, copies)
+        distribution, tapes = fit.recorded_distribution(rows, copies)
         _backward((values := function(distribution)).sum())
     slopes, noise = zip(*(tape.by_row() for tape in tapes), strict=True)
     gradients = Columns.of((slopes[0] if len(slopes) == 1 else torch.cat(slopes, 1)).add_(shift))
@@ -52,7 +52,7 @@ def total_gradient(
     """
     values, gradients = [], []
     with torch.enable_grad():
-        distribution, tapes = fit.taped(rows)
+        distribution, tapes = fit.recorded_distribution(rows)
         for total in function(distribution):
             _backward(total)
             slopes, noise = zip(*(tape.in_total() for tape in tapes), strict=True)
@@ -109,7 +109,7 @@ class Linearised:
     def exp(self) -> "Linearised":
         return self.mapped(self.values.exp(), self.values.exp())
 
-    def errors(self, fit: FittedModel) -> Tensor:
+    def standard_errors(self, fit: FittedModel) -> Tensor:
         """Return the standard errors."""
         blocks = self.gradients.split(math.isqrt(_CELLS))
         variances = torch.cat([covariance(fit, block).diagonal().clone() for block in blocks])
@@ -138,16 +138,18 @@ def _rises(
     knots = [cause.knots() for cause in causes] if len(points) > 1 else []
     for start, end in pairwise(points[:, 0].tolist()):
         parts: list[PredictiveDistribution] = []
-        for cause, own in zip(causes, knots, strict=True):
-            inside = own[((start < own) & (own < end)).any(1)].clamp(start, end)
-            ends = torch.full_like(own[:1], start), own[-1:].clamp(start, end)
+        for cause, cause_knots in zip(causes, knots, strict=True):
+            inside = cause_knots[((start < cause_knots) & (cause_knots < end)).any(1)].clamp(
+                start, end
+            )
+            ends = torch.full_like(cause_knots[:1], start), cause_knots[-1:].clamp(start, end)
             parts.append(_Stretch.of(cause, torch.cat([ends[0], inside, ends[1]])))
         before, after = value(distribution.with_causes(parts), points.new_tensor([[start], [end]]))
         yield after - before
 
 
 @dataclass(frozen=True)
-class Totals:
+class RowAverages:
     """Weighted averages over rows, with their gradients. The ``shares`` sum to 1.
 
     If there is a ``twin``, integrals are approximated in the same way as its own, so that the
@@ -157,7 +159,7 @@ class Totals:
     fit: FittedModel
     rows: Dataset
     shares: Tensor
-    twin: "Totals | None" = field(default=None, kw_only=True)
+    twin: "RowAverages | None" = field(default=None, kw_only=True)
 
     @cached_property
     def distribution(self) -> PredictiveDistribution:
@@ -175,7 +177,7 @@ class Totals:
         step = math.ceil(_CELLS / max(held, len(self.fit.covariance)))
         return [slice(start, start + step) for start in range(0, count, step)]
 
-    def require_room(self, points: int) -> None:
+    def check_gradient_size(self, points: int) -> None:
         """Refuse too many points: each has a gradient as long as any step baseline."""
         if points > 1:
             probe = total_gradient(self.fit, self.rows.take(slice(1)), lambda c: [self.shares[0]])
@@ -236,9 +238,9 @@ class Totals:
             moving = lattice.masses(distribution, self.shares, some)
             return (moving @ each for each in torch.cat(values, 1))
 
-        own = self._sum(self.rows.take(lattice.sources), at_nodes, effort)
+        over_nodes = self._sum(self.rows.take(lattice.sources), at_nodes, effort)
         moved = self._sum(self.rows, of_masses, width)
-        return Linearised(own.values, own.gradients + moved.gradients)
+        return Linearised(over_nodes.values, over_nodes.gradients + moved.gradients)
 
 
 def _of(sums: Sums, some: slice, distribution: PredictiveDistribution) -> Iterable[Tensor]:

@@ -85,8 +85,8 @@ class Distribution:
     --------
     >>> from drift_formula import drift
     >>> data = {"x": [0, 0, 1, 1], "y": [-1.0, 1.0, 4.0, 6.0]}
-    >>> law = drift("y | x ~ normal", data).fit().distribution({"x": [0, 1]})
-    >>> law.cdf([0, 6]).round(3).tolist(), law.std().round(3).tolist()
+    >>> predicted = drift("y | x ~ normal", data).fit().distribution({"x": [0, 1]})
+    >>> predicted.cdf([0, 6]).round(3).tolist(), predicted.std().round(3).tolist()
     ([0.5, 0.841], [1.0, 1.0])
     """
 

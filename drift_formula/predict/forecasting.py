@@ -40,13 +40,20 @@ def simulate(
     future, tail = encoder.encode_future(newdata, steps), encoder.tail
     assert tail is not None
     fit.warn_of_new_groups(future, uncertainty)
-    own = [spec for spec in encoder.special if spec.lags and spec.label not in future.variables]
-    recent = {s.arguments[0]: np.tile(tail.values[s.arguments[0]][::-1], (paths, 1)) for s in own}
+    simulated_lags = [
+        spec for spec in encoder.special if spec.lags and spec.label not in future.variables
+    ]
+    recent = {
+        s.arguments[0]: np.tile(tail.values[s.arguments[0]][::-1], (paths, 1))
+        for s in simulated_lags
+    }
     random, levels = np.random.default_rng(seed), level_numbers(encoder)
     simulated, fit = np.empty((steps, paths)), replace(fit, new_groups_at_mean=True)
     for step in range(steps):
         rows = future.take(np.full(paths, step))
-        rows.variables.update({s.label: recent[s.arguments[0]][:, : s.lags] for s in own})
+        rows.variables.update(
+            {s.label: recent[s.arguments[0]][:, : s.lags] for s in simulated_lags}
+        )
         distribution = _one_draw_each(fit.distribution(rows, uncertainty))
         if fit.groups is not None:  # a path keeps its new group through all its steps
             shifts = new_group_draws(groupings_of(fit.layout, rows), fit.theta.numpy(), seed)
@@ -61,7 +68,7 @@ def simulate(
             latest = _lagged(encoder, expression, simulated[step], rows.trials)
             recent[expression] = np.column_stack([latest, past[:, :-1]])
     table = pd.DataFrame(simulated, future.index, pd.RangeIndex(paths, name="path"))
-    if own and distribution.seen is not None:
+    if simulated_lags and distribution.seen is not None:
         _warn_if_range_is_left(encoder, table, *distribution.seen.tolist())
     return table, _history(encoder, fit.training, steps)
 

@@ -58,8 +58,10 @@ def training_values(fitted: FittedModel, view: ColumnView) -> list[Any]:
     encoder, name = fitted.encoder, view.name
     values = view.restore(encoder, view.values).tolist()
     if fitted.training is not None and not view.continuous:
-        own = {level_name(v): v for v in raw_column(fitted.sample.frame, name).dropna().unique()}
-        values = [own.get(level_name(value), value) for value in values]
+        by_name = {
+            level_name(v): v for v in raw_column(fitted.sample.frame, name).dropna().unique()
+        }
+        values = [by_name.get(level_name(value), value) for value in values]
     return [bool(v) for v in values] if encoder.schema[name].kind == "bool" else values
 
 
@@ -210,7 +212,7 @@ class Population:
                 kept, weights, codes = kept[first], weights[first], codes[first]
         return cls(encoder, frame, kept, weights, codes, groups, tuple(integrated), split)
 
-    def require_subjects(self) -> None:
+    def require_one_row_per_subject(self) -> None:
         """Refuse an average in which a subject would count once for each of its rows."""
         if self.split:
             raise DataError(
@@ -245,9 +247,9 @@ def _absent_groups(encoder: Encoder, frame: pd.DataFrame, setting: Setting) -> S
     """Return a placeholder for each absent column that serves only as a grouping factor."""
     grouping, others = list[str](), list[str]()
     for term in encoder.formula.terms:
-        own = term.arguments[:1] if term.traits.random else ()
-        grouping += encoder.reads(*own)
-        others += encoder.reads(*term.inputs[len(own) :])
+        group_argument = term.arguments[:1] if term.traits.random else ()
+        grouping += encoder.reads(*group_argument)
+        others += encoder.reads(*term.inputs[len(group_argument) :])
     return {
         name: encoder.restore(name, np.zeros(1)).iloc[0]
         for name in grouping

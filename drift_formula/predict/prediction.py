@@ -23,7 +23,7 @@ from drift_formula.formula.models import parameters_of
 from drift_formula.inference.coefficients import critical_value, origin
 from drift_formula.limits import check_predictions
 from drift_formula.predict import CHUNK_VALUES
-from drift_formula.predict.delta import row_errors
+from drift_formula.predict.delta import row_standard_errors
 from drift_formula.predict.distribution import integral_points, level_numbers, row_chunks
 from drift_formula.predict.extrapolation import Extrapolation
 from drift_formula.predict.lattice import by_lattice
@@ -182,15 +182,15 @@ class Prediction:
         if distribution.support.steps and self._quantity is QUANTILE:
 
             def band(y: Tensor) -> tuple[Tensor, Tensor]:
-                hazards, errors = self._linked(chosen, QUANTITIES["cumhazard"].link, y)
-                return hazards, critical * errors
+                hazards, standard_errors = self._linked(chosen, QUANTITIES["cumhazard"].link, y)
+                return hazards, critical * standard_errors
 
             return band_crossings(distribution, points, band)
         link = self._quantity.link
         if self._quantity is QUANTILE:
             link = partial(quantile_link, known=real(self._estimates[chosen]).T.reshape(1, -1))
-        linked, errors = self._linked(chosen, link, points)
-        low, high = (linked + sign * critical * errors for sign in (-1, 1))
+        linked, standard_errors = self._linked(chosen, link, points)
+        low, high = (linked + sign * critical * standard_errors for sign in (-1, 1))
         restore = self._quantity.restore
         return restore(distribution, low, points), restore(distribution, high, points)
 
@@ -200,17 +200,19 @@ class Prediction:
         if self._request.which == "location":
             fit = self._fit
             shift = _uncentring(fit, "location")[1] / fit.predictors["location"].unit
-            errors = row_errors(fit, rows, 1, lambda c: c.location[0], shift)[1]
-            return real(self._estimates[chosen]).T, errors * abs(fit.predictors["location"].unit)
+            standard_errors = row_standard_errors(fit, rows, 1, lambda c: c.location[0], shift)[1]
+            return real(self._estimates[chosen]).T, standard_errors * abs(
+                fit.predictors["location"].unit
+            )
 
         def of_pairs(pairs: PredictiveDistribution) -> Tensor:
             if self._given is not None:
                 pairs = LeftTruncated.of(pairs, self._given[:, chosen].repeat(1, len(points)))
             return link(pairs, points.expand(-1, len(rows)).reshape(1, -1))
 
-        linked, errors = row_errors(self._fit, rows, len(points), of_pairs)
+        linked, standard_errors = row_standard_errors(self._fit, rows, len(points), of_pairs)
         # At a bound of its range the quantity is certain.
-        return linked, errors.masked_fill(linked.isinf(), 0.0)
+        return linked, standard_errors.masked_fill(linked.isinf(), 0.0)
 
 
 def rows_to_predict(fitted: FittedModel, newdata: Any, marginal: bool) -> Dataset:

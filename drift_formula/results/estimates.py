@@ -118,7 +118,7 @@ class EstimateMethods(ResultsBase):
         It equals `llf` if there are none. It is NaN if they were fitted as penalised coefficients,
         as by ``method="adam"`` or in a file of release 0.1.0.
         """
-        return self.llf + self.fitted_model.integration
+        return self.llf + self.fitted_model.marginal_minus_conditional
 
     @cached_property
     @results_method

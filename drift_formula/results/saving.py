@@ -42,7 +42,7 @@ from drift_formula.storage.forms import (
 from drift_formula.terms.saved_terms import PREDICTOR
 
 
-class OwnFields(Form):
+class FamilyFields(Form):
     """The form of a family, which lists its own saved fields."""
 
     def form(self, model: ModelSpec) -> Fields:
@@ -78,7 +78,11 @@ _ESTIMATES = Section(
     runaway=PLAIN.at("infinite_thresholds"),
     groups=Fields(
         GroupEffects,
-        **plain("modes", "slopes", "integration", "nodes", "shortfall", "pull"),
+        **plain("modes", "slopes"),
+        integration=PLAIN.at("marginal_minus_conditional"),
+        nodes=PLAIN,
+        shortfall=PLAIN.at("laplace_error"),
+        pull=PLAIN.at("gradient_correction"),
         coarse=PLAIN,
         caution=PLAIN.at("warning"),
         factor=_FACTOR,
@@ -95,14 +99,16 @@ _SUMMARY = Section(
     views=Computed(Each(_VIEW, name="label")),
     contributions=Computed(Each(_CONTRIBUTION)),
     fingerprints=Computed(PLAIN),
-    **plain("counts", "options", "errors", "history", "design_df", "clusters"),
+    **plain("counts", "options"),
+    errors=PLAIN.at("covariance_label"),
+    **plain("history", "design_df", "clusters"),
     cautions=PLAIN.at("warnings"),
     limit_cautions=PLAIN.at("interval_warnings"),
 )
 _FITTED = Fields(
     FittedModel,
     data=KNOWN.at("encoder"),
-    family=OwnFields(),
+    family=FamilyFields(),
     predictors=Each(PREDICTOR, name="part"),
     estimates=_ESTIMATES,
     summary=_SUMMARY,

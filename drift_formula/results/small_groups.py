@@ -85,9 +85,9 @@ def coarsened(fit: FittedModel, rows: Dataset | None) -> GroupEffects:
     else:
         # An exact level's precision would give that of the private ones which share its rows.
         sets = [[replace(each, private=np.ones_like(each.private)) for each in factors]]
-    standard, pulls = inverse @ modes, lower @ (lower.T @ (inverse @ groups.slopes))
+    standard, weighted_slopes = inverse @ modes, lower @ (lower.T @ (inverse @ groups.slopes))
     variances = [j for each in by_factor(fit.layout) for p in each for j in np.r_[p.span]]
-    pooled = [_pooled(some, rows, lower, standard, pulls, variances) for some in sets]
+    pooled = [_pooled(some, rows, lower, standard, weighted_slopes, variances) for some in sets]
     precision = _diagonal([each for each, _ in pooled])
     factor = SparseCholesky.of(precision, [each.places.shape for each in factors])
     assert factor is not None
@@ -103,8 +103,8 @@ def _factors(fit: FittedModel, rows: Dataset | None) -> list[_Factor]:
         levels, size = terms[0].term.levels, sum(len(p.term.names) for p in terms)
         places = np.arange(start, start := start + levels * size).reshape(levels, size)
         root = np.zeros((size, size))
-        for placed, own in columns_of(terms):
-            root[*(placed.term.entries + own.start).T] = fit.theta[placed.span].numpy()
+        for placed, term_columns in columns_of(terms):
+            root[*(placed.term.entries + term_columns.start).T] = fit.theta[placed.span].numpy()
         codes = np.arange(levels) if groupings is None else groupings.each[position].codes
         (seen,) = np.nonzero(codes >= 0)
         members = sparse.csr_array((np.ones(len(seen)), (seen, codes[seen])), (len(codes), levels))
@@ -150,10 +150,12 @@ def _noise(modes: np.ndarray, lower: sparse.csr_array, factors: list[_Factor]) -
     random = np.random.default_rng(int.from_bytes(hashlib.sha256(modes.tobytes()).digest()))
     found = []
     for each in factors:
-        (levels, size), own = each.places.shape, lower[each.places.ravel()]
-        blocks = _blocks(own, size)
+        (levels, size), factor_rows = each.places.shape, lower[each.places.ravel()]
+        blocks = _blocks(factor_rows, size)
         # A step baseline pins the effects' mean, which adds the same to each pair of levels.
-        totals = (own @ (own.T @ np.tile(np.eye(size), (levels, 1)))).reshape(blocks.shape)
+        totals = (factor_rows @ (factor_rows.T @ np.tile(np.eye(size), (levels, 1)))).reshape(
+            blocks.shape
+        )
         precisions, axes = np.linalg.eigh(blocks - (totals - blocks) / max(levels - 1, 1))
         white = random.uniform(-1, 1, (levels, size)) * _MOVE / len(factors) / np.sqrt(size)
         found.append(np.einsum("gij,gj->gi", axes, white / np.sqrt(precisions.clip(1))).ravel())
@@ -165,19 +167,19 @@ def _pooled(
     rows: Dataset | None,
     lower: sparse.csr_array,
     standard: np.ndarray,
-    pulls: np.ndarray,
+    weighted_slopes: np.ndarray,
     variances: list[int],
 ) -> tuple[sparse.csr_array, np.ndarray]:
-    """Return the precision and ``pulls`` if each row of a private level were an average row.
+    """Return the precision and weighted slopes if the private levels had only average rows.
 
-    The pulls are the precision times the derivatives of the ``standard`` effects with respect to
-    the coefficients. Like the precision they are sums over rows, except that those for the
-    coefficients of the ``variances`` are linear in the effects.
+    The weighted slopes are the precision times the derivatives of the ``standard`` effects with
+    respect to the coefficients. Like the precision they are sums over rows, except that those for
+    the coefficients of the ``variances`` are linear in the effects.
     """
-    first, own = factors[0], [lower[each.places.ravel()] for each in factors]
-    shares = _shares(factors, rows, _blocks(own[0], len(first.root)), standard)
+    first, factor_rows = factors[0], [lower[each.places.ravel()] for each in factors]
+    shares = _shares(factors, rows, _blocks(factor_rows[0], len(first.root)), standard)
     adding = [np.kron(each.averaged[:, None], np.eye(len(each.root))) for each in factors]
-    summed = np.hstack([part.T @ each for part, each in zip(own, adding, strict=True)])
+    summed = np.hstack([part.T @ each for part, each in zip(factor_rows, adding, strict=True)])
     prior = np.concatenate([each.sum(0) for each in adding])
     values, axes = np.linalg.eigh(summed.T @ summed - np.diag(prior))
     information = axes * values.clip(0) @ axes.T
@@ -192,9 +194,9 @@ def _pooled(
             ]
         )
         kept = np.where(each.private[:, None, None], np.eye(len(each.root)), 0.0)
-        kept[~each.private] = _blocks(own[j], len(each.root))[~each.private]
+        kept[~each.private] = _blocks(factor_rows[j], len(each.root))[~each.private]
         blocks[j][j] += block_diagonal(kept)
-        exact, effects = pulls[each.places], standard[each.places]
+        exact, effects = weighted_slopes[each.places], standard[each.places]
         pooled = (shares @ each.members)[:, None, None] * exact[each.averaged].sum(0)
         linear = np.linalg.pinv(effects, rcond=1e-6) @ exact[..., variances].reshape(len(exact), -1)
         pooled[..., variances] = (effects @ linear).reshape(*effects.shape, -1)

@@ -141,19 +141,21 @@ def _smoothing_uncertainty(estimate: Record, precision: np.ndarray) -> np.ndarra
     added, factors = np.zeros_like(covariance), np.exp(np.linspace(-20, 6, 105))[:, None]
     each = zip(penalties["shapes"], estimate["strengths"], penalties["rates"], strict=True)
     for shape, smoothing, rate in each:
-        if len(own := np.flatnonzero(shape)) > _WIDEST:
+        if len(penalised := np.flatnonzero(shape)) > _WIDEST:
             continue
-        weight = np.sqrt(smoothing * shape[own])
-        held, axes = np.linalg.eigh(weight[:, None] * covariance[np.ix_(own, own)] * weight)
-        mode = axes.T @ (weight * theta[own]) * (held < 1 - 1e-12)
+        weight = np.sqrt(smoothing * shape[penalised])
+        held, axes = np.linalg.eigh(
+            weight[:, None] * covariance[np.ix_(penalised, penalised)] * weight
+        )
+        mode = axes.T @ (weight * theta[penalised]) * (held < 1 - 1e-12)
         held = held.clip(1e-12, 1)
         gain = 1 + (factors - 1) * held
-        prior = 1 + (factors - 1) * smoothing * shape[own] / precision[own]
+        prior = 1 + (factors - 1) * smoothing * shape[penalised] / precision[penalised]
         evidence = (mode**2 / held * (1 / gain - 1) - np.log(gain) + np.log(prior)).sum(1)
         sd, decay = (smoothing * factors[:, 0]) ** -0.5, rate + 1 / (3 * smoothing**-0.5 + 2)
         posterior = special.softmax(0.5 * evidence + np.log(sd) - decay * sd)
         shifts = mode * (1 / gain - 1)
         spread = (posterior @ (held * (1 / gain - 1))).clip(min=0)
-        reach = covariance[:, own] @ (weight[:, None] * axes / held)
+        reach = covariance[:, penalised] @ (weight[:, None] * axes / held)
         added += reach @ (shifts.T @ (posterior[:, None] * shifts) + np.diag(spread)) @ reach.T
     return added

@@ -104,12 +104,12 @@ def _beside_networks(fit: Record) -> Iterator[str]:
     views, networks, unadjusted = fit["summary"]["views"], [], []
     for part, predictor in fit["predictors"].items():
         prefix = "" if part == "location" else f"{part}:"
-        own = [prefix + term["label"] for term in predictor["terms"] if "ensemble" in term]
-        others = [v for label, v in views.items() if v["part"] == part and label not in own]
+        labels = [prefix + term["label"] for term in predictor["terms"] if "ensemble" in term]
+        others = [v for label, v in views.items() if v["part"] == part and label not in labels]
         read = {name for view in others for name in _columns(view)}
-        networks += own
+        networks += labels
         unadjusted += [
-            x for label in own for x in _columns(views[label]) if others and x not in read
+            x for label in labels for x in _columns(views[label]) if others and x not in read
         ]
     if unadjusted:
         yield (

@@ -90,8 +90,10 @@ def plot_ratios(
     for prefix in fitted.parts:
         if cause := prefix[:-1]:
             rows.append(_Row(words.of(cause) or f"Cause {cause}", section=True))
-        own = under(prefix, numbers)
-        rows += (row for label in shown for row in _term_rows(encoder, linear[label], own, words))
+        of_cause = under(prefix, numbers)
+        rows += (
+            row for label in shown for row in _term_rows(encoder, linear[label], of_cause, words)
+        )
     if len(rows) > _MOST_ROWS:
         raise ValueError(
             f"A forest plot of {len(rows):,} rows cannot be read. Choose at most {_MOST_ROWS} with "

@@ -118,7 +118,7 @@ def _facts(fitted: FittedModel) -> Iterator[tuple[str, str]]:
     if weights := fitted.encoder.weights:
         kind = fitted.encoder.weight_type
         yield "Weights", weights if kind == "frequency" else f"{weights} ({kind})"
-    yield "Covariance", fitted.errors
+    yield "Covariance", fitted.covariance_label
     fits = list(fitted.parts.values())
     kind = "epochs of Adam" if fitted.method == "adam" else "Newton steps"
     steps = f"{sum(each.steps for each in fits)} {kind}"
@@ -135,12 +135,12 @@ def _concurvity(fitted: FittedModel) -> Iterator[str]:
     known, terms, found = fitted.contributions() or {}, fitted.by_label(), {}
     columns = {label: {c.name for c in view.columns} for label, view in fitted.views().items()}
     for label in by_importance(known).index:
-        each, own = known[label], columns.get(label, set())
+        each, term_columns = known[label], columns.get(label, set())
         if (overlap := each.concurvity) is None or not len(terms[label][0].term.penalties):
             continue
         largest = max(other.sd for other in known.values() if other.part == each.part)
         least = largest / 10 if each.part == "location" else _NOTABLE_SCALE
-        apart = own.isdisjoint(columns.get(overlap.closest, ()))
+        apart = term_columns.isdisjoint(columns.get(overlap.closest, ()))
         if apart and overlap.adjusted > HIGH_CONCURVITY and each.sd > least:
             found[label] = f"{label} ({overlap.adjusted:.0%}, above all by {overlap.closest})"
     if found:
@@ -154,7 +154,7 @@ def _searches(fitted: FittedModel) -> Iterator[str]:
     """Yield a note on the result of each search for interactions."""
     for name, part in fitted.encoder.parts.items():
         for spec in (spec for spec in part.special if spec.traits.finds):
-            kept = [p for p in fitted.layout if p.part == name and p.label in fitted.found]
+            kept = [p for p in fitted.layout if p.part == name and p.label in fitted.selected_terms]
             search = f"In the {name}, {spec.label}"
             if not kept:
                 yield f"{search} found no pair with more evidence than the search explains."

@@ -94,8 +94,8 @@ def ratio_numbers(logs: pd.DataFrame) -> pd.DataFrame:
 
 def under(prefix: str, table: Indexed) -> Indexed:
     """Return the rows of one cause, with its prefix removed from their names."""
-    own = table[np.array([name.startswith(prefix) for name in table.index], dtype=bool)]
-    return own.set_axis([name.removeprefix(prefix) for name in own.index], axis=0)
+    chosen = table[np.array([name.startswith(prefix) for name in table.index], dtype=bool)]
+    return chosen.set_axis([name.removeprefix(prefix) for name in chosen.index], axis=0)
 
 
 def variable(expression: str) -> str:

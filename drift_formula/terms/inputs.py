@@ -18,7 +18,7 @@ from drift_formula.exceptions import DataError
 from drift_formula.formula.spelling import listing
 from drift_formula.limits import MAX_INPUTS, check_cells
 
-_NO_VALUES = QuantileScale.even(0.0, 1.0, 0.0, 0.0)
+_NO_VALUES = QuantileScale.linear(0.0, 1.0, 0.0, 0.0)
 
 
 def coarse_quantile_scale(values: np.ndarray, weights: np.ndarray) -> QuantileScale:

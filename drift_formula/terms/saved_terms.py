@@ -79,7 +79,7 @@ class Terms(Form):
 def _specs(known: Known, labels: Iterable[str]) -> dict[str, Any]:
     parts = known["data"].parts
     shared = [spec for spec in parts["location"].terms if spec.traits.enters == "flow"]
-    part = parts[known.get("part", "location")].with_found(labels)
+    part = parts[known.get("part", "location")].with_selected(labels)
     return {spec.label: spec for spec in (*shared, *part.terms)}
 
 

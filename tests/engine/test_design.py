@@ -9,7 +9,7 @@ from drift_formula import drift
 from drift_formula.engine import row_sum
 from drift_formula.engine.design.by_stratum import ByStratum
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
-from drift_formula.engine.optimise.penalty import WeightTransform
+from drift_formula.engine.optimise.constraints import WeightTransform
 from drift_formula.families.transformation import flow_design
 from drift_formula.inference.term_tests import Profiles
 

@@ -12,7 +12,7 @@ from drift_formula.data import prepare
 from drift_formula.distributions.standard import BASES
 from drift_formula.engine.optimise.newton import Newton
 from drift_formula.engine.optimise.optimiser import maximise
-from drift_formula.engine.optimise.penalty import SHAPE
+from drift_formula.engine.optimise.penalty import GAMMA_SHAPE
 from drift_formula.families.transformation.likelihood import BETWEEN, EXACT, UNKNOWN, Censored
 from drift_formula.fitting.build_design import build_design
 
@@ -127,7 +127,7 @@ def test_the_fit_is_a_maximum_of_the_documented_criterion(simulated, formula, co
     def criterion(theta, smoothing):
         newton, precision = (
             Newton(objective, penalties, lambda: None, theta),
-            smoothing @ penalties.shapes,
+            smoothing @ penalties.diagonals,
         )
         at = newton.find_mode(
             newton.expand(theta), precision, found.active & ~penalties.outer, 1e-12
@@ -141,7 +141,7 @@ def test_the_fit_is_a_maximum_of_the_documented_criterion(simulated, formula, co
             - precision @ at.theta.square() / 2
             + precision[precision > 0].log().sum() / 2
             - matrix[kept][:, kept].logdet() / 2
-            + (SHAPE * size.log() - penalties.rates * size).sum()
+            + (GAMMA_SHAPE * size.log() - penalties.rates * size).sum()
         )
 
     best, generator = criterion(found.theta, found.smoothing), torch.Generator().manual_seed(0)
@@ -151,5 +151,5 @@ def test_the_fit_is_a_maximum_of_the_documented_criterion(simulated, formula, co
             torch.randn(len(t), generator=generator) / 50 for t in (found.smoothing, errors)
         )
         for sign in (-1, 1):
-            smoothing = (found.smoothing * (sign * turn).exp()).minimum(penalties.ceilings)
+            smoothing = (found.smoothing * (sign * turn).exp()).minimum(penalties.max_smoothing)
             assert criterion(found.theta + sign * push * errors, smoothing) < best + 1e-3

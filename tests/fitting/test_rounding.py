@@ -26,7 +26,7 @@ def amounts(size, n=300):
 def test_an_intervals_mass_is_the_integral_of_scipys_density(base, law, width):
     ends = np.array([-4.0, 0.0, 0.7, 3.0])
     means = [integrate.quad(lambda t, z=z: law.pdf(z + t * width), 0, 1)[0] for z in ends]
-    ours = BASES[base].log_over(torch.tensor(ends), torch.tensor(0 * ends + width))
+    ours = BASES[base].log_prob_of_width(torch.tensor(ends), torch.tensor(0 * ends + width))
     assert_allclose(ours, np.log(width * np.array(means)), rtol=0, atol=1e-9)
 
 

@@ -86,7 +86,7 @@ def test_leverage_agrees_with_statsmodels_for_a_column_far_from_zero(curved):
     reference = smf.ols("y ~ x + z", curved).fit()
     design = reference.model.exog + np.array([0, 1e9, 0])
     fit, leverage = least_squares(design, curved["y"].to_numpy(), np.ones(len(curved)), True)
-    np.testing.assert_allclose(fit.errors[1:], reference.bse.iloc[1:], rtol=1e-6)
+    np.testing.assert_allclose(fit.standard_errors[1:], reference.bse.iloc[1:], rtol=1e-6)
     np.testing.assert_allclose(leverage, reference.get_influence().hat_matrix_diag, rtol=1e-4)
 
 

@@ -59,13 +59,13 @@ def test_a_subgroups_effect_is_that_of_the_nested_model(rows):
     crossed, nested = (drift(f"t | {terms} ~ normal", rows).fit() for terms in ("g * x", "g / x"))
     found = crossed.contrast("x", "location", by="g")
     assert_allclose(found[["estimate", "se"]].T, [nested.params[3:6], nested.bse[3:6]], 1e-6)
-    with pytest.raises(ValueError, match="is no ratio"):
+    with pytest.raises(ValueError, match="is not a ratio"):
         crossed.contrast("x", "location", kind="ratio")
 
 
 @pytest.mark.parametrize("terms", ["varying(g)", "x:g + strata(g)"])
 def test_an_effect_that_is_no_shift_is_refused(rows, terms):
-    with pytest.raises(ValueError, match="no one shift"):
+    with pytest.raises(ValueError, match="not a single shift"):
         drift(f"t | {terms} ~ coxph", rows).fit().contrast("g", "location")
 
 

@@ -188,7 +188,7 @@ def test_the_shape_holds_beside_a_level_for_missing_values():
 
 def test_a_likelihood_ratio_is_no_test_of_a_shape():
     free, held = (drift(f"y | {terms} ~ normal", sample()).fit() for terms in ("s(x) + z", UP))
-    with pytest.warns(DataWarning, match="this is no test of it"):
+    with pytest.warns(DataWarning, match="does not test it"):
         free.compare_lr_test(held)
 
 
@@ -209,7 +209,7 @@ def test_other_terms_of_the_variable_are_named():
         ("s(x, shape='convex', period=1)", {}, FormulaError, "both shape= and period="),
         ("nb(x, shape='convex', units=8)", {}, FormulaError, "both shape= and units="),
         ("te(x, z, shape='convex')", {}, FormulaError, "shape"),
-        (UP, {"method": "adam"}, ValueError, "cannot keep the shape"),
+        (UP, {"method": "adam"}, ValueError, "cannot constrain the shape"),
     ],
 )
 def test_what_cannot_keep_a_shape_is_refused(terms, options, error, message):

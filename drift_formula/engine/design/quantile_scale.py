@@ -12,7 +12,7 @@ from torch import Tensor
 
 from drift_formula.engine.device import REAL, real
 
-LEVELS = np.linspace(0, 1, 129)  # the positions at which a quantile scale is tabulated
+POSITIONS = np.linspace(0, 1, 129)  # the positions at which a quantile scale is tabulated
 _TAIL = 1 / 32  # extrapolation uses the average slope over this fraction of the scale at each end
 EXACT_ROWS = 20_000  # up to this many observations, covariates are not binned
 # An arbitrary fraction of a bin, which keeps its edges off regularly spaced values. On an edge,
@@ -60,26 +60,26 @@ class QuantileScale:
     def of(cls, distinct: np.ndarray, weights: np.ndarray) -> "QuantileScale":
         """Return the scale of a covariate from its `tally`."""
         if len(distinct) < 2:
-            return cls(float(distinct[0]), 1.0, real(0 * LEVELS))
+            return cls(float(distinct[0]), 1.0, real(0 * POSITIONS))
         ranks = (np.cumsum(weights) - weights / 2) / weights.sum()
         low, centre, high = np.interp([0.1, 0.5, 0.9], ranks, distinct)
         spread = (high - low) / 2 or (distinct[-1] - distinct[0]) / 2
         stretched = np.arcsinh((distinct - centre) / (2 * spread))
         positions = sum((s - s[0]) / (s[-1] - s[0]) for s in (ranks, stretched)) / 2
-        knots = 2 * np.sinh(np.interp(LEVELS, positions, stretched))
+        knots = 2 * np.sinh(np.interp(POSITIONS, positions, stretched))
         return cls(float(centre), float(spread), real(knots))
 
     @classmethod
     def cyclic(cls, start: float, period: float) -> "QuantileScale":
-        return cls(start, period, real(LEVELS.copy()), period)
+        return cls(start, period, real(POSITIONS.copy()), period)
 
     @classmethod
-    def even(cls, centre: float, spread: float, low: float, high: float) -> "QuantileScale":
+    def linear(cls, centre: float, spread: float, low: float, high: float) -> "QuantileScale":
         """Return a linear scale from u = ``low`` to u = ``high``."""
-        return cls(centre, spread, real(np.linspace(low, high, len(LEVELS))))
+        return cls(centre, spread, real(np.linspace(low, high, len(POSITIONS))))
 
     @property
-    def levels(self) -> np.ndarray:
+    def positions(self) -> np.ndarray:
         """The positions in [0, 1] at which the scale is tabulated."""
         return np.linspace(0, 1, len(self.knots))
 
@@ -91,16 +91,16 @@ class QuantileScale:
         u = (x - self.centre) / self.spread
         return u if self.period is None else u.remainder(1.0)
 
-    def at(self, levels: Tensor) -> Tensor:
+    def at(self, positions: Tensor) -> Tensor:
         """Return u at these positions, extrapolating linearly outside [0, 1]."""
-        table = self.levels, self.knots.numpy()
-        inside = real(np.interp(levels.numpy(), *table))
+        table = self.positions, self.knots.numpy()
+        inside = real(np.interp(positions.numpy(), *table))
         below, _, above = np.diff(np.interp([0, _TAIL, 1 - _TAIL, 1], *table)) / _TAIL
-        return inside + below * levels.clamp(max=0) + above * (levels - 1).clamp(min=0)
+        return inside + below * positions.clamp(max=0) + above * (positions - 1).clamp(min=0)
 
     def position(self, u: Tensor) -> Tensor:
         """Return the inverse of `at`, clipped to [0, 1]."""
-        return real(np.interp(u.numpy(), self.knots.numpy(), self.levels))
+        return real(np.interp(u.numpy(), self.knots.numpy(), self.positions))
 
     def place(self, count: int, beyond: float = -0.5) -> tuple[Tensor, Tensor]:
         """Return ``count`` centres at equally spaced positions, and the step in u around each.
@@ -109,9 +109,9 @@ class QuantileScale:
         half a step inside it.
         """
         step = 1 / (count - 1 - 2 * beyond)
-        levels = (torch.arange(count, dtype=self.knots.dtype) - beyond) * step
-        lengths = self.at(levels + step / 2) - self.at(levels - step / 2)
-        return self.at(levels), lengths.clamp(min=1e-12)
+        positions = (torch.arange(count, dtype=self.knots.dtype) - beyond) * step
+        lengths = self.at(positions + step / 2) - self.at(positions - step / 2)
+        return self.at(positions), lengths.clamp(min=1e-12)
 
 
 def bin_codes(
@@ -197,8 +197,8 @@ class Grid:
     def cells(self, points: Tensor) -> Tensor:
         """Return the cell of each point."""
         cells = torch.zeros((), dtype=torch.int64)
-        for u, scale, few in zip(points.T, self.scales, self.distinct, strict=True):
-            cells = cells * self.count + bin_codes(u, scale, self.count, few)
+        for u, scale, distinct_values in zip(points.T, self.scales, self.distinct, strict=True):
+            cells = cells * self.count + bin_codes(u, scale, self.count, distinct_values)
         return cells
 
     def sums(self, cells: Tensor, points: Tensor, weights: Tensor) -> np.ndarray:

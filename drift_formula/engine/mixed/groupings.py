@@ -16,7 +16,7 @@ from drift_formula.engine.design.layout import FAMILY_PARAMS, Layout
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import real
 from drift_formula.engine.mixed.sparse_cholesky import block_diagonal
-from drift_formula.engine.optimise.penalty import WeightTransform
+from drift_formula.engine.optimise.constraints import WeightTransform
 from drift_formula.engine.row_sum import RowSum
 
 # Observations that are enough for the log determinant's gradient, which is small beside the score.

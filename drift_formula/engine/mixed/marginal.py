@@ -193,21 +193,21 @@ class MarginalLikelihood(Objective):
             else self._differentiate(modes)[2]
         )
 
-    def _link_curvature(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    def _exp_curvature(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
         """Return the Hessian term of the family's positive weights, and its positive part."""
         family = self.rows.layout.span(FAMILY_PARAMS)
-        curvature, damping = self.rows.monotone.link_curvature(gradient[family])
+        curvature, damping = self.rows.monotone.exp_curvature(gradient[family])
         return torch.nn.functional.pad(curvature, (family.start, 0, family.start, 0)), damping
 
     def _linear_hessian(self, at: Expansion) -> Tensor:
-        return at.matrix(0 * at.theta, True) - self._link_curvature(at.gradient)[0]
+        return at.matrix(0 * at.theta, True) - self._exp_curvature(at.gradient)[0]
 
     def _expansion(
         self, theta: Tensor, value: float, gradient: Tensor, hessian: Tensor
     ) -> Expansion:
-        """Return an expansion from a negative Hessian that lacks the term of `_link_curvature`."""
+        """Return an expansion from a negative Hessian that lacks the term of `_exp_curvature`."""
         (curvature, damping), information = (
-            self._link_curvature(gradient),
+            self._exp_curvature(gradient),
             with_absolute_eigenvalues(hessian),
         )
         return Expansion(
@@ -266,7 +266,7 @@ class MarginalLikelihood(Objective):
         In a large model, only the columns that behave like variances are corrected: Lambda's, and
         the first three of each parameter other than the location.
         """
-        layout, hessian = self.rows.layout, approximate + self._link_curvature(gradient)[0]
+        layout, hessian = self.rows.layout, approximate + self._exp_curvature(gradient)[0]
         chosen = set(self.groupings.positions.tolist())
         for part in layout.terms.keys() - {"location"}:
             chosen.update(range(len(theta))[layout.span(part)][:3])

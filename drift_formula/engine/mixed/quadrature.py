@@ -143,7 +143,7 @@ class Quadrature(MarginalLikelihood):
         return (fine - coarse).sum(0)
 
     def _sums(self, modes: Modes, logs: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each level's score, and the observed information without `_link_curvature`."""
+        """Return each level's score, and the observed information without `_exp_curvature`."""
         grouping, theta, rows = self.groupings.each[0], modes.theta, self.rows
         posterior, columns = logs.softmax(0), real(grouping.columns).to(theta.device)
         levels = Columns.dummies(whole(grouping.codes), grouping.count).to(theta.device)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.objective import Expansion, Objective
+from drift_formula.engine.optimise.constraints import project_onto_cone
 from drift_formula.engine.optimise.linear_algebra import cholesky_in_place, inverse, restrict, solve
-from drift_formula.engine.optimise.penalty import Penalties, project_onto_cone
+from drift_formula.engine.optimise.penalty import Penalties
 
 MAX_STEPS = 200
 # The longest step in a quantity that acts through an exponential, such as a log scale or a log
@@ -68,7 +69,7 @@ class Newton:
 
     Attributes
     ----------
-    tick
+    on_progress
         Called at each evaluation of the derivatives, which ``steps`` counts.
     anchor, ridge
         A ridge penalty of this precision shrinks all coefficients towards ``anchor``.
@@ -80,7 +81,7 @@ class Newton:
 
     objective: Objective
     penalties: Penalties
-    tick: Callable[[], object]
+    on_progress: Callable[[], object]
     anchor: Tensor
     ridge: float = 0.0
     steps: int = 0
@@ -96,7 +97,7 @@ class Newton:
         return value + float((self.linear_term * displacement).sum()), gradient + self.linear_term
 
     def expand(self, theta: Tensor) -> Expansion:
-        self.tick()
+        self.on_progress()
         self.steps += 1
         at, (value, gradient) = self.objective.expand(theta), self._prior(theta)
         self.penalties.add_fixed(at.information).diagonal().add_(self.ridge)

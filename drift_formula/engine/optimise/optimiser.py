@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.objective import Expansion, Objective
+from drift_formula.engine.optimise.constraints import constrained_edf, project_onto_cone
 from drift_formula.engine.optimise.linear_algebra import (
     cholesky,
     cholesky_in_place,
@@ -14,7 +15,7 @@ from drift_formula.engine.optimise.linear_algebra import (
     restrict,
 )
 from drift_formula.engine.optimise.newton import Mode, Newton
-from drift_formula.engine.optimise.penalty import Penalties, constrained_edf, project_onto_cone
+from drift_formula.engine.optimise.penalty import Penalties
 from drift_formula.engine.optimise.smoothing import (
     LOOSE_TOLERANCE,
     MAX_ROUNDS,
@@ -83,7 +84,7 @@ class Estimate(Start):
     @classmethod
     def at(cls, at: Expansion, start: Start, penalties: Penalties) -> "Estimate":
         """Return the values in ``start`` as an estimate, with the information ``at`` nearby."""
-        precision, active = start.smoothing @ penalties.shapes, start.active
+        precision, active = start.smoothing @ penalties.diagonals, start.active
         factor, definite = cholesky_in_place(lambda: restrict(at.matrix(precision, True), active))
         covariance = damped_covariance = inverse(factor, active)
         if len(at.hessian_correction) and (precision.any() or not definite):
@@ -105,7 +106,7 @@ class Estimate(Start):
 
     @property
     def precision(self) -> Tensor:
-        return self.smoothing @ self.penalties.shapes
+        return self.smoothing @ self.penalties.diagonals
 
     def unconstrained(self) -> "Estimate":
         """Return the estimate without its constraints: the mean of its normal approximation."""
@@ -121,18 +122,18 @@ class Estimate(Start):
 
 
 def maximise(
-    objective: Objective, penalties: Penalties, start: Start, tick: Callable[[], object]
+    objective: Objective, penalties: Penalties, start: Start, on_progress: Callable[[], object]
 ) -> Estimate:
     """Return the maximum likelihood estimate, or with penalties the posterior mode.
 
-    The smoothing parameters maximise the Laplace approximation to the marginal likelihood. ``tick``
-    is called at each iteration.
+    The smoothing parameters maximise the Laplace approximation to the marginal likelihood.
+    ``on_progress`` is called at each iteration.
     """
-    newton, gains = Newton(objective, penalties, tick, start.theta), list[float]()
+    newton, gains = Newton(objective, penalties, on_progress, start.theta), list[float]()
     at, smoothing = _first_expansion(newton, start)
     free = start.active & ~penalties.outer if len(penalties) else start.active
     mode = newton.find_mode(
-        at, smoothing @ penalties.shapes, free, 1 if len(penalties) else TIGHT_TOLERANCE
+        at, smoothing @ penalties.diagonals, free, 1 if len(penalties) else TIGHT_TOLERANCE
     )
     point, last, failure = Laplace(penalties, smoothing, start.active, mode), mode, mode.failure
     if len(penalties) and not failure:
@@ -217,7 +218,7 @@ def warm_start(
     objective: Objective,
     penalties: Penalties,
     start: Start,
-    tick: Callable[[], object],
+    on_progress: Callable[[], object],
     gain: float,
     ridge: float = 0.0,
 ) -> Start:
@@ -226,10 +227,10 @@ def warm_start(
     It stops when the predicted gain is below ``gain``. ``ridge`` shrinks the coefficients weakly
     towards their starting values.
     """
-    newton = Newton(objective, penalties, tick, start.theta, ridge)
+    newton = Newton(objective, penalties, on_progress, start.theta, ridge)
     (at, smoothing), active, found = _first_expansion(newton, start), start.active, start
     for _ in range(6):
-        mode = newton.find_mode(at, smoothing @ penalties.shapes, active, 2 * gain, 30)
+        mode = newton.find_mode(at, smoothing @ penalties.diagonals, active, 2 * gain, 30)
         if mode.failure:
             return found
         found = Start(objective.move(mode.at.theta, mode.step), smoothing, active)
@@ -262,7 +263,7 @@ def smoothing_correction(estimate: Estimate, curved: Tensor) -> Tensor:
     """
     loadings = estimate.covariance[:, curved] * estimate.precision[curved].sqrt()
     total = loadings @ (loadings.T / -2)
-    for j, shape in enumerate(estimate.penalties.shapes):
+    for j, shape in enumerate(estimate.penalties.diagonals):
         if len(indices := shape.nonzero()[:, 0]) <= MAX_INTEGRATED:
             total.addmm_(*_smoothing_uncertainty(estimate, j, indices))
     return total
@@ -278,7 +279,7 @@ def _smoothing_uncertainty(estimate: Estimate, j: int, indices: Tensor) -> tuple
     the evidence for less smoothing is then unbounded.
     """
     smoothing, covariance = estimate.smoothing[j], estimate.damped_covariance
-    precision = smoothing * estimate.penalties.shapes[j, indices]
+    precision = smoothing * estimate.penalties.diagonals[j, indices]
     weight = precision.sqrt()
     shrinkage, axes = torch.linalg.eigh(weight[:, None] * covariance[indices][:, indices] * weight)
     # A direction with no information has no estimate to unshrink.

@@ -58,7 +58,7 @@ class Laplace:
 
     @cached_property
     def precision(self) -> Tensor:
-        return self.smoothing @ self.penalties.shapes
+        return self.smoothing @ self.penalties.diagonals
 
     @cached_property
     def floored(self) -> Tensor:
@@ -179,7 +179,7 @@ class Ascent:
     def _posterior(self) -> PosteriorFactor:
         point, (kept, others, information, _) = self.point, self._profiled
         posterior = PosteriorFactor.of(
-            information, point.penalties.shapes[:, kept], point.smoothing
+            information, point.penalties.diagonals[:, kept], point.smoothing
         )
         if posterior.definite and torch.equal(kept | others, point.integrated):
             return replace(posterior, inverse=point.covariance[kept][:, kept])
@@ -190,13 +190,13 @@ class Ascent:
         point, theta, penalties = self.point, self.point.mode.at.theta, self.point.penalties
         (kept, others, information, regression), full = self._profiled, self._gradient(trust)
         gradient = full[kept] - full[others] @ regression
-        reduced = replace(penalties, shapes=self._posterior.shapes)
+        reduced = replace(penalties, diagonals=self._posterior.diagonals)
         model = WorkingModel(theta[kept], gradient, information, reduced, point.smoothing)
         mode, untaken = theta + self.newton.step, (1 - trust) * (self.newton.step - point.mode.step)
         squares = point.covariance.diagonal() + mode.square() - untaken.square()
         squares -= 2 * self._adjoint * (mode - untaken)
         uncorrected = model.derivatives(model.solve_with(self._posterior))[0]
-        correction = penalties.slopes(point.smoothing, squares) - uncorrected
+        correction = penalties.smoothing_gradient(point.smoothing, squares) - uncorrected
         return replace(model, adjustment=(correction, secant, stiffness))
 
     @cached_property
@@ -211,7 +211,7 @@ class Ascent:
     @cached_property
     def steepness(self) -> float:
         """The largest gradient of V in a log smoothing parameter, over its tolerance."""
-        at_ceiling = self.point.smoothing >= self.point.penalties.ceilings
+        at_ceiling = self.point.smoothing >= self.point.penalties.max_smoothing
         return scaled_gradient(self._derivatives[0], self._derivatives[1].diagonal(), at_ceiling)
 
     def propose(self, trust: float, secant: Tensor, radius: float = MAX_RADIUS) -> Proposal:
@@ -228,7 +228,7 @@ class Ascent:
         start = model.solve_with(self._posterior)
         found = model.maximise_evidence(start, rounds, min(radius, MAX_RADIUS * trust**0.5))
         smoothing = found.posterior.smoothing
-        step = self._step(smoothing @ point.penalties.shapes, trust)
+        step = self._step(smoothing @ point.penalties.diagonals, trust)
         outer_gain = trust * (2 - trust) * max(self.newton.decrement - point.mode.decrement, 0) / 2
         theta = self.objective.move(point.mode.at.theta, step)
         return Proposal(found.posterior, theta, found.evidence - start.evidence + outer_gain)
@@ -284,7 +284,7 @@ def select_smoothing(
     model can have a false maximum far away, so a long step that fails shrinks the ``radius`` of
     later ones. The gain of each accepted step is appended to ``gains``.
     """
-    objective, shapes = newton.objective, point.penalties.shapes
+    objective, diagonals = newton.objective, point.penalties.diagonals
 
     def ascent_from(point: Laplace) -> Ascent:
         return Ascent(objective, point, objective.trace_gradient(point.mode.at, point.covariance))
@@ -303,7 +303,7 @@ def select_smoothing(
         length = float((smoothing / point.smoothing).log().abs().max())
         if predicted_gain > point.mode.decrement / 100:
             at, tolerance = newton.expand(theta), min(max(predicted_gain / 10, TIGHT_TOLERANCE), 1)
-            gain, precision = -math.inf, smoothing @ shapes
+            gain, precision = -math.inf, smoothing @ diagonals
             if not _is_hopeless(point.mode.at, at, precision, predicted_gain):
                 mode = newton.find_mode(at, precision, free, tolerance, 30)
                 trial = replace(point, smoothing=smoothing, mode=mode)

@@ -31,24 +31,24 @@ class PosteriorFactor:
     """
 
     smoothing: Tensor
-    shapes: Tensor
+    diagonals: Tensor
     factor: Tensor
     definite: bool
     inverse: Tensor | None = None
 
     @classmethod
-    def of(cls, information: Tensor, shapes: Tensor, smoothing: Tensor) -> "PosteriorFactor":
+    def of(cls, information: Tensor, diagonals: Tensor, smoothing: Tensor) -> "PosteriorFactor":
         return cls(
             smoothing,
-            shapes,
-            *cholesky_in_place(lambda: with_ridge(information, smoothing @ shapes)),
+            diagonals,
+            *cholesky_in_place(lambda: with_ridge(information, smoothing @ diagonals)),
         )
 
     @cached_property
     def moments(self) -> tuple[Tensor, Tensor]:
         """The diagonal of the covariance C, and tr(C S_j C S_k) for each pair of penalties."""
         covariance = torch.cholesky_inverse(self.factor) if self.inverse is None else self.inverse
-        variances, parts = covariance.diagonal().clone(), self.smoothing[:, None] * self.shapes
+        variances, parts = covariance.diagonal().clone(), self.smoothing[:, None] * self.diagonals
         return variances, parts @ covariance.square() @ parts.T
 
 
@@ -101,13 +101,13 @@ class WorkingModel:
 
     def solve(self, smoothing: Tensor) -> Solution:
         return self.solve_with(
-            PosteriorFactor.of(self.information, self.penalties.shapes, smoothing)
+            PosteriorFactor.of(self.information, self.penalties.diagonals, smoothing)
         )
 
     def solve_with(self, posterior: PosteriorFactor) -> Solution:
         """Return the solution from an existing factor of the posterior precision."""
         smoothing, factor = posterior.smoothing, posterior.factor
-        precision = smoothing @ self.penalties.shapes
+        precision = smoothing @ self.penalties.diagonals
         step = solve(factor, penalised_gradient := self.gradient - precision * self.centre)
         fit = (
             penalised_gradient @ step - precision @ self.centre.square()
@@ -120,7 +120,7 @@ class WorkingModel:
     def derivatives(self, at: Solution) -> tuple[Tensor, Tensor]:
         """Return the log evidence's gradient and negative Hessian in the log smoothing."""
         penalties, smoothing = self.penalties, at.posterior.smoothing
-        parts, (variances, traces) = smoothing[:, None] * penalties.shapes, at.posterior.moments
+        parts, (variances, traces) = smoothing[:, None] * penalties.diagonals, at.posterior.moments
         shares, squares = parts / parts.sum(0).clamp(min=TINY), variances + at.mode.square()
         whitened = torch.linalg.solve_triangular(
             at.posterior.factor, (parts * at.mode).T, upper=False
@@ -128,12 +128,14 @@ class WorkingModel:
         diagonal = (parts @ squares - shares.sum(1)) / 2 + penalties.rates * smoothing.rsqrt() / 4
         curvature = torch.diag(diagonal) + (shares @ shares.T - traces) / 2 - whitened.T @ whitened
         _, added_gradient, added_curvature = self._adjusted(smoothing)
-        return penalties.slopes(smoothing, squares) + added_gradient, curvature + added_curvature
+        return penalties.smoothing_gradient(
+            smoothing, squares
+        ) + added_gradient, curvature + added_curvature
 
     def maximise_evidence(self, at: Solution, rounds: int, radius: float = math.inf) -> Solution:
         """Maximise the evidence by Newton steps, within ``radius`` of the anchor on a log scale."""
         low = self.anchor * math.exp(-radius)
-        high = (self.anchor * math.exp(radius)).minimum(self.penalties.ceilings)
+        high = (self.anchor * math.exp(radius)).minimum(self.penalties.max_smoothing)
         for _ in range(rounds if len(self.penalties) else 0):
             smoothing, (slopes, curvature) = at.posterior.smoothing, self.derivatives(at)
             free = torch.where(slopes > 0, smoothing < high, smoothing > low)

@@ -42,7 +42,7 @@ class LinearStandIn(Term):
     centre: Tensor
     spread: Tensor
     by: str | None
-    copies: int
+    by_columns: int
 
     @classmethod
     def learn(cls, label: str, read: Reader, rows: Dataset, by: str | None) -> "LinearStandIn":
@@ -53,7 +53,7 @@ class LinearStandIn(Term):
 
     @property
     def penalties(self) -> Tensor:
-        return unpenalised(len(self.centre) * self.copies)
+        return unpenalised(len(self.centre) * self.by_columns)
 
     def columns(self, rows: Dataset) -> Columns:
         values = (real(self.read(rows)) - self.centre) / self.spread
@@ -63,19 +63,19 @@ class LinearStandIn(Term):
 
 
 @dataclass(frozen=True)
-class Multiplier(Term):
+class ByMainEffect(Term):
     """The numeric ``by`` of a smooth that was made linear: the constant part of its coefficient."""
 
     label: str
     by: str
-    size: float
+    max_abs: float
 
     @property
     def penalties(self) -> Tensor:
         return unpenalised(1)
 
     def columns(self, rows: Dataset) -> Columns:
-        return Columns.of(real(_values(self.by, rows)).nan_to_num() / self.size)
+        return Columns.of(real(_values(self.by, rows)).nan_to_num() / self.max_abs)
 
 
 def _values(name: str, rows: Dataset) -> np.ndarray:
@@ -175,7 +175,7 @@ class Counterparts:
         else:
             if term.by is not None and term.numeric_by:
                 size = np.nanmax(np.abs(self.sample.rows.numbers(term.by)))
-                self.linear.append(Multiplier(term.label, term.by, float(size) or 1.0))
+                self.linear.append(ByMainEffect(term.label, term.by, float(size) or 1.0))
             for name in term.arguments:
                 self._add_variable(term.label, name, term.by)
             self.omits.append("smooth effects (made linear)")
@@ -220,7 +220,7 @@ class Counterparts:
         else:
             self._add_variable(term.label, term.label)
 
-    def shift(self, term: TermSpec) -> None:
+    def offset(self, term: TermSpec) -> None:
         """Keep an offset if it is on the baseline's scale, or else estimate its coefficient."""
         if self.sample.encoder.model.additive_in == self.scale:
             self.kept.append(term)
@@ -228,14 +228,14 @@ class Counterparts:
             self._add_variable(term.label, term.arguments[0])
             self.omits.append(f"{term.label} (coefficient estimated)")
 
-    def factors(self, term: TermSpec) -> None:
+    def stratum_intercepts(self, term: TermSpec) -> None:
         """Translate strata into an intercept for each stratum."""
         indicators = strata.learn(replace(term, arguments=self.part.strata), self.sample.rows)
         self._add_columns(term.label, lambda rows: indicators(rows).numpy())
         if self.scale != "log hazard":  # where each stratum also gets its own baseline hazard
             self.omits.append(f"{term.label} (made a factor)")
 
-    def constant(self, term: TermSpec) -> None:
+    def constant_effect(self, term: TermSpec) -> None:
         """Replace a ``varying`` effect by its constant part, which is already a linear term."""
         self.omits.append(f"{term.label} (made constant)")
 

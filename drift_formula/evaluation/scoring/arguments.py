@@ -96,7 +96,7 @@ def as_distribution(prediction: Any, y: Any) -> tuple[Any, bool, Any]:
     return prediction, bool(getattr(prediction, "discrete", counts)), y
 
 
-def own_numbers(y: Any) -> Any:
+def category_numbers(y: Any) -> Any:
     """Return categories that are increasing numbers as those numbers, as a fit reads them."""
     categories = getattr(getattr(y, "dtype", None), "categories", None)
     if categories is None or categories.dtype.kind not in "biuf":
@@ -105,7 +105,7 @@ def own_numbers(y: Any) -> Any:
 
 
 def _positions(y: Any, levels: np.ndarray) -> np.ndarray:
-    y = own_numbers(y)
+    y = category_numbers(y)
     _check_categories(y, len(levels))
     values = _complete(y, "y")
     if not np.isin(values, levels).all():

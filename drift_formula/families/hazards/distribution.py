@@ -80,7 +80,7 @@ class HazardDistribution(PredictiveDistribution):
             middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
             reached = -self.logsf(_ordered(middle).view(REAL)) >= goal
             low, high = low.where(reached, middle), middle.where(reached, high)
-        return self.snapped(_ordered(high).view(REAL)).masked_fill(goal.isinf(), most)
+        return self.tied_to_observed(_ordered(high).view(REAL)).masked_fill(goal.isinf(), most)
 
     def logpdf(self, y: Tensor) -> Tensor:
         hazards = self.hazards(y)
@@ -149,11 +149,11 @@ class StepBaselineDistribution(HazardDistribution):
     def _log_risks(self) -> Tensor:
         return (self.origins[:, None, self.strata] - self.location).clamp(-600, 600)
 
-    def snapped(self, y: Tensor) -> Tensor:
+    def tied_to_observed(self, y: Tensor) -> Tensor:
         return real(snap_to(y.detach().numpy(), self.times))
 
     def hazards(self, y: Tensor) -> Tensor:
-        places = self.baseline.places(self.strata, self.snapped(y))
+        places = self.baseline.places(self.strata, self.tied_to_observed(y))
         values = self.table[:, places]
         if self.tape is not None:
             values = self.tape.look_up(values[0], places, len(self))[None]
@@ -178,7 +178,7 @@ class StepBaselineDistribution(HazardDistribution):
         return torch.cat([before_first_event, knots[1:]])
 
     def before_jump(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        y = self.snapped(y)
+        y = self.tied_to_observed(y)
         before, spared = self.baseline.before_jump(self.strata, y)
         # A time just before a jump would be snapped to it, so the previous jump's time is used.
         earlier = np.append(-np.inf, self.times)[np.searchsorted(self.times, y.numpy())]
@@ -230,8 +230,8 @@ class DerivedDistribution(HazardDistribution):
     def before_jump(self, y: Tensor) -> tuple[Tensor, Tensor]:
         return self.inner.before_jump(y)
 
-    def snapped(self, y: Tensor) -> Tensor:
-        return self.inner.snapped(y)
+    def tied_to_observed(self, y: Tensor) -> Tensor:
+        return self.inner.tied_to_observed(y)
 
     def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
         found = super().moment(order, about)
@@ -320,8 +320,8 @@ class CompetingRisks(DerivedDistribution):
     def hazards(self, y: Tensor) -> Tensor:
         return reduce(torch.add, (cause.hazards(y) for cause in self.causes))
 
-    def snapped(self, y: Tensor) -> Tensor:
-        return reduce(lambda values, cause: cause.snapped(values), self.causes, y)
+    def tied_to_observed(self, y: Tensor) -> Tensor:
+        return reduce(lambda values, cause: cause.tied_to_observed(values), self.causes, y)
 
     def log_hazards(self, y: Tensor) -> Tensor:
         return torch.stack([cause.log_hazards(y) for cause in self.causes]).logsumexp(0)

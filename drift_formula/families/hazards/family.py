@@ -154,7 +154,7 @@ class ProportionalHazards(Stratified):
     def coarsened(self, covariance: Tensor) -> tuple[Family, float]:
         assert self.baseline is not None
         coarse = step_baseline.coarsened(self.baseline, covariance)
-        change = step_baseline.change_of_errors(self.baseline, coarse, covariance)
+        change = step_baseline.change_of_standard_errors(self.baseline, coarse, covariance)
         return replace(self, baseline=coarse), change
 
     def unit(self, part: str) -> float:

@@ -279,7 +279,9 @@ def coarsened(baseline: StepBaseline, covariance: Tensor) -> StepBaseline:
     )
 
 
-def change_of_errors(exact: StepBaseline, coarse: StepBaseline, covariance: Tensor) -> float:
+def change_of_standard_errors(
+    exact: StepBaseline, coarse: StepBaseline, covariance: Tensor
+) -> float:
     """Return the relative change that coarse slopes can cause in a standard error.
 
     By the triangle inequality it is a bound for the cumulative hazard of any row. The median of

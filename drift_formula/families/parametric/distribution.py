@@ -42,17 +42,17 @@ class ParametricPredictive(PredictiveDistribution):
         return self.formulas.largest(self.trials)
 
     @property
-    def _own(self) -> Predictors:
+    def _parameter_eta(self) -> Predictors:
         """The predictors of the parameters that the formulas read."""
         return {each.name: self.predictors[each.name] for each in self.formulas.parameters}
 
     @property
     def _eta(self) -> Predictors:
-        return self._own | {"trials": self.largest}
+        return self._parameter_eta | {"trials": self.largest}
 
     def resolution(self) -> Tensor:
         known = self.trials if self.trials is not None else torch.ones(())
-        eta = self._own | {"trials": self.formulas.largest(known)}
+        eta = self._parameter_eta | {"trials": self.formulas.largest(known)}
         # A probability is most sensitive to the location at one half, and a rate at its largest.
         eta["location"] = eta["location"] * eta["trials"].isinf()
         mean, variance = self.formulas.moments(eta)
@@ -110,5 +110,5 @@ class ParametricPredictive(PredictiveDistribution):
         return (mean - about) ** order + (variance if order == 2 else 0)
 
     def proportion(self) -> Tensor:
-        found = self.formulas.proportion(self._own)
+        found = self.formulas.proportion(self._parameter_eta)
         return super().proportion() if found is None else found.mean(0)

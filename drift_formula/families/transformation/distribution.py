@@ -90,7 +90,7 @@ class TransformationDistribution(PredictiveDistribution):
             low, high = self.support.limits
             impossible = (y > y.floor()) | (y < low) | (y > high)
             below = self.latent(y - 1).clamp(-1e100, 700)
-            logs = self.base.log_between(below, z.clamp(-700, 1e100)).where(~z.isnan(), z)
+            logs = self.base.log_prob_between(below, z.clamp(-700, 1e100)).where(~z.isnan(), z)
             return mix(logs).masked_fill(impossible, -math.inf)
         logs = self.base.logpdf(z) + slopes.log() - self.log_scale + self.flow.log_jacobian(y)
         logs = logs.masked_fill(z.isinf(), -math.inf)
@@ -173,8 +173,8 @@ class TransformationDistribution(PredictiveDistribution):
         return torch.where(
             lower == upper,
             base.logpdf(0 * lower) - base.logpdf(lower),
-            base.log_between(*best)
-            - base.log_between(lower.clamp(-1e100, 700), upper.clamp(-700, 1e100)),
+            base.log_prob_between(*best)
+            - base.log_prob_between(lower.clamp(-1e100, 700), upper.clamp(-700, 1e100)),
         )
 
     def _inverse_flow(self, z: Tensor, polish: int = 4) -> Tensor:

@@ -20,7 +20,8 @@ from drift_formula.distributions.support import Levels, Support
 from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.design.quantile_scale import tally
 from drift_formula.engine.device import REAL, real
-from drift_formula.engine.optimise.penalty import MAX_SMOOTHING, WeightTransform
+from drift_formula.engine.optimise.constraints import WeightTransform
+from drift_formula.engine.optimise.penalty import MAX_SMOOTHING
 from drift_formula.engine.row_sum import Predictors
 from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution

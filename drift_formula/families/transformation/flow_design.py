@@ -26,7 +26,7 @@ from drift_formula.engine.design.quantile_scale import (
     tally,
 )
 from drift_formula.engine.device import REAL, real, whole
-from drift_formula.engine.optimise.penalty import WeightTransform
+from drift_formula.engine.optimise.constraints import WeightTransform
 from drift_formula.families.transformation.likelihood import ABOVE, BETWEEN, EXACT, UNKNOWN, Bounds
 from drift_formula.flows.flow import Bernstein, Flow, Line, MonotoneNetwork, Shape, Thresholds
 from drift_formula.limits import check_coefficients
@@ -188,7 +188,7 @@ def choose_flow(sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> tuple[Flow,
     count = math.prod(term.count for term in flow_terms)
 
     if isinstance(support, Levels):
-        quantile_scale = QuantileScale.even(0.0, 1.0, 0, support.count - 2)
+        quantile_scale = QuantileScale.linear(0.0, 1.0, 0, support.count - 2)
     elif model.flow == "linear" or len(distinct) < 2:
         centred = encoder.formula.location.intercept or bool(flow_terms)
         quantile_scale = _even_scale(distinct, counts, centred)
@@ -286,7 +286,7 @@ def _even_scale(distinct: np.ndarray, counts: np.ndarray, centred: bool) -> Quan
     mean, sd = (float(value) for value in mean_and_sd(real(distinct), counts))
     centre = mean if centred else 0.0
     low, high = (distinct[[0, -1]] - centre) / sd if len(distinct) > 1 else (-1, 1)
-    return QuantileScale.even(centre, sd, low, high)
+    return QuantileScale.linear(centre, sd, low, high)
 
 
 def _empirical_cdf(u: Tensor, bounds: Bounds, flow: Flow, weights: Tensor) -> Tensor:

@@ -216,7 +216,7 @@ class Censored(Likelihood):
                 mass.index_copy_(-1, rows, term(_pick(z["first"], rows)))
         if len(between):
             interval = (_pick(z[name], between) for name in ("first", "rise"))
-            mass.index_copy_(-1, between, base.log_over(*interval))
+            mass.index_copy_(-1, between, base.log_prob_of_width(*interval))
         return mass
 
     def _log_likelihood(self, eta: Predictors, z: Predictors, mass: Tensor) -> Tensor:
@@ -303,7 +303,7 @@ class Censored(Likelihood):
         information |= {("location", name): -values for name, values in sums.items()}
         information["location", "location"] = _total(sums[name] for name in ends)
 
-        exact, excess = self._exact, Pairs()
+        exact, correction = self._exact, Pairs()
         if "slope" in eta:
             gradient["slope"] = exact * self.share / eta["slope"]
             information["slope", "slope"] = gradient["slope"] / eta["slope"]
@@ -312,16 +312,16 @@ class Censored(Likelihood):
             gradient["scale"] = -sum((dz[name] * z[name] for name in z), exact)
             for name in z:
                 information["scale", name] = -precision * cross_terms[name]
-                excess["scale", name] = gradient[name]
+                correction["scale", name] = gradient[name]
             information["location", "scale"] = precision * _total(
                 cross_terms[name] for name in ends
             )
             information["scale", "scale"] = sum((cross_terms[name] * z[name] for name in z), exact)
-            excess["location", "scale"] = gradient["location"]
-            excess["scale", "scale"] = gradient["scale"]
+            correction["location", "scale"] = gradient["location"]
+            correction["scale", "scale"] = gradient["scale"]
         if "scale" in eta and "slope" in eta:
             information["scale", "slope"] = -gradient["slope"]
-            excess["scale", "slope"] = gradient["slope"]
+            correction["scale", "slope"] = gradient["slope"]
         if self.definite and len(self._entered):
             rows = self.truncated & (self.kind <= ABOVE)
             positive = _information_at_risk(self.base, eta, z, precision, self.kind == EXACT)
@@ -329,7 +329,7 @@ class Censored(Likelihood):
                 pair = pair[::-1] if pair[::-1] in information else pair
                 before = information.get(pair, zero)
                 information[pair] = values.where(rows, before)
-                excess[pair] = excess.get(pair, zero) + before - information[pair]
+                correction[pair] = correction.get(pair, zero) + before - information[pair]
         if "scale" in eta and "slope" in eta and self.rounding is not None:
             tied = self.rounding * squared * eta["slope"]
             gradient["slope"] = gradient["slope"] - tied
@@ -341,5 +341,5 @@ class Censored(Likelihood):
             ):
                 information[pair] = information[pair] + added
                 if pair[0] == "scale":
-                    excess[pair] = excess[pair] + added
-        return gradient, information, excess
+                    correction[pair] = correction[pair] + added
+        return gradient, information, correction

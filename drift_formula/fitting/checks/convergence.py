@@ -113,7 +113,7 @@ def hold_infinite_thresholds(
     A threshold is infinite if its stratum has no row on one side of it. Its variance would swamp
     the others.
     """
-    family, rows, own = design.family, design.rows, design.layout.span(FAMILY_PARAMS)
+    family, rows, family_span = design.family, design.rows, design.layout.span(FAMILY_PARAMS)
     if not family.flow_terms or (cuts := family.cut_points(levels)) is None:
         return estimate, ()
     (names, table), strata = cuts, family.flow_terms[0].codes(rows).numpy()
@@ -127,7 +127,7 @@ def hold_infinite_thresholds(
     start = estimate.to(design.device)
     at = design.objective.expand(start.theta)
     covariance = Estimate.at(at, start, estimate.penalties.to(design.device)).covariance.cpu()
-    jacobian = table[held] @ family.transform.jacobian(estimate.theta[own])
-    shared = jacobian @ covariance[own]
-    covariance -= shared.T @ torch.linalg.solve(shared[:, own] @ jacobian.T, shared)
+    jacobian = table[held] @ family.transform.jacobian(estimate.theta[family_span])
+    shared = jacobian @ covariance[family_span]
+    covariance -= shared.T @ torch.linalg.solve(shared[:, family_span] @ jacobian.T, shared)
     return replace(estimate, covariance=covariance), tuple(names[j] for j in held)

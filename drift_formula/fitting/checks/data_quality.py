@@ -157,7 +157,7 @@ def without_residuals(fit: FittedModel) -> Iterator[str]:
     """Warn of the terms whose sandwich variance is exactly 0."""
     variances, known = fit.covariance.diagonal(), fit.active & ~fit.separated
     linear = ((p.label, variances[p.span][known[p.span]]) for p in fit.layout if p.term.parametric)
-    if found := [label for label, own in linear if len(own) and not own.any()]:
+    if found := [label for label, mask in linear if len(mask) and not mask.any()]:
         yield (
             f"There are no robust standard errors for {listing(found)}, as the residuals do not "
             "vary between the units that would give them. Confidence intervals that rest on them "

@@ -56,8 +56,8 @@ class Totals(NamedTuple):
             eta = design.row_sum.eta(fit.theta.to(design.device))
             absent = 0 * eta["location"]
             predictors = {part: eta.get(part, absent).cpu()[None, None] for part in fit.predictors}
-            own = fit.theta[None, fit.layout.span(fit.family.baseline_block)]
-            return fit.family.distribution(rows, predictors, own)
+            family_params = fit.theta[None, fit.layout.span(fit.family.baseline_block)]
+            return fit.family.distribution(rows, predictors, family_params)
 
         values, counts = np.unique(rows.outcomes.lower[rows.outcomes.exact], return_counts=True)
         return cls(
@@ -117,7 +117,9 @@ def _rough_integral(fit: FittedModel) -> str:
     """Return a warning if finer integration would move an estimate by half a standard error."""
     if fit.groups is None:
         return ""
-    distance = float(step_in_standard_errors(fit.covariance, real(fit.groups.pull)).max())
+    distance = float(
+        step_in_standard_errors(fit.covariance, real(fit.groups.gradient_correction)).max()
+    )
     label = by_factor(fit.layout)[0][0].label
     if fit.groups.nodes > 1 and (distance > 0.5 or (distance and fit.failure)):
         return (
@@ -157,7 +159,7 @@ def _ties(fit: FittedModel, sample: Sample, values: np.ndarray, counts: np.ndarr
     advice = fit.family.advice_on_ties((low, high) if heaped.any() and len(values) > 2 else None)
     return (
         f"{sample.encoder.formula.response.label} has {found}. A continuous density describes "
-        f"this badly, and its log-score means little. {advice}Use polr for levels, count for "
+        f"this badly, and its log-score is unreliable. {advice}Use polr for levels, count for "
         "counts, or Interval(lower, upper) for rounded or censored values."
     )
 

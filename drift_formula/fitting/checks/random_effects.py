@@ -34,7 +34,7 @@ _TOO_PRECISE = 1e12
 def unidentified(design: ModelDesign) -> Iterator[tuple[IndexedTerm[RandomEffects], str, bool]]:
     """Yield each faulty random term, a message, and whether its variance is unidentified."""
     rows, each = design.rows, by_factor(design.layout)
-    for terms, placed in ((own, placed) for own in each for placed in own):
+    for terms, placed in ((of_factor, placed) for of_factor in each for placed in of_factor):
         beside = [p.term for p in terms if p.part == placed.part and p is not placed]
         if found := _fault(placed.term, beside, rows, design.family):
             yield placed, f"{placed.label} {found[0]}", found[1]
@@ -104,9 +104,9 @@ def _fault(
     if not steady[term.intercept :].any():
         return None
     # Such a slope lets the variance differ between groups, as between the arms of a trial.
-    unknown, own = term.intercept and term.correlated, _variance_design(term, rows)
-    design = np.column_stack([*(_variance_design(other, rows) for other in beside), own])
-    if not unknown and independent(design)[-own.shape[1] :].all():
+    unknown, term_design = term.intercept and term.correlated, _variance_design(term, rows)
+    design = np.column_stack([*(_variance_design(other, rows) for other in beside), term_design])
+    if not unknown and independent(design)[-term_design.shape[1] :].all():
         return None
     name = np.array(term.names)[term.intercept :][steady[term.intercept :]][0]
     return (
@@ -147,8 +147,12 @@ def _absorbed(design: ModelDesign, placed: IndexedTerm[RandomEffects]) -> bool:
         return False
     target, ones = real(values), real(np.ones(len(rows)))
     matrix = DesignMatrix.of([Intercept().columns(rows), *linear], ones)
-    pull = matrix.transposed_times(target)
-    explained = pull @ torch.linalg.pinv(matrix.cross(matrix, ones), hermitian=True) @ pull
+    cross_product = matrix.transposed_times(target)
+    explained = (
+        cross_product
+        @ torch.linalg.pinv(matrix.cross(matrix, ones), hermitian=True)
+        @ cross_product
+    )
     return bool(explained > (1 - 1e-9) * target.square().sum())
 
 
@@ -201,7 +205,7 @@ def with_exact_zeros(design: ModelDesign, estimate: Estimate) -> Estimate:
     return replace(estimate, theta=theta)
 
 
-def rounded_errors(design: ModelDesign, estimate: Estimate) -> Iterator[str]:
+def rounded_standard_errors(design: ModelDesign, estimate: Estimate) -> Iterator[str]:
     """Warn if rounding error may spoil the standard errors of effects between groups.
 
     Their information is a small difference of two large ones, if the groups' effects are known

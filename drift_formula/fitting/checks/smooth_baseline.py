@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.engine.design.layout import FAMILY_PARAMS, Layout
+from drift_formula.engine.optimise.constraints import WeightTransform
 from drift_formula.engine.optimise.linear_algebra import (
     cholesky,
     inverse,
@@ -17,7 +18,6 @@ from drift_formula.engine.optimise.linear_algebra import (
     step_in_standard_errors,
 )
 from drift_formula.engine.optimise.optimiser import Estimate
-from drift_formula.engine.optimise.penalty import WeightTransform
 from drift_formula.families.family import Family
 from drift_formula.families.varying_effects import objective_of
 from drift_formula.fitted.model import FittedModel
@@ -83,13 +83,17 @@ def _balanced(design: ModelDesign, estimate: Estimate) -> Tensor:
     rows, theta = design.independent(estimate.theta), estimate.theta.to(design.device)
     if not any(placed.term.integrated for placed in design.layout):
         return rows.gradient_in_theta(theta, rows.by_row(theta).gradient).cpu()
-    at, own, precision = (
+    at, family_span, precision = (
         rows.expand(theta),
         design.layout.span(FAMILY_PARAMS),
         estimate.precision.to(theta),
     )
-    matrix, pull = at.matrix(precision, False), at.gradient - precision * theta
-    return (at.gradient - matrix[:, own] @ solve(cholesky(matrix[own, own])[0], pull[own])).cpu()
+    matrix, penalised_score = at.matrix(precision, False), at.gradient - precision * theta
+    return (
+        at.gradient
+        - matrix[:, family_span]
+        @ solve(cholesky(matrix[family_span, family_span])[0], penalised_score[family_span])
+    ).cpu()
 
 
 def _steps(family: Family, design: ModelDesign, estimate: Estimate) -> Tensor:

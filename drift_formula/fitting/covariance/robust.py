@@ -65,10 +65,10 @@ def null_covariances(
         p for p in design.layout if p.term.test in ("smooth", "variance") and not p.term.trained
     ]
     for label in dict.fromkeys(p.label for p in smooths) if dependence.clusters else ():
-        own = torch.zeros_like(estimate.active)
+        in_term = torch.zeros_like(estimate.active)
         for placed in (placed for placed in smooths if placed.label == label):
-            own[placed.span] = True
-        step, others = -estimate.theta * own, estimate.active & ~own
+            in_term[placed.span] = True
+        step, others = -estimate.theta * in_term, estimate.active & ~in_term
         step -= solve(
             cholesky(restrict(information.clone(), others))[0], information @ step * others
         )
@@ -162,7 +162,7 @@ def _serial(
     working = WorkingRegression(
         np.column_stack([means, np.ones(len(sizes))]),
         fitted + errors,
-        np.pad(estimate.penalties.shapes[:, span].numpy(), ((0, 0), (0, 1))),
+        np.pad(estimate.penalties.diagonals[:, span].numpy(), ((0, 0), (0, 1))),
         estimate.smoothing.numpy() / information.mean(),
         regressors,
     )
@@ -204,7 +204,7 @@ def expected_information(design: ModelDesign, estimate: Estimate) -> Tensor | No
     is not needed, as with many rows.
     """
     objective, rows = design.row_sum, design.rows
-    penalised = estimate.penalties.shapes[:, objective.layout.span("location")].any()
+    penalised = estimate.penalties.diagonals[:, objective.layout.span("location")].any()
     coupled = not isinstance(design.objective, RowSum)
     if (objective.likelihood.expected and not coupled) or len(rows) > EXACT_ROWS or not penalised:
         return None
@@ -241,7 +241,7 @@ class WorkingRegression:
 
     design: np.ndarray
     response: np.ndarray
-    shapes: np.ndarray
+    diagonals: np.ndarray
     smoothing: np.ndarray
     regressors: np.ndarray
 
@@ -270,21 +270,26 @@ def innovation_scores(columns: np.ndarray, working: WorkingRegression) -> np.nda
 
 def _fit_noise(working: WorkingRegression) -> tuple[np.ndarray, np.ndarray]:
     """Return the filter that whitens the errors, and the errors, by EM steps for REML."""
-    x, y, shapes, smoothing = working.design, working.response, working.shapes, working.smoothing
+    x, y, diagonals, smoothing = (
+        working.design,
+        working.response,
+        working.diagonals,
+        working.smoothing,
+    )
     count, ridge = len(y), 1e-9 * (x**2).sum(0) + 1e-100  # for aliased columns
     lags = range(min(int(10 * np.log10(count)), count // 10) + 1)  # R's orders, given ten rows each
     taps, basis = np.array([1, -_PERSISTENT]), linalg.orth(working.regressors)
     for _ in range(_ROUNDS):
         white_x, white_y = (signal.lfilter(taps, [1], values, axis=0) for values in (x, y))
-        precision = smoothing @ shapes
+        precision = smoothing @ diagonals
         covariance = np.linalg.inv(white_x.T @ white_x + np.diag(precision + ridge))
         theta = covariance @ (white_x.T @ white_y)
         squares = np.sum((white_y - white_x @ theta) ** 2) + precision @ theta**2
         edf = 1 - (precision + ridge) * covariance.diagonal()
         variance = squares / max(count - edf[precision == 0].sum(), 1)
         # The step of Wood and Fasiolo, and the errors' products as expected given the data.
-        free = shapes @ ((precision > 0) * (1 / (precision + ridge) - covariance.diagonal()))
-        wanted = variance * free / (shapes @ theta**2 + 1e-300)
+        free = diagonals @ ((precision > 0) * (1 / (precision + ridge) - covariance.diagonal()))
+        wanted = variance * free / (diagonals @ theta**2 + 1e-300)
         smoothing = wanted.clip(smoothing / 10, smoothing * 10)
         errors, spread = y - x @ theta, variance * x @ covariance
         errors -= basis @ (basis.T @ errors)

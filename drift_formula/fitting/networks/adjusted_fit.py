@@ -20,8 +20,8 @@ from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.engine.row_sum import Predictors, RowSum
 from drift_formula.fitting.covariance.dependence import Dependence
-from drift_formula.fitting.model_design import ModelDesign, Refit, Tick
-from drift_formula.fitting.networks.average_effects import AverageEffects, Neighbours
+from drift_formula.fitting.model_design import ModelDesign, ProgressCallback, Refit
+from drift_formula.fitting.networks.average_effects import AverageEffects, OtherTerms
 from drift_formula.fitting.networks.balancing import Balancer
 from drift_formula.fitting.networks.controls import control_columns, predict_targets, with_controls
 from drift_formula.fitting.networks.cross_fitting import Folds, SamplingUnits, coarse, train
@@ -48,7 +48,7 @@ class NetworkFitter:
     dependence: Dependence
     refit: Refit
     generator: torch.Generator
-    tick: Tick
+    on_progress: ProgressCallback
 
     def add_all(self, design: ModelDesign, estimate: Estimate) -> WithNetworks:
         """Train each deep term in turn."""
@@ -61,9 +61,9 @@ class NetworkFitter:
             fit = self._add_controls(fit, label, folds, untrained, checks)
         return fit
 
-    def _neighbours(self, fit: WithNetworks, label: str) -> Neighbours:
+    def _neighbours(self, fit: WithNetworks, label: str) -> OtherTerms:
         placed = next(placed for placed in fit.design.layout if placed.label == label)
-        return Neighbours(fit.design, fit.estimate, self.encoder, placed)  # type: ignore[arg-type]
+        return OtherTerms(fit.design, fit.estimate, self.encoder, placed)  # type: ignore[arg-type]
 
     def _add_output(self, fit: WithNetworks, label: str, folds: Folds) -> tuple[WithNetworks, int]:
         """Return the fit with the trained network (steps 1 to 3), and its number of checks."""
@@ -71,13 +71,13 @@ class NetworkFitter:
         # The random effects of whole held-out groups would hide what the network could learn.
         objective = design.objective if folds.units.clusters is None else design.fixed_objective
         rows = objective.independent(estimate.theta.to(design.device))
-        term, checks = train_outcome_network(beside, rows, folds, self.generator, self.tick)
+        term, checks = train_outcome_network(beside, rows, folds, self.generator, self.on_progress)
         effects = AverageEffects.of(term, beside, self.dependence, self.generator)
         term, outputs = effects.taken_from(term)
         unseen = folds.by_row(outputs.gather(1, folds.held_out[0])[..., None])
 
         span, trained = beside.network.span, _with_columns(beside, term, unseen)
-        loose = design.penalties.shapes[:, span].any(1)
+        loose = design.penalties.diagonals[:, span].any(1)
         start = replace(estimate, smoothing=estimate.smoothing.masked_fill(loose, 1.0))
         found = self.refit(trained, design, start)
         if not found.theta[span] > 0:  # it does not help on held-out rows, so it is left out
@@ -100,7 +100,7 @@ class NetworkFitter:
         """Return the fit with controls for the terms that the inputs confound (step 4)."""
         design, beside = fit.design, self._neighbours(fit, label)
         term, rows = beside.network.term, design.rows
-        given = untrained, rows, folds, checks, design.device, self.generator, self.tick
+        given = untrained, rows, folds, checks, design.device, self.generator, self.on_progress
         balancer = Balancer(term.ensemble, untrained.ensemble, beside.features, self.generator)
         found = control_columns(beside, folds.units, lambda t: predict_targets(t, *given), balancer)
         if found is None:
@@ -121,7 +121,7 @@ class NetworkFitter:
         return WithNetworks(design, estimate, covariance, (*fit.warnings, *warnings))
 
 
-def _with_columns(beside: Neighbours, term: Deep, columns: Tensor) -> ModelDesign:
+def _with_columns(beside: OtherTerms, term: Deep, columns: Tensor) -> ModelDesign:
     return beside.design.with_block(beside.network, Block(term, Columns.of(columns)))
 
 
@@ -143,11 +143,11 @@ _PROBED = 2048  # rows on which the first output of a user's module is measured
 
 
 def train_outcome_network(
-    beside: Neighbours,
+    beside: OtherTerms,
     rows: RowSum,
     folds: Folds,
     generator: torch.Generator,
-    tick: Tick,
+    on_progress: ProgressCallback,
 ) -> tuple[Deep, int]:
     """Return the trained term, and the number of validation checks that training took.
 
@@ -195,7 +195,7 @@ def train_outcome_network(
         return -each if seed is None else joint.penalty() - each
 
     gradient_noise = min(unit * float(coarse(torch.tensor(beside.mean_information))) ** 0.5, 1.0)
-    given = features, folds, rows.weights, losses, generator, tick
+    given = features, folds, rows.weights, losses, generator, on_progress
     checks = train(ensemble, term.inputs, *given, (joint.changes, logs), gradient_noise)
     return replace(term, ensemble=ensemble.map(Tensor.cpu)), checks
 
@@ -207,7 +207,7 @@ class _JointTerms:
     fixed, the network would learn to make up for them.
     """
 
-    def __init__(self, beside: Neighbours, members: int, unit: float) -> None:
+    def __init__(self, beside: OtherTerms, members: int, unit: float) -> None:
         device, blocks = beside.design.device, [each.block.columns for each in beside.identified]
         positions, total = beside.positions(beside.identified), beside.weights.sum()
         matrix = beside.design.matrix(blocks, beside.weights)
@@ -238,7 +238,7 @@ class _JointTerms:
         return (self.start + self.pace * self.changes).square() @ self.precision[:, None] / 2
 
 
-def _replaced(beside: Neighbours) -> Tensor:
+def _replaced(beside: OtherTerms) -> Tensor:
     """Return the centred effect of the terms that read nothing but the network's inputs."""
     terms = [term for term in beside.shared if term.spec and not term.spec.shape]
     total = beside.matrix(terms).times(beside.estimate.theta[beside.positions(terms)])
@@ -246,7 +246,7 @@ def _replaced(beside: Neighbours) -> Tensor:
 
 
 def _calibrated(
-    term: Deep, beside: Neighbours, rows: RowSum, eta: Predictors
+    term: Deep, beside: OtherTerms, rows: RowSum, eta: Predictors
 ) -> tuple[Deep, float]:
     """Return a user's module with a gain that suits its initial outputs, and their mean.
 

@@ -35,7 +35,7 @@ _HEAVIEST = 20.0  # a row's information, over the mean
 
 
 @dataclass(frozen=True, eq=False)
-class Neighbour:
+class OtherTerm:
     """A structured term in the same linear predictor as a network.
 
     Attributes
@@ -58,7 +58,7 @@ class Neighbour:
 
 
 @dataclass(frozen=True)
-class Neighbours:
+class OtherTerms:
     """All terms with columns beside one network, at one estimate of the model."""
 
     design: ModelDesign
@@ -77,9 +77,9 @@ class Neighbours:
         return self.network.term.inputs(self.design.rows)
 
     @cached_property
-    def terms(self) -> list[Neighbour]:
+    def terms(self) -> list[OtherTerm]:
         part, found = self.network.part, []
-        written = self.encoder.parts[part].with_found(p.term.label for p in self.design.layout)
+        written = self.encoder.parts[part].with_selected(p.term.label for p in self.design.layout)
         specs, read = {s.label: s for s in written.terms}, frozenset().union(*self.inputs.values())
         for placed, block in self.design.each():
             term = placed.term
@@ -88,18 +88,18 @@ class Neighbours:
             if term.width and not (term.varies or term.integrated):
                 spec = specs.get(term.label)
                 reads = frozenset(self.encoder.reads(*spec.expressions) if spec else ())
-                arguments = tuple(x for x, own in self.inputs.items() if own & reads)
+                arguments = tuple(x for x, sources in self.inputs.items() if sources & reads)
                 # A lagged term reads other rows, and another network is fitted on its own.
                 shared = bool(spec and spec.traits.view == "grid" and reads and reads <= read)
-                found.append(Neighbour(placed, block, spec, reads, arguments, shared))
+                found.append(OtherTerm(placed, block, spec, reads, arguments, shared))
         return found
 
     @property
-    def shared(self) -> list[Neighbour]:
+    def shared(self) -> list[OtherTerm]:
         return [term for term in self.terms if term.shared]
 
     @property
-    def identified(self) -> list[Neighbour]:
+    def identified(self) -> list[OtherTerm]:
         return [term for term in self.terms if not term.shared and term.spec is not None]
 
     @property
@@ -107,12 +107,12 @@ class Neighbours:
         """The network's columns in the design matrix."""
         return self.design.blocks[self.network.part][self.network.position].columns
 
-    def positions(self, terms: list[Neighbour]) -> Tensor:
+    def positions(self, terms: list[OtherTerm]) -> Tensor:
         """Return the positions of these terms' coefficients among all of the model's."""
         spans = (torch.arange(each.placed.span.start, each.placed.span.stop) for each in terms)
         return torch.cat([torch.zeros(0, dtype=torch.int64), *spans])
 
-    def matrix(self, terms: list[Neighbour]) -> DesignMatrix:
+    def matrix(self, terms: list[OtherTerm]) -> DesignMatrix:
         return DesignMatrix(tuple(each.block.columns for each in terms), self.weights)
 
     @cached_property
@@ -148,7 +148,7 @@ class Neighbours:
         relative = self.information / self.mean_information
         return self.weights * coarse(relative.clamp(1e-3, _HEAVIEST))
 
-    def regression(self, terms: list[Neighbour], *more: Columns) -> tuple[DesignMatrix, Tensor]:
+    def regression(self, terms: list[OtherTerm], *more: Columns) -> tuple[DesignMatrix, Tensor]:
         """Return a design matrix and the inverse of its penalised, weighted Gram matrix.
 
         Its columns are those of these terms, any ``more``, and a constant.
@@ -164,7 +164,7 @@ class Neighbours:
     @cached_property
     def precision(self) -> Tensor:
         """The prior precision of every coefficient of the model."""
-        return self.estimate.smoothing @ self.design.penalties.shapes
+        return self.estimate.smoothing @ self.design.penalties.diagonals
 
 
 # Each member averages over at least so many rows, and is evaluated at about so many points, for
@@ -187,13 +187,13 @@ class AverageEffects:
         The covariance that averaging over a sample adds, over all coefficients of the model.
     """
 
-    beside: Neighbours
+    beside: OtherTerms
     coefficients: Tensor
     covariance: Tensor
 
     @classmethod
     def of(
-        cls, term: Deep, beside: Neighbours, dependence: Dependence, generator: torch.Generator
+        cls, term: Deep, beside: OtherTerms, dependence: Dependence, generator: torch.Generator
     ) -> "AverageEffects":
         size, members = beside.design.layout.size, term.ensemble.members
         features = beside.features
@@ -202,13 +202,13 @@ class AverageEffects:
         for variables in _variable_groups(beside):
             terms = [each for each in beside.shared if each.reads <= variables]
             columns = features.columns_of(
-                [x for x, own in beside.inputs.items() if own & variables]
+                [x for x, places in beside.inputs.items() if places & variables]
             )
-            own, draw = beside.positions(terms), _Draw.of(beside.weights, members, generator)
+            places, draw = beside.positions(terms), _Draw.of(beside.weights, members, generator)
             changes = term.gain * draw.changes(term, features, columns)
-            found, error = _regress(changes, coefficients[own], draw, beside, terms, dependence)
-            coefficients[own] += found
-            covariance[own[:, None], own] += error
+            found, error = _regress(changes, coefficients[places], draw, beside, terms, dependence)
+            coefficients[places] += found
+            covariance[places[:, None], places] += error
         return cls(beside, coefficients[beside.positions(beside.shared)], covariance)
 
     def taken_from(self, term: Deep) -> tuple[Deep, Tensor]:
@@ -220,8 +220,10 @@ class AverageEffects:
         beside, weights = self.beside, self.beside.working_weights
         outputs = term.outputs(beside.design.rows)
         matrix, covariance = beside.regression(beside.shared)
-        pulls = [matrix.transposed_times(weights * own) for own in outputs - outputs.mean(0)]
-        outputs -= matrix.times(covariance @ torch.stack(pulls, 1)).T
+        cross_products = [
+            matrix.transposed_times(weights * deviation) for deviation in outputs - outputs.mean(0)
+        ]
+        outputs -= matrix.times(covariance @ torch.stack(cross_products, 1)).T
         outputs -= beside.matrix(beside.shared).times(self.coefficients)
         centre = float(outputs.mean(0) @ beside.weights / beside.weights.sum())
         predictor = Predictor(tuple(each.placed.term for each in beside.shared), 1.0, (), 0.0)
@@ -229,7 +231,7 @@ class AverageEffects:
         return term, outputs - centre
 
 
-def _variable_groups(beside: Neighbours) -> list[frozenset[str]]:
+def _variable_groups(beside: OtherTerms) -> list[frozenset[str]]:
     """Return the sets of data columns that are changed together, the smallest first.
 
     Columns that one term or one argument combines form a group. A ``pair`` contains no main
@@ -285,7 +287,10 @@ class _Draw:
         pieces, start = [], 0
         for rows in features.chunks(self.background):
             x, donors = features[rows], self.donors[:, start : (start := start + rows.shape[1])]
-            each = [term.ensemble(features[own].where(columns, x))[..., 0].T for own in donors]
+            each = [
+                term.ensemble(features[donor_rows].where(columns, x))[..., 0].T
+                for donor_rows in donors
+            ]
             pieces.append(torch.stack(each))
         outputs = torch.cat(pieces, 1)
         return outputs - outputs.mean(0)
@@ -295,32 +300,35 @@ def _regress(
     changes: Tensor,
     earlier: Tensor,
     draw: _Draw,
-    beside: Neighbours,
-    terms: list[Neighbour],
+    beside: OtherTerms,
+    terms: list[OtherTerm],
     dependence: Dependence,
 ) -> tuple[Tensor, Tensor]:
     """Regress the network's changes on the terms' changes.
 
     Returns what must be added to the ``earlier`` coefficients, and its sandwich covariance.
     """
-    (draws, size), members, own = draw.donors.shape, changes.shape[2], beside.positions(terms)
+    (draws, size), members, places = draw.donors.shape, changes.shape[2], beside.positions(terms)
     x = beside.matrix(terms).take(draw.donors.flatten()).dense().view(draws, size, -1)
     x = x - x.mean(0)
     # The points are weighted so that together they count as much as the rows of the data.
-    weight, active = float(beside.weights.sum()) / ((draws - 1) * size), beside.estimate.active[own]
-    ridge = PENALTY_SHARE * beside.precision[own] / beside.mean_information
+    weight, active = (
+        float(beside.weights.sum()) / ((draws - 1) * size),
+        beside.estimate.active[places],
+    )
+    ridge = PENALTY_SHARE * beside.precision[places] / beside.mean_information
     gram = weight * x.flatten(0, 1).T @ x.flatten(0, 1) + torch.diag(ridge + 1e-9)
     solver = inverse(cholesky(restrict(gram, active))[0], active)
     relative = beside.weights[draw.background.T] / beside.weights[draw.background].mean(1)
 
-    def pulls(coefficients: Tensor) -> Tensor:
+    def point_scores(coefficients: Tensor) -> Tensor:
         """Return each background row's term of the normal equations, (members, rows, columns)."""
         residuals = (changes - (x @ coefficients)[..., None]) * relative
         return (weight / members * residuals.permute(1, 2, 0) @ x.transpose(0, 1)).transpose(0, 1)
 
-    found = solver @ (pulls(earlier).sum((0, 1)) - ridge * earlier)
-    by_member = pulls(earlier + found).flatten(0, 1)
-    scores = by_member.new_zeros(len(beside.weights), len(own))
+    found = solver @ (point_scores(earlier).sum((0, 1)) - ridge * earlier)
+    by_member = point_scores(earlier + found).flatten(0, 1)
+    scores = by_member.new_zeros(len(beside.weights), len(places))
     scores.index_add_(0, draw.background.flatten(), by_member)
     if dependence.grouped:
         ones, table = torch.ones_like(beside.weights), DesignMatrix((Columns.of(scores),), scores)

@@ -32,7 +32,7 @@ class Budget(NamedTuple):
 
 
 # A share s widens a confidence interval by the factor 1 / sqrt(1 - s), so by up to 10% and 35%.
-# Arrays leave a network far more directions in which to err.
+# Arrays leave a network far more directions in which to overfit.
 TABLES, ARRAYS = Budget(1 / 6, 600, 1000), Budget(0.45, 900, 1800)
 LINEAR_SHARE = 2 / 3  # of the features, at most, that are principal components of the inputs
 _LANDMARK_VALUES = 1000 * MAX_BUILTIN_ARRAY  # in all, which bounds the memory of large images
@@ -71,13 +71,13 @@ class Balancer:
             return torch.cat([constant, features(x)], 1)
 
         # Two passes, as the features of all rows could take more memory than the data.
-        gram = pull = torch.zeros((), dtype=REAL)
+        gram = cross_product = torch.zeros((), dtype=REAL)
         for rows in chunks:
             weighted = (x := design(rows)).T * weights[rows]
-            gram, pull = gram + weighted @ x, pull + weighted @ values[rows]
+            gram, cross_product = gram + weighted @ x, cross_product + weighted @ values[rows]
         sizes = gram.diagonal().sqrt().clamp(min=1e-300)[:, None]
         scaled = gram / sizes / sizes.T + _NEGLIGIBLE * torch.eye(len(sizes), dtype=REAL)
-        coefficients = torch.linalg.solve(scaled, pull / sizes) / sizes
+        coefficients = torch.linalg.solve(scaled, cross_product / sizes) / sizes
         residuals = values.clone()
         for rows in chunks:
             residuals[rows] -= design(rows) @ coefficients

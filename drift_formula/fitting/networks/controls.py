@@ -20,8 +20,8 @@ from drift_formula.data import Dataset
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.device import REAL
 from drift_formula.engine.optimise.optimiser import Estimate
-from drift_formula.fitting.model_design import Tick
-from drift_formula.fitting.networks.average_effects import Neighbour, Neighbours
+from drift_formula.fitting.model_design import ProgressCallback
+from drift_formula.fitting.networks.average_effects import OtherTerm, OtherTerms
 from drift_formula.fitting.networks.balancing import Balancer
 from drift_formula.fitting.networks.cross_fitting import Folds, SamplingUnits, coarse, train
 from drift_formula.limits import MAX_BUILTIN_ARRAY
@@ -46,7 +46,7 @@ class Targets:
 
     values: Tensor
     weights: Tensor
-    terms: tuple[Neighbour, ...]
+    terms: tuple[OtherTerm, ...]
 
     @property
     def withheld(self) -> list[tuple[str, ...]]:
@@ -62,12 +62,12 @@ class Targets:
     def groups(self) -> dict[tuple[str, ...], Tensor]:
         """For each set of withheld arguments, a mask of its columns."""
         withheld = self.withheld
-        return {g: torch.tensor([own == g for own in withheld]) for g in dict.fromkeys(withheld)}
+        return {g: torch.tensor([each == g for each in withheld]) for g in dict.fromkeys(withheld)}
 
     def turns(self) -> Tensor:
         """Return a cycle through the groups, at least half of it those with reported columns."""
         groups = list(self.groups)
-        first = {groups.index(own) for own in compress(self.withheld, self.reported)}
+        first = {groups.index(each) for each in compress(self.withheld, self.reported)}
         repeats = len(groups) // max(len(first), 1)
         return torch.tensor([*range(len(groups)), *sorted(first) * repeats])
 
@@ -80,7 +80,7 @@ def predict_targets(
     most_checks: int,
     device: torch.device,
     generator: torch.Generator,
-    tick: Tick,
+    on_progress: ProgressCallback,
 ) -> Tensor:
     """Return each row's prediction by a member that was trained without it, (rows, columns)."""
     predictions = torch.zeros_like(targets.values)
@@ -105,11 +105,13 @@ def predict_targets(
 
     shares = torch.bincount(turns).to(REAL) / len(turns)
     noise = float(shares.square() @ asked.sum(1).cpu()) ** 0.5
-    given = features, folds, targets.weights.to(device), losses, generator, tick
+    given = features, folds, targets.weights.to(device), losses, generator, on_progress
     train(ensemble, inputs, *given, (), noise, PATIENCE, max(most_checks // 2, FEWEST_CHECKS))
-    for group, own in enumerate(groups.values()):
+    for group, in_group in enumerate(groups.values()):
         found = [outputs(some, group, None).cpu() for some in features.chunks(folds.held_out[0])]
-        predictions[:, own] = folds.by_row(torch.cat([each[..., own] for each in found], 1))
+        predictions[:, in_group] = folds.by_row(
+            torch.cat([each[..., in_group] for each in found], 1)
+        )
     return predictions.nan_to_num(0.0, 0.0, 0.0)
 
 
@@ -169,7 +171,7 @@ class ControlColumns:
 
 
 def control_columns(
-    beside: Neighbours,
+    beside: OtherTerms,
     units: SamplingUnits,
     predict: Callable[[Targets], Tensor],
     balancer: Balancer,
@@ -186,13 +188,16 @@ def control_columns(
     kept = by_propensity > RELATED
     slopes = weights @ (predictions * values) / (weights @ predictions.square())
     controls = (predictions * slopes).where(kept, 0.0)
-    for withheld, own in _most_confounded(targets, relation):
+    for withheld, in_group in _most_confounded(targets, relation):
         size, hidden = (
-            units.effective_size(values[:, own], weights),
+            units.effective_size(values[:, in_group], weights),
             balancer.inputs.columns_of(withheld),
         )
-        remainder = balancer.residuals((values - controls)[:, own], weights, size, hidden)
-        controls[:, own], kept = _for_instrument(values[:, own], remainder, weights), kept | own
+        remainder = balancer.residuals((values - controls)[:, in_group], weights, size, hidden)
+        controls[:, in_group], kept = (
+            _for_instrument(values[:, in_group], remainder, weights),
+            kept | in_group,
+        )
     left = weights @ (values - controls).square() / weights.sum()
     short = compress(targets.terms, (kept & (left < LEAST_OVERLAP)).tolist())
     determined = tuple(dict.fromkeys(each.placed.label for each in short if not each.shared))
@@ -206,9 +211,13 @@ def _most_confounded(targets: Targets, relation: Tensor) -> list[tuple[tuple[str
     smooth terms, which has much the same effect.
     """
     wanted = {(), *compress(targets.withheld, targets.reported)}
-    found = [(g, own & (relation > RELATED)) for g, own in targets.groups.items() if g in wanted]
+    found = [
+        (g, in_group & (relation > RELATED))
+        for g, in_group in targets.groups.items()
+        if g in wanted
+    ]
     found.sort(key=lambda group: (bool(group[0]), -float((relation * group[1]).max())))
-    return [(withheld, own) for withheld, own in found if own.any()][:MOST_BALANCED]
+    return [(withheld, in_group) for withheld, in_group in found if in_group.any()][:MOST_BALANCED]
 
 
 def _for_instrument(columns: Tensor, remainder: Tensor, weights: Tensor) -> Tensor:
@@ -221,7 +230,7 @@ def _for_instrument(columns: Tensor, remainder: Tensor, weights: Tensor) -> Tens
     return columns - remainder @ torch.linalg.pinv(weighted @ remainder) @ (weighted @ columns)
 
 
-def _chosen_columns(beside: Neighbours) -> Iterator[tuple[Neighbour, Tensor]]:
+def _chosen_columns(beside: OtherTerms) -> Iterator[tuple[OtherTerm, Tensor]]:
     """Yield each term with its unpenalised columns, and the smoothest of a curve or surface."""
     room = MOST_TARGETS
     for each in sorted(beside.terms, key=lambda each: each.placed.term.width):
@@ -237,16 +246,16 @@ def _chosen_columns(beside: Neighbours) -> Iterator[tuple[Neighbour, Tensor]]:
             yield each, columns
 
 
-def _targets(beside: Neighbours) -> Targets | None:
+def _targets(beside: OtherTerms) -> Targets | None:
     """Return the chosen columns less their regression on the other terms of the model."""
     if not (chosen := list(_chosen_columns(beside))):
         return None
     others = [each for each in beside.terms if not isinstance(each.placed.term, Intercept)]
     matrix, covariance = beside.regression(others)
     positions, columns = beside.positions(others), []
-    for each, own in chosen:
+    for each, indices in chosen:
         places = torch.isin(positions, beside.positions([each])).nonzero()[:, 0]
-        picked, places = places[own], places[beside.estimate.active[each.placed.span]]
+        picked, places = places[indices], places[beside.estimate.active[each.placed.span]]
         # These combinations have the coefficient 1 on one of the term's columns, and 0 on its rest.
         regression = covariance[:, places] @ torch.linalg.pinv(covariance[places][:, places])
         columns.append(matrix.times(regression[:, torch.isin(places, picked)]))
@@ -254,10 +263,12 @@ def _targets(beside: Neighbours) -> Targets | None:
     shares = weights / weights.sum()
     values -= shares @ values
     values /= (shares @ values.square()).sqrt().clamp(min=1e-6)
-    return Targets(coarse(values), weights, tuple(each for each, own in chosen for _ in own))
+    return Targets(
+        coarse(values), weights, tuple(each for each, indices in chosen for _ in indices)
+    )
 
 
-def with_controls(beside: Neighbours, controls: Tensor, fitted: Estimate) -> Deep:
+def with_controls(beside: OtherTerms, controls: Tensor, fitted: Estimate) -> Deep:
     """Return the network's term with what stands in for its control columns in a prediction.
 
     A control is computed from a training row's own values, so a new row has none. It gets the
@@ -278,9 +289,9 @@ def with_controls(beside: Neighbours, controls: Tensor, fitted: Estimate) -> Dee
     )
     gap, weights = wide - narrow, beside.working_weights
     squares = beside.mean_information * (gap.T * weights) @ gap / (2 * weights.sum())
-    own = slice(beside.network.span.stop, beside.network.span.stop + controls.shape[1])
-    loss = float(fitted.theta[own] @ squares @ fitted.theta[own])
-    by_chance = float((squares * fitted.covariance[own, own]).sum())
+    control_span = slice(beside.network.span.stop, beside.network.span.stop + controls.shape[1])
+    loss = float(fitted.theta[control_span] @ squares @ fitted.theta[control_span])
+    by_chance = float((squares * fitted.covariance[control_span, control_span]).sum())
     allowed = CLEAR_LOSS if loss > 9 * by_chance else CHANCE_LOSS
 
     assert term.overlap is not None
@@ -297,7 +308,7 @@ def with_controls(beside: Neighbours, controls: Tensor, fitted: Estimate) -> Dee
 
 
 def _regression(
-    beside: Neighbours, terms: list[Neighbour], controls: Tensor
+    beside: OtherTerms, terms: list[OtherTerm], controls: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the controls' fitted values, and coefficients on the terms, the network and 1."""
     (matrix, covariance), weights = beside.regression(terms, beside.columns), beside.working_weights

@@ -15,7 +15,7 @@ from drift_formula.engine.device import REAL, real, whole
 from drift_formula.engine.neural_network import minimise
 from drift_formula.fitted.group_effects import by_factor
 from drift_formula.fitting.covariance.dependence import Dependence
-from drift_formula.fitting.model_design import ModelDesign, Tick
+from drift_formula.fitting.model_design import ModelDesign, ProgressCallback
 from drift_formula.terms.deep import Ensemble
 from drift_formula.terms.inputs import InputMatrix, NetworkInputs, ScaledInputs
 from drift_formula.terms.networks import Perceptrons
@@ -84,9 +84,9 @@ class SamplingUnits:
         It uses the smaller of the robust variance and the variance under independence. The robust
         one is too large if a few rows have all the variation, as with a rare treatment.
         """
-        pulls = weights[:, None] * (others - weights @ others / weights.sum())
-        errors = (self._totals(each).norm(dim=0) for each in (pulls * values, pulls))
-        return ((pulls * values).sum(0) / torch.minimum(*errors)).nan_to_num()
+        contrasts = weights[:, None] * (others - weights @ others / weights.sum())
+        errors = (self._totals(each).norm(dim=0) for each in (contrasts * values, contrasts))
+        return ((contrasts * values).sum(0) / torch.minimum(*errors)).nan_to_num()
 
     def effective_size(self, values: Tensor, weights: Tensor) -> float:
         """Return Kish's effective sample size.
@@ -146,8 +146,8 @@ class Folds:
         Both are padded to one length, with a share of 0.
         """
         order = torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(0))
-        own = [order[self.member[order] == member] for member in range(self.members)]
-        pieces = torch.nn.utils.rnn.pad_sequence(own, batch_first=True, padding_value=-1)
+        by_member = [order[self.member[order] == member] for member in range(self.members)]
+        pieces = torch.nn.utils.rnn.pad_sequence(by_member, batch_first=True, padding_value=-1)
         return self.rows[pieces], self.shares[pieces] * (pieces >= 0)
 
     def by_row(self, values: Tensor) -> Tensor:
@@ -165,7 +165,7 @@ def train(
     weights: Tensor,
     losses: Losses,
     generator: torch.Generator,
-    tick: Tick,
+    on_progress: ProgressCallback,
     others: Sequence[Tensor] = (),
     noise: float = 1.0,
     patience: int = PATIENCE,
@@ -186,7 +186,7 @@ def train(
         penalty = ensemble.input_penalty(features, inputs.roles())
 
     def between_checks(check: int) -> Iterator[Tensor]:
-        tick()
+        on_progress()
         # Early checks come sooner: on few rows the best network may be only steps away.
         for pieces in torch.randint(
             count, (min(CHECK_EVERY, 5 * check), size), generator=generator

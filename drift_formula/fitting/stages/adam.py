@@ -19,8 +19,8 @@ from drift_formula.engine.neural_network import TrainingResult, minimise
 from drift_formula.engine.optimise.optimiser import Estimate, Start
 from drift_formula.exceptions import DataError
 from drift_formula.fitting.covariance.dependence import Dependence
-from drift_formula.fitting.model_design import ModelDesign, Tick
-from drift_formula.fitting.networks.average_effects import AverageEffects, Neighbours
+from drift_formula.fitting.model_design import ModelDesign, ProgressCallback
+from drift_formula.fitting.networks.average_effects import AverageEffects, OtherTerms
 from drift_formula.fitting.options import Schedule
 from drift_formula.formula.spelling import listing
 from drift_formula.terms.basis import HiddenLayer, NetworkFeatures
@@ -59,7 +59,7 @@ def fit_by_adam(
     dependence: Dependence,
     schedule: Schedule,
     generator: torch.Generator,
-    tick: Tick,
+    on_progress: ProgressCallback,
 ) -> tuple[ModelDesign, Estimate, np.ndarray]:
     """Return the design with its trained networks, the estimate, and each epoch's losses."""
     if design.objective is not design.row_sum:
@@ -75,18 +75,22 @@ def fit_by_adam(
     setup, hidden = design.family.for_adam(design.setup, design.rows, generator)
     design = replace(design, setup=setup, family_designs=setup.family.designs(design.rows))
     design, networks = _with_networks(design, generator)
-    objective, start, own = design.row_sum, design.start(), design.layout.span(FAMILY_PARAMS)
+    objective, start, family_span = (
+        design.row_sum,
+        design.start(),
+        design.layout.span(FAMILY_PARAMS),
+    )
     # Splines, random effects and lags keep the smoothing that Newton would start from.
     smoothing = design.penalties.initial(objective.expand(start.theta).information)
-    precision = smoothing @ design.penalties.shapes
-    precision[own] = 0
+    precision = smoothing @ design.penalties.diagonals
+    precision[family_span] = 0
     theta, parts = start.theta.clone(), [placed.part for placed in design.layout]
     tensors = [tensor.requires_grad_() for tensor in (theta, *hidden.tensors)]
     tensors += [tensor for network in networks.values() for tensor in network.tensors]
 
     def loss(rows: Tensor, training: bool) -> Tensor:
         batch = objective.take(rows)
-        eta = batch.eta(theta * start.active) | hidden.predictors(theta[own], rows)
+        eta = batch.eta(theta * start.active) | hidden.predictors(theta[family_span], rows)
         for j, network in networks.items():
             eta[parts[j]] = eta[parts[j]] + network.output(rows, training)
         each = batch.likelihood.log(eta) + hidden.constant[rows]
@@ -96,27 +100,27 @@ def fit_by_adam(
         return precision @ theta.square() / (2 * objective.weights.sum())
 
     history, stop = _train(
-        len(objective), schedule, tensors, hidden.positive, loss, penalty, generator, tick
+        len(objective), schedule, tensors, hidden.positive, loss, penalty, generator, on_progress
     )
     failure = ""
     if not math.isfinite(stop.loss):
         failure = "the loss is not finite; try a smaller learning_rate"
     elif not stop.early:
         failure = f"early stopping had not been reached after {schedule.epochs} epochs"
-    found = Start(theta * start.active, smoothing, start.active)
-    design = _with_trained(design, networks, found)
+    trained = Start(theta * start.active, smoothing, start.active)
+    design = _with_trained(design, networks, trained)
     for placed in design.layout:
         if isinstance(placed.term, Deep):
             # Move the network's partial dependence on shared inputs into the other terms'
             # coefficients. Predictions do not change.
-            beside = Neighbours(design, found, encoder, placed)  # type: ignore[arg-type]
+            beside = OtherTerms(design, trained, encoder, placed)  # type: ignore[arg-type]
             effects = AverageEffects.of(placed.term, beside, dependence, generator)
-            found.theta[beside.positions(beside.shared)] += effects.coefficients
+            trained.theta[beside.positions(beside.shared)] += effects.coefficients
             term = replace(effects.taken_from(placed.term)[0], centre=0.0)
             design = design.with_block(placed, term.on(design.rows))
     # The covariance takes the networks as given.
-    at = design.objective.expand(found.theta)
-    estimate = Estimate.at(replace(at, hessian_correction=at.damping), found, design.penalties)
+    at = design.objective.expand(trained.theta)
+    estimate = Estimate.at(replace(at, hessian_correction=at.damping), trained, design.penalties)
     return design, replace(estimate, steps=len(history), failure=failure), history
 
 
@@ -128,19 +132,21 @@ def _train(
     loss: Callable[[Tensor, bool], Tensor],
     penalty: Callable[[], Tensor],
     generator: torch.Generator,
-    tick: Tick,
+    on_progress: ProgressCallback,
 ) -> tuple[np.ndarray, TrainingResult]:
     """Run Adam. Return each epoch's mean training and validation loss, and how training ended."""
-    held = math.ceil(schedule.validation_split * count)
-    if held >= count:
+    n_validation = math.ceil(schedule.validation_split * count)
+    if n_validation >= count:
         raise DataError(
             f"validation_split={schedule.validation_split} leaves none of {count} rows to train on."
         )
-    validation, training = torch.randperm(count, generator=generator).split([held, count - held])
+    validation, training = torch.randperm(count, generator=generator).split(
+        [n_validation, count - n_validation]
+    )
     history: list[list[float]] = []
 
     def epoch(_: int) -> Iterator[Tensor]:
-        tick()
+        on_progress()
         history.append([0.0, math.nan])
         shuffled = training[torch.randperm(len(training), generator=generator)]
         for rows in shuffled.split(schedule.batch_size):
@@ -150,10 +156,10 @@ def _train(
                 weight.detach().clamp_(min=1e-6)
 
     def validate() -> float:
-        if held:
+        if n_validation:
             total = sum(float(loss(rows, False)) * len(rows) for rows in validation.split(8192))
-            history[-1][1] = total / held
-        return history[-1][bool(held)]
+            history[-1][1] = total / n_validation
+        return history[-1][bool(n_validation)]
 
     stop = minimise(
         tensors,
@@ -182,7 +188,7 @@ def _with_networks(
         elif isinstance(term, Smooth) and isinstance(
             term.margins[0].features, HiddenLayer | NetworkFeatures
         ):
-            term, networks[j] = _surface(term, block, design, generator)
+            term, networks[j] = _smooth_network(term, block, design, generator)
             design = design.with_block(placed, Block(term, zeros))
     return design, networks
 
@@ -197,7 +203,7 @@ def _deep(term: Deep, design: ModelDesign, generator: torch.Generator) -> _Netwo
     )
 
 
-def _surface(
+def _smooth_network(
     term: Smooth, block: Block, design: ModelDesign, generator: torch.Generator
 ) -> tuple[Smooth, _Network]:
     assert block.bins is not None
@@ -215,16 +221,16 @@ def _surface(
     # Each step centres the network on a coarse summary of all rows, not on its minibatch.
     coarse = centring_bins(bins).coarser(quantile_scales, 64 if len(quantile_scales) == 1 else 12)
     points = term.points(design.rows)
-    lower, coarse_lower = (term.raw(u)[1].detach() for u in (points, coarse.points))
+    lower_order, coarse_lower = (term.raw(u)[1].detach() for u in (points, coarse.points))
     root = coarse.weights.sqrt()
     regression = torch.linalg.pinv(coarse_lower * root[:, None], rtol=1e-6) * root
     inside = term.in_level(design.rows, torch.ones(len(points), 1, dtype=REAL))[:, 0]
 
     def output(rows: Tensor, training: bool) -> Tensor:
-        own, summary = surface(torch.cat([points[rows], coarse.points]))[:, 0].split(
+        at_rows, at_bins = surface(torch.cat([points[rows], coarse.points]))[:, 0].split(
             [len(rows), len(root)]
         )
-        return (own - lower[rows] @ (regression @ summary)) * inside[rows]
+        return (at_rows - lower_order[rows] @ (regression @ at_bins)) * inside[rows]
 
     return term, _Network(surface.tensors, output, lambda: term.on_bins(bins))
 
@@ -239,6 +245,6 @@ def _with_trained(design: ModelDesign, networks: dict[int, _Network], found: Sta
     for j, network in networks.items():
         placed = list(design.layout)[j]
         design, theta[placed.span] = design.with_block(placed, network.finish()), 1.0
-        smoothing[penalties.shapes[:, placed.span].any(1)] = 1.0
-    smoothing[penalties.shapes[:, design.layout.span(FAMILY_PARAMS)].any(1)] = 0.01
+        smoothing[penalties.diagonals[:, placed.span].any(1)] = 1.0
+    smoothing[penalties.diagonals[:, design.layout.span(FAMILY_PARAMS)].any(1)] = 0.01
     return design

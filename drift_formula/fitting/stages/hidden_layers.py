@@ -35,7 +35,7 @@ AXES_THRESHOLD = 3.0
 class Working:
     """The working model of one term: a quadratic approximation of the log-likelihood, by bin.
 
-    An effect f has the log-likelihood ``pull @ f - information @ f^2 / 2``.
+    An effect f has the log-likelihood ``score @ f - information @ f^2 / 2``.
 
     Attributes
     ----------
@@ -52,7 +52,7 @@ class Working:
 
     points: Tensor
     information: Tensor
-    pull: Tensor
+    score: Tensor
     effect: Tensor
     moments: Tensor
     basis: Tensor
@@ -65,16 +65,16 @@ class Working:
     def solve(self, extra: Tensor, smoothing: Tensor, rounds: int = 0) -> "Solution":
         """Return the best fit with ``extra`` columns, which have a standard normal prior."""
         table = torch.cat([self.basis, extra], 1)
-        shapes = torch.nn.functional.pad(self.penalties.shapes, (0, extra.shape[1]))
+        diagonals = torch.nn.functional.pad(self.penalties.diagonals, (0, extra.shape[1]))
         ridge = torch.cat([torch.full_like(self.basis[0], 1e-8), torch.ones_like(extra[0])])
         added = table.T @ (extra * self.information[:, None])
         gram = torch.cat([torch.cat([self._gram, added[: len(self._gram)].T]), added], 1)
         gram.diagonal().add_(ridge)
-        pull = self.pull @ table
-        penalties = replace(self.penalties, shapes=shapes)
-        model = WorkingModel(0 * pull, pull, gram, penalties, smoothing)
+        score = self.score @ table
+        penalties = replace(self.penalties, diagonals=diagonals)
+        model = WorkingModel(0 * score, score, gram, penalties, smoothing)
         spread, coefficients, evidence = model.maximise_evidence(model.solve(smoothing), rounds)
-        fit = float(pull @ coefficients) / 2
+        fit = float(score @ coefficients) / 2
         return Solution(table, coefficients, spread.factor, spread.smoothing, fit, evidence)
 
     def dispersion(self, direction: Tensor, fitted: Tensor) -> float:
@@ -173,13 +173,21 @@ def working_of(
         [total(gradient**2), total(gradient * information), total(information**2)]
     )
     fixed = replace(term, learnt=None)
-    own, lower = fixed.raw(coarse.points)
-    shapes = torch.nn.functional.pad(fixed.penalties, (0, lower.shape[1]))
-    rates, ceilings = (torch.full_like(shapes[:, 0], value) for value in (rate, MAX_SMOOTHING))
-    penalties = Penalties(shapes, rates, ceilings, shapes.sum(0) < 0, shapes[:0, :0])
-    pull = total(gradient) + summed * effect
+    term_columns, lower = fixed.raw(coarse.points)
+    diagonals = torch.nn.functional.pad(fixed.penalties, (0, lower.shape[1]))
+    rates, max_smoothing = (
+        torch.full_like(diagonals[:, 0], value) for value in (rate, MAX_SMOOTHING)
+    )
+    penalties = Penalties(diagonals, rates, max_smoothing, diagonals.sum(0) < 0, diagonals[:0, :0])
+    score = total(gradient) + summed * effect
     return Working(
-        coarse.points, summed, pull, effect, moments, torch.cat([own, lower], 1), penalties
+        coarse.points,
+        summed,
+        score,
+        effect,
+        moments,
+        torch.cat([term_columns, lower], 1),
+        penalties,
     )
 
 
@@ -201,7 +209,7 @@ def _grow_units(term: Smooth, work: Working, smoothing: Tensor) -> LearntUnits |
             current.factor, current.table.T @ weighted, upper=False
         )
         room = (sizes - explained.square().sum(0)).clamp(min=1e-9 * sizes + 1e-300)
-        scores = (work.pull - work.information * current.fitted) @ table
+        scores = (work.score - work.information * current.fitted) @ table
         best = int((scores**2 / room).argmax())
         if scores[best] ** 2 / room[best] < 1.3 * threshold:
             break
@@ -273,10 +281,10 @@ def _train_surface(
 
     It has too many weights for a marginal likelihood, so it is validated on a quarter of the bins.
     """
-    held = torch.rand(len(work.pull), generator=generator) < 0.25
-    seen = replace(work, information=work.information * ~held, pull=work.pull * ~held)
+    held = torch.rand(len(work.score), generator=generator) < 0.25
+    seen = replace(work, information=work.information * ~held, score=work.score * ~held)
     start = seen.solve(work.basis[:, :0], smoothing, rounds=3)
-    residual = work.pull / work.information - start.fitted
+    residual = work.score / work.information - start.fitted
     size = float((work.information @ residual**2 / work.information.sum()).sqrt())
     networks = tuple(m.features for m in term.margins if isinstance(m.features, NetworkFeatures))
     surface = TrainedSurface.over(networks)

@@ -15,7 +15,7 @@ from drift_formula.engine.optimise.linear_algebra import step_in_standard_errors
 from drift_formula.engine.optimise.optimiser import Estimate, Start, maximise, warm_start
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.fitting.covariance.dependence import Dependence
-from drift_formula.fitting.model_design import ModelDesign, Tick
+from drift_formula.fitting.model_design import ModelDesign, ProgressCallback
 from drift_formula.fitting.networks.adjusted_fit import NetworkFitter, WithNetworks
 from drift_formula.fitting.stages.hidden_layers import learn_hidden_layer
 from drift_formula.fitting.stages.pair_search import with_pairs
@@ -30,14 +30,14 @@ _SHIFT = 0.25  # standard errors by which binning may move a linear coefficient
 
 
 def fit_by_newton(
-    design: ModelDesign, generator: torch.Generator, tick: Tick
+    design: ModelDesign, generator: torch.Generator, on_progress: ProgressCallback
 ) -> tuple[ModelDesign, Estimate]:
     """Return the design with any hidden layers that were learnt, and its estimate."""
-    device, refit = design.device, partial(_refit, tick)
-    start = _with_variances(design, _pilot(design, tick), tick)
+    device, refit = design.device, partial(_refit, on_progress)
+    start = _with_variances(design, _pilot(design, on_progress), on_progress)
     if design.count > EXACT_ROWS and any(block.bins for _, block in design.each()):
         # A rough fit is close enough for learning, whose result needs a new fit anyway.
-        given = design.objective, design.penalties.to(device), start.to(device), tick
+        given = design.objective, design.penalties.to(device), start.to(device), on_progress
         start = warm_start(*given, gain=5e-4 * design.count).to(torch.device("cpu"))
         learnt = _learn(design, start, generator)
         estimate = refit(learnt, design, start)
@@ -67,25 +67,29 @@ def add_pairs_and_networks(
     encoder: Encoder,
     dependence: Dependence,
     generator: torch.Generator,
-    tick: Tick,
+    on_progress: ProgressCallback,
 ) -> WithNetworks:
     """Add the terms that start from the fit of the others: interactions, then deep networks."""
-    refit, steps = partial(_refit, tick), estimate.steps
+    refit, steps = partial(_refit, on_progress), estimate.steps
     if any(spec.traits.finds for spec in encoder.special):
-        design, estimate = with_pairs(design, estimate, dependence, refit, tick)
+        design, estimate = with_pairs(design, estimate, dependence, refit, on_progress)
     found = WithNetworks(design, estimate)
     if estimate.theta.isfinite().all():
-        found = NetworkFitter(encoder, dependence, refit, generator, tick).add_all(design, estimate)
+        found = NetworkFitter(encoder, dependence, refit, generator, on_progress).add_all(
+            design, estimate
+        )
     estimate = replace(found.estimate, steps=max(found.estimate.steps, steps))
     return WithNetworks(found.design, estimate, found.covariance, found.warnings)
 
 
-def _refit(tick: Tick, new: ModelDesign, old: ModelDesign, start: Start) -> Estimate:
+def _refit(
+    on_progress: ProgressCallback, new: ModelDesign, old: ModelDesign, start: Start
+) -> Estimate:
     start = new.resume(old, start).to(new.device)
-    return maximise(new.objective, new.penalties.to(new.device), start, tick).cpu()
+    return maximise(new.objective, new.penalties.to(new.device), start, on_progress).cpu()
 
 
-def _pilot(design: ModelDesign, tick: Tick) -> Start:
+def _pilot(design: ModelDesign, on_progress: ProgressCallback) -> Start:
     """Return a starting point. For many rows, it is a cheap fit to a subsample."""
     objective, start = design.fixed_objective, design.start()
     if len(start.theta) > _PILOT_COEFFICIENTS:
@@ -100,13 +104,15 @@ def _pilot(design: ModelDesign, tick: Tick) -> Start:
         return start
     some, begun = replace(some, weights=some.weights / some.weights.mean()), start.to(design.device)
     # The ridge keeps a level finite that the subsample lacks or separates.
-    found = warm_start(some, design.penalties.to(design.device), begun, tick, gain=gain, ridge=0.05)
+    found = warm_start(
+        some, design.penalties.to(design.device), begun, on_progress, gain=gain, ridge=0.05
+    )
     judge = objective if design.in_memory else some  # a pass over all partitions is too costly
     better = judge.value(found.theta) > judge.value(begun.theta)
     return found.to(torch.device("cpu")) if better else start
 
 
-def _with_variances(design: ModelDesign, start: Start, tick: Tick) -> Start:
+def _with_variances(design: ModelDesign, start: Start, on_progress: ProgressCallback) -> Start:
     """Return a start for a mixed model: a rough fit of the fixed effects, and guessed variances."""
     if not isinstance(objective := design.objective, MarginalLikelihood):
         return start
@@ -116,7 +122,7 @@ def _with_variances(design: ModelDesign, start: Start, tick: Tick) -> Start:
         replace(start, active=fixed).to(design.device),
         design.penalties.to(design.device),
     )
-    found = warm_start(design.fixed_objective, penalties, begun, tick, gain=0.5, ridge=0.05)
+    found = warm_start(design.fixed_objective, penalties, begun, on_progress, gain=0.5, ridge=0.05)
     eta, unit = design.row_sum.eta(found.theta), design.likelihood.log_unit("location")
     sigma = float(eta[unit].median().exp()) if unit and unit in eta else 1.0
     theta = _starting_roots(objective, found.theta, sigma, active)
@@ -152,7 +158,7 @@ def _learn(design: ModelDesign, estimate: Start, generator: torch.Generator) -> 
     learnt, derivatives = design, design.derivatives(estimate.theta)
     for placed, block in smooths:
         part, theta = placed.part, estimate.theta[placed.span]
-        smoothing = estimate.smoothing[design.penalties.shapes[:, placed.span].any(1)]
+        smoothing = estimate.smoothing[design.penalties.diagonals[:, placed.span].any(1)]
         seen, rows = derivatives(placed)
         better = learn_hidden_layer(
             seen, theta, smoothing, design.priors[part].rate, rows, generator
@@ -185,14 +191,14 @@ def _binning_matters(design: ModelDesign, estimate: Estimate) -> bool:
     some = design.independent(estimate.theta).take(torch.from_numpy(chosen).to(design.device))
     some = some.to(torch.device("cpu"))
     information = some.by_row(estimate.theta).information
-    pull, noise = torch.zeros_like(estimate.theta), 0.0
+    gradient_error, noise = torch.zeros_like(estimate.theta), 0.0
     for part, errors in _binning_errors(design, estimate.theta, chosen).items():
         weighted = some.weights * information[part, part] * errors
         noise += float(weighted @ errors / some.weights.sum())
-        pull[some.layout.span(part)] = (
+        gradient_error[some.layout.span(part)] = (
             some.designs[part].transposed_times(weighted) * count / len(some)
         )
-    shifts = step_in_standard_errors(estimate.covariance, pull)
+    shifts = step_in_standard_errors(estimate.covariance, gradient_error)
     chance = (noise * float(some.weights.mean()) * count / len(some)) ** 0.5
     linear = [shifts[placed.span] for placed in design.layout if placed.term.test == "wald"]
     return noise > _NOISE or any((shift > _SHIFT + 4 * chance).any() for shift in linear)

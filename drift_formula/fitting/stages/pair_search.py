@@ -19,7 +19,7 @@ from drift_formula.engine.device import REAL, whole
 from drift_formula.engine.optimise.linear_algebra import cholesky, restrict
 from drift_formula.engine.optimise.optimiser import Estimate, Start
 from drift_formula.fitting.covariance.dependence import Dependence
-from drift_formula.fitting.model_design import ModelDesign, Refit, Tick
+from drift_formula.fitting.model_design import ModelDesign, ProgressCallback, Refit
 from drift_formula.formula.expressions import factor_source
 from drift_formula.limits import check_cells
 from drift_formula.terms.interactions import PairPlaceholder
@@ -92,28 +92,31 @@ class Residuals:
 
     def evaluate(self, block: Block) -> Candidate:
         """Return the Bayes factor and the effect of adding this pair."""
-        own, sd = DesignMatrix((block.columns,), self.weights), block.term.penalties[0].rsqrt()
+        candidate, sd = (
+            DesignMatrix((block.columns,), self.weights),
+            block.term.penalties[0].rsqrt(),
+        )
         curvature = self.weights * self.information
-        shared = self.columns.cross(own, curvature) * self.active[:, None]
+        shared = self.columns.cross(candidate, curvature) * self.active[:, None]
         explained = torch.linalg.solve_triangular(self.factor, shared, upper=False)
-        information = own.cross(own, curvature) - explained.T @ explained
+        information = candidate.cross(candidate, curvature) - explained.T @ explained
         sizes, axes = torch.linalg.eigh(information * sd * sd[:, None])
         sizes = sizes.clamp(min=0)
-        scores = (sd * own.transposed_times(self.weights * self.gradient)) @ axes
+        scores = (sd * candidate.transposed_times(self.weights * self.gradient)) @ axes
         variances = SIGNALS[:, None] / sizes.sum().clamp(min=1e-12)
         cost = (variances * sizes).log1p().sum(1) / 2
         modes = variances / (1 + variances * sizes) * scores
         best = int((modes @ scores / 2 - cost).argmax())
         step = sd * (axes @ modes[best])
         others = torch.linalg.solve_triangular(self.factor.T, explained @ step[:, None], upper=True)
-        change = own.times(step) - self.columns.times(others[:, 0])
+        change = candidate.times(step) - self.columns.times(others[:, 0])
         # Outliers, overdispersion and clusters make scores noisier than the model says.
         noise = self._variance(self.gradient * change)
         if not (self.dependence.grouped or self.dependence.serial):
             # That estimate counts a strong pair in few rows as noise. With leave-one-out residuals,
             # two outliers would support each other. So the geometric mean of the two is used.
             root = sd[:, None] * axes * (variances / (1 + variances * sizes))[best].sqrt()
-            leverage = self.information * own.row_forms(own, root @ root.T)
+            leverage = self.information * candidate.row_forms(candidate, root @ root.T)
             left = (self.gradient - self.information * change) / (1 - leverage).clamp(min=_FLAT)
             noise = min(noise, math.sqrt(noise * self._variance(left * change)))
         dispersion = noise / max(float(curvature @ change.square()), 1e-300)
@@ -186,7 +189,7 @@ def _search(
     vacancy: PairPlaceholder,
     rows: Dataset,
     residuals: Residuals,
-    tick: Tick,
+    on_progress: ProgressCallback,
     had: list[Pair],
 ) -> Iterator[Candidate]:
     """Yield the pairs that pass, best first, each given the earlier ones and those it ``had``."""
@@ -211,7 +214,7 @@ def _search(
 
     failures = 0
     while open_pairs.any() and failures < 3:
-        tick()
+        on_progress()
         order = screen(residuals)[open_pairs].argsort(descending=True)[:SHORTLIST]
         shortlist = open_pairs.nonzero()[order].tolist()
         candidates = {(i, j): residuals.evaluate(block(i, j)) for i, j in shortlist}
@@ -230,7 +233,7 @@ def with_pairs(
     estimate: Estimate,
     dependence: Dependence,
     refit: Refit,
-    tick: Tick,
+    on_progress: ProgressCallback,
 ) -> tuple[ModelDesign, Estimate]:
     """Return the design with the pairs that were found, and its estimate.
 
@@ -240,7 +243,7 @@ def with_pairs(
     had: dict[str, list[Pair]] = {part: [] for part in design.blocks}
     while estimate.theta.isfinite().all():
         before = design.objective.value(estimate.theta.to(design.device))
-        design, start = _filled(design, estimate, dependence, tick, had)
+        design, start = _filled(design, estimate, dependence, on_progress, had)
         if len(start.theta) == len(estimate.theta):
             break
         estimate = refit(design, design, start)
@@ -258,7 +261,7 @@ def _filled(
     design: ModelDesign,
     estimate: Estimate,
     dependence: Dependence,
-    tick: Tick,
+    on_progress: ProgressCallback,
     had: dict[str, list[Pair]],
 ) -> tuple[ModelDesign, Start]:
     """Search once in each part, and return the design and a start. ``had`` gains the new pairs."""
@@ -269,7 +272,7 @@ def _filled(
         ]
         residuals = Residuals.of(design, estimate, part, dependence) if vacancies else None
         if residuals is not None and residuals.factor.isfinite().all():
-            found = _search(vacancies[0].term, design.rows, residuals, tick, had[part])  # type: ignore[arg-type]
+            found = _search(vacancies[0].term, design.rows, residuals, on_progress, had[part])  # type: ignore[arg-type]
             for placed, kept in zip(vacancies, found, strict=False):
                 filled = filled.with_block(placed, kept.block)
                 smoothing[part, placed.position] = kept.smoothing
@@ -277,5 +280,5 @@ def _filled(
     start = filled.resume(design, estimate)
     for placed in filled.layout:
         if (key := (placed.part, placed.position)) in smoothing:
-            start.smoothing[filled.penalties.shapes[:, placed.span].any(1)] = smoothing[key]
+            start.smoothing[filled.penalties.diagonals[:, placed.span].any(1)] = smoothing[key]
     return filled, start
