@@ -222,9 +222,11 @@ def _with_covariance(
     evidence = Lazy(_test_evidence, design, found, dependence, meat, added)
     tests = Lazy(_term_tests, fitted, found, covariance, evidence)
     # Without penalised or random terms the evidence is free, and the design need not be kept.
-    width, costly = len(found.theta), len(design.penalties) or fitted.groups is not None
+    # With penalties alone it costs little, so that only a tenth of the memory is worth it.
+    width, random = len(found.theta), any(placed.term.random for placed in fitted.layout)
+    most = _MOST_KEPT if random else _MOST_KEPT // 10 if len(design.penalties) else 0
     on_cpu = design.in_memory and design.device.type == "cpu"
-    if not (costly and on_cpu and design.count * width <= _MOST_KEPT):
+    if not (on_cpu and 0 < design.count * width <= most):
         evidence()
     if 4 * width**2 > _MOST_KEPT:
         tests()

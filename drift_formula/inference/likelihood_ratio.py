@@ -28,15 +28,17 @@ def likelihood_ratio(
     """
     _require_same_rows(full, restricted)
     boundary_parameters = full.family.parameters_at_boundary(restricted.family)
-    # A parameter on its boundary must have no covariates, whose effects would be unidentified.
-    same_family = boundary_parameters is not None and not any(
-        full.encoder.parts[name].labels for name in boundary_parameters
-    )
-    same_family &= full.parts.keys() == restricted.parts.keys()
+    same_family = boundary_parameters is not None and full.parts.keys() == restricted.parts.keys()
     if not same_family or full.networks or restricted.networks:
         raise ValueError(
             "A likelihood ratio needs the same model, strata and joint() term in both fits, and no "
             "network trained by gradient steps. Compare their AIC, or cross_validate them."
+        )
+    if modelled := [name for name in boundary_parameters or () if full.encoder.parts[name].labels]:
+        raise ValueError(
+            f"In the restricted model, the parameter {listing(modelled)} is on the boundary of its "
+            "range, where the effects of its terms are not identified. So the likelihood ratio has "
+            "no standard null distribution. Test a full model in which that parameter is constant."
         )
     if chosen := sorted({*full.selected_terms} ^ {*restricted.selected_terms}):
         raise ValueError(
@@ -58,21 +60,16 @@ def likelihood_ratio(
     _require_nested_offsets(full, restricted)
     variances = 0
     if full.groups is not None or restricted.groups is not None:
-        if math.isnan(
-            llf_difference := llf_difference
-            + full.marginal_minus_conditional
-            - restricted.marginal_minus_conditional
-        ):
+        llf_difference += full.marginal_minus_conditional
+        llf_difference -= restricted.marginal_minus_conditional
+        if math.isnan(llf_difference):
             raise ValueError("Only one of the fits has a marginal likelihood. Fit the other again.")
         variances = min(max(_variances(full) - _variances(restricted), 0), int(df + 1e-6))
     for doubt in _validity_warnings(full, restricted, llf_difference):
         warn(doubt, DataWarning)
     df = max(round(df, 9), 1.0)
-    return (
-        2 * llf_difference,
-        chi_bar_pvalue(2 * llf_difference, df, variances + len(boundary_parameters or ())),
-        df,
-    )
+    statistic, on_boundary = 2 * llf_difference, variances + len(boundary_parameters or ())
+    return statistic, chi_bar_pvalue(statistic, df, on_boundary), df
 
 
 def _groupings(fitted: FittedModel) -> set[str]:

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 
 from drift_formula.data import Encoder, Sample
+from drift_formula.distributions.parameters import LOG
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataWarning, FormulaError, warn
 from drift_formula.families.distribution import PredictiveDistribution
@@ -61,7 +62,8 @@ def simulate(
         y = distribution.quantile(real(random.uniform(1e-300, 1, (1, paths))))
         simulated[step] = y[0].numpy() if levels is None else levels[y[0].long().numpy()]
         if not np.isfinite(simulated[step]).all():
-            warn(f"The paths explode, so the forecast is NaN from step {step + 1} on.", DataWarning)
+            problem = f"The paths explode, so the forecast is NaN from step {step + 1} on."
+            warn(problem + _advice_on_lags(fit), DataWarning)
             simulated[step:] = np.nan
             break
         for expression, past in recent.items():
@@ -89,6 +91,17 @@ def _warn_if_range_is_left(encoder: Encoder, paths: pd.DataFrame, low: float, hi
             f"model {remedy} instead.",
             DataWarning,
         )
+
+
+def _advice_on_lags(fit: FittedModel) -> str:
+    """Return the remedy for a model with a log link whose paths explode, or else nothing."""
+    if fit.family.parameters[0].link != LOG:
+        return ""
+    log = "log1p" if fit.family.support.discrete else "log"
+    return (
+        " Under a log link the mean grows exponentially with a lag of the response itself. Lag its "
+        f"log instead, as in lags({log}({fit.encoder.formula.response.label}), 1)."
+    )
 
 
 def _one_draw_each(distribution: PredictiveDistribution) -> PredictiveDistribution:

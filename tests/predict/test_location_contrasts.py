@@ -97,7 +97,7 @@ def test_overdispersion_is_tested_on_its_boundary(rows):
         tight = drift("k | x ~ poisson", rows).fit()
     statistic, pvalue, df = drift("k | x ~ negbin", rows).fit().compare_lr_test(tight)
     assert df == 1 and pvalue == pytest.approx(stats.chi2.sf(statistic, 1) / 2, abs=0)
-    with pytest.raises(ValueError, match="same model"):
+    with pytest.raises(ValueError, match="scale is on the boundary"):
         drift("k | x | z ~ negbin", rows).fit().compare_lr_test(tight)
 
 

@@ -76,3 +76,13 @@ def test_a_saved_model_keeps_its_holidays(series, tmp_path):
     days = pd.bdate_range("2021-10-01", periods=63, freq="C", holidays=["2021-12-27"])
     drift("y | lags(y, 2) ~ normal", series[:60].set_axis(days[:60])).fit().save(tmp_path / "m")
     assert list(load(tmp_path / "m").forecast(3).paths.index) == list(days[60:])
+
+
+def test_exploding_paths_under_a_log_link_name_a_remedy_that_works():
+    random, w = np.random.default_rng(0), np.ones(150)
+    for t in range(1, len(w)):
+        w[t] = random.gamma(2, 0.6) * w[t - 1] ** 0.8
+    with pytest.warns(DataWarning, match=r"paths explode.*lags\(log\(w\), 1\)"):
+        drift("w | lags(w, 1) ~ gamma", {"w": w}).fit().forecast(20)
+    forecast = drift("w | lags(log(w), 1) ~ gamma", {"w": w}).fit().forecast(20)
+    assert np.isfinite(forecast.paths).all(axis=None)

@@ -7,13 +7,14 @@ import pandas as pd
 import torch
 
 from drift_formula.distributions.parameters import SCALE
-from drift_formula.engine.design.layout import FAMILY_PARAMS
+from drift_formula.engine.design.layout import FAMILY_PARAMS, IndexedTerm
 from drift_formula.engine.optimise.linear_algebra import step_in_standard_errors
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.terms.linear import Intercept
+from drift_formula.terms.term import Term
 
 _DIVERGING = 15  # a standardised coefficient on a log or logit scale, so a factor of 3 million
 
@@ -32,8 +33,7 @@ def convergence_problem(fit: FittedModel) -> str:
         cause = _cause_of_separation(list(dict.fromkeys(placed.part for placed in effects)))
         return (
             f"The likelihood keeps rising as the effect of {named} goes to infinity: {cause}. No "
-            "standard error or p-value is given there. Merge sparse levels, or shrink them with "
-            "re()."
+            f"standard error or p-value is given there. {_remedy_for_separation(fit, effects)}"
         )
     if fit.infinite_thresholds:
         return (
@@ -52,6 +52,16 @@ def _cause_of_separation(parts: list[str]) -> str:
     if parts == [SCALE.name]:
         return "some rows have no spread beyond the least that the model allows, or no events"
     return f"in some rows the parameter {' or '.join(parts)} is at an end of its range"
+
+
+def _remedy_for_separation(fit: FittedModel, effects: list[IndexedTerm[Term]]) -> str:
+    """Return the advice for terms with infinite effects, which depends on their covariates."""
+    encoder, labels = fit.encoder, {(placed.part, placed.term.label) for placed in effects}
+    specs = ((part, spec) for part, terms in encoder.parts.items() for spec in terms.terms)
+    inputs = {x for part, spec in specs if (part, spec.label) in labels for x in spec.inputs}
+    if inputs and inputs.isdisjoint(encoder.factors):
+        return "Leave out the term, or simplify the model."
+    return "Merge sparse levels, or shrink them with re()."
 
 
 def _advice(fit: FittedModel) -> str:
