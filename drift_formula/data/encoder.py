@@ -301,12 +301,12 @@ class Encoder(Specification):
         return read(weighted)
 
     def _precision_offsets(self, data: ModelFrame, offset: TermSpec) -> np.ndarray:
-        """Return the offsets on log sigma. A missing or zero weight becomes the training median."""
+        """Return the offsets on the scale. A missing or zero weight becomes the training median."""
         name, median = str(self.weights), self.states[offset.label]["median"]
         weights = np.full(len(data.kept), np.nan)
         if has_column(data.table.frame, name):
             weights = data.select(read_weights(data.table, name))
-        return -np.log(np.where(weights > 0, weights, median)) / 2
+        return -np.log(np.where(weights > 0, weights, median)) / self.variance_power
 
     def _inputs(self, special: Sequence[TermSpec], linear: Terms) -> tuple[str, ...]:
         """Return the columns that these terms use in the row itself, which excludes lags."""

@@ -38,7 +38,7 @@ from drift_formula.formula.expressions import (
     walk_names,
 )
 from drift_formula.formula.functions import CONTRASTS, columns_read, names_read
-from drift_formula.formula.models import MODELS, ModelSpec
+from drift_formula.formula.models import MODELS, ModelSpec, parameters_of
 from drift_formula.formula.parser import parse
 from drift_formula.formula.restrictions import check_terms, model_for
 from drift_formula.formula.spec import Formula, Part, TermSpec
@@ -222,7 +222,14 @@ class Specification:
     @property
     def precision(self) -> TermSpec | None:
         """The offset on log sigma that represents precision weights, or None without them."""
-        return precision_offset(str(self.weights)) if self.weight_type == "precision" else None
+        if self.weight_type != "precision":
+            return None
+        return precision_offset(str(self.weights), self.variance_power)
+
+    @property
+    def variance_power(self) -> int:
+        """The power of the scale to which the variance is proportional."""
+        return parameters_of(self.model)["scale"].variance_power
 
     @property
     def keeps_missing(self) -> bool:

@@ -40,16 +40,18 @@ def check_weight_type(weight_type: str, weights: str | None, model: ModelSpec) -
         raise ValueError('weight_type="precision" needs the column of weights, in weights=.')
     if weight_type not in accepted:
         raise ValueError(
-            'weight_type="precision" divides the variance of a normal error by each weight, and '
+            'weight_type="precision" divides a normal or gamma variance by each weight, and '
             f"{model.name} has no such variance. Use the model {_WITH_PRECISION}. For the trials "
             "behind a proportion write Binomial(successes, trials), and for the exposure behind a "
             "count offset(log(exposure))."
         )
 
 
-def precision_offset(name: str) -> TermSpec:
-    """Return the offset -log(w) / 2 on log sigma, which gives the variance sigma^2 / w."""
-    expression = f"-log({quote(name)}) / 2"
+def precision_offset(name: str, variance_power: int) -> TermSpec:
+    """Return the offset on the log scale that divides the variance by the weights in a column."""
+    expression = f"-log({quote(name)})"
+    if variance_power > 1:
+        expression += f" / {variance_power}"
     return TermSpec(f"{_OFFSET.name}({expression})", _OFFSET.name, (expression,))
 
 

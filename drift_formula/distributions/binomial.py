@@ -28,7 +28,9 @@ class Binomial(ParametricDistribution):
     @property
     def parameters(self) -> tuple[Parameter, ...]:  # type: ignore[override]
         odds = replace(LOCATION, effect="log odds ratio", ratio="odds ratio")
-        return odds if self.base == "logistic" else LOCATION, replace(SCALE, intercept=False)
+        return odds if self.base == "logistic" else LOCATION, replace(
+            SCALE, intercept=False, variance_power=0
+        )
 
     def _threshold(self, eta: Predictors) -> Tensor:
         return -eta["location"] * (-eta["scale"]).exp() if "scale" in eta else -eta["location"]

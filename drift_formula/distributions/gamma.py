@@ -20,9 +20,12 @@ class Gamma(ParametricDistribution):
     description = "gamma, log link"
     parameters = (
         Parameter("location", LOG, "log mean ratio", ratio="mean ratio"),
-        Parameter("scale", LOG, "log dispersion", STRONG, note=_NOTE),
+        Parameter("scale", LOG, "log dispersion", STRONG, note=_NOTE, variance_power=1),
     )
     outcome = "positive"
+    overdispersion_remedy = (
+        'The estimated means still hold. Use fit(cov_type="HC0") for their standard errors.'
+    )
 
     def log_density(self, y: Tensor, eta: Predictors) -> Tensor:
         shape, log_ratio = (-eta["scale"]).exp(), y.log() - eta["location"]
@@ -47,6 +50,9 @@ class Gamma(ParametricDistribution):
             ("location", "location"): shape,
             ("scale", "scale"): bounded * (bounded * bounded.polygamma(1) - 1),
         }
+
+    def pearson_variance(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+        return 2 + 6 * variance / mean**2
 
     def start(self, mean: float, variance: float) -> dict[str, float]:
         return {"scale": math.log(variance) - 2 * math.log(mean)}

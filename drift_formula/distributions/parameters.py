@@ -1,5 +1,6 @@
 """The parameters of a distribution, each of which can have a part of the formula."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -25,21 +26,31 @@ LOGIT = Link("logit", torch.logit, torch.sigmoid)
 class Prior:
     """How strongly the terms of a parameter are regularised.
 
-    ``rate`` is that of the gamma prior on the size of each penalised effect. Under a ``strong``
-    prior, smooth terms get smaller bases, their linear parts are penalised too, and they are held
-    constant beyond the training range. If the model has any penalty, linear effects then get a
-    weak normal prior, and predictions stay near the range of the fitted values.
+    Attributes
+    ----------
+    rate : float
+        The rate of the gamma prior on the size of each penalised effect.
+    strong : bool
+        Whether smooth terms get smaller bases, have their linear parts penalised too, and are held
+        constant beyond the training range. If the model has any penalty, predictions then stay
+        near the range of the fitted values.
+    linear_sd : float
+        Under a strong prior and in a model with penalties, the prior standard deviation of a
+        standardised linear effect.
     """
 
     rate: float
     strong: bool = False
+    linear_sd: float = math.inf
 
 
-# Fitting noise costs far more log-likelihood in a scale than in a location, so scale and shape
-# parameters are shrunk harder. So is zero inflation, which the data often barely identify: under
-# the weak prior, a curve in it can run off to infinity along a few chance zeros.
 WEAK = Prior(rate=0.003)
-STRONG = Prior(rate=1.5, strong=True)
+# Fitting noise costs far more log-likelihood in a scale than in a location, so it is shrunk harder.
+STRONG = Prior(rate=1.5, strong=True, linear_sd=1.0)
+# The data often barely identify zero inflation. Under the weak prior a curve in it can follow a few
+# chance zeros to infinity. Its linear effects have no prior, because integrating them out would
+# favour no inflation at all, where their information vanishes.
+_MIXTURE_WEIGHT = Prior(rate=1.5, strong=True)
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,9 @@ class Parameter:
         How to read its coefficients, for the summary.
     intercept : bool
         False for a scale that is only identified relative to a reference point.
+    variance_power : int
+        The response's variance is proportional to this power of the parameter, or 0 if to none.
+        Precision weights need such a parameter.
     fixed : str
         If the model cannot estimate it, the reason and a remedy. Its linear predictor is then 0.
     """
@@ -71,18 +85,24 @@ class Parameter:
     ratio: str = ""
     note: str = ""
     intercept: bool = True
+    variance_power: int = 0
     fixed: str = ""
 
 
 LOCATION = Parameter("location", IDENTITY, "latent location")
 SCALE = Parameter(
-    "scale", LOG, "log sigma", STRONG, note="Coefficients named scale: are effects on log sigma."
+    "scale",
+    LOG,
+    "log sigma",
+    STRONG,
+    note="Coefficients named scale: are effects on log sigma.",
+    variance_power=2,
 )
 ZERO = Parameter(
     "zero",
     LOGIT,
     "log odds of an extra zero",
-    STRONG,
+    _MIXTURE_WEIGHT,
     note=(
         "Coefficients named zero: are effects on the log odds of an extra zero. The other "
         "coefficients describe the counts that are not extra zeros."

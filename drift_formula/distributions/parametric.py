@@ -39,7 +39,8 @@ class ParametricDistribution:
     canonical : bool
         Whether the location's observed information equals the expected one.
     overdispersion_remedy : str
-        If the mean fixes the variance, what to do about data that vary more.
+        What to do about data that vary more than the fit allows, if they can. ``{options}`` stands
+        for any options that another model must be given too.
     limits : dict
         The distributions that it approaches, each with the parameter that goes to its boundary.
     """
@@ -72,6 +73,13 @@ class ParametricDistribution:
     def information(self, eta: Predictors) -> Pairs | None:
         """The expected information in closed form, which fits faster than `derived_information`."""
         return None
+
+    def pearson_variance(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+        """The variance of a squared Pearson residual, for the test of overdispersion.
+
+        The default is Poisson's, under which rows that expect almost no events count for little.
+        """
+        return 2 + 1 / variance
 
     def best_location(self, y: Tensor, eta: Predictors) -> Tensor:
         """The location that maximises the density of y, as in a saturated model."""

@@ -19,7 +19,7 @@ class Poisson(ParametricDistribution):
     )
     outcome = "count"
     canonical = True
-    overdispersion_remedy = "Use negbin, which estimates the dispersion."
+    overdispersion_remedy = "Use negbin{options}, which estimates the dispersion."
 
     def log_density(self, y: Tensor, eta: Predictors) -> Tensor:
         return y * eta["location"] - eta["location"].exp()

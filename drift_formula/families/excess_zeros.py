@@ -4,7 +4,7 @@ A row is an extra zero with the probability pi = expit(zero), and otherwise foll
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
 from typing import ClassVar
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from drift_formula.data import Encoder
 from drift_formula.data.dataset import Response
 from drift_formula.distributions.standard import BASES, BaseDistribution
 from drift_formula.engine.design.matrix import Rows
@@ -34,6 +35,25 @@ def zero_boundaries(eta: Predictors) -> dict[str, str]:
     if eta["zero"].max().sigmoid() > _NO_EXTRA_ZEROS:
         return {}
     return {"zero": "The counts show no extra zeros, so this is the fit without zero inflation."}
+
+
+def notes(encoder: Encoder) -> Iterator[str]:
+    """Notes on formulas that may not say what was meant."""
+    parts = encoder.formula.parts
+    if "scale" in parts and "zero" not in parts:
+        yield (
+            "The second part of the formula models the dispersion, and the probability of an extra "
+            "zero is constant. To give that probability terms, write them after zero =."
+        )
+    networks = [
+        any(spec.traits.takes_arrays for spec in encoder.parts[name].special)
+        for name in ("location", "zero")
+    ]
+    if any(networks) and not all(networks):
+        yield (
+            "A network adjusts only the terms of its own part. If its inputs affect both the "
+            "counts and the extra zeros, write it in both the location and the zero part."
+        )
 
 
 def _log_mass(is_zero: Tensor, inner: Tensor, zero: Tensor) -> Tensor:

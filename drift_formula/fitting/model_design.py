@@ -31,7 +31,6 @@ from drift_formula.terms.predictor import Predictor, constraints_of
 from drift_formula.terms.term import Block, Term
 
 # These apply to the parameters that have a strong prior.
-LINEAR_SD = 1.0  # the prior sd of a linear effect, in a model with penalties
 RANGE_SLACK = math.log(2)  # how far a new row's linear predictor may leave the training range
 
 ProgressCallback = Callable[[], object]  # advances the progress bar
@@ -234,8 +233,10 @@ class ModelDesign:
         for placed in self.layout:
             if self.priors[placed.part].strong or placed.term.integrated:
                 outer[placed.span] = True
-                weak.append(placed.term.weak_prior(self.rows))
-        fixed = torch.block_diag(shapes[:0, :0], *weak) / LINEAR_SD**2
+                weak.append(
+                    placed.term.weak_prior(self.rows) / self.priors[placed.part].linear_sd ** 2
+                )
+        fixed = torch.block_diag(shapes[:0, :0], *weak)
         fixed = fixed if len(shapes) else torch.zeros_like(fixed)
         max_smoothing = real([MAX_SMOOTHING] * len(rates) + [self.setup.ceiling] * family_count)
         rates += [WEAK.rate] * family_count

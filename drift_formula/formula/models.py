@@ -132,7 +132,12 @@ class ModelSpec:
         steps, matched, loair = self.flow == "steps", self.flow == "none", self.method == "loair"
         continuous = self.outcome in ("real", "positive")
         normal = continuous and (self.base, self.flow) == ("normal", "linear")
-        weights = ("sampling", *["precision"] * normal) * (not (loair or matched))
+        dispersion = self.distribution is not None and any(
+            p.variance_power for p in self.parameters
+        )
+        weights = ["frequency"] if loair or matched else ["frequency", "sampling"]
+        if (normal and not loair) or dispersion:
+            weights.append("precision")
         refusal = "its likelihood compares rows" + ", unlike that of cox" * steps
         return Accepts(
             censoring=continuous and self.distribution is None,
@@ -142,7 +147,7 @@ class ModelSpec:
             equal_counts=self.outcome == "count" and self.distribution is not None,
             trials=self.outcome == "binary" and not matched,
             one_cause="cause" in self.takes,
-            weight_types=("frequency", *weights),
+            weight_types=tuple(weights),
             missing_values=not loair,
             many_strata=self.partial,
             new_strata=matched,

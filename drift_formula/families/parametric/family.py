@@ -109,6 +109,8 @@ class Parametric(Family):
         for parameter in self.parameters:
             if parameter.note and (parameter.intercept or encoder.parts[parameter.name].labels):
                 yield parameter.note
+        if self.model.zero:
+            yield from excess_zeros.notes(encoder)
 
     def _rescaled(self, encoder: Encoder) -> bool:
         """Whether a scale without an intercept has terms, by which it divides the location."""
@@ -121,11 +123,9 @@ class Parametric(Family):
             return np.zeros(3)
         mean = (distribution := fitted()).moment(1)
         variance = distribution.moment(2, mean).numpy().clip(1e-300)
-        squares = (rows.outcomes.value - mean.numpy()) ** 2
-        # A squared Pearson residual has a variance of up to 2 + 1 / variance, so rows that expect
-        # next to no events count for little.
-        shares = rows.weights / (2 * variance + 1)
-        return np.array([rows.weights.sum(), shares @ variance, shares @ squares])
+        squares = (rows.outcomes.value - mean.numpy()) ** 2 / variance
+        precisions = rows.weights / self.formulas.pearson_variance(mean.numpy(), variance)
+        return np.array([rows.weights.sum(), precisions.sum(), precisions @ squares])
 
     def lack_of_fit_warnings(self, sums: np.ndarray, edf: float) -> Iterator[str]:
         """Overdispersion with p < 0.001 that makes the standard errors a tenth too small."""
@@ -135,11 +135,12 @@ class Parametric(Family):
         dispersion = squares / precision * total / (total - edf)
         df = 2 * precision * (1 - edf / total)
         if dispersion > 1.2 and special.chdtrc(df, dispersion * df) < 0.001:
+            options = f'(zero="{self.model.zero}")' if self.model.zero else ""
             yield (
-                f"The counts are overdispersed: their variance is {dispersion:.3g} times what "
-                f"{self.model.name} allows, so its prediction intervals and model-based standard "
-                "errors are too small. "
-                f"{self.formulas.overdispersion_remedy}"
+                f"The {'counts' if self.support.discrete else 'responses'} are overdispersed: "
+                f"their variance is {dispersion:.3g} times what {self.model.name} allows, so its "
+                "prediction intervals and model-based standard errors are too small. "
+                + self.formulas.overdispersion_remedy.format(options=options)
             )
 
 
