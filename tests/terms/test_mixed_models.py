@@ -303,7 +303,7 @@ def test_re_still_fits_what_it_cannot_estimate_and_says_so():
 
 
 def test_sampling_weights_of_rows_do_not_weigh_groups():
-    with pytest.raises(DataError, match=r"\(1 \| g\) needs the chance.*groups="):
+    with pytest.raises(DataError, match=r"\(1 \| g\) needs the probability.*groups="):
         drift("y | (1 | g) ~ normal", schools(), weights="n", weight_type="sampling").fit()
 
 
