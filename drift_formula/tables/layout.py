@@ -155,6 +155,8 @@ def with_minus_signs(cell: str, column: Column) -> str:
 
 def text_width(text: str) -> int:
     """Return the number of columns that the longest line of a text takes in a terminal."""
+    if text.isascii():
+        return max(map(len, text.split("\n")))
     return max(
         len(line)
         + sum(unicodedata.east_asian_width(character) in "WF" for character in line)
