@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from drift_formula.data.dataset import distinct_rows
 from drift_formula.engine.design.quantile_scale import (
     EXACT_ROWS,
     Bins,
     QuantileScale,
     bin_codes,
+    occupied,
     tally,
 )
 from drift_formula.engine.device import real, whole
@@ -64,6 +66,8 @@ def learn_smooth(
     if len(rows) > EXACT_ROWS:
         for u, quantile_scale, (distinct, _) in zip(points, quantile_scales, tallies, strict=True):
             codes.append(_codes(u, quantile_scale, distinct, RESOLUTION[len(quantile_scales)]))
+        if len(values) > 1:
+            codes = _sites_or_cells(values, [len(distinct) for distinct, _ in tallies], codes)
 
     groups = rows.factor(spec.by) if spec.by and not spec.numeric_by else None
     check_coefficients(max_columns * (len(groups.levels) if groups else 1), spec.label)
@@ -113,6 +117,21 @@ def learn_smooth(
 def _codes(u: Tensor, quantile_scale: QuantileScale, distinct: np.ndarray, count: int) -> Tensor:
     few = quantile_scale.standardise(real(distinct)).unique() if len(distinct) <= count else None
     return bin_codes(u, quantile_scale, count, few)
+
+
+def _sites_or_cells(
+    values: list[np.ndarray], distinct: list[int], cells: list[Tensor]
+) -> list[Tensor]:
+    """Return a bin for each distinct point of a surface, if that at most doubles the grid's bins.
+
+    Many rows often share few sites, as counties or stations do. Their bins then have no error,
+    where neighbouring sites in one cell could differ by so much that the fit has to be repeated.
+    """
+    most = 2 * (int(occupied(cells).max()) + 1)
+    if max(distinct) > most:
+        return cells
+    examples, sites = distinct_rows(values, len(values[0]))
+    return cells if len(examples) > most else [whole(sites)]
 
 
 def _scaled_bins(

@@ -142,3 +142,13 @@ def test_a_saved_surface_predicts_the_same(case, tmp_path):
     results = fit(rows[:500])
     results.save(tmp_path / "surface.drift")
     assert_allclose(load(tmp_path / "surface.drift").predict(rows), results.predict(rows))
+
+
+def test_many_rows_at_few_sites_are_fitted_without_binning_error():
+    """An unpenalised term's score is then exactly 0 at the exact predictions."""
+    rng = np.random.default_rng(0)
+    sites = pd.DataFrame(rng.normal(size=(1500, 3)), columns=["a", "b", "v"])
+    rows = sites.iloc[rng.integers(1500, size=21_000)].reset_index(drop=True)
+    rows["k"] = rng.poisson(np.exp(np.sin(2 * rows["a"]) * rows["b"] / 2 + rows["v"] / 4))
+    results = drift("k | nb2(a, b) + v ~ poisson", rows).fit()
+    assert abs(results.residuals("response") @ rows["v"]) < 0.01
