@@ -24,7 +24,7 @@ class NegativeBinomial(ParametricDistribution):
     description = "negative binomial, log link"
     parameters = RATE, Parameter("scale", LOG, "log dispersion", STRONG, note=_NOTE)
     outcome = "count"
-    limits: ClassVar = {Poisson: "scale"}
+    limiting_cases: ClassVar = {Poisson: "scale"}
 
     def log_density(self, y: Tensor, eta: Predictors) -> Tensor:
         """Arranged to stay accurate as alpha goes to 0, where it becomes Poisson's."""

@@ -41,7 +41,7 @@ class ParametricDistribution:
     overdispersion_remedy : str
         What to do about data that vary more than the fit allows, if they can. ``{options}`` stands
         for any options that another model must be given too.
-    limits : dict
+    limiting_cases : dict
         The distributions that it approaches, each with the parameter that goes to its boundary.
     """
 
@@ -50,7 +50,7 @@ class ParametricDistribution:
     outcome: ClassVar[str]
     canonical: ClassVar[bool] = False
     overdispersion_remedy: ClassVar[str] = ""
-    limits: ClassVar[Mapping[type, str]] = {}
+    limiting_cases: ClassVar[Mapping[type, str]] = {}
 
     def log_density(self, y: Tensor, eta: Predictors) -> Tensor:
         """The log density or log probability, less `log_constant`."""

@@ -1,6 +1,6 @@
 """The description of a printed table, which every format shares, and its plain text.
 
-Summaries and tables of models both build a `Table`. ``markup.py`` renders it as HTML or Markdown,
+Summaries and tables of models both build a `Table`. ``export.py`` renders it as HTML or Markdown,
 and ``latex.py`` as LaTeX.
 """
 

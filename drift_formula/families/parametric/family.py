@@ -77,7 +77,7 @@ class Parametric(Family):
         zeros = ["zero"] * (other.zero != self.model.zero)
         if other.distribution == self.formulas:
             return zeros
-        name = self.formulas.limits.get(type(other.distribution))
+        name = self.formulas.limiting_cases.get(type(other.distribution))
         return None if name is None else [name, *zeros]
 
     @property
