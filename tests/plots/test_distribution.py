@@ -128,7 +128,7 @@ def test_a_stratified_model_saved_without_rows_is_drawn_from_new_ones(data, curv
 
 
 def test_the_survival_function_of_an_amount_is_not_called_survival(data, curves):
-    amounts = data.assign(cost=np.exp(data.y))
+    amounts = data.assign(cost=np.random.default_rng(0).gamma(2, np.exp(data.x / 2)))
     gamma, weibull = (drift(f"cost | x ~ {name}", amounts).fit() for name in ("gamma", "weibull"))
     assert weibull.plot_distribution(which="survival").axes[0].get_ylabel().startswith("survival")
     for figure in gamma.plot_distribution(which="survival"), gamma.plot_average("survival"):

@@ -123,9 +123,10 @@ class Parametric(Family):
             return np.zeros(3)
         mean = (distribution := fitted()).moment(1)
         variance = distribution.moment(2, mean).numpy().clip(1e-300)
-        squares = (rows.outcomes.value - mean.numpy()) ** 2 / variance
-        precisions = rows.weights / self.formulas.pearson_variance(mean.numpy(), variance)
-        return np.array([rows.weights.sum(), precisions.sum(), precisions @ squares])
+        squares = (rows.outcomes.value - mean.numpy()) ** 2
+        # The Pearson residuals themselves would overflow where a variance is almost 0.
+        shares = rows.weights / (variance * self.formulas.pearson_variance(mean.numpy(), variance))
+        return np.array([rows.weights.sum(), shares @ variance, shares @ squares])
 
     def lack_of_fit_warnings(self, sums: np.ndarray, edf: float) -> Iterator[str]:
         """Overdispersion with p < 0.001 that makes the standard errors a tenth too small."""
