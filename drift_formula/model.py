@@ -59,6 +59,9 @@ class DriftModel:
         groups: str | Sequence[str] | None = None,
         strata: str | None = None,
         maxlags: int | None = None,
+        use_correction: bool = True,
+        reml: bool | None = None,
+        firth: bool | None = None,
         device: str = "cpu",
         progress: bool | None = None,
         method: str = "newton",
@@ -91,6 +94,13 @@ class DriftModel:
             With ``cov_type="HAC"``, use the Newey-West estimator with this many lags. By default
             the serial correlation is estimated by an autoregression, which a valid test of a trend
             needs.
+        use_correction : bool, default True
+            Whether clustered standard errors get a small-sample correction and degrees of freedom.
+        reml : bool, optional
+            Whether the variances of random effects are estimated by REML, which is the default, or
+            by maximum likelihood.
+        firth : bool, optional
+            Whether to use Firth's bias reduction. By default it is used only for separated data.
         device : {"cpu", "cuda"}, default "cpu"
             The device on which to fit. The results are always on the CPU.
         progress : bool, optional
@@ -114,8 +124,9 @@ class DriftModel:
             "patience": patience,
         }
         given = {name: value for name, value in adam.items() if value is not None}
+        inference = strata, reml, firth, use_correction
         options = Options(
-            method, seed, cov_type, groups, maxlags, str(device or "cpu"), given, strata
+            method, seed, cov_type, groups, maxlags, str(device or "cpu"), given, *inference
         )
         if self._partitions is not None:
             return DriftResults(self, estimate_by_sums(self._partitions, options, progress))

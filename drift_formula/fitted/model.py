@@ -18,6 +18,7 @@ from drift_formula.families.hazards.distribution import CompetingRisks
 from drift_formula.fitted import predictive
 from drift_formula.fitted.aliasing import Alias
 from drift_formula.fitted.base import BaseFittedModel
+from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitted.group_effects import GroupEffects, by_factor, columns_of, groupings_of
 from drift_formula.fitted.lazy import Lazy, evaluated
 from drift_formula.fitted.views import viewed_terms
@@ -106,6 +107,7 @@ class FittedModel(BaseFittedModel):
         A note for each parameter that is on the boundary of its range in all rows.
     covariance_label : str
         The kind of standard errors, in words.
+    df : DegreesOfFreedom
     design_df, clusters : int, optional
         A survey's sampling units less its strata, and the fewest clusters in any cluster column.
     counts : dict
@@ -144,6 +146,7 @@ class FittedModel(BaseFittedModel):
     infinite_thresholds: tuple[str, ...] = ()
     boundaries: dict[str, str] = field(default_factory=dict)
     covariance_label: str = ""
+    df: DegreesOfFreedom = field(default_factory=DegreesOfFreedom)
     design_df: int | None = None
     clusters: int | None = None
     counts: dict[str, float] = field(default_factory=dict)

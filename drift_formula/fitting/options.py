@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,9 @@ class Options:
     device: str
     adam: dict[str, Any]
     strata: str | None = None
+    reml: bool | None = None
+    firth: bool | None = None
+    use_correction: bool = True
 
     def __post_init__(self) -> None:
         for name, known in ("method", ("newton", "adam")), ("cov_type", COVARIANCE_TYPES):
@@ -33,6 +36,9 @@ class Options:
         for name, value in ("seed", self.seed), ("maxlags", self.maxlags or 0):
             if not (isinstance(value, int | np.integer) and 0 <= value < 2**63):
                 raise ValueError(f"{name} must be a whole number from 0 up, not {value!r}.")
+        for name in ("reml", "firth", "use_correction"):
+            if not isinstance(getattr(self, name), bool | np.bool_ | None):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         if (self.cov_type == "cluster") != bool(cluster_columns(self.groups)):
             raise ValueError('cov_type="cluster" and groups="column" go together.')
         if self.maxlags is not None and self.cov_type != "HAC":
@@ -48,9 +54,11 @@ class Options:
 
     def keywords(self) -> dict[str, Any]:
         """Return the arguments of ``fit`` that give these options again."""
-        plain = {name: value for name, value in vars(self).items() if name != "adam"}
-        if self.strata is None:
-            del plain["strata"]
+        plain = {
+            each.name: getattr(self, each.name)
+            for each in fields(self)
+            if each.name != "adam" and getattr(self, each.name) is not each.default
+        }
         groups = tuple(self.groups) if isinstance(self.groups, list) else self.groups
         return plain | self.adam | {"seed": int(self.seed), "groups": groups}
 

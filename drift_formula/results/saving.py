@@ -12,6 +12,7 @@ from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
 from drift_formula.families.catalogue import family_of
 from drift_formula.families.family import Family
 from drift_formula.fitted.aliasing import Alias
+from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitted.group_effects import GroupEffects
 from drift_formula.fitted.lazy import Lazy, evaluated
 from drift_formula.fitted.model import (
@@ -101,6 +102,7 @@ _SUMMARY = Section(
     fingerprints=Computed(PLAIN),
     **plain("counts", "options"),
     errors=PLAIN.at("covariance_label"),
+    df=Fields(DegreesOfFreedom, **plain("most", "wishart"), **tensors("expected", "variation")),
     **plain("history", "design_df", "clusters"),
     cautions=PLAIN.at("warnings"),
     limit_cautions=PLAIN.at("interval_warnings"),
