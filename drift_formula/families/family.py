@@ -181,12 +181,15 @@ class Family(FamilyParams, Reporting):
         The quantities that it can predict, or None if it can predict all of them.
     default_quantity : str
         What ``predict`` returns by default. If it is empty, the kind of response decides.
+    row_residuals : tuple of str
+        For a family without a cdf, the kinds of residual that a row has, with the default first.
     """
 
     saved: ClassVar[dict[str, Form]] = {}
     needs_sandwich: ClassVar[bool] = False
     quantities: ClassVar[tuple[str, ...] | None] = None
     default_quantity: ClassVar[str] = ""
+    row_residuals: ClassVar[tuple[str, ...]] = ()
     model: ModelSpec
 
     # What every family defines.
@@ -254,10 +257,15 @@ class Family(FamilyParams, Reporting):
         """Return the error message for a quantity that it cannot predict."""
         return f"{self.model.name} has no {quantity}."
 
+    def require(self, quantity: str, needed_for: str = "") -> None:
+        """Raise the `refusal` unless it `predicts` the quantity, naming what that is needed for."""
+        if not self.predicts(quantity):
+            raise ValueError(self.refusal(needed_for or quantity))
+
     @classmethod
     def has_absolute_risk(cls) -> bool:
-        """Return whether it predicts probabilities, and not only comparisons between rows."""
-        return cls.predicts("cumhazard")
+        """Return whether it predicts probabilities or means, and not only comparisons of rows."""
+        return any(map(cls.predicts, ("cumhazard", "probabilities", "mean")))
 
     @classmethod
     def has_full_distribution(cls) -> bool:

@@ -271,6 +271,8 @@ def _known_to_exceed(
     if which in (*encoder.parts, "proportion"):
         raise ValueError(f"The {which} does not depend on given=. Leave one of them out.")
     if not family_of(encoder.model).has_full_distribution():
+        if not encoder.censored:
+            raise ValueError(f"given= needs a cdf, which {encoder.model.name} does not have.")
         raise ValueError(
             f"given= needs the probability of no event of any cause, which {encoder.model.name} "
             "does not model. Fit a hazard for each cause, with coxph or cox."

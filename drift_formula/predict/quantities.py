@@ -325,8 +325,8 @@ def _place_of(family: Family, encoder: Encoder, which: str, cause: Any) -> int:
         )
     if which == "rmst" and encoder.response_levels:
         raise ValueError('Levels have no restricted mean. Ask for which="cdf".')
-    if which not in parts and not family.predicts(which):
-        raise ValueError(family.refusal(which))
+    if which not in parts:
+        family.require(which)
     if not causes or (cause is None and which not in ("incidence", *parts)):
         return 0
     if which not in ("incidence", "hazard", "cumhazard", *parts):

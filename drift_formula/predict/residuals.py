@@ -141,7 +141,7 @@ def compared_residuals(fit: FittedModel, rows: Dataset, kind: str) -> np.ndarray
 
 
 def residuals(fit: FittedModel, rows: Dataset, kind: str, seed: int) -> np.ndarray:
-    """Return one of the `KINDS` of residual, for a family that `has_full_distribution`."""
+    """Return one of the `KINDS` of residual, for a family with a cdf or `row_residuals`."""
     distribution, values = fit.distribution(rows), np.empty(len(rows))
     # The stream differs from that of default_rng(seed), which may have simulated these very rows.
     chance = real(np.random.default_rng([seed, 1]).uniform(1e-300, 1, len(rows)))

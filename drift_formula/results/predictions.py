@@ -222,10 +222,7 @@ class PredictionMethods(ResultsBase):
         Distribution
             One object for all observations, with the methods of a frozen scipy distribution.
         """
-        if not self.fitted_model.family.has_full_distribution():
-            raise ValueError(
-                f"{self._encoder.model.name} does not model a row's whole distribution."
-            )
+        self.fitted_model.family.require("cdf", "predictive distribution")
         rows = rows_to_predict(self.fitted_model, newdata, marginal)
         distribution, levels = self._distribution(rows, uncertainty), level_numbers(self._encoder)
         return Distribution(
@@ -258,12 +255,13 @@ class PredictionMethods(ResultsBase):
         return float(np.average(values, weights=rows.weights))
 
     @results_method
-    def residuals(self, kind: str = "quantile", newdata: Any = None, *, seed: int = 0) -> Any:
+    def residuals(self, kind: str | None = None, newdata: Any = None, *, seed: int = 0) -> Any:
         """Return the residuals of the training data or of held-out data.
 
         Parameters
         ----------
-        kind : str, default "quantile"
+        kind : str, optional
+            By default ``quantile``, or ``pearson`` for a model without a cdf.
             ``quantile`` residuals are standard normal under the model. They are randomised within
             the interval of a censored or discrete response, and for the training data over the
             random effects. ``martingale`` residuals are the number of events minus the cumulative
@@ -291,6 +289,8 @@ class PredictionMethods(ResultsBase):
         >>> drift("y | x ~ normal", data).fit().residuals("response").round(3).tolist()
         [-1.0, 1.0, -1.0, 1.0]
         """
+        family = self.fitted_model.family
+        kind = (*family.row_residuals, "quantile")[0] if kind is None else kind
         if self._encoder.by_cause:
             each = {c: r.residuals(kind, newdata, seed=seed) for c, r in self._causes().items()}
             if kind == "schoenfeld":
@@ -299,7 +299,12 @@ class PredictionMethods(ResultsBase):
         if kind not in (kinds := [*residuals.KINDS, "schoenfeld"]):
             hint, known = suggest(str(kind), kinds), listing(kinds, 10)
             raise ValueError(f"There are no {kind!r} residuals.{hint} Choose from {known}.")
-        by_row = kind != "schoenfeld" and self.fitted_model.family.has_full_distribution()
+        if family.row_residuals and kind not in family.row_residuals:
+            offer = f" Its residuals are {listing(family.row_residuals)}."
+            raise ValueError(family.refusal(f"{kind} residuals") + offer)
+        by_row = kind != "schoenfeld" and bool(
+            family.has_full_distribution() or family.row_residuals
+        )
         if not by_row and newdata is not None:
             raise ValueError(
                 "These residuals compare the training rows with each other, and take no newdata."
