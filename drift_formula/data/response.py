@@ -18,6 +18,7 @@ from drift_formula.data.dataset import Factor, Response
 from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.rounding import to_decimals, to_whole
 from drift_formula.data.table import States, Table, raw_column
+from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.expressions import bare_name
 from drift_formula.formula.models import DISCRETE, ModelSpec
@@ -267,12 +268,12 @@ class ResponseReader:
             censored_below = np.isfinite(lower) & (lower < low) & (upper >= high)
             outside = (upper < low) | (lower > high) | censored_below
             refuse(outside, f"is outside its support, {low:g} to {high:g},")
-        elif model.outcome == "positive" and not model.accepts.censoring:
-            advice = (
-                f"{model.name} is a model for values above 0. For amounts with exact zeros use "
-                "drift(support=(0, None)), and for negative values use drift or normal."
-            )
-            refuse(lower <= 0, "is zero or negative", advice)
+        elif formulas := model.distribution:
+            outside = formulas.support.excludes(real(lower)).numpy()
+            refuse(outside, formulas.range_problem, formulas.range_advice)
+            # A point mass is the interval that ends at it, so that its residual is randomised.
+            below = np.where(formulas.support.has_mass(real(lower)), -np.inf, lower)
+            return replace(Response.uncensored(upper), lower=below)
         elif model.outcome == "positive" and not model.accepts.any_times:
             negative = (upper < 0) | ((lower < 0) & np.isfinite(lower))
             refuse(negative, "is negative", _positive_only(model))

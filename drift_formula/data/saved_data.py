@@ -17,13 +17,15 @@ from drift_formula.storage.forms import KNOWN, PLAIN, Derived, Each, Fields, For
 MODEL = Fields(
     ModelSpec,
     **plain("name", "family", "base", "flow", "outcome", "sign", "order", "units", "support"),
-    **plain("ties", "cause", "zero"),
+    **plain("ties", "cause", "zero", "power"),
     # These do not affect a fitted model's predictions, so they are looked up rather than saved.
     takes=Derived(lambda known: look_up(MODELS, known["name"]).takes),
     free_flow=Derived(lambda known: MODELS[known["name"]].free_flow),
     method=Derived(lambda known: MODELS[known["name"]].method),
     distribution=Derived(
-        lambda known: distribution_of(known["name"], known["family"], known["base"])
+        lambda known: distribution_of(
+            known["name"], known["family"], known["base"], known.get("power")
+        )
     ),
     title=Derived(lambda known: MODELS[known["name"]].title),
 )

@@ -13,11 +13,28 @@ from drift_formula.engine.row_sum import Pairs, Predictors
 from drift_formula.exceptions import DataError
 
 
-@dataclass(frozen=True)
-class Binomial(ParametricDistribution):
-    """``base`` names F: ``logistic`` gives the logit link, and ``normal`` the probit link."""
+class Successes(ParametricDistribution):
+    """The base class of distributions of the successes in a known number of trials."""
 
     outcome = "count"
+    takes_trials = True
+
+    def log_constant(self, y: Tensor, trials: Tensor) -> Tensor:
+        return (trials + 1).lgamma() - (y + 1).lgamma() - (trials - y + 1).lgamma()
+
+    def largest(self, trials: Tensor | None) -> Tensor:
+        if trials is None:
+            raise DataError(
+                "The distribution of the successes needs the trials, and newdata lacks their "
+                'column. Add it, or ask for which="proportion".'
+            )
+        return trials
+
+
+@dataclass(frozen=True)
+class Binomial(Successes):
+    """``base`` names F: ``logistic`` gives the logit link, and ``normal`` the probit link."""
+
     overdispersion_remedy = 'Add re() of a column that numbers the rows, or use cov_type="HC0".'
     base: str
 
@@ -44,9 +61,6 @@ class Binomial(ParametricDistribution):
         success, failure = self._log_probabilities(eta)
         return y * success + (eta["trials"] - y) * failure
 
-    def log_constant(self, y: Tensor, trials: Tensor) -> Tensor:
-        return (trials + 1).lgamma() - (y + 1).lgamma() - (trials - y + 1).lgamma()
-
     def tails(self, y: Tensor, eta: Predictors) -> tuple[np.ndarray, np.ndarray]:
         success, failure = (logs.exp().numpy() for logs in self._log_probabilities(eta))
         above, rest = y.numpy() + 1, (eta["trials"] - y).numpy()
@@ -70,14 +84,6 @@ class Binomial(ParametricDistribution):
     def best_location(self, y: Tensor, eta: Predictors) -> Tensor:
         threshold = BASES[self.base].isf((y / eta["trials"]).clamp(1e-300, 1 - 1e-16))
         return -threshold * eta["scale"].exp() if "scale" in eta else -threshold
-
-    def largest(self, trials: Tensor | None) -> Tensor:
-        if trials is None:
-            raise DataError(
-                "The distribution of the successes needs the trials, and newdata lacks their "
-                'column. Add it, or ask for which="proportion".'
-            )
-        return trials
 
     def proportion(self, eta: Predictors) -> Tensor:
         return self._log_probabilities(eta)[0].exp()

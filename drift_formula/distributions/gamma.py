@@ -7,7 +7,9 @@ from scipy import special
 from torch import Tensor
 
 from drift_formula.distributions.parameters import LOG, STRONG, Parameter
-from drift_formula.distributions.parametric import ParametricDistribution, stirling_remainder
+from drift_formula.distributions.parametric import ParametricDistribution
+from drift_formula.distributions.special_functions import log_shape_information, stirling_remainder
+from drift_formula.distributions.support import Positive
 from drift_formula.engine.row_sum import Pairs, Predictors
 
 _NOTE = (
@@ -23,6 +25,12 @@ class Gamma(ParametricDistribution):
         Parameter("scale", LOG, "log dispersion", STRONG, note=_NOTE, variance_power=1),
     )
     outcome = "positive"
+    support = Positive()
+    range_problem = "is zero or negative"
+    range_advice = (
+        'For amounts with exact zeros use tweedie or gamma(zero="hurdle"), and for negative values '
+        "use drift or normal."
+    )
     overdispersion_remedy = (
         'The estimated means still hold. Use fit(cov_type="HC0") for their standard errors.'
     )
@@ -45,10 +53,9 @@ class Gamma(ParametricDistribution):
 
     def information(self, eta: Predictors) -> Pairs:
         shape = (-eta["scale"]).exp()
-        bounded = shape.clamp(max=1e4)  # past which the dispersion's is 1/2 to four digits
         return {
             ("location", "location"): shape,
-            ("scale", "scale"): bounded * (bounded * bounded.polygamma(1) - 1),
+            ("scale", "scale"): log_shape_information(shape),
         }
 
     def pearson_variance(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:

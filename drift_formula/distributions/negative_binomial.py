@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from drift_formula.distributions.parameters import LOG, STRONG, Parameter
-from drift_formula.distributions.parametric import ParametricDistribution, stirling_remainder
-from drift_formula.distributions.poisson import RATE, Poisson
+from drift_formula.distributions.parametric import ParametricDistribution
+from drift_formula.distributions.poisson import RATE
+from drift_formula.distributions.special_functions import log_rising_ratio
 from drift_formula.engine.row_sum import Pairs, Predictors
 
 _NO_OVERDISPERSION = 0.01  # the variance exceeds Poisson's by less than this share in every row
@@ -24,15 +25,13 @@ class NegativeBinomial(ParametricDistribution):
     description = "negative binomial, log link"
     parameters = RATE, Parameter("scale", LOG, "log dispersion", STRONG, note=_NOTE)
     outcome = "count"
-    limiting_cases: ClassVar = {Poisson: "scale"}
+    limiting_cases: ClassVar = {"poisson": "scale"}
 
     def log_density(self, y: Tensor, eta: Predictors) -> Tensor:
         """Arranged to stay accurate as alpha goes to 0, where it becomes Poisson's."""
         location, size = eta["location"], (-eta["scale"]).exp()
-        rising = (y + size - 0.5) * (y / size).log1p() - y
-        rising = rising + stirling_remainder(y + size) - stirling_remainder(size)
         spread = softplus(location + eta["scale"], threshold=40)
-        return rising + y * location - (y + size) * spread
+        return log_rising_ratio(size, y) + y * location - (y + size) * spread
 
     def log_constant(self, y: Tensor, trials: Tensor) -> Tensor:
         return -(y + 1).lgamma()

@@ -47,10 +47,10 @@ class Prior:
 WEAK = Prior(rate=0.003)
 # Fitting noise costs far more log-likelihood in a scale than in a location, so it is shrunk harder.
 STRONG = Prior(rate=1.5, strong=True, linear_sd=1.0)
-# The data often barely identify zero inflation. Under the weak prior a curve in it can follow a few
-# chance zeros to infinity. Its linear effects have no prior, because integrating them out would
-# favour no inflation at all, where their information vanishes.
-_MIXTURE_WEIGHT = Prior(rate=1.5, strong=True)
+# The data often barely identify zero inflation or the weight of a tail. Under the weak prior a
+# curve in such a parameter can follow a few rows to infinity. Its linear effects have no prior,
+# because integrating them out would favour the boundary, where their information vanishes.
+SHAPE = Prior(rate=1.5, strong=True)
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ ZERO = Parameter(
     "zero",
     LOGIT,
     "log odds of an extra zero",
-    _MIXTURE_WEIGHT,
+    SHAPE,
     note=(
         "Coefficients named zero: are effects on the log odds of an extra zero. The other "
         "coefficients describe the counts that are not extra zeros."

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.distributions.parameters import Parameter
-from drift_formula.distributions.support import Support
+from drift_formula.distributions.support import Counts, Support
 from drift_formula.engine.device import REAL
 from drift_formula.engine.row_sum import Pairs, Predictors, row_scores
 
@@ -36,21 +36,34 @@ class ParametricDistribution:
     parameters : tuple of Parameter
     outcome : str
         The kind of response: ``real``, ``positive`` or ``count``.
+    support : Support
+        The values that the response can take. The default is the counts.
+    range_problem, range_advice : str
+        What is wrong with a continuous response outside the support, and which models suit it.
+    takes_trials : bool
+        Whether the response is ``Binomial(successes, trials)``.
+    width : int
+        Roughly how many numbers `tails` holds for each value, from which chunk sizes follow.
     canonical : bool
         Whether the location's observed information equals the expected one.
     overdispersion_remedy : str
         What to do about data that vary more than the fit allows, if they can. ``{options}`` stands
         for any options that another model must be given too.
     limiting_cases : dict
-        The distributions that it approaches, each with the parameter that goes to its boundary.
+        The models that it approaches, each with the parameter that goes to its boundary.
     """
 
     description: ClassVar[str]
     parameters: ClassVar[tuple[Parameter, ...]]
     outcome: ClassVar[str]
+    support: ClassVar[Support] = Counts(0.0)
+    range_problem: ClassVar[str] = ""
+    range_advice: ClassVar[str] = ""
+    takes_trials: ClassVar[bool] = False
+    width: ClassVar[int] = 4
     canonical: ClassVar[bool] = False
     overdispersion_remedy: ClassVar[str] = ""
-    limiting_cases: ClassVar[Mapping[type, str]] = {}
+    limiting_cases: ClassVar[Mapping[str, str]] = {}
 
     def log_density(self, y: Tensor, eta: Predictors) -> Tensor:
         """The log density or log probability, less `log_constant`."""
@@ -61,7 +74,7 @@ class ParametricDistribution:
         raise NotImplementedError
 
     def moments(self, eta: Predictors) -> tuple[Tensor, Tensor]:
-        """The mean and the variance."""
+        """The mean and the variance, which may be infinite."""
         raise NotImplementedError
 
     # The remaining methods have defaults.
@@ -69,6 +82,25 @@ class ParametricDistribution:
     def log_constant(self, y: Tensor, trials: Tensor) -> Tensor:
         """Any term of the log density that has no parameter in it. It is computed only once."""
         return torch.zeros_like(y)
+
+    def rough_moments(self, eta: Predictors) -> tuple[Tensor, Tensor]:
+        """Finite stand-ins for the `moments`, from which quadrature and root finding start."""
+        return self.moments(eta)
+
+    def excludes(self, y: Tensor, eta: Predictors) -> Tensor | bool:
+        """Where y is in the support, but beyond a bound that depends on the parameters."""
+        return False
+
+    def in_units(self, centre: float, spread: float) -> "ParametricDistribution":
+        """The formulas for a real response with this typical value and spread."""
+        return self
+
+    def resolution(self, eta: Predictors) -> Tensor:
+        """Roughly the change in location that moves the response by its own spread."""
+        # A probability is most sensitive to the location at one half, and a rate at its largest.
+        unbounded = eta["trials"].isinf() & math.isinf(self.support.limits[1])
+        mean, variance = self.rough_moments(eta | {"location": eta["location"] * unbounded})
+        return variance.sqrt() if self.outcome == "real" else (variance.sqrt() / mean).clamp(max=1)
 
     def information(self, eta: Predictors) -> Pairs | None:
         """The expected information in closed form, which fits faster than `derived_information`."""
@@ -82,11 +114,11 @@ class ParametricDistribution:
         return 2 + 1 / variance
 
     def best_location(self, y: Tensor, eta: Predictors) -> Tensor:
-        """The location that maximises the density of y, as in a saturated model."""
+        """The location that maximises the density of y, or a start from which to find it."""
         return self.parameters[0].link.forward(y.clamp(min=1e-300) if self.outcome != "real" else y)
 
     def start(self, mean: float, variance: float) -> dict[str, float]:
-        """Starting intercepts for the parameters after the location, which are otherwise 0."""
+        """Starting intercepts. The location's otherwise matches the mean, and the rest are 0."""
         return {}
 
     def boundaries(self, eta: Predictors) -> dict[str, str]:
@@ -126,7 +158,7 @@ def _quadrature_nodes(
     distribution: ParametricDistribution, support: Support, eta: Predictors
 ) -> tuple[Tensor, Tensor]:
     """Values of the response for each row, and the log of the width that each stands for."""
-    mean, variance = distribution.moments(eta)
+    mean, variance = distribution.rough_moments(eta)
     count = _COUNT_NODES if support.discrete else _NODES
     nodes = torch.linspace(-_REACH, _REACH, count, dtype=REAL, device=mean.device)[:, None]
     if support.discrete:
@@ -138,15 +170,5 @@ def _quadrature_nodes(
         return y, (padded[2:] - padded[:-2]).log()
     spread = variance.sqrt() * support.log_jacobian(mean).exp()
     y = support.backward(support.forward(mean) + spread * nodes.sinh())
-    y = y.clamp(max(support.limits[0] + 1e-300, -1e150), 1e150)
+    y = y.clamp(max(support.limits[0] + 1e-300, -1e150), min(support.below_top, 1e150))
     return y, nodes.cosh().log() - support.log_jacobian(y)
-
-
-def stirling_remainder(x: Tensor) -> Tensor:
-    """log gamma(x) - (x - 1/2) log x + x - log(2 pi) / 2, from its series where x is large."""
-    small, inverse = x.clamp(max=31), 1 / x.clamp(min=29)
-    exact = small.lgamma() - (small - 0.5) * small.log() + small - math.log(2 * math.pi) / 2
-    series = inverse * (
-        1 / 12 - inverse**2 * (1 / 360 - inverse**2 * (1 / 1260 - inverse**2 / 1680))
-    )
-    return torch.where(x < 30, exact, series)

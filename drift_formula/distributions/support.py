@@ -54,6 +54,12 @@ class Support:
         """Return where a distribution has a point mass, and not a density."""
         return torch.full_like(y, self.discrete, dtype=torch.bool)
 
+    def excludes(self, y: Tensor) -> Tensor:
+        """Return where a value has neither a density nor a point mass."""
+        low, high = self.limits
+        outside = (y < low) | (y > high) | y.isinf() | (self.discrete & (y > y.floor()))
+        return outside | (((y == low) | (y == high)) & ~self.has_mass(y))
+
     @property
     def below_top(self) -> float:
         """The largest value that the response can exceed."""
@@ -75,6 +81,34 @@ class Positive(Support):
 
     def log_jacobian(self, y: Tensor) -> Tensor:
         return (-y.clamp(min=0).log()).masked_fill(y <= 0, -math.inf)
+
+
+@dataclass(frozen=True)
+class NonNegative(Positive):
+    """The positive numbers, and a point mass at 0."""
+
+    exponential: ClassVar[bool] = False  # as integrals from 0 cannot be taken on the log scale
+
+    def has_mass(self, y: Tensor) -> Tensor:
+        return y == 0
+
+
+@dataclass(frozen=True)
+class UnitInterval(Support):
+    """The numbers strictly between 0 and 1, with t = logit y."""
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return 0.0, 1.0
+
+    def forward(self, y: Tensor) -> Tensor:
+        return y.clamp(0, 1).logit()
+
+    def backward(self, t: Tensor) -> Tensor:
+        return t.sigmoid()
+
+    def log_jacobian(self, y: Tensor) -> Tensor:
+        return (-y.log() - (-y).log1p()).masked_fill((y <= 0) | (y >= 1), -math.inf)
 
 
 @dataclass(frozen=True)

@@ -265,6 +265,10 @@ class PredictiveDistribution:
         """Return E (Y - about)^order under the mixture over draws."""
         return self.moments(order, about).mean(0)
 
+    def rough_moments(self) -> tuple[Tensor, Tensor]:
+        """Return the mean and the variance, or finite stand-ins, to start a search from."""
+        return (mean := self.moment(1)), self.moment(2, mean)
+
     @torch.no_grad()
     def knots(self) -> Tensor:
         """Return increasing values between which the survival function is smooth or constant.

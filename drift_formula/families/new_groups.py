@@ -165,6 +165,11 @@ class MarginalDistribution(DerivedDistribution):
         centre = real(about) if isinstance(about, float) else about
         return self._mean(lambda c, at: c.moment(order, at[0]), centre.reshape(1, -1))[0]
 
+    def rough_moments(self) -> tuple[Tensor, Tensor]:
+        exact, given = super().rough_moments(), self.inner.rough_moments()
+        finite = exact[1].isfinite()
+        return exact[0].where(finite, given[0]), exact[1].where(finite, given[1])
+
     def restricted_moment(
         self, limit: Tensor, order: int = 1, about: Tensor | float = 0.0
     ) -> Tensor:

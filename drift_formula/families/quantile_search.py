@@ -24,8 +24,7 @@ def _goal(distribution: PredictiveDistribution, z: Tensor) -> Tensor:
 def searched_quantile(distribution: PredictiveDistribution, z: Tensor) -> Tensor:
     """Return the quantile at each latent value z, searching from the mean and variance."""
     with torch.no_grad():
-        mean = distribution.moment(1)
-        variance = distribution.moment(2, mean)
+        mean, variance = distribution.rough_moments()
         search = _count_quantile if distribution.support.discrete else _continuous_quantile
         return search(distribution, z, mean, variance.clamp(max=1e300))
 
@@ -59,6 +58,8 @@ def _continuous_quantile(
     goal, upper = _goal(distribution, z), z > 0
     spread = variance.sqrt() * support.log_jacobian(mean).exp()
     t = support.forward(mean) + spread.clamp(max=1) * z
+    if support.has_mass(least := t.new_tensor([[support.limits[0]]])):
+        t = t.masked_fill(_nearer_tail(distribution, least, upper) >= goal, -math.inf)
     low, high = torch.full_like(t, -math.inf), torch.full_like(t, math.inf)
     reach, done = 4 * spread.expand_as(t), ~t.isfinite()
     for step in range(_MOST_STEPS):

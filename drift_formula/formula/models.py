@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from drift_formula.distributions.beta import Beta
+from drift_formula.distributions.beta_binomial import BetaBinomial
 from drift_formula.distributions.binomial import Binomial
+from drift_formula.distributions.extreme_value import ExtremeValue
 from drift_formula.distributions.gamma import Gamma
 from drift_formula.distributions.negative_binomial import NegativeBinomial
 from drift_formula.distributions.parameters import (
@@ -15,6 +18,8 @@ from drift_formula.distributions.parameters import (
 )
 from drift_formula.distributions.parametric import ParametricDistribution
 from drift_formula.distributions.poisson import Poisson
+from drift_formula.distributions.student import Student
+from drift_formula.distributions.tweedie import Tweedie
 
 BASES = ("normal", "logistic", "gumbel_min", "gumbel_max")
 LEARNT = ("nn", "bernstein")
@@ -95,6 +100,8 @@ class ModelSpec:
         The bounds at which the response is censored, with an infinite one for an open end.
     cause : str, optional
         The event of interest, among those of ``Causes``.
+    power : float, optional
+        The power of ``tweedie``, if it is not estimated.
     method : str
         ``drift``, or ``loair`` for the model whose coefficients a network adapts to each row.
     """
@@ -116,6 +123,7 @@ class ModelSpec:
     ties: str | None = None
     cause: str | None = None
     zero: str | None = None
+    power: float | None = None
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
@@ -145,7 +153,8 @@ class ModelSpec:
             time_zero=self.outcome == "positive" and self.learns_density and not self.support,
             calendar_times=self.flow not in ("", "linear"),
             equal_counts=self.outcome == "count" and self.distribution is not None,
-            trials=self.outcome == "binary" and not matched,
+            trials=(self.outcome == "binary" and not matched)
+            or (self.distribution is not None and self.distribution.takes_trials),
             one_cause="cause" in self.takes,
             weight_types=tuple(weights),
             missing_values=not loair,
@@ -248,9 +257,14 @@ _ROWS = (
     _transformation("lognormal", "Log-normal regression", "normal", "linear", "positive"),
     _transformation("loglogistic", "Log-logistic regression", "logistic", "linear", "positive"),
     _parametric("gamma", "Gamma regression", Gamma()),
+    _parametric("tweedie", "Tweedie regression", Tweedie(), "power"),
+    _parametric("beta", "Beta regression", Beta()),
+    _parametric("student", "Student's t regression", Student()),
+    _parametric("gev", "Generalised extreme value regression", ExtremeValue()),
     _transformation("polr", "Ordinal logistic regression", "logistic", "thresholds", "ordinal"),
     _transformation("logit", "Logistic regression", "logistic", "linear", "binary"),
     _transformation("probit", "Probit regression", "normal", "linear", "binary"),
+    _parametric("betabinomial", "Beta-binomial regression", BetaBinomial()),
     ModelSpec(
         "clogit", "Conditional logistic regression", "binary", "matched_sets", "logistic", "none"
     ),
@@ -262,10 +276,15 @@ _ROWS = (
     ),
 )
 MODELS = {model.name: model for model in _ROWS}
+ALIASES = {"gaussian": "normal", "binomial": "logit"}  # R's names
 
 
-def distribution_of(name: str, family: str, base: str) -> ParametricDistribution | None:
+def distribution_of(
+    name: str, family: str, base: str, power: float | None
+) -> ParametricDistribution | None:
     """That of a model's row, or the binomial where a binary model has a ``Binomial`` response."""
+    if power:
+        return Tweedie(power)
     return MODELS[name].distribution or (Binomial(base) if family == "parametric" else None)
 
 

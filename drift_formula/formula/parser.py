@@ -10,6 +10,7 @@ from typing import Any
 
 from drift_formula import limits
 from drift_formula.distributions.parameters import ZERO
+from drift_formula.distributions.tweedie import LEAST_POWER, MOST_POWER, Tweedie
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.expressions import (
     Context,
@@ -29,7 +30,16 @@ from drift_formula.formula.expressions import (
     whole_number,
 )
 from drift_formula.formula.functions import RESPONSES, check
-from drift_formula.formula.models import BASES, FLOWS, MODELS, TIES, ZEROS, ModelSpec, parameters_of
+from drift_formula.formula.models import (
+    ALIASES,
+    BASES,
+    FLOWS,
+    MODELS,
+    TIES,
+    ZEROS,
+    ModelSpec,
+    parameters_of,
+)
 from drift_formula.formula.restrictions import (
     UNNAMED_PARTS,
     estimated_parameters,
@@ -158,6 +168,7 @@ def _model_from_right_side(masked: str, words: Placeholders, context: Context) -
             f"The formula has a | on both sides of ~. Put all parts on one side. {_SPELLINGS}"
         )
     name = masked.partition("(")[0].strip()
+    name = ALIASES.get(name, name)
     if name in MODELS and _model_name(node := words.tree(masked)) == name:
         return _read_model(node, context)
     raise FormulaError(
@@ -210,8 +221,9 @@ def _causes(call: ast.Call, context: Context) -> ResponseSpec:
 
 
 def _model_name(node: ast.expr) -> str:
-    """Return the name in ``cox`` or ``cox(flow="nn")``."""
-    return function_name(node) or ast.unparse(node)
+    """Return the name in ``cox`` or ``cox(flow="nn")``, with R's names translated."""
+    name = function_name(node) or ast.unparse(node)
+    return ALIASES.get(name, name)
 
 
 def _read_model(node: ast.expr, context: Context) -> ModelSpec:
@@ -228,6 +240,8 @@ def _read_model(node: ast.expr, context: Context) -> ModelSpec:
             options[name] = layer_sizes(value, label)
         elif name == "support":
             options[name] = _support(value, what, 0 if model.outcome == "positive" else -math.inf)
+        elif name == "power":
+            options |= {name: (power := _power(value, what)), "distribution": Tweedie(power)}
         elif name == "cause":
             options[name] = code_name(value, what)
         else:
@@ -245,6 +259,15 @@ def _read_model(node: ast.expr, context: Context) -> ModelSpec:
             f"response Interval(lower, upper)."
         )
     return model
+
+
+def _power(value: Any, what: str) -> float:
+    if not (is_number(value) and LEAST_POWER <= value <= MOST_POWER):
+        raise FormulaError(
+            f"{what} must be at least {LEAST_POWER} and below 2. For the power 1 use quasipoisson, "
+            "and for 2 use gamma."
+        )
+    return float(value)
 
 
 def _support(value: Any, what: str, least: float) -> tuple[float, float] | None:

@@ -92,9 +92,14 @@ def model_for(formula: Formula, model: ModelSpec) -> ModelSpec:
         if not model.accepts.trials:
             binary = " or ".join(row.name for row in MODELS.values() if row.accepts.trials)
             raise FormulaError(f"{formula.response.label} is for {binary}, not for {model.name}.")
-        binomial = Binomial(model.base)
+        binomial = model.distribution or Binomial(model.base)
         model = dataclasses.replace(
             model, family="parametric", distribution=binomial, outcome="count"
+        )
+    elif model.accepts.trials and model.outcome == "count":
+        raise FormulaError(
+            f"{model.name} needs the response Binomial(successes, trials). For a share without "
+            "trials use beta or quasibinomial, and for a response of 0 or 1 use logit."
         )
     for parameter in model.parameters:
         if parameter.fixed and formula.part(parameter.name).labels:

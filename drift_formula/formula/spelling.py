@@ -32,6 +32,9 @@ _R_FUNCTIONS = {
 _R_PARAMETERS = {
     "mu mean loc cond": "location",
     "sigma sd disp dispersion phi theta": "scale",
+    "nu": "df",
+    "xi": "shape",
+    "p": "power",
     "zi zeros infl inflate inflation hu": "zero",
 }
 
@@ -41,7 +44,11 @@ _R_MODELS = {
     "gamma gammals": "gamma",
     "inverse.gaussian inversegaussian": "gamma, lognormal or drift(support=(0, None))",
     "zip zinb zeroinfl ziplss": 'poisson(zero="inflated") or negbin(zero="inflated")',
-    "beta betar": "drift(support=(0, 1))",
+    "beta betar betareg beta_family": "beta",
+    "betabinomial betabinom beta_binomial bb": "betabinomial",
+    "tweedie tw twlss": "tweedie",
+    "t t_family scat studentt student_t tf rlm": "student",
+    "gev gevlss fgev genextreme": "gev",
     "quasipoisson nb glm.nb nbinom2 negative.binomial negative_binomial negativebinomial": "negbin",
     "cox.ph cph phreg": "coxph, or cox for a smooth baseline",
     "crr fgr": "finegray(cause=1), with the response Causes(time, status)",

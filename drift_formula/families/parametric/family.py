@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -11,8 +12,10 @@ from scipy import special
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder, Sample
+from drift_formula.distributions.location_scale import LocationScale
 from drift_formula.distributions.parametric import ParametricDistribution
-from drift_formula.distributions.support import Counts, Positive, Support
+from drift_formula.distributions.support import Counts, Support
+from drift_formula.engine.design.quantile_scale import QuantileScale, tally
 from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Likelihood, Predictors
 from drift_formula.families import excess_zeros
@@ -21,26 +24,41 @@ from drift_formula.families.family import Family, Setup
 from drift_formula.families.parametric.distribution import ParametricPredictive
 from drift_formula.families.parametric.likelihood import ParametricLikelihood
 from drift_formula.families.reporting import Ratio
+from drift_formula.formula.models import MODELS
 from drift_formula.storage.forms import PLAIN, Form
 from drift_formula.terms.term import FlowTerm
 
 
 @dataclass(frozen=True)
 class Parametric(Family):
-    """``largest`` is the largest count in the training data, and 0 for a continuous response."""
+    """A distribution with its parameters given by the linear predictors.
 
-    saved: ClassVar[dict[str, Form]] = {"largest": PLAIN}
+    Attributes
+    ----------
+    largest : float
+        The largest count in the training data, and 0 for a continuous response.
+    units : pair of float, optional
+        The centre and spread by which the response of a `LocationScale` is standardised.
+    """
+
+    saved: ClassVar[dict[str, Form]] = {"largest": PLAIN, "units": PLAIN}
     largest: float
+    units: tuple[float, float] | None = None
 
-    @property
+    @cached_property
     def formulas(self) -> ParametricDistribution:
-        assert self.model.distribution is not None
-        return self.model.distribution
+        formulas = self.model.distribution
+        assert formulas is not None
+        return formulas.in_units(*self.units) if self.units else formulas
 
     @classmethod
     def learn(cls, sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> Setup:
         model, rows, y = sample.encoder.model, sample.rows, sample.rows.outcomes.value
         family = cls(model, float(y.max()) if model.outcome == "count" else 0.0)
+        if isinstance(model.distribution, LocationScale):
+            scale = QuantileScale.of(*tally(y, rows.weights))
+            centre = scale.centre if sample.encoder.formula.location.intercept else 0.0
+            family = replace(family, units=(centre, scale.spread))
         mean, trials, zeros = (
             float(np.average(values, weights=rows.weights)) for values in (y, _trials(rows), y == 0)
         )
@@ -50,7 +68,14 @@ class Parametric(Family):
             extra = excess_zeros.starting_probability(zeros)
             intercepts["zero"], mean = math.log(extra / (1 - extra)), mean / (1 - extra)
         location = family.formulas.best_location(real([mean]), {"trials": real([trials])})
-        return Setup(family, intercepts=intercepts | {"location": float(location)})
+        return Setup(family, intercepts={"location": float(location)} | intercepts)
+
+    def unit(self, part: str) -> float:
+        return self.units[1] if self.units and part == "location" else 1.0
+
+    def origin(self, part: str) -> float:
+        centre, spread = self.units or (0.0, 1.0)
+        return {"location": centre, "scale": math.log(spread)}.get(part, 0.0)
 
     def likelihood(self, rows: Dataset, flexible: bool = False, share: float = 1.0) -> Likelihood:
         y, trials = real(rows.outcomes.value), real(_trials(rows))
@@ -75,15 +100,15 @@ class Parametric(Family):
         if other.zero not in (None, self.model.zero):
             return None
         zeros = ["zero"] * (other.zero != self.model.zero)
-        if other.distribution == self.formulas:
+        if other.distribution == self.model.distribution:
             return zeros
-        name = self.formulas.limiting_cases.get(type(other.distribution))
-        return None if name is None else [name, *zeros]
+        name, row = self.formulas.limiting_cases.get(other.name), MODELS.get(other.name, other)
+        plain = (other.base, other.flow) == (row.base, row.flow) and not restricted.flow_terms
+        return [name, *zeros] if name and plain else None
 
     @property
     def support(self) -> Support:
-        supports = {"count": Counts(self.largest), "positive": Positive(), "real": Support()}
-        return supports[self.model.outcome]
+        return Counts(self.largest) if self.model.outcome == "count" else self.formulas.support
 
     def distribution(
         self, rows: Dataset, predictors: Predictors, family_params: Tensor

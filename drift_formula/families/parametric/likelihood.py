@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from drift_formula.distributions.location_scale import LocationScale
 from drift_formula.distributions.parametric import ParametricDistribution, derived_information
 from drift_formula.distributions.support import Support
 from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDerivatives
@@ -48,6 +49,10 @@ class ParametricLikelihood(AutogradLikelihood):
 
     def log(self, eta: Predictors) -> Tensor:
         return self.formulas.log_density(self.y, eta | {"trials": self.trials}) + self.constant
+
+    def log_unit(self, predictor: str) -> str | None:
+        in_sigmas = predictor == "location" and isinstance(self.formulas, LocationScale)
+        return "scale" if in_sigmas else None
 
     def is_canonical(self, eta: Predictors) -> bool:
         return self.formulas.canonical and len(eta) == 1
