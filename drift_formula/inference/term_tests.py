@@ -6,10 +6,11 @@ so neither can make the test anti-conservative.
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 import torch
 from scipy import special
 from torch import Tensor
@@ -24,6 +25,7 @@ from drift_formula.engine.optimise.linear_algebra import (
     with_ridge,
 )
 from drift_formula.engine.optimise.optimiser import Estimate
+from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitted.model import FittedModel, TermTest
 from drift_formula.terms.term import Term
 
@@ -41,6 +43,26 @@ Score = tuple[Tensor, Tensor]
 def chi_squared(edf: float, statistic: float, df: float) -> TermTest:
     """Return the test of a chi-squared statistic."""
     return TermTest(edf, statistic, df, float(special.chdtrc(df, statistic)) if df else math.nan)
+
+
+def f_test(edf: float, wald: float, rank: float, denominator: float, factor: float) -> TermTest:
+    """Return the test of a Wald statistic, given what `DegreesOfFreedom.of_test` returns."""
+    if denominator == math.inf:
+        return chi_squared(edf, wald, rank)
+    if math.isnan(denominator):
+        return TermTest(edf)
+    f = wald * factor / rank
+    return TermTest(edf, f, rank, float(special.fdtrc(rank, denominator, f)), denominator)
+
+
+def tests_table(tests: dict[str, TermTest]) -> pd.DataFrame:
+    """Return the table of ``results.term_tests``."""
+    columns = ["edf", "statistic", "df", "df_denom", "pvalue"]
+    index = pd.Index(list(tests), name="term")
+    table = pd.DataFrame(map(asdict, tests.values()), index, columns, dtype=float)
+    if np.isinf(table["df_denom"]).all():
+        return table.drop(columns="df_denom")
+    return table.assign(df_denom=table["df_denom"].where(table["df"].notna()))
 
 
 @dataclass(frozen=True)
@@ -109,8 +131,6 @@ class ScoreSpreads:
         The expected information, for the location alone.
     robust : Tensor, optional
         The empirical covariance of the scores, for a sandwich.
-    df : int, optional
-        The degrees of freedom of the robust estimate, under a survey design.
     null : dict
         For some terms, a robust estimate under the null hypothesis that the term is zero.
     pooled : Tensor, optional
@@ -120,7 +140,6 @@ class ScoreSpreads:
     estimate: Estimate
     expected: Tensor | None
     robust: Tensor | None
-    df: int | None = None
     null: dict[str, Tensor] = field(default_factory=dict)
     pooled: Tensor | None = None
 
@@ -186,13 +205,13 @@ def examine_terms(
             pvalue = chi_bar_pvalue(statistic, term.width, len(term.names))  # type: ignore[attr-defined]
             tests[label] = TermTest(edf, statistic, float(term.width), pvalue)
         elif term.test in ("wald", "whole"):
-            tests[label] = _wald(fit, index, edf, spreads.df)
+            tests[label] = _wald(fit, index, edf)
         elif fit.separated[index].any():
             tests[label] = TermTest(edf)
         elif term.test == "variance":
-            tests[label] = _variance_component(spreads, label, index, edf)
+            tests[label] = _variance_component(spreads, label, index, edf, fit.df)
         else:
-            test = _smooth(placed, index, spreads.of_term(label, index), edf, spreads.df)
+            test = _smooth(placed, index, spreads.of_term(label, index), edf, fit.df)
             tests[label] = replace(test, pvalue=float(np.minimum(test.pvalue * term.among, 1)))
     return tests
 
@@ -220,18 +239,23 @@ def as_known(sums: np.ndarray, df: int | None) -> np.ndarray:
     return np.minimum(special.chdtri(ranks, pvalues), sums)
 
 
-def _wald(fit: FittedModel, index: Tensor, edf: float, df: int | None) -> TermTest:
+def _of_coefficients(df: DegreesOfFreedom, index: Tensor) -> tuple[float, float]:
+    """Return the denominator degrees of freedom and the factor for a test of these coefficients."""
+    identity = torch.eye(len(index), dtype=torch.float64)
+    return df.mapped(lambda matrix: matrix[index]).of_test(identity)
+
+
+def _wald(fit: FittedModel, index: Tensor, edf: float) -> TermTest:
     """Return the Wald test of these coefficients."""
     index = index[~fit.separated[index]]
-    if len(index) < round(edf):
+    if len(index) < max(round(edf), 1):
         return TermTest(edf)
-    parts = _whitened(fit.theta, fit.covariance, index)
     # The rank of a clustered covariance is at most the number of clusters. Beyond it there is no
     # test.
-    sums = as_known(parts.square().cumsum(0).numpy(), df)
-    if parts.isnan().any() or len(sums) < len(parts):
+    wald = float(_whitened(fit.theta, fit.covariance, index).square().sum())
+    if math.isnan(wald):
         return TermTest(edf)
-    return chi_squared(edf, float(sums[-1]), float(len(parts)))
+    return f_test(edf, wald, float(len(index)), *_of_coefficients(fit.df, index))
 
 
 def _whitened(values: Tensor, covariance: Tensor, chosen: Tensor) -> Tensor:
@@ -251,14 +275,19 @@ def _whitened(values: Tensor, covariance: Tensor, chosen: Tensor) -> Tensor:
     return parts.masked_fill(factor.diagonal().square() < 1e-7, math.nan)
 
 
-def _running_sums(scores: list[Score], chosen: Tensor, df: int | None) -> np.ndarray:
-    """Return chi-squared statistics on 1, 2, ... df: for each, the smallest of any score's."""
+def _running_sums(scores: list[Score], chosen: Tensor, df: DegreesOfFreedom) -> np.ndarray:
+    """Return Wald statistics of ranks 1, 2, ...: for each, the smallest of any score's."""
     parts = torch.stack([_whitened(u, c, chosen) for u, c in scores])
-    return as_known(parts[:, ~parts.isnan().any(0)].square().cumsum(1).amin(0).numpy(), df)
+    sums = parts[:, ~parts.isnan().any(0)].square().cumsum(1).amin(0).numpy()
+    return sums[[not math.isnan(df.of_rank(j + 1)[0]) for j in range(len(sums))]]
 
 
 def _smooth(
-    placed: list[IndexedTerm[Term]], index: Tensor, scores: list[Score], edf: float, df: int | None
+    placed: list[IndexedTerm[Term]],
+    index: Tensor,
+    scores: list[Score],
+    edf: float,
+    df: DegreesOfFreedom,
 ) -> TermTest:
     """Return Neyman's smooth test on the first 1, 2, 4, ... columns, adjusted for the choice.
 
@@ -271,20 +300,23 @@ def _smooth(
         return TermTest(edf)
     first = len(placed) * placed[0].term.dimensions
     ranks = np.array([*(r for r in first * 2 ** np.arange(12) if 1.5 * r < len(sums)), len(sums)])
-    statistics, shares = sums[ranks - 1], (ranks[0] / ranks) ** 0.5
-    weighted = special.chdtrc(ranks, statistics) / shares
-    j = np.lexsort((-statistics, weighted))[0]
-    pvalue = any_of_nested(weighted[j] * shares, ranks)
-    best = TermTest(edf, float(statistics[j]), float(ranks[j]), pvalue)
+
+    def test(wald: float, tested: Tensor) -> TermTest:
+        return f_test(edf, float(wald), float(len(tested)), *_of_coefficients(df, tested))
+
+    tests, shares = [test(sums[r - 1], index[:r]) for r in ranks], (ranks[0] / ranks) ** 0.5
+    weighted = np.array([each.pvalue for each in tests]) / shares
+    j = np.lexsort((-sums[ranks - 1], weighted))[0]
+    best = replace(tests[j], pvalue=any_of_nested(weighted[j] * shares, ranks))
 
     for p in placed:
         start, count = p.span.stop - p.term.searched[0], p.term.searched[1]
         if count:
             in_block = ((index >= start) & (index < start + count)).nonzero()[:, 0]
-            statistic = float(_running_sums(scores, in_block, df).max(initial=0))
-            pvalue = float(special.chdtrc(count, statistic)) * len(placed) * _SEARCHED**count
-            if pvalue < best.pvalue:
-                best = TermTest(edf, statistic, float(count), pvalue)
+            wald = _running_sums(scores, in_block, df).max(initial=0)
+            found = test(wald, torch.arange(start, start + count))
+            if (pvalue := found.pvalue * len(placed) * _SEARCHED**count) < best.pvalue:
+                best = replace(found, pvalue=pvalue)
     return best
 
 
@@ -310,7 +342,9 @@ def any_of_nested(levels: np.ndarray, ranks: np.ndarray) -> float:
     return float(min(total, 1.0))
 
 
-def _variance_component(spreads: ScoreSpreads, label: str, index: Tensor, edf: float) -> TermTest:
+def _variance_component(
+    spreads: ScoreSpreads, label: str, index: Tensor, edf: float, df: DegreesOfFreedom
+) -> TermTest:
     """Return the score test of a zero variance, by Satterthwaite's approximation."""
     information = spreads.estimate.information
     score, covariance, _ = spreads.observed.score(index)
@@ -319,4 +353,5 @@ def _variance_component(spreads: ScoreSpreads, label: str, index: Tensor, edf: f
     mean, spread = float(covariance.trace()), float(covariance.square().sum())
     if not spread or mean < 1e-8 * float(information.diagonal()[index].sum()):
         return TermTest(edf)
-    return chi_squared(edf, float(score @ score) * mean / spread, mean**2 / spread)
+    denominator = df.most if spreads.robust is None else math.inf
+    return f_test(edf, float(score @ score) * mean / spread, mean**2 / spread, denominator, 1.0)

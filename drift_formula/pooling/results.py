@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from drift_formula.engine.design.layout import full_label
 from drift_formula.engine.device import torch_defaults
@@ -18,7 +19,7 @@ from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import (
     as_ratios,
     chosen_log_ratios,
-    coefficients,
+    with_saved_design_df,
 )
 from drift_formula.loair import LoairResults
 from drift_formula.pooling.poolability import require_alike
@@ -37,8 +38,8 @@ def pooled_log_ratios(
     """Return the name of a kind of ratio, and the table of its pooled logarithms."""
     found = [chosen_log_ratios(results.fitted_model, kind, alpha) for results in pooled.results]
     name, first = found[0]
-    values, errors = np.array([logs.loc[first.index] for _, logs in found]).transpose(2, 0, 1)[:2]
-    return name, Pooled.of(first.index, values, errors, pooled.df_complete).table(alpha)
+    tables = [logs.loc[first.index].iloc[:, [0, 1, 4, 5]] for _, logs in found]
+    return name, pooled._intervals(tables, alpha)
 
 
 def events(fitted: FittedModel) -> float | None:
@@ -52,8 +53,8 @@ def events(fitted: FittedModel) -> float | None:
 
 def _complete_df(fitted: FittedModel) -> float:
     """Return the default complete-data degrees of freedom of one fit."""
-    if (survey := coefficients(fitted).df) is not None:
-        return survey
+    if (most := with_saved_design_df(fitted).df.most) < math.inf:
+        return most
     if fitted.clusters is not None:
         return fitted.clusters - 1
     if fitted.family.learns_from_events:
@@ -68,9 +69,22 @@ def _complete_df(fitted: FittedModel) -> float:
 class PooledResults:
     """The read-only results of fits to imputed data sets, combined by `pool`."""
 
-    def __init__(self, results: Sequence[DriftResults], df_complete: float) -> None:
-        self._results, self._complete = tuple(results), df_complete
-        self._names = results[0].params.index
+    def __init__(self, results: Sequence[DriftResults], df_complete: float | None) -> None:
+        self._results, self._names = tuple(results), results[0].params.index
+        typical = np.mean([_complete_df(each.fitted_model) for each in results])
+        self._given, self._complete = bool(df_complete), float(df_complete or max(typical, 1.0))
+
+    def _complete_of(self, df: Any) -> Any:
+        """Return the complete-data df of estimates that have these df in each fit."""
+        return self._complete if self._given else np.fmin(np.mean(df, 0), self._complete)
+
+    def _intervals(self, tables: Sequence[pd.DataFrame], alpha: float) -> pd.DataFrame:
+        """Pool the fits' tables of estimates, standard errors, and lower and upper bounds."""
+        values, errors, _, upper = np.array(tables).transpose(2, 0, 1)
+        with np.errstate(divide="ignore", invalid="ignore"):  # the width gives the fit's own df
+            df = special.stdtridf(alpha / 2, (values - upper) / errors)
+        df = np.where((df > 0) & (df < 1e9), df, math.inf)  # 1e10 is scipy's infinity
+        return Pooled.of(tables[0].index, values, errors, self._complete_of(df)).table(alpha)
 
     @property
     def _first(self) -> FittedModel:
@@ -94,7 +108,8 @@ class PooledResults:
     @cached_property
     def _linear(self) -> Pooled:
         errors = np.array([each.bse[self._names] for each in self._results])
-        return Pooled.of(self._names, self._values, errors, self._complete)
+        complete = self._complete_of([each.df_resid[self._names] for each in self._results])
+        return Pooled.of(self._names, self._values, errors, complete)
 
     @cached_property
     def _terms(self) -> dict[str, list[str]]:
@@ -195,7 +210,8 @@ class PooledResults:
                 chosen = self._names.get_indexer(pd.Index(linear[label]))
                 chosen = chosen[~np.isnan(self._values[:, chosen]).all(0)]
                 covariances = self._covariances[:, chosen[:, None], chosen]
-                test = joint_wald(self._values[:, chosen], covariances, self._complete)
+                df = self._complete_of([t.loc[label].get("df_denom", math.inf) for t in tests])
+                test = joint_wald(self._values[:, chosen], covariances, float(df))
             else:
                 test = from_p_values(pvalues, 1)
             rows[label] = edf.mean(), *test
@@ -237,8 +253,7 @@ class PooledResults:
             each.partial_effect(term, at, alpha, reference=reference, combined=combined)
             for each in self._results
         ]
-        values, errors = np.array([frame[_EFFECT[:2]] for frame in frames]).transpose(2, 0, 1)
-        found = Pooled.of(first.index, values, errors, self._complete).table(alpha)
+        found = self._intervals([frame[_EFFECT] for frame in frames], alpha)
         return first.assign(**dict(zip(_EFFECT, found.to_numpy().T[[0, 1, 4, 5]], strict=True)))
 
     @torch_defaults
@@ -329,10 +344,10 @@ def pool(
         Two or more fits, with or without their data, or the result of `fit_groups` on the stacked
         data sets.
     df_complete : float, optional
-        The complete-data degrees of freedom. The default is the number of observations minus the
-        number of parameters. For a hazard model it is the events minus the coefficients, with
-        clustered standard errors the clusters minus one, and for a survey the degrees of freedom of
-        its own confidence intervals. ``math.inf`` gives Rubin's large-sample degrees of freedom.
+        The complete-data degrees of freedom. By default each estimate has those of its own t
+        tests in the fits. For z tests it is the observations minus the parameters, or for a hazard
+        model the events minus the coefficients.
+        ``math.inf`` gives Rubin's large-sample degrees of freedom.
 
     Returns
     -------
@@ -380,5 +395,4 @@ def pool(
             "with the same values.",
             DataWarning,
         )
-    complete = df_complete or max(float(np.mean([_complete_df(fitted) for fitted in models])), 1.0)
-    return PooledResults(fits, float(complete))
+    return PooledResults(fits, df_complete)

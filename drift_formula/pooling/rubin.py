@@ -14,15 +14,16 @@ from drift_formula.inference.coefficients import coefficient_table
 
 # An F statistic, its numerator and denominator degrees of freedom, and its p-value.
 FTest = tuple[float, float, float, float]
+Numbers = np.ndarray | float
 NO_TEST = (math.nan,) * 4
 
 
-def barnard_rubin(share: np.ndarray | float, count: int, complete: float) -> np.ndarray:
+def barnard_rubin(share: Numbers, count: int, complete: Numbers) -> np.ndarray:
     """Return the Barnard-Rubin degrees of freedom for ``count`` imputations.
 
     ``share`` is the proportion of the total variance that is due to the missing values.
     """
-    observed = (1 - share) * complete / (1 + 2 / (complete + 1)) if complete < math.inf else np.inf
+    observed = (1 - share) * complete / (1 + 2 / (complete + 1))
     with np.errstate(divide="ignore"):
         return 1 / (np.square(share) / (count - 1) + np.divide(1, observed))
 
@@ -42,7 +43,7 @@ class Pooled:
 
     @classmethod
     def of(
-        cls, names: pd.Index, values: np.ndarray, standard_errors: np.ndarray, complete: float
+        cls, names: pd.Index, values: np.ndarray, standard_errors: np.ndarray, complete: Numbers
     ) -> "Pooled":
         """Return the result of Rubin's rules for these estimates and standard errors."""
         count = len(values)
