@@ -55,6 +55,7 @@ from drift_formula.fitting.stages.newton import (
     fit_by_newton,
 )
 from drift_formula.inference.adjustment import adjustment_notes
+from drift_formula.inference.coefficients import survey_df
 from drift_formula.inference.contributions import describe_contributions
 from drift_formula.inference.likelihood_ratio import fingerprints
 from drift_formula.inference.shape_checks import contradicted_shapes, unshaped_sums, within_shapes
@@ -215,9 +216,10 @@ def _with_covariance(
         design.fitted(found, covariance, encoder, options.keywords()),
         infinite_thresholds=infinite,
         covariance_label=kind or "model-based",
-        design_df=None if dependence.survey is None else dependence.survey.df,
         clusters=dependence.fewest_clusters,
     )
+    if dependence.survey is not None:
+        fitted = replace(fitted, df=survey_df(fitted, dependence.survey.df))
 
     evidence = Lazy(_test_evidence, design, found, dependence, meat, added)
     tests = Lazy(_term_tests, fitted, found, covariance, evidence)
@@ -347,10 +349,9 @@ def _score_spreads(
     design: ModelDesign, found: Estimate, dependence: Dependence, meat: torch.Tensor | None
 ) -> ScoreSpreads:
     expected = robust.expected_information(design, found)
-    df = None if dependence.survey is None else dependence.survey.df
     if meat is None:
-        return ScoreSpreads(found.unconstrained(), expected, None, df)
+        return ScoreSpreads(found.unconstrained(), expected, None)
     null = robust.null_covariances(design, found, dependence)
     alone = not (dependence.grouped or dependence.serial)
     pooled = robust.pooled_variance_scores(design, found) if alone else None
-    return ScoreSpreads(found.unconstrained(), expected, meat, df, null, pooled)
+    return ScoreSpreads(found.unconstrained(), expected, meat, null, pooled)

@@ -29,12 +29,13 @@ from drift_formula.terms.term import Term
 
 @dataclass(frozen=True)
 class TermTest:
-    """A term's effective degrees of freedom, and a chi-squared test that the term is zero."""
+    """A term's effective degrees of freedom, and a test that it is zero: F, or chi-squared."""
 
     edf: float
     statistic: float = math.nan
     df: float = math.nan
     pvalue: float = math.nan
+    df_denom: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,9 @@ class FittedModel(BaseFittedModel):
     covariance_label : str
         The kind of standard errors, in words.
     df : DegreesOfFreedom
+        The degrees of freedom of all tests and confidence intervals.
     design_df, clusters : int, optional
-        A survey's sampling units less its strata, and the fewest clusters in any cluster column.
+        A survey's degrees of freedom, only in formats 1 and 2, and the fewest clusters of a column.
     counts : dict
         The total weight of each kind of observation, such as events and right-censored ones.
     warnings, interval_warnings : tuple of str
@@ -344,6 +346,7 @@ class CompetingRisksModel(FittedModel):
         joined: dict[str, Any] = {
             "encoder": encoder,
             "covariance": covariance,
+            "df": DegreesOfFreedom.joined([(m.df, m.covariance) for m in causes.values()]),
             "counts": counts,
             "llf": llf,
             "tests": Lazy(_joined_tests, parts),

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from types import SimpleNamespace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy import special
+from scipy import sparse, special
 from torch import Tensor
 
 from drift_formula.data import Encoder
 from drift_formula.engine.design.layout import FAMILY_PARAMS, full_label
-from drift_formula.engine.device import torch_defaults
+from drift_formula.engine.device import real, torch_defaults
 from drift_formula.families.catalogue import family_of
 from drift_formula.families.reporting import Ratio
+from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.expressions import display
 from drift_formula.terms.linear import Intercept, Linear
@@ -24,18 +24,21 @@ from drift_formula.terms.missing_level import MissingLevel
 from drift_formula.terms.varying import Varying
 
 
-def critical_value(alpha: float, df: Any = None) -> Any:
+def critical_value(alpha: float, df: Any = math.inf) -> Any:
     """Return the two-sided critical value of the normal distribution, or with ``df`` of t."""
     if not 0 < alpha < 1:
         raise ValueError(f"alpha must lie between 0 and 1, not {alpha!r}.")
-    found = -(special.ndtri(alpha / 2) if df is None else special.stdtrit(df, alpha / 2))
+    distinct, places = np.unique(df, return_inverse=True)
+    found = -np.where(
+        np.isinf(distinct), special.ndtri(alpha / 2), special.stdtrit(distinct, alpha / 2)
+    )[places].reshape(np.shape(df))
     return found if np.ndim(found) else float(found)
 
 
 def two_sided(statistics: Any, df: Any) -> Any:
     """Return the two-sided p-values of z statistics, or with ``df`` of t statistics."""
     tail = -np.abs(statistics)
-    return 2 * (special.ndtr(tail) if df is None else special.stdtr(df, tail))
+    return 2 * np.where(np.isinf(df), special.ndtr(tail), special.stdtr(df, tail))
 
 
 def coefficient_table(
@@ -43,7 +46,7 @@ def coefficient_table(
 ) -> pd.DataFrame:
     """Return a coefficient table with the columns of statsmodels'.
 
-    ``df`` is None, one number, or one for each coefficient. ``letter`` is z or t, for the headings.
+    ``df`` is one number, or one for each coefficient. ``letter`` is z or t, for the headings.
     """
     margin = critical_value(alpha, df) * standard_errors
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -63,13 +66,18 @@ def coefficient_table(
 class Estimates:
     """Named estimates and their covariance matrix. Whatever cannot be estimated is NaN.
 
-    Their sampling distribution is normal, or Student's t if ``df`` is given.
+    The matrices of ``df`` have a row for each of these estimates.
     """
 
     names: pd.Index
     values: np.ndarray
     covariance: np.ndarray
-    df: int | None = None
+    df: DegreesOfFreedom
+
+    @property
+    def df_resid(self) -> np.ndarray:
+        """The degrees of freedom of each estimate's t distribution, which may be infinite."""
+        return self.df.of_each(len(self.values)).numpy()
 
     @property
     def standard_errors(self) -> np.ndarray:
@@ -78,7 +86,14 @@ class Estimates:
 
     def table(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return their `coefficient_table`."""
-        return coefficient_table(self.names, self.values, self.standard_errors, self.df, alpha, "z")
+        errors, df = self.standard_errors, self.df_resid
+        return coefficient_table(self.names, self.values, errors, df, alpha, "z")
+
+    def functions(self, names: Any, values: np.ndarray, gradients: np.ndarray) -> "Estimates":
+        """Return functions of these estimates, by the delta method. Each has a row of gradients."""
+        jacobian = sparse.csr_array(gradients)  # so that no NaN spreads through a zero
+        df = self.df.mapped(lambda matrix: real(jacobian @ matrix.numpy()))
+        return Estimates(pd.Index(names), values, jacobian @ (jacobian @ self.covariance).T, df)
 
 
 def coefficient_names(encoder: Encoder) -> list[str]:
@@ -121,20 +136,27 @@ def coefficients(fitted: FittedModel) -> Estimates:
     blank = torch.cat(unknown) | (covariance.diagonal() == 0)
     covariance.masked_fill_(blank | blank[:, None], math.nan)
     names = pd.Index(coefficient_names(fitted.encoder))
-    return Estimates(names, torch.cat(values).numpy(), covariance.numpy(), _residual_df(fitted))
+    df = with_saved_design_df(fitted).df.mapped(report)
+    return Estimates(names, torch.cat(values).numpy(), covariance.numpy(), df)
 
 
-def _residual_df(fitted: FittedModel) -> int | None:
+def survey_df(fitted: FittedModel, design: int) -> DegreesOfFreedom:
     """Return a survey design's degrees of freedom less one for each slope, as in R's svyglm.
 
-    If that would leave none, it is the design's own. Without a survey design it is None.
+    If that would leave none, they are the design's own.
     """
-    if fitted.design_df is None:
-        return None
     slopes = sum(
         int(fitted.active[p.span].sum()) for p in fitted.layout if isinstance(p.term, Linear)
     )
-    return fitted.design_df - slopes if slopes < fitted.design_df else fitted.design_df
+    most = design - slopes if slopes < design else design
+    return DegreesOfFreedom(most, wishart=True, design=design)
+
+
+def with_saved_design_df(fitted: FittedModel) -> FittedModel:
+    """Return a survey model of format 1 or 2 with the df that only its estimates and means had."""
+    if fitted.design_df is None:
+        return fitted
+    return replace(fitted, df=DegreesOfFreedom(survey_df(fitted, fitted.design_df).most))
 
 
 def _reported(fit: FittedModel) -> tuple[Callable[[Tensor], Tensor], Tensor, Tensor]:
@@ -195,7 +217,9 @@ def thresholds(fit: FittedModel) -> Estimates | None:
     lost = any(placed.term.varies and fit.separated[placed.span].any() for placed in fit.layout)
     unknown = torch.tensor([lost or name in fit.infinite_thresholds for name in names])
     covariance = covariance.masked_fill(unknown | unknown[:, None], math.nan)
-    return Estimates(pd.Index(names), values.numpy(), covariance.numpy())
+    return Estimates(
+        pd.Index(names), values.numpy(), covariance.numpy(), fit.df.mapped(jacobian.mm)
+    )
 
 
 def _log_ratios(fit: FittedModel, linear: Estimates, ratio: Ratio) -> Estimates:
@@ -203,14 +227,14 @@ def _log_ratios(fit: FittedModel, linear: Estimates, ratio: Ratio) -> Estimates:
     constant = sum(isinstance(term, Intercept) for term in fit.predictors["location"].terms)
     count = sum(t.width for t in fit.predictors["location"].terms if isinstance(t, Linear))
     rows = slice(constant, constant + count)
-    values, covariance = linear.values[rows] * ratio.sign, linear.covariance[rows, rows]
+    values = linear.values[rows] * ratio.sign
+    gradients = np.eye(count, len(linear.values), constant) * ratio.sign
     if ratio.divisor:
         at = list(linear.names).index(full_label(ratio.divisor, "Intercept"))
-        sigma, cross = np.exp(linear.values[at]), linear.covariance[rows, at]
-        mixed = np.outer(cross, linear.values[rows])
-        added = np.outer(values, values) * linear.covariance[at, at] - mixed - mixed.T
-        values, covariance = values / sigma, (covariance + added) / sigma**2
-    return Estimates(linear.names[rows], values, covariance, linear.df)
+        sigma = np.exp(linear.values[at])
+        values, gradients = values / sigma, gradients / sigma
+        gradients[:, at] = -values
+    return linear.functions(linear.names[rows], values, gradients)
 
 
 def log_ratios(fit: FittedModel, linear: Estimates, alpha: float) -> dict[str, pd.DataFrame]:
@@ -262,38 +286,5 @@ def missing_levels(fit: FittedModel) -> Estimates:
             units += [fit.predictors[placed.part].unit / (term.size or 1)] * term.levels
     covariance = fit.covariance[places][:, places].numpy() * np.outer(units, units)
     covariance *= math.nan if fit.separated[places].any() else 1.0
-    return Estimates(pd.Index(names), fit.theta[places].numpy() * units, covariance)
-
-
-def _holder(
-    names: list[str], values: np.ndarray, covariance: np.ndarray, df: int | None = None
-) -> Any:
-    """Return a statsmodels results object that can test hypotheses about these estimates."""
-    from statsmodels.base.model import LikelihoodModelResults  # slow to import
-
-    model = SimpleNamespace(data=SimpleNamespace(cov_names=names, param_names=names))
-    holder = LikelihoodModelResults(model, values, covariance)
-    holder.df_resid = df or np.inf
-    return holder
-
-
-def constrained(method: str, linear: Estimates, constraints: Any, **options: Any) -> Any:
-    """Run statsmodels' ``t_test`` or ``wald_test``, refusing inestimable coefficients."""
-    names, unknown = list(linear.names), np.isnan(linear.standard_errors)
-    values = np.nan_to_num(linear.values)
-    try:
-        with np.errstate(all="ignore"):
-            probe = _holder(names, values, np.diag(1.0 * unknown)).t_test(constraints, use_t=False)
-    except Exception as error:  # patsy and formulaic each have errors of their own
-        more = ", ..." if len(names) > 20 else ""
-        raise ValueError(
-            f"The constraints {constraints!r} cannot be read: {str(error).splitlines()[0]} "
-            f"The coefficients are {', '.join(names[:20])}{more}."
-        ) from None
-    if np.any(probe.sd):
-        raise ValueError(
-            "The constraints use a coefficient that has no standard error. Those are: "
-            f"{', '.join(linear.names[unknown])}."
-        )
-    holder = _holder(names, values, np.nan_to_num(linear.covariance), linear.df)
-    return getattr(holder, method)(constraints, **options)
+    df = fit.df.mapped(lambda matrix: matrix[places])
+    return Estimates(pd.Index(names), fit.theta[places].numpy() * units, covariance, df)

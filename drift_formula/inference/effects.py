@@ -107,7 +107,7 @@ def partial_effect(
     effect[unknown] = math.nan
     trained = any(fit.is_trained(placed.term) for placed in every)
     se[effect.isnan() | design[:, fit.separated[span]].any(1) | trained] = math.nan
-    return _banded(points, effect, se, design, covariance, alpha, simultaneous)
+    return _banded(points, effect, se, design, fit, span, alpha, simultaneous)
 
 
 def _varying_effect(
@@ -118,7 +118,7 @@ def _varying_effect(
     covariance = fit.covariance[span][:, span]
     se = torch.linalg.vecdot(design @ covariance, design).clamp(min=0).sqrt()
     se[design[:, fit.separated[span]].any(1)] = math.nan
-    return _banded(points, design @ fit.theta[span], se, design, covariance, alpha, simultaneous)
+    return _banded(points, design @ fit.theta[span], se, design, fit, span, alpha, simultaneous)
 
 
 def _arbitrary(
@@ -185,7 +185,8 @@ def _of_groups(
     level = 1 - (1 - alpha) ** (1 / max(len(frame), 1)) if simultaneous else alpha
     effect = real(np.where(np.isnan(unseen), np.nan, unit * (design @ groups.modes)))
     se = real(abs(unit) * np.sqrt(variance))
-    return _with_interval(_shown(view, frame), effect, se, critical_value(level))
+    critical = critical_value(level, fit.df.of(real(slopes)))
+    return _with_interval(_shown(view, frame), effect, se, real(critical))
 
 
 def _banded(
@@ -193,19 +194,22 @@ def _banded(
     effect: Tensor,
     se: Tensor,
     design: Tensor,
-    covariance: Tensor,
+    fit: FittedModel,
+    span: Tensor,
     alpha: float,
     simultaneous: bool,
 ) -> pd.DataFrame:
-    """Return the table of effects, with a pointwise or a simultaneous band."""
-    critical = critical_value(alpha)
+    """Return the table of effects, with a band. ``span`` has the design's positions in theta."""
+    df = fit.df.mapped(lambda matrix: matrix[span]).of(design)
+    critical = real(critical_value(alpha, df))
     if simultaneous:
-        critical = max(critical, _simultaneous(design, covariance, se, alpha))
+        covariance = fit.covariance[span][:, span]
+        critical = critical.clamp(min=_simultaneous(design, covariance, se, df, alpha))
     return _with_interval(points, effect, se, critical)
 
 
 def _with_interval(
-    points: pd.DataFrame, effect: Tensor, se: Tensor, critical: float
+    points: pd.DataFrame, effect: Tensor, se: Tensor, critical: Tensor
 ) -> pd.DataFrame:
     values = {
         "effect": effect,
@@ -294,7 +298,9 @@ def _held_typical(
     return total
 
 
-def _simultaneous(design: Tensor, covariance: Tensor, se: Tensor, alpha: float) -> float:
+def _simultaneous(
+    design: Tensor, covariance: Tensor, se: Tensor, df: Tensor, alpha: float
+) -> float:
     """Return the critical value of a simultaneous band, by seeded simulation of the maximum."""
     usable = se > 0
     if not usable.any():
@@ -303,6 +309,8 @@ def _simultaneous(design: Tensor, covariance: Tensor, se: Tensor, alpha: float) 
     root = (design[usable] / se[usable, None]) @ (vectors * values.clamp(min=0).sqrt())
     noise = torch.randn(_DRAWS, len(values), generator=torch.Generator().manual_seed(0), dtype=REAL)
     largest = torch.cat([(some @ root.T).abs().amax(1) for some in noise.split(500)])
+    if (typical := float(df[usable].median())) < math.inf:  # the maximum of a multivariate t
+        largest /= real(np.random.default_rng(0).chisquare(typical, _DRAWS) / typical).sqrt()
     return float(largest.quantile(1 - alpha))
 
 

@@ -18,7 +18,7 @@ from drift_formula.formula.expressions import display
 from drift_formula.formula.spec import SHAPES, TermSpec
 from drift_formula.formula.spelling import listing
 from drift_formula.formula.term_kinds import LINEAR
-from drift_formula.inference.term_tests import chi_squared
+from drift_formula.inference.term_tests import f_test
 from drift_formula.terms.smooth import Smooth
 from drift_formula.terms.term import Term
 
@@ -49,7 +49,8 @@ def within_shapes(
             distance = _squared_length(
                 found.theta, covariance, constrained[found.active[constrained]]
             )
-            if (bound := chi_squared(tests[label].edf, distance, 1.0)).pvalue > tests[label].pvalue:
+            bound = f_test(tests[label].edf, distance, 1.0, *fit.df.of_rank(1))
+            if bound.pvalue > tests[label].pvalue:
                 tests[label] = bound
     return tests
 

@@ -22,7 +22,7 @@ from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.checks.data_quality import warn_of_distant_rows
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.adjustment import only_in_networks
-from drift_formula.inference.coefficients import coefficients, critical_value
+from drift_formula.inference.coefficients import critical_value, with_saved_design_df
 from drift_formula.predict.delta import Linearised, RowAverages
 from drift_formula.predict.distribution import level_numbers, row_chunks
 from drift_formula.predict.extrapolation import Extrapolation
@@ -70,13 +70,13 @@ class Mixture(RowAverages):
 
     levels: np.ndarray | None
 
-    def average(self, request: Request, critical: float) -> Average:
-        """Return the quantity, with intervals that extend ``critical`` standard errors."""
+    def average(self, request: Request, alpha: float) -> Average:
+        """Return the quantity, with confidence intervals at the level ``1 - alpha``."""
         which, points, support = request.which, request.points, self.distribution.support
         if QUANTITIES.get(which) is QUANTILE:
-            return self._quantiles(points[:, 0], critical)
+            return self._quantiles(points[:, 0], alpha)
         if which in ("cdf", "survival", "cumhazard"):
-            return self._tail(which, points, critical)
+            return self._tail(which, points, alpha)
         low, high = real(0.0), real(1.0)
         if which == "mean":
             closed = self.distribution.closed_moments
@@ -95,6 +95,7 @@ class Mixture(RowAverages):
             low, high = real(support.limits[0]), points[:, 0].clamp(max=support.limits[1])
         found = Linearised(found.values.clamp(low, high), found.gradients)
         standard_errors = found.standard_errors(self.fit).where(found.values.isfinite(), math.nan)
+        critical = found.critical_values(self.fit, alpha)
         interval = bounded_interval(found.values, critical * standard_errors, low, high)
         return Average(found, standard_errors, interval, high - low)
 
@@ -106,13 +107,15 @@ class Mixture(RowAverages):
         at_risk += density.mapped(density.values * mass, mass.to(density.values))
         return (density.log() - at_risk.log()).exp()
 
-    def _latent_interval(self, latent: Tensor, standard_errors: Tensor, critical: float) -> Tensor:
+    def _latent_interval(
+        self, latent: Tensor, standard_errors: Tensor, critical: Tensor | float
+    ) -> Tensor:
         """Return Wald intervals on the link scale, given the probabilities' standard errors."""
         latent_errors = standard_errors / self.distribution.link.logpdf(latent).exp()
         latent_errors = latent_errors.where(latent.isfinite() & (standard_errors != 0), 0.0)
         return normal_interval(latent, critical * latent_errors)
 
-    def _tail(self, which: str, points: Tensor, critical: float) -> Average:
+    def _tail(self, which: str, points: Tensor, alpha: float) -> Average:
         """Return the cdf, survival or cumulative hazard, with intervals on the latent scale."""
         base, below = self.distribution.link, which == "cdf"
         found = self.of(QUANTITIES["cdf" if below else "survival"].value, points)
@@ -120,14 +123,14 @@ class Mixture(RowAverages):
         standard_errors = found.standard_errors(self.fit)
         latent = (base.ppf if below else base.isf)(found.values)
         logs = (base.logcdf if below else base.logsf)(
-            self._latent_interval(latent, standard_errors, critical)
+            self._latent_interval(latent, standard_errors, found.critical_values(self.fit, alpha))
         )
         if which != "cumhazard":
             return Average(found, standard_errors, logs.exp().sort(0).values, 1.0)
         found = found.mapped(found.values.log().abs(), -1 / found.values)
         return Average(found, found.standard_errors(self.fit), logs.abs(), math.inf)
 
-    def _quantiles(self, probabilities: Tensor, critical: float) -> Average:
+    def _quantiles(self, probabilities: Tensor, alpha: float) -> Average:
         """Return quantiles with Woodruff's intervals, which invert those of the cdf."""
         distribution, support = self.distribution, self.distribution.support
         latent = distribution.link.ppf(probabilities)
@@ -137,10 +140,11 @@ class Mixture(RowAverages):
             points = points.where(values.isfinite()[:, None], 0.0)
         survival = self.of(QUANTITIES["survival"].value, points)
         standard_errors = survival.standard_errors(self.fit)
+        critical = survival.critical_values(self.fit, alpha)
         interval = self._at_latents(self._latent_interval(latent, standard_errors, critical))
         if distribution.support.steps:
             window = self._latent_interval(latent, standard_errors, _Z_95)
-            ends = interval if critical == _Z_95 else self._at_latents(window)
+            ends = interval if (critical == _Z_95).all() else self._at_latents(window)
             density = (distribution.link.logcdf(window).exp().diff(dim=0) / ends.diff(dim=0))[0]
         elif support.discrete:
             density = torch.zeros_like(values)
@@ -203,18 +207,15 @@ class Averaging:
 
     Attributes
     ----------
-    critical : float
-        The critical value for the confidence intervals.
-    df : int, optional
-        The degrees of freedom of a survey design, for Student's t.
+    alpha : float
+        The confidence intervals have the level ``1 - alpha``.
     warnings : dict
         The distinct warnings that have been collected, in order, as its keys.
     """
 
     fitted: FittedModel
     request: Request
-    critical: float
-    df: int | None
+    alpha: float
     warnings: dict[str, None] = field(default_factory=dict)
 
     @classmethod
@@ -247,8 +248,8 @@ class Averaging:
                 f"One cause's {which} in a population depends on whom the other causes remove, so "
                 'it is not an average over rows. Ask for which="incidence".'
             )
-        df = None if fitted.design_df is None else coefficients(fitted).df
-        return cls(fitted, request, critical_value(alpha, df), df)
+        critical_value(alpha)  # raises an error if alpha is out of range
+        return cls(with_saved_design_df(fitted), request, alpha)
 
     @property
     def of_quantiles(self) -> bool:
@@ -273,7 +274,7 @@ class Averaging:
         if self.request.which == "location":
             return self._location(mixture)
         mixture.check_gradient_size(len(self.request.points))
-        found = mixture.average(self.request, self.critical)
+        found = mixture.average(self.request, self.alpha)
         extrapolation = Extrapolation(mixture.distribution, self.fitted.open_ends)
         values, request = found.estimate.values, self.request
         if request.which == "mean":
@@ -291,7 +292,8 @@ class Averaging:
         unit = [*self.fitted.parts.values()][cause].predictors["location"].unit
         found = mixture.of(lambda c, _: unit * c.by_cause[cause].location[0], self.request.points)
         standard_errors = found.standard_errors(mixture.fit)
-        interval = normal_interval(found.values, self.critical * standard_errors)
+        critical = found.critical_values(mixture.fit, self.alpha)
+        interval = normal_interval(found.values, critical * standard_errors)
         return Average(found, standard_errors, interval, np.inf)
 
     def _warning(self, message: str) -> None:

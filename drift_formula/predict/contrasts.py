@@ -125,14 +125,15 @@ def _between(
     change: Linearised = b.estimate.log() - a.estimate.log() if ratio else b.estimate - a.estimate
     change = change / per
     values, standard_errors = change.values, change.standard_errors(averaging.fitted)
-    interval = normal_interval(values, averaging.critical * standard_errors)
+    critical = change.critical_values(averaging.fitted, averaging.alpha)
+    interval = normal_interval(values, critical * standard_errors)
     jumps = _irregular(a) | _irregular(b)
     ends = [each.interval.log() if ratio else each.interval for each in (a, b)]
     interval = torch.where(jumps, (ends[1] - ends[0].flip(0)) / per, interval)
     standard_errors = standard_errors.masked_fill(jumps, math.nan)
     # A sandwich may give a standard error that is only rounding error, and then there is no test.
     statistics = (values / standard_errors).where(standard_errors > 1e-12 * values.abs(), math.nan)
-    pvalues = real(two_sided(statistics.numpy(), averaging.df))
+    pvalues = real(two_sided(statistics.numpy(), change.df(averaging.fitted).numpy()))
     if ratio:
         return _Contrast(values.exp(), values.exp() * standard_errors, interval.exp(), pvalues)
     width = real(a.width).maximum(real(b.width)) / per

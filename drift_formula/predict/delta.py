@@ -11,9 +11,11 @@ from torch import Tensor
 
 from drift_formula.data import Dataset
 from drift_formula.engine.design.matrix import Columns
+from drift_formula.engine.device import real
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.distribution import DerivedDistribution
 from drift_formula.fitted.model import FittedModel
+from drift_formula.inference.coefficients import critical_value
 from drift_formula.limits import check_predictions
 from drift_formula.predict.distribution import integral_points
 from drift_formula.predict.lattice import Lattice
@@ -26,8 +28,8 @@ def row_standard_errors(
     copies: int,
     function: Callable[[PredictiveDistribution], Tensor],
     shift: Tensor | float = 0.0,
-) -> tuple[Tensor, Tensor]:
-    """Return a function of each copy of each row and its standard error, as (copies, rows).
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return a function of each copy of each row, its standard error and its df, as (copies, rows).
 
     Each copy of a row has its own copy of the parameters, so one backward pass gives all gradients.
     ``shift`` is added to every gradient.
@@ -36,9 +38,10 @@ def row_standard_errors(
         distribution, tapes = fit.recorded_distribution(rows, copies)
         _backward((values := function(distribution)).sum())
     slopes, noise = zip(*(tape.by_row() for tape in tapes), strict=True)
-    gradients = Columns.of((slopes[0] if len(slopes) == 1 else torch.cat(slopes, 1)).add_(shift))
+    table = (slopes[0] if len(slopes) == 1 else torch.cat(slopes, 1)).add_(shift)
+    gradients, df = Columns.of(table), fit.df.of(table).view(copies, -1)
     variances = gradients.row_forms(gradients, fit.covariance) + sum(noise)
-    return values.detach().view(copies, -1), variances.clamp(min=0).sqrt().view(copies, -1)
+    return values.detach().view(copies, -1), variances.clamp(min=0).sqrt().view(copies, -1), df
 
 
 def total_gradient(
@@ -114,6 +117,14 @@ class Linearised:
         blocks = self.gradients.split(math.isqrt(_CELLS))
         variances = torch.cat([covariance(fit, block).diagonal().clone() for block in blocks])
         return variances.clamp(min=0).sqrt()
+
+    def df(self, fit: FittedModel) -> Tensor:
+        """Return the degrees of freedom of the standard errors."""
+        return fit.df.of(self.gradients[:, : len(fit.covariance)])
+
+    def critical_values(self, fit: FittedModel, alpha: float) -> Tensor:
+        """Return how many standard errors the intervals at the level ``1 - alpha`` extend."""
+        return real(critical_value(alpha, self.df(fit)))
 
 
 @dataclass(frozen=True)

@@ -153,7 +153,8 @@ class Prediction:
         """
         index, at = self._rows.index, self._request.at
         check_predictions(len(index), 6 * len(at))  # five columns and the index
-        critical, estimates = critical_value(alpha), self._estimates
+        critical_value(alpha)  # raises an error if alpha is out of range
+        estimates = self._estimates
         interval = np.empty((2, *estimates.shape))
         effort = 20 * (1 + self._knots + self._distribution.effort) * self._distribution.copies
         size = (
@@ -161,7 +162,7 @@ class Prediction:
         )
         for start in range(0, len(estimates), size):
             rows = slice(start, start + size)
-            interval[:, rows] = torch.stack(self._interval(rows, critical)).mT
+            interval[:, rows] = torch.stack(self._interval(rows, alpha)).mT
         # A decreasing link swaps the ends, and rounding must not put the estimate outside them.
         columns = {
             "estimate": estimates,
@@ -176,43 +177,43 @@ class Prediction:
         shown = {name: self._shown(self._rows.spread(v).ravel()) for name, v in columns.items()}
         return pd.DataFrame(keys | shown, labels)
 
-    def _interval(self, chosen: slice, critical: float) -> tuple[Tensor, Tensor]:
+    def _interval(self, chosen: slice, alpha: float) -> tuple[Tensor, Tensor]:
         """Return the two ends of the chosen rows' intervals, in either order."""
         distribution, points = self._distribution.take(chosen), self._request.points
         if distribution.support.steps and self._quantity is QUANTILE:
-
-            def band(y: Tensor) -> tuple[Tensor, Tensor]:
-                hazards, standard_errors = self._linked(chosen, QUANTITIES["cumhazard"].link, y)
-                return hazards, critical * standard_errors
-
+            band = partial(self._linked, chosen, alpha, QUANTITIES["cumhazard"].link)
             return band_crossings(distribution, points, band)
         link = self._quantity.link
         if self._quantity is QUANTILE:
             link = partial(quantile_link, known=real(self._estimates[chosen]).T.reshape(1, -1))
-        linked, standard_errors = self._linked(chosen, link, points)
-        low, high = (linked + sign * critical * standard_errors for sign in (-1, 1))
+        linked, margins = self._linked(chosen, alpha, link, points)
+        low, high = linked - margins, linked + margins
         restore = self._quantity.restore
         return restore(distribution, low, points), restore(distribution, high, points)
 
-    def _linked(self, chosen: slice, link: Evaluate, points: Tensor) -> tuple[Tensor, Tensor]:
-        """Return a quantity on its link scale and its standard error, as (points, rows)."""
+    def _linked(
+        self, chosen: slice, alpha: float, link: Evaluate, points: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return a quantity on its link scale and its margin of error, as (points, rows)."""
         rows = self._rows.take(chosen)
         if self._request.which == "location":
             fit = self._fit
             shift = _uncentring(fit, "location")[1] / fit.predictors["location"].unit
-            standard_errors = row_standard_errors(fit, rows, 1, lambda c: c.location[0], shift)[1]
-            return real(self._estimates[chosen]).T, standard_errors * abs(
-                fit.predictors["location"].unit
+            _, standard_errors, df = row_standard_errors(
+                fit, rows, 1, lambda c: c.location[0], shift
             )
+            margins = standard_errors * real(critical_value(alpha, df))
+            return real(self._estimates[chosen]).T, margins * abs(fit.predictors["location"].unit)
 
         def of_pairs(pairs: PredictiveDistribution) -> Tensor:
             if self._given is not None:
                 pairs = LeftTruncated.of(pairs, self._given[:, chosen].repeat(1, len(points)))
             return link(pairs, points.expand(-1, len(rows)).reshape(1, -1))
 
-        linked, standard_errors = row_standard_errors(self._fit, rows, len(points), of_pairs)
+        linked, standard_errors, df = row_standard_errors(self._fit, rows, len(points), of_pairs)
+        margins = standard_errors * real(critical_value(alpha, df))
         # At a bound of its range the quantity is certain.
-        return linked, standard_errors.masked_fill(linked.isinf(), 0.0)
+        return linked, margins.masked_fill(linked.isinf(), 0.0)
 
 
 def rows_to_predict(fitted: FittedModel, newdata: Any, marginal: bool) -> Dataset:

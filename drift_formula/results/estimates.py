@@ -10,8 +10,7 @@ import pandas as pd
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.partial_likelihood import about_fit
 from drift_formula.fitting.checks.convergence import convergence_problem
-from drift_formula.inference import coefficients
-from drift_formula.inference.coefficients import constrained
+from drift_formula.inference import coefficients, hypotheses
 from drift_formula.inference.likelihood_ratio import likelihood_ratio
 from drift_formula.predict.residuals import log_likelihoods
 from drift_formula.results.base import ResultsBase, fitted_model_of, results_method
@@ -62,6 +61,12 @@ class EstimateMethods(ResultsBase):
     def pvalues(self) -> pd.Series:
         """The two-sided p-values of the Wald tests that each of `params` is zero."""
         return self._column("P>|z|")
+
+    @property
+    @results_method
+    def df_resid(self) -> pd.Series:
+        """The degrees of freedom of the t test of each of `params`, infinite for a z test."""
+        return pd.Series(self._linear.df_resid, self._linear.names)
 
     @results_method
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
@@ -192,23 +197,25 @@ class EstimateMethods(ResultsBase):
 
     @results_method
     def t_test(self, r_matrix: Any) -> Any:
-        """Test each of some linear hypotheses about `params`, as in statsmodels.
+        """Test each of some hypotheses about `params`, as in statsmodels.
 
         Parameters
         ----------
         r_matrix : str, array or tuple
-            The hypotheses, such as ``"a = b, c = 0"``.
+            The hypotheses, such as ``"a = b, c = 0"``. A nonlinear function, such as
+            ``"-Intercept / dose"``, gets its standard error by the delta method. It may use ``**``,
+            ``exp``, ``log``, ``log2``, ``log10``, ``sqrt``, ``expit`` and ``logit``.
 
         Returns
         -------
         ContrastResults
-            A z test of each hypothesis, or a t test under a survey design.
+            A t test of each hypothesis, or a z test if the degrees of freedom are infinite.
         """
-        return constrained("t_test", self._linear, r_matrix, use_t=self._linear.df is not None)
+        return hypotheses.t_test(self._linear, r_matrix)
 
     @results_method
     def wald_test(self, r_matrix: Any, scalar: bool = True) -> Any:
-        """Test linear hypotheses about `params` jointly, as in statsmodels.
+        """Test hypotheses about `params` jointly, as in statsmodels.
 
         Parameters
         ----------
@@ -220,11 +227,9 @@ class EstimateMethods(ResultsBase):
         Returns
         -------
         ContrastResults
-            A Wald chi-squared test, or an F test under a survey design.
+            An F test, or a chi-squared test if the degrees of freedom are infinite.
         """
-        return constrained(
-            "wald_test", self._linear, r_matrix, use_f=self._linear.df is not None, scalar=scalar
-        )
+        return hypotheses.wald_test(self._linear, r_matrix, scalar)
 
     @results_method
     def compare_lr_test(self, restricted: "EstimateMethods") -> tuple[float, float, float]:

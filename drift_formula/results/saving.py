@@ -96,13 +96,15 @@ _VIEW = Fields(TermView, **_SEEN, coefficient=Fields(TermView, **_SEEN, coeffici
 _CONCURVITY = Fields(Concurvity, **plain("worst", "observed", "adjusted", "closest"))
 _CONTRIBUTION = Fields(Contribution, **plain("part", "mean", "sd"), concurvity=_CONCURVITY)
 _SUMMARY = Section(
-    tests=Computed(Each(Fields(TermTest, **plain("edf", "statistic", "df", "pvalue")))),
+    tests=Computed(Each(Fields(TermTest, **plain("edf", "statistic", "df", "pvalue", "df_denom")))),
     views=Computed(Each(_VIEW, name="label")),
     contributions=Computed(Each(_CONTRIBUTION)),
     fingerprints=Computed(PLAIN),
     **plain("counts", "options"),
     errors=PLAIN.at("covariance_label"),
-    df=Fields(DegreesOfFreedom, **plain("most", "wishart"), **tensors("expected", "variation")),
+    df=Fields(
+        DegreesOfFreedom, **plain("most", "wishart", "design"), **tensors("expected", "variation")
+    ),
     **plain("history", "design_df", "clusters"),
     cautions=PLAIN.at("warnings"),
     limit_cautions=PLAIN.at("interval_warnings"),

@@ -12,6 +12,7 @@ from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.spelling import listing
 from drift_formula.inference import effects, proportionality, variance_components
 from drift_formula.inference.contributions import by_importance
+from drift_formula.inference.term_tests import tests_table
 from drift_formula.results.base import ResultsBase, results_method
 
 if TYPE_CHECKING:
@@ -32,11 +33,10 @@ class TermMethods(ResultsBase):
         -------
         DataFrame
             For each term, its effective degrees of freedom ``edf``, and the ``statistic``, ``df``
-            and ``pvalue`` of its test.
+            and ``pvalue`` of its test. If any test is an F test, there is also ``df_denom``, which
+            is infinite for a chi-squared statistic.
         """
-        tests, columns = self.fitted_model.tests(), ["edf", "statistic", "df", "pvalue"]
-        index = pd.Index(list(tests), name="term")
-        return pd.DataFrame(map(asdict, tests.values()), index, columns, dtype=float)
+        return tests_table(self.fitted_model.tests())
 
     @results_method
     def check_proportionality(self) -> pd.DataFrame:

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict
 
 import numpy as np
 import pandas as pd
@@ -17,6 +16,7 @@ from drift_formula.inference import coefficients as linear
 from drift_formula.inference.coefficients import Estimates, missing_levels
 from drift_formula.inference.contributions import MANY_TERMS, by_importance
 from drift_formula.inference.effects import curve_design, varies_over, varying_terms
+from drift_formula.inference.term_tests import tests_table
 from drift_formula.inference.variance_components import component_notes, component_tables
 from drift_formula.tables.summary_formats import format_number, make_summary
 
@@ -28,9 +28,7 @@ def summarise(
     fitted: FittedModel, estimates: Estimates, criteria: dict[str, float], alpha: float
 ) -> Summary:
     """Return the summary. ``criteria`` holds the log-likelihood and information criteria."""
-    coefficients = estimates.table(alpha)
-    if estimates.df is not None:
-        coefficients = coefficients.rename(columns={"z": "t", "P>|z|": "P>|t|"})
+    coefficients = _table(estimates, alpha)
     interval = coefficients.columns[-2:]
     notes = [
         of_cause(prefix, problem)
@@ -62,6 +60,20 @@ def summarise(
     return make_summary(title, facts, tables, list(dict.fromkeys(notes)), ratio_tables)
 
 
+def _table(estimates: Estimates, alpha: float) -> pd.DataFrame:
+    """Return a coefficient table of z or t tests, with the degrees of freedom if they differ."""
+    table, df = estimates.table(alpha), _degrees_of_freedom(estimates)
+    if df.nunique() > 1:
+        table.insert(2, "df", df)
+    return table if np.isinf(df).all() else table.rename(columns={"z": "t", "P>|z|": "P>|t|"})
+
+
+def _degrees_of_freedom(estimates: Estimates) -> pd.Series:
+    """Return those of the estimates that have a standard error, to the digits that are shown."""
+    df = pd.Series(estimates.df_resid, estimates.names)
+    return df[np.isfinite(estimates.standard_errors)].round(2)
+
+
 def _other_tables(
     fitted: FittedModel, interval: pd.Index, alpha: float
 ) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -74,9 +86,13 @@ def _other_tables(
         covariance = design @ fitted.covariance[span][:, span] @ design.T
         covariance = covariance.masked_fill(infinite, math.nan)
         names = pd.Index(points.iloc[:, 0] + " at " + points.iloc[:, 1])
-        by_threshold = Estimates(names, (design @ fitted.theta[span]).numpy(), covariance.numpy())
-        yield "Effects by threshold", by_threshold.table(alpha)
-    yield "Missing values in smooth terms", missing_levels(fitted).table(alpha)
+        df = fitted.df.mapped(lambda matrix: design @ matrix[span])  # noqa: B023
+        values = (design @ fitted.theta[span]).numpy()
+        yield (
+            "Effects by threshold",
+            _table(Estimates(names, values, covariance.numpy(), df), alpha),
+        )
+    yield "Missing values in smooth terms", _table(missing_levels(fitted), alpha)
     yield _term_tests(fitted)
     yield from component_tables(fitted, alpha, interval)
 
@@ -87,22 +103,21 @@ def _term_tests(fitted: FittedModel) -> tuple[str, pd.DataFrame]:
     if len(contributions) >= MANY_TERMS:
         title = "Terms, by importance (the standard deviation of the partial effect)"
         importance = by_importance(contributions)
-        rows = {
-            label: {"importance": importance.get(label, math.nan), **asdict(tests[label])}
-            for label in (*importance.index, *tests)
-            if label in tests
-        }
+        table = tests_table({x: tests[x] for x in (*importance.index, *tests) if x in tests})
+        table.insert(0, "importance", importance)
     else:
         # The Wald test of a single coefficient is already in the table of coefficients.
-        title, terms = "Terms", fitted.by_label()
-        rows = {
-            label: asdict(test)
-            for label, test in tests.items()
-            if terms[label][0].term.test != "wald" or terms[label][0].term.width > 1
-        }
-    table = pd.DataFrame(rows).T.rename(columns={"pvalue": "p-value"})
-    if "df" in table and (table["df"].dropna() % 1 == 0).all():
-        table = table.astype({"df": "Int64"})
+        title, terms = "Terms", {x: placed[0].term for x, placed in fitted.by_label().items()}
+        table = tests_table(
+            {x: test for x, test in tests.items() if terms[x].test != "wald" or terms[x].width > 1}
+        )
+    names = {"pvalue": "p-value", "df_denom": "df denom"}
+    if "df_denom" in table and not np.isinf(table["df_denom"]).any():
+        names["statistic"] = "F"
+    table = table.rename(columns=names).rename_axis(None).replace({"df denom": math.inf}, math.nan)
+    for name in table.columns.intersection(["df", "df denom"]):
+        if (table[name].dropna() % 1 == 0).all():
+            table = table.astype({name: "Int64"})
     return title, table
 
 
@@ -172,12 +187,12 @@ def _notes(fitted: FittedModel, estimates: Estimates) -> Iterator[str]:
     encoder = fitted.encoder
     yield from encoder.notes
     yield from fitted.family.notes(encoder)
-    if estimates.df is not None:
+    if (df := _degrees_of_freedom(estimates)).nunique() == 1 and df.iloc[0] < math.inf:
         yield (
             "The coefficients' confidence intervals and p-values are from Student's t on "
-            f"{estimates.df:,} df."
+            f"{df.iloc[0]:,.10g} df."
         )
-    else:
+    elif np.isinf(df).all():
         yield from few_rows(fitted, fitted.counts["Observations"])
     yield from fitted.boundaries.values()
     if (fitted.covariance.diagonal() == 0)[fitted.active & ~fitted.separated].any():
@@ -204,8 +219,9 @@ def _notes(fitted: FittedModel, estimates: Estimates) -> Iterator[str]:
         names = listing(aliased, 20)
         yield f"Not estimable, being constant or collinear with earlier terms: {names}."
     if any(p.term.test == "smooth" and not fitted.is_trained(p.term) for p in fitted.layout):
+        kind = "F" if "df_denom" in tests_table(fitted.tests()) else "chi-squared"
         yield (
-            "A penalised term's statistic is chi-squared on its df smoothest components; its "
+            f"A penalised term's statistic is {kind} on its df smoothest components; its "
             "p-value allows for that choice of df."
         )
     if fitted.method == "adam":
