@@ -59,6 +59,14 @@ RESPONSES = {
     "binary": ["sick", "sick", "Binomial(successes, trials)"],
     "count": ["visits"],
 }
+# The models for which those do not serve.
+OWN_RESPONSES = {
+    "tweedie": ["amount", "amount", "time"],
+    "beta": ["share"],
+    "betabinomial": ["Binomial(successes, trials)"],
+    "student": ["y"],
+    "gev": ["y"],
+}
 WEIGHTS = [
     {},
     {"weights": "w"},
@@ -160,6 +168,8 @@ class Case:
 def responses(variant):
     """Return the responses to draw from for a model. The first is the plainest."""
     model = VARIANTS[variant]
+    if variant in OWN_RESPONSES:
+        return OWN_RESPONSES[variant]
     if model.name == "finegray":
         return ["Causes(time, status)"]
     if model.name == "coxph":

@@ -14,7 +14,9 @@ from .cases import PARTIAL_LIKELIHOODS, RECIPES, STEP_BASELINES
 
 ALL = set(MODELS)
 BINARY = {"logit", "probit", "clogit"}
-LOG_LINKS = {"gamma", "poisson", "negbin"}
+# Parametric models whose ratios hold whatever their scale, and those that have no ratios.
+LOG_LINKS = {"gamma", "poisson", "negbin", "tweedie", "beta", "betabinomial"}
+IDENTITY_LINKS = {"student", "gev"}
 ACCELERATED_FAILURE = {"weibull", "lognormal", "loglogistic"}
 NORMAL_BASES = {"drift", "boxcox", "normal", "lognormal", "probit"}
 LOCATION_ONLY = ("varying(", "strata(", "joint(")
@@ -78,7 +80,8 @@ REFUSALS = [
     Refusal(ALL, ["fit"], "location", _has_flow_terms_outside_location),
     Refusal({"count"}, ["fit"], "offset", lambda case: "offset(" in case.parts["location"]),
     # models.md
-    Refusal(BINARY | LOG_LINKS, ["fit"], "varying", _has("varying(")),
+    Refusal(BINARY | LOG_LINKS | IDENTITY_LINKS, ["fit"], "varying", _has("varying(")),
+    Refusal(IDENTITY_LINKS, RATIOS, "ratio"),
     Refusal(ALL - LOG_LINKS, RATIOS, "ratio", _lacks_constant_ratios),
     Refusal(ALL - LOG_LINKS, RATIOS, "ratio", _has_scale_terms),
     Refusal({"clogit"}, ["likelihood"], "probabilit"),
@@ -136,7 +139,7 @@ REFUSALS = [
         "restricted mean",
         lambda case: "Binomial" not in case.response,
     ),
-    Refusal(BINARY | LOG_LINKS, ["proportionality"], "flow|threshold"),
+    Refusal(BINARY | LOG_LINKS | IDENTITY_LINKS, ["proportionality"], "flow|threshold"),
     Refusal(
         ALL, ["proportionality"], "term", lambda case: case.parts["location"] in ("1", "varying(x)")
     ),

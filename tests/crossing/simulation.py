@@ -82,4 +82,6 @@ def simulate(seed, n, hardships):
             table[name] = table[name].mask(rng.random(n) < 0.12)
     extra_zero = rng.random(n) < 0.3 * (1 + np.tanh(z / 2))
     table["claims"] = np.where(extra_zero, 0, rng.poisson(2 * table["visits"] + 1))
+    table["amount"] = np.where(extra_zero, 0, table["time"])
+    table["share"] = time / (1 + time)
     return table

@@ -18,13 +18,14 @@ from drift_formula.distributions.support import Counts, Support
 from drift_formula.engine.design.quantile_scale import QuantileScale, tally
 from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Likelihood, Predictors
+from drift_formula.exceptions import DataError
 from drift_formula.families import excess_zeros
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import Family, Setup
 from drift_formula.families.parametric.distribution import ParametricPredictive
 from drift_formula.families.parametric.likelihood import ParametricLikelihood
 from drift_formula.families.reporting import Ratio
-from drift_formula.formula.models import MODELS
+from drift_formula.formula.models import MODELS, ModelSpec
 from drift_formula.storage.forms import PLAIN, Form
 from drift_formula.terms.term import FlowTerm
 
@@ -59,6 +60,11 @@ class Parametric(Family):
             scale = QuantileScale.of(*tally(y, rows.weights))
             centre = scale.centre if sample.encoder.formula.location.intercept else 0.0
             family = replace(family, units=(centre, scale.spread))
+        if _needs_repeats(model) and rows.trials is not None and rows.trials.max() == 1:
+            raise DataError(
+                f"Every row has one trial, so {model.name} cannot estimate its dispersion. Use "
+                "logit, or add up the successes and trials of the rows that share a probability."
+            )
         mean, trials, zeros = (
             float(np.average(values, weights=rows.weights)) for values in (y, _trials(rows), y == 0)
         )
@@ -89,7 +95,7 @@ class Parametric(Family):
         return excess_zeros.ZeroInflatedLikelihood(of(y), of(torch.zeros_like(y)), y == 0)
 
     def boundaries(self, eta: Predictors) -> dict[str, str]:
-        found = self.formulas.boundaries(eta)
+        found = self.formulas.boundaries(eta | {"trials": real(self.largest + 1)})
         if not self.model.zero:
             return found
         notes = {name: f"Apart from any extra zeros: {note}" for name, note in found.items()}
@@ -172,3 +178,8 @@ class Parametric(Family):
 
 def _trials(rows: Dataset) -> np.ndarray:
     return np.ones(len(rows)) if rows.trials is None else rows.trials
+
+
+def _needs_repeats(model: ModelSpec) -> bool:
+    """Whether it has a dispersion that only the variation among a row's trials identifies."""
+    return any(each.intercept and not each.variance_power for each in model.parameters[1:])
