@@ -25,6 +25,7 @@ MAX_RANDOM_EFFECTS = 2_000_000  # levels times their effects, in all random term
 MAX_CROSSED_EFFECTS = 8_000  # random effects of factors that the largest is not nested in
 MAX_GROUP_EFFECTS = 10  # of one level, in one random term
 MAX_CAUSES = 20  # in Causes, each of which is a fit
+MAX_CLASSES = 30  # of multinomial, whose time and memory grow with their square
 MAX_SIMULATED = 50_000_000  # steps times paths of a forecast
 MAX_CLUSTER_SCORES = 20_000_000  # clusters times coefficients, on a Dask frame (160 MB)
 MAX_CELLS = 500_000_000  # rows times columns of one term's dense design matrix (4 GB)

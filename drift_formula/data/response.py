@@ -183,7 +183,7 @@ class ResponseReader:
         if isinstance(value := data.value(expression), Factor):
             raise DataError(
                 f"{model.name} needs numbers, but the response {self.spec.label} holds the levels "
-                f"{quoted(value.levels, 4)}. For ordered levels use polr."
+                f"{quoted(value.levels, 4)}. Use polr if they are ordered, or else multinomial."
             )
         if model.accepts.any_times:
             numbers = self.times(expression)

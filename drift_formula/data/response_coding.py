@@ -32,7 +32,7 @@ def default_model(reader: ResponseReader) -> ModelSpec:
     (expression,) = reader.spec.arguments
     value = reader.complete(expression).value(expression)
     if isinstance(value, Factor):
-        return MODELS["polr"]
+        return MODELS["polr" if value.ordered or len(value.present()) < 3 else "multinomial"]
     # Tiny measurements all round to 0, so rounding error is allowed only if some round to 1.
     binary = isinstance(value, np.ndarray) and (
         not value.any() or (np.isin(whole := to_whole(value * 1.0), (0, 1)).all() and whole.any())
@@ -84,15 +84,24 @@ def _warn_of_times(reader: ResponseReader, times: list[np.ndarray]) -> None:
 
 
 def _learn_levels(reader: ResponseReader, model: ModelSpec) -> tuple[str, ...]:
-    """Return the levels of an ordinal or binary response, lowest first."""
+    """Return the levels of a discrete response: the lowest, or the reference class, first."""
     label, expression = reader.spec.label, reader.spec.arguments[0]
     value, factor = reader.complete(expression).value(expression), reader.levels()
     levels = factor.present()
+    if model.outcome == "nominal":
+        if len(levels) > limits.MAX_CLASSES:
+            raise DataError(
+                f"{label} has {len(levels):,} classes, and the limit of {model.name} is "
+                f"{limits.MAX_CLASSES}. Merge rare ones. If it holds numbers, convert it with "
+                "pd.to_numeric and use a model for numbers, such as drift."
+            )
+        return tuple(sorted(levels, key=lambda level: level != factor.base))
     if isinstance(value, Factor) and not factor.ordered:
         column = f"data[{display(factor_source(expression))!r}]"
         event = (
             f" For an event, write I({expression} == {levels[1]!r})." if len(levels) == 2 else ""
         )
+        event = event or " For classes without an order, use multinomial."
         raise DataError(
             f"The response {label} has the levels {quoted(levels)}, whose order is not known. "
             f"List them from lowest to highest: {column} = pd.Categorical({column}, "
@@ -107,7 +116,7 @@ def _learn_levels(reader: ResponseReader, model: ModelSpec) -> tuple[str, ...]:
             )
         raise DataError(
             f"{model.name} needs a response with two values, and {label} has {len(levels):,}: "
-            f"{listing(levels)}. Use polr, or a condition such as I(y > 0)."
+            f"{listing(levels)}. Use polr, multinomial, or a condition such as I(y > 0)."
         )
     limits.check_coefficients(len(levels), f"the levels of {label}")
     return levels

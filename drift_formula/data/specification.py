@@ -25,7 +25,7 @@ from drift_formula.data.weights import (
     precision_offset,
     unweighted_rows,
 )
-from drift_formula.engine.design.layout import full_label
+from drift_formula.engine.design.layout import CLASS, full_label
 from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
 from drift_formula.formula.expressions import (
     Context,
@@ -244,6 +244,17 @@ class Specification:
             special, labels = (*scale.special, offset), (*scale.labels, offset.label)
             parts["scale"] = replace(scale, special=special, labels=labels)
         return parts
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The linear predictors of the classes of an unordered response, the reference first."""
+        levels = self.coding.levels if self.model.outcome == "nominal" else ()
+        return tuple(CLASS + level for level in levels)
+
+    @property
+    def reported_parts(self) -> dict[str, Part]:
+        """The `parts`, or the terms of each class that is contrasted with the reference."""
+        return dict.fromkeys(self.classes[1:], self.formula.location) or self.parts
 
     @property
     def special(self) -> tuple[TermSpec, ...]:

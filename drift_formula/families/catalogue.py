@@ -2,6 +2,7 @@
 
 from drift_formula.families.family import Family
 from drift_formula.families.hazards.family import FineGray, MatchedSets, ProportionalHazards
+from drift_formula.families.multinomial import Multinomial
 from drift_formula.families.parametric.family import Parametric
 from drift_formula.families.transformation.family import Transformation
 from drift_formula.formula.models import ModelSpec
@@ -13,6 +14,7 @@ FAMILIES: dict[str, type[Family]] = {
     "proportional_hazards": ProportionalHazards,
     "fine_gray": FineGray,
     "matched_sets": MatchedSets,
+    "multinomial": Multinomial,
 }
 
 

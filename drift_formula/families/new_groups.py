@@ -17,6 +17,7 @@ from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Predictors
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.distribution import DerivedDistribution
+from drift_formula.families.multinomial import Categorical
 from drift_formula.families.quantile_search import searched_quantile
 from drift_formula.families.transformation.distribution import TransformationDistribution
 
@@ -35,6 +36,8 @@ def marginalised(
     shape (1, 1, rows). With a normal base and effects on the location alone, the variances simply
     add.
     """
+    if isinstance(distribution, Categorical):
+        return distribution.marginalised(spreads)
     spreads = {"location": 0 * distribution.location} | spreads
     location, *others = spreads.values()
     if (

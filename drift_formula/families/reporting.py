@@ -8,6 +8,7 @@ import numpy as np
 
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.data.dataset import Response
+from drift_formula.engine.design.layout import written_part
 from drift_formula.families.distribution import PredictiveDistribution
 
 CHECKED_ROWS = 2000  # enough to estimate a proportion to within one or two percentage points
@@ -77,7 +78,7 @@ class Reporting:
 
     def effect_scale(self, encoder: Encoder, part: str) -> str:
         """Return what the coefficients of the parameter named ``part`` measure."""
-        if part == "location":
+        if written_part(part) == "location":
             return self.location_effect(encoder)
         return {parameter.name: parameter.effect for parameter in encoder.model.parameters}[part]
 

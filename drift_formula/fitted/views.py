@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Encoder, Factor, Sample
-from drift_formula.engine.design.layout import full_label
+from drift_formula.engine.design.layout import full_label, written_part
 from drift_formula.formula.expressions import combined, display, factor_source
 from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.term_kinds import LINEAR, TermKind, kind_named
@@ -198,7 +198,9 @@ def viewed_terms(
     """
     found = {}
     for part in encoder.parts:
-        fitted = () if predictors is None else predictors[part].terms
+        fitted = (
+            t for p, x in (predictors or {}).items() if written_part(p) == part for t in x.terms
+        )
         written = encoder.parts[part].with_selected(term.label for term in fitted)
         terms = {spec.label: spec for spec in written.terms}
         for spec in (terms[label] for label in written.labels):

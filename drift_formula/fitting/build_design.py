@@ -1,5 +1,6 @@
 """Learning the bases of a formula's terms and of its family from the training rows."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -55,11 +56,13 @@ def build_design(
         bare[part] = Predictor(
             (), family.unit(part), offsets, float(sum(means)) if centred else 0.0
         )
+    penalised = any(len(block.term.penalties) for block in blocks["location"])
+    unpenalised = sum(int((~block.term.penalties.any(0)).sum()) for block in blocks["location"])
+    bare |= dict.fromkeys(encoder.classes, bare["location"])
+    blocks |= by_class(blocks["location"], encoder.classes)
     widths = [(block.term.width, block.term.label) for part in blocks for block in blocks[part]]
     total, widest = sum(width for width, _ in widths), max(widths, default=(0, "the flow"))[1]
     check_coefficients(total + len(setup.start), widest)
-    penalised = any(len(block.term.penalties) for block in blocks["location"])
-    unpenalised = sum(int((~block.term.penalties.any(0)).sum()) for block in blocks["location"])
     share = max(1 - unpenalised / rows.weights.sum(), 0.5) if penalised else 1.0
     likelihood = family.likelihood(rows, is_flexible(blocks), share)
     return ModelDesign(rows, setup, likelihood, family.designs(rows), bare, blocks, device)
@@ -71,6 +74,19 @@ def _blocks(terms: Part, setting: TermContext, centred: bool) -> list[Block]:
     linear = [Linear.learn(block, setting, centred).on(rows) for block in rows.linear[setting.part]]
     special = (_learn(spec, setting) for spec in terms.special if spec.traits.enters == "columns")
     return [*linear, *(block for blocks in special for block in blocks)]
+
+
+def by_class(blocks: tuple[Block, ...], classes: Sequence[str]) -> dict[str, tuple[Block, ...]]:
+    """Return the location's blocks by linear predictor: its own, or that of each class.
+
+    The reference class keeps only the terms with a prior, which must treat all classes alike. With
+    two classes it needs none. Nor does it need a network, whose outputs are contrasts.
+    """
+    if not classes:
+        return {"location": blocks}
+    plain = (block.term.parametric or block.term.trained or len(classes) < 3 for block in blocks)
+    kept = tuple(block for block, dropped in zip(blocks, plain, strict=True) if not dropped)
+    return {"location": (), classes[0]: kept} | dict.fromkeys(classes[1:], blocks)
 
 
 def _learn(spec: TermSpec, where: TermContext | Dataset) -> Any:

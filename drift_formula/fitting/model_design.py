@@ -11,7 +11,7 @@ from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder
 from drift_formula.distributions.parameters import WEAK, Prior
-from drift_formula.engine.design.layout import FAMILY_PARAMS, IndexedTerm, Layout
+from drift_formula.engine.design.layout import FAMILY_PARAMS, IndexedTerm, Layout, written_part
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.design.quantile_scale import EXACT_ROWS
 from drift_formula.engine.device import REAL, real
@@ -84,7 +84,8 @@ class ModelDesign:
 
     @cached_property
     def priors(self) -> dict[str, Prior]:
-        return {parameter.name: parameter.prior for parameter in self.family.parameters}
+        priors = {parameter.name: parameter.prior for parameter in self.family.parameters}
+        return {part: priors[written_part(part)] for part in self.blocks}
 
     @property
     def bounded(self) -> list[str]:
@@ -258,9 +259,19 @@ class ModelDesign:
             active[layout.span(part)] = identified(blocks, constants, self.rows, variation)
         for placed in layout:
             active[placed.span] &= placed.label not in self.held
+            if placed.part == layout.reference and not placed.term.integrated:
+                active[placed.span] = placed.term.penalties.any(0)
             if isinstance(placed.term, Intercept):
                 theta[placed.span] = self.setup.intercepts.get(placed.part, 0.0)
         return Start(theta, torch.full((len(self.penalties),), torch.nan, dtype=REAL), active)
+
+    def aliases(self, active: Tensor) -> dict[str, Alias]:
+        """Return the collinearity of each linear predictor that has lost columns to it."""
+        return {
+            part: Alias.of(blocks, self.family.absorbed_columns(self.rows), self.rows, kept)
+            for part, blocks in self.blocks.items()
+            if part != self.layout.reference and not (kept := active[self.layout.span(part)]).all()
+        }
 
     def resume(self, before: "ModelDesign", estimate: Start) -> Start:
         """Return an earlier estimate as a start, after terms have gained columns or penalties."""
@@ -291,11 +302,6 @@ class ModelDesign:
             for placed in self.layout:
                 curved[placed.span] = placed.term.curved
             covariance = covariance + smoothing_correction(estimate.unconstrained(), curved)
-        aliases = {
-            part: Alias.of(self.blocks[part], self.family.absorbed_columns(rows), rows, active)
-            for part in self.blocks
-            if not (active := estimate.active[span(part)]).all()
-        }
         seen = self.predictor_ranges(estimate.theta) if self.bounded else {}
         ranges = {
             part: (low - RANGE_SLACK, high + RANGE_SLACK) for part, (low, high) in seen.items()
@@ -318,7 +324,7 @@ class ModelDesign:
             options=options,
             family=self.family.fitted(rows, given, theta),
             predictors={part: self.predictor(part) for part in self.blocks},
-            aliases=aliases,
+            aliases=self.aliases(estimate.active),
             ranges=ranges,
             theta=estimate.theta,
             covariance=covariance,

@@ -24,7 +24,7 @@ from drift_formula.distributions.tweedie import Tweedie
 BASES = ("normal", "logistic", "gumbel_min", "gumbel_max")
 LEARNT = ("nn", "bernstein")
 FLOWS = (*LEARNT, "linear")
-DISCRETE = ("ordinal", "binary")
+DISCRETE = ("ordinal", "binary", "nominal")
 TIES = ("efron", "breslow")
 ZEROS = ("inflated",)
 
@@ -84,7 +84,8 @@ class ModelSpec:
     Attributes
     ----------
     outcome : str
-        The kind of response: ``real``, ``positive``, ``ordinal``, ``binary`` or ``count``.
+        The kind of response: ``real``, ``positive``, ``count``, ``binary``, ``ordinal``, or
+        ``nominal`` for unordered classes.
     family : str
         The key of its class in ``families/catalogue.py``.
     base, flow : str
@@ -130,6 +131,8 @@ class ModelSpec:
         """The parameters of the response's distribution, starting with the location."""
         if self.distribution is not None:
             return self.distribution.parameters + (ZERO,) * bool(self.zero)
+        if self.outcome == "nominal":
+            return LOCATION, fixed_scale("its classes have no spread. For ordered levels use polr")
         if not self.partial:
             return LOCATION, SCALE
         reason = f"its baseline cancels only if all rows have one scale. Use {self.full_likelihood}"
@@ -174,6 +177,8 @@ class ModelSpec:
             return "log hazard"
         if self.base == "logistic" and (self.outcome in DISCRETE or self.distribution is not None):
             return "log odds"
+        if self.outcome == "nominal":
+            return "log odds of each class"
         plain = (self.base, self.flow, self.outcome) == ("normal", "linear", "real")
         return "mean" if plain else "latent location"
 
@@ -262,6 +267,7 @@ _ROWS = (
     _parametric("student", "Student's t regression", Student()),
     _parametric("gev", "Generalised extreme value regression", ExtremeValue()),
     _transformation("polr", "Ordinal logistic regression", "logistic", "thresholds", "ordinal"),
+    ModelSpec("multinomial", "Multinomial logistic regression", "nominal", "multinomial"),
     _transformation("logit", "Logistic regression", "logistic", "linear", "binary"),
     _transformation("probit", "Probit regression", "normal", "linear", "binary"),
     _parametric("betabinomial", "Beta-binomial regression", BetaBinomial()),

@@ -110,6 +110,8 @@ def model_for(formula: Formula, model: ModelSpec) -> ModelSpec:
     _check_causes(formula, model)
     if model.partial:
         _check_partial(formula, model)
+    if model.outcome == "nominal":
+        _check_unordered(formula, model)
     for spec in (spec for spec in formula.special if spec.traits.varies):
         _check_varying(spec, formula, model)
     if not formula.location.intercept and not model.has_intercept:
@@ -166,6 +168,20 @@ def _check_partial(formula: Formula, model: ModelSpec) -> None:
                 f"{model.name} has no transformation for {spec.label} to change. Use strata(g), "
                 f"or {whole}."
             )
+
+
+def _check_unordered(formula: Formula, model: ModelSpec) -> None:
+    """Reject the terms that have no meaning if every class gets a copy of them."""
+    for spec in formula.special:
+        if spec.shape:
+            reason = "a curve that rises against one class falls against another. Leave out shape="
+        elif spec.traits.enters == "offset":
+            reason = "an offset that all classes share cancels. Write it as an ordinary term"
+        elif spec.traits.enters == "flow" or spec.traits.varies:
+            reason = "an ordinary term already has its own effect on each class. Write it as one"
+        else:
+            continue
+        raise FormulaError(f"{model.name} takes no {spec.label}: {reason}.")
 
 
 def _check_varying(spec: TermSpec, formula: Formula, model: ModelSpec) -> None:

@@ -12,7 +12,7 @@ from scipy import sparse, special
 from torch import Tensor
 
 from drift_formula.data import Encoder
-from drift_formula.engine.design.layout import FAMILY_PARAMS, full_label
+from drift_formula.engine.design.layout import FAMILY_PARAMS, full_label, written_part
 from drift_formula.engine.device import real, torch_defaults
 from drift_formula.families.catalogue import family_of
 from drift_formula.families.reporting import Ratio
@@ -104,9 +104,9 @@ def coefficient_names(encoder: Encoder) -> list[str]:
     constant = family_of(encoder.model).intercepts(encoder)
     return [
         full_label(part, name)
-        for part in encoder.parts
-        for name in (["Intercept"] if constant[part] else [])
-        + [name for term in encoder.linear[part] for name in term.names]
+        for part in encoder.reported_parts
+        for name in (["Intercept"] if constant[written_part(part)] else [])
+        + [name for term in encoder.linear[written_part(part)] for name in term.names]
     ]
 
 
@@ -224,11 +224,12 @@ def thresholds(fit: FittedModel) -> Estimates | None:
 
 def _log_ratios(fit: FittedModel, linear: Estimates, ratio: Ratio) -> Estimates:
     """Return the location coefficients as log ratios, by the delta method if sigma divides them."""
-    constant = sum(isinstance(term, Intercept) for term in fit.predictors["location"].terms)
-    count = sum(t.width for t in fit.predictors["location"].terms if isinstance(t, Linear))
-    rows = slice(constant, constant + count)
+    each = (p for p in fit.layout if p.term.parametric for _ in range(p.term.width))
+    rows = np.flatnonzero(
+        [isinstance(p.term, Linear) and written_part(p.part) == "location" for p in each]
+    )
     values = linear.values[rows] * ratio.sign
-    gradients = np.eye(count, len(linear.values), constant) * ratio.sign
+    gradients = np.equal.outer(rows, np.arange(len(linear.values))) * float(ratio.sign)
     if ratio.divisor:
         at = list(linear.names).index(full_label(ratio.divisor, "Intercept"))
         sigma = np.exp(linear.values[at])

@@ -1,6 +1,7 @@
 """Each term's contribution to its linear predictor, with its importance and concurvity."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset, require_rows
-from drift_formula.engine.design.layout import IndexedTerm, full_label
+from drift_formula.engine.design.layout import IndexedTerm, class_name, full_label, written_part
 from drift_formula.engine.design.matrix import CHUNK
 from drift_formula.engine.device import REAL, real
 from drift_formula.fitted.group_effects import groupings_of
@@ -29,18 +30,25 @@ Contributions = dict[str, Contribution]
 
 
 def _each(fit: FittedModel, rows: Dataset) -> Iterator[tuple[str, str, np.ndarray]]:
-    """Yield the part, the label and the values of each term that adds to a linear predictor."""
+    """Yield the part, the label and the values of each term that adds to a linear predictor.
+
+    Those of a class are its contrasts against the reference class.
+    """
     designs = {} if fit.groups is None else groupings_of(fit.layout, rows).designs
-    for label, placed in fit.by_label().items():
-        part, term = placed[0].part, placed[0].term
-        if term.integrated and fit.groups is not None:
-            effect_places = fit.effect_places(placed[0]).ravel()
-            values = designs[part][:, effect_places] @ fit.groups.modes[effect_places]
-        elif term.varies:
-            continue
-        else:
-            values = sum(p.term.effect(rows, fit.theta[p.span, None])[:, 0].numpy() for p in placed)
-        yield part, label, fit.predictors[part].unit * values
+
+    def effect(placed: IndexedTerm[Term]) -> np.ndarray:
+        if placed.term.integrated and fit.groups is not None:
+            places = fit.effect_places(placed).ravel()
+            return designs[placed.part][:, places] @ fit.groups.modes[places]
+        return placed.term.effect(rows, fit.theta[placed.span, None])[:, 0].numpy()
+
+    for each in (each for each in fit.by_label().values() if not each[0].term.varies):
+        reference = sum(
+            (effect(p) for p in each if p.part == fit.layout.reference), np.zeros(len(rows))
+        )
+        for part in fit.layout.classes[1:] or [each[0].part]:
+            values = sum(effect(p) for p in each if p.part == part) - reference
+            yield part, full_label(part, each[0].term.label), fit.predictors[part].unit * values
     for part, terms in fit.encoder.parts.items():
         for spec in (spec for spec in terms.special if spec.traits.enters == "offset"):
             yield part, full_label(part, spec.label), rows.numbers(spec.arguments[0])
@@ -55,8 +63,8 @@ def _table(fit: FittedModel, rows: Dataset) -> dict[tuple[str, str], np.ndarray]
     }
     typed = [
         (part, full_label(part, label))
-        for part in fit.predictors
-        for label in fit.encoder.parts[part].labels
+        for part, terms in fit.encoder.reported_parts.items()
+        for label in terms.labels
     ]
     return {key: found[key] for key in (*typed, *found) if key in found}
 
@@ -65,13 +73,29 @@ def describe_contributions(fit: FittedModel, rows: Dataset) -> Contributions:
     """Summarise each term over these rows, or over a fixed random sample if they are many."""
     rows = rows.take(np.random.default_rng(0).permutation(len(rows))[:_SAMPLED_ROWS])
     table, shares = _table(fit, rows), rows.weights / rows.weights.sum()
-    overlaps = _concurvities(fit, rows, {label: values for (_, label), values in table.items()})
-    found = {}
+    found, effects = {}, {}
     for (part, label), values in table.items():
         mean = float(shares @ values)
-        sd = float(np.sqrt(shares @ (values - mean) ** 2))
-        found[label] = Contribution(part, mean, sd, overlaps.get(label))
-    return found
+        found[label] = Contribution(part, mean, float(np.sqrt(shares @ (values - mean) ** 2)))
+        effects[label] = values - mean
+    for label in fit.by_label() if (classes := fit.layout.classes[1:]) else ():
+        contrasts = [effects.pop(full_label(part, label)) for part in classes]
+        sd, effects[label] = _over_classes(np.array(contrasts), shares)
+        found[label] = Contribution("location", 0.0, sd)
+    overlaps = _concurvities(fit, rows, effects)
+    return {label: replace(each, concurvity=overlaps.get(label)) for label, each in found.items()}
+
+
+def _over_classes(contrasts: np.ndarray, shares: np.ndarray) -> tuple[float, np.ndarray]:
+    """Return one size and one shape for a term's centred contrasts against the reference class.
+
+    They are the root mean square of the contrasts between all pairs of classes, and their first
+    principal component. Neither depends on the reference.
+    """
+    effects = np.pad(contrasts, ((1, 0), (0, 0)))
+    effects -= effects.mean(0)
+    variances, axes = np.linalg.eigh(effects * shares @ effects.T)
+    return float(np.sqrt(2 * max(variances.sum(), 0) / len(contrasts))), axes[:, -1] @ effects
 
 
 def centred_terms(fit: FittedModel, rows: Dataset) -> pd.DataFrame:
@@ -96,13 +120,15 @@ def _constants(fit: FittedModel, known: Contributions) -> dict[str, float]:
             found[placed.part] += fit.predictors[placed.part].unit * float(fit.theta[placed.span])
     for each in known.values():
         found[each.part] += each.mean
-    return {part: found[part] - fit.predictors[part].offset_centre for part in fit.predictors}
+    reported = fit.encoder.reported_parts
+    return {class_name(part): found[part] - fit.predictors[part].offset_centre for part in reported}
 
 
 def by_importance(known: Contributions) -> pd.Series:
     """Return the terms' standard deviations, largest first within each parameter."""
     parts = [*dict.fromkeys(each.part for each in known.values())]
-    order = sorted(known, key=lambda label: (parts.index(known[label].part), -known[label].sd))
+    terms = (label for label, each in known.items() if each.part == written_part(each.part))
+    order = sorted(terms, key=lambda label: (parts.index(known[label].part), -known[label].sd))
     return pd.Series([known[label].sd for label in order], pd.Index(order, dtype=str), float)
 
 
@@ -114,11 +140,12 @@ def _concurvities(
     Networks and integrated random terms have no columns to compare, and are left out.
     """
     rows, found = rows.take(slice(_MOST_ROWS)), dict[str, Concurvity]()
-    for part in fit.predictors:
+    for part in fit.encoder.parts:
         terms = {
-            label: placed
+            label: [p for p in placed if p.part == placed[-1].part]  # the classes' are alike
             for label, placed in fit.by_label().items()
-            if placed[0].part == part and label in effects and np.ptp(effects[label][:_MOST_ROWS])
+            if written_part(placed[0].part) == part
+            if label in effects and np.ptp(effects[label][:_MOST_ROWS])
             if not (placed[0].term.integrated or fit.is_trained(placed[0].term))
         }
         if len(terms) > 1:

@@ -121,15 +121,8 @@ def _of_full_rank(
     while True:
         sample, generator = source.sample, options.generator()
         design = build_design(sample, generator, torch.device("cpu"))
-        active, span, rows = design.start().active, design.layout.span, sample.rows
-        aliases = [
-            (
-                design.predictor(part),
-                Alias.of(design.blocks[part], design.family.absorbed_columns(rows), rows, in_part),
-            )
-            for part in design.blocks
-            if not (in_part := active[span(part)]).all()
-        ]
+        active = design.start().active
+        aliases = [(design.predictor(part), each) for part, each in design.aliases(active).items()]
         job = partial(_breaking, sample.encoder, design.family, aliases)
         if not aliases or rank >= (rank := int(active.sum())):
             return sample, design, generator

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from statsmodels.iolib.summary import Summary
 
+from drift_formula.engine.design.layout import written_part
 from drift_formula.fitted.model import FittedModel, of_cause
 from drift_formula.fitting.checks.convergence import convergence_problem
 from drift_formula.fitting.checks.data_quality import few_rows
@@ -100,17 +101,17 @@ def _other_tables(
 def _term_tests(fitted: FittedModel) -> tuple[str, pd.DataFrame]:
     """Return the title and table of the terms' tests. Many terms are sorted by importance."""
     tests, contributions = fitted.tests(), fitted.contributions() or {}
-    if len(contributions) >= MANY_TERMS:
+    if len(importance := by_importance(contributions)) >= MANY_TERMS:
         title = "Terms, by importance (the standard deviation of the partial effect)"
-        importance = by_importance(contributions)
         table = tests_table({x: tests[x] for x in (*importance.index, *tests) if x in tests})
         table.insert(0, "importance", importance)
     else:
         # The Wald test of a single coefficient is already in the table of coefficients.
-        title, terms = "Terms", {x: placed[0].term for x, placed in fitted.by_label().items()}
-        table = tests_table(
-            {x: test for x, test in tests.items() if terms[x].test != "wald" or terms[x].width > 1}
-        )
+        title, terms = "Terms", fitted.by_label().items()
+        single = {
+            x for x, each in terms if [(p.term.test, p.term.width) for p in each] == [("wald", 1)]
+        }
+        table = tests_table({x: test for x, test in tests.items() if x not in single})
     names = {"pvalue": "p-value", "df_denom": "df denom"}
     if "df_denom" in table and not np.isinf(table["df_denom"]).any():
         names["statistic"] = "F"
@@ -169,7 +170,8 @@ def _searches(fitted: FittedModel) -> Iterator[str]:
     """Yield a note on the result of each search for interactions."""
     for name, part in fitted.encoder.parts.items():
         for spec in (spec for spec in part.special if spec.traits.finds):
-            kept = [p for p in fitted.layout if p.part == name and p.label in fitted.selected_terms]
+            found = (fitted.by_label()[label][0] for label in fitted.selected_terms)
+            kept = [placed for placed in found if written_part(placed.part) == name]
             search = f"In the {name}, {spec.label}"
             if not kept:
                 yield f"{search} found no pair with more evidence than the search explains."
@@ -212,11 +214,11 @@ def _notes(fitted: FittedModel, estimates: Estimates) -> Iterator[str]:
     aliased += [
         f"the linear part of {p.label}"
         for p in fitted.layout
-        if p.term.curved and not fitted.active[p.span].all()
+        if p.term.curved and p.part != fitted.layout.reference and not fitted.active[p.span].all()
     ]
     aliased += [p.label for p in fitted.layout if p.term.curved and not p.term.width]
     if aliased:
-        names = listing(aliased, 20)
+        names = listing([*dict.fromkeys(aliased)], 20)
         yield f"Not estimable, being constant or collinear with earlier terms: {names}."
     if any(p.term.test == "smooth" and not fitted.is_trained(p.term) for p in fitted.layout):
         kind = "F" if "df_denom" in tests_table(fitted.tests()) else "chi-squared"

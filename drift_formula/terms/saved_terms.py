@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
+from drift_formula.engine.design.layout import written_part
 from drift_formula.engine.neural_network import Perceptron
 from drift_formula.flows.flow import QUANTILE_SCALE
 from drift_formula.formula.term_kinds import ALL_KINDS, LINEAR
@@ -71,15 +72,19 @@ class Terms(Form):
         specs, terms = _specs(known, (each["label"] for each in stored)), []
         for rest in map(dict, stored):
             kind, label = rest.pop("kind"), rest.pop("label")
-            given = {**known, "label": label, "spec": specs.get(label)}
+            given = {**known, "label": label, "spec": specs.get(label), "part": _part(known)}
             terms.append(self.form(kind).read(rest, given))
         return tuple(terms)
+
+
+def _part(known: Known) -> str:
+    return written_part(known.get("part", "location"))
 
 
 def _specs(known: Known, labels: Iterable[str]) -> dict[str, Any]:
     parts = known["data"].parts
     shared = [spec for spec in parts["location"].terms if spec.traits.enters == "flow"]
-    part = parts[known.get("part", "location")].with_selected(labels)
+    part = parts[_part(known)].with_selected(labels)
     return {spec.label: spec for spec in (*shared, *part.terms)}
 
 

@@ -10,6 +10,9 @@ from torch import Tensor
 
 FAMILY_PARAMS = "own"  # the name of the family's coefficients, such as thresholds
 VARYING = "varying "  # prefix of a linear predictor that the ``varying`` terms contribute
+# The prefix of the linear predictor of one class of an unordered response. Every class has a copy
+# of the location's terms, and the copies of a term share its label.
+CLASS = "class "
 
 
 class Sized(Protocol):
@@ -38,8 +41,18 @@ class Unnamed:
 
 
 def full_label(part: str, label: str) -> str:
-    """Return a term's label, prefixed by its parameter unless that is the location."""
-    return label if part == "location" else f"{part}:{label}"
+    """Return a term's label, prefixed by its parameter or class unless that is the location."""
+    return label if part == "location" else f"{class_name(part)}:{label}"
+
+
+def class_name(part: str) -> str:
+    """Return the level of the response that a class's linear predictor stands for."""
+    return part.removeprefix(CLASS)
+
+
+def written_part(part: str) -> str:
+    """Return the part of the formula that has the terms of a linear predictor."""
+    return "location" if part.startswith(CLASS) else part
 
 
 @dataclass(frozen=True)
@@ -53,6 +66,11 @@ class IndexedTerm(Generic[T]):
 
     @property
     def label(self) -> str:
+        return full_label(written_part(self.part), self.term.label)
+
+    @property
+    def name(self) -> str:
+        """Its `label`, prefixed by its class if it is one class's copy of a term."""
         return full_label(self.part, self.term.label)
 
 
@@ -83,6 +101,16 @@ class Layout(Generic[T]):
         return spans | {FAMILY_PARAMS: slice(start, start + self.family_params)}
 
     @property
+    def classes(self) -> list[str]:
+        """The linear predictors of the classes of an unordered response, the reference first."""
+        return [part for part in self.terms if part.startswith(CLASS)]
+
+    @property
+    def reference(self) -> str | None:
+        """That of the reference class, whose unpenalised coefficients are held at 0."""
+        return next(iter(self.classes), None)
+
+    @property
     def size(self) -> int:
         return self.span(FAMILY_PARAMS).stop
 
@@ -98,6 +126,8 @@ class Layout(Generic[T]):
         return self._spans.get(predictor, self._spans[FAMILY_PARAMS])
 
     def mask(self, predictor: str) -> Tensor:
+        """Mark a linear predictor's coefficients. The location's include those of all classes."""
         mask = torch.zeros(self.size, dtype=torch.bool)
-        mask[self.span(predictor)] = True
+        for name in predictor, *(part for part in self.terms if written_part(part) == predictor):
+            mask[self.span(name)] = True
         return mask

@@ -79,7 +79,8 @@ def fit_warnings(fit: FittedModel, sample: Sample, totals: Totals, sandwich: boo
         yield found
     if found := _rough_integral(fit):
         yield found
-    dropped = [p.label for p in fit.layout if not fit.active[p.span].all()]
+    aliased = (p for p in fit.layout if p.part in fit.aliases and not fit.active[p.span].all())
+    dropped = dict.fromkeys(placed.label for placed in aliased)
     if dropped and family.collinearity:
         yield f"Columns of {', '.join(dropped)} were dropped: {family.collinearity}."
     elif any(alias.gap > 1e-8 for alias in fit.aliases.values()):

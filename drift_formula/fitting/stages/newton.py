@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Encoder
+from drift_formula.engine.design.layout import written_part
 from drift_formula.engine.design.quantile_scale import EXACT_ROWS
 from drift_formula.engine.mixed.marginal import MarginalLikelihood
 from drift_formula.engine.optimise.linear_algebra import step_in_standard_errors
@@ -141,7 +142,7 @@ def _starting_roots(
     for grouping in objective.groupings.each:
         for position, row, column in grouping.places:
             sizes[position] = (row == column) * (
-                sigma if grouping.parts[row] == "location" else 0.3
+                sigma if written_part(grouping.parts[row]) == "location" else 0.3
             )
     sizes *= active / len(objective.groupings.diagonal) ** 0.5
     return max(
