@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import signal
 
 from drift_formula import DataError, DataWarning, drift, load
-from drift_formula.fitting.covariance.robust import newey_west
+from drift_formula.fitting.covariance.serial import newey_west
 
 TWO_WAYS = {"cov_type": "cluster", "groups": ["firm", "year"]}
 ROBUST = [

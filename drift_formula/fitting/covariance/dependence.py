@@ -148,34 +148,31 @@ class Dependence:
         ``totals`` takes the indicator columns of some units, and returns the sum of the scores in
         each. Several columns of clusters are combined by inclusion and exclusion.
         """
+        for sign, units in self.ways():
+            table = totals(units)
+            yield sign, table if self.survey is None else self.survey.centred(table)
+
+    def ways(self) -> Iterator[tuple[int, Columns]]:
+        """Yield the sign of each of the `tables`, and the dummies of its units."""
         if (survey := self.survey) is not None:
-            yield (
-                1,
-                survey.centred(totals(Columns.dummies(whole(survey.units), len(survey.strata)))),
-            )
+            yield 1, Columns.dummies(whole(survey.units), len(survey.strata))
             return
         for size in range(1, len(self.clusters) + 1):
             for ways in combinations(self.clusters.values(), size):
                 cells = reduce(lambda a, b: pd.factorize(a * (b.max() + 1) + b)[0], ways)
-                yield -((-1) ** size), totals(Columns.dummies(whole(cells), int(cells.max()) + 1))
+                yield -((-1) ** size), Columns.dummies(whole(cells), int(cells.max()) + 1)
 
     def covariance(self, totals: Callable[[Columns], Tensor]) -> Tensor:
         """Return the covariance of the scores, for ``totals`` as in `tables`."""
         return reduce(torch.add, (sign * table.T @ table for sign, table in self.tables(totals)))
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self, corrected: bool) -> Iterator[str]:
         """Yield a warning if there are too few clusters or periods for robust standard errors."""
-        if self.survey is not None and self.survey.df < _FEW_CLUSTERS - 1:
-            yield (
-                f"The design has only {self.survey.df} degrees of freedom. The coefficients' "
-                "confidence intervals allow for that, but those of curves and predictions are too "
-                "narrow."
-            )
-        for column, codes in self.clusters.items() if self.survey is None else ():
+        for column, codes in () if corrected or self.survey else self.clusters.items():
             if (count := codes.max() + 1) < _FEW_CLUSTERS:
                 yield (
                     f"With only {count} clusters in {column!r}, clustered standard errors are too "
-                    "small."
+                    "small without their correction. Leave out use_correction=False."
                 )
         if self.periods is None or not self.serial:
             return
