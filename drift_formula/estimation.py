@@ -46,6 +46,7 @@ from drift_formula.fitting.checks.random_effects import (
 from drift_formula.fitting.checks.smooth_baseline import baseline_warnings
 from drift_formula.fitting.covariance import robust
 from drift_formula.fitting.covariance.dependence import Dependence
+from drift_formula.fitting.covariance.serial import location_totals
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.options import Options, Schedule
 from drift_formula.fitting.stages.adam import fit_by_adam
@@ -170,11 +171,10 @@ def fit_rows(
         found = with_exact_zeros(design, with_separation(design, found))
     found, infinite = hold_infinite_thresholds(design, found, encoder.response_levels)
 
-    fitted, sandwich = _with_covariance(design, found, added, infinite, rows, options)
-    influences = []
-    if sandwich and encoder.model.cause is not None and not encoder.model.accepts.one_cause:
-        tables = robust.unit_scores(design, found, dependence)
-        influences = [(sign, scores @ found.covariance) for sign, scores in tables]
+    fitted, middle = _with_covariance(design, found, added, infinite, rows, options)
+    influences, sandwich = [], middle is not None
+    if middle and _is_one_of_causes(encoder):
+        influences = [(sign, scores @ found.covariance) for sign, scores in middle.tables]
 
     if sandwich and design.in_memory:
         warnings += lonely_levels(sample.rows, dependence)
@@ -200,16 +200,17 @@ def _with_covariance(
     infinite: tuple[str, ...],
     rows: TrainingRows,
     options: Options,
-) -> tuple[FittedModel, bool]:
-    """Return the fitted model with its term tests, and whether its covariance is a sandwich.
+) -> tuple[FittedModel, robust.Sandwich | None]:
+    """Return the fitted model with its term tests, and the middle of any sandwich covariance.
 
     ``added`` is the covariance that networks add, and ``infinite`` names the infinite thresholds.
     The model has the warnings of the checks that need the design.
     """
     dependence, encoder = rows.dependence, rows.sample.encoder
-    kind, meat = _robust_kind(design, dependence, options), None
+    kind, middle = _robust_kind(design, dependence, options), None
     if kind and found.covariance.isfinite().all():
-        meat = robust.score_covariance(design, found, dependence)
+        middle = robust.Sandwich.of(design, found, dependence, options, _is_one_of_causes(encoder))
+    meat = None if middle is None else middle.meat
     covariance = found.covariance if meat is None else robust.sandwich(found, meat)
     covariance = covariance if added is None else covariance + added
     fitted = replace(
@@ -220,6 +221,8 @@ def _with_covariance(
     )
     if dependence.survey is not None:
         fitted = replace(fitted, df=survey_df(fitted, dependence.survey.df))
+    elif middle:
+        fitted = replace(fitted, df=middle.df)
 
     evidence = Lazy(_test_evidence, design, found, dependence, meat, added)
     tests = Lazy(_term_tests, fitted, found, covariance, evidence)
@@ -233,25 +236,29 @@ def _with_covariance(
     if 4 * width**2 > _MOST_KEPT:
         tests()
 
-    warnings, periods = [*dependence.warnings()], dependence.periods
+    warnings, periods = [*dependence.warnings(options.use_correction)], dependence.periods
     if periods is not None and not (dependence.serial or dependence.clusters):
-        residuals = robust.location_totals(design.independent(found.theta), found, periods)[1]
+        residuals = location_totals(design.independent(found.theta), found, periods)[1]
         warnings += autocorrelation(residuals, encoder)
     if meat is not None:
         warnings += without_residuals(fitted)
     warnings += baseline_warnings(fitted, design, found)
     warnings += rounded_standard_errors(design, found)
     warnings += contradicted_shapes(design, found, covariance)
-    return replace(fitted, tests=tests, warnings=tuple(warnings)), meat is not None
+    return replace(fitted, tests=tests, warnings=tuple(warnings)), middle
+
+
+def _is_one_of_causes(encoder: Encoder) -> bool:
+    return encoder.model.cause is not None and not encoder.model.accepts.one_cause
 
 
 def _robust_kind(design: ModelDesign, dependence: Dependence, options: Options) -> str:
     """Return the summary's name for the robust covariance, or "" for a model-based one."""
     if dependence.description:
         return dependence.description
-    if design.family.needs_sandwich:
+    if design.family.needs_sandwich and options.cov_type != "HC3":
         return "sandwich"
-    return "robust (HC0)" if options.cov_type == "HC0" else ""
+    return "" if options.cov_type == "nonrobust" else f"robust ({options.cov_type})"
 
 
 def _warnings_from_rows(

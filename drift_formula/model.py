@@ -81,9 +81,10 @@ class DriftModel:
         seed : int, default 0
             The seed for the initial weights and the batches of ``deep``, of terms with ``units=``
             and of Adam.
-        cov_type : {"nonrobust", "HC0", "cluster", "HAC"}, default "nonrobust"
+        cov_type : {"nonrobust", "HC0", "HC3", "cluster", "HAC"}, default "nonrobust"
             The covariance estimator. ``"nonrobust"`` is model-based. The others are sandwich
             estimators for observations that are independent, clustered, or correlated in time.
+            ``"HC3"`` corrects ``"HC0"`` for each observation's leverage, as small samples need.
         groups : str or list of str, optional
             With ``cov_type="cluster"``, the column that identifies the clusters. Give several
             columns for multi-way clustering.
@@ -95,7 +96,8 @@ class DriftModel:
             the serial correlation is estimated by an autoregression, which a valid test of a trend
             needs.
         use_correction : bool, default True
-            Whether clustered standard errors get a small-sample correction and degrees of freedom.
+            Whether clustered standard errors get a small-sample correction (CR2), with
+            Satterthwaite's degrees of freedom. ``False`` matches R's ``coxph``.
         reml : bool, optional
             Whether the variances of random effects are estimated by REML, which is the default, or
             by maximum likelihood.

@@ -26,7 +26,7 @@ _PERIODS, _STRATIFIED_PERIODS = 25, 4
 # and depend on few rows, so they would dominate. The earlier hazard ratios are carried on instead.
 _STRATIFIED_END = 0.9
 
-_COVARIANCE_OPTIONS = ("cov_type", "groups", "strata", "maxlags")
+_COVARIANCE_OPTIONS = ("cov_type", "groups", "strata", "maxlags", "use_correction")
 _ENTRY = "entry, as validate reads it"
 
 Columns = dict[str, np.ndarray]

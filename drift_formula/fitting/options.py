@@ -10,7 +10,7 @@ import torch
 
 from drift_formula.fitted.base import cluster_columns
 
-COVARIANCE_TYPES = ("nonrobust", "HC0", "cluster", "HAC")
+COVARIANCE_TYPES = ("nonrobust", "HC0", "HC3", "cluster", "HAC")
 
 
 @dataclass(frozen=True)

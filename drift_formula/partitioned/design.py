@@ -14,7 +14,7 @@ from torch import Tensor
 from drift_formula.engine.design.layout import FAMILY_PARAMS
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.design.quantile_scale import OccupiedCells
-from drift_formula.engine.device import real
+from drift_formula.engine.device import real, whole
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.row_sum import BATCH, DERIVATIVE_ROWS, NEGLIGIBLE_STEP, RowSum
 from drift_formula.exceptions import DataError
@@ -166,7 +166,9 @@ class SummedDesign(ModelDesign):
         return self.store.session.share(self.assembler)
 
     def objective_without(self, label: str | None) -> Objective:
-        return PartitionedObjective(partial(self.store.total, self), self.nothing)
+        clusters = self.store.summary.clusters
+        labels = None if clusters is None else np.sort(clusters.labels)
+        return PartitionedObjective(partial(self.store.total, self), self.nothing, labels)
 
     def independent(self, theta: Tensor) -> RowSum:
         return self.row_sum
@@ -232,10 +234,13 @@ class PartitionedObjective(Objective):
         Takes a function of an `Assembler` and a `Piece`, and returns its sum over all pieces.
     nothing : RowSum
         The objective of a row of weight 0, which has all that does not depend on the rows.
+    labels : ndarray, optional
+        The sorted labels of the clusters.
     """
 
     total: Callable[..., Any]
     nothing: RowSum
+    labels: np.ndarray | None
     _last: list[Expansion] = field(default_factory=list)
 
     def _sum(self, method: Callable[..., Any], *arguments: Any) -> Any:
@@ -280,7 +285,22 @@ class PartitionedObjective(Objective):
 
     def score_totals(self, theta: Tensor, groups: Columns) -> Tensor:
         """Return the scores summed by the pieces' own clusters. ``groups`` is not needed."""
-        return real(self.total(partial(_cluster_scores, theta), merge=_by_label).to_numpy())
+        totals = self.total(partial(_cluster_scores, theta), merge=_by_label)
+        return real(totals.sort_index().to_numpy())
+
+    def over_partitions(self, job: Callable[[RowSum, Columns], Tensor]) -> Tensor:
+        """Return the sum of a function of each partition's rows and their clusters' dummies."""
+        return self.total(partial(_with_clusters, job, self.labels))
+
+
+def _with_clusters(
+    job: Callable[..., Tensor], labels: np.ndarray | None, assembler: Assembler, piece: Piece
+) -> Tensor:
+    rows = assembler.row_sum(piece)
+    if labels is None or piece.clusters is None:
+        return job(rows, Columns.zeros(len(rows), 1))
+    own, codes = piece.clusters
+    return job(rows, Columns.dummies(whole(np.searchsorted(labels, own))[codes], len(labels)))
 
 
 def _on_piece(

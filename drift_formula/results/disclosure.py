@@ -7,12 +7,17 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from drift_formula.data.notes import without_row_labels
+from drift_formula.fitted.cluster_df import ClusterDegreesOfFreedom
+from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitted.lazy import evaluated
 from drift_formula.fitted.model import CompetingRisksModel, FittedModel
 from drift_formula.fitted.views import TermView, in_blocks
+from drift_formula.inference.coefficients import origin
 from drift_formula.results import small_groups
+from drift_formula.terms.linear import Intercept
 
 # The grid for the range of a linear predictor. It is small beside that range's margin of log 2.
 _SCALE_STEP = 1 / 32
@@ -38,11 +43,24 @@ def without_rows(fitted: FittedModel) -> FittedModel:
         encoder=encoder,
         family=family,
         groups=groups,
+        df=_without_clusters(fitted),
         # Each end of the range is the linear predictor of one row.
         ranges={part: _widened(*ends) for part, ends in fitted.ranges.items()},
         views=evaluated({label: _coarse_view(view) for label, view in fitted.views().items()}),
         interval_warnings=messages,
     )
+
+
+def _without_clusters(fitted: FittedModel) -> DegreesOfFreedom:
+    """Return degrees of freedom that hold no single cluster's cross-products of covariates."""
+    if not isinstance(fitted.df, ClusterDegreesOfFreedom):
+        return fitted.df
+    estimates = torch.eye(len(fitted.theta), dtype=fitted.theta.dtype)
+    for placed in fitted.layout:
+        if isinstance(placed.term, Intercept):  # which is reported without the centring
+            unit = fitted.predictors[placed.part].unit
+            estimates[placed.span] -= origin(fitted, placed.part)[1] / unit
+    return fitted.df.without_clusters(estimates)
 
 
 def _widened(low: float, high: float) -> tuple[float, float]:

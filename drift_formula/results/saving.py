@@ -12,6 +12,7 @@ from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
 from drift_formula.families.catalogue import family_of
 from drift_formula.families.family import Family
 from drift_formula.fitted.aliasing import Alias
+from drift_formula.fitted.cluster_df import ClusterDegreesOfFreedom
 from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitted.group_effects import GroupEffects
 from drift_formula.fitted.lazy import Lazy, evaluated
@@ -70,6 +71,22 @@ class Computed(Form):
         return evaluated(self.form.read(stored, known))
 
 
+class _DegreesOfFreedomForm(Form):
+    """Degrees of freedom, which may have matrices for single clusters."""
+
+    _POOLED = plain("most", "wishart", "design") | tensors("expected", "variation")
+    _FORMS = (
+        Fields(DegreesOfFreedom, **_POOLED),
+        Fields(ClusterDegreesOfFreedom, **_POOLED | tensors("basis", "own", "shared", "remainder")),
+    )
+
+    def write(self, value: DegreesOfFreedom, known: Known) -> Any:
+        return self._FORMS[isinstance(value, ClusterDegreesOfFreedom)].write(value, known)
+
+    def read(self, stored: Any, known: Known) -> Any:
+        return self._FORMS["basis" in stored].read(stored, known)
+
+
 _FACTOR = Fields(SparseCholesky, roots=PLAIN, coupling=AsParts())
 _FACTOR.forms["rest"] = _FACTOR
 _ESTIMATES = Section(
@@ -102,9 +119,7 @@ _SUMMARY = Section(
     fingerprints=Computed(PLAIN),
     **plain("counts", "options"),
     errors=PLAIN.at("covariance_label"),
-    df=Fields(
-        DegreesOfFreedom, **plain("most", "wishart", "design"), **tensors("expected", "variation")
-    ),
+    df=_DegreesOfFreedomForm(),
     **plain("history", "design_df", "clusters"),
     cautions=PLAIN.at("warnings"),
     limit_cautions=PLAIN.at("interval_warnings"),
