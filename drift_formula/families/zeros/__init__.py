@@ -1,0 +1,1 @@
+"""Zero inflation and hurdles, which give another family's zeros a probability of their own."""
