@@ -26,6 +26,10 @@ from drift_formula.formula.spec import ResponseSpec
 from drift_formula.formula.spelling import listing, quoted, suggest
 
 _EVENT_CODES = {**TRUTH, "0": 0.0, "1": 1.0, "2": 2.0}
+_ZERO_AMOUNTS = (
+    'For amounts with exact zeros use lognormal(zero="hurdle"), drift(zero="hurdle") or tweedie. '
+    "For times use cox, or give such rows a small positive time."
+)
 _SAME_LEVEL = {"0": "False", "1": "True", "False": "0", "True": "1"}
 
 
@@ -263,6 +267,9 @@ class ResponseReader:
             refuse(lower < 0, "is not a count (0, 1, 2, ...)")
             refuse(lower != np.round(lower), "is not a count (0, 1, 2, ...)", rate)
             return _discrete(lower, np.inf)
+        if model.accepts.zeros_apart:
+            refuse(lower < 0, "is negative", "For values of either sign use drift or normal.")
+            return replace(Response.uncensored(upper), lower=np.where(lower == 0, -np.inf, lower))
         if model.support:
             low, high = model.support
             censored_below = np.isfinite(lower) & (lower < low) & (upper >= high)
@@ -284,6 +291,8 @@ class ResponseReader:
                     f"{model.name} takes the log of time. Give such rows a small positive time, "
                     "use Interval(lower, upper), or use cox."
                 )
+                if not self.spec.censored:
+                    refuse(upper == 0, "is zero", _ZERO_AMOUNTS)
                 refuse(upper == 0, "has an event at time zero", advice)
             lower = np.where(lower == 0, -np.inf, lower)
         observed = lower == upper
@@ -319,7 +328,7 @@ def _discrete(value: np.ndarray, last: float) -> Response:
 
 def uninformative(outcome: RawResponse, model: ModelSpec) -> np.ndarray:
     """Mark rows that do not affect the likelihood, such as those censored at 0 or of 0 trials."""
-    if outcome.levels is not None or model.accepts.any_times:
+    if outcome.levels is not None or model.accepts.any_times or model.accepts.zeros_apart:
         return np.zeros(len(outcome.missing), dtype=bool)
     if outcome.trials is not None:
         return outcome.trials == 0

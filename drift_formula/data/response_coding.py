@@ -185,9 +185,22 @@ def _are_proportions(values: np.ndarray) -> bool:
     return bool(((values >= 0) & (values <= 1)).all() and (values % 1).any())
 
 
+def _check_positive_values(values: np.ndarray, model: ModelSpec, label: str) -> None:
+    """Raise if a hurdle model's positive values have no distribution to estimate."""
+    if not (most := values.max()):
+        raise DataError(f"{label} is 0 in each of the {len(values):,} usable row(s).")
+    if most == (1 if model.outcome == "count" else values.min(where=values > 0, initial=most)):
+        raise DataError(
+            f"Every positive value of {label} is {most:g}, so they have no distribution to "
+            f"estimate. For the probability of one, use logit with the response I({label} > 0)."
+        )
+
+
 def check_informative(rows: Dataset, model: ModelSpec, label: str) -> None:
     """Raise if the training response has no variation from which to estimate a distribution."""
     response = rows.outcomes
+    if model.accepts.zeros_apart:
+        _check_positive_values(response.value, model, label)
     if model.accepts.equal_counts:
         # Equal counts still give an estimate of a rate or a probability, unless it is on its
         # boundary.

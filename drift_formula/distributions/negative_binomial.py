@@ -36,6 +36,10 @@ class NegativeBinomial(ParametricDistribution):
     def log_constant(self, y: Tensor, trials: Tensor) -> Tensor:
         return -(y + 1).lgamma()
 
+    def log_zero(self, eta: Predictors) -> Tensor:
+        """Its derivatives stay accurate as alpha grows, unlike those of `log_density` at 0."""
+        return -(-eta["scale"]).exp() * softplus(eta["location"] + eta["scale"], threshold=40)
+
     def tails(self, y: Tensor, eta: Predictors) -> tuple[np.ndarray, np.ndarray]:
         size, odds = (-eta["scale"]).exp().numpy(), (eta["location"] + eta["scale"]).numpy()
         upper = special.betainc(y.numpy() + 1, size, special.expit(odds))

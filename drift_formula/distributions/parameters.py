@@ -74,6 +74,8 @@ class Parameter:
     variance_power : int
         The response's variance is proportional to this power of the parameter, or 0 if to none.
         Precision weights need such a parameter.
+    is_share : bool
+        Whether it is the probability of a class of rows, so that a population has its mean.
     fixed : str
         If the model cannot estimate it, the reason and a remedy. Its linear predictor is then 0.
     """
@@ -86,6 +88,7 @@ class Parameter:
     note: str = ""
     intercept: bool = True
     variance_power: int = 0
+    is_share: bool = False
     fixed: str = ""
 
 
@@ -107,6 +110,17 @@ ZERO = Parameter(
         "Coefficients named zero: are effects on the log odds of an extra zero. The other "
         "coefficients describe the counts that are not extra zeros."
     ),
+    is_share=True,
+)
+HURDLE = Parameter(
+    "zero",
+    LOGIT,
+    "log odds of a zero",
+    note=(
+        "Coefficients named zero: are effects on the log odds of a zero. The others describe the "
+        "positive values alone. For an effect on the mean of all values, see contrast()."
+    ),
+    is_share=True,
 )
 
 

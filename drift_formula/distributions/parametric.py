@@ -83,6 +83,10 @@ class ParametricDistribution:
         """Any term of the log density that has no parameter in it. It is computed only once."""
         return torch.zeros_like(y)
 
+    def log_zero(self, eta: Predictors) -> Tensor:
+        """The log probability that a count is 0, for a hurdle."""
+        return self.log_density(eta["location"].new_zeros(()), eta)
+
     def rough_moments(self, eta: Predictors) -> tuple[Tensor, Tensor]:
         """Finite stand-ins for the `moments`, from which quadrature and root finding start."""
         return self.moments(eta)

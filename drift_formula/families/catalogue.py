@@ -5,6 +5,11 @@ from drift_formula.families.hazards.family import FineGray, MatchedSets, Proport
 from drift_formula.families.multinomial import Multinomial
 from drift_formula.families.parametric.family import Parametric
 from drift_formula.families.transformation.family import Transformation
+from drift_formula.families.zeros.family import (
+    InflatedCounts,
+    ParametricHurdle,
+    TransformationHurdle,
+)
 from drift_formula.formula.models import ModelSpec
 from drift_formula.storage.forms import look_up
 
@@ -14,10 +19,13 @@ FAMILIES: dict[str, type[Family]] = {
     "proportional_hazards": ProportionalHazards,
     "fine_gray": FineGray,
     "matched_sets": MatchedSets,
+    "parametric inflated": InflatedCounts,
+    "parametric hurdle": ParametricHurdle,
+    "transformation hurdle": TransformationHurdle,
     "multinomial": Multinomial,
 }
 
 
 def family_of(model: ModelSpec) -> type[Family]:
     """Return the class of a model's family, whose class methods work before any fit."""
-    return look_up(FAMILIES, model.family)
+    return look_up(FAMILIES, f"{model.family} {model.zero}" if model.zero else model.family)

@@ -55,8 +55,8 @@ class FamilyParams:
         """Whether the baseline absorbs the intercepts, so that the formula's parts have none."""
         return False
 
-    def absorbed_columns(self, rows: Dataset) -> list[Columns]:
-        """Return the columns that the baseline absorbs. A term collinear with them is aliased."""
+    def absorbed_columns(self, rows: Dataset, part: str = "location") -> list[Columns]:
+        """Return the part's columns that the baseline absorbs. A collinear term is aliased."""
         if not self.absorbs_intercept:
             return []
         return intercept_and_dummies([term for term in self.flow_terms if not term.smooth], rows)
@@ -109,7 +109,7 @@ def intercept_and_dummies(strata: Iterable[FlowTerm], rows: Dataset) -> list[Col
 
 # The options of a model that must agree for two fits to have the same likelihood.
 _likelihood_options = attrgetter(
-    "family", "distribution", "base", "outcome", "flow", "order", "units", "support", "ties"
+    "family", "distribution", "base", "outcome", "flow", "order", "units", "support", "ties", "zero"
 )
 
 
@@ -234,6 +234,10 @@ class Family(FamilyParams, Reporting):
         """Return, for each parameter, whether its linear predictor has an intercept."""
         parts = encoder.parts
         return {p.name: p.intercept and parts[p.name].intercept for p in encoder.model.parameters}
+
+    def informative(self, rows: Dataset, part: str) -> Dataset:
+        """Return the rows, with no weight on those whose likelihood lacks this parameter."""
+        return rows
 
     def unit(self, part: str) -> float:
         """Return the factor from a linear predictor's internal units to the reported ones.

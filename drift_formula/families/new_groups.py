@@ -20,6 +20,7 @@ from drift_formula.families.hazards.distribution import DerivedDistribution
 from drift_formula.families.multinomial import Categorical
 from drift_formula.families.quantile_search import searched_quantile
 from drift_formula.families.transformation.distribution import TransformationDistribution
+from drift_formula.families.zeros.distribution import Hurdle, with_mean_share
 
 _MOST_NODES = 801  # for the location, which bounds the memory when its random effects are huge
 # Gauss-Hermite nodes for the random effects on each other parameter. Those on the scale are small.
@@ -39,13 +40,16 @@ def marginalised(
     if isinstance(distribution, Categorical):
         return distribution.marginalised(spreads)
     spreads = {"location": 0 * distribution.location} | spreads
+    if "zero" in spreads:  # a distribution is linear in that probability
+        distribution = with_mean_share(distribution, spreads.pop("zero"))
     location, *others = spreads.values()
+    plain = distribution.inner if isinstance(distribution, Hurdle) else distribution
     if (
-        isinstance(distribution, TransformationDistribution)
-        and distribution.base is BASES["normal"]
+        isinstance(plain, TransformationDistribution)
+        and plain.base is BASES["normal"]
         and not others
     ):
-        variance = (2 * distribution.log_scale).exp() + location.square()
+        variance = (2 * plain.log_scale).exp() + location.square()
         return distribution.with_predictors({"scale": variance.log() / 2})
     # The trapezoid rule is accurate to eight digits once its step is below the integrand's width.
     with torch.no_grad():

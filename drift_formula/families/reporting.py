@@ -15,7 +15,7 @@ CHECKED_ROWS = 2000  # enough to estimate a proportion to within one or two perc
 
 
 class Ratio(NamedTuple):
-    """How a location coefficient b becomes a ratio, such as a hazard ratio.
+    """How a coefficient b of the parameter ``part`` becomes a ratio, such as a hazard ratio.
 
     The ratio is exp(``sign`` * b). If ``divisor`` names a parameter, b is first divided by sigma,
     where log sigma is that parameter's intercept.
@@ -23,6 +23,7 @@ class Ratio(NamedTuple):
 
     sign: int = 1
     divisor: str = ""
+    part: str = "location"
 
 
 class FitState(NamedTuple):
@@ -83,7 +84,7 @@ class Reporting:
         return {parameter.name: parameter.effect for parameter in encoder.model.parameters}[part]
 
     def ratios(self, encoder: Encoder) -> dict[str, Ratio]:
-        """Return the ratios that the location's coefficients give for every row, by name."""
+        """Return the ratios that the coefficients give for every row, by name."""
         return {}
 
     def notes(self, encoder: Encoder) -> Iterator[str]:

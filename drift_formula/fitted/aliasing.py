@@ -103,9 +103,8 @@ class Alias:
             combination[kept] -= solve(
                 factor, design.transposed_times(shares * design.times(combination))[kept]
             )
-        return cls(
-            combination[count:], combination[:count], float(design.times(combination).abs().max())
-        )
+        gap = design.times(combination)[shares > 0].abs().max()
+        return cls(combination[count:], combination[:count], float(gap))
 
     def violations(self, predictor: Predictor, constants: list[Columns], rows: Dataset) -> int:
         """Return how many of these rows violate the collinearity of the training rows."""

@@ -206,7 +206,8 @@ def _collinear(fit: "FittedModel", rows: Dataset) -> Iterator[str]:
     """Yield a warning for rows that violate the collinearity of the training rows."""
     # Without a baseline, a location only compares rows of one stratum.
     for part, alias in fit.aliases.items() if fit.family.has_absolute_risk() else ():
-        if count := alias.violations(fit.predictors[part], fit.family.absorbed_columns(rows), rows):
+        constants = fit.family.absorbed_columns(rows, part)
+        if count := alias.violations(fit.predictors[part], constants, rows):
             yield (
                 f"{count:,} row(s) cannot be predicted from this fit: their {part} depends on "
                 "columns that were dropped as collinear, so the result there is arbitrary."

@@ -48,7 +48,7 @@ def build_design(
             setting = replace(setting, averaged=frozenset(averaged))
         intercept = [Intercept().on(rows)] if has_intercept[part] else []
         blocks[part] = (*intercept, *_blocks(terms, setting, centred))
-        if not family.flow_terms and (has_intercept[part] or part == "location"):
+        if has_intercept[part] or (part == "location" and not family.flow_terms):
             blocks[part] += tuple(Intercepts.of(term).on(rows) for term in flow_terms)
         blocks[part] = tuple(sorted(blocks[part], key=lambda block: block.term.varies))
         offsets = tuple(s.arguments[0] for s in terms.special if s.traits.enters == "offset")
@@ -63,7 +63,8 @@ def build_design(
     widths = [(block.term.width, block.term.label) for part in blocks for block in blocks[part]]
     total, widest = sum(width for width, _ in widths), max(widths, default=(0, "the flow"))[1]
     check_coefficients(total + len(setup.start), widest)
-    share = max(1 - unpenalised / rows.weights.sum(), 0.5) if penalised else 1.0
+    count = family.informative(rows, "location").weights.sum()
+    share = max(1 - unpenalised / count, 0.5) if penalised else 1.0
     likelihood = family.likelihood(rows, is_flexible(blocks), share)
     return ModelDesign(rows, setup, likelihood, family.designs(rows), bare, blocks, device)
 

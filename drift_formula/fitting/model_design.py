@@ -248,15 +248,19 @@ class ModelDesign:
             shapes, real(rates), max_smoothing, outer, fixed, constraints, short_steps=short_steps
         )
 
+    def columns_of(self, part: str) -> tuple[tuple[Block, ...], list[Columns], Dataset]:
+        """Return a part's blocks, the columns absorbed beside them, and the rows that inform it."""
+        constants = self.family.absorbed_columns(self.rows, part)
+        return self.blocks[part], constants, self.family.informative(self.rows, part)
+
     def start(self) -> Start:
         """Return a start with no effects, and intercepts or a baseline that match the response."""
-        layout, constants = self.layout, self.family.absorbed_columns(self.rows)
+        layout = self.layout
         theta, active = torch.zeros(layout.size, dtype=REAL), layout.mask(FAMILY_PARAMS)
         theta[layout.span(FAMILY_PARAMS)] = self.setup.start
         variation = self.fixed_objective.aliasing_matrix(theta.to(self.device))
         for part in self.blocks:
-            blocks = self.blocks[part]
-            active[layout.span(part)] = identified(blocks, constants, self.rows, variation)
+            active[layout.span(part)] = identified(*self.columns_of(part), variation)
         for placed in layout:
             active[placed.span] &= placed.label not in self.held
             if placed.part == layout.reference and not placed.term.integrated:
@@ -268,8 +272,8 @@ class ModelDesign:
     def aliases(self, active: Tensor) -> dict[str, Alias]:
         """Return the collinearity of each linear predictor that has lost columns to it."""
         return {
-            part: Alias.of(blocks, self.family.absorbed_columns(self.rows), self.rows, kept)
-            for part, blocks in self.blocks.items()
+            part: Alias.of(*self.columns_of(part), kept)
+            for part in self.blocks
             if part != self.layout.reference and not (kept := active[self.layout.span(part)]).all()
         }
 
@@ -313,6 +317,9 @@ class ModelDesign:
         if diverged := [part for part in list(self.blocks)[1:] if separated[span(part)].any()]:
             notes = self.family.boundaries(self.row_sum.eta(theta))
             boundaries = {part: notes[part] for part in diverged if part in notes}
+        runaway = [p for p in self.layout if p.part == "location" and separated[p.span].any()]
+        if boundaries and [type(p.term) for p in runaway] == [Intercept]:
+            separated[runaway[0].span] = False  # it only keeps pace with the other parameter
         for part in boundaries:
             separated[span(part)] |= estimate.active[span(part)]
         if isinstance(given, MarginalLikelihood):

@@ -10,6 +10,7 @@ from drift_formula.distributions.extreme_value import ExtremeValue
 from drift_formula.distributions.gamma import Gamma
 from drift_formula.distributions.negative_binomial import NegativeBinomial
 from drift_formula.distributions.parameters import (
+    HURDLE,
     LOCATION,
     SCALE,
     ZERO,
@@ -26,7 +27,7 @@ LEARNT = ("nn", "bernstein")
 FLOWS = (*LEARNT, "linear")
 DISCRETE = ("ordinal", "binary", "nominal")
 TIES = ("efron", "breslow")
-ZEROS = ("inflated",)
+ZEROS = {"inflated": ZERO, "hurdle": HURDLE}
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,8 @@ class Accepts:
         Times that are zero, negative or all equal, because only their order matters.
     time_zero : bool
         Events at time zero, which are read as left-censored.
+    zeros_apart : bool
+        Zeros that are modelled apart from the positive values, as by a hurdle.
     calendar_times : bool
         Dates as entry and exit times, because the origin of time hardly matters.
     equal_counts : bool
@@ -63,6 +66,7 @@ class Accepts:
     censoring: bool
     any_times: bool
     time_zero: bool
+    zeros_apart: bool
     calendar_times: bool
     equal_counts: bool
     trials: bool
@@ -129,12 +133,13 @@ class ModelSpec:
     @property
     def parameters(self) -> tuple[Parameter, ...]:
         """The parameters of the response's distribution, starting with the location."""
+        zero = (ZEROS[self.zero],) if self.zero else ()
         if self.distribution is not None:
-            return self.distribution.parameters + (ZERO,) * bool(self.zero)
+            return self.distribution.parameters + zero
         if self.outcome == "nominal":
             return LOCATION, fixed_scale("its classes have no spread. For ordered levels use polr")
         if not self.partial:
-            return LOCATION, SCALE
+            return LOCATION, SCALE, *zero
         reason = f"its baseline cancels only if all rows have one scale. Use {self.full_likelihood}"
         return LOCATION, fixed_scale(reason)
 
@@ -151,9 +156,12 @@ class ModelSpec:
             weights.append("precision")
         refusal = "its likelihood compares rows" + ", unlike that of cox" * steps
         return Accepts(
-            censoring=continuous and self.distribution is None,
+            censoring=continuous and self.distribution is None and not self.zero,
             any_times=steps,
-            time_zero=self.outcome == "positive" and self.learns_density and not self.support,
+            time_zero=self.outcome == "positive"
+            and self.learns_density
+            and not (self.support or self.zero),
+            zeros_apart=self.zero == "hurdle",
             calendar_times=self.flow not in ("", "linear"),
             equal_counts=self.outcome == "count" and self.distribution is not None,
             trials=(self.outcome == "binary" and not matched)
@@ -187,7 +195,8 @@ class ModelSpec:
         """Its name under a table of models, with any option that changes that name."""
         if self.base != MODELS[self.name].base:
             return f"Transformation model with a {self.base} base"
-        return f"{self.title} with zero inflation" if self.zero else self.title
+        endings = {None: "", "inflated": " with zero inflation", "hurdle": " with a hurdle at zero"}
+        return self.title + endings[self.zero]
 
     @property
     def penalised(self) -> bool:
@@ -220,10 +229,14 @@ class ModelSpec:
         return "logit" if self.outcome == "binary" else "cox"
 
 
+_CONTINUOUS_OPTIONS = ("base", "flow", "order", "units", "support")
+_WITH_ZERO = (*_CONTINUOUS_OPTIONS, "zero")
+
+
 def _transformation(name: str, title: str, *form: str, **options: Any) -> ModelSpec:
     """``form`` is the base, the flow and the kind of response."""
     base, flow, outcome = form
-    takes = ("base",) if outcome in DISCRETE else ("base", "flow", "order", "units", "support")
+    takes = ("base",) if outcome in DISCRETE else _CONTINUOUS_OPTIONS
     return ModelSpec(name, title, outcome, base=base, flow=flow, **{"takes": takes, **options})
 
 
@@ -240,7 +253,7 @@ def _hazards(name: str, title: str, family: str, option: str, ties: str) -> Mode
 
 
 _ROWS = (
-    _transformation("drift", "Transformation model", "normal", "nn", "real"),
+    _transformation("drift", "Transformation model", "normal", "nn", "real", takes=_WITH_ZERO),
     _transformation("boxcox", "Box-Cox type transformation model", "normal", "bernstein", "real"),
     _transformation(
         "colr", "Continuous outcome logistic regression", "logistic", "bernstein", "real"
@@ -259,9 +272,11 @@ _ROWS = (
     _hazards("coxph", "Cox regression", "proportional_hazards", "ties", "efron"),
     _hazards("finegray", "Fine-Gray regression", "fine_gray", "cause", "breslow"),
     _transformation("weibull", "Weibull regression", "gumbel_min", "linear", "positive"),
-    _transformation("lognormal", "Log-normal regression", "normal", "linear", "positive"),
+    _transformation(
+        "lognormal", "Log-normal regression", "normal", "linear", "positive", takes=_WITH_ZERO
+    ),
     _transformation("loglogistic", "Log-logistic regression", "logistic", "linear", "positive"),
-    _parametric("gamma", "Gamma regression", Gamma()),
+    _parametric("gamma", "Gamma regression", Gamma(), "zero"),
     _parametric("tweedie", "Tweedie regression", Tweedie(), "power"),
     _parametric("beta", "Beta regression", Beta()),
     _parametric("student", "Student's t regression", Student()),

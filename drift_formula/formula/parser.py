@@ -52,7 +52,7 @@ from drift_formula.formula.terms import read_part
 
 _NAMED_PART = re.compile(r"\s*([^\W\d]\w*)\s*=(?!=)(.*)", re.DOTALL)
 _SPELLINGS = "Write 'response ~ location | scale' or 'response | location | scale ~ model'."
-_CHOICES = {"base": BASES, "flow": FLOWS, "ties": TIES, "zero": ZEROS}
+_CHOICES = {"base": BASES, "flow": FLOWS, "ties": TIES, "zero": tuple(ZEROS)}
 
 
 def parse(
@@ -137,8 +137,13 @@ def _parameter_hint(name: str, model: ModelSpec | None) -> str:
     with_option = [row.name for row in MODELS.values() if ZERO.name in row.takes]
     if name != ZERO.name or name in estimated:
         return suggest(name, estimated)
-    chosen = model.name if model and model.name in with_option else with_option[-1]
-    return f' For counts with excess zeros, use the model {chosen}(zero="inflated").'
+    if model and model.name in with_option and model.outcome != "count":
+        return f' For amounts with exact zeros, use the model {model.name}(zero="hurdle").'
+    chosen = model.name if model and model.name in with_option else "negbin"
+    return (
+        f' For counts with excess zeros, use the model {chosen}(zero="inflated") or '
+        f'{chosen}(zero="hurdle"), and for amounts, drift(zero="hurdle").'
+    )
 
 
 def _split(masked: str, separator: str) -> list[str]:
@@ -252,6 +257,8 @@ def _read_model(node: ast.expr, context: Context) -> ModelSpec:
             raise FormulaError(
                 f'{name}= belongs to flow="{flow}", and {label} has flow="{model.flow}".'
             )
+    if model.zero and model.outcome != "count":
+        return _with_hurdle(model, label)
     if "support" in options and not model.learns_density:
         raise FormulaError(
             f"{label} does not estimate a transformation of a continuous response, so it takes no "
@@ -268,6 +275,21 @@ def _power(value: Any, what: str) -> float:
             "and for 2 use gamma."
         )
     return float(value)
+
+
+def _with_hurdle(model: ModelSpec, label: str) -> ModelSpec:
+    """Return a continuous model as one of the positive amounts beside the zeros."""
+    if model.zero != "hurdle":
+        raise FormulaError(
+            f"{model.name} has no zeros of its own to inflate. For amounts with exact zeros, write "
+            f'{model.name}(zero="hurdle").'
+        )
+    if model.support:
+        raise FormulaError(
+            f"In {label}, the hurdle already bounds the response at 0. Leave out support=, or for "
+            "a response that also has an upper bound, leave out zero=."
+        )
+    return dataclasses.replace(model, outcome="positive")
 
 
 def _support(value: Any, what: str, least: float) -> tuple[float, float] | None:

@@ -121,6 +121,11 @@ def model_for(formula: Formula, model: ModelSpec) -> ModelSpec:
             f"part of the estimated transformation or baseline hazard. It can be removed in "
             f"{fixed}."
         )
+    if formula.response.censored and model.accepts.zeros_apart:
+        raise FormulaError(
+            f"A hurdle needs to know which rows are zero, so it takes no censored response such as "
+            f"{formula.response.label}. For censored amounts use drift(support=(0, None))."
+        )
     if formula.response.censored and not model.accepts.censoring:
         kind = "an uncensored" if model.outcome in ("real", "positive") else "a discrete"
         raise FormulaError(
@@ -194,6 +199,8 @@ def _check_varying(spec: TermSpec, formula: Formula, model: ModelSpec) -> None:
     elif model.adapts_coefficients or not model.base:
         reason = "has no transformation of the response along which an effect could vary"
         remedy = "count, drift or a scale part"
+    elif model.zero:
+        reason, remedy = "with a hurdle has no varying effects", "joint() or a scale part"
     elif model.sign < 0 and formula.part(SCALE.name).labels:
         reason = "with a scale part already has time-varying hazard ratios"
         remedy = "one of the two"

@@ -223,10 +223,10 @@ def thresholds(fit: FittedModel) -> Estimates | None:
 
 
 def _log_ratios(fit: FittedModel, linear: Estimates, ratio: Ratio) -> Estimates:
-    """Return the location coefficients as log ratios, by the delta method if sigma divides them."""
+    """Return a part's coefficients as log ratios, by the delta method if sigma divides them."""
     each = (p for p in fit.layout if p.term.parametric for _ in range(p.term.width))
     rows = np.flatnonzero(
-        [isinstance(p.term, Linear) and written_part(p.part) == "location" for p in each]
+        [isinstance(p.term, Linear) and written_part(p.part) == ratio.part for p in each]
     )
     values = linear.values[rows] * ratio.sign
     gradients = np.equal.outer(rows, np.arange(len(linear.values))) * float(ratio.sign)
@@ -255,9 +255,11 @@ def chosen_log_ratios(
     fitted: FittedModel, kind: str | None, alpha: float
 ) -> tuple[str, pd.DataFrame]:
     """Return the name of this kind of ratio, or of the first, and its table for all causes."""
-    if not (kinds := [*fitted.family.ratios(fitted.encoder)]):
+    if not (kinds := fitted.family.ratios(fitted.encoder)):
         raise ValueError("No ratio is constant here: that rules out scale terms and a normal base.")
-    if not (names := [n for n in kinds if kind in (None, n, n.removesuffix(" ratio"))]):
+    if not (
+        names := [n for n in kinds if kind in (None, n, n.removesuffix(" ratio"), kinds[n].part)]
+    ):
         raise ValueError(f"kind={kind!r} does not hold here. This model has: {', '.join(kinds)}.")
     each = (
         log_ratios(p, coefficients(p), alpha)[names[0]].add_prefix(prefix, axis=0)

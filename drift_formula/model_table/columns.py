@@ -189,7 +189,7 @@ def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[Model
     fits = results.results if pooled else (results,)
     whole, *_ = wholes = [fitted_model_of(each) for each in fits]
     family, encoder = whole.family, whole.encoder
-    kinds = list(family.ratios(encoder)) if ratios else []
+    kinds = [n for n, r in family.ratios(encoder).items() if ratios and r.part == "location"]
     wanted = [kind for kind in kinds if ratios in (kind, kind.removesuffix(" ratio"))]
     ratio = next(iter(wanted or kinds), "")
     numbers, tests = _numbers(results, ratio, alpha), results.term_tests()

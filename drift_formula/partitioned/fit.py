@@ -122,7 +122,7 @@ def _of_full_rank(
         sample, generator = source.sample, options.generator()
         design = build_design(sample, generator, torch.device("cpu"))
         active = design.start().active
-        aliases = [(design.predictor(part), each) for part, each in design.aliases(active).items()]
+        aliases = [(part, design.predictor(part), a) for part, a in design.aliases(active).items()]
         job = partial(_breaking, sample.encoder, design.family, aliases)
         if not aliases or rank >= (rank := int(active.sum())):
             return sample, design, generator
@@ -132,7 +132,7 @@ def _of_full_rank(
 
 
 def _breaking(
-    encoder: Encoder, family: Family, aliases: list[tuple[Predictor, Alias]], chunk: Chunk
+    encoder: Encoder, family: Family, aliases: list[tuple[str, Predictor, Alias]], chunk: Chunk
 ) -> Subsample | None:
     """Return some rows that break the subsample's collinearity.
 
@@ -140,9 +140,10 @@ def _breaking(
     """
     if not len(rows := encoder.encode(chunk.frame, response=True)):
         return None
-    constants = family.absorbed_columns(rows)
     amounts = sum(
-        alias.departures(terms, constants, rows).abs().numpy() for terms, alias in aliases
+        alias.departures(terms, family.absorbed_columns(rows, part), rows).abs().numpy()
+        * (family.informative(rows, part).weights > 0)
+        for part, terms, alias in aliases
     )
     if not len(chosen := np.flatnonzero(amounts)):
         return None

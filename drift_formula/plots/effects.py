@@ -62,9 +62,10 @@ def plot_effects(
 
 def _scale(fitted: FittedModel, part: str, ratio: bool) -> Scale:
     """Return the axis scale for a parameter's effects: additive, or exponentiated to ratios."""
-    if not ratio or part != "location":
+    kinds = {n: k for n, k in fitted.family.ratios(fitted.encoder).items() if k.part == part}
+    if not ratio or not (kinds or part == "location"):
         return Scale(fitted.effect_scale(part))
-    for name, kind in fitted.family.ratios(fitted.encoder).items():
+    for name, kind in kinds.items():
         # An effect that must first be divided by an estimated sigma would need its uncertainty too.
         if kind.sign > 0 and not kind.divisor:
             return Scale(name, ratio=True)

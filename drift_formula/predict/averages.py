@@ -236,7 +236,8 @@ class Averaging:
                 "have no probabilities to average. Report ratios(), or fit logit with re() for the "
                 "sets."
             )
-        if which in (*fitted.encoder.parts, "terms") and not location_contrast:
+        of_rows = [each.name for each in fitted.family.parameters if not each.is_share]
+        if which in (*of_rows, "terms") and not location_contrast:
             raise ValueError(
                 f"which={which!r} describes one row, and a mixture of rows has none. Ask for the "
                 "mean, a quantile or a probability, or for a contrast() of the location."

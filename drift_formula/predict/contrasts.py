@@ -57,7 +57,7 @@ def _ratio_sign(averaging: Averaging) -> int:
     """Return the sign that turns a shift of the location into the model's first log ratio."""
     family, encoder = averaging.fitted.family, averaging.fitted.encoder
     first = next(iter(family.ratios(encoder).values()), None)
-    if first is None or first.divisor:
+    if first is None or first.divisor or first.part != "location":
         raise ValueError("A shift of this model's location is not a ratio. Use the difference.")
     return first.sign
 

@@ -240,7 +240,7 @@ def predict(
     is_parameter, model, start = which in encoder.parts, fitted, None
     if is_parameter or (request.names_cause and which != "incidence"):
         model = list(fitted.parts.values())[request.cause]
-    if is_parameter:
+    if is_parameter and not parameters_of(encoder.model)[which].is_share:
         model = replace(model, new_groups_at_mean=True)
     if given is not None:
         frame = fitted.sample.frame if newdata is None else as_frame(newdata)

@@ -209,6 +209,13 @@ def incidence_of(cause: int) -> Quantity:
     return _bounded("values", lambda c, y: c.incidence(y, cause), lambda c, _: (0, 1))
 
 
+def _share(part: str) -> Quantity:
+    """Return a parameter that is the probability of a class of rows as a quantity."""
+    return _bounded(
+        "", lambda c, _: c.predictors[part].sigmoid().mean(0), lambda c, _: (0, 1), False
+    )
+
+
 QUANTILE = Quantity("probabilities", _quantile, quantile_link, lambda c, z, _: c.at_latent(z))
 DENSITY = _of_log(lambda c, y: c.logpdf(y))
 QUANTITIES = {
@@ -258,7 +265,9 @@ class Request:
 
     @property
     def quantity(self) -> Quantity:
-        """The quantity. The mean and the parameters depend on the model, and are not covered."""
+        """The quantity. It does not cover the mean, or a parameter other than a share of rows."""
+        if self.which not in QUANTITIES:
+            return _share(self.which)
         return incidence_of(self.cause) if self.which == "incidence" else QUANTITIES[self.which]
 
     @classmethod

@@ -83,6 +83,7 @@ def _deviance(rows: _Rows) -> Tensor:
         gain = -martingale - torch.xlogy(rows.ended, rows.ended - martingale)
         return martingale.sign() * (2 * gain.clamp(min=0)).sqrt()
     side = _score(rows) * rows.fit.predictors["location"].unit
+    side = side.masked_fill((side == 0) & rows.bounds[0].isinf(), -1.0)  # a zero of a hurdle
     return side.sign() * (2 * rows.distribution.half_deviance(rows.response).clamp(min=0)).sqrt()
 
 

@@ -94,13 +94,14 @@ class EstimateMethods(ResultsBase):
         ----------
         kind : str, optional
             The kind of ratio, for a model that has two, such as ``"hazard"`` for ``weibull``.
+            ``"zero"`` gives the odds ratios of a hurdle's zero part.
         alpha : float, default 0.05
             The intervals have the level ``1 - alpha``.
 
         Returns
         -------
         DataFrame
-            The ratio, ``lower`` and ``upper`` for each location coefficient, as in the summary.
+            The ratio, ``lower`` and ``upper`` for each coefficient, as in the summary.
         """
         return coefficients.as_ratios(
             *coefficients.chosen_log_ratios(self.fitted_model, kind, alpha)

@@ -77,8 +77,9 @@ def plot_ratios(
 ) -> Figure:
     """Return a forest plot of the linear terms. ``logs`` is the table of their log ratios."""
     encoder, words, numbers = fitted.encoder, Labels(labels, levels), ratio_numbers(logs)
-    linear = {term.label: term for term in encoder.linear["location"] if term.names}
-    order = encoder.parts["location"].labels
+    part = fitted.family.ratios(encoder)[ratio].part
+    linear = {full_label(part, term.label): term for term in encoder.linear[part] if term.names}
+    order = tuple(full_label(part, label) for label in encoder.parts[part].labels)
     if terms is not None:
         order = tuple(dict.fromkeys(view.label for view in chosen_views(fitted, terms)))
     if not (shown := [label for label in order if label in linear]):
@@ -92,7 +93,9 @@ def plot_ratios(
             rows.append(_Row(words.of(cause) or f"Cause {cause}", section=True))
         of_cause = under(prefix, numbers)
         rows += (
-            row for label in shown for row in _term_rows(encoder, linear[label], of_cause, words)
+            row
+            for label in shown
+            for row in _term_rows(encoder, part, linear[label], of_cause, words)
         )
     if len(rows) > _MOST_ROWS:
         raise ValueError(
@@ -103,11 +106,11 @@ def plot_ratios(
 
 
 def _term_rows(
-    encoder: Encoder, term: LinearTerm, numbers: pd.DataFrame, words: Labels
+    encoder: Encoder, part: str, term: LinearTerm, numbers: pd.DataFrame, words: Labels
 ) -> Iterator[_Row]:
-    first, *details = entries = linear_entries(encoder, "location", term, numbers, math.nan)
+    first, *details = entries = linear_entries(encoder, part, term, numbers, math.nan)
     variables = dict.fromkeys(variable(x) for product in term.products for x, _ in product)
-    block = Block("location", term.label, tuple(variables), tuple(entries))
+    block = Block(part, term.label, tuple(variables), tuple(entries))
     yield _row(words.term(block, encoder.schema), first)
     yield from (_row(_INDENT + words.detail([each], bracketed=True), each) for each in details)
 

@@ -9,6 +9,7 @@ from itertools import takewhile, zip_longest
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from statsmodels.iolib.summary import Summary
 from statsmodels.iolib.table import SimpleTable
@@ -136,6 +137,12 @@ class _Ratios(_Numbers):
 def _side_by_side(coefficients: _Numbers, ratios: Sequence[_Ratios]) -> _Numbers:
     """Return one table, which has room for the confidence intervals of only the first ratio."""
     frames, captions = [coefficients.frame.iloc[:, :-2]], [coefficients.title]
+    if len(ratios) > 1 and (rows := pd.concat(each.frame for each in ratios).index).is_unique:
+        # Each kind belongs to a parameter of its own, so they can share their columns.
+        names, values = zip(*((r.title, r.frame.to_numpy()) for r in ratios), strict=True)
+        shared = pd.DataFrame(np.vstack(values), rows, ["ratio", *ratios[0].frame.columns[1:]])
+        caption = f"{' and '.join(names).capitalize()} with confidence intervals"
+        return _Numbers(f"{captions[0]}. {caption}", pd.concat([*frames, shared], axis=1))
     for table in ratios:
         name = table.frame.columns[0]
         frame = table.frame.rename(columns={name: initials(name)})

@@ -12,9 +12,10 @@ from .simulation import HARDSHIPS, simulate
 
 # Each model as it is written in a formula. An option that adds a parameter makes another model.
 VARIANTS = MODELS | {
-    f"{name}(zero='inflated')": replace(model, zero="inflated")
+    f"{name}(zero='{zero}')": replace(model, zero=zero)
     for name, model in MODELS.items()
-    if "zero" in model.takes
+    for zero in ("inflated", "hurdle")
+    if "zero" in model.takes and (zero == "hurdle" or model.outcome == "count")
 }
 STEP_BASELINES = {"coxph", "finegray"}
 PARTIAL_LIKELIHOODS = {*STEP_BASELINES, "clogit"}
@@ -133,8 +134,8 @@ class Case:
     @property
     def variant(self):
         """The model's key in `VARIANTS`."""
-        inflated = f"{self.name}(zero='inflated')"
-        return inflated if "zero='inflated'" in self.model else self.name
+        zero = re.search(r"zero='\w+'", self.model)
+        return f"{self.name}({zero[0]})" if zero else self.name
 
     @property
     def response(self):
@@ -176,6 +177,8 @@ def responses(variant):
         return TIMES
     if model.name in ("clogit", "loair"):
         return RESPONSES[model.outcome][:1]
+    if model.zero and model.outcome != "count":
+        return ["amount", "amount", "amount", "time"]  # time has no zeros
     if model.outcome == "positive" and not model.accepts.censoring:
         return ["time"]
     if "zero" in free_parameters(variant):
@@ -224,7 +227,9 @@ def drawn(seed):
     """Return any model on hard data. Cheap models and terms are drawn most often."""
     rng = np.random.default_rng([seed, 0])
     costly = {*ESTIMATED_FLOWS, "loair"}
-    variant = _pick(rng, VARIANTS, [0.3 if each in costly else 1 for each in VARIANTS])
+    variant = _pick(
+        rng, VARIANTS, [0.3 if VARIANTS[each].name in costly else 1 for each in VARIANTS]
+    )
     odds = [{"linear": 40, "deep": 0.2, "offset": 4, "strata": 3}.get(kind, 1) for kind in RECIPES]
     kinds = [_pick(rng, RECIPES, odds) for _ in range(2 if rng.random() < 0.15 else 1)]
     parts = {"location": " + ".join(_pick(rng, RECIPES[kind]) for kind in kinds)}

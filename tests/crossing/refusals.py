@@ -66,8 +66,18 @@ def _has_causes(case):
     return case.response.startswith("Causes")
 
 
+def _has_hurdle(case):
+    return "hurdle" in case.model
+
+
+def _has_zero_ratios(case):
+    return _has_hurdle(case) and case.parts.get("zero", "1") != "1"
+
+
 def _lacks_constant_ratios(case):
     """A logistic base gives odds ratios, gumbel_min hazard ratios, and log(y) time ratios."""
+    if _has_zero_ratios(case):
+        return False
     if case.name in ACCELERATED_FAILURE and not case.has("strata(", "joint("):
         return False
     base = re.search(r"base='(\w+)'", case.model)
@@ -83,7 +93,11 @@ REFUSALS = [
     Refusal(BINARY | LOG_LINKS | IDENTITY_LINKS, ["fit"], "varying", _has("varying(")),
     Refusal(IDENTITY_LINKS, RATIOS, "ratio"),
     Refusal(ALL - LOG_LINKS, RATIOS, "ratio", _lacks_constant_ratios),
-    Refusal(ALL - LOG_LINKS, RATIOS, "ratio", _has_scale_terms),
+    Refusal(
+        ALL - LOG_LINKS, RATIOS, "ratio", lambda c: _has_scale_terms(c) and not _has_zero_ratios(c)
+    ),
+    Refusal(ALL, ["fit"], "varying", lambda case: _has_hurdle(case) and case.has("varying(")),
+    Refusal(ALL, ["proportionality"], "flow", _has_hurdle),
     Refusal({"clogit"}, ["likelihood"], "probabilit"),
     Refusal({"clogit"}, ["distribution", "moments", "restricted_mean", "forecast"], "distribution"),
     Refusal({"clogit"}, ["plot_distribution", "plot_diagnostics", "comparison"], "clogit"),

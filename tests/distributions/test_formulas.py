@@ -18,8 +18,8 @@ from drift_formula.distributions.poisson import Poisson
 from drift_formula.distributions.student import Student
 from drift_formula.distributions.support import Counts, Positive
 from drift_formula.engine.row_sum import row_scores
-from drift_formula.families.excess_zeros import ZeroInflatedLikelihood
 from drift_formula.families.parametric.likelihood import ParametricLikelihood
+from drift_formula.families.zeros.likelihood import ZeroInflatedLikelihood
 
 TRIALS = 12
 SCIPY = {

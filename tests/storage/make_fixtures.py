@@ -70,6 +70,8 @@ LATER = {
     "gev": "y | x + g ~ gev",
     "betabinomial": "Binomial(minimum(visits, 9), w + 8) | x ~ betabinomial",
     "inflated": "I(visits * (w - 1)) | x + g | zero = z ~ poisson(zero='inflated')",
+    "hurdle": "I(visits * (w - 1)) | x + g | zero = z ~ negbin(zero='hurdle')",
+    "two_part": "I(time * event) | x + g | zero = s(z, k=5) ~ drift(zero='hurdle')",
     "binomial": "Binomial(w - 1, w + 1) | x + g ~ probit",
     "support": "maximum(y - 1, 0) | x + g ~ drift(support=(0, None))",
     "tensor": "y | nb2(x, z, tensor=True, units=3) ~ normal",

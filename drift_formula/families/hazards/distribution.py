@@ -63,7 +63,8 @@ class HazardDistribution(PredictiveDistribution):
 
     def latent(self, y: Tensor) -> Tensor:
         hazards = self.hazards(y)
-        return hazards.clamp(min=1e-300).log().masked_fill(hazards == 0, -math.inf)
+        logs = hazards.clamp(1e-300, 1e300).log()  # whose gradient is finite at either end
+        return logs.masked_fill(hazards == 0, -math.inf).masked_fill(hazards.isinf(), math.inf)
 
     def logsf(self, y: Tensor) -> Tensor:
         return mix(-self.hazards(y))

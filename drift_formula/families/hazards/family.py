@@ -88,7 +88,7 @@ class Stratified(Family):
         """Return a placeholder, because no row has a likelihood of its own."""
         return Likelihood()
 
-    def absorbed_columns(self, rows: Dataset) -> list[Columns]:
+    def absorbed_columns(self, rows: Dataset, part: str = "location") -> list[Columns]:
         few = (term for term in self.flow_terms if term.count <= _MOST_CHECKED_STRATA)
         return intercept_and_dummies(few, rows)
 

@@ -1,4 +1,4 @@
-"""Regression on the parameters of a distribution, with any zero inflation."""
+"""Regression on the parameters of a distribution."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
-import torch
 from scipy import special
 from torch import Tensor
 
@@ -19,7 +18,6 @@ from drift_formula.engine.design.quantile_scale import QuantileScale, tally
 from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Likelihood, Predictors
 from drift_formula.exceptions import DataError
-from drift_formula.families import excess_zeros
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import Family, Setup
 from drift_formula.families.parametric.distribution import ParametricPredictive
@@ -65,14 +63,9 @@ class Parametric(Family):
                 f"Every row has one trial, so {model.name} cannot estimate its dispersion. Use "
                 "logit, or add up the successes and trials of the rows that share a probability."
             )
-        mean, trials, zeros = (
-            float(np.average(values, weights=rows.weights)) for values in (y, _trials(rows), y == 0)
-        )
+        mean, trials = (float(np.average(v, weights=rows.weights)) for v in (y, _trials(rows)))
         variance = float(np.average((y - mean) ** 2, weights=rows.weights))
         intercepts = family.formulas.start(mean, variance)
-        if model.zero:
-            extra = excess_zeros.starting_probability(zeros)
-            intercepts["zero"], mean = math.log(extra / (1 - extra)), mean / (1 - extra)
         location = family.formulas.best_location(real([mean]), {"trials": real([trials])})
         return Setup(family, intercepts={"location": float(location)} | intercepts)
 
@@ -85,32 +78,21 @@ class Parametric(Family):
 
     def likelihood(self, rows: Dataset, flexible: bool = False, share: float = 1.0) -> Likelihood:
         y, trials = real(rows.outcomes.value), real(_trials(rows))
-
-        def of(values: Tensor) -> Likelihood:
-            constant = self.formulas.log_constant(values, trials)
-            return ParametricLikelihood(self.formulas, self.support, values, trials, constant)
-
-        if not self.model.zero:
-            return of(y)
-        return excess_zeros.ZeroInflatedLikelihood(of(y), of(torch.zeros_like(y)), y == 0)
+        constant = self.formulas.log_constant(y, trials)
+        return ParametricLikelihood(self.formulas, self.support, y, trials, constant)
 
     def boundaries(self, eta: Predictors) -> dict[str, str]:
-        found = self.formulas.boundaries(eta | {"trials": real(self.largest + 1)})
-        if not self.model.zero:
-            return found
-        notes = {name: f"Apart from any extra zeros: {note}" for name, note in found.items()}
-        return notes | excess_zeros.zero_boundaries(eta)
+        return self.formulas.boundaries(eta | {"trials": real(self.largest + 1)})
 
     def parameters_at_boundary(self, restricted: Family) -> list[str] | None:
         other = restricted.model
-        if other.zero not in (None, self.model.zero):
+        if other.zero != self.model.zero:
             return None
-        zeros = ["zero"] * (other.zero != self.model.zero)
         if other.distribution == self.model.distribution:
-            return zeros
+            return []
         name, row = self.formulas.limiting_cases.get(other.name), MODELS.get(other.name, other)
         plain = (other.base, other.flow) == (row.base, row.flow) and not restricted.flow_terms
-        return [name, *zeros] if name and plain else None
+        return [name] if name and plain else None
 
     @property
     def support(self) -> Support:
@@ -120,12 +102,11 @@ class Parametric(Family):
         self, rows: Dataset, predictors: Predictors, family_params: Tensor
     ) -> PredictiveDistribution:
         trials = None if rows.trials is None else real(rows.trials)
-        found = ParametricPredictive(self.support, predictors, self.formulas, trials)
-        return excess_zeros.ZeroInflated.of(found) if self.model.zero else found
+        return ParametricPredictive(self.support, predictors, self.formulas, trials)
 
     @property
     def description(self) -> str:
-        return "zero-inflated " * bool(self.model.zero) + self.formulas.description
+        return self.formulas.description
 
     def location_effect(self, encoder: Encoder) -> str:
         return "latent location" if self._rescaled(encoder) else self.parameters[0].effect
@@ -140,8 +121,6 @@ class Parametric(Family):
         for parameter in self.parameters:
             if parameter.note and (parameter.intercept or encoder.parts[parameter.name].labels):
                 yield parameter.note
-        if self.model.zero:
-            yield from excess_zeros.notes(encoder)
 
     def _rescaled(self, encoder: Encoder) -> bool:
         """Whether a scale without an intercept has terms, by which it divides the location."""

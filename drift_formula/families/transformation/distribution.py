@@ -84,14 +84,14 @@ class TransformationDistribution(PredictiveDistribution):
     def latent(self, y: Tensor) -> Tensor:
         return self._latent(self.flow.standardise(y))[0]
 
-    def logpdf(self, y: Tensor) -> Tensor:
+    def log_densities(self, y: Tensor) -> Tensor:
         z, slopes = self._latent(self.flow.standardise(y))
         if self.support.discrete:
             low, high = self.support.limits
             impossible = (y > y.floor()) | (y < low) | (y > high)
             below = self.latent(y - 1).clamp(-1e100, 700)
             logs = self.base.log_prob_between(below, z.clamp(-700, 1e100)).where(~z.isnan(), z)
-            return mix(logs).masked_fill(impossible, -math.inf)
+            return logs.masked_fill(impossible, -math.inf)
         logs = self.base.logpdf(z) + slopes.log() - self.log_scale + self.flow.log_jacobian(y)
         logs = logs.masked_fill(z.isinf(), -math.inf)
         if (on_bound := self.support.has_mass(y)).any():
@@ -99,7 +99,7 @@ class TransformationDistribution(PredictiveDistribution):
             lowest = y == self.support.limits[0]
             masses = self.base.logcdf(ends[:, :1]), self.base.logsf(ends[:, -1:])
             logs = torch.where(lowest, *masses).where(on_bound, logs)
-        return mix(logs)
+        return logs
 
     def _latent_bounds(self) -> Tensor:
         """Return, for each finite bound, the latent value beyond which the response lies on it."""
@@ -240,6 +240,9 @@ class TransformationDistribution(PredictiveDistribution):
     def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
         if self.support.discrete:
             return self._discrete_moment(order, about)
+        return super().moment(order, about)
+
+    def moments(self, order: int, about: Tensor | float = 0.0) -> Tensor:
         reach = torch.tensor(_FARTHEST, dtype=REAL)
         low, high = (float(end.asinh()) for end in (self.base.ppf(reach), self.base.isf(reach)))
         # The trapezoid rule in asinh(z), with added nodes wherever the flow bends.
@@ -266,7 +269,7 @@ class TransformationDistribution(PredictiveDistribution):
             decay = (self.base.tail_rates[1] - growth)[:, 0]
             total = (total + integrand[:, -1] / decay).masked_fill(decay <= 0, math.inf)
         least, most = (end - about for end in real(self.support.limits))
-        return total.mean(0).clamp(least, most) if order == 1 else total.mean(0)
+        return total.clamp(least, most) if order == 1 else total
 
     def _discrete_moment(self, order: int, about: Tensor | float) -> Tensor:
         """Return E g(Y) = g(0) + sum (g(k + 1) - g(k)) P(Y > k), with large k thinned out."""

@@ -34,6 +34,7 @@ def count_observations(sample: Sample) -> dict[str, float]:
     kinds = {
         "Events": response.observed & sample.encoder.censored,
         "On a bound": response.observed & (below | above) & bool(sample.encoder.model.support),
+        "Zeros": (response.value == 0) & sample.encoder.model.accepts.zeros_apart,
         "Competing events": competing,
         "Right-censored": ~response.observed & above & ~competing,
         "Left-censored": ~response.observed & below,
