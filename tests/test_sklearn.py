@@ -1,4 +1,4 @@
-"""``DriftRegressor`` in scikit-learn's own machinery."""
+"""``DriftRegressor`` and ``DriftClassifier`` in scikit-learn's own machinery."""
 
 import pickle
 
@@ -16,7 +16,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from drift_formula import DataError, FormulaError, cross_validate, drift, loair
-from drift_formula.sklearn import DriftRegressor
+from drift_formula.sklearn import DriftClassifier, DriftRegressor
 
 RNG = np.random.default_rng(0)
 X = pd.DataFrame(
@@ -55,7 +55,7 @@ def test_weights_and_response_are_matched_by_position_and_x_is_unchanged():
 # Some checks fit exactly, with more features than rows, of which a fit rightly warns.
 @pytest.mark.filterwarnings("ignore::drift_formula.ConvergenceWarning")
 @pytest.mark.filterwarnings("ignore::drift_formula.DataWarning")
-@parametrize_with_checks([DriftRegressor("y ~ .", family="normal")])
+@parametrize_with_checks([DriftRegressor("y ~ .", family="normal"), DriftClassifier("y ~ .")])
 def test_it_passes_the_checks_of_scikit_learn(estimator, check):
     check(estimator)
 

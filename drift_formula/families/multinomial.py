@@ -147,7 +147,7 @@ class Multinomial(Family):
     saved: ClassVar[dict[str, Form]] = {"classes": PLAIN}
     quantities: ClassVar[tuple[str, ...]] = ("probabilities", "density")
     default_quantity: ClassVar[str] = "probabilities"
-    row_residuals: ClassVar[tuple[str, ...]] = ("pearson", "response", "deviance", "score")
+    row_residuals: ClassVar[tuple[str, ...]] = ("pearson", "response", "deviance")
     classes: tuple[str, ...]
 
     @classmethod
@@ -174,8 +174,13 @@ class Multinomial(Family):
         return True
 
     def refusal(self, quantity: str) -> str:
+        if quantity in ("location", "scale"):
+            return (
+                f"{self.model.name} has a linear predictor for each class, and no one {quantity}. "
+                'Ask for which="probabilities", or for a term\'s partial_effect.'
+            )
         return (
-            f"The classes of {self.model.name} have no order, so it has no {quantity}. It predicts "
+            f"{self.model.name} has no {quantity}, because its classes have no order. It predicts "
             'which="probabilities". For ordered levels use polr.'
         )
 
@@ -196,6 +201,11 @@ class Multinomial(Family):
             f"A coefficient named {second}: is an effect on the log of P({second}) / "
             f"P({reference}). Each term is tested over all classes jointly."
         )
+        if len(levels) > 2 and any(spec.traits.random for spec in encoder.special):
+            yield (
+                f"Every class has its own independent random effects, {reference} too. The "
+                "variance of the log odds between two classes is the sum of theirs."
+            )
         if encoder.formula.model is None:
             column = f"data[{response!r}]"
             yield (
