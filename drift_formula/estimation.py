@@ -137,6 +137,11 @@ def _estimate(
         raise ValueError(
             f'method="adam" has no marginal likelihood by which {searches[0]} could choose.'
         )
+    if sample.encoder.classes and options.cov_type == "HAC" and options.maxlags is None:
+        raise ValueError(
+            "HAC standard errors fit an autoregression to one series of residuals, and each class "
+            "has its own. Give maxlags, for the Newey-West estimator."
+        )
     rows = RowsInMemory(sample, options)
     epochs = Schedule(**options.adam).epochs if options.method == "adam" else None
     with progress_bar("Fitting", epochs, progress) as bar:

@@ -225,4 +225,7 @@ def check_informative(rows: Dataset, model: ModelSpec, label: str) -> None:
         response.observed.any() or upper.min() == upper.max()
     )
     if same_time and not model.accepts.any_times:
-        raise DataError(f"The response {label} is constant over the {len(lower):,} usable row(s).")
+        one = ": it has one class" * (model.outcome in DISCRETE)
+        raise DataError(
+            f"The response {label} is constant over the {len(lower):,} usable row(s){one}."
+        )

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from statsmodels.iolib.summary import Summary
 
-_HIGHER_IS_BETTER = ("log_score", "concordance")
+_HIGHER_IS_BETTER = ("log_score", "concordance", "accuracy")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -177,7 +177,7 @@ class Comparison:
         names = self._outcome.scores
         lower = [name for name in names if name not in (*_HIGHER_IS_BETTER, "coverage")]
         notes = [
-            f"Higher is better for {' and '.join(_HIGHER_IS_BETTER)}"
+            f"Higher is better for {' and '.join(n for n in names if n in _HIGHER_IS_BETTER)}"
             + (f", lower for {', '.join(lower)}." if lower else ".")
         ]
         if "coverage" in names:

@@ -28,7 +28,7 @@ from drift_formula.plots.style import Panel
 
 # How many levels of a term can be laid out, if it has 0, 1 or 2 continuous variables.
 MOST_LEVELS = (marks.MOST_NAMES, 8, 1)
-SCORES_SHOWN = ("log_score", "ibs", "rps", "crps")
+SCORES_SHOWN = ("log_score", "ibs", "rps", "crps", "brier")
 EFFECT_NAMES = {"log odds": "log odds ratio", "log hazard": "log hazard ratio"}
 # A conversion is fitted to a sample of so many rows, has so many knots, and is interpolated between
 # so many points. More would not change the plot visibly.
@@ -167,7 +167,7 @@ def _effect_panels(results: Results, baselines: Sequence[Baseline], terms: Terms
     scale, model = baselines[0].scale, fitted.encoder.model
     views = {
         label: view
-        for label, view in (fitted.views() if scale else {}).items()
+        for label, view in (fitted.views() if scale and not fitted.encoder.classes else {}).items()
         if view.part == "location"
         if (view.coefficient or view).mask is not None or view.by_lag
     }

@@ -11,7 +11,7 @@ import pandas as pd
 from drift_formula.data import Dataset, Encoder
 from drift_formula.data.rounding import with_tied_times
 from drift_formula.evaluation.held_out import Evaluated, HeldOutRows
-from drift_formula.evaluation.outcomes import ALPHA, Outcome
+from drift_formula.evaluation.outcomes import ALPHA, NOMINAL, Outcome
 from drift_formula.evaluation.scoring import rules
 from drift_formula.evaluation.scoring.rules import concordant_pairs, concordant_trials
 from drift_formula.evaluation.scoring.standard_errors import RowScores
@@ -62,7 +62,7 @@ class Scorer:
     @classmethod
     def of(cls, encoder: Encoder, outcome: Outcome, scored: Dataset, at: Any) -> "Scorer":
         """``at`` are the times of the Brier scores, if the caller gave any."""
-        if not family_of(encoder.model).has_full_distribution():
+        if not (family_of(encoder.model).has_full_distribution() or outcome == NOMINAL):
             raise ValueError(
                 f"{encoder.model.name} does not model a row's whole distribution, which these "
                 "scores need."
@@ -89,6 +89,9 @@ class Scorer:
             response = with_tied_times(response, np.append(self.censoring.knots, self.times))
         y, outcome = response.value, self.outcome
         by_row: dict[Any, np.ndarray] = {"log_score": log_score}
+        if outcome == NOMINAL:
+            by_row |= {"brier": distribution.brier(y), "accuracy": distribution.accuracy(y)}
+            return {name: RowScores.mean_of(values, weights) for name, values in by_row.items()}
         point = distribution.logsf(self.middle) if outcome.censored else distribution.mean()
         if not outcome.censored:
             by_row["crps"] = by_row["rps"] = rules.ranked(distribution, y, outcome.discrete)
@@ -138,9 +141,10 @@ def score_models(
 ) -> ModelScores:
     """Score fitted results, and baselines that are fitted to the same training rows."""
     training, frame, rows = results.fitted_model.sample, test.frame, test.rows
-    distribution = results.distribution(frame, uncertainty=uncertainty)
     if training.encoder.response_levels:
-        distribution = rules.Categorical.of(distribution)
+        distribution = rules.Categorical.predicted(results, frame, uncertainty)
+    else:
+        distribution = results.distribution(frame, uncertainty=uncertainty)
     log_score = no_density = np.full(len(rows), np.nan)
     if family_of(training.encoder.model).has_row_likelihood():
         log_score = results.loglikeobs(frame, uncertainty=uncertainty).to_numpy()[rows.kept]

@@ -22,10 +22,11 @@ COUNT = Outcome("a count", ("log_score", "crps", "rps", "rmse", "coverage", "con
 SUCCESSES = Outcome("successes out of trials", COUNT.scores, True)
 ORDINAL = Outcome("ordinal", ("log_score", "rps", "concordance"), True)
 BINARY = Outcome("binary", ("log_score", "rps", "concordance"), True)
+NOMINAL = Outcome("unordered classes", ("log_score", "brier", "accuracy"), True)
 SURVIVAL = Outcome("a right-censored time", ("log_score", "ibs", "concordance"), censored=True)
 BOUNDED = Outcome("known only by bounds", ("log_score", "concordance"), censored=True)
 
-_DISCRETE = {"count": COUNT, "ordinal": ORDINAL, "binary": BINARY}
+_DISCRETE = {"count": COUNT, "ordinal": ORDINAL, "binary": BINARY, "nominal": NOMINAL}
 
 
 def outcome_of(encoder: Encoder) -> Outcome:

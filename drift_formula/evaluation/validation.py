@@ -177,7 +177,7 @@ def validate(
         warn(found.notes[-1], DataWarning)
 
     index = pd.Index([name for name, _ in keys], name="measure")
-    if np.ndim(at):
+    if np.ndim(at) or index.has_duplicates:
         points = [given[point] if point >= 0 else np.nan for _, point in keys]
         index = pd.MultiIndex.from_arrays([index, points], names=["measure", "at"])
     rows = held.rows.take(np.unique(held.rows.kept, return_index=True)[1])

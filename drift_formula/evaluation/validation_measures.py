@@ -8,7 +8,7 @@ from drift_formula.data.dataset import Response
 from drift_formula.evaluation import calibration
 from drift_formula.evaluation.calibration import hazard_slope, latent_slope
 from drift_formula.evaluation.held_out import ModelOf
-from drift_formula.evaluation.outcomes import ALPHA, BINARY, ORDINAL, SUCCESSES, SURVIVAL
+from drift_formula.evaluation.outcomes import ALPHA, BINARY, NOMINAL, ORDINAL, SUCCESSES, SURVIVAL
 from drift_formula.evaluation.scoring.recalibration import (
     EventStatus,
     line,
@@ -16,7 +16,7 @@ from drift_formula.evaluation.scoring.recalibration import (
     regress,
     regress_events,
 )
-from drift_formula.evaluation.scoring.rules import concordant_pairs
+from drift_formula.evaluation.scoring.rules import Categorical, concordant_pairs
 from drift_formula.evaluation.scoring.standard_errors import (
     Measure,
     RowScores,
@@ -28,7 +28,15 @@ from drift_formula.evaluation.validation_predictions import Predictions
 from drift_formula.exceptions import DataError
 from drift_formula.inference.calibration_curve import CalibrationCurve
 
-MEASURES = ("concordance", "auc", "brier", "calibration_slope", "observed_expected", "coverage")
+MEASURES = (
+    "concordance",
+    "auc",
+    "accuracy",
+    "brier",
+    "calibration_slope",
+    "observed_expected",
+    "coverage",
+)
 _MOST_CUTS = 6  # cut-points of an ordinal response, each of which gets a panel in the plot
 _INTERVALS = f"Coverage is that of central {1 - ALPHA:.0%} prediction intervals"
 
@@ -85,6 +93,8 @@ class Measures:
             self._successes()
         elif outcome == ORDINAL:
             self._ordinal()
+        elif outcome == NOMINAL:
+            self._classes()
         else:
             self._numbers()
 
@@ -235,6 +245,34 @@ class Measures:
         for cut, event in zip(cuts, events, strict=True):
             name, risk = f"{self.name} ≤ {levels[cut]}", _tied(below[cut].clip(0, 1))
             self.curves.append(calibration.of_risk(name, event, risk, self.sampling))
+
+    def _classes(self) -> None:
+        held, y, levels = self.held, self.held.rows.outcomes.value, self.held.targets.levels
+        weights, shares = held.rows.weights, _tied(held.columns["classes"].clip(0, 1))
+        events = {k: EventStatus.known(y == k, weights) for k in np.unique(y).astype(int)}
+        if len(events) < 2:
+            raise DataError(f"Every held-out row has {self.name} = {levels[int(y[0])]}.")
+        areas = [event.auc(shares[k], held.folds) for k, event in events.items()]
+        influence = np.mean([area.influence for area in areas], 0)
+        self._add("auc", Measure(float(np.mean([a.value for a in areas])), influence), "logit")
+        table = Categorical(shares.T)
+        self._add("accuracy", Measure.of(RowScores.mean_of(table.accuracy(y), weights)), "logit")
+        self._add("brier", Measure.of(RowScores.mean_of(table.brier(y), weights)), "log")
+        designs = [line(linked(shares[k], "logit"), j, len(events)) for j, k in enumerate(events)]
+        self._add("calibration_slope", regress_events([*events.values()], designs).slope)
+        self.notes.append(
+            "auc is the mean over the classes, each against the rest, and brier is their sum. The "
+            "calibration slope is common to all their log odds."
+        )
+        for point, k in enumerate(held.targets.points.astype(int)):
+            event = EventStatus.known(y == k, weights)
+            self._event(f"{self.name} = {levels[k]}", event, shares[k], point)
+        if len(held.targets.points):
+            self.notes.append(f"A measure with an at refers to the event {self.name} = at.")
+            return
+        for k, event in events.items():
+            name = f"{self.name} = {levels[k]}"
+            self.curves.append(calibration.of_risk(name, event, shares[k], self.sampling))
 
     def _numbers(self) -> None:
         held, y, weights = self.held, self.held.rows.outcomes.value, self.held.rows.weights

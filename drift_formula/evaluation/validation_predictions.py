@@ -13,7 +13,7 @@ from drift_formula.data import Dataset, Encoder
 from drift_formula.data.dataset import Response
 from drift_formula.data.rounding import with_tied_times
 from drift_formula.evaluation.held_out import Fold, HeldOutRows, all_test_rows, evaluate_folds
-from drift_formula.evaluation.outcomes import ALPHA, SURVIVAL, Outcome, outcome_of
+from drift_formula.evaluation.outcomes import ALPHA, NOMINAL, SURVIVAL, Outcome, outcome_of
 from drift_formula.evaluation.scoring.rules import Categorical, log_survival
 from drift_formula.evaluation.scoring.survival import FollowUp, weighted_quantiles
 from drift_formula.exceptions import DataError, DataWarning, warn
@@ -105,14 +105,17 @@ class Targets:
     def _columns(self, results: Any, frame: pd.DataFrame, seen: Response) -> Columns:
         if self.cause is not None:
             return {"risk": self._risks(results, frame, seen, "incidence")}
-        distribution = results.distribution(frame, uncertainty=self.uncertainty)
         if self.levels:
             # A fold may lack a level, so positions are those among all the levels.
             table = np.zeros((len(frame), len(self.levels)))
             fold_levels = results.fitted_model.encoder.response_levels
             places = [self.levels.index(level) for level in fold_levels]
-            table[:, places] = Categorical.of(distribution).probabilities
-            distribution = Categorical(table)
+            table[:, places] = Categorical.predicted(results, frame, self.uncertainty).probabilities
+            if self.outcome == NOMINAL:
+                return {"classes": table.T}
+            distribution: Any = Categorical(table)
+        else:
+            distribution = results.distribution(frame, uncertainty=self.uncertainty)
         with np.errstate(divide="ignore", invalid="ignore"):
             at_entry = log_survival(distribution, seen.entry)
 
@@ -161,7 +164,8 @@ class Predictions:
         The predictions, with the rows on the last axis. ``lower`` and ``upper`` are the log
         probabilities of exceeding the bounds of a row's response, given its entry, and ``order``
         is that of exceeding the median of all responses. ``risk`` has the risks at the targets'
-        points, and ``cumhazard`` the cumulative hazards at the ends of their periods.
+        points, and ``cumhazard`` the cumulative hazards at the ends of their periods. An unordered
+        response has only ``classes``, their probabilities.
     folds : list of slice
         The rows of each fold.
     left_out : int

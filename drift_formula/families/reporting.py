@@ -8,7 +8,6 @@ import numpy as np
 
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.data.dataset import Response
-from drift_formula.engine.design.layout import written_part
 from drift_formula.families.distribution import PredictiveDistribution
 
 CHECKED_ROWS = 2000  # enough to estimate a proportion to within one or two percentage points
@@ -79,8 +78,10 @@ class Reporting:
 
     def effect_scale(self, encoder: Encoder, part: str) -> str:
         """Return what the coefficients of the parameter named ``part`` measure."""
-        if written_part(part) == "location":
+        if part == "location":
             return self.location_effect(encoder)
+        if part in encoder.classes:
+            return "effect on the class's linear predictor"
         return {parameter.name: parameter.effect for parameter in encoder.model.parameters}[part]
 
     def ratios(self, encoder: Encoder) -> dict[str, Ratio]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from drift_formula.data import Encoder
+from drift_formula.engine.design.layout import written_part
 from drift_formula.fitted.model import FittedModel
 from drift_formula.terms.deep import Deep
 
@@ -33,16 +34,17 @@ def adjustment_notes(fit: FittedModel, encoder: Encoder) -> Iterator[str]:
     for placed in () if fit.method == "adam" else fit.layout:
         if not isinstance(network := placed.term, Deep):
             continue
-        terms = (spec for spec in encoder.parts[placed.part].terms if spec.label != network.label)
+        part = written_part(placed.part)
+        terms = (spec for spec in encoder.parts[part].terms if spec.label != network.label)
         others = [spec for spec in terms if spec.traits.enters == "columns"]
-        inputs = {*encoder.columns(placed.part, network.label)}
+        inputs = {*encoder.columns(part, network.label)}
         if not network.gain:
-            note = f"{placed.label} did not improve the fit to held-out rows, and is left out."
+            note = f"{placed.name} did not improve the fit to held-out rows, and is left out."
         else:
-            note = f"{placed.label} has does not test its own."
+            note = f"{placed.label} has no test of its own."
         if others and (network.gain or network.controls):
             note += (
-                f" The other terms of the {placed.part} are adjusted for its inputs, by "
+                f" The other terms of the {part} are adjusted for its inputs, by "
                 "cross-fitting and an orthogonal score, so their standard errors allow for the "
                 "network being estimated."
             )

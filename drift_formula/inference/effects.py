@@ -204,7 +204,7 @@ def _banded(
     critical = real(critical_value(alpha, df))
     if simultaneous:
         covariance = fit.covariance[span][:, span]
-        critical = critical.clamp(min=_simultaneous(design, covariance, se, df, alpha))
+        critical = critical.clamp(min=simultaneous_critical(design, covariance, se, df, alpha))
     return _with_interval(points, effect, se, critical)
 
 
@@ -298,7 +298,7 @@ def _held_typical(
     return total
 
 
-def _simultaneous(
+def simultaneous_critical(
     design: Tensor, covariance: Tensor, se: Tensor, df: Tensor, alpha: float
 ) -> float:
     """Return the critical value of a simultaneous band, by seeded simulation of the maximum."""

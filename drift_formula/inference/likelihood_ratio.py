@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from drift_formula.data import Dataset
+from drift_formula.engine.design.layout import written_part
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.fitted.model import FittedModel
@@ -143,7 +144,7 @@ def _unshared_offsets(full: FittedModel, restricted: FittedModel) -> Iterator[tu
     for part, predictor in full.predictors.items():
         free = {
             term.expressions[0]
-            for term in full.encoder.parts[part].terms
+            for term in full.encoder.parts[written_part(part)].terms
             if len(term.expressions) == 1 and (term.traits.curve or term.traits is LINEAR)
         }
         theirs = restricted.predictors[part].offsets if part in restricted.predictors else ()

@@ -19,7 +19,7 @@ from drift_formula.formula.expressions import combined
 from drift_formula.formula.spec import TermSpec
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference.coefficients import chosen_log_ratios
-from drift_formula.inference.variance_components import components
+from drift_formula.inference.variance_components import Components
 from drift_formula.loair import LoairResults
 from drift_formula.loair.model import fit_of
 from drift_formula.pooling.results import PooledResults, events, pooled_log_ratios, unconverged
@@ -157,10 +157,10 @@ def _totals(results: Any, models: Sequence[FittedModel]) -> dict[str, float]:
 def _group_counts(fitted: FittedModel) -> list[str]:
     """Return a clause with the number of groups of each grouping factor."""
     counts = {
-        variable(spec.arguments[0]): found.levels
-        for label, found in components(fitted).items()
+        variable(spec.arguments[0]): Components.of(fitted, placed).levels
+        for placed in fitted.layout
         for spec in fitted.encoder.special
-        if spec.label == label
+        if placed.term.random and spec.label == placed.label
     }
     return [f"with {count:,} groups of {name}" for name, count in counts.items()]
 
@@ -178,7 +178,7 @@ def _loair_column(results: LoairResults, alpha: float) -> ModelColumn:
 
 
 def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[ModelColumn]:
-    """Yield a model's column, or one for each cause.
+    """Yield a model's column, or one for each cause or class.
 
     A model that lacks the kind of ratio that was asked for shows its own first kind.
     """
@@ -195,26 +195,26 @@ def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[Model
     numbers, tests = _numbers(results, ratio, alpha), results.term_tests()
     random_sd = pd.concat([each.random_sd for each in fits], axis=1).mean(axis=1, skipna=False)
     for prefix, fitted in whole.parts.items():
-        of_cause = under(prefix, numbers)
-        if ratio:
-            of_cause = of_cause.drop(INTERCEPT, errors="ignore")
         remarks = _group_counts(fitted)
         if pooled:
             remarks.append(f"pooled over {len(fits)} imputations")
         models = [each.parts[prefix] for each in wholes]
         messages = [unconverged(fits) if pooled else convergence_problem(fitted)]
         messages += [text for s in models for text in (*s.warnings, *s.boundaries.values())]
-        yield ModelColumn(
-            encoder,
-            ratio,
-            {part: family.effect_scale(encoder, part) for part in encoder.parts},
-            tuple(_blocks(encoder, of_cause, under(prefix, tests), under(prefix, random_sd))),
-            _totals(results, models),
-            fitted.covariance_label if fitted.covariance_label != "model-based" else "",
-            tuple(remarks),
-            tuple(filter(None, dict.fromkeys(messages))),
-            fitted.encoder.model.cause,
-        )
+        # The classes share their tests, so the prefix of a class is not among those.
+        for own in [full_label(part, "") for part in encoder.classes[1:]] or [prefix]:
+            shown = under(own, numbers).drop([INTERCEPT] * bool(ratio), errors="ignore")
+            yield ModelColumn(
+                encoder,
+                ratio,
+                {part: family.effect_scale(encoder, part) for part in encoder.parts},
+                tuple(_blocks(encoder, shown, under(prefix, tests), under(own, random_sd))),
+                _totals(results, models),
+                fitted.covariance_label if fitted.covariance_label != "model-based" else "",
+                tuple(remarks),
+                tuple(filter(None, dict.fromkeys(messages))),
+                fitted.encoder.model.cause,
+            )
 
 
 # The same term in each model, with None where a model does not have it.

@@ -77,6 +77,10 @@ def describe(column: ModelColumn, hidden: Sequence[Block], labels: Labels) -> It
         if [mode for product in term.products for _, mode in product] == ["full"]:
             factor = named([term.products[0][0][0]])
             yield f"There is no intercept, so the rows of {factor} are not comparisons."
+    if encoder.classes and any(b.entries[0].kind != "estimate" for b in column.blocks):
+        yield "The p-value and edf of a whole term are for all classes jointly."
+    if encoder.classes and any(spec.traits.random for spec in encoder.special):
+        yield "Each class has its own random effects, and those of the reference are not shown."
     if has_conditional_effects(encoder):
         yield CONDITIONAL
     if varying := [x for spec in encoder.special if spec.traits.varies for x in spec.arguments]:

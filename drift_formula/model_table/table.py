@@ -122,7 +122,7 @@ def table(
     ----------
     *results
         Fitted, loaded, pooled or LoAIR results, or one list of them, or one dict by name. A fit
-        of ``Causes`` has a column for each cause.
+        of ``Causes`` has a column for each cause, and ``multinomial`` one for each class.
     names : list of str, optional
         A heading for each model.
     labels : dict, optional
@@ -193,7 +193,7 @@ def table(
     if notes is None:
         notes = [*by_model(headings, [[text] for text in described]), abbreviations(rows, kinds)]
         if statistics and len(columns) > len(models):
-            notes.append("A model's statistics cover all its causes, and appear under the first.")
+            notes.append("A model's statistics cover all its columns, and appear under the first.")
     notes = [*_as_list(notes), *by_model(headings, [column.warnings for column in columns])]
     headers = list[layout.Column]()
     for column in columns:
@@ -265,11 +265,10 @@ def _headings(models: Sequence[list[ModelColumn]], names: list[str], words: Labe
             names = [f"Model {number + 1}" for number in range(len(names))]
     headings = []
     for name, model in zip(names, models, strict=True):
-        for column in model:
-            cause = (
-                words.cause(column.encoder, str(column.cause)) if column.encoder.by_cause else ""
-            )
-            headings.append(", ".join(filter(None, [name, cause])))
+        encoder = model[0].encoder
+        each = [words.cause(encoder, str(c.cause)) if encoder.by_cause else "" for c in model]
+        for part in words.classes(encoder).values() or each:
+            headings.append(", ".join(filter(None, [name, part])))
     headings = [re.sub(r"^cause (?=\d+$)", "Cause ", heading) for heading in headings]
     if len({*headings}) < len(headings):
         raise ValueError(f"The columns need different headings, not {listing(headings)}.")

@@ -99,6 +99,8 @@ def _typical_outcomes(results: Results, frame: pd.DataFrame) -> np.ndarray:
     """Return a prediction for each row, by which the rows can be sorted."""
     fitted = results.fitted_model
     family = fitted.family
+    if fitted.encoder.classes:  # by the probability of the most common class
+        return (table := results.predict(frame))[table.mean().idxmax()].to_numpy()
     if not family.has_full_distribution():
         return results.predict(frame, "location").to_numpy()
     distribution = results.distribution(frame)

@@ -50,12 +50,14 @@ def chosen_varying(fitted: FittedModel, terms: Terms) -> tuple[dict[str, str], T
 
 def chosen_slopes(fitted: FittedModel, terms: Terms) -> tuple[dict[str, str], Terms]:
     """Return the chosen random slope terms with their parameters, and the remaining names."""
-    parts = {p.label: p.part for p in fitted.layout if p.label in fitted.encoder.slopes}
+    slopes = [placed for placed in fitted.layout if placed.label in fitted.encoder.slopes]
     if terms is None:
-        return parts, None
-    names, spelt = _names(terms), {k.replace(" ", ""): k for k in parts}
-    chosen = [spelt[name.replace(" ", "")] for name in names if name.replace(" ", "") in spelt]
-    return {k: parts[k] for k in chosen}, [n for n in names if n.replace(" ", "") not in spelt]
+        return {placed.name: placed.part for placed in slopes}, None
+    names = _names(terms)
+    found = {
+        n: [p for p in slopes if p.label.replace(" ", "") == n.replace(" ", "")] for n in names
+    }
+    return {p.name: p.part for n in names for p in found[n]}, [n for n in names if not found[n]]
 
 
 def chosen_views(fitted: FittedModel, terms: Terms) -> list[TermView]:

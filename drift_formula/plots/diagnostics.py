@@ -24,7 +24,7 @@ from drift_formula.fitted.views import ColumnView
 from drift_formula.inference.calibration_curve import CalibrationCurve
 from drift_formula.inference.proportionality import check_proportionality
 from drift_formula.inference.schoenfeld import has_risk_sets, scaled_residuals, time_scale
-from drift_formula.plots import marks, style
+from drift_formula.plots import classes, marks, style
 from drift_formula.plots.covariates import Terms, by_cause, chosen_varying, chosen_views, covariates
 from drift_formula.predict.residuals import residuals as row_residuals
 
@@ -53,7 +53,7 @@ def plot_diagnostics(
         fitted, found = part.fitted_model, list[style.Panel]()
         varying, others = chosen_varying(fitted, names)
         names = None if others is None else [*others, *varying.values()]
-        if fitted.family.has_full_distribution():
+        if fitted.family.has_full_distribution() or fitted.encoder.classes:
             found, title = _residual_panels(part, newdata, names, seed)
         if newdata is None and len(found) * len(causes) < style.axes_count(ax):
             labels = None if names is None else [v.label for v in chosen_views(fitted, names)]
@@ -81,6 +81,15 @@ def _residual_panels(
     lag, model, picked = fitted.encoder.longest_lag, fitted.encoder.model, frame.iloc[chosen]
     # The copies of a weighted row are randomised separately, like separate observations.
     asked, places = (frame, chosen) if lag else (picked, np.arange(len(chosen)))
+    columns = covariates(fitted)
+    if terms is not None:
+        read = (c.name for view in chosen_views(fitted, terms) for c in view.columns)
+        columns = {name: columns[name] for name in read if name in columns}
+    shown = list(columns.values())[: _MOST_COVARIATES if terms is None else None]
+    title = f"The first {len(shown)} of {len(columns)} covariates. Choose others with terms=."
+    title *= len(shown) < len(columns)
+    if fitted.encoder.classes:
+        return [*classes.residual_panels(results, asked, places, shown)], title
     if newdata is None and fitted.groups is not None:
         encoded = fitted.encoder.encode(asked, response=True)
         fit = fitted.with_drawn_groups(encoded, seed)
@@ -104,14 +113,8 @@ def _residual_panels(
         panels.append(
             style.Panel(partial(_autocorrelation, series[fitted.encoder.time_order(frame)], lag))
         )
-    columns = covariates(fitted)
-    if terms is not None:
-        read = (c.name for view in chosen_views(fitted, terms) for c in view.columns)
-        columns = {name: columns[name] for name in read if name in columns}
-    shown = list(columns.values())[: _MOST_COVARIATES if terms is None else None]
     panels += [_against_covariate(fitted, column, picked, residuals) for column in shown]
-    title = f"The first {len(shown)} of {len(columns)} covariates. Choose others with terms=."
-    return panels, title if len(shown) < len(columns) else ""
+    return panels, title
 
 
 def _by_weight(weights: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -114,6 +114,8 @@ def _offered(encoder: Encoder) -> list[str]:
     offered = ["incidence"] if encoder.causes else []
     if family.has_full_distribution():
         offered += _OFFERED[model.outcome] if family.has_row_likelihood() else _STEPWISE
+    if encoder.classes:
+        offered.append("probabilities")
     if encoder.formula.response.trials:
         offered.append("proportion")
     return offered
@@ -236,7 +238,7 @@ def _classes(ax: Axes, results: Results, rows: Rows, alpha: float) -> None:
     values = _predictions(results, rows, "probabilities", None, alpha)
     if rows.continuous:
         x, every = marks.positions(rows.values), range(len(levels))
-        lines = marks.curves(ax, x, values.swapaxes(0, 1), ordered=True, shaded=every)
+        lines = marks.curves(ax, x, values.swapaxes(0, 1), not fitted.encoder.classes, every)
         style.legend(ax, lines, levels, response, beside=True)
         style.label(ax, marks.mark_axis(ax, "x", rows.values, rows.logarithmic), "probability")
     else:

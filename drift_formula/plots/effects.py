@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,8 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from drift_formula.data import Encoder
+from drift_formula.engine.design.layout import full_label
 from drift_formula.exceptions import DataError, warn
 from drift_formula.fitted.base import Results
+from drift_formula.fitted.classes import against_reference
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.views import (
     CURVE_POINTS,
@@ -24,7 +27,7 @@ from drift_formula.fitted.views import (
 )
 from drift_formula.formula.term_kinds import LINEAR
 from drift_formula.inference.contributions import MANY_TERMS
-from drift_formula.plots import maps, marks, style
+from drift_formula.plots import classes, maps, marks, style
 from drift_formula.plots.covariates import (
     Terms,
     by_cause,
@@ -100,6 +103,11 @@ def _panels(
         if title in titles and new_axes:  # the powers of one column share a panel
             continue
         titles.add(title)
+        if fitted.layout.classes:
+            panels += _class_panels(results, view, alpha, simultaneous, ratio)
+            if view.label in importances and panels[start:]:
+                panels[start] = _with_importance(panels[start], importances[view.label])
+            continue
         scale = _scale(fitted, view.part, ratio)
         scale, view = replace(scale, name=view.measured_in(scale.name)), view.coefficient or view
         term = TermPanels(replace(view, label=title), fitted.encoder, scale)
@@ -118,6 +126,32 @@ def _panels(
         scale = _scale(fitted, "location", ratio or fitted.family.varies_by_period(fitted.encoder))
         panels += _varying_panels(results, label, scale, alpha, simultaneous)
     return panels
+
+
+def _class_panels(
+    results: Results, view: TermView, alpha: float, simultaneous: bool, ratio: bool
+) -> Iterator[Panel]:
+    """Yield a term's panels for an unordered response: probabilities, or effects on each class."""
+    fitted = results.fitted_model
+    if integrated := [p for p in fitted.by_label()[view.label] if p.term.integrated]:
+        for placed in integrated:
+            effects, scale = (
+                results.random_effects(placed.name, alpha),
+                _scale(fitted, placed.part, ratio),
+            )
+            yield from marks.caterpillars(effects, placed.name, scale)
+    elif ratio or not classes.has_typical_row(fitted):
+        make: Any = type(results)
+        for part in fitted.layout.classes[1:]:
+            contrast = make(results.model, against_reference(fitted, part))
+            terms = [view.label] * (view.label in contrast.fitted_model.views())
+            for panel in _panels(contrast, terms, False, alpha, simultaneous, ratio):
+                yield style.of_cause(full_label(part, ""), panel, word="")
+    else:
+        for each in classes.gridded(view):
+            grid, groups = classes.class_probabilities(fitted, each, alpha, simultaneous)
+            for bands in groups:
+                yield from TermPanels(each, fitted.encoder, classes.PROBABILITY).panels(grid, bands)
 
 
 def on_grid(

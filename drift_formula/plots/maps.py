@@ -12,7 +12,7 @@ from scipy import ndimage
 from drift_formula.data import Encoder
 from drift_formula.fitted.views import MASK_CELLS, TermView, in_blocks
 from drift_formula.plots.marks import Scale, mark_axis, plain_ratios, positions
-from drift_formula.plots.style import DIVERGING, Panel, label, wrapped
+from drift_formula.plots.style import DIVERGING, SEQUENTIAL, Panel, label, wrapped
 
 _ZOOM = 4  # maps are interpolated to a grid this many times finer, so that their edges are smooth
 
@@ -64,8 +64,11 @@ def _draw_map(
         nodes, logarithmic, names, effect = nodes[::-1], logarithmic[::-1], names[::-1], effect.T
     x, y = map(positions, nodes)
     colours = (LogNorm if scale.ratio else Normalize)(*scale.shown(np.array([-limit, limit])))
-    mesh = ax.pcolormesh(x, y, scale.shown(effect.T), cmap=DIVERGING, norm=colours, rasterized=True)
-    levels = MaxNLocator(8, symmetric=True).tick_values(-limit, limit)
+    colours, palette = (
+        (Normalize(0, limit), SEQUENTIAL) if scale.probability else (colours, DIVERGING)
+    )
+    mesh = ax.pcolormesh(x, y, scale.shown(effect.T), cmap=palette, norm=colours, rasterized=True)
+    levels = MaxNLocator(8 + 8 * scale.probability, symmetric=True).tick_values(-limit, limit)
     if ((effect.min() < levels) & (levels < effect.max())).any():
         ax.contour(x, y, effect.T, levels, colors="0.2", linewidths=0.35)
     # White means an effect of zero, so the area without data needs another colour.

@@ -86,6 +86,7 @@ class Scale:
 
     name: str
     ratio: bool = False
+    probability: bool = False
 
     def shown(self, effects: np.ndarray) -> np.ndarray:
         return np.exp(effects.clip(-30, 30)) if self.ratio else effects

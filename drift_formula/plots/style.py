@@ -52,13 +52,13 @@ class Panel:
     optional: bool = False
 
 
-def of_cause(prefix: str, panel: Panel) -> Panel:
+def of_cause(prefix: str, panel: Panel, word: str = "Cause ") -> Panel:
     """Return the panel with the cause before its title, if there is a cause's prefix."""
 
     def draw(ax: Axes) -> None:
         panel.draw(ax)
         title = ax.get_title().replace("\n", " ").replace(r"\$", "$")
-        ax.set_title(wrapped(f"Cause {prefix} {title}"), fontsize="medium")
+        ax.set_title(wrapped(f"{word}{prefix} {title}"), fontsize="medium")
 
     return replace(panel, draw=draw) if prefix else panel
 

@@ -21,7 +21,6 @@ from drift_formula.distributions.standard import log1mexp
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.family import Family
 from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.predict.distribution import expectation
@@ -293,7 +292,9 @@ class Request:
             )
         if which == "probabilities" and outcome in ("real", "positive"):
             raise ValueError(f"{encoder.model.name} is continuous: ask for its density or its cdf.")
-        place = _place_of(family, encoder, which, cause)
+        if encoder.classes:  # whose location cancels
+            family.require(which)
+        place = place_of(fitted, which, cause)
         if not (takes := taken_by(which)):
             if at is not None:
                 raise ValueError(
@@ -324,8 +325,9 @@ class Request:
         )
 
 
-def _place_of(family: Family, encoder: Encoder, which: str, cause: Any) -> int:
+def place_of(fitted: FittedModel, which: str, cause: Any) -> int:
     """Check that the model has this quantity, and return the index of the cause."""
+    family, encoder = fitted.family, fitted.encoder
     causes, parts = encoder.causes, encoder.parts
     if not causes and (which == "incidence" or cause is not None):
         raise ValueError(

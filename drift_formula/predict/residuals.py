@@ -82,6 +82,8 @@ def _deviance(rows: _Rows) -> Tensor:
         martingale = _martingale(rows)
         gain = -martingale - torch.xlogy(rows.ended, rows.ended - martingale)
         return martingale.sign() * (2 * gain.clamp(min=0)).sqrt()
+    if rows.fit.encoder.classes:  # which have no direction
+        return (2 * rows.distribution.half_deviance(rows.response)).sqrt()
     side = _score(rows) * rows.fit.predictors["location"].unit
     side = side.masked_fill((side == 0) & rows.bounds[0].isinf(), -1.0)  # a zero of a hurdle
     return side.sign() * (2 * rows.distribution.half_deviance(rows.response).clamp(min=0)).sqrt()
@@ -127,6 +129,16 @@ KINDS: dict[str, Callable[[_Rows], Tensor]] = {
     "response": _response,
     "pearson": _pearson,
 }
+
+
+def by_class(fit: FittedModel, rows: Dataset, kind: str) -> np.ndarray:
+    """Return the response or Pearson residuals of each class's indicator, as (rows, classes)."""
+    distribution, classes = fit.distribution(rows), np.arange(len(fit.encoder.classes))
+    shares = np.empty((len(rows), len(classes)))
+    for chunk in row_chunks(distribution, len(classes)):
+        shares[chunk] = distribution.take(chunk).logpdf(real(classes)[:, None]).exp().T
+    errors = np.equal.outer(rows.outcomes.value, classes) - shares
+    return errors if kind == "response" else errors / np.sqrt(shares * (1 - shares)).clip(1e-150)
 
 
 def compared_residuals(fit: FittedModel, rows: Dataset, kind: str) -> np.ndarray:

@@ -59,7 +59,8 @@ class DriftResults(EstimateMethods, TermMethods, PredictionMethods, AverageMetho
         """Plot the `partial_effect` of each term, with its confidence band.
 
         If the formula has a dot, or eight terms or more, the panels are in order of `importance`.
-        With a dot, only the first 24 terms of each parameter are shown.
+        With a dot, only the first 24 terms of each parameter are shown. For ``multinomial``, a
+        panel has each class's probability, with the other covariates at typical values.
 
         Parameters
         ----------
@@ -72,7 +73,7 @@ class DriftResults(EstimateMethods, TermMethods, PredictionMethods, AverageMetho
         simultaneous : bool, default False
             Whether to draw simultaneous bands instead of pointwise ones.
         ratio : bool, default False
-            Whether to draw location effects as hazard, odds, rate or time ratios.
+            Whether to draw location effects as ratios, such as hazard or relative risk ratios.
         """
         from drift_formula import plots
 
@@ -168,7 +169,7 @@ class DriftResults(EstimateMethods, TermMethods, PredictionMethods, AverageMetho
 
         Parameters
         ----------
-        *baselines : {"polr", "gam", "ols", "pam", "km"}
+        *baselines : {"polr", "multinom", "gam", "ols", "pam", "km"}
             The models to compare with. By default all that suit the response.
         test : DataFrame, optional
             The observations to score. Without them, every model is cross-validated on the folds of
@@ -208,7 +209,8 @@ class DriftResults(EstimateMethods, TermMethods, PredictionMethods, AverageMetho
             on the folds of ``cv``.
         at : value or list of values, optional
             ``auc``, ``brier`` and ``observed_expected`` then refer to the event that the response
-            is at most this value. For survival times the default is the median follow-up.
+            is at most this value. For survival times the default is the median follow-up. For
+            unordered classes, the event is that the response is this class.
         cause : optional
             For a ``Causes`` response, the cause whose cumulative incidence is validated.
         alpha : float, default 0.05

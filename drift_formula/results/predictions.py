@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from drift_formula.data import Dataset
+from drift_formula.data.columns import level_labels
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.formula.spelling import listing, suggest
@@ -18,7 +19,7 @@ from drift_formula.predict import residuals
 from drift_formula.predict.distribution import Distribution, level_numbers
 from drift_formula.predict.forecasting import simulate
 from drift_formula.predict.prediction import Prediction, predict, rows_to_predict
-from drift_formula.predict.quantities import Request
+from drift_formula.predict.quantities import Request, place_of
 from drift_formula.results.base import ResultsBase, results_method
 from drift_formula.results.dask_frames import lazily
 
@@ -95,7 +96,7 @@ class PredictionMethods(ResultsBase):
             ``hazard``, ``cumhazard``, ``rmst`` (the mean restricted to ``at``), ``incidence``,
             ``probabilities`` or ``proportion``. It can also be a parameter: ``location``,
             ``scale``, or another such as ``zero`` for the probability of an extra zero. The default
-            is the probabilities for an ordinal response, the median for a censored one, the
+            is the probabilities for levels or classes, the median for a censored one, the
             proportion of successes for ``Binomial``, and otherwise the mean. ``terms`` gives a
             column for each term, with mean 0 over the training data. The terms of a parameter and
             its entry in the result's ``attrs["constant"]`` add up to its linear predictor, such as
@@ -143,7 +144,7 @@ class PredictionMethods(ResultsBase):
             ).predicted
         if at is not None or given is not None or uncertainty:
             raise ValueError("which='terms' takes no at=, given= or uncertainty=.")
-        place = Request.of(self.fitted_model, "location", None, cause).cause
+        place = place_of(self.fitted_model, "location", cause)
         fitted = list(self.fitted_model.parts.values())[place]
         return centred_terms(fitted, rows_to_predict(self.fitted_model, newdata, marginal))
 
@@ -280,7 +281,8 @@ class PredictionMethods(ResultsBase):
         Series or DataFrame
             The residuals, with the index of the data. Schoenfeld residuals have a row for each
             event, indexed by its time. For a ``Causes`` response, each kind is given for each
-            cause.
+            cause. ``multinomial`` has response and Pearson residuals for each class, and unsigned
+            deviance residuals.
 
         Examples
         --------
@@ -314,6 +316,9 @@ class PredictionMethods(ResultsBase):
         rows = self._rows(newdata, response=True)
         if kind == "schoenfeld":
             return scaled_residuals(self.fitted_model, rows).table
+        if self._encoder.classes and kind != "deviance":
+            values = rows.spread(residuals.by_class(self.fitted_model, rows, kind))
+            return pd.DataFrame(values, rows.index, level_labels(self._encoder.response_levels))
         if by_row:
             drawn = kind == "quantile" and newdata is None
             fit = self.fitted_model.with_drawn_groups(rows, seed) if drawn else self.fitted_model

@@ -8,6 +8,7 @@ import pandas as pd
 
 from drift_formula.data import require_rows
 from drift_formula.exceptions import FormulaError, warn
+from drift_formula.fitted.classes import of_class
 from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.spelling import listing
 from drift_formula.inference import effects, proportionality, variance_components
@@ -78,7 +79,8 @@ class TermMethods(ResultsBase):
         ----------
         term : str
             The term's name in `term_tests`, such as ``"nb(x)"``, ``"district"`` or
-            ``"scale:nb(x)"``.
+            ``"scale:nb(x)"``. For ``multinomial`` it follows a class, as in ``"train:nb(x)"``, and
+            the effect is on that class's log odds against the reference.
         at : DataFrame, optional
             Values of the term's covariates. By default a grid over their training range.
         alpha : float, default 0.05
@@ -106,7 +108,7 @@ class TermMethods(ResultsBase):
            x  effect   se  lower  upper
         0  2    10.0  2.0   6.08  13.92
         """
-        fitted, term = _of_term(self.fitted_model, term)
+        fitted, term = of_class(*_of_term(self.fitted_model, term))
         asked = term, at, alpha, simultaneous, reference, combined
         return effects.partial_effect(fitted, *asked)
 
@@ -208,7 +210,7 @@ class TermMethods(ResultsBase):
         fitted, term = _of_term(self.fitted_model, term)
         placed = variance_components.find_random(fitted, term)
         table = variance_components.level_effects(fitted, placed, alpha)
-        return LevelEffects.of(table, placed.label, fitted.effect_scale(placed.part))
+        return LevelEffects.of(table, placed.name, fitted.effect_scale(placed.part))
 
 
 class LevelEffects(pd.DataFrame):

@@ -88,9 +88,10 @@ def plot_ratios(
             "term use plot_effects."
         )
     rows = list[_Row]()
-    for prefix in fitted.parts:
-        if cause := prefix[:-1]:
-            rows.append(_Row(words.of(cause) or f"Cause {cause}", section=True))
+    sections = {p: p and (words.of(p[:-1]) or f"Cause {p[:-1]}") for p in fitted.parts}
+    for prefix, title in (words.classes(encoder) or sections).items():
+        if title:
+            rows.append(_Row(title, section=True))
         of_cause = under(prefix, numbers)
         rows += (
             row

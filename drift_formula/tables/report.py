@@ -38,6 +38,14 @@ _DIAGNOSTICS = (
     "near 0 and the dashed lines are near -1 and 1. The residuals of censored or discrete "
     "observations are drawn at random within their intervals."
 )
+_PROBABILITIES = (
+    "The probability of each class along each term, with the other covariates at typical values, "
+    "and pointwise 95% confidence intervals. Ticks under a curve show where the observations lie."
+)
+_CLASS_RESIDUALS = (
+    "If the model is correct, each class is observed as often as it is predicted, so that zero "
+    "lies mostly within the 95% bands."
+)
 _ROOTOGRAM = (
     "In the rootogram, the observed frequency of each count hangs from the expected frequency. A "
     "bar that ends below the band was observed too often, and one that ends above it too seldom."
@@ -59,7 +67,8 @@ def write_report(results: Results, path: str | os.PathLike[str]) -> None:
     formula = html.escape(fitted.encoder.formula.text)
     sections = {"Summary": results.summary().as_html()}
     if fitted.views():
-        sections["Effects"] = f"<p>{_EFFECTS}</p>{_image(plot_effects(results), 'Partial effects')}"
+        words = _PROBABILITIES if fitted.encoder.classes else _EFFECTS
+        sections["Effects"] = f"<p>{words}</p>{_image(plot_effects(results), 'Partial effects')}"
     sections |= (
         {"Diagnostics": f"<p>{_NO_ROWS}</p>"} if fitted.training is None else _checks(results)
     )
@@ -85,9 +94,10 @@ def _checks(results: Results) -> dict[str, str]:
                 tests[prefix] = check_proportionality(part)
                 advice.append(remedy(tests[prefix], part))
     hazards = any(has_risk_sets(p, p.sample.rows) for p in fitted.parts.values())
-    if hazards or fitted.family.has_full_distribution():
+    if hazards or fitted.family.has_full_distribution() or encoder.classes:
         explanations = {
             _DIAGNOSTICS: fitted.family.has_full_distribution(),
+            _CLASS_RESIDUALS: encoder.classes,
             _SCHOENFELD: hazards,
             _ROOTOGRAM: encoder.model.outcome == "count",
         }

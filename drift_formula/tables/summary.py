@@ -176,9 +176,10 @@ def _searches(fitted: FittedModel) -> Iterator[str]:
             if not kept:
                 yield f"{search} found no pair with more evidence than the search explains."
                 continue
-            more = " There may be more." if len(kept) == spec.most else ""
+            more = " There may be more." if len(kept) >= (spec.most or 0) else ""
+            pairs = "pairs, counted once for each class" if fitted.layout.classes else "pairs"
             yield (
-                f"{search} kept {len(kept)} of {kept[0].term.among:,} pairs. Their p-values are "
+                f"{search} kept {len(kept)} of {kept[0].term.among:,} {pairs}. Their p-values are "
                 "multiplied by that number, and their confidence bands do not allow for the "
                 f"search.{more}"
             )

@@ -12,7 +12,7 @@ import pandas as pd
 from drift_formula.data import Encoder
 from drift_formula.data.columns import level_name
 from drift_formula.data.model_matrix import LinearTerm
-from drift_formula.engine.design.layout import full_label
+from drift_formula.engine.design.layout import class_name, full_label
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.formula.expressions import display, factor_source
 from drift_formula.formula.spelling import suggest
@@ -232,6 +232,13 @@ class Labels:
         """Return the label of a cause, which is a level of the status column."""
         status = variable(encoder.formula.response.arguments[-1])
         return self._levels.get(status, {}).get(code, cause_name(one_line(code)))
+
+    def classes(self, encoder: Encoder) -> dict[str, str]:
+        """Return the heading of each class that is compared with a reference, by its prefix."""
+        response = variable(encoder.formula.response.arguments[0])
+        names = {full_label(p, ""): self.level(response, class_name(p)) for p in encoder.classes}
+        reference = next(iter(names.values()), "")
+        return {prefix: f"{name} vs {reference}" for prefix, name in [*names.items()][1:]}
 
     def detail(self, entries: Sequence[Entry], bracketed: bool = False) -> str:
         """Return the label of an indented row, from the entry that each model has in it.

@@ -164,6 +164,14 @@ class Perceptrons:
         """Return a copy of the first ``members`` networks that requires gradients."""
         return self.map(lambda t: t[:members].detach().to(device, copy=True).requires_grad_())
 
+    def widened(self, outputs: int, example: Tensor) -> "Perceptrons":
+        """Return the untrained networks with this many outputs."""
+        return replace(self, output=self.output.repeat(1, 1, outputs))
+
+    def narrowed(self, wide: "Perceptrons", weights: Tensor) -> "Perceptrons":
+        """Return networks like these, whose output is a weighted sum of those of ``wide``."""
+        return replace(wide, output=wide.output.detach() @ weights.to(wide.output)[:, None])
+
     def _first_weights(self) -> Tensor:
         """Return the first layer's weights times the gates: cheaper than gating the inputs."""
         weights = self.hidden.weights[0]
@@ -287,6 +295,23 @@ class Modules:
         except ModuleMismatchError:
             return None
         return found
+
+    def widened(self, outputs: int, example: Tensor) -> "Modules":
+        """Return the modules with this many outputs, which all start at 0."""
+        if (found := self.with_head(lambda width: torch.zeros(outputs, width), example)) is None:
+            raise FormulaError(
+                f"net={self.name} must end with nn.Linear(..., 1), which is given an output for "
+                "each class."
+            )
+        return found
+
+    def narrowed(self, wide: "Modules", weights: Tensor) -> "Modules":
+        """Return modules like these, whose output is a weighted sum of those of ``wide``."""
+        head = [name for name, t in self.states[0].items() if t.shape != wide.states[0][name].shape]
+        states = (
+            s | {x: weights.to(s[x])[None] @ s[x].detach() for x in head} for s in wide.states
+        )
+        return replace(self, states=tuple(states))
 
     def hidden_units(self, example: Tensor) -> Callable[[Tensor], Tensor]:
         """Return a function that computes the inputs of all members' last layers, by row."""

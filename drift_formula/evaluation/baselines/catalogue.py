@@ -18,6 +18,7 @@ from drift_formula.evaluation.outcomes import (
     BINARY,
     CONTINUOUS,
     COUNT,
+    NOMINAL,
     ORDINAL,
     SUCCESSES,
     SURVIVAL,
@@ -100,6 +101,8 @@ BASELINES = (
     Baseline("gam", COUNT, MODELS["poisson"]),
     Baseline("polr", ORDINAL, MODELS["polr"], penalised=False),
     Baseline("polr", BINARY, MODELS["logit"], penalised=False, default=False),
+    Baseline("gam", NOMINAL, MODELS["multinomial"]),
+    Baseline("multinom", NOMINAL, MODELS["multinomial"], penalised=False),
     Baseline("pam", SURVIVAL, MODELS["poisson"], fit_pam),
     Baseline("km", SURVIVAL, None),
 )

@@ -16,7 +16,7 @@ from drift_formula.engine.optimise.optimiser import Estimate, Start, maximise, w
 from drift_formula.evaluation.baselines.counterparts import Counterparts, with_linear_variables
 from drift_formula.evaluation.scoring.rules import Categorical
 from drift_formula.exceptions import ConvergenceWarning, warn
-from drift_formula.fitting.build_design import build_design
+from drift_formula.fitting.build_design import build_design, by_class
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.formula.models import ModelSpec
 from drift_formula.limits import check_coefficients
@@ -100,9 +100,10 @@ def classical_design(terms: Counterparts, model: ModelSpec, response: Response) 
 
 def with_blocks(design: ModelDesign, blocks: list[Block]) -> ModelDesign:
     """Return the design with more terms at the end of its location."""
-    location = (*design.blocks["location"], *blocks)
-    check_coefficients(sum(block.term.width for block in location), "the baseline")
-    return replace(design, blocks=design.blocks | {"location": location})
+    added = by_class(tuple(blocks), design.layout.classes)
+    joined = {part: (*design.blocks[part], *added[part]) for part in added}
+    check_coefficients(sum(b.term.width for each in joined.values() for b in each), "the baseline")
+    return replace(design, blocks=design.blocks | joined)
 
 
 def optimum(design: ModelDesign, objective: Objective, start: Start) -> Estimate:

@@ -34,6 +34,11 @@ class Categorical:
         """Convert a fitted ordinal or binary distribution, whatever numbers its levels have."""
         return cls(distribution.pmf(np.asarray(distribution.levels)[:, None]).T)
 
+    @classmethod
+    def predicted(cls, results: Any, frame: Any, uncertainty: bool) -> "Categorical":
+        """Return the predictions of a model whose response has levels."""
+        return cls(results.predict(frame, "probabilities", uncertainty=uncertainty).to_numpy())
+
     def cdf(self, k: Any) -> np.ndarray:
         return self._total(np.less_equal, k)
 
@@ -55,6 +60,15 @@ class Categorical:
 
     def mean(self) -> np.ndarray:
         return self.probabilities @ np.arange(self.probabilities.shape[1])
+
+    def brier(self, y: np.ndarray) -> np.ndarray:
+        """Return each observation's squared error, summed over the indicators of the classes."""
+        return 1 - 2 * self.pmf(y) + np.square(self.probabilities).sum(axis=1)
+
+    def accuracy(self, y: np.ndarray) -> np.ndarray:
+        """Return whether the most probable class was observed. Tied classes share the credit."""
+        best = self.probabilities > self.probabilities.max(axis=1, keepdims=True) - 1e-9
+        return Categorical(best / best.sum(axis=1, keepdims=True).clip(1)).pmf(y)
 
     def _total(self, relation: np.ufunc, k: Any) -> np.ndarray:
         chosen = relation(np.arange(self.probabilities.shape[1]), np.asarray(k)[..., None])

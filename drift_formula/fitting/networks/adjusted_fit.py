@@ -9,14 +9,16 @@
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from drift_formula.data import Encoder
 from drift_formula.engine.design.matrix import Columns
+from drift_formula.engine.device import REAL
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.engine.row_sum import Predictors, RowSum
 from drift_formula.fitting.covariance.dependence import Dependence
@@ -53,52 +55,62 @@ class NetworkFitter:
     def add_all(self, design: ModelDesign, estimate: Estimate) -> WithNetworks:
         """Train each deep term in turn."""
         fit = WithNetworks(design, estimate)
-        for label in [placed.label for placed in design.layout if isinstance(placed.term, Deep)]:
+        for label in dict.fromkeys(p.label for p in design.layout if isinstance(p.term, Deep)):
             units = SamplingUnits.of(design, self.dependence, self.encoder.sampled)
-            untrained = self._neighbours(fit, label).network.term
+            untrained, *others = (each.network.term for each in self._neighbours(fit, label))
             folds = Folds.draw(units, untrained.ensemble.members, self.generator)
             fit, checks = self._add_output(fit, label, folds)
-            fit = self._add_controls(fit, label, folds, untrained, checks)
+            for copy in range(1 + len(others)):
+                beside = self._neighbours(fit, label)[copy]
+                fit = self._add_controls(fit, beside, folds, untrained, checks)
         return fit
 
-    def _neighbours(self, fit: WithNetworks, label: str) -> OtherTerms:
-        placed = next(placed for placed in fit.design.layout if placed.label == label)
-        return OtherTerms(fit.design, fit.estimate, self.encoder, placed)  # type: ignore[arg-type]
+    def _neighbours(self, fit: WithNetworks, label: str) -> list[OtherTerms]:
+        """Return the terms beside a network, in its linear predictor or in that of each class."""
+        each = (placed for placed in fit.design.layout if placed.label == label)
+        return [OtherTerms(fit.design, fit.estimate, self.encoder, p) for p in each]  # type: ignore[arg-type]
 
     def _add_output(self, fit: WithNetworks, label: str, folds: Folds) -> tuple[WithNetworks, int]:
         """Return the fit with the trained network (steps 1 to 3), and its number of checks."""
-        design, estimate, beside = fit.design, fit.estimate, self._neighbours(fit, label)
+        design, estimate, each = fit.design, fit.estimate, self._neighbours(fit, label)
         # The random effects of whole held-out groups would hide what the network could learn.
         objective = design.objective if folds.units.clusters is None else design.fixed_objective
         rows = objective.independent(estimate.theta.to(design.device))
-        term, checks = train_outcome_network(beside, rows, folds, self.generator, self.on_progress)
-        effects = AverageEffects.of(term, beside, self.dependence, self.generator)
-        term, outputs = effects.taken_from(term)
-        unseen = folds.by_row(outputs.gather(1, folds.held_out[0])[..., None])
+        trained, checks = train_outcome_network(each, rows, folds, self.generator, self.on_progress)
+        effects = [
+            AverageEffects.of(term, beside, self.dependence, self.generator)
+            for term, beside in zip(trained, each, strict=True)
+        ]
+        terms, outputs = zip(*map(AverageEffects.taken_from, effects, trained), strict=True)
+        unseen = [folds.by_row(x.gather(1, folds.held_out[0])[..., None]) for x in outputs]
 
-        span, trained = beside.network.span, _with_columns(beside, term, unseen)
-        loose = design.penalties.diagonals[:, span].any(1)
+        places, added = (
+            [beside.network.span.start for beside in each],
+            _with_columns(each, terms, unseen),
+        )
+        loose = design.penalties.diagonals[:, places].any(1)
         start = replace(estimate, smoothing=estimate.smoothing.masked_fill(loose, 1.0))
-        found = self.refit(trained, design, start)
-        if not found.theta[span] > 0:  # it does not help on held-out rows, so it is left out
-            term = replace(term, gain=0.0, centre=0.0, overlap=0 * effects.coefficients)
-            without = _with_columns(beside, term, 0 * unseen)
+        found = self.refit(added, design, start)
+        if not found.theta[places].sum() > 0:  # it does not help on held-out rows, and is left out
+            idle = [replace(t, gain=0.0, centre=0.0, overlap=0 * t.overlap) for t in terms]
+            without = _with_columns(each, idle, [0 * column for column in unseen])
             return WithNetworks(without, estimate, fit.covariance, fit.warnings), checks
-        theta, familiar = found.theta.to(design.device), outputs.mean(0)[:, None]
-        optimism = _with_columns(beside, term, familiar).objective.value(theta)
-        optimism -= trained.objective.value(theta)
-        trained = _with_columns(beside, replace(term, edf=max(optimism, 0.0)), unseen)
+        theta, familiar = found.theta.to(design.device), [x.mean(0)[:, None] for x in outputs]
+        optimism = _with_columns(each, terms, familiar).objective.value(theta)
+        edf = max(optimism - added.objective.value(theta), 0.0) / len(terms)
+        added = _with_columns(each, [replace(term, edf=edf) for term in terms], unseen)
         covariance = fit.covariance
-        if beside.shared:
-            added = found.theta[span] ** 2 * effects.covariance
-            covariance = added if covariance is None else covariance + added
-        return WithNetworks(trained, found, covariance, fit.warnings), checks
+        for coefficient, average in zip(found.theta[places], effects, strict=True):
+            if average.beside.shared:
+                error = coefficient**2 * average.covariance
+                covariance = error if covariance is None else covariance + error
+        return WithNetworks(added, found, covariance, fit.warnings), checks
 
     def _add_controls(
-        self, fit: WithNetworks, label: str, folds: Folds, untrained: Deep, checks: int
+        self, fit: WithNetworks, beside: OtherTerms, folds: Folds, untrained: Deep, checks: int
     ) -> WithNetworks:
         """Return the fit with controls for the terms that the inputs confound (step 4)."""
-        design, beside = fit.design, self._neighbours(fit, label)
+        design, label = fit.design, beside.network.label
         term, rows = beside.network.term, design.rows
         given = untrained, rows, folds, checks, design.device, self.generator, self.on_progress
         balancer = Balancer(term.ensemble, untrained.ensemble, beside.features, self.generator)
@@ -108,8 +120,8 @@ class NetworkFitter:
         # Until the estimate is known, the term needs only the number of its controls.
         count, columns = found.values.shape[1], torch.cat([beside.columns.dense(), found.values], 1)
         blank = replace(term, controls=Controls(*columns.new_zeros(3, count)))
-        estimate = self.refit(_with_columns(beside, blank, columns), design, fit.estimate)
-        design = _with_columns(beside, with_controls(beside, found.values, estimate), columns)
+        estimate = self.refit(_with_columns([beside], [blank], [columns]), design, fit.estimate)
+        design = _with_columns([beside], [with_controls(beside, found.values, estimate)], [columns])
         covariance = fit.covariance
         if covariance is not None:
             old = torch.ones(design.layout.size, dtype=torch.bool)
@@ -118,11 +130,18 @@ class NetworkFitter:
                 old.outer(old), covariance
             )
         warnings = [_no_overlap(label, found.determined)] if found.determined else []
-        return WithNetworks(design, estimate, covariance, (*fit.warnings, *warnings))
+        return WithNetworks(
+            design, estimate, covariance, tuple(dict.fromkeys((*fit.warnings, *warnings)))
+        )
 
 
-def _with_columns(beside: OtherTerms, term: Deep, columns: Tensor) -> ModelDesign:
-    return beside.design.with_block(beside.network, Block(term, Columns.of(columns)))
+def _with_columns(
+    each: list[OtherTerms], terms: Sequence[Deep], columns: list[Tensor]
+) -> ModelDesign:
+    design = each[0].design
+    for beside, term, values in zip(each, terms, columns, strict=True):
+        design = design.with_block(beside.network, Block(term, Columns.of(values)))
+    return design
 
 
 def _no_overlap(network: str, terms: tuple[str, ...]) -> str:
@@ -143,61 +162,79 @@ _PROBED = 2048  # rows on which the first output of a user's module is measured
 
 
 def train_outcome_network(
-    beside: OtherTerms,
+    each: list[OtherTerms],
     rows: RowSum,
     folds: Folds,
     generator: torch.Generator,
     on_progress: ProgressCallback,
-) -> tuple[Deep, int]:
-    """Return the trained term, and the number of validation checks that training took.
+) -> tuple[list[Deep], int]:
+    """Return the trained term of each linear predictor, and the number of validation checks.
+
+    The classes of an unordered response share one network, up to its last layer.
 
     ``rows`` is the likelihood of the fit without the network. The network learns the whole effect
     of its inputs, in place of the terms that read only those inputs. Training on those terms'
     residuals would not do, because they have lost much of the structure that it could find.
     """
-    term, part, device = beside.network.term, beside.network.part, beside.design.device
+    beside, parts = each[0], [other.network.part for other in each]
+    term, device = beside.network.term, beside.design.device
     eta = rows.eta(beside.estimate.theta.to(device))
-    sigma_part, noise = rows.likelihood.log_unit(part), 1.0
+    sigma_part, noise = rows.likelihood.log_unit(parts[0]), 1.0
     if sigma_part and sigma_part in eta:
         noise = float(coarse(eta[sigma_part].median().exp()))
-    replaced = _replaced(beside)
-    size = float(coarse(replaced.square().mean().sqrt()))
+    replaced = _replaced(beside, parts)
+    size = float(coarse(_typical_size(replaced)))
     if size > REACH * noise:
         replaced, size = replaced * (REACH * noise / size), REACH * noise
-    eta[part] = eta[part] - replaced.to(device)
+    eta |= {
+        part: eta[part] - values for part, values in zip(parts, replaced.to(device), strict=True)
+    }
     term = replace(term, gain=(unit := math.hypot(noise, size)))
-    if isinstance(term.ensemble, Modules):
+    ensemble, features, mixing = term.ensemble, beside.features, torch.eye(len(parts), dtype=REAL)
+    if len(parts) > 1:
+        # An output for every class, the reference too, so that training treats all alike.
+        mixing = torch.cat([-mixing.sum(0, keepdim=True), mixing])
+        ensemble = ensemble.widened(len(mixing), features[torch.zeros(2, dtype=torch.int64)])
+    elif isinstance(ensemble, Modules):
         term, level = _calibrated(term, beside, rows, eta)
-        eta[part] = eta[part] - level
-    ensemble = term.ensemble.trainable(device)
+        eta[parts[0]] = eta[parts[0]] - level
+    ensemble, mixing = ensemble.trainable(device), mixing.to(device)
     if not any(tensor.requires_grad for tensor in ensemble.tensors):
-        return term, 0
+        return [term], 0
 
-    eta, features = _rounded(rows, eta), beside.features
-    joint = _JointTerms(beside, folds.members, unit)
+    eta = _rounded(rows, eta)
+    joint = [_JointTerms(other, folds.members, unit) for other in each]
     # Two numbers are learnt from held-out rows alone, as the final fit will choose them: the log of
     # the factor by which the noise has narrowed, and of that by which the output should be shrunk.
     logs = torch.zeros(2, dtype=torch.float32, device=device, requires_grad=True)
 
     def losses(chosen: Tensor, held_out: Tensor, seed: torch.Generator | None) -> Tensor:
-        output = term.gain * ensemble(features[chosen].to(device), seed)[..., 0] + joint(chosen)
+        outputs = ensemble(features[chosen].to(device), seed)
+        outputs = (outputs @ mixing if len(parts) > 1 else outputs).unbind(-1)
         flat, (log_sigma, log_factor) = (
-            chosen.expand(output.shape).flatten().to(device),
+            chosen.expand(outputs[0].shape).flatten().to(device),
             PACE * logs,
         )
-        output = output.where(~held_out, log_factor.exp() * output.detach())
         shifted = {name: values[flat] for name, values in eta.items()}
-        shifted[part] = shifted[part] + output.flatten()
+        for part, output, changes in zip(parts, outputs, joint, strict=True):
+            output = term.gain * output + changes(chosen)
+            output = output.where(~held_out, log_factor.exp() * output.detach())
+            shifted[part] = shifted[part] + output.flatten()
         if sigma_part:
             change = log_sigma.where(held_out.expand_as(output), log_sigma.detach())
             shifted[sigma_part] = shifted.get(sigma_part, 0.0) + change.flatten()
-        each = rows.likelihood.map(lambda values: values[flat]).log(shifted).view_as(output)
-        return -each if seed is None else joint.penalty() - each
+        fits = rows.likelihood.map(lambda values: values[flat]).log(shifted).view_as(output)
+        return -fits if seed is None else sum(changes.penalty() for changes in joint) - fits
 
-    gradient_noise = min(unit * float(coarse(torch.tensor(beside.mean_information))) ** 0.5, 1.0)
+    information = sum(other.mean_information for other in each) / len(each)
+    gradient_noise = min(unit * float(coarse(torch.tensor(information))) ** 0.5, 1.0)
     given = features, folds, rows.weights, losses, generator, on_progress
-    checks = train(ensemble, term.inputs, *given, (joint.changes, logs), gradient_noise)
-    return replace(term, ensemble=ensemble.map(Tensor.cpu)), checks
+    others = *(changes.changes for changes in joint), logs
+    checks = train(ensemble, term.inputs, *given, others, gradient_noise)
+    found: list[Any] = [ensemble.map(Tensor.cpu)]
+    if len(parts) > 1:
+        found = [term.ensemble.narrowed(found[0], weights) for weights in mixing.cpu().T]
+    return [replace(term, ensemble=one) for one in found], checks
 
 
 class _JointTerms:
@@ -238,11 +275,26 @@ class _JointTerms:
         return (self.start + self.pace * self.changes).square() @ self.precision[:, None] / 2
 
 
-def _replaced(beside: OtherTerms) -> Tensor:
-    """Return the centred effect of the terms that read nothing but the network's inputs."""
-    terms = [term for term in beside.shared if term.spec and not term.spec.shape]
-    total = beside.matrix(terms).times(beside.estimate.theta[beside.positions(terms)])
-    return total - total.mean()
+def _replaced(beside: OtherTerms, parts: list[str]) -> Tensor:
+    """Return the centred effect of the terms that read nothing but the network's inputs.
+
+    It has a row for each of these linear predictors. That of a class is against the reference.
+    """
+    labels = {term.placed.label for term in beside.shared if term.spec and not term.spec.shape}
+    design, theta = beside.design, beside.estimate.theta
+    totals = torch.zeros(len(parts), len(design.rows), dtype=REAL)
+    for placed, block in (pair for pair in design.each() if pair[0].label in labels):
+        if placed.part == design.layout.reference:
+            totals -= block.columns.times(theta[placed.span])
+        else:
+            totals[parts.index(placed.part)] += block.columns.times(theta[placed.span])
+    return totals - totals.mean(1, keepdim=True)
+
+
+def _typical_size(effects: Tensor) -> Tensor:
+    """Return the root mean square of an effect, or of the contrasts between any two classes."""
+    with_reference = torch.cat([effects, 0 * effects[:1]])
+    return (2 * with_reference.var(0).mean()).sqrt()
 
 
 def _calibrated(

@@ -79,7 +79,9 @@ class OtherTerms:
     @cached_property
     def terms(self) -> list[OtherTerm]:
         part, found = self.network.part, []
-        written = self.encoder.parts[part].with_selected(p.term.label for p in self.design.layout)
+        written = self.encoder.reported_parts[part].with_selected(
+            p.term.label for p in self.design.layout
+        )
         specs, read = {s.label: s for s in written.terms}, frozenset().union(*self.inputs.values())
         for placed, block in self.design.each():
             term = placed.term

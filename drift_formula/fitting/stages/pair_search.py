@@ -79,12 +79,20 @@ class Residuals:
 
     @classmethod
     def of(cls, design: ModelDesign, at: Estimate, part: str, given: Dependence) -> "Residuals":
-        rows, span = design.independent(at.theta), design.layout.span(part)
+        rows, layout = design.independent(at.theta), design.layout
         found, weights = rows.by_row(at.theta.to(design.device)), rows.weights.cpu()
         information = found.information[part, part].cpu().clamp(min=0)
-        blocks = [Intercept().columns(design.rows), *(b.columns for b in design.blocks[part])]
+        # The other classes' linear terms move the reference class as well as its own would.
+        shared = layout.classes[1] if (reference := part == layout.reference) else None
+        terms = [
+            (p, b)
+            for p, b in design.each()
+            if p.part == part or (p.part == shared and p.term.parametric)
+        ]
+        span = [j for placed, _ in terms for j in range(placed.span.start, placed.span.stop)]
+        blocks = [Intercept().columns(design.rows), *(block.columns for _, block in terms)]
         columns, active = design.matrix(blocks, weights), torch.ones(1, dtype=torch.bool)
-        active = torch.cat([active, at.active[span]])
+        active = torch.cat([active, at.active[span] | reference])
         ridge = torch.nn.functional.pad(at.precision[span], (1, 0)).clamp(min=_FLAT)
         gram = columns.cross(columns, weights * information) + torch.diag(ridge)
         factor = cholesky(restrict(gram, active))[0]
@@ -191,15 +199,19 @@ def _search(
     residuals: Residuals,
     on_progress: ProgressCallback,
     had: list[Pair],
+    searches: int,
 ) -> Iterator[Candidate]:
-    """Yield the pairs that pass, best first, each given the earlier ones and those it ``had``."""
+    """Yield the pairs that pass, best first, each given the earlier ones and those it ``had``.
+
+    The threshold allows for this many ``searches`` of the same pairs, one for each class.
+    """
     spec = vacancy.spec
     sides = [side for x in spec.arguments if len((side := PairMargin.learn(x, rows)).variances)]
     open_pairs = torch.ones(len(sides), len(sides), dtype=torch.bool).triu(1)
     for settled in vacancy.settled:
         inside = torch.tensor([factor_source(side.argument) in settled for side in sides]).bool()
         open_pairs &= ~(inside & inside[:, None])
-    if not (among := int(open_pairs.sum())):
+    if not (among := searches * int(open_pairs.sum())):
         return
     screen, threshold = Screen(sides, rows, residuals), math.log(among / LEVEL)
     places = {side.argument: j for j, side in enumerate(sides)}
@@ -265,14 +277,15 @@ def _filled(
     had: dict[str, list[Pair]],
 ) -> tuple[ModelDesign, Start]:
     """Search once in each part, and return the design and a start. ``had`` gains the new pairs."""
-    filled, smoothing = design, {}
+    filled, smoothing, searches = design, {}, len(design.layout.classes) or 1
     for part in design.blocks:
         vacancies = [
             p for p in design.layout if p.part == part and isinstance(p.term, PairPlaceholder)
         ]
         residuals = Residuals.of(design, estimate, part, dependence) if vacancies else None
         if residuals is not None and residuals.factor.isfinite().all():
-            found = _search(vacancies[0].term, design.rows, residuals, on_progress, had[part])  # type: ignore[arg-type]
+            given = design.rows, residuals, on_progress, had[part], searches
+            found = _search(vacancies[0].term, *given)  # type: ignore[arg-type]
             for placed, kept in zip(vacancies, found, strict=False):
                 filled = filled.with_block(placed, kept.block)
                 smoothing[part, placed.position] = kept.smoothing
