@@ -99,20 +99,29 @@ def warn_of_early_stop(design: ModelDesign, estimate: Estimate) -> None:
         )
 
 
-def with_separation(design: ModelDesign, estimate: Estimate) -> Estimate:
-    """Return the estimate, with the whole location marked as separated if it classifies every row.
+def separates_every_row(design: ModelDesign, estimate: Estimate) -> bool:
+    """Return whether a location with penalised terms classifies every row correctly.
 
     A penalty keeps its term finite, so the optimiser cannot detect separation by such a term.
     """
-    location = design.layout.mask("location")
     has_densities = design.rows.outcomes.exact.any()
     # Given their random effects, groups can be fitted exactly by a sound model.
     mixed = any(placed.term.integrated for placed in design.layout)
-    if has_densities or mixed or not estimate.precision[location].any():
-        return estimate
-    if not design.classifies_every_row(estimate.theta):
-        return estimate
-    return replace(estimate, separated=estimate.active.where(location, estimate.separated))
+    penalised = estimate.precision[design.layout.span("location")].any()
+    return not (has_densities or mixed or not penalised) and design.classifies_every_row(
+        estimate.theta
+    )
+
+
+def infinite_thresholds(design: ModelDesign, levels: tuple[str, ...]) -> list[int]:
+    """Return the positions of the thresholds whose stratum has no row on one side of them."""
+    family, rows = design.family, design.rows
+    if not family.flow_terms or family.cut_points(levels) is None:
+        return []
+    strata, positions = family.flow_terms[0].codes(rows).numpy(), np.arange(len(levels) - 1)
+    least = pd.Series(rows.outcomes.upper).groupby(strata).min().to_numpy()[:, None]
+    most = pd.Series(rows.outcomes.lower).groupby(strata).max().to_numpy()[:, None]
+    return np.flatnonzero((positions < least) | (positions > most)).tolist()
 
 
 def hold_infinite_thresholds(
@@ -120,19 +129,13 @@ def hold_infinite_thresholds(
 ) -> tuple[Estimate, tuple[str, ...]]:
     """Return the estimate conditional on any infinite thresholds, and their names.
 
-    A threshold is infinite if its stratum has no row on one side of it. Its variance would swamp
-    the others.
+    Their variance would swamp the others.
     """
-    family, rows, family_span = design.family, design.rows, design.layout.span(FAMILY_PARAMS)
-    if not family.flow_terms or (cuts := family.cut_points(levels)) is None:
+    family, family_span = design.family, design.layout.span(FAMILY_PARAMS)
+    held = [] if design.firth else infinite_thresholds(design, levels)
+    if not held or not estimate.covariance.isfinite().all():
         return estimate, ()
-    (names, table), strata = cuts, family.flow_terms[0].codes(rows).numpy()
-    least = pd.Series(rows.outcomes.upper).groupby(strata).min().to_numpy()[:, None]
-    most = pd.Series(rows.outcomes.lower).groupby(strata).max().to_numpy()[:, None]
-    positions = np.arange(len(levels) - 1)
-    held = np.flatnonzero((positions < least) | (positions > most))
-    if not len(held) or not estimate.covariance.isfinite().all():
-        return estimate, ()
+    names, table = family.cut_points(levels)  # type: ignore[misc]
     # The last step along them is still long, so the curvature is taken anew at its end.
     start = estimate.to(design.device)
     at = design.objective.expand(start.theta)
