@@ -24,7 +24,6 @@ from drift_formula.fitting.checks.convergence import (
     convergence_problem,
     hold_infinite_thresholds,
     warn_of_early_stop,
-    with_separation,
 )
 from drift_formula.fitting.checks.data_quality import (
     autocorrelation,
@@ -50,6 +49,7 @@ from drift_formula.fitting.covariance.serial import location_totals
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.options import Options, Schedule
 from drift_formula.fitting.stages.adam import fit_by_adam
+from drift_formula.fitting.stages.firth import reduce_bias, without_penalty
 from drift_formula.fitting.stages.newton import (
     ProgressCallback,
     add_pairs_and_networks,
@@ -59,6 +59,7 @@ from drift_formula.inference.adjustment import adjustment_notes
 from drift_formula.inference.coefficients import survey_df
 from drift_formula.inference.contributions import describe_contributions
 from drift_formula.inference.likelihood_ratio import fingerprints
+from drift_formula.inference.profiles import with_profiles
 from drift_formula.inference.shape_checks import contradicted_shapes, unshaped_sums, within_shapes
 from drift_formula.inference.term_tests import ScoreSpreads, examine_terms
 from drift_formula.progress import progress_bar
@@ -160,7 +161,7 @@ def fit_rows(
     design, generator = rows.design()
     design, warnings = refuse_unidentified(design, encoder.sampled)
 
-    history, added = None, None
+    history, added, separated = None, None, tuple[str, ...]()
     if options.method == "adam":
         schedule = Schedule(**options.adam)
         design, found, history = fit_by_adam(
@@ -173,10 +174,20 @@ def fit_rows(
             design, found, encoder, dependence, generator, on_progress
         )
         warnings += of_networks
-        found = with_exact_zeros(design, with_separation(design, found))
+        design, found, separated = reduce_bias(
+            design, found, options.firth, encoder.response_levels, on_progress
+        )
+        found = with_exact_zeros(design, found)
     found, infinite = hold_infinite_thresholds(design, found, encoder.response_levels)
 
+    if design.firth:
+        shortfall, unseen = without_penalty(design, found)
+        if _robust_kind(design, dependence, options):
+            added = unseen if added is None else added + unseen
+
     fitted, middle = _with_covariance(design, found, added, infinite, rows, options)
+    if design.firth:
+        fitted = with_profiles(fitted, design, separated, shortfall)
     influences, sandwich = [], middle is not None
     if middle and _is_one_of_causes(encoder):
         influences = [(sign, scores @ found.covariance) for sign, scores in middle.tables]

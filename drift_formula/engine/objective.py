@@ -74,6 +74,10 @@ class Objective:
         """
         raise NotImplementedError
 
+    def for_covariance(self, at: Expansion) -> Expansion:
+        """Return the expansion whose observed information gives the standard errors."""
+        return at
+
     def move(self, theta: Tensor, step: Tensor) -> Tensor:
         """Return theta + step to first order, along a path that keeps the objective quadratic."""
         return theta + step

@@ -295,6 +295,10 @@ class Family(FamilyParams, Reporting):
         """
         return independent
 
+    def with_expected_information(self, likelihood: Likelihood) -> Likelihood:
+        """Return its likelihood with the expected information, if it has that besides another."""
+        return likelihood
+
     def fitted(self, rows: Dataset, objective: Objective, theta: Tensor) -> "Family":
         """Return the family with whatever is estimated after the fit, such as a step baseline."""
         return self

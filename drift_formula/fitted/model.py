@@ -18,6 +18,7 @@ from drift_formula.families.hazards.distribution import CompetingRisks
 from drift_formula.fitted import predictive
 from drift_formula.fitted.aliasing import Alias
 from drift_formula.fitted.base import BaseFittedModel
+from drift_formula.fitted.bias_reduction import BiasReduction
 from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitted.group_effects import GroupEffects, by_factor, columns_of, groupings_of
 from drift_formula.fitted.lazy import Lazy, evaluated
@@ -147,6 +148,7 @@ class FittedModel(BaseFittedModel):
     history: np.ndarray | None = None
     infinite_thresholds: tuple[str, ...] = ()
     boundaries: dict[str, str] = field(default_factory=dict)
+    firth: BiasReduction | None = None
     covariance_label: str = ""
     df: DegreesOfFreedom = field(default_factory=DegreesOfFreedom)
     design_df: int | None = None
@@ -305,6 +307,7 @@ class FittedModel(BaseFittedModel):
             tests=Lazy(dict),
             fingerprints=Lazy(dict),
             contributions=evaluated(None),
+            firth=None,
         )
 
 

@@ -11,7 +11,7 @@ import torch
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.data.notes import averaged_factors
 from drift_formula.families.catalogue import family_of
-from drift_formula.families.family import Family
+from drift_formula.families.family import Family, Setup
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.formula.spec import Part, TermSpec
 from drift_formula.limits import check_coefficients
@@ -56,13 +56,25 @@ def build_design(
         bare[part] = Predictor(
             (), family.unit(part), offsets, float(sum(means)) if centred else 0.0
         )
-    penalised = any(len(block.term.penalties) for block in blocks["location"])
-    unpenalised = sum(int((~block.term.penalties.any(0)).sum()) for block in blocks["location"])
     bare |= dict.fromkeys(encoder.classes, bare["location"])
     blocks |= by_class(blocks["location"], encoder.classes)
     widths = [(block.term.width, block.term.label) for part in blocks for block in blocks[part]]
     total, widest = sum(width for width, _ in widths), max(widths, default=(0, "the flow"))[1]
     check_coefficients(total + len(setup.start), widest)
+    return design_of(rows, setup, bare, blocks, device)
+
+
+def design_of(
+    rows: Dataset,
+    setup: Setup,
+    bare: dict[str, Predictor],
+    blocks: dict[str, tuple[Block, ...]],
+    device: torch.device,
+) -> ModelDesign:
+    """Return the design of a family and of terms that have been learnt."""
+    family = setup.family
+    penalised = any(len(block.term.penalties) for block in blocks["location"])
+    unpenalised = sum(int((~block.term.penalties.any(0)).sum()) for block in blocks["location"])
     count = family.informative(rows, "location").weights.sum()
     share = max(1 - unpenalised / count, 0.5) if penalised else 1.0
     likelihood = family.likelihood(rows, is_flexible(blocks), share)

@@ -15,6 +15,7 @@ from drift_formula.engine.design.layout import FAMILY_PARAMS, IndexedTerm, Layou
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.design.quantile_scale import EXACT_ROWS
 from drift_formula.engine.device import REAL, real
+from drift_formula.engine.firth import Firth
 from drift_formula.engine.mixed.marginal import MarginalLikelihood
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.optimise.optimiser import Estimate, Start, smoothing_correction
@@ -59,6 +60,8 @@ class ModelDesign:
         The random terms whose variance is held at 0.
     exact_at : Tensor, optional
         The coefficients at which ``within`` was computed.
+    firth : tuple of str
+        The parts whose unpenalised coefficients get Firth's penalty.
     """
 
     in_memory: ClassVar[bool] = True
@@ -72,6 +75,7 @@ class ModelDesign:
     within: dict[str, Tensor] = field(default_factory=dict)
     held: tuple[str, ...] = ()
     exact_at: Tensor | None = None
+    firth: tuple[str, ...] = ()
 
     @property
     def count(self) -> int:
@@ -133,6 +137,27 @@ class ModelDesign:
     def objective(self) -> Objective:
         """The log-likelihood to be maximised, with the random terms integrated out."""
         return self.objective_without(None)
+
+    def for_firth(self, parts: tuple[str, ...]) -> "ModelDesign":
+        """Return a copy in which these parts get Firth's penalty."""
+        likelihood = self.family.with_expected_information(self.likelihood)
+        return replace(self, firth=parts, likelihood=likelihood)
+
+    def with_firth(self, objective: Objective, at: Start) -> Objective:
+        """Return the objective plus any penalty of Firth's, with the other parts as in ``at``."""
+        if not self.firth:
+            return objective
+        chosen = self.firth_coefficients
+        given = chosen & at.active & ~self.penalties.diagonals.any(0), ~chosen, at.theta
+        return Firth(objective, self.fixed_objective, *(each.to(self.device) for each in given))
+
+    @property
+    def firth_coefficients(self) -> Tensor:
+        """A mask of the coefficients of the parts in ``firth``, apart from variances."""
+        chosen = torch.stack([self.layout.mask(part) for part in self.firth]).any(0)
+        for placed in (p for p in self.layout if p.term.integrated):
+            chosen[placed.span] = False
+        return chosen
 
     def objective_without(self, label: str | None) -> Objective:
         """Return the objective with the random term of this label left out."""

@@ -45,6 +45,8 @@ class Options:
             raise ValueError('maxlags can only be given with cov_type="HAC".')
         if self.adam and self.method != "adam":
             raise ValueError(f'{", ".join(self.adam)} can only be given with method="adam".')
+        if self.method == "adam" and self.firth:
+            raise ValueError('firth=True needs the default method, and not method="adam".')
         if self.method == "adam" and self.device != "cpu":
             raise ValueError('method="adam" runs on the CPU only. The default method takes a GPU.')
 

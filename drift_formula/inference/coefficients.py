@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor
 from drift_formula.data import Encoder
 from drift_formula.engine.design.layout import FAMILY_PARAMS, full_label, written_part
 from drift_formula.engine.device import real, torch_defaults
+from drift_formula.engine.optimise.profile import Profile
 from drift_formula.families.catalogue import family_of
 from drift_formula.families.reporting import Ratio
 from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
@@ -66,13 +68,15 @@ def coefficient_table(
 class Estimates:
     """Named estimates and their covariance matrix. Whatever cannot be estimated is NaN.
 
-    The matrices of ``df`` have a row for each of these estimates.
+    The matrices of ``df`` have a row for each of these estimates. ``profiles`` returns the profile
+    likelihoods, by name, that take the place of Wald's tests and intervals.
     """
 
     names: pd.Index
     values: np.ndarray
     covariance: np.ndarray
     df: DegreesOfFreedom
+    profiles: Callable[[], dict[str, Profile]] = dict
 
     @property
     def df_resid(self) -> np.ndarray:
@@ -87,7 +91,13 @@ class Estimates:
     def table(self, alpha: float = 0.05) -> pd.DataFrame:
         """Return their `coefficient_table`."""
         errors, df = self.standard_errors, self.df_resid
-        return coefficient_table(self.names, self.values, errors, df, alpha, "z")
+        table = coefficient_table(self.names, self.values, errors, df, alpha, "z")
+        profiles = self.profiles()
+        for row in np.flatnonzero(self.names.isin(profiles)) if profiles else ():
+            profile, root = profiles[self.names[row]], critical_value(alpha, df[row])
+            z, ends = -profile.root_at(0.0), map(profile.value_at, (-root, root))
+            table.iloc[row, 2:] = z, two_sided(z, df[row]), *ends
+        return table
 
     def functions(self, names: Any, values: np.ndarray, gradients: np.ndarray) -> "Estimates":
         """Return functions of these estimates, by the delta method. Each has a row of gradients."""
@@ -137,7 +147,18 @@ def coefficients(fitted: FittedModel) -> Estimates:
     covariance.masked_fill_(blank | blank[:, None], math.nan)
     names = pd.Index(coefficient_names(fitted.encoder))
     df = with_saved_design_df(fitted).df.mapped(report)
-    return Estimates(names, torch.cat(values).numpy(), covariance.numpy(), df)
+    profiles = partial(_profiles, fitted)
+    return Estimates(names, torch.cat(values).numpy(), covariance.numpy(), df, profiles)
+
+
+def _profiles(fitted: FittedModel) -> dict[str, Profile]:
+    reduced = ((prefix, fit.firth) for prefix, fit in fitted.parts.items() if fit.firth)
+    return {prefix + x: each for prefix, firth in reduced for x, each in firth.profiles().items()}
+
+
+def jacobian(fit: FittedModel) -> Tensor:
+    """Return the derivatives of the `coefficients` in theta."""
+    return _reported(fit)[0](torch.diag(torch.ones_like(fit.theta)))
 
 
 def survey_df(fitted: FittedModel, design: int) -> DegreesOfFreedom:
@@ -222,12 +243,24 @@ def thresholds(fit: FittedModel) -> Estimates | None:
     )
 
 
-def _log_ratios(fit: FittedModel, linear: Estimates, ratio: Ratio) -> Estimates:
-    """Return a part's coefficients as log ratios, by the delta method if sigma divides them."""
+def ratio_rows(fit: FittedModel, ratio: Ratio) -> np.ndarray:
+    """Return the positions of the `coefficients` that have this ratio."""
     each = (p for p in fit.layout if p.term.parametric for _ in range(p.term.width))
-    rows = np.flatnonzero(
+    return np.flatnonzero(
         [isinstance(p.term, Linear) and written_part(p.part) == ratio.part for p in each]
     )
+
+
+def divided(name: str, divisor: str) -> str:
+    """Return the name of the profile of a coefficient over the parameter ``divisor``, if any."""
+    return f"{name} / {divisor}" if divisor else name
+
+
+def _log_ratios(fit: FittedModel, linear: Estimates, ratio: Ratio) -> Estimates:
+    """Return a part's coefficients as log ratios, by the delta method if sigma divides them."""
+    rows, known = ratio_rows(fit, ratio), linear.profiles()
+    each = {x: known.get(divided(x, ratio.divisor)) for x in linear.names[rows] if known}
+    profiles = {x: p if ratio.sign > 0 else -p for x, p in each.items() if p}
     values = linear.values[rows] * ratio.sign
     gradients = np.equal.outer(rows, np.arange(len(linear.values))) * float(ratio.sign)
     if ratio.divisor:
@@ -235,7 +268,7 @@ def _log_ratios(fit: FittedModel, linear: Estimates, ratio: Ratio) -> Estimates:
         sigma = np.exp(linear.values[at])
         values, gradients = values / sigma, gradients / sigma
         gradients[:, at] = -values
-    return linear.functions(linear.names[rows], values, gradients)
+    return replace(linear.functions(linear.names[rows], values, gradients), profiles=profiles.copy)
 
 
 def log_ratios(fit: FittedModel, linear: Estimates, alpha: float) -> dict[str, pd.DataFrame]:

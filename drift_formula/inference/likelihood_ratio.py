@@ -59,6 +59,8 @@ def likelihood_ratio(
             "full.compare_lr_test(restricted)."
         )
     _require_nested_offsets(full, restricted)
+    for sign, model in (1, full), (-1, restricted):  # the test is of the likelihood's suprema
+        llf_difference += sign * sum(p.firth.shortfall for p in model.parts.values() if p.firth)
     variances = 0
     if full.groups is not None or restricted.groups is not None:
         llf_difference += full.marginal_minus_conditional

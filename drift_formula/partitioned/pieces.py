@@ -169,6 +169,8 @@ class Assembler:
             offset = offset + piece.within[part] if part in piece.within else offset
             designs[part] = DesignMatrix.of(columns, offset)
         likelihood, of_family = self.storage.restore(piece.responses)
+        if self.template.likelihood.expected:
+            likelihood = self.storage.family.with_expected_information(likelihood)
         weights = real(piece.rows.weights)
         return replace(
             self.template, likelihood=likelihood, designs=designs | of_family, weights=weights

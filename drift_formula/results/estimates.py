@@ -1,6 +1,7 @@
 """The results' methods for coefficients, their tests, and measures of fit."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from drift_formula.fitted.partial_likelihood import about_fit
 from drift_formula.fitting.checks.convergence import convergence_problem
 from drift_formula.inference import coefficients, hypotheses
 from drift_formula.inference.likelihood_ratio import likelihood_ratio
+from drift_formula.inference.profiles import profile_intervals
 from drift_formula.predict.residuals import log_likelihoods
 from drift_formula.results.base import ResultsBase, fitted_model_of, results_method
 
@@ -42,24 +44,27 @@ class EstimateMethods(ResultsBase):
 
         A coefficient that was dropped because of collinearity is NaN.
         """
-        return self._column("coef")
+        return pd.Series(self._linear.values, self._linear.names, copy=True)
 
     @property
     @results_method
     def bse(self) -> pd.Series:
-        """The standard errors of `params`. An infinite estimate, as under separation, has NaN."""
-        return self._column("std err")
+        """The standard errors of `params`. An infinite estimate has NaN."""
+        return pd.Series(self._linear.standard_errors, self._linear.names)
 
     @property
     @results_method
     def tvalues(self) -> pd.Series:
-        """The Wald statistics of `params`: each estimate divided by its standard error."""
+        """The Wald statistics of `params`: each estimate divided by its standard error.
+
+        After Firth's bias reduction, they are the signed roots of penalised likelihood ratios.
+        """
         return self._column("z")
 
     @property
     @results_method
     def pvalues(self) -> pd.Series:
-        """The two-sided p-values of the Wald tests that each of `params` is zero."""
+        """The two-sided p-values of `tvalues`, for the tests that each of `params` is zero."""
         return self._column("P>|z|")
 
     @property
@@ -69,15 +74,28 @@ class EstimateMethods(ResultsBase):
         return pd.Series(self._linear.df_resid, self._linear.names)
 
     @results_method
-    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
-        """Return the Wald confidence intervals of `params`, at the level ``1 - alpha``.
+    def conf_int(self, alpha: float = 0.05, method: str | None = None) -> pd.DataFrame:
+        """Return the confidence intervals of `params`.
+
+        Parameters
+        ----------
+        alpha : float, default 0.05
+            The intervals have the level ``1 - alpha``.
+        method : {"wald", "profile"}, optional
+            The default is Wald's intervals, or profile-likelihood ones after Firth's bias
+            reduction. For other fits, ``"profile"`` needs the training rows.
 
         Returns
         -------
         DataFrame
             The lower bounds in column 0 and the upper bounds in column 1.
         """
-        return self._linear.table(alpha).iloc[:, -2:].set_axis([0, 1], axis="columns")
+        if method not in (None, "wald", "profile"):
+            raise ValueError(f'method must be "wald" or "profile", not {method!r}.')
+        if method == "profile":
+            return pd.DataFrame(profile_intervals(self.fitted_model, alpha), self._linear.names)
+        linear = replace(self._linear, profiles=dict) if method else self._linear
+        return linear.table(alpha).iloc[:, -2:].set_axis([0, 1], axis="columns")
 
     @results_method
     def cov_params(self) -> pd.DataFrame:

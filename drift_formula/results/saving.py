@@ -9,9 +9,11 @@ import torch
 from drift_formula.data import Encoder, Sample
 from drift_formula.data.saved_data import SECTIONS, Saved
 from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
+from drift_formula.engine.optimise.profile import Profile
 from drift_formula.families.catalogue import family_of
 from drift_formula.families.family import Family
 from drift_formula.fitted.aliasing import Alias
+from drift_formula.fitted.bias_reduction import BiasReduction
 from drift_formula.fitted.cluster_df import ClusterDegreesOfFreedom
 from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitted.group_effects import GroupEffects
@@ -121,6 +123,11 @@ _SUMMARY = Section(
     errors=PLAIN.at("covariance_label"),
     df=_DegreesOfFreedomForm(),
     **plain("history", "design_df", "clusters"),
+    firth=Fields(
+        BiasReduction,
+        **plain("parts", "separated", "shortfall"),
+        profiles=Computed(Each(Fields(Profile, **plain("values", "roots", "slopes")))),
+    ),
     cautions=PLAIN.at("warnings"),
     limit_cautions=PLAIN.at("interval_warnings"),
 )

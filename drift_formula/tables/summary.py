@@ -17,6 +17,7 @@ from drift_formula.inference import coefficients as linear
 from drift_formula.inference.coefficients import Estimates, missing_levels
 from drift_formula.inference.contributions import MANY_TERMS, by_importance
 from drift_formula.inference.effects import curve_design, varies_over, varying_terms
+from drift_formula.inference.profiles import firth_note
 from drift_formula.inference.term_tests import tests_table
 from drift_formula.inference.variance_components import component_notes, component_tables
 from drift_formula.tables.summary_formats import format_number, make_summary
@@ -36,6 +37,7 @@ def summarise(
         for prefix, part in fitted.parts.items()
         if (problem := convergence_problem(part))
     ]
+    notes += [of_cause(p, firth_note(part)) for p, part in fitted.parts.items() if part.firth]
     notes += fitted.warnings
     # Each of these tables has the rows of every cause.
     ratios: dict[str, list[pd.DataFrame]] = defaultdict(list)
@@ -134,8 +136,10 @@ def _facts(fitted: FittedModel) -> Iterator[tuple[str, str]]:
     if weights := fitted.encoder.weights:
         kind = fitted.encoder.weight_type
         yield "Weights", weights if kind == "frequency" else f"{weights} ({kind})"
-    yield "Covariance", fitted.covariance_label
     fits = list(fitted.parts.values())
+    if any(each.firth for each in fits):
+        yield "Estimates", "Firth's bias reduction"
+    yield "Covariance", fitted.covariance_label
     kind = "epochs of Adam" if fitted.method == "adam" else "Newton steps"
     steps = f"{sum(each.steps for each in fits)} {kind}"
     yield "Converged", "NO" if any(map(convergence_problem, fits)) else f"yes, {steps}"

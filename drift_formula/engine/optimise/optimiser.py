@@ -122,21 +122,27 @@ class Estimate(Start):
 
 
 def maximise(
-    objective: Objective, penalties: Penalties, start: Start, on_progress: Callable[[], object]
+    objective: Objective,
+    penalties: Penalties,
+    start: Start,
+    on_progress: Callable[[], object],
+    selects: bool = True,
 ) -> Estimate:
     """Return the maximum likelihood estimate, or with penalties the posterior mode.
 
     The smoothing parameters maximise the Laplace approximation to the marginal likelihood.
+    Unless it ``selects`` them, they and the outer coefficients stay as in ``start``.
     ``on_progress`` is called at each iteration.
     """
     newton, gains = Newton(objective, penalties, on_progress, start.theta), list[float]()
     at, smoothing = _first_expansion(newton, start)
     free = start.active & ~penalties.outer if len(penalties) else start.active
+    selects = selects and bool(len(penalties))
     mode = newton.find_mode(
-        at, smoothing @ penalties.diagonals, free, 1 if len(penalties) else TIGHT_TOLERANCE
+        at, smoothing @ penalties.diagonals, free, 1 if selects else TIGHT_TOLERANCE
     )
     point, last, failure = Laplace(penalties, smoothing, start.active, mode), mode, mode.failure
-    if len(penalties) and not failure:
+    if selects and not failure:
         ascent, failure = select_smoothing(newton, point, free, gains)
         point, last = ascent.point, ascent.newton
 
@@ -157,7 +163,9 @@ def maximise(
     at = last.at
     theta = at.theta if failure else objective.move(at.theta, last.step)
     del last
-    found = Estimate.at(at, Start(theta, smoothing, start.active), penalties)
+    found = Estimate.at(
+        objective.for_covariance(at), Start(theta, smoothing, start.active), penalties
+    )
     separated &= not failure
     failure = failure or ("" if separated.any() else found.failure)
     found = replace(found, separated=separated, failure=failure)

@@ -22,12 +22,13 @@ from drift_formula.engine.design.quantile_scale import tally
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.optimise.constraints import WeightTransform
 from drift_formula.engine.optimise.penalty import MAX_SMOOTHING
-from drift_formula.engine.row_sum import Predictors
+from drift_formula.engine.row_sum import Likelihood, Predictors
 from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import Family, HiddenWeights, Setup
 from drift_formula.families.hazards.family import ProportionalHazards
 from drift_formula.families.reporting import FitState, Ratio
+from drift_formula.families.transformation.binary import Binary
 from drift_formula.families.transformation.checks import (
     check_first_entry,
     check_learnt_density,
@@ -173,6 +174,11 @@ class Transformation(Family):
         rounding = rounding_variance(self.flow, bounds, rows) if flexible else None
         share = share if self.absorbs_intercept and not bounds.truncated.any() else 1.0
         return Censored(BASES[self.model.base], bounds.kind, bounds.truncated, rounding, share)
+
+    def with_expected_information(self, likelihood: Likelihood) -> Likelihood:
+        assert isinstance(likelihood, Censored)
+        binary = Binary(likelihood.base, likelihood.kind, likelihood.truncated)
+        return binary if self.model.outcome == "binary" else likelihood
 
     def partial_likelihood(self, rows: Dataset) -> Family | None:
         if self.model.sign > 0 or any(term.smooth for term in self.flow_terms):
