@@ -113,11 +113,11 @@ class Profiling:
     def kept(self) -> dict[str, Profile]:
         """Return the profiles of the coefficients, and of those over sigma that are log ratios."""
         fit, names, found = self.fit, list(self.estimates.names), {}
-        divisors = {ratio.divisor for ratio in fit.family.ratios(fit.encoder).values()} - {""}
-        slopes = set(linear.ratio_rows(fit))
+        ratios = (ratio for ratio in fit.family.ratios(fit.encoder).values() if ratio.divisor)
+        divisors = {row: ratio.divisor for ratio in ratios for row in linear.ratio_rows(fit, ratio)}
         for row in self._affordable():
             found[names[row]] = self._profile(partial(self._coefficient, row), row, _LEVELS)
-            for part in divisors if row in slopes else ():
+            if part := divisors.get(row):
                 function = partial(
                     self._over_sigma, row, names.index(full_label(part, "Intercept"))
                 )
@@ -127,7 +127,7 @@ class Profiling:
     def term_tests(
         self, wald: Lazy[dict[str, TermTest]], profiles: Lazy[dict[str, Profile]]
     ) -> dict[str, TermTest]:
-        """Return the tests, with likelihood ratios in place of the linear terms' Wald statistics."""
+        """Return the tests, with likelihood ratios in place of linear terms' Wald statistics."""
         fit, tests = self.fit, dict(wald())
         for label, placed in fit.by_label().items():
             if not placed[0].term.parametric or math.isnan((test := tests[label]).pvalue):

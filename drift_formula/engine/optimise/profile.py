@@ -202,7 +202,7 @@ def _joined(points: np.ndarray) -> Profile | None:
 
 @dataclass
 class _Side:
-    """The search along one side of a profile. ``direction`` moves the function one unit along it."""
+    """The search along one side of a profile. ``direction`` changes the function by ``sign``."""
 
     profiler: Profiler
     function: Function
