@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder, Sample
+from drift_formula.data.columns import name_rows
 from drift_formula.data.dataset import Response
 from drift_formula.distributions.support import NonNegative, Support
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
@@ -19,7 +20,7 @@ from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import Family, HiddenWeights, Setup
 from drift_formula.families.parametric.family import Parametric
-from drift_formula.families.reporting import Ratio
+from drift_formula.families.reporting import FitState, Ratio
 from drift_formula.families.response_storage import ResponseStorage, Ties
 from drift_formula.families.transformation.family import Transformation
 from drift_formula.families.zeros.distribution import Hurdle, ZeroInflated, ZeroModified
@@ -201,6 +202,21 @@ class WithHurdle(WithZeros):
         of_zero = {"zero odds ratio": Ratio(part="zero")}
         return super().ratios(encoder) | (of_zero if encoder.parts["zero"].labels else {})
 
+    def warnings(self, fit: FitState) -> Iterator[str]:
+        """Add the reason why a factor with a level of only zeros loses a column."""
+        yield from super().warnings(fit)
+        rows, encoder = fit.sample.rows, fit.sample.encoder
+        blocks = (block for part in encoder.parts if part != "zero" for block in rows.linear[part])
+        for label, codes in {b.label: b.codes for b in blocks if b.codes is not None}.items():
+            if len(empty := np.flatnonzero(~np.isin(codes, codes[rows.outcomes.value > 0]))):
+                yield (
+                    f"{encoder.formula.response.label} is 0 throughout a level of {label}, as in "
+                    f"{name_rows(rows.index, rows.kept[empty])}. The positive values say nothing "
+                    f"of that level, so one column of {label} is dropped from their model. If it "
+                    "is the reference level, the dropped one takes its place. Merge sparse levels, "
+                    "or shrink them with re()."
+                )
+
 
 @dataclass(frozen=True)
 class ParametricHurdle(WithHurdle, Parametric):
@@ -213,8 +229,8 @@ class ParametricHurdle(WithHurdle, Parametric):
             found["scale"] = (
                 "The positive counts are so skewed that alpha is infinite and the Intercept is "
                 "minus infinity. They then follow the logarithmic series distribution, in which "
-                "only the sum of the two intercepts is estimated. The other coefficients and the "
-                "predictions hold."
+                "only the sum of the two intercepts is estimated, and has the Intercept's standard "
+                "error. The other coefficients and the predictions hold."
             )
         return found
 
