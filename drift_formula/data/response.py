@@ -264,6 +264,8 @@ class ResponseReader:
         lower, upper = data.select(outcome.lower), data.select(outcome.upper)
         if model.outcome == "count":
             rate = "For a rate, model its count with the term offset(log(exposure))."
+            if model.accepts.zeros_apart:
+                rate += ' For amounts use gamma(zero="hurdle") or drift(zero="hurdle").'
             refuse(lower < 0, "is not a count (0, 1, 2, ...)")
             refuse(lower != np.round(lower), "is not a count (0, 1, 2, ...)", rate)
             return _discrete(lower, np.inf)

@@ -13,7 +13,7 @@ from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.mixed.groupings import Groupings
 from drift_formula.engine.optimise.constraints import project_onto_cone
-from drift_formula.engine.optimise.linear_algebra import cholesky
+from drift_formula.engine.optimise.linear_algebra import cholesky, given_some
 from drift_formula.engine.row_sum import Predictors
 from drift_formula.engine.tape import Tape
 from drift_formula.exceptions import DataWarning, warn
@@ -48,9 +48,7 @@ def posterior_draws(fit: "FittedModel") -> Tensor:
     covariance, held = fit.covariance, fit.separated
     if held.any():
         # The normal approximation fails for an infinite estimate, so the draws condition on it.
-        factor = cholesky(covariance[held][:, held])[0]
-        shared = torch.linalg.solve_triangular(factor, covariance[held], upper=False)
-        covariance = covariance - shared.T @ shared
+        covariance = given_some(covariance, held)
     free = fit.active & ~held
     steps = theta.new_zeros(DRAWS, len(theta))
     steps[:, free] = torch.cat([noise, -noise])[:, free] @ cholesky(covariance[free][:, free])[0].T

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from drift_formula.data import Encoder
+from drift_formula.engine.device import real
 from drift_formula.families.catalogue import family_of
 from drift_formula.fitted.base import Results
 from drift_formula.fitted.model import FittedModel
@@ -142,6 +143,7 @@ def _response_grid(results: Results, rows: Rows, at: Sequence[object] | None) ->
         low, high = (low, min(high, last)) if low < last else (low, high)
     if encoder.model.outcome == "positive":
         low = min(low, high / _POINTS) if encoder.censored else low
+        low = 0.0 if 0 in _masses(fitted) else low  # the density near it may be unbounded
     return np.linspace(low, high, _POINTS)
 
 
@@ -158,17 +160,22 @@ def _follow_up(fitted: FittedModel, rows: Rows) -> np.ndarray:
     return np.concatenate([[0], jumps[:: 1 + len(jumps) // (2 * _POINTS)], times[-1:]])
 
 
+def _masses(fitted: FittedModel) -> list[float]:
+    """Return the bounds at which a continuous response has a point mass."""
+    support = fitted.family.support
+    return [y for y in support.limits if support.has_mass(real(y)) and not support.discrete]
+
+
 def _inside(fitted: FittedModel, y: np.ndarray) -> np.ndarray:
-    """Return the points that have a density. A censoring bound has a probability instead."""
-    inside = y[~np.isin(y, fitted.encoder.model.support or ())]
+    """Return the points that have a density. A bound may have a probability instead."""
+    inside = y[~np.isin(y, _masses(fitted))]
     return inside if len(inside) else y
 
 
 def _bound_masses(ax: Axes, results: Results, rows: Rows) -> None:
     """Add to the axis label the probability of each bound, which a density cannot show."""
-    bounds = filter(np.isfinite, results.fitted_model.encoder.model.support or ())
     lines = []
-    for bound in bounds:
+    for bound in _masses(results.fitted_model):
         masses = results.distribution(rows.frame, marginal=rows.marginal).pdf(bound)[rows.shown]
         shown = masses if len(masses) <= marks.MOST_BANDS else masses[[0, -1]]
         values = (", " if shown is masses else " ... ").join(f"{mass:.0%}" for mass in shown)

@@ -302,7 +302,8 @@ class Averaging:
 
     def warn(self, *changed: str) -> None:
         """Issue the collected warnings. ``changed`` names the covariates that were set."""
-        if any(part.separated.any() for part in self.fitted.parts.values()):
+        terms = ((fit, placed) for fit in self.fitted.parts.values() for placed in fit.layout)
+        if any(fit.separated[p.span].any() and p.part not in fit.boundaries for fit, p in terms):
             self._warning(
                 "An effect in this fit is infinite, and these confidence intervals treat it as "
                 "known. They are too narrow for an average over rows that it applies to."

@@ -116,7 +116,7 @@ def converged(results):
 
 def points(rows):
     """Values of the response at which to ask."""
-    for name in ("time", "early", "y", "cost", "lower", "visits", "claims", "grade"):
+    for name in ("time", "early", "y", "cost", "amount", "lower", "visits", "claims", "grade"):
         if name in rows:
             return np.unique(np.nanquantile(rows[name], [0.3, 0.7], method="lower")).tolist()
     return [1] if "trials" in rows else [0]

@@ -44,6 +44,13 @@ def cholesky_in_place(build: Callable[[], Tensor]) -> tuple[Tensor, bool]:
     return cholesky(build()) if failed else (factor, True)
 
 
+def given_some(covariance: Tensor, held: Tensor) -> Tensor:
+    """Return a normal covariance, conditional on the variables that ``held`` marks."""
+    factor = cholesky(covariance[held][:, held])[0]
+    shared = torch.linalg.solve_triangular(factor, covariance[held], upper=False)
+    return (covariance - shared.T @ shared).masked_fill_(held | held[:, None], 0.0)
+
+
 def with_ridge(matrix: Tensor, ridge: Tensor) -> Tensor:
     """Return a copy of the matrix with the ridge added to its diagonal."""
     total = matrix.clone()

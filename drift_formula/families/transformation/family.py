@@ -324,6 +324,8 @@ class Transformation(Family):
         advice = ""
         if bounds and not self.model.support:
             advice += support_advice(self.model, *bounds) + " "
+        if bounds == (0, math.inf) and self.model.sign > 0:
+            advice += 'For amounts with exact zeros use drift(zero="hurdle") or tweedie. '
         if self.model.sign < 0:
             advice += "For hazard ratios use coxph, which allows for ties. "
         return advice

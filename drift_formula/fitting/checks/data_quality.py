@@ -31,10 +31,12 @@ def count_observations(sample: Sample) -> dict[str, float]:
     assert response is not None
     below, above = np.isinf(response.lower), np.isinf(response.upper)
     competing = ~response.observed & above & (response.cause is not None and response.cause > 0)
+    model, on_bound = sample.encoder.model, response.observed & (below | above)
+    amounts = model.outcome == "positive" and not model.support  # whose only mass can be at 0
     kinds = {
         "Events": response.observed & sample.encoder.censored,
-        "On a bound": response.observed & (below | above) & bool(sample.encoder.model.support),
-        "Zeros": (response.value == 0) & sample.encoder.model.accepts.zeros_apart,
+        "On a bound": on_bound & bool(model.support),
+        "Zeros": on_bound & (amounts or model.accepts.zeros_apart),
         "Competing events": competing,
         "Right-censored": ~response.observed & above & ~competing,
         "Left-censored": ~response.observed & below,
