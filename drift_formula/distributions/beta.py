@@ -53,6 +53,7 @@ class Beta(ParametricDistribution):
         return -y.log() - (-y).log1p() - math.log(2 * math.pi) / 2
 
     def tails(self, y: Tensor, eta: Predictors) -> tuple[np.ndarray, np.ndarray]:
+        eta = eta | {"scale": eta["scale"].clamp(min=-25)}  # past which betainc loses its digits
         a, b, _ = (each.numpy() for each in shapes(eta))
         return special.betainc(a, b, y.numpy()), special.betainc(b, a, 1 - y.numpy())
 

@@ -1,7 +1,7 @@
 """The generalised extreme value distribution, P(Z <= z) = exp(-(1 + shape z)^(-1 / shape))."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -103,3 +103,11 @@ class ExtremeValue(LocationScale):
     def start(self, mean: float, variance: float) -> dict[str, float]:
         """A Gumbel distribution that is wide enough for any outlier."""
         return {"location": 0.0, "scale": math.log(variance) / 2 - math.log(self.spread)}
+
+    def warnings(self, fitted: Callable[[], Predictors]) -> Iterator[str]:
+        if (least := float(fitted()["shape"].min())) < -0.5:
+            yield (
+                f"The shape falls to {least:.2f}: the response ends abruptly at an upper bound. "
+                "Below -0.5 the usual standard errors do not hold, and below -1 the likelihood has "
+                "no maximum. For minima, model their negatives. Otherwise use drift."
+            )

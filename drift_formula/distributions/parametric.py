@@ -1,7 +1,7 @@
 """What a parametric family has to define: its parameters, log density, cdf and moments."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import combinations_with_replacement
 from typing import ClassVar
@@ -128,6 +128,10 @@ class ParametricDistribution:
     def boundaries(self, eta: Predictors) -> dict[str, str]:
         """For each parameter on its boundary in all rows, a note naming the simpler model."""
         return {}
+
+    def warnings(self, fitted: Callable[[], Predictors]) -> Iterator[str]:
+        """Warnings of data that do not suit it. ``fitted`` computes some rows' predictors."""
+        yield from ()
 
     def largest(self, trials: Tensor | None) -> Tensor:
         """The largest possible value."""

@@ -1,13 +1,32 @@
 """Quantiles of a predictive distribution that has no quantile function, by root finding."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from drift_formula.distributions.support import Support
 from drift_formula.families.distribution import PredictiveDistribution, mix
 
 _MOST_STEPS = 200  # a bracket is doubled or halved at least every other step
+
+
+@dataclass(frozen=True)
+class _Stretched(Support):
+    """The real line with t = asinh((y - centre) / spread), on which a heavy tail is short."""
+
+    centre: Tensor
+    spread: Tensor
+
+    def forward(self, y: Tensor) -> Tensor:
+        return ((y - self.centre) / self.spread).asinh()
+
+    def backward(self, t: Tensor) -> Tensor:
+        return self.centre + self.spread * t.sinh()
+
+    def log_jacobian(self, y: Tensor) -> Tensor:
+        return -(y - self.centre).hypot(self.spread).log()
 
 
 def _nearer_tail(distribution: PredictiveDistribution, y: Tensor, upper: Tensor) -> Tensor:
@@ -54,6 +73,8 @@ def _continuous_quantile(
 ) -> Tensor:
     """Use Newton's method on the support's unbounded scale, safeguarded by a bracket."""
     support, given = distribution.support, z
+    if support == Support():
+        support = _Stretched(mean, variance.sqrt())
     z = z.nan_to_num(0.0, 0.0, 0.0)
     goal, upper = _goal(distribution, z), z > 0
     spread = variance.sqrt() * support.log_jacobian(mean).exp()

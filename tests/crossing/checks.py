@@ -119,7 +119,7 @@ def points(rows):
     for name in ("time", "early", "y", "cost", "amount", "lower", "visits", "claims", "grade"):
         if name in rows:
             return np.unique(np.nanquantile(rows[name], [0.3, 0.7], method="lower")).tolist()
-    return [1] if "trials" in rows else [0]
+    return [1] if "trials" in rows else [0.5] if "share" in rows else [0]
 
 
 def chances(case, results, rows, at):

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from drift_formula import DataError, FormulaError, drift
+from drift_formula import DataError, DataWarning, FormulaError, drift
 
 REFERENCES = json.loads((Path(__file__).parent / "distribution_references.json").read_text())
 DATA = pd.DataFrame(REFERENCES["data"])
@@ -103,6 +103,12 @@ def test_an_extreme_value_distribution_ends_where_its_shape_says():
     law, end = results.distribution(DATA.head(1)), location - np.exp(log_sigma) / shape
     assert law.pdf(end + 0.01) == law.sf(end + 0.01) == 0 < law.sf(end - 0.01)
     assert law.ppf(1 - 1e-12) == pytest.approx(end, abs=0.02)
+
+
+def test_minima_that_are_taken_for_maxima_get_a_warning_whose_remedy_works():
+    with pytest.warns(DataWarning, match="model their negatives"):
+        drift("I(-peak) | x ~ gev", DATA).fit()
+    assert drift("peak | x ~ gev", DATA).fit().params["shape:Intercept"] > 0
 
 
 @pytest.mark.parametrize(

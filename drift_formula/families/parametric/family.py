@@ -22,7 +22,7 @@ from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import Family, Setup
 from drift_formula.families.parametric.distribution import ParametricPredictive
 from drift_formula.families.parametric.likelihood import ParametricLikelihood
-from drift_formula.families.reporting import Ratio
+from drift_formula.families.reporting import FitState, Ratio, spaced_rows
 from drift_formula.formula.models import MODELS, ModelSpec
 from drift_formula.storage.forms import PLAIN, Form
 from drift_formula.terms.term import FlowTerm
@@ -125,6 +125,9 @@ class Parametric(Family):
     def _rescaled(self, encoder: Encoder) -> bool:
         """Whether a scale without an intercept has terms, by which it divides the location."""
         return any(encoder.parts[p.name].labels for p in self.parameters if not p.intercept)
+
+    def warnings(self, fit: FitState) -> Iterator[str]:
+        return self.formulas.warnings(lambda: fit.predict(spaced_rows(fit.sample.rows)).predictors)
 
     def lack_of_fit_sums(
         self, fitted: Callable[[], PredictiveDistribution], rows: Dataset
