@@ -16,12 +16,14 @@ from typing import Protocol, cast
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from drift_formula.engine.design.matrix import Columns
-from drift_formula.engine.optimise.linear_algebra import cholesky, inverse, restrict, with_ridge
+from drift_formula.engine.optimise.linear_algebra import cholesky, inverse, restrict
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.engine.row_sum import Predictors, RowSum
 from drift_formula.engine.survival.conditional_logit import ConditionalLogit
+from drift_formula.engine.survival.partial_likelihood import PartialLikelihood
 from drift_formula.fitted.cluster_df import MOST_POOLED, ClusterDegreesOfFreedom
 from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitting.covariance.row_information import RowInformation, row_information
@@ -34,6 +36,7 @@ _EXACT_FIT = 1e-7
 _MOST_CLUSTERS, _MOST_KEPT = 1000, 200
 # The most multiplications for forming the B, and for their eigenvalues: 0.1 seconds or so each.
 _WORK = 100_000_000
+_MOST_LEVELS = 8  # of a step baseline. Each takes up one of the directions
 _FEWEST_DIRECTIONS = 12  # whose B costs no more than a step of Newton's method, for any rows
 # The series for (I - B)^(-1/2) ends at a term of this relative size, or at this many terms, which
 # suffice for a leverage of 0.85.
@@ -61,11 +64,32 @@ class ClusterLeverage:
     groups: Columns
 
     @cached_property
+    def _levels(self) -> Columns | None:
+        """The dummies of a step baseline's levels, which have leverage as intercepts would."""
+        objective = self.design.objective.by_episode()[0]
+        if not isinstance(objective, PartialLikelihood):
+            return None
+        strata = objective.sets.strata
+        count = int(strata.max()) + 1
+        if count > _MOST_LEVELS:  # strata that are many lie within clusters or cross them
+            strata, count = torch.zeros_like(strata), 1
+        return Columns.dummies(strata, count)
+
+    @cached_property
     def _parts(self) -> list[RowInformation]:
         design, device = self.design, self.design.device
-        return row_information(
-            design.objective, self.estimate.theta.to(device), self.groups.to(device)
-        )
+        theta, groups = self.estimate.theta.to(device), self.groups.to(device)
+        parts = row_information(design.objective, theta, groups)
+        return parts if self._levels is None else [parts[0].with_columns(self._levels)]
+
+    @cached_property
+    def _prior(self) -> Tensor:
+        prior = self.estimate.penalties.add_fixed(torch.diag(self.estimate.precision))
+        return pad(prior, (0, self._added, 0, self._added))
+
+    @property
+    def _added(self) -> int:
+        return 0 if self._levels is None else self._levels.width
 
     def _over_rows(self, method: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
         """Return the sum over all rows of a method of `RowInformation`."""
@@ -78,10 +102,11 @@ class ClusterLeverage:
     @cached_property
     def _inverse(self) -> tuple[Tensor, Tensor]:
         """The inverse of the penalised information, and a mask of the coefficients in it."""
-        information, estimate = self._over_rows(RowInformation.total), self.estimate
-        free = estimate.active & (information.diagonal() > 0)
-        matrix = estimate.penalties.add_fixed(with_ridge(information, estimate.precision))
-        return inverse(cholesky(restrict(matrix, free))[0], free), free
+        information = self._over_rows(RowInformation.total)
+        free = pad(self.estimate.active, (0, self._added), value=True) & (
+            information.diagonal() > 0
+        )
+        return inverse(cholesky(restrict(information + self._prior, free))[0], free), free
 
     @property
     def covariance(self) -> Tensor:
@@ -97,6 +122,7 @@ class ClusterLeverage:
         widths = torch.full_like(self.estimate.theta, self.design.layout.family_params)
         for placed in self.design.layout:
             widths[placed.span] = placed.term.width
+        widths = pad(widths, (0, self._added))
         free = self._inverse[1].nonzero()[:, 0]
         free = free[widths[free].argsort(stable=True)]
         by_rows = max((_WORK / self.design.count) ** (1 / 2), _FEWEST_DIRECTIONS)
@@ -144,8 +170,24 @@ class ClusterLeverage:
         vectors = self._spectra[1]
         return vectors * of_values[:, None] @ vectors.mT
 
-    def adjusted(self, totals: Tensor) -> Tensor:
-        """Return the clusters' score totals, each multiplied by its (I - B)^(-1/2)."""
+    def adjusted(self, totals: Tensor) -> tuple[Tensor, Tensor | float]:
+        """Return the clusters' score totals, each multiplied by its (I - B)^(-1/2).
+
+        With a step baseline, the second result has factors for the rows' expected events that give
+        each cluster its adjusted sum of residuals.
+        """
+        if (levels := self._levels) is None:
+            return self._adjusted(totals), 1.0
+        theta, groups = self.estimate.theta.to(self.design.device), self._parts[0].groups
+        rows = self.design.objective.by_episode()[0].independent(theta)
+        scores = rows.weights * rows.by_row(theta).gradient["location"]
+        residuals = groups.cross(levels, scores).cpu()
+        expected = groups.cross(levels, self._parts[0].pairs["location", "location"]).cpu()
+        found = self._adjusted(torch.cat([totals, residuals], 1))
+        changes = ((found[:, len(theta) :] - residuals) / expected).nan_to_num(0, 0, 0)
+        return found[:, : len(theta)], 1 + changes.to(theta.device)[groups.index, levels.index]
+
+    def _adjusted(self, totals: Tensor) -> Tensor:
         if not len(self._focus) and self._complete:
             return totals
         if not self._complete:
@@ -181,8 +223,7 @@ class ClusterLeverage:
         own, shared = self._function(values * (factors > 0)), self._function(values * factors)
         unseen = self._function(values * (factors == 0)).sum(0)
         if others := self.groups.width - len(own):
-            prior = self.estimate.penalties.add_fixed(torch.diag(self.estimate.precision))
-            rest = torch.eye(len(unseen)) - own.sum(0) - unseen - basis.T @ prior @ basis
+            rest = torch.eye(len(unseen)) - own.sum(0) - unseen - basis.T @ self._prior @ basis
             own = torch.cat([own, rest[None] / others**0.5])
         found = ClusterDegreesOfFreedom(
             most,
@@ -192,7 +233,7 @@ class ClusterLeverage:
             own=own,
             shared=shared,
             remainder=None if self._complete else (covariance - basis @ basis.T) / most**0.5,
-        )
+        ).mapped(lambda matrix: matrix[: len(self.estimate.theta)])
         return found.pooled() if self._complete and len(unseen) <= MOST_POOLED else found
 
 

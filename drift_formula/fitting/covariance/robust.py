@@ -1,5 +1,6 @@
 """Sandwich covariance estimators, for independent rows, clusters, surveys and time series (HAC)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
@@ -35,11 +36,13 @@ class Sandwich:
 
     ``tables`` has the scores of the independent units, with the sign with which each table's
     cross-product enters M. It is empty if the units are single rows, unless it was asked for.
+    ``exposures`` has, for each table that CR2 adjusted, the same as `ClusterLeverage.adjusted`.
     """
 
     meat: Tensor
     df: DegreesOfFreedom
     tables: list[tuple[int, Tensor]]
+    exposures: Sequence[Tensor | float] = ()
 
     @classmethod
     def of(
@@ -51,6 +54,7 @@ class Sandwich:
         tabulate: bool = False,
     ) -> "Sandwich":
         df, theta, tables = DegreesOfFreedom(), estimate.theta.to(design.device), []
+        exposures = []
         if dependence.serial and dependence.periods is not None:
             periods, maxlags = dependence.periods, dependence.maxlags
             scores = _scores(design, theta, Columns.dummies(whole(periods), periods.max() + 1))
@@ -58,7 +62,9 @@ class Sandwich:
         elif dependence.grouped and options.use_correction and dependence.survey is None:
             for sign, units in dependence.ways():
                 leverage = ClusterLeverage(design, estimate, units)
-                tables.append((sign, leverage.adjusted(_scores(design, theta, units))))
+                table, factors = leverage.adjusted(_scores(design, theta, units))
+                tables.append((sign, table))
+                exposures.append(factors)
                 if units.width == dependence.fewest_clusters and not df.wishart:
                     df = leverage.degrees_of_freedom()
         elif dependence.grouped:
@@ -72,7 +78,7 @@ class Sandwich:
             )
         elif tabulate:
             tables = [(1, design.objective.unit_scores(theta).cpu())]
-        return cls(_meat(design, estimate, dependence, tables), df, tables)
+        return cls(_meat(design, estimate, dependence, tables), df, tables, exposures)
 
 
 def _residual_df(design: ModelDesign, estimate: Estimate) -> DegreesOfFreedom:

@@ -90,6 +90,13 @@ class RowInformation:
         pairs = {pair: values[rows] for pair, values in self.pairs.items()}
         return RowInformation(self.size, gradients, pairs, self.groups.take(rows))
 
+    def with_columns(self, columns: Columns) -> "RowInformation":
+        """Return the information with these further columns of the location, after all others."""
+        size, weights = self.size + columns.width, self.pairs["location", "location"]
+        added = Gradients(DesignMatrix((columns,), weights), slice(self.size, size))
+        parts = [*self.gradients["location"], added]
+        return replace(self, size=size, gradients=self.gradients | {"location": parts})
+
     @property
     def _zeros(self) -> Callable[..., Tensor]:
         return next(iter(self.pairs.values())).new_zeros
@@ -178,7 +185,7 @@ def row_information(objective: Objective, theta: Tensor, groups: Columns) -> lis
     found = RowInformation.of_rows(rows, theta, groups)
     if (centres := _centres(objective, theta, found)) is not None:
         centred = _dense(rows.designs["location"].dense().sub_(centres), rows.weights)
-        found = replace(found, gradients={"location": [Gradients(centred, slice(None))]})
+        found = replace(found, gradients={"location": [Gradients(centred, slice(len(theta)))]})
     return [found]
 
 
