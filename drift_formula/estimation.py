@@ -27,7 +27,6 @@ from drift_formula.fitting.checks.convergence import (
 )
 from drift_formula.fitting.checks.data_quality import (
     autocorrelation,
-    clustered_baseline,
     count_observations,
     lonely_levels,
     stray_values,
@@ -44,6 +43,12 @@ from drift_formula.fitting.checks.random_effects import (
 )
 from drift_formula.fitting.checks.smooth_baseline import baseline_warnings
 from drift_formula.fitting.covariance import robust
+from drift_formula.fitting.covariance.clustered_baseline import (
+    Influences,
+    joint_covariance,
+    with_clustered_baseline,
+    with_joint_baselines,
+)
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.covariance.serial import location_totals
 from drift_formula.fitting.model_design import ModelDesign
@@ -68,9 +73,8 @@ from drift_formula.progress import progress_bar
 # matrices over the coefficients. Beyond this many numbers (16 MB), they are computed at once.
 _MOST_KEPT = 2_000_000
 
-# Tables of each independent unit's influence on the estimates, each with the sign with which its
-# cross-product enters the sandwich covariance.
-Influences = list[tuple[int, torch.Tensor]]
+# The units' influences on the coefficients and on a step baseline, which competing causes share.
+Shared = tuple[Influences, Influences]
 
 
 class TrainingRows(Protocol):
@@ -132,7 +136,7 @@ def estimate(sample: Sample, options: Options, progress: bool | None) -> FittedM
 
 def _estimate(
     sample: Sample, options: Options, progress: bool | None
-) -> tuple[FittedModel, Influences]:
+) -> tuple[FittedModel, Shared]:
     searches = [spec.label for spec in sample.encoder.special if spec.traits.finds]
     if searches and options.method == "adam":
         raise ValueError(
@@ -152,10 +156,10 @@ def _estimate(
 @torch.no_grad()
 def fit_rows(
     rows: TrainingRows, options: Options, on_progress: ProgressCallback
-) -> tuple[FittedModel, Influences]:
+) -> tuple[FittedModel, Shared]:
     """Run every step of a fit, and return the model with its warnings not yet issued.
 
-    The influences are empty unless this is one of several causes and has a sandwich covariance.
+    The influences are empty unless it has a sandwich covariance, and a step baseline or causes.
     """
     sample, dependence, encoder = rows.sample, rows.dependence, rows.sample.encoder
     design, generator = rows.design()
@@ -188,9 +192,11 @@ def fit_rows(
     fitted, middle = _with_covariance(design, found, added, infinite, rows, options)
     if design.firth:
         fitted = with_profiles(fitted, design, separated, shortfall)
-    influences, sandwich = [], middle is not None
-    if middle and _is_one_of_causes(encoder):
+    shared, sandwich = (Influences(), Influences()), middle is not None
+    if middle and (_is_one_of_causes(encoder) or fitted.family.support.steps):
         influences = [(sign, scores @ found.covariance) for sign, scores in middle.tables]
+        fitted, steps = with_clustered_baseline(fitted, design, dependence, middle, influences)
+        shared = influences, steps
 
     if sandwich and design.in_memory:
         warnings += lonely_levels(sample.rows, dependence)
@@ -201,12 +207,11 @@ def fit_rows(
     fitted = replace(
         fitted,
         warnings=tuple(warnings),
-        interval_warnings=tuple(clustered_baseline(fitted.family, sample, dependence)),
         contributions=Lazy(describe_contributions, fitted, sample.rows),
         history=history,
         llf=totals.llf,
     )
-    return rows.described(fitted), influences
+    return rows.described(fitted), shared
 
 
 def _with_covariance(
@@ -329,14 +334,8 @@ def _estimate_causes(sample: Sample, options: Options, progress: bool | None) ->
     found = {c: _estimate(sample.of_cause(c), options, progress) for c in sample.encoder.causes}
     encoder = _with_network_notes(sample.encoder, {f"{c}:": each for c, (each, _) in found.items()})
     causes = {c: replace(each, encoder=encoder.of_cause(c)) for c, (each, _) in found.items()}
-    by_cause = [fitted.covariance for fitted in causes.values()]
-    covariance, apart = (
-        torch.block_diag(*by_cause),
-        torch.block_diag(*map(torch.ones_like, by_cause)) == 0,
-    )
-    for ways in zip(*(influences for _, influences in found.values()), strict=False):
-        table = torch.cat([influence for _, influence in ways], 1)
-        covariance += ways[0][0] * table.T @ table * apart
+    causes = with_joint_baselines(causes, {c: shared[1] for c, (_, shared) in found.items()})
+    covariance = joint_covariance(causes, (shared[0] for _, shared in found.values()))
     counts = count_observations(sample) | {
         f"Events of cause {cause}": fitted.counts["Events"] for cause, fitted in causes.items()
     }

@@ -33,6 +33,20 @@ class StepFunctionErrors(Protocol):
         """Return the gradient of the rows' sum in the coefficients and the standardised errors."""
 
 
+class SharedStepErrors(Protocol):
+    """Errors of the steps that depend on the coefficients and on standard normal z.
+
+    All tapes of a prediction have the same z. Both methods return the gradients in the coefficients
+    and in z first.
+    """
+
+    def by_row(self, places: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Also return how much of each row's variance from independent errors these replace."""
+
+    def in_total(self, by_jump: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Also return what is left of the gradient in the independent errors."""
+
+
 class PredictorErrors(Protocol):
     """Independent errors in the linear predictors, such as those of predicted random effects.
 
@@ -58,6 +72,7 @@ class Tape:
     count: int
     watched: list[Watched] = field(default_factory=list)
     steps: StepFunctionErrors | None = None
+    shared: SharedStepErrors | None = None
     lookups: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     levels: PredictorErrors | None = None
     predictors: dict[str, Tensor] = field(default_factory=dict)
@@ -95,8 +110,8 @@ class Tape:
             torch.cat(each) for each in zip((nothing, nothing.double()), *used, strict=True)
         ]
 
-    def by_row(self) -> tuple[Tensor, Tensor]:
-        """Return each row's gradient in the coefficients, and its variance from other errors."""
+    def by_row(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each row's gradients in the coefficients and in z, and its other variance."""
         noise = 0.0 if self.levels is None else self.levels.by_row(self._by_predictor())
         found, lookups = self._pop_gradients()
         total = lookups[1].new_zeros(self.count, self.size)
@@ -107,13 +122,16 @@ class Tape:
             products = (design[:, :, None] * gradient[:, None]).flatten(1)
             total[:, span] += products if jacobian is None else products @ jacobian
         if self.steps is None:
-            return total, total.new_zeros(self.count) + noise
+            return total, total[:, :0], total.new_zeros(self.count) + noise
         through_steps, variance = self.steps.by_row(*lookups)
         total[:, : through_steps.shape[1]] += through_steps
-        return total, variance + noise
+        if self.shared is None:
+            return total, total[:, :0], variance + noise
+        slopes, shared, replaced = self.shared.by_row(*lookups)
+        return total + slopes, shared, variance - replaced + noise
 
-    def in_total(self) -> tuple[Tensor, Tensor]:
-        """Return the gradient of the rows' sum in the coefficients, and in the other errors."""
+    def in_total(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the gradient of the rows' sum in the coefficients, in z, and in other errors."""
         noise = [] if self.levels is None else [self.levels.in_total(self._by_predictor())]
         found, lookups = self._pop_gradients()
         total = lookups[1].new_zeros(self.size)
@@ -121,7 +139,10 @@ class Tape:
             products = (design.T @ gradient).flatten()
             total[span] += products if jacobian is None else products @ jacobian
         if self.steps is None:
-            return total, torch.cat([total[:0], *noise])
+            return total, total[:0], torch.cat([total[:0], *noise])
         through_steps, errors = self.steps.in_total(*lookups)
         total[: len(through_steps)] += through_steps
-        return total, torch.cat([errors, *noise])
+        if self.shared is None:
+            return total, total[:0], torch.cat([errors, *noise])
+        slopes, shared, errors = self.shared.in_total(errors)
+        return total + slopes, shared, torch.cat([errors, *noise])

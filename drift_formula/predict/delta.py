@@ -37,10 +37,11 @@ def row_standard_errors(
     with torch.enable_grad():
         distribution, tapes = fit.recorded_distribution(rows, copies)
         _backward((values := function(distribution)).sum())
-    slopes, noise = zip(*(tape.by_row() for tape in tapes), strict=True)
+    slopes, shared, noise = zip(*(tape.by_row() for tape in tapes), strict=True)
     table = (slopes[0] if len(slopes) == 1 else torch.cat(slopes, 1)).add_(shift)
     gradients, df = Columns.of(table), fit.df.of(table).view(copies, -1)
     variances = gradients.row_forms(gradients, fit.covariance) + sum(noise)
+    variances += _added(shared).square().sum(1)
     return values.detach().view(copies, -1), variances.clamp(min=0).sqrt().view(copies, -1), df
 
 
@@ -58,9 +59,9 @@ def total_gradient(
         distribution, tapes = fit.recorded_distribution(rows)
         for total in function(distribution):
             _backward(total)
-            slopes, noise = zip(*(tape.in_total() for tape in tapes), strict=True)
+            slopes, shared, noise = zip(*(tape.in_total() for tape in tapes), strict=True)
             values.append(total.detach())
-            gradients.append(torch.cat([*slopes, *noise]))
+            gradients.append(torch.cat([*slopes, _added(shared), *noise]))
     return torch.stack(values), torch.stack(gradients)
 
 
@@ -68,6 +69,11 @@ def covariance(fit: FittedModel, gradients: Tensor) -> Tensor:
     """Return the covariance matrix of the sums that have these rows of `total_gradient`."""
     slopes, noise = gradients.tensor_split([len(fit.covariance)], 1)
     return slopes @ fit.covariance @ slopes.T + noise @ noise.T
+
+
+def _added(gradients: tuple[Tensor, ...]) -> Tensor:
+    """Return the sum of the tapes' gradients in the errors that they share, if any have some."""
+    return torch.stack([each for each in gradients if each.shape[-1]] or gradients).sum(0)
 
 
 def _backward(total: Tensor) -> None:

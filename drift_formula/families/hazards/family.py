@@ -31,6 +31,7 @@ from drift_formula.families.hazards.distribution import (
     NO_MEAN,
     StepBaselineDistribution,
 )
+from drift_formula.families.hazards.shared_errors import SharedGradients
 from drift_formula.families.hazards.step_baseline import SAVED_BASELINE, StepBaseline, last_times
 from drift_formula.families.reporting import FitState, Ratio
 from drift_formula.families.varying_effects import periods_of
@@ -188,7 +189,9 @@ class ProportionalHazards(Stratified):
         tape: Tape,
     ) -> PredictiveDistribution:
         assert isinstance(distribution, StepBaselineDistribution)
-        tape.steps = self.baseline
+        tape.steps = steps = self.baseline
+        if steps is not None and steps.shared is not None:
+            tape.shared = SharedGradients(steps.shared, steps.strata, steps.variances)
         return replace(distribution, tape=tape)
 
     def refusal(self, quantity: str) -> str:

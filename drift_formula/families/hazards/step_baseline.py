@@ -20,6 +20,7 @@ from torch.nn.functional import embedding_bag, pad
 
 from drift_formula.engine.device import REAL, real, whole
 from drift_formula.engine.survival.partial_likelihood import RiskSetSums
+from drift_formula.families.hazards.shared_errors import SAVED_ERRORS, SharedErrors
 from drift_formula.storage.forms import PLAIN, Fields, tensors
 from drift_formula.storage.rounding import to_bits, to_multiple
 
@@ -53,6 +54,7 @@ class StepBaseline:
         The location in each stratum at which the hazard equals the baseline.
     coarse : bool
         Whether it has been rounded by `coarsened`, for a file without the training data.
+    shared : SharedErrors, optional
     """
 
     strata: Tensor
@@ -66,6 +68,7 @@ class StepBaseline:
     ends: Tensor
     origins: Tensor
     coarse: bool = False
+    shared: SharedErrors | None = None
 
     @classmethod
     def of(cls, at: RiskSetSums, theta: Tensor, ends: Tensor, sampled: bool) -> "StepBaseline":
@@ -233,6 +236,7 @@ SAVED_BASELINE = Fields(
     **tensors("strata", "times", "jumps", "variances", "spared"),
     **tensors("runs", "slopes", "estimate", "ends", "origins"),
     coarse=PLAIN,
+    shared=SAVED_ERRORS,
 )
 
 
@@ -276,6 +280,7 @@ def coarsened(baseline: StepBaseline, covariance: Tensor) -> StepBaseline:
         slopes=real(slopes),
         origins=real(origins),
         coarse=True,
+        shared=baseline.shared and baseline.shared.merged(pieces, baseline.variances, covariance),
     )
 
 

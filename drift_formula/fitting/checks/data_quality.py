@@ -10,7 +10,6 @@ from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.data.missing_codes import codes_in
 from drift_formula.distributions.parameters import LOG
 from drift_formula.exceptions import DataWarning, warn
-from drift_formula.families.family import Family
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.formula.expressions import display
@@ -81,19 +80,6 @@ def few_rows(fit: FittedModel, count: float) -> Iterator[str]:
             f"effects of {spent:,.3g} df, such a test at the 5% level has a type I error rate of "
             f"{size:.0%} in least squares."
         )
-
-
-def clustered_baseline(family: Family, sample: Sample, dependence: Dependence) -> Iterator[str]:
-    """Warn that the variance of a step baseline assumes independent events, as it does in R."""
-    events = sample.rows.outcomes.observed
-    for name, codes in dependence.clusters.items() if family.support.steps else ():
-        if np.bincount(codes, events).max() > 1:
-            yield (
-                f"These confidence intervals allow for the clusters of {name!r} in the "
-                "coefficients, but not in the step baseline, so they may be far too narrow. Those "
-                "of cox allow for both."
-            )
-            return
 
 
 def lonely_levels(rows: Dataset, dependence: Dependence) -> Iterator[str]:
