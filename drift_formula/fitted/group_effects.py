@@ -73,7 +73,8 @@ class GroupEffects:
     factor : Elimination
         The Cholesky factor of the posterior precision of u, given the coefficients.
     marginal_minus_conditional : float
-        The marginal log-likelihood less the log-likelihood at the modes.
+        The marginal log-likelihood less the log-likelihood at the modes. If the estimate is
+        ``restricted``, the first is taken at its own maximum.
     nodes : int
         The number of quadrature nodes for each effect of a group.
     laplace_error : float
@@ -84,6 +85,12 @@ class GroupEffects:
         Whether the effects were perturbed for saving. See results/small_groups.py.
     warning : str
         A warning, if that changed their standard errors noticeably.
+    restricted : bool
+        Whether REML moved the estimate away from the maximum of the marginal likelihood.
+    spreads : ndarray, optional
+        For each diagonal entry of Lambda, at its position among the coefficients: the degrees of
+        freedom between the groups, and the sampling variance of one group's own estimate. They are
+        NaN where many groups and a positive variance make them unnecessary.
     """
 
     modes: np.ndarray
@@ -95,6 +102,8 @@ class GroupEffects:
     gradient_correction: np.ndarray
     coarse: bool = False
     warning: str = ""
+    restricted: bool = False
+    spreads: np.ndarray | None = None
 
     @classmethod
     def of(cls, objective: MarginalLikelihood, theta: Tensor, baseline: bool) -> "GroupEffects":

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,8 +19,19 @@ from drift_formula.inference.coefficients import critical_value
 from drift_formula.terms.random_effects import RandomEffects, RidgeIntercepts
 from drift_formula.terms.term import Term
 
-# With fewer groups, a 95% interval from Student's t is over 4% wider than a normal one.
-_FEW_GROUPS = 30
+
+def marginal_edf(fitted: FittedModel) -> float:
+    """Return the degrees of freedom of the marginal model, where variances replace the effects."""
+    terms = (
+        (fit, p.span) for fit in fitted.parts.values() for p in fit.layout if p.term.integrated
+    )
+    return fitted.total_edf + sum(float(f.active[at].sum() - f.edf[at].sum()) for f, at in terms)
+
+
+def printed_statistic(results: Any, name: str) -> Any:
+    """Return a statistic such as ``aic`` for a table: the marginal one, in a mixed model."""
+    mixed = getattr(getattr(results, "fitted_model", None), "groups", None) is not None
+    return getattr(results, f"marginal_{name}" if mixed and name != "edf" else name, None)
 
 
 def find_random(fit: FittedModel, term: str | None) -> IndexedTerm[Term]:
@@ -78,6 +90,10 @@ class Components:
         Its derivative with respect to each of the term's coefficients.
     coefficient_covariance : ndarray
         The covariance matrix of those coefficients.
+    between : ndarray, optional
+        For each effect, the degrees of freedom between the groups, the sampling variance of one
+        group's own estimate, and the variance of those estimates relative to that, if the effect's
+        variance is 0. They are NaN where they are not known.
     """
 
     names: tuple[str, ...]
@@ -85,6 +101,7 @@ class Components:
     matrix: np.ndarray
     slopes: np.ndarray
     coefficient_covariance: np.ndarray
+    between: np.ndarray | None = None
 
     @classmethod
     def of(cls, fit: FittedModel, placed: IndexedTerm[Term]) -> "Components":
@@ -100,13 +117,22 @@ class Components:
         root = np.tensordot(fit.theta[placed.span].numpy(), units, 1)
         slopes = units @ root.T + root @ units.transpose(0, 2, 1)
         coefficient_covariance = fit.covariance[placed.span, placed.span].numpy()
-        known = not fit.separated[placed.span].any()
+        known, between = not fit.separated[placed.span].any(), None
+        if fit.groups is not None and fit.groups.spreads is not None:
+            diagonal = np.equal(*term.entries.T)
+            df, noise = fit.groups.spreads[placed.span][diagonal].T
+            with np.errstate(divide="ignore", invalid="ignore"):
+                # The curvature in a standard deviation of 0 is twice the slope in the variance.
+                shown = 1 - noise / df / coefficient_covariance.diagonal()[diagonal]
+            noise = (unit * term.scaling.numpy()) ** 2 @ noise
+            between = np.column_stack([df, noise, shown.clip(0, 1)])
         return cls(
             term.names,
             term.levels,
             root @ root.T,
             slopes,
             coefficient_covariance if known else coefficient_covariance * math.nan,
+            between,
         )
 
     def _error(self, slopes: np.ndarray) -> float:
@@ -117,16 +143,21 @@ class Components:
 
         With balanced groups, the variance plus the sampling variance of a group's mean is a
         multiple of a chi-squared variable. The interval is the likelihood interval of that model,
-        matched to the curvature of ours. A variance of 0 has no interval.
+        matched to the curvature of ours, or at a variance of 0 to its slope.
         """
-        level = -math.exp(-1 - critical**2 / self.levels)
-        stretches = -1 / special.lambertw(level, [-1, 0]).real - 1
         for j, name in enumerate(self.names):
-            variance = self.matrix[j, j]
-            ends = (
-                variance + self._error(self.slopes[:, j, j]) * (self.levels / 2) ** 0.5 * stretches
-            )
-            low, high = np.sqrt(ends.clip(0) if variance else ends * math.nan)
+            df, noise, shown = np.full(3, math.nan) if self.between is None else self.between[j]
+            variance, df = self.matrix[j, j], np.fmin(df, self.levels)
+            if variance:
+                total, shown = self._error(self.slopes[:, j, j]) * (df / 2) ** 0.5, 1.0
+                # The delta method cannot see past the boundary on which a singular matrix lies.
+                total = np.fmax(total, variance + noise) if self.singular else total
+            else:
+                total = noise
+            # The ends solve log(t) + shown / t = level, where t is the total's growth.
+            level = shown + critical**2 / df
+            growth = np.exp(level + special.lambertw(-shown * np.exp(-level), [-1, 0]).real)
+            low, high = np.sqrt((variance + total * (growth - 1)).clip(0))
             yield name, math.sqrt(variance), low, high
 
     def correlations(self, critical: float) -> Iterator[tuple[str, float, float, float]]:
@@ -203,21 +234,17 @@ def component_notes(fit: FittedModel) -> Iterator[str]:
                 f"The covariance of {label} is singular, as with a correlation of 1 or -1: the "
                 "data do not tell all its effects apart. Try || or fewer slopes."
             )
-        if found.levels < _FEW_GROUPS:
-            yield (
-                f"{label} has only {found.levels} groups, so its variance is imprecise, and "
-                "confidence intervals for terms that do not vary within groups are too narrow."
-            )
     if fit.groups is not None:
         rule = "Laplace's approximation"
         if fit.groups.nodes > 1 and fit.groups.gradient_correction.any():
             rule = f"adaptive quadrature with the most nodes, {fit.groups.nodes} an effect"
         elif fit.groups.nodes > 1:
             rule = f"adaptive quadrature, for which {fit.groups.nodes} nodes an effect were enough"
+        reml = fit.groups.restricted or fit.precision.any()
+        at = "at its maximum" if fit.groups.restricted else "at the estimates"
         yield (
-            f"Variances are by {'REML' if fit.precision.any() else 'maximum likelihood'}, and the "
-            f"marginal likelihood by {rule}. The log-likelihood, AIC and BIC are given the groups' "
-            "estimated effects."
+            f"Variances are by {'REML' if reml else 'maximum likelihood'}. The log-likelihood, AIC "
+            f"and BIC are those of the marginal likelihood {at}, by {rule}."
         )
 
 

@@ -126,11 +126,9 @@ def test_a_new_subject_has_the_variance_of_the_subjects_too():
     assert_allclose(results.distribution(new[["Days"]], marginal=True).std(), total)
     assert_allclose(results.predict(new, "scale"), sigma)
     assert results.distribution(new, uncertainty=True).std()[1] == pytest.approx(total, rel=0.07)
-    limits = results.get_prediction(new).summary_frame(2 * stats.norm.sf(1)).iloc[1]
+    limits = results.get_prediction(new).summary_frame().iloc[1]
     fixed = results.t_test("Intercept + 5 * Days")
-    assert_allclose(
-        [limits.estimate, limits.upper - limits.estimate], [fixed.effect[0], fixed.sd.item()]
-    )
+    assert_allclose([limits.lower, limits.upper], np.ravel(fixed.conf_int()))
 
 
 @pytest.mark.parametrize(
@@ -297,8 +295,8 @@ def test_what_is_not_identified_names_the_term(terms, error, message):
 def test_re_still_fits_what_it_cannot_estimate_and_says_so():
     rows = schools().assign(row=range(600))
     with pytest.warns(DataWarning, match=r"re\(row\) has one row.*held at 0"):
-        results = drift("y | x + re(row) ~ normal", rows).fit()
-    assert_allclose(results.params, drift("y | x ~ normal", rows).fit().params)
+        results = drift("y | x + re(row) ~ normal", rows).fit(reml=False)
+    assert_allclose(results.params, drift("y | x ~ normal", rows).fit(reml=False).params)
     assert drift("k | x + (1 | row) ~ poisson", rows).fit().random_sd.iloc[0] > 0.8
 
 

@@ -1,7 +1,7 @@
 """The log-likelihood conditional on the random effects b, and its derivatives."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -28,6 +28,8 @@ def plain(values: Tensor) -> np.ndarray:
 
 class GivenEffects:
     """The conditional log-likelihood at one theta and one b. It ignores the entries of Lambda."""
+
+    effects: np.ndarray
 
     @property
     def value(self) -> float:
@@ -260,6 +262,7 @@ class Modes:
     """The conditional modes u at one theta.
 
     ``root`` is Lambda, ``curvature`` is A, and ``factor`` factorises I + Lambda' A Lambda.
+    ``logs`` keeps the terms of each quadrature rule that was evaluated here.
     """
 
     given: GivenEffects
@@ -268,6 +271,7 @@ class Modes:
     u: np.ndarray
     curvature: Any
     factor: SparseCholesky
+    logs: dict[int, Tensor] = field(default_factory=dict)
 
     def following(self) -> np.ndarray:
         """Return -du/dtheta, except in the columns of Lambda's entries."""

@@ -19,8 +19,9 @@ from torch import Tensor
 from drift_formula.engine.design.layout import FAMILY_PARAMS
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real
+from drift_formula.engine.mixed.fixed_information import FixedInformation
 from drift_formula.engine.mixed.given_effects import GivenEffects, GivenRows, Modes, plain
-from drift_formula.engine.mixed.groupings import Groupings, residualised
+from drift_formula.engine.mixed.groupings import Groupings
 from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.optimise.linear_algebra import profiled, with_absolute_eigenvalues
@@ -31,6 +32,7 @@ _TOLERANCE = 1e-16  # for the squared Newton decrement of the modes, per effect
 # A step with a smaller decrement skips the line search: with large counts, rounding hides its gain.
 _UNCHECKED = 1e-6
 _MAX_STEPS = 100
+MANY_ROWS = 10_000  # beyond which a pass over the rows takes long enough to be worth saving
 _DIFFERENCE = 0.01  # the step of a finite difference, in standard errors
 _SMALL_DESIGN = 200_000  # entries, below which the whole Hessian is found by finite differences
 
@@ -46,23 +48,30 @@ class _Cache:
     ----------
     anchor, last
         The modes of the last expansion, from which Newton's method starts, and the latest modes.
+    expanded
+        The theta, value, gradient and Hessian of the last expansion.
     correction, checked, age
         The finite-difference correction to the Hessian, the theta at which it was computed, and the
         number of expansions since.
+    confirmed
+        The theta at which a finer quadrature rule last confirmed the current one.
     """
 
     anchor: Modes | None = None
     last: Modes | None = None
+    expanded: tuple[Tensor, float, Tensor, Tensor] | None = None
     correction: Tensor | None = None
     checked: Tensor | None = None
     age: int = 0
+    confirmed: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class MarginalLikelihood(Objective):
     """The marginal log-likelihood L.
 
-    ``rows`` has the fixed effects' design matrices, with columns of zeros for Lambda.
+    ``rows`` has the fixed effects' design matrices, with columns of zeros for Lambda. Unless
+    ``corrects`` is set, the Hessian is corrected only if the iterations are slow to converge.
     """
 
     # The gradient and the value agree only as far as the modes or the quadrature are exact.
@@ -71,6 +80,7 @@ class MarginalLikelihood(Objective):
     groupings: Groupings
     given: Given
     cache: _Cache = field(default_factory=_Cache)
+    corrects: bool = True
 
     @classmethod
     def of_rows(cls, rows: RowSum, groupings: Groupings) -> Self:
@@ -147,6 +157,11 @@ class MarginalLikelihood(Objective):
             raise ArithmeticError("The likelihood is not finite at the starting values.")
         return found
 
+    def is_quadratic(self, modes: Modes) -> bool:
+        """Return whether the log-likelihood is quadratic in the effects, as a normal one is."""
+        moved = self.given(modes.theta)(modes.given.effects + np.cos(np.arange(len(modes.u))) / 10)
+        return _unchanged(modes.curvature, moved.curvature())
+
     def value(self, theta: Tensor) -> float:
         return -math.inf if (modes := self.modes(theta)) is None else modes.value
 
@@ -187,11 +202,8 @@ class MarginalLikelihood(Objective):
         return at, cross, real(gradient).to(at.gradient.device)
 
     def gradient(self, theta: Tensor) -> Tensor:
-        return (
-            math.nan * theta
-            if (modes := self.modes(theta)) is None
-            else self._differentiate(modes)[2]
-        )
+        modes = self.modes(theta)
+        return math.nan * theta if modes is None else self._differentiate(modes)[2]
 
     def _exp_curvature(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
         """Return the Hessian term of the family's positive weights, and its positive part."""
@@ -199,20 +211,32 @@ class MarginalLikelihood(Objective):
         curvature, damping = self.rows.monotone.exp_curvature(gradient[family])
         return torch.nn.functional.pad(curvature, (family.start, 0, family.start, 0)), damping
 
-    def _linear_hessian(self, at: Expansion) -> Tensor:
+    def linear_hessian(self, at: Expansion) -> Tensor:
+        """Return the negative Hessian without the term of `_exp_curvature`."""
         return at.matrix(0 * at.theta, True) - self._exp_curvature(at.gradient)[0]
 
-    def _expansion(
+    def expansion(
         self, theta: Tensor, value: float, gradient: Tensor, hessian: Tensor
     ) -> Expansion:
         """Return an expansion from a negative Hessian that lacks the term of `_exp_curvature`."""
-        (curvature, damping), information = (
-            self._exp_curvature(gradient),
-            with_absolute_eigenvalues(hessian),
-        )
+        self.cache.expanded = theta, value, gradient, hessian
+        curvature, damping = self._exp_curvature(gradient)
+        information = with_absolute_eigenvalues(hessian)
         return Expansion(
             theta, value, gradient, information, hessian - information + curvature, damping
         )
+
+    def expand_near(self, theta: Tensor, tolerance: float) -> Expansion:
+        """Return the last expansion if it is within this squared distance, or else a new one."""
+        if (last := self.cache.expanded) is not None and self._distance(theta, last[0]) < tolerance:
+            return self.expansion(*last)
+        return self.expand(theta)
+
+    def _distance(self, theta: Tensor, other: Tensor | None) -> float:
+        """Return the squared distance in standard errors, by the last expansion's Hessian."""
+        if other is None or self.cache.expanded is None:
+            return math.inf
+        return abs(float((theta - other) @ self.cache.expanded[3] @ (theta - other)))
 
     def _not_finite(self, theta: Tensor) -> Expansion:
         matrix = torch.outer(theta, theta) * math.nan
@@ -230,7 +254,7 @@ class MarginalLikelihood(Objective):
         before, cache.anchor = (cache.anchor or modes).theta, modes
         (at, cross, gradient), lambdas = self._differentiate(modes), groupings.positions
         moves = groupings.slopes(modes.u) + root @ groupings.slopes(modes.given.score, True)
-        hessian, cross[:, lambdas] = plain(self._linear_hessian(at)), modes.curvature @ moves
+        hessian, cross[:, lambdas] = plain(self.linear_hessian(at)), modes.curvature @ moves
         hessian[lambdas] = moves.T @ cross
         hessian[:, lambdas] = hessian[lambdas].T
         shared = modes.factor.whiten(root.T @ cross)
@@ -251,12 +275,14 @@ class MarginalLikelihood(Objective):
             )
 
         cache.age += 1
-        if (0 < distance(before) < 1 or cache.age > 4) and distance(cache.checked) > 0.05:
+        near = self.corrects and 0 < distance(before) < 1
+        # Near a variance of 0, the curvature changes over a small share of a standard error.
+        if cache.age > 6 or ((near or cache.age > 4) and distance(cache.checked) > 0.05):
             cache.correction = self._finite_difference_correction(theta, gradient, approximate)
             cache.checked, cache.age = theta.clone(), 0
         if cache.correction is not None and distance(cache.checked) <= 100:
             approximate = approximate + cache.correction
-        return self._expansion(theta, modes.value, gradient, approximate)
+        return self.expansion(theta, modes.value, gradient, approximate)
 
     def _finite_difference_correction(
         self, theta: Tensor, gradient: Tensor, approximate: Tensor
@@ -293,26 +319,12 @@ class MarginalLikelihood(Objective):
 
     def trace_gradient(self, at: Expansion, covariance: Tensor) -> Tensor:
         """Return an approximation from the conditional information, with b projected out."""
-        modes, lambdas = self.final_modes(at.theta), self.groupings.positions
-        cross = modes.given.cross()
-        sensitivity = modes.factor.solve(modes.root.T @ cross)
-        rows, found = modes.given.independent(), torch.zeros_like(at.theta)
-        if sparse.issparse(modes.curvature):
-            some = residualised(rows, at.theta, self.groupings, modes.root @ sensitivity)
-            zeros = torch.zeros_like(covariance)
-            origin = Expansion(zeros[0], 0.0, zeros[0], zeros, zeros, zeros)
-            found += some.trace_gradient(origin, covariance)
-        family = rows.layout.span(FAMILY_PARAMS)
-        left = (cross - modes.curvature @ (modes.root @ sensitivity)) @ plain(covariance)
-        found[family] += rows.monotone.trace_gradient(
+        fixed, family = FixedInformation.at(self, at.theta), self.rows.layout.span(FAMILY_PARAMS)
+        found = fixed.weight_trace_gradient(covariance)
+        found[family] += self.rows.monotone.trace_gradient(
             covariance[family] @ at.information[:, family]
         )
-        found[lambdas] = found.new_tensor(
-            [
-                -np.vdot(left[row], sensitivity[column])
-                for _, row, column in self.groupings.entries()
-            ]
-        )
+        found[self.groupings.positions] = fixed.lambda_trace_gradient(covariance)
         return found
 
     def move(self, theta: Tensor, step: Tensor) -> Tensor:

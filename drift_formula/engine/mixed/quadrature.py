@@ -20,7 +20,7 @@ from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real, whole
 from drift_formula.engine.mixed.given_effects import GivenRows, Modes, plain
 from drift_formula.engine.mixed.groupings import Grouping, Groupings
-from drift_formula.engine.mixed.marginal import MarginalLikelihood
+from drift_formula.engine.mixed.marginal import MANY_ROWS, MarginalLikelihood
 from drift_formula.engine.objective import Expansion
 from drift_formula.engine.row_sum import DERIVATIVE_ROWS, Pairs, Predictors
 
@@ -31,6 +31,7 @@ ORDERS = {1: (3, 5, 9, 15, 25, 45, 81), 2: (3, 5, 7, 11, 17), 3: (3, 5, 7)}
 # relative precision. So the error of three nodes in the log-likelihood is magnified by that
 # precision, or without skewness by its square. This is the tolerance for the magnified error.
 _THREE_NODES = 1e-3
+_NEAR = 4.0  # the squared distance in standard errors over which a large model keeps its rule
 _PRECISE = 1e5  # a relative precision at which five nodes are exact, and more only add rounding
 _ROUNDING = 3e-3  # a rounding error in the information at which Laplace's is more accurate
 
@@ -99,13 +100,16 @@ class Quadrature(MarginalLikelihood):
 
     def _logs(self, modes: Modes, order: int) -> Tensor:
         """Return the log of each node's term in each level's likelihood, less the determinant."""
+        if order in modes.logs:
+            return modes.logs[order]
         found, size = [], self.groupings.each[0].size
         for at in self._nodes(modes, order):
             values = self.rows.likelihood.map(lambda v, rows=at.rows: v[rows]).log(at.eta)  # type: ignore[misc]
             weighted = values.nan_to_num(-1e300, neginf=-1e300) * self.rows.weights[at.rows]
             totals = torch.bincount(at.cells, weighted).view(len(at.u), -1)
             found.append(totals - at.u.square().sum(2) / 2)
-        return torch.cat(found) + _rule(order, size)[1].to(modes.theta.device)[:, None]
+        modes.logs[order] = torch.cat(found) + _rule(order, size)[1].to(found[0].device)[:, None]
+        return modes.logs[order]
 
     def _total(self, modes: Modes, logs: Tensor) -> float:
         return float(logs.logsumexp(0).sum()) - modes.factor.half_log_determinant
@@ -118,6 +122,9 @@ class Quadrature(MarginalLikelihood):
     def _refined(self, modes: Modes) -> Tensor | None:
         """Return `_logs` by the first rule that the next confirms, or None if rounding prevails."""
         grouping, logs = self.groupings.each[0], self._logs(modes, self.order)
+        if len(self.rows) > MANY_ROWS and self._distance(modes.theta, self.cache.confirmed) < _NEAR:
+            return logs
+        self.cache.confirmed = modes.theta
         # The gradient's error, in standard errors, is about 30 * tolerance / sqrt(levels).
         tolerance = min(max(2e-6 * grouping.count, 1e-4), 0.02)
         precisions = _level_precisions(modes, grouping)
@@ -206,7 +213,7 @@ class Quadrature(MarginalLikelihood):
             return super().expand(theta)
         self.cache.anchor = modes
         scores, hessian = self._sums(modes, logs)
-        return self._expansion(theta, self._total(modes, logs), scores.sum(0), hessian)
+        return self.expansion(theta, self._total(modes, logs), scores.sum(0), hessian)
 
     def gradient(self, theta: Tensor) -> Tensor:
         return self.expand(theta).gradient if self.rank else super().gradient(theta)

@@ -12,7 +12,7 @@ from drift_formula.data import Dataset
 from drift_formula.engine.design.layout import IndexedTerm
 from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.device import real
-from drift_formula.engine.mixed.marginal import MarginalLikelihood
+from drift_formula.engine.mixed.marginal import MANY_ROWS, MarginalLikelihood
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.optimise.linear_algebra import independent
 from drift_formula.engine.optimise.newton import Newton
@@ -246,5 +246,7 @@ def likelihood_ratios(design: ModelDesign, estimate: Estimate) -> dict[str, floa
             found[placed.label] = 0.0
         elif not estimate.separated[placed.span].any():
             without = design.objective_without(placed.label)
+            if isinstance(without, MarginalLikelihood) and design.count > MANY_ROWS:
+                without = replace(without, corrects=False)  # only its maximum is wanted
             found[placed.label] = 2 * (whole - best(without, theta * others, active & others))
     return found

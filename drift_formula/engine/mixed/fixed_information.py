@@ -1,0 +1,121 @@
+"""The information on the fixed effects of a mixed model, as a function of its variances.
+
+For a normal response it is H = X' inv(Cov(y)) X. For any other, the observations' weights are held
+at their values at the conditional modes, as in a working linear model. REML needs the derivatives
+of log|H|, and Satterthwaite's approximation those of inv(H).
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from drift_formula.engine.device import real
+from drift_formula.engine.mixed.given_effects import GivenEffects, plain
+from drift_formula.engine.mixed.groupings import residualised
+from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
+from drift_formula.engine.objective import Expansion
+
+if TYPE_CHECKING:
+    from drift_formula.engine.mixed.marginal import MarginalLikelihood
+
+# After a move of a thousandth, each round of iterative refinement gains three digits.
+_REFINEMENTS = 4
+
+
+@dataclass(frozen=True)
+class FixedInformation:
+    """The information H at one theta, with the random effects projected out.
+
+    Attributes
+    ----------
+    root, curvature, cross
+        Lambda, the information A of the random effects, and their information with theta.
+    factor
+        The factorisation of I + Lambda' A Lambda, here or at a point nearby.
+    sensitivity
+        The regression of the fixed effects' columns on those of u, which is -du/dtheta.
+    """
+
+    objective: "MarginalLikelihood"
+    theta: Tensor
+    given: GivenEffects
+    root: sparse.csr_array
+    curvature: Any
+    cross: np.ndarray
+    factor: SparseCholesky
+    sensitivity: np.ndarray
+
+    @classmethod
+    def at(cls, objective: "MarginalLikelihood", theta: Tensor) -> "FixedInformation":
+        modes = objective.final_modes(theta)
+        sensitivity = modes.factor.solve(modes.root.T @ (cross := modes.given.cross()))
+        known = modes.given, modes.root, modes.curvature, cross, modes.factor, sensitivity
+        return cls(objective, modes.theta, *known)
+
+    def moved(self, position: int, step: float) -> "FixedInformation":
+        """Return the information after a small step in one coefficient, without factorising."""
+        theta, groupings = self.theta.clone(), self.objective.groupings
+        theta[position] += step
+        if position in groupings.positions:
+            found = replace(self, theta=theta, root=groupings.root(plain(theta)))
+        else:
+            given = self.objective.given(theta)(self.given.effects)
+            found = replace(
+                self, theta=theta, given=given, curvature=given.curvature(), cross=given.cross()
+            )
+        for _ in range(_REFINEMENTS):
+            change = self.factor.solve(found.root.T @ found.residual - found.sensitivity)
+            found = replace(found, sensitivity=found.sensitivity + change)
+        return found
+
+    @cached_property
+    def residual(self) -> np.ndarray:
+        """The marginal information between the random effects and theta, Z' inv(Cov(y)) X."""
+        return self.cross - self.curvature @ (self.root @ self.sensitivity)
+
+    @cached_property
+    def matrix(self) -> Tensor:
+        """H itself. The rows and columns of Lambda's entries are 0."""
+        shared = self._tensor((self.root.T @ self.cross).T @ self.sensitivity)
+        return self.objective.linear_hessian(self.given.expand()) - (shared + shared.T) / 2
+
+    def lambda_slopes(self) -> Tensor:
+        """Return the derivative of H in each entry of Lambda."""
+        entries = self.objective.groupings.entries()
+        half = [self.residual[row].T @ self.sensitivity[column] for _, row, column in entries]
+        return -self._tensor(np.array([each + each.T for each in half]))
+
+    def lambda_trace_gradient(self, covariance: Tensor) -> Tensor:
+        """Return the gradient of tr(covariance @ H) / 2 in the entries of Lambda."""
+        left, entries = self.residual @ plain(covariance), self.objective.groupings.entries()
+        return self.theta.new_tensor(
+            [-np.vdot(left[row], self.sensitivity[column]) for _, row, column in entries]
+        )
+
+    def weight_trace_gradient(self, covariance: Tensor) -> Tensor:
+        """Return the gradient of tr(covariance @ H) / 2 through the observations' weights."""
+        if not sparse.issparse(self.curvature):
+            return torch.zeros_like(self.theta)
+        rows, groupings = self.given.independent(), self.objective.groupings
+        some = residualised(rows, self.theta, groupings, self.root @ self.sensitivity)
+        zeros = torch.zeros_like(covariance)
+        origin = Expansion(zeros[0], 0.0, zeros[0], zeros, zeros, zeros)
+        return some.trace_gradient(origin, covariance)
+
+    def between_groups(self, effects: np.ndarray, covariance: Tensor) -> np.ndarray:
+        """Return Z' P Z, the information on some random effects if they were made fixed ones.
+
+        ``covariance`` is that of the fixed effects.
+        """
+        columns = self.curvature[:, effects]
+        columns = columns.toarray() if sparse.issparse(columns) else columns
+        shared, residual = self.factor.whiten(self.root.T @ columns), self.residual[effects]
+        return columns[effects] - shared.T @ shared - residual @ plain(covariance) @ residual.T
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return real(values).to(self.theta.device)
