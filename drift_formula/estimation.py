@@ -53,6 +53,7 @@ from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.covariance.serial import location_totals
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.options import Options, Schedule
+from drift_formula.fitting.restricted import unrestricted, with_mixed_inference, with_reml
 from drift_formula.fitting.stages.adam import fit_by_adam
 from drift_formula.fitting.stages.firth import reduce_bias, without_penalty
 from drift_formula.fitting.stages.newton import (
@@ -182,6 +183,7 @@ def fit_rows(
             design, found, options.firth, encoder.response_levels, on_progress
         )
         found = with_exact_zeros(design, found)
+        found = found if options.reml is False else with_reml(design, found)
     found, infinite = hold_infinite_thresholds(design, found, encoder.response_levels)
 
     if design.firth:
@@ -244,6 +246,7 @@ def _with_covariance(
         fitted = replace(fitted, df=survey_df(fitted, dependence.survey.df))
     elif middle:
         fitted = replace(fitted, df=middle.df)
+    fitted = with_mixed_inference(fitted, design, found)
 
     evidence = Lazy(_test_evidence, design, found, dependence, meat, added)
     tests = Lazy(_term_tests, fitted, found, covariance, evidence)
@@ -352,7 +355,9 @@ def _test_evidence(
     """Return what the term tests need of the design: score covariances and likelihood ratios."""
     spreads = _score_spreads(design, found, dependence, meat)
     spreads = spreads if added is None else spreads.widened(added)
-    return spreads, {} if design.family.needs_sandwich else likelihood_ratios(design, found)
+    if design.family.needs_sandwich:
+        return spreads, {}
+    return spreads, likelihood_ratios(design, unrestricted(found))
 
 
 def _term_tests(

@@ -11,6 +11,7 @@ import pandas as pd
 from drift_formula.engine.device import torch_defaults
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import critical_value
+from drift_formula.inference.variance_components import printed_statistic
 from drift_formula.loair import LoairModel, LoairResults
 from drift_formula.model import DriftModel
 from drift_formula.model_table.columns import (
@@ -138,7 +139,7 @@ def table(
         two. A model without a constant ratio always shows coefficients.
     pvalues : bool, default True
     statistics : list of {"llf", "edf", "aic", "bic"}, optional
-        Rows to add under the counts.
+        Rows to add under the counts. A mixed model has the marginal log-likelihood, AIC and BIC.
     digits : int, optional
         The number of decimals of estimates and confidence intervals. The default is 2, or more
         where a row needs them.
@@ -290,7 +291,7 @@ def _totals(
     }
     for name in statistics:
         found["statistic", _STATISTICS[name]] = [
-            None if at else getattr(results, name, None)
+            None if at else printed_statistic(results, name)
             for results, model in zip(fits, models, strict=True)
             for at in range(len(model))
         ]

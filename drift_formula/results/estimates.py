@@ -14,6 +14,7 @@ from drift_formula.fitting.checks.convergence import convergence_problem
 from drift_formula.inference import coefficients, hypotheses
 from drift_formula.inference.likelihood_ratio import likelihood_ratio
 from drift_formula.inference.profiles import profile_intervals
+from drift_formula.inference.variance_components import marginal_edf, printed_statistic
 from drift_formula.predict.residuals import log_likelihoods
 from drift_formula.results.base import ResultsBase, fitted_model_of, results_method
 
@@ -139,10 +140,33 @@ class EstimateMethods(ResultsBase):
     def marginal_llf(self) -> float:
         """The marginal log-likelihood, with the random effects integrated out.
 
-        It equals `llf` if there are none. It is NaN if they were fitted as penalised coefficients,
-        as by ``method="adam"`` or in a file of release 0.1.0.
+        After REML it is still the maximum of the unrestricted likelihood, so that models with
+        different fixed effects can be compared. It equals `llf` if there are no random effects. It
+        is NaN if they were fitted as penalised coefficients, as by ``method="adam"`` or in a file
+        of release 0.1.0.
         """
         return self.llf + self.fitted_model.marginal_minus_conditional
+
+    @property
+    @results_method
+    def marginal_aic(self) -> float:
+        """The AIC of `marginal_llf`, which counts variances in place of the groups' effects."""
+        return self._criterion(self.marginal_llf, marginal_edf(self.fitted_model), 2.0)
+
+    @property
+    @results_method
+    def marginal_bic(self) -> float:
+        """The BIC of `marginal_llf`, which counts variances in place of the groups' effects."""
+        return self._criterion(self.marginal_llf, marginal_edf(self.fitted_model), self._log_size)
+
+    def _criterion(self, llf: float, edf: float, cost: float) -> float:
+        weighted = self._encoder.sampled or self.fitted_model.family.needs_sandwich
+        return math.nan if weighted else cost * edf - 2 * llf
+
+    @property
+    def _log_size(self) -> float:
+        events = self.fitted_model.counts["Events"] if self.fitted_model.family.support.steps else 0
+        return math.log(events or self.nobs)
 
     @cached_property
     @results_method
@@ -178,8 +202,7 @@ class EstimateMethods(ResultsBase):
         It is NaN for a likelihood with sampling or censoring weights, which is not a true
         likelihood.
         """
-        weighted = self._encoder.sampled or self.fitted_model.family.needs_sandwich
-        return math.nan if weighted else 2 * self.edf - 2 * self.llf
+        return self._criterion(self.llf, self.edf, 2.0)
 
     @property
     @results_method
@@ -188,8 +211,7 @@ class EstimateMethods(ResultsBase):
 
         For a partial likelihood, the number of events takes the place of `nobs`.
         """
-        events = self.fitted_model.counts["Events"] if self.fitted_model.family.support.steps else 0
-        return self.aic + (math.log(events or self.nobs) - 2) * self.edf
+        return self._criterion(self.llf, self.edf, self._log_size)
 
     @property
     @results_method
@@ -208,9 +230,8 @@ class EstimateMethods(ResultsBase):
         """
         from drift_formula.tables.summary import summarise
 
-        criteria = {"Log-likelihood": self.llf, "AIC": self.aic, "BIC": self.bic}
-        if self.fitted_model.groups is not None:
-            criteria["Marginal log-lik."] = self.marginal_llf
+        names = {"Log-likelihood": "llf", "AIC": "aic", "BIC": "bic"}
+        criteria = {label: printed_statistic(self, name) for label, name in names.items()}
         criteria = {} if self._encoder.sampled else criteria
         return summarise(self.fitted_model, self._linear, criteria, alpha)
 

@@ -98,7 +98,7 @@ _ESTIMATES = Section(
     runaway=PLAIN.at("infinite_thresholds"),
     groups=Fields(
         GroupEffects,
-        **plain("modes", "slopes"),
+        **plain("modes", "slopes", "restricted", "spreads"),
         integration=PLAIN.at("marginal_minus_conditional"),
         nodes=PLAIN,
         shortfall=PLAIN.at("laplace_error"),

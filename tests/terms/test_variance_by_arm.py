@@ -19,7 +19,7 @@ def trial(control_size):
 
 def test_a_partly_nested_trial_is_fitted_without_a_warning():
     rows = trial(1)
-    results = drift("y ~ arm + (0 + arm | g)", rows, family="normal").fit()
+    results = drift("y ~ arm + (0 + arm | g)", rows, family="normal").fit(reml=False)
     arm, g = rows.arm.to_numpy(), rows.g.to_numpy()
     covariance = results.random_cov().iloc[0, 0] * np.outer(arm, arm) * np.equal.outer(g, g)
     covariance += np.exp(2 * results.params["scale:Intercept"]) * np.eye(len(g))
