@@ -57,7 +57,7 @@ def with_reml(design: ModelDesign, found: Estimate) -> Estimate:
     """Return a mixed model's REML estimate, given the maximum likelihood one.
 
     With penalties, the criterion that selects the smoothing has already estimated the variances by
-    REML, and only the covariance changes. Any other model is returned as it is.
+    REML, and only the covariance changes. So it does after Firth's reduction. Any other model is returned as it is.
     """
     objective = design.objective
     if not isinstance(objective, MarginalLikelihood) or found.failure:
@@ -68,7 +68,7 @@ def with_reml(design: ModelDesign, found: Estimate) -> Estimate:
     restricted, tolerance = _restricted(design, found, _VARIED[large]), _TOLERANCES[large]
     at = objective.expand_near(theta := found.theta.to(design.device), tolerance)
     estimate, maximum, last = found, math.nan, None
-    if not len(found.penalties):
+    if not (len(found.penalties) or design.firth):
         value = at.value + float(at.gradient @ (theta - at.theta)) / 2
         if (reached := restricted.maximise(at, tolerance)) is None:
             objective.expand(theta)  # so that the modes start from here again
@@ -187,7 +187,7 @@ def with_mixed_inference(fitted: FittedModel, design: ModelDesign, found: Estima
     if not math.isnan(found.maximum):
         difference = found.maximum - objective.final_modes(theta).given.value
         groups = replace(groups, marginal_minus_conditional=difference, restricted=True)
-    if fitted.df.wishart or fitted.df.variation is not None:  # those of a sandwich
+    if fitted.df.wishart:  # those of clusters take precedence
         return replace(fitted, groups=groups)
     df = DegreesOfFreedom(fitted.df.most, found.covariance, found.variation)
     return replace(fitted, groups=groups, df=df)

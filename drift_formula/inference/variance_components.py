@@ -38,7 +38,7 @@ def find_random(fit: FittedModel, term: str | None) -> IndexedTerm[Term]:
     """Return the random term with this label or grouping factor. A single one needs no name."""
     each = [placed for placed in fit.layout if placed.term.random]
     wanted = str(term).replace(" ", "").replace("`", "")
-    for names in (lambda p: {p.label}), _other_names:
+    for names in (lambda p: {p.name}), _other_names:
         found = [
             p
             for p in each
@@ -46,7 +46,7 @@ def find_random(fit: FittedModel, term: str | None) -> IndexedTerm[Term]:
         ]
         if len(found) == 1:
             return found[0]
-    labels = [placed.label for placed in each]
+    labels = [placed.name for placed in each]
     raise FormulaError(
         f"{term!r} is not one random term.{suggest(str(term), labels)} The random terms are "
         f"{listing(labels, 20) or 'none'}."
@@ -58,7 +58,7 @@ def _other_names(placed: IndexedTerm[Term]) -> set[str]:
     term = placed.term
     assert isinstance(term, RandomEffects | RidgeIntercepts)
     groups = _grouping(term)
-    prefix, alone = placed.label.removesuffix(term.label), _names(term) == ("Intercept",)
+    prefix, alone = placed.name.removesuffix(term.label), _names(term) == ("Intercept",)
     spellings = {groups, term.label.replace("(1 + ", "(", 1), term.label.strip("()")}
     return {
         prefix + name
@@ -187,7 +187,7 @@ class Components:
 
 def components(fit: FittedModel) -> dict[str, Components]:
     """Return the covariance of each random term, by label."""
-    return {p.label: Components.of(fit, p) for p in fit.layout if p.term.random}
+    return {p.name: Components.of(fit, p) for p in fit.layout if p.term.random}
 
 
 def random_sd(fit: FittedModel) -> pd.Series:
@@ -263,7 +263,7 @@ def level_effects(fit: FittedModel, placed: IndexedTerm[Term], alpha: float) -> 
         estimates, variances = _integrated_effects(fit, placed, term)
         if Components.of(fit, placed).singular:
             warn(
-                f"{placed.label} has a variance at zero or a correlation of 1 or -1. The "
+                f"{placed.name} has a variance at zero or a correlation of 1 or -1. The "
                 "intervals for its effects treat that as known, and so are too narrow.",
                 DataWarning,
             )

@@ -182,7 +182,7 @@ def refuse_unidentified(design: ModelDesign, sampled: bool) -> tuple[ModelDesign
             held.append(placed.label)
             message += " Its variance is held at 0."
         warnings.append(message)
-    return replace(design, held=tuple(held)) if held else design, warnings
+    return replace(design, held=tuple(held)) if held else design, [*dict.fromkeys(warnings)]
 
 
 def with_exact_zeros(design: ModelDesign, estimate: Estimate) -> Estimate:
@@ -230,21 +230,22 @@ def likelihood_ratios(design: ModelDesign, estimate: Estimate) -> dict[str, floa
     constrained = estimate.unconstrained_step is not None
 
     def best(objective: Objective, theta: Tensor, free: Tensor) -> float:
+        objective = design.with_firth(objective, estimate)
         newton = Newton(objective, penalties, lambda: None, theta, constrained=constrained)
         mode = newton.find_mode(newton.expand(theta), precision, free, 0.01, 30)
         penalty = float(precision @ mode.at.theta.square()) / 2
         return float("nan") if mode.failure else mode.at.value + mode.decrement / 2 - penalty
 
     theta, active = estimate.theta.to(device), estimate.active.to(device)
-    whole = (
-        best(design.objective, theta, active) if len(penalties) else design.objective.value(theta)
-    )
-    for placed in (p for terms in by_factor(design.layout) for p in terms):
+    penalised = len(penalties) or design.firth
+    whole = best(design.objective, theta, active) if penalised else design.objective.value(theta)
+    for placed in {p.label: p for terms in by_factor(design.layout) for p in terms}.values():
         others = torch.ones_like(active)
-        others[placed.span] = False
-        if not theta[placed.span].any():
+        for copy in (p for p in design.layout if p.label == placed.label):  # one for each class
+            others[copy.span] = False
+        if not theta[~others].any():
             found[placed.label] = 0.0
-        elif not estimate.separated[placed.span].any():
+        elif not estimate.separated[~others.cpu()].any():
             without = design.objective_without(placed.label)
             if isinstance(without, MarginalLikelihood) and design.count > MANY_ROWS:
                 without = replace(without, corrects=False)  # only its maximum is wanted
