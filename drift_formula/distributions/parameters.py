@@ -69,6 +69,8 @@ class Parameter:
         What an exponentiated coefficient is called, if that is a ratio.
     note : str
         How to read its coefficients, for the summary.
+    stated : bool
+        Whether the summary also gives its value, if it is a constant, with the link undone.
     intercept : bool
         False for a scale that is only identified relative to a reference point.
     variance_power : int
@@ -86,6 +88,7 @@ class Parameter:
     prior: Prior = WEAK
     ratio: str = ""
     note: str = ""
+    stated: bool = False
     intercept: bool = True
     variance_power: int = 0
     is_share: bool = False

@@ -26,7 +26,7 @@ class Student(LocationScale):
     parameters = (
         replace(LOCATION, effect="effect on the mean"),
         SCALE,
-        Parameter("df", LOG, "log degrees of freedom", SHAPE, note=_NOTE),
+        Parameter("df", LOG, "log degrees of freedom", SHAPE, note=_NOTE, stated=True),
     )
     limiting_cases: ClassVar = {"normal": "df"}
 

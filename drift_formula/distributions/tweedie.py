@@ -31,7 +31,7 @@ _POWER_NOTE = "Coefficients named power: are effects on the logit of p between 1
 _PARAMETERS = (
     Parameter("location", LOG, "log mean ratio", ratio="mean ratio"),
     Parameter("scale", LOG, "log dispersion", STRONG, note=_SCALE_NOTE, variance_power=1),
-    Parameter("power", _POWER, "logit of the power", SHAPE, note=_POWER_NOTE),
+    Parameter("power", _POWER, "logit of the power", SHAPE, note=_POWER_NOTE, stated=True),
 )
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from statsmodels.iolib.summary import Summary
 
-from drift_formula.engine.design.layout import written_part
+from drift_formula.engine.design.layout import full_label, written_part
+from drift_formula.engine.device import real
 from drift_formula.fitted.model import FittedModel, of_cause
 from drift_formula.fitting.checks.convergence import convergence_problem
 from drift_formula.fitting.checks.data_quality import few_rows
@@ -57,10 +58,23 @@ def summarise(
     facts = list(_facts(fitted))
     facts += [(name, format_number(v)) for name, v in criteria.items() if not math.isnan(v)]
     tables = [(f"Coefficients ({fitted.effect_scale('location')})", coefficients)]
+    tables.append(("Constant parameters", _constant_parameters(fitted, coefficients)))
     tables += [(title, pd.concat(frames)) for title, frames in others.items()]
     ratio_tables = [pd.concat(frames) for frames in ratios.values()]
     title = "DRIFT regression results"
     return make_summary(title, facts, tables, list(dict.fromkeys(notes)), ratio_tables)
+
+
+def _constant_parameters(fitted: FittedModel, coefficients: pd.DataFrame) -> pd.DataFrame:
+    """Return parameters such as the Tweedie power on their own scale, with confidence intervals."""
+    columns, rows = ["coef", *coefficients.columns[-2:]], {}
+    for each in fitted.family.parameters:
+        if each.stated and not (
+            fitted.encoder.parts[each.name].labels or each.name in fitted.boundaries
+        ):
+            linked = coefficients.loc[full_label(each.name, "Intercept"), columns]
+            rows[each.name] = each.link.inverse(real(linked.tolist())).tolist()
+    return pd.DataFrame.from_dict(rows, "index", columns=["estimate", *columns[1:]])
 
 
 def _table(estimates: Estimates, alpha: float) -> pd.DataFrame:

@@ -79,6 +79,13 @@ def test_a_parameter_at_its_boundary_gives_the_simpler_model(formula, simpler, n
         np.testing.assert_allclose(results.bse.iloc[1], expected.bse.iloc[1], rtol=0.01)
 
 
+def test_the_summary_gives_the_power_itself():
+    results = drift("cost | x ~ tweedie", DATA).fit()
+    power = results.predict(DATA.head(1), "power").item()
+    assert power == pytest.approx(1.6, abs=0.05)
+    assert ["power", f"{power:.4f}"] in [x.split()[:2] for x in str(results.summary()).split("\n")]
+
+
 def test_a_test_of_heavy_tails_allows_for_the_boundary():
     heavy, light = (drift(f"level | x ~ {m}", DATA[:60]).fit() for m in ("student", "normal"))
     statistic, pvalue, df = heavy.compare_lr_test(light)
