@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from drift_formula.distributions.parameters import SCALE
-from drift_formula.engine.design.layout import FAMILY_PARAMS, IndexedTerm
+from drift_formula.engine.design.layout import FAMILY_PARAMS, IndexedTerm, written_part
 from drift_formula.engine.optimise.linear_algebra import step_in_standard_errors
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.exceptions import DataWarning, warn
@@ -24,13 +24,13 @@ def convergence_problem(fit: FittedModel) -> str:
     doubtful = (p for p in fit.layout if p.part not in fit.boundaries)
     separated = [p for p in doubtful if fit.separated[p.span].any()]
     effects = [p for p in separated if not isinstance(p.term, Intercept)] or separated
-    if random := [placed.label for placed in effects if placed.term.integrated]:
+    if random := [placed.name for placed in effects if placed.term.integrated]:
         return (
             f"The likelihood keeps rising as the variance of {', '.join(random)} goes to infinity: "
             "the response hardly varies within any group. Analyse one row for each group."
         )
     if named := ", ".join(dict.fromkeys(placed.label for placed in effects)):
-        cause = _cause_of_separation(list(dict.fromkeys(placed.part for placed in effects)))
+        cause = _cause_of_separation(list(dict.fromkeys(written_part(p.part) for p in effects)))
         return (
             f"The likelihood keeps rising as the effect of {named} goes to infinity: {cause}. No "
             f"standard error or p-value is given there. {_remedy_for_separation(fit, effects)}"
@@ -56,7 +56,7 @@ def _cause_of_separation(parts: list[str]) -> str:
 
 def _remedy_for_separation(fit: FittedModel, effects: list[IndexedTerm[Term]]) -> str:
     """Return the advice for terms with infinite effects, which depends on their covariates."""
-    encoder, labels = fit.encoder, {(placed.part, placed.term.label) for placed in effects}
+    encoder, labels = fit.encoder, {(written_part(p.part), p.term.label) for p in effects}
     specs = ((part, spec) for part, terms in encoder.parts.items() for spec in terms.terms)
     inputs = {x for part, spec in specs if (part, spec.label) in labels for x in spec.inputs}
     if inputs and inputs.isdisjoint(encoder.factors):
@@ -66,7 +66,7 @@ def _remedy_for_separation(fit: FittedModel, effects: list[IndexedTerm[Term]]) -
 
 def _advice(fit: FittedModel) -> str:
     """Return what to try after a fit that did not converge."""
-    others = (p for p in fit.layout if p.part != "location")
+    others = (p for p in fit.layout if written_part(p.part) != "location")
     if diverging := [p.label for p in others if fit.theta[p.span].abs().gt(_DIVERGING).any()]:
         return (
             f"The effect of {', '.join(diverging)} drives its parameter to an end of its range, as "

@@ -28,6 +28,8 @@ def reduce_bias(
     The last result names the terms that separate the data. By default, a fit that the penalty does
     not mend is returned as it was, and so gets its warning.
     """
+    if estimate.failure and wanted is not False and not design.rows.outcomes.exact.all():
+        estimate = replace(estimate, separated=_separated_alone(design, estimate, on_progress))
     if complete := separates_every_row(design, estimate):
         location = design.layout.mask("location")
         estimate = replace(estimate, separated=estimate.active.where(location, estimate.separated))
@@ -48,6 +50,24 @@ def reduce_bias(
     if found.failure and len(design.penalties):
         found = _refit(reduced, estimate, not (complete or estimate.failure), on_progress)
     return (design, estimate, ()) if found.failure and not wanted else (reduced, found, separated)
+
+
+def _separated_alone(
+    design: ModelDesign, failed: Estimate, on_progress: ProgressCallback
+) -> Tensor:
+    """Return a mask of the coefficients that diverge without the random and penalised effects.
+
+    Separation can make the larger model fail before its steps show the cause.
+    """
+    plain = failed.active & ~design.penalties.diagonals.any(0)
+    plain |= design.layout.mask(FAMILY_PARAMS)
+    for placed in (p for p in design.layout if p.term.integrated):
+        plain[placed.span] = False
+    if plain.equal(failed.active):
+        return failed.separated
+    start, device = replace(design.start(), active=plain), design.device
+    given = design.fixed_objective, design.penalties.to(device), start.to(device), on_progress
+    return maximise(*given, selects=False).separated.cpu() | failed.separated
 
 
 def _refit(
