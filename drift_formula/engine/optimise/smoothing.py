@@ -295,7 +295,7 @@ def select_smoothing(
         point = ascent.point
         if ascent.steepness < 1 and ascent.newton.decrement < LOOSE_TOLERANCE:
             return ascent, ""
-        best = max(best, (point.value(ascent.log_det_gradient), iteration))
+        best = max(best, (value := point.value(ascent.log_det_gradient), iteration))
         if iteration - best[1] > PATIENCE:
             return ascent, f"the marginal likelihood did not increase in {PATIENCE} steps"
         posterior, theta, predicted_gain = ascent.propose(trust, secant, radius)
@@ -329,6 +329,10 @@ def select_smoothing(
             if mode.failure:
                 return ascent, mode.failure
             ascent = ascent_from(replace(point, mode=mode))
-        elif (trust := trust / 4) < 1e-5:
+            if value == best[0]:  # a rough mode can overstate V
+                best = -math.inf, iteration
+        elif (trust := trust / 4) < 1e-5 and secant.any():
+            trust, secant = 1.0, 0 * secant  # what it has learnt of the curvature may be wrong
+        elif trust < 1e-5:
             return ascent, "no step increases the marginal likelihood, though its gradient is not 0"
     return ascent, f"the smoothing parameters were still changing after {MAX_ROUNDS} steps"

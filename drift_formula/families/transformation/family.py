@@ -176,9 +176,9 @@ class Transformation(Family):
         return Censored(BASES[self.model.base], bounds.kind, bounds.truncated, rounding, share)
 
     def with_expected_information(self, likelihood: Likelihood) -> Likelihood:
-        assert isinstance(likelihood, Censored)
-        binary = Binary(likelihood.base, likelihood.kind, likelihood.truncated)
-        return binary if self.model.outcome == "binary" else likelihood
+        if self.model.outcome == "binary" and isinstance(likelihood, Censored):
+            return Binary(likelihood.base, likelihood.kind, likelihood.truncated)
+        return likelihood
 
     def partial_likelihood(self, rows: Dataset) -> Family | None:
         if self.model.sign > 0 or any(term.smooth for term in self.flow_terms):
