@@ -57,7 +57,8 @@ def with_reml(design: ModelDesign, found: Estimate) -> Estimate:
     """Return a mixed model's REML estimate, given the maximum likelihood one.
 
     With penalties, the criterion that selects the smoothing has already estimated the variances by
-    REML, and only the covariance changes. So it does after Firth's reduction. Any other model is returned as it is.
+    REML, and only the covariance changes, as it does after Firth's reduction. Any other model is
+    returned as it is.
     """
     objective = design.objective
     if not isinstance(objective, MarginalLikelihood) or found.failure:
