@@ -27,6 +27,7 @@ from drift_formula.engine.row_sum import Likelihood, Pairs, Predictors, RowDeriv
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import Family, Setup
 from drift_formula.families.reporting import Ratio
+from drift_formula.formula.expressions import display, factor_source
 from drift_formula.storage.forms import PLAIN, Form
 from drift_formula.terms.term import FlowTerm
 
@@ -196,7 +197,7 @@ class Multinomial(Family):
 
     def notes(self, encoder: Encoder) -> Iterator[str]:
         reference, second, *_ = levels = encoder.response_levels
-        response = encoder.formula.response.label
+        response = display(factor_source(encoder.formula.response.arguments[0]))
         yield (
             f"A coefficient named {second}: is an effect on the log of P({second}) / "
             f"P({reference}). Each term is tested over all classes jointly."

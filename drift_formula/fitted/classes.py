@@ -54,7 +54,8 @@ def of_class(fit: FittedModel, term: str) -> tuple[FittedModel, str]:
     if not (classes := fit.layout.classes):
         return fit, term
     for placed in fit.layout:
-        if placed.term.integrated and str(term) in (placed.name, placed.label):
+        names = (name.replace(" ", "") for name in (placed.name, placed.label))
+        if placed.term.integrated and str(term).replace(" ", "") in names:
             raise FormulaError(f"For the groups' effects, ask for random_effects({placed.name!r}).")
     for part in sorted(classes[1:], key=len, reverse=True):
         if str(term).startswith(prefix := full_label(part, "")):

@@ -83,7 +83,7 @@ def partial_effect(
         return torch.cat([_design(fit, each, frame, per_unit) for each in groups], 1)
 
     if at is None and (profile := first.profile()):
-        points, design = pd.DataFrame(profile[0]), profile[1]
+        points, design = pd.DataFrame(profile[0]), profile[1].repeat(1, len(every))
     else:
         frame = grid_with_gaps(view, fit.encoder) if at is None else _points(view, at)
         points, design = _shown(view, frame), columns(frame)

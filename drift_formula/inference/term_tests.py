@@ -196,14 +196,15 @@ def examine_terms(
         index = index[fit.active[index]]
         edf = float(fit.edf[index].sum())
         if fit.is_trained(term):
-            network = float(fit.edf[placed[0].span.start])  # the coefficient of its output
+            network = sum(float(fit.edf[p.span.start]) for p in placed)  # of its output, by class
             tests[label] = TermTest(edf + (term.optimism - 1) * network)
         elif not (term.test and len(index) and fit.covariance.diagonal().isfinite().all()):
             tests[label] = TermTest(edf)
         elif term.test == "ratio":
             statistic = float(np.maximum(ratios.get(label, math.nan), 0))
-            pvalue = chi_bar_pvalue(statistic, term.width, len(term.names))  # type: ignore[attr-defined]
-            tests[label] = TermTest(edf, statistic, float(term.width), pvalue)
+            width, variances = len(placed) * term.width, len(placed) * len(term.names)  # type: ignore[attr-defined]
+            pvalue = chi_bar_pvalue(statistic, width, variances)
+            tests[label] = TermTest(edf, statistic, float(width), pvalue)
         elif term.test in ("wald", "whole"):
             tests[label] = _wald(fit, index, edf)
         elif fit.separated[index].any():
@@ -211,7 +212,10 @@ def examine_terms(
         elif term.test == "variance":
             tests[label] = _variance_component(spreads, label, index, edf, fit.df)
         else:
-            test = _smooth(placed, index, spreads.of_term(label, index), edf, fit.df)
+            # Of the curves of all classes, one is determined by the others.
+            parts = len({p.part for p in placed})
+            curves = len(placed) - len(placed) // parts * (parts == len(fit.layout.classes))
+            test = _smooth(placed, curves, index, spreads.of_term(label, index), edf, fit.df)
             tests[label] = replace(test, pvalue=float(np.minimum(test.pvalue * term.among, 1)))
     return tests
 
@@ -284,6 +288,7 @@ def _running_sums(scores: list[Score], chosen: Tensor, df: DegreesOfFreedom) -> 
 
 def _smooth(
     placed: list[IndexedTerm[Term]],
+    curves: int,
     index: Tensor,
     scores: list[Score],
     edf: float,
@@ -298,7 +303,7 @@ def _smooth(
     sums = _running_sums(scores, torch.arange(len(index) - learnt), df)
     if not len(sums):
         return TermTest(edf)
-    first = len(placed) * placed[0].term.dimensions
+    first = curves * placed[0].term.dimensions
     ranks = np.array([*(r for r in first * 2 ** np.arange(12) if 1.5 * r < len(sums)), len(sums)])
 
     def test(wald: float, tested: Tensor) -> TermTest:

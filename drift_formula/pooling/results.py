@@ -114,11 +114,16 @@ class PooledResults:
     @cached_property
     def _terms(self) -> dict[str, list[str]]:
         """The names of the coefficients of each linear term."""
+        encoder = self._first.encoder
         return {
-            cause + full_label(part, term.label): [cause + full_label(part, n) for n in term.names]
+            cause + full_label(part, term.label): [
+                cause + full_label(each, name)
+                for each in encoder.classes[1:] or [part]
+                for name in term.names
+            ]
             for cause in self._first.parts
-            for part in self._first.encoder.parts
-            for term in self._first.encoder.linear[part]
+            for part in encoder.parts
+            for term in encoder.linear[part]
         }
 
     @property
