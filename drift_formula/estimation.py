@@ -20,6 +20,7 @@ from drift_formula.fitted.lazy import Lazy
 from drift_formula.fitted.model import CompetingRisksModel, FittedModel, TermTest, of_cause
 from drift_formula.fitted.views import describe_terms, viewed_terms
 from drift_formula.fitting.build_design import build_design
+from drift_formula.fitting.checks.boundaries import hold_boundaries
 from drift_formula.fitting.checks.convergence import (
     convergence_problem,
     hold_infinite_thresholds,
@@ -179,6 +180,7 @@ def fit_rows(
             design, found, encoder, dependence, generator, on_progress
         )
         warnings += of_networks
+        found = hold_boundaries(design, found)
         design, found, separated = reduce_bias(
             design, found, options.firth, encoder.response_levels, on_progress
         )

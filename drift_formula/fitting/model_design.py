@@ -320,6 +320,14 @@ class ModelDesign:
             padded(estimate.active, 1, True),
         )
 
+    def boundaries(self, estimate: Estimate) -> dict[str, str]:
+        """Return the family's note on each parameter that has run to its boundary."""
+        span, others = self.layout.span, list(self.blocks)[1:]
+        if not (diverged := [part for part in others if estimate.separated[span(part)].any()]):
+            return {}
+        notes = self.family.boundaries(self.row_sum.eta(estimate.theta.to(self.device)))
+        return {part: notes[part] for part in diverged if part in notes}
+
     def fitted(
         self, estimate: Estimate, covariance: Tensor, encoder: Encoder, options: dict[str, Any]
     ) -> FittedModel:
@@ -338,13 +346,8 @@ class ModelDesign:
         # The trace of 2F - F^2 over the terms, where F maps the unpenalised estimate to this one.
         kept = 1 - (estimate.covariance.square() @ precision) * precision
         theta, given = estimate.theta.to(self.device), self.objective
-        groups, edf, separated, boundaries = None, estimate.edf, estimate.separated.clone(), {}
-        if diverged := [part for part in list(self.blocks)[1:] if separated[span(part)].any()]:
-            notes = self.family.boundaries(self.row_sum.eta(theta))
-            boundaries = {part: notes[part] for part in diverged if part in notes}
-        runaway = [p for p in self.layout if p.part == "location" and separated[p.span].any()]
-        if boundaries and [type(p.term) for p in runaway] == [Intercept]:
-            separated[runaway[0].span] = False  # it only keeps pace with the other parameter
+        groups, edf, separated = None, estimate.edf, estimate.separated.clone()
+        boundaries = self.boundaries(estimate)
         for part in boundaries:
             separated[span(part)] |= estimate.active[span(part)]
         if isinstance(given, MarginalLikelihood):

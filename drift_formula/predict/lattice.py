@@ -20,6 +20,7 @@ from drift_formula.predict import CHUNK_VALUES
 _STENCIL = np.arange(-2.0, 4.0)  # the six nodes around the cell from 0 to 1
 # A distribution changes little while its location moves by much less than its sigma.
 _LOCATION_STEP, _SCALE_STEP = 1 / 8, 1 / 20
+_ZERO_STEP = 1 / 5  # an integral is linear in the probability of a zero, so this is for expit alone
 _FEWEST_ROWS = 2_000  # below which it is quick enough to integrate each row
 # The relative difference between degrees four and five up to which interpolation is trusted.
 _DOUBT = 1e-5
@@ -77,7 +78,7 @@ class Lattice:
             steps[place, "location"] = _LOCATION_STEP * float(cause.resolution().detach().min())
             for name, eta in list(cause.predictors.items())[1:]:
                 if eta.min() < eta.max():
-                    steps[place, name] = _SCALE_STEP
+                    steps[place, name] = _ZERO_STEP if name == "zero" else _SCALE_STEP
         if count < _FEWEST_ROWS or len(steps) > _MOST_PREDICTORS:
             return None
         corners = {key: (_values(distribution, key) / step).floor() for key, step in steps.items()}

@@ -50,6 +50,7 @@ def assert_close(ours, theirs, errors):
         ("rounded | s(x) + v | s(v) ~ colr", {}, {}),
         ("Binomial(wins, w) | s(x, shape='increasing') + v ~ logit", {}, {}),
         ("cost | s(x) + g + v | s(v) ~ gamma", {}, {}),
+        ("I(cost * (visits > 0)) | s(x) + v | v | zero = s(x) + g ~ drift(zero='hurdle')", {}, {}),
         ("visits | s(x) + g + v | s(v) | zero = s(log(z)) ~ negbin(zero='inflated')", {}, {}),
     ],
 )

@@ -31,11 +31,9 @@ def count_observations(sample: Sample) -> dict[str, float]:
     below, above = np.isinf(response.lower), np.isinf(response.upper)
     competing = ~response.observed & above & (response.cause is not None and response.cause > 0)
     model, on_bound = sample.encoder.model, response.observed & (below | above)
-    amounts = model.outcome == "positive" and not model.support  # whose only mass can be at 0
     kinds = {
         "Events": response.observed & sample.encoder.censored,
         "On a bound": on_bound & bool(model.support),
-        "Zeros": on_bound & (amounts or model.accepts.zeros_apart),
         "Competing events": competing,
         "Right-censored": ~response.observed & above & ~competing,
         "Left-censored": ~response.observed & below,
@@ -43,6 +41,9 @@ def count_observations(sample: Sample) -> dict[str, float]:
         "Delayed entry": np.isfinite(-np.inf if response.entry is None else response.entry),
     }
     counts = {name: float(weights.sum(where=marked)) for name, marked in kinds.items()}
+    amounts = model.outcome == "positive" and not (model.support or model.accepts.censoring)
+    if amounts or model.accepts.zeros_apart:
+        counts["Zeros"] = float(weights.sum(where=on_bound))
     if response.cause is None:
         del counts["Competing events"]
     if (trials := sample.rows.trials) is not None or sample.encoder.model.outcome == "binary":
