@@ -6,6 +6,7 @@ in memory and the partitions of a Dask frame.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -52,6 +53,7 @@ from drift_formula.fitting.covariance.clustered_baseline import (
 )
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.covariance.serial import location_totals
+from drift_formula.fitting.dispersion import Pearson, with_pearson_dispersion
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.options import Options, Schedule
 from drift_formula.fitting.restricted import unrestricted, with_mixed_inference, with_reml
@@ -61,6 +63,7 @@ from drift_formula.fitting.stages.newton import (
     ProgressCallback,
     add_pairs_and_networks,
     fit_by_newton,
+    refit_design,
 )
 from drift_formula.inference.adjustment import adjustment_notes
 from drift_formula.inference.coefficients import survey_df
@@ -174,12 +177,15 @@ def fit_rows(
             design, encoder, dependence, schedule, generator, on_progress
         )
         warn_of_early_stop(design, found)
+        design, found, pearson = with_pearson_dispersion(design, found, None)
     else:
         design, found = fit_by_newton(design, generator, on_progress)
         design, found, added, of_networks = add_pairs_and_networks(
             design, found, encoder, dependence, generator, on_progress
         )
         warnings += of_networks
+        refit = partial(refit_design, on_progress)
+        design, found, pearson = with_pearson_dispersion(design, found, refit)
         found = hold_boundaries(design, found)
         design, found, separated = reduce_bias(
             design, found, options.firth, encoder.response_levels, on_progress
@@ -193,7 +199,7 @@ def fit_rows(
         if _robust_kind(design, dependence, options):
             added = unseen if added is None else added + unseen
 
-    fitted, middle = _with_covariance(design, found, added, infinite, rows, options)
+    fitted, middle = _with_covariance(design, found, added, pearson, infinite, rows, options)
     if design.firth:
         fitted = with_profiles(fitted, design, separated, shortfall)
     shared, sandwich = (Influences(), Influences()), middle is not None
@@ -222,6 +228,7 @@ def _with_covariance(
     design: ModelDesign,
     found: Estimate,
     added: torch.Tensor | None,
+    pearson: Pearson | None,
     infinite: tuple[str, ...],
     rows: TrainingRows,
     options: Options,
@@ -236,6 +243,8 @@ def _with_covariance(
     if kind and found.covariance.isfinite().all():
         middle = robust.Sandwich.of(design, found, dependence, options, _is_one_of_causes(encoder))
     meat = None if middle is None else middle.meat
+    if pearson and meat is None:
+        added = pearson.covariance if added is None else added + pearson.covariance
     covariance = found.covariance if meat is None else robust.sandwich(found, meat)
     covariance = covariance if added is None else covariance + added
     fitted = replace(
@@ -244,6 +253,8 @@ def _with_covariance(
         covariance_label=kind or "model-based",
         clusters=dependence.fewest_clusters,
     )
+    if pearson and meat is None:
+        fitted = pearson.noted_in(fitted)
     if dependence.survey is not None:
         fitted = replace(fitted, df=survey_df(fitted, dependence.survey.df))
     elif middle:

@@ -12,6 +12,7 @@ from drift_formula.loair.saved import LOAIR, SavedLoair, without_rows
 from drift_formula.model import DriftModel
 from drift_formula.results import DriftResults
 from drift_formula.results.base import description_of
+from drift_formula.results.estimates import total_llf
 from drift_formula.results.saving import restore
 from drift_formula.storage import read
 
@@ -68,7 +69,8 @@ def as_if_saved(results: Any, context: Mapping[str, Any] | None) -> Any:
     """Return the results as `load` would give them from a file without the training rows."""
     if isinstance(results, LoairResults):
         return LoairResults(without_rows(fit_of(results)), None)
-    return _results(_saved(description_of(results.fitted_model, results.llf, data=False), context))
+    fitted = results.fitted_model
+    return _results(_saved(description_of(fitted, total_llf(fitted), data=False), context))
 
 
 def _saved(description: dict[str, Any], context: Mapping[str, Any] | None) -> Any:

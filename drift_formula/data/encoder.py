@@ -332,7 +332,7 @@ class Encoder(Specification):
 
     def _with_trials(self, table: Table, special: Sequence[TermSpec], response: bool) -> Dataset:
         rows = self._encode(table, special, self.linear, response)
-        trials = ResponseReader(self.formula.response, table).trials()
+        trials = ResponseReader(self.formula.response, table).trials(self.model)
         return rows if trials is None else replace(rows, trials=trials[rows.kept])
 
     def assemble(

@@ -173,8 +173,8 @@ class ResponseReader:
             return RawResponse(missing, lower, upper)
         expression = self.spec.arguments[0]
         if self.spec.trials:
-            successes = self._counts(expression, "has successes that are")
-            trials = self._counts(self.spec.trials, "has trials that are")
+            successes = self._counts(expression, "has successes that are", model)
+            trials = self._counts(self.spec.trials, "has trials that are", model)
             advice = "Its second argument is the number of trials, not of failures."
             self._refuse(successes > trials, "has more successes than trials", advice)
             return RawResponse(np.isnan(successes + trials), successes, successes, trials=trials)
@@ -196,15 +196,20 @@ class ResponseReader:
         numbers = to_whole(numbers) if model.outcome == "count" else numbers
         return RawResponse(np.isnan(numbers), numbers, numbers)
 
-    def trials(self) -> np.ndarray | None:
+    def trials(self, model: ModelSpec) -> np.ndarray | None:
         """Return the trials of ``Binomial`` on all rows, or None if the table has none."""
         if self.spec.trials is None or not self.table.has(self.spec.trials):
             return None
-        return self._counts(self.spec.trials, "has trials that are")
+        return self._counts(self.spec.trials, "has trials that are", model)
 
-    def _counts(self, expression: str, subject: str) -> np.ndarray:
-        values = to_whole(self._numbers(expression))
-        self._refuse((values < 0) | (values % 1 > 0), f"{subject} not counts (0, 1, 2, ...)")
+    def _counts(self, expression: str, subject: str, model: ModelSpec) -> np.ndarray:
+        values, problem = (
+            to_whole(self._numbers(expression)),
+            f"{subject} not counts (0, 1, 2, ...)",
+        )
+        self._refuse(values < 0, f"{subject} negative" if model.accepts.fractions else problem)
+        if not model.accepts.fractions:
+            self._refuse(values % 1 > 0, problem, "quasibinomial takes any numbers.")
         return values
 
     def _read_surv(self, model: ModelSpec, coding: ResponseCoding) -> RawResponse:
@@ -262,12 +267,17 @@ class ResponseReader:
                 refuse(value < 0, problem, f"The fitted levels are {listing(coding.levels)}.")
             return _discrete(value, len(coding.levels) - 1)
         lower, upper = data.select(outcome.lower), data.select(outcome.upper)
+        if model.outcome == "count" and model.accepts.fractions:
+            return Response.uncensored(lower)
         if model.outcome == "count":
-            rate = "For a rate, model its count with the term offset(log(exposure))."
+            advice = (
+                "For a rate, model its count with the term offset(log(exposure)). For other "
+                "non-negative numbers use quasipoisson or tweedie."
+            )
             if model.accepts.zeros_apart:
-                rate += ' For amounts use gamma(zero="hurdle") or drift(zero="hurdle").'
+                advice += ' For amounts use gamma(zero="hurdle") or drift(zero="hurdle").'
             refuse(lower < 0, "is not a count (0, 1, 2, ...)")
-            refuse(lower != np.round(lower), "is not a count (0, 1, 2, ...)", rate)
+            refuse(lower != np.round(lower), "is not a count (0, 1, 2, ...)", advice)
             return _discrete(lower, np.inf)
         if model.accepts.zeros_apart:
             refuse(lower < 0, "is negative", "For values of either sign use drift or normal.")
@@ -281,7 +291,9 @@ class ResponseReader:
             outside = formulas.support.excludes(real(lower)).numpy()
             refuse(outside, formulas.range_problem, formulas.range_advice)
             # A point mass is the interval that ends at it, so that its residual is randomised.
-            below = np.where(formulas.support.has_mass(real(lower)), -np.inf, lower)
+            below = np.where(
+                formulas.support.has_mass(real(lower)).numpy() & (lower <= 0), -np.inf, lower
+            )
             return replace(Response.uncensored(upper), lower=below)
         elif model.outcome == "positive" and not model.accepts.any_times:
             negative = (upper < 0) | ((lower < 0) & np.isfinite(lower))

@@ -112,7 +112,8 @@ def _learn_levels(reader: ResponseReader, model: ModelSpec) -> tuple[str, ...]:
             raise DataError(
                 f"{model.name} needs a response with two values, and {label} holds proportions. "
                 f"With each row's number of trials in the column n, write "
-                f"Binomial(round(({expression}) * n), n), and leave n out of weights=."
+                f"Binomial(round(({expression}) * n), n), and leave n out of weights=. Without "
+                f"trials, use quasibinomial, or beta if no share is 0 or 1."
             )
         raise DataError(
             f"{model.name} needs a response with two values, and {label} has {len(levels):,}: "
@@ -162,7 +163,7 @@ def with_trials(formula: Formula, table: Table, weights: str) -> Formula | None:
     """Rewrite a proportion with its trials as weights, as in R's glm, to ``Binomial(p * n, n)``.
 
     Return None unless the model is binary, the response holds proportions, and the weights turn
-    them into whole numbers.
+    them into whole numbers or need not.
     """
     model, response = formula.model, formula.response
     if model is None or response.kind != "plain" or not model.accepts.trials:
@@ -172,7 +173,8 @@ def with_trials(formula: Formula, table: Table, weights: str) -> Formula | None:
     if not isinstance(proportions, np.ndarray) or not _are_proportions(proportions):
         return None
     trials = data.select(np.asarray(table.column(weights)))
-    if (to_whole(np.stack([proportions * trials, trials])) % 1 > 0).any():
+    fractions = (to_whole(np.stack([proportions * trials, trials])) % 1 > 0).any()
+    if fractions and not model.accepts.fractions:
         return None
     successes = ast.unparse(parse_expression(f"({response.arguments[0]}) * {quote(weights)}"))
     label = f"Binomial({successes}, {quote(weights)})"

@@ -35,7 +35,9 @@ class Successes(ParametricDistribution):
 class Binomial(Successes):
     """``base`` names F: ``logistic`` gives the logit link, and ``normal`` the probit link."""
 
-    overdispersion_remedy = 'Add re() of a column that numbers the rows, or use cov_type="HC0".'
+    overdispersion_remedy = (
+        "For tests of the mean use quasibinomial, or betabinomial for a whole distribution."
+    )
     base: str
 
     @property

@@ -31,9 +31,7 @@ class Gamma(ParametricDistribution):
         'For amounts with exact zeros use tweedie or gamma(zero="hurdle"), and for negative values '
         "use drift or normal."
     )
-    overdispersion_remedy = (
-        'The estimated means still hold. Use fit(cov_type="HC0") for their standard errors.'
-    )
+    pearson_dispersion = True
 
     def log_density(self, y: Tensor, eta: Predictors) -> Tensor:
         shape, log_ratio = (-eta["scale"]).exp(), y.log() - eta["location"]
@@ -57,9 +55,6 @@ class Gamma(ParametricDistribution):
             ("location", "location"): shape,
             ("scale", "scale"): log_shape_information(shape),
         }
-
-    def pearson_variance(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
-        return 2 + 6 * variance / mean**2
 
     def start(self, mean: float, variance: float) -> dict[str, float]:
         return {"scale": math.log(variance) - 2 * math.log(mean)}

@@ -42,6 +42,11 @@ class ParametricDistribution:
         What is wrong with a continuous response outside the support, and which models suit it.
     takes_trials : bool
         Whether the response is ``Binomial(successes, trials)``.
+    takes_fractions : bool
+        Whether those successes and trials need not be whole numbers.
+    pearson_dispersion : bool
+        Whether inference on the mean uses Pearson's dispersion, as R's ``glm`` does. That suits an
+        exponential dispersion family, whose estimate of the mean needs only its variance function.
     width : int
         Roughly how many numbers `tails` holds for each value, from which chunk sizes follow.
     canonical : bool
@@ -60,6 +65,8 @@ class ParametricDistribution:
     range_problem: ClassVar[str] = ""
     range_advice: ClassVar[str] = ""
     takes_trials: ClassVar[bool] = False
+    takes_fractions: ClassVar[bool] = False
+    pearson_dispersion: ClassVar[bool] = False
     width: ClassVar[int] = 4
     canonical: ClassVar[bool] = False
     overdispersion_remedy: ClassVar[str] = ""
@@ -109,13 +116,6 @@ class ParametricDistribution:
     def information(self, eta: Predictors) -> Pairs | None:
         """The expected information in closed form, which fits faster than `derived_information`."""
         return None
-
-    def pearson_variance(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
-        """The variance of a squared Pearson residual, for the test of overdispersion.
-
-        The default is Poisson's, under which rows that expect almost no events count for little.
-        """
-        return 2 + 1 / variance
 
     def best_location(self, y: Tensor, eta: Predictors) -> Tensor:
         """The location that maximises the density of y, or a start from which to find it."""

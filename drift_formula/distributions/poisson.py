@@ -19,7 +19,9 @@ class Poisson(ParametricDistribution):
     )
     outcome = "count"
     canonical = True
-    overdispersion_remedy = "Use negbin{options}, which estimates the dispersion."
+    overdispersion_remedy = (
+        "For tests of the mean use quasipoisson, or negbin{options} for a whole distribution."
+    )
 
     def log_density(self, y: Tensor, eta: Predictors) -> Tensor:
         return y * eta["location"] - eta["location"].exp()

@@ -28,7 +28,7 @@ from drift_formula.plots.style import Panel
 
 # How many levels of a term can be laid out, if it has 0, 1 or 2 continuous variables.
 MOST_LEVELS = (marks.MOST_NAMES, 8, 1)
-SCORES_SHOWN = ("log_score", "ibs", "rps", "crps", "brier")
+SCORES_SHOWN = ("log_score", "ibs", "rps", "crps", "brier", "deviance")
 EFFECT_NAMES = {"log odds": "log odds ratio", "log hazard": "log hazard ratio"}
 # A conversion is fitted to a sample of so many rows, has so many knots, and is interpolated between
 # so many points. More would not change the plot visibly.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import pandas as pd
 from drift_formula.data import Dataset, Encoder
 from drift_formula.data.rounding import with_tied_times
 from drift_formula.evaluation.held_out import Evaluated, HeldOutRows
-from drift_formula.evaluation.outcomes import ALPHA, NOMINAL, Outcome
+from drift_formula.evaluation.outcomes import ALPHA, MEANS, NOMINAL, Outcome
 from drift_formula.evaluation.scoring import rules
 from drift_formula.evaluation.scoring.rules import concordant_pairs, concordant_trials
 from drift_formula.evaluation.scoring.standard_errors import RowScores
@@ -62,7 +63,7 @@ class Scorer:
     @classmethod
     def of(cls, encoder: Encoder, outcome: Outcome, scored: Dataset, at: Any) -> "Scorer":
         """``at`` are the times of the Brier scores, if the caller gave any."""
-        if not (family_of(encoder.model).has_full_distribution() or outcome == NOMINAL):
+        if not (family_of(encoder.model).has_full_distribution() or outcome in (NOMINAL, MEANS)):
             raise ValueError(
                 f"{encoder.model.name} does not model a row's whole distribution, which these "
                 "scores need."
@@ -82,18 +83,18 @@ class Scorer:
             )
         return cls(outcome, middle, np.empty(0), None)
 
-    def score(self, distribution: Any, log_score: np.ndarray, scored: Dataset) -> Scores:
-        """Return the scores of one model's predictive distributions."""
+    def score(self, distribution: Any, fit: np.ndarray, scored: Dataset) -> Scores:
+        """Return one model's scores. ``fit`` has the rows' log scores, or else their deviances."""
         response, weights = scored.outcomes, scored.weights
         if self.censoring is not None:
             response = with_tied_times(response, np.append(self.censoring.knots, self.times))
         y, outcome = response.value, self.outcome
-        by_row: dict[Any, np.ndarray] = {"log_score": log_score}
+        by_row: dict[Any, np.ndarray] = {outcome.scores[0]: fit}
         if outcome == NOMINAL:
             by_row |= {"brier": distribution.brier(y), "accuracy": distribution.accuracy(y)}
             return {name: RowScores.mean_of(values, weights) for name, values in by_row.items()}
         point = distribution.logsf(self.middle) if outcome.censored else distribution.mean()
-        if not outcome.censored:
+        if outcome.has_cdf and not outcome.censored:
             by_row["crps"] = by_row["rps"] = rules.ranked(distribution, y, outcome.discrete)
             by_row["coverage"] = rules.covered(distribution, y, ALPHA)
         if self.censoring is not None:
@@ -141,6 +142,8 @@ def score_models(
 ) -> ModelScores:
     """Score fitted results, and baselines that are fitted to the same training rows."""
     training, frame, rows = results.fitted_model.sample, test.frame, test.rows
+    if scorer.outcome == MEANS:
+        return _score_means(scorer, baselines, uncertainty, results, test)
     if training.encoder.response_levels:
         distribution = rules.Categorical.predicted(results, frame, uncertainty)
     else:
@@ -158,6 +161,27 @@ def score_models(
         scores.models[baseline.name] = scorer.score(distribution, log_score, rows)
         scores.omits[baseline.name] = fitted.omits
     return scores
+
+
+def _score_means(
+    scorer: Scorer,
+    baselines: Sequence["Baseline"],
+    uncertainty: bool,
+    results: Any,
+    test: HeldOutRows,
+) -> ModelScores:
+    """Return `score_models` for a family that predicts only means."""
+    fit, rows, omits = results.fitted_model, test.rows, {}
+    predicted = results.predict(test.frame, "mean", uncertainty=uncertainty)
+    means = {fit.encoder.model.method: predicted.to_numpy()[rows.kept]}
+    for baseline in baselines:
+        fitted = baseline.fit(fit.sample, uncertainty)
+        means[baseline.name], omits[baseline.name] = fitted.predict(rows).mean(), fitted.omits
+    scores = {
+        name: scorer.score(SimpleNamespace(mean=mean.copy), fit.family.deviances(rows, mean), rows)
+        for name, mean in means.items()
+    }
+    return ModelScores(scores, omits)
 
 
 def by_fold(folds: dict[Any, Evaluated[ModelScores]], outcome: Outcome) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from drift_formula.data import Encoder
+from drift_formula.families.catalogue import family_of
 
 ALPHA = 0.05  # coverage is that of the central 1 - ALPHA prediction intervals
 
@@ -15,6 +16,7 @@ class Outcome:
     scores: tuple[str, ...]
     discrete: bool = False
     censored: bool = False
+    has_cdf: bool = True
 
 
 CONTINUOUS = Outcome("continuous", ("log_score", "crps", "rmse", "coverage", "concordance"))
@@ -25,12 +27,17 @@ BINARY = Outcome("binary", ("log_score", "rps", "concordance"), True)
 NOMINAL = Outcome("unordered classes", ("log_score", "brier", "accuracy"), True)
 SURVIVAL = Outcome("a right-censored time", ("log_score", "ibs", "concordance"), censored=True)
 BOUNDED = Outcome("known only by bounds", ("log_score", "concordance"), censored=True)
+MEANS = Outcome(
+    "modelled by its mean and variance", ("deviance", "rmse", "concordance"), has_cdf=False
+)
 
 _DISCRETE = {"count": COUNT, "ordinal": ORDINAL, "binary": BINARY, "nominal": NOMINAL}
 
 
 def outcome_of(encoder: Encoder) -> Outcome:
     """Return the kind of a model's response."""
+    if not family_of(encoder.model).has_likelihood:
+        return MEANS
     if encoder.formula.response.trials:
         return SUCCESSES
     plain = _DISCRETE.get(encoder.model.outcome, CONTINUOUS)

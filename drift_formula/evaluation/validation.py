@@ -135,6 +135,8 @@ def validate(
             f"{encoder.model.name} conditions on the events in each set, so it predicts no "
             "probability that could be validated."
         )
+    if at is not None and not outcome_of(encoder).has_cdf:
+        fitted.family.require("cdf", "probabilities to validate with at=")
     if at is not None and outcome_of(encoder) in (BINARY, SUCCESSES):
         raise ValueError("A binary response has one event, so validate takes no at=.")
     targets_of = partial(
@@ -170,7 +172,7 @@ def validate(
         place = (encoder.coding.causes or ()).index(held.targets.cause) + 1
         counted = np.asarray(held.rows.outcomes.cause) == place
     found = Measures(held, sampling, type(results.model), fitted.measured, labels, counted)
-    found.gather()
+    found.gather(encoder.model.parameters[0].link.name)
     keys = sorted(found.rows, key=lambda key: (MEASURES.index(key[0]), key[1]))
     for name in dict.fromkeys(key[0] for key in keys if np.isnan(found.rows[key][0])):
         found.notes.append(f"There is no {name}: {_WHY_NONE.get(name, 'a prediction is NaN')}.")

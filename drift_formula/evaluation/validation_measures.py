@@ -38,6 +38,11 @@ MEASURES = (
     "coverage",
 )
 _MOST_CUTS = 6  # cut-points of an ordinal response, each of which gets a panel in the plot
+_REGRESSIONS = {
+    "plain": "linear regression on the",
+    "log": "Poisson regression on the log",
+    "logit": "logistic regression on the logit of the",
+}
 _INTERVALS = f"Coverage is that of central {1 - ALPHA:.0%} prediction intervals"
 
 
@@ -81,7 +86,8 @@ class Measures:
     curves: list[CalibrationCurve] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def gather(self) -> None:
+    def gather(self, link: str) -> None:
+        """``link`` names the link of the model's location."""
         outcome = self.held.targets.outcome
         if self.counted is not None:
             self._competing(self.counted)
@@ -91,6 +97,8 @@ class Measures:
             self._bounded()
         elif outcome in (BINARY, SUCCESSES):
             self._successes()
+        elif not outcome.has_cdf:
+            self._without_cdf(link if link in _REGRESSIONS else "plain")
         elif outcome == ORDINAL:
             self._ordinal()
         elif outcome == NOMINAL:
@@ -220,6 +228,7 @@ class Measures:
         self.notes.append("The calibration slope is from a logistic regression on the log odds.")
         if rows.trials is not None:
             self.notes.append("Each trial counts once, and standard errors are clustered by row.")
+        if "covered" in self.held.columns:
             self._coverage()
 
     def _ordinal(self) -> None:
@@ -274,23 +283,28 @@ class Measures:
             name = f"{self.name} = {levels[k]}"
             self.curves.append(calibration.of_risk(name, event, shares[k], self.sampling))
 
-    def _numbers(self) -> None:
+    def _without_cdf(self, scale: str) -> None:
+        rows = self.held.rows
+        binary = scale == "logit" and np.isin(rows.outcomes.value, (0, 1)).all()
+        if binary or rows.trials is not None:
+            self._successes()
+        else:
+            self._means(scale)
+
+    def _means(self, scale: str) -> None:
         held, y, weights = self.held, self.held.rows.outcomes.value, self.held.rows.weights
-        mean, scale = (
-            _tied(held.columns["mean"]),
-            "log" if held.targets.outcome.discrete else "plain",
-        )
-        if np.isfinite(mean).all():
-            self._concordance(mean, "the predicted means")
-            design = line(linked(mean, scale))
-            self._add(
-                "calibration_slope", regress(design, y, np.ones(len(y)), weights, scale).slope
-            )
-            kind = "Poisson regression on the log" if scale == "log" else "linear regression on the"
-            self.notes.append(f"The calibration slope is from a {kind} predicted mean.")
-            self.curves.append(calibration.of_mean(self.name, y, mean, scale, self.sampling))
-            if y.min() >= 0 and mean.min() > 0 and not len(held.targets.points):
-                self._add("observed_expected", Measure.of(RowScores(y, mean, weights)), "log")
+        self._concordance(mean := _tied(held.columns["mean"]), "the predicted means")
+        design = line(linked(mean, scale))
+        self._add("calibration_slope", regress(design, y, np.ones(len(y)), weights, scale).slope)
+        self.notes.append(f"The calibration slope is from a {_REGRESSIONS[scale]} predicted mean.")
+        self.curves.append(calibration.of_mean(self.name, y, mean, scale, self.sampling))
+        if y.min() >= 0 and mean.min() > 0 and not len(held.targets.points):
+            self._add("observed_expected", Measure.of(RowScores(y, mean, weights)), "log")
+
+    def _numbers(self) -> None:
+        held, weights = self.held, self.held.rows.weights
+        if np.isfinite(held.columns["mean"]).all():
+            self._means("log" if held.targets.outcome.discrete else "plain")
         else:
             self._concordance(held.columns["order"], "the probabilities of exceeding the median")
             self._latent_slope()

@@ -105,6 +105,8 @@ class Targets:
     def _columns(self, results: Any, frame: pd.DataFrame, seen: Response) -> Columns:
         if self.cause is not None:
             return {"risk": self._risks(results, frame, seen, "incidence")}
+        if not self.outcome.has_cdf:
+            return {"mean": results.predict(frame, "mean", uncertainty=self.uncertainty).to_numpy()}
         if self.levels:
             # A fold may lack a level, so positions are those among all the levels.
             table = np.zeros((len(frame), len(self.levels)))

@@ -4,6 +4,7 @@ from drift_formula.families.family import Family
 from drift_formula.families.hazards.family import FineGray, MatchedSets, ProportionalHazards
 from drift_formula.families.multinomial import Multinomial
 from drift_formula.families.parametric.family import Parametric
+from drift_formula.families.parametric.quasi import QuasiFamily
 from drift_formula.families.transformation.family import Transformation
 from drift_formula.families.zeros.family import (
     InflatedCounts,
@@ -16,6 +17,7 @@ from drift_formula.storage.forms import look_up
 FAMILIES: dict[str, type[Family]] = {
     "transformation": Transformation,
     "parametric": Parametric,
+    "quasi": QuasiFamily,
     "proportional_hazards": ProportionalHazards,
     "fine_gray": FineGray,
     "matched_sets": MatchedSets,

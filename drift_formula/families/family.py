@@ -177,6 +177,8 @@ class Family(FamilyParams, Reporting):
         How each field of a subclass is written to a model file.
     needs_sandwich : bool
         Whether it maximises a pseudo-likelihood, so that only robust standard errors are valid.
+    has_likelihood : bool
+        False for a quasi-likelihood, which gives no log score, AIC or likelihood ratio.
     quantities : tuple of str, optional
         The quantities that it can predict, or None if it can predict all of them.
     default_quantity : str
@@ -187,6 +189,7 @@ class Family(FamilyParams, Reporting):
 
     saved: ClassVar[dict[str, Form]] = {}
     needs_sandwich: ClassVar[bool] = False
+    has_likelihood: ClassVar[bool] = True
     quantities: ClassVar[tuple[str, ...] | None] = None
     default_quantity: ClassVar[str] = ""
     row_residuals: ClassVar[tuple[str, ...]] = ()
@@ -337,6 +340,11 @@ class Family(FamilyParams, Reporting):
         return encoder.model.additive_in == "log hazard"
 
     # What tests and checks need to know.
+
+    @property
+    def pearson_dispersion(self) -> bool:
+        """Whether inference on the mean uses Pearson's dispersion."""
+        return False
 
     def boundaries(self, eta: Predictors) -> dict[str, str]:
         """Return a note for each parameter that is estimated at the boundary of its range.

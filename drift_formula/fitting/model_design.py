@@ -20,8 +20,9 @@ from drift_formula.engine.mixed.marginal import MarginalLikelihood
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.optimise.optimiser import Estimate, Start, smoothing_correction
 from drift_formula.engine.optimise.penalty import MAX_SMOOTHING, Penalties
-from drift_formula.engine.row_sum import Likelihood, RowSum
+from drift_formula.engine.row_sum import Likelihood, Predictors, RowSum
 from drift_formula.families.family import Family, Setup
+from drift_formula.families.parametric.pearson import Adjustment
 from drift_formula.families.varying_effects import objective_of
 from drift_formula.fitted.aliasing import Alias, identified
 from drift_formula.fitted.group_effects import GroupEffects, by_factor, groupings_of, with_level_df
@@ -206,6 +207,19 @@ class ModelDesign:
     def independent(self, theta: Tensor) -> RowSum:
         """Return a sum over independent rows that approximates the objective near theta."""
         return self.objective.independent(theta.to(self.device))
+
+    def total(self, job: Callable[[RowSum, Tensor], Tensor], theta: Tensor) -> Tensor:
+        """Return the sum of ``job(rows, theta)`` over all rows, given any random effects."""
+        return job(self.given_modes(theta), theta.to(self.device))
+
+    def with_likelihood(self, adjust: Adjustment, theta: Tensor) -> "ModelDesign":
+        """Return a copy whose likelihood is adjusted, at the linear predictors of theta."""
+
+        def eta() -> Predictors:
+            found = self.given_modes(theta).eta(theta.to(self.device))
+            return {part: values.cpu() for part, values in found.items()}
+
+        return replace(self, likelihood=adjust(self.likelihood, eta))
 
     def derivatives(self, theta: Tensor) -> Derivatives:
         """Return a function that gives the working data of a smooth term at theta.

@@ -19,6 +19,7 @@ from drift_formula.distributions.parameters import (
 )
 from drift_formula.distributions.parametric import ParametricDistribution
 from drift_formula.distributions.poisson import Poisson
+from drift_formula.distributions.quasi import QuasiBinomial, QuasiPoisson
 from drift_formula.distributions.student import Student
 from drift_formula.distributions.tweedie import Tweedie
 
@@ -50,6 +51,8 @@ class Accepts:
         A response that is the same in every row, from which a rate can still be estimated.
     trials : bool
         A ``Binomial(successes, trials)`` response.
+    fractions : bool
+        Successes and trials that are not whole numbers.
     one_cause : bool
         The option ``cause=``, which chooses the one cause whose incidence is modelled.
     weight_types : tuple of str
@@ -70,6 +73,7 @@ class Accepts:
     calendar_times: bool
     equal_counts: bool
     trials: bool
+    fractions: bool
     one_cause: bool
     weight_types: tuple[str, ...]
     missing_values: bool
@@ -166,6 +170,7 @@ class ModelSpec:
             equal_counts=self.outcome == "count" and self.distribution is not None,
             trials=(self.outcome == "binary" and not matched)
             or (self.distribution is not None and self.distribution.takes_trials),
+            fractions=self.distribution is not None and self.distribution.takes_fractions,
             one_cause="cause" in self.takes,
             weight_types=tuple(weights),
             missing_values=not loair,
@@ -247,6 +252,10 @@ def _parametric(
     return ModelSpec(name, title, outcome, "parametric", distribution=distribution, takes=takes)
 
 
+def _quasi(name: str, title: str, distribution: ParametricDistribution) -> ModelSpec:
+    return ModelSpec(name, title, distribution.outcome, "quasi", distribution=distribution)
+
+
 def _hazards(name: str, title: str, family: str, option: str, ties: str) -> ModelSpec:
     form = "positive", family, "gumbel_min", "steps"
     return ModelSpec(name, title, *form, sign=-1, takes=(option,), ties=ties)
@@ -292,6 +301,8 @@ _ROWS = (
     _transformation("count", "Count transformation model", "logistic", "nn", "count"),
     _parametric("poisson", "Poisson regression", Poisson(), "zero"),
     _parametric("negbin", "Negative binomial regression", NegativeBinomial(), "zero"),
+    _quasi("quasipoisson", "Quasi-Poisson regression", QuasiPoisson()),
+    _quasi("quasibinomial", "Quasi-binomial regression", QuasiBinomial()),
     _transformation(
         "loair", "Locally adaptive regression", "normal", "linear", "real", takes=(), method="loair"
     ),

@@ -93,9 +93,8 @@ def model_for(formula: Formula, model: ModelSpec) -> ModelSpec:
             binary = " or ".join(row.name for row in MODELS.values() if row.accepts.trials)
             raise FormulaError(f"{formula.response.label} is for {binary}, not for {model.name}.")
         binomial = model.distribution or Binomial(model.base)
-        model = dataclasses.replace(
-            model, family="parametric", distribution=binomial, outcome="count"
-        )
+        family = model.family if model.distribution else "parametric"
+        model = dataclasses.replace(model, family=family, distribution=binomial, outcome="count")
     elif model.accepts.trials and model.outcome == "count":
         raise FormulaError(
             f"{model.name} needs the response Binomial(successes, trials). For a share without "

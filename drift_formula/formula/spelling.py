@@ -39,7 +39,7 @@ _R_PARAMETERS = {
 }
 
 _R_MODELS = {
-    "binomial bernoulli quasibinomial logistic": "logit, with Binomial(k, n) for grouped rows",
+    "binomial bernoulli logistic": "logit, with Binomial(k, n) for grouped rows",
     "gaussian ols lm": "normal",
     "gamma gammals": "gamma",
     "inverse.gaussian inversegaussian": "gamma, lognormal or drift(support=(0, None))",
@@ -51,7 +51,8 @@ _R_MODELS = {
     "tweedie tw twlss": "tweedie",
     "t t_family scat studentt student_t tf rlm": "student",
     "gev gevlss fgev genextreme": "gev",
-    "quasipoisson nb glm.nb nbinom2 negative.binomial negative_binomial negativebinomial": "negbin",
+    "quasi": "quasipoisson or quasibinomial",
+    "nb glm.nb nbinom2 negative.binomial negative_binomial negativebinomial": "negbin",
     "cox.ph cph phreg": "coxph, or cox for a smooth baseline",
     "crr fgr": "finegray(cause=1), with the response Causes(time, status)",
     "exponential survreg": "weibull",

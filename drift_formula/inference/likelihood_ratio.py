@@ -14,16 +14,17 @@ from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.expressions import combined, display, factor_source
 from drift_formula.formula.spelling import listing
 from drift_formula.formula.term_kinds import LINEAR
+from drift_formula.inference.deviance_test import f_pvalue, scaled_deviance, tests_deviance
 from drift_formula.inference.term_tests import chi_bar_pvalue
 from drift_formula.terms.random_effects import RandomEffects
 
 
 def likelihood_ratio(
-    full: FittedModel, restricted: FittedModel, llf_difference: float
+    full: FittedModel, restricted: FittedModel, llfs: tuple[float, float]
 ) -> tuple[float, float, float]:
     """Return the likelihood ratio statistic, its p-value and its degrees of freedom.
 
-    ``llf_difference`` is the full minus the restricted log-likelihood, given any random effects.
+    ``llfs`` are the full and the restricted log-likelihood, given any random effects.
     With random effects, the test uses marginal likelihoods. Parameters on a boundary under the null
     hypothesis make the null distribution a mixture of chi-squared distributions.
     """
@@ -59,9 +60,11 @@ def likelihood_ratio(
             "full.compare_lr_test(restricted)."
         )
     _require_nested_offsets(full, restricted)
+    variances, llf_difference = 0, llfs[0] - llfs[1]
     for sign, model in (1, full), (-1, restricted):  # the test is of the likelihood's suprema
         llf_difference += sign * sum(p.firth.shortfall for p in model.parts.values() if p.firth)
-    variances = 0
+    if by_deviance := tests_deviance(full, restricted):
+        llf_difference = scaled_deviance(full, restricted, llfs) / 2
     if full.groups is not None or restricted.groups is not None:
         llf_difference += full.marginal_minus_conditional
         llf_difference -= restricted.marginal_minus_conditional
@@ -72,6 +75,8 @@ def likelihood_ratio(
         warn(doubt, DataWarning)
     df = max(round(df, 9), 1.0)
     statistic, on_boundary = 2 * llf_difference, variances + len(boundary_parameters or ())
+    if by_deviance:
+        return statistic, f_pvalue(statistic, df, full), df
     return statistic, chi_bar_pvalue(statistic, df, on_boundary), df
 
 

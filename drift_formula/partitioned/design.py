@@ -18,8 +18,14 @@ from drift_formula.engine.device import real, whole
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.row_sum import BATCH, DERIVATIVE_ROWS, NEGLIGIBLE_STEP, RowSum
 from drift_formula.exceptions import DataError
+from drift_formula.families.parametric.pearson import Adjustment
 from drift_formula.fitting.build_design import is_flexible
-from drift_formula.fitting.model_design import Derivatives, ModelDesign, classifies, ranges_of
+from drift_formula.fitting.model_design import (
+    Derivatives,
+    ModelDesign,
+    classifies,
+    ranges_of,
+)
 from drift_formula.partitioned.chunks import Chunk, Packed
 from drift_formula.partitioned.passes import Passes, add
 from drift_formula.partitioned.pieces import Assembler, Key, Piece
@@ -133,6 +139,7 @@ class SummedDesign(ModelDesign):
 
     in_memory: ClassVar[bool] = False
     store: Store = field(kw_only=True)
+    adjusted: tuple[Adjustment, Assembler, Tensor] | None = field(default=None, kw_only=True)
 
     @classmethod
     def of(cls, design: ModelDesign, store: Store) -> "SummedDesign":
@@ -159,7 +166,7 @@ class SummedDesign(ModelDesign):
             ties = summary.exact.values, summary.exact.weights
         storage = self.store.summariser.binner.storage
         storage = storage.for_all_rows(summary.responses, template.likelihood, ties)
-        return Assembler(predictors, self.store.occupied, storage, template)
+        return Assembler(predictors, self.store.occupied, storage, template, self.adjusted)
 
     @cached_property
     def shared(self) -> Any:
@@ -172,6 +179,13 @@ class SummedDesign(ModelDesign):
 
     def independent(self, theta: Tensor) -> RowSum:
         return self.row_sum
+
+    def total(self, job: Callable[[RowSum, Tensor], Tensor], theta: Tensor) -> Tensor:
+        return self.store.total(self, partial(_on_piece, job, (theta,)))
+
+    def with_likelihood(self, adjust: Adjustment, theta: Tensor) -> ModelDesign:
+        changed: Any = super().with_likelihood(adjust, theta)
+        return replace(changed, adjusted=(adjust, replace(self.assembler, adjusted=None), theta))
 
     def predictor_ranges(self, theta: Tensor) -> dict[str, tuple[float, float]]:
         found = self.store.total(self, partial(_ranges, theta, self.bounded))

@@ -18,6 +18,7 @@ from drift_formula.engine.design.matrix import Columns, DesignMatrix
 from drift_formula.engine.design.quantile_scale import Grid, OccupiedCells, QuantileScale
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.row_sum import RowSum
+from drift_formula.families.parametric.pearson import Adjustment
 from drift_formula.families.response_storage import ResponseStorage
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.partitioned.tallies import Tally
@@ -131,12 +132,15 @@ class Assembler:
     storage : ResponseStorage
     template : RowSum
         An objective from which everything is taken that does not depend on the rows.
+    adjusted : tuple, optional
+        An adjustment of the likelihood, with the assembler and coefficients at which it is made.
     """
 
     predictors: dict[str, Predictor]
     occupied: dict[Key, OccupiedCells]
     storage: ResponseStorage
     template: RowSum
+    adjusted: "tuple[Adjustment, Assembler, Tensor] | None" = None
 
     @cached_property
     def _tables(self) -> dict[Key, Tensor]:
@@ -171,6 +175,9 @@ class Assembler:
         likelihood, of_family = self.storage.restore(piece.responses)
         if self.template.likelihood.expected:
             likelihood = self.storage.family.with_expected_information(likelihood)
+        if self.adjusted:
+            adjust, before, theta = self.adjusted
+            likelihood = adjust(likelihood, lambda: before.row_sum(piece).eta(theta))
         weights = real(piece.rows.weights)
         return replace(
             self.template, likelihood=likelihood, designs=designs | of_family, weights=weights

@@ -57,7 +57,8 @@ def plot_average(
         which = "incidence" if encoder.causes else "survival"
     if along is not None:
         chosen = {along: _across(fitted, along), **(chosen or {})}
-    takes = taken_by(which)
+    if takes := taken_by(which):
+        fitted.family.require(str(which))
     joined = False
     if at is None and along is None and takes and fitted.family.has_absolute_risk():
         at, joined = _grid(fitted, takes, chosen, newdata)

@@ -53,7 +53,7 @@ def plot_diagnostics(
         fitted, found = part.fitted_model, list[style.Panel]()
         varying, others = chosen_varying(fitted, names)
         names = None if others is None else [*others, *varying.values()]
-        if fitted.family.has_full_distribution() or fitted.encoder.classes:
+        if fitted.family.has_full_distribution() or fitted.family.row_residuals:
             found, title = _residual_panels(part, newdata, names, seed)
         if newdata is None and len(found) * len(causes) < style.axes_count(ax):
             labels = None if names is None else [v.label for v in chosen_views(fitted, names)]
@@ -73,7 +73,7 @@ def plot_diagnostics(
 def _residual_panels(
     results: Results, newdata: object, terms: Terms, seed: int
 ) -> tuple[list[style.Panel], str]:
-    """Return the panels of quantile residuals, and a title if some covariates are left out."""
+    """Return the panels of the default residuals, and a title if some covariates are left out."""
     fitted = results.fitted_model
     frame = fitted.sample.frame if newdata is None else as_frame(newdata)
     rows = fitted.encoder.encode(frame, response=True)
@@ -90,12 +90,13 @@ def _residual_panels(
     title *= len(shown) < len(columns)
     if fitted.encoder.classes:
         return [*classes.residual_panels(results, asked, places, shown)], title
-    if newdata is None and fitted.groups is not None:
+    kind = (*fitted.family.row_residuals, "quantile")[0]
+    if kind == "quantile" and newdata is None and fitted.groups is not None:
         encoded = fitted.encoder.encode(asked, response=True)
         fit = fitted.with_drawn_groups(encoded, seed)
         series = encoded.spread(row_residuals(fit, encoded, "quantile", seed))
     else:
-        series = results.residuals("quantile", asked, seed=seed).to_numpy()
+        series = results.residuals(kind, asked, seed=seed).to_numpy()
     # An observation with probability 0 must stay visible, at the edge of the plot.
     residuals = np.clip(series[places], -40, 40)
     size = f"{len(chosen):,} rows" if newdata is None else f"{len(chosen):,} new rows"
@@ -105,7 +106,9 @@ def _residual_panels(
         style.Panel(partial(_worm, residuals, size)),
         style.Panel(partial(_histogram, residuals)),
     ]
-    if model.outcome == "count":
+    if kind != "quantile":
+        panels = [_against_mean(results.predict(asked).to_numpy()[places], residuals, kind)]
+    elif model.outcome == "count":
         counts = rows.spread(rows.outcomes.value)[chosen]
         draw = partial(rootogram, counts, results.distribution(asked), places, fitted.measured)
         panels.append(style.Panel(draw, optional=True))
@@ -113,7 +116,7 @@ def _residual_panels(
         panels.append(
             style.Panel(partial(_autocorrelation, series[fitted.encoder.time_order(frame)], lag))
         )
-    panels += [_against_covariate(fitted, column, picked, residuals) for column in shown]
+    panels += [_against_covariate(fitted, column, picked, residuals, kind) for column in shown]
     return panels, title
 
 
@@ -173,8 +176,20 @@ def _autocorrelation(series: np.ndarray, lag: int, ax: Axes) -> None:
     style.label(ax, "lag", "correlation", "Autocorrelation of residuals")
 
 
+def _label(kind: str) -> str:
+    return f"{kind.replace('pearson', 'Pearson')} residual"
+
+
+def _against_mean(means: np.ndarray, residuals: np.ndarray, kind: str) -> style.Panel:
+    """Return the panel that checks the link and the variance function."""
+    column = ColumnView("fitted mean", np.empty(0), np.empty(0), continuous=True)
+    return style.Panel(
+        partial(_scatter, column, partial(pd.Series, name=column.name), means, residuals, kind)
+    )
+
+
 def _against_covariate(
-    fitted: FittedModel, column: ColumnView, frame: pd.DataFrame, residuals: np.ndarray
+    fitted: FittedModel, column: ColumnView, frame: pd.DataFrame, residuals: np.ndarray, kind: str
 ) -> style.Panel:
     """Return the panel of the residuals against one covariate."""
     values = fitted.encoder.column_values(frame, column.name)
@@ -183,14 +198,14 @@ def _against_covariate(
     x, residuals = x[present], residuals[present]
     restore = partial(column.restore, fitted.encoder)
     if column.continuous:
-        return style.Panel(partial(_scatter, column, restore, x, residuals))
+        return style.Panel(partial(_scatter, column, restore, x, residuals, kind))
     levels, codes, counts = np.unique(x, return_inverse=True, return_counts=True)
     mean, margin = np.bincount(codes, residuals) / counts, marks.Z_95 / np.sqrt(counts)
     listed = pd.Index(column.values).get_indexer(levels) if isinstance(values, Factor) else levels
     order = np.argsort(listed)
     names = [marks.value_name(level) for level in restore(levels[order])]
     band, title = marks.band(mean[order], margin[order]), f"Residuals by {column.name}"
-    return marks.levels_panel(names, {"": band}, "mean quantile residual", title)
+    return marks.levels_panel(names, {"": band}, f"mean {_label(kind)}", title)
 
 
 def _scatter(
@@ -198,6 +213,7 @@ def _scatter(
     restore: Callable[[np.ndarray], pd.Series],
     x: np.ndarray,
     residuals: np.ndarray,
+    kind: str,
     ax: Axes,
 ) -> None:
     # The rows are shuffled, so the first are a random sample. The extremes are always drawn.
@@ -211,7 +227,7 @@ def _scatter(
     marks.curves(ax, at, [marks.band(mean, marks.Z_95 * se)])
     ax.plot(at, np.column_stack([mean - sd, mean + sd]), "--", color=style.PALETTE[1], lw=1.1)
     name = marks.mark_axis(ax, "x", values, column.logarithmic)
-    style.label(ax, name, "quantile residual", f"Residuals by {column.name}: mean ± sd")
+    style.label(ax, name, _label(kind), f"Residuals by {column.name}: mean ± sd")
 
 
 def rootogram(counts: np.ndarray, distribution: Any, rows: np.ndarray, name: str, ax: Axes) -> None:

@@ -60,7 +60,8 @@ def plot_distribution(
     """Draw ``which`` for each row of ``newdata``, or for one row as the column ``along`` varies."""
     fitted = results.fitted_model
     encoder = fitted.encoder
-    offered = _offered(encoder)
+    if not (offered := _offered(encoder)):
+        raise ValueError(f"{fitted.family.refusal('distribution to plot')} See plot_average().")
     if which is None and (encoder.causes or fitted.family.support.steps):
         which = offered[0]
     elif which is None and along is not None:

@@ -25,6 +25,7 @@ from drift_formula.loair import LoairResults
 from drift_formula.pooling.poolability import require_alike
 from drift_formula.pooling.rubin import Pooled, from_p_values, joint_wald
 from drift_formula.results import DriftResults
+from drift_formula.results.estimates import total_llf
 
 if TYPE_CHECKING:
     from statsmodels.iolib.summary import Summary
@@ -393,7 +394,8 @@ def pool(
     require_alike(models)
     if problem := unconverged(fits):
         warn(problem, ConvergenceWarning)
-    if all(math.isclose(each.llf, fits[0].llf, rel_tol=1e-12) for each in fits):
+    llfs = [total_llf(fitted) for fitted in models]
+    if all(math.isclose(each, llfs[0], rel_tol=1e-12) for each in llfs):
         warn(
             f"The {len(fits)} fits are the same, so the standard errors do not allow for "
             "imputation. Either the model uses no imputed value, or each data set was imputed "

@@ -38,6 +38,7 @@ def simulate(
         )
     if not fit.family.predicts("mean") and encoder.tail is not None:
         raise ValueError(f"{encoder.model.name} has no whole distribution to simulate from.")
+    fit.family.require("quantile", "distribution from which to simulate a forecast")
     future, tail = encoder.encode_future(newdata, steps), encoder.tail
     assert tail is not None
     fit.warn_of_new_groups(future, uncertainty)

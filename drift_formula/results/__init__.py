@@ -8,7 +8,7 @@ from drift_formula.fitted.base import only_columns
 from drift_formula.inference.coefficients import chosen_log_ratios
 from drift_formula.results.averaging import AverageMethods
 from drift_formula.results.base import description_of, results_method
-from drift_formula.results.estimates import EstimateMethods
+from drift_formula.results.estimates import EstimateMethods, total_llf
 from drift_formula.results.predictions import PredictionMethods
 from drift_formula.results.terms import TermMethods
 from drift_formula.storage import write
@@ -274,7 +274,7 @@ class DriftResults(EstimateMethods, TermMethods, PredictionMethods, AverageMetho
             standard errors. The file is still not anonymous: the manual's page on saved models
             lists what it reveals.
         """
-        write(path, description_of(self.fitted_model, self.llf, data))
+        write(path, description_of(self.fitted_model, total_llf(self.fitted_model), data))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the results without any column that ``save(data=True)`` would leave out."""

@@ -24,10 +24,15 @@ if TYPE_CHECKING:
 
 def _log_likelihood(fitted: FittedModel) -> float:
     rows = fitted.sample.rows
-    if not fitted.family.has_row_likelihood():
+    if fitted.family.has_likelihood and not fitted.family.has_row_likelihood():
         objective, theta = about_fit(fitted, fitted.family, rows)
         return objective.value(theta)
     return float(rows.weights @ log_likelihoods(fitted.distribution(rows, quiet=True), rows))
+
+
+def total_llf(fitted: FittedModel) -> float:
+    """Return the log-likelihood, or the quasi-likelihood of a family that has none."""
+    return sum(map(_log_likelihood, fitted.parts.values())) if fitted.llf is None else fitted.llf
 
 
 class EstimateMethods(ResultsBase):
@@ -175,9 +180,12 @@ class EstimateMethods(ResultsBase):
 
         For a model that is fitted by partial likelihood, it is the partial log-likelihood.
         """
-        if self.fitted_model.llf is not None:
-            return self.fitted_model.llf
-        return sum(map(_log_likelihood, self.fitted_model.parts.values()))
+        self._require_likelihood("log-likelihood")
+        return total_llf(self.fitted_model)
+
+    def _require_likelihood(self, name: str) -> None:
+        if not self.fitted_model.family.has_likelihood:
+            raise ValueError(self.fitted_model.family.refusal(name))
 
     @property
     @results_method
@@ -202,6 +210,7 @@ class EstimateMethods(ResultsBase):
         It is NaN for a likelihood with sampling or censoring weights, which is not a true
         likelihood.
         """
+        self._require_likelihood("AIC or BIC")
         return self._criterion(self.llf, self.edf, 2.0)
 
     @property
@@ -232,7 +241,7 @@ class EstimateMethods(ResultsBase):
 
         names = {"Log-likelihood": "llf", "AIC": "aic", "BIC": "bic"}
         criteria = {label: printed_statistic(self, name) for label, name in names.items()}
-        criteria = {} if self._encoder.sampled else criteria
+        criteria = {} if self._encoder.sampled or None in criteria.values() else criteria
         return summarise(self.fitted_model, self._linear, criteria, alpha)
 
     @results_method
@@ -280,6 +289,9 @@ class EstimateMethods(ResultsBase):
         p-value allows for parameters that the restricted model puts on the boundary of their range,
         such as a variance of 0, or the dispersion of ``negbin`` in ``poisson``.
 
+        For the quasi families and ``gamma``, terms of the mean get an F test. The statistic is then
+        divided by Pearson's dispersion, and F is the statistic over its degrees of freedom.
+
         Parameters
         ----------
         restricted : DriftResults
@@ -290,9 +302,8 @@ class EstimateMethods(ResultsBase):
         tuple of float
             The likelihood ratio statistic, its p-value and its degrees of freedom.
         """
-        return likelihood_ratio(
-            self.fitted_model, fitted_model_of(restricted), self.llf - restricted.llf
-        )
+        full, other = self.fitted_model, fitted_model_of(restricted)
+        return likelihood_ratio(full, other, (total_llf(full), total_llf(other)))
 
     @property
     @results_method

@@ -242,6 +242,8 @@ class PredictionMethods(ResultsBase):
         if self._encoder.by_cause:
             each = [r._log_likelihoods(newdata, uncertainty) for r in self._causes().values()]
             return each[0][0], np.sum([values for _, values in each], axis=0)
+        if not self.fitted_model.family.has_likelihood:
+            raise ValueError(self.fitted_model.family.refusal("log-likelihood or log score"))
         rows = self._rows(newdata, response=True)
         return rows, residuals.log_likelihoods(self._distribution(rows, uncertainty), rows)
 

@@ -46,6 +46,10 @@ _CLASS_RESIDUALS = (
     "If the model is correct, each class is observed as often as it is predicted, so that zero "
     "lies mostly within the 95% bands."
 )
+_PEARSON = (
+    "If the model's mean and variance are correct, the Pearson residuals have a mean near 0 and "
+    "the dashed lines are near -1 and 1, along the fitted mean and along each covariate."
+)
 _ROOTOGRAM = (
     "In the rootogram, the observed frequency of each count hangs from the expected frequency. A "
     "bar that ends below the band was observed too often, and one that ends above it too seldom."
@@ -94,12 +98,13 @@ def _checks(results: Results) -> dict[str, str]:
                 tests[prefix] = check_proportionality(part)
                 advice.append(remedy(tests[prefix], part))
     hazards = any(has_risk_sets(p, p.sample.rows) for p in fitted.parts.values())
-    if hazards or fitted.family.has_full_distribution() or encoder.classes:
+    if hazards or fitted.family.has_full_distribution() or fitted.family.row_residuals:
         explanations = {
             _DIAGNOSTICS: fitted.family.has_full_distribution(),
             _CLASS_RESIDUALS: encoder.classes,
+            _PEARSON: "pearson" in fitted.family.row_residuals and not encoder.classes,
             _SCHOENFELD: hazards,
-            _ROOTOGRAM: encoder.model.outcome == "count",
+            _ROOTOGRAM: encoder.model.outcome == "count" and fitted.family.predicts("cdf"),
         }
         words = " ".join(text for text, applies in explanations.items() if applies)
         image = _image(plot_diagnostics(results, tests=tests), "Plots of residuals")

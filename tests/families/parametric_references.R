@@ -16,9 +16,13 @@ gamma_glm <- function(fit) {
   list(llf = sum(fit$prior.weights * dgamma(fit$y, shape, scale = fitted(fit) / shape, log = TRUE)),
        params = unname(c(coef(fit), -log(shape))), mean = unname(fitted(fit)[1:5]))
 }
+# The mean's standard errors are glm's, given the dispersions, and the scale's are from its expected information.
 gamma_lss <- function(fit) {
+  shape <- exp(-fitted(fit)[, 2]); Z <- model.matrix(~z, d)
+  mean <- glm(cost ~ x + g, Gamma("log"), cbind(d, shape), weights = shape, control = tight)
+  scale <- solve(crossprod(Z * shape * (shape * trigamma(shape) - 1), Z))
   list(llf = as.numeric(logLik(fit)), params = unname(coef(fit)),
-       bse = unname(sqrt(diag(vcov(fit)))), mean = unname(fitted(fit)[1:5, 1]))
+       bse = unname(sqrt(c(diag(vcov(mean)), diag(scale)))), mean = unname(fitted(fit)[1:5, 1]))
 }
 # In our order: the count part, then any log alpha, which is -log theta, then the zero part.
 inflated <- function(fit) {

@@ -69,6 +69,8 @@ LATER = {
     "student": "y | x + g | z ~ student",
     "gev": "y | x + g ~ gev",
     "betabinomial": "Binomial(minimum(visits, 9), w + 8) | x ~ betabinomial",
+    "quasipoisson": "time | s(x, k=5) + g | z ~ quasipoisson",
+    "quasibinomial": "Binomial(w / 2, w + 1) | x + g ~ quasibinomial",
     "inflated": "I(visits * (w - 1)) | x + g | zero = z ~ poisson(zero='inflated')",
     "hurdle": "I(visits * (w - 1)) | x + g | zero = z ~ negbin(zero='hurdle')",
     "two_part": "I(time * event) | x + g | zero = s(z, k=5) ~ drift(zero='hurdle')",

@@ -73,7 +73,7 @@ class Baseline:
                 sample.encoder.formula,
             )
             model = self.model
-            if self.outcome == SUCCESSES:
+            if formula.response.trials:
                 model = model_for(replace(formula, parts={"location": Part()}), model)
             fitted = self.fitter(terms, model)
             omits = [*terms.omits, *fitted.omits, *self._simplifications(sample.encoder.model)]

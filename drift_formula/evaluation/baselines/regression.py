@@ -17,6 +17,7 @@ from drift_formula.evaluation.baselines.counterparts import Counterparts, with_l
 from drift_formula.evaluation.scoring.rules import Categorical
 from drift_formula.exceptions import ConvergenceWarning, warn
 from drift_formula.fitting.build_design import build_design, by_class
+from drift_formula.fitting.dispersion import with_pearson_dispersion
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.formula.models import ModelSpec
 from drift_formula.limits import check_coefficients
@@ -132,6 +133,9 @@ def fit_regression(terms: Counterparts, model: ModelSpec) -> FittedBaseline:
     encoder = terms.sample.encoder
     design = classical_design(terms, model, terms.sample.rows.outcomes)
     estimate = optimum(design, design.objective, design.start())
+    design, estimate, _ = with_pearson_dispersion(
+        design, estimate, lambda new, _, start: optimum(new, new.objective, start)
+    )
     family_params = estimate.theta[None, design.layout.span(design.family.baseline_block)]
     levels = np.arange(len(encoder.response_levels), dtype=float)
 

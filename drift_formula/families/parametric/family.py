@@ -24,7 +24,7 @@ from drift_formula.families.parametric.distribution import ParametricPredictive
 from drift_formula.families.parametric.likelihood import ParametricLikelihood
 from drift_formula.families.reporting import FitState, Ratio, spaced_rows
 from drift_formula.formula.models import MODELS, ModelSpec
-from drift_formula.storage.forms import PLAIN, Form
+from drift_formula.storage.forms import Form, plain
 from drift_formula.terms.term import FlowTerm
 
 
@@ -38,11 +38,14 @@ class Parametric(Family):
         The largest count in the training data, and 0 for a continuous response.
     units : pair of float, optional
         The centre and spread by which the response of a `LocationScale` is standardised.
+    pearson_ratio : float, optional
+        Pearson's dispersion over the estimated one, if standard errors use the former.
     """
 
-    saved: ClassVar[dict[str, Form]] = {"largest": PLAIN, "units": PLAIN}
+    saved: ClassVar[dict[str, Form]] = plain("largest", "units", "pearson_ratio")
     largest: float
     units: tuple[float, float] | None = None
+    pearson_ratio: float | None = None
 
     @cached_property
     def formulas(self) -> ParametricDistribution:
@@ -80,6 +83,10 @@ class Parametric(Family):
         y, trials = real(rows.outcomes.value), real(_trials(rows))
         constant = self.formulas.log_constant(y, trials)
         return ParametricLikelihood(self.formulas, self.support, y, trials, constant)
+
+    @property
+    def pearson_dispersion(self) -> bool:
+        return self.formulas.pearson_dispersion
 
     def boundaries(self, eta: Predictors) -> dict[str, str]:
         return self.formulas.boundaries(eta | {"trials": real(self.largest + 1)})
@@ -121,6 +128,11 @@ class Parametric(Family):
         for parameter in self.parameters:
             if parameter.note and (parameter.intercept or encoder.parts[parameter.name].labels):
                 yield parameter.note
+        if self.pearson_ratio:
+            yield (
+                "As in R's glm, inference on the mean uses Pearson's dispersion, which is "
+                f"{self.pearson_ratio:.3g} times the estimate of phi by maximum likelihood."
+            )
 
     def _rescaled(self, encoder: Encoder) -> bool:
         """Whether a scale without an intercept has terms, by which it divides the location."""
@@ -137,8 +149,9 @@ class Parametric(Family):
         mean = (distribution := fitted()).moment(1)
         variance = distribution.moment(2, mean).numpy().clip(1e-300)
         squares = (rows.outcomes.value - mean.numpy()) ** 2
-        # The Pearson residuals themselves would overflow where a variance is almost 0.
-        shares = rows.weights / (variance * self.formulas.pearson_variance(mean.numpy(), variance))
+        # A squared Pearson residual has about the variance 2 + 1 / variance, and is weighted by its
+        # inverse. The residuals themselves would overflow where a variance is almost 0.
+        shares = rows.weights / (2 * variance + 1)
         return np.array([rows.weights.sum(), shares @ variance, shares @ squares])
 
     def lack_of_fit_warnings(self, sums: np.ndarray, edf: float) -> Iterator[str]:
@@ -151,7 +164,7 @@ class Parametric(Family):
         if dispersion > 1.2 and special.chdtrc(df, dispersion * df) < 0.001:
             options = f'(zero="{self.model.zero}")' if self.model.zero else ""
             yield (
-                f"The {'counts' if self.support.discrete else 'responses'} are overdispersed: "
+                "The counts are overdispersed: "
                 f"their variance is {dispersion:.3g} times what {self.model.name} allows, so its "
                 "prediction intervals and model-based standard errors are too small. "
                 + self.formulas.overdispersion_remedy.format(options=options)

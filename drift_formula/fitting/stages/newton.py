@@ -16,6 +16,7 @@ from drift_formula.engine.optimise.linear_algebra import step_in_standard_errors
 from drift_formula.engine.optimise.optimiser import Estimate, Start, maximise, warm_start
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.fitting.covariance.dependence import Dependence
+from drift_formula.fitting.dispersion import roughly_adjusted, with_pearson_dispersion
 from drift_formula.fitting.model_design import ModelDesign, ProgressCallback
 from drift_formula.fitting.networks.adjusted_fit import NetworkFitter, WithNetworks
 from drift_formula.fitting.stages.hidden_layers import learn_hidden_layer
@@ -34,12 +35,13 @@ def fit_by_newton(
     design: ModelDesign, generator: torch.Generator, on_progress: ProgressCallback
 ) -> tuple[ModelDesign, Estimate]:
     """Return the design with any hidden layers that were learnt, and its estimate."""
-    device, refit = design.device, partial(_refit, on_progress)
+    device, refit = design.device, partial(refit_design, on_progress)
     start = _with_variances(design, _pilot(design, on_progress), on_progress)
     if design.count > EXACT_ROWS and any(block.bins for _, block in design.each()):
         # A rough fit is close enough for learning, whose result needs a new fit anyway.
         given = design.objective, design.penalties.to(device), start.to(device), on_progress
         start = warm_start(*given, gain=5e-4 * design.count).to(torch.device("cpu"))
+        design, start = roughly_adjusted(design, start)
         learnt = _learn(design, start, generator)
         estimate = refit(learnt, design, start)
         if estimate.failure and learnt is not design:
@@ -54,6 +56,8 @@ def fit_by_newton(
                 break
     else:
         estimate = refit(design, design, start)
+        if len(design.penalties):
+            design, estimate = with_pearson_dispersion(design, estimate, refit)[:2]
         for _ in range(2):
             learnt = design if estimate.failure else _learn(design, estimate, generator)
             if learnt is design or (found := refit(learnt, design, estimate)).failure:
@@ -71,7 +75,7 @@ def add_pairs_and_networks(
     on_progress: ProgressCallback,
 ) -> WithNetworks:
     """Add the terms that start from the fit of the others: interactions, then deep networks."""
-    refit, steps = partial(_refit, on_progress), estimate.steps
+    refit, steps = partial(refit_design, on_progress), estimate.steps
     if any(spec.traits.finds for spec in encoder.special):
         design, estimate = with_pairs(design, estimate, dependence, refit, on_progress)
     found = WithNetworks(design, estimate)
@@ -83,9 +87,10 @@ def add_pairs_and_networks(
     return WithNetworks(found.design, estimate, found.covariance, found.warnings)
 
 
-def _refit(
+def refit_design(
     on_progress: ProgressCallback, new: ModelDesign, old: ModelDesign, start: Start
 ) -> Estimate:
+    """Fit a new design, starting from an estimate of the old one."""
     start = new.resume(old, start).to(new.device)
     return maximise(new.objective, new.penalties.to(new.device), start, on_progress).cpu()
 
