@@ -54,6 +54,7 @@ from drift_formula.fitting.covariance.clustered_baseline import (
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.covariance.serial import location_totals
 from drift_formula.fitting.dispersion import Pearson, with_pearson_dispersion
+from drift_formula.fitting.estimated_scale import with_estimated_scale
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.options import Options, Schedule
 from drift_formula.fitting.restricted import unrestricted, with_mixed_inference, with_reml
@@ -114,7 +115,8 @@ class RowsInMemory:
     def design(self) -> tuple[ModelDesign, torch.Generator]:
         generator, device = self.options.generator(), resolve_device(self.options.device)
         integrates = self.options.method != "adam"
-        return build_design(self.sample, generator, device, integrates), generator
+        reml = integrates and self.options.reml is not False
+        return build_design(self.sample, generator, device, integrates, reml), generator
 
     def totals(self, fitted: FittedModel, design: ModelDesign) -> Totals:
         return Totals.of(fitted, design)
@@ -253,8 +255,10 @@ def _with_covariance(
         covariance_label=kind or "model-based",
         clusters=dependence.fewest_clusters,
     )
-    if pearson and meat is None:
-        fitted = pearson.noted_in(fitted)
+    if pearson:
+        fitted = pearson.noted_in(fitted) if meat is None else fitted
+    elif options.reml is not False and options.method != "adam":
+        fitted = with_estimated_scale(design, found, fitted, meat is not None)
     if dependence.survey is not None:
         fitted = replace(fitted, df=survey_df(fitted, dependence.survey.df))
     elif middle:

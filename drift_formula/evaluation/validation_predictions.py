@@ -138,7 +138,7 @@ class Targets:
         if self.levels:
             below = np.cumsum(distribution.probabilities, axis=1).T[:-1]
             return found | {"mean": distribution.mean(), "below": below}
-        low, high = distribution.interval(1 - ALPHA)
+        low, high = distribution.ppf(ALPHA / 2), distribution.isf(ALPHA / 2)
         return found | {
             "mean": distribution.mean(),
             "covered": (low <= seen.value) & (seen.value <= high),

@@ -346,6 +346,19 @@ class Family(FamilyParams, Reporting):
         """Whether inference on the mean uses Pearson's dispersion."""
         return False
 
+    def informative_count(self, counts: dict[str, float]) -> float:
+        """Return how many of the counted observations the location is estimated from."""
+        return counts["Observations"] - counts.get("Zeros", 0)
+
+    @property
+    def scale_in_flow(self) -> bool:
+        """Whether the slope of an estimated flow sets the size of a continuous response's noise."""
+        return False
+
+    def is_least_squares(self, encoder: Encoder) -> bool:
+        """Return whether the response or its log is observed exactly, and has normal errors."""
+        return False
+
     def boundaries(self, eta: Predictors) -> dict[str, str]:
         """Return a note for each parameter that is estimated at the boundary of its range.
 

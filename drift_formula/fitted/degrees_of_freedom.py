@@ -28,6 +28,8 @@ class DegreesOfFreedom:
         Hotelling's distribution. Otherwise it is a function of a few estimated variances.
     design : float
         Without ``variation``, the degrees of freedom of that sum where they exceed ``most``.
+    exact : bool
+        Whether the fit is by least squares, so that a new response has a t distribution too.
     """
 
     most: float = math.inf
@@ -35,6 +37,7 @@ class DegreesOfFreedom:
     variation: Tensor | None = None
     wishart: bool = False
     design: float = 0.0
+    exact: bool = False
 
     def mapped(self, linear_map: Callable[[Tensor], Tensor]) -> "DegreesOfFreedom":
         """Return those of the estimates A theta, given the function that multiplies by A."""

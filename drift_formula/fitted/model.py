@@ -124,6 +124,8 @@ class FittedModel(BaseFittedModel):
         Checksums by which a likelihood ratio test knows that two fits had the same rows.
     llf : float, optional
         The log-likelihood, where it is stored because the training rows may be absent.
+    llf_shortfall : float
+        How far below its maximum the log-likelihood lies at a sigma that is estimated by REML.
     partitions : Dask frame, optional
         The training rows of a fit on Dask.
     """
@@ -162,6 +164,7 @@ class FittedModel(BaseFittedModel):
     )
     fingerprints: Lazy[dict[str, float]] = field(default_factory=lambda: Lazy(dict))
     llf: float | None = None
+    llf_shortfall: float = 0.0
     partitions: Any = None
 
     # The terms.
@@ -216,6 +219,12 @@ class FittedModel(BaseFittedModel):
             if self.is_trained(placed.term):
                 total += (placed.term.optimism - 1) * float(self.edf[placed.span.start])
         return total
+
+    def residual_df(self, count: float) -> float:
+        """Return the number of observations less the location's fixed degrees of freedom."""
+        fixed = (p for p in self.layout if p.part == "location" and not p.term.integrated)
+        spent = sum(float(self.edf[p.span].sum()) for p in fixed)
+        return count - spent - self.family.absorbs_intercept
 
     @property
     def marginal_minus_conditional(self) -> float:

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
+from scipy import special
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
@@ -19,6 +21,7 @@ from drift_formula.engine.tape import Tape
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.new_groups import marginalised
+from drift_formula.families.transformation.least_squares import StudentPrediction
 from drift_formula.families.varying_effects import with_varying_effects
 from drift_formula.fitted.group_effects import (
     LevelErrors,
@@ -57,6 +60,10 @@ def posterior_draws(fit: "FittedModel") -> Tensor:
             project_onto_cone(constraints, covariance * free * free[:, None], theta + steps)[0]
             - theta
         )
+    if fit.df.exact:  # sigma^2 is inverse chi-squared, and the location is normal given sigma
+        tails = (np.arange(DRAWS // 2) + 0.5) / (DRAWS // 2)
+        ratios = real(fit.df.most / special.chdtri(fit.df.most, tails)).sqrt().repeat(2)[:, None]
+        steps = torch.where(fit.layout.mask("scale"), ratios.log(), steps * ratios)
     draws = theta + steps
     draws[:, family_span] = fit.family.perturbed(theta[family_span], steps[:, family_span])
     return draws
@@ -93,7 +100,21 @@ def distribution(
     found = _varied(fit, fit.family.distribution(rows, predicted, family_params), rows, theta)
     for message in () if quiet else (*_collinear(fit, rows), *crossings(found)):
         warn(message, DataWarning)
+    if uncertainty and fit.df.exact:
+        return student_prediction(fit, rows, found)
     return marginalised(found, spreads) if spreads else found
+
+
+def student_prediction(
+    fit: "FittedModel", rows: Dataset, found: PredictiveDistribution
+) -> PredictiveDistribution:
+    """Return the rows' distributions in a least-squares fit, given their estimate or draws."""
+    eta = linear_predictors(fit, rows, fit.theta[None], groupings_of(fit.layout, rows))
+    design, span = fit.predictors["location"].design(rows), fit.layout.span("location")
+    variances = (2 * eta["scale"][0, 0]).exp() + design.row_forms(
+        design, fit.covariance[span, span]
+    )
+    return StudentPrediction.of(found, eta["location"][0, 0], variances.sqrt(), fit.df.most)
 
 
 def recorded_distribution(

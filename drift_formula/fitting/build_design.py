@@ -1,5 +1,6 @@
 """Learning the bases of a formula's terms and of its family from the training rows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
@@ -22,11 +23,16 @@ from drift_formula.terms.term import Block, Intercepts, TermContext
 
 
 def build_design(
-    sample: Sample, generator: torch.Generator, device: torch.device, integrates: bool = True
+    sample: Sample,
+    generator: torch.Generator,
+    device: torch.device,
+    integrates: bool = True,
+    reml: bool = True,
 ) -> ModelDesign:
     """Return the design of the sample's model.
 
-    Unless it ``integrates`` the random terms out, they become penalised columns.
+    Unless it ``integrates`` the random terms out, they become penalised columns. With ``reml``, a
+    learnt flow allows for the degrees of freedom of the location.
     """
     encoder, rows = sample.encoder, sample.rows
     kind, special = family_of(encoder.model), encoder.formula.location.special
@@ -61,7 +67,7 @@ def build_design(
     widths = [(block.term.width, block.term.label) for part in blocks for block in blocks[part]]
     total, widest = sum(width for width, _ in widths), max(widths, default=(0, "the flow"))[1]
     check_coefficients(total + len(setup.start), widest)
-    return design_of(rows, setup, bare, blocks, device)
+    return design_of(rows, setup, bare, blocks, device, reml)
 
 
 def design_of(
@@ -70,15 +76,29 @@ def design_of(
     bare: dict[str, Predictor],
     blocks: dict[str, tuple[Block, ...]],
     device: torch.device,
+    reml: bool = True,
 ) -> ModelDesign:
     """Return the design of a family and of terms that have been learnt."""
     family = setup.family
-    penalised = any(len(block.term.penalties) for block in blocks["location"])
-    unpenalised = sum(int((~block.term.penalties.any(0)).sum()) for block in blocks["location"])
-    count = family.informative(rows, "location").weights.sum()
-    share = max(1 - unpenalised / count, 0.5) if penalised else 1.0
+    share = _residual_share(family, blocks["location"], rows, reml)
     likelihood = family.likelihood(rows, is_flexible(blocks), share)
     return ModelDesign(rows, setup, likelihood, family.designs(rows), bare, blocks, device)
+
+
+def _residual_share(family: Family, blocks: tuple[Block, ...], rows: Dataset, reml: bool) -> float:
+    """Return (n - p) / n for the p unpenalised columns of the location, or 1 for no correction.
+
+    A flow's constants count among them.
+    """
+    corrects = reml and family.model.penalised and family.scale_in_flow
+    if not (corrects or any(len(block.term.penalties) for block in blocks)):
+        return 1.0
+    terms = (block.term for block in blocks if not block.term.integrated)
+    columns = sum(int((~term.penalties.any(0)).sum()) for term in terms)
+    if corrects:
+        columns += math.prod(term.count for term in family.flow_terms if not term.smooth)
+    count = family.informative(rows, "location").weights.sum()
+    return max(1 - columns / count, 0.1 if corrects else 0.5)
 
 
 def _blocks(terms: Part, setting: TermContext, centred: bool) -> list[Block]:

@@ -84,6 +84,11 @@ class ModelDesign:
         return len(self.rows)
 
     @property
+    def observations(self) -> float:
+        """The total weight of those from which the location is estimated."""
+        return float(self.family.informative(self.rows, "location").weights.sum())
+
+    @property
     def family(self) -> Family:
         return self.setup.family
 

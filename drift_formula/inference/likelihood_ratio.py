@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+from scipy import special
 from torch import Tensor
 
 from drift_formula.data import Dataset
@@ -77,6 +78,12 @@ def likelihood_ratio(
     statistic, on_boundary = 2 * llf_difference, variances + len(boundary_parameters or ())
     if by_deviance:
         return statistic, f_pvalue(statistic, df, full), df
+    has_df = full.df.most < math.inf or full.df.variation is not None
+    if has_df and full.covariance_label == "model-based" and not (on_boundary or full.groups):
+        # In least squares the statistic is n log(1 + F df / (n - p)), and F's test is exact.
+        left = full.residual_df(count := full.family.informative_count(full.counts))
+        f = math.expm1(np.clip(statistic / count, 0, 700)) * left / df
+        return statistic, float(special.fdtrc(df, left, f)), df
     return statistic, chi_bar_pvalue(statistic, df, on_boundary), df
 
 

@@ -29,9 +29,16 @@ def marginal_edf(fitted: FittedModel) -> float:
 
 
 def printed_statistic(results: Any, name: str) -> Any:
-    """Return a statistic such as ``aic`` for a table: the marginal one, in a mixed model."""
-    mixed = getattr(getattr(results, "fitted_model", None), "groups", None) is not None
-    return getattr(results, f"marginal_{name}" if mixed and name != "edf" else name, None)
+    """Return a statistic such as ``aic`` for a table: the marginal one, in a mixed model.
+
+    It is None where the results lack it, as a quasi-likelihood does the AIC.
+    """
+    fitted = getattr(results, "fitted_model", None)
+    if fitted is not None and name != "edf":
+        if not fitted.family.has_likelihood:
+            return None
+        name = name if fitted.groups is None else f"marginal_{name}"
+    return getattr(results, name, None)
 
 
 def find_random(fit: FittedModel, term: str | None) -> IndexedTerm[Term]:

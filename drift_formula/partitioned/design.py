@@ -150,6 +150,10 @@ class SummedDesign(ModelDesign):
     def count(self) -> int:
         return self.store.summary.count
 
+    @property
+    def observations(self) -> float:
+        return self.family.informative_count(self.store.summary.kinds)
+
     @cached_property
     def nothing(self) -> RowSum:
         """The objective of one row of weight 0, which has all that does not depend on the rows."""

@@ -91,6 +91,7 @@ class PartitionedRows:
         job = partial(_fit_sums, fitted.for_prediction(), self.sample.encoder)
         llf, lack_of_fit, count = store.session.total(store.parts, job)
         require_same(self._source.count, count)
+        llf += fitted.llf_shortfall
         return Totals(exact.values, exact.counts, lack_of_fit, self._source.drawn.weights, llf)
 
     def described(self, fitted: FittedModel) -> FittedModel:
@@ -120,7 +121,9 @@ def _of_full_rank(
     rank = -1
     while True:
         sample, generator = source.sample, options.generator()
-        design = build_design(sample, generator, torch.device("cpu"))
+        design = build_design(
+            sample, generator, torch.device("cpu"), reml=options.reml is not False
+        )
         active = design.start().active
         aliases = [(part, design.predictor(part), a) for part, a in design.aliases(active).items()]
         job = partial(_breaking, sample.encoder, design.family, aliases)

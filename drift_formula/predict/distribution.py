@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from drift_formula.data.rounding import to_whole
 from drift_formula.engine.design.matrix import CHUNK
 from drift_formula.engine.device import real, torch_defaults
 from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.fitted.lazy import Lazy
 from drift_formula.limits import check_predictions
 from drift_formula.predict import CHUNK_VALUES
 from drift_formula.predict.extrapolation import Extrapolation
@@ -95,6 +96,7 @@ class Distribution:
     _rows: int
     _levels: np.ndarray | None
     _open_ends: tuple[bool, bool]
+    _for_intervals: Lazy[PredictiveDistribution] | None = None
 
     def __len__(self) -> int:
         return self._rows
@@ -207,10 +209,15 @@ class Distribution:
 
     @torch_defaults
     def interval(self, confidence: float) -> tuple[np.ndarray, np.ndarray]:
-        """Return the two ends of the central prediction interval with this probability."""
+        """Return the two ends of the central prediction interval with this probability.
+
+        For a least-squares fit it is the exact t interval, which allows for the estimation error.
+        """
         if not 0 <= confidence <= 1:
             raise ValueError(f"confidence must lie between 0 and 1, not {confidence!r}.")
-        return self.ppf((1 - confidence) / 2), self.isf((1 - confidence) / 2)
+        exact = self._for_intervals
+        law = self if exact is None else replace(self, _distribution=exact())
+        return law.ppf((1 - confidence) / 2), law.isf((1 - confidence) / 2)
 
     @torch_defaults
     def support(self) -> tuple[np.ndarray, np.ndarray]:

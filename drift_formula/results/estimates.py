@@ -27,7 +27,8 @@ def _log_likelihood(fitted: FittedModel) -> float:
     if fitted.family.has_likelihood and not fitted.family.has_row_likelihood():
         objective, theta = about_fit(fitted, fitted.family, rows)
         return objective.value(theta)
-    return float(rows.weights @ log_likelihoods(fitted.distribution(rows, quiet=True), rows))
+    each = log_likelihoods(fitted.distribution(rows, quiet=True), rows)
+    return float(rows.weights @ each) + fitted.llf_shortfall
 
 
 def total_llf(fitted: FittedModel) -> float:
@@ -210,7 +211,6 @@ class EstimateMethods(ResultsBase):
         It is NaN for a likelihood with sampling or censoring weights, which is not a true
         likelihood.
         """
-        self._require_likelihood("AIC or BIC")
         return self._criterion(self.llf, self.edf, 2.0)
 
     @property
@@ -287,7 +287,8 @@ class EstimateMethods(ResultsBase):
         With penalised terms, the test uses effective degrees of freedom and is approximate. To test
         one whole term, `term_tests` is better calibrated. Random effects are integrated out. The
         p-value allows for parameters that the restricted model puts on the boundary of their range,
-        such as a variance of 0, or the dispersion of ``negbin`` in ``poisson``.
+        such as a variance of 0, or the dispersion of ``negbin`` in ``poisson``. With an estimated
+        scale it comes from an F distribution, and for least squares it is that of R's ``anova``.
 
         For the quasi families and ``gamma``, terms of the mean get an F test. The statistic is then
         divided by Pearson's dispersion, and F is the statistic over its degrees of freedom.

@@ -11,6 +11,8 @@ from drift_formula.data import Dataset
 from drift_formula.data.columns import level_labels
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.fitted.lazy import Lazy
+from drift_formula.fitted.predictive import student_prediction
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference.contributions import centred_terms
 from drift_formula.inference.schoenfeld import scaled_residuals
@@ -226,8 +228,10 @@ class PredictionMethods(ResultsBase):
         self.fitted_model.family.require("cdf", "predictive distribution")
         rows = rows_to_predict(self.fitted_model, newdata, marginal)
         distribution, levels = self._distribution(rows, uncertainty), level_numbers(self._encoder)
+        fitted = self.fitted_model
+        exact = Lazy(student_prediction, fitted, rows, distribution) if fitted.df.exact else None
         return Distribution(
-            distribution, rows.kept, len(rows.index), levels, self.fitted_model.open_ends
+            distribution, rows.kept, len(rows.index), levels, fitted.open_ends, exact
         )
 
     @results_method

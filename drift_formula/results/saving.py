@@ -76,7 +76,7 @@ class Computed(Form):
 class _DegreesOfFreedomForm(Form):
     """Degrees of freedom, which may have matrices for single clusters."""
 
-    _POOLED = plain("most", "wishart", "design") | tensors("expected", "variation")
+    _POOLED = plain("most", "wishart", "design", "exact") | tensors("expected", "variation")
     _FORMS = (
         Fields(DegreesOfFreedom, **_POOLED),
         Fields(ClusterDegreesOfFreedom, **_POOLED | tensors("basis", "own", "shared", "remainder")),
@@ -139,7 +139,7 @@ _FITTED = Fields(
     estimates=_ESTIMATES,
     summary=_SUMMARY,
     llf=PLAIN,
-    **dict.fromkeys(("training", "partitions", "new_groups_at_mean"), UNSAVED),
+    **dict.fromkeys(("training", "partitions", "new_groups_at_mean", "llf_shortfall"), UNSAVED),
 )
 _HEADER = Fields(Saved, **SECTIONS)
 

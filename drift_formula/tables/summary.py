@@ -12,7 +12,6 @@ from drift_formula.engine.design.layout import full_label, written_part
 from drift_formula.engine.device import real
 from drift_formula.fitted.model import FittedModel, of_cause
 from drift_formula.fitting.checks.convergence import convergence_problem
-from drift_formula.fitting.checks.data_quality import few_rows
 from drift_formula.formula.spelling import listing
 from drift_formula.inference import coefficients as linear
 from drift_formula.inference.coefficients import Estimates, missing_levels
@@ -213,8 +212,6 @@ def _notes(fitted: FittedModel, estimates: Estimates) -> Iterator[str]:
             "The coefficients' confidence intervals and p-values are from Student's t on "
             f"{df.iloc[0]:,.10g} df."
         )
-    elif np.isinf(df).all():
-        yield from few_rows(fitted, fitted.counts["Observations"])
     yield from fitted.boundaries.values()
     if (fitted.covariance.diagonal() == 0)[fitted.active & ~fitted.separated].any():
         yield (

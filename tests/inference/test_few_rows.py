@@ -42,16 +42,6 @@ def test_integrated_effects_do_not_saturate_a_fit():
     assert "passes through" not in str(results.summary())
 
 
-def test_the_summary_says_how_often_tests_err_with_few_rows():
-    rng, pvalues = np.random.default_rng(0), []
-    for _ in range(60):
-        rows = pd.DataFrame(rng.normal(size=(30, 10)), columns=[*"yabcdefghi"])
-        pvalues.append((results := drift("y | . ~ normal", rows).fit()).pvalues[[*"abcdefghi"]])
-    assert "type I error rate of 13%" in " ".join(str(results.summary()).split())
-    assert np.mean(np.less(pvalues, 0.05)) == pytest.approx(0.125, abs=0.035)
-    assert "errs" not in str(drift("y | a + b ~ normal", rows).fit().summary())
-
-
 def test_a_misspelt_terms_is_suggested():
     fitted = drift("y | x ~ normal", {"x": [0, 1, 2, 3], "y": [0.0, 2.0, 1.0, 4.0]}).fit()
     with pytest.raises(ValueError, match=r"mean 'terms'.*also takes \"terms\""):

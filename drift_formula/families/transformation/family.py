@@ -210,6 +210,15 @@ class Transformation(Family):
     def absorbs_intercept(self) -> bool:
         return len(self.monotone.positive) > 0
 
+    @property
+    def scale_in_flow(self) -> bool:
+        # A hazard model is meant to agree with the partial likelihood, which has no scale.
+        return self.absorbs_intercept and not self.support.discrete and self.model.sign > 0
+
+    def is_least_squares(self, encoder: Encoder) -> bool:
+        fixed = not (self.absorbs_intercept or self.support.discrete or self.model.support)
+        return fixed and self.model.base == "normal" and not encoder.censored
+
     def unit(self, part: str) -> float:
         if part != "location":
             return 1.0

@@ -14,7 +14,6 @@ from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.formula.expressions import display
 from drift_formula.formula.spelling import listing
-from drift_formula.terms.linear import Intercept
 from drift_formula.terms.smooth import Smooth
 
 # In widths of the training range. Held-out rows of a skewed column often pass its end by less.
@@ -62,25 +61,6 @@ def unlogged_offset(fit: FittedModel) -> Iterator[str]:
         )
 
 
-def few_rows(fit: FittedModel, count: float) -> Iterator[str]:
-    """Note when z tests of a continuous response have twice their nominal type I error rate.
-
-    The rate is worked out for least squares, where maximum likelihood divides the residual sum of
-    squares by n. With penalised terms the variance is estimated as by REML, so only its uncertainty
-    is ignored.
-    """
-    fixed = [p for p in fit.layout if not (p.term.integrated or isinstance(p.term, Intercept))]
-    spent = sum(float(fit.edf[p.span].sum()) for p in fixed)
-    left, penalised = count - spent - 1, fit.precision[fit.layout.span("location")].any()
-    if fit.family.model.outcome not in ("real", "positive") or not spent or not left >= 1:
-        return
-    shrunk = 1.0 if penalised else (left / count) ** 0.5
-    if (size := 2 * special.stdtr(left, special.ndtri(0.025) * shrunk)) > 0.1:
-        yield (
-            f"Confidence intervals and p-values assume a large sample. With {count:,.0f} rows and "
-            f"effects of {spent:,.3g} df, such a test at the 5% level has a type I error rate of "
-            f"{size:.0%} in least squares."
-        )
 
 
 def lonely_levels(rows: Dataset, dependence: Dependence) -> Iterator[str]:
