@@ -43,7 +43,6 @@ from drift_formula.fitting.checks.random_effects import (
     rounded_standard_errors,
     with_exact_zeros,
 )
-from drift_formula.fitting.checks.smooth_baseline import baseline_warnings
 from drift_formula.fitting.covariance import robust
 from drift_formula.fitting.covariance.clustered_baseline import (
     Influences,
@@ -59,6 +58,7 @@ from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.options import Options, Schedule
 from drift_formula.fitting.restricted import unrestricted, with_mixed_inference, with_reml
 from drift_formula.fitting.stages.adam import fit_by_adam
+from drift_formula.fitting.stages.baseline import with_baseline
 from drift_formula.fitting.stages.firth import reduce_bias, without_penalty
 from drift_formula.fitting.stages.newton import (
     ProgressCallback,
@@ -116,7 +116,8 @@ class RowsInMemory:
         generator, device = self.options.generator(), resolve_device(self.options.device)
         integrates = self.options.method != "adam"
         reml = integrates and self.options.reml is not False
-        return build_design(self.sample, generator, device, integrates, reml), generator
+        design = build_design(self.sample, generator, device, integrates, reml, integrates)
+        return design, generator
 
     def totals(self, fitted: FittedModel, design: ModelDesign) -> Totals:
         return Totals.of(fitted, design)
@@ -166,7 +167,7 @@ def fit_rows(
 ) -> tuple[FittedModel, Shared]:
     """Run every step of a fit, and return the model with its warnings not yet issued.
 
-    The influences are empty unless it has a sandwich covariance, and a step baseline or causes.
+    The influences are empty unless it has a sandwich covariance.
     """
     sample, dependence, encoder = rows.sample, rows.dependence, rows.sample.encoder
     design, generator = rows.design()
@@ -204,11 +205,13 @@ def fit_rows(
     fitted, middle = _with_covariance(design, found, added, pearson, infinite, rows, options)
     if design.firth:
         fitted = with_profiles(fitted, design, separated, shortfall)
-    shared, sandwich = (Influences(), Influences()), middle is not None
-    if middle and (_is_one_of_causes(encoder) or fitted.family.support.steps):
-        influences = [(sign, scores @ found.covariance) for sign, scores in middle.tables]
+    influences = [(s, scores @ found.covariance) for s, scores in middle.tables] if middle else []
+    steps, sandwich = Influences(), middle is not None
+    if design.setup.baseline is not None:
+        given = design, influences, dependence, options, on_progress
+        fitted, influences = with_baseline(fitted, *given)
+    elif middle and fitted.family.support.steps:
         fitted, steps = with_clustered_baseline(fitted, design, dependence, middle, influences)
-        shared = influences, steps
 
     if sandwich and design.in_memory:
         warnings += lonely_levels(sample.rows, dependence)
@@ -223,7 +226,7 @@ def fit_rows(
         history=history,
         llf=totals.llf,
     )
-    return rows.described(fitted), shared
+    return rows.described(fitted), (influences, steps)
 
 
 def _with_covariance(
@@ -243,7 +246,9 @@ def _with_covariance(
     dependence, encoder = rows.dependence, rows.sample.encoder
     kind, middle = _robust_kind(design, dependence, options), None
     if kind and found.covariance.isfinite().all():
-        middle = robust.Sandwich.of(design, found, dependence, options, _is_one_of_causes(encoder))
+        one_of_causes = encoder.model.cause is not None and not encoder.model.accepts.one_cause
+        joined = one_of_causes or design.setup.baseline is not None  # to another fit, later
+        middle = robust.Sandwich.of(design, found, dependence, options, tabulate=joined)
     meat = None if middle is None else middle.meat
     if pearson and meat is None:
         added = pearson.covariance if added is None else added + pearson.covariance
@@ -283,14 +288,9 @@ def _with_covariance(
         warnings += autocorrelation(residuals, encoder)
     if meat is not None:
         warnings += without_residuals(fitted)
-    warnings += baseline_warnings(fitted, design, found)
     warnings += rounded_standard_errors(design, found)
     warnings += contradicted_shapes(design, found, covariance)
     return replace(fitted, tests=tests, warnings=tuple(warnings)), middle
-
-
-def _is_one_of_causes(encoder: Encoder) -> bool:
-    return encoder.model.cause is not None and not encoder.model.accepts.one_cause
 
 
 def _robust_kind(design: ModelDesign, dependence: Dependence, options: Options) -> str:

@@ -5,6 +5,7 @@ from drift_formula.families.hazards.family import FineGray, MatchedSets, Proport
 from drift_formula.families.multinomial import Multinomial
 from drift_formula.families.parametric.family import Parametric
 from drift_formula.families.parametric.quasi import QuasiFamily
+from drift_formula.families.transformation.cox import SmoothCox
 from drift_formula.families.transformation.family import Transformation
 from drift_formula.families.zeros.family import (
     InflatedCounts,
@@ -30,4 +31,6 @@ FAMILIES: dict[str, type[Family]] = {
 
 def family_of(model: ModelSpec) -> type[Family]:
     """Return the class of a model's family, whose class methods work before any fit."""
+    if model.free_flow and model.learns_density:
+        return SmoothCox
     return look_up(FAMILIES, f"{model.family} {model.zero}" if model.zero else model.family)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -125,9 +126,14 @@ class Setup:
     penalties : Tensor
         The diagonal penalties on the family parameters, one in each row.
     ceiling : float
-        The upper bound on the smoothing parameters of those penalties.
+        The upper bound on the smoothing parameter of the first of those penalties.
     intercepts : dict
         Starting values for intercepts, by parameter. The others start at 0.
+    baseline : callable, optional
+        If the family estimates only the effects, the setup of the model's own family, given the
+        rows' fitted locations and the log partial likelihood.
+    adapted : callable, optional
+        Given the rows' fitted locations, a setup whose baseline suits them better, if any does.
     """
 
     family: "Family"
@@ -135,6 +141,8 @@ class Setup:
     penalties: Tensor = field(default_factory=lambda: torch.zeros(0, 0, dtype=REAL))
     ceiling: float = MAX_SMOOTHING
     intercepts: dict[str, float] = field(default_factory=dict)
+    baseline: Callable[[Tensor, float], "Setup"] | None = None
+    adapted: Callable[[Tensor], "Setup | None"] | None = None
 
 
 @dataclass(frozen=True)
@@ -291,6 +299,15 @@ class Family(FamilyParams, Reporting):
 
     # For likelihoods that are not a plain sum over rows, and for special ways of fitting.
 
+    @classmethod
+    def learn_effects(cls, sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> Setup | None:
+        """Return a setup that estimates the effects without the baseline, if that is better."""
+        return None
+
+    def as_fitted(self, rows: Dataset) -> tuple[Dataset, np.ndarray]:
+        """Return the rows as the likelihood reads them, and the width that each value is given."""
+        return rows, np.ones(len(rows))
+
     def objective(self, rows: Dataset, independent: RowSum) -> Objective:
         """Return the log-likelihood of all rows together.
 
@@ -395,11 +412,6 @@ class Family(FamilyParams, Reporting):
     def assumes_proportionality(self) -> bool:
         """Whether it assumes proportional hazards, or the same effects at every threshold."""
         return self.model.additive_in == "log hazard" or self.model.outcome == "ordinal"
-
-    @property
-    def smooth_baseline(self) -> bool:
-        """Whether it smooths a baseline hazard, so that the smoothing could bias its effects."""
-        return False
 
     @property
     def learns_from_events(self) -> bool:

@@ -60,10 +60,13 @@ class Reporting:
         not collinear in the data as a whole.
     strata_verb : str
         What ``strata()`` does to the model, for the footnote of a table.
+    partial_llf : float, optional
+        The log partial likelihood, if that estimated the effects of a full likelihood.
     """
 
     collinearity: ClassVar[str] = ""
     strata_verb: ClassVar[str] = "stratified"
+    partial_llf: float | None = None
 
     # Labels and notes.
 
@@ -102,6 +105,11 @@ class Reporting:
     def warnings(self, fit: FitState) -> Iterator[str]:
         """Yield the warnings about a fit that are specific to this family."""
         yield from ()
+
+    @property
+    def allows_ties(self) -> bool:
+        """Whether it reads tied values as intervals, so that they need no warning."""
+        return False
 
     def advice_on_ties(self, bounds: tuple[float, float] | None) -> str:
         """Return advice to add to the warning about tied responses.

@@ -28,16 +28,19 @@ def build_design(
     device: torch.device,
     integrates: bool = True,
     reml: bool = True,
+    two_stages: bool = False,
 ) -> ModelDesign:
     """Return the design of the sample's model.
 
     Unless it ``integrates`` the random terms out, they become penalised columns. With ``reml``, a
-    learnt flow allows for the degrees of freedom of the location.
+    learnt flow allows for the degrees of freedom of the location. With ``two_stages``, the family
+    may leave its baseline to be fitted after the effects.
     """
     encoder, rows = sample.encoder, sample.rows
     kind, special = family_of(encoder.model), encoder.formula.location.special
     flow_terms = tuple(_learn(spec, rows) for spec in special if spec.traits.enters == "flow")
-    setup, has_intercept = kind.learn(sample, flow_terms), kind.intercepts(encoder)
+    setup = kind.learn_effects(sample, flow_terms) if two_stages else None
+    setup, has_intercept = setup or kind.learn(sample, flow_terms), kind.intercepts(encoder)
     family, bare, blocks = setup.family, {}, {}
     for parameter, (part, terms) in zip(family.parameters, encoder.parts.items(), strict=True):
         centred = is_centred(family, encoder, part)

@@ -283,7 +283,8 @@ class ModelDesign:
                 )
         fixed = torch.block_diag(shapes[:0, :0], *weak)
         fixed = fixed if len(shapes) else torch.zeros_like(fixed)
-        max_smoothing = real([MAX_SMOOTHING] * len(rates) + [self.setup.ceiling] * family_count)
+        max_smoothing = real([MAX_SMOOTHING] * (len(rates) + family_count))
+        max_smoothing[len(rates) :][:1] = self.setup.ceiling
         rates += [WEAK.rate] * family_count
         constraints = constraints_of(self.layout, self.family.unit)
         # Near an end of a parameter's range, Fisher scoring can leap past a finite optimum.

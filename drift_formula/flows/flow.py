@@ -19,6 +19,7 @@ from drift_formula.engine.design.quantile_scale import QuantileScale
 from drift_formula.engine.device import REAL
 from drift_formula.engine.optimise.constraints import WeightTransform
 from drift_formula.engine.optimise.linear_algebra import TINY
+from drift_formula.flows.time_change import TimeChange
 from drift_formula.storage.forms import PLAIN, TENSOR, Each, Fields, OneOf, plain
 
 
@@ -281,6 +282,7 @@ MONOTONE = Fields(WeightTransform, rotation=TENSOR, positive=TENSOR)
 _SUPPORT = OneOf(
     real_line=Fields(Support),
     positive_line=Fields(Positive),
+    time_change=Fields(TimeChange, **plain("starts", "rates")),
     bounded=Fields(Bounded, **plain("low", "high", "margins", "reach")),
     counts=Fields(Counts, largest=PLAIN),
     levels=Fields(Levels, count=PLAIN),

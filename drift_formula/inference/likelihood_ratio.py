@@ -62,6 +62,11 @@ def likelihood_ratio(
         )
     _require_nested_offsets(full, restricted)
     variances, llf_difference = 0, llfs[0] - llfs[1]
+    partials = np.array(
+        [[p.family.partial_llf for p in f.parts.values()] for f in (full, restricted)], float
+    )
+    if np.isfinite(partials).all():  # the likelihood that the effects maximise
+        llf_difference = float((partials[0] - partials[1]).sum())
     for sign, model in (1, full), (-1, restricted):  # the test is of the likelihood's suprema
         llf_difference += sign * sum(p.firth.shortfall for p in model.parts.values() if p.firth)
     if by_deviance := tests_deviance(full, restricted):

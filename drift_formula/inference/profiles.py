@@ -18,6 +18,7 @@ from drift_formula.families.family import Setup
 from drift_formula.fitted.bias_reduction import BiasReduction
 from drift_formula.fitted.lazy import Lazy
 from drift_formula.fitted.model import FittedModel, TermTest
+from drift_formula.fitted.partial_likelihood import without_baseline
 from drift_formula.fitting.build_design import design_of
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.formula.spelling import listing
@@ -197,7 +198,7 @@ def firth_note(fit: FittedModel) -> str:
 def profile_intervals(fitted: FittedModel, alpha: float) -> np.ndarray:
     """Return the profile-likelihood interval of each coefficient, in a row."""
     estimates, found = linear.coefficients(fitted), list[tuple[float, float]]()
-    for fit in fitted.parts.values():
+    for fit in map(without_baseline, fitted.parts.values()):
         known = linear.coefficients(fit)
         if fit.firth and set(known.names[known.standard_errors > 0]) <= fit.firth.profiles().keys():
             found += map(tuple, known.table(alpha).to_numpy()[:, -2:])

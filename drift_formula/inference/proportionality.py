@@ -52,7 +52,8 @@ def check_proportionality(fit: FittedModel) -> pd.DataFrame:
     rows, strata = fit.sample.rows, fit.options.get("strata")
     dependence = Dependence.of(fit.sample, fit.cluster_columns, strata, False, None)
     family, varying = fit.family, fit.predictors["location"].varying
-    if family.support.steps or (varying and family.varies_by_period(fit.encoder)):
+    by_ranks = family.support.steps or family.partial_llf is not None
+    if by_ranks or (varying and family.varies_by_period(fit.encoder)):
         widths, score, covariance = trend_scores(fit, rows, dependence)
     else:
         widths, score, covariance = _flow_scores(fit, rows, dependence)
@@ -224,7 +225,7 @@ def _extended(
 ) -> Objective:
     """Return the model's likelihood on these rows, with the alternative's columns in its flow."""
     family = fit.family
-    bounds, added = Bounds.of(rows.outcomes), x.shape[1] * (functions + 1)
+    bounds, added = Bounds.of(family.as_fitted(rows)[0].outcomes), x.shape[1] * (functions + 1)
     designs = {part: fit.predictors[part].design(rows) for part in fit.predictors}
     if fit.groups is not None:
         for part, groups in groupings_of(fit.layout, rows).designs.items():

@@ -25,6 +25,7 @@ from drift_formula.fitting.checks.fit_quality import Totals
 from drift_formula.fitting.covariance.dependence import Dependence, require_several
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.options import Options
+from drift_formula.fitting.stages.newton import fit_by_newton
 from drift_formula.partitioned.chunks import Chunk, joined, located
 from drift_formula.partitioned.design import Store, SummedDesign, require_same
 from drift_formula.partitioned.passes import Passes, passes
@@ -32,7 +33,7 @@ from drift_formula.partitioned.reading import Source, columns_of
 from drift_formula.partitioned.refusals import refuse_options
 from drift_formula.partitioned.subsample import Subsample, contents
 from drift_formula.partitioned.summary import PartitionSummariser, exact_views, with_references
-from drift_formula.predict.residuals import log_likelihoods
+from drift_formula.predict.residuals import total_log_likelihood
 from drift_formula.terms.predictor import Predictor
 
 
@@ -68,6 +69,9 @@ class PartitionedRows:
 
     def __init__(self, source: Source, options: Options, session: Passes) -> None:
         sample, design, self._generator = _of_full_rank(source, options, session)
+        if design.setup.adapted is not None:  # a baseline's jumps are found in the subsample
+            setup = fit_by_newton(design, options.generator(), lambda: None)[0].setup
+            design = replace(design, setup=setup, family_designs=setup.family.designs(sample.rows))
         groups = next(iter(cluster_columns(options.groups)), None)
         summariser = PartitionSummariser.of(
             sample, design, describe_terms(sample), groups, source.drawn.tallies
@@ -95,15 +99,9 @@ class PartitionedRows:
         return Totals(exact.values, exact.counts, lack_of_fit, self._source.drawn.weights, llf)
 
     def described(self, fitted: FittedModel) -> FittedModel:
-        summary, notes = self._store.summary, fitted.encoder.notes
-        if fitted.family.smooth_baseline and any(p.term.test == "wald" for p in fitted.layout):
-            notes += (
-                "On a Dask frame, effects are not checked against those of Cox's partial "
-                "likelihood.",
-            )
+        summary = self._store.summary
         return replace(
             fitted,
-            encoder=replace(fitted.encoder, notes=notes),
             counts=summary.kinds,
             views=evaluated(exact_views(self._store.summariser.views, summary)),
             fingerprints=evaluated(summary.fingerprints),
@@ -160,5 +158,5 @@ def _fit_sums(fit: FittedModel, encoder: Encoder, chunk: Chunk) -> Any:
     if not len(rows := encoder.encode(chunk.frame, response=True)):
         return None
     distribution = fit.distribution(rows, quiet=True)
-    llf = float(rows.weights @ log_likelihoods(distribution, rows))
+    llf = total_log_likelihood(fit.family, distribution, rows)
     return llf, fit.family.lack_of_fit_sums(lambda: distribution, rows), len(rows)

@@ -18,6 +18,7 @@ from drift_formula.data import Dataset
 from drift_formula.data.dataset import Response
 from drift_formula.engine.device import real
 from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.families.family import Family
 from drift_formula.families.transformation.likelihood import Bounds
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.partial_likelihood import about_fit
@@ -35,6 +36,14 @@ def log_likelihoods(distribution: PredictiveDistribution, rows: Dataset) -> np.n
     for chunk in row_chunks(distribution, 1):
         values[chunk] = distribution.take(chunk).loglik(rows.outcomes.take(chunk))
     return values
+
+
+def total_log_likelihood(
+    family: Family, distribution: PredictiveDistribution, rows: Dataset
+) -> float:
+    """Return the training log-likelihood, with the mean density over a tied time's interval."""
+    rows, widths = family.as_fitted(rows)
+    return float(rows.weights @ (log_likelihoods(distribution, rows) - np.log(widths)))
 
 
 @dataclass(frozen=True)

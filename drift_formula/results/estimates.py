@@ -15,7 +15,7 @@ from drift_formula.inference import coefficients, hypotheses
 from drift_formula.inference.likelihood_ratio import likelihood_ratio
 from drift_formula.inference.profiles import profile_intervals
 from drift_formula.inference.variance_components import marginal_edf, printed_statistic
-from drift_formula.predict.residuals import log_likelihoods
+from drift_formula.predict.residuals import total_log_likelihood
 from drift_formula.results.base import ResultsBase, fitted_model_of, results_method
 
 if TYPE_CHECKING:
@@ -27,8 +27,8 @@ def _log_likelihood(fitted: FittedModel) -> float:
     if fitted.family.has_likelihood and not fitted.family.has_row_likelihood():
         objective, theta = about_fit(fitted, fitted.family, rows)
         return objective.value(theta)
-    each = log_likelihoods(fitted.distribution(rows, quiet=True), rows)
-    return float(rows.weights @ each) + fitted.llf_shortfall
+    distribution = fitted.distribution(rows, quiet=True)
+    return total_log_likelihood(fitted.family, distribution, rows) + fitted.llf_shortfall
 
 
 def total_llf(fitted: FittedModel) -> float:

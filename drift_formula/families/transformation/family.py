@@ -21,7 +21,6 @@ from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.design.quantile_scale import tally
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.optimise.constraints import WeightTransform
-from drift_formula.engine.optimise.penalty import MAX_SMOOTHING
 from drift_formula.engine.row_sum import Likelihood, Predictors
 from drift_formula.engine.tape import Tape
 from drift_formula.families.distribution import PredictiveDistribution
@@ -51,14 +50,11 @@ from drift_formula.families.transformation.response_storage import (
 from drift_formula.families.varying_effects import periods_of
 from drift_formula.flows.flow import FLOW, MONOTONE, Flow, MonotoneNetwork
 from drift_formula.flows.response_basis import FlowModes, ResponseBasis
+from drift_formula.formula.models import ModelSpec
 from drift_formula.storage.forms import Form
 from drift_formula.terms.saved_terms import Terms
 from drift_formula.terms.term import FlowTerm
 
-# The largest smoothing parameter of the baseline of cox, which leaves it about six degrees of
-# freedom. The marginal likelihood often prefers a nearly Weibull baseline, under which the
-# coefficients differ from those of the partial likelihood.
-_FREE_FLOW_CEILING = 0.05
 _PAPER_UNITS = (10, 10)  # the hidden layers of the monotone network in the DRIFT paper
 
 _BASE_NAMES = {"gumbel_min": "minimum extreme value", "gumbel_max": "maximum extreme value"}
@@ -121,16 +117,14 @@ class Transformation(Family):
             intercepts = {"scale": _starting_log_scale(flow, BASES[model.base])}
             return Setup(cls(model, flow, WeightTransform.free(0)), intercepts=intercepts)
         monotone, penalties = reparametrise(flow.shape, flow_terms)
-        free = model.free_flow and not any(term.smooth for term in flow_terms)
         family = cls(model, flow, monotone, flow_terms)
-        ceiling = _FREE_FLOW_CEILING if free else MAX_SMOOTHING
-        return Setup(family, monotone.parameters(weights), penalties, ceiling)
+        return Setup(family, monotone.parameters(weights), penalties)
 
     def for_adam(
         self, setup: Setup, rows: Dataset, seed: torch.Generator
     ) -> tuple[Setup, HiddenWeights]:
         """Replace a monotone network by that of the DRIFT paper, with all its weights trained."""
-        bounds, flow = Bounds.of(rows.outcomes), self.flow
+        bounds, flow = Bounds.of(self.as_fitted(rows)[0].outcomes), self.flow
         log_jacobian = flow.log_jacobian(bounds.points["first"]).where(bounds.kind == EXACT, 0.0)
         if not isinstance(flow.shape, MonotoneNetwork):
             return setup, HiddenWeights(log_jacobian)
@@ -181,7 +175,14 @@ class Transformation(Family):
         return likelihood
 
     def partial_likelihood(self, rows: Dataset) -> Family | None:
-        if self.model.sign > 0 or any(term.smooth for term in self.flow_terms):
+        return self.partial_likelihood_of(self.model, self.flow_terms, rows)
+
+    @staticmethod
+    def partial_likelihood_of(
+        model: ModelSpec, flow_terms: tuple[FlowTerm, ...], rows: Dataset
+    ) -> Family | None:
+        """Return `partial_likelihood`, before any flow has been chosen."""
+        if model.sign > 0 or any(term.smooth for term in flow_terms):
             return None
         # Without an exact time, an event has a known rank only if it precedes all the others.
         response = rows.outcomes
@@ -189,11 +190,7 @@ class Transformation(Family):
         first = np.min(response.lower, where=np.isfinite(response.lower), initial=np.inf)
         if (response.upper[unplaced] > first).any():
             return None
-        return ProportionalHazards(replace(self.model, ties="efron"), self.flow_terms)
-
-    @property
-    def smooth_baseline(self) -> bool:
-        return self.model.free_flow and self.model.learns_density
+        return ProportionalHazards(replace(model, ties="efron"), flow_terms)
 
     def designs(self, rows: Dataset) -> dict[str, DesignMatrix]:
         return flow_designs(self.flow, self.flow_terms, not self.absorbs_intercept, rows)
@@ -335,8 +332,8 @@ class Transformation(Family):
             advice += support_advice(self.model, *bounds) + " "
         if bounds == (0, math.inf) and self.model.sign > 0:
             advice += 'For amounts with exact zeros use drift(zero="hurdle") or tweedie. '
-        if self.model.sign < 0:
-            advice += "For hazard ratios use coxph, which allows for ties. "
+        if self.model.sign < 0 and not self.model.learns_density:
+            advice += "For hazard ratios use cox, which allows for ties. "
         return advice
 
     def warnings(self, fit: FitState) -> Iterator[str]:

@@ -173,12 +173,17 @@ _SUPPORTS: dict[str, Callable[[int, float], Support]] = {
 }
 
 
-def choose_flow(sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> tuple[Flow, Tensor]:
-    """Return the flow, and starting weights that roughly match the marginal distribution."""
+def choose_flow(
+    sample: Sample, flow_terms: tuple[FlowTerm, ...], support: Support | None = None
+) -> tuple[Flow, Tensor]:
+    """Return the flow, and starting weights that roughly match the marginal distribution.
+
+    The ``support`` is by default that of the model's kind of response.
+    """
     encoder, model, rows = sample.encoder, sample.encoder.model, sample.rows
     bounds = Bounds.of(rows.outcomes)
     y, weights, total = _finite_bounds(bounds, real(rows.weights))
-    support = _SUPPORTS[model.outcome](len(encoder.response_levels), float(y.max()))
+    support = support or _SUPPORTS[model.outcome](len(encoder.response_levels), float(y.max()))
     if model.support:
         support = _bounded_support(
             *model.support, *tally(bounds.points["first"].numpy(), rows.weights)
@@ -248,7 +253,12 @@ def _finite_bounds(bounds: Bounds, weights: Tensor) -> tuple[Tensor, Tensor, flo
     kept = slice(None) if used.all() else used
     y = torch.cat([first[kept], bounds.points.get("second", first).index_select(0, rows)])
     total = float(weights[kept].sum() + weights.index_select(0, rows).sum())
-    return y, torch.cat([influence[kept], influence.index_select(0, rows)]), total
+    influence = torch.cat([influence[kept], influence.index_select(0, rows)])
+    # Before the first event, the likelihood only pushes the flow towards minus infinity.
+    events = first[used & (bounds.kind != ABOVE)]
+    if len(events) and (placed := y >= events.min()).logical_not().any():
+        y, influence = y[placed], influence[placed]
+    return y, influence, total
 
 
 def _bounded_support(low: float, high: float, distinct: np.ndarray, counts: np.ndarray) -> Bounded:

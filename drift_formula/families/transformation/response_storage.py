@@ -88,7 +88,7 @@ class EstimatedFlowStorage(FixedFlowStorage):
 
     @classmethod
     def of(cls, family: "Transformation", subsample: Dataset) -> "EstimatedFlowStorage":
-        bounds = Bounds.of(subsample.outcomes)
+        bounds = Bounds.of(family.as_fitted(subsample)[0].outcomes)
         if not may_round(family.flow, family.flow_terms, bounds, subsample):
             return cls(family)
         u = family.flow.standardise(torch.cat([*bounds.points.values()]))
@@ -135,7 +135,7 @@ class EstimatedFlowStorage(FixedFlowStorage):
 
     def restore(self, stored: Any) -> tuple[Likelihood, dict[str, DesignMatrix]]:
         family, (distinct, cells, index) = self.family, stored
-        distinct = self._at_cell_means(distinct, cells)
+        distinct = family.as_fitted(self._at_cell_means(distinct, cells))[0]
         u = family.flow.standardise(Bounds.of(distinct.outcomes).points["first"])
         likelihood = self._corrected(family.likelihood(distinct), u)
         designs = flow_designs(family.flow, family.flow_terms, False, distinct, exact=True)

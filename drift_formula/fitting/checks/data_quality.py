@@ -61,8 +61,6 @@ def unlogged_offset(fit: FittedModel) -> Iterator[str]:
         )
 
 
-
-
 def lonely_levels(rows: Dataset, dependence: Dependence) -> Iterator[str]:
     """Warn of a factor level with one row or cluster, whose noise a sandwich cannot see.
 

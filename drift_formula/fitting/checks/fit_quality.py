@@ -139,7 +139,7 @@ def _rough_integral(fit: FittedModel) -> str:
 def _ties(fit: FittedModel, sample: Sample, values: np.ndarray, counts: np.ndarray) -> str:
     """Return a warning if a density is fitted to tied values, at which it can gain by spiking."""
     response = sample.rows.outcomes
-    if not len(values) or not fit.family.predicts("density"):
+    if not len(values) or not fit.family.predicts("density") or fit.family.allows_ties:
         return ""
     shares = counts / counts.sum()
     effective = 1 / np.sum(shares**2)

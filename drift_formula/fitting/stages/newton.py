@@ -19,6 +19,7 @@ from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.dispersion import roughly_adjusted, with_pearson_dispersion
 from drift_formula.fitting.model_design import ModelDesign, ProgressCallback
 from drift_formula.fitting.networks.adjusted_fit import NetworkFitter, WithNetworks
+from drift_formula.fitting.stages.baseline import adapted
 from drift_formula.fitting.stages.hidden_layers import learn_hidden_layer
 from drift_formula.fitting.stages.pair_search import with_pairs
 
@@ -35,6 +36,15 @@ def fit_by_newton(
     design: ModelDesign, generator: torch.Generator, on_progress: ProgressCallback
 ) -> tuple[ModelDesign, Estimate]:
     """Return the design with any hidden layers that were learnt, and its estimate."""
+    fitted, estimate = _fit(design, generator, on_progress)
+    if (better := adapted(fitted, estimate)) is fitted:
+        return fitted, estimate
+    return _fit(replace(better, blocks=design.blocks, within={}), generator, on_progress)
+
+
+def _fit(
+    design: ModelDesign, generator: torch.Generator, on_progress: ProgressCallback
+) -> tuple[ModelDesign, Estimate]:
     device, refit = design.device, partial(refit_design, on_progress)
     start = _with_variances(design, _pilot(design, on_progress), on_progress)
     if design.count > EXACT_ROWS and any(block.bins for _, block in design.each()):
