@@ -9,7 +9,7 @@ from drift_formula.loair import LoairModel, LoairResults, loair
 from drift_formula.model import DriftModel, drift
 from drift_formula.model_table.table import table
 from drift_formula.nonparametric import kaplan_meier
-from drift_formula.pooling.results import pool
+from drift_formula.pooling.pool import pool
 from drift_formula.results import DriftResults
 
 __version__ = "0.2.0"

@@ -17,9 +17,10 @@ from drift_formula.engine.device import resolve_device
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
 from drift_formula.fitted.base import cluster_columns
+from drift_formula.fitted.competing_risks import CompetingRisksModel
 from drift_formula.fitted.lazy import Lazy
-from drift_formula.fitted.model import CompetingRisksModel, FittedModel, TermTest, of_cause
-from drift_formula.fitted.views import describe_terms, viewed_terms
+from drift_formula.fitted.model import FittedModel, of_cause
+from drift_formula.fitted.views import describe_terms
 from drift_formula.fitting.build_design import build_design
 from drift_formula.fitting.checks.boundaries import hold_boundaries
 from drift_formula.fitting.checks.convergence import (
@@ -38,7 +39,6 @@ from drift_formula.fitting.checks.data_quality import (
 )
 from drift_formula.fitting.checks.fit_quality import Totals, fit_warnings
 from drift_formula.fitting.checks.random_effects import (
-    likelihood_ratios,
     refuse_unidentified,
     rounded_standard_errors,
     with_exact_zeros,
@@ -56,7 +56,7 @@ from drift_formula.fitting.dispersion import Pearson, with_pearson_dispersion
 from drift_formula.fitting.estimated_scale import with_estimated_scale
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.options import Options, Schedule
-from drift_formula.fitting.restricted import unrestricted, with_mixed_inference, with_reml
+from drift_formula.fitting.restricted import with_mixed_inference, with_reml
 from drift_formula.fitting.stages.adam import fit_by_adam
 from drift_formula.fitting.stages.baseline import with_baseline
 from drift_formula.fitting.stages.firth import reduce_bias, without_penalty
@@ -71,13 +71,9 @@ from drift_formula.inference.coefficients import survey_df
 from drift_formula.inference.contributions import describe_contributions
 from drift_formula.inference.likelihood_ratio import fingerprints
 from drift_formula.inference.profiles import with_profiles
-from drift_formula.inference.shape_checks import contradicted_shapes, unshaped_sums, within_shapes
-from drift_formula.inference.term_tests import ScoreSpreads, examine_terms
+from drift_formula.inference.shape_checks import contradicted_shapes, unshaped_sums
+from drift_formula.inference.term_evidence import lazy_term_tests
 from drift_formula.progress import progress_bar
-
-# Term tests that are computed on demand keep their inputs alive: the design, and several square
-# matrices over the coefficients. Beyond this many numbers (16 MB), they are computed at once.
-_MOST_KEPT = 2_000_000
 
 # The units' influences on the coefficients and on a step baseline, which competing causes share.
 Shared = tuple[Influences, Influences]
@@ -270,17 +266,7 @@ def _with_covariance(
         fitted = replace(fitted, df=middle.df)
     fitted = with_mixed_inference(fitted, design, found)
 
-    evidence = Lazy(_test_evidence, design, found, dependence, meat, added)
-    tests = Lazy(_term_tests, fitted, found, covariance, evidence)
-    # Without penalised or random terms the evidence is free, and the design need not be kept.
-    # With penalties alone it costs little, so that only a tenth of the memory is worth it.
-    width, random = len(found.theta), any(placed.term.random for placed in fitted.layout)
-    most = _MOST_KEPT if random else _MOST_KEPT // 10 if len(design.penalties) else 0
-    on_cpu = design.in_memory and design.device.type == "cpu"
-    if not (on_cpu and 0 < design.count * width <= most):
-        evidence()
-    if 4 * width**2 > _MOST_KEPT:
-        tests()
+    tests = lazy_term_tests(fitted, design, found, dependence, covariance, meat, added)
 
     warnings, periods = [*dependence.warnings(options.use_correction)], dependence.periods
     if periods is not None and not (dependence.serial or dependence.clusters):
@@ -360,42 +346,3 @@ def _estimate_causes(sample: Sample, options: Options, progress: bool | None) ->
         f"Events of cause {cause}": fitted.counts["Events"] for cause, fitted in causes.items()
     }
     return CompetingRisksModel.of(encoder, causes, covariance, counts)
-
-
-def _test_evidence(
-    design: ModelDesign,
-    found: Estimate,
-    dependence: Dependence,
-    meat: torch.Tensor | None,
-    added: torch.Tensor | None,
-) -> tuple[ScoreSpreads, dict[str, float]]:
-    """Return what the term tests need of the design: score covariances and likelihood ratios."""
-    spreads = _score_spreads(design, found, dependence, meat)
-    spreads = spreads if added is None else spreads.widened(added)
-    if design.family.needs_sandwich:
-        return spreads, {}
-    return spreads, likelihood_ratios(design, unrestricted(found))
-
-
-def _term_tests(
-    fitted: FittedModel,
-    found: Estimate,
-    covariance: torch.Tensor,
-    evidence: Lazy[tuple[ScoreSpreads, dict[str, float]]],
-) -> dict[str, TermTest]:
-    """Return the tests in the formula's order. ``covariance`` takes the smoothing as given."""
-    tests = within_shapes(examine_terms(fitted, *evidence()), fitted, found, covariance)
-    written = viewed_terms(fitted.encoder, fitted.predictors)
-    return {label: tests[label] for label in (*written, *tests) if label in tests}
-
-
-def _score_spreads(
-    design: ModelDesign, found: Estimate, dependence: Dependence, meat: torch.Tensor | None
-) -> ScoreSpreads:
-    expected = robust.expected_information(design, found)
-    if meat is None:
-        return ScoreSpreads(found.unconstrained(), expected, None)
-    null = robust.null_covariances(design, found, dependence)
-    alone = not (dependence.grouped or dependence.serial)
-    pooled = robust.pooled_variance_scores(design, found) if alone else None
-    return ScoreSpreads(found.unconstrained(), expected, meat, null, pooled)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from torch import Tensor
 
 from drift_formula import limits
 from drift_formula.engine.design.layout import Layout, Unnamed
@@ -17,6 +18,8 @@ from drift_formula.engine.mixed.quadrature import ORDERS, Quadrature
 from drift_formula.engine.objective import Objective
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.exceptions import DataError
+from drift_formula.families.family import Family
+from drift_formula.fitted.group_effects import GroupEffects
 from drift_formula.formula.spelling import listing
 
 
@@ -90,3 +93,16 @@ def _check_size(groupings: Groupings, parameters: int, labels: list[str]) -> Non
             f"{named} has {crossed:,} effects that are crossed with the largest factor, and the "
             f"limit is {limits.MAX_CROSSED_EFFECTS:,}. Nested factors do not count."
         )
+
+
+def at_mean_risk(
+    rows: RowSum, groupings: Groupings, groups: GroupEffects, theta: Tensor, family: Family
+) -> RowSum:
+    """Return the rows for a step baseline, given those with the random effects at their modes.
+
+    The baseline needs the posterior mean of exp(b) for a random effect b, which exceeds exp(mode).
+    """
+    design = groupings.designs["location"] @ groupings.root(theta.cpu().numpy())
+    location, half = rows.designs["location"], real(groups.factor.forms(design) / 2)
+    offset = location.offset + half.to(theta.device) * family.unit("location")
+    return replace(rows, designs=rows.designs | {"location": replace(location, offset=offset)})

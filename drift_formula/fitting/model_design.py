@@ -27,7 +27,7 @@ from drift_formula.families.varying_effects import objective_of
 from drift_formula.fitted.aliasing import Alias, identified
 from drift_formula.fitted.group_effects import GroupEffects, by_factor, groupings_of, with_level_df
 from drift_formula.fitted.model import FittedModel
-from drift_formula.fitting.mixed import marginal_of
+from drift_formula.fitting.mixed import at_mean_risk, marginal_of
 from drift_formula.terms.linear import Intercept
 from drift_formula.terms.predictor import Predictor, constraints_of
 from drift_formula.terms.term import Block, Term
@@ -193,22 +193,6 @@ class ModelDesign:
             self.row_sum, designs={k: found.get(k, v) for k, v in self.row_sum.designs.items()}
         )
 
-    def _at_mean_risk(
-        self, objective: MarginalLikelihood, groups: GroupEffects, theta: Tensor
-    ) -> RowSum:
-        """Return the rows from which the baseline of a mixed model is computed.
-
-        A step baseline needs the posterior mean of exp(b) for a random effect b, which exceeds
-        exp(mode).
-        """
-        rows, groupings = self.given_modes(theta), objective.groupings
-        if not self.family.support.steps:
-            return rows
-        design = groupings.designs["location"] @ groupings.root(theta.cpu().numpy())
-        location, half = rows.designs["location"], real(groups.factor.forms(design) / 2)
-        offset = location.offset + half.to(self.device) * self.family.unit("location")
-        return replace(rows, designs=rows.designs | {"location": replace(location, offset=offset)})
-
     def independent(self, theta: Tensor) -> RowSum:
         """Return a sum over independent rows that approximates the objective near theta."""
         return self.objective.independent(theta.to(self.device))
@@ -373,7 +357,10 @@ class ModelDesign:
         if isinstance(given, MarginalLikelihood):
             groups = GroupEffects.of(given, theta, self.family.support.steps)
             edf = with_level_df(given, estimate)
-            given = self._given(self._at_mean_risk(given, groups, theta))
+            rows_given = self.given_modes(theta)
+            if self.family.support.steps:
+                rows_given = at_mean_risk(rows_given, given.groupings, groups, theta, self.family)
+            given = self._given(rows_given)
         return FittedModel(
             encoder=encoder,
             options=options,

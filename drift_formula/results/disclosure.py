@@ -11,9 +11,10 @@ import torch
 
 from drift_formula.data.notes import without_row_labels
 from drift_formula.fitted.cluster_df import ClusterDegreesOfFreedom
+from drift_formula.fitted.competing_risks import CompetingRisksModel
 from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitted.lazy import evaluated
-from drift_formula.fitted.model import CompetingRisksModel, FittedModel
+from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.views import TermView, in_blocks
 from drift_formula.inference.coefficients import origin
 from drift_formula.results import small_groups

@@ -15,11 +15,11 @@ from drift_formula.families.family import Family
 from drift_formula.fitted.aliasing import Alias
 from drift_formula.fitted.bias_reduction import BiasReduction
 from drift_formula.fitted.cluster_df import ClusterDegreesOfFreedom
+from drift_formula.fitted.competing_risks import CompetingRisksModel
 from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitted.group_effects import GroupEffects
 from drift_formula.fitted.lazy import Lazy, evaluated
 from drift_formula.fitted.model import (
-    CompetingRisksModel,
     Concurvity,
     Contribution,
     FittedModel,

@@ -10,6 +10,7 @@ import pytest
 from drift_formula import drift, estimation
 from drift_formula.fitted.lazy import Lazy
 from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.inference import term_evidence
 
 
 def test_a_lazy_value_is_computed_once_and_then_releases_its_arguments():
@@ -38,8 +39,9 @@ def test_a_lazy_value_pickles_as_its_value():
 def test_a_fit_leaves_its_statistics_until_they_are_needed(
     simulated, monkeypatch, function, method
 ):
-    calls, original = [], getattr(estimation, function)
-    monkeypatch.setattr(estimation, function, lambda *given: calls.append(1) or original(*given))
+    module = estimation if hasattr(estimation, function) else term_evidence
+    calls, original = [], getattr(module, function)
+    monkeypatch.setattr(module, function, lambda *given: calls.append(1) or original(*given))
     results = drift("y | s(x) + re(site) ~ normal", simulated).fit()
     assert not calls
     getattr(results, method)()
@@ -52,14 +54,14 @@ def test_a_fit_leaves_its_statistics_until_they_are_needed(
     [("y | s(x)", 10**6, True), ("y | s(x)", 1000, False), ("y | x", 10**6, False)],
 )
 def test_only_a_small_penalised_fit_keeps_its_design(simulated, monkeypatch, formula, most, kept):
-    designs, original = [], estimation.Lazy
+    designs, original = [], term_evidence.Lazy
 
     def lazy(compute, *arguments):
         designs.extend(weakref.ref(each) for each in arguments if isinstance(each, ModelDesign))
         return original(compute, *arguments)
 
-    monkeypatch.setattr(estimation, "Lazy", lazy)
-    monkeypatch.setattr(estimation, "_MOST_KEPT", most)
+    monkeypatch.setattr(term_evidence, "Lazy", lazy)
+    monkeypatch.setattr(term_evidence, "_MOST_KEPT", most)
     results = drift(f"{formula} ~ normal", simulated).fit()
     gc.collect()
     assert (designs[0]() is not None) == kept

@@ -24,7 +24,8 @@ from drift_formula.engine.survival.subdistribution import FEWEST_ROWS, Subdistri
 from drift_formula.engine.tape import Tape
 from drift_formula.exceptions import DataError
 from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.family import Family, Setup, intercept_and_dummies
+from drift_formula.families.family import Family, Setup
+from drift_formula.families.family_params import intercept_and_dummies
 from drift_formula.families.hazards import step_baseline
 from drift_formula.families.hazards.distribution import (
     NO_DENSITY,
