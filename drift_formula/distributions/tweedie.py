@@ -44,6 +44,7 @@ class Tweedie(ParametricDistribution):
     range_problem = "is negative"
     range_advice = "For values of either sign use drift, normal or student."
     limiting_cases: ClassVar = {"gamma": "power"}
+    pearson_dispersion = True
     width = 64
     power: float | None = None
 

@@ -23,7 +23,7 @@ def _windows(
 
     Entries whose terms start at j = 1 share their values, and are grouped by how many they need.
     """
-    peak = peak.nan_to_num(1.0).clamp(max=_MOST)
+    peak, reach = peak.nan_to_num(1.0).clamp(max=_MOST), reach.nan_to_num(0.0)
     first, last = (peak - reach).floor(), peak + reach + 5
     groups = torch.where(first > 1, 0, (last / 8).ceil()).where(wanted, -1)
     for group in groups.unique().tolist():

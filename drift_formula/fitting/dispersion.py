@@ -8,6 +8,7 @@ likelihood in the usual way.
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from drift_formula.distributions.parameters import ZERO
 from drift_formula.engine.mixed.marginal import MarginalLikelihood
+from drift_formula.engine.objective import Expansion
 from drift_formula.engine.optimise.optimiser import Estimate, Start
 from drift_formula.families.parametric.pearson import PearsonSums, adjustment, pearson_sums
 from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
@@ -28,6 +30,8 @@ _ROUNDS = 30
 # A relative change in the dispersion that is not worth choosing the smoothing again, and a move of
 # the coefficients, in standard errors, that is not worth another round.
 _SETTLED = 0.005
+# The information about the mean, in events, that separated rows have at most between them.
+_SEPARATED = 1e-3
 
 
 class Adjusted(NamedTuple):
@@ -61,14 +65,17 @@ def _mean_edf(design: ModelDesign, estimate: Start) -> float:
 
 def _adjusted(design: ModelDesign, estimate: Start) -> Adjusted:
     """Return one round's adjustment, or none if the fit leaves no residuals."""
-    sums = PearsonSums(*design.total(pearson_sums, estimate.theta).tolist())
+    # Separated rows are fitted exactly whatever the dispersion is, so they would only dilute it.
+    separated = isinstance(estimate, Estimate) and bool(estimate.separated.any())
+    least = separated * _SEPARATED / design.count
+    sums = PearsonSums(*design.total(partial(pearson_sums, least), estimate.theta).tolist())
     df, theta = sums.rows - _mean_edf(design, estimate), estimate.theta.clone()
     if not (df > 0.5 and 0 < sums.squares < math.inf):
         return Adjusted(design, estimate)
     if not (isinstance(estimate, Estimate) and _is_marginal(design)):
         sums = PearsonSums(*sums[:-1], score=0.0)
     ratio = sums.squares / df
-    change, inflation = adjustment(design.likelihood, sums, df, is_flexible(design.blocks))
+    change, inflation = adjustment(design.likelihood, sums, df, is_flexible(design.blocks), least)
     for placed in () if design.family.has_likelihood else design.layout:
         if placed.part == "scale" and isinstance(placed.term, Intercept):
             theta[placed.span] += math.log(ratio)
@@ -134,7 +141,7 @@ def with_pearson_dispersion(
     spread = torch.ones_like(found.theta)
     for parameter in (each for each in design.family.parameters[1:] if each.name != ZERO.name):
         spread[design.layout.span(parameter.name)] = math.sqrt(last.inflation)
-    added = found.covariance @ (found.information * (spread.outer(spread) - 1)) @ found.covariance
+    added = found.covariance * (spread.outer(spread) - 1)
     ratio = 1 / last.inflation if design.family.has_likelihood else None
     if _keeps_likelihood(design):
         added += found.covariance - estimate.covariance
@@ -160,11 +167,19 @@ def _settled(
         last = _adjusted(design, estimate)
     if _is_mixed(design):  # whose information needs the corrections that the fit has gathered
         return Adjusted(design, *last[1:]), estimate
-    # As in R's glm, the covariance is the inverse of the expected information.
     at = last.design.objective.expand(last.start.theta.to(design.device))
     penalties = design.penalties.to(design.device)
     penalties.add_fixed(at.information)
-    fisher = replace(at, hessian_correction=at.damping)
-    found = Estimate.at(fisher, last.start.to(design.device), penalties).cpu()
+    found = Estimate.at(_as_in_glm(design, at), last.start.to(design.device), penalties).cpu()
     kept = "edf", "separated", "steps", "failure", "gains", "unconstrained_step"
     return last, replace(found, **{name: getattr(estimate, name) for name in kept})
+
+
+def _as_in_glm(design: ModelDesign, at: Expansion) -> Expansion:
+    """Return the expansion with the expected information for the mean, which R's glm uses.
+
+    The other parameters of a likelihood keep the observed one, as theirs may be approximate.
+    """
+    others = (~design.layout.mask("location") & design.family.has_likelihood).to(at.theta.device)
+    others = others[len(others) - len(at.hessian_correction) :]
+    return replace(at, hessian_correction=at.hessian_correction * others.outer(others))

@@ -7,7 +7,7 @@ from scipy import special
 from drift_formula.fitted.model import FittedModel
 
 
-def tests_deviance(full: FittedModel, restricted: FittedModel) -> bool:
+def compared_by_deviance(full: FittedModel, restricted: FittedModel) -> bool:
     """Return whether two fits are compared by an F test, and raise if no test applies."""
     family, others = full.family, list(full.predictors)[1:]
     if (

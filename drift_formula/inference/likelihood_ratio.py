@@ -15,7 +15,7 @@ from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.expressions import combined, display, factor_source
 from drift_formula.formula.spelling import listing
 from drift_formula.formula.term_kinds import LINEAR
-from drift_formula.inference.deviance_test import f_pvalue, scaled_deviance, tests_deviance
+from drift_formula.inference.deviance_test import compared_by_deviance, f_pvalue, scaled_deviance
 from drift_formula.inference.term_tests import chi_bar_pvalue
 from drift_formula.terms.random_effects import RandomEffects
 
@@ -69,7 +69,7 @@ def likelihood_ratio(
         llf_difference = float((partials[0] - partials[1]).sum())
     for sign, model in (1, full), (-1, restricted):  # the test is of the likelihood's suprema
         llf_difference += sign * sum(p.firth.shortfall for p in model.parts.values() if p.firth)
-    if by_deviance := tests_deviance(full, restricted):
+    if by_deviance := compared_by_deviance(full, restricted):
         llf_difference = scaled_deviance(full, restricted, llfs) / 2
     if full.groups is not None or restricted.groups is not None:
         llf_difference += full.marginal_minus_conditional

@@ -29,21 +29,22 @@ class PearsonSums(NamedTuple):
     score: float
 
 
-def pearson_sums(rows: RowSum, theta: Tensor) -> Tensor:
-    """Return the `PearsonSums` of the rows that have information about the mean."""
+def pearson_sums(least: float, rows: RowSum, theta: Tensor) -> Tensor:
+    """Return the `PearsonSums` of the rows with more than ``least`` information about the mean."""
     _, scores, information, _ = rows.by_row(theta)
     variance = information["location", "location"]
     squares = (scores["location"].square() / variance).nan_to_num(0.0)
-    each = (variance > 0).to(squares), squares, squares.square(), scores["scale"]
+    each = (variance > least).to(squares), squares, squares.square(), scores["scale"]
     return torch.stack([rows.weights @ values for values in each]).cpu()
 
 
 def adjustment(
-    likelihood: Likelihood, sums: PearsonSums, df: float, flexible: bool
+    likelihood: Likelihood, sums: PearsonSums, df: float, flexible: bool, least: float
 ) -> tuple[Adjustment, float]:
     """Return the adjustment, and the variance of the scale's score over its new information.
 
-    ``df`` is the residual degrees of freedom, and ``flexible`` is as in `Family.likelihood`.
+    ``df`` is the residual degrees of freedom, ``flexible`` is as in `Family.likelihood`, and
+    ``least`` as in `pearson_sums`.
     """
     if not isinstance(likelihood, QuasiLikelihood):
         likelihood = likelihood.positive if isinstance(likelihood, HurdleLikelihood) else likelihood
@@ -56,7 +57,7 @@ def adjustment(
     used = kurtosis if flexible else 1.0
     # The score balances the degrees of freedom for which the marginal likelihood already allows.
     share = (df / used - 2 * sums.score) / sums.rows
-    return partial(_anchored, share, used), kurtosis / used
+    return partial(_anchored, share, used, least), kurtosis / used
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,11 @@ def _tempered(power: float, likelihood: Likelihood, eta: Callable[[], Predictors
 
 
 def _anchored(
-    share: float, kurtosis: float, likelihood: Likelihood, eta: Callable[[], Predictors]
+    share: float,
+    kurtosis: float,
+    least: float,
+    likelihood: Likelihood,
+    eta: Callable[[], Predictors],
 ) -> Likelihood:
     assert isinstance(likelihood, QuasiLikelihood)
-    return likelihood.anchored(eta(), share, kurtosis)
+    return likelihood.anchored(eta(), share, kurtosis, least)

@@ -39,8 +39,8 @@ class QuasiLikelihood(Likelihood):
     floor : Tensor
         Below this log dispersion, c / phi is continued along its tangent. A negative c could
         otherwise make the objective unbounded, at means far from those of the anchor.
-    share : float
-        a: the degrees of freedom that a row has for the dispersion.
+    shares : Tensor
+        a: the degrees of freedom that each row has for the dispersion.
     kurtosis : float
         The factor by which the information about the dispersion has been reduced.
     """
@@ -52,15 +52,22 @@ class QuasiLikelihood(Likelihood):
     saturated: Tensor
     excess: Tensor
     floor: Tensor
-    share: float = 1.0
+    shares: Tensor
     kurtosis: float = 1.0
 
-    def anchored(self, eta: Predictors, share: float, kurtosis: float) -> "QuasiLikelihood":
-        """Return the likelihood whose dispersion is fitted to the Pearson residuals at ``eta``."""
+    def anchored(
+        self, eta: Predictors, share: float, kurtosis: float, least: float
+    ) -> "QuasiLikelihood":
+        """Return the likelihood whose dispersion is fitted to the Pearson residuals at ``eta``.
+
+        Each row with more than ``least`` information about the mean gets this ``share``.
+        """
         mean, variance = self.formulas.unit_moments(eta | {"trials": self.trials})
         squares = ((self.y - mean).square() / variance).nan_to_num(0.0)
         excess = squares / (2 * kurtosis) - self._half_deviance(eta)
-        return replace(self, excess=excess, floor=eta["scale"] - 1, share=share, kurtosis=kurtosis)
+        shares = share * (variance * (-eta["scale"]).exp() > least).to(excess)
+        floor = eta["scale"] - 1
+        return replace(self, excess=excess, floor=floor, shares=shares, kurtosis=kurtosis)
 
     def _half_deviance(self, eta: Predictors) -> Tensor:
         return self.saturated - self.formulas.kernel(self.y, eta | {"trials": self.trials})
@@ -70,7 +77,11 @@ class QuasiLikelihood(Likelihood):
         scale, floored = eta["scale"], eta["scale"].maximum(self.floor)
         deviance = self._half_deviance(eta) * (-scale).exp()
         excess = self.excess * (-floored).exp()
-        return -deviance - excess * (1 + floored - scale) - self.share * scale / 2, deviance, excess
+        return (
+            -deviance - excess * (1 + floored - scale) - self.shares * scale / 2,
+            deviance,
+            excess,
+        )
 
     def log(self, eta: Predictors) -> Tensor:
         return self._terms(eta)[0]
@@ -90,7 +101,7 @@ class QuasiLikelihood(Likelihood):
         curvature = deviance + excess * (eta["scale"] > self.floor)
         return RowDerivatives(
             values,
-            {"location": score, "scale": deviance + excess - self.share / 2},
+            {"location": score, "scale": deviance + excess - self.shares / 2},
             self._information(variance * precision),
             {("location", "scale"): score, ("scale", "scale"): curvature - 0.5 / self.kurtosis},
         )
@@ -135,7 +146,9 @@ class QuasiFamily(Parametric):
     def likelihood(self, rows: Dataset, flexible: bool = False, share: float = 1.0) -> Likelihood:
         y, trials = real(rows.outcomes.value), _trials(rows)
         saturated, zeros = self.formulas.saturated(y, trials), torch.zeros_like(y)
-        return QuasiLikelihood(self.formulas, y, trials, saturated, zeros, zeros - math.inf)
+        return QuasiLikelihood(
+            self.formulas, y, trials, saturated, zeros, zeros - math.inf, zeros + 1
+        )
 
     @property
     def support(self) -> Support:

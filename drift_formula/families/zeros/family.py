@@ -95,6 +95,27 @@ class WithZeros(Family):
                 "zeros and the other values, write it in both the location and the zero part."
             )
 
+    def warnings(self, fit: FitState) -> Iterator[str]:
+        """Add the reason why a factor with a level of only zeros loses a column."""
+        yield from super().warnings(fit)
+        rows, encoder = fit.sample.rows, fit.sample.encoder
+        counted = self.informative(rows, "location").weights > 0
+        for label, codes in _factors(rows, [p for p in encoder.parts if p != "zero"]).items():
+            if len(empty := np.flatnonzero(~np.isin(codes, codes[counted]))):
+                yield (
+                    f"{encoder.formula.response.label} is 0 throughout a level of {label}, as in "
+                    f"{name_rows(rows.index, rows.kept[empty])}. The positive values say nothing "
+                    f"of that level, so one column of {label} is dropped from their model. If it "
+                    "is the reference level, the dropped one takes its place. Merge sparse levels, "
+                    "or shrink them with re()."
+                )
+
+
+def _factors(rows: Dataset, parts: list[str]) -> dict[str, np.ndarray]:
+    """Return each row's level of the factors that are linear terms of these parts."""
+    blocks = (block for part in parts for block in rows.linear[part])
+    return {block.label: block.codes for block in blocks if block.codes is not None}
+
 
 def _share_of_zeros(rows: Dataset) -> float:
     return float(np.average(rows.outcomes.value == 0, weights=rows.weights))
@@ -123,6 +144,13 @@ class InflatedCounts(WithZeros, Parametric):
         setup = _starting_at(super().learn(sample, flow_terms), extra)
         setup.intercepts["location"] -= math.log(1 - extra)
         return setup
+
+    def informative(self, rows: Dataset, part: str) -> Dataset:
+        """The zero part takes a level of only zeros for extra ones, so its counts are unknown."""
+        weights, positive = rows.weights, rows.outcomes.value > 0
+        for codes in () if part == "zero" else _factors(rows, ["zero"]).values():
+            weights = weights * np.isin(codes, codes[positive])
+        return replace(rows, weights=weights)
 
     def likelihood(self, rows: Dataset, flexible: bool = False, share: float = 1.0) -> Likelihood:
         zeros = replace(rows, response=Response.uncensored(np.zeros(len(rows))))
@@ -201,21 +229,6 @@ class WithHurdle(WithZeros):
     def ratios(self, encoder: Encoder) -> dict[str, Ratio]:
         of_zero = {"zero odds ratio": Ratio(part="zero")}
         return super().ratios(encoder) | (of_zero if encoder.parts["zero"].labels else {})
-
-    def warnings(self, fit: FitState) -> Iterator[str]:
-        """Add the reason why a factor with a level of only zeros loses a column."""
-        yield from super().warnings(fit)
-        rows, encoder = fit.sample.rows, fit.sample.encoder
-        blocks = (block for part in encoder.parts if part != "zero" for block in rows.linear[part])
-        for label, codes in {b.label: b.codes for b in blocks if b.codes is not None}.items():
-            if len(empty := np.flatnonzero(~np.isin(codes, codes[rows.outcomes.value > 0]))):
-                yield (
-                    f"{encoder.formula.response.label} is 0 throughout a level of {label}, as in "
-                    f"{name_rows(rows.index, rows.kept[empty])}. The positive values say nothing "
-                    f"of that level, so one column of {label} is dropped from their model. If it "
-                    "is the reference level, the dropped one takes its place. Merge sparse levels, "
-                    "or shrink them with re()."
-                )
 
 
 @dataclass(frozen=True)
