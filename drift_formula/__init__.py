@@ -3,6 +3,7 @@
 from drift_formula import datasets, scores
 from drift_formula.cross_validation import cross_validate
 from drift_formula.exceptions import ConvergenceWarning, DataError, DataWarning, FormulaError
+from drift_formula.formula.from_torch import family
 from drift_formula.groups import fit_groups
 from drift_formula.loading import load
 from drift_formula.loair import LoairModel, LoairResults, loair
@@ -26,6 +27,7 @@ __all__ = [
     "cross_validate",
     "datasets",
     "drift",
+    "family",
     "fit_groups",
     "kaplan_meier",
     "load",

@@ -11,6 +11,7 @@ from drift_formula.engine.device import torch_defaults
 from drift_formula.evaluation.held_out import all_test_rows, evaluate_folds, make_folds, unit_column
 from drift_formula.evaluation.model_scores import Scorer, by_fold, score_models
 from drift_formula.evaluation.outcomes import outcome_of
+from drift_formula.formula.models import ModelSpec
 from drift_formula.groups import hide_from_dot
 from drift_formula.model import model_of
 
@@ -21,7 +22,7 @@ def cross_validate(
     data: Any,
     cv: Any = 10,
     *,
-    family: str | None = None,
+    family: str | ModelSpec | None = None,
     weights: str | None = None,
     time: str | None = None,
     context: Mapping[str, Any] | None = None,

@@ -10,6 +10,7 @@ import pandas as pd
 from drift_formula.data import Specification, as_frame, learn, specify
 from drift_formula.data.table import single_values
 from drift_formula.exceptions import DataError, DataWarning, warn
+from drift_formula.formula.models import ModelSpec
 from drift_formula.model import model_of
 from drift_formula.parallel import listed, run_all
 from drift_formula.storage.pickling import rebuilt
@@ -47,7 +48,7 @@ def fit_groups(
     data: Any,
     by: str | Sequence[str],
     *,
-    family: str | None = None,
+    family: str | ModelSpec | None = None,
     weights: str | None = None,
     time: str | None = None,
     context: Mapping[str, Any] | None = None,

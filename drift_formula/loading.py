@@ -6,6 +6,7 @@ from typing import Any
 
 from drift_formula.engine.device import torch_defaults
 from drift_formula.exceptions import DataError
+from drift_formula.formula.models import ModelSpec
 from drift_formula.loair import LoairModel, LoairResults
 from drift_formula.loair.model import fit_of
 from drift_formula.loair.saved import LOAIR, SavedLoair, without_rows
@@ -18,7 +19,12 @@ from drift_formula.storage import read
 
 
 @torch_defaults
-def load(path: str | os.PathLike[str], context: Mapping[str, Any] | None = None) -> Any:
+def load(
+    path: str | os.PathLike[str],
+    context: Mapping[str, Any] | None = None,
+    *,
+    family: ModelSpec | None = None,
+) -> Any:
     """Load results from a file that their ``save`` method wrote.
 
     The file holds only arrays and JSON, so loading it runs no code from it.
@@ -30,6 +36,8 @@ def load(path: str | os.PathLike[str], context: Mapping[str, Any] | None = None)
     context : dict, optional
         The functions, constants and torch modules that the formula took from ``context`` when it
         was fitted. They are never saved, so they must be given again.
+    family : optional
+        The result of `family`, if the model was fitted with one. It is never saved either.
 
     Returns
     -------
@@ -59,7 +67,7 @@ def load(path: str | os.PathLike[str], context: Mapping[str, Any] | None = None)
     def build(description: Any) -> Any:
         if not (isinstance(description, dict) and "model" in description):
             raise DataError(f"{os.fspath(path)!r} does not hold fitted results.")
-        return _saved(description, context)
+        return _saved(description, context, family)
 
     return _results(read(path, build))
 
@@ -70,13 +78,16 @@ def as_if_saved(results: Any, context: Mapping[str, Any] | None) -> Any:
     if isinstance(results, LoairResults):
         return LoairResults(without_rows(fit_of(results)), None)
     fitted = results.fitted_model
-    return _results(_saved(description_of(fitted, total_llf(fitted), data=False), context))
+    description = description_of(fitted, total_llf(fitted), data=False)
+    return _results(_saved(description, context, fitted.encoder.model))
 
 
-def _saved(description: dict[str, Any], context: Mapping[str, Any] | None) -> Any:
+def _saved(
+    description: dict[str, Any], context: Mapping[str, Any] | None, family: ModelSpec | None
+) -> Any:
     if "loair" in description:
         return LOAIR.read(description, {"context": dict(context or {})})
-    return restore(description, dict(context or {}))
+    return restore(description, dict(context or {}), family)
 
 
 def _results(saved: Any) -> Any:

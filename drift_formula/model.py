@@ -7,6 +7,7 @@ from drift_formula.data import Encoder, Sample, prepare, require_rows
 from drift_formula.engine.device import torch_defaults
 from drift_formula.estimation import estimate
 from drift_formula.fitting.options import Options
+from drift_formula.formula.models import ModelSpec
 from drift_formula.inference.coefficients import coefficient_names
 from drift_formula.loair import LoairModel
 from drift_formula.parallel import is_partitioned
@@ -143,7 +144,7 @@ def model_of(sample: Sample) -> Any:
 def drift(
     formula: str,
     data: Any,
-    family: str | None = None,
+    family: str | ModelSpec | None = None,
     weights: str | None = None,
     time: str | None = None,
     context: Mapping[str, Any] | None = None,
@@ -161,7 +162,7 @@ def drift(
     data : DataFrame
         A pandas, Polars or Arrow table, a dict of columns, or a Dask frame, whose rows stay on its
         workers. It is never modified. For ``deep``, a column may hold an array in each row.
-    family : str, optional
+    family : str or a result of `family`, optional
         The model, such as ``"cox"``, for a formula of the second form. By default it is chosen from
         the type of the response.
     weights : str, optional

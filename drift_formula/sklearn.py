@@ -26,6 +26,7 @@ from drift_formula.evaluation.scoring.rules import concordant_pairs
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.families.catalogue import family_of
 from drift_formula.formula.expressions import bare_name
+from drift_formula.formula.models import ModelSpec
 from drift_formula.formula.parser import parse
 from drift_formula.formula.spec import ResponseSpec
 from drift_formula.loading import as_if_saved
@@ -45,7 +46,7 @@ class _FormulaEstimator(CopiedWhole, BaseEstimator):
         self,
         formula: str,
         *,
-        family: str | None = None,
+        family: str | ModelSpec | None = None,
         context: Mapping[str, Any] | None = None,
         fit_options: Mapping[str, Any] | None = None,
         missing: str = "drop",
@@ -56,7 +57,9 @@ class _FormulaEstimator(CopiedWhole, BaseEstimator):
         self.fit_options = fit_options
         self.missing = missing
 
-    def _fit(self, frame: pd.DataFrame, y: Any, sample_weight: Any, family: str | None) -> None:
+    def _fit(
+        self, frame: pd.DataFrame, y: Any, sample_weight: Any, family: str | ModelSpec | None
+    ) -> None:
         added = self._response(frame, y)
         shared = [name for name in added if name in frame]
         others = [name for name in shared if not _same(frame[name], added[name])]
@@ -192,8 +195,10 @@ class DriftRegressor(RegressorMixin, _FormulaEstimator):
         return self._predicted(self._features(X))
 
     def _predicted(self, frame: pd.DataFrame) -> np.ndarray:
-        if not family_of(self._encoder.model).predicts("mean"):
+        if self._is_partial():
             return np.asarray(self.results_.predict(frame, "location"))
+        if not family_of(self._encoder.model).predicts("mean"):
+            return np.asarray(self.results_.predict(frame))
         if isinstance(self.results_, LoairResults) or self._encoder.formula.response.trials:
             return np.asarray(self.results_.predict(frame))
         return np.asarray(self.results_.predict(frame, "mean" if self._has_mean() else "median"))
@@ -216,7 +221,7 @@ class DriftRegressor(RegressorMixin, _FormulaEstimator):
             return self._score_proportions(frame, weights)
         rows = self._encoder.encode(frame, response=True)
         weights = weights[_require_scorable(rows.kept)]
-        if not family_of(self._encoder.model).predicts("mean"):
+        if self._is_partial():
             # Concordance expects larger values for later events, which is a lower hazard.
             sign = self.results_.fitted_model.family.unit("location")
             return concordant_pairs(
@@ -243,9 +248,13 @@ class DriftRegressor(RegressorMixin, _FormulaEstimator):
         tags.target_tags.required = False
         return tags
 
+    def _is_partial(self) -> bool:
+        return not any(map(family_of(self._encoder.model).predicts, ("mean", "density")))
+
     def _has_mean(self) -> bool:
-        encoder = self._encoder
-        return encoder.formula.response.kind == "plain" and encoder.model.outcome != "ordinal"
+        response, model = self._encoder.formula.response, self._encoder.model
+        plain = response.kind == "plain" and model.outcome != "ordinal"
+        return plain and family_of(model).predicts("mean")
 
 
 class DriftClassifier(ClassifierMixin, _FormulaEstimator):

@@ -278,6 +278,8 @@ class ResponseReader:
                 advice += ' For amounts use gamma(zero="hurdle") or drift(zero="hurdle").'
             refuse(lower < 0, "is not a count (0, 1, 2, ...)")
             refuse(lower != np.round(lower), "is not a count (0, 1, 2, ...)", advice)
+            if formulas := model.distribution:
+                refuse(formulas.support.excludes(real(lower)).numpy(), formulas.range_problem)
             return _discrete(lower, np.inf)
         if model.accepts.zeros_apart:
             refuse(lower < 0, "is negative", "For values of either sign use drift or normal.")

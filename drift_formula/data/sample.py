@@ -36,6 +36,7 @@ from drift_formula.data.weights import check_frequencies
 from drift_formula.engine.design.layout import full_label
 from drift_formula.exceptions import DataError, FormulaError, MissingRowsError
 from drift_formula.formula.expressions import Context
+from drift_formula.formula.models import ModelSpec
 from drift_formula.formula.spelling import quoted, shorten
 
 T = TypeVar("T")
@@ -98,7 +99,7 @@ def require_rows(holder: T | None) -> T:
 def prepare(
     formula: str,
     data: Any,
-    family: str | None = None,
+    family: str | ModelSpec | None = None,
     weights: str | None = None,
     time: str | None = None,
     context: Context | None = None,

@@ -1,6 +1,7 @@
 """How the model, the formula and the encoder are stored in a saved file."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 
@@ -10,11 +11,23 @@ from drift_formula.data.model_matrix import FactorCoding, LinearTerm
 from drift_formula.data.response import ResponseCoding
 from drift_formula.data.sample import Sample
 from drift_formula.data.series import SeriesEnd, TimeAxis
+from drift_formula.exceptions import FormulaError
+from drift_formula.formula.from_torch import TorchModel
 from drift_formula.formula.models import MODELS, ModelSpec, distribution_of
 from drift_formula.formula.spec import Formula, Part, ResponseSpec, TermSpec
-from drift_formula.storage.forms import KNOWN, PLAIN, Derived, Each, Fields, Form, look_up, plain
+from drift_formula.storage.forms import (
+    KNOWN,
+    PLAIN,
+    Derived,
+    Each,
+    Fields,
+    Form,
+    Known,
+    look_up,
+    plain,
+)
 
-MODEL = Fields(
+_NAMED_MODEL = Fields(
     ModelSpec,
     **plain("name", "family", "base", "flow", "outcome", "sign", "order", "units", "support"),
     **plain("ties", "cause", "zero", "power"),
@@ -30,6 +43,28 @@ MODEL = Fields(
     title=Derived(lambda known: MODELS[known["name"]].title),
 )
 
+
+class _Model(Form):
+    """A row of the table of models, or only the call of `family`, which `load` must be given."""
+
+    def write(self, value: ModelSpec, known: Known) -> Any:
+        if isinstance(value, TorchModel):
+            return {"made_by": repr(value)}
+        return _NAMED_MODEL.write(value, known)
+
+    def read(self, stored: Any, known: Known) -> ModelSpec:
+        if "made_by" not in stored:
+            return _NAMED_MODEL.read(stored, known)
+        if repr(given := known.get("given_family")) != stored["made_by"]:
+            other = "" if given is None else f", and not with {given!r}"
+            raise FormulaError(
+                f"The model was fitted with {stored['made_by']:.200}{other}. A file holds no code, "
+                "so pass that to load as family=."
+            )
+        return known["given_family"]
+
+
+MODEL = _Model()
 _OPTIONS = plain("by", "period", "k", "units", "activation", "dropout", "net", "lags", "tensor")
 _OPTIONS |= plain("slopes", "intercept", "correlated", "most", "shape", "numeric_by")
 _TERM = Fields(TermSpec, **plain("label", "kind", "arguments"), **_OPTIONS)

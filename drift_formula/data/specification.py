@@ -300,7 +300,7 @@ class Specification:
 def specify(
     text: str,
     frame: pd.DataFrame,
-    family: str | None = None,
+    family: str | ModelSpec | None = None,
     weights: str | None = None,
     time: str | None = None,
     context: Context | None = None,

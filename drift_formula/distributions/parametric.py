@@ -20,6 +20,7 @@ from drift_formula.engine.row_sum import Pairs, Predictors, row_scores
 # need more nodes for an accuracy of 1%, because rounding spaces them unevenly.
 _REACH = 4.3
 _NODES, _COUNT_NODES = 35, 90
+_NEGLIGIBLE = 30  # a node whose log weight is this far below the largest is left out
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,11 @@ def derived_information(
     known = {"trials": trials}
     with torch.no_grad():
         y, log_widths = _quadrature_nodes(distribution, support, eta | known)
+        # Far in a tail the formulas may overflow, and a NaN would spread through the gradients.
+        logs = distribution.log_density(y, eta | known) + distribution.log_constant(y, trials)
+        peak, place = (logs := (logs + log_widths).nan_to_num(-math.inf, -math.inf)).max(0, True)
+        kept = logs > peak - _NEGLIGIBLE
+        y, log_widths = y.where(kept, y.gather(0, place)), log_widths.where(kept, -math.inf)
     copies = {name: values.expand_as(y) for name, values in eta.items()}
     logs, slopes = row_scores(lambda at: distribution.log_density(y, at | known), copies)
     shares = (logs + distribution.log_constant(y, trials) + log_widths).softmax(0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -63,7 +63,8 @@ class Scorer:
     @classmethod
     def of(cls, encoder: Encoder, outcome: Outcome, scored: Dataset, at: Any) -> "Scorer":
         """``at`` are the times of the Brier scores, if the caller gave any."""
-        if not (family_of(encoder.model).has_full_distribution() or outcome in (NOMINAL, MEANS)):
+        lacks_cdf = outcome.has_cdf and not family_of(encoder.model).has_full_distribution()
+        if lacks_cdf and outcome != NOMINAL:
             raise ValueError(
                 f"{encoder.model.name} does not model a row's whole distribution, which these "
                 "scores need."
@@ -92,10 +93,13 @@ class Scorer:
         by_row: dict[Any, np.ndarray] = {outcome.scores[0]: fit}
         if outcome == NOMINAL:
             by_row |= {"brier": distribution.brier(y), "accuracy": distribution.accuracy(y)}
+        if "concordance" not in outcome.scores:
             return {name: RowScores.mean_of(values, weights) for name, values in by_row.items()}
-        point = distribution.logsf(self.middle) if outcome.censored else distribution.mean()
-        if outcome.has_cdf and not outcome.censored:
+        by_mean = outcome.has_mean and not outcome.censored
+        point = distribution.mean() if by_mean else distribution.logsf(self.middle)
+        if outcome.has_cdf and by_mean:
             by_row["crps"] = by_row["rps"] = rules.ranked(distribution, y, outcome.discrete)
+        if outcome.has_cdf and not outcome.censored:
             by_row["coverage"] = rules.covered(distribution, y, ALPHA)
         if self.censoring is not None:
             rows = FollowUp.of(response, weights)
@@ -108,7 +112,7 @@ class Scorer:
             by_row["martingale"] = rows.event + distribution.logsf(rows.time) - exposure
 
         scores = {name: RowScores.mean_of(values, weights) for name, values in by_row.items()}
-        if not outcome.censored:
+        if by_mean:
             scores["rmse"] = RowScores.mean_of((point - y) ** 2, weights, power=0.5)
         if scored.trials is None:
             return scores | {"concordance": concordant_pairs(point, response, weights)}
@@ -142,8 +146,8 @@ def score_models(
 ) -> ModelScores:
     """Score fitted results, and baselines that are fitted to the same training rows."""
     training, frame, rows = results.fitted_model.sample, test.frame, test.rows
-    if scorer.outcome == MEANS:
-        return _score_means(scorer, baselines, uncertainty, results, test)
+    if not scorer.outcome.has_cdf:
+        return _score_without_cdf(scorer, baselines, uncertainty, results, test)
     if training.encoder.response_levels:
         distribution = rules.Categorical.predicted(results, frame, uncertainty)
     else:
@@ -163,25 +167,32 @@ def score_models(
     return scores
 
 
-def _score_means(
+def _score_without_cdf(
     scorer: Scorer,
     baselines: Sequence["Baseline"],
     uncertainty: bool,
     results: Any,
     test: HeldOutRows,
 ) -> ModelScores:
-    """Return `score_models` for a family that predicts only means."""
-    fit, rows, omits = results.fitted_model, test.rows, {}
-    predicted = results.predict(test.frame, "mean", uncertainty=uncertainty)
-    means = {fit.encoder.model.method: predicted.to_numpy()[rows.kept]}
+    """Return `score_models` for a family that predicts only means, densities or both."""
+    fit, rows = results.fitted_model, test.rows
+
+    def own(method: Callable[..., pd.Series], *which: str) -> np.ndarray:
+        return method(test.frame, *which, uncertainty=uncertainty).to_numpy()[rows.kept]
+
+    def score(predicted: Any) -> Scores:
+        if scorer.outcome == MEANS:
+            return scorer.score(predicted, fit.family.deviances(rows, predicted.mean()), rows)
+        return scorer.score(predicted, predicted.logpdf(rows.outcomes.value), rows)
+
+    mean = cache(partial(own, results.predict, "mean"))
+    model = SimpleNamespace(mean=mean, logpdf=lambda _: own(results.loglikeobs))
+    scores = ModelScores({fit.encoder.model.method: score(model)}, {})
     for baseline in baselines:
         fitted = baseline.fit(fit.sample, uncertainty)
-        means[baseline.name], omits[baseline.name] = fitted.predict(rows).mean(), fitted.omits
-    scores = {
-        name: scorer.score(SimpleNamespace(mean=mean.copy), fit.family.deviances(rows, mean), rows)
-        for name, mean in means.items()
-    }
-    return ModelScores(scores, omits)
+        scores.models[baseline.name] = score(fitted.predict(rows))
+        scores.omits[baseline.name] = fitted.omits
+    return scores
 
 
 def by_fold(folds: dict[Any, Evaluated[ModelScores]], outcome: Outcome) -> pd.DataFrame:

@@ -1,6 +1,6 @@
 """The kinds of response, and the scores that apply to each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from drift_formula.data import Encoder
 from drift_formula.families.catalogue import family_of
@@ -10,13 +10,17 @@ ALPHA = 0.05  # coverage is that of the central 1 - ALPHA prediction intervals
 
 @dataclass(frozen=True)
 class Outcome:
-    """A kind of response, with its ``scores``. ``description`` completes "The response is"."""
+    """A kind of response, with its ``scores``. ``description`` completes "The response is".
+
+    A model that lacks a cdf or a mean has the same kind of response, with fewer scores.
+    """
 
     description: str
-    scores: tuple[str, ...]
+    scores: tuple[str, ...] = field(compare=False)
     discrete: bool = False
     censored: bool = False
-    has_cdf: bool = True
+    has_cdf: bool = field(default=True, compare=False)
+    has_mean: bool = field(default=True, compare=False)
 
 
 CONTINUOUS = Outcome("continuous", ("log_score", "crps", "rmse", "coverage", "concordance"))
@@ -36,13 +40,18 @@ _DISCRETE = {"count": COUNT, "ordinal": ORDINAL, "binary": BINARY, "nominal": NO
 
 def outcome_of(encoder: Encoder) -> Outcome:
     """Return the kind of a model's response."""
-    if not family_of(encoder.model).has_likelihood:
+    if not (family := family_of(encoder.model)).has_likelihood:
         return MEANS
     if encoder.formula.response.trials:
         return SUCCESSES
     plain = _DISCRETE.get(encoder.model.outcome, CONTINUOUS)
     if encoder.model.accepts.any_times:
         return SURVIVAL
+    if plain in (CONTINUOUS, COUNT) and not encoder.censored:
+        cdf, mean = map(family.predicts, ("cdf", "mean"))
+        known = {"log_score": True, "rmse": mean, "coverage": cdf, "concordance": cdf or mean}
+        scores = tuple(name for name in plain.scores if known.get(name, cdf and mean))
+        return replace(plain, scores=scores, has_cdf=cdf, has_mean=mean)
     if not encoder.censored:
         return plain
     return SURVIVAL if encoder.formula.response.kind == "surv" and not plain.discrete else BOUNDED

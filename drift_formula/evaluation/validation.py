@@ -135,6 +135,8 @@ def validate(
             f"{encoder.model.name} conditions on the events in each set, so it predicts no "
             "probability that could be validated."
         )
+    if not outcome_of(encoder).has_mean:
+        fitted.family.require("mean", "means to validate")
     if at is not None and not outcome_of(encoder).has_cdf:
         fitted.family.require("cdf", "probabilities to validate with at=")
     if at is not None and outcome_of(encoder) in (BINARY, SUCCESSES):

@@ -4,6 +4,12 @@ from drift_formula.families.family import Family
 from drift_formula.families.hazards.family import FineGray, MatchedSets, ProportionalHazards
 from drift_formula.families.multinomial import Multinomial
 from drift_formula.families.parametric.family import Parametric
+from drift_formula.families.parametric.from_torch import (
+    DensityOnly,
+    TorchFamily,
+    WithoutCdf,
+    WithoutMean,
+)
 from drift_formula.families.parametric.quasi import QuasiFamily
 from drift_formula.families.transformation.cox import SmoothCox
 from drift_formula.families.transformation.family import Transformation
@@ -26,6 +32,10 @@ FAMILIES: dict[str, type[Family]] = {
     "parametric hurdle": ParametricHurdle,
     "transformation hurdle": TransformationHurdle,
     "multinomial": Multinomial,
+    "torch": TorchFamily,
+    "torch without cdf": WithoutCdf,
+    "torch without mean": WithoutMean,
+    "torch without cdf without mean": DensityOnly,
 }
 
 

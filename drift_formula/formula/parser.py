@@ -57,7 +57,7 @@ _CHOICES = {"base": BASES, "flow": FLOWS, "ties": TIES, "zero": tuple(ZEROS)}
 
 def parse(
     text: str,
-    family: str | None = None,
+    family: str | ModelSpec | None = None,
     columns: Sequence[str] = (),
     context: Context | None = None,
 ) -> Formula:
@@ -153,7 +153,13 @@ def _split(masked: str, separator: str) -> list[str]:
     return [masked[start + 1 : end] for start, end in pairwise([-1, *cuts, len(masked)])]
 
 
-def _model_from_family(family: str, context: Context) -> ModelSpec:
+def _model_from_family(family: str | ModelSpec, context: Context) -> ModelSpec:
+    if isinstance(family, ModelSpec):
+        return family
+    if isinstance(family, type) and hasattr(family, "log_prob"):
+        raise FormulaError(
+            f"Give {family.__name__} a link for each argument, with drift_formula.family."
+        )
     if isinstance(family, str):
         node = parse_expression(family if family.strip() else repr(family))
         name = _model_name(node)

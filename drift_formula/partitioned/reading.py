@@ -18,6 +18,7 @@ from drift_formula.engine.row_sum import BATCH
 from drift_formula.exceptions import DataError, recorded_warnings
 from drift_formula.formula.expressions import Context, display, parse_expression
 from drift_formula.formula.functions import names_read
+from drift_formula.formula.models import ModelSpec
 from drift_formula.formula.parser import parse
 from drift_formula.partitioned import subsample
 from drift_formula.partitioned.chunks import Chunk, joined, located, partitions
@@ -114,7 +115,7 @@ def columns_of(frame: Any) -> pd.DataFrame:
 def read(
     text: str,
     frame: Any,
-    family: str | None,
+    family: str | ModelSpec | None,
     weights: str | None,
     time: str | None,
     context: Context | None,

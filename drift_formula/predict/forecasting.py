@@ -36,7 +36,7 @@ def simulate(
         raise ValueError(
             f"steps times paths is {steps * paths:,}, and the limit is {MAX_SIMULATED:,}."
         )
-    if not fit.family.predicts("mean") and encoder.tail is not None:
+    if not any(map(fit.family.predicts, ("mean", "density"))) and encoder.tail is not None:
         raise ValueError(f"{encoder.model.name} has no whole distribution to simulate from.")
     fit.family.require("quantile", "distribution from which to simulate a forecast")
     future, tail = encoder.encode_future(newdata, steps), encoder.tail

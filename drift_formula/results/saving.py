@@ -162,9 +162,11 @@ def describe(fitted: FittedModel, rows: pd.DataFrame | None) -> dict[str, Any]:
     }
 
 
-def restore(description: dict[str, Any], context: dict[str, Any]) -> FittedModel:
+def restore(
+    description: dict[str, Any], context: dict[str, Any], family: ModelSpec | None = None
+) -> FittedModel:
     """Return the model that `describe` described."""
-    known, rest = {"context": context}, dict(description)
+    known, rest = {"context": context, "given_family": family}, dict(description)
     keys = ["causes", "covariance", "counts", "llf"] if "causes" in rest else _FITTED.forms
     require_keys(rest, [*SECTIONS, *keys])
     header = _HEADER.read({key: rest.pop(key) for key in SECTIONS if key in rest}, known)

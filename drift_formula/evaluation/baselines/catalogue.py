@@ -112,7 +112,7 @@ def _suitable(sample: Sample, outcome: Outcome) -> tuple[dict[str, Baseline], st
     """Return the baselines that suit a response, by name, and a description of that response."""
     encoder, response = sample.encoder, sample.rows.outcomes
     suitable = {row.name: row for row in BASELINES if row.outcome == outcome}
-    if (plain := MODELS[encoder.model.name]).distribution is not None:
+    if (plain := MODELS.get(encoder.model.name, encoder.model)).distribution is not None:
         # A parametric model is compared with a GAM of its own distribution.
         suitable["gam"] = Baseline("gam", outcome, plain)
     if outcome not in (CONTINUOUS, SURVIVAL):

@@ -30,7 +30,9 @@ class AutogradLikelihood(Likelihood):
             values = self.log(dict(zip(eta, leaves, strict=True)))
             firsts = torch.autograd.grad(values.sum(), leaves, create_graph=curved)
             for j, a in enumerate(eta if curved else ()):
-                seconds = torch.autograd.grad(firsts[j].sum(), leaves[j:], retain_graph=True)
+                seconds = torch.autograd.grad(
+                    firsts[j].sum(), leaves[j:], retain_graph=True, materialize_grads=True
+                )
                 for b, second in zip(list(eta)[j:], seconds, strict=True):
                     correction[a, b] = -second - information.get((a, b), 0.0)
         gradient = {name: first.detach() for name, first in zip(eta, firsts, strict=True)}
