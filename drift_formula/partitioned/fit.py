@@ -33,7 +33,7 @@ from drift_formula.partitioned.reading import Source, columns_of
 from drift_formula.partitioned.refusals import refuse_options
 from drift_formula.partitioned.subsample import Subsample, contents
 from drift_formula.partitioned.summary import PartitionSummariser, exact_views, with_references
-from drift_formula.predict.residuals import total_log_likelihood
+from drift_formula.predict.residuals import log_likelihoods
 from drift_formula.terms.predictor import Predictor
 
 
@@ -158,5 +158,5 @@ def _fit_sums(fit: FittedModel, encoder: Encoder, chunk: Chunk) -> Any:
     if not len(rows := encoder.encode(chunk.frame, response=True)):
         return None
     distribution = fit.distribution(rows, quiet=True)
-    llf = total_log_likelihood(fit.family, distribution, rows)
+    llf = float(rows.weights @ log_likelihoods(fit.family, distribution, rows))
     return llf, fit.family.lack_of_fit_sums(lambda: distribution, rows), len(rows)

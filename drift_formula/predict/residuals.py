@@ -30,20 +30,14 @@ from drift_formula.predict.distribution import (
 )
 
 
-def log_likelihoods(distribution: PredictiveDistribution, rows: Dataset) -> np.ndarray:
-    """Return each row's log-likelihood, unweighted."""
-    values = np.empty(len(rows))
+def log_likelihoods(
+    family: Family, distribution: PredictiveDistribution, rows: Dataset
+) -> np.ndarray:
+    """Return each row's unweighted log-likelihood. A time read as an interval has its mean one."""
+    (rows, widths), values = family.as_fitted(rows), np.empty(len(rows))
     for chunk in row_chunks(distribution, 1):
         values[chunk] = distribution.take(chunk).loglik(rows.outcomes.take(chunk))
-    return values
-
-
-def total_log_likelihood(
-    family: Family, distribution: PredictiveDistribution, rows: Dataset
-) -> float:
-    """Return the training log-likelihood, with the mean density over a tied time's interval."""
-    rows, widths = family.as_fitted(rows)
-    return float(rows.weights @ (log_likelihoods(distribution, rows) - np.log(widths)))
+    return values - np.log(widths)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from drift_formula.inference import coefficients, hypotheses
 from drift_formula.inference.likelihood_ratio import likelihood_ratio
 from drift_formula.inference.profiles import profile_intervals
 from drift_formula.inference.variance_components import marginal_edf, printed_statistic
-from drift_formula.predict.residuals import total_log_likelihood
+from drift_formula.predict.residuals import log_likelihoods
 from drift_formula.results.base import ResultsBase, fitted_model_of, results_method
 
 if TYPE_CHECKING:
@@ -28,7 +28,8 @@ def _log_likelihood(fitted: FittedModel) -> float:
         objective, theta = about_fit(fitted, fitted.family, rows)
         return objective.value(theta)
     distribution = fitted.distribution(rows, quiet=True)
-    return total_log_likelihood(fitted.family, distribution, rows) + fitted.llf_shortfall
+    each = log_likelihoods(fitted.family, distribution, rows)
+    return float(rows.weights @ each) + fitted.llf_shortfall
 
 
 def total_llf(fitted: FittedModel) -> float:

@@ -249,7 +249,8 @@ class PredictionMethods(ResultsBase):
         if not self.fitted_model.family.has_likelihood:
             raise ValueError(self.fitted_model.family.refusal("log-likelihood or log score"))
         rows = self._rows(newdata, response=True)
-        return rows, residuals.log_likelihoods(self._distribution(rows, uncertainty), rows)
+        distribution = self._distribution(rows, uncertainty)
+        return rows, residuals.log_likelihoods(self.fitted_model.family, distribution, rows)
 
     @results_method
     def log_score(self, newdata: Any = None, uncertainty: bool = False) -> float:

@@ -1,4 +1,4 @@
-"""Our baseline hazard is smooth and coxph's is a step function, so the two agree only closely."""
+"""The effects of cox are those of R's coxph, and its baseline is smooth where R's has steps."""
 
 import numpy as np
 import pytest
@@ -6,32 +6,20 @@ from numpy.testing import assert_allclose
 
 
 @pytest.mark.against("coxph", "stratified", "start_stop")
-def test_coefficients_are_within_30_percent_of_a_standard_error(case):
-    both = case.beside("params", case.results.params)
-    assert_allclose((both.ours - both.r) / case.beside("bse", case.results.bse).r, 0, atol=0.3)
-
-
-@pytest.mark.against("coxph", "stratified", "start_stop")
-def test_coefficients_are_within_15_percent_of_a_standard_error(case, request):
-    if case.r["data"] == "veteran":
-        reason = "A full likelihood learns from the spacing of the last deaths; coxph ignores it."
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
-    both = case.beside("params", case.results.params)
-    distance = (both.ours - both.r) / case.beside("bse", case.results.bse).r
+def test_coefficients_and_standard_errors_are_those_of_coxph(case):
+    both, errors = case.beside("params", case.results.params), case.beside("bse", case.results.bse)
     assert case.results.converged
-    assert_allclose(distance, 0, atol=0.15, err_msg=str(distance))
-
-
-@pytest.mark.against("coxph")
-def test_standard_errors_are_within_two_percent(case):
-    both = case.beside("bse", case.results.bse)
-    assert_allclose(both.ours, both.r, rtol=0.02, err_msg=str(both))
+    assert_allclose((both.ours - both.r) / errors.r, 0, atol=1e-3)
+    assert_allclose(errors.ours, errors.r, rtol=1e-3)
 
 
 @pytest.mark.against("clustered")
-def test_clustered_errors_are_within_three_percent(case):
-    both = case.beside("bse", case.results.bse)
-    assert_allclose(both.ours, both.r, rtol=0.03, err_msg=str(both))
+def test_uncorrected_clustered_errors_are_those_of_coxph(case):
+    results = case.results.model.fit(
+        cov_type="cluster", groups=case.r["groups"], use_correction=False
+    )
+    both = case.beside("bse", results.bse)
+    assert_allclose(both.ours, both.r, rtol=1e-3, err_msg=str(both))
 
 
 @pytest.mark.against("martingale")

@@ -26,14 +26,20 @@ from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.family import Family, Setup
 from drift_formula.families.hazards.family import ProportionalHazards, risk_sets, strata_codes
 from drift_formula.families.reporting import FitState
-from drift_formula.families.transformation.distribution import TransformationDistribution
 from drift_formula.families.transformation.family import Transformation
 from drift_formula.families.transformation.flow_design import choose_flow, reparametrise
+from drift_formula.families.transformation.hazard_jumps import find_jumps
 from drift_formula.families.transformation.likelihood import Censored
+from drift_formula.families.transformation.small_strata import (
+    shifted,
+    with_levels,
+)
 from drift_formula.families.transformation.tied_times import TIED_TIMES, TiedTimes
-from drift_formula.flows.time_change import TimeChange, find_jumps
-from drift_formula.formula.spelling import quoted
-from drift_formula.limits import MAX_COEFFICIENTS, check_coefficients
+from drift_formula.families.varying_effects import periods_of
+from drift_formula.flows.response_basis import ResponseBasis
+from drift_formula.flows.time_change import TimeChange
+from drift_formula.formula.spelling import listing, quoted
+from drift_formula.limits import MAX_COEFFICIENTS
 from drift_formula.storage.forms import PLAIN, Form
 from drift_formula.terms.term import FlowTerm
 
@@ -48,6 +54,7 @@ _INFLATION = 1.5
 # standard error for a hazard ratio of 2 per standard deviation.
 _MANY_STRATA = 0.15
 _EVENTS_FOR_A_SHAPE = 10  # in the average stratum; with fewer, strata share the baseline's shape
+_EVENTS_FOR_A_LEVEL = 30  # likewise, for an unpenalised level that inflates effects by under 5%
 _MOST_SHAPES = 200  # of 11 coefficients each, whose fit takes a time that is cubic in their number
 
 
@@ -76,11 +83,16 @@ class SmoothCox(Transformation):
 
     @classmethod
     def learn(cls, sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> Setup:
+        def setup(jumps: TimeChange | None) -> Setup:
+            if not (_many(sample, flow_terms) and _small(sample, flow_terms, _EVENTS_FOR_A_LEVEL)):
+                return cls._setup(sample, flow_terms, jumps)
+            return with_levels(cls._setup(sample, (), jumps), flow_terms[0], sample.rows)
+
         def adapted(location: Tensor) -> Setup | None:
             jumps = _jumps(sample, flow_terms, location)
-            return jumps and cls._setup(sample, flow_terms, jumps)
+            return jumps and setup(jumps)
 
-        return replace(cls._setup(sample, flow_terms), adapted=adapted)
+        return replace(setup(None), adapted=adapted)
 
     @classmethod
     def learn_effects(cls, sample: Sample, flow_terms: tuple[FlowTerm, ...]) -> Setup | None:
@@ -110,9 +122,7 @@ class SmoothCox(Transformation):
     def _given_effects(
         cls, sample: Sample, flow_terms: tuple[FlowTerm, ...], location: Tensor, partial_llf: float
     ) -> Setup:
-        rows, count = sample.rows, math.prod(term.count for term in flow_terms)
-        small = _events(sample) < _EVENTS_FOR_A_SHAPE * count or count > _MOST_SHAPES
-        shared = count > 1 and small
+        rows, shared = sample.rows, _small(sample, flow_terms, _EVENTS_FOR_A_SHAPE)
         jumps = _jumps(sample, flow_terms, location)
         setup = cls._setup(sample, () if shared else flow_terms, jumps)
         family = setup.family
@@ -127,15 +137,8 @@ class SmoothCox(Transformation):
         excess -= math.log(float(shares @ real(np.isfinite(rows.outcomes.upper))))
         start = monotone.parameters(weights - excess * ~monotone.positive)
         family = replace(family, partial_llf=partial_llf, ties=_ties_method(sample.encoder))
-        penalties = setup.penalties
-        if shared:
-            check_coefficients(count + len(start), flow_terms[0].label)
-            rotation = torch.block_diag(monotone.rotation, torch.eye(count, dtype=REAL))
-            monotone = WeightTransform(rotation, _padded(monotone.positive, count))
-            family = replace(family, monotone=monotone, flow_terms=flow_terms)
-            penalties = torch.block_diag(penalties, torch.ones(1, count, dtype=REAL))
-            start = _padded(start, count)
-        return replace(setup, family=family, start=start, penalties=penalties)
+        setup = replace(setup, family=family, start=start)
+        return with_levels(setup, flow_terms[0], rows) if shared else setup
 
     @property
     def _shared(self) -> bool:
@@ -150,6 +153,15 @@ class SmoothCox(Transformation):
         monotone = WeightTransform(whole.rotation[own, own], whole.positive[own])
         return Transformation(self.model, self.flow, monotone)
 
+    @property
+    def _level_rotation(self) -> Tensor:
+        """The map from the last family parameters to the levels of strata that share a flow."""
+        return self.monotone.rotation[self.flow.shape.size :, self.flow.shape.size :]
+
+    def response_basis(self, setup: Setup, rows: Dataset) -> ResponseBasis:
+        periods = periods_of(rows)
+        return periods if self.tied is None else self.tied.aligned(periods)
+
     def partial_likelihood(self, rows: Dataset) -> Family | None:
         if self.ties is None:
             return super().partial_likelihood(rows)
@@ -161,22 +173,15 @@ class SmoothCox(Transformation):
     def likelihood(self, rows: Dataset, flexible: bool = False, share: float = 1.0) -> Censored:
         return super().likelihood(self.as_fitted(rows)[0], flexible, share)
 
-    def designs(self, rows: Dataset) -> dict[str, DesignMatrix]:
+    def designs(self, rows: Dataset, exact: bool = False) -> dict[str, DesignMatrix]:
         rows = self.as_fitted(rows)[0]
         if not self._shared:
-            return super().designs(rows)
+            return super().designs(rows, exact)
         codes, count, found = self.flow_terms[0].codes(rows), self.flow_terms[0].count, {}
-        for name, design in self._common.designs(rows).items():
+        for name, design in self._common.designs(rows, exact).items():
             shifts = Columns.dummies(codes if name in ("first", "entry") else 0 * codes - 1, count)
             found[name] = replace(design, blocks=(*design.blocks, shifts))
         return found
-
-    @property
-    def transform(self) -> WeightTransform:
-        whole = self.monotone
-        if not self._shared:
-            return whole
-        return _WithShifts(whole.rotation, whole.positive, self._common.monotone.rotation)
 
     def absorbed_columns(self, rows: Dataset, part: str = "location") -> list[Columns]:
         if self.partial_llf is None:
@@ -190,7 +195,8 @@ class SmoothCox(Transformation):
             return super().distribution(rows, predictors, family_params)
         size = self.flow.shape.size
         common = self._common.distribution(rows, predictors, family_params[:, :size])
-        return _shifted(common, family_params[:, size + self.flow_terms[0].codes(rows), None])
+        levels = family_params[:, size:] @ self._level_rotation.T
+        return shifted(common, levels[:, self.flow_terms[0].codes(rows), None])
 
     def perturbed(self, family_params: Tensor, steps: Tensor) -> Tensor:
         if not self._shared:
@@ -212,7 +218,8 @@ class SmoothCox(Transformation):
         size, nothing = self.flow.shape.size, torch.zeros(1, len(rows), 1, dtype=REAL)
         own, shifts = slice(span.start, span.start + size), slice(span.start + size, span.stop)
         common = self._common.watched(distribution, rows, family_params[:size], own, tape)
-        return _shifted(common, tape.watch(nothing, shifts, self.flow_terms[0](rows)))
+        columns = self._level_rotation[self.flow_terms[0].codes(rows)]
+        return shifted(common, tape.watch(nothing, shifts, columns))
 
     @property
     def allows_ties(self) -> bool:
@@ -227,7 +234,8 @@ class SmoothCox(Transformation):
         if self.tied is not None:
             yield "An event at a tied time is taken to have happened since the event time before."
         if isinstance(support := self.support, TimeChange):
-            yield f"The baseline hazard jumps at {len(support.starts) - 1} estimated times."
+            times = [f"{time:.4g}" for time in support.starts[1:]]
+            yield f"The baseline hazard was found to jump at about {listing(times)}."
 
     def warnings(self, fit: FitState) -> Iterator[str]:
         yield from super().warnings(fit)
@@ -241,29 +249,6 @@ class SmoothCox(Transformation):
                 )
 
 
-@dataclass(frozen=True)
-class _WithShifts(WeightTransform):
-    """A rotation that is the identity after its ``first`` block, which spares cubic products."""
-
-    first: Tensor
-
-    def _rotated(self, matrix: Tensor, back: bool = False) -> Tensor:
-        size = len(self.first)
-        rotated = matrix[:, :size] @ (self.first.T if back else self.first)
-        return torch.cat([rotated, matrix[:, size:]], 1)
-
-
-def _padded(values: Tensor, count: int) -> Tensor:
-    return torch.nn.functional.pad(values, (0, count))
-
-
-def _shifted(distribution: PredictiveDistribution, shifts: Tensor) -> PredictiveDistribution:
-    """Return the distribution with these values added to the constants of the rows' flows."""
-    assert isinstance(distribution, TransformationDistribution)
-    weights = distribution.weights
-    return replace(distribution, weights=weights + _padded(shifts, weights.shape[2] - 1))
-
-
 def _ties_method(encoder: Encoder) -> str:
     """Return Efron's method, in which a frequency weight counts as that many tied events."""
     return "efron" if encoder.sampled else "copies"
@@ -275,11 +260,20 @@ def _events(sample: Sample) -> float:
 
 
 def _tied_times(sample: Sample) -> TiedTimes | None:
-    # A varying effect needs the period of each event, and a bound is a point mass already.
-    encoder = sample.encoder
-    if encoder.model.support or any(spec.traits.varies for spec in encoder.special):
-        return None
-    return TiedTimes.of(sample.rows, encoder.sampled)
+    encoder = sample.encoder  # a bound of the support is a point mass already
+    return None if encoder.model.support else TiedTimes.of(sample.rows, encoder.sampled)
+
+
+def _many(sample: Sample, strata: tuple[FlowTerm, ...]) -> bool:
+    """Return whether a free baseline in each stratum would inflate the effects noticeably."""
+    return math.prod(term.count for term in strata) - 1 > _MANY_STRATA * math.sqrt(_events(sample))
+
+
+def _small(sample: Sample, flow_terms: tuple[FlowTerm, ...], events: float) -> bool:
+    """Return whether there are only strata, that are too many or average fewer ``events``."""
+    if len(flow_terms) != 1 or flow_terms[0].smooth or (count := flow_terms[0].count) == 1:
+        return False
+    return _events(sample) < events * count or count > _MOST_SHAPES
 
 
 def _jumps(sample: Sample, flow_terms: tuple[FlowTerm, ...], location: Tensor) -> TimeChange | None:
@@ -300,16 +294,19 @@ def _prefers_partial(sample: Sample, strata: tuple[FlowTerm, ...]) -> bool:
     count = math.prod(term.count for term in strata)
     random = [rows.factor(spec.arguments[0]) for spec in encoder.special if spec.traits.random]
     size = len(rows) if encoder.sampled else max(len(rows), rows.weights.sum())
-    if (random or size > EXACT_ROWS) and count - 1 <= _MANY_STRATA * math.sqrt(events):
+    if (random or size > EXACT_ROWS) and not _many(sample, strata):
         return False
     if not events or sum(len(factor.levels) for factor in random) > MAX_COEFFICIENTS:
         return False
-    if _tied_times(sample) is None or count > _MOST_SHAPES:
+    if _tied_times(sample) is None:
         return True
+    if any(spec.traits.varies for spec in encoder.special):  # whose periods must fit the intervals
+        return False
     # Where a share q of a risk set has tied events, Efron's method multiplies a small effect by
     # (1 - q) log(1 - q)^2 / q^2.
     sets = risk_sets(rows, strata, "breslow")
     ended = sets.weights.numpy()
     q = (ended / sets.total(real(rows.weights)).numpy()).clip(1e-9, 1 - 1e-9)
     tied = (ended * events / ended.sum() - 1).clip(min=0)
-    return bool(tied @ (1 - (1 - q) * (np.log1p(-q) / q) ** 2) < _INFLATION * count)
+    inflating = min(count, 1 + _MANY_STRATA * math.sqrt(events))  # more strata have shrunken levels
+    return bool(tied @ (1 - (1 - q) * (np.log1p(-q) / q) ** 2) < _INFLATION * inflating)

@@ -192,8 +192,8 @@ class Transformation(Family):
             return None
         return ProportionalHazards(replace(model, ties="efron"), flow_terms)
 
-    def designs(self, rows: Dataset) -> dict[str, DesignMatrix]:
-        return flow_designs(self.flow, self.flow_terms, not self.absorbs_intercept, rows)
+    def designs(self, rows: Dataset, exact: bool = False) -> dict[str, DesignMatrix]:
+        return flow_designs(self.flow, self.flow_terms, not self.absorbs_intercept, rows, exact)
 
     @property
     def response_flow(self) -> Flow:

@@ -16,7 +16,6 @@ from drift_formula.engine.row_sum import Likelihood
 from drift_formula.families.response_storage import ResponseStorage, Ties
 from drift_formula.families.transformation.flow_design import (
     flow_bins,
-    flow_designs,
     may_round,
     rounding_variance,
 )
@@ -138,7 +137,7 @@ class EstimatedFlowStorage(FixedFlowStorage):
         distinct = family.as_fitted(self._at_cell_means(distinct, cells))[0]
         u = family.flow.standardise(Bounds.of(distinct.outcomes).points["first"])
         likelihood = self._corrected(family.likelihood(distinct), u)
-        designs = flow_designs(family.flow, family.flow_terms, False, distinct, exact=True)
+        designs = family.designs(distinct, exact=True)
         return (
             likelihood.map(lambda values: values.index_select(0, index)),
             {name: design.repeated(index) for name, design in designs.items()},

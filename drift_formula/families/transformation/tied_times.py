@@ -7,6 +7,8 @@ import numpy as np
 from drift_formula.data.dataset import Dataset
 from drift_formula.data.rounding import snap_to, tied_together
 from drift_formula.engine.design.quantile_scale import tally
+from drift_formula.engine.device import real
+from drift_formula.flows.response_basis import Periods
 from drift_formula.storage.forms import Fields, plain
 
 # The probability that two events are tied, below which exact times move a survival curve by less
@@ -51,6 +53,21 @@ class TiedTimes:
         lower = np.where(tied, np.where(starts > 0, starts, -np.inf), response.lower)
         widths = np.where(tied, response.upper - starts, 1.0)
         return replace(rows, response=replace(response, lower=lower)), widths
+
+    def aligned(self, periods: Periods) -> Periods:
+        """Return periods that split no interval, and in which each event stays where it was."""
+        cuts = periods.cuts.numpy()
+        place = np.searchsorted(self.ends[:-1], cuts, "right")
+        starts = self.starts[place]
+        cuts = np.where((starts < cuts) & (cuts < self.ends[place]), starts, cuts)
+        kept = np.diff(cuts, prepend=0, append=np.inf) > 0
+        return replace(
+            periods,
+            table=periods.table[kept],
+            cuts=real(cuts[kept[:-1]]),
+            middles=periods.middles[kept],
+            shown=max(int(kept[: periods.shown].sum()), 2),
+        )
 
 
 TIED_TIMES = Fields(TiedTimes, **plain("starts", "ends"))

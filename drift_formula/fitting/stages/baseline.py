@@ -9,7 +9,6 @@ from torch import Tensor
 from drift_formula.engine.design.layout import FAMILY_PARAMS
 from drift_formula.engine.device import real
 from drift_formula.engine.optimise.optimiser import Estimate, Start, maximise, smoothing_correction
-from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitted.group_effects import groupings_of
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.partial_likelihood import about_fit, fitted_location
@@ -81,15 +80,14 @@ def with_baseline(
     def joined(errors: Tensor) -> Tensor:
         return torch.cat([errors[:width], errors[width:] + slopes @ errors[:width]])
 
-    covariance, df, tables = found.covariance, DegreesOfFreedom(), []
+    covariance, tables = found.covariance, []
     if influences and covariance.isfinite().all():
         middle = robust.Sandwich.of(given, found, dependence, options, tabulate=True)
-        covariance, df = robust.sandwich(found, middle.meat), middle.df.mapped(lambda m: m[own])
+        covariance = robust.sandwich(found, middle.meat)
         tables = [scores @ found.covariance[:, own] for _, scores in middle.tables]
     if len(penalties) and covariance.isfinite().all():
         covariance = covariance + smoothing_correction(found, torch.zeros_like(own))
     covariance = covariance[own][:, own]
-    df = DegreesOfFreedom.joined([(fitted.df, fitted.covariance), (df, covariance)])
     covariance, both = torch.block_diag(fitted.covariance, covariance), []
     for (sign, first), second in zip(influences, tables, strict=False):
         covariance[:width, width:] += sign * first.T @ second
@@ -99,9 +97,11 @@ def with_baseline(
     def extended(name: str) -> Tensor:
         return torch.cat([getattr(fitted, name), getattr(found, name)[own]])
 
-    names = "theta", "precision", "edf", "active", "separated"
+    names, added = ("theta", "precision", "edf", "active", "separated"), (0, len(setup.start))
     groups = fitted.groups and replace(
-        fitted.groups, slopes=np.pad(fitted.groups.slopes, ((0, 0), (0, len(setup.start))))
+        fitted.groups,
+        slopes=np.pad(fitted.groups.slopes, ((0, 0), added)),
+        gradient_correction=np.pad(fitted.groups.gradient_correction, added),
     )
     fitted = replace(
         fitted,
@@ -109,7 +109,7 @@ def with_baseline(
         family=family,
         covariance=joined(joined(covariance).T),
         prior_sd=torch.cat([fitted.prior_sd, found.precision[own].rsqrt()]),
-        df=fitted.df if dependence.survey or fitted.df.variation is None else df.mapped(joined),
+        df=fitted.df.mapped(lambda m: torch.cat([m, slopes @ m])),
         groups=groups,
         steps=fitted.steps + found.steps,
         failure=fitted.failure or found.failure,
