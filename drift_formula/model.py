@@ -103,7 +103,8 @@ class DriftModel:
             Whether the variances of random effects are estimated by REML, which is the default, or
             by maximum likelihood.
         firth : bool, optional
-            Whether to use Firth's bias reduction. By default it is used only for separated data.
+            Whether to use Firth's bias reduction, which keeps every estimate finite and comes with
+            profile-likelihood intervals and tests. By default it is used only for separated data.
         device : {"cpu", "cuda"}, default "cpu"
             The device on which to fit. The results are always on the CPU.
         progress : bool, optional

@@ -84,7 +84,7 @@ def test_workers_give_the_numbers_of_a_serial_run(workers):
 def test_a_warning_in_a_worker_reaches_the_callers_line(workers):
     data = DATA.assign(high=np.where(DATA.site == 2, DATA.x > 0, DATA.y > 0))
     with workers(), pytest.warns(ConvergenceWarning, match="In group 2: ") as caught:
-        fit_groups("high ~ x", data, by="site")
+        fit_groups("high ~ x", data, by="site", firth=False)
     assert {w.filename for w in caught if w.category is ConvergenceWarning} == {__file__}
 
 

@@ -64,6 +64,12 @@ def coefficient_table(
     return pd.DataFrame(columns, names)
 
 
+def from_profile(profile: Profile, df: float, alpha: float) -> tuple[float, float, float, float]:
+    """Return the last four columns of a `coefficient_table`, from a profile likelihood."""
+    z, root = -profile.root_at(0.0), critical_value(alpha, df)
+    return z, float(two_sided(z, df)), profile.value_at(-root), profile.value_at(root)
+
+
 @dataclass(frozen=True)
 class Estimates:
     """Named estimates and their covariance matrix. Whatever cannot be estimated is NaN.
@@ -94,9 +100,7 @@ class Estimates:
         table = coefficient_table(self.names, self.values, errors, df, alpha, "z")
         profiles = self.profiles()
         for row in np.flatnonzero(self.names.isin(profiles)) if profiles else ():
-            profile, root = profiles[self.names[row]], critical_value(alpha, df[row])
-            z, ends = -profile.root_at(0.0), map(profile.value_at, (-root, root))
-            table.iloc[row, 2:] = z, two_sided(z, df[row]), *ends
+            table.iloc[row, 2:] = from_profile(profiles[self.names[row]], df[row], alpha)
         return table
 
     def functions(self, names: Any, values: np.ndarray, gradients: np.ndarray) -> "Estimates":
@@ -154,6 +158,20 @@ def coefficients(fitted: FittedModel) -> Estimates:
 def _profiles(fitted: FittedModel) -> dict[str, Profile]:
     reduced = ((prefix, fit.firth) for prefix, fit in fitted.parts.items() if fit.firth)
     return {prefix + x: each for prefix, firth in reduced for x, each in firth.profiles().items()}
+
+
+def profiles_of_multiples(fit: FittedModel, design: Tensor, span: Tensor) -> dict[int, Profile]:
+    """Return the profile of each row of ``design @ theta[span]`` that is a multiple of a slope."""
+    if not (profiles := _profiles(fit)):
+        return {}
+    slopes, names, found = jacobian(fit), coefficient_names(fit.encoder), {}
+    involved = design.abs() > 1e-9 * design.abs().amax(1, keepdim=True)
+    for row, column in (involved & (involved.sum(1, keepdim=True) == 1)).nonzero().tolist():
+        for j in slopes[:, span[column]].nonzero()[:, 0].tolist():
+            if names[j] in profiles and slopes[j].count_nonzero() == 1:
+                factor = float(design[row, column] / slopes[j, span[column]])
+                found[row] = profiles[names[j]].times(factor)
+    return found
 
 
 def jacobian(fit: FittedModel) -> Tensor:
@@ -260,7 +278,7 @@ def _log_ratios(fit: FittedModel, linear: Estimates, ratio: Ratio) -> Estimates:
     """Return a part's coefficients as log ratios, by the delta method if sigma divides them."""
     rows, known = ratio_rows(fit, ratio), linear.profiles()
     each = {x: known.get(divided(x, ratio.divisor)) for x in linear.names[rows] if known}
-    profiles = {x: p if ratio.sign > 0 else -p for x, p in each.items() if p}
+    profiles = {x: p.times(ratio.sign) for x, p in each.items() if p}
     values = linear.values[rows] * ratio.sign
     gradients = np.equal.outer(rows, np.arange(len(linear.values))) * float(ratio.sign)
     if ratio.divisor:

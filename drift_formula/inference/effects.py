@@ -19,7 +19,7 @@ from drift_formula.exceptions import DataError, DataWarning, FormulaError, warn
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.views import TermView, grid_with_gaps, marginal_to
 from drift_formula.formula.spelling import listing, suggest
-from drift_formula.inference.coefficients import critical_value
+from drift_formula.inference.coefficients import critical_value, profiles_of_multiples
 from drift_formula.terms.deep import Deep
 from drift_formula.terms.linear import Intercept, Linear
 from drift_formula.terms.predictor import Predictor
@@ -205,7 +205,13 @@ def _banded(
     if simultaneous:
         covariance = fit.covariance[span][:, span]
         critical = critical.clamp(min=simultaneous_critical(design, covariance, se, df, alpha))
-    return _with_interval(points, effect, se, critical)
+    table = _with_interval(points, effect, se, critical)
+    for row, profile in profiles_of_multiples(fit, design, span).items():
+        if se[row] > 0:
+            table.iloc[row, -2:] = [
+                profile.value_at(side * float(critical[row])) for side in (-1, 1)
+            ]
+    return table
 
 
 def _with_interval(

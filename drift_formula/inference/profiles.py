@@ -146,6 +146,22 @@ class Profiling:
                 tests[label] = f_test(test.edf, max(statistic, 0.0), test.df, *denominator)
         return tests
 
+    def separating_tests(
+        self, others: Lazy[dict[str, TermTest]], separated: tuple[str, ...]
+    ) -> dict[str, TermTest]:
+        """Return the tests, with likelihood ratios for the curves that separate the data.
+
+        The steeper such a curve is, the smaller its Wald statistic becomes.
+        """
+        fit, tests = self.fit, dict(others())
+        for label, placed in fit.by_label().items():
+            if label in separated and placed[0].term.curved and (test := tests[label]).df > 0:
+                index = torch.cat([torch.arange(p.span.start, p.span.stop) for p in placed])
+                index = index[fit.active[index]].to(self.design.device)
+                if (ratio := self._given_nuisance.likelihood_ratio(index)) > 0:
+                    tests[label] = f_test(test.edf, ratio, test.df, test.df_denom, 1.0)
+        return tests
+
     def _joint(self, index: Tensor, df: float) -> float:
         """Return a likelihood ratio, rescaled as the reported covariance rescales Wald's."""
         theta, on_device = self.fit.theta[index], index.to(self.design.device)
@@ -165,6 +181,8 @@ def with_profiles(
     profiling = Profiling(fit, design)
     profiles = Lazy(profiling.kept)
     tests = Lazy(profiling.term_tests, fit.tests, profiles)
+    if fit.covariance_label == "model-based":
+        tests = Lazy(profiling.separating_tests, tests, separated)
     if not design.in_memory:  # the workers do not keep the rows
         profiles(), tests()
     record = BiasReduction(design.firth, separated, shortfall, profiles)
@@ -176,21 +194,17 @@ def firth_note(fit: FittedModel) -> str:
     assert fit.firth is not None
     note = "The estimates maximise Firth's penalised likelihood."
     if separated := listing(list(fit.firth.separated), 5):
-        note = f"The data are separated by {separated}, so maximum likelihood fails. {note}"
+        note = f"The data are separated by {separated}, so the likelihood has no maximum. {note}"
     estimates = linear.coefficients(fit)
     names = estimates.names[estimates.standard_errors > 0]
     profiled = [name for name in names if name in fit.firth.profiles()]
     if not profiled:
         return note
-    some = len(profiled) < len(names)
+    if len(profiled) == len(names):
+        return f"{note} The coefficients have profile-likelihood intervals and tests."
     return (
-        f"{note} The tests and confidence intervals of "
-        f"{listing(profiled, 10) if some else 'the coefficients'} are from its profile"
-        + (
-            ', and the others are Wald\'s. conf_int(method="profile") profiles all.'
-            if some
-            else "."
-        )
+        f"{note} The intervals and tests of {listing(profiled, 10)} are by profile likelihood, and "
+        'the others by Wald\'s method. conf_int(method="profile") profiles all.'
     )
 
 

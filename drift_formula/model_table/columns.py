@@ -199,6 +199,8 @@ def columns_of(results: Any, ratios: bool | str, alpha: float) -> Iterator[Model
         if pooled:
             remarks.append(f"pooled over {len(fits)} imputations")
         models = [each.parts[prefix] for each in wholes]
+        if any(each.firth for each in models):
+            remarks.append("with Firth's bias reduction and profile-likelihood intervals")
         messages = [unconverged(fits) if pooled else convergence_problem(fitted)]
         messages += [text for s in models for text in (*s.warnings, *s.boundaries.values())]
         # The classes share their tests, so the prefix of a class is not among those.

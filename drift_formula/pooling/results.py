@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -19,23 +19,28 @@ from drift_formula.inference.coefficients import (
     chosen_log_ratios,
     with_saved_design_df,
 )
-from drift_formula.pooling.rubin import Pooled, from_p_values, joint_wald
+from drift_formula.pooling.profiles import with_profiles
+from drift_formula.pooling.rubin import FTest, Pooled, from_p_values, joint_wald
 from drift_formula.results import DriftResults
 
 if TYPE_CHECKING:
     from statsmodels.iolib.summary import Summary
 
 _EFFECT = ["effect", "se", "lower", "upper"]
+_Table = Callable[[DriftResults, float], pd.DataFrame]  # of one fit, at the level 1 - alpha
 
 
 def pooled_log_ratios(
     pooled: "PooledResults", kind: str | None, alpha: float
 ) -> tuple[str, pd.DataFrame]:
     """Return the name of a kind of ratio, and the table of its pooled logarithms."""
-    found = [chosen_log_ratios(results.fitted_model, kind, alpha) for results in pooled.results]
-    name, first = found[0]
-    tables = [logs.loc[first.index].iloc[:, [0, 1, 4, 5]] for _, logs in found]
-    return name, pooled._intervals(tables, alpha)
+    name, first = chosen_log_ratios(pooled._first, kind, alpha)
+
+    def table(results: DriftResults, alpha: float) -> pd.DataFrame:
+        logs = chosen_log_ratios(results.fitted_model, kind, alpha)[1]
+        return logs.loc[first.index].iloc[:, [0, 1, 4, 5]]
+
+    return name, pooled._intervals(table, alpha)
 
 
 def events(fitted: FittedModel) -> float | None:
@@ -74,13 +79,28 @@ class PooledResults:
         """Return the complete-data df of estimates that have these df in each fit."""
         return self._complete if self._given else np.fmin(np.mean(df, 0), self._complete)
 
-    def _intervals(self, tables: Sequence[pd.DataFrame], alpha: float) -> pd.DataFrame:
+    @property
+    def _firth(self) -> bool:
+        """Whether any fit is by Firth's method, and so has profile intervals."""
+        return any(p.firth for each in self._results for p in each.fitted_model.parts.values())
+
+    def _profiled(self, pooled: Pooled, values: np.ndarray, table: _Table) -> Pooled:
+        """Add the profiles that follow from the intervals in the last columns of a fit's table."""
+
+        def bounds(alpha: float) -> np.ndarray:
+            return np.array([table(each, alpha).iloc[:, -2:] for each in self._results])
+
+        return with_profiles(pooled, values, bounds) if self._firth else pooled
+
+    def _intervals(self, table: _Table, alpha: float) -> pd.DataFrame:
         """Pool the fits' tables of estimates, standard errors, and lower and upper bounds."""
+        tables = [table(each, alpha) for each in self._results]
         values, errors, _, upper = np.array(tables).transpose(2, 0, 1)
         with np.errstate(divide="ignore", invalid="ignore"):  # the width gives the fit's own df
             df = special.stdtridf(alpha / 2, (values - upper) / errors)
         df = np.where((df > 0) & (df < 1e9), df, math.inf)  # 1e10 is scipy's infinity
-        return Pooled.of(tables[0].index, values, errors, self._complete_of(df)).table(alpha)
+        pooled = Pooled.of(tables[0].index, values, errors, self._complete_of(df))
+        return self._profiled(pooled, values, table).table(alpha)
 
     @property
     def _first(self) -> FittedModel:
@@ -105,7 +125,8 @@ class PooledResults:
     def _linear(self) -> Pooled:
         errors = np.array([each.bse[self._names] for each in self._results])
         complete = self._complete_of([each.df_resid[self._names] for each in self._results])
-        return Pooled.of(self._names, self._values, errors, complete)
+        pooled = Pooled.of(self._names, self._values, errors, complete)
+        return self._profiled(pooled, self._values, lambda r, a: r.conf_int(a).loc[self._names])
 
     @cached_property
     def _terms(self) -> dict[str, list[str]]:
@@ -207,7 +228,9 @@ class PooledResults:
         rows = {}
         for label in tests[0].index:
             edf, pvalues = np.array([test.loc[label, ["edf", "pvalue"]] for test in tests]).T
-            if label in linear:
+            if label in linear and self._firth:
+                test = self._profile_test(label, [test.loc[label] for test in tests])
+            elif label in linear:
                 chosen = self._names.get_indexer(pd.Index(linear[label]))
                 chosen = chosen[~np.isnan(self._values[:, chosen]).all(0)]
                 covariances = self._covariances[:, chosen[:, None], chosen]
@@ -218,6 +241,17 @@ class PooledResults:
             rows[label] = edf.mean(), *test
         columns = ["edf", "statistic", "df", "df_denom", "pvalue"]
         return pd.DataFrame([*rows.values()], tests[0].index, columns, dtype=float)
+
+    def _profile_test(self, label: str, tests: list[pd.Series]) -> FTest:
+        """Return the test of a linear term's only coefficient, or else D2 of the fits' tests."""
+        name, *others = self._terms[label]
+        pvalues = np.array([test["pvalue"] for test in tests])
+        # With an interaction, the term's test is not that of its coefficient.
+        if others or not np.allclose(pvalues, [r.pvalues[name] for r in self._results], 1e-3, 0):
+            return from_p_values(pvalues, max(test["df"] for test in tests))
+        row = self._linear.names.get_loc(name)
+        df = self._linear.profiles[row][1] if row in self._linear.profiles else self.df[name]
+        return self.tvalues[name] ** 2, 1, df, self.pvalues[name]
 
     def _points(self, effect: pd.DataFrame) -> Any:
         """Return the points of a fit's effect, or None for lags and thresholds, which all share."""
@@ -250,11 +284,12 @@ class PooledResults:
         """
         if at is None:
             at = self._points(self._results[0].partial_effect(term))
-        first, *_ = frames = [
-            each.partial_effect(term, at, alpha, reference=reference, combined=combined)
-            for each in self._results
-        ]
-        found = self._intervals([frame[_EFFECT] for frame in frames], alpha)
+
+        def effect(results: DriftResults, alpha: float) -> pd.DataFrame:
+            return results.partial_effect(term, at, alpha, reference=reference, combined=combined)
+
+        first = effect(self._results[0], alpha)
+        found = self._intervals(lambda *given: effect(*given)[_EFFECT], alpha)
         return first.assign(**dict(zip(_EFFECT, found.to_numpy().T[[0, 1, 4, 5]], strict=True)))
 
     @torch_defaults
@@ -298,6 +333,11 @@ class PooledResults:
             text for each in self._results for text in each.fitted_model.warnings
         )
         yield "The fits are pooled by Rubin's rules, with Barnard-Rubin degrees of freedom."
+        if self._firth:
+            yield (
+                "Firth's bias reduction was used, so the coefficients' tests and confidence "
+                "intervals combine the fits' profile likelihoods."
+            )
         sizes = sorted(each.nobs for each in self._results)
         if not math.isclose(sizes[0], sizes[-1]):
             yield (

@@ -4,13 +4,14 @@ Arrays have a row for each imputation. ``complete`` is the complete-data degrees
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from drift_formula.inference.coefficients import coefficient_table
+from drift_formula.engine.optimise.profile import Profile
+from drift_formula.inference.coefficients import coefficient_table, from_profile
 
 # An F statistic, its numerator and denominator degrees of freedom, and its p-value.
 FTest = tuple[float, float, float, float]
@@ -33,6 +34,7 @@ class Pooled:
     """Pooled estimates, which have t distributions. One is NaN if any imputation lacks it.
 
     ``share`` is the proportion of each one's variance that is due to the missing values.
+    ``profiles`` has, by position, any profile that gives the test and interval, with its df.
     """
 
     names: pd.Index
@@ -40,6 +42,7 @@ class Pooled:
     standard_errors: np.ndarray
     df: np.ndarray
     share: np.ndarray
+    profiles: dict[int, tuple[Profile, float]] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -58,7 +61,12 @@ class Pooled:
         return self.share + (1 - self.share) * 2 / (self.df + 3)
 
     def table(self, alpha: float = 0.05) -> pd.DataFrame:
-        return coefficient_table(self.names, self.values, self.standard_errors, self.df, alpha, "t")
+        table = coefficient_table(
+            self.names, self.values, self.standard_errors, self.df, alpha, "t"
+        )
+        for row, (profile, df) in self.profiles.items():
+            table.iloc[row, 2:] = from_profile(profile, df, alpha)
+        return table
 
 
 def _f_test(statistic: float, k: float, df: float) -> FTest:

@@ -199,8 +199,10 @@ def test_one_level_without_overdispersion_is_not_called_poisson(counts, level):
 @pytest.mark.parametrize("model", ["poisson", "negbin"])
 def test_a_level_without_events_warns(counts, model):
     empty = counts.assign(events=counts.events.mask(counts.g == "c", 0))
+    model = drift(f"events | s(x) + g + offset(log(exposure)) ~ {model}", empty)
+    assert model.fit().bse["g[T.c]"] == pytest.approx(2**0.5, rel=0.05)  # of half an event
     with pytest.warns(ConvergenceWarning, match="effect of g goes to infinity"):
-        results = drift(f"events | s(x) + g + offset(log(exposure)) ~ {model}", empty).fit()
+        results = model.fit(firth=False)
     assert results.bse.isna()[["g[T.b]", "g[T.c]"]].tolist() == [False, True]
 
 

@@ -233,13 +233,13 @@ def test_a_new_family_is_one_class_and_one_row(monkeypatch, tmp_path):
 def test_a_level_without_zeros_is_named():
     data = DATA.assign(kind=np.where(DATA["visits"].gt(0) & DATA["x"].gt(0.5), "b", "a"))
     with pytest.warns(ConvergenceWarning, match="zero:kind.*Merge sparse levels"):
-        drift(f"visits | x | zero = kind ~ {INFLATED}", data).fit()
+        drift(f"visits | x | zero = kind ~ {INFLATED}", data).fit(firth=False)
 
 
 def test_separation_by_a_number_gets_no_advice_about_levels():
     data = DATA.assign(dose=2.5 * (DATA["visits"].gt(0) & DATA["x"].gt(0.5)))
     with pytest.warns(ConvergenceWarning, match="zero:dose.*Leave out the term"):
-        drift(f"visits | x | zero = dose ~ {INFLATED}", data).fit()
+        drift(f"visits | x | zero = dose ~ {INFLATED}", data).fit(firth=False)
 
 
 def test_the_likelihood_ratio_allows_for_the_boundary_of_the_zeros():

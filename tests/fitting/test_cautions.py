@@ -62,7 +62,7 @@ def test_a_threshold_that_a_stratum_never_crosses_is_separated():
     rows = pd.DataFrame({"rating": rating, "warm": warm})
     rows = rows[~(warm & (rating == 1))]
     with pytest.warns(ConvergenceWarning, match=r"separated at the thresholds True: 1\|2:"):
-        results = drift("rating | strata(warm) ~ polr", rows).fit()
+        results = drift("rating | strata(warm) ~ polr", rows).fit(firth=False)
     assert not results.converged
     # The other thresholds are the logits of shares, with their binomial errors.
     shares = np.array([(rows.rating[rows.warm] <= level).mean() for level in (2, 3)])

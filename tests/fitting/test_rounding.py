@@ -90,18 +90,19 @@ def test_large_groups_with_symmetric_noise_give_the_error_of_a_regression():
 def test_a_level_without_events_is_separated_however_small_sigma_is(noise):
     rng, rows = np.random.default_rng(1), amounts(1, 60)
     rows["time"], rows["arm"] = np.exp(rows.x + rng.normal(0, noise, 60)), rows.g < 3
+    model = drift("Surv(time, event) | x + arm ~ lognormal", rows.assign(event=~rows.arm))
     with pytest.warns(ConvergenceWarning, match="effect of arm goes to infinity"):
-        results = drift(
-            "Surv(time, event) | x + arm ~ lognormal", rows.assign(event=~rows.arm)
-        ).fit()
+        results = model.fit(firth=False)
     assert results.bse.isna().tolist()[1:] == [False, True, False]
+    assert 0 < model.fit().bse.iloc[2] < noise
 
 
 @pytest.mark.parametrize("size", [1e6, 1e7, 1e8, 1e9])
 def test_large_counts_hide_no_level_without_events(size):
     rows = amounts(size, 60).assign(arm=lambda d: d.g < 3, y=lambda d: d.y * (d.g >= 3))
     with pytest.warns(ConvergenceWarning, match="effect of arm goes to infinity"):
-        drift("y | x + arm ~ negbin", rows).fit()
+        drift("y | x + arm ~ negbin", rows).fit(firth=False)
+    assert drift("y | x + arm ~ negbin", rows).fit().bse.iloc[2] == pytest.approx(2**0.5, rel=0.05)
 
 
 def test_two_clusters_that_each_have_a_coefficient_give_no_error():

@@ -77,7 +77,7 @@ def test_separation_by_a_smooth_warns(simulated):
     with pytest.warns(ConvergenceWarning, match=r"nb\(x\)"):
         results = drift(
             "inside | nb(x) + z ~ logit", simulated.assign(inside=simulated.x.between(0.3, 0.6))
-        ).fit()
+        ).fit(firth=False)
     assert results.term_tests().pvalue.isna().all()
 
 
@@ -86,7 +86,7 @@ def test_intervals_that_a_smooth_predicts_without_fail_are_separated(model):
     x = np.random.default_rng(0).uniform(0, 5, 400)
     rows = pd.DataFrame({"x": x, "start": np.floor(x**1.2)})
     with pytest.warns(ConvergenceWarning, match=r"nb\(x\).*separated"):
-        results = drift(f"Interval(start, start + 1) | nb(x) ~ {model}", rows).fit()
+        results = drift(f"Interval(start, start + 1) | nb(x) ~ {model}", rows).fit(firth=False)
     assert results.term_tests().pvalue.isna().all()
 
 
@@ -95,7 +95,7 @@ def test_a_reference_level_without_events_spoils_no_other_levels_uncertainty(sim
         results = drift(
             "Surv(time, event) ~ x + g",
             simulated.assign(event=simulated.event & (simulated.g != "a")),
-        ).fit()
+        ).fit(firth=False)
     row = {"x": [0.5], "g": ["b"]}
     assert_allclose(
         *(results.predict(row, "survival", 2, uncertainty=u) for u in (False, True)), atol=0.02

@@ -139,7 +139,7 @@ def test_hidden_terms_are_named_in_a_note(fit, cox):
 def test_what_cannot_be_estimated_has_no_number_and_keeps_its_warning(simulated):
     frame = simulated.assign(sick=(simulated.y > 1) & (simulated.g != "c"), twice=2 * simulated.x)
     with pytest.warns(ConvergenceWarning):
-        results = drift("sick ~ g + x + twice", frame).fit()
+        results = drift("sick ~ g + x + twice", frame).fit(firth=False)
     shown = table(results, notes="Mine.")
     assert rows(shown)["g", "c"] == rows(shown)["twice", ""] == ["NE", ""]
     assert shown.to_frame(numeric=True).loc["g", "c"].isna().all()

@@ -137,9 +137,10 @@ def test_a_level_of_one_row_and_an_outlier_are_seen(data):
 
 def test_separation_is_judged_on_all_rows(data):
     data = data.assign(high=data.high & (data.g != "c"))
-    assert not both("high | g + x ~ logit", data)[0].converged
+    assert "separated by g" in str(both("high | g + x ~ logit", data)[0].summary())
     data.loc[data.index[data.g == "c"][-1], "high"] = True
-    assert both("high | g + x ~ logit", data)[0].converged
+    results = both("high | g + x ~ logit", data)[0]
+    assert results.converged and "Firth" not in str(results.summary())
 
 
 def test_much_repeated_rows_have_their_weight_in_the_sample(data):

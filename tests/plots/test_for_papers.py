@@ -54,7 +54,7 @@ def test_a_forest_has_every_column_of_a_basis_and_the_words_of_the_table(simulat
 def test_a_ratio_at_infinity_is_not_drawn(simulated):
     rows = simulated.assign(sure=(simulated.y > 3.5) * 1)
     with pytest.warns(UserWarning):
-        results = drift("y > 1 | x + sure ~ logit", rows).fit()
+        results = drift("y > 1 | x + sure ~ logit", rows).fit(firth=False)
     (ax,) = results.plot_ratios().axes
     assert "Not estimable" in [text.get_text() for text in ax.texts] and ax.get_xlim()[1] < 200
 

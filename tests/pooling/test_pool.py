@@ -216,7 +216,7 @@ def test_equal_fits_warn(logistic):
 def test_a_separated_fit_warns_and_leaves_its_coefficient_without_an_error(logistic):
     with pytest.warns(ConvergenceWarning):
         rows = TABLES[1].assign(sick=TABLES[1].sick * (TABLES[1].g != "c"))
-        broken = drift("sick | x + g ~ logit", rows).fit()
+        broken = drift("sick | x + g ~ logit", rows).fit(firth=False)
     with pytest.warns(ConvergenceWarning, match="number 2 did not converge"):
         pooled = pool([logistic[0], broken, logistic[2]])
     assert pooled.bse.isna().tolist() == [False, False, False, True]

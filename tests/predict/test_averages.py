@@ -339,7 +339,7 @@ def test_a_surveys_contrast_has_the_limits_of_its_coefficient(simulated):
 def test_an_infinite_effect_or_mean_has_no_narrow_limits(simulated):
     rows = simulated.assign(sure=1 * (simulated.y > 3.5), wide=simulated.time**4)
     with pytest.warns(UserWarning, match="infinity"):
-        results = drift("y > 1 | x + sure ~ logit", rows).fit()
+        results = drift("y > 1 | x + sure ~ logit", rows).fit(firth=False)
     with pytest.warns(DataWarning, match="effect in this fit is infinite"):
         found = results.contrast("sure").iloc[0]
     assert found.lower < 0 < found.estimate and np.isnan(found.pvalue)

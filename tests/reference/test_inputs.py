@@ -106,8 +106,9 @@ def test_separation_names_the_term_and_withholds_its_p_value(tiny):
     ordered = pd.Categorical(tiny.o, ["low", "mid", "high"], ordered=True)
     data = tiny.assign(o=ordered, top=(tiny.o == "high").astype(int))
     with pytest.warns(ConvergenceWarning, match="top"):
-        results = drift("o | top ~ polr", data).fit()
+        results = drift("o | top ~ polr", data).fit(firth=False)
     assert np.isnan(results.pvalues["top"])
+    assert drift("o | top ~ polr", data).fit().conf_int().loc["top", 0] > 0
 
 
 def test_a_collinear_column_is_named_and_changes_nothing(tiny):

@@ -50,8 +50,11 @@ class Profile:
     roots: np.ndarray
     slopes: np.ndarray
 
-    def __neg__(self) -> "Profile":
-        return Profile(-self.values[::-1], -self.roots[::-1], self.slopes[::-1])
+    def times(self, factor: float) -> "Profile":
+        """Return the profile of a multiple of the function."""
+        sign = 1 if factor > 0 else -1
+        values, roots, slopes = self.values[::sign], self.roots[::sign], self.slopes[::sign]
+        return Profile(factor * values, sign * roots, abs(factor) * slopes)
 
     def value_at(self, root: float) -> float:
         """Return the value with this root. The log-likelihood is extrapolated linearly."""
@@ -250,10 +253,8 @@ class _Side:
         if math.isnan(loss):
             return False
         value = self.function(theta := tied.move(mode.at.theta, mode.step))[0]
-        pull, reached = (
-            stiffness * self.sign * (target - value),
-            self.sign * (value - self.estimate),
-        )
+        pull = stiffness * self.sign * (target - value)
+        reached = self.sign * (value - self.estimate)
         root = math.sqrt(max(2 * loss - pull**2 / stiffness, 0.0))
         slope = root / pull / self.factor if root > 0.02 and pull > 0 else math.inf
         if fresh := reached > 0 and all(reached != point.distance for point in self.points):

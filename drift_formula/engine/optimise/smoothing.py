@@ -308,13 +308,19 @@ def select_smoothing(
                 mode = newton.find_mode(at, precision, free, tolerance, 30)
                 trial = replace(point, smoothing=smoothing, mode=mode)
                 gain = gain if mode.failure else _gain(objective, ascent, trial, predicted_gain)
+            if gain > 0:
+                after = ascent_from(trial)
+                # The gain took the determinant's slope from the old point. Where the information is
+                # nearly singular, that slope can be so far off that the step is really a loss.
+                change = trial.value(after.log_det_gradient) - value
+                if not objective.gradient_error and change < -LOOSE_TOLERANCE:
+                    gain = change
             if gain < -predicted_gain and length > LONG_STEP:
                 radius = max(length / 4, LONG_STEP / 2)
             elif gain > predicted_gain / 2 and length > 0.99 * radius:
                 radius *= 2
             if gain > 0:
                 gains.append(gain)
-                after = ascent_from(trial)
                 if predicted_gain < MAX_SECANT_GAIN:
                     secant = ascent.secant_update(after, posterior, secant)
                 else:

@@ -82,6 +82,10 @@ def _refit(
     start = Start(before.theta.where(kept, start.theta), smoothing, before.active).to(device)
     objective = design.with_firth(design.objective, before)
     found = maximise(objective, penalties.to(device), start, on_progress, selects).cpu()
+    if found.failure and not before.failure:
+        # With a tiny scale, the information is almost zero except close to the earlier fit.
+        start = replace(start, theta=before.theta.to(device))
+        found = maximise(objective, penalties.to(device), start, on_progress, selects).cpu()
     separated = found.separated | before.separated & kept & ~design.firth_coefficients
     return replace(found, steps=found.steps + before.steps, separated=separated)
 
