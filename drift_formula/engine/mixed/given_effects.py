@@ -14,7 +14,7 @@ from torch import Tensor
 from drift_formula.engine.design.matrix import Columns
 from drift_formula.engine.device import real, whole
 from drift_formula.engine.mixed.groupings import Groupings
-from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
+from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky, block_diagonal
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.row_sum import Predictors, RowDerivatives, RowSum
 
@@ -96,8 +96,8 @@ class GivenRows(GivenEffects):
 
     def _to_effects(self, by_row: Predictors) -> np.ndarray:
         """Return Z' W v, summed over the linear predictors."""
-        designs = self.groupings.designs.items()
-        return np.sum([plain(self.rows.weights * by_row[part]) @ z for part, z in designs], axis=0)
+        designs = self.groupings.transposed.items()
+        return np.sum([z @ plain(self.rows.weights * by_row[part]) for part, z in designs], axis=0)
 
     @cached_property
     def score(self) -> np.ndarray:
@@ -115,6 +115,8 @@ class GivenRows(GivenEffects):
         return found
 
     def curvature(self, observed: bool = True) -> sparse.csr_array:
+        if len(self.groupings.each) == 1:
+            return block_diagonal(self._level_blocks(observed))
         total, designs = None, self.groupings.designs
         for a, left in designs.items():
             each = self._information_with(self._derivatives, a, observed)
@@ -122,6 +124,18 @@ class GivenRows(GivenEffects):
                 block = left.T @ _scaled(right, plain(self.rows.weights * each[b]))
                 total = block if total is None else total + block
         return sparse.csr_array(total)
+
+    def _level_blocks(self, observed: bool) -> np.ndarray:
+        """Return each level's block of A, for a single grouping factor."""
+        grouping = self.groupings.each[0]
+        blocks = np.empty((grouping.count, grouping.size, grouping.size))
+        for c, part in enumerate(grouping.parts):
+            each = self._information_with(self._derivatives, part, observed)
+            for e, other in enumerate(grouping.parts[: c + 1]):
+                by_row = plain(self.rows.weights * each[other]) * grouping.columns[:, c]
+                sums = np.bincount(grouping.codes, by_row * grouping.columns[:, e], grouping.count)
+                blocks[:, c, e] = blocks[:, e, c] = sums
+        return blocks
 
     def independent(self) -> RowSum:
         designs = dict(self.rows.designs)

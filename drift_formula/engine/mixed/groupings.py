@@ -109,10 +109,15 @@ class Groupings:
             found[part] = sparse.csr_array(given, shape=(rows, self.total))
         return found
 
+    @cached_property
+    def transposed(self) -> dict[str, sparse.csc_array]:
+        """The transposes of `designs`."""
+        return {part: design.T for part, design in self.designs.items()}
+
     def root(self, theta: np.ndarray) -> sparse.csr_array:
         """Return the block-diagonal Lambda of all levels."""
         blocks = (np.broadcast_to(g.root(theta), (g.count, g.size, g.size)) for g in self.each)
-        return sparse.csr_array(sparse.block_diag(list(map(block_diagonal, blocks))))
+        return block_diagonal(*blocks)
 
     def entries(self) -> Iterator[tuple[int, slice, slice]]:
         """Yield each entry's position in theta, and the slices of b for its row and its column."""

@@ -22,7 +22,7 @@ from drift_formula.engine.device import real
 from drift_formula.engine.mixed.fixed_information import FixedInformation
 from drift_formula.engine.mixed.given_effects import GivenEffects, GivenRows, Modes, plain
 from drift_formula.engine.mixed.groupings import Groupings
-from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky
+from drift_formula.engine.mixed.sparse_cholesky import SparseCholesky, diagonal_blocks
 from drift_formula.engine.objective import Expansion, Objective
 from drift_formula.engine.optimise.linear_algebra import profiled, with_absolute_eigenvalues
 from drift_formula.engine.optimise.smoothing import VAGUE
@@ -100,10 +100,11 @@ class MarginalLikelihood(Objective):
         given, root = self.given(theta), self.groupings.root(plain(theta))
         u = np.zeros(self.groupings.total) if self.cache.anchor is None else self.cache.anchor.u
         at, curvature, factor, before = given(root @ u), None, None, math.inf
+        transposed = root.T
         for _ in range(_MAX_STEPS):
             if not (math.isfinite(at.value) and np.isfinite(at.score).all()):
                 return None
-            gradient = root.T @ at.score - u
+            gradient = transposed @ at.score - u
             step = None if factor is None else factor.solve(gradient)
             if step is None or not _TOLERANCE * len(u) < gradient @ step < 0.01 * before:
                 if not _unchanged(curvature, curvature := at.curvature()) or factor is None:
@@ -131,7 +132,7 @@ class MarginalLikelihood(Objective):
                     break
                 if length == 1 and decrement < 1:
                     # The gradient stays accurate where a sum of huge terms hides a small gain.
-                    left = root.T @ at.score - moved
+                    left = transposed @ at.score - moved
                     if left @ factor.solve(left) < decrement / 100:
                         break
             else:
@@ -143,12 +144,13 @@ class MarginalLikelihood(Objective):
 
     def factor(self, root: sparse.csr_array, curvature: Any) -> SparseCholesky | None:
         """Return the factorisation of I + Lambda' A Lambda."""
+        if len(sizes := self.groupings.sizes) == 1 and sparse.issparse(curvature):
+            roots, blocks = (diagonal_blocks(each, sizes[0][1]) for each in (root, curvature))
+            return SparseCholesky.of_blocks(roots[0].T @ blocks @ roots[0] + np.eye(sizes[0][1]))
         matrix = root.T @ (root.T @ curvature).T
-        identity = sparse.csr_array(sparse.identity(root.shape[0]))
-        matrix = (
-            sparse.csr_array(matrix + identity) if sparse.issparse(matrix) else matrix + identity
-        )
-        return SparseCholesky.of(matrix, self.groupings.sizes)
+        if not sparse.issparse(matrix):
+            return SparseCholesky.of(matrix + np.eye(len(matrix)), sizes)
+        return SparseCholesky.of(sparse.csr_array(matrix + sparse.identity(root.shape[0])), sizes)
 
     def final_modes(self, theta: Tensor) -> Modes:
         """Return the modes at an estimate, or those of the last expansion if it has none."""

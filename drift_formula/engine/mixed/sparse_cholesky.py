@@ -17,11 +17,20 @@ from scipy import sparse
 _MAX_DENSE_CELLS = 4_000_000  # numbers in a dense product that is held at once (32 MB)
 
 
-def block_diagonal(blocks: np.ndarray) -> sparse.csr_array:
-    """Return the sparse block-diagonal matrix of a stack of square blocks."""
-    count, size, _ = blocks.shape
-    parts = np.ascontiguousarray(blocks), np.arange(count), np.arange(count + 1)
-    return sparse.bsr_array(parts, shape=(count * size, count * size)).tocsr()
+def block_diagonal(*stacks: np.ndarray) -> sparse.csr_array:
+    """Return the sparse block-diagonal matrix of stacks of square blocks."""
+    sizes = np.concatenate([np.full(len(stack), stack.shape[1]) for stack in stacks])
+    widths, first = sizes.repeat(sizes), (sizes.cumsum() - sizes).repeat(sizes)
+    starts = np.concatenate([[0], widths.cumsum()])
+    columns = np.arange(starts[-1]) + (first - starts[:-1]).repeat(widths)
+    values = np.concatenate([stack.ravel() for stack in stacks])
+    return sparse.csr_array((values, columns, starts), shape=(len(widths), len(widths)))
+
+
+def diagonal_blocks(matrix: sparse.csr_array, size: int) -> np.ndarray:
+    """Return the stack of a matrix's diagonal blocks of this size."""
+    entries = [matrix.diagonal(e - c)[min(c, e) :: size] for c, e in np.ndindex(size, size)]
+    return np.stack(entries, 1).reshape(-1, size, size)
 
 
 def _dense(matrix: Any) -> np.ndarray:
@@ -60,15 +69,20 @@ class SparseCholesky:
         else:
             blocks = np.zeros((count, size, size))
             blocks[top.row // size, top.row % size, top.col % size] = top.data
-        lower, failed = torch.linalg.cholesky_ex(torch.from_numpy(blocks))
-        if failed.any() or not lower.isfinite().all():
-            return None
-        if stop == matrix.shape[0]:
-            return cls(lower.numpy()) if len(blocks) == 1 else cls(_inverted(lower))
-        roots = _inverted(lower)
+        if (first := cls.of_blocks(blocks)) is None or stop == matrix.shape[0]:
+            return first
+        roots = _inverted(torch.from_numpy(first.roots)) if first.whole else first.roots
         coupling = block_diagonal(roots) @ matrix[:stop, stop:]
         rest = cls.of(matrix[stop:, stop:] - _gram(coupling), sizes[1:])
         return None if rest is None else cls(roots, coupling, rest)
+
+    @classmethod
+    def of_blocks(cls, blocks: np.ndarray) -> "SparseCholesky | None":
+        """Return what `of` does for the block-diagonal matrix of this stack."""
+        lower, failed = torch.linalg.cholesky_ex(torch.from_numpy(blocks))
+        if failed.any() or not lower.isfinite().all():
+            return None
+        return cls(lower.numpy()) if len(blocks) == 1 else cls(_inverted(lower))
 
     @property
     def whole(self) -> bool:
@@ -78,6 +92,10 @@ class SparseCholesky:
     @cached_property
     def _root(self) -> sparse.csr_array:
         return block_diagonal(self.roots)
+
+    @cached_property
+    def _transposed_root(self) -> sparse.csc_array:
+        return self._root.T
 
     @property
     def _stop(self) -> int:
@@ -120,10 +138,10 @@ class SparseCholesky:
         if self.whole:
             return self._triangular(values, True)
         if self.rest is None or self.coupling is None:
-            return self._root.T @ values
+            return self._transposed_root @ values
         later = self.rest.colour(values[self._stop :])
         return np.concatenate(
-            [self._root.T @ (values[: self._stop] - self.coupling @ later), later]
+            [self._transposed_root @ (values[: self._stop] - self.coupling @ later), later]
         )
 
     def solve(self, values: np.ndarray) -> np.ndarray:
