@@ -56,7 +56,7 @@ from drift_formula.fitting.dispersion import Pearson, with_pearson_dispersion
 from drift_formula.fitting.estimated_scale import with_estimated_scale
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.options import Options, Schedule
-from drift_formula.fitting.restricted import with_mixed_inference, with_reml
+from drift_formula.fitting.restricted import with_mixed_inference, with_variances
 from drift_formula.fitting.stages.adam import fit_by_adam
 from drift_formula.fitting.stages.baseline import with_baseline
 from drift_formula.fitting.stages.firth import reduce_bias, without_penalty
@@ -190,7 +190,7 @@ def fit_rows(
             design, found, options.firth, encoder.response_levels, on_progress
         )
         found = with_exact_zeros(design, found)
-        found = found if options.reml is False else with_reml(design, found)
+        found = with_variances(design, found, options.reml is not False)
     found, infinite = hold_infinite_thresholds(design, found, encoder.response_levels)
 
     if design.firth:

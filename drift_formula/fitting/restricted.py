@@ -14,6 +14,7 @@ from drift_formula.engine.mixed.quadrature import Quadrature
 from drift_formula.engine.mixed.restricted import Adjustment, Restricted
 from drift_formula.engine.objective import Expansion
 from drift_formula.engine.optimise.linear_algebra import cholesky, with_absolute_eigenvalues
+from drift_formula.engine.optimise.newton import Newton
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitted.model import FittedModel
@@ -40,7 +41,8 @@ class RestrictedEstimate(Estimate):
     unrestricted
         The estimate from which it started, for likelihood ratio tests.
     maximum
-        The marginal log-likelihood there, or NaN if that is this estimate too.
+        The marginal log-likelihood with the variances by maximum likelihood, or NaN after Firth's
+        reduction.
     variation
         As in `DegreesOfFreedom`.
     spreads
@@ -53,21 +55,27 @@ class RestrictedEstimate(Estimate):
     spreads: np.ndarray
 
 
-def with_reml(design: ModelDesign, found: Estimate) -> Estimate:
-    """Return a mixed model's REML estimate, given the maximum likelihood one.
+def with_variances(design: ModelDesign, found: Estimate, reml: bool) -> Estimate:
+    """Return a mixed model's estimate with its variances by REML, or else by maximum likelihood.
 
-    With penalties, the criterion that selects the smoothing has already estimated the variances by
-    REML, and only the covariance changes, as it does after Firth's reduction. Any other model is
-    returned as it is.
+    The optimiser has ``found`` the first if the model has penalties, through the criterion that
+    selects the smoothing, and otherwise the second. After Firth's reduction only the covariance
+    changes. Any other model is returned as it is.
     """
     objective = design.objective
     if not isinstance(objective, MarginalLikelihood) or found.failure:
         return found
     if found.separated[objective.groupings.positions].any():
         return found
+    if not reml and (design.firth or not len(found.penalties)):
+        return found
     large = design.count > MANY_ROWS or objective.groupings.total > _MANY_EFFECTS
     restricted, tolerance = _restricted(design, found, _VARIED[large]), _TOLERANCES[large]
     at = objective.expand_near(theta := found.theta.to(design.device), tolerance)
+    if not reml:
+        theta, at, _ = _ml_variances(objective, found, at, tolerance)
+        found = _with_hessian(objective, replace(found, theta=theta.cpu()), at, 0 * at.information)
+        return with_exact_zeros(design, found)
     estimate, maximum, last = found, math.nan, None
     if not (len(found.penalties) or design.firth):
         value = at.value + float(at.gradient @ (theta - at.theta)) / 2
@@ -98,6 +106,8 @@ def with_reml(design: ModelDesign, found: Estimate) -> Estimate:
     variation = torch.tensordot(root.T, (fixed @ slopes @ fixed).cpu(), 1)
     if not (estimate.covariance.isfinite().all() and variation.isfinite().all()):
         return found
+    if len(found.penalties) and not design.firth:
+        maximum = _ml_variances(objective, found, at, _TOLERANCES[True])[2]
     return RestrictedEstimate(
         **vars(estimate),
         unrestricted=found,
@@ -119,6 +129,27 @@ def _restricted(design: ModelDesign, found: Estimate, most_varied: int) -> Restr
     given = penalties.add_fixed(torch.diag(found.precision)), free, dispersions, integrated
     varied = dispersions.nonzero()[:most_varied, 0].tolist()
     return Restricted(objective, *(each.to(design.device) for each in given), varied)
+
+
+def _ml_variances(
+    objective: MarginalLikelihood, found: Estimate, at: Expansion, tolerance: float
+) -> tuple[Tensor, Expansion, float]:
+    """Return a penalised model's theta with its variances by maximum likelihood.
+
+    An expansion nearby and the log-likelihood come with it. The smoothing and the dispersions stay
+    as they are, since a model without random terms estimates them in the same way.
+    """
+    device, constrained = at.theta.device, found.unconstrained_step is not None
+    penalties = replace(found.penalties, fixed=0 * found.penalties.fixed).to(device)
+    held = penalties.outer.clone()
+    held[objective.groupings.positions] = False
+    free = (found.active & ~found.separated).to(device) & ~held
+    newton = Newton(objective, penalties, lambda: None, at.theta, constrained=constrained)
+    mode = newton.find_mode(at, found.precision.to(device), free, tolerance)
+    if mode.failure:
+        return at.theta, at, at.value
+    gain = float(mode.at.gradient @ mode.step) - mode.decrement / 2
+    return objective.move(mode.at.theta, mode.step), mode.at, mode.at.value + gain
 
 
 def _hessian_error(objective: MarginalLikelihood, at: Expansion, positions: list[int]) -> Tensor:

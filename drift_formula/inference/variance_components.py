@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import optimize, special
 
 from drift_formula.engine.design.layout import IndexedTerm
+from drift_formula.engine.device import real
 from drift_formula.exceptions import DataWarning, FormulaError, warn
 from drift_formula.fitted.model import FittedModel
 from drift_formula.formula.expressions import combined, display, factor_source
@@ -18,6 +19,9 @@ from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference.coefficients import critical_value
 from drift_formula.terms.random_effects import RandomEffects, RidgeIntercepts
 from drift_formula.terms.term import Term
+
+_TINY = 1e-12
+_FEW_GROUPS = 30  # with fewer, tests that take the variances as known are anti-conservative
 
 
 def marginal_edf(fitted: FittedModel) -> float:
@@ -79,6 +83,30 @@ def _grouping(term: RandomEffects | RidgeIntercepts) -> str:
 
 def _names(term: Term) -> tuple[str, ...]:
     return term.names if isinstance(term, RandomEffects) else ("Intercept",)
+
+
+def _chi_squared_interval(mean_square: float, least: float, df: float, alpha: float) -> np.ndarray:
+    """Return the interval of a mean square's expectation, which cannot be below ``least``.
+
+    The unit is its estimate, the larger of the two. The interval has the values that the
+    likelihood ratio test accepts by its exact distribution, which changes near the boundary.
+    """
+    floor = max(least, _TINY)
+
+    def excess(log_value: float) -> float:
+        """Return the p-value less alpha, from the mean squares that have the same deviance."""
+        value = math.exp(log_value)
+        deviance, boundary = max(log_value + mean_square * (1 / value - 1), _TINY), floor / value
+        low, high = -special.lambertw(-math.exp(-1 - min(deviance, 700)), [0, -1]).real
+        if low < boundary:  # where the deviance is linear in the mean square
+            low = max(-math.log(boundary) - deviance, 0) / max(1 / boundary - 1, _TINY)
+        return special.chdtr(df, df * low) + special.chdtrc(df, df * high) - alpha
+
+    def end(farthest: float) -> float:
+        return optimize.brentq(excess, 0, farthest) if excess(farthest) < 0 else farthest
+
+    lower = end(math.log(floor))
+    return np.array([math.exp(lower) if lower > math.log(floor) else floor, math.exp(end(100))])
 
 
 @dataclass(frozen=True)
@@ -145,12 +173,12 @@ class Components:
     def _error(self, slopes: np.ndarray) -> float:
         return float(np.sqrt(max(slopes @ self.coefficient_covariance @ slopes, 0)))
 
-    def spreads(self, critical: float) -> Iterator[tuple[str, float, float, float]]:
+    def spreads(self, alpha: float) -> Iterator[tuple[str, float, float, float]]:
         """Yield each effect's name, standard deviation and confidence interval.
 
         With balanced groups, the variance plus the sampling variance of a group's mean is a
-        multiple of a chi-squared variable. The interval is the likelihood interval of that model,
-        matched to the curvature of ours, or at a variance of 0 to its slope.
+        multiple of a chi-squared variable. The interval is the exact one of that model, matched to
+        the curvature of our likelihood, or at a variance of 0 to its slope.
         """
         for j, name in enumerate(self.names):
             df, noise, shown = np.full(3, math.nan) if self.between is None else self.between[j]
@@ -161,11 +189,11 @@ class Components:
                 total = np.fmax(total, variance + noise) if self.singular else total
             else:
                 total = noise
-            # The ends solve log(t) + shown / t = level, where t is the total's growth.
-            level = shown + critical**2 / df
-            growth = np.exp(level + special.lambertw(-shown * np.exp(-level), [-1, 0]).real)
-            low, high = np.sqrt((variance + total * (growth - 1)).clip(0))
-            yield name, math.sqrt(variance), low, high
+            ends = np.full(2, math.nan)
+            if total > 0 and np.isfinite([total, shown]).all():
+                least = 1 - variance / total
+                ends = np.sqrt(total * (_chi_squared_interval(shown, least, df, alpha) - least))
+            yield name, math.sqrt(variance), *ends
 
     def correlations(self, critical: float) -> Iterator[tuple[str, float, float, float]]:
         """Yield each estimated correlation, with an interval by Fisher's z transformation."""
@@ -217,7 +245,7 @@ def component_tables(
     """Yield the summary's tables of variances and correlations, with their titles."""
     critical, spreads, correlations = critical_value(alpha), {}, dict[str, list[float]]()
     for label, found in components(fit).items():
-        for name, sd, *ends in found.spreads(critical):
+        for name, sd, *ends in found.spreads(alpha):
             spreads[_row(label, found, name)] = sd**2, sd, *ends, found.levels
         correlations |= {f"{label}: {name}": row for name, *row in found.correlations(critical)}
     columns = ["variance", "std dev", *limits, "levels"]
@@ -241,13 +269,20 @@ def component_notes(fit: FittedModel) -> Iterator[str]:
                 f"The covariance of {label} is singular, as with a correlation of 1 or -1: the "
                 "data do not tell all its effects apart. Try || or fewer slopes."
             )
+        if found.levels < _FEW_GROUPS and fit.df.variation is None:
+            yield (
+                f"{label} has only {found.levels} groups, so its variance is imprecise, and "
+                "confidence intervals for terms that do not vary within groups are too narrow. "
+                "A new fit with the default options allows for that."
+            )
     if fit.groups is not None:
         rule = "Laplace's approximation"
         if fit.groups.nodes > 1 and fit.groups.gradient_correction.any():
             rule = f"adaptive quadrature with the most nodes, {fit.groups.nodes} an effect"
         elif fit.groups.nodes > 1:
             rule = f"adaptive quadrature, for which {fit.groups.nodes} nodes an effect were enough"
-        reml = fit.groups.restricted or fit.precision.any()
+        penalised = fit.precision.any() and fit.options.get("reml") is not False
+        reml = fit.groups.restricted or penalised
         at = "at its maximum" if fit.groups.restricted else "at the estimates"
         yield (
             f"Variances are by {'REML' if reml else 'maximum likelihood'}. The log-likelihood, AIC "
@@ -262,12 +297,12 @@ def level_effects(fit: FittedModel, placed: IndexedTerm[Term], alpha: float) -> 
     levels, names = fit.encoder.factors[term.argument].levels, _names(term)
     if isinstance(term, RidgeIntercepts):
         centring = np.eye(term.width) - (0 if term.centre is None else term.centre.numpy())
-        estimates = centring @ fit.theta[placed.span].numpy()
+        estimates, df = centring @ fit.theta[placed.span].numpy(), np.array(math.inf)
         variances = np.diag(
             centring @ fit.covariance[placed.span, placed.span].numpy() @ centring.T
         )
     else:
-        estimates, variances = _integrated_effects(fit, placed, term)
+        estimates, variances, df = _integrated_effects(fit, placed, term)
         if Components.of(fit, placed).singular:
             warn(
                 f"{placed.name} has a variance at zero or a correlation of 1 or -1. The "
@@ -275,14 +310,12 @@ def level_effects(fit: FittedModel, placed: IndexedTerm[Term], alpha: float) -> 
                 DataWarning,
             )
     unit = fit.predictors[placed.part].unit
-    estimates, coefficient_covariance = (
-        unit * estimates.T.ravel(),
-        abs(unit) * np.sqrt(variances.T.ravel().clip(0)),
-    )
-    margin = critical_value(alpha) * coefficient_covariance
+    estimates = unit * estimates.T.ravel()
+    standard_errors = abs(unit) * np.sqrt(variances.T.ravel().clip(0))
+    margin = critical_value(alpha, df.T.ravel()) * standard_errors
     columns = {
         "estimate": estimates,
-        "se": coefficient_covariance,
+        "se": standard_errors,
         "lower": estimates - margin,
         "upper": estimates + margin,
     }
@@ -292,8 +325,8 @@ def level_effects(fit: FittedModel, placed: IndexedTerm[Term], alpha: float) -> 
 
 def _integrated_effects(
     fit: FittedModel, placed: IndexedTerm[Term], term: RandomEffects
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the effects of the unscaled columns and their variances, as (levels, effects)."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the unscaled columns' effects, their variances and df, as (levels, effects)."""
     groups = fit.groups
     assert groups is not None
     groups.warn_of_standard_errors()
@@ -304,4 +337,5 @@ def _integrated_effects(
     slopes = scaling @ groups.slopes[places]
     variances = (scaling @ root @ level_covariances * (scaling @ root)).sum(2)
     variances += (slopes @ fit.covariance.numpy() * slopes).sum(2)
-    return groups.modes[places] @ scaling.T, variances
+    df = fit.df.of(real(slopes).flatten(0, 1)).numpy().reshape(variances.shape)
+    return groups.modes[places] @ scaling.T, variances, df

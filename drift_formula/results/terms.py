@@ -205,7 +205,7 @@ class TermMethods(ResultsBase):
         >>> from drift_formula import drift
         >>> data = {"g": list("aabbcc"), "y": [1.0, 3.0, 1.0, 3.0, 7.0, 9.0]}
         >>> drift("y | (1 | g) ~ normal", data).fit().random_effects()["estimate"].round(2).tolist()
-        [-1.75, -1.75, 3.5]
+        [-1.83, -1.83, 3.67]
         """
         fitted, term = _of_term(self.fitted_model, term)
         placed = variance_components.find_random(fitted, term)

@@ -58,7 +58,7 @@ def test_groups_that_are_known_exactly_give_the_error_of_a_mean(model, size):
     rates = np.exp(0.3 * rows.x + effects[rows.g] - 1)
     rows["y"], rows["k"] = rng.poisson(size * rates), rng.binomial(rows.n, rates / (1 + rates))
     results = drift(model, rows).fit()
-    assert results.random_sd.iloc[0] == pytest.approx(effects.std(), rel=0.02)
+    assert results.random_sd.iloc[0] == pytest.approx(effects.std(ddof=1), rel=0.02)
     assert results.bse["Intercept"] == pytest.approx(results.random_sd.iloc[0] / 10**0.5, rel=0.005)
 
 

@@ -47,11 +47,11 @@ def test_a_longitudinal_ordinal_study():
     assert_same(marginal, r["marginal"])
 
     # R's optimiser and its numerical Hessian stop at about these digits.
-    mixed = drift(f"{formula} + (1 | id)", rows, family="polr").fit()
+    mixed = drift(f"{formula} + (1 | id)", rows, family="polr").fit(reml=False)
     assert_same(mixed, r["mixed"], 1e-3)
     assert_allclose([*mixed.random_sd, mixed.marginal_llf], [r["sd"], r["llf"]], 1e-3)
 
-    changing = drift(f"{formula} + C(time):C(trt) + (1 | id)", rows, family="polr").fit()
+    changing = drift(f"{formula} + C(time):C(trt) + (1 | id)", rows, "polr").fit(reml=False)
     assert_allclose(changing.compare_lr_test(mixed)[0], r["ratio"], 1e-3)
     by_visit = changing.contrast("trt", "location", kind="ratio", by="time")
     assert_allclose(np.log(by_visit["estimate"]), r["by_visit"]["params"], 1e-3)

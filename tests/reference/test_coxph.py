@@ -29,4 +29,6 @@ def test_martingale_residuals_follow_those_of_coxph(case):
 
 @pytest.mark.against("frailty")
 def test_the_frailty_spread_is_within_a_fifth_of_that_of_coxph(case):
-    assert case.results.random_sd[case.r["term"]] == pytest.approx(case.r["sd"], rel=0.2)
+    """Laplace's approximation, which R uses, underestimates the variance between pairs."""
+    by_ml = case.results.model.fit(reml=False)
+    assert by_ml.random_sd[case.r["term"]] == pytest.approx(case.r["sd"], rel=0.2)

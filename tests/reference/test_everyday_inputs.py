@@ -50,7 +50,8 @@ def test_precision_weights_of_lognormal_are_those_of_the_log(rows):
 
 @pytest.mark.parametrize(("term", "name"), [("(1 | g)", "intercepts"), ("(x | g)", "slopes")])
 def test_precision_weights_equal_lmer(rows, term, name):
-    results, theirs = drift(f"y | x + {term} ~ normal", rows, **PRECISION).fit(), R[name]
+    results = drift(f"y | x + {term} ~ normal", rows, **PRECISION).fit(reml=False)
+    theirs = R[name]
     assert_same_fit(results, theirs, rtol=1e-4)
     assert results.marginal_llf == pytest.approx(theirs["llf"])
     assert np.exp(results.params["scale:Intercept"]) == pytest.approx(theirs["sigma"], rel=1e-4)

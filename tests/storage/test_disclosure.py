@@ -228,7 +228,7 @@ def test_trying_values_against_a_single_row_s_random_effect_gives_no_covariates(
 
 def compared(formula, rows, folder):
     """Of the rows' locations: the moves in standard errors, those errors' ratios, and warnings."""
-    results = drift(formula, rows).fit()
+    results = drift(formula, rows).fit(reml=False)  # so that widths are 3.92 standard errors
     results.save(folder / "file")
     loaded = load(folder / "file")
     with warnings.catch_warnings(record=True) as caught:

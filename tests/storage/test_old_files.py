@@ -40,6 +40,12 @@ REWORDED = (
         "is roughly known, and limits for terms that do not vary within them",
         "is imprecise, and confidence intervals for terms that do not vary within groups",
     ),
+    (
+        ", and the marginal likelihood by",
+        ". The log-likelihood, AIC and BIC are those of the marginal likelihood at the "
+        "estimates, by",
+    ),
+    (" The log-likelihood, AIC and BIC are given the groups' estimated effects.", ""),
     ("their bands do not allow", "their confidence bands do not allow"),
     ("coefficients' limits and p-values", "coefficients' confidence intervals and p-values"),
 )
@@ -99,8 +105,14 @@ def test_the_summary_keeps_its_facts_and_notes(version, name):
     def words(text):
         return " ".join(re.findall(r"\w+", text))
 
-    expected, summary = recorded(version, name), words(str(opened(version, name).summary()))
-    for statement in *map(" ".join, expected["facts"]), *expected["notes"]:
+    expected, results = recorded(version, name), opened(version, name)
+    summary, facts = words(str(results.summary())), dict(expected["facts"])
+    if "Marginal log-lik." in facts:  # which has replaced the conditional one
+        for label, criterion in ("Log-likelihood", "llf"), ("AIC", "aic"), ("BIC", "bic"):
+            assert facts[label] == f"{getattr(results, criterion):.4f}"
+            facts[label] = f"{getattr(results, f'marginal_{criterion}'):.4f}"
+        assert facts["Log-likelihood"] == facts.pop("Marginal log-lik.")
+    for statement in *map(" ".join, facts.items()), *expected["notes"]:
         for old, new in REWORDED:
             statement = statement.replace(old, new)
         assert words(statement) in summary

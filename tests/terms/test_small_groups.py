@@ -69,7 +69,8 @@ def test_fixed_groups_do_not_nest_random_ones():
     fixed, random = (
         drift(f"y | x + {term} ~ normal", pairs(100, 1)).fit() for term in ("C(h)", "(1 | h)")
     )
-    assert "(1 | h) has only 8 groups" in str(random.summary())
+    assert "only 8 groups" not in str(random.summary())
+    assert "(1 | h) has only 8 groups" in str(random.model.fit(reml=False).summary())
     with pytest.warns(DataWarning, match="Only the restricted fit has random effects of h"):
         fixed.compare_lr_test(random)
 

@@ -23,8 +23,8 @@ from drift_formula.engine.objective import Expansion
 if TYPE_CHECKING:
     from drift_formula.engine.mixed.marginal import MarginalLikelihood
 
-# After a move of a thousandth, each round of iterative refinement gains three digits.
-_REFINEMENTS = 4
+# After a move of 1e-4 standard errors, each round of iterative refinement gains four digits.
+_REFINEMENTS = 3
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from drift_formula.engine.optimise.linear_algebra import (
     with_absolute_eigenvalues,
 )
 
-_DIFFERENCE = 1e-3  # the step of a finite difference, in standard errors
+_DIFFERENCE = 1e-4  # the step of a finite difference, in standard errors
 _MAX_STEPS = 40  # a variance that is still moving after so many has no finite estimate
 # The longest step of an entry of Lambda, as a share of the standard deviation of its groups' own
 # estimates. Other parameters act through a log or a logit, and move by at most this much.
