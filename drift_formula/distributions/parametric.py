@@ -53,8 +53,7 @@ class ParametricDistribution:
     canonical : bool
         Whether the location's observed information equals the expected one.
     overdispersion_remedy : str
-        What to do about data that vary more than the fit allows, if they can. ``{options}`` stands
-        for any options that another model must be given too.
+        What to do about data that vary more than the fit allows, if they can.
     limiting_cases : dict
         The models that it approaches, each with the parameter that goes to its boundary.
     """
@@ -63,7 +62,7 @@ class ParametricDistribution:
     parameters: ClassVar[tuple[Parameter, ...]]
     outcome: ClassVar[str]
     support: ClassVar[Support] = Counts(0.0)
-    range_problem: ClassVar[str] = ""
+    range_problem: ClassVar[str] = "is outside the support"
     range_advice: ClassVar[str] = ""
     takes_trials: ClassVar[bool] = False
     takes_fractions: ClassVar[bool] = False

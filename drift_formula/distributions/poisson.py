@@ -20,7 +20,7 @@ class Poisson(ParametricDistribution):
     outcome = "count"
     canonical = True
     overdispersion_remedy = (
-        "For tests of the mean use quasipoisson, or negbin{options} for a whole distribution."
+        "Use negbin, or quasipoisson if the variance is proportional to the mean."
     )
 
     def log_density(self, y: Tensor, eta: Predictors) -> Tensor:

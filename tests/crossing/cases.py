@@ -19,6 +19,7 @@ VARIANTS = MODELS | {
 }
 STEP_BASELINES = {"coxph", "finegray"}
 PARTIAL_LIKELIHOODS = {*STEP_BASELINES, "clogit"}
+QUASI = {"quasipoisson", "quasibinomial"}
 ESTIMATED_FLOWS = {"drift", "boxcox", "colr", "cox", "count"}
 
 # Ways to write each kind of term. The first is the plainest.
@@ -65,6 +66,8 @@ OWN_RESPONSES = {
     "tweedie": ["amount", "amount", "time"],
     "beta": ["share"],
     "betabinomial": ["Binomial(successes, trials)"],
+    "quasipoisson": ["visits", "amount"],
+    "quasibinomial": ["Binomial(successes, trials)", "share"],
     "student": ["y"],
     "gev": ["y"],
 }

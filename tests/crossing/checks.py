@@ -11,7 +11,7 @@ import numpy as np
 
 from drift_formula import ConvergenceWarning, DataError, DataWarning
 
-from .cases import STEP_BASELINES
+from .cases import QUASI, STEP_BASELINES
 from .refusals import expected_refusals
 
 LEVELS = np.array([[0.001], [0.3], [0.5], [0.95]])
@@ -129,11 +129,13 @@ def chances(case, results, rows, at):
         return np.tanh((odds - odds.groupby(rows["matched"]).transform("mean")).to_numpy() / 2) / 2
     if case.name == "finegray":
         return results.predict(rows, "incidence", at).to_numpy().T
+    if case.name in QUASI:
+        return np.tanh(results.predict(rows).to_numpy())
     return results.distribution(rows).cdf(np.array(at, dtype=float)[:, None])
 
 
 def check_proper(case, rows, results):
-    if case.name in ("clogit", "finegray"):
+    if case.name in ("clogit", "finegray", *QUASI):
         found = chances(case, results, rows, points(rows))
         assert not (abs(found) > 1).any(), "a probability is out of range"
         assert np.isfinite(found).any(), "no row has a prediction"

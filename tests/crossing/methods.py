@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 
 from drift_formula import LoairModel, load
 
-from .cases import CELLS, STEP_BASELINES, free_parameters
+from .cases import CELLS, QUASI, STEP_BASELINES, free_parameters
 from .checks import chances, points
 
 RESIDUALS = ["martingale", "deviance", "cox_snell", "quantile", "score", "response", "pearson"]
@@ -77,6 +77,8 @@ class Asked:
         self.causes = [1, 2] if "status" in rows and case.name != "finegray" else []
         self.which = {"finegray": "incidence", "clogit": "location"}.get(case.name, "cdf")
         self.point = None if case.name == "clogit" else self.at[-1]
+        if case.name in QUASI:
+            self.which, self.point = "mean", None
         self.weights = rows["w"] if "w" in rows else rows.get("p", pd.Series(1, rows.index))
 
 
@@ -142,12 +144,13 @@ def thresholds(results, asked):
 
 @checks("random_sd", "random_cov", "random_effects", "marginal_llf")
 def random_terms(results, asked):
+    quasi = asked.case.name in QUASI  # which has no likelihood
     if not len(results.random_sd):
-        return assert_allclose(results.marginal_llf, results.llf)
+        return quasi or assert_allclose(results.marginal_llf, results.llf)
     term = next(label for label in results.term_tests().index if "|" in label)
     assert_allclose(results.random_cov(term).iloc[0, 0], results.random_sd.iloc[0] ** 2, atol=1e-12)
     within(results.random_effects(term), "estimate")
-    assert results.marginal_llf <= results.llf + 1e-6
+    assert quasi or results.marginal_llf <= results.llf + 1e-6
     marginal = results.predict(asked.new, asked.which, asked.point, marginal=True)
     assert np.isfinite(marginal).any()
     if not asked.case.has("(."):  # a dot in the other part takes h as a covariate
@@ -272,13 +275,14 @@ def moments(results, asked):
 def uncertainty(results, asked):
     found = results.predict(asked.new, asked.which, asked.point, uncertainty=True)
     assert found.notna().any()
-    assert asked.case.name == "clogit" or found.dropna().between(0, 1 + 1e-12).all()
+    assert asked.point is None or found.dropna().between(0, 1 + 1e-12).all()
 
 
 @checks("residuals")
 def residuals(results, asked):
     case = asked.case
     kinds = ["martingale", "score"] if case.name in ("clogit", "finegray") else list(RESIDUALS)
+    kinds = ["pearson", "deviance", "response", "score"] if case.name in QUASI else kinds
     if case.response.startswith(("Surv", "Causes", "Interval")) and "pearson" in kinds:
         kinds.remove("pearson")
     if case.name in ("cox", *STEP_BASELINES):

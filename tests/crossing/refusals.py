@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from drift_formula.formula.models import MODELS
 
-from .cases import PARTIAL_LIKELIHOODS, RECIPES, STEP_BASELINES
+from .cases import PARTIAL_LIKELIHOODS, QUASI, RECIPES, STEP_BASELINES
 
 ALL = set(MODELS)
 BINARY = {"logit", "probit", "clogit"}
 # Parametric models whose ratios hold whatever their scale, and those that have no ratios.
-LOG_LINKS = {"gamma", "poisson", "negbin", "tweedie", "beta", "betabinomial"}
+LOG_LINKS = {"gamma", "poisson", "negbin", "tweedie", "beta", "betabinomial", *QUASI}
 IDENTITY_LINKS = {"student", "gev"}
 ACCELERATED_FAILURE = {"weibull", "lognormal", "loglogistic"}
 NORMAL_BASES = {"drift", "boxcox", "normal", "lognormal", "probit"}
@@ -101,6 +101,10 @@ REFUSALS = [
     Refusal({"clogit"}, ["likelihood"], "probabilit"),
     Refusal({"clogit"}, ["distribution", "moments", "restricted_mean", "forecast"], "distribution"),
     Refusal({"clogit"}, ["plot_distribution", "plot_diagnostics", "comparison"], "clogit"),
+    # families.md
+    Refusal(QUASI, ["distribution", "moments", "restricted_mean", "forecast"], "only a mean"),
+    Refusal(QUASI, ["likelihood", "criteria", "plot_distribution"], "only a mean"),
+    Refusal(QUASI, ["likelihood_ratio"], "F test", lambda c: _has_scale_terms(c) or c.has("| h)")),
     # survival.md
     Refusal(PARTIAL_LIKELIHOODS, ["fit"], "joint", _has("joint(")),
     Refusal(PARTIAL_LIKELIHOODS, ["adam"], "adam"),

@@ -168,7 +168,7 @@ def test_overdispersion_is_named_in_a_warning_and_the_summary(counts):
     with pytest.warns(DataWarning, match="overdispersed.*negbin"):
         results = drift(FORMULAS["poisson"].replace("events", "claims"), counts).fit()
     assert "negbin" in str(results.summary())
-    with pytest.warns(DataWarning, match="overdispersed.*re\\(\\)"):
+    with pytest.warns(DataWarning, match="overdispersed.*quasibinomial"):
         drift("Binomial(hits, n) ~ g", counts).fit()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 from drift_formula import DataError, DataWarning, FormulaError, drift
 
@@ -80,9 +80,10 @@ def test_a_parameter_at_its_boundary_gives_the_simpler_model(formula, simpler, n
 
 
 def test_the_summary_gives_the_power_itself():
-    results = drift("cost | x ~ tweedie", DATA).fit()
+    results = drift(formula := "cost | x + g ~ tweedie", DATA).fit()
     power = results.predict(DATA.head(1), "power").item()
-    assert power == pytest.approx(1.6, abs=0.05)
+    logit = REFERENCES["fits"][formula]["params"][-1]
+    assert power == pytest.approx(1.01 + 0.9899 * special.expit(logit), abs=1e-3)
     assert ["power", f"{power:.4f}"] in [x.split()[:2] for x in str(results.summary()).split("\n")]
 
 

@@ -12,6 +12,7 @@ from scipy import special, stats
 from drift_formula import ConvergenceWarning, DataError, DataWarning, FormulaError, drift, load
 from drift_formula.distributions.parameters import LOG, STRONG, Parameter
 from drift_formula.distributions.parametric import ParametricDistribution
+from drift_formula.distributions.support import Positive
 from drift_formula.formula.models import MODELS, ModelSpec
 
 INFLATED = "negbin(zero='inflated')"
@@ -143,14 +144,12 @@ def test_a_smooth_term_in_the_location_leaves_the_zero_inflation_alone():
     assert smooth.params["zero:mentor"] == pytest.approx(linear.params["zero:mentor"], rel=0.1)
 
 
-def test_heavy_tailed_costs_get_a_warning_whose_remedy_works():
+def test_heavy_tailed_costs_get_the_right_standard_errors():
     rng = np.random.default_rng(0)
     x = rng.normal(size=4000)
     model = drift("y | x ~ gamma", {"x": x, "y": np.exp(x / 2) * rng.lognormal(0, 1.2, 4000)})
-    with pytest.warns(DataWarning, match="overdispersed.*HC0"):
-        model.fit()
     true_error = math.sqrt(math.expm1(1.2**2) / 4000)
-    assert model.fit(cov_type="HC0").bse["x"] == pytest.approx(true_error, rel=0.2)
+    assert model.fit().bse["x"] == pytest.approx(true_error, rel=0.2)
 
 
 def test_overdispersed_inflated_counts_are_sent_to_the_inflated_negbin():
@@ -179,7 +178,7 @@ def test_a_second_part_that_may_be_meant_for_the_zeros_gets_a_note(parts, noted)
 
 
 def test_gamma_refuses_zeros_and_censoring_with_a_remedy():
-    with pytest.raises(DataError, match=r"zero or negative.*support=\(0, None\)"):
+    with pytest.raises(DataError, match=r"zero or negative.*tweedie or gamma.zero="):
         drift("visits | x ~ gamma", DATA)
     with pytest.raises(FormulaError, match="uncensored"):
         drift("Surv(cost, x > 0) | z ~ gamma", DATA)
@@ -194,6 +193,7 @@ class InverseGaussian(ParametricDistribution):
         Parameter("spread", LOG, "log dispersion", STRONG),
     )
     outcome = "positive"
+    support = Positive()
 
     def log_density(self, y, eta):
         squares = (y * (-eta["location"]).exp() - 1) ** 2 / y * (-eta["spread"]).exp()

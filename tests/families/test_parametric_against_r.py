@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The counts are overdispersed")
     ("formula", "expected"), REFERENCES["fits"].items(), ids=REFERENCES["fits"]
 )
 def test_a_fit_equals_rs(formula, expected):
-    results = drift(formula, DATA).fit()
+    results = drift(formula, DATA).fit(reml=False)
     assert results.llf == pytest.approx(expected["llf"], abs=1e-5)
     np.testing.assert_allclose((results.params - expected["params"]) / results.bse, 0, atol=1e-3)
     np.testing.assert_allclose(results.predict(DATA.head()), expected["mean"], rtol=1e-4)

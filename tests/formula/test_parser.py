@@ -98,7 +98,6 @@ def test_options_are_constants_typed_or_from_the_context(term, options):
         ("y ~ x + frailty(id)", r"Use re\(g\)"),
         ("y ~ x + tt(x)", r"varying\(x\)"),
         ("y ~ s(x, by=a:b)", r"by=interaction\(a, b\)"),
-        ("y | x ~ binomial", "Use logit"),
         ("y ~ re(a * b)", r"re\(a/b\)"),
         ("y ~ strata(a + b)", r"strata\(a, b\)"),
         ("y ~ s(x, by=a / b)", r"by=interaction\(a, b\)"),
@@ -130,7 +129,11 @@ def test_a_model_refuses_what_it_cannot_honour(text, message):
 
 @pytest.mark.parametrize(
     ("family", "ours"),
-    [("binomial", "logit"), ("gaussian", "normal"), (families.NegativeBinomial, "negbin")],
+    [
+        (families.Binomial, "logit"),
+        (families.Gaussian, "normal"),
+        (families.NegativeBinomial, "negbin"),
+    ],
 )
 def test_another_packages_family_is_answered_with_ours(family, ours):
     with pytest.raises(FormulaError, match=f"Use {ours}"):

@@ -120,6 +120,8 @@ def test_a_new_process_gives_identical_predictions_summary_and_effect_plots(fits
 
 
 def of_own_rows(name, results):
+    if name.startswith("quasi"):
+        return results.residuals("pearson")
     return results.residuals("martingale") if name in made.PARTIAL else results.loglikeobs()
 
 

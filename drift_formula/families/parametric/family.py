@@ -162,13 +162,16 @@ class Parametric(Family):
         dispersion = squares / precision * total / (total - edf)
         df = 2 * precision * (1 - edf / total)
         if dispersion > 1.2 and special.chdtrc(df, dispersion * df) < 0.001:
-            options = f'(zero="{self.model.zero}")' if self.model.zero else ""
             yield (
                 "The counts are overdispersed: "
                 f"their variance is {dispersion:.3g} times what {self.model.name} allows, so its "
                 "prediction intervals and model-based standard errors are too small. "
-                + self.formulas.overdispersion_remedy.format(options=options)
+                + self.overdispersion_remedy
             )
+
+    @property
+    def overdispersion_remedy(self) -> str:
+        return self.formulas.overdispersion_remedy
 
 
 def _trials(rows: Dataset) -> np.ndarray:

@@ -56,6 +56,10 @@ class WithZeros(Family):
         """The summary's note on a fit in which the parameter ``zero`` has gone to 0."""
         raise NotImplementedError
 
+    @property
+    def overdispersion_remedy(self) -> str:
+        return f'Use negbin(zero="{self.model.zero}").'
+
     @cached_property
     def plain(self) -> Any:
         """The same family without the option."""
