@@ -38,6 +38,8 @@ found <- switch(given[1],
     p <- unname(predict(fit_of(list(model("y"), model()), multinom(2)), test, type = "response"))
     scored(p, log(p[cbind(seq_along(y), y + 1)]))
   },
+  # ziplss is a hurdle model. Its count part also estimates that of a zero-inflated one.
+  "poisson(zero='inflated')" = ,
   "poisson(zero='hurdle')" = {
     eta <- link(fit_of(list(model("y"), model()), ziplss())); mu <- exp(eta[, 1])
     positive <- log(-expm1(-exp(eta[, 2]))) + dpois(y, mu, log = TRUE) - log(-expm1(-mu))

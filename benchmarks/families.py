@@ -57,6 +57,7 @@ RESPONSES = {
     "quasipoisson": lambda d, rng: 3 * rng.poisson(np.exp(d.eta) / 3),
     "quasibinomial": lambda d, rng: rng.binomial(4, special.expit(d.eta)) / 4,
     "multinomial": classes,
+    "poisson(zero='inflated')": lambda d, rng: some(d, rng) * rng.poisson(np.exp(d.eta)),
     "poisson(zero='hurdle')": lambda d, rng: some(d, rng) * positive_poisson(np.exp(d.eta), rng),
     "gamma(zero='hurdle')": lambda d, rng: some(d, rng) * rng.gamma(2, np.exp(d.eta) / 2),
 }

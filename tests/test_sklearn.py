@@ -177,3 +177,20 @@ def test_proportions_fitted_with_their_trials_as_weights_are_scored_by_r_squared
         assert model.score(X.assign(y=share), sample_weight=weights) == pytest.approx(expected)
     share[0] = np.nan
     assert model.score(X, share) == pytest.approx(model.score(X[1:], share[1:]))
+
+
+@pytest.mark.parametrize(
+    ("labels", "model"),
+    [
+        (np.where(np.median(Y) < Y, "yes", "no"), "logit"),
+        (pd.qcut(Y, 3, labels=False) * 10, "multinomial"),
+        (pd.qcut(Y, 3, labels=["low", "mid", "high"]), "polr"),
+    ],
+)
+def test_the_classifier_chooses_a_model_and_sorts_its_classes(labels, model):
+    classifier = DriftClassifier("y ~ x").fit(X, labels)
+    ordered = pd.Categorical(labels, ordered=model != "multinomial")
+    expected = drift("y ~ x", X.assign(y=ordered), model).fit().predict(X, "probabilities")
+    assert list(classifier.classes_) == sorted(expected)
+    np.testing.assert_allclose(classifier.predict_proba(X), expected[sorted(expected)], atol=1e-9)
+    assert list(classifier.predict(X)) == list(expected.idxmax(axis=1))
