@@ -22,6 +22,7 @@ from drift_formula.fitted.lazy import Lazy
 from drift_formula.fitted.model import FittedModel, of_cause
 from drift_formula.fitted.views import describe_terms
 from drift_formula.fitting.build_design import build_design
+from drift_formula.fitting.checks.autocorrelation import autocorrelation
 from drift_formula.fitting.checks.boundaries import hold_boundaries
 from drift_formula.fitting.checks.convergence import (
     convergence_problem,
@@ -29,7 +30,6 @@ from drift_formula.fitting.checks.convergence import (
     warn_of_early_stop,
 )
 from drift_formula.fitting.checks.data_quality import (
-    autocorrelation,
     count_observations,
     lonely_levels,
     stray_values,
@@ -261,7 +261,8 @@ def _with_covariance(
     elif options.reml is not False and options.method != "adam":
         fitted = with_estimated_scale(design, found, fitted, meat is not None)
     if dependence.survey is not None:
-        fitted = replace(fitted, df=survey_df(fitted, dependence.survey.df))
+        domains = robust.has_only_domains(design, found, dependence.survey)
+        fitted = replace(fitted, df=survey_df(fitted, dependence.survey.df, domains))
     elif middle:
         fitted = replace(fitted, df=middle.df)
     fitted = with_mixed_inference(fitted, design, found)
@@ -270,8 +271,8 @@ def _with_covariance(
 
     warnings, periods = [*dependence.warnings(options.use_correction)], dependence.periods
     if periods is not None and not (dependence.serial or dependence.clusters):
-        residuals = location_totals(design.independent(found.theta), found, periods)[1]
-        warnings += autocorrelation(residuals, encoder)
+        residuals = location_totals(design.independent(found.theta), found, None)[1]
+        warnings += autocorrelation(residuals, periods, rows.sample)
     if meat is not None:
         warnings += without_residuals(fitted)
     warnings += rounded_standard_errors(design, found)

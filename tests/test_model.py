@@ -36,7 +36,7 @@ def test_both_spellings_give_the_same_model(simulated):
         ({"maxiter": 5}, TypeError),
         ({"epochs": 5}, ValueError),
         ({"method": "bfgs"}, ValueError),
-        ({"cov_type": "HC3"}, ValueError),
+        ({"cov_type": "HC9"}, ValueError),
         ({"groups": "site"}, ValueError),
         ({"seed": -1}, ValueError),
         ({"device": "tpu"}, ValueError),

@@ -179,15 +179,16 @@ def jacobian(fit: FittedModel) -> Tensor:
     return _reported(fit)[0](torch.diag(torch.ones_like(fit.theta)))
 
 
-def survey_df(fitted: FittedModel, design: int) -> DegreesOfFreedom:
+def survey_df(fitted: FittedModel, design: int, domains: bool = False) -> DegreesOfFreedom:
     """Return a survey design's degrees of freedom less one for each slope, as in R's svyglm.
 
-    If that would leave none, they are the design's own.
+    They are the design's own if that would leave none, or if the model only gives each of some
+    ``domains`` its mean. Each mean is then estimated as if the others were not.
     """
     slopes = sum(
         int(fitted.active[p.span].sum()) for p in fitted.layout if isinstance(p.term, Linear)
     )
-    most = design - slopes if slopes < design else design
+    most = design - slopes if slopes < design and not domains else design
     return DegreesOfFreedom(most, wishart=True, design=design)
 
 

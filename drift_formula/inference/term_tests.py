@@ -134,7 +134,7 @@ class ScoreSpreads:
     null : dict
         For some terms, a robust estimate under the null hypothesis that the term is zero.
     pooled : Tensor, optional
-        A second robust estimate for the scale, with one variance for all rows' scores.
+        A second robust estimate for some parameters, with one variance for all rows' scores.
     """
 
     estimate: Estimate

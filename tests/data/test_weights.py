@@ -31,7 +31,8 @@ def test_fractions_that_misstate_the_sample_size_warn(survey, size):
 
 
 def test_the_advice_gives_the_errors_of_sampling_weights(survey):
-    results = drift(FORMULA, survey, weights="w").fit(cov_type="cluster", groups="unit")
+    model = drift(FORMULA, survey, weights="w")
+    results = model.fit(cov_type="cluster", groups="unit", use_correction=False)
     theirs = smf.wls("y ~ x + z", survey, weights=survey.w).fit(cov_type="HC0")
     assert_allclose(results.bse[:3], theirs.bse, rtol=0.01)
 

@@ -11,8 +11,9 @@ from drift_formula import DataError, DataWarning, drift, load
 from drift_formula.fitting.covariance.serial import newey_west
 
 TWO_WAYS = {"cov_type": "cluster", "groups": ["firm", "year"]}
+UNCORRECTED = TWO_WAYS | {"use_correction": False}
 ROBUST = [
-    (TWO_WAYS, lambda rows: {"groups": rows[["firm", "year"]].values, "use_correction": False}),
+    (UNCORRECTED, lambda rows: {"groups": rows[["firm", "year"]].values, "use_correction": False}),
     ({"cov_type": "HAC", "maxlags": 6}, lambda rows: {"maxlags": 6}),
 ]
 
@@ -72,7 +73,8 @@ def test_causes_share_their_hac_errors():
     rows = series(0).assign(s=rng.integers(3, size=300), u=lambda d: np.exp(d.y))
     model = drift("Causes(u, s) | x ~ coxph", rows, time="t")
     none, lagged = (model.fit(cov_type="HAC", maxlags=k).cov_params() for k in (0, 5))
-    assert_allclose(none, model.fit(cov_type="cluster", groups="t").cov_params())
+    by_time = model.fit(cov_type="cluster", groups="t", use_correction=False)
+    assert_allclose(none, by_time.cov_params())
     alone = drift("Surv(u, s == 2) | x ~ coxph", rows, time="t").fit(cov_type="HAC", maxlags=5)
     assert_allclose(lagged.iloc[1, 1], alone.bse**2)
     # Both hazards follow the same slow noise.
@@ -176,7 +178,7 @@ def test_a_saved_model_keeps_its_errors_and_can_be_fitted_again(rows, options, s
         ("y | s(t) ~ normal", 300, {"cov_type": "HAC", "maxlags": 6}, r"s\(t\).*Leave maxlags out"),
         ("y | s(x) ~ normal", 300, {"cov_type": "HAC", "maxlags": 99}, "99 lags of 300 times"),
         ("y | x ~ normal", 20, {"cov_type": "HAC"}, "only 20 distinct times"),
-        ("y | x ~ normal", 300, TWO_WAYS | {"groups": ["firm", "g"]}, "3 clusters in 'g'"),
+        ("y | x ~ normal", 300, UNCORRECTED | {"groups": ["firm", "g"]}, "3 clusters in 'g'"),
     ],
 )
 def test_errors_that_are_too_small_warn_once(rows, formula, count, options, message):

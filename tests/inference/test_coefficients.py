@@ -74,11 +74,11 @@ def test_robust_errors_are_those_of_statsmodels_when_rows_are_dropped(rows):
     assert_allclose(drift("high ~ x", gaps).fit(cov_type="HC0").bse, theirs.bse, rtol=1e-4)
     options = {"groups": complete.site, "use_correction": False}
     theirs = smf.logit("high ~ x", complete).fit(disp=False, cov_type="cluster", cov_kwds=options)
-    ours = drift("high ~ x", gaps).fit(cov_type="cluster", groups="site")
+    ours = drift("high ~ x", gaps).fit(cov_type="cluster", groups="site", use_correction=False)
     assert_allclose(ours.bse, theirs.bse, rtol=1e-4)
     assert "25 clusters of site" in words(ours)
     with pytest.warns(DataWarning, match="only 3 clusters"):
-        drift("high ~ x", gaps).fit(cov_type="cluster", groups="g")
+        drift("high ~ x", gaps).fit(cov_type="cluster", groups="g", use_correction=False)
 
 
 @pytest.mark.parametrize(

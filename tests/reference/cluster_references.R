@@ -24,10 +24,6 @@ clustered <- function(fit) {
        hc3 = sqrt(diag(sandwich::vcovHC(fit, "HC3"))))
 }
 exact <- glm.control(epsilon = 1e-14)
-sandwiched <- function(fit) {
-  v <- sandwich::vcovCL(fit, cluster = d$g, type = "HC2")
-  c(clustered(fit), list(hc2 = sqrt(diag(v))))
-}
 # The Nelson-Aalen estimate, which is the baseline of a Cox model without covariates.
 hazards <- survfit(Surv(t, e) ~ 1, d, weights = w, cluster = g, robust = TRUE, ctype = 1)
 hazards <- summary(hazards, times = c(0.05, 0.2, 0.5, 1, 3))
@@ -35,8 +31,8 @@ out <- list(
   rows = as.list(d),
   normal = clustered(lm(y ~ f + x + arm, d)),
   within = clustered(lm(y ~ f + x + k + factor(g), d)),
-  logit = sandwiched(glm(b ~ f + x + arm, binomial, d, control = exact)),
-  poisson = sandwiched(glm(count ~ f + x + arm, poisson, d, control = exact)),
+  logit = clustered(glm(b ~ f + x + arm, binomial, d, control = exact)),
+  poisson = clustered(glm(count ~ f + x + arm, poisson, d, control = exact)),
   hazards = list(time = hazards$time, value = hazards$cumhaz, se = hazards$std.chaz)
 )
 jsonlite::write_json(out, "cluster_references.json", digits = 10, auto_unbox = TRUE)

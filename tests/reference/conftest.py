@@ -85,7 +85,8 @@ def fitted(group, position):
     frame = table(r["data"]).copy()
     for column, levels in r.get("ordered", {}).items():
         frame[column] = pd.Categorical(frame[column], levels, ordered=True)
-    options = {"cov_type": "cluster", "groups": r["groups"]} if r.get("groups") else {}
+    options = {"cov_type": "cluster", "groups": r.get("groups"), "use_correction": False}
+    options = options if r.get("groups") else {}
     model = drift(r["formula"], frame, weights=r.get("weights"))
     late = r["data"] == "channing"  # nobody enters before the age of 61
     with pytest.warns(DataWarning, match="No row is at risk") if late else nullcontext():

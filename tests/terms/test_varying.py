@@ -79,7 +79,8 @@ def test_a_rejected_check_names_the_remedy_which_then_passes():
 
 def test_robust_errors_take_a_row_as_one_unit_across_its_periods():
     model = drift("Surv(time, event) | varying(x) + z ~ coxph", crossing(300).assign(id=range(300)))
-    assert_allclose(model.fit(cov_type="HC0").bse, model.fit(cov_type="cluster", groups="id").bse)
+    by_row = model.fit(cov_type="cluster", groups="id", use_correction=False)
+    assert_allclose(model.fit(cov_type="HC0").bse, by_row.bse)
 
 
 @pytest.mark.parametrize("model", ["drift", "boxcox", "normal"])

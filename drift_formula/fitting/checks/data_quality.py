@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
-from drift_formula.data import Dataset, Encoder, Sample
+from drift_formula.data import Dataset, Sample
 from drift_formula.data.missing_codes import codes_in
 from drift_formula.distributions.parameters import LOG
 from drift_formula.exceptions import DataWarning, warn
@@ -130,28 +129,6 @@ def without_residuals(fit: FittedModel) -> Iterator[str]:
             f"There are no robust standard errors for {listing(found)}, as the residuals do not "
             "vary between the units that would give them. Confidence intervals that rest on them "
             "have no width. Use fewer terms or more units, or model-based standard errors."
-        )
-
-
-def autocorrelation(totals: np.ndarray, encoder: Encoder) -> Iterator[str]:
-    """Warn of autocorrelation (p < 0.001) that makes standard errors a tenth too small.
-
-    ``totals`` are the residuals summed by period. The test uses the empirical variance of their
-    lagged products, so an outlier or two cannot make it significant. A pure autoregression is not
-    checked: it is for forecasts, and has no other effect whose test could mislead.
-    """
-    outcomes, terms = {*encoder.reads(*encoder.formula.response.outcomes)}, encoder.formula.terms
-    lagged = [term for term in terms if term.lags and outcomes & {*encoder.reads(*term.arguments)}]
-    if lagged and len(lagged) == len(terms):
-        return
-    products = totals[1:] * totals[:-1]
-    clear = products.sum() > -special.ndtri(0.001) * np.linalg.norm(products)
-    if clear and (rho := products.sum() / (totals @ totals)) > 0.1:
-        other = "" if lagged else ", or add lags() of the response"
-        yield (
-            f"The residuals are autocorrelated along {encoder.time or 'the index'}, by {rho:.2f} "
-            "at lag 1, so standard errors are too small and trends look significant. Use "
-            f'fit(cov_type="HAC"){other}.'
         )
 
 

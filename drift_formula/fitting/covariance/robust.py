@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -15,12 +16,13 @@ from drift_formula.engine.optimise.linear_algebra import cholesky, restrict, sol
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.engine.row_sum import RowSum
 from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
-from drift_formula.fitting.covariance.dependence import Dependence
+from drift_formula.fitting.covariance.dependence import Dependence, SurveyDesign
 from drift_formula.fitting.covariance.leverage import ClusterLeverage, hc3_covariance, hc3_scores
 from drift_formula.fitting.covariance.serial import serial_scores
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.options import Options
 from drift_formula.limits import check_cells
+from drift_formula.terms.linear import Linear
 
 _UNSEEN = 1e-12  # of a model-based variance: the rounding of a product of three matrices
 
@@ -86,6 +88,23 @@ def _residual_df(design: ModelDesign, estimate: Estimate) -> DegreesOfFreedom:
     spent = float(estimate.edf[design.layout.span("location")].sum())
     count = float(design.rows.weights.sum())  # of a subsample too, whose weights stand for all rows
     return DegreesOfFreedom(max(count - spent, 1.0))
+
+
+def has_only_domains(design: ModelDesign, estimate: Estimate, survey: SurveyDesign) -> bool:
+    """Return whether the location has a free value in each of some domains that cut across units.
+
+    A domain that is made of whole units has only those to estimate its variance from.
+    """
+    if len(design.penalties) or not design.in_memory:
+        return False
+    location = design.row_sum.eta(estimate.theta.to(design.device))["location"].cpu()
+    codes, values = pd.factorize(location.round(decimals=10).numpy())
+    placed = (p for p in design.layout if p.part == "location" and isinstance(p.term, Linear))
+    if len(values) > 1 + sum(int(estimate.active[p.span].sum()) for p in placed):
+        return False
+    of_unit = np.zeros(len(survey.strata), dtype=int)
+    of_unit[survey.units] = codes
+    return bool((of_unit[survey.units] != codes).any())
 
 
 def null_covariances(

@@ -1,0 +1,78 @@
+"""The check for residuals that are correlated in time, in one series or within groups."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import special
+
+from drift_formula.data import Sample
+from drift_formula.data.columns import to_factor
+from drift_formula.data.table import has_column, raw_column
+
+_LEVEL = 0.001
+_NOTICEABLE = 0.1  # an autocorrelation that makes standard errors a tenth too small
+_FEWEST_GROUPS = 6  # with which clustered standard errors are known to hold their level
+
+
+def autocorrelation(residuals: np.ndarray, periods: np.ndarray, sample: Sample) -> Iterator[str]:
+    """Warn if the rows' weighted residuals are clearly autocorrelated.
+
+    Clustered standard errors are advised if only the rows of a group are correlated, and otherwise
+    HAC. A pure autoregression is not checked: it is for forecasts, and has no other effect whose
+    test could mislead.
+    """
+    encoder = sample.encoder
+    outcomes, terms = {*encoder.reads(*encoder.formula.response.outcomes)}, encoder.formula.terms
+    lagged = [term for term in terms if term.lags and outcomes & {*encoder.reads(*term.arguments)}]
+    if lagged and len(lagged) == len(terms):
+        return
+    totals = np.bincount(periods, residuals)
+    products, squares, found = totals[1:] * totals[:-1], totals @ totals, []
+    for name, codes in _groups(sample):
+        # The total of each group at each of its times, in order.
+        cells, places = np.unique(codes * len(totals) + periods, return_inverse=True)
+        sums, (group, period) = np.bincount(places, residuals), np.divmod(cells, len(totals))
+        earlier, later = (part * (np.diff(group) == 0) for part in (sums[:-1], sums[1:]))
+        within, size = earlier * later, np.linalg.norm(earlier) * np.linalg.norm(later)
+        own = np.bincount(period[:-1], within * (np.diff(period) == 1), len(totals))[:-1]
+        if (rho := _correlation(within, size)) and not _correlation(products - own, squares):
+            found.append((within.sum() / np.linalg.norm(within), rho, name))
+    start = f"The residuals are autocorrelated along {encoder.time or 'the index'}"
+    if found:
+        _, rho, name = max(found)
+        yield (
+            f"{start} within each {name}, by {rho:.2f} at lag 1, so the standard errors of effects "
+            f'that change over time are too small. Use fit(cov_type="cluster", groups="{name}").'
+        )
+    elif rho := _correlation(products, squares):
+        other = "" if lagged else ", or add lags() of the response"
+        yield (
+            f"{start}, by {rho:.2f} at lag 1, so standard errors are too small and trends look "
+            f'significant. Use fit(cov_type="HAC"){other}.'
+        )
+
+
+def _correlation(products: np.ndarray, squares: float | np.floating) -> float:
+    """Return the autocorrelation if it is significant and noticeable, and otherwise 0.
+
+    The test uses the empirical variance of the lagged products, so an outlier or two cannot make it
+    significant.
+    """
+    least = max(-special.ndtri(_LEVEL) * np.linalg.norm(products), _NOTICEABLE * squares)
+    return float(products.sum() / squares) if products.sum() > least else 0.0
+
+
+def _groups(sample: Sample) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the name and codes of each column by which the formula groups the rows."""
+    encoder, blocks = sample.encoder, sample.rows.linear["location"]
+    factors = {block.label for block in blocks if block.codes is not None}
+    expressions = (
+        expression
+        for term in encoder.formula.terms
+        for expression in (term.arguments if term.label in factors else term.grouping)
+    )
+    for name in encoder.reads(*expressions):
+        if has_column(sample.frame, name):
+            codes = to_factor(raw_column(sample.frame, name)).codes[sample.rows.kept]
+            if codes.min() >= 0 and np.count_nonzero(np.bincount(codes)) >= _FEWEST_GROUPS:
+                yield name, codes.astype(np.int64)
