@@ -29,13 +29,19 @@ from drift_formula.terms.term import Term
 
 @dataclass(frozen=True)
 class TermTest:
-    """A term's effective degrees of freedom, and a test that it is zero: F, or chi-squared."""
+    """A term's effective degrees of freedom, and a test that it is zero: F, or chi-squared.
+
+    A linear term that an interaction contains also has the ``effects`` that are tested, which are
+    its coefficients without that interaction, and their ``covariance``.
+    """
 
     edf: float
     statistic: float = math.nan
     df: float = math.nan
     pvalue: float = math.nan
     df_denom: float = math.inf
+    effects: np.ndarray | None = field(default=None, compare=False)
+    covariance: np.ndarray | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

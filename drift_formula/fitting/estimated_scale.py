@@ -124,8 +124,10 @@ class _CoxReid:
             if definite:
                 break
         covariance = inverse(factor, self.free)
-        root = cholesky(covariance[self.scale][:, self.scale])[0]
-        return covariance, torch.linalg.solve_triangular(root, covariance[self.scale], upper=False)
+        # With the intercept last, the other moves span the same changes in any coding of the terms.
+        rows = covariance[order := self.scale.nonzero()[:, 0].flip(0)]
+        root = cholesky(rows[:, order])[0]
+        return covariance, torch.linalg.solve_triangular(root, rows, upper=False)
 
     def maximum(self, theta: Tensor) -> Expansion | None:
         """Return the likelihood's expansion at the adjusted estimate, or None if there is none."""
@@ -149,7 +151,7 @@ class _CoxReid:
         The inverse of the observed information has them once. As Kenward and Roger showed, it is
         also biased downwards by as much again.
         """
-        return self._profile(at)[1][1:] * self.location
+        return self._profile(at)[1][:-1] * self.location
 
     def variation(self, at: Expansion) -> Tensor | None:
         """Return how the location's covariance changes with the scale, as `DegreesOfFreedom`."""

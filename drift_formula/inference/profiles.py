@@ -23,6 +23,7 @@ from drift_formula.fitting.build_design import design_of
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.formula.spelling import listing
 from drift_formula.inference import coefficients as linear
+from drift_formula.inference.marginality import Interactions, interactions_by_term
 from drift_formula.inference.term_tests import f_test
 
 # Profiles that nobody asked for get about three CPU seconds. One takes about 25 evaluations, each
@@ -129,12 +130,16 @@ class Profiling:
         self, wald: Lazy[dict[str, TermTest]], profiles: Lazy[dict[str, Profile]]
     ) -> dict[str, TermTest]:
         """Return the tests, with likelihood ratios in place of linear terms' Wald statistics."""
-        fit, tests = self.fit, dict(wald())
+        fit, tests, containing = self.fit, dict(wald()), interactions_by_term(self.fit)
         for label, placed in fit.by_label().items():
             if not placed[0].term.parametric or math.isnan((test := tests[label]).pvalue):
                 continue
             index = torch.cat([torch.arange(p.span.start, p.span.stop) for p in placed])
-            if len(index := index[fit.active[index]]) > 1:
+            index = index[fit.active[index]]
+            if test.effects is not None:
+                tests[label] = self._type_two(test, index, containing[label])
+                continue
+            if len(index) > 1:
                 statistic = self._joint(index, test.df_denom)
             else:
                 row = int(self._jacobian[:, index[0]].nonzero()[-1])  # an intercept comes first
@@ -161,6 +166,27 @@ class Profiling:
                 if (ratio := self._given_nuisance.likelihood_ratio(index)) > 0:
                     tests[label] = f_test(test.edf, ratio, test.df, test.df_denom, 1.0)
         return tests
+
+    def _type_two(self, test: TermTest, index: Tensor, interactions: Interactions) -> TermTest:
+        """Return the test by the likelihood ratio of two models that lack the interactions."""
+        both, device = torch.cat([index, interactions.index]), self.design.device
+        involved = torch.zeros_like(self._nuisance).index_fill(0, both.to(device), True)
+        profiler = self._profiler(involved, test.df_denom)
+        hypothesis = interactions.hypothesis(index, covariance := profiler.covariance.cpu())
+        effects = hypothesis(self.fit.theta)
+        modelled = float(effects @ torch.linalg.solve(hypothesis.covariance(covariance), effects))
+        if len(interactions.rows) < len(interactions.index) or not modelled:
+            return test
+        without = (
+            profiler.likelihood_ratio(each.to(device)) for each in (both, interactions.index)
+        )
+        if math.isnan(ratio := next(without) - next(without)):
+            return test
+        # As in `_joint`, the statistic keeps the factor by which the covariance changes Wald's.
+        wald = max(ratio, 0.0) * test.statistic / modelled
+        wald *= test.df if test.df_denom < math.inf else 1
+        found = f_test(test.edf, wald, test.df, test.df_denom, 1.0)
+        return replace(test, statistic=found.statistic, pvalue=found.pvalue)
 
     def _joint(self, index: Tensor, df: float) -> float:
         """Return a likelihood ratio, rescaled as the reported covariance rescales Wald's."""

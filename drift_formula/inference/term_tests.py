@@ -6,7 +6,7 @@ so neither can make the test anti-conservative.
 """
 
 import math
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -27,6 +27,7 @@ from drift_formula.engine.optimise.linear_algebra import (
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitted.model import FittedModel, TermTest
+from drift_formula.inference.marginality import Hypothesis, interactions_by_term
 from drift_formula.terms.term import Term
 
 # The Bonferroni factor for a learnt unit. Its search can reach about 3000 distinct positions and
@@ -59,7 +60,7 @@ def tests_table(tests: dict[str, TermTest]) -> pd.DataFrame:
     """Return the table of ``results.term_tests``."""
     columns = ["edf", "statistic", "df", "df_denom", "pvalue"]
     index = pd.Index(list(tests), name="term")
-    table = pd.DataFrame(map(asdict, tests.values()), index, columns, dtype=float)
+    table = pd.DataFrame(map(vars, tests.values()), index, columns, dtype=float)
     if np.isinf(table["df_denom"]).all():
         return table.drop(columns="df_denom")
     return table.assign(df_denom=table["df_denom"].where(table["df"].notna()))
@@ -190,7 +191,8 @@ def examine_terms(
     fit: FittedModel, spreads: ScoreSpreads, ratios: dict[str, float]
 ) -> dict[str, TermTest]:
     """Test every term. ``ratios`` has the likelihood ratio statistics of random terms."""
-    tests = {}
+    tests, containing = {}, interactions_by_term(fit)
+    modelled = fit.covariance if spreads.robust is None else spreads.estimate.covariance
     for label, placed in fit.by_label().items():
         index, term = _smoothest_first(placed), placed[0].term
         index = index[fit.active[index]]
@@ -206,7 +208,14 @@ def examine_terms(
             pvalue = chi_bar_pvalue(statistic, width, variances)
             tests[label] = TermTest(edf, statistic, float(width), pvalue)
         elif term.test in ("wald", "whole"):
-            tests[label] = _wald(fit, index, edf)
+            index = index[~fit.separated[index]]
+            if len(index) < max(round(edf), 1):
+                tests[label] = TermTest(edf)
+            elif label in containing:
+                hypothesis = containing[label].hypothesis(index, modelled)
+                tests[label] = _type_two(fit, placed, hypothesis, edf)
+            else:
+                tests[label] = _wald(fit.theta, fit.covariance, index, fit.df, edf)
         elif fit.separated[index].any():
             tests[label] = TermTest(edf)
         elif term.test == "variance":
@@ -215,7 +224,13 @@ def examine_terms(
             # Of the curves of all classes, one is determined by the others.
             parts = len({p.part for p in placed})
             curves = len(placed) - len(placed) // parts * (parts == len(fit.layout.classes))
-            test = _smooth(placed, curves, index, spreads.of_term(label, index), edf, fit.df)
+            given = spreads
+            if label in containing:
+                given = replace(spreads, estimate=containing[label].left_out_of(spreads.estimate))
+            aliased = sum(
+                int((~fit.active[p.span]).sum()) for p in placed if p.part != fit.layout.reference
+            )
+            test = _smooth(placed, curves, aliased, index, given.of_term(label, index), edf, fit.df)
             tests[label] = replace(test, pvalue=float(np.minimum(test.pvalue * term.among, 1)))
     return tests
 
@@ -249,17 +264,30 @@ def _of_coefficients(df: DegreesOfFreedom, index: Tensor) -> tuple[float, float]
     return df.mapped(lambda matrix: matrix[index]).of_test(identity)
 
 
-def _wald(fit: FittedModel, index: Tensor, edf: float) -> TermTest:
-    """Return the Wald test of these coefficients."""
-    index = index[~fit.separated[index]]
-    if len(index) < max(round(edf), 1):
-        return TermTest(edf)
+def _wald(
+    values: Tensor, covariance: Tensor, index: Tensor, df: DegreesOfFreedom, edf: float
+) -> TermTest:
+    """Return the Wald test that these of the values are 0."""
     # The rank of a clustered covariance is at most the number of clusters. Beyond it there is no
     # test.
-    wald = float(_whitened(fit.theta, fit.covariance, index).square().sum())
+    wald = float(_whitened(values, covariance, index).square().sum())
     if math.isnan(wald):
         return TermTest(edf)
-    return f_test(edf, wald, float(len(index)), *_of_coefficients(fit.df, index))
+    return f_test(edf, wald, float(len(index)), *_of_coefficients(df, index))
+
+
+def _type_two(
+    fit: FittedModel, placed: list[IndexedTerm[Term]], hypothesis: Hypothesis, edf: float
+) -> TermTest:
+    """Return the test of a linear term that interactions contain, with the effects it tests."""
+    values, covariance = hypothesis(fit.theta), hypothesis.covariance(fit.covariance)
+    test = _wald(values, covariance, torch.arange(len(values)), fit.df.mapped(hypothesis), edf)
+    units = torch.ones_like(fit.theta)
+    for each in placed:
+        units[each.span] = fit.predictors[each.part].unit / each.term.spread  # type: ignore[attr-defined]
+    units = units[hypothesis.index]
+    effects, covariance = values * units, covariance * units.outer(units)
+    return replace(test, effects=effects.numpy(), covariance=covariance.numpy())
 
 
 def _whitened(values: Tensor, covariance: Tensor, chosen: Tensor) -> Tensor:
@@ -289,6 +317,7 @@ def _running_sums(scores: list[Score], chosen: Tensor, df: DegreesOfFreedom) -> 
 def _smooth(
     placed: list[IndexedTerm[Term]],
     curves: int,
+    aliased: int,
     index: Tensor,
     scores: list[Score],
     edf: float,
@@ -304,7 +333,9 @@ def _smooth(
     if not len(sums):
         return TermTest(edf)
     first = curves * placed[0].term.dimensions
-    ranks = np.array([*(r for r in first * 2 ** np.arange(12) if 1.5 * r < len(sums)), len(sums)])
+    # If another term holds one level's slope, each rank still takes all levels alike.
+    doubled = first * 2 ** np.arange(12) - aliased % curves
+    ranks = np.array([*(r for r in doubled if 1.5 * r < len(sums)), len(sums)])
 
     def test(wald: float, tested: Tensor) -> TermTest:
         return f_test(edf, float(wald), float(len(tested)), *_of_coefficients(df, tested))

@@ -231,11 +231,8 @@ class PooledResults:
             if label in linear and self._firth:
                 test = self._profile_test(label, [test.loc[label] for test in tests])
             elif label in linear:
-                chosen = self._names.get_indexer(pd.Index(linear[label]))
-                chosen = chosen[~np.isnan(self._values[:, chosen]).all(0)]
-                covariances = self._covariances[:, chosen[:, None], chosen]
                 df = self._complete_of([t.loc[label].get("df_denom", math.inf) for t in tests])
-                test = joint_wald(self._values[:, chosen], covariances, float(df))
+                test = joint_wald(*self._tested(label), float(df))
             else:
                 test = from_p_values(pvalues, 1)
             rows[label] = edf.mean(), *test
@@ -252,6 +249,17 @@ class PooledResults:
         row = self._linear.names.get_loc(name)
         df = self._linear.profiles[row][1] if row in self._linear.profiles else self.df[name]
         return self.tvalues[name] ** 2, 1, df, self.pvalues[name]
+
+    def _tested(self, label: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return each fit's effects of a linear term, as its test has them, and covariances."""
+        tests = [each.fitted_model.tests()[label] for each in self._results]
+        if len({np.shape(test.effects) for test in tests}) > 1:  # an effect is not always estimable
+            return np.empty((len(tests), 0)), np.empty((len(tests), 0, 0))
+        if tests[0].effects is not None:
+            return np.array([t.effects for t in tests]), np.array([t.covariance for t in tests])
+        chosen = self._names.get_indexer(pd.Index(self._terms[label]))
+        chosen = chosen[~np.isnan(self._values[:, chosen]).all(0)]
+        return self._values[:, chosen], self._covariances[:, chosen[:, None], chosen]
 
     def _points(self, effect: pd.DataFrame) -> Any:
         """Return the points of a fit's effect, or None for lags and thresholds, which all share."""
@@ -307,7 +315,8 @@ class PooledResults:
             ratios = ratios.set_axis([name, *linear.columns[-2:]], axis=1)
             tables.append((f"{name.capitalize()}s", ratios))
         tests = self.term_tests().astype({"df": "Int64"})
-        tests = tests.drop([term for term, names in self._terms.items() if len(names) == 1])
+        single = (term for term, names in self._terms.items() if len(names) == 1)
+        tests = tests.drop([term for term in single if fitted.tests()[term].effects is None])
         random_sd = pd.concat([each.random_sd for each in self._results], axis=1)
         tables += [
             ("Terms", tests.set_axis(["edf", "F", "df", "df denom", "p-value"], axis=1)),

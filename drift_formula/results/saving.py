@@ -114,8 +114,11 @@ _SEEN = {"label": KNOWN, **plain("part", "kind", "by", "mask"), "columns": Each(
 _VIEW = Fields(TermView, **_SEEN, coefficient=Fields(TermView, **_SEEN, coefficient=PLAIN))
 _CONCURVITY = Fields(Concurvity, **plain("worst", "observed", "adjusted", "closest"))
 _CONTRIBUTION = Fields(Contribution, **plain("part", "mean", "sd"), concurvity=_CONCURVITY)
+_TEST = Fields(
+    TermTest, **plain("edf", "statistic", "df", "pvalue", "df_denom", "effects", "covariance")
+)
 _SUMMARY = Section(
-    tests=Computed(Each(Fields(TermTest, **plain("edf", "statistic", "df", "pvalue", "df_denom")))),
+    tests=Computed(Each(_TEST)),
     views=Computed(Each(_VIEW, name="label")),
     contributions=Computed(Each(_CONTRIBUTION)),
     fingerprints=Computed(PLAIN),

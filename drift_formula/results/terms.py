@@ -27,8 +27,9 @@ class TermMethods(ResultsBase):
     def term_tests(self) -> pd.DataFrame:
         """Test whether each term is zero.
 
-        The levels of a factor are tested jointly. A network that was trained by gradient steps has
-        no test.
+        The levels of a factor are tested jointly. The tests are of type II, as in R's
+        ``car::Anova``: a term is tested as if the interactions that contain it were absent, so no
+        test depends on a reference level. A network that was trained by gradient steps has no test.
 
         Returns
         -------

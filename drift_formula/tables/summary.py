@@ -126,6 +126,7 @@ def _term_tests(fitted: FittedModel) -> tuple[str, pd.DataFrame]:
         single = {
             x for x, each in terms if [(p.term.test, p.term.width) for p in each] == [("wald", 1)]
         }
+        single -= {x for x, test in tests.items() if test.effects is not None}
         table = tests_table({x: test for x, test in tests.items() if x not in single})
     names = {"pvalue": "p-value", "df_denom": "df denom"}
     if "df_denom" in table and not np.isinf(table["df_denom"]).any():
@@ -236,6 +237,11 @@ def _notes(fitted: FittedModel, estimates: Estimates) -> Iterator[str]:
     if aliased:
         names = listing([*dict.fromkeys(aliased)], 20)
         yield f"Not estimable, being constant or collinear with earlier terms: {names}."
+    if contained := [x for x, test in fitted.tests().items() if test.effects is not None]:
+        yield (
+            f"The term tests of {listing(contained, 4)} are of type II: each ignores the "
+            "interactions that contain it, and so differs from the tests of its coefficients."
+        )
     if any(p.term.test == "smooth" and not fitted.is_trained(p.term) for p in fitted.layout):
         kind = "F" if "df_denom" in tests_table(fitted.tests()) else "chi-squared"
         yield (
