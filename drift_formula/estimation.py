@@ -23,7 +23,7 @@ from drift_formula.fitted.model import FittedModel, of_cause
 from drift_formula.fitted.views import describe_terms
 from drift_formula.fitting.build_design import build_design
 from drift_formula.fitting.checks.autocorrelation import autocorrelation
-from drift_formula.fitting.checks.boundaries import hold_boundaries
+from drift_formula.fitting.checks.boundaries import fix_degenerate, hold_boundaries
 from drift_formula.fitting.checks.convergence import (
     convergence_problem,
     hold_infinite_thresholds,
@@ -185,7 +185,7 @@ def fit_rows(
         warnings += of_networks
         refit = partial(refit_design, on_progress)
         design, found, pearson = with_pearson_dispersion(design, found, refit)
-        found = hold_boundaries(design, found)
+        found = hold_boundaries(design, fix_degenerate(design, found, refit))
         design, found, separated = reduce_bias(
             design, found, options.firth, encoder.response_levels, on_progress
         )

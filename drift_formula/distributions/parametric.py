@@ -125,6 +125,10 @@ class ParametricDistribution:
         """Starting intercepts. The location's otherwise matches the mean, and the rest are 0."""
         return {}
 
+    def replacements(self, eta: Predictors) -> dict[str, float]:
+        """A fixed linear predictor for each parameter along which a failed fit has degenerated."""
+        return {}
+
     def boundaries(self, eta: Predictors) -> dict[str, str]:
         """For each parameter on its boundary in all rows, a note naming the simpler model."""
         return {}

@@ -15,6 +15,9 @@ from drift_formula.distributions.special_functions import log_rising_ratio
 from drift_formula.engine.row_sum import Pairs, Predictors
 
 _NORMAL_DF = 1000  # beyond which the 97.5% quantile is the normal's to three digits
+# For a sample that cannot estimate df. It is the customary choice for robust regression, which
+# resists outliers and loses only a tenth of the efficiency if the errors are normal.
+_ROBUST_DF = 4
 _NOTE = (
     "Coefficients named df: are effects on the log degrees of freedom of the errors. The standard "
     "deviation is sigma sqrt(df / (df - 2))."
@@ -61,7 +64,16 @@ class Student(LocationScale):
     def start(self, mean: float, variance: float) -> dict[str, float]:
         return {"location": 0.0, "df": math.log(5)}
 
+    def replacements(self, eta: Predictors) -> dict[str, float]:
+        """With df < p / (n - p), the likelihood is unbounded at a fit through any p rows."""
+        return {"df": math.log(_ROBUST_DF)} if eta["df"].min() < 0 else {}
+
     def boundaries(self, eta: Predictors) -> dict[str, str]:
+        if (eta["df"] == math.log(_ROBUST_DF)).all():
+            return {
+                "df": "These rows cannot estimate df, since the likelihood grows without bound as "
+                f"df and sigma fall. So df is fixed at {_ROBUST_DF}."
+            }
         if eta["df"].min() < math.log(_NORMAL_DF):
             return {}
         note = "The errors show no heavy tails, so df is infinite and this is the fit of normal."

@@ -296,6 +296,13 @@ class Family(FamilyParams, Reporting):
         """Return whether the response or its log is observed exactly, and has normal errors."""
         return False
 
+    def replacements(self, eta: Predictors) -> dict[str, float]:
+        """Return a fixed linear predictor for each parameter that made a fit fail.
+
+        That is one along which the likelihood is unbounded. `boundaries` then has a note on it.
+        """
+        return {}
+
     def boundaries(self, eta: Predictors) -> dict[str, str]:
         """Return a note for each parameter that is estimated at the boundary of its range.
 

@@ -46,7 +46,7 @@ def with_estimated_scale(
         # An effect on the response has n - p. A latent one is in units of the estimated noise,
         # which its standard error allows for, and so is close to normal. The tails of this t
         # distribution lie halfway between, so that one test serves both.
-        return _with_df(fitted, 2 * df)
+        return with_df(fitted, 2 * df)
     if not family.intercepts(fitted.encoder).get("scale"):
         return fitted
     plain = not (len(design.penalties) or fitted.groups or fitted.networks or found.failure)
@@ -55,7 +55,7 @@ def with_estimated_scale(
         return _least_squares(fitted, count, df, sandwich)
     if sandwich:
         return fitted
-    fitted = _with_df(fitted, df)
+    fitted = with_df(fitted, df)
     location, scale = layout.mask("location"), layout.mask("scale")
     infinite = found.separated[location | scale].any()
     if not plain or infinite or count > max(EXACT_ROWS, _AMPLE * len(found.theta)):
@@ -68,7 +68,12 @@ def with_estimated_scale(
     covariance = Estimate.at(at, start, design.penalties.to(design.device)).covariance.cpu()
     # The estimates stay those of maximum likelihood, so their squared bias adds to their variance.
     errors = torch.cat([found.theta[None] - at.theta.cpu(), adjusted.through_weights(at).cpu()])
-    fitted = replace(fitted, covariance=covariance + errors.T @ errors)
+    widened = covariance + errors.T @ errors
+    # The adjustment can send a shape to the end of its range, so that keeps its own variance.
+    sizes = (fitted.covariance.diagonal() / widened.diagonal()).sqrt().nan_to_num(1.0)
+    sizes = sizes.masked_fill(location | scale, 1.0)
+    covariance = covariance * sizes.outer(sizes)
+    fitted = replace(fitted, covariance=widened * sizes.outer(sizes))
     if (variation := adjusted.variation(at)) is None:
         return fitted
     expected = adjusted.given_scale(at).cpu() + covariance * (~location).outer(~location)
@@ -82,7 +87,7 @@ def _affected(fitted: FittedModel) -> Tensor:
     return ~fitted.layout.mask("zero")
 
 
-def _with_df(fitted: FittedModel, df: float) -> FittedModel:
+def with_df(fitted: FittedModel, df: float) -> FittedModel:
     """Return the model with these degrees of freedom for all that depends on the scale."""
     if (affected := _affected(fitted)).all():
         return replace(fitted, df=DegreesOfFreedom(df))
@@ -100,7 +105,7 @@ def _least_squares(fitted: FittedModel, count: float, df: float, sandwich: bool)
         return fitted
     affected = _affected(fitted)
     covariance = (fitted.covariance * ratio).where(affected[:, None], fitted.covariance)
-    fitted = _with_df(replace(fitted, covariance=covariance), df)
+    fitted = with_df(replace(fitted, covariance=covariance), df)
     return replace(fitted, df=replace(fitted.df, exact=bool(affected.all())))
 
 
@@ -131,11 +136,12 @@ class _CoxReid:
 
     def maximum(self, theta: Tensor) -> Expansion | None:
         """Return the likelihood's expansion at the adjusted estimate, or None if there is none."""
+        held = self.objective.gradient(theta)  # which is 0 unless Firth's penalty balances it
         for _ in range(_MOST_STEPS):
             at = self.objective.expand(theta)
             covariance, directions = self._profile(at)
             adjustment = directions @ self.objective.trace_gradient(at, self.given_scale(at))
-            step = covariance @ at.gradient - adjustment @ directions
+            step = covariance @ (at.gradient - held) - adjustment @ directions
             lengths = (step / covariance.diagonal().sqrt())[self.free]
             if not lengths.isfinite().all():
                 break

@@ -83,13 +83,22 @@ def likelihood_ratio(
     statistic, on_boundary = 2 * llf_difference, variances + len(boundary_parameters or ())
     if by_deviance:
         return statistic, f_pvalue(statistic, df, full), df
-    has_df = full.df.most < math.inf or full.df.variation is not None
-    if has_df and full.covariance_label == "model-based" and not (on_boundary or full.groups):
+    if not on_boundary and _depends_on_scale(full, restricted):
         # In least squares the statistic is n log(1 + F df / (n - p)), and F's test is exact.
         left = full.residual_df(count := full.family.informative_count(full.counts))
         f = math.expm1(np.clip(statistic / count, 0, 700)) * left / df
         return statistic, float(special.fdtrc(df, left, f)), df
     return statistic, chi_bar_pvalue(statistic, df, on_boundary), df
+
+
+def _depends_on_scale(full: FittedModel, restricted: FittedModel) -> bool:
+    """Return whether the terms that differ have t tests because a scale is estimated."""
+    if full.covariance_label != "model-based" or full.groups or restricted.groups:
+        return False
+    has_df = full.df.most < math.inf or full.df.variation is not None
+    parts = (each.encoder.formula.part for each in (full, restricted))
+    ours, theirs = ([part("location").labels, part("scale").labels] for part in parts)
+    return has_df and (ours != theirs or not full.family.model.accepts.zeros_apart)
 
 
 def _groupings(fitted: FittedModel) -> set[str]:

@@ -88,6 +88,9 @@ class Parametric(Family):
     def pearson_dispersion(self) -> bool:
         return self.formulas.pearson_dispersion
 
+    def replacements(self, eta: Predictors) -> dict[str, float]:
+        return self.formulas.replacements(eta)
+
     def boundaries(self, eta: Predictors) -> dict[str, str]:
         return self.formulas.boundaries(eta | {"trials": real(self.largest + 1)})
 

@@ -1,4 +1,4 @@
-"""Fits in which the location's intercept follows another parameter to the end of its range."""
+"""Fits in which a parameter other than the location runs to the end of its range."""
 
 from dataclasses import replace
 
@@ -6,8 +6,26 @@ import torch
 
 from drift_formula.engine.optimise.linear_algebra import given_some
 from drift_formula.engine.optimise.optimiser import Estimate
-from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.fitting.model_design import ModelDesign, Refit
 from drift_formula.terms.linear import Intercept
+
+
+def fix_degenerate(design: ModelDesign, estimate: Estimate, refit: Refit) -> Estimate:
+    """Return a failed fit again, with any parameter fixed along which it has no maximum."""
+    if not estimate.failure:
+        return estimate
+    values = design.family.replacements(design.row_sum.eta(estimate.theta.to(design.device)))
+    if not values:
+        return estimate
+    start = design.start()
+    held = torch.stack([design.layout.mask(part) for part in values]).any(0) & start.active
+    for placed in design.layout:
+        if placed.part in values and isinstance(placed.term, Intercept):
+            start.theta[placed.span] = values[placed.part]
+    found = refit(design, design, replace(start, active=start.active & ~held))
+    if found.failure:
+        return estimate
+    return replace(found, active=found.active | held, separated=found.separated | held)
 
 
 def hold_boundaries(design: ModelDesign, estimate: Estimate) -> Estimate:
