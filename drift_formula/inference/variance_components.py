@@ -38,7 +38,7 @@ def printed_statistic(results: Any, name: str) -> Any:
     It is None where the results lack it, as a quasi-likelihood does the AIC.
     """
     fitted = getattr(results, "fitted_model", None)
-    if fitted is not None and name != "edf":
+    if isinstance(fitted, FittedModel) and name != "edf":
         if not fitted.family.has_likelihood:
             return None
         name = name if fitted.groups is None else f"marginal_{name}"

@@ -56,7 +56,7 @@ def estimate_by_sums(source: Source, options: Options, progress: bool | None) ->
     require_same(source.count, 0 if rows is None else len(rows))
     sample = Sample.restored(located(rows), encoder)
     fitted = estimate(sample, options, progress)
-    llf = _fit_sums(fitted, encoder, Chunk(sample.frame, 0, 0))[0]
+    llf = _fit_sums(fitted, encoder, Chunk(sample.frame, 0, 0))[0] + fitted.llf_shortfall
     return replace(fitted.with_training(None), llf=llf, partitions=source.frame)
 
 

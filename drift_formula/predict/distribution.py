@@ -88,7 +88,7 @@ class Distribution:
     >>> data = {"x": [0, 0, 1, 1], "y": [-1.0, 1.0, 4.0, 6.0]}
     >>> predicted = drift("y | x ~ normal", data).fit().distribution({"x": [0, 1]})
     >>> predicted.cdf([0, 6]).round(3).tolist(), predicted.std().round(3).tolist()
-    ([0.5, 0.841], [1.0, 1.0])
+    ([0.5, 0.76], [1.414, 1.414])
     """
 
     _distribution: PredictiveDistribution

@@ -78,7 +78,7 @@ class Prediction:
     >>> data = {"x": [0, 0, 1, 1], "y": [-1.0, 1.0, 4.0, 6.0]}
     >>> drift("y | x ~ normal", data).fit().get_prediction({"x": [1]}).summary_frame().round(2)
        row  at  estimate  lower  upper
-    0    0 NaN       5.0   3.61   6.39
+    0    0 NaN       5.0    0.7    9.3
     """
 
     _fit: FittedModel

@@ -62,7 +62,7 @@ class AverageMethods(ResultsBase):
         >>> data = {"x": [0, 0, 1, 1], "y": [-1.0, 1.0, 4.0, 6.0]}
         >>> drift("y | x ~ normal", data).fit().average("cdf", 5, set={"x": [1]}).round(2)
            x  at  estimate    se  lower  upper
-        0  1   5       0.5  0.28   0.08   0.92
+        0  1   5       0.5  0.28    0.0    1.0
         """
         asked = Averaging.of(self.fitted_model, which, at, cause, alpha)
         return averages.average(asked, self.fitted_model, set, by, newdata)
@@ -110,8 +110,8 @@ class AverageMethods(ResultsBase):
         >>> from drift_formula import drift
         >>> data = {"arm": ["a", "a", "b", "b"], "y": [-1.0, 1.0, 4.0, 6.0]}
         >>> drift("y | arm ~ normal", data).fit().contrast("arm", "quantile", 0.9).round(2)
-          contrast   at  estimate   se  lower  upper  pvalue
-        0    b - a  0.9       5.0  1.0   3.04   6.96     0.0
+          contrast   at  estimate    se  lower  upper  pvalue
+        0    b - a  0.9       5.0  1.41  -1.08  11.08    0.07
         """
         asked = Averaging.of(self.fitted_model, which, at, cause, alpha, pairs=True)
         return contrasts.contrast(asked, self.fitted_model, variable, values, kind, by, newdata)

@@ -128,8 +128,8 @@ class PredictionMethods(ResultsBase):
         >>> from drift_formula import drift
         >>> data = {"x": [0, 0, 1, 1], "y": [-1.0, 1.0, 4.0, 6.0]}
         >>> drift("y | x ~ normal", data).fit().predict({"x": [1]}, "cdf", at=[5, 6]).round(3)
-             5      6
-        0  0.5  0.841
+             5     6
+        0  0.5  0.76
         """
         if is_partitioned(newdata := self._or_training(newdata)):
             options = {

@@ -106,8 +106,8 @@ class TermMethods(ResultsBase):
         >>> from drift_formula import drift
         >>> data = {"x": [0, 0, 1, 1], "y": [-1.0, 1.0, 4.0, 6.0]}
         >>> drift("y | x ~ normal", data).fit().partial_effect("x", [2], reference=0).round(2)
-           x  effect   se  lower  upper
-        0  2    10.0  2.0   6.08  13.92
+           x  effect    se  lower  upper
+        0  2    10.0  2.83  -2.17  22.17
         """
         fitted, term = of_class(*_of_term(self.fitted_model, term))
         asked = term, at, alpha, simultaneous, reference, combined

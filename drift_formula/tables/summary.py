@@ -79,7 +79,7 @@ def _constant_parameters(fitted: FittedModel, coefficients: pd.DataFrame) -> pd.
 def _table(estimates: Estimates, alpha: float) -> pd.DataFrame:
     """Return a coefficient table of z or t tests, with the degrees of freedom if they differ."""
     table, df = estimates.table(alpha), _degrees_of_freedom(estimates)
-    if df.nunique() > 1:
+    if not _nearly_equal(df):
         table.insert(2, "df", df)
     return table if np.isinf(df).all() else table.rename(columns={"z": "t", "P>|z|": "P>|t|"})
 
@@ -88,6 +88,12 @@ def _degrees_of_freedom(estimates: Estimates) -> pd.Series:
     """Return those of the estimates that have a standard error, to the digits that are shown."""
     df = pd.Series(estimates.df_resid, estimates.names)
     return df[np.isfinite(estimates.standard_errors)].round(2)
+
+
+def _nearly_equal(df: pd.Series) -> bool:
+    """Return whether the choice among these df changes a 95% interval's width by under 1%."""
+    widths = linear.critical_value(0.05, df.to_numpy())
+    return len(df) < 2 or widths.max() < 1.01 * widths.min()
 
 
 def _other_tables(
@@ -208,10 +214,12 @@ def _notes(fitted: FittedModel, estimates: Estimates) -> Iterator[str]:
     encoder = fitted.encoder
     yield from encoder.notes
     yield from fitted.family.notes(encoder)
-    if (df := _degrees_of_freedom(estimates)).nunique() == 1 and df.iloc[0] < math.inf:
+    if _nearly_equal(df := _degrees_of_freedom(estimates)) and df.min() < math.inf:
+        low, high = df.min(), df.max()
+        count = f"{low:,.10g}" if low == high else f"{math.floor(low):,} or more"
         yield (
             "The coefficients' confidence intervals and p-values are from Student's t on "
-            f"{df.iloc[0]:,.10g} df."
+            f"{count} df."
         )
     yield from fitted.boundaries.values()
     if (fitted.covariance.diagonal() == 0)[fitted.active & ~fitted.separated].any():

@@ -173,7 +173,8 @@ def likelihood(results, asked):
     assert results.nobs == (len(used) if "p" in asked.rows else used.sum())
     assert_allclose(results.log_score(), (each * weights).sum() / used.sum())
     if "p" not in asked.rows and asked.case.name != "loair":
-        assert np.isclose(results.llf, (each * weights).sum())
+        # Least squares reports the maximum, as lm does, and predicts with the unbiased variance.
+        assert np.isclose(results.llf - results.fitted_model.llf_shortfall, (each * weights).sum())
     assert_allclose(results.loglikeobs(asked.rows), each)
 
 

@@ -57,7 +57,9 @@ def test_a_row_counts_once_in_averages_and_scores(means, results):
     for newdata in None, means:
         average = results.average(newdata=newdata)["estimate"].item()
         assert average == pytest.approx(results.predict().mean())
-    assert results.log_score(means) == pytest.approx(results.llf / len(means))
+    spread = np.exp(results.params["scale:Intercept"]) / np.sqrt(means.w)
+    each = stats.norm.logpdf(means.y, results.predict(), spread)
+    assert results.log_score(means) == pytest.approx(each.mean())
     assert "w (precision)" in results.summary().as_text()
 
 
@@ -71,7 +73,7 @@ def test_held_out_rows_are_scored_with_their_own_variance(means, results):
         return stats.norm.logpdf(test.y, theirs.predict(test), spread).mean()
 
     scores = cross_validate(FORMULA, means, folds, **PRECISION)
-    assert scores["log_score"].item() == pytest.approx(log_score(40))
+    assert scores["log_score"].item() == pytest.approx(log_score(theirs.df_resid))
     table = results.compare("ols", cv=folds).table
     assert table.loc["ols", "log_score"] == pytest.approx(log_score(theirs.df_resid))
 

@@ -99,7 +99,7 @@ def test_time_counted_from_1970_warns(dated, formula):
         ("y ~ x", {"y": 1.5}, "y is constant"),
         ("e ~ x", {"e": 1}, "e is constant"),
         ("y ~ x", {"y": lambda d: d.y.mask(d.index == 3, inf)}, "y is infinite in row 4"),
-        ("g | x ~ normal", {}, "use polr"),
+        ("g | x ~ normal", {}, "Use polr"),
         ("h | x ~ logit", {}, r"I\(h == 'yes'\)"),
         ("k | x ~ logit", {}, "two values"),
         ("y | x ~ count", {}, "not a count"),

@@ -34,7 +34,7 @@ def test_an_intervals_mass_is_the_integral_of_scipys_density(base, law, width):
 def test_narrow_intervals_give_least_squares(size):
     rows = amounts(size)
     ours, theirs = (
-        drift("Interval(y, y + 1) | x ~ normal", rows).fit(),
+        drift("Interval(y, y + 1) | x ~ normal", rows).fit(reml=False),
         smf.ols("y ~ x", rows).fit(),
     )
     assert ours.params["x"] == pytest.approx(theirs.params["x"], rel=1e-6)

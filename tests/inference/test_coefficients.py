@@ -104,7 +104,7 @@ def test_the_summary_shows_the_ratios_that_hold(rows, formula, ratios):
 
 def test_the_weibull_hazard_ratio_is_that_of_cox_with_a_linear_flow(rows):
     tables = [
-        drift(f"Surv(time, event) | x + g ~ {model}", rows).fit().summary().tables
+        drift(f"Surv(time, event) | x + g ~ {model}", rows).fit(reml=False).summary().tables
         for model in ("weibull", "cox(flow='linear')")
     ]
     first, second = ([t.data for t in each if t.title == "Hazard ratios"] for each in tables)

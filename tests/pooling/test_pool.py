@@ -42,7 +42,8 @@ def assert_equals_mice(pooled, theirs):
 @pytest.mark.filterwarnings("ignore:The counts are overdispersed")
 @pytest.mark.parametrize("model", R["fits"])
 def test_pooled_fits_equal_those_of_mice(model):
-    assert_equals_mice(pool(fits(R["fits"][model]["formula"])), R["fits"][model])
+    """R's normal and weibull are survreg's, by maximum likelihood."""
+    assert_equals_mice(pool(fits(R["fits"][model]["formula"], reml=False)), R["fits"][model])
 
 
 def test_infinite_df_give_the_rules_for_large_samples(logistic):

@@ -40,7 +40,7 @@ def test_risks_of_a_low_birth_weight():
     [("survival", "survival", 1826), ("quartile", "quantile", 0.25), ("rmst", "rmst", 1826)],
 )
 def test_a_weibull_model_of_colon_cancer(deaths, name, which, at):
-    results = drift(f"{DEATHS} ~ weibull", deaths).fit()
+    results = drift(f"{DEATHS} ~ weibull", deaths).fit(reml=False)
     check(results.contrast("rx", which, at, values=ARMS), R["weibull"][name], 1e-5, 1e-4)
 
 

@@ -55,7 +55,7 @@ def test_those_of_logit_are_statsmodels(simulated):
 def test_those_of_the_normal_model_are_least_squares_residuals(simulated):
     ours, errors = drift("y | x ~ normal", simulated).fit(), smf.ols("y ~ x", simulated).fit().resid
     for kind, power in {"response": 0, "deviance": 1, "quantile": 1, "score": 2}.items():
-        assert_allclose(ours.residuals(kind), errors / errors.std(ddof=0) ** power, atol=1e-6)
+        assert_allclose(ours.residuals(kind), errors / errors.std(ddof=2) ** power, atol=1e-6)
 
 
 def test_those_of_cox_are_functions_of_the_cumulative_hazard(simulated):

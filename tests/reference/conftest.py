@@ -87,6 +87,8 @@ def fitted(group, position):
         frame[column] = pd.Categorical(frame[column], levels, ordered=True)
     options = {"cov_type": "cluster", "groups": r.get("groups"), "use_correction": False}
     options = options if r.get("groups") else {}
+    if group in ("survreg", "lm"):  # whose references have the scale of maximum likelihood
+        options["reml"] = False
     model = drift(r["formula"], frame, weights=r.get("weights"))
     late = r["data"] == "channing"  # nobody enters before the age of 61
     with pytest.warns(DataWarning, match="No row is at risk") if late else nullcontext():

@@ -21,7 +21,7 @@ rows <- d
 d <- transform(d, event = status > 0, start = round(age - 60, 1), stop = round(age + time - 60, 1))
 described <- function(fit) list(params = unname(coef(fit)), bse = unname(sqrt(diag(vcov(fit)))))
 
-# Precision weights. The package's standard errors are those of maximum likelihood.
+# Precision weights. The standard errors are those of maximum likelihood, for reml=False.
 line <- lm(y ~ x, d, weights = w)
 shrink <- sqrt(df.residual(line) / n)
 bread <- summary(line)$cov.unscaled

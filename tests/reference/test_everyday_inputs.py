@@ -31,7 +31,7 @@ def assert_same_fit(results, theirs, rtol=1e-6):
 
 def test_precision_weights_equal_lm(rows):
     model, theirs = drift("y | x ~ normal", rows, **PRECISION), R["lm"]
-    results = model.fit()
+    results = model.fit(reml=False)
     assert_same_fit(results, theirs)
     assert results.nobs == len(rows)
     for name in ("llf", "aic", "bic"):

@@ -117,7 +117,7 @@ def test_a_coefficient_is_printed_once_and_the_tables_hold_its_ratios_apart(simu
     ratios = [*results.ratios("time").loc["g[T.b]"], results.ratios("hazard").loc["g[T.b]"].iloc[0]]
     assert line.split()[-4:] == [format_number(value) for value in ratios]
     assert [table.data[0][1:] for table in summary.tables[1:4]] == [
-        ["coef", "std err", "z", "P>|z|", "[0.025", "0.975]"],
+        ["coef", "std err", "t", "P>|t|", "[0.025", "0.975]"],
         ["time ratio", "[0.025", "0.975]"],
         ["hazard ratio", "[0.025", "0.975]"],
     ]

@@ -87,5 +87,7 @@ def test_a_skewed_bernstein_flow_is_near_the_truth_proper_and_saved(tmp_path):
 @MAY_LEAVE_RANGE
 def test_a_polynomial_of_order_one_is_the_normal_model_however_skewed_the_rows():
     rows = latent(stats.norm, 300).assign(y=lambda d: np.exp(d.y))
-    line, normal = (drift(f"y | x ~ {m}", rows).fit() for m in ("boxcox(order=1)", "normal"))
+    line, normal = (
+        drift(f"y | x ~ {m}", rows).fit(reml=False) for m in ("boxcox(order=1)", "normal")
+    )
     assert_allclose(line.llf, normal.llf, rtol=1e-8)

@@ -154,7 +154,7 @@ class Columns:
         if (pairs := self._pairs(other)) is not None:
             return (left @ other.table.T).flatten().index_select(0, pairs)
         mixed, count = Columns.of(left, self.index), len(left if self.index is None else self.index)
-        spans = [slice(at, at + CHUNK) for at in range(0, count, CHUNK)]
+        spans = [slice(at, at + CHUNK) for at in range(0, max(count, 1), CHUNK)]
         ones = left.new_ones(other.width)
         return torch.cat([(mixed.take(c).dense() * other.take(c).dense()) @ ones for c in spans])
 
