@@ -257,7 +257,7 @@ def _with_covariance(
         clusters=dependence.fewest_clusters,
     )
     if pearson:
-        fitted = pearson.noted_in(fitted) if meat is None else fitted
+        fitted = pearson.noted_in(fitted, options.reml is False) if meat is None else fitted
     elif options.reml is not False and options.method != "adam":
         fitted = with_estimated_scale(design, found, fitted, meat is not None)
     if dependence.survey is not None:

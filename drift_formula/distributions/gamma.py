@@ -56,5 +56,8 @@ class Gamma(ParametricDistribution):
             ("scale", "scale"): log_shape_information(shape),
         }
 
+    def pearson_spread(self, eta: Predictors) -> Tensor:
+        return 1 + eta["scale"].exp()
+
     def start(self, mean: float, variance: float) -> dict[str, float]:
         return {"scale": math.log(variance) - 2 * math.log(mean)}

@@ -121,6 +121,13 @@ class ParametricDistribution:
         """The location that maximises the density of y, or a start from which to find it."""
         return self.parameters[0].link.forward(y.clamp(min=1e-300) if self.outcome != "real" else y)
 
+    def pearson_spread(self, eta: Predictors) -> Tensor:
+        """The variance of Pearson's dispersion, relative to what it is for a normal response.
+
+        If the variance is phi mu^p, it is 1 + p (p - 1) phi mu^(p - 2) / 2.
+        """
+        return torch.ones_like(eta["location"])
+
     def start(self, mean: float, variance: float) -> dict[str, float]:
         """Starting intercepts. The location's otherwise matches the mean, and the rest are 0."""
         return {}

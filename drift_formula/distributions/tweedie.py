@@ -109,6 +109,10 @@ class Tweedie(ParametricDistribution):
             ),
         }
 
+    def pearson_spread(self, eta: Predictors) -> Tensor:
+        power = self._power(eta)
+        return 1 + power * (power - 1) / 2 * (eta["scale"] + (power - 2) * eta["location"]).exp()
+
     def start(self, mean: float, variance: float) -> dict[str, float]:
         return {"scale": math.log(variance) - (self.power or 1.5) * math.log(mean)}
 

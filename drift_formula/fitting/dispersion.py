@@ -19,10 +19,10 @@ from drift_formula.engine.mixed.marginal import MarginalLikelihood
 from drift_formula.engine.objective import Expansion
 from drift_formula.engine.optimise.optimiser import Estimate, Start
 from drift_formula.families.parametric.pearson import PearsonSums, adjustment, pearson_sums
-from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitted.group_effects import with_level_df
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.build_design import is_flexible
+from drift_formula.fitting.estimated_scale import _with_df as with_df
 from drift_formula.fitting.model_design import ModelDesign, Refit
 from drift_formula.terms.linear import Intercept
 
@@ -117,18 +117,23 @@ class Pearson:
         What to add to the estimate's covariance.
     df : float
         The residual degrees of freedom.
+    spread : float
+        The typical row's `ParametricDistribution.pearson_spread`.
     ratio : float, optional
         Pearson's dispersion over that of maximum likelihood, for a family that has one.
     """
 
     covariance: Tensor
     df: float
+    spread: float
     ratio: float | None
 
-    def noted_in(self, fitted: FittedModel) -> FittedModel:
+    def noted_in(self, fitted: FittedModel, as_in_glm: bool) -> FittedModel:
+        """Return the model with Satterthwaite's degrees of freedom, or with the residual ones."""
         family: Any = fitted.family
         family = replace(family, pearson_ratio=self.ratio)
-        return replace(fitted, family=family, df=DegreesOfFreedom(self.df))
+        df = self.df if as_in_glm else max(self.df / self.spread, 1.0)
+        return with_df(replace(fitted, family=family), df)
 
 
 def with_pearson_dispersion(
@@ -138,15 +143,25 @@ def with_pearson_dispersion(
     if not (design.family.pearson_dispersion and estimate.covariance.isfinite().all()):
         return design, estimate, None
     last, found = _settled(design, estimate, refit)
-    spread = torch.ones_like(found.theta)
+    widths = torch.ones_like(found.theta)
     for parameter in (each for each in design.family.parameters[1:] if each.name != ZERO.name):
-        spread[design.layout.span(parameter.name)] = math.sqrt(last.inflation)
-    added = found.covariance * (spread.outer(spread) - 1)
+        widths[design.layout.span(parameter.name)] = math.sqrt(last.inflation)
+    added = found.covariance * (widths.outer(widths) - 1)
     ratio = 1 / last.inflation if design.family.has_likelihood else None
+    spread = _typical_spread(design, found)
     if _keeps_likelihood(design):
         added += found.covariance - estimate.covariance
-        return design, estimate, Pearson(added, last.df, ratio)
-    return last.design, found, Pearson(added, last.df, ratio)
+        return design, estimate, Pearson(added, last.df, spread, ratio)
+    return last.design, found, Pearson(added, last.df, spread, ratio)
+
+
+def _typical_spread(design: ModelDesign, estimate: Estimate) -> float:
+    family: Any = design.family
+    eta = design.row_sum.eta(estimate.theta.to(design.device))
+    # The harmonic mean, on which rows with a mean of almost 0 have little effect.
+    precisions = family.formulas.pearson_spread(eta).reciprocal()
+    weights = design.row_sum.weights
+    return float(weights.sum() / (weights @ precisions))
 
 
 def _settled(

@@ -284,10 +284,10 @@ def component_notes(fit: FittedModel) -> Iterator[str]:
         penalised = fit.precision.any() and fit.options.get("reml") is not False
         reml = fit.groups.restricted or penalised
         at = "at its maximum" if fit.groups.restricted else "at the estimates"
-        yield (
-            f"Variances are by {'REML' if reml else 'maximum likelihood'}. The log-likelihood, AIC "
-            f"and BIC are those of the marginal likelihood {at}, by {rule}."
-        )
+        likelihood = f"The log-likelihood, AIC and BIC are those of the marginal likelihood {at},"
+        if not fit.family.has_likelihood:
+            likelihood = "The quasi-likelihood is integrated"
+        yield f"Variances are by {'REML' if reml else 'maximum likelihood'}. {likelihood} by {rule}."
 
 
 def level_effects(fit: FittedModel, placed: IndexedTerm[Term], alpha: float) -> pd.DataFrame:

@@ -172,6 +172,22 @@ def test_a_level_of_only_zeros_has_no_effect_on_the_positive_values(name):
     assert np.isnan(results.params["g[T.c]"])
 
 
+def test_zero_inflation_takes_a_level_of_only_zeros_for_extra_zeros():
+    data = DATA.assign(visits=DATA["visits"] * (DATA["g"] != "c"))
+    with pytest.warns(DataWarning, match="0 throughout a level of g"):
+        results = drift("visits | x + g | zero = g ~ poisson(zero='inflated')", data).fit()
+    assert results.converged and np.isnan(results.params["g[T.c]"])
+    assert results.predict()[data["g"] == "c"].max() < 0.1
+
+
+@pytest.mark.parametrize("name", ["gamma", "drift"])
+def test_amounts_are_compared_with_a_baseline_that_has_zeros(name):
+    table = hurdle(name, "x").compare(test=DATA).table
+    expected = drift("cost | x ~ tweedie", DATA).fit().log_score()
+    assert table.loc["gam", "log_score"] == pytest.approx(expected, abs=1e-4)
+    assert "hurdle" in table.loc["gam", "omits"]
+
+
 @pytest.mark.parametrize(
     ("formula", "error", "message"),
     [

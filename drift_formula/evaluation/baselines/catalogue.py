@@ -84,11 +84,13 @@ class Baseline:
         return replace(fitted, omits=tuple(dict.fromkeys(omits)))
 
     def _simplifications(self, model: ModelSpec) -> Iterator[str]:
-        """Yield the features of a count model's distribution that the baseline's lacks."""
+        """Yield the features of the model's distribution that the baseline's lacks."""
         if self.outcome == COUNT and model.penalised:
             yield "overdispersion"
         if ZERO in model.parameters:
             yield "zero inflation"
+        if model.accepts.zeros_apart:
+            yield "hurdle"
 
 
 BASELINES = (
@@ -115,6 +117,9 @@ def _suitable(sample: Sample, outcome: Outcome) -> tuple[dict[str, Baseline], st
     if (plain := MODELS.get(encoder.model.name, encoder.model)).distribution is not None:
         # A parametric model is compared with a GAM of its own distribution.
         suitable["gam"] = Baseline("gam", outcome, plain)
+    if outcome == CONTINUOUS and encoder.model.accepts.zeros_apart:
+        # Log scores are comparable only if both models give zeros a probability.
+        suitable["gam"] = Baseline("gam", outcome, MODELS["tweedie"])
     if outcome not in (CONTINUOUS, SURVIVAL):
         return suitable, outcome.description
     positive = np.all((response.upper > 0) & (np.nan_to_num(response.value, nan=1) > 0))
