@@ -58,6 +58,7 @@ RESPONSES = {
     "real": ["y", "y", "Interval(lower, upper)", "Surv(time, event)"],
     "positive": [*TIMES, "Surv(time, event)", "Interval(early, late)"],
     "ordinal": ["grade"],
+    "nominal": ["grade"],
     "binary": ["sick", "sick", "Binomial(successes, trials)"],
     "count": ["visits"],
 }

@@ -129,13 +129,15 @@ def chances(case, results, rows, at):
         return np.tanh((odds - odds.groupby(rows["matched"]).transform("mean")).to_numpy() / 2) / 2
     if case.name == "finegray":
         return results.predict(rows, "incidence", at).to_numpy().T
+    if case.name == "multinomial":
+        return results.predict(rows).to_numpy().T
     if case.name in QUASI:
         return np.tanh(results.predict(rows).to_numpy())
     return results.distribution(rows).cdf(np.array(at, dtype=float)[:, None])
 
 
 def check_proper(case, rows, results):
-    if case.name in ("clogit", "finegray", *QUASI):
+    if case.name in ("clogit", "finegray", "multinomial", *QUASI):
         found = chances(case, results, rows, points(rows))
         assert not (abs(found) > 1).any(), "a probability is out of range"
         assert np.isfinite(found).any(), "no row has a prediction"

@@ -77,9 +77,15 @@ class Asked:
         self.causes = [1, 2] if "status" in rows and case.name != "finegray" else []
         self.which = {"finegray": "incidence", "clogit": "location"}.get(case.name, "cdf")
         self.point = None if case.name == "clogit" else self.at[-1]
+        if case.name == "multinomial":
+            self.which = "probabilities"
         if case.name in QUASI:
             self.which, self.point = "mean", None
         self.weights = rows["w"] if "w" in rows else rows.get("p", pd.Series(1, rows.index))
+
+    def of_class(self, name, term):
+        """Return the term's label for the class that begins this name, if there are classes."""
+        return f"{name.partition(':')[0]}:{term}" if self.case.name == "multinomial" else term
 
 
 def run_checks(outcome, case, rows, results, names=CHECKS):
@@ -148,6 +154,7 @@ def random_terms(results, asked):
     if not len(results.random_sd):
         return quasi or assert_allclose(results.marginal_llf, results.llf)
     term = next(label for label in results.term_tests().index if "|" in label)
+    term = asked.of_class(results.random_sd.index[0], term)
     assert_allclose(results.random_cov(term).iloc[0, 0], results.random_sd.iloc[0] ** 2, atol=1e-12)
     within(results.random_effects(term), "estimate")
     assert quasi or results.marginal_llf <= results.llf + 1e-6
@@ -186,6 +193,11 @@ def terms(results, asked):
     assert results.concurvity()["observed"].between(-1e-9, 1 + 1e-9).all()
     cause = {"cause": 1} if asked.causes else {}
     each = results.predict(asked.new, "terms", **cause)
+    if asked.case.name == "multinomial":  # whose terms add up to the log odds of each class
+        odds, last = np.log(results.predict(asked.new)).T, results.params.index[-1].split(":")[0]
+        total = each.filter(regex=f"^{last}:").sum(axis=1, skipna=False)
+        constant = (odds.iloc[-1] - odds.iloc[0] - total).dropna()
+        return len(results.random_sd) or assert_allclose(constant, constant.mean(), atol=1e-8)
     others = tuple(f"{part}:" for part in free_parameters(asked.case.variant)[1:])
     total = each[[label for label in each if not label.startswith(others)]].sum(
         axis=1, skipna=False
@@ -200,7 +212,8 @@ def effects(results, asked):
     for label in results.term_tests().index[-2:]:
         # Slopes are in random_effects, and a flow term has no effect of its own to show.
         if "+ x |" not in label and not re.search(r"(strata|joint)\(", label):
-            within(results.partial_effect(label), "effect")
+            term = asked.of_class("".join(results.params.index[-1:]), label)
+            within(results.partial_effect(term), "effect")
 
 
 @checks(
@@ -284,6 +297,7 @@ def residuals(results, asked):
     case = asked.case
     kinds = ["martingale", "score"] if case.name in ("clogit", "finegray") else list(RESIDUALS)
     kinds = ["pearson", "deviance", "response", "score"] if case.name in QUASI else kinds
+    kinds = ["pearson", "deviance", "response"] if case.name == "multinomial" else kinds
     if case.response.startswith(("Surv", "Causes", "Interval")) and "pearson" in kinds:
         kinds.remove("pearson")
     if case.name in ("cox", *STEP_BASELINES):

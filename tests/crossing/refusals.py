@@ -105,6 +105,10 @@ REFUSALS = [
     Refusal(QUASI, ["distribution", "moments", "restricted_mean", "forecast"], "only a mean"),
     Refusal(QUASI, ["likelihood", "criteria", "plot_distribution"], "only a mean"),
     Refusal(QUASI, ["likelihood_ratio"], "F test", lambda c: _has_scale_terms(c) or c.has("| h)")),
+    # multinomial.md
+    Refusal({"multinomial"}, ["fit"], "takes no", _has(*LOCATION_ONLY, "offset(", "shape=")),
+    Refusal({"multinomial"}, ["distribution", "moments", "restricted_mean", "forecast"], "no order"),
+    Refusal({"multinomial"}, ["proportionality"], "flow"),
     # survival.md
     Refusal(PARTIAL_LIKELIHOODS, ["fit"], "joint", _has("joint(")),
     Refusal(PARTIAL_LIKELIHOODS, ["adam"], "adam"),

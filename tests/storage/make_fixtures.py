@@ -82,6 +82,7 @@ LATER = {
     "finegray": "Causes(time, event * w) | x ~ finegray(cause=2)",
     "causes": "Causes(time, event * w) | x + g ~ weibull",
     "nominal": "grade | varying(z) + x ~ polr",
+    "multinomial": "g | s(x, k=5) + z ~ multinomial",
     "survey": "y | x + g ~ normal",
     "shaped": "y | s(z, k=5, shape='increasing') + s(x, k=5, by=float(w)) ~ normal",
     "mixed": "y | x + (x | site) + (1 | g) ~ normal",
