@@ -94,7 +94,7 @@ class DriftModel:
             primary sampling units.
         maxlags : int, optional
             With ``cov_type="HAC"``, use the Newey-West estimator with this many lags. By default
-            the serial correlation is estimated by an autoregression, which a valid test of a trend
+            the serial correlation is estimated by an ARMA model, which a valid test of a trend
             needs.
         use_correction : bool, default True
             Whether clustered standard errors get a small-sample correction (CR2), with
