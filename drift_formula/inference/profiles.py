@@ -238,12 +238,13 @@ def firth_note(fit: FittedModel) -> str:
 def profile_intervals(fitted: FittedModel, alpha: float) -> np.ndarray:
     """Return the profile-likelihood interval of each coefficient, in a row."""
     estimates, found = linear.coefficients(fitted), list[tuple[float, float]]()
-    for fit in map(without_baseline, fitted.parts.values()):
+    for fit in fitted.parts.values():
         known = linear.coefficients(fit)
         if fit.firth and set(known.names[known.standard_errors > 0]) <= fit.firth.profiles().keys():
             found += map(tuple, known.table(alpha).to_numpy()[:, -2:])
         else:
-            found += Profiling(fit, _design_of(fit)).bounds(alpha)
+            effects = without_baseline(fit)
+            found += Profiling(effects, _design_of(effects)).bounds(alpha)
     bounds = np.array(found).reshape(-1, 2)
     if (failed := np.isnan(bounds[:, 0]) & (estimates.standard_errors > 0)).any():
         warn(

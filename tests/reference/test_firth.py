@@ -113,6 +113,7 @@ def test_every_view_of_a_coefficient_has_the_same_interval_and_test(name, tmp_pa
     results.save(tmp_path / "model", data=False)
     loaded = load(tmp_path / "model")
     assert_frame_equal(numbers(loaded), numbers(results))
+    assert_frame_equal(numbers(loaded, "profile"), numbers(results))
     assert_frame_equal(loaded.term_tests(), results.term_tests())
     assert "separated by a" in words(loaded)
 
