@@ -29,6 +29,8 @@ def test_martingale_residuals_follow_those_of_coxph(case):
 
 @pytest.mark.against("frailty")
 def test_the_frailty_spread_is_within_a_fifth_of_that_of_coxph(case):
-    """Laplace's approximation, which R uses, underestimates the variance between pairs."""
-    by_ml = case.results.model.fit(reml=False)
-    assert by_ml.random_sd[case.r["term"]] == pytest.approx(case.r["sd"], rel=0.2)
+    # In the pairs of eyes, coxph's Laplace approximation is too low. The reference there is
+    # glmer(status ~ trt + scale(risk) + factor(period) + offset(log(exposure)) + (1 | id),
+    # family = poisson, nAGQ = 11), with follow-up split at the deciles of the event times.
+    expected, tolerance = (0.98069, 0.1) if case.r["data"] == "diabetic" else (case.r["sd"], 0.2)
+    assert case.results.random_sd[case.r["term"]] == pytest.approx(expected, rel=tolerance)

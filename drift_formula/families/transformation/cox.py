@@ -17,7 +17,7 @@ from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.engine.design.matrix import Columns, DesignMatrix
-from drift_formula.engine.design.quantile_scale import EXACT_ROWS
+from drift_formula.engine.design.quantile_scale import EXACT_ROWS, tally
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.optimise.constraints import WeightTransform
 from drift_formula.engine.row_sum import Predictors
@@ -55,6 +55,10 @@ _INFLATION = 1.5
 _MANY_STRATA = 0.15
 _EVENTS_FOR_A_SHAPE = 10  # in the average stratum; with fewer, strata share the baseline's shape
 _EVENTS_FOR_A_LEVEL = 30  # likewise, for an unpenalised level that inflates effects by under 5%
+# With penalised terms the partial likelihood takes twice as long. Beyond this many rows, the two
+# differ by a few hundredths of a standard error.
+_ROWS_OF_WIDE_MODELS = 2000
+_SPLIT_SHARE = 0.02  # of the rows
 _MOST_SHAPES = 200  # of 11 coefficients each, whose fit takes a time that is cubic in their number
 
 
@@ -285,6 +289,13 @@ def _jumps(sample: Sample, flow_terms: tuple[FlowTerm, ...], location: Tensor) -
     return find_jumps(rows, location.numpy(), strata.numpy())
 
 
+def _split_together(rows: Dataset) -> bool:
+    """Return whether many rows enter at one time, where a covariate could stand in for a jump."""
+    if (entry := rows.outcomes.entry) is None or not (late := entry > entry.min()).any():
+        return False
+    return bool(tally(entry[late], rows.weights[late])[1].max() > _SPLIT_SHARE * rows.weights.sum())
+
+
 def _prefers_partial(sample: Sample, strata: tuple[FlowTerm, ...]) -> bool:
     """Return whether the partial likelihood is less biased than the full one, where that matters.
 
@@ -294,7 +305,9 @@ def _prefers_partial(sample: Sample, strata: tuple[FlowTerm, ...]) -> bool:
     count = math.prod(term.count for term in strata)
     random = [rows.factor(spec.arguments[0]) for spec in encoder.special if spec.traits.random]
     size = len(rows) if encoder.sampled else max(len(rows), rows.weights.sum())
-    if (random or size > EXACT_ROWS) and not _many(sample, strata):
+    wide = any(spec.traits.enters == "columns" for spec in encoder.special)
+    costly = random or size > (_ROWS_OF_WIDE_MODELS if wide else EXACT_ROWS)
+    if costly and not (_many(sample, strata) or _split_together(rows)):
         return False
     if not events or sum(len(factor.levels) for factor in random) > MAX_COEFFICIENTS:
         return False

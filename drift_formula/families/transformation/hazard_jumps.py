@@ -8,6 +8,7 @@ from numpy.polynomial.legendre import legvander
 
 from drift_formula.data.dataset import Dataset
 from drift_formula.engine.design.quantile_scale import tally
+from drift_formula.families.transformation.tied_times import HEAVY
 from drift_formula.flows.time_change import TimeChange
 
 # Time is cut into cells with equal numbers of events. A jump is placed to within one cell.
@@ -60,8 +61,9 @@ def find_jumps(rows: Dataset, location: np.ndarray, strata: np.ndarray) -> TimeC
         expected = np.bincount(strata, risks * (exits.hazard(rates) - entries.hazard(rates)))
         risks = risks * ((np.bincount(strata, weights * ended) + 1) / (expected + 1))[strata]
     exposure = (exits.exposure(risks) - entries.exposure(risks)).clip(1e-300)
-    dispersion = _dispersion(events, exposure)
-    events, exposure = events / dispersion, exposure / dispersion
+    if counts @ (counts - 1) < HEAVY * counts.sum() ** 2:  # otherwise heaping is real
+        dispersion = _dispersion(events, exposure)
+        events, exposure = events / dispersion, exposure / dispersion
 
     logs = np.log(edges[1:] + edges[:-1])
     low, centre, high = np.quantile(logs, [0.1, 0.5, 0.9])

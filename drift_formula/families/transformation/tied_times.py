@@ -13,7 +13,7 @@ from drift_formula.storage.forms import Fields, plain
 
 # The probability that two events are tied, below which exact times move a survival curve by less
 # than half a percentage point.
-_HEAVY = 0.01
+HEAVY = 0.01
 _POINT_MASS, _POINT_EVENTS = 0.03, 10  # the share and number of events that make one time heavy
 _LEAST_SHARE = 0.002  # of the events, at a time that is read as an interval
 
@@ -34,7 +34,7 @@ class TiedTimes:
         weights = np.ones(exact.sum()) if sampled else rows.weights[exact]
         times, counts = tally(tied_together(response.lower[exact]), weights)
         total, others = counts.sum(), counts @ (counts - 1) / counts.sum()
-        heavy = others >= max(1, _HEAVY * total)
+        heavy = others >= max(1, HEAVY * total)
         heaped = counts.max() >= max(_POINT_EVENTS, _POINT_MASS * total)
         # An interval that no row outlives says nothing of the hazard, and a line needs two others.
         if not (heavy or heaped) or len(times) + (response.lower[~exact] >= times[-1]).any() < 3:
