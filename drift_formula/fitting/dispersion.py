@@ -22,7 +22,7 @@ from drift_formula.families.parametric.pearson import PearsonSums, adjustment, p
 from drift_formula.fitted.group_effects import with_level_df
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.build_design import is_flexible
-from drift_formula.fitting.estimated_scale import _with_df as with_df
+from drift_formula.fitting.estimated_scale import with_df
 from drift_formula.fitting.model_design import ModelDesign, Refit
 from drift_formula.terms.linear import Intercept
 

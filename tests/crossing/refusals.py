@@ -107,7 +107,9 @@ REFUSALS = [
     Refusal(QUASI, ["likelihood_ratio"], "F test", lambda c: _has_scale_terms(c) or c.has("| h)")),
     # multinomial.md
     Refusal({"multinomial"}, ["fit"], "takes no", _has(*LOCATION_ONLY, "offset(", "shape=")),
-    Refusal({"multinomial"}, ["distribution", "moments", "restricted_mean", "forecast"], "no order"),
+    Refusal(
+        {"multinomial"}, ["distribution", "moments", "restricted_mean", "forecast"], "no order"
+    ),
     Refusal({"multinomial"}, ["proportionality"], "flow"),
     # survival.md
     Refusal(PARTIAL_LIKELIHOODS, ["fit"], "joint", _has("joint(")),
