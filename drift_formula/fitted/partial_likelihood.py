@@ -36,7 +36,8 @@ def without_baseline(fit: FittedModel) -> FittedModel:
     names = "theta", "precision", "edf", "prior_sd", "active", "separated"
     parts: dict[str, Any] = {name: getattr(fit, name)[kept] for name in names}
     parts |= {"covariance": fit.covariance[kept, kept], "df": fit.df.mapped(lambda m: m[kept])}
-    return replace(fit, **parts | {"family": family})
+    parts["family"] = family
+    return replace(fit, **parts)
 
 
 def fitted_location(fit: FittedModel, rows: Dataset) -> Tensor:

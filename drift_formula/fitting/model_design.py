@@ -154,8 +154,9 @@ class ModelDesign:
         if not self.firth:
             return objective
         chosen = self.firth_coefficients
-        given = chosen & at.active & ~self.penalties.diagonals.any(0), ~chosen, at.theta
-        return Firth(objective, self.fixed_objective, *(each.to(self.device) for each in given))
+        reduced, device = chosen & at.active & ~self.penalties.diagonals.any(0), self.device
+        given = reduced.to(device), ~chosen.to(device), at.theta.to(device)
+        return Firth(objective, self.fixed_objective, *given)
 
     @property
     def firth_coefficients(self) -> Tensor:

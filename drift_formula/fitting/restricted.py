@@ -126,9 +126,10 @@ def _restricted(design: ModelDesign, found: Estimate, most_varied: int) -> Restr
     fixed = free.clone()
     fixed[objective.groupings.positions] = False
     dispersions, integrated = fixed & penalties.outer, fixed & (~penalties.outer | with_groups)
-    given = penalties.add_fixed(torch.diag(found.precision)), free, dispersions, integrated
+    precision, device = penalties.add_fixed(torch.diag(found.precision)), design.device
+    masks = free.to(device), dispersions.to(device), integrated.to(device)
     varied = dispersions.nonzero()[:most_varied, 0].tolist()
-    return Restricted(objective, *(each.to(design.device) for each in given), varied)
+    return Restricted(objective, precision.to(device), *masks, varied)
 
 
 def _ml_variances(

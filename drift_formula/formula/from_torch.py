@@ -152,7 +152,11 @@ def _check_ranges(formulas: TorchDistribution, example: Distribution) -> None:
         if name not in allowed or constraints.is_dependent(allowed[name]):
             continue
         suitable = [link for link in LINKS if allowed[name].check(reached[link]).all()]
-        if not (value in suitable if name in formulas.links else allowed[name].check(real(value))):
+        if name in formulas.links:
+            fits = value in suitable
+        else:
+            fits = allowed[name].check(real(formulas.fixed[name]))
+        if not fits:
             remedy = f"Use {suitable[0]!r}" if suitable else "Fix it at a number in that range"
             raise FormulaError(
                 f"{name}={value!r} leaves the range that {formulas.kind.__name__} allows, which is "

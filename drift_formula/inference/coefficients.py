@@ -99,7 +99,7 @@ class Estimates:
         errors, df = self.standard_errors, self.df_resid
         table = coefficient_table(self.names, self.values, errors, df, alpha, "z")
         profiles = self.profiles()
-        for row in np.flatnonzero(self.names.isin(profiles)) if profiles else ():
+        for row in np.flatnonzero(self.names.isin(profiles)).tolist() if profiles else ():
             table.iloc[row, 2:] = from_profile(profiles[self.names[row]], df[row], alpha)
         return table
 

@@ -193,7 +193,7 @@ class Components:
             if total > 0 and np.isfinite([total, shown]).all():
                 least = 1 - variance / total
                 ends = np.sqrt(total * (_chi_squared_interval(shown, least, df, alpha) - least))
-            yield name, math.sqrt(variance), *ends
+            yield name, math.sqrt(variance), ends[0], ends[1]
 
     def correlations(self, critical: float) -> Iterator[tuple[str, float, float, float]]:
         """Yield each estimated correlation, with an interval by Fisher's z transformation."""
@@ -287,7 +287,8 @@ def component_notes(fit: FittedModel) -> Iterator[str]:
         likelihood = f"The log-likelihood, AIC and BIC are those of the marginal likelihood {at},"
         if not fit.family.has_likelihood:
             likelihood = "The quasi-likelihood is integrated"
-        yield f"Variances are by {'REML' if reml else 'maximum likelihood'}. {likelihood} by {rule}."
+        method = "REML" if reml else "maximum likelihood"
+        yield f"Variances are by {method}. {likelihood} by {rule}."
 
 
 def level_effects(fit: FittedModel, placed: IndexedTerm[Term], alpha: float) -> pd.DataFrame:

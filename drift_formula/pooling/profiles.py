@@ -32,7 +32,7 @@ def with_profiles(pooled: Pooled, values: np.ndarray, bounds: Callable[[float], 
     # As in Rubin's rules, the variance between m imputations counts 1 + 1 / m times.
     points += (math.sqrt(1 + 1 / len(values)) - 1) * (values - values.mean(0))
     df = barnard_rubin(pooled.share, len(values), math.inf)  # the intervals have the fits' own
-    chosen = np.flatnonzero(skewed.any(0) & usable)
+    chosen = np.flatnonzero(skewed.any(0) & usable).tolist()
     return replace(pooled, profiles={j: (_mixture(points[..., j].T), df[j]) for j in chosen})
 
 

@@ -72,7 +72,7 @@ class PooledResults:
 
     def __init__(self, results: Sequence[DriftResults], df_complete: float | None) -> None:
         self._results, self._names = tuple(results), results[0].params.index
-        typical = np.mean([_complete_df(each.fitted_model) for each in results])
+        typical = float(np.mean([_complete_df(each.fitted_model) for each in results]))
         self._given, self._complete = bool(df_complete), float(df_complete or max(typical, 1.0))
 
     def _complete_of(self, df: Any) -> Any:
@@ -246,14 +246,15 @@ class PooledResults:
         # With an interaction, the term's test is not that of its coefficient.
         if others or not np.allclose(pvalues, [r.pvalues[name] for r in self._results], 1e-3, 0):
             return from_p_values(pvalues, max(test["df"] for test in tests))
-        row = self._linear.names.get_loc(name)
+        row = list(self._linear.names).index(name)
         df = self._linear.profiles[row][1] if row in self._linear.profiles else self.df[name]
         return self.tvalues[name] ** 2, 1, df, self.pvalues[name]
 
     def _tested(self, label: str) -> tuple[np.ndarray, np.ndarray]:
         """Return each fit's effects of a linear term, as its test has them, and covariances."""
         tests = [each.fitted_model.tests()[label] for each in self._results]
-        if len({np.shape(test.effects) for test in tests}) > 1:  # an effect is not always estimable
+        if len({None if t.effects is None else t.effects.shape for t in tests}) > 1:
+            # An effect is not estimable in every fit.
             return np.empty((len(tests), 0)), np.empty((len(tests), 0, 0))
         if tests[0].effects is not None:
             return np.array([t.effects for t in tests]), np.array([t.covariance for t in tests])

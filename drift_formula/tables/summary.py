@@ -71,8 +71,8 @@ def _constant_parameters(fitted: FittedModel, coefficients: pd.DataFrame) -> pd.
         if each.stated and not (
             fitted.encoder.parts[each.name].labels or each.name in fitted.boundaries
         ):
-            linked = coefficients.loc[full_label(each.name, "Intercept"), columns]
-            rows[each.name] = each.link.inverse(real(linked.tolist())).tolist()
+            linked = coefficients[columns].loc[full_label(each.name, "Intercept")]
+            rows[each.name] = each.link.inverse(real(linked.to_numpy(copy=True))).tolist()
     return pd.DataFrame.from_dict(rows, "index", columns=["estimate", *columns[1:]])
 
 

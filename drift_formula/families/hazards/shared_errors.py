@@ -88,8 +88,8 @@ class SharedGradients:
         independent[codes, ranks] = self._sizes[jumps[first]].sqrt()
         steps = np.column_stack([errors.slopes, errors.loadings, independent])
         before = pd.DataFrame(steps).groupby(strata).cumsum().to_numpy() - steps
-        shares = pd.Series((self.variances / self._sizes).numpy()[jumps])
-        shares = shares.groupby(pieces[jumps]).cumsum().to_numpy()
+        each = pd.Series((self.variances / self._sizes).numpy()[jumps])
+        shares = each.groupby(pieces[jumps]).cumsum().to_numpy()
         places = np.tile(jumps + 1, 2), np.append(pieces[jumps], pieces[jumps] + len(codes))
         given = np.append(np.ones(len(jumps)), shares), places
         matrix = sparse.csr_array(given, shape=(len(pieces) + 1, 2 * len(codes)))

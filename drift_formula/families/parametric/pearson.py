@@ -7,7 +7,7 @@ distribution keeps its maximum likelihood estimates, and its likelihood is raise
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -78,9 +78,10 @@ class Tempered(Likelihood):
         return {pair: self.power * each for pair, each in self.inner.information(eta).items()}
 
     def derivatives(self, eta: Predictors) -> RowDerivatives:
+        others: list[Any]
         values, *others = self.inner.derivatives(eta)
         scaled = ({key: self.power * each for key, each in part.items()} for part in others)
-        return RowDerivatives(self.power * values, *scaled)  # type: ignore[arg-type]
+        return RowDerivatives(self.power * values, *scaled)
 
 
 def _tempered(power: float, likelihood: Likelihood, eta: Callable[[], Predictors]) -> Likelihood:

@@ -94,7 +94,7 @@ class SmoothCox(Transformation):
 
         def adapted(location: Tensor) -> Setup | None:
             jumps = _jumps(sample, flow_terms, location)
-            return jumps and setup(jumps)
+            return None if jumps is None else setup(jumps)
 
         return replace(setup(None), adapted=adapted)
 

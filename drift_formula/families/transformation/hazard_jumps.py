@@ -52,7 +52,7 @@ def find_jumps(rows: Dataset, location: np.ndarray, strata: np.ndarray) -> TimeC
     edges = times[np.unique([*places, *heaped, len(times) - 1])]
     if len(edges) <= _FEWEST_CELLS:
         return None
-    events = np.bincount(np.searchsorted(edges, times), counts)[1:]
+    events = np.bincount(np.searchsorted(edges, times), counts)[1:].astype(float)
     exits = _AtRisk(edges, np.where(ended, response.upper, response.lower))
     entries = _AtRisk(edges, np.zeros(1) if response.entry is None else response.entry)
     risks = weights * np.exp((np.median(location) - location).clip(-15, 15))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from drift_formula.data.dataset import Dataset
 from drift_formula.data.rounding import snap_to, tied_together
@@ -63,9 +64,9 @@ class TiedTimes:
         kept = np.diff(cuts, prepend=0, append=np.inf) > 0
         return replace(
             periods,
-            table=periods.table[kept],
+            table=periods.table[torch.as_tensor(kept)],
             cuts=real(cuts[kept[:-1]]),
-            middles=periods.middles[kept],
+            middles=periods.middles[torch.as_tensor(kept)],
             shown=max(int(kept[: periods.shown].sum()), 2),
         )
 

@@ -265,7 +265,7 @@ class ParametricHurdle(WithHurdle, Parametric):
 
 
 @dataclass(frozen=True)
-class TransformationHurdle(WithHurdle, Transformation):
+class TransformationHurdle(WithHurdle, Transformation):  # type: ignore[misc]
     modifies: ClassVar = Transformation
 
     @property
@@ -273,8 +273,8 @@ class TransformationHurdle(WithHurdle, Transformation):
         """No effect can vary along the flow, which leaves out the zeros."""
         return None
 
-    def designs(self, rows: Dataset) -> dict[str, DesignMatrix]:
-        return super().designs(_with_stand_ins(rows))
+    def designs(self, rows: Dataset, exact: bool = False) -> dict[str, DesignMatrix]:
+        return super().designs(_with_stand_ins(rows), exact)
 
     def for_adam(
         self, setup: Setup, rows: Dataset, seed: torch.Generator

@@ -27,7 +27,7 @@ def autocorrelation(residuals: np.ndarray, periods: np.ndarray, sample: Sample) 
     if lagged and len(lagged) == len(terms):
         return
     totals = np.bincount(periods, residuals)
-    products, squares, found = totals[1:] * totals[:-1], totals @ totals, []
+    products, squares, found = totals[1:] * totals[:-1], float(totals @ totals), []
     for name, codes in _groups(sample):
         # The total of each group at each of its times, in order.
         cells, places = np.unique(codes * len(totals) + periods, return_inverse=True)

@@ -209,12 +209,10 @@ def train_outcome_network(
     logs = torch.zeros(2, dtype=torch.float32, device=device, requires_grad=True)
 
     def losses(chosen: Tensor, held_out: Tensor, seed: torch.Generator | None) -> Tensor:
-        outputs = ensemble(features[chosen].to(device), seed)
-        outputs = (outputs @ mixing if len(parts) > 1 else outputs).unbind(-1)
-        flat, (log_sigma, log_factor) = (
-            chosen.expand(outputs[0].shape).flatten().to(device),
-            PACE * logs,
-        )
+        unmixed = ensemble(features[chosen].to(device), seed)
+        outputs = (unmixed @ mixing if len(parts) > 1 else unmixed).unbind(-1)
+        flat = chosen.expand(outputs[0].shape).flatten().to(device)
+        log_sigma, log_factor = PACE * logs
         shifted = {name: values[flat] for name, values in eta.items()}
         for part, output, changes in zip(parts, outputs, joint, strict=True):
             output = term.gain * output + changes(chosen)
