@@ -45,7 +45,12 @@ def searched_quantile(distribution: PredictiveDistribution, z: Tensor) -> Tensor
     with torch.no_grad():
         mean, variance = distribution.rough_moments()
         search = _count_quantile if distribution.support.discrete else _continuous_quantile
-        return search(distribution, z, mean, variance.clamp(max=1e300))
+        found = search(distribution, z, mean, variance.clamp(max=1e300))
+    if len(z) == 1:
+        return found
+    # Each search stops at a tolerance, which could leave the quantiles of a spike out of order.
+    order = z.argsort(0).expand_as(found)
+    return found.scatter(0, order, found.gather(0, order).cummax(0).values)
 
 
 def _count_quantile(

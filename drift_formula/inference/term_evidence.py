@@ -6,11 +6,10 @@ from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.fitted.lazy import Lazy
 from drift_formula.fitted.model import FittedModel, TermTest
 from drift_formula.fitted.views import viewed_terms
-from drift_formula.fitting.checks.random_effects import (
-    likelihood_ratios,
-)
+from drift_formula.fitting.checks.random_effects import likelihood_ratios
 from drift_formula.fitting.covariance import robust
 from drift_formula.fitting.covariance.dependence import Dependence
+from drift_formula.fitting.covariance.serial import pooled_serial_scores
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.restricted import unrestricted
 from drift_formula.inference.shape_checks import within_shapes
@@ -79,6 +78,8 @@ def _score_spreads(
     if meat is None:
         return ScoreSpreads(found.unconstrained(), expected, None)
     null = robust.null_covariances(design, found, dependence)
-    alone = not (dependence.grouped or dependence.serial)
-    pooled = robust.pooled_variance_scores(design, found) if alone else None
+    if dependence.serial:
+        pooled = pooled_serial_scores(design, found, dependence)
+    else:
+        pooled = None if dependence.grouped else robust.pooled_variance_scores(design, found)
     return ScoreSpreads(found.unconstrained(), expected, meat, null, pooled)

@@ -12,6 +12,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from numpy.testing import assert_allclose
+from scipy import stats
 
 from drift_formula import LoairModel, load
 
@@ -80,7 +81,7 @@ class Asked:
         if case.name == "multinomial":
             self.which = "probabilities"
         if case.name in QUASI:
-            self.which, self.point = "mean", None
+            self.which, self.point = "mean" if case.name == "quasipoisson" else "proportion", None
         self.weights = rows["w"] if "w" in rows else rows.get("p", pd.Series(1, rows.index))
 
     def of_class(self, name, term):
@@ -118,14 +119,20 @@ def within(table, estimate, lower="lower", upper="upper"):
     assert table[estimate].notna().any(), "there is no estimate"
 
 
-@checks("params", "bse", "tvalues", "pvalues", "conf_int", "cov_params", "t_test", "wald_test")
+@checks("params", "bse", "tvalues", "pvalues", "conf_int", "cov_params", "t_test", "df_resid")
 def coefficients(results, asked):
     params, known = results.params, results.bse.notna().to_numpy()
-    assert_allclose(results.tvalues, params / results.bse)
+    assert (results.df_resid[known] > 0).all()
+    assert_allclose(results.pvalues, 2 * stats.t.sf(abs(results.tvalues), results.df_resid))
     assert_allclose(np.diag(results.cov_params())[known], results.bse[known] ** 2)
-    assert_allclose(results.conf_int().mean(axis=1)[known], params[known], atol=1e-9)
+    assert_allclose(results.conf_int(method="wald").mean(axis=1)[known], params[known], atol=1e-9)
+    if known.any():
+        within(results.conf_int().assign(estimate=params), "estimate", 0, 1)
+    wald = 2 * stats.t.sf(abs(params / results.bse), results.df_resid)
+    if "Firth" not in str(results.summary()):  # whose statistics are roots of likelihood ratios
+        assert_allclose(results.tvalues, params / results.bse)
     for place in np.flatnonzero(known)[:1]:
-        row, pvalue = np.eye(len(params))[[place]], results.pvalues.iloc[place]
+        row, pvalue = np.eye(len(params))[[place]], wald[place]
         assert_allclose(results.t_test(row).pvalue, pvalue, atol=1e-9)
         assert_allclose(results.wald_test(row).pvalue, pvalue, atol=1e-9)
 
@@ -148,16 +155,21 @@ def thresholds(results, asked):
     assert (np.diff(results.thresholds.iloc[:3]) > 0).all()
 
 
-@checks("random_sd", "random_cov", "random_effects", "marginal_llf")
+@checks("random_sd", "random_cov", "random_effects")
 def random_terms(results, asked):
     quasi = asked.case.name in QUASI  # which has no likelihood
     if not len(results.random_sd):
-        return quasi or assert_allclose(results.marginal_llf, results.llf)
+        for name in () if quasi else ("llf", "aic", "bic"):
+            assert_allclose(getattr(results, f"marginal_{name}"), getattr(results, name))
+        return
+    assert quasi or not min(results.marginal_aic, results.marginal_bic) < -2 * results.marginal_llf
     term = next(label for label in results.term_tests().index if "|" in label)
     term = asked.of_class(results.random_sd.index[0], term)
     assert_allclose(results.random_cov(term).iloc[0, 0], results.random_sd.iloc[0] ** 2, atol=1e-12)
     within(results.random_effects(term), "estimate")
-    assert quasi or results.marginal_llf <= results.llf + 1e-6
+    if not quasi and results.marginal_llf > results.llf + 1e-6:  # which is at the REML estimates
+        by_ml = results.model.fit(**asked.case.options | {"reml": False})
+        assert results.marginal_llf <= by_ml.llf + 1e-6
     marginal = results.predict(asked.new, asked.which, asked.point, marginal=True)
     assert np.isfinite(marginal).any()
     if not asked.case.has("(."):  # a dot in the other part takes h as a covariate
@@ -165,7 +177,7 @@ def random_terms(results, asked):
         assert_allclose(new_group, marginal, atol=1e-9)
 
 
-@checks("llf", "edf", "aic", "bic", "nobs")
+@checks("llf", "edf", "aic", "bic", "nobs", "marginal_llf", "marginal_aic", "marginal_bic")
 def criteria(results, asked):
     assert np.isfinite(results.llf)
     assert_allclose(np.nan_to_num(results.aic - 2 * results.edf + 2 * results.llf), 0, atol=1e-8)
@@ -310,7 +322,9 @@ def residuals(results, asked):
 def averages(results, asked):
     which, at, rows = asked.which, asked.point, asked.rows
     each, found = results.predict(rows, which, at), results.average(which, at)
-    weights = asked.weights[each.notna()]
+    weights = (asked.weights * (rows.get("trials", 1) if which == "proportion" else 1))[
+        each.notna()
+    ]
     within(found, "estimate")
     if "|" not in "".join(results.term_tests().index):
         assert_allclose(found["estimate"], np.average(each.dropna(), weights=weights), atol=1e-6)

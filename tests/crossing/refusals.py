@@ -99,11 +99,13 @@ REFUSALS = [
     Refusal(ALL, ["fit"], "varying", lambda case: _has_hurdle(case) and case.has("varying(")),
     Refusal(ALL, ["proportionality"], "flow", _has_hurdle),
     Refusal({"clogit"}, ["likelihood"], "probabilit"),
-    Refusal({"clogit"}, ["distribution", "moments", "restricted_mean", "forecast"], "distribution"),
+    Refusal({"clogit"}, ["distribution", "moments", "restricted_mean"], "probabilit"),
+    Refusal({"clogit"}, ["forecast"], "distribution"),
     Refusal({"clogit"}, ["plot_distribution", "plot_diagnostics", "comparison"], "clogit"),
     # families.md
     Refusal(QUASI, ["distribution", "moments", "restricted_mean", "forecast"], "only a mean"),
-    Refusal(QUASI, ["likelihood", "criteria", "plot_distribution"], "only a mean"),
+    Refusal(QUASI, ["likelihood", "criteria"], "only a mean"),
+    Refusal(QUASI, ["plot_distribution"], "only a mean|needs a covariate"),
     Refusal(QUASI, ["likelihood_ratio"], "F test", lambda c: _has_scale_terms(c) or c.has("| h)")),
     # multinomial.md
     Refusal({"multinomial"}, ["fit"], "takes no", _has(*LOCATION_ONLY, "offset(", "shape=")),
@@ -111,6 +113,7 @@ REFUSALS = [
         {"multinomial"}, ["distribution", "moments", "restricted_mean", "forecast"], "no order"
     ),
     Refusal({"multinomial"}, ["proportionality"], "flow"),
+    Refusal({"multinomial"}, ["fit"], "maxlags", lambda case: case.options == {"cov_type": "HAC"}),
     # survival.md
     Refusal(PARTIAL_LIKELIHOODS, ["fit"], "joint", _has("joint(")),
     Refusal(PARTIAL_LIKELIHOODS, ["adam"], "adam"),

@@ -16,11 +16,12 @@ gamma_glm <- function(fit) {
   list(llf = sum(fit$prior.weights * dgamma(fit$y, shape, scale = fitted(fit) / shape, log = TRUE)),
        params = unname(c(coef(fit), -log(shape))), mean = unname(fitted(fit)[1:5]))
 }
-# The mean's standard errors are glm's, given the dispersions, and the scale's are from its expected information.
+# The mean's standard errors are glm's, given the dispersions, and the scale's are from its observed information.
 gamma_lss <- function(fit) {
   shape <- exp(-fitted(fit)[, 2]); Z <- model.matrix(~z, d)
   mean <- glm(cost ~ x + g, Gamma("log"), cbind(d, shape), weights = shape, control = tight)
-  scale <- solve(crossprod(Z * shape * (shape * trigamma(shape) - 1), Z))
+  r <- d$cost / fitted(mean); score <- log(shape * r) + 1 - digamma(shape) - r
+  scale <- solve(crossprod(Z * shape * (shape * trigamma(shape) - 1 - score), Z))
   list(llf = as.numeric(logLik(fit)), params = unname(coef(fit)),
        bse = unname(sqrt(c(diag(vcov(mean)), diag(scale)))), mean = unname(fitted(fit)[1:5, 1]))
 }

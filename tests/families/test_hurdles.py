@@ -177,7 +177,8 @@ def test_zero_inflation_takes_a_level_of_only_zeros_for_extra_zeros():
     with pytest.warns(DataWarning, match="0 throughout a level of g"):
         results = drift("visits | x + g | zero = g ~ poisson(zero='inflated')", data).fit()
     assert results.converged and np.isnan(results.params["g[T.c]"])
-    assert results.predict()[data["g"] == "c"].max() < 0.1
+    with pytest.warns(DataWarning, match="their location depends on columns that were dropped"):
+        assert results.predict()[data["g"] == "c"].max() < 0.1
 
 
 @pytest.mark.parametrize("name", ["gamma", "drift"])

@@ -155,8 +155,9 @@ def numbers(results, frame):
         "bse": results.bse,
         "predictions": results.predict(frame, *asked),
         "limits": limits[["lower", "upper"]],
-        "loglikeobs": results.llf if asked else results.loglikeobs(frame),
     }
+    if "~ quasi" not in repr(results):
+        values["loglikeobs"] = results.llf if asked else results.loglikeobs(frame)
     return {name: np.ravel(value).tolist() for name, value in values.items()}
 
 

@@ -87,6 +87,7 @@ def test_a_file_gives_the_answers_of_its_fit(version, name, data):
     expected = recorded(version, name)
     results = opened(version, name, data)
     calls = made.asked.questions(results, ROWS, **expected["setting"])
+    calls["training refit"] = lambda: results.model.fit(reml=False).params  # as the releases did
     if data and (version, name) == (1, "weibull"):  # The release's test ignored the clusters.
         unclustered = opened(version, name, data)
         unclustered.fitted_model.options.update(cov_type="nonrobust", groups=None)

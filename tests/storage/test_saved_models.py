@@ -87,12 +87,13 @@ def test_no_key_of_format_2_is_renamed_or_dropped_without_an_upgrade(folder):
     drift(
         "y | te(x, z) + s(.) + pair(x, z) + interactions(1) ~ normal", gaps, missing="keep"
     ).fit().save(folder / "gaps")
-    for name in (*NAMES, "gaps"):
+    load(made.FOLDERS[2] / "survey.drift").save(folder / "old")  # which keeps a key of its own
+    for name in (*NAMES, "gaps", "old"):
         with zipfile.ZipFile(folder / name) as file:
             written |= keys_of(json.loads(file.read("model.json")))
     pinned = json.loads((HERE / "format_2_keys.json").read_text())
     keys = {f"{holder}.{key}" for holder, keys in pinned.items() for key in keys.split()}
-    assert not {MOVED.get(key, key) for key in keys} - written
+    assert {MOVED.get(key, key) for key in keys} - written == set()
 
 
 # Without its rows, a file rounds step baselines, small groups and LoAIR's errors.

@@ -152,9 +152,10 @@ class Profiler:
         tilt = self.precision * self.theta - self._at.gradient
         newton = Newton(objective, self.penalties, lambda: None, self.theta, linear_term=tilt)
         mode = newton.find_mode(newton.expand(start), self.precision, free, _TOLERANCE, _MOST_STEPS)
+        if mode.failure or not math.isfinite(mode.at.value):
+            return mode, math.nan
         shrunk = float(self.precision @ (self.theta.square() - mode.at.theta.square())) / 2
-        loss = self._at.value - mode.at.value - mode.decrement / 2 - shrunk
-        return mode, math.nan if mode.failure else loss
+        return mode, self._at.value - mode.at.value - mode.decrement / 2 - shrunk
 
     def likelihood_ratio(self, index: Tensor) -> float:
         """Return the statistic of the test that these coefficients are 0, or NaN if it fails."""

@@ -150,8 +150,8 @@ class Parametric(Family):
         if not self.formulas.overdispersion_remedy:
             return np.zeros(3)
         mean = (distribution := fitted()).moment(1)
-        variance = distribution.moment(2, mean).numpy().clip(1e-300)
-        squares = (rows.outcomes.value - mean.numpy()) ** 2
+        variance = distribution.moment(2, mean).numpy().clip(1e-300, 1e300)
+        squares = (rows.outcomes.value - mean.numpy()).clip(-1e150) ** 2
         # A squared Pearson residual has about the variance 2 + 1 / variance, and is weighted by its
         # inverse. The residuals themselves would overflow where a variance is almost 0.
         shares = rows.weights / (2 * variance + 1)

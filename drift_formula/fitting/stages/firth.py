@@ -15,6 +15,8 @@ from drift_formula.fitting.checks.convergence import infinite_thresholds, separa
 from drift_formula.fitting.model_design import ModelDesign, ProgressCallback
 from drift_formula.terms.linear import Intercept
 
+_FAR = 5  # standard errors
+
 
 def reduce_bias(
     design: ModelDesign,
@@ -30,6 +32,8 @@ def reduce_bias(
     """
     if estimate.failure and wanted is not False and not design.rows.outcomes.exact.all():
         estimate = replace(estimate, separated=_separated_alone(design, estimate, on_progress))
+        if not estimate.separated.any():
+            estimate = replace(estimate, separated=_run_away(design, estimate, on_progress))
     if complete := separates_every_row(design, estimate):
         location = design.layout.mask("location")
         estimate = replace(estimate, separated=estimate.active.where(location, estimate.separated))
@@ -68,6 +72,21 @@ def _separated_alone(
     start, device = replace(design.start(), active=plain), design.device
     given = design.fixed_objective, design.penalties.to(device), start.to(device), on_progress
     return maximise(*given, selects=False).separated.cpu() | failed.separated
+
+
+def _run_away(design: ModelDesign, failed: Estimate, on_progress: ProgressCallback) -> Tensor:
+    """Return a mask of the coefficients that lie far beyond Firth's estimates, and fit better.
+
+    Rounding error can end a separated fit before its steps show the cause. Without separation, the
+    two estimates differ by less than a standard error.
+    """
+    if len(design.penalties) or not failed.theta.isfinite().all():
+        return failed.separated
+    reduced = design.for_firth(_reducible(design, failed))
+    found = _refit(reduced, failed, False, on_progress)
+    before, after = (design.objective.value(e.theta.to(design.device)) for e in (failed, found))
+    far = (failed.theta - found.theta).abs() > _FAR * found.covariance.diagonal().sqrt()
+    return far & reduced.firth_coefficients & failed.active & (before > after and not found.failure)
 
 
 def _refit(
