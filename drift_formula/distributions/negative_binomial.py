@@ -44,7 +44,9 @@ class NegativeBinomial(ParametricDistribution):
         size, odds = (-eta["scale"]).exp().numpy(), (eta["location"] + eta["scale"]).numpy()
         upper = special.betainc(y.numpy() + 1, size, special.expit(odds))
         lower = special.betainc(size, y.numpy() + 1, special.expit(-odds))
-        return np.where(upper < 0.999, 1 - upper, lower), upper
+        # Where the odds are large, their probability rounds to 1 and only `lower` is accurate.
+        upper = np.where((odds > 0) & (lower < 0.999), 1 - lower, upper)
+        return np.where((odds <= 0) & (upper < 0.999), 1 - upper, lower), upper
 
     def moments(self, eta: Predictors) -> tuple[Tensor, Tensor]:
         mean = eta["location"].exp()
