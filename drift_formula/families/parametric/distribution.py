@@ -88,7 +88,8 @@ class ParametricPredictive(PredictiveDistribution):
         side = torch.where(lower < upper, -1.0, 1.0)
         logs = lower.minimum(upper).log()
         if (far := logs < _UNDERFLOW).any():
-            logs = self._far_tail(y, side, eta).where(far, logs)
+            # At huge values a log density is rounding error, which must not undo the underflow.
+            logs = self._far_tail(y, side, eta).clamp(max=_UNDERFLOW).where(far, logs)
         scores = -side * real(special.ndtri_exp(logs.numpy()))
         return scores.masked_fill(above, math.inf).masked_fill(below, -math.inf)
 
