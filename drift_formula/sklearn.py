@@ -286,10 +286,8 @@ class DriftClassifier(ClassifierMixin, _FormulaEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "DriftClassifier":
         """Fit the formula to the labels ``y``. ``sample_weight`` is as for the regressor."""
-        frame = self._features(X, reset=True)
-        labels = validate_data(
-            self, y=column_or_1d(y, warn=True) if y is not None else y, reset=False
-        )
+        labels = validate_data(self, y=y if y is None else column_or_1d(y, warn=True))
+        frame = self._features(X, reset=True)  # second, as the check of y forgets their names
         check_classification_targets(labels)
         self.classes_, codes = np.unique(labels, return_inverse=True)
         names = [*map(level_name, self.classes_)]

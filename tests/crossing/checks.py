@@ -205,7 +205,9 @@ def _check_twins(outcome, case, rows, results, repeat):
         return  # their validation rows are drawn by position
     changes, at = ["units", "order"], points(rows)
     expected = _answers(case, results, rows, at)
-    if "p" in rows or ("w" in rows and "lags" not in case.formula):  # a series has one row a time
+    # A series has one row a time. The weights of a share are trials, and its dispersion is a row's.
+    repeatable = "lags" not in case.formula and (case.name, "share" in rows) != ("quasibinomial", 1)
+    if "p" in rows or ("w" in rows and repeatable):
         changes.append("weights")
     rng, alone = np.random.default_rng([case.seed, 3]), [[change] for change in changes]
     for some in [changes, *alone, changes, changes] if repeat else [changes]:

@@ -113,9 +113,9 @@ def test_the_data_of_those_cases_have_not_changed():
 
 
 def test_hard_data_give_a_proper_invariant_fit_or_a_data_error():
-    pool = [drawn(seed) for seed in range(150)]
+    pool = [drawn(seed) for seed in range(400)]
     by_model = ([case for case in pool if case.variant == variant] for variant in VARIANTS)
-    cases = [case for each in by_model for case in each[:6]]  # more would take too long
+    cases = [case for each in by_model for case in each[:5]]  # more would take too long
     outcomes = {case.seed: examine(case, check_one_twin, hard=True) for case in cases}
     assert not {seed: each.faults for seed, each in outcomes.items() if each.faults}
     converged = [case.variant for case in cases if outcomes[case.seed].converged]
