@@ -73,3 +73,9 @@ def test_a_hurdle_s_zeros_keep_the_chi_squared_test():
     full, restricted = (drift(formula, rows).fit() for formula in formulas)
     statistic, pvalue, df = full.compare_lr_test(restricted)
     assert pvalue == pytest.approx(stats.chi2.sf(statistic, df))
+
+
+def test_a_separation_that_overflows_the_information_still_has_an_interval():
+    rows = simulate("independent", "cox", 15, 498)
+    _, estimate, lower, upper = analyse("independent", "cox", rows)
+    assert 0 < lower < estimate < upper < np.inf

@@ -138,7 +138,9 @@ def without_penalty(design: ModelDesign, estimate: Estimate) -> tuple[float, Ten
     shortfall = mode.at.value - at.value if mode.at.value > at.value else 0.0
 
     factor = cholesky(restrict(with_ridge(estimate.information, precision), active))[0]
-    lost = (at.information - mode.at.information).cpu().nan_to_num() * active.outer(active)
+    # Its information overflows only far out in a complete separation, where none is left.
+    left = mode.at.information if mode.at.information.isfinite().all() else 0.0
+    lost = (at.information - left).cpu().nan_to_num() * active.outer(active)
     half = torch.linalg.solve_triangular(factor, lost, upper=False)
     shares, axes = torch.linalg.eigh(torch.linalg.solve_triangular(factor, half.T, upper=False))
     root = torch.linalg.solve_triangular(factor.T, axes * shares.clamp(0, 1).sqrt(), upper=True)
