@@ -54,16 +54,19 @@ def check_proportionality(fit: FittedModel) -> pd.DataFrame:
     family, varying = fit.family, fit.predictors["location"].varying
     by_ranks = family.support.steps or family.partial_llf is not None
     if by_ranks or (varying and family.varies_by_period(fit.encoder)):
-        widths, score, covariance = trend_scores(fit, rows, dependence)
+        widths, score, covariances = trend_scores(fit, rows, dependence)
     else:
-        widths, score, covariance = _flow_scores(fit, rows, dependence)
+        widths, score, *covariances = _flow_scores(fit, rows, dependence)
     spans = dict(zip(widths, torch.arange(len(score)).split(list(widths.values())), strict=True))
     spans = {k: v for k, v in spans.items() if all(k != term.main.label for term in varying)}
     if not spans:
         raise ValueError("Every effect varies already. term_tests() has the tests of constancy.")
     spans["global"] = torch.cat(list(spans.values()))
     df = None if dependence.survey is None else dependence.survey.df
-    table = [_test(score[index], covariance[index][:, index], df) for index in spans.values()]
+    table = [
+        max((_test(score[at], each[at][:, at], df) for each in covariances), key=lambda t: t[-1])
+        for at in spans.values()
+    ]
     return pd.DataFrame(table, pd.Index(list(spans), name="term"), ["statistic", "df", "pvalue"])
 
 

@@ -140,8 +140,12 @@ def scaled_residuals(fit: FittedModel, rows: Dataset) -> Scaled:
 
 def trend_scores(
     fit: FittedModel, rows: Dataset, dependence: Dependence
-) -> tuple[dict[str, int], Tensor, Tensor]:
-    """Return each effect's width, the scores of its product with time, and their covariance."""
+) -> tuple[dict[str, int], Tensor, list[Tensor]]:
+    """Return each effect's width, the scores of its product with time, and their covariances.
+
+    Under a few hundred events, the information is too small where the scores are large. So unless
+    the test is to be that of ``cox.zph``, the events' own products are a second estimate.
+    """
     events = _Events.of(fit, rows)
     sets, count, free = events.at.sets, events.count, events.free
     clock = time_scale(rows, sets.times)
@@ -154,14 +158,17 @@ def trend_scores(
     regression = torch.cholesky_solve(shared, cholesky(nuisance)[0]).T
     covariance = events.information(clock[sets.sets].square())[:count, :count]
     widths = {label: block.shape[1] for label, block in events.effects.items()}
-    trend = clock[sets.event_set[ended]] @ scores[:, :count]
+    trends = clock[sets.event_set[ended], None] * scores[:, :count]
 
     def totals(groups: Columns) -> Tensor:
         groups = groups if events.origin is None else groups.take(events.origin)
         plain, timed = (events.at.score_totals(groups, f) for f in (torch.ones_like(clock), clock))
         return timed[:, :count] - plain[:, free] @ regression.T
 
-    covariance = (
+    found = [
         dependence.covariance(totals) if dependence.grouped else covariance - regression @ shared
-    )
-    return widths, trend - regression @ level, covariance
+    ]
+    if not (dependence.grouped or fit.family.support.steps):
+        own = trends - scores[:, free] @ regression.T
+        found.append((own / events.at.weights[ended, None]).T @ own)
+    return widths, trends.sum(0) - regression @ level, found

@@ -1,6 +1,7 @@
 """Every method tests the same effect on the same degrees of freedom, and holds its size."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
@@ -79,3 +80,16 @@ def test_a_separation_that_overflows_the_information_still_has_an_interval():
     rows = simulate("independent", "cox", 15, 498)
     _, estimate, lower, upper = analyse("independent", "cox", rows)
     assert 0 < lower < estimate < upper < np.inf
+
+
+@pytest.mark.filterwarnings("ignore:Proportionality is rejected")
+def test_the_check_of_proportional_hazards_holds_its_size_with_few_events():
+    rejected = {"cox": 0, "coxph": 0}
+    for rng in map(np.random.default_rng, range(150)):
+        rows = pd.DataFrame(rng.normal(size=(100, 7)), columns=[*"abcdfgh"])
+        time, end = rng.exponential(np.exp(-rows.sum(axis=1) / 4)), rng.uniform(0, 3.5, 100)
+        rows = rows.assign(t=np.minimum(time, end), e=time < end)
+        for model in rejected:
+            results = drift(f"Surv(t, e) | a + b + c + d + f + g + h ~ {model}", rows).fit()
+            rejected[model] += results.check_proportionality().pvalue["global"] < 0.05
+    assert rejected["cox"] <= 10 < rejected["coxph"]  # which is the test of R's cox.zph

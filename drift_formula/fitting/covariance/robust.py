@@ -15,6 +15,7 @@ from drift_formula.engine.device import whole
 from drift_formula.engine.optimise.linear_algebra import cholesky, restrict, solve, with_ridge
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.engine.row_sum import RowSum
+from drift_formula.engine.survival.partial_likelihood import PartialLikelihood
 from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitting.covariance.dependence import Dependence, SurveyDesign
 from drift_formula.fitting.covariance.leverage import ClusterLeverage, hc3_covariance, hc3_scores
@@ -233,15 +234,17 @@ def expected_information(design: ModelDesign, estimate: Estimate) -> Tensor | No
         return None
     if not estimate.covariance.isfinite().all():
         return None
-    if not isinstance(design.objective, RowSum):  # whose information is a mean over sets or nodes
+    constants = design.family.absorbed_columns(rows)
+    # A partial likelihood is nearly Poisson's, if its risk sets differ only by strata with columns.
+    of_ranks = isinstance(design.objective, PartialLikelihood) and rows.outcomes.entry is None
+    if coupled and not (of_ranks and len(constants) > len(design.family.flow_terms)):
         return estimate.information
-    theta, objective = estimate.theta.to(design.device), design.objective
+    theta, objective = estimate.theta.to(design.device), design.independent(estimate.theta)
     eta, weights = objective.eta(theta), objective.weights.cpu()
     location = eta["location"].cpu().round(decimals=8)  # so that copies of a row are tied
     quantiles = QuantileScale.of(*tally(location.numpy(), rows.weights))
     bins = bin_codes(quantiles.standardise(location), quantiles, int(weights.sum() ** 0.5 / 3) + 1)
     information = averaged_information(objective, theta, "location", bins)
-    constants = design.family.absorbed_columns(rows)
     matrix = design.matrix([*constants, *(b.columns for b in design.blocks["location"])], weights)
     gram = matrix.cross(matrix, weights * information)
     count = sum(block.width for block in constants)
