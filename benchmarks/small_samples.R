@@ -19,23 +19,26 @@ sampled <- function(d) svydesign(~g, strata = ~stratum, weights = ~w, data = d)
 
 analyse <- switch(paste(design, if (is.null(family)) model else "glm"),
   "independent glm" = function(d) {
-    wald(fit <- linear(d), if (model %in% c("logit", "poisson")) Inf else fit$df.residual)
+    fit <- linear(d)
+    wald(fit, if (model %in% c("logit", "poisson")) Inf else fit$df.residual)
   },
   "independent negbin" = function(d) wald(glm.nb(fixed, d)),
   "independent polr" = function(d) wald(polr(factor(y) ~ a + x + z, d, Hess = TRUE)),
   "independent coxph" = function(d) wald(coxph(timed, d)),
   "independent weibull" = function(d) wald(survreg(timed, d)),
   "random glm" = function(d) {
-    if (model != "normal") return(wald(fit <- glmer(mixed, d, family), b = fixef(fit), se = coef(summary(fit))[, 2]))
-    table <- coef(summary(lmer(mixed, d)))
-    wald(NULL, table[c("a", "x"), "df"], table[, 1], table[, 2])
+    table <- coef(summary(if (model == "normal") lmer(mixed, d) else glmer(mixed, d, family)))
+    wald(NULL, if (model == "normal") table[c("a", "x"), "df"] else Inf, table[, 1], table[, 2])
   },
   "cluster glm" = function(d) {
     table <- coef_test(fit <- linear(d), "CR2", cluster = d$g)
     wald(fit, table$df_Satt[2:3], se = setNames(table$SE, names(coef(fit))))
   },
   "cluster coxph" = function(d) wald(coxph(timed, d, cluster = g)),
-  "survey glm" = function(d) wald(fit <- svyglm(fixed, sampled(d), family = family), fit$df.residual),
+  "survey glm" = function(d) {
+    fit <- svyglm(fixed, sampled(d), family = family)
+    wald(fit, fit$df.residual)
+  },
   "survey coxph" = function(d) wald(svycoxph(timed, sampled(d)))
 )
 safely <- function(d) tryCatch(suppressMessages(suppressWarnings(analyse(d))), error = function(e) rep(NA, 4))

@@ -13,6 +13,8 @@ from drift_formula.distributions.parameters import IDENTITY, LOCATION, SCALE, SH
 from drift_formula.engine.row_sum import Pairs, Predictors
 
 _EDGE = 1e-8  # the value of 1 + shape z at which the support is taken to end
+_IRREGULAR = -0.5  # the shape below which the information is infinite
+_GUMBEL = 1e-12  # a fixed shape of 0, which no starting value or estimate equals
 _NOTE = (
     "Coefficients named shape: are effects on the shape xi. The upper tail is heavy if xi > 0, and "
     "ends at location - sigma / xi if xi < 0. The c of scipy's genextreme is -xi."
@@ -72,6 +74,7 @@ class ExtremeValue(LocationScale):
         replace(SCALE, variance_power=0),
         Parameter("shape", IDENTITY, "shape", SHAPE, note=_NOTE),
     )
+    curved_quantiles = True
 
     def standard_log_density(self, z: Tensor, eta: Predictors) -> Tensor:
         """Outside the support it falls steeply but stays finite, which leads a fit back inside."""
@@ -104,8 +107,20 @@ class ExtremeValue(LocationScale):
         """A Gumbel distribution that is wide enough for any outlier."""
         return {"location": 0.0, "scale": math.log(variance) / 2 - math.log(self.spread)}
 
+    def replacements(self, eta: Predictors) -> dict[str, float]:
+        """With a shape below -1, the likelihood is unbounded at a fit through the largest rows."""
+        return {"shape": _GUMBEL} if eta["shape"].min() < _IRREGULAR else {}
+
+    def boundaries(self, eta: Predictors) -> dict[str, str]:
+        if not (eta["shape"] == _GUMBEL).all():
+            return {}
+        return {
+            "shape": "These rows cannot estimate the shape, since the likelihood grows without "
+            "bound as it falls. So it is fixed at 0, which is the Gumbel distribution."
+        }
+
     def warnings(self, fitted: Callable[[], Predictors]) -> Iterator[str]:
-        if (least := float(fitted()["shape"].min())) < -0.5:
+        if (least := float(fitted()["shape"].min())) < _IRREGULAR:
             yield (
                 f"The shape falls to {least:.2f}: the response ends abruptly at an upper bound. "
                 "Below -0.5 the usual standard errors do not hold, and below -1 the likelihood has "

@@ -52,6 +52,8 @@ class ParametricDistribution:
         Roughly how many numbers `tails` holds for each value, from which chunk sizes follow.
     canonical : bool
         Whether the location's observed information equals the expected one.
+    curved_quantiles : bool
+        Whether its outer quantiles are so nonlinear in a shape that their intervals must follow it.
     overdispersion_remedy : str
         What to do about data that vary more than the fit allows, if they can.
     limiting_cases : dict
@@ -69,6 +71,7 @@ class ParametricDistribution:
     pearson_dispersion: ClassVar[bool] = False
     width: ClassVar[int] = 4
     canonical: ClassVar[bool] = False
+    curved_quantiles: ClassVar[bool] = False
     overdispersion_remedy: ClassVar[str] = ""
     limiting_cases: ClassVar[Mapping[str, str]] = {}
 

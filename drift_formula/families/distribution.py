@@ -82,6 +82,11 @@ class PredictiveDistribution:
         """Return the distribution with some of its linear predictors replaced."""
         return replace(self, predictors=self.predictors | predictors)
 
+    @property
+    def curved_quantiles(self) -> bool:
+        """Whether the intervals of its quantiles must follow their curvature in a shape."""
+        return False
+
     def moved(self: C, shifts: Predictors) -> C:
         """Return the distribution with these values added to its linear predictors."""
         return self.with_predictors({k: self.predictors[k] + v for k, v in shifts.items()})

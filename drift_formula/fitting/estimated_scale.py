@@ -76,8 +76,14 @@ def with_estimated_scale(
     fitted = replace(fitted, covariance=widened * sizes.outer(sizes))
     if (variation := adjusted.variation(at)) is None:
         return fitted
-    expected = adjusted.given_scale(at).cpu() + covariance * (~location).outer(~location)
-    return replace(fitted, df=DegreesOfFreedom(fitted.df.most, expected, variation.cpu()))
+    expected, variation = adjusted.given_scale(at).cpu(), variation.cpu()
+    expected += covariance * (~location).outer(~location)
+    if fitted.df.variation is not None:  # beside a hurdle, the scale's own df are not a bound
+        others = _affected(fitted) & ~location
+        variation = torch.cat(
+            [variation, (expected * others.outer(others))[None] * (2 / df) ** 0.5]
+        )
+    return replace(fitted, df=DegreesOfFreedom(fitted.df.most, expected, variation))
 
 
 def _affected(fitted: FittedModel) -> Tensor:

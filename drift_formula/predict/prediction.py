@@ -38,6 +38,7 @@ from drift_formula.predict.quantities import (
     mean_of,
     quantile_link,
 )
+from drift_formula.predict.return_levels import curved_interval
 
 
 def _uncentring(fit: FittedModel, part: str) -> tuple[float, Tensor]:
@@ -183,6 +184,14 @@ class Prediction:
         if distribution.support.steps and self._quantity is QUANTILE:
             band = partial(self._linked, chosen, alpha, QUANTITIES["cumhazard"].link)
             return band_crossings(distribution, points, band)
+        if (
+            distribution.curved_quantiles
+            and self._quantity is QUANTILE
+            and distribution.copies == 1
+        ):
+            of_point = partial(curved_interval, self._fit, self._rows.take(chosen), distribution)
+            low, high = torch.cat([of_point(p[None], alpha) for p in points], 1)
+            return low, high
         link = self._quantity.link
         if self._quantity is QUANTILE:
             link = partial(quantile_link, known=real(self._estimates[chosen]).T.reshape(1, -1))

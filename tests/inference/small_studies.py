@@ -16,11 +16,23 @@ EFFECT = 0.5
 GROUP_SD = 0.6  # of the random intercepts
 CORRELATION = 0.25  # within a cluster, on the normal scale
 
+
+def _tweedie(mean, u):
+    """With a power of 1.5: a Poisson number of exponential amounts. Later digits of u are free."""
+    count = stats.poisson.ppf(u, 2 * np.sqrt(mean))
+    return np.nan_to_num(stats.gamma.ppf(u * 1e4 % 1, count)) * np.sqrt(mean) / 2
+
+
 # Each model's response, from its linear predictor and a uniform value.
 MODELS = {
     "normal": lambda eta, u: eta + special.ndtri(u),
     "drift": lambda eta, u: np.sinh((eta + special.ndtri(u)) / 2 + 1),
     "student": lambda eta, u: eta + stats.t.ppf(u, 4),
+    "gev": lambda eta, u: eta + stats.genextreme.ppf(u, -0.1),
+    "tweedie": lambda eta, u: _tweedie(np.exp(eta), u),
+    "poisson(zero='inflated')": lambda eta, u: (
+        stats.poisson.ppf(u, 3 * np.exp(eta)) * (u * 1e4 % 1 > 0.25)
+    ),
     "gamma": lambda eta, u: np.exp(eta) * stats.gamma.ppf(u, 2) / 2,
     "beta": lambda eta, u: stats.beta.ppf(u, 10 * special.expit(eta), 10 * special.expit(-eta)),
     "logit": lambda eta, u: 1 * (eta + special.logit(u) > 0),

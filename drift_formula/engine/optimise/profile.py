@@ -182,6 +182,8 @@ class Profiler:
         for sign in (-1, 1):
             side = _Side(self, function, sign, sign * direction / modelled, unit, factor)
             if not side.reach(goals[0], 0.01):
+                if side.levels_off():
+                    continue
                 return None
             for goal in goals[1:]:
                 side.reach(goal, goal / 8)
@@ -236,6 +238,12 @@ class _Side:
             if low > 30 * self.unit and not self.rising():
                 return True  # the profile is flat, so the interval has no end
         return max(point.root for point in self.points) > goal
+
+    def levels_off(self) -> bool:
+        """Return whether the root stops rising, so that the interval has no end on this side."""
+        before, last = ([self.points[0], *sorted(self.points, key=lambda p: p.distance)])[-2:]
+        rise = abs(last.root - before.root) / max(last.distance - before.distance, 1e-300)
+        return last.distance > 3 * self.unit and rise * self.unit < 0.02
 
     def add(self, distance: float) -> bool:
         """Add the point near this distance, starting from those known. Return whether it could."""

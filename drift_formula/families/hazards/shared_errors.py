@@ -55,6 +55,12 @@ class SharedErrors:
         slopes = rounded(self.slopes, steps / covariance.diagonal().sqrt())
         return SharedErrors(pieces, slopes, rounded(self.loadings, steps))
 
+    def rescaled(self, factors: Tensor) -> "SharedErrors":
+        """Return the errors of jumps that are multiplied by these factors, one for each jump."""
+        of_pieces = factors.new_ones(len(self.slopes) + 1).index_put((self.pieces + 1,), factors)
+        scale = of_pieces[1:, None]
+        return SharedErrors(self.pieces, self.slopes * scale, self.loadings * scale)
+
 
 SAVED_ERRORS = Fields(SharedErrors, **tensors("pieces", "slopes", "loadings"))
 

@@ -271,6 +271,7 @@ def coarsened(baseline: StepBaseline, covariance: Tensor) -> StepBaseline:
     pieces = _slope_pieces(events, strata)
     is_start = _is_first(pieces) | _is_first(baseline.runs.numpy())
     slopes = _pooled_slopes(baseline, events, pieces, covariance.numpy())[pieces[is_start]]
+    shared = baseline.shared and baseline.shared.merged(pieces, baseline.variances, covariance)
     return replace(
         baseline,
         jumps=jumps,
@@ -280,7 +281,7 @@ def coarsened(baseline: StepBaseline, covariance: Tensor) -> StepBaseline:
         slopes=real(slopes),
         origins=real(origins),
         coarse=True,
-        shared=baseline.shared and baseline.shared.merged(pieces, baseline.variances, covariance),
+        shared=shared and shared.rescaled((baseline.origins - real(origins)).exp()[strata]),
     )
 
 

@@ -40,6 +40,10 @@ class ParametricPredictive(PredictiveDistribution):
         return replace(super().take(rows), trials=trials)
 
     @property
+    def curved_quantiles(self) -> bool:
+        return self.formulas.curved_quantiles
+
+    @property
     def largest(self) -> Tensor:
         return self.formulas.largest(self.trials)
 

@@ -29,16 +29,18 @@ def fix_degenerate(design: ModelDesign, estimate: Estimate, refit: Refit) -> Est
 
 
 def hold_boundaries(design: ModelDesign, estimate: Estimate) -> Estimate:
-    """Return the estimate conditional on a parameter at its boundary, if the intercept follows it.
+    """Return the estimate conditional on any parameter that is at its boundary.
 
-    Only their sum is then estimated, and the data are not separated. The huge variances of the two
-    would turn rounding errors into standard errors, in a sandwich or in a prediction.
+    Its huge variance would turn rounding errors into standard errors, in a sandwich or in a
+    prediction. If the intercept follows it, only their sum is estimated, and the data are not
+    separated.
     """
+    if not estimate.separated.any() or not (parts := design.boundaries(estimate)):
+        return estimate
+    held = torch.stack([design.layout.mask(part) for part in parts]).any(0) & estimate.active
     runaway = [
         p for p in design.layout if p.part == "location" and estimate.separated[p.span].any()
     ]
-    if [type(p.term) for p in runaway] != [Intercept] or not (parts := design.boundaries(estimate)):
-        return estimate
-    held = torch.stack([design.layout.mask(part) for part in parts]).any(0) & estimate.active
-    separated = estimate.separated & ~design.layout.mask("location")
+    follows = [type(p.term) for p in runaway] == [Intercept]
+    separated = estimate.separated & ~(design.layout.mask("location") & follows)
     return replace(estimate, covariance=given_some(estimate.covariance, held), separated=separated)
