@@ -108,15 +108,16 @@ class ExtremeValue(LocationScale):
         return {"location": 0.0, "scale": math.log(variance) / 2 - math.log(self.spread)}
 
     def replacements(self, eta: Predictors) -> dict[str, float]:
-        """With a shape below -1, the likelihood is unbounded at a fit through the largest rows."""
-        return {"shape": _GUMBEL} if eta["shape"].min() < _IRREGULAR else {}
+        """The likelihood is unbounded where an end of the support passes through a few rows."""
+        regular = (eta["shape"] > _IRREGULAR) & (eta["shape"] < 1)
+        return {} if regular.all() else {"shape": _GUMBEL}
 
     def boundaries(self, eta: Predictors) -> dict[str, str]:
         if not (eta["shape"] == _GUMBEL).all():
             return {}
         return {
-            "shape": "These rows cannot estimate the shape, since the likelihood grows without "
-            "bound as it falls. So it is fixed at 0, which is the Gumbel distribution."
+            "shape": "These rows cannot estimate the shape, since the likelihood has no "
+            "maximum in it. So it is fixed at 0, which is the Gumbel distribution."
         }
 
     def warnings(self, fitted: Callable[[], Predictors]) -> Iterator[str]:

@@ -48,7 +48,9 @@ def with_estimated_scale(
         # distribution lie halfway between, so that one test serves both.
         return with_df(fitted, 2 * df)
     if not family.intercepts(fitted.encoder).get("scale"):
-        return fitted
+        # The share of extra zeros sets the variance, as a dispersion would.
+        inflated = "zero" in fitted.predictors and not family.model.accepts.zeros_apart
+        return with_df(fitted, df) if inflated and not sandwich else fitted
     plain = not (len(design.penalties) or fitted.groups or fitted.networks or found.failure)
     constant, varies = layout.mask("scale").sum() == 1, fitted.predictors["location"].varying
     if plain and constant and not varies and family.is_least_squares(fitted.encoder):

@@ -155,3 +155,19 @@ def test_a_dask_frame_gives_the_same_effects_and_curves(name):
     parted = study.fit(dd.from_pandas(rows, 2))
     assert_allclose(parted.params, results.params, atol=0.25 * results.bse.min())
     assert_allclose(curve(parted), curve(results), atol=0.01)
+
+
+def test_a_clustered_step_curve_keeps_its_intervals_without_its_data(tmp_path):
+    rng, g = np.random.default_rng(0), np.arange(1000) // 25
+    x = rng.normal(size=1000)
+    time = rng.exponential(np.exp(-x / 2 - rng.normal(size=40)[g]))
+    rows = {"g": g, "x": x, "t": time.clip(max=3), "e": time < 3}
+    results = drift("Surv(t, e) | x ~ coxph", rows).fit(cov_type="cluster", groups="g")
+    results.save(tmp_path / "model.drift")
+    found, expected = (
+        each.get_prediction({"x": [0, 1]}, "survival", [0.2, 1, 2]).summary_frame()
+        for each in (load(tmp_path / "model.drift"), results)
+    )
+    assert (found.upper - found.lower).tolist() == pytest.approx(
+        (expected.upper - expected.lower).tolist(), 0.05
+    )

@@ -93,3 +93,9 @@ def test_the_check_of_proportional_hazards_holds_its_size_with_few_events():
             results = drift(f"Surv(t, e) | a + b + c + d + f + g + h ~ {model}", rows).fit()
             rejected[model] += results.check_proportionality().pvalue["global"] < 0.05
     assert rejected["cox"] <= 10 < rejected["coxph"]  # which is the test of R's cox.zph
+
+
+def test_a_hurdles_dispersion_has_the_df_of_its_positive_counts():
+    rows = simulate("independent", "negbin", 60, 0)
+    df = drift("y | x ~ negbin(zero='hurdle')", rows).fit().df_resid
+    assert 30 < df["scale:Intercept"] < 60 and df["zero:Intercept"] == np.inf
