@@ -1,9 +1,11 @@
 """Coverage of the 95% confidence intervals of average() and contrast(), and their speed.
 
-python benchmarks/averages.py [--runs 1000] [--rows 500] [--cases drift cox ...] [--speed]
+python benchmarks/averages.py [--runs 300] [--rows 500] [--cases drift cox ...] [--speed]
 
-Treatment is confounded with x, whose effect is a sine, and with z. Each case fits nb(x), z and the
-treatment. The true values are averages over each sample's own covariates, computed exactly.
+The treatment is either randomised, or confounded with x, whose effect is a sine, and with z. Most
+cases fit nb(x), z and the treatment. In those marked as wrong, the model cannot describe the data.
+The true values are averages over each sample's own covariates, computed exactly. Each interval is
+compared with that of the plain average, which is debias=False.
 """
 
 import argparse
@@ -21,6 +23,7 @@ from drift_formula import DataError, drift
 
 TERMS = "nb(x) + z + treated"
 CUTS = np.array([-0.8, 0.3, 1.2, np.inf])
+DESIGNS = "randomised", "confounded"
 CLUSTER_ROWS = 5
 STEP = 1e-4
 
@@ -54,6 +57,37 @@ def competing(rows: pd.DataFrame) -> "Law":
     first, second = 0.5 * np.exp(location(rows)), 0.4 * np.exp(-0.4 * rows.treated.to_numpy())
     time = stats.expon(scale=1 / (first + second))
     return Law(time.cdf, time.ppf, first=first / (first + second))
+
+
+def crossing(rows: pd.DataFrame) -> "Law":
+    """Weibull hazards that fall under treatment, and rise without it."""
+    law = stats.weibull_min(
+        2.2 - 1.5 * rows.treated.to_numpy(), scale=np.exp(0.3 - location(rows) / 2)
+    )
+    return Law(law.cdf, law.ppf)
+
+
+def costs(rows: pd.DataFrame) -> "Law":
+    """Treatment raises the typical cost, and makes it much less skewed."""
+    shape = 0.5 + 2.5 * rows.treated.to_numpy()
+    law = stats.gamma(shape, scale=np.exp(location(rows) / 2) / shape)
+    return Law(law.cdf, law.ppf, law.mean())
+
+
+def modified(law: Callable[[np.ndarray], object]) -> Callable[[pd.DataFrame], "Law"]:
+    """The treatment reverses the effect of z."""
+    return lambda rows: frozen(law)(rows.assign(z=rows.z * (1 - 2.5 * rows.treated)))
+
+
+def grouped(rows: pd.DataFrame) -> "Law":
+    """A logit model with a standard normal random intercept, which is integrated out."""
+    nodes, weights = special.roots_hermitenorm(30)
+    law = stats.bernoulli(
+        special.expit(location(rows)[:, None] - 1 + nodes) @ weights / weights.sum()
+    )
+    return Law(
+        law.cdf, lambda u: 1 * (special.logit(u) + location(rows) - 1 + rows.effect > 0), law.mean()
+    )
 
 
 def graded(rows: pd.DataFrame) -> "Law":
@@ -119,22 +153,33 @@ CASES = {
     "logit, clusters": Case(
         f"y | {TERMS} ~ logit", BINARY, MEAN, {"cov_type": "cluster", "groups": "cluster"}
     ),
+    "logit, mixed": Case(f"y | {TERMS} + (1 | cluster) ~ logit", grouped, MEAN),
     "logit, deep": Case("y | deep(x, z) + treated ~ logit", BINARY, MEAN),
-    "logit, curves and deep": Case(
-        "y | nb(x) + nb(z) + deep(x, z) + treated ~ logit", BINARY, MEAN
+    "normal, all deep": Case("y | deep(x, z, treated) ~ normal", frozen(stats.norm), MEAN),
+    "drift, wrong shape": Case(f"y | {TERMS} ~ drift", costs, (*MEAN, ("quantile", 0.5))),
+    "lognormal, wrong shape": Case(f"y | {TERMS} ~ lognormal", costs, (*MEAN, ("survival", 1.0))),
+    "probit, wrong terms": Case(
+        f"y | {TERMS} ~ probit", modified(lambda eta: stats.bernoulli(special.expit(eta - 1))), MEAN
+    ),
+    "negbin, wrong terms": Case(
+        "y | x + z + treated ~ negbin", modified(lambda eta: stats.poisson(np.exp(eta))), MEAN
+    ),
+    "cox, wrong hazards": Case(
+        f"Surv(y, event) | {TERMS} ~ cox", crossing, (("survival", 0.5), ("rmst", 1.5))
     ),
 }
 
 
-def simulate(case: Case, n: int, seed: int) -> pd.DataFrame:
+def simulate(case: Case, n: int, seed: int, confounded: bool = True) -> pd.DataFrame:
     rng = np.random.default_rng([seed, n])
     latent = np.sqrt(0.5) * (rng.normal(size=(n, 3)) + rng.normal(size=(n, 1)))
+    latent[:, 2] = latent[:, 2] if confounded else rng.normal(size=n)
     rows = pd.DataFrame({"x": special.ndtr(latent[:, 0]), "z": latent[:, 1]})
     rows = rows.assign(treated=1 * (latent[:, 2] > 0), cluster=np.arange(n) // CLUSTER_ROWS)
-    noise = rng.normal(size=n)
+    rows["effect"], noise = rng.normal(size=n)[rows.cluster], rng.normal(size=n)
     if "groups" in case.options:
-        noise = np.sqrt(0.5) * (noise + rng.normal(size=n)[rows.cluster])
-    y = case.law(rows).ppf(special.ndtr(noise))
+        noise = np.sqrt(0.5) * (noise + rows.effect.to_numpy())
+    y = np.asarray(case.law(rows).ppf(special.ndtr(noise)))
     if "event" not in case.formula:
         return rows.assign(y=y)
     censoring = rng.uniform(0, 2.95, n)
@@ -152,42 +197,46 @@ def asking(which: str, at: float | None) -> tuple[str, dict[str, object]]:
     return which if at is None else f"{which} {at:g}", arguments
 
 
-def run(name: str, n: int, seed: int) -> dict[str, float]:
+def run(name: str, design: str, n: int, seed: int) -> dict[str, float]:
     case, held = CASES[name], {}
-    rows = simulate(case, n, seed)
+    rows = simulate(case, n, seed, design == "confounded")
     results = drift(case.formula, rows).fit(**case.options)
     for which, at in case.quantities:
         true, (quantity, asked) = partial(truth, case, which, at), asking(which, at)
         average, contrast = partial(results.average, **asked), partial(results.contrast, **asked)
         control, treated = true(rows, treated=0), true(rows, treated=1)
         found = {
-            "average": (average(set={"treated": 1}), treated),
-            "by": (average(by="treated"), true(rows[rows.treated == 0])),
-            "difference": (contrast("treated"), treated - control),
-            "ratio": (contrast("treated", kind="ratio"), treated / control),
-            "x: 0.7 - 0.3": (
-                contrast("x", values=(0.3, 0.7)),
-                true(rows, x=0.7) - true(rows, x=0.3),
-            ),
+            "average": (partial(average, set={"treated": 1}), treated),
+            "difference": (partial(contrast, "treated"), treated - control),
         }
-        # A quantile of a step function has no derivative.
-        for column in () if "coxph" in case.formula and which == "quantile" else "zx":
-            down, up = (true(rows, **{column: rows[column] + step}) for step in (-STEP, STEP))
+        if design == "confounded" and "wrong" not in name:
+            change = true(rows, x=0.7) - true(rows, x=0.3)
+            found["along x"] = partial(contrast, "x", values=(0.3, 0.7)), change
+            # A quantile of a step function has no derivative.
+            if not ("coxph" in case.formula and which == "quantile"):
+                down, up = (true(rows, z=rows.z + step) for step in (-STEP, STEP))
+                found["slope in z"] = partial(contrast, "z"), (up - down) / (2 * STEP)
+        for label, (ask, value) in found.items():
             try:
-                found[f"{column}: slope"] = contrast(column), (up - down) / (2 * STEP)
+                corrected, plain = (ask(debias=debias).iloc[0] for debias in (True, False))
             except DataError:  # a network that learnt nothing has no derivative
-                held[f"{quantity}|{column}: slope"] = 0.0
-        for label, (table, value) in found.items():
-            held[f"{quantity}|{label}"] = float(table.lower[0] <= value <= table.upper[0])
+                continue
+            held |= {
+                f"{quantity}|{label}|covered": 100.0
+                * (corrected.lower <= value <= corrected.upper),
+                f"{quantity}|{label}|plain": 100.0 * (plain.lower <= value <= plain.upper),
+                f"{quantity}|{label}|width": (corrected.upper - corrected.lower)
+                / (plain.upper - plain.lower),
+            }
     return held
 
 
 def coverage(names: list[str], n: int, runs: int) -> pd.DataFrame:
-    tasks = {(name, n, s): partial(run, name, n, s) for s in range(runs) for name in names}
-    shares = resume("averages", tasks, ["case", "n", "seed"]).groupby("case", sort=False).mean()
-    shares = shares.filter(like="|")
-    shares.columns = pd.MultiIndex.from_tuples([name.split("|") for name in shares.columns])
-    return (100 * shares).stack(0, future_stack=True).dropna(how="all")
+    keys = [(name, d, n, s) for s in range(runs) for name in names for d in DESIGNS]
+    found = resume("averages", {k: partial(run, *k) for k in keys}, ["case", "design", "n", "seed"])
+    means = found.groupby(["case", "design"], sort=False).mean().filter(like="|")
+    means.columns = pd.MultiIndex.from_tuples([name.split("|") for name in means.columns])
+    return means.stack([0, 1], future_stack=True).dropna(how="all").round(2)
 
 
 def speed(names: list[str], n: int = 100_000) -> pd.DataFrame:
@@ -205,7 +254,7 @@ def speed(names: list[str], n: int = 100_000) -> pd.DataFrame:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=1000)
+    parser.add_argument("--runs", type=int, default=300)
     parser.add_argument("--rows", type=int, default=500)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--speed", action="store_true")

@@ -1,6 +1,7 @@
 """The fitted model: everything that a fit estimated, and what is needed to report it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -311,7 +312,14 @@ class FittedModel(BaseFittedModel):
 
     def with_training(self, training: Sample | None) -> "FittedModel":
         """Return the model with these training rows, or with none, and without a Dask frame."""
-        return replace(self, training=training, partitions=None)
+        fit = self if training else self.with_terms(lambda term: term.without_rows())
+        return replace(fit, training=training, partitions=None)
+
+    def with_terms(self, change: Callable[[Term], Term]) -> "FittedModel":
+        """Return the model with a change to each term that leaves its coefficients' meaning."""
+        each = self.predictors.items()
+        changed = {part: replace(x, terms=tuple(map(change, x.terms))) for part, x in each}
+        return replace(self, predictors=changed)
 
     def for_prediction(self) -> "FittedModel":
         """Return the model without its training rows or anything that is computed from them."""

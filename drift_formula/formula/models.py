@@ -196,6 +196,13 @@ class ModelSpec:
         return "mean" if plain else "latent location"
 
     @property
+    def canonical_link(self) -> bool:
+        """Whether its score equations make the residuals of the mean orthogonal to the terms."""
+        names = "normal", "logit", "poisson", "quasipoisson", "quasibinomial", "multinomial"
+        changed = self.zero or self.support or self.base != MODELS.get(self.name, self).base
+        return self.name in names and not changed
+
+    @property
     def full_title(self) -> str:
         """Its name under a table of models, with any option that changes that name."""
         if self.base != MODELS[self.name].base:

@@ -17,18 +17,6 @@ def has_conditional_effects(encoder: Encoder) -> bool:
     return dummies and any(a < b for terms in parts for b in terms if len(b) > 1 for a in terms)
 
 
-def only_in_networks(encoder: Encoder) -> tuple[str, ...]:
-    """Return the covariates that enter some linear predictor only through a network."""
-    found = list[str]()
-    for part in encoder.parts.values():
-        networks = [spec for spec in part.terms if spec.traits.view == "profile"]
-        others = [spec for spec in part.terms if spec not in networks]
-        read = encoder.reads(*(x for spec in others for x in spec.expressions))
-        inputs = encoder.reads(*(x for spec in networks for x in spec.expressions))
-        found += [name for name in inputs if name not in read]
-    return tuple(dict.fromkeys(found))
-
-
 def adjustment_notes(fit: FittedModel, encoder: Encoder) -> Iterator[str]:
     """Yield a note for each network on how the terms beside it were adjusted for its inputs."""
     for placed in () if fit.method == "adam" else fit.layout:

@@ -20,6 +20,7 @@ from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.views import TermView, grid_with_gaps, marginal_to
 from drift_formula.formula.spelling import listing, suggest
 from drift_formula.inference.coefficients import critical_value, profiles_of_multiples
+from drift_formula.inference.multiplicity import largest_deviates
 from drift_formula.terms.deep import Deep
 from drift_formula.terms.linear import Intercept, Linear
 from drift_formula.terms.predictor import Predictor
@@ -27,7 +28,6 @@ from drift_formula.terms.random_effects import RandomEffects, RidgeIntercepts
 from drift_formula.terms.term import Term
 from drift_formula.terms.varying import Varying
 
-_DRAWS = 10_000  # which give a simultaneous band's critical value to about 0.02
 # A combination of standardised columns below this is zero but for rounding error.
 _NIL = 1e-6
 Views = Mapping[str, TermView]
@@ -311,12 +311,9 @@ def simultaneous_critical(
     usable = se > 0
     if not usable.any():
         return 0.0
-    values, vectors = torch.linalg.eigh(covariance)
-    root = (design[usable] / se[usable, None]) @ (vectors * values.clamp(min=0).sqrt())
-    noise = torch.randn(_DRAWS, len(values), generator=torch.Generator().manual_seed(0), dtype=REAL)
-    largest = torch.cat([(some @ root.T).abs().amax(1) for some in noise.split(500)])
+    largest = largest_deviates(design, covariance, se)
     if (typical := float(df[usable].median())) < math.inf:  # the maximum of a multivariate t
-        largest /= real(np.random.default_rng(0).chisquare(typical, _DRAWS) / typical).sqrt()
+        largest /= real(np.random.default_rng(0).chisquare(typical, len(largest)) / typical).sqrt()
     return float(largest.quantile(1 - alpha))
 
 

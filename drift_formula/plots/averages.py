@@ -48,6 +48,7 @@ def plot_average(
     newdata: Any,
     cause: Any,
     alpha: float,
+    debias: bool,
     ax: AxesLike,
 ) -> Figure:
     """Return a plot of `average`. ``chosen`` is its argument ``set``."""
@@ -69,13 +70,15 @@ def plot_average(
     causes = encoder.causes if which == "incidence" and cause is None else ()
     shown = []
     for each in causes or (cause,):
-        asked = Averaging.of(fitted, which, at, each, alpha)
+        asked = Averaging.of(fitted, which, at, each, alpha, debias)
         if asked.of_quantiles and encoder.response_levels:
             raise ValueError(
                 "The quantiles of a categorical response are levels, and cannot be drawn. "
                 'Plot "probabilities" or "cdf".'
             )
-        one = _AveragePanel.of(average(asked, fitted, chosen, by, newdata), asked, fitted, along)
+        one = _AveragePanel.of(
+            average(asked, chosen, by, newdata).frame(alpha), asked, fitted, along
+        )
         shown.append(replace(one, steps=False) if joined else one)
     rows = min(len(shown[0].table), marks.MOST_NAMES)
     size = _SIZE if shown[0].x else (_SIZE[0], 1.2 + 0.3 * max(rows, 3))
@@ -150,7 +153,7 @@ def _grid(fitted: FittedModel, takes: str, chosen: Any, newdata: Any) -> tuple[A
 
 @dataclass(frozen=True)
 class _AveragePanel:
-    """A table of averages, and how to draw it. Its keys are its columns up to ``at``.
+    """A table of averages, and how to draw it. Its keys are its columns before ``estimate``.
 
     Attributes
     ----------
@@ -181,7 +184,7 @@ class _AveragePanel:
         cls, table: pd.DataFrame, asked: Averaging, fitted: FittedModel, along: str | None
     ) -> "_AveragePanel":
         encoder, which = fitted.encoder, asked.request.which
-        keys = list(table.columns)[: list(table.columns).index("at") + 1]
+        keys = list(table.columns)[: list(table.columns).index("estimate")]
         varying = [key for key in keys if table[key].nunique() > 1]
         whole = asked.fitted.family.support.discrete and not asked.of_quantiles
         axes = [key for key in reversed(varying) if _is_axis(table[key], key == "at" and whole)]

@@ -11,14 +11,13 @@ from torch import Tensor
 
 from drift_formula.data import Dataset
 from drift_formula.engine.design.matrix import Columns
-from drift_formula.engine.device import real
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.hazards.distribution import DerivedDistribution
 from drift_formula.fitted.model import FittedModel
-from drift_formula.inference.coefficients import critical_value
 from drift_formula.limits import check_predictions
-from drift_formula.predict.distribution import integral_points
-from drift_formula.predict.lattice import Lattice
+from drift_formula.predict.distribution import integral_points, row_chunks
+from drift_formula.predict.lattice import Lattice, by_lattice
+from drift_formula.predict.linearised import Linearised
 from drift_formula.predict.quantities import Evaluate
 
 
@@ -65,12 +64,6 @@ def total_gradient(
     return torch.stack(values), torch.stack(gradients)
 
 
-def covariance(fit: FittedModel, gradients: Tensor) -> Tensor:
-    """Return the covariance matrix of the sums that have these rows of `total_gradient`."""
-    slopes, noise = gradients.tensor_split([len(fit.covariance)], 1)
-    return slopes @ fit.covariance @ slopes.T + noise @ noise.T
-
-
 def _added(gradients: tuple[Tensor, ...]) -> Tensor:
     """Return the sum of the tapes' gradients in the errors that they share, if any have some."""
     return torch.stack([each for each in gradients if each.shape[-1]] or gradients).sum(0)
@@ -88,49 +81,17 @@ _CELLS = 4_000_000
 Sums = Callable[[PredictiveDistribution, slice], Iterable[Tensor]]
 
 
-@dataclass(frozen=True)
-class Linearised:
-    """Estimates, with the gradient of each in a row of ``gradients``."""
+def row_values(
+    distribution: PredictiveDistribution, value: Evaluate, points: Tensor, integral: bool = False
+) -> Tensor:
+    """Return a quantity of each row as (points, rows), without its gradient."""
 
-    values: Tensor
-    gradients: Tensor
+    def of(rows: PredictiveDistribution) -> Tensor:
+        chunks = row_chunks(rows, len(points) + integral * integral_points(rows), integral)
+        found = (value(rows.take(some), points).expand(len(points), -1) for some in chunks)
+        return torch.cat([points.new_zeros(len(points), 0), *found], 1).T
 
-    def __add__(self, other: "Linearised") -> "Linearised":
-        return Linearised(self.values + other.values, self.gradients + other.gradients)
-
-    def __sub__(self, other: "Linearised") -> "Linearised":
-        return Linearised(self.values - other.values, self.gradients - other.gradients)
-
-    def __truediv__(self, divisor: float) -> "Linearised":
-        return Linearised(self.values / divisor, self.gradients / divisor)
-
-    def mapped(self, values: Tensor, slopes: Tensor) -> "Linearised":
-        """Apply the chain rule for a function that has these values and slopes.
-
-        A zero gradient stays zero, even where the slope is infinite.
-        """
-        moves = self.gradients != 0
-        return Linearised(values, (self.gradients * slopes[:, None]).where(moves, 0.0))
-
-    def log(self) -> "Linearised":
-        return self.mapped(self.values.log(), 1 / self.values)
-
-    def exp(self) -> "Linearised":
-        return self.mapped(self.values.exp(), self.values.exp())
-
-    def standard_errors(self, fit: FittedModel) -> Tensor:
-        """Return the standard errors."""
-        blocks = self.gradients.split(math.isqrt(_CELLS))
-        variances = torch.cat([covariance(fit, block).diagonal().clone() for block in blocks])
-        return variances.clamp(min=0).sqrt()
-
-    def df(self, fit: FittedModel) -> Tensor:
-        """Return the degrees of freedom of the standard errors."""
-        return fit.df.of(self.gradients[:, : len(fit.covariance)])
-
-    def critical_values(self, fit: FittedModel, alpha: float) -> Tensor:
-        """Return how many standard errors the intervals at the level ``1 - alpha`` extend."""
-        return real(critical_value(alpha, self.df(fit)))
+    return (by_lattice(distribution, of) if integral else of(distribution)).T
 
 
 @dataclass(frozen=True)
@@ -167,8 +128,9 @@ def _rises(
 
 @dataclass(frozen=True)
 class RowAverages:
-    """Weighted averages over rows, with their gradients. The ``shares`` sum to 1.
+    """Weighted averages over rows, with their gradients. The ``shares`` are the weights.
 
+    For `of`, each point may have its own row of shares.
     If there is a ``twin``, integrals are approximated in the same way as its own, so that the
     approximation errors cancel in a finite difference.
     """
@@ -211,7 +173,8 @@ class RowAverages:
         """Return the average of a quantity of the rows, at each point."""
 
         def sums(distribution: PredictiveDistribution, some: slice) -> Iterator[Tensor]:
-            return (value(distribution, at[None])[0] @ self.shares[some] for at in points)
+            pairs = zip(points, self.shares[..., some].expand(len(points), -1), strict=True)
+            return (value(distribution, at[None])[0] @ shares for at, shares in pairs)
 
         return self._sum(self.rows, sums, 1)
 

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -148,6 +149,7 @@ class Population:
     groups: pd.DataFrame
     integrated: tuple[str, ...]
     split: bool
+    is_training: bool
 
     @classmethod
     def of(
@@ -210,7 +212,8 @@ class Population:
             else:
                 first = _first_rows(fitted.sample.rows, subjects, kept, codes)
                 kept, weights, codes = kept[first], weights[first], codes[first]
-        return cls(encoder, frame, kept, weights, codes, groups, tuple(integrated), split)
+        given = kept, weights, codes, groups, tuple(integrated), split, newdata is None
+        return cls(encoder, frame, *given)
 
     def require_one_row_per_subject(self) -> None:
         """Refuse an average in which a subject would count once for each of its rows."""
@@ -236,11 +239,11 @@ class Population:
             rows.variables[name] = replace(rows.factor(name), codes=np.full(len(rows), -1))
         return rows.take(np.searchsorted(rows.kept, self.kept))
 
-    def grouped(self, rows: Dataset) -> Iterator[tuple[Dataset, np.ndarray]]:
-        """Yield each group's rows and weights."""
+    @cached_property
+    def members(self) -> list[np.ndarray]:
+        """The positions among the kept rows of each group's."""
         order = np.argsort(self.codes, kind="stable")
-        for chosen in np.split(order, np.cumsum(np.bincount(self.codes))[:-1]):
-            yield rows.take(chosen), self.weights[chosen]
+        return np.split(order, np.cumsum(np.bincount(self.codes))[:-1])
 
 
 def _absent_groups(encoder: Encoder, frame: pd.DataFrame, setting: Setting) -> Setting:

@@ -27,6 +27,7 @@ class AverageMethods(ResultsBase):
         newdata: Any = None,
         cause: Any = None,
         alpha: float = 0.05,
+        debias: bool = True,
     ) -> pd.DataFrame:
         """Estimate a quantity of a population: of the mixture of its members' distributions.
 
@@ -64,8 +65,8 @@ class AverageMethods(ResultsBase):
            x  at  estimate    se  lower  upper
         0  1   5       0.5  0.28    0.0    1.0
         """
-        asked = Averaging.of(self.fitted_model, which, at, cause, alpha)
-        return averages.average(asked, self.fitted_model, set, by, newdata)
+        asked = Averaging.of(self.fitted_model, which, at, cause, alpha, debias)
+        return averages.average(asked, set, by, newdata).frame(alpha)
 
     @results_method
     def contrast(
@@ -76,10 +77,15 @@ class AverageMethods(ResultsBase):
         *,
         values: Sequence[Any] | None = None,
         kind: str = "difference",
+        pairwise: bool = False,
+        interaction: bool = False,
+        simultaneous: bool = False,
+        set: Mapping[str, Any] | None = None,
         by: Columns = None,
         newdata: Any = None,
         cause: Any = None,
         alpha: float = 0.05,
+        debias: bool = True,
     ) -> pd.DataFrame:
         """Estimate how an `average` changes when one covariate is changed in every observation.
 
@@ -113,8 +119,9 @@ class AverageMethods(ResultsBase):
           contrast   at  estimate    se  lower  upper  pvalue
         0    b - a  0.9       5.0  1.41  -1.08  11.08    0.07
         """
-        asked = Averaging.of(self.fitted_model, which, at, cause, alpha, pairs=True)
-        return contrasts.contrast(asked, self.fitted_model, variable, values, kind, by, newdata)
+        asked = Averaging.of(self.fitted_model, which, at, cause, alpha, debias, pairs=True)
+        given = variable, values, kind, set, by, newdata, pairwise, interaction, simultaneous
+        return contrasts.contrast(asked, contrasts.Comparison(*given)).frame(alpha)
 
     @results_method
     def plot_average(
@@ -128,6 +135,7 @@ class AverageMethods(ResultsBase):
         newdata: Any = None,
         cause: Any = None,
         alpha: float = 0.05,
+        debias: bool = True,
         ax: Any = None,
     ) -> "Figure":
         """Plot `average` as covariate-adjusted curves with pointwise confidence bands.
@@ -145,5 +153,5 @@ class AverageMethods(ResultsBase):
         """
         from drift_formula.plots.averages import plot_average
 
-        asked = which, at, set, by, along, newdata, cause, alpha
+        asked = which, at, set, by, along, newdata, cause, alpha, debias
         return plot_average(self.fitted_model, *asked, ax)

@@ -1,9 +1,10 @@
 """``deep(...)``: an ensemble of neural networks of several covariates."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,6 +22,7 @@ from drift_formula.storage.forms import (
     KNOWN,
     PLAIN,
     TENSOR,
+    UNSAVED,
     Derived,
     Each,
     Fields,
@@ -61,6 +63,23 @@ class Controls:
 
 
 @dataclass(frozen=True)
+class CrossFit:
+    """What cross-fitting found for each training row, which the correction of averages needs.
+
+    Attributes
+    ----------
+    folds : Tensor
+        The share of each row's weight that each member was trained without, as (rows, members).
+    controls, controlled
+        The control columns, and the label of the term to which each belongs.
+    """
+
+    folds: Tensor
+    controls: Tensor
+    controlled: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Deep(Term):
     """A network term, whose columns are the network's output and then any ``controls``.
 
@@ -68,6 +87,9 @@ class Deep(Term):
     are attributed to the terms ``beside`` it, whose coefficients are ``overlap``. ``edf`` is the
     network's effective degrees of freedom, estimated from how much better it fits its training data
     than held-out data.
+
+    Given the positions of the ``training_rows`` in their table, it must be evaluated on those rows,
+    and gives each the output of the member that never saw it.
     """
 
     trained: ClassVar[bool] = True
@@ -81,6 +103,8 @@ class Deep(Term):
     centre: float = 0.0
     edf: float = 0.0
     controls: Controls | None = None
+    cross_fit: CrossFit | None = None
+    training_rows: np.ndarray | None = None
 
     @property
     def penalties(self) -> Tensor:
@@ -107,6 +131,30 @@ class Deep(Term):
             raise self._module_error(rows, ~finite, "returned NaN or infinity.")
         return self.gain * outputs
 
+    def without_rows(self) -> "Deep":
+        return replace(self, cross_fit=None)
+
+    @torch.no_grad()
+    def _output(self, rows: Dataset) -> Tensor:
+        if self.training_rows is None or self.cross_fit is None:
+            return self.outputs(rows).mean(0)
+        folds = self.cross_fit.folds[self.training_rows.searchsorted(rows.kept)].T.to(REAL)
+        held_out = (folds == 0).byte().argsort(dim=1, stable=True)[:, : (folds > 0).sum(1).max()]
+        features, total = self.inputs(rows), torch.zeros(len(rows), dtype=REAL)
+        for some in features.chunks(held_out):
+            found = self.ensemble(features[some])[..., 0] * folds.gather(1, some)
+            total.index_add_(0, some.flatten(), found.flatten())
+        return self.gain * total
+
+    def training_controls(self, rows: Dataset, labels: Collection[str]) -> Tensor:
+        """Return the controls of these terms: those of `training_rows`, or else their means."""
+        assert self.cross_fit is not None
+        chosen = torch.tensor([x in labels for x in self.cross_fit.controlled], dtype=torch.bool)
+        controls = self.cross_fit.controls[:, chosen].to(REAL)
+        if self.training_rows is None:
+            return controls.mean(0).repeat(len(rows), 1)
+        return controls[self.training_rows.searchsorted(rows.kept)]
+
     def _module_error(self, rows: Dataset, marked: Tensor, problem: str) -> DataError:
         names = listing([display(name) for name in self.inputs.arguments], 8)
         where = name_rows(rows.index, rows.kept[marked.numpy()])
@@ -114,7 +162,7 @@ class Deep(Term):
 
     def columns_given(self, rows: Dataset, beside: Callable[[Predictor, Tensor], Tensor]) -> Tensor:
         """Return the columns, where ``beside(terms, coefficients)`` evaluates the other terms."""
-        output = self.outputs(rows).mean(0)[:, None]
+        output = self._output(rows)[:, None]
         values = output - self.centre
         if self.beside is None or self.overlap is None:
             return values
@@ -197,4 +245,6 @@ SAVED = Fields(
     overlap=TENSOR,
     **plain("gain", "centre", "edf"),
     controls=Fields(Controls, **tensors("loadings", "centres", "overlap")),
+    cross_fit=Fields(CrossFit, **tensors("folds", "controls"), controlled=PLAIN),
+    training_rows=UNSAVED,
 )

@@ -90,6 +90,10 @@ class Term:
         """Return a prior precision under which unpenalised effects are about 1, in any coding."""
         return torch.zeros(self.width, self.width, dtype=REAL)
 
+    def without_rows(self) -> "Term":
+        """Return the term without anything that it keeps about single training rows."""
+        return self
+
     def on(self, rows: Dataset) -> "Block":
         return Block(self, self.columns(rows))
 

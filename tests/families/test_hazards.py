@@ -20,7 +20,8 @@ from drift_formula import (
     load,
 )
 from drift_formula.families.hazards import step_baseline
-from drift_formula.predict.delta import covariance, total_gradient
+from drift_formula.predict.delta import total_gradient
+from drift_formula.predict.linearised import covariance
 
 NEW = pd.DataFrame({"x": [-1.0, 0.5], "z": [0.2, 0.9], "g": ["a", "b"], "site": [1, 2]})
 

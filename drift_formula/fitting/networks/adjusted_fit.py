@@ -28,7 +28,7 @@ from drift_formula.fitting.networks.balancing import Balancer
 from drift_formula.fitting.networks.controls import control_columns, predict_targets, with_controls
 from drift_formula.fitting.networks.cross_fitting import Folds, SamplingUnits, coarse, train
 from drift_formula.formula.spelling import listing
-from drift_formula.terms.deep import Controls, Deep
+from drift_formula.terms.deep import Controls, CrossFit, Deep
 from drift_formula.terms.networks import Modules
 from drift_formula.terms.term import Block
 
@@ -82,6 +82,8 @@ class NetworkFitter:
             for term, beside in zip(trained, each, strict=True)
         ]
         terms, outputs = zip(*map(AverageEffects.taken_from, effects, trained), strict=True)
+        cross_fit = CrossFit(folds.table(), torch.zeros(len(design.rows), 0))
+        terms = tuple(replace(term, cross_fit=cross_fit) for term in terms)
         unseen = [folds.by_row(x.gather(1, folds.held_out[0])[..., None]) for x in outputs]
 
         places, added = (
@@ -121,7 +123,9 @@ class NetworkFitter:
         count, columns = found.values.shape[1], torch.cat([beside.columns.dense(), found.values], 1)
         blank = replace(term, controls=Controls(*columns.new_zeros(3, count)))
         estimate = self.refit(_with_columns([beside], [blank], [columns]), design, fit.estimate)
-        design = _with_columns([beside], [with_controls(beside, found.values, estimate)], [columns])
+        cross_fit = CrossFit(folds.table(), found.values.float(), found.labels)
+        term = replace(with_controls(beside, found.values, estimate), cross_fit=cross_fit)
+        design = _with_columns([beside], [term], [columns])
         covariance = fit.covariance
         if covariance is not None:
             old = torch.ones(design.layout.size, dtype=torch.bool)

@@ -162,11 +162,14 @@ class ControlColumns:
     ----------
     values : Tensor
         The columns, (rows, controls).
+    labels : tuple of str
+        The term to which each belongs.
     determined : tuple of str
         The terms that the network does not read, but that are nearly functions of its inputs.
     """
 
     values: Tensor
+    labels: tuple[str, ...]
     determined: tuple[str, ...]
 
 
@@ -201,7 +204,8 @@ def control_columns(
     left = weights @ (values - controls).square() / weights.sum()
     short = compress(targets.terms, (kept & (left < LEAST_OVERLAP)).tolist())
     determined = tuple(dict.fromkeys(each.placed.label for each in short if not each.shared))
-    return ControlColumns(controls[:, kept], determined) if kept.any() else None
+    labels = tuple(each.placed.term.label for each in compress(targets.terms, kept.tolist()))
+    return ControlColumns(controls[:, kept], labels, determined) if kept.any() else None
 
 
 def _most_confounded(targets: Targets, relation: Tensor) -> list[tuple[tuple[str, ...], Tensor]]:

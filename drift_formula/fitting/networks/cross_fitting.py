@@ -150,6 +150,11 @@ class Folds:
         pieces = torch.nn.utils.rnn.pad_sequence(by_member, batch_first=True, padding_value=-1)
         return self.rows[pieces], self.shares[pieces] * (pieces >= 0)
 
+    def table(self) -> Tensor:
+        """Return the share of each row that each member is trained without, as (rows, members)."""
+        table = torch.zeros(len(self.units.copies), self.members, dtype=torch.float32)
+        return table.index_put_((self.rows, self.member), self.shares.float(), accumulate=True)
+
     def by_row(self, values: Tensor) -> Tensor:
         """Return values for the rows of `held_out` as (rows, columns), in the data's order."""
         rows, shares = self.held_out

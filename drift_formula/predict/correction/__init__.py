@@ -1,0 +1,1 @@
+"""The correction of averages by weighted residuals, which removes the bias of the model."""

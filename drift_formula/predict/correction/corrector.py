@@ -1,0 +1,203 @@
+"""Whether an average is corrected, by which observed rows, and whether those resemble its own."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from drift_formula.data import Factor
+from drift_formula.data.columns import level_name
+from drift_formula.engine.design.layout import written_part
+from drift_formula.engine.device import whole
+from drift_formula.families.distribution import PredictiveDistribution
+from drift_formula.fitted.lazy import Lazy
+from drift_formula.fitted.model import FittedModel
+from drift_formula.fitting.covariance.dependence import Dependence
+from drift_formula.predict.correction.balance import (
+    FEWEST_DONORS,
+    Balance,
+    Imbalance,
+    columns_at,
+    moments,
+)
+from drift_formula.predict.correction.donors import Donors, training_distribution
+from drift_formula.predict.correction.mixture import CorrectedMixture
+from drift_formula.predict.correction.overlap import share_beyond
+from drift_formula.predict.correction.regressors import Regressors
+from drift_formula.predict.mixture import Mixture
+from drift_formula.predict.population import Population, Setting, column_view
+from drift_formula.predict.quantities import Request
+from drift_formula.terms.deep import Deep
+from drift_formula.terms.linear import Intercept
+
+_FEWEST_IN_A_GROUP = 3  # independent units, which leave its own variance two degrees of freedom
+_MEANS = ("mean", "proportion")
+
+
+def is_own_correction(fit: FittedModel, request: Request) -> bool:
+    """Return whether the fit's score equations set the correction to 0, as in lm and a logit."""
+    if not fit.encoder.model.canonical_link or fit.encoder.censored or fit.family.flow_terms:
+        return False
+    terms = [p for p in fit.layout if not (p.term.random or isinstance(p.term, Intercept))]
+    linear = all(p.term.parametric and written_part(p.part) == "location" for p in terms)
+    return linear and (request.which in _MEANS or bool(fit.encoder.response_levels))
+
+
+def obstacle(fit: FittedModel, request: Request) -> str:
+    """Return why this quantity of this model cannot be corrected, or an empty string."""
+    which, encoder, family = request.which, fit.encoder, fit.family
+    if fit.training is None:
+        return "the model does not hold its training rows"
+    response = fit.sample.rows.outcomes
+    censored, of_values = not response.observed.all(), which in ("density", "hazard")
+    has_mass = bool(family.support.has_mass(request.points[:, 0]).all())
+    penalised = encoder.model.penalised or any(len(p.term.penalties) for p in fit.layout)
+    trained = (p.term for p in fit.layout if fit.is_trained(p.term))
+    in_location = all(p.part == "location" for p in fit.layout if p.term.integrated)
+    conditional = in_location and family.has_row_likelihood() and not censored
+    reasons = {
+        f"the {which} has no residuals": which in encoder.parts or (of_values and not has_mass),
+        "there are competing causes": bool(encoder.causes),
+        "there is delayed entry, or left or interval censoring": response.entry is not None
+        or bool((~response.observed & np.isfinite(response.upper)).any()),
+        "the mean depends on what follows censoring": censored and which == "mean",
+        "a classical survival model is taken as given": encoder.censored and not penalised,
+        "the data are separated": fit.firth is not None and bool(fit.firth.separated),
+        "the network was not cross-fitted": not all(
+            isinstance(term, Deep) and term.cross_fit for term in trained
+        ),
+        "these random effects have no correction": fit.groups is not None and not conditional,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), "")
+
+
+def cross_fitted(fit: FittedModel) -> FittedModel:
+    """Return the model in which a training row gets the output of a network that never saw it."""
+    kept = fit.sample.rows.kept
+    return fit.with_terms(lambda t: replace(t, training_rows=kept) if isinstance(t, Deep) else t)
+
+
+@dataclass(frozen=True)
+class Corrector:
+    """The corrections of one population's averages, in which the covariates ``changed`` are set.
+
+    Without ``corrects`` it only checks the overlap. Any warning becomes a key of ``warnings``.
+    """
+
+    fit: FittedModel
+    population: Population
+    changed: Collection[str]
+    corrects: bool
+    warnings: dict[str, None] = field(default_factory=dict)
+
+    @cached_property
+    def _held_out(self) -> FittedModel:
+        return cross_fitted(self.fit)
+
+    @cached_property
+    def _levels(self) -> dict[str, np.ndarray]:
+        """The training values of the changed covariates that are not continuous."""
+        views = {name: column_view(self.fit, name) for name in self.changed}
+        names = (name for name, view in views.items() if view is None or not view.continuous)
+        return {x: self._codes(self.fit.sample.frame, x)[self.fit.sample.rows.kept] for x in names}
+
+    @property
+    def _checks_overlap(self) -> bool:
+        networks = (p.term for p in self.fit.layout if isinstance(p.term, Deep))
+        return (
+            bool(self._levels) and not self.of_random_groups and all(t.cross_fit for t in networks)
+        )
+
+    def _codes(self, frame: object, name: str) -> np.ndarray:
+        values = self.fit.encoder.column_values(frame, name)
+        return values.codes if isinstance(values, Factor) else values
+
+    @cached_property
+    def _regressors(self) -> Regressors:
+        numbers = [name for name in self.changed if name not in self._levels]
+        return Regressors.of(self._held_out, self._levels, numbers)
+
+    @cached_property
+    def _training(self) -> Lazy[PredictiveDistribution]:
+        return Lazy(training_distribution, self._held_out)
+
+    @cached_property
+    def _dependence(self) -> Dependence:
+        fit, options = self.fit, self.fit.options
+        given = options.get("strata"), options.get("cov_type") == "HAC", options.get("maxlags")
+        return Dependence.of(fit.sample, fit.cluster_columns, *given)
+
+    @cached_property
+    def _groups(self) -> list[np.ndarray]:
+        """The positions among the training rows of each group, if the population has groups."""
+        population = self.population
+        if not (population.is_training and len(population.groups) > 1):
+            return []
+        places = np.searchsorted(self.fit.sample.rows.kept, population.kept)
+        return [places[chosen] for chosen in population.members]
+
+    @cached_property
+    def of_random_groups(self) -> bool:
+        """Whether a group with random effects is named, whose prediction is meant to be shrunk."""
+        encoder = self.fit.encoder
+        random = encoder.reads(*(s.arguments[0] for s in encoder.special if s.traits.random))
+        return not {*random}.isdisjoint([*self.changed, *self.population.groups])
+
+    def _donors(self, setting: Setting, group: int) -> Donors | None:
+        """Return the rows that have the set levels: those of the group, if they are enough."""
+        matches = np.ones(len(self.fit.sample.rows), dtype=bool)
+        for name, values in self._levels.items():
+            matches &= values == self._codes({name: [setting[name]]}, name)[0]
+        pools = [(np.flatnonzero(matches), len(self.changed))]
+        if self._groups:
+            own = self._groups[group][matches[self._groups[group]]]
+            pools = [(own, len(self.changed) + 1), *pools[: bool(self.changed)]]
+        for positions, conditions in pools:
+            donors = Donors(self._held_out, self._dependence, self._training, whole(positions))
+            # Only a plain comparison of groups is worth the noise of a handful of rows.
+            fewest = _FEWEST_IN_A_GROUP if conditions <= 1 else FEWEST_DONORS
+            if donors.size >= fewest and donors.units >= _FEWEST_IN_A_GROUP:
+                return donors
+        return None
+
+    def applied(self, mixtures: list[Mixture], setting: Setting, group: int) -> list[Mixture]:
+        """Return one group's mixture corrected, or the two for its slope, or none if it is not."""
+        if not (self.corrects or self._checks_overlap) or not (
+            donors := self._donors(setting, group)
+        ):
+            return []
+        shares, weights = mixtures[0].shares, donors.frequencies / donors.frequencies.sum()
+        fit = self._held_out if self.population.is_training else self.fit
+        tables = [shares.new_zeros(count, 0) for count in (len(weights), *[len(shares)] * 2)]
+        if self.changed or not self.population.is_training:
+            observed = self._regressors.training.take(donors.positions)
+            averaged = [self._regressors.on(m.rows, self.population.is_training) for m in mixtures]
+            means, covariance = moments(observed, weights)
+            *before, after = (each.transposed_times(shares).numpy() for each in averaged)
+            imbalance = Imbalance(after - (before or [means])[0], covariance, not before)
+            compared = imbalance, observed, donors.units, averaged[0], shares
+            if self._levels and not before and (beyond := share_beyond(*compared)):
+                self._warn_of_overlap(beyond, setting)
+            chosen = imbalance.chosen(self._regressors.required, donors.size, donors.units, True)
+            tables = [columns_at(matrix, chosen) for matrix in (observed, *averaged)]
+        if not self.corrects:
+            return []
+
+        leverage = self._dependence.survey is None and self.fit.options.get("use_correction", True)
+        found: list[Mixture] = []
+        for mixture, table in zip(mixtures, tables[1:], strict=False):
+            given = donors.frequencies, shares, donors.size, leverage, donors.clusters
+            same = fit, mixture.rows, shares, mixture.levels
+            twin, balance = next(iter(found), None), Balance(tables[0], table, *given)
+            found.append(CorrectedMixture(*same, twin=twin, donors=donors, balance=balance))
+        return found
+
+    def _warn_of_overlap(self, beyond: float, setting: Setting) -> None:
+        named = " and ".join(f"{name} = {level_name(setting[name])}" for name in self._levels)
+        message = (
+            f"The groups hardly overlap: {beyond:.0%} of the averaged rows have covariates unlike "
+            f"those of the rows with {named}, so their result is extrapolated by the model. Use "
+            "newdata= to average over rows whose covariates occur in both groups."
+        )
+        self.warnings[message] = None
