@@ -107,7 +107,7 @@ def _read(given: Any, names: list[str], values: np.ndarray) -> list[Hypothesis]:
     return list(zip(matrix @ values, nulls, matrix, strict=True))
 
 
-def _tested(linear: Estimates, given: Any) -> tuple[Estimates, np.ndarray]:
+def tested(linear: Estimates, given: Any) -> tuple[Estimates, np.ndarray]:
     """Return the functions that are tested, and their values under the null hypothesis."""
     names, unknown = list(linear.names), np.isnan(linear.standard_errors)
     try:
@@ -130,14 +130,18 @@ def _tested(linear: Estimates, given: Any) -> tuple[Estimates, np.ndarray]:
 
 def t_test(linear: Estimates, given: Any) -> Any:
     """Return statsmodels' ``ContrastResults`` with a t or z test of each hypothesis."""
+    found, nulls = tested(linear, given)
+    return t_tests(found.values, found.standard_errors, found.df_resid, nulls)
+
+
+def t_tests(values: np.ndarray, errors: np.ndarray, df: np.ndarray, nulls: np.ndarray) -> Any:
+    """Return the ``ContrastResults`` of estimates that have these values under the null."""
     from statsmodels.stats.contrast import ContrastResults  # slow to import
 
-    found, nulls = _tested(linear, given)
-    errors, df = found.standard_errors, found.df_resid
-    statistics = (found.values - nulls) / np.where(errors > 0, errors, np.nan)
+    statistics = (values - nulls) / np.where(errors > 0, errors, np.nan)
     if len(errors) == 1:  # the shapes are those of statsmodels
         errors, statistics = errors[:, None], statistics[:, None]
-    shared = {"effect": found.values, "sd": errors, "df_denom": df if len({*df}) > 1 else df[0]}
+    shared = {"effect": values, "sd": errors, "df_denom": df if len({*df}) > 1 else df[0]}
     if np.isinf(df).all():
         return ContrastResults(statistic=statistics, distribution="norm", **shared)
     return ContrastResults(t=statistics, **shared)
@@ -147,7 +151,7 @@ def wald_test(linear: Estimates, given: Any, scalar: bool) -> Any:
     """Return statsmodels' ``ContrastResults`` with an F or chi-squared test of all hypotheses."""
     from statsmodels.stats.contrast import ContrastResults
 
-    found, nulls = _tested(linear, given)
+    found, nulls = tested(linear, given)
     sizes = np.where(found.standard_errors > 0, found.standard_errors, 1.0)
     values, vectors = np.linalg.eigh(found.covariance / np.outer(sizes, sizes))
     kept = values > 1e-10 * values.max()

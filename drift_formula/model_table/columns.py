@@ -22,7 +22,8 @@ from drift_formula.inference.coefficients import chosen_log_ratios
 from drift_formula.inference.variance_components import Components
 from drift_formula.loair import LoairResults
 from drift_formula.loair.model import fit_of
-from drift_formula.pooling.results import PooledResults, events, pooled_log_ratios, unconverged
+from drift_formula.pooling.notes import unconverged
+from drift_formula.pooling.results import PooledResults, events, pooled_log_ratios
 from drift_formula.results.base import fitted_model_of
 from drift_formula.tables.term_rows import (
     NUMBERS,

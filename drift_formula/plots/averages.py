@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError, recorded_warnings
 from drift_formula.fitted.model import FittedModel
-from drift_formula.plots import marks, style
+from drift_formula.plots import marks, proportions, style
 from drift_formula.plots.distributions import EXCEEDANCE, is_survival_time
 from drift_formula.plots.style import AxesLike, Panel
 from drift_formula.predict.averages import Averaging, average
@@ -76,9 +76,8 @@ def plot_average(
                 "The quantiles of a categorical response are levels, and cannot be drawn. "
                 'Plot "probabilities" or "cdf".'
             )
-        one = _AveragePanel.of(
-            average(asked, chosen, by, newdata).frame(alpha), asked, fitted, along
-        )
+        table = average(asked, chosen, by, newdata).frame(alpha)
+        one = _AveragePanel.of(table, asked, along, newdata is None)
         shown.append(replace(one, steps=False) if joined else one)
     rows = min(len(shown[0].table), marks.MOST_NAMES)
     size = _SIZE if shown[0].x else (_SIZE[0], 1.2 + 0.3 * max(rows, 3))
@@ -167,6 +166,8 @@ class _AveragePanel:
         Whether the averages are joined by a curve, and whether that is a step function.
     measure : str
         The axis label of the averaged quantity, which is ``which``.
+    observed : FittedModel, optional
+        The model whose observed proportions are drawn too.
     """
 
     table: pd.DataFrame
@@ -178,11 +179,14 @@ class _AveragePanel:
     measure: str
     title: str
     which: str
+    logarithmic: bool
+    observed: FittedModel | None
 
     @classmethod
     def of(
-        cls, table: pd.DataFrame, asked: Averaging, fitted: FittedModel, along: str | None
+        cls, table: pd.DataFrame, asked: Averaging, along: str | None, of_training: bool
     ) -> "_AveragePanel":
+        fitted = asked.fitted
         encoder, which = fitted.encoder, asked.request.which
         keys = list(table.columns)[: list(table.columns).index("estimate")]
         varying = [key for key in keys if table[key].nunique() > 1]
@@ -192,13 +196,17 @@ class _AveragePanel:
         names = {key: key for key in keys} | {
             "at": "order" if asked.of_quantiles else fitted.measured
         }
-        held = [key for key in keys if key not in varying and table[key].notna().all()]
+        held = [key for key in keys if key not in varying]
         title = [f"{names[key]} = {marks.value_name(table[key].iloc[0])}" for key in held]
         if which == "incidence":
             title.insert(0, f"cause {encoder.causes[asked.request.cause]}")
         steps = asked.fitted.family.support.steps and x == "at" and which not in _IN_RESPONSE_UNITS
-        measure = _measure(asked, fitted)
-        return cls(table, names, varying, x, bool(axes), steps, measure, ", ".join(title), which)
+        view = column_view(fitted, x) if x == along else None
+        observed = which == ("proportion" if encoder.formula.response.trials else "mean")
+        observed = observed and of_training and proportions.has_observed_proportions(fitted, x)
+        words = _measure(asked, fitted), ", ".join(title + [proportions.NOTE] * observed), which
+        marked = bool(view and view.logarithmic), fitted if observed else None
+        return cls(table, names, varying, x, bool(axes), steps, *words, *marked)
 
     def _series(self, keys: list[str]) -> tuple[list[str], list[pd.DataFrame]]:
         """Return the name and the rows of each combination of these keys."""
@@ -241,8 +249,11 @@ class _AveragePanel:
             if self.steps:
                 places, bands = places.repeat(2)[1:], [b.repeat(2, axis=0)[:-1] for b in bands]
             lines = marks.curves(ax, places, bands)
-            label = marks.mark_axis(ax, "x", values.rename(self.names[x]))
-            ax.margins(x=0)
+            label = marks.mark_axis(ax, "x", values.rename(self.names[x]), self.logarithmic)
+            ax.margins(x=0.02 if self.observed else 0)
+            for line, part in zip(lines, parts, strict=True) if self.observed else ():
+                levels = {key: part[key].iloc[0] for key in self.names if key not in (x, "at")}
+                proportions.draw_proportions(ax, self.observed, x, levels, line)  # type: ignore[arg-type]
         else:
             lines, label = marks.dots(ax, np.arange(len(values)), bands), self.names[x]
             step = math.ceil(len(values) / _MOST_TICKS) if values.dtype.kind in "iuf" else 1

@@ -38,6 +38,8 @@ class Rows:
         Training responses indexed by that covariate, if the model has no other.
     marginal : bool
         Whether the random effects are integrated out.
+    held : tuple of str
+        The covariates that have the same value in all the rows.
     """
 
     frame: pd.DataFrame
@@ -49,6 +51,7 @@ class Rows:
     logarithmic: bool = False
     observed: pd.Series | None = None
     marginal: bool = False
+    held: tuple[str, ...] = ()
 
     @property
     def values(self) -> pd.Series:
@@ -179,11 +182,12 @@ def rows_along(fitted: FittedModel, newdata: object, along: str, steps: int, cou
     held |= {name: given[name] for name in read if name in given and name != along}
     copies = np.zeros(len(values), dtype=int)
     fixed = {name: one.iloc[copies].reset_index(drop=True) for name, one in held.items()}
-    alone = column.continuous and not (columns or encoder.censored or (trials and counted))
+    alone = column.continuous and not (columns or encoder.censored or trials)
     # The most common group need not have a typical effect, so average over the groups.
     groups = _group_columns(fitted)
     marginal = bool(groups) and groups.isdisjoint([along, *given])
-    note = _note({name: one for name, one in held.items() if not (marginal and name in groups)})
+    held = {name: one for name, one in held.items() if not (marginal and name in groups)}
+    note = _note(held)
     if marginal:
         note = f"{note}, over all {listing(sorted(groups))}".strip(", ")
     return Rows(
@@ -196,6 +200,7 @@ def rows_along(fitted: FittedModel, newdata: object, along: str, steps: int, cou
         column.logarithmic,
         _observed(fitted, column) if alone and fitted.training is not None else None,
         marginal,
+        tuple(held),
     )
 
 
@@ -225,5 +230,4 @@ def _observed(fitted: FittedModel, column: ColumnView) -> pd.Series:
     rows, encoder = fitted.sample.rows, fitted.encoder
     some = np.random.default_rng(0).permutation(len(rows))[:_MOST_POINTS]
     x = encoder.column_values(fitted.sample.frame.iloc[rows.kept[some]], column.name)
-    y = rows.outcomes.value / (1 if rows.trials is None else rows.trials)
-    return pd.Series(y[some], index=encoder.restore(column.name, x))
+    return pd.Series(rows.outcomes.value[some], index=encoder.restore(column.name, x))

@@ -14,7 +14,7 @@ from drift_formula.families.catalogue import family_of
 from drift_formula.fitted.base import Results
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitted.views import CURVE_POINTS
-from drift_formula.plots import marks, style
+from drift_formula.plots import marks, proportions, style
 from drift_formula.plots.chosen_rows import Rows, chosen_rows, rows_along
 from drift_formula.plots.covariates import unknown
 
@@ -78,6 +78,8 @@ def plot_distribution(
     else:
         steps = 6 if which == "probabilities" and not classes else _STEPS.get(which, 6)
         rows = rows_along(fitted, newdata, along, steps, counted=which != "proportion")
+    observed = rows.continuous and (which == "proportion" or classes)
+    observed = observed and proportions.has_observed_proportions(fitted, rows.title)
 
     def draw(cause: object, panel: Axes) -> None:
         if which == "centiles":
@@ -92,7 +94,12 @@ def plot_distribution(
             _curves(panel, results, rows, which, _response_grid(results, rows, at), alpha, cause)
         if which in ("density", "ridgeline"):
             _bound_masses(panel, results, rows)
-        panel.set_title(style.wrapped(rows.note, 70), fontsize="small")
+        notes = [rows.note]
+        if observed:
+            levels = {n: rows.frame[n].iloc[0] for n in rows.held}
+            proportions.draw_proportions(panel, fitted, rows.title, levels, panel.lines[-1])
+            notes.append(proportions.NOTE)
+        panel.set_title(style.wrapped("; ".join(filter(None, notes)), 70), fontsize="small")
 
     tall = which in _NEED_COVARIATE and len(rows.names) > 18 and not rows.continuous
     if cause is not None and which not in ("incidence", "hazard", "cumhazard", "log_cumhazard"):

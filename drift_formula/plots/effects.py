@@ -51,12 +51,17 @@ def plot_effects(
     alpha: float = 0.05,
     simultaneous: bool = False,
     ratio: bool = False,
+    groups: bool = False,
 ) -> Figure:
-    """Return a figure of each term's effect, with confidence intervals at level ``1 - alpha``."""
+    """Return a figure of each term's effect, with confidence intervals at level ``1 - alpha``.
+
+    A panel of random effects takes the room of several curves. Beside other terms it is drawn only
+    if it is named, if the caller gives the axes, or with ``groups``.
+    """
     panels = [
         style.of_cause(prefix, panel)
         for prefix, part, labels in by_cause(results, terms)
-        for panel in _panels(part, labels, ax is None, alpha, simultaneous, ratio)
+        for panel in _panels(part, labels, ax is None, alpha, simultaneous, ratio, groups)
     ]
     if not panels:
         raise ValueError("There is no term to plot. plot_distribution() shows the fit itself.")
@@ -79,7 +84,13 @@ def _scale(fitted: FittedModel, part: str, ratio: bool) -> Scale:
 
 
 def _panels(
-    results: Results, terms: Terms, new_axes: bool, alpha: float, simultaneous: bool, ratio: bool
+    results: Results,
+    terms: Terms,
+    new_axes: bool,
+    alpha: float,
+    simultaneous: bool,
+    ratio: bool,
+    groups: bool = False,
 ) -> list[Panel]:
     """Return one model's panels. On ``new_axes`` they may be sorted, and repeats left out."""
     fitted = results.fitted_model
@@ -89,6 +100,9 @@ def _panels(
     random_slopes, terms = chosen_slopes(fitted, terms)
     varying, others = chosen_varying(fitted, terms)
     views, importances = chosen_views(fitted, others), dict[str, float]()
+    fixed = [view for view in views if not view.traits.random]
+    if fixed and terms is None and new_axes and not groups:
+        views, random_slopes = fixed, {}
     if terms is None and (fitted.encoder.dotted or (new_axes and len(views) >= MANY_TERMS)):
         views, importances = _by_importance(results, views)
     for view in views:

@@ -52,6 +52,7 @@ def mark_axis(ax: Axes, which: str, values: pd.Series | pd.Index, log: bool = Fa
         axis.set_major_formatter(ConciseDateFormatter(locator))
     elif log:
         getattr(ax, f"set_{which}scale")("log")
+        plain_ratios(axis)
     elif which == "x":
         axis.set_major_locator(MaxNLocator(7, steps=[1, 2, 2.5, 5, 10]))
     return f"{name} (days)" if values.dtype.kind == "m" else name

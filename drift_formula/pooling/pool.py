@@ -11,8 +11,9 @@ from drift_formula.engine.device import torch_defaults
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
 from drift_formula.formula.spelling import listing
 from drift_formula.loair import LoairResults
+from drift_formula.pooling.notes import unconverged
 from drift_formula.pooling.poolability import require_alike
-from drift_formula.pooling.results import PooledResults, unconverged
+from drift_formula.pooling.results import PooledResults
 from drift_formula.results import DriftResults
 from drift_formula.results.estimates import total_llf
 

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,15 +13,20 @@ from scipy import special
 from drift_formula.engine.design.layout import full_label
 from drift_formula.engine.device import torch_defaults
 from drift_formula.fitted.model import FittedModel
-from drift_formula.formula.spelling import listing
+from drift_formula.inference import hypotheses
 from drift_formula.inference.coefficients import (
     as_ratios,
     chosen_log_ratios,
+    coefficients,
     with_saved_design_df,
 )
+from drift_formula.pooling.averages import pooled_table
+from drift_formula.pooling.notes import notes
 from drift_formula.pooling.profiles import with_profiles
-from drift_formula.pooling.rubin import FTest, Pooled, from_p_values, joint_wald
+from drift_formula.pooling.rubin import FTest, Pooled, from_p_values, joint_wald, total_covariance
+from drift_formula.predict.average_table import AverageTable
 from drift_formula.results import DriftResults
+from drift_formula.results.averaging import AverageEstimates
 
 if TYPE_CHECKING:
     from statsmodels.iolib.summary import Summary
@@ -67,12 +72,13 @@ def _complete_df(fitted: FittedModel) -> float:
     return fitted.counts["Observations"] - edf
 
 
-class PooledResults:
+class PooledResults(AverageEstimates):
     """The read-only results of fits to imputed data sets, combined by `pool`."""
 
     def __init__(self, results: Sequence[DriftResults], df_complete: float | None) -> None:
         self._results, self._names = tuple(results), results[0].params.index
-        typical = float(np.mean([_complete_df(each.fitted_model) for each in results]))
+        self._fits = tuple(each.fitted_model for each in results)
+        typical = float(np.mean([*map(_complete_df, self._fits)]))
         self._given, self._complete = bool(df_complete), float(df_complete or max(typical, 1.0))
 
     def _complete_of(self, df: Any) -> Any:
@@ -105,7 +111,7 @@ class PooledResults:
     @property
     def _first(self) -> FittedModel:
         """The first fit, which stands for all in what they share, such as the terms."""
-        return self._results[0].fitted_model
+        return self._fits[0]
 
     def __repr__(self) -> str:
         return f"<PooledResults {self._first.encoder.formula.text!r}, {len(self._results)} fits>"
@@ -205,10 +211,21 @@ class PooledResults:
     @torch_defaults
     def cov_params(self) -> pd.DataFrame:
         """Return the total covariance matrix of the coefficients."""
-        count, centred = len(self._results), self._values - self._linear.values
-        between = centred.T @ centred / (count - 1)
-        total = self._covariances.mean(0) + (1 + 1 / count) * between
+        total = total_covariance(self._values, self._covariances)
         return pd.DataFrame(total, self._names, self._names)
+
+    @torch_defaults
+    def t_test(self, r_matrix: Any) -> Any:
+        """Return `DriftResults.t_test`, with each function of the coefficients pooled."""
+        tested = [hypotheses.tested(coefficients(fit), r_matrix) for fit in self._fits]
+        values, errors, df = np.array(
+            [(each.values, each.standard_errors, each.df_resid) for each, _ in tested]
+        ).transpose(1, 0, 2)
+        found = Pooled.of(tested[0][0].names, values, errors, self._complete_of(df))
+        return hypotheses.t_tests(found.values, found.standard_errors, found.df, tested[0][1])
+
+    def _tabulated(self, table: Callable[[FittedModel], AverageTable]) -> AverageTable:
+        return pooled_table(self._fits, table, self._complete_of)
 
     @torch_defaults
     def ratios(self, kind: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
@@ -334,46 +351,6 @@ class PooledResults:
             ("Covariance", fitted.covariance_label),
             ("Complete-data df", f"{self._complete:,.6g}"),
         ]
-        return make_summary("Pooled DRIFT regression results", facts, tables, [*self._notes()])
-
-    def _notes(self) -> Iterator[str]:
-        fitted = self._first
-        yield from filter(None, [unconverged(self._results)])
-        yield from dict.fromkeys(
-            text for each in self._results for text in each.fitted_model.warnings
-        )
-        yield "The fits are pooled by Rubin's rules, with Barnard-Rubin degrees of freedom."
-        if self._firth:
-            yield (
-                "Firth's bias reduction was used, so the coefficients' tests and confidence "
-                "intervals combine the fits' profile likelihoods."
-            )
-        sizes = sorted(each.nobs for each in self._results)
-        if not math.isclose(sizes[0], sizes[-1]):
-            yield (
-                f"The fits have from {sizes[0]:,.10g} to {sizes[-1]:,.10g} observations, as when "
-                "the rows are selected by an imputed column. Their mean is shown."
-            )
-        yield from fitted.encoder.notes
-        yield from fitted.family.notes(fitted.encoder)
-        for spec in (spec for spec in fitted.encoder.special if spec.traits.varies):
-            yield f"{spec.label} tests that its effect is constant. The coefficient is its mean."
-        if lacking := [*self._names[np.isnan(self._linear.standard_errors)]]:
-            yield f"Not estimable in at least one fit: {listing(lacking, 20)}."
-        penalised = [s.label for s in fitted.encoder.special if s.traits.enters == "columns"]
-        if penalised:
-            yield (
-                f"The coefficients of {listing(penalised, 20)} are not pooled, as each fit has its "
-                "own. The test combines the fits' p-values, and partial_effect pools the effect."
-            )
-
-
-def unconverged(results: Sequence[DriftResults]) -> str:
-    """Return a warning that names the fits that did not converge, or an empty string."""
-    failed = [number for number, each in enumerate(results, 1) if not each.converged]
-    if not failed:
-        return ""
-    return (
-        f"Of the {len(results)} fits, number {listing(failed)} did not converge, so the pooled "
-        "numbers cannot be trusted either. That fit's summary has the cause."
-    )
+        lacking = [*self._names[np.isnan(self._linear.standard_errors)]]
+        remarks = [*notes(self._results, self._firth, lacking)]
+        return make_summary("Pooled DRIFT regression results", facts, tables, remarks)

@@ -69,6 +69,12 @@ class Pooled:
         return table
 
 
+def total_covariance(values: np.ndarray, covariances: np.ndarray) -> np.ndarray:
+    """Return the sum of the covariance within the imputations and that between them."""
+    between = np.atleast_2d(np.cov(values, rowvar=False))
+    return covariances.mean(0) + (1 + 1 / len(values)) * between
+
+
 def _f_test(statistic: float, k: float, df: float) -> FTest:
     if df == math.inf:
         return statistic, k, df, float(special.chdtrc(k, k * statistic))

@@ -1,7 +1,7 @@
 """Averages or contrasts as they are reported, and as they are pooled over imputations."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -59,11 +59,6 @@ class AverageTable:
     levels: Encoder | None = None
     pairs: int = 0
     covariance: Tensor | None = None
-
-    def pooled(self, values: Any, errors: Any, df: Any, covariance: Any) -> "AverageTable":
-        """Return the table of other estimates, whose intervals follow from their errors."""
-        found = {"values": real(values), "standard_errors": real(errors), "df": real(df)}
-        return replace(self, **found, interval=self.interval * math.nan, covariance=covariance)  # type: ignore[arg-type]
 
     def _tests(self, alpha: float) -> tuple[np.ndarray, np.ndarray]:
         """Return the critical values and the p-values."""

@@ -292,7 +292,7 @@ def _between_values(
     pairs = pairs or {(0, b): b - 1 for b in range(1, len(values))}
 
     def differences() -> Differences:
-        kept = {}
+        kept = dict[tuple[int, int], _Difference]()
         for place, (average,) in enumerate(averaging.averages(population, [[x] for x in each])):
             (b, cell), found = divmod(place, cells), _Difference.of(averaging, average, ratio)
             yield from (

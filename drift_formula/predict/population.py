@@ -212,8 +212,8 @@ class Population:
             else:
                 first = _first_rows(fitted.sample.rows, subjects, kept, codes)
                 kept, weights, codes = kept[first], weights[first], codes[first]
-        given = kept, weights, codes, groups, tuple(integrated), split, newdata is None
-        return cls(encoder, frame, *given)
+        rows = frame, kept, weights, codes
+        return cls(encoder, *rows, groups, tuple(integrated), split, newdata is None)
 
     def require_one_row_per_subject(self) -> None:
         """Refuse an average in which a subject would count once for each of its rows."""

@@ -65,7 +65,7 @@ class DriftResults(EstimateMethods, TermMethods, PredictionMethods, AverageMetho
         Parameters
         ----------
         terms : str or list of str, optional
-            The terms to plot. By default all of them.
+            The terms to plot. By default all of them, except random terms beside others.
         ax : Axes or sequence of Axes, optional
             Where to draw, with one Axes for each panel.
         alpha : float, default 0.05

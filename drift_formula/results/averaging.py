@@ -1,11 +1,13 @@
 """The results' methods for population averages and their contrasts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from drift_formula.fitted.model import FittedModel
 from drift_formula.predict import averages, contrasts
+from drift_formula.predict.average_table import AverageTable
 from drift_formula.predict.averages import Averaging
 from drift_formula.results.base import ResultsBase, results_method
 
@@ -15,7 +17,13 @@ if TYPE_CHECKING:
 Columns = str | Sequence[str] | None
 
 
-class AverageMethods(ResultsBase):
+class AverageEstimates:
+    """The methods that one fit shares with pooled fits."""
+
+    def _tabulated(self, table: Callable[[FittedModel], AverageTable]) -> AverageTable:
+        """Return the table of these results, given the function that makes that of a fit."""
+        raise NotImplementedError
+
     @results_method
     def average(
         self,
@@ -49,13 +57,17 @@ class AverageMethods(ResultsBase):
             data.
         alpha : float, default 0.05
             The confidence intervals have the level ``1 - alpha``.
+        debias : bool, default True
+            Whether to correct the average of the predictions with the weighted residuals, which
+            removes most of the bias of a wrong or shrunk model. The plain average has narrower
+            intervals, which hold only if the model is right.
 
         Returns
         -------
         DataFrame
-            The columns of ``set`` and ``by``, followed by ``at``, ``estimate``, ``se``, ``lower``
-            and ``upper``. The intervals follow from the fit's covariance matrix by the delta
-            method, and treat the covariates as fixed.
+            The columns of ``set`` and ``by``, any ``at``, and ``estimate``, ``se``, ``lower`` and
+            ``upper``. The intervals treat the covariates as fixed. If an average cannot be
+            corrected, a column ``note`` says why.
 
         Examples
         --------
@@ -65,8 +77,12 @@ class AverageMethods(ResultsBase):
            x  at  estimate    se  lower  upper
         0  1   5       0.5  0.28    0.0    1.0
         """
-        asked = Averaging.of(self.fitted_model, which, at, cause, alpha, debias)
-        return averages.average(asked, set, by, newdata).frame(alpha)
+
+        def table(fitted: FittedModel) -> AverageTable:
+            asked = Averaging.of(fitted, which, at, cause, alpha, debias)
+            return averages.average(asked, set, by, newdata)
+
+        return self._tabulated(table).frame(alpha)
 
     @results_method
     def contrast(
@@ -95,7 +111,7 @@ class AverageMethods(ResultsBase):
             The covariate. For a factor, each level is compared with the first, or with the
             formula's reference level. For a number with two values, the higher is compared with the
             lower. Any other number gives its average slope (average marginal effect).
-        which, at, by, newdata, cause, alpha
+        which, at, set, by, newdata, cause, alpha, debias
             As in `average`. ``by`` uses the observed values, so it may name ``variable``.
             ``which="location"`` gives the effect on the scale of the coefficients.
         values : sequence, optional
@@ -104,12 +120,20 @@ class AverageMethods(ResultsBase):
         kind : {"difference", "ratio"}, default "difference"
             For a slope, the ratio is per unit of the covariate. For the location, it is the model's
             hazard, odds, rate or time ratio, as in `ratios`.
+        pairwise : bool, default False
+            Whether to compare all pairs of levels. The intervals and p-values then hold for all
+            the pairs at once, by Tukey's method, within each combination of ``set``, ``by`` and
+            ``at``.
+        interaction : bool, default False
+            Whether to compare the contrast in each combination of ``set`` and ``by`` with that in
+            the first.
+        simultaneous : bool, default False
+            Whether the intervals and p-values hold for all the rows of the result at once.
 
         Returns
         -------
         DataFrame
-            ``contrast`` and the columns of ``by``, followed by ``at``, ``estimate``, ``se``,
-            ``lower``, ``upper`` and ``pvalue``.
+            ``contrast``, followed by the columns of `average` and ``pvalue``.
 
         Examples
         --------
@@ -119,9 +143,18 @@ class AverageMethods(ResultsBase):
           contrast   at  estimate    se  lower  upper  pvalue
         0    b - a  0.9       5.0  1.41  -1.08  11.08    0.07
         """
-        asked = Averaging.of(self.fitted_model, which, at, cause, alpha, debias, pairs=True)
         given = variable, values, kind, set, by, newdata, pairwise, interaction, simultaneous
-        return contrasts.contrast(asked, contrasts.Comparison(*given)).frame(alpha)
+
+        def table(fitted: FittedModel) -> AverageTable:
+            asked = Averaging.of(fitted, which, at, cause, alpha, debias, pairs=True)
+            return contrasts.contrast(asked, contrasts.Comparison(*given))
+
+        return self._tabulated(table).frame(alpha)
+
+
+class AverageMethods(AverageEstimates, ResultsBase):
+    def _tabulated(self, table: Callable[[FittedModel], AverageTable]) -> AverageTable:
+        return table(self.fitted_model)
 
     @results_method
     def plot_average(
@@ -144,7 +177,7 @@ class AverageMethods(ResultsBase):
 
         Parameters
         ----------
-        which, at, set, by, newdata, cause, alpha
+        which, at, set, by, newdata, cause, alpha, debias
             As in `average`. By default a censored response shows its survival function, and a
             ``Causes`` response shows the cumulative incidence of each cause in a panel. If the
             quantity needs ``at`` and none is given, it is drawn over the range of the response.

@@ -30,6 +30,11 @@ class ResultsBase(CopiedWhole):
         raise AttributeError("Results cannot be changed. Fit the model again.")
 
     @property
+    def _fits(self) -> tuple[FittedModel, ...]:
+        """The fitted models, of which pooled results have several."""
+        return (self.fitted_model,)
+
+    @property
     def _encoder(self) -> Encoder:
         return self.fitted_model.encoder
 
@@ -49,7 +54,7 @@ def results_method(method: Method) -> Method:
         try:
             return method(self, *arguments, **options)
         except MissingRowsError:
-            if self.fitted_model.partitions is None:
+            if all(fit.partitions is None for fit in self._fits):
                 raise
             raise DataError(
                 f"{method.__name__}() needs the training rows in memory here, and those of a Dask "

@@ -72,7 +72,8 @@ def write_report(results: Results, path: str | os.PathLike[str]) -> None:
     sections = {"Summary": results.summary().as_html()}
     if fitted.views():
         words = _PROBABILITIES if fitted.encoder.classes else _EFFECTS
-        sections["Effects"] = f"<p>{words}</p>{_image(plot_effects(results), 'Partial effects')}"
+        figure = plot_effects(results, groups=True)
+        sections["Effects"] = f"<p>{words}</p>{_image(figure, 'Partial effects')}"
     sections |= (
         {"Diagnostics": f"<p>{_NO_ROWS}</p>"} if fitted.training is None else _checks(results)
     )

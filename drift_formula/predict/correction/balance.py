@@ -63,15 +63,12 @@ class Imbalance:
             chosen.append(j)
             return gain
 
-        for j in np.flatnonzero(required):
-            if (
-                len(chosen) < min(max(rows / FEWEST_DONORS, 2), _MOST_REGRESSORS)
-                and gains()[j] >= 0
-            ):
+        most = min(max(rows / FEWEST_DONORS, 2), _MOST_REGRESSORS)
+        for j in np.flatnonzero(required).tolist():
+            if len(chosen) < most and gains()[j] >= 0:
                 variance += add(j)
-        while len(gap) and len(chosen) + 2 * bounded <= min(
-            units / FEWEST_DONORS, _MOST_REGRESSORS
-        ):
+        most = min(units / FEWEST_DONORS, _MOST_REGRESSORS) - 2 * bounded
+        while len(gap) and len(chosen) <= most:
             found = gains()
             found[(found > _MOST_INFLATION * variance) & bounded] = 0
             if not found.max() * units > _IMBALANCED**2 * variance:

@@ -221,7 +221,7 @@ class CorrectedMixture(Mixture):
         # Secant steps come near the crossing in far fewer evaluations than a bisection would take.
         near = round(optimize.brentq(excess, 0, len(values) - 1, xtol=1))
         start, stop = max(near - 2, 0), min(near + 2, len(values) - 1)
-        place = bisect_left(range(len(values)), 0, start + 1, stop, key=excess)
+        place = bisect_left(range(len(values)), 0.0, start + 1, stop, key=excess)
         before, found = float(values[place - 1]), float(values[place])
         support, last = self.distribution.support, math.nextafter(found, -math.inf)
         if support.discrete or support.steps or not cdf(before) < goal < cdf(last):

@@ -20,9 +20,7 @@ from drift_formula.families.distribution import PredictiveDistribution
 
 # The censoring weights are constant between knots, over which their log rises by about this much.
 _WEIGHT_STEP = 0.1
-_INTEGRATION_POINTS = (
-    30  # the error of the trapezoid rule enters only in a product with the model's
-)
+_INTEGRATION_POINTS = 30  # few, as the rule's error enters only in a product with the model's
 _LEAST_LOG = -300.0  # of a survival probability that is divided by
 
 
