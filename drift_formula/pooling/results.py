@@ -77,7 +77,6 @@ class PooledResults(AverageEstimates):
 
     def __init__(self, results: Sequence[DriftResults], df_complete: float | None) -> None:
         self._results, self._names = tuple(results), results[0].params.index
-        self._fits = tuple(each.fitted_model for each in results)
         typical = float(np.mean([*map(_complete_df, self._fits)]))
         self._given, self._complete = bool(df_complete), float(df_complete or max(typical, 1.0))
 
@@ -107,6 +106,10 @@ class PooledResults(AverageEstimates):
         df = np.where((df > 0) & (df < 1e9), df, math.inf)  # 1e10 is scipy's infinity
         pooled = Pooled.of(tables[0].index, values, errors, self._complete_of(df))
         return self._profiled(pooled, values, table).table(alpha)
+
+    @property
+    def _fits(self) -> tuple[FittedModel, ...]:
+        return tuple(each.fitted_model for each in self._results)
 
     @property
     def _first(self) -> FittedModel:

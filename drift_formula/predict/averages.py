@@ -122,7 +122,7 @@ class Averaging:
         An entry holds one setting, or the two between which a slope is taken.
         """
         reason = obstacle(self.fitted, self.request) if self.debias else ""
-        corrector = Corrector(self.fitted, population, [*settings[0][0]], False, self.warnings)
+        corrector = Corrector(self.fitted, population, [*settings[0][0]], False)
         if self.debias and not reason and corrector.of_random_groups:
             reason = "a group's random effects are predicted by the model"
         corrector = replace(corrector, corrects=self.debias and not reason)
@@ -139,6 +139,7 @@ class Averaging:
                     replace(self._over(m), reason="" if corrected else why)
                     for m in corrected or plain
                 ]
+        self.warnings.update(dict.fromkeys(corrector.overlap_warnings()))
 
     def _over(self, mixture: Mixture) -> Average:
         """Return the quantity of this mixture, and collect any warnings about it."""

@@ -21,7 +21,7 @@ _STENCIL = np.arange(-2.0, 4.0)  # the six nodes around the cell from 0 to 1
 # A distribution changes little while its location moves by much less than its sigma.
 _LOCATION_STEP, _SCALE_STEP = 1 / 8, 1 / 20
 _ZERO_STEP = 1 / 5  # an integral is linear in the probability of a zero, so this is for expit alone
-_FEWEST_ROWS = 2_000  # below which it is quick enough to integrate each row
+_FEWEST_ROWS = 500  # below which it is quick enough to integrate each row
 # The relative difference between degrees four and five up to which interpolation is trusted.
 _DOUBT = 1e-5
 _MOST_PREDICTORS = 3  # each of which multiplies a row's nodes by six

@@ -72,10 +72,10 @@ class AverageEstimates:
         Examples
         --------
         >>> from drift_formula import drift
-        >>> data = {"x": [0, 0, 1, 1], "y": [-1.0, 1.0, 4.0, 6.0]}
-        >>> drift("y | x ~ normal", data).fit().average("cdf", 5, set={"x": [1]}).round(2)
-           x  at  estimate    se  lower  upper
-        0  1   5       0.5  0.28    0.0    1.0
+        >>> data = {"x": [0, 0, 0, 1, 1, 1], "y": [1, 2, 3, 2, 4, 12]}
+        >>> results = drift("y | x ~ lognormal", data).fit()
+        >>> results.average("mean", set={"x": [0, 1]}).estimate.round(2).tolist()
+        [2.0, 6.0]
         """
 
         def table(fitted: FittedModel) -> AverageTable:
@@ -139,9 +139,9 @@ class AverageEstimates:
         --------
         >>> from drift_formula import drift
         >>> data = {"arm": ["a", "a", "b", "b"], "y": [-1.0, 1.0, 4.0, 6.0]}
-        >>> drift("y | arm ~ normal", data).fit().contrast("arm", "quantile", 0.9).round(2)
-          contrast   at  estimate    se  lower  upper  pvalue
-        0    b - a  0.9       5.0  1.41  -1.08  11.08    0.07
+        >>> drift("y | arm ~ normal", data).fit().contrast("arm").round(2)
+          contrast  estimate    se  lower  upper  pvalue
+        0    b - a       5.0  1.41  -1.08  11.08    0.07
         """
         given = variable, values, kind, set, by, newdata, pairwise, interaction, simultaneous
 

@@ -321,7 +321,8 @@ def residuals(results, asked):
 @checks("average", "contrast")
 def averages(results, asked):
     which, at, rows = asked.which, asked.point, asked.rows
-    each, found = results.predict(rows, which, at), results.average(which, at)
+    each, found = results.predict(rows, which, at), results.average(which, at, debias=False)
+    within(results.average(which, at), "estimate")
     weights = (asked.weights * (rows.get("trials", 1) if which == "proportion" else 1))[
         each.notna()
     ]

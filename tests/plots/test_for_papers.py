@@ -81,7 +81,7 @@ def test_adjusted_survival_curves_are_the_averages(simulated):
 
 def test_quantiles_along_a_covariate(simulated):
     results, (_, ax) = drift("y | x + g ~ normal", simulated).fit(), plt.subplots()
-    results.plot_average("quantile", [0.1, 0.9], along="x", ax=ax)
+    results.plot_average("quantile", [0.1, 0.9], along="x", debias=False, ax=ax)
     (x, low), (_, high) = (line.get_data() for line in ax.lines)
     assert np.diff(low) / np.diff(x) == pytest.approx(results.params["x"]) and (high > low).all()
 

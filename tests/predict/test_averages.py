@@ -1,5 +1,7 @@
 """average() and contrast(): identities that hold for every model, and their messages."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -35,7 +37,7 @@ def test_the_average_of_one_row_is_its_prediction(any_fit, simulated):
         ("mean", None),
         ("quantile", 0.4),
     ]:
-        found = any_fit.average(which, point, newdata=row)[LIMITS].iloc[0].tolist()
+        found = any_fit.average(which, point, newdata=row, debias=False)[LIMITS].iloc[0].tolist()
         expected = any_fit.get_prediction(row, which, point).summary_frame()[LIMITS].iloc[0]
         exact = isinstance(found[0], str)
         assert found == (list(expected) if exact else pytest.approx(list(expected), 1e-4)), which
@@ -45,9 +47,9 @@ def test_the_average_of_one_row_is_its_prediction(any_fit, simulated):
 def test_probabilities_and_means_are_the_rows_averaged(any_fit, simulated):
     rows = simulated[:60]
     for which, at in ("survival", a_value(any_fit)), ("mean", None):
-        found = any_fit.average(which, at, set={"x": 0.5}, by="g", newdata=rows)
+        found = any_fit.average(which, at, set={"x": 0.5}, by="g", newdata=rows, debias=False)
         expected = any_fit.predict(rows.assign(x=0.5), which, at).groupby(rows.g).mean()
-        assert list(found) == ["x", "g", "at", "estimate", "se", "lower", "upper"]
+        assert list(found) == ["x", "g", *["at"] * (at is not None), "estimate", "se", *LIMITS[1:]]
         assert found.estimate.tolist() == pytest.approx(expected.tolist(), 1e-5)
         assert (found.lower < found.estimate).all() and (found.estimate < found.upper).all()
 
@@ -55,14 +57,14 @@ def test_probabilities_and_means_are_the_rows_averaged(any_fit, simulated):
 @settings(max_examples=10, deadline=None, derandomize=True)
 @given(st.floats(1e-6, 1 - 1e-6))
 def test_a_quantile_is_the_mixtures_own(flexible, order):
-    value = flexible.average("quantile", order).estimate.item()
+    value = flexible.average("quantile", order, debias=False).estimate.item()
     assert flexible.predict(which="cdf", at=value).mean() == pytest.approx(order, 1e-8)
 
 
 def test_a_counts_quantile_is_whole_and_its_contrast_has_limits_but_no_test(simulated):
     results = drift("visits | x + g ~ negbin", simulated).fit()
     below = results.predict(which="cdf", at=range(40)).mean()
-    found = results.average("quantile", [0.1, 0.5, 0.95])
+    found = results.average("quantile", [0.1, 0.5, 0.95], debias=False)
     assert found.estimate.tolist() == np.searchsorted(below, found["at"]).tolist()
     change = results.contrast("x", "quantile", 0.9, values=(0.1, 0.9)).iloc[0]
     assert 0 < change.lower <= change.estimate <= change.upper
@@ -81,7 +83,7 @@ def test_a_linear_models_contrasts_are_its_coefficients(simulated):
     expected = smf.ols("y ~ x + g", simulated).fit(cov_type="HC0")
     found = pd.concat([results.contrast("g"), results.contrast("x")])
     assert found.contrast.tolist() == ["b - a", "c - a", "slope"]
-    assert list(found) == ["contrast", "at", "estimate", "se", "lower", "upper", "pvalue"]
+    assert list(found) == ["contrast", "estimate", "se", "lower", "upper", "pvalue"]
     assert found.estimate.tolist() == pytest.approx(expected.params[1:].tolist(), 1e-5)
     assert found.se.tolist() == pytest.approx(expected.bse[1:].tolist(), 1e-4)
     assert found.pvalue.tolist() == pytest.approx(expected.pvalues[1:].tolist(), 1e-2)
@@ -89,7 +91,7 @@ def test_a_linear_models_contrasts_are_its_coefficients(simulated):
 
 def test_ratios_of_a_log_linear_model_are_its_rate_ratios(simulated):
     results = drift("visits | x + g ~ negbin", simulated).fit()
-    found = pd.concat([results.contrast(name, kind="ratio") for name in "xg"])
+    found = pd.concat([results.contrast(name, kind="ratio", debias=False) for name in "xg"])
     assert found.contrast.tolist() == ["ratio per unit", "b / a", "c / a"]
     np.testing.assert_allclose(found[LIMITS], results.ratios(), rtol=1e-6)
 
@@ -98,10 +100,11 @@ def test_a_variable_changes_in_every_term_and_in_the_scale(flexible, simulated):
     def tail(**changes):
         return flexible.predict(simulated.assign(**changes), "survival", 3).mean()
 
-    found = flexible.contrast("g", "survival", 3).estimate
+    found = flexible.contrast("g", "survival", 3, debias=False).estimate
     assert found.tolist() == pytest.approx([tail(g=g) - tail(g="a") for g in "bc"])
     slope = (tail(x=simulated.x + 1e-4) - tail(x=simulated.x - 1e-4)) / 2e-4
-    assert flexible.contrast("x", "survival", 3).estimate.item() == pytest.approx(slope, 1e-4)
+    found = flexible.contrast("x", "survival", 3, debias=False).estimate
+    assert found.item() == pytest.approx(slope, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -178,9 +181,9 @@ def test_a_loaded_model_averages_new_rows(simulated, tmp_path):
     results.save(tmp_path / "model.drift")
     loaded = load(tmp_path / "model.drift")
     for name in "xg":
-        pd.testing.assert_frame_equal(
-            loaded.contrast(name, newdata=simulated), results.contrast(name), rtol=1e-5
-        )
+        found = loaded.contrast(name, newdata=simulated)
+        assert {*found.pop("note")} == {"plain average: the model does not hold its training rows"}
+        pd.testing.assert_frame_equal(found, results.contrast(name, debias=False), rtol=1e-5)
     with pytest.raises(DataError, match="training rows"):
         loaded.average()
 
@@ -279,12 +282,13 @@ def competing(simulated):
 )
 def test_integrals_are_the_rows_own_and_the_same_on_a_lattice(competing, formula, which, cause):
     results, at, rows = drift(formula, competing).fit(), [2.5, 1.0, 4.0], competing[:50]
-    found = results.average(which, at, cause=cause, newdata=rows)
+    average = partial(results.average, which, at, cause=cause, debias=False)
+    found = average(newdata=rows)
     expected = results.predict(rows, which, at, cause=cause).mean()
     assert found.estimate.tolist() == pytest.approx(expected.tolist(), 1e-4)
-    many = results.average(which, at, cause=cause, newdata=pd.concat([rows] * 60))
+    many = average(newdata=pd.concat([rows] * 60))
     pd.testing.assert_frame_equal(many, found, rtol=1e-4)
-    one = results.average(which, at, cause=cause, newdata=rows[:1])
+    one = average(newdata=rows[:1])
     expected = results.get_prediction(rows[:1], which, at, cause=cause).summary_frame()
     np.testing.assert_allclose(one[LIMITS], expected[LIMITS], rtol=1e-3)
 
@@ -348,13 +352,10 @@ def test_an_infinite_effect_or_mean_has_no_narrow_limits(simulated):
     assert found.estimate == np.inf and np.isnan([found.se, found.lower]).all()
 
 
-def test_a_network_has_a_slope_whose_limits_are_warned_of(simulated):
+def test_the_plain_slope_of_a_network_is_warned_of(simulated):
     results = drift("y | deep(x, z) ~ normal", simulated).fit()
-    with pytest.warns(DataWarning) as caught:
-        slope = results.contrast("x").estimate.item()
-    given, shrunk = (str(each.message) for each in caught)
-    assert "treat the network of deep(x, z) as known" in given
-    assert "Only a network reads x." in shrunk and "such as nb(x)" in shrunk
+    with pytest.warns(DataWarning, match="treats the network's effect of x as known"):
+        slope = results.contrast("x", debias=False).estimate.item()
     down, up = (results.predict(simulated.assign(x=simulated.x + s)).mean() for s in (-1e-3, 1e-3))
     assert slope == pytest.approx((up - down) / 2e-3, 0.01) and slope > 1
 

@@ -57,7 +57,7 @@ def test_the_smooth_baseline_gives_nearly_the_same(deaths):
     found = (
         drift(f"{DEATHS} ~ cox", deaths)
         .fit(cov_type="HC0")
-        .contrast("rx", "survival", 1826, values=ARMS)
+        .contrast("rx", "survival", 1826, values=ARMS, debias=False)
     )
     check(found, R["coxph"]["survival"], 0.01, 0.01)
 

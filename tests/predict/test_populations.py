@@ -1,5 +1,7 @@
 """Who counts in an average, and which settings and contrasts the fit can answer."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -88,13 +90,14 @@ def test_with_delayed_entry_every_row_counts(people, options):
 def test_groups_that_newdata_lacks_are_averaged_over(simulated):
     results = drift("y > 1 | x + (1 | g) + (1 | site) ~ probit", simulated).fit()
     new = simulated[:40]
-    marginal = results.average(newdata=new[["x"]])
+    plain = partial(results.average, debias=False)
+    marginal = plain(newdata=new[["x"]])
     assert_allclose(marginal["estimate"], results.predict(new, marginal=True).mean())
-    within = results.average(newdata=new[["x", "g"]])
+    within = plain(newdata=new[["x", "g"]])
     assert_allclose(within["estimate"], results.predict(new.assign(site=-1)).mean())
     assert_allclose(
-        results.average(set={"g": "a"}, newdata=new[["x"]]).iloc[:, 2:],
-        results.average(newdata=new[["x"]].assign(g="a")).iloc[:, 1:],
+        plain(set={"g": "a"}, newdata=new[["x"]]).iloc[:, 1:],
+        plain(newdata=new[["x"]].assign(g="a")),
     )
     assert results.contrast("x", newdata=new[["x"]])["estimate"].item() > 0
     with pytest.raises(ValueError, match="site"):
@@ -105,7 +108,8 @@ def test_an_exposure_or_a_number_of_trials_is_not_extrapolated(simulated):
     rows = simulated.assign(days=100 * simulated.w, n=simulated.visits.max() + simulated.w)
     rates = drift("visits | x + offset(log(days)) ~ negbin", rows).fit()
     assert_allclose(
-        rates.average(set={"days": 1})["estimate"], (rates.predict() / rows.days).mean()
+        rates.average(set={"days": 1}, debias=False)["estimate"],
+        (rates.predict() / rows.days).mean(),
     )
     shares = drift("Binomial(event * 1, n) ~ x", rows.assign(event=rows.event & (rows.z > 0))).fit()
     assert_allclose(shares.average("mean", set={"n": 1})["estimate"], shares.predict().mean())

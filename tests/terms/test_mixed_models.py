@@ -1,7 +1,7 @@
 """Mixed models as users meet them: syntax, recovery, predictions and messages."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -252,16 +252,18 @@ def test_a_saved_fit_gives_the_same_answers_and_plots(formula, tmp_path):
     assert str(loaded.summary()) == str(results.summary())
     panels = loaded.random_effects("g").plot().axes
     assert [ax.get_title() for ax in panels] == ["(1 + x | g): Intercept", "(1 + x | g): x"]
-    assert "(1 + x | g): x" in [ax.get_title() for ax in loaded.plot_effects().axes]
+    assert "(1 + x | g): x" in [ax.get_title() for ax in loaded.plot_effects("(1 + x | g)").axes]
+    assert not any("|" in ax.get_title() for ax in loaded.plot_effects().axes)
     assert f"{results.random_sd['(1 + x | g): x']:.2f}" in table(loaded).to_markdown()
 
 
 def test_averages_and_held_out_groups():
     results, rows = fitted("o | x + (x | g) ~ polr"), schools()
-    found = results.average("cdf", 1, newdata=rows.assign(g=-1))
+    plain = partial(results.average, "cdf", 1, debias=False)
+    found = plain(newdata=rows.assign(g=-1))
     assert found.estimate[0] == pytest.approx(results.predict(rows, "cdf", 1, marginal=True).mean())
-    assert found.se[0] > 1.3 * results.average("cdf", 1, newdata=rows).se[0]
-    assert_allclose(results.average("cdf", 1), found)
+    assert found.se[0] > 1.3 * plain(newdata=rows).se[0]
+    assert_allclose(plain(), found)
     own = results.predict(rows, "cdf", 1).groupby(rows.g).mean()
     assert_allclose(results.average("cdf", 1, by="g").estimate, own)
     scores = cross_validate("y | x + (x | g) ~ normal", rows, 4, groups="g")

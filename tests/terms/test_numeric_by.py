@@ -74,7 +74,7 @@ def test_points_that_give_the_number_get_the_product(tmp_path):
         product = each.partial_effect(term, curve[["x"]].assign(z=-3.0))
         assert_allclose(product.effect, -3 * curve.effect)
         assert_allclose(each.predict(product), each.params["Intercept"] + product.effect)
-    slope = results.contrast("z")["estimate"].item()
+    slope = results.contrast("z", debias=False)["estimate"].item()
     assert slope == pytest.approx(results.partial_effect(term, ROWS.x).effect.mean(), rel=1e-4)
 
 

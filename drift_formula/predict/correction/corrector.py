@@ -14,6 +14,7 @@ from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.fitted.lazy import Lazy
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.covariance.dependence import Dependence
+from drift_formula.formula.spelling import listing
 from drift_formula.predict.correction.balance import (
     FEWEST_DONORS,
     Balance,
@@ -82,14 +83,15 @@ def cross_fitted(fit: FittedModel) -> FittedModel:
 class Corrector:
     """The corrections of one population's averages, in which the covariates ``changed`` are set.
 
-    Without ``corrects`` it only checks the overlap. Any warning becomes a key of ``warnings``.
+    Without ``corrects`` it only checks the overlap.
     """
 
     fit: FittedModel
     population: Population
     changed: Collection[str]
     corrects: bool
-    warnings: dict[str, None] = field(default_factory=dict)
+    _kept: dict[tuple, Donors | None] = field(default_factory=dict, init=False)
+    _beyond: dict[str, float] = field(default_factory=dict, init=False)
 
     @cached_property
     def _held_out(self) -> FittedModel:
@@ -104,10 +106,10 @@ class Corrector:
 
     @property
     def _checks_overlap(self) -> bool:
+        """Whether only levels are set. All rows at one value of a number resemble no group."""
         networks = (p.term for p in self.fit.layout if isinstance(p.term, Deep))
-        return (
-            bool(self._levels) and not self.of_random_groups and all(t.cross_fit for t in networks)
-        )
+        levels = 0 < len(self._levels) == len(self.changed) and not self.of_random_groups
+        return levels and all(term.cross_fit for term in networks)
 
     def _codes(self, frame: object, name: str) -> np.ndarray:
         values = self.fit.encoder.column_values(frame, name)
@@ -145,6 +147,15 @@ class Corrector:
         return not {*random}.isdisjoint([*self.changed, *self.population.groups])
 
     def _donors(self, setting: Setting, group: int) -> Donors | None:
+        """Return the donors, which are kept for the next value of any number that is set."""
+        key = *(level_name(setting[name]) for name in self._levels), group
+        if len(self._levels) == len(self.changed):
+            return self._matching(setting, group)
+        if key not in self._kept:
+            self._kept[key] = self._matching(setting, group)
+        return self._kept[key]
+
+    def _matching(self, setting: Setting, group: int) -> Donors | None:
         """Return the rows that have the set levels: those of the group, if they are enough."""
         matches = np.ones(len(self.fit.sample.rows), dtype=bool)
         for name, values in self._levels.items():
@@ -177,8 +188,9 @@ class Corrector:
             *before, after = (each.transposed_times(shares).numpy() for each in averaged)
             imbalance = Imbalance(after - (before or [means])[0], covariance, not before)
             compared = imbalance, observed, donors.units, averaged[0], shares
-            if self._levels and not before and (beyond := share_beyond(*compared)):
-                self._warn_of_overlap(beyond, setting)
+            if self._checks_overlap and (beyond := share_beyond(*compared)):
+                named = " and ".join(f"{x} = {level_name(setting[x])}" for x in self._levels)
+                self._beyond[named] = max(beyond, self._beyond.get(named, 0.0))
             chosen = imbalance.chosen(self._regressors.required, donors.size, donors.units, True)
             tables = [columns_at(matrix, chosen) for matrix in (observed, *averaged)]
         if not self.corrects:
@@ -193,11 +205,15 @@ class Corrector:
             found.append(CorrectedMixture(*same, twin=twin, donors=donors, balance=balance))
         return found
 
-    def _warn_of_overlap(self, beyond: float, setting: Setting) -> None:
-        named = " and ".join(f"{name} = {level_name(setting[name])}" for name in self._levels)
-        message = (
-            f"The groups hardly overlap: {beyond:.0%} of the averaged rows have covariates unlike "
-            f"those of the rows with {named}, so their result is extrapolated by the model. Use "
-            "newdata= to average over rows whose covariates occur in both groups."
-        )
-        self.warnings[message] = None
+    def overlap_warnings(self) -> list[str]:
+        """Return a warning about the worst overlap so far, if any was poor."""
+        if not self._beyond:
+            return []
+        worst, *others = sorted(self._beyond, key=self._beyond.__getitem__, reverse=True)
+        likewise = f" So are many for {listing(others)}." if others else ""
+        return [
+            f"The groups hardly overlap: {self._beyond[worst]:.0%} of the averaged rows have "
+            f"covariates unlike those of the rows with {worst}, so their result is extrapolated by "
+            f"the model.{likewise} Use newdata= to average over rows whose covariates occur in "
+            "every group."
+        ]

@@ -17,6 +17,8 @@ from drift_formula.fitted.lazy import Lazy
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.predict.correction.residuals import CensoredResiduals, Residuals
+from drift_formula.predict.delta import row_values
+from drift_formula.predict.quantities import mean_of
 
 # The observations that must lie on each side of a value for the distribution function to be
 # corrected there. This is the usual rule for the normal approximation to a proportion.
@@ -104,6 +106,11 @@ class Donors:
             return np.arange(low, high + 1)
         response = (self.fit.sample.rows if support.steps else self.rows).outcomes
         return np.unique(np.append(response.value[response.observed].clip(low, high), self.ends))
+
+    @cached_property
+    def means(self) -> Tensor:
+        integral = not self.distribution.closed_moments
+        return row_values(self.distribution, mean_of(None).value, real([[0.0]]), integral)[0]
 
     @cached_property
     def residuals(self) -> Residuals:

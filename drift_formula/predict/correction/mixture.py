@@ -104,7 +104,7 @@ class CorrectedMixture(Mixture):
         donors, value, point = self.donors, mean_of(None).value, real([[0.0]])
         low, high = self.distribution.support.limits
         integral = not self.distribution.closed_moments
-        fitted = row_values(donors.distribution, value, point, integral)[0]
+        fitted = donors.means
         if not (fitted.isfinite().all() and plain.values.isfinite().all()):
             return plain
         slopes, targets = torch.ones_like(fitted), torch.ones_like(self.shares)

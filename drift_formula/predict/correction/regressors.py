@@ -22,6 +22,9 @@ from drift_formula.terms.deep import Deep
 from drift_formula.terms.inputs import coarse_quantile_scale, positions
 from drift_formula.terms.term import Term
 
+# The columns of a curve that are balanced beyond its edf. With two, contrasts along waves, bumps
+# and steps have 92% to 98% coverage. More only widen the intervals and roughen the curves.
+_SPARE = 2
 _WIDEST = 500  # columns of one term. The levels of a larger factor are too small to balance singly
 _DEGREE = 4  # of the polynomials of a network's input that is not set
 _MOST_PAIRED = 12  # inputs whose products are included, which makes 66
@@ -95,7 +98,7 @@ def _of_terms(fit: FittedModel, levels: set[str], numbers: set[str]) -> Iterator
         kept = torch.ones(term.width, dtype=torch.bool)
         if term.curved:
             edf = fit.edf[placed.span].nan_to_num()
-            count = math.ceil(1.5 * float(edf.sum())) + 3 * term.dimensions
+            count = math.ceil(float(edf.sum())) + _SPARE * term.dimensions
             kept[edf.argsort(descending=True, stable=True)[count:]] = False
         yield _Block(partial(_some_columns, term, kept), bool(read & numbers))
 
