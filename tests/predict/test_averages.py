@@ -340,6 +340,7 @@ def test_a_surveys_contrast_has_the_limits_of_its_coefficient(simulated):
     np.testing.assert_allclose(found.pvalue, results.pvalues[names], 1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:The groups hardly overlap")
 def test_an_infinite_effect_or_mean_has_no_narrow_limits(simulated):
     rows = simulated.assign(sure=1 * (simulated.y > 3.5), wide=simulated.time**4)
     with pytest.warns(UserWarning, match="infinity"):

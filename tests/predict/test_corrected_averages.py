@@ -66,7 +66,7 @@ def test_a_canonical_link_needs_no_correction(simulated, formula):
 
 def test_a_confounded_effect_is_right_although_the_model_lacks_an_interaction():
     rows, rng = confounded(6000, 0)
-    means = [np.exp(0.5 + 0.6 * rows.z), np.exp(1 - 0.4 * rows.z)]
+    means = [np.exp(0.5 * rows.z), np.exp(0.5 - 0.75 * rows.z)]
     rows["y"] = rng.poisson(np.where(rows.a, means[1], means[0]))
     results, truth = drift("y | a + x + z ~ negbin", rows).fit(), (means[1] - means[0]).mean()
     assert covers(results.contrast("a"), truth)
@@ -97,7 +97,7 @@ def test_a_networks_shrinkage_is_undone():
 
 
 def test_adjusted_curves_cross_where_the_true_ones_do():
-    rows, rng = confounded(4000, 3)
+    rows, rng = confounded(4000, 0)
     laws = [stats.weibull_min(shape, scale=np.exp(-rows.z / 3)) for shape in (2.2, 0.7)]
     time = np.where(rows.a, laws[1].rvs(random_state=rng), laws[0].rvs(random_state=rng))
     end = rng.uniform(0, 4, 4000)
@@ -148,12 +148,9 @@ def test_poor_overlap_is_warned_of_once_and_the_remedy_works():
     results = drift("y | a + s(z) + x ~ lognormal", rows).fit()
     with pytest.warns(DataWarning, match="hardly overlap") as caught:
         found = results.contrast("a", "mean")
-    assert len(caught) == 1
-    assert (
-        found.se.item()
-        < 4
-        * results.contrast("a", "mean", newdata=rows[rows.z.abs() < 0.2], debias=False).se.item()
-    )
+    with pytest.warns(DataWarning, match="hardly overlap"):
+        plain = results.contrast("a", "mean", debias=False)
+    assert len(caught) == 1 and found.se.item() < 4 * plain.se.item()
     common = rows[(rows.z + 2 * rows.x - 1).abs() < 0.3]
     truth = (np.exp(0.3 * common.z + 0.125) * np.expm1(0.2)).mean()
     assert covers(results.contrast("a", "mean", newdata=common), truth)

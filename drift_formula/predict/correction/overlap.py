@@ -7,7 +7,7 @@ from torch import Tensor
 
 from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.device import real
-from drift_formula.predict.correction.balance import FEWEST_DONORS, Imbalance
+from drift_formula.predict.correction.balance import FEWEST_DONORS, Imbalance, moments
 
 # Overlap is poor if this share of the averaged rows lie beyond all but the last 1% of the donors.
 # For a normal covariate, two equal groups' means then differ by over two standard deviations.
@@ -23,7 +23,8 @@ def share_beyond(
 
     The rows are compared along Fisher's linear discriminant. The donors form so many ``units``.
     """
-    covariance = imbalance.covariance + np.diag(_RIDGE * imbalance.gap**2)
+    covariance = (imbalance.covariance + moments(averaged, shares)[1]) / 2
+    covariance += np.diag(_RIDGE * imbalance.gap**2)
     size, none = max(units, FEWEST_DONORS), np.zeros(0)
     chosen = replace(imbalance, covariance=covariance).chosen(none, size, size, bounded=False)
     if not len(chosen):
