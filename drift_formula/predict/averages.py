@@ -16,6 +16,7 @@ from drift_formula.engine.device import real
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.checks.data_quality import warn_of_distant_rows
+from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.formula.spelling import listing
 from drift_formula.inference.coefficients import critical_value, with_saved_design_df
 from drift_formula.predict.average_table import AverageTable, crossed
@@ -86,8 +87,7 @@ class Averaging:
                 'it is not an average over rows. Ask for which="incidence".'
             )
         critical_value(alpha)  # raises an error if alpha is out of range
-        debias = debias and not (location_contrast or is_own_correction(fitted, request))
-        return cls(with_saved_design_df(fitted), request, alpha, debias)
+        return cls(with_saved_design_df(fitted), request, alpha, debias and not location_contrast)
 
     @property
     def of_quantiles(self) -> bool:
@@ -99,7 +99,9 @@ class Averaging:
         at = self.request.at
         return pd.DataFrame({"at": at} if taken_by(self.request.which) else None, range(len(at)))
 
-    def _mixtures(self, population: Population, setting: Setting) -> Iterator[Mixture]:
+    def _mixtures(
+        self, population: Population, setting: Setting, drawn: Dependence | None
+    ) -> Iterator[Mixture]:
         """Yield the mixture of each group's rows, with their covariates set as given."""
         rows, levels = population.rows(setting), level_numbers(self.fitted.encoder)
         for placed, unseen in self.fitted.new_groups(rows):
@@ -112,7 +114,7 @@ class Averaging:
             group, weights = rows.take(chosen), population.weights[chosen]
             if self.request.which == "proportion" and group.trials is not None:
                 weights = weights * group.trials
-            yield Mixture(self.fitted, group, real(weights / weights.sum()), levels)
+            yield Mixture(self.fitted, group, real(weights / weights.sum()), levels, drawn=drawn)
 
     def averages(
         self, population: Population, settings: Sequence[Sequence[Setting]]
@@ -121,18 +123,24 @@ class Averaging:
 
         An entry holds one setting, or the two between which a slope is taken.
         """
-        reason = obstacle(self.fitted, self.request) if self.debias else ""
-        corrector = Corrector(self.fitted, population, [*settings[0][0]], False)
-        if self.debias and not reason and corrector.of_random_groups:
+        fitted, request, changed = self.fitted, self.request, [*settings[0][0]]
+        by = [*population.groups] if len(population.groups) > 1 and population.is_training else []
+        debias = self.debias and not is_own_correction(fitted, request, by)
+        reason = obstacle(fitted, request, changed) if debias else ""
+        corrector = Corrector(fitted, request, population, changed, False)
+        if debias and not reason and corrector.of_random_groups:
             reason = "a group's random effects are predicted by the model"
-        corrector = replace(corrector, corrects=self.debias and not reason)
+        corrector = replace(corrector, corrects=debias and not reason)
+        drawn = corrector.dependence if fitted.encoder.sampled and population.is_training else None
         checked = self.fitted.training is not None and self.request.which != "location"
         for entry in settings:
-            each = zip(*(self._mixtures(population, setting) for setting in entry), strict=True)
+            each = zip(
+                *(self._mixtures(population, setting, drawn) for setting in entry), strict=True
+            )
             for group, (first, *other) in enumerate(each):
                 plain = [first, *(replace(mixture, twin=first) for mixture in other)]
                 corrected = corrector.applied(plain, entry[0], group) if checked else None
-                why = "too few rows have these values" if corrector.corrects else reason
+                why = "too few rows or events have these values" if corrector.corrects else reason
                 if not corrected:
                     self._warn_of_networks([*entry[0]])
                 yield [

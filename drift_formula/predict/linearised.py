@@ -108,10 +108,15 @@ class Influence:
         return sandwich - covariance(fit, fitted, product) + covariance(fit, left, product)
 
     def df(self) -> Tensor:
-        """Return the effective number of rows less 1, which is near Welch's for two groups."""
+        """Return the effective number of rows or clusters less 1, as Welch's is nearly."""
         squares, frequencies = self.weights.square(), self.frequencies[self.rows]
         if self.dependence.survey is not None:
             squares, frequencies = squares * frequencies.square(), torch.ones_like(frequencies)
+        elif self.dependence.grouped:
+            codes = torch.tensor(min(self.dependence.clusters.values(), key=np.max))
+            frequencies, weighted = squares.new_ones(int(codes.max()) + 1), squares * frequencies
+            squares = squares.new_zeros(len(squares), len(frequencies))
+            squares.index_add_(1, codes[self.rows], weighted)
         squares = squares / squares.amax(1, keepdim=True)
         size = (squares @ frequencies).square() / (squares.square() @ frequencies)
         return (size - 1).nan_to_num(math.inf).clamp(min=1)

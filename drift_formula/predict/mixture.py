@@ -5,21 +5,23 @@ are computed from the averaged distribution function and density.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from scipy import optimize
 from torch import Tensor
 
-from drift_formula.engine.device import real
+from drift_formula.engine.device import real, whole
+from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.inference.coefficients import critical_value
-from drift_formula.predict.delta import RowAverages
+from drift_formula.predict.delta import RowAverages, row_values
 from drift_formula.predict.distribution import row_chunks
-from drift_formula.predict.linearised import Linearised
+from drift_formula.predict.linearised import Influence, Linearised
 from drift_formula.predict.quantities import (
     QUANTILE,
     QUANTITIES,
+    Evaluate,
     Request,
     bounded_interval,
     mean_of,
@@ -63,9 +65,40 @@ def limits_of(values: Tensor, low: Tensor | float, high: Tensor | float) -> Tens
 
 @dataclass(frozen=True)
 class Mixture(RowAverages):
-    """A mixture of rows' distributions. An ordinal response takes the values ``levels``."""
+    """A mixture of rows' distributions. An ordinal response takes the values ``levels``.
+
+    If the rows are training rows that were ``drawn`` by a survey design, their covariates are
+    random too.
+    """
 
     levels: np.ndarray | None
+    drawn: Dependence | None = field(default=None, kw_only=True)
+
+    def of(self, value: Evaluate, points: Tensor) -> Linearised:
+        return self._with_covariates(super().of(value, points), value, points, False)
+
+    def integral(self, value: Evaluate, points: Tensor) -> Linearised:
+        return self._with_covariates(super().integral(value, points), value, points, True)
+
+    def _with_covariates(
+        self, found: Linearised, value: Evaluate, points: Tensor, integral: bool
+    ) -> Linearised:
+        """Return the averages with the influence of drawing each row, if the rows were drawn."""
+        if self.drawn is None:
+            return found
+        training, each = (
+            self.fit.sample.rows,
+            row_values(self.distribution, value, points, integral),
+        )
+        places = whole(np.searchsorted(training.kept, self.rows.kept))
+        frequencies = real(training.weights)
+        terms = (each - (each @ self.shares)[:, None]) * self.shares / frequencies[places]
+        given = (
+            terms.nan_to_num(0, 0, 0),
+            torch.zeros_like(terms),
+            torch.zeros_like(found.gradients),
+        )
+        return replace(found, influence=Influence(self.drawn, frequencies, places, *given))
 
     @property
     def stepped(self) -> bool:

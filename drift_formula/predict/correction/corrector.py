@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 
 from drift_formula.data import Factor
 from drift_formula.data.columns import level_name
@@ -22,7 +23,7 @@ from drift_formula.predict.correction.balance import (
     columns_at,
     moments,
 )
-from drift_formula.predict.correction.donors import Donors, training_distribution
+from drift_formula.predict.correction.donors import Donors, GroupDonors, training_distribution
 from drift_formula.predict.correction.mixture import CorrectedMixture
 from drift_formula.predict.correction.overlap import share_beyond
 from drift_formula.predict.correction.regressors import Regressors
@@ -36,17 +37,23 @@ _FEWEST_IN_A_GROUP = 3  # independent units, which leave its own variance two de
 _MEANS = ("mean", "proportion")
 
 
-def is_own_correction(fit: FittedModel, request: Request) -> bool:
-    """Return whether the fit's score equations set the correction to 0, as in lm and a logit."""
-    if not fit.encoder.model.canonical_link or fit.encoder.censored or fit.family.flow_terms:
+def is_own_correction(fit: FittedModel, request: Request, by: Collection[str]) -> bool:
+    """Return whether the fit's score equations set the correction to 0, as in lm and a logit.
+
+    They say nothing of groups, ``by``, that the model does not know.
+    """
+    encoder = fit.encoder
+    if not encoder.model.canonical_link or encoder.censored or fit.family.flow_terms:
+        return False
+    if not {*by} <= {*encoder.reads(*(x for term in encoder.formula.terms for x in term.inputs))}:
         return False
     terms = [p for p in fit.layout if not (p.term.random or isinstance(p.term, Intercept))]
     linear = all(p.term.parametric and written_part(p.part) == "location" for p in terms)
     return linear and (request.which in _MEANS or bool(fit.encoder.response_levels))
 
 
-def obstacle(fit: FittedModel, request: Request) -> str:
-    """Return why this quantity of this model cannot be corrected, or an empty string."""
+def obstacle(fit: FittedModel, request: Request, changed: Collection[str]) -> str:
+    """Return why this quantity cannot be corrected where these columns are set, or else ""."""
     which, encoder, family = request.which, fit.encoder, fit.family
     if fit.training is None:
         return "the model does not hold its training rows"
@@ -57,6 +64,8 @@ def obstacle(fit: FittedModel, request: Request) -> str:
     trained = (p.term for p in fit.layout if fit.is_trained(p.term))
     in_location = all(p.part == "location" for p in fit.layout if p.term.integrated)
     conditional = in_location and family.has_row_likelihood() and not censored
+    offsets = (x for s in encoder.special if s.traits.enters == "offset" for x in s.inputs)
+    resized = not {*encoder.reads(*offsets), *encoder.trial_columns}.isdisjoint(changed)
     reasons = {
         f"the {which} has no residuals": which in encoder.parts or (of_values and not has_mass),
         "there are competing causes": bool(encoder.causes),
@@ -64,6 +73,7 @@ def obstacle(fit: FittedModel, request: Request) -> str:
         or bool((~response.observed & np.isfinite(response.upper)).any()),
         "the mean depends on what follows censoring": censored and which == "mean",
         "a classical survival model is taken as given": encoder.censored and not penalised,
+        "only a mean can be corrected at another exposure": resized and which not in _MEANS,
         "the data are separated": fit.firth is not None and bool(fit.firth.separated),
         "the network was not cross-fitted": not all(
             isinstance(term, Deep) and term.cross_fit for term in trained
@@ -87,6 +97,7 @@ class Corrector:
     """
 
     fit: FittedModel
+    request: Request
     population: Population
     changed: Collection[str]
     corrects: bool
@@ -125,10 +136,32 @@ class Corrector:
         return Lazy(training_distribution, self._held_out)
 
     @cached_property
-    def _dependence(self) -> Dependence:
+    def _subjects(self) -> str | None:
+        """The grouping factor whose whole groups are the donors, if they are, and are many."""
+        population, sample, random = self.population, self.fit.sample, self.population.integrated
+        every = {s.arguments[0] for s in self.fit.encoder.special if s.traits.random}
+        if not random or every != {*random} or len(self._levels) < len(self.changed):
+            return None
+        factors = pd.DataFrame({name: sample.rows.factor(name).codes for name in random})
+        if (counts := factors.nunique()).min() < 2 * FEWEST_DONORS:
+            return None
+        labels = pd.DataFrame(self._levels, factors.index)
+        labels[len(labels.columns)] = population.codes if self._groups else 0
+        whole_groups = (
+            x for x in random if (labels.groupby(factors[x]).nunique() <= 1).all(axis=None)
+        )
+        return max(whole_groups, key=counts.__getitem__, default=None)
+
+    @cached_property
+    def dependence(self) -> Dependence:
+        """That of the fit, or else that of any random effects which the residuals contain."""
         fit, options = self.fit, self.fit.options
         given = options.get("strata"), options.get("cov_type") == "HAC", options.get("maxlags")
-        return Dependence.of(fit.sample, fit.cluster_columns, *given)
+        found = Dependence.of(fit.sample, fit.cluster_columns, *given)
+        if found.grouped or found.serial or not (self.corrects and self._subjects):
+            return found
+        codes = {x: fit.sample.rows.factor(x).codes for x in self.population.integrated}
+        return Dependence({name: pd.factorize(each)[0] for name, each in codes.items()})
 
     @cached_property
     def _groups(self) -> list[np.ndarray]:
@@ -165,12 +198,22 @@ class Corrector:
             own = self._groups[group][matches[self._groups[group]]]
             pools = [(own, len(self.changed) + 1), *pools[: bool(self.changed)]]
         for positions, conditions in pools:
-            donors = Donors(self._held_out, self._dependence, self._training, whole(positions))
+            given = self._held_out, self.dependence, self._training, whole(positions)
+            donors = Donors(*given)
+            if self.corrects and self._subjects:
+                donors = GroupDonors(*given, self.population.integrated, self._subjects)
             # Only a plain comparison of groups is worth the noise of a handful of rows.
             fewest = _FEWEST_IN_A_GROUP if conditions <= 1 else FEWEST_DONORS
             if donors.size >= fewest and donors.units >= _FEWEST_IN_A_GROUP:
-                return donors
+                return donors if not self.corrects or self._informs(donors) else None
         return None
+
+    def _informs(self, donors: Donors) -> bool:
+        """Return whether their responses vary enough to correct the quantity."""
+        encoder, which = self.fit.encoder, self.request.which
+        of_mean = which in (*_MEANS, "rmst") and not (donors.censored or encoder.response_levels)
+        direct = of_mean or bool(encoder.classes)
+        return not donors.alike and (direct or donors.ends[0] <= donors.ends[1])
 
     def applied(self, mixtures: list[Mixture], setting: Setting, group: int) -> list[Mixture]:
         """Return one group's mixture corrected, or the two for its slope, or none if it is not."""
@@ -196,13 +239,17 @@ class Corrector:
         if not self.corrects:
             return []
 
-        leverage = self._dependence.survey is None and self.fit.options.get("use_correction", True)
+        leverage = self.dependence.survey is None and self.fit.options.get("use_correction", True)
         found: list[Mixture] = []
         for mixture, table in zip(mixtures, tables[1:], strict=False):
             given = donors.frequencies, shares, donors.size, leverage, donors.clusters
             same = fit, mixture.rows, shares, mixture.levels
             twin, balance = next(iter(found), None), Balance(tables[0], table, *given)
-            found.append(CorrectedMixture(*same, twin=twin, donors=donors, balance=balance))
+            found.append(
+                CorrectedMixture(
+                    *same, twin=twin, drawn=mixture.drawn, donors=donors, balance=balance
+                )
+            )
         return found
 
     def overlap_warnings(self) -> list[str]:

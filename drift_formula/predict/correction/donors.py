@@ -1,6 +1,6 @@
 """The observed rows whose residuals correct an average."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -18,7 +18,7 @@ from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.predict.correction.residuals import CensoredResiduals, Residuals
 from drift_formula.predict.delta import row_values
-from drift_formula.predict.quantities import mean_of
+from drift_formula.predict.quantities import Evaluate, mean_of
 
 # The observations that must lie on each side of a value for the distribution function to be
 # corrected there. This is the usual rule for the normal approximation to a proportion.
@@ -76,6 +76,17 @@ class Donors:
         return not self.rows.outcomes.observed.all()
 
     @property
+    def alike(self) -> bool:
+        """Whether all have the same response, so that their residuals show no variance."""
+        response, trials = self.rows.outcomes, self.rows.trials
+        values = response.value / (1 if trials is None else np.maximum(trials, 1e-300))
+        return not (self.censored or np.ptp(values))
+
+    def baseline(self, fitted: Tensor, value: Evaluate, points: Tensor, integral: bool) -> Tensor:
+        """Return what the residuals of a quantity are taken from, given its fitted values."""
+        return fitted
+
+    @property
     def inflation(self) -> float:
         """The factor by which fitting the model has shrunk the residuals, beyond their mean."""
         fit, count = self.fit, float(self.fit.sample.rows.weights.sum())
@@ -118,6 +129,42 @@ class Donors:
         if not self.censored:
             return Residuals(real(rows.outcomes.value))
         return CensoredResiduals.of(rows.outcomes, rows.weights, self.distribution, self.ends[1])
+
+
+@dataclass(frozen=True)
+class GroupDonors(Donors):
+    """Donors that are whole groups of the factor ``subjects``, one of the ``random`` ones.
+
+    The predicted effects absorb any misfit between groups, so the residuals are taken from the
+    marginal predictions. But each group's predicted effect counts equally, whatever its size. Their
+    mean is then 0 if the model is right, even where dropout depends on earlier responses.
+    """
+
+    random: tuple[str, ...]
+    subjects: str
+
+    @cached_property
+    def rows(self) -> Dataset:
+        rows = self.fit.sample.rows.take(self.positions.numpy())
+        for name in self.random:
+            rows.variables[name] = replace(rows.factor(name), codes=np.full(len(rows), -1))
+        return rows
+
+    @cached_property
+    def distribution(self) -> PredictiveDistribution:
+        return self.fit.distribution(self.rows, quiet=True)
+
+    @cached_property
+    def _relative_weights(self) -> Tensor:
+        codes = self.fit.sample.rows.factor(self.subjects).codes[self.positions.numpy()]
+        sizes = np.bincount(codes, self.rows.weights)
+        return real(sizes[sizes > 0].mean() / sizes[codes])
+
+    def baseline(self, fitted: Tensor, value: Evaluate, points: Tensor, integral: bool) -> Tensor:
+        if (self._relative_weights == 1).all():
+            return fitted
+        own = row_values(self.training().take(self.positions), value, points, integral)
+        return own + self._relative_weights * (fitted - own)
 
 
 def training_distribution(fit: FittedModel) -> PredictiveDistribution:

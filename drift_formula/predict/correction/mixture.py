@@ -47,7 +47,7 @@ class CorrectedMixture(Mixture):
     @cached_property
     def plain(self) -> Mixture:
         twin = self.twin.plain if isinstance(self.twin, CorrectedMixture) else None
-        return Mixture(self.fit, self.rows, self.shares, self.levels, twin=twin)
+        return Mixture(self.fit, self.rows, self.shares, self.levels, twin=twin, drawn=self.drawn)
 
     @cached_property
     def distribution(self) -> PredictiveDistribution:
@@ -65,8 +65,8 @@ class CorrectedMixture(Mixture):
         fitted = parts.gradients(RowAverages(donors.fit, donors.rows, shares))
         terms = inflated * errors * donors.inflation
         given = donors.dependence, donors.all_frequencies, donors.positions, terms, inflated
-        values = plain.values + (shares * parts.residuals).sum(1)
-        return Linearised(values, plain.gradients, Influence(*given, fitted.gradients))
+        values, none = (shares * parts.residuals).sum(1), torch.zeros_like(plain.gradients)
+        return plain + Linearised(values, none, Influence(*given, fitted.gradients))
 
     def _of_share(self, residuals: Tensor, fitted: Tensor, predicted: Tensor) -> Weighted:
         """Return the weights for a probability. Its variance is given one observation more."""
@@ -80,7 +80,8 @@ class CorrectedMixture(Mixture):
         """Return a corrected probability at each point."""
         fitted = row_values(self.donors.distribution, value, points)
         predicted = row_values(self.distribution, value, points)
-        errors = torch.stack([*map(residuals, points[:, 0].tolist(), fitted)])
+        baseline = self.donors.baseline(fitted, value, points, False)
+        errors = torch.stack([*map(residuals, points[:, 0].tolist(), baseline)])
         found = [*map(self._of_share, errors, fitted, predicted)]
         parts = _Parts(errors, lambda donors: donors.of(value, points))
         return self._corrected(self.plain.of(value, points), found, parts).clamped(0, 1)
@@ -115,7 +116,9 @@ class CorrectedMixture(Mixture):
                 for means, rows in ((fitted, donors.rows), (predicted, self.rows))
             )
         floor = 1e-9 * slopes.mean() + 1e-300
-        residuals = donors.residuals.values - fitted
+        residuals = (
+            donors.residuals.values - donors.baseline(fitted[None], value, point, integral)[0]
+        )
         found = self.balance.weighted(residuals, slopes + floor, (targets + floor) / per, False)
 
         def gradients(each: RowAverages) -> Linearised:
@@ -130,6 +133,7 @@ class CorrectedMixture(Mixture):
         donors, value = self.donors, QUANTITIES["rmst"].value
         inner = points.clamp(max=donors.ends[1]) if donors.censored else points
         fitted = row_values(donors.distribution, value, inner, integral=True)
+        fitted = donors.baseline(fitted, value, inner, True)
         errors = torch.stack([*map(donors.residuals.restricted_mean, inner[:, 0].tolist(), fitted)])
         even = torch.ones_like(errors[0]), torch.ones_like(self.shares)
         found = [self.balance.weighted(each, *even, share=False) for each in errors]
@@ -198,7 +202,8 @@ class CorrectedMixture(Mixture):
                 row_values(each, _SURVIVAL, real([[y]]))[0]
                 for each in (self.donors.distribution, self.distribution)
             )
-            residuals = self.donors.residuals.survival(y, fitted)
+            baseline = self.donors.baseline(fitted[None], _SURVIVAL, real([[y]]), False)[0]
+            residuals = self.donors.residuals.survival(y, baseline)
             weights = self._of_share(residuals, fitted, predicted).weights * self.donors.frequencies
             return 1 - float(predicted @ self.shares + weights @ residuals)
 
