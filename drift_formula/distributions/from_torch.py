@@ -35,7 +35,6 @@ _CONTINUOUS = {
     Positive(): ("positive", "is zero or negative"),
     UnitInterval(): ("positive", "is not strictly between 0 and 1"),
 }
-_CDF_ERROR = 1e-12  # torch computes a cdf to about 1e-16, so a smaller tail has under four digits
 _MOST_STEPS = 100  # of the search for a mode, each of which doubles or halves its step
 
 
@@ -72,6 +71,8 @@ class TorchDistribution(ParametricDistribution):
         The centre and spread of the training response on its unbounded scale.
     """
 
+    # torch computes a cdf to about 1e-16, so a smaller tail has under four digits.
+    smallest_tail: ClassVar[float] = 1e-12
     kind: type[Distribution]
     links: Mapping[str, str] = field(hash=False)
     fixed: Mapping[str, float] = field(hash=False)
@@ -121,11 +122,10 @@ class TorchDistribution(ParametricDistribution):
         return y < self.values.limits[0]
 
     def tails(self, y: Tensor, eta: Predictors) -> tuple[np.ndarray, np.ndarray]:
-        """A tail that is lost in rounding is 0, so that it is found from the density instead."""
         distribution, below = self.at(eta, y), self.excludes(y, eta)
         y = y.masked_fill(below, self.values.limits[0]).expand(distribution.batch_shape)
         lower = distribution.cdf(y).masked_fill(below, 0.0).numpy()
-        return lower * (lower > _CDF_ERROR), (1 - lower) * (1 - lower > _CDF_ERROR)
+        return lower.clip(0, 1), (1 - lower).clip(0, 1)
 
     def moments(self, eta: Predictors) -> tuple[Tensor, Tensor]:
         return (distribution := self.at(eta)).mean, distribution.variance

@@ -50,6 +50,8 @@ class ParametricDistribution:
         exponential dispersion family, whose estimate of the mean needs only its variance function.
     width : int
         Roughly how many numbers `tails` holds for each value, from which chunk sizes follow.
+    smallest_tail : float
+        The probability below which `tails` is lost to underflow or rounding.
     canonical : bool
         Whether the location's observed information equals the expected one.
     curved_quantiles : bool
@@ -70,6 +72,7 @@ class ParametricDistribution:
     takes_fractions: ClassVar[bool] = False
     pearson_dispersion: ClassVar[bool] = False
     width: ClassVar[int] = 4
+    smallest_tail: ClassVar[float] = 1e-260
     canonical: ClassVar[bool] = False
     curved_quantiles: ClassVar[bool] = False
     overdispersion_remedy: ClassVar[str] = ""

@@ -16,7 +16,7 @@ from drift_formula.families.hazards.distribution import DerivedDistribution
 from drift_formula.fitted.model import FittedModel
 from drift_formula.limits import check_predictions
 from drift_formula.predict.distribution import integral_points, row_chunks
-from drift_formula.predict.lattice import Lattice, by_lattice
+from drift_formula.predict.lattice import FEWEST_AVERAGED, Lattice, by_lattice
 from drift_formula.predict.linearised import Linearised
 from drift_formula.predict.quantities import Evaluate
 
@@ -91,7 +91,7 @@ def row_values(
         found = (value(rows.take(some), points).expand(len(points), -1) for some in chunks)
         return torch.cat([points.new_zeros(len(points), 0), *found], 1).T
 
-    return (by_lattice(distribution, of) if integral else of(distribution)).T
+    return (by_lattice(distribution, of, FEWEST_AVERAGED) if integral else of(distribution)).T
 
 
 @dataclass(frozen=True)

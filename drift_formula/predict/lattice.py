@@ -21,7 +21,8 @@ _STENCIL = np.arange(-2.0, 4.0)  # the six nodes around the cell from 0 to 1
 # A distribution changes little while its location moves by much less than its sigma.
 _LOCATION_STEP, _SCALE_STEP = 1 / 8, 1 / 20
 _ZERO_STEP = 1 / 5  # an integral is linear in the probability of a zero, so this is for expit alone
-_FEWEST_ROWS = 500  # below which it is quick enough to integrate each row
+_FEWEST_ROWS = 2_000  # below which it is quick enough to integrate each row
+FEWEST_AVERAGED = 500  # the same for an average, which integrates each row several times
 # The relative difference between degrees four and five up to which interpolation is trusted.
 _DOUBT = 1e-5
 _MOST_PREDICTORS = 3  # each of which multiplies a row's nodes by six
@@ -79,7 +80,7 @@ class Lattice:
             for name, eta in list(cause.predictors.items())[1:]:
                 if eta.min() < eta.max():
                     steps[place, name] = _ZERO_STEP if name == "zero" else _SCALE_STEP
-        if count < _FEWEST_ROWS or len(steps) > _MOST_PREDICTORS:
+        if count < FEWEST_AVERAGED or len(steps) > _MOST_PREDICTORS:
             return None
         corners = {key: (_values(distribution, key) / step).floor() for key, step in steps.items()}
         shapes = [_codes(each.numpy()) for cause in causes for each in cause.shape_parameters()]
@@ -130,13 +131,15 @@ class Lattice:
 
 
 def by_lattice(
-    distribution: PredictiveDistribution, integrate: Callable[[PredictiveDistribution], Tensor]
+    distribution: PredictiveDistribution,
+    integrate: Callable[[PredictiveDistribution], Tensor],
+    fewest: int = _FEWEST_ROWS,
 ) -> Tensor:
     """Return ``integrate`` as (rows, points), by interpolation where that is accurate and faster.
 
     A row is integrated directly if a polynomial of one degree less gives a different answer.
     """
-    many = len(distribution) >= _FEWEST_ROWS and len(distribution.location) == 1
+    many = len(distribution) >= fewest and len(distribution.location) == 1
     if not many or isinstance(distribution.support, Levels):
         return integrate(distribution)
     if (lattice := Lattice.of(distribution)) is None:

@@ -94,7 +94,8 @@ def test_a_column_of_zeros_and_ones_is_drawn_as_its_coefficient(data):
 
 def test_dates_many_levels_lags_and_scale_terms_are_drawn(data, curves):
     results = drift("y | s(day) + re(site) + lags(y, 4) | z ~ normal", data).fit()
-    day, site, lags, scale = results.plot_effects().axes
+    day, lags, scale = results.plot_effects().axes
+    (site,) = results.plot_effects("re(site)").axes
     assert curves(day)[0].get_xdata()[-1] == data.day.max()
     assert_allclose(curves(site)[0].get_ydata(), np.sort(results.partial_effect("re(site)").effect))
     assert_allclose(curves(lags)[0].get_ydata(), results.partial_effect("lags(y, 4)").effect)

@@ -120,6 +120,6 @@ def test_slips_of_a_new_user_are_named(rows):
     with pytest.raises(DataError, match="write - g"):
         drift("t | x + g ~ normal", rows.query("g == 'a'")).fit().predict(rows)
     with pytest.warns(DataWarning, match="every group gets the same"):
-        drift("case ~ 1", rows).fit().average(by="g")
+        drift("case ~ 1", rows).fit().average(by="g", debias=False)
     with pytest.raises(ValueError, match="censoring hides"):
         drift("Surv(t, d > 0) | x ~ weibull", rows).fit().residuals("pearson")

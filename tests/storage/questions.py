@@ -84,7 +84,7 @@ def questions(results, rows, terms, at):
     calls = {name: partial(attrgetter(name), results) for name in ATTRIBUTES.split()}
 
     def ask(name, method, *arguments, then=lambda value: value, **options):
-        calls[name] = lambda: then(getattr(results, method)(*arguments, **options))
+        calls[name] = lambda **more: then(getattr(results, method)(*arguments, **options, **more))
 
     def limits(prediction):
         return prediction.summary_frame(0.1).reset_index(drop=True)  # the labels are in `row`

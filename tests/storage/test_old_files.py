@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -88,6 +89,7 @@ def test_a_file_gives_the_answers_of_its_fit(version, name, data):
     results = opened(version, name, data)
     calls = made.asked.questions(results, ROWS, **expected["setting"])
     calls["training refit"] = lambda: results.model.fit(reml=False).params  # as the releases did
+    calls["average"] = partial(calls["average"], debias=False)
     if data and (version, name) == (1, "weibull"):  # The release's test ignored the clusters.
         unclustered = opened(version, name, data)
         unclustered.fitted_model.options.update(cov_type="nonrobust", groups=None)
@@ -135,10 +137,11 @@ def test_two_files_give_their_likelihood_ratio(version, name, nested, data):
     + [(2, name) for name in ("shapes", "s_by_number", "pair", "mixed_slopes")],
 )
 def test_a_file_without_rows_draws_its_effects(version, name):
-    figure = opened(version, name).plot_effects()
+    terms = recorded(version, name)["setting"]["terms"]
+    figure = opened(version, name).plot_effects(terms or None)
     plt.close(figure)
     drawn = [axes for axes in figure.axes if axes.has_data()]
-    assert len(drawn) >= max(1, len(recorded(version, name)["setting"]["terms"]))
+    assert len(drawn) >= max(1, len(terms))
 
 
 @pytest.mark.parametrize("name", made.FORMULAS)

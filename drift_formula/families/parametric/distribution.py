@@ -18,7 +18,6 @@ from drift_formula.engine.row_sum import Predictors, row_scores, with_numerical_
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.quantile_search import searched_quantile
 
-_UNDERFLOW = -600  # the log of a tail probability that is about to underflow
 _MOST_STEPS = 50  # towards a row's best location. Few are needed unless that is infinite.
 
 
@@ -90,10 +89,10 @@ class ParametricPredictive(PredictiveDistribution):
         y = self._inside(y.floor() if self.support.discrete else y, below | above)
         lower, upper = map(real, self.formulas.tails(y, eta))
         side = torch.where(lower < upper, -1.0, 1.0)
-        logs = lower.minimum(upper).log()
-        if (far := logs < _UNDERFLOW).any():
+        logs, lost = lower.minimum(upper).log(), math.log(self.formulas.smallest_tail)
+        if (far := logs < lost).any():
             # At huge values a log density is rounding error, which must not undo the underflow.
-            logs = self._far_tail(y, side, eta).clamp(max=_UNDERFLOW).where(far, logs)
+            logs = self._far_tail(y, side, eta).clamp(max=lost).where(far, logs)
         scores = -side * real(special.ndtri_exp(logs.numpy()))
         return scores.masked_fill(above, math.inf).masked_fill(below, -math.inf)
 
