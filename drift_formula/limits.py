@@ -32,13 +32,15 @@ MAX_CELLS = 500_000_000  # rows times columns of one term's dense design matrix 
 MAX_PREDICTED = 500_000_000  # numbers in one table of predictions (4 GB)
 
 
-def check_coefficients(count: int, culprit: str) -> None:
+def check_coefficients(
+    count: int, culprit: str, remedy: str = "merge rare levels or use a smaller basis"
+) -> None:
     """Raise `DataError` for too many coefficients. ``culprit`` is the term that has the most."""
     if count > MAX_COEFFICIENTS:
         raise DataError(
             f"The model would have {count:,} coefficients, and the limit is "
             f"{MAX_COEFFICIENTS:,}. The largest share comes from {culprit}. If that is an "
-            "identifier, leave it out; otherwise merge rare levels or use a smaller basis."
+            f"identifier, leave it out; otherwise {remedy}."
         )
 
 

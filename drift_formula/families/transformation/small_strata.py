@@ -27,7 +27,9 @@ def with_levels(setup: Setup, strata: FlowTerm, rows: Dataset) -> Setup:
     """
     family, count = setup.family, strata.count
     assert isinstance(family, Transformation)
-    check_coefficients(count + len(setup.start), strata.label)
+    check_coefficients(
+        count + len(setup.start), strata.label, "use coxph, whose strata need no coefficients"
+    )
     rotation, sizes, _ = torch.linalg.svd(_deviations(strata, rows))
     # With more free directions, the level of a stratum without events could run to minus infinity.
     eventful = strata.codes(rows)[np.isfinite(rows.outcomes.upper)].unique()
