@@ -1,6 +1,6 @@
 """Coverage of the 95% confidence intervals of average() and contrast(), and their speed.
 
-python benchmarks/averages.py [--runs 300] [--rows 500] [--cases drift cox ...] [--speed]
+python benchmarks/averages.py [--runs 100] [--rows 500] [--cases drift cox ...] [--speed]
 
 The treatment is either randomised, or confounded with x, whose effect is a sine, and with z. Most
 cases fit nb(x), z and the treatment. In those marked as wrong, the model cannot describe the data.
@@ -254,7 +254,7 @@ def speed(names: list[str], n: int = 100_000) -> pd.DataFrame:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=300)
+    parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--rows", type=int, default=500)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--speed", action="store_true")
