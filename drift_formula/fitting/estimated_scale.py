@@ -62,7 +62,10 @@ def with_estimated_scale(
     infinite = found.separated[location | scale].any()
     if not plain or infinite or count > max(EXACT_ROWS, _AMPLE * len(found.theta)):
         return fitted
-    masks = (found.active & mask for mask in (location, scale, ~found.separated))
+    # A shape sets the location's information too, and is biased for the same reason as the scale.
+    noise = [layout.mask(name) for name in fitted.predictors if name not in ("location", "zero")]
+    free = found.active & ~found.separated
+    masks = (free & mask for mask in (location, torch.stack(noise).any(0), free))
     adjusted = _CoxReid(design.objective, *(mask.to(design.device) for mask in masks))
     if (at := adjusted.maximum(found.theta.to(design.device))) is None:
         return fitted
@@ -119,7 +122,7 @@ def _least_squares(fitted: FittedModel, count: float, df: float, sandwich: bool)
 
 @dataclass(frozen=True)
 class _CoxReid:
-    """The adjusted likelihood of the scale, with all other ``free`` coefficients profiled out."""
+    """The adjusted likelihood of the scale and any shape. The rest of ``free`` is profiled out."""
 
     objective: Objective
     location: Tensor

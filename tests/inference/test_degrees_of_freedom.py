@@ -59,6 +59,16 @@ def test_tests_of_15_rows_hold_their_size(model):
     assert not found["failed"]
 
 
+def test_gev_allows_for_a_shape_that_is_overestimated():
+    """The true shape is 0.1. At a large one, a few low values seem to fix the location closely."""
+    samples = (simulate("independent", "gev", 30, seed) for seed in range(60))
+    fits = (drift("y | a + x + z ~ gev", rows).fit() for rows in samples)
+    heavy = [each for each in fits if each.params["shape:Intercept"] > 0.4]
+    assert len(heavy) > 5
+    assert np.mean([each.pvalues["a"] < 0.05 for each in heavy]) < 0.15
+    assert np.median([each.df_resid["a"] for each in heavy]) < 8
+
+
 def test_student_fixes_df_where_its_likelihood_is_unbounded():
     results = drift("y | a + x + z ~ student", simulate("independent", "student", 15, 0)).fit()
     assert results.converged
