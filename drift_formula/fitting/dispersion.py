@@ -70,7 +70,7 @@ def _adjusted(design: ModelDesign, estimate: Start) -> Adjusted:
     least = separated * _SEPARATED / design.count
     sums = PearsonSums(*design.total(partial(pearson_sums, least), estimate.theta).tolist())
     df, theta = sums.rows - _mean_edf(design, estimate), estimate.theta.clone()
-    if not (df > 0.5 and 0 < sums.squares < math.inf):
+    if not (df > 0.5 and sums.squares > 0 and sums.fourths < math.inf):
         return Adjusted(design, estimate)
     if not (isinstance(estimate, Estimate) and _is_marginal(design)):
         sums = PearsonSums(*sums[:-1], score=0.0)

@@ -9,7 +9,7 @@ import pytest
 from scipy import special, stats
 
 import drift_formula
-from drift_formula import DataError, DataWarning, drift
+from drift_formula import ConvergenceWarning, DataError, DataWarning, drift
 
 REFERENCES = json.loads((Path(__file__).parent / "quasi_references.json").read_text())
 DATA = pd.DataFrame(REFERENCES["data"])
@@ -133,6 +133,14 @@ def test_separated_rows_do_not_dilute_the_dispersion(formula):
     results, without = (drift(formula, rows).fit() for rows in (data, data.query("g != 'c'")))
     assert results.converged and np.isfinite(results.bse["g[T.c]"])
     assert results.bse["g[T.b]"] == pytest.approx(without.bse["g[T.b]"], rel=0.03)
+
+
+@pytest.mark.parametrize("dead", [[0, 0, 0, 5, 5, 5], [0, 0, 2, 5, 5, 5]])
+def test_a_separation_that_leaves_no_residuals_names_a_model_that_works(dead):
+    assay = {"dose": range(6), "dead": dead, "n": [5] * 6}
+    with pytest.warns(ConvergenceWarning, match="without residuals. logit"):
+        assert not drift("Binomial(dead, n) | dose ~ quasibinomial", assay).fit().converged
+    assert drift("Binomial(dead, n) | dose ~ logit", assay).fit().converged
 
 
 def test_gamma_smooths_heavy_tails_by_pearsons_dispersion():

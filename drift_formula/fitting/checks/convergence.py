@@ -17,6 +17,10 @@ from drift_formula.terms.linear import Intercept
 from drift_formula.terms.term import Term
 
 _DIVERGING = 15  # a standardised coefficient on a log or logit scale, so a factor of 3 million
+_NO_RESIDUALS = (
+    " A dispersion cannot be estimated without residuals. logit and poisson fix it at 1, and give "
+    "finite estimates for separated data."
+)
 
 
 def convergence_problem(fit: FittedModel) -> str:
@@ -71,7 +75,7 @@ def _advice(fit: FittedModel) -> str:
         return (
             f"The effect of {', '.join(diverging)} drives its parameter to an end of its range, as "
             "happens where some rows are fitted exactly."
-        )
+        ) + ("" if fit.family.has_likelihood else _NO_RESIDUALS)
     if fit.method == "adam":
         return "Raise epochs or learning_rate."
     return (
