@@ -240,11 +240,16 @@ def _with_covariance(
     The model has the warnings of the checks that need the design.
     """
     dependence, encoder = rows.dependence, rows.sample.encoder
-    kind, middle = _robust_kind(design, dependence, options), None
+    kind, middle, survey = _robust_kind(design, dependence, options), None, dependence.survey
+    # Means of domains, and rows that are their own units, need no correction for leverage.
+    domains = survey is not None and robust.has_only_domains(design, found, survey)
+    corrected = options.use_correction and bool(dependence.clusters) and not domains
     if kind and found.covariance.isfinite().all():
         one_of_causes = encoder.model.cause is not None and not encoder.model.accepts.one_cause
         joined = one_of_causes or design.setup.baseline is not None  # to another fit, later
-        middle = robust.Sandwich.of(design, found, dependence, options, tabulate=joined)
+        middle = robust.Sandwich.of(
+            design, found, dependence, replace(options, use_correction=corrected), tabulate=joined
+        )
     meat = None if middle is None else middle.meat
     if pearson and meat is None:
         added = pearson.covariance if added is None else added + pearson.covariance
@@ -260,9 +265,8 @@ def _with_covariance(
         fitted = pearson.noted_in(fitted, options.reml is False) if meat is None else fitted
     elif options.reml is not False and options.method != "adam":
         fitted = with_estimated_scale(design, found, fitted, meat is not None)
-    if dependence.survey is not None:
-        domains = robust.has_only_domains(design, found, dependence.survey)
-        fitted = replace(fitted, df=survey_df(fitted, dependence.survey.df, domains))
+    if survey is not None and not corrected:
+        fitted = replace(fitted, df=survey_df(fitted, survey.df, domains))
     elif middle:
         fitted = replace(fitted, df=middle.df)
     fitted = with_mixed_inference(fitted, design, found)

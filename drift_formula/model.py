@@ -98,7 +98,7 @@ class DriftModel:
             needs.
         use_correction : bool, default True
             Whether clustered standard errors get a small-sample correction (CR2), with
-            Satterthwaite's degrees of freedom. ``False`` matches R's ``coxph``.
+            Satterthwaite's degrees of freedom. ``False`` matches R's ``coxph`` and ``svyglm``.
         reml : bool, optional
             Whether the variances of random effects are estimated by REML, which is the default, or
             by maximum likelihood.

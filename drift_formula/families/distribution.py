@@ -87,6 +87,11 @@ class PredictiveDistribution:
         """Whether the intervals of its quantiles must follow their curvature in a shape."""
         return False
 
+    @property
+    def clustered_baseline(self) -> bool:
+        """Whether it has a step baseline whose variance allows for clusters or a survey design."""
+        return False
+
     def moved(self: C, shifts: Predictors) -> C:
         """Return the distribution with these values added to its linear predictors."""
         return self.with_predictors({k: self.predictors[k] + v for k, v in shifts.items()})

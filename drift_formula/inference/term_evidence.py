@@ -3,6 +3,7 @@
 import torch
 
 from drift_formula.engine.optimise.optimiser import Estimate
+from drift_formula.engine.survival.partial_likelihood import PartialLikelihood
 from drift_formula.fitted.lazy import Lazy
 from drift_formula.fitted.model import FittedModel, TermTest
 from drift_formula.fitted.views import viewed_terms
@@ -71,12 +72,25 @@ def _term_tests(
     return {label: tests[label] for label in (*written, *tests) if label in tests}
 
 
+def _inflation(design: ModelDesign, found: Estimate) -> float:
+    """Return the factor by which a Cox model's information understates the variance of its scores.
+
+    The fitted terms absorb some noise, as they do in least squares, where the residual variance is
+    corrected for it. Here the correction is 1 + edf / events.
+    """
+    if not isinstance(design.objective, PartialLikelihood):
+        return 1.0
+    edf = sum(float(found.edf[p.span].sum()) for p in design.layout if not p.term.random)
+    return 1 + edf / float(design.objective.sets.weights.sum())
+
+
 def _score_spreads(
     design: ModelDesign, found: Estimate, dependence: Dependence, meat: torch.Tensor | None
 ) -> ScoreSpreads:
     expected = robust.expected_information(design, found)
     if meat is None:
-        return ScoreSpreads(found.unconstrained(), expected, None)
+        inflation = _inflation(design, found)
+        return ScoreSpreads(found.unconstrained(), expected, None, inflation=inflation)
     null = robust.null_covariances(design, found, dependence)
     if dependence.serial:
         pooled = pooled_serial_scores(design, found, dependence)

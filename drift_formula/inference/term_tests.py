@@ -136,6 +136,8 @@ class ScoreSpreads:
         For some terms, a robust estimate under the null hypothesis that the term is zero.
     pooled : Tensor, optional
         A second robust estimate for some parameters, with one variance for all rows' scores.
+    inflation : float
+        The factor by which the scores vary more than the information says.
     """
 
     estimate: Estimate
@@ -143,6 +145,7 @@ class ScoreSpreads:
     robust: Tensor | None
     null: dict[str, Tensor] = field(default_factory=dict)
     pooled: Tensor | None = None
+    inflation: float = 1.0
 
     @cached_property
     def observed(self) -> Profiles:
@@ -164,6 +167,7 @@ class ScoreSpreads:
     def of_term(self, label: str, index: Tensor) -> list[Score]:
         """Return a term's score and its covariance, under each estimate that applies."""
         score, covariance, profile = self.observed.score(index)
+        covariance = covariance * self.inflation
         if self.robust is not None:
             others = self.estimate.precision.index_fill(0, index, 0.0)
             prior = (profile * others) @ profile.T
@@ -173,7 +177,8 @@ class ScoreSpreads:
         # The expected information covers the location, in which varying terms have no column.
         if self.expected is None or not self.expected.diagonal()[index[0] :][:1].any():
             return [(score, covariance)]
-        return [(score, covariance), self._expected.score(index)[:2]]
+        smoothed, spread, _ = self._expected.score(index)
+        return [(score, covariance), (smoothed, spread * self.inflation)]
 
 
 def chi_bar_pvalue(statistic: float, df: float, variances: int) -> float:

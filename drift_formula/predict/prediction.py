@@ -182,8 +182,7 @@ class Prediction:
         """Return the two ends of the chosen rows' intervals, in either order."""
         distribution, points = self._distribution.take(chosen), self._request.points
         if distribution.support.steps and self._quantity is QUANTILE:
-            band = partial(self._linked, chosen, alpha, QUANTITIES["cumhazard"].link)
-            return band_crossings(distribution, points, band)
+            return band_crossings(distribution, points, partial(self._hazard_band, chosen, alpha))
         if (
             distribution.curved_quantiles
             and self._quantity is QUANTILE
@@ -199,6 +198,13 @@ class Prediction:
         low, high = linked - margins, linked + margins
         restore = self._quantity.restore
         return restore(distribution, low, points), restore(distribution, high, points)
+
+    def _hazard_band(self, chosen: slice, alpha: float, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the cumulative hazard at these times, and the ends of its confidence interval."""
+        quantity, distribution = QUANTITIES["cumhazard"], self._distribution.take(chosen)
+        linked, margins = self._linked(chosen, alpha, quantity.link, y)
+        restored = partial(quantity.restore, distribution)
+        return restored(linked, y), restored(linked - margins, y), restored(linked + margins, y)
 
     def _linked(
         self, chosen: slice, alpha: float, link: Evaluate, points: Tensor

@@ -28,8 +28,8 @@ from drift_formula.predict.distribution import expectation
 _ROUNDS = 14  # each at least halves the gap, which ends below 1e-4 of the interval's width
 _ABOVE = 1 + 1e-10  # a factor that takes a cumulative hazard just past a jump
 
-# Returns the cumulative hazard at times of shape (points, rows), and the half-width of its band.
-Band = Callable[[Tensor], tuple[Tensor, Tensor]]
+# Returns the cumulative hazard at times of shape (points, rows), and the two edges of its band.
+Band = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
 def to_unbounded(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
@@ -76,22 +76,25 @@ def band_crossings(
     def reaching(hazard: Tensor) -> Tensor:
         return distribution.at_latent(hazard.clamp(min=1e-300).log())
 
-    estimate = reaching(goal)
-    hazard, margin = band(estimate)
+    def lower_margin(y: Tensor) -> Tensor:
+        hazard, bottom, _ = band(y)
+        return (hazard - bottom).nan_to_num(0.0)
+
+    hazard, bottom, top = band(reaching(goal))
     # The band widens with time, so this iteration approaches the point where its lower edge reaches
     # the goal from below.
-    upper = reaching(goal + margin)
+    upper = reaching(goal + (hazard - bottom).nan_to_num(0.0))
     for _ in range(_ROUNDS):
-        if torch.equal(upper, upper := upper.maximum(reaching(goal + band(upper)[1]))):
+        if torch.equal(upper, upper := upper.maximum(reaching(goal + lower_margin(upper)))):
             break
     # The upper edge never decreases, so its crossing is found by bisection.
-    low, high = (goal - margin).clamp(min=0), goal.minimum(hazard)
-    lower = reaching(high).masked_fill(hazard + margin < goal, math.inf)
+    low, high = (goal - (top - hazard).nan_to_num(0.0)).clamp(min=0), goal.minimum(hazard)
+    lower = reaching(high).masked_fill(top < goal, math.inf)
     for _ in range(_ROUNDS):
         if ((reaching(low * _ABOVE) >= lower) | lower.isinf()).all():
             break
-        hazard, margin = band(y := reaching(middle := (low + high) / 2))
-        reached = hazard + margin >= goal
+        hazard, _, top = band(y := reaching(middle := (low + high) / 2))
+        reached = top >= goal
         low, high = low.where(reached, hazard), middle.where(reached, high)
         lower = y.minimum(lower).where(reached, lower)
     return lower, upper
@@ -133,17 +136,21 @@ def _latent(distribution: PredictiveDistribution, y: Tensor) -> Tensor:
 def _of_latent(function: Callable[[Any, Tensor], Tensor], value: Evaluate) -> Quantity:
     """Return a tail probability or cumulative hazard, with intervals on the latent scale.
 
-    For a step curve they are on the scale of the cumulative hazard, as in R's ``survfit``.
+    For a step curve of independent rows they are on the scale of the cumulative hazard, as in R's
+    ``survfit``. With clusters that scale is too skewed, as few of them have had an early event.
     """
 
+    def as_in_survfit(distribution: PredictiveDistribution) -> bool:
+        return distribution.support.steps and not distribution.clustered_baseline
+
     def link(distribution: PredictiveDistribution, y: Tensor) -> Tensor:
-        return (
-            distribution.hazards(y)[0] if distribution.support.steps else _latent(distribution, y)
-        )
+        if as_in_survfit(distribution):
+            return distribution.hazards(y)[0]
+        return _latent(distribution, y)
 
     def restore(distribution: PredictiveDistribution, z: Tensor, _: Tensor) -> Tensor:
         return function(
-            distribution.link, z.clamp(min=0).log() if distribution.support.steps else z
+            distribution.link, z.clamp(min=0).log() if as_in_survfit(distribution) else z
         )
 
     return Quantity("values", value, link, restore)

@@ -109,3 +109,14 @@ def test_a_hurdles_dispersion_has_the_df_of_its_positive_counts():
     rows = simulate("independent", "negbin", 60, 0)
     df = drift("y | x ~ negbin(zero='hurdle')", rows).fit().df_resid
     assert 30 < df["scale:Intercept"] < 60 and df["zero:Intercept"] == np.inf
+
+
+@pytest.mark.filterwarnings("ignore::drift_formula.DataWarning")
+def test_smooth_terms_of_a_cox_model_with_few_events_hold_their_size():
+    rng, pvalues = np.random.default_rng(0), []
+    for _ in range(40):
+        rows = pd.DataFrame(rng.uniform(size=(70, 6)), columns=list("abcdez"))
+        rows = rows.assign(t=rng.exponential(np.exp(2 * np.sin(6 * rows.z))), seen=1)
+        results = drift("Surv(t, seen) | s(z) + s(a) + te(b, c) + te(d, e) ~ coxph", rows).fit()
+        pvalues += [*results.term_tests().pvalue.drop("s(z)")]
+    assert np.mean(np.array(pvalues) < 0.05) < 0.08

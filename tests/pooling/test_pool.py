@@ -100,7 +100,7 @@ def test_saved_fits_keep_the_df_of_their_clusters(tmp_path):
 
 def test_a_survey_has_the_df_of_its_design_and_is_not_pooled_with_frequencies():
     tables = [rows.assign(w=1 + rows.site % 4, area=rows.site % 3) for rows in TABLES[:2]]
-    design = {"cov_type": "cluster", "groups": "site", "strata": "area"}
+    design = {"cov_type": "cluster", "groups": "site", "strata": "area", "use_correction": False}
     each = [
         drift("sick ~ x", rows, weights="w", weight_type="sampling").fit(**design)
         for rows in tables

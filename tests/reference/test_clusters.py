@@ -103,3 +103,18 @@ def test_a_clustered_survival_curve_has_its_coverage():
         curve = results.get_prediction({"x": [0]}, "survival", times).summary_frame()
         covered.append((curve.lower < np.exp(-times)) & (np.exp(-times) < curve.upper))
     assert np.mean(covered) > 0.87
+
+
+def test_a_clustered_curve_has_log_log_intervals_and_its_quantiles_follow_them():
+    results = drift("Surv(t, e) | x ~ coxph", correlated_times(0)).fit(**CLUSTERED)
+
+    def interval(which, at):
+        return results.get_prediction({"x": [0]}, which, at).summary_frame()
+
+    hazard = interval("cumhazard", [0.05, 0.5])
+    assert_allclose(hazard.lower * hazard.upper, hazard.estimate**2)
+    ends = interval("quantile", 0.3).iloc[0]
+    times = np.array([ends.lower, ends.upper])
+    before, at = (interval("cdf", times * factor) for factor in (1 - 1e-6, 1))
+    assert before.upper.iloc[0] < 0.3 <= at.upper.iloc[0]
+    assert before.lower.iloc[1] < 0.3 <= at.lower.iloc[1]

@@ -84,7 +84,7 @@ def test_codes_outside_a_subpopulation_are_ignored(rows, code):
     answers = [value if asked else code for value, asked in zip(rows.answer, inside, strict=True)]
     rows = rows.assign(answer=answers, w=rows.w * inside)
     model = drift("answer ~ x", rows, weights="w", weight_type="sampling")
-    assert_same_fit(model.fit(cov_type="cluster", groups="g"), R["domain"])
+    assert_same_fit(model.fit(cov_type="cluster", groups="g", use_correction=False), R["domain"])
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,8 @@ def fitted(name, factor=1.0, formula=None):
     data, own, weights, groups, strata = CASES[name]
     frame = table(data).assign(**{weights: lambda d: d[weights] * factor})
     model = drift(formula or own, frame, weights=weights, weight_type="sampling")
-    return model.fit(cov_type="cluster" if groups else "nonrobust", groups=groups, strata=strata)
+    clusters = {"cov_type": "cluster", "groups": groups, "use_correction": False} if groups else {}
+    return model.fit(strata=strata, **clusters)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -148,9 +149,9 @@ def domains():
     return rows.assign(y=y, high=1 * (y > 25), d=rng.integers(15, size=900), x=rng.normal(size=900))
 
 
-def by_design(formula, rows):
+def by_design(formula, rows, **options):
     model = drift(formula, rows, weights="w", weight_type="sampling")
-    return model.fit(cov_type="cluster", groups="unit", strata="layer")
+    return model.fit(cov_type="cluster", groups="unit", strata="layer", **options)
 
 
 @pytest.mark.parametrize(("y", "model"), [("y", "normal"), ("high", "logit")])
@@ -172,9 +173,33 @@ def test_the_mean_of_a_domain_does_not_depend_on_the_other_domains(y, model):
 
 @pytest.mark.parametrize(("terms", "df"), [("C(d)", 15), ("C(d % 3) + x", 12), ("C(layer)", 1)])
 def test_only_domains_that_cut_across_units_cost_no_degrees_of_freedom(terms, df):
-    results = by_design(f"y | {terms} ~ normal", domains())
+    results = by_design(f"y | {terms} ~ normal", domains(), use_correction=False)
     lower, upper = results.conf_int().iloc[1]
     assert_allclose((upper - lower) / 2 / results.bse.iloc[1], stats.t.ppf(0.975, df))
+
+
+def test_the_correction_makes_the_variance_of_least_squares_unbiased():
+    """For errors of variance 1, its expectation is its sum over any orthonormal responses."""
+    rng, unit = np.random.default_rng(0), np.repeat(np.arange(8), [2, 6, 3, 3, 2, 7, 4, 3])
+    x = rng.normal(size=30) + rng.normal(size=8)[unit]
+    rows = pd.DataFrame({"unit": unit, "layer": unit // 4, "w": 1.0, "x": x})
+    corrected, plain = (
+        sum(
+            by_design("y | x ~ normal", rows.assign(y=y), use_correction=asked).bse["x"] ** 2
+            for y in stats.ortho_group.rvs(30, random_state=0)
+        )
+        * np.square(x - x.mean()).sum()
+        for asked in (True, False)
+    )
+    assert corrected == pytest.approx(1, abs=0.02)
+    assert plain < 0.9
+
+
+def test_a_corrected_survey_has_at_most_the_df_of_its_design_and_is_saved(tmp_path):
+    results = by_design("y | C(d % 3) + x ~ normal", domains())
+    assert results.df_resid.between(10, 15).all()
+    results.save(tmp_path / "model")
+    assert_allclose(load(tmp_path / "model").conf_int(), results.conf_int())
 
 
 def test_the_curves_of_a_case_cohort_sample_are_as_precise_with_either_baseline():

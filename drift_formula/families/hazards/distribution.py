@@ -131,6 +131,10 @@ class StepBaselineDistribution(HazardDistribution):
     origins: Tensor
     tape: Tape | None = None
 
+    @property
+    def clustered_baseline(self) -> bool:
+        return self.baseline.shared is not None
+
     def shape_parameters(self) -> list[Tensor]:
         return [self.strata[:, None]]
 
@@ -208,6 +212,10 @@ class DerivedDistribution(HazardDistribution):
     @property
     def inversion_effort(self) -> int:
         return self.inner.inversion_effort
+
+    @property
+    def clustered_baseline(self) -> bool:
+        return self.inner.clustered_baseline
 
     def shape_parameters(self) -> list[Tensor]:
         return self.inner.shape_parameters()

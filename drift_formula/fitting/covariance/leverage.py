@@ -194,9 +194,9 @@ class ClusterLeverage:
             return self._by_series(totals)
         found, focus, chosen = totals.clone(), self._focus, self._chosen
         if len(chosen) < len(totals):
-            found *= _inflation(self._traces / len(focus), 0.5)[:, None]
+            found *= inflation(self._traces / len(focus), 0.5)[:, None]
         whitened = (totals[chosen] @ self._basis)[:, :, None]
-        whitened = (self._function(_inflation(self._spectra[0], 0.5)) @ whitened)[:, :, 0]
+        whitened = (self._function(inflation(self._spectra[0], 0.5)) @ whitened)[:, :, 0]
         found[chosen[:, None], focus] = torch.linalg.solve_triangular(
             self._root, whitened, upper=False, left=False
         )
@@ -219,7 +219,7 @@ class ClusterLeverage:
         if not len(self._focus):
             return DegreesOfFreedom(most, wishart=True)
         values = self._spectra[0]
-        factors = _inflation(values, 0.5)
+        factors = inflation(values, 0.5)
         own, shared = self._function(values * (factors > 0)), self._function(values * factors)
         unseen = self._function(values * (factors == 0)).sum(0)
         if others := self.groups.width - len(own):
@@ -247,7 +247,7 @@ def _on_partition(
     return method(RowInformation.of_rows(rows, theta, groups), *arguments)
 
 
-def _inflation(leverages: Tensor, power: float) -> Tensor:
+def inflation(leverages: Tensor, power: float) -> Tensor:
     """Return (1 - leverage)^(-power), or 0 for a unit that is fitted exactly."""
     return (1 - leverages).pow(-power).where(leverages < 1 - _EXACT_FIT, 0.0)
 
@@ -303,7 +303,7 @@ def hc3_scores(design: ModelDesign, estimate: Estimate) -> Tensor:
     if isinstance(objective, RowSum):
         first = _leave_one_out(objective, theta, leverage.covariance.to(design.device))
         return (objective.by_group(theta, units, first) / copies.sqrt()[:, None]).cpu()
-    factors = _inflation(leverage.traces() / copies.cpu(), 1)
+    factors = inflation(leverage.traces() / copies.cpu(), 1)
     return objective.unit_scores(theta).cpu() * factors.clamp(min=1)[:, None]
 
 

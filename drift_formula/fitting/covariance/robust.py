@@ -20,6 +20,7 @@ from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitting.covariance.dependence import Dependence, SurveyDesign
 from drift_formula.fitting.covariance.leverage import ClusterLeverage, hc3_covariance, hc3_scores
 from drift_formula.fitting.covariance.serial import serial_scores
+from drift_formula.fitting.covariance.survey_leverage import SurveyLeverage
 from drift_formula.fitting.model_design import ModelDesign
 from drift_formula.fitting.options import Options
 from drift_formula.limits import check_cells
@@ -62,13 +63,15 @@ class Sandwich:
             periods, maxlags = dependence.periods, dependence.maxlags
             scores = _scores(design, theta, Columns.dummies(whole(periods), periods.max() + 1))
             tables = [(1, serial_scores(design, estimate, scores.numpy(), periods, maxlags))]
-        elif dependence.grouped and options.use_correction and dependence.survey is None:
+        elif dependence.grouped and dependence.clusters and options.use_correction:
+            survey = dependence.survey
             for sign, units in dependence.ways():
-                leverage = ClusterLeverage(design, estimate, units)
+                given = design, estimate, units
+                leverage = SurveyLeverage(*given, survey) if survey else ClusterLeverage(*given)
                 table, factors = leverage.adjusted(_scores(design, theta, units))
                 tables.append((sign, table))
                 exposures.append(factors)
-                if units.width == dependence.fewest_clusters and not df.wishart:
+                if (survey or units.width == dependence.fewest_clusters) and not df.wishart:
                     df = leverage.degrees_of_freedom()
         elif dependence.grouped:
             tables = list(dependence.tables(partial(_scores, design, theta)))
@@ -94,7 +97,8 @@ def _residual_df(design: ModelDesign, estimate: Estimate) -> DegreesOfFreedom:
 def has_only_domains(design: ModelDesign, estimate: Estimate, survey: SurveyDesign) -> bool:
     """Return whether the location has a free value in each of some domains that cut across units.
 
-    A domain that is made of whole units has only those to estimate its variance from.
+    A domain that is made of whole units has only those to estimate its variance from. The whole
+    population counts as a domain.
     """
     if len(design.penalties) or not design.in_memory:
         return False
@@ -105,7 +109,7 @@ def has_only_domains(design: ModelDesign, estimate: Estimate, survey: SurveyDesi
         return False
     of_unit = np.zeros(len(survey.strata), dtype=int)
     of_unit[survey.units] = codes
-    return bool((of_unit[survey.units] != codes).any())
+    return len(values) == 1 or bool((of_unit[survey.units] != codes).any())
 
 
 def null_covariances(
