@@ -51,7 +51,8 @@ class ParametricDistribution:
     width : int
         Roughly how many numbers `tails` holds for each value, from which chunk sizes follow.
     smallest_tail : float
-        The probability below which `tails` is lost to underflow or rounding.
+        The smallest tail probability that `tails` gives accurately. A smaller one is computed from
+        the density.
     canonical : bool
         Whether the location's observed information equals the expected one.
     curved_quantiles : bool

@@ -122,7 +122,14 @@ def _least_squares(fitted: FittedModel, count: float, df: float, sandwich: bool)
 
 @dataclass(frozen=True)
 class _CoxReid:
-    """The adjusted likelihood of the scale and any shape. The rest of ``free`` is profiled out."""
+    """The Cox-Reid adjusted profile likelihood of the scale and of any shape parameter.
+
+    Attributes
+    ----------
+    location, scale, free : Tensor
+        Masks of the location's coefficients, of those of the scale and shape, and of all that are
+        estimated.
+    """
 
     objective: Objective
     location: Tensor

@@ -137,7 +137,8 @@ def by_lattice(
 ) -> Tensor:
     """Return ``integrate`` as (rows, points), by interpolation where that is accurate and faster.
 
-    A row is integrated directly if a polynomial of one degree less gives a different answer.
+    A row is integrated directly if there are under ``fewest`` rows, or if a polynomial of one
+    degree less gives it a different answer.
     """
     many = len(distribution) >= fewest and len(distribution.location) == 1
     if not many or isinstance(distribution.support, Levels):

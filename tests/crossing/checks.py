@@ -107,7 +107,7 @@ def examine(case, *further, hard=False):
 
 def is_cheap(results):
     """Whether nothing is smoothed, so that a fit is a few Newton steps. LoAIR has no edf."""
-    return getattr(results, "edf", 0.5) % 1 == 0 and not len(results.random_sd)
+    return hasattr(results, "edf") and results.edf % 1 == 0 and not len(results.random_sd)
 
 
 def converged(results):
