@@ -18,6 +18,7 @@ from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
 from drift_formula.fitted.base import cluster_columns
 from drift_formula.fitted.competing_risks import CompetingRisksModel
+from drift_formula.fitted.group_effects import by_factor
 from drift_formula.fitted.lazy import Lazy
 from drift_formula.fitted.model import FittedModel, of_cause
 from drift_formula.fitted.views import describe_terms
@@ -55,6 +56,7 @@ from drift_formula.fitting.covariance.serial import location_totals
 from drift_formula.fitting.dispersion import Pearson, with_pearson_dispersion
 from drift_formula.fitting.estimated_scale import with_estimated_scale
 from drift_formula.fitting.model_design import ModelDesign
+from drift_formula.fitting.networks.joint_fit import fit_joint
 from drift_formula.fitting.options import Options, Schedule
 from drift_formula.fitting.restricted import with_mixed_inference, with_variances
 from drift_formula.fitting.stages.adam import fit_by_adam
@@ -193,19 +195,27 @@ def fit_rows(
         found = with_variances(design, found, options.reml is not False)
     found, infinite = hold_infinite_thresholds(design, found, encoder.response_levels)
 
+    joint = None
+    for spec in (spec for spec in encoder.special if spec.traits.enters == "residuals"):
+        given = found, encoder, options, dependence, generator, on_progress
+        joint = fit_joint(spec, design, *given)
+
+    kind = _robust_kind(design, dependence, options, joint is not None)
     if design.firth:
         shortfall, unseen = without_penalty(design, found)
-        if _robust_kind(design, dependence, options):
+        if kind:
             added = unseen if added is None else added + unseen
 
-    fitted, middle = _with_covariance(design, found, added, pearson, infinite, rows, options)
+    fitted, middle = _with_covariance(design, found, added, pearson, infinite, rows, options, kind)
+    fitted = fitted if joint is None else replace(fitted, joint=joint)
     if design.firth:
         fitted = with_profiles(fitted, design, separated, shortfall)
     influences = [(s, scores @ found.covariance) for s, scores in middle.tables] if middle else []
     steps, sandwich = Influences(), middle is not None
     if design.setup.baseline is not None:
-        given = design, influences, dependence, options, on_progress
-        fitted, influences = with_baseline(fitted, *given)
+        fitted, influences = with_baseline(
+            fitted, design, influences, dependence, options, on_progress
+        )
     elif middle and fitted.family.support.steps:
         fitted, steps = with_clustered_baseline(fitted, design, dependence, middle, influences)
 
@@ -233,14 +243,15 @@ def _with_covariance(
     infinite: tuple[str, ...],
     rows: TrainingRows,
     options: Options,
+    kind: str,
 ) -> tuple[FittedModel, robust.Sandwich | None]:
     """Return the fitted model with its term tests, and the middle of any sandwich covariance.
 
     ``added`` is the covariance that networks add, and ``infinite`` names the infinite thresholds.
-    The model has the warnings of the checks that need the design.
+    ``kind`` is the `_robust_kind`. The model has the warnings of the checks that need the design.
     """
     dependence, encoder = rows.dependence, rows.sample.encoder
-    kind, middle, survey = _robust_kind(design, dependence, options), None, dependence.survey
+    middle, survey = None, dependence.survey
     # Means of domains, and rows that are their own units, need no correction for leverage.
     domains = survey is not None and robust.has_only_domains(design, found, survey)
     corrected = options.use_correction and bool(dependence.clusters) and not domains
@@ -284,11 +295,18 @@ def _with_covariance(
     return replace(fitted, tests=tests, warnings=tuple(warnings)), middle
 
 
-def _robust_kind(design: ModelDesign, dependence: Dependence, options: Options) -> str:
-    """Return the summary's name for the robust covariance, or "" for a model-based one."""
+def _robust_kind(
+    design: ModelDesign, dependence: Dependence, options: Options, reshaped: bool
+) -> str:
+    """Return the summary's name for the robust covariance, or "" for a model-based one.
+
+    If a ``joint`` term has ``reshaped`` the distribution, the likelihood of the other terms is known
+    to be wrong. With random effects, the rows are not independent units for a sandwich.
+    """
     if dependence.description:
         return dependence.description
-    if design.family.needs_sandwich and options.cov_type != "HC3":
+    wrong = design.family.needs_sandwich or (reshaped and not by_factor(design.layout))
+    if wrong and options.cov_type != "HC3":
         return "sandwich"
     return "" if options.cov_type == "nonrobust" else f"robust ({options.cov_type})"
 

@@ -1,4 +1,4 @@
-"""Expand ``nb(.)``, ``s(.)`` and ``deep(.)`` into a suitable term for each column of a table."""
+"""Expand dot terms, such as ``nb(.)`` and ``deep(.)``, to suit the columns of a table."""
 
 import hashlib
 import re
@@ -42,7 +42,7 @@ _TERM_NAMES = {LINEAR.name: "ordinary terms", SHRUNK.name: "shrunk levels", _RAN
 
 
 @dataclass(frozen=True)
-class _ColumnProfile:
+class ColumnProfile:
     """The properties of a column that decide which term it gets.
 
     Attributes
@@ -70,7 +70,7 @@ class _ColumnProfile:
     @classmethod
     def of(
         cls, table: Table, name: str, keep: bool, frequencies: np.ndarray | None
-    ) -> "_ColumnProfile":
+    ) -> "ColumnProfile":
         """Profile a column. With ``keep``, being missing counts as one more value."""
         if holds_arrays(table.series(name)):
             return cls(quote(name), False, len(table), False, False, name.encode(), array=True)
@@ -101,10 +101,18 @@ class _ColumnProfile:
         if has_missing and len(distinct) == 1 and not factor:
             factor, expression = True, f"C({expression})"
         totals = totals if has_missing else totals[1:]
-        rare = totals[totals > 0].min(initial=_RARE_ROWS) < min(_RARE_ROWS, totals.sum() / 10)
+        rare = _has_rare_level(totals)
         key = hashlib.sha256(content.tobytes()).digest()
+        return cls(expression, factor, len(distinct) + has_missing, rare, bool(is_identifier), key)
+
+    @classmethod
+    def of_values(cls, expression: str, values: np.ndarray | Factor) -> "ColumnProfile":
+        """Profile an expression that the user wrote, which is never an identifier or a copy."""
+        factor = isinstance(values, Factor)
+        codes = values.codes if isinstance(values, Factor) else pd.factorize(values)[0]
+        counts = np.bincount(codes[codes >= 0])
         return cls(
-            expression, factor, len(distinct) + has_missing, bool(rare), bool(is_identifier), key
+            expression, factor, np.count_nonzero(counts), _has_rare_level(counts), False, b""
         )
 
     def term(self, dot: TermSpec, prior: Prior) -> TermSpec | None:
@@ -120,6 +128,10 @@ class _ColumnProfile:
         if self.factor or (self.distinct <= 2 and not prior.strong):
             return TermSpec(label, LINEAR.name, arguments)
         return replace(dot, label=dot.label.replace(DOT, self.expression, 1), arguments=arguments)
+
+
+def _has_rare_level(totals: np.ndarray) -> bool:
+    return bool(totals[totals > 0].min(initial=_RARE_ROWS) < min(_RARE_ROWS, totals.sum() / 10))
 
 
 def _are_whole(values: np.ndarray) -> bool:
@@ -139,7 +151,7 @@ class Dots:
     weights: str | None
     notes: list[str] = field(default_factory=list)
     taken: dict[str, None] = field(default_factory=dict)
-    _profiles: dict[str, _ColumnProfile] = field(default_factory=dict)
+    _profiles: dict[str, ColumnProfile] = field(default_factory=dict)
     _left_out: dict[str, str] = field(default_factory=dict)
     _listed: dict[frozenset[str], str] = field(default_factory=dict)
 
@@ -176,7 +188,10 @@ class Dots:
                     meaning += f". It skips {listing(arrays)}, as only deep() takes arrays"
             else:
                 inputs = (
-                    p.expression for p in profiles if not p.factor or p.distinct <= _RIDGE_LEVELS
+                    p.expression
+                    for p in profiles
+                    if (not p.factor or p.distinct <= _RIDGE_LEVELS)
+                    and (spec.traits.takes_arrays or not p.array)
                 )
                 arguments = (*spec.arguments[:cut], *inputs)
                 terms = [replace(spec, arguments=arguments)] if arguments else []
@@ -193,7 +208,7 @@ class Dots:
 
     def _usable(
         self, formula: Formula, part: Part, free: tuple[str, ...]
-    ) -> Iterator[_ColumnProfile]:
+    ) -> Iterator[ColumnProfile]:
         """Yield the candidates that are not constant, identifiers or copies of a column in use."""
         flow = [x for s in formula.location.special if s.traits.enters == "flow" for x in s.inputs]
         named = [x for term in part.terms if DOT not in term.arguments for x in term.inputs]
@@ -222,9 +237,9 @@ class Dots:
     def _reads(self, *expressions: str) -> tuple[str, ...]:
         return columns_read(self.table.frame.columns, self.table.context, *expressions)
 
-    def _profile(self, name: str) -> _ColumnProfile:
+    def _profile(self, name: str) -> ColumnProfile:
         if name not in self._profiles:
-            self._profiles[name] = _ColumnProfile.of(self.table, name, self.keep, self._frequencies)
+            self._profiles[name] = ColumnProfile.of(self.table, name, self.keep, self._frequencies)
         return self._profiles[name]
 
     @cached_property

@@ -160,3 +160,23 @@ def with_tied_times(response: Response, preferred: ArrayLike = ()) -> Response:
         ended = np.where(np.isfinite(tied[1]), tied[1], tied[0])
         tied[-1] = np.minimum(tied[-1], np.nextafter(ended, -np.inf))
     return replace(response, **dict(zip(names, tied, strict=True)))
+
+
+def rounding_variances(
+    values: np.ndarray, exact: np.ndarray, weights: np.ndarray
+) -> np.ndarray | None:
+    """Return the variance of the rounding error of each ``exact`` value that is tied.
+
+    The error is taken to be uniform over the gap to the nearest distinct value. Returns None if no
+    value occurs more than twice.
+    """
+    distinct, index = np.unique(values[exact], return_inverse=True)
+    counts = np.bincount(index, weights[exact])
+    if len(distinct) < 2 or counts.max() <= 2:
+        return None
+    gaps = np.diff(distinct)
+    nearest = np.minimum(np.append(gaps, np.inf), np.append(np.inf, gaps))
+    variances = np.zeros(len(values))
+    # Two equal values may be chance, and a lone value in a tail is far from others unrounded.
+    variances[exact] = (nearest**2 / 12 * np.clip(1 - 2 / counts, 0, 1))[index]
+    return variances

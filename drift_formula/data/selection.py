@@ -124,7 +124,7 @@ def _has_missing_level(specification: Specification, spec: TermSpec) -> bool:
     """
     if spec.traits.stratifies:
         return not specification.model.accepts.new_strata
-    return spec.traits.enters == "columns"
+    return spec.traits.enters != "offset"
 
 
 def incomplete_columns(

@@ -14,6 +14,7 @@ from drift_formula.data.columns import Column
 from drift_formula.data.dataset import Factor
 from drift_formula.data.dot_terms import Dots
 from drift_formula.data.implied_terms import complete_terms, numeric_by_notes, with_numeric_by
+from drift_formula.data.joint_terms import with_joint_effects
 from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.response import ResponseCoding, ResponseReader
 from drift_formula.data.response_coding import default_model, learn_response, with_trials
@@ -346,6 +347,7 @@ def specify(
     model = model_for(formula, formula.model or default_model(reader))
     check_dates(formula, model, table)
     context = _used_context(formula, context)
+    formula, joint_notes = with_joint_effects(formula, model, table)
     formula, term_notes = complete_terms(formula, table, bool(dots.taken))
 
     # The coding of the response.
@@ -366,7 +368,7 @@ def specify(
         time,
         dict(table.schema),
         coding,
-        (*notes, *term_notes),
+        (*notes, *joint_notes, *term_notes),
         weight_type=weight_type,
         missing=missing,
         dotted=tuple(dots.taken),

@@ -76,6 +76,7 @@ class Tape:
     lookups: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     levels: PredictorErrors | None = None
     predictors: dict[str, Tensor] = field(default_factory=dict)
+    others: list[Tensor] = field(default_factory=list)
 
     def watch(
         self, values: Tensor, span: slice, design: Tensor, jacobian: Tensor | None = None
@@ -84,6 +85,14 @@ class Tape:
         leaf = values.detach().clone().requires_grad_()
         self.watched.append(Watched(leaf, span, design.expand(self.count, -1), jacobian))
         return leaf
+
+    def errors(self, count: int) -> Tensor:
+        """Return a leaf of zeros for further standard normal errors, which all rows share."""
+        self.others.append(torch.zeros(self.count, count, dtype=torch.float64, requires_grad=True))
+        return self.others[-1]
+
+    def _by_error(self) -> list[Tensor]:
+        return [0 * leaf.detach() if leaf.grad is None else leaf.grad for leaf in self.others]
 
     def look_up(self, values: Tensor, places: Tensor, width: int) -> Tensor:
         """Record the values of ``steps`` at these positions, for any number of copies of rows."""
@@ -105,6 +114,8 @@ class Tape:
         used = [(places, leaf.grad) for places, leaf in self.lookups if leaf.grad is not None]
         for leaf in (*(w.leaf for w in self.watched), *(leaf for _, leaf in self.lookups)):
             leaf.grad = None
+        for leaf in self.others:
+            leaf.grad = None
         nothing = torch.zeros(1, self.count, dtype=torch.int64)
         return found, [
             torch.cat(each) for each in zip((nothing, nothing.double()), *used, strict=True)
@@ -113,6 +124,7 @@ class Tape:
     def by_row(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return each row's gradients in the coefficients and in z, and its other variance."""
         noise = 0.0 if self.levels is None else self.levels.by_row(self._by_predictor())
+        noise = sum((each.square().sum(1) for each in self._by_error()), noise)
         found, lookups = self._pop_gradients()
         total = lookups[1].new_zeros(self.count, self.size)
         for (_, span, design, jacobian), gradient in found:
@@ -133,6 +145,7 @@ class Tape:
     def in_total(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return the gradient of the rows' sum in the coefficients, in z, and in other errors."""
         noise = [] if self.levels is None else [self.levels.in_total(self._by_predictor())]
+        noise += [each.sum(0) for each in self._by_error()]
         found, lookups = self._pop_gradients()
         total = lookups[1].new_zeros(self.size)
         for (_, span, design, jacobian), gradient in found:

@@ -23,6 +23,7 @@ from drift_formula.fitted.degrees_of_freedom import DegreesOfFreedom
 from drift_formula.fitted.group_effects import GroupEffects, by_factor, columns_of, groupings_of
 from drift_formula.fitted.lazy import Lazy, evaluated
 from drift_formula.fitted.views import viewed_terms
+from drift_formula.terms.joint import Joint
 from drift_formula.terms.linear import Intercept
 from drift_formula.terms.predictor import Predictor
 from drift_formula.terms.term import Term
@@ -101,6 +102,8 @@ class FittedModel(BaseFittedModel):
         For some linear predictors, the interval to which predictions are clipped.
     groups : GroupEffects, optional
         The predicted effects of the random terms that were integrated out.
+    joint : Joint, optional
+        The formula's ``joint`` term, unless the other terms left it nothing to learn.
     new_groups_at_mean : bool
         Whether a new group gets the effect 0, where it is otherwise integrated over.
     testing_df : float
@@ -148,6 +151,7 @@ class FittedModel(BaseFittedModel):
     aliases: dict[str, Alias]
     ranges: dict[str, tuple[float, float]]
     groups: GroupEffects | None = None
+    joint: Joint | None = None
     new_groups_at_mean: bool = False
     testing_df: float
     method: str
@@ -220,7 +224,7 @@ class FittedModel(BaseFittedModel):
     @property
     def total_edf(self) -> float:
         """The effective degrees of freedom. A network counts for its optimism, NaN after Adam."""
-        total = float(self.edf.sum())
+        total = float(self.edf.sum()) + (self.joint.edf if self.joint else 0.0)
         for placed in self.layout:
             if self.is_trained(placed.term):
                 total += (placed.term.optimism - 1) * float(self.edf[placed.span.start])

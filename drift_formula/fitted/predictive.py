@@ -21,6 +21,7 @@ from drift_formula.engine.tape import Tape
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.new_groups import marginalised
+from drift_formula.families.reshaped import Reshaped
 from drift_formula.families.transformation.least_squares import StudentPrediction
 from drift_formula.families.varying_effects import with_varying_effects
 from drift_formula.fitted.group_effects import (
@@ -98,6 +99,7 @@ def distribution(
         predicted[placed.part][:, 0] += effects.outer(unseen)
     family_params = theta[:, fit.layout.span(fit.family.baseline_block)]
     found = _varied(fit, fit.family.distribution(rows, predicted, family_params), rows, theta)
+    found = _reshaped(fit, found, rows)
     for message in () if quiet else (*_collinear(fit, rows), *crossings(found)):
         warn(message, DataWarning)
     if uncertainty and fit.df.exact:
@@ -147,7 +149,7 @@ def recorded_distribution(
     watched_span = span(fit.family.baseline_block)
     found = fit.family.distribution(pairs, dict(tape.predictors), theta[None, watched_span])
     found = fit.family.watched(found, pairs, theta[watched_span], watched_span, tape)
-    found = _varied(fit, found, pairs, theta[None], tape)
+    found = _reshaped(fit, _varied(fit, found, pairs, theta[None], tape), pairs, tape)
     spreads = _spreads(fit, groupings, theta[None])
     for part, sd in spreads.items():
         slopes = spread_slopes(groupings, theta.numpy(), part, sd.flatten().numpy())
@@ -219,6 +221,18 @@ def _varied(
         if parts
         else distribution
     )
+
+
+def _reshaped(
+    fit: "FittedModel",
+    distribution: PredictiveDistribution,
+    rows: Dataset,
+    tape: Tape | None = None,
+) -> PredictiveDistribution:
+    """Return the distribution with the shape that any ``joint`` term has learnt."""
+    if fit.joint is None:
+        return distribution
+    return Reshaped.of(distribution, fit.joint.mixture(rows, tape))
 
 
 def _collinear(fit: "FittedModel", rows: Dataset) -> Iterator[str]:

@@ -39,6 +39,8 @@ def build_design(
     encoder, rows = sample.encoder, sample.rows
     kind, special = family_of(encoder.model), encoder.formula.location.special
     flow_terms = tuple(_learn(spec, rows) for spec in special if spec.traits.enters == "flow")
+    # A term that learns from the residuals needs the whole distribution, and so its baseline.
+    two_stages &= not any(spec.traits.enters == "residuals" for spec in special)
     setup = kind.learn_effects(sample, flow_terms) if two_stages else None
     setup, has_intercept = setup or kind.learn(sample, flow_terms), kind.intercepts(encoder)
     family, bare, blocks = setup.family, {}, {}

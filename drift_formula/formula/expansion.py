@@ -1,7 +1,7 @@
 """Expand the shorthand in a part of the formula: ``a*b``, ``(a + b)**2``, ``re(a/b)`` and dots.
 
-The term algebra is formulaic's. What ``nb(.)``, ``s(.)`` and ``deep(.)`` make of each column
-depends on the data, so here they only get their candidate columns: see ``data/dot_terms.py``.
+The term algebra is formulaic's. What a dot term such as ``nb(.)`` makes of each column
+depends on the data, so here it only gets its candidate columns: see ``data/dot_terms.py``.
 """
 
 import ast
@@ -31,7 +31,11 @@ _COMBINED = re.compile(rf"\b({_GROUPING})\(({_FACTOR}(?:[:/]{_FACTOR})+)\)")
 DOT = "."
 # Columns whose names contain "_masked" are masked themselves, so this cannot clash with one.
 _MASKED_DOT = "_masked_dot"
-_DOT_TERMS = [name for name, kind in KINDS.items() if kind.curve or kind.view == "profile"]
+_DOT_TERMS = [
+    name
+    for name, kind in KINDS.items()
+    if kind.curve or kind.view == "profile" or kind.enters == "residuals"
+]
 
 
 def expand(

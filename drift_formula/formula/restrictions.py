@@ -42,7 +42,7 @@ def check_terms(formula: Formula, reads: Reads) -> None:
             raise FormulaError(
                 f"The {name} part always has an intercept. Remove its `0 +` or `- 1`."
             )
-        for spec in (s for s in part.special if s.traits.varies or s.traits.enters == "flow"):
+        for spec in (s for s in part.special if s.traits.varies or s.traits.reshapes):
             raise FormulaError(
                 f"{spec.label} belongs in the location part, not in the {name} part."
             )
@@ -55,14 +55,15 @@ def check_terms(formula: Formula, reads: Reads) -> None:
                 f"The term {term.label} reads the response, {formula.response.label}, which "
                 f"cannot be its own covariate. For its past values, write lags(y, p)."
             )
-    for flow in (spec for spec in formula.special if spec.traits.enters == "flow"):
+    for flow in (spec for spec in formula.special if spec.traits.reshapes):
         alike = [spec for spec in formula.location.special if spec.kind == flow.kind]
         if len(alike) > 1:
             arguments = ", ".join(argument for spec in alike for argument in spec.arguments)
             raise FormulaError(
                 f"Write one {flow.kind} term with all its variables: {flow.kind}({arguments})."
             )
-        _check_main_effects(formula, flow, reads)
+        if flow.traits.stratifies:
+            _check_main_effects(formula, flow, reads)
 
 
 def _check_main_effects(formula: Formula, flow: TermSpec, reads: Reads) -> None:
@@ -167,9 +168,9 @@ def _check_partial(formula: Formula, model: ModelSpec) -> None:
             f"{model.name} needs the order of the events, which intervals do not give. Use {whole}."
         )
     for spec in formula.special:
-        if spec.traits.enters == "flow" and not spec.traits.stratifies:
+        if spec.traits.enters == "residuals":
             raise FormulaError(
-                f"{model.name} has no transformation for {spec.label} to change. Use strata(g), "
+                f"{model.name} has no distribution for {spec.label} to change. Use strata(g), "
                 f"or {whole}."
             )
 
@@ -181,7 +182,7 @@ def _check_unordered(formula: Formula, model: ModelSpec) -> None:
             reason = "a curve that rises against one class falls against another. Leave out shape="
         elif spec.traits.enters == "offset":
             reason = "an offset that all classes share cancels. Write it as an ordinary term"
-        elif spec.traits.enters == "flow" or spec.traits.varies:
+        elif spec.traits.reshapes or spec.traits.varies:
             reason = "an ordinary term already has its own effect on each class. Write it as one"
         else:
             continue

@@ -30,8 +30,9 @@ class TermKind:
     options : tuple of str
         The keyword arguments that it accepts.
     enters : str
-        How it enters the model: as design ``columns``, as an ``offset``, or through the
-        transformation of the response (``flow``).
+        How it enters the model: as design ``columns``, as an ``offset``, through the
+        transformation of the response (``flow``), or through the distribution of the
+        ``residuals`` that the other terms leave.
     reads : str
         What its arguments may be: ``numbers``; ``indicators``, which are numbers or two-level
         factors; ``levels``, which treats any column as a factor; ``either`` numbers or factors; or
@@ -63,7 +64,7 @@ class TermKind:
     usage: str = ""
     count: int | None = 1
     options: tuple[str, ...] = ()
-    enters: Literal["columns", "offset", "flow"] = "columns"
+    enters: Literal["columns", "offset", "flow", "residuals"] = "columns"
     reads: Literal["numbers", "indicators", "levels", "either", "series"] = "indicators"
     view: Literal["grid", "profile", "steps"] | None = "grid"
     counterpart: Counterpart = "smooth"
@@ -86,15 +87,30 @@ class TermKind:
         return self.reads == "series"
 
     @property
+    def reshapes(self) -> bool:
+        """Whether it changes the shape of the distribution, and is in no linear predictor."""
+        return self.enters in ("flow", "residuals")
+
+    @property
     def stratifies(self) -> bool:
         """Whether each combination of its levels has its own baseline."""
         return self.groups and self.enters == "flow"
 
 
-# Two kinds are never written as calls, and so are not in KINDS: the linear terms that formulaic
-# encodes, and the ridge-penalised factors that a dot term can expand to.
+# Three kinds are never written as calls, and so are not in KINDS: the linear terms that formulaic
+# encodes, the ridge-penalised factors that a dot term can expand to, and the smoothly changing
+# baseline that `joint` can imply.
 LINEAR = TermKind("linear", "linear", count=None, reads="either", sums=True)
 SHRUNK = TermKind("shrunk", "shrunk", reads="levels", counterpart="random", nature="shrunk levels")
+SMOOTH_STRATA = TermKind(
+    "smooth_strata",
+    "smooth_strata",
+    count=None,
+    enters="flow",
+    reads="either",
+    view=None,
+    counterpart="additive",
+)
 
 _NEURAL = ("period", "by", "units", "activation")
 _SPLINE = ("k", "period", "by")
@@ -198,7 +214,7 @@ KINDS = {
             "joint",
             "joint(x1, x2)",
             None,
-            enters="flow",
+            enters="residuals",
             reads="either",
             view=None,
             counterpart="additive",
@@ -207,7 +223,7 @@ KINDS = {
 }
 
 
-ALL_KINDS = {LINEAR.name: LINEAR, SHRUNK.name: SHRUNK, **KINDS}
+ALL_KINDS = {kind.name: kind for kind in (LINEAR, SHRUNK, SMOOTH_STRATA)} | KINDS
 
 
 def kind_named(name: str) -> TermKind:

@@ -71,7 +71,7 @@ def read_part(masked: str, words: Placeholders, dot: Sequence[str], context: Con
     grouping = {
         name
         for spec in special.values()
-        if spec.traits.groups or spec.traits.enters == "flow"
+        if spec.traits.groups or spec.traits.reshapes
         for argument in spec.arguments
         for name in check(argument, context)
     }

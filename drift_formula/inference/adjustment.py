@@ -19,6 +19,14 @@ def has_conditional_effects(encoder: Encoder) -> bool:
 
 def adjustment_notes(fit: FittedModel, encoder: Encoder) -> Iterator[str]:
     """Yield a note for each network on how the terms beside it were adjusted for its inputs."""
+    for spec in (spec for spec in encoder.special if spec.traits.enters == "residuals"):
+        if fit.joint is None:
+            yield f"{spec.label} did not improve the fit to held-out rows, and is left out."
+        else:
+            yield (
+                f"{spec.label} raises the mean log-likelihood of held-out rows by "
+                f"{fit.joint.gain:.2g}. It changes predictions, and no coefficient or effect."
+            )
     for placed in () if fit.method == "adam" else fit.layout:
         if not isinstance(network := placed.term, Deep):
             continue

@@ -32,10 +32,11 @@ def likelihood_ratio(
     _require_same_rows(full, restricted)
     boundary_parameters = full.family.parameters_at_boundary(restricted.family)
     same_family = boundary_parameters is not None and full.parts.keys() == restricted.parts.keys()
-    if not same_family or full.networks or restricted.networks:
+    trained = (p.networks or p.joint for fit in (full, restricted) for p in fit.parts.values())
+    if not same_family or any(trained):
         raise ValueError(
-            "A likelihood ratio needs the same model, strata and joint() term in both fits, and no "
-            "network trained by gradient steps. Compare their AIC, or cross_validate them."
+            "A likelihood ratio needs the same model and strata in both fits, and no network, as "
+            "of deep() or joint(). Compare their AIC, or cross_validate them."
         )
     if modelled := [name for name in boundary_parameters or () if full.encoder.parts[name].labels]:
         raise ValueError(

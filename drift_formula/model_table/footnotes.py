@@ -58,6 +58,8 @@ def describe(column: ModelColumn, hidden: Sequence[Block], labels: Labels) -> It
             how = family_of(encoder.model).strata_verb
             clauses.append(f"{how} by {named(spec.arguments)}")
         elif spec.traits.enters == "flow":
+            clauses.append(f"with a baseline that changes along {named(spec.arguments)}")
+        elif spec.traits.reshapes:
             clauses.append(f"with a distribution that changes along {named(spec.arguments)}")
         elif spec.traits.enters == "offset":
             clauses.append(f"with the offset {named(spec.arguments)}")

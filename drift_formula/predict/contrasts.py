@@ -125,7 +125,7 @@ def _ratio_sign(averaging: Averaging) -> int:
 def _require_pure_shift(fitted: FittedModel, variable: str) -> None:
     """Refuse a covariate that also changes the shape of the distribution."""
     for spec in fitted.encoder.special:
-        reshapes = spec.traits.enters == "flow" or spec.traits.stratifies or spec.traits.varies
+        reshapes = spec.traits.reshapes or spec.traits.varies
         if reshapes and variable in fitted.encoder.reads(*spec.expressions):
             raise ValueError(
                 f"With {spec.label}, the effect of {variable} is not a single shift of the "

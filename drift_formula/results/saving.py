@@ -43,6 +43,7 @@ from drift_formula.storage.forms import (
     require_keys,
     tensors,
 )
+from drift_formula.terms import joint
 from drift_formula.terms.saved_terms import PREDICTOR
 
 
@@ -139,6 +140,7 @@ _FITTED = Fields(
     data=KNOWN.at("encoder"),
     family=FamilyFields(),
     predictors=Each(PREDICTOR, name="part"),
+    joint=joint.SAVED,
     estimates=_ESTIMATES,
     summary=_SUMMARY,
     llf=PLAIN,
@@ -180,8 +182,8 @@ def restore(
         c: _restore_one(each, _known(encoder.of_cause(c), known), sample)
         for c, each in rest["causes"].items()
     }
-    joint = torch.from_numpy(rest["covariance"]), rest["counts"], rest["llf"]
-    return CompetingRisksModel.of(encoder, causes, *joint).with_training(sample)
+    shared = torch.from_numpy(rest["covariance"]), rest["counts"], rest["llf"]
+    return CompetingRisksModel.of(encoder, causes, *shared).with_training(sample)
 
 
 def _restore_one(stored: dict[str, Any], known: Known, sample: Sample | None) -> FittedModel:

@@ -27,10 +27,16 @@ def upgrade(description: Any) -> Any:
 def _specification(model: Record, formula: Record) -> Record:
     """Upgrade the model and formula: two fixed parts, and a family for each distribution."""
     parts = {name: formula[name] for name in ("location", "scale")}
+    parts["location"] = parts["location"] | {"special": _renamed(parts["location"]["special"])}
     formula = {key: value for key, value in formula.items() if key not in parts}
     if model["family"] in ("poisson", "negative_binomial", "binomial"):
         model = model | {"family": "parametric"}
     return {"model": model, "formula": formula | {"parts": parts}}
+
+
+def _renamed(terms: tuple[Record, ...]) -> tuple[Record, ...]:
+    """Give terms today's kinds. What was a ``joint`` term is a smoothly changing transformation."""
+    return tuple(t | {"kind": "smooth_strata"} if t["kind"] == "joint" else t for t in terms)
 
 
 def _estimates(estimates: Record) -> Record:
@@ -67,13 +73,15 @@ def _fit(fit: Record) -> Record:
 
 def _family(family: Record) -> Record:
     """Upgrade the family. Early files have a step baseline at the location 0."""
+    if "flow_terms" in family:
+        family = family | {"flow_terms": _renamed(family["flow_terms"])}
     if (baseline := family.get("baseline")) is None:
         return family
     return family | {"baseline": {"origins": np.zeros_like(baseline["ends"]), **baseline}}
 
 
 def _predictor(predictor: Record) -> Record:
-    return predictor | {"terms": tuple(map(_term, predictor["terms"]))}
+    return predictor | {"terms": tuple(map(_term, _renamed(predictor["terms"])))}
 
 
 def _term(term: Record) -> Record:

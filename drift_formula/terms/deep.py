@@ -26,6 +26,7 @@ from drift_formula.storage.forms import (
     Derived,
     Each,
     Fields,
+    Form,
     OneOf,
     plain,
     tensors,
@@ -176,6 +177,11 @@ class Deep(Term):
         return Columns.of(self.columns_given(rows, lambda terms, at: terms.evaluate(rows, at)))
 
 
+def cross_fitted(term: Term, rows: Dataset) -> Term:
+    """Return the term, in which any network gives these training rows outputs that never saw them."""
+    return replace(term, training_rows=rows.kept) if isinstance(term, Deep) else term
+
+
 def array_size(arguments: tuple[str, ...], rows: Dataset) -> int:
     """Return the total number of array elements per row among these arguments."""
     values = (rows.variables[name] for name in arguments)
@@ -210,17 +216,22 @@ def learn(spec: TermSpec, setting: TermContext) -> list[Block]:
     return [Block(term, Columns.of(torch.zeros(len(rows), 1, dtype=REAL)))]
 
 
+def scaled_inputs(arguments: Form) -> Fields:
+    """Return the saved form of the inputs of a built-in network, given that of their names."""
+    scales = Each(QUANTILE_SCALE).at("quantile_scales")
+    others = plain("gaps", "lines", "arrays", "array_gaps")
+    return Fields(ScaledInputs, arguments=arguments, spacings=scales, **others)
+
+
 _EMBEDDING = Fields(
     Embedding, **tensors("centre", "spread", "numbers", "frequencies", "phases", "gates")
 )
+PERCEPTRONS = Fields(
+    Perceptrons, hidden=PERCEPTRON, output=TENSOR, dropout=PLAIN, embedding=_EMBEDDING
+)
 _INPUTS = OneOf(
     "form",
-    scaled=Fields(
-        ScaledInputs,
-        arguments=ARGUMENTS,
-        spacings=Each(QUANTILE_SCALE).at("quantile_scales"),
-        **plain("gaps", "lines", "arrays", "array_gaps"),
-    ),
+    scaled=scaled_inputs(ARGUMENTS),
     raw=Fields(RawInputs, arguments=ARGUMENTS, **plain("means", "gaps", "shape")),
 )
 _MODULES = Fields(
@@ -235,12 +246,7 @@ SAVED = Fields(
     Deep,
     label=KNOWN,
     inputs=_INPUTS,
-    ensemble=OneOf(
-        perceptrons=Fields(
-            Perceptrons, hidden=PERCEPTRON, output=TENSOR, dropout=PLAIN, embedding=_EMBEDDING
-        ),
-        module=_MODULES,
-    ),
+    ensemble=OneOf(perceptrons=PERCEPTRONS, module=_MODULES),
     beside=PREDICTOR,
     overlap=TENSOR,
     **plain("gain", "centre", "edf"),

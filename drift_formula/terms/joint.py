@@ -1,71 +1,101 @@
-"""``joint(x, z)``: a transformation of the response that changes smoothly with covariates."""
+"""``joint(x, z)``: networks that give the distribution of what the other terms leave."""
 
+import math
 from dataclasses import dataclass
-from typing import ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
-from drift_formula.engine.design.quantile_scale import occupied
-from drift_formula.engine.device import real
+from drift_formula.distributions.normal_mixture import NormalMixture
+from drift_formula.engine.device import REAL
+from drift_formula.engine.tape import Tape
 from drift_formula.formula.spec import TermSpec
-from drift_formula.storage.forms import KNOWN, PLAIN, TENSOR, Fields
-from drift_formula.terms.inputs import Inputs
-from drift_formula.terms.saved_terms import INPUTS
-from drift_formula.terms.term import FlowTerm
+from drift_formula.storage.forms import PLAIN, Fields, plain
+from drift_formula.terms.deep import PERCEPTRONS, scaled_inputs
+from drift_formula.terms.inputs import ScaledInputs
+from drift_formula.terms.networks import Perceptrons
 
-_MAX_FLOWS = 24  # each flow has a full set of coefficients, and the cost is cubic in their number
+# Each member holds out one fold of the data, and has this many normal components in each row.
+MEMBERS, COMPONENTS = 4, 4
+UNITS = (32, 32)
+# The range of a component's standard deviation, where that of all the normal scores is 1. The lower
+# end bounds the likelihood, which a component could otherwise raise by closing in on single rows.
+_NARROWEST, _WIDEST = 0.01, 30.0
+# The share of the variance that lies between the components at the start. They must differ in
+# order to learn different things.
+_BETWEEN = 0.5
+
+
+def components(outputs: Tensor) -> NormalMixture:
+    """Return the mixtures that the outputs of networks stand for. Zeros give nearly N(0, 1)."""
+    centres, log_widths, logits = outputs.chunk(3, -1)
+    start = torch.special.ndtri((torch.arange(centres.shape[-1]) + 0.5) / centres.shape[-1])
+    start = start * (_BETWEEN / start.square().mean()).sqrt()
+    log_widths = log_widths + math.log(1 - _BETWEEN) / 2
+    log_widths = log_widths.clamp(math.log(_NARROWEST), math.log(_WIDEST))
+    return NormalMixture(centres + start.to(centres), log_widths, logits.log_softmax(-1))
 
 
 @dataclass(frozen=True)
-class Joint(FlowTerm):
-    """Mixture weights that are normalised Gaussian kernels of the covariates, one per centre."""
+class Joint:
+    """The distribution of the normal scores of the rest of the model, given some covariates.
 
-    smooth: ClassVar[bool] = True
+    It is the mean of the mixtures of an ensemble, with the weight ``share``, and otherwise standard
+    normal. Its cdf is a monotone flow whose units have centres, widths and weights that depend on
+    the covariates, as in Huang and others, "Neural autoregressive flows".
+
+    Attributes
+    ----------
+    gain : float
+        What it adds to the mean log-likelihood of held-out rows.
+    edf : float
+        Its effective degrees of freedom: how much more it adds on the rows that it was trained on.
+    """
+
     label: str
-    inputs: Inputs
-    centres: Tensor
-    width: float
+    inputs: ScaledInputs
+    ensemble: Perceptrons
+    share: float = 0.0
+    gain: float = 0.0
+    edf: float = 0.0
 
-    @property
-    def count(self) -> int:
-        return len(self.centres)
+    @classmethod
+    def untrained(cls, spec: TermSpec, rows: Dataset, generator: torch.Generator) -> "Joint":
+        inputs = ScaledInputs.learn(spec.arguments, rows)
+        sizes = {"members": MEMBERS, "outputs": 3 * COMPONENTS, "waves": 0}
+        ensemble = Perceptrons.random(
+            inputs, rows, generator, units=UNITS, activation="silu", **sizes
+        )
+        return cls(spec.label, inputs, ensemble)
 
-    def __call__(self, rows: Dataset) -> Tensor:
-        logits = self.inputs(rows) @ self.centres.T - self.centres.square().sum(1) / 2
-        return (logits / self.width**2).softmax(1)
+    @torch.no_grad()
+    def outputs(self, rows: Dataset) -> Tensor:
+        """Return each member's outputs, with the shape (members, rows, outputs)."""
+        features = self.inputs(rows)
+        chunks = features.chunks(torch.arange(len(rows)))
+        return torch.cat([self.ensemble(features[some]) for some in chunks], 1)
 
-    def roughness(self) -> Tensor:
-        """Return the graph Laplacian of neighbouring centres, to the power 3/2."""
-        links = (
-            -0.5 * (torch.cdist(self.centres, self.centres) / self.width).square()
-        ).exp() + 1e-4
-        values, vectors = torch.linalg.eigh(torch.diag(links.sum(1)) - links)
-        return vectors * values.clamp(min=0) ** 1.5 @ vectors.T
+    def mixture(self, rows: Dataset, tape: Tape | None = None) -> NormalMixture:
+        """Return each row's mixture, and record its estimation error on any tape.
 
-    def codes(self, rows: Dataset) -> Tensor:
-        return occupied((self.inputs(rows) * 64).round().long().unbind(1))
-
-
-def learn(spec: TermSpec, rows: Dataset) -> Joint:
-    """Return the term, with centres chosen by farthest-point sampling of the training data."""
-    label, arguments = spec.label, spec.arguments
-    inputs = Inputs.learn(arguments, rows)
-    most = min(max(1 + 8 * len(arguments), int(rows.weights.sum() ** (1 / 3))), _MAX_FLOWS)
-    # Rounding to a lattice makes the choice independent of the order of the rows. Centres are
-    # saved, so for several covariates the lattice is too coarse to disclose an observation.
-    steps = 128 if len(arguments) == 1 else 16
-    points = real(np.unique(np.floor(inputs(rows).numpy() * steps + 0.501) / steps, axis=0))
-    chosen = [0]
-    nearest = (points - points[0]).norm(dim=1)
-    while len(chosen) < most and nearest.max() > 0:
-        chosen.append(int(nearest.argmax()))
-        nearest = nearest.minimum((points - points[chosen[-1]]).norm(dim=1))
-    centres = points[chosen]
-    gaps = torch.cdist(centres, centres).fill_diagonal_(2.0).amin(1)
-    return Joint(label, inputs, centres, 0.6 * float(gaps.clamp(max=0.5).median()))
+        That error is the jackknife's: each member was trained without one fold.
+        """
+        each, count = components(self.outputs(rows)), self.ensemble.members
+        log_weights = each.log_weights + math.log(self.share / count)
+        if tape is not None:
+            errors = tape.errors(count)
+            tilts = (errors - errors.mean(1, keepdim=True)) * math.sqrt(count * (count - 1))
+            log_weights = log_weights + tilts.T[..., None]
+        normal = torch.zeros(len(rows), 1, dtype=REAL)
+        parts = (each.centres, normal), (each.log_widths, normal)
+        parts += ((log_weights, normal + math.log1p(-self.share)),)
+        return NormalMixture(*(torch.cat([*learnt, fixed], 1) for learnt, fixed in parts))
 
 
-SAVED = Fields(Joint, label=KNOWN, inputs=INPUTS, centres=TENSOR, width=PLAIN)
+SAVED = Fields(
+    Joint,
+    **plain("label", "share", "gain", "edf"),
+    inputs=scaled_inputs(PLAIN),
+    ensemble=PERCEPTRONS,
+)

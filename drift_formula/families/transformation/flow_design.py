@@ -14,6 +14,7 @@ from torch import Tensor
 
 from drift_formula.data import Sample
 from drift_formula.data.dataset import Dataset
+from drift_formula.data.rounding import rounding_variances
 from drift_formula.distributions.standard import BASES
 from drift_formula.distributions.support import Bounded, Counts, Levels, Positive, Support
 from drift_formula.engine.design.by_stratum import ByStratum
@@ -138,23 +139,10 @@ def _binned(
 
 
 def rounding_variance(flow: Flow, bounds: Bounds, rows: Dataset) -> Tensor | None:
-    """Return the variance of each tied value's rounding error, in standardised units.
-
-    The error is taken to be uniform over the gap to the nearest distinct value. Returns None if no
-    value occurs more than twice.
-    """
-    exact = (bounds.kind == EXACT).numpy()
-    u = flow.standardise(bounds.points["first"]).numpy()[exact]
-    distinct, index = np.unique(u, return_inverse=True)
-    counts = np.bincount(index, rows.weights[exact])
-    if len(distinct) < 2 or counts.max() <= 2:
-        return None
-    gaps = np.diff(distinct)
-    nearest = np.minimum(np.append(gaps, np.inf), np.append(np.inf, gaps))
-    variances = np.zeros(len(rows))
-    # Two equal values may be chance, and a lone value in a tail is far from others unrounded.
-    variances[exact] = (nearest**2 / 12 * np.clip(1 - 2 / counts, 0, 1))[index]
-    return real(variances)
+    """Return the `rounding_variances` of the standardised response."""
+    u = flow.standardise(bounds.points["first"]).numpy()
+    found = rounding_variances(u, (bounds.kind == EXACT).numpy(), rows.weights)
+    return None if found is None else real(found)
 
 
 _ROUGHNESS = 1.5  # the power of the first-difference penalty on the flow's log slopes

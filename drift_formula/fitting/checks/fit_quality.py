@@ -51,7 +51,7 @@ class Totals(NamedTuple):
         rows = design.rows
 
         def fitted() -> PredictiveDistribution:
-            if fit.groups or any(fit.is_trained(p.term) for p in fit.layout):
+            if fit.groups or fit.joint or any(fit.is_trained(p.term) for p in fit.layout):
                 return fit.distribution(rows, quiet=True)
             eta = design.row_sum.eta(fit.theta.to(design.device))
             absent = 0 * eta["location"]

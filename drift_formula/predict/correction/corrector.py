@@ -1,8 +1,8 @@
 """Whether an average is corrected, by which observed rows, and whether those resemble its own."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
@@ -30,6 +30,7 @@ from drift_formula.predict.correction.regressors import Regressors
 from drift_formula.predict.mixture import Mixture
 from drift_formula.predict.population import Population, Setting, column_view
 from drift_formula.predict.quantities import Request
+from drift_formula.terms import deep
 from drift_formula.terms.deep import Deep
 from drift_formula.terms.linear import Intercept
 
@@ -43,7 +44,7 @@ def is_own_correction(fit: FittedModel, request: Request, by: Collection[str]) -
     They say nothing of groups, ``by``, that the model does not know.
     """
     encoder = fit.encoder
-    if not encoder.model.canonical_link or encoder.censored or fit.family.flow_terms:
+    if not encoder.model.canonical_link or encoder.censored or fit.family.flow_terms or fit.joint:
         return False
     if not {*by} <= {*encoder.reads(*(x for term in encoder.formula.terms for x in term.inputs))}:
         return False
@@ -85,8 +86,7 @@ def obstacle(fit: FittedModel, request: Request, changed: Collection[str]) -> st
 
 def cross_fitted(fit: FittedModel) -> FittedModel:
     """Return the model in which a training row gets the output of a network that never saw it."""
-    kept = fit.sample.rows.kept
-    return fit.with_terms(lambda t: replace(t, training_rows=kept) if isinstance(t, Deep) else t)
+    return fit.with_terms(partial(deep.cross_fitted, rows=fit.sample.rows))
 
 
 @dataclass(frozen=True)

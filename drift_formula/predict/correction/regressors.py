@@ -118,7 +118,7 @@ def _controls(term: Deep, labels: set[str], rows: Dataset) -> Columns:
 def _of_inputs(fit: FittedModel, levels: set[str], numbers: set[str]) -> Iterator[_Block]:
     """Yield polynomials of the inputs of networks and of flows, which have no columns to use."""
     encoder, rows, scales = fit.encoder, fit.sample.rows, {}
-    free = (s for s in encoder.special if s.traits.view == "profile" or s.traits.enters == "flow")
+    free = (s for s in encoder.special if s.traits.view == "profile" or s.traits.reshapes)
     for name in dict.fromkeys(x for spec in free for x in spec.arguments):
         values, read = rows.variables[name], {*encoder.reads(name)}
         if isinstance(values, Factor) and len(values.levels) <= _WIDEST and not read <= levels:
