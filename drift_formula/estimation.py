@@ -300,8 +300,8 @@ def _robust_kind(
 ) -> str:
     """Return the summary's name for the robust covariance, or "" for a model-based one.
 
-    If a ``joint`` term has ``reshaped`` the distribution, the likelihood of the other terms is known
-    to be wrong. With random effects, the rows are not independent units for a sandwich.
+    If a ``joint`` term has ``reshaped`` the distribution, the likelihood of the other terms is
+    known to be wrong. With random effects, the rows are not independent units for a sandwich.
     """
     if dependence.description:
         return dependence.description

@@ -1,6 +1,7 @@
 """The base distributions of transformation models: normal, logistic and extreme value.
 
-They have no parameters, are log-concave, and are computed accurately far into both tails.
+They have no parameters, and are computed accurately far into both tails. Those by which models are
+fitted are log-concave.
 """
 
 import math
@@ -47,7 +48,7 @@ class BaseDistribution:
 
     def __reduce__(self) -> tuple[Callable[[str], "BaseDistribution"], tuple[str]]:
         """Pickle it by name, because lambdas cannot be pickled."""
-        return _named, (next(name for name, base in BASES.items() if base == self),)
+        return _named, (next(name for name, base in _BY_NAME.items() if base == self),)
 
     def log_prob_between(self, lower: Tensor, upper: Tensor) -> Tensor:
         """Return log P(lower < Z <= upper), from the tail in which the difference is precise."""
@@ -94,7 +95,7 @@ class BaseDistribution:
 
 
 def _named(name: str) -> BaseDistribution:
-    return BASES[name]
+    return _BY_NAME[name]
 
 
 def _gumbel_logcdf(z: Tensor) -> Tensor:
@@ -112,18 +113,61 @@ _GUMBEL_MIN = BaseDistribution(
     tail_rates=(1.0, math.inf),
 )
 
-BASES = {
-    "normal": BaseDistribution(
-        logpdf=lambda z: -0.5 * (z * z + math.log(2 * math.pi)),
-        score=torch.neg,
-        curvature=lambda z: torch.full_like(z, -1.0),
-        logcdf=torch.special.log_ndtr,
-        logsf=lambda z: torch.special.log_ndtr(-z),
-        ppf=torch.special.ndtri,
-        isf=lambda p: -torch.special.ndtri(p),
-        tail_rates=(math.inf, math.inf),
+_NORMAL = BaseDistribution(
+    logpdf=lambda z: -0.5 * (z * z + math.log(2 * math.pi)),
+    score=torch.neg,
+    curvature=lambda z: torch.full_like(z, -1.0),
+    logcdf=torch.special.log_ndtr,
+    logsf=lambda z: torch.special.log_ndtr(-z),
+    ppf=torch.special.ndtri,
+    isf=lambda p: -torch.special.ndtri(p),
+    tail_rates=(math.inf, math.inf),
+    symmetric=True,
+)
+
+# `LONG_TAILED` is normal up to a knee that one value in two million exceeds. Few samples can show
+# that the tails are normal beyond it, and an estimated sigma may be far too small in some rows. The
+# tails there fall as a power, whose index is the smallest whole one with a finite kurtosis.
+_KNEE, _INDEX = 5.0, 5.0
+
+
+def _with_pareto_tails(normal: BaseDistribution) -> BaseDistribution:
+    """Return the normal distribution with generalised Pareto tails, and a continuous density."""
+    mass = math.erfc(_KNEE / 2**0.5) / 2
+    width = _INDEX * mass * math.sqrt(2 * math.pi) * math.exp(_KNEE**2 / 2)
+
+    def beyond(z: Tensor) -> Tensor:
+        return ((z - _KNEE).clamp(min=0) / width).log1p()
+
+    def logcdf(z: Tensor) -> Tensor:
+        logs = normal.logcdf(z.clamp(-_KNEE, _KNEE))
+        if not (z.abs() > _KNEE).any():
+            return logs
+        upper = (-mass * (-_INDEX * beyond(z)).exp()).log1p()
+        return upper.where(z > _KNEE, logs - _INDEX * beyond(-z))
+
+    def ppf(p: Tensor) -> Tensor:
+        excess = width * ((mass / p.minimum(1 - p).clamp(max=mass)) ** (1 / _INDEX) - 1)
+        return normal.ppf(p.clamp(mass, 1 - mass)) + excess * (p - 0.5).sign()
+
+    def power(z: Tensor, order: int) -> Tensor:
+        return (_INDEX + 1) / (z.abs().clamp(min=_KNEE) - _KNEE + width) ** order
+
+    return BaseDistribution(
+        logpdf=lambda z: normal.logpdf(z.clamp(-_KNEE, _KNEE)) - (_INDEX + 1) * beyond(z.abs()),
+        score=lambda z: (-z.sign() * power(z, 1)).where(z.abs() > _KNEE, -z),
+        curvature=lambda z: power(z, 2).where(z.abs() > _KNEE, -1.0),
+        logcdf=logcdf,
+        logsf=lambda z: logcdf(-z),
+        ppf=ppf,
+        isf=lambda p: -ppf(p),
+        tail_rates=(0.0, 0.0),
         symmetric=True,
-    ),
+    )
+
+
+BASES = {
+    "normal": _NORMAL,
     "logistic": BaseDistribution(
         logpdf=lambda z: 2 * logsigmoid(z.abs()) - z.abs(),
         score=lambda z: 1 - 2 * z.sigmoid(),
@@ -138,3 +182,5 @@ BASES = {
     "gumbel_min": _GUMBEL_MIN,
     "gumbel_max": _GUMBEL_MIN.mirrored(),
 }
+LONG_TAILED = _with_pareto_tails(_NORMAL)
+_BY_NAME = BASES | {"long_tailed": LONG_TAILED}

@@ -11,7 +11,7 @@ from numpy.polynomial.hermite_e import hermegauss
 from torch import Tensor
 
 from drift_formula.data.dataset import Response
-from drift_formula.distributions.standard import BASES
+from drift_formula.distributions.standard import BASES, LONG_TAILED
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Predictors
@@ -46,7 +46,7 @@ def marginalised(
     plain = distribution.inner if isinstance(distribution, Hurdle) else distribution
     if (
         isinstance(plain, TransformationDistribution)
-        and plain.base is BASES["normal"]
+        and plain.base in (BASES["normal"], LONG_TAILED)
         and not others
     ):
         variance = (2 * plain.log_scale).exp() + location.square()

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from drift_formula.data.dataset import Response
 from drift_formula.distributions.normal_mixture import NormalMixture
-from drift_formula.distributions.standard import BASES, BaseDistribution
+from drift_formula.distributions.standard import BASES, LONG_TAILED, BaseDistribution
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import real
 from drift_formula.engine.row_sum import Predictors
@@ -24,6 +24,8 @@ from drift_formula.families.hazards.distribution import DerivedDistribution
 from drift_formula.families.quantile_search import searched_quantile
 
 _NORMAL = BASES["normal"]
+# Links whose latent values serve as the scores. A wide component would make Pareto tails heavier.
+_OWN_SCORES = (_NORMAL, LONG_TAILED)
 _NARROW = 1e-6  # an interval of normal scores that is as good as a point
 # Where each component gets a knot, in its own widths. Gauss-Legendre's rule is then good to 1e-5.
 _COMPONENT_KNOTS = (-3.0, -1.0, 1.0, 3.0)
@@ -34,7 +36,7 @@ _LAST_SCORE = 30.0  # beyond which a normal tail is too small to be passed to an
 def normal_scores(distribution: PredictiveDistribution, y: Tensor) -> Tensor:
     """Return the standard normal quantile of P(Y <= y) for each draw, accurate in both tails."""
     link, z = distribution.link, distribution.latent(y)
-    if link is _NORMAL:
+    if link in _OWN_SCORES:
         return z
     inside = z.nan_to_num(0.0, 0.0, 0.0).clamp(-1e9, 1e9)
     # An extreme value's tail falls as exp(-exp(z)), and 20 is past any probability that matters.
@@ -47,10 +49,18 @@ def normal_scores(distribution: PredictiveDistribution, y: Tensor) -> Tensor:
     return score.where(below < above, -score).where(z.isfinite(), z)
 
 
+def log_slopes(distribution: PredictiveDistribution, y: Tensor, scores: Tensor) -> Tensor:
+    """Return the log of the derivative in y of its `normal_scores`, for each draw."""
+    link = distribution.link if distribution.link in _OWN_SCORES else _NORMAL
+    return distribution.log_densities(y) - link.logpdf(scores.nan_to_num(0.0, 0.0, 0.0))
+
+
 def _on_link(link: BaseDistribution, scores: Tensor) -> Tensor:
     """Return the quantiles of ``link`` that have these normal scores."""
+    if link in _OWN_SCORES:
+        return scores
     tail = _NORMAL.logcdf(-scores.abs().clamp(max=_LAST_SCORE)).exp()
-    return scores if link is _NORMAL else torch.where(scores < 0, link.ppf(tail), link.isf(tail))
+    return torch.where(scores < 0, link.ppf(tail), link.isf(tail))
 
 
 class ScoreBounds(NamedTuple):
@@ -147,8 +157,9 @@ class Reshaped(DerivedDistribution):
         logs = bounds.log_mass(self.mixture)
         if not bounds.exact.any():
             return logs
-        inner, scores = self.inner.log_densities(y), bounds.lower.nan_to_num(0.0, 0.0, 0.0)
-        density = (logs + inner - _NORMAL.logpdf(scores)).where(bounds.lower.isfinite(), -math.inf)
+        density = (logs + log_slopes(self.inner, y, bounds.lower)).where(
+            bounds.lower.isfinite(), -math.inf
+        )
         return density.where(bounds.exact, logs)
 
     def log_densities(self, y: Tensor) -> Tensor:

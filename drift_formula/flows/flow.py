@@ -110,12 +110,17 @@ class Bernstein(Shape):
 
 @dataclass(frozen=True)
 class MonotoneNetwork(Shape):
-    """A network of tanh units with positive weights, whose last hidden layer is the basis."""
+    """A network of tanh units with positive weights, whose last hidden layer is the basis.
+
+    Any ``origins`` are subtracted from the units, to make them 0 at the centre. Otherwise a steep
+    tail adds a huge constant there, and the covariance loses the digits that predictions need.
+    """
 
     weights: tuple[Tensor, ...]
     biases: tuple[Tensor, ...]
     heights: Tensor
     ends: tuple[float, float]
+    origins: Tensor | None = None
 
     @classmethod
     def along(cls, quantile_scale: QuantileScale, units: tuple[int, ...]) -> "MonotoneNetwork":
@@ -128,9 +133,9 @@ class MonotoneNetwork(Shape):
             biases.append(-centres / widths)
             mixing = widths / 2
             seen = replace(seen, knots=tanh((seen.knots[:, None] - centres) / widths) @ mixing)
-        return cls(tuple(weights), tuple(biases), mixing, quantile_scale.ends)._straightened(
-            quantile_scale.knots
-        )
+        network = cls(tuple(weights), tuple(biases), mixing, quantile_scale.ends)
+        network = network._straightened(quantile_scale.knots)
+        return replace(network, origins=network.rising(mixing.new_zeros(()))[0])
 
     @classmethod
     def random(
@@ -161,7 +166,8 @@ class MonotoneNetwork(Shape):
                 values, slopes = tanh(values @ weight + bias), slopes @ weight
             slopes = slopes * torch.addcmul(one, values, values, value=-1)
         assert slopes is not None
-        return values * self.heights, slopes * self.heights
+        values = values * self.heights
+        return values if self.origins is None else values - self.origins, slopes * self.heights
 
 
 _MAX_BISECTIONS = 36  # bisections, which leave about 1e-11 of an interval
@@ -292,7 +298,12 @@ _SHAPE = OneOf(
     thresholds=Fields(Thresholds, cuts=PLAIN, ends=PLAIN),
     bernstein=Fields(Bernstein, order=PLAIN, ends=PLAIN, warp=PLAIN),
     monotone_network=Fields(
-        MonotoneNetwork, weights=Each(TENSOR), biases=Each(TENSOR), heights=TENSOR, ends=PLAIN
+        MonotoneNetwork,
+        weights=Each(TENSOR),
+        biases=Each(TENSOR),
+        heights=TENSOR,
+        ends=PLAIN,
+        origins=TENSOR,
     ),
 )
 FLOW = Fields(Flow, support=_SUPPORT, spacing=QUANTILE_SCALE.at("quantile_scale"), shape=_SHAPE)

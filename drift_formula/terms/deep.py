@@ -178,7 +178,7 @@ class Deep(Term):
 
 
 def cross_fitted(term: Term, rows: Dataset) -> Term:
-    """Return the term, in which any network gives these training rows outputs that never saw them."""
+    """Return the term, in which a training row gets the output of a network that never saw it."""
     return replace(term, training_rows=rows.kept) if isinstance(term, Deep) else term
 
 

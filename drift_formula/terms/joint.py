@@ -8,7 +8,8 @@ from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
 from drift_formula.distributions.normal_mixture import NormalMixture
-from drift_formula.engine.device import REAL
+from drift_formula.distributions.support import Support
+from drift_formula.engine.device import real
 from drift_formula.engine.tape import Tape
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import PLAIN, Fields, plain
@@ -21,19 +22,21 @@ MEMBERS, COMPONENTS = 4, 4
 UNITS = (32, 32)
 # The range of a component's standard deviation, where that of all the normal scores is 1. The lower
 # end bounds the likelihood, which a component could otherwise raise by closing in on single rows.
-_NARROWEST, _WIDEST = 0.01, 30.0
+# The upper end is small if the response may grow faster than its score, as its mean would explode.
+_NARROWEST, _WIDEST, _WIDEST_ON_A_LINE = 0.01, 3.0, 30.0
+_OUTLIERS = 1e-7  # the weight of a fixed component of the greatest width
 # The share of the variance that lies between the components at the start. They must differ in
 # order to learn different things.
 _BETWEEN = 0.5
 
 
-def components(outputs: Tensor) -> NormalMixture:
+def components(outputs: Tensor, widest: float) -> NormalMixture:
     """Return the mixtures that the outputs of networks stand for. Zeros give nearly N(0, 1)."""
     centres, log_widths, logits = outputs.chunk(3, -1)
     start = torch.special.ndtri((torch.arange(centres.shape[-1]) + 0.5) / centres.shape[-1])
     start = start * (_BETWEEN / start.square().mean()).sqrt()
     log_widths = log_widths + math.log(1 - _BETWEEN) / 2
-    log_widths = log_widths.clamp(math.log(_NARROWEST), math.log(_WIDEST))
+    log_widths = log_widths.clamp(math.log(_NARROWEST), math.log(widest))
     return NormalMixture(centres + start.to(centres), log_widths, logits.log_softmax(-1))
 
 
@@ -47,6 +50,8 @@ class Joint:
 
     Attributes
     ----------
+    widest : float
+        The largest standard deviation of a component.
     gain : float
         What it adds to the mean log-likelihood of held-out rows.
     edf : float
@@ -56,18 +61,22 @@ class Joint:
     label: str
     inputs: ScaledInputs
     ensemble: Perceptrons
+    widest: float
     share: float = 0.0
     gain: float = 0.0
     edf: float = 0.0
 
     @classmethod
-    def untrained(cls, spec: TermSpec, rows: Dataset, generator: torch.Generator) -> "Joint":
+    def untrained(
+        cls, spec: TermSpec, rows: Dataset, support: Support, generator: torch.Generator
+    ) -> "Joint":
         inputs = ScaledInputs.learn(spec.arguments, rows)
         sizes = {"members": MEMBERS, "outputs": 3 * COMPONENTS, "waves": 0}
         ensemble = Perceptrons.random(
             inputs, rows, generator, units=UNITS, activation="silu", **sizes
         )
-        return cls(spec.label, inputs, ensemble)
+        widest = _WIDEST if support.exponential or support.discrete else _WIDEST_ON_A_LINE
+        return cls(spec.label, inputs, ensemble, widest)
 
     @torch.no_grad()
     def outputs(self, rows: Dataset) -> Tensor:
@@ -81,21 +90,21 @@ class Joint:
 
         That error is the jackknife's: each member was trained without one fold.
         """
-        each, count = components(self.outputs(rows)), self.ensemble.members
+        each, count = components(self.outputs(rows), self.widest), self.ensemble.members
         log_weights = each.log_weights + math.log(self.share / count)
         if tape is not None:
             errors = tape.errors(count)
             tilts = (errors - errors.mean(1, keepdim=True)) * math.sqrt(count * (count - 1))
             log_weights = log_weights + tilts.T[..., None]
-        normal = torch.zeros(len(rows), 1, dtype=REAL)
-        parts = (each.centres, normal), (each.log_widths, normal)
-        parts += ((log_weights, normal + math.log1p(-self.share)),)
-        return NormalMixture(*(torch.cat([*learnt, fixed], 1) for learnt, fixed in parts))
+        outliers = min(_OUTLIERS, (1 - self.share) / 2)
+        fixed = real([[1.0, 1.0], [1.0, self.widest], [1 - self.share - outliers, outliers]]).log()
+        parts = zip((each.centres, each.log_widths, log_weights), fixed, strict=True)
+        return NormalMixture(*(torch.cat([*a, b.expand(len(rows), -1)], 1) for a, b in parts))
 
 
 SAVED = Fields(
     Joint,
-    **plain("label", "share", "gain", "edf"),
+    **plain("label", "widest", "share", "gain", "edf"),
     inputs=scaled_inputs(PLAIN),
     ensemble=PERCEPTRONS,
 )

@@ -13,6 +13,7 @@ from drift_formula.engine.optimise.linear_algebra import cholesky_in_place, inve
 from drift_formula.engine.optimise.penalty import Penalties
 
 MAX_STEPS = 200
+HIDDEN_GAIN = 1e-2  # a gain in log-likelihood that rounding in the sum over rows can hide
 # The longest step in a quantity that acts through an exponential, such as a log scale or a log
 # smoothing parameter. The curvature changes by a factor e over a step of about 1.
 MAX_LOG_STEP = 3.0
@@ -127,8 +128,8 @@ class Newton:
                 mode if self.constrained else _without_huge_steps(mode, precision, gradient, free)
             )
             if not (length := self._line_search(mode, precision)):
-                # Rounding in the sum over rows can hide so small a gain.
-                failure = "" if mode.decrement < 1e-2 else "the line search found no better point"
+                hidden = mode.decrement < HIDDEN_GAIN
+                failure = "" if hidden else "the line search found no better point"
                 untaken = mode.step * min(_PROBE_LENGTH / mode.decrement**0.5, 1)
                 return replace(
                     mode, step=0 * mode.step, decrement=0.0, failure=failure, untaken=untaken

@@ -15,6 +15,7 @@ from drift_formula.engine.optimise.linear_algebra import (
     restrict,
 )
 from drift_formula.engine.optimise.newton import Mode, Newton
+from drift_formula.engine.optimise.outer_curvature import with_outer_curvature
 from drift_formula.engine.optimise.penalty import Penalties
 from drift_formula.engine.optimise.smoothing import (
     LOOSE_TOLERANCE,
@@ -163,9 +164,8 @@ def maximise(
     at = last.at
     theta = at.theta if failure else objective.move(at.theta, last.step)
     del last
-    found = Estimate.at(
-        objective.for_covariance(at), Start(theta, smoothing, start.active), penalties
-    )
+    at = with_outer_curvature(objective.for_covariance(at), precision, start.active, penalties)
+    found = Estimate.at(at, Start(theta, smoothing, start.active), penalties)
     separated &= not failure
     failure = failure or ("" if separated.any() else found.failure)
     found = replace(found, separated=separated, failure=failure)

@@ -26,7 +26,8 @@ from drift_formula.engine.optimise.linear_algebra import (
     solve,
     with_ridge,
 )
-from drift_formula.engine.optimise.newton import Mode, Newton, newton_step, solve_step
+from drift_formula.engine.optimise.newton import HIDDEN_GAIN, Mode, Newton, newton_step, solve_step
+from drift_formula.engine.optimise.outer_curvature import with_outer_curvature
 from drift_formula.engine.optimise.penalty import Penalties
 from drift_formula.engine.optimise.working_model import (
     PosteriorFactor,
@@ -153,6 +154,7 @@ class Ascent:
         if not outer.any():
             return point.mode
         gradient = (self._gradient(1.0) - point.precision * at.theta) * point.active
+        at = with_outer_curvature(at, point.precision, point.active, point.penalties)
         return newton_step(
             at, point.precision, gradient, point.active, point.penalties.step_limited
         )
@@ -162,7 +164,7 @@ class Ascent:
 
         The gradient of V assumes that matrix.
         """
-        point, at = self.point, self.point.mode.at
+        point, at = self.point, self.newton.at
         given = at, precision, (self._gradient(trust) - precision * at.theta) * point.active
         mode, definite = solve_step(*given, point.active, self.newton.levenberg)
         if not definite:
@@ -340,5 +342,7 @@ def select_smoothing(
         elif (trust := trust / 4) < 1e-5 and secant.any():
             trust, secant = 1.0, 0 * secant  # what it has learnt of the curvature may be wrong
         elif trust < 1e-5:
+            if ascent.propose(1.0, secant).predicted_gain < HIDDEN_GAIN:
+                return ascent, ""
             return ascent, "no step increases the marginal likelihood, though its gradient is not 0"
     return ascent, f"the smoothing parameters were still changing after {MAX_ROUNDS} steps"

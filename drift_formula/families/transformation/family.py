@@ -5,7 +5,7 @@ F is a fixed base distribution, and the increasing transformation h is called th
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import ClassVar
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.distributions.parameters import SCALE
-from drift_formula.distributions.standard import BASES, BaseDistribution
+from drift_formula.distributions.standard import BASES, LONG_TAILED, BaseDistribution
 from drift_formula.distributions.support import Levels, Support
 from drift_formula.engine.design.matrix import DesignMatrix
 from drift_formula.engine.design.quantile_scale import tally
@@ -51,7 +51,7 @@ from drift_formula.families.varying_effects import periods_of
 from drift_formula.flows.flow import FLOW, MONOTONE, Flow, MonotoneNetwork
 from drift_formula.flows.response_basis import FlowModes, ResponseBasis
 from drift_formula.formula.models import ModelSpec
-from drift_formula.storage.forms import Form
+from drift_formula.storage.forms import PLAIN, Form
 from drift_formula.terms.saved_terms import Terms
 from drift_formula.terms.term import FlowTerm
 
@@ -91,16 +91,20 @@ class Transformation(Family):
         The basis of the transformation.
     monotone : Monotone
         The map from the family parameters to weights for which every flow increases.
+    long_tails : bool
+        Whether predictions give a normal base Pareto tails, far beyond the data.
     """
 
     saved: ClassVar[dict[str, Form]] = {
         "flow": FLOW,
         "flow_terms": Terms(of_flow=True),
         "monotone": MONOTONE,
+        "long_tails": PLAIN,
     }
     flow: Flow
     monotone: WeightTransform
     flow_terms: tuple[FlowTerm, ...] = ()
+    long_tails: bool = field(default=False, kw_only=True)
 
     @classmethod
     def intercepts(cls, encoder: Encoder) -> dict[str, bool]:
@@ -117,7 +121,10 @@ class Transformation(Family):
             intercepts = {"scale": _starting_log_scale(flow, BASES[model.base])}
             return Setup(cls(model, flow, WeightTransform.free(0)), intercepts=intercepts)
         monotone, penalties = reparametrise(flow.shape, flow_terms)
-        family = cls(model, flow, monotone, flow_terms)
+        # On a log scale, Pareto tails would leave the response no mean.
+        learnt = (model.base, model.flow) == ("normal", "nn") and not flow.support.discrete
+        long_tails = learnt and not flow.support.exponential
+        family = cls(model, flow, monotone, flow_terms, long_tails=long_tails)
         return Setup(family, monotone.parameters(weights), penalties)
 
     def for_adam(
@@ -239,7 +246,7 @@ class Transformation(Family):
                 len(family_params), -1, self.flow.shape.size
             )
             weights = flow_shares(self.flow_terms, rows) @ weights
-        base = BASES[self.model.base]
+        base = LONG_TAILED if self.long_tails else BASES[self.model.base]
         return TransformationDistribution(self.support, predictors, base, self.flow, weights)
 
     def perturbed(self, family_params: Tensor, steps: Tensor) -> Tensor:

@@ -18,8 +18,7 @@ from drift_formula.data.rounding import rounding_variances
 from drift_formula.distributions.normal_mixture import NormalMixture
 from drift_formula.engine.device import REAL, real
 from drift_formula.engine.optimise.optimiser import Estimate
-from drift_formula.families.distribution import PredictiveDistribution
-from drift_formula.families.reshaped import ScoreBounds
+from drift_formula.families.reshaped import ScoreBounds, log_slopes
 from drift_formula.fitted.model import FittedModel
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.model_design import ModelDesign, ProgressCallback
@@ -36,6 +35,7 @@ _EVIDENCE = math.log(20)
 _PATIENCE = 4  # checks without gain
 _SPARSITY = 0.3  # the strength of the penalty on inputs, relative to that of `deep`
 _MOST_LEVERAGE = 0.9  # a row that alone determines a coefficient has no residual to rescale
+_CELLS = 4_000_000  # gradients that are held at once
 _SHARES = 41  # candidates for the ensemble's share, evenly spaced in their log odds
 _STANDARD = NormalMixture(*torch.zeros(3, 1, 1, dtype=REAL, device="cpu"))
 
@@ -54,10 +54,9 @@ def fit_joint(
     if not estimate.covariance.isfinite().all():
         return None
     fitted = design.fitted(estimate, estimate.covariance, encoder, options.keywords())
-    rows, term = design.rows, Joint.untrained(spec, design.rows, generator)
+    rows, term = design.rows, Joint.untrained(spec, design.rows, design.family.support, generator)
     units = SamplingUnits.of(design, dependence, fitted.encoder.sampled)
-    distribution = _left_out(fitted, design, estimate, units)
-    bounds, rounding = _scores(distribution, fitted.family.as_fitted(rows)[0])
+    bounds, rounding = _scores(fitted, rows, units.copies)
     weights = real(rows.weights)
     if fitted.encoder.sampled:  # so that they add up to the effective sample size
         weights = weights * weights.sum() / weights.square().sum()
@@ -68,7 +67,7 @@ def fit_joint(
         """Return the log-likelihood of these rows, and of their surviving to any entry times."""
         some = ScoreBounds(*(x if x is None else x[chosen].to(outputs.device) for x in bounds))  # type: ignore[arg-type]
         errors = None if rounding is None else rounding[chosen].to(outputs.device)
-        mixture = components(outputs)
+        mixture = components(outputs, term.widest)
         return some.log_mass(mixture, errors), some.log_at_risk(mixture)
 
     def losses(chosen: Tensor, held_out: Tensor, seed: torch.Generator | None) -> Tensor:
@@ -102,43 +101,53 @@ def _mixed(ratios: Tensor, odds: Tensor) -> Tensor:
     return mass - at_risk
 
 
-def _left_out(
-    fitted: FittedModel, design: ModelDesign, estimate: Estimate, units: SamplingUnits
-) -> PredictiveDistribution:
-    """Return each row's distribution after one Newton step towards the fit without that row.
-
-    Random effects are drawn from their posterior instead, which has the same effect on residuals.
-    """
-    rows, theta = design.given_modes(estimate.theta), estimate.theta.to(design.device)
-    covariance, span = estimate.covariance.to(design.device), design.layout.span
-    derivatives, own = rows.by_row(theta), rows.weights / units.copies.to(design.device)
-    shifts = {}
-    for part in (part for part in design.blocks if part in rows.designs):
-        matrix = rows.designs[part]
-        variances = own * matrix.row_forms(matrix, covariance[span(part), span(part)])
-        leverages = (variances * derivatives.information[part, part]).clamp(0, _MOST_LEVERAGE)
-        # A step of more than a few standard errors is beyond the reach of the approximation.
-        most, step = 3 * variances.sqrt(), -variances * derivatives.gradient[part] / (1 - leverages)
-        shifts[part] = step.clamp(-most, most).nan_to_num().cpu()
-    fitted = fitted.with_terms(lambda term: cross_fitted(term, design.rows))
-    found = fitted.with_drawn_groups(design.rows, 0).distribution(design.rows, quiet=True)
-    return found.moved(shifts)
-
-
 def _scores(
-    distribution: PredictiveDistribution, rows: Dataset
+    fitted: FittedModel, rows: Dataset, copies: Tensor
 ) -> tuple[ScoreBounds, Tensor | None]:
     """Return the rows' normal scores, and the variance that any rounding of ties gives them.
 
-    They lose their last digits, which vary with the number of threads.
+    The scores lose their last digits, which vary with the number of threads. Random effects are
+    drawn from their posterior, because their modes take up some of the noise.
     """
-    bounds, response = ScoreBounds.of_response(distribution, rows.outcomes), rows.outcomes
-    lower, upper, exact, entry = (x if x is None else x[0, 0] for x in bounds)
-    rounding = rounding_variances(response.lower, response.exact, rows.weights)
-    if rounding is not None:
-        y = real(response.lower).nan_to_num(1.0, 1.0, 1.0)[None]
-        log_slopes = distribution.logpdf(y)[0] - _STANDARD.logpdf(lower)
-        rounding = (real(rounding) * (2 * log_slopes).exp()).where(exact, 0.0).nan_to_num(0.0, 0.0)
-    entry = entry if entry is None else (entry / GRID).floor() * GRID
-    lower, upper = (lower / GRID).floor() * GRID, (upper / GRID).ceil() * GRID
-    return ScoreBounds(lower, upper, exact, entry), rounding
+    fitted = fitted.with_terms(lambda term: cross_fitted(term, rows)).with_drawn_groups(rows, 0)
+    rows, step = fitted.family.as_fitted(rows)[0], _CELLS // (len(fitted.theta) + 1) + 1
+    own, chunks = (
+        real(rows.weights) / copies,
+        (slice(j, j + step) for j in range(0, len(rows), step)),
+    )
+    found = torch.cat([_left_out(fitted, rows.take(some), own[some]) for some in chunks], 1)
+    lower, upper, exact, entry, slopes = found
+    lower, upper, entry = (lower / GRID).floor(), (upper / GRID).ceil(), (entry / GRID).floor()
+    entered = None if rows.outcomes.entry is None else entry * GRID
+    rounding = rounding_variances(rows.outcomes.lower, rows.outcomes.exact, rows.weights)
+    variances = None if rounding is None else (real(rounding) * slopes.square()).nan_to_num(0, 0)
+    return ScoreBounds(lower * GRID, upper * GRID, exact > 0, entered), variances
+
+
+@torch.enable_grad()
+def _left_out(fitted: FittedModel, rows: Dataset, weights: Tensor) -> Tensor:
+    """Return the `ScoreBounds` after one Newton step towards the fit without each row.
+
+    They are stacked, and followed by the slope of an exact score in the response.
+    """
+    distribution, (tape,) = fitted.recorded_distribution(rows)
+    bounds = ScoreBounds.of_response(distribution, rows.outcomes)
+    lower, upper, exact = (each[0, 0] for each in bounds[:3])
+    logs, gradients = distribution.loglik(rows.outcomes), []
+    for values in lower.where(lower.isfinite(), upper.where(upper.isfinite(), 0.0)), logs:
+        values.sum().backward(retain_graph=True)
+        gradients.append(tape.by_row()[0].nan_to_num(0.0, 0.0, 0.0))
+    of_score, of_likelihood = gradients
+    pulls = weights[:, None] * of_score @ fitted.covariance
+    leverages = (pulls * of_score).sum(1).clamp(0, _MOST_LEVERAGE)
+    shifts = -(pulls * of_likelihood).sum(1) / (1 - leverages)
+    # A step that is longer than the score itself is beyond the reach of the approximation.
+    most = 1 + lower.nan_to_num(0.0, 0.0, 0.0).abs()
+    shifts = shifts.clamp(-most, most)
+    entry = 0 * shifts if bounds.entry is None else bounds.entry[0, 0] + shifts
+    slopes = (
+        log_slopes(distribution, real(rows.outcomes.lower)[None], lower)[0, 0]
+        .exp()
+        .where(exact, 0.0)
+    )
+    return torch.stack([lower + shifts, upper + shifts, exact, entry, slopes]).detach()
