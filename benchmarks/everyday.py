@@ -1,10 +1,10 @@
-"""Two formulas that need no tuning, compared with CatBoost on everyday tables.
+"""Formulas that need no tuning, compared with CatBoost on everyday tables.
 
-python benchmarks/everyday.py --data DIR [--set named|report|develop] [--only ames ...]
+python benchmarks/everyday.py --data DIR [--set named|report|develop|further] [--only ames ...]
 
 ``named`` is the eight tables of DIR/tables, scored on their ``is_test`` rows. The other sets are
-those of the rule ``LARGE`` in ``table_selection.py``, with a quarter of the rows held out. Choose
-constants on ``develop``. The script needs ``pip install catboost``, and resumes if interrupted.
+those of the rules ``LARGE`` and ``FURTHER`` in ``table_selection.py``, with a quarter of the rows
+held out. Choose constants on ``develop``. The script needs ``pip install catboost``, and resumes if interrupted.
 
 Lower scores are better: the CRPS, as twice the mean pinball loss at 0.05, 0.10, ..., 0.95, the
 log loss of a binary outcome, and one minus the concordance of a censored one. CatBoost is scored
@@ -23,11 +23,16 @@ from boosting import PROBABILITIES, boosted
 from common import make_parser, read, report, resume
 from held_out import attempt
 from scipy import stats
-from table_selection import EVERYDAY, LARGE, SETS, tasks
+from table_selection import EVERYDAY, FURTHER, LARGE, SETS, tasks
 
 from drift_formula.scores import concordance
 
-TERMS = {"additive": "nb(.)", "full": "nb(.) + interactions(10) + deep(.)"}
+TERMS = {
+    "additive": "nb(.)",
+    "joint": "nb(.) + joint(.)",
+    "full": "nb(.) + interactions(10) + deep(.)",
+    "all": "nb(.) + interactions(10) + deep(.) + joint(.)",
+}
 FORMULAS = {
     "continuous": "y | {} | nb(.) ~ drift",
     "binary": "y | {} ~ logit",
@@ -73,8 +78,9 @@ def run(method: str, kind: str, train: pd.DataFrame, test: pd.DataFrame) -> dict
 
 def splits(data: Path, chosen: str) -> Iterator[tuple[str, str, pd.DataFrame, pd.DataFrame]]:
     """Yield each table's name, its kind of outcome, its training rows and its test rows."""
-    if chosen in SETS:
-        for name, task in tasks(chosen, LARGE).items():
+    if chosen != "named":
+        selected = tasks(chosen, LARGE) if chosen in SETS else tasks(rule=FURTHER)
+        for name, task in selected.items():
             rows = task.rows()  # text columns are factors, even if most levels look numeric
             rows = rows.astype(dict.fromkeys(rows.select_dtypes(exclude="number"), "category"))
             yield name, task.kind, rows[len(rows) // 4 :], rows[: len(rows) // 4]
@@ -87,7 +93,7 @@ def splits(data: Path, chosen: str) -> Iterator[tuple[str, str, pd.DataFrame, pd
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--set", choices=("named", *SETS), default="named")
+    parser.add_argument("--set", choices=("named", *SETS, FURTHER.name), default="named")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="tables of that set")
     given = parser.parse_args()
     torch.set_num_threads(1)

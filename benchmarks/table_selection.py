@@ -13,7 +13,8 @@
 6. The hash's parity puts a table in ``develop`` or ``report``. It serves the scarcest kind that
    it can and that has fewer than 24 tables in its set.
 
-Those numbers are for ``SMALL``. ``LARGE`` selects tables that are large enough for boosted trees.
+Those numbers are for ``SMALL``. ``LARGE`` selects tables that are large enough for boosted trees,
+and ``FURTHER`` the first 44 with a continuous outcome that ``LARGE`` does not select.
 """
 
 import hashlib
@@ -61,10 +62,12 @@ class Rule:
     fewest_covariates: int
     most_covariates: int
     quota: dict[str, tuple[int, ...]]
+    after: "Rule | None" = None  # whose tables are left out
 
 
 SMALL = Rule("small", 100, 1500, 2, 10, dict.fromkeys(SETS, (24,) * 5))
 LARGE = Rule("large", 1000, 8000, 5, 20, {"develop": (2, 0, 0, 4, 16), "report": (2, 0, 0, 3, 7)})
+FURTHER = Rule("further", 600, 6000, 4, 20, dict.fromkeys(SETS, (0, 0, 0, 0, 22)), LARGE)
 
 
 @dataclass(frozen=True)
@@ -224,13 +227,14 @@ def select(rule: Rule) -> Iterator[Task]:
     )
     seen = set().union(*(fingerprints(name, read_table(name)) for name in EVERYDAY))
     taken: Counter = Counter()
+    earlier = tasks(rule=rule.after) if rule.after else {}
     items = listing["Item"].str.split().str[0]  # some are listed as "lung (cancer)"
     for name in sorted(listing["Package"] + "/" + items, key=digest):
         table = read_table(name)
         marks = fingerprints(name, table)
         duplicate = not seen.isdisjoint(marks)
         seen |= marks
-        if duplicate:
+        if duplicate or name in earlier:
             continue
         table, part = usable(table), SETS[digest(name) % 2]
         found = outcomes(table)

@@ -146,7 +146,7 @@ def fitted_cdf(formula, rows, new, **options):
 @quick(EXAMPLES // 4)
 @given(
     models,
-    st.lists(st.sampled_from([*TERMS[:-1], "joint(u)"]), max_size=2, unique=True),
+    st.lists(st.sampled_from([*TERMS[:-1], "strata(g)"]), max_size=2, unique=True),
     scales,
     st.integers(0, 999),
 )

@@ -111,9 +111,7 @@ class ColumnProfile:
         factor = isinstance(values, Factor)
         codes = values.codes if isinstance(values, Factor) else pd.factorize(values)[0]
         counts = np.bincount(codes[codes >= 0])
-        return cls(
-            expression, factor, np.count_nonzero(counts), _has_rare_level(counts), False, b""
-        )
+        return cls(expression, factor, int((counts > 0).sum()), _has_rare_level(counts), False, b"")
 
     def term(self, dot: TermSpec, prior: Prior) -> TermSpec | None:
         """Return the column's main effect, or None. Under a strong prior it is always penalised."""

@@ -45,8 +45,7 @@ def with_joint_effects(
     linear = [*part.linear, *(term.arguments for term in effects if term.traits is LINEAR)]
     special = [*part.special, *(term for term in effects if term.traits is not LINEAR)]
     note = f"{joint.label} adds {listing(labels, 20)} to the location"
-    ratios = model.additive_in in ("log hazard", "log odds") and not model.has_intercept
-    if ratios and any(spec.traits.enters == "columns" for spec in others):
+    if model.has_baseline_ratios and any(spec.traits.enters == "columns" for spec in others):
         names = listing([display(x) for x in lacking], 20)
         labels.append(f"smooth strata of {names}")
         special.append(TermSpec(labels[-1], SMOOTH_STRATA.name, tuple(lacking)))

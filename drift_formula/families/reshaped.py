@@ -97,7 +97,7 @@ class ScoreBounds(NamedTuple):
         found = cls.of(distribution, real(response.lower)[None], real(response.upper)[None])
         if response.entry is None:
             return found
-        return found._replace(entry=normal_scores(distribution, real(response.entry)[None]))
+        return cls(*found[:3], normal_scores(distribution, real(response.entry)[None]))
 
     def log_mass(self, mixture: NormalMixture, rounding: Tensor | None = None) -> Tensor:
         """Return the log density of each exact score, and the log probability of each interval."""

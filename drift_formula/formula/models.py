@@ -226,6 +226,11 @@ class ModelSpec:
         return self.flow in ("", "linear") and self.sign == 1
 
     @property
+    def has_baseline_ratios(self) -> bool:
+        """Whether its effects are hazard or odds ratios to a baseline that is estimated."""
+        return self.base in ("logistic", "gumbel_min") and not self.has_intercept
+
+    @property
     def learns_density(self) -> bool:
         """Whether it learns the transformation of a continuous response."""
         return self.outcome in ("real", "positive") and self.flow in LEARNT

@@ -35,8 +35,8 @@ def likelihood_ratio(
     trained = (p.networks or p.joint for fit in (full, restricted) for p in fit.parts.values())
     if not same_family or any(trained):
         raise ValueError(
-            "A likelihood ratio needs the same model and strata in both fits, and no network, as "
-            "of deep() or joint(). Compare their AIC, or cross_validate them."
+            "A likelihood ratio needs the same model and strata in both fits, and no network from "
+            "deep() or joint(). Compare their AIC, or cross_validate them."
         )
     if modelled := [name for name in boundary_parameters or () if full.encoder.parts[name].labels]:
         raise ValueError(

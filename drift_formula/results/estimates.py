@@ -139,7 +139,9 @@ class EstimateMethods(ResultsBase):
         """The estimated thresholds (cut-points) of ``polr``, for each stratum if it has any."""
         found = coefficients.thresholds(self.fitted_model)
         if found is None:
-            raise AttributeError("Only polr has thresholds, and only without joint().")
+            raise AttributeError(
+                "Only polr has thresholds, and only if joint() does not move them."
+            )
         return pd.Series(found.values, found.names)
 
     @property

@@ -10,6 +10,8 @@ Record = dict[str, Any]
 
 # The entries that a kind of term may lack, because they once had only one value.
 _IMPLIED: dict[str, Record] = {"re": {"form": "ridge"}}
+# What was a `joint` term is a transformation that changes smoothly with covariates.
+_KINDS = {"joint": "smooth_strata"}
 
 
 def upgrade(description: Any) -> Any:
@@ -35,8 +37,7 @@ def _specification(model: Record, formula: Record) -> Record:
 
 
 def _renamed(terms: tuple[Record, ...]) -> tuple[Record, ...]:
-    """Give terms today's kinds. What was a ``joint`` term is a smoothly changing transformation."""
-    return tuple(t | {"kind": "smooth_strata"} if t["kind"] == "joint" else t for t in terms)
+    return tuple(t | {"kind": _KINDS.get(t["kind"], t["kind"])} for t in terms)
 
 
 def _estimates(estimates: Record) -> Record:

@@ -200,8 +200,12 @@ def check_invariance(outcome, case, rows, results, thorough=True):
         _check_twins(outcome, case, rows, results, thorough and is_cheap(results))
 
 
+def _has_joint(results):
+    return any(part.joint for part in results.fitted_model.parts.values())
+
+
 def _check_twins(outcome, case, rows, results, repeat):
-    if case.name == "loair" or case.has("deep"):
+    if case.name == "loair" or case.has("deep") or _has_joint(results):
         return  # their validation rows are drawn by position
     changes, at = ["units", "order"], points(rows)
     expected = _answers(case, results, rows, at)

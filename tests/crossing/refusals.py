@@ -78,7 +78,7 @@ def _lacks_constant_ratios(case):
     """A logistic base gives odds ratios, gumbel_min hazard ratios, and log(y) time ratios."""
     if _has_zero_ratios(case):
         return False
-    if case.name in ACCELERATED_FAILURE and not case.has("strata(", "joint("):
+    if case.name in ACCELERATED_FAILURE and not case.has("strata("):
         return False
     base = re.search(r"base='(\w+)'", case.model)
     return base[1] in ("normal", "gumbel_max") if base else case.name in NORMAL_BASES
@@ -147,7 +147,7 @@ REFUSALS = [
     Refusal(ALL, ["likelihood_ratio"], "likelihood.ratio", _has("deep(")),
     Refusal(ALL, ["likelihood_ratio"], "search", _has("interactions("), certain=False),
     Refusal(ALL - {"polr"}, ["thresholds"], "polr"),
-    Refusal({"polr"}, ["thresholds"], "joint", _has("joint(")),
+    Refusal({"polr"}, ["thresholds"], "joint", _has("joint("), certain=False),
     # averages.md, validation.md and comparison.md
     Refusal({"clogit"}, ["averages", "plot_average", "validation"], "clogit"),
     Refusal(
@@ -158,8 +158,10 @@ REFUSALS = [
     ),
     # The manual does not list these, in which the quantity that is asked for does not exist.
     Refusal({"coxph"}, ["forecast"], "distribution"),
-    # Without its linear terms, a model may spend as many degrees of freedom on its joint term.
-    Refusal(ALL, ["likelihood_ratio"], "degrees of freedom", _has("joint("), certain=False),
+    # A joint term may keep its network, or spend as many degrees of freedom as the other terms.
+    Refusal(
+        ALL, ["likelihood_ratio"], "likelihood.ratio|degrees of freedom", _has("joint("), False
+    ),
     Refusal(
         {"polr", "logit", "probit"},
         ["restricted_mean"],

@@ -131,9 +131,8 @@ def test_a_gap_that_training_lacked_is_the_average_with_a_warning():
 
 @pytest.mark.filterwarnings("ignore:.*latent")
 def test_where_missing_has_no_meaning():
-    for term in ("offset(z)", "joint(z)"):
-        with pytest.raises(DataError, match=rf"{term[:-3]}\(z\) can have no level"):
-            drift(f"y ~ x + {term}", DATA, missing="keep")
+    with pytest.raises(DataError, match=r"offset\(z\) can have no level"):
+        drift("y ~ x + offset(z)", DATA, missing="keep")
     found = keep("y | x + offset(w) + strata(g) ~ colr", DATA.dropna(subset="g"))
     for name in ("w", "g"):
         with pytest.warns(DataWarning, match="NaN"):

@@ -261,7 +261,7 @@ def test_a_step_baseline_is_cross_validated_without_a_log_score():
         ("Causes(time, status) | x ~ polr", FormulaError, "needs a survival model"),
         ("Surv(time, event) | x | z ~ coxph", FormulaError, "no scale part.*Use cox"),
         ("Interval(time, time + 1) | x ~ coxph", FormulaError, "order of the events"),
-        ("Surv(time, event) | joint(x) ~ coxph", FormulaError, r"no transformation for joint\(x\)"),
+        ("Surv(time, event) | joint(x) ~ coxph", FormulaError, r"no distribution for joint\(x\)"),
         ("Surv(time, event) | x ~ coxph(ties='exact')", FormulaError, "'efron', 'breslow'"),
         ("event | x + strata(event * 1) ~ clogit", FormulaError, "reads the response"),
         ("event | x + strata(status) ~ clogit", DataError, "No stratum.*both a case and a control"),

@@ -23,7 +23,7 @@ def lung():
         ("Surv(entry, time, status) | age", "Surv(entry / 2, time, status) | 1", "entry times"),
         ("Surv(time, status) | age", "Surv(time, status == 1) | 1", "events"),
         ("Surv(time, status) | age", "Surv(time / 7, status) | 1", "responses"),
-        ("time | age + strata(sex)", "time | 1", "same model, strata"),
+        ("time | age + strata(sex)", "time | 1", "same model and strata"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:No row is at risk")

@@ -64,6 +64,12 @@ def test_standard_errors_are_those_of_numerical_derivatives(any_fit):
         sd = any_fit.random_sd.iloc[0] / fitted.predictors["location"].unit
         errors = sd * groups.factor.colour(np.eye(len(groups.modes)))
         neighbours += [moved(0 * values, 1e-5 * own) for own in errors.T]
+    joint, members = fitted.joint, []
+    for m in range(joint.ensemble.members if joint else 0):
+        alone = replace(
+            joint, ensemble=joint.ensemble.map(lambda t, m=m: t[m : m + 1] if t.dim() == 3 else t)
+        )
+        members.append(DriftResults(any_fit.model, replace(fitted, joint=alone)))
     for which, points in ("cdf", at), ("density", at), ("mean", None), ("location", None):
         first = [np.ravel(fit.predict(rows, which, points))[0] for fit in (any_fit, *neighbours)]
         # Limits this narrow are linear in the standard error, whatever the link.
@@ -71,6 +77,9 @@ def test_standard_errors_are_those_of_numerical_derivatives(any_fit):
             1 - 2e-4 / np.sqrt(2 * np.pi)
         )
         se = np.linalg.norm(np.array(first[1:]) - first[0]) / 1e-5
+        if members:  # the jackknife of a joint term's network
+            each = [np.ravel(fit.predict(rows, which, points))[0] for fit in members]
+            se = np.hypot(se, np.std(each) * (len(each) - 1) ** 0.5)
         assert (limits.upper - limits.lower).iloc[0] / 2e-4 == pytest.approx(se, rel=0.02), which
 
 

@@ -31,7 +31,7 @@ def test_a_surface_has_no_unit_at_a_row(tmp_path):
 
 
 def test_a_joint_flow_of_several_features_has_centres_on_a_coarse_lattice(tmp_path):
-    drift("y | joint(x, z) ~ boxcox(order=3)", made.training_rows(2, "joint")).fit().save(
+    drift("y | flag + joint(x, z) ~ colr(order=3)", made.training_rows(2, "joint")).fit().save(
         tmp_path / "file"
     )
     (term,) = read(tmp_path / "file")["family"]["flow_terms"]

@@ -63,6 +63,10 @@ MOVED = {
     "estimates.draws_new_groups": "estimates.prior_sd",
     "estimates.limit": "estimates.boundaries",
 }
+MOVED |= {
+    f"flow_terms(joint).{key}": f"flow_terms(smooth_strata).{key}"
+    for key in ("kind", "label", "inputs", "centres", "width")
+}
 OPAQUE = {"transforms", "rows"}
 
 
@@ -88,7 +92,8 @@ def test_no_key_of_format_2_is_renamed_or_dropped_without_an_upgrade(folder):
         "y | te(x, z) + s(.) + pair(x, z) + interactions(1) ~ normal", gaps, missing="keep"
     ).fit().save(folder / "gaps")
     load(made.FOLDERS[2] / "survey.drift").save(folder / "old")  # which keeps a key of its own
-    for name in (*NAMES, "gaps", "old"):
+    drift("y | z + joint(x) ~ colr", gaps).fit().save(folder / "smooth strata")
+    for name in (*NAMES, "gaps", "old", "smooth strata"):
         with zipfile.ZipFile(folder / name) as file:
             written |= keys_of(json.loads(file.read("model.json")))
     pinned = json.loads((HERE / "format_2_keys.json").read_text())

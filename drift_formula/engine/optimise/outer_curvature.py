@@ -31,7 +31,7 @@ def with_outer_curvature(
     chosen = outer.nonzero()[:, 0]
     order = torch.cat([(active & ~outer).nonzero()[:, 0], chosen])
     observed, damped = (at.matrix(precision, each)[order][:, order] for each in (True, False))
-    if not torch.linalg.cholesky_ex(torch.add(observed, damped, alpha=-2 * _FLOOR))[1]:
+    if not torch.linalg.cholesky_ex(torch.add(observed, damped, alpha=-_FLOOR))[1]:
         return at
     count = len(order) - len(chosen)
     (inner, definite), (whole, _) = cholesky(observed[:count, :count]), cholesky(damped)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from drift_formula.data.dataset import Response
-from drift_formula.distributions.standard import BaseDistribution
+from drift_formula.distributions.standard import BASES, LONG_TAILED, BaseDistribution
 from drift_formula.distributions.support import Bounded, Levels
 from drift_formula.engine.design.matrix import Rows
 from drift_formula.engine.device import REAL, real
@@ -244,7 +244,8 @@ class TransformationDistribution(PredictiveDistribution):
 
     def moments(self, order: int, about: Tensor | float = 0.0) -> Tensor:
         reach = torch.tensor(_FARTHEST, dtype=REAL)
-        low, high = (float(end.asinh()) for end in (self.base.ppf(reach), self.base.isf(reach)))
+        bulk = BASES["normal"] if self.base is LONG_TAILED else self.base  # whose tails add 1e-8
+        low, high = (float(end.asinh()) for end in (bulk.ppf(reach), bulk.isf(reach)))
         # The trapezoid rule in asinh(z), with added nodes wherever the flow bends.
         single = len(self.location) == 1
         t = torch.linspace(low, high, 200 if single else 60, dtype=REAL)[None, :, None]
