@@ -10,6 +10,7 @@ from drift_formula.distributions.support import Support
 from drift_formula.families.distribution import PredictiveDistribution, mix
 
 _MOST_STEPS = 200  # a bracket is doubled or halved at least every other step
+_FEW_ROWS = 64  # which cost no more to evaluate than one
 
 
 @dataclass(frozen=True)
@@ -88,9 +89,19 @@ def _continuous_quantile(
         t = t.masked_fill(_nearer_tail(distribution, least, upper) >= goal, -math.inf)
     low, high = torch.full_like(t, -math.inf), torch.full_like(t, math.inf)
     reach, done = 4 * spread.expand_as(t), ~t.isfinite()
+    found, places, whole = t.clone(), torch.arange(len(distribution)), support
     for step in range(_MOST_STEPS):
-        if done.all():
+        if not (left := ~done.all(0)).any():
             break
+        if left.sum() < len(left) / 2 and len(left) > _FEW_ROWS:  # a few rows take the most steps
+            found[:, places], kept = t, left.nonzero()[:, 0]
+            state = (
+                each.expand_as(t)[:, kept] for each in (t, low, high, reach, done, goal, upper)
+            )
+            t, low, high, reach, done, goal, upper = state
+            distribution, places = distribution.take(kept), places[kept]
+            if isinstance(support, _Stretched):
+                support = _Stretched(mean[places], variance[places].sqrt())
         y = support.backward(t)
         tail = _nearer_tail(distribution, y, upper)
         error = tail - goal
@@ -105,4 +116,5 @@ def _continuous_quantile(
         done |= (taken & (error.abs() < 1e-7 * goal.abs().clamp(max=1))) | (
             high - low < 1e-13 * (1 + t.abs())
         )
-    return support.backward(t.where(given.isfinite(), given))
+    found[:, places] = t
+    return whole.backward(found.where(given.isfinite(), given))

@@ -210,6 +210,11 @@ class Reshaped(DerivedDistribution):
             high > low, inside[1]
         )
 
+    def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
+        if self.support.exponential:  # where it may be infinite
+            return super().moment(order, about)
+        return self.restricted_moment(real([[math.inf]]), order, about)[0]
+
     def at_latent(self, z: Tensor) -> Tensor:
         return searched_quantile(self, z)
 
@@ -218,11 +223,12 @@ class Reshaped(DerivedDistribution):
         if self.support.discrete:
             return super().knots()
         centres, widths = self.mixture.centres.T, self.mixture.log_widths.T.exp()
-        scores = [centres + step * widths for step in _COMPONENT_KNOTS]
+        # The members of an ensemble have nearly the same components, so half the knots will do.
+        scores = [torch.cat([centres + x * widths for x in _COMPONENT_KNOTS]).sort(0).values[::2]]
         scores += [
             (centres - _REACH * widths).amin(0, True),
             (centres + _REACH * widths).amax(0, True),
         ]
-        own, inner = self._at_scores(torch.cat(scores)), self.inner.knots()
+        own, inner = self._at_scores(torch.cat(scores)), self.inner.knots()[::2]
         own = own.clamp(1e-300 if self.support.exponential else -1e300, 1e300)
         return torch.cat([own, inner.expand(-1, len(self))]).sort(0).values

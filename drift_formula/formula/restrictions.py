@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 
 from drift_formula.distributions.binomial import Binomial
 from drift_formula.distributions.parameters import LOCATION, SCALE
+from drift_formula.distributions.quasi import Quasi
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.models import MODELS, ModelSpec, parameters_of
 from drift_formula.formula.spec import Formula, TermSpec
@@ -112,6 +113,12 @@ def model_for(formula: Formula, model: ModelSpec) -> ModelSpec:
         _check_partial(formula, model)
     if model.outcome == "nominal":
         _check_unordered(formula, model)
+    for spec in (spec for spec in formula.special if spec.traits.enters == "residuals"):
+        if isinstance(model.distribution, Quasi):
+            raise FormulaError(
+                f"{model.name} has no distribution for {spec.label} to change. Use "
+                f"{model.distribution.alternatives}."
+            )
     for spec in (spec for spec in formula.special if spec.traits.varies):
         _check_varying(spec, formula, model)
     if not formula.location.intercept and not model.has_intercept:

@@ -116,6 +116,7 @@ REFUSALS = [
     Refusal({"multinomial"}, ["fit"], "maxlags", lambda case: case.options == {"cov_type": "HAC"}),
     # survival.md
     Refusal(PARTIAL_LIKELIHOODS, ["fit"], "joint", _has("joint(")),
+    Refusal({"quasipoisson", "quasibinomial"}, ["fit"], "joint", _has("joint(")),
     Refusal(PARTIAL_LIKELIHOODS, ["adam"], "adam"),
     Refusal(STEP_BASELINES, ["likelihood"], "density"),
     Refusal({"coxph"}, ["moments"], "mean"),
