@@ -4,7 +4,8 @@ python benchmarks/everyday.py --data DIR [--set named|report|develop|further] [-
 
 ``named`` is the eight tables of DIR/tables, scored on their ``is_test`` rows. The other sets are
 those of the rules ``LARGE`` and ``FURTHER`` in ``table_selection.py``, with a quarter of the rows
-held out. Choose constants on ``develop``. The script needs ``pip install catboost``, and resumes if interrupted.
+held out. Choose constants on ``develop``. The script needs ``pip install catboost``, and resumes
+if interrupted.
 
 Lower scores are better: the CRPS, as twice the mean pinball loss at 0.05, 0.10, ..., 0.95, the
 log loss of a binary outcome, and one minus the concordance of a censored one. CatBoost is scored
