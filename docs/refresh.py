@@ -24,7 +24,7 @@ from drift_formula.nonparametric import KaplanMeier
 from drift_formula.pooling.results import PooledResults
 from drift_formula.predict.distribution import Distribution
 from drift_formula.predict.prediction import Prediction
-from drift_formula.results.predictions import Forecast
+from drift_formula.results.forecasts import Forecast
 
 DOCS = Path(__file__).resolve().parent
 RETURNED = (Prediction, Distribution, Forecast, Comparison, GroupResults)

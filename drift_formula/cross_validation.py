@@ -25,6 +25,7 @@ def cross_validate(
     family: str | ModelSpec | None = None,
     weights: str | None = None,
     time: str | None = None,
+    series: str | None = None,
     context: Mapping[str, Any] | None = None,
     weight_type: str = "frequency",
     missing: str = "drop",
@@ -44,7 +45,7 @@ def cross_validate(
 
     Parameters
     ----------
-    formula, data, family, weights, time, context, weight_type, missing
+    formula, data, family, weights, time, series, context, weight_type, missing
         As for `drift`.
     cv : int, str, scikit-learn splitter or iterable of (train, test) positions, default 10
         A number gives random folds, stratified by event status or response level. With ``lags``
@@ -85,7 +86,15 @@ def cross_validate(
     frame = as_frame(data)
     labels = [name for name in (cv, groups) if isinstance(name, str)]
     specification, _ = specify(
-        formula, hide_from_dot(frame, labels), family, weights, time, context, weight_type, missing
+        formula,
+        hide_from_dot(frame, labels),
+        family,
+        weights,
+        time,
+        context,
+        weight_type,
+        missing,
+        series,
     )
     sample = learn(specification, frame)
     folds = make_folds(sample, cv, seed, unit_column(sample, [] if groups is None else [groups]))

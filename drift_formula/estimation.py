@@ -107,7 +107,7 @@ class RowsInMemory:
 
     def __init__(self, sample: Sample, options: Options) -> None:
         groups, serial = cluster_columns(options.groups), options.cov_type == "HAC"
-        self.sample, self.options = sample, options
+        self.sample, self.options = sample.as_modelled(), options
         self.dependence = Dependence.of(sample, groups, options.strata, serial, options.maxlags)
 
     def design(self) -> tuple[ModelDesign, torch.Generator]:

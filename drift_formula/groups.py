@@ -51,6 +51,7 @@ def fit_groups(
     family: str | ModelSpec | None = None,
     weights: str | None = None,
     time: str | None = None,
+    series: str | None = None,
     context: Mapping[str, Any] | None = None,
     weight_type: str = "frequency",
     missing: str = "drop",
@@ -65,7 +66,7 @@ def fit_groups(
 
     Parameters
     ----------
-    formula, data, family, weights, time, context, weight_type, missing
+    formula, data, family, weights, time, series, context, weight_type, missing
         As for `drift`. Times need only be distinct within a group.
     by : str or list of str
         The columns that define the groups, which ``.`` in the formula leaves out.
@@ -96,7 +97,15 @@ def fit_groups(
     frame = as_frame(data)
     keys = pd.DataFrame({name: single_values(frame, name).array for name in names})
     specification, _ = specify(
-        formula, hide_from_dot(frame, names), family, weights, time, context, weight_type, missing
+        formula,
+        hide_from_dot(frame, names),
+        family,
+        weights,
+        time,
+        context,
+        weight_type,
+        missing,
+        series,
     )
     if ungrouped := int(keys.isna().any(axis=1).sum()):
         if ungrouped == len(keys):

@@ -6,6 +6,7 @@ from typing import Any
 from drift_formula.data import Encoder, Sample, prepare, require_rows
 from drift_formula.engine.device import torch_defaults
 from drift_formula.estimation import estimate
+from drift_formula.exceptions import DataError
 from drift_formula.fitting.options import Options
 from drift_formula.formula.models import ModelSpec
 from drift_formula.inference.coefficients import coefficient_names
@@ -150,6 +151,7 @@ def drift(
     time: str | None = None,
     context: Mapping[str, Any] | None = None,
     *,
+    series: str | None = None,
     weight_type: str = "frequency",
     missing: str = "drop",
 ) -> DriftModel:
@@ -173,6 +175,10 @@ def drift(
         errors.
     context : dict, optional
         Functions, constants and torch modules that the formula may refer to by name.
+    series : str, optional
+        For a table of several time series, the name of the column that says which series each row
+        is in. Lags, forecasts, HAC standard errors and the check for autocorrelation then stay
+        within a series.
     weight_type : {"frequency", "sampling", "precision"}, default "frequency"
         A frequency weight of 2 counts the observation twice. Survey and inverse-probability weights
         are ``sampling`` weights: their overall scale does not matter, and all standard errors are
@@ -194,6 +200,9 @@ def drift(
     >>> drift("y | x ~ normal", data).fit().params[["Intercept", "x"]].round(3).tolist()
     [1.0, 4.0]
     """
-    if is_partitioned(data):
-        return DriftModel(read(formula, data, family, weights, time, context, weight_type, missing))
-    return model_of(prepare(formula, data, family, weights, time, context, weight_type, missing))
+    given = formula, data, family, weights, time, context, weight_type, missing
+    if not is_partitioned(data):
+        return model_of(prepare(*given, series))
+    if series is not None:
+        raise DataError("A Dask frame takes no series=, as its partitions have no order.")
+    return DriftModel(read(*given))

@@ -90,6 +90,10 @@ class Response:
     def take(self, chosen: slice | np.ndarray) -> "Response":
         return replace(self, **{k: v[chosen] for k, v in vars(self).items() if v is not None})
 
+    def scaled(self, centre: np.ndarray, unit: np.ndarray) -> "Response":
+        """Return an uncensored response less a centre, and divided by a unit."""
+        return Response.uncensored((self.value - centre) / unit)
+
     def of_cause(self, place: int) -> "Response":
         """Return the cause-specific response, in which all other causes count as censored."""
         is_cause = self.cause == place
@@ -182,6 +186,9 @@ class Dataset:
     response : Response or None
     trials : ndarray or None
         The numbers of trials of a ``Binomial`` response, if the table has them.
+    frame : ndarray or None
+        The centre and the unit of each row's response, as (rows, 2), if the model measures a series
+        against its recent values. The lags in ``variables`` are measured so already.
     """
 
     index: pd.Index
@@ -191,6 +198,7 @@ class Dataset:
     linear: dict[str, tuple[LinearBlock, ...]]
     response: Response | None
     trials: np.ndarray | None = None
+    frame: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.kept)
@@ -223,7 +231,14 @@ class Dataset:
         response = None if self.response is None else self.response.take(chosen)
         trials = None if self.trials is None else self.trials[chosen]
         kept, weights = self.kept[chosen], self.weights[chosen]
-        return Dataset(self.index, kept, weights, variables, linear, response, trials)
+        frame = None if self.frame is None else self.frame[chosen]
+        return Dataset(self.index, kept, weights, variables, linear, response, trials, frame)
+
+    def as_modelled(self) -> "Dataset":
+        """Return the rows with their response measured in its ``frame``, as a fit sees it."""
+        if self.frame is None:
+            return self
+        return replace(self, response=self.outcomes.scaled(*self.frame.T), frame=None)
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """Expand values of the usable rows to all of the caller's rows, with NaN elsewhere."""

@@ -37,7 +37,7 @@ _SHOWN = 100
 
 _RANDOM = next(kind for kind in KINDS.values() if kind.random)
 _ID = re.compile(r"(?i:(^|[\W_])(id|rownames?)$|^unnamed: \d+$)|[a-z]I[dD]$")
-_TIME = re.compile(r"(?i)year|time|month|week|day|date|period|quarter|^(t|age|yr)$")
+TIME_NAME = re.compile(r"(?i)year|time|month|week|day|date|period|quarter|^(t|age|yr)$")
 _TERM_NAMES = {LINEAR.name: "ordinary terms", SHRUNK.name: "shrunk levels", _RANDOM.name: "groups"}
 
 
@@ -85,7 +85,7 @@ class ColumnProfile:
             factor, expression = True, f"C({expression})"
         # If nine rows in ten have a level of their own, nine new rows in ten will have a new level.
         is_identifier = factor and (counts == 1).sum() > 0.9 * rows
-        if whole and len(distinct) == rows > 1 and not _TIME.search(name):
+        if whole and len(distinct) == rows > 1 and not TIME_NAME.search(name):
             # This is the expected number of ties among measurements. None where 10 are expected
             # means that the values are unique by design.
             is_identifier |= rows**2 / (2 * np.ptp(distinct)) > 10
@@ -192,7 +192,7 @@ class Dots:
                     and (spec.traits.takes_arrays or not p.array)
                 )
                 arguments = (*spec.arguments[:cut], *inputs)
-                terms = [replace(spec, arguments=arguments)] if arguments else []
+                terms = [replace(spec, arguments=arguments)] if arguments or spec.lag_inputs else []
                 columns = self._listing(
                     [*map(display, arguments)], f"the {name} part's {spec.label}"
                 )

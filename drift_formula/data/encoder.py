@@ -9,6 +9,7 @@ import pandas as pd
 
 from drift_formula.data.columns import describe, from_numbers, level_name, to_numbers, typed_days
 from drift_formula.data.dataset import Arrays, Dataset, Factor
+from drift_formula.data.history import SeriesEnd, series_codes, with_lags
 from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.model_matrix import (
     LEVEL_MODES,
@@ -20,14 +21,15 @@ from drift_formula.data.model_matrix import (
 )
 from drift_formula.data.response import ResponseReader, fitted_name
 from drift_formula.data.rounding import to_whole
+from drift_formula.data.scaling import Scaling
 from drift_formula.data.selection import Selection, needed_columns, select_rows
-from drift_formula.data.series import SeriesEnd, lag_matrix, time_order
+from drift_formula.data.series import time_order
 from drift_formula.data.specification import Specification
 from drift_formula.data.table import States, Table, as_frame, has_column, raw_column
 from drift_formula.data.weights import read_weights
 from drift_formula.exceptions import DataError, FormulaError
 from drift_formula.formula.expressions import bare_name
-from drift_formula.formula.spec import TermSpec
+from drift_formula.formula.spec import TermSpec, lag_terms
 from drift_formula.formula.spelling import listing, quoted, suggest
 
 T = TypeVar("T")
@@ -51,6 +53,8 @@ class Encoder(Specification):
         The linear terms of each parameter, and the random slopes of each random term.
     tail : SeriesEnd or None
         The last values of any lagged series. The encoder holds no other training rows.
+    scaling : Scaling or None
+        How the response and its lags are measured against the recent values of their series.
     notes : tuple of str
         Notes for the summary on what was done to the data.
     references : dict of str to str
@@ -67,6 +71,7 @@ class Encoder(Specification):
     notes: tuple[str, ...] = ()
     references: dict[str, str] = field(default_factory=dict)
     incomplete: tuple[str, ...] = ()
+    scaling: Scaling | None = None
 
     @property
     def response_levels(self) -> tuple[str, ...]:
@@ -132,62 +137,41 @@ class Encoder(Specification):
         rows = self._read(frame, lambda table: self._encode(table, special, linear, False))
         return replace(rows, variables=rows.variables | dict.fromkeys(ones, np.ones(len(rows))))
 
-    def encode_future(self, newdata: Any, steps: int) -> Dataset:
-        """Encode the ``steps`` rows that follow the training series.
+    def encode_without_lags(self, frame: pd.DataFrame) -> Dataset:
+        """Encode rows that have no history, and leave their lags to the caller."""
+        special = [replace(spec, lag_inputs=()) for spec in self.special if not spec.lags]
+        return self._with_trials(self._table(frame), special, False)
 
-        Lags of the response are left to the caller, who simulates them. Lags of other series
-        continue from `tail` into ``newdata``.
-        """
-        if self.tail is None:
-            raise FormulaError("Only a model with a lags(...) term can forecast.")
-        for expression, values in self.tail.values.items():
-            if np.isnan(values).any():
-                raise DataError(
-                    f"A forecast starts from the last {len(values)} values of {expression}, and "
-                    "some are missing. Fill them, or end the series at its last complete stretch."
-                )
-        outcome = set(self.reads(*self.formula.response.outcomes))
-        lags = [s for s in self.special if s.lags and not outcome & set(self.reads(*s.arguments))]
-        special = [spec for spec in self.special if not spec.lags]
-        needed = (*self._inputs(special, self.linear), *self.trial_columns)
-        lagged = self.reads(*(spec.arguments[0] for spec in lags)) if steps > 1 else ()
-        columns = list(dict.fromkeys((*needed, *lagged)))
-        table = self._table(self._future_frame(newdata, steps, columns))
-        for name in columns:
-            # The last step's value of a lagged series is never read.
-            if table.missing([name])[: steps - (name not in needed)].any():
-                raise DataError(f"The future values of {name!r} in newdata include missing ones.")
-        rows = self._with_trials(table, special, False)
-        before = ModelFrame(table, np.arange(steps - 1))
-        for spec in lags:
-            past = self.tail.values[spec.arguments[0]]
-            series = np.append(past, before.numbers(spec.arguments[0]) if steps > 1 else [])
-            places = len(past) + np.arange(steps)
-            rows.variables[spec.label] = lag_matrix(series, places, spec.lags or 0)
-        return rows
+    @property
+    def row_inputs(self) -> tuple[str, ...]:
+        """The columns that the terms read in the row itself."""
+        return self._inputs(self.special, self.linear)
 
-    def _future_frame(self, newdata: Any, steps: int, needed: Sequence[str]) -> pd.DataFrame:
-        assert self.tail is not None
-        index = self.tail.future_index(steps)
-        frame = pd.DataFrame(index=index) if newdata is None else as_frame(newdata)
-        if absent := [name for name in needed if name != self.time and not has_column(frame, name)]:
-            raise DataError(
-                f"The forecast needs future values of {quoted(absent)}: pass newdata with a row "
-                f"for each of the {steps} steps."
-            )
-        if len(frame) < steps:
-            raise DataError(f"newdata has {len(frame)} row(s), but the forecast has {steps} steps.")
-        frame = self.tail.next_rows(frame, steps)
-        wanted = (*needed, str(self.weights)) if self.precision else needed
-        columns = {n: raw_column(frame, n).array for n in wanted if has_column(frame, n)}
-        return pd.DataFrame(columns, index=index)
+    @property
+    def history_length(self) -> int:
+        """The number of earlier rows that the prediction of a row can read."""
+        return self.scaling.window if self.scaling else self.longest_lag
 
-    def time_order(self, frame: Any) -> np.ndarray:
-        """Return the positions of the rows that have a time, earliest first."""
+    def time_order(self, frame: Any, by_series: bool = True) -> np.ndarray:
+        """Return the positions of the rows that have a time, earliest first, series by series."""
         frame = as_frame(frame)
-        if self.time is None:
-            return np.arange(len(frame))
-        return time_order(raw_column(frame, self.time), self.schema[self.time])
+        order = np.arange(len(frame))
+        if self.time is not None:
+            order = time_order(raw_column(frame, self.time), self.schema[self.time])
+        if self.series is None:
+            return order
+        codes = series_codes(frame, self.series)[0][order]
+        return order[
+            np.argsort(codes if by_series else self.time_ranks(frame)[order], kind="stable")
+        ]
+
+    def time_ranks(self, frame: pd.DataFrame) -> np.ndarray:
+        """Return the rank of each row's time, or -1. Without times, its position in its series."""
+        if self.time is not None:
+            times = to_numbers(raw_column(frame, self.time), self.schema[self.time])
+            return pd.factorize(times, sort=True)[0]
+        codes = series_codes(frame, self.series)[0]
+        return pd.Series(codes).groupby(codes).cumcount().to_numpy()
 
     def columns(self, part: str, label: str) -> tuple[str, ...]:
         """Return the columns that a term uses. Raise if the part has no such term."""
@@ -250,7 +234,9 @@ class Encoder(Specification):
 
     def count_lost(self, frame: pd.DataFrame, used: int) -> int:
         """Count the rows dropped for missing values, given the number that were ``used``."""
-        return max(int(np.count_nonzero(self.row_weights(frame))) - self.longest_lag - used, 0)
+        series = series_codes(frame, self.series)[0].max(initial=0) + 1 if self.longest_lag else 0
+        wanted = np.count_nonzero(self.row_weights(frame)) - series * self.longest_lag
+        return max(int(wanted) - used, 0)
 
     def _closed_factors(self) -> Iterator[str]:
         """Yield the factors that cannot predict a new level: see `takes_new_levels`."""
@@ -320,7 +306,7 @@ class Encoder(Specification):
     def _encode(
         self, table: Table, special: Sequence[TermSpec], linear: Terms, response: bool
     ) -> Dataset:
-        lags = [spec for spec in special if spec.lags]
+        lags = lag_terms(special)
         columns, clock = self._inputs(special, linear), self.tail.clock if self.tail else None
         if self.keeps_missing:
             columns = needed_columns(self, table, columns, special, self.incomplete)
@@ -340,10 +326,7 @@ class Encoder(Specification):
     ) -> Dataset:
         """Build the `Dataset` of these terms, on rows that have been selected."""
         variables: dict[str, np.ndarray | Factor | Arrays] = {}
-        for spec in special:
-            if spec.lags and selection.history:
-                variables[spec.label] = selection.history.matrix(spec, selection.kept)
-                continue
+        for spec in (spec for spec in special if not spec.lags):
             for expression in spec.expressions:
                 variables[expression] = self._variable(
                     expression, data, self.takes_new_levels(spec)
@@ -361,7 +344,9 @@ class Encoder(Specification):
             if selection.outcome.trials is not None:
                 trials = selection.outcome.trials[selection.kept]
         index, kept = data.table.frame.index, selection.kept
-        return Dataset(index, kept, selection.weights, variables, blocks, response, trials)
+        rows = Dataset(index, kept, selection.weights, variables, blocks, response, trials)
+        history, lags = selection.history, lag_terms(special)
+        return with_lags(rows, history, lags, self.scaling) if history else rows
 
     def _variable(
         self, expression: str, data: ModelFrame, new_levels: bool

@@ -12,6 +12,7 @@ from drift_formula import limits
 from drift_formula.data.columns import Column, name_rows, to_factor
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.encoder import Encoder
+from drift_formula.data.history import History
 from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.model_matrix import (
     FactorCoding,
@@ -29,17 +30,20 @@ from drift_formula.data.notes import (
     write_notes,
 )
 from drift_formula.data.response_coding import check_informative, require_each_cause
+from drift_formula.data.scaling import Scaling
 from drift_formula.data.selection import Selection, incomplete_columns, select_rows
 from drift_formula.data.specification import Specification, specify
+from drift_formula.data.stacked import warn_if_stacked
 from drift_formula.data.table import Table, as_frame, raw_column
 from drift_formula.data.weights import check_frequencies
 from drift_formula.engine.design.layout import full_label
-from drift_formula.exceptions import DataError, FormulaError, MissingRowsError
+from drift_formula.exceptions import DataError, DataWarning, FormulaError, MissingRowsError, warn
 from drift_formula.formula.expressions import Context
 from drift_formula.formula.models import ModelSpec
 from drift_formula.formula.spelling import quoted, shorten
 
 T = TypeVar("T")
+_UNEQUAL = 0.2  # a loss of log-likelihood per row, as when half the sigmas are 2.5 times the rest
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,10 @@ class Sample:
     def on(self, frame: Any) -> "Sample":
         """Return the sample of the same model on other rows, such as a fold. See `learn`."""
         return learn(self.encoder, frame, again=True)
+
+    def as_modelled(self) -> "Sample":
+        """Return the sample with its response on the scale on which it is fitted."""
+        return replace(self, rows=self.rows.as_modelled())
 
     def of_cause(self, cause: str) -> "Sample":
         """Return the cause-specific sample, in which all other causes count as censored."""
@@ -105,6 +113,7 @@ def prepare(
     context: Context | None = None,
     weight_type: str = "frequency",
     missing: str = "drop",
+    series: str | None = None,
 ) -> Sample:
     """Check a formula against a table, and encode the usable rows.
 
@@ -113,7 +122,9 @@ def prepare(
     [('x',), ('g[T.b]',)]
     """
     frame = as_frame(data, private=True)
-    return _learn(*specify(formula, frame, family, weights, time, context, weight_type, missing))
+    return _learn(
+        *specify(formula, frame, family, weights, time, context, weight_type, missing, series)
+    )
 
 
 def learn(specification: Specification, data: Any, again: bool = False) -> Sample:
@@ -128,7 +139,7 @@ def learn(specification: Specification, data: Any, again: bool = False) -> Sampl
 
 
 def _learn(specification: Specification, table: Table, again: bool = False) -> Sample:
-    lags = [spec for spec in specification.special if spec.lags]
+    lags = specification.lag_terms
     terms = [term for term in specification.formula.terms if not term.lags]
     columns = specification.reads(*(x for term in terms for x in term.inputs))
     table = replace(table, states=dict(specification.coding.states))
@@ -146,10 +157,49 @@ def _learn(specification: Specification, table: Table, again: bool = False) -> S
     encoder = _learn_encoder(specification, data, selection)
     rows = encoder.assemble(data, selection, specification.special, encoder.linear)
     check_informative(rows, specification.model, specification.formula.response.label)
+    if (history := selection.history) is not None:
+        if not again:
+            warn_if_stacked(specification, table.frame, history)
+        encoder, rows = _with_scaling(encoder, rows, history, again)
+        encoder = replace(encoder, tail=history.end(encoder.history_length, table.frame.index))
     references = {part: describe_reference(encoder, rows, part) for part in specification.parts}
     encoder = replace(encoder, incomplete=incomplete, references=references)
     notes = write_notes(encoder, data, selection, missing_counts)
+    notes += (encoder.scaling.note,) if encoder.scaling else ()
     return Sample(table.frame, replace(encoder, notes=notes), rows)
+
+
+def _with_scaling(
+    encoder: Encoder, rows: Dataset, history: History, quiet: bool
+) -> tuple[Encoder, Dataset]:
+    """Return the encoder and the rows with the scaling that the lagged response needs, if any."""
+    response, several, model = encoder.formula.response, encoder.series is not None, encoder.model
+    way = model.scales_series(several)
+    scaling = Scaling(
+        response.arguments[0], encoder.longest_window, way == "by logs", model.outcome == "count"
+    )
+    # An offset, or an effect that varies along the response, is in the response's own units.
+    in_units = (
+        s.traits.varies or s.traits.enters == "offset" for s in encoder.formula.location.special
+    )
+    unscalable = way == "linearly" and any(in_units)
+    checked = several and model.outcome == "real" and not quiet
+    labels = scaling.labels(encoder.lag_terms)
+    if response.kind != "plain" or not labels or unscalable or not (way or checked):
+        return encoder, rows
+    sums = history.sums(scaling, rows.kept)
+    scaling = scaling.with_floors(sums)
+    if not scaling.logarithmic:
+        scaling, gain = scaling.chosen(rows, labels, sums)
+        if not way and gain > _UNEQUAL and len(encoder.formula.parts) == 1:
+            warn(
+                f"The series differ greatly in their spread, and {model.name} gives them all the "
+                "same. Use the model drift, which scales each by its recent values.",
+                DataWarning,
+            )
+    if not (way and scaling.changes_anything):
+        return encoder, rows
+    return replace(encoder, scaling=scaling), scaling.applied(rows, encoder.lag_terms, sums)
 
 
 def _learn_encoder(specification: Specification, data: ModelFrame, selection: Selection) -> Encoder:
@@ -182,15 +232,13 @@ def _learn_encoder(specification: Specification, data: ModelFrame, selection: Se
         fields["coding"] = replace(specification.coding, levels=kept_levels)
     if selection.outcome and selection.outcome.cause is not None:
         require_each_cause(specification.coding.causes or (), data.select(selection.outcome.cause))
-    history = selection.history
-    tail = history.end(specification.longest_lag, table.frame.index) if history else None
     return Encoder(
         **fields,
         states=table.states,
         factors=factors,
         variables=variables,
         linear=linear,
-        tail=tail,
+        tail=None,
     )
 
 
@@ -227,7 +275,7 @@ def _check_size(
     for spec in specification.special:
         groups = spec.grouping if spec.traits.enters == "columns" and not spec.traits.random else ()
         levels = math.prod(len(factors[expression].levels) for expression in groups)
-        sizes.append((levels * math.prod(spec.k or ()) * (spec.lags or 1), spec.label))
+        sizes.append((levels * math.prod(spec.k or ()) * (len(spec.chosen_lags) or 1), spec.label))
     if sizes:
         limits.check_coefficients(sum(size for size, _ in sizes), shorten(max(sizes)[1]))
 

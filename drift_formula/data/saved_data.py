@@ -7,10 +7,12 @@ import pandas as pd
 
 from drift_formula.data.columns import Column
 from drift_formula.data.encoder import Encoder
+from drift_formula.data.history import SeriesEnd
 from drift_formula.data.model_matrix import FactorCoding, LinearTerm
 from drift_formula.data.response import ResponseCoding
 from drift_formula.data.sample import Sample
-from drift_formula.data.series import SeriesEnd, TimeAxis
+from drift_formula.data.scaling import Scaling
+from drift_formula.data.series import TimeAxis
 from drift_formula.exceptions import FormulaError
 from drift_formula.formula.from_torch import TorchModel
 from drift_formula.formula.models import MODELS, ModelSpec, distribution_of
@@ -66,8 +68,9 @@ class _Model(Form):
 
 MODEL = _Model()
 _OPTIONS = plain("by", "period", "k", "units", "activation", "dropout", "net", "lags", "tensor")
-_OPTIONS |= plain("slopes", "intercept", "correlated", "most", "shape", "numeric_by")
+_OPTIONS |= plain("slopes", "intercept", "correlated", "most", "shape", "numeric_by", "steps")
 _TERM = Fields(TermSpec, **plain("label", "kind", "arguments"), **_OPTIONS)
+_TERM.forms["lag_inputs"] = Each(_TERM)
 _PART = Fields(Part, **plain("linear", "labels", "intercept"), special=Each(_TERM))
 FORMULA = Fields(
     Formula,
@@ -92,13 +95,18 @@ DATA = Fields(
     formula=KNOWN,
     context=KNOWN,
     **plain("weights", "weight_type", "time", "variables", "references", "notes", "column_notes"),
-    **plain("dotted", "missing", "incomplete"),
+    **plain("dotted", "missing", "incomplete", "series"),
     columns=Each(_COLUMN).at("schema"),
     response=_RESPONSE.at("coding"),
     transforms=PLAIN.at("states"),
     factors=Each(Fields(FactorCoding, **plain("levels", "contrast", "base", "shares", "closed"))),
     linear=Each(Each(Fields(LinearTerm, **plain("label", "names", "products")))),
-    tail=Fields(SeriesEnd, values=PLAIN, clock=_CLOCK),
+    tail=Fields(SeriesEnd, clock=_CLOCK, **plain("values", "names", "lasts")),
+    scaling=Fields(
+        Scaling,
+        **plain("expression", "window", "logarithmic", "counts", "centred"),
+        **plain("powers", "floors", "ratio"),
+    ),
 )
 
 # The sections that every saved file starts with.

@@ -9,17 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from drift_formula.data.columns import name_rows
+from drift_formula.data.history import History
 from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.response import RawResponse, ResponseReader, uninformative
-from drift_formula.data.series import (
-    History,
-    TimeAxis,
-    lacks_history,
-    read_time_axis,
-    warn_if_unsorted,
-)
+from drift_formula.data.series import TimeAxis
 from drift_formula.data.specification import Specification
-from drift_formula.data.table import Table, has_column, raw_column
+from drift_formula.data.table import Table, has_column
 from drift_formula.data.weights import read_weights, to_effective_size
 from drift_formula.exceptions import DataError, DataWarning, warn
 from drift_formula.formula.spec import TermSpec
@@ -64,13 +59,9 @@ def select_rows(
     reasons = {MISSING: table.missing(columns)}
     outcome = history = weights = None
     if lags:
-        history = _history(specification, table, lags, clock)
-        timed = history.places >= 0
-        early = timed & (history.places < max(spec.lags or 0 for spec in lags))
-        incomplete = np.zeros(len(table), dtype=bool)
-        for spec in lags:
-            broken = lacks_history(history.series[spec.arguments[0]], spec.lags or 0)
-            incomplete[timed] |= broken[history.places[timed]]
+        history = History.of(specification, table, [spec.arguments[0] for spec in lags], clock)
+        timed, early = history.places >= 0, history.early(max(spec.lags or 0 for spec in lags))
+        incomplete = np.any([history.incomplete(spec) for spec in lags], 0)
         reasons = {
             "at the start of the series, which only supplies lags": early,
             MISSING: reasons[MISSING] | ~timed,
@@ -97,24 +88,6 @@ def select_rows(
     weights = np.ones(len(kept)) if weights is None or specification.precision else weights[kept]
     weights = to_effective_size(weights) if specification.sampled else weights
     return Selection(kept, weights, dropped, outcome, history)
-
-
-def _history(
-    specification: Specification, table: Table, lags: Sequence[TermSpec], clock: TimeAxis | None
-) -> History:
-    order = np.arange(len(table))
-    if specification.time is not None:
-        times = raw_column(table.frame, specification.time)
-        order, clock = read_time_axis(times, specification.schema[specification.time], clock)
-    else:
-        warn_if_unsorted(table.frame.index)
-    places = np.full(len(table), -1)
-    places[order] = np.arange(len(order))
-    series = {}
-    for expression in dict.fromkeys(spec.arguments[0] for spec in lags):
-        data = ModelFrame.complete(table, expression)
-        series[expression] = data.on_all_rows(data.numbers(expression))[order]
-    return History(series, places, clock)
 
 
 def _has_missing_level(specification: Specification, spec: TermSpec) -> bool:

@@ -1,31 +1,29 @@
-"""Time series: the order and spacing of the rows, their lags, and the times to forecast."""
+"""The time axis of a series: the order and spacing of its rows, and the times that follow."""
 
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
 from pandas.tseries.frequencies import to_offset
 
-from drift_formula import limits
 from drift_formula.data.columns import (
     Column,
     describe,
     from_numbers,
-    kind_held,
+    level_name,
     name_rows,
     refuse_rows,
     to_dates,
     to_numbers,
 )
-from drift_formula.data.table import has_column, raw_column
 from drift_formula.exceptions import DataError, DataWarning, warn
-from drift_formula.formula.spec import TermSpec
 
 _DAY = 86_400
 _MILLISECOND = 1e-3
+_TOLERANCE = 0.02  # of a step, which admits times such as 1949.083, 1949.167, 1949.25
 # For each calendar unit, a function from a number of units to a pandas offset.
 _CALENDAR: dict[str, Callable[[int], Any]] = {
     "day": lambda count: pd.DateOffset(days=count),
@@ -130,59 +128,6 @@ def _offset(calendar: dict[str, Any]) -> Any:
     return type(plain)(plain.n, **options) if options else plain
 
 
-@dataclass(frozen=True)
-class SeriesEnd:
-    """The end of the training series: the last values of each lagged expression, oldest first."""
-
-    values: dict[str, np.ndarray]
-    clock: TimeAxis
-
-    def future_index(self, steps: int) -> pd.Index:
-        """Return the times, or row numbers, of the next ``steps`` rows."""
-        return self.clock.times(np.arange(1, steps + 1))
-
-    def next_rows(self, frame: pd.DataFrame, steps: int) -> pd.DataFrame:
-        """Return the rows for the next steps, matched by time or else taken in order."""
-        name, column, wanted = self.clock.name, self.clock.column, self.future_index(steps)
-        dated = isinstance(frame.index, TIME_INDEXES)
-        if name is not None and has_column(frame, name):
-            times = raw_column(frame, name)
-        elif column.in_days and (dated or kind_held(frame.index.to_series()) == column.kind):
-            times = frame.index.to_series(name="index")
-        else:
-            # Row numbers count as times only if they start where the series ends.
-            numbered = frame.index.dtype.kind in "iuf" and frame.index.min() == wanted[0]
-            return (frame.sort_index(kind="stable") if dated or numbered else frame).iloc[:steps]
-        order = time_order(times, column)[:steps]
-        given, due = to_numbers(times, column)[order], to_numbers(pd.Series(wanted), column)
-        slack = 0.05 * np.diff(due, prepend=self.clock.last).min()
-        if len(given) < steps or (np.abs(given - due) > slack).any():
-            raise DataError(
-                f"The times in {times.name!r} of newdata must continue the fitted series, from "
-                f"{wanted[0]} to {wanted[-1]}."
-            )
-        return frame.iloc[order]
-
-
-@dataclass(frozen=True)
-class History:
-    """Each lagged expression in time order, and each row's position in that order (-1 for none)."""
-
-    series: dict[str, np.ndarray]
-    places: np.ndarray
-    clock: TimeAxis | None
-
-    def matrix(self, spec: TermSpec, kept: np.ndarray) -> np.ndarray:
-        """Return the lags of the kept rows, lag 1 first."""
-        limits.check_cells(len(kept), spec.lags or 0, spec.label)
-        return lag_matrix(self.series[spec.arguments[0]], self.places[kept], spec.lags or 0)
-
-    def end(self, length: int, index: pd.Index) -> SeriesEnd:
-        """Return the last ``length`` values of each series, from which a forecast starts."""
-        values = {expression: series[-length:].copy() for expression, series in self.series.items()}
-        return SeriesEnd(values, self.clock or row_time_axis(index))
-
-
 def time_order(series: pd.Series, column: Column) -> np.ndarray:
     """Return the positions of the rows that have a time, earliest first."""
     times = to_numbers(series, column)
@@ -222,8 +167,7 @@ def _in_each_unit(
 
 
 def _irregular(ticks: np.ndarray, step: float) -> np.ndarray:
-    # The tolerance admits times such as 1949.083, 1949.167, 1949.25.
-    return np.flatnonzero(np.abs(np.diff(ticks) - step) > 0.02 * step)
+    return np.flatnonzero(np.abs(np.diff(ticks) - step) > _TOLERANCE * step)
 
 
 def _usual_step(ticks: np.ndarray) -> float:
@@ -238,8 +182,11 @@ def read_time_axis(
     """Return the time order of the rows and their axis. Raise if the steps are not equal."""
     order, name = time_order(series, column), str(series.name)
     ordered = series.iloc[order]
+    last = float(to_numbers(ordered, column)[-1]) if len(order) else 0.0
     if len(order) < 2:
-        return order, fitted or TimeAxis(name, Column("number"), "number", 1.0, 0.0)
+        return order, replace(
+            fitted or TimeAxis(name, Column("number"), "number", 1.0, 0), last=last
+        )
     calendar = fitted.calendar if fitted else _calendar(series.index)
     ticks = _in_each_unit(ordered, column, calendar)
     gaps = np.diff(list(ticks.values())[-1])
@@ -252,8 +199,8 @@ def read_time_axis(
             )
         raise DataError(
             f"The time column {name!r} has a duplicate: {ordered.iloc[at]} is in "
-            f"{name_rows(series.index, order[at : at + 2])}. lags needs one series with one row "
-            "per time; for several series use fit_groups."
+            f"{name_rows(series.index, order[at : at + 2])}. lags needs one row per time. If "
+            "the rows are of several series, name their column with series=."
         )
     if fitted:
         unit, step = fitted.unit, fitted.step
@@ -271,12 +218,64 @@ def read_time_axis(
             f"times as rows of missing values, give local times their time zone, or give months "
             f"as periods."
         )
+    calendar = calendar if unit == "calendar step" else None
+    return order, TimeAxis(name, column, unit, step, last, _period(series), calendar)
+
+
+def _period(series: pd.Series) -> str | None:
     is_period = isinstance(series.dtype, pd.PeriodDtype)
-    period = str(series.dtype)[len("period[") : -1] if is_period else None
-    last = float(to_numbers(ordered.iloc[-1:], column)[0])
-    return order, TimeAxis(
-        name, column, unit, step, last, period, calendar if unit == "calendar step" else None
-    )
+    return str(series.dtype)[len("period[") : -1] if is_period else None
+
+
+def read_shared_axis(
+    series: pd.Series, column: Column, codes: np.ndarray, names: pd.Index, fitted: TimeAxis | None
+) -> tuple[np.ndarray, np.ndarray, TimeAxis]:
+    """Return the rows of several series in order, the steps before each, and their common axis.
+
+    A series may skip times. Its first row comes infinitely many steps after the row before.
+    """
+    order, name = time_order(series, column), str(series.name)
+    order = order[codes[order] >= 0]
+    _, first, ranks = np.unique(to_numbers(series, column)[order], True, True)
+    ticks = _in_each_unit(series.iloc[order[first]], column, None) if len(order) else {}
+    by_series = np.argsort(codes[order], kind="stable")
+    order, ranks = order[by_series], ranks[by_series]
+    pairs = np.flatnonzero(np.diff(codes[order]) == 0)
+
+    def refuse(at: int, problem: str) -> NoReturn:
+        rows, label = order[pairs[at] : pairs[at] + 2], level_name(names[codes[order[pairs[at]]]])
+        times = " and ".join(dict.fromkeys(map(str, series.iloc[rows])))
+        where = f"{names.name} {label} has {times} in {name_rows(series.index, rows)}"
+        raise DataError(f"The time column {name!r} {problem.replace('{}', where)}")
+
+    for at in np.flatnonzero(np.diff(ranks)[pairs] == 0)[:1]:
+        refuse(at, "has a duplicate: {}. Keep one row for each series and time.")
+    unit, step = (fitted.unit, fitted.step) if fitted else ("number", 1.0)
+    gaps = np.full(len(order), np.inf)
+    if len(pairs):
+        between = {each: np.diff(values[ranks])[pairs] for each, values in ticks.items()}
+        if not fitted:
+            steps = {each: _commonest_step(values) for each, values in between.items()}
+            # Of the units that fit, the best leaves the fewest times absent.
+            counts = {each: _whole_steps(between[each], steps[each]) for each in steps}
+            unit = min(counts, key=lambda x: ((counts[x] == 0).sum(), counts[x].sum()))
+            step = steps[unit]
+        gaps[pairs + 1] = _whole_steps(between[unit], step) if unit in between else 0
+        usual = f"{step:g}" if unit == "number" else f"{step:g} {unit}(s)"
+        for at in np.flatnonzero(gaps[pairs + 1] == 0)[:1]:
+            refuse(at, f"has steps of {usual}, but {{}}. lags needs whole steps: round the times.")
+    return order, gaps, fitted or TimeAxis(name, column, unit, step, 0.0, _period(series))
+
+
+def _commonest_step(gaps: np.ndarray) -> float:
+    sizes, counts = np.unique(np.round(np.log(gaps), 1), return_counts=True)
+    return float(gaps[np.abs(np.log(gaps) - sizes[counts.argmax()]) < 0.1].mean())
+
+
+def _whole_steps(gaps: np.ndarray, step: float) -> np.ndarray:
+    """Return the number of steps in each gap, or 0 if that is not a whole number."""
+    counts = np.round(gaps / step)
+    return counts * (np.abs(gaps / step - counts) <= _TOLERANCE + 1e-4 * counts)
 
 
 def warn_if_unsorted(index: pd.Index) -> None:
@@ -298,16 +297,3 @@ def row_time_axis(index: pd.Index) -> TimeAxis:
             clock = read_time_axis(times, describe(times, as_factor=False)[0])[1]
             return replace(clock, name=index.name if isinstance(index.name, str) else None)
     return TimeAxis(None, Column("number"), "number", 1.0, len(index) - 1.0)
-
-
-def lag_matrix(series: np.ndarray, places: np.ndarray, lags: int) -> np.ndarray:
-    """Return lags 1 to ``lags`` of a time-ordered series, for the rows at these positions in it."""
-    if not len(places):
-        return np.empty((0, lags))
-    return np.lib.stride_tricks.sliding_window_view(series, lags)[:, ::-1][places - lags]
-
-
-def lacks_history(series: np.ndarray, lags: int) -> np.ndarray:
-    """Mark the positions in a series whose previous ``lags`` values include a missing one."""
-    missing_before = np.concatenate([[0], np.cumsum(np.isnan(series))])[:-1]
-    return missing_before > missing_before[np.maximum(np.arange(len(series)) - lags, 0)]

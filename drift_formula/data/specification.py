@@ -42,12 +42,15 @@ from drift_formula.formula.functions import CONTRASTS, columns_read, names_read
 from drift_formula.formula.models import MODELS, ModelSpec, parameters_of
 from drift_formula.formula.parser import parse
 from drift_formula.formula.restrictions import check_terms, model_for
-from drift_formula.formula.spec import Formula, Part, TermSpec
+from drift_formula.formula.spec import Formula, Part, TermSpec, lag_terms
 from drift_formula.formula.spelling import listing
+
+# The mean of so many independent values adds only 2% to the standard deviation of a forecast.
+_SHORTEST_WINDOW = 24
 
 
 def read_schema(
-    formula: Formula, table: Table, extra: list[str | None]
+    formula: Formula, table: Table, extra: list[str | None], series: str | None = None
 ) -> tuple[Table, tuple[str, ...]]:
     """Return the table with the types of the formula's columns and the ``extra`` ones, and notes.
 
@@ -69,10 +72,13 @@ def read_schema(
             hint = f" For the model {name}, write y | x ~ {name}." if name in MODELS else ""
             raise FormulaError(not_found(frame, name) + hint)
     given = [name for name in extra if name is not None]
+    labels = [] if series is None else [series]
     networks = [spec for spec in formula.special if spec.traits.takes_arrays]
     as_inputs = collections.Counter(bare_name(x) for spec in networks for x in spec.arguments)
     schema, notes = {}, []
-    for name in dict.fromkeys([*(name for name in uses if has_column(frame, name)), *given]):
+    for name in dict.fromkeys(
+        [*(name for name in uses if has_column(frame, name)), *given, *labels]
+    ):
         as_factor = uses[name] == grouping[name] and name not in given
         schema[name], note = table.describe(name, as_factor)
         if schema[name].kind == "array" and (uses[name] > as_inputs[name] or name in given):
@@ -85,7 +91,9 @@ def read_schema(
     return replace(table, schema=schema, states={}), tuple(notes)
 
 
-def check_columns(formula: Formula, table: Table, weights: str | None, time: str | None) -> None:
+def check_columns(
+    formula: Formula, table: Table, weights: str | None, time: str | None, series: str | None
+) -> None:
     """Check the types of the weights and time columns, and the levels of each factor."""
     if weights is not None and table.schema[weights].kind not in ("number", "bool"):
         raise DataError(f"The weights column {weights!r} must hold numbers.")
@@ -98,15 +106,15 @@ def check_columns(formula: Formula, table: Table, weights: str | None, time: str
     groups = [spec.arguments[0] for spec in formula.special if spec.traits.random]
     if formula.model is not None and formula.model.accepts.many_strata:
         groups += formula.location.strata
-    unlimited = table.reads(*groups)
+    unlimited = (*table.reads(*groups), series)
     for name in (name for name, column in table.schema.items() if column.kind == "factor"):
-        series = raw_column(table.frame, name)
-        if isinstance(series.dtype, pd.CategoricalDtype):
+        written = raw_column(table.frame, name)
+        if isinstance(written.dtype, pd.CategoricalDtype):
             continue
-        _warn_of_rounded_levels(series)
-        if len(series) > 2 * limits.MAX_COEFFICIENTS and name not in unlimited:
+        _warn_of_rounded_levels(written)
+        if len(written) > 2 * limits.MAX_COEFFICIENTS and name not in unlimited:
             # The first rows are enough to reveal an identifier, without converting all of them.
-            head = series.iloc[: 10 * limits.MAX_COEFFICIENTS].astype(str).nunique()
+            head = written.iloc[: 10 * limits.MAX_COEFFICIENTS].astype(str).nunique()
             if head > 2 * limits.MAX_COEFFICIENTS:
                 limits.check_coefficients(head, f"{name} (at least {head:,} levels)")
         values = table.column(name)
@@ -190,7 +198,7 @@ class Specification:
     model : ModelSpec
     context : mapping
         Those of the user's functions and constants that the formula names.
-    weights, time : str or None
+    weights, time, series : str or None
         The names of those columns.
     schema : dict of str to Column
         The type of each column that is used.
@@ -214,6 +222,7 @@ class Specification:
     weight_type: str = field(default="frequency", kw_only=True)
     missing: str = field(default="drop", kw_only=True)
     dotted: tuple[str, ...] = field(default=(), kw_only=True)
+    series: str | None = field(default=None, kw_only=True)
 
     @property
     def sampled(self) -> bool:
@@ -263,9 +272,19 @@ class Specification:
         return self.formula.special
 
     @property
+    def lag_terms(self) -> list[TermSpec]:
+        """The distinct ``lags``, whether they are terms or the inputs of networks."""
+        return lag_terms(self.special)
+
+    @property
     def longest_lag(self) -> int:
         """The number of earlier rows that each row needs."""
-        return max((spec.lags or 0 for spec in self.special), default=0)
+        return max((spec.lags or 0 for spec in self.lag_terms), default=0)
+
+    @property
+    def longest_window(self) -> int:
+        """The number of earlier rows from which the recent level of a series may be measured."""
+        return max(self.longest_lag, _SHORTEST_WINDOW)
 
     @property
     def slopes(self) -> dict[str, Part]:
@@ -294,7 +313,9 @@ class Specification:
         """Return a frame as a table to fit or score, with its rows of weight 0 ignored."""
         table = Table(frame, self.schema, self.context, dict(states))
         unweighted = unweighted_rows(frame, self.weights)
-        ignored = ignored_cells(self.formula, table, unweighted, self.weights, self.time)
+        ignored = ignored_cells(
+            self.formula, table, unweighted, self.weights, self.time, self.series
+        )
         return replace(table, ignored=ignored)
 
 
@@ -307,11 +328,14 @@ def specify(
     context: Context | None = None,
     weight_type: str = "frequency",
     missing: str = "drop",
+    series: str | None = None,
 ) -> tuple[Specification, Table]:
     """Check a formula against a frame. The returned table caches the columns converted so far."""
-    _check_arguments(weights, time, context, weight_type, missing)
+    _check_arguments(
+        {"weights": weights, "time": time, "series": series}, context, weight_type, missing
+    )
     context = {name: value for name, value in (context or {}).items() if isinstance(name, str)}
-    covariates = [name for name in frame.columns if name not in (weights, time)]
+    covariates = [name for name in frame.columns if name not in (weights, time, series)]
     formula = parse(text, family, covariates, context)
     if not len(frame):
         raise DataError("The data has no rows.")
@@ -326,14 +350,16 @@ def specify(
     dots = Dots(weighted, missing == "keep", frequencies)
     formula = dots.expand(formula)
     if ignores:
-        table = replace(table, ignored=ignored_cells(formula, table, unweighted, weights, time))
-    table, column_notes = read_schema(formula, table, [weights, time])
+        table = replace(
+            table, ignored=ignored_cells(formula, table, unweighted, weights, time, series)
+        )
+    table, column_notes = read_schema(formula, table, [weights, time], series)
     if (marked := with_numeric_by(formula, table)) != formula:
         # A numeric by= variable does not group rows, so its type is inferred again.
         formula = marked
-        table, column_notes = read_schema(formula, table, [weights, time])
+        table, column_notes = read_schema(formula, table, [weights, time], series)
     notes = [*dots.notes, *column_notes, *numeric_by_notes(formula, table)]
-    check_columns(formula, table, weights, time)
+    check_columns(formula, table, weights, time, series)
 
     # The model and its terms.
     if not table.reads(*formula.response.outcomes):
@@ -372,12 +398,13 @@ def specify(
         weight_type=weight_type,
         missing=missing,
         dotted=tuple(dots.taken),
+        series=series,
     )
     return specification, table
 
 
 def _check_arguments(
-    weights: str | None, time: str | None, context: Context | None, weight_type: str, missing: str
+    columns: dict[str, str | None], context: Context | None, weight_type: str, missing: str
 ) -> None:
     if weight_type not in WEIGHT_TYPES:
         raise ValueError(f"weight_type must be one of {WEIGHT_TYPES}, not {weight_type!r}.")
@@ -385,9 +412,11 @@ def _check_arguments(
         raise ValueError(f"missing must be 'drop' or 'keep', not {missing!r}.")
     if not (context is None or isinstance(context, Mapping)):
         raise FormulaError(f"context must be a dict of names, not a {type(context).__name__}.")
-    for option, name in (("weights", weights), ("time", time)):
+    for option, name in columns.items():
         if not (name is None or isinstance(name, str)):
             raise DataError(f"{option}= takes the name of a column, not a {type(name).__name__}.")
+    if columns["series"] is not None and columns["series"] == columns["time"]:
+        raise DataError("series= and time= must name different columns.")
 
 
 def _used_context(formula: Formula, context: Context) -> Context:

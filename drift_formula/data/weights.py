@@ -11,7 +11,7 @@ from drift_formula.exceptions import DataError
 from drift_formula.formula.expressions import quote
 from drift_formula.formula.functions import columns_read
 from drift_formula.formula.models import MODELS, ModelSpec
-from drift_formula.formula.spec import Formula, TermSpec
+from drift_formula.formula.spec import Formula, TermSpec, lag_terms
 from drift_formula.formula.term_kinds import KINDS
 
 WEIGHT_TYPES = ("frequency", "sampling", "precision")
@@ -80,7 +80,7 @@ def ignored_cells(
     if not unweighted.any():
         return {}
     names = [str(name) for name in (*table.frame.columns, *table.frame.index.names)]
-    series = (spec.arguments[0] for spec in formula.special if spec.lags)
+    series = (spec.arguments[0] for spec in lag_terms(formula.special))
     lagged = columns_read(names, table.context, *series)
     return {name: unweighted for name in names if name not in (*always_read, *lagged)}
 

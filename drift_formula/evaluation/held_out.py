@@ -59,8 +59,11 @@ def make_folds(
     usable = np.zeros(len(sample.frame), dtype=bool)
     usable[sample.rows.kept] = True
     history = sample.encoder.longest_lag
-    order = sample.encoder.time_order(sample.frame) if history else np.arange(len(usable))
-    usable = usable[order]
+    order = sample.encoder.time_order(sample.frame, False) if history else np.arange(len(usable))
+    usable, times = (
+        usable[order],
+        sample.encoder.time_ranks(sample.frame)[order] if history else order,
+    )
     columns = [*filter(None, [groups]), *_random_columns(sample)]
     split = repeats_subjects(sample, columns)
     # Folds that the caller lists may keep subjects together, but random folds of rows do not.
@@ -76,7 +79,7 @@ def make_folds(
 
     # The splits index the rows in time order, and become positions in the frame at the end.
     if isinstance(cv, Integral) and history:
-        splits = _forward_splits(usable, _checked(int(cv), usable.sum() - 1, "rows"))
+        splits = _forward_splits(usable, times, int(cv))
     elif isinstance(cv, Integral):
         splits = _splits_by_label(_random_labels(sample, int(cv), seed, groups, strata))
     elif isinstance(cv, str):
@@ -104,12 +107,13 @@ def make_folds(
             )
         if not len(test) or not usable[train].any():
             continue
-        if history and train[-1] > test[0]:
+        if history and times[train[-1]] > times[test[0]]:
             raise DataError(
                 f"Fold {label!r} of `cv` trains on rows that come after its test rows, so a model "
                 "with lags would see its future. Give `cv` a number, or use TimeSeriesSplit."
             )
-        shown = np.arange(max(test[0] - history, 0), test[-1] + 1) if history else test
+        first = times.searchsorted(times[test[0]] - sample.encoder.longest_window)
+        shown = np.arange(first, test[-1] + 1) if history else test
         folds[label] = Fold(order[train], order[test], order[shown])
     if not folds:
         raise DataError("`cv` gives no fold that has both training rows and test rows.")
@@ -141,11 +145,12 @@ def _checked(count: int, most: int, units: str) -> int:
     return count
 
 
-def _forward_splits(usable: np.ndarray, count: int) -> dict[Any, Any]:
-    """Split the second half of the series into blocks, each predicted from all earlier rows."""
-    places = np.flatnonzero(usable)
-    blocks = np.array_split(places[-max(len(places) // 2, count) :], count)
-    return {label: (np.arange(block[0]), block) for label, block in enumerate(blocks)}
+def _forward_splits(usable: np.ndarray, times: np.ndarray, count: int) -> dict[Any, Any]:
+    """Split the second half of the times into blocks, each predicted from all earlier rows."""
+    distinct = np.unique(times[usable])
+    _checked(count, len(distinct) - 1, "times")
+    blocks = enumerate(np.array_split(distinct[-max(len(distinct) // 2, count) :], count))
+    return {j: (np.flatnonzero(times < x[0]), np.flatnonzero(np.isin(times, x))) for j, x in blocks}
 
 
 def _target(sample: Sample) -> np.ndarray:
@@ -250,8 +255,13 @@ class HeldOutRows:
 
 def as_history(encoder: Encoder, frame: pd.DataFrame, unseen: np.ndarray) -> pd.DataFrame:
     """Return the frame with the ``unseen`` rows blanked, except for what later rows lag."""
-    series = encoder.reads(*(spec.arguments[0] for spec in encoder.special if spec.lags))
-    others = set(encoder.inputs) & set(frame) - {*series, encoder.time, *encoder.trial_columns}
+    series = encoder.reads(*(spec.arguments[0] for spec in encoder.lag_terms))
+    others = set(encoder.inputs) & set(frame) - {
+        *series,
+        encoder.time,
+        encoder.series,
+        *encoder.trial_columns,
+    }
     # Integers become nullable ones, as float64 would merge large identifiers.
     whole = {
         name: frame[name].convert_dtypes() for name in others if frame[name].dtype.kind in "iu"

@@ -21,6 +21,7 @@ from drift_formula.engine.tape import Tape
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.families.distribution import PredictiveDistribution
 from drift_formula.families.new_groups import marginalised
+from drift_formula.families.rescaled import rescaled
 from drift_formula.families.reshaped import Reshaped
 from drift_formula.families.transformation.least_squares import StudentPrediction
 from drift_formula.families.varying_effects import with_varying_effects
@@ -104,7 +105,7 @@ def distribution(
         warn(message, DataWarning)
     if uncertainty and fit.df.exact:
         return student_prediction(fit, rows, found)
-    return marginalised(found, spreads) if spreads else found
+    return rescaled(marginalised(found, spreads) if spreads else found, rows)
 
 
 def student_prediction(
@@ -154,7 +155,7 @@ def recorded_distribution(
     for part, sd in spreads.items():
         slopes = spread_slopes(groupings, theta.numpy(), part, sd.flatten().numpy())
         spreads[part] = tape.watch(sd, everything, slopes)
-    return marginalised(found, spreads) if spreads else found, tape
+    return rescaled(marginalised(found, spreads) if spreads else found, pairs), tape
 
 
 def linear_predictors(

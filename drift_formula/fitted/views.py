@@ -204,8 +204,8 @@ def viewed_terms(
         written = encoder.parts[part].with_selected(term.label for term in fitted)
         terms = {spec.label: spec for spec in written.terms}
         for spec in (terms[label] for label in written.labels):
-            # No grid of points could run through the values of an array.
-            arrays = any(map(encoder.array_column, spec.arguments))
+            # No grid of points could run through the values of an array, or of several lags.
+            arrays = spec.lag_inputs or any(map(encoder.array_column, spec.arguments))
             if spec.traits.view is not None and not spec.slopes and not arrays:
                 found[full_label(part, spec.label)] = part, spec
     return found

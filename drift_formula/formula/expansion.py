@@ -31,11 +31,7 @@ _COMBINED = re.compile(rf"\b({_GROUPING})\(({_FACTOR}(?:[:/]{_FACTOR})+)\)")
 DOT = "."
 # Columns whose names contain "_masked" are masked themselves, so this cannot clash with one.
 _MASKED_DOT = "_masked_dot"
-_DOT_TERMS = [
-    name
-    for name, kind in KINDS.items()
-    if kind.curve or kind.view == "profile" or kind.enters == "residuals"
-]
+_DOT_TERMS = [name for name, kind in KINDS.items() if kind.curve or kind.is_network]
 
 
 def expand(

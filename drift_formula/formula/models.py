@@ -12,6 +12,7 @@ from drift_formula.distributions.negative_binomial import NegativeBinomial
 from drift_formula.distributions.parameters import (
     HURDLE,
     LOCATION,
+    LOG,
     SCALE,
     ZERO,
     Parameter,
@@ -229,6 +230,20 @@ class ModelSpec:
     def has_baseline_ratios(self) -> bool:
         """Whether its effects are hazard or odds ratios to a baseline that is estimated."""
         return self.base in ("logistic", "gumbel_min") and not self.has_intercept
+
+    def scales_series(self, several: bool) -> str:
+        """Return how it can measure a series against its recent values, if there are ``several``.
+
+        That is ``linearly``, ``by logs``, or "" for not at all. A parametric model of one series is
+        the classical autoregression, and so is any model with an identity link.
+        """
+        if self.outcome == "real" and self.learns_density and not self.support:
+            return "linearly"
+        if self.distribution is not None:
+            logged = self.parameters[0].link is LOG
+        else:
+            logged = self.outcome in ("positive", "count") and self.sign > 0
+        return "by logs" if logged and (several or self.penalised) else ""
 
     @property
     def learns_density(self) -> bool:

@@ -74,6 +74,10 @@ class TermSpec:
         One entry per argument.
     net : str, optional
         The name of a torch module in the context.
+    lags, steps
+        The longest lag, and the lags in increasing order unless they are all those up to it.
+    lag_inputs : tuple of TermSpec
+        The ``lags`` among the inputs of a network, which are not among its arguments.
     slopes, intercept, correlated
         The effects that vary between the groups of a random term. Slopes are as `Part.linear`.
     numeric_by : bool
@@ -100,6 +104,17 @@ class TermSpec:
     shape: str | None = None
     numeric_by: bool = False
     most: int | None = None
+    steps: tuple[int, ...] | None = None
+    lag_inputs: tuple["TermSpec", ...] = ()
+
+    @property
+    def chosen_lags(self) -> tuple[int, ...]:
+        return self.steps or tuple(range(1, 1 + (self.lags or 0)))
+
+    @property
+    def network_inputs(self) -> tuple[str, ...]:
+        """The keys in ``Dataset.variables`` of its arguments, and then of its lags."""
+        return (*self.arguments, *(spec.label for spec in self.lag_inputs))
 
     @property
     def traits(self) -> TermKind:
@@ -210,7 +225,13 @@ class Formula:
     @property
     def expressions(self) -> tuple[str, ...]:
         """Every expression of the response and the terms, once for each use."""
-        return (*self.response.arguments, *(x for term in self.terms for x in term.inputs))
+        terms = (*self.terms, *(lags for spec in self.special for lags in spec.lag_inputs))
+        return (*self.response.arguments, *(x for term in terms for x in term.inputs))
+
+
+def lag_terms(special: Iterable[TermSpec]) -> list[TermSpec]:
+    """Return the distinct ``lags`` among these terms and among the inputs of their networks."""
+    return [*dict.fromkeys(x for spec in special for x in (spec, *spec.lag_inputs) if x.lags)]
 
 
 def term_label(term: Sequence[str]) -> str:

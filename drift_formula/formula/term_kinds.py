@@ -87,6 +87,11 @@ class TermKind:
         return self.reads == "series"
 
     @property
+    def is_network(self) -> bool:
+        """Whether it is a network of any number of inputs, which may include a dot and lags."""
+        return self.view == "profile" or self.enters == "residuals"
+
+    @property
     def reshapes(self) -> bool:
         """Whether it changes the shape of the distribution, and is in no linear predictor."""
         return self.enters in ("flow", "residuals")
@@ -178,7 +183,13 @@ KINDS = {
             takes_arrays=True,
         ),
         TermKind(
-            "lags", "lags", "lags(x, 24)", 2, reads="series", view="steps", counterpart="ridge"
+            "lags",
+            "lags",
+            "lags(x, 24), or lags(x, [1, 24])",
+            2,
+            reads="series",
+            view="steps",
+            counterpart="ridge",
         ),
         TermKind(
             "varying",

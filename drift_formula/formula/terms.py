@@ -122,10 +122,15 @@ def _read_term(call: ast.Call, context: Context) -> TermSpec:
         raise FormulaError(
             f"{shorten(label)} has the wrong number of arguments. Write {kind.usage}."
         )
-    variables, options = call.args, dict[str, Any]()
+    variables, options, lag_inputs = call.args, dict[str, Any](), tuple[TermSpec, ...]()
     if kind.lagged:
-        variables, what = call.args[:1], f"The number of lags in {shorten(label)}"
-        options["lags"] = whole_number(constant(call.args[1], context), what, 1, limits.MAX_LAGS)
+        variables, options = call.args[:1], _lags(constant(call.args[1], context), shorten(label))
+    if kind.is_network:
+        nested = [
+            x for x in variables if (inner := KINDS.get(str(function_name(x)))) and inner.lagged
+        ]
+        variables = [x for x in variables if x not in nested]
+        lag_inputs = tuple(dict.fromkeys(_read_term(x, context) for x in nested))  # type: ignore[arg-type]
     if kind.finds:
         variables, what = [], f"The number of pairs in {shorten(label)}"
         options["most"] = whole_number(constant(call.args[0], context), what, 1, limits.MAX_PAIRS)
@@ -144,7 +149,8 @@ def _read_term(call: ast.Call, context: Context) -> TermSpec:
         if len(by.args) != 1 or by.keywords:
             raise FormulaError(f"float in {shorten(label)} takes one variable, as in by=float(z).")
         options |= {"by": ast.unparse(by.args[0]), "numeric_by": True}
-    spec = TermSpec(label, kind.name, tuple(map(ast.unparse, variables)), **options)
+    arguments = tuple(map(ast.unparse, variables))
+    spec = TermSpec(label, kind.name, arguments, lag_inputs=lag_inputs, **options)
     if len(set(spec.expressions)) < len(spec.expressions):
         raise FormulaError(f"{shorten(label)} names the same variable twice.")
     for expression in spec.expressions:
@@ -159,6 +165,16 @@ def _read_term(call: ast.Call, context: Context) -> TermSpec:
             spec, label=f"{kind.name}({':'.join(combined(*spec.arguments))})"
         )
     return spec
+
+
+def _lags(value: Any, label: str) -> dict[str, Any]:
+    """Return the options of a ``lags`` term, given the number of its lags or a list of them."""
+    if not isinstance(value, tuple):
+        return {"lags": whole_number(value, f"The number of lags in {label}", 1, limits.MAX_LAGS)}
+    steps = sorted({whole_number(x, f"Each lag in {label}", 1, limits.MAX_LAGS) for x in value})
+    if not steps:
+        raise FormulaError(f"{label} lists no lag. Write lags(x, 24), or lags(x, [1, 24]).")
+    return {"lags": steps[-1], "steps": tuple(steps) if len(steps) < steps[-1] else None}
 
 
 def _option(name: str, node: ast.expr, kind: TermKind, label: str, context: Context) -> Any:

@@ -257,7 +257,7 @@ def profile_intervals(fitted: FittedModel, alpha: float) -> np.ndarray:
 
 def _design_of(fit: FittedModel) -> ModelDesign:
     """Return the design of a fitted model on its training rows."""
-    rows, span = fit.sample.rows, fit.layout.span(FAMILY_PARAMS)
+    rows, span = fit.sample.rows.as_modelled(), fit.layout.span(FAMILY_PARAMS)
     penalties = fit.precision[None, span]
     setup = Setup(fit.family, fit.theta[span], penalties[penalties.any(1)])
     blocks = {

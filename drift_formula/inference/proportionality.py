@@ -49,7 +49,7 @@ def check_proportionality(fit: FittedModel) -> pd.DataFrame:
 
     The tests allow for clusters and sampling weights.
     """
-    rows, strata = fit.sample.rows, fit.options.get("strata")
+    rows, strata = fit.sample.rows.as_modelled(), fit.options.get("strata")
     dependence = Dependence.of(fit.sample, fit.cluster_columns, strata, False, None)
     family, varying = fit.family, fit.predictors["location"].varying
     by_ranks = family.support.steps or family.partial_llf is not None

@@ -94,7 +94,7 @@ def _special_block(
         entry = Entry("heading", name, pvalue=pvalue)
         nature = f"change {'over time' if timed else along}"
     elif traits.lagged:
-        nature = "1 lag" if spec.lags == 1 else f"{spec.lags} lags"
+        nature = "1 lag" if len(spec.chosen_lags) == 1 else f"{len(spec.chosen_lags)} lags"
     variables = tuple(variable(x) for argument in spec.arguments for x in combined(argument))
     entries = [entry]
     if traits.random and name not in random_sd:

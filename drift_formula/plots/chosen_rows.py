@@ -74,10 +74,12 @@ def chosen_rows(results: Results, newdata: object) -> Rows:
             frame = frame.drop(columns=list(fitted.encoder.trial_columns), errors="ignore")
     frame, held = _with_trials(fitted, frame)
     total, note = len(frame), ""
+    count = 3 if newdata is None else _MOST_ROWS
     if lag := fitted.encoder.longest_lag:
-        last = lag + (3 if newdata is None else _MOST_ROWS)
-        frame = frame.iloc[fitted.encoder.time_order(frame)[-last:]]
-        note = "the last rows, each one step ahead" if len(frame) < total else ""
+        frame = frame.iloc[
+            fitted.encoder.time_order(frame)[-count - fitted.encoder.history_length :]
+        ]
+        note = "the last rows, each one step ahead" if lag + count < total else ""
     elif newdata is None:
         kept = fitted.sample.rows.kept
         frame = frame.iloc[kept[:: 1 + len(kept) // _MOST_POINTS]]
@@ -92,7 +94,7 @@ def chosen_rows(results: Results, newdata: object) -> Rows:
     elif total > _MOST_ROWS:
         frame = frame.iloc[np.linspace(0, total - 1, _MOST_ROWS).astype(int)]
         note = f"{_MOST_ROWS} of {total:,} rows"
-    shown = fitted.encoder.encode(frame).kept
+    shown = fitted.encoder.encode(frame).kept[-count:]
     if not len(shown):
         raise DataError("No row of newdata is complete, so there is no distribution to plot.")
     return Rows(frame, shown, *_names(fitted, frame.iloc[shown]), f"{note}, {held}".strip(", "))

@@ -13,12 +13,14 @@ from drift_formula.plots import marks, style
 _FAN = {0.95: "#D3E6F2", 0.8: "#9DC8E2", 0.5: "#5CA4CD"}
 
 
-def plot_forecast(forecast: Any, ax: style.AxesLike = None) -> Figure:
-    """Return a fan chart: the last values, then the median and central prediction intervals."""
-    return style.draw([style.Panel(partial(_fan, forecast))], ax, size=(7.0, 3.6))
+def plot_forecasts(forecasts: dict[str, Any], ax: style.AxesLike = None) -> Figure:
+    """Return a fan chart under each title: the last values, the median and prediction intervals."""
+    each = enumerate(forecasts.items())
+    panels = [style.Panel(partial(_fan, forecast, title, j == 0)) for j, (title, forecast) in each]
+    return style.draw(panels, ax, size=(7.0, 3.6) if len(panels) == 1 else (4.8, 3.0))
 
 
-def _fan(forecast: Any, ax: Axes) -> None:
+def _fan(forecast: Any, title: str, legend: bool, ax: Axes) -> None:
     past, x = forecast.history, marks.positions(forecast.paths.index)
     # A single step would be a line and a fan of no width.
     marker, width = ("o", 8) if len(x) == 1 else ("", 0)
@@ -27,8 +29,10 @@ def _fan(forecast: Any, ax: Axes) -> None:
     for coverage, colour in _FAN.items():
         lower, upper = forecast.quantiles([0.5 - coverage / 2, 0.5 + coverage / 2]).to_numpy().T
         ax.fill_between(x, lower, upper, color=colour, linewidth=width, label=f"{coverage:.0%}")
-    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=5, frameon=False, fontsize="small")
-    style.label(ax, marks.mark_axis(ax, "x", forecast.paths.index) or "row", past.name or "")
+    style.label(ax, marks.mark_axis(ax, "x", forecast.paths.index) or "row", past.name or "", title)
+    if legend:
+        place: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1.08 if title else 1)}
+        ax.legend(ncols=5, frameon=False, fontsize="small", columnspacing=1.0, **place)
 
 
 def plot_history(history: pd.DataFrame, ax: style.AxesLike = None) -> Figure:

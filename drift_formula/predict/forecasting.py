@@ -7,7 +7,11 @@ import numpy as np
 import pandas as pd
 import torch
 
-from drift_formula.data import Encoder, Sample
+from drift_formula.data import Encoder
+from drift_formula.data.future import Future
+from drift_formula.data.history import History, SeriesEnd, name_series
+from drift_formula.data.scaling import contributions, window_sums
+from drift_formula.data.table import as_frame
 from drift_formula.distributions.parameters import LOG
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataWarning, FormulaError, warn
@@ -18,78 +22,127 @@ from drift_formula.formula.expressions import bare_name
 from drift_formula.limits import MAX_SIMULATED
 from drift_formula.predict.distribution import level_numbers
 
+_SHOWN = 50  # the fewest past steps that a plot shows
+_CHUNK_PATHS = 16_384  # simulated at once, so that their lags stay in the CPU cache
 
-def simulate(
-    fit: FittedModel,
-    steps: int,
-    newdata: Any,
-    paths: int,
-    seed: int,
-    uncertainty: bool,
-) -> tuple[pd.DataFrame, pd.Series]:
-    """Return the simulated paths, one in each column, and the history that they continue."""
-    encoder = fit.encoder
+
+def check_forecast(fit: FittedModel, steps: int, paths: int, series: int) -> None:
+    """Raise if the model cannot be simulated, or not for so many steps and paths of each series."""
+    if fit.encoder.by_cause:
+        raise ValueError("A forecast needs a single model, and Causes has one for each cause.")
     for name, value in (("steps", steps), ("paths", paths)):
         if not (isinstance(value, int | np.integer) and value > 0):
             raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
-    if steps * paths > MAX_SIMULATED:
-        raise ValueError(
-            f"steps times paths is {steps * paths:,}, and the limit is {MAX_SIMULATED:,}."
-        )
-    if not any(map(fit.family.predicts, ("mean", "density"))) and encoder.tail is not None:
-        raise ValueError(f"{encoder.model.name} has no whole distribution to simulate from.")
+    if (count := steps * paths * series) > MAX_SIMULATED:
+        product = "steps times paths" + " times series" * (series > 1)
+        raise ValueError(f"{product} is {count:,}, and the limit is {MAX_SIMULATED:,}.")
+    if not any(map(fit.family.predicts, ("mean", "density"))):
+        raise ValueError(f"{fit.encoder.model.name} has no whole distribution to simulate from.")
     fit.family.require("quantile", "distribution from which to simulate a forecast")
-    future, tail = encoder.encode_future(newdata, steps), encoder.tail
-    assert tail is not None
-    fit.warn_of_new_groups(future, uncertainty)
-    simulated_lags = [
-        spec for spec in encoder.special if spec.lags and spec.label not in future.variables
-    ]
-    recent = {
-        s.arguments[0]: np.tile(tail.values[s.arguments[0]][::-1], (paths, 1))
-        for s in simulated_lags
-    }
-    random, levels = np.random.default_rng(seed), level_numbers(encoder)
-    simulated, fit = np.empty((steps, paths)), replace(fit, new_groups_at_mean=True)
-    for step in range(steps):
-        rows = future.take(np.full(paths, step))
-        rows.variables.update(
-            {s.label: recent[s.arguments[0]][:, : s.lags] for s in simulated_lags}
-        )
-        distribution = _one_draw_each(fit.distribution(rows, uncertainty))
-        if fit.groups is not None:  # a path keeps its new group through all its steps
+
+
+def simulate(
+    fit: FittedModel, future: Future, paths: int, seed: int, uncertainty: bool
+) -> pd.DataFrame:
+    """Return the simulated paths, with a row for each of the future rows and a column per path."""
+    count, random = future.start.count, np.random.default_rng(seed)
+    fit.warn_of_new_groups(future.rows, uncertainty)
+    fit, size = replace(fit, new_groups_at_mean=True), max(_CHUNK_PATHS // paths, 1)
+    simulated = np.full((count, len(future.rows) // count, paths), np.nan)
+    for first in range(0, count, size):
+        some = _Paths(fit, future, np.arange(first, min(first + size, count)), paths)
+        for step in range(simulated.shape[1]):
+            # Later steps would only repeat any warning about the rows.
+            distribution = some.distribution(
+                step, uncertainty, seed + first, quiet=first + step > 0
+            )
+            y = distribution.quantile(real(random.uniform(1e-300, 1, (1, len(distribution)))))[0]
+            simulated[first : first + size, step] = some.append(step, y.numpy()).reshape(-1, paths)
+            if some.exploded.all():
+                break
+    simulated[np.logical_or.accumulate(~np.isfinite(simulated).all(2), 1)] = np.nan
+    table = pd.DataFrame(
+        simulated.reshape(-1, paths), future.rows.index, pd.RangeIndex(paths, name="path")
+    )
+    if (lost := np.isnan(simulated[..., 0])).any():
+        names, step = future.start.names, lost.any(0).argmax() + 1
+        whose = "" if names is None else f" of {name_series(names, lost.any(1))}"
+        problem = f"The paths{whose} explode, so the forecast is NaN from step {step} on."
+        warn(problem + _advice_on_lags(fit), DataWarning)
+    if future.simulated and distribution.seen is not None:
+        _warn_if_range_is_left(fit, table, *distribution.seen.tolist())
+    return table
+
+
+class _Paths:
+    """The paths of some series while they are simulated: all those of one series, then the next."""
+
+    def __init__(self, fit: FittedModel, future: Future, series: np.ndarray, paths: int) -> None:
+        self.fit, self.future, self.series, self.paths = fit, future, series.repeat(paths), paths
+        self.steps, start = len(future.rows) // future.start.count, future.start
+        self.exploded = np.zeros(len(self.series), dtype=bool)
+        # Each lagged expression has a row for each past and future time, and a column per path.
+        self.values = {}
+        for expression in dict.fromkeys(spec.arguments[0] for spec in future.simulated):
+            past = start.table(expression)[series].T
+            self.values[expression] = np.empty((len(past) + self.steps, len(self.series)))
+            self.values[expression][: len(past)] = past.repeat(paths, 1)
+        if scaling := fit.encoder.scaling:
+            past = start.table(scaling.expression)[series]
+            ends = np.arange(1, len(past) + 1) * scaling.window
+            self.sums = window_sums(past.ravel(), ends, scaling.window).repeat(paths, 1)
+
+    def distribution(
+        self, step: int, uncertainty: bool, seed: int, quiet: bool
+    ) -> PredictiveDistribution:
+        """Return the distribution of each path's value at this step, given its earlier values."""
+        fit, rows = self.fit, self.future.rows.take(self.series * self.steps + step)
+        for spec in self.future.simulated:
+            values = self.values[spec.arguments[0]]
+            now = len(values) - self.steps + step
+            rows.variables[spec.label] = values[now - np.array(spec.chosen_lags)].T
+        if scaling := fit.encoder.scaling:
+            rows = scaling.applied(rows, self.future.simulated, self.sums)
+        found = fit.distribution(rows, uncertainty, quiet)
+        if (draws := len(found.location)) > 1:  # a path keeps its draw of the coefficients
+            found = found.at_draws(torch.arange(len(rows)) % self.paths % draws)
+        if fit.groups is not None:  # and the effects of its new group
             shifts = new_group_draws(groupings_of(fit.layout, rows), fit.theta.numpy(), seed)
-            distribution = distribution.moved({part: real(each) for part, each in shifts.items()})
-        y = distribution.quantile(real(random.uniform(1e-300, 1, (1, paths))))
-        simulated[step] = y[0].numpy() if levels is None else levels[y[0].long().numpy()]
-        if not np.isfinite(simulated[step]).all():
-            problem = f"The paths explode, so the forecast is NaN from step {step + 1} on."
-            warn(problem + _advice_on_lags(fit), DataWarning)
-            simulated[step:] = np.nan
-            break
-        for expression, past in recent.items():
-            latest = _lagged(encoder, expression, simulated[step], rows.trials)
-            recent[expression] = np.column_stack([latest, past[:, :-1]])
-    table = pd.DataFrame(simulated, future.index, pd.RangeIndex(paths, name="path"))
-    if simulated_lags and distribution.seen is not None:
-        _warn_if_range_is_left(encoder, table, *distribution.seen.tolist())
-    return table, _history(encoder, fit.training, steps)
+            found = found.moved({part: real(each) for part, each in shifts.items()})
+        return found
+
+    def append(self, step: int, y: np.ndarray) -> np.ndarray:
+        """Record each path's response at this step, and return it as a number."""
+        encoder, trials = self.fit.encoder, self.future.rows.trials
+        levels, scaling = level_numbers(encoder), encoder.scaling
+        y = y if levels is None else levels[y.astype(int)]
+        self.exploded |= (~np.isfinite(y)).reshape(-1, self.paths).any(1).repeat(self.paths)
+        trials = None if trials is None else trials[self.series * self.steps + step]
+        for expression, values in self.values.items():
+            now = len(values) - self.steps + step
+            values[now] = _lagged(encoder, expression, np.where(self.exploded, 1.0, y), trials)
+            if scaling and expression == scaling.expression:
+                self.sums += contributions(values[now], values[now - 1])
+                self.sums -= contributions(values[step], values[step + 1])
+        return y
 
 
-def _warn_if_range_is_left(encoder: Encoder, paths: pd.DataFrame, low: float, high: float) -> None:
-    """Warn if the median forecast leaves the range of the training responses.
+def _warn_if_range_is_left(fit: FittedModel, paths: pd.DataFrame, low: float, high: float) -> None:
+    """Warn if the median forecast of a classical autoregression leaves the range of its data.
 
-    The variance of a growing series usually grows with it, which the training rows cannot show. A
-    response that is already transformed is assumed to be on a suitable scale.
+    It assumes a variance that does not grow with the series. A response that is already transformed
+    is assumed to be on a suitable scale.
     """
-    y, medians = encoder.formula.response.arguments[0], paths.median(axis="columns")
-    outside = medians.index[(medians < low) | (medians > high)]
-    if len(outside) and bare_name(y):
-        remedy = f"log({y}) on lags(log({y}), p)" if low > 0 else f"the differences of {y}"
+    encoder = fit.encoder
+    y = encoder.formula.response.arguments[0]
+    if encoder.model.scales_series(encoder.series is not None) or not bare_name(y):
+        return
+    medians = paths.median(axis="columns")
+    if len(outside := medians.index[(medians < low) | (medians > high)]):
         warn(
             f"At {outside[0]} the forecast leaves the range that was fitted, {low:.4g} to "
             f"{high:.4g}. If the spread of {y} changes with its level, the intervals mislead: "
-            f"model {remedy} instead.",
+            "use the model drift, which allows for that.",
             DataWarning,
         )
 
@@ -103,13 +156,6 @@ def _advice_on_lags(fit: FittedModel) -> str:
         " Under a log link the mean grows exponentially with a lag of the response itself. Lag its "
         f"log instead, as in lags({log}({fit.encoder.formula.response.label}), 1)."
     )
-
-
-def _one_draw_each(distribution: PredictiveDistribution) -> PredictiveDistribution:
-    """Give each path one draw of the coefficients, which it keeps through all its steps."""
-    if len(distribution.location) == 1:
-        return distribution
-    return distribution.at_draws(torch.arange(len(distribution)) % len(distribution.location))
 
 
 def _lagged(
@@ -130,14 +176,21 @@ def _lagged(
     return encoder.evaluate(expression, known)
 
 
-def _history(encoder: Encoder, sample: Sample | None, steps: int) -> pd.Series:
-    """Return the last observed responses, on their times."""
-    response, tail = encoder.formula.response, encoder.tail
-    assert tail is not None
-    values = tail.values.get(response.arguments[0], np.empty(0))
-    if sample is not None and sample.rows.response is not None:
-        order, levels = encoder.time_order(sample.frame), level_numbers(encoder)
-        seen = sample.rows.response.value
-        values = sample.rows.spread(seen if levels is None else levels[seen.astype(int)])[order]
-        values = values[-max(4 * steps, 50) :]
-    return pd.Series(values, tail.clock.times(np.arange(1 - len(values), 1)), name=response.label)
+def recent_responses(encoder: Encoder, start: SeriesEnd, frame: Any, steps: int) -> pd.Series:
+    """Return the last observed responses of each series, from any ``frame`` that has them."""
+    response, count = encoder.formula.response, max(4 * steps, _SHOWN)
+    values = np.empty((start.count, 0))
+    if (expression := response.arguments[0]) in start.values:
+        values = start.table(expression)
+    numeric = not (encoder.response_levels or response.censored)
+    if (
+        frame is not None
+        and numeric
+        and (table := encoder.table(as_frame(frame), encoder.states)).has(expression)
+    ):
+        clock = start.clock if encoder.time else None
+        history = History.of(encoder, table, [*start.values, expression], clock, count)
+        values = history.end(count, table.frame.index, [*start.values]).table(expression)
+    values = values[:, np.isfinite(values).any(0).argmax() if values.size else 0 :]
+    index = start.index(np.arange(1 - values.shape[1], 1))
+    return pd.Series(values.ravel(), index, name=response.label)

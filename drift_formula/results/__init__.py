@@ -9,6 +9,7 @@ from drift_formula.inference.coefficients import chosen_log_ratios
 from drift_formula.results.averaging import AverageMethods
 from drift_formula.results.base import description_of, results_method
 from drift_formula.results.estimates import EstimateMethods, total_llf
+from drift_formula.results.forecasts import ForecastMethods
 from drift_formula.results.predictions import PredictionMethods
 from drift_formula.results.terms import TermMethods
 from drift_formula.storage import write
@@ -24,7 +25,9 @@ __all__ = ["DriftResults"]
 Terms = str | Sequence[str] | None
 
 
-class DriftResults(EstimateMethods, TermMethods, PredictionMethods, AverageMethods):
+class DriftResults(
+    EstimateMethods, TermMethods, PredictionMethods, AverageMethods, ForecastMethods
+):
     """The results of a fitted model, as returned by ``drift(...).fit()``. They are immutable.
 
     Wherever a method takes ``newdata``, the default is the training data. The result has the index

@@ -55,7 +55,7 @@ def lazily(
     """Return the method's result as a Dask collection with the frame's index and partitions."""
     from dask.dataframe.dispatch import make_meta
 
-    if lagged := [spec.label for spec in encoder.special if spec.lags]:
+    if lagged := [spec.label for spec in encoder.lag_terms]:
         raise DataError(
             f"{method.__name__}() cannot take a Dask frame, as {lagged[0]} reads the rows of other "
             "partitions. Call its compute() first."

@@ -1,7 +1,5 @@
-"""The results' methods that predict, score and forecast rows, in memory or on a Dask frame."""
+"""The results' methods that predict and score rows, in memory or on a Dask frame."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,58 +17,13 @@ from drift_formula.inference.schoenfeld import scaled_residuals
 from drift_formula.parallel import is_partitioned
 from drift_formula.predict import residuals
 from drift_formula.predict.distribution import Distribution, level_numbers
-from drift_formula.predict.forecasting import simulate
 from drift_formula.predict.prediction import Prediction, predict, rows_to_predict
 from drift_formula.predict.quantities import Request, place_of
 from drift_formula.results.base import ResultsBase, results_method
 from drift_formula.results.dask_frames import lazily
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Forecast:
-    """Simulated future paths of a time series, as returned by ``results.forecast``.
-
-    Attributes
-    ----------
-    paths : DataFrame
-        The simulated values, with a row for each future time and a column for each path.
-    history : Series
-        The last observed values of the response.
-
-    Examples
-    --------
-    >>> import numpy as np
-    >>> from drift_formula import drift
-    >>> data = {"y": np.random.default_rng(0).normal(size=100).cumsum()}
-    >>> drift("y | lags(y, 2) ~ normal", data).fit().forecast(3).quantiles([0.1, 0.9]).shape
-    (3, 2)
-    """
-
-    paths: pd.DataFrame
-    history: pd.Series
-
-    def quantiles(self, at: Sequence[float] = (0.025, 0.1, 0.5, 0.9, 0.975)) -> pd.DataFrame:
-        """Return the quantiles of the paths, with a row per time and a column per probability."""
-        return self.paths.quantile(list(np.atleast_1d(at)), axis="columns").T
-
-    def mean(self) -> pd.Series:
-        """Return the mean of the paths at each future time."""
-        return self.paths.mean(axis="columns")
-
-    def plot(self, ax: Any = None) -> "Figure":
-        """Draw a fan chart: the history, the median, and 50%, 80% and 95% prediction intervals."""
-        from drift_formula.plots import plot_forecast
-
-        return plot_forecast(self, ax)
-
-    def __repr__(self) -> str:
-        return f"Forecast from {self.paths.shape[1]:,} paths\n{self.quantiles()}"
-
-    def _repr_html_(self) -> str:
-        return self.quantiles().to_html(float_format="{:.5g}".format, max_rows=60)
+    pass
 
 
 class PredictionMethods(ResultsBase):
@@ -333,38 +286,3 @@ class PredictionMethods(ResultsBase):
         else:
             values = residuals.compared_residuals(self.fitted_model, rows, kind)
         return pd.Series(rows.spread(values), rows.index, name=kind)
-
-    @results_method
-    def forecast(
-        self,
-        steps: int,
-        newdata: Any = None,
-        *,
-        paths: int = 1000,
-        seed: int = 0,
-        uncertainty: bool = False,
-    ) -> Forecast:
-        """Forecast a time series by simulating paths from its end, for a model with ``lags``.
-
-        Parameters
-        ----------
-        steps : int
-            The number of future time steps.
-        newdata : DataFrame, optional
-            The future values of any other covariates, with a row for each step. If the rows have
-            times, in their index or in the model's time column, they are matched by those.
-        paths : int, default 1000
-            The number of paths to simulate.
-        seed : int, default 0
-            The seed for the simulation.
-        uncertainty : bool, default False
-            Whether each path has its own draw of the estimates.
-
-        Returns
-        -------
-        Forecast
-            The simulated ``paths``, with ``quantiles()``, ``mean()`` and ``plot()``.
-        """
-        if self._encoder.by_cause:
-            raise ValueError("A forecast needs a single model, and Causes has one for each cause.")
-        return Forecast(*simulate(self.fitted_model, steps, newdata, paths, seed, uncertainty))

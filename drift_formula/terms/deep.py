@@ -34,7 +34,7 @@ from drift_formula.storage.forms import (
 from drift_formula.terms.inputs import NetworkInputs, RawInputs, ScaledInputs
 from drift_formula.terms.networks import Embedding, ModuleMismatchError, Modules, Perceptrons
 from drift_formula.terms.predictor import Predictor
-from drift_formula.terms.saved_terms import ARGUMENTS, PERCEPTRON, PREDICTOR
+from drift_formula.terms.saved_terms import PERCEPTRON, PREDICTOR
 from drift_formula.terms.term import Block, Term, TermContext
 
 # The ensemble sizes of the built-in network and of the user's module. Each member holds out one
@@ -192,17 +192,17 @@ def learn(spec: TermSpec, setting: TermContext) -> list[Block]:
     """Return the untrained term, whose column is zero until its network has been trained."""
     rows = setting.rows
     if spec.net is not None:
-        raw = RawInputs.learn(spec.arguments, rows)
+        raw = RawInputs.learn(spec.network_inputs, rows)
         term = Deep(spec.label, raw, Modules.copies(spec.net, setting.context, raw.shape, COPIES))
         term.outputs(rows.take(slice(2)))  # raises for an unsuitable module before any training
     else:
-        if (size := array_size(spec.arguments, rows)) > MAX_BUILTIN_ARRAY:
+        if (size := array_size(spec.network_inputs, rows)) > MAX_BUILTIN_ARRAY:
             raise DataError(
                 f"The arrays of {spec.label} have {size:,} numbers in every row, and the limit of "
                 f"the built-in network is {MAX_BUILTIN_ARRAY:,}. Pass a module of your own as "
                 "net=, such as a convolutional network for images."
             )
-        scaled = ScaledInputs.learn(spec.arguments, rows)
+        scaled = ScaledInputs.learn(spec.network_inputs, rows)
         ensemble = Perceptrons.random(
             scaled,
             rows,
@@ -223,6 +223,7 @@ def scaled_inputs(arguments: Form) -> Fields:
     return Fields(ScaledInputs, arguments=arguments, spacings=scales, **others)
 
 
+_NAMES = Derived(lambda known: known["spec"].network_inputs)
 _EMBEDDING = Fields(
     Embedding, **tensors("centre", "spread", "numbers", "frequencies", "phases", "gates")
 )
@@ -231,8 +232,8 @@ PERCEPTRONS = Fields(
 )
 _INPUTS = OneOf(
     "form",
-    scaled=scaled_inputs(ARGUMENTS),
-    raw=Fields(RawInputs, arguments=ARGUMENTS, **plain("means", "gaps", "shape")),
+    scaled=scaled_inputs(_NAMES),
+    raw=Fields(RawInputs, arguments=_NAMES, **plain("means", "gaps", "shape")),
 )
 _MODULES = Fields(
     Modules,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -164,13 +165,19 @@ class InputMatrix:
 
 
 def _array_means(arguments: tuple[str, ...], rows: Dataset) -> dict[str, float]:
-    """Return the mean of all elements of each argument that holds arrays."""
+    """Return the mean of all elements of each argument that holds arrays, or several lags."""
     means = {}
     for name in arguments:
         if isinstance(values := rows.variables[name], Arrays):
             total = sum(batch.sum(dtype=float) for batch in values.batches())
             means[name] = float(total / (values.size * (~values.missing()).sum()))
+        elif isinstance(values, np.ndarray) and values.ndim == 2:
+            means[name] = float(values.mean())
     return means
+
+
+def _array_block(values: Any) -> Tensor | Arrays:
+    return values if isinstance(values, Arrays) else real(values)
 
 
 def _missing(values: np.ndarray | Arrays) -> np.ndarray:
@@ -231,7 +238,9 @@ class ScaledInputs:
                 line = (_NORMAL_SPREAD * u).clamp(-_MAX_Z, _MAX_Z).nan_to_num()
                 blocks.append((name, line[:, None]))
         blocks += [(x, (b - 0.5) * 4) for x, b in _missing_indicators(self.array_gaps, rows)]
-        return _features(blocks + [(name, rows.arrays(name)) for name in arrays], arrays)
+        return _features(
+            blocks + [(name, _array_block(rows.variables[name])) for name in arrays], arrays
+        )
 
     def roles(self) -> list[str]:
         """Return the kind of each block: ``position``, ``dummies``, ``line`` or ``array``."""
@@ -277,7 +286,14 @@ class RawInputs:
                 dummies = Columns.dummies(whole(values.codes), len(values.levels))
                 blocks.append((name, dummies.dense()))
             elif isinstance(values, np.ndarray):
-                blocks.append((name, real(values).nan_to_num(self.means[name])[:, None]))
+                blocks.append(
+                    (
+                        name,
+                        real(values)
+                        .nan_to_num(self.means[name])
+                        .reshape(len(rows), math.prod(values.shape[1:])),
+                    )
+                )
             else:
                 blocks.append((name, values))
         return _features([*blocks, *_missing_indicators(self.gaps, rows)], self.means)

@@ -70,7 +70,7 @@ class Joint:
     def untrained(
         cls, spec: TermSpec, rows: Dataset, support: Support, generator: torch.Generator
     ) -> "Joint":
-        inputs = ScaledInputs.learn(spec.arguments, rows)
+        inputs = ScaledInputs.learn(spec.network_inputs, rows)
         sizes = {"members": MEMBERS, "outputs": 3 * COMPONENTS, "waves": 0}
         ensemble = Perceptrons.random(
             inputs, rows, generator, units=UNITS, activation="silu", **sizes

@@ -7,8 +7,15 @@ from numpy.testing import assert_array_equal
 
 from drift_formula import DataError, DataWarning
 from drift_formula.data import prepare
+from drift_formula.data.future import Future
 
 FORMULA = "y | lags(y, 2) ~ normal"
+
+
+def future_rows(encoder, newdata, steps):
+    return Future.of(encoder, encoder.tail, newdata, steps).rows
+
+
 DAILY = pd.date_range("2021-03-01", periods=33)
 REGULAR = {
     **{
@@ -103,7 +110,7 @@ def with_covariate():
 
 def test_future_covariates_continue_their_lags_in_time_order(with_covariate):
     encoder, future = with_covariate
-    rows = encoder.encode_future(future[::-1], 3)
+    rows = future_rows(encoder, future[::-1], 3)
     assert_array_equal(rows.variables["lags(x, 2)"], [[290, 280], [300, 290], [310, 300]])
     assert list(rows.index) == list(DAILY[30:])
 
@@ -120,7 +127,7 @@ def test_future_covariates_continue_their_lags_in_time_order(with_covariate):
 def test_future_rows_must_be_complete_and_next_in_time(with_covariate, change, message):
     encoder, future = with_covariate
     with pytest.raises(DataError, match=message):
-        encoder.encode_future(change(future), 3)
+        future_rows(encoder, change(future), 3)
 
 
 HOLIDAYS = ["2021-01-06", "2021-02-16"]
@@ -155,19 +162,19 @@ def test_future_rows_are_matched_by_their_index(kind, name):
     data = pd.DataFrame({"y": np.arange(33.0), "x": np.arange(33) % 7}, REGULAR[kind].rename(name))
     encoder = prepare("y | x + lags(y, 2) ~ normal", data[:29], time=name).encoder
     for future in (data[29:][::-1], data[29:].reset_index(drop=True)):
-        rows = encoder.encode_future(future, 3)
+        rows = future_rows(encoder, future, 3)
         assert rows.linear["location"][0].dense()[:, 0].tolist() == [1, 2, 3]
     if name or kind != "years":
         with pytest.raises(DataError, match="must continue the fitted series"):
-            encoder.encode_future(data[30:], 3)
+            future_rows(encoder, data[30:], 3)
 
 
 def test_future_dates_in_the_index_stand_for_the_time_column(with_covariate):
     encoder, future = with_covariate
     dated = future.set_index("when").rename_axis(None)
-    assert encoder.encode_future(dated[::-1], 3).variables["lags(x, 2)"][2, 0] == 310
+    assert future_rows(encoder, dated[::-1], 3).variables["lags(x, 2)"][2, 0] == 310
     with pytest.raises(DataError, match="must continue the fitted series"):
-        encoder.encode_future(dated.shift(1, "D"), 3)
+        future_rows(encoder, dated.shift(1, "D"), 3)
 
 
 def test_new_rows_whose_index_runs_backwards_warn():

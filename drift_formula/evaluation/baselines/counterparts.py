@@ -194,6 +194,8 @@ class Counterparts:
                 self._add_variable(term.label, name)
             else:
                 self.smooths.append(TermSpec(term.label, "s", (name,)))
+        for lags in (x for x in term.lag_inputs if x not in (*self.part.special, *self.kept)):
+            self.ridge(lags)
         self.omits.append(f"{term.label} (made {'additive' if self.penalised else 'linear'})")
 
     def random(self, term: TermSpec) -> None:

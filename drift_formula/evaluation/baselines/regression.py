@@ -16,6 +16,7 @@ from drift_formula.engine.optimise.optimiser import Estimate, Start, maximise, w
 from drift_formula.evaluation.baselines.counterparts import Counterparts, with_linear_variables
 from drift_formula.evaluation.scoring.rules import Categorical
 from drift_formula.exceptions import ConvergenceWarning, warn
+from drift_formula.families.rescaled import rescaled
 from drift_formula.fitting.build_design import build_design, by_class
 from drift_formula.fitting.dispersion import with_pearson_dispersion
 from drift_formula.fitting.model_design import ModelDesign
@@ -95,7 +96,9 @@ def classical_design(terms: Counterparts, model: ModelSpec, response: Response) 
     linear = dict.fromkeys(encoder.parts, ()) | {"location": rows.linear["location"]}
     sample = Sample(terms.sample.frame, encoder, replace(rows, linear=linear, response=response))
     # As in mgcv, random intercepts are coefficients with a ridge penalty.
-    design = build_design(sample, torch.Generator(), torch.device("cpu"), integrates=False)
+    design = build_design(
+        sample.as_modelled(), torch.Generator(), torch.device("cpu"), integrates=False
+    )
     return with_blocks(design, terms.blocks())
 
 
@@ -142,7 +145,7 @@ def fit_regression(terms: Counterparts, model: ModelSpec) -> FittedBaseline:
     def predict(rows: Dataset) -> Any:
         predictors = linear_predictors(design, estimate.theta, rows)
         predictors = {part: values[None, None] for part, values in predictors.items()}
-        predictive = design.family.distribution(rows, predictors, family_params)
+        predictive = rescaled(design.family.distribution(rows, predictors, family_params), rows)
         every, censored_ends = np.arange(len(rows)), (False, False)
         distribution = Distribution(predictive, every, len(rows), None, censored_ends)
         return Categorical(distribution.pmf(levels[:, None]).T) if len(levels) else distribution

@@ -23,12 +23,12 @@ def autocorrelation(residuals: np.ndarray, periods: np.ndarray, sample: Sample) 
     """
     encoder = sample.encoder
     outcomes, terms = {*encoder.reads(*encoder.formula.response.outcomes)}, encoder.formula.terms
-    lagged = [term for term in terms if term.lags and outcomes & {*encoder.reads(*term.arguments)}]
-    if lagged and len(lagged) == len(terms):
+    lagged = [x for x in encoder.lag_terms if outcomes & {*encoder.reads(*x.arguments)}]
+    if lagged and all(term in lagged or not term.arguments for term in terms):
         return
     totals = np.bincount(periods, residuals)
     products, squares, found = totals[1:] * totals[:-1], float(totals @ totals), []
-    for name, codes in _groups(sample):
+    for name, codes in () if encoder.series else _groups(sample):
         # The total of each group at each of its times, in order.
         cells, places = np.unique(codes * len(totals) + periods, return_inverse=True)
         sums, (group, period) = np.bincount(places, residuals), np.divmod(cells, len(totals))
@@ -38,6 +38,7 @@ def autocorrelation(residuals: np.ndarray, periods: np.ndarray, sample: Sample) 
         if (rho := _correlation(within, size)) and not _correlation(products - own, squares):
             found.append((within.sum() / np.linalg.norm(within), rho, name))
     start = f"The residuals are autocorrelated along {encoder.time or 'the index'}"
+    start += f" within each {encoder.series}" if encoder.series else ""
     if found:
         _, rho, name = max(found)
         yield (

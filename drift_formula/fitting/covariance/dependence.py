@@ -21,6 +21,8 @@ from drift_formula.exceptions import DataError
 from drift_formula.formula.spelling import quoted
 
 _FEW_CLUSTERS = 10  # the t quantile of a 95% interval is then 15% above the normal one
+# With so many series, clustering by series allows for any autocorrelation without a model of it.
+_MANY_SERIES = 10
 _FEW_TIMES = 30  # an autocorrelation then has a standard error of 0.2
 
 
@@ -90,7 +92,7 @@ class Dependence:
     clusters : dict of ndarray
         Each row's cluster code, for each column of clusters.
     periods : ndarray, optional
-        The rank of each row's time.
+        The rank of each row's time. Each of several series has ranks of its own.
     serial : bool
         Whether the standard errors allow for autocorrelation.
     maxlags : int, optional
@@ -131,7 +133,16 @@ class Dependence:
             )
         if sample.encoder.sampled and not serial and len(groups) < 2:
             survey = SurveyDesign.of(sample, next(iter(groups), None), strata)
-        return cls(clusters, _periods(sample, serial), serial, maxlags, survey, strata)
+        periods, name = _periods(sample, serial), sample.encoder.series
+        if name is None or periods is None:
+            return cls(clusters, periods, serial, maxlags, survey, strata)
+        codes = sample.labels(name)
+        if serial and maxlags is None and codes.max() + 1 >= _MANY_SERIES:
+            return cls.of(sample, [name], None, False, None)
+        # The series are put end to end, with empty periods between them that no product spans.
+        places = np.unique(codes * (periods.max() + 1) + periods, return_inverse=True)[1]
+        periods = places + codes * ((maxlags or 0) if serial else 1)
+        return cls(clusters, periods, serial, maxlags, survey, strata)
 
     @property
     def grouped(self) -> bool:
@@ -217,7 +228,7 @@ def _periods(sample: Sample, needed: bool) -> np.ndarray | None:
         times = encoder.column_values(sample.frame, encoder.time)[kept]
     elif isinstance(index, TIME_INDEXES):
         times = index[kept]
-    elif not needed:
+    elif not (needed or encoder.series):
         return None
     periods = pd.factorize(times, sort=True)[0]
     if needed and (periods.min() < 0 or periods.max() < 2):
