@@ -12,7 +12,6 @@ from drift_formula import limits
 from drift_formula.data.columns import Column, name_rows, to_factor
 from drift_formula.data.dataset import Dataset, Factor
 from drift_formula.data.encoder import Encoder
-from drift_formula.data.history import History
 from drift_formula.data.model_frame import ModelFrame
 from drift_formula.data.model_matrix import (
     FactorCoding,
@@ -30,20 +29,19 @@ from drift_formula.data.notes import (
     write_notes,
 )
 from drift_formula.data.response_coding import check_informative, require_each_cause
-from drift_formula.data.scaling import Scaling
+from drift_formula.data.scaling_choice import with_scaling
 from drift_formula.data.selection import Selection, incomplete_columns, select_rows
 from drift_formula.data.specification import Specification, specify
 from drift_formula.data.stacked import warn_if_stacked
 from drift_formula.data.table import Table, as_frame, raw_column
 from drift_formula.data.weights import check_frequencies
 from drift_formula.engine.design.layout import full_label
-from drift_formula.exceptions import DataError, DataWarning, FormulaError, MissingRowsError, warn
+from drift_formula.exceptions import DataError, FormulaError, MissingRowsError
 from drift_formula.formula.expressions import Context
 from drift_formula.formula.models import ModelSpec
 from drift_formula.formula.spelling import quoted, shorten
 
 T = TypeVar("T")
-_UNEQUAL = 0.2  # a loss of log-likelihood per row, as when half the sigmas are 2.5 times the rest
 
 
 @dataclass(frozen=True)
@@ -160,46 +158,13 @@ def _learn(specification: Specification, table: Table, again: bool = False) -> S
     if (history := selection.history) is not None:
         if not again:
             warn_if_stacked(specification, table.frame, history)
-        encoder, rows = _with_scaling(encoder, rows, history, again)
+        encoder, rows = with_scaling(encoder, rows, history, again)
         encoder = replace(encoder, tail=history.end(encoder.history_length, table.frame.index))
     references = {part: describe_reference(encoder, rows, part) for part in specification.parts}
     encoder = replace(encoder, incomplete=incomplete, references=references)
     notes = write_notes(encoder, data, selection, missing_counts)
     notes += (encoder.scaling.note,) if encoder.scaling else ()
     return Sample(table.frame, replace(encoder, notes=notes), rows)
-
-
-def _with_scaling(
-    encoder: Encoder, rows: Dataset, history: History, quiet: bool
-) -> tuple[Encoder, Dataset]:
-    """Return the encoder and the rows with the scaling that the lagged response needs, if any."""
-    response, several, model = encoder.formula.response, encoder.series is not None, encoder.model
-    way = model.scales_series(several)
-    scaling = Scaling(
-        response.arguments[0], encoder.longest_window, way == "by logs", model.outcome == "count"
-    )
-    # An offset, or an effect that varies along the response, is in the response's own units.
-    in_units = (
-        s.traits.varies or s.traits.enters == "offset" for s in encoder.formula.location.special
-    )
-    unscalable = way == "linearly" and any(in_units)
-    checked = several and model.outcome == "real" and not quiet
-    labels = scaling.labels(encoder.lag_terms)
-    if response.kind != "plain" or not labels or unscalable or not (way or checked):
-        return encoder, rows
-    sums = history.sums(scaling, rows.kept)
-    scaling = scaling.with_floors(sums)
-    if not scaling.logarithmic:
-        scaling, gain = scaling.chosen(rows, labels, sums)
-        if not way and gain > _UNEQUAL and len(encoder.formula.parts) == 1:
-            warn(
-                f"The series differ greatly in their spread, and {model.name} gives them all the "
-                "same. Use the model drift, which scales each by its recent values.",
-                DataWarning,
-            )
-    if not (way and scaling.changes_anything):
-        return encoder, rows
-    return replace(encoder, scaling=scaling), scaling.applied(rows, encoder.lag_terms, sums)
 
 
 def _learn_encoder(specification: Specification, data: ModelFrame, selection: Selection) -> Encoder:

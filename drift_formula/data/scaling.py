@@ -5,9 +5,7 @@ continuous response and its lags are taken from their recent mean and divided by
 Under a log link, the lags are log ratios to the recent mean, whose log is a further column.
 """
 
-import math
-from dataclasses import dataclass, replace
-from itertools import product
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -17,14 +15,12 @@ from drift_formula.formula.spec import TermSpec
 # A size of 0, as after a stretch of equal values, is raised by this share of a small typical one.
 _FLOOR = 0.1
 _LEAST_CHANGE = 1e-4  # the smallest size of the changes, relative to that of the values
-_ZERO_AMOUNT = 0.05  # what is added to an amount before its log, relative to the recent mean
-# The powers of the recent size of the values and of their changes that are tried as a divisor.
-_POWERS = ((0.0, 0.0), (1.0, 0.0), (0.0, 1.0), (0.5, 0.5), (0.5, 0.0), (0.0, 0.5))
-# The log-likelihood by which a fixed mean must beat a recent one. It is half the square of the 5%
-# critical value of the Dickey-Fuller test, whose null hypothesis is that there is no fixed mean.
-_FIXED_MEAN = 2.86**2 / 2
-_ANY_DIVISOR = 1.96**2 / 2  # and that by which a divisor must beat none
-_PILOT_ROWS, _PILOT_COLUMNS = 5000, 60  # of the least-squares fits by which the scaling is chosen
+# The share of the recent mean, and of one count, that is added to a lag before its log. It allows
+# zeros, and gives a lag the same weight in a large series as in a small one.
+_DAMPING = 0.5
+
+# The key of the offset that takes the autoregression of the frame out of the location again.
+AUTOREGRESSION = "autoregression of the frame"
 
 
 def contributions(values: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
@@ -67,6 +63,14 @@ class Scaling:
         What is added to those two means.
     ratio : float
         The typical ratio of the second to the first, for a window with a single value.
+    slopes : dict of ndarray
+        An autoregression on the scaled lags of each label, which is subtracted from the response
+        too. The transformation then describes the errors, and need not follow the lags' own range.
+    terms : tuple of str
+        Those of the labels that are terms of the location. An offset takes their autoregression out
+        of the location, so that their coefficients and tests are those of their whole effect.
+    precision : float
+        What that offset is multiplied by: 1 over the standard deviation of the errors.
     """
 
     expression: str
@@ -77,6 +81,9 @@ class Scaling:
     powers: tuple[float, float] = (0.0, 0.0)
     floors: tuple[float, float] = (0.0, 0.0)
     ratio: float = 1.0
+    slopes: dict[str, np.ndarray] = field(default_factory=dict)
+    terms: tuple[str, ...] = ()
+    precision: float = 1.0
 
     def _sizes(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean absolute value and the mean absolute change in each window."""
@@ -100,12 +107,12 @@ class Scaling:
         divisor = level ** self.powers[0] * change ** self.powers[1]
         return np.column_stack([self.centred * sums[0] / sums[2].clip(1), divisor])
 
-    def scaled(self, lags: np.ndarray, sums: np.ndarray) -> np.ndarray:
-        """Return the columns that stand for these lags of the response."""
-        if (frame := self.frame(sums)) is not None:
+    def scaled(self, lags: np.ndarray, sums: np.ndarray, frame: np.ndarray | None) -> np.ndarray:
+        """Return the columns that stand for these lags of the response, given their `frame`."""
+        if frame is not None:
             return (lags - frame[:, :1]) / frame[:, 1:]
         level = self._sizes(sums)[0][:, None]
-        least = 1.0 if self.counts else _ZERO_AMOUNT * level
+        least = _DAMPING * (level + self.counts)
         return np.log(np.column_stack([(lags.clip(0) + least) / (level + least), level]))
 
     def labels(self, lags: list[TermSpec]) -> list[str]:
@@ -114,33 +121,14 @@ class Scaling:
 
     def applied(self, rows: Dataset, lags: list[TermSpec], sums: np.ndarray) -> Dataset:
         """Return the rows with their lags scaled, and with the frame of their response."""
-        scaled = {label: self.scaled(rows.numbers(label), sums) for label in self.labels(lags)}
-        return replace(rows, variables=rows.variables | scaled, frame=self.frame(sums))
-
-    def chosen(self, rows: Dataset, labels: list[str], sums: np.ndarray) -> tuple["Scaling", float]:
-        """Return the centring and divisor that suit the rows best, and their gain per row.
-
-        Each is judged by a least-squares fit to the lags with these ``labels`` and to the numeric
-        covariates. The criterion is Laplace's log-likelihood, which a few outliers do not decide.
-        """
-        chosen = slice(None, None, len(rows) // _PILOT_ROWS + 1)
-        rows, sums = rows.take(chosen), sums[:, chosen]
-        most, y = min(_PILOT_COLUMNS, max(len(rows) // 4, 1)), rows.outcomes.value
-        lags = np.column_stack([rows.numbers(label) for label in labels])[:, :most]
-        others = _covariates(rows)[:, : most + 1]
-
-        def score(scaling: Scaling) -> float:
-            centre, divisor = np.asarray(scaling.frame(sums)).T
-            columns, scaled = np.column_stack([scaling.scaled(lags, sums), others]), y - centre
-            columns /= np.abs(columns).max(0).clip(1e-300)
-            residuals = scaled / divisor - columns @ np.linalg.lstsq(columns, scaled / divisor)[0]
-            return -len(y) * math.log(np.abs(residuals).mean() + 1e-300) - np.log(divisor).sum()
-
-        each = [replace(self, centred=c, powers=p) for c, p in product((False, True), _POWERS)]
-        scores = np.array([score(scaling) for scaling in each])
-        priors = [_FIXED_MEAN * x.centred - _ANY_DIVISOR * any(x.powers) for x in each]
-        best = int((scores + priors).argmax())
-        return each[best], float(scores[best] - scores[0]) / len(y)
+        frame = self.frame(sums)
+        found = {x: self.scaled(rows.numbers(x), sums, frame) for x in self.labels(lags)}
+        if frame is not None:
+            parts = {x: found[x] @ slopes for x, slopes in self.slopes.items() if x in found}
+            frame[:, 0] += frame[:, 1] * sum(parts.values())
+            restored = (self.precision * part for x, part in parts.items() if x in self.terms)
+            found[AUTOREGRESSION] = -sum(restored, np.zeros(len(rows)))
+        return replace(rows, variables=rows.variables | found, frame=frame)
 
     @property
     def changes_anything(self) -> bool:
@@ -165,10 +153,3 @@ class Scaling:
             f"{self.expression} is {', and '.join(steps)}, {recent}, and so are its lags. Effects "
             "are on that scale, and predictions in the original units."
         )
-
-
-def _covariates(rows: Dataset) -> np.ndarray:
-    """Return a constant, and the location's numeric covariates with their missing values at 0."""
-    linear = [block.dense() for block in rows.linear["location"] if block.numeric]
-    numbers = [x for x in rows.variables.values() if isinstance(x, np.ndarray) and x.ndim == 1]
-    return np.nan_to_num(np.column_stack([np.ones(len(rows)), *linear, *numbers]))

@@ -11,6 +11,7 @@ import torch
 
 from drift_formula.data import Dataset, Encoder, Sample
 from drift_formula.data.notes import averaged_factors
+from drift_formula.data.scaling import AUTOREGRESSION
 from drift_formula.families.catalogue import family_of
 from drift_formula.families.family import Family, Setup
 from drift_formula.fitting.model_design import ModelDesign
@@ -63,6 +64,8 @@ def build_design(
             blocks[part] += tuple(Intercepts.of(term).on(rows) for term in flow_terms)
         blocks[part] = tuple(sorted(blocks[part], key=lambda block: block.term.varies))
         offsets = tuple(s.arguments[0] for s in terms.special if s.traits.enters == "offset")
+        if part == "location" and encoder.scaling and encoder.scaling.terms:
+            offsets += (AUTOREGRESSION,)
         means = (np.average(rows.numbers(name), weights=rows.weights) for name in offsets)
         bare[part] = Predictor(
             (), family.unit(part), offsets, float(sum(means)) if centred else 0.0

@@ -68,8 +68,9 @@ class OtherTerms:
 
     @cached_property
     def inputs(self) -> dict[str, frozenset[str]]:
-        """The data columns that each of the network's arguments reads."""
-        return {x: frozenset(self.encoder.reads(x)) for x in self.network.term.inputs.arguments}
+        """The data columns that each of the network's arguments reads in the row itself."""
+        lags, names = {x.label for x in self.encoder.lag_terms}, self.network.term.inputs.arguments
+        return {x: frozenset(() if x in lags else self.encoder.reads(x)) for x in names}
 
     @cached_property
     def features(self) -> InputMatrix:
