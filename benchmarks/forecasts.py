@@ -120,9 +120,7 @@ def boosted(past: pd.DataFrame, panel: Panel) -> np.ndarray:
         size = recent.mean(1, keepdims=True) + 0.01 * y[series].mean(1, keepdims=True) + 1e-9
         same = y[series[:, None], (origin + step)[:, None] - earlier]
         seasons = [(origin + step) % cycle for cycle in panel.cycles]
-        return np.column_stack([recent[:, :season] / size, same / size, step, *seasons]), size[
-            :, 0
-        ]
+        return np.column_stack([recent[:, :season] / size, same / size, step, *seasons]), size[:, 0]
 
     rng, count = np.random.default_rng(0), min(4 * y.size, 100_000)
     series, step = rng.integers(len(y), size=count), rng.integers(1, panel.steps + 1, count)

@@ -72,10 +72,11 @@ class _Pilot(NamedTuple):
 
     @classmethod
     def of(cls, rows: Dataset, labels: list[str], sums: np.ndarray) -> "_Pilot":
-        count = 4 * _ROWS
-        chosen = np.random.default_rng(0).permutation(len(rows))[:count]
-        rows = rows.take(chosen) if len(rows) > _ROWS else rows
-        sums = sums[:, chosen] if sums.shape[1] > _ROWS else sums
+        """Leave out the rows of a flat stretch, on which a small divisor would gain without end."""
+        moving = (rows.numbers(labels[0])[:, :2] != rows.outcomes.value[:, None]).any(1)
+        chosen = np.flatnonzero(moving | (moving.sum() < 2))
+        chosen = np.random.default_rng(0).permutation(chosen)[: 4 * _ROWS]
+        rows, sums = rows.take(chosen), sums[:, chosen]
         linear = [block.dense() for block in rows.linear["location"] if block.numeric]
         numbers = [x for x in rows.variables.values() if isinstance(x, np.ndarray) and x.ndim == 1]
         others = np.column_stack([np.ones(len(rows)), *linear, *numbers])[:, : len(rows) // 4 + 1]

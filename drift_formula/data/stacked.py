@@ -45,7 +45,7 @@ def _signs(columns: list[pd.Series], history: History) -> Iterator[tuple[str, st
             if np.array_equal(np.flatnonzero(np.diff(values) <= 0), ends):
                 yield f"{other.name} starts again with each {label.name}", repr(label.name)
         for each in (pd.Series(each) for each in changes):
-            if each[ends].median() > _JUMP * each.mean() > 0:
+            if each[ends].median() > _JUMP * each[each > 0].median():
                 yield f"the values jump with each {label.name}", repr(label.name)
     for dates in (each for each in ordered if kind_held(each) == "date"):
         if not dates.is_monotonic_increasing and dates.dropna().duplicated().mean() > 1 / 3:

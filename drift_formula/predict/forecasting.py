@@ -130,12 +130,12 @@ class _Paths:
 def _warn_if_range_is_left(fit: FittedModel, paths: pd.DataFrame, low: float, high: float) -> None:
     """Warn if the median forecast of a classical autoregression leaves the range of its data.
 
-    It assumes a variance that does not grow with the series. A response that is already transformed
-    is assumed to be on a suitable scale.
+    It assumes a variance that does not grow with the series, as that of a positive one usually
+    does. A response that is already transformed is assumed to be on a suitable scale.
     """
     encoder = fit.encoder
     y = encoder.formula.response.arguments[0]
-    if encoder.model.scales_series(encoder.series is not None) or not bare_name(y):
+    if encoder.series or encoder.model.scales_series(False) or not bare_name(y) or low < 0:
         return
     medians = paths.median(axis="columns")
     if len(outside := medians.index[(medians < low) | (medians > high)]):

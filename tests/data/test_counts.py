@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 from drift_formula import DataError, FormulaError
 from drift_formula.data import prepare
+from drift_formula.data.future import Future
 from drift_formula.distributions.binomial import Binomial
 
 HERDS = pd.DataFrame({"k": [0, 2, 5, 1], "n": [3, 4, 5, 9], "x": [0.5, 1, 2, 4]}, list("abcd"))
@@ -101,11 +102,11 @@ def test_new_rows_have_trials_where_their_frame_does():
 
 def test_a_forecast_needs_the_future_trials():
     encoder = prepare("Binomial(k, n) ~ lags(k / n, 1) + lags(n, 1)", HERDS).encoder
-    rows = encoder.encode_future({"n": [6, 7]}, 2)
+    rows = Future.of(encoder, encoder.tail, {"n": [6, 7]}, 2).rows
     assert_array_equal(rows.trials, [6, 7])
     assert list(rows.variables) == ["lags(n, 1)"]
     with pytest.raises(DataError, match="future values of 'n'"):
-        encoder.encode_future(None, 1)
+        Future.of(encoder, encoder.tail, None, 1)
 
 
 def test_equal_counts_are_refused_only_on_a_bound():

@@ -60,16 +60,16 @@ def test_a_stretch_of_zeros_does_not_let_the_scale_collapse(series):
     assert results.log_score(outage[192:], uncertainty=True) > -10
 
 
-@pytest.mark.parametrize("model", ["drift", "normal"])
-def test_a_series_that_outgrows_its_range_is_told_to_take_logs(model):
+def test_a_series_may_outgrow_its_range_under_drift_and_normal_is_told_so():
     rng, month = np.random.default_rng(0), np.arange(132)
     y = 100 * np.exp(month / 80 + np.sin(month * np.pi / 6) / 5 + rng.normal(0, 0.03, 132))
-    with pytest.warns(DataWarning, match=r"leaves the range.*log\(y\)") as caught:
-        drift(f"y | lags(y, 13) ~ {model}", {"y": y[:120]}).fit().forecast(12)
+    with pytest.warns(DataWarning, match="leaves the range.*use the model drift") as caught:
+        drift("y | lags(y, 13) ~ normal", {"y": y[:120]}).fit().forecast(12)
     assert [warning.filename for warning in caught] == [__file__]
-    logged = drift(f"log(y) | lags(log(y), 13) ~ {model}", {"y": y[:120]}).fit()
-    low, high = np.exp(logged.forecast(12).quantiles([0.025, 0.975]).to_numpy().T)
+    forecast = drift("y | lags(y, 13) ~ drift", {"y": y[:120]}).fit().forecast(12)
+    low, high = forecast.quantiles([0.025, 0.975]).to_numpy().T
     assert ((low < y[120:]) & (y[120:] < high)).sum() >= 11
+    assert (high / low).max() < 1.3
 
 
 def test_a_saved_model_keeps_its_holidays(series, tmp_path):

@@ -1,6 +1,7 @@
 """Checks of a converged fit, for reasons why its results may mislead."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -51,8 +52,9 @@ class Totals(NamedTuple):
         rows = design.rows
 
         def fitted() -> PredictiveDistribution:
-            if fit.groups or fit.joint or any(fit.is_trained(p.term) for p in fit.layout):
-                return fit.distribution(rows, quiet=True)
+            # The standard errors rest on the distribution without the shape of any joint term.
+            if fit.groups or any(fit.is_trained(p.term) for p in fit.layout):
+                return replace(fit, joint=None).distribution(rows, quiet=True)
             eta = design.row_sum.eta(fit.theta.to(design.device))
             absent = 0 * eta["location"]
             predictors = {part: eta.get(part, absent).cpu()[None, None] for part in fit.predictors}
