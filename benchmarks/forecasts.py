@@ -48,7 +48,7 @@ PANELS = {
     "electricity": Panel(
         {
             "drift": f"y | {HOURLY} ~ drift",
-            "drift, network": f"y | {HOURLY} + deep({HOURLY}, hour) | nb(hour, period=24) ~ drift",
+            "drift, network": f"y | {HOURLY} + deep(lags(y, 168), hour, C(weekday)) ~ drift",
         },
         (24, 168),
         24,

@@ -18,7 +18,6 @@ from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.exceptions import ConvergenceWarning, DataWarning, warn
 from drift_formula.fitted.base import cluster_columns
 from drift_formula.fitted.competing_risks import CompetingRisksModel
-from drift_formula.fitted.group_effects import by_factor
 from drift_formula.fitted.lazy import Lazy
 from drift_formula.fitted.model import FittedModel, of_cause
 from drift_formula.fitted.views import describe_terms
@@ -301,12 +300,11 @@ def _robust_kind(
     """Return the summary's name for the robust covariance, or "" for a model-based one.
 
     If a ``joint`` term has ``reshaped`` the distribution, the likelihood of the other terms is
-    known to be wrong. With random effects, the rows are not independent units for a sandwich.
+    known to be wrong.
     """
     if dependence.description:
         return dependence.description
-    wrong = design.family.needs_sandwich or (reshaped and not by_factor(design.layout))
-    if wrong and options.cov_type != "HC3":
+    if (design.family.needs_sandwich or reshaped) and options.cov_type != "HC3":
         return "sandwich"
     return "" if options.cov_type == "nonrobust" else f"robust ({options.cov_type})"
 

@@ -310,6 +310,10 @@ class PredictiveDistribution:
         """Return the cumulative incidence at y of the cause with this index."""
         return -self.logsf(y).expm1()
 
+    def share(self, part: str) -> Tensor:
+        """Return the probability of the class of rows, such as zeros, that a parameter models."""
+        return self.predictors[part].sigmoid().mean(0)
+
     def proportion(self) -> Tensor:
         """Return the probability of success in one trial of a binomial response."""
         raise ValueError("Only a Binomial(successes, trials) response has a proportion.")

@@ -22,6 +22,7 @@ from drift_formula.engine.row_sum import Predictors
 from drift_formula.families.distribution import PredictiveDistribution, mix
 from drift_formula.families.hazards.distribution import DerivedDistribution
 from drift_formula.families.quantile_search import searched_quantile
+from drift_formula.families.zeros.distribution import Hurdle
 
 _NORMAL = BASES["normal"]
 # Links whose latent values serve as the scores. A wide component would make Pareto tails heavier.
@@ -190,6 +191,11 @@ class Reshaped(DerivedDistribution):
     def half_deviance(self, response: Response) -> Tensor:
         return self.inner.half_deviance(response)
 
+    def share(self, part: str) -> Tensor:
+        """A hurdle's zeros are all the zeros, whose probability the mixture changes."""
+        hurdle = isinstance(self.inner, Hurdle)
+        return self.logcdf(real([[0.0]])).exp() if hurdle else self.inner.share(part)
+
     def proportion(self) -> Tensor:
         self.inner.proportion()  # which raises unless the response is binomial
         return self.moment(1)[None] / self.largest
@@ -211,7 +217,7 @@ class Reshaped(DerivedDistribution):
         )
 
     def moment(self, order: int, about: Tensor | float = 0.0) -> Tensor:
-        if self.support.exponential:  # where it may be infinite
+        if self.support.exponential or self.inner.closed_moments:  # where it may be infinite
             return super().moment(order, about)
         return self.restricted_moment(real([[math.inf]]), order, about)[0]
 

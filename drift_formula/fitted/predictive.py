@@ -1,6 +1,7 @@
 """The predictive distributions of a fitted model, and the posterior draws that they mix over."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -31,6 +32,7 @@ from drift_formula.fitted.group_effects import (
     new_group_spreads,
     spread_slopes,
 )
+from drift_formula.terms.joint import LOCATION
 from drift_formula.terms.predictor import constraints_of
 from drift_formula.terms.varying import Varying
 
@@ -233,7 +235,14 @@ def _reshaped(
     """Return the distribution with the shape that any ``joint`` term has learnt."""
     if fit.joint is None:
         return distribution
+    rows = with_location(fit, rows) if LOCATION in fit.joint.inputs.arguments else rows
     return Reshaped.of(distribution, fit.joint.mixture(rows, tape))
+
+
+def with_location(fit: "FittedModel", rows: Dataset) -> Dataset:
+    """Return the rows with their estimated location, without random effects, as a variable."""
+    values = fit.predictors["location"].evaluate(rows, fit.theta[fit.layout.span("location"), None])
+    return replace(rows, variables=rows.variables | {LOCATION: values[:, 0].numpy()})
 
 
 def _collinear(fit: "FittedModel", rows: Dataset) -> Iterator[str]:

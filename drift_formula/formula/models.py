@@ -231,6 +231,11 @@ class ModelSpec:
         """Whether its effects are hazard or odds ratios to a baseline that is estimated."""
         return self.base in ("logistic", "gumbel_min") and not self.has_intercept
 
+    @property
+    def has_normal_tails(self) -> bool:
+        """Whether the response's tails fall as fast as a normal distribution's."""
+        return (self.base, self.outcome) == ("normal", "real") and not self.zero
+
     def scales_series(self, several: bool) -> str:
         """Return how it can measure a series against its recent values, if there are ``several``.
 

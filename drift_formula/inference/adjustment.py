@@ -25,7 +25,8 @@ def adjustment_notes(fit: FittedModel, encoder: Encoder) -> Iterator[str]:
         else:
             yield (
                 f"{spec.label} raises the mean log-likelihood of held-out rows by "
-                f"{fit.joint.gain:.2g}. It changes predictions, and no coefficient or effect."
+                f"{fit.joint.gain:.2g}. It changes predictions and their contrasts. The "
+                "coefficients and partial effects are those of the model without it."
             )
     for placed in () if fit.method == "adam" else fit.layout:
         if not isinstance(network := placed.term, Deep):

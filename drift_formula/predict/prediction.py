@@ -96,6 +96,9 @@ class Prediction:
         which = self._request.which
         if which == "mean":
             return mean_of(level_numbers(self._fit.encoder))
+        reshaped = self._fit.joint and which in self._fit.encoder.parts
+        if reshaped and parameters_of(self._fit.family.model)[which].is_share:
+            return self._request.quantity
         if which in self._fit.encoder.parts:
             return _predictor(self._fit, which)
         return self._request.quantity

@@ -217,9 +217,7 @@ def incidence_of(cause: int) -> Quantity:
 
 def _share(part: str) -> Quantity:
     """Return a parameter that is the probability of a class of rows as a quantity."""
-    return _bounded(
-        "", lambda c, _: c.predictors[part].sigmoid().mean(0), lambda c, _: (0, 1), False
-    )
+    return _bounded("", lambda c, _: c.share(part), lambda c, _: (0, 1), False)
 
 
 QUANTILE = Quantity("probabilities", _quantile, quantile_link, lambda c, z, _: c.at_latent(z))

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from drift_formula.data.dataset import Dataset
 from drift_formula.distributions.normal_mixture import NormalMixture
-from drift_formula.distributions.support import Support
 from drift_formula.engine.device import real
 from drift_formula.engine.tape import Tape
+from drift_formula.formula.models import ModelSpec
 from drift_formula.formula.spec import TermSpec
 from drift_formula.storage.forms import PLAIN, Fields, plain
 from drift_formula.terms.deep import PERCEPTRONS, scaled_inputs
@@ -22,8 +22,9 @@ MEMBERS, COMPONENTS = 4, 4
 UNITS = (32, 32)
 # The range of a component's standard deviation, where that of all the normal scores is 1. The lower
 # end bounds the likelihood, which a component could otherwise raise by closing in on single rows.
-# The upper end is small if the response may grow faster than its score, as its mean would explode.
-_NARROWEST, _WIDEST, _WIDEST_ON_A_LINE = 0.01, 3.0, 30.0
+# Above 1 it would make a tail heavier, so only normal tails keep their moments under the upper end.
+_NARROWEST, _WIDEST = 0.01, 30.0
+LOCATION = "fitted location"  # the key of a further input
 _OUTLIERS = 1e-7  # the weight of a fixed component of the greatest width
 # The share of the variance that lies between the components at the start. They must differ in
 # order to learn different things.
@@ -68,15 +69,16 @@ class Joint:
 
     @classmethod
     def untrained(
-        cls, spec: TermSpec, rows: Dataset, support: Support, generator: torch.Generator
+        cls, spec: TermSpec, rows: Dataset, model: ModelSpec, generator: torch.Generator
     ) -> "Joint":
-        inputs = ScaledInputs.learn(spec.network_inputs, rows)
+        """Return the term. The fitted location is one of its inputs if the rows have it."""
+        names = (*spec.network_inputs, *[LOCATION] * (LOCATION in rows.variables))
+        inputs = ScaledInputs.learn(names, rows)
         sizes = {"members": MEMBERS, "outputs": 3 * COMPONENTS, "waves": 0}
         ensemble = Perceptrons.random(
             inputs, rows, generator, units=UNITS, activation="silu", **sizes
         )
-        widest = _WIDEST if support.exponential or support.discrete else _WIDEST_ON_A_LINE
-        return cls(spec.label, inputs, ensemble, widest)
+        return cls(spec.label, inputs, ensemble, _WIDEST if model.has_normal_tails else 1.0)
 
     @torch.no_grad()
     def outputs(self, rows: Dataset) -> Tensor:

@@ -165,3 +165,45 @@ def test_drift_gives_a_wild_value_a_moderate_log_score():
     assert_allclose(law.isf(law.sf(y[4:])), y[4:], rtol=1e-5)
     area = integrate.quad(lambda t: law.pdf(t)[0], 8, 300, epsabs=0)[0]
     assert area == pytest.approx(law.sf(8)[0], rel=1e-4, abs=0)
+
+
+@pytest.mark.parametrize("model", ["loglogistic", "gev", "student", "lognormal"])
+def test_a_heavy_tailed_family_keeps_its_mean(model):
+    rows = branches("crossing", 1500)[0].eval("y = exp(y / 2)")
+    results = drift(f"y | joint(x1) ~ {model}", rows).fit()
+    assert results.fitted_model.joint
+    assert_allclose(results.predict(NEW, "mean"), np.cosh(NEW.x1 / 2), rtol=0.1)
+
+
+def test_standard_errors_beside_random_effects_allow_for_the_shape():
+    rng, n = np.random.default_rng(0), 1000
+    rows = pd.DataFrame({"x": rng.random(n), "g": rng.integers(30, size=n), "t": np.arange(n) % 2})
+    means = np.where(rng.random(n) < rows.x, 12, 1) * rng.lognormal(0, 0.3, 30)[rows.g]
+    results = drift("y | t + joint(x) + (1 | g) ~ poisson", rows.assign(y=rng.poisson(means))).fit()
+    assert results.bse["t"] == pytest.approx(0.052, rel=0.2)  # its sd over simulations
+
+
+@pytest.mark.parametrize("model", ["gamma", "poisson"])
+def test_the_zeros_of_a_hurdle_follow_it(model):
+    rng, rows = np.random.default_rng(1), branches("crossing", 1500)[0]
+    positive = rng.random(len(rows)) < np.where(rows.x1.abs() < 1, 0.9, 0.4)
+    rows["y"] = positive * (
+        1 + rng.poisson(3 * np.exp(rows.y)) if model == "poisson" else np.exp(rows.y)
+    )
+    results = drift(f"y | joint(x1) ~ {model}(zero='hurdle')", rows).fit()
+    assert_allclose(results.predict(NEW[:2], "zero"), [0.6, 0.1], atol=0.12)
+
+
+def test_a_shift_by_another_variable_moves_both_modes():
+    rows = branches("crossing")[0].eval("t = x2 > 0").eval("y = y + 0.5 * t")
+    results, new = drift("y | t + joint(x1) ~ drift", rows).fit(), NEW[1:]
+    shifts = results.predict(new.assign(t=True)) - results.predict(new.assign(t=False))
+    assert_allclose(shifts, 0.5, atol=0.13)
+
+
+@pytest.mark.filterwarnings("ignore:.*(ties|never below)")
+def test_neither_copies_of_rows_nor_a_point_mass_pass_for_a_shape():
+    rows = branches("one mode", 300)[0]
+    assert not drift("y | x1 + joint(x1) ~ normal", pd.concat([rows] * 5)).fit().fitted_model.joint
+    heaped = branches("one mode", 2000)[0].assign(y=lambda d: d.y.clip(0))
+    assert drift("y | joint(x1) ~ drift", heaped).fit().predict(NEW[:1]).iloc[0] < 0.1

@@ -9,17 +9,21 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from drift_formula.data import Dataset, Encoder
+from drift_formula.data.dataset import distinct_rows
 from drift_formula.data.rounding import rounding_variances
 from drift_formula.distributions.normal_mixture import NormalMixture
-from drift_formula.engine.device import REAL, real
+from drift_formula.engine.device import REAL, real, whole
 from drift_formula.engine.optimise.optimiser import Estimate
 from drift_formula.families.reshaped import ScoreBounds, log_slopes
 from drift_formula.fitted.model import FittedModel
+from drift_formula.fitted.predictive import with_location
 from drift_formula.fitting.covariance.dependence import Dependence
 from drift_formula.fitting.model_design import ModelDesign, ProgressCallback
 from drift_formula.fitting.networks.adjusted_fit import GRID
@@ -36,6 +40,7 @@ _PATIENCE = 4  # checks without gain
 _SPARSITY = 0.3  # the strength of the penalty on inputs, relative to that of `deep`
 _MOST_LEVERAGE = 0.9  # a row that alone determines a coefficient has no residual to rescale
 _CELLS = 4_000_000  # gradients that are held at once
+_COPIES = 0.9  # the share of distinct rows that have a response of their own, if ties are copies
 _SHARES = 41  # candidates for the ensemble's share, evenly spaced in their log odds
 _STANDARD = NormalMixture(*torch.zeros(3, 1, 1, dtype=REAL, device="cpu"))
 
@@ -54,45 +59,87 @@ def fit_joint(
     if not estimate.covariance.isfinite().all():
         return None
     fitted = design.fitted(estimate, estimate.covariance, encoder, options.keywords())
-    rows, term = design.rows, Joint.untrained(spec, design.rows, design.family.support, generator)
-    units = SamplingUnits.of(design, dependence, fitted.encoder.sampled)
+    fitted, rows = fitted.with_terms(lambda term: cross_fitted(term, design.rows)), design.rows
+    # Other variables move the response along the flow, which stretches its modes unequally.
+    read = {*encoder.reads(*spec.arguments)}
+    others = (x for x in encoder.formula.location.terms if not x.traits.random)
+    if any(x.lags or not {*encoder.reads(*x.expressions)} <= read for x in others):
+        rows = with_location(fitted, rows)
+    term = Joint.untrained(spec, rows, encoder.model, generator)
+    units = SamplingUnits.of(design, dependence, encoder.sampled)
+    copies = _copies(rows, term) if units.clusters is None else None
+    units = units if copies is None else replace(units, clusters=copies)
     bounds, rounding = _scores(fitted, rows, units.copies)
     weights = real(rows.weights)
     if fitted.encoder.sampled:  # so that they add up to the effective sample size
         weights = weights * weights.sum() / weights.square().sum()
+    if copies is not None:  # which add no evidence
+        weights = weights * min((int(copies.max()) + 1) / float(weights.sum()), 1)
     folds, features = Folds.draw(units, term.ensemble.members, generator), term.inputs(rows)
     ensemble, device = term.ensemble.trainable(design.device), design.device
 
-    def log_ratios(outputs: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    def log_likelihoods(outputs: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
         """Return the log-likelihood of these rows, and of their surviving to any entry times."""
-        some = ScoreBounds(*(x if x is None else x[chosen].to(outputs.device) for x in bounds))  # type: ignore[arg-type]
-        errors = None if rounding is None else rounding[chosen].to(outputs.device)
+        fields: list[Any] = [x if x is None else x[chosen].to(device) for x in bounds]
+        some = ScoreBounds(*fields)
+        errors = None if rounding is None else rounding[chosen].to(device)
         mixture = components(outputs, term.widest)
         return some.log_mass(mixture, errors), some.log_at_risk(mixture)
 
     def losses(chosen: Tensor, held_out: Tensor, seed: torch.Generator | None) -> Tensor:
-        mass, at_risk = log_ratios(ensemble(features[chosen].to(device)), chosen)
+        mass, at_risk = log_likelihoods(ensemble(features[chosen].to(device)), chosen)
         return at_risk - mass if seed is None else (at_risk - mass).masked_fill(held_out, 0)
 
     given = features, folds, weights.to(device), losses, generator, on_progress
     train(ensemble, term.inputs, *given, noise=_SPARSITY, patience=_PATIENCE)
     term = replace(term, ensemble=ensemble.map(Tensor.cpu))
+    return _with_share(
+        term, components(term.outputs(rows), term.widest), bounds, rounding, folds, weights
+    )
 
-    # The logs of each member's likelihood ratios to the standard normal, as (2, members, rows).
-    mass, at_risk = log_ratios(term.outputs(rows), torch.arange(len(rows)))
-    mass = mass - bounds.log_mass(_STANDARD, rounding)
-    ratios = torch.stack([mass, (at_risk - bounds.log_at_risk(_STANDARD)).expand_as(mass)])
-    unseen, total = ratios[:, folds.member, folds.rows], float(weights.sum())
+
+def _copies(rows: Dataset, term: Joint) -> Tensor | None:
+    """Return a code for each row that its copies share, if there are any: they predict each other.
+
+    Rows are copies if a continuous response is tied almost only where the inputs are too.
+    """
+    response, features = rows.outcomes, term.inputs(rows)[torch.arange(len(rows))]
+    values = len(np.unique(response.lower))
+    if not response.exact.any() or (values == len(rows) and rows.weights.max() < 2):
+        return None
+    examples, codes = distinct_rows([response.lower, *features.numpy().T], len(rows), sort=False)
+    return whole(codes) if values > _COPIES * len(examples) else None
+
+
+def _with_share(
+    term: Joint,
+    each: NormalMixture,
+    bounds: ScoreBounds,
+    rounding: Tensor | None,
+    folds: Folds,
+    weights: Tensor,
+) -> Joint | None:
+    """Return the term with the best share for its members' mixtures, or None if it gains little.
+
+    On tied values, the gain must hold both with and without the penalty for their rounding.
+    """
+    total, at_risk = float(weights.sum()), bounds.log_at_risk(each) - bounds.log_at_risk(_STANDARD)
     # The standard normal keeps a share of at least 1 / n, so no row loses more than log n.
-    reach = math.log(max(total, 2))
-    odds = torch.linspace(-reach, reach, _SHARES, dtype=REAL)
-    gains = torch.stack([_mixed(unseen, x) @ (weights[folds.rows] * folds.shares) for x in odds])
+    odds = torch.linspace(-1, 1, _SHARES, dtype=REAL) * math.log(max(total, 2))
+    gains, by_piece = torch.full_like(odds, math.inf), weights[folds.rows] * folds.shares
+    for errors in [None] if rounding is None else [rounding, None]:
+        mass = bounds.log_mass(each, errors) - bounds.log_mass(_STANDARD, errors)
+        # The logs of each member's likelihood ratios to the standard normal, (2, members, rows).
+        ratios = torch.stack([mass, at_risk.expand_as(mass)])
+        unseen = ratios[:, folds.member, folds.rows]
+        gains = gains.minimum(torch.stack([_mixed(unseen, x) @ by_piece for x in odds]))
     gain, best = gains.max(0)
     if not gain > _EVIDENCE:
         return None
-    familiar = _mixed(ratios.logsumexp(1) - math.log(folds.members), odds[best]) @ weights
-    edf, share = max(float(familiar - gain), 0.0), float(odds[best].sigmoid())
-    return replace(term, share=share, gain=float(gain) / total, edf=edf)
+    familiar = _mixed(ratios.logsumexp(1) - math.log(folds.members), odds[best])
+    optimism = float(familiar @ weights - _mixed(unseen, odds[best]) @ by_piece)
+    share = float(odds[best].sigmoid())
+    return replace(term, share=share, gain=float(gain) / total, edf=max(optimism, 0.0))
 
 
 def _mixed(ratios: Tensor, odds: Tensor) -> Tensor:
@@ -109,7 +156,7 @@ def _scores(
     The scores lose their last digits, which vary with the number of threads. Random effects are
     drawn from their posterior, because their modes take up some of the noise.
     """
-    fitted = fitted.with_terms(lambda term: cross_fitted(term, rows)).with_drawn_groups(rows, 0)
+    fitted = fitted.with_drawn_groups(rows, 0)
     rows, step = fitted.family.as_fitted(rows)[0], _CELLS // (len(fitted.theta) + 1) + 1
     own, chunks = (
         real(rows.weights) / copies,
