@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from hypothesis import HealthCheck, event, given, settings
+from hypothesis import assume, HealthCheck, event, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
@@ -146,7 +146,7 @@ def fitted_cdf(formula, rows, new, **options):
 @quick(EXAMPLES // 4)
 @given(
     models,
-    st.lists(st.sampled_from([*TERMS[:-1], "strata(g)"]), max_size=2, unique=True),
+    st.lists(st.sampled_from([*TERMS[:-1], "joint(u)"]), max_size=2, unique=True),
     scales,
     st.integers(0, 999),
 )
@@ -154,6 +154,7 @@ def test_units_order_and_duplicates_against_weights_change_nothing(model, locati
     rows = make_rows(seed, 150)
     formula = write(model, location, [] if model[0] == "event" else scale)
     weighted, expected = fitted_cdf(formula, rows, rows, weights="w")
+    assume(weighted.fitted_model.joint is None)  # a network's folds are drawn by position
 
     def in_other_units(frame):
         return frame.assign(x=1e4 * frame.x + 1e6, z=frame.z / 1e3, u=frame.u - 50)

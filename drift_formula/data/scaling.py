@@ -143,13 +143,11 @@ class Scaling:
                 f"The lags of {self.expression} enter as log ratios to its mean {recent}, beside "
                 "the log of that mean."
             )
-        names = "its mean absolute value", "its mean absolute change"
-        factors = " times ".join(name for name, p in zip(names, self.powers, strict=True) if p)
-        root = "the square root of " * (0.5 in self.powers)
-        steps = ["measured from its mean"] * self.centred + [f"divided by {root}{factors}"] * bool(
-            factors
-        )
+        names = "mean absolute value", "mean absolute change"
+        sizes = " times its ".join(name for name, p in zip(names, self.powers, strict=True) if p)
+        divisor = "the square root of " * (0.5 in self.powers) + f"its {sizes}"
+        steps = ["centred at its mean"] * self.centred + [f"divided by {divisor}"] * bool(sizes)
         return (
-            f"{self.expression} is {', and '.join(steps)}, {recent}, and so are its lags. Effects "
-            "are on that scale, and predictions in the original units."
+            f"In each row, {self.expression} is {' and '.join(steps)} {recent}, and its lags "
+            "likewise. Effects are on that scale, and predictions are in the original units."
         )

@@ -121,8 +121,10 @@ class Deep(Term):
         """Return each member's output, with the shape (members, rows)."""
         features = self.inputs(rows)
         outputs = torch.empty(self.ensemble.members, len(rows), dtype=REAL)
+        # The built-in members are evaluated together, and a module's one after another.
+        copies = self.ensemble.members if isinstance(self.ensemble, Perceptrons) else 1
         try:
-            for some in features.chunks(torch.arange(len(rows))):
+            for some in features.chunks(torch.arange(len(rows)), copies):
                 outputs[:, some] = self.ensemble(features[some])[..., 0]
         except ModuleMismatchError as error:
             raise self._module_error(

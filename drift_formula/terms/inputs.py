@@ -158,9 +158,9 @@ class InputMatrix:
             variance += shares[rows] @ (self[rows] - mean).square()
         return mean, variance
 
-    def chunks(self, rows: Tensor) -> tuple[Tensor, ...]:
-        """Split ``rows`` along their last axis, so that each part's inputs take little memory."""
-        size = min(BATCH_VALUES // self.width, NETWORK_ROWS) // math.prod(rows.shape[:-1])
+    def chunks(self, rows: Tensor, copies: int = 1) -> tuple[Tensor, ...]:
+        """Split ``rows`` along their last axis, so that copies of a part take little memory."""
+        size = min(BATCH_VALUES // self.width, NETWORK_ROWS) // math.prod(rows.shape[:-1]) // copies
         return rows.split(max(size, 1), -1)
 
 

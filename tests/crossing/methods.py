@@ -341,6 +341,12 @@ def forecast(results, asked):
     assert results.forecast(2, future, paths=5).paths.notna().to_numpy().all()
 
 
+@checks("backtest", applies=lambda case: case.has("lags") and not case.hardships and case.size > 80)
+def backtest(results, asked):
+    table = results.backtest(2, origins=1, paths=20)
+    assert (table.dropna() >= 0).to_numpy().all() and len(table.dropna())
+
+
 @checks("save", "summary")
 def saving(results, asked):
     data, name = asked.case.seed % 2 == 0, asked.case.name

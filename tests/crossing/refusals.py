@@ -66,6 +66,12 @@ def _has_causes(case):
     return case.response.startswith("Causes")
 
 
+def _has_no_numbers_to_forecast(case):
+    levels = case.name in ("polr", "logit", "probit") and "Binomial" not in case.response
+    censored = case.response.startswith(("Surv", "Interval", "Causes"))
+    return levels or censored or case.name in ("multinomial", *PARTIAL_LIKELIHOODS, *QUASI)
+
+
 def _has_hurdle(case):
     return "hurdle" in case.model
 
@@ -149,6 +155,8 @@ REFUSALS = [
     Refusal(ALL, ["likelihood_ratio"], "search", _has("interactions("), certain=False),
     Refusal(ALL - {"polr"}, ["thresholds"], "polr"),
     Refusal({"polr"}, ["thresholds"], "joint", _has("joint("), certain=False),
+    # forecasting.md
+    Refusal(ALL, ["backtest"], "", _has_no_numbers_to_forecast),
     # averages.md, validation.md and comparison.md
     Refusal({"clogit"}, ["averages", "plot_average", "validation"], "clogit"),
     Refusal(

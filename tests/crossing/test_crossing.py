@@ -65,7 +65,7 @@ def test_a_model_answers_every_method_that_the_manual_gives_it(variant, monkeypa
     # Turning the report's figures into pixels would take as long as all the rest.
     monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
     answered, refused = set(), set()
-    needs = {"x": CHECKS, "lags(z, 2)": ["forecast"], "x + (1 | h)": ["random_terms"]}
+    needs = {"x": CHECKS, "lags(z, 2)": ["forecast", "backtest"], "x + (1 | h)": ["random_terms"]}
     for terms, names in needs.items():
         case = written(variant, {"location": terms})
         outcome = examine(case, partial(run_checks, names=names))
