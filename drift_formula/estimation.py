@@ -106,7 +106,7 @@ class RowsInMemory:
 
     def __init__(self, sample: Sample, options: Options) -> None:
         groups, serial = cluster_columns(options.groups), options.cov_type == "HAC"
-        self.sample, self.options = sample.as_modelled(), options
+        self.sample, self.options, self._unscaled = sample.as_modelled(), options, sample.rows
         self.dependence = Dependence.of(sample, groups, options.strata, serial, options.maxlags)
 
     def design(self) -> tuple[ModelDesign, torch.Generator]:
@@ -125,7 +125,7 @@ class RowsInMemory:
             fitted,
             counts=count_observations(self.sample),
             views=Lazy(describe_terms, self.sample, fitted.predictors),
-            fingerprints=Lazy(fingerprints, self.sample.rows, offsets),
+            fingerprints=Lazy(fingerprints, self._unscaled, offsets),
         )
 
 

@@ -5,7 +5,7 @@ import warnings
 
 import numpy as np
 import pandas as pd
-from hypothesis import assume, HealthCheck, event, given, settings
+from hypothesis import HealthCheck, assume, event, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 

@@ -30,7 +30,7 @@ def start_of(encoder: Encoder, history: Any = None) -> SeriesEnd:
         raise DataError("history has no rows.")
     clock = encoder.tail.clock if encoder.time else None
     found = History.of(encoder, encoder.table(frame, encoder.states), [*encoder.tail.values], clock)
-    return found.end(encoder.history_length, frame.index)
+    return found.end(encoder.history_length, frame.index, scaling=encoder.scaling)
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,8 @@ class Future:
         columns = [name for name in read if name not in (encoder.time, encoder.series)]
         frame = _future_frame(encoder, start, newdata, steps, columns)
         table, faults = encoder.table(frame, encoder.states), _short_histories(start, lags, steps)
-        for name in columns:
+        lagged = encoder.reads(*(spec.arguments[0] for spec in given))
+        for name in (x for x in columns if x in lagged or x not in encoder.incomplete):
             message = f"The future values of {name!r} in newdata include missing ones{{}}."
             message += f" Give it a row with a value for each of the {steps} steps."
             faults[message] = _in_any_step(table.missing([name]), steps, read[name])

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 
 from drift_formula import limits
+from drift_formula.data.breaks import Breaks
 from drift_formula.data.columns import Column, level_name, to_factor, to_numbers
 from drift_formula.data.dataset import Dataset
 from drift_formula.data.model_frame import ModelFrame
-from drift_formula.data.scaling import Scaling, window_sums
+from drift_formula.data.scaling import Scaling, row_sums, window_sums
 from drift_formula.data.series import (
     TimeAxis,
     read_shared_axis,
@@ -155,18 +156,37 @@ class History:
         limits.check_cells(len(kept), len(spec.chosen_lags), spec.label)
         return lag_matrix(self.values[spec.arguments[0]], self.places[kept], spec.chosen_lags)
 
-    def sums(self, scaling: Scaling, kept: np.ndarray) -> np.ndarray:
-        """Return the sums over each kept row's window."""
-        return window_sums(self.values[scaling.expression], self.places[kept], scaling.window)
+    def breaks(self, scaling: Scaling) -> Breaks:
+        return Breaks.of(self.values[scaling.expression], scaling.window, scaling.counts)
 
-    def end(self, length: int, index: pd.Index, lagged: Collection[str] = ()) -> SeriesEnd:
-        """Return the last ``length`` values of each series.
+    def measured(
+        self, rows: Dataset, lags: list[TermSpec], scaling: Scaling
+    ) -> tuple[Dataset, np.ndarray]:
+        """Return the rows and the sums over their windows, without what precedes a break."""
+        places, variables = self.places[rows.kept], dict(rows.variables)
+        sums = window_sums(self.values[scaling.expression], places, scaling.window)
+        marked, windows = self.breaks(scaling).windows(places)
+        sums[:, marked] = row_sums(windows)
+        for spec in (x for x in lags if marked.any() and x.arguments[0] == scaling.expression):
+            variables[spec.label] = values = rows.numbers(spec.label).copy()
+            values[marked] = windows[:, -np.array(spec.chosen_lags)]
+        return replace(rows, variables=variables), sums
+
+    def end(
+        self,
+        length: int,
+        index: pd.Index,
+        lagged: Collection[str] = (),
+        scaling: Scaling | None = None,
+    ) -> SeriesEnd:
+        """Return the last ``length`` values of each series, as any ``scaling`` sees them.
 
         One of several series ends at its last row with all its ``lagged`` values, by default all
         values. A table that was reshaped from wide to long has empty rows after that.
         """
         if self.names is None or self.clock is None:
-            values = {name: each[-length:].copy() for name, each in self.values.items()}
+            values = self._before(self.places.max(keepdims=True) + 1, length, scaling)
+            values = {name: each[0] for name, each in values.items()}
             return SeriesEnd(values, self.clock or row_time_axis(index))
         rows = np.flatnonzero(self.places >= 0)
         complete = ~np.isnan(
@@ -174,9 +194,18 @@ class History:
         ).any(0)
         rows = rows[np.lexsort((self.places[rows], complete, self.codes[rows]))]
         last = rows[np.diff(self.codes[rows], append=-1) != 0]
-        places = self.places[last, None] + np.arange(1 - length, 1)
-        values = {name: each[places] for name, each in self.values.items()}
+        values = self._before(self.places[last] + 1, length, scaling)
         return SeriesEnd(values, self.clock, self.names[self.codes[last]], self.times[last])
+
+    def _before(
+        self, places: np.ndarray, length: int, scaling: Scaling | None
+    ) -> dict[str, np.ndarray]:
+        earlier = places[:, None] + np.arange(-length, 0)
+        values = {name: each[earlier] for name, each in self.values.items()}
+        if scaling:
+            marked, windows = self.breaks(scaling).windows(places)
+            values[scaling.expression][marked] = windows
+        return values
 
 
 def with_lags(
@@ -188,7 +217,8 @@ def with_lags(
     )
     if scaling is None or scaling.expression not in history.values:
         return rows
-    return scaling.applied(rows, lags, history.sums(scaling, rows.kept))
+    rows, sums = history.measured(rows, lags, scaling)
+    return scaling.applied(rows, lags, sums)
 
 
 def series_codes(frame: pd.DataFrame, name: str | None) -> tuple[np.ndarray, pd.Index | None]:
@@ -201,7 +231,8 @@ def series_codes(frame: pd.DataFrame, name: str | None) -> tuple[np.ndarray, pd.
     found = to_factor(written).codes
     present, first, codes = np.unique(found, return_index=True, return_inverse=True)
     missing = int((present < 0).sum())
-    return codes - missing, pd.Index(written.iloc[first[missing:]].tolist(), name=name)
+    labels = written.iloc[first[missing:]].tolist()
+    return codes - missing, pd.Index(labels, name=name, tupleize_cols=False)
 
 
 def name_series(names: pd.Index, marked: np.ndarray | slice = slice(None)) -> str:

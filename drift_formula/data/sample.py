@@ -159,11 +159,12 @@ def _learn(specification: Specification, table: Table, again: bool = False) -> S
         if not again:
             warn_if_stacked(specification, table.frame, history)
         encoder, rows = with_scaling(encoder, rows, history, again)
-        encoder = replace(encoder, tail=history.end(encoder.history_length, table.frame.index))
+        tail = history.end(encoder.history_length, table.frame.index, scaling=encoder.scaling)
+        encoder = replace(encoder, tail=tail)
     references = {part: describe_reference(encoder, rows, part) for part in specification.parts}
     encoder = replace(encoder, incomplete=incomplete, references=references)
     notes = write_notes(encoder, data, selection, missing_counts)
-    notes += (encoder.scaling.note,) if encoder.scaling else ()
+    notes += encoder.scaling.notes(len(selection.kept) - len(rows)) if encoder.scaling else ()
     return Sample(table.frame, replace(encoder, notes=notes), rows)
 
 

@@ -105,7 +105,7 @@ DATA = Fields(
     scaling=Fields(
         Scaling,
         **plain("expression", "window", "logarithmic", "counts", "centred"),
-        **plain("powers", "floors", "ratio", "slopes", "terms", "precision"),
+        **plain("powers", "floor", "ratio", "slopes", "terms", "precision"),
     ),
 )
 

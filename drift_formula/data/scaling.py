@@ -12,8 +12,8 @@ import numpy as np
 from drift_formula.data.dataset import Dataset
 from drift_formula.formula.spec import TermSpec
 
-# A size of 0, as after a stretch of equal values, is raised by this share of a small typical one.
-_FLOOR = 0.1
+# The mean of k changes is raised by this over k, about as Student's quantiles exceed normal ones.
+_FEW_CHANGES = 1.5
 _LEAST_CHANGE = 1e-4  # the smallest size of the changes, relative to that of the values
 # The share of the recent mean, and of one count, that is added to a lag before its log. It allows
 # zeros, and gives a lag the same weight in a large series as in a small one.
@@ -26,20 +26,26 @@ AUTOREGRESSION = "autoregression of the frame"
 def contributions(values: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
     """Return what values add to the sums over a window, given their neighbours inside it.
 
-    The sums are of the values that are present, of their sizes and of 1, and then of the sizes of
-    the changes between neighbours and of 1.
+    The sums give the total and the number of the values that are present, of their sizes that are
+    not 0, and of the sizes of the changes between neighbours that are not 0.
     """
-    changes = np.abs(values - neighbours)
-    each = np.stack([values, np.abs(values), 0 * values + 1, changes, 0 * changes + 1])
+    sizes, changes = np.abs(values), np.abs(values - neighbours)
+    each = np.stack([values, 0 * values + 1, sizes, sizes > 0, changes, changes > 0])
     return np.where(np.isnan(each), 0.0, each)
 
 
 def window_sums(values: np.ndarray, places: np.ndarray, window: int) -> np.ndarray:
     """Return the summed `contributions` of the ``window`` values before each of some places."""
-    each, sizes = contributions(values, np.roll(values, 1)), (window,) * 3 + (window - 1,) * 2
+    each, sizes = contributions(values, np.roll(values, 1)), (window,) * 4 + (window - 1,) * 2
     # A cumulative sum would lose the digits of a small series that follows a large one.
     sums = (np.convolve(row, np.ones(size)) for row, size in zip(each, sizes, strict=True))
     return np.stack([total[places - 1] for total in sums])
+
+
+def row_sums(windows: np.ndarray) -> np.ndarray:
+    """Return the summed `contributions` of each row of values."""
+    before = np.column_stack([windows[:, :1], windows[:, :-1]])
+    return contributions(windows, before).sum(2)
 
 
 @dataclass(frozen=True)
@@ -58,11 +64,11 @@ class Scaling:
         Whether the recent mean is subtracted.
     powers : pair of float
         The divisor is the product of these powers of the mean absolute value and of the mean
-        absolute change.
-    floors : pair of float
-        What is added to those two means.
+        absolute change. Both leave out zeros.
+    floor : float
+        What stands for the first in a window of zeros.
     ratio : float
-        The typical ratio of the second to the first, for a window with a single value.
+        The typical ratio of the second to the first, for a window without a change.
     slopes : dict of ndarray
         An autoregression on the scaled lags of each label, which is subtracted from the response
         too. The transformation then describes the errors, and need not follow the lags' own range.
@@ -79,7 +85,7 @@ class Scaling:
     counts: bool = False
     centred: bool = False
     powers: tuple[float, float] = (0.0, 0.0)
-    floors: tuple[float, float] = (0.0, 0.0)
+    floor: float = 1.0
     ratio: float = 1.0
     slopes: dict[str, np.ndarray] = field(default_factory=dict)
     terms: tuple[str, ...] = ()
@@ -87,17 +93,22 @@ class Scaling:
 
     def _sizes(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean absolute value and the mean absolute change in each window."""
-        level = sums[1].clip(0) / sums[2].clip(1) + self.floors[0]
-        change = np.where(sums[4] > 0.5, sums[3].clip(0) / sums[4].clip(1), self.ratio * level)
-        return level, change + _LEAST_CHANGE * level + self.floors[1]
+        # The mean of a logarithmic model includes the zeros, as the mean that it predicts does.
+        level = sums[2] / sums[1 if self.logarithmic else 3].clip(1)
+        level = np.where((sums[3] > 0) & (level > 0), level, self.floor)
+        level = level + self.floor * (sums[3] > 0) if self.counts else level
+        change = np.where(sums[5] > 0, sums[4].clip(0) / sums[5].clip(1), self.ratio * level)
+        return level, change * (1 + _FEW_CHANGES / (sums[1] - 1).clip(1)) + _LEAST_CHANGE * level
 
-    def with_floors(self, sums: np.ndarray) -> "Scaling":
-        """Return the scaling with the floors and the ratio that suit these training windows."""
-        level, change = sums[1] / sums[2].clip(1), sums[3] / sums[4].clip(1)
-        least = [np.quantile(x[x > 0], 0.01) if (x > 0).any() else 1.0 for x in (level, change)]
-        floors = 0.5 / self.window if self.counts else _FLOOR * least[0], _FLOOR * least[1]
-        ratio = np.median((change / (level + floors[0]))[change > 0]) if change.any() else 1.0
-        return replace(self, floors=(float(floors[0]), float(floors[1])), ratio=float(ratio))
+    def with_floor(self, sums: np.ndarray) -> "Scaling":
+        """Return the scaling with the floor and the ratio that suit these training windows."""
+        if self.counts:
+            return replace(self, floor=0.5 / self.window)
+        level, change = self._sizes(sums)
+        floor = np.quantile(level[sums[3] > 0], 0.01) if sums[3].any() else 1.0
+        ratio = np.median((change / level)[sums[5] > 0]) if sums[5].any() else 1.0
+        floor /= self.window if self.logarithmic else 1  # as if it had one such value
+        return replace(self, floor=float(floor), ratio=float(ratio))
 
     def frame(self, sums: np.ndarray) -> np.ndarray | None:
         """Return the centre and the divisor of each row's response, as (rows, 2), if it has any."""
@@ -105,7 +116,7 @@ class Scaling:
             return None
         level, change = self._sizes(sums)
         divisor = level ** self.powers[0] * change ** self.powers[1]
-        return np.column_stack([self.centred * sums[0] / sums[2].clip(1), divisor])
+        return np.column_stack([self.centred * sums[0] / sums[1].clip(1), divisor])
 
     def scaled(self, lags: np.ndarray, sums: np.ndarray, frame: np.ndarray | None) -> np.ndarray:
         """Return the columns that stand for these lags of the response, given their `frame`."""
@@ -113,7 +124,8 @@ class Scaling:
             return (lags - frame[:, :1]) / frame[:, 1:]
         level = self._sizes(sums)[0][:, None]
         least = _DAMPING * (level + self.counts)
-        return np.log(np.column_stack([(lags.clip(0) + least) / (level + least), level]))
+        ratios = np.where(sums[3, :, None] > 0, (lags.clip(0) + least) / (level + least), 1.0)
+        return np.log(np.column_stack([ratios, level]))
 
     def labels(self, lags: list[TermSpec]) -> list[str]:
         """Return the labels of those of the lags that are of the response itself."""
@@ -134,9 +146,13 @@ class Scaling:
     def changes_anything(self) -> bool:
         return self.logarithmic or self.centred or any(self.powers)
 
+    def notes(self, left_out: int) -> tuple[str, ...]:
+        """Return sentences for the summary, given the number of rows that have no recent level."""
+        reason = f"Left out {left_out:,} rows in which a series stops, stands still or starts anew."
+        return (self._description, reason)[: 1 + bool(left_out)]
+
     @property
-    def note(self) -> str:
-        """A sentence for the summary."""
+    def _description(self) -> str:
         recent = f"over the last {self.window} steps"
         if self.logarithmic:
             return (

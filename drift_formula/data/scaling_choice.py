@@ -44,10 +44,12 @@ def with_scaling(
         return encoder, rows
     if in_units and not scaling.logarithmic:
         return encoder, rows
-    sums = history.sums(scaling, rows.kept)
-    scaling = scaling.with_floors(sums)
+    measured, sums = history.measured(rows, encoder.lag_terms, scaling)
+    scaling = scaling.with_floor(sums)
+    usable = ~history.breaks(scaling).unfolding(history.places[rows.kept])
     if not scaling.logarithmic:
-        pilot = _Pilot.of(rows, labels, sums)
+        running = usable & (sums[3] > 0)
+        pilot = _Pilot.of(measured, labels, sums, running)
         scaling, gain = pilot.choose(scaling)
         if not way and gain > _UNEQUAL:
             warn(
@@ -59,7 +61,10 @@ def with_scaling(
             return encoder, rows
         terms = tuple(label for label in labels if label in location.labels)
         scaling = replace(pilot.with_slopes(scaling), terms=terms)
-    return replace(encoder, scaling=scaling), scaling.applied(rows, encoder.lag_terms, sums)
+        usable = running if any(scaling.powers) else usable  # zeros give no divisor
+    if 0 < usable.sum() < len(rows):
+        measured, sums = measured.take(usable), sums[:, usable]
+    return replace(encoder, scaling=scaling), scaling.applied(measured, encoder.lag_terms, sums)
 
 
 class _Pilot(NamedTuple):
@@ -71,13 +76,14 @@ class _Pilot(NamedTuple):
     sums: np.ndarray
 
     @classmethod
-    def of(cls, rows: Dataset, labels: list[str], sums: np.ndarray) -> "_Pilot":
+    def of(cls, rows: Dataset, labels: list[str], sums: np.ndarray, usable: np.ndarray) -> "_Pilot":
         """Leave out the rows of a flat stretch, on which a small divisor would gain without end."""
-        moving = (rows.numbers(labels[0])[:, :2] != rows.outcomes.value[:, None]).any(1)
+        moving = usable & (rows.numbers(labels[0])[:, :2] != rows.outcomes.value[:, None]).any(1)
         chosen = np.flatnonzero(moving | (moving.sum() < 2))
         chosen = np.random.default_rng(0).permutation(chosen)[: 4 * _ROWS]
         rows, sums = rows.take(chosen), sums[:, chosen]
-        linear = [block.dense() for block in rows.linear["location"] if block.numeric]
+        blocks = rows.linear["location"]
+        linear = [block.dense() for block in blocks if block.numeric or len(block.names) <= _LAGS]
         numbers = [x for x in rows.variables.values() if isinstance(x, np.ndarray) and x.ndim == 1]
         others = np.column_stack([np.ones(len(rows)), *linear, *numbers])[:, : len(rows) // 4 + 1]
         lags = {label: rows.numbers(label) for label in labels}
@@ -94,7 +100,7 @@ class _Pilot(NamedTuple):
         return scaled[:, 0], scaled[:, 1:], frame[:, 1]
 
     def _score(self, scaling: Scaling) -> float:
-        """Return Laplace's log-likelihood of a least-squares fit, which outliers do not decide."""
+        """Return Laplace's log-likelihood of a least-squares fit."""
         y, lags, divisor = self._regression(scaling, _ROWS, min(_LAGS, len(self.y) // 4 + 1))
         columns = np.hstack([lags, self.others[:_ROWS]])
         columns /= np.abs(columns).max(0).clip(1e-300)

@@ -36,20 +36,35 @@ def _signs(columns: list[pd.Series], history: History) -> Iterator[tuple[str, st
     """Yield each sign of several series, and the column that seems to name them."""
     columns = [each for each in columns if not holds_arrays(each)]
     ordered = [each for each in columns if kind_held(each) in ("number", "date", "duration")]
-    changes = [np.abs(np.diff(each[history.places])) for each in history.values.values()]
+    values = [each[history.places] for each in history.values.values()]
     for label in (each for each in columns if not TIME_NAME.search(str(each.name))):
+        if (count := _cycle(label)) and any(_interleaved(y, count) for y in values):
+            yield f"they take turns by {label.name}", repr(label.name)
         if (ends := _block_ends(label)) is None:
             continue
         for other in (each for each in ordered if each is not label):
-            values = pd.factorize(other, sort=True)[0]
-            if np.array_equal(np.flatnonzero(np.diff(values) <= 0), ends):
+            ranks = pd.factorize(other, sort=True)[0]
+            if np.array_equal(np.flatnonzero(np.diff(ranks) <= 0), ends):
                 yield f"{other.name} starts again with each {label.name}", repr(label.name)
-        for each in (pd.Series(each) for each in changes):
+        for each in (pd.Series(np.abs(np.diff(y))) for y in values):
             if each[ends].median() > _JUMP * each[each > 0].median():
                 yield f"the values jump with each {label.name}", repr(label.name)
     for dates in (each for each in ordered if kind_held(each) == "date"):
         if not dates.is_monotonic_increasing and dates.dropna().duplicated().mean() > 1 / 3:
             yield f"the times in {dates.name} repeat", ""
+
+
+def _cycle(column: pd.Series) -> int:
+    """Return the number of a column's values if they always follow each other in turn, or 0."""
+    codes, values = pd.factorize(column)
+    count = len(values)
+    return count * (1 < count <= len(codes) / _SHORTEST and (codes[count:] == codes[:-count]).all())
+
+
+def _interleaved(y: np.ndarray, count: int) -> bool:
+    """Return whether values are far closer to those ``count`` rows away than to the next."""
+    near, far = (pd.Series(y).diff(lag).abs().median() for lag in (1, count))
+    return bool(near > _JUMP * far)
 
 
 def _block_ends(column: pd.Series) -> np.ndarray | None:

@@ -8,6 +8,7 @@ from scipy import special
 from torch import Tensor
 
 from drift_formula.data import Dataset
+from drift_formula.data.scaling import AUTOREGRESSION
 from drift_formula.engine.design.layout import written_part
 from drift_formula.engine.device import real
 from drift_formula.exceptions import DataError, DataWarning, warn
@@ -30,6 +31,12 @@ def likelihood_ratio(
     hypothesis make the null distribution a mixture of chi-squared distributions.
     """
     _require_same_rows(full, restricted)
+    ours, theirs = (x and x.notes(0) for x in (full.encoder.scaling, restricted.encoder.scaling))
+    if ours != theirs:
+        raise ValueError(
+            "The two fits scale the series differently, as their summaries say, so neither is a "
+            "special case of the other. Use term_tests or wald_test of the full model."
+        )
     boundary_parameters = full.family.parameters_at_boundary(restricted.family)
     same_family = boundary_parameters is not None and full.parts.keys() == restricted.parts.keys()
     trained = (p.networks or p.joint for fit in (full, restricted) for p in fit.parts.values())
@@ -131,7 +138,7 @@ def fingerprints(rows: Dataset, offsets: Iterable[str]) -> dict[str, float]:
     response = rows.outcomes
     bounds = np.nan_to_num([response.lower, response.upper], posinf=1.0, neginf=2.0)
     other_columns = {"entry times": response.entry, "trials": rows.trials}
-    other_columns |= {f"offset({expression})": rows.numbers(expression) for expression in offsets}
+    other_columns |= {f"offset({x})": rows.numbers(x) for x in offsets if x != AUTOREGRESSION}
     # The cosine is even, so the sine is needed to detect a response whose sign was changed.
     waves = (wave(real(bounds)).sum(0).numpy() for wave in (Tensor.cos, Tensor.sin))
     each = dict(zip(("responses or weights", "signs"), waves, strict=True)) | {

@@ -10,7 +10,7 @@ import torch
 from drift_formula.data import Encoder
 from drift_formula.data.future import Future
 from drift_formula.data.history import History, SeriesEnd, name_series
-from drift_formula.data.scaling import contributions, window_sums
+from drift_formula.data.scaling import contributions, row_sums
 from drift_formula.data.table import as_frame
 from drift_formula.distributions.parameters import LOG
 from drift_formula.engine.device import real
@@ -88,9 +88,7 @@ class _Paths:
             self.values[expression] = np.empty((len(past) + self.steps, len(self.series)))
             self.values[expression][: len(past)] = past.repeat(paths, 1)
         if scaling := fit.encoder.scaling:
-            past = start.table(scaling.expression)[series]
-            ends = np.arange(1, len(past) + 1) * scaling.window
-            self.sums = window_sums(past.ravel(), ends, scaling.window).repeat(paths, 1)
+            self.sums = row_sums(start.table(scaling.expression)[series]).repeat(paths, 1)
 
     def distribution(
         self, step: int, uncertainty: bool, seed: int, quiet: bool
