@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import optimize, special
+import scipy
+from scipy import special
 
 from drift_formula.engine.design.layout import IndexedTerm
 from drift_formula.engine.device import real
@@ -103,7 +104,7 @@ def _chi_squared_interval(mean_square: float, least: float, df: float, alpha: fl
         return special.chdtr(df, df * low) + special.chdtrc(df, df * high) - alpha
 
     def end(farthest: float) -> float:
-        return optimize.brentq(excess, 0, farthest) if excess(farthest) < 0 else farthest
+        return scipy.optimize.brentq(excess, 0, farthest) if excess(farthest) < 0 else farthest
 
     lower = end(math.log(floor))
     return np.array([math.exp(lower) if lower > math.log(floor) else floor, math.exp(end(100))])

@@ -11,7 +11,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy import optimize, special
+import scipy
+from scipy import special
 
 from drift_formula.engine.optimise.profile import Profile
 from drift_formula.pooling.rubin import Pooled, barnard_rubin
@@ -54,5 +55,5 @@ def _mixture(points: np.ndarray) -> Profile:
 
     margin = np.diff(points).min()  # so that the bracket is not empty if all fits agree
     brackets = zip(points.min(0) - margin, points.max(0) + margin, roots, strict=True)
-    found = [optimize.brentq(excess, a, b, (root,), 1e-9 * margin) for a, b, root in brackets]
+    found = [scipy.optimize.brentq(excess, a, b, (root,), 1e-9 * margin) for a, b, root in brackets]
     return _through(np.array(found), roots)

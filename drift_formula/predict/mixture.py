@@ -8,8 +8,8 @@ import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import scipy
 import torch
-from scipy import optimize
 from torch import Tensor
 
 from drift_formula.engine.device import real, whole
@@ -244,7 +244,7 @@ class Mixture(RowAverages):
         if not (support.discrete or distribution.support.steps):
             if excess(top := min(high, support.below_top)) <= 0:
                 return high
-            return optimize.brentq(excess, low, top, xtol=1e-300, rtol=1e-13, maxiter=2_000)
+            return scipy.optimize.brentq(excess, low, top, xtol=1e-300, rtol=1e-13, maxiter=2_000)
         while low < (middle := _middle(low, high, support.discrete)) < high:
             low, high = (low, middle) if excess(middle) >= -TOLERANCE else (middle, high)
         # The bisection ends at the smallest value that is tied with the time of a jump.

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+import scipy
 import torch
-from scipy.interpolate import BSpline
 from torch import Tensor
 
 from drift_formula.engine.design.quantile_scale import Bins, QuantileScale
@@ -118,7 +118,9 @@ class Splines(Basis):
 
     def __call__(self, u: Tensor) -> Tensor:
         # scipy refuses an array that is not aligned, as one may be that Dask has moved.
-        values = BSpline.design_matrix(u.numpy(), self.knots.copy(), self.degree, True).toarray()
+        values = scipy.interpolate.BSpline.design_matrix(
+            u.numpy(), self.knots.copy(), self.degree, True
+        ).toarray()
         if self.cyclic:
             values[:, : self.degree] += values[:, -self.degree :]
             values = values[:, : -self.degree]
@@ -225,7 +227,9 @@ class MarginalBasis:
         """
         splines = self.features
         assert isinstance(splines, Splines)
-        curves = BSpline(splines.knots.copy(), self.projection[2:].numpy(), splines.degree)
+        curves = scipy.interpolate.BSpline(
+            splines.knots.copy(), self.projection[2:].numpy(), splines.degree
+        )
         slopes = curves.derivative(order)
         inner = slopes.c[1 : len(slopes.t) - slopes.k - 2]
         rows = np.insert(slopes(self.quantile_scale.ends), 1, inner, axis=0)

@@ -8,8 +8,8 @@ of its linear inequality constraints.
 from dataclasses import dataclass
 from functools import cached_property
 
+import scipy
 import torch
-from scipy.optimize import nnls
 from torch import Tensor
 
 from drift_formula.engine.device import REAL, real
@@ -130,7 +130,9 @@ def project_onto_cone(
         # Lawson and Hanson's reduction of the least distance to non-negative least squares.
         table = torch.cat([normals.T / sizes, violations[None] / worst])
         target = (torch.arange(len(table)) == len(root)).to(REAL)
-        multipliers = real(nnls(table.numpy(), target.numpy(), maxiter=100 * len(given))[0])
+        multipliers = real(
+            scipy.optimize.nnls(table.numpy(), target.numpy(), maxiter=100 * len(given))[0]
+        )
         residual = table @ multipliers - target
         point -= worst * residual[:-1] / residual[-1] @ along
         binds.copy_(multipliers > 0)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import interpolate, special
+import scipy
+from scipy import special
 
 from drift_formula.engine.survival.kaplan_meier import AtRisk
 from drift_formula.evaluation.scoring.rules import concordant_classes
@@ -191,6 +192,6 @@ def spline_knots(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
 
 def spline(x: np.ndarray, knots: np.ndarray) -> np.ndarray:
     """Return a restricted cubic spline basis, which includes the constant."""
-    basis = interpolate.CubicSpline(knots, np.eye(len(knots)), bc_type="natural")
+    basis = scipy.interpolate.CubicSpline(knots, np.eye(len(knots)), bc_type="natural")
     inside = x.clip(knots[0], knots[-1])
     return basis(inside) + (x - inside)[:, None] * basis(inside, 1)

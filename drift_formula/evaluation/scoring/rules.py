@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import integrate
+import scipy
 from scipy.special import ndtr
 
 from drift_formula.data.dataset import Response
@@ -162,7 +162,7 @@ def _ranked_between_quantiles(distribution: Any, y: np.ndarray) -> np.ndarray:
     counts = np.vstack([np.broadcast_to(distribution.ppf(levels), (len(levels), len(y))), y])
     knots = np.sort(np.maximum(np.vstack([counts - 1, counts]), 0), axis=0)
     terms = (distribution.cdf(knots) - (y <= knots)) ** 2
-    return integrate.trapezoid(terms, knots, axis=0) + (terms[0] + terms[-1]) / 2
+    return scipy.integrate.trapezoid(terms, knots, axis=0) + (terms[0] + terms[-1]) / 2
 
 
 def covered(distribution: Any, y: np.ndarray, alpha: float) -> np.ndarray:

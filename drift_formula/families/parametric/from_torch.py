@@ -7,8 +7,8 @@ from itertools import product
 from typing import ClassVar
 
 import numpy as np
+import scipy
 import torch
-from scipy import optimize
 from torch import Tensor
 
 from drift_formula.data import Dataset, Sample
@@ -176,7 +176,7 @@ def _constant_fit(
     combinations = combinations[:: math.ceil(len(combinations) / _MOST_GUESSES)]
     guess, steps = min(combinations, key=lambda each: loss(each[:, 0])).T
     simplex = np.vstack([np.zeros(len(names)), np.eye(len(names))])
-    found = optimize.minimize(
+    found = scipy.optimize.minimize(
         lambda moves: loss(guess + steps * moves) + _RIDGE * moves @ moves,
         simplex[0],
         method="Nelder-Mead",

@@ -10,8 +10,9 @@ sums of its innovations, which are uncorrelated but may be heteroscedastic.
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 import torch
-from scipy import fft, linalg, signal
+from scipy import linalg
 from torch import Tensor
 
 from drift_formula.engine.device import real, whole
@@ -157,10 +158,10 @@ class Noise:
     ma: float = 0.0
 
     def whitened(self, values: np.ndarray) -> np.ndarray:
-        return signal.lfilter(self.ar, [1, -self.ma], values, axis=0)
+        return scipy.signal.lfilter(self.ar, [1, -self.ma], values, axis=0)
 
     def coloured(self, values: np.ndarray) -> np.ndarray:
-        return signal.lfilter([1, -self.ma], self.ar, values, axis=0)
+        return scipy.signal.lfilter([1, -self.ma], self.ar, values, axis=0)
 
     @property
     def gain(self) -> float:
@@ -206,8 +207,8 @@ def _fit_noise(working: WorkingRegression) -> tuple[Noise, np.ndarray]:
     x, y, diagonals = working.design, working.response, working.diagonals
     count, ridge = len(y), 1e-9 * (x**2).sum(0) + 1e-100  # for aliased columns
     noise, smoothing = Noise(np.array([1, -_PERSISTENT])), working.smoothing
-    basis, size = linalg.orth(working.regressors), fft.next_fast_len(count + _LAGS, True)
-    waves = fft.rfft(x, size, axis=0)
+    basis, size = linalg.orth(working.regressors), scipy.fft.next_fast_len(count + _LAGS, True)
+    waves = scipy.fft.rfft(x, size, axis=0)
     for _ in range(_ROUNDS):
         white_x, white_y = noise.whitened(x), noise.whitened(y)
         precision = smoothing @ diagonals
@@ -223,8 +224,8 @@ def _fit_noise(working: WorkingRegression) -> tuple[Noise, np.ndarray]:
         errors = y - x @ theta
         errors -= basis @ (basis.T @ errors)
         spread = sum((part @ covariance * part).sum(1) for part in (waves.real, waves.imag))
-        spectrum = abs(fft.rfft(errors, size)) ** 2 + variance * spread
-        products = fft.irfft(spectrum, size)[: min(_LAGS, count)]
+        spectrum = abs(scipy.fft.rfft(errors, size)) ** 2 + variance * spread
+        products = scipy.fft.irfft(spectrum, size)[: min(_LAGS, count)]
         before, noise = noise.gain, Noise.best(products, count)
         if abs(np.log(noise.gain / before)) < _SETTLED:
             break

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 import numpy as np
+import scipy
 import torch
-from scipy import optimize
 from torch import Tensor
 
 from drift_formula.engine.device import real
@@ -224,14 +224,16 @@ class CorrectedMixture(Mixture):
             return cdf(float(values[round(place)])) - goal
 
         # Secant steps come near the crossing in far fewer evaluations than a bisection would take.
-        near = round(optimize.brentq(excess, 0, len(values) - 1, xtol=1))
+        near = round(scipy.optimize.brentq(excess, 0, len(values) - 1, xtol=1))
         start, stop = max(near - 2, 0), min(near + 2, len(values) - 1)
         place = bisect_left(range(len(values)), 0.0, start + 1, stop, key=excess)
         before, found = float(values[place - 1]), float(values[place])
         support, last = self.distribution.support, math.nextafter(found, -math.inf)
         if support.discrete or support.steps or not cdf(before) < goal < cdf(last):
             return found
-        return optimize.brentq(lambda y: cdf(y) - goal, before, last, xtol=(found - before) / 1e4)
+        return scipy.optimize.brentq(
+            lambda y: cdf(y) - goal, before, last, xtol=(found - before) / 1e4
+        )
 
     def _in_tail(self, z: Tensor, end: float, mass: float, below: bool) -> float:
         """Return the quantile in a tail of the model's shape that has this mass beyond ``end``."""
