@@ -24,6 +24,10 @@ _ANY_DIVISOR = 2.58**2 / 2  # and a divisor must beat none, in a 5% test that al
 # grows in proportion to it. That is 5% in width now, against far too little once it has grown.
 _INSURANCE = 0.05
 _UNEQUAL = 0.2  # a loss of log-likelihood per row, as when half the sigmas are 2.5 times the rest
+# The log-likelihood per row by which a transformation of the raw values must beat a scaling. It
+# cannot follow a series beyond its range, and on growing series it gains up to half as much.
+_FIXED_LEVELS = 0.2
+_PIECES = 8  # of that transformation, which is linear between quantiles
 _ROWS, _LAGS = 5000, 60  # the most that a candidate is fitted to
 _ROUNDS = 8  # of reweighting, for the chosen one
 
@@ -57,7 +61,7 @@ def with_scaling(
                 "same. Use the model drift, which scales each by its recent values.",
                 DataWarning,
             )
-        if not (way and scaling.changes_anything):
+        if not (way and scaling.changes_anything) or (not several and pilot.rests(scaling)):
             return encoder, rows
         terms = tuple(label for label in labels if label in location.labels)
         scaling = replace(pilot.with_slopes(scaling), terms=terms)
@@ -65,6 +69,10 @@ def with_scaling(
     if 0 < usable.sum() < len(rows):
         measured, sums = measured.take(usable), sums[:, usable]
     return replace(encoder, scaling=scaling), scaling.applied(measured, encoder.lag_terms, sums)
+
+
+def _laplace(residuals: np.ndarray) -> float:
+    return -len(residuals) * math.log(np.abs(residuals).mean() + 1e-300)
 
 
 class _Pilot(NamedTuple):
@@ -101,11 +109,34 @@ class _Pilot(NamedTuple):
 
     def _score(self, scaling: Scaling) -> float:
         """Return Laplace's log-likelihood of a least-squares fit."""
-        y, lags, divisor = self._regression(scaling, _ROWS, min(_LAGS, len(self.y) // 4 + 1))
-        columns = np.hstack([lags, self.others[:_ROWS]])
+        y, lags, divisor = self._regression(scaling, _ROWS, _LAGS)
+        return _laplace(self._residuals(y, lags)) - np.log(divisor).sum()
+
+    def _residuals(self, y: np.ndarray, lags: np.ndarray) -> np.ndarray:
+        columns = np.hstack([lags[:, : len(self.y) // 4 + 1], self.others[:_ROWS]])
         columns /= np.abs(columns).max(0).clip(1e-300)
-        residuals = y - columns @ np.linalg.lstsq(columns, y)[0]
-        return -len(y) * math.log(np.abs(residuals).mean() + 1e-300) - np.log(divisor).sum()
+        return y - columns @ np.linalg.lstsq(columns, y)[0]
+
+    def rests(self, scaling: Scaling) -> bool:
+        """Return whether the series rests at fixed levels, as a machine does when it is off.
+
+        A flow of the raw values learns those levels, and any scaling would blur them.
+        """
+        y, lags, _ = self._regression(replace(scaling, centred=False, powers=(0, 0)), _ROWS, _LAGS)
+        knots = np.unique(np.quantile(y, np.linspace(0, 1, _PIECES + 1)))
+        if len(knots) < 3:
+            return False
+        widths, counts = np.diff(knots), np.histogram(y, knots)[0]
+        residuals = self._residuals(((y[:, None] - knots[:-1]) / widths).clip(0, 1), lags)
+        products, rises = residuals.T @ residuals + 1e-12 * np.eye(len(widths)), widths / y.std()
+        # Each piece's rise in turn maximises the normal likelihood, given the others.
+        for piece in [*range(len(rises))] * 4 * _ROUNDS:
+            own = products[piece, piece]
+            rest = products[piece] @ rises - own * rises[piece]
+            rises[piece] = (math.sqrt(rest**2 + 4 * own * counts[piece]) - rest) / (2 * own)
+        slopes = (rises / widths).clip(1e-300)
+        score = _laplace(residuals @ rises) + counts @ np.log(slopes) - len(rises)
+        return bool(score - self._score(scaling) > _FIXED_LEVELS * len(y))
 
     def choose(self, scaling: Scaling) -> tuple[Scaling, float]:
         """Return the centring and divisor that suit the rows, and their gain per row."""

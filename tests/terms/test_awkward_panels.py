@@ -103,3 +103,13 @@ def test_a_panel_that_is_sorted_by_time_is_recognised():
     rows = stacked(steady()).sort_values(["t", "s"], ignore_index=True)
     with pytest.warns(DataWarning, match="take turns by s"):
         drift("y ~ lags(y, 2)", rows)
+
+
+def test_a_series_that_rests_at_a_fixed_level_has_narrow_intervals_there():
+    rng, days = np.random.default_rng(0), np.arange(30).repeat(24)
+    on = (np.arange(720) % 24 > 11) * np.exp(rng.normal(0, 0.2, 30).cumsum())[days]
+    y = 5 + 100 * on * rng.lognormal(0, 0.05, 720) + rng.normal(0, 0.05, 720)
+    ours, raw = (drift(f"y ~ lags({x}, 25)", {"y": y}).fit() for x in ("y", "I(y)"))
+    low, high = ours.predict(None, "quantile", [0.1, 0.9]).to_numpy().T
+    assert np.nanmedian((high - low)[on == 0]) < 0.5
+    assert ours.llf == pytest.approx(raw.llf)
