@@ -117,7 +117,8 @@ def state():
             torch.get_rng_state().tolist(), np.geterr(), np.random.get_state()[1].tolist())
 before = state()
 import drift_formula
-assert not {"matplotlib", "statsmodels", "sklearn", "scipy.stats", "scipy.optimize"} & set(sys.modules)
+assert not {"matplotlib", "statsmodels", "sklearn"} & set(sys.modules)
+assert not {"scipy.stats", "scipy.optimize"} & set(sys.modules)
 drift_formula.drift("y ~ nb(x)", {"x": np.arange(50), "y": np.sin(np.arange(50))}).fit().summary()
 assert state() == before and "matplotlib" not in sys.modules
 print("clean")

@@ -11,8 +11,8 @@ from drift_formula.data import Sample
 from drift_formula.data.future import Future, matched_rows, start_of
 from drift_formula.data.history import History
 from drift_formula.data.series import TimeAxis
-from drift_formula.exceptions import DataError, DataWarning, warn
-from drift_formula.parallel import listed, run_all
+from drift_formula.evaluation.held_out import score_all
+from drift_formula.exceptions import DataError
 from drift_formula.predict.forecasting import check_forecast, simulate
 
 _INTERVAL = (0.1, 0.9)
@@ -51,13 +51,7 @@ def backtest(
     run = _Run(type(results.model), sample, options, ranks, steps, paths, seed)
     season = season or _calendar_season(end.clock, cuts[0]) or run.best_season(cuts[0])
     tasks = {j: partial(run.scores, cut, season) for j, cut in enumerate(cuts, 1)}
-    done, errors = run_all(tasks, "origin", n_jobs, progress)
-    if errors:
-        warn(
-            f"The scores leave out {listed('origin', list(errors))}, which failed. "
-            f"The first error was: {next(iter(errors.values()))}",
-            DataWarning,
-        )
+    done = score_all(tasks, "origin", n_jobs, progress)
     table = pd.concat(done.values()).dropna().groupby("step").mean()
     table = table.reindex(pd.RangeIndex(1, steps + 1, name="step"))
     table.attrs["season"] = int(season)

@@ -3,7 +3,7 @@
 ``compare``, ``cross_validate`` and ``validate`` differ only in the function that evaluates.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
@@ -297,14 +297,22 @@ def evaluate_folds(
     """Fit and evaluate each fold. A fold that fails is left out, with a warning."""
     run = partial(_evaluate_fold, model_of, sample, options | {"progress": False}, evaluate)
     tasks = {label: partial(run, fold) for label, fold in folds.items()}
-    done, errors = run_all(tasks, "fold", n_jobs, progress)
+    done = score_all(tasks, "fold", n_jobs, progress)
+    warn_of_unseen(done.values())
+    return done
+
+
+def score_all(
+    tasks: Mapping[Any, Callable[[], T]], unit: str, n_jobs: int | None, progress: bool | None
+) -> dict[Any, T]:
+    """Return the scores of the tasks that succeed, and warn of any others."""
+    done, errors = run_all(tasks, unit, n_jobs, progress)
     if errors:
         warn(
-            f"The scores leave out {listed('fold', list(errors))}, which failed. "
+            f"The scores leave out {listed(unit, list(errors))}, which failed. "
             f"The first error was: {next(iter(errors.values()))}",
             DataWarning,
         )
-    warn_of_unseen(done.values())
     return done
 
 
