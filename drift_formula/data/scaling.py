@@ -15,9 +15,9 @@ from drift_formula.formula.spec import TermSpec
 # The mean of k changes is raised by this over k, about as Student's quantiles exceed normal ones.
 _FEW_CHANGES = 1.5
 _LEAST_CHANGE = 1e-4  # the smallest size of the changes, relative to that of the values
-# The share of the recent mean, and of one count, that is added to a lag before its log. It allows
-# zeros, and gives a lag the same weight in a large series as in a small one.
-_DAMPING = 0.5
+# The share of the recent mean that is added to a lag before its log, beside half a count. It allows
+# zeros. A larger share inflates the coefficients that zeros need, until rising paths explode.
+_DAMPING = 0.1
 
 # The key of the offset that takes the autoregression of the frame out of the location again.
 AUTOREGRESSION = "autoregression of the frame"
@@ -123,7 +123,7 @@ class Scaling:
         if frame is not None:
             return (lags - frame[:, :1]) / frame[:, 1:]
         level = self._sizes(sums)[0][:, None]
-        least = _DAMPING * (level + self.counts)
+        least = _DAMPING * level + self.counts / 2
         ratios = np.where(sums[3, :, None] > 0, (lags.clip(0) + least) / (level + least), 1.0)
         return np.log(np.column_stack([ratios, level]))
 
