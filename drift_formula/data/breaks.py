@@ -43,14 +43,14 @@ class Breaks(NamedTuple):
         return places - starts[np.searchsorted(starts, places, "right") - 1]
 
     def unfolding(self, places: np.ndarray) -> np.ndarray:
-        """Mark the places whose values make a break, which their past cannot predict."""
+        """Mark the first steps of each break, which the earlier values cannot predict."""
         return self._ages(places) < _LASTING
 
     def windows(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Mark the places whose window holds a past break, and return those windows.
 
         They run from the oldest value to the newest, and what precedes the break is replaced by
-        the median of the values that make it.
+        the median of its first steps.
         """
         ages = self._ages(places)
         marked = (ages >= _LASTING) & (ages < self.window)

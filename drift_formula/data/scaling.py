@@ -19,16 +19,16 @@ _LEAST_CHANGE = 1e-4  # the smallest size of the changes, relative to that of th
 # zeros. A larger share inflates the coefficients that zeros need, until rising paths explode.
 _DAMPING = 0.1
 
+# The sums over a window, in their order: the total and the number of the values that are present,
+# of the absolute values that are not 0, and of the absolute changes that are not 0.
+_TOTAL, _PRESENT, _ABSOLUTE, NONZERO, _CHANGE, _CHANGED = range(6)
+
 # The key of the offset that takes the autoregression of the frame out of the location again.
 AUTOREGRESSION = "autoregression of the frame"
 
 
 def contributions(values: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
-    """Return what values add to the sums over a window, given their neighbours inside it.
-
-    The sums give the total and the number of the values that are present, of their sizes that are
-    not 0, and of the sizes of the changes between neighbours that are not 0.
-    """
+    """Return what each value adds to the six sums over a window, given an adjacent value."""
     sizes, changes = np.abs(values), np.abs(values - neighbours)
     each = np.stack([values, 0 * values + 1, sizes, sizes > 0, changes, changes > 0])
     return np.where(np.isnan(each), 0.0, each)
@@ -59,16 +59,16 @@ class Scaling:
     window : int
         The number of earlier steps. Those without a value are skipped.
     logarithmic, counts : bool
-        Whether the lags become log ratios while the response stays as it is, and whether it counts.
+        Whether lags enter as log ratios (the response is then unscaled), and whether it is a count.
     centred : bool
         Whether the recent mean is subtracted.
     powers : pair of float
         The divisor is the product of these powers of the mean absolute value and of the mean
         absolute change. Both leave out zeros.
     floor : float
-        What stands for the first in a window of zeros.
+        The mean absolute value that is assumed for a window of zeros.
     ratio : float
-        The typical ratio of the second to the first, for a window without a change.
+        The mean absolute change that is assumed for a constant window, relative to its level.
     slopes : dict of ndarray
         An autoregression on the scaled lags of each label, which is subtracted from the response
         too. The transformation then describes the errors, and need not follow the lags' own range.
@@ -94,19 +94,23 @@ class Scaling:
     def _sizes(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean absolute value and the mean absolute change in each window."""
         # The mean of a logarithmic model includes the zeros, as the mean that it predicts does.
-        level = sums[2] / sums[1 if self.logarithmic else 3].clip(1)
-        level = np.where((sums[3] > 0) & (level > 0), level, self.floor)
-        level = level + self.floor * (sums[3] > 0) if self.counts else level
-        change = np.where(sums[5] > 0, sums[4].clip(0) / sums[5].clip(1), self.ratio * level)
-        return level, change * (1 + _FEW_CHANGES / (sums[1] - 1).clip(1)) + _LEAST_CHANGE * level
+        level = sums[_ABSOLUTE] / sums[_PRESENT if self.logarithmic else NONZERO].clip(1)
+        level = np.where((sums[NONZERO] > 0) & (level > 0), level, self.floor)
+        level = level + self.floor * (sums[NONZERO] > 0) if self.counts else level
+        change = np.where(
+            sums[_CHANGED] > 0, sums[_CHANGE].clip(0) / sums[_CHANGED].clip(1), self.ratio * level
+        )
+        return level, change * (
+            1 + _FEW_CHANGES / (sums[_PRESENT] - 1).clip(1)
+        ) + _LEAST_CHANGE * level
 
     def with_floor(self, sums: np.ndarray) -> "Scaling":
         """Return the scaling with the floor and the ratio that suit these training windows."""
         if self.counts:
             return replace(self, floor=0.5 / self.window)
         level, change = self._sizes(sums)
-        floor = np.quantile(level[sums[3] > 0], 0.01) if sums[3].any() else 1.0
-        ratio = np.median((change / level)[sums[5] > 0]) if sums[5].any() else 1.0
+        floor = np.quantile(level[sums[NONZERO] > 0], 0.01) if sums[NONZERO].any() else 1.0
+        ratio = np.median((change / level)[sums[_CHANGED] > 0]) if sums[_CHANGED].any() else 1.0
         floor /= self.window if self.logarithmic else 1  # as if it had one such value
         return replace(self, floor=float(floor), ratio=float(ratio))
 
@@ -116,15 +120,15 @@ class Scaling:
             return None
         level, change = self._sizes(sums)
         divisor = level ** self.powers[0] * change ** self.powers[1]
-        return np.column_stack([self.centred * sums[0] / sums[1].clip(1), divisor])
+        return np.column_stack([self.centred * sums[_TOTAL] / sums[_PRESENT].clip(1), divisor])
 
     def scaled(self, lags: np.ndarray, sums: np.ndarray, frame: np.ndarray | None) -> np.ndarray:
-        """Return the columns that stand for these lags of the response, given their `frame`."""
+        """Return lags of the response, standardised by their `frame` or else as log ratios."""
         if frame is not None:
             return (lags - frame[:, :1]) / frame[:, 1:]
         level = self._sizes(sums)[0][:, None]
         least = _DAMPING * level + self.counts / 2
-        ratios = np.where(sums[3, :, None] > 0, (lags.clip(0) + least) / (level + least), 1.0)
+        ratios = np.where(sums[NONZERO, :, None] > 0, (lags.clip(0) + least) / (level + least), 1.0)
         return np.log(np.column_stack([ratios, level]))
 
     def labels(self, lags: list[TermSpec]) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 from drift_formula.data.dataset import Dataset
 from drift_formula.data.encoder import Encoder
 from drift_formula.data.history import History
-from drift_formula.data.scaling import Scaling
+from drift_formula.data.scaling import NONZERO, Scaling
 from drift_formula.exceptions import DataWarning, warn
 from drift_formula.formula.spec import lag_terms
 
@@ -52,7 +52,7 @@ def with_scaling(
     scaling = scaling.with_floor(sums)
     usable = ~history.breaks(scaling).unfolding(history.places[rows.kept])
     if not scaling.logarithmic:
-        running = usable & (sums[3] > 0)
+        running = usable & (sums[NONZERO] > 0)
         pilot = _Pilot.of(measured, labels, sums, running)
         scaling, gain = pilot.choose(scaling)
         if not way and gain > _UNEQUAL:
@@ -85,7 +85,7 @@ class _Pilot(NamedTuple):
 
     @classmethod
     def of(cls, rows: Dataset, labels: list[str], sums: np.ndarray, usable: np.ndarray) -> "_Pilot":
-        """Leave out the rows of a flat stretch, on which a small divisor would gain without end."""
+        """Sample the usable rows, without constant stretches, whose likelihood is unbounded."""
         moving = usable & (rows.numbers(labels[0])[:, :2] != rows.outcomes.value[:, None]).any(1)
         chosen = np.flatnonzero(moving | (moving.sum() < 2))
         chosen = np.random.default_rng(0).permutation(chosen)[: 4 * _ROWS]
@@ -108,7 +108,7 @@ class _Pilot(NamedTuple):
         return scaled[:, 0], scaled[:, 1:], frame[:, 1]
 
     def _score(self, scaling: Scaling) -> float:
-        """Return Laplace's log-likelihood of a least-squares fit."""
+        """Return the log-likelihood of a least-squares autoregression, with Laplace errors."""
         y, lags, divisor = self._regression(scaling, _ROWS, _LAGS)
         return _laplace(self._residuals(y, lags)) - np.log(divisor).sum()
 

@@ -13,7 +13,7 @@ from drift_formula.data.history import History
 from drift_formula.data.series import TimeAxis
 from drift_formula.evaluation.held_out import score_all
 from drift_formula.exceptions import DataError
-from drift_formula.predict.forecasting import check_forecast, simulate
+from drift_formula.predict.forecasting import check_forecast, check_positive_integers, simulate
 
 _INTERVAL = (0.1, 0.9)
 _DAY = 86_400
@@ -38,9 +38,7 @@ def backtest(
     fitted = results.fitted_model
     sample, end = fitted.sample, start_of(fitted.encoder)
     check_forecast(fitted, steps, paths, end.count)
-    for name, value in ("origins", origins), ("season", 1 if season is None else season):
-        if not (isinstance(value, int | np.integer) and value > 0):
-            raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
+    check_positive_integers(origins=origins, season=1 if season is None else season)
     if sample.encoder.censored or sample.encoder.response_levels:
         raise ValueError(
             "backtest scores numbers. Use cross_validate for levels or censored times."

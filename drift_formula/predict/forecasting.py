@@ -26,13 +26,17 @@ _SHOWN = 50  # the fewest past steps that a plot shows
 _CHUNK_PATHS = 16_384  # simulated at once, so that their lags stay in the CPU cache
 
 
+def check_positive_integers(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if not (isinstance(value, int | np.integer) and value > 0):
+            raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
+
+
 def check_forecast(fit: FittedModel, steps: int, paths: int, series: int) -> None:
     """Raise if the model cannot be simulated, or not for so many steps and paths of each series."""
     if fit.encoder.by_cause:
         raise ValueError("A forecast needs a single model, and Causes has one for each cause.")
-    for name, value in (("steps", steps), ("paths", paths)):
-        if not (isinstance(value, int | np.integer) and value > 0):
-            raise ValueError(f"{name} must be a positive whole number, not {value!r}.")
+    check_positive_integers(steps=steps, paths=paths)
     if (count := steps * paths * series) > MAX_SIMULATED:
         product = "steps times paths" + " times series" * (series > 1)
         raise ValueError(f"{product} is {count:,}, and the limit is {MAX_SIMULATED:,}.")

@@ -1,7 +1,7 @@
 """Training a ``joint`` term on the normal scores of the rest of the model, which stays as it is.
 
-1. Each row's score is taken from a fit without that row, to first order. Its own fit would make it
-   too small.
+1. Each row's score is taken from a fit without that row, to first order. In-sample scores, like
+   in-sample residuals, lie too close to 0.
 2. An ensemble learns the scores' distribution by cross-fitting.
 3. The ensemble gets the share of the probability that suits the held-out rows best. It is left out
    unless it clearly improves on the standard normal distribution there.
