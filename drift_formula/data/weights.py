@@ -114,7 +114,8 @@ def check_frequencies(weights: np.ndarray, name: str | None) -> None:
 
 def weight_sums(weights: np.ndarray) -> np.ndarray:
     """Return the weights' count, sum and sum of squares, and the number of non-integers."""
-    fractions = ~np.isclose(weights, weights.round(), rtol=1e-9, atol=1e-6)
+    inexact = weights[weights != weights.round()]
+    fractions = ~np.isclose(inexact, inexact.round(), rtol=1e-9, atol=1e-6)
     return np.array([len(weights), weights.sum(), weights @ weights, fractions.sum()])
 
 

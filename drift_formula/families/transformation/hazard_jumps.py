@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial.legendre import legvander
 
-from drift_formula.data.dataset import Dataset
+from drift_formula.data.dataset import Dataset, Response
 from drift_formula.engine.design.quantile_scale import tally
+from drift_formula.engine.row_sum import BATCH
 from drift_formula.families.transformation.tied_times import HEAVY
 from drift_formula.flows.time_change import TimeChange
 
@@ -39,29 +40,13 @@ def find_jumps(rows: Dataset, location: np.ndarray, strata: np.ndarray) -> TimeC
     A row's relative risk is exp(-``location``). Steps are added one by one to a Poisson
     regression of the events in each cell on a polynomial.
     """
-    response = rows.outcomes
     # Unequal weights count for their effective sample size, as they may be sampling weights.
-    weights = rows.weights * rows.weights.sum() / (rows.weights @ rows.weights)
-    ended = np.isfinite(response.upper)
-    cells = min(int(weights @ ended) // _EVENTS_IN_A_CELL, _MOST_CELLS)
-    if cells < _FEWEST_CELLS:
+    unit = rows.weights.sum() / (rows.weights @ rows.weights)
+    if (found := _cells(rows, unit)) is None:
         return None
-    times, counts = tally(response.upper[ended], weights[ended])
-    places = np.searchsorted(np.cumsum(counts), counts.sum() * np.arange(cells) / cells)
-    heaped = np.flatnonzero(counts[1:] > counts.sum() / cells)  # the times before heavy ties
-    edges = times[np.unique([*places, *heaped, len(times) - 1])]
-    if len(edges) <= _FEWEST_CELLS:
-        return None
-    events = np.bincount(np.searchsorted(edges, times), counts)[1:].astype(float)
-    exits = _AtRisk(edges, np.where(ended, response.upper, response.lower))
-    entries = _AtRisk(edges, np.zeros(1) if response.entry is None else response.entry)
-    risks = weights * np.exp((np.median(location) - location).clip(-15, 15))
-    for _ in range(3 if strata.any() else 0):  # each stratum has a level of its own
-        rates = events / (exits.exposure(risks) - entries.exposure(risks)).clip(1e-300)
-        expected = np.bincount(strata, risks * (exits.hazard(rates) - entries.hazard(rates)))
-        risks = risks * ((np.bincount(strata, weights * ended) + 1) / (expected + 1))[strata]
-    exposure = (exits.exposure(risks) - entries.exposure(risks)).clip(1e-300)
-    if counts @ (counts - 1) < HEAVY * counts.sum() ** 2:  # otherwise heaping is real
+    edges, events, heaped = found
+    exposure = _exposure(rows, unit, location, strata, edges, events)
+    if not heaped:  # otherwise the variation is real
         dispersion = _dispersion(events, exposure)
         events, exposure = events / dispersion, exposure / dispersion
 
@@ -87,6 +72,48 @@ def find_jumps(rows: Dataset, location: np.ndarray, strata: np.ndarray) -> TimeC
     return TimeChange((0.0, *np.sort(starts).tolist()), tuple(rates.tolist()))
 
 
+def _cells(rows: Dataset, unit: float) -> tuple[np.ndarray, np.ndarray, bool] | None:
+    """Return the cells' edges, their events, and whether ties are heavy. None means too few."""
+    ended = np.isfinite(rows.outcomes.upper)
+    cells = min(int(unit * rows.weights.sum(where=ended)) // _EVENTS_IN_A_CELL, _MOST_CELLS)
+    if cells < _FEWEST_CELLS:
+        return None
+    times, counts = tally(rows.outcomes.upper[ended], unit * rows.weights[ended])
+    places = np.searchsorted(np.cumsum(counts), counts.sum() * np.arange(cells) / cells)
+    heaped = np.flatnonzero(counts[1:] > counts.sum() / cells)  # the times before heavy ties
+    ends = np.unique([*places, *heaped, len(times) - 1])
+    if len(ends) <= _FEWEST_CELLS:
+        return None
+    events = np.add.reduceat(counts, ends[:-1] + 1).astype(float)
+    return times[ends], events, bool(counts @ (counts - 1) >= HEAVY * counts.sum() ** 2)
+
+
+def _exposure(
+    rows: Dataset,
+    unit: float,
+    location: np.ndarray,
+    strata: np.ndarray,
+    edges: np.ndarray,
+    events: np.ndarray,
+) -> np.ndarray:
+    """Return each cell's total of risk times time. Each stratum has a level of its own."""
+    middle = np.median(location)
+
+    def at_risk(some: slice) -> tuple[np.ndarray, _AtRisk]:
+        risks = unit * rows.weights[some] * np.exp((middle - location[some]).clip(-15, 15))
+        return risks, _AtRisk(edges, rows.outcomes.take(some))
+
+    if not strata.any():  # one pass is enough, and so can be made in batches
+        batches = (at_risk(slice(at, at + BATCH)) for at in range(0, len(rows), BATCH))
+        return np.sum([times.exposure(risks) for risks, times in batches], 0).clip(1e-300)
+    risks, times = at_risk(slice(None))
+    observed = np.bincount(strata, unit * rows.weights * np.isfinite(rows.outcomes.upper))
+    for _ in range(3):
+        hazards = times.hazard(events / times.exposure(risks).clip(1e-300))
+        risks *= ((observed + 1) / (np.bincount(strata, risks * hazards) + 1))[strata]
+    return times.exposure(risks).clip(1e-300)
+
+
 def _dispersion(events: np.ndarray, exposure: np.ndarray) -> float:
     """Return how much more the rates vary than Poisson's, as they do if rows are resampled.
 
@@ -99,23 +126,29 @@ def _dispersion(events: np.ndarray, exposure: np.ndarray) -> float:
 
 
 class _AtRisk:
-    """The time that rows spend in each cell before their ``ends``."""
+    """The time that rows spend in each cell: that before their exit, less that before entry."""
 
-    def __init__(self, edges: np.ndarray, ends: np.ndarray) -> None:
-        ends, self.widths = ends.clip(edges[0], edges[-1]), np.diff(edges)
-        self.cell = np.searchsorted(edges[1:-1], ends)
-        self.within = ends - edges[self.cell]
+    def __init__(self, edges: np.ndarray, response: Response) -> None:
+        exits = np.where(np.isfinite(response.upper), response.upper, response.lower)
+        self.widths, self.ends = np.diff(edges), []
+        for sign, times in (1, exits), (-1, response.entry):
+            if times is not None:
+                cell = np.searchsorted(edges[1:-1], times := times.clip(edges[0], edges[-1]))
+                self.ends.append((sign, cell, times - edges[cell]))
 
     def exposure(self, risks: np.ndarray) -> np.ndarray:
         """Return each cell's total of risk times time."""
-        cell, count = np.broadcast_to(self.cell, risks.shape), len(self.widths)
-        later = np.cumsum(np.bincount(cell, risks, count + 1)[::-1])[-2::-1]
-        return later * self.widths + np.bincount(cell, risks * self.within, count)
+        total = np.zeros(count := len(self.widths))
+        for sign, cell, within in self.ends:
+            later = np.cumsum(np.bincount(cell, risks, count + 1)[::-1])[-2::-1]
+            total += sign * (later * self.widths + np.bincount(cell, risks * within, count))
+        return total
 
     def hazard(self, rates: np.ndarray) -> np.ndarray:
         """Return each row's integral of these rates."""
         before = np.append(0, np.cumsum(rates * self.widths))
-        return before[self.cell] + rates[self.cell] * self.within
+        each = (sign * (before[cell] + rates[cell] * within) for sign, cell, within in self.ends)
+        return np.asarray(sum(each))
 
 
 @dataclass(frozen=True)

@@ -201,10 +201,6 @@ class Censored(Likelihood):
         return [(self.kind == code).nonzero()[:, 0] for code in (EXACT, ABOVE, BELOW, BETWEEN)]
 
     @cached_property
-    def _exact(self) -> Tensor:
-        return (self.kind == EXACT).double()
-
-    @cached_property
     def _entered(self) -> Tensor:
         return self.truncated.nonzero()[:, 0]
 
@@ -303,7 +299,7 @@ class Censored(Likelihood):
         information |= {("location", name): -values for name, values in sums.items()}
         information["location", "location"] = _total(sums[name] for name in ends)
 
-        exact, correction = self._exact, Pairs()
+        exact, correction = (self.kind == EXACT).double(), Pairs()
         if "slope" in eta:
             gradient["slope"] = exact * self.share / eta["slope"]
             information["slope", "slope"] = gradient["slope"] / eta["slope"]

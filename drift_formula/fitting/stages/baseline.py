@@ -24,7 +24,9 @@ def adapted(design: ModelDesign, estimate: Estimate) -> ModelDesign:
     """Return the design with a baseline that suits the estimated effects, or itself if it has."""
     if design.setup.adapted is None or not (design.in_memory and estimate.theta.isfinite().all()):
         return design
-    location = design.given_modes(estimate.theta).eta(estimate.theta.to(design.device))["location"]
+    rows = design.given_modes(estimate.theta)
+    rows = replace(rows, designs={"location": rows.designs["location"]})
+    location = rows.eta(estimate.theta.to(design.device))["location"]
     if (setup := design.setup.adapted(location.cpu())) is None:
         return design
     return replace(design, setup=setup, family_designs=setup.family.designs(design.rows))
