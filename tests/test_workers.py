@@ -1,6 +1,7 @@
 """Fits in other processes, under joblib's own backend and on a Dask cluster on loopback."""
 
 import os
+import platform
 import signal
 import threading
 import time
@@ -16,6 +17,7 @@ from distributed import Client, LocalCluster
 
 from drift_formula import ConvergenceWarning, DataWarning, cross_validate, drift, fit_groups
 from drift_formula.parallel import run_all
+from drift_formula.partitioned.passes import passes
 from drift_formula.progress import progress_bar
 
 FORMULA = "y | s(x, k=6) ~ normal"
@@ -242,3 +244,21 @@ def test_a_lazy_prediction_warns_its_client(client):
     with pytest.warns(DataWarning, match="far outside") as caught:
         results.predict(dd.from_pandas(DATA.assign(x=DATA.x + 99), 1)).compute()
         soon(lambda: len(caught), 10)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="a setting of glibc")
+def test_workers_reuse_freed_memory_only_during_the_passes(client):
+    def page_faults():
+        """Those of filling 8 MB a hundred times."""
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        for _ in range(100):
+            bytearray(b"x" * 2**22)
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    def measured():
+        return client.submit(page_faults, pure=False).result()
+
+    resource = pytest.importorskip("resource")
+    with passes("Fitting", False):
+        during = measured()
+    assert during < measured() / 10

@@ -14,6 +14,7 @@ import torch
 
 from drift_formula.engine.device import torch_defaults
 from drift_formula.exceptions import DataError, FormulaError, recorded_warnings
+from drift_formula.partitioned.allocator import reusing_memory
 from drift_formula.progress import progress_bar
 
 FAN_IN = 8  # results that one task adds up, and so holds in memory at once
@@ -194,8 +195,9 @@ class Passes:
 @contextmanager
 def passes(description: str, progress: bool | None) -> Iterator[Passes]:
     """Open a series of passes with a progress bar, and free the workers' memory at its end."""
-    with progress_bar(description, None, progress, " partitions") as bar:
-        session = Passes(bar.update, _client())
+    client = _client()
+    with progress_bar(description, None, progress, " partitions") as bar, reusing_memory(client):
+        session = Passes(bar.update, client)
         try:
             yield session
         finally:
