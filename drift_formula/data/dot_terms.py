@@ -42,6 +42,55 @@ _TERM_NAMES = {LINEAR.name: "ordinary terms", SHRUNK.name: "shrunk levels", _RAN
 
 
 @dataclass(frozen=True)
+class ValueCounts:
+    """The distinct values of a column, or a random sample of them, and how often each occurs.
+
+    Attributes
+    ----------
+    name, kind : str
+        Those of the column.
+    values : ndarray
+        Numbers, or a number for each level, in order of appearance.
+    counts, weights : ndarray
+        The rows and the total weight of the missing values, and then of each of ``values``.
+    rows : int
+        The number of rows that have any value.
+    checksum : bytes
+        A hash of the rows' values, without their labels or units.
+    """
+
+    name: str
+    kind: str
+    values: np.ndarray
+    counts: np.ndarray
+    weights: np.ndarray
+    rows: int
+    checksum: bytes
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        kind: str,
+        values: np.ndarray,
+        frequencies: np.ndarray | None,
+        first: np.ndarray | None = None,
+    ) -> "ValueCounts":
+        """Count the values. For a part of a column, ``first`` has the whole one's first values."""
+        codes, distinct = pd.factorize(values)
+        counts, weights = (
+            np.bincount(codes + 1, w, len(distinct) + 1) for w in (None, frequencies)
+        )
+        known = distinct if first is None else first
+        if len(known) > _LISTED_LEVELS and not _is_factor(name, kind, known):
+            content = _without_units(values, known)
+        else:
+            content = codes if first is None else pd.Index(first).get_indexer(pd.Index(values))
+        checksum = hashlib.sha256(content.tobytes()).digest()
+        return cls(name, kind, distinct, counts, weights, int(counts[1:].sum()), checksum)
+
+
+@dataclass(frozen=True)
 class ColumnProfile:
     """The properties of a column that decide which term it gets.
 
@@ -74,35 +123,29 @@ class ColumnProfile:
         """Profile a column. With ``keep``, being missing counts as one more value."""
         if holds_arrays(table.series(name)):
             return cls(quote(name), False, len(table), False, False, name.encode(), array=True)
-        column = table.describe(name)[0]
-        values, factor = table.column(name, column), column.kind == "factor"
+        values = table.column(name, column := table.describe(name)[0])
         if isinstance(values, Factor):
             values = np.where(values.codes < 0, np.nan, values.codes)
-        codes, distinct = pd.factorize(values)
-        counts, expression = np.bincount(codes[codes >= 0], minlength=1), quote(name)
-        rows, whole = int(counts.sum()), column.kind == "number" and _are_whole(distinct)
-        if whole and _ID.search(name) and len(distinct) > 2:
-            factor, expression = True, f"C({expression})"
+        return cls.of_counts(ValueCounts.of(name, column.kind, values, frequencies), keep)
+
+    @classmethod
+    def of_counts(cls, found: ValueCounts, keep: bool) -> "ColumnProfile":
+        name, distinct, counts, totals = found.name, found.values, found.counts[1:], found.weights
+        factor, whole = _is_factor(name, found.kind, distinct), _are_whole(found.kind, distinct)
         # If nine rows in ten have a level of their own, nine new rows in ten will have a new level.
-        is_identifier = factor and (counts == 1).sum() > 0.9 * rows
-        if whole and len(distinct) == rows > 1 and not TIME_NAME.search(name):
+        is_identifier = factor and (counts == 1).sum() > 0.9 * counts.sum()
+        if whole and len(distinct) == counts.sum() > 1 and not TIME_NAME.search(name):
             # This is the expected number of ties among measurements. None where 10 are expected
             # means that the values are unique by design.
-            is_identifier |= rows**2 / (2 * np.ptp(distinct)) > 10
-        totals = np.bincount(codes + 1, frequencies, 2)
+            is_identifier |= len(distinct) * found.rows / (2 * np.ptp(distinct)) > 10
         # A curve through a few distinct values is as flexible as a factor, so it is hashed as one.
-        if factor or len(distinct) <= max(2, min(_LISTED_LEVELS, totals[1:].sum() / _RARE_ROWS)):
-            content = codes
-        else:
-            with np.errstate(all="ignore"):
-                content = np.round((values - distinct[0]) / (distinct[1] - distinct[0]), 6) + 0.0
-            content = np.nan_to_num(content, nan=np.pi)
-        has_missing = keep and 0 < rows < len(codes)
-        if has_missing and len(distinct) == 1 and not factor:
-            factor, expression = True, f"C({expression})"
-        totals = totals if has_missing else totals[1:]
-        rare = _has_rare_level(totals)
-        key = hashlib.sha256(content.tobytes()).digest()
+        key = found.checksum
+        if not factor and max(2, totals[1:].sum() / _RARE_ROWS) < len(distinct) <= _LISTED_LEVELS:
+            key += _without_units(distinct, distinct).tobytes()
+        has_missing = bool(keep and found.rows and found.counts[0])
+        factor |= has_missing and len(distinct) == 1
+        expression = f"C({quote(name)})" if factor and found.kind != "factor" else quote(name)
+        rare = _has_rare_level(totals if has_missing else totals[1:])
         return cls(expression, factor, len(distinct) + has_missing, rare, bool(is_identifier), key)
 
     @classmethod
@@ -132,8 +175,21 @@ def _has_rare_level(totals: np.ndarray) -> bool:
     return bool(totals[totals > 0].min(initial=_RARE_ROWS) < min(_RARE_ROWS, totals.sum() / 10))
 
 
-def _are_whole(values: np.ndarray) -> bool:
-    return bool(np.isfinite(values).all() and not (values % 1).any())
+def _are_whole(kind: str, values: np.ndarray) -> bool:
+    return kind == "number" and bool(np.isfinite(values).all() and not (values % 1).any())
+
+
+def _is_factor(name: str, kind: str, distinct: np.ndarray) -> bool:
+    """Return whether a column holds levels, or whole numbers that its name shows to be codes."""
+    coded = bool(_ID.search(name)) and len(distinct) > 2 and _are_whole(kind, distinct)
+    return kind == "factor" or coded
+
+
+def _without_units(values: np.ndarray, distinct: np.ndarray) -> np.ndarray:
+    """Return the values on a scale on which the first two distinct ones are 0 and 1."""
+    with np.errstate(all="ignore"):
+        scaled = np.round((values - distinct[0]) / (distinct[1] - distinct[0]), 6) + 0.0
+    return np.nan_to_num(scaled, nan=np.pi)
 
 
 @dataclass
@@ -141,15 +197,16 @@ class Dots:
     """Expands the dot terms of one formula, and collects ``notes`` and the columns ``taken``.
 
     ``keep`` says whether missing values are kept. ``weights`` names any column of frequency
-    weights, which count towards whether a level is rare.
+    weights, which count towards whether a level is rare. If the table has only some of the rows,
+    ``profiles`` has each column's profile in all of them, or the error that prevented it.
     """
 
     table: Table
     keep: bool
     weights: str | None
+    profiles: dict[str, ColumnProfile | DataError] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     taken: dict[str, None] = field(default_factory=dict)
-    _profiles: dict[str, ColumnProfile] = field(default_factory=dict)
     _left_out: dict[str, str] = field(default_factory=dict)
     _listed: dict[frozenset[str], str] = field(default_factory=dict)
 
@@ -158,7 +215,7 @@ class Dots:
         if self._left_out:
             reasons = [f"{name} ({why})" for name, why in self._left_out.items()]
             self.notes.append(f"Left out of the dot terms: {listing(reasons, _SHOWN)}.")
-        if names := [name for name in self._left_out if self._profiles[name].is_identifier]:
+        if names := [name for name in self._left_out if self._profile(name).is_identifier]:
             warn(
                 f"The dot terms leave out {listing(names)}, because a column with a different "
                 f"value in nearly every row looks like an identifier. To confirm this, write - "
@@ -236,9 +293,11 @@ class Dots:
         return columns_read(self.table.frame.columns, self.table.context, *expressions)
 
     def _profile(self, name: str) -> ColumnProfile:
-        if name not in self._profiles:
-            self._profiles[name] = ColumnProfile.of(self.table, name, self.keep, self._frequencies)
-        return self._profiles[name]
+        if name not in self.profiles:
+            self.profiles[name] = ColumnProfile.of(self.table, name, self.keep, self._frequencies)
+        if isinstance(found := self.profiles[name], DataError):
+            raise found
+        return found
 
     @cached_property
     def _frequencies(self) -> np.ndarray | None:

@@ -184,14 +184,21 @@ def learn_means(terms: Iterable[LinearTerm], data: ModelFrame, weights: np.ndarr
     """Store in the table's states the weighted mean that replaces each missing number."""
     items = {item for term in terms for product in term.products for item in product}
     for expression in sorted(x for x, mode in items if mode == "number"):
+        if mean_state(expression) in data.table.states:  # from all rows of a Dask frame
+            continue
         seen = ~data.missing_rows(expression)
         if not seen.any():
             raise DataError(f"No row has all the columns of {expression}. Remove that term.")
-        mean = np.average(_numbers(expression, data)[seen], axis=0, weights=weights[seen])
-        data.table.states[f"mean({expression})"] = {"mean": tuple(mean.tolist())}
+        mean = np.average(number_columns(expression, data)[seen], axis=0, weights=weights[seen])
+        data.table.states[mean_state(expression)] = {"mean": tuple(mean.tolist())}
 
 
-def _numbers(expression: str, data: ModelFrame) -> np.ndarray:
+def mean_state(expression: str) -> str:
+    """Return the key of the state that holds a number's mean."""
+    return f"mean({expression})"
+
+
+def number_columns(expression: str, data: ModelFrame) -> np.ndarray:
     value = data.value(expression)
     return value.values if isinstance(value, Basis) else data.numbers(expression)[:, None]
 
@@ -237,10 +244,10 @@ def _single_block(
 ) -> LinearBlock:
     names = tuple(_column_names(expression, mode, data, factors))
     if mode == "number":
-        values = _numbers(expression, data)
+        values = number_columns(expression, data)
         if (missing_rows := data.missing_rows(expression)).any():
             values = np.where(
-                missing_rows[:, None], data.table.states[f"mean({expression})"]["mean"], values
+                missing_rows[:, None], data.table.states[mean_state(expression)]["mean"], values
             )
         return LinearBlock(term.label, names, values, None, True)
     if mode == "missing":

@@ -1,6 +1,7 @@
 """The notes in a model's summary that say what was done to the data."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -64,20 +65,33 @@ def dropped_notes(dropped: dict[str, int], missing_counts: dict[str, int]) -> li
     return notes
 
 
-def write_notes(
-    encoder: Encoder, data: ModelFrame, selection: Selection, missing_counts: dict[str, int]
-) -> tuple[str, ...]:
-    """Return the notes on dropped rows, the coding of the response, and the types of columns."""
+def count_kept_missing(data: ModelFrame, names: Iterable[str]) -> dict[str, int]:
+    """Count the missing values of these columns in the rows that are used."""
+    return {name: int(data.select(data.table.missing([name])).sum()) for name in names}
+
+
+def missing_notes(
+    encoder: Encoder, dropped: dict[str, int], missing_counts: dict[str, int], kept: dict[str, int]
+) -> list[str]:
+    """Return the notes on dropped rows, and one on any missing values that were ``kept``."""
     # Missing values drop a row if they are in the response, or in a column that does not keep them.
     dropping = [*encoder.reads(*encoder.formula.response.arguments)]
     dropping += [name for name in encoder.schema if name not in encoder.incomplete]
-    notes = dropped_notes(selection.dropped, {name: missing_counts[name] for name in dropping})
+    notes = dropped_notes(dropped, {name: missing_counts[name] for name in dropping})
     if encoder.incomplete:
-        lost = {name: data.select(data.table.missing([name])).sum() for name in encoder.incomplete}
-        each = [f"{name} ({count_rows(int(n))})" for name, n in lost.items()]
+        each = [f"{name} ({count_rows(kept[name])})" for name in encoder.incomplete]
         notes.append(
             f"Missing values have a level of their own in the terms of {listing(each, 100)}."
         )
+    return notes
+
+
+def write_notes(
+    encoder: Encoder, data: ModelFrame, selection: Selection, missing_counts: dict[str, int]
+) -> tuple[str, ...]:
+    """Return the `missing_notes`, and those on the coding of the response and of the columns."""
+    kept = count_kept_missing(data, encoder.incomplete)
+    notes = missing_notes(encoder, selection.dropped, missing_counts, kept)
     notes += _response_notes(encoder, data, selection)
     notes += encoder.column_notes
     for expression, coding in encoder.factors.items():

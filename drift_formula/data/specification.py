@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import pandas as pd
 
 from drift_formula.data.columns import Column
-from drift_formula.data.dot_terms import Dots
+from drift_formula.data.dot_terms import ColumnProfile, Dots
 from drift_formula.data.implied_terms import complete_terms, numeric_by_notes, with_numeric_by
 from drift_formula.data.joint_terms import with_joint_effects
 from drift_formula.data.response import ResponseCoding, ResponseReader
@@ -180,8 +180,12 @@ def specify(
     weight_type: str = "frequency",
     missing: str = "drop",
     series: str | None = None,
+    profiles: Mapping[str, ColumnProfile | DataError] | None = None,
 ) -> tuple[Specification, Table]:
-    """Check a formula against a frame. The returned table caches the columns converted so far."""
+    """Check a formula against a frame. The returned table caches the columns converted so far.
+
+    If the frame has only some of the rows, the dot terms need the ``profiles`` of all of them.
+    """
     _check_arguments(
         {"weights": weights, "time": time, "series": series}, context, weight_type, missing
     )
@@ -198,7 +202,7 @@ def specify(
     ignores = unweighted.any() and not unweighted.all()
     weighted = Table(frame[~unweighted], {}, context) if ignores else table
     frequencies = weights if weight_type == "frequency" else None
-    dots = Dots(weighted, missing == "keep", frequencies)
+    dots = Dots(weighted, missing == "keep", frequencies, dict(profiles or {}))
     formula = dots.expand(formula)
     if ignores:
         table = replace(

@@ -106,7 +106,9 @@ class TermKind:
 # encodes, the ridge-penalised factors that a dot term can expand to, and the smoothly changing
 # baseline that `joint` can imply.
 LINEAR = TermKind("linear", "linear", count=None, reads="either", sums=True)
-SHRUNK = TermKind("shrunk", "shrunk", reads="levels", counterpart="random", nature="shrunk levels")
+SHRUNK = TermKind(
+    "shrunk", "shrunk", reads="levels", counterpart="random", nature="shrunk levels", sums=True
+)
 SMOOTH_STRATA = TermKind(
     "smooth_strata",
     "smooth_strata",
